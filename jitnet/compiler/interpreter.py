@@ -1,0 +1,179 @@
+"""What expressions mean, in numpy. It folds constants, and it is the `reference` device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jitnet.compiler import polynomials
+from jitnet.compiler.dtypes import FLOAT64, INT64, Array, DType, is_float
+from jitnet.compiler.ir import (
+    TRUE,
+    Apply,
+    Expr,
+    Fold,
+    Load,
+    Pick,
+    Poly,
+    Reduce,
+    Require,
+    Source,
+    Var,
+    walk,
+)
+from jitnet.compiler.scalars import OPERATIONS, calculate, identity
+from jitnet.compiler.sizes import Sizes
+from jitnet.errors import BoundsError
+
+_LARGEST_GRID = 1 << 22  # a larger reduction takes one step of its outer variables at a time
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """Evaluates over a grid of indices. Each variable takes a new leading numpy axis."""
+
+    read: Callable[[Source], Array]
+    sizes: Sizes
+    bound: Mapping[Expr, Array]
+    grid: tuple[int, ...] = ()
+    active: Array | bool = True
+    """Which points of the grid lie inside loops whose lengths differ from point to point."""
+
+    def over(self, axes: Sequence[Expr]) -> Interpreter:
+        """An interpreter whose grid has `axes` in front."""
+        inner = self
+        for axis in reversed(axes):
+            length = int(self.value(axis.extent)) if isinstance(axis, Var) else 1
+            positions = np.arange(max(length, 0)).reshape(-1, *[1] * len(inner.grid))
+            inner = inner.given({axis: positions}) if isinstance(axis, Var) else inner
+            inner = replace(inner, grid=(len(positions), *inner.grid))
+        return inner
+
+    def given(self, values: Mapping[Expr, Array]) -> Interpreter:
+        """An interpreter that also knows `values`."""
+        return replace(self, bound={**self.bound, **values})
+
+    def value(self, expr: Expr) -> Array:
+        """`expr` over the grid, with length one along the axes that it ignores."""
+        return self.values([expr])[0]
+
+    def values(self, roots: Sequence[Expr]) -> list[Array]:
+        """Several expressions, sharing their common parts."""
+        known = dict(self.bound)
+        folds: dict[Expr, list[Array]] = {}
+        for expr in walk(roots, self._parts):
+            if isinstance(expr, Fold):
+                folds[expr] = self._fold(expr)
+            elif isinstance(expr, Pick):
+                known[expr] = folds[expr.fold][expr.position]
+            elif expr not in known:
+                known[expr] = self._step(expr, [known[part] for part in self._parts(expr)])
+        return [known[root] for root in roots]
+
+    def _parts(self, expr: Expr) -> Iterable[Expr]:
+        opaque = expr.is_size or isinstance(expr, Var | Reduce | Fold)
+        return () if opaque or (isinstance(expr, Load) and self._is_strided(expr)) else expr.args
+
+    def _step(self, expr: Expr, args: list[Array]) -> Array:
+        match expr:
+            case _ if expr.is_size:
+                return np.asarray(self.sizes[expr], expr.dtype)
+            case Poly(terms):
+                values = dict(zip(expr.args, args, strict=True))
+                with np.errstate(over="ignore"):
+                    parts = (math.prod(map(values.__getitem__, m), start=k) for m, k in terms)
+                    return np.asarray(sum(parts), INT64)
+            case Apply(op, _, dtype):
+                return calculate(op, args, dtype)
+            case Load(source):
+                return self._gather(self.read(source), args) if args else self._strided(expr)
+            case Reduce():
+                return self._reduce(expr)
+            case Require(message=message):
+                if not np.all(args[0] | np.logical_not(self.active)):
+                    raise BoundsError(message)
+                return args[1]
+        raise AssertionError(expr)
+
+    def _gather(self, array: Array, args: list[Array]) -> Array:
+        *position, mask = args
+        mask = mask & self.active
+        if np.all(mask) and array.size:
+            return np.asarray(array[tuple(position)])
+        if not np.any(mask):
+            return np.zeros((), array.dtype)
+        found = array[tuple(np.where(mask, i, 0) for i in position)]
+        return np.where(mask, found, np.zeros((), array.dtype))
+
+    def _is_strided(self, load: Load) -> bool:
+        if load.mask is not TRUE or self.active is not True or 0 in self.grid:
+            return False
+        steps = (polynomials.stride(i, var) for i in load.index for var in i.free)
+        affine = all(step is not None and step.is_size for step in steps)
+        return affine and not any(i.reads for i in load.index)
+
+    def _strided(self, load: Load) -> Array:
+        """An affine load as a view, which spares folding and packing a gather."""
+        array = self.read(load.source)
+        corner = Interpreter(self.read, self.sizes, {v: self.bound[v].flat[0] for v in load.free})
+        start = array[(*(slice(int(i), None) for i in corner.values(load.index)), ...)]
+        shape, strides = [1] * len(self.grid), [0] * len(self.grid)
+        for var in load.free:
+            if (positions := self.bound[var]).size > 1:
+                steps = (self.sizes[polynomials.stride(i, var) or TRUE] for i in load.index)
+                shape[-positions.ndim] = positions.size
+                strides[-positions.ndim] = sum(map(int.__mul__, steps, array.strides))
+        raw = start.view(f"u{array.itemsize}")  # as_strided knows numpy's own dtypes alone
+        view: Array = np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False)
+        return view.view(array.dtype)
+
+    def _steps(self, var: Var) -> Iterable[Interpreter]:
+        """One interpreter for each value that `var` takes anywhere on the grid."""
+        extent = self.value(var.extent)
+        for step in range(int(np.max(np.where(self.active, extent, 0), initial=0))):
+            active = self.active if np.all(step < extent) else self.active & (step < extent)
+            yield replace(self.given({var: np.asarray(step)}), active=active)
+
+    def _reduce(self, expr: Reduce) -> Array:
+        wide = FLOAT64 if is_float(expr.dtype) else expr.dtype
+        return self._combine(expr, expr.over, wide).astype(expr.dtype)
+
+    def _combine(self, expr: Reduce, over: tuple[Var, ...], wide: DType) -> Array:
+        combine = OPERATIONS[expr.op].meaning
+        total = np.asarray(identity(expr.op, expr.dtype), wide)
+        with np.errstate(all="ignore"):
+            if self._fits_at_once(over):
+                inner = self.over(over)
+                body = inner.value(expr.body)
+                lead = inner.grid[: len(over)]
+                rest = (1,) * (len(inner.grid) - body.ndim) + body.shape
+                body = np.broadcast_to(body, lead + rest[len(over) :])
+                axes = tuple(range(len(over)))
+                return np.asarray(combine.reduce(body, axes, wide, initial=total))  # type: ignore[attr-defined]
+            for inner in self._steps(over[0]):
+                part = inner._combine(expr, over[1:], wide)
+                total = np.where(inner.active, combine(total, part), total)
+        return total
+
+    def _fits_at_once(self, over: tuple[Var, ...]) -> bool:
+        if not all(var.extent.is_size for var in over):
+            return False
+        points, steps = math.prod(self.grid), math.prod(self.sizes[var.extent] for var in over)
+        return not over or points * steps <= _LARGEST_GRID or (len(over) == 1 and points < 64)
+
+    def _fold(self, fold: Fold) -> list[Array]:
+        states = self.values(fold.initial)
+        for inner in self._steps(fold.counter):
+            following = inner.given(dict(zip(fold.states, states, strict=True)))
+            pairs = zip(following.values(fold.following), states, strict=True)
+            states = [np.where(inner.active, new, old) for new, old in pairs]
+        return states
+
+
+def tabulate(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array]) -> Array:
+    """`body` at each value of the static `axes`, as an array that may be a view."""
+    interpreter = Interpreter(read, Sizes(()), {}).over(axes)
+    return np.broadcast_to(interpreter.value(body), interpreter.grid)

@@ -1,0 +1,184 @@
+"""Whole values: the nodes of a traced program.
+
+A node is newer than all that it reads, so sorting by `serial` orders a program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+from jitnet.compiler.dtypes import Array, DType
+from jitnet.compiler.ir import Const, Expr, Load, State, loads, serials
+
+Shape: TypeAlias = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op call that made a node."""
+
+    op: str
+    label: str | None = None
+    """The model's name for the call. It appears in messages, and never in a key or in source."""
+
+    def __str__(self) -> str:
+        return self.op if self.label is None else f"{self.op} (node {self.label!r})"
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """The body of one loop. Its nodes run once for each value of `counter`."""
+
+    counter: Expr
+    parent: Scope | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """A tensor that a program takes or computes."""
+
+    shape: Shape
+    dtype: DType
+    origin: Origin | None = field(default=None, kw_only=True)
+    scope: Scope | None = field(default=None, kw_only=True)
+    serial: int = field(default_factory=serials.__next__, init=False)
+
+    @cached_property
+    def sources(self) -> tuple[Node, ...]:
+        """The nodes that this one reads."""
+        return tuple(dict.fromkeys(self._sources()))
+
+    def _sources(self) -> Iterable[Node]:
+        return ()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}#{self.serial}"
+
+
+def source_of(load: Load) -> Node:
+    """The node that a load of a program reads."""
+    assert isinstance(load.source, Node)
+    return load.source
+
+
+def _read_by(*exprs: Expr) -> Iterator[Node]:
+    return map(source_of, loads(*exprs))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """An operand, in row-major order."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    """An array that never changes, so it may be folded and packed."""
+
+    array: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compute(Node):
+    """`body` at each value of `axes`. An axis of one element is the constant zero."""
+
+    axes: tuple[Expr, ...]
+    body: Expr
+
+    def _sources(self) -> Iterable[Node]:
+        return _read_by(self.body)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """`base`, with `value` combined into `index` at each point of `domain`, in row-major order."""
+
+    base: Node
+    domain: tuple[Expr, ...]
+    index: tuple[Expr, ...]
+    value: Expr
+    mask: Expr
+    combine: str | None
+    """The scalar operation that merges old and new; None overwrites."""
+
+    def _sources(self) -> Iterable[Node]:
+        return self.base, *_read_by(*self.index, self.value, self.mask)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sort(Node):
+    """The positions that stably sort int64 `keys` along their last axis."""
+
+    keys: Node
+
+    def _sources(self) -> Iterable[Node]:
+        return (self.keys,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """States that start at `initial` and become `following` along one axis. Read by `Part`."""
+
+    axes: tuple[Expr, ...]
+    axis: int
+    states: tuple[State, ...]
+    initial: tuple[Expr, ...]
+    following: tuple[Expr, ...]
+
+    def _sources(self) -> Iterable[Node]:
+        return _read_by(*self.initial, *self.following)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Carried(Node):
+    """What a loop's body takes over from its previous round."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop(Node):
+    """The nodes of `body`, repeated. Its parts are the final states, and then `stacked`."""
+
+    body: Scope
+    count: Expr | Node
+    """A size, or a node that holds one int64."""
+    carried: tuple[Node, ...]
+    initial: tuple[Node, ...]
+    following: tuple[Node, ...]
+    stacked: tuple[Node, ...]
+    """Values kept from every round, along a new first axis."""
+    proceed: Node | None
+    """One int64; a round that leaves it zero is the last."""
+
+    def _sources(self) -> Iterable[Node]:
+        controls = [node for node in (self.count, self.proceed) if isinstance(node, Node)]
+        return *controls, *self.carried, *self.initial, *self.following, *self.stacked
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Part(Node):
+    """One result of a scan or a loop."""
+
+    whole: Node
+    position: int
+
+    def _sources(self) -> Iterable[Node]:
+        return (self.whole,)
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they read, each after its sources."""
+    pending = list(roots)
+    seen = set(pending)
+    while pending:
+        fresh = [source for source in pending.pop().sources if source not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def static_shape(shape: Shape) -> tuple[int, ...] | None:
+    """`shape` as integers, unless part of it is symbolic."""
+    sizes = tuple(size.value for size in shape if isinstance(size, Const))
+    return sizes if len(sizes) == len(shape) else None

@@ -1,0 +1,132 @@
+"""Symbolic sizes: their values, and the guards under which a trace stays right."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jitnet.compiler import build, polynomials, ranges
+from jitnet.compiler.dtypes import BOOL, INT64
+from jitnet.compiler.ir import FALSE, TRUE, ZERO, Apply, Const, Expr, Poly, Symbol, const, walk
+from jitnet.compiler.rewriting import rewrite
+from jitnet.compiler.scalars import calculate
+
+TYPICAL_SIZE = 128
+"""What a symbol counts as when costs are weighed, so that no choice depends on a first call."""
+
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "quotient": lambda value, divisor: divisor and value // divisor,
+    "residue": lambda value, divisor: divisor and value % divisor,
+    "nonnegative": lambda value: value >= 0,
+    "and": operator.and_,
+}
+
+
+class Sizes(dict[Expr, Any]):
+    """The value of every size expression, given `numbers` for the symbols."""
+
+    def __init__(self, numbers: Sequence[int] | None) -> None:
+        super().__init__()
+        self.numbers = numbers
+
+    def __missing__(self, size: Expr) -> Any:
+        match size:
+            case Const():
+                value = size.value
+            case Symbol(number):
+                value = TYPICAL_SIZE if self.numbers is None else self.numbers[number]
+            case Poly(terms):
+                value = sum(k * math.prod(map(self.__getitem__, m)) for m, k in terms)
+            case Apply(op, args) if op in _ON_INTEGERS:
+                value = _ON_INTEGERS[op](*map(self.__getitem__, args))
+            case Apply(op, args, dtype):
+                operands = [np.asarray(self[arg], arg.dtype) for arg in args]
+                value = calculate(op, operands, dtype).item()
+            case _:
+                raise AssertionError(f"not a size: {size}")
+        self[size] = value
+        return value
+
+    def shape(self, shape: Iterable[Expr]) -> tuple[int, ...]:
+        """The values of several sizes."""
+        return tuple(map(self.__getitem__, shape))
+
+
+def estimate(*sizes: Expr) -> int:
+    """A typical value for the product of `sizes`."""
+    typical = Sizes(None)
+    return math.prod(max(typical[size], 1) if size.is_size else TYPICAL_SIZE for size in sizes)
+
+
+@dataclass
+class Guards:
+    """What a trace has assumed about its symbols, whose present values are `numbers`."""
+
+    numbers: list[int] = field(default_factory=list)
+    conditions: dict[Expr, None] = field(default_factory=dict)
+    equalities: list[Expr] = field(default_factory=list)
+    """Sizes that the conditions hold at zero."""
+
+    def __post_init__(self) -> None:
+        self.present = Sizes(self.numbers)
+
+    def symbol(self, value: int, low: int = 1) -> Expr:
+        """A new symbol, which is `value` now and at least `low` whenever the plan is used."""
+        self.numbers.append(value)
+        symbol = Symbol(len(self.numbers) - 1, low)
+        self.conditions[Apply("nonnegative", (polynomials.sub(symbol, low),), BOOL)] = None
+        return symbol
+
+    def decide(self, condition: Expr) -> bool:
+        """The present truth of a condition on sizes, which the plan then depends on."""
+        if condition is TRUE or condition is FALSE:
+            return condition is TRUE
+        holds = bool(self.present[condition])
+        self.conditions[condition if holds else build.apply("not", condition)] = None
+        return holds
+
+    def equal(self, left: Expr, right: Expr) -> bool:
+        """Decide whether two sizes are equal. If so, the compiler will use one for the other."""
+        if left is right:
+            return True
+        holds = self.decide(build.equal(left, right))
+        if holds:
+            self.equalities.append(polynomials.sub(left, right))
+        return holds
+
+    def pin(self, size: Expr) -> Any:
+        """The present value of `size`, which the plan then holds for good."""
+        value = self.present[size]
+        pinned = const(value, size.dtype)
+        if isinstance(pinned.literal, int) and size.dtype != BOOL:
+            self.equal(build.cast(size, INT64), const(value))
+        else:
+            self.decide(build.apply("eq", size, pinned))
+        return value
+
+    def solution(self) -> Mapping[Expr, Expr]:
+        """A replacement for each symbol that the equalities determine."""
+        known: dict[Expr, Expr] = {}
+        for equality in dict.fromkeys(self.equalities):
+            [zero] = rewrite([equality], done=dict(known))
+            if solved := _solve(zero):
+                known = dict(zip(known, rewrite(known.values(), done=dict(solved)), strict=True))
+                known.update(solved)
+        return known
+
+
+def _solve(zero: Expr) -> dict[Expr, Expr]:
+    """The newest symbol that `zero == 0` gives as a size within that symbol's own range."""
+    symbols = [atom for atom in polynomials.atoms(zero) if isinstance(atom, Symbol)]
+    for symbol in sorted(symbols, key=lambda symbol: -symbol.number):
+        match polynomials.linear(zero, symbol):
+            case Const() as slope, rest if symbol not in walk([rest]):
+                value, left = polynomials.divide(polynomials.sub(0, rest), slope)
+                if left is ZERO and ranges.nonnegative(polynomials.sub(value, symbol.low)):
+                    return {symbol: value}
+    return {}

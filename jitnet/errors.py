@@ -1,0 +1,49 @@
+"""The errors that jitnet raises. Each is also the builtin that a Python user would catch."""
+
+
+class JitnetError(Exception):
+    """The base of every error that jitnet raises on purpose."""
+
+
+class TraceError(JitnetError, TypeError):
+    """Python code did something to a traced value that cannot be recorded."""
+
+
+class ArgumentError(JitnetError, ValueError):
+    """An argument has a value that the function does not take."""
+
+
+class ShapeError(JitnetError, ValueError):
+    """Shapes do not fit together."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An axis number lies outside a tensor's rank."""
+
+
+class DTypeError(JitnetError, TypeError, ValueError):
+    """An element type is not supported, or does not suit the operation."""
+
+
+class BoundsError(JitnetError, IndexError):
+    """An index lies outside its axis."""
+
+
+class DeviceError(JitnetError, ValueError):
+    """A device is unknown, lacks something, or differs between operands."""
+
+
+class CompileError(JitnetError, RuntimeError):
+    """A generated kernel did not compile, which is a fault in jitnet or in its installation."""
+
+
+class ModelError(JitnetError, ValueError):
+    """A model file is unreadable or malformed."""
+
+
+class UnsupportedError(ModelError, NotImplementedError):
+    """A model uses an operator, attribute or type that jitnet does not implement."""
+
+
+class InputError(JitnetError, ValueError):
+    """A model was given inputs, or asked for outputs, that it does not have."""

@@ -1,0 +1,53 @@
+"""The table from ONNX node types and opsets to the functions that trace them.
+
+A node's function takes its inputs by position and its attributes by keyword, so its signature
+is what the loader checks a model against. An omitted input is None, a sequence is a list, and
+attributes arrive as Python numbers, strings and lists, with tensors as numpy arrays. It returns
+one value, or a tuple with one for each output. A keyword named `outputs` receives their number.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Converter:
+    """How to trace one node type, from the opset `since` until a later converter takes over."""
+
+    function: Callable[..., Any]
+    since: int = 1
+    choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
+    """The values that are implemented, for the attributes that take only a few."""
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """The function's parameters."""
+        return inspect.signature(self.function).parameters
+
+
+CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
+
+
+def converts(
+    op_type: str, since: int = 1, domain: str = "", **choices: Collection[Any]
+) -> Callable[[F], F]:
+    """Registers a function for `op_type`. Other keywords list the values an attribute may have."""
+
+    def register(function: F) -> F:
+        CONVERTERS.setdefault((domain, op_type), []).append(Converter(function, since, choices))
+        return function
+
+    return register
+
+
+def find(domain: str, op_type: str, opset: int) -> Converter | None:
+    """The converter for a node type at `opset`, if there is one."""
+    fitting = [c for c in CONVERTERS.get((domain, op_type), []) if c.since <= opset]
+    return max(fitting, key=lambda converter: converter.since, default=None)

@@ -1,0 +1,187 @@
+"""What one element's formula cannot say: scatter, scan, sort, and loops over whole values."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitnet import trees
+from jitnet.compiler import bounds, build, index
+from jitnet.compiler.dtypes import BOOL, FLOAT32, INT64, is_float, is_half, limits
+from jitnet.compiler.ir import TRUE, Expr, State, const
+from jitnet.compiler.nodes import Carried, Loop, Node, Part, Scan, Scatter, Scope, Sort
+from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
+from jitnet.lang.functions import bitcast, cast, clip, isnan, where
+from jitnet.lang.reductions import settle
+from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
+from jitnet.lang.tracing import current, mistake, user_line
+from jitnet.lang.values import (
+    Value,
+    as_value,
+    call_with,
+    checked,
+    compute,
+    domain_of,
+    out_of_range,
+    position_in,
+)
+
+_COMBINE = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "set": None}
+
+
+def normalize_axis(axis: int, ndim: int) -> int:
+    """`axis` counted from the front."""
+    if not -ndim <= axis < ndim:
+        raise AxisError(f"axis {axis} is out of range for {ndim} axes")
+    return int(axis) % ndim
+
+
+def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "add") -> Value:
+    """`base`, with the `(index, value)` that `step(*i)` gives for each `i` in `domain` merged in.
+
+    `combine` is "add", "mul", "max", "min" or "set". Updates to one element apply in row-major
+    order of `domain`. A third result of `step` is a condition, without which it is skipped.
+    """
+    if combine not in _COMBINE:
+        raise ArgumentError(f"combine must be one of {', '.join(_COMBINE)}, not {combine!r}")
+    base, axes, trace = as_value(base), domain_of(domain), current()
+    update = call_with(step, axes)
+    if not isinstance(update, tuple) or len(update) not in (2, 3):
+        raise mistake("the step of jl.scatter must return (index, value)")
+    position, element = position_in(base, update[0]), as_scalar(update[1]).stored(base.dtype)
+    wanted = as_scalar(update[2]).stored(BOOL) if len(update) == 3 else TRUE
+    holds = bounds.unproven(position, base.node.shape, trace.guards)
+    parts = [build.require(holds, element, out_of_range(base)), *position]
+    parts = [build.apply("where", wanted, part, const(0, part.dtype)) for part in parts]
+    element = checked(parts, axes)[0]  # it carries the checks of the index too
+    mask, *target = bounds.gather_checks([build.all_of([wanted, holds]), *position])[0]
+    op = _COMBINE[combine]
+    if base.dtype == BOOL and op is not None:
+        op = "maximum" if op in ("add", "maximum") else "minimum"
+    update = axes, tuple(target), element, mask, op
+    return Value(Scatter(base.node.shape, base.dtype, base.node, *update, **trace.place()))
+
+
+def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:
+    """The states that `step(state, *index)` goes through along `axis`, starting from `init`.
+
+    A state is a scalar or a tuple of them; the result is a value for each. `init` may also be a
+    function of the other axes' indices.
+    """
+    axes, trace = domain_of(shape), current()
+    axis = normalize_axis(axis, len(axes))
+    if callable(init):
+        init = call_with(init, axes[:axis] + axes[axis + 1 :])
+    states, initial, following = settle(init, lambda state: call_with(step, axes, state))
+    holders = tuple(state.expr for state in states if isinstance(state.expr, State))
+    initial, following = checked(initial, axes), checked(following, axes, holders)
+    sizes = tuple(map(build.extent, axes))
+    whole = Scan(
+        sizes, BOOL, axes, axis, holders, tuple(initial), tuple(following), **trace.place()
+    )
+    parts = (Part(sizes, s.dtype, whole, i, **trace.place()) for i, s in enumerate(holders))
+    results = [cast(Value(part), s.dtype) for part, s in zip(parts, states, strict=True)]
+    return trees.unflatten(trees.flatten(init)[1], results)
+
+
+def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Value]:
+    """The elements of `x` sorted along `axis`, and where each came from.
+
+    Equal elements keep their order, and NaN counts as the greatest.
+    """
+    x = as_value(x)
+    axis = normalize_axis(axis, x.ndim)
+    length, others = x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
+
+    def key(*index: Scalar) -> Scalar:
+        rank = _rank(x[(*index[:axis], index[-1], *index[axis:-1])])
+        return ~rank if descending else rank
+
+    keys = compute((*others, length), key).node
+    order = Value(Sort(keys.shape, INT64, keys, **current().place()))
+
+    def source(*index: Scalar) -> Scalar:
+        # The clamp changes nothing, but shows the compiler that the position is in range.
+        return clip(order[(*index[:axis], *index[axis + 1 :], index[axis])], 0, length - 1)
+
+    values = compute(x.shape, lambda *i: x[(*i[:axis], source(*i), *i[axis + 1 :])])
+    return values, compute(x.shape, source)
+
+
+def _rank(x: Scalar) -> Scalar:
+    """An int64 that sorts as `x` does."""
+    if not is_float(x.dtype):
+        return bitcast(x ^ 2**63, INT64) if x.dtype == np.uint64 else cast(x, INT64)
+    x = cast(x, FLOAT32) if is_half(x.dtype) else x
+    bits = bitcast(x, f"int{8 * x.dtype.itemsize}")
+    greatest = limits(bits.dtype)[1]
+    return cast(where(isnan(x), greatest, where(bits < 0, -(bits & greatest), bits)), INT64)
+
+
+def loop(
+    n: Any, state: Any, body: Callable[..., Any], *, proceed: Callable[[Any], Any] | None = None
+) -> Any:
+    """The state after `n` rounds of `body(k, state)`, which repeat natively.
+
+    `n` is an integer, a size or a 0-d value. A state is a value, or a tuple, list or dict of
+    them, and keeps its shapes and types. `body` may also take the state alone. The loop ends
+    early after a round whose new state makes `proceed(state)` false.
+    """
+    counted = _takes_two(body)
+    return _repeat(n, state, lambda k, s: (body(k, s) if counted else body(s), ()), proceed)[0]
+
+
+def unfold(n: int, state: Any, body: Callable[[Scalar, Any], tuple[Any, Any]]) -> tuple[Any, Any]:
+    """A `loop` whose body returns `(state, outputs)`; the outputs stack along a new first axis."""
+    return _repeat(build.extent(domain_of(n)[0]), state, body, None)
+
+
+def _takes_two(body: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(body).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind != p.KEYWORD_ONLY]
+    return len(required) != 1 or required[0].kind == required[0].VAR_POSITIONAL
+
+
+def _repeat(
+    n: Any, state: Any, body: Callable[..., tuple[Any, Any]], proceed: Callable[[Any], Any] | None
+) -> tuple[Any, Any]:
+    trace = current()
+    rounds = n if isinstance(n, Expr) else as_index(n, "a count")
+    count = rounds if rounds.is_size else as_value(Scalar(rounds)).node
+    leaves, structure = trees.flatten(state)
+    initial = [as_value(leaf).node for leaf in leaves]
+    limit = count if isinstance(count, Expr) else build.load(count, ())
+    scope = trace.scope = Scope(index.variable(limit), trace.scope)
+    try:
+        carried = [Carried(node.shape, node.dtype, **trace.place()) for node in initial]
+        after, outputs = body(
+            Scalar(scope.counter, INDEX), trees.unflatten(structure, map(Value, carried))
+        )
+        following = _like(trees.flatten(after)[0], carried)
+        kept, kept_structure = trees.flatten(outputs)
+        stacked = [as_value(output).node for output in kept]
+        test = proceed and cast(cast(as_value(proceed(after)), BOOL), INT64).node
+    finally:
+        trace.scope = scope.parent
+    parts = tuple(carried), tuple(initial), tuple(following), tuple(stacked)
+    whole = Loop((), BOOL, scope, count, *parts, test, **trace.place())
+    results = [(node.shape, node.dtype) for node in initial]
+    results += [((rounds, *node.shape), node.dtype) for node in stacked]
+    values = (Value(Part(*result, whole, i, **trace.place())) for i, result in enumerate(results))
+    return trees.unflatten(structure, values), trees.unflatten(kept_structure, values)
+
+
+def _like(results: list[Any], carried: list[Carried]) -> list[Node]:
+    if len(results) != len(carried):
+        raise mistake(f"a loop's body must return {len(carried)} values, as many as it was given")
+    values = [as_value(result) for result in results]
+    for number, (new, old) in enumerate(zip(values, map(Value, carried), strict=True)):
+        if new.ndim != old.ndim or new.shape != old.shape or new.dtype != old.dtype:
+            raise (ShapeError if new.dtype == old.dtype else DTypeError)(
+                f"a loop's state must keep its shape and type, but item {number} went from "
+                f"{old.dtype} {old.shape} to {new.dtype} {new.shape}{user_line()}"
+            )
+    return [value.node for value in values]

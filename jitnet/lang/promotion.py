@@ -1,0 +1,79 @@
+"""The type rules: numpy 2's, except that float64 appears only when it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from jitnet.compiler import build
+from jitnet.compiler.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_half
+from jitnet.compiler.ir import Apply, Expr
+from jitnet.compiler.rewriting import rewrite
+from jitnet.compiler.scalars import OPERATIONS, Rule
+from jitnet.errors import DTypeError
+
+
+class Type(NamedTuple):
+    """An element type. Indices, sizes and Python numbers are `weak`: they adopt a tensor's."""
+
+    dtype: DType
+    weak: bool = False
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type that expressions of this type compute in.
+
+        A half is rounded only when it is stored or cast. A weak float is kept in float64 until
+        it is known which tensor it meets.
+        """
+        if self.weak and is_float(self.dtype):
+            return FLOAT64
+        return FLOAT32 if is_half(self.dtype) else self.dtype
+
+
+def promote(types: Iterable[Type]) -> Type:
+    """The type in which operands of `types` meet."""
+    types = list(types)
+    strong = list({t.dtype: None for t in types if not t.weak})
+    weak = {t.dtype for t in types if t.weak}
+    if floats := [dtype for dtype in strong if is_float(dtype)]:
+        widest = max(floats, key=lambda dtype: dtype.itemsize)
+        return Type(FLOAT32 if len(floats) > 1 and is_half(widest) else widest)
+    if FLOAT32 in weak:
+        return Type(FLOAT32, weak=not strong)
+    if not strong or (strong == [BOOL] and INT64 in weak):
+        return Type(INT64 if INT64 in weak else BOOL, weak=not strong)
+    common = np.result_type(*strong)
+    return Type(FLOAT32 if is_float(common) else common)
+
+
+def operand_type(op: str, common: Type) -> Type:
+    """The type in which `op` runs on operands that meet in `common`."""
+    rule, dtype = OPERATIONS[op].rule, common.dtype
+    if rule is Rule.FLOAT and not is_float(dtype):
+        return Type(FLOAT32, common.weak)
+    if rule in (Rule.NUMBER, Rule.INTEGER) and dtype == BOOL:
+        if not common.weak and op in ("sub", "neg"):
+            raise DTypeError(f"{op} does not take booleans; use ^ or ~, or cast them first")
+        return Type(INT64, weak=True) if common.weak else Type(np.dtype("int8"))
+    if rule in (Rule.BITS, Rule.INTEGER) and is_float(dtype):
+        raise DTypeError(f"{op} takes {rule.value}, but an operand is {dtype}")
+    return common
+
+
+def narrowed(expr: Expr) -> Expr:
+    """A weak float, recomputed in float32. What the host works out is only rounded."""
+
+    def narrow(part: Expr, args: list[Expr]) -> Expr:
+        assert isinstance(part, Apply)
+        if part.op == "cast":
+            return build.cast(args[0], FLOAT32)
+        return build.apply(part.op, *map(rounded, args))
+
+    def rounded(part: Expr) -> Expr:
+        return build.cast(part, FLOAT32) if part.dtype == FLOAT64 else part
+
+    [result] = rewrite([expr], narrow, enter=lambda e: e.dtype == FLOAT64 and not e.is_size)
+    return rounded(result)

@@ -1,0 +1,208 @@
+"""Reductions of a generator over `range`, and `fold`."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from jitnet import trees
+from jitnet.compiler import build, index, polynomials
+from jitnet.compiler.dtypes import BOOL, INT32, INT64, as_dtype, is_float
+from jitnet.compiler.ir import ONE, ZERO, Expr, Fold, Pick, State, Var, const, serials
+from jitnet.compiler.scalars import identity
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.lang.promotion import Type, promote
+from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
+from jitnet.lang.tracing import current, mistake, user_line
+
+_NOT_A_LOOP = (
+    "jl.range runs only in a generator that is passed to jl.sum, jl.max or another reduction, "
+    "not in a `for` statement, a list or builtin sum(). Use jl.fold to carry a value, or "
+    "Python's range to unroll"
+)
+
+
+@dataclass
+class _Reduction:
+    """A reduction whose generator is running. Each range is entered once, symbolically."""
+
+    over: list[Expr] = field(default_factory=list)
+    terms: list[tuple[tuple[Expr, ...], Scalar]] = field(default_factory=list)
+    broken: bool = False
+
+
+class range:
+    """Like Python's, but symbolic: its bounds may be sizes, outer indices or elements."""
+
+    def __init__(self, start: Any, stop: Any = None, step: int = 1) -> None:
+        start, stop = (0, start) if stop is None else (start, stop)
+        self._start, self._step = as_index(start, "a bound"), int(step)
+        if not self._step:
+            raise ArgumentError("the step of jl.range must not be zero")
+        span = polynomials.mul(
+            polynomials.sub(as_index(stop, "a bound"), self._start), 1 if step > 0 else -1
+        )
+        stride = const(abs(self._step))
+        self._extent = index.quotient(polynomials.add(span, stride, -1), stride)
+        if self._extent.is_size and not current().guards.decide(index.at_least(self._extent, 1)):
+            self._extent = ZERO
+
+    def __iter__(self) -> Iterator[Scalar]:
+        if not current().reductions:
+            raise mistake(_NOT_A_LOOP)
+        reduction: _Reduction = current().reductions[-1]
+        var, before = index.variable(self._extent), len(reduction.terms)
+        reduction.over.append(var)
+        try:
+            yield Scalar(polynomials.add(self._start, polynomials.mul(var, self._step)), INDEX)
+        except GeneratorExit:
+            reduction.broken = True
+            raise
+        if len(reduction.terms) == before or reduction.over[-1] is not var:
+            raise mistake(_NOT_A_LOOP)
+        reduction.over.pop()
+
+
+def _terms(generator: Iterable[Any]) -> list[tuple[tuple[Expr, ...], Scalar]]:
+    """What `generator` yields, each with the variables of the ranges that it was inside."""
+    if not isinstance(generator, Iterable) or hasattr(generator, "shape"):
+        raise mistake("a reduction takes a generator, as in jl.sum(x[k] for k in jl.range(n))")
+    stack, reduction = current().reductions, _Reduction()
+    stack.append(reduction)
+    try:
+        for term in generator:
+            reduction.terms.append((tuple(reduction.over), as_scalar(term)))
+    finally:
+        stack.pop()
+    if reduction.broken or reduction.over:
+        raise mistake(_NOT_A_LOOP)
+    return reduction.terms
+
+
+def _combined(op: str, terms: list[tuple[tuple[Expr, ...], Expr]], type: Type) -> Scalar:
+    parts = [build.reduce(op, over, body) for over, body in terms]
+    parts = parts or [const(identity(op, type.arithmetic), type.arithmetic)]
+    return Scalar(functools.reduce(functools.partial(build.apply, op), parts), type)
+
+
+def _accumulated(op: str, generator: Iterable[Any], dtype: DTypeLike | None) -> Scalar:
+    terms = _terms(generator)
+    common = promote([term.type for _, term in terms] or [INDEX]).dtype
+    if dtype is not None:
+        common = as_dtype(dtype)
+    elif not is_float(common) and common.itemsize < 4:
+        common = INT32
+    if common == BOOL:
+        op = "maximum" if op == "add" else "minimum"
+    return _combined(op, [(over, term.to(Type(common))) for over, term in terms], Type(common))
+
+
+def sum(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
+    """The sum. Halves accumulate in float32 and small integers in int32, unless `dtype` is set."""
+    return _accumulated("add", terms, dtype)
+
+
+def prod(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
+    """The product, accumulated as `sum` is."""
+    return _accumulated("mul", terms, dtype)
+
+
+def _typed(generator: Iterable[Any]) -> tuple[list[tuple[tuple[Expr, ...], Expr]], Type]:
+    terms = _terms(generator)
+    common = Type(promote([term.type for _, term in terms] or [as_scalar(0.0).type]).dtype)
+    return [(over, term.to(common)) for over, term in terms], common
+
+
+def max(terms: Iterable[Any]) -> Scalar:
+    """The greatest term; NaN if any is, and the type's least value if there are none."""
+    return _combined("maximum", *_typed(terms))
+
+
+def min(terms: Iterable[Any]) -> Scalar:
+    """The least term; NaN if any is, and the type's greatest value if there are none."""
+    return _combined("minimum", *_typed(terms))
+
+
+def any(terms: Iterable[Any]) -> Scalar:
+    """Whether some term is true."""
+    return _accumulated("add", terms, BOOL)
+
+
+def all(terms: Iterable[Any]) -> Scalar:
+    """Whether every term is true."""
+    return _accumulated("mul", terms, BOOL)
+
+
+def argmax(terms: Iterable[Any]) -> Scalar:
+    """The position of the first greatest term, or first NaN, counted in the order generated."""
+    return _position("maximum", terms)
+
+
+def argmin(terms: Iterable[Any]) -> Scalar:
+    """The position of the first least term, or first NaN, counted in the order generated."""
+    return _position("minimum", terms)
+
+
+def _position(op: str, generator: Iterable[Any]) -> Scalar:
+    terms, common = _typed(generator)
+    if not terms or builtins.any(build.extent(var) is ZERO for var in terms[0][0]):
+        raise ShapeError(f"an empty range has no position of its {op}{user_line()}")
+    over = terms[0][0]
+    lengths = [build.extent(var) for var in over]
+    if builtins.any(other != over for other, _ in terms) or builtins.any(
+        n.free & {*over} for n in lengths
+    ):
+        raise mistake(
+            "jl.argmax and jl.argmin count positions in a rectangle of ranges, listed first"
+        )
+    best = _combined(op, terms, common).expr
+    first = polynomials.mul(index.offset(over, index.strides(lengths)), len(terms))
+    last = polynomials.sub(polynomials.mul(*lengths, len(terms)), 1)
+    places = []
+    for number, (_, term) in enumerate(terms):
+        found = build.apply("or", build.apply("eq", term, best), build.apply("ne", term, term))
+        places.append((over, build.apply("where", found, polynomials.add(first, number), last)))
+    # The clamp changes nothing, but shows the compiler that the position is in range.
+    position = build.apply("minimum", _combined("minimum", places, Type(INT64)).expr, last)
+    return Scalar(build.apply("maximum", position, ZERO), INDEX)
+
+
+def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Expr], list[Expr]]:
+    """Traces a recurrence: its states, their initial values, and their next ones.
+
+    A state takes the type in which its initial and next values meet, so `0` can start a float.
+    """
+    leaves, structure = trees.flatten(init)
+    initial = [as_scalar(leaf) for leaf in leaves]
+    types = [x.type for x in initial]
+    while True:
+        states = [Scalar(State(next(serials), t.arithmetic), t) for t in types]
+        results, _ = trees.flatten(step(trees.unflatten(structure, states)))
+        if len(results) != len(states):
+            raise mistake(f"the step must return {len(states)} values, as many as it started with")
+        following = [as_scalar(result) for result in results]
+        met = [promote([t, x.type]) for t, x in zip(types, following, strict=True)]
+        if met == types:
+            met = [Type(t.dtype) if is_float(t.dtype) else t for t in types]
+        if met == types:
+            first, then = (
+                [x.to(t) for x, t in zip(xs, types, strict=True)] for xs in (initial, following)
+            )
+            return states, first, then
+        types = met
+
+
+def fold(n: Any, init: Any, step: Callable[[Scalar, Any], Any]) -> Any:
+    """Carries a scalar, or a tuple of them, through `step(k, state)` for `k` in `range(n)`."""
+    counter = Var(next(serials), as_index(n, "a count"))
+    k = Scalar(ZERO if counter.extent is ONE else counter, INDEX)
+    states, initial, following = settle(init, lambda state: step(k, state))
+    holders = tuple(state.expr for state in states if isinstance(state.expr, State))
+    folded = Fold(counter, holders, tuple(initial), tuple(following))
+    results = [Scalar(Pick(folded, i), state.type) for i, state in enumerate(states)]
+    return trees.unflatten(trees.flatten(init)[1], results)

@@ -1,0 +1,279 @@
+"""Traced scalars, and the sizes among them that Python code can treat as integers."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import re
+import typing
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jitnet.compiler import build, index
+from jitnet.compiler.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    as_dtype,
+    is_float,
+    is_half,
+    is_integer,
+    limits,
+)
+from jitnet.compiler.ir import Const, Expr, const
+from jitnet.compiler.scalars import OPERATIONS
+from jitnet.errors import DTypeError, JitnetError, TraceError
+from jitnet.lang.operators import Operators
+from jitnet.lang.promotion import Type, narrowed, operand_type, promote
+from jitnet.lang.tracing import current, mistake, user_line
+
+INDEX = Type(INT64, weak=True)
+_MIRRORED = {"gt": "lt", "ge": "le"}
+_ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
+
+
+class Traced(Operators):
+    """Something with no value yet, which tells the user what to write instead."""
+
+    __slots__ = ()
+
+    def _present(self, advice: str) -> Any:
+        raise mistake(advice)
+
+    def __bool__(self) -> bool:
+        advice = (
+            "a traced value has no truth value: use jl.where instead of `if`, jl.minimum and "
+            "jl.maximum instead of min() and max(), and &, | and ~ instead of and, or and not"
+        )
+        return bool(self._present(advice))
+
+    def __float__(self) -> float:
+        try:
+            return float(self._present(""))
+        except TraceError:
+            names = re.findall(r"math\.(\w+)\(", user_line())
+            fix = " and ".join(f"jl.{name} instead of math.{name}" for name in names)
+            fix = fix or "jl.exp, jl.sqrt and their kin instead of math's, and jl.cast for float()"
+            raise mistake(f"a traced value is not a Python float: use {fix}") from None
+
+    def __int__(self) -> int:
+        return int(self._present("a traced value is not a Python integer: use jl.cast for int()"))
+
+    def __index__(self) -> int:
+        advice = (
+            "a traced value is not a Python integer: use jl.range instead of range(), and pass "
+            "a list or array that it indexes as an operand, or through jl.constant"
+        )
+        return operator.index(self._present(advice))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._present("use jl.round instead of round() on a traced value"), digits)
+
+    def __trunc__(self) -> int:
+        return int(self._present("use jl.trunc instead of math.trunc on a traced value"))
+
+    def _foreign_ufunc(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        advice = f"numpy cannot compute with a traced value: use jl.{ufunc.__name__} or its kin"
+        plain = [x._present(advice) if isinstance(x, Traced) else x for x in operands]
+        return getattr(ufunc, method)(*plain, **options)
+
+
+class Scalar(Traced):
+    """One traced number: an index, an element, or a formula of them."""
+
+    __slots__ = ("expr", "type")
+
+    def __init__(self, expr: Expr, type: Type | None = None) -> None:
+        self.expr = expr
+        self.type = type or Type(expr.dtype)
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self.type.dtype
+
+    def _operate(self, op: str, *operands: Any) -> Self:
+        if not all(isinstance(x, Scalar | numbers.Real | np.generic) for x in operands):
+            return NotImplemented  # type: ignore[no-any-return]
+        return typing.cast(Self, operate(op, *operands))
+
+    def _present(self, advice: str) -> Any:
+        if not self.expr.is_size:
+            raise mistake(advice)
+        guards = current().guards
+        return guards.decide(self.expr) if self.dtype == BOOL else guards.pin(self.expr)
+
+    def to(self, target: Type) -> Expr:
+        """The expression, in the type that `target` computes in."""
+        expr, wide = self.expr, target.arithmetic
+        if self.type.weak and expr.dtype == FLOAT64 and wide != FLOAT64:
+            expr = expr if expr.is_size and not is_float(wide) else narrowed(expr)
+        return build.cast(expr, wide)
+
+    def stored(self, dtype: DType | None = None) -> Expr:
+        """The expression, rounded to `dtype` or else to its own type."""
+        dtype = self.dtype if dtype is None else dtype
+        if self.expr.dtype == dtype:
+            return self.expr
+        return build.cast(self.to(Type(dtype)), dtype)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} scalar>"
+
+
+class Size(Scalar):
+    """A symbolic size. It is an integer in all but type.
+
+    Comparing it answers from its present value and guards the plan on that answer, and
+    `int(size)` pins it, so code written for plain integers stays right.
+    """
+
+    __slots__ = ("_now",)
+
+    def __init__(self, expr: Expr) -> None:
+        super().__init__(expr, INDEX)
+        self._now: int = current().guards.present[expr]
+
+    def _operate(self, op: str, *operands: Any) -> Any:
+        result: Any = super()._operate(op, *operands)
+        if isinstance(result, Scalar) and result.type == (BOOL, True) and result.expr.is_size:
+            left, right = (as_scalar(x).expr for x in operands)
+            if op in ("eq", "ne") and left.dtype == right.dtype:
+                return current().guards.equal(left, right) == (op == "eq")
+            return bool(result)
+        settled = isinstance(result, Scalar) and isinstance(result.expr, Const)
+        return from_expr(result.expr) if settled and result.type.weak else result
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        return repr(self._now)
+
+
+numbers.Integral.register(Size)
+
+
+def from_expr(expr: Expr) -> Any:
+    """An expression of sizes as Python code wants it: a number if it is one, else symbolic."""
+    if isinstance(expr, Const):
+        return bool(expr.value) if expr.dtype == BOOL else expr.value
+    return Size(build.cast(expr, INT64)) if is_integer(expr.dtype) else Scalar(expr)
+
+
+def as_scalar(x: Any) -> Scalar:
+    """A number, a traced scalar, or anything with exactly zero axes, as a scalar."""
+    if isinstance(x, Scalar):
+        return x
+    if isinstance(x, bool | np.bool_):
+        return Scalar(const(bool(x), BOOL), Type(BOOL, weak=True))
+    if isinstance(x, int | np.int64):
+        if not -(2**63) <= x < 2**64:
+            raise DTypeError(f"the integer {x} does not fit in 64 bits")
+        return Scalar(const(int(x), INT64 if x < 2**63 else np.dtype("uint64")), INDEX)
+    if isinstance(x, float):
+        return Scalar(const(x, FLOAT64), Type(FLOAT32, weak=True))
+    if isinstance(x, np.generic | np.ndarray) and x.ndim == 0:
+        return Scalar(const(x.item(), as_dtype(x.dtype)))
+    if hasattr(x, "_traced"):
+        return typing.cast(Scalar, x._traced()[()])
+    raise mistake(f"expected a number or a traced scalar, but got {_described(x)}")
+
+
+def _described(x: Any) -> str:
+    return "None; is a `return` missing?" if x is None else f"a {type(x).__name__}"
+
+
+def as_index(x: Any, what: str = "an index") -> Expr:
+    """An integer as an index expression."""
+    if type(x) is int and abs(x) < 2**63:
+        return const(x)
+    scalar = as_scalar(x)
+    if not is_integer(scalar.dtype):
+        raise DTypeError(
+            f"{what} must be an integer, but this one is {scalar.dtype}; "
+            f"use // or jl.cast{user_line()}"
+        )
+    return build.as_index(scalar.expr)
+
+
+def wrap(expr: Expr, type: Type) -> Scalar:
+    symbolic = type == INDEX and expr.is_size and not isinstance(expr, Const)
+    return Size(expr) if symbolic else Scalar(expr, type)
+
+
+def operate(op: str, *operands: Any) -> Scalar:
+    """A row of the table of scalar operations, applied under the type rules."""
+    scalars = [as_scalar(x) for x in operands]
+    if op in _MIRRORED:
+        op, scalars = _MIRRORED[op], scalars[::-1]
+    if op == "where":
+        return _select(*scalars)
+    common = promote(x.type for x in scalars)
+    if common == (BOOL, False):
+        op = _ON_BOOLEANS.get(op, op)
+    if OPERATIONS[op].predicate:
+        return Scalar(build.apply(op, *_comparable(scalars, common)), Type(BOOL, common.weak))
+    if op == "pow" and common == INDEX and _is_negative(scalars[1].expr):
+        common = Type(FLOAT32, weak=True)  # as in Python, 2 ** -1 is a half
+    common = operand_type(op, common)
+    args = [_fitted(x, common) for x in scalars]
+    if op in ("floordiv", "mod") and common == INDEX and _is_positive_size(args[1]):
+        op = "quotient" if op == "floordiv" else "residue"
+    return wrap(build.apply(op, *args), common)
+
+
+def _is_negative(expr: Expr) -> bool:
+    return isinstance(expr, Const) and expr.value < 0
+
+
+def _is_positive_size(expr: Expr) -> bool:
+    symbolic = expr.is_size and not isinstance(expr, Const)
+    return symbolic and current().guards.decide(index.at_least(expr, 1))
+
+
+def _fitted(x: Scalar, target: Type) -> Expr:
+    if x.type.weak and isinstance(x.expr, Const) and is_integer(target.dtype):
+        low, high = limits(target.dtype)
+        if not low <= x.expr.value <= high:
+            raise DTypeError(f"the integer {x.expr.value} does not fit in {target.dtype}")
+    return x.to(target)
+
+
+def _comparable(scalars: list[Scalar], common: Type) -> list[Expr]:
+    if is_half(common.dtype):
+        return [build.cast(x.stored(common.dtype), FLOAT32) for x in scalars]
+    if common.weak and not all(x.expr.is_size for x in scalars):
+        return [x.to(Type(common.dtype)) for x in scalars]
+    try:
+        if all(not x.type.weak or isinstance(x.expr, Const) for x in scalars):
+            return [_fitted(x, common) for x in scalars]
+    except JitnetError:
+        pass  # an integer outside the tensor's type still compares, and so does an index
+    return [x.to(Type(INT64) if is_integer(common.dtype) else common) for x in scalars]
+
+
+def _select(condition: Scalar, left: Scalar, right: Scalar) -> Scalar:
+    common = promote([left.type, right.type])
+    test = condition.stored(BOOL)
+    return wrap(build.apply("where", test, _fitted(left, common), _fitted(right, common)), common)
+
+
+def convert(x: Any, dtype: DTypeLike) -> Scalar:
+    """`x` as the type `dtype`."""
+    return Scalar(as_scalar(x).stored(as_dtype(dtype)))
+
+
+def reinterpret(x: Any, dtype: DTypeLike) -> Scalar:
+    """The bits of `x` as the type `dtype`."""
+    bits, target = as_scalar(x).stored(), as_dtype(dtype)
+    if bits.dtype.itemsize != target.itemsize or BOOL in (bits.dtype, target):
+        raise DTypeError(f"cannot read the bits of {bits.dtype} as {target}")
+    return Scalar(build.apply("bitcast", bits, dtype=target))

@@ -1,0 +1,125 @@
+"""The trace in progress: what it has assumed, what it has captured, and who is calling."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
+
+from jitnet.compiler.dtypes import DType
+from jitnet.compiler.ir import const
+from jitnet.compiler.known import Known
+from jitnet.compiler.nodes import Input, Node, Origin, Scope
+from jitnet.compiler.sizes import Guards
+from jitnet.errors import TraceError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+LOCK = threading.RLock()
+"""Held while expressions are built: interning and the algebra's caches are shared."""
+
+
+@dataclass
+class Trace:
+    """The state of one trace."""
+
+    guards: Guards = field(default_factory=Guards)
+    known: Known = field(default_factory=Known)
+    origin: Origin | None = None
+    scope: Scope | None = None
+    reductions: list[Any] = field(default_factory=list)
+    """The reductions whose generators are running, innermost last."""
+    captured: dict[int, tuple[Any, Node]] = field(default_factory=dict)
+    """Outside objects that the trace has read, by identity. An `Input` is read at each call."""
+    called: list[Callable[..., Any]] = field(default_factory=list)
+    """The user's ops that were traced along the way."""
+
+    def capture(self, owner: Any, shape: tuple[int, ...], dtype: DType) -> Node:
+        """An input that stands for whatever the array or tensor `owner` holds at each call."""
+        if id(owner) not in self.captured:
+            self.captured[id(owner)] = owner, Input(tuple(map(const, shape)), dtype)
+        return self.captured[id(owner)][1]
+
+    def place(self) -> dict[str, Any]:
+        """The keywords that place a new node."""
+        return {"origin": self.origin, "scope": self.scope}
+
+    def scopes(self) -> Iterator[Scope]:
+        """The loops that are open, innermost first."""
+        scope = self.scope
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current() -> Trace:
+    """The trace in progress."""
+    trace = ACTIVE.get()
+    if trace is None:
+        raise mistake("jitnet.lang works only inside a function under @jn.op or @jn.jit")
+    return trace
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    """Runs a block as a new trace."""
+    with LOCK:
+        trace = Trace()
+        token = ACTIVE.set(trace)
+        try:
+            yield trace
+        finally:
+            ACTIVE.reset(token)
+
+
+@contextmanager
+def attributed(origin: Origin) -> Iterator[None]:
+    """Credits the nodes of a block to `origin`, unless an enclosing op already has the credit."""
+    trace = current()
+    outer = trace.origin
+    trace.origin = outer or origin
+    try:
+        yield
+    finally:
+        trace.origin = outer
+
+
+def define(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes a pure function of values an op, whose name then shows in keys and messages."""
+    origin = Origin(function.__name__)
+
+    @functools.wraps(function)
+    def op(*args: P.args, **kwargs: P.kwargs) -> R:
+        with attributed(origin):
+            return function(*args, **kwargs)
+
+    return op
+
+
+def user_line() -> str:
+    """The innermost line being run outside this package, as a traceback would show it."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    path, number = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(path, number).strip()
+    return f'\n  File "{path}", line {number}' + (f"\n    {text}" if text else "")
+
+
+def mistake(advice: str) -> TraceError:
+    """An error that gives `advice` and points at the user's line."""
+    return TraceError(advice + user_line())

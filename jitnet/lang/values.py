@@ -1,0 +1,267 @@
+"""Traced whole values: making them with `compute`, and reading their elements."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from jitnet.compiler import bounds, build, index
+from jitnet.compiler.dtypes import Array, DType, as_dtype
+from jitnet.compiler.ir import TRUE, ZERO, Expr, Var, const
+from jitnet.compiler.nodes import Compute, Constant, Node
+from jitnet.errors import BoundsError, ShapeError, TraceError
+from jitnet.lang.scalars import INDEX, Scalar, Traced, as_index, as_scalar, from_expr, operate
+from jitnet.lang.tracing import ACTIVE, Trace, current, mistake, user_line
+
+Shape: TypeAlias = tuple[int, ...]
+"""A symbolic size passes for an integer, here and everywhere."""
+
+Operand: TypeAlias = "Value | Scalar | float"
+
+
+class Value(Traced):
+    """A tensor inside a trace. `x[i, j]` reads one element; operators work on all, broadcasting."""
+
+    __slots__ = ("_node", "_trace", "shape")
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._trace = node, current()
+        self.shape: Shape = tuple(map(from_expr, node.shape))
+
+    @property
+    def node(self) -> Node:
+        """The node of the program. It may be read only where it exists."""
+        scope = self._node.scope
+        if ACTIVE.get() is not self._trace or (scope and scope not in self._trace.scopes()):
+            raise mistake("a traced value was used outside the op or loop that made it; return it")
+        return self._node
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise mistake("a value with no axes has no len()")
+        return int(self.shape[0])
+
+    def __iter__(self) -> NoReturn:
+        raise mistake("cannot iterate over a traced value: index it with jl.range, under jl.sum")
+
+    def __getitem__(self, position: Any) -> Scalar:
+        node, indices = self.node, position_in(self, position)
+        holds = bounds.unproven(indices, node.shape, self._trace.guards)
+        element = build.load(node, indices, holds)
+        if holds is not TRUE:
+            element = build.require(holds, element, out_of_range(self))
+        return Scalar(element)
+
+    def __setitem__(self, position: Any, value: Any) -> NoReturn:
+        raise mistake("values cannot be written to: return the element, or use jl.scatter")
+
+    def _operate(self, op: str, *operands: Any) -> Self:
+        if op in ("eq", "ne") and any(x is None or isinstance(x, str) for x in operands):
+            return NotImplemented  # type: ignore[no-any-return]
+        return typing.cast(Self, lifted(lambda *scalars: operate(op, *scalars), *operands))
+
+    def _traced(self) -> Value:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} value of shape {self.shape}>"
+
+
+def position_in(x: Value, position: Any) -> tuple[Expr, ...]:
+    """`position` as one index expression for each axis of `x`."""
+    items = position if isinstance(position, tuple | list) else (position,)
+    if any(isinstance(i, slice) or i is None or i is Ellipsis for i in items):
+        raise mistake("x[...] reads one element and takes no slices: use jl.compute for a part")
+    if len(items) != x.ndim:
+        raise ShapeError(
+            f"an element of shape {x.shape} needs {x.ndim} indices, not {len(items)}{user_line()}"
+        )
+    return tuple(map(as_index, items))
+
+
+def out_of_range(x: Value) -> str:
+    """The message for a bad index into `x`, which must hold for any value of a symbolic size."""
+    sizes = ", ".join(str(size) if type(size) is int else "?" for size in x.shape)
+    origin = current().origin
+    where = "" if origin and origin.label is not None else user_line()
+    return f"an index is out of range for shape [{sizes}]{where}"
+
+
+def as_value(x: Any) -> Value:
+    """A value, a tensor, an array or a scalar as a value."""
+    if hasattr(x, "_traced"):
+        return typing.cast(Value, x._traced())
+    if isinstance(x, np.ndarray):
+        return Value(current().capture(x, x.shape, as_dtype(x.dtype)))
+    if isinstance(x, list | tuple):
+        return constant(x)
+    return compute((), lambda: x)
+
+
+def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+    """A row-major copy of `data`. Python floats become float32, and an array keeps its type."""
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ShapeError(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
+    if dtype is None:
+        typed = hasattr(data, "dtype") or array.dtype != np.float64
+        dtype = array.dtype if typed else np.float32
+    return array.astype(as_dtype(dtype), order="C")
+
+
+def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    """A table that is part of the op: it is copied now, and may be folded and packed."""
+    return frozen(array_of(data, dtype))
+
+
+def frozen(array: Array) -> Value:
+    """A constant that shares `array`, which must never change."""
+    return Value(Constant(tuple(map(const, array.shape)), as_dtype(array.dtype), array))
+
+
+def load(x: Any, index: Any, other: Any = 0) -> Scalar:
+    """`x[index]`, or `other` where the index is out of range."""
+    x = as_value(x)
+    position = position_in(x, index)
+    holds = build.inside(position, x.node.shape)
+    element = Scalar(build.load(x.node, position, holds))
+    if x.dtype == bool and isinstance(other, int) and other in (0, 1):
+        other = bool(other)
+    return operate("where", Scalar(holds), element, other)
+
+
+def domain_of(shape: Any) -> tuple[Expr, ...]:
+    """One new index for each size in `shape`."""
+    sizes = shape if isinstance(shape, Iterable) else (shape,)
+    guards, extents = current().guards, [as_index(size, "a size") for size in sizes]
+    for axis, extent in enumerate(extents):
+        if not extent.is_size:
+            raise mistake(f"the size of axis {axis} depends on data or on an index")
+        if not guards.decide(index.at_least(extent, 1)):
+            if not guards.equal(extent, ZERO):
+                raise ShapeError(f"axis {axis} has the size {guards.present[extent]}{user_line()}")
+            extents[axis] = ZERO
+    return tuple(map(index.variable, extents))
+
+
+def call_with(function: Callable[..., Any], axes: Sequence[Expr], *before: Any) -> Any:
+    """Calls an index function on `axes`."""
+    try:
+        return function(*before, *(Scalar(axis, INDEX) for axis in axes))
+    except TypeError as error:
+        assert error.__traceback__ is not None
+        if error.__traceback__.tb_next is not None or isinstance(error, TraceError):
+            raise
+        raise mistake(f"the shape has {len(axes)} axes, and so as many indices: {error}") from None
+
+
+def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] = ()) -> list[Expr]:
+    """The formulas of a node over `axes`, with their range checks raised now or gathered."""
+    trace = current()
+    loops = [*axes, *(scope.counter for scope in trace.scopes())]
+    allowed = {*loops, *bound}
+    if not all(root.free <= allowed for root in roots):
+        raise mistake("a whole value cannot depend on an index of the `process` around it")
+    if all(_runs(axis, trace) for axis in loops):
+        for check in bounds.certain_checks(roots, trace.guards):
+            if bounds.must_fail(check.holds, trace.guards):
+                place = f"in {trace.origin}, " if trace.origin else ""
+                raise BoundsError(place + check.message)
+    (first, *others), holds, message = bounds.gather_checks(roots)
+    return [build.require(holds, first, message), *others]
+
+
+def _runs(axis: Expr, trace: Trace) -> bool:
+    return not isinstance(axis, Var) or (
+        axis.extent.is_size and trace.guards.present[axis.extent] > 0
+    )
+
+
+def compute(shape: Any, process: Callable[..., Any], dtype: DTypeLike | None = None) -> Value:
+    """The value whose element at each index of `shape` is `process(*index)`."""
+    axes = domain_of(shape)
+    element = as_scalar(call_with(process, axes))
+    [body] = checked([element.stored(None if dtype is None else as_dtype(dtype))], axes)
+    sizes = tuple(map(build.extent, axes))
+    body = const(0, body.dtype) if ZERO in sizes else body
+    return Value(Compute(sizes, body.dtype, axes, body, **current().place()))
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """The shape that `shapes` broadcast to, as in numpy."""
+    result: list[int] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            # A plain 1 goes first, and then equality, so that a symbol is rarely pinned to 1.
+            if _is_one(size) or (not _is_one(result[axis]) and result[axis] == size):
+                continue
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1:
+                listed = " and ".join(str(tuple(shape)) for shape in shapes)
+                raise ShapeError(f"shapes {listed} do not broadcast")
+    return tuple(result)
+
+
+def _is_one(size: int) -> bool:
+    return type(size) is int and size == 1
+
+
+def broadcast_index(
+    index: Sequence[Any], own: Sequence[int], shape: Sequence[int]
+) -> tuple[Any, ...]:
+    """Where an operand of shape `own` is read for `index` of the broadcast `shape`."""
+    skip = len(shape) - len(own)
+    axes = zip(index[skip:], own, shape[skip:], strict=True)
+    return tuple(0 if _is_one(size) or size != full else i for i, size, full in axes)
+
+
+def elementwise(function: Callable[..., Any], *operands: Any) -> Value:
+    """`function` of the operands' elements, with numpy's broadcasting."""
+    parts = [x if _is_scalar(x) else as_value(x) for x in operands]
+    shape = broadcast_shapes(*(x.shape for x in parts if isinstance(x, Value)))
+
+    def process(*index: Scalar) -> Any:
+        return function(
+            *(
+                x[broadcast_index(index, x.shape, shape)] if isinstance(x, Value) else x
+                for x in parts
+            )
+        )
+
+    return compute(shape, process)
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, Scalar | numbers.Real | np.generic)
+
+
+def lifted(function: Callable[..., Scalar], *operands: Any) -> Any:
+    """`function` of scalars, or of each element where an operand is a whole value."""
+    whole = [as_value(x) for x in operands if not _is_scalar(x)]
+    indexed = any(isinstance(x, Scalar) and not x.expr.is_size for x in operands)
+    if any(x.ndim for x in whole) or (whole and not indexed):
+        return elementwise(function, *operands)
+    return function(*(x if _is_scalar(x) else as_value(x)[()] for x in operands))
