@@ -1,0 +1,1 @@
+"""The op library: pure functions of traced values, a file a family."""

@@ -1,0 +1,183 @@
+"""The nonlinearities of networks. NaN passes through each of them."""
+
+from __future__ import annotations
+
+import math
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError
+from jitnet.kernels.axes import Axes
+from jitnet.kernels.movement import split
+from jitnet.kernels.precision import float_type, widened
+from jitnet.kernels.reductions import amax, argmax, sum
+from jitnet.lang import Operand, Scalar, Value
+
+SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
+
+
+@jl.define
+def relu(x: Value) -> Value:
+    """`x` where it is positive, and zero elsewhere."""
+    return jl.maximum(x, 0)
+
+
+@jl.define
+def relu6(x: Value) -> Value:
+    """`x` held between 0 and 6."""
+    return jl.clip(x, 0, 6)
+
+
+@jl.define
+def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    """`x` held between two bounds."""
+    return jl.clip(x, min_val, max_val)
+
+
+@jl.define
+def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
+    """`x`, scaled where it is negative. A tensor of slopes broadcasts, and makes this a PReLU."""
+    return jl.elementwise(lambda x, slope: jl.where(x > 0, x, x * slope), x, negative_slope)
+
+
+@jl.define
+def prelu(x: Value, weight: Value) -> Value:
+    """`leaky_relu` with one slope, or with one for each channel of axis 1."""
+    if weight.ndim != 1 or x.ndim < 2:
+        return leaky_relu(x, weight)
+    return leaky_relu(x, jl.compute(weight.shape + (1,) * (x.ndim - 2), lambda c, *_: weight[c]))
+
+
+@jl.define
+def threshold(x: Value, threshold: float, value: float = 0) -> Value:
+    """`x` where it is above `threshold`, and `value` elsewhere."""
+    return jl.where(x <= threshold, value, x)
+
+
+@jl.define
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    """`x` where it is positive, and a curve that levels off at `-alpha` elsewhere."""
+    return jl.elementwise(lambda x: jl.where(x > 0, x, alpha * jl.expm1(x)), x)
+
+
+@jl.define
+def celu(x: Value, alpha: float = 1.0) -> Value:
+    """An `elu` whose slope is continuous for every `alpha`."""
+    return jl.elementwise(lambda x: jl.where(x > 0, x, alpha * jl.expm1(x / alpha)), x)
+
+
+@jl.define
+def selu(x: Value, alpha: float = SELU_ALPHA, scale: float = SELU_SCALE) -> Value:
+    """An `elu`, scaled so that it keeps a mean of zero and a variance of one."""
+    return jl.elementwise(lambda x: scale * jl.where(x > 0, x, alpha * jl.expm1(x)), x)
+
+
+@jl.define
+def gelu(x: Value, approximate: str = "none") -> Value:
+    """`x` times the normal distribution function, or its "tanh" approximation."""
+    if approximate not in ("none", "tanh"):
+        raise ArgumentError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+
+    def formula(x: Scalar) -> Scalar:
+        if approximate == "tanh":
+            return 0.5 * x * (1 + jl.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return 0.5 * x * (1 + jl.erf(x * math.sqrt(0.5)))
+
+    return jl.elementwise(formula, x)
+
+
+@jl.define
+def sigmoid(x: Value) -> Value:
+    """The logistic function, `1 / (1 + exp(-x))`."""
+    return jl.sigmoid(x)
+
+
+@jl.define
+def silu(x: Value, alpha: float = 1.0) -> Value:
+    """`x * sigmoid(alpha * x)`, also known as swish."""
+    return jl.elementwise(lambda x: x * jl.sigmoid(alpha * x), x)
+
+
+@jl.define
+def glu(x: Value, axis: int = -1) -> Value:
+    """The first half of an axis, gated by the sigmoid of the second."""
+    return jl.elementwise(lambda signal, gate: signal * jl.sigmoid(gate), *split(x, 2, axis))
+
+
+def _softplus(x: Scalar) -> Scalar:
+    positive = x > 0  # each side takes the form whose exponential cannot overflow
+    return jl.where(positive, x, 0) + jl.log1p(jl.exp(jl.where(positive, -x, x)))
+
+
+@jl.define
+def softplus(x: Value, beta: float = 1.0) -> Value:
+    """`log(1 + exp(beta * x)) / beta`, a smooth `relu`."""
+    return jl.elementwise(lambda x: _softplus(x * float(beta)) / beta, x)
+
+
+@jl.define
+def logsigmoid(x: Value) -> Value:
+    """The logarithm of `sigmoid`, accurate at both ends."""
+    return jl.elementwise(lambda x: -_softplus(x * -1.0), x)
+
+
+@jl.define
+def mish(x: Value) -> Value:
+    """`x * tanh(softplus(x))`."""
+    return jl.elementwise(lambda x: x * jl.tanh(_softplus(x * 1.0)), x)
+
+
+@jl.define
+def softsign(x: Value) -> Value:
+    """`x / (1 + |x|)`."""
+    return jl.elementwise(lambda x: x / (1 + jl.fabs(x)), x)
+
+
+@jl.define
+def hardsigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
+    """The line `alpha * x + beta`, held between 0 and 1."""
+    return jl.elementwise(lambda x: jl.clip(alpha * x + beta, 0, 1), x)
+
+
+@jl.define
+def hardswish(x: Value) -> Value:
+    """`x * hardsigmoid(x)`."""
+    return jl.elementwise(lambda x: x * jl.clip(x * (1 / 6) + 0.5, 0, 1), x)
+
+
+@jl.define
+def shrink(x: Value, lambd: float = 0.5, bias: float = 0.0) -> Value:
+    """Zero within `lambd` of zero, and elsewhere `x` moved toward zero by `bias`."""
+    return jl.elementwise(
+        lambda x: jl.where(jl.fabs(x) <= lambd, 0, jl.where(x < 0, x + bias, x - bias)), x
+    )
+
+
+def _shifted(x: Value, axis: Axes) -> Value:
+    """`x` less its greatest element, which keeps `exp` finite and changes no softmax."""
+    wide = widened(x)
+    return wide - jl.stop_gradient(amax(wide, axis, keepdims=True))
+
+
+@jl.define
+def softmax(x: Value, axis: Axes = -1) -> Value:
+    """Exponentials along `axis`, scaled to sum to one."""
+    weights = jl.exp(_shifted(x, axis))
+    return jl.cast(weights / sum(weights, axis, keepdims=True), float_type(x.dtype))
+
+
+@jl.define
+def log_softmax(x: Value, axis: Axes = -1) -> Value:
+    """The logarithm of `softmax`, accurate where that rounds to zero."""
+    shifted = _shifted(x, axis)
+    return jl.cast(shifted - jl.log(sum(jl.exp(shifted), axis, keepdims=True)), float_type(x.dtype))
+
+
+@jl.define
+def hardmax(x: Value, axis: int = -1) -> Value:
+    """One at the first greatest element along `axis`, and zero elsewhere."""
+    axis = jl.normalize_axis(axis, x.ndim)
+    if x.size == 0:
+        return x
+    places = jl.compute(x.shape, lambda *index: index[axis])
+    return jl.cast(places == argmax(x, axis, keepdims=True), x.dtype)

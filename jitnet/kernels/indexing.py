@@ -1,0 +1,210 @@
+"""Ops whose positions are data: gathers, scatters and sorting.
+
+A negative index counts from the end of its axis, and one out of range raises `IndexError`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.kernels.axes import as_shape, replaced
+from jitnet.kernels.creation import full
+from jitnet.kernels.movement import broadcast_to, narrow, ravel
+from jitnet.kernels.reductions import cumsum
+from jitnet.lang import Operand, Scalar, Value
+
+
+def _position(index: Scalar, size: int) -> Scalar:
+    """An index that was read from a tensor, counted from the front of `size` elements."""
+    if not jl.is_integer(index.dtype):
+        raise DTypeError(f"indices must be integers, but these are {index.dtype}")
+    wide = jl.cast(index, "int64")
+    return wide if index.dtype.kind == "u" else jl.where(wide < 0, wide + size, wide)
+
+
+@jl.define
+def take(x: Value, indices: Value, axis: int | None = None) -> Value:
+    """The slices of `x` at `indices` along an axis, or else those elements of the flat `x`."""
+    if axis is None:
+        return take(ravel(x), indices, 0)
+    return take_points(x, [indices], jl.normalize_axis(axis, x.ndim))
+
+
+@jl.define
+def take_points(x: Value, coordinates: Sequence[Value], axis: int = 0) -> Value:
+    """numpy's `x[:, ..., a, b]`: arrays that broadcast together index the axes from `axis` on."""
+    shape = jl.broadcast_shapes(*(part.shape for part in coordinates))
+    indexed = slice(axis, axis + len(coordinates))
+
+    def process(*index: Scalar) -> Scalar:
+        point, rest = index[axis : axis + len(shape)], index[axis + len(shape) :]
+        found = (part[jl.broadcast_index(point, part.shape, shape)] for part in coordinates)
+        return x[*index[:axis], *map(_position, found, x.shape[indexed]), *rest]
+
+    return jl.compute((*x.shape[:axis], *shape, *x.shape[indexed.stop :]), process)
+
+
+@jl.define
+def embedding(indices: Value, weight: Value) -> Value:
+    """The row of `weight` for each index."""
+    return take(weight, indices, 0)
+
+
+def _check_same_rank(x: Value, indices: Value) -> None:
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"indices of shape {indices.shape} need the {x.ndim} axes of {x.shape}")
+
+
+@jl.define
+def gather(x: Value, axis: int, indices: Value) -> Value:
+    """For each index of `indices`, the element of `x` there but for its place along `axis`."""
+    _check_same_rank(x, indices)
+    axis = jl.normalize_axis(axis, x.ndim)
+    return jl.compute(
+        indices.shape, lambda *i: x[replaced(i, axis, _position(indices[i], x.shape[axis]))]
+    )
+
+
+@jl.define
+def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
+    """A `gather` in which the other axes of `x` and `indices` broadcast."""
+    if axis is None:
+        return take_along_axis(ravel(x), indices, 0)
+    _check_same_rank(x, indices)
+    along = jl.normalize_axis(axis, x.ndim)
+    shape = jl.broadcast_shapes(replaced(x.shape, along, 1), replaced(indices.shape, along, 1))
+    x, indices = (broadcast_to(v, replaced(shape, along, v.shape[along])) for v in (x, indices))
+    return gather(x, along, indices)
+
+
+def _depth(x: Value, indices: Value, batch_dims: int = 0) -> int:
+    """How many axes of `x` each row of `indices` gives a place on."""
+    if not 0 <= batch_dims < indices.ndim or indices.shape[-1] > x.ndim - batch_dims:
+        raise ShapeError(
+            f"the rows of indices of shape {indices.shape} are not places in the shape {x.shape}"
+            + (f" after {batch_dims} batch axes" if batch_dims else "")
+        )
+    return int(indices.shape[-1])
+
+
+@jl.define
+def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
+    """The slices of `x` at the places in the rows of `indices`, after shared batch axes."""
+    depth, rows = _depth(x, indices, batch_dims), indices.shape[:-1]
+    if x.shape[:batch_dims] != rows[:batch_dims]:
+        raise ShapeError(f"the first {batch_dims} axes of {x.shape} and {indices.shape} differ")
+
+    def process(*index: Scalar) -> Scalar:
+        row, rest = index[: len(rows)], index[len(rows) :]
+        place = (_position(indices[*row, k], x.shape[batch_dims + k]) for k in range(depth))
+        return x[*row[:batch_dims], *place, *rest]
+
+    return jl.compute((*rows, *x.shape[batch_dims + depth :]), process)
+
+
+@jl.define
+def scatter(x: Value, axis: int, indices: Value, updates: Operand, combine: str = "set") -> Value:
+    """`x` with `updates` at the places that `gather` would read.
+
+    `combine` is "set", "add", "mul", "max" or "min". Updates to one place apply in order.
+    """
+    _check_same_rank(x, indices)
+    axis, values = jl.normalize_axis(axis, x.ndim), full(indices.shape, updates, x.dtype)
+
+    def step(*i: Scalar) -> tuple[Any, Scalar]:
+        return replaced(i, axis, _position(indices[i], x.shape[axis])), values[i]
+
+    return jl.scatter(x, indices.shape, step, combine)
+
+
+@jl.define
+def scatter_nd(x: Value, indices: Value, updates: Operand, combine: str = "set") -> Value:
+    """`x` with `updates` at the places that `gather_nd` would read, combined as in `scatter`."""
+    depth, rows = _depth(x, indices), indices.shape[:-1]
+    values = full((*rows, *x.shape[depth:]), updates, x.dtype)
+
+    def step(*index: Scalar) -> tuple[Any, Scalar]:
+        row, rest = index[: len(rows)], index[len(rows) :]
+        place = (_position(indices[*row, k], x.shape[k]) for k in range(depth))
+        return (*place, *rest), values[index]
+
+    return jl.scatter(x, values.shape, step, combine)
+
+
+@jl.define
+def segment_sum(x: Value, segments: Value, count: int) -> Value:
+    """The sums of the leading slices of `x` that share a segment. Negative ones are left out."""
+    if x.shape[: segments.ndim] != segments.shape:
+        raise ShapeError(f"segments of shape {segments.shape} do not lead the shape {x.shape}")
+
+    def step(*index: Scalar) -> tuple[Any, Scalar, Scalar]:
+        segment = segments[index[: segments.ndim]]
+        return (segment, *index[segments.ndim :]), x[index], segment >= 0
+
+    return jl.scatter(full((count, *x.shape[segments.ndim :]), 0, x.dtype), x.shape, step)
+
+
+@jl.define
+def one_hot(indices: Value, num_classes: int, axis: int = -1, dtype: DTypeLike = "int64") -> Value:
+    """A new axis that is one at each index. An index out of range gives only zeros."""
+    axis = jl.normalize_axis(axis, indices.ndim + 1)
+    return jl.compute(
+        as_shape((*indices.shape[:axis], num_classes, *indices.shape[axis:])),
+        lambda *i: _position(indices[replaced(i, axis)], num_classes) == i[axis],
+        dtype,
+    )
+
+
+@jl.define
+def flatnonzero(x: Value, count: int) -> Value:
+    """The flat positions of the first `count` elements that are not zero."""
+    chosen = jl.cast(ravel(x), bool)
+    before = cumsum(chosen, exclusive=True)
+    return jl.scatter(
+        full(count, 0),
+        chosen.shape,
+        lambda i: (before[i], i, chosen[i] & (before[i] < count)),
+        "set",
+    )
+
+
+@jl.define
+def nonzero(x: Value, count: int) -> list[Value]:
+    """The same places as `flatnonzero`, as a vector of positions for each axis."""
+    flat = flatnonzero(x, count)
+
+    def along(axis: int) -> Value:
+        return jl.compute(flat.shape, lambda i: jl.unravel(flat[i], x.shape)[axis])
+
+    return [along(axis) for axis in range(x.ndim)]
+
+
+def _sorted(x: Value, axis: int | None, descending: bool) -> tuple[Value, Value]:
+    return jl.sort(ravel(x) if axis is None else x, axis or 0, descending=descending)
+
+
+@jl.define
+def sort(x: Value, axis: int | None = -1, *, descending: bool = False) -> Value:
+    """The elements in order along `axis`. NaN counts as the greatest."""
+    return _sorted(x, axis, descending)[0]
+
+
+@jl.define
+def argsort(x: Value, axis: int | None = -1, *, descending: bool = False) -> Value:
+    """The positions that sort `x` along `axis`. Equal elements keep their order."""
+    return _sorted(x, axis, descending)[1]
+
+
+@jl.define
+def topk(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+    """The `k` greatest or least elements along `axis`, best first, and their positions."""
+    length = x.shape[jl.normalize_axis(axis, x.ndim)]
+    if not 0 <= k <= length:
+        raise ArgumentError(f"k must lie between 0 and the {length} of axis {axis}, but it is {k}")
+    values, positions = jl.sort(x, axis, descending=largest)
+    return narrow(values, axis, 0, k), narrow(positions, axis, 0, k)

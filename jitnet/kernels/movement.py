@@ -1,0 +1,388 @@
+"""Ops that move elements and compute nothing. Each is an index map, which fusion makes free."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.axes import Axes, always_equal, as_shape, integers, normalize_axes, replaced
+from jitnet.kernels.precision import element
+from jitnet.lang import Operand, Scalar, Shape, Value
+
+
+def resolve_shape(old: Shape, shape: int | Sequence[int]) -> Shape:
+    """`shape` with its -1 worked out, so that it holds as many elements as `old`."""
+    new, total = integers(shape, "a shape"), math.prod(old)
+    free = [axis for axis, size in enumerate(new) if size < 0]
+    if len(free) > 1 or any(new[axis] != -1 for axis in free):
+        raise ShapeError(f"a shape may have one -1 and no other negative size, but it is {new}")
+    given = math.prod(size for axis, size in enumerate(new) if axis not in free)
+    resolved = replaced(new, free[0], _cofactor(old, new, free[0])) if free and given else new
+    if (free and not given) or math.prod(resolved) != total:
+        raise ShapeError(f"cannot reshape {old}, which has {total} elements, to {new}")
+    return resolved
+
+
+def _cofactor(old: Shape, new: Shape, free: int) -> int:
+    """The size of axis `free`. Shared sizes cancel first, which keeps a symbolic one simple."""
+    above, below = list(old), 1
+    for size in replaced(new, free):
+        twin = next((k for k, other in enumerate(above) if always_equal(size, other)), None)
+        if twin is None:
+            below *= size
+        else:
+            del above[twin]
+    return math.prod(above) // below
+
+
+def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of axes in two shapes that hold the same elements."""
+    old_start = new_start = 0
+    for old_end, new_end in itertools.product(range(len(old) + 1), range(len(new) + 1)):
+        runs = slice(old_start, old_end), slice(new_start, new_end)
+        ahead = old_end >= old_start and new_end >= new_start
+        if ahead and always_equal(math.prod(old[runs[0]]), math.prod(new[runs[1]])):
+            yield runs
+            old_start, new_start = old_end, new_end
+    yield slice(old_start, None), slice(new_start, None)
+
+
+@jl.define
+def reshape(x: Value, shape: int | Sequence[int]) -> Value:
+    """The same elements in row-major order, in another shape. One size may be -1."""
+    new = resolve_shape(x.shape, shape)
+
+    def process(*index: Scalar) -> Scalar:
+        source: list[Scalar] = []
+        for old_run, new_run in _matching_runs(x.shape, new):
+            source += jl.unravel(jl.ravel(index[new_run], new[new_run]), x.shape[old_run])
+        return x[source]
+
+    return jl.compute(new, process)
+
+
+@jl.define
+def ravel(x: Value) -> Value:
+    """All the elements in one axis."""
+    return reshape(x, (x.size,))
+
+
+@jl.define
+def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
+    first, last = (jl.normalize_axis(axis, max(x.ndim, 1)) for axis in (start_dim, end_dim))
+    if first > last:
+        raise ArgumentError(f"start_dim {start_dim} comes after end_dim {end_dim}")
+    merged = math.prod(x.shape[first : last + 1])
+    return reshape(x, (*x.shape[:first], merged, *x.shape[last + 1 :]))
+
+
+@jl.define
+def squeeze(x: Value, axis: Axes = None) -> Value:
+    """`x` without the given axes of one element, or without all such axes."""
+    if axis is None:
+        axis = [k for k, size in enumerate(x.shape) if size == 1]
+    axes = normalize_axes(axis, x.ndim)
+    if any(x.shape[k] != 1 for k in axes):
+        raise ShapeError(f"only axes of one element can be squeezed, not {axis} of {x.shape}")
+    kept = [k for k in range(x.ndim) if k not in axes]
+    return jl.compute(
+        [x.shape[k] for k in kept],
+        lambda *i: x[[i[kept.index(k)] if k in kept else 0 for k in range(x.ndim)]],
+    )
+
+
+@jl.define
+def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
+    """`x` with new axes of one element, at the given places of the result."""
+    ndim = x.ndim + len(integers(axis, "an axis"))
+    new, sizes = normalize_axes(axis, ndim), iter(x.shape)
+    return jl.compute(
+        [1 if k in new else next(sizes) for k in range(ndim)],
+        lambda *index: x[[i for k, i in enumerate(index) if k not in new]],
+    )
+
+
+@jl.define
+def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
+    """`x` with its axes in the order `axes`, which is reversed by default."""
+    order = normalize_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ShapeError(f"the order {order} must name all {x.ndim} axes of shape {x.shape}")
+    return jl.compute(
+        [x.shape[k] for k in order], lambda *i: x[[i[order.index(k)] for k in range(x.ndim)]]
+    )
+
+
+@jl.define
+def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
+    """`x` with two axes exchanged."""
+    first, second = jl.normalize_axis(axis1, x.ndim), jl.normalize_axis(axis2, x.ndim)
+    return transpose(x, [{first: second, second: first}.get(k, k) for k in range(x.ndim)])
+
+
+@jl.define
+def moveaxis(x: Value, source: int | Sequence[int], destination: int | Sequence[int]) -> Value:
+    """`x` with the axes `source` at the places `destination`, and the others in their order."""
+    sources, places = normalize_axes(source, x.ndim), normalize_axes(destination, x.ndim)
+    if len(sources) != len(places):
+        raise ArgumentError(f"cannot move the axes {source} to the places {destination}")
+    moved = dict(zip(places, sources, strict=True))
+    others = (k for k in range(x.ndim) if k not in sources)
+    return transpose(x, [moved[k] if k in moved else next(others) for k in range(x.ndim)])
+
+
+@jl.define
+def broadcast_to(x: Value, shape: int | Sequence[int]) -> Value:
+    """`x` repeated along new leading axes, and along its axes of one element."""
+    shape = as_shape(shape)
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    fits = (always_equal(own, 1) or own == full or own == 1 for own, full in pairs)
+    if x.ndim > len(shape) or not all(fits):
+        raise ShapeError(f"cannot broadcast the shape {x.shape} to {shape}")
+    return jl.compute(shape, lambda *i: x[jl.broadcast_index(i, x.shape, shape)])
+
+
+class Span(NamedTuple):
+    """The positions that a slice selects on one axis."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def span_of(part: slice, size: int) -> Span:
+    """What `part` selects from `size` elements, by Python's rules.
+
+    Bounds are clamped by comparing, not by `jl.minimum`: the guards change only where a slice
+    starts to overhang, and the length stays as simple as its bounds.
+    """
+    step = 1 if part.step is None else part.step
+    if step == 0:
+        raise ArgumentError("the step of a slice must not be zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        if bound < 0:
+            return low if bound < low - size else bound + size
+        return min(bound, high)
+
+    start = clamped(part.start, low if step > 0 else high)
+    stop = clamped(part.stop, high if step > 0 else low)
+    distance = stop - start if step > 0 else start - stop
+    if distance <= 0:
+        return Span(0, 0)
+    return Span(start, (distance - 1) // abs(step) + 1, step)
+
+
+@jl.define
+def window(x: Value, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int]) -> Value:
+    """The elements `x[starts + index * steps]`, for each index of `shape`."""
+    return jl.compute(
+        shape, lambda *index: x[[a + i * k for a, i, k in zip(starts, index, steps, strict=True)]]
+    )
+
+
+@jl.define
+def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
+    """What numpy's `x[slices]` gives: a slice for each of the leading axes."""
+    if len(slices) > x.ndim:
+        raise ShapeError(f"{len(slices)} slices are too many for the shape {x.shape}")
+    parts = itertools.chain(slices, itertools.repeat(slice(None)))
+    spans = list(map(span_of, parts, x.shape))
+    return window(x, [s.start for s in spans], [s.length for s in spans], [s.step for s in spans])
+
+
+@jl.define
+def narrow(x: Value, axis: int, start: int, length: int) -> Value:
+    """The `length` elements from `start` on, along one axis."""
+    axis = jl.normalize_axis(axis, x.ndim)
+    return jl.compute(
+        replaced(x.shape, axis, length), lambda *i: x[replaced(i, axis, start + i[axis])]
+    )
+
+
+@jl.define
+def concatenate(parts: Sequence[Value], axis: int = 0) -> Value:
+    """`parts` joined along an axis that they have."""
+    if not parts:
+        raise ArgumentError("there must be at least one tensor to join")
+    first = parts[0]
+    axis = jl.normalize_axis(axis, first.ndim)
+    for part in parts:
+        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
+            raise ShapeError(f"cannot join shapes {first.shape} and {part.shape} along axis {axis}")
+    edges = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+
+    def process(*index: Scalar) -> Scalar:
+        def read(k: int) -> Scalar:
+            return jl.load(parts[k], replaced(index, axis, index[axis] - edges[k]))
+
+        chosen = read(len(parts) - 1)
+        for k in reversed(range(len(parts) - 1)):
+            chosen = jl.where(index[axis] < edges[k + 1], read(k), chosen)
+        return chosen
+
+    return jl.compute(replaced(first.shape, axis, edges[-1]), process)
+
+
+@jl.define
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    """`parts`, which have one shape, joined along a new axis."""
+    for part in parts:
+        if part.ndim != parts[0].ndim or part.shape != parts[0].shape:
+            raise ShapeError(f"cannot stack the unequal shapes {parts[0].shape} and {part.shape}")
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
+
+
+@jl.define
+def split_sizes(x: Value, sizes: Sequence[int], axis: int = 0) -> list[Value]:
+    """`x` cut into pieces of the given lengths."""
+    sizes, length = as_shape(sizes), x.shape[jl.normalize_axis(axis, x.ndim)]
+    if sum(sizes) != length:
+        raise ShapeError(f"the lengths {sizes} do not add up to the {length} of axis {axis}")
+    starts = itertools.accumulate(sizes, initial=0)
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@jl.define
+def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Value]:
+    """`x` cut into a number of equal pieces, or at the given positions."""
+    axis = jl.normalize_axis(axis, x.ndim)
+    length, cuts = x.shape[axis], integers(indices_or_sections, "indices_or_sections")
+    if isinstance(indices_or_sections, Sequence):
+        parts = itertools.starmap(slice, itertools.pairwise([None, *cuts, None]))
+        return [narrow(x, axis, *span_of(part, length)[:2]) for part in parts]
+    if cuts[0] < 1 or length % cuts[0]:
+        raise ShapeError(f"axis {axis} of {x.shape} does not split into {cuts[0]} equal pieces")
+    return split_sizes(x, [length // cuts[0]] * cuts[0], axis)
+
+
+@jl.define
+def unstack(x: Value, axis: int = 0) -> list[Value]:
+    """The slices of `x` along an axis, each without that axis."""
+    length = x.shape[jl.normalize_axis(axis, x.ndim)]
+    return [squeeze(narrow(x, axis, k, 1), axis) for k in range(length)]
+
+
+def _mirrored(i: Scalar, size: int, reach: int, repeats: int) -> Scalar:
+    """`i` folded back at both ends, each of which appears `repeats` more times."""
+    period = 2 * (size - 1 + repeats)
+    if reach >= size:  # only padding that folds twice needs the costly remainder
+        i = i % max(period, 1)
+    i = jl.maximum(i, -repeats - i)
+    return jl.minimum(i, period - repeats - i)
+
+
+_BORDERS: dict[str, Callable[[Scalar, int, int], Scalar]] = {
+    "edge": lambda i, size, reach: i,
+    "wrap": lambda i, size, reach: i % size,
+    "reflect": lambda i, size, reach: _mirrored(i, size, reach, repeats=0),
+    "symmetric": lambda i, size, reach: _mirrored(i, size, reach, repeats=1),
+}
+
+
+def _widths(pad_width: Any, ndim: int) -> list[tuple[int, ...]]:
+    """A pair of widths for each axis, from any of numpy's spellings."""
+    nested = isinstance(pad_width, Sequence) and all(isinstance(w, Sequence) for w in pad_width)
+    rows = [integers(row, "pad_width") for row in (pad_width if nested else [pad_width])]
+    if len(rows) not in (1, ndim) or any(len(row) not in (1, 2) for row in rows):
+        raise ArgumentError(f"pad_width must be one pair or {ndim} pairs, not {pad_width}")
+    return [(row[0], row[-1]) for row in (rows * ndim if len(rows) == 1 else rows)]
+
+
+@jl.define
+def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Operand = 0) -> Value:
+    """`x` with `(before, after)` more elements on each axis. A negative width crops.
+
+    `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
+    """
+    if mode != "constant" and mode not in _BORDERS:
+        raise ArgumentError(f"mode must be constant, {', '.join(_BORDERS)}, not {mode!r}")
+    widths = _widths(pad_width, x.ndim)
+    shape = as_shape([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
+    if mode != "constant":
+        for axis, (before, after) in enumerate(widths):
+            x = _extended(x, axis, before, after, mode)
+        return x
+
+    def process(*index: Scalar) -> Scalar:
+        source = [i - before for i, (before, _) in zip(index, widths, strict=True)]
+        return jl.load(x, source, other=element(constant_values, x.dtype))
+
+    return jl.compute(shape, process)
+
+
+def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    """One axis cropped, and then continued past its ends from what is left."""
+    start = max(-before, 0)
+    size = x.shape[axis] - start - max(-after, 0)
+    if before <= 0 and after <= 0:
+        return narrow(x, axis, start, size)
+    if size <= 0:
+        raise ShapeError(f"the mode {mode!r} cannot pad axis {axis}, which has no elements")
+
+    def process(*index: Scalar) -> Scalar:
+        i = _BORDERS[mode](index[axis] - before - start, size, max(before, after))
+        return x[replaced(index, axis, start + jl.clip(i, 0, size - 1))]
+
+    return jl.compute(replaced(x.shape, axis, x.shape[axis] + before + after), process)
+
+
+@jl.define
+def tile(x: Value, reps: int | Sequence[int]) -> Value:
+    """Copies of `x` laid side by side, `reps` times along its last axes."""
+    counts = as_shape(reps)
+    x = expand_dims(x, range(len(counts) - x.ndim))
+    axes = list(zip(x.shape, (1,) * (x.ndim - len(counts)) + counts, strict=True))
+    return jl.compute(
+        [size * count for size, count in axes],
+        lambda *index: x[[i % (size or 1) for i, size in zip(index, x.shape, strict=True)]],
+    )
+
+
+@jl.define
+def repeat(x: Value, repeats: int, axis: int | None = None) -> Value:
+    """Each element `repeats` times in a row, along an axis or else in the flattened `x`."""
+    if axis is None:
+        return repeat(ravel(x), repeats, 0)
+    counts, along = as_shape(repeats), jl.normalize_axis(axis, x.ndim)
+    if len(counts) != 1:
+        raise ArgumentError(f"repeats must be one count for all elements, not {repeats}")
+    return jl.compute(
+        replaced(x.shape, along, x.shape[along] * counts[0]),
+        lambda *i: x[replaced(i, along, i[along] // (counts[0] or 1))],
+    )
+
+
+@jl.define
+def flip(x: Value, axis: Axes = None) -> Value:
+    """`x` in reverse order along the given axes."""
+    axes = normalize_axes(axis, x.ndim)
+    return jl.compute(
+        x.shape,
+        lambda *index: x[[x.shape[k] - 1 - i if k in axes else i for k, i in enumerate(index)]],
+    )
+
+
+@jl.define
+def roll(x: Value, shift: int | Sequence[int], axis: Axes = None) -> Value:
+    """`x` shifted along axes, or else flattened; what leaves one end enters at the other."""
+    shifts = integers(shift, "shift")
+    if axis is None:
+        return reshape(roll(ravel(x), sum(shifts), 0), x.shape)
+    axes = normalize_axes(axis, x.ndim)
+    if len(shifts) not in (1, len(axes)):
+        raise ArgumentError(f"the shifts {shifts} do not match the axes {axes}")
+    moves = dict(zip(axes, itertools.cycle(shifts)))
+
+    def source(k: int, i: Scalar) -> Scalar:
+        return (i - moves[k]) % (x.shape[k] or 1) if k in moves else i
+
+    return jl.compute(x.shape, lambda *index: x[list(itertools.starmap(source, enumerate(index)))])

@@ -1,0 +1,181 @@
+"""Ops that combine the elements along axes: totals, extremes, moments and running totals."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+from collections.abc import Callable, Iterator
+
+from numpy.typing import DTypeLike
+
+import jitnet.lang as jl
+from jitnet.kernels.axes import Axes, normalize_axes, points, replaced
+from jitnet.kernels.movement import flip, ravel, squeeze
+from jitnet.kernels.precision import element, float_type, widened
+from jitnet.lang import Scalar, Value
+
+
+def reduce(
+    reduction: Callable[[Iterator[Scalar]], Scalar], x: Value, axis: Axes, keepdims: bool = False
+) -> Value:
+    """`reduction` of the elements along `axis`, which it gets in row-major order."""
+    axes = sorted(normalize_axes(axis, x.ndim))
+    shown = [k for k in range(x.ndim) if keepdims or k not in axes]
+
+    def elements(index: tuple[Scalar, ...]) -> Iterator[Scalar]:
+        for point in points([x.shape[k] for k in axes]):
+            position = dict(zip(shown, index, strict=True)) | dict(zip(axes, point, strict=True))
+            yield x[[position[k] for k in range(x.ndim)]]
+
+    shape = [1 if k in axes else x.shape[k] for k in shown]
+    return jl.compute(shape, lambda *index: reduction(elements(index)))
+
+
+def count(x: Value, axis: Axes) -> int:
+    """How many elements go into each result of a reduction along `axis`."""
+    return math.prod(x.shape[k] for k in normalize_axes(axis, x.ndim))
+
+
+def _total_type(x: Value, dtype: DTypeLike | None) -> jl.DType:
+    """The type of a sum or product: as in numpy, integers widen to 64 bits."""
+    if dtype is None and not jl.is_float(x.dtype):
+        dtype = "uint64" if x.dtype.kind == "u" else "int64"
+    return x.dtype if dtype is None else jl.as_dtype(dtype)
+
+
+@jl.define
+def sum(
+    x: Value, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None
+) -> Value:
+    """The sum along `axis`. Integers add up in 64 bits, unless `dtype` is set."""
+    return reduce(lambda terms: jl.sum(terms, _total_type(x, dtype)), x, axis, keepdims)
+
+
+@jl.define
+def prod(
+    x: Value, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None
+) -> Value:
+    """The product along `axis`. Integers multiply in 64 bits, unless `dtype` is set."""
+    return reduce(lambda terms: jl.prod(terms, _total_type(x, dtype)), x, axis, keepdims)
+
+
+@jl.define
+def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The average along `axis`."""
+    dtype = float_type(x.dtype)
+    return reduce(lambda terms: jl.sum(terms, dtype) / count(x, axis), x, axis, keepdims)
+
+
+@jl.define
+def amax(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The greatest element along `axis`: NaN if any is, and the type's least value of none."""
+    return reduce(jl.max, x, axis, keepdims)
+
+
+@jl.define
+def amin(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The least element along `axis`: NaN if any is, and the type's greatest value of none."""
+    return reduce(jl.min, x, axis, keepdims)
+
+
+@jl.define
+def any(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Whether some element along `axis` is not zero."""
+    return reduce(jl.any, x, axis, keepdims)
+
+
+@jl.define
+def all(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """Whether no element along `axis` is zero."""
+    return reduce(jl.all, x, axis, keepdims)
+
+
+@jl.define
+def count_nonzero(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """How many elements along `axis` are not zero."""
+    return sum(jl.cast(x, bool), axis, keepdims)
+
+
+@jl.define
+def argmax(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The position of the first greatest element; over several axes, its flat position."""
+    return reduce(jl.argmax, x, axis, keepdims)
+
+
+@jl.define
+def argmin(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The position of the first least element; over several axes, its flat position."""
+    return reduce(jl.argmin, x, axis, keepdims)
+
+
+@jl.define
+def var(x: Value, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Value:
+    """The summed squares of the deviations from the mean, over their count less `ddof`."""
+    wide = widened(x)
+    deviation = wide - mean(wide, axis, keepdims=True)
+    freedom = builtins.max(count(x, axis) - ddof, 0)
+    return jl.cast(sum(deviation * deviation, axis, keepdims) / freedom, float_type(x.dtype))
+
+
+@jl.define
+def std(x: Value, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Value:
+    """The square root of `var`."""
+    return jl.cast(jl.sqrt(var(widened(x), axis, keepdims, ddof=ddof)), float_type(x.dtype))
+
+
+@jl.define
+def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The logarithm of the summed exponentials, without overflow."""
+    wide = widened(x)
+    peak = jl.stop_gradient(amax(wide, axis, keepdims=True))
+    shift = jl.where(jl.isfinite(peak), peak, 0)  # an infinity less itself would be NaN
+    result = jl.log(sum(jl.exp(wide - shift), axis, keepdims=True)) + shift
+    result = result if keepdims else squeeze(result, normalize_axes(axis, x.ndim))
+    return jl.cast(result, float_type(x.dtype))
+
+
+def _running(
+    combine: Callable[[Scalar, Scalar], Scalar],
+    start: Scalar,
+    x: Value,
+    axis: int | None,
+    exclusive: bool,
+    reverse: bool,
+) -> Value:
+    x = ravel(x) if axis is None else x
+    along = jl.normalize_axis(axis or 0, x.ndim)
+    terms = jl.cast(flip(x, along) if reverse else x, start.dtype)
+
+    def step(total: Scalar, *index: Scalar) -> Scalar:
+        position = replaced(index, along, index[along] - int(exclusive))
+        return combine(total, jl.load(terms, position, other=start))
+
+    totals: Value = jl.scan(x.shape, along, start, step)
+    return flip(totals, along) if reverse else totals
+
+
+@jl.define
+def cumsum(
+    x: Value,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Value:
+    """Running sums, which leave out the element at their own place if `exclusive`."""
+    return _running(operator.add, element(0, _total_type(x, dtype)), x, axis, exclusive, reverse)
+
+
+@jl.define
+def cumprod(
+    x: Value,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Value:
+    """Running products, which leave out the element at their own place if `exclusive`."""
+    return _running(operator.mul, element(1, _total_type(x, dtype)), x, axis, exclusive, reverse)
