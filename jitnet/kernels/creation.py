@@ -37,7 +37,7 @@ def steps_between(start: Any, stop: Any, step: Any) -> int:
         raise ArgumentError("the step of a range must not be zero")
     if all(isinstance(number, int | jl.Size) for number in (start, stop, step)):
         distance = stop - start if step > 0 else start - stop
-        return 0 if distance <= 0 else (distance - 1) // abs(step) + 1  # type: ignore[no-any-return]
+        return 0 if distance <= 0 else (distance - 1) // abs(step) + 1
     steps = float(stop - start) / float(step)
     if not math.isfinite(steps):
         raise ArgumentError(f"a range from {start} to {stop} by {step} has no length")
@@ -53,7 +53,7 @@ def progression(length: int, start: Operand, step: Operand, dtype: DTypeLike) ->
 
 
 def _is_fractional(number: Operand) -> bool:
-    return jl.is_float(jl.as_dtype(getattr(number, "dtype", type(number))))
+    return jl.is_float(number.dtype) if hasattr(number, "dtype") else isinstance(number, float)
 
 
 @jl.define

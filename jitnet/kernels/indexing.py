@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
-from jitnet.kernels.axes import as_shape, replaced
+from jitnet.kernels.axes import as_shape, normalize_axes, replaced
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import broadcast_to, narrow, ravel
 from jitnet.kernels.reductions import cumsum
@@ -134,6 +134,38 @@ def scatter_nd(x: Value, indices: Value, updates: Operand, combine: str = "set")
         return (*place, *rest), values[index]
 
     return jl.scatter(x, values.shape, step, combine)
+
+
+@jl.define
+def overwrite(x: Value, update: Value, starts: Value, axis: int, *, wrap: bool = False) -> Value:
+    """`x` with `update` laid along `axis`, from a start of its own for each entry of the batch."""
+    axis = jl.normalize_axis(axis, x.ndim)
+    fits = update.ndim == x.ndim and replaced(update.shape, axis) == replaced(x.shape, axis)
+    if axis == 0 or not fits or starts.shape != x.shape[:1]:
+        raise ShapeError(
+            f"cannot lay the shape {update.shape} along axis {axis} of {x.shape}, "
+            f"from starts of shape {starts.shape}"
+        )
+
+    def step(*index: Scalar) -> tuple[Any, Scalar]:
+        place = starts[index[0]] + index[axis]
+        return replaced(index, axis, place % x.shape[axis] if wrap else place), update[index]
+
+    return jl.scatter(x, update.shape, step, "set")
+
+
+@jl.define
+def reverse_sequence(x: Value, lengths: Value, time_axis: int = 1, batch_axis: int = 0) -> Value:
+    """`x` with the first `lengths[n]` steps of each entry `n` in reverse order."""
+    time, batch = normalize_axes((time_axis, batch_axis), x.ndim)
+    if lengths.shape != (x.shape[batch],):
+        raise ShapeError(f"expected {x.shape[batch]} lengths, but their shape is {lengths.shape}")
+
+    def process(*index: Scalar) -> Scalar:
+        t, length = index[time], lengths[index[batch]]
+        return x[replaced(index, time, jl.where(t < length, length - 1 - t, t))]
+
+    return jl.compute(x.shape, process)
 
 
 @jl.define

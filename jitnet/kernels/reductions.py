@@ -140,8 +140,8 @@ def _running(
     start: Scalar,
     x: Value,
     axis: int | None,
-    exclusive: bool,
-    reverse: bool,
+    exclusive: bool = False,
+    reverse: bool = False,
 ) -> Value:
     x = ravel(x) if axis is None else x
     along = jl.normalize_axis(axis or 0, x.ndim)
@@ -179,3 +179,15 @@ def cumprod(
 ) -> Value:
     """Running products, which leave out the element at their own place if `exclusive`."""
     return _running(operator.mul, element(1, _total_type(x, dtype)), x, axis, exclusive, reverse)
+
+
+def logaddexp(a: Scalar, b: Scalar) -> Scalar:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    gap = jl.where(a == b, 0, -abs(a - b))  # equal infinities would differ by NaN
+    return jl.maximum(a, b) + jl.log1p(jl.exp(gap))
+
+
+@jl.define
+def logcumsumexp(x: Value, axis: int | None = None) -> Value:
+    """The logarithms of the running sums of the exponentials."""
+    return _running(logaddexp, element(-jl.inf, float_type(x.dtype)), x, axis)
