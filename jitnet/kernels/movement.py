@@ -5,38 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels.axes import Axes, always_equal, as_shape, integers, normalize_axes, replaced
 from jitnet.kernels.precision import element
+from jitnet.kernels.shapes import (
+    expanded_shape,
+    flattened_shape,
+    resolve_shape,
+    span_of,
+    surviving_axes,
+)
 from jitnet.lang import Operand, Scalar, Shape, Value
-
-
-def resolve_shape(old: Shape, shape: int | Sequence[int]) -> Shape:
-    """`shape` with its -1 worked out, so that it holds as many elements as `old`."""
-    new, total = integers(shape, "a shape"), math.prod(old)
-    free = [axis for axis, size in enumerate(new) if size < 0]
-    if len(free) > 1 or any(new[axis] != -1 for axis in free):
-        raise ShapeError(f"a shape may have one -1 and no other negative size, but it is {new}")
-    given = math.prod(size for axis, size in enumerate(new) if axis not in free)
-    resolved = replaced(new, free[0], _cofactor(old, new, free[0])) if free and given else new
-    if (free and not given) or math.prod(resolved) != total:
-        raise ShapeError(f"cannot reshape {old}, which has {total} elements, to {new}")
-    return resolved
-
-
-def _cofactor(old: Shape, new: Shape, free: int) -> int:
-    """The size of axis `free`. Shared sizes cancel first, which keeps a symbolic one simple."""
-    above, below = list(old), 1
-    for size in replaced(new, free):
-        twin = next((k for k, other in enumerate(above) if always_equal(size, other)), None)
-        if twin is None:
-            below *= size
-        else:
-            del above[twin]
-    return math.prod(above) // below
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
@@ -74,22 +56,13 @@ def ravel(x: Value) -> Value:
 @jl.define
 def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     """The axes from `start_dim` to `end_dim`, both included, merged into one."""
-    first, last = (jl.normalize_axis(axis, max(x.ndim, 1)) for axis in (start_dim, end_dim))
-    if first > last:
-        raise ArgumentError(f"start_dim {start_dim} comes after end_dim {end_dim}")
-    merged = math.prod(x.shape[first : last + 1])
-    return reshape(x, (*x.shape[:first], merged, *x.shape[last + 1 :]))
+    return reshape(x, flattened_shape(x.shape, start_dim, end_dim))
 
 
 @jl.define
 def squeeze(x: Value, axis: Axes = None) -> Value:
     """`x` without the given axes of one element, or without all such axes."""
-    if axis is None:
-        axis = [k for k, size in enumerate(x.shape) if size == 1]
-    axes = normalize_axes(axis, x.ndim)
-    if any(x.shape[k] != 1 for k in axes):
-        raise ShapeError(f"only axes of one element can be squeezed, not {axis} of {x.shape}")
-    kept = [k for k in range(x.ndim) if k not in axes]
+    kept = surviving_axes(x.shape, axis)
     return jl.compute(
         [x.shape[k] for k in kept],
         lambda *i: x[[i[kept.index(k)] if k in kept else 0 for k in range(x.ndim)]],
@@ -99,12 +72,7 @@ def squeeze(x: Value, axis: Axes = None) -> Value:
 @jl.define
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
     """`x` with new axes of one element, at the given places of the result."""
-    ndim = x.ndim + len(integers(axis, "an axis"))
-    new, sizes = normalize_axes(axis, ndim), iter(x.shape)
-    return jl.compute(
-        [1 if k in new else next(sizes) for k in range(ndim)],
-        lambda *index: x[[i for k, i in enumerate(index) if k not in new]],
-    )
+    return reshape(x, expanded_shape(x.shape, axis))
 
 
 @jl.define
@@ -145,40 +113,6 @@ def broadcast_to(x: Value, shape: int | Sequence[int]) -> Value:
     if x.ndim > len(shape) or not all(fits):
         raise ShapeError(f"cannot broadcast the shape {x.shape} to {shape}")
     return jl.compute(shape, lambda *i: x[jl.broadcast_index(i, x.shape, shape)])
-
-
-class Span(NamedTuple):
-    """The positions that a slice selects on one axis."""
-
-    start: int
-    length: int
-    step: int = 1
-
-
-def span_of(part: slice, size: int) -> Span:
-    """What `part` selects from `size` elements, by Python's rules.
-
-    Bounds are clamped by comparing, not by `jl.minimum`: the guards change only where a slice
-    starts to overhang, and the length stays as simple as its bounds.
-    """
-    step = 1 if part.step is None else part.step
-    if step == 0:
-        raise ArgumentError("the step of a slice must not be zero")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def clamped(bound: int | None, default: int) -> int:
-        if bound is None:
-            return default
-        if bound < 0:
-            return low if bound < low - size else bound + size
-        return min(bound, high)
-
-    start = clamped(part.start, low if step > 0 else high)
-    stop = clamped(part.stop, high if step > 0 else low)
-    distance = stop - start if step > 0 else start - stop
-    if distance <= 0:
-        return Span(0, 0)
-    return Span(start, (distance - 1) // abs(step) + 1, step)
 
 
 @jl.define

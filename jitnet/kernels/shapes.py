@@ -1,0 +1,96 @@
+"""The shapes that reshapes and slices give, for plain sizes and symbolic ones alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.axes import Axes, always_equal, integers, normalize_axes, replaced
+from jitnet.lang import Shape
+
+
+def resolve_shape(old: Shape, shape: int | Sequence[int]) -> Shape:
+    """`shape` with its -1 worked out, so that it holds as many elements as `old`."""
+    new, total = integers(shape, "a shape"), math.prod(old)
+    free = [axis for axis, size in enumerate(new) if size < 0]
+    if len(free) > 1 or any(new[axis] != -1 for axis in free):
+        raise ShapeError(f"a shape may have one -1 and no other negative size, but it is {new}")
+    given = math.prod(size for axis, size in enumerate(new) if axis not in free)
+    resolved = replaced(new, free[0], _cofactor(old, new, free[0])) if free and given else new
+    if (free and not given) or math.prod(resolved) != total:
+        raise ShapeError(f"cannot reshape {old}, which has {total} elements, to {new}")
+    return resolved
+
+
+def _cofactor(old: Shape, new: Shape, free: int) -> int:
+    """The size of axis `free`. Shared sizes cancel first, which keeps a symbolic one simple."""
+    above, below = list(old), 1
+    for size in replaced(new, free):
+        twin = next((k for k, other in enumerate(above) if always_equal(size, other)), None)
+        if twin is None:
+            below *= size
+        else:
+            del above[twin]
+    return math.prod(above) // below
+
+
+def flattened_shape(shape: Shape, start_dim: int, end_dim: int) -> Shape:
+    """`shape` with the axes from `start_dim` to `end_dim`, both included, merged."""
+    first, last = (jl.normalize_axis(axis, max(len(shape), 1)) for axis in (start_dim, end_dim))
+    if first > last:
+        raise ArgumentError(f"start_dim {start_dim} comes after end_dim {end_dim}")
+    return (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+
+
+def expanded_shape(shape: Shape, axis: int | Sequence[int]) -> Shape:
+    """`shape` with a 1 at each of the given places of the result."""
+    ndim = len(shape) + len(integers(axis, "an axis"))
+    new, sizes = normalize_axes(axis, ndim), iter(shape)
+    return tuple(1 if k in new else next(sizes) for k in range(ndim))
+
+
+def surviving_axes(shape: Shape, axis: Axes) -> list[int]:
+    """The axes left when the given ones, or else all of one element, are squeezed out."""
+    if axis is None:
+        return [k for k, size in enumerate(shape) if size != 1]
+    axes = normalize_axes(axis, len(shape))
+    if any(shape[k] != 1 for k in axes):
+        raise ShapeError(f"only axes of one element can be squeezed, not {axis} of {shape}")
+    return [k for k in range(len(shape)) if k not in axes]
+
+
+class Span(NamedTuple):
+    """The positions that a slice selects on one axis."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def span_of(part: slice, size: int) -> Span:
+    """What `part` selects from `size` elements, by Python's rules.
+
+    Bounds are clamped by comparing, not by `jl.minimum`: the guards change only where a slice
+    starts to overhang, and the length stays as simple as its bounds.
+    """
+    step = 1 if part.step is None else part.step
+    if step == 0:
+        raise ArgumentError("the step of a slice must not be zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        if bound < 0:
+            return low if bound < low - size else bound + size
+        return min(bound, high)
+
+    start = clamped(part.start, low if step > 0 else high)
+    stop = clamped(part.stop, high if step > 0 else low)
+    distance = stop - start if step > 0 else start - stop
+    if distance <= 0:
+        return Span(0, 0)
+    return Span(start, (distance - 1) // abs(step) + 1, step)
