@@ -1,0 +1,117 @@
+"""Scaled dot-product attention, its steps, and rotary position embedding."""
+
+from __future__ import annotations
+
+import jitnet.lang as jl
+from jitnet.errors import DTypeError, ShapeError
+from jitnet.kernels import reductions
+from jitnet.kernels.precision import float_type
+from jitnet.kernels.products import matmul
+from jitnet.kernels.reductions import amax
+from jitnet.lang import Operand, Scalar, Value
+
+
+@jl.define
+def scaled_dot_product_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Value:
+    """`softmax(query @ key.T * scale + attn_mask) @ value`, over (..., heads, length, features).
+
+    A boolean mask is true where a key is seen, and a query that sees none gives zeros. Keys and
+    values may have fewer heads than queries; neighbouring query heads then share one.
+    """
+    scores = attention_scores(query, key, scale)
+    if attn_mask is not None:
+        scores = masked(scores, attn_mask)
+    if is_causal:
+        scores = banded(scores, after=0)
+    return attend(attention_weights(scores), value)
+
+
+def attention_scores(query: Value, key: Value, scale: float | None = None) -> Value:
+    """How well each query matches each key, in at least float32."""
+    if query.ndim < 2 or key.ndim < 2 or query.shape[-1] != key.shape[-1]:
+        raise ShapeError(f"queries {query.shape} and keys {key.shape} need equal last axes")
+    key = _shared(key, query)
+    batch, features = jl.broadcast_shapes(query.shape[:-2], key.shape[:-2]), query.shape[-1]
+    factor = jl.rsqrt(jl.maximum(features, 1)) if scale is None else scale
+
+    def process(*index: Scalar) -> Scalar:
+        *outer, i, j = index
+        left, right = (jl.broadcast_index(outer, x.shape[:-2], batch) for x in (query, key))
+        return jl.sum(query[*left, i, d] * key[*right, j, d] for d in jl.range(features)) * factor
+
+    dtype = "float64" if query.dtype == "float64" else "float32"
+    return jl.compute((*batch, query.shape[-2], key.shape[-2]), process, dtype)
+
+
+def masked(scores: Value, mask: Value) -> Value:
+    """`scores` plus a float mask, or with minus infinity where a boolean one is false."""
+    if jl.is_integer(mask.dtype):
+        raise DTypeError(f"an attention mask is boolean or float, not {mask.dtype}")
+    return jl.where(mask, scores, -jl.inf) if mask.dtype == bool else scores + mask
+
+
+def banded(
+    scores: Value, before: int | None = None, after: int | None = None, offset: Operand = 0
+) -> Value:
+    """`scores` where query i sees only the keys within `before` and `after` of `i + offset`."""
+    distance = jl.compute(scores.shape[-2:], lambda i, j: j - i) - offset
+    if before is not None:
+        scores = masked(scores, distance >= -before)
+    return scores if after is None else masked(scores, distance <= after)
+
+
+def attention_weights(scores: Value) -> Value:
+    """A softmax over the keys, in which a row that is all masked gives zeros."""
+    peak = jl.stop_gradient(amax(scores, -1, keepdims=True))
+    powers = jl.exp(scores - jl.where(peak == -jl.inf, 0, peak))
+    total = reductions.sum(powers, -1, keepdims=True)
+    return powers * (1 / jl.where(total == 0, 1, total))
+
+
+def attend(weights: Value, value: Value) -> Value:
+    """The values, mixed by `weights`."""
+    return jl.cast(matmul(weights, _shared(value, weights)), float_type(value.dtype))
+
+
+def _shared(x: Value, query: Value) -> Value:
+    """Keys or values, with each head repeated for the query heads that share it."""
+    if min(x.ndim, query.ndim) < 3 or x.shape[-3] == query.shape[-3] or query.shape[-3] == 1:
+        return x
+    heads, own = query.shape[-3], x.shape[-3]
+    if own == 0 or heads % own != 0:
+        raise ShapeError(f"{heads} query heads cannot share {own} heads of keys and values evenly")
+    shape = (*x.shape[:-3], heads, *x.shape[-2:])
+    return jl.compute(shape, lambda *i: x[*i[:-3], i[-3] // (heads // own), *i[-2:]])
+
+
+@jl.define
+def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
+    """`x` with pairs of features rotated, by one angle for each item on the last axis of `cos`.
+
+    A pair is two neighbours if `interleaved`, and otherwise one from each half. Features beyond
+    the pairs pass through. The other axes of `cos` and `sin` broadcast to those of `x`.
+    """
+    if not x.ndim or not cos.ndim or cos.shape != sin.shape or 2 * cos.shape[-1] > x.shape[-1]:
+        raise ShapeError(f"cannot rotate shape {x.shape} by cosines {cos.shape}, sines {sin.shape}")
+    pairs, rows = cos.shape[-1], x.shape[:-1]
+    if jl.broadcast_shapes(rows, cos.shape[:-1]) != rows:
+        raise ShapeError(f"angles of shape {cos.shape} do not broadcast to the rows of {x.shape}")
+
+    def process(*index: Scalar) -> Scalar:
+        *row, d = index
+        pair, side = divmod(d, 2) if interleaved else divmod(d, pairs)[::-1]
+        partner = d + (1 - 2 * side) * (1 if interleaved else pairs)
+        angle = (*jl.broadcast_index(row, cos.shape[:-1], rows), pair)
+        cross = jl.load(x, (*row, partner)) * jl.load(sin, angle)
+        rotated = x[index] * jl.load(cos, angle) + jl.where(side == 0, -cross, cross)
+        return jl.where(d < 2 * pairs, rotated, x[index])
+
+    return jl.compute(x.shape, process, x.dtype) if pairs != 0 else x

@@ -1,0 +1,170 @@
+"""Convolution and its transpose, over any number of spatial axes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.axes import points
+from jitnet.kernels.windows import (
+    Padding,
+    PerAxis,
+    padding_pairs,
+    per_axis,
+    places,
+    slide,
+    spatial_shape,
+    taps,
+)
+from jitnet.lang import Scalar, Value
+
+
+@jl.define
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Value:
+    """`x` correlated with a `weight` of shape (filters, channels / groups, *kernel)."""
+    _check_layout(x, weight, groups)
+    filters, depth, *kernel = weight.shape
+    _check_channels(x, weight, bias, groups, channels=depth * groups, filters=filters)
+    windows = slide(x, kernel, stride, padding, dilation)
+
+    def process(n: Scalar, f: Scalar, *place: Scalar) -> Scalar:
+        first = f // (filters // groups) * depth if groups > 1 else 0
+        total = jl.sum(
+            jl.load(x, (n, first + c, *position), other=0) * weight[f, c, *tap]
+            for c in jl.range(depth)
+            for tap, position in taps(windows, place)
+        )
+        return total if bias is None else total + bias[f]
+
+    return jl.compute((x.shape[0], filters, *places(windows)), process)
+
+
+@jl.define
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Value:
+    """The adjoint of `conv`, with a `weight` of shape (channels, filters / groups, *kernel)."""
+    _check_layout(x, weight, groups)
+    channels, width, *kernel = weight.shape
+    _check_channels(x, weight, bias, groups, channels=channels, filters=width * groups)
+    axes = _spreads(x, kernel, stride, padding, output_padding, dilation)
+    depth = channels // groups
+
+    def process(n: Scalar, f: Scalar, *place: Scalar) -> Scalar:
+        group, member = divmod(f, width) if groups > 1 else (0, f)
+
+        def term(c: Scalar, steps: tuple[Scalar, ...]) -> Scalar:
+            position, tap = zip(*map(_Spread.source, axes, place, steps), strict=True)
+            return jl.load(x, (n, c, *position)) * jl.load(weight, (c, member, *tap))
+
+        total = jl.sum(
+            term(group * depth + c, steps)
+            for c in jl.range(depth)
+            for steps in points([axis.steps for axis in axes])
+        )
+        for axis, o in zip(axes, place, strict=True):
+            total = jl.where(axis.is_reached(o), total, 0)
+        return total if bias is None else total + bias[f]
+
+    return jl.compute((x.shape[0], width * groups, *(axis.length for axis in axes)), process)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """One axis of a transposed convolution: input i adds to `i * stride + tap * dilation - before`.
+
+    Only every `period`-th tap can reach a given output, and its phase `o % stride` says which.
+    """
+
+    length: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+
+    @property
+    def common(self) -> int:
+        return math.gcd(self.stride, self.dilation)
+
+    @property
+    def period(self) -> int:
+        return self.stride // self.common
+
+    @property
+    def steps(self) -> int:
+        return (self.taps + self.period - 1) // self.period
+
+    def is_reached(self, o: Scalar) -> Scalar:
+        """Where stride and dilation share a factor, some outputs lie between all taps."""
+        return (o + self.before) % self.common == 0
+
+    def source(self, o: Scalar, step: Scalar) -> tuple[Scalar, Scalar]:
+        """The input position and the tap of one term of output `o`."""
+        phase, hop = o % self.stride + self.before, self.dilation // self.common
+        first_tap = phase // self.common * pow(hop, -1, self.period) % self.period
+        if hop > 1:
+            phase -= first_tap * self.dilation
+        return o // self.stride + phase // self.stride - step * hop, first_tap + step * self.period
+
+
+def _spreads(
+    x: Value,
+    kernel: list[int],
+    stride: PerAxis,
+    padding: Padding,
+    extra: PerAxis,
+    dilation: PerAxis,
+) -> list[_Spread]:
+    rank = len(kernel)
+    settings = zip(
+        spatial_shape(x),
+        kernel,
+        map(int, per_axis("stride", stride, rank, least=1)),
+        map(int, per_axis("dilation", dilation, rank, least=1)),
+        padding_pairs(padding, rank),
+        per_axis("output_padding", extra, rank, least=0),
+        strict=True,
+    )
+    axes = [
+        _Spread((n - 1) * s + (k - 1) * d + 1 + more - before - after, k, s, d, before)
+        for n, k, s, d, (before, after), more in settings
+    ]
+    if any(axis.length < 0 for axis in axes):
+        raise ShapeError(f"padding {padding} removes more than the whole result for {x.shape}")
+    return axes
+
+
+def _check_layout(x: Value, weight: Value, groups: int) -> None:
+    if len(spatial_shape(x)) != weight.ndim - 2:
+        raise ShapeError(f"an input {x.shape} needs a weight of {x.ndim} axes, not {weight.shape}")
+    if groups < 1 or weight.shape[0] % groups != 0:
+        raise ArgumentError(f"groups must divide axis 0 of the weight {weight.shape}, not {groups}")
+
+
+def _check_channels(
+    x: Value, weight: Value, bias: Value | None, groups: int, *, channels: int, filters: int
+) -> None:
+    if x.shape[1] != channels:
+        raise ShapeError(
+            f"a weight {weight.shape} with groups={groups} takes {channels} channels, "
+            f"but the input {x.shape} has {x.shape[1]}"
+        )
+    if bias is not None and bias.shape != (filters,):
+        raise ShapeError(f"{filters} filters need a bias of shape ({filters},), not {bias.shape}")

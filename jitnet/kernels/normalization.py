@@ -1,0 +1,170 @@
+"""Normalization: by batch, layer, instance or group statistics, and by norms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels import reductions
+from jitnet.kernels.axes import as_shape
+from jitnet.kernels.movement import reshape
+from jitnet.kernels.precision import float_type, widened
+from jitnet.kernels.reductions import amax, mean
+from jitnet.kernels.windows import spatial_shape
+from jitnet.lang import Scalar, Value
+
+
+def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """The deviations from the mean over `axes`, and that mean and the variance, with axes kept.
+
+    A rounded mean can be off by as much as the whole spread. What is left after subtracting it is
+    small and exact, so the mean of that corrects it, and constant data deviates by exactly zero.
+    """
+    x, axes = widened(x), tuple(axes)
+    rough = jl.stop_gradient(mean(x, axes, keepdims=True))
+    rest = x - rough
+    error = mean(rest, axes, keepdims=True)
+    variance = jl.maximum(mean(rest * rest, axes, keepdims=True) - error * error, 0)
+    return rest - error, rough + error, variance
+
+
+@jl.define
+def batch_norm(
+    x: Value,
+    running_mean: Value | None,
+    running_var: Value | None,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    """Each channel standardised by the given statistics or, if they are None, by the batch's."""
+    if running_mean is not None and running_var is not None:
+        deviation = widened(x) - _per_channel(running_mean, x, "the mean")
+        variance = widened(_per_channel(running_var, x, "the variance"))
+    elif running_mean is None and running_var is None:
+        deviation, _, variance = moments(x, [0, *range(2, x.ndim)])
+    else:
+        raise ArgumentError("batch_norm needs both a mean and a variance, or neither")
+    factor = jl.rsqrt(variance + eps)
+    if weight is not None:
+        factor = factor * _per_channel(weight, x, "the weight")
+    return _scale_channels(deviation * factor, None, bias, like=x)
+
+
+@jl.define
+def layer_norm(
+    x: Value,
+    normalized_shape: int | Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    """`x` standardised over its last axes, which have `normalized_shape`."""
+    deviation, _, variance = moments(x, _last_axes(x, normalized_shape))
+    return _scale(deviation * jl.rsqrt(variance + eps), weight, bias, like=x)
+
+
+@jl.define
+def rms_norm(
+    x: Value, normalized_shape: int | Sequence[int], weight: Value | None = None, eps: float = 1e-5
+) -> Value:
+    """`x` over the root mean square of its last axes, which have `normalized_shape`."""
+    wide = widened(x)
+    square = mean(wide * wide, _last_axes(x, normalized_shape), keepdims=True)
+    return _scale(wide * jl.rsqrt(square + eps), weight, None, like=x)
+
+
+@jl.define
+def instance_norm(
+    x: Value, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5
+) -> Value:
+    """Each channel of each sample standardised over its spatial axes."""
+    deviation, _, variance = moments(x, range(2, 2 + len(spatial_shape(x))))
+    return _scale_channels(deviation * jl.rsqrt(variance + eps), weight, bias, like=x)
+
+
+@jl.define
+def group_norm(
+    x: Value,
+    num_groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    """Each sample standardised over each of `num_groups` runs of channels."""
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups != 0:
+        raise ShapeError(f"cannot split the channels of shape {x.shape} into {num_groups} groups")
+    batch, channels, *spatial = x.shape
+    groups = reshape(x, (batch, num_groups, channels // num_groups, *spatial))
+    deviation, _, variance = moments(groups, range(2, groups.ndim))
+    standard = reshape(deviation * jl.rsqrt(variance + eps), x.shape)
+    return _scale_channels(standard, weight, bias, like=x)
+
+
+@jl.define
+def normalize(x: Value, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Value:
+    """`x` over its p-norm along `axis`, or over `eps` if that is greater. Zeros stay zeros."""
+    if not p > 0:
+        raise ArgumentError(f"p must be positive, not {p}")
+    wide = widened(x)
+    if p == jl.inf:
+        norm = amax(abs(wide), axis, keepdims=True)
+    else:
+        total = reductions.sum(abs(wide) ** p, axis, keepdims=True)
+        norm = jl.sqrt(total) if p == 2 else total ** (1 / p)
+    divisor = jl.maximum(norm, eps)
+    return _scale(wide / jl.where(divisor == 0, 1, divisor), None, None, like=x)
+
+
+@jl.define
+def local_response_norm(
+    x: Value,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 1.0,
+    *,
+    before: int | None = None,
+) -> Value:
+    """`x` damped by the mean square of `size` channels, `before` of them (half) before its own."""
+    if x.ndim < 2 or size < 1:
+        raise ShapeError(f"cannot take windows of {size} channels from shape {x.shape}")
+    lead = size // 2 if before is None else before
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        squares = jl.sum(jl.load(x, (n, c + t - lead, *place)) ** 2 for t in jl.range(size))
+        return x[n, c, *place] / (k + alpha / size * squares) ** beta
+
+    return jl.compute(x.shape, process)
+
+
+def _last_axes(x: Value, normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
+    shape = as_shape(normalized_shape)
+    if not 0 < len(shape) <= x.ndim or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"expected a shape that ends in {shape}, but got {x.shape}")
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _per_channel(parameter: Value, x: Value, name: str) -> Value:
+    """A parameter of the axes that follow the batch, ready to broadcast over the rest."""
+    if not parameter.ndim or parameter.shape != x.shape[1 : 1 + parameter.ndim]:
+        raise ShapeError(
+            f"{name} needs one element for each channel of {x.shape}, not shape {parameter.shape}"
+        )
+    return reshape(parameter, (*parameter.shape, *[1] * (x.ndim - 1 - parameter.ndim)))
+
+
+def _scale_channels(y: Value, weight: Value | None, bias: Value | None, like: Value) -> Value:
+    weight = None if weight is None else _per_channel(weight, y, "the weight")
+    bias = None if bias is None else _per_channel(bias, y, "the bias")
+    return _scale(y, weight, bias, like)
+
+
+def _scale(y: Value, weight: Value | None, bias: Value | None, like: Value) -> Value:
+    """`y * weight + bias`, in the shape and the float type of the input `like`."""
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    if y.shape != like.shape:
+        raise ShapeError(f"the weight and bias must broadcast to {like.shape}, not to {y.shape}")
+    return jl.cast(y, float_type(like.dtype))

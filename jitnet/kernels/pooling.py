@@ -1,0 +1,172 @@
+"""Pooling: one number for each window of each channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.axes import points
+from jitnet.kernels.creation import full
+from jitnet.kernels.windows import (
+    Padding,
+    PerAxis,
+    Window,
+    per_axis,
+    places,
+    slide,
+    spatial_shape,
+    taps,
+)
+from jitnet.lang import Scalar, Value
+
+
+@jl.define
+def max_pool(
+    x: Value,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """The greatest element of each window. Padding takes no part."""
+    windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
+    least, _ = jl.limits(x.dtype)
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        return jl.max(jl.load(x, (n, c, *at), other=least) for _, at in taps(windows, place))
+
+    return jl.compute((*x.shape[:2], *places(windows)), process, x.dtype)
+
+
+@jl.define
+def max_pool_with_indices(
+    x: Value,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> tuple[Value, Value]:
+    """`max_pool`, and the flat position within its channel where each maximum first occurs."""
+    windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
+    greatest, plane = max_pool(x, kernel_size, stride, padding, dilation, ceil_mode), x.shape[2:]
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        def candidate(at: Sequence[Scalar]) -> Scalar:
+            element = jl.load(x, (n, c, *at))
+            found = (element == greatest[n, c, *place]) | jl.isnan(element)
+            for i, length in zip(at, plane, strict=True):
+                found &= (i >= 0) & (i < length)
+            return jl.where(found, jl.ravel(at, plane), math.prod(plane) - 1)
+
+        return jl.min(candidate(at) for _, at in taps(windows, place))
+
+    return greatest, jl.compute(greatest.shape, process)
+
+
+@jl.define
+def avg_pool(
+    x: Value,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    dilation: PerAxis = 1,
+) -> Value:
+    """The mean of each window. What overhangs the padding in ceil mode never counts."""
+    windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
+
+    def counted(window: Window, place: Scalar) -> Any:
+        if not count_include_pad:
+            return window.taps_within(place, 0, window.length)
+        if ceil_mode:
+            return window.taps_within(place, -window.before, window.length + window.after)
+        return window.taps
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        total = jl.sum(jl.load(x, (n, c, *at), other=0) for _, at in taps(windows, place))
+        return total / jl.maximum(math.prod(map(counted, windows, place)), 1)
+
+    return jl.compute((*x.shape[:2], *places(windows)), process)
+
+
+@jl.define
+def lp_pool(
+    x: Value,
+    norm_type: float,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """The p-norm of each window, where p is `norm_type`."""
+    if not 0 < norm_type < math.inf:
+        raise ArgumentError(f"norm_type must be positive and finite, not {norm_type}")
+    windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        elements = (jl.load(x, (n, c, *at), other=0) for _, at in taps(windows, place))
+        total = jl.sum(jl.fabs(element) ** norm_type for element in elements)
+        return jl.sqrt(total) if norm_type == 2 else total ** (1 / norm_type)
+
+    return jl.compute((*x.shape[:2], *places(windows)), process)
+
+
+@jl.define
+def adaptive_avg_pool(x: Value, output_size: PerAxis) -> Value:
+    """Means over a grid of `output_size` cells. A size of 1 is global average pooling."""
+    return _pool_cells(x, output_size, lambda elements, count: jl.sum(elements) / count)
+
+
+@jl.define
+def adaptive_max_pool(x: Value, output_size: PerAxis) -> Value:
+    """Maxima over a grid of `output_size` cells. A size of 1 is global max pooling."""
+    return _pool_cells(x, output_size, lambda elements, _: jl.max(elements))
+
+
+@jl.define
+def max_unpool(x: Value, indices: Value, output_size: Sequence[int]) -> Value:
+    """Zeros of the spatial shape `output_size`, with `x` put back at the `indices` it came from."""
+    plane = per_axis("output_size", output_size, len(spatial_shape(x)), least=0)
+    if indices.shape != x.shape:
+        raise ShapeError(f"indices must have the input's shape {x.shape}, not {indices.shape}")
+    zeros = full((*x.shape[:2], math.prod(plane)), 0, x.dtype)
+    flat = jl.scatter(zeros, x.shape, lambda *i: ((*i[:2], indices[i]), x[i]), "set")
+    return jl.compute((*x.shape[:2], *plane), lambda n, c, *at: flat[n, c, jl.ravel(at, plane)])
+
+
+def _pool_cells(x: Value, output_size: PerAxis, pool: Callable[[Any, Any], Scalar]) -> Value:
+    lengths = spatial_shape(x)
+    cells = per_axis("output_size", output_size, len(lengths), least=1)
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        axes = list(zip(place, lengths, cells, strict=True))
+        starts = [i * length // count for i, length, count in axes]
+        stops = [((i + 1) * length + count - 1) // count for i, length, count in axes]
+        extents: list[Any] = [stop - start for start, stop in zip(starts, stops, strict=True)]
+        elements = (
+            jl.load(x, (n, c, *(start + i for start, i in zip(starts, offset, strict=True))))
+            for offset in points(extents)
+        )
+        return pool(elements, math.prod(extents))
+
+    return jl.compute((*x.shape[:2], *cells), process)
+
+
+def _slide(
+    x: Value,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    ceil_mode: bool,
+) -> list[Window]:
+    """Windows that, given no stride, lie side by side."""
+    stride = kernel_size if stride is None else stride
+    return slide(x, kernel_size, stride, padding, dilation, ceil_mode)

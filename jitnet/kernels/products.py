@@ -1,0 +1,155 @@
+"""Sums of products: matmul, linear and einsum."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.axes import points
+from jitnet.lang import Scalar, Value
+
+_SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+_TYPICAL_SIZE = 128  # what a symbolic size counts as, so that choosing an order adds no guard
+
+
+@jl.define
+def matmul(a: Value, b: Value) -> Value:
+    """The matrix product over the last two axes. The others broadcast, and a vector loses its."""
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"matmul takes no scalars, but got shapes {a.shape} and {b.shape}")
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    depth, other = a.shape[-1], b.shape[-2:][0]
+    if depth != other:
+        raise ShapeError(f"cannot multiply shapes {a.shape} and {b.shape}: {depth} is not {other}")
+    batch = jl.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def process(*index: Scalar) -> Scalar:
+        outer, inner = index[: len(batch)], index[len(batch) :]
+        i, j = inner[: len(rows)], inner[len(rows) :]
+        left, right = (jl.broadcast_index(outer, x.shape[:-2], batch) for x in (a, b))
+        return jl.sum(a[*left, *i, k] * b[*right, k, *j] for k in jl.range(depth))
+
+    return jl.compute((*batch, *rows, *columns), process, _product_type(a, b))
+
+
+@jl.define
+def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """`x @ weight.T + bias`, with a `weight` of shape (outputs, inputs)."""
+    if weight.ndim != 2 or not x.ndim or x.shape[-1] != weight.shape[1]:
+        raise ShapeError(
+            f"linear takes (..., inputs) and (outputs, inputs), not {x.shape} and {weight.shape}"
+        )
+    outputs, inputs = weight.shape
+    if bias is not None and bias.shape != (outputs,):
+        raise ShapeError(f"{outputs} outputs need a bias of shape ({outputs},), not {bias.shape}")
+
+    def process(*index: Scalar) -> Scalar:
+        *row, j = index
+        total = jl.sum(x[*row, k] * weight[j, k] for k in jl.range(inputs))
+        return total if bias is None else total + bias[j]
+
+    return jl.compute((*x.shape[:-1], outputs), process)
+
+
+class _Term(NamedTuple):
+    """An operand of einsum. Each axis has a label: a letter, or a number under the ellipsis."""
+
+    value: Value
+    labels: tuple[str, ...]
+
+
+@jl.define
+def einsum(subscripts: str, *operands: Value) -> Value:
+    """Einstein summation, as in numpy. Operands contract in pairs, smallest result first."""
+    terms, output = _parse(subscripts, operands)
+    sizes, dtype = _label_sizes(terms), _product_type(*operands)
+
+    def needed(group: Sequence[int]) -> tuple[str, ...]:
+        """The labels of a group of terms that the output or another term still has."""
+        inside = [label for i in group for label in terms[i].labels]
+        outside = [label for i, t in enumerate(terms) if i not in group for label in t.labels]
+        return tuple(label for label in dict.fromkeys(inside) if label in (*output, *outside))
+
+    def result_size(group: Sequence[int]) -> int:
+        lengths = (sizes[label] for label in needed(group))
+        return math.prod(n if type(n) is int else _TYPICAL_SIZE for n in lengths)
+
+    if len(terms) > 1:  # what only one operand has is summed first, outside any product
+        terms = [_contract([term], needed([i]), sizes, dtype) for i, term in enumerate(terms)]
+    while len(terms) > 2:
+        pair = min(itertools.combinations(range(len(terms)), 2), key=result_size)
+        merged = _contract([terms[i] for i in pair], needed(pair), sizes, dtype)
+        terms = [merged, *(term for i, term in enumerate(terms) if i not in pair)]
+    return _contract(terms, output, sizes, dtype).value
+
+
+def _contract(
+    terms: Sequence[_Term], kept: tuple[str, ...], sizes: Mapping[str, int], dtype: jl.DType
+) -> _Term:
+    """The product of `terms`, summed over each label that is not `kept`."""
+    summed = list({label: None for term in terms for label in term.labels if label not in kept})
+
+    def product(*index: Scalar) -> Scalar:
+        at = dict(zip([*kept, *summed], index, strict=True))
+        factors = (
+            x[jl.broadcast_index([at[a] for a in axes], x.shape, [sizes[a] for a in axes])]
+            for x, axes in terms
+        )
+        return functools.reduce(operator.mul, (jl.cast(factor, dtype) for factor in factors))
+
+    def process(*index: Scalar) -> Scalar:
+        return jl.sum(product(*index, *rest) for rest in points([sizes[a] for a in summed]))
+
+    return _Term(jl.compute([sizes[label] for label in kept], process, dtype), kept)
+
+
+def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[_Term], tuple[str, ...]]:
+    """The labelled operands, and the labels of the output."""
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    parts = left.split(",")
+    if len(parts) != len(operands):
+        raise ArgumentError(f"{subscripts!r} names {len(parts)} operands, but got {len(operands)}")
+    terms = []
+    for part, x in zip(parts, operands, strict=True):
+        terms.append(_Term(x, _labels(part, x.ndim - sum(map(str.isalpha, part)))))
+        if len(terms[-1].labels) != x.ndim:
+            raise ShapeError(f"the subscripts {part!r} do not fit an operand of shape {x.shape}")
+    counts = Counter(label for term in terms for label in term.labels)
+    once = sorted(label for label, count in counts.items() if count == 1 and label.isalpha())
+    output = _labels(right if arrow else "..." + "".join(once), sum(map(str.isdigit, counts)))
+    if len(set(output)) != len(output) or not set(output) <= set(counts):
+        raise ArgumentError(f"the output of {subscripts!r} must use the inputs' letters, once each")
+    return terms, output
+
+
+def _labels(part: str, hidden: int) -> tuple[str, ...]:
+    """One operand's labels. Those under the ellipsis count from the back, so that they align."""
+    match = _SUBSCRIPTS.fullmatch(part)
+    if match is None:
+        raise ArgumentError(f"subscripts are letters and at most one '...', not {part!r}")
+    before, ellipsis, after = match.groups()
+    return (*before, *map(str, range(hidden if ellipsis else 0, 0, -1)), *after)
+
+
+def _label_sizes(terms: Sequence[_Term]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for x, labels in terms:
+        for label, size in zip(labels, x.shape, strict=True):
+            try:
+                [sizes[label]] = jl.broadcast_shapes([sizes.get(label, 1)], [size])
+            except ShapeError:
+                name = repr(label) if label.isalpha() else "an axis under '...'"
+                raise ShapeError(f"{name} has the sizes {sizes[label]} and {size}") from None
+    return sizes
+
+
+def _product_type(*operands: Value) -> jl.DType:
+    return functools.reduce(operator.mul, (jl.cast(1, x.dtype) for x in operands)).dtype

@@ -1,0 +1,140 @@
+"""The arithmetic of sliding windows, which convolution and pooling share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.axes import points
+from jitnet.lang import Scalar, Shape, Value
+
+PerAxis: TypeAlias = int | Sequence[int]
+"""One number for all spatial axes, or one for each."""
+
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+"""Like `PerAxis`, where an axis may also have a pair (before, after); or one of `NAMED_PADDING`."""
+
+NAMED_PADDING = ("valid", "same", "same_lower")
+"""The last two give one window a stride. An odd element goes last in one, first in the other."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window that slides along one axis of `length` elements."""
+
+    length: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    ceil_mode: bool = False
+
+    @property
+    def span(self) -> int:
+        """How far it reaches, from its first tap to its last."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        """How many places it takes. In ceil mode the last may overhang, if it starts in data."""
+        after = min(self.after + self.stride - 1, self.span - 1) if self.ceil_mode else self.after
+        return (self.before + self.length + after - self.span) // self.stride + 1
+
+    def position(self, place: Scalar, tap: Scalar | int) -> Scalar:
+        """Where a tap falls on the axis."""
+        return place * self.stride + tap * self.dilation - self.before
+
+    def taps_within(self, place: Scalar, start: int, stop: int) -> Scalar:
+        """How many taps fall in `range(start, stop)`."""
+        origin = self.position(place, 0)
+        first = jl.maximum((start - origin + self.dilation - 1) // self.dilation, 0)
+        last = jl.minimum((stop - 1 - origin) // self.dilation, self.taps - 1)
+        return jl.maximum(last - first + 1, 0)
+
+    def padded_to_same(self, padding: str) -> Window:
+        """The window with just enough padding to take one place for each stride."""
+        last = (self.length - 1) // self.stride * self.stride
+        before, after = halves(jl.maximum(last + self.span - self.length, 0), padding == "same")
+        return replace(self, before=before, after=after, ceil_mode=False)
+
+
+def halves(total: Any, odd_last: bool) -> tuple[int, int]:
+    """`total` split into padding before and after."""
+    small = total // 2
+    return (small, total - small) if odd_last else (total - small, small)
+
+
+def spatial_shape(x: Value) -> Shape:
+    """The sizes that follow the batch and the channels."""
+    if x.ndim < 3:
+        raise ShapeError(f"expected (batch, channels, *spatial axes), but got shape {x.shape}")
+    return x.shape[2:]
+
+
+def per_axis(name: str, setting: Any, rank: int, least: int | None = None) -> list[Any]:
+    """A setting as a list with one item for each of `rank` spatial axes."""
+    items = list(setting) if isinstance(setting, Sequence) else [setting] * rank
+    if len(items) != rank:
+        raise ArgumentError(f"{name} needs one item for each of {rank} spatial axes, not {setting}")
+    if least is not None and any(item < least for item in items):
+        raise ArgumentError(f"{name} must be at least {least}, not {setting}")
+    return items
+
+
+def padding_pairs(padding: Padding, rank: int) -> list[tuple[int, int]]:
+    """The padding before and after each axis."""
+    if isinstance(padding, str):
+        raise ArgumentError(f"padding must be made of numbers here, not {padding!r}")
+    sides = (per_axis("a pair of paddings", p, 2) for p in per_axis("padding", padding, rank))
+    return [(before, after) for before, after in sides]
+
+
+def slide(
+    x: Value,
+    kernel_size: PerAxis,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    ceil_mode: bool = False,
+) -> list[Window]:
+    """One window for each spatial axis of `x`."""
+    lengths = spatial_shape(x)
+    rank, named = len(lengths), isinstance(padding, str)
+    if named and padding not in NAMED_PADDING:
+        raise ArgumentError(f"padding must be numbers or one of {NAMED_PADDING}, not {padding!r}")
+    settings = zip(
+        lengths,
+        per_axis("the kernel size", kernel_size, rank, least=1),
+        per_axis("stride", stride, rank, least=1),
+        per_axis("dilation", dilation, rank, least=1),
+        padding_pairs(0 if named else padding, rank),
+        strict=True,
+    )
+    windows = [Window(n, taps, s, d, *pads, ceil_mode) for n, taps, s, d, pads in settings]
+    if isinstance(padding, str) and padding != "valid":
+        windows = [window.padded_to_same(padding) for window in windows]
+    for axis, window in enumerate(windows, 2):
+        if window.length != 0 and window.count < 1:
+            padded = window.before + window.length + window.after
+            raise ShapeError(
+                f"a window of {window.span} elements does not fit axis {axis} of shape {x.shape}, "
+                f"which has {padded} with its padding"
+            )
+    return windows
+
+
+def places(windows: Sequence[Window]) -> Shape:
+    """The spatial shape of the result."""
+    return tuple(window.count for window in windows)
+
+
+def taps(
+    windows: Sequence[Window], place: Sequence[Scalar]
+) -> Iterator[tuple[tuple[Scalar, ...], tuple[Scalar, ...]]]:
+    """For a reduction: each tap of the windows at `place`, and the position that it reads."""
+    for tap in points([window.taps for window in windows]):
+        yield tap, tuple(w.position(p, t) for w, p, t in zip(windows, place, tap, strict=True))
