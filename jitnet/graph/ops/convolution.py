@@ -1,0 +1,83 @@
+"""Conv and ConvTranspose, and how ONNX spells a window's padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels import convolution
+from jitnet.kernels.windows import Padding, halves, per_axis, spatial_shape
+from jitnet.lang import Value
+
+AUTO_PADS: dict[str, Padding] = {
+    "NOTSET": 0,
+    "VALID": 0,
+    "SAME_UPPER": "same",
+    "SAME_LOWER": "same_lower",
+}
+
+
+def padding_of(auto_pad: str, pads: Sequence[int] | None) -> Padding:
+    """The padding of a node, whose `pads` list all the beginnings and then all the ends."""
+    if auto_pad != "NOTSET" or not pads:
+        return AUTO_PADS[auto_pad]
+    if len(pads) % 2:
+        raise ArgumentError(f"pads must hold two numbers for each axis, not {pads}")
+    rank = len(pads) // 2
+    return list(zip(pads[:rank], pads[rank:], strict=True))
+
+
+@converts("Conv", auto_pad=AUTO_PADS)
+def conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    _check_kernel(w, kernel_shape)
+    padding = padding_of(auto_pad, pads)
+    return convolution.conv(x, w, b, strides or 1, padding, dilations or 1, group)
+
+
+@converts("ConvTranspose", auto_pad=AUTO_PADS)
+def conv_transpose(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    _check_kernel(w, kernel_shape)
+    lengths, padding = spatial_shape(x), padding_of(auto_pad, pads)
+    rank = len(lengths)
+    stride = per_axis("strides", strides or 1, rank)
+    dilation = per_axis("dilations", dilations or 1, rank)
+    extra = per_axis("output_padding", output_padding or 0, rank)
+    if output_shape or isinstance(padding, str):
+        enlarged = [n * s for n, s in zip(lengths, stride, strict=True)]
+        wanted = per_axis("output_shape", (output_shape or enlarged)[-rank:], rank)
+        kernel = per_axis("the kernel", w.shape[2:], rank)
+        axes = zip(lengths, kernel, stride, dilation, extra, wanted, strict=True)
+        totals = [(n - 1) * s + (k - 1) * d + 1 + more - out for n, k, s, d, more, out in axes]
+        # A result that is asked to be longer than the full one grows at its end.
+        padding = [halves(t, padding == "same") if t >= 0 else (0, t) for t in totals]
+    return convolution.conv_transpose(x, w, b, stride, padding, extra, group, dilation)
+
+
+def _check_kernel(w: Value, kernel_shape: Sequence[int] | None) -> None:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ShapeError(f"kernel_shape is {kernel_shape}, but the weight has the shape {w.shape}")

@@ -1,0 +1,159 @@
+"""The normalization nodes, and Dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jitnet.lang as jl
+from jitnet.errors import UnsupportedError
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels import normalization
+from jitnet.kernels.creation import full_like
+from jitnet.kernels.movement import reshape
+from jitnet.kernels.normalization import moments
+from jitnet.kernels.precision import widened
+from jitnet.lang import Value
+
+STASH_TYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
+"""The types that a node may ask its statistics to be taken in. Halves are computed in float32."""
+
+
+def stashed(x: Value, stash_type: int | None) -> Value:
+    """`x` in a type that is at least as precise as its own, float32 and `stash_type`."""
+    return jl.cast(x, "float64") if stash_type == 11 else widened(x)
+
+
+@converts("BatchNormalization", since=7)
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    outputs: int = 1,
+) -> Value | tuple[Value, ...]:
+    """Before opset 14, asking for more outputs than one is what selects training."""
+    planes = reshape(x, (x.shape[0], 1)) if x.ndim == 1 else x
+    if not training_mode and outputs == 1:
+        y = normalization.batch_norm(planes, mean, variance, scale, bias, epsilon)
+        return reshape(y, x.shape)
+    _, *measured = moments(planes, [0, *range(2, x.ndim)] if spatial else [0])
+    seen = [reshape(statistic, mean.shape) for statistic in measured]
+    y = normalization.batch_norm(planes, seen[0], seen[1], scale, bias, epsilon)
+    pairs = zip((mean, variance), seen, strict=True)
+    running = [old * momentum + new * (1 - momentum) for old, new in pairs]
+    return (reshape(y, x.shape), *(jl.cast(s, mean.dtype) for s in (*running, *seen)))[:outputs]
+
+
+@converts("LayerNormalization", since=17, stash_type=STASH_TYPES)
+def layer_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int = 1,
+) -> Value | tuple[Value, ...]:
+    axis, wide = jl.normalize_axis(axis, x.ndim), stashed(x, stash_type)
+    y = jl.cast(normalization.layer_norm(wide, x.shape[axis:], scale, bias, epsilon), x.dtype)
+    if outputs == 1:
+        return y
+    _, mean, variance = moments(wide, range(axis, x.ndim))
+    statistics = (jl.cast(s, STASH_TYPES[stash_type]) for s in (mean, jl.rsqrt(variance + epsilon)))
+    return (y, *statistics)[:outputs]
+
+
+@converts("RMSNormalization", since=23, stash_type=STASH_TYPES)
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    shape = x.shape[jl.normalize_axis(axis, x.ndim) :]
+    return jl.cast(
+        normalization.rms_norm(stashed(x, stash_type), shape, scale, epsilon), scale.dtype
+    )
+
+
+@converts("InstanceNormalization", since=6)
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return normalization.instance_norm(x, scale, bias, epsilon)
+
+
+@converts("GroupNormalization", since=18)
+def group_normalization_18(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    """The scale and the bias have one element for each group."""
+
+    def spread(parameter: Value) -> Value:
+        return jl.compute(x.shape[1], lambda c: parameter[c // (x.shape[1] // num_groups)])
+
+    return normalization.group_norm(x, num_groups, spread(scale), spread(bias), epsilon)
+
+
+@converts("GroupNormalization", since=21, stash_type=STASH_TYPES)
+def group_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    y = normalization.group_norm(stashed(x, stash_type), num_groups, scale, bias, epsilon)
+    return jl.cast(y, x.dtype)
+
+
+@converts("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    deviation, _, variance = moments(x, axes or range(x.ndim))
+    return jl.cast(deviation / (jl.sqrt(variance) + epsilon), x.dtype)
+
+
+@converts("LpNormalization", p=(1, 2))
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    return normalization.normalize(x, p, axis, eps=0)
+
+
+@converts("LRN")
+def lrn(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    return normalization.local_response_norm(x, size, alpha, beta, bias, before=(size - 1) // 2)
+
+
+@converts("Dropout", since=7)
+def dropout_7(x: Value, *, ratio: float = 0.5, outputs: int = 1) -> tuple[Value, ...]:
+    """Inference drops nothing, whatever the ratio. The mask has the input's type."""
+    return (x, full_like(x, 1))[:outputs]
+
+
+@converts("Dropout", since=10)
+def dropout_10(x: Value, *, ratio: float = 0.5, outputs: int = 1) -> tuple[Value, ...]:
+    return dropout(x, outputs=outputs)
+
+
+@converts("Dropout", since=12)
+def dropout(
+    x: Value,
+    ratio: Value | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int | None = None,
+    outputs: int = 1,
+) -> tuple[Value, ...]:
+    training = training_mode is not None and jl.known(training_mode)[0]
+    if training and (ratio is None or jl.known(ratio)[0] != 0):
+        raise UnsupportedError(
+            "Dropout with training_mode set and a ratio above 0 is not supported"
+        )
+    return (x, full_like(x, True, bool))[:outputs]

@@ -1,0 +1,113 @@
+"""The pooling nodes, windowed and global, and MaxUnpool."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jitnet.lang as jl
+from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels import pooling
+from jitnet.kernels.movement import reshape
+from jitnet.kernels.windows import padding_pairs, per_axis, spatial_shape
+from jitnet.lang import Scalar, Value
+
+
+@converts("MaxPool", auto_pad=AUTO_PADS, storage_order=(0, 1))
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    storage_order: int = 0,
+    strides: Sequence[int] | None = None,
+    outputs: int = 1,
+) -> Value | tuple[Value, Value]:
+    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), dilations or 1, bool(ceil_mode)
+    if outputs == 1:
+        return pooling.max_pool(x, *window)
+    (y, within), plane = pooling.max_pool_with_indices(x, *window), x.shape[2:]
+
+    def in_whole_tensor(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        position = within[n, c, *place]
+        if storage_order:
+            position = jl.ravel(jl.unravel(position, plane)[::-1], plane[::-1])
+        return (n * x.shape[1] + c) * math.prod(plane) + position
+
+    return y, jl.compute(y.shape, in_whole_tensor)
+
+
+@converts("AveragePool", auto_pad=AUTO_PADS)
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), bool(ceil_mode)
+    return pooling.avg_pool(x, *window, bool(count_include_pad), dilations or 1)
+
+
+@converts("LpPool", since=2, auto_pad=AUTO_PADS)
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    p: int = 2,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), dilations or 1, bool(ceil_mode)
+    return pooling.lp_pool(x, p, *window)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return pooling.adaptive_max_pool(x, 1)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return pooling.adaptive_avg_pool(x, 1)
+
+
+@converts("GlobalLpPool", since=2)
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return pooling.lp_pool(x, p, spatial_shape(x), stride=1)
+
+
+@converts("MaxUnpool", since=9)
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    rank = len(spatial_shape(x))
+    axes = zip(
+        spatial_shape(x),
+        per_axis("kernel_shape", kernel_shape, rank),
+        per_axis("strides", strides or 1, rank),
+        padding_pairs(padding_of("NOTSET", pads), rank),
+        strict=True,
+    )
+    plane = [(n - 1) * stride + taps - sum(pair) for n, taps, stride, pair in axes]
+    shape = [*x.shape[:2], *plane] if output_shape is None else jl.known(output_shape)
+    # The indices count through the whole result, as if it were one channel.
+    line, positions = reshape(x, (1, 1, x.size)), reshape(indices, (1, 1, indices.size))
+    return reshape(pooling.max_unpool(line, positions, [math.prod(shape)]), shape)

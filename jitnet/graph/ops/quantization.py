@@ -1,0 +1,159 @@
+"""Quantization to 8- and 16-bit integers, and the products of quantized tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jitnet.lang as jl
+from jitnet.errors import ShapeError
+from jitnet.graph.ops.convolution import AUTO_PADS, conv
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels.axes import replaced
+from jitnet.kernels.movement import reshape
+from jitnet.kernels.precision import widened
+from jitnet.kernels.products import matmul
+from jitnet.kernels.quantization import centered, dequantize, quantize, quantize_dynamic
+from jitnet.lang import Value
+
+_INTEGERS = {0: "uint8", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}
+_FLOATS = {0: None, 1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
+
+converts("DynamicQuantizeLinear", since=11)(quantize_dynamic)
+
+
+@converts("QuantizeLinear", since=10, output_dtype=_INTEGERS, precision=_FLOATS)
+def quantize_linear(
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    """Integers always saturate: the attribute is about float8."""
+    division = _FLOATS[precision] or (scale.dtype if jl.is_float(scale.dtype) else "float32")
+    x, scale = jl.cast(x, division), jl.cast(_spread(scale, x, axis, block_size), division)
+    if zero_point is None:
+        return quantize(x, scale, 0, _INTEGERS[output_dtype])
+    return quantize(x, scale, _spread(zero_point, x, axis, block_size), zero_point.dtype)
+
+
+@converts("DequantizeLinear", since=10, output_dtype=_FLOATS)
+def dequantize_linear(
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
+    y = dequantize(x, widened(_spread(scale, x, axis, block_size)), zero)
+    return jl.cast(y, _FLOATS[output_dtype] or scale.dtype)
+
+
+@converts("MatMulInteger", since=10)
+def matmul_integer(
+    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    return matmul(centered(a, None if a_zero is None else _by_row(a_zero, a)), centered(b, b_zero))
+
+
+@converts("QLinearMatMul", since=10)
+def qlinear_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    total = matmul_integer(a, b, a_zero, b_zero)
+    factor = widened(_by_row(a_scale, a)) * b_scale / _by_row(y_scale, total)
+    return quantize(total * factor, 1, _by_row(y_zero, total), y_zero.dtype)
+
+
+@converts("ConvInteger", since=10, auto_pad=AUTO_PADS)
+def conv_integer(
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    return conv(
+        centered(x, None if x_zero is None else reshape(x_zero, ())),
+        centered(w, None if w_zero is None else _spread(w_zero, w, axis=0)),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+@converts("QLinearConv", since=10, auto_pad=AUTO_PADS)
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    total = conv_integer(
+        *(x, w, x_zero, w_zero),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    total = total if bias is None else total + _spread(bias, total, axis=1)
+    factor = x_scale * _spread(w_scale, total, axis=1) / y_scale
+    return quantize(total * factor, 1, y_zero, y_zero.dtype)
+
+
+def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A parameter of the whole of `x`, of its `axis` or of blocks along it, ready to broadcast."""
+    if parameter.size == 1:
+        return reshape(parameter, ())
+    axis = jl.normalize_axis(axis, x.ndim)
+    length = x.shape[axis]
+    shape = replaced(x.shape, axis, -(-length // block_size)) if block_size else (length,)
+    if parameter.shape != shape:
+        raise ShapeError(
+            f"axis {axis} of {x.shape} takes parameters {shape}, not {parameter.shape}"
+        )
+    if block_size:
+        return jl.compute(x.shape, lambda *i: parameter[replaced(i, axis, i[axis] // block_size)])
+    return reshape(parameter, (length, *[1] * (x.ndim - 1 - axis)))
+
+
+def _by_row(parameter: Value, x: Value) -> Value:
+    """A vector holds one parameter for each row of `x`. Any other shape broadcasts as it is."""
+    return _spread(parameter, x, axis=-2) if parameter.ndim == 1 else parameter

@@ -1,0 +1,175 @@
+"""RNN, GRU and LSTM: a layer for each direction, with ONNX's order of axes and gates."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError, UnsupportedError
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels import activations as functions
+from jitnet.kernels import recurrent
+from jitnet.kernels.movement import split, stack, swapaxes, transpose, unstack
+from jitnet.kernels.recurrent import Activation
+from jitnet.lang import Value
+
+_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+"""Whether each direction runs backwards."""
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (functions.relu, ()),
+    "tanh": (jl.tanh, ()),
+    "sigmoid": (jl.sigmoid, ()),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
+    "leakyrelu": (functions.leaky_relu, (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: jl.where(x > alpha, x, 0), (1.0,)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * jl.tanh(beta * x), (1.0, 1.0)),
+    "hardsigmoid": (lambda x, alpha, beta: jl.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
+    "elu": (functions.elu, (1.0,)),
+    "softsign": (functions.softsign, ()),
+    "softplus": (functions.softplus, ()),
+}
+"""Each function, with the defaults of the alpha and the beta that it takes."""
+
+
+@converts("RNN", since=7, direction=_DIRECTIONS, layout=(0, 1))
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    outputs: int = 2,
+) -> tuple[Value, ...]:
+    chosen = _activations(activations, ["Tanh"], activation_alpha, activation_beta, clip)
+
+    def layer(*inputs: Any, reverse: bool) -> tuple[Value, ...]:
+        return recurrent.rnn(*inputs, lengths=lengths, reverse=reverse, activations=next(chosen))
+
+    return _each_direction(layer, x, w, r, b, [h], [], direction, hidden_size, layout)[:outputs]
+
+
+@converts("GRU", since=7, direction=_DIRECTIONS, layout=(0, 1))
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+    outputs: int = 2,
+) -> tuple[Value, ...]:
+    chosen = _activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta, clip)
+    unit = functools.partial(recurrent.gru, order="zrn", reset_after=bool(linear_before_reset))
+
+    def layer(*inputs: Any, reverse: bool) -> tuple[Value, ...]:
+        return unit(*inputs, lengths=lengths, reverse=reverse, activations=next(chosen))
+
+    return _each_direction(layer, x, w, r, b, [h], [], direction, hidden_size, layout)[:outputs]
+
+
+@converts("LSTM", since=7, direction=_DIRECTIONS, layout=(0, 1))
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    p: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+    outputs: int = 3,
+) -> tuple[Value, ...]:
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    chosen = _activations(activations, usual, activation_alpha, activation_beta, clip)
+    unit = functools.partial(recurrent.lstm, order="iofg", coupled=bool(input_forget))
+
+    def layer(*inputs: Any, reverse: bool) -> tuple[Value, ...]:
+        *operands, h, c, peepholes = inputs
+        settings: dict[str, Any] = {"state": (h, c), "lengths": lengths, "peepholes": peepholes}
+        y, state = unit(*operands, reverse=reverse, activations=next(chosen), **settings)
+        return y, *state
+
+    return _each_direction(layer, x, w, r, b, [h, c], [p], direction, hidden_size, layout)[:outputs]
+
+
+def _each_direction(
+    layer: Callable[..., tuple[Value, ...]],
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None,
+    states: list[Value | None],
+    others: list[Value | None],
+    direction: str,
+    hidden_size: int | None,
+    layout: int,
+) -> tuple[Value, ...]:
+    """Calls `layer(x, w, r, *biases, *states, *others)` on each direction's share, and stacks."""
+    if hidden_size is not None and r.shape[-1:] != (hidden_size,):
+        raise ShapeError(f"hidden_size is {hidden_size}, but R has the shape {r.shape}")
+    if layout:
+        x, states = swapaxes(x, 0, 1), [None if s is None else swapaxes(s, 0, 1) for s in states]
+    backwards = _DIRECTIONS[direction]
+    stacked = [w, r, *([None, None] if b is None else split(b, 2, axis=1)), *states, *others]
+    for part in stacked:
+        if part is not None and part.shape[:1] != (len(backwards),):
+            raise ShapeError(f"shape {part.shape} does not fit the direction {direction!r}")
+    shares = [[None] * len(backwards) if part is None else unstack(part) for part in stacked]
+    results = [layer(x, *own, reverse=back) for back, *own in zip(backwards, *shares, strict=True)]
+    sequences, *finals = zip(*results, strict=True)
+    y = stack(sequences, 1)
+    return transpose(y, (2, 0, 1, 3)) if layout else y, *(stack(final, layout) for final in finals)
+
+
+def _activations(
+    names: Sequence[str],
+    usual: Sequence[str],
+    alphas: Sequence[float],
+    betas: Sequence[float],
+    clip: float | None,
+) -> Iterator[list[Activation]]:
+    """The functions of one direction after another. Each takes the next parameters it needs."""
+    parameters = iter(alphas), iter(betas)
+
+    def bound(name: str, limit: float | None) -> Activation:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        own = list(map(next, parameters, defaults))
+        return lambda x: function(x if limit is None else jl.clip(x, -limit, limit), *own)
+
+    pending = iter(names) if names else itertools.cycle(usual)
+    while len(group := list(itertools.islice(pending, len(usual)))) == len(usual):
+        yield list(map(bound, group, (clip, clip, None)))  # an LSTM's cell is not a gate's input
+    raise ArgumentError(f"each direction needs {len(usual)} activations, but got {names} in all")

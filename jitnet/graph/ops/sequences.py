@@ -1,0 +1,96 @@
+"""Sequences, which are lists of values, and optionals, which are None when empty."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, BoundsError
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels.movement import concatenate, split_sizes, stack, unstack
+from jitnet.lang import Value
+
+
+@converts("SequenceEmpty", since=11)
+def sequence_empty(*, dtype: int = 1) -> list[Value]:
+    """A list with nothing in it has no element type to keep."""
+    return []
+
+
+@converts("SequenceConstruct", since=11)
+def sequence_construct(*items: Value) -> list[Value]:
+    return list(items)
+
+
+@converts("SequenceLength", since=11)
+def sequence_length(sequence: list[Value]) -> Value:
+    return jl.constant(len(sequence), "int64")
+
+
+@converts("SequenceAt", since=11)
+def sequence_at(sequence: list[Value], position: Value) -> Value:
+    return sequence[_place(position, sequence, last=len(sequence) - 1)]
+
+
+@converts("SequenceInsert", since=11)
+def sequence_insert(
+    sequence: list[Value], item: Value, position: Value | None = None
+) -> list[Value]:
+    place = _place(position, sequence, last=len(sequence))
+    return [*sequence[:place], item, *sequence[place:]]
+
+
+@converts("SequenceErase", since=11)
+def sequence_erase(sequence: list[Value], position: Value | None = None) -> list[Value]:
+    place = _place(position, sequence, last=len(sequence) - 1)
+    return [*sequence[:place], *sequence[place + 1 :]]
+
+
+def _place(position: Value | None, sequence: list[Value], last: int) -> int:
+    """`position` counted from the front. It may be at most `last`, which is also its default."""
+    numbers = [last] if position is None else jl.known(position)
+    if len(numbers) != 1:
+        raise ArgumentError(f"a position in a sequence is one number, not {len(numbers)}")
+    place = int(numbers[0])
+    if not -len(sequence) <= place <= last:
+        raise BoundsError(f"position {place} is out of range for a sequence of {len(sequence)}")
+    return place + len(sequence) if place < 0 else place
+
+
+@converts("SplitToSequence", since=11)
+def split_to_sequence(
+    x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Value]:
+    if split is None and not keepdims:
+        return unstack(x, axis)
+    if split is not None and split.ndim:
+        return split_sizes(x, jl.known(split), axis)
+    [size] = [1] if split is None else jl.known(split)
+    if size < 1:
+        raise ArgumentError(f"the length of the pieces must be at least 1, not {size}")
+    length = x.shape[jl.normalize_axis(axis, x.ndim)]
+    whole = int((length + size - 1) // size) - 1
+    return split_sizes(x, [*[size] * whole, length - size * whole], axis) if whole >= 0 else []
+
+
+@converts("ConcatFromSequence", since=11, new_axis=(0, 1))
+def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: int = 0) -> Value:
+    return (stack if new_axis else concatenate)(sequence, axis)
+
+
+@converts("Optional", since=15)
+def optional(content: Any = None, *, type: Any = None) -> Any:
+    """The type only says what an empty optional would have held."""
+    return content
+
+
+@converts("OptionalHasElement", since=15)
+def optional_has_element(content: Any = None) -> Value:
+    return jl.constant(content is not None)
+
+
+@converts("OptionalGetElement", since=15)
+def optional_get_element(content: Any) -> Any:
+    if content is None:
+        raise ArgumentError("the optional is empty, so it has no element to get")
+    return content
