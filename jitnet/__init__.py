@@ -1,0 +1,70 @@
+"""Tensors, operations and models, run by kernels that are generated just in time."""
+
+# ruff: noqa: I001, RUF022 (the long lists are packed, and grouped by family)
+
+from jitnet.eager.arrays import (
+    all, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress, concatenate,
+    count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye, flatnonzero, flatten,
+    flip, full, full_like, gather, gather_nd, linspace, logcumsumexp, logsumexp, matmul, max, mean,
+    min, moveaxis, nonzero, ones, ones_like, pad, prod, ravel, repeat, reshape, roll, scatter,
+    scatter_nd, segment_sum, sort, split, squeeze, stack, std, sum, swapaxes, take, take_along_axis,
+    tile, topk, transpose, tril, triu, unique, unstack, var, zeros, zeros_like,
+)  # fmt: skip
+from jitnet.eager.elementwise import (
+    abs, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, astype, bitwise_and,
+    bitwise_or, bitwise_xor, cbrt, ceil, clip, copysign, cos, cosh, divide, equal, erf, erfc, exp,
+    exp2, expm1, floor, floor_divide, fmod, greater, greater_equal, heaviside, hypot, invert,
+    isclose, isfinite, isinf, isnan, left_shift, less, less_equal, log, log10, log1p, log2,
+    logaddexp, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply,
+    negative, not_equal, power, reciprocal, remainder, right_shift, round, rsqrt, sign, sin, sinh,
+    sqrt, square, subtract, tan, tanh, trunc, where,
+)  # fmt: skip
+from jitnet.eager.networks import (
+    adaptive_avg_pool, adaptive_max_pool, avg_pool, batch_norm, batch_to_space, celu,
+    channel_shuffle, conv, conv_transpose, depth_to_space, elu, embedding, gelu, glu, group_norm,
+    hardsigmoid, hardswish, hardtanh, instance_norm, interpolate, layer_norm, leaky_relu, linear,
+    local_response_norm, log_softmax, logsigmoid, lp_pool, max_pool, max_pool_with_indices,
+    max_unpool, mish, normalize, one_hot, pixel_shuffle, pixel_unshuffle, prelu, relu, relu6,
+    rms_norm, rotary_embedding, scaled_dot_product_attention, selu, sigmoid, silu, softmax,
+    softplus, softsign, space_to_batch, space_to_depth, threshold,
+)  # fmt: skip
+from jitnet.eager.tensor import Tensor, from_dlpack, tensor
+from jitnet.errors import (
+    ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, InputError,
+    JitnetError, ModelError, ShapeError, TraceError, UnsupportedError,
+)  # fmt: skip
+
+__all__ = [
+    # Tensors
+    "Tensor", "from_dlpack", "tensor",
+    # Elementwise operations
+    "abs", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
+    "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clip", "copysign", "cos",
+    "cosh", "divide", "equal", "erf", "erfc", "exp", "exp2", "expm1", "floor", "floor_divide",
+    "fmod", "greater", "greater_equal", "heaviside", "hypot", "invert", "isclose", "isfinite",
+    "isinf", "isnan", "left_shift", "less", "less_equal", "log", "log10", "log1p", "log2",
+    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum",
+    "multiply", "negative", "not_equal", "power", "reciprocal", "remainder", "right_shift", "round",
+    "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
+    # Making, moving, indexing and reducing
+    "all", "any", "arange", "argmax", "argmin", "argsort", "argwhere", "broadcast_to", "compress",
+    "concatenate", "count_nonzero", "cumprod", "cumsum", "diag", "diagonal", "einsum",
+    "expand_dims", "eye", "flatnonzero", "flatten", "flip", "full", "full_like", "gather",
+    "gather_nd", "linspace", "logcumsumexp", "logsumexp", "matmul", "max", "mean", "min",
+    "moveaxis", "nonzero", "ones", "ones_like", "pad", "prod", "ravel", "repeat", "reshape", "roll",
+    "scatter", "scatter_nd", "segment_sum", "sort", "split", "squeeze", "stack", "std", "sum",
+    "swapaxes", "take", "take_along_axis", "tile", "topk", "transpose", "tril", "triu", "unique",
+    "unstack", "var", "zeros", "zeros_like",
+    # Networks
+    "adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "batch_norm", "batch_to_space", "celu",
+    "channel_shuffle", "conv", "conv_transpose", "depth_to_space", "elu", "embedding", "gelu",
+    "glu", "group_norm", "hardsigmoid", "hardswish", "hardtanh", "instance_norm", "interpolate",
+    "layer_norm", "leaky_relu", "linear", "local_response_norm", "log_softmax", "logsigmoid",
+    "lp_pool", "max_pool", "max_pool_with_indices", "max_unpool", "mish", "normalize", "one_hot",
+    "pixel_shuffle", "pixel_unshuffle", "prelu", "relu", "relu6", "rms_norm", "rotary_embedding",
+    "scaled_dot_product_attention", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign",
+    "space_to_batch", "space_to_depth", "threshold",
+    # Errors
+    "ArgumentError", "AxisError", "BoundsError", "CompileError", "DTypeError", "DeviceError",
+    "InputError", "JitnetError", "ModelError", "ShapeError", "TraceError", "UnsupportedError",
+]  # fmt: skip

@@ -205,17 +205,6 @@ def flatnonzero(x: Value, count: int) -> Value:
     )
 
 
-@jl.define
-def nonzero(x: Value, count: int) -> list[Value]:
-    """The same places as `flatnonzero`, as a vector of positions for each axis."""
-    flat = flatnonzero(x, count)
-
-    def along(axis: int) -> Value:
-        return jl.compute(flat.shape, lambda i: jl.unravel(flat[i], x.shape)[axis])
-
-    return [along(axis) for axis in range(x.ndim)]
-
-
 def _sorted(x: Value, axis: int | None, descending: bool) -> tuple[Value, Value]:
     return jl.sort(ravel(x) if axis is None else x, axis or 0, descending=descending)
 

@@ -1,4 +1,4 @@
-"""Nodes whose positions are data: gathers, scatters and selections."""
+"""Nodes whose positions are data: gathers, scatters and OneHot."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from jitnet.graph.ops.registry import converts
 from jitnet.kernels import indexing, movement
 from jitnet.kernels.creation import full
 from jitnet.kernels.precision import widened
-from jitnet.kernels.reductions import count_nonzero
 from jitnet.lang import Operand, Value
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
@@ -80,14 +79,3 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
     hot = indexing.one_hot(jl.cast(indices, "int64"), number(jl.cast(depth, "int64")), axis, bool)
     off, on = map(single, movement.split_sizes(movement.ravel(values), (1, 1)))
     return jl.where(hot, on, off)
-
-
-@converts("NonZero")
-def non_zero(x: Value) -> Value:
-    count = number(count_nonzero(x))
-    return movement.stack(indexing.nonzero(x, count)) if x.ndim else full((0, count), 0)
-
-
-@converts("Compress")
-def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    return indexing.take(x, indexing.flatnonzero(condition, number(count_nonzero(condition))), axis)

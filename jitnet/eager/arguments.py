@@ -1,0 +1,72 @@
+"""Python's numbers and lists as operands, wherever an operation takes a tensor."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.eager.base import TensorBase
+from jitnet.eager.dispatch import builtin
+from jitnet.errors import DTypeError
+from jitnet.lang.values import array_of
+
+WHOLE = (TensorBase, np.ndarray, jl.Value)
+"""The types that are operands as they are."""
+
+
+def as_tensor_like(x: Any) -> Any:
+    """`x` as something with a shape."""
+    if isinstance(x, WHOLE):
+        return x
+    if isinstance(x, jl.Scalar):
+        return jl.as_value(x)
+    if x is None:
+        raise DTypeError("expected a tensor, an array, a list or a number, but got None")
+    return array_of(x)
+
+
+def as_operand(x: Any) -> Any:
+    """`x` as something with a shape, or as a number that adopts the other operands' type."""
+    if isinstance(x, np.float64 | np.int64 | np.bool_):
+        return x.item()
+    return x if isinstance(x, int | float | jl.Scalar) else as_tensor_like(x)
+
+
+_BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
+    "Value": as_tensor_like,
+    "Value | None": lambda x: None if x is None else as_tensor_like(x),
+    "Sequence[Value]": lambda items: list(map(as_tensor_like, items)),
+    "Operand": as_operand,
+}
+
+
+def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
+    """A kernel as a public operation, which reads its annotations to convert its arguments.
+
+    A number given for an `Operand`, or an integer for one of `sizes`, may change at no cost.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    scalars = tuple(p.name for p in parameters if p.annotation == "Operand")
+    run = builtin(function, sizes=sizes, scalars=scalars)
+    conversions = [
+        (position, p.name, _BY_ANNOTATION[p.annotation])
+        for position, p in enumerate(parameters)
+        if p.annotation in _BY_ANNOTATION and p.kind != p.VAR_POSITIONAL
+    ]
+
+    @functools.wraps(function)
+    def public(*args: Any, **keywords: Any) -> Any:
+        given = list(args)
+        for position, name, convert in conversions:
+            if position < len(given):
+                given[position] = convert(given[position])
+            elif name in keywords:
+                keywords[name] = convert(keywords[name])
+        return run(*given, **keywords)
+
+    return public

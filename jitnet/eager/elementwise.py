@@ -1,0 +1,180 @@
+"""Operations on each element alone, in numpy's spelling, and Python's operators on tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+import jitnet.lang as jl
+from jitnet.eager.arguments import WHOLE, as_operand, as_tensor_like, operation
+from jitnet.eager.dispatch import builtin
+from jitnet.kernels import reductions
+from jitnet.lang import Operand, Scalar, Value
+from jitnet.lang.scalars import as_scalar, operate
+from jitnet.lang.values import lifted
+
+Function = Callable[..., Any]
+
+_STATIC_EXPONENTS = frozenset({-2, -1, -0.5, 0.5, 1, 2, 3, 4})
+"""Powers worth a kernel of their own, since the compiler can spell them without `pow`."""
+
+
+def _compiled(name: str, formula: Function, arity: int, scalars: str = "abc") -> Function:
+    """`formula` as an op. Numbers given for the parameters in `scalars` may change at no cost."""
+
+    def apply(*operands: Any) -> Any:
+        return lifted(lambda *xs: formula(*map(as_scalar, xs)), *operands)
+
+    spellings: list[Function] = [
+        lambda a: apply(a),
+        lambda a, b: apply(a, b),
+        lambda a, b, c: apply(a, b, c),
+    ]
+    function = spellings[arity - 1]
+    function.__name__ = function.__qualname__ = name
+    return builtin(jl.define(function), scalars=tuple(scalars[:arity]))
+
+
+def _operator(op: str, arity: int = 2, scalars: str = "ab") -> Function:
+    return _compiled(op, functools.partial(operate, op), arity, scalars)
+
+
+_any_power, _static_power = _operator("pow"), _operator("pow", scalars="a")
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    static = isinstance(exponent, int | float) and exponent in _STATIC_EXPONENTS
+    return (_static_power if static else _any_power)(base, exponent)
+
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "and", "or", "xor", "shl", "shr")
+
+OPERATORS: dict[str, Function] = {
+    **{op: _operator(op) for op in (*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge")},
+    **{op: _operator(op, arity=1) for op in ("neg", "abs", "not")},
+    "pow": _power,
+}
+"""What each operator runs, on operands that have been through `as_operand`."""
+
+
+def _public(name: str, run: Function) -> Function:
+    def function(*operands: Any) -> Any:
+        ready = list(map(as_operand, operands))
+        if not any(isinstance(x, (*WHOLE, Scalar)) for x in ready):
+            ready[:1] = map(as_tensor_like, ready[:1])
+        return run(*ready)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{name}` of each element. Operands broadcast, as in numpy."
+    return function
+
+
+def _unary(name: str, formula: Function) -> Function:
+    return _public(name, _compiled(name, formula, 1))
+
+
+def _binary(name: str, formula: Function) -> Function:
+    return _public(name, _compiled(name, formula, 2))
+
+
+add = _public("add", OPERATORS["add"])
+subtract = _public("subtract", OPERATORS["sub"])
+multiply = _public("multiply", OPERATORS["mul"])
+divide = _public("divide", OPERATORS["div"])
+floor_divide = _public("floor_divide", OPERATORS["floordiv"])
+remainder = _public("remainder", OPERATORS["mod"])
+power = _public("power", OPERATORS["pow"])
+negative = _public("negative", OPERATORS["neg"])
+abs = _public("abs", OPERATORS["abs"])
+equal = _public("equal", OPERATORS["eq"])
+not_equal = _public("not_equal", OPERATORS["ne"])
+less = _public("less", OPERATORS["lt"])
+less_equal = _public("less_equal", OPERATORS["le"])
+greater = _public("greater", OPERATORS["gt"])
+greater_equal = _public("greater_equal", OPERATORS["ge"])
+bitwise_and = _public("bitwise_and", OPERATORS["and"])
+bitwise_or = _public("bitwise_or", OPERATORS["or"])
+bitwise_xor = _public("bitwise_xor", OPERATORS["xor"])
+invert = _public("invert", OPERATORS["not"])
+left_shift = _public("left_shift", OPERATORS["shl"])
+right_shift = _public("right_shift", OPERATORS["shr"])
+
+logical_not = _unary("logical_not", lambda a: a == 0)
+logical_and = _binary("logical_and", lambda a, b: (a != 0) & (b != 0))
+logical_or = _binary("logical_or", lambda a, b: (a != 0) | (b != 0))
+logical_xor = _binary("logical_xor", lambda a, b: (a != 0) ^ (b != 0))
+isnan = _unary("isnan", jl.isnan)
+isinf = _unary("isinf", jl.isinf)
+isfinite = _unary("isfinite", jl.isfinite)
+
+sign = _unary("sign", jl.sign)
+ceil = _unary("ceil", jl.ceil)
+floor = _unary("floor", jl.floor)
+round = _unary("round", jl.round)
+trunc = _unary("trunc", jl.trunc)
+reciprocal = _unary("reciprocal", lambda a: 1 / a)
+square = _unary("square", lambda a: a * a)
+sqrt = _unary("sqrt", jl.sqrt)
+rsqrt = _unary("rsqrt", jl.rsqrt)
+cbrt = _unary("cbrt", jl.cbrt)
+exp = _unary("exp", jl.exp)
+exp2 = _unary("exp2", jl.exp2)
+expm1 = _unary("expm1", jl.expm1)
+log = _unary("log", jl.log)
+log2 = _unary("log2", jl.log2)
+log10 = _unary("log10", jl.log10)
+log1p = _unary("log1p", jl.log1p)
+erf = _unary("erf", jl.erf)
+erfc = _unary("erfc", jl.erfc)
+sin = _unary("sin", jl.sin)
+cos = _unary("cos", jl.cos)
+tan = _unary("tan", jl.tan)
+arcsin = _unary("arcsin", jl.asin)
+arccos = _unary("arccos", jl.acos)
+arctan = _unary("arctan", jl.atan)
+sinh = _unary("sinh", jl.sinh)
+cosh = _unary("cosh", jl.cosh)
+tanh = _unary("tanh", jl.tanh)
+arcsinh = _unary("arcsinh", jl.asinh)
+arccosh = _unary("arccosh", jl.acosh)
+arctanh = _unary("arctanh", jl.atanh)
+
+minimum = _binary("minimum", jl.minimum)
+maximum = _binary("maximum", jl.maximum)
+fmod = _binary("fmod", jl.fmod)
+arctan2 = _binary("arctan2", jl.atan2)
+hypot = _binary("hypot", jl.hypot)
+copysign = _binary("copysign", jl.copysign)
+logaddexp = _binary("logaddexp", lambda a, b: reductions.logaddexp(a * 1.0, b * 1.0))
+heaviside = _binary("heaviside", lambda a, b: jl.where(a == 0, b, jl.maximum(jl.sign(a), 0)))
+
+where = _public("where", _compiled("where", jl.where, 3))
+_between = _public("clip", _compiled("clip", jl.clip, 3))
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """`x` held between `min` and `max`, either of which may be left out."""
+    if min is None:
+        return astype(x, as_tensor_like(x).dtype) if max is None else minimum(x, max)
+    return maximum(x, min) if max is None else _between(x, min, max)
+
+
+@operation
+@jl.define
+def astype(x: Value, dtype: DTypeLike) -> Value:
+    """`x` in another element type. A float is truncated on its way to an integer."""
+    return jl.cast(x, dtype)
+
+
+@operation
+@jl.define
+def isclose(a: Value, b: Operand, rtol: float = 1e-5, atol: float = 1e-8) -> Value:
+    """Whether each element of `a` is within `atol + rtol * |b|` of `b`."""
+
+    def close(a: Scalar, b: Scalar) -> Scalar:
+        return (a == b) | (jl.isfinite(b) & (jl.abs(a * 1.0 - b) <= atol + rtol * jl.fabs(b)))
+
+    return jl.elementwise(close, a, b)
