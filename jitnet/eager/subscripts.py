@@ -54,7 +54,7 @@ def subscript(x: Any, key: Any) -> Any:
         elif isinstance(item, WHOLE):
             sizes = x.shape[axis : axis + _axes_taken(item)]
             spans += [Span(0, size) for size in sizes]
-            coordinates[len(shape)] = _positions(item, sizes)
+            coordinates[len(shape)] = _positions(item, sizes, x.device)
             shape.append(math.prod(sizes))
         else:
             spans.append(Span(_position(item, x.shape[axis], axis), 1))
@@ -120,13 +120,13 @@ def _position(item: Any, size: int, axis: int) -> Any:
     return item + size if item < 0 else item
 
 
-def _positions(item: Any, sizes: jl.Shape) -> Any:
+def _positions(item: Any, sizes: jl.Shape, device: str) -> Any:
     """An array as positions along one axis. A mask's are flat, within the axes that it covers."""
     if item.dtype != bool:
         return item
     if item.shape != sizes:
         raise BoundsError(f"a mask of shape {item.shape} does not fit axes of sizes {sizes}")
-    return arrays.flatnonzero(item)
+    return arrays.flatnonzero(item, device=device)
 
 
 def _cut(x: Any, spans: list[Span]) -> Any:

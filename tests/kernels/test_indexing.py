@@ -1,0 +1,128 @@
+"""Gathers, scatters and sorts agree with numpy's."""
+
+import numpy as np
+import pytest
+from properties import assert_close, assert_equal, exact, for_all
+
+import jitnet as jn
+from jitnet.kernels import indexing
+
+UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@for_all(cpu=6)
+def test_take(case):
+    x = case.array(empty=False)
+    axis = case.pick(*range(x.ndim), None)
+    indices = case.indices(case.shape()[:2], x.size if axis is None else x.shape[axis])
+    assert_equal(case.run(indexing.take, x, indices, axis), np.take(x, indices, axis))
+
+
+@for_all()
+def test_take_along_axis_broadcasts(case):
+    x = case.array(least_rank=1, empty=False)
+    axis, shape = case.axis(x), [case.pick(size, 1) for size in x.shape]
+    shape[axis] = case.pick(4, 0, 1)
+    indices = case.indices(shape, x.shape[axis])
+    actual = case.run(indexing.take_along_axis, x, indices, axis)
+    assert_equal(actual, np.take_along_axis(x, indices, axis))
+
+
+def _places(case, rows, sizes):
+    return np.stack([case.indices(rows, size) for size in sizes], -1)
+
+
+@for_all()
+def test_gather_nd(case):
+    x = case.array(least_rank=2, empty=False)
+    batch = case.pick(1, 0)
+    rows = (*x.shape[:batch], case.pick(4, 0, 1))
+    places = _places(case, rows, x.shape[batch : case.integer(batch + 1, x.ndim)])
+    expected = x[*np.indices(rows)[:batch], *np.moveaxis(places, -1, 0)]
+    assert_equal(case.run(indexing.gather_nd, x, places, batch), expected)
+
+
+def _applied(x, index, updates, combine):
+    """`updates` applied one at a time, in row-major order."""
+    result = exact(x).copy()
+    for point in np.ndindex(index[0].shape):
+        place, update = tuple(part[point] for part in index), exact(updates)[point]
+        result[place] = update if combine == "set" else UFUNCS[combine](result[place], update)
+    return result
+
+
+@pytest.mark.parametrize("combine", ["set", *UFUNCS])
+@for_all(cpu=2, reference=12)
+def test_scatters_apply_repeated_indices_in_order(case, combine):
+    x = case.array(dtypes=("float32", "int64", "float64"), least_rank=1, empty=False)
+    axis = case.axis(x)
+    indices = case.indices([case.pick(size, 1) for size in x.shape], x.shape[axis])
+    updates, index = case.array(indices.shape, [x.dtype]), list(np.indices(indices.shape))
+    index[axis] = indices
+    actual = case.run(indexing.scatter, x, axis, indices, updates, combine)
+    assert_close(actual, _applied(x, index, updates, combine), x.dtype)
+
+    depth = case.integer(1, x.ndim)
+    places = _places(case, (case.pick(7, 0),), x.shape[:depth])
+    updates = case.array((len(places), *x.shape[depth:]), [x.dtype])
+    actual = case.run(indexing.scatter_nd, x, places, updates, combine)
+    assert_close(actual, _applied(x, list(places.T), updates, combine), x.dtype)
+
+
+def test_segment_sum_leaves_out_negative_segments():
+    sums = jn.segment_sum(np.arange(8).reshape(4, 2), [2, -1, 0, 2], 3)
+    assert sums.tolist() == [[4, 5], [0, 0], [6, 8]]
+
+
+@for_all(cpu=3)
+def test_one_hot(case):
+    classes = case.pick(5, 1)
+    indices = case.indices(case.shape(), classes)
+    axis = case.integer(-indices.ndim - 1, indices.ndim)
+    expected = np.moveaxis(np.eye(classes, dtype=np.int64)[indices], -1, axis)
+    assert_equal(case.run(indexing.one_hot, indices, classes, axis), expected)
+
+
+@for_all(cpu=3)
+def test_sort_is_stable_and_puts_nan_last(case):
+    x = case.array(least_rank=1, special=True)
+    axis = case.pick(*range(x.ndim), None)
+    assert_equal(case.run(indexing.sort, x, axis), np.sort(x, axis))
+    assert_equal(case.run(indexing.argsort, x, axis), np.argsort(x, axis, stable=True))
+
+
+@for_all(cpu=3)
+def test_topk_prefers_the_first_of_equals(case):
+    x = case.array(dtypes=("int32", "float32"), least_rank=1)
+    axis, largest = case.axis(x), case.pick(True, False)
+    k = min(case.pick(3, 0, 1, 19), x.shape[axis])
+    order = np.argsort(-x if largest else x, axis, stable=True).take(np.arange(k), axis)
+    values, positions = case.run(indexing.topk, x, k, axis, largest)
+    assert_equal(positions, order)
+    assert_equal(values, np.take_along_axis(x, order, axis))
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("index", [3, -4, 2**40])
+def test_an_index_out_of_range_raises(device, index):
+    x = jn.tensor([1.0, 2.0, 3.0], device=device)
+    with pytest.raises(jn.BoundsError):
+        jn.take(x, [0, index])
+    with pytest.raises(jn.BoundsError):
+        jn.scatter(x, 0, [0, index], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: jn.take(x, [0.5]), jn.DTypeError, "must be integers"),
+        (lambda x: jn.gather(x, 0, [0]), jn.ShapeError, "need the 2 axes"),
+        (lambda x: jn.gather_nd(x, [[0, 0, 0]]), jn.ShapeError, "not places"),
+        (lambda x: jn.scatter_nd(x, [[0]], [1.0, 2.0]), jn.ShapeError, "cannot broadcast"),
+        (lambda x: jn.scatter_nd(x, [[0]], 1.0, "sum"), jn.ArgumentError, "'sum'"),
+        (lambda x: jn.topk(x, 4), jn.ArgumentError, "but it is 4"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(np.zeros((2, 3), np.float32))
