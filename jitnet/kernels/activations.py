@@ -168,9 +168,12 @@ def softmax(x: Value, axis: Axes = -1) -> Value:
 
 @jl.define
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
-    """The logarithm of `softmax`, accurate where that rounds to zero."""
+    """The logarithm of `softmax`, accurate where that rounds to zero or to one."""
     shifted = _shifted(x, axis)
-    return jl.cast(shifted - jl.log(sum(jl.exp(shifted), axis, keepdims=True)), float_type(x.dtype))
+    # A peak adds exactly one to the sum. Counted apart, it does not swallow the small terms.
+    peaks = jl.cast(shifted == 0, shifted.dtype)
+    excess = sum(jl.exp(shifted) - peaks, axis, True) + (sum(peaks, axis, True) - 1)
+    return jl.cast(shifted - jl.log1p(excess), float_type(x.dtype))
 
 
 @jl.define

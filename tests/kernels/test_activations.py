@@ -71,6 +71,11 @@ def test_softmax_of_huge_and_masked_scores():
     assert_close(jn.log_softmax(x), np.array([0, 0, -np.inf, -2e4]) - math.log(2), "float32")
 
 
+def test_log_softmax_of_a_near_certainty_is_not_zero():
+    x = np.array([0, -30], np.float32)
+    assert_close(jn.log_softmax(x), [-math.exp(-30), -30], "float32", scale=0)
+
+
 def test_softmax_of_integers_is_float32():
     assert_close(jn.softmax([3, 3]), [0.5, 0.5], "float32")
 
