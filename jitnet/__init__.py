@@ -2,6 +2,9 @@
 
 # ruff: noqa: I001, RUF022 (the long lists are packed, and grouped by family)
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jitnet.eager.arrays import (
     all, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress, concatenate,
     count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye, flatnonzero, flatten,
@@ -10,6 +13,8 @@ from jitnet.eager.arrays import (
     scatter_nd, segment_sum, sort, split, squeeze, stack, std, sum, swapaxes, take, take_along_axis,
     tile, topk, transpose, tril, triu, unique, unstack, var, zeros, zeros_like,
 )  # fmt: skip
+from jitnet.eager.dispatch import jit, op
+from jitnet.eager.explanation import explain
 from jitnet.eager.elementwise import (
     abs, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, astype, bitwise_and,
     bitwise_or, bitwise_xor, cbrt, ceil, clip, copysign, cos, cosh, divide, equal, erf, erfc, exp,
@@ -33,8 +38,27 @@ from jitnet.errors import (
     ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, InputError,
     JitnetError, ModelError, ShapeError, TraceError, UnsupportedError,
 )  # fmt: skip
+from jitnet.runtime.counters import stats
+from jitnet.runtime.profiling import profile
+from jitnet.runtime.registry import devices, register_backend, synchronize
+from jitnet.runtime.usage import memory
+
+if TYPE_CHECKING:
+    from jitnet.graph import Model, load
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Importing onnx is slow, so only those who ask for models pay for it."""
+        if name not in ("Model", "load", "graph"):
+            raise AttributeError(f"module 'jitnet' has no attribute {name!r}")
+        graph = importlib.import_module("jitnet.graph")
+        return getattr(graph, name, graph)
+
 
 __all__ = [
+    # Ops, models, and the runtime
+    "Model", "devices", "explain", "jit", "load", "memory", "op", "profile", "register_backend",
+    "stats", "synchronize",
     # Tensors
     "Tensor", "from_dlpack", "tensor",
     # Elementwise operations

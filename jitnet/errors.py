@@ -41,6 +41,10 @@ class ModelError(JitnetError, ValueError):
     """A model file is unreadable or malformed."""
 
 
+class MissingModelError(ModelError, FileNotFoundError):
+    """There is no file where a model was said to be."""
+
+
 class UnsupportedError(ModelError, NotImplementedError):
     """A model uses an operator, attribute or type that jitnet does not implement."""
 

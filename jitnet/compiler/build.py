@@ -130,8 +130,7 @@ def _selection(condition: Expr, left: Expr, right: Expr) -> Expr | None:
     if condition is FALSE:
         return right
     if isinstance(left, Load) and right is const(0, right.dtype):
-        if set(conjuncts(condition)) <= set(conjuncts(left.mask)):
-            return left
+        return left if set(conjuncts(condition)) <= set(conjuncts(left.mask)) else None
     return None
 
 

@@ -28,9 +28,13 @@ SHORT_NAMES = {
 }
 
 
-@functools.lru_cache(maxsize=256)
 def as_dtype(spelling: DTypeLike) -> DType:
     """The supported, native-order dtype that `spelling` names. Python's `float` is float32."""
+    return _as_dtype(spelling)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _as_dtype(spelling: DTypeLike) -> DType:
     if spelling is float:
         return FLOAT32
     if isinstance(spelling, str) and spelling == "bfloat16":

@@ -88,8 +88,8 @@ class Interpreter:
                     return np.asarray(sum(parts), INT64)
             case Apply(op, _, dtype):
                 return calculate(op, args, dtype)
-            case Load(source):
-                return self._gather(self.read(source), args) if args else self._strided(expr)
+            case Load():
+                return self._gather(self._array(expr), args) if args else self._strided(expr)
             case Reduce():
                 return self._reduce(expr)
             case Require(message=message):
@@ -97,6 +97,10 @@ class Interpreter:
                     raise BoundsError(message)
                 return args[1]
         raise AssertionError(expr)
+
+    def _array(self, load: Load) -> Array:
+        array = self.read(load.source)
+        return array if array.ndim == len(load.index) else array.reshape(-1)
 
     def _gather(self, array: Array, args: list[Array]) -> Array:
         *position, mask = args
@@ -117,7 +121,7 @@ class Interpreter:
 
     def _strided(self, load: Load) -> Array:
         """An affine load as a view, which spares folding and packing a gather."""
-        array = self.read(load.source)
+        array = self._array(load)
         corner = Interpreter(self.read, self.sizes, {v: self.bound[v].flat[0] for v in load.free})
         start = array[(*(slice(int(i), None) for i in corner.values(load.index)), ...)]
         shape, strides = [1] * len(self.grid), [0] * len(self.grid)

@@ -14,8 +14,9 @@ from typing import Any, Protocol, TypeAlias
 
 from jitnet.compiler.dtypes import BOOL, INT64, DType, is_float
 
-serials = itertools.count()
-"""Numbers variables and nodes. Only their order matters, so keys do not depend on history."""
+serials = itertools.count(1 << 20)
+"""Numbers variables and nodes. Only their order matters, so keys do not depend on history.
+The numbers below the first are for canonical kernels."""
 
 _LIVING: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
@@ -37,6 +38,9 @@ class Source(Protocol):
 
     @property
     def serial(self) -> int: ...
+
+    @property
+    def constant(self) -> bool: ...
 
 
 class Expr(metaclass=_Interned):

@@ -33,6 +33,8 @@ class Scope:
     """The body of one loop. Its nodes run once for each value of `counter`."""
 
     counter: Expr
+    exact: bool
+    """Whether the counter is sure to take every value of its range."""
     parent: Scope | None
 
 
@@ -45,6 +47,11 @@ class Node:
     origin: Origin | None = field(default=None, kw_only=True)
     scope: Scope | None = field(default=None, kw_only=True)
     serial: int = field(default_factory=serials.__next__, init=False)
+
+    @property
+    def constant(self) -> bool:
+        """Whether the elements are known now, and never change."""
+        return isinstance(self, Constant)
 
     @cached_property
     def sources(self) -> tuple[Node, ...]:

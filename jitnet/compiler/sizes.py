@@ -75,13 +75,6 @@ class Guards:
     def __post_init__(self) -> None:
         self.present = Sizes(self.numbers)
 
-    def symbol(self, value: int, low: int = 1) -> Expr:
-        """A new symbol, which is `value` now and at least `low` whenever the plan is used."""
-        self.numbers.append(value)
-        symbol = Symbol(len(self.numbers) - 1, low)
-        self.conditions[Apply("nonnegative", (polynomials.sub(symbol, low),), BOOL)] = None
-        return symbol
-
     def decide(self, condition: Expr) -> bool:
         """The present truth of a condition on sizes, which the plan then depends on."""
         if condition is TRUE or condition is FALSE:

@@ -8,11 +8,27 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T", bound="Operators")
 
 _UFUNCS = {
-    "subtract": "sub", "multiply": "mul", "divide": "div", "floor_divide": "floordiv",
-    "remainder": "mod", "power": "pow", "negative": "neg", "absolute": "abs", "invert": "not",
-    "less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne", "add": "add",
-    "greater": "gt", "greater_equal": "ge", "left_shift": "shl", "right_shift": "shr",
-    "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
+    "power": "pow",
+    "negative": "neg",
+    "absolute": "abs",
+    "invert": "not",
+    "less": "lt",
+    "less_equal": "le",
+    "equal": "eq",
+    "not_equal": "ne",
+    "add": "add",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "left_shift": "shl",
+    "right_shift": "shr",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
 }
 
 

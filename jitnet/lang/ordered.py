@@ -13,6 +13,7 @@ from jitnet.compiler import bounds, build, index
 from jitnet.compiler.dtypes import BOOL, FLOAT32, INT64, is_float, is_half, limits
 from jitnet.compiler.ir import TRUE, Expr, State, const
 from jitnet.compiler.nodes import Carried, Loop, Node, Part, Scan, Scatter, Scope, Sort
+from jitnet.compiler.ranges import LARGEST_SIZE
 from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from jitnet.lang.functions import bitcast, cast, clip, isnan, where
 from jitnet.lang.reductions import settle
@@ -153,8 +154,9 @@ def _repeat(
     count = rounds if rounds.is_size else as_value(Scalar(rounds)).node
     leaves, structure = trees.flatten(state)
     initial = [as_value(leaf).node for leaf in leaves]
-    limit = count if isinstance(count, Expr) else build.load(count, ())
-    scope = trace.scope = Scope(index.variable(limit), trace.scope)
+    exact = rounds.is_size and proceed is None
+    counter = index.variable(rounds if rounds.is_size else const(LARGEST_SIZE))
+    scope = trace.scope = Scope(counter, exact, trace.scope)
     try:
         carried = [Carried(node.shape, node.dtype, **trace.place()) for node in initial]
         after, outputs = body(

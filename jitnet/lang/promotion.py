@@ -67,7 +67,8 @@ def narrowed(expr: Expr) -> Expr:
     """A weak float, recomputed in float32. What the host works out is only rounded."""
 
     def narrow(part: Expr, args: list[Expr]) -> Expr:
-        assert isinstance(part, Apply)
+        if not isinstance(part, Apply):
+            return rounded(part)
         if part.op == "cast":
             return build.cast(args[0], FLOAT32)
         return build.apply(part.op, *map(rounded, args))

@@ -10,26 +10,47 @@ from numpy.typing import DTypeLike
 from jitnet.compiler import build, index
 from jitnet.compiler.dtypes import as_dtype
 from jitnet.compiler.ir import ZERO
-from jitnet.errors import TraceError
+from jitnet.compiler.nodes import Compute
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar, from_expr
-from jitnet.lang.tracing import current, user_line
-from jitnet.lang.values import Value, compute
+from jitnet.lang.tracing import current, mistake
+from jitnet.lang.values import Value, as_value, compute
 
 
-class Unknown(TraceError):
-    """The elements of `value` are needed while tracing, but they depend on data."""
+class Unknown(BaseException):  # not an Exception, so that no handler in an op swallows it
+    """The trace cannot go on until `value` has been computed and read."""
 
     def __init__(self, value: Value) -> None:
-        super().__init__("a shape or setting cannot depend on a tensor's contents" + user_line())
         self.value = value
 
 
-def known(x: Value) -> list[Any]:
-    """The elements of `x`, flattened, where they follow from constants and sizes alone."""
-    elements = current().known.elements(x.node)
-    if elements is None:
+def known(x: Any) -> list[Any]:
+    """The elements of `x` as a flat list of numbers and sizes, for use in shapes.
+
+    What follows from constants and sizes costs nothing. Otherwise the plan ends here, the
+    elements are read, and another plan goes on with them.
+    """
+    trace, x = current(), as_value(x)
+    if (elements := settled(x)) is not None:
+        return elements
+    if trace.scope is not None:
+        raise mistake("inside a loop, a shape or setting cannot depend on a tensor's contents")
+    if not trace.answers:
         raise Unknown(x)
-    return [from_expr(element) for element in elements]
+    return trace.answers.pop(0)
+
+
+def settled(x: Value) -> list[Any] | None:
+    """What `known` would give, if that costs nothing; otherwise None."""
+    elements = current().known.elements(x.node)
+    return None if elements is None else [from_expr(element) for element in elements]
+
+
+def element(x: Value) -> Scalar:
+    """The one element of `x`. If it is a formula of sizes and loop counters, then that formula."""
+    node = x.node
+    if isinstance(node, Compute) and not node.shape and not node.body.reads:
+        return Scalar(node.body)
+    return x[(0,) * x.ndim]
 
 
 def vector(items: Sequence[Any], dtype: DTypeLike = "int64") -> Value:

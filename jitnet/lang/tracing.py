@@ -7,7 +7,7 @@ import linecache
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -42,8 +42,10 @@ class Trace:
     """The reductions whose generators are running, innermost last."""
     captured: dict[int, tuple[Any, Node]] = field(default_factory=dict)
     """Outside objects that the trace has read, by identity. An `Input` is read at each call."""
-    called: list[Callable[..., Any]] = field(default_factory=list)
-    """The user's ops that were traced along the way."""
+    device: str = "cpu"
+    """What the tensors of a jitted function report as theirs."""
+    answers: list[list[Any]] = field(default_factory=list)
+    """The elements that earlier plans of this call have read from data, for `known` to hand out."""
 
     def capture(self, owner: Any, shape: tuple[int, ...], dtype: DType) -> Node:
         """An input that stands for whatever the array or tensor `owner` holds at each call."""
@@ -75,10 +77,10 @@ def current() -> Trace:
 
 
 @contextmanager
-def tracing() -> Iterator[Trace]:
-    """Runs a block as a new trace."""
+def tracing(numbers: Sequence[int] = ()) -> Iterator[Trace]:
+    """Runs a block as a new trace, in which the symbols have the present values `numbers`."""
     with LOCK:
-        trace = Trace()
+        trace = Trace(Guards(list(numbers)))
         token = ACTIVE.set(trace)
         try:
             yield trace

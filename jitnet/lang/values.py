@@ -184,7 +184,7 @@ def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] =
     allowed = {*loops, *bound}
     if not all(root.free <= allowed for root in roots):
         raise mistake("a whole value cannot depend on an index of the `process` around it")
-    if all(_runs(axis, trace) for axis in loops):
+    if all(_runs(axis, trace) for axis in loops) and all(s.exact for s in trace.scopes()):
         for check in bounds.certain_checks(roots, trace.guards):
             if bounds.must_fail(check.holds, trace.guards):
                 place = f"in {trace.origin}, " if trace.origin else ""

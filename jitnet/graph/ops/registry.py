@@ -25,6 +25,8 @@ class Converter:
     since: int = 1
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
     """The values that are implemented, for the attributes that take only a few."""
+    lenient: bool = False
+    """Whether attributes may also fill parameters that are not keyword-only, as in a user's op."""
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -1,0 +1,28 @@
+"""Storage for the devices that work in the host's own memory: plain numpy arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from jitnet.compiler.dtypes import Array, DType
+
+
+class HostStorage:
+    """The storage half of the backend protocol."""
+
+    def write(self, array: Array) -> Array:
+        """`array` itself, unless it is strided, unaligned or byte-swapped."""
+        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+            return array
+        return array.astype(array.dtype.newbyteorder("="), order="C")
+
+    def read(self, storage: Array) -> Array:
+        """The array itself."""
+        return storage
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Fresh memory."""
+        return np.empty(shape, dtype)
+
+    def synchronize(self) -> None:
+        """Nothing runs in the background here."""

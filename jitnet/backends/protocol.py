@@ -1,0 +1,135 @@
+"""What a device must offer: storage, compilation, and the running of a script of launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from jitnet.compiler.dtypes import Array, DType
+from jitnet.compiler.ir import Expr
+from jitnet.compiler.program import Kernel
+from jitnet.compiler.sizes import Sizes
+
+Storage: TypeAlias = Any
+"""A row-major array on a device. It has numpy's `shape`, `dtype`, `nbytes` and `reshape`."""
+
+
+class Packed(NamedTuple):
+    """A table that the runtime makes once from a kernel's constant buffers."""
+
+    axes: tuple[Expr, ...]
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A kernel as one device will run it."""
+
+    kernel: Kernel
+    schedule: str
+    """The structure that was recognised: map, row, contraction or ordered."""
+    source: str
+    digest: str
+    """Names the compiled code in the cache. Empty where there is nothing to compile."""
+    operands: tuple[int | Packed, ...]
+    """What each pointer that it takes is: a buffer of the kernel, by number, or a table."""
+    faults: tuple[str, ...]
+    """The message for each range check that can fail."""
+
+
+class Address(NamedTuple):
+    """A place in memory: some bytes into what a slot of the run points at."""
+
+    slot: int
+    offset: int = 0
+
+
+ARENA = 0
+"""The slot of the memory that holds all inner buffers. A run's inputs and outputs follow it."""
+
+
+class Call(NamedTuple):
+    """One launch, with everything but the slots decided."""
+
+    routine: Routine
+    code: Any
+    """What `Backend.load` gave."""
+    operands: tuple[Address | Storage, ...]
+    counters: tuple[int, ...]
+    """The slots of the loop counters that the kernel reads."""
+    number: int
+    """Names the launch in faults and timings."""
+
+
+class Rounds(NamedTuple):
+    """A loop. After each round the slots of each pair swap."""
+
+    count: int | Address
+    counter: int
+    swaps: tuple[tuple[int, int], ...]
+    proceed: Address | None
+    body: tuple[Call | Rounds, ...]
+
+
+@dataclass(frozen=True)
+class Script:
+    """A plan at definite sizes."""
+
+    steps: tuple[Call | Rounds, ...]
+    sizes: Sizes
+    arena: int
+    """Bytes."""
+    operands: int
+    """How many inputs and outputs a run is given."""
+    slots: int
+    movable: dict[int, int]
+    """The slots that loops swap, each with the offset in the arena at which it starts."""
+
+
+class Fault(Exception):
+    """A range check failed in the launch `number`."""
+
+    def __init__(self, number: int, message: str) -> None:
+        self.number, self.message = number, message
+
+
+Runner: TypeAlias = Callable[[Sequence[Storage], "Array | None"], int]
+"""Runs a script on its inputs and outputs, and returns how many kernels it launched.
+
+Given a table, it adds each launch's nanoseconds and runs to the row of its number.
+"""
+
+
+class Backend(Protocol):
+    """A device. This protocol is provisional, and may change between releases."""
+
+    target: str
+    """The hardware, as keys name it."""
+
+    def write(self, array: Array) -> Storage:
+        """`array` on the device. It may be shared, and is never written to."""
+
+    def read(self, storage: Storage) -> Array:
+        """`storage` on the host. It may be shared."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Storage:
+        """Fresh memory."""
+
+    def synchronize(self) -> None:
+        """Waits for all work that has been started."""
+
+    def schedule(self, kernel: Kernel) -> Routine:
+        """Decides how `kernel` runs, and writes its source."""
+
+    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+        """The object code of each routine, in any order."""
+
+    def load(self, code: bytes) -> Any:
+        """Makes object code ready to launch, for as long as the result is held."""
+
+    def assembly(self, routine: Routine) -> str:
+        """The routine's instructions, as text."""
+
+    def prepare(self, script: Script) -> Runner:
+        """Makes `script` ready to run any number of times, from any thread."""

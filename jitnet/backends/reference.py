@@ -1,0 +1,117 @@
+"""The `reference` device: kernels interpreted in numpy. Slow, and the standard for the others."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitnet.backends.host import HostStorage
+from jitnet.backends.protocol import ARENA, Address, Call, Fault, Rounds, Routine, Runner, Script
+from jitnet.compiler.dtypes import INT64, Array, DType
+from jitnet.compiler.interpreter import Interpreter
+from jitnet.compiler.ir import Source, loads
+from jitnet.compiler.printing import describe
+from jitnet.compiler.program import Kernel, Store
+from jitnet.compiler.scalars import OPERATIONS
+from jitnet.errors import BoundsError, DeviceError
+
+
+class ReferenceBackend(HostStorage):
+    """Interprets each kernel as it stands."""
+
+    target = "reference"
+
+    def schedule(self, kernel: Kernel) -> Routine:
+        """The kernel itself, with its formula for source."""
+        sources = [load.source for load in loads(*kernel.roots)] + [s.target for s in kernel.stores]
+        operands = tuple(range(max(source.serial for source in sources) + 1))
+        return Routine(kernel, "interpreted", describe(kernel), "", operands, ())
+
+    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+        """Nothing is compiled."""
+        return iter(())
+
+    def load(self, code: bytes) -> Any:
+        """Nothing is loaded."""
+
+    def assembly(self, routine: Routine) -> str:
+        """There is none."""
+        raise DeviceError("the reference device interprets kernels, so it has no assembly")
+
+    def prepare(self, script: Script) -> Runner:
+        """A function that interprets `script`."""
+        return lambda operands, timings: _Run(script, operands, timings).steps(script.steps)
+
+
+class _Run:
+    def __init__(self, script: Script, operands: Sequence[Array], timings: Array | None) -> None:
+        self._sizes, self._timings = script.sizes, timings
+        memory = [
+            np.zeros(script.arena, np.uint8),
+            *(a.reshape(-1).view(np.uint8) for a in operands),
+        ]
+        self._slots: dict[int, Any] = dict(enumerate(memory, ARENA))
+        self._slots.update({slot: memory[0][start:] for slot, start in script.movable.items()})
+
+    def steps(self, steps: Sequence[Call | Rounds]) -> int:
+        return sum(self._call(s) if isinstance(s, Call) else self._rounds(s) for s in steps)
+
+    def _memory(self, place: Address | Array, dtype: DType) -> Array:
+        if not isinstance(place, Address):
+            return place.reshape(-1)
+        raw: Array = self._slots[place.slot][place.offset :]
+        return raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+
+    def _rounds(self, loop: Rounds) -> int:
+        slots, launches = self._slots, 0
+        count = (
+            self._memory(loop.count, INT64)[0] if isinstance(loop.count, Address) else loop.count
+        )
+        for slots[loop.counter] in range(count):  # noqa: B020
+            launches += self.steps(loop.body)
+            for first, second in loop.swaps:
+                slots[first], slots[second] = slots[second], slots[first]
+            if loop.proceed and not self._memory(loop.proceed, INT64)[0]:
+                break
+        return launches
+
+    def _call(self, call: Call) -> int:
+        def read(buffer: Source) -> Array:
+            return self._memory(call.operands[buffer.serial], buffer.dtype)
+
+        kernel, start = call.routine.kernel, time.perf_counter_ns()
+        counters = zip(kernel.counters, call.counters, strict=True)
+        bound = {var: np.asarray(self._slots[slot]) for var, slot in counters}
+        try:
+            _interpret(kernel, Interpreter(read, self._sizes, dict(bound.items())))
+        except BoundsError as error:
+            raise Fault(call.number, str(error)) from None
+        if self._timings is not None:
+            self._timings[call.number] += time.perf_counter_ns() - start, 1
+        return 1
+
+
+def _interpret(kernel: Kernel, outer: Interpreter) -> None:
+    targets = {store.target for store in kernel.stores}
+    recurrent = any(load.source in targets for load in loads(*kernel.roots))
+    sequence = kernel.ordered if recurrent else ()
+    axes = [axis for axis in kernel.axes if axis not in sequence]
+    for point in itertools.product(*(range(outer.sizes[axis.extent]) for axis in sequence)):
+        inner = outer.given(dict(zip(sequence, map(np.asarray, point), strict=True))).over(axes)
+        results = [np.broadcast_to(r, inner.grid).copy() for r in inner.values(kernel.roots)]
+        if kernel.sorts:
+            results[0] = np.argsort(results[0], axes.index(kernel.ordered[0]), kind="stable")
+        for number, store in enumerate(kernel.stores):
+            _write(store, outer.read(store.target), *results[3 * number : 3 * number + 3])
+
+
+def _write(store: Store, memory: Array, value: Array, mask: Array, offset: Array) -> None:
+    if store.combine is None:
+        memory[offset[mask]] = value[mask]
+    else:
+        with np.errstate(all="ignore"):
+            OPERATIONS[store.combine].meaning.at(memory, offset[mask], value[mask])  # type: ignore[attr-defined]

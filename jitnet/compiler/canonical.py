@@ -1,0 +1,55 @@
+"""Renaming, so that equal layers become the very same expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from jitnet.compiler.ir import Apply, Expr, Fold, Load, Source, State, Var
+from jitnet.compiler.program import Buffer, Kernel
+from jitnet.compiler.rewriting import rebuild, rewrite
+
+
+class Renaming:
+    """Numbers variables, states and sources in the order in which it meets them."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[Source, Buffer] = {}
+        self._done: dict[Expr, Expr] = {}
+        self._names = 0
+
+    def buffer(self, source: Source) -> Buffer:
+        """The parameter that stands for `source`."""
+        fresh = Buffer(len(self.buffers), source.dtype, source.constant)
+        return self.buffers.setdefault(source, fresh)
+
+    def exprs(self, roots: Iterable[Expr]) -> list[Expr]:
+        """`roots`, renamed."""
+        return rewrite(roots, self._rename, enter=lambda expr: not expr.is_size, done=self._done)
+
+    def variables(self, old: Iterable[Var]) -> tuple[Var, ...]:
+        """`old`, renamed."""
+        return tuple(var for var in self.exprs(old) if isinstance(var, Var))
+
+    def kernel(self, kernel: Kernel) -> Kernel:
+        """`kernel`, renamed."""
+        counters, axes = self.variables(kernel.counters), self.variables(kernel.axes)
+        stores = kernel.with_roots(self.exprs(kernel.roots)).stores
+        stores = tuple(replace(store, target=self.buffer(store.target)) for store in stores)
+        return Kernel(axes, stores, self.variables(kernel.ordered), kernel.sorts, counters)
+
+    def _rename(self, expr: Expr, args: list[Expr]) -> Expr:
+        match expr:
+            case Var() | State():
+                self._names += 1
+                return Var(self._names, *args) if args else State(self._names, expr.dtype)
+            case Load(source):
+                return Load(self.buffer(source), tuple(args[:-1]), args[-1])
+            case Apply(op, _, dtype) if op != "and":  # only a conjunction has an order to restore
+                return Apply(op, tuple(args), dtype)
+            case Fold(states=states):
+                renamed = tuple(s for s in self.exprs(states) if isinstance(s, State))
+                fold = rebuild(expr, args)
+                assert isinstance(fold, Fold)
+                return Fold(fold.counter, renamed, fold.initial, fold.following)
+        return rebuild(expr, args)

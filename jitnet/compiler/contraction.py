@@ -1,0 +1,96 @@
+"""Recognising a sum of products, and sorting its axes by which operand reads them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jitnet.compiler import build
+from jitnet.compiler.constants import is_constant
+from jitnet.compiler.ir import Apply, Expr, Fold, Reduce, Var, walk
+from jitnet.compiler.program import Kernel
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`total` is the sum of `left * right`. Only `left` reads `rows`, only `right` `columns`."""
+
+    total: Reduce
+    left: Expr
+    right: Expr
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+
+    @property
+    def depth(self) -> tuple[Var, ...]:
+        """The summed axes."""
+        return self.total.over
+
+    @property
+    def weighted(self) -> bool:
+        """Whether `right` is a constant, and so can be packed once."""
+        return is_constant(self.right, [var for var in self.right.free if _is_static(var)])
+
+    def swapped(self) -> Contraction:
+        """The same sum, with rows for columns."""
+        return Contraction(self.total, self.right, self.left, self.columns, self.rows)
+
+
+def _is_static(var: Expr) -> bool:
+    return isinstance(var, Var) and not var.extent.args
+
+
+def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
+    """`expr` as a contraction over `axes`, if each operand's elements are used many times over.
+
+    A product with a constant matrix counts even when there is a single row. The columns are the
+    constant's, or else those of the operand with fewer axes of its own, or else the last.
+    """
+    if not (isinstance(expr, Reduce) and expr.op == "add"):
+        return None
+    operands = _operands(expr.body, frozenset(axes))
+    if operands is None or not all(var.extent.is_size for var in expr.over):
+        return None
+    left, right = operands
+    own = (
+        tuple(axis for axis in axes if isinstance(axis, Var) and axis in one.free - other.free)
+        for one, other in (operands, operands[::-1])
+    )
+    found = Contraction(expr, left, right, *own)
+    options = [c for c in (found, found.swapped()) if c.columns and (c.rows or c.weighted)]
+    return max(
+        options,
+        key=lambda c: (c.weighted, -len(c.columns), axes.index(c.columns[-1])),
+        default=None,
+    )
+
+
+def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
+    """The factors of `body`, multiplied together in two groups by the axes that they read."""
+    factors, pending = [], [body]
+    while pending:
+        match pending.pop():
+            case Apply("mul", (first, second)) if len(factors) + len(pending) < 8:
+                pending += [second, first]
+            case factor:
+                factors.append(factor)
+    if len(factors) < 2 or any(isinstance(part, Reduce | Fold) for part in walk([body])):
+        return None
+    widest = max(factors, key=lambda factor: len(factor.free & axes))
+    others = [factor for factor in factors if not factor.free & axes <= widest.free]
+    others = others or [factor for factor in factors if factor is not widest]
+    groups = [factor for factor in factors if factor not in others], others
+    if not others or not all(any(factor.reads for factor in group) for group in groups):
+        return None
+    left, right = (functools.reduce(lambda a, b: build.apply("mul", a, b), g) for g in groups)
+    return left, right
+
+
+def contraction_of(kernel: Kernel) -> Contraction | None:
+    """The contraction that `kernel` computes, if that is its only loop and all else follows it."""
+    inner = walk(kernel.roots, lambda expr: expr.args if expr.reads else ())
+    loops = [expr for expr in inner if isinstance(expr, Reduce | Fold)]
+    if len(loops) != 1 or kernel.ordered or any(store.combine for store in kernel.stores):
+        return None
+    return as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None

@@ -1,0 +1,202 @@
+"""The third pass: the order of each kernel's loops, and of each inner buffer's axes.
+
+A kernel runs through memory in the order of what it reads, and lays out its result in that same
+order; a contraction puts its columns innermost. So a convolution's result is channels-last, and
+all that follows it stays so, without any op knowing. What a caller sees is row-major.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from jitnet.compiler import build, constants, index, loops, polynomials, ranges
+from jitnet.compiler.canonical import Renaming
+from jitnet.compiler.contraction import Contraction, contraction_of
+from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
+from jitnet.compiler.nodes import Constant, Loop, Node, Part, source_of
+from jitnet.compiler.polynomials import add, sub
+from jitnet.compiler.program import Kernel, Launch, Repeat, Step, Store
+from jitnet.compiler.rewriting import rebuild, rewrite
+from jitnet.compiler.sizes import Sizes, estimate
+
+_SHORT_RUN = 16  # steps of a contraction's inner loop that cannot pay for a padding test
+
+
+def lay_out(steps: Sequence[Step], row_major: Iterable[Node]) -> tuple[Step, ...]:
+    """`steps` over flat buffers, with canonical kernels."""
+    return tuple(_Layouts(row_major).steps(steps))
+
+
+def storage(node: Node) -> Node:
+    """The node whose memory holds `node`: a loop's final state lies where it was carried."""
+    if isinstance(node, Part) and isinstance(node.whole, Loop):
+        carried = node.whole.carried
+        return carried[node.position] if node.position < len(carried) else node
+    return node
+
+
+def reach(position: Expr, var: Expr) -> float:
+    """A typical distance that `position` moves with `var`: zero if none, infinite if unsteady."""
+    step = polynomials.stride(position, var)
+    return abs(Sizes(None)[step]) if step is not None and step.is_size else math.inf
+
+
+class _Layouts:
+    def __init__(self, row_major: Iterable[Node]) -> None:
+        self._strides: dict[Source, tuple[Expr, ...]] = {}
+        self._fix(row_major)
+
+    def _fix(self, nodes: Iterable[Node]) -> None:
+        self._strides.update({node: index.strides(node.shape) for node in nodes})
+
+    def steps(self, steps: Sequence[Step]) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, Repeat):
+                self._fix([*step.loop.carried, *step.loop.following])
+        for step in steps:
+            if isinstance(step, Repeat):
+                yield Repeat(step.loop, tuple(self.steps(step.steps)))
+            else:
+                yield from self._launches(step)
+
+    def _offset(self, source: Source, position: Sequence[Expr]) -> Expr:
+        assert isinstance(source, Node)
+        if source not in self._strides:
+            self._fix([source])
+        return index.offset(position, self._strides[source])
+
+    def _distances(self, source: Source, position: Sequence[Expr]) -> dict[Expr, float]:
+        """How far apart in memory the steps of each variable lie, roughly."""
+        self._offset(source, position)
+        distances: dict[Expr, float] = {}
+        for i, stride in zip(position, self._strides[source], strict=True):
+            for var in i.free:
+                steps = reach(i, var)
+                distance = estimate(stride) * (1.5 if math.isinf(steps) else steps)
+                distances[var] = distances.get(var, 0) + distance
+        return distances
+
+    def _sorted(self, axes: Sequence[Var], *roots: Expr) -> tuple[Var, ...]:
+        """`axes` in the memory order of the load that spans most of them; the rest stay put."""
+        read = [load for load in loads(*roots) if not load.source.constant] or loads(*roots)
+        leader = max(read, key=lambda load: self._claim(load, axes), default=None)
+        return _by_distance(axes, self._distances(leader.source, leader.index) if leader else {})
+
+    def _claim(self, load: Load, axes: Sequence[Var]) -> tuple[int, bool]:
+        node = source_of(load)
+        chosen = node in self._strides and self._strides[node] != index.strides(node.shape)
+        return len(load.free.intersection(axes)), chosen
+
+    def _launches(self, launch: Launch) -> Iterator[Launch]:
+        kernel = loops.split_divided(launch.kernel)
+        product = contraction_of(kernel)
+        if product and (staged := self._staged(product)):
+            stage, operand = staged
+            yield self._finish(replace(launch, reason="a contraction reads it padded"), stage)
+            kernel = kernel.with_roots(rewrite(kernel.roots, done={product.left: operand}))
+            product = contraction_of(kernel)
+        store = kernel.stores[0]
+        if product:
+            outer = [axis for axis in kernel.axes if axis not in product.columns]
+            columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
+            axes = (*self._sorted(outer, product.left), *columns)
+        else:
+            axes = self._sorted(kernel.axes, *kernel.roots)
+        if store.target in self._strides:
+            axes = _by_distance(kernel.axes, self._distances(store.target, store.index))
+        if kernel.ordered:  # their own order is part of the meaning
+            sequence = iter(kernel.ordered)
+            axes = tuple(next(sequence) if axis in kernel.ordered else axis for axis in axes)
+        kernel = replace(kernel, axes=axes)
+        yield self._finish(launch, kernel, product)
+
+    def _finish(self, launch: Launch, kernel: Kernel, product: Contraction | None = None) -> Launch:
+        for store in kernel.stores:
+            self._choose(store, kernel.axes)
+        kernel = loops.merge_axes(self._flattened(kernel, product))
+        free = {var for root in kernel.roots for var in variables(root)}.difference(kernel.axes)
+        counters = tuple(sorted(free, key=lambda var: var.serial))
+        names = Renaming()
+        kernel = names.kernel(replace(kernel, counters=counters))
+        operands = tuple(storage(node) for node in names.buffers if isinstance(node, Node))
+        return replace(launch, kernel=kernel, operands=operands, counters=counters)
+
+    def _choose(self, store: Store, axes: Sequence[Var]) -> None:
+        """Lays out the target, if this kernel is the first to write it, in its loops' order."""
+        target = store.target
+        assert isinstance(target, Node)
+        if target not in self._strides:
+            levels = {axis: level for level, axis in enumerate(axes, 1)}
+            depth = [max([0, *(levels.get(v, 0) for v in variables(i))]) for i in store.index]
+            order = sorted(range(len(depth)), key=depth.__getitem__)
+            self._strides[target] = index.strides(target.shape, order)
+
+    def _flattened(self, kernel: Kernel, product: Contraction | None) -> Kernel:
+        orders: dict[Expr, tuple[Var, ...]] = {
+            part: self._sorted(part.over, product.left if product else part.body)
+            for part in loops.moving_parts(kernel.roots)
+            if isinstance(part, Reduce) and all(var.extent.is_size for var in part.over)
+        }
+
+        def flatten(old: Expr, args: list[Expr]) -> Expr:
+            if isinstance(old, Load):
+                source, position = source_of(old), args[:-1]
+                if not product and kernel.axes:
+                    source, position = _turned(source, position, kernel.axes[-1], len(orders) > 0)
+                return Load(source, (self._offset(source, position),), args[-1])
+            if isinstance(old, Reduce) and old in orders:
+                return build.reduce(old.op, orders[old], args[-1])
+            return rebuild(old, args)
+
+        kernel = kernel.with_roots(rewrite(kernel.roots, flatten, enter=lambda expr: expr.reads))
+        stores = (replace(s, index=(self._offset(s.target, s.index),)) for s in kernel.stores)
+        return replace(kernel, stores=tuple(stores))
+
+    def _staged(self, product: Contraction) -> tuple[Kernel, Expr] | None:
+        """A kernel that pads the left operand, where testing its mask in the inner loop is dear."""
+        load = product.left
+        if not isinstance(load, Load) or load.mask is TRUE or any(i.reads for i in load.index):
+            return None
+        source = source_of(load)
+        inner = self._sorted(product.depth, load)[-1]
+        steady = inner not in load.mask.free and self._distances(source, load.index).get(inner) == 1
+        if steady and estimate(inner.extent) >= _SHORT_RUN:
+            return None
+        ends = [[ranges.extreme(i, upper=upper) for i in load.index] for upper in (False, True)]
+        lows, highs = ([end for end in side if end is not None] for side in ends)
+        if load.mask is not build.inside(load.index, source.shape) or None in ends[0] + ends[1]:
+            return None
+        shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
+        padded = Node(shape, source.dtype)
+        axes = tuple(map(index.variable, shape))
+        position = tuple(map(add, axes, lows))
+        value = build.load(source, position, build.inside(position, source.shape))
+        summed = {
+            axis for axis, i in zip(axes, load.index, strict=True) if i.free <= {*product.depth}
+        }
+        order = sorted((a for a in axes if isinstance(a, Var)), key=summed.__contains__)
+        stage = Kernel(tuple(order), (Store(padded, axes, value),))
+        return stage, Load(padded, tuple(map(sub, load.index, lows)), TRUE)
+
+
+def _by_distance(axes: Sequence[Var], distances: dict[Expr, float]) -> tuple[Var, ...]:
+    ranked = iter(sorted((a for a in axes if a in distances), key=lambda a: -distances[a]))
+    return tuple(next(ranked) if axis in distances else axis for axis in axes)
+
+
+def _turned(
+    source: Node, position: list[Expr], innermost: Var, reused: bool
+) -> tuple[Node, list[Expr]]:
+    """A small constant in a reduction, transposed so that the innermost loop runs along it."""
+    moving = [axis for axis, i in enumerate(position) if innermost in i.free]
+    if not (reused and isinstance(source, Constant) and len(moving) == 1):
+        return source, position
+    if estimate(*source.shape[moving[0] + 1 :]) == 1 or source.array.size > 1 << 20:
+        return source, position
+    order = sorted(range(len(position)), key=moving.__contains__)
+    axes = tuple(map(index.variable, source.shape))
+    array = constants.derive([axes[axis] for axis in order], Load(source, axes, TRUE))
+    shape = tuple(source.shape[axis] for axis in order)
+    return Constant(shape, source.dtype, array), [position[axis] for axis in order]

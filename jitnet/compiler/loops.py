@@ -1,0 +1,113 @@
+"""Reshaping a kernel's loops: splitting one that is divided, merging two that run as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from jitnet.compiler import index, polynomials, ranges
+from jitnet.compiler.ir import ONE, ZERO, Apply, Expr, Poly, Reduce, Var, variables, walk
+from jitnet.compiler.polynomials import add, mul
+from jitnet.compiler.program import Kernel
+from jitnet.compiler.rewriting import rebuild, rewrite
+
+
+def moving_parts(roots: Iterable[Expr]) -> list[Expr]:
+    """The expressions under `roots`, without the insides of sizes."""
+    return list(walk(roots, lambda expr: () if expr.is_size else expr.args))
+
+
+def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:
+    """`kernel` with each loop in `values` replaced by the loops of its new value."""
+
+    def loops(old: Sequence[Var]) -> tuple[Var, ...]:
+        return tuple(
+            new for var in old for new in (variables(values[var]) if var in values else [var])
+        )
+
+    roots = rewrite(kernel.roots, enter=lambda expr: not expr.is_size, done=dict(values))
+    return replace(kernel.with_roots(roots), axes=loops(kernel.axes), ordered=loops(kernel.ordered))
+
+
+def split_divided(kernel: Kernel) -> Kernel:
+    """`kernel` with each loop that is divided by a factor of its length run as two loops."""
+    while split := _split(kernel):
+        kernel = reindexed(kernel, split)
+    return kernel
+
+
+def _split(kernel: Kernel) -> dict[Expr, Expr]:
+    parts = moving_parts(kernel.roots)
+    summed = (var for part in parts if isinstance(part, Reduce) for var in part.over)
+    loops = {*kernel.axes, *summed} - set(kernel.ordered if kernel.sorts else ())
+    for part in parts:
+        if not (isinstance(part, Apply) and part.op in ("quotient", "residue")) or part.reads:
+            continue
+        value, divisor = part.args
+        for var in variables(value):
+            step = polynomials.stride(value, var)
+            if var not in loops or step in (None, ZERO) or not var.extent.is_size:
+                continue
+            assert step is not None
+            inner, uneven = polynomials.divide(divisor, step)
+            if uneven is not ZERO or inner is ONE or not ranges.nonnegative(inner):
+                continue
+            outer, uneven = polynomials.divide(var.extent, inner)
+            if uneven is ZERO and outer is not ONE:
+                return {var: add(mul(index.variable(outer), inner), index.variable(inner))}
+    return {}
+
+
+def merges(roots: Sequence[Expr], loops: Sequence[Var]) -> dict[Expr, Expr]:
+    """New values for those neighbours among `loops` that `roots` use only as one flat index."""
+    parts = moving_parts(roots)
+    sums = [part for part in parts if isinstance(part, Poly)]
+    alone = {arg for part in parts if not isinstance(part, Poly) for arg in _uses(part)}
+    alone.update(roots)
+
+    def joins(outer: Var, inner: Var) -> bool:
+        if {outer, inner} & alone or not (outer.extent.is_size and inner.extent.is_size):
+            return False
+        for poly in sums:
+            if outer in poly.args or inner in poly.args:
+                coarse, fine = polynomials.linear(poly, outer), polynomials.linear(poly, inner)
+                if not (coarse and fine and coarse[0] is mul(fine[0], inner.extent)):
+                    return False
+        return True
+
+    runs: list[list[Var]] = []
+    for var in loops:
+        if runs and joins(runs[-1][-1], var):
+            runs[-1].append(var)
+        else:
+            runs.append([var])
+    values: dict[Expr, Expr] = {}
+    for *outer, last in (run for run in runs if len(run) > 1):
+        values.update(dict.fromkeys(outer, ZERO))
+        values[last] = index.variable(mul(*(var.extent for var in (*outer, last))))
+    return values
+
+
+def _uses(expr: Expr) -> Sequence[Expr]:
+    return (expr.body,) if isinstance(expr, Reduce) else expr.args
+
+
+def merge_axes(kernel: Kernel) -> Kernel:
+    """`kernel` with contiguous axes run as one."""
+    if kernel.ordered:
+        return kernel
+    values = merges(kernel.roots, kernel.axes)
+    return reindexed(kernel, values) if values else kernel
+
+
+def merge_reductions(kernel: Kernel) -> Kernel:
+    """`kernel` with the contiguous axes of each reduction run as one."""
+
+    def merged(old: Expr, args: list[Expr]) -> Expr:
+        new = rebuild(old, args)
+        if isinstance(new, Reduce) and len(new.over) > 1:
+            values = merges([new.body, *(var.extent for var in new.over)], new.over)
+            return rewrite([new], enter=lambda e: not e.is_size, done=values)[0] if values else new
+        return new
+
+    return kernel.with_roots(rewrite(kernel.roots, merged, enter=lambda expr: expr.reads))

@@ -1,0 +1,248 @@
+"""The first pass: from a trace to a graph whose structure shows.
+
+Equal symbols are merged, views dissolve into the loads that read them, values of constants are
+folded, and each reduction becomes a node of its own for fusion to place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from jitnet.compiler import build, constants, index
+from jitnet.compiler.ir import (
+    TRUE,
+    ZERO,
+    Apply,
+    Expr,
+    Fold,
+    Load,
+    Reduce,
+    Require,
+    loads,
+    variables,
+    walk,
+)
+from jitnet.compiler.nodes import (
+    Compute,
+    Constant,
+    Loop,
+    Node,
+    Part,
+    Scan,
+    Scatter,
+    Scope,
+    Shape,
+    Sort,
+    ancestors,
+    source_of,
+    static_shape,
+)
+from jitnet.compiler.polynomials import product
+from jitnet.compiler.rewriting import inline, rebuild, rewrite
+from jitnet.compiler.scalars import OPERATIONS
+from jitnet.compiler.sizes import estimate
+
+_LARGEST_VIEW = 64  # expressions; a chain of maps that does not cancel is cut here
+_LARGEST_LIFT = 1 << 28  # elements; a nested reduction beyond this is recomputed, not stored
+_LARGEST_FOLD = 1 << 24  # steps of a reduction that numpy is asked to take
+
+
+def simplify(
+    inputs: Sequence[Node], outputs: Sequence[Node], equal: Mapping[Expr, Expr]
+) -> tuple[list[Node], list[tuple[Node, Shape]]]:
+    """The inputs and outputs of the simplified graph. Each output has a node to itself."""
+    graph = _Graph(equal)
+    for node in ancestors([*inputs, *outputs]):
+        graph.add(node)
+    results: dict[Node, Shape] = {}
+    for output in outputs:
+        node = graph.nodes[output]
+        holder = _reshaped_source(node) or node
+        results[holder if _can_own(holder) and holder not in results else copy(node)] = node.shape
+    return [graph.nodes[node] for node in inputs], list(results.items())
+
+
+def copy(node: Node, scope: Scope | None = None) -> Compute:
+    """A node with the elements of `node`."""
+    axes = tuple(map(index.variable, node.shape))
+    body = (
+        inline(node, axes)
+        if isinstance(node, Compute) and is_view(node)
+        else build.load(node, axes)
+    )
+    return Compute(node.shape, node.dtype, axes, body, origin=node.origin, scope=scope)
+
+
+def _can_own(node: Node) -> bool:
+    """Whether `node` is written once, into memory that can be handed to the caller."""
+    if isinstance(node, Part) and isinstance(node.whole, Loop):
+        return node.position >= len(node.whole.carried)
+    return isinstance(node, Compute | Scatter | Sort | Part)
+
+
+def _reshaped_source(node: Node) -> Node | None:
+    """The node that `node` merely reshapes, if that one can stand in for it."""
+    match node:
+        case Compute(axes=axes, body=Load(_, position, mask) as load) if mask is TRUE:
+            source = source_of(load)
+            here = index.offset(axes, index.strides(node.shape))
+            there = index.offset(position, index.strides(source.shape))
+            same = here is there and product(source.shape) is product(node.shape)
+            return source if same and source.scope is node.scope and _can_own(source) else None
+    return None
+
+
+def is_view(node: Compute) -> bool:
+    """Whether `node` is as cheap to compute as to read: an index map, or a formula of indices."""
+    body = node.body
+    if isinstance(body, Apply) and body.op == "cast":
+        body = body.args[0] if body.dtype.itemsize > body.args[0].dtype.itemsize else body
+    parts = body.args if isinstance(body, Load) else (body,)
+    if any(part.reads for part in parts):
+        return False
+    formula = list(walk(parts, lambda expr: () if expr.is_size else expr.args))
+    return len(formula) <= _LARGEST_VIEW and not any(map(is_costly, formula))
+
+
+def is_costly(expr: Expr) -> bool:
+    """Whether `expr` itself, apart from its arguments, is too dear to compute twice."""
+    return isinstance(expr, Apply) and OPERATIONS[expr.op].costly and not expr.is_size
+
+
+class _Graph:
+    """The simplified graph, as it grows."""
+
+    def __init__(self, equal: Mapping[Expr, Expr]) -> None:
+        self.nodes: dict[Node, Node] = {}
+        self._equal = equal
+        self._views: dict[Node, Compute] = {}
+        self._scopes: dict[Scope, Scope] = {}
+
+    def add(self, old: Node) -> None:
+        node = replace(old, shape=self._exprs(old.shape, old), scope=self._scope(old.scope))
+        match node:
+            case Compute():
+                *axes, body = self._exprs([*node.axes, node.body], node)
+                node = self._settled(replace(node, axes=tuple(axes), body=body))
+            case Scatter(base=base, domain=domain):
+                value, mask, *rest = self._exprs(
+                    [node.value, node.mask, *domain, *node.index], node
+                )
+                domain, target = tuple(rest[: len(domain)]), tuple(rest[len(domain) :])
+                node = replace(
+                    node, base=self.nodes[base], domain=domain, index=target, value=value, mask=mask
+                )
+            case Sort(keys=keys):
+                node = replace(node, keys=self.nodes[keys])
+            case Scan():
+                axes_, initial, following = (
+                    self._exprs(part, node) for part in (node.axes, node.initial, node.following)
+                )
+                node = replace(node, axes=axes_, initial=initial, following=following)
+            case Loop():
+                node = self._loop(node)
+            case Part(whole=whole):
+                node = replace(node, whole=self.nodes[whole])
+        self.nodes[old] = node
+
+    def _scope(self, scope: Scope | None) -> Scope | None:
+        if scope is not None and scope not in self._scopes:
+            [counter] = self._exprs([scope.counter], None)
+            self._scopes[scope] = Scope(counter, scope.exact, self._scope(scope.parent))
+        return scope and self._scopes[scope]
+
+    def _loop(self, loop: Loop) -> Loop:
+        body = self._scope(loop.body)
+        assert body is not None
+        owned: set[Node] = set()
+
+        def own(old: Node, scope: Scope | None) -> Node:
+            """A node for `old` that `scope` writes, and that the loop may swap or read raw."""
+            node = self.nodes[old]
+            node = _reshaped_source(node) or node
+            fits = node.shape == self.nodes[old].shape and node.scope is scope
+            if not (fits and _can_own(node)) or node in owned:
+                node = copy(self.nodes[old], scope)
+            owned.add(node)
+            return node
+
+        count = loop.count
+        return replace(
+            loop,
+            body=body,
+            count=self._exprs([count], loop)[0]
+            if isinstance(count, Expr)
+            else own(count, loop.scope),
+            carried=tuple(self.nodes[node] for node in loop.carried),
+            initial=tuple(self.nodes[node] for node in loop.initial),
+            following=tuple(own(node, body) for node in loop.following),
+            stacked=tuple(self.nodes[node] for node in loop.stacked),
+            proceed=loop.proceed and own(loop.proceed, body),
+        )
+
+    def _exprs(self, roots: Iterable[Expr], owner: Node | None) -> tuple[Expr, ...]:
+        def change(old: Expr, args: list[Expr]) -> Expr:
+            match old:
+                case Apply("stop_gradient"):
+                    return args[0]
+                case Load():
+                    return self._load(self.nodes[source_of(old)], tuple(args[:-1]), args[-1])
+            new = rebuild(old, args)
+            return self._lifted(new, owner) if isinstance(new, Reduce) and owner else new
+
+        def enter(expr: Expr) -> bool:
+            return expr.reads or bool(self._equal and expr.args)
+
+        return tuple(rewrite(roots, change, enter=enter, done=dict(self._equal)))
+
+    def _load(self, node: Node, position: tuple[Expr, ...], mask: Expr) -> Expr:
+        if node in self._views and ZERO not in node.shape:
+            return inline(self._views[node], position, mask)
+        return build.load(node, position, mask)
+
+    def _lifted(self, total: Reduce, owner: Node) -> Expr:
+        counters = {scope.counter for scope in self._scopes.values()}
+        axes = tuple(var for var in variables(total) if var not in counters)
+        shape = tuple(axis.extent for axis in axes)
+        if len(total.free - counters) != len(axes) or not all(size.is_size for size in shape):
+            return total
+        if static_shape(shape) and estimate(*shape) > max(_LARGEST_LIFT, estimate(*owner.shape)):
+            return total
+        body = _with_product(total)
+        node = Compute(shape, total.dtype, axes, body, origin=owner.origin, scope=owner.scope)
+        return self._load(self._settled(node), axes, TRUE)
+
+    def _settled(self, node: Compute) -> Node:
+        """`node`, or the constant that it folds to."""
+        if is_view(node):
+            self._views[node] = node
+        elif _is_worth_folding(node):
+            return Constant(node.shape, node.dtype, constants.derive(node.axes, node.body))
+        return node
+
+
+def _with_product(total: Reduce) -> Expr:
+    """`total`, seeing through a broadcast product that it sums, as in `(a[:, None] * b).sum()`."""
+    match total:
+        case Reduce(
+            "add", over, Load(Compute(body=Apply("mul", (Load(), Load()))) as node) as load
+        ):
+            if all(factor.free != node.body.free for factor in node.body.args):
+                return build.reduce("add", over, inline(node, load.index, load.mask))
+    return total
+
+
+def _is_worth_folding(node: Compute) -> bool:
+    """Whether `node` reads only constants, and neither swells them nor takes long in numpy."""
+    if not all(source.constant for source in node.sources) or static_shape(node.shape) is None:
+        return False
+    if not constants.is_constant(node.body, node.axes):
+        return False
+    parts = list(walk([node.body]))
+    if any(isinstance(part, Fold) or (isinstance(part, Require) and node.scope) for part in parts):
+        return False
+    size = estimate(*node.shape)
+    read = sum(estimate(*source_of(load).shape) for load in loads(node.body))
+    steps = estimate(*(v.extent for part in parts if isinstance(part, Reduce) for v in part.over))
+    return size <= max(4 * read, 1 << 16) and (steps == 1 or steps * size <= _LARGEST_FOLD)

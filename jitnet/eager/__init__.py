@@ -1,0 +1,1 @@
+"""Tensors, and ops that run when they are called."""

@@ -1,0 +1,155 @@
+"""What a tensor is, apart from its operations: storage on a device, or a value in a trace."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jitnet.backends.protocol import Backend, Storage
+from jitnet.compiler.dtypes import Array, DType, as_dtype, is_integer
+from jitnet.errors import DTypeError, ShapeError
+from jitnet.lang.tracing import ACTIVE, current, mistake
+from jitnet.lang.values import Value, frozen
+from jitnet.runtime.registry import backend_of
+from jitnet.runtime.usage import USAGE
+
+
+class TensorBase:
+    """An immutable array on a device."""
+
+    __slots__ = ("__weakref__", "_data", "_shared", "device")
+
+    concrete: ClassVar[type[Any]]
+    """The class of results. Ops need it and it needs them, so it announces itself here."""
+
+    def __init_subclass__(cls) -> None:
+        if not hasattr(TensorBase, "concrete"):
+            TensorBase.concrete = cls
+
+    def __init__(self, data: Storage | Value, device: str, shared: bool = False) -> None:
+        self._data, self.device, self._shared = data, device, shared
+        if type(data) is not Value:
+            USAGE.add(data.nbytes)
+
+    def __del__(self) -> None:
+        data = getattr(self, "_data", None)
+        if data is not None and type(data) is not Value:
+            USAGE.remove(data.nbytes)
+
+    @classmethod
+    def of_array(cls, array: Array, device: str, shared: bool = False) -> Self:
+        """A tensor that takes over `array`; if `shared`, someone else may still write to it."""
+        as_dtype(array.dtype)
+        return cls(backend_of(device).write(array), device, shared)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return self._data.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self._data.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._data.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._data.shape)
+
+    def _storage(self) -> Storage:
+        if type(self._data) is Value:
+            raise mistake(
+                "a tensor under @jn.jit has no contents while it is traced: return it, and use "
+                "jn.where instead of `if`"
+            )
+        return self._data
+
+    def _host(self) -> Array:
+        if self._shared and ACTIVE.get() is not None:
+            raise mistake("a shared tensor may change between calls, so a trace cannot read it")
+        return backend_of(self.device).read(self._storage())
+
+    def _on(self, backend: Backend) -> Storage:
+        own = backend_of(self.device)
+        return self._storage() if own is backend else backend.write(own.read(self._storage()))
+
+    def _traced(self) -> Value:
+        """This tensor in the trace. One from outside is a constant, unless it is shared."""
+        if type(self._data) is Value:
+            return self._data
+        trace = current()
+        if self._shared:
+            return Value(trace.capture(self, self.shape, self.dtype))
+        if id(self) not in trace.captured:
+            trace.captured[id(self)] = self, frozen(self._host()).node
+        return Value(trace.captured[id(self)][1])
+
+    def reshaped(self, shape: tuple[int, ...]) -> Self | None:
+        """The same memory under `shape`, which costs no kernel; None where that will not do."""
+        if self._shared or ACTIVE.get() is not None:
+            return None
+        return type(self)(self._storage().reshape(shape), self.device)
+
+    def numpy(self) -> Array:
+        """A copy of the elements."""
+        return self._host().copy()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        array = self._host()
+        if array.size != 1:
+            raise ShapeError(f"only a tensor of one element is a number; this is {self.shape}")
+        return array.item()
+
+    def to(self, device: str) -> Self:
+        """The tensor on `device`."""
+        if device == self.device:
+            return self
+        return self.of_array(self.numpy() if self._shared else self._host(), device)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """The elements; read-only, unless they are a copy."""
+        view = self._host().view()
+        view.flags.writeable = False
+        return np.array(view, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        self._shared = self._shared or not options.get("copy")  # the other side may write
+        return self._storage().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._storage().__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.of_array, (self.numpy(), self.device)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if not is_integer(self.dtype):
+            raise DTypeError(f"only an integer tensor is an index; this is {self.dtype}")
+        return operator.index(self.item())
+
+    def __repr__(self) -> str:
+        if type(self._data) is Value:
+            return f"<traced {self.dtype} tensor of shape {self.shape}>"
+        elements = np.array2string(self._host(), separator=", ", prefix="tensor(")
+        place = "" if self.device == "cpu" else f", device={self.device!r}"
+        return f"tensor({elements}, dtype={self.dtype}{place})"

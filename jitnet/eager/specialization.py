@@ -1,0 +1,217 @@
+"""Finding the plan for a call's sizes: exact at first, symbolic once a size has changed.
+
+Every integer that a call may vary (the lengths of its operands' axes, then its size arguments,
+then what was read from data) has a position in one vector, and that position is its symbol.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from jitnet import trees
+from jitnet.backends.protocol import Backend, Storage
+from jitnet.compiler.dtypes import is_integer
+from jitnet.compiler.ir import Expr, Symbol, const
+from jitnet.compiler.nodes import Input, Node
+from jitnet.compiler.pipeline import lower
+from jitnet.compiler.ranges import LARGEST_SIZE
+from jitnet.compiler.sizes import Sizes
+from jitnet.lang.scalars import Scalar, Size, from_expr
+from jitnet.lang.shapes import Unknown
+from jitnet.lang.tracing import LOCK, tracing
+from jitnet.lang.values import Value, as_value
+from jitnet.runtime.bounded import Bounded
+from jitnet.runtime.counters import TOTALS
+from jitnet.runtime.plans import Binding, Plan
+
+Numbers: TypeAlias = tuple[int, ...]
+Body: TypeAlias = Callable[[list[Value], list[int]], Any]
+"""Traces a function, given its operands and its size arguments."""
+
+_MOST_PLANS = 32
+_MOST_BINDINGS = 256
+
+
+class Result(NamedTuple):
+    """Stands for the output `number` among the leaves of a function's result."""
+
+    number: int
+
+
+@dataclass(eq=False)
+class Variant:
+    """One trace, and the sizes that it is right for."""
+
+    plan: Plan
+    sizes: tuple[Expr, ...]
+    """For each position, its symbol or its fixed value."""
+    conditions: tuple[Expr, ...]
+    captured: list[Any]
+    """The outside arrays and tensors that follow the operands as inputs."""
+    structure: trees.Structure
+    leaves: list[Any]
+    sequels: Bounded[Hashable, Family] | None
+    """If the plan only computes a value that the trace must read: what goes on from there."""
+
+    def fits(self, numbers: Numbers, sizes: Sizes) -> bool:
+        for size, number in zip(self.sizes, numbers, strict=True):
+            if number < size.low if isinstance(size, Symbol) else number != sizes[size]:
+                return False
+        return all(sizes[condition] for condition in self.conditions)
+
+
+@dataclass(eq=False)
+class Family:
+    """The plans for calls that differ only in their numbers."""
+
+    backend: Backend
+    operands: Sequence[tuple[Any, int]]
+    """The type and rank of each operand."""
+    arguments: int
+    """How many size arguments there are."""
+    together: frozenset[int] = frozenset()
+    """Positions that all turn symbolic as soon as one does."""
+    earlier: tuple[Expr, ...] = ()
+    """The sizes that the plan before this one was traced with."""
+    answers: tuple[int | tuple[Any, ...], ...] = ()
+    """For each value read from data so far: how many integers it had, or its other elements."""
+    variants: list[Variant] = field(default_factory=list)
+    bindings: Bounded[Numbers, tuple[Variant, Binding]] = field(
+        default_factory=lambda: Bounded(_MOST_BINDINGS)
+    )
+    _first: Numbers | None = None
+    _turned: set[int] = field(default_factory=set)
+
+    def run(
+        self, numbers: Numbers, inputs: list[Storage], body: Body
+    ) -> tuple[Variant, Binding, list[Storage]]:
+        """Runs the function, and returns the last plan that it took with that plan's outputs."""
+        family = self
+        while True:
+            found = family.bindings.recall(numbers)
+            if found is None:
+                found = family.bind(numbers, body)
+            else:
+                TOTALS.cache_hits += 1
+            variant, binding = found
+            if variant.captured:
+                outputs = binding(inputs + [self._storage(owner) for owner in variant.captured])
+            else:
+                outputs = binding(inputs)
+            if variant.sequels is None:
+                return variant, binding, outputs
+            family, numbers = family._sequel(variant, numbers, outputs[0])
+
+    def plans(
+        self, numbers: Numbers, inputs: list[Storage], body: Body, compiled: bool = False
+    ) -> list[Plan]:
+        """The plans that `run` would take. Only those whose results the trace reads are run."""
+        with LOCK:
+            variant = self.variant(numbers, body)
+        if variant.sequels is None and not compiled:
+            return [variant.plan]
+        _, binding = self.bind(numbers, body)
+        if variant.sequels is None:
+            return [variant.plan]
+        [read] = binding(inputs + [self._storage(owner) for owner in variant.captured])
+        family, numbers = self._sequel(variant, numbers, read)
+        return [variant.plan, *family.plans(numbers, inputs, body, compiled)]
+
+    def _storage(self, owner: Any) -> Storage:
+        return owner._on(self.backend) if hasattr(owner, "_on") else self.backend.write(owner)
+
+    def _sequel(self, variant: Variant, numbers: Numbers, read: Storage) -> tuple[Family, Numbers]:
+        assert variant.sequels is not None
+        elements = tuple(self.backend.read(read).reshape(-1).tolist())
+        counted = is_integer(read.dtype)
+        answer = len(elements) if counted else elements
+        key = repr(answer)  # tells 0.0 from -0.0, and finds a NaN again
+        family = variant.sequels.recall(key) or variant.sequels.remember(
+            key,
+            Family(
+                self.backend,
+                self.operands,
+                self.arguments,
+                earlier=variant.sizes,
+                answers=(*self.answers, answer),
+            ),
+        )
+        return family, numbers + elements if counted else numbers
+
+    def bind(self, numbers: Numbers, body: Body) -> tuple[Variant, Binding]:
+        """The plan for `numbers`, compiled and ready."""
+        with LOCK:
+            variant = self.variant(numbers, body)
+            return self.bindings.remember(numbers, (variant, Binding(variant.plan, Sizes(numbers))))
+
+    def variant(self, numbers: Numbers, body: Body) -> Variant:
+        """The trace for `numbers`: the first that fits, or else a new one."""
+        sizes = Sizes(numbers)
+        for variant in self.variants:
+            if variant.fits(numbers, sizes):
+                return variant
+        first = self._first or numbers
+        turned = self._turned | {p for p, number in enumerate(numbers) if number != first[p]}
+        turned |= self.together if turned & self.together else set()
+        variant = self._trace(numbers, turned, body)
+        self._first, self._turned = first, turned  # a call that was refused leaves no mark
+        self.variants = [*self.variants[1 - _MOST_PLANS :], variant]
+        return variant
+
+    def _trace(self, numbers: Numbers, turned: set[int], body: Body) -> Variant:
+        TOTALS.traces += 1
+        axes = sum(rank for _, rank in self.operands)
+        sizes = list(self.earlier)
+        for position in range(len(sizes), len(numbers)):
+            low = int(position < axes)  # an empty tensor always gets a plan of its own
+            symbolic = position in turned and low <= numbers[position] < LARGEST_SIZE
+            sizes.append(Symbol(position, low) if symbolic else const(numbers[position]))
+        with tracing(numbers) as trace:
+            pending = iter(sizes)
+            inputs: list[Node] = [
+                Input(tuple(next(pending) for _ in range(rank)), dtype)
+                for dtype, rank in self.operands
+            ]
+            arguments = [from_expr(next(pending)) for _ in range(self.arguments)]
+            trace.answers = [
+                [from_expr(next(pending)) for _ in range(a)] if isinstance(a, int) else list(a)
+                for a in self.answers
+            ]
+            sequels: Bounded[Hashable, Family] | None = None
+            try:
+                result = body([Value(node) for node in inputs], arguments)
+            except Unknown as unknown:
+                result, sequels = unknown.value, Bounded(_MOST_PLANS)
+            leaves, structure = trees.flatten(result)
+            outputs: list[Node] = []
+            leaves = [_leaf(leaf, outputs) for leaf in leaves]
+            captured = {node: o for o, node in trace.captured.values() if isinstance(node, Input)}
+            plan = Plan(lower([*inputs, *captured], outputs, trace.guards), self.backend)
+        conditions = tuple(trace.guards.conditions)
+        owners = list(captured.values())
+        return Variant(plan, tuple(sizes), conditions, owners, structure, leaves, sequels)
+
+
+def _leaf(leaf: Any, outputs: list[Node]) -> Any:
+    """What stands for one leaf of a traced result: an output, a size, or the leaf itself."""
+    if isinstance(leaf, Size):
+        return leaf.expr
+    if isinstance(leaf, Scalar) or hasattr(leaf, "_traced"):
+        outputs.append(as_value(leaf).node)
+        return Result(len(outputs) - 1)
+    return leaf
+
+
+def assemble(variant: Variant, binding: Binding, outputs: Sequence[Any]) -> Any:
+    """The function's result, with `outputs` in their places."""
+    leaves = (
+        outputs[leaf.number]
+        if type(leaf) is Result
+        else binding.sizes[leaf]
+        if isinstance(leaf, Expr)
+        else leaf
+        for leaf in variant.leaves
+    )
+    return trees.unflatten(variant.structure, leaves)

@@ -1,0 +1,28 @@
+"""ONNX models: reading them, asking about their graphs, and running them."""
+
+from jitnet.graph.analysis import (
+    Subgraph,
+    execution_subgraph,
+    is_control_flow,
+    is_dynamic_shape,
+    is_hash_table,
+    live_until,
+    topological_order,
+)
+from jitnet.graph.model import Model, load
+from jitnet.graph.structure import Graph, Node, TensorInfo
+
+__all__ = [
+    "Graph",
+    "Model",
+    "Node",
+    "Subgraph",
+    "TensorInfo",
+    "execution_subgraph",
+    "is_control_flow",
+    "is_dynamic_shape",
+    "is_hash_table",
+    "live_until",
+    "load",
+    "topological_order",
+]

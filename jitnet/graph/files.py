@@ -1,0 +1,178 @@
+"""Reading an ONNX file so that each weight is held once, and mapping its external data."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from jitnet.compiler.constants import aligned_empty
+from jitnet.compiler.dtypes import Array
+from jitnet.errors import MissingModelError, ModelError
+
+_BYTE = np.dtype(np.uint8)
+_LARGE = 1 << 16  # bytes; anything smaller is left to protobuf
+_RAW_DATA_PATH = (7, 5, 9)  # field numbers: ModelProto.graph, GraphProto.initializer, raw_data
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"<": "an HTML or XML page, perhaps an error page from a download",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file; export it to ONNX",
+    b"\x80\x02": "a Python pickle, such as an old PyTorch checkpoint; export it to ONNX",
+    b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX",
+    b"\x93NUMPY": "a numpy array",
+}
+
+
+class Weights:
+    """The bytes of the tensors that a parsed model does not hold itself."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._mapped: dict[Path, Array] = {}
+        self._lifted: list[Array] = []
+
+    def lift(self, file: BinaryIO, start: int, length: int) -> bytes:
+        """Reads a stretch of `file`, and returns the token that stands for it in the model."""
+        self._lifted.append(data := aligned_empty((length,), _BYTE))
+        file.seek(start)
+        file.readinto(data)  # type: ignore[attr-defined]
+        return self._token(len(self._lifted) - 1)
+
+    def _token(self, number: int) -> bytes:
+        return b"lifted %x:%d" % (id(self), number)
+
+    def raw(self, tensor: onnx.TensorProto) -> Array | None:
+        """The bytes of `tensor`, unless it keeps its numbers in a typed field."""
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return self._external(tensor)
+        if not tensor.HasField("raw_data"):
+            return None
+        data, prefix = tensor.raw_data, self._token(0)[:-1]
+        if self._lifted and data.startswith(prefix):
+            return self._lifted[int(data.removeprefix(prefix))]
+        return np.frombuffer(data, _BYTE)
+
+    def _external(self, tensor: onnx.TensorProto) -> Array:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        path = self._locate(tensor.name, place.get("location", ""))
+        try:
+            if path not in self._mapped:
+                empty = path.stat().st_size == 0
+                self._mapped[path] = np.empty(0, _BYTE) if empty else np.memmap(path, _BYTE, "r")
+            whole, start = np.asarray(self._mapped[path]), int(place.get("offset") or 0)
+            stop = start + int(place["length"]) if place.get("length") else len(whole)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read the external data of {tensor.name!r}: {error}") from None
+        if not 0 <= start <= stop <= len(whole):
+            raise ModelError(
+                f"the external data of {tensor.name!r} lies at bytes {start} to {stop}, "
+                f"but {path.name} has {len(whole)}; is it truncated?"
+            )
+        return whole[start:stop]
+
+    def _locate(self, name: str, location: str) -> Path:
+        if self._path is None:
+            raise ModelError(
+                f"{name!r} is in the external file {location!r}: load the model by path"
+            )
+        # A Hugging Face cache links each file of a snapshot into one folder of blobs, so the
+        # folder in which the model's own bytes lie counts as the model's too.
+        folder, model = self._path.parent.resolve(), self._path.resolve()
+        named = Path(os.path.normpath(folder / location.replace("\0", "")))
+        real = Path(os.path.realpath(named))
+        inside = (
+            real.is_relative_to(folder) or real.parent == model.parent or _is_blob(real, folder)
+        )
+        if os.path.isabs(location) or not named.is_relative_to(folder) or not inside:
+            raise ModelError(
+                f"the external data of {name!r} leaves the model's folder: {location!r}"
+            )
+        if not real.is_file():
+            raise ModelError(f"the external data of {name!r} is missing: there is no file {named}")
+        return real
+
+
+def _is_blob(real: Path, folder: Path) -> bool:
+    """Whether `real` is a blob of the Hugging Face repository whose snapshot holds `folder`."""
+    return real.parent.name == "blobs" and folder.is_relative_to(real.parent.parent / "snapshots")
+
+
+def parse(content: bytes, what: str) -> onnx.ModelProto:
+    """The model that `content` encodes."""
+    try:
+        model = onnx.ModelProto.FromString(content)
+        if model.HasField("graph"):
+            return model
+    except DecodeError:
+        pass
+    head = content[:64].lstrip(b"\xef\xbb\xbf \r\n\t")
+    known = [name for magic, name in _IMPOSTORS.items() if head.startswith(magic)]
+    kind = known[0] if known else "truncated, or in another format" if content else "empty"
+    raise ModelError(f"{what} is not an ONNX model: it is {kind}")
+
+
+def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
+    """The model at `path`. Its large weights bypass protobuf, which would copy them twice."""
+    weights = Weights(path.absolute())
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size < _LARGE:
+                return parse(file.read(), str(path)), weights
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+                try:
+                    content = b"".join(_without_weights(view, 0, len(view), 0, file, weights))
+                except (IndexError, ValueError):  # not protobuf: let `parse` say what it is
+                    content = view[:64] + b"\xff"
+    except OSError as error:
+        missing = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
+        raise missing(f"cannot read the model {path}: {error.strerror}") from None
+    return parse(content, str(path)), weights
+
+
+def _without_weights(
+    view: mmap.mmap, position: int, end: int, level: int, file: BinaryIO, weights: Weights
+) -> Iterator[bytes]:
+    """The fields of one protobuf message, with each large `raw_data` replaced by a token."""
+    while position < end:
+        start = position
+        tag, position = _varint(view, position)
+        header, kind = view[start:position], tag & 7
+        if kind not in (0, 1, 2, 5):
+            raise ValueError(kind)
+        value, position = _varint(view, position) if kind in (0, 2) else (0, position)
+        length = {0: 0, 1: 8, 2: value, 5: 4}[kind]
+        if position + length > end:
+            raise IndexError(position)
+        if length < _LARGE or tag >> 3 != _RAW_DATA_PATH[level]:
+            yield view[start : position + length]
+        else:
+            if level + 1 == len(_RAW_DATA_PATH):
+                inner = weights.lift(file, position, length)
+            else:
+                fields = _without_weights(
+                    view, position, position + length, level + 1, file, weights
+                )
+                inner = b"".join(fields)
+            yield header + _encoded(len(inner)) + inner
+        position += length
+
+
+def _varint(view: mmap.mmap, position: int) -> tuple[int, int]:
+    value = 0
+    for count in range(10):
+        value |= (view[position + count] & 0x7F) << 7 * count
+        if view[position + count] < 0x80:
+            return value, position + count + 1
+    raise ValueError(position)
+
+
+def _encoded(number: int) -> bytes:
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _encoded(number >> 7)
+    )

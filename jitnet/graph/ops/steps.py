@@ -1,0 +1,57 @@
+"""The loader's own nodes, which turn Scan and SequenceMap into Loop."""
+
+from __future__ import annotations
+
+import jitnet.lang as jl
+from jitnet.errors import ShapeError
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels.movement import flip, moveaxis
+from jitnet.lang.shapes import element
+
+DOMAIN = "jitnet"
+
+
+@converts("ToSteps", domain=DOMAIN)
+def to_steps(x: jl.Value, *, axis: int, reverse: int) -> jl.Value:
+    """`x` with the scanned axis first, in the order of the steps."""
+    x = moveaxis(x, axis, 0)
+    return flip(x, 0) if reverse else x
+
+
+@converts("FromSteps", domain=DOMAIN)
+def from_steps(x: jl.Value, *, axis: int, reverse: int) -> jl.Value:
+    """The inverse of `to_steps`."""
+    return moveaxis(flip(x, 0) if reverse else x, 0, axis)
+
+
+@converts("StepCount", domain=DOMAIN)
+def step_count(*lines: jl.Value) -> jl.Value:
+    """The length that all scanned inputs share."""
+    lengths = [line.shape[0] for line in lines]
+    if any(length != lengths[0] for length in lengths):
+        raise ShapeError(f"the scanned inputs must have one length, but they have {lengths}")
+    return jl.as_value(lengths[0])
+
+
+@converts("Step", domain=DOMAIN)
+def step(x: jl.Value, counter: jl.Value) -> jl.Value:
+    """One step's slice. Inside a native loop the counter is an index, and this is a view."""
+    position = element(counter)
+    return jl.compute(x.shape[1:], lambda *index: x[position, *index])
+
+
+@converts("Item", domain=DOMAIN)
+def item(x: list[jl.Value] | jl.Value, counter: jl.Value) -> jl.Value:
+    """One item of a sequence; a tensor is the same in every round."""
+    if not isinstance(x, list):
+        return x
+    [position] = jl.known(counter)
+    if position >= len(x):
+        raise ShapeError(f"the mapped sequences differ in length: one has only {len(x)} items")
+    return x[position]  # type: ignore[no-any-return]
+
+
+@converts("NoItems", domain=DOMAIN)
+def no_items() -> list[jl.Value]:
+    """An empty sequence."""
+    return []

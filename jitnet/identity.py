@@ -1,0 +1,18 @@
+"""A dictionary key that stands for one object, whatever that object's `==` does."""
+
+from __future__ import annotations
+
+
+class Identity:
+    """Equal only to a key for the same object, which it keeps alive so that no id is reused."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: object) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.target is self.target

@@ -1,0 +1,27 @@
+"""What jitnet has done in this process so far."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+
+@dataclass
+class Stats:
+    """Counts since the process began."""
+
+    compiles: int = 0
+    """Kernels that were compiled."""
+    cache_hits: int = 0
+    """Kernels that a new plan found in memory or on disk, and calls that found their plan."""
+    launches: int = 0
+    """Kernels that were run."""
+    traces: int = 0
+    """Functions and models that were traced."""
+
+
+TOTALS = Stats()
+
+
+def stats() -> Stats:
+    """A snapshot of the counters."""
+    return replace(TOTALS)
