@@ -1,0 +1,59 @@
+"""The quantization nodes against onnxruntime."""
+
+import numpy as np
+import pytest
+from onnx_models import assert_same, check_node, normal, run_node
+
+
+def integers(*shape, dtype="uint8"):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
+
+
+def scales(*shape):
+    return abs(normal(*shape)) / 50 + np.float32(0.01)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"), [((), {}), ((4,), {"axis": 0}), ((4, 3), {"block_size": 2})]
+)
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_quantize_and_dequantize(shape, options, dtype):
+    parameters = scales(*shape), integers(*shape, dtype=dtype)
+    check_node("QuantizeLinear", normal(4, 5), *parameters, **options)
+    check_node("DequantizeLinear", integers(4, 5, dtype=dtype), *parameters, **options)
+
+
+def test_dynamic_quantize():
+    check_node("DynamicQuantizeLinear", normal(7, 9), outputs=3)
+
+
+def test_matmul_integer_with_zero_points_for_rows_and_columns():
+    a, b, rows, columns = (
+        integers(5, 40),
+        integers(40, 7, dtype="int8"),
+        integers(5),
+        np.int8(range(7)),
+    )
+    expected = (np.int32(a) - rows[:, None]) @ (np.int32(b) - columns)
+    assert_same(run_node("MatMulInteger", a, b, rows, columns), expected)
+
+
+def test_qlinear_matmul():
+    a, b = (integers(2, 3, 9), scales(), integers()), (integers(9, 4), scales(4), integers(4))
+    check_node("QLinearMatMul", *a, *b, np.float32(0.2), np.uint8(120))
+
+
+def test_integer_convolutions_pad_with_the_zero_point():
+    x, w, options = integers(1, 4, 5, 6), integers(6, 2, 3, 3), {"pads": [1, 2, 0, 1], "group": 2}
+    check_node("ConvInteger", x, w, np.uint8(100), np.uint8(7), **options)
+    quantized = (
+        x,
+        scales(),
+        np.uint8(100),
+        w,
+        scales(6),
+        np.uint8(128),
+        np.float32(0.3),
+        np.uint8(99),
+    )
+    check_node("QLinearConv", *quantized, np.int32(range(0, 6000, 1000)), **options)

@@ -1,0 +1,73 @@
+"""Normalization against numpy in float64."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+from onnx_models import assert_same, normal
+from sampling import examples
+
+import jitnet as jn
+from jitnet.errors import ShapeError
+
+
+def standard(x, axes):
+    x = x.astype(float)
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+@examples(6)
+@given(
+    array_shapes(min_dims=2, max_side=20),
+    st.integers(1, 2),
+    st.sampled_from([("float32", 2e-5), ("float64", 1e-10), ("float16", 1e-3)]),
+)
+def test_layer_and_rms_norms_follow_numpy(shape, rank, precision):
+    (dtype, tolerance), tail, axes = precision, shape[-rank:], tuple(range(-rank, 0))
+    x, weight, bias = (normal(*s, dtype=dtype, seed=k) for k, s in enumerate([shape, tail, tail]))
+    expected = standard(x, axes) * weight + bias
+    assert_same(jn.layer_norm(x, tail, weight, bias), expected.astype(dtype), tolerance, tolerance)
+    expected = x / np.sqrt(np.mean(x.astype(float) ** 2, axes, keepdims=True) + 1e-5) * weight
+    assert_same(jn.rms_norm(x, tail, weight), expected.astype(dtype), tolerance)
+
+
+def test_a_mean_that_dwarfs_the_spread_costs_no_accuracy():
+    x = normal(3, 771) / 50 + np.float32(30000.1)
+    x[0] = x[0, 0]
+    y = np.asarray(jn.layer_norm(x, 771))
+    assert_same(y, np.float32(standard(x, 1)), atol=1e-5)
+    assert not y[0].any()
+
+
+def test_nan_stays_in_its_row():
+    x = np.float32([[1, np.nan, 3], [1, 2, 3]])
+    assert_same(jn.layer_norm(x, 3), np.float32(standard(x, 1)))
+
+
+def test_channel_norms_follow_numpy():
+    x, weight, bias = normal(3, 6, 4, 5) + 100, normal(6), normal(6, seed=1)
+    for norm, arguments, expected in [
+        (jn.batch_norm, (None, None), standard(x, (0, 2, 3))),
+        (jn.instance_norm, (), standard(x, (2, 3))),
+        (jn.group_norm, (2,), standard(x.reshape(3, 2, -1), 2).reshape(x.shape)),
+    ]:
+        expected = expected * weight[:, None, None] + bias[:, None, None]
+        assert_same(norm(x, *arguments, weight, bias), np.float32(expected), atol=1e-5)
+
+
+@pytest.mark.parametrize("p", [1, 2, 3.5, np.inf])
+def test_normalize_gives_unit_vectors_and_keeps_zeros(p):
+    x = normal(4, 9)
+    expected = x / np.linalg.norm(x, p, 1, keepdims=True)
+    x[1] = expected[1] = 0
+    assert_same(jn.normalize(x, p, eps=0), expected)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ShapeError, match=r"ends in \(4,\)"):
+        jn.layer_norm(normal(2, 3), 4)
+    with pytest.raises(ShapeError, match="into 2 groups"):
+        jn.group_norm(normal(2, 3, 4), 2)
+    with pytest.raises(ShapeError, match="the weight needs one element for each channel"):
+        jn.instance_norm(normal(2, 3, 4), normal(4))

@@ -1,0 +1,77 @@
+"""matmul, linear and einsum against numpy."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+from onnx_models import assert_same, normal
+from sampling import examples
+
+from jitnet import einsum, linear, matmul
+from jitnet.errors import ArgumentError, ShapeError
+
+TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12, "int8": 0, "int64": 0, "bool": 0}
+
+
+@examples(14)
+@given(
+    mutually_broadcastable_shapes(
+        signature=np.matmul.signature, min_side=0, max_side=19, max_dims=2
+    ),
+    st.sampled_from(list(TOLERANCES)),
+)
+def test_matmul_follows_numpy(shapes, dtype):
+    a, b = (
+        (normal(*s, seed=k) * 9).round().astype(dtype) for k, s in enumerate(shapes.input_shapes)
+    )
+    expected = np.asarray(a.astype(float) @ b.astype(float)).astype(int).astype(dtype)
+    assert_same(matmul(a, b), expected, TOLERANCES[dtype])
+
+
+def test_linear_adds_its_bias_to_every_row():
+    x, weight, bias = normal(2, 7, 33), normal(17, 33), normal(17)
+    assert_same(linear(x, weight, bias), np.float32(x.astype(float) @ weight.T + bias), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ii", [(4, 4)]),
+        ("bA", [(2, 3)]),
+        ("i,j", [(3,), (4,)]),
+        (",i->i", [(), (3,)]),
+        ("iij,jk->ik", [(3, 3, 2), (2, 4)]),
+        ("ij,jk", [(3, 0), (0, 2)]),
+        ("ij,jk->i", [(3, 1), (5, 2)]),
+        ("...ij, ...jk -> k...i", [(2, 1, 3, 4), (5, 4, 2)]),
+        ("ab,cd,bc,d->a", [(2, 3), (4, 5), (3, 4), (5,)]),
+    ],
+)
+def test_einsum_follows_numpy(subscripts, shapes):
+    operands = [normal(*shape, seed=k) for k, shape in enumerate(shapes)]
+    expected = np.einsum(subscripts, *(x.astype(float) for x in operands))
+    assert_same(einsum(subscripts, *operands), np.float32(expected), atol=1e-5)
+
+
+def test_einsum_contracts_a_chain_in_pairs():
+    """Summed all at once, this would have 40 ** 8 terms."""
+    m = normal(40, 40, dtype=float) / 6
+    assert_same(einsum("ab,cd,ef,gh,bc,de,fg->ah", *[m] * 7), np.linalg.matrix_power(m, 7))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: matmul(normal(2, 3), normal(4, 2)), ShapeError, "3 is not 4"),
+        (lambda: matmul(normal(), normal(4)), ShapeError, "no scalars"),
+        (lambda: linear(normal(2, 3), normal(4, 3), normal(3)), ShapeError, "bias"),
+        (lambda: einsum("ij,jk", normal(2, 3)), ArgumentError, "2 operands"),
+        (lambda: einsum("ij->ik", normal(2, 3)), ArgumentError, "output"),
+        (lambda: einsum("i,i", normal(2), normal(3)), ShapeError, "'i' has the sizes 2 and 3"),
+        (lambda: einsum("ijk", normal(2, 3)), ShapeError, "do not fit"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
