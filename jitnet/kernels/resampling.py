@@ -149,7 +149,7 @@ def interpolate(
         scales = per_axis("scale_factor", scale_factor, rank)
         stretches = [Stretch.by_scale(x, axis, scale) for axis, scale in enumerate(scales, 2)]
     else:
-        sizes = per_axis("size", size, rank)
+        sizes = per_axis("size", size, rank, least=0)
         stretches = [Stretch.to_size(x, axis, new) for axis, new in enumerate(sizes, 2)]
     if mode == "nearest":
         return resample(x, stretches, Sampler(coordinates="asymmetric", rounding="floor"))

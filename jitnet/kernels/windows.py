@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import points
+from jitnet.kernels.axes import integers, points
 from jitnet.lang import Scalar, Shape, Value
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -76,11 +76,11 @@ def spatial_shape(x: Value) -> Shape:
 
 
 def per_axis(name: str, setting: Any, rank: int, least: int | None = None) -> list[Any]:
-    """A setting as a list with one item for each of `rank` spatial axes."""
+    """A setting as one item for each of `rank` spatial axes: integers, if `least` is given."""
     items = list(setting) if isinstance(setting, Sequence) else [setting] * rank
     if len(items) != rank:
         raise ArgumentError(f"{name} needs one item for each of {rank} spatial axes, not {setting}")
-    if least is not None and any(item < least for item in items):
+    if least is not None and any(item < least for item in integers(items, name)):
         raise ArgumentError(f"{name} must be at least {least}, not {setting}")
     return items
 
@@ -118,7 +118,7 @@ def slide(
     if isinstance(padding, str) and padding != "valid":
         windows = [window.padded_to_same(padding) for window in windows]
     for axis, window in enumerate(windows, 2):
-        if window.length != 0 and window.count < 1:
+        if window.count < (0 if window.length == 0 else 1):
             padded = window.before + window.length + window.after
             raise ShapeError(
                 f"a window of {window.span} elements does not fit axis {axis} of shape {x.shape}, "
