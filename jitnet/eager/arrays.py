@@ -21,7 +21,7 @@ from jitnet.kernels import (
     selection,
     shapes,
 )
-from jitnet.kernels.axes import Axes
+from jitnet.kernels.axes import Axes, integers
 
 Sizes = int | Sequence[int]
 
@@ -43,7 +43,7 @@ pad = operation(movement.pad, "pad_width")
 tile = operation(movement.tile, "reps")
 repeat = operation(movement.repeat, "repeats")
 flip = operation(movement.flip)
-roll = operation(movement.roll, "shift")
+_roll = operation(movement.roll, "shift")
 _reshape = operation(movement.reshape, "shape")
 
 tril = operation(diagonals.tril)
@@ -163,3 +163,10 @@ def expand_dims(x: Any, axis: Sizes) -> Any:
     """`x` with new axes of one element, at the given places of the result."""
     x = as_tensor_like(x)
     return reshape(x, shapes.expanded_shape(x.shape, axis))
+
+
+def roll(x: Any, shift: Sizes, axis: Axes = None) -> Any:
+    """`x` shifted along axes, or else flattened; what leaves one end enters at the other."""
+    x = as_tensor_like(x)
+    # Every axis divides the size, so this shifts as far; and only what is not negative is a size.
+    return _roll(x, tuple(n % (x.size or 1) for n in integers(shift, "shift")), axis)
