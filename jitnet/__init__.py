@@ -5,6 +5,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jitnet.backends.cpu.threads import get_threads, set_threads
 from jitnet.eager.arrays import (
     all, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress, concatenate,
     count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye, flatnonzero, flatten,
@@ -58,7 +59,7 @@ else:
 __all__ = [
     # Ops, models, and the runtime
     "Model", "devices", "explain", "jit", "load", "memory", "op", "profile", "register_backend",
-    "stats", "synchronize",
+    "get_threads", "set_threads", "stats", "synchronize",
     # Tensors
     "Tensor", "from_dlpack", "tensor",
     # Elementwise operations

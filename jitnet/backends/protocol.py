@@ -85,6 +85,8 @@ class Script:
     slots: int
     movable: dict[int, int]
     """The slots that loops swap, each with the offset in the arena at which it starts."""
+    support: Sequence[Any]
+    """The loaded code of the backend's `support`."""
 
 
 class Fault(Exception):
@@ -107,6 +109,10 @@ class Backend(Protocol):
     target: str
     """The hardware, as keys name it."""
 
+    @property
+    def support(self) -> Sequence[Routine]:
+        """Code of its own that every plan needs. It is compiled and cached as kernels are."""
+
     def write(self, array: Array) -> Storage:
         """`array` on the device. It may be shared, and is never written to."""
 
@@ -125,7 +131,7 @@ class Backend(Protocol):
     def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
         """The object code of each routine, in any order."""
 
-    def load(self, code: bytes) -> Any:
+    def load(self, routine: Routine, code: bytes) -> Any:
         """Makes object code ready to launch, for as long as the result is held."""
 
     def assembly(self, routine: Routine) -> str:

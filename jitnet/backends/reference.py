@@ -24,6 +24,7 @@ class ReferenceBackend(HostStorage):
     """Interprets each kernel as it stands."""
 
     target = "reference"
+    support: Sequence[Routine] = ()
 
     def schedule(self, kernel: Kernel) -> Routine:
         """The kernel itself, with its formula for source."""
@@ -35,7 +36,7 @@ class ReferenceBackend(HostStorage):
         """Nothing is compiled."""
         return iter(())
 
-    def load(self, code: bytes) -> Any:
+    def load(self, routine: Routine, code: bytes) -> Any:
         """Nothing is loaded."""
 
     def assembly(self, routine: Routine) -> str:
@@ -71,7 +72,7 @@ class _Run:
         count = (
             self._memory(loop.count, INT64)[0] if isinstance(loop.count, Address) else loop.count
         )
-        for slots[loop.counter] in range(count):  # noqa: B020
+        for slots[loop.counter] in range(count):
             launches += self.steps(loop.body)
             for first, second in loop.swaps:
                 slots[first], slots[second] = slots[second], slots[first]

@@ -19,17 +19,17 @@ def fetch(backend: Backend, routines: Sequence[Routine]) -> list[Any]:
     """The loaded code of each routine. What is missing is compiled as one batch."""
     wanted = {routine.digest: routine for routine in routines if routine.digest}
     found: dict[str, Any] = {}
-    for digest in wanted:
+    for digest, routine in wanted.items():
         if (loaded := _LOADED.recall(digest)) is not None:
             found[digest] = loaded
         elif (code := disk.read(digest)) is not None:
-            found[digest] = _LOADED.remember(digest, backend.load(code))
-    TOTALS.cache_hits += len(found)
+            found[digest] = _LOADED.remember(digest, backend.load(routine, code))
+    TOTALS.cache_hits += sum(wanted[digest] not in backend.support for digest in found)
     missing = [routine for digest, routine in wanted.items() if digest not in found]
     for routine, code in _with_progress(backend.compile(missing), len(missing)) if missing else ():
-        TOTALS.compiles += 1
+        TOTALS.compiles += routine not in backend.support
         disk.write(routine.digest, code)
-        found[routine.digest] = _LOADED.remember(routine.digest, backend.load(code))
+        found[routine.digest] = _LOADED.remember(routine.digest, backend.load(routine, code))
     return [found.get(routine.digest) for routine in routines]
 
 

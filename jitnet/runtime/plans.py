@@ -80,12 +80,16 @@ class Plan:
         return f"{'+'.join(names)}|{types}|{self.backend.target}|{routine.digest}"
 
     @cached_property
+    def _codes(self) -> list[Any]:
+        return cache.fetch(self.backend, [*self.backend.support, *self.routines])
+
+    @cached_property
     def _calls(self) -> dict[Launch, tuple[int, Any, list[Node | Storage]]]:
         """For each launch: its number, its code, and its operands with the constants in place."""
         if os.environ.get("JITNET_DEBUG"):
             for number, routine in enumerate(self.routines):
                 print(f"# {self.key(number)}\n{routine.source}\n", file=sys.stderr)
-        codes = cache.fetch(self.backend, self.routines)
+        codes = self._codes[len(self.backend.support) :]
         return {
             launch: (number, code, [self._operand(launch, o) for o in routine.operands])
             for number, (launch, routine, code) in enumerate(
@@ -147,7 +151,8 @@ class Plan:
             self._slots[node]: start for node, start in starts.items() if node in self._slots
         }
         steps = tuple(map(bind, self.program.steps))
-        return Script(steps, sizes, total, self._visible, len(self._slots) + 1, movable)
+        support = self._codes[: len(self.backend.support)]
+        return Script(steps, sizes, total, self._visible, len(self._slots) + 1, movable, support)
 
 
 class Binding:

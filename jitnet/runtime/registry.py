@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from jitnet.backends.cpu.backend import CpuBackend
+from jitnet.backends.cpu.targets import ARCHITECTURES
 from jitnet.backends.protocol import Backend
 from jitnet.backends.reference import ReferenceBackend
 from jitnet.errors import DeviceError
 
-_BACKENDS: dict[str, Backend] = {"cpu": ReferenceBackend(), "reference": ReferenceBackend()}
+_BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}
 _REQUIRED = ["target", *(name for name in vars(Backend) if not name.startswith("_"))]
 
 
@@ -40,4 +42,6 @@ def synchronize() -> None:
 
 def backend_for_architecture(arch: str) -> Backend:
     """A backend that writes kernels for `arch`, whether or not this machine can run them."""
-    return backend_of(arch)
+    if arch not in ARCHITECTURES:
+        raise DeviceError(f"no architecture {arch!r}; there are {', '.join(ARCHITECTURES)}")
+    return CpuBackend(ARCHITECTURES[arch])

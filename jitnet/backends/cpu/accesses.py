@@ -1,0 +1,130 @@
+"""Writing loads and stores: as whole vectors where the offsets allow it, else lane by lane."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnet.backends.cpu.expressions import Expressions, grouped
+from jitnet.backends.cpu.source import Lanes
+from jitnet.compiler import polynomials, ranges
+from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
+from jitnet.compiler.ir import ONE, TRUE, Expr, Load, Require, Source
+from jitnet.compiler.program import Kernel, Store
+
+_MOST_ZEROS = 1 << 13  # elements that a masked row may be pointed at instead
+
+
+class Accesses(Expressions):
+    """Adds memory and range checks to the expressions."""
+
+    def __init__(self, kernel: Kernel, roots: Sequence[Expr]) -> None:
+        super().__init__(roots)
+        self.pointers: dict[Source, str] = {}
+        """The names of buffers that are no operands of the kernel, such as packed panels."""
+        self.padded: set[Source] = set()
+        """Buffers that have room for whole vectors, even at the end of an axis."""
+        self._targets = {store.target for store in kernel.stores}
+        for counter in kernel.counters:
+            self.function.counters.append(name := self.function.fresh("round"))
+            self.function.blocks[0].values[counter] = name
+
+    def pointer(self, buffer: Source) -> str:
+        """The name of a buffer."""
+        stem = "out" if buffer in self._targets else "x"
+        return self.pointers.get(buffer) or self.function.pointer(buffer.serial, buffer.dtype, stem)
+
+    def _write(self, expr: Expr) -> str:
+        if isinstance(expr, Load):
+            return self._load(expr)
+        if isinstance(expr, Require):
+            faults, holds = self.function.faults, self.operand(expr.holds)
+            if (lanes := self.function.lanes(expr.holds.free)) and lanes.count:
+                holds += f" | ~first({lanes.count}, {lanes.width})"
+            number = faults.setdefault(expr.message, len(faults) + 1)
+            self.function.line(f"require(fault, {holds}, {number})")
+            return self.value(expr.value)
+        return super()._write(expr)
+
+    def _load(self, load: Load) -> str:
+        function, [offset] = self.function, load.index
+        lanes = function.lanes(load.free)
+        if lanes is None:
+            return f"load({self._place(load.source, offset, load.mask, None)})"
+        if (step := self.steady(offset, lanes)) is not None:
+            if function.lanes(load.mask.free) is None and (step is ONE or load.mask is TRUE):
+                place = self._place(load.source, offset, load.mask, lanes)
+                return f"load({place}, {self._extent(load.source, lanes, step)})"
+            if step is ONE:
+                place = self._place(load.source, offset, TRUE, lanes)
+                return f"load_where({place}, {self._active(load.mask, lanes)})"
+        return f"gather({self.pointer(load.source)}, {self.value(offset)}, {self._active(load.mask, lanes)})"
+
+    def _active(self, mask: Expr, lanes: Lanes) -> str:
+        """`mask`, in the lanes that lie within the loop."""
+        if lanes.count is None:
+            return self.value(mask)
+        within = f"first({lanes.count}, {lanes.width})"
+        return within if mask is TRUE else f"{self.operand(mask)} & {within}"
+
+    def _extent(self, buffer: Source, lanes: Lanes, step: Expr) -> str:
+        if step is not ONE:
+            return f"{lanes.width}, {lanes.count or lanes.width}, {self.value(step)}"
+        return (
+            f"{lanes.width}, {lanes.count}"
+            if lanes.count and buffer not in self.padded
+            else str(lanes.width)
+        )
+
+    def _place(self, buffer: Source, offset: Expr, mask: Expr, lanes: Lanes | None) -> str:
+        """A pointer and an offset from it.
+
+        What differs between rows, and what the mask depends on, goes into the pointer. A masked
+        row points at zeros, so the loops inside need no test.
+        """
+        function, pointer = self.function, self.pointer(buffer)
+        first_lane = lanes and lanes.var
+        if mask is TRUE and function.rows(offset.free) == 1:
+            return f"{pointer}, {self.sum(polynomials.terms(offset), first_lane)}"
+        tall = [atom for atom in polynomials.atoms(offset) if function.rows(atom.free) > 1]
+        depth = function.depth(mask.free.union(*(atom.free for atom in tall)))
+        terms = polynomials.terms(offset)
+        inner = {
+            m: k for m, k in terms.items() if function.depth(v for a in m for v in a.free) > depth
+        }
+        low, high = ranges.interval(polynomials.from_terms(inner))
+        if mask is not TRUE and not 0 <= low <= high < _MOST_ZEROS:
+            inner, high, depth = {}, 0, len(function.blocks) - 1
+        with function.within(depth):
+            parts = [
+                pointer,
+                self.sum({m: k for m, k in terms.items() if m not in inner}, first_lane),
+            ]
+            if mask is not TRUE:
+                parts += [self.value(mask), str(int(high) + (lanes.width if lanes else 1))]
+            base = f"at({', '.join(parts)})"
+            base = function.assign("p", base) if inner else base
+        return f"{base}, {self.sum(inner, first_lane)}"
+
+    def store(self, store: Store) -> None:
+        """Writes `store` in the innermost block. Its mask must be the same in all lanes."""
+        function, [offset], value = self.function, store.index, store.value
+        if store.mask is not TRUE:
+            self.value(value)  # its range check counts even where nothing is stored
+            with function.block(f"if {self.value(store.mask)}"):
+                self.store(Store(store.target, store.index, value, TRUE, store.combine))
+            return
+        lanes = function.lanes(offset.free)
+        step = lanes and self.steady(offset, lanes)
+        extent = f", {self._extent(store.target, lanes, step)}" if lanes and step else ""
+        place, text = self._place(store.target, offset, TRUE, lanes), self.value(value)
+        if store.combine is not None:
+            text = combined(store.combine, f"load({place}{extent})", text, value.dtype)
+        function.line(f"store({place}, {text}{extent})")
+
+
+def combined(op: str, left: str, right: str, dtype: DType) -> str:
+    """The text for `left` and `right` merged by a reduction's operation."""
+    if is_half(dtype):
+        return f"{short_name(dtype)}({combined(op, f'f32({left})', f'f32({right})', FLOAT32)})"
+    symbol = {"add": "+", "mul": "*"}.get(op)
+    return f"{left} {symbol} {grouped(right)}" if symbol else f"{op}({left}, {right})"

@@ -1,0 +1,58 @@
+"""Cutting a kernel's independent axes into tasks. No result depends on where the cuts fall."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jitnet.compiler.ir import Expr
+from jitnet.compiler.sizes import Sizes
+
+_LEAST_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
+_TASKS_A_THREAD = 8
+
+
+class Axis(NamedTuple):
+    """An axis that tasks share."""
+
+    length: Expr
+    step: int = 1
+    """Blocks are whole numbers of steps."""
+    footprint: Expr | None = None
+    """The bytes for each position that should stay in cache through a task, if any."""
+    budget: int = 0
+    """How many such bytes a task may have."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The axes, in the order in which tasks run through them, and the work of the whole."""
+
+    axes: tuple[Axis, ...]
+    work: tuple[Expr, ...]
+    """Its factors, in simple operations."""
+
+    def blocks(self, sizes: Sizes, threads: int) -> list[tuple[int, int, int]]:
+        """For each axis: its length, the length of a block, and the number of blocks."""
+        work = math.prod(sizes.shape(self.work))
+        wanted = max(1, min(work // _LEAST_WORK, _TASKS_A_THREAD * threads * (threads > 1)))
+        steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
+        counts = [self._for_cache(axis, sizes) for axis in self.axes]
+        # Axes that fill the cache are cut last: each cut reads the other operand once more.
+        for n in sorted(
+            range(len(steps)), key=lambda n: self.axes[n].footprint is not None and counts[n] == 1
+        ):
+            counts[n] = min(steps[n], counts[n] * -(-wanted // math.prod(counts)))
+        blocks = []
+        for axis, total, count in zip(self.axes, steps, counts, strict=True):
+            size = -(-total // count)
+            blocks.append((sizes[axis.length], size * axis.step, -(-total // size)))
+        return blocks
+
+    @staticmethod
+    def _for_cache(axis: Axis, sizes: Sizes) -> int:
+        if axis.footprint is None:
+            return 1
+        most = max(axis.budget // max(sizes[axis.footprint], 1), 8 * axis.step)
+        return int(-(-sizes[axis.length] // most))

@@ -1,0 +1,73 @@
+"""Choosing which loop runs across the lanes of a vector, and how many lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnet.backends.cpu.targets import Target
+from jitnet.compiler import polynomials
+from jitnet.compiler.ir import ONE, Const, Expr, Fold, Load, Reduce, State, Var
+from jitnet.compiler.loops import moving_parts
+from jitnet.compiler.simplification import is_costly
+from jitnet.compiler.sizes import estimate
+
+_COSTLY = 12  # simple operations in an exp, a tanh or their like
+
+
+def access_cost(offset: Expr, var: Var) -> float:
+    """What one lane of a load or store costs, where a scalar one costs 1."""
+    if var not in offset.free:
+        return 0.125
+    step = polynomials.stride(offset, var)
+    return 0.125 if step is ONE else 1.25 if step is not None else 2.5
+
+
+def costs(roots: Sequence[Expr], var: Var | None) -> float:
+    """What `roots` cost for each step of `var`, if it runs across lanes; with None, if none does."""
+    total = 0.0
+    parts = moving_parts(roots)
+    inner = {v for part in parts for v in _bound_by(part)}
+    for part in parts:
+        if part.reads:
+            loops = [v for v in part.free & inner if isinstance(v, Var)]
+            each = _COSTLY if is_costly(part) else 1.0
+            along = [var] if var is not None and var in part.free else loops if var is None else []
+            if isinstance(part, Load):
+                each = min(
+                    [access_cost(part.index[0], v) for v in along] + [1.0] * (var not in along)
+                )
+            elif along:
+                each /= 8
+            total += each * estimate(*(v.extent for v in loops))
+    return total
+
+
+def _has_state(var: Var) -> bool:
+    return any(isinstance(free, State) for free in var.extent.free)
+
+
+def _bound_by(expr: Expr) -> Sequence[Var]:
+    return (
+        expr.over if isinstance(expr, Reduce) else (expr.counter,) if isinstance(expr, Fold) else ()
+    )
+
+
+def can_span(roots: Sequence[Expr], var: Var) -> bool:
+    """Whether `var` can run across lanes: no inner loop's length may differ between them."""
+    loops = [v for part in moving_parts(roots) for v in _bound_by(part)]
+    return not any(var in v.extent.free or _has_state(v) for v in loops)
+
+
+def width(roots: Sequence[Expr], var: Var, target: Target, registers: int) -> int:
+    """How many lanes `var` takes: up to `registers` full ones, and no more than its length fills."""
+    parts = [part for part in moving_parts(roots) if var in part.free]
+    lanes = target.lanes(max([4, *(part.dtype.itemsize for part in parts if part.reads)]))
+    scattered = any(isinstance(p, Load) and access_cost(p.index[0], var) > 1 for p in parts)
+    if scattered or sum(map(is_costly, parts)) > 1 or len(parts) > 48:
+        registers = 1 if scattered else min(registers, 2)
+    if not isinstance(var.extent, Const):
+        return lanes * min(registers, 2)
+    length: int = var.extent.value
+    while registers > 1 and length % (lanes * registers) and length < 8 * lanes * registers:
+        registers //= 2
+    return min(lanes * registers, 1 << (length - 1).bit_length())

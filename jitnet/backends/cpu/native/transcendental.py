@@ -1,0 +1,150 @@
+"""exp, log, tanh, erf and their kin: vector polynomials in float32, the C library elsewhere.
+
+The coefficients are minimax fits of relative error, lowest degree first. The tests hold each
+function to a bound in units in the last place.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from jitnet.backends.cpu.native.arithmetic import absolute, cast, maximum, minimum
+from jitnet.backends.cpu.native.vectors import Vector, either, library
+
+_EXP = (0.5, 0.16666526, 0.04166691, 0.008368322, 0.001390568)  # (exp(r) - 1 - r) / r**2
+_LOG = (0.66666687, 0.39988703, 0.29583064)  # (2 * atanh(s) - 2 * s) / s**3, in s**2
+_SIN = (-0.16666664, 0.008332744, -0.00019587258)  # (sin(r) - r) / r**3, in r**2
+_COS = (1.0, -0.5, 0.04166665, -0.0013887578, 2.4462668e-05)  # in r**2
+_TANH = (
+    (1.0, 0.13381025, 0.0034955873, 2.060907e-05, 1.3354646e-08),
+    (1.0, 0.46714342, 0.025876978, 0.00032856336, 7.7765515e-07),
+)
+_ERF = (
+    (1.1283791, 0.19040725, 0.052748833, 0.0037656524, 0.00028488383, 2.0500852e-06),
+    (1.0, 0.50207675, 0.11410944, 0.014969287, 0.0011625447, 3.809175e-05),
+)
+_LN2 = math.log(2)
+_LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    *lower, highest = coefficients
+    return functools.reduce(lambda total, c: total.fma(x, c), reversed(lower), x.lift(highest))
+
+
+def _small_expm1(r: Vector) -> Vector:
+    """For |r| up to ln(2) / 2."""
+    return (_polynomial(r, _EXP) * r).fma(r, r)
+
+
+def _scaled(fraction: Vector, shifted: Vector, vanishes: Vector) -> Vector:
+    """`fraction * 2**n`, where `shifted` is `n + _ROUNDER`. Two steps reach subnormals and inf."""
+    n = shifted.bitcast("i32") - 0x4B400000
+    first, second = ((half + 127 << 23).bitcast("f32") for half in (n >> 1, n - (n >> 1)))
+    return fraction * vanishes.select(0.0, first) * second
+
+
+def _exp(x: Vector) -> Vector:
+    clamped = minimum(maximum(x, x.lift(-104.0)), x.lift(89.0))
+    shifted = clamped.fma(1 / _LN2, _ROUNDER)
+    n = shifted - _ROUNDER
+    r = n.fma(_LN2_HIGH - _LN2, n.fma(-_LN2_HIGH, clamped))
+    return _scaled(_small_expm1(r) + 1.0, shifted, x <= -104.0)
+
+
+def _exp2(x: Vector) -> Vector:
+    clamped = minimum(maximum(x, x.lift(-151.0)), x.lift(129.0))
+    shifted = clamped + _ROUNDER
+    r = (clamped - (shifted - _ROUNDER)) * _LN2
+    return _scaled(_small_expm1(r) + 1.0, shifted, x <= -151.0)
+
+
+def _expm1(x: Vector) -> Vector:
+    return (absolute(x) < _LN2 / 2).select(_small_expm1(x).intrinsic("copysign", x), _exp(x) - 1.0)
+
+
+def _logarithm(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """`combine(e, log(m))`, where `x` is `m * 2**e` with `m` near one."""
+    tiny = x < 2.0**-126
+    raw = tiny.select(x * 2.0**24, x).bitcast("i32")
+    exponent = raw - 0x3F3504F3 >> 23  # the bits of sqrt(1/2)
+    f = (raw - (exponent << 23)).bitcast("f32") - 1.0
+    s = f / (f + 2.0)
+    small = s.fma((s * s).fma(_polynomial(s * s, _LOG), -f), f)
+    result = combine(cast(tiny.select(exponent - 24, exponent), "f32"), small)
+    special = x.compare("==", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def _log(x: Vector) -> Vector:
+    return _logarithm(x, lambda e, small: e.fma(_LN2_HIGH, e.fma(_LN2 - _LN2_HIGH, small)))
+
+
+def _log1p(x: Vector) -> Vector:
+    rounded = x + 1.0
+    lost = ((rounded > 0.0) & (x < 2.0**24)).select((x - (rounded - 1.0)) / rounded, 0.0)
+    return rounded.compare("==", 1.0).select(x, _log(rounded) + lost)
+
+
+def _saturating(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Vector], Vector]:
+    """An odd function that is a ratio of polynomials up to `limit`, and one from there on."""
+
+    def function(x: Vector) -> Vector:
+        size = absolute(x)
+        square = size * size
+        ratio = size * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
+        return (size >= limit).select(1.0, minimum(ratio, x.lift(1.0))).intrinsic("copysign", x)
+
+    return function
+
+
+def _circular(name: str, quarter_turns: int) -> Callable[[Vector], Vector]:
+    def reduced(x: Vector) -> Vector:
+        wide = cast(x, "f64")
+        shifted = wide.fma(2 / math.pi, 1.5 * 2**52)
+        turns = shifted - 1.5 * 2**52
+        r = cast(turns.fma(-6.123233995736766e-17, turns.fma(-math.pi / 2, wide)), "f32")
+        quadrant = cast(shifted.bitcast("i64"), "i32") + quarter_turns
+        sine = (_polynomial(r * r, _SIN) * (r * r)).fma(r, r)
+        value = (quadrant & 1).compare("==", 0).select(sine, _polynomial(r * r, _COS))
+        value = (quadrant & 2).compare("==", 0).select(value, -value)
+        return value if quarter_turns else x.compare("==", 0.0).select(x, value)
+
+    def function(x: Vector) -> Vector:
+        value, huge = reduced(x), absolute(x) > 2.0**30
+        exact = lambda: huge.select(library(name, x), value).value  # noqa: E731
+        return x.like(either(x.builder, x.builder.not_(huge.any()), lambda: value.value, exact))
+
+    return function
+
+
+_IN_FLOAT32: dict[str, Callable[[Vector], Vector]] = {
+    "exp": _exp,
+    "exp2": _exp2,
+    "expm1": _expm1,
+    "log": _log,
+    "log2": lambda x: _logarithm(x, lambda e, small: small.fma(1 / _LN2, e)),
+    "log1p": _log1p,
+    "tanh": _saturating(_TANH, 9.0),
+    "erf": _saturating(_ERF, 3.92),
+    "sin": _circular("sin", 0),
+    "cos": _circular("cos", 1),
+}
+_FROM_LIBRARY = (
+    *("log10", "cbrt", "hypot", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
+    *("asinh", "acosh", "atanh", "erfc", "lgamma", "tgamma", "nextafter"),
+)
+
+
+def _function(name: str) -> Callable[..., Vector]:
+    def apply(*args: Vector) -> Vector:
+        fitted = args[0].dtype == "f32" and name in _IN_FLOAT32
+        return _IN_FLOAT32[name](*args) if fitted else library(name, *args)
+
+    return apply
+
+
+FUNCTIONS = {name: _function(name) for name in (*_IN_FLOAT32, *_FROM_LIBRARY)}

@@ -1,0 +1,212 @@
+"""Typed LLVM values with Python's operators: one row of a tile, or a single scalar.
+
+A vector may be wider than the machine's. LLVM splits it into registers, which is how one
+generator serves AVX2, AVX-512 and NEON.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+HALVES = ("f16", "bf16")
+
+Operand: TypeAlias = "Vector | float"
+
+
+def element_type(dtype: str) -> Any:
+    """The LLVM type of one element in a register. Halves are held as their bits."""
+    if dtype in ("f32", "f64"):
+        return ir.FloatType() if dtype == "f32" else ir.DoubleType()
+    return ir.IntType(1 if dtype == "b8" else bits(dtype))
+
+
+def vector_type(dtype: str, lanes: int) -> Any:
+    """The LLVM type of `lanes` elements. A single lane is a plain scalar."""
+    return element_type(dtype) if lanes == 1 else ir.VectorType(element_type(dtype), lanes)
+
+
+def bits(dtype: str) -> int:
+    """The width of `dtype` in memory."""
+    return int(dtype.lstrip("bfiu"))
+
+
+def mangled(kind: Any) -> str:
+    """A type as the names of LLVM's intrinsics spell it."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{mangled(kind.element)}"
+    return "p0" if kind.is_pointer else str(kind.intrinsic_name)
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Calls an LLVM intrinsic, or a function of the C library."""
+    function = builder.module.globals.get(name)
+    if function is None:
+        function = ir.Function(
+            builder.module, ir.FunctionType(result, [a.type for a in args]), name
+        )
+    return builder.call(function, args)
+
+
+def _arithmetic(integer: str, floating: str = "") -> Callable[[Vector, Operand], Vector]:
+    def apply(self: Vector, other: Operand) -> Vector:
+        instruction = getattr(self.builder, floating if self.is_float else integer)
+        return self.like(instruction(self.value, self.lift(other).value))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[[Vector, Operand], Vector]:
+    return lambda self, other: self.compare(symbol, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """An LLVM value, and the element type that it is taken as."""
+
+    builder: Any
+    value: Any
+    dtype: str
+    literal: bool = False
+    """Whether it is a number in the source, and so certainly not NaN."""
+
+    @property
+    def lanes(self) -> int:
+        return self.value.type.count if isinstance(self.value.type, ir.VectorType) else 1
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in ("f32", "f64")
+
+    @property
+    def is_signed(self) -> bool:
+        return self.dtype[0] == "i"
+
+    @property
+    def is_constant(self) -> bool:
+        return self.literal or isinstance(self.value, ir.Constant)
+
+    def like(self, value: Any, dtype: str | None = None) -> Vector:
+        """`value`, with this vector's builder and by default its type."""
+        return Vector(self.builder, value, dtype or self.dtype)
+
+    def lift(self, other: Operand, dtype: str | None = None) -> Vector:
+        """A number as a constant with this vector's lanes, and by default its type."""
+        if isinstance(other, Vector):
+            return other
+        dtype = dtype or self.dtype
+        return self.like(ir.Constant(element_type(dtype), other), dtype).splat(self.lanes)
+
+    def splat(self, lanes: int) -> Vector:
+        """A scalar in each of `lanes` lanes."""
+        if self.lanes == lanes:
+            return self
+        kind = vector_type(self.dtype, lanes)
+        if isinstance(self.value, ir.Constant):
+            return self.like(kind([self.value] * lanes))
+        first = self.builder.insert_element(kind(ir.Undefined), self.value, I32(0))
+        return self.like(self.builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None)))
+
+    def part(self, positions: Sequence[int]) -> Vector:
+        """Some of the lanes."""
+        if self.lanes == 1:
+            return self
+        if len(positions) == 1:
+            return self.like(self.builder.extract_element(self.value, I32(positions[0])))
+        mask = ir.VectorType(I32, len(positions))(list(positions))
+        return self.like(self.builder.shuffle_vector(self.value, self.value, mask))
+
+    def intrinsic(self, name: str, *others: Operand) -> Vector:
+        """An LLVM intrinsic whose operands and result all have this type."""
+        args = [self.value, *(self.lift(other).value for other in others)]
+        kind = self.value.type
+        return self.like(call(self.builder, f"llvm.{name}.{mangled(kind)}", kind, *args))
+
+    def instruction(self, name: str, dtype: str) -> Vector:
+        """One of LLVM's conversions."""
+        kind = vector_type(dtype, self.lanes)
+        return self.like(getattr(self.builder, name)(self.value, kind), dtype)
+
+    def bitcast(self, dtype: str) -> Vector:
+        return self.instruction("bitcast", dtype)
+
+    def compare(self, symbol: str, other: Operand) -> Vector:
+        """A comparison as Python means it: only `!=` holds for NaN."""
+        if self.is_float:
+            name = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
+        else:
+            name = "icmp_signed" if self.is_signed else "icmp_unsigned"
+        return self.like(
+            getattr(self.builder, name)(symbol, self.value, self.lift(other).value), "b8"
+        )
+
+    def select(self, left: Operand, right: Operand) -> Vector:
+        """`left` in the lanes where this condition holds, and `right` in the others."""
+        typed = left if isinstance(left, Vector) else right
+        assert isinstance(typed, Vector)
+        return typed.like(
+            self.builder.select(self.value, typed.lift(left).value, typed.lift(right).value)
+        )
+
+    def fma(self, factor: Operand, addend: Operand) -> Vector:
+        """`self * factor + addend`, rounded once."""
+        return self.intrinsic("fma", factor, addend) if self.is_float else self * factor + addend
+
+    def any(self) -> Any:
+        """Whether the condition holds in some lane, as one LLVM bit."""
+        packed = self.builder.bitcast(self.value, ir.IntType(self.lanes))
+        return self.builder.icmp_unsigned("!=", packed, packed.type(0))
+
+    def __neg__(self) -> Vector:
+        return self.like(self.builder.fneg(self.value)) if self.is_float else self.lift(0) - self
+
+    def __invert__(self) -> Vector:
+        return self ^ -1
+
+    def __rshift__(self, other: Operand) -> Vector:
+        shift = self.builder.ashr if self.is_signed else self.builder.lshr
+        return self.like(shift(self.value, self.lift(other).value))
+
+    __add__, __sub__ = _arithmetic("add", "fadd"), _arithmetic("sub", "fsub")
+    __mul__, __truediv__ = _arithmetic("mul", "fmul"), _arithmetic("", "fdiv")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+
+
+def assembled(scalars: Sequence[Vector]) -> Vector:
+    """The vector whose lanes are `scalars`."""
+    first = scalars[0]
+    if len(scalars) == 1:
+        return first
+    value = ir.VectorType(first.value.type, len(scalars))(ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        value = first.builder.insert_element(value, scalar.value, I32(lane))
+    return first.like(value)
+
+
+def either(builder: Any, usual: Any, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
+    """The value of `fast()` where the bit `usual` is set, and else of `slow()`, by a branch."""
+    results = []
+    with builder.if_else(usual, likely=True) as branches:
+        for branch, make in zip(branches, (fast, slow), strict=True):
+            with branch:
+                results.append((make(), builder.block))
+    if results[0][0] is None:
+        return None
+    merged = builder.phi(results[0][0].type)
+    for value, block in results:
+        merged.add_incoming(value, block)
+    return merged
+
+
+def library(name: str, *args: Vector) -> Vector:
+    """A function of the C library, called once a lane."""
+    x = args[0]
+    name += "f" * (x.dtype == "f32")
+    lanes = ([arg.part([lane]).value for arg in args] for lane in range(x.lanes))
+    return assembled([x.like(call(x.builder, name, element_type(x.dtype), *one)) for one in lanes])

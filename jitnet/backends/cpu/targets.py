@@ -1,0 +1,43 @@
+"""The processors that kernels are written for."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+RUNNER = "# the plan runner"
+"""Stands for the runner's code where a kernel's source is expected."""
+
+
+class Target(NamedTuple):
+    """What LLVM must be told of a processor, and what the schedules take from it."""
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+    def lanes(self, itemsize: int) -> int:
+        """The elements in one register. Narrow types are counted as if they were float32."""
+        return self.vector_bytes // max(itemsize, 4)
+
+
+ARCHITECTURES = {
+    "avx2": Target("x86_64-unknown-linux-gnu", "x86-64-v3", "", 32, 16),
+    "avx512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", "", 64, 32),
+    "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32),
+}
+
+
+@functools.cache
+def host() -> Target:
+    """This machine."""
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if features.get("avx512f"):
+        vectors = 64, 32
+    else:
+        vectors = (32 if features.get("avx") else 16), (16 if triple.startswith("x86") else 32)
+    return Target(triple, llvm.get_host_cpu_name(), features.flatten(), *vectors)
