@@ -5,7 +5,7 @@ import inspect
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import jitnet as jn
@@ -88,6 +88,7 @@ def for_all(cpu=4, reference=25):
                 derandomize=True,
                 deadline=None,
                 database=None,
+                phases=[Phase.generate] if device == "cpu" else list(Phase),  # shrinking compiles
                 suppress_health_check=list(HealthCheck),
             )
             @given(st.data())
