@@ -99,9 +99,9 @@ class _Layouts:
             product = contraction_of(kernel)
         store = kernel.stores[0]
         if product:
-            outer = [axis for axis in kernel.axes if axis not in product.columns]
+            batch = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
             columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
-            axes = (*self._sorted(outer, product.left), *columns)
+            axes = (*batch, *self._sorted(product.rows, product.left), *columns)
         else:
             axes = self._sorted(kernel.axes, *kernel.roots)
         if store.target in self._strides:

@@ -71,7 +71,7 @@ def neighbours(spans: Sequence[Lifetime]) -> list[list[int] | None]:
 
 
 def place(sizes: Sequence[int], met: Sequence[list[int] | None]) -> tuple[list[int], int]:
-    """An offset for each buffer, and the arena's size: the largest first, each as low as it fits."""
+    """Each buffer's offset, and the arena's size: the largest first, each as low as it fits."""
     sizes = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
     offsets, total = [-1] * len(sizes), 0
     for buffer in sorted(range(len(sizes)), key=lambda b: (met[b] is None, -sizes[b])):

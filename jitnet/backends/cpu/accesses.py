@@ -57,7 +57,8 @@ class Accesses(Expressions):
             if step is ONE:
                 place = self._place(load.source, offset, TRUE, lanes)
                 return f"load_where({place}, {self._active(load.mask, lanes)})"
-        return f"gather({self.pointer(load.source)}, {self.value(offset)}, {self._active(load.mask, lanes)})"
+        offsets, mask = self.value(offset), self._active(load.mask, lanes)
+        return f"gather({self.pointer(load.source)}, {offsets}, {mask})"
 
     def _active(self, mask: Expr, lanes: Lanes) -> str:
         """`mask`, in the lanes that lie within the loop."""

@@ -24,12 +24,13 @@ from jitnet.errors import CompileError
 
 _KERNELS_A_WORKER = 4  # fewer would not pay for starting a process
 _MOST_WORKERS = 16
+_NATIVE = "jitnet.backends.cpu.native"
 _HERE = Path(__file__).parent
 
 
 def toolchain() -> Any:
     """The module that compiles. Importing it imports numba, which a warm start never does."""
-    return importlib.import_module("jitnet.backends.cpu.native.toolchain")
+    return importlib.import_module(f"{_NATIVE}.toolchain")
 
 
 @functools.cache
@@ -66,8 +67,8 @@ def compile_all(sources: Sequence[str], target: Target, cores: int) -> Iterator[
 
 
 def _in_workers(pending: dict[int, str], target: Target, count: int) -> Iterator[tuple[int, bytes]]:
-    """Compiles in fresh interpreters, which never import the user's script, and empties `pending`."""
-    start = "import sys; sys.path[:] = sys.argv[1:]; import jitnet.backends.cpu.native.worker as w; w.main()"
+    """Empties `pending` in fresh interpreters, which never import the user's script."""
+    start = f"import sys; sys.path[:] = sys.argv[1:]; import {_NATIVE}.worker as w; w.main()"
     command = [sys.executable, "-c", start, str(_HERE.parents[2]), *map(str, sys.path)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     queue = list(pending)

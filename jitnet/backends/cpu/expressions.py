@@ -18,8 +18,17 @@ from jitnet.compiler.polynomials import Terms
 from jitnet.compiler.printing import polynomial
 
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
-    "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
 }
 _PREFIX = {"neg": "-", "not": "~"}
 _RENAMED = {"abs": "absolute", "pow": "power", "round": "rint", "gamma": "tgamma"}

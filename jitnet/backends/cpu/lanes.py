@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler import polynomials
-from jitnet.compiler.ir import ONE, Const, Expr, Fold, Load, Reduce, State, Var
+from jitnet.compiler.ir import ONE, Const, Expr, Fold, Load, Reduce, State, Var, variables
 from jitnet.compiler.loops import moving_parts
 from jitnet.compiler.simplification import is_costly
 from jitnet.compiler.sizes import estimate
@@ -23,23 +23,28 @@ def access_cost(offset: Expr, var: Var) -> float:
 
 
 def costs(roots: Sequence[Expr], var: Var | None) -> float:
-    """What `roots` cost for each step of `var`, if it runs across lanes; with None, if none does."""
-    total = 0.0
+    """What `roots` cost in all, with `var` across lanes, or no axis.
+
+    An inner loop that does not depend on `var` is taken to have lanes of its own.
+    """
     parts = moving_parts(roots)
     inner = {v for part in parts for v in _bound_by(part)}
+    total = 0.0
     for part in parts:
         if part.reads:
-            loops = [v for v in part.free & inner if isinstance(v, Var)]
-            each = _COSTLY if is_costly(part) else 1.0
-            along = [var] if var is not None and var in part.free else loops if var is None else []
-            if isinstance(part, Load):
-                each = min(
-                    [access_cost(part.index[0], v) for v in along] + [1.0] * (var not in along)
-                )
-            elif along:
-                each /= 8
-            total += each * estimate(*(v.extent for v in loops))
+            free = variables(part)
+            choices = [var] if var in free else [None, *(v for v in free if v in inner)]
+            total += min(cost(part, v) for v in choices) * estimate(*(v.extent for v in free))
     return total
+
+
+def cost(expr: Expr, var: Var | None) -> float:
+    """What one element of `expr` costs with `var` across lanes, where a scalar load costs 1."""
+    scalar = _COSTLY if is_costly(expr) else 1.0
+    if var is None:
+        return scalar
+    lane = access_cost(expr.index[0], var) if isinstance(expr, Load) else scalar / 8
+    return lane * 8 / min(estimate(var.extent), 8)
 
 
 def _has_state(var: Var) -> bool:
@@ -59,7 +64,7 @@ def can_span(roots: Sequence[Expr], var: Var) -> bool:
 
 
 def width(roots: Sequence[Expr], var: Var, target: Target, registers: int) -> int:
-    """How many lanes `var` takes: up to `registers` full ones, and no more than its length fills."""
+    """How many lanes `var` takes: up to `registers` full ones, if its length fills them."""
     parts = [part for part in moving_parts(roots) if var in part.free]
     lanes = target.lanes(max([4, *(part.dtype.itemsize for part in parts if part.reads)]))
     scattered = any(isinstance(p, Load) and access_cost(p.index[0], var) > 1 for p in parts)

@@ -12,7 +12,7 @@ from jitnet.backends.cpu.source import Function
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import Writer
 from jitnet.compiler import loops, polynomials
-from jitnet.compiler.ir import Const, Expr, Fold, Reduce, Var, const, walk
+from jitnet.compiler.ir import TRUE, Const, Expr, Fold, Load, Reduce, Var, const, walk
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.simplification import is_costly
@@ -79,11 +79,8 @@ def _across(kernel: Kernel) -> Var | None:
     roots = kernel.roots
 
     def cost(axis: Var | None) -> float:
-        if axis is None:
-            return lanes.costs(roots, None) + len(kernel.stores)
-        stores = sum(lanes.access_cost(store.index[0], axis) for store in kernel.stores)
-        filled = min(estimate(axis.extent), 8) / 8
-        return (lanes.costs(roots, axis) + stores) / filled
+        stores = sum(lanes.cost(Load(s.target, s.index, TRUE), axis) for s in kernel.stores)
+        return lanes.costs(roots, axis) + stores * estimate(*(a.extent for a in kernel.axes))
 
     def can_span(axis: Var) -> bool:
         steps = (polynomials.stride(store.index[0], axis) for store in kernel.stores)

@@ -81,14 +81,14 @@ class Writer(Accesses):
     def _is_worth_lanes(self, body: Expr, var: Var) -> bool:
         if var.extent.is_size and estimate(var.extent) < 4:
             return False
-        return choice.can_span([body], var) and choice.costs([body], var) < 1 + choice.costs(
+        return choice.can_span([body], var) and choice.costs([body], var) <= choice.costs(
             [body], None
         )
 
     def _accumulate(
         self, total: Reduce, over: Sequence[Var], width: int, into: str, zero: str
     ) -> None:
-        """Adds the terms over the loops `over`. A long float sum goes by parts, to stay accurate."""
+        """Adds the terms over the loops `over`. A long float sum goes by parts, for accuracy."""
         function, (var, *inner) = self.function, over
         steps = [v.extent.value if isinstance(v.extent, Const) else _LONG * width for v in over]
         long = total.op == "add" and is_float(total.dtype) and math.prod(steps) >= _LONG * width

@@ -102,7 +102,7 @@ def common(args: Sequence[Argument]) -> Form:
 
 
 def define(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]) -> None:
-    """Teaches numba a name or an operator: `typer(*args)` types it, `emit(form, *args)` lowers it."""
+    """Teaches numba a name or operator: `typer(*args)` types it, `emit(form, *args)` lowers it."""
     is_operator = not isinstance(key, str)
 
     def generic(self: Any, args: Sequence[Any], keywords: Any) -> Any:
