@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from jitnet.backends.cpu.threads import get_threads, set_threads
 from jitnet.eager.arrays import (
-    all, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress, concatenate,
-    count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye, flatnonzero, flatten,
-    flip, full, full_like, gather, gather_nd, linspace, logcumsumexp, logsumexp, matmul, max, mean,
-    min, moveaxis, nonzero, ones, ones_like, pad, prod, ravel, repeat, reshape, roll, scatter,
-    scatter_nd, segment_sum, sort, split, squeeze, stack, std, sum, swapaxes, take, take_along_axis,
-    tile, topk, transpose, tril, triu, unique, unstack, var, zeros, zeros_like,
+    all, amax, amin, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress,
+    concatenate, count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye,
+    flatnonzero, flatten, flip, full, full_like, gather, gather_nd, linspace, logcumsumexp,
+    logsumexp, matmul, max, mean, min, moveaxis, nonzero, ones, ones_like, pad, prod, ravel, repeat,
+    reshape, roll, scatter, scatter_nd, segment_sum, sort, split, squeeze, stack, std, sum,
+    swapaxes, take, take_along_axis, tile, topk, transpose, tril, triu, unique, unstack, var, zeros,
+    zeros_like,
 )  # fmt: skip
 from jitnet.eager.dispatch import jit, op
 from jitnet.eager.explanation import explain
@@ -72,14 +73,14 @@ __all__ = [
     "multiply", "negative", "not_equal", "power", "reciprocal", "remainder", "right_shift", "round",
     "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
     # Making, moving, indexing and reducing
-    "all", "any", "arange", "argmax", "argmin", "argsort", "argwhere", "broadcast_to", "compress",
-    "concatenate", "count_nonzero", "cumprod", "cumsum", "diag", "diagonal", "einsum",
-    "expand_dims", "eye", "flatnonzero", "flatten", "flip", "full", "full_like", "gather",
-    "gather_nd", "linspace", "logcumsumexp", "logsumexp", "matmul", "max", "mean", "min",
-    "moveaxis", "nonzero", "ones", "ones_like", "pad", "prod", "ravel", "repeat", "reshape", "roll",
-    "scatter", "scatter_nd", "segment_sum", "sort", "split", "squeeze", "stack", "std", "sum",
-    "swapaxes", "take", "take_along_axis", "tile", "topk", "transpose", "tril", "triu", "unique",
-    "unstack", "var", "zeros", "zeros_like",
+    "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "argwhere",
+    "broadcast_to", "compress", "concatenate", "count_nonzero", "cumprod", "cumsum", "diag",
+    "diagonal", "einsum", "expand_dims", "eye", "flatnonzero", "flatten", "flip", "full",
+    "full_like", "gather", "gather_nd", "linspace", "logcumsumexp", "logsumexp", "matmul", "max",
+    "mean", "min", "moveaxis", "nonzero", "ones", "ones_like", "pad", "prod", "ravel", "repeat",
+    "reshape", "roll", "scatter", "scatter_nd", "segment_sum", "sort", "split", "squeeze", "stack",
+    "std", "sum", "swapaxes", "take", "take_along_axis", "tile", "topk", "transpose", "tril",
+    "triu", "unique", "unstack", "var", "zeros", "zeros_like",
     # Networks
     "adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "batch_norm", "batch_to_space", "celu",
     "channel_shuffle", "conv", "conv_transpose", "depth_to_space", "elu", "embedding", "gelu",

@@ -15,7 +15,9 @@ from jitnet.eager.dispatch import builtin
 from jitnet.errors import DTypeError
 from jitnet.lang.values import array_of
 
-WHOLE = (TensorBase, np.ndarray, jl.Value)
+_CONCRETE = (TensorBase, np.ndarray)
+
+WHOLE = (*_CONCRETE, jl.Value)
 """The types that are operands as they are."""
 
 
@@ -32,9 +34,16 @@ def as_tensor_like(x: Any) -> Any:
 
 def as_operand(x: Any) -> Any:
     """`x` as something with a shape, or as a number that adopts the other operands' type."""
+    if isinstance(x, WHOLE):
+        return x
     if isinstance(x, np.float64 | np.int64 | np.bool_):
         return x.item()
     return x if isinstance(x, int | float | jl.Scalar) else as_tensor_like(x)
+
+
+def as_setting(x: Any) -> Any:
+    """`x` in Python's own numbers, where an array was given for a shape, an axis or the like."""
+    return np.asarray(x).tolist() if isinstance(x, _CONCRETE) else x
 
 
 _BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
@@ -54,9 +63,9 @@ def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
     scalars = tuple(p.name for p in parameters if p.annotation == "Operand")
     run = builtin(function, sizes=sizes, scalars=scalars)
     conversions = [
-        (position, p.name, _BY_ANNOTATION[p.annotation])
+        (position, p.name, _BY_ANNOTATION.get(p.annotation, as_setting))
         for position, p in enumerate(parameters)
-        if p.annotation in _BY_ANNOTATION and p.kind != p.VAR_POSITIONAL
+        if p.kind != p.VAR_POSITIONAL
     ]
 
     @functools.wraps(function)
@@ -69,4 +78,5 @@ def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
                 keywords[name] = convert(keywords[name])
         return run(*given, **keywords)
 
+    public.__module__ = "jitnet"  # where pickle finds it under the kernel's name
     return public

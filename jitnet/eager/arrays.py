@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.eager.arguments import as_operand, as_tensor_like, operation
+from jitnet.eager.arguments import as_operand, as_setting, as_tensor_like, operation
 from jitnet.eager.base import TensorBase
 from jitnet.kernels import (
     creation,
@@ -73,8 +73,8 @@ prod = operation(reductions.prod)
 mean = operation(reductions.mean)
 var = operation(reductions.var)
 std = operation(reductions.std)
-max = operation(reductions.amax)
-min = operation(reductions.amin)
+max = amax = operation(reductions.amax)
+min = amin = operation(reductions.amin)
 any = operation(reductions.any)
 all = operation(reductions.all)
 argmax = operation(reductions.argmax)
@@ -94,14 +94,14 @@ def einsum(subscripts: str, *operands: Any) -> Any:
     return _einsum(subscripts, *map(as_tensor_like, operands))
 
 
-def zeros(shape: Sizes, dtype: DTypeLike = float, device: str = "cpu") -> Any:
-    """A tensor of zeros."""
-    return full(shape, 0, dtype, device=device)
+def zeros(shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
+    """Zeros, in float32 by default."""
+    return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: Sizes, dtype: DTypeLike = float, device: str = "cpu") -> Any:
-    """A tensor of ones."""
-    return full(shape, 1, dtype, device=device)
+def ones(shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
+    """Ones, in float32 by default."""
+    return full(shape, 1.0, dtype, device=device)
 
 
 def zeros_like(x: Any, dtype: DTypeLike | None = None) -> Any:
@@ -122,21 +122,19 @@ def arange(
     device: str = "cpu",
 ) -> Any:
     """The numbers from `start` up to `stop`, or from zero up to `start`, `step` apart."""
-    bounds = [_number(x) for x in ((0, start, step) if stop is None else (start, stop, step))]
+    bounds = [
+        as_setting(as_operand(x))
+        for x in ((0, start, step) if stop is None else (start, stop, step))
+    ]
     if dtype is None:
         dtype = int if builtins.all(isinstance(x, int | jl.Size) for x in bounds) else float
     return _progression(creation.steps_between(*bounds), bounds[0], bounds[2], dtype, device=device)
 
 
-def _number(x: Any) -> Any:
-    x = as_operand(x)
-    return x.item() if hasattr(x, "item") else x
-
-
 def reshape(x: Any, shape: Sizes) -> Any:
     """The same elements in row-major order, in another shape. One size may be -1."""
     if isinstance(x, TensorBase):
-        view = x.reshaped(shapes.resolve_shape(x.shape, shape))
+        view = x.reshaped(shapes.resolve_shape(x.shape, as_setting(shape)))
         if view is not None:
             return view
     return _reshape(x, shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.eager.arguments import WHOLE, as_operand, as_tensor_like, operation
+from jitnet.eager.arguments import as_operand, as_tensor_like, operation
 from jitnet.eager.dispatch import builtin
 from jitnet.kernels import reductions
 from jitnet.lang import Operand, Scalar, Value
@@ -18,6 +19,7 @@ from jitnet.lang.values import lifted
 
 Function = Callable[..., Any]
 
+_NUMBERS = frozenset({bool, int, float})
 _STATIC_EXPONENTS = frozenset({-2, -1, -0.5, 0.5, 1, 2, 3, 4})
 """Powers worth a kernel of their own, since the compiler can spell them without `pow`."""
 
@@ -63,7 +65,7 @@ OPERATORS: dict[str, Function] = {
 def _public(name: str, run: Function) -> Function:
     def function(*operands: Any) -> Any:
         ready = list(map(as_operand, operands))
-        if not any(isinstance(x, (*WHOLE, Scalar)) for x in ready):
+        if _NUMBERS.issuperset(map(type, ready)):
             ready[:1] = map(as_tensor_like, ready[:1])
         return run(*ready)
 
@@ -113,7 +115,6 @@ isfinite = _unary("isfinite", jl.isfinite)
 sign = _unary("sign", jl.sign)
 ceil = _unary("ceil", jl.ceil)
 floor = _unary("floor", jl.floor)
-round = _unary("round", jl.round)
 trunc = _unary("trunc", jl.trunc)
 reciprocal = _unary("reciprocal", lambda a: 1 / a)
 square = _unary("square", lambda a: a * a)
@@ -167,6 +168,22 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
 def astype(x: Value, dtype: DTypeLike) -> Value:
     """`x` in another element type. A float is truncated on its way to an integer."""
     return jl.cast(x, dtype)
+
+
+@operation
+@jl.define
+def round(x: Value, decimals: int = 0) -> Value:
+    """`x` rounded to `decimals` places, with ties to even."""
+    if decimals == 0 or (decimals > 0 and not jl.is_float(x.dtype)):
+        return jl.round(x)
+    scale = 10.0 ** builtins.abs(decimals)
+
+    def rounded(x: Scalar) -> Scalar:
+        wide = x if jl.is_float(x.dtype) else jl.cast(x, "float64")
+        whole = jl.round(wide * scale) / scale if decimals > 0 else jl.round(wide / scale) * scale
+        return jl.cast(whole, x.dtype)
+
+    return jl.elementwise(rounded, x)
 
 
 @operation

@@ -72,6 +72,9 @@ class Tensor(TensorBase, Operators):
     def __contains__(self, value: Any) -> bool:
         return bool(arrays.any(self == value))
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     @property
     def T(self) -> Any:
         """The tensor with its axes reversed."""

@@ -56,23 +56,32 @@ def _is_fractional(number: Operand) -> bool:
     return jl.is_float(number.dtype) if hasattr(number, "dtype") else isinstance(number, float)
 
 
+def _float_by_default(dtype: DTypeLike | None) -> jl.DType:
+    return jl.as_dtype("float32" if dtype is None else dtype)
+
+
 @jl.define
 def linspace(
-    start: Operand, stop: Operand, num: int = 50, endpoint: bool = True, dtype: DTypeLike = float
+    start: Operand,
+    stop: Operand,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
 ) -> Value:
     """`num` evenly spaced numbers from `start` to `stop`, which is the last if `endpoint`."""
+    result = _float_by_default(dtype)
     first, last = element(start, _FLOAT64), element(stop, _FLOAT64)
     intervals = jl.maximum(num - 1 if endpoint else num, 1)
 
     def process(i: Scalar) -> Scalar:
         point = jl.where(i == intervals, last, first + i * ((last - first) / intervals))
-        return point if jl.is_float(jl.as_dtype(dtype)) else jl.floor(point)
+        return point if jl.is_float(result) else jl.floor(point)
 
-    return jl.compute(as_shape(num), process, dtype)
+    return jl.compute(as_shape(num), process, result)
 
 
 @jl.define
-def eye(rows: int, columns: int | None = None, k: int = 0, dtype: DTypeLike = float) -> Value:
+def eye(rows: int, columns: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Value:
     """A matrix with ones on the diagonal `k` places above the main one, and zeros elsewhere."""
     shape = as_shape((rows, rows if columns is None else columns))
-    return jl.compute(shape, lambda i, j: j - i == k, dtype)
+    return jl.compute(shape, lambda i, j: j - i == k, _float_by_default(dtype))

@@ -143,8 +143,10 @@ def narrow(x: Value, axis: int, start: int, length: int) -> Value:
 
 
 @jl.define
-def concatenate(parts: Sequence[Value], axis: int = 0) -> Value:
-    """`parts` joined along an axis that they have."""
+def concatenate(parts: Sequence[Value], axis: int | None = 0) -> Value:
+    """`parts` joined along an axis that they have, or else flattened and joined."""
+    if axis is None:
+        return concatenate(list(map(ravel, parts)))
     if not parts:
         raise ArgumentError("there must be at least one tensor to join")
     first = parts[0]

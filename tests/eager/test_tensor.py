@@ -2,6 +2,7 @@
 
 import math
 import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -99,6 +100,8 @@ def test_functions_take_numbers_and_lists():
         lambda x: x.astype("int8"),
         lambda x: x.clip(3, 9),
         lambda x: x.clip(max=9),
+        lambda x: (x / 7).round(2),
+        lambda x: x.astype("int32").round(-1),
         lambda x: x.sum(1),
         lambda x: x.mean(axis=(0, 2), keepdims=True),
         lambda x: x.std(-1, ddof=1),
@@ -119,6 +122,23 @@ def test_methods(method):
     for result in (method(tensor), jn.jit(method)(tensor)):
         assert isinstance(result, jn.Tensor)
         assert_close(result, expected, expected.dtype)
+
+
+def test_arrays_serve_as_settings():
+    x = np.arange(6).reshape(2, 3)
+    assert_equal(jn.zeros(np.array([3, 2])), np.zeros((3, 2), np.float32))
+    assert_equal(jn.pad(x, x[:, :2]), np.pad(x, x[:, :2]))
+    assert_equal(jn.sum(x, jn.tensor(1)), x.sum(1))
+    assert_equal(jn.concatenate([x, x[0]], None), np.concatenate([x, x[0]], None))
+
+
+def test_every_operation_can_be_pickled():
+    functions = [getattr(jn, name) for name in jn.__all__]
+    assert pickle.loads(pickle.dumps(functions)) == functions
+
+
+def test_one_element_formats_as_a_number():
+    assert f"{jn.tensor(0.256):.2f}" == "0.26"
 
 
 def test_a_tensor_is_a_sequence():
