@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jitnet.compiler.dtypes import DType
 from jitnet.compiler.ir import const
@@ -30,6 +30,15 @@ LOCK = threading.RLock()
 """Held while expressions are built: interning and the algebra's caches are shared."""
 
 
+class OpCall(NamedTuple):
+    """One call of an op, as export reads it."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    result: Any
+
+
 @dataclass
 class Trace:
     """The state of one trace."""
@@ -42,6 +51,8 @@ class Trace:
     """The reductions whose generators are running, innermost last."""
     captured: dict[int, tuple[Any, Node]] = field(default_factory=dict)
     """Outside objects that the trace has read, by identity. An `Input` is read at each call."""
+    calls: list[OpCall] = field(default_factory=list)
+    """Each call comes after those that it made itself."""
     device: str = "cpu"
     """What the tensors of a jitted function report as theirs."""
     answers: list[list[Any]] = field(default_factory=list)
@@ -107,7 +118,9 @@ def define(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         with attributed(origin):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        current().calls.append(OpCall(op, args, kwargs, result))
+        return result
 
     return op
 
