@@ -1,0 +1,7 @@
+"""`python -m jitnet`."""
+
+import sys
+
+from jitnet.cli import main
+
+sys.exit(main())

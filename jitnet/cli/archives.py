@@ -1,0 +1,100 @@
+"""Reading and writing .npz files, with no pickle in either direction.
+
+A sequence `s` is kept as the arrays `s/0`, `s/1` and so on, and an empty optional is left out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jitnet.compiler.dtypes import Array
+from jitnet.errors import ArgumentError, InputError
+
+# What zipfile and numpy raise for a file that is damaged, encrypted or of another format.
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError)
+
+
+def read(path: Path) -> dict[str, Array]:
+    """The arrays in an .npz file, by name."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name.removesuffix(".npy"): _array(archive, name) for name in archive.namelist()}
+    except OSError as error:
+        raise InputError(f"cannot read the inputs {path}: {error.strerror or error}") from None
+    except _UNREADABLE as error:
+        raise InputError(
+            f"{path} is not an .npz file of numeric arrays, as `numpy.savez` writes: {error}"
+        ) from None
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
+    """The arrays in `values`, under the names that they have in a file."""
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    for name, value in values.items():
+        for number, item in enumerate(value if isinstance(value, list) else ()):
+            if arrays.setdefault(f"{name}/{number}", item) is not item:
+                raise ArgumentError(f"item {number} of {name!r} has the name of another tensor")
+    return arrays
+
+
+def take_sequence(arrays: dict[str, Any], name: str) -> list[Array]:
+    """Removes the items of the sequence `name` from `arrays`, and returns them."""
+    items: list[Array] = []
+    while (key := f"{name}/{len(items)}") in arrays:
+        items.append(arrays.pop(key))
+    return items
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a place that cannot take a file, before the work that would fill it is done."""
+    if os.path.isdir(path):
+        raise ArgumentError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(path.parent):
+        raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Saves `arrays`. Not by `numpy.savez`, which takes a name such as "file" for its own."""
+    if cut := [name for name in arrays if "\0" in name]:
+        raise ArgumentError(f"an .npz file cannot hold the name {cut[0]!r}")
+    try:
+        with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                # The format has no bfloat16, and float32 holds each of its values exactly.
+                stored = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, stored, allow_pickle=False)
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole."""
+    if path.exists() and not path.is_file():  # a device or a pipe must stay what it is
+        with path.open("wb") as file:
+            yield file
+        return
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".jitnet-{os.urandom(8).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            yield file
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,78 @@
+"""A model's inputs on the command line: from a file, or made up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jitnet.cli import archives
+from jitnet.compiler.dtypes import FLOAT32, Array, DType, is_float
+from jitnet.errors import InputError
+from jitnet.graph import TensorInfo
+
+Shape = tuple[int, ...]
+
+SEED = 0
+_MOST_ELEMENTS = 1 << 47
+
+
+def from_file(infos: Sequence[TensorInfo], path: Path) -> dict[str, Any]:
+    """The inputs that an .npz file holds."""
+    arrays: dict[str, Any] = archives.read(path)
+    for info in infos:
+        if info.sequence and info.name not in arrays:
+            items = archives.take_sequence(arrays, info.name)
+            arrays[info.name] = items or (None if info.optional else [])
+    if missing := [info.name for info in infos if info.name not in arrays and not info.optional]:
+        raise InputError(
+            f"{path} lacks the input{'s' * (len(missing) > 1)} {_listed(missing)}; "
+            f"it holds {_listed(list(arrays))}"
+        )
+    return arrays
+
+
+def at_random(infos: Sequence[TensorInfo], shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    """Seeded inputs. A dynamic axis is 1, unless `shapes` sets it or another of the same name."""
+    names = [info.name for info in infos]
+    if unknown := [name for name in shapes if name not in names]:
+        raise InputError(f"--shape names {_listed(unknown)}, but the inputs are {_listed(names)}")
+    sizes = {
+        axis: size
+        for info in infos
+        for axis, size in zip(info.shape or (), shapes.get(info.name, ()), strict=False)
+        if isinstance(axis, str) and axis != "?"
+    }
+    generator, inputs = np.random.default_rng(SEED), dict[str, Any]()
+    for info in infos:
+        shape = shapes[info.name] if info.name in shapes else _declared_shape(info, sizes)
+        if math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
+            raise InputError(f"the input {info.name!r} is too large to hold: {list(shape)}")
+        array = _draw(generator, shape, info.dtype or FLOAT32)
+        inputs[info.name] = [array] if info.sequence else array
+    return inputs
+
+
+def _declared_shape(info: TensorInfo, sizes: Mapping[str, int]) -> Shape:
+    if info.shape is None:
+        raise InputError(
+            f"the model declares no shape for the input {info.name!r}: "
+            f"give one, as in --shape {info.name}=2x3, or give --inputs"
+        )
+    return tuple(axis if isinstance(axis, int) else sizes.get(axis or "", 1) for axis in info.shape)
+
+
+def _draw(generator: np.random.Generator, shape: Shape, dtype: DType) -> Array:
+    if is_float(dtype):
+        return np.asarray(generator.standard_normal(shape, np.float32), dtype)
+    # Integers are mostly tokens, masks or segment numbers, and 0 and 1 are valid as all three.
+    array = np.asarray(generator.integers(0, 2, shape), dtype)
+    array.flat[:1] = 1  # a mask that hides everything makes no sense
+    return array
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names)) or "nothing"

@@ -1,0 +1,16 @@
+"""`jitnet demo` shows what it promises, and its results are right."""
+
+import re
+
+from jitnet.cli import main
+
+
+def test_the_demo_shows_an_op_and_runs_a_network(capsys):
+    assert main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert "def distances" in out and "distances|f32[100,64],f32[200,64]|cpu" in out
+    assert "def kernel" in out
+    nodes, kernels = map(int, re.search(r"(\d+) nodes become (\d+) kernels", out).groups())
+    assert kernels < nodes
+    errors = [float(error) for error in re.findall(r"Relative error .*: (\S+)", out)]
+    assert len(errors) == 2 and max(errors) < 1e-5
