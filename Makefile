@@ -1,0 +1,32 @@
+# Each target sets up a virtual environment of its own, with only the packages that it needs.
+
+PYTHON ?= python3
+MODELS ?= bench/models
+BENCHMARKS = models kernels shapes decoding startup overhead memory scaling
+
+.PHONY: demo test lint bench clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/jitnet demo
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses=auto --maxprocesses=8
+
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check
+	.venv-lint/bin/ruff format --check
+	.venv-lint/bin/mypy
+
+# One benchmark that fails does not keep the others from running.
+bench: .venv-bench/ready
+	@status=0; for name in $(BENCHMARKS); do \
+		.venv-bench/bin/python -m bench.$$name --models "$(MODELS)" || status=1; \
+	done; exit $$status
+
+clean:
+	rm -rf .venv-demo .venv-test .venv-lint .venv-bench build dist jitnet.egg-info
+
+.venv-%/ready: setup.cfg pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".$(if $(filter-out demo,$*),[$*])"
+	touch $@
