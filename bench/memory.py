@@ -1,0 +1,66 @@
+"""Memory: the peak beside onnxruntime's, the drift over many runs, and the size of the arena."""
+
+from pathlib import Path
+
+import jitnet as jn
+from bench import harness, models, processes, serving
+from jitnet.compiler.sizes import Sizes
+
+PEAK_MODELS = ("resnet50", "distilgpt2")
+
+
+def measure_peaks(paths: dict[str, Path], rounds: int) -> None:
+    table = harness.Table(
+        "Peak resident memory of a warm process",
+        *("model", "jitnet MB", "onnxruntime MB", "share of onnxruntime's"),
+    )
+    for name in PEAK_MODELS:
+        own, peer = processes.warm_medians(paths[name], "peak", rounds)
+        table.row(name, own, peer, own / peer)
+
+
+def measure_drift(paths: dict[str, Path], runs: int) -> None:
+    table = harness.Table(
+        f"Resident memory over {runs:,} runs with changing shapes",
+        *("model", "shapes", "compiles", "MB after a tenth", "after half", "at the end", "growth"),
+    )
+    for name in serving.RANGES:
+        harness.in_process("bench.serving", paths[name], min(runs, 20))  # fills the kernel cache
+        _, report = harness.in_process("bench.serving", paths[name], runs)
+        first, half, last = (report["resident"][tenth - 1] for tenth in (1, 5, 10))
+        growth = f"{last / first - 1:+.1%}"
+        table.row(name, report["shapes"], report["compiles"], first, half, last, growth)
+
+
+def measure_arenas(paths: dict[str, Path]) -> None:
+    table = harness.Table(
+        "The arena, and the most bytes that are alive at once",
+        *("model", "arena MB", "largest live set MB", "ratio"),
+    )
+    for name in models.MODELS:
+        model, inputs = jn.load(paths[name]), harness.inputs_of(paths[name])
+        harness.checked_error(name, model.run(inputs), processes.expected_outputs(paths[name]))
+        plans, sizes = model.plans(**inputs), Sizes([])  # a first plan has no symbolic sizes
+        arena = max(plan.script(sizes).arena for plan in plans)
+        live = max(plan.largest_live_set(sizes) for plan in plans)
+        table.row(name, arena / 1e6, live / 1e6, arena / live)
+        model.release()
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--runs", type=harness.positive, default=2000, help="runs for the drift")
+    parser.add_argument("--only", choices=["peak", "drift", "arena"], help="run one of the parts")
+    args = parser.parse_args()
+    paths = harness.built(args.models, models.MODELS)
+    if args.only in (None, "peak"):
+        measure_peaks(paths, args.rounds)
+    if args.only in (None, "arena"):
+        measure_arenas(paths)
+    if args.only in (None, "drift"):
+        measure_drift(paths, args.runs)
+    harness.print_hardware("onnxruntime")
+
+
+if __name__ == "__main__":
+    main()
