@@ -17,6 +17,7 @@ from jitnet.graph import TensorInfo
 Shape = tuple[int, ...]
 
 SEED = 0
+_BATCH, _LENGTH = 1, 32  # most image networks halve their input five times
 _MOST_ELEMENTS = 1 << 47
 
 
@@ -36,7 +37,7 @@ def from_file(infos: Sequence[TensorInfo], path: Path) -> dict[str, Any]:
 
 
 def at_random(infos: Sequence[TensorInfo], shapes: Mapping[str, Shape]) -> dict[str, Any]:
-    """Seeded inputs. A dynamic axis is 1, unless `shapes` sets it or another of the same name."""
+    """Seeded inputs. Dynamic axes of one name get one size, from `shapes` if it has any of them."""
     names = [info.name for info in infos]
     if unknown := [name for name in shapes if name not in names]:
         raise InputError(f"--shape names {_listed(unknown)}, but the inputs are {_listed(names)}")
@@ -56,13 +57,20 @@ def at_random(infos: Sequence[TensorInfo], shapes: Mapping[str, Shape]) -> dict[
     return inputs
 
 
-def _declared_shape(info: TensorInfo, sizes: Mapping[str, int]) -> Shape:
+def _declared_shape(info: TensorInfo, sizes: dict[str, int]) -> Shape:
     if info.shape is None:
         raise InputError(
             f"the model declares no shape for the input {info.name!r}: "
             f"give one, as in --shape {info.name}=2x3, or give --inputs"
         )
-    return tuple(axis if isinstance(axis, int) else sizes.get(axis or "", 1) for axis in info.shape)
+
+    def size(position: int, axis: int | str | None) -> int:
+        if isinstance(axis, int):
+            return axis
+        default = _LENGTH if position else _BATCH
+        return default if axis is None or axis == "?" else sizes.setdefault(axis, default)
+
+    return tuple(size(*pair) for pair in enumerate(info.shape))
 
 
 def _draw(generator: np.random.Generator, shape: Shape, dtype: DType) -> Array:

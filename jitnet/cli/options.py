@@ -48,7 +48,8 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=1x3x224x224",
-        help="the shape of a random input; may be repeated (default: 1 for each dynamic axis)",
+        help="the shape of a random input; may be repeated "
+        "(default: a dynamic axis is 1 if it is the first, and otherwise 32)",
     )
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
 

@@ -7,7 +7,8 @@ import sys
 from typing import Any
 
 from jitnet.cli import archives, inputs
-from jitnet.graph import load
+from jitnet.errors import BoundsError, InputError, ShapeError
+from jitnet.graph import Model, load
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -16,17 +17,25 @@ def execute(options: argparse.Namespace) -> None:
         archives.check_writable(options.output)
     model = load(options.model, options.device)
     if options.inputs:
-        feeds = inputs.from_file(model.inputs, options.inputs)
+        results = model.run(inputs.from_file(model.inputs, options.inputs))
     else:
-        feeds = inputs.at_random(model.inputs, dict(options.shape))
-    results = model.run(feeds)
+        results = _run_at_random(model, dict(options.shape))
     if options.output:
         archives.write(options.output, archives.flattened(results))
-    if feeds and not options.inputs:
-        made = "; ".join(_described(*pair) for pair in feeds.items())
-        print(f"No --inputs, so they are random (seed {inputs.SEED}): {made}", file=sys.stderr)
     for name, value in results.items():
         print(_described(name, value))
+
+
+def _run_at_random(model: Model, shapes: dict[str, inputs.Shape]) -> dict[str, Any]:
+    feeds = inputs.at_random(model.inputs, shapes)
+    made = "; ".join(_described(*pair) for pair in feeds.items())
+    notice = f"Without --inputs, the inputs are random (seed {inputs.SEED}): {made or 'none'}"
+    try:
+        results = model.run(feeds)
+    except (ShapeError, BoundsError) as error:
+        raise InputError(f"{error}. {notice}. Choose others with --shape or --inputs") from None
+    print(notice, file=sys.stderr)
+    return results
 
 
 def _described(name: str, value: Any) -> str:

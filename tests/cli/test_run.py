@@ -75,6 +75,12 @@ def test_one_shape_sets_every_axis_of_the_same_name(jitnet):
     assert jitnet("run model.onnx --shape y=5x3")[:2] == (0, "sum: float32[5, 3]\n")
 
 
+def test_open_axes_get_sizes_that_agree(jitnet):
+    inputs = [floats("x", ["batch", "depth"]), floats("y", ["depth", None])]
+    save([helper.make_node("MatMul", ["x", "y"], ["z"])], inputs, ["z"])
+    assert jitnet("run model.onnx --device reference")[:2] == (0, "z: float32[1, 32]\n")
+
+
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float64"])
 @pytest.mark.parametrize("shape", [(), (0, 2), (4,)])
 def test_random_inputs_have_the_declared_form(jitnet, dtype, shape):
@@ -147,6 +153,7 @@ def test_a_link_is_written_through(jitnet):
         ("run model.onnx --shape x=1,3", "1x3x224x224"),
         ("run model.onnx --shape z=1x3", "'z'"),
         ("run model.onnx --shape x=1x4", "must be 3"),
+        ("run model.onnx --shape x=3", "the inputs are random"),
         ("run model.onnx --shape x=99999999999999999999x3", "too large"),
         ("run model.onnx --output absent/out.npz", "no folder absent"),
         ("run model.onnx --output .", "is a folder"),
