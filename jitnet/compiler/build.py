@@ -84,7 +84,7 @@ def equal(left: Expr, right: Expr) -> Expr:
 _INDEX_PAIRS = {
     "add": lambda a, b: index.recombine(add(a, b)),
     "sub": sub,
-    "mul": mul,
+    "mul": lambda a, b: product if _is_index(product := mul(a, b)) else None,
     "minimum": index.minimum,
     "maximum": index.maximum,
     "lt": lambda a, b: index.at_least(b, add(a, 1)),

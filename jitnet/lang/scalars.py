@@ -17,6 +17,7 @@ from jitnet.compiler.dtypes import (
     FLOAT32,
     FLOAT64,
     INT64,
+    Array,
     DType,
     as_dtype,
     is_float,
@@ -32,6 +33,7 @@ from jitnet.lang.promotion import Type, narrowed, operand_type, promote
 from jitnet.lang.tracing import current, mistake, user_line
 
 INDEX = Type(INT64, weak=True)
+UINT64: DType = np.dtype("uint64")
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 
@@ -107,6 +109,10 @@ class Scalar(Traced):
         guards = current().guards
         return guards.decide(self.expr) if self.dtype == BOOL else guards.pin(self.expr)
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        advice = "numpy cannot take a traced value: index an array through jl.constant(array)"
+        return np.array(self._present(advice), dtype)
+
     def to(self, target: Type) -> Expr:
         """The expression, in the type that `target` computes in."""
         expr, wide = self.expr, target.arithmetic
@@ -177,7 +183,7 @@ def as_scalar(x: Any) -> Scalar:
     if isinstance(x, int | np.int64):
         if not -(2**63) <= x < 2**64:
             raise DTypeError(f"the integer {x} does not fit in 64 bits")
-        return Scalar(const(int(x), INT64 if x < 2**63 else np.dtype("uint64")), INDEX)
+        return Scalar(const(int(x), INT64 if x < 2**63 else UINT64), INDEX)
     if isinstance(x, float):
         return Scalar(const(x, FLOAT64), Type(FLOAT32, weak=True))
     if isinstance(x, np.generic | np.ndarray) and x.ndim == 0:
@@ -220,7 +226,7 @@ def operate(op: str, *operands: Any) -> Scalar:
     if common == (BOOL, False):
         op = _ON_BOOLEANS.get(op, op)
     if OPERATIONS[op].predicate:
-        return Scalar(build.apply(op, *_comparable(scalars, common)), Type(BOOL, common.weak))
+        return Scalar(_compared(op, scalars, common), Type(BOOL, common.weak))
     if op == "pow" and common == INDEX and _is_negative(scalars[1].expr):
         common = Type(FLOAT32, weak=True)  # as in Python, 2 ** -1 is a half
     common = operand_type(op, common)
@@ -245,6 +251,18 @@ def _fitted(x: Scalar, target: Type) -> Expr:
         if not low <= x.expr.value <= high:
             raise DTypeError(f"the integer {x.expr.value} does not fit in {target.dtype}")
     return x.to(target)
+
+
+def _compared(op: str, scalars: list[Scalar], common: Type) -> Expr:
+    dtypes = [x.expr.dtype for x in scalars]
+    if UINT64 not in dtypes or any(map(is_float, dtypes)):
+        return build.apply(op, *_comparable(scalars, common))
+    result = build.apply(op, *(build.cast(x.expr, UINT64) for x in scalars))
+    for signed in (x.expr for x in scalars if x.expr.dtype.kind == "i"):  # no type holds both
+        if_negative = build.apply(op, *(const(-(x.expr is signed)) for x in scalars))
+        negative = build.apply("lt", signed, const(0, signed.dtype))
+        result = build.apply("where", negative, if_negative, result)
+    return result
 
 
 def _comparable(scalars: list[Scalar], common: Type) -> list[Expr]:
