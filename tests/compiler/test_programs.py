@@ -1,0 +1,28 @@
+"""Whole random programs, through every pass and backend, against numpy."""
+
+import pytest
+from devices import with_vectors_of
+from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import strategies as st
+from programs import Author, check, listing
+
+
+@pytest.mark.parametrize(
+    ("device", "examples"), [("reference", 250), ("cpu", 30), ("avx512", 6), ("neon", 6)]
+)
+def test_random_programs_equal_numpy_at_changing_shapes(device, examples):
+    @settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.randoms(use_true_random=True))
+    def agree(random):
+        results = Author(random).program(random.randint(2, 8))
+        note(listing(results))
+        check(results, device if device in ("reference", "cpu") else with_vectors_of(device))
+
+    agree()

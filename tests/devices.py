@@ -1,0 +1,78 @@
+"""Running index functions on each device, and counting what that took."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jitnet as jn
+from jitnet import trees
+from jitnet.backends.cpu.backend import CpuBackend
+from jitnet.backends.cpu.targets import ARCHITECTURES, host
+
+on_each_device = pytest.mark.parametrize("device", ["reference", "cpu"])
+
+
+def with_vectors_of(arch):
+    """The name of a device that runs here, with the vector width and registers of `arch`."""
+    name, other = f"cpu-as-{arch}", ARCHITECTURES[arch]
+    if name not in jn.devices():
+        machine = host()._replace(vector_bytes=other.vector_bytes, registers=other.registers)
+        jn.register_backend(name, CpuBackend(machine))
+    return name
+
+
+def runner(function, device):
+    """`function` as an op that takes and returns arrays, and runs on `device`."""
+    op = jn.op(function)
+
+    def placed(x):
+        return jn.tensor(x, device=device) if isinstance(x, np.ndarray) else x
+
+    def fetched(x):
+        return x.numpy() if isinstance(x, jn.Tensor) else x
+
+    def run(*args, **statics):
+        return trees.map_leaves(fetched, op(*trees.map_leaves(placed, args), **statics))
+
+    return run
+
+
+def whole(*shape, dtype="float32"):
+    """Small whole numbers, whose sums and products are exact in any order."""
+    return np.asarray(np.random.default_rng([7, *shape]).integers(-4, 5, shape), dtype)
+
+
+def normal(*shape, dtype="float32"):
+    return np.asarray(np.random.default_rng([7, *shape]).standard_normal(shape), dtype)
+
+
+@contextlib.contextmanager
+def counted():
+    """How far each of `jn.stats()` moved in a block; read it after the block."""
+    before, moved = dataclasses.asdict(jn.stats()), types.SimpleNamespace()
+    yield moved
+    vars(moved).update({name: getattr(jn.stats(), name) - old for name, old in before.items()})
+
+
+def in_new_process(script, **environment):
+    """What `script` prints, in a fresh interpreter that imports this very package."""
+    paths = os.pathsep.join([str(Path(jn.__file__).parents[1]), str(Path(__file__).parent)])
+    settings = {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        env=os.environ | {"PYTHONPATH": paths} | settings,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,176 @@
+"""Reads out of range: refused while tracing or running, unless nothing comes of them."""
+
+import numpy as np
+import pytest
+from devices import counted, on_each_device, runner, whole
+from properties import assert_equal
+
+import jitnet as jn
+import jitnet.lang as jl
+
+HUGE = [-(2**63), -(2**40), -1, 5, 2**32, 2**61, 2**62 + 1, 2**63 - 1]
+
+
+def gather(x, places):
+    return jl.compute(places.shape, lambda i: x[places[i]])
+
+
+@pytest.mark.parametrize(
+    "process",
+    [
+        lambda x, i: x[i + 1],
+        lambda x, i: x[i - 1],
+        lambda x, i: x[-1],
+        lambda x, i: x[2 * i],
+        lambda x, i: jl.sum(x[i + k] for k in jl.range(2)),
+        lambda x, i: jl.fold(6, 0, lambda k, total: total + x[k]),
+    ],
+)
+def test_a_certain_fault_is_raised_while_tracing_with_its_line(process):
+    with pytest.raises(IndexError, match=r"out of range for shape \[5\]") as caught:
+        jn.explain(jn.op(lambda x: jl.compute(x.shape, lambda i: process(x, i))), whole(5))
+    assert f'"{__file__}", line {process.__code__.co_firstlineno}' in str(caught.value)
+
+
+@on_each_device
+@pytest.mark.parametrize("place", HUGE)
+def test_an_index_from_a_tensor_is_checked_and_does_not_wrap(device, place):
+    run, places = runner(gather, device), np.arange(19) % 5
+    with pytest.raises(jn.BoundsError, match="gather"):
+        run(whole(5), np.where(np.arange(19) == 18, place, places))
+    assert_equal(run(whole(5), places), whole(5)[places])
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "position",
+    [
+        lambda p, i: p + 1,
+        lambda p, i: p * 4 + i,
+        lambda p, i: i - p,
+        lambda p, i: p // 3,
+        lambda p, i: (p + i) % 7,
+        lambda p, i: jl.abs(p),
+        lambda p, i: jl.minimum(p, 4),
+        lambda p, i: jl.maximum(p, 0) + 1,
+        lambda p, i: jl.clip(p, 0, 4),
+        lambda p, i: jl.cast(p, "uint64"),
+        lambda p, i: jl.cast(p, "int8"),
+    ],
+)
+def test_load_gives_other_for_any_position_outside(device, position):
+    def read(x, places):
+        where = jl.compute(places.shape, lambda i: position(places[i], i))
+        return where, jl.compute(places.shape, lambda i: jl.load(x, position(places[i], i), 99))
+
+    x = whole(5)
+    where, found = runner(read, device)(x, np.int64([*HUGE, 0, 1, 2, 4, 9]))
+    assert found.tolist() == [x[p] if 0 <= p < 5 else 99 for p in where.tolist()]
+
+
+@on_each_device
+def test_each_axis_is_checked_though_the_flat_position_is_inside(device):
+    run = runner(lambda x, p: jl.compute((), lambda: x[p[0], p[1]]), device)
+    for position in (0, 4), (1, -1), (2**62, 1):
+        with pytest.raises(IndexError):
+            run(whole(3, 4), np.int64(position))
+
+
+@on_each_device
+def test_a_read_that_where_discards_is_no_fault(device):
+    def discarding(x, places):
+        n = x.shape[0]
+
+        def valid(i):
+            return (places[i] >= 0) & (places[i] < n)
+
+        return [
+            jl.compute(n, lambda i: jl.where(i > 0, x[i - 1], 9)),
+            jl.compute(n, lambda i: jl.where(i == n - 1, 9, x[i + 1] * 2)),
+            jl.compute(n, lambda i: jl.sum(jl.where(k <= i, x[i - k], 0) for k in jl.range(2))),
+            jl.compute(n, lambda i: jl.where(i < n - 1, jl.max(x[i + k] for k in jl.range(2)), 9)),
+            jl.compute(places.shape, lambda i: jl.where(valid(i), x[places[i]], 9)),
+            jl.compute(places.shape, lambda i: valid(i) & (x[places[i]] < 100)),
+        ]
+
+    x, places = whole(5), np.int64([*HUGE, 2])
+    assert [y.tolist() for y in runner(discarding, device)(x, places)] == [
+        [9, *x[:-1]],
+        [*x[1:] * 2, 9],
+        [x[0], *x[1:] + x[:-1]],
+        [*np.maximum(x[1:], x[:-1]), 9],
+        [9] * len(HUGE) + [x[2]],
+        [False] * len(HUGE) + [True],
+    ]
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "process",
+    [
+        lambda x, p, i: jl.where(i > 0, x[i + 1], 0),
+        lambda x, p, i: jl.where(x[p[i]] > 0, 1, 0),
+        lambda x, p, i: jl.sum(x[k] for k in jl.range(p[i] + 1)),
+        lambda x, p, i: jl.sum(x[p[k]] * x[i] for k in jl.range(5)),
+        lambda x, p, i: jl.fold(5, 0, lambda k, total: total + x[p[k]]),
+        lambda x, p, i: jl.load(x, p[p[i]]),
+    ],
+)
+def test_a_read_that_reaches_the_result_is_a_fault(device, process):
+    run = runner(lambda x, p: jl.compute(x.shape, lambda i: process(x, p, i)), device)
+    with pytest.raises(jn.BoundsError):
+        run(whole(5), np.int64([0, 1, 5, 3, 4]))
+
+
+@on_each_device
+def test_a_fault_survives_fusion_with_what_reads_it(device):
+    def scores(x, places, w):
+        rows = jl.compute((places.shape[0], 8), lambda i, k: x[places[i], k])
+        return jl.compute(
+            (places.shape[0], 20), lambda i, j: jl.sum(rows[i, k] * w[k, j] for k in jl.range(8))
+        )
+
+    run, x, w, places = runner(scores, device), whole(5, 8), whole(8, 20), np.arange(11) % 5
+    assert_equal(run(x, places, w), x[places] @ w)
+    with pytest.raises(jn.BoundsError):
+        run(x, places + (np.arange(11) == 9), w)
+
+
+@on_each_device
+def test_a_discarded_whole_value_is_no_fault(device):
+    def guarded(x, places):
+        return jl.where(places < x.shape[0], gather(x, places), 9)
+
+    assert runner(guarded, device)(whole(5), np.int64([1, 7])).tolist() == [whole(5)[1], 9]
+
+
+@on_each_device
+def test_a_symbolic_plan_does_not_serve_sizes_that_it_would_overrun(device):
+    run = runner(lambda x, y: jl.compute(x.shape, lambda i: x[i] + y[i]), device)
+    for n, m in (3, 4), (5, 9), (9, 9):
+        assert_equal(run(whole(n), whole(m)), whole(n) + whole(m)[:n])
+    with counted() as cost, pytest.raises(IndexError):
+        run(whole(9), whole(8))
+    assert cost.launches == 0
+
+
+@on_each_device
+def test_an_empty_operand_has_no_element_to_read(device):
+    run = runner(gather, device)
+    assert run(whole(0), np.zeros(0, int)).shape == (0,)
+    with pytest.raises(IndexError):
+        run(whole(0), np.zeros(2, int))
+
+
+@on_each_device
+def test_scatter_scan_and_loop_check_their_indices(device):
+    ops = [
+        lambda x, p: jl.scatter(x, p.shape, lambda i: (p[i], 1)),
+        lambda x, p: jl.scan(p.shape, 0, 0, lambda total, i: total + x[p[i]]),
+        lambda x, p: jl.loop(p[1] + 1, x, lambda k, y: jl.compute(5, lambda i: y[i] + x[k])),
+    ]
+    for op in ops:
+        run = runner(op, device)
+        run(whole(5), np.int64([0, 4, 1]))
+        with pytest.raises(jn.BoundsError):
+            run(whole(5), np.int64([0, 5, 1]))

@@ -1,0 +1,113 @@
+"""What a user is told when Python does something that a trace cannot record."""
+
+import math
+
+import numpy as np
+import pytest
+from devices import whole
+
+import jitnet as jn
+import jitnet.lang as jl
+
+
+def refusal(process, error=jn.TraceError):
+    with pytest.raises(error) as caught:
+        jn.op(lambda x: jl.compute(x.shape, lambda i: process(x, i)))(whole(5))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("process", "advice"),
+    [
+        (lambda x, i: x[i] if x[i] > 0 else 0, "jl.where"),
+        (lambda x, i: x[i] if i else 0, "jl.where"),
+        (lambda x, i: x[i] > 0 and x[i] < 1, "&, | and ~"),
+        (lambda x, i: 0 < x[i] < 1, "&, | and ~"),
+        (lambda x, i: min(x[i], 0), "jl.minimum"),
+        (lambda x, i: max(i, 2), "jl.maximum"),
+        (lambda x, i: math.exp(x[i]), "jl.exp instead of math.exp"),
+        (lambda x, i: math.floor(x[i]), "jl.floor"),
+        (lambda x, i: math.sqrt(i), "jl.sqrt"),
+        (lambda x, i: np.tanh(x[i]), "jl.tanh"),
+        (lambda x, i: float(x[i]), "jl.cast"),
+        (lambda x, i: int(x[i]), "jl.cast"),
+        (lambda x, i: round(x[i]), "jl.round"),
+        (lambda x, i: sum(x[k] for k in range(i)), "jl.range"),
+        (lambda x, i: [1, 2, 3, 4, 5][i], "jl.constant"),
+        (lambda x, i: np.arange(5)[i], "jl.constant"),
+        (lambda x, i: sum(x[k] for k in jl.range(5)), "jl.sum"),
+        (lambda x, i: max(x[k] for k in jl.range(5)), "jl.max"),
+        (lambda x, i: jl.sum([x[k] for k in jl.range(5)]), "generator"),
+        (lambda x, i: jl.sum(sum(x[k] for k in jl.range(5)) for _ in jl.range(2)), "builtin sum"),
+        (lambda x, i: jl.sum(x[k] for k in jl.range(5) if k != i), "jl.where"),
+        (lambda x, i: jl.sum(x), "generator"),
+        (lambda x, i: sum(x), "jl.range"),
+        (lambda x, i: x[i:], "no slices"),
+        (lambda x, i: jl.compute(i, lambda j: x[j])[0], "depends on data or on an index"),
+        (lambda x, i: jl.compute(5, lambda j: x[i] * x[j])[0], "cannot depend on an index"),
+        (lambda x, i: jl.fold(3, (0, 0), lambda k, s: s[0]), "must return 2 values"),
+    ],
+)
+def test_a_mistake_names_its_line_and_its_remedy(process, advice):
+    message, line = refusal(process).split("\n  File ")
+    assert advice in message
+    assert line.startswith(f'"{__file__}", line {process.__code__.co_firstlineno}\n    (lambda x, i')
+
+
+def test_a_for_statement_over_a_symbolic_range_is_refused():
+    def process(x, i):
+        total = 0
+        for k in jl.range(5):
+            total += x[k]
+        return total
+
+    message = refusal(process)
+    assert "jl.fold" in message and "for k in jl.range(5):" in message
+
+
+def test_writing_to_a_value_is_refused():
+    def process(x, i):
+        x[i] = 0
+
+    message = refusal(process)
+    assert "jl.scatter" in message and "x[i] = 0" in message
+
+
+def test_a_forgotten_return_is_pointed_out():
+    assert "`return` missing" in refusal(lambda x, i: None)
+
+
+def test_indices_must_be_integers_and_as_many_as_the_axes():
+    assert "must be an integer" in refusal(lambda x, i: x[i / 2], jn.DTypeError)
+    assert "needs 1 indices, not 2" in refusal(lambda x, i: x[i, i], jn.ShapeError)
+    assert "has 2 axes" in refusal(lambda x, i: jl.compute((2, 2), lambda j: 0))
+    assert "the size -1" in refusal(lambda x, i: jl.compute(-1, lambda j: 0), jn.ShapeError)
+
+
+def test_a_users_own_error_passes_through():
+    assert "has no len()" in refusal(lambda x, i: len(3), TypeError)
+
+
+def test_the_language_works_only_inside_an_op():
+    with pytest.raises(jn.TraceError, match="only inside"):
+        jl.compute(3, lambda i: i)
+
+
+def test_a_value_cannot_outlive_its_trace_or_its_loop():
+    kept = []
+
+    def keep(x):
+        kept.append(x + 1)
+        return kept[-1]
+
+    jn.op(keep)(jn.tensor(whole(5), device="reference"))
+    for op in (lambda x: x + kept[0], lambda x: jl.loop(2, x, keep) + kept[-1]):
+        with pytest.raises(jn.TraceError, match="outside the op or loop"):
+            jn.op(op)(whole(5))
+
+
+def test_an_index_cannot_outlive_its_reduction():
+    def process(x, i):
+        return jl.sum(x[(last := k)] for k in jl.range(5)) + x[last]
+
+    assert "index" in refusal(process)
