@@ -51,7 +51,7 @@ def _show_network(generator: np.random.Generator) -> None:
     network = _classifier(generator)
     model, feeds = jn.load(network), {"image": generator.random((8, 3, 32, 32), np.float32)}
     _section("A small ONNX network:", ", ".join(node.op_type for node in model.nodes))
-    kernels = jn.explain(model, **feeds)
+    kernels = jn.explain(model, feeds)
     _section(
         f"Its {len(model.nodes)} nodes become {len(kernels)} kernels:",
         "\n".join(f"{kernel.schedule:<12} {kernel.key}" for kernel in kernels),
