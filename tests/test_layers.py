@@ -20,7 +20,7 @@ LAYERS = [
     ("runtime",),
     ("backends",),
     ("compiler",),
-    ("errors", "trees", "identity"),
+    ("errors", "trees", "identity", "atomic"),
 ]
 DEPTHS = {place: depth for depth, places in enumerate(LAYERS) for place in places}
 
