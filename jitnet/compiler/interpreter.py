@@ -149,7 +149,7 @@ class Interpreter:
         combine = OPERATIONS[expr.op].meaning
         total = np.asarray(identity(expr.op, expr.dtype), wide)
         with np.errstate(all="ignore"):
-            if self._fits_at_once(over):
+            if self._fits_at_once(expr, over):
                 inner = self.over(over)
                 body = inner.value(expr.body)
                 lead = inner.grid[: len(over)]
@@ -157,15 +157,25 @@ class Interpreter:
                 body = np.broadcast_to(body, lead + rest[len(over) :])
                 axes = tuple(range(len(over)))
                 return np.asarray(combine.reduce(body, axes, wide, initial=total))  # type: ignore[attr-defined]
-            for inner in self._steps(over[0]):
+            for inner in self._hoisted(expr.body, over)._steps(over[0]):
                 part = inner._combine(expr, over[1:], wide)
                 total = np.where(inner.active, combine(total, part), total)
         return total
 
-    def _fits_at_once(self, over: tuple[Var, ...]) -> bool:
+    def _hoisted(self, body: Expr, over: tuple[Var, ...]) -> Interpreter:
+        """An interpreter that knows the reductions in `body` which the loops `over` leave alone."""
+        if not all(var.extent.is_size and self.sizes[var.extent] > 0 for var in over):
+            return self
+        inner = (part for part in walk([body], self._parts) if isinstance(part, Reduce))
+        steady = [part for part in inner if part.free.isdisjoint(over)]
+        return self.given(dict(zip(steady, self.values(steady), strict=True)))
+
+    def _fits_at_once(self, expr: Reduce, over: tuple[Var, ...]) -> bool:
         if not all(var.extent.is_size for var in over):
             return False
-        points, steps = math.prod(self.grid), math.prod(self.sizes[var.extent] for var in over)
+        spanned = [self.active, *(self.bound[var] for var in expr.free)]
+        points = math.prod(np.broadcast_shapes(*map(np.shape, spanned)))
+        steps = math.prod(self.sizes[var.extent] for var in over)
         return not over or points * steps <= _LARGEST_GRID or (len(over) == 1 and points < 64)
 
     def _fold(self, fold: Fold) -> list[Array]:
