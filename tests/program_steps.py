@@ -95,6 +95,12 @@ def roll(x, shift, axis):
     return jl.compute(x.shape, lambda *i: x[put(i, axis, (i[axis] - shift) % x.shape[axis])])
 
 
+@means(lambda x, axis: np.diagonal(x, 0, axis, -1))
+def diagonal(x, axis):
+    shape = (*put(x.shape[:-1], axis), jl.minimum(x.shape[axis], x.shape[-1]))
+    return jl.compute(shape, lambda *i: x[(*i[:axis], i[-1], *i[axis:])])
+
+
 @means(np.repeat)
 def repeat(x, repeats, axis):
     shape = put(x.shape, axis, x.shape[axis] * repeats)
@@ -254,7 +260,10 @@ def pool(x, how, axis, taps, step, margin):
 
 
 def convolved(x, w, step, margin):
-    """`x` is [..., channels, height, width], and `w` is [filters, channels, down, across]."""
+    """`x` is [..., channels, height, width]; `w` is [filters, group channels, down, across]."""
+    if (groups := x.shape[-3] // max(w.shape[1], 1)) > 1:
+        pairs = zip(np.split(x, groups, -3), np.split(w, groups), strict=True)
+        return np.concatenate([convolved(*pair, step, margin) for pair in pairs], -3)
     rows = windows(x, x.ndim - 2, w.shape[2], step, margin)
     patches = [windows(row, x.ndim - 1, w.shape[3], step, margin) for row in rows]
     return np.einsum("uv...chw,fcuv->...fhw", patches, w)
@@ -264,14 +273,37 @@ def convolved(x, w, step, margin):
 def convolve(x, w, step, margin):
     def process(*i):
         *batch, f, row, column = i
+        first = f // (w.shape[0] // groups) * w.shape[1] if groups > 1 else 0
         return jl.sum(
-            jl.load(x, (*batch, c, row * step + u - margin, column * step + v - margin))
+            jl.load(x, (*batch, first + c, row * step + u - margin, column * step + v - margin))
             * w[f, c, u, v]
             for c, u, v in points(w.shape[1:])
         )
 
+    groups = 1 if x.shape[-3] == w.shape[1] else x.shape[-3] // w.shape[1]
     image = [positions(x.shape[axis], w.shape[axis], step, margin) for axis in (-2, -1)]
     return jl.compute((*x.shape[:-3], w.shape[0], *image), process)
+
+
+def spread(x, w, step):
+    result = np.zeros((*x.shape[:-2], w.shape[1], x.shape[-1] * step + w.shape[2]))
+    for tap in range(w.shape[2]):
+        places = np.arange(x.shape[-1]) * step + tap
+        result[..., places] += np.einsum("...ci,cf->...fi", x, w[:, :, tap])
+    return result
+
+
+@means(spread)
+def convolve_transposed(x, w, step):
+    def process(*i):
+        *batch, f, place = i
+        return jl.sum(
+            jl.where((place - t) % step == 0, jl.load(x, (*batch, c, (place - t) // step)), 0)
+            * w[c, f, t]
+            for c, t in points((w.shape[0], w.shape[2]))
+        )
+
+    return jl.compute((*x.shape[:-2], w.shape[1], x.shape[-1] * step + w.shape[2]), process)
 
 
 @means(lambda x, axis, how: np.cumsum(x, axis))
@@ -324,5 +356,3 @@ def iterate(x, axis, rounds):
         return jl.cast((flip(wide, axis) + reduce(wide, "sum", (axis,), True) + x + k) % 7, x.dtype)
 
     return jl.loop(x.shape[axis] % 4 + rounds, x, body)
-
-

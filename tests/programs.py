@@ -47,7 +47,10 @@ def listing(results):
     names = {term: f"v{number}" for number, term in enumerate(ancestry(results))}
     lines = []
     for term, name in names.items():
-        arguments = [*map(names.get, term.sources), *(f"{k}={v!r}" for k, v in term.settings.items())]
+        arguments = [
+            *map(names.get, term.sources),
+            *(f"{k}={v!r}" for k, v in term.settings.items()),
+        ]
         step, shapes = getattr(term.step, "__name__", term.step), [a.shape for a in term.arrays]
         lines.append(f"{name} = {step}({', '.join(arguments)})  # {shapes}")
     return "\n".join([*lines, f"return {', '.join(map(names.get, results))}"])
@@ -91,10 +94,10 @@ class Author:
         while len(self.terms) <= length:
             x = self.pick(*self.terms, *[self.terms[-1]] * 2 * len(self.terms))
             if x.ndim:
-                kind = self.pick(*kinds, self.join, self.window, self.ordered)
+                kind = self.pick(*kinds, self.join, self.window, self.window, self.ordered)
                 self.add(*kind(x, self.random.randrange(x.ndim)))
             else:
-                self.add(steps.broadcast, [x], dict(axis=0, size=self.pick(*SIZES)))
+                self.add(steps.broadcast, [x], {"axis": 0, "size": self.pick(*SIZES)})
         return [self.terms[-1], *self.random.choices(self.terms, k=self.pick(0, 0, 1, 2))]
 
     def add(self, step, sources, settings):
@@ -104,7 +107,9 @@ class Author:
             arrays = [np.array(steps.IN_NUMPY[step](*xs, **settings), float) for xs in calls]
         except (ValueError, IndexError):
             return
-        if all(a.ndim <= 5 and a.size <= MOST_ELEMENTS and np.all(abs(a) <= LARGEST) for a in arrays):
+        if all(
+            a.ndim <= 5 and a.size <= MOST_ELEMENTS and np.all(abs(a) <= LARGEST) for a in arrays
+        ):
             self.terms.append(Term(arrays, step, tuple(sources), settings))
 
     def pick(self, *options):
@@ -119,10 +124,11 @@ class Author:
         return tuple(self.pick(*SIZES, *SIZES, 0) for _ in range(self.calls))
 
     def fresh(self, sizes, constant=0.5):
-        """A new operand or constant. Axes are dropped from the end until it is small enough."""
+        """A new operand or constant. Its longest axis is shortened until it is small enough."""
         shapes = [tuple(size[call] for size in sizes) for call in range(self.calls)]
         if max(map(np.prod, shapes)) > MOST_ELEMENTS:
-            return self.fresh(sizes[:-1], constant)
+            longest = max(map(max, sizes))
+            return self.fresh([[min(n, longest // 2) for n in size] for size in sizes], constant)
         arrays = [np.array(self.numbers.integers(-2, 3, shape), float) for shape in shapes]
         if len(set(shapes)) == 1 and self.random.random() < constant:
             return Term(arrays[:1] * self.calls, "constant", settings={"dtype": self.dtype})
@@ -136,19 +142,20 @@ class Author:
     def view(self, x, axis):
         pick, count = self.pick, [array.size for array in x.arrays]
         like = pick(*(term for term in self.terms if [a.size for a in term.arrays] == count))
-        margins = dict(before=pick(0, 1, 3), after=pick(0, 1, 2), other=pick(0, 0, -1))
+        margins = {"before": pick(0, 1, 3), "after": pick(0, 1, 2), "other": pick(0, 0, -1)}
         return pick(
-            *[(steps.transpose, [x], dict(axes=self.random.sample(range(x.ndim), x.ndim)))] * 2,
-            (steps.merge, [x], dict(axis=max(axis - 1, 0))),
+            *[(steps.transpose, [x], {"axes": self.random.sample(range(x.ndim), x.ndim)})] * 2,
+            (steps.merge, [x], {"axis": max(axis - 1, 0)}),
             (steps.reshape_like, [x, like], {}),
-            (steps.split, [x], dict(axis=axis, size=pick(2, 3, 4), inner=pick(True, False))),
-            (steps.stride, [x], dict(axis=axis, start=pick(0, 1, 2), step=pick(1, 2, 3))),
-            (steps.flip, [x], dict(axis=axis)),
-            (steps.roll, [x], dict(shift=pick(1, -2), axis=axis)),
-            (steps.repeat, [x], dict(repeats=pick(2, 3), axis=axis)),
-            (steps.broadcast, [x], dict(axis=pick(axis, x.ndim), size=pick(1, 2, 9))),
+            (steps.split, [x], {"axis": axis, "size": pick(2, 3, 4), "inner": pick(True, False)}),
+            (steps.stride, [x], {"axis": axis, "start": pick(0, 1, 2), "step": pick(1, 2, 3)}),
+            (steps.diagonal, [x], {"axis": axis}),
+            (steps.flip, [x], {"axis": axis}),
+            (steps.roll, [x], {"shift": pick(1, -2), "axis": axis}),
+            (steps.repeat, [x], {"repeats": pick(2, 3), "axis": axis}),
+            (steps.broadcast, [x], {"axis": pick(axis, x.ndim), "size": pick(1, 2, 9)}),
             (steps.pad, [x], dict(axis=axis, **margins)),
-            (steps.take, [x, self.fresh([self.size()])], dict(axis=axis)),
+            (steps.take, [x, self.fresh([self.size()])], {"axis": axis}),
         )
 
     def pointwise(self, x, axis):
@@ -160,10 +167,10 @@ class Author:
         unary, binary = list(steps.FORMULAS)[:5], list(steps.FORMULAS)[5:]
         other = self.earlier(broadcasts, sizes)
         return self.pick(
-            *[(steps.elementwise, [x], dict(formula=self.pick(*unary)))] * 3,
-            *[(steps.elementwise, [x, other], dict(formula=self.pick(*binary)))] * 5,
-            (steps.cast, [x], dict(dtype=self.pick(*DTYPES))),
-            (steps.triangle, [x], dict(axis=axis)),
+            *[(steps.elementwise, [x], {"formula": self.pick(*unary)})] * 3,
+            *[(steps.elementwise, [x, other], {"formula": self.pick(*binary)})] * 5,
+            (steps.cast, [x], {"dtype": self.pick(*DTYPES)}),
+            (steps.triangle, [x], {"axis": axis}),
         )
 
     def join(self, x, axis):
@@ -172,17 +179,17 @@ class Author:
 
         sizes = [steps.put(x.sizes, axis, self.size()) for _ in range(self.pick(1, 1, 2, 4))]
         parts = [x, *(self.earlier(fits, own) for own in sizes)]
-        return steps.concat, self.random.sample(parts, len(parts)), dict(axis=axis)
+        return steps.concat, self.random.sample(parts, len(parts)), {"axis": axis}
 
     def reduction(self, x, axis):
         how = self.pick("sum", "sum", "max", "min", "argmax", "centre", "weigh")
         if how == "centre":
-            return steps.centre, [x], dict(axis=axis)
+            return steps.centre, [x], {"axis": axis}
         axes = self.random.sample(range(x.ndim), self.random.randint(1, x.ndim))
         axes = (axis,) if how == "argmax" else self.pick((axis,), (x.ndim - 1,), tuple(axes))
         if how == "weigh":
-            return steps.weigh, [x], dict(axes=axes)
-        return steps.reduce, [x], dict(how=how, axes=axes, keep=self.pick(True, False))
+            return steps.weigh, [x], {"axes": axes}
+        return steps.reduce, [x], {"how": how, "axes": axes, "keep": self.pick(True, False)}
 
     def product(self, x, axis):
         names = dict(zip("abcde", x.sizes, strict=False))
@@ -195,21 +202,29 @@ class Author:
         result = self.pick(result, self.random.sample(result, len(result)))
         sizes = [names[name] for name in right]
         other = self.earlier(lambda term: term.sizes == sizes, sizes)
-        return steps.contract, [x, other], dict(spec=f"{left},{''.join(right)}->{''.join(result)}")
+        return steps.contract, [x, other], {"spec": f"{left},{''.join(right)}->{''.join(result)}"}
 
     def window(self, x, axis):
-        moves = dict(step=self.pick(1, 1, 2), margin=self.pick(0, 1, 1, 2))
-        if x.ndim < 3 or self.pick(True, False, False):
+        moves = {"step": self.pick(1, 1, 2), "margin": self.pick(0, 1, 1, 2)}
+        taps = [(self.pick(1, 2, 3, 3),) * self.calls for _ in range(2)]
+        if x.ndim > 1 and self.random.random() < 0.2:
+            w = self.fresh([x.sizes[-2], self.size(0.9), taps[0]], 0.7)
+            return steps.convolve_transposed, [x, w], {"step": self.pick(1, 2)}
+        if x.ndim < 3 or self.random.random() < 0.2:
             how = self.pick("sum", "max")
             return steps.pool, [x], dict(how=how, axis=axis, taps=self.pick(2, 3), **moves)
-        taps = [(self.pick(1, 2, 3, 3),) * self.calls for _ in range(2)]
-        return steps.convolve, [x, self.fresh([self.size(0.9), x.sizes[-3], *taps], 0.7)], moves
+        filters, channels = self.size(0.9), x.sizes[-3]
+        groups = self.pick(1, 1, 2, channels[0] or 1)
+        if all(count % groups == 0 for count in channels):
+            filters = [groups * (count % 5 + 1) if groups > 1 else count for count in filters]
+            channels = [count // groups for count in channels]
+        return steps.convolve, [x, self.fresh([filters, channels, *taps], 0.7)], moves
 
     def ordered(self, x, axis):
         combine = self.pick("add", "max", "set")
         return self.pick(
-            (steps.running_sum, [x], dict(axis=axis, how=self.pick("scan", "fold", "sum"))),
-            (steps.sort, [x], dict(axis=axis, part=self.pick(0, 1))),
-            (steps.scatter, [x, self.fresh([x.sizes[axis]])], dict(axis=axis, combine=combine)),
-            (steps.iterate, [x], dict(axis=axis, rounds=self.pick(0, 1))),
+            (steps.running_sum, [x], {"axis": axis, "how": self.pick("scan", "fold", "sum")}),
+            (steps.sort, [x], {"axis": axis, "part": self.pick(0, 1)}),
+            (steps.scatter, [x, self.fresh([x.sizes[axis]])], {"axis": axis, "combine": combine}),
+            (steps.iterate, [x], {"axis": axis, "rounds": self.pick(0, 1)}),
         )

@@ -16,7 +16,15 @@ from jitnet.compiler.sizes import Guards
 
 N, M, SHIFT = Symbol(0, 1), Symbol(1, 1), Symbol(2, 0)
 SYMBOL_VALUES = [(1, 1, 0), (2, 3, 5), (3, 2, 1), (4, 1, 2), (1, 4, 0), (5, 3, 7)]
-POSITIVE = [*map(const, (2, 3, 4, 6, 12)), N, M, mul(N, M), mul(N, 2), add(N, 1), add(mul(M, 2), -1)]
+POSITIVE = [
+    *map(const, (2, 3, 4, 6, 12)),
+    N,
+    M,
+    mul(N, M),
+    mul(N, 2),
+    add(N, 1),
+    add(mul(M, 2), -1),
+]
 
 MEANINGS = {
     "quotient": operator.floordiv,
@@ -83,7 +91,11 @@ class Space:
         )
 
     def condition(self, depth=2):
-        return self.pick("lt", "le", "le", "eq", "ne"), self.formula(depth), self.formula(depth // 2)
+        return (
+            self.pick("lt", "le", "le", "eq", "ne"),
+            self.formula(depth),
+            self.formula(depth // 2),
+        )
 
     def points(self, symbols=SYMBOL_VALUES):
         found = [dict(zip((N, M, SHIFT), numbers, strict=True)) for numbers in symbols]

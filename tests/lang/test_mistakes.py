@@ -51,7 +51,9 @@ def refusal(process, error=jn.TraceError):
 def test_a_mistake_names_its_line_and_its_remedy(process, advice):
     message, line = refusal(process).split("\n  File ")
     assert advice in message
-    assert line.startswith(f'"{__file__}", line {process.__code__.co_firstlineno}\n    (lambda x, i')
+    assert line.startswith(
+        f'"{__file__}", line {process.__code__.co_firstlineno}\n    (lambda x, i'
+    )
 
 
 def test_a_for_statement_over_a_symbolic_range_is_refused():

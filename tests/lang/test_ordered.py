@@ -62,9 +62,9 @@ def test_scan_gives_every_state(device, axis):
 @on_each_device
 def test_scan_starts_each_line_from_a_function_of_its_index(device):
     def swapping(x, first):
-        return jl.scan(
-            x.shape, 1, lambda i: (first[i], 0), lambda s, i, k: (s[1] + x[i, k], s[0])
-        )[0]
+        return jl.scan(x.shape, 1, lambda i: (first[i], 0), lambda s, i, k: (s[1] + x[i, k], s[0]))[
+            0
+        ]
 
     x, first = whole(3, 9), whole(3)
     expected = np.empty_like(x)

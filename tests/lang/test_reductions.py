@@ -1,5 +1,7 @@
 """Reductions of generators, and `fold`."""
 
+import itertools
+
 import numpy as np
 import pytest
 from devices import normal, on_each_device, runner, whole
@@ -33,7 +35,9 @@ def test_the_documented_convolution(device):
 
     run, w = runner(conv1d, device), whole(5, 3, 4)
     for x in whole(2, 3, 21), whole(1, 3, 40), whole(3, 3, 2):
-        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1)]), 4, 2)
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.pad(x, [(0, 0), (0, 0), (1, 1)]), 4, 2
+        )
         assert_equal(run(x, w, stride=2, pad=1), np.einsum("ncit,fct->nfi", windows[:, :, ::2], w))
 
 
@@ -92,7 +96,7 @@ def test_bounds_may_be_read_from_a_tensor(device):
         )
 
     x, ends = whole(40), np.int32([0, 3, 3, 30, 12, 40])
-    expected = np.float32([x[a:b].sum() for a, b in zip(ends, ends[1:], strict=False)])
+    expected = np.float32([x[a:b].sum() for a, b in itertools.pairwise(ends)])
     assert_equal(runner(segments, device)(x, ends), expected)
 
 
