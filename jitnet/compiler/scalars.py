@@ -1,4 +1,4 @@
-"""The scalar operations: one row each, with its type rule and its meaning in numpy.
+"""The scalar operations: one row each, with its type rule, its meaning in numpy and its derivative.
 
 All operands of an operation have one type, apart from the condition of `where`. No operation
 traps: integer division by zero gives zero, and integers wrap.
@@ -42,6 +42,9 @@ class Operation:
 
     rule: Rule
     meaning: Callable[..., Any]
+    derivative: Callable[..., tuple[Any, ...]] | None = None
+    """From the result and the operands, as `gradients.formulas.Formula`s, to a slope for each
+    operand: a formula, a number, a condition under which it is one, or None. No rule means zero."""
     predicate: bool = False
     costly: bool = False
     """Worth storing rather than computing twice."""
@@ -68,6 +71,15 @@ def _truncated_quotient(left: Array, right: Array) -> Any:
     return np.floor_divide(left - np.fmod(left, right), right)
 
 
+def _fused(left: Array, right: Array, addend: Array) -> Any:
+    wide = np.float64 if left.dtype == FLOAT32 else np.longdouble
+    return (left.astype(wide) * right + addend).astype(left.dtype)
+
+
+def _gamma_at_pole(x: float) -> float:
+    return math.nan if x <= -1 else math.copysign(math.inf, x)
+
+
 def _power(base: Array, exponent: Array) -> Any:
     if is_float(base.dtype):
         return np.power(base, exponent)
@@ -75,7 +87,7 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where(exponent < 0, inverse, np.power(base, np.maximum(exponent, 0)))
 
 
-def _from_math(function: Callable[[float], float], pole: Callable[[float], float]) -> Operation:
+def _from_math(function: Callable[[float], float], pole: Callable[[float], float] = float) -> Any:
     """A function that numpy lacks; `pole` gives C's answer where `math` raises."""
 
     def one(x: float) -> float:
@@ -85,33 +97,52 @@ def _from_math(function: Callable[[float], float], pole: Callable[[float], float
             return pole(x)
 
     each = np.frompyfunc(one, 1, 1)
-    return _costly(lambda x: np.asarray(each(x), np.float64).astype(x.dtype))
+    return lambda x: np.asarray(each(x), np.float64).astype(x.dtype)
 
 
-def _costly(meaning: Callable[..., Any]) -> Operation:
-    return Operation(Rule.FLOAT, meaning, costly=True)
+def _costly(meaning: Callable[..., Any], derivative: Callable[..., Any]) -> Operation:
+    return Operation(Rule.FLOAT, meaning, derivative, costly=True)
 
 
-_NUMPY_FUNCTIONS = (
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "hypot", "sin", "cos"),
-    *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-)
+def _chosen(y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    """Operands that tie share equally, except that a constant takes all: relu is flat at zero."""
+    if a.is_constant or b.is_constant:
+        return y.ne(b), y.ne(a)
+    half = y.number(0.5)
+    return tuple(a.eq(b).where(half, y.eq(x).where(2 * half, 0)) for x in (a, b))
+
+
+def _power_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    return b.eq(0).where(0, b * a.pow(b - 1)), a.eq(0).where(0, y * a.log())
+
+
+def _digamma(x: Any) -> Any:
+    """By reflection, ten steps of the recurrence, and the asymptotic series."""
+    z = (x < 0.5).where(1 - x, x)
+    far, inverse = z + 10, 1 / ((z + 10) * (z + 10))
+    series = inverse * (1 / 12 - inverse * (1 / 120 - inverse * (1 / 252 - inverse / 240)))
+    value = far.log() - 0.5 / far - series - sum(1 / (z + n) for n in range(10))
+    return (x < 0.5).where(value - math.pi / (x * math.pi).tan(), value)
+
+
+_GAUSSIAN = 2 / math.sqrt(math.pi)
+_GAMMA = _from_math(math.gamma, _gamma_at_pole)
 
 OPERATIONS: dict[str, Operation] = {
-    "add": Operation(Rule.NUMBER, np.add),
-    "sub": Operation(Rule.NUMBER, np.subtract),
-    "mul": Operation(Rule.NUMBER, np.multiply),
-    "div": Operation(Rule.FLOAT, np.divide),
-    "fma": Operation(Rule.FLOAT, lambda a, b, c: (a.astype(np.float64) * b + c).astype(a.dtype)),
+    "add": Operation(Rule.NUMBER, np.add, lambda y, a, b: (1, 1)),
+    "sub": Operation(Rule.NUMBER, np.subtract, lambda y, a, b: (1, -1)),
+    "mul": Operation(Rule.NUMBER, np.multiply, lambda y, a, b: (b, a)),
+    "div": Operation(Rule.FLOAT, np.divide, lambda y, a, b: (1 / b, -y * (1 / b))),
+    "fma": Operation(Rule.FLOAT, _fused, lambda y, a, b, c: (b, a, 1)),
     "floordiv": Operation(Rule.NUMBER, np.floor_divide),
-    "mod": Operation(Rule.NUMBER, np.remainder),
+    "mod": Operation(Rule.NUMBER, np.remainder, lambda y, a, b: (1, -a.floordiv(b))),
     "truncdiv": Operation(Rule.INTEGER, _truncated_quotient),
-    "fmod": Operation(Rule.NUMBER, np.fmod),
-    "pow": Operation(Rule.NUMBER, _power, costly=True),
-    "neg": Operation(Rule.NUMBER, np.negative),
-    "abs": Operation(Rule.ANY, np.abs),
-    "minimum": Operation(Rule.ANY, np.minimum),
-    "maximum": Operation(Rule.ANY, np.maximum),
+    "fmod": Operation(Rule.NUMBER, np.fmod, lambda y, a, b: (1, -(a / b).trunc())),
+    "pow": Operation(Rule.NUMBER, _power, _power_slopes, costly=True),
+    "neg": Operation(Rule.NUMBER, np.negative, lambda y, x: (-1,)),
+    "abs": Operation(Rule.ANY, np.abs, lambda y, x: (x.eq(0).where(0, x.number(1).copysign(x)),)),
+    "minimum": Operation(Rule.ANY, np.minimum, _chosen),
+    "maximum": Operation(Rule.ANY, np.maximum, _chosen),
     "lt": Operation(Rule.ANY, np.less, predicate=True),
     "le": Operation(Rule.ANY, np.less_equal, predicate=True),
     "eq": Operation(Rule.ANY, np.equal, predicate=True),
@@ -122,20 +153,41 @@ OPERATIONS: dict[str, Operation] = {
     "not": Operation(Rule.BITS, np.invert),
     "shl": Operation(Rule.INTEGER, np.left_shift),
     "shr": Operation(Rule.INTEGER, np.right_shift),
-    "where": Operation(Rule.ANY, np.where),
+    "where": Operation(Rule.ANY, np.where, lambda y, c, a, b: (None, c, ~c)),
     "stop_gradient": Operation(Rule.ANY, np.asarray),
     "floor": Operation(Rule.FLOAT, np.floor),
     "ceil": Operation(Rule.FLOAT, np.ceil),
     "trunc": Operation(Rule.FLOAT, np.trunc),
     "round": Operation(Rule.FLOAT, np.rint),
-    "sqrt": Operation(Rule.FLOAT, np.sqrt),
-    "copysign": Operation(Rule.FLOAT, np.copysign),
-    "nextafter": Operation(Rule.FLOAT, np.nextafter),
-    **{name: _costly(getattr(np, name)) for name in _NUMPY_FUNCTIONS},
-    "erf": _from_math(math.erf, float),
-    "erfc": _from_math(math.erfc, float),
-    "lgamma": _from_math(math.lgamma, lambda _: math.inf),
-    "gamma": _from_math(math.gamma, lambda x: math.nan if x < 0 else math.copysign(math.inf, x)),
+    "sqrt": Operation(Rule.FLOAT, np.sqrt, lambda y, x: (0.5 / y,)),
+    "copysign": Operation(Rule.FLOAT, np.copysign, lambda y, a, b: (y.number(1).copysign(y * a),)),
+    "nextafter": Operation(Rule.FLOAT, np.nextafter, lambda y, a, b: (1,)),
+    "exp": _costly(np.exp, lambda y, x: (y,)),
+    "exp2": _costly(np.exp2, lambda y, x: (y * math.log(2),)),
+    "expm1": _costly(np.expm1, lambda y, x: (x.exp(),)),
+    "log": _costly(np.log, lambda y, x: (1 / x,)),
+    "log2": _costly(np.log2, lambda y, x: (1 / (x * math.log(2)),)),
+    "log10": _costly(np.log10, lambda y, x: (1 / (x * math.log(10)),)),
+    "log1p": _costly(np.log1p, lambda y, x: (1 / (1 + x),)),
+    "cbrt": _costly(np.cbrt, lambda y, x: (1 / (3 * y * y),)),
+    "hypot": _costly(np.hypot, lambda y, a, b: (a / y, b / y)),
+    "sin": _costly(np.sin, lambda y, x: (x.cos(),)),
+    "cos": _costly(np.cos, lambda y, x: (-x.sin(),)),
+    "tan": _costly(np.tan, lambda y, x: (1 + y * y,)),
+    "asin": _costly(np.asin, lambda y, x: (1 / (1 - x * x).sqrt(),)),
+    "acos": _costly(np.acos, lambda y, x: (-1 / (1 - x * x).sqrt(),)),
+    "atan": _costly(np.atan, lambda y, x: (1 / (1 + x * x),)),
+    "atan2": _costly(np.atan2, lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b))),
+    "sinh": _costly(np.sinh, lambda y, x: (x.cosh(),)),
+    "cosh": _costly(np.cosh, lambda y, x: (x.sinh(),)),
+    "tanh": _costly(np.tanh, lambda y, x: (1 - y * y,)),
+    "asinh": _costly(np.asinh, lambda y, x: (1 / x.hypot(1),)),
+    "acosh": _costly(np.acosh, lambda y, x: (1 / (x * x - 1).sqrt(),)),
+    "atanh": _costly(np.atanh, lambda y, x: (1 / (1 - x * x),)),
+    "erf": _costly(_from_math(math.erf), lambda y, x: (_GAUSSIAN * (-x * x).exp(),)),
+    "erfc": _costly(_from_math(math.erfc), lambda y, x: (-_GAUSSIAN * (-x * x).exp(),)),
+    "lgamma": _costly(_from_math(math.lgamma, lambda _: math.inf), lambda y, x: (_digamma(x),)),
+    "gamma": _costly(_GAMMA, lambda y, x: (y * _digamma(x),)),
     # These two take their result type from the expression.
     "cast": Operation(Rule.ANY, convert),
     "bitcast": Operation(Rule.ANY, lambda value, dtype: value.view(dtype)),

@@ -12,12 +12,13 @@ from jitnet import trees
 from jitnet.compiler import bounds, build, index
 from jitnet.compiler.dtypes import BOOL, FLOAT32, INT64, is_float, is_half, limits
 from jitnet.compiler.ir import TRUE, Expr, State, const
-from jitnet.compiler.nodes import Carried, Loop, Node, Part, Scan, Scatter, Scope, Sort
+from jitnet.compiler.nodes import Carried, Loop, Node, Part, Scan, Scatter, Scope, Sort, Stack
 from jitnet.compiler.ranges import LARGEST_SIZE
 from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
-from jitnet.lang.functions import bitcast, cast, clip, isnan, where
+from jitnet.lang.functions import bitcast, cast, clip, isnan, maximum, where
 from jitnet.lang.reductions import settle
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
+from jitnet.lang.shapes import known
 from jitnet.lang.tracing import current, mistake, user_line
 from jitnet.lang.values import (
     Value,
@@ -131,8 +132,18 @@ def loop(
     them, and keeps its shapes and types. `body` may also take the state alone. The loop ends
     early after a round whose new state makes `proceed(state)` false.
     """
-    counted = _takes_two(body)
-    return _repeat(n, state, lambda k, s: (body(k, s) if counted else body(s), ()), proceed)[0]
+    step = body if _takes_two(body) else lambda _, state: body(state)
+    trace = current()
+    if trace.leaves and trace.scope is None and (proceed or not as_index(n, "a count").is_size):
+        # Backward stacks the state of each round, so it must know how many there are.
+        def counting(k: Scalar, pair: tuple[Any, Value]) -> tuple[Any, Any]:
+            return (step(k, pair[0]), pair[1] + 1), ()
+
+        if proceed is not None:
+            test = proceed
+            n = _repeat(n, (state, 0), counting, lambda pair: test(pair[0]))[0][1]
+        [n], proceed = known(maximum(as_value(n), 0)), None
+    return _repeat(n, state, lambda k, state: (step(k, state), ()), proceed)[0]
 
 
 def unfold(n: int, state: Any, body: Callable[[Scalar, Any], tuple[Any, Any]]) -> tuple[Any, Any]:
@@ -168,12 +179,13 @@ def _repeat(
         test = proceed and cast(cast(as_value(proceed(after)), BOOL), INT64).node
     finally:
         trace.scope = scope.parent
-    parts = tuple(carried), tuple(initial), tuple(following), tuple(stacked)
+    parts = tuple(carried), tuple(initial), tuple(following)
     whole = Loop((), BOOL, scope, count, *parts, test, **trace.place())
-    results = [(node.shape, node.dtype) for node in initial]
-    results += [((rounds, *node.shape), node.dtype) for node in stacked]
-    values = (Value(Part(*result, whole, i, **trace.place())) for i, result in enumerate(results))
-    return trees.unflatten(structure, values), trees.unflatten(kept_structure, values)
+    final = [Part(n.shape, n.dtype, whole, i, **trace.place()) for i, n in enumerate(initial)]
+    stacks = [Stack((rounds, *n.shape), n.dtype, whole, n, **trace.place()) for n in stacked]
+    return trees.unflatten(structure, map(Value, final)), trees.unflatten(
+        kept_structure, map(Value, stacks)
+    )
 
 
 def _like(results: list[Any], carried: list[Carried]) -> list[Node]:

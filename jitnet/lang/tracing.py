@@ -20,6 +20,7 @@ from jitnet.compiler.known import Known
 from jitnet.compiler.nodes import Input, Node, Origin, Scope
 from jitnet.compiler.sizes import Guards
 from jitnet.errors import TraceError
+from jitnet.identity import Identity
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,6 +54,14 @@ class Trace:
     """Outside objects that the trace has read, by identity. An `Input` is read at each call."""
     calls: list[OpCall] = field(default_factory=list)
     """Each call comes after those that it made itself."""
+    leaves: dict[Node, Any] = field(default_factory=dict)
+    """The nodes whose gradients may be asked for, each with the tensor that it stands for."""
+    state: dict[tuple[Identity, str], Any] = field(default_factory=dict)
+    """What each variable's value and gradient are by now, where the trace has touched them."""
+    writes: dict[tuple[Identity, str], None] = field(default_factory=dict)
+    """The entries of `state` that a run must store."""
+    watches: dict[Any, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
+    """Facts about Python's state that the trace relied on: how to read each, and what it was."""
     device: str = "cpu"
     """What the tensors of a jitted function report as theirs."""
     answers: list[list[Any]] = field(default_factory=list)
@@ -63,6 +72,10 @@ class Trace:
         if id(owner) not in self.captured:
             self.captured[id(owner)] = owner, Input(tuple(map(const, shape)), dtype)
         return self.captured[id(owner)][1]
+
+    def captured_inputs(self) -> dict[Node, Any]:
+        """The inputs that stand for outside objects, each with its object."""
+        return {node: owner for owner, node in self.captured.values() if isinstance(node, Input)}
 
     def place(self) -> dict[str, Any]:
         """The keywords that place a new node."""
