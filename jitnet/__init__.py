@@ -5,6 +5,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jitnet import testing
 from jitnet.backends.cpu.threads import get_threads, set_threads
 from jitnet.eager.arrays import (
     all, amax, amin, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress,
@@ -35,10 +36,14 @@ from jitnet.eager.networks import (
     rms_norm, rotary_embedding, scaled_dot_product_attention, selu, sigmoid, silu, softmax,
     softplus, softsign, space_to_batch, space_to_depth, threshold,
 )  # fmt: skip
-from jitnet.eager.tensor import Tensor, from_dlpack, tensor
+from jitnet.eager.randomness import seed
+from jitnet.eager.tape import no_grad
+from jitnet.eager.tensors import Tensor, from_dlpack, tensor
+from jitnet.eager.transforms import grad, value_and_grad
+from jitnet.eager.variables import Variable
 from jitnet.errors import (
-    ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, InputError,
-    JitnetError, ModelError, ShapeError, TraceError, UnsupportedError,
+    ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, GradientError,
+    InputError, JitnetError, ModelError, ShapeError, TraceError, UnsupportedError,
 )  # fmt: skip
 from jitnet.runtime.counters import stats
 from jitnet.runtime.profiling import profile
@@ -61,6 +66,8 @@ __all__ = [
     # Ops, models, and the runtime
     "Model", "devices", "explain", "jit", "load", "memory", "op", "profile", "register_backend",
     "get_threads", "set_threads", "stats", "synchronize",
+    # Gradients
+    "Variable", "grad", "no_grad", "seed", "testing", "value_and_grad",
     # Tensors
     "Tensor", "from_dlpack", "tensor",
     # Elementwise operations
@@ -92,5 +99,6 @@ __all__ = [
     "space_to_batch", "space_to_depth", "threshold",
     # Errors
     "ArgumentError", "AxisError", "BoundsError", "CompileError", "DTypeError", "DeviceError",
-    "InputError", "JitnetError", "ModelError", "ShapeError", "TraceError", "UnsupportedError",
+    "GradientError", "InputError", "JitnetError", "ModelError", "ShapeError", "TraceError",
+    "UnsupportedError",
 ]  # fmt: skip

@@ -29,6 +29,10 @@ class BoundsError(JitnetError, IndexError):
     """An index lies outside its axis."""
 
 
+class GradientError(JitnetError, RuntimeError):
+    """A gradient cannot be derived, or its record is gone or out of date."""
+
+
 class DeviceError(JitnetError, ValueError):
     """A device is unknown, lacks something, or differs between operands."""
 

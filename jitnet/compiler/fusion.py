@@ -25,6 +25,7 @@ from jitnet.compiler.nodes import (
     Scatter,
     Scope,
     Sort,
+    Stack,
     ancestors,
     source_of,
 )
@@ -114,6 +115,9 @@ class _Fusion:
                 self._start(drafts.scattering(node), node, node.scope, "it is a scatter")
             case Sort():
                 self._start([drafts.sorting(node)], node, node.scope, "it is a sort")
+            case Stack(whole=Loop(body=body), of=element):
+                kernels = drafts.writing(node, copy(element), (body.counter,))
+                self._start(kernels, node, body, "a loop stacks it")
             case Part(whole=whole, position=position):
                 self._parts[whole][position] = node
             case Scan(states=states):
@@ -131,10 +135,6 @@ class _Fusion:
         self._backwards[loop.scope].append(loop)
         for state, first in zip(loop.carried, loop.initial, strict=True):
             self._start(drafts.writing(state, copy(first)), loop, loop.scope, reason)
-        for position, node in enumerate(loop.stacked, len(loop.carried)):
-            if stack := self._parts[loop].get(position):
-                kernels = drafts.writing(stack, copy(node), (loop.body.counter,))
-                self._start(kernels, loop, loop.body, "a loop stacks it")
         for needed in (*loop.following, loop.count, loop.proceed):
             if isinstance(needed, Node):
                 self._required[needed] = reason

@@ -32,8 +32,7 @@ def lay_out(steps: Sequence[Step], row_major: Iterable[Node]) -> tuple[Step, ...
 def storage(node: Node) -> Node:
     """The node whose memory holds `node`: a loop's final state lies where it was carried."""
     if isinstance(node, Part) and isinstance(node.whole, Loop):
-        carried = node.whole.carried
-        return carried[node.position] if node.position < len(carried) else node
+        return node.whole.carried[node.position]
     return node
 
 

@@ -5,7 +5,7 @@ A node is newer than all that it reads, so sorting by `serial` orders a program.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
@@ -145,7 +145,7 @@ class Carried(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop(Node):
-    """The nodes of `body`, repeated. Its parts are the final states, and then `stacked`."""
+    """The nodes of `body`, repeated. Its parts are the final states."""
 
     body: Scope
     count: Expr | Node
@@ -153,19 +153,17 @@ class Loop(Node):
     carried: tuple[Node, ...]
     initial: tuple[Node, ...]
     following: tuple[Node, ...]
-    stacked: tuple[Node, ...]
-    """Values kept from every round, along a new first axis."""
     proceed: Node | None
     """One int64; a round that leaves it zero is the last."""
 
     def _sources(self) -> Iterable[Node]:
         controls = [node for node in (self.count, self.proceed) if isinstance(node, Node)]
-        return *controls, *self.carried, *self.initial, *self.following, *self.stacked
+        return *controls, *self.carried, *self.initial, *self.following
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Part(Node):
-    """One result of a scan or a loop."""
+    """One result of a scan, a loop, or an op with a gradient of its own."""
 
     whole: Node
     position: int
@@ -174,12 +172,37 @@ class Part(Node):
         return (self.whole,)
 
 
-def ancestors(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they read, each after its sources."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Stack(Node):
+    """The value that a node of a loop's body had in each round, along a new first axis."""
+
+    whole: Loop
+    of: Node
+
+    def _sources(self) -> Iterable[Node]:
+        return self.whole, self.of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Custom(Node):
+    """`outputs` as they are, but with `rule` for their gradient. Read by `Part`."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    rule: Callable[..., Sequence[Node | None]]
+    """From the outputs' gradients, the outputs, the inputs and a scope, to the inputs' gradients."""
+
+    def _sources(self) -> Iterable[Node]:
+        return *self.inputs, *self.outputs
+
+
+def ancestors(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """`roots` and all that they read, each after its sources, stopping at what `enter` refuses."""
     pending = list(roots)
     seen = set(pending)
     while pending:
-        fresh = [source for source in pending.pop().sources if source not in seen]
+        node = pending.pop()
+        fresh = [source for source in node.sources if source not in seen] if enter(node) else []
         seen.update(fresh)
         pending += fresh
     return sorted(seen, key=lambda node: node.serial)

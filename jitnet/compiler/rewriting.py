@@ -112,12 +112,16 @@ def _restrict(expr: Expr, mask: Expr) -> Expr:
     return build.apply("where", mask, guarded, const(0, expr.dtype))
 
 
+def substitute_where(expr: Expr, values: Mapping[Expr, Expr], mask: Expr) -> Expr:
+    """`expr` at `values` where `mask` holds; elsewhere zero, and `values` may be out of range."""
+    if mask is TRUE:
+        return substitute([expr], values)[0]
+    # A stand-in for the mask goes in first, so that it guards the loads of `expr` and not those
+    # inside `values`.
+    gate = State(next(serials), BOOL)
+    return substitute([_restrict(expr, gate)], {**values, gate: mask})[0]
+
+
 def inline(node: Compute, position: Sequence[Expr], mask: Expr = TRUE) -> Expr:
     """What a load of `node` gives, as an expression over the node's own sources."""
-    if mask is not TRUE:
-        # A stand-in for the mask goes in first, so that it guards the body's loads and not
-        # those inside `position`.
-        gate = State(next(serials), BOOL)
-        values = dict(zip((*node.axes, gate), (*position, mask), strict=True))
-        return substitute([_restrict(node.body, gate)], values)[0]
-    return substitute([node.body], dict(zip(node.axes, position, strict=True)))[0]
+    return substitute_where(node.body, dict(zip(node.axes, position, strict=True)), mask)

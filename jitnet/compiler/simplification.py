@@ -6,7 +6,7 @@ folded, and each reduction becomes a node of its own for fusion to place.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import build, constants, index
@@ -26,19 +26,21 @@ from jitnet.compiler.ir import (
 from jitnet.compiler.nodes import (
     Compute,
     Constant,
+    Custom,
     Loop,
     Node,
     Part,
-    Scan,
     Scatter,
     Scope,
     Shape,
     Sort,
+    Stack,
     ancestors,
     source_of,
     static_shape,
 )
 from jitnet.compiler.polynomials import product
+from jitnet.compiler.remapping import remapped
 from jitnet.compiler.rewriting import inline, rebuild, rewrite
 from jitnet.compiler.scalars import OPERATIONS
 from jitnet.compiler.sizes import estimate
@@ -76,9 +78,9 @@ def copy(node: Node, scope: Scope | None = None) -> Compute:
 
 def _can_own(node: Node) -> bool:
     """Whether `node` is written once, into memory that can be handed to the caller."""
-    if isinstance(node, Part) and isinstance(node.whole, Loop):
-        return node.position >= len(node.whole.carried)
-    return isinstance(node, Compute | Scatter | Sort | Part)
+    if isinstance(node, Part):
+        return not isinstance(node.whole, Loop)
+    return isinstance(node, Compute | Scatter | Sort | Stack)
 
 
 def _reshaped_source(node: Node) -> Node | None:
@@ -118,70 +120,30 @@ class _Graph:
         self._equal = equal
         self._views: dict[Node, Compute] = {}
         self._scopes: dict[Scope, Scope] = {}
+        self._lifts: dict[tuple[Expr, Scope | None], Expr] = {}
 
     def add(self, old: Node) -> None:
-        node = replace(old, shape=self._exprs(old.shape, old), scope=self._scope(old.scope))
-        match node:
-            case Compute():
-                *axes, body = self._exprs([*node.axes, node.body], node)
-                node = self._settled(replace(node, axes=tuple(axes), body=body))
-            case Scatter(base=base, domain=domain):
-                value, mask, *rest = self._exprs(
-                    [node.value, node.mask, *domain, *node.index], node
-                )
-                domain, target = tuple(rest[: len(domain)]), tuple(rest[len(domain) :])
-                node = replace(
-                    node, base=self.nodes[base], domain=domain, index=target, value=value, mask=mask
-                )
-            case Sort(keys=keys):
-                node = replace(node, keys=self.nodes[keys])
-            case Scan():
-                axes_, initial, following = (
-                    self._exprs(part, node) for part in (node.axes, node.initial, node.following)
-                )
-                node = replace(node, axes=axes_, initial=initial, following=following)
-            case Loop():
-                node = self._loop(node)
-            case Part(whole=whole):
-                node = replace(node, whole=self.nodes[whole])
-        self.nodes[old] = node
+        match old:
+            case Custom():
+                return
+            case Part(whole=Custom(outputs=outputs), position=position):
+                self.nodes[old] = self.nodes[outputs[position]]
+                return
+        node = remapped(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
+        if isinstance(node, Compute):
+            node = self._settled(node)
+        self.nodes[old] = _with_own_buffers(node) if isinstance(node, Loop) else node
 
-    def _scope(self, scope: Scope | None) -> Scope | None:
-        if scope is not None and scope not in self._scopes:
-            [counter] = self._exprs([scope.counter], None)
-            self._scopes[scope] = Scope(counter, scope.exact, self._scope(scope.parent))
-        return scope and self._scopes[scope]
+    def _scope(self, scope: Scope) -> Scope:
+        if scope not in self._scopes:
+            [counter] = rewrite([scope.counter], done=dict(self._equal))
+            parent = scope.parent and self._scope(scope.parent)
+            self._scopes[scope] = Scope(counter, scope.exact, parent)
+        return self._scopes[scope]
 
-    def _loop(self, loop: Loop) -> Loop:
-        body = self._scope(loop.body)
-        assert body is not None
-        owned: set[Node] = set()
+    def _rewriter(self, owner: Node) -> Callable[[Expr], Expr]:
+        done, scope = dict(self._equal), owner.scope and self._scope(owner.scope)
 
-        def own(old: Node, scope: Scope | None) -> Node:
-            """A node for `old` that `scope` writes, and that the loop may swap or read raw."""
-            node = self.nodes[old]
-            node = _reshaped_source(node) or node
-            fits = node.shape == self.nodes[old].shape and node.scope is scope
-            if not (fits and _can_own(node)) or node in owned:
-                node = copy(self.nodes[old], scope)
-            owned.add(node)
-            return node
-
-        count = loop.count
-        return replace(
-            loop,
-            body=body,
-            count=self._exprs([count], loop)[0]
-            if isinstance(count, Expr)
-            else own(count, loop.scope),
-            carried=tuple(self.nodes[node] for node in loop.carried),
-            initial=tuple(self.nodes[node] for node in loop.initial),
-            following=tuple(own(node, body) for node in loop.following),
-            stacked=tuple(self.nodes[node] for node in loop.stacked),
-            proceed=loop.proceed and own(loop.proceed, body),
-        )
-
-    def _exprs(self, roots: Iterable[Expr], owner: Node | None) -> tuple[Expr, ...]:
         def change(old: Expr, args: list[Expr]) -> Expr:
             match old:
                 case Apply("stop_gradient"):
@@ -189,20 +151,22 @@ class _Graph:
                 case Load():
                     return self._load(self.nodes[source_of(old)], tuple(args[:-1]), args[-1])
             new = rebuild(old, args)
-            return self._lifted(new, owner) if isinstance(new, Reduce) and owner else new
+            if isinstance(new, Reduce) and (new, scope) not in self._lifts:
+                self._lifts[new, scope] = self._lifted(new, owner, scope)
+            return self._lifts.get((new, scope), new)
 
         def enter(expr: Expr) -> bool:
-            return expr.reads or bool(self._equal and expr.args)
+            return expr.reads or bool(self._equal and expr.args) or isinstance(expr, Apply)
 
-        return tuple(rewrite(roots, change, enter=enter, done=dict(self._equal)))
+        return lambda expr: rewrite([expr], change, enter=enter, done=done)[0]
 
     def _load(self, node: Node, position: tuple[Expr, ...], mask: Expr) -> Expr:
         if node in self._views and ZERO not in node.shape:
             return inline(self._views[node], position, mask)
         return build.load(node, position, mask)
 
-    def _lifted(self, total: Reduce, owner: Node) -> Expr:
-        counters = {scope.counter for scope in self._scopes.values()}
+    def _lifted(self, total: Reduce, owner: Node, scope: Scope | None) -> Expr:
+        counters = {loop.counter for loop in self._scopes.values()}
         axes = tuple(var for var in variables(total) if var not in counters)
         shape = tuple(axis.extent for axis in axes)
         if len(total.free - counters) != len(axes) or not all(size.is_size for size in shape):
@@ -210,7 +174,7 @@ class _Graph:
         if static_shape(shape) and estimate(*shape) > max(_LARGEST_LIFT, estimate(*owner.shape)):
             return total
         body = _with_product(total)
-        node = Compute(shape, total.dtype, axes, body, origin=owner.origin, scope=owner.scope)
+        node = Compute(shape, total.dtype, axes, body, origin=owner.origin, scope=scope)
         return self._load(self._settled(node), axes, TRUE)
 
     def _settled(self, node: Compute) -> Node:
@@ -220,6 +184,26 @@ class _Graph:
         elif _is_worth_folding(node):
             return Constant(node.shape, node.dtype, constants.derive(node.axes, node.body))
         return node
+
+
+def _with_own_buffers(loop: Loop) -> Loop:
+    """`loop`, with a stored node of its own for each value that it swaps or reads directly."""
+    owned: set[Node] = set()
+
+    def own(node: Node, scope: Scope | None) -> Node:
+        holder = _reshaped_source(node) or node
+        if holder.shape != node.shape or holder.scope is not scope or not _can_own(holder):
+            holder = copy(node, scope)
+        holder = copy(node, scope) if holder in owned else holder
+        owned.add(holder)
+        return holder
+
+    return replace(
+        loop,
+        count=own(loop.count, loop.scope) if isinstance(loop.count, Node) else loop.count,
+        following=tuple(own(node, loop.body) for node in loop.following),
+        proceed=loop.proceed and own(loop.proceed, loop.body),
+    )
 
 
 def _with_product(total: Reduce) -> Expr:

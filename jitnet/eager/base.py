@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.dtypes import Array, DType, as_dtype, is_integer
+from jitnet.compiler.dtypes import Array, DType, as_dtype, is_float, is_integer
+from jitnet.compiler.nodes import Input, ancestors
+from jitnet.eager.tape import RECORDING, Entry, Made
 from jitnet.errors import DTypeError, ShapeError
+from jitnet.lang.functions import stop_gradient
 from jitnet.lang.tracing import ACTIVE, current, mistake
 from jitnet.lang.values import Value, frozen
 from jitnet.runtime.registry import backend_of
 from jitnet.runtime.usage import USAGE
 
+OPERAND = object()
+"""Stands in `Trace.leaves` for whichever tensor a call passes at that place."""
+
+
+class NeedsVariables(BaseException):
+    """A jitted function uses an operand as a Variable, so it must be traced on that very one."""
+
+
+def stopped(value: Value) -> Value:
+    """`value`, with no gradient flowing back through it."""
+    return stop_gradient(value) if is_float(value.dtype) else value
+
 
 class TensorBase:
     """An immutable array on a device."""
 
-    __slots__ = ("__weakref__", "_data", "_shared", "device")
+    __slots__ = ("__weakref__", "_data", "_made", "_shared", "_tracked", "device")
 
     concrete: ClassVar[type[Any]]
     """The class of results. Ops need it and it needs them, so it announces itself here."""
@@ -32,6 +47,8 @@ class TensorBase:
 
     def __init__(self, data: Storage | Value, device: str, shared: bool = False) -> None:
         self._data, self.device, self._shared = data, device, shared
+        self._made: Made | None = None
+        self._tracked = False
         if type(data) is not Value:
             USAGE.add(data.nbytes)
 
@@ -84,21 +101,43 @@ class TensorBase:
         return self._storage() if own is backend else backend.write(own.read(self._storage()))
 
     def _traced(self) -> Value:
-        """This tensor in the trace. One from outside is a constant, unless it is shared."""
-        if type(self._data) is Value:
-            return self._data
+        """This tensor in the trace. One from outside is a constant, unless shared or recorded."""
         trace = current()
-        if self._shared:
-            return Value(trace.capture(self, self.shape, self.dtype))
-        if id(self) not in trace.captured:
-            trace.captured[id(self)] = self, frozen(self._host()).node
-        return Value(trace.captured[id(self)][1])
+        if type(self._data) is Value:
+            value = self._data
+        elif self._shared or self._tracked:
+            value = Value(trace.capture(self, self.shape, self.dtype))
+            if self._tracked and RECORDING.get():
+                trace.leaves[value.node] = self
+        else:
+            if id(self) not in trace.captured:
+                trace.captured[id(self)] = self, frozen(self._host()).node
+            return Value(trace.captured[id(self)][1])
+        return stopped(value) if trace.leaves and not RECORDING.get() else value
 
-    def reshaped(self, shape: tuple[int, ...]) -> Self | None:
+    def reshaped(self, shape: tuple[int, ...]) -> Any:
         """The same memory under `shape`, which costs no kernel; None where that will not do."""
-        if self._shared or ACTIVE.get() is not None:
+        if self._shared or (self._tracked and RECORDING.get()) or ACTIVE.get() is not None:
             return None
-        return type(self)(self._storage().reshape(shape), self.device)
+        return self.concrete(self._storage().reshape(shape), self.device)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients can flow back through it to a Variable."""
+        if type(self._data) is Value:
+            return any(node in current().leaves for node in ancestors([self._data.node]))
+        return self._tracked
+
+    def detach(self) -> Any:
+        """The same elements, with no history."""
+        if ACTIVE.get() is not None:
+            return self.concrete(stopped(self._traced()), self.device)
+        return self.concrete(self._storage(), self.device, self._shared)
+
+    def _refuse_as_variable(self, use: str) -> NoReturn:
+        if type(self._data) is Value and isinstance(self._data.node, Input):
+            raise NeedsVariables
+        raise AttributeError(f"only a jn.Variable has {use}, and this is a plain tensor")
 
     def numpy(self) -> Array:
         """A copy of the elements."""
@@ -111,11 +150,16 @@ class TensorBase:
             raise ShapeError(f"only a tensor of one element is a number; this is {self.shape}")
         return array.item()
 
-    def to(self, device: str) -> Self:
-        """The tensor on `device`."""
+    def to(self, device: str) -> Any:
+        """The tensor on `device`. Gradients flow back across the move."""
         if device == self.device:
             return self
-        return self.of_array(self.numpy() if self._shared else self._host(), device)
+        array = self.numpy() if self._shared else self._host()
+        moved = self.concrete.of_array(array, device)
+        if self._tracked and RECORDING.get():
+            entry = Entry(lambda seeds: [seeds[0]], [self._made or self], self.device)
+            moved._made, moved._tracked = Made(entry, 0), True
+        return moved
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """The elements; read-only, unless they are a copy."""

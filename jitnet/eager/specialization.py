@@ -18,9 +18,10 @@ from jitnet.compiler.nodes import Input, Node
 from jitnet.compiler.pipeline import lower
 from jitnet.compiler.ranges import LARGEST_SIZE
 from jitnet.compiler.sizes import Sizes
+from jitnet.eager.pullbacks import Pullback, storage_of
 from jitnet.lang.scalars import Scalar, Size, from_expr
 from jitnet.lang.shapes import Unknown
-from jitnet.lang.tracing import LOCK, tracing
+from jitnet.lang.tracing import LOCK, Trace, tracing
 from jitnet.lang.values import Value, as_value
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
@@ -54,12 +55,20 @@ class Variant:
     leaves: list[Any]
     sequels: Bounded[Hashable, Family] | None
     """If the plan only computes a value that the trace must read: what goes on from there."""
+    watches: tuple[tuple[Callable[[], Any], Any], ...]
+    writes: list[tuple[Any, str, Result | None]]
+    """The variables to change after a run, each with which part of it, and to what."""
+    pullback: Pullback | None
+
+    def is_current(self) -> bool:
+        """Whether the Python state that the trace relied on is still the same."""
+        return all([read() == value for read, value in self.watches])
 
     def fits(self, numbers: Numbers, sizes: Sizes) -> bool:
         for size, number in zip(self.sizes, numbers, strict=True):
             if number < size.low if isinstance(size, Symbol) else number != sizes[size]:
                 return False
-        return all(sizes[condition] for condition in self.conditions)
+        return all(sizes[condition] for condition in self.conditions) and self.is_current()
 
 
 @dataclass(eq=False)
@@ -91,13 +100,15 @@ class Family:
         family = self
         while True:
             found = family.bindings.recall(numbers)
-            if found is None:
+            if found is None or (found[0].watches and not found[0].is_current()):
                 found = family.bind(numbers, body)
             else:
                 TOTALS.cache_hits += 1
             variant, binding = found
             if variant.captured:
-                outputs = binding(inputs + [self._storage(owner) for owner in variant.captured])
+                outputs = binding(
+                    inputs + [storage_of(owner, self.backend) for owner in variant.captured]
+                )
             else:
                 outputs = binding(inputs)
             if variant.sequels is None:
@@ -115,12 +126,9 @@ class Family:
         _, binding = self.bind(numbers, body)
         if variant.sequels is None:
             return [variant.plan]
-        [read] = binding(inputs + [self._storage(owner) for owner in variant.captured])
+        [read] = binding(inputs + [storage_of(owner, self.backend) for owner in variant.captured])
         family, numbers = self._sequel(variant, numbers, read)
         return [variant.plan, *family.plans(numbers, inputs, body, compiled)]
-
-    def _storage(self, owner: Any) -> Storage:
-        return owner._on(self.backend) if hasattr(owner, "_on") else self.backend.write(owner)
 
     def _sequel(self, variant: Variant, numbers: Numbers, read: Storage) -> tuple[Family, Numbers]:
         assert variant.sequels is not None
@@ -184,14 +192,41 @@ class Family:
                 result = body([Value(node) for node in inputs], arguments)
             except Unknown as unknown:
                 result, sequels = unknown.value, Bounded(_MOST_PLANS)
-            leaves, structure = trees.flatten(result)
-            outputs: list[Node] = []
-            leaves = [_leaf(leaf, outputs) for leaf in leaves]
-            captured = {node: o for o, node in trace.captured.values() if isinstance(node, Input)}
-            plan = Plan(lower([*inputs, *captured], outputs, trace.guards), self.backend)
-        conditions = tuple(trace.guards.conditions)
-        owners = list(captured.values())
-        return Variant(plan, tuple(sizes), conditions, owners, structure, leaves, sequels)
+            return self._variant(trace, tuple(sizes), inputs, result, sequels)
+
+    def _variant(
+        self,
+        trace: Trace,
+        sizes: tuple[Expr, ...],
+        operands: list[Node],
+        result: Any,
+        sequels: Bounded[Hashable, Family] | None,
+    ) -> Variant:
+        leaves, structure = trees.flatten(result)
+        outputs: list[Node] = []
+        leaves = [_leaf(leaf, outputs) for leaf in leaves]
+        results, written = list(outputs), () if sequels is not None else trace.writes
+        writes = [(key[0].target, key[1], _leaf(trace.state[key], outputs)) for key in written]
+        captured = trace.captured_inputs()
+        inputs = [*operands, *captured]
+        tracked = [n for n, node in enumerate(inputs) if node in trace.leaves]
+        # A training step's results are not recorded: that would keep its old weights alive.
+        trains = any(field == "grad" or variable._tracked for variable, field, _ in writes)
+        pullback = None
+        if tracked and results and sequels is None and not trains:
+            pullback = Pullback(inputs, results, tracked, trace.guards.equalities, self.backend)
+        return Variant(
+            Plan(lower(inputs, outputs, trace.guards), self.backend),
+            sizes,
+            tuple(trace.guards.conditions),
+            list(captured.values()),
+            structure,
+            leaves,
+            sequels,
+            tuple(trace.watches.values()),
+            writes,
+            pullback,
+        )
 
 
 def _leaf(leaf: Any, outputs: list[Node]) -> Any:

@@ -144,9 +144,9 @@ class Expressions:
         args = [
             _literal(a) if isinstance(a, Const) and bare else self._written(a) for a in expr.args
         ]
+        if values[0].dtype == BOOL and op in ("lt", "le"):
+            args = [f"u8({arg})" for arg in args]
         if op in _INFIX:
-            if expr.args[0].dtype == BOOL and op in ("lt", "le"):
-                return f"~{grouped(args[0])} {'&' if op == 'lt' else '|'} {grouped(args[1])}"
             return f"{grouped(args[0])} {_INFIX[op]} {grouped(args[1])}"
         if op in _PREFIX:
             return f"{_PREFIX[op]}{grouped(args[0])}"

@@ -40,7 +40,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[str, Function, Grid]:
     if len(kernel.axes) == len(rows) + 1 and not kernel.ordered:
         kernel = _along_one_variable(kernel, order[-1])
     writer = Writer(kernel, kernel.roots, target)
-    if order and order[-1] not in rows and not kernel.ordered:
+    if order and order[-1] not in rows and across not in rows and not kernel.ordered:
         writer.kept = _worth_keeping(kernel, order[-1])
     shared = _shared(rows)
     with ExitStack() as nest:

@@ -1,0 +1,65 @@
+"""The gradients of a node that is one formula, or one reduction of a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from jitnet.compiler import build
+from jitnet.compiler.gradients.formulas import Formula, adjoints
+from jitnet.compiler.gradients.inversion import transposed
+from jitnet.compiler.gradients.making import Maker, only, read
+from jitnet.compiler.ir import Apply, Expr, Reduce, const
+from jitnet.compiler.nodes import Compute, Node, source_of
+
+
+def element_gradients(
+    node: Compute, gradient: Node, active: Collection[Node], make: Maker
+) -> Iterator[tuple[Node, Node]]:
+    """Each active source of `node`, with a share of its gradient."""
+    body, domain, seed = node.body, node.axes, read(gradient, node.axes)
+    result = read(node, node.axes)
+    if isinstance(body, Reduce):
+        domain = (*domain, *body.over)
+        pieces = _terms(body, node.axes, seed, result, make)
+    else:
+        pieces = [(body, seed)]
+    for root, share in pieces:
+        found = adjoints(root, share, lambda load: load.source in active, {body: result})
+        for load, value in found:
+            yield source_of(load), transposed(load, domain, value, make)
+
+
+def _terms(
+    total: Reduce, axes: tuple[Expr, ...], seed: Expr, result: Expr, make: Maker
+) -> list[tuple[Expr, Expr]]:
+    """Parts of a reduction's term, each with its gradient."""
+
+    def count(condition: Expr) -> Expr:
+        return make.stored(axes, build.reduce("add", total.over, build.cast(condition, seed.dtype)))
+
+    term, one = Formula(total.body), const(1, total.dtype)
+    match total.op, total.body:
+        case "add", Apply("mul", (left, right)) if left is not right:
+            # A plain product, with no test for a zero seed, keeps a contraction one.
+            return [(a, build.apply("mul", seed, b)) for a, b in ((left, right), (right, left))]
+        case "add", _:
+            share = seed
+        case "mul", _:
+            zero = term.eq(0)
+            others = build.reduce(
+                "mul", total.over, build.apply("where", zero.expr, one, term.expr)
+            )
+            share = product_share(seed, term.expr, make.stored(axes, others), count(zero.expr))
+        case _:  # terms that tie share equally
+            ties = build.apply("eq", term.expr, result)
+            share = only(ties, make.stored(axes, build.apply("div", seed, count(ties))))
+    return [(total.body, share)]
+
+
+def product_share(seed: Expr, factor: Expr, nonzero: Expr, zeros: Expr) -> Expr:
+    """`seed` times all other factors, from the product of the nonzero ones and a count of zeros."""
+    x = Formula(factor)
+    is_zero = x.eq(0)
+    others = Formula(nonzero) / is_zero.where(1, x)
+    alone = Formula(zeros).eq(Formula(build.cast(is_zero.expr, zeros.dtype)))
+    return only(alone.expr, (others * Formula(seed)).expr)

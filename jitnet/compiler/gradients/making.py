@@ -1,0 +1,68 @@
+"""Small constructors for the nodes of a backward pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from jitnet.compiler import build, index
+from jitnet.compiler.dtypes import FLOAT32, DType, is_half
+from jitnet.compiler.ir import Expr, const
+from jitnet.compiler.nodes import Compute, Node, Origin, Scatter, Scope, Shape
+
+
+def widened(value: Expr) -> Expr:
+    """`value` in the type that it computes in."""
+    return build.cast(value, FLOAT32) if is_half(value.dtype) else value
+
+
+def read(node: Node, position: Sequence[Expr]) -> Expr:
+    """An element of `node`, ready for arithmetic."""
+    return widened(build.load(node, tuple(position)))
+
+
+def only(condition: Expr, value: Expr) -> Expr:
+    """`value` where `condition` holds, and zero elsewhere."""
+    return build.apply("where", condition, value, const(0, value.dtype))
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Makes nodes in one scope, credited to one op."""
+
+    origin: Origin | None
+    scope: Scope | None
+
+    def over(self, axes: Sequence[Expr], body: Expr, dtype: DType | None = None) -> Compute:
+        """`body` over variables that it already uses."""
+        body = build.cast(body, body.dtype if dtype is None else dtype)
+        shape = tuple(map(build.extent, axes))
+        return Compute(shape, body.dtype, tuple(axes), body, origin=self.origin, scope=self.scope)
+
+    def stored(self, axes: Sequence[Expr], body: Expr) -> Expr:
+        """`body`, as a read of a node of its own."""
+        return build.load(self.over(axes, body), tuple(axes))
+
+    def like(self, node: Node, element: Callable[[Shape], Expr]) -> Compute:
+        """A node of the shape and type of `node`."""
+        axes = tuple(map(index.variable, node.shape))
+        return self.over(axes, element(axes), node.dtype)
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Compute:
+        """One number everywhere."""
+        return self.over([index.variable(size) for size in shape], const(value, dtype))
+
+    def total(self, nodes: Sequence[Node]) -> Node:
+        """The elementwise sum of `nodes`."""
+        add = functools.partial(build.apply, "add")
+        if len(nodes) == 1:
+            return nodes[0]
+        return self.like(nodes[0], lambda i: functools.reduce(add, (read(n, i) for n in nodes)))
+
+    def scatter(
+        self, base: Node, domain: Shape, position: Shape, value: Expr, mask: Expr, op: str | None
+    ) -> Scatter:
+        """`base` with `value` merged in."""
+        update = domain, position, build.cast(value, base.dtype), mask, op
+        return Scatter(base.shape, base.dtype, base, *update, origin=self.origin, scope=self.scope)

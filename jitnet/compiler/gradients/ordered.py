@@ -1,0 +1,121 @@
+"""The gradients of scatters and scans, each reduced to those of plain formulas."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jitnet.compiler import build, index
+from jitnet.compiler.dtypes import BOOL, is_float
+from jitnet.compiler.gradients.elements import product_share
+from jitnet.compiler.gradients.formulas import Formula, scaled
+from jitnet.compiler.gradients.making import Maker, only, read, widened
+from jitnet.compiler.ir import TRUE, Expr, State, const, serials
+from jitnet.compiler.nodes import Node, Part, Scan, Scatter
+from jitnet.compiler.polynomials import add, sub
+from jitnet.compiler.rewriting import substitute
+
+Differentiate: TypeAlias = Callable[
+    [Mapping[Node, Node], Collection[Node], Maker], dict[Node, Node]
+]
+"""The whole backward pass: from seeds, and the leaves that are wanted, to their gradients."""
+
+
+class _Term(NamedTuple):
+    """What goes into an element of a scatter: the base's element, or an update."""
+
+    axes: tuple[Expr, ...]
+    value: Expr
+    position: tuple[Expr, ...]
+    mask: Expr
+    turn: Expr
+
+    def at(self, table: Node) -> Expr:
+        return widened(build.load(table, self.position, self.mask))
+
+
+def scatter_seeds(node: Scatter, gradient: Node, make: Maker) -> dict[Node, Node]:
+    """Twins of a scatter's base and of its updates, each with its gradient."""
+    axes = tuple(map(index.variable, node.shape))
+    turn = index.offset(node.domain, index.strides([build.extent(var) for var in node.domain]))
+    base = _Term(axes, read(node.base, axes), axes, TRUE, const(-1))
+    update = _Term(node.domain, widened(node.value), node.index, node.mask, turn)
+    dtype = base.value.dtype
+
+    def merged(op: str, of: Callable[[_Term], Expr]) -> Node:
+        start = make.over(axes, of(base))
+        return make.scatter(start, update.axes, update.position, of(update), update.mask, op)
+
+    terms = base, update
+    if node.combine == "add":
+        shares = [term.at(gradient) for term in terms]
+    elif node.combine == "mul":
+        zero, one = const(0, dtype), const(1, dtype)
+        is_zero = {term: build.apply("eq", term.value, zero) for term in terms}
+        zeros = merged("add", lambda term: build.cast(is_zero[term], dtype))
+        others = merged("mul", lambda term: build.apply("where", is_zero[term], one, term.value))
+        shares = [product_share(t.at(gradient), t.value, t.at(others), t.at(zeros)) for t in terms]
+    elif node.combine is None:
+        last = merged("maximum", lambda term: term.turn)
+        shares = [only(build.apply("eq", t.at(last), t.turn), t.at(gradient)) for t in terms]
+    else:
+        ties = {term: build.apply("eq", term.value, term.at(node)) for term in terms}
+        count = merged("add", lambda term: build.cast(ties[term], dtype))
+        shares = [only(ties[t], build.apply("div", t.at(gradient), t.at(count))) for t in terms]
+    return {
+        make.over(term.axes, term.value): make.over(term.axes, only(term.mask, share))
+        for term, share in zip(terms, shares, strict=True)
+    }
+
+
+def scan_seeds(
+    scan: Scan, gradients: Mapping[int, Node], make: Maker, differentiate: Differentiate
+) -> dict[Node, Node]:
+    """Twins of a scan's steps, each with its gradient, which a scan from the far end gathers."""
+    along, floats = (
+        scan.axes[scan.axis],
+        [n for n, s in enumerate(scan.states) if is_float(s.dtype)],
+    )
+    later = index.at_least(along, 1)
+    previous: list[Node] = []
+    for n, (state, first) in enumerate(zip(scan.states, scan.initial, strict=True)):
+        part = Part(scan.shape, state.dtype, scan, n, scope=scan.scope)
+        before = build.apply("stop_gradient", build.load(part, _moved(scan, sub(along, 1)), later))
+        previous.append(make.over(scan.axes, build.apply("where", later, before, first)))
+    states: dict[Expr, Expr] = {
+        s: build.load(node, scan.axes) for s, node in zip(scan.states, previous, strict=True)
+    }
+    steps = [make.over(scan.axes, body) for body in substitute(scan.following, states)]
+
+    flipped = sub(scan.shape[scan.axis], add(along, 1))
+    totals = {n: State(next(serials), scan.states[n].dtype) for n in floats}
+    terms = {
+        n: [read(gradients[n], _moved(scan, flipped))] if n in gradients else [] for n in floats
+    }
+    for n in floats:
+        ones = make.full(scan.shape, 1, steps[n].dtype)
+        slopes = differentiate({steps[n]: ones}, [previous[m] for m in floats], make)
+        for m in (m for m in floats if previous[m] in slopes):
+            slope = build.load(slopes[previous[m]], _moved(scan, add(flipped, 1)), later)
+            share = scaled(totals[n], Formula(build.cast(slope, totals[n].dtype)))
+            terms[m].append(build.cast(share, totals[m].dtype))
+    zeros = tuple(const(0, totals[n].dtype) for n in floats)
+    following = tuple(
+        _sum(terms[n]) if terms[n] else zero for n, zero in zip(floats, zeros, strict=True)
+    )
+    parts = scan.axes, scan.axis, tuple(totals.values()), zeros, following
+    back = Scan(scan.shape, BOOL, *parts, origin=make.origin, scope=make.scope)
+    seeds: dict[Node, Node] = {}
+    for position, n in enumerate(floats):
+        part = Part(scan.shape, totals[n].dtype, back, position, scope=make.scope)
+        seeds[steps[n]] = make.over(scan.axes, build.load(part, _moved(scan, flipped)))
+    return seeds
+
+
+def _moved(scan: Scan, step: Expr) -> tuple[Expr, ...]:
+    return (*scan.axes[: scan.axis], step, *scan.axes[scan.axis + 1 :])
+
+
+def _sum(terms: Sequence[Expr]) -> Expr:
+    return functools.reduce(functools.partial(build.apply, "add"), terms)

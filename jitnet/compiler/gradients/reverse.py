@@ -1,0 +1,108 @@
+"""The backward pass over a traced graph."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from jitnet.compiler.dtypes import is_float
+from jitnet.compiler.gradients import expansion, ordered
+from jitnet.compiler.gradients.elements import element_gradients
+from jitnet.compiler.gradients.making import Maker
+from jitnet.compiler.gradients.repeats import loop_gradients
+from jitnet.compiler.ir import ZERO
+from jitnet.compiler.nodes import (
+    Compute,
+    Custom,
+    Loop,
+    Node,
+    Origin,
+    Part,
+    Scan,
+    Scatter,
+    Scope,
+    Stack,
+    ancestors,
+)
+from jitnet.errors import GradientError
+
+
+def gradients(
+    seeds: Iterable[tuple[Node, Node]], leaves: Collection[Node], scope: Scope | None = None
+) -> dict[Node, Node]:
+    """The gradient of each leaf that the seeded nodes depend on. Nothing flows through a leaf."""
+    make, grouped = Maker(None, scope), defaultdict(list)
+    for node, seed in seeds:
+        grouped[node].append(seed)
+    return _differentiate(
+        {node: make.total(parts) for node, parts in grouped.items()}, leaves, make
+    )
+
+
+def _differentiate(
+    seeds: Mapping[Node, Node], leaves: Collection[Node], outer: Maker, after: int = 0
+) -> dict[Node, Node]:
+    """Like `gradients`, looking only through nodes that are newer than the serial `after`."""
+    leaves = set(leaves)
+    nodes = ancestors(seeds, lambda node: node not in leaves and node.serial > after)
+    active: dict[Node, None] = {}
+    for node in nodes:
+        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Custom)
+        follows = node.serial > after and any(source in active for source in node.sources)
+        if carries and (follows or node in leaves):
+            active[node] = None
+    shares: defaultdict[Node, list[Node]] = defaultdict(list, {n: [g] for n, g in seeds.items()})
+    results: defaultdict[Node, dict[Node, Node]] = defaultdict(dict)
+    found = {}
+    for node in reversed(nodes):
+        if node not in results and (node not in shares or node not in active):
+            continue
+        origin = node.origin and Origin(f"{node.origin.op}_grad", node.origin.label)
+        make = Maker(outer.origin or origin, outer.scope)
+        if node in leaves:
+            found[node] = make.total(shares[node])
+        elif isinstance(node, Part | Stack):
+            results[node.whole][node] = make.total(shares[node])
+        else:
+            try:
+                for source, share in _shares(node, shares[node], results[node], active, make):
+                    shares[source].append(share)
+            except GradientError as error:
+                named = outer.origin is None and node.origin
+                raise GradientError(f"in {node.origin}: {error}" if named else error) from None
+    return found
+
+
+def _shares(
+    node: Node, own: list[Node], results: dict[Node, Node], active: Collection[Node], make: Maker
+) -> Iterable[tuple[Node, Node]]:
+    """What `node` passes on to its sources, from its own gradient or those of its results."""
+    inner = functools.partial(_differentiate, after=node.serial)
+    by_position: defaultdict[int, list[Node]] = defaultdict(list)
+    for part, gradient in results.items():
+        by_position[part.position if isinstance(part, Part) else -1].append(gradient)
+    match node:
+        case _ if ZERO in node.shape:
+            return ()
+        case Compute() if expansion.is_elementary(node):
+            return element_gradients(node, make.total(own), active, make)
+        case Compute():
+            twins: dict[Node, Node] = {expansion.expanded(node, make): make.total(own)}
+        case Scatter():
+            twins = ordered.scatter_seeds(node, make.total(own), make)
+        case Scan():
+            totals = {position: make.total(parts) for position, parts in by_position.items()}
+            twins = ordered.scan_seeds(node, totals, make, inner)
+        case Loop():
+            return loop_gradients(node, results, active, make, inner)
+        case Custom(inputs=inputs, outputs=outputs, rule=rule):
+            seeds = [
+                make.total(by_position[n]) if n in by_position else make.full(x.shape, 0, x.dtype)
+                for n, x in enumerate(outputs)
+            ]
+            pairs = zip(inputs, rule(seeds, outputs, inputs, make.scope), strict=True)
+            return [(source, share) for source, share in pairs if share is not None]
+        case _:
+            raise AssertionError(node)
+    return inner(twins, [source for source in node.sources if source in active], make).items()

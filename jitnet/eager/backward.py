@@ -1,0 +1,132 @@
+"""Finding gradients: along the tape, or, inside a trace, through the traced graph."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.compiler.gradients.reverse import gradients
+from jitnet.compiler.nodes import Node, ancestors
+from jitnet.eager.base import OPERAND, NeedsVariables, TensorBase
+from jitnet.eager.dispatch import builtin
+from jitnet.eager.recording import overwritten
+from jitnet.eager.tape import Entry, Made, recording
+from jitnet.errors import GradientError, ShapeError
+from jitnet.lang.tracing import ACTIVE, current
+from jitnet.lang.values import Value, array_of, as_value
+from jitnet.runtime.registry import backend_of
+
+
+@builtin
+def accumulate(total: Value, share: Value) -> Value:
+    """The sum of two gradients."""
+    return total + share
+
+
+@builtin
+def conform(gradient: Value, dtype: Any) -> Value:
+    """A gradient in the type of its tensor."""
+    return jl.cast(gradient, dtype)
+
+
+def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
+    """The gradient that a backward pass starts from."""
+    tensor = TensorBase.concrete
+    if gradient is None:
+        if output.size != 1:
+            raise ShapeError(
+                f"backward() needs a gradient for a tensor of shape {output.shape}; only a single "
+                "number, such as a loss, goes without"
+            )
+        gradient = np.ones((1,) * output.ndim, output.dtype)
+    if not isinstance(gradient, TensorBase):
+        gradient = tensor.of_array(array_of(gradient, output.dtype), output.device)
+    if gradient.shape != output.shape:
+        raise ShapeError(f"the gradient has shape {gradient.shape}, and its tensor {output.shape}")
+    with recording(False):
+        seed: TensorBase = (
+            gradient if gradient.dtype == output.dtype else conform(gradient, output.dtype)
+        )
+    return seed
+
+
+def along_tape(output: TensorBase, seed: TensorBase, retain: bool = False) -> dict[Any, TensorBase]:
+    """The gradient of each variable that `output` leads back to. The tape is freed unless kept."""
+    found: dict[Any, TensorBase] = {}
+    waiting: dict[Entry, dict[int, TensorBase]] = {}
+    newest: list[tuple[int, Entry]] = []
+
+    def send(target: Any, share: TensorBase) -> None:
+        table, key = found, target
+        if isinstance(target, Made):
+            if target.entry not in waiting:
+                heapq.heappush(newest, (-target.entry.serial, target.entry))
+            table, key = waiting.setdefault(target.entry, {}), target.number
+        table[key] = accumulate(table[key], share) if key in table else share
+
+    with recording(False):
+        send(output._made or output, seed.detach())
+        while newest:
+            _, entry = heapq.heappop(newest)
+            if entry.pull is None:
+                raise GradientError(
+                    "this graph was freed by an earlier backward(); compute the tensor again, or "
+                    "pass retain_graph=True the first time"
+                )
+            backend = backend_of(entry.device)
+            shares = entry.pull({n: g._on(backend) for n, g in waiting.pop(entry).items()})
+            for parent, share in zip(entry.parents, shares, strict=True):
+                if share is not None:
+                    send(parent, TensorBase.concrete(share, entry.device))
+            if not retain:
+                entry.pull, entry.parents = None, ()
+    return found
+
+
+def through_trace(
+    output: TensorBase, seed: TensorBase, leaves: Collection[Node]
+) -> dict[Node, Node]:
+    """The gradient of each of `leaves` that the traced `output` depends on."""
+    with recording(True):
+        return gradients([(as_value(output).node, as_value(seed).node)], leaves, current().scope)
+
+
+def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
+    """Adds the gradient of `output` to `.grad` of each variable that it depends on."""
+    seed = seed_for(output, gradient)
+    found = _of_traced_variables(output, seed) if ACTIVE.get() else None
+    if not (output._tracked if found is None else found):
+        raise GradientError(
+            "this tensor does not depend on any Variable that requires a gradient; was it made "
+            "under no_grad(), detached, or returned by a jitted step that ran backward itself?"
+        )
+    with recording(False):
+        for variable, share in (found or along_tape(output, seed, retain)).items():
+            if variable.requires_grad:
+                old, share = variable.grad, share.to(variable.device)
+                variable.grad = share if old is None else accumulate(old, share)
+
+
+def _of_traced_variables(output: TensorBase, seed: TensorBase) -> dict[Any, TensorBase]:
+    trace, shares = current(), {}
+    with recording(True):
+        as_value(output)  # which makes a variable a leaf, if it is the output itself
+    found = through_trace(output, seed, trace.leaves)
+    read = set(ancestors(found.values()))
+    for leaf, gradient in found.items():
+        owner = trace.leaves[leaf]
+        if owner is OPERAND:
+            raise NeedsVariables
+        if owner._made is not None:
+            raise GradientError(
+                "backward() under @jn.jit cannot reach what was computed outside it"
+            )
+        if leaf in read and owner._present().node is not leaf:
+            raise overwritten(owner)
+        share = TensorBase.concrete(Value(gradient), owner.device)
+        shares[owner] = accumulate(shares[owner], share) if owner in shares else share
+    return shares

@@ -1,0 +1,109 @@
+"""Sorting a call's arguments into operands, sizes, and a key for all the rest; and back again."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jitnet import trees
+from jitnet.compiler.dtypes import FLOAT32, INT64, as_dtype, is_integer, limits
+from jitnet.eager.base import TensorBase
+from jitnet.eager.environment import static_key
+from jitnet.eager.tape import RECORDING
+from jitnet.errors import DeviceError
+from jitnet.identity import Identity
+from jitnet.lang.promotion import Type
+from jitnet.lang.scalars import Scalar
+
+STATIC, SIZE, SCALAR = "static", "size", "scalar"
+"""What a number in an argument can be taken as."""
+
+
+class Arguments:
+    """What one call passes."""
+
+    __slots__ = ("_pins", "device", "operands", "sizes", "tracked")
+
+    def __init__(self, pins: bool) -> None:
+        """With `pins`, a Variable is no operand: the trace captures that very one."""
+        self._pins = pins
+        self.operands: list[Any] = []
+        self.sizes: list[int] = []
+        self.tracked: tuple[int, ...] = ()
+        """The operands that need gradients."""
+        self.device: str | None = None
+
+    def take(self, value: Any, role: str) -> Hashable:
+        """Notes the operands and sizes in one argument, and returns the key for what is left."""
+        if isinstance(value, TensorBase):
+            if value.device != (self.device or value.device):
+                raise DeviceError(
+                    f"operands are on different devices, {self.device} and {value.device}; "
+                    "move one with .to()"
+                )
+            self.device, storage = value.device, value._storage()
+            if self._pins and hasattr(value, "version"):
+                return Identity(value)
+            if value._tracked and RECORDING.get():
+                self.tracked += (len(self.operands),)
+            self.operands.append(value)
+            return storage.dtype, len(storage.shape)
+        if isinstance(value, np.ndarray):
+            self.operands.append(value)
+            return as_dtype(value.dtype), value.ndim
+        if isinstance(value, tuple | list):
+            return type(value), *[self.take(item, role) for item in value]
+        if isinstance(value, dict):
+            return dict, *[(name, self.take(item, role)) for name, item in value.items()]
+        if role is SIZE and isinstance(value, int | np.integer) and not isinstance(value, bool):
+            self.sizes.append(int(value))
+            return SIZE
+        if role is SCALAR and self._is_scalar(value):
+            self.operands.append(np.array(value))
+            return SCALAR, type(value)
+        if hasattr(value, "__dlpack__") and not isinstance(value, type):
+            return self.take(np.from_dlpack(value), role)
+        return static_key(value)
+
+    def _is_scalar(self, value: Any) -> bool:
+        """Whether a number can be passed at run time. One that overflows is left to be refused."""
+        if type(value) is not int:
+            return isinstance(value, float)
+        types = [INT64, *(x.dtype for x in self.operands if is_integer(x.dtype))]
+        return all(limits(dtype)[0] <= value <= limits(dtype)[1] for dtype in types)
+
+
+def is_operand(key: Any) -> bool:
+    """Whether `Arguments.take` made `key` of a tensor or an array."""
+    return isinstance(key, tuple) and isinstance(key[0], np.dtype)
+
+
+def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int]) -> Any:
+    """An argument as the traced function sees it, given the key that `Arguments.take` made."""
+    if isinstance(value, tuple | list | dict):
+        keys = [k[1] for k in key[1:]] if isinstance(value, dict) else key[1:]
+        items = value.values() if isinstance(value, dict) else value
+        restored = [restore(v, k, operands, sizes) for v, k in zip(items, keys, strict=True)]
+        names = tuple(value) if isinstance(value, dict) else None
+        return trees.unflatten((type(value), names, (None,) * len(restored)), restored)
+    if key is SIZE:
+        return next(sizes)
+    if isinstance(key, tuple) and key[0] is SCALAR:
+        return Scalar(next(operands)[()].expr, Type(INT64 if key[1] is int else FLOAT32, weak=True))
+    return next(operands) if is_operand(key) else value
+
+
+def roles_by_place(function: Callable[..., Any], roles: dict[str, str]) -> dict[Any, str]:
+    """`roles` by name and by position, with that of `*args` under "*"."""
+    places: dict[Any, str] = dict(roles)
+    parameters = inspect.signature(function).parameters.values() if roles else ()
+    for place, parameter in enumerate(parameters):
+        role = roles.get(parameter.name, STATIC)
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            places["*"] = role
+        elif parameter.kind != parameter.KEYWORD_ONLY:
+            places[place] = role
+    return places

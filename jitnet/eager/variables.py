@@ -1,0 +1,159 @@
+"""Variables: the only tensors that change, and the ones that gradients are kept for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from numpy.typing import DTypeLike
+
+from jitnet.backends.protocol import Backend, Storage
+from jitnet.compiler.dtypes import Array, is_float
+from jitnet.eager.backward import conform
+from jitnet.eager.base import TensorBase, stopped
+from jitnet.eager.tape import RECORDING
+from jitnet.eager.tensors import Tensor, tensor
+from jitnet.eager.watching import watch
+from jitnet.errors import DTypeError, ShapeError
+from jitnet.identity import Identity
+from jitnet.lang.tracing import ACTIVE, current, mistake
+from jitnet.lang.values import Value, as_value
+
+
+class Variable(Tensor):
+    """A tensor that `assign` can change, and whose gradient `backward` adds to `.grad`.
+
+    Under `@jn.jit` it is read at each call, and what the function writes to it is stored once
+    the whole call has succeeded.
+    """
+
+    __slots__ = ("_grad", "version")
+
+    def __init__(
+        self,
+        data: Any,
+        requires_grad: bool = True,
+        dtype: DTypeLike | None = None,
+        device: str | None = None,
+    ) -> None:
+        if isinstance(data, TensorBase) and type(data._data) is Value:
+            raise mistake("make Variables outside @jn.jit; jn.grad differentiates a traced tensor")
+        shares = isinstance(data, TensorBase) and not data._shared and dtype is None
+        if not shares or device not in (None, data.device):
+            token = ACTIVE.set(None)
+            try:
+                data = tensor(data, dtype, device or getattr(data, "device", "cpu"))
+            finally:
+                ACTIVE.reset(token)
+        super().__init__(data._data, data.device)
+        self._grad: Tensor | None = None
+        self.version = 0
+        """How many times it has been assigned to."""
+        self.requires_grad = requires_grad
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether calls that read it are recorded, so that it gets a gradient."""
+        return watch(lambda: self._tracked, (id(self), "tracked"))
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and not is_float(self.dtype):
+            raise DTypeError(
+                f"only floats have gradients, not {self.dtype}; set requires_grad=False"
+            )
+        self._tracked = bool(wanted)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients since it was last set to None."""
+        if (trace := ACTIVE.get()) is None:
+            return self._grad
+        if (key := (Identity(self), "grad")) not in trace.state:
+            absent = watch(lambda: self._grad is None, (id(self), "grad"))
+            held = None if absent else trace.capture(_GradientOf(self), self.shape, self.dtype)
+            trace.state[key] = held and Value(held)
+        return None if trace.state[key] is None else Tensor(trace.state[key], self.device)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        self._set("grad", None if value is None else self._like(value))
+
+    def assign(self, value: Any) -> Self:
+        """Replaces the elements. No tensor that was computed or taken from it sees the change."""
+        self._set("value", self._like(value))
+        return self
+
+    def _like(self, value: Any) -> Tensor:
+        """`value` as a tensor of this shape, type and device, with no history."""
+        if isinstance(value, TensorBase):
+            value = value.detach()
+            value = (
+                value
+                if value.dtype == self.dtype and not value._shared
+                else conform(value, self.dtype)
+            )
+        else:
+            value = tensor(value, self.dtype, self.device)
+        if value.shape != self.shape:
+            raise ShapeError(f"a variable of shape {self.shape} cannot take one of {value.shape}")
+        result: Tensor = value if ACTIVE.get() else value.to(self.device)
+        return result
+
+    def _set(self, field: str, value: Tensor | None) -> None:
+        if (trace := ACTIVE.get()) is None:
+            self._commit(field, None if value is None else value._storage())
+            return
+        if trace.scope is not None:
+            raise mistake("a Variable cannot be written inside jl.loop; carry its value instead")
+        trace.state[Identity(self), field] = None if value is None else stopped(as_value(value))
+        trace.writes[Identity(self), field] = None
+
+    def _commit(self, field: str, storage: Storage | None) -> None:
+        if field == "grad":
+            self._grad = None if storage is None else Tensor(storage, self.device)
+        else:
+            self._data, self._shared = storage, False
+            self.version += 1
+
+    def _present(self) -> Value:
+        """What it holds at this point of the trace."""
+        trace, key = current(), (Identity(self), "value")
+        if key not in trace.state:
+            watch(lambda: self.device, (id(self), "device"))
+            trace.state[key] = Value(trace.capture(self, self.shape, self.dtype))
+        value: Value = trace.state[key]
+        return value
+
+    def _traced(self) -> Value:
+        value = self._present()
+        if not (RECORDING.get() and self.requires_grad):
+            return stopped(value)
+        current().leaves[value.node] = self
+        return value
+
+    def _host(self) -> Array:
+        if ACTIVE.get() is not None:
+            raise mistake("a Variable has no contents while @jn.jit traces: return it instead")
+        return super()._host()
+
+    def move(self, device: str) -> Self:
+        """Moves the variable itself, and its gradient, to `device`; `to` gives a moved tensor."""
+        self._data, self.device = self.detach().to(device)._data, device
+        self._grad = None if self._grad is None else self._grad.to(device)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.numpy(), self._tracked, None, self.device)
+
+    def __repr__(self) -> str:
+        return f"Variable({Tensor(self._data, self.device)!r}, requires_grad={self._tracked})"
+
+
+@dataclass(frozen=True, eq=False)
+class _GradientOf:
+    variable: Variable
+
+    def _on(self, backend: Backend) -> Storage:
+        assert self.variable._grad is not None
+        return self.variable._grad._on(backend)
