@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.errors import InputError
 from jitnet.graph.reading import read_graph
 from jitnet.graph.structure import Graph, Node
 
@@ -35,7 +34,7 @@ def _graph(source: Any) -> Graph:
 def _names(names: str | Iterable[str] | None, default: Iterable[Any]) -> tuple[str, ...]:
     if names is None:
         return tuple(info.name for info in default)
-    return (names,) if isinstance(names, str) else tuple(names)
+    return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
 
 
 def execution_subgraph(
@@ -45,11 +44,7 @@ def execution_subgraph(
     graph = _graph(graph)
     fed, wanted = _names(inputs, graph.inputs), _names(outputs, graph.outputs)
     for name in (*fed, *wanted):
-        if name not in graph.names and name not in graph.captured:
-            ends = [", ".join(repr(i.name) for i in side) for side in (graph.inputs, graph.outputs)]
-            raise InputError(
-                f"the model has no tensor {name!r}; its inputs are {ends[0]}, and its outputs {ends[1]}"
-            )
+        graph.require(name)
     given = {*fed, *graph.constants}
     needed, used = dict.fromkeys(name for name in wanted if name not in given), []
     for node in reversed(graph.nodes):

@@ -1,30 +1,36 @@
 """Running a graph: as few plans as its data-dependent shapes and control flow allow.
 
 A graph starts as one segment. Where tracing finds a node that must read computed values, the
-segment is cut there, for good. A branch on data, or a loop whose rounds differ, runs here, with
-an executor of its own for each subgraph.
+segment is cut there, for good. A node that cannot be traced at all is interpreted, with an
+executor of its own for each subgraph.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 from jitnet.backends import interruption
-from jitnet.backends.protocol import Backend
-from jitnet.compiler.dtypes import FLOAT32, INT64, Array
-from jitnet.errors import ModelError, ShapeError
+from jitnet.compiler.dtypes import Array
 from jitnet.graph.analysis import execution_subgraph
-from jitnet.graph.segments import Counts, Segment, Split
-from jitnet.graph.structure import Graph, Node, TensorInfo
-from jitnet.graph.support import Converters
-from jitnet.lang.tracing import LOCK
+from jitnet.graph.control import Interpreter
+from jitnet.graph.holdings import moved
+from jitnet.graph.scans import as_loops
+from jitnet.graph.segments import Cut, Replay, Segment
+from jitnet.graph.structure import Graph, Node
+from jitnet.graph.support import Converters, is_control
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_of
+
+Plans: TypeAlias = dict[Plan, None]
+"""The plans that a run has taken, once each and in order."""
+
+# A cut costs as much as the segment is long. So that many cuts take linear time, a graph that
+# is in this many parts already has the rest divided into stretches.
+_MANY_PARTS = 64
+_STRETCH = 128
 
 
 @dataclass(frozen=True)
@@ -38,33 +44,18 @@ class Settings:
 
 
 @dataclass(eq=False)
-class _Control:
-    """An If or a Loop that runs from Python."""
+class _Part:
+    """The nodes from `start` to `stop`: a segment, or else one node that is interpreted."""
 
-    nodes: Sequence[Node]
+    start: int
+    stop: int
+    device: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    backend: Backend
+    spent: tuple[str, ...]
+    """The inputs that nothing reads afterwards."""
+    segment: Segment | None = None
     bodies: dict[Graph, Executor] = field(default_factory=dict)
-
-
-Part = Segment | _Control
-
-
-def on_host(value: Any, backend: Backend) -> Any:
-    """A value of the executor as numpy arrays, which may be shared."""
-    if type(value) is list:
-        return [on_host(item, backend) for item in value]
-    return (
-        value.array() if type(value) is Counts else value if value is None else backend.read(value)
-    )
-
-
-def on_device(value: Any, backend: Backend) -> Any:
-    """The inverse of `on_host`."""
-    if type(value) is list:
-        return [on_device(item, backend) for item in value]
-    return value if value is None else backend.write(value)
 
 
 class Executor:
@@ -79,160 +70,160 @@ class Executor:
         outer: Mapping[str, Array] | None = None,
     ) -> None:
         self.backend = backend_of(settings.device)
-        self._feeds, self._fetches, self._settings = tuple(feeds), tuple(fetches), settings
+        self._graph, self._settings = graph, settings
+        self._feeds, self._fetches = dict.fromkeys(feeds), tuple(fetches)
         visible = {name: outer[name] for name in graph.captured if name in outer} if outer else {}
-        self._constants = {
-            n: a for n, a in (visible | {**graph.constants}).items() if n not in feeds
-        }
-        self._dynamic = {
-            info.name: [
-                axis for axis, size in enumerate(info.shape or ()) if not isinstance(size, int)
-            ]
-            for info in graph.inputs
-        }
-        nodes = execution_subgraph(graph, feeds, fetches).nodes
-        self._last_read = {name: node for node in nodes for name in node.reads}
-        runs = itertools.groupby(
-            nodes, lambda node: self._is_pinned(node) if settings.optimize else node
-        )
-        self._parts: list[Part] = [self._part(list(run)) for _, run in runs]
+        visible.update(graph.constants)
+        self._constants = {name: visible[name] for name in visible.keys() - self._feeds}
+        self._nodes: list[Node] = []
+        for node in execution_subgraph(graph, feeds, fetches).nodes:
+            self._add(node)
+        # The fetches count as read after the last node, in their order.
+        reads = [*(node.reads for node in self._nodes), *([name] for name in fetches)]
+        self._last_read = {name: position for position, read in enumerate(reads) for name in read}
+        self._parts: dict[int, _Part] = {}
+        self._divide()
+
+    def _add(self, node: Node) -> None:
+        renames = node.op_type == "Identity" and not self._settings.converters.is_custom(node)
+        if renames and node.inputs[0] in self._constants:  # it stays a constant beyond any cut
+            self._constants[node.outputs[0]] = self._constants[node.inputs[0]]
+        else:
+            self._nodes += as_loops(node)
+
+    def _divide(self) -> None:
+        """Makes the parts that the settings ask for."""
+
+        def group(position: int) -> str | int:
+            node = self._nodes[position]
+            return position if self._is_opened(node) or not optimize else self._device(node)
+
+        optimize = self._settings.optimize
+        for _, run in itertools.groupby(range(len(self._nodes)), group):
+            start, *others = run
+            self._make(start, start + 1 + len(others), self._is_opened(self._nodes[start]))
 
     def _is_pinned(self, node: Node) -> bool:
-        return not self._settings.on_cpu.isdisjoint(
-            (node.label, *node.outputs, *self._constant_reads(node))
-        )
+        constants = (name for name in node.inputs if name in self._constants)
+        return not self._settings.on_cpu.isdisjoint((node.name, *node.outputs, *constants))
 
-    def _constant_reads(self, node: Node) -> Collection[str]:
-        return [name for name in node.reads if name in self._constants]
+    def _device(self, node: Node) -> str:
+        return "cpu" if self._settings.on_cpu and self._is_pinned(node) else self._settings.device
 
-    def _part(self, nodes: Sequence[Node], control: bool = False) -> Part:
-        own = set(nodes)
+    def _is_opened(self, node: Node) -> bool:
+        """Whether the settings tell apart the nodes inside `node`, so that no trace may join them."""
+        if not is_control(node):
+            return False
+        inside = (name for graph in node.subgraphs for name in (*graph.labels, *graph.captured))
+        return not self._settings.optimize or not self._settings.on_cpu.isdisjoint(inside)
+
+    def _make(self, start: int, stop: int, interpreted: bool = False) -> None:
+        nodes, last_read = self._nodes[start:stop], self._last_read
         made = {name: None for node in nodes for name in node.outputs if name not in self._feeds}
         read = {name: None for node in nodes for name in node.reads if name not in made}
         inputs = tuple(name for name in read if name not in self._constants)
-        outputs = tuple(
-            name
-            for name in made
-            if name in self._fetches or self._last_read.get(name, nodes[0]) not in own
-        )
-        if control:
-            return _Control(nodes, inputs, outputs, self.backend)
-        backend = backend_of("cpu") if self._is_pinned(nodes[0]) else self.backend
-        converters = self._settings.converters
-        return Segment(nodes, inputs, outputs, self._constants, converters, backend, self._dynamic)
+        wanted = (name for name in made if last_read.get(name, start) >= stop)
+        outputs = tuple(sorted(wanted, key=last_read.__getitem__))
+        spent = tuple(name for name in inputs if last_read[name] < stop)
+        part = _Part(start, stop, self._device(nodes[0]), inputs, outputs, spent)
+        if not interpreted:
+            declared = [self._graph.info(name) for name in inputs]
+            converters, backend = self._settings.converters, backend_of(part.device)
+            part.segment = Segment(nodes, declared, outputs, self._constants, converters, backend)
+        self._parts[start] = part
 
-    def _split(self, part: Part, split: Split) -> list[Part]:
-        """Cuts a segment for every later run, and returns its pieces for this one."""
-        start, stop = split.position, split.position + split.on_host
-        stretches = part.nodes[:start], part.nodes[start:stop], part.nodes[stop:]
-        pieces = [self._part(nodes, control=n == 1) for n, nodes in enumerate(stretches) if nodes]
-        with LOCK:
-            self._parts = [new for old in self._parts for new in (pieces if old is part else [old])]
-        return pieces
+    def _cut(self, part: _Part, cut: Cut) -> None:
+        """Replaces `part` by its pieces, last first: another thread must find what follows each."""
+        position = part.start + cut.position
+        rest = position + 1 if cut.interpreted else position
+        length = _STRETCH if len(self._parts) > _MANY_PARTS else len(self._nodes)
+        for start in reversed(range(rest, part.stop, length)):
+            self._make(start, min(start + length, part.stop))
+        if cut.interpreted:
+            self._make(position, rest, interpreted=True)
+        if position > part.start:
+            self._make(part.start, position)
 
-    def run(
-        self, inputs: Sequence[Any], plans: list[Plan] | None = None, compiled: bool = False
-    ) -> list[Any]:
-        """The fetches, which may share memory with the inputs and the constants.
-
-        Given `plans`, it collects there the plans that it takes, and does not run the last.
-        """
-        values = dict(zip(self._feeds, inputs, strict=True))
-        pending = self._parts[::-1]
-        while pending:
-            part = pending.pop()
-            try:
-                arguments = [values[name] for name in part.inputs]
-                if isinstance(part, _Control):
-                    results = self._control(part, values, plans)
-                elif plans is not None and (
-                    plans.extend(part.plans(arguments, compiled)) or not pending
-                ):  # type: ignore[func-returns-value]
-                    return []
-                elif part.backend is self.backend:
-                    results = part.run(arguments)
-                else:
-                    moved = on_device(on_host(arguments, self.backend), part.backend)
-                    results = on_device(on_host(part.run(moved), part.backend), self.backend)
-            except Split as split:
-                pending += self._split(part, split)[::-1]
-                continue
-            values.update(zip(part.outputs, results, strict=True))
-            if pending:
-                self._free(part, values)
+    def run(self, inputs: Sequence[Any], plans: Plans | None = None) -> list[Any]:
+        """The fetches, which may share memory with the inputs and the constants."""
+        values, position = dict(zip(self._feeds, inputs, strict=True)), 0
+        while position < len(self._nodes):
+            position = self._advance(self._parts[position], values, plans)
         return [self._value(name, values) for name in self._fetches]
 
-    def _free(self, part: Part, values: dict[str, Any]) -> None:
-        own = set(part.nodes)
-        for name in part.inputs:
-            if self._last_read[name] in own and name not in self._fetches:
-                del values[name]
+    def plans(self, inputs: Sequence[Any], compiled: bool = False) -> list[Plan]:
+        """The plans that `run` would take. All parts but a last segment have to run for that."""
+        values, position = dict(zip(self._feeds, inputs, strict=True)), 0
+        plans: Plans = {}
+        while position < len(self._nodes):
+            part = self._parts[position]
+            if part.segment is None or part.stop < len(self._nodes):
+                position = self._advance(part, values, plans)
+                continue
+            try:
+                return [*plans, *part.segment.plans(self._arguments(part, values), compiled)]
+            except Cut as cut:
+                self._cut(part, cut)
+        return list(plans)
+
+    def replay(self, inputs: Sequence[Any]) -> Replay | None:
+        """If running `inputs` came down to one plan that made all the fetches, then that plan."""
+        part = self._parts.get(0)
+        if part is None or part.segment is None or part.segment.backend is not self.backend:
+            return None
+        if part.stop < len(self._nodes) or part.outputs != self._fetches:
+            return None
+        values = dict(zip(self._feeds, inputs, strict=True))
+        return part.segment.replay(self._arguments(part, values))
+
+    def _advance(self, part: _Part, values: dict[str, Any], plans: Plans | None) -> int:
+        """Runs or cuts `part`, and returns the position from which to go on."""
+        interruption.check()
+        arguments = self._arguments(part, values)
+        try:
+            if part.segment is None:
+                results: Iterable[Any] = self._interpret(part, arguments, plans)
+            else:
+                if plans is not None:
+                    plans.update(dict.fromkeys(part.segment.plans(arguments)))
+                results = part.segment.run(arguments)
+        except Cut as cut:
+            self._cut(part, cut)
+            return part.start
+        if part.device != self._settings.device:
+            results = moved(results, backend_of(part.device), self.backend)
+        values.update(zip(part.outputs, results, strict=True))
+        for name in part.spent:
+            del values[name]
+        return part.stop
+
+    def _arguments(self, part: _Part, values: Mapping[str, Any]) -> list[Any]:
+        arguments = [values[name] for name in part.inputs]
+        if part.device != self._settings.device:
+            arguments = moved(arguments, self.backend, backend_of(part.device))
+        return arguments
 
     def _value(self, name: str, values: Mapping[str, Any]) -> Any:
         return values[name] if name in values else self.backend.write(self._constants[name])
 
-    def _control(
-        self, part: _Control, values: Mapping[str, Any], plans: list[Plan] | None
-    ) -> list[Any]:
-        [node] = part.nodes
+    def _interpret(self, part: _Part, arguments: list[Any], plans: Plans | None) -> list[Any]:
+        node, backend = self._nodes[part.start], backend_of(part.device)
+        values = {"": None, **dict(zip(part.inputs, arguments, strict=True))}
 
         def call(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-            if len(inputs) != len(graph.inputs):
-                raise ModelError(f"the subgraph of {node} does not take {len(inputs)} inputs")
-            captured = [name for name in graph.captured if name not in self._constants]
+            captured = [name for name in graph.captured if name in values]
             if graph not in part.bodies:
-                names = [*(info.name for info in graph.inputs), *captured]
+                feeds = [*(info.name for info in graph.inputs), *captured]
                 fetches = [info.name for info in graph.outputs]
-                part.bodies[graph] = Executor(
-                    graph, names, fetches, self._settings, self._constants
-                )
-            arguments = [*inputs, *(values[name] for name in captured)]
-            if plans is not None:
-                part.bodies[graph].run(arguments, found := [])
-                plans.extend(plan for plan in found if plan not in plans)
-            return part.bodies[graph].run(arguments)
+                settings = replace(self._settings, device=part.device)
+                part.bodies[graph] = Executor(graph, feeds, fetches, settings, self._constants)
+            return part.bodies[graph].run([*inputs, *(values[name] for name in captured)], plans)
 
-        inputs = [self._value(name, values) if name else None for name in node.inputs]
-        if node.op_type == "If":
-            taken = self._scalar(inputs[0], node)
-            results = call(node.attributes["then_branch" if taken else "else_branch"], ())
-        else:
-            results = self._loop(node, inputs, call)
-        if len(results) < len(node.outputs):
-            raise ModelError(f"{node} names {len(node.outputs)} outputs, but has {len(results)}")
-        named = dict(zip(node.outputs, results, strict=False))
-        return [named[name] for name in part.outputs]
-
-    def _scalar(self, value: Any, node: Node) -> Any:
-        array = on_host(value, self.backend)
-        if not isinstance(array, np.ndarray) or array.size != 1:
-            raise ShapeError(f"the condition and the count of {node} must each be one element")
-        return array.item()
-
-    def _loop(self, node: Node, inputs: list[Any], call: Any) -> list[Any]:
-        count, condition, *states = inputs + [None] * (2 - len(inputs))
-        body: Graph = node.attributes["body"]
-        stacks: list[list[Any]] = [[] for _ in body.outputs[1 + len(states) :]]
-        going = condition is None or self._scalar(condition, node)
-        for round_ in itertools.count() if count is None else range(self._scalar(count, node)):
-            if not going:
-                break
-            interruption.check()
-            header = Counts(INT64, (), (round_,)), self.backend.write(np.array(True))
-            more, *results = call(body, [*header, *states])
-            going, states = condition is None or self._scalar(more, node), results[: len(states)]
-            for stack, output in zip(stacks, results[len(states) :], strict=True):
-                stack.append(on_host(output, self.backend))
-        declared = body.outputs[1 + len(states) :]
-        stacked = (_stacked(*pair, node) for pair in zip(stacks, declared, strict=True))
-        return [*states, *map(self.backend.write, stacked)]
-
-
-def _stacked(sequence: list[Array], declared: TensorInfo, node: Node) -> Array:
-    """The outputs of a loop's rounds, joined. With no rounds, only the model knows their form."""
-    if not sequence:
-        shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
-        return np.empty((0, *shape), declared.dtype or FLOAT32)
-    if len(shapes := {array.shape for array in sequence}) > 1:
-        raise ShapeError(f"the rounds of {node} give {declared.name!r} in several shapes: {shapes}")
-    return np.stack(sequence)
+        inputs = [
+            values[name] if name in values else backend.write(self._constants[name])
+            for name in node.inputs
+        ]
+        results = dict(
+            zip(node.outputs, Interpreter(node, backend, call).run(inputs), strict=False)
+        )
+        return [results[name] for name in part.outputs]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.compiler.dtypes import Array, DType, as_dtype, is_float, is_integer, limits
+import jitnet.lang as jl
+from jitnet.compiler.dtypes import FLOAT32, Array, DType, as_dtype, is_float, is_integer, limits
 from jitnet.errors import DTypeError, InputError, ShapeError
 from jitnet.graph.structure import TensorInfo
 
@@ -25,6 +26,25 @@ def converted(info: TensorInfo, value: Any) -> Any:
     return [_array(info, item) for item in value]
 
 
+def traced(info: TensorInfo, value: Any) -> Any:
+    """What `converted` is to a run, for a call inside a trace."""
+    if info.sequence and isinstance(value, list | tuple):
+        return [traced(TensorInfo(info.name, info.dtype), item) for item in value]
+    if info.sequence or not hasattr(value, "dtype"):
+        plain = converted(info, value)
+        return None if plain is None else jl.constant(plain)
+    x = jl.as_value(value)
+    if info.dtype is None or x.dtype == info.dtype:
+        return x
+    _check_kind(info.name, x.dtype, info.dtype)
+    if is_integer(x.dtype) and not np.can_cast(x.dtype, info.dtype):
+        raise DTypeError(
+            f"the input {info.name!r} must be {info.dtype}, and traced {x.dtype} values "
+            "might overflow that"
+        )
+    return jl.cast(x, info.dtype)
+
+
 def _array(info: TensorInfo, value: Any) -> Array:
     try:
         array = np.asarray(value)
@@ -32,48 +52,62 @@ def _array(info: TensorInfo, value: Any) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise DTypeError(f"the input {info.name!r} is not an array of numbers: {error}") from None
     typed = hasattr(value, "dtype")
-    dtype = info.dtype or (as_dtype("float32") if not typed and is_float(given) else given)
+    dtype = info.dtype or (FLOAT32 if not typed and is_float(given) else given)
     if given == dtype:
         return array
     # Python's numbers have no type of their own, so [1, 2] serves as floats, and [] as anything.
-    adopts = not typed and (array.size == 0 or (is_integer(given) and is_float(dtype)))
-    if _kind(given) != _kind(dtype) and not adopts:
-        raise DTypeError(f"the input {info.name!r} must be {dtype}, but it is {given}")
+    if typed or not (array.size == 0 or (is_integer(given) and is_float(dtype))):
+        _check_kind(info.name, given, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         result = array.astype(dtype)
-    if is_float(dtype):
-        overflows = bool(np.any(np.isinf(result) & np.isfinite(array)))
-    else:
-        low, high = limits(dtype)
-        overflows = array.size > 0 and not low <= int(array.min()) <= int(array.max()) <= high
-    if overflows:
+    if _overflowed(array, result):
         raise DTypeError(
             f"the input {info.name!r} must be {dtype}, and its {given} values overflow that"
         )
     return result
 
 
-def _kind(dtype: DType) -> str:
-    return "float" if is_float(dtype) else "integer" if is_integer(dtype) else "bool"
+def _check_kind(name: str, given: DType, wanted: DType) -> None:
+    if (is_float(given), is_integer(given)) != (is_float(wanted), is_integer(wanted)):
+        raise DTypeError(f"the input {name!r} must be {wanted}, but it is {given}")
 
 
-def check_shapes(inputs: Iterable[tuple[TensorInfo, tuple[int, ...]]]) -> None:
+def _overflowed(array: Array, result: Array) -> bool:
+    if is_float(result.dtype):
+        return bool(np.any(np.isinf(result) & np.isfinite(array)))
+    low, high = limits(result.dtype)
+    return array.size > 0 and not low <= int(array.min()) <= int(array.max()) <= high
+
+
+def check_shapes(infos: Iterable[TensorInfo], values: Iterable[Any]) -> None:
     """Refuses a wrong rank or fixed size, and axes that share a name but not a length."""
-    named: dict[str, tuple[int, str]] = {}
-    for info, shape in inputs:
-        if info.shape is None:
+    named: dict[str, tuple[int, int, TensorInfo]] = {}
+    for info, value in zip(infos, values, strict=True):
+        if info.shape is None or info.sequence or value is None:
             continue
-        wanted = f"[{', '.join('?' if size is None else str(size) for size in info.shape)}]"
-        if len(shape) != len(info.shape):
+        if len(value.shape) != len(info.shape):
             raise ShapeError(
-                f"the input {info.name!r} must have rank {len(info.shape)} and shape {wanted}, "
-                f"but it has rank {len(shape)} and shape {list(shape)}"
+                f"the input {info.name!r} must have rank {len(info.shape)} and shape "
+                f"{_shape(info)}, but it has rank {len(value.shape)} and shape {list(value.shape)}"
             )
-        for axis, (size, declared) in enumerate(zip(shape, info.shape, strict=True)):
-            place = f"axis {axis} of the input {info.name!r}"
+        for axis, (size, declared) in enumerate(zip(value.shape, info.shape, strict=True)):
             if isinstance(declared, int) and size != declared:
-                raise ShapeError(f"{place} must be {declared}, as in {wanted}, but it is {size}")
-            if isinstance(declared, str) and declared != "?":
-                first, where = named.setdefault(declared, (size, place))
-                if size != first:
-                    raise ShapeError(f"{declared!r} is {first} on {where}, but {size} on {place}")
+                raise ShapeError(
+                    f"{_place(axis, info)} must be {declared}, as in {_shape(info)}, "
+                    f"but it is {size}"
+                )
+            if isinstance(declared, str):
+                first = named.setdefault(declared, (size, axis, info))
+                if size != first[0]:
+                    raise ShapeError(
+                        f"{declared!r} is {first[0]} on {_place(*first[1:])}, "
+                        f"but {size} on {_place(axis, info)}"
+                    )
+
+
+def _shape(info: TensorInfo) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in info.shape or ())}]"
+
+
+def _place(axis: int, info: TensorInfo) -> str:
+    return f"axis {axis} of the input {info.name!r}"

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from jitnet.compiler.constants import aligned_empty
+from jitnet.compiler.constants import ALIGNMENT, aligned_empty
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import MissingModelError, ModelError
 
 _BYTE = np.dtype(np.uint8)
 _LARGE = 1 << 16  # bytes; anything smaller is left to protobuf
+_CHUNK = 1 << 20  # bytes copied at a time
 _RAW_DATA_PATH = (7, 5, 9)  # field numbers: ModelProto.graph, GraphProto.initializer, raw_data
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -26,6 +28,8 @@ _IMPOSTORS = {
     b"\x80\x02": "a Python pickle, such as an old PyTorch checkpoint; export it to ONNX",
     b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX",
     b"\x93NUMPY": "a numpy array",
+    b"GGUF": "a GGUF file; export the model to ONNX",
+    b"\x1f\x8b": "compressed with gzip; unpack it",
 }
 
 
@@ -35,14 +39,20 @@ class Weights:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._mapped: dict[Path, Array] = {}
+        self._stretches: list[tuple[int, int]] = []
         self._lifted: list[Array] = []
 
-    def lift(self, file: BinaryIO, start: int, length: int) -> bytes:
-        """Reads a stretch of `file`, and returns the token that stands for it in the model."""
-        self._lifted.append(data := aligned_empty((length,), _BYTE))
-        file.seek(start)
-        file.readinto(data)  # type: ignore[attr-defined]
-        return self._token(len(self._lifted) - 1)
+    def mark(self, start: int, length: int) -> bytes:
+        """Notes a stretch of the model's file, and returns the token that stands for it."""
+        self._stretches.append((start, length))
+        return self._token(len(self._stretches) - 1)
+
+    def lift(self, file: io.BufferedReader) -> None:
+        """Takes the marked stretches out of `file`, which its owner may later overwrite."""
+        try:
+            self._lifted = _mapped_copies(file, self._stretches) if self._stretches else []
+        except OSError:  # there is no room for a temporary file
+            self._lifted = [_read(file, *stretch) for stretch in self._stretches]
 
     def _token(self, number: int) -> bytes:
         return b"lifted %x:%d" % (id(self), number)
@@ -98,6 +108,28 @@ class Weights:
         return real
 
 
+def _read(file: io.BufferedReader, start: int, length: int) -> Array:
+    data = aligned_empty((length,), _BYTE)
+    file.seek(start)
+    file.readinto(data.data)
+    return data
+
+
+def _mapped_copies(file: io.BufferedReader, stretches: Sequence[tuple[int, int]]) -> list[Array]:
+    """`stretches` of `file`, in a private one: a weight that has been packed then costs no memory."""
+    places = []
+    with tempfile.TemporaryFile(prefix="jitnet-weights-") as private:
+        for start, length in stretches:
+            private.write(bytes(-private.tell() % ALIGNMENT))
+            places.append(slice(private.tell(), private.tell() + length))
+            file.seek(start)
+            for done in range(0, length, _CHUNK):
+                private.write(file.read(min(_CHUNK, length - done)))
+        private.flush()
+        whole = np.asarray(np.memmap(private, _BYTE, "r"))
+    return [whole[place] for place in places]
+
+
 def _is_blob(real: Path, folder: Path) -> bool:
     """Whether `real` is a blob of the Hugging Face repository whose snapshot holds `folder`."""
     return real.parent.name == "blobs" and folder.is_relative_to(real.parent.parent / "snapshots")
@@ -111,10 +143,14 @@ def parse(content: bytes, what: str) -> onnx.ModelProto:
             return model
     except DecodeError:
         pass
+    raise _not_a_model(content, what)
+
+
+def _not_a_model(content: bytes, what: str) -> ModelError:
     head = content[:64].lstrip(b"\xef\xbb\xbf \r\n\t")
-    known = [name for magic, name in _IMPOSTORS.items() if head.startswith(magic)]
-    kind = known[0] if known else "truncated, or in another format" if content else "empty"
-    raise ModelError(f"{what} is not an ONNX model: it is {kind}")
+    otherwise = "truncated, or in another format" if content else "empty"
+    kind = next((name for magic, name in _IMPOSTORS.items() if head.startswith(magic)), otherwise)
+    return ModelError(f"{what} is not an ONNX model: it is {kind}")
 
 
 def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
@@ -126,9 +162,10 @@ def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
                 return parse(file.read(), str(path)), weights
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
                 try:
-                    content = b"".join(_without_weights(view, 0, len(view), 0, file, weights))
-                except (IndexError, ValueError):  # not protobuf: let `parse` say what it is
-                    content = view[:64] + b"\xff"
+                    content = b"".join(_without_weights(view, 0, len(view), 0, weights))
+                except (IndexError, ValueError):
+                    raise _not_a_model(view[:64], str(path)) from None
+            weights.lift(file)
     except OSError as error:
         missing = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
         raise missing(f"cannot read the model {path}: {error.strerror}") from None
@@ -136,7 +173,7 @@ def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
 
 
 def _without_weights(
-    view: mmap.mmap, position: int, end: int, level: int, file: BinaryIO, weights: Weights
+    view: mmap.mmap, position: int, end: int, level: int, weights: Weights
 ) -> Iterator[bytes]:
     """The fields of one protobuf message, with each large `raw_data` replaced by a token."""
     while position < end:
@@ -153,11 +190,9 @@ def _without_weights(
             yield view[start : position + length]
         else:
             if level + 1 == len(_RAW_DATA_PATH):
-                inner = weights.lift(file, position, length)
+                inner = weights.mark(position, length)
             else:
-                fields = _without_weights(
-                    view, position, position + length, level + 1, file, weights
-                )
+                fields = _without_weights(view, position, position + length, level + 1, weights)
                 inner = b"".join(fields)
             yield header + _encoded(len(inner)) + inner
         position += length
@@ -173,6 +208,6 @@ def _varint(view: mmap.mmap, position: int) -> tuple[int, int]:
 
 
 def _encoded(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _encoded(number >> 7)
-    )
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _encoded(number >> 7)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,91 +17,30 @@ from jitnet.backends import interruption
 from jitnet.compiler.dtypes import FLOAT32, Array
 from jitnet.eager.base import TensorBase
 from jitnet.errors import ArgumentError, InputError, ModelError
-from jitnet.graph import feeds
 from jitnet.graph.analysis import execution_subgraph
-from jitnet.graph.executor import Executor, Settings, on_device, on_host
+from jitnet.graph.executor import Settings
 from jitnet.graph.reading import ModelSource, read_graph
-from jitnet.graph.structure import Graph, Node, TensorInfo
+from jitnet.graph.routes import Route
+from jitnet.graph.structure import Graph, Node, TensorInfo, listed
 from jitnet.graph.support import Converters
-from jitnet.graph.tracer import Tracer
 from jitnet.lang.tracing import ACTIVE
-from jitnet.lang.values import Value, as_value
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_of
 from jitnet.runtime.usage import USAGE
 
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
-class _Route:
-    """The way from one set of feeds to one list of fetches."""
-
-    def __init__(
-        self, graph: Graph, fed: tuple[str, ...], fetched: Any, settings: Settings
-    ) -> None:
-        part = execution_subgraph(graph, fed, fetched)
-        optional = {info.name for info in graph.inputs if info.optional}
-        if missing := [name for name in part.missing_inputs if name not in optional]:
-            raise InputError(
-                f"missing input{'s' * (len(missing) > 1)} {', '.join(map(repr, missing))}"
-            )
-        self.nodes, self.outputs, self.absent = part.nodes, part.outputs, part.missing_inputs
-        self.infos = [_info(graph, name) for name in fed]
-        self.executor = Executor(graph, fed + self.absent, part.outputs, settings)
-        self._accepted: Bounded[tuple[Any, ...], bool] = Bounded(256)
-
-    def arguments(self, values: Iterable[Any]) -> list[Any]:
-        """`values`, checked, converted and on the device."""
-        backend, arguments, shapes = self.executor.backend, [], []
-        for info, value in zip(self.infos, values, strict=True):
-            if type(value) is np.ndarray and value.dtype is info.dtype and not info.sequence:
-                value = backend.write(value)
-            elif isinstance(value, TensorBase) and value.dtype == info.dtype and not info.sequence:
-                value = value._on(backend)
-            else:
-                value = on_device(feeds.converted(info, value), backend)
-            arguments.append(value)
-            shapes.append(getattr(value, "shape", None))
-        if (key := tuple(shapes)) not in self._accepted:
-            feeds.check_shapes(
-                (i, s) for i, s in zip(self.infos, shapes, strict=True) if s is not None
-            )
-            self._accepted.remember(key, True)
-        return arguments + [None] * len(self.absent) if self.absent else arguments
-
-    def run(self, values: Iterable[Any]) -> list[Any]:
-        """The fetches as arrays that share memory with nothing else."""
-        arguments = self.arguments(values)
-        results = on_host(self.executor.run(arguments), self.executor.backend)
-        taken = set(map(id, arguments))
-        taken.update(id(item) for value in arguments if type(value) is list for item in value)
-        return [_own(result, taken) for result in results]
-
-
-def _own(value: Any, taken: set[int]) -> Any:
-    if type(value) is not np.ndarray:
-        return value and [_own(item, taken) for item in value]
-    if id(value) in taken or value.base is not None or not value.flags.writeable:
-        return value.copy()
-    taken.add(id(value))
-    return value
-
-
-def _info(graph: Graph, name: str) -> TensorInfo:
-    if name in graph.constants and name not in graph.declared:
-        return TensorInfo(name, graph.constants[name].dtype)
-    info = graph.declared.get(name, TensorInfo(name))
-    # Exporters leave stale shapes on inner tensors, so only a real input's is held against a feed.
-    return next((i for i in graph.inputs if i.name == name), replace(info, shape=None))
+_MOST_ROUTES = 32
 
 
 class Model:
     """An ONNX graph that is ready to run, from any number of threads."""
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
-        backend_of(settings.device)
         self._graph: Graph | None = graph
         self._settings = settings
-        self._routes: Bounded[tuple[Any, ...], _Route] = Bounded(32)
+        self._routes: Bounded[tuple[Any, ...], Route] = Bounded(_MOST_ROUTES)
 
     @property
     def graph(self) -> Graph:
@@ -132,13 +71,13 @@ class Model:
 
     def producer(self, tensor: str) -> Node | None:
         """The node that makes a tensor; None for an input or a constant."""
-        execution_subgraph(self.graph, [tensor], [tensor])  # refuses an unknown name
+        self.graph.require(tensor)
         return self.graph.producers.get(tensor)
 
     def consumers(self, tensor: str) -> list[Node]:
         """The nodes that read a tensor."""
-        self.producer(tensor)
-        return [node for node in self.graph.nodes if tensor in node.reads]
+        self.graph.require(tensor)
+        return list(self.graph.consumers.get(tensor, ()))
 
     def constant(self, name: str) -> Array:
         """A weight or other constant, read-only."""
@@ -146,25 +85,22 @@ class Model:
             raise InputError(f"the model has no constant {name!r}")
         return self.graph.constants[name]
 
-    def _route(self, inputs: Mapping[str, Any], outputs: Iterable[str] | None) -> _Route:
+    def _route(self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None) -> Route:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
-            names = ", ".join(repr(info.name) for info in self.graph.inputs)
             raise InputError(
-                f"inputs are a dict with the keys {names}, not a {type(inputs).__name__}"
+                f"inputs are a dict with the keys {listed(self.graph.inputs)}, "
+                f"not a {type(inputs).__name__}"
             )
-        key = (
-            tuple(inputs),
-            outputs if outputs is None or isinstance(outputs, str) else tuple(outputs),
-        )
-        route = self._routes.recall(key)
-        return route or self._routes.remember(key, _Route(self.graph, *key, self._settings))
+        if outputs is not None:
+            outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        routes, key = self._routes, (tuple(inputs), outputs)
+        return routes.recall(key) or routes.remember(key, Route(self.graph, *key, self._settings))
 
     def run(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
     ) -> dict[str, Any]:
         """The tensors `outputs` by name. Any tensor can be fed or fetched; only those between run."""
-        route = self._route(inputs, outputs)
-        return dict(zip(route.outputs, route.run(inputs.values()), strict=True))
+        return self._route(inputs, outputs).run(inputs)
 
     async def run_async(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
@@ -191,55 +127,37 @@ class Model:
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The outputs for inputs by position or by name: a tensor, or a tuple of them."""
-        inputs = self._named(args, kwargs)
-        route, tensor = self._route(inputs, None), TensorBase.concrete
-        if (trace := ACTIVE.get()) is None:
-            results = trees.map_leaves(
-                lambda a: a if a is None else tensor.of_array(a, self.device),
-                route.run(inputs.values()),
+        inputs, trace = self._named(args, kwargs), ACTIVE.get()
+        if trace is None:
+            results = _tensors(
+                list(self.run(inputs).values()), TensorBase.concrete.of_array, self.device
             )
         else:
-            results = self._traced(route, inputs)
-            if trace.origin is None:
-                results = trees.map_leaves(
-                    lambda v: v if v is None else tensor(v, trace.device), results
-                )
+            results = self._route(inputs).trace(inputs)
+            if trace.origin is None:  # under `jit`, and not inside an op
+                results = _tensors(results, TensorBase.concrete, trace.device)
         return results[0] if len(results) == 1 else tuple(results)
 
     __call__ = forward
 
-    def _traced(self, route: _Route, inputs: Mapping[str, Any]) -> list[Any]:
-        values = trees.map_leaves(lambda x: x if x is None else as_value(x), dict(inputs))
-        pairs = zip(route.infos, values.values(), strict=True)
-        feeds.check_shapes((info, x.shape) for info, x in pairs if isinstance(x, Value))
-        known = {**self.graph.constants, **dict.fromkeys(route.absent), **values}
-        tracer = Tracer(self._settings.converters, known)
-        for node in route.nodes:
-            tracer.add(node)
-        return [tracer[name] for name in route.outputs]
-
     def plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that these inputs would run, for `explain`."""
         inputs = self._named(args, kwargs)
-        route, plans = self._route(inputs, None), list[Plan]()
-        route.executor.run(route.arguments(inputs.values()), plans)
-        return plans
+        return self._route(inputs).plans(inputs)
 
-    def prepare(self, shapes: Mapping[str, Sequence[int]] | Sequence[Any] | None = None) -> None:
+    def prepare(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
         """Compiles ahead for inputs of `shapes`, a dict by name; or for each of a list of dicts.
 
         An input whose declared shape is fixed may be left out. Two dicts that differ in a dynamic
-        axis prepare for all sizes.
+        axis prepare for all sizes. Where the model's course depends on data, zeros decide it.
         """
-        for one in [shapes or {}] if isinstance(shapes or {}, Mapping) else shapes or ():
-            assert isinstance(one, Mapping)
-            fixed = {i.name: i.shape for i in self.graph.inputs if _is_fixed(i.shape)}
-            inputs = {
-                name: np.zeros(shape or (), _info(self.graph, name).dtype or FLOAT32)
-                for name, shape in {**fixed, **one}.items()
-            }
-            route = self._route(inputs, None)
-            route.executor.run(route.arguments(inputs.values()), [], compiled=True)
+        fixed = {info.name: info.shape for info in self.graph.inputs if _is_fixed(info)}
+        for given in [shapes or {}] if shapes is None or isinstance(shapes, Mapping) else shapes:
+            if not isinstance(given, Mapping):
+                raise InputError(f"shapes are a dict by the input's name, not {given!r}")
+            pairs = {**fixed, **given}.items()
+            inputs = {name: _zeros(self.graph.info(name), shape) for name, shape in pairs}
+            self._route(inputs).plans(inputs, compiled=True)
 
     def prune(self, outputs: Iterable[str], inputs: Iterable[str] | None = None) -> Model:
         """The model from `inputs` to `outputs`, sharing this one's weights.
@@ -248,22 +166,26 @@ class Model:
         """
         graph = self.graph
         part = execution_subgraph(graph, inputs or (), outputs)
-        kept = [info.name for info in graph.inputs if info.name in part.missing_inputs]
-        fed = tuple(_info(graph, name) for name in (*part.inputs, *kept))
+        missing = set(part.missing_inputs)
+        kept = [info.name for info in graph.inputs if info.name in missing]
+        fed = tuple(map(graph.info, (*part.inputs, *kept)))
         fetched = tuple(graph.declared.get(name, TensorInfo(name)) for name in part.outputs)
         read = {name for node in part.nodes for name in node.reads}.union(part.outputs)
-        constants = {n: a for n, a in graph.constants.items() if n in read and n not in part.inputs}
-        return Model(Graph(part.nodes, fed, fetched, constants, graph.declared), self._settings)
+        read.difference_update(part.inputs)
+        constants = {name: array for name, array in graph.constants.items() if name in read}
+        given = frozenset(part.inputs)
+        nodes = tuple(_without_outputs(node, given) for node in part.nodes)
+        return Model(Graph(nodes, fed, fetched, constants, graph.declared), self._settings)
 
     def to(self, device: str) -> Model:
         """Moves the model to `device`, and returns it."""
         backend_of(device)
-        self._settings, self._routes = replace(self._settings, device=device), Bounded(32)
+        self._settings, self._routes = replace(self._settings, device=device), Bounded(_MOST_ROUTES)
         return self
 
     def release(self) -> None:
         """Frees the weights and the plans. The model cannot be used afterwards."""
-        self._graph, self._routes = None, Bounded(32)
+        self._graph, self._routes = None, Bounded(_MOST_ROUTES)
         gc.collect()  # a plan's graph of nodes has cycles
 
     def __repr__(self) -> str:
@@ -273,8 +195,31 @@ class Model:
         return f"<jitnet model on {self.device}: {' -> '.join(sides)}>"
 
 
-def _is_fixed(shape: Sequence[Any] | None) -> bool:
-    return shape is not None and all(isinstance(size, int) for size in shape)
+def _tensors(results: list[Any], tensor: Callable[[Any, str], Any], device: str) -> Any:
+    return trees.map_leaves(lambda x: None if x is None else tensor(x, device), results)
+
+
+def _is_fixed(info: TensorInfo) -> bool:
+    if info.shape is None or info.sequence:
+        return False
+    return all(isinstance(size, int) for size in info.shape)
+
+
+def _zeros(info: TensorInfo, shape: Any) -> Any:
+    """A stand-in for an input. That of a sequence is given by a list of shapes."""
+    try:
+        if info.sequence:
+            return [np.zeros(item, info.dtype or FLOAT32) for item in shape]
+        return np.zeros(shape, info.dtype or FLOAT32)
+    except (TypeError, ValueError):
+        raise InputError(f"{shape!r} is no shape for the input {info.name!r}") from None
+
+
+def _without_outputs(node: Node, names: frozenset[str]) -> Node:
+    """`node`, no longer making those of `names` that are now fed."""
+    if names.isdisjoint(node.outputs):
+        return node
+    return replace(node, outputs=tuple("" if name in names else name for name in node.outputs))
 
 
 def load(
@@ -296,19 +241,16 @@ def load(
         raise ArgumentError(f"mode must be 'inference', not {mode!r}")
     if precision != 32:
         raise ArgumentError(f"precision must be 32, not {precision!r}")
-    graph, converters = read_graph(source), Converters(ops or {})
+    backend_of(device)  # refuses an unknown device before a large file is read
+    converters = Converters(ops or {})
+    graph = read_graph(source, converters)
     converters.check(graph)
     pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
-    names = {
-        name
-        for inner in graph.all_graphs()
-        for name in (*inner.names, *(n.name for n in inner.nodes))
-    }
-    if unknown := sorted(pinned - names):
+    if pinned and (unknown := sorted(pinned - graph.labels)):
         raise InputError(
             f"keep_on_cpu names {unknown}, which are no nodes or constants of the model"
         )
-    for array in graph.constants.values():
+    for array in (array for inner in graph.all_graphs() for array in inner.constants.values()):
         USAGE.add(array.nbytes)
         weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
     return Model(graph, Settings(device, converters, optimize, pinned))

@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import jitnet.lang as jl
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.dtypes import Array, DType, is_integer
-from jitnet.eager.specialization import Body, Family, Numbers, assemble
-from jitnet.graph.structure import Node
+from jitnet.compiler.dtypes import Array, is_integer
+from jitnet.eager.specialization import Body, Family, Numbers, Variant, assemble
+from jitnet.graph.control import only_rearranges
+from jitnet.graph.holdings import Counts
+from jitnet.graph.structure import Node, TensorInfo
 from jitnet.graph.support import Converters
 from jitnet.graph.tracer import Irregular, Tracer
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import Unknown, settled
 from jitnet.runtime.bounded import Bounded
-from jitnet.runtime.plans import Plan
+from jitnet.runtime.plans import Binding, Plan
 
 _MOST_NUMBERS = 16  # a longer vector of integers is data, even if it is known
+_MOST_FAMILIES = 256
 
 
-class Counts(NamedTuple):
-    """Integers that follow from shapes. They stay on the host, for later plans to take as sizes."""
+class Cut(BaseException):  # not an Exception, so that no handler on the way swallows it
+    """The node `position` cannot be traced until those before it have run; or not at all."""
 
-    dtype: DType
-    shape: tuple[int, ...]
-    numbers: tuple[int, ...]
+    def __init__(self, position: int, interpreted: bool) -> None:
+        self.position, self.interpreted = position, interpreted
 
-    def array(self) -> Array:
-        """The integers as the tensor that they stand for."""
-        return np.array(self.numbers, self.dtype).reshape(self.shape)
+
+class Replay(NamedTuple):
+    """A plan at definite sizes that gives a segment's outputs from the tensors `inputs`."""
+
+    inputs: tuple[str, ...]
+    binding: Binding
 
 
 @dataclass(frozen=True)
@@ -43,89 +47,90 @@ class _Passed:
     number: int
 
 
-class Split(BaseException):
-    """The node `position` needs values that are only there once those before it have run."""
-
-    def __init__(self, position: int, on_host: bool) -> None:
-        self.position, self.on_host = position, on_host
-
-
 @dataclass(eq=False)
 class Segment:
-    """Nodes, the names of what they take from earlier ones, and of what later ones need."""
+    """Nodes, what they take from earlier ones, and the names of what later ones need."""
 
     nodes: Sequence[Node]
-    inputs: tuple[str, ...]
+    inputs: Sequence[TensorInfo]
     outputs: tuple[str, ...]
     constants: Mapping[str, Array]
     converters: Converters
     backend: Backend
-    dynamic: Mapping[str, Collection[int]]
-    """The axes that the model declares as dynamic."""
-    _families: Bounded[Hashable, Family] = field(default_factory=lambda: Bounded(256))
+    _families: Bounded[Hashable, Family] = field(default_factory=lambda: Bounded(_MOST_FAMILIES))
 
     def run(self, values: Sequence[Any]) -> list[Any]:
-        """The outputs for `values`: storages, lists of them, None, or `Counts`."""
+        """The outputs for `values`, both in the forms that the executor holds."""
         family, numbers, operands, body = self._resolve(values)
         variant, binding, outputs = family.run(numbers, operands, body)
-        if len(outputs) == len(variant.leaves) and variant.structure == self._flat:
+        if self._is_plain(variant):
             return outputs
-        results = assemble(variant, binding, outputs)
-        return [_resolved(result, operands) for result in results]
+        return [_resolved(result, operands) for result in assemble(variant, binding, outputs)]
 
-    def plans(self, values: Sequence[Any], compiled: bool) -> list[Plan]:
+    def plans(self, values: Sequence[Any], compiled: bool = False) -> list[Plan]:
         """The plans that `run` would take."""
         family, numbers, operands, body = self._resolve(values)
         return family.plans(numbers, operands, body, compiled)
 
-    def __post_init__(self) -> None:
-        self._flat = (list, None, (None,) * len(self.outputs))
+    def replay(self, values: Sequence[Any]) -> Replay | None:
+        """The plan that `run` took for the tensors `values`, if that was all that it did."""
+        family, numbers, operands, _ = self._resolve(values)
+        found = family.bindings.recall(numbers)
+        if found is None or len(operands) != len(values):
+            return None
+        variant, binding = found
+        if variant.sequels is not None or variant.captured or not self._is_plain(variant):
+            return None
+        return Replay(tuple(info.name for info in self.inputs), binding)
+
+    def _is_plain(self, variant: Variant) -> bool:
+        """Whether the segment's outputs are just those of the plan."""
+        flat = variant.structure == (list, None, (None,) * len(self.outputs))
+        return flat and len(variant.plan.program.outputs) == len(self.outputs)
 
     def _resolve(self, values: Sequence[Any]) -> tuple[Family, Numbers, list[Storage], Body]:
         operands: list[Storage] = []
         sizes: list[int] = []
         key = tuple([_take(value, operands, sizes) for value in values])
-        numbers: Numbers = ()
-        for operand in operands:
-            numbers += operand.shape
         family = self._families.recall(key)
         if family is None:
             types = [(operand.dtype, len(operand.shape)) for operand in operands]
-            family = Family(
-                self.backend, types, len(sizes), frozenset(self._dynamic_positions(values))
-            )
+            family = Family(self.backend, types, len(sizes), frozenset(self._dynamic(values)))
             self._families.remember(key, family)
-        return family, (*numbers, *sizes), operands, lambda *traced: self._trace(key, *traced)
+        lengths = [length for operand in operands for length in operand.shape]
+        return family, (*lengths, *sizes), operands, functools.partial(self._trace, key)
 
-    def _dynamic_positions(self, values: Sequence[Any]) -> Iterator[int]:
+    def _dynamic(self, values: Sequence[Any]) -> Iterator[int]:
+        """The positions, among the axes of all operands, of those that are declared dynamic."""
         start = 0
-        for name, value in zip(self.inputs, values, strict=True):
-            _take(value, operands := [], [])
+        for info, value in zip(self.inputs, values, strict=True):
+            operands: list[Storage] = []
+            _take(value, operands, [])
             for operand in operands:
-                yield from (start + axis for axis in self.dynamic.get(name, ()))
+                declared = enumerate((info.shape or ())[: len(operand.shape)], start)
+                yield from (position for position, size in declared if not isinstance(size, int))
                 start += len(operand.shape)
 
     def _trace(self, key: tuple[Any, ...], operands: list[jl.Value], sizes: list[int]) -> list[Any]:
         pending = iter(operands), iter(sizes)
-        given = {
-            name: _restore(part, *pending) for name, part in zip(self.inputs, key, strict=True)
-        }
-        tracer = Tracer(self.converters, {**self._constants_read(), **given})
+        forms = zip(self.inputs, key, strict=True)
+        given = {info.name: _restore(form, *pending) for info, form in forms}
+        tracer = Tracer(self.converters, given, self.constants)
         for position, node in enumerate(self.nodes):
+            # A trace is good for one length only, so a list from outside is left to Python.
+            rearranges = only_rearranges(node) and not self.converters.is_custom(node)
+            if rearranges and isinstance(given.get(node.inputs[0]), list):
+                raise Cut(position, interpreted=True)
             try:
                 tracer.add(node)
             except Irregular:
-                raise Split(position, on_host=True) from None
+                raise Cut(position, interpreted=True) from None
             except Unknown:
-                if position or node.op_type == "If":
-                    raise Split(position, on_host=node.op_type == "If") from None
-                raise
-        numbers = {operand.node: _Passed(number) for number, operand in enumerate(operands)}
-        return [_leaving(tracer[name], numbers.get) for name in self.outputs]
-
-    def _constants_read(self) -> dict[str, Array]:
-        read = (name for node in self.nodes for name in node.reads)
-        return {name: self.constants[name] for name in read if name in self.constants}
+                if position == 0 and node.op_type != "If":
+                    raise  # nothing lies before it: the family reads the value, and comes back
+                raise Cut(position, interpreted=node.op_type == "If") from None
+        passed = {operand.node: _Passed(number) for number, operand in enumerate(operands)}
+        return [_leaving(tracer[name], passed) for name in self.outputs]
 
 
 def _take(value: Any, operands: list[Storage], sizes: list[int]) -> Hashable:
@@ -153,14 +158,16 @@ def _restore(key: Any, operands: Iterator[jl.Value], sizes: Iterator[int]) -> An
     return next(operands)
 
 
-def _leaving(value: Any, passed: Callable[[Any], _Passed | None]) -> Any:
+def _leaving(value: Any, passed: Mapping[Any, _Passed]) -> Any:
     """An output in the form that costs least: no kernel copies an operand or spells out a shape."""
-    if not isinstance(value, jl.Value):
-        return value and [_leaving(item, passed) for item in value]
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [_leaving(item, passed) for item in value]
     small = all(type(size) is int for size in value.shape) and value.size <= _MOST_NUMBERS
     if small and is_integer(value.dtype) and (numbers := settled(value)) is not None:
         return Counts(value.dtype, value.shape, tuple(numbers))
-    return passed(value.node) or value
+    return passed.get(value.node, value)
 
 
 def _resolved(result: Any, operands: Sequence[Storage]) -> Any:

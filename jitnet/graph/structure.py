@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from jitnet.compiler.dtypes import Array, DType
-from jitnet.errors import ModelError
+from jitnet.errors import InputError, ModelError
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,18 @@ class Node:
     @property
     def label(self) -> str:
         """The node's name, or else that of its first output."""
-        return self.name or next(iter(self.outputs), "")
+        return self.name or next(filter(None, self.outputs), "")
+
+    @property
+    def kind(self) -> str:
+        """Its type, behind its domain if it has one."""
+        return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def given_inputs(self) -> tuple[str, ...]:
+        """Its inputs, without those that are left out at the end."""
+        count = max((n for n, name in enumerate(self.inputs, 1) if name), default=0)
+        return self.inputs[:count]
 
     @property
     def subgraphs(self) -> list[Graph]:
@@ -74,16 +85,53 @@ class Graph:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        """The nodes that read each tensor."""
+        consumers: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in node.reads:
+                consumers.setdefault(name, []).append(node)
+        return consumers
+
+    @cached_property
     def names(self) -> frozenset[str]:
         """Every tensor that the graph itself defines."""
         return frozenset((*self.producers, *self.constants, *(info.name for info in self.inputs)))
 
     @cached_property
-    def captured(self) -> tuple[str, ...]:
+    def captured(self) -> Collection[str]:
         """The tensors that it reads from the graphs around it."""
         read = [name for node in self.nodes for name in node.reads]
         read += [info.name for info in self.outputs]
-        return tuple(name for name in dict.fromkeys(read) if name not in self.names)
+        return dict.fromkeys(name for name in read if name not in self.names)
+
+    @cached_property
+    def labels(self) -> frozenset[str]:
+        """The names of all tensors and nodes, those in nested graphs included."""
+        graphs = list(self.all_graphs())
+        named = {node.name for graph in graphs for node in graph.nodes if node.name}
+        return frozenset(named.union(*(graph.names for graph in graphs)))
+
+    @cached_property
+    def _inputs(self) -> dict[str, TensorInfo]:
+        return {info.name: info for info in self.inputs}
+
+    def info(self, name: str) -> TensorInfo:
+        """What a value that is fed as the tensor `name` must be like."""
+        if name in self._inputs:
+            return self._inputs[name]
+        if name in self.constants:
+            return TensorInfo(name, self.constants[name].dtype)
+        # Exporters leave stale shapes on inner tensors, so only their types count.
+        return replace(self.declared.get(name, TensorInfo(name)), shape=None)
+
+    def require(self, name: str) -> None:
+        """Refuses a name that is no tensor's."""
+        if name not in self.names and name not in self.captured:
+            raise InputError(
+                f"the model has no tensor {name!r}; its inputs are {listed(self.inputs)}, "
+                f"and its outputs {listed(self.outputs)}"
+            )
 
     def all_graphs(self) -> Iterator[Graph]:
         """This graph, and those nested in it."""
@@ -96,13 +144,24 @@ class Graph:
         return f"<graph of {len(self.nodes)} nodes>"
 
 
+def listed(infos: Sequence[TensorInfo]) -> str:
+    """The names of some tensors, for a message."""
+    return ", ".join(repr(info.name) for info in infos) or "none"
+
+
+def loop_header(body: Graph) -> list[tuple[int, ...]]:
+    """The shapes of a round's number and condition: scalars, unless the body asks for vectors."""
+    return [(1,) if info.shape == (1,) else () for info in body.inputs[:2]]
+
+
 def sort_nodes(nodes: Sequence[Node], given: Collection[str] = ()) -> tuple[Node, ...]:
     """`nodes` with each after those that it reads, and otherwise in the order that they had."""
     maker: dict[str, int] = {}
     for number, node in enumerate(nodes):
         for name in filter(None, node.outputs):
-            if name in given or maker.setdefault(name, number) != number:
+            if name in given or name in maker:
                 raise ModelError(f"the tensor {name!r} is defined twice, last by {node}")
+            maker[name] = number
     waiting = [{maker[name] for name in node.reads if name in maker} for node in nodes]
     readers: list[list[int]] = [[] for _ in nodes]
     for number, makers in enumerate(waiting):

@@ -2,40 +2,59 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from inspect import Parameter
 from typing import Any
 
 import onnx
 
 from jitnet.compiler.dtypes import SHORT_NAMES
-from jitnet.errors import UnsupportedError
+from jitnet.errors import ArgumentError, ModelError, UnsupportedError
 from jitnet.graph.ops import registry
 from jitnet.graph.ops.registry import Converter
+from jitnet.graph.scans import as_loops
 from jitnet.graph.structure import Graph, Node
 
 OLDEST_OPSET = 7
-_CONTROL = {"If": {"then_branch", "else_branch"}, "Loop": {"body"}}
+NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
+
+_WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 
 
 def is_control(node: Node) -> bool:
-    """Whether the executor itself runs `node`."""
-    return not node.domain and node.op_type in _CONTROL
+    """Whether the tracer or the executor runs `node` itself, with no converter."""
+    return node.kind in ("If", "Loop")
 
 
 class Converters:
     """The built-in converters, behind those that a user supplied."""
 
     def __init__(self, custom: Mapping[str, Callable[..., Any]]) -> None:
-        self.custom = dict(custom)
-        self._custom = {
-            name.removeprefix("::"): Converter(op, lenient=True) for name, op in custom.items()
-        }
+        self._custom: dict[str, Converter] = {}
+        for name, op in custom.items():
+            kind = name.removeprefix("ai.onnx::").removeprefix("::")
+            if not callable(op):
+                raise ArgumentError(f"ops[{name!r}] must be an op, not a {type(op).__name__}")
+            if kind in _WITH_SUBGRAPHS:
+                raise ArgumentError(f"an op cannot stand in for {kind}, which runs subgraphs")
+            self._custom[kind] = Converter(op, lenient=True)
+
+    def is_custom(self, node: Node) -> bool:
+        """Whether the user supplied the op for `node`."""
+        return node.kind in self._custom
 
     def find(self, node: Node) -> Converter | None:
         """How to trace `node`."""
-        return self._custom.get(_kind(node)) or registry.find(node.domain, node.op_type, node.opset)
+        opset = node.opset if node.domain else max(node.opset, OLDEST_OPSET)
+        return self._custom.get(node.kind) or registry.find(node.domain, node.op_type, opset)
+
+    def fits(self, node: Node) -> bool:
+        """Whether something here takes the inputs and attributes that `node` has."""
+        if node.kind in _WITH_SUBGRAPHS or node.kind == "Constant":
+            return True
+        converter = self.find(node)
+        return converter is not None and not any(_mismatches(node, converter))
 
     def check(self, graph: Graph) -> None:
         """Raises one error that lists everything in `graph` that is not supported."""
@@ -44,60 +63,106 @@ class Converters:
             for node in inner.nodes:
                 for problem in self._problems(node):
                     problems[problem].append(node.label)
-            types = [(i.name, i.dtype) for i in (*inner.inputs, *inner.outputs) if i.dtype]
-            for name, dtype in (*types, *((n, a.dtype) for n, a in inner.constants.items())):
-                if dtype.name not in SHORT_NAMES:
-                    problems[
-                        f"the element type {'string' if dtype.kind in 'OU' else dtype}"
-                    ].append(name)
+            for name, dtype in _unsupported_types(inner):
+                problems[f"the element type {dtype}"].append(name)
         if problems:
-            lines = (
-                f"\n  {problem} (at {places[0]!r}{f' and {len(places) - 1} more' * (len(places) > 1)})"
-                for problem, places in problems.items()
-            )
+            lines = [f"\n  {problem} ({_places(names)})" for problem, names in problems.items()]
             raise UnsupportedError(
-                "jitnet does not support all that this model uses:" + "".join(lines)
+                f"jitnet does not support all that this model uses:{''.join(lines)}"
             )
 
     def _problems(self, node: Node) -> Iterator[str]:
-        kind, newest = _kind(node), onnx.defs.onnx_opset_version()
-        if not node.domain and not OLDEST_OPSET <= node.opset <= newest:
-            yield f"opset {node.opset}, outside {OLDEST_OPSET} to {newest}"
-        elif is_control(node):
-            wrong = _CONTROL[node.op_type].symmetric_difference(node.attributes)
-            yield from (f"{kind} with the attribute {name!r} extra or missing" for name in wrong)
+        if not node.domain and not self.is_custom(node) and not _is_current(node):
+            yield f"{node.kind} at opset {node.opset}, outside {OLDEST_OPSET} to {NEWEST_OPSET}"
+        elif node.kind in _WITH_SUBGRAPHS:
+            yield from (f"{node.kind} {mismatch}" for mismatch in _control_mismatches(node))
         elif converter := self.find(node):
-            yield from (f"{kind} {mismatch}" for mismatch in _mismatches(node, converter))
+            mismatches = (*_mismatches(node, converter), *_unknown_choices(node, converter))
+            yield from (f"{node.kind} {mismatch}" for mismatch in mismatches)
         else:
-            yield f"the operator {kind} at opset {node.opset}"
+            yield f"the operator {node.kind} at opset {node.opset}"
 
 
-def _kind(node: Node) -> str:
-    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+def schema_of(node: Node, opset: int | None = None) -> onnx.defs.OpSchema | None:
+    """What the standard says of the node's type, at its own opset or at another."""
+    try:
+        return onnx.defs.get_schema(node.op_type, opset or node.opset, node.domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _is_current(node: Node) -> bool:
+    """Whether the node's opset is supported, or defines it just as the oldest that is."""
+    if node.opset >= OLDEST_OPSET:
+        return node.opset <= NEWEST_OPSET
+    schema = schema_of(node, OLDEST_OPSET)
+    return schema is not None and schema.since_version <= node.opset
+
+
+def _places(names: list[str]) -> str:
+    return f"at {names[0]!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _unsupported_types(graph: Graph) -> Iterator[tuple[str, str]]:
+    types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
+    types |= {name: array.dtype for name, array in graph.constants.items()}
+    for name, dtype in types.items():
+        if dtype is not None and dtype.name not in SHORT_NAMES:
+            yield name, "string" if dtype.kind in "OU" else dtype.name
 
 
 def _mismatches(node: Node, converter: Converter) -> Iterator[str]:
-    parameters = converter.parameters.values()
+    """Where the node's inputs and attributes differ from the converter's parameters."""
+    parameters, given = converter.parameters.values(), len(node.given_inputs)
     kinds = {parameter.kind for parameter in parameters}
-    positional = [p for p in parameters if p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    given = len(given_inputs(node))
-    if given > len(positional) and inspect.Parameter.VAR_POSITIONAL not in kinds:
+    positional = [p for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+    if given > len(positional) and Parameter.VAR_POSITIONAL not in kinds:
         yield f"with {given} inputs"
-    keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY] + positional[
-        given:
-    ] * converter.lenient
-    for name, value in node.attributes.items():
-        if all(name != p.name for p in keywords) and inspect.Parameter.VAR_KEYWORD not in kinds:
-            yield f"with the attribute {name!r}"
-        elif name in converter.choices:
-            items = value if isinstance(value, list) else [value]
-            yield from (f"with {name}={v!r}" for v in items if v not in converter.choices[name])
-    for p in {p.name: p for p in (*positional[given:], *keywords)}.values():
+    keywords, unfilled = [p for p in parameters if p.kind == p.KEYWORD_ONLY], positional[given:]
+    if Parameter.VAR_KEYWORD not in kinds:
+        taken = {p.name for p in (keywords + unfilled if converter.lenient else keywords)}
+        yield from (f"with the attribute {name!r}" for name in node.attributes if name not in taken)
+    for p in unfilled + keywords:
         if p.default is p.empty and p.name not in node.attributes and p.name != "outputs":
             yield f"without its {'attribute' if p.kind == p.KEYWORD_ONLY else 'input'} {p.name!r}"
 
 
-def given_inputs(node: Node) -> tuple[str, ...]:
-    """The node's inputs, without those that are left out at the end."""
-    count = max((n for n, name in enumerate(node.inputs, 1) if name), default=0)
-    return node.inputs[:count]
+def _unknown_choices(node: Node, converter: Converter) -> Iterator[str]:
+    for name, value in node.attributes.items():
+        if name in converter.choices:
+            items = value if isinstance(value, list) else [value]
+            yield from (f"with {name}={x!r}" for x in items if x not in converter.choices[name])
+
+
+def attribute_mismatches(node: Node, schema: onnx.defs.OpSchema) -> list[str]:
+    """Where the node's attributes differ from the standard's."""
+    known, given = schema.attributes, node.attributes
+    missing = (name for name in known if known[name].required and name not in given)
+    return [
+        *(f"with the attribute {name!r}" for name in given if name not in known),
+        *(f"without its attribute {name!r}" for name in missing),
+    ]
+
+
+def _control_mismatches(node: Node) -> list[str]:
+    """What is unknown in a node with subgraphs. One that is malformed is refused at once."""
+    if (schema := schema_of(node)) is None:
+        return [f"at opset {node.opset}"]
+    if mismatches := attribute_mismatches(node, schema):
+        return mismatches
+    if len(node.subgraphs) != (2 if node.op_type == "If" else 1):
+        raise ModelError(f"the branches or the body of {node} must be graphs")
+    if is_control(node) and not all(_is_called_rightly(node, graph) for graph in node.subgraphs):
+        raise ModelError(
+            f"the inputs and outputs of {node} and its subgraph do not agree in number"
+        )
+    as_loops(node)  # which makes the same check for the other types
+    return []
+
+
+def _is_called_rightly(node: Node, graph: Graph) -> bool:
+    inputs, outputs = len(graph.inputs), len(graph.outputs)
+    if node.op_type == "If":
+        return len(node.inputs) == 1 and inputs == 0 and outputs >= len(node.outputs)
+    states = len(node.inputs[2:])
+    return inputs == 2 + states and outputs > max(states, len(node.outputs))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 import jitnet.lang as jl
+from jitnet.compiler.dtypes import Array
 from jitnet.compiler.nodes import Origin
 from jitnet.errors import DTypeError, JitnetError, ModelError, ShapeError, TraceError
-from jitnet.graph.structure import Graph, Node
-from jitnet.graph.support import Converters, given_inputs, is_control
+from jitnet.graph.scans import as_loops
+from jitnet.graph.structure import Graph, Node, loop_header
+from jitnet.graph.support import Converters, is_control
+from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import element, settled
 from jitnet.lang.tracing import attributed
 from jitnet.lang.values import frozen
 
 _FOREVER = 2**63 - 1
+_MOST_STACKED = 2**31  # a larger count is an exporter's way to say "no limit"
 
 
 class Irregular(TraceError):
@@ -26,30 +28,35 @@ class Irregular(TraceError):
 class Tracer:
     """The values of one graph in a trace. A constant enters when it is first read."""
 
-    def __init__(self, converters: Converters, values: MutableMapping[str, Any]) -> None:
-        self._converters, self.values = converters, values
+    def __init__(
+        self, converters: Converters, given: Mapping[str, Any], constants: Mapping[str, Array]
+    ) -> None:
+        self._converters, self._constants = converters, constants
+        self._values = {"": None, **given}
 
     def __getitem__(self, name: str) -> Any:
-        value = self.values[name] if name else None
-        if isinstance(value, np.ndarray):
-            value = self.values[name] = frozen(value)
-        return value
+        if name not in self._values:
+            self._values[name] = frozen(self._constants[name])
+        return self._values[name]
 
     def add(self, node: Node) -> None:
         """Traces `node`. What was fed keeps its value."""
+        for part in as_loops(node):
+            results = self._results(part)
+            if any(part.outputs[len(results) :]):
+                raise ModelError(f"{part} names {len(part.outputs)} outputs; it has {len(results)}")
+            for name, result in zip(part.outputs, results, strict=False):
+                self._values.setdefault(name, result)
+
+    def _results(self, node: Node) -> Sequence[Any]:
         try:
-            if is_control(node):
-                results = self._branch(node) if node.op_type == "If" else self._loop(node)
-            else:
-                results = self._convert(node)
+            if not is_control(node):
+                return self._convert(node)
+            return self._branch(node) if node.op_type == "If" else self._loop(node)
         except JitnetError as error:
             raise type(error)(f"in {node}: {error}") from error.__cause__
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise ModelError(f"{node} is malformed: {type(error).__name__}: {error}") from error
-        if any(node.outputs[len(results) :]):
-            raise ModelError(f"{node} names {len(node.outputs)} outputs, but has {len(results)}")
-        for name, result in zip(node.outputs, results, strict=False):
-            self.values.setdefault(name, result)
 
     def _convert(self, node: Node) -> Sequence[Any]:
         converter = self._converters.find(node)
@@ -57,63 +64,88 @@ class Tracer:
         keywords = dict(node.attributes)
         if "outputs" in converter.parameters:
             keywords["outputs"] = len(node.outputs)
-        name = converter.function.__name__ if converter.lenient else node.op_type.lower()
-        with attributed(Origin(name, node.label)):
-            result = converter.function(*(self[name] for name in given_inputs(node)), **keywords)
-        return result if isinstance(result, tuple) else (result,)
+        with attributed(Origin(node.op_type.lower(), node.label)):
+            result = converter.function(*(self[name] for name in node.given_inputs), **keywords)
+        results = result if isinstance(result, tuple) else (result,)
+        if converter.lenient and not all(isinstance(x, jl.Value | list) for x in results):
+            raise TraceError(f"its op must return a value or a tuple of them, not {result!r}")
+        return results
 
     def _graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-        if len(inputs) != len(graph.inputs):
-            raise ModelError(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
-        given: Mapping[str, Any] = {name: self[name] for name in graph.captured}
-        own = {info.name: value for info, value in zip(graph.inputs, inputs, strict=True)}
-        inner = Tracer(self._converters, {**given, **graph.constants, **own})
+        given = {name: self[name] for name in graph.captured}
+        given.update(zip((info.name for info in graph.inputs), inputs, strict=True))
+        inner = Tracer(self._converters, given, graph.constants)
         for node in graph.nodes:
             inner.add(node)
         return [inner[info.name] for info in graph.outputs]
 
     def _branch(self, node: Node) -> list[Any]:
-        [taken] = jl.known(self[node.inputs[0]])
+        [taken] = jl.known(_single(self[node.inputs[0]], "condition"))
         return self._graph(node.attributes["then_branch" if taken else "else_branch"], ())
 
     def _loop(self, node: Node) -> list[Any]:
-        count, going, *states = (
-            self[name] for name in (*node.inputs, "", "")[: max(len(node.inputs), 2)]
-        )
+        count, going = (self[name] for name in (*node.inputs, "", "")[:2])
+        states = [self[name] for name in node.inputs[2:]]
         body: Graph = node.attributes["body"]
         stacks = len(body.outputs) > len(states) + 1
         if not all(isinstance(state, jl.Value) for state in states):
             raise Irregular("a loop that carries a sequence or an optional cannot be traced")
-        rounds: Any = _FOREVER
-        if count is not None:
-            [rounds] = jl.known(count) if stacks else settled(count) or [element(count)]
-        if going is not None:
-            [first] = jl.known(going) if stacks else settled(going) or [element(going)]
-            rounds = jl.where(first, rounds, 0) if isinstance(first, jl.Scalar) else rounds * first
-
-        def step(k: jl.Scalar, state: Sequence[jl.Value]) -> tuple[Any, list[Any], list[Any]]:
-            more, *results = self._graph(body, [jl.as_value(k), jl.as_value(True), *state])
-            if not all(isinstance(result, jl.Value) for result in results):
-                raise Irregular("a round gives a sequence or an optional")
-            return more, results[: len(states)], results[len(states) :]
-
-        def stacking(k: jl.Scalar, state: Sequence[jl.Value]) -> tuple[Any, Any]:
-            more, following, outputs = step(k, state)
-            if going is not None and settled(more) != [True]:
-                raise Irregular("the length of its stacked outputs depends on data")
-            return following, outputs
-
-        def carrying(k: jl.Scalar, state: Sequence[jl.Value]) -> list[Any]:
-            more, following, _ = step(k, state[1:])
-            return [jl.as_value(True if going is None else element(more)), *following]
-
+        rounds = _rounds(count, going, on_host=stacks)
         try:
-            if not stacks:
-                start = [jl.as_value(True), *states]
-                return list(jl.loop(rounds, start, carrying, proceed=lambda state: state[0])[1:])
-            if rounds >= 2**31:
-                raise Irregular("it stacks outputs for as long as its condition holds")
-            final, stacked = jl.unfold(max(rounds, 0), states, stacking)
+            repeat = self._stacking if stacks else self._carrying
+            return repeat(body, rounds, states, conditional=going is not None)
         except (TraceError, ShapeError, DTypeError) as error:
             raise Irregular(f"the loop cannot be traced as a whole: {error}") from None
+
+    def _round(self, body: Graph, k: jl.Scalar, states: Sequence[jl.Value]) -> list[jl.Value]:
+        """The condition for another round, the next states, and the outputs to stack."""
+        header = map(reshape, (jl.as_value(k), jl.as_value(True)), loop_header(body))
+        going, *results = self._graph(body, [*header, *states])
+        if not all(isinstance(result, jl.Value) for result in results):
+            raise Irregular("a round gives a sequence or an optional")
+        return [_single(going, "condition"), *results]
+
+    def _carrying(
+        self, body: Graph, rounds: Any, states: list[jl.Value], conditional: bool
+    ) -> list[jl.Value]:
+        def step(k: jl.Scalar, state: Sequence[jl.Value]) -> list[jl.Value]:
+            going, *following = self._round(body, k, state[1:])
+            return [jl.as_value(element(going) if conditional else True), *following]
+
+        _, *final = jl.loop(rounds, [jl.as_value(True), *states], step, proceed=lambda s: s[0])
+        return final
+
+    def _stacking(
+        self, body: Graph, rounds: int, states: list[jl.Value], conditional: bool
+    ) -> list[jl.Value]:
+        def step(k: jl.Scalar, state: Sequence[jl.Value]) -> tuple[Any, Any]:
+            going, *results = self._round(body, k, state)
+            if conditional and settled(going) != [True]:
+                raise Irregular("the length of its stacked outputs depends on data")
+            return results[: len(states)], results[len(states) :]
+
+        if rounds >= _MOST_STACKED:
+            raise Irregular("it stacks outputs for as long as its condition holds")
+        final, stacked = jl.unfold(rounds, states, step)
         return [*final, *stacked]
+
+
+def _single(x: Any, role: str) -> jl.Value:
+    if not isinstance(x, jl.Value) or x.size != 1:
+        raise ShapeError(f"the {role} must be one element, but it is {x!r}")
+    return x
+
+
+def _rounds(count: jl.Value | None, going: jl.Value | None, on_host: bool) -> Any:
+    """The most rounds that a loop can make. If that is to be a size, it must be `on_host`."""
+
+    def number(x: jl.Value, role: str) -> Any:
+        x = _single(x, role)
+        [only] = jl.known(x) if on_host else settled(x) or [element(x)]
+        return only
+
+    rounds = _FOREVER if count is None else jl.maximum(number(count, "count"), 0)
+    first = True if going is None else number(going, "condition")
+    if isinstance(first, jl.Scalar) and not on_host:
+        return jl.where(first, rounds, 0)
+    return rounds if first else 0

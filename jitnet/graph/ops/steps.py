@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import jitnet.lang as jl
-from jitnet.errors import ShapeError
+from jitnet.errors import BoundsError, ShapeError
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.movement import flip, moveaxis
 from jitnet.lang.shapes import element
@@ -33,6 +33,21 @@ def step_count(*lines: jl.Value) -> jl.Value:
     return jl.as_value(lengths[0])
 
 
+@converts("FirstSteps", domain=DOMAIN)
+def first_steps(x: jl.Value, length: jl.Value) -> jl.Value:
+    """The steps of `x` that lie within a batch entry's own length."""
+    [count] = jl.known(length)
+    if not 0 <= count <= x.shape[0]:
+        raise ShapeError(f"a sequence length must be 0 to {x.shape[0]}, but it is {count}")
+    return jl.compute((count, *x.shape[1:]), lambda *index: x[index])
+
+
+@converts("AllSteps", domain=DOMAIN)
+def all_steps(x: jl.Value, like: jl.Value) -> jl.Value:
+    """`x`, followed by zeros until it has as many steps as `like`."""
+    return jl.compute((like.shape[0], *x.shape[1:]), lambda *index: jl.load(x, index, other=0))
+
+
 @converts("Step", domain=DOMAIN)
 def step(x: jl.Value, counter: jl.Value) -> jl.Value:
     """One step's slice. Inside a native loop the counter is an index, and this is a view."""
@@ -45,10 +60,10 @@ def item(x: list[jl.Value] | jl.Value, counter: jl.Value) -> jl.Value:
     """One item of a sequence; a tensor is the same in every round."""
     if not isinstance(x, list):
         return x
-    [position] = jl.known(counter)
+    position: int = jl.known(counter)[0]
     if position >= len(x):
-        raise ShapeError(f"the mapped sequences differ in length: one has only {len(x)} items")
-    return x[position]  # type: ignore[no-any-return]
+        raise BoundsError(f"position {position} is out of range for a sequence of {len(x)}")
+    return x[position]
 
 
 @converts("NoItems", domain=DOMAIN)

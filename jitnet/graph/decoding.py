@@ -1,0 +1,104 @@
+"""ONNX's tensors and type declarations, as read-only arrays and `TensorInfo`."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from jitnet.compiler.dtypes import FLOAT32, INT64, SHORT_NAMES, Array, DType
+from jitnet.errors import ModelError, UnsupportedError
+from jitnet.graph.files import Weights
+from jitnet.graph.structure import Node, TensorInfo
+
+_UNNAMED = ("", "?", "None", "-1")  # how exporters write a dynamic axis that has no name
+_CONSTANT_TYPES = {
+    "value": None,
+    "sparse_value": None,
+    "value_float": FLOAT32,
+    "value_floats": FLOAT32,
+    "value_int": INT64,
+    "value_ints": INT64,
+    "value_string": np.dtype(object),
+    "value_strings": np.dtype(object),
+}
+
+
+def _dtype(code: int, owner: str) -> DType:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise ModelError(f"{owner!r} has the unknown element type {code}") from None
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def tensor_info(name: str, kind: onnx.TypeProto) -> TensorInfo:
+    """What the type `kind` declares."""
+    if optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if sequence := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    tensor = kind.tensor_type
+    dtype = _dtype(tensor.elem_type, name) if tensor.elem_type else None
+    shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorInfo(name, dtype, shape, sequence, optional)
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return None if dim.dim_param in _UNNAMED else str(dim.dim_param)
+
+
+def dense_array(tensor: onnx.TensorProto, weights: Weights) -> Array:
+    """The elements of `tensor`, shared with the file where they can be."""
+    dtype, shape = _dtype(tensor.data_type, tensor.name), tuple(tensor.dims)
+    raw = weights.raw(tensor)
+    if dtype.name not in SHORT_NAMES:
+        return np.empty(0, dtype)  # only its type is needed, to refuse the model by
+    size = math.prod(shape) * dtype.itemsize
+    if raw is not None and tensor.data_location == tensor.EXTERNAL:
+        raw = raw[:size]
+    try:
+        array = numpy_helper.to_array(tensor) if raw is None else raw.view(dtype)
+        if min(shape, default=0) < 0 or array.nbytes != size:
+            raise ValueError(f"it holds {array.nbytes} bytes")
+        return _read_only(np.require(array.reshape(shape), requirements="A"))
+    except ValueError as error:
+        raise ModelError(
+            f"{tensor.name!r} is no {dtype} tensor of shape {shape}: {error}"
+        ) from None
+
+
+def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
+    """The elements of `sparse`, with its zeros spelled out."""
+    values, positions = dense_array(sparse.values, weights), dense_array(sparse.indices, weights)
+    try:
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if positions.ndim == 1:
+            dense.reshape(-1)[positions] = values
+        else:
+            dense[tuple(positions.T)] = values
+    except (IndexError, ValueError) as error:
+        raise ModelError(
+            f"the sparse tensor {sparse.values.name!r} is malformed: {error}"
+        ) from None
+    return _read_only(dense)
+
+
+def constant_array(node: Node) -> Array:
+    """What a Constant node holds."""
+    if len(node.attributes) != 1 or len(node.outputs) != 1:
+        raise ModelError(
+            f"{node} must have one value and one output; it has {list(node.attributes)}"
+        )
+    [(kind, value)] = node.attributes.items()
+    if kind not in _CONSTANT_TYPES:
+        raise UnsupportedError(f"{node} has the unknown attribute {kind!r}")
+    return _read_only(np.asarray(value, _CONSTANT_TYPES[kind]))

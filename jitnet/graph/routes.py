@@ -1,0 +1,105 @@
+"""The way from one set of feeds to one list of fetches: checks, the run, and owned results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitnet import trees
+from jitnet.eager.base import TensorBase
+from jitnet.errors import InputError
+from jitnet.graph import feeds
+from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.executor import Executor, Settings
+from jitnet.graph.holdings import on_device, on_host
+from jitnet.graph.segments import Replay
+from jitnet.graph.structure import Graph, TensorInfo
+from jitnet.graph.tracer import Tracer
+from jitnet.runtime.bounded import Bounded
+from jitnet.runtime.counters import TOTALS
+from jitnet.runtime.plans import Plan
+
+_MOST_REPLAYS = 16
+
+
+class Route:
+    """Its methods take a value for each of the tensors `fed`, in that order."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        fed: tuple[str, ...],
+        fetched: tuple[str, ...] | None,
+        settings: Settings,
+    ) -> None:
+        self._graph, self._converters = graph, settings.converters
+        self._part = part = execution_subgraph(graph, fed, fetched)
+        if missing := [name for name in part.missing_inputs if not graph.info(name).optional]:
+            noun = "inputs" if len(missing) > 1 else "input"
+            raise InputError(f"missing {noun} {', '.join(map(repr, missing))}")
+        self._infos = [graph.info(name) for name in fed]
+        self._executor = Executor(graph, fed + part.missing_inputs, part.outputs, settings)
+        self._backend = self._executor.backend
+        self._replays: Bounded[Hashable, Replay] = Bounded(_MOST_REPLAYS)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The fetches by name, as arrays that share memory with nothing else."""
+        # Arrays of shapes and types that have passed the checks go straight to their plan.
+        key = tuple([(x.shape, x.dtype) for x in inputs.values() if type(x) is np.ndarray])
+        replay = self._replays.get(key)
+        if replay is None:
+            return self._run_checked(inputs, key)
+        TOTALS.cache_hits += 1
+        write, read = self._backend.write, self._backend.read
+        results = replay.binding([write(inputs[name]) for name in replay.inputs])
+        return {name: read(results[n]) for n, name in enumerate(self._part.outputs)}
+
+    def _run_checked(self, inputs: Mapping[str, Any], key: Hashable) -> dict[str, Any]:
+        arguments = self._arguments(inputs)
+        results = self._executor.run(arguments)
+        pairs = zip(inputs.values(), arguments, strict=False)
+        unconverted = all(type(x) is np.ndarray and x.dtype == fed.dtype for x, fed in pairs)
+        if unconverted and (replay := self._executor.replay(arguments)):
+            self._replays.remember(key, replay)
+        taken = set(map(id, trees.flatten(arguments)[0])) | set(map(id, inputs.values()))
+        return dict(zip(self._part.outputs, self._owned(results, taken), strict=True))
+
+    def _owned(self, value: Any, taken: set[int]) -> Any:
+        """`value` on the host, copied wherever it is an input, a constant or a repeat."""
+        if value is None:
+            return None
+        if type(value) is list:
+            return [self._owned(item, taken) for item in value]
+        array = on_host(value, self._backend)
+        shared = id(value) in taken or id(array) in taken or not array.flags.writeable
+        taken.add(id(value))
+        return array.copy() if shared else array
+
+    def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
+        """The plans that `run` would take."""
+        return self._executor.plans(self._arguments(inputs), compiled)
+
+    def trace(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The fetches as values of the trace in progress."""
+        values = list(map(feeds.traced, self._infos, inputs.values()))
+        feeds.check_shapes(self._infos, values)
+        given = dict.fromkeys(self._part.missing_inputs) | dict(zip(inputs, values, strict=True))
+        tracer = Tracer(self._converters, given, self._graph.constants)
+        for node in self._part.nodes:
+            tracer.add(node)
+        return [tracer[name] for name in self._part.outputs]
+
+    def _arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """`inputs` checked, converted and on the device, and then the optionals left out."""
+        arguments = list(map(self._argument, self._infos, inputs.values()))
+        feeds.check_shapes(self._infos, arguments)
+        return arguments + [None] * len(self._part.missing_inputs)
+
+    def _argument(self, info: TensorInfo, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype is info.dtype and not info.sequence:
+            return self._backend.write(value)
+        if isinstance(value, TensorBase) and value.dtype == info.dtype and not info.sequence:
+            return value._on(self._backend)
+        return on_device(feeds.converted(info, value), self._backend)
