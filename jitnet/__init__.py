@@ -5,7 +5,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jitnet import testing
+from jitnet import nn, optim, testing
 from jitnet.backends.cpu.threads import get_threads, set_threads
 from jitnet.eager.arrays import (
     all, amax, amin, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress,
@@ -37,6 +37,7 @@ from jitnet.eager.networks import (
     softplus, softsign, space_to_batch, space_to_depth, threshold,
 )  # fmt: skip
 from jitnet.eager.randomness import seed
+from jitnet.eager.sampling import rand, randn
 from jitnet.eager.tape import no_grad
 from jitnet.eager.tensors import Tensor, from_dlpack, tensor
 from jitnet.eager.transforms import grad, value_and_grad
@@ -45,6 +46,7 @@ from jitnet.errors import (
     ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, GradientError,
     InputError, JitnetError, ModelError, ShapeError, TraceError, UnsupportedError,
 )  # fmt: skip
+from jitnet.nn.checkpoints import load_checkpoint, save_checkpoint
 from jitnet.runtime.counters import stats
 from jitnet.runtime.profiling import profile
 from jitnet.runtime.registry import devices, register_backend, synchronize
@@ -68,6 +70,8 @@ __all__ = [
     "get_threads", "set_threads", "stats", "synchronize",
     # Gradients
     "Variable", "grad", "no_grad", "seed", "testing", "value_and_grad",
+    # Training
+    "load_checkpoint", "nn", "optim", "rand", "randn", "save_checkpoint",
     # Tensors
     "Tensor", "from_dlpack", "tensor",
     # Elementwise operations

@@ -1,0 +1,126 @@
+"""Saving a training run to one safetensors file, and going on from it.
+
+Tensors are named `model/<name>`, `optimizer/<position>/<name>` and `random`. The metadata holds
+the format's version, the settings as JSON, and a checksum of both settings and tensors.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jitnet.atomic import replacing
+from jitnet.compiler.dtypes import Array, as_dtype
+from jitnet.eager import randomness
+from jitnet.errors import ArgumentError, JitnetError, MissingModelError, ModelError
+from jitnet.lang.tracing import ACTIVE, mistake
+from jitnet.nn.module import Module
+
+FORMAT_VERSION = "1"
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str], model: Module, optimizer: Any = None, scheduler: Any = None
+) -> None:
+    """Writes all that a run needs to go on, the random state too. A failure spares an old file."""
+    _refuse_tracing()
+    tensors: dict[str, Any] = {f"model/{name}": x for name, x in model.state_dict().items()}
+    tensors["random"] = randomness.get_state()
+    settings = {}
+    if optimizer is not None:
+        settings["optimizer"] = dict(optimizer.state_dict())
+        for position, state in settings["optimizer"].pop("state").items():
+            tensors |= {f"optimizer/{position}/{name}": x for name, x in state.items()}
+    if scheduler is not None:
+        settings["scheduler"] = scheduler.state_dict()
+    arrays = {name: np.asarray(x, order="C") for name, x in tensors.items()}
+    text = json.dumps(settings, default=_plain)
+    metadata = {"jitnet_checkpoint": FORMAT_VERSION, "settings": text}
+    metadata["checksum"] = _checksum(text, arrays)
+    with replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(arrays, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {os.fspath(path)!r}: {error}") from None
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], model: Module, optimizer: Any = None, scheduler: Any = None
+) -> None:
+    """Restores what `save_checkpoint` wrote: all of it or, if anything does not fit, nothing."""
+    _refuse_tracing()
+    name = os.fspath(path)
+    settings, arrays = _read(name)
+    if "optimizer" in settings:
+        state = settings["optimizer"].setdefault("state", {})
+        for key, array in _section(arrays, "optimizer/").items():
+            position, _, part = key.partition("/")
+            state.setdefault(int(position), {})[part] = array
+    try:
+        with ExitStack() as undo:
+            for role, owner in (("optimizer", optimizer), ("scheduler", scheduler)):
+                if owner is not None:
+                    if role not in settings:
+                        raise ArgumentError(f"it was saved without the {role}")
+                    before = owner.state_dict()
+                    owner.load_state_dict(settings[role])
+                    undo.callback(owner.load_state_dict, before)
+            model.load_state_dict(_section(arrays, "model/"))
+            undo.pop_all()
+    except JitnetError as error:
+        raise ModelError(f"cannot load the checkpoint {name!r}: {error}") from None
+    randomness.set_state(arrays["random"])
+
+
+def _refuse_tracing() -> None:
+    if ACTIVE.get() is not None:
+        raise mistake("a checkpoint is saved or loaded between steps, not under @jn.jit")
+
+
+def _plain(setting: Any) -> Any:
+    if not hasattr(setting, "tolist"):
+        raise ArgumentError(f"a checkpoint holds numbers and strings as settings, not {setting!r}")
+    return setting.tolist()
+
+
+def _checksum(settings: str, arrays: Mapping[str, Array]) -> str:
+    total = zlib.crc32(settings.encode())
+    for name, array in sorted(arrays.items()):
+        total = zlib.crc32(f"{name}{array.dtype}{array.shape}".encode(), total)
+        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
+
+
+def _section(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
+def _read(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The settings and the tensors of a file that is whole and of this format."""
+    if not os.path.isfile(path):
+        raise MissingModelError(f"there is no checkpoint file at {path!r}")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            if (version := metadata.get("jitnet_checkpoint")) != FORMAT_VERSION:
+                found = "has no format version" if version is None else f"has version {version}"
+                raise ModelError(
+                    f"{path!r} is not a jitnet checkpoint of version {FORMAT_VERSION}: it {found}"
+                )
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                as_dtype("bfloat16")  # which teaches numpy the type
+            arrays = {name: file.get_tensor(name) for name in names}
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ModelError(f"{path!r} is not a whole safetensors file: {error}") from None
+    settings = metadata.get("settings", "")
+    if metadata.get("checksum") != _checksum(settings, arrays):
+        raise ModelError(f"the checkpoint {path!r} is damaged: its checksum does not match")
+    return json.loads(settings), arrays

@@ -1,0 +1,128 @@
+"""Modules that hold other modules, by position or by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, Self
+
+from jitnet.errors import ArgumentError, BoundsError
+from jitnet.nn.module import Module
+
+
+def _checked(module: Any) -> Module:
+    if not isinstance(module, Module):
+        raise ArgumentError(f"expected a Module, but got {module!r}")
+    return module
+
+
+class ModuleList(Module):
+    """A list of modules, which are named by their positions."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        super().__init__()
+        self.extend(modules)
+
+    def _names(self) -> list[str]:
+        return [name for name, _ in self._members(Module)]
+
+    def _name(self, position: int) -> str:
+        if not -len(self) <= position < len(self):
+            raise BoundsError(f"position {position} is out of range for {len(self)} modules")
+        return self._names()[position]
+
+    def __len__(self) -> int:
+        return len(self._members(Module))
+
+    def __iter__(self) -> Iterator[Module]:
+        return (module for _, module in self._members(Module))
+
+    def __getitem__(self, position: int | slice) -> Any:
+        if isinstance(position, slice):
+            return self._holding(list(self)[position])
+        return getattr(self, self._name(position))
+
+    def __setitem__(self, position: int, module: Module) -> None:
+        setattr(self, self._name(position), _checked(module))
+
+    def __delitem__(self, position: int) -> None:
+        self._name(position)
+        modules = list(self)
+        del modules[position]
+        self._refill(modules)
+
+    def _holding(self, modules: list[Module]) -> ModuleList:
+        return ModuleList(modules)
+
+    def _refill(self, modules: list[Module]) -> None:
+        for name in self._names():
+            delattr(self, name)
+        self.extend(modules)
+
+    def append(self, module: Module) -> Self:
+        """Adds a module at the end."""
+        return self.extend([module])
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        """Adds modules at the end."""
+        for position, module in enumerate(list(map(_checked, modules)), len(self)):
+            setattr(self, str(position), module)
+        return self
+
+    def insert(self, position: int, module: Module) -> None:
+        """Adds a module before the one at `position`."""
+        modules = list(self)
+        modules.insert(position, _checked(module))
+        self._refill(modules)
+
+
+class Sequential(ModuleList):
+    """Modules that each take the result of the one before. One dict of them gives them names."""
+
+    def __init__(self, *modules: Any) -> None:
+        named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else None
+        super().__init__(modules if named is None else ())
+        for name, module in (named or {}).items():
+            setattr(self, name, _checked(module))
+
+    def _holding(self, modules: list[Module]) -> Sequential:
+        return Sequential(*modules)
+
+    def forward(self, /, *args: Any, **keywords: Any) -> Any:
+        """The first module takes all the arguments."""
+        if not len(self):
+            return args[0]
+        first, *others = self
+        result = first(*args, **keywords)
+        for module in others:
+            result = module(result)
+        return result
+
+
+class ModuleDict(Module, MutableMapping[str, Module]):
+    """A dict of modules."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # like any module, equal only to itself
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
+        super().__init__()
+        self.update(modules)
+
+    def __len__(self) -> int:
+        return len(self._members(Module))
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self._members(Module))
+
+    def __getitem__(self, name: str) -> Module:
+        return dict(self._members(Module))[name]
+
+    def __setitem__(self, name: str, module: Module) -> None:
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise ArgumentError(
+                f"a module's name must be a string with no dot, and no method's name, not {name!r}"
+            )
+        setattr(self, name, _checked(module))
+
+    def __delitem__(self, name: str) -> None:
+        self[name]
+        delattr(self, name)

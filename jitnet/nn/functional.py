@@ -1,0 +1,54 @@
+"""Losses, penalties and dropout, as functions of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from jitnet.eager.arguments import WHOLE, as_tensor_like, operation
+from jitnet.eager.sampling import key_on
+from jitnet.errors import ArgumentError
+from jitnet.kernels import losses, random
+
+cross_entropy = operation(losses.cross_entropy)
+binary_cross_entropy = operation(losses.binary_cross_entropy)
+binary_cross_entropy_with_logits = operation(losses.binary_cross_entropy_with_logits)
+mse_loss = operation(losses.mse_loss)
+l1_loss = operation(losses.l1_loss)
+_power_sum = operation(losses.power_sum)
+_dropout = operation(random.dropout)
+
+
+def _penalty(tensors: Any, p: float) -> Any:
+    terms = [_power_sum(x, p) for x in ([tensors] if isinstance(tensors, WHOLE) else tensors)]
+    if not terms:
+        raise ArgumentError("a penalty needs at least one tensor, but got none")
+    return sum(terms[1:], terms[0])
+
+
+def l1_penalty(parameters: Iterable[Any]) -> Any:
+    """The sum of the absolute values in a tensor, or in several."""
+    return _penalty(parameters, 1)
+
+
+def l2_penalty(parameters: Iterable[Any]) -> Any:
+    """The sum of the squares in a tensor, or in several."""
+    return _penalty(parameters, 2)
+
+
+def probability(p: float) -> float:
+    """`p`, if it is one."""
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"a dropout probability must be between 0 and 1, not {p}")
+    return float(p)
+
+
+def dropout(x: Any, p: Any = 0.5, training: bool = True) -> Any:
+    """`x` with elements zeroed with probability `p`, and the others scaled by `1 / (1 - p)`.
+
+    `p` is a number or a 0-d tensor. Each call draws a new mask, and so does each replay.
+    """
+    x, p = as_tensor_like(x), p if isinstance(p, WHOLE) else probability(p)
+    if not training or (isinstance(p, float) and p == 0):
+        return x
+    return _dropout(x, key_on(x.device), p)

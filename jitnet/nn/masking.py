@@ -1,0 +1,37 @@
+"""Dropout as a layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitnet.eager.arguments import as_tensor_like
+from jitnet.eager.watching import live, watch
+from jitnet.nn.functional import dropout, probability
+from jitnet.nn.module import Module
+
+
+class Dropout(Module):
+    """In training, zeroes elements with probability `p` and scales the others by `1 / (1 - p)`."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p = p
+
+    @property
+    def p(self) -> float:
+        """The probability, which a jitted step reads at each call."""
+        return self._p
+
+    @p.setter
+    def p(self, p: float) -> None:
+        vars(self)["_p"] = probability(p)
+
+    _p: float
+
+    def forward(self, x: Any) -> Any:
+        x = as_tensor_like(x)
+        if not self.training or watch(lambda: self.p == 0):
+            return x
+        return dropout(x, live(lambda: self.p, "float64", x.device))
+
+    def __repr__(self) -> str:
+        return f"Dropout(p={self.p})"

@@ -1,0 +1,240 @@
+"""The base of everything that has weights: a tree of modules, with Variables at its nodes."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+
+from jitnet.compiler.dtypes import is_float
+from jitnet.eager.tensors import Tensor
+from jitnet.eager.variables import Variable
+from jitnet.eager.watching import watch
+from jitnet.errors import ArgumentError
+from jitnet.lang.tracing import ACTIVE
+from jitnet.nn.state import fitted, listed
+
+T = TypeVar("T")
+Named: TypeAlias = Iterable[tuple[str, Variable]]
+
+
+class UnmatchedKeys(NamedTuple):
+    """The names that a state lacked, and those that it had to spare."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """A function with weights. Define `forward`, and keep Variables and modules in attributes.
+
+    A subclass that keeps its Variables elsewhere overrides `own_parameters` and `own_buffers`.
+    """
+
+    # With these defaults, a subclass need not call `__init__`.
+    _training = True
+    _buffer_names: frozenset[str] = frozenset()
+    _revision = 0
+
+    forward: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self._training = True
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        self._watch()
+        return self.forward(*args, **keywords)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A property sees to being watched, or read at each call, by itself.
+        if isinstance(getattr(type(self), name, None), property):
+            return super().__setattr__(name, value)
+        old = vars(self).get(name)
+        if isinstance(old, Variable) and not isinstance(value, Variable | None):
+            raise ArgumentError(
+                f"{name!r} is a Variable, and a {type(value).__name__} in its place would be "
+                f"neither trained nor saved: use {name}.assign(value)"
+            )
+        super().__setattr__(name, value)
+        if value is not old:
+            self._revise()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._revise()
+
+    def _watch(self) -> None:
+        watch(lambda: self._revision, (id(self), "revision"))
+
+    def _revise(self) -> None:
+        """Makes traces of this module stale. What a trace changes itself, it has already seen."""
+        if ACTIVE.get() is None:
+            vars(self)["_revision"] = self._revision + 1
+
+    def _members(self, kind: type[T]) -> list[tuple[str, T]]:
+        self._watch()
+        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+
+    def register_buffer(self, name: str, value: Any) -> None:
+        """Keeps `value` as a Variable that is saved and moved with the module, but not trained."""
+        self._buffer_names |= {name}
+        setattr(self, name, Variable(value, requires_grad=False))
+
+    def own_parameters(self) -> Named:
+        """The parameters of this module alone, by name."""
+        return [(n, v) for n, v in self._members(Variable) if not self._is_buffer(n, v)]
+
+    def own_buffers(self) -> Named:
+        """The buffers of this module alone, by name."""
+        return [(n, v) for n, v in self._members(Variable) if self._is_buffer(n, v)]
+
+    def own_aliases(self) -> Named:
+        """Further names under which `freeze` finds this module's parameters."""
+        return ()
+
+    def _is_buffer(self, name: str, variable: Variable) -> bool:
+        return name in self._buffer_names or not is_float(variable.dtype)
+
+    def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Each module under each of its prefixes. A link back to an ancestor is not followed."""
+        if id(self) not in above:
+            yield prefix, self
+            for name, child in self._members(Module):
+                yield from child._walk(f"{prefix}{name}.", (*above, id(self)))
+
+    def _gather(self, own: Callable[[Module], Named]) -> list[tuple[str, Variable]]:
+        return [(prefix + name, v) for prefix, module in self._walk() for name, v in own(module)]
+
+    def named_children(self) -> list[tuple[str, Module]]:
+        """The modules directly below this one, by name."""
+        return _distinct(self._members(Module))
+
+    def children(self) -> list[Module]:
+        """The modules directly below this one."""
+        return [child for _, child in self.named_children()]
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module and all below it, by dotted name."""
+        return _distinct((prefix[:-1], module) for prefix, module in self._walk())
+
+    def modules(self) -> list[Module]:
+        """This module and all below it."""
+        return [module for _, module in self.named_modules()]
+
+    def named_parameters(self) -> list[tuple[str, Variable]]:
+        """All parameters by dotted name, frozen or not. A tied one comes once, under its first."""
+        return _distinct(self._gather(lambda module: module.own_parameters()))
+
+    def parameters(self) -> list[Variable]:
+        """All parameters, frozen or not."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def named_buffers(self) -> list[tuple[str, Variable]]:
+        """All state that is not trained, by dotted name."""
+        return _distinct(self._gather(lambda module: module.own_buffers()))
+
+    def buffers(self) -> list[Variable]:
+        """All state that is not trained."""
+        return [buffer for _, buffer in self.named_buffers()]
+
+    @property
+    def training(self) -> bool:
+        """Whether dropout drops, and batch norm measures its batch."""
+        return watch(lambda: self._training, (id(self), "training"))
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        vars(self)["_training"] = bool(mode)
+
+    def train(self, mode: bool = True) -> Self:
+        """Puts this module and all below it in training mode, or takes them out of it."""
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Takes this module and all below it out of training mode."""
+        return self.train(False)
+
+    def freeze(self, pattern: str = "*") -> Self:
+        """Stops training the parameters whose name, or whose module's, matches a shell pattern."""
+        for parameter in self._matching(pattern):
+            parameter.requires_grad, parameter.grad = False, None
+        return self
+
+    def unfreeze(self, pattern: str = "*") -> Self:
+        """Undoes `freeze`."""
+        for parameter in self._matching(pattern):
+            parameter.requires_grad = True
+        return self
+
+    def _matching(self, pattern: str) -> list[Variable]:
+        named = self._gather(lambda module: [*module.own_parameters(), *module.own_aliases()])
+        found = [
+            parameter
+            for name, parameter in named
+            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        ]
+        if not found and pattern != "*":
+            names = listed([name for name, _ in named])
+            raise ArgumentError(f"no parameter matches {pattern!r}; the names are {names}")
+        return found
+
+    def zero_grad(self) -> None:
+        """Drops the gradient of every parameter."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def to(self, device: str) -> Self:
+        """Moves this module to `device`. Its Variables stay the same objects, so ties hold."""
+        for _, variable in (*self.own_parameters(), *self.own_buffers()):
+            variable.move(device)
+        for child in self.children():
+            child.to(device)
+        return self
+
+    def _state(self) -> dict[str, Variable]:
+        return dict(self._gather(lambda module: [*module.own_parameters(), *module.own_buffers()]))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The present value of each parameter and buffer, under each of its names."""
+        return {name: variable.detach() for name, variable in self._state().items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
+        """Assigns tensors or arrays by name: all of them or, if any does not fit, none.
+
+        If `strict`, the names must be exactly this module's. A tied weight needs one of its names.
+        """
+        own = self._state()
+        given = {id(own[name]) for name in state_dict if name in own}
+        missing = [name for name, variable in own.items() if id(variable) not in given]
+        unexpected = [name for name in state_dict if name not in own]
+        if strict and (missing or unexpected):
+            raise ArgumentError(
+                f"the state does not fit this {type(self).__name__}: "
+                f"missing {listed(missing)}; unexpected {listed(unexpected)}"
+            )
+        values = {n: fitted(n, value, own[n]) for n, value in state_dict.items() if n in own}
+        for name, value in values.items():
+            own[name].assign(value)
+        return UnmatchedKeys(missing, unexpected)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if isinstance(value, int | float | str | tuple) and not name.startswith("_")
+        )
+        lines = "".join(f"({name}): {child!r}\n" for name, child in self._members(Module))
+        below = lines and "\n" + textwrap.indent(lines, "  ")
+        return f"{type(self).__name__}({settings}{below})"
+
+
+def _distinct(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
+    """The first name of each object."""
+    first: dict[int, tuple[str, T]] = {}
+    for name, item in pairs:
+        first.setdefault(id(item), (name, item))
+    return list(first.values())

@@ -1,0 +1,254 @@
+"""Layers that standardise their input, then scale and shift it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import jitnet.lang as jl
+from jitnet.eager import networks
+from jitnet.eager.arguments import as_tensor_like, operation
+from jitnet.eager.variables import Variable
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.axes import as_shape, points
+from jitnet.kernels.precision import element, float_type, widened
+from jitnet.lang import Scalar, Value
+from jitnet.nn.initial import filled
+from jitnet.nn.module import Module
+
+
+@operation
+@jl.define
+def standardize_batch(
+    x: Value, weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Value, Value]:
+    """`batch_norm` by the batch's own statistics, and that mean and (biased) variance.
+
+    The result is a line in `x` for each channel, so its gradient takes two sums and one map.
+    """
+    batch, channels, *plane = x.shape
+    wide = widened(x)
+
+    def average(term: Any, samples: int = batch) -> Value:
+        def process(c: Scalar) -> Scalar:
+            total = jl.sum(term(c, wide[n, c, *at]) for n, *at in points([samples, *plane]))
+            return total / (samples * math.prod(plane))
+
+        return jl.compute(channels, process)
+
+    # Sums about a pivot near the mean do not cancel, and the first image's mean is near enough.
+    pivot = jl.stop_gradient(average(lambda c, item: item, 1 if plane else batch))
+    offset = average(lambda c, item: item - pivot[c])
+    variance = jl.maximum(average(lambda c, item: (item - pivot[c]) ** 2) - offset * offset, 0)
+    slope = jl.rsqrt(variance + eps) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - offset * slope
+
+    def line(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
+        return (wide[n, c, *at] - pivot[c]) * slope[c] + shift[c]
+
+    return jl.compute(x.shape, line, float_type(x.dtype)), pivot + offset, variance
+
+
+def _tracked(
+    old: Sequence[Value], seen: Sequence[Value], count: int, momentum: float | None
+) -> tuple[Value, ...]:
+    """The running mean, variance and number of batches, after one of `count` elements a channel."""
+    batches, dtype = old[2] + 1, seen[0].dtype
+    share = 1 / jl.cast(batches, dtype) if momentum is None else momentum
+    unbiased = seen[1] * element(count, dtype) / (count - 1)
+    pairs = zip(old, (seen[0], unbiased), strict=False)
+    return *(jl.cast(widened(a) * (1 - share) + b * share, a.dtype) for a, b in pairs), batches
+
+
+_track = operation(jl.define(_tracked), "count")
+
+
+class _Norm(Module):
+    weight: Variable | None
+    bias: Variable | None
+
+    def __init__(
+        self, shape: Any, eps: Any, weight: bool, bias: bool, device: str, dtype: DTypeLike
+    ) -> None:
+        self.eps = eps
+        self.weight = filled(shape, 1, device, dtype) if weight else None
+        self.bias = filled(shape, 0, device, dtype) if weight and bias else None
+
+
+class _ChannelNorm(_Norm):
+    ranks: ClassVar[tuple[int, ...]]
+    num_features: int
+
+    def _checked(self, x: Any) -> Any:
+        x = as_tensor_like(x)
+        if x.ndim not in self.ranks or x.shape[1] != self.num_features:
+            raise ShapeError(
+                f"{type(self).__name__} takes {' or '.join(map(str, self.ranks))} axes, with "
+                f"{self.num_features} channels on axis 1, but the shape is {x.shape}"
+            )
+        return x
+
+
+class _BatchNorm(_ChannelNorm):
+    running_mean: Variable
+    running_var: Variable
+    num_batches_tracked: Variable
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: str = "cpu",
+        dtype: DTypeLike = float,
+    ) -> None:
+        self.num_features, self.momentum = num_features, momentum
+        self.track_running_stats = track_running_stats
+        super().__init__(num_features, eps, affine, affine, device, dtype)
+        if track_running_stats:
+            self.register_buffer("running_mean", filled(num_features, 0, device, dtype))
+            self.register_buffer("running_var", filled(num_features, 1, device, dtype))
+            self.num_batches_tracked = Variable(np.int64(0), requires_grad=False, device=device)
+
+    def forward(self, x: Any) -> Any:
+        x, affine = self._checked(x), (self.weight, self.bias, self.eps)
+        if not self.training:
+            kept = self._running()[:2] or (None, None)
+            return networks.batch_norm(x, *kept, *affine)
+        if (count := x.shape[0] * math.prod(x.shape[2:])) < 2:
+            raise ShapeError(f"training needs two values or more a channel, not shape {x.shape}")
+        y, *seen = standardize_batch(x, *affine)
+        if running := self._running():
+            updated = _track(running, [part.detach() for part in seen], count, self.momentum)
+            for variable, value in zip(running, updated, strict=True):
+                variable.assign(value)
+        return y
+
+    def _running(self) -> list[Variable]:
+        if not self.track_running_stats:
+            return []
+        return [self.running_mean, self.running_var, self.num_batches_tracked]
+
+
+class BatchNorm1d(_BatchNorm):
+    """Each channel standardised over the batch in training, and otherwise by running statistics."""
+
+    ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """`BatchNorm1d` for images."""
+
+    ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm1d` for volumes."""
+
+    ranks = (5,)
+
+
+class InstanceNorm(_ChannelNorm):
+    """Each channel of each sample standardised over its one, two or three spatial axes."""
+
+    ranks: ClassVar[tuple[int, ...]] = (3, 4, 5)
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        *,
+        affine: bool = False,
+        device: str = "cpu",
+        dtype: DTypeLike = float,
+    ) -> None:
+        self.num_features = num_features
+        super().__init__(num_features, eps, affine, affine, device, dtype)
+
+    def forward(self, x: Any) -> Any:
+        return networks.instance_norm(self._checked(x), self.weight, self.bias, self.eps)
+
+
+class InstanceNorm1d(InstanceNorm):
+    """`InstanceNorm` for sequences."""
+
+    ranks = (3,)
+
+
+class InstanceNorm2d(InstanceNorm):
+    """`InstanceNorm` for images."""
+
+    ranks = (4,)
+
+
+class InstanceNorm3d(InstanceNorm):
+    """`InstanceNorm` for volumes."""
+
+    ranks = (5,)
+
+
+class GroupNorm(_Norm):
+    """Each sample standardised over each of `num_groups` runs of channels."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: str = "cpu",
+        dtype: DTypeLike = float,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ArgumentError(f"num_groups must divide {num_channels} channels, not {num_groups}")
+        self.num_groups, self.num_channels = num_groups, num_channels
+        super().__init__(num_channels, eps, affine, affine, device, dtype)
+
+    def forward(self, x: Any) -> Any:
+        return networks.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class LayerNorm(_Norm):
+    """The input standardised over its last axes, which have `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: str = "cpu",
+        dtype: DTypeLike = float,
+    ) -> None:
+        self.normalized_shape = as_shape(normalized_shape)
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+
+    def forward(self, x: Any) -> Any:
+        return networks.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Norm):
+    """The input over the root mean square of its last axes. `eps` defaults to the machine's."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str = "cpu",
+        dtype: DTypeLike = float,
+    ) -> None:
+        self.normalized_shape = as_shape(normalized_shape)
+        super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
+
+    def forward(self, x: Any) -> Any:
+        x = as_tensor_like(x)
+        machine = 2.0**-52 if x.dtype == np.float64 else 2.0**-23
+        eps = machine if self.eps is None else self.eps
+        return networks.rms_norm(x, self.normalized_shape, self.weight, eps)

@@ -1,0 +1,146 @@
+"""The update rules. Each is one op, whose rates come as float64 values with no axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jitnet.lang as jl
+from jitnet.eager.dispatch import builtin
+from jitnet.eager.tensors import Tensor
+from jitnet.eager.variables import Variable
+from jitnet.eager.watching import watch
+from jitnet.errors import ArgumentError
+from jitnet.kernels.precision import widened
+from jitnet.lang import Value
+from jitnet.optim.optimizer import Group, Optimizer
+
+
+@builtin
+@jl.define
+def sgd(
+    weight: Value, grad: Value, state: Sequence[Value], rates: dict[str, Value], nesterov: bool
+) -> tuple[Value, ...]:
+    """The weight and the state, which is empty without momentum, after one step."""
+    wide = widened(weight)
+    rate = {name: jl.cast(value, wide.dtype) for name, value in rates.items()}
+    direction = grad + rate["weight_decay"] * wide
+    if state:
+        step, velocity = state
+        intake = jl.where(step == 0, 1, 1 - rate["dampening"])
+        velocity = rate["momentum"] * velocity + intake * direction
+        direction = direction + rate["momentum"] * velocity if nesterov else velocity
+        state = step + 1, velocity
+    return jl.cast(wide - rate["lr"] * direction, weight.dtype), *state
+
+
+@builtin
+@jl.define
+def adam(
+    weight: Value, grad: Value, state: Sequence[Value], rates: dict[str, Value], decoupled: bool
+) -> tuple[Value, ...]:
+    """The weight and the state after one step. `decoupled` decay bypasses the moments."""
+    wide, (step, mean, square) = widened(weight), state
+    lr, beta1, beta2, eps, decay = map(rates.__getitem__, _ADAM_RATES)
+    step = step + 1
+
+    def rounded(number: Value) -> Value:
+        """Rounding comes last: in float32, `1 - 0.999` is already wrong in its fifth digit."""
+        return jl.cast(number, wide.dtype)
+
+    if decoupled:
+        wide = wide * rounded(1 - lr * decay)
+    else:
+        grad = grad + rounded(decay) * wide
+    mean = mean + rounded(1 - beta1) * (grad - mean)
+    square = rounded(beta2) * square + rounded(1 - beta2) * grad * grad
+    spread = jl.sqrt(square) * rounded(jl.rsqrt(1 - beta2**step)) + rounded(eps)
+    moved = wide - rounded(lr / (1 - beta1**step)) * (mean / spread)
+    return jl.cast(moved, weight.dtype), step, mean, square
+
+
+_ADAM_RATES = ("lr", "beta1", "beta2", "eps", "weight_decay")
+
+
+def _apply(rule: Any, parameter: Variable, state: list[Variable], *settings: Any) -> None:
+    values = rule(parameter, parameter.grad, state, *settings)
+    for variable, value in zip((parameter, *state), values, strict=True):
+        variable.assign(value)
+
+
+class SGD(Optimizer):
+    """Gradient descent, with momentum and weight decay if they are asked for."""
+
+    moments = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        rates = {"lr": lr, "momentum": momentum, "dampening": dampening}
+        super().__init__(params, rates | {"weight_decay": weight_decay, "nesterov": nesterov})
+
+    def _rates(self, group: Group) -> dict[str, float]:
+        return {name: group[name] for name in ("lr", "momentum", "dampening", "weight_decay")}
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ArgumentError("nesterov needs a momentum above 0, and no dampening")
+
+    def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
+        coasts, nesterov = watch(lambda: (group["momentum"] != 0, group["nesterov"]), id(group))
+        state = list(self._state_of(parameter).values()) if coasts else []
+        _apply(sgd, parameter, state, rates, nesterov)
+
+
+class Adam(Optimizer):
+    """Steps along the mean gradient, over its root mean square (Kingma and Ba, 2015)."""
+
+    moments = ("exp_avg", "exp_avg_sq")
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings)
+
+    def _rates(self, group: Group) -> dict[str, float]:
+        numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
+        return dict(zip(_ADAM_RATES, numbers, strict=True))
+
+    def _check(self, group: Group) -> None:
+        betas = group["betas"]
+        if not isinstance(betas, Sequence) or len(betas) != 2 or not all(0 <= b < 1 for b in betas):
+            raise ArgumentError(f"betas must be two numbers from 0 up to 1, not {betas!r}")
+        super()._check(group)
+
+    def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
+        _apply(adam, parameter, list(self._state_of(parameter).values()), rates, self._decoupled)
+
+
+class AdamW(Adam):
+    """`Adam` whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)

@@ -1,0 +1,205 @@
+"""What all optimizers share: groups of parameters, their settings, and their state."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from jitnet.compiler.dtypes import FLOAT32, INT64, is_half
+from jitnet.eager.arrays import zeros_like
+from jitnet.eager.tape import no_grad
+from jitnet.eager.tensors import Tensor
+from jitnet.eager.variables import Variable
+from jitnet.eager.watching import live, watch
+from jitnet.errors import ArgumentError
+from jitnet.lang.tracing import ACTIVE, mistake
+from jitnet.nn.state import fitted, listed
+
+Group: TypeAlias = dict[str, Any]
+State: TypeAlias = dict[str, Variable]
+
+_NOTES = ("params", "name", "initial_lr")
+"""What a group may hold besides its optimizer's settings."""
+
+
+class Optimizer:
+    """Moves parameters against their gradients.
+
+    `params` holds Variables, or dicts that each give "params" and the settings that differ there.
+    """
+
+    moments: ClassVar[tuple[str, ...]]
+    """The names of the running averages that are kept for a parameter, beside its "step" count."""
+
+    def __init__(self, params: Iterable[Any], defaults: Group) -> None:
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        self._state: dict[int, tuple[Variable, State]] = {}
+        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+            raise ArgumentError(
+                f"params must be like model.parameters(), not a {type(params).__name__}"
+            )
+        if not (items := list(params)):
+            raise ArgumentError("an optimizer needs at least one parameter, but got none")
+        for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
+            self.add_param_group(group)
+
+    def _rates(self, group: Group) -> dict[str, float]:
+        """The numbers of `group` that `_update` takes, and that may change between steps."""
+        raise NotImplementedError
+
+    def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
+        """Takes one step."""
+        raise NotImplementedError
+
+    def _check(self, group: Group) -> None:
+        for name, rate in self._rates(group).items():
+            if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
+                raise ArgumentError(f"{name} must be a number of at least 0, not {rate!r}")
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Adds "params" with settings of their own."""
+        if not isinstance(param_group, Mapping) or "params" not in param_group:
+            raise ArgumentError('a parameter group must be a dict with the key "params"')
+        if unknown := [key for key in param_group if key not in (*self.defaults, *_NOTES)]:
+            raise ArgumentError(
+                f"{type(self).__name__} has the settings {listed([*self.defaults])}, "
+                f"not {listed(unknown)}"
+            )
+        given = param_group["params"]
+        parameters = [given] if isinstance(given, Tensor) else list(given)
+        if strays := [type(p).__name__ for p in parameters if not isinstance(p, Variable)]:
+            raise ArgumentError(f"only Variables can be optimized, not a {strays[0]}")
+        everything = [*self.parameters(), *parameters]
+        if len(set(map(id, everything))) < len(everything):
+            raise ArgumentError("a parameter is given twice, and would take two steps for one")
+        group = {**self.defaults, **param_group, "params": parameters}
+        self._check(group)
+        self.param_groups.append(group)
+
+    def _groups(self) -> list[Group]:
+        watch(lambda: [(id(g), *map(id, g["params"])) for g in self.param_groups], id(self))
+        return self.param_groups
+
+    def parameters(self) -> list[Variable]:
+        """The parameters of all groups, in order."""
+        return [parameter for group in self._groups() for parameter in group["params"]]
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the first group. Setting it sets that of every group."""
+        return float(self.param_groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.set_rates([rate] * len(self.param_groups))
+
+    def set_rates(self, rates: Iterable[float]) -> None:
+        """Sets the learning rate of each group."""
+        if ACTIVE.get() is not None:
+            raise mistake(
+                "a rate set under @jn.jit would not be set on replay: set it between calls"
+            )
+        changed = list(zip(self.param_groups, rates, strict=True))
+        for group, rate in changed:
+            self._check({**group, "lr": rate})
+        for group, rate in changed:
+            group["lr"] = rate
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradient of every parameter, or else sets those that exist to zero."""
+        for parameter in self.parameters():
+            gone = set_to_none or parameter.grad is None
+            parameter.grad = None if gone else zeros_like(parameter.detach())
+
+    def step(self) -> None:
+        """Updates each parameter that has a gradient and is not frozen."""
+        with no_grad():
+            for group in self._groups():
+                rates = functools.cache(functools.partial(self._live_rates, group))
+                for parameter in group["params"]:
+                    if parameter.requires_grad and parameter.grad is not None:
+                        self._update(parameter, group, rates(parameter.device))
+
+    def _live_rates(self, group: Group, device: str) -> dict[str, Tensor]:
+        def reader(name: str) -> Any:
+            return lambda: self._rates(group)[name]
+
+        return {name: live(reader(name), "float64", device) for name in self._rates(group)}
+
+    def _blank(self, parameter: Variable) -> dict[str, Any]:
+        dtype = FLOAT32 if is_half(parameter.dtype) else parameter.dtype
+        moments = {name: np.zeros(parameter.shape, dtype) for name in self.moments}
+        return {"step": np.zeros((), INT64), **moments}
+
+    def _state_of(self, parameter: Variable) -> State:
+        """Made at first use, so that a frozen parameter costs no memory. Never replaced."""
+        if id(parameter) not in self._state:
+            blank = self._blank(parameter).items()
+            state = {name: Variable(x, False, device=parameter.device) for name, x in blank}
+            self._state[id(parameter)] = parameter, state
+        _, state = self._state[id(parameter)]
+        if state["step"].device != parameter.device:
+            for variable in state.values():
+                variable.move(parameter.device)
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings, and the state of each parameter by its position."""
+        places = {id(parameter): place for place, parameter in enumerate(self.parameters())}
+        state = {
+            place: {name: x.detach() for name, x in self._state[key][1].items()}
+            for key, place in places.items()
+            if key in self._state
+        }
+        groups = [{**g, "params": [places[id(p)] for p in g["params"]]} for g in self.param_groups]
+        return {"kind": type(self).__name__, "state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes over what `state_dict` gave: all of it or, if any does not fit, none."""
+        own, parameters = self.state_dict(), self.parameters()
+        if set(state_dict) != set(own):
+            raise ArgumentError(f"a state needs {listed([*own])}, not {listed([*state_dict])}")
+        if state_dict["kind"] != own["kind"]:
+            raise ArgumentError(f"the state is that of {state_dict['kind']}, not {own['kind']}")
+        groups = self._fitted_groups(state_dict["param_groups"])
+        given = {
+            place: self._fitted_state(place, state, parameters)
+            for place, state in state_dict["state"].items()
+        }
+        # A jitted step holds on to these very dicts and Variables, so they are changed in place.
+        for group, settings in zip(self.param_groups, groups, strict=True):
+            group.clear()
+            group.update(settings)
+        for place in given.keys() | own["state"].keys():
+            values = given.get(place) or self._blank(parameters[place])
+            for name, variable in self._state_of(parameters[place]).items():
+                variable.assign(values[name])
+
+    def _fitted_groups(self, saved: list[Group]) -> list[Group]:
+        sizes, wanted = ([len(g["params"]) for g in side] for side in (saved, self.param_groups))
+        if sizes != wanted:
+            raise ArgumentError(f"the state has groups of {sizes} parameters, not of {wanted}")
+        groups = []
+        for settings, group in zip(saved, self.param_groups, strict=True):
+            if missing := [name for name in self.defaults if name not in settings]:
+                raise ArgumentError(f"a group of the state lacks {listed(missing)}")
+            self._check(settings)
+            tuples = {name: tuple(x) for name, x in settings.items() if isinstance(x, list)}
+            groups.append({**settings, **tuples, "params": group["params"]})
+        return groups
+
+    def _fitted_state(self, place: Any, state: Any, parameters: list[Variable]) -> dict[str, Any]:
+        if place not in range(len(parameters)):
+            raise ArgumentError(f"the state names parameter {place!r} of {len(parameters)}")
+        blank = self._blank(parameters[place])
+        if set(state) != set(blank):
+            raise ArgumentError(
+                f"the state of parameter {place} needs {listed([*blank])}, not {listed([*state])}"
+            )
+        return {n: fitted(f"{n} of parameter {place}", state[n], blank[n]) for n in blank}
