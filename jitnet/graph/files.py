@@ -47,7 +47,7 @@ class Weights:
         self._stretches.append((start, length))
         return self._token(len(self._stretches) - 1)
 
-    def lift(self, file: io.BufferedReader) -> None:
+    def lift(self, file: io.BufferedIOBase) -> None:
         """Takes the marked stretches out of `file`, which its owner may later overwrite."""
         try:
             self._lifted = _mapped_copies(file, self._stretches) if self._stretches else []
@@ -108,15 +108,15 @@ class Weights:
         return real
 
 
-def _read(file: io.BufferedReader, start: int, length: int) -> Array:
+def _read(file: io.BufferedIOBase, start: int, length: int) -> Array:
     data = aligned_empty((length,), _BYTE)
     file.seek(start)
     file.readinto(data.data)
     return data
 
 
-def _mapped_copies(file: io.BufferedReader, stretches: Sequence[tuple[int, int]]) -> list[Array]:
-    """`stretches` of `file`, in a private one: a weight that has been packed then costs no memory."""
+def _mapped_copies(file: io.BufferedIOBase, stretches: Sequence[tuple[int, int]]) -> list[Array]:
+    """`stretches` of `file`, in a private one, so that a packed weight costs no memory."""
     places = []
     with tempfile.TemporaryFile(prefix="jitnet-weights-") as private:
         for start, length in stretches:
@@ -161,10 +161,7 @@ def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
             if os.fstat(file.fileno()).st_size < _LARGE:
                 return parse(file.read(), str(path)), weights
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-                try:
-                    content = b"".join(_without_weights(view, 0, len(view), 0, weights))
-                except (IndexError, ValueError):
-                    raise _not_a_model(view[:64], str(path)) from None
+                content = _skeleton(view, str(path), weights)
             weights.lift(file)
     except OSError as error:
         missing = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
@@ -172,8 +169,23 @@ def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
     return parse(content, str(path)), weights
 
 
+def read_buffer(content: bytes) -> tuple[onnx.ModelProto, Weights]:
+    """What `read_file` gives for a file of `content`."""
+    weights, what = Weights(), "the buffer"
+    skeleton = content if len(content) < _LARGE else _skeleton(content, what, weights)
+    weights.lift(io.BytesIO(content))
+    return parse(skeleton, what), weights
+
+
+def _skeleton(view: mmap.mmap | bytes, what: str, weights: Weights) -> bytes:
+    try:
+        return b"".join(_without_weights(view, 0, len(view), 0, weights))
+    except (IndexError, ValueError):
+        raise _not_a_model(view[:64], what) from None
+
+
 def _without_weights(
-    view: mmap.mmap, position: int, end: int, level: int, weights: Weights
+    view: mmap.mmap | bytes, position: int, end: int, level: int, weights: Weights
 ) -> Iterator[bytes]:
     """The fields of one protobuf message, with each large `raw_data` replaced by a token."""
     while position < end:
@@ -198,7 +210,7 @@ def _without_weights(
         position += length
 
 
-def _varint(view: mmap.mmap, position: int) -> tuple[int, int]:
+def _varint(view: mmap.mmap | bytes, position: int) -> tuple[int, int]:
     value = 0
     for count in range(10):
         value |= (view[position + count] & 0x7F) << 7 * count

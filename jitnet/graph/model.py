@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import contextvars
 import gc
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from jitnet import trees
 from jitnet.backends import interruption
 from jitnet.compiler.dtypes import FLOAT32, Array
-from jitnet.eager.base import TensorBase
+from jitnet.eager.dispatch import Jit
+from jitnet.eager.randomness import next_key
+from jitnet.eager.tape import RECORDING
+from jitnet.eager.tensors import Tensor, tensor
+from jitnet.eager.watching import watch
 from jitnet.errors import ArgumentError, InputError, ModelError
+from jitnet.graph import feeds, saving
 from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.document import Document, ModelSource
 from jitnet.graph.executor import Settings
-from jitnet.graph.reading import ModelSource, read_graph
+from jitnet.graph.parameters import Lifted, Store, separate_merged
+from jitnet.graph.reading import read_graph
 from jitnet.graph.routes import Route
 from jitnet.graph.structure import Graph, Node, TensorInfo, listed
 from jitnet.graph.support import Converters
-from jitnet.lang.tracing import ACTIVE
+from jitnet.graph.training import KEY, in_training
+from jitnet.lang.tracing import ACTIVE, current
+from jitnet.nn.module import Module, Named
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_of
@@ -34,20 +45,26 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 _MOST_ROUTES = 32
 
 
-class Model:
+class Model(Module):
     """An ONNX graph that is ready to run, from any number of threads."""
 
-    def __init__(self, graph: Graph, settings: Settings) -> None:
-        self._graph: Graph | None = graph
-        self._settings = settings
+    def __init__(
+        self, graph: Graph, settings: Settings, store: Store, pruned: bool = False
+    ) -> None:
+        self._contents: Lifted | None = Lifted(graph, store)
+        self._settings, self._pruned, self._training = settings, pruned, False
         self._routes: Bounded[tuple[Any, ...], Route] = Bounded(_MOST_ROUTES)
 
     @property
-    def graph(self) -> Graph:
-        """The nodes and constants, for the functions of `jitnet.graph`."""
-        if self._graph is None:
+    def _lifted(self) -> Lifted:
+        if self._contents is None:
             raise ModelError("this model has been released; load it again")
-        return self._graph
+        return self._contents
+
+    @property
+    def graph(self) -> Graph:
+        """The nodes and constants as they were loaded, for the functions of `jitnet.graph`."""
+        return self._lifted.original
 
     @property
     def device(self) -> str:
@@ -83,9 +100,28 @@ class Model:
         """A weight or other constant, read-only."""
         if name not in self.graph.constants:
             raise InputError(f"the model has no constant {name!r}")
-        return self.graph.constants[name]
+        weight = self._lifted.store.weight(self.graph.constants[name])
+        return weight.array() if weight else self.graph.constants[name]
 
-    def _route(self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None) -> Route:
+    def own_parameters(self) -> Named:
+        """The weights, under the file's names. There are none unless `mode` was "train"."""
+        return {w.name: w.variable for w in self._lifted.weights if not w.is_statistic}.items()
+
+    def own_buffers(self) -> Named:
+        """The running statistics."""
+        return [(w.name, w.variable) for w in self._lifted.weights if w.is_statistic]
+
+    def own_aliases(self) -> Named:
+        """Each weight under the names of the nodes that read it, and of its tied copies."""
+        return [(alias, w.variable) for w in self._lifted.weights for alias in w.aliases]
+
+    def _route(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        training: bool = False,
+    ) -> tuple[Route, Mapping[str, Any]]:
+        """The way to `outputs`, and all that it is fed."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(
                 f"inputs are a dict with the keys {listed(self.graph.inputs)}, "
@@ -93,14 +129,30 @@ class Model:
             )
         if outputs is not None:
             outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        routes, key = self._routes, (tuple(inputs), outputs)
-        return routes.recall(key) or routes.remember(key, Route(self.graph, *key, self._settings))
+        lifted, routes, fed = self._lifted, self._routes, inputs
+        if varies := training or bool(lifted.variables and lifted.varies()):
+            fed = {**lifted.variables, **inputs}
+        if training:  # a model that draws nothing leaves the random state alone
+            fed = {**fed, KEY: next_key() if "Dropout" in lifted.switches else np.int64(0)}
+        key = tuple(inputs), outputs, varies, training
+        if (route := routes.recall(key)) is None:
+            for name in (*inputs, *(outputs or ())):
+                self.graph.require(name)
+            graph = lifted.graph if varies else self.graph
+            if training:
+                graph = in_training(graph, lifted.variables, self._settings.converters)
+            route = routes.remember(key, Route(graph, tuple(fed), outputs, self._settings))
+        return route, fed
 
     def run(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        """The tensors `outputs` by name. Any tensor can be fed or fetched; only those between run."""
-        return self._route(inputs, outputs).run(inputs)
+        """The tensors `outputs` by name, with the present weights and always as in `eval()`.
+
+        Any tensor can be fed or fetched; only the nodes between run.
+        """
+        route, fed = self._route(inputs, outputs)
+        return route.run(fed)
 
     async def run_async(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
@@ -127,23 +179,46 @@ class Model:
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The outputs for inputs by position or by name: a tensor, or a tuple of them."""
-        inputs, trace = self._named(args, kwargs), ACTIVE.get()
-        if trace is None:
-            results = _tensors(
-                list(self.run(inputs).values()), TensorBase.concrete.of_array, self.device
-            )
+        inputs = self._named(args, kwargs)
+        if ACTIVE.get() is not None:
+            results = self._traced(inputs)
+        elif self._is_switched() or self._needs_gradients(inputs):
+            results = self._jitted({name: self._operand(name, x) for name, x in inputs.items()})
         else:
-            results = self._route(inputs).trace(inputs)
-            if trace.origin is None:  # under `jit`, and not inside an op
-                results = _tensors(results, TensorBase.concrete, trace.device)
+            results = _tensors(list(self.run(inputs).values()), Tensor.of_array, self.device)
         return results[0] if len(results) == 1 else tuple(results)
 
-    __call__ = forward
+    def _is_switched(self) -> bool:
+        return self.training and bool(self._lifted.switches)
+
+    def _needs_gradients(self, inputs: dict[str, Any]) -> bool:
+        operands = *trees.flatten(inputs)[0], *self._lifted.variables.values()
+        return RECORDING.get() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+
+    def _traced(self, inputs: Mapping[str, Any]) -> Any:
+        trace, training = current(), self._is_switched()
+        if not training:
+            watch(self._lifted.varies)
+        route, fed = self._route(inputs, training=training)
+        results = route.trace(fed)
+        return results if trace.origin else _tensors(results, Tensor, trace.device)  # as an op does
+
+    @cached_property
+    def _jitted(self) -> Jit:
+        """The whole graph as one call, and so as one entry of the tape."""
+        return Jit(self._traced)
+
+    def _operand(self, name: str, value: Any) -> Any:
+        """An input as tensors on this model's device, with whatever history they have."""
+        self.graph.require(name)
+        if not any(isinstance(x, Tensor) for x in trees.flatten(value)[0]):
+            value = _tensors(feeds.converted(self.graph.info(name), value), _copy_on, self.device)
+        return trees.map_leaves(lambda x: x.to(self.device) if isinstance(x, Tensor) else x, value)
 
     def plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
-        """The plans that these inputs would run, for `explain`."""
-        inputs = self._named(args, kwargs)
-        return self._route(inputs).plans(inputs)
+        """The plans that `run` would take for these inputs, for `explain`."""
+        route, fed = self._route(self._named(args, kwargs))
+        return route.plans(fed)
 
     def prepare(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
         """Compiles ahead for inputs of `shapes`, a dict by name; or for each of a list of dicts.
@@ -157,7 +232,8 @@ class Model:
                 raise InputError(f"shapes are a dict by the input's name, not {given!r}")
             pairs = {**fixed, **given}.items()
             inputs = {name: _zeros(self.graph.info(name), shape) for name, shape in pairs}
-            self._route(inputs).plans(inputs, compiled=True)
+            route, fed = self._route(inputs)
+            route.plans(fed, compiled=True)
 
     def prune(self, outputs: Iterable[str], inputs: Iterable[str] | None = None) -> Model:
         """The model from `inputs` to `outputs`, sharing this one's weights.
@@ -175,28 +251,38 @@ class Model:
         constants = {name: array for name, array in graph.constants.items() if name in read}
         given = frozenset(part.inputs)
         nodes = tuple(_without_outputs(node, given) for node in part.nodes)
-        return Model(Graph(nodes, fed, fetched, constants, graph.declared), self._settings)
+        smaller = Graph(nodes, fed, fetched, constants, graph.declared)
+        return Model(smaller, self._settings, self._lifted.store, pruned=True).train(self.training)
 
-    def to(self, device: str) -> Model:
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model's file with the present weights, and all else as it was loaded."""
+        saving.save(path, self._lifted.store, self.graph if self._pruned else None)
+
+    def to(self, device: str) -> Self:
         """Moves the model to `device`, and returns it."""
         backend_of(device)
         self._settings, self._routes = replace(self._settings, device=device), Bounded(_MOST_ROUTES)
-        return self
+        return super().to(device)
 
     def release(self) -> None:
         """Frees the weights and the plans. The model cannot be used afterwards."""
-        self._graph, self._routes = None, Bounded(_MOST_ROUTES)
+        self._contents, self._routes = None, Bounded(_MOST_ROUTES)
+        vars(self).pop("_jitted", None)
         gc.collect()  # a plan's graph of nodes has cycles
 
     def __repr__(self) -> str:
-        if self._graph is None:
+        if self._contents is None:
             return "<released jitnet model>"
         sides = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<jitnet model on {self.device}: {' -> '.join(sides)}>"
 
 
-def _tensors(results: list[Any], tensor: Callable[[Any, str], Any], device: str) -> Any:
-    return trees.map_leaves(lambda x: None if x is None else tensor(x, device), results)
+def _tensors(results: Any, make: Callable[[Any, str], Any], device: str) -> Any:
+    return trees.map_leaves(lambda x: None if x is None else make(x, device), results)
+
+
+def _copy_on(array: Array, device: str) -> Tensor:
+    return tensor(array, device=device)
 
 
 def _is_fixed(info: TensorInfo) -> bool:
@@ -234,16 +320,20 @@ def load(
 ) -> Model:
     """Loads an ONNX model from a path, from bytes or from a ModelProto.
 
-    `optimize=False` runs it node by node, unfused. `keep_on_cpu` names nodes or constants that
-    stay on the host. `ops` maps "domain::Name" to the op for a custom node.
+    `mode="train"` makes its weights Variables. `optimize=False` runs it node by node, unfused.
+    `keep_on_cpu` names nodes or constants that stay on the host. `ops` maps "domain::Name" to the
+    op for a custom node.
     """
-    if mode != "inference":
-        raise ArgumentError(f"mode must be 'inference', not {mode!r}")
+    if mode not in ("inference", "train"):
+        raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
     if precision != 32:
         raise ArgumentError(f"precision must be 32, not {precision!r}")
     backend_of(device)  # refuses an unknown device before a large file is read
     converters = Converters(ops or {})
-    graph = read_graph(source, converters)
+    document, trains = Document(source), mode == "train"
+    if trains:
+        separate_merged(document)
+    graph = read_graph(document, converters)
     converters.check(graph)
     pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
     if pinned and (unknown := sorted(pinned - graph.labels)):
@@ -253,4 +343,5 @@ def load(
     for array in (array for inner in graph.all_graphs() for array in inner.constants.values()):
         USAGE.add(array.nbytes)
         weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
-    return Model(graph, Settings(device, converters, optimize, pinned))
+    settings = Settings(device, converters, optimize, pinned)
+    return Model(graph, settings, Store(document, graph, device, trains))

@@ -3,45 +3,33 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, helper
 
 from jitnet.compiler.dtypes import Array
-from jitnet.errors import ArgumentError, ModelError
-from jitnet.graph import files
-from jitnet.graph.decoding import constant_array, dense_array, sparse_array, tensor_info
+from jitnet.errors import ModelError
+from jitnet.graph.decoding import constant_array, sparse_array, tensor_info
+from jitnet.graph.document import Document, ModelSource
 from jitnet.graph.expansions import Expansions
 from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
 from jitnet.graph.support import Converters
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
-
 _DEEPEST = 64  # levels of subgraphs and of function calls
 
 
-def read_graph(source: ModelSource, converters: Converters | None = None) -> Graph:
+def read_graph(source: ModelSource | Document, converters: Converters | None = None) -> Graph:
     """The graph of a model that is given as a path, as bytes, or parsed.
 
     A node that `converters` cannot take gives way to its definition in the standard, if any.
     """
-    if isinstance(source, str | os.PathLike):
-        model, weights = files.read_file(Path(source))
-    elif isinstance(source, bytes | bytearray | memoryview):
-        model, weights = files.parse(bytes(source), "the buffer"), files.Weights()
-    elif isinstance(source, onnx.ModelProto):
-        model, weights = source, files.Weights()
-    else:
-        raise ArgumentError(
-            f"a model is a path, bytes or a ModelProto, not {type(source).__name__}"
-        )
+    document = source if isinstance(source, Document) else Document(source)
+    model = document.proto
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-    reader = _Reader(weights, functions, converters, Expansions(lambda: model), _opsets(model))
+    reader = _Reader(document, functions, converters, Expansions(lambda: model), _opsets(model))
     graph = reader.graph(model.graph)
     if graph.captured:
         raise ModelError(f"nothing in the model defines {', '.join(map(repr, graph.captured))}")
@@ -60,7 +48,7 @@ def _domain(name: str) -> str:
 class _Reader:
     """Reads the model's own graph, or one call of a function."""
 
-    weights: files.Weights
+    document: Document
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     converters: Converters | None
     expansions: Expansions
@@ -88,8 +76,10 @@ class _Reader:
         return Graph(tuple(nodes), inputs, outputs, constants, declared)
 
     def _initializers(self, proto: onnx.GraphProto) -> dict[str, Array]:
-        arrays = {tensor.name: dense_array(tensor, self.weights) for tensor in proto.initializer}
-        arrays |= {s.values.name: sparse_array(s, self.weights) for s in proto.sparse_initializer}
+        arrays = {tensor.name: self.document.array(tensor) for tensor in proto.initializer}
+        arrays |= {
+            s.values.name: sparse_array(s, self.document.weights) for s in proto.sparse_initializer
+        }
         return {self.rename(name): array for name, array in arrays.items()}
 
     def _info(self, value: onnx.ValueInfoProto) -> TensorInfo:
@@ -154,9 +144,9 @@ class _Reader:
             case AttributeProto.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
             case AttributeProto.TENSOR:
-                return dense_array(attribute.t, self.weights)
+                return self.document.array(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
-                return sparse_array(attribute.sparse_tensor, self.weights)
+                return sparse_array(attribute.sparse_tensor, self.document.weights)
             case AttributeProto.GRAPH:
                 return self._deeper().graph(attribute.g)
             case AttributeProto.UNDEFINED:

@@ -16,7 +16,7 @@ from jitnet.graph.executor import Executor, Settings
 from jitnet.graph.holdings import on_device, on_host
 from jitnet.graph.segments import Replay
 from jitnet.graph.structure import Graph, TensorInfo
-from jitnet.graph.tracer import Tracer
+from jitnet.graph.unrolling import UnrollingTracer
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
 from jitnet.runtime.plans import Plan
@@ -86,7 +86,7 @@ class Route:
         values = list(map(feeds.traced, self._infos, inputs.values()))
         feeds.check_shapes(self._infos, values)
         given = dict.fromkeys(self._part.missing_inputs) | dict(zip(inputs, values, strict=True))
-        tracer = Tracer(self._converters, given, self._graph.constants)
+        tracer = UnrollingTracer(self._converters, given, self._graph.constants)
         for node in self._part.nodes:
             tracer.add(node)
         return [tracer[name] for name in self._part.outputs]

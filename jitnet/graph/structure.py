@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -57,6 +57,11 @@ class Node:
     def subgraphs(self) -> list[Graph]:
         """The branches or the body."""
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    def with_subgraphs(self, change: Callable[[Graph], Graph]) -> Node:
+        """This node, with `change` made to its branches or its body."""
+        changed = {k: change(v) for k, v in self.attributes.items() if isinstance(v, Graph)}
+        return replace(self, attributes={**self.attributes, **changed}) if changed else self
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

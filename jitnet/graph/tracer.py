@@ -74,7 +74,7 @@ class Tracer:
     def _graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         given = {name: self[name] for name in graph.captured}
         given.update(zip((info.name for info in graph.inputs), inputs, strict=True))
-        inner = Tracer(self._converters, given, graph.constants)
+        inner = type(self)(self._converters, given, graph.constants)
         for node in graph.nodes:
             inner.add(node)
         return [inner[info.name] for info in graph.outputs]

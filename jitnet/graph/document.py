@@ -1,0 +1,80 @@
+"""The file behind a model, kept without its large weights so that it can be written again."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+from google.protobuf.message import Error as ProtobufError
+
+from jitnet.compiler.dtypes import Array
+from jitnet.errors import ArgumentError
+from jitnet.graph import files
+from jitnet.graph.decoding import dense_array
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+
+class Document:
+    """A parsed model. Each of its tensors is one array, however many times it is read."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self.proto, self.weights = _opened(source)
+        # Holding a tensor keeps protobuf from making another Python object for it.
+        self._arrays: dict[int, tuple[onnx.TensorProto, weakref.ref[Array]]] = {}
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        """The elements of one of its tensors."""
+        array = self._arrays[id(tensor)][1]() if id(tensor) in self._arrays else None
+        if array is None:
+            array = dense_array(tensor, self.weights)
+            self._arrays[id(tensor)] = tensor, weakref.ref(array)
+        return array
+
+
+def _opened(source: ModelSource) -> tuple[onnx.ModelProto, files.Weights]:
+    if isinstance(source, str | os.PathLike):
+        return files.read_file(Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return files.read_buffer(bytes(source))
+    if not isinstance(source, onnx.ModelProto):
+        raise ArgumentError(
+            f"a model is a path, bytes or a ModelProto, not {type(source).__name__}"
+        )
+    try:
+        return files.read_buffer(source.SerializeToString())
+    except (ProtobufError, ValueError):  # too large or too deep to encode and parse again
+        return copied(source), files.Weights()
+
+
+def copied(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A model that shares nothing with `model`."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """`nodes`, and those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The branches or the body of a node."""
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The dense tensors of all graphs and functions, in an order that a copy shares."""
+    yield from model.graph.initializer
+    for owner in (model.graph, *model.functions):
+        for node in nested_nodes(owner.node):
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+            yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)

@@ -1,0 +1,45 @@
+"""Tracing a loop round by round, where it has to be part of a trace and cannot be native."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.compiler.dtypes import FLOAT32
+from jitnet.graph.structure import Graph, Node, TensorInfo, loop_header
+from jitnet.graph.tracer import Irregular, Tracer
+from jitnet.kernels.movement import stack
+
+
+class UnrollingTracer(Tracer):
+    """For a whole graph under `jit` or with gradients, which leaves no node to an interpreter."""
+
+    def _loop(self, node: Node) -> list[Any]:
+        try:
+            return super()._loop(node)
+        except Irregular:
+            return self._unrolled(node)
+
+    def _unrolled(self, node: Node) -> list[Any]:
+        count, condition = (self[name] for name in (*node.inputs, "", "")[:2])
+        states = [self[name] for name in node.inputs[2:]]
+        body: Graph = node.attributes["body"]
+        counter_shape, condition_shape = loop_header(body)
+        most = None if count is None else int(jl.known(count)[0])
+        going, rounds = condition, list[list[Any]]()
+        while (most is None or len(rounds) < most) and (condition is None or jl.known(going)[0]):
+            header = np.full(counter_shape, len(rounds)), np.full(condition_shape, True)
+            going, *results = self._graph(body, [*map(jl.constant, header), *states])
+            rounds.append(results[len(states) :])
+            states = results[: len(states)]
+        declared = enumerate(body.outputs[1 + len(states) :])
+        return [*states, *(_stacked(info, [r[n] for r in rounds]) for n, info in declared)]
+
+
+def _stacked(declared: TensorInfo, outputs: list[jl.Value]) -> jl.Value:
+    if outputs:
+        return stack(outputs)
+    shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
+    return jl.constant(np.empty((0, *shape), declared.dtype or FLOAT32))
