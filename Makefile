@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 MODELS ?= bench/models
-BENCHMARKS = models kernels shapes decoding startup overhead memory scaling
+BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training
 
 .PHONY: demo test lint bench clean
 
