@@ -13,7 +13,7 @@ LAYERS = [
     ("cli",),
     ("",),  # the public face, which only gathers names
     ("graph",),
-    ("nn", "optim", "distributed"),
+    ("nn", "optim", "distributed", "testing"),
     ("eager",),
     ("kernels",),
     ("lang",),

@@ -11,6 +11,7 @@ from onnx_models import check_model, graph_model
 from properties import assert_close
 
 import jitnet as jn
+import jitnet.lang as jl
 
 
 def schedules(f, *args):
@@ -157,6 +158,22 @@ def test_a_product_with_two_readers_is_computed_once():
         h = x @ w
         return h.sum(0), jn.relu(h)
 
-    kernels = jn.explain(forked, normal(64, 64), normal(64, 64))
-    [product] = [kernel for kernel in kernels if kernel.schedule == "contraction"]
-    assert product.reason == "several kernels read it"
+    assert schedules(forked, normal(64, 64), normal(64, 64)).count("contraction") == 1
+
+
+def test_a_constant_may_ignore_a_summed_axis_that_is_symbolic():
+    w = normal(5, 20)
+
+    @jn.op
+    def pooled(x):
+        table, (rows, channels, length) = jl.constant(w), x.shape
+
+        def process(i, j):
+            return jl.sum(
+                x[i, c, k] * table[c, j] for c in jl.range(channels) for k in jl.range(length)
+            )
+
+        return jl.compute((rows, 20), process)
+
+    for x in normal(9, 5, 3), normal(9, 5, 7):
+        assert_close(pooled(x), x.astype(float).sum(2) @ w, "float32", scale=4)

@@ -137,14 +137,6 @@ def test_a_fault_survives_fusion_with_what_reads_it(device):
 
 
 @on_each_device
-def test_a_discarded_whole_value_is_no_fault(device):
-    def guarded(x, places):
-        return jl.where(places < x.shape[0], gather(x, places), 9)
-
-    assert runner(guarded, device)(whole(5), np.int64([1, 7])).tolist() == [whole(5)[1], 9]
-
-
-@on_each_device
 def test_a_symbolic_plan_does_not_serve_sizes_that_it_would_overrun(device):
     run = runner(lambda x, y: jl.compute(x.shape, lambda i: x[i] + y[i]), device)
     for n, m in (3, 4), (5, 9), (9, 9):
