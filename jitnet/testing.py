@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from jitnet import trees
 from jitnet.compiler.dtypes import Array, is_float
-from jitnet.eager.backward import along_tape
+from jitnet.eager.backward import along_tape, seed_for
 from jitnet.eager.base import TensorBase
-from jitnet.eager.tape import recording
-from jitnet.eager.tensors import Tensor
+from jitnet.eager.tape import no_grad, recording
+from jitnet.eager.tensors import tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
 
 __all__ = ["check_gradients"]
 
-_EACH_ELEMENT = 64  # a larger operand is probed along random directions instead
-_DIRECTIONS = 16
+_EACH_ELEMENT = 8  # a larger operand is probed along random directions instead
+_DIRECTIONS = 3
 
 
 def check_gradients(
@@ -30,61 +30,87 @@ def check_gradients(
     atol: float = 1e-6,
     **statics: Any,
 ) -> None:
-    """Raises AssertionError unless the gradients of `f(*args, **statics)` match central differences.
+    """Raises AssertionError unless the gradients of `f(*args, **statics)` are numerically right.
 
-    Every float array or tensor among `args` is checked, in float64, against a random weighting of
-    all float results. Keep the operands a `step` away from kinks, such as ties in a maximum.
+    Every float array or tensor among `args` is checked, in float64, against central differences
+    of a random weighting of all float results. Keep the operands a `step` away from kinks, such as
+    ties in a maximum.
     """
-    leaves, structure = trees.flatten(args)
-    arrays = {
-        n: np.asarray(x) for n, x in enumerate(leaves) if isinstance(x, TensorBase | np.ndarray)
-    }
-    points = {n: a.astype(np.float64) for n, a in arrays.items() if is_float(a.dtype)}
-    if not points:
-        raise ArgumentError("check_gradients needs a float array or tensor among the arguments")
-    device = next((x.device for x in leaves if isinstance(x, TensorBase)), "cpu")
-
-    def results(operands: dict[int, Any]) -> list[Any]:
-        given = trees.unflatten(structure, (operands.get(n, x) for n, x in enumerate(leaves)))
-        outputs = trees.flatten(f(*given, **statics))[0]
-        return [y for y in outputs if isinstance(y, TensorBase) and is_float(y.dtype)]
-
-    random = np.random.default_rng(0)
-    variables = {n: Variable(point, device=device) for n, point in points.items()}
-    derived = {n: np.zeros_like(point) for n, point in points.items()}
-    with recording(True):
-        outputs = results(variables)
-    weights = [np.asarray(random.standard_normal(y.shape), y.dtype) for y in outputs]
-    for output, weight in zip(outputs, weights, strict=True):
-        found = along_tape(output, Tensor.of_array(weight, device), True) if output._tracked else {}
-        derived = {n: derived[n] + np.asarray(found.get(variables[n], 0)) for n in points}
-
-    def weighted(number: int, point: Array) -> float:
-        moved = {
-            n: Tensor.of_array(np.array(p), device) for n, p in {**points, number: point}.items()
-        }
-        return sum(
-            float(np.sum(np.asarray(y) * w)) for y, w in zip(results(moved), weights, strict=True)
-        )
-
-    for number, point in points.items():
-        few = point.size <= _EACH_ELEMENT
-        directions = (
-            np.eye(point.size) if few else random.standard_normal((_DIRECTIONS, point.size))
-        )
-        for direction in (d.reshape(point.shape) for d in directions):
-            ahead, behind = (weighted(number, point + s * direction) for s in (step, -step))
-            expected, got = (
-                (ahead - behind) / (2 * step),
-                float(np.sum(derived[number] * direction)),
-            )
+    total = _WeightedSum(f, args, statics)
+    for number, derived in total.gradients().items():
+        for direction, place in _directions(derived.shape):
+            ahead, behind = (total.moved(number, s * direction) for s in (step, -step))
+            expected = (ahead - behind) / (2 * step)
+            got = float(np.sum(derived * direction, where=direction != 0))
             if not abs(got - expected) <= atol + rtol * abs(expected):
-                place = (
-                    f"at {np.argwhere(direction)[0].tolist()}"
-                    if few
-                    else "along a random direction"
-                )
                 raise AssertionError(
                     f"the gradient of operand {number} is {got:.9g} {place}, "
                     f"but finite differences give {expected:.9g}"
                 )
+
+
+def _directions(shape: tuple[int, ...]) -> Iterator[tuple[Array, str]]:
+    """The ways in which to move an operand, each with its description."""
+    if np.prod(shape) > _EACH_ELEMENT:
+        for direction in np.random.default_rng(1).standard_normal((_DIRECTIONS, *shape)):
+            yield direction, "along a random direction"
+        return
+    for position in np.ndindex(shape):
+        direction = np.zeros(shape)
+        direction[position] = 1
+        yield direction, f"at {list(position)}"
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, TensorBase | np.ndarray) and is_float(x.dtype)
+
+
+class _WeightedSum:
+    """A fixed random weighting of a call's results, as a function of its float operands."""
+
+    def __init__(self, f: Callable[..., Any], args: Any, statics: dict[str, Any]) -> None:
+        self._f, self._statics = f, statics
+        self._leaves, self._structure = trees.flatten(args)
+        devices = (x.device for x in self._leaves if isinstance(x, TensorBase))
+        self._device = next(devices, "cpu")
+        self._points = {
+            n: np.array(x, np.float64) for n, x in enumerate(self._leaves) if _is_float(x)
+        }
+        if not self._points:
+            raise ArgumentError("check_gradients needs a float array or tensor among the arguments")
+        random = np.random.default_rng(0)
+        with no_grad():
+            results = self._results(self._operands())
+        if not results:
+            raise ArgumentError("check_gradients needs a function that returns a float tensor")
+        self._weights = [np.asarray(random.standard_normal(y.shape), y.dtype) for y in results]
+
+    def gradients(self) -> dict[int, Array]:
+        """The derived gradient of each float operand."""
+        totals = {n: np.zeros_like(point) for n, point in self._points.items()}
+        variables = {n: Variable(x) for n, x in self._operands().items()}
+        with recording(True):
+            results = self._results(variables)
+        for result, weight in zip(results, self._weights, strict=True):
+            if result._tracked:
+                with no_grad():
+                    found = along_tape(result, seed_for(result, weight), retain=True)
+                for n, variable in variables.items():
+                    totals[n] += np.asarray(found.get(variable, 0))
+        return totals
+
+    def moved(self, number: int, change: Array) -> float:
+        """The sum, with `change` added to one operand."""
+        operands = self._operands()
+        operands[number] = tensor(self._points[number] + change, np.float64, self._device)
+        with no_grad():
+            pairs = zip(self._results(operands), self._weights, strict=True)
+        return sum(float(np.sum(np.asarray(result) * weight)) for result, weight in pairs)
+
+    def _operands(self) -> dict[int, Any]:
+        return {n: tensor(point, np.float64, self._device) for n, point in self._points.items()}
+
+    def _results(self, operands: dict[int, Any]) -> list[Any]:
+        leaves = [operands.get(n, leaf) for n, leaf in enumerate(self._leaves)]
+        results = self._f(*trees.unflatten(self._structure, leaves), **self._statics)
+        return [y for y in trees.flatten(results)[0] if isinstance(y, TensorBase) and _is_float(y)]

@@ -9,16 +9,20 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
-from jitnet.compiler.gradients.reverse import gradients
+from jitnet.compiler.gradients.reverse import dependents, gradients
 from jitnet.compiler.nodes import Node, ancestors
 from jitnet.eager.base import OPERAND, NeedsVariables, TensorBase
 from jitnet.eager.dispatch import builtin
 from jitnet.eager.recording import overwritten
 from jitnet.eager.tape import Entry, Made, recording
 from jitnet.errors import GradientError, ShapeError
-from jitnet.lang.tracing import ACTIVE, current
+from jitnet.lang.tracing import ACTIVE, LOCK, current
 from jitnet.lang.values import Value, array_of, as_value
-from jitnet.runtime.registry import backend_of
+
+_NO_VARIABLE = (
+    "this tensor does not depend on any Variable that requires a gradient; was it made "
+    "under no_grad(), detached, or returned by a jitted step that ran backward itself?"
+)
 
 
 @builtin
@@ -47,43 +51,45 @@ def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
         gradient = tensor.of_array(array_of(gradient, output.dtype), output.device)
     if gradient.shape != output.shape:
         raise ShapeError(f"the gradient has shape {gradient.shape}, and its tensor {output.shape}")
+    seed: TensorBase = gradient
     with recording(False):
-        seed: TensorBase = (
-            gradient if gradient.dtype == output.dtype else conform(gradient, output.dtype)
-        )
-    return seed
+        return seed if seed.dtype == output.dtype else conform(seed, output.dtype)
 
 
-def along_tape(output: TensorBase, seed: TensorBase, retain: bool = False) -> dict[Any, TensorBase]:
-    """The gradient of each variable that `output` leads back to. The tape is freed unless kept."""
+def along_tape(
+    output: TensorBase, seed: TensorBase, *, retain: bool, after: int = 0
+) -> dict[Any, TensorBase]:
+    """The gradient of each variable that `output` leads back to. The tape is freed unless kept.
+
+    The walk also ends at the results of entries that are no newer than the serial `after`.
+    """
     found: dict[Any, TensorBase] = {}
     waiting: dict[Entry, dict[int, TensorBase]] = {}
     newest: list[tuple[int, Entry]] = []
 
     def send(target: Any, share: TensorBase) -> None:
         table, key = found, target
-        if isinstance(target, Made):
+        if isinstance(target, Made) and target.entry.serial > after:
             if target.entry not in waiting:
                 heapq.heappush(newest, (-target.entry.serial, target.entry))
             table, key = waiting.setdefault(target.entry, {}), target.number
+        share = share.to((target.entry if isinstance(target, Made) else target).device)
         table[key] = accumulate(table[key], share) if key in table else share
 
-    with recording(False):
-        send(output._made or output, seed.detach())
-        while newest:
-            _, entry = heapq.heappop(newest)
-            if entry.pull is None:
-                raise GradientError(
-                    "this graph was freed by an earlier backward(); compute the tensor again, or "
-                    "pass retain_graph=True the first time"
-                )
-            backend = backend_of(entry.device)
-            shares = entry.pull({n: g._on(backend) for n, g in waiting.pop(entry).items()})
-            for parent, share in zip(entry.parents, shares, strict=True):
-                if share is not None:
-                    send(parent, TensorBase.concrete(share, entry.device))
-            if not retain:
-                entry.pull, entry.parents = None, ()
+    send(output._made or output, seed.detach())
+    while newest:
+        _, entry = heapq.heappop(newest)
+        pull, parents = entry.pull, entry.parents
+        if pull is None:
+            raise GradientError(
+                "this graph was freed by an earlier backward(); compute the tensor again, or "
+                "pass retain_graph=True the first time"
+            )
+        for parent, share in zip(parents, pull(waiting.pop(entry)), strict=True):
+            if share is not None:
+                send(parent, share)
+        if not retain:
+            entry.pull, entry.parents = None, ()
     return found
 
 
@@ -98,27 +104,31 @@ def through_trace(
 def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
     """Adds the gradient of `output` to `.grad` of each variable that it depends on."""
     seed = seed_for(output, gradient)
-    found = _of_traced_variables(output, seed) if ACTIVE.get() else None
-    if not (output._tracked if found is None else found):
-        raise GradientError(
-            "this tensor does not depend on any Variable that requires a gradient; was it made "
-            "under no_grad(), detached, or returned by a jitted step that ran backward itself?"
-        )
+    if ACTIVE.get() is None and not output._tracked:
+        raise GradientError(_NO_VARIABLE)
     with recording(False):
-        for variable, share in (found or along_tape(output, seed, retain)).items():
-            if variable.requires_grad:
-                old, share = variable.grad, share.to(variable.device)
-                variable.grad = share if old is None else accumulate(old, share)
+        if ACTIVE.get() is None:
+            found = along_tape(output, seed, retain=retain)
+        else:
+            found = _of_traced_variables(output, seed)
+        with LOCK:  # another thread may be adding to the same gradients
+            for variable, share in found.items():
+                if variable.requires_grad:
+                    old = variable.grad
+                    variable.grad = share if old is None else accumulate(old, share)
 
 
 def _of_traced_variables(output: TensorBase, seed: TensorBase) -> dict[Any, TensorBase]:
-    trace, shares = current(), {}
     with recording(True):
-        as_value(output)  # which makes a variable a leaf, if it is the output itself
-    found = through_trace(output, seed, trace.leaves)
+        root = as_value(output).node  # which makes a variable a leaf, if it is the output itself
+    owners = {leaf: owner for leaf, owner in current().leaves.items() if owner is not None}
+    if not dependents([root], owners):
+        raise GradientError(_NO_VARIABLE)
+    found = through_trace(output, seed, owners)
     read = set(ancestors(found.values()))
+    shares: dict[Any, TensorBase] = {}
     for leaf, gradient in found.items():
-        owner = trace.leaves[leaf]
+        owner = owners[leaf]
         if owner is OPERAND:
             raise NeedsVariables
         if owner._made is not None:

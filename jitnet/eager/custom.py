@@ -9,8 +9,12 @@ from typing import Any
 from jitnet import trees
 from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.nodes import Custom, Node, Origin, Part, Scope, ancestors
+from jitnet.eager.environment import Environment
+from jitnet.eager.watching import watch
 from jitnet.errors import GradientError
 from jitnet.lang.functions import cast
+from jitnet.lang.scalars import Scalar, Size
+from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import attributed, current
 from jitnet.lang.values import Value, as_value
 
@@ -19,15 +23,8 @@ def with_gradient(
     gradient: Callable[..., Any], call: inspect.BoundArguments, result: Any, name: str
 ) -> Any:
     """The `result` of `call`, whose gradient is `gradient(grad, out, *inputs, **statics)`."""
-    accepted = inspect.signature(gradient).parameters
-    given = set(call.arguments)
-    call.apply_defaults()
-    keywords = {
-        key: v
-        for key, v in call.kwargs.items()
-        if key in given or key in accepted or _is_open(gradient)
-    }
-    arguments, results = _Template((call.args, keywords)), _Template(result)
+    arguments = _Template(_arguments_for(gradient, call, name))
+    results = _Template(trees.map_leaves(_whole, result))
     inside = ancestors(results.nodes, lambda node: node not in arguments.nodes)
     if any(node in current().leaves and node not in arguments.nodes for node in inside):
         raise GradientError(
@@ -39,23 +36,55 @@ def with_gradient(
     ) -> list[Node | None]:
         trace = current()
         outer, trace.scope = trace.scope, scope
+        args, statics = arguments.filled(inputs)
         try:
             with attributed(Origin(f"{name}_grad")):
-                args, statics = arguments.filled(inputs)
                 shares = gradient(results.filled(seeds), results.filled(outputs), *args, **statics)
-                return _checked(shares, args, inputs, name)
+                watch(Environment(gradient).key, gradient)
+                return _checked(_for_operands(shares, args, len(inputs)), inputs, name)
+        except Unknown:
+            raise GradientError(f"the gradient of {name} cannot read a size from data") from None
         finally:
             trace.scope = outer
 
     place = current().place()
     whole = Custom((), BOOL, arguments.nodes, results.nodes, rule, **place)
-    return results.filled(
-        [Part(n.shape, n.dtype, whole, i, **place) for i, n in enumerate(results.nodes)]
-    )
+    parts = [Part(n.shape, n.dtype, whole, i, **place) for i, n in enumerate(results.nodes)]
+    return results.filled(parts)
 
 
-def _is_open(function: Callable[..., Any]) -> bool:
-    return any(p.kind == p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+def _whole(result: Any) -> Any:
+    """A result that is one element, as the value that the caller gets."""
+    is_element = isinstance(result, Scalar) and not isinstance(result, Size)
+    return as_value(result) if is_element else result
+
+
+def _arguments_for(
+    gradient: Callable[..., Any], call: inspect.BoundArguments, name: str
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The op's arguments as its gradient takes them. It may leave out defaults that went unused."""
+    signature, given = inspect.signature(gradient), set(call.arguments) | set(call.kwargs)
+    parameters = signature.parameters.values()
+    call.apply_defaults()
+    args, keywords = list(call.args), dict(call.kwargs)
+    if not any(p.kind == p.VAR_POSITIONAL for p in call.signature.parameters.values()):
+        # The statics for which the gradient has no place go by name.
+        places = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) - 2
+        names = list(call.signature.parameters)
+        while len(args) > max(places, 0) and not _Template(args[-1]).nodes:
+            keywords[names[len(args) - 1]] = args[-1]
+            del args[-1]
+    if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+        wanted = given | set(signature.parameters)
+        keywords = {key: value for key, value in keywords.items() if key in wanted}
+    try:
+        signature.bind("grad", "out", *args, **keywords)
+    except TypeError as error:
+        raise GradientError(
+            f"the gradient of {name} must take (grad, out) and then the arguments of "
+            f"{name}{call.signature}, but it takes {signature}: {error}"
+        ) from None
+    return tuple(args), keywords
 
 
 class _Template:
@@ -68,27 +97,44 @@ class _Template:
 
     def filled(self, nodes: Sequence[Node]) -> Any:
         values = map(Value, nodes)
-        return trees.unflatten(
-            self._structure, (next(values) if x is Value else x for x in self._leaves)
-        )
+        leaves = [next(values) if leaf is Value else leaf for leaf in self._leaves]
+        return trees.unflatten(self._structure, leaves)
 
 
-def _checked(shares: Any, args: Any, inputs: Sequence[Node], name: str) -> list[Node | None]:
-    """One gradient for each operand, from one for each operand or for each positional argument."""
-    found, given = trees.flatten(shares)[0], trees.flatten(args)[0]
-    if len(found) == len(given) != len(inputs):
-        found = [share for share, arg in zip(found, given, strict=True) if isinstance(arg, Value)]
-    if len(found) != len(inputs):
+def _for_operands(shares: Any, args: tuple[Any, ...], count: int) -> list[Any]:
+    """One gradient for each operand, from one for each operand or for each argument."""
+    several = list(shares) if isinstance(shares, tuple | list) else [shares]
+    while len(several) > len(args) and several[-1] is None:  # for statics that went by name
+        several.pop()
+    found = _aligned(several, args)
+    return found if len(found) == count else trees.flatten(shares)[0]
+
+
+def _aligned(shares: Any, like: Any) -> list[Any]:
+    """The gradients of the operands within `like`. One None stands for a whole container."""
+    if shares is None:
+        return [None] * len(_Template(like).nodes)
+    if isinstance(shares, dict) and isinstance(like, dict) and shares.keys() == like.keys():
+        shares, like = [shares[key] for key in like], list(like.values())
+    if isinstance(like, tuple | list) and isinstance(shares, tuple | list) and len(shares) == len(like):
+        return [leaf for pair in zip(shares, like, strict=True) for leaf in _aligned(*pair)]
+    return trees.flatten(shares)[0]
+
+
+def _checked(shares: Sequence[Any], inputs: Sequence[Node], name: str) -> list[Node | None]:
+    """`shares` in the types of their operands, once their count and shapes are seen to be right."""
+    if len(shares) != len(inputs):
         raise GradientError(
             f"the gradient of {name} must return {len(inputs)} values, one for each operand "
-            f"(None for none), but it returned {len(found)}"
+            f"(None for none), but it returned {len(shares)}"
         )
     nodes: list[Node | None] = []
-    for number, (share, operand) in enumerate(zip(found, map(Value, inputs), strict=True)):
-        if share is not None and (share := as_value(share)).shape != operand.shape:
+    for number, (share, operand) in enumerate(zip(shares, map(Value, inputs), strict=True)):
+        value = None if share is None else as_value(share)
+        if value is not None and value.shape != operand.shape:
             raise GradientError(
-                f"the gradient of {name} gives operand {number} the shape {share.shape}, "
+                f"the gradient of {name} gives operand {number} the shape {value.shape}, "
                 f"not {operand.shape}"
             )
-        nodes.append(None if share is None else cast(share, operand.dtype).node)
+        nodes.append(None if value is None else cast(value, operand.dtype).node)
     return nodes

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.gradients.reverse import gradients
+from jitnet.compiler.gradients.reverse import dependents, gradients
 from jitnet.compiler.ir import Expr
 from jitnet.compiler.nodes import Input, Node
 from jitnet.compiler.pipeline import lower
 from jitnet.compiler.sizes import Sizes
-from jitnet.lang.tracing import LOCK, tracing
+from jitnet.eager.tape import recording
+from jitnet.lang.tracing import LOCK, Trace, tracing
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Binding, Plan
+
+_MOST_PLANS = 32
+_MOST_BINDINGS = 64
 
 
 def storage_of(owner: Any, backend: Backend) -> Storage:
@@ -22,18 +27,46 @@ def storage_of(owner: Any, backend: Backend) -> Storage:
     return owner._on(backend) if hasattr(owner, "_on") else backend.write(owner)
 
 
-@dataclass(eq=False)
 class Backward:
-    """The plan from the gradients of certain outputs."""
+    """The plan from the gradients of the outputs `seeded` to those of the inputs `reached`.
 
-    plan: Plan
-    seeded: tuple[int, ...]
-    reached: list[int]
-    """The inputs that get a gradient, in the order of the plan's outputs."""
-    needed: set[int]
-    """The inputs that it reads."""
-    conditions: tuple[Expr, ...]
-    captured: list[Any]
+    It takes the inputs of the forward plan, then those gradients, then what it has `captured`.
+    """
+
+    def __init__(self, forward: Pullback, seeded: tuple[int, ...], trace: Trace) -> None:
+        outputs = [forward.outputs[n] for n in seeded]
+        seeds = [Input(output.shape, output.dtype) for output in outputs]
+        leaves = [forward.inputs[n] for n in forward.tracked]
+        found = gradients(zip(outputs, seeds, strict=True), leaves)
+        captured = trace.captured_inputs()
+        self.seeded = seeded
+        self.reached = [n for n in forward.tracked if forward.inputs[n] in found]
+        self.captured = list(captured.values())
+        self._inputs = [*forward.inputs, *seeds, *captured]
+        self._outputs = [found[forward.inputs[n]] for n in self.reached]
+        self._guards = trace.guards
+        self._watches: list[tuple[Callable[[], Any], Any]] = list(trace.watches.values())
+        self._pullbacks: dict[tuple[int, ...], Pullback] = {}
+        self.plan = Plan(lower(self._inputs, self._outputs, trace.guards), forward.backend)
+        read = {node for launch in self.plan.launches for node in launch.operands}
+        self.needed = {n for n, node in enumerate(self.plan.program.inputs) if node in read}
+        """The inputs that it reads."""
+
+    def is_current(self) -> bool:
+        """Whether the Python state that hand-written gradients relied on is still the same."""
+        return all(read() == value for read, value in self._watches)
+
+    def fits(self, seeded: tuple[int, ...], sizes: Sizes) -> bool:
+        """Whether it is the right plan for a backward pass."""
+        conditions = self._guards.conditions
+        return seeded == self.seeded and all(sizes.shape(conditions)) and self.is_current()
+
+    def pullback(self, tracked: tuple[int, ...]) -> Pullback:
+        """Its own graph, for gradients of gradients."""
+        if tracked not in self._pullbacks:
+            graph = self._inputs, self._outputs, tracked, self._guards.equalities
+            self._pullbacks[tracked] = Pullback(*graph, self.plan.backend)
+        return self._pullbacks[tracked]
 
 
 @dataclass(eq=False)
@@ -47,36 +80,31 @@ class Pullback:
     equalities: Sequence[Expr]
     backend: Backend
     _plans: list[Backward] = field(default_factory=list)
-    _bindings: Bounded[Any, tuple[Backward, Binding]] = field(default_factory=lambda: Bounded(64))
+    _bindings: Bounded[Any, tuple[Backward, Binding]] = field(
+        default_factory=lambda: Bounded(_MOST_BINDINGS)
+    )
+
+    @cached_property
+    def differentiable(self) -> Collection[int]:
+        """The outputs that lead back to a tracked input."""
+        found = dependents(self.outputs, [self.inputs[n] for n in self.tracked])
+        return [n for n, output in enumerate(self.outputs) if output in found]
 
     def bind(self, numbers: Sequence[int], seeded: tuple[int, ...]) -> tuple[Backward, Binding]:
         """The plan for the gradients of the outputs `seeded`, at the sizes `numbers`."""
-        if found := self._bindings.recall((numbers, seeded)):
+        found = self._bindings.recall((numbers, seeded))
+        if found and found[0].is_current():
             return found
         with LOCK:
             sizes = Sizes(numbers)
-            fitting = (
-                b for b in self._plans if b.seeded == seeded and all(sizes.shape(b.conditions))
-            )
+            fitting = (backward for backward in self._plans if backward.fits(seeded, sizes))
             backward = next(fitting, None) or self._derive(numbers, seeded)
-            found = backward, Binding(backward.plan, sizes)
-        return self._bindings.remember((numbers, seeded), found)
+            binding = Binding(backward.plan, sizes)
+            return self._bindings.remember((numbers, seeded), (backward, binding))
 
     def _derive(self, numbers: Sequence[int], seeded: tuple[int, ...]) -> Backward:
-        with tracing(numbers) as trace:  # a hand-written gradient is traced only now
+        with tracing(numbers) as trace, recording(True):  # hand-written gradients are traced now
             trace.guards.equalities += self.equalities
-            given = [Input(self.outputs[n].shape, self.outputs[n].dtype) for n in seeded]
-            seeds = [(self.outputs[n], seed) for n, seed in zip(seeded, given, strict=True)]
-            found = gradients(seeds, [self.inputs[n] for n in self.tracked])
-            reached = [n for n in self.tracked if self.inputs[n] in found]
-            captured = trace.captured_inputs()
-            results = [found[self.inputs[n]] for n in reached]
-            program = lower([*self.inputs, *given, *captured], results, trace.guards)
-            plan = Plan(program, self.backend)
-        read = {node for launch in plan.launches for node in launch.operands}
-        needed = {n for n, node in enumerate(program.inputs) if node in read}
-        conditions = tuple(trace.guards.conditions)
-        self._plans.append(
-            Backward(plan, seeded, reached, needed, conditions, [*captured.values()])
-        )
-        return self._plans[-1]
+            backward = Backward(self, seeded, trace)
+        self._plans = [*self._plans[1 - _MOST_PLANS :], backward]
+        return backward

@@ -13,6 +13,7 @@ from jitnet.compiler.dtypes import INT64, Array
 from jitnet.eager.dispatch import builtin
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
+from jitnet.lang.tracing import LOCK
 
 # Keys step by a large odd number, so that the draws of neighbouring seeds never meet.
 _STEP = 0x2545F4914F6CDD1D
@@ -34,7 +35,8 @@ def seed(n: int) -> None:
 
 def next_key() -> Any:
     """A fresh 0-d key for `jl.random`."""
-    return _KEY.assign(advance(_KEY)).detach()
+    with LOCK:  # two threads must not draw the same key
+        return _KEY.assign(advance(_KEY)).detach()
 
 
 def get_state() -> Array:

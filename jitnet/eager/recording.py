@@ -3,44 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from jitnet.backends.protocol import Storage
-from jitnet.compiler.dtypes import is_float
+from jitnet.backends.protocol import Backend, Storage
 from jitnet.eager.base import TensorBase
 from jitnet.eager.pullbacks import Pullback, storage_of
-from jitnet.eager.tape import Entry, Made
+from jitnet.eager.tape import RECORDING, Entry, Made
 from jitnet.errors import GradientError
+
+
+class _Saved(NamedTuple):
+    """One input of a call, as it was then."""
+
+    storage: Storage
+    parent: Any
+    """Where its gradient goes: an earlier call's result, a variable, or None."""
+    version: int | None
+    """That of `parent`, if it is a variable."""
 
 
 def record(
     pullback: Pullback, numbers: Sequence[int], owners: Sequence[Any], results: Sequence[TensorBase]
 ) -> None:
     """Makes `results` lead back to `owners`: the tensors and arrays behind the call's inputs."""
-    backend = pullback.backend
-    saved = [_kept(owner, storage_of(owner, backend)) for owner in owners]
-    versions = {n: (owners[n], owners[n].version) for n in pullback.tracked if not owners[n]._made}
-
-    def pull(seeds: dict[int, Storage]) -> list[Storage | None]:
-        backward, binding = pullback.bind(numbers, tuple(sorted(seeds)))
-        for n, (variable, version) in versions.items():
-            if n in backward.needed and variable.version != version:
-                raise overwritten(variable)
-        captured = [storage_of(owner, backend) for owner in backward.captured]
-        found = binding([*saved, *(seeds[n] for n in backward.seeded), *captured])
-        by_input = dict(zip(backward.reached, found, strict=True))
-        return [by_input.get(n) for n in pullback.tracked]
-
-    parents = [owners[n]._made or owners[n] for n in pullback.tracked]
-    entry = Entry(pull, parents, results[0].device)
-    for number, result in enumerate(results):
-        if is_float(result.dtype):
-            result._made, result._tracked = Made(entry, number), True
+    _Call(pullback, numbers, [_saved(owner, pullback.backend) for owner in owners]).enter(results)
 
 
-def _kept(owner: Any, storage: Storage) -> Storage:
-    """`storage`, or a copy where someone else may write to it before backward runs."""
-    return storage if isinstance(owner, TensorBase) and not owner._shared else storage.copy()
+def _saved(owner: Any, backend: Backend) -> _Saved:
+    storage = storage_of(owner, backend)
+    if not isinstance(owner, TensorBase):
+        return _Saved(storage.copy(), None, None)  # an array may change before backward runs
+    parent = (owner._made or owner) if owner._tracked else None
+    version = getattr(parent, "version", None)
+    return _Saved(storage.copy() if owner._shared else storage, parent, version)
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    """All that the backward pass keeps of one call."""
+
+    pullback: Pullback
+    numbers: Sequence[int]
+    inputs: list[_Saved]
+
+    def enter(self, results: Sequence[TensorBase]) -> None:
+        parents = [self.inputs[n].parent for n in self.pullback.tracked]
+        entry = Entry(self.pull, parents, results[0].device)
+        for number in self.pullback.differentiable:
+            results[number]._made, results[number]._tracked = Made(entry, number), True
+
+    def pull(self, seeds: dict[int, TensorBase]) -> list[TensorBase | None]:
+        backward, binding = self.pullback.bind(self.numbers, tuple(sorted(seeds)))
+        for n in backward.needed.intersection(self.pullback.tracked):
+            _, parent, version = self.inputs[n]
+            if version is not None and parent.version != version:
+                raise overwritten(parent)
+        given = [*(seeds[n] for n in backward.seeded), *backward.captured]
+        inputs = self.inputs + [_saved(owner, self.pullback.backend) for owner in given]
+        outputs = binding([saved.storage for saved in inputs])
+        shares = [TensorBase.concrete(output, given[0].device) for output in outputs]
+        if shares and RECORDING.get():
+            tracked = tuple(n for n, saved in enumerate(inputs) if saved.parent is not None)
+            _Call(backward.pullback(tracked), self.numbers, inputs).enter(shares)
+        by_input = dict(zip(backward.reached, shares, strict=True))
+        return [by_input.get(n) for n in self.pullback.tracked]
 
 
 def overwritten(variable: TensorBase) -> GradientError:

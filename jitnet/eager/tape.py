@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jitnet.backends.protocol import Storage
 from jitnet.compiler.ir import serials
 
 RECORDING: ContextVar[bool] = ContextVar("recording", default=True)
@@ -33,8 +32,9 @@ def no_grad() -> Any:
 class Entry:
     """One call. It is newer than the calls that made its operands."""
 
-    pull: Callable[[dict[int, Storage]], Sequence[Storage | None]] | None
-    """From the gradients of some results to those of `parents`. None once it has been used."""
+    pull: Callable[[dict[int, Any]], Sequence[Any]] | None
+    """From the gradients of some results to those of `parents`, as tensors or None. While
+    recording is on, it goes on the tape itself. None once it has been freed."""
     parents: Sequence[Any]
     """For each operand that needs a gradient: where it was made, or the variable that it is."""
     device: str

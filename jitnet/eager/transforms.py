@@ -8,15 +8,14 @@ from typing import Any
 
 from jitnet import trees
 from jitnet.compiler.dtypes import is_float
+from jitnet.compiler.ir import serials
 from jitnet.eager.arrays import zeros_like
 from jitnet.eager.backward import along_tape, seed_for, through_trace
 from jitnet.eager.base import TensorBase
-from jitnet.eager.dispatch import Jit
-from jitnet.eager.tape import RECORDING, recording
+from jitnet.eager.tape import RECORDING, Entry, Made, recording
 from jitnet.eager.tensors import Tensor, tensor
-from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
-from jitnet.lang.tracing import ACTIVE
+from jitnet.lang.tracing import ACTIVE, current
 from jitnet.lang.values import Value, as_value, elementwise
 
 
@@ -24,68 +23,106 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
     """A function that gives `f`'s result, a single number, and its gradient for some arguments.
 
     An argument may be a tensor, an array, or a list, tuple or dict of them. No `.grad` changes.
+    Both results can be differentiated again.
     """
     places = [argnums] if isinstance(argnums, int) else list(argnums)
+    if len(set(places)) != len(places):
+        raise ArgumentError(f"argnums names an argument twice: {argnums}")
 
+    @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not all(0 <= place < len(args) for place in places):
             raise ArgumentError(f"argnums is {argnums}, but there are {len(args)} arguments")
         leaves, structure = trees.flatten([args[place] for place in places])
-        leaves = [x if isinstance(x, TensorBase) else tensor(x) for x in leaves]
-        if wrong := [x.dtype for x in leaves if not is_float(x.dtype)]:
-            raise DTypeError(f"only floats have gradients, but an argument holds {wrong[0]}")
 
-        def call(marked: Sequence[Any]) -> Any:
-            chosen = dict(zip(places, trees.unflatten(structure, marked), strict=True))
+        def call(marks: Sequence[Any]) -> Any:
+            chosen = dict(zip(places, trees.unflatten(structure, marks), strict=True))
             with recording(True):
                 output = f(*(chosen.get(place, arg) for place, arg in enumerate(args)), **kwargs)
             if not isinstance(output, TensorBase) or output.size != 1:
+                came = f"the shape {output.shape}" if hasattr(output, "shape") else repr(output)
                 raise ShapeError(
-                    f"a differentiated function must return one number, not {output!r}"
+                    f"a differentiated function must return a tensor of one number, not {came}"
                 )
             return output
 
-        output, shares = (_eagerly if ACTIVE.get() is None else _in_trace)(call, leaves)
+        differentiate = _eagerly if ACTIVE.get() is None else _in_trace
+        output, shares = differentiate(call, _as_tensors(leaves, beside=(args, kwargs)))
         found = trees.unflatten(structure, shares)
         return output, found[0] if isinstance(argnums, int) else tuple(found)
 
-    fused = Jit(differentiated)
-
-    @functools.wraps(f, updated=())
-    def either(*args: Any, **kwargs: Any) -> Any:
-        # The tape does not record its own walk, so a gradient of a gradient goes through a trace.
-        nested = any(isinstance(x, TensorBase) and x._tracked for x in trees.flatten(args)[0])
-        return (fused if nested and RECORDING.get() else differentiated)(*args, **kwargs)
-
-    return either
+    return differentiated
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """Like `value_and_grad`, giving the gradient alone."""
     both = value_and_grad(f, argnums)
-    return lambda *args, **kwargs: both(*args, **kwargs)[1]
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return both(*args, **kwargs)[1]
+
+    return gradient
+
+
+def _as_tensors(leaves: Sequence[Any], beside: Any) -> list[Any]:
+    """`leaves` as float tensors. Arrays and numbers go to the device of the tensors `beside`."""
+    devices = (x.device for x in trees.flatten(beside)[0] if isinstance(x, TensorBase))
+    device = next(devices, "cpu")
+    tensors = [x if isinstance(x, TensorBase) else tensor(x, None, device) for x in leaves]
+    for x in tensors:
+        if not is_float(x.dtype):
+            raise DTypeError(f"only floats have gradients, but an argument holds {x.dtype}")
+    return tensors
 
 
 def _eagerly(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
-    variables = [Variable(leaf) for leaf in leaves]
-    output = call(variables)
-    found = along_tape(output, seed_for(output, None), retain=True) if output._tracked else {}
-    return output.detach(), [found[v] if v in found else zeros_like(v.detach()) for v in variables]
+    marks = [_marked(leaf) for leaf in leaves]
+    start = next(serials)
+    output = call(marks)
+    own = {mark._made for mark, leaf in zip(marks, leaves, strict=True) if not leaf._tracked}
+    # The walk is recorded too if something beyond this call could ask for its gradient.
+    nested = RECORDING.get() and output._tracked and not _ends(output, start) <= own
+    found = {}
+    with recording(nested):
+        if output._tracked:
+            found = along_tape(output, seed_for(output, None), retain=True, after=start)
+    shares = [found[x._made] if x._made in found else zeros_like(x.detach()) for x in marks]
+    return output if nested else output.detach(), shares
+
+
+def _marked(x: TensorBase) -> Any:
+    """`x` as the result of an entry of its own, which tells this use of it from all others."""
+    parents = [x._made or x] if x._tracked else []
+    mark = x.detach()
+    mark._made = Made(Entry(lambda seeds: [seeds[0] for _ in parents], parents, x.device), 0)
+    mark._tracked = True
+    return mark
+
+
+def _ends(output: TensorBase, after: int) -> set[Any]:
+    """The variables, and the results no newer than the serial `after`, that `output` leads to."""
+    pending, seen, ends = [output._made or output], set(), set()
+    while pending:
+        target = pending.pop()
+        if not isinstance(target, Made) or target.entry.serial <= after:
+            ends.add(target)
+        elif target.entry not in seen:
+            seen.add(target.entry)
+            pending += target.entry.parents
+    return ends
 
 
 def _in_trace(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
-    trace = ACTIVE.get()
-    assert trace is not None
-    marks = [elementwise(lambda x: x, as_value(leaf)) for leaf in leaves]
-    nodes = [mark.node for mark in marks]
+    trace = current()
+    nodes = [elementwise(lambda x: x, as_value(leaf)).node for leaf in leaves]
+    marks = {node: Tensor(Value(node), trace.device) for node in nodes}
     trace.leaves.update(dict.fromkeys(nodes))
     try:
-        output = call([Tensor(mark, trace.device) for mark in marks])
+        output = call(list(marks.values()))
         found = through_trace(output, seed_for(output, None), nodes)
     finally:
         for node in nodes:
             del trace.leaves[node]
-    pairs = zip(nodes, leaves, strict=True)
-    return output, [
-        Tensor(Value(found[n]), trace.device) if n in found else zeros_like(x) for n, x in pairs
-    ]
+    shares = {node: Tensor(Value(share), trace.device) for node, share in found.items()}
+    return output, [shares[n] if n in shares else zeros_like(mark) for n, mark in marks.items()]

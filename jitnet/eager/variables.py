@@ -38,8 +38,8 @@ class Variable(Tensor):
     ) -> None:
         if isinstance(data, TensorBase) and type(data._data) is Value:
             raise mistake("make Variables outside @jn.jit; jn.grad differentiates a traced tensor")
-        shares = isinstance(data, TensorBase) and not data._shared and dtype is None
-        if not shares or device not in (None, data.device):
+        is_value = isinstance(data, TensorBase) and not data._shared and dtype is None
+        if not is_value or device not in (None, data.device):
             token = ACTIVE.set(None)
             try:
                 data = tensor(data, dtype, device or getattr(data, "device", "cpu"))
@@ -49,7 +49,7 @@ class Variable(Tensor):
         self._grad: Tensor | None = None
         self.version = 0
         """How many times it has been assigned to."""
-        self.requires_grad = requires_grad
+        self._tracked = self._can_track(requires_grad)
 
     @property
     def requires_grad(self) -> bool:
@@ -58,11 +58,16 @@ class Variable(Tensor):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
+        # A step that freezes and thaws it must watch how it was at first, not what it set itself.
+        watch(lambda: self._tracked, (id(self), "tracked"))
+        self._tracked = self._can_track(wanted)
+
+    def _can_track(self, wanted: bool) -> bool:
         if wanted and not is_float(self.dtype):
             raise DTypeError(
                 f"only floats have gradients, not {self.dtype}; set requires_grad=False"
             )
-        self._tracked = bool(wanted)
+        return bool(wanted)
 
     @property
     def grad(self) -> Tensor | None:
@@ -71,8 +76,9 @@ class Variable(Tensor):
             return self._grad
         if (key := (Identity(self), "grad")) not in trace.state:
             absent = watch(lambda: self._grad is None, (id(self), "grad"))
-            held = None if absent else trace.capture(_GradientOf(self), self.shape, self.dtype)
-            trace.state[key] = held and Value(held)
+            trace.state[key] = None
+            if not absent:
+                trace.state[key] = Value(trace.capture(_GradientOf(self), self.shape, self.dtype))
         return None if trace.state[key] is None else Tensor(trace.state[key], self.device)
 
     @grad.setter
@@ -88,11 +94,8 @@ class Variable(Tensor):
         """`value` as a tensor of this shape, type and device, with no history."""
         if isinstance(value, TensorBase):
             value = value.detach()
-            value = (
-                value
-                if value.dtype == self.dtype and not value._shared
-                else conform(value, self.dtype)
-            )
+            if value.dtype != self.dtype or value._shared:
+                value = conform(value, self.dtype)
         else:
             value = tensor(value, self.dtype, self.device)
         if value.shape != self.shape:

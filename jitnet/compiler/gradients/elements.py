@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from jitnet.compiler import build
-from jitnet.compiler.gradients.formulas import Formula, adjoints
+from jitnet.compiler.gradients.formulas import Formula, adjoints, scaled
 from jitnet.compiler.gradients.inversion import transposed
 from jitnet.compiler.gradients.making import Maker, only, read
 from jitnet.compiler.ir import Apply, Expr, Reduce, const
@@ -40,8 +40,7 @@ def _terms(
     term, one = Formula(total.body), const(1, total.dtype)
     match total.op, total.body:
         case "add", Apply("mul", (left, right)) if left is not right:
-            # A plain product, with no test for a zero seed, keeps a contraction one.
-            return [(a, build.apply("mul", seed, b)) for a, b in ((left, right), (right, left))]
+            return [(a, _factor_share(a, b, seed)) for a, b in ((left, right), (right, left))]
         case "add", _:
             share = seed
         case "mul", _:
@@ -54,6 +53,13 @@ def _terms(
             ties = build.apply("eq", term.expr, result)
             share = only(ties, make.stored(axes, build.apply("div", seed, count(ties))))
     return [(total.body, share)]
+
+
+def _factor_share(factor: Expr, other: Expr, seed: Expr) -> Expr:
+    """The gradient of one factor in a sum of products."""
+    if seed.free | other.free <= factor.free:
+        return scaled(seed, Formula(other))
+    return build.apply("mul", seed, other)  # a test for a zero seed would spoil the contraction
 
 
 def product_share(seed: Expr, factor: Expr, nonzero: Expr, zeros: Expr) -> Expr:

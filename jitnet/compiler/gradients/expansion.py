@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 from jitnet.compiler import build, index, polynomials, ranges
-from jitnet.compiler.dtypes import BOOL, is_float
+from jitnet.compiler.dtypes import is_float
 from jitnet.compiler.gradients.making import Maker
 from jitnet.compiler.ir import (
+    FALSE,
     TRUE,
     ZERO,
     Expr,
@@ -18,11 +21,19 @@ from jitnet.compiler.ir import (
     variables,
     walk,
 )
-from jitnet.compiler.nodes import Compute, Part, Scan, source_of
+from jitnet.compiler.nodes import Compute, Scan, source_of
 from jitnet.compiler.polynomials import sub
-from jitnet.compiler.rewriting import rewrite, substitute_where
+from jitnet.compiler.rewriting import rewrite, substitute, substitute_where
 from jitnet.compiler.scalars import identity
+from jitnet.compiler.sizes import estimate
 from jitnet.errors import GradientError
+
+_LOOSE_BOUND = 2**15 - 1  # from here on, a bound may be no more than the limit of an integer type
+_USELESS_BOUND = 2**31 - 1
+_NO_BOUND = (
+    "a gradient needs a bound on each range whose length is read from data; "
+    "give it one, as in jl.minimum(length, most)"
+)
 
 
 def inner_loops(root: Expr) -> list[Reduce | Pick]:
@@ -46,9 +57,9 @@ def expanded(node: Compute, make: Maker) -> Compute:
     """A twin of `node` with its outermost loops as nodes. Simplification finds them equal again."""
     body = node.body
     if isinstance(body, Reduce):
-        body = _rectangular(body)
-        inner = _lifted(body.body, (*node.axes, *body.over), make)
-        return make.over(node.axes, build.reduce(body.op, body.over, inner))
+        over, term = _rectangular(body)
+        inner = _lifted(term, (*node.axes, *over), make)
+        return make.over(node.axes, build.reduce(body.op, over, inner))
     return make.over(node.axes, _lifted(body, node.axes, make))
 
 
@@ -62,8 +73,10 @@ def _lifted(root: Expr, domain: tuple[Expr, ...], make: Maker) -> Expr:
         elif ranges.interval(loop.fold.counter.extent)[1] <= 0:
             done[loop] = _lifted(loop.fold.initial[loop.position], domain, make)
         else:
-            scan = scans[loop.fold] = scans.get(loop.fold) or _as_scan(loop.fold, axes, make)
-            part = Part(scan.shape, loop.dtype, scan, loop.position, scope=make.scope)
+            if loop.fold not in scans:
+                scans[loop.fold] = _as_scan(loop.fold, axes, make)
+            scan = scans[loop.fold]
+            part = make.state(scan, loop.position)
             runs = index.at_least(scan.shape[-1], 1)
             last = build.load(part, (*axes, sub(scan.shape[-1], 1)), runs)
             start = _lifted(loop.fold.initial[loop.position], domain, make)
@@ -73,38 +86,57 @@ def _lifted(root: Expr, domain: tuple[Expr, ...], make: Maker) -> Expr:
 
 def _as_scan(fold: Fold, axes: list[Var], make: Maker) -> Scan:
     counter, within = _bounded(fold.counter, list(fold.following))
+    steps = substitute(fold.following, {fold.counter: counter})
     following = tuple(
-        build.apply("where", within, substitute_where(step, {fold.counter: counter}, within), state)
-        for step, state in zip(fold.following, fold.states, strict=True)
+        _guarded(within, step, state) for step, state in zip(steps, fold.states, strict=True)
     )
-    shape = tuple(map(build.extent, (*axes, counter)))
-    parts = (*axes, counter), len(axes), fold.states, fold.initial, following
-    return Scan(shape, BOOL, *parts, origin=make.origin, scope=make.scope)
+    return make.scan((*axes, counter), len(axes), fold.states, fold.initial, following)
 
 
-def _rectangular(total: Reduce) -> Reduce:
-    """`total` over ranges of fixed length, with nothing counted beyond the true ones."""
-    over, body = [], total.body
-    for var in reversed(total.over):
-        wider, within = _bounded(var, [body])
-        nothing = const(identity(total.op, total.dtype), total.dtype)
-        body = build.apply("where", within, substitute_where(body, {var: wider}, within), nothing)
-        over.append(wider)
-    return Reduce(total.op, tuple(var for var in reversed(over) if isinstance(var, Var)), body)
+def _rectangular(total: Reduce) -> tuple[list[Expr], Expr]:
+    """Ranges of fixed length for `total`, and a term that counts nothing beyond the true ones."""
+    over: list[Expr] = []
+    body, inside = total.body, TRUE
+    pending: list[Expr] = list(total.over)
+    while pending:  # outermost first, since the length of a range may depend on those around it
+        var, *pending = pending
+        if isinstance(var, Var):
+            wider, within = _bounded(var, [body])
+            body, *pending = substitute([body, *pending], {var: wider})
+            within = _guarded(inside, within, FALSE) if within.reads else within
+            inside = build.all_of([inside, within])
+            over.append(wider)
+    nothing = const(identity(total.op, total.dtype), total.dtype)
+    return over, _guarded(inside, body, nothing)
+
+
+def _guarded(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    """A `where` whose `value` touches no memory unless `condition` holds."""
+    return build.apply("where", condition, substitute_where(value, {}, condition), otherwise)
 
 
 def _bounded(var: Var, bodies: list[Expr]) -> tuple[Expr, Expr]:
     """A variable whose range is a size and covers that of `var`, and where the two agree."""
     if var.extent.is_size:
         return var, TRUE
-    most = ranges.extreme(var.extent, upper=True)
-    if most is None or var.extent.reads:  # a range that data sets cannot outrun what it indexes
-        axes = (
-            pair for x in loads(*bodies) for pair in zip(x.index, source_of(x).shape, strict=True)
-        )
-        lengths = (n for i, n in axes if polynomials.stride(i, var) not in (None, ZERO))
-        most = next(lengths, most)
-    if most is None:
-        raise GradientError("no bound can be found for a range whose length depends on data")
+    most, covered = ranges.extreme(var.extent, upper=True), TRUE
+    if most is None or (var.extent.reads and estimate(most) >= _LOOSE_BOUND):
+        if lengths := _lengths_along(var, bodies):
+            # Only a guarded read can outrun its axis, and the backward pass then raises.
+            most = functools.reduce(index.maximum, lengths)
+            covered = index.at_least(most, var.extent)
+        elif most is None or estimate(most) >= _USELESS_BOUND:
+            raise GradientError(_NO_BOUND)
     wider = index.variable(index.maximum(most, ZERO))
-    return wider, index.at_least(var.extent, polynomials.add(wider, 1))
+    within = index.at_least(var.extent, polynomials.add(wider, 1))
+    return wider, build.require(covered, within, _NO_BOUND)
+
+
+def _lengths_along(var: Var, bodies: list[Expr]) -> list[Expr]:
+    """The lengths of the axes that `var` steps along."""
+    return [
+        length
+        for load in loads(*bodies)
+        for position, length in zip(load.index, source_of(load).shape, strict=True)
+        if polynomials.stride(position, var) not in (None, ZERO)
+    ]

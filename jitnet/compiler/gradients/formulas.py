@@ -11,7 +11,7 @@ from typing import Any
 from jitnet.compiler import build
 from jitnet.compiler.dtypes import BOOL, FLOAT64, is_float
 from jitnet.compiler.gradients.making import only, widened
-from jitnet.compiler.ir import Apply, Const, Expr, Load, Require, const, walk
+from jitnet.compiler.ir import Apply, Const, Expr, Load, Require, const, loads, walk
 from jitnet.compiler.scalars import OPERATIONS
 
 
@@ -24,10 +24,8 @@ class Formula:
     """An expression as the table's derivatives see it. Any operation is a method: `x.cos()`."""
 
     expr: Expr
-
-    @property
-    def is_constant(self) -> bool:
-        return isinstance(self.expr, Const)
+    is_constant: bool = False
+    """Whether it is one number that needs no gradient, be it compiled in or passed at run time."""
 
     def number(self, value: float) -> Formula:
         """A constant of this formula's type."""
@@ -64,7 +62,8 @@ def adjoints(
     """
     order, live = list(walk([root], _float_parts)), set[Expr]()
     for expr in order:
-        if wanted(expr) if isinstance(expr, Load) else not live.isdisjoint(_float_parts(expr)):
+        is_wanted = isinstance(expr, Load) and wanted(expr)
+        if is_wanted or not live.isdisjoint(_float_parts(expr)):
             live.add(expr)
     found = {root: seed} if root in live else {}
     for expr in reversed(order):
@@ -88,10 +87,15 @@ def _shares(expr: Expr, seed: Expr, result: Expr, live: set[Expr]) -> Iterator[t
         case Apply("cast", (value,)):
             yield value, build.cast(seed, widened(value).dtype)
         case Apply(op, args) if derivative := OPERATIONS[op].derivative:
-            slopes = derivative(*(Formula(widened(part)) for part in (result, *args)))
+            operands = [Formula(widened(x), x not in live and _is_number(x)) for x in args]
+            slopes = derivative(Formula(widened(result)), *operands)
             for arg, slope in zip(args, slopes, strict=False):
                 if arg in live and slope is not None:
                     yield arg, scaled(seed, slope)
+
+
+def _is_number(expr: Expr) -> bool:
+    return not expr.free and not any(load.index for load in loads(expr))
 
 
 def scaled(seed: Expr, slope: Formula | float) -> Expr:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import FLOAT32, DType, is_half
-from jitnet.compiler.ir import Expr, const
-from jitnet.compiler.nodes import Compute, Node, Origin, Scatter, Scope, Shape
+from jitnet.compiler.dtypes import BOOL, FLOAT32, DType, is_half
+from jitnet.compiler.ir import Expr, State, const
+from jitnet.compiler.nodes import Compute, Node, Origin, Part, Scan, Scatter, Scope, Shape
 
 
 def widened(value: Expr) -> Expr:
@@ -66,3 +66,14 @@ class Maker:
         """`base` with `value` merged in."""
         update = domain, position, build.cast(value, base.dtype), mask, op
         return Scatter(base.shape, base.dtype, base, *update, origin=self.origin, scope=self.scope)
+
+    def scan(
+        self, axes: Shape, axis: int, states: tuple[State, ...], initial: Shape, following: Shape
+    ) -> Scan:
+        """A recurrence along one of `axes`."""
+        shape, steps = tuple(map(build.extent, axes)), (states, initial, following)
+        return Scan(shape, BOOL, axes, axis, *steps, origin=self.origin, scope=self.scope)
+
+    def state(self, scan: Scan, position: int) -> Part:
+        """One result of a scan."""
+        return Part(scan.shape, scan.states[position].dtype, scan, position, scope=self.scope)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import BOOL, is_float
+from jitnet.compiler.dtypes import is_float
 from jitnet.compiler.gradients.elements import product_share
 from jitnet.compiler.gradients.formulas import Formula, scaled
 from jitnet.compiler.gradients.making import Maker, only, read, widened
@@ -73,44 +73,42 @@ def scan_seeds(
     scan: Scan, gradients: Mapping[int, Node], make: Maker, differentiate: Differentiate
 ) -> dict[Node, Node]:
     """Twins of a scan's steps, each with its gradient, which a scan from the far end gathers."""
-    along, floats = (
-        scan.axes[scan.axis],
-        [n for n, s in enumerate(scan.states) if is_float(s.dtype)],
-    )
+    previous, steps = _steps(scan, make)
+    along = scan.axes[scan.axis]
+    flipped = sub(scan.shape[scan.axis], add(along, 1))
+    here, following = _moved(scan, flipped), _moved(scan, add(flipped, 1))
+    floats = [n for n, state in enumerate(scan.states) if is_float(state.dtype)]
+    totals = {n: State(next(serials), scan.states[n].dtype) for n in floats}
+    terms = {n: [read(gradients[n], here)] if n in gradients else [] for n in floats}
+    for n, total in totals.items():
+        ones = make.full(scan.shape, 1, total.dtype)
+        slopes = differentiate({steps[n]: ones}, [previous[m] for m in floats], make)
+        for m in floats:
+            if previous[m] in slopes:
+                slope = build.load(slopes[previous[m]], following, index.at_least(along, 1))
+                share = scaled(total, Formula(build.cast(slope, total.dtype)))
+                terms[m].append(build.cast(share, totals[m].dtype))
+    zeros = tuple(const(0, total.dtype) for total in totals.values())
+    sums = tuple(_sum(terms[n] or [zero]) for n, zero in zip(floats, zeros, strict=True))
+    back = make.scan(scan.axes, scan.axis, tuple(totals.values()), zeros, sums)
+    return {
+        steps[n]: make.over(scan.axes, build.load(make.state(back, position), here))
+        for position, n in enumerate(floats)
+    }
+
+
+def _steps(scan: Scan, make: Maker) -> tuple[list[Node], list[Node]]:
+    """The states before each step, and those after it as plain formulas of the former."""
+    along = scan.axes[scan.axis]
     later = index.at_least(along, 1)
     previous: list[Node] = []
+    states: dict[Expr, Expr] = {}
     for n, (state, first) in enumerate(zip(scan.states, scan.initial, strict=True)):
         part = Part(scan.shape, state.dtype, scan, n, scope=scan.scope)
-        before = build.apply("stop_gradient", build.load(part, _moved(scan, sub(along, 1)), later))
+        before = build.load(part, _moved(scan, sub(along, 1)), later)
         previous.append(make.over(scan.axes, build.apply("where", later, before, first)))
-    states: dict[Expr, Expr] = {
-        s: build.load(node, scan.axes) for s, node in zip(scan.states, previous, strict=True)
-    }
-    steps = [make.over(scan.axes, body) for body in substitute(scan.following, states)]
-
-    flipped = sub(scan.shape[scan.axis], add(along, 1))
-    totals = {n: State(next(serials), scan.states[n].dtype) for n in floats}
-    terms = {
-        n: [read(gradients[n], _moved(scan, flipped))] if n in gradients else [] for n in floats
-    }
-    for n in floats:
-        ones = make.full(scan.shape, 1, steps[n].dtype)
-        slopes = differentiate({steps[n]: ones}, [previous[m] for m in floats], make)
-        for m in (m for m in floats if previous[m] in slopes):
-            slope = build.load(slopes[previous[m]], _moved(scan, add(flipped, 1)), later)
-            share = scaled(totals[n], Formula(build.cast(slope, totals[n].dtype)))
-            terms[m].append(build.cast(share, totals[m].dtype))
-    zeros = tuple(const(0, totals[n].dtype) for n in floats)
-    following = tuple(
-        _sum(terms[n]) if terms[n] else zero for n, zero in zip(floats, zeros, strict=True)
-    )
-    parts = scan.axes, scan.axis, tuple(totals.values()), zeros, following
-    back = Scan(scan.shape, BOOL, *parts, origin=make.origin, scope=make.scope)
-    seeds: dict[Node, Node] = {}
-    for position, n in enumerate(floats):
-        part = Part(scan.shape, totals[n].dtype, back, position, scope=make.scope)
-        seeds[steps[n]] = make.over(scan.axes, build.load(part, _moved(scan, flipped)))
-    return seeds
+        states[state] = build.load(previous[-1], scan.axes)
+    return previous, [make.over(scan.axes, body) for body in substitute(scan.following, states)]
 
 
 def _moved(scan: Scan, step: Expr) -> tuple[Expr, ...]:

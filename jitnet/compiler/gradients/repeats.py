@@ -34,7 +34,7 @@ def loop_gradients(
     outer: Maker,
     differentiate: Differentiate,
 ) -> Iterator[tuple[Node, Node]]:
-    """Each active node that `loop` reads, with a share of its gradient, from those of its results."""
+    """Each active node that `loop` reads, with a share of its gradient."""
     if not isinstance(loop.count, Expr) or loop.proceed is not None:
         raise GradientError("inside another loop, a loop that data ends has no gradient")
     redo = _Redo(loop, loop.count, active, outer)

@@ -11,7 +11,7 @@ from jitnet.compiler.gradients import expansion, ordered
 from jitnet.compiler.gradients.elements import element_gradients
 from jitnet.compiler.gradients.making import Maker
 from jitnet.compiler.gradients.repeats import loop_gradients
-from jitnet.compiler.ir import ZERO
+from jitnet.compiler.ir import ZERO, Apply
 from jitnet.compiler.nodes import (
     Compute,
     Custom,
@@ -40,18 +40,39 @@ def gradients(
     )
 
 
+def dependents(roots: Collection[Node], leaves: Collection[Node]) -> Collection[Node]:
+    """Those of `roots` from which a gradient can flow back to one of `leaves`."""
+    if any(ZERO in leaf.shape for leaf in leaves):  # reading an empty tensor leaves no trace
+        return [root for root in roots if is_float(root.dtype)]
+    active = _active(ancestors(roots), set(leaves), after=0)
+    return [root for root in roots if root in active]
+
+
+def _active(nodes: Iterable[Node], leaves: Collection[Node], after: int) -> Collection[Node]:
+    """Those of `nodes` that vary with `leaves`, in the order given."""
+    active: dict[Node, None] = {}
+    for node in nodes:
+        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Custom)
+        follows = node.serial > after and any(source in active for source in node.sources)
+        if carries and (node in leaves or (follows and not _stops(node))):
+            active[node] = None
+    return active
+
+
+def _stops(node: Node) -> bool:
+    match node:
+        case Compute(body=Apply("stop_gradient") | Apply("cast", (Apply("stop_gradient"),))):
+            return True
+    return False
+
+
 def _differentiate(
     seeds: Mapping[Node, Node], leaves: Collection[Node], outer: Maker, after: int = 0
 ) -> dict[Node, Node]:
     """Like `gradients`, looking only through nodes that are newer than the serial `after`."""
     leaves = set(leaves)
     nodes = ancestors(seeds, lambda node: node not in leaves and node.serial > after)
-    active: dict[Node, None] = {}
-    for node in nodes:
-        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Custom)
-        follows = node.serial > after and any(source in active for source in node.sources)
-        if carries and (follows or node in leaves):
-            active[node] = None
+    active = _active(nodes, leaves, after)
     shares: defaultdict[Node, list[Node]] = defaultdict(list, {n: [g] for n, g in seeds.items()})
     results: defaultdict[Node, dict[Node, Node]] = defaultdict(dict)
     found = {}
@@ -69,8 +90,9 @@ def _differentiate(
                 for source, share in _shares(node, shares[node], results[node], active, make):
                     shares[source].append(share)
             except GradientError as error:
-                named = outer.origin is None and node.origin
-                raise GradientError(f"in {node.origin}: {error}" if named else error) from None
+                if outer.origin or not node.origin:
+                    raise
+                raise GradientError(f"in {node.origin}: {error}") from None
     return found
 
 
