@@ -130,7 +130,7 @@ class Model(Module):
         if outputs is not None:
             outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
         lifted, routes, fed = self._lifted, self._routes, inputs
-        if varies := training or bool(lifted.variables and lifted.varies()):
+        if varies := training or lifted.varies():
             fed = {**lifted.variables, **inputs}
         if training:  # a model that draws nothing leaves the random state alone
             fed = {**fed, KEY: next_key() if "Dropout" in lifted.switches else np.int64(0)}

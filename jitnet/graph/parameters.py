@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 
 import onnx
 
@@ -23,6 +24,7 @@ from jitnet.graph.structure import Graph, Node, TensorInfo
 from jitnet.graph.training import SWITCHED, in_evaluation
 from jitnet.identity import Identity
 
+_VERSION = attrgetter("version")
 _LARGEST_MERGED = 1 << 13  # elements; what starts out uniform is a bias or a norm's vector
 
 
@@ -122,7 +124,7 @@ class Lifted:
 
     def varies(self) -> bool:
         """Whether the Variables must be read, since the file's constants will not do."""
-        return self.store.trains or any(v.version for v in self.variables.values())
+        return self.store.trains or any(map(_VERSION, self.variables.values()))
 
     @cached_property
     def graph(self) -> Graph:
