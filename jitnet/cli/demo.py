@@ -1,11 +1,14 @@
-"""`jitnet demo`: a tour from an index function to a running network."""
+"""`jitnet demo`: a tour from an index function to a network that is trained and saved."""
 
 from __future__ import annotations
 
 import argparse
 import inspect
+import tempfile
 import textwrap
 import time
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,6 +17,8 @@ from onnx import helper, numpy_helper
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.compiler.dtypes import Array
+
+_ARMS = 3
 
 
 def distances(a: jl.Value, b: jl.Value) -> jl.Value:
@@ -25,11 +30,25 @@ def distances(a: jl.Value, b: jl.Value) -> jl.Value:
     return jl.compute((a.shape[0], b.shape[0]), process)
 
 
+class Prototypes(jn.nn.Module):
+    """A classifier that goes by how far a point is from each of a few learned ones."""
+
+    def __init__(self, centres: Array, classes: int) -> None:
+        self.centres = jn.Variable(centres)
+        self.head = jn.nn.Linear(len(centres), classes)
+        self.distances = jn.op(distances)
+
+    def forward(self, points: jn.Tensor) -> Any:
+        """A score for each class."""
+        return self.head(jn.exp(-4 * self.distances(points, self.centres)))
+
+
 def execute(options: argparse.Namespace) -> None:
-    """Shows an op, and then a network."""
+    """Shows an op, runs a network, and trains one through the op."""
     generator = np.random.default_rng(0)
     _show_op(generator)
     _show_network(generator)
+    _show_training(generator)
     stats = jn.stats()
     print(f"\nKernels compiled: {stats.compiles}. They are kept on disk, so a rerun compiles none.")
 
@@ -62,6 +81,42 @@ def _show_network(generator: np.random.Generator) -> None:
         print(f"The {which} run took {1e3 * (time.perf_counter() - start):.2f} ms.")
     expected = jn.load(network, device="reference").run(feeds)["scores"]
     print(f"Relative error against the reference interpreter: {_error(scores, expected):.1e}")
+
+
+def _show_training(generator: np.random.Generator) -> None:
+    jn.seed(0)
+    net = Prototypes(generator.uniform(-1, 1, (32, 2)).astype(np.float32), classes=_ARMS)
+    optimizer = jn.optim.AdamW(net.parameters(), lr=0.05)
+
+    @jn.jit
+    def step(points: jn.Tensor, labels: jn.Tensor) -> Any:
+        optimizer.zero_grad()
+        loss = jn.nn.cross_entropy(net(points), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    losses = [step(*_spirals(generator, 128)).item() for _ in range(301)]
+    _section(
+        "\nThe gradient of `distances` is derived, so a network can learn spirals through it:",
+        "\n".join(f"step {n:>3}: loss {losses[n]:.3f}" for n in range(0, len(losses), 100)),
+    )
+    points, labels = _spirals(generator, 1000)
+    with tempfile.TemporaryDirectory() as folder:
+        jn.export(net, path := Path(folder, "spirals.onnx"), points[:8])
+        saved = jn.load(path)
+    kinds = ", ".join(dict.fromkeys(node.op_type for node in saved.nodes))
+    _section("Saved as ONNX, it is made of standard nodes:", textwrap.fill(kinds, 90))
+    scores = saved(points).numpy()
+    print(f"The saved file gets {np.mean(scores.argmax(1) == labels):.1%} of new points right.")
+    print(f"Relative error against the trained network: {_error(scores, net(points).numpy()):.1e}")
+
+
+def _spirals(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
+    """Points on the arms of a spiral, and which arm each is on."""
+    arms, radii = generator.integers(0, _ARMS, count), generator.uniform(0.1, 1, count)
+    angles = 2 * np.pi * arms / _ARMS + 5 * radii + generator.normal(0, 0.2, count)
+    return np.stack([radii * np.cos(angles), radii * np.sin(angles)], 1).astype(np.float32), arms
 
 
 def _classifier(generator: np.random.Generator) -> onnx.ModelProto:
