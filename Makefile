@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 MODELS ?= bench/models
-BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training
+BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training gradients
 
 .PHONY: demo test lint bench clean
 
