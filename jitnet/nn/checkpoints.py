@@ -31,7 +31,7 @@ def save_checkpoint(
     path: str | os.PathLike[str], model: Module, optimizer: Any = None, scheduler: Any = None
 ) -> None:
     """Writes all that a run needs to go on, the random state too. A failure spares an old file."""
-    _refuse_tracing()
+    _check_call(model)
     tensors: dict[str, Any] = {f"model/{name}": x for name, x in model.state_dict().items()}
     tensors["random"] = randomness.get_state()
     settings = {}
@@ -56,7 +56,7 @@ def load_checkpoint(
     path: str | os.PathLike[str], model: Module, optimizer: Any = None, scheduler: Any = None
 ) -> None:
     """Restores what `save_checkpoint` wrote: all of it or, if anything does not fit, nothing."""
-    _refuse_tracing()
+    _check_call(model)
     name = os.fspath(path)
     settings, arrays = _read(name)
     if "optimizer" in settings:
@@ -80,7 +80,9 @@ def load_checkpoint(
     randomness.set_state(arrays["random"])
 
 
-def _refuse_tracing() -> None:
+def _check_call(model: Any) -> None:
+    if not isinstance(model, Module):
+        raise ArgumentError(f"expected a path and then a Module, not a {type(model).__name__}")
     if ACTIVE.get() is not None:
         raise mistake("a checkpoint is saved or loaded between steps, not under @jn.jit")
 

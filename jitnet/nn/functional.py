@@ -9,6 +9,7 @@ from jitnet.eager.arguments import WHOLE, as_tensor_like, operation
 from jitnet.eager.sampling import key_on
 from jitnet.errors import ArgumentError
 from jitnet.kernels import losses, random
+from jitnet.nn.module import Module
 
 cross_entropy = operation(losses.cross_entropy)
 binary_cross_entropy = operation(losses.binary_cross_entropy)
@@ -20,6 +21,8 @@ _dropout = operation(random.dropout)
 
 
 def _penalty(tensors: Any, p: float) -> Any:
+    if isinstance(tensors, Module):
+        raise ArgumentError("a penalty takes tensors: pass module.parameters(), not the module")
     terms = [_power_sum(x, p) for x in ([tensors] if isinstance(tensors, WHOLE) else tensors)]
     if not terms:
         raise ArgumentError("a penalty needs at least one tensor, but got none")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from numpy.typing import DTypeLike
 
 from jitnet.eager import networks
-from jitnet.eager.arrays import arange, expand_dims
+from jitnet.eager.arrays import arange, expand_dims, full
 from jitnet.eager.elementwise import equal, where
 from jitnet.eager.sampling import randn
 from jitnet.eager.variables import Variable
@@ -150,14 +150,14 @@ class Embedding(Module):
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         rows = randn(num_embeddings, embedding_dim, dtype=dtype, device=device)
         if self.padding_idx is not None:
-            rows = where(self._is_padding(arange(num_embeddings, device=device)), 0, rows)
+            rows = where(self._is_padding(arange(num_embeddings, device=device), device), 0, rows)
         self.weight = Variable(rows)
 
-    def _is_padding(self, indices: Any) -> Any:
-        return expand_dims(equal(indices, self.padding_idx), -1)
+    def _is_padding(self, indices: Any, device: str) -> Any:
+        return expand_dims(equal(indices, full((), self.padding_idx, device=device)), -1)
 
     def forward(self, indices: Any) -> Any:
         rows = networks.embedding(indices, self.weight)
         if self.padding_idx is None:
             return rows
-        return where(self._is_padding(indices), rows.detach(), rows)
+        return where(self._is_padding(indices, rows.device), rows.detach(), rows)

@@ -32,15 +32,19 @@ class Module:
     A subclass that keeps its Variables elsewhere overrides `own_parameters` and `own_buffers`.
     """
 
-    # With these defaults, a subclass need not call `__init__`.
-    _training = True
+    _training: bool
     _buffer_names: frozenset[str] = frozenset()
     _revision = 0
 
     forward: Callable[..., Any]
 
+    def __new__(cls, /, *args: Any, **keywords: Any) -> Self:
+        module = super().__new__(cls)
+        module.training = True
+        return module
+
     def __init__(self) -> None:
-        self._training = True
+        """There is nothing left to set up, so a subclass need not call this."""
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         self._watch()

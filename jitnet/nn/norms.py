@@ -53,7 +53,7 @@ def standardize_batch(
     return jl.compute(x.shape, line, float_type(x.dtype)), pivot + offset, variance
 
 
-def _tracked(
+def running_statistics(
     old: Sequence[Value], seen: Sequence[Value], count: int, momentum: float | None
 ) -> tuple[Value, ...]:
     """The running mean, variance and number of batches, after one of `count` elements a channel."""
@@ -64,7 +64,7 @@ def _tracked(
     return *(jl.cast(widened(a) * (1 - share) + b * share, a.dtype) for a, b in pairs), batches
 
 
-_track = operation(jl.define(_tracked), "count")
+_track = operation(jl.define(running_statistics), "count")
 
 
 class _Norm(Module):

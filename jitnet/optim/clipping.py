@@ -13,6 +13,7 @@ from jitnet.eager.elementwise import astype, clip, maximum, minimum
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
 from jitnet.kernels import losses
+from jitnet.nn.module import Module
 
 _power_sum = operation(losses.power_sum)
 
@@ -20,6 +21,8 @@ _power_sum = operation(losses.power_sum)
 def _with_gradients(parameters: Variable | Iterable[Variable], name: str, limit: Any) -> list[Any]:
     if isinstance(limit, int | float) and not limit >= 0:
         raise ArgumentError(f"{name} must be at least 0, not {limit}")
+    if isinstance(parameters, Module):
+        raise ArgumentError("clipping takes Variables: pass module.parameters(), not the module")
     given = [parameters] if isinstance(parameters, Variable) else parameters
     return [p for p in given if p.requires_grad and p.grad is not None]
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from jitnet.errors import ArgumentError
+from jitnet.identity import Identity
+from jitnet.lang.tracing import ACTIVE
 from jitnet.optim.optimizer import Optimizer
 
 
@@ -16,8 +18,10 @@ from jitnet.optim.optimizer import Optimizer
 class LRScheduler:
     """Sets the rates of an optimizer, now and at each `step`. A subclass defines `rate`."""
 
+    # In a subclass's `__dict__`, the count would be a changing setting for which jit retraces.
+    __slots__ = ("__dict__", "last_epoch")
+
     optimizer: Optimizer
-    last_epoch: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self._move_to(0)
@@ -34,8 +38,13 @@ class LRScheduler:
         self.last_epoch = epoch
 
     def step(self) -> None:
-        """Moves on to the next rate. It is called between the calls of a jitted step."""
-        self._move_to(self.last_epoch + 1)
+        """Moves on to the next rate. Under `@jn.jit`, that happens as each call ends."""
+        if (trace := ACTIVE.get()) is None:
+            self._move_to(self.last_epoch + 1)
+            return
+        write = Identity(_Advance(self)), "epoch"
+        trace.state[write] = trace.writes[write] = None
+        trace.state[Identity(self.optimizer), "scheduled"] = None
 
     def get_last_lr(self) -> list[float]:
         """The present rate of each group."""
@@ -51,6 +60,17 @@ class LRScheduler:
         if state_dict.get("kind") != kind or not isinstance(epoch, int):
             raise ArgumentError(f"expected the state of {kind}, but got {state_dict}")
         self.last_epoch = epoch
+
+
+@dataclass(eq=False)
+class _Advance:
+    """A traced `step`. It passes for a Variable, so a run commits it with its other writes."""
+
+    scheduler: LRScheduler
+    _tracked = False
+
+    def _commit(self, field: str, storage: None) -> None:
+        self.scheduler.step()
 
 
 def _period(name: str, steps: int) -> int:

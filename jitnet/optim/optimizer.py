@@ -17,6 +17,7 @@ from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.eager.watching import live, watch
 from jitnet.errors import ArgumentError
+from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE, mistake
 from jitnet.nn.state import fitted, listed
 
@@ -39,7 +40,7 @@ class Optimizer:
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
         self.defaults = defaults
         self.param_groups: list[Group] = []
-        self._state: dict[int, tuple[Variable, State]] = {}
+        self.state: dict[Variable, State] = {}
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise ArgumentError(
                 f"params must be like model.parameters(), not a {type(params).__name__}"
@@ -76,7 +77,7 @@ class Optimizer:
         if strays := [type(p).__name__ for p in parameters if not isinstance(p, Variable)]:
             raise ArgumentError(f"only Variables can be optimized, not a {strays[0]}")
         everything = [*self.parameters(), *parameters]
-        if len(set(map(id, everything))) < len(everything):
+        if len(set(everything)) < len(everything):
             raise ArgumentError("a parameter is given twice, and would take two steps for one")
         group = {**self.defaults, **param_group, "params": parameters}
         self._check(group)
@@ -119,6 +120,8 @@ class Optimizer:
 
     def step(self) -> None:
         """Updates each parameter that has a gradient and is not frozen."""
+        if (trace := ACTIVE.get()) and (Identity(self), "scheduled") in trace.state:
+            raise mistake("under @jn.jit, a schedule's step() must come after its optimizer's")
         with no_grad():
             for group in self._groups():
                 rates = functools.cache(functools.partial(self._live_rates, group))
@@ -138,12 +141,12 @@ class Optimizer:
         return {"step": np.zeros((), INT64), **moments}
 
     def _state_of(self, parameter: Variable) -> State:
-        """Made at first use, so that a frozen parameter costs no memory. Never replaced."""
-        if id(parameter) not in self._state:
-            blank = self._blank(parameter).items()
-            state = {name: Variable(x, False, device=parameter.device) for name, x in blank}
-            self._state[id(parameter)] = parameter, state
-        _, state = self._state[id(parameter)]
+        """Made at first use, so that a frozen parameter costs no memory."""
+        if parameter not in self.state:
+            blank, device = self._blank(parameter).items(), parameter.device
+            self.state[parameter] = {name: Variable(x, False, device=device) for name, x in blank}
+        state = self.state[parameter]
+        watch(lambda: self.state.get(parameter) is state)
         if state["step"].device != parameter.device:
             for variable in state.values():
                 variable.move(parameter.device)
@@ -151,13 +154,13 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, and the state of each parameter by its position."""
-        places = {id(parameter): place for place, parameter in enumerate(self.parameters())}
+        places = {parameter: place for place, parameter in enumerate(self.parameters())}
         state = {
-            place: {name: x.detach() for name, x in self._state[key][1].items()}
-            for key, place in places.items()
-            if key in self._state
+            place: {name: x.detach() for name, x in self.state[parameter].items()}
+            for parameter, place in places.items()
+            if parameter in self.state
         }
-        groups = [{**g, "params": [places[id(p)] for p in g["params"]]} for g in self.param_groups]
+        groups = [{**g, "params": [places[p] for p in g["params"]]} for g in self.param_groups]
         return {"kind": type(self).__name__, "state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -176,8 +179,9 @@ class Optimizer:
         for group, settings in zip(self.param_groups, groups, strict=True):
             group.clear()
             group.update(settings)
-        for place in given.keys() | own["state"].keys():
-            values = given.get(place) or self._blank(parameters[place])
+        for place in own["state"].keys() - given.keys():
+            del self.state[parameters[place]]
+        for place, values in given.items():
             for name, variable in self._state_of(parameters[place]).items():
                 variable.assign(values[name])
 
