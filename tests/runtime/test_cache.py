@@ -74,7 +74,7 @@ def test_a_second_process_runs_a_model_without_compiling_or_importing_numba(tmp_
     np.testing.assert_allclose(np.sum(cold[0], 1), 1, 1e-6)
 
 
-def test_equal_ops_share_a_kernel_in_memory():
+def test_equal_ops_share_a_kernel_in_memory(folder):
     number = next(_UNUSED_NUMBERS)
     with counted() as cost:
         jn.op(lambda x: x * number)(whole(3))
