@@ -53,12 +53,12 @@ from jitnet.runtime.registry import devices, register_backend, synchronize
 from jitnet.runtime.usage import memory
 
 if TYPE_CHECKING:
-    from jitnet.graph import Model, load
+    from jitnet.graph import Model, export, load
 else:
 
     def __getattr__(name: str) -> Any:
         """Importing onnx is slow, so only those who ask for models pay for it."""
-        if name not in ("Model", "load", "graph"):
+        if name not in ("Model", "export", "load", "graph"):
             raise AttributeError(f"module 'jitnet' has no attribute {name!r}")
         graph = importlib.import_module("jitnet.graph")
         return getattr(graph, name, graph)
@@ -67,7 +67,7 @@ else:
 __all__ = [
     # Ops, models, and the runtime
     "Model", "devices", "explain", "jit", "load", "memory", "op", "profile", "register_backend",
-    "get_threads", "set_threads", "stats", "synchronize",
+    "export", "get_threads", "set_threads", "stats", "synchronize",
     # Gradients
     "Variable", "grad", "no_grad", "seed", "testing", "value_and_grad",
     # Training

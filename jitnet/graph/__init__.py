@@ -9,6 +9,7 @@ from jitnet.graph.analysis import (
     live_until,
     topological_order,
 )
+from jitnet.graph.exporting import export
 from jitnet.graph.model import Model, load
 from jitnet.graph.structure import Graph, Node, TensorInfo
 
@@ -19,6 +20,7 @@ __all__ = [
     "Subgraph",
     "TensorInfo",
     "execution_subgraph",
+    "export",
     "is_control_flow",
     "is_dynamic_shape",
     "is_hash_table",

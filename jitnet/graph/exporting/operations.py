@@ -1,0 +1,171 @@
+"""The scalar operations as ONNX nodes: one row each, a node or a formula of several."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jitnet.compiler.dtypes import FLOAT64, DType, is_float
+from jitnet.graph.exporting.builder import Inexpressible, Wire, signed_carrier
+
+_UINT64: DType = np.dtype("uint64")
+_WITHOUT_FLOAT64 = {
+    *("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh"),
+    *("erf", "erfc"),
+}
+"""onnxruntime has the nodes of these in float32 alone."""
+
+
+def _node(op: str) -> Callable[..., Wire]:
+    return lambda x, *others: x.apply(op, *others)
+
+
+def _total(divide: Callable[[Wire, Wire], Wire]) -> Callable[[Wire, Wire], Wire]:
+    """An integer division that gives zero for a zero divisor, where a runtime would trap."""
+
+    def guarded(a: Wire, b: Wire) -> Wire:
+        if b.name in b.graph.arrays and b.graph.arrays[b.name].all():
+            return divide(a, b)
+        return b.equals(0).select(0, divide(a, b.equals(0).select(1, b)))
+
+    return guarded
+
+
+def _residue(a: Wire, b: Wire) -> Wire:
+    return a.apply("Mod", b)
+
+
+def _quotient(a: Wire, b: Wire) -> Wire:
+    exact = a / b
+    return exact - (~(exact * b).equals(a) & ((a < 0) ^ (b < 0))).cast(a.dtype)
+
+
+def _fmod(a: Wire, b: Wire) -> Wire:
+    if is_float(a.dtype):
+        return a.apply("Mod", b, fmod=1)
+    return _total(lambda a, b: a - a / b * b)(a, b)
+
+
+def _mod(a: Wire, b: Wire) -> Wire:
+    if not is_float(a.dtype):
+        return _total(_residue)(a, b)
+    rest = _fmod(a, b)
+    return (~rest.equals(0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
+
+
+def _floordiv(a: Wire, b: Wire) -> Wire:
+    if not is_float(a.dtype):
+        return _total(_quotient)(a, b)
+    rest = _fmod(a, b)
+    below = ~rest.equals(0) & ((rest < 0) ^ (b < 0))
+    return b.equals(0).select(a / b, ((a - rest) / b).apply("Round") - below.cast(a.dtype))
+
+
+def _power(a: Wire, b: Wire) -> Wire:
+    wide = signed_carrier(a.dtype)
+    return a.cast(wide).apply("Pow", b.cast(wide)).cast(a.dtype)
+
+
+def _shift(x: Wire, count: Wire, direction: str) -> Wire:
+    """BitShift takes only unsigned types, and is undefined for a count past their width."""
+    bits, count = x.cast(_UINT64), count.cast(_UINT64)
+    shifted = bits.apply("BitShift", count.apply("Min", 63), direction=direction)
+    return (shifted * (count < 8 * x.dtype.itemsize).cast(_UINT64)).cast(x.dtype)
+
+
+def _shift_right(x: Wire, count: Wire) -> Wire:
+    if x.dtype.kind == "u":
+        return _shift(x, count, "RIGHT")
+    sign = -(x < 0).cast(x.dtype)
+    return _shift(x ^ sign, count, "RIGHT") ^ sign
+
+
+def _has_sign(x: Wire) -> Wire:
+    return (x < 0) | (x.like(1) / x < 0)  # the second finds -0.0
+
+
+def _copysign(x: Wire, sign: Wire) -> Wire:
+    return abs(x) * _has_sign(sign).select(x.like(-1), 1)
+
+
+def _expm1(x: Wire) -> Wire:
+    power = x.apply("Exp")
+    return (abs(x) < 0.5).select((x * 0.5).apply("Tanh") * (power + 1), power - 1)
+
+
+def _log1p(x: Wire) -> Wire:
+    """The last factor undoes the rounding of `1 + x`."""
+    rounded = x + 1
+    exact = rounded.equals(1) | x.equals(math.inf)
+    return exact.select(x, rounded.apply("Log") * (x / (rounded - 1)))
+
+
+def _hypot(a: Wire, b: Wire) -> Wire:
+    large, small = abs(a).apply("Max", abs(b)), abs(a).apply("Min", abs(b))
+    ratio = large.equals(small).select(1, small / large)
+    return large * (ratio * ratio + 1).apply("Sqrt")
+
+
+def _atan2(y: Wire, x: Wire) -> Wire:
+    slope = y.equals(0).select(0, abs(y).equals(abs(x)).select(1, abs(y / x)))
+    angle = slope.apply("Atan")
+    return _copysign(_has_sign(x).select(x.like(math.pi) - angle, angle), y)
+
+
+_SAME_NAME = (
+    *("add", "sub", "mul", "div", "abs", "floor", "ceil", "round", "sqrt", "exp", "log", "erf"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
+    *("asinh", "acosh", "atanh"),
+)
+
+TRANSLATIONS: dict[str, Callable[..., Wire]] = {
+    **{name: _node(name.capitalize()) for name in _SAME_NAME},
+    "fma": lambda a, b, c: a * b + c,
+    "floordiv": _floordiv,
+    "mod": _mod,
+    "truncdiv": _total(Wire.__truediv__),
+    "fmod": _fmod,
+    "pow": _power,
+    "neg": Wire.__neg__,
+    "minimum": _node("Min"),
+    "maximum": _node("Max"),
+    "lt": Wire.__lt__,
+    "le": Wire.__le__,
+    "eq": Wire.equals,
+    "ne": lambda a, b: ~a.equals(b),
+    "and": Wire.__and__,
+    "or": Wire.__or__,
+    "xor": Wire.__xor__,
+    "not": Wire.__invert__,
+    "shl": lambda x, count: _shift(x, count, "LEFT"),
+    "shr": _shift_right,
+    "where": Wire.select,
+    "stop_gradient": lambda x: x,
+    "trunc": lambda x: (x < 0).select(x.apply("Ceil"), x.apply("Floor")),
+    "copysign": _copysign,
+    "exp2": lambda x: x.like(2).apply("Pow", x),
+    "expm1": _expm1,
+    "log2": lambda x: x.apply("Log") / math.log(2),
+    "log10": lambda x: x.apply("Log") / math.log(10),
+    "log1p": _log1p,
+    "cbrt": lambda x: _copysign(abs(x).apply("Pow", 1 / 3), x),
+    "hypot": _hypot,
+    "atan2": _atan2,
+    "erfc": lambda x: x.like(1) - x.apply("Erf"),
+    "quotient": _total(lambda a, b: (a - _residue(a, b)) / b),
+    "residue": _total(_residue),
+    "nonnegative": lambda x: x >= 0,
+}
+
+
+def operate(op: str, operands: list[Wire], dtype: DType) -> Wire:
+    """A scalar operation on tensors that broadcast together, with a result of `dtype`."""
+    if op == "cast":
+        return operands[0].cast(dtype)
+    if op not in TRANSLATIONS:
+        raise Inexpressible(f"ONNX has no node for jl.{op}")
+    if dtype == FLOAT64 and op in _WITHOUT_FLOAT64:
+        raise Inexpressible(f"onnxruntime has no jl.{op} in float64; compute it in float32")
+    return TRANSLATIONS[op](*operands)

@@ -1,0 +1,94 @@
+"""The modules, models and tensors that a net holds: their names, and their modes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jitnet.eager.base import TensorBase
+from jitnet.eager.dispatch import Op
+from jitnet.graph.model import Model
+from jitnet.nn.module import Module
+
+Owners: TypeAlias = list[tuple[str, Any]]
+
+_DEEPEST = 4
+
+
+def owners_of(net: Any) -> Owners:
+    """`net` itself, or else what a function reaches through its closure and its globals."""
+    found = {id(owner): (name, owner) for name, owner in reversed(list(_reach("", net, _DEEPEST)))}
+    return list(found.values())[::-1]
+
+
+def _reach(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Module | Model | TensorBase | np.ndarray):
+        yield name, value
+    elif depth:
+        for inner, item in _members(name, value):
+            yield from _reach(inner, item, depth - 1)
+
+
+def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
+    match value:
+        case Op():
+            return [(name, inspect.unwrap(value))]
+        case types.MethodType():
+            return [(name, value.__self__), (name, value.__func__)]
+        case functools.partial():
+            return [(name, value.func), (name, value.args), *value.keywords.items()]
+        case types.FunctionType() if not value.__module__.startswith(("jitnet.", "numpy")):
+            outside = inspect.getclosurevars(value)
+            return [*outside.nonlocals.items(), *outside.globals.items()]
+        case list() | tuple():
+            return [(_dotted(name, place), item) for place, item in enumerate(value)]
+        case Mapping():
+            return [(_dotted(name, key), item) for key, item in value.items()]
+        case type() | types.ModuleType() | types.FunctionType():
+            return ()
+    return [(_dotted(name, key), item) for key, item in getattr(value, "__dict__", {}).items()]
+
+
+def _dotted(prefix: str, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
+
+
+def weight_names(owners: Owners) -> dict[int, str]:
+    """The first name of each weight, by identity. Among several modules, each gives a prefix."""
+    several = sum(isinstance(owner, Module | Model) for _, owner in owners) > 1
+    names: dict[int, str] = {}
+    for name, owner in owners:
+        if isinstance(owner, Module | Model):
+            for own, weight in _weights(owner):
+                names.setdefault(id(weight), _dotted(name if several else "", own))
+    return {id(owner): name for name, owner in owners if hasattr(owner, "dtype")} | names
+
+
+def _weights(owner: Module | Model) -> Iterator[tuple[str, Any]]:
+    parts: Owners = [("", owner)]
+    if isinstance(owner, Module):
+        yield from (*owner.named_parameters(), *owner.named_buffers())
+        parts = owner.named_modules()
+    for prefix, part in parts:
+        if isinstance(part, Model):
+            yield from ((_dotted(prefix, n), array) for n, array in part.graph.constants.items())
+
+
+@contextmanager
+def evaluating(owners: Owners) -> Iterator[None]:
+    """Puts the modules in eval mode for a block, and then each back in its own."""
+    roots = [owner for _, owner in owners if isinstance(owner, Module)]
+    modes = [(module, module.training) for root in roots for module in root.modules()]
+    try:
+        for root in roots:
+            root.eval()
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

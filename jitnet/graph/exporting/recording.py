@@ -1,0 +1,140 @@
+"""Tracing a net with symbolic sizes, and finding out which sizes the trace is right for."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jitnet import trees
+from jitnet.compiler.ir import Const, Expr, Symbol, const
+from jitnet.compiler.nodes import Input
+from jitnet.compiler.rewriting import rewrite
+from jitnet.compiler.sizes import Guards, Sizes
+from jitnet.eager.base import TensorBase
+from jitnet.eager.tape import no_grad
+from jitnet.errors import ShapeError, UnsupportedError
+from jitnet.graph.exporting.interface import Axis, Example, is_tensor
+from jitnet.lang.shapes import Unknown
+from jitnet.lang.tracing import Trace, tracing
+from jitnet.lang.values import Value
+
+_TRIED_SIZES = (*range(1, 1026), *(2**power + 1 for power in range(11, 21)))
+
+
+class Recording(NamedTuple):
+    """A trace that is still open."""
+
+    trace: Trace
+    inputs: list[Input]
+    result: Any
+
+
+@dataclass
+class Subject:
+    """A net, its examples, and the size that stands for each dynamic axis."""
+
+    net: Callable[..., Any]
+    examples: Sequence[Any]
+    inputs: Sequence[Example]
+    labels: Mapping[Axis, str]
+
+    def __post_init__(self) -> None:
+        shapes = {x.name: x.shape for x in self.inputs}
+        present = {label: shapes[axis.input][axis.number] for axis, label in self.labels.items()}
+        self.names, self.numbers = list(present), list(present.values())
+        self.sizes: dict[Axis, Expr] = {
+            axis: Symbol(self.names.index(label), 1) if present[label] else const(0)
+            for axis, label in self.labels.items()
+        }
+
+    @contextmanager
+    def recorded(self, numbers: Sequence[int]) -> Iterator[Recording]:
+        """Calls the net in a trace in which the symbols have the present values `numbers`."""
+        leaves, structure = trees.flatten(tuple(self.examples))
+        with tracing(numbers) as trace, no_grad():
+            trace.device = next((x.device for x in leaves if isinstance(x, TensorBase)), "cpu")
+            nodes = [Input(self._shape(x), x.dtype) for x in self.inputs]
+            traced = (TensorBase.concrete(Value(node), trace.device) for node in nodes)
+            arguments = (next(traced) if is_tensor(leaf) else leaf for leaf in leaves)
+            try:
+                result = self.net(*trees.unflatten(structure, arguments))
+            except Unknown as unknown:
+                raise UnsupportedError(
+                    f"cannot export {unknown.value.node.origin or 'this net'}: a shape or a branch "
+                    "depends on the contents of a tensor there"
+                ) from None
+            yield Recording(trace, nodes, result)
+
+    def _shape(self, x: Example) -> tuple[Expr, ...]:
+        return tuple(self.sizes.get(Axis(x.name, n), const(size)) for n, size in enumerate(x.shape))
+
+    def settle(self, *, insist: bool) -> None:
+        """Ties together the axes that the net needs equal, and fixes those that it pins."""
+        while True:
+            with self.recorded(self.numbers) as recording:
+                guards = recording.trace.guards
+                forced = dict(guards.solution() or self._pinned(guards))
+                sizes = rewrite(self.sizes.values(), done=dict(forced))
+            if not forced:
+                break
+            self.sizes = dict(zip(self.sizes, sizes, strict=True))
+        for axis, size in self.sizes.items():
+            if isinstance(size, Const):
+                _report_fixed(axis, size.value, insist)
+        if refused := self._wrongly_refused(guards):
+            warnings.warn(
+                f"the net takes another course at {refused} than for the example, so the file "
+                "fails at that size; it holds only the example's course",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _symbols(self) -> list[Symbol]:
+        return [size for size in dict.fromkeys(self.sizes.values()) if isinstance(size, Symbol)]
+
+    def _varied(self, symbol: Symbol, size: int) -> list[int]:
+        return [size if place == symbol.number else n for place, n in enumerate(self.numbers)]
+
+    def _others(self, symbol: Symbol, guards: Guards, *, fitting: bool) -> Iterator[int]:
+        """The sizes but the example's at which the guards hold, or those at which they do not."""
+        for size in _TRIED_SIZES:
+            values = Sizes(self._varied(symbol, size))
+            holds = all(values[condition] for condition in guards.conditions)
+            if holds == fitting and size != self.numbers[symbol.number]:
+                yield size
+
+    def _pinned(self, guards: Guards) -> dict[Expr, Expr]:
+        alone = (s for s in self._symbols() if not any(self._others(s, guards, fitting=True)))
+        return {symbol: const(self.numbers[symbol.number]) for symbol in alone}
+
+    def _wrongly_refused(self, guards: Guards) -> str | None:
+        """A size next to those that the guards allow, at which the net itself would work."""
+        for symbol in self._symbols():
+            refused = list(self._others(symbol, guards, fitting=False))
+            present = self.numbers[symbol.number]
+            below, above = [n for n in refused if n < present], [n for n in refused if n > present]
+            for size in below[-1:] + above[:1]:
+                if self._accepts(self._varied(symbol, size)):
+                    return f"{self.names[symbol.number]} = {size}"
+        return None
+
+    def _accepts(self, numbers: Sequence[int]) -> bool:
+        try:
+            with self.recorded(numbers):
+                return True
+        except Exception:  # a net may refuse a size with any error
+            return False
+
+
+def _report_fixed(axis: Axis, size: int, insist: bool) -> None:
+    cause = f"the net is traced for a size of {size} only" if size else "its example is empty"
+    if insist:
+        raise ShapeError(f"{axis} cannot be dynamic: {cause}")
+    warnings.warn(
+        f"{axis} is fixed in the file: {cause}; give dynamic_axes to choose the axes yourself",
+        RuntimeWarning,
+        stacklevel=4,
+    )

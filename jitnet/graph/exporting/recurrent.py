@@ -1,0 +1,95 @@
+"""Recurrent layers of the usual kind as RNN, GRU and LSTM nodes. Any other becomes a Loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.compiler.dtypes import FLOAT32
+from jitnet.compiler.nodes import Compute, Input
+from jitnet.graph.exporting.builder import Wire
+from jitnet.graph.exporting.fields import Rule, Writer, are_plain
+from jitnet.kernels import recurrent
+from jitnet.kernels.activations import relu
+from jitnet.kernels.recurrent import Activation
+from jitnet.lang import Value
+
+_ACTIVATIONS: dict[str, Activation] = {"Sigmoid": jl.sigmoid, "Tanh": jl.tanh, "Relu": relu}
+
+
+def _name_of(activation: Activation) -> str | None:
+    """ONNX's name for a function, which is known by the formula that it traces to."""
+    probe = Value(Input((), FLOAT32))
+
+    def formula(function: Activation) -> object:
+        node = function(probe).node
+        return node.body if isinstance(node, Compute) else node
+
+    own = formula(activation)
+    return next((name for name, known in _ACTIVATIONS.items() if formula(known) is own), None)
+
+
+def _layer(
+    writer: Writer,
+    op: str,
+    gates: Sequence[int],
+    states: Sequence[Value | None],
+    given: dict[str, Any],
+    **attributes: Any,
+) -> list[Wire] | None:
+    """One direction, whose weights hold ONNX's gates at the places `gates`."""
+    graph, hidden = writer.graph, given["weight_hh"].shape[1]
+    parameters = [given[name] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+    operands = [x for x in (given["x"], *parameters, *states) if x is not None]
+    names = list(map(_name_of, given["activations"]))
+    if given["lengths"] is not None or None in names or not are_plain(hidden):
+        return None
+    if any(x.dtype != FLOAT32 for x in operands):
+        return None
+
+    def regated(x: Value | None) -> Wire:
+        wire = graph.constant(np.zeros(len(gates) * hidden, FLOAT32)) if x is None else writer[x]
+        if list(gates) != sorted(gates):
+            rows = [gate * hidden + row for gate in gates for row in range(hidden)]
+            wire = graph.node("Gather", wire, graph.integers(rows))
+        return writer.unsqueeze(wire, [0])
+
+    w, r, *biases = map(regated, parameters)
+    first = [None if state is None else writer.unsqueeze(writer[state], [0]) for state in states]
+    y, *finals = graph.results(
+        op,
+        [writer[given["x"]], w, r, graph.node("Concat", *biases, axis=1), None, *first],
+        [FLOAT32] * (1 + len(states)),
+        hidden_size=hidden,
+        direction="reverse" if given["reverse"] else "forward",
+        activations=names,
+        **attributes,
+    )
+    return [writer.squeeze(y, [1]), *(writer.squeeze(final, [0]) for final in finals)]
+
+
+def _rnn(writer: Writer, state: Value | None, **given: Any) -> list[Wire] | None:
+    return _layer(writer, "RNN", [0], [state], given)
+
+
+def _gru(
+    writer: Writer, state: Value | None, order: str, reset_after: bool, **given: Any
+) -> list[Wire] | None:
+    gates = list(map(order.index, "zrn"))
+    return _layer(writer, "GRU", gates, [state], given, linear_before_reset=int(reset_after))
+
+
+def _lstm(writer: Writer, state: Any, order: str, **given: Any) -> list[Wire] | None:
+    if given["peepholes"] is not None or given["coupled"]:
+        return None
+    return _layer(writer, "LSTM", list(map(order.index, "iofg")), state or [None, None], given)
+
+
+RULES: dict[Callable[..., Any], Rule] = {
+    recurrent.rnn: _rnn,
+    recurrent.gru: _gru,
+    recurrent.lstm: _lstm,
+}
