@@ -111,7 +111,7 @@ class Executor:
         return "cpu" if self._settings.on_cpu and self._is_pinned(node) else self._settings.device
 
     def _is_opened(self, node: Node) -> bool:
-        """Whether the settings tell apart the nodes inside `node`, so that no trace may join them."""
+        """Whether the settings keep the nodes inside `node` from being traced as one."""
         if not is_control(node):
             return False
         inside = (name for graph in node.subgraphs for name in (*graph.labels, *graph.captured))
