@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from jitnet.compiler import build
 from jitnet.compiler.gradients.formulas import Formula, adjoints, scaled
 from jitnet.compiler.gradients.inversion import transposed
-from jitnet.compiler.gradients.making import Maker, only, read
-from jitnet.compiler.ir import Apply, Expr, Reduce, const
+from jitnet.compiler.gradients.making import Maker, only, read, renamed
+from jitnet.compiler.ir import Apply, Expr, Reduce
 from jitnet.compiler.nodes import Compute, Node, source_of
 
 
@@ -34,10 +34,14 @@ def _terms(
 ) -> list[tuple[Expr, Expr]]:
     """Parts of a reduction's term, each with its gradient."""
 
-    def count(condition: Expr) -> Expr:
-        return make.stored(axes, build.reduce("add", total.over, build.cast(condition, seed.dtype)))
+    def reduced(op: str, term: Expr) -> Expr:
+        over, [term] = renamed(total.over, term)
+        return make.stored(axes, build.reduce(op, over, term))
 
-    term, one = Formula(total.body), const(1, total.dtype)
+    def count(condition: Expr) -> Expr:
+        return reduced("add", build.cast(condition, seed.dtype))
+
+    term = Formula(total.body)
     match total.op, total.body:
         case "add", Apply("mul", (left, right)) if left is not right:
             return [(a, _factor_share(a, b, seed)) for a, b in ((left, right), (right, left))]
@@ -45,10 +49,8 @@ def _terms(
             share = seed
         case "mul", _:
             zero = term.eq(0)
-            others = build.reduce(
-                "mul", total.over, build.apply("where", zero.expr, one, term.expr)
-            )
-            share = product_share(seed, term.expr, make.stored(axes, others), count(zero.expr))
+            nonzero = reduced("mul", zero.where(1, term).expr)
+            share = product_share(seed, term.expr, nonzero, count(zero.expr))
         case _:  # terms that tie share equally
             ties = build.apply("eq", term.expr, result)
             share = only(ties, make.stored(axes, build.apply("div", seed, count(ties))))

@@ -6,7 +6,7 @@ import functools
 
 from jitnet.compiler import build, index, polynomials, ranges
 from jitnet.compiler.dtypes import is_float
-from jitnet.compiler.gradients.making import Maker
+from jitnet.compiler.gradients.making import Maker, renamed
 from jitnet.compiler.ir import (
     FALSE,
     TRUE,
@@ -85,8 +85,9 @@ def _lifted(root: Expr, domain: tuple[Expr, ...], make: Maker) -> Expr:
 
 
 def _as_scan(fold: Fold, axes: list[Var], make: Maker) -> Scan:
-    counter, within = _bounded(fold.counter, list(fold.following))
-    steps = substitute(fold.following, {fold.counter: counter})
+    wider, within = _bounded(fold.counter, list(fold.following))
+    steps = substitute(fold.following, {fold.counter: wider})
+    [counter], (within, *steps) = renamed([wider], within, *steps)
     following = tuple(
         _guarded(within, step, state) for step, state in zip(steps, fold.states, strict=True)
     )

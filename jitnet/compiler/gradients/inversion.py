@@ -7,43 +7,48 @@ contraction's a contraction.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from jitnet.compiler import build, index, polynomials, ranges
-from jitnet.compiler.gradients.making import Maker, only, widened
+from jitnet.compiler.gradients.making import Maker, only, renamed, widened
 from jitnet.compiler.ir import ONE, TRUE, ZERO, Apply, Const, Expr, Load, Var, variables, walk
 from jitnet.compiler.nodes import Node, source_of
 from jitnet.compiler.polynomials import add, mul, product, sub
 from jitnet.compiler.rewriting import substitute, substitute_where
 from jitnet.compiler.sizes import Sizes, estimate
 
+_System: TypeAlias = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
+"""For each equation: the position that is read, the index that it must equal, and its range."""
+
 
 class _NotInvertible(Exception):
-    pass
+    """The index map has a form that the solver does not know."""
 
 
 def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: Maker) -> Node:
     """For each element of the load's source, the sum of `value` over the points that read it."""
-    source, loops = source_of(load), [var for var in domain if isinstance(var, Var)]
+    source = source_of(load)
+    domain, (value, mask, *position) = renamed(domain, value, load.mask, *load.index)
+    loops = [var for var in domain if isinstance(var, Var)]
     axes = tuple(map(index.variable, source.shape))
-    implied = build.conjuncts(build.inside(load.index, source.shape))
-    extra = build.all_of(part for part in build.conjuncts(load.mask) if part not in implied)
-    systems = [(load.index, axes, source.shape)]
-    if extra is load.mask:  # a reshape is one flat equation, provided that no axis overruns
+    implied = build.conjuncts(build.inside(position, source.shape))
+    extra = build.all_of(part for part in build.conjuncts(mask) if part not in implied)
+    systems: list[_System] = [(position, axes, source.shape)]
+    if extra is mask:  # a reshape is one flat equation, provided that no axis overruns
         steps = index.strides(source.shape)
-        flat = [(index.offset(load.index, steps),), (index.offset(axes, steps),)]
-        if not _divisions(flat[0], loops) and _divisions(load.index, loops):
-            systems.insert(0, (flat[0], flat[1], (product(source.shape),)))
+        flat = [index.offset(position, steps)]
+        if _divisions(position, loops) and not _divisions(flat, loops):
+            systems.insert(0, (flat, [index.offset(axes, steps)], [product(source.shape)]))
     for positions, targets, sizes in systems:
-        try:
+        with contextlib.suppress(_NotInvertible):
             body = _Solver(loops, positions, only(extra, value)).solve(targets, sizes, make)
-        except _NotInvertible:
-            continue
-        return make.over(axes, body, source.dtype)
-    moving = tuple(var for var in loops if var in load.free)
+            return make.over(axes, body, source.dtype)
+    moving = tuple(var for var in loops if any(var in part.free for part in (mask, *position)))
     value = build.reduce("add", (var for var in loops if var not in moving), value)
     zeros = make.full(source.shape, 0, value.dtype)
-    sums = make.scatter(zeros, moving, load.index, value, load.mask, "add")
+    sums = make.scatter(zeros, moving, tuple(position), value, mask, "add")
     return make.like(source, lambda i: build.load(sums, i))
 
 
@@ -53,16 +58,19 @@ def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
 
 
 class _Solver:
+    """Changes the variables of a sum until each is either summed or given by the element."""
+
     def __init__(self, loops: Sequence[Var], positions: Sequence[Expr], value: Expr) -> None:
         self._summed, self._positions = list(loops), list(positions)
         self._kept: dict[Expr, Expr] = {}
         self._conditions: list[Expr] = []
         # Factors stay apart, so that a mask goes only on those that need it.
-        self._factors = (
-            list(value.args) if isinstance(value, Apply) and value.op == "mul" else [value]
-        )
+        self._factors = [value]
+        if isinstance(value, Apply) and value.op == "mul":
+            self._factors = list(value.args)
 
     def solve(self, targets: Sequence[Expr], sizes: Sequence[Expr], make: Maker) -> Expr:
+        """The sum over the points whose positions equal `targets`, which lie within `sizes`."""
         if any(position.reads for position in self._positions):
             raise _NotInvertible
         while divisions := _divisions(self._positions, self._summed):
@@ -116,6 +124,7 @@ class _Solver:
         return steps, sub(self._positions[number], add(*map(mul, steps, steps.values())))
 
     def _equate(self, number: int, target: Expr, size: Expr) -> None:
+        """Solves one equation. Strides that leave no overlap are the digits of a number."""
         steps, rest = self._steps(number)
         order = sorted(steps, key=lambda var: -estimate(steps[var]))
         spans = [mul(steps[var], sub(var.extent, 1)) for var in order]
@@ -126,10 +135,8 @@ class _Solver:
         left = sub(target, *substitute([rest], self._kept))  # no two points read one element
         for var in order:
             self._summed.remove(var)
-            self._kept[var], left = (
-                index.quotient(left, steps[var]),
-                index.residue(left, steps[var]),
-            )
+            self._kept[var] = index.quotient(left, steps[var])
+            left = index.residue(left, steps[var])
         self._conditions.append(build.equal(left, ZERO))
 
     def _window(self, steps: dict[Var, Expr], rest: Expr, target: Expr, size: Expr) -> None:

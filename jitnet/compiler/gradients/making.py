@@ -10,6 +10,7 @@ from jitnet.compiler import build, index
 from jitnet.compiler.dtypes import BOOL, FLOAT32, DType, is_half
 from jitnet.compiler.ir import Expr, State, const
 from jitnet.compiler.nodes import Compute, Node, Origin, Part, Scan, Scatter, Scope, Shape
+from jitnet.compiler.rewriting import substitute
 
 
 def widened(value: Expr) -> Expr:
@@ -25,6 +26,16 @@ def read(node: Node, position: Sequence[Expr]) -> Expr:
 def only(condition: Expr, value: Expr) -> Expr:
     """`value` where `condition` holds, and zero elsewhere."""
     return build.apply("where", condition, value, const(0, value.dtype))
+
+
+def renamed(loops: Sequence[Expr], *roots: Expr) -> tuple[list[Expr], list[Expr]]:
+    """New variables for `loops`, and `roots` in terms of them.
+
+    A gradient sums over what was an axis, and keeps what was summed. Were the variables the same,
+    fusion could put a sum inside a loop over the sum's own variable.
+    """
+    new = [index.variable(build.extent(var)) for var in loops]
+    return new, substitute(roots, dict(zip(loops, new, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -37,67 +37,79 @@ def loop_gradients(
     """Each active node that `loop` reads, with a share of its gradient."""
     if not isinstance(loop.count, Expr) or loop.proceed is not None:
         raise GradientError("inside another loop, a loop that data ends has no gradient")
-    redo = _Redo(loop, loop.count, active, outer)
-    make, floats = redo.make, [n for n, state in enumerate(loop.carried) if is_float(state.dtype)]
+    floats = [n for n, state in enumerate(loop.carried) if is_float(state.dtype)]
     stacks = {result: g for result, g in gradients.items() if isinstance(result, Stack)}
+    final = {result.position: g for result, g in gradients.items() if isinstance(result, Part)}
     roots = [*(loop.following[n] for n in floats), *(stack.of for stack in stacks)]
-    redo.copy(roots)
+    redo = _Redo(loop, loop.count, roots, active, outer)
 
     states = [redo.carried(loop.carried[n]) for n in floats]
     seeds = {redo.twin(loop.following[n]): state for n, state in zip(floats, states, strict=True)}
     seeds |= {redo.twin(stack.of): redo.row(g, stack.of) for stack, g in stacks.items()}
     before = [redo.nodes[loop.carried[n]] for n in floats]
-    read_by_body = {source for node in redo.nodes for source in node.sources} | {*roots}
-    outside = [n for n in active if n in read_by_body and not _lies_in(n.scope, loop.body)]
-    found = differentiate(seeds, [*before, *redo.slices, *outside], make)
+    found = differentiate(seeds, [*before, *redo.slices, *redo.outside], redo.make)
 
-    shared = [node for node in outside if node in found]
-    sums = [redo.carried(node) for node in shared]
-    final = {result.position: g for result, g in gradients.items() if isinstance(result, Part)}
+    # The backward loop carries the gradient of each state, and a sum for each node read whole.
+    shared = [node for node in redo.outside if node in found]
+    sums = {node: redo.carried(node) for node in shared}
     initial = [final.get(n) or _zeros(loop.carried[n], outer) for n in floats]
     initial += [_zeros(node, outer) for node in shared]
-    following = [found.get(node) or _zeros(node, make) for node in before]
-    following += [
-        make.total([total, found[node]]) for total, node in zip(sums, shared, strict=True)
-    ]
-    parts = (*states, *sums), tuple(initial), tuple(following), None
+    following = [found.get(node) or _zeros(node, redo.make) for node in before]
+    following += [redo.make.total([total, found[node]]) for node, total in sums.items()]
+    parts = (*states, *sums.values()), tuple(initial), tuple(following), None
     back = Loop((), BOOL, redo.scope, loop.count, *parts, origin=outer.origin, scope=outer.scope)
     for position, node in enumerate([*(loop.initial[n] for n in floats), *shared]):
         yield node, Part(node.shape, node.dtype, back, position, scope=outer.scope)
-    for piece in (piece for piece in redo.slices if piece in found):
-        # What each round reads of an outer node is stacked, and sent back to it all at once.
-        stack = Stack(
-            (loop.count, *piece.shape), piece.dtype, back, found[piece], scope=outer.scope
-        )
-        domain = index.variable(loop.count), *piece.axes
-        [load] = substitute([piece.body], {redo.scope.counter: domain[0]})
-        assert isinstance(load, Load)
-        yield source_of(load), transposed(load, domain, read(stack, domain), outer)
+    for piece in redo.slices:
+        if piece in found:
+            yield _sent_back(piece, found[piece], back, outer)
+
+
+def _sent_back(piece: Compute, gradient: Node, back: Loop, outer: Maker) -> tuple[Node, Node]:
+    """The gradient of an outer node, all at once, from that of the `piece` that each round reads."""
+    assert isinstance(back.count, Expr)
+    stack = Stack((back.count, *piece.shape), piece.dtype, back, gradient, scope=outer.scope)
+    domain = index.variable(back.count), *piece.axes
+    [load] = substitute([piece.body], {back.body.counter: domain[0]})
+    assert isinstance(load, Load)
+    return source_of(load), transposed(load, domain, read(stack, domain), outer)
 
 
 def _zeros(like: Node, make: Maker) -> Node:
     return make.full(like.shape, 0, like.dtype)
 
 
-def _lies_in(scope: Scope | None, body: Scope) -> bool:
-    while scope is not None and scope is not body:
+def _around(scope: Scope | None) -> Iterator[Scope]:
+    """`scope` and those that it lies in."""
+    while scope is not None:
+        yield scope
         scope = scope.parent
-    return scope is body
 
 
 class _Redo:
-    """A copy of a loop's body that goes through the rounds from last to first."""
+    """A copy of what `roots` need of a loop's body, which goes from the last round to the first."""
 
-    def __init__(self, loop: Loop, count: Expr, active: Collection[Node], outer: Maker) -> None:
+    def __init__(
+        self, loop: Loop, count: Expr, roots: list[Node], active: Collection[Node], outer: Maker
+    ) -> None:
         self.scope = Scope(index.variable(count), loop.body.exact, outer.scope)
         self.make = Maker(outer.origin, self.scope)
+        self.nodes: dict[Node, Node] = {}
+        """The copy of each node of the body."""
         self.slices: list[Compute] = []
+        """The pieces of outer nodes that change with the round."""
         self._loop, self._active, self._scopes = loop, active, {loop.body: self.scope}
         self._round = sub(count, add(self.scope.counter, 1))
-        self.nodes: dict[Node, Node] = {}
+        self._counters = {loop.body.counter: self._round}
         for state in loop.carried:
             history = Stack((count, *state.shape), state.dtype, loop, state, scope=loop.scope)
             self.nodes[state] = self.row(history, state)
+        needed = ancestors(roots, self._is_inside)
+        for node in needed:
+            if self._is_inside(node) and node not in self.nodes:
+                self.nodes[node] = self._copied(node)
+        self.outside = [node for node in needed if node in active and not self._is_inside(node)]
+        """The active nodes that the body reads from outside."""
 
     def row(self, stack: Node, like: Node) -> Node:
         """This round's part of `stack`."""
@@ -109,47 +121,48 @@ class _Redo:
 
     def twin(self, node: Node) -> Node:
         """A new node with this round's value of `node`, to take a seed of its own."""
-        return self.make.like(node, lambda i: build.load(self.nodes.get(node, node), i))
+        return self.make.like(node, lambda i: build.load(self._new(node), i))
 
-    def copy(self, roots: list[Node]) -> None:
-        """Copies what `roots` need of the body."""
-        for node in ancestors(roots, lambda node: _lies_in(node.scope, self._loop.body)):
-            if _lies_in(node.scope, self._loop.body) and node not in self.nodes:
-                self.nodes[node] = self._copied(node)
+    def _is_inside(self, node: Node) -> bool:
+        return self._loop.body in _around(node.scope)
+
+    def _new(self, node: Node) -> Node:
+        return self.nodes.get(node, node)
 
     def _copied(self, node: Node) -> Node:
-        counter = self._loop.body.counter
-        done: dict[Expr, Expr] = {counter: self._round} if counter.free else {}
+        assert node.scope is not None
+        self._scope(node.scope)
+        done = {counter: new for counter, new in self._counters.items() if counter.free}
 
         def change(old: Expr, args: list[Expr]) -> Expr:
             if not isinstance(old, Load):
                 return rebuild(old, args)
-            source = source_of(old)
-            load = build.load(self.nodes.get(source, source), tuple(args[:-1]), args[-1])
-            moves = counter in old.free and not any(arg.reads for arg in args)
-            outside = source in self._active and source not in self.nodes
-            return (
-                self._sliced(load) if moves and outside and node.scope is self._loop.body else load
-            )
+            load = build.load(self._new(source_of(old)), tuple(args[:-1]), args[-1])
+            is_piece = node.scope is self._loop.body and self._is_piece(old)
+            return self._sliced(load) if is_piece else load
 
-        return remapped(
-            node,
-            lambda expr: rewrite([expr], change, enter=lambda e: not e.is_size, done=done)[0],
-            lambda source: self.nodes.get(source, source),
-            self._scope,
-        )
+        def copy(expr: Expr) -> Expr:
+            return rewrite([expr], change, enter=lambda part: not part.is_size, done=done)[0]
+
+        return remapped(node, copy, self._new, self._scope)
 
     def _scope(self, old: Scope) -> Scope:
+        """The copy of an inner loop's scope. No two loops of a program may share a counter."""
         if old not in self._scopes:
             assert old.parent is not None
-            self._scopes[old] = Scope(old.counter, old.exact, self._scope(old.parent))
+            parent = self._scope(old.parent)
+            counter = self._counters[old.counter] = index.variable(build.extent(old.counter))
+            self._scopes[old] = Scope(counter, old.exact, parent)
         return self._scopes[old]
 
+    def _is_piece(self, load: Load) -> bool:
+        """Whether `load` reads an active outer node at a place that the round alone moves."""
+        source = source_of(load)
+        moves = self._loop.body.counter in load.free and not any(arg.reads for arg in load.args)
+        return moves and source in self._active and source not in self.nodes
+
     def _sliced(self, load: Expr) -> Expr:
-        counters, scope = set(), self.make.scope
-        while scope is not None:
-            counters.add(scope.counter)
-            scope = scope.parent
+        counters = {scope.counter for scope in _around(self.scope)}
         axes = tuple(var for var in variables(load) if var not in counters)
         if not isinstance(load, Load) or not all(axis.extent.is_size for axis in axes):
             return load
