@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
+import mmap
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from jitnet.compiler import build, index
 from jitnet.compiler.canonical import Renaming
 from jitnet.compiler.dtypes import Array, DType
 from jitnet.compiler.interpreter import tabulate
-from jitnet.compiler.ir import Expr, Source, Symbol, Var, loads, walk
+from jitnet.compiler.ir import Apply, Expr, Source, Symbol, Var, const, loads, walk
 from jitnet.compiler.nodes import Constant
+from jitnet.compiler.polynomials import add
+from jitnet.compiler.rewriting import substitute
+from jitnet.compiler.sizes import Sizes
 from jitnet.identity import Identity
 
 ALIGNMENT = 64
@@ -53,7 +59,41 @@ def derive(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = a
     key = (*names.exprs([*axes, body]), *(Identity(read(s)) for s in names.buffers))
     array = _DERIVED.get(key)
     if array is None:
-        table = tabulate(axes, body, read)
-        array = _DERIVED[key] = aligned_empty(table.shape, body.dtype)
-        array[...] = table
+        shape = [Sizes(())[build.extent(axis)] for axis in axes]
+        array = aligned_empty(shape, body.dtype)
+        for part, part_axes, part_body in _stretches(axes, body):
+            array[part] = tabulate(part_axes, part_body, read)
+        _DERIVED[key] = array
+        for source in names.buffers:
+            _drop_pages(read(source))
     return array
+
+
+def _stretches(axes: Sequence[Expr], body: Expr) -> Iterator[tuple[Any, list[Expr], Expr]]:
+    """The table, with the last step of an axis apart if only that needs a clamp.
+
+    The rest is then a strided copy, many times quicker than a gather.
+    """
+    clamps = (part for part in walk([body]) if isinstance(part, Apply) and part.op == "minimum")
+    clamped = {var for clamp in clamps if not clamp.reads for var in clamp.free}
+    position = next((n for n, axis in enumerate(axes) if axis in clamped), None)
+    if position is None:
+        yield ..., list(axes), body
+        return
+    last = Sizes(())[build.extent(axes[position])] - 1
+    for start, stop in ((0, last), (last, last + 1)):
+        step = index.variable(const(stop - start))
+        [part] = substitute([body], {axes[position]: add(step, start)})
+        new_axes = [*axes[:position], step, *axes[position + 1 :]]
+        yield (*[slice(None)] * position, slice(start, stop)), new_axes, part
+
+
+def _drop_pages(array: Array) -> None:
+    """Lets go of a mapped weight's memory, now that it is packed. It is read again on demand."""
+    whole: Any = array
+    while isinstance(whole, np.ndarray | memoryview):
+        whole = whole.base if isinstance(whole, np.ndarray) else whole.obj
+    if isinstance(whole, mmap.mmap) and memoryview(whole).readonly and array.nbytes > mmap.PAGESIZE:
+        start = array.ctypes.data - np.frombuffer(whole, np.uint8).ctypes.data
+        spare = start % mmap.PAGESIZE
+        whole.madvise(mmap.MADV_DONTNEED, start - spare, array.nbytes + spare)

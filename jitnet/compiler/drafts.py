@@ -1,95 +1,86 @@
-"""The kernels that write one stored node, before anything is fused into them."""
+"""A kernel while fusion is still adding its producers to it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from jitnet.compiler import build, index, polynomials, ranges
-from jitnet.compiler.ir import ONE, ZERO, Apply, Const, Expr, Var
-from jitnet.compiler.nodes import Compute, Node, Scan, Scatter, Sort
-from jitnet.compiler.polynomials import add, sub
-from jitnet.compiler.program import Kernel, Store
-from jitnet.compiler.rewriting import substitute
-from jitnet.compiler.simplification import copy
+from jitnet.compiler.contraction import as_contraction
+from jitnet.compiler.ir import Expr, Fold, Load, Reduce, Var, serials, walk
+from jitnet.compiler.nodes import Compute, Origin, Scope
+from jitnet.compiler.program import Kernel, Launch, Store
+from jitnet.compiler.rewriting import inline, rebuild
 from jitnet.compiler.sizes import estimate
 
-MOST_PIECES = 4
-"""A concatenation of more pieces than this is always written piece by piece."""
 
-_SMALL = 1 << 12  # elements below which one more kernel costs more than masks do
+@dataclass(eq=False)
+class Draft:
+    """Drafts are made from the last kernel to the first, so a higher serial runs earlier."""
 
+    kernel: Kernel
+    scope: Scope | None
+    reason: str
+    origins: list[Origin | None]
+    serial: int = field(default_factory=serials.__next__)
+    inlined: dict[Expr, Expr] = field(default_factory=dict)
+    seen: set[Expr] = field(default_factory=set)
+    """The expressions so far that read data."""
+    around: dict[Expr, frozenset[Expr]] = field(default_factory=dict)
+    """For the variable of each inner loop, the variables whose loops lie around it."""
+    rows: frozenset[Expr] | None = None
+    """The axes that a row reduction depends on."""
+    depth: frozenset[Expr] = frozenset()
+    """The summed axes, if the kernel is a contraction."""
 
-def _kernel(axes: Sequence[Expr], *stores: Store, ordered: Sequence[Expr] = ()) -> Kernel:
-    loops = tuple(axis for axis in axes if isinstance(axis, Var))
-    return Kernel(loops, stores, tuple(axis for axis in loops if axis in ordered))
+    def count(self, free: Iterable[Expr]) -> int:
+        """How many values the kernel's own variables among `free` take together."""
+        own = (v for v in set(free) if v in self.around or v in self.kernel.axes)
+        return estimate(*(var.extent for var in own if isinstance(var, Var)))
 
+    def enclosing(self, load: Load) -> frozenset[Expr]:
+        """The variables whose loops lie around `load`."""
+        return load.free.union(*(self.around.get(var, ()) for var in load.free))
 
-def writing(target: Node, node: Compute, before: tuple[Expr, ...] = ()) -> list[Kernel]:
-    """Kernels that write the elements of `node` into `target`, behind the indices `before`."""
-    parts = pieces(node)
-    if len(parts) == 1 or (len(parts) <= MOST_PIECES and estimate(*node.shape) < _SMALL):
-        return [_kernel(node.axes, Store(target, (*before, *node.axes), node.body))]
-    kernels = []
-    for axis, start, stop, body in parts:
-        step = index.variable(sub(stop, start))
-        value, *position = substitute([body, *node.axes], {axis: add(start, step)})
-        axes = [step if other is axis else other for other in node.axes]
-        kernels.append(_kernel(axes, Store(target, (*before, *position), value)))
-    return kernels
+    def absorb(self, node: Compute, load: Load) -> Iterator[Load]:
+        """Computes `node` in place of `load`, and gives the loads that this brings in."""
+        self.inlined[load] = inline(node, load.index, load.mask)
+        self.origins.append(node.origin)
+        return self.survey([self.inlined[load]], self.enclosing(load))
 
+    def also_store(self, load: Load) -> None:
+        """Has the kernel write what it computes in place of `load`."""
+        stores = (*self.kernel.stores, Store(load.source, load.index, load))
+        self.kernel = replace(self.kernel, stores=stores)
 
-def pieces(node: Compute) -> list[tuple[Expr, Expr, Expr, Expr]]:
-    """`node` as `(axis, start, stop, body)` for each stretch of a concatenation along one axis."""
-    found: list[tuple[Expr, Expr, Expr, Expr]] = []
-    axis: Expr = ZERO
-    start: Expr = ZERO
-    body = node.body
-    while isinstance(body, Apply) and body.op == "where" and body.args[1].reads:
-        condition = body.args[0]
-        if not (isinstance(condition, Apply) and condition.op == "nonnegative"):
-            break
-        if len(condition.free) != 1 or not condition.free <= ({axis} if found else {*node.axes}):
-            break
-        [along] = condition.free
-        stop = add(condition.args[0], along, 1)  # the condition is `along < stop`
-        lengths = sub(stop, start), sub(build.extent(along), stop)
-        if not stop.is_size or not all(map(ranges.nonnegative, lengths)):
-            break
-        found.append((along, start, stop, body.args[1]))
-        axis, start, body = along, stop, body.args[2]
-    return [*found, (axis, start, build.extent(axis), body)]
+    def survey(self, roots: list[Expr], enclosing: frozenset[Expr]) -> Iterator[Load]:
+        """Notes the inner loops that `roots` bring in, and gives their loads."""
+        axes = frozenset(self.kernel.axes)
+        for expr in walk(roots, lambda e: e.args if e.reads and e not in self.seen else ()):
+            if not expr.reads or expr in self.seen:
+                continue
+            self.seen.add(expr)
+            if isinstance(expr, Load):
+                yield expr
+            elif isinstance(expr, Reduce | Fold):
+                bound = expr.over if isinstance(expr, Reduce) else (expr.counter,)
+                self.around.update(dict.fromkeys(bound, expr.free.union(enclosing, bound)))
+                if expr.free >= axes and as_contraction(expr, self.kernel.axes):
+                    self.depth = frozenset(bound)
+                elif not (expr.free | enclosing) >= axes:
+                    self.rows = (expr.free | enclosing) & axes
 
+    def launch(self) -> Launch:
+        """The finished kernel."""
+        done: dict[Expr, Expr] = {}
 
-def scattering(node: Scatter) -> list[Kernel]:
-    """A copy of the base, and then the updates: in sequence along axes that may collide."""
+        def parts(expr: Expr) -> Sequence[Expr]:
+            if expr in self.inlined:
+                return (self.inlined[expr],)
+            return expr.args if expr.reads else ()
 
-    def separates(axis: Expr) -> bool:
-        steps = (polynomials.stride(i, axis) for i in node.index if i.free == {axis})
-        return any(isinstance(step, Const) and step is not ZERO for step in steps)
-
-    update = Store(node, node.index, node.value, node.mask, node.combine)
-    ordered = [axis for axis in node.domain if not separates(axis)]
-    return [*writing(node, copy(node.base)), _kernel(node.domain, update, ordered=ordered)]
-
-
-def scanning(node: Scan, parts: Sequence[Node]) -> Kernel:
-    """A kernel in which each step reads the states that the one before it stored."""
-    along = node.axes[node.axis]
-    later = index.at_least(along, 1)
-    before = tuple(sub(i, 1) if n == node.axis else i for n, i in enumerate(node.axes))
-    previous: dict[Expr, Expr] = {
-        state: build.apply("where", later, build.load(part, before, later), first)
-        for state, part, first in zip(node.states, parts, node.initial, strict=True)
-    }
-    values = substitute(node.following, previous)
-    stores = (Store(part, node.axes, value) for part, value in zip(parts, values, strict=True))
-    return _kernel(node.axes, *stores, ordered=[along])
-
-
-def sorting(node: Sort) -> Kernel:
-    """A kernel that ranks each line of keys."""
-    keys = copy(node.keys)
-    if node.shape[-1] is ONE:
-        return _kernel(keys.axes, Store(node, keys.axes, ZERO))
-    kernel = _kernel(keys.axes, Store(node, keys.axes, keys.body), ordered=keys.axes[-1:])
-    return Kernel(kernel.axes, kernel.stores, kernel.ordered, sorts=True)
+        for expr in walk(self.kernel.roots, parts):
+            new = [done[part] for part in parts(expr)]
+            done[expr] = new[0] if expr in self.inlined else rebuild(expr, new) if new else expr
+        kernel = self.kernel.with_roots([done[root] for root in self.kernel.roots])
+        origins = dict.fromkeys(origin for origin in reversed(self.origins) if origin)
+        return Launch(kernel, tuple(origins), self.reason)

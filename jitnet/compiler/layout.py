@@ -11,12 +11,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from jitnet.compiler import build, constants, index, loops, polynomials, ranges
+from jitnet.compiler import build, constants, index, loops, polynomials, stages
 from jitnet.compiler.canonical import Renaming
 from jitnet.compiler.contraction import Contraction, contraction_of
-from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
+from jitnet.compiler.ir import TRUE, Expr, Fold, Load, Reduce, Source, Var, loads, variables
 from jitnet.compiler.nodes import Constant, Loop, Node, Part, source_of
-from jitnet.compiler.polynomials import add, sub
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, Store
 from jitnet.compiler.rewriting import rebuild, rewrite
 from jitnet.compiler.sizes import Sizes, estimate
@@ -91,25 +90,31 @@ class _Layouts:
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
         product = contraction_of(kernel)
-        if product and (staged := self._staged(product)):
+        if product and (staged := self._padded(product)):
             stage, operand = staged
             yield self._finish(replace(launch, reason="a contraction reads it padded"), stage)
             kernel = kernel.with_roots(rewrite(kernel.roots, done={product.left: operand}))
-            product = contraction_of(kernel)
-        store = kernel.stores[0]
-        if product:
+        if halves := self._in_parts(kernel):
+            yield self._arranged(
+                replace(launch, reason="it holds the parts of a long sum"), halves[0]
+            )
+            kernel = halves[1]
+        yield self._arranged(launch, kernel)
+
+    def _arranged(self, launch: Launch, kernel: Kernel) -> Launch:
+        if product := contraction_of(kernel):
             batch = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
             columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
             axes = (*batch, *self._sorted(product.rows, product.left), *columns)
         else:
             axes = self._sorted(kernel.axes, *kernel.roots)
-        if store.target in self._strides:
-            axes = _by_distance(kernel.axes, self._distances(store.target, store.index))
+        laid = [store for store in kernel.stores if store.target in self._strides]
+        if store := max(laid, key=lambda s: len(self._distances(s.target, s.index)), default=None):
+            axes = _by_distance(axes, self._distances(store.target, store.index))
         if kernel.ordered:  # their own order is part of the meaning
             sequence = iter(kernel.ordered)
             axes = tuple(next(sequence) if axis in kernel.ordered else axis for axis in axes)
-        kernel = replace(kernel, axes=axes)
-        yield self._finish(launch, kernel, product)
+        return self._finish(launch, replace(kernel, axes=axes), product)
 
     def _finish(self, launch: Launch, kernel: Kernel, product: Contraction | None = None) -> Launch:
         for store in kernel.stores:
@@ -153,31 +158,29 @@ class _Layouts:
         stores = (replace(s, index=(self._offset(s.target, s.index),)) for s in kernel.stores)
         return replace(kernel, stores=tuple(stores))
 
-    def _staged(self, product: Contraction) -> tuple[Kernel, Expr] | None:
-        """A kernel that pads the left operand, where testing its mask in the inner loop is dear."""
+    def _padded(self, product: Contraction) -> tuple[Kernel, Expr] | None:
+        """Pads the left operand, where testing its mask in the inner loop would be dear."""
         load = product.left
         if not isinstance(load, Load) or load.mask is TRUE or any(i.reads for i in load.index):
             return None
-        source = source_of(load)
         inner = self._sorted(product.depth, load)[-1]
-        steady = inner not in load.mask.free and self._distances(source, load.index).get(inner) == 1
-        if steady and estimate(inner.extent) >= _SHORT_RUN:
+        steady = (
+            inner not in load.mask.free and self._distances(load.source, load.index).get(inner) == 1
+        )
+        return None if steady and estimate(inner.extent) >= _SHORT_RUN else stages.padded(load)
+
+    def _in_parts(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
+        """Cuts the kernel's one reduction, if it is too long for the cache or for one thread."""
+        inner = [
+            part for part in loops.moving_parts(kernel.roots) if isinstance(part, Reduce | Fold)
+        ]
+        total, product = inner[0] if len(inner) == 1 else None, contraction_of(kernel)
+        if not isinstance(total, Reduce) or kernel.ordered or not total.free >= {*kernel.axes}:
             return None
-        ends = [[ranges.extreme(i, upper=upper) for i in load.index] for upper in (False, True)]
-        lows, highs = ([end for end in side if end is not None] for side in ends)
-        if load.mask is not build.inside(load.index, source.shape) or None in ends[0] + ends[1]:
+        if (product and product.weighted) or not all(var.extent.is_size for var in total.over):
             return None
-        shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
-        padded = Node(shape, source.dtype)
-        axes = tuple(map(index.variable, shape))
-        position = tuple(map(add, axes, lows))
-        value = build.load(source, position, build.inside(position, source.shape))
-        summed = {
-            axis for axis, i in zip(axes, load.index, strict=True) if i.free <= {*product.depth}
-        }
-        order = sorted((a for a in axes if isinstance(a, Var)), key=summed.__contains__)
-        stage = Kernel(tuple(order), (Store(padded, axes, value),))
-        return stage, Load(padded, tuple(map(sub, load.index, lows)), TRUE)
+        over = self._sorted(total.over, product.left if product else total.body)
+        return stages.in_parts(kernel, total, over, product is not None)
 
 
 def _by_distance(axes: Sequence[Var], distances: dict[Expr, float]) -> tuple[Var, ...]:

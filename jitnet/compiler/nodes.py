@@ -190,7 +190,7 @@ class Custom(Node):
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     rule: Callable[..., Sequence[Node | None]]
-    """From the outputs' gradients, the outputs, the inputs and a scope, to the inputs' gradients."""
+    """From the outputs' gradients, the outputs, the inputs and a scope, to the inputs' own."""
 
     def _sources(self) -> Iterable[Node]:
         return *self.inputs, *self.outputs

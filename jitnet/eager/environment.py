@@ -18,7 +18,8 @@ from jitnet.identity import Identity
 _PLAIN = (int, bool, str, bytes, type(None), type(Ellipsis), range)
 _LIBRARIES = ("jitnet", "numpy", "math", "builtins", "functools", "itertools", "operator")
 _MISSING = object()
-_DEEPEST = 4
+_DEEPEST = 5
+_FEW = 16
 
 
 def static_key(value: Any, depth: int = _DEEPEST) -> Hashable:
@@ -31,20 +32,41 @@ def static_key(value: Any, depth: int = _DEEPEST) -> Hashable:
     if isinstance(value, tuple | list | set | frozenset):
         return kind, *[static_key(item, depth) for item in value]
     if isinstance(value, dict):
-        return kind, *[(key, static_key(item, depth - 1)) for key, item in value.items() if depth]
+        return kind, *[(key, static_key(item, depth)) for key, item in value.items() if depth > 0]
     if isinstance(value, slice):
         return kind, static_key((value.start, value.stop, value.step))
-    if isinstance(value, np.ndarray):
-        return Identity(value), value.shape, value.dtype
+    if isinstance(value, np.ndarray):  # the code may have taken a plain number out of a small one
+        return Identity(value), value.shape, value.dtype, value.size <= _FEW and value.tobytes()
+    value = getattr(value, "__wrapped__", value) if callable(value) else value  # a user's op
     if depth <= 0 or isinstance(value, type | types.ModuleType) or _is_library(value):
         return Identity(value)
     if isinstance(value, types.FunctionType):
-        return value.__code__, static_key(value.__defaults__), Environment(value).key(depth - 1)
+        return (
+            value.__code__,
+            static_key(value.__defaults__, depth - 1),
+            Environment(value).key(depth - 1),
+        )
     if isinstance(value, types.MethodType):
         return static_key((value.__func__, value.__self__), depth)
     if isinstance(value, functools.partial):
         return static_key((value.func, value.args, value.keywords), depth)
-    return Identity(value), static_key(getattr(value, "__dict__", None), min(depth, 1))
+    return Identity(value), static_key(_settings(value), depth - 1)
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """An object's attributes, with the numbers and strings that its classes give it."""
+    classes = [kind for kind in type(value).__mro__ if not _is_library(kind)]
+    names = (
+        name for kind in classes for name, item in vars(kind).items() if _is_setting(name, item)
+    )
+    return {
+        **{name: getattr(value, name, None) for name in names},
+        **getattr(value, "__dict__", {}),
+    }
+
+
+def _is_setting(name: str, item: Any) -> bool:
+    return isinstance(item, int | float | str | types.MemberDescriptorType) and name[:2] != "__"
 
 
 def _is_library(value: Any) -> bool:
@@ -108,19 +130,12 @@ class Environment:
 
     def key(self, depth: int = _DEEPEST) -> tuple[tuple[str, Hashable], ...]:
         """The present value of each name."""
-        return tuple(
-            [(name, static_key(_callee(read()), depth)) for name, read in self._readers.items()]
-        )
+        return tuple([(name, static_key(read(), depth)) for name, read in self._readers.items()])
 
     def ignore_changes_since(self, before: tuple[tuple[str, Hashable], ...]) -> None:
         """Stops watching what the function itself changes, such as a count of its calls."""
         changed = {name for name, _ in set(before) ^ set(self.key())}
         self._readers = {name: read for name, read in self._readers.items() if name not in changed}
-
-
-def _callee(value: Any) -> Any:
-    """A user's op stands for the function that it wraps."""
-    return getattr(value, "__wrapped__", value) if callable(value) else value
 
 
 def _read(function: types.FunctionType, path: _Path) -> Any:

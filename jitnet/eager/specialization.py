@@ -62,7 +62,7 @@ class Variant:
 
     def is_current(self) -> bool:
         """Whether the Python state that the trace relied on is still the same."""
-        return all([read() == value for read, value in self.watches])
+        return all(read() == value for read, value in self.watches)
 
     def fits(self, numbers: Numbers, sizes: Sizes) -> bool:
         for size, number in zip(self.sizes, numbers, strict=True):

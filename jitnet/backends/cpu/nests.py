@@ -33,7 +33,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[str, Function, Grid]:
     ]
     if kernel.ordered:
         rows = [axis for axis in kernel.axes if axis not in kernel.ordered]
-        order = [axis for axis in kernel.axes if axis is not across] + [across] * bool(across)
+        order = sorted(kernel.axes, key=lambda axis: axis is across)
         order = [*rows, *kernel.ordered] if kernel.sorts else order
     else:
         order = sorted(kernel.axes, key=lambda axis: (axis not in rows, axis is across))
@@ -42,20 +42,22 @@ def schedule(kernel: Kernel, target: Target) -> tuple[str, Function, Grid]:
     writer = Writer(kernel, kernel.roots, target)
     if order and order[-1] not in rows and across not in rows and not kernel.ordered:
         writer.kept = _worth_keeping(kernel, order[-1])
-    shared = _shared(rows)
+    shared, waiting = _shared(rows), list(kernel.stores * (not kernel.sorts))
     with ExitStack() as nest:
         for axis in order[: len(order) - kernel.sorts]:
-            assert axis is not None
+            writer.hoist(kernel.roots)
+            if axis not in rows and not kernel.ordered:  # a row's own results are stored once
+                for store in [s for s in waiting if s.index[0].free <= {*rows, *kernel.counters}]:
+                    writer.store(store)
+                    waiting.remove(store)
             wide = 2 if axis in rows and len(rows) < len(order) else 4
             width = lanes.width(kernel.roots, axis, target, wide) if axis is across else 1
-            writer.hoist(kernel.roots)
             task = (Axis(axis.extent, width), shared.index(axis)) if axis in shared else None
             nest.enter_context(writer.loop(axis, "i", width, shared=task))
         if kernel.sorts:
             sorting.write(writer, kernel)
-        else:
-            for store in kernel.stores:
-                writer.store(store)
+        for store in waiting:
+            writer.store(store)
     return name, writer.function, Grid(tuple(writer.function.axes.values()), _work(kernel))
 
 
@@ -79,8 +81,7 @@ def _across(kernel: Kernel) -> Var | None:
     roots = kernel.roots
 
     def cost(axis: Var | None) -> float:
-        stores = sum(lanes.cost(Load(s.target, s.index, TRUE), axis) for s in kernel.stores)
-        return lanes.costs(roots, axis) + stores * estimate(*(a.extent for a in kernel.axes))
+        return lanes.costs([*roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)], axis)
 
     def can_span(axis: Var) -> bool:
         steps = (polynomials.stride(store.index[0], axis) for store in kernel.stores)
