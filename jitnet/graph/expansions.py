@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
 
 from jitnet.graph.structure import Node
 from jitnet.graph.support import attribute_mismatches, schema_of
+
+Schema: TypeAlias = Any  # onnx's type stubs leave out an OpSchema's function bodies
 
 
 class Expansions:
@@ -26,7 +29,7 @@ class Expansions:
         encoded = _fixed(schema, node.opset) or self._tailored(schema, node, proto.input)
         if not encoded:
             return None
-        function = onnx.FunctionProto.FromString(encoded)
+        function: onnx.FunctionProto = onnx.FunctionProto.FromString(encoded)
         defaults = (attribute.default_value for attribute in schema.attributes.values())
         function.attribute_proto.extend(default for default in defaults if default.name)
         return function
@@ -43,7 +46,7 @@ class Expansions:
 
         return Expansions(model)
 
-    def _tailored(self, schema: onnx.defs.OpSchema, node: Node, inputs: Sequence[str]) -> bytes:
+    def _tailored(self, schema: Schema, node: Node, inputs: Sequence[str]) -> bytes:
         """A body that is built for the node's attributes and types; empty if a type is unknown."""
         versions = [n for n in schema.context_dependent_function_opset_versions if n <= node.opset]
         if not versions or not all(name in self._types for name in inputs):
@@ -52,7 +55,7 @@ class Expansions:
         build = schema.get_context_dependent_function_with_opset_version
         try:
             proto = helper.make_node(node.op_type, inputs, node.outputs, **node.attributes)
-            return build(max(versions), proto.SerializeToString(), types)
+            return bytes(build(max(versions), proto.SerializeToString(), types))
         except (RuntimeError, TypeError, ValueError):  # it has no body for such a node
             return b""
 
@@ -71,6 +74,6 @@ class Expansions:
         return types | {"": onnx.TypeProto()}
 
 
-def _fixed(schema: onnx.defs.OpSchema, opset: int) -> bytes:
+def _fixed(schema: Schema, opset: int) -> bytes:
     versions = [version for version in schema.function_opset_versions if version <= opset]
     return schema.get_function_with_opset_version(max(versions)) if versions else b""

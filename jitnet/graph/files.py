@@ -138,7 +138,7 @@ def _is_blob(real: Path, folder: Path) -> bool:
 def parse(content: bytes, what: str) -> onnx.ModelProto:
     """The model that `content` encodes."""
     try:
-        model = onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
         if model.HasField("graph"):
             return model
     except DecodeError:

@@ -113,7 +113,7 @@ class Tracer:
             return [jl.as_value(element(going) if conditional else True), *following]
 
         _, *final = jl.loop(rounds, [jl.as_value(True), *states], step, proceed=lambda s: s[0])
-        return final
+        return list(final)
 
     def _stacking(
         self, body: Graph, rounds: int, states: list[jl.Value], conditional: bool

@@ -46,7 +46,8 @@ VECTOR_HEADER = """g (float[N] x, int64 n) => (float[N] y, int64[?, 1] z) <bool[
     y, z = Loop(n, yes, x) <body = b (int64[1] i, bool[1] c, float[N] s)
         => (bool[1] d, float[N] t, int64[1] o) { d = Identity(c) t = Add(s, x) o = Neg(i) }> }"""
 STACKING = """g (float[N] x, int64 n) => (float[N] y, float[?] z) <bool yes = {1}> {
-    y, z = Loop(n, yes, x) <body = b (int64 i, bool c, float[N] s) => (bool d, float[N] t, float o) {
+    y, z = Loop(n, yes, x) <body = b (int64 i, bool c, float[N] s)
+        => (bool d, float[N] t, float o) {
         d = Identity(c)  t = Add(s, x)  o = ReduceSum <keepdims = 0> (t) }> }"""
 WHILE = """g (float[N] x, int64 n) => (float[N] y, int64 k) <int64 zero = {0}, int64 one = {1}> {
     go = Less(zero, n)
@@ -54,8 +55,8 @@ WHILE = """g (float[N] x, int64 n) => (float[N] y, int64 k) <int64 zero = {0}, i
         => (bool d, float[N] t, int64 l) { t = Add(s, x)  l = Add(j, one)  d = Less(l, n) }> }"""
 WHILE_STACKING = """g (float[N] x, int64 n) => (float[N] y, int64[?] z) <int64 zero = {0}> {
     go = Less(zero, n)
-    y, z = Loop("", go, x) <body = b (int64 i, bool c, float[N] s) => (bool d, float[N] t, int64 o) {
-        t = Add(s, x)  o = Mul(i, i)  d = Less(i, n) }> }"""
+    y, z = Loop("", go, x) <body = b (int64 i, bool c, float[N] s)
+        => (bool d, float[N] t, int64 o) { t = Add(s, x)  o = Mul(i, i)  d = Less(i, n) }> }"""
 GROWING = """g (float[N] x, int64 n) => (float[?] y) {
     y = Loop(n, "", x) <body = b (int64 i, bool c, float[?] s) => (bool d, float[?] t) {
         d = Identity(c)  u = Neg(s)  t = Concat <axis = 0> (u, x) }> }"""
@@ -72,9 +73,10 @@ BRANCHING = """g (float[N] x, int64 n) => (float[N] y) <int64 two = {2}> {
 SWAPPING = """g (float[N] x, int64 n) => (float[N] y, float[N] z) { w = Neg(x)
     y, z = Loop(n, "", x, w) <body = b (int64 i, bool c, float[N] p, float[N] q)
         => (bool d, float[N] r, float[N] s) { d = Identity(c) r = Identity(q) s = Identity(p) }> }"""
-COLLECTING = """g (float[N] x, int64 n) => (seq(float[N]) y, float[N] z, int64 k) <int64 first = {0}> {
-    start = SequenceConstruct(x, x)
-    all = Loop(n, "", start) <body = b (int64 i, bool c, seq(float[N]) s) => (bool d, seq(float[N]) t) {
+COLLECTING = """g (float[N] x, int64 n) => (seq(float[N]) y, float[N] z, int64 k)
+    <int64 first = {0}> { start = SequenceConstruct(x, x)
+    all = Loop(n, "", start) <body = b (int64 i, bool c, seq(float[N]) s)
+        => (bool d, seq(float[N]) t) {
         d = Identity(c)  old = SequenceAt(s, i)  new = Add(old, x)  t = SequenceInsert(s, new) }>
     y = SequenceErase(all, first)  z = SequenceAt(y, n)  k = SequenceLength(y) }"""
 SLICING = """g (float[N] x, int64 n) => (float y) <int64[1] zero = {0}, float none = {0}> {
@@ -150,7 +152,8 @@ SCAN_BODY = """body = b (float[3] s, float[3] p, float[3] q) => (float[3] t, flo
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_scan_takes_axes_and_directions(device):
-    proto = parsed(f"""g (float[3] h, float[N, 3] x, float[3, N] w) => (float[3] y, float[3, N] z) {{
+    proto = parsed(f"""g (float[3] h, float[N, 3] x, float[3, N] w)
+        => (float[3] y, float[3, N] z) {{
         y, z = Scan(h, x, w) <num_scan_inputs = 2, scan_input_axes = [0, -1],
             scan_input_directions = [1, 0], scan_output_axes = [1], scan_output_directions = [1],
             {SCAN_BODY}> }}""")
@@ -164,8 +167,10 @@ def test_scan_takes_axes_and_directions(device):
 
 @pytest.mark.parametrize("lengths", ['""', "n"])
 def test_scan_at_opset_8_has_a_batch_axis_and_lengths(lengths):
-    text = f"""g (int64[B] n, float[B, 3] h, float[B, N, 3] x) => (float[B, 3] y, float[B, N, 3] z) {{
-        y, z = Scan({lengths}, h, x, x) <num_scan_inputs = 2, directions = [1, 0], {SCAN_BODY}> }}"""
+    text = f"""g (int64[B] n, float[B, 3] h, float[B, N, 3] x)
+        => (float[B, 3] y, float[B, N, 3] z) {{
+        y, z = Scan({lengths}, h, x, x)
+            <num_scan_inputs = 2, directions = [1, 0], {SCAN_BODY}> }}"""
     feed = {"n": np.array([4, 2, 3]), "h": normal(3, 3), "x": normal(3, 4, 3)}
     check(parsed(text, opset=8), [feed])
 
@@ -214,7 +219,8 @@ def test_local_functions_nest_and_pass_attributes():
 
 
 def test_a_function_that_calls_itself_is_refused():
-    text = f"g (float x) => (float y) {{ y = local.F(x) }} {FUNCTION} F (x) => (y) {{ y = local.F(x) }}"
+    text = f"""g (float x) => (float y) {{ y = local.F(x) }}
+        {FUNCTION} F (x) => (y) {{ y = local.F(x) }}"""
     with pytest.raises(jn.ModelError, match="call themselves"):
         jn.load(parsed(text))
 
