@@ -116,7 +116,11 @@ def _aligned(shares: Any, like: Any) -> list[Any]:
         return [None] * len(_Template(like).nodes)
     if isinstance(shares, dict) and isinstance(like, dict) and shares.keys() == like.keys():
         shares, like = [shares[key] for key in like], list(like.values())
-    if isinstance(like, tuple | list) and isinstance(shares, tuple | list) and len(shares) == len(like):
+    if (
+        isinstance(like, tuple | list)
+        and isinstance(shares, tuple | list)
+        and len(shares) == len(like)
+    ):
         return [leaf for pair in zip(shares, like, strict=True) for leaf in _aligned(*pair)]
     return trees.flatten(shares)[0]
 

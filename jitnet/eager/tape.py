@@ -23,9 +23,9 @@ def recording(enabled: bool) -> Iterator[None]:
         RECORDING.reset(token)
 
 
-def no_grad() -> Any:
-    """Stops recording, for a `with` block or, as `@no_grad()`, for a function."""
-    return recording(False)
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Stops recording, for a `with` block or, as a decorator, for a function."""
+    return recording(False) if function is None else recording(False)(function)
 
 
 @dataclass(eq=False, slots=True)

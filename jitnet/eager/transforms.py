@@ -15,7 +15,7 @@ from jitnet.eager.base import TensorBase
 from jitnet.eager.tape import RECORDING, Entry, Made, recording
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
-from jitnet.lang.tracing import ACTIVE, current
+from jitnet.lang.tracing import ACTIVE, current, mistake
 from jitnet.lang.values import Value, as_value, elementwise
 
 
@@ -39,12 +39,7 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
             chosen = dict(zip(places, trees.unflatten(structure, marks), strict=True))
             with recording(True):
                 output = f(*(chosen.get(place, arg) for place, arg in enumerate(args)), **kwargs)
-            if not isinstance(output, TensorBase) or output.size != 1:
-                came = f"the shape {output.shape}" if hasattr(output, "shape") else repr(output)
-                raise ShapeError(
-                    f"a differentiated function must return a tensor of one number, not {came}"
-                )
-            return output
+            return _one_float(output)
 
         differentiate = _eagerly if ACTIVE.get() is None else _in_trace
         output, shares = differentiate(call, _as_tensors(leaves, beside=(args, kwargs)))
@@ -65,8 +60,19 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..
     return gradient
 
 
+def _one_float(output: Any) -> TensorBase:
+    if not isinstance(output, TensorBase) or output.size != 1:
+        came = f"the shape {output.shape}" if isinstance(output, TensorBase) else repr(output)
+        raise ShapeError(f"a differentiated function must give a tensor of one number, not {came}")
+    if not is_float(output.dtype):
+        raise DTypeError(f"a differentiated function must give a float, not {output.dtype}")
+    return output
+
+
 def _as_tensors(leaves: Sequence[Any], beside: Any) -> list[Any]:
     """`leaves` as float tensors. Arrays and numbers go to the device of the tensors `beside`."""
+    if any(isinstance(x, Value) for x in leaves):
+        raise mistake("jn.grad takes tensors, so use it outside the op or under @jn.jit")
     devices = (x.device for x in trees.flatten(beside)[0] if isinstance(x, TensorBase))
     device = next(devices, "cpu")
     tensors = [x if isinstance(x, TensorBase) else tensor(x, None, device) for x in leaves]

@@ -178,6 +178,16 @@ def test_compiled_operation(name):
     check(getattr(jn, name), *CASES[name][0], "cpu", (9,))
 
 
+SMOOTH = "celu elu gelu logsigmoid mish sigmoid silu softplus softsign logsumexp logcumsumexp"
+
+
+@pytest.mark.parametrize("name", [*SMOOTH.split(), "softmax", "log_softmax", "logaddexp"])
+def test_a_smooth_operation_has_no_kink_at_zero(name):
+    """Such formulas use `maximum` and `abs` for stability, and a new layer's outputs are zero."""
+    others = [0.0] if name == "logaddexp" else []
+    check_gradients(getattr(jn, name), jn.zeros(3, "float64", "reference"), *others)
+
+
 def weights(gates):
     rows = gates * 2
     return Floats(None, 2, 3), Floats(rows, 3), Floats(rows, 2), Floats(rows), Floats(rows)

@@ -8,7 +8,7 @@ from jitnet.compiler import build
 from jitnet.compiler.gradients.formulas import Formula, adjoints, scaled
 from jitnet.compiler.gradients.inversion import transposed
 from jitnet.compiler.gradients.making import Maker, only, read, renamed
-from jitnet.compiler.ir import Apply, Expr, Reduce
+from jitnet.compiler.ir import Apply, Expr, Reduce, loads
 from jitnet.compiler.nodes import Compute, Node, source_of
 
 
@@ -59,7 +59,8 @@ def _terms(
 
 def _factor_share(factor: Expr, other: Expr, seed: Expr) -> Expr:
     """The gradient of one factor in a sum of products."""
-    if seed.free | other.free <= factor.free:
+    kept = {position for load in loads(factor) for position in load.index}
+    if seed.free | other.free <= kept:  # nothing is left to sum over
         return scaled(seed, Formula(other))
     return build.apply("mul", seed, other)  # a test for a zero seed would spoil the contraction
 

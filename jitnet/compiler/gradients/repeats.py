@@ -36,7 +36,10 @@ def loop_gradients(
 ) -> Iterator[tuple[Node, Node]]:
     """Each active node that `loop` reads, with a share of its gradient."""
     if not isinstance(loop.count, Expr) or loop.proceed is not None:
-        raise GradientError("inside another loop, a loop that data ends has no gradient")
+        raise GradientError(
+            "a loop that data ends has a gradient only outside other loops, and only if what "
+            "needs the gradient is an operand or was read before the loop"
+        )
     floats = [n for n, state in enumerate(loop.carried) if is_float(state.dtype)]
     stacks = {result: g for result, g in gradients.items() if isinstance(result, Stack)}
     final = {result.position: g for result, g in gradients.items() if isinstance(result, Part)}
@@ -66,7 +69,7 @@ def loop_gradients(
 
 
 def _sent_back(piece: Compute, gradient: Node, back: Loop, outer: Maker) -> tuple[Node, Node]:
-    """The gradient of an outer node, all at once, from that of the `piece` that each round reads."""
+    """The gradient of an outer node, all at once, from that of each round's `piece`."""
     assert isinstance(back.count, Expr)
     stack = Stack((back.count, *piece.shape), piece.dtype, back, gradient, scope=outer.scope)
     domain = index.variable(back.count), *piece.axes

@@ -42,7 +42,7 @@ def gradients(
 
 def dependents(roots: Collection[Node], leaves: Collection[Node]) -> Collection[Node]:
     """Those of `roots` from which a gradient can flow back to one of `leaves`."""
-    if any(ZERO in leaf.shape for leaf in leaves):  # reading an empty tensor leaves no trace
+    if any(ZERO in node.shape for node in (*roots, *leaves)):  # empty tensors show no reads
         return [root for root in roots if is_float(root.dtype)]
     active = _active(ancestors(roots), set(leaves), after=0)
     return [root for root in roots if root in active]
