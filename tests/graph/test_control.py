@@ -72,7 +72,8 @@ BRANCHING = """g (float[N] x, int64 n) => (float[N] y) <int64 two = {2}> {
                      else_branch = q () => (float[N] u) { u = Add(s, x) }> }> }"""
 SWAPPING = """g (float[N] x, int64 n) => (float[N] y, float[N] z) { w = Neg(x)
     y, z = Loop(n, "", x, w) <body = b (int64 i, bool c, float[N] p, float[N] q)
-        => (bool d, float[N] r, float[N] s) { d = Identity(c) r = Identity(q) s = Identity(p) }> }"""
+        => (bool d, float[N] r, float[N] s) { d = Identity(c) r = Identity(q) s = Identity(p)
+        }> }"""
 COLLECTING = """g (float[N] x, int64 n) => (seq(float[N]) y, float[N] z, int64 k)
     <int64 first = {0}> { start = SequenceConstruct(x, x)
     all = Loop(n, "", start) <body = b (int64 i, bool c, seq(float[N]) s)
