@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 
 class Identity:
     """Equal only to a key for the same object, which it keeps alive so that no id is reused."""
 
     __slots__ = ("target",)
 
-    def __init__(self, target: object) -> None:
+    def __init__(self, target: Any) -> None:
         self.target = target
 
     def __hash__(self) -> int:

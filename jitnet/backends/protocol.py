@@ -65,7 +65,7 @@ class Call(NamedTuple):
 class Rounds(NamedTuple):
     """A loop. After each round the slots of each pair swap."""
 
-    count: int | Address
+    limit: int | Address
     counter: int
     swaps: tuple[tuple[int, int], ...]
     proceed: Address | None

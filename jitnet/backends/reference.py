@@ -70,9 +70,9 @@ class _Run:
     def _rounds(self, loop: Rounds) -> int:
         slots, launches = self._slots, 0
         count = (
-            self._memory(loop.count, INT64)[0] if isinstance(loop.count, Address) else loop.count
+            self._memory(loop.limit, INT64)[0] if isinstance(loop.limit, Address) else loop.limit
         )
-        for slots[loop.counter] in range(count):
+        for slots[loop.limiter] in range(count):
             launches += self.steps(loop.body)
             for first, second in loop.swaps:
                 slots[first], slots[second] = slots[second], slots[first]

@@ -143,7 +143,7 @@ def _joined(groups: list[list[Expr]]) -> list[Expr]:
 
 
 def _either(cases: list[Expr]) -> Expr:
-    return TRUE if TRUE in cases else functools.reduce(_or, cases, FALSE)
+    return TRUE if TRUE in cases else functools.reduce(_or, [FALSE, *cases])
 
 
 def _or(left: Expr, right: Expr) -> Expr:

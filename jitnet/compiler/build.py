@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def equal(left: Expr, right: Expr) -> Expr:
     return all_of([index.at_least(left, right), index.at_least(right, left)])
 
 
-_INDEX_PAIRS = {
+_INDEX_PAIRS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "add": lambda a, b: index.recombine(add(a, b)),
     "sub": sub,
     "mul": lambda a, b: product if _is_index(product := mul(a, b)) else None,
@@ -164,8 +164,8 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
                     parts.remove(part)
     parts.sort(key=lambda part: (1,) if part.reads else (0, part.order))
     joined: Expr = parts[0] if parts else TRUE
-    for part in parts[1:]:
-        joined = Apply("and", (joined, part), BOOL)
+    for later in parts[1:]:
+        joined = Apply("and", (joined, later), BOOL)
     return joined
 
 

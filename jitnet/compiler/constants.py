@@ -65,7 +65,7 @@ def derive(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = a
             array[part] = tabulate(part_axes, part_body, read)
         _DERIVED[key] = array
         for source in names.buffers:
-            _drop_pages(read(source))
+            drop_pages(read(source))
     return array
 
 
@@ -88,7 +88,7 @@ def _stretches(axes: Sequence[Expr], body: Expr) -> Iterator[tuple[Any, list[Exp
         yield (*[slice(None)] * position, slice(start, stop)), new_axes, part
 
 
-def _drop_pages(array: Array) -> None:
+def drop_pages(array: Array) -> None:
     """Lets go of a mapped weight's memory, now that it is packed. It is read again on demand."""
     whole: Any = array
     while isinstance(whole, np.ndarray | memoryview):

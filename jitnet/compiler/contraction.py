@@ -30,7 +30,8 @@ class Contraction:
     @property
     def weighted(self) -> bool:
         """Whether `right` is a constant, and so can be packed once."""
-        return is_constant(self.right, [var for var in self.right.free if _is_static(var)])
+        static = [var for var in self.right.free if _is_static(var)]
+        return is_constant(self.right, static) and all(map(_is_static, self.depth))
 
     def swapped(self) -> Contraction:
         """The same sum, with rows for columns."""
@@ -68,7 +69,8 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
 
 def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
     """The factors of `body`, multiplied together in two groups by the axes that they read."""
-    factors, pending = [], [body]
+    factors: list[Expr] = []
+    pending = [body]
     while pending:
         match pending.pop():
             case Apply("mul", (first, second)) if len(factors) + len(pending) < 8:

@@ -40,7 +40,7 @@ def _as_dtype(spelling: DTypeLike) -> DType:
     if isinstance(spelling, str) and spelling == "bfloat16":
         import ml_dtypes  # takes most of a second, so only those who use the type pay
 
-        return np.dtype(ml_dtypes.bfloat16)
+        spelling = ml_dtypes.bfloat16
     try:
         dtype = np.dtype(spelling)
     except TypeError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -123,7 +124,8 @@ class Interpreter:
         """An affine load as a view, which spares folding and packing a gather."""
         array = self._array(load)
         corner = Interpreter(self.read, self.sizes, {v: self.bound[v].flat[0] for v in load.free})
-        start = array[(*(slice(int(i), None) for i in corner.values(load.index)), ...)]
+        origin: Any = (*(slice(int(i), None) for i in corner.values(load.index)), ...)
+        start = array[origin]
         shape, strides = [1] * len(self.grid), [0] * len(self.grid)
         for var in load.free:
             if (positions := self.bound[var]).size > 1:

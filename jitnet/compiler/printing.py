@@ -78,7 +78,7 @@ def describe(kernel: Kernel) -> str:
     parts = list(walk([*kernel.axes, *kernel.roots]))
     uses = Counter(arg for part in parts for arg in part.args)
     names: dict[Expr, str] = {}
-    lines = []
+    lines: list[str] = []
     for part in parts:
         text = names[part] = _spell(part, names)
         if len(text) > _LONGEST * (1 if uses[part] > 1 else 2):

@@ -47,7 +47,7 @@ def _is_cheap_to_repeat(node: Compute, parts: Sequence[Expr], times: int) -> boo
 
 
 def host_for(node: Compute, readers: Readers) -> Draft | None:
-    """The first reader of a stored `node`, if that kernel can compute it and store it on the way."""
+    """The first reader of a stored `node`, if it can compute and store it on its way."""
     draft = max(readers, key=lambda draft: draft.serial, default=None)
     if draft is None or len(readers[draft]) > 1 or len(writes.pieces(node)) > 1:
         return None

@@ -96,7 +96,7 @@ def substitute(roots: Iterable[Expr], values: Mapping[Expr, Expr]) -> list[Expr]
     return rewrite(roots, enter=lambda expr: not targets.isdisjoint(expr.free), done=values)
 
 
-def _restrict(expr: Expr, mask: Expr) -> Expr:
+def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
     """`expr` where `mask` holds and zero elsewhere, touching no memory there."""
 
     def guard(part: Expr, args: list[Expr]) -> Expr:
@@ -108,7 +108,7 @@ def _restrict(expr: Expr, mask: Expr) -> Expr:
                 return build.require(excused, args[1], message)
         return rebuild(part, args)
 
-    [guarded] = rewrite([expr], guard, enter=lambda part: part.reads)
+    [guarded] = rewrite([expr], guard, enter=lambda part: part.reads, done={v: v for v in spared})
     return build.apply("where", mask, guarded, const(0, expr.dtype))
 
 
@@ -119,7 +119,7 @@ def substitute_where(expr: Expr, values: Mapping[Expr, Expr], mask: Expr) -> Exp
     # A stand-in for the mask goes in first, so that it guards the loads of `expr` and not those
     # inside `values`.
     gate = State(next(serials), BOOL)
-    return substitute([_restrict(expr, gate)], {**values, gate: mask})[0]
+    return substitute([_restrict(expr, gate, values)], {**values, gate: mask})[0]
 
 
 def inline(node: Compute, position: Sequence[Expr], mask: Expr = TRUE) -> Expr:

@@ -120,6 +120,7 @@ class _Graph:
         self._equal = equal
         self._views: dict[Node, Compute] = {}
         self._scopes: dict[Scope, Scope] = {}
+        self._parts: dict[tuple[Node, int], Node] = {}
         self._lifts: dict[tuple[Expr, Scope | None], Expr] = {}
 
     def add(self, old: Node) -> None:
@@ -132,6 +133,8 @@ class _Graph:
         node = remapped(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
         if isinstance(node, Compute):
             node = self._settled(node)
+        elif isinstance(node, Part):  # backward names a scan's results a second time
+            node = self._parts.setdefault((node.whole, node.position), node)
         self.nodes[old] = _with_own_buffers(node) if isinstance(node, Loop) else node
 
     def _scope(self, scope: Scope) -> Scope:

@@ -36,7 +36,7 @@ def stopped(value: Value) -> Value:
 class TensorBase:
     """An immutable array on a device."""
 
-    __slots__ = ("__weakref__", "_data", "_made", "_shared", "_tracked", "device")
+    __slots__ = ("__weakref__", "_bytes", "_data", "_made", "_shared", "_tracked", "device")
 
     concrete: ClassVar[type[Any]]
     """The class of results. Ops need it and it needs them, so it announces itself here."""
@@ -49,13 +49,13 @@ class TensorBase:
         self._data, self.device, self._shared = data, device, shared
         self._made: Made | None = None
         self._tracked = False
-        if type(data) is not Value:
-            USAGE.add(data.nbytes)
+        self._bytes: int | None = getattr(data, "nbytes", None)
+        if self._bytes is not None:
+            USAGE.add(self._bytes)
 
     def __del__(self) -> None:
-        data = getattr(self, "_data", None)
-        if data is not None and type(data) is not Value:
-            USAGE.remove(data.nbytes)
+        if (size := getattr(self, "_bytes", None)) is not None:
+            USAGE.remove(size)
 
     @classmethod
     def of_array(cls, array: Array, device: str, shared: bool = False) -> Self:

@@ -25,6 +25,7 @@ from jitnet.eager.signatures import (
     STATIC,
     Arguments,
     is_operand,
+    plain_form,
     restore,
     roles_by_place,
 )
@@ -34,12 +35,14 @@ from jitnet.errors import ArgumentError, GradientError
 from jitnet.lang.tracing import ACTIVE, OpCall, attributed, current
 from jitnet.lang.values import Value, as_value
 from jitnet.runtime.bounded import Bounded
+from jitnet.runtime.counters import TOTALS
 from jitnet.runtime.plans import Binding, Plan
 from jitnet.runtime.registry import backend_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_FAMILIES = 512
+_MOST_REPLAYS = 256
 _MOST_RETRACES = 8
 
 
@@ -69,6 +72,8 @@ class Op:
         self._roles = roles_by_place(function, roles or {})
         self._gradient: Callable[..., Any] | None = None
         self._pins = False
+        self._replays: Bounded[Hashable, tuple[Binding, Any, str]] = Bounded(_MOST_REPLAYS)
+        """The short way for calls that pass nothing but operands, and get one result."""
         self._seen: dict[str, set[Hashable]] = {}
 
     def gradient(self, rule: F) -> F:
@@ -76,7 +81,9 @@ class Op:
 
         It is written in `jitnet.lang`, and returns a gradient, or None, for each operand.
         """
-        self._gradient, self._families = rule, Bounded(_MOST_FAMILIES)
+        self._gradient = rule
+        self._families.clear()
+        self._replays.clear()
         return rule
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -91,18 +98,30 @@ class Op:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get() is not None:
             return self._nested(args, kwargs)
+        tensor, form = TensorBase.concrete, None if kwargs else plain_form(args)
+        if form is not None and self._environment is not None:
+            form += (self._environment.key(), RECORDING.get())
+        if replay := self._replays.get(form):
+            TOTALS.cache_hits += 1
+            binding, write, device = replay
+            inputs = [x._data if type(x) is tensor else write(np.asarray(x)) for x in args]
+            return tensor(binding(inputs)[0], device)
+        return self._call(args, kwargs, form)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], form: Hashable) -> Any:
         call, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
             variant, binding, outputs = family.run(numbers, inputs, body)
         except NeedsVariables:
             self._pin()
             return self(*args, **kwargs)
-        tensor, device = TensorBase.concrete, call.device or "cpu"
         if variant.pullback or variant.writes:
             return _finish(variant, binding, call, outputs)
-        if variant.structure is None and type(variant.leaves[0]) is Result:
-            return tensor(outputs[0], device)
-        return assemble(variant, binding, [tensor(output, device) for output in outputs])
+        device = call.device or "cpu"
+        direct = form and len(inputs) == len(args) and variant in family.variants
+        if direct and variant.is_plain:
+            self._replays.remember(form, (binding, family.backend.write, device))
+        return assemble(variant, binding, [TensorBase.concrete(x, device) for x in outputs])
 
     def plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that a call with these arguments would run."""

@@ -22,7 +22,7 @@ _DEEPEST = 5
 _FEW = 16
 
 
-def static_key(value: Any, depth: int = _DEEPEST) -> Hashable:
+def static_key(value: Any, depth: int = _DEEPEST) -> Any:
     """A key that changes whenever `value` would make a function act otherwise."""
     kind = type(value)
     if kind in _PLAIN or isinstance(value, np.dtype | enum.Enum):
@@ -43,7 +43,6 @@ def static_key(value: Any, depth: int = _DEEPEST) -> Hashable:
     if isinstance(value, types.FunctionType):
         return (
             value.__code__,
-            static_key(value.__defaults__, depth - 1),
             Environment(value).key(depth - 1),
         )
     if isinstance(value, types.MethodType):
@@ -122,6 +121,8 @@ class Environment:
         if not isinstance(function, types.FunctionType):
             self._readers["self"] = lambda: function
             return
+        if function.__defaults__ or function.__kwdefaults__:
+            self._readers["defaults"] = lambda: (function.__defaults__, function.__kwdefaults__)
         for path in _paths(function.__code__):
             root = _read(function, _Path(path.name, path.is_global, ()))
             builtin = root is _MISSING and hasattr(builtins, path.name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Arguments:
         """The operands that need gradients."""
         self.device: str | None = None
 
-    def take(self, value: Any, role: str) -> Hashable:
+    def take(self, value: Any, role: str) -> Any:
         """Notes the operands and sizes in one argument, and returns the key for what is left."""
         if isinstance(value, TensorBase):
             if value.device != (self.device or value.device):
@@ -74,6 +74,23 @@ class Arguments:
             return isinstance(value, float)
         types = [INT64, *(x.dtype for x in self.operands if is_integer(x.dtype))]
         return all(limits(dtype)[0] <= value <= limits(dtype)[1] for dtype in types)
+
+
+def plain_form(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A quick key for arguments that are all floats, arrays, or tensors with no history."""
+    form: tuple[Any, ...] = ()
+    for x in args:
+        kind = type(x)
+        if kind is TensorBase.concrete and not x._tracked:
+            data = x._data
+            form += (type(data), x.device, data.shape, data.dtype)
+        elif kind is np.ndarray:
+            form += (kind, x.shape, x.dtype)
+        elif kind is float:
+            form += (kind,)
+        else:
+            return None
+    return form
 
 
 def is_operand(key: Any) -> bool:

@@ -60,6 +60,12 @@ class Variant:
     """The variables to change after a run, each with which part of it, and to what."""
     pullback: Pullback | None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it makes one tensor from its operands alone."""
+        single = self.structure is None and type(self.leaves[0]) is Result
+        return single and not (self.captured or self.watches or self.writes)
+
     def is_current(self) -> bool:
         """Whether the Python state that the trace relied on is still the same."""
         return all(read() == value for read, value in self.watches)

@@ -50,7 +50,7 @@ class Conversion(Protocol):
     def __call__(self, value: Scalar | float, dtype: DTypeLike) -> Scalar: ...
 
 
-def _formula(function: Callable[..., Scalar]) -> Any:
+def _formula(function: Callable[..., Any]) -> Any:
     return lambda *operands: lifted(lambda *xs: function(*map(as_scalar, xs)), *operands)
 
 

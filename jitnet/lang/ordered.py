@@ -107,7 +107,8 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Va
 
     def source(*index: Scalar) -> Scalar:
         # The clamp changes nothing, but shows the compiler that the position is in range.
-        return clip(order[(*index[:axis], *index[axis + 1 :], index[axis])], 0, length - 1)
+        position: Scalar = order[(*index[:axis], *index[axis + 1 :], index[axis])]
+        return clip(position, 0, length - 1)
 
     values = compute(x.shape, lambda *i: x[(*i[:axis], source(*i), *i[axis + 1 :])])
     return values, compute(x.shape, source)
@@ -132,7 +133,7 @@ def loop(
     them, and keeps its shapes and types. `body` may also take the state alone. The loop ends
     early after a round whose new state makes `proceed(state)` false.
     """
-    step = body if _takes_two(body) else lambda _, state: body(state)
+    step: Callable[..., Any] = body if _takes_two(body) else lambda _, state: body(state)
     trace = current()
     if trace.leaves and trace.scope is None and (proceed or not as_index(n, "a count").is_size):
         # Backward stacks the state of each round, so it must know how many there are.

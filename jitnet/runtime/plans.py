@@ -143,7 +143,7 @@ class Plan:
                 address(loop.count) if isinstance(loop.count, Node) else sizes[loop.count],
                 self._slots[loop],
                 tuple((self._slots[state], self._slots[following]) for state, following in pairs),
-                loop.proceed and address(loop.proceed),
+                None if loop.proceed is None else address(loop.proceed),
                 tuple(map(bind, step.steps)),
             )
 

@@ -38,8 +38,8 @@ class Accesses(Expressions):
             return self._load(expr)
         if isinstance(expr, Require):
             faults, holds = self.function.faults, self.operand(expr.holds)
-            if (lanes := self.function.lanes(expr.holds.free)) and lanes.count:
-                holds += f" | ~first({lanes.count}, {lanes.width})"
+            if (lanes := self.function.lanes(expr.holds.free)) and lanes.left:
+                holds += f" | ~first({lanes.left}, {lanes.width})"
             number = faults.setdefault(expr.message, len(faults) + 1)
             self.function.line(f"require(fault, {holds}, {number})")
             return self.value(expr.value)
@@ -62,17 +62,17 @@ class Accesses(Expressions):
 
     def _active(self, mask: Expr, lanes: Lanes) -> str:
         """`mask`, in the lanes that lie within the loop."""
-        if lanes.count is None:
+        if lanes.left is None:
             return self.value(mask)
-        within = f"first({lanes.count}, {lanes.width})"
+        within = f"first({lanes.left}, {lanes.width})"
         return within if mask is TRUE else f"{self.operand(mask)} & {within}"
 
     def _extent(self, buffer: Source, lanes: Lanes, step: Expr) -> str:
         if step is not ONE:
-            return f"{lanes.width}, {lanes.count or lanes.width}, {self.value(step)}"
+            return f"{lanes.width}, {lanes.left or lanes.width}, {self.value(step)}"
         return (
-            f"{lanes.width}, {lanes.count}"
-            if lanes.count and buffer not in self.padded
+            f"{lanes.width}, {lanes.left}"
+            if lanes.left and buffer not in self.padded
             else str(lanes.width)
         )
 

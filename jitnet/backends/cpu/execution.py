@@ -82,7 +82,7 @@ class _Program:
                 self._rounds(step)
 
     def _rounds(self, loop: Rounds) -> None:
-        words, counter = self._words, w.SLOTS + loop.counter
+        words, counter = self._words, w.SLOTS + loop.limiter
 
         def leave_unless_below(slot: int, limit: int | Address) -> int:
             if isinstance(limit, Address):
@@ -94,7 +94,7 @@ class _Program:
 
         words += w.SET, counter, w.ZERO, 0
         top = len(words)
-        exits = [leave_unless_below(counter, loop.count)]
+        exits = [leave_unless_below(counter, loop.limit)]
         self._steps(loop.body)
         for first, second in loop.swaps:
             words += w.SWAP, w.SLOTS + first, w.SLOTS + second, 0
@@ -151,7 +151,7 @@ class Execution:
 
     def __call__(self, operands: Sequence[Array], timings: Array | None) -> int:
         program = self._program
-        if program.pool is not threads.pool():
+        if program.pool.retired:
             program = self._program = _Program(self._script, threads.pool())
         try:
             space = IDLE.pop()

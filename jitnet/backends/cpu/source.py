@@ -22,7 +22,7 @@ class Lanes(NamedTuple):
 
     var: Var
     width: int
-    count: str | None
+    left: str | None
     """The name of how many steps are left, if the last round may be short."""
 
 
@@ -97,8 +97,10 @@ class Function:
 
     def lanes(self, free: frozenset[Expr]) -> Lanes | None:
         """The loop whose lanes an expression over `free` spans."""
-        block = next((b for b in reversed(self.blocks) if not free.isdisjoint(b.lanes)), None)
-        return block and next(lanes for var, lanes in block.lanes.items() if var in free)
+        spanned = (
+            lanes for b in reversed(self.blocks) for v, lanes in b.lanes.items() if v in free
+        )
+        return next(spanned, None)
 
     def rows(self, free: frozenset[Expr]) -> int:
         """The rows of an expression over `free`."""

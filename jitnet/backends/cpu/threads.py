@@ -50,7 +50,7 @@ class Pool:
         self.address = self._table.ctypes.data
         self._bells: list[threading.Lock] = []
         self._starting = threading.Lock()
-        self._retired = False
+        self.retired = False
 
     def wake(self, serve: Callable[[int, int], int]) -> None:
         """Has every thread look for work. One that is awake already will look once more."""
@@ -63,7 +63,7 @@ class Pool:
 
     def _start(self, serve: Callable[[int, int], int]) -> None:
         def live(bell: threading.Lock, number: int) -> None:
-            while bell.acquire() and not self._retired:
+            while bell.acquire() and not self.retired:
                 serve(self.address, number)
 
         with self._starting, contextlib.suppress(RuntimeError):  # fewer threads do as well
@@ -76,7 +76,7 @@ class Pool:
 
     def retire(self) -> None:
         """Ends the threads."""
-        self._retired = True
+        self.retired = True
         if self._bells:
             self.wake(lambda *_: 0)
 
@@ -108,7 +108,8 @@ def get_threads() -> int:
 
 def _after_fork() -> None:
     global _pool
-    _pool = _pool and Pool(_pool.threads)  # a child has none of its parent's threads
+    if _pool is not None:  # a child has none of its parent's threads
+        _pool.retired, _pool = True, Pool(_pool.threads)
 
 
 os.register_at_fork(after_in_child=_after_fork)

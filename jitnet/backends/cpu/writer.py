@@ -119,7 +119,7 @@ class Writer(Accesses):
             case _:
                 text = combined(total.op, into, self.value(total.body), total.dtype)
         lanes = self.function.blocks[-1].lanes.get(total.over[-1])
-        text = f"keep({text}, {into}, {lanes.count})" if lanes and lanes.count else text
+        text = f"keep({text}, {into}, {lanes.left})" if lanes and lanes.left else text
         self.function.line(f"{into} = {text}")
         self.each_step()
 

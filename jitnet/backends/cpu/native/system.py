@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -11,7 +12,7 @@ from jitnet.backends.cpu.native.tiles import VOCABULARY, Argument, Form, define
 from jitnet.backends.cpu.native.vectors import I32, I64, Vector, call
 
 
-def _primitive(result: str | None) -> Any:
+def _primitive(result: str | None) -> Callable[[Callable[..., Any]], Any]:
     """Defines a function of int64s from its lowering, which takes a builder and LLVM values."""
 
     def register(lower: Any) -> Any:

@@ -60,7 +60,7 @@ class Argument:
     """What an intrinsic is given: a form while it is typed, and the rows too when it is lowered."""
 
     def __init__(self, kind: Any, builder: Any = None, value: Any = None) -> None:
-        self.literal = getattr(kind, "literal_value", None)
+        self.literal: Any = getattr(kind, "literal_value", None)
         self.is_tile = isinstance(kind, Tile)
         plain = {types.boolean: "b8", types.float64: "f64"}
         self.form = kind.form if self.is_tile else Form(plain.get(types.unliteral(kind), "i64"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -149,7 +150,7 @@ def _runner_modules(triple: str) -> list[Any]:
     """Each function of the runner as a C function, which those after it call by name."""
     modules, scope = [], dict(vars(runner))
     for name in _RUNNER_FUNCTIONS:
-        function = type(runner.run)(getattr(runner, name).__code__, scope)
+        function = types.FunctionType(getattr(runner, name).__code__, scope)
         arity = function.__code__.co_argcount
         module, lowered = _lower(function, [Form("i64")] * arity, triple)
         builder = _entry(module, f"jitnet_{name}", arity)
