@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
+from typing import Any
 
 import onnx
 
-from jitnet.compiler.constants import _drop_pages
+from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.dtypes import Array, is_float
 from jitnet.eager.variables import Variable
 from jitnet.graph.document import Document, stored_tensors
@@ -62,6 +64,15 @@ class Store:
         """What has become of the constant `array`, unless it stays one."""
         return self._weights.get(Identity(array))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Store:
+        """Only the Variables can change, so all else is shared."""
+        store = copy.copy(self)
+        store._weights = {
+            key: replace(weight, variable=copy.deepcopy(weight.variable, memo))
+            for key, weight in self._weights.items()
+        }
+        return store
+
     def _find(self, graph: Graph, device: str) -> None:
         uses, names = uses_of_constants(graph), _distinct_names(graph)
         tensors = stored_tensors(self.document.proto)
@@ -74,7 +85,7 @@ class Store:
             elif key in stored and role is Role.STATISTIC and is_float(array.dtype):
                 variable = Variable(array, requires_grad=False, device=device)
                 self._weights[key] = Weight(name, variable, True, ())
-        originals = {Identity(copy): original for copy, original in transposed_copies(parameters)}
+        originals = {Identity(twin): original for twin, original in transposed_copies(parameters)}
         for array in parameters:
             name, own_name, _ = names[key := Identity(array)]
             aliases = own_name, *filter(None, uses[key].readers)
@@ -83,7 +94,7 @@ class Store:
                 self._weights[key] = replace(original, aliases=aliases, transposed=True)
             else:
                 self._weights[key] = Weight(name, Variable(array, device=device), False, aliases)
-            _drop_pages(array)
+            drop_pages(array)
 
 
 def _distinct_names(graph: Graph) -> dict[Identity, tuple[str, str, Array]]:
