@@ -1,4 +1,9 @@
-"""Training real models: gradients and losses beside float64 PyTorch, and the saved files."""
+"""Training real models: gradients and losses beside float64 PyTorch, and the saved files.
+
+A rectifier's input that lies within rounding of zero can fall on the other side in float32, and
+one such element can move a gradient past the bound. So the table also gives the error against an
+oracle that takes jitnet's side at each. The exit status goes by the plain comparison.
+"""
 
 import sys
 import tempfile
@@ -9,7 +14,7 @@ import torch
 
 import jitnet as jn
 from bench import harness
-from bench.oracle import Oracle
+from bench.oracle import RECTIFIERS, Oracle
 
 MODELS = ("resnet18", "unet", "minilm", "distilgpt2", "bilstm_tagger")
 SAVED = ("resnet18_batchnorm", "minilm")
@@ -47,19 +52,33 @@ def train(model: jn.Model, inputs: harness.Arrays, labels):
     return gradients, np.array([first, *(step(inputs, labels).item() for _ in range(STEPS - 1))])
 
 
-def train_oracle(oracle: Oracle, names, inputs: harness.Arrays, labels):
-    """What `train` gives, from PyTorch."""
-    weights = {name: oracle.weights[name].requires_grad_() for name in names}
-    optimizer, losses = torch.optim.AdamW(weights.values(), lr=RATE), []
-    for number in range(STEPS):
+def oracle_loss(oracle: Oracle, inputs: harness.Arrays, labels, sides=None):
+    return torch.nn.functional.cross_entropy(rows(oracle(inputs, sides)), torch.from_numpy(labels))
+
+
+def oracle_losses(oracle: Oracle, weights, inputs: harness.Arrays, labels):
+    """The loss of each step, from PyTorch."""
+    optimizer, losses = torch.optim.AdamW(weights, lr=RATE), []
+    for _ in range(STEPS):
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(rows(oracle(inputs)), torch.from_numpy(labels))
+        loss = oracle_loss(oracle, inputs, labels)
         loss.backward()
-        if number == 0:
-            gradients = {name: weight.grad.numpy() for name, weight in weights.items()}
         optimizer.step()
         losses.append(loss.item())
-    return gradients, np.array(losses)
+    return np.array(losses)
+
+
+def worst_share(gradients: harness.Arrays, loss, weights) -> float:
+    """The largest error against the gradients of `loss`, as a share of its bound."""
+    exact = [gradient.numpy() for gradient in torch.autograd.grad(loss, weights)]
+    norms = np.array([np.linalg.norm(gradient) for gradient in exact])
+    errors = [np.linalg.norm(a - b) for a, b in zip(gradients.values(), exact, strict=True)]
+    return float(np.max(errors / (OF_OWN_NORM * norms + OF_WHOLE_NORM * np.linalg.norm(norms))))
+
+
+def rectifier_sides(model: jn.Model, inputs: harness.Arrays) -> harness.Arrays:
+    names = [node.inputs[0] for node in model.nodes if node.op_type in RECTIFIERS]
+    return {name: x > 0 for name, x in model.run(inputs, names).items()} if names else {}
 
 
 def compare(table: harness.Table, name: str, path: Path) -> bool:
@@ -67,17 +86,18 @@ def compare(table: harness.Table, name: str, path: Path) -> bool:
     model, oracle, inputs = jn.load(path, mode="train"), Oracle(path), harness.inputs_of(path)
     [expected] = harness.peer(path, 1)(inputs).values()
     harness.checked_error(f"the oracle of {name}", oracle(inputs), expected)
-    labels = labels_for(model, inputs)
+    labels, sides = labels_for(model, inputs), rectifier_sides(model, inputs)
     gradients, losses = train(model, inputs, labels)
     model.release()
-    exact, exact_losses = train_oracle(oracle, gradients, inputs, labels)
-    norms = np.array([np.linalg.norm(gradient) for gradient in exact.values()])
-    errors = np.array([np.linalg.norm(gradients[weight] - exact[weight]) for weight in exact])
-    share = float(np.max(errors / (OF_OWN_NORM * norms + OF_WHOLE_NORM * np.linalg.norm(norms))))
-    gap = np.abs(losses - exact_losses).max() / exact_losses[0]
-    whole = np.linalg.norm(errors) / np.linalg.norm(norms)
-    table.row(name, len(exact), f"{whole:.1e}", share, losses[0], losses[-1], f"{gap:.1e}")
-    return share <= 1 and gap <= OF_FIRST_LOSS
+    weights = [oracle.weights[weight].requires_grad_() for weight in gradients]
+    plain, same_sides = (
+        worst_share(gradients, oracle_loss(oracle, inputs, labels, taken), weights)
+        for taken in (None, sides)
+    )
+    exact = oracle_losses(oracle, weights, inputs, labels)
+    gap = np.abs(losses - exact).max() / exact[0]
+    table.row(name, len(weights), plain, same_sides, losses[0], losses[-1], f"{gap:.1e}")
+    return plain <= 1 and gap <= OF_FIRST_LOSS
 
 
 def check_saved(table: harness.Table, name: str, path: Path) -> None:
@@ -99,7 +119,7 @@ def main() -> None:
     paths = harness.built(args.models, args.names or MODELS + SAVED)
     table = harness.Table(
         f"Gradients and {STEPS} AdamW steps beside float64 PyTorch",
-        *("model", "parameters", "error of all gradients", "worst share of the bound"),
+        *("model", "parameters", "worst share of the bound", "on the same sides"),
         *("first loss", "last loss", "largest gap over the first loss"),
     )
     failed = [name for name in paths if name in MODELS and not compare(table, name, paths[name])]

@@ -68,6 +68,7 @@ def lstm(x, weights, recurrent, biases, _lengths, hidden, cell, *, direction, hi
     return torch.stack([one_way(way) for way in range(1 + (direction == b"bidirectional"))], 1)
 
 
+RECTIFIERS = ("Relu", "LeakyRelu")
 TYPES = {onnx.TensorProto.FLOAT: torch.float64, onnx.TensorProto.BOOL: torch.bool}
 NODES = {
     "Add": operator.add,
@@ -129,11 +130,15 @@ class Oracle:
         self.graph = onnx.load(path).graph
         self.weights = {t.name: widened(numpy_helper.to_array(t)) for t in self.graph.initializer}
 
-    def __call__(self, inputs):
+    def __call__(self, inputs, sides=None):
+        """`sides` says, by the name of a rectifier's input, which elements count as positive."""
         values = {"": None, **self.weights, **{name: widened(x) for name, x in inputs.items()}}
         for node in self.graph.node:
             attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
             result = NODES[node.op_type](*(values[name] for name in node.input), **attributes)
+            if sides and node.op_type in RECTIFIERS:
+                x, positive = values[node.input[0]], torch.from_numpy(sides[node.input[0]])
+                result = torch.where(positive, x, x * attributes.get("alpha", 0))
             results = result if isinstance(result, tuple) else [result]
             values.update(zip(node.output, results, strict=False))
         return values[self.graph.output[0].name]
