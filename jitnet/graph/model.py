@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import gc
 import os
 import threading
@@ -269,6 +270,10 @@ class Model(Module):
         self._contents, self._routes = None, Bounded(_MOST_ROUTES)
         vars(self).pop("_jitted", None)
         gc.collect()  # a plan's graph of nodes has cycles
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        store = copy.deepcopy(self._lifted.store, memo)
+        return Model(self.graph, self._settings, store, self._pruned).train(self.training)
 
     def __repr__(self) -> str:
         if self._contents is None:

@@ -136,7 +136,8 @@ def _declarations(model: onnx.ModelProto, names: Sequence[str]) -> list[onnx.Val
     inferred = onnx.shape_inference.infer_shapes(fresh, data_prop=True).graph.value_info
     stored = (helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
     every = (*stored, *graph.value_info, *inferred, *graph.output, *graph.input)
-    known = {info.name: info for info in every if info.type.WhichOneof("value")}
+    ranked = sorted(every, key=lambda info: info.type.tensor_type.HasField("shape"))
+    known = {info.name: info for info in ranked if info.type.WhichOneof("value")}
     if unknown := [name for name in names if name not in known]:
         raise UnsupportedError(
             f"cannot save a model that is cut at {unknown[0]!r}: the tensor lies inside a "

@@ -1,5 +1,7 @@
 """Training a loaded model: which constants are weights, their gradients, and the two modes."""
 
+import copy
+
 import numpy as np
 import pytest
 from onnx_models import assert_same, normal, oracle
@@ -82,6 +84,13 @@ def test_a_pruned_model_shares_its_variables():
     model = jn.load(layers(), "reference", mode="train")
     part = dict(model.prune(["y"], inputs=["hidden"]).named_parameters())
     assert set(part) == {"v", "b"} and part["v"] is dict(model.named_parameters())["v"]
+
+
+def test_a_deep_copy_has_variables_of_its_own():
+    model = jn.load(layers(), "reference", mode="train")
+    snapshot = copy.deepcopy(model)
+    model.load_state_dict({"v": np.zeros((4, 2), "f4")}, strict=False)
+    assert_same(snapshot(X), oracle(layers(), {"x": X})[0])
 
 
 def test_a_transposed_copy_is_tied_to_its_original():
