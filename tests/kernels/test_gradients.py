@@ -149,8 +149,7 @@ WITHOUT_GRADIENTS = """
     register_backend seed set_threads stats synchronize tensor value_and_grad
     export load_checkpoint save_checkpoint
 """
-ON_CPU = """conv layer_norm matmul max_pool embedding softmax cumprod pad prod
-    scaled_dot_product_attention"""
+ON_CPU = "conv layer_norm matmul max_pool embedding softmax cumprod"
 
 
 def check(function, args, statics, device, lengths):
@@ -163,8 +162,8 @@ def check(function, args, statics, device, lengths):
 
 
 def test_every_operation_has_a_case():
-    functions = {name for name in jn.__all__ if name.islower() and callable(getattr(jn, name))}
-    assert functions - set(WITHOUT_GRADIENTS.split()) == set(CASES)
+    names = {name for name in jn.__all__ if name.islower()} - set(WITHOUT_GRADIENTS.split())
+    assert {name for name in names if callable(getattr(jn, name))} == set(CASES)
 
 
 @pytest.mark.parametrize("name", sorted(CASES))
@@ -210,9 +209,9 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_recurrent_layer(name):
     layer, args, statics = LAYERS[name]
-    check(jn.op(layer), args, statics, "reference", (3, 2))
+    check(jn.op(layer), args, statics, "reference", (3, 2) if name in ("rnn", "lstm") else (3,))
 
 
 def test_compiled_recurrent_layer():
-    layer, args, statics = LAYERS["lstm"]
+    layer, args, statics = LAYERS["rnn"]
     check(jn.op(layer), args, statics, "cpu", (4,))

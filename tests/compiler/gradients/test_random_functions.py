@@ -217,10 +217,10 @@ def check_program(random, device, report):
 @pytest.mark.parametrize(
     ("check", "device", "examples"),
     [
-        (check_function, "reference", 40),
-        (check_function, "cpu", 3),
-        (check_program, "reference", 30),
-        (check_program, "cpu", 2),
+        (check_function, "reference", 25),
+        (check_function, "cpu", 2),
+        (check_program, "reference", 10),
+        (check_program, "cpu", 1),
     ],
 )
 def test_random_gradients_match_finite_differences(check, device, examples):

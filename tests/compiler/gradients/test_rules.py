@@ -132,6 +132,15 @@ def test_a_scan_whose_result_backward_reads():
     check_gradients(op, placed(normal(4)))
 
 
+def test_a_scan_with_a_state_that_gets_no_gradient_from_outside():
+    @jn.op
+    def first_state(x):
+        a, b = jl.scan(x.shape, 0, (0.3, 1.0), lambda s, i: (jl.sin(s[1] * x[i]), s[0] + x[i]))
+        return jl.where(b > 0.5, a, -a)
+
+    check_gradients(first_state, placed(normal(4)))
+
+
 def nested_loops(x):
     return jl.loop(2, x, lambda h: jl.sin(h + jl.loop(3, h, lambda g: jl.sin(g * x))))
 
