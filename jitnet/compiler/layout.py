@@ -21,6 +21,7 @@ from jitnet.compiler.rewriting import rebuild, rewrite
 from jitnet.compiler.sizes import Sizes, estimate
 
 _SHORT_RUN = 16  # steps of a contraction's inner loop that cannot pay for a padding test
+_REUSED = 64  # elements along each of a contraction's axes, from which a copy pays
 
 
 def lay_out(steps: Sequence[Step], row_major: Iterable[Node]) -> tuple[Step, ...]:
@@ -90,9 +91,9 @@ class _Layouts:
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
         product = contraction_of(kernel)
-        if product and (staged := self._padded(product)):
+        if product and (staged := self._repacked(product)):
             stage, operand = staged
-            yield self._finish(replace(launch, reason="a contraction reads it padded"), stage)
+            yield self._finish(replace(launch, reason="a contraction reads it repacked"), stage)
             kernel = kernel.with_roots(rewrite(kernel.roots, done={product.left: operand}))
         if halves := self._in_parts(kernel):
             yield self._arranged(
@@ -158,16 +159,21 @@ class _Layouts:
         stores = (replace(s, index=(self._offset(s.target, s.index),)) for s in kernel.stores)
         return replace(kernel, stores=tuple(stores))
 
-    def _padded(self, product: Contraction) -> tuple[Kernel, Expr] | None:
-        """Pads the left operand, where testing its mask in the inner loop would be dear."""
+    def _repacked(self, product: Contraction) -> tuple[Kernel, Expr] | None:
+        """Copies the left operand, where the inner loop would test a mask or jump through memory."""
         load = product.left
-        if not isinstance(load, Load) or load.mask is TRUE or any(i.reads for i in load.index):
+        if not isinstance(load, Load) or any(i.reads for i in load.index):
             return None
         inner = self._sorted(product.depth, load)[-1]
-        steady = (
-            inner not in load.mask.free and self._distances(load.source, load.index).get(inner) == 1
-        )
-        return None if steady and estimate(inner.extent) >= _SHORT_RUN else stages.padded(load)
+        distance = self._distances(load.source, load.index).get(inner, 0)
+        if load.mask is TRUE:
+            groups = product.rows, product.columns, product.depth
+            large = all(estimate(*(var.extent for var in group)) >= _REUSED for group in groups)
+            wanted = large and distance >= _REUSED
+        else:
+            steady = inner not in load.mask.free and distance == 1
+            wanted = not steady or estimate(inner.extent) < _SHORT_RUN
+        return stages.repacked(load, product.depth) if wanted else None
 
     def _in_parts(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
         """Cuts the kernel's one reduction, if it is too long for the cache or for one thread."""

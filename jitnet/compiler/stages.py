@@ -1,4 +1,4 @@
-"""Kernels that layout adds ahead of another: padding an operand, and cutting a long sum."""
+"""Kernels that layout adds ahead of another: repacking an operand, and cutting a long sum."""
 
 from __future__ import annotations
 
@@ -17,24 +17,25 @@ _LONGEST_SUM = 1 << 14
 _MOST_PARTS = 1 << 22  # elements of partial results
 
 
-def padded(load: Load) -> tuple[Kernel, Expr] | None:
-    """A kernel that copies all that `load` reads, zeros included, and the load of that copy."""
+def repacked(load: Load, depth: Sequence[Var]) -> tuple[Kernel, Expr] | None:
+    """A kernel that copies all that `load` reads, and the load of that copy.
+
+    The copy holds the zeros of any padding, and the sum over `depth` runs along its memory.
+    """
     source = source_of(load)
     ends = [[ranges.extreme(i, upper=upper) for i in load.index] for upper in (False, True)]
     lows, highs = ([end for end in side if end is not None] for side in ends)
-    if load.mask is not build.inside(load.index, source.shape) or None in ends[0] + ends[1]:
+    padding = build.inside(load.index, source.shape)
+    if load.mask not in (TRUE, padding) or None in ends[0] + ends[1]:
         return None
     shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
     copy, axes = Node(shape, source.dtype), tuple(map(index.variable, shape))
     position = tuple(map(add, axes, lows))
     value = build.load(source, position, build.inside(position, source.shape))
-    # A window's axes go outside of the channels, which are read whole.
-    channels = {
-        axis
-        for axis, i in zip(axes[1:], load.index[1:], strict=True)
-        if i is ZERO or isinstance(i, Var)
-    }
-    order = sorted((axis for axis in axes if isinstance(axis, Var)), key=channels.__contains__)
+    # Summed axes go last, and whole ones after windows. A batch axis stays in front.
+    summed = [n for n, i in enumerate(load.index) if not i.free.isdisjoint(depth)]
+    ranks = {axes[n]: 1 + (load.index[n] in depth) for n in summed if n or summed == [0]}
+    order = sorted((a for a in axes if isinstance(a, Var)), key=lambda a: ranks.get(a, 0))
     stage = Kernel(tuple(order), (Store(copy, axes, value),))
     return stage, Load(copy, tuple(map(sub, load.index, lows)), TRUE)
 

@@ -66,11 +66,22 @@ def _tilings(kernel: Kernel, whole: Contraction, target: Target) -> list[_Tiling
                 (1, 2, 4),
                 key=lambda v: _rate(_tallest(v, target), v) * _waste(column.extent, v * register),
             )
+            extra += _jumps(product_)
             for rows in range(min(_tallest(vectors, target), estimate(height)), 0, -1):
                 waste = _waste(height, rows) * _waste(column.extent, vectors * register)
                 cost = (_rate(rows, vectors) + extra) * waste
                 found.append(_Tiling(product_, column, rows, vectors * register, cost))
     return found
+
+
+def _jumps(product: Contraction) -> float:
+    """The cost of a left operand that no summed axis runs along: a cache line for each step."""
+    costs = (
+        min(lanes.access_cost(x.index[0], k) for k in product.depth if k in x.free)
+        for x in loads(product.left)
+        if not x.free.isdisjoint(product.depth)
+    )
+    return 0.15 * any(cost > 1 for cost in costs)
 
 
 def _tallest(vectors: int, target: Target) -> int:
