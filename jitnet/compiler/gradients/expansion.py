@@ -76,7 +76,7 @@ def _lifted(root: Expr, domain: tuple[Expr, ...], make: Maker) -> Expr:
             if loop.fold not in scans:
                 scans[loop.fold] = _as_scan(loop.fold, axes, make)
             scan = scans[loop.fold]
-            part = make.state(scan, loop.position)  # each `loop` is met only once
+            part = make.state(scan, loop.position)
             runs = index.at_least(scan.shape[-1], 1)
             last = build.load(part, (*axes, sub(scan.shape[-1], 1)), runs)
             start = _lifted(loop.fold.initial[loop.position], domain, make)

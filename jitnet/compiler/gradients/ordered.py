@@ -69,27 +69,11 @@ def scatter_seeds(node: Scatter, gradient: Node, make: Maker) -> dict[Node, Node
     }
 
 
-def scan_states(scan: Scan, known: Collection[Node], make: Maker) -> list[Part]:
-    """The result for each state of `scan`. Unless all are `known`, they are those of a copy.
-
-    A scan writes each state to one part only, and any part that is not known may be in use.
-    """
-    parts = {part.position: part for part in known if isinstance(part, Part)}
-    if len(parts) == len(scan.states):
-        return [parts[position] for position in sorted(parts)]
-    copy = make.scan(scan.axes, scan.axis, scan.states, scan.initial, scan.following)
-    return [make.state(copy, position) for position in range(len(scan.states))]
-
-
 def scan_seeds(
-    scan: Scan,
-    parts: Sequence[Part],
-    gradients: Mapping[int, Node],
-    make: Maker,
-    differentiate: Differentiate,
+    scan: Scan, gradients: Mapping[int, Node], make: Maker, differentiate: Differentiate
 ) -> dict[Node, Node]:
     """Twins of a scan's steps, each with its gradient, which a scan from the far end gathers."""
-    previous, steps = _steps(scan, parts, make)
+    previous, steps = _steps(scan, make)
     along = scan.axes[scan.axis]
     flipped = sub(scan.shape[scan.axis], add(along, 1))
     here, following = _moved(scan, flipped), _moved(scan, add(flipped, 1))
@@ -113,13 +97,14 @@ def scan_seeds(
     }
 
 
-def _steps(scan: Scan, parts: Sequence[Part], make: Maker) -> tuple[list[Node], list[Node]]:
+def _steps(scan: Scan, make: Maker) -> tuple[list[Node], list[Node]]:
     """The states before each step, and those after it as plain formulas of the former."""
     along = scan.axes[scan.axis]
     later = index.at_least(along, 1)
     previous: list[Node] = []
     states: dict[Expr, Expr] = {}
-    for state, first, part in zip(scan.states, scan.initial, parts, strict=True):
+    for n, (state, first) in enumerate(zip(scan.states, scan.initial, strict=True)):
+        part = Part(scan.shape, state.dtype, scan, n, scope=scan.scope)
         before = build.load(part, _moved(scan, sub(along, 1)), later)
         previous.append(make.over(scan.axes, build.apply("where", later, before, first)))
         states[state] = build.load(previous[-1], scan.axes)

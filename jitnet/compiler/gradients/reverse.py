@@ -101,7 +101,9 @@ def _shares(
 ) -> Iterable[tuple[Node, Node]]:
     """What `node` passes on to its sources, from its own gradient or those of its results."""
     inner = functools.partial(_differentiate, after=node.serial)
-    by_position = {part.position: g for part, g in results.items() if isinstance(part, Part)}
+    by_position: defaultdict[int, list[Node]] = defaultdict(list)
+    for part, gradient in results.items():
+        by_position[part.position if isinstance(part, Part) else -1].append(gradient)
     match node:
         case _ if ZERO in node.shape:
             return ()
@@ -112,14 +114,14 @@ def _shares(
         case Scatter():
             twins = ordered.scatter_seeds(node, make.total(own), make)
         case Scan():
-            parts = ordered.scan_states(node, results, make)
-            inner = functools.partial(_differentiate, after=parts[0].whole.serial)
-            twins = ordered.scan_seeds(node, parts, by_position, make, inner)
+            totals = {position: make.total(parts) for position, parts in by_position.items()}
+            twins = ordered.scan_seeds(node, totals, make, inner)
         case Loop():
             return loop_gradients(node, results, active, make, inner)
         case Custom(inputs=inputs, outputs=outputs, rule=rule):
             seeds = [
-                by_position.get(n) or make.full(x.shape, 0, x.dtype) for n, x in enumerate(outputs)
+                make.total(by_position[n]) if n in by_position else make.full(x.shape, 0, x.dtype)
+                for n, x in enumerate(outputs)
             ]
             pairs = zip(inputs, rule(seeds, outputs, inputs, make.scope), strict=True)
             return [(source, share) for source, share in pairs if share is not None]
