@@ -72,7 +72,7 @@ class _Run:
         count = (
             self._memory(loop.limit, INT64)[0] if isinstance(loop.limit, Address) else loop.limit
         )
-        for slots[loop.limiter] in range(count):
+        for slots[loop.counter] in range(count):
             launches += self.steps(loop.body)
             for first, second in loop.swaps:
                 slots[first], slots[second] = slots[second], slots[first]

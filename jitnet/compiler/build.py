@@ -81,7 +81,7 @@ def equal(left: Expr, right: Expr) -> Expr:
     return all_of([index.at_least(left, right), index.at_least(right, left)])
 
 
-_INDEX_PAIRS: dict[str, Callable[[Expr, Expr], Expr]] = {
+_INDEX_PAIRS: dict[str, Callable[[Expr, Expr], Expr | None]] = {
     "add": lambda a, b: index.recombine(add(a, b)),
     "sub": sub,
     "mul": lambda a, b: product if _is_index(product := mul(a, b)) else None,

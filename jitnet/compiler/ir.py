@@ -221,8 +221,10 @@ def const(value: float, dtype: DType = INT64) -> Const:
     return Const(float(value).hex() if is_float(dtype) else int(value), dtype)
 
 
-ZERO, ONE = const(0), const(1)
-FALSE, TRUE = const(False, BOOL), const(True, BOOL)
+ZERO: Expr = const(0)
+ONE: Expr = const(1)
+FALSE: Expr = const(False, BOOL)
+TRUE: Expr = const(True, BOOL)
 
 
 def arguments(expr: Expr) -> tuple[Expr, ...]:

@@ -160,7 +160,7 @@ class _Layouts:
         return replace(kernel, stores=tuple(stores))
 
     def _repacked(self, product: Contraction) -> tuple[Kernel, Expr] | None:
-        """Copies the left operand, where the inner loop would test a mask or jump through memory."""
+        """Copies the left operand, if the inner loop would test a mask or jump through it."""
         load = product.left
         if not isinstance(load, Load) or any(i.reads for i in load.index):
             return None

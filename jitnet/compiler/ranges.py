@@ -35,8 +35,8 @@ def _interval(expr: Expr, depth: int) -> tuple[float, float]:
     match expr if depth else None:
         case Const(literal=int(value)):
             return value, value
-        case Symbol():
-            return expr.low, LARGEST_SIZE
+        case Symbol(low=floor):
+            return floor, LARGEST_SIZE
         case Var(extent=extent):
             return 0, max(of(extent)[1] - 1, 0)
         case Poly(terms=terms):

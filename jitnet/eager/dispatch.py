@@ -112,6 +112,8 @@ class Op:
         call, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
             variant, binding, outputs = family.run(numbers, inputs, body)
+            if variant.writes and {id(x) for x, _, _ in variant.writes} & {*map(id, call.operands)}:
+                raise NeedsVariables  # it wrote to an operand under another name
         except NeedsVariables:
             self._pin()
             return self(*args, **kwargs)

@@ -27,7 +27,7 @@ class Binary(Protocol):
     """A function of two scalars or values."""
 
     @overload
-    def __call__(self, x: Scalar | float, y: Scalar | float, /) -> Scalar: ...
+    def __call__(self, x: Scalar | float, y: Scalar | float, /) -> Scalar: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, x: Operand, y: Operand, /) -> Value: ...
 
@@ -36,7 +36,7 @@ class Ternary(Protocol):
     """A function of three scalars or values."""
 
     @overload
-    def __call__(self, x: Scalar | float, y: Scalar | float, z: Scalar | float, /) -> Scalar: ...
+    def __call__(self, x: Scalar | float, y: Scalar | float, z: Scalar | float, /) -> Scalar: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, x: Operand, y: Operand, z: Operand, /) -> Value: ...
 

@@ -108,7 +108,7 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Va
     def source(*index: Scalar) -> Scalar:
         # The clamp changes nothing, but shows the compiler that the position is in range.
         position: Scalar = order[(*index[:axis], *index[axis + 1 :], index[axis])]
-        return clip(position, 0, length - 1)
+        return as_scalar(clip(position, 0, length - 1))
 
     values = compute(x.shape, lambda *i: x[(*i[:axis], source(*i), *i[axis + 1 :])])
     return values, compute(x.shape, source)
@@ -134,17 +134,18 @@ def loop(
     early after a round whose new state makes `proceed(state)` false.
     """
     step: Callable[..., Any] = body if _takes_two(body) else lambda _, state: body(state)
-    trace = current()
-    if trace.leaves and trace.scope is None and (proceed or not as_index(n, "a count").is_size):
-        # Backward stacks the state of each round, so it must know how many there are.
-        def counting(k: Scalar, pair: tuple[Any, Value]) -> tuple[Any, Any]:
-            return (step(k, pair[0]), pair[1] + 1), ()
+    trace, fixed = current(), proceed is None and as_index(n, "a count").is_size
+    final = _repeat(n, state, lambda k, state: (step(k, state), ()), proceed)[0]
+    if fixed or not trace.leaves or trace.scope is not None:
+        return final
 
-        if proceed is not None:
-            test = proceed
-            n = _repeat(n, (state, 0), counting, lambda pair: test(pair[0]))[0][1]
-        [n], proceed = known(maximum(as_value(n), 0)), None
-    return _repeat(n, state, lambda k, state: (step(k, state), ()), proceed)[0]
+    # Backward stacks the state of each round, so the rounds are first counted and then fixed.
+    def counting(k: Scalar, pair: tuple[Any, Value]) -> tuple[Any, Any]:
+        return (step(k, pair[0]), pair[1] + 1), ()
+
+    if proceed is not None:
+        n = _repeat(n, (state, 0), counting, lambda pair: proceed(pair[0]))[0][1]
+    return loop(known(maximum(as_value(n), 0))[0], state, step)
 
 
 def unfold(n: int, state: Any, body: Callable[[Scalar, Any], tuple[Any, Any]]) -> tuple[Any, Any]:

@@ -82,7 +82,7 @@ class _Program:
                 self._rounds(step)
 
     def _rounds(self, loop: Rounds) -> None:
-        words, counter = self._words, w.SLOTS + loop.limiter
+        words, counter = self._words, w.SLOTS + loop.counter
 
         def leave_unless_below(slot: int, limit: int | Address) -> int:
             if isinstance(limit, Address):
