@@ -105,11 +105,12 @@ def _log1p(x: Wire) -> Wire:
 def _hypot(a: Wire, b: Wire) -> Wire:
     large, small = abs(a).apply("Max", abs(b)), abs(a).apply("Min", abs(b))
     ratio = large.equals(small).select(1, small / large)
-    return large * (ratio * ratio + 1).apply("Sqrt")
+    infinite = abs(a).equals(math.inf) | abs(b).equals(math.inf)  # even beside a NaN
+    return infinite.select(math.inf, large * (ratio * ratio + 1).apply("Sqrt"))
 
 
 def _atan2(y: Wire, x: Wire) -> Wire:
-    slope = y.equals(0).select(0, abs(y).equals(abs(x)).select(1, abs(y / x)))
+    slope = abs(y).equals(abs(x)).select((~y.equals(0)).cast(y.dtype), abs(y / x))
     angle = slope.apply("Atan")
     return _copysign(_has_sign(x).select(x.like(math.pi) - angle, angle), y)
 

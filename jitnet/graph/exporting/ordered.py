@@ -13,7 +13,7 @@ from jitnet.compiler.nodes import Compute, Loop, Node, Scan, Scatter, Sort
 from jitnet.compiler.polynomials import product
 from jitnet.graph.exporting.builder import Inexpressible, Wire, carrier, declared, signed_carrier
 from jitnet.graph.exporting.fields import Axes, Field, Writer
-from jitnet.graph.exporting.reductions import longest, within
+from jitnet.graph.exporting.reductions import is_ragged, longest, within
 
 Round: TypeAlias = Callable[[list[Wire]], tuple[Wire | None, list[Wire]]]
 """From the states to whether to go on, and to the next states followed by the values to stack."""
@@ -71,7 +71,7 @@ def _recur(
 def fold(writer: Writer, expr: Fold) -> list[Field]:
     """The final states of a fold."""
     axes, even = writer.axes_of(expr), expr
-    if writer.axes_of(expr.counter.extent):
+    if is_ragged(writer, expr.counter):
         step, pairs = longest(writer, expr.counter), zip(expr.following, expr.states, strict=True)
         following = tuple(within(expr.counter, step, new, old) for new, old in pairs)
         even = Fold(step, expr.states, expr.initial, following)

@@ -59,7 +59,9 @@ def read(writer: Writer, load: Load) -> Field:
         if group.run is None:
             positions = writer.field(group.position)
             x = writer.graph.node("Gather", x, positions.wire, axis=len(axes))
-        axes += positions.axes if group.run is None else group.run.axes
+            axes += positions.axes
+        else:
+            axes += group.run.axes
     if load.mask is TRUE:
         return Field(x, axes)
     (x, mask), axes = writer.align([Field(x, axes), writer.field(load.mask)])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from jitnet.compiler import build, ranges
 from jitnet.compiler.dtypes import BOOL, INT32
-from jitnet.compiler.ir import ZERO, Apply, Expr, Reduce, Var, const, serials
+from jitnet.compiler.ir import ZERO, Apply, Expr, Reduce, Symbol, Var, const, serials
 from jitnet.compiler.polynomials import product
-from jitnet.compiler.rewriting import substitute_where
+from jitnet.compiler.rewriting import substitute, substitute_where
 from jitnet.compiler.scalars import identity
 from jitnet.graph.exporting.builder import Inexpressible, Wire, signed_carrier
 from jitnet.graph.exporting.fields import Axes, Field, Writer, extents, ordered
@@ -19,7 +19,7 @@ _SHORT = 256  # a proven bound up to this is used as it is; any other is measure
 
 def reduce(writer: Writer, expr: Reduce) -> Field:
     """The result of a reduction, for each value of the indices around it."""
-    if ragged := [var for var in expr.over if writer.axes_of(var.extent)]:
+    if ragged := [var for var in expr.over if is_ragged(writer, var)]:
         return writer.field(_squared_off(writer, expr, ragged[0]))
     if expr.dtype == BOOL:  # the extremes of no integers are far from zero and one
         counted = writer.field(Reduce(expr.op, expr.over, build.cast(expr.body, INT32)))
@@ -76,16 +76,24 @@ def _squared_off(writer: Writer, expr: Reduce, var: Var) -> Expr:
     return build.reduce(expr.op, (*expr.over[:place], step), within(var, step, inner, nothing))
 
 
+def is_ragged(writer: Writer, var: Var) -> bool:
+    """Whether the bound of `var` depends on data or on other indices."""
+    return var.extent.reads or bool(writer.axes_of(var.extent))
+
+
 def longest(writer: Writer, var: Var) -> Var:
-    """An index that covers `var`, whose bound differs from element to element, for all of them."""
+    """An index that runs as far as a ragged `var` ever does."""
     _, most = ranges.interval(var.extent)
     if most <= _SHORT and not var.extent.reads:
         return Var(next(serials), const(max(most, 0)))
     greatest = build.reduce("maximum", writer.axes_of(var.extent), var.extent)
-    return Var(next(serials), build.apply("maximum", greatest, ZERO))
+    bound = Symbol(next(serials), 0)  # opaque, so that masking the body leaves its reads alone
+    writer.fields[bound] = writer.field(build.apply("maximum", greatest, ZERO))
+    return Var(next(serials), bound)
 
 
 def within(var: Var, step: Var, expr: Expr, other: Expr) -> Expr:
     """`expr` at `step` while that is in the range of `var`, and `other` after it."""
     inside = build.apply("lt", step, var.extent)
-    return build.apply("where", inside, substitute_where(expr, {var: step}, inside), other)
+    [moved] = substitute([expr], {var: step})
+    return build.apply("where", inside, substitute_where(moved, {}, inside), other)

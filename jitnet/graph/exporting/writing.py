@@ -42,11 +42,10 @@ def write(
             model.graph.initializer.append(numpy_helper.from_array(array, name))
     target = Path(os.path.realpath(path))
     data = target.with_name(f"{target.name}.{_digest(outside)}.data")
-    with replacing(path) as partial:
-        with replacing(data) if outside else nullcontext() as weights:
-            if weights:
-                _write_outside(model.graph, outside, weights, data.name)
-            partial.write_bytes(model.SerializeToString())
+    with replacing(path) as partial, replacing(data) if outside else nullcontext() as weights:
+        if weights:
+            _write_outside(model.graph, outside, weights, data.name)
+        partial.write_bytes(model.SerializeToString())
     own = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
     for file in target.parent.iterdir():
         if own.fullmatch(file.name) and file != data:
