@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +25,7 @@ from jitnet.compiler import constants
 from jitnet.compiler.dtypes import short_name
 from jitnet.compiler.ir import Expr
 from jitnet.compiler.nodes import Constant, Node
+from jitnet.compiler.polynomials import product
 from jitnet.compiler.printing import show
 from jitnet.compiler.program import Kernel, Launch, Program, Repeat, Step, launches
 from jitnet.compiler.sizes import Sizes
@@ -55,6 +55,7 @@ class Plan:
         self._inner = [node for node in spans if node not in self._slots and not node.constant]
         self._spans = [spans[node] for node in self._inner]
         self._neighbours = arena.neighbours(self._spans)
+        self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
         self._visible = len(visible)
         self._add_slots(program.steps)
 
@@ -107,10 +108,10 @@ class Plan:
         return self.backend.write(node.array) if isinstance(node, Constant) else node
 
     def _bytes(self, node: Node, sizes: Sizes) -> int:
-        shape = sizes.shape(node.shape)
-        if (size := math.prod(shape) * node.dtype.itemsize) > _LARGEST_BUFFER:
+        if (size := sizes[self._lengths[node]] * node.dtype.itemsize) > _LARGEST_BUFFER:
+            shape = sizes.shape(node.shape)
             raise ShapeError(f"{node.origin or 'an op'} makes a tensor too large to hold: {shape}")
-        return size
+        return int(size)
 
     def largest_live_set(self, sizes: Sizes) -> int:
         """The most bytes of inner buffers that are alive at once: the least an arena could be."""
@@ -126,17 +127,16 @@ class Plan:
         offsets, total = arena.place([self._bytes(n, sizes) for n in self._inner], self._neighbours)
         starts = dict(zip(self._inner, offsets, strict=True))
 
-        def address(node: Node) -> Address:
-            return (
-                Address(self._slots[node]) if node in self._slots else Address(ARENA, starts[node])
-            )
+        places = {node: Address(ARENA, start) for node, start in starts.items()}
+        places |= {n: Address(slot) for n, slot in self._slots.items() if isinstance(n, Node)}
+        address = places.__getitem__
 
         def bind(step: Step) -> Call | Rounds:
             if isinstance(step, Launch):
                 number, code, operands = self._calls[step]
-                places = tuple(address(o) if isinstance(o, Node) else o for o in operands)
-                counters = tuple(self._slots[counter] for counter in step.counters)
-                return Call(self.routines[number], code, places, counters, number)
+                placed = tuple([address(o) if isinstance(o, Node) else o for o in operands])
+                counters = tuple(map(self._slots.__getitem__, step.counters))
+                return Call(self.routines[number], code, placed, counters, number)
             loop = step.loop
             pairs = zip(loop.carried, loop.following, strict=True)
             return Rounds(

@@ -22,6 +22,7 @@ from jitnet.compiler.dtypes import Array
 from jitnet.compiler.ir import Expr
 
 _DATA_POINTER = object.__basicsize__  # where numpy's C struct keeps it; quicker than `.ctypes`
+_word_at = ctypes.c_int64.from_address
 _STATE = struct.Struct(f"{w.FAULT + 1}q")
 
 
@@ -57,6 +58,7 @@ class _Program:
     def __init__(self, script: Script, pool: threads.Pool) -> None:
         self.pool, self.parallel = pool, False
         self.faults: dict[int, tuple[str, ...]] = {}
+        self._sized: dict[Routine, tuple[list[int], list[int], int]] = {}
         self._sizes, self._spare = script.sizes, w.SLOTS + script.slots
         self._words, self._arguments, self._scratch = [0] * w.FIRST, 0, 0
         for slot in range(w.SLOTS + ARENA + 1, w.SLOTS + ARENA + 1 + script.operands):
@@ -72,7 +74,7 @@ class _Program:
         self.size = self.arena + script.arena
         self.table = np.array(self._words, np.int64)
         self.address = self.table.ctypes.data
-        del self._words
+        del self._words, self._sized
 
     def _steps(self, steps: Sequence[Call | Rounds]) -> None:
         for step in steps:
@@ -105,32 +107,39 @@ class _Program:
             words[place] = len(words)
 
     def _call(self, call: Call) -> None:
-        routine, sizes = call.routine, self._sizes
+        routine, words = call.routine, self._words
         assert isinstance(routine, CpuRoutine)
-        arguments = [
-            (w.SLOTS + place.slot, place.offset)
-            if isinstance(place, Address)
-            else (w.ZERO, ctypes.c_int64.from_address(id(place) + _DATA_POINTER).value)
-            for place in call.operands
-        ]
-        used = 0
-        for size in routine.scratch:
-            arguments.append((w.ZERO, used))
-            used += _rounded(sizes[size])
-        arguments += [(w.ZERO, sizes[size]) for size in routine.uniforms]
-        arguments += [(w.SLOTS + slot, 0) for slot in call.counters]
+        sized = self._sized.get(routine) or self._sized.setdefault(routine, self._size(routine))
+        arguments, grid, tasks = sized
+        count = len(call.operands) + len(arguments) // 2 + len(call.counters) + bool(routine.faults)
+        self._arguments = max(self._arguments, count)
+        words += w.CALL, call.code["kernel"], call.number, count, len(grid) // 3, tasks
+        for place in call.operands:
+            if type(place) is Address:
+                words += w.SLOTS + place.slot, place.offset
+            else:
+                words += w.ZERO, _word_at(id(place) + _DATA_POINTER).value
+        words += arguments
+        for slot in call.counters:
+            words += w.SLOTS + slot, 0
         if routine.faults:
-            arguments.append((w.FRAME, 8 * w.FAULT))
+            words += w.FRAME, 8 * w.FAULT
             self.faults[call.number] = routine.faults
-        blocks = routine.grid.blocks(sizes, self.pool.threads)
+        words += grid
+
+    def _size(self, routine: CpuRoutine) -> tuple[list[int], list[int], int]:
+        """What all launches of a routine share: its scratch and uniforms, its grid, its tasks."""
+        arguments, used = [], 0
+        for size in routine.scratch:
+            arguments += [w.ZERO, used]
+            used += _rounded(self._sizes[size])
+        for size in routine.uniforms:
+            arguments += [w.ZERO, self._sizes[size]]
+        blocks = routine.grid.blocks(self._sizes, self.pool.threads)
         tasks = math.prod(count for _, _, count in blocks)
-        self._words += w.CALL, call.code["kernel"], call.number, len(arguments), len(blocks), tasks
-        self._words += [word for group in (*arguments, *reversed(blocks)) for word in group]
-        self._arguments, self._scratch = (
-            max(self._arguments, len(arguments)),
-            max(self._scratch, used),
-        )
+        self._scratch = max(self._scratch, used)
         self.parallel |= tasks > 1 and self.pool.threads > 1
+        return arguments, [word for block in reversed(blocks) for word in block], tasks
 
 
 @functools.cache  # which also keeps the code loaded for as long as a thread may be inside it

@@ -11,6 +11,7 @@ from jitnet.compiler.sizes import Sizes
 
 _LEAST_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
 _TASKS_A_THREAD = 8
+_FEWEST_STEPS = 12  # in a block that is cut for the cache; fewer would starve on the other operand
 
 
 class Axis(NamedTuple):
@@ -39,10 +40,8 @@ class Grid:
         wanted = max(1, min(work // _LEAST_WORK, _TASKS_A_THREAD * threads * (threads > 1)))
         steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
         counts = [self._for_cache(axis, sizes) for axis in self.axes]
-        # Axes that fill the cache are cut last: each cut reads the other operand once more.
-        for n in sorted(
-            range(len(steps)), key=lambda n: self.axes[n].footprint is not None and counts[n] == 1
-        ):
+        # An axis that fills the cache is cut last: each cut reads the other operand once more.
+        for n in sorted(range(len(steps)), key=lambda n: self.axes[n].footprint is not None):
             counts[n] = min(steps[n], counts[n] * -(-wanted // math.prod(counts)))
         blocks = []
         for axis, total, count in zip(self.axes, steps, counts, strict=True):
@@ -54,5 +53,5 @@ class Grid:
     def _for_cache(axis: Axis, sizes: Sizes) -> int:
         if axis.footprint is None:
             return 1
-        most = max(axis.budget // max(sizes[axis.footprint], 1), 8 * axis.step)
+        most = max(axis.budget // max(sizes[axis.footprint], 1), _FEWEST_STEPS * axis.step)
         return int(-(-sizes[axis.length] // most))

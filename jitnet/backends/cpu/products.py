@@ -25,8 +25,8 @@ from jitnet.compiler.rewriting import rewrite, substitute
 from jitnet.compiler.sizes import estimate
 
 _MOST_ROWS = 8  # each takes a general register for its pointer
-_LEFT_BYTES = 96 << 10  # of the left operand, to stay in the second-level cache across panels
-_LEFT_BYTES_REPACKING = 2 << 20  # more, where every block of rows packs the panels again
+_LEFT_BYTES = 192 << 10  # of the left operand, to stay in the second-level cache across panels
+_LEFT_BYTES_REPACKING = 8 << 20  # more, where every block of rows packs the panels again
 _STREAMED = 256 << 10  # bytes of weights from which they are taken to come from memory
 
 
