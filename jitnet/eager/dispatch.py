@@ -117,7 +117,7 @@ class Op:
         except NeedsVariables:
             self._pin()
             return self(*args, **kwargs)
-        if variant.pullback or variant.writes:
+        if variant.pullback or variant.writes or variant.actions:
             return _finish(variant, binding, call, outputs)
         device = call.device or "cpu"
         direct = form and len(inputs) == len(args) and variant in family.variants
@@ -283,6 +283,8 @@ def _finish(variant: Variant, binding: Binding, call: Arguments, outputs: list[S
         )
     for variable, field, source in variant.writes:
         variable._commit(field, source and outputs[source.number])
+    for action in variant.actions:
+        action()
     return assemble(variant, binding, results)
 
 

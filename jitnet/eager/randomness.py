@@ -17,7 +17,7 @@ from jitnet.lang.tracing import LOCK
 
 # Keys step by a large odd number, so that the draws of neighbouring seeds never meet.
 _STEP = 0x2545F4914F6CDD1D
-_KEY = Variable(np.array(secrets.randbits(63), INT64), requires_grad=False)
+KEY = Variable(np.array(secrets.randbits(63), INT64), requires_grad=False)
 
 
 @builtin
@@ -30,20 +30,20 @@ def seed(n: int) -> None:
     """Makes all random numbers from here on a function of `n`."""
     if not hasattr(n, "__index__"):
         raise ArgumentError(f"a seed is an integer, not {n!r}")
-    _KEY.assign(np.array(operator.index(n) % 2**63, INT64))
+    KEY.assign(np.array(operator.index(n) % 2**63, INT64))
 
 
 def next_key() -> Any:
     """A fresh 0-d key for `jl.random`."""
     with LOCK:  # two threads must not draw the same key
-        return _KEY.assign(advance(_KEY)).detach()
+        return KEY.assign(advance(KEY)).detach()
 
 
 def get_state() -> Array:
     """The random state, for a checkpoint."""
-    return _KEY.numpy()
+    return KEY.numpy()
 
 
 def set_state(state: Array) -> None:
     """Goes on from a state that `get_state` gave."""
-    _KEY.assign(state)
+    KEY.assign(state)

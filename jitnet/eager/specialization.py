@@ -58,13 +58,14 @@ class Variant:
     watches: tuple[tuple[Callable[[], Any], Any], ...]
     writes: list[tuple[Any, str, Result | None]]
     """The variables to change after a run, each with which part of it, and to what."""
+    actions: list[Callable[[], object]]
     pullback: Pullback | None
 
     @property
     def is_plain(self) -> bool:
         """Whether it makes one tensor from its operands alone."""
         single = self.structure is None and type(self.leaves[0]) is Result
-        return single and not (self.captured or self.watches or self.writes)
+        return single and not (self.captured or self.watches or self.writes or self.actions)
 
     def is_current(self) -> bool:
         """Whether the Python state that the trace relied on is still the same."""
@@ -231,6 +232,7 @@ class Family:
             sequels,
             tuple(trace.watches.values()),
             writes,
+            trace.actions,
             pullback,
         )
 

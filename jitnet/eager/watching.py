@@ -29,6 +29,14 @@ def watch(read: Callable[[], T], key: Hashable = None) -> T:
     return value
 
 
+def afterwards(action: Callable[[], object]) -> None:
+    """Calls `action` now; or, inside a trace, after each run of its plan that succeeds."""
+    if (trace := ACTIVE.get()) is None:
+        action()
+    else:
+        trace.actions.append(action)
+
+
 @dataclass(frozen=True, eq=False)
 class _Setting:
     read: Callable[[], float]

@@ -97,8 +97,9 @@ def updating_batch_normalization(
             "keep this model in eval()"
         )
     # An earlier node, or an earlier round of this one, may have moved them already.
+    x, scale, bias, *_ = inputs
     present = jl.as_value(mean), jl.as_value(variance)
-    results = batch_normalization(*inputs[:3], *present, **attributes, outputs=5)
+    results = batch_normalization(x, scale, bias, *present, **attributes, outputs=5)
     assert isinstance(results, tuple)
     for variable, value in zip((mean, variance), results[1:], strict=False):
         variable.assign(Tensor(value, variable.device))

@@ -224,7 +224,7 @@ _BORDERS: dict[str, Callable[[Scalar, int, int], Scalar]] = {
 }
 
 
-def _widths(pad_width: Any, ndim: int) -> list[tuple[int, ...]]:
+def pad_widths(pad_width: Any, ndim: int) -> list[tuple[int, ...]]:
     """A pair of widths for each axis, from any of numpy's spellings."""
     nested = isinstance(pad_width, Sequence) and all(isinstance(w, Sequence) for w in pad_width)
     rows = [integers(row, "pad_width") for row in (pad_width if nested else [pad_width])]
@@ -241,7 +241,7 @@ def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Opera
     """
     if mode != "constant" and mode not in _BORDERS:
         raise ArgumentError(f"mode must be constant, {', '.join(_BORDERS)}, not {mode!r}")
-    widths = _widths(pad_width, x.ndim)
+    widths = pad_widths(pad_width, x.ndim)
     shape = as_shape([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
     if mode != "constant":
         for axis, (before, after) in enumerate(widths):

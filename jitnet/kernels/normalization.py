@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import reductions
-from jitnet.kernels.axes import as_shape
+from jitnet.kernels.axes import as_shape, points
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import amax, mean
@@ -50,6 +52,37 @@ def batch_norm(
     if weight is not None:
         factor = factor * _per_channel(weight, x, "the weight")
     return _scale_channels(deviation * factor, None, bias, like=x)
+
+
+@jl.define
+def standardize_batch(
+    x: Value, weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Value, Value]:
+    """`batch_norm` by the batch's own statistics, and that mean and (biased) variance.
+
+    The result is a line in `x` for each channel, so its gradient takes two sums and one map.
+    """
+    batch, channels, *plane = x.shape
+    wide = widened(x)
+
+    def average(term: Any, samples: int = batch) -> Value:
+        def process(c: Scalar) -> Scalar:
+            total = jl.sum(term(c, wide[n, c, *at]) for n, *at in points([samples, *plane]))
+            return total / (samples * math.prod(plane))
+
+        return jl.compute(channels, process)
+
+    # Sums about a pivot near the mean do not cancel, and the first image's mean is near enough.
+    pivot = jl.stop_gradient(average(lambda c, item: item, 1 if plane else batch))
+    offset = average(lambda c, item: item - pivot[c])
+    variance = jl.maximum(average(lambda c, item: (item - pivot[c]) ** 2) - offset * offset, 0)
+    slope = jl.rsqrt(variance + eps) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - offset * slope
+
+    def line(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
+        return (wide[n, c, *at] - pivot[c]) * slope[c] + shift[c]
+
+    return jl.compute(x.shape, line, float_type(x.dtype)), pivot + offset, variance
 
 
 @jl.define

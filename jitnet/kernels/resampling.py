@@ -17,7 +17,7 @@ import numpy as np
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import replaced
+from jitnet.kernels.axes import always_equal, replaced
 from jitnet.kernels.precision import widened
 from jitnet.kernels.windows import PerAxis, per_axis, spatial_shape
 from jitnet.lang import Scalar, Value
@@ -168,7 +168,7 @@ def interpolate(
 @jl.define
 def resample(x: Value, stretches: Sequence[Stretch], sampler: Sampler) -> Value:
     """`x` under each of `stretches`. Integers are interpolated as floats, and then rounded."""
-    stretches = [s for s in stretches if s.crop is not None or s.up != s.down]
+    stretches = [s for s in stretches if s.crop is not None or not always_equal(s.up, s.down)]
     exact = sampler.mode == "nearest" or not stretches
     y = x if exact else widened(x)
     for stretch in reversed(stretches):  # the last axis vectorises worst, so it goes while small

@@ -60,6 +60,8 @@ class Trace:
     """What each variable's value and gradient are by now, where the trace has touched them."""
     writes: dict[tuple[Identity, str], None] = field(default_factory=dict)
     """The entries of `state` that a run must store."""
+    actions: list[Callable[[], object]] = field(default_factory=list)
+    """What Python must do after each run."""
     watches: dict[Any, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
     """Facts about Python's state that the trace relied on: how to read each, and what it was."""
     device: str = "cpu"

@@ -14,43 +14,14 @@ from jitnet.eager import networks
 from jitnet.eager.arguments import as_tensor_like, operation
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import as_shape, points
-from jitnet.kernels.precision import element, float_type, widened
-from jitnet.lang import Scalar, Value
+from jitnet.kernels import normalization
+from jitnet.kernels.axes import as_shape
+from jitnet.kernels.precision import element, widened
+from jitnet.lang import Value
 from jitnet.nn.initial import filled
 from jitnet.nn.module import Module
 
-
-@operation
-@jl.define
-def standardize_batch(
-    x: Value, weight: Value | None, bias: Value | None, eps: float
-) -> tuple[Value, Value, Value]:
-    """`batch_norm` by the batch's own statistics, and that mean and (biased) variance.
-
-    The result is a line in `x` for each channel, so its gradient takes two sums and one map.
-    """
-    batch, channels, *plane = x.shape
-    wide = widened(x)
-
-    def average(term: Any, samples: int = batch) -> Value:
-        def process(c: Scalar) -> Scalar:
-            total = jl.sum(term(c, wide[n, c, *at]) for n, *at in points([samples, *plane]))
-            return total / (samples * math.prod(plane))
-
-        return jl.compute(channels, process)
-
-    # Sums about a pivot near the mean do not cancel, and the first image's mean is near enough.
-    pivot = jl.stop_gradient(average(lambda c, item: item, 1 if plane else batch))
-    offset = average(lambda c, item: item - pivot[c])
-    variance = jl.maximum(average(lambda c, item: (item - pivot[c]) ** 2) - offset * offset, 0)
-    slope = jl.rsqrt(variance + eps) * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - offset * slope
-
-    def line(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
-        return (wide[n, c, *at] - pivot[c]) * slope[c] + shift[c]
-
-    return jl.compute(x.shape, line, float_type(x.dtype)), pivot + offset, variance
+standardize_batch = operation(normalization.standardize_batch)
 
 
 def running_statistics(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jitnet.eager.watching import afterwards
 from jitnet.errors import ArgumentError
 from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE
@@ -39,12 +40,9 @@ class LRScheduler:
 
     def step(self) -> None:
         """Moves on to the next rate. Under `@jn.jit`, that happens as each call ends."""
-        if (trace := ACTIVE.get()) is None:
-            self._move_to(self.last_epoch + 1)
-            return
-        write = Identity(_Advance(self)), "epoch"
-        trace.state[write] = trace.writes[write] = None
-        trace.state[Identity(self.optimizer), "scheduled"] = None
+        afterwards(lambda: self._move_to(self.last_epoch + 1))
+        if trace := ACTIVE.get():  # which lets the optimizer refuse to step after this
+            trace.state[Identity(self.optimizer), "scheduled"] = None
 
     def get_last_lr(self) -> list[float]:
         """The present rate of each group."""
@@ -60,17 +58,6 @@ class LRScheduler:
         if state_dict.get("kind") != kind or not isinstance(epoch, int):
             raise ArgumentError(f"expected the state of {kind}, but got {state_dict}")
         self.last_epoch = epoch
-
-
-@dataclass(eq=False)
-class _Advance:
-    """A traced `step`. It passes for a Variable, so a run commits it with its other writes."""
-
-    scheduler: LRScheduler
-    _tracked = False
-
-    def _commit(self, field: str, storage: None) -> None:
-        self.scheduler.step()
 
 
 def _period(name: str, steps: int) -> int:

@@ -98,7 +98,7 @@ def _outputs(subject: Subject, result: Any) -> dict[str, Node]:
 
 def _refuse_writes(trace: Trace, names: Mapping[int, str]) -> None:
     for identity, _ in trace.writes:
-        if identity.target is randomness._KEY:
+        if identity.target is randomness.KEY:
             raise UnsupportedError(
                 "cannot export a net that draws random numbers in eval mode (jl.random with a "
                 "fresh key, or dropout in training mode): the file would repeat one draw"

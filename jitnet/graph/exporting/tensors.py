@@ -88,7 +88,7 @@ def _concatenate(writer: Writer, parts: Sequence[Value], axis: int | None) -> Wi
 def _pad(writer: Writer, x: Value, pad_width: Any, mode: str, constant_values: Any) -> Wire | None:
     if mode != "constant" or not (are_plain(constant_values) and is_float(x.dtype) and x.ndim):
         return None
-    before, after = zip(*movement._widths(pad_width, x.ndim), strict=True)
+    before, after = zip(*movement.pad_widths(pad_width, x.ndim), strict=True)
     if not are_plain(*before, *after) or min(before + after) < 0:
         return None
     wide = writer[x].cast(carrier(x.dtype))

@@ -42,9 +42,11 @@ def batch_normalization(
     if not training_mode and outputs == 1:
         y = normalization.batch_norm(planes, mean, variance, scale, bias, epsilon)
         return reshape(y, x.shape)
-    _, *measured = moments(planes, [0, *range(2, x.ndim)] if spatial else [0])
+    if not spatial:  # each position then counts as a channel
+        planes = reshape(x, (x.shape[0], mean.size))
+    scale, bias = (reshape(part, (part.size,)) for part in (scale, bias))
+    y, *measured = normalization.standardize_batch(planes, scale, bias, epsilon)
     seen = [reshape(statistic, mean.shape) for statistic in measured]
-    y = normalization.batch_norm(planes, seen[0], seen[1], scale, bias, epsilon)
     pairs = zip((mean, variance), seen, strict=True)
     running = [old * momentum + new * (1 - momentum) for old, new in pairs]
     return (reshape(y, x.shape), *(jl.cast(s, mean.dtype) for s in (*running, *seen)))[:outputs]
