@@ -74,7 +74,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """The dense tensors of all graphs and functions, in an order that a copy shares."""
     yield from model.graph.initializer
-    for owner in (model.graph, *model.functions):
-        for node in nested_nodes(owner.node):
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        for node in nested_nodes(nodes):
             yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
             yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)

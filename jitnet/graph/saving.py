@@ -72,7 +72,7 @@ def _deferred(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 def _empty(tensor: onnx.TensorProto) -> None:
     for name in (*_CONTENTS, "data_location"):
-        tensor.ClearField(name)  # type: ignore[arg-type]
+        tensor.ClearField(name)
 
 
 def _fill(tensor: onnx.TensorProto, array: Array) -> None:
