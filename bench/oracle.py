@@ -41,7 +41,8 @@ def reshape(x, shape, allowzero=0):
 def sliced(x, starts, ends, axes=None, steps=None):
     key = [slice(None)] * x.ndim
     for n, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        key[n if axes is None else axes[n]] = slice(start, end, 1 if steps is None else steps[n])
+        axis, step = n if axes is None else axes[n], 1 if steps is None else steps[n]
+        key[axis] = slice(start, min(end, x.shape[axis]), step)
     return x[tuple(key)]
 
 
