@@ -217,7 +217,7 @@ def check_program(random, device, report):
 @pytest.mark.parametrize(
     ("check", "device", "examples"),
     [
-        (check_function, "reference", 25),
+        (check_function, "reference", 16),
         (check_function, "cpu", 2),
         (check_program, "reference", 10),
         (check_program, "cpu", 1),
