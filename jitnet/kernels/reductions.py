@@ -184,7 +184,8 @@ def cumprod(
 def logaddexp(a: Scalar, b: Scalar) -> Scalar:
     """`log(exp(a) + exp(b))`, without overflow."""
     gap = jl.where(a == b, 0, -abs(a - b))  # equal infinities would differ by NaN
-    return jl.maximum(a, b) + jl.log1p(jl.exp(gap))
+    larger = jl.where(a == b, a / 2 + b / 2, jl.maximum(a, b))  # at a tie, each gets half
+    return larger + jl.log1p(jl.exp(gap))
 
 
 @jl.define

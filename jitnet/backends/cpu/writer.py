@@ -17,6 +17,7 @@ from jitnet.compiler.sizes import estimate
 
 _CHUNK = 1024  # steps of a long float sum between two additions to its total
 _LONG = 8 * _CHUNK
+_WORTH_A_PART = 128  # steps of an inner loop that get a sum of their own, at next to no cost
 
 
 class Writer(Accesses):
@@ -91,11 +92,11 @@ class Writer(Accesses):
         """Adds the terms over the loops `over`. A long float sum goes by parts, for accuracy."""
         function, (var, *inner) = self.function, over
         steps = [v.extent.value if isinstance(v.extent, Const) else _LONG * width for v in over]
-        long = total.op == "add" and is_float(total.dtype) and math.prod(steps) >= _LONG * width
+        rounds = total.op == "add" and is_float(total.dtype)
         lanes, bounds = 1 if inner else width, None
         self.hoist([total.body])
         with ExitStack() as nest:
-            if long and steps[0] >= _LONG * lanes:
+            if rounds and steps[0] >= _LONG * lanes:
                 stop, start, size = self.value(var.extent), function.fresh("chunk"), _CHUNK * lanes
                 nest.enter_context(function.block(f"for {start} in range(0, {stop}, {size})"))
                 into = nest.enter_context(self._part(into, zero))
@@ -104,7 +105,8 @@ class Writer(Accesses):
             if not inner:
                 self._step(total, into)
             else:
-                into = nest.enter_context(self._part(into, zero)) if long else into
+                if rounds and math.prod(steps[1:]) >= _WORTH_A_PART * width:
+                    into = nest.enter_context(self._part(into, zero))
                 self._accumulate(total, inner, width, into, zero)
 
     @contextmanager
