@@ -106,7 +106,7 @@ class Interpreter:
     def _gather(self, array: Array, args: list[Array]) -> Array:
         *position, mask = args
         mask = mask & self.active
-        if np.all(mask) and array.size:
+        if np.all(mask) and array.size and np.size(mask):
             return np.asarray(array[tuple(position)])
         if not np.any(mask):
             return np.zeros((), array.dtype)

@@ -39,6 +39,8 @@ class Grid:
         work = math.prod(sizes.shape(self.work))
         wanted = max(1, min(work // _LEAST_WORK, _TASKS_A_THREAD * threads * (threads > 1)))
         steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
+        if min(steps, default=1) <= 0:  # a gradient's bound on a dependent range can be empty
+            return [(0, 1, 0)] * len(steps)
         counts = [self._for_cache(axis, sizes) for axis in self.axes]
         # An axis that fills the cache is cut last: each cut reads the other operand once more.
         for n in sorted(range(len(steps)), key=lambda n: self.axes[n].footprint is not None):
