@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitnet import nn, optim, testing
 from jitnet.backends.cpu.threads import get_threads, set_threads
+from jitnet.compiler.dtypes import finfo
 from jitnet.eager.arrays import (
     all, amax, amin, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress,
     concatenate, count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye,
@@ -16,6 +17,7 @@ from jitnet.eager.arrays import (
     swapaxes, take, take_along_axis, tile, topk, transpose, tril, triu, unique, unstack, var, zeros,
     zeros_like,
 )  # fmt: skip
+from jitnet.eager.buffers import frombuffer, fromfile
 from jitnet.eager.dispatch import jit, op
 from jitnet.eager.explanation import explain
 from jitnet.eager.elementwise import (
@@ -73,7 +75,7 @@ __all__ = [
     # Training
     "load_checkpoint", "nn", "optim", "rand", "randn", "save_checkpoint",
     # Tensors
-    "Tensor", "from_dlpack", "tensor",
+    "Tensor", "finfo", "from_dlpack", "frombuffer", "fromfile", "tensor",
     # Elementwise operations
     "abs", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
     "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clip", "copysign", "cos",

@@ -1,9 +1,9 @@
-"""Checking gradients against finite differences."""
+"""Checking results: one against another, and gradients against finite differences."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,36 @@ from jitnet.eager.base import TensorBase
 from jitnet.eager.tape import no_grad, recording
 from jitnet.eager.tensors import tensor
 from jitnet.eager.variables import Variable
-from jitnet.errors import ArgumentError
+from jitnet.errors import ArgumentError, ShapeError
 
-__all__ = ["check_gradients"]
+__all__ = ["Difference", "check_gradients", "compare"]
 
 _EACH_ELEMENT = 8  # a larger operand is probed along random directions instead
 _DIRECTIONS = 3
+
+
+class Difference(NamedTuple):
+    """How far a result lies from the expected one. A NaN on one side alone is infinitely far."""
+
+    relative: float
+    """The norm of the difference over the norm of what was expected."""
+    largest: float
+    position: tuple[int, ...] | None
+    """Where the largest difference is; None if there are no elements."""
+
+
+def compare(actual: Any, expected: Any) -> Difference:
+    """The difference between two tensors or arrays of one shape."""
+    got, wanted = (np.asarray(x).astype(np.float64) for x in (actual, expected))
+    if got.shape != wanted.shape:
+        raise ShapeError(f"cannot compare the shapes {got.shape} and {wanted.shape}")
+    with np.errstate(all="ignore"):
+        same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+        gaps = np.where(same, 0, np.nan_to_num(abs(got - wanted), nan=np.inf, posinf=np.inf))
+        scale = np.sum(np.square(wanted), where=np.isfinite(wanted))
+        relative = np.sqrt(np.sum(np.square(gaps)) / scale) if gaps.any() else 0.0
+    position = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape))) if gaps.size else None
+    return Difference(float(relative), float(gaps.max(initial=0)), position)
 
 
 def check_gradients(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -77,3 +77,23 @@ def limits(dtype: DType) -> tuple[float, float]:
     if is_integer(dtype):
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     return (0, 1) if dtype == BOOL else (-np.inf, np.inf)
+
+
+class FloatInfo(NamedTuple):
+    """The precision of a float type, which is the same on every device."""
+
+    bits: int
+    eps: float
+    """The gap between one and the next larger value."""
+    max: float
+
+
+def finfo(dtype: DTypeLike = "float32") -> FloatInfo:
+    """The precision of a float type."""
+    dtype = as_dtype(dtype)
+    if not is_float(dtype):
+        raise DTypeError(f"finfo takes a float type, not {dtype}")
+    if dtype.name == "bfloat16":
+        return FloatInfo(16, 2.0**-7, (2 - 2.0**-7) * 2.0**127)
+    info = np.finfo(dtype)
+    return FloatInfo(info.bits, float(info.eps), float(info.max))

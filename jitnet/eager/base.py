@@ -13,7 +13,7 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import Array, DType, as_dtype, is_float, is_integer
 from jitnet.compiler.nodes import Input, ancestors
 from jitnet.eager.tape import RECORDING, Entry, Made
-from jitnet.errors import DTypeError, ShapeError
+from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.functions import stop_gradient
 from jitnet.lang.tracing import ACTIVE, current, mistake
 from jitnet.lang.values import Value, frozen
@@ -33,6 +33,13 @@ def stopped(value: Value) -> Value:
     return stop_gradient(value) if is_float(value.dtype) else value
 
 
+class _Disposed:
+    """Takes the place of a disposed tensor's storage, and refuses every use."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ArgumentError("this tensor has been disposed of")
+
+
 class TensorBase:
     """An immutable array on a device."""
 
@@ -46,7 +53,8 @@ class TensorBase:
             TensorBase.concrete = cls
 
     def __init__(self, data: Storage | Value, device: str, shared: bool = False) -> None:
-        self._data, self.device, self._shared = data, device, shared
+        self._data: Any = data
+        self.device, self._shared = device, shared
         self._made: Made | None = None
         self._tracked = False
         self._bytes: int | None = getattr(data, "nbytes", None)
@@ -89,6 +97,7 @@ class TensorBase:
                 "a tensor under @jn.jit has no contents while it is traced: return it, and use "
                 "jn.where instead of `if`"
             )
+        self._data.dtype  # noqa: B018 (a disposed tensor raises here)
         return self._data
 
     def _host(self) -> Array:
@@ -143,6 +152,18 @@ class TensorBase:
         """A copy of the elements."""
         return self._host().copy()
 
+    async def numpy_async(self) -> Array:
+        """`numpy`, on another thread, so that the event loop never waits for a device."""
+        import asyncio  # slow to import, and whoever awaits this has it already
+
+        return await asyncio.to_thread(self.numpy)
+
+    def dispose(self) -> None:
+        """Lets go of the memory now, whoever still holds the tensor. It cannot be used again."""
+        if self._bytes is not None:
+            USAGE.remove(self._bytes)
+            self._data, self._bytes, self._made = _Disposed(), None, None
+
     def item(self) -> Any:
         """The only element, as a Python number."""
         array = self._host()
@@ -192,6 +213,8 @@ class TensorBase:
         return operator.index(self.item())
 
     def __repr__(self) -> str:
+        if type(self._data) is _Disposed:
+            return "<disposed tensor>"
         if type(self._data) is Value:
             return f"<traced {self.dtype} tensor of shape {self.shape}>"
         elements = np.array2string(self._host(), separator=", ", prefix="tensor(")

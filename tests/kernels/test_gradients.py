@@ -145,9 +145,9 @@ WITHOUT_GRADIENTS = """
     equal eye flatnonzero greater greater_equal invert isclose isfinite isinf isnan left_shift less
     less_equal linspace logical_and logical_not logical_or logical_xor nonzero not_equal one_hot
     ones rand randn right_shift zeros
-    devices explain from_dlpack get_threads grad jit load memory no_grad op profile
+    devices explain finfo from_dlpack get_threads grad jit load memory no_grad op profile
     register_backend seed set_threads stats synchronize tensor value_and_grad
-    export load_checkpoint save_checkpoint
+    export frombuffer fromfile load_checkpoint save_checkpoint
 """
 ON_CPU = "conv layer_norm matmul max_pool embedding softmax cumprod"
 

@@ -1,0 +1,45 @@
+"""Tensors from raw bytes and from files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jitnet.compiler.dtypes import as_dtype
+from jitnet.eager.tensors import Tensor, tensor
+from jitnet.errors import InputError, ShapeError
+
+
+def frombuffer(
+    buffer: Any, dtype: DTypeLike = "float32", shape: Sequence[int] = (-1,), device: str = "cpu"
+) -> Tensor:
+    """A copy of the row-major elements in a bytes-like object, in the byte order of `dtype`."""
+    native = as_dtype(dtype)
+    stored = native if native.name == "bfloat16" else np.dtype(dtype)
+    try:
+        array = np.frombuffer(buffer, native.newbyteorder(stored.byteorder)).reshape(shape)
+    except ValueError:
+        size = memoryview(buffer).nbytes
+        raise ShapeError(f"{size} bytes are no {native} tensor of shape {tuple(shape)}") from None
+    return tensor(array, device=device)
+
+
+def fromfile(
+    path: str | os.PathLike[str],
+    dtype: DTypeLike = "float32",
+    shape: Sequence[int] = (-1,),
+    device: str = "cpu",
+) -> Tensor:
+    """The tensor in a `.npy` file, which says its own type and shape, or in a file of raw bytes."""
+    try:
+        if Path(path).suffix == ".npy":
+            return tensor(np.load(path, allow_pickle=False), device=device)
+        content = Path(path).read_bytes()
+    except (OSError, EOFError, ValueError) as error:
+        raise InputError(f"cannot read a tensor from {path}: {error}") from None
+    return frombuffer(content, dtype, shape, device)
