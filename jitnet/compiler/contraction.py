@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from jitnet.compiler import build
 from jitnet.compiler.constants import is_constant
-from jitnet.compiler.ir import Apply, Expr, Fold, Reduce, Var, walk
+from jitnet.compiler.ir import Apply, Const, Expr, Fold, Reduce, Var, walk
 from jitnet.compiler.program import Kernel
 
 
@@ -39,7 +39,7 @@ class Contraction:
 
 
 def _is_static(var: Expr) -> bool:
-    return isinstance(var, Var) and not var.extent.args
+    return isinstance(var, Var) and isinstance(var.extent, Const)
 
 
 def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:

@@ -195,7 +195,7 @@ class Op:
                         f"{self._name} was traced again {_MOST_RETRACES} times because `{name}` "
                         "changed; pass a number that changes often as a 0-d tensor",
                         RuntimeWarning,
-                        stacklevel=5,
+                        stacklevel=6,
                     )
 
     def _trace(

@@ -133,7 +133,7 @@ def test_arrays_serve_as_settings():
 
 
 def test_every_operation_can_be_pickled():
-    functions = [getattr(jn, name) for name in jn.__all__]
+    functions = [x for name in jn.__all__ if callable(x := getattr(jn, name))]
     assert pickle.loads(pickle.dumps(functions)) == functions
 
 

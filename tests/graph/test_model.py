@@ -65,7 +65,8 @@ def test_what_is_held_stays_bounded_over_many_shapes():
     def objects_after(sizes):
         for rows in sizes:
             model.run({"x": np.ones((rows, 2), np.float32), "k": np.arange(rows)})
-        gc.collect()
+        while gc.collect():  # what earlier tests left may take several rounds to go
+            pass
         return len(gc.get_objects())
 
     assert abs(objects_after(range(1, 400)) - objects_after(range(400, 1400))) < 500
