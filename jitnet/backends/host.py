@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
+from jitnet.backends import recycling
 from jitnet.compiler.dtypes import Array, DType
+
+_RECYCLER = recycling.Recycler()
 
 
 class HostStorage:
@@ -21,7 +26,10 @@ class HostStorage:
         return storage
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Fresh memory."""
+        """Memory that nothing else refers to."""
+        size = math.prod(shape) * dtype.itemsize
+        if recycling.SMALLEST <= size <= recycling.LARGEST:
+            return np.ndarray(shape, dtype, _RECYCLER.block(size))
         return np.empty(shape, dtype)
 
     def synchronize(self) -> None:

@@ -65,18 +65,22 @@ class Call(NamedTuple):
 class Rounds(NamedTuple):
     """A loop. After each round the slots of each pair swap."""
 
-    limit: int | Address
+    limit: Expr | Address
     counter: int
     swaps: tuple[tuple[int, int], ...]
     proceed: Address | None
-    body: tuple[Call | Rounds, ...]
+    body: Steps
+
+
+Steps: TypeAlias = tuple[Call | Rounds, ...]
 
 
 @dataclass(frozen=True)
 class Script:
     """A plan at definite sizes."""
 
-    steps: tuple[Call | Rounds, ...]
+    steps: Steps
+    """The very same object for all scripts of a plan whose buffers lie in the same places."""
     sizes: Sizes
     arena: int
     """Bytes."""

@@ -70,7 +70,9 @@ class _Run:
     def _rounds(self, loop: Rounds) -> int:
         slots, launches = self._slots, 0
         count = (
-            self._memory(loop.limit, INT64)[0] if isinstance(loop.limit, Address) else loop.limit
+            self._memory(loop.limit, INT64)[0]
+            if isinstance(loop.limit, Address)
+            else self._sizes[loop.limit]
         )
         for slots[loop.counter] in range(count):
             launches += self.steps(loop.body)

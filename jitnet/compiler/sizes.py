@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from jitnet.compiler import build, polynomials, ranges
-from jitnet.compiler.dtypes import BOOL, INT64
+from jitnet.compiler.dtypes import BOOL, INT64, is_float
 from jitnet.compiler.ir import FALSE, TRUE, ZERO, Apply, Const, Expr, Poly, Symbol, const, walk
+from jitnet.compiler.printing import polynomial
 from jitnet.compiler.rewriting import rewrite
 from jitnet.compiler.scalars import calculate
 
@@ -24,6 +25,9 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "residue": lambda value, divisor: divisor and value % divisor,
     "nonnegative": lambda value: value >= 0,
     "and": operator.and_,
+    "or": operator.or_,
+    "minimum": min,
+    "maximum": max,
 }
 
 
@@ -42,7 +46,7 @@ class Sizes(dict[Expr, Any]):
                 value = TYPICAL_SIZE if self.numbers is None else self.numbers[number]
             case Poly(terms):
                 value = sum(k * math.prod(map(self.__getitem__, m)) for m, k in terms)
-            case Apply(op, args) if op in _ON_INTEGERS:
+            case Apply(op, args, dtype) if op in _ON_INTEGERS and not is_float(dtype):
                 value = _ON_INTEGERS[op](*map(self.__getitem__, args))
             case Apply(op, args, dtype):
                 operands = [np.asarray(self[arg], arg.dtype) for arg in args]
@@ -55,6 +59,39 @@ class Sizes(dict[Expr, Any]):
     def shape(self, shape: Iterable[Expr]) -> tuple[int, ...]:
         """The values of several sizes."""
         return tuple(map(self.__getitem__, shape))
+
+
+def replayed(example: Sizes) -> Callable[[Sequence[int]], Sizes]:
+    """A quick way to the sizes that `example` was asked for, at other numbers.
+
+    Their formulas become one Python function, which is far quicker than walking them.
+    """
+    names: dict[Expr, str] = {}
+    lines = ["def values(numbers):"]
+    for size, value in list(example.items()):  # each comes after its arguments
+        if type(value) in (int, bool) and all(arg in names for arg in size.args):
+            match size:
+                case Const():
+                    formula = repr(value)
+                case Symbol(number):
+                    formula = f"numbers[{number}]"
+                case Poly(terms):
+                    formula = polynomial(terms, names.__getitem__)
+                case Apply(op, args) if op in _ON_INTEGERS:
+                    formula = f"{op}_({', '.join(map(names.__getitem__, args))})"
+                case _:
+                    continue
+            names[size] = f"v{len(names)}"
+            lines.append(f" {names[size]} = {formula}")
+    scope: dict[str, Any] = {f"{op}_": function for op, function in _ON_INTEGERS.items()}
+    exec("\n".join([*lines, f" return [{', '.join(names.values())}]"]), scope)
+
+    def sizes_at(numbers: Sequence[int]) -> Sizes:
+        sizes = Sizes(numbers)
+        sizes.update(zip(names, scope["values"](numbers), strict=True))
+        return sizes
+
+    return sizes_at
 
 
 def estimate(*sizes: Expr) -> int:

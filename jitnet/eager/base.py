@@ -74,12 +74,14 @@ class TensorBase:
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        return self._data.shape
+        shape: tuple[int, ...] = self._data.shape
+        return shape
 
     @property
     def dtype(self) -> DType:
         """The element type."""
-        return self._data.dtype
+        dtype: DType = self._data.dtype
+        return dtype
 
     @property
     def ndim(self) -> int:

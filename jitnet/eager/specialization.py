@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 from jitnet import trees
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import is_integer
-from jitnet.compiler.ir import Expr, Symbol, const
+from jitnet.compiler.ir import Const, Expr, Symbol, const
 from jitnet.compiler.nodes import Input, Node
 from jitnet.compiler.pipeline import lower
 from jitnet.compiler.ranges import LARGEST_SIZE
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.sizes import Sizes, replayed
 from jitnet.eager.pullbacks import Pullback, storage_of
 from jitnet.lang.scalars import Scalar, Size, from_expr
 from jitnet.lang.shapes import Unknown
@@ -33,6 +33,7 @@ Body: TypeAlias = Callable[[list[Value], list[int]], Any]
 
 _MOST_PLANS = 32
 _MOST_BINDINGS = 256
+_FEW_BINDINGS = 2  # beyond these, sizes are taken to keep changing
 
 
 class Result(NamedTuple):
@@ -46,7 +47,7 @@ class Variant:
     """One trace, and the sizes that it is right for."""
 
     plan: Plan
-    sizes: tuple[Expr, ...]
+    sizes: tuple[Const | Symbol, ...]
     """For each position, its symbol or its fixed value."""
     conditions: tuple[Expr, ...]
     captured: list[Any]
@@ -60,6 +61,7 @@ class Variant:
     """The variables to change after a run, each with which part of it, and to what."""
     actions: list[Callable[[], object]]
     pullback: Pullback | None
+    sizes_at: Callable[[Numbers], Sizes] = Sizes
 
     @property
     def is_plain(self) -> bool:
@@ -71,11 +73,13 @@ class Variant:
         """Whether the Python state that the trace relied on is still the same."""
         return all(read() == value for read, value in self.watches)
 
-    def fits(self, numbers: Numbers, sizes: Sizes) -> bool:
+    def fitted(self, numbers: Numbers) -> Sizes | None:
+        """The values of its sizes at `numbers`, if it is right for them."""
         for size, number in zip(self.sizes, numbers, strict=True):
-            if number < size.low if isinstance(size, Symbol) else number != sizes[size]:
-                return False
-        return all(sizes[condition] for condition in self.conditions) and self.is_current()
+            if number != size.literal if isinstance(size, Const) else number < size.low:
+                return None
+        sizes = self.sizes_at(numbers)
+        return sizes if all(sizes.shape(self.conditions)) and self.is_current() else None
 
 
 @dataclass(eq=False)
@@ -89,7 +93,7 @@ class Family:
     """How many size arguments there are."""
     together: frozenset[int] = frozenset()
     """Positions that all turn symbolic as soon as one does."""
-    earlier: tuple[Expr, ...] = ()
+    earlier: tuple[Const | Symbol, ...] = ()
     """The sizes that the plan before this one was traced with."""
     answers: tuple[int | tuple[Any, ...], ...] = ()
     """For each value read from data so far: how many integers it had, or its other elements."""
@@ -127,7 +131,7 @@ class Family:
     ) -> list[Plan]:
         """The plans that `run` would take. Only those whose results the trace reads are run."""
         with LOCK:
-            variant = self.variant(numbers, body)
+            variant, _ = self.variant(numbers, body)
         if variant.sequels is None and not compiled:
             return [variant.plan]
         _, binding = self.bind(numbers, body)
@@ -158,22 +162,24 @@ class Family:
     def bind(self, numbers: Numbers, body: Body) -> tuple[Variant, Binding]:
         """The plan for `numbers`, compiled and ready."""
         with LOCK:
-            variant = self.variant(numbers, body)
-            return self.bindings.remember(numbers, (variant, Binding(variant.plan, Sizes(numbers))))
+            variant, sizes = self.variant(numbers, body)
+            binding = Binding(variant.plan, sizes)
+            if variant.sizes_at is Sizes and len(self.bindings) > _FEW_BINDINGS:
+                variant.sizes_at = replayed(sizes)
+            return self.bindings.remember(numbers, (variant, binding))
 
-    def variant(self, numbers: Numbers, body: Body) -> Variant:
+    def variant(self, numbers: Numbers, body: Body) -> tuple[Variant, Sizes]:
         """The trace for `numbers`: the first that fits, or else a new one."""
-        sizes = Sizes(numbers)
         for variant in self.variants:
-            if variant.fits(numbers, sizes):
-                return variant
+            if (sizes := variant.fitted(numbers)) is not None:
+                return variant, sizes
         first = self._first or numbers
         turned = self._turned | {p for p, number in enumerate(numbers) if number != first[p]}
         turned |= self.together if turned & self.together else set()
         variant = self._trace(numbers, turned, body)
         self._first, self._turned = first, turned  # a call that was refused leaves no mark
         self.variants = [*self.variants[1 - _MOST_PLANS :], variant]
-        return variant
+        return variant, Sizes(numbers)
 
     def _trace(self, numbers: Numbers, turned: set[int], body: Body) -> Variant:
         TOTALS.traces += 1
@@ -204,7 +210,7 @@ class Family:
     def _variant(
         self,
         trace: Trace,
-        sizes: tuple[Expr, ...],
+        sizes: tuple[Const | Symbol, ...],
         operands: list[Node],
         result: Any,
         sequels: Bounded[Hashable, Family] | None,

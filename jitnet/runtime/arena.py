@@ -83,3 +83,8 @@ def place(sizes: Sequence[int], met: Sequence[list[int] | None]) -> tuple[list[i
             start = max(start, offset + size)
         offsets[buffer], total = start, max(total, start + sizes[buffer])
     return offsets, total
+
+
+def suits(rooms: Sequence[int], needs: Sequence[int]) -> bool:
+    """Whether buffers that were given `rooms` bytes hold `needs`, with little to spare."""
+    return all(need <= room <= need + need // 6 for room, need in zip(rooms, needs, strict=True))

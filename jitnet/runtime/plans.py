@@ -19,6 +19,7 @@ from jitnet.backends.protocol import (
     Rounds,
     Routine,
     Script,
+    Steps,
     Storage,
 )
 from jitnet.compiler import constants
@@ -56,6 +57,8 @@ class Plan:
         self._spans = [spans[node] for node in self._inner]
         self._neighbours = arena.neighbours(self._spans)
         self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
+        self._needs: list[int] = []
+        self._placed: tuple[list[int], Steps, int, dict[int, int]] | None = None
         self._visible = len(visible)
         self._add_slots(program.steps)
 
@@ -124,7 +127,20 @@ class Plan:
         """The plan at `sizes`."""
         for node, _ in self.program.outputs:
             self._bytes(node, sizes)
-        offsets, total = arena.place([self._bytes(n, sizes) for n in self._inner], self._neighbours)
+        needs = [self._bytes(node, sizes) for node in self._inner]
+        if self._placed is None or not arena.suits(self._placed[0], needs):
+            # A size that creeps up, as in decoding, then seldom moves the buffers.
+            grown = zip(needs, self._needs or needs, strict=True)
+            rooms = [need if need <= last else need + need // 8 for need, last in grown]
+            self._placed = rooms, *self._place(rooms)
+        self._needs = needs
+        _, steps, total, movable = self._placed
+        support = self._codes[: len(self.backend.support)]
+        return Script(steps, sizes, total, self._visible, len(self._slots) + 1, movable, support)
+
+    def _place(self, rooms: Sequence[int]) -> tuple[Steps, int, dict[int, int]]:
+        """The steps over buffers of `rooms` bytes, the arena's size, and the movable slots."""
+        offsets, total = arena.place(rooms, self._neighbours)
         starts = dict(zip(self._inner, offsets, strict=True))
 
         places = {node: Address(ARENA, start) for node, start in starts.items()}
@@ -140,7 +156,7 @@ class Plan:
             loop = step.loop
             pairs = zip(loop.carried, loop.following, strict=True)
             return Rounds(
-                address(loop.count) if isinstance(loop.count, Node) else sizes[loop.count],
+                address(loop.count) if isinstance(loop.count, Node) else loop.count,
                 self._slots[loop],
                 tuple((self._slots[state], self._slots[following]) for state, following in pairs),
                 None if loop.proceed is None else address(loop.proceed),
@@ -150,9 +166,7 @@ class Plan:
         movable = {
             self._slots[node]: start for node, start in starts.items() if node in self._slots
         }
-        steps = tuple(map(bind, self.program.steps))
-        support = self._codes[: len(self.backend.support)]
-        return Script(steps, sizes, total, self._visible, len(self._slots) + 1, movable, support)
+        return tuple(map(bind, self.program.steps)), total, movable
 
 
 class Binding:

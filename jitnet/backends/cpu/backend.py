@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from jitnet.backends.cpu import compilation, linking, nests, products, targets, threads
-from jitnet.backends.cpu.execution import CpuRoutine, Execution
+from jitnet.backends.cpu.encoding import CpuRoutine
+from jitnet.backends.cpu.execution import Execution
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import Routine, Runner, Script

@@ -27,6 +27,7 @@ from jitnet.compiler.sizes import estimate
 _MOST_ROWS = 8  # each takes a general register for its pointer
 _LEFT_BYTES = 192 << 10  # of the left operand, to stay in the second-level cache across panels
 _LEFT_BYTES_REPACKING = 8 << 20  # more, where every block of rows packs the panels again
+_NEAR = 4 << 10  # bytes ahead that cover the latency of memory
 _STREAMED = 256 << 10  # bytes of weights from which they are taken to come from memory
 
 
@@ -183,12 +184,15 @@ class _Product:
         panel = writer.pointers[self._panel] = function.assign("panel", f"at({table}, {place})")
         writer.padded.add(self._panel)
         if estimate(*sizes) * dtype.itemsize >= _STREAMED:
-            rows, ahead = (
-                self._tiling.rows,
-                f"at({panel}, {first} + {estimate(self._length) * width})",
-            )
-            with function.within(0):
-                tiles = f"udiv(m_stop - m_start + {rows - 1}, {rows})"
-                function.line(f"pace = udiv({width - 1}, {tiles}) + 1")
-            function.line(f"ahead = {ahead}")
-            writer.each_step = lambda: function.line("ahead = prefetch(ahead, pace)")
+            self._prefetch(panel, first)
+
+    def _prefetch(self, panel: str, first: str) -> None:
+        """Spreads the fetching of the next panel over the tiles; a lone tile fetches just ahead."""
+        function, rows, width = self._writer.function, self._tiling.rows, self._tiling.width
+        whole, near = estimate(self._length) * width, _NEAR // self._panel.dtype.itemsize
+        with function.within(0):
+            function.line(f"tiles = udiv(m_stop - m_start + {rows - 1}, {rows})")
+            function.line(f"pace = udiv({width - 1}, tiles) + 1")
+            function.line(f"reach = where(tiles > 1, {whole}, {near})")
+        function.line(f"ahead = at({panel}, {first} + reach)")
+        self._writer.each_step = lambda: function.line("ahead = prefetch(ahead, pace)")

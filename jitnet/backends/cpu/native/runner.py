@@ -16,7 +16,7 @@ from jitnet.backends.cpu.native.system import (
 )
 
 SLICE = 50_000_000  # nanoseconds between returns to Python, which then handles signals
-PATIENCE = 300_000  # nanoseconds that an idle thread spins before it sleeps
+PATIENCE = 2_000_000  # nanoseconds that an idle thread spins before it sleeps
 
 
 def perform(frame: int, step: int, task: int, thread: int) -> int:

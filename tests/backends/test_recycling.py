@@ -1,0 +1,29 @@
+"""Results share no memory while anything can still see them."""
+
+import numpy as np
+
+import jitnet as jn
+from jitnet.backends.recycling import SMALLEST, Recycler
+
+
+def test_a_block_is_reused_only_once_every_view_is_gone():
+    recycler = Recycler()
+    first = np.ndarray((SMALLEST,), np.uint8, recycler.block(SMALLEST))
+    address, view = first.ctypes.data, first[5:].reshape(1, -1).T
+    del first
+    assert recycler.block(SMALLEST).ctypes.data != address
+    del view
+    assert recycler.block(SMALLEST).ctypes.data == address
+
+
+def test_results_that_are_kept_never_change():
+    x = jn.ones((SMALLEST,))
+    keepers = (
+        np.asarray,
+        np.from_dlpack,
+        lambda y: y.reshape(2, -1),
+        lambda y: memoryview(np.asarray(y)),
+    )
+    kept = [keepers[n % 4](x * float(n)) for n in range(100)]
+    for n, result in enumerate(kept):
+        np.testing.assert_array_equal(np.asarray(result), n)
