@@ -2,9 +2,9 @@
 
 PYTHON ?= python3
 MODELS ?= bench/models
-BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training gradients
+BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gradients clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -22,6 +22,9 @@ bench: .venv-bench/ready
 	@status=0; for name in $(BENCHMARKS); do \
 		.venv-bench/bin/python -m bench.$$name --models "$(MODELS)" || status=1; \
 	done; exit $$status
+
+gradients: .venv-bench/ready
+	.venv-bench/bin/python -m bench.gradients --models "$(MODELS)"
 
 clean:
 	rm -rf .venv-demo .venv-test .venv-lint .venv-bench build dist jitnet.egg-info
