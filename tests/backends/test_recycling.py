@@ -27,3 +27,11 @@ def test_results_that_are_kept_never_change():
     kept = [keepers[n % 4](x * float(n)) for n in range(100)]
     for n, result in enumerate(kept):
         np.testing.assert_array_equal(np.asarray(result), n)
+
+
+def test_plans_with_no_kernels_do_not_share_their_operands():
+    empty = np.zeros((0, 3), np.float32)
+    many, one = jn.jit(lambda *xs: [x + 1 for x in xs]), jn.jit(lambda x: x * 2)
+    assert [y.shape for y in many(*[empty] * 40)] == [(0, 3)] * 40
+    assert jn.ones((64, 64)).sum().item() == 4096
+    assert one(empty).shape == (0, 3)

@@ -41,14 +41,13 @@ def _entries(runner: Any) -> tuple[Any, Any]:
     return run(runner["jitnet_run"]), serve(runner["jitnet_serve"])
 
 
-_TEMPLATES: weakref.WeakValueDictionary[int, Template] = weakref.WeakValueDictionary()
+_TEMPLATES: weakref.WeakValueDictionary[tuple[int, int], Template] = weakref.WeakValueDictionary()
 
 
 def _template(script: Script) -> Template:
     """The one template for the script's steps. It holds them, so their id is not reused."""
-    return _TEMPLATES.get(id(script.steps)) or _TEMPLATES.setdefault(
-        id(script.steps), Template(script)
-    )
+    key = id(script.steps), script.operands  # plans with no steps all have the same empty tuple
+    return _TEMPLATES.get(key) or _TEMPLATES.setdefault(key, Template(script))
 
 
 class Execution:
