@@ -101,7 +101,7 @@ def test_a_graph_is_freed_unless_retained():
 
 
 def test_backward_frees_memory_without_the_collector():
-    x = variable(np.ones(1 << 18, "float32"))
+    x = variable(np.ones(1 << 21, "float32"))  # too large to be recycled, so tracemalloc sees it
 
     def loss():
         y = x

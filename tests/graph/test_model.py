@@ -69,7 +69,8 @@ def test_what_is_held_stays_bounded_over_many_shapes():
             pass
         return len(gc.get_objects())
 
-    assert abs(objects_after(range(1, 400)) - objects_after(range(400, 1400))) < 500
+    full = objects_after(range(1, 1400))  # by then, no cache holds anything from the first shapes
+    assert abs(objects_after(range(1400, 2400)) - full) < 500
 
 
 def test_any_tensor_is_fed_or_fetched():
