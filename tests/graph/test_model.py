@@ -65,8 +65,8 @@ def test_what_is_held_stays_bounded_over_many_shapes():
     def objects_after(sizes):
         for rows in sizes:
             model.run({"x": np.ones((rows, 2), np.float32), "k": np.arange(rows)})
-        while gc.collect():  # what earlier tests left may take several rounds to go
-            pass
+        for _ in range(8):  # each round stops tracking one more level of nested plain tuples
+            gc.collect()
         return len(gc.get_objects())
 
     full = objects_after(range(1, 1400))  # by then, no cache holds anything from the first shapes
