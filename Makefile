@@ -4,13 +4,17 @@ PYTHON ?= python3
 MODELS ?= bench/models
 BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training
 
-.PHONY: demo test lint bench gradients clean
+.PHONY: demo test conformance lint bench gradients clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses=auto --maxprocesses=8
+
+# For instance: make conformance OPTIONS="--device cuda -k pool"
+conformance: .venv-test/ready
+	.venv-test/bin/python -m tests.conformance $(OPTIONS)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check
