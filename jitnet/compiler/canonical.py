@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jitnet.compiler.ir import Apply, Expr, Fold, Load, Source, State, Var
+from jitnet.compiler.narrow import on_bytes
 from jitnet.compiler.program import Buffer, Kernel
 from jitnet.compiler.rewriting import rebuild, rewrite
 
@@ -32,11 +33,13 @@ class Renaming:
         return tuple(var for var in self.exprs(old) if isinstance(var, Var))
 
     def kernel(self, kernel: Kernel) -> Kernel:
-        """`kernel`, renamed."""
+        """`kernel`, renamed, and with bytes for the narrow types."""
         counters, axes = self.variables(kernel.counters), self.variables(kernel.axes)
         stores = kernel.with_roots(self.exprs(kernel.roots)).stores
         stores = tuple(replace(store, target=self.buffer(store.target)) for store in stores)
-        return Kernel(axes, stores, self.variables(kernel.ordered), kernel.sorts, counters)
+        return on_bytes(
+            Kernel(axes, stores, self.variables(kernel.ordered), kernel.sorts, counters)
+        )
 
     def _rename(self, expr: Expr, args: list[Expr]) -> Expr:
         match expr:

@@ -14,6 +14,8 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
 
 BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
+UINT8: DType = np.dtype("uint8")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT32: DType = np.dtype("float32")
@@ -26,6 +28,40 @@ SHORT_NAMES = {
     **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
     "bfloat16": "bf16",
 }
+"""The types that backends know."""
+
+
+class Narrow(NamedTuple):
+    """A type of at most eight bits that is only stored: one a byte, in the byte's low bits."""
+
+    bits: int
+    least: float
+    greatest: float
+    mantissa: int | None = None
+    """The number of a float's fraction bits."""
+    bias: int = 0
+    nan: int | None = None
+    """The code of NaN, if there is one."""
+
+
+NARROW = {
+    "int2": Narrow(2, -2, 1),
+    "uint2": Narrow(2, 0, 3),
+    "int4": Narrow(4, -8, 7),
+    "uint4": Narrow(4, 0, 15),
+    "float4_e2m1fn": Narrow(4, -6.0, 6.0, mantissa=1, bias=1),
+    "float6_e2m3fn": Narrow(6, -7.5, 7.5, mantissa=3, bias=1),
+    "float6_e3m2fn": Narrow(6, -28.0, 28.0, mantissa=2, bias=3),
+    "float8_e4m3fn": Narrow(8, -448.0, 448.0, mantissa=3, bias=7, nan=0x7F),
+    "float8_e4m3fnuz": Narrow(8, -240.0, 240.0, mantissa=3, bias=8, nan=0x80),
+    "float8_e5m2": Narrow(8, -57344.0, 57344.0, mantissa=2, bias=15, nan=0x7E),
+    "float8_e5m2fnuz": Narrow(8, -57344.0, 57344.0, mantissa=2, bias=16, nan=0x80),
+    "float8_e8m0fnu": Narrow(8, 2.0**-127, 2.0**127, mantissa=0, bias=127, nan=0xFF),
+}
+"""The types that the compiler turns into bytes, so that no backend meets them."""
+
+TYPE_NAMES = (*SHORT_NAMES, *NARROW)
+_FROM_ML_DTYPES = frozenset({"bfloat16", *NARROW})
 
 
 def as_dtype(spelling: DTypeLike) -> DType:
@@ -37,33 +73,46 @@ def as_dtype(spelling: DTypeLike) -> DType:
 def _as_dtype(spelling: DTypeLike) -> DType:
     if spelling is float:
         return FLOAT32
-    if isinstance(spelling, str) and spelling == "bfloat16":
-        import ml_dtypes  # takes most of a second, so only those who use the type pay
+    if isinstance(spelling, str) and spelling in _FROM_ML_DTYPES:
+        import ml_dtypes  # takes most of a second, so only those who use such a type pay
 
-        spelling = ml_dtypes.bfloat16
+        spelling = getattr(ml_dtypes, spelling)
     try:
         dtype = np.dtype(spelling)
     except TypeError:
         raise DTypeError(f"{spelling!r} is not an element type") from None
-    if dtype.name not in SHORT_NAMES:
-        raise DTypeError(f"element type {dtype} is not supported; use {', '.join(SHORT_NAMES)}")
-    return dtype if dtype.name == "bfloat16" else np.dtype(dtype.name)
+    if dtype.name not in TYPE_NAMES:
+        raise DTypeError(f"element type {dtype} is not supported; use {', '.join(TYPE_NAMES)}")
+    return dtype if dtype.name in _FROM_ML_DTYPES else np.dtype(dtype.name)
 
 
 @functools.cache
 def short_name(dtype: DType) -> str:
     """`f32` for float32: the spelling of keys and generated source."""
-    return SHORT_NAMES[dtype.name]
+    return SHORT_NAMES.get(dtype.name, dtype.name)
 
 
+@functools.cache
+def narrow_form(dtype: DType) -> Narrow | None:
+    """How `dtype` is encoded, if it is a narrow type."""
+    return NARROW.get(dtype.name)
+
+
+def bit_width(dtype: DType) -> int:
+    """The number of bits that hold a value of `dtype`."""
+    return form.bits if (form := narrow_form(dtype)) else 8 * dtype.itemsize
+
+
+@functools.cache
 def is_integer(dtype: DType) -> bool:
     """Whether `dtype` is a signed or unsigned integer."""
-    return dtype.kind in "iu"
+    return dtype.kind in "iu" or (dtype.name in NARROW and NARROW[dtype.name].mantissa is None)
 
 
+@functools.cache
 def is_float(dtype: DType) -> bool:
     """Whether `dtype` is a float of any width."""
-    return dtype.kind not in "biu"
+    return dtype.kind not in "bOU" and not is_integer(dtype)
 
 
 def is_half(dtype: DType) -> bool:
@@ -72,9 +121,19 @@ def is_half(dtype: DType) -> bool:
 
 
 @functools.cache
+def arithmetic_type(dtype: DType) -> DType:
+    """The type in which values of `dtype` are computed: itself, unless it is only stored."""
+    if is_half(dtype):
+        return FLOAT32
+    return dtype if not (form := narrow_form(dtype)) else INT8 if form.least < 0 else UINT8
+
+
+@functools.cache
 def limits(dtype: DType) -> tuple[float, float]:
     """The least and the greatest value of `dtype`."""
     if is_integer(dtype):
+        if form := narrow_form(dtype):
+            return form.least, form.greatest
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     return (0, 1) if dtype == BOOL else (-np.inf, np.inf)
 
@@ -93,6 +152,8 @@ def finfo(dtype: DTypeLike = "float32") -> FloatInfo:
     dtype = as_dtype(dtype)
     if not is_float(dtype):
         raise DTypeError(f"finfo takes a float type, not {dtype}")
+    if form := narrow_form(dtype):
+        return FloatInfo(form.bits, 2.0 ** -(form.mantissa or 0), form.greatest)
     if dtype.name == "bfloat16":
         return FloatInfo(16, 2.0**-7, (2 - 2.0**-7) * 2.0**127)
     info = np.finfo(dtype)

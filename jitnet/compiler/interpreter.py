@@ -100,7 +100,7 @@ class Interpreter:
         raise AssertionError(expr)
 
     def _array(self, load: Load) -> Array:
-        array = self.read(load.source)
+        array = self.read(load.source).view(load.dtype)  # a kernel reads a narrow type as bytes
         return array if array.ndim == len(load.index) else array.reshape(-1)
 
     def _gather(self, array: Array, args: list[Array]) -> Array:

@@ -19,6 +19,7 @@ from jitnet.compiler.dtypes import (
     INT32,
     Array,
     DType,
+    arithmetic_type,
     is_float,
     is_half,
     is_integer,
@@ -56,8 +57,7 @@ def convert(value: Array, dtype: DType) -> Array:
     A float is truncated and saturates, with NaN as zero; integers narrower than 32 bits then
     wrap, as they do in C. Halves convert through float32.
     """
-    if is_half(value.dtype) or is_half(dtype):
-        value = value.astype(FLOAT32)
+    value = value.astype(FLOAT32 if is_half(dtype) else arithmetic_type(value.dtype), copy=False)
     if not (is_float(value.dtype) and is_integer(dtype)):
         return value.astype(dtype)
     wide = dtype if dtype.itemsize >= 4 else INT32

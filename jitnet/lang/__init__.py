@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi, tau
 
-from jitnet.compiler.dtypes import DType, as_dtype, is_float, is_half, is_integer, limits
+from jitnet.compiler.dtypes import DType, as_dtype, finfo, is_float, is_half, is_integer, limits
 from jitnet.lang.functions import (
     abs,
     acos,
@@ -122,6 +122,7 @@ __all__ = [
     "exp2",
     "expm1",
     "fabs",
+    "finfo",
     "floor",
     "fma",
     "fmod",

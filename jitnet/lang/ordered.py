@@ -10,7 +10,16 @@ import numpy as np
 
 from jitnet import trees
 from jitnet.compiler import bounds, build, index
-from jitnet.compiler.dtypes import BOOL, FLOAT32, INT64, is_float, is_half, limits
+from jitnet.compiler.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    arithmetic_type,
+    is_float,
+    is_half,
+    limits,
+    narrow_form,
+)
 from jitnet.compiler.ir import TRUE, Expr, State, const
 from jitnet.compiler.nodes import Carried, Loop, Node, Part, Scan, Scatter, Scope, Sort, Stack
 from jitnet.compiler.ranges import LARGEST_SIZE
@@ -49,7 +58,11 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
     """
     if combine not in _COMBINE:
         raise ArgumentError(f"combine must be one of {', '.join(_COMBINE)}, not {combine!r}")
-    base, axes, trace = as_value(base), domain_of(domain), current()
+    base = as_value(base)
+    if narrow_form(base.dtype) and combine != "set":  # a backend could only combine the bytes
+        wide = cast(base, arithmetic_type(base.dtype))
+        return cast(scatter(wide, domain, step, combine), base.dtype)
+    axes, trace = domain_of(domain), current()
     update = call_with(step, axes)
     if not isinstance(update, tuple) or len(update) not in (2, 3):
         raise mistake("the step of jl.scatter must return (index, value)")

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from jitnet.compiler import build
-from jitnet.compiler.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_half
+from jitnet.compiler.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    arithmetic_type,
+    is_float,
+    is_half,
+)
 from jitnet.compiler.ir import Apply, Expr
 from jitnet.compiler.rewriting import rewrite
 from jitnet.compiler.scalars import OPERATIONS, Rule
@@ -25,12 +34,12 @@ class Type(NamedTuple):
     def arithmetic(self) -> DType:
         """The type that expressions of this type compute in.
 
-        A half is rounded only when it is stored or cast. A weak float is kept in float64 until
-        it is known which tensor it meets.
+        A half or a narrow type is rounded only when it is stored or cast. A weak float is kept
+        in float64 until it is known which tensor it meets.
         """
         if self.weak and is_float(self.dtype):
             return FLOAT64
-        return FLOAT32 if is_half(self.dtype) else self.dtype
+        return arithmetic_type(self.dtype)
 
 
 def promote(types: Iterable[Type]) -> Type:
@@ -45,7 +54,7 @@ def promote(types: Iterable[Type]) -> Type:
         return Type(FLOAT32, weak=not strong)
     if not strong or (strong == [BOOL] and INT64 in weak):
         return Type(INT64 if INT64 in weak else BOOL, weak=not strong)
-    common = np.result_type(*strong)
+    common = strong[0] if len(strong) == 1 else np.result_type(*map(arithmetic_type, strong))
     return Type(FLOAT32 if is_float(common) else common)
 
 

@@ -20,6 +20,7 @@ from jitnet.compiler.dtypes import (
     Array,
     DType,
     as_dtype,
+    bit_width,
     is_float,
     is_half,
     is_integer,
@@ -258,7 +259,7 @@ def _compared(op: str, scalars: list[Scalar], common: Type) -> Expr:
     if UINT64 not in dtypes or any(map(is_float, dtypes)):
         return build.apply(op, *_comparable(scalars, common))
     result = build.apply(op, *(build.cast(x.expr, UINT64) for x in scalars))
-    for signed in (x.expr for x in scalars if x.expr.dtype.kind == "i"):  # no type holds both
+    for signed in (x.expr for x in scalars if limits(x.expr.dtype)[0] < 0):  # no type holds both
         if_negative = build.apply(op, *(const(-(x.expr is signed)) for x in scalars))
         negative = build.apply("lt", signed, const(0, signed.dtype))
         result = build.apply("where", negative, if_negative, result)
@@ -292,6 +293,6 @@ def convert(x: Any, dtype: DTypeLike) -> Scalar:
 def reinterpret(x: Any, dtype: DTypeLike) -> Scalar:
     """The bits of `x` as the type `dtype`."""
     bits, target = as_scalar(x).stored(), as_dtype(dtype)
-    if bits.dtype.itemsize != target.itemsize or BOOL in (bits.dtype, target):
+    if bit_width(bits.dtype) != bit_width(target) or BOOL in (bits.dtype, target):
         raise DTypeError(f"cannot read the bits of {bits.dtype} as {target}")
     return Scalar(build.apply("bitcast", bits, dtype=target))
