@@ -13,7 +13,7 @@ from google.protobuf.message import Error as ProtobufError
 
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import ArgumentError
-from jitnet.graph import files
+from jitnet.graph import files, layerlists
 from jitnet.graph.decoding import dense_array
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
@@ -38,7 +38,9 @@ class Document:
 
 def _opened(source: ModelSource) -> tuple[onnx.ModelProto, files.Weights]:
     if isinstance(source, str | os.PathLike):
-        return files.read_file(Path(source))
+        if Path(source).suffix.lower() != ".json":
+            return files.read_file(Path(source))
+        source = layerlists.translate(Path(source))
     if isinstance(source, bytes | bytearray | memoryview):
         return files.read_buffer(bytes(source))
     if not isinstance(source, onnx.ModelProto):

@@ -24,6 +24,7 @@ _RAW_DATA_PATH = (7, 5, 9)  # field numbers: ModelProto.graph, GraphProto.initia
 _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     b"<": "an HTML or XML page, perhaps an error page from a download",
+    b"{": "JSON; a layer list is loaded by its path, which must end in .json",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file; export it to ONNX",
     b"\x80\x02": "a Python pickle, such as an old PyTorch checkpoint; export it to ONNX",
     b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX",
