@@ -1,4 +1,4 @@
-"""Nodes that run from Python: a branch on data, a loop whose rounds differ, a change to a list."""
+"""Nodes that run from Python: branches on data, irregular loops, and those on lists or strings."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ import numpy as np
 from jitnet.backends import interruption
 from jitnet.backends.protocol import Backend
 from jitnet.compiler.dtypes import FLOAT32, INT64, Array
-from jitnet.errors import BoundsError, ModelError, ShapeError
-from jitnet.graph.holdings import Counts, on_host
+from jitnet.errors import BoundsError, JitnetError, ModelError, ShapeError
+from jitnet.graph import texts
+from jitnet.graph.holdings import Counts, on_device, on_host
 from jitnet.graph.structure import Graph, Node, TensorInfo, loop_header
+from jitnet.graph.support import Converters
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Interpreter:
 
     node: Node
     backend: Backend
+    converters: Converters
     call: Callable[[Graph, Sequence[Any]], list[Any]]
     """Runs one of the node's subgraphs."""
 
@@ -34,9 +37,25 @@ class Interpreter:
             return self._loop(*inputs)
         if self.node.op_type == "Identity":
             return list(inputs)
-        if not isinstance(inputs[0], list):
-            raise ModelError(f"the first input of {self.node} must be a sequence")
-        return [_ON_LISTS[self.node.op_type](self, *inputs)]
+        if self.node.op_type in _ON_LISTS and isinstance(inputs[0], list):
+            return [_ON_LISTS[self.node.op_type](self, *inputs)]
+        arrays = on_host(list(inputs), self.backend)
+        if hosted := self.converters.hosted(self.node):
+            results = self._in_python(hosted, arrays)
+        else:
+            results = texts.through_numbers(self.node, arrays, self._in_kernels)
+        return list(on_device(results, self.backend))
+
+    def _in_python(self, function: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
+        try:
+            result = function(*arrays, **self.node.attributes)
+        except JitnetError as error:
+            raise type(error)(f"in {self.node}: {error}") from None
+        return list(result) if isinstance(result, tuple) else [result]
+
+    def _in_kernels(self, arrays: Sequence[Any]) -> list[Any]:
+        results = self.call(texts.alone(self.node), on_device(list(arrays), self.backend))
+        return list(on_host(results, self.backend))
 
     def _number(self, value: Any, role: str) -> Any:
         array = on_host(value, self.backend)
@@ -64,7 +83,7 @@ class Interpreter:
             states = tuple(results[:carried])
             for (_, stack), output in zip(stacks, results[carried:], strict=True):
                 stack.append(on_host(output, self.backend))
-        return [*states, *(self.backend.write(self._stacked(*stack)) for stack in stacks)]
+        return [*states, *(on_device(self._stacked(*stack), self.backend) for stack in stacks)]
 
     def _stacked(self, declared: TensorInfo, outputs: list[Array]) -> Array:
         """The outputs of all rounds, joined. With no rounds, only the model knows their form."""

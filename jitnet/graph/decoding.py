@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jitnet.compiler.dtypes import FLOAT32, INT64, SHORT_NAMES, Array, DType
+from jitnet.compiler.dtypes import FLOAT32, INT64, TYPE_NAMES, Array, DType, bit_width
 from jitnet.errors import ModelError, UnsupportedError
 from jitnet.graph.files import Weights
+from jitnet.graph.holdings import STRING
 from jitnet.graph.structure import Node, TensorInfo
 
 _UNNAMED = ("", "?", "None", "-1")  # how exporters write a dynamic axis that has no name
@@ -21,9 +23,19 @@ _CONSTANT_TYPES = {
     "value_floats": FLOAT32,
     "value_int": INT64,
     "value_ints": INT64,
-    "value_string": np.dtype(object),
-    "value_strings": np.dtype(object),
+    "value_string": STRING,
+    "value_strings": STRING,
 }
+
+
+def is_supported(dtype: DType) -> bool:
+    """Whether a model may hold tensors of `dtype`."""
+    return dtype.name in TYPE_NAMES or dtype == STRING
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Array:
+    """Zeros, or empty strings."""
+    return np.full(shape, "", dtype) if dtype == STRING else np.zeros(shape, dtype)
 
 
 def _dtype(code: int, owner: str) -> DType:
@@ -60,15 +72,12 @@ def dense_array(tensor: onnx.TensorProto, weights: Weights) -> Array:
     """The elements of `tensor`, shared with the file where they can be."""
     dtype, shape = _dtype(tensor.data_type, tensor.name), tuple(tensor.dims)
     raw = weights.raw(tensor)
-    if dtype.name not in SHORT_NAMES:
+    if not is_supported(dtype):
         return np.empty(0, dtype)  # only its type is needed, to refuse the model by
-    size = math.prod(shape) * dtype.itemsize
-    if raw is not None and tensor.data_location == tensor.EXTERNAL:
-        raw = raw[:size]
     try:
-        array = numpy_helper.to_array(tensor) if raw is None else raw.view(dtype)
-        if min(shape, default=0) < 0 or array.nbytes != size:
-            raise ValueError(f"it holds {array.nbytes} bytes")
+        if min(shape, default=0) < 0:
+            raise ValueError("a size is negative")
+        array = _elements(tensor, dtype, raw)
         return _read_only(np.require(array.reshape(shape), requirements="A"))
     except ValueError as error:
         raise ModelError(
@@ -76,11 +85,33 @@ def dense_array(tensor: onnx.TensorProto, weights: Weights) -> Array:
         ) from None
 
 
+def _elements(tensor: onnx.TensorProto, dtype: DType, raw: Array | None) -> Array:
+    if dtype == STRING:
+        return np.array([text.decode() for text in tensor.string_data], STRING)
+    if raw is None:
+        return numpy_helper.to_array(tensor)
+    size = -(-math.prod(tensor.dims) * bit_width(dtype) // 8)
+    raw = raw[:size] if tensor.data_location == tensor.EXTERNAL else raw
+    if raw.size != size:
+        raise ValueError(f"it holds {raw.size} bytes")
+    if bit_width(dtype) >= 8:
+        return raw.view(dtype)
+    packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
+    return numpy_helper.to_array(packed)
+
+
+def as_stored(array: Array) -> Array:
+    """An array with the bytes that a file holds for `array`, in which narrow types are packed."""
+    if bit_width(array.dtype) >= 8:
+        return array
+    return np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
+
+
 def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
     """The elements of `sparse`, with its zeros spelled out."""
     values, positions = dense_array(sparse.values, weights), dense_array(sparse.indices, weights)
     try:
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense = zeros(tuple(sparse.dims), values.dtype)
         if positions.ndim == 1:
             dense.reshape(-1)[positions] = values
         else:

@@ -16,8 +16,7 @@ from jitnet.backends import interruption
 from jitnet.compiler.dtypes import Array
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.control import Interpreter
-from jitnet.graph.holdings import moved
-from jitnet.graph.scans import as_loops
+from jitnet.graph.holdings import moved, on_device
 from jitnet.graph.segments import Cut, Replay, Segment
 from jitnet.graph.structure import Graph, Node
 from jitnet.graph.support import Converters, is_control
@@ -89,7 +88,7 @@ class Executor:
         if renames and node.inputs[0] in self._constants:  # it stays a constant beyond any cut
             self._constants[node.outputs[0]] = self._constants[node.inputs[0]]
         else:
-            self._nodes += as_loops(node)
+            self._nodes += self._settings.converters.parts(node)
 
     def _divide(self) -> None:
         """Makes the parts that the settings ask for."""
@@ -204,7 +203,7 @@ class Executor:
         return arguments
 
     def _value(self, name: str, values: Mapping[str, Any]) -> Any:
-        return values[name] if name in values else self.backend.write(self._constants[name])
+        return values[name] if name in values else on_device(self._constants[name], self.backend)
 
     def _interpret(self, part: _Part, arguments: list[Any], plans: Plans | None) -> list[Any]:
         node, backend = self._nodes[part.start], backend_of(part.device)
@@ -220,10 +219,9 @@ class Executor:
             return part.bodies[graph].run([*inputs, *(values[name] for name in captured)], plans)
 
         inputs = [
-            values[name] if name in values else backend.write(self._constants[name])
+            values[name] if name in values else on_device(self._constants[name], backend)
             for name in node.inputs
         ]
-        results = dict(
-            zip(node.outputs, Interpreter(node, backend, call).run(inputs), strict=False)
-        )
+        interpreter = Interpreter(node, backend, self._settings.converters, call)
+        results = dict(zip(node.outputs, interpreter.run(inputs), strict=False))
         return [results[name] for name in part.outputs]

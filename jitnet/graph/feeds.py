@@ -8,8 +8,20 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import FLOAT32, Array, DType, as_dtype, is_float, is_integer, limits
+from jitnet.compiler.dtypes import (
+    FLOAT32,
+    Array,
+    DType,
+    as_dtype,
+    finfo,
+    is_float,
+    is_integer,
+    limits,
+    narrow_form,
+)
+from jitnet.compiler.scalars import convert
 from jitnet.errors import DTypeError, InputError, ShapeError
+from jitnet.graph.holdings import STRING, mapped
 from jitnet.graph.structure import TensorInfo
 
 
@@ -46,6 +58,8 @@ def traced(info: TensorInfo, value: Any) -> Any:
 
 
 def _array(info: TensorInfo, value: Any) -> Array:
+    if info.dtype == STRING or (info.dtype is None and _looks_like_text(value)):
+        return _strings(info.name, value)
     try:
         array = np.asarray(value)
         given = as_dtype(array.dtype)
@@ -59,12 +73,28 @@ def _array(info: TensorInfo, value: Any) -> Array:
     if typed or not (array.size == 0 or (is_integer(given) and is_float(dtype))):
         _check_kind(info.name, given, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        result = array.astype(dtype)
+        result = convert(array, dtype) if narrow_form(given) else array.astype(dtype)
     if _overflowed(array, result):
         raise DTypeError(
             f"the input {info.name!r} must be {dtype}, and its {given} values overflow that"
         )
     return result
+
+
+def _looks_like_text(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "OUST"
+
+
+def _strings(name: str, value: Any) -> Array:
+    def text(item: Any) -> str:
+        if not isinstance(item, str | bytes):
+            raise DTypeError(f"the input {name!r} must hold strings, not {type(item).__name__}")
+        return str(item) if isinstance(item, str) else item.decode()
+
+    try:
+        return mapped(text, np.asarray(value, STRING))
+    except UnicodeDecodeError as error:
+        raise DTypeError(f"the input {name!r} holds bytes that are not UTF-8: {error}") from None
 
 
 def _check_kind(name: str, given: DType, wanted: DType) -> None:
@@ -74,7 +104,10 @@ def _check_kind(name: str, given: DType, wanted: DType) -> None:
 
 def _overflowed(array: Array, result: Array) -> bool:
     if is_float(result.dtype):
-        return bool(np.any(np.isinf(result) & np.isfinite(array)))
+        beyond = np.isinf(result)
+        if narrow_form(result.dtype):  # it may have no infinity to show an overflow by
+            beyond = np.abs(array.astype(float)) > finfo(result.dtype).max
+        return bool(np.any(beyond & np.isfinite(array)))
     low, high = limits(result.dtype)
     return array.size > 0 and not low <= int(array.min()) <= int(array.max()) <= high
 

@@ -13,7 +13,7 @@ from jitnet.errors import InputError
 from jitnet.graph import feeds
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.executor import Executor, Settings
-from jitnet.graph.holdings import on_device, on_host
+from jitnet.graph.holdings import Maps, on_device, on_host
 from jitnet.graph.segments import Replay
 from jitnet.graph.structure import Graph, TensorInfo
 from jitnet.graph.unrolling import UnrollingTracer
@@ -73,6 +73,8 @@ class Route:
         if type(value) is list:
             return [self._owned(item, taken) for item in value]
         array = on_host(value, self._backend)
+        if type(value) is Maps:
+            return array
         shared = id(value) in taken or id(array) in taken or not array.flags.writeable
         taken.add(id(value))
         return array.copy() if shared else array
@@ -98,7 +100,8 @@ class Route:
         return arguments + [None] * len(self._part.missing_inputs)
 
     def _argument(self, info: TensorInfo, value: Any) -> Any:
-        if type(value) is np.ndarray and value.dtype is info.dtype and not info.sequence:
+        as_declared = type(value) is np.ndarray and value.dtype is info.dtype
+        if as_declared and not info.sequence and not value.dtype.hasobject:
             return self._backend.write(value)
         if isinstance(value, TensorBase) and value.dtype == info.dtype and not info.sequence:
             return value._on(self._backend)

@@ -15,6 +15,7 @@ from jitnet.atomic import replacing
 from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import UnsupportedError
+from jitnet.graph.decoding import as_stored
 from jitnet.graph.document import copied, nested_nodes, stored_tensors, subgraphs
 from jitnet.graph.parameters import Store
 from jitnet.graph.structure import Graph
@@ -37,7 +38,7 @@ def save(path: str | os.PathLike[str], store: Store, part: Graph | None = None) 
         outside = old.data_location == old.EXTERNAL
         if weight or outside or (old.HasField("raw_data") and array.nbytes >= _LEAST_EXTERNAL):
             external |= outside
-            _defer(new, weight.array() if weight else array, arrays)
+            _defer(new, as_stored(weight.array() if weight else array), arrays)
     if part is not None:
         _prune(model, part)
     pending = [(t, arrays[int(t.external_data[0].value)]) for t in _deferred(model)]

@@ -13,7 +13,7 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import Array, is_integer
 from jitnet.eager.specialization import Body, Family, Numbers, Variant, assemble
 from jitnet.graph.control import only_rearranges
-from jitnet.graph.holdings import Counts
+from jitnet.graph.holdings import Counts, is_text
 from jitnet.graph.structure import Node, TensorInfo
 from jitnet.graph.support import Converters
 from jitnet.graph.tracer import Irregular, Tracer
@@ -117,6 +117,9 @@ class Segment:
         given = {info.name: _restore(form, *pending) for info, form in forms}
         tracer = Tracer(self.converters, given, self.constants)
         for position, node in enumerate(self.nodes):
+            read = [given.get(name, self.constants.get(name)) for name in node.reads]
+            if is_text(read) or self.converters.makes_text(node):
+                raise Cut(position, interpreted=True)
             # A trace is good for one length only, so a list from outside is left to Python.
             rearranges = only_rearranges(node) and not self.converters.is_custom(node)
             if rearranges and isinstance(given.get(node.inputs[0]), list):

@@ -9,17 +9,21 @@ from typing import Any
 
 import onnx
 
-from jitnet.compiler.dtypes import SHORT_NAMES
 from jitnet.errors import ArgumentError, ModelError, UnsupportedError
+from jitnet.graph.decoding import is_supported
+from jitnet.graph.holdings import is_text
 from jitnet.graph.ops import registry
+from jitnet.graph.ops.hosted import Hosted
 from jitnet.graph.ops.registry import Converter
 from jitnet.graph.scans import as_loops
 from jitnet.graph.structure import Graph, Node
+from jitnet.graph.tables import ML, with_lookups
 
 OLDEST_OPSET = 7
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 
 _WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
+_STRING = onnx.TensorProto.STRING
 
 
 def is_control(node: Node) -> bool:
@@ -49,6 +53,28 @@ class Converters:
         opset = node.opset if node.domain else max(node.opset, OLDEST_OPSET)
         return self._custom.get(node.kind) or registry.find(node.domain, node.op_type, opset)
 
+    def hosted(self, node: Node) -> Callable[..., Any] | None:
+        """The Python function that computes `node` from arrays, if no kernel does."""
+        converter = self.find(node)
+        function = converter and converter.function
+        return function.run if isinstance(function, Hosted) else None
+
+    def parts(self, node: Node) -> list[Node]:
+        """The nodes that the executor runs for `node`."""
+        if self.is_custom(node):
+            return [node]
+        return [part for loop in as_loops(node) for part in with_lookups(loop)]
+
+    def makes_text(self, node: Node) -> bool:
+        """Whether `node` or one inside it needs the host, even if all its inputs are numbers."""
+        if self.hosted(node) or (node.kind == "Cast" and node.attributes["to"] == _STRING):
+            return True
+        return any(
+            any(map(is_text, graph.constants.values()))
+            or any(self.makes_text(part) for inner in graph.nodes for part in self.parts(inner))
+            for graph in node.subgraphs
+        )
+
     def fits(self, node: Node) -> bool:
         """Whether something here takes the inputs and attributes that `node` has."""
         if node.kind in _WITH_SUBGRAPHS or node.kind == "Constant":
@@ -77,7 +103,9 @@ class Converters:
         elif node.kind in _WITH_SUBGRAPHS:
             yield from (f"{node.kind} {mismatch}" for mismatch in _control_mismatches(node))
         elif converter := self.find(node):
-            mismatches = (*_mismatches(node, converter), *_unknown_choices(node, converter))
+            mismatches = [*_mismatches(node, converter), *_unknown_choices(node, converter)]
+            if not mismatches and not self.is_custom(node):
+                mismatches = _table_mismatches(node)
             yield from (f"{node.kind} {mismatch}" for mismatch in mismatches)
         else:
             yield f"the operator {node.kind} at opset {node.opset}"
@@ -107,8 +135,8 @@ def _unsupported_types(graph: Graph) -> Iterator[tuple[str, str]]:
     types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
     types |= {name: array.dtype for name, array in graph.constants.items()}
     for name, dtype in types.items():
-        if dtype is not None and dtype.name not in SHORT_NAMES:
-            yield name, "string" if dtype.kind in "OU" else dtype.name
+        if dtype is not None and not is_supported(dtype):
+            yield name, dtype.name
 
 
 def _mismatches(node: Node, converter: Converter) -> Iterator[str]:
@@ -142,6 +170,18 @@ def attribute_mismatches(node: Node, schema: onnx.defs.OpSchema) -> list[str]:
         *(f"with the attribute {name!r}" for name in given if name not in known),
         *(f"without its attribute {name!r}" for name in missing),
     ]
+
+
+def _table_mismatches(node: Node) -> list[str]:
+    """What is unknown in a node that holds tables. Those with strings are built now."""
+    schema = schema_of(node) if node.domain == ML else None
+    if schema and (mismatches := attribute_mismatches(node, schema)):
+        return mismatches
+    try:
+        with_lookups(node)
+    except ModelError as error:
+        raise ModelError(f"in {node}: {error}") from None
+    return []
 
 
 def _control_mismatches(node: Node) -> list[str]:

@@ -1,4 +1,4 @@
-"""Affine quantization: an integer q stands for the number `(q - zero_point) * scale`.
+"""Affine quantization: a stored q stands for the number `(q - zero_point) * scale`.
 
 Scales and zero points broadcast against the tensor, so they may be per tensor, axis or element.
 """
@@ -8,28 +8,68 @@ from __future__ import annotations
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.errors import DTypeError
+from jitnet.errors import ArgumentError, DTypeError
+from jitnet.kernels.movement import reshape
 from jitnet.kernels.precision import widened
 from jitnet.kernels.reductions import amax, amin
-from jitnet.lang import Operand, Value
+from jitnet.lang import Operand, Scalar, Value
+
+POWERS_OF_TWO = "float8_e8m0fnu"
 
 
 @jl.define
 def quantize(
-    x: Value, scale: Operand, zero_point: Operand = 0, dtype: DTypeLike = "uint8"
+    x: Value,
+    scale: Operand,
+    zero_point: Operand = 0,
+    dtype: DTypeLike = "uint8",
+    *,
+    saturate: bool = True,
 ) -> Value:
-    """The integers nearest to `x / scale`, ties to even, moved by `zero_point` and saturated."""
-    dtype = jl.as_dtype(dtype)
-    if not jl.is_integer(dtype) or dtype.itemsize > 2:
-        raise DTypeError(f"quantize gives integers of 8 or 16 bits, not {dtype}")
-    return jl.cast(jl.clip(jl.round(widened(x / scale)) + zero_point, *jl.limits(dtype)), dtype)
+    """The values of `dtype` nearest to `x / scale`, ties to even, moved by `zero_point`.
+
+    Integers always saturate.
+    """
+    dtype, steps = jl.as_dtype(dtype), widened(x / scale)
+    if jl.is_integer(dtype) and dtype.itemsize <= 2:
+        return jl.cast(jl.clip(jl.round(steps) + zero_point, *jl.limits(dtype)), dtype)
+    if jl.is_float(dtype) and dtype.itemsize == 1:
+        moved = jl.where(zero_point == 0, steps, steps + zero_point)  # which keeps -0.0
+        return jl.cast(saturated(moved, dtype) if saturate else moved, dtype)
+    raise DTypeError(f"quantize gives integers of up to 16 bits or floats of up to 8, not {dtype}")
+
+
+def saturated(x: Value, dtype: DTypeLike) -> Value:
+    """`x`, held within the finite range of the float type `dtype`."""
+    greatest = jl.finfo(dtype).max
+    return jl.clip(widened(x), -greatest, greatest)
+
+
+@jl.define
+def power_of_two(x: Value, rounding: str = "up", saturate: bool = True) -> Value:
+    """The size of `x` as a float8_e8m0fnu, rounded "up", "down" or to the "nearest" with ties up.
+
+    What lies beyond the type's range is NaN, unless it saturates.
+    """
+    greatest = jl.finfo(POWERS_OF_TWO).max
+
+    def process(x: Scalar) -> Scalar:
+        size = jl.clip(abs(x), 1 / greatest, greatest)
+        near = jl.cast(jl.cast(size, POWERS_OF_TWO), x.dtype)
+        below = jl.where(near > size, near / 2, near)
+        rises = {"up": size > below, "down": False, "nearest": size >= 1.5 * below}[rounding]
+        power: Scalar = jl.where(rises, 2 * below, below)
+        return power if saturate else jl.where(size == abs(x), power, jl.nan)
+
+    return jl.cast(jl.elementwise(process, widened(x)), POWERS_OF_TWO)
 
 
 def centered(q: Value, zero_point: Operand | None) -> Value:
-    """`q - zero_point`, in int32."""
-    if not jl.is_integer(q.dtype):
-        raise DTypeError(f"a quantized tensor holds integers, not {q.dtype}")
-    return jl.cast(q, "int32") - (0 if zero_point is None else zero_point)
+    """`q - zero_point`: in int32, or in float32 if either is a float."""
+    if not jl.is_integer(q.dtype) and not (jl.is_float(q.dtype) and q.dtype.itemsize == 1):
+        raise DTypeError(f"a quantized tensor holds integers or floats of one byte, not {q.dtype}")
+    wide = jl.cast(q, "int32" if jl.is_integer(q.dtype) else "float32")
+    return wide if zero_point is None else wide - zero_point
 
 
 @jl.define
@@ -45,3 +85,18 @@ def quantize_dynamic(x: Value) -> tuple[Value, Value, Value]:
     scale = jl.where(high == low, 1, (high - low) / 255)
     zero_point = quantize(-low, scale)
     return quantize(x, scale, zero_point), scale, zero_point
+
+
+@jl.define
+def unpack(packed: Value, bits: int) -> Value:
+    """The unsigned numbers of `bits` bits in the bytes along the last axis, low bits first."""
+    if packed.dtype != "uint8":
+        raise DTypeError(f"packed numbers are held in uint8, not in {packed.dtype}")
+    if bits not in (1, 2, 4, 8):
+        raise ArgumentError(f"a byte cannot be divided into numbers of {bits} bits")
+
+    def process(*index: Scalar) -> Scalar:
+        return (packed[index[:-1]] >> index[-1] * bits) & ((1 << bits) - 1)
+
+    fields = jl.compute((*packed.shape, 8 // bits), process)
+    return reshape(fields, (*packed.shape[:-1], packed.shape[-1] * (8 // bits)))

@@ -122,8 +122,8 @@ def test_all_that_is_unsupported_is_listed_at_once():
         helper.make_node("Other", ["d"], ["y"], domain="my.domain"),
     ]
     with pytest.raises(jn.UnsupportedError) as caught:
-        jn.load(graph_model(nodes, {"x": X}, ["y"], {"text": np.array(["a"], object)}))
-    for part in ("Invented", "'a' and 1 more", "'leak'", "'cubic'", "my.domain::Other", "string"):
+        jn.load(graph_model(nodes, {"x": X}, ["y"]))
+    for part in ("Invented", "'a' and 1 more", "'leak'", "'cubic'", "my.domain::Other"):
         assert part in str(caught.value)
 
 

@@ -8,13 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 import jitnet.lang as jl
+from jitnet.graph.ops.hosted import refuse_trace
 from jitnet.graph.ops.operands import ELEMENT_TYPES, single
 from jitnet.graph.ops.registry import converts
+from jitnet.kernels.quantization import POWERS_OF_TWO, power_of_two, saturated
 from jitnet.lang import Scalar, Value
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_ROUND_MODES = ("up", "down", "nearest")
 
 
 def _divide(a: Scalar, b: Scalar) -> Scalar:
@@ -103,15 +107,23 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
     return x if high is None else jl.minimum(x, single(high))
 
 
-# `saturate` and `round_mode` bear only on the float8 types, which `to` cannot name.
-@converts("Cast", to=ELEMENT_TYPES)
+def _converted(x: Value, dtype: str, saturate: int, round_mode: str) -> Value:
+    """`saturate` bears only on the float8 types, and `round_mode` only on one of them."""
+    if dtype == POWERS_OF_TWO:
+        return power_of_two(x, round_mode, bool(saturate))
+    return jl.cast(saturated(x, dtype) if saturate and dtype.startswith("float8") else x, dtype)
+
+
+@converts("Cast", to=(*ELEMENT_TYPES, TensorProto.STRING), round_mode=_ROUND_MODES)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return jl.cast(x, ELEMENT_TYPES[to])
+    if to == TensorProto.STRING:  # the executor does that on the host
+        refuse_trace()
+    return _converted(x, ELEMENT_TYPES[to], saturate, round_mode)
 
 
-@converts("CastLike")
+@converts("CastLike", round_mode=_ROUND_MODES)
 def cast_like(x: Value, model: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return jl.cast(x, model.dtype)
+    return _converted(x, model.dtype.name, saturate, round_mode)
 
 
 @converts("BitCast", to=ELEMENT_TYPES)

@@ -4,29 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx import TensorProto
+from onnx import helper
 
 import jitnet.lang as jl
+from jitnet.compiler.dtypes import TYPE_NAMES
 from jitnet.errors import ShapeError
 from jitnet.kernels.movement import reshape
 from jitnet.lang import Value
 
 ELEMENT_TYPES: dict[int, str] = {
-    TensorProto.BOOL: "bool",
-    TensorProto.INT8: "int8",
-    TensorProto.INT16: "int16",
-    TensorProto.INT32: "int32",
-    TensorProto.INT64: "int64",
-    TensorProto.UINT8: "uint8",
-    TensorProto.UINT16: "uint16",
-    TensorProto.UINT32: "uint32",
-    TensorProto.UINT64: "uint64",
-    TensorProto.FLOAT16: "float16",
-    TensorProto.BFLOAT16: "bfloat16",
-    TensorProto.FLOAT: "float32",
-    TensorProto.DOUBLE: "float64",
+    code: name
+    for code in helper.get_all_tensor_dtypes()
+    if (name := helper.tensor_dtype_to_np_dtype(code).name) in TYPE_NAMES
 }
-"""The element types that an attribute may name."""
+"""The numeric types that an attribute may name."""
 
 
 def single(x: Value) -> Value:

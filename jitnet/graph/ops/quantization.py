@@ -1,12 +1,13 @@
-"""Quantization to 8- and 16-bit integers, and the products of quantized tensors."""
+"""Quantization to small integers and floats, and the products of quantized tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import jitnet.lang as jl
-from jitnet.errors import ShapeError
+from jitnet.errors import DTypeError, ShapeError
 from jitnet.graph.ops.convolution import AUTO_PADS, conv
+from jitnet.graph.ops.operands import ELEMENT_TYPES
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.axes import replaced
 from jitnet.kernels.movement import reshape
@@ -15,13 +16,12 @@ from jitnet.kernels.products import matmul
 from jitnet.kernels.quantization import centered, dequantize, quantize, quantize_dynamic
 from jitnet.lang import Value
 
-_INTEGERS = {0: "uint8", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}
 _FLOATS = {0: None, 1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
 
 converts("DynamicQuantizeLinear", since=11)(quantize_dynamic)
 
 
-@converts("QuantizeLinear", since=10, output_dtype=_INTEGERS, precision=_FLOATS)
+@converts("QuantizeLinear", since=10, output_dtype=(0, *ELEMENT_TYPES), precision=_FLOATS)
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -33,12 +33,15 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    """Integers always saturate: the attribute is about float8."""
-    division = _FLOATS[precision] or (scale.dtype if jl.is_float(scale.dtype) else "float32")
-    x, scale = jl.cast(x, division), jl.cast(_spread(scale, x, axis, block_size), division)
-    if zero_point is None:
-        return quantize(x, scale, 0, _INTEGERS[output_dtype])
-    return quantize(x, scale, _spread(zero_point, x, axis, block_size), zero_point.dtype)
+    division = _FLOATS[precision] or _float_type(scale)
+    x, scale = jl.cast(x, division), jl.cast(spread(scale, x, axis, block_size), division)
+    dtype = ELEMENT_TYPES.get(
+        output_dtype, "uint8" if zero_point is None else zero_point.dtype.name
+    )
+    if zero_point is not None and zero_point.dtype.name != dtype:
+        raise DTypeError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
+    zero = 0 if zero_point is None else spread(zero_point, x, axis, block_size)
+    return quantize(x, scale, zero, dtype, saturate=bool(saturate))
 
 
 @converts("DequantizeLinear", since=10, output_dtype=_FLOATS)
@@ -51,9 +54,9 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    zero = None if zero_point is None else _spread(zero_point, x, axis, block_size)
-    y = dequantize(x, widened(_spread(scale, x, axis, block_size)), zero)
-    return jl.cast(y, _FLOATS[output_dtype] or scale.dtype)
+    zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
+    y = dequantize(x, widened(spread(scale, x, axis, block_size)), zero)
+    return jl.cast(y, _FLOATS[output_dtype] or _float_type(scale))
 
 
 @converts("MatMulInteger", since=10)
@@ -95,7 +98,7 @@ def conv_integer(
 ) -> Value:
     return conv(
         centered(x, None if x_zero is None else reshape(x_zero, ())),
-        centered(w, None if w_zero is None else _spread(w_zero, w, axis=0)),
+        centered(w, None if w_zero is None else spread(w_zero, w, axis=0)),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -133,12 +136,18 @@ def qlinear_conv(
         pads=pads,
         strides=strides,
     )
-    total = total if bias is None else total + _spread(bias, total, axis=1)
-    factor = x_scale * _spread(w_scale, total, axis=1) / y_scale
+    total = total if bias is None else total + spread(bias, total, axis=1)
+    factor = x_scale * spread(w_scale, total, axis=1) / y_scale
     return quantize(total * factor, 1, y_zero, y_zero.dtype)
 
 
-def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+def _float_type(scale: Value) -> jl.DType:
+    """The type of `scale`, unless that is an integer or a bare exponent."""
+    computes = jl.is_float(scale.dtype) and scale.dtype.itemsize > 1
+    return scale.dtype if computes else jl.as_dtype("float32")
+
+
+def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A parameter of the whole of `x`, of its `axis` or of blocks along it, ready to broadcast."""
     if parameter.size == 1:
         return reshape(parameter, ())
@@ -156,4 +165,4 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
 
 def _by_row(parameter: Value, x: Value) -> Value:
     """A vector holds one parameter for each row of `x`. Any other shape broadcasts as it is."""
-    return _spread(parameter, x, axis=-2) if parameter.ndim == 1 else parameter
+    return spread(parameter, x, axis=-2) if parameter.ndim == 1 else parameter

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx_models import assert_same, check_node, node_model, normal, run_node
-
-import jitnet as jn
+from onnx_models import assert_same, check_node, normal, run_node
 
 UNARY = """Abs Neg Sign Reciprocal Ceil Floor Round Sqrt Erf Exp Log Sin Cos Tan Asin Acos Atan Sinh
     Cosh Tanh Asinh Acosh Atanh IsNaN Identity"""
@@ -75,8 +73,3 @@ def test_casts_by_example_and_by_bits():
     assert_same(run_node("CastLike", np.array([1.9, -1.9]), np.int8([])), np.int8([1, -1]))
     bits = run_node("BitCast", SPECIAL, to=TensorProto.UINT32, opset=26)
     assert_same(bits, SPECIAL.view(np.uint32))
-
-
-def test_a_cast_to_text_is_refused_at_load():
-    with pytest.raises(jn.UnsupportedError, match="Cast"):
-        jn.load(node_model("Cast", SPECIAL, to=TensorProto.STRING)[0])

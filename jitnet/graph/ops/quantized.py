@@ -1,0 +1,263 @@
+"""The com.microsoft nodes that onnxruntime's quantizers write."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import jitnet.lang as jl
+from jitnet.errors import ShapeError
+from jitnet.graph.ops import quantization
+from jitnet.graph.ops.convolution import AUTO_PADS
+from jitnet.graph.ops.operands import single
+from jitnet.graph.ops.pooling import average_pool
+from jitnet.graph.ops.quantization import matmul_integer, spread
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels.activations import leaky_relu, softmax
+from jitnet.kernels.axes import replaced
+from jitnet.kernels.indexing import take
+from jitnet.kernels.movement import broadcast_to, concatenate, moveaxis, reshape, transpose
+from jitnet.kernels.precision import widened
+from jitnet.kernels.products import linear
+from jitnet.kernels.quantization import dequantize, quantize, quantize_dynamic, unpack
+from jitnet.kernels.reductions import mean
+from jitnet.lang import Operand, Value
+
+DOMAIN = "com.microsoft"
+
+
+def _real(q: Value, scale: Value, zero: Value | None) -> Value:
+    return dequantize(q, single(scale), None if zero is None else single(zero))
+
+
+def _stored(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    return quantize(y, single(scale), 0 if zero is None else single(zero), like.dtype)
+
+
+@converts("QuantizeLinear", domain=DOMAIN)
+def quantize_linear(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
+    return quantization.quantize_linear(x, scale, zero, axis=axis)
+
+
+@converts("DequantizeLinear", domain=DOMAIN)
+def dequantize_linear(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
+    return quantization.dequantize_linear(x, scale, zero, axis=axis)
+
+
+def _binary(formula: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def node(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value | None,
+        y_scale: Value,
+        y_zero: Value | None = None,
+    ) -> Value:
+        y = formula(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+        return _stored(y, y_scale, y_zero, like=a)
+
+    return node
+
+
+converts("QLinearAdd", domain=DOMAIN)(_binary(operator.add))
+converts("QLinearMul", domain=DOMAIN)(_binary(operator.mul))
+
+
+@converts("QLinearWhere", domain=DOMAIN)
+def qlinear_where(condition: Value, *operands: Value) -> Value:
+    return _binary(lambda a, b: jl.where(condition, a, b))(*operands)
+
+
+@converts("QLinearConcat", domain=DOMAIN)
+def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
+    parts = [_real(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    return _stored(concatenate(parts, axis), y_scale, y_zero, like=y_zero)
+
+
+@converts("QLinearSigmoid", domain=DOMAIN)
+def qlinear_sigmoid(
+    x: Value, scale: Value, zero: Value | None, y_scale: Value, y_zero: Value | None = None
+) -> Value:
+    return _stored(jl.sigmoid(_real(x, scale, zero)), y_scale, y_zero, like=x)
+
+
+@converts("QLinearLeakyRelu", domain=DOMAIN)
+def qlinear_leaky_relu(
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    return _stored(leaky_relu(_real(x, scale, zero), alpha), y_scale, y_zero, like=x)
+
+
+@converts("QLinearSoftmax", domain=DOMAIN)
+def qlinear_softmax(
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    axes = axis if opset >= 13 else tuple(range(jl.normalize_axis(axis, x.ndim), x.ndim))
+    return _stored(softmax(_real(x, scale, zero), axes), y_scale, y_zero, like=x)
+
+
+@converts("QLinearGlobalAveragePool", domain=DOMAIN)
+def qlinear_global_average_pool(
+    x: Value, scale: Value, zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
+) -> Value:
+    places = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
+    y = mean(_real(x, scale, zero), tuple(places), keepdims=True)
+    return _stored(y, y_scale, y_zero, like=x)
+
+
+@converts("QLinearAveragePool", domain=DOMAIN, auto_pad=AUTO_PADS)
+def qlinear_average_pool(
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    channels = -1 if channels_last else 1
+    y = average_pool(
+        moveaxis(_real(x, scale, zero), channels, 1),
+        kernel_shape=kernel_shape,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        pads=pads,
+        strides=strides,
+    )
+    return _stored(moveaxis(y, 1, channels), y_scale, y_zero, like=x)
+
+
+@converts("QGemm", domain=DOMAIN)
+def quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    bias: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    left, right = transpose(a) if transA else a, transpose(b) if transB else b
+    total = matmul_integer(left, right, a_zero, b_zero)
+    total, factor = total if bias is None else total + bias, alpha * a_scale * b_scale
+    if y_scale is None or y_zero is None:
+        return total * factor
+    return quantize(total * (factor / y_scale), 1, y_zero, y_zero.dtype)
+
+
+@converts("MatMulIntegerToFloat", domain=DOMAIN)
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = matmul_integer(a, b, a_zero, b_zero) * (widened(a_scale) * b_scale)
+    return jl.cast(y if bias is None else y + bias, b_scale.dtype)
+
+
+@converts("DynamicQuantizeMatMul", domain=DOMAIN)
+def dynamic_quantize_matmul(
+    x: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    a, a_scale, a_zero = quantize_dynamic(x)
+    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _leading(x: Value, shape: Sequence[int]) -> Value:
+    """The corner of `x` that has `shape`: all but the padding of its last byte or block."""
+    if x.ndim != len(shape) or any(map(operator.lt, x.shape, shape)):
+        raise ShapeError(f"expected at least {tuple(shape)} packed numbers, but got {x.shape}")
+    return jl.compute(shape, lambda *index: x[index])
+
+
+# `accuracy_level` is the least precision that will do, and float32 is the highest.
+@converts("MatMulNBits", domain=DOMAIN, bits=(2, 4, 8), weight_prepacked=(0,))
+def matmul_n_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Value:
+    """Each of the N rows of weights has K numbers, in blocks or else in the given `groups`."""
+    blocks = -(-K // block_size)
+    q = reshape(unpack(packed, bits), (N, blocks * block_size))
+
+    def for_each_weight(parameter: Value) -> Value:
+        rows = reshape(parameter, (N, -1))
+        rows = _leading(unpack(rows, bits), (N, blocks)) if rows.dtype == "uint8" else rows
+        if groups is not None:
+            return take(widened(rows), _leading(groups, (K,)), axis=1)
+        return jl.compute((N, K), lambda n, k: rows[n, k // block_size], "float32")
+
+    zero: Operand = 2 ** (bits - 1) if zeros is None else for_each_weight(zeros)
+    weights = dequantize(_leading(q, (N, K)), for_each_weight(scales), zero)
+    return linear(x, jl.cast(weights, x.dtype), bias)
+
+
+@converts("GatherBlockQuantized", domain=DOMAIN, bits=(2, 4, 8))
+def gather_block_quantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    packed, axis = data.dtype == "uint8", jl.normalize_axis(quantize_axis, data.ndim)
+    q = unpack(data, bits) if packed else data
+    block_size = block_size or q.shape[axis]
+    blocked = replaced(q.shape, axis, -(-q.shape[axis] // block_size))
+
+    def gathered(parameter: Value) -> Value:
+        each = spread(broadcast_to(parameter, blocked), q, axis, block_size)
+        return take(each, indices, gather_axis) if each.ndim else each
+
+    zero: Operand = 2 ** (bits - 1) if packed else 0
+    if zeros is not None:
+        zero = gathered(_leading(unpack(zeros, bits), blocked) if packed else zeros)
+    y = dequantize(take(q, indices, gather_axis), widened(gathered(scales)), zero)
+    return jl.cast(y, scales.dtype)

@@ -1,0 +1,90 @@
+"""Ensembles of decision trees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.lookups import entry
+from jitnet.lang import Scalar, Value
+
+LESS, EQUAL, GREATER, MISSING, MEMBER = 1, 2, 4, 8, 16
+"""How a feature can compare with a node. MISSING is for NaN."""
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Trees, as tables with a row for each node. A leaf is a node that is its own child."""
+
+    roots: NDArray[np.int64]
+    features: NDArray[np.int64]
+    thresholds: NDArray[Any]
+    tests: NDArray[np.int64]
+    """The sum of the outcomes on which a node's test holds."""
+    children: NDArray[np.int64]
+    """Where to go if the test fails, and where if it holds."""
+    members: NDArray[Any] | None = None
+    """The set that MEMBER is about, filled up with NaN."""
+
+    def depths(self) -> list[int]:
+        """The number of steps after which each tree is sure to be at a leaf."""
+        inner = self.children[:, 0] != np.arange(len(self.children))
+        depths, height = np.zeros(len(self.roots), int), np.zeros(len(inner), int)
+        for steps in range(len(inner) + 1):
+            height = np.where(inner, height[self.children].max(axis=1) + 1, 0)
+            depths = height[self.roots]
+            if depths.max(initial=0) <= steps:
+                return list(map(int, depths))
+        raise ArgumentError("the nodes of a tree form a cycle")
+
+
+@jl.define
+def leaves(x: Value, forest: Forest) -> Value:
+    """The node at which each tree ends, for each row of features: (trees, rows)."""
+    if x.ndim != 2 or x.shape[1] <= forest.features.max(initial=0):
+        needed = forest.features.max(initial=0) + 1
+        raise ShapeError(f"the trees take rows of {needed} features, but the shape is {x.shape}")
+    roots, depths, features, tests, children = (
+        jl.constant(table, "int32")
+        for table in (forest.roots, forest.depths(), forest.features, forest.tests, forest.children)
+    )
+    thresholds = jl.constant(forest.thresholds)
+    members = None if forest.members is None else jl.constant(forest.members)
+
+    def process(tree: Scalar, row: Scalar) -> Scalar:
+        def descend(_: Scalar, node: Scalar) -> Scalar:
+            feature = x[row, jl.clip(entry(features, node), 0, x.shape[1] - 1)]
+            outcome = _compared(feature, entry(thresholds, node))
+            if members is not None:
+                among = (entry(members, node, k) == feature for k in jl.range(members.shape[1]))
+                outcome = outcome | jl.where(jl.any(among), MEMBER, 0)
+            return entry(children, node, jl.where(entry(tests, node) & outcome != 0, 1, 0))
+
+        leaf: Scalar = jl.fold(depths[tree], roots[tree], descend)
+        return leaf
+
+    return jl.compute((len(forest.roots), x.shape[0]), process)
+
+
+def _compared(x: Scalar, threshold: Scalar) -> Scalar:
+    unordered = jl.where(x == threshold, EQUAL, MISSING)
+    return jl.cast(
+        jl.where(x < threshold, LESS, jl.where(x > threshold, GREATER, unordered)), "int32"
+    )
+
+
+@jl.define
+def votes(reached: Value, weights: Value, combine: Callable[[Iterable[Any]], Scalar]) -> Value:
+    """The (nodes, targets) `weights` of the leaves that each row has `reached`, combined."""
+    trees, rows = reached.shape
+
+    def process(row: Scalar, target: Scalar) -> Scalar:
+        return combine(entry(weights, reached[tree, row], target) for tree in jl.range(trees))
+
+    return jl.compute((rows, weights.shape[1]), process)
