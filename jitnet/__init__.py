@@ -18,6 +18,7 @@ from jitnet.eager.arrays import (
     zeros_like,
 )  # fmt: skip
 from jitnet.eager.buffers import frombuffer, fromfile
+from jitnet.eager.complexes import angle, complex, conj, fft, ifft, imag, irfft, real, rfft
 from jitnet.eager.dispatch import jit, op
 from jitnet.eager.explanation import explain
 from jitnet.eager.elementwise import (
@@ -94,6 +95,8 @@ __all__ = [
     "reshape", "roll", "scatter", "scatter_nd", "segment_sum", "sort", "split", "squeeze", "stack",
     "std", "sum", "swapaxes", "take", "take_along_axis", "tile", "topk", "transpose", "tril",
     "triu", "unique", "unstack", "var", "zeros", "zeros_like",
+    # Complex numbers
+    "angle", "complex", "conj", "fft", "ifft", "imag", "irfft", "real", "rfft",
     # Networks
     "adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "batch_norm", "batch_to_space", "celu",
     "channel_shuffle", "conv", "conv_transpose", "depth_to_space", "elu", "embedding", "gelu",

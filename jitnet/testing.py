@@ -34,13 +34,14 @@ class Difference(NamedTuple):
 
 def compare(actual: Any, expected: Any) -> Difference:
     """The difference between two tensors or arrays of one shape."""
-    got, wanted = (np.asarray(x).astype(np.float64) for x in (actual, expected))
+    wide = np.complex128 if np.iscomplexobj(actual) or np.iscomplexobj(expected) else np.float64
+    got, wanted = (np.asarray(x).astype(wide) for x in (actual, expected))
     if got.shape != wanted.shape:
         raise ShapeError(f"cannot compare the shapes {got.shape} and {wanted.shape}")
     with np.errstate(all="ignore"):
         same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
         gaps = np.where(same, 0, np.nan_to_num(abs(got - wanted), nan=np.inf, posinf=np.inf))
-        scale = np.sum(np.square(wanted), where=np.isfinite(wanted))
+        scale = np.sum(np.square(np.abs(wanted)), where=np.isfinite(wanted))
         relative = np.sqrt(np.sum(np.square(gaps)) / scale) if gaps.any() else 0.0
     position = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape))) if gaps.size else None
     return Difference(float(relative), float(gaps.max(initial=0)), position)

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-Structure: TypeAlias = tuple[type, tuple[Hashable, ...] | None, tuple[Any, ...]] | None
+Structure: TypeAlias = tuple[Callable[..., Any], tuple[Hashable, ...] | None, tuple[Any, ...]] | None
 """A container's type, its keys if it has any, and its items' structures; None for a leaf."""
+
+
+class Composite:
+    """One thing to its user that is several leaves to a tree, as a complex tensor is."""
+
+    __slots__ = ()
+
+    def _leaves(self) -> tuple[Callable[[list[Any]], Any], Sequence[Any]]:
+        """What puts such leaves together again, and the leaves."""
+        raise NotImplementedError
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -20,6 +30,10 @@ def _describe(tree: Any, leaves: list[Any]) -> Structure:
         return type(tree), None, tuple([_describe(item, leaves) for item in tree])
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple([_describe(item, leaves) for item in tree.values()])
+    if isinstance(tree, Composite):
+        join, parts = tree._leaves()
+        leaves += parts
+        return join, None, (None,) * len(parts)
     leaves.append(tree)
     return None
 

@@ -60,6 +60,9 @@ NARROW = {
 }
 """The types that the compiler turns into bytes, so that no backend meets them."""
 
+PART_TYPES: dict[DType, DType] = {np.dtype("complex64"): FLOAT32, np.dtype("complex128"): FLOAT64}
+"""The complex types. A tensor of one is two real tensors, so `as_dtype` refuses them."""
+
 TYPE_NAMES = (*SHORT_NAMES, *NARROW)
 _FROM_ML_DTYPES = frozenset({"bfloat16", *NARROW})
 
@@ -84,6 +87,19 @@ def _as_dtype(spelling: DTypeLike) -> DType:
     if dtype.name not in TYPE_NAMES:
         raise DTypeError(f"element type {dtype} is not supported; use {', '.join(TYPE_NAMES)}")
     return dtype if dtype.name in _FROM_ML_DTYPES else np.dtype(dtype.name)
+
+
+def part_type(dtype: DTypeLike | None) -> DType | None:
+    """The type of each part, if `dtype` names a complex type. Python's `complex` is complex64."""
+    try:
+        return FLOAT32 if dtype is complex else PART_TYPES.get(np.dtype(dtype).newbyteorder("="))
+    except TypeError:
+        return None
+
+
+def complex_type(part: DType) -> DType:
+    """The narrowest complex type whose parts hold `part`."""
+    return np.dtype("complex128" if part == FLOAT64 else "complex64")
 
 
 @functools.cache

@@ -13,11 +13,12 @@ import jitnet.lang as jl
 from jitnet.eager.base import TensorBase
 from jitnet.eager.dispatch import builtin
 from jitnet.errors import DTypeError
+from jitnet.kernels.complexes import extended
 from jitnet.lang.values import array_of
 
 _CONCRETE = (TensorBase, np.ndarray)
 
-WHOLE = (*_CONCRETE, jl.Value)
+WHOLE = (*_CONCRETE, jl.Value, jl.Complex)
 """The types that are operands as they are."""
 
 
@@ -36,9 +37,9 @@ def as_operand(x: Any) -> Any:
     """`x` as something with a shape, or as a number that adopts the other operands' type."""
     if isinstance(x, WHOLE):
         return x
-    if isinstance(x, np.float64 | np.int64 | np.bool_):
+    if isinstance(x, np.float64 | np.int64 | np.bool_ | np.complex128):
         return x.item()
-    return x if isinstance(x, int | float | jl.Scalar) else as_tensor_like(x)
+    return x if isinstance(x, int | float | complex | jl.Scalar) else as_tensor_like(x)
 
 
 def as_setting(x: Any) -> Any:
@@ -48,6 +49,7 @@ def as_setting(x: Any) -> Any:
 
 _BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
     "Value": as_tensor_like,
+    "Value | Complex": as_tensor_like,
     "Value | None": lambda x: None if x is None else as_tensor_like(x),
     "Sequence[Value]": lambda items: list(map(as_tensor_like, items)),
     "Operand": as_operand,
@@ -61,7 +63,7 @@ def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
     """
     parameters = inspect.signature(function).parameters.values()
     scalars = tuple(p.name for p in parameters if p.annotation == "Operand")
-    run = builtin(function, sizes=sizes, scalars=scalars)
+    run = builtin(extended(function), sizes=sizes, scalars=scalars)
     conversions = [
         (position, p.name, _BY_ANNOTATION.get(p.annotation, as_setting))
         for position, p in enumerate(parameters)

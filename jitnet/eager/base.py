@@ -14,6 +14,7 @@ from jitnet.compiler.dtypes import Array, DType, as_dtype, is_float, is_integer
 from jitnet.compiler.nodes import Input, ancestors
 from jitnet.eager.tape import RECORDING, Entry, Made
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.lang.complexes import paired
 from jitnet.lang.functions import stop_gradient
 from jitnet.lang.tracing import ACTIVE, current, mistake
 from jitnet.lang.values import Value, frozen
@@ -68,6 +69,9 @@ class TensorBase:
     @classmethod
     def of_array(cls, array: Array, device: str, shared: bool = False) -> Self:
         """A tensor that takes over `array`; if `shared`, someone else may still write to it."""
+        if array.dtype.kind == "c":
+            parts = (cls.concrete.of_array(x.copy(), device) for x in (array.real, array.imag))
+            return paired(*parts)  # type: ignore[no-any-return]
         as_dtype(array.dtype)
         return cls(backend_of(device).write(array), device, shared)
 
@@ -219,6 +223,9 @@ class TensorBase:
             return "<disposed tensor>"
         if type(self._data) is Value:
             return f"<traced {self.dtype} tensor of shape {self.shape}>"
+        return self._listing()
+
+    def _listing(self) -> str:
         elements = np.array2string(self._host(), separator=", ", prefix="tensor(")
         place = "" if self.device == "cpu" else f", device={self.device!r}"
         return f"tensor({elements}, dtype={self.dtype}{place})"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitnet.compiler.dtypes import as_dtype
+from jitnet.compiler.dtypes import as_dtype, complex_type, part_type
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import InputError, ShapeError
 
@@ -19,8 +19,9 @@ def frombuffer(
     buffer: Any, dtype: DTypeLike = "float32", shape: Sequence[int] = (-1,), device: str = "cpu"
 ) -> Tensor:
     """A copy of the row-major elements in a bytes-like object, in the byte order of `dtype`."""
-    native = as_dtype(dtype)
-    stored = native if native.name == "bfloat16" else np.dtype(dtype)
+    part = part_type(dtype)
+    native = complex_type(part) if part else as_dtype(dtype)
+    stored = np.dtype(dtype) if native.isbuiltin == 1 else native  # numpy cannot spell the others
     try:
         array = np.frombuffer(buffer, native.newbyteorder(stored.byteorder)).reshape(shape)
     except ValueError:

@@ -32,6 +32,7 @@ from jitnet.eager.signatures import (
 from jitnet.eager.specialization import Body, Family, Numbers, Result, Variant, assemble
 from jitnet.eager.tape import RECORDING
 from jitnet.errors import ArgumentError, GradientError
+from jitnet.lang.complexes import paired
 from jitnet.lang.tracing import ACTIVE, OpCall, attributed, current
 from jitnet.lang.values import Value, as_value
 from jitnet.runtime.bounded import Bounded
@@ -258,8 +259,12 @@ class Jit(Op):
 
 
 def _for_whole(function: Callable[[Any], Any], tree: Any) -> Any:
-    whole = TensorBase | np.ndarray | Value
-    return trees.map_leaves(lambda x: function(x) if isinstance(x, whole) else x, tree)
+    def changed(x: Any) -> Any:
+        if isinstance(x, np.ndarray) and x.dtype.kind == "c":
+            return paired(function(x.real), function(x.imag))
+        return function(x) if isinstance(x, TensorBase | np.ndarray | Value) else x
+
+    return trees.map_leaves(changed, tree)
 
 
 def _for_caller(x: Any) -> Any:

@@ -13,13 +13,14 @@ import jitnet.lang as jl
 from jitnet.eager.arguments import as_operand, as_tensor_like, operation
 from jitnet.eager.dispatch import builtin
 from jitnet.kernels import reductions
+from jitnet.kernels.complexes import extended
 from jitnet.lang import Operand, Scalar, Value
 from jitnet.lang.scalars import as_scalar, operate
 from jitnet.lang.values import lifted
 
 Function = Callable[..., Any]
 
-_NUMBERS = frozenset({bool, int, float})
+_NUMBERS = frozenset({bool, int, float, complex})
 _STATIC_EXPONENTS = frozenset({-2, -1, -0.5, 0.5, 1, 2, 3, 4})
 """Powers worth a kernel of their own, since the compiler can spell them without `pow`."""
 
@@ -37,7 +38,7 @@ def _compiled(name: str, formula: Function, arity: int, scalars: str = "abc") ->
     ]
     function = spellings[arity - 1]
     function.__name__ = function.__qualname__ = name
-    return builtin(jl.define(function), scalars=tuple(scalars[:arity]))
+    return builtin(extended(jl.define(function)), scalars=tuple(scalars[:arity]))
 
 
 def _operator(op: str, arity: int = 2, scalars: str = "ab") -> Function:

@@ -15,6 +15,7 @@ from jitnet.eager.environment import static_key
 from jitnet.eager.tape import RECORDING
 from jitnet.errors import DeviceError
 from jitnet.identity import Identity
+from jitnet.lang.complexes import Paired, paired
 from jitnet.lang.promotion import Type
 from jitnet.lang.scalars import Scalar
 
@@ -39,6 +40,8 @@ class Arguments:
     def take(self, value: Any, role: str) -> Any:
         """Notes the operands and sizes in one argument, and returns the key for what is left."""
         if isinstance(value, TensorBase):
+            if isinstance(value, Paired):
+                return self._take_parts(value, role)
             if value.device != (self.device or value.device):
                 raise DeviceError(
                     f"operands are on different devices, {self.device} and {value.device}; "
@@ -52,6 +55,8 @@ class Arguments:
             self.operands.append(value)
             return storage.dtype, len(storage.shape)
         if isinstance(value, np.ndarray):
+            if value.dtype.kind == "c":
+                return self._take_parts(value, role)
             self.operands.append(value)
             return as_dtype(value.dtype), value.ndim
         if isinstance(value, tuple | list):
@@ -64,9 +69,14 @@ class Arguments:
         if role is SCALAR and self._is_scalar(value):
             self.operands.append(np.array(value))
             return SCALAR, type(value)
+        if role is SCALAR and type(value) is complex:
+            return self._take_parts(value, role)
         if hasattr(value, "__dlpack__") and not isinstance(value, type):
             return self.take(np.from_dlpack(value), role)
         return static_key(value)
+
+    def _take_parts(self, value: Any, role: str) -> Any:
+        return Paired, self.take(value.real, role), self.take(value.imag, role)
 
     def _is_scalar(self, value: Any) -> bool:
         """Whether a number can be passed at run time. One that overflows is left to be refused."""
@@ -95,7 +105,7 @@ def plain_form(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 def is_operand(key: Any) -> bool:
     """Whether `Arguments.take` made `key` of a tensor or an array."""
-    return isinstance(key, tuple) and isinstance(key[0], np.dtype)
+    return isinstance(key, tuple) and (isinstance(key[0], np.dtype) or key[0] is Paired)
 
 
 def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int]) -> Any:
@@ -106,6 +116,8 @@ def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int])
         restored = [restore(v, k, operands, sizes) for v, k in zip(items, keys, strict=True)]
         names = tuple(value) if isinstance(value, dict) else None
         return trees.unflatten((type(value), names, (None,) * len(restored)), restored)
+    if isinstance(key, tuple) and key[0] is Paired:
+        return paired(*(restore(None, part, operands, sizes) for part in key[1:]))
     if key is SIZE:
         return next(sizes)
     if isinstance(key, tuple) and key[0] is SCALAR:

@@ -25,7 +25,7 @@ _strided_window = operation(movement.window, "starts", "shape", "steps")
 
 @operation
 @jl.define
-def _gather(x: Value, coordinates: Sequence[Value], axes: Sequence[int], place: int) -> Value:
+def take_moved(x: Value, coordinates: Sequence[Value], axes: Sequence[int], place: int) -> Value:
     """`x` at `coordinates` along `axes`, whose shape then begins at axis `place` of the result."""
     moved = movement.moveaxis(x, axes, range(place, place + len(axes)))
     return indexing.take_points(moved, coordinates, place)
@@ -62,7 +62,7 @@ def subscript(x: Any, key: Any) -> Any:
     if not coordinates:
         return part
     place = min(coordinates) if _stand_together(items) else 0
-    return _gather(part, list(coordinates.values()), tuple(coordinates), place)
+    return take_moved(part, list(coordinates.values()), tuple(coordinates), place)
 
 
 def _item(item: Any) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 import jitnet.lang as jl
 from jitnet import trees
 from jitnet.eager import arrays, elementwise, networks
-from jitnet.eager.arguments import as_operand
+from jitnet.eager.arguments import WHOLE, as_operand
 from jitnet.eager.backward import backward
 from jitnet.eager.base import TensorBase
 from jitnet.eager.elementwise import OPERATORS
@@ -110,6 +110,20 @@ class Tensor(TensorBase, Operators):
         return arrays.swapaxes(self, -2, -1)
 
     @property
+    def real(self) -> Any:
+        """The real part."""
+        return self
+
+    @property
+    def imag(self) -> Any:
+        """The imaginary part, which of a real tensor is zero."""
+        return arrays.zeros_like(self)
+
+    def conj(self) -> Any:
+        """The complex conjugate."""
+        return self
+
+    @property
     def nbytes(self) -> int:
         """The number of bytes that the elements take."""
         return self.size * self.dtype.itemsize
@@ -141,7 +155,7 @@ class Tensor(TensorBase, Operators):
 
 
 _READY = frozenset({Tensor, float, int, bool, np.ndarray})
-_CONVERTIBLE = (TensorBase, int, float, np.ndarray, np.generic, list, tuple, jl.Scalar, jl.Value)
+_CONVERTIBLE = (*WHOLE, int, float, complex, np.generic, list, tuple, jl.Scalar)
 
 
 def _in_numpy(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
@@ -159,14 +173,13 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: str = "cpu") -> Te
 
 
 def from_dlpack(source: Any) -> Tensor:
-    """A tensor that shares the memory of another library's array, if that is row-major."""
+    """A tensor that shares the memory of another library's array, if real and row-major."""
     if not hasattr(source, "__dlpack__"):
         raise DTypeError(f"a {type(source).__name__} does not offer DLPack; use jn.tensor")
     try:
         array = np.from_dlpack(source)
     except (BufferError, RuntimeError) as error:
         raise DeviceError(f"cannot share this {type(source).__name__}: {error}") from None
-    jl.as_dtype(array.dtype)
     if array.flags.c_contiguous and array.flags.aligned:
         return Tensor.of_array(array, "cpu", shared=True)
     return tensor(array)

@@ -2,7 +2,17 @@
 
 from math import e, inf, nan, pi, tau
 
-from jitnet.compiler.dtypes import DType, as_dtype, finfo, is_float, is_half, is_integer, limits
+from jitnet.compiler.dtypes import (
+    DType,
+    as_dtype,
+    finfo,
+    is_float,
+    is_half,
+    is_integer,
+    limits,
+    part_type,
+)
+from jitnet.lang.complexes import Complex
 from jitnet.lang.functions import (
     abs,
     acos,
@@ -80,6 +90,7 @@ from jitnet.lang.values import (
 )
 
 __all__ = [
+    "Complex",
     "DType",
     "Operand",
     "Scalar",
@@ -153,6 +164,7 @@ __all__ = [
     "nan",
     "nextafter",
     "normalize_axis",
+    "part_type",
     "pi",
     "pow",
     "prod",

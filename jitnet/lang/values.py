@@ -6,16 +6,18 @@ import math
 import numbers
 import typing
 from collections.abc import Callable, Iterable, Sequence
+from types import NoneType
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from jitnet import trees
 from jitnet.compiler import bounds, build, index
-from jitnet.compiler.dtypes import Array, DType, as_dtype
+from jitnet.compiler.dtypes import Array, DType, as_dtype, complex_type, part_type
 from jitnet.compiler.ir import TRUE, ZERO, Expr, Var, const
 from jitnet.compiler.nodes import Compute, Constant, Node
-from jitnet.errors import BoundsError, ShapeError, TraceError
+from jitnet.errors import BoundsError, DTypeError, ShapeError, TraceError
 from jitnet.lang.scalars import INDEX, Scalar, Traced, as_index, as_scalar, from_expr, operate
 from jitnet.lang.tracing import ACTIVE, Trace, current, mistake, user_line
 
@@ -23,6 +25,10 @@ Shape: TypeAlias = tuple[int, ...]
 """A symbolic size passes for an integer, here and everywhere."""
 
 Operand: TypeAlias = "Value | Scalar | float"
+
+
+_UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}
+"""The types that Python's own numbers take, by those that numpy gives them."""
 
 
 class Value(Traced):
@@ -77,7 +83,8 @@ class Value(Traced):
         raise mistake("values cannot be written to: return the element, or use jl.scatter")
 
     def _operate(self, op: str, *operands: Any) -> Self:
-        if op in ("eq", "ne") and any(x is None or isinstance(x, str) for x in operands):
+        foreign = (trees.Composite, str, NoneType) if op in ("eq", "ne") else trees.Composite
+        if any(isinstance(x, foreign) for x in operands):
             return NotImplemented  # type: ignore[no-any-return]
         return typing.cast(Self, lifted(lambda *scalars: operate(op, *scalars), *operands))
 
@@ -126,8 +133,12 @@ def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     except ValueError as error:
         raise ShapeError(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
     if dtype is None:
-        typed = hasattr(data, "dtype") or array.dtype != np.float64
-        dtype = array.dtype if typed else np.float32
+        typed = hasattr(data, "dtype")
+        dtype = array.dtype if typed else _UNTYPED.get(array.dtype, array.dtype)
+    if part := part_type(dtype):
+        return array.astype(complex_type(part), order="C")
+    if array.dtype.kind == "c":
+        raise DTypeError(f"complex numbers as {as_dtype(dtype)} would lose their imaginary parts")
     return array.astype(as_dtype(dtype), order="C")
 
 

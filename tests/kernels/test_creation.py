@@ -65,7 +65,7 @@ def test_eye(case):
     [
         (lambda: jn.zeros((2, -1)), jn.ShapeError, "negative"),
         (lambda: jn.zeros(2.5), jn.ArgumentError, "must be an integer"),
-        (lambda: jn.ones(2, "complex64"), jn.DTypeError, "complex64"),
+        (lambda: jn.ones(2, "datetime64"), jn.DTypeError, "datetime64"),
         (lambda: jn.arange(0, 5, 0), jn.ArgumentError, "must not be zero"),
         (lambda: jn.arange(np.inf), jn.ArgumentError, "no length"),
     ],

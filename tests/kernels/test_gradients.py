@@ -36,6 +36,8 @@ SAME_CASES = {
     sigmoid silu softplus softsign ravel flatten transpose tril triu zeros_like ones_like""": [
         case(ROWS)
     ],
+    "angle conj imag real": [case(ROWS)],
+    "fft ifft irfft rfft": [case(ROWS), case(ROWS, 7, 0, "ortho")],
     "hardswish relu6": [case(Floats(None, 4, low=-7, high=7))],
     "log log10 log1p log2 reciprocal rsqrt sqrt": [case(POSITIVE)],
     "arccos arcsin arctanh tan": [case(SMALL)],
@@ -61,6 +63,7 @@ CASES = {name: cases for names, cases in SAME_CASES.items() for name in names.sp
     "batch_to_space": [case(Floats(4, 2, None, 3), (2, 2), ((1, 0), (0, 1)))],
     "broadcast_to": [case(Floats(3, 1), (2, 3, 4))],
     "clip": [case(ROWS, -1, 1), case(ROWS, Floats(4, high=-0.1), Floats(4, low=0.1))],
+    "complex": [case(ROWS, ROW)],
     "compress": [case(np.array([True, False, True, True]), ROWS, 1)],
     "conv": [
         case(IMAGE, Floats(3, 4, 3, 3), Floats(3), stride=2, padding=1),

@@ -1,0 +1,95 @@
+"""The complex tensor, which is two real ones, and the operations that are for complex numbers."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from jitnet.compiler.dtypes import Array
+from jitnet.eager.arguments import operation
+from jitnet.eager.base import TensorBase
+from jitnet.eager.tensors import Tensor, tensor
+from jitnet.errors import DTypeError, ShapeError
+from jitnet.kernels import complexes, fourier
+from jitnet.lang.complexes import Paired, paired
+from jitnet.lang.values import Value
+
+complex = operation(complexes.complex)
+real = operation(complexes.real)
+imag = operation(complexes.imag)
+conj = operation(complexes.conj)
+angle = operation(complexes.angle)
+
+fft = operation(fourier.fft)
+ifft = operation(fourier.ifft)
+rfft = operation(fourier.rfft)
+irfft = operation(fourier.irfft)
+
+
+class ComplexTensor(Paired, Tensor):
+    """A tensor of complex numbers. Calls, traces and the tape see only `real` and `imag`."""
+
+    __slots__ = ("imag", "real")
+
+    def __init__(self, real: Tensor, imag: Tensor) -> None:
+        self.real, self.imag, self.device = real, imag, real.device
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """It leaves the slots of a real tensor empty, so code that needs one of those ends here."""
+        if name in ("_data", "_made", "_shared", "_tracked"):
+            raise DTypeError(
+                f"expected a real tensor, not {self.dtype}: use .real and .imag, and join the "
+                "results with jn.complex"
+            )
+        raise AttributeError(f"a tensor has no attribute {name!r}")
+
+    def _host(self) -> Array:
+        array: Array = paired(self.real._host(), self.imag._host())
+        return array
+
+    def reshaped(self, shape: tuple[int, ...]) -> Any:
+        parts = [part.reshaped(shape) for part in (self.real, self.imag)]
+        return None if any(part is None for part in parts) else ComplexTensor(*parts)
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(self.real.requires_grad or self.imag.requires_grad)
+
+    def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
+        """The parts of `grad` weigh the parts of this tensor."""
+        if grad is None:
+            raise DTypeError("backward() needs a real loss, or else a gradient for a complex one")
+        weights = grad if isinstance(grad, TensorBase) else tensor(grad, self.dtype, self.device)
+        if weights.shape != self.shape:
+            raise ShapeError(f"the gradient has shape {weights.shape}, and its tensor {self.shape}")
+        (self * conj(weights.detach())).real.sum().backward(retain_graph=retain_graph)
+
+    def conj(self) -> Any:
+        return conj(self)
+
+    def detach(self) -> Any:
+        return ComplexTensor(self.real.detach(), self.imag.detach())
+
+    def to(self, device: str) -> Any:
+        return ComplexTensor(self.real.to(device), self.imag.to(device))
+
+    def dispose(self) -> None:
+        self.real.dispose()
+        self.imag.dispose()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """A copy, since the parts lie apart."""
+        return self._host().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._host().__dlpack_device__()
+
+    def __complex__(self) -> Any:
+        return self.item()
+
+    def __repr__(self) -> str:
+        if type(self.real._data) is Value:
+            return f"<traced {self.dtype} tensor of shape {self.shape}>"
+        return repr(self.real) if self.real._bytes is None else self._listing()
+
+
+paired.register(TensorBase, ComplexTensor)

@@ -1,0 +1,200 @@
+"""The discrete Fourier transform, of any length in n log n.
+
+A length is split into small factors, and each stage is a product with that factor's matrix, which
+runs as a contraction. A length with a large prime factor becomes a convolution of a length without.
+The tables depend on the length, so it is pinned; all other axes may stay symbolic.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.kernels.axes import integers
+from jitnet.kernels.movement import moveaxis, narrow, reshape, stack, unstack
+from jitnet.kernels.precision import widened
+from jitnet.lang import Complex, Scalar, Value
+
+_RADIX = 32
+"""Small primes are gathered into factors up to this one."""
+_LARGEST_PRIME = 127
+"""Beyond this, a prime's own matrix costs more than the convolution does."""
+_EXPONENTS = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
+"""For each norm, the power of the length that divides the forward transform."""
+
+
+@jl.define
+def fft(
+    x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
+) -> Complex:
+    """The spectrum along `axis`, of `x` cut or padded to `n` elements, as in numpy."""
+    signal = _leading(x, n, axis)
+    return _trailing(_transform(signal, -1), axis, _scale(signal.shape[1], norm, inverse=False))
+
+
+@jl.define
+def ifft(
+    x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
+) -> Complex:
+    """The inverse of `fft`."""
+    spectrum = _leading(x, n, axis)
+    return _trailing(_transform(spectrum, 1), axis, _scale(spectrum.shape[1], norm, inverse=True))
+
+
+@jl.define
+def rfft(
+    x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
+) -> Complex:
+    """The first `n // 2 + 1` elements of the `fft` of a real `x`. The others mirror them."""
+    if isinstance(x, Complex):
+        raise DTypeError(f"rfft takes real numbers, not {x.dtype}; use fft")
+    whole = fft(x, n, axis, norm)
+    return whole.map(lambda part: narrow(part, axis, 0, part.shape[axis] // 2 + 1))
+
+
+@jl.define
+def irfft(
+    x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
+) -> Value:
+    """The real signal of `n` elements whose `rfft` is `x`. By default `n` is even."""
+    length = _length(2 * (x.shape[jl.normalize_axis(axis, x.ndim)] - 1) if n is None else n)
+    half = _leading(x, length // 2 + 1, axis)
+
+    def doubled(part: Scalar, k: Scalar, *rest: Scalar) -> Scalar:
+        """An element and its mirror image add the same to the real part."""
+        return half[part, k, *rest] * jl.where((k == 0) | (2 * k == length), 1, 2)
+
+    signal = _transform(_resized(jl.compute(half.shape, doubled), length), 1)
+    result: Value = _trailing(signal, axis, _scale(length, norm, inverse=True)).real
+    return result
+
+
+def _length(n: Any) -> int:
+    [length] = map(int, integers([n], "n"))
+    if length < 1:
+        raise ShapeError(f"a Fourier transform needs at least one element, not {length}")
+    return length
+
+
+def _scale(length: int, norm: str | None, inverse: bool) -> float:
+    if (exponent := _EXPONENTS.get("backward" if norm is None else norm)) is None:
+        raise ArgumentError(f"norm must be one of {', '.join(_EXPONENTS)}, not {norm!r}")
+    return math.pow(length, exponent - 1 if inverse else -exponent)
+
+
+def _leading(x: Value | Complex, n: int | None, axis: int) -> Value:
+    """`x` as a signal: its one or two parts, `n` elements along `axis`, and all other axes."""
+    parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
+    signal = stack([moveaxis(widened(part), axis, 0) for part in parts])
+    return _resized(signal, _length(signal.shape[1] if n is None else n))
+
+
+def _trailing(signal: Value, axis: int, scale: float) -> Complex:
+    return Complex(*(moveaxis(part, 0, axis) * scale for part in unstack(signal)))
+
+
+def _resized(signal: Value, length: int) -> Value:
+    """`signal` cut, or padded with zeros."""
+    parts, _, *others = signal.shape
+    return jl.compute((parts, length, *others), lambda *index: jl.load(signal, index))
+
+
+def _transform(signal: Value, sign: int) -> Value:
+    """For each k, the sum of `signal[:, j] * exp(sign * 2j * pi * j * k / length)` over j."""
+    _, length, *others = signal.shape
+    radices = _radices(length)
+    if max(radices) > _LARGEST_PRIME:
+        return _by_convolution(signal, sign)
+    for radix in radices:
+        signal = _stage(signal, radix, sign)
+    return reshape(signal, (2, length, *others))
+
+
+def _stage(signal: Value, radix: int, sign: int) -> Value:
+    """(parts, radix * rest, ...) as (2, rest, radix, ...), with a transform left over `rest`.
+
+    The new axis is the lowest digit of the frequency that is still open, so after the last stage
+    the digits stand in order (Stockham's arrangement).
+    """
+    parts, length, *others = signal.shape
+    rest, digits = length // radix, np.arange(radix)
+    roots = _turns(sign * np.outer(digits, digits), radix)
+    matrix = jl.constant([[roots.real, -roots.imag], [roots.imag, roots.real]], signal.dtype)
+
+    def butterfly(part: Scalar, j: Scalar, k: Scalar, *line: Scalar) -> Scalar:
+        return jl.sum(
+            matrix[part, source, k, i] * signal[source, i * rest + j, *line]
+            for source in jl.range(parts)
+            for i in jl.range(radix)
+        )
+
+    mixed = jl.compute((2, rest, radix, *others), butterfly)
+    if rest == 1:
+        return mixed
+    return _times(mixed, _table(_turns(sign * np.outer(np.arange(rest), digits), length), mixed))
+
+
+def _by_convolution(signal: Value, sign: int) -> Value:
+    """Bluestein's identity: `j * k` is half of `j**2 + k**2 - (k - j)**2`."""
+    length = signal.shape[1]
+    chirp = _turns(sign * np.arange(length) ** 2, 2 * length)
+    padded = next(filter(_is_smooth, itertools.count(2 * length - 1)))
+    taps = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj() / padded
+    response, weights = _transform(_table(taps, signal), -1), _table(chirp, signal)
+    spectrum = _transform(_resized(_times(signal, weights), padded), -1)
+    return _times(_resized(_transform(_times(spectrum, response), 1), length), weights)
+
+
+def _times(signal: Value, factors: Value) -> Value:
+    """The complex product with `factors`, which has the leading axes of `signal`."""
+
+    def process(part: Scalar, *index: Scalar) -> Scalar:
+        real, imag = (factors[k, *index[: factors.ndim - 1]] for k in (0, 1))
+        other = jl.load(signal, (1 - part, *index)) * imag
+        return jl.load(signal, (part, *index)) * real + jl.where(part == 0, -other, other)
+
+    return jl.compute((2, *signal.shape[1:]), process)
+
+
+def _table(numbers: NDArray[Any], like: Value) -> Value:
+    return jl.constant([numbers.real, numbers.imag], like.dtype)
+
+
+def _turns(steps: NDArray[Any], period: int) -> NDArray[Any]:
+    """`exp(2j * pi * steps / period)`, which is exact at whole quarter turns."""
+    quarters, remainder = np.divmod(4 * steps, period)
+    within: NDArray[Any] = np.exp(0.5j * np.pi * remainder / period)
+    return within * np.take([1, 1j, -1, -1j], quarters % 4)
+
+
+def _primes(number: int) -> list[int]:
+    """The prime factors, least first."""
+    factors = []
+    for prime in range(2, math.isqrt(number) + 1):
+        while number % prime == 0:
+            factors.append(prime)
+            number //= prime
+    return [*factors, number] if number > 1 else factors
+
+
+def _is_smooth(number: int) -> bool:
+    return pow(2 * 3 * 5, number.bit_length(), number) == 0
+
+
+def _radices(length: int) -> Sequence[int]:
+    """The fewest factors of `length` that are small or prime, as even as a greedy choice gets."""
+    primes, count = _primes(length), 1
+    while True:
+        radices = [1] * count
+        for prime in reversed(primes):
+            radices[radices.index(min(radices))] *= prime
+        if all(radix <= _RADIX or radix in primes for radix in radices):
+            return radices
+        count += 1

@@ -1,0 +1,170 @@
+"""Complex numbers as pairs of reals. No node has a complex type, so no backend meets one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitnet import trees
+from jitnet.compiler.dtypes import Array, DType, complex_type
+from jitnet.errors import DTypeError
+from jitnet.lang import functions as real
+from jitnet.lang.operators import Operators
+from jitnet.lang.values import Shape
+
+_MOST_FACTORS = 4  # a whole power up to this one is multiplied out
+
+
+class Paired(trees.Composite):
+    """Something complex that is held as its two parts, which have one shape and one type."""
+
+    __slots__ = ()
+    real: Any
+    imag: Any
+
+    def _leaves(self) -> tuple[Callable[[list[Any]], Any], Sequence[Any]]:
+        return _rejoined, (self.real, self.imag)
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return tuple(self.real.shape)
+
+    @property
+    def dtype(self) -> DType:
+        """complex64 or complex128."""
+        return complex_type(self.real.dtype)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Complex(Paired, Operators):
+    """A traced complex value or scalar. Operators work as on its parts, and `z[i]` reads both."""
+
+    real: Any
+    imag: Any
+
+    @classmethod
+    def of(cls, x: Any) -> Complex:
+        """`x`, which may be real."""
+        return cls(x.real, x.imag) if isinstance(x, Paired | complex) else cls(x, 0.0)
+
+    def __getitem__(self, position: Any) -> Complex:
+        return self.map(lambda part: part[position])
+
+    def map(self, function: Callable[[Any], Any]) -> Complex:
+        """`function` of each part."""
+        return Complex(function(self.real), function(self.imag))
+
+    def conj(self) -> Complex:
+        """The conjugate."""
+        return Complex(self.real, -self.imag)
+
+    def exp(self) -> Complex:
+        """The exponential."""
+        return _product(Complex(real.cos(self.imag), real.sin(self.imag)), real.exp(self.real))
+
+    def log(self) -> Complex:
+        """The principal logarithm."""
+        return Complex(real.log(_modulus(self)), real.atan2(self.imag, self.real))
+
+    def sqrt(self) -> Complex:
+        """The principal square root. The lesser part comes by division, where it cannot cancel."""
+        greater = real.sqrt(_modulus(self) / 2 + abs(self.real) / 2)
+        lesser = real.where(greater == 0, 0, abs(self.imag) / (2 * greater))
+        left = self.real < 0
+        rise = real.copysign(real.where(left, greater, lesser), self.imag)
+        return Complex(real.where(left, lesser, greater), rise)
+
+    def _operate(self, op: str, *operands: Any) -> Any:
+        if op not in OPERATORS:
+            raise DTypeError(f"{op} does not take complex numbers")
+        return OPERATORS[op](*operands)
+
+
+@functools.singledispatch
+def paired(first: Any, second: Any) -> Any:
+    """The complex form of two parts: of values a `Complex`, and of arrays or tensors another."""
+    return Complex(first, second)
+
+
+@paired.register(np.ndarray)
+def _paired_arrays(first: Array, second: Array) -> Array:
+    array = np.empty(first.shape, complex_type(first.dtype))
+    array.real, array.imag = first, second
+    return array
+
+
+def _rejoined(parts: list[Any]) -> Any:
+    return paired(*parts)
+
+
+def _is_real(x: Any) -> bool:
+    return not isinstance(x, Paired | complex)
+
+
+def _is_zero(z: Complex) -> Any:
+    return (z.real == 0) & (z.imag == 0)
+
+
+def _on_pairs(formula: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: formula(*map(Complex.of, operands))
+
+
+def _product(a: Any, b: Any) -> Complex:
+    if _is_real(a) or _is_real(b):
+        factor, z = (a, b) if _is_real(a) else (b, a)
+        return Complex.of(z).map(lambda part: part * factor)
+    return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
+
+
+def _quotient(a: Any, b: Any) -> Complex:
+    if _is_real(b):
+        return Complex.of(a).map(lambda part: part / b)
+    # Dividing by the greater part first keeps the squares from overflowing.
+    scale = real.stop_gradient(real.maximum(abs(b.real), abs(b.imag)))
+    unit = _quotient(b, scale)
+    return _quotient(_quotient(_product(a, unit.conj()), unit.real**2 + unit.imag**2), scale)
+
+
+def _modulus(z: Complex) -> Any:
+    """At zero its gradient is zero, as that of `abs` is."""
+    return real.where(_is_zero(z), 0, real.hypot(z.real, z.imag))
+
+
+def _power(base: Any, exponent: Any) -> Complex:
+    if isinstance(exponent, int | float) and abs(exponent) in range(1, _MOST_FACTORS + 1):
+        product = functools.reduce(_product, [base] * int(abs(exponent)))
+        return Complex.of(product) if exponent > 0 else _quotient(1, product)
+    z, w = Complex.of(base), Complex.of(exponent)
+    power, of_zero = _product(z.log(), w).exp(), _is_zero(z)
+    at_zero = real.where(_is_zero(w), 1, real.where(w.real > 0, 0, math.nan))
+    return Complex(real.where(of_zero, at_zero, power.real), real.where(of_zero, 0, power.imag))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": _on_pairs(lambda a, b: Complex(a.real + b.real, a.imag + b.imag)),
+    "sub": _on_pairs(lambda a, b: Complex(a.real - b.real, a.imag - b.imag)),
+    "eq": _on_pairs(lambda a, b: (a.real == b.real) & (a.imag == b.imag)),
+    "ne": _on_pairs(lambda a, b: (a.real != b.real) | (a.imag != b.imag)),
+    "neg": lambda z: Complex(-z.real, -z.imag),
+    "mul": _product,
+    "div": _quotient,
+    "pow": _power,
+    "abs": _modulus,
+}
+"""Python's operators, for operands of which at least one is complex."""
