@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jitnet.lang as jl
 from jitnet.compiler.dtypes import Array
 from jitnet.compiler.nodes import Origin
-from jitnet.errors import DTypeError, JitnetError, ModelError, ShapeError, TraceError
+from jitnet.errors import (
+    DTypeError,
+    JitnetError,
+    ModelError,
+    ShapeError,
+    TraceError,
+    UnsupportedError,
+)
 from jitnet.graph.scans import as_loops
 from jitnet.graph.structure import Graph, Node, loop_header
 from jitnet.graph.support import Converters, is_control
@@ -61,7 +69,10 @@ class Tracer:
     def _convert(self, node: Node) -> Sequence[Any]:
         converter = self._converters.find(node)
         assert converter is not None
-        keywords = dict(node.attributes)
+        keywords = {
+            name: functools.partial(self._body, value) if isinstance(value, Graph) else value
+            for name, value in node.attributes.items()
+        }
         if "outputs" in converter.parameters:
             keywords["outputs"] = len(node.outputs)
         with attributed(Origin(node.op_type.lower(), node.label)):
@@ -70,6 +81,13 @@ class Tracer:
         if converter.lenient and not all(isinstance(x, jl.Value | list) for x in results):
             raise TraceError(f"its op must return a value or a tuple of them, not {result!r}")
         return results
+
+    def _body(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        """A graph that a converter calls, which leaves no node to an interpreter."""
+        try:
+            return self._graph(graph, inputs)
+        except Irregular as error:
+            raise UnsupportedError(f"its subgraph must be traced whole, but {error}") from None
 
     def _graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         given = {name: self[name] for name in graph.captured}

@@ -1,13 +1,16 @@
-"""Convolution and its transpose, over any number of spatial axes."""
+"""Convolution, its transpose and their kin, over any number of spatial axes."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels.axes import points
+from jitnet.kernels.creation import full
+from jitnet.kernels.movement import reshape
 from jitnet.kernels.windows import (
     Padding,
     PerAxis,
@@ -32,9 +35,8 @@ def conv(
     groups: int = 1,
 ) -> Value:
     """`x` correlated with a `weight` of shape (filters, channels / groups, *kernel)."""
-    _check_layout(x, weight, groups)
+    check_weight(x, weight, bias, groups)
     filters, depth, *kernel = weight.shape
-    _check_channels(x, weight, bias, groups, channels=depth * groups, filters=filters)
     windows = slide(x, kernel, stride, padding, dilation)
 
     def process(n: Scalar, f: Scalar, *place: Scalar) -> Scalar:
@@ -61,29 +63,51 @@ def conv_transpose(
     dilation: PerAxis = 1,
 ) -> Value:
     """The adjoint of `conv`, with a `weight` of shape (channels, filters / groups, *kernel)."""
-    _check_layout(x, weight, groups)
+    check_weight(x, weight, bias, groups, transposed=True)
     channels, width, *kernel = weight.shape
-    _check_channels(x, weight, bias, groups, channels=channels, filters=width * groups)
     axes = _spreads(x, kernel, stride, padding, output_padding, dilation)
     depth = channels // groups
 
     def process(n: Scalar, f: Scalar, *place: Scalar) -> Scalar:
         group, member = divmod(f, width) if groups > 1 else (0, f)
-
-        def term(c: Scalar, steps: tuple[Scalar, ...]) -> Scalar:
-            position, tap = zip(*map(_Spread.source, axes, place, steps), strict=True)
-            return jl.load(x, (n, c, *position)) * jl.load(weight, (c, member, *tap))
-
+        first = group * depth
         total = jl.sum(
-            term(group * depth + c, steps)
+            jl.load(x, (n, first + c, *position)) * jl.load(weight, (first + c, member, *tap))
             for c in jl.range(depth)
-            for steps in points([axis.steps for axis in axes])
+            for tap, position in _sources(axes, place)
         )
-        for axis, o in zip(axes, place, strict=True):
-            total = jl.where(axis.is_reached(o), total, 0)
+        total = _where_reached(total, axes, place)
         return total if bias is None else total + bias[f]
 
     return jl.compute((x.shape[0], width * groups, *(axis.length for axis in axes)), process)
+
+
+@jl.define
+def fold(
+    x: Value,
+    output_size: Sequence[int],
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: Padding = 0,
+    stride: PerAxis = 1,
+) -> Value:
+    """Windows laid out as (batch, channels * taps, places), added back into images."""
+    windows = slide(full((1, 1, *output_size), 0), kernel_size, stride, padding, dilation)
+    kernel, counts = [window.taps for window in windows], places(windows)
+    if x.ndim != 3 or x.shape[1] % math.prod(kernel) != 0 or x.shape[2] != math.prod(counts):
+        raise ShapeError(
+            f"windows {kernel} at {counts} places need the shape "
+            f"(batch, channels * {math.prod(kernel)}, {math.prod(counts)}), not {x.shape}"
+        )
+    lead = x.shape[0], x.shape[1] // math.prod(kernel)
+    blocks = reshape(x, (*lead, *kernel, *counts))
+    axes = [_Spread(w.length, w.taps, int(w.stride), int(w.dilation), w.before) for w in windows]
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        total = jl.sum(jl.load(blocks, (n, c, *tap, *at)) for tap, at in _sources(axes, place))
+        return _where_reached(total, axes, place)
+
+    return jl.compute((*lead, *output_size), process, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -124,6 +148,21 @@ class _Spread:
         return o // self.stride + phase // self.stride - step * hop, first_tap + step * self.period
 
 
+def _sources(
+    axes: Sequence[_Spread], place: Sequence[Scalar]
+) -> Iterator[tuple[tuple[Scalar, ...], tuple[Scalar, ...]]]:
+    """For a reduction: each tap that can reach `place`, and the position that it comes from."""
+    for steps in points([axis.steps for axis in axes]):
+        position, tap = zip(*map(_Spread.source, axes, place, steps), strict=True)
+        yield tap, position
+
+
+def _where_reached(total: Scalar, axes: Sequence[_Spread], place: Sequence[Scalar]) -> Scalar:
+    for axis, o in zip(axes, place, strict=True):
+        total = jl.where(axis.is_reached(o), total, 0)
+    return total
+
+
 def _spreads(
     x: Value,
     kernel: list[int],
@@ -151,16 +190,16 @@ def _spreads(
     return axes
 
 
-def _check_layout(x: Value, weight: Value, groups: int) -> None:
+def check_weight(
+    x: Value, weight: Value, bias: Value | None, groups: int, transposed: bool = False
+) -> None:
+    """Refuses a weight or a bias that does not suit `x`."""
     if len(spatial_shape(x)) != weight.ndim - 2:
         raise ShapeError(f"an input {x.shape} needs a weight of {x.ndim} axes, not {weight.shape}")
     if groups < 1 or weight.shape[0] % groups != 0:
         raise ArgumentError(f"groups must divide axis 0 of the weight {weight.shape}, not {groups}")
-
-
-def _check_channels(
-    x: Value, weight: Value, bias: Value | None, groups: int, *, channels: int, filters: int
-) -> None:
+    whole, grouped = weight.shape[0], weight.shape[1] * groups
+    channels, filters = (whole, grouped) if transposed else (grouped, whole)
     if x.shape[1] != channels:
         raise ShapeError(
             f"a weight {weight.shape} with groups={groups} takes {channels} channels, "

@@ -11,6 +11,7 @@ from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import mean, sum
 from jitnet.lang import Operand, Scalar, Value
 
+REDUCTIONS = ("mean", "sum", "none")
 _LEAST_LOG = -100  # keeps the loss of a prediction that is certain and wrong finite
 
 
@@ -31,14 +32,9 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
-    if not input.ndim:
-        raise ShapeError("logits need an axis of classes, but these have no axes")
-    axis = min(1, input.ndim - 1)
+    axis = _class_axis(input)
     surprise = -moveaxis(log_softmax(widened(input), axis), axis, -1)
-    *samples, classes = surprise.shape
-    weight = full(classes, 1, surprise.dtype) if weight is None else weight
-    if weight.shape != (classes,):
-        raise ShapeError(f"{classes} classes need weights ({classes},), not {weight.shape}")
+    (*samples, classes), weight = surprise.shape, _class_weights(weight, surprise)
     if target.shape != (input.shape if jl.is_float(target.dtype) else tuple(samples)):
         raise ShapeError(
             f"logits {input.shape} need integer classes {tuple(samples)} or float probabilities "
@@ -52,18 +48,51 @@ def cross_entropy(
     return _reduced(losses, reduction, input, count=sum(shares))
 
 
+@jl.define
+def nll_loss(
+    input: Value,
+    target: Value,
+    weight: Value | None = None,
+    *,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+) -> Value:
+    """`cross_entropy` with class indices, where `input` holds log-probabilities already."""
+    surprise = -moveaxis(widened(input), _class_axis(input), -1)
+    if target.shape != surprise.shape[:-1]:
+        raise ShapeError(
+            f"an input {input.shape} needs classes {surprise.shape[:-1]}, not {target.shape}"
+        )
+    losses, shares = _surprise_at_labels(
+        surprise, target, _class_weights(weight, surprise), ignore_index
+    )
+    return _reduced(losses, reduction, input, count=sum(shares))
+
+
+def _class_axis(input: Value) -> int:
+    if not input.ndim:
+        raise ShapeError("logits need an axis of classes, but these have no axes")
+    return min(1, input.ndim - 1)
+
+
+def _class_weights(weight: Value | None, surprise: Value) -> Value:
+    classes = surprise.shape[-1]
+    if weight is not None and weight.shape != (classes,):
+        raise ShapeError(f"{classes} classes need weights ({classes},), not {weight.shape}")
+    return full(classes, 1, surprise.dtype) if weight is None else weight
+
+
 def _surprise_at_labels(
-    surprise: Value, labels: Value, weight: Value, ignored: int, smoothing: float
+    surprise: Value, labels: Value, weight: Value, ignored: int | None, smoothing: float = 0.0
 ) -> tuple[Value, Value]:
     """The loss of each sample, and the share that it has in their mean."""
     if not jl.is_integer(labels.dtype):
         raise DTypeError(f"class indices must be integers, but these are {labels.dtype}")
     classes = surprise.shape[-1]
+    skipped = full(labels.shape, False) if ignored is None else labels == ignored
     # This read is what checks a label's range, for the loss and for its gradient alike.
     shares = jl.compute(
-        labels.shape,
-        lambda *i: jl.where(labels[i] == ignored, 0, weight[labels[i]]),
-        surprise.dtype,
+        labels.shape, lambda *i: jl.where(skipped[i], 0, weight[labels[i]]), surprise.dtype
     )
 
     def at_label(*i: Scalar) -> Scalar:
@@ -73,7 +102,7 @@ def _surprise_at_labels(
     losses = shares * jl.compute(labels.shape, at_label)
     if smoothing:
         losses = (1 - smoothing) * losses + smoothing * mean(weight * surprise, -1)
-    return jl.where(labels == ignored, 0, losses), shares
+    return jl.where(skipped, 0, losses), shares
 
 
 @jl.define
@@ -135,7 +164,7 @@ def _weighted(losses: Value, weight: Value | None) -> Value:
 
 def _reduced(losses: Value, reduction: str, input: Value, count: Operand | None = None) -> Value:
     """`losses` as they are, summed, or averaged over `count`; in the float type of `input`."""
-    if reduction not in ("mean", "sum", "none"):
+    if reduction not in REDUCTIONS:
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     result = losses if reduction == "none" else sum(losses)
     if reduction == "mean":

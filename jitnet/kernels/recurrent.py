@@ -12,9 +12,10 @@ from typing import TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels import reductions
 from jitnet.kernels.creation import full
-from jitnet.kernels.movement import flip, split
-from jitnet.kernels.products import linear
+from jitnet.kernels.movement import expand_dims, flip, split
+from jitnet.kernels.products import linear, matmul
 from jitnet.lang import Scalar, Value
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -121,17 +122,51 @@ def lstm(
     return outputs, (h, c)
 
 
+@jl.define
+def linear_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    state: Value,
+    decay: Value | None = None,
+    rate: Value | None = None,
+) -> tuple[Value, Value, Value]:
+    """Attention with a matrix for a memory: the readings and the state at each step, and the last.
+
+    Keys and values are (steps, batch, heads, features), and queries have an axis before their
+    features for those that share a head. Each step scales the state's rows by `exp(decay)` and adds
+    the outer product of key and value. With a `rate`, it adds that share of what the state does
+    not yet recall of the value: the delta rule.
+    """
+
+    def body(t: Scalar, state: Value) -> tuple[Value, tuple[Value, Value]]:
+        k, update = expand_dims(_at(key, t), -1), _at(value, t)
+        if decay is not None:
+            state = state * expand_dims(jl.exp(_at(decay, t)), -1)
+        if rate is not None:
+            update = _at(rate, t) * (update - reductions.sum(state * k, -2))
+        state = state + k * expand_dims(update, -2)
+        return state, (matmul(_at(query, t), state), state)
+
+    final, (readings, states) = jl.unfold(key.shape[0], state, body)
+    return readings, states, final
+
+
+def _at(x: Value, t: Scalar) -> Value:
+    return jl.compute(x.shape[1:], lambda *index: x[t, *index])
+
+
 def _recur(
     given: Value, start: State, step: Callable[..., State], lengths: Value | None, reverse: bool
 ) -> tuple[Value, State]:
     """Runs `step(given[t], *state)` through time. The first part of each state is the output."""
-    steps, batch, width = given.shape
+    steps, batch, _ = given.shape
     if lengths is not None and lengths.shape != (batch,):
         raise ShapeError(f"a batch of {batch} needs as many lengths, not shape {lengths.shape}")
 
     def body(k: Scalar, state: State) -> tuple[State, Value]:
         t = steps - 1 - k if reverse else k
-        after = step(jl.compute((batch, width), lambda n, j: given[t, n, j]), *state)
+        after = step(_at(given, t), *state)
         after = tuple(jl.cast(new, old.dtype) for new, old in zip(after, state, strict=True))
         if lengths is None:
             return after, after[0]

@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx_models import assert_same, normal
+from properties import NUMBERS, assert_close, exact, for_all
 from sampling import examples
 
 from jitnet import conv, conv_transpose
 from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.convolution import fold
 
 
 @st.composite
@@ -61,6 +63,24 @@ def test_conv_transpose_is_the_adjoint(layer):
     back = np.asarray(conv_transpose(y, weight, output_padding=unread.tolist(), **options))
     assert back.shape == x.shape
     assert np.vdot(back, x.astype(float)) == pytest.approx(np.vdot(forward, y), rel=1e-4, abs=1e-3)
+
+
+@for_all(cpu=1)
+def test_fold_adds_each_window_back(case):
+    rank, lead = case.pick(2, 1, 3), (case.pick(2, 0), case.pick(3, 1))
+    kernel, stride, dilation, before, after = case.random.integers([1, 1, 1, 0, 0], 4, (rank, 5)).T
+    spans = (kernel - 1) * dilation + 1
+    size = spans + case.random.integers(0, 5, rank)
+    counts = (before + size + after - spans) // stride + 1
+    blocks = case.array((*lead, *kernel, *counts), NUMBERS[:2], special=True)
+    padded = np.zeros((*lead, *(before + size + after)), exact(blocks).dtype)
+    for tap in np.ndindex(*kernel):
+        starts = np.array(tap) * dilation
+        with np.errstate(invalid="ignore"):
+            padded[..., *map(slice, starts, starts + counts * stride, stride)] += blocks[:, :, *tap]
+    x = blocks.reshape(lead[0], lead[1] * kernel.prod(), counts.prod())
+    actual = case.run(fold, x, size, kernel, dilation, np.transpose([before, after]), stride)
+    assert_close(actual, padded[..., *map(slice, before, before + size)], x.dtype, scale=10)
 
 
 def test_an_empty_batch_gives_an_empty_result():

@@ -1,11 +1,13 @@
-"""Attention and RotaryEmbedding."""
+"""The attention nodes, and RotaryEmbedding."""
 
 from __future__ import annotations
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.graph.ops.normalization import STASH_TYPES, stashed
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import Body, converts
+from jitnet.kernels import recurrent
+from jitnet.kernels.activations import softmax
 from jitnet.kernels.attention import (
     attend,
     attention_scores,
@@ -14,9 +16,19 @@ from jitnet.kernels.attention import (
     masked,
     rotary_embedding,
 )
+from jitnet.kernels.creation import full
 from jitnet.kernels.indexing import take
-from jitnet.kernels.movement import concatenate, expand_dims, reshape, swapaxes
+from jitnet.kernels.movement import concatenate, expand_dims, repeat, reshape, swapaxes, transpose
+from jitnet.kernels.precision import widened
 from jitnet.lang import Operand, Value
+
+_UPDATE_RULES = {
+    "linear": (False, False),
+    "gated": (True, False),
+    "delta": (False, True),
+    "gated_delta": (True, True),
+}
+"""Whether each takes a decay, and a rate."""
 
 
 @converts("Attention", since=23, qk_matmul_output_mode=range(4), softmax_precision=STASH_TYPES)
@@ -62,6 +74,70 @@ def attention(
     y = _merged(jl.cast(attend(weights, v), query.dtype), like=query)
     shown = (raw, capped, scores, weights)[qk_matmul_output_mode]
     return (y, k, v, jl.cast(shown, query.dtype))[:outputs]
+
+
+@converts("FlexAttention", domain="ai.onnx.preview", softmax_precision=STASH_TYPES)
+def flex_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    *,
+    prob_mod: Body | None = None,
+    scale: float | None = None,
+    score_mod: Body | None = None,
+    softmax_precision: int | None = None,
+) -> Value:
+    scores = attention_scores(query, key, scale)
+    dtype = scores.dtype if softmax_precision is None else STASH_TYPES[softmax_precision]
+
+    def modified(x: Value, body: Body | None) -> Value:
+        [y] = [x] if body is None else body([jl.cast(x, dtype)])
+        if y.shape != x.shape:
+            raise ShapeError(f"a modifier must keep the shape {x.shape}, but it gave {y.shape}")
+        return stashed(y, softmax_precision)
+
+    weights = modified(softmax(modified(scores, score_mod)), prob_mod)
+    return jl.cast(attend(weights, value), query.dtype)
+
+
+# `chunk_size` is a hint that changes no result.
+@converts("LinearAttention", since=27, update_rule=_UPDATE_RULES)
+def linear_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    past: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+) -> tuple[Value, Value, Value]:
+    if (decay is not None, beta is not None) != _UPDATE_RULES[update_rule]:
+        raise ArgumentError(f"the rule {update_rule!r} takes decay if gated, and beta if delta")
+    heads = v_num_heads or kv_num_heads
+    if kv_num_heads < 1 or q_num_heads % kv_num_heads or heads % kv_num_heads:
+        raise ShapeError(f"{kv_num_heads} key heads must divide {q_num_heads} and {heads} heads")
+    q, k = (repeat(_by_step(x, kv_num_heads), heads // kv_num_heads, 2) for x in (query, key))
+    v, sharing, width = _by_step(value, heads), q_num_heads // kv_num_heads, k.shape[3]
+    state = full((*v.shape[1:3], width, v.shape[3]), 0, v.dtype) if past is None else widened(past)
+    decay = None if decay is None else _by_step(decay, heads)
+    rate = None if beta is None else _by_step(beta, beta.shape[-1])
+    q = reshape(q, (*q.shape[:3], sharing, width))
+    y, states, final = recurrent.linear_attention(q, k, v, state, decay, rate)
+    y = swapaxes(y * (scale or jl.rsqrt(width)), 0, 1)
+    y = reshape(y, (*query.shape[:2], heads * sharing * v.shape[3]))
+    kept = query.dtype if past is None else past.dtype
+    return jl.cast(y, query.dtype), jl.cast(final, kept), jl.cast(swapaxes(states, 0, 1), kept)
+
+
+def _by_step(x: Value, heads: int) -> Value:
+    """Packed heads as wide floats of shape (steps, batch, heads, features)."""
+    return transpose(_split(widened(x), heads), (2, 0, 1, 3))
 
 
 @converts("RotaryEmbedding", since=23)

@@ -1,12 +1,17 @@
-"""Conv and ConvTranspose, and how ONNX spells a window's padding."""
+"""The convolution nodes and Col2Im, and how ONNX spells a window's padding."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import convolution
+from jitnet.kernels.activations import silu
+from jitnet.kernels.creation import full
+from jitnet.kernels.movement import concatenate, narrow
+from jitnet.kernels.precision import widened
 from jitnet.kernels.windows import Padding, halves, per_axis, spatial_shape
 from jitnet.lang import Value
 
@@ -41,7 +46,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     padding = padding_of(auto_pad, pads)
     return convolution.conv(x, w, b, strides or 1, padding, dilations or 1, group)
 
@@ -61,7 +66,7 @@ def conv_transpose(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    _check_kernel(w, kernel_shape)
+    check_kernel(w, kernel_shape)
     lengths, padding = spatial_shape(x), padding_of(auto_pad, pads)
     rank = len(lengths)
     stride = per_axis("strides", strides or 1, rank)
@@ -78,6 +83,44 @@ def conv_transpose(
     return convolution.conv_transpose(x, w, b, stride, padding, extra, group, dilation)
 
 
-def _check_kernel(w: Value, kernel_shape: Sequence[int] | None) -> None:
+@converts("CausalConvWithState", since=27, activation=("none", "silu", "swish"))
+def causal_conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, Value]:
+    if x.ndim != 3 or w.ndim != 3:
+        raise ShapeError(f"the input and the weight need three axes, not {x.shape} and {w.shape}")
+    (batch, channels, length), history = x.shape, (w.shape[2] - 1) * dilation
+    past = full((batch, channels, history), 0, x.dtype) if past is None else past
+    if past.shape != (batch, channels, history):
+        raise ShapeError(f"the state must be {(batch, channels, history)}, not {past.shape}")
+    joined, y = concatenate([past, x], 2), x
+    if x.size != 0:
+        y = convolution.conv(widened(joined), w, b, dilation=dilation, groups=channels)
+    y = y if activation == "none" else silu(y)
+    return jl.cast(y, x.dtype), narrow(joined, 2, length, history)
+
+
+@converts("Col2Im", since=18)
+def columns_to_image(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    window = dilations or 1, padding_of("NOTSET", pads), strides or 1
+    return convolution.fold(x, jl.known(image_shape), jl.known(block_shape), *window)
+
+
+def check_kernel(w: Value, kernel_shape: Sequence[int] | None) -> None:
+    """Refuses an attribute that contradicts the weight."""
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ShapeError(f"kernel_shape is {kernel_shape}, but the weight has the shape {w.shape}")

@@ -9,12 +9,14 @@ one value, or a tuple with one for each output. A keyword named `outputs` receiv
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
+Body = Callable[[Sequence[Any]], list[Any]]
+"""An attribute that is a graph arrives as a function from its inputs to its outputs."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Conv and ConvTranspose against onnxruntime."""
+"""The convolution nodes against onnxruntime."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -73,3 +74,19 @@ def test_new_image_sizes_stop_tracing(op):
 def test_kernel_shape_must_agree_with_the_weight():
     with pytest.raises(ShapeError, match="kernel_shape"):
         run_node("Conv", normal(1, 1, 5), normal(1, 1, 3), kernel_shape=[2])
+
+
+def test_columns_to_image():
+    window = {"strides": [2, 3], "dilations": [2, 1], "pads": [1, 0, 0, 2]}
+    check_node("Col2Im", normal(2, 12, 9), [6, 7], [2, 3], **window, device="reference")
+
+
+def test_a_causal_convolution_in_chunks_is_the_whole_one():
+    x, w, state, parts = normal(2, 3, 9), normal(3, 1, 3), None, []
+    for chunk in np.split(x, [1, 1, 7], axis=2):
+        settings = {"dilation": 2, "outputs": 2, "opset": 27, "device": "reference"}
+        y, state = run_node("CausalConvWithState", chunk, w, None, state, **settings)
+        parts.append(y)
+    [whole] = oracle(*node_model("Conv", x, w, group=3, dilations=[2], pads=[4, 0]))
+    assert_same(np.concatenate(parts, 2), whole)
+    assert_same(state, x[..., -4:])

@@ -1,0 +1,71 @@
+"""Ops on stacks of matrices: determinants, and products with the matrix that an index picks."""
+
+from __future__ import annotations
+
+import jitnet.lang as jl
+from jitnet.errors import ShapeError
+from jitnet.kernels.creation import full
+from jitnet.kernels.precision import float_type, widened
+from jitnet.kernels.reductions import argmax
+from jitnet.lang import Scalar, Value
+
+
+@jl.define
+def det(x: Value) -> Value:
+    """The determinant of each matrix in the last two axes, by Gaussian elimination.
+
+    Each round takes the greatest element that is left as its pivot. So a pivot is zero only once
+    all else is, and a singular matrix has its true gradient too.
+    """
+    if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
+        raise ShapeError(f"a determinant needs square matrices, but the shape is {x.shape}")
+    *batch, _, size = x.shape
+
+    def eliminate(state: tuple[Value, Value]) -> tuple[Value, Value]:
+        """Strikes out the pivot's row and column. Zeros move in from the far edges."""
+        matrix, product = state
+        peak = argmax(abs(matrix), (-2, -1))
+
+        def pivot(*n: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+            row, column = divmod(peak[n], size)
+            return row, column, jl.load(matrix, (*n, row, column))
+
+        def remaining(*index: Scalar) -> Scalar:
+            *n, i, j = index
+            row, column, greatest = pivot(*n)
+            i, j = jl.where(i < row, i, i + 1), jl.where(j < column, j, j + 1)
+            factor = jl.load(matrix, (*n, i, column)) / jl.where(greatest == 0, 1, greatest)
+            return jl.load(matrix, (*n, i, j)) - factor * jl.load(matrix, (*n, row, j))
+
+        def multiplied(*n: Scalar) -> Scalar:
+            row, column, greatest = pivot(*n)
+            return product[n] * jl.where((row + column) % 2 == 0, greatest, -greatest)
+
+        return jl.compute(x.shape, remaining), jl.compute(batch, multiplied)
+
+    # The large pivots come first, and in float32 could overflow before the small ones arrive.
+    product: Value = full(batch, 1, "float64")
+    if size != 0:
+        _, product = jl.loop(size, (widened(x), product), eliminate)
+    return jl.cast(product, float_type(x.dtype))
+
+
+@jl.define
+def grouped_matmul(x: Value, weights: Value, groups: Value, bias: Value | None = None) -> Value:
+    """`x[m] @ weights[g] + bias[g]`, for each `g` in row `m` of `groups`: a mixture of experts."""
+    ranks = x.ndim, weights.ndim, groups.ndim
+    if ranks != (2, 3, 2) or x.shape != (groups.shape[0], weights.shape[1]):
+        raise ShapeError(
+            "expected rows (count, depth), weights (groups, depth, width) and choices "
+            f"(count, chosen), but got {x.shape}, {weights.shape} and {groups.shape}"
+        )
+    count, depth, width = weights.shape
+    if bias is not None and bias.shape != (count, width):
+        raise ShapeError(f"the bias must have the shape {(count, width)}, not {bias.shape}")
+
+    def process(m: Scalar, choice: Scalar, j: Scalar) -> Scalar:
+        group = groups[m, choice]
+        total = jl.sum(x[m, k] * weights[group, k, j] for k in jl.range(depth))
+        return total if bias is None else total + bias[group, j]
+
+    return jl.compute((*groups.shape, width), process, x.dtype)
