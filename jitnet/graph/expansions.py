@@ -1,15 +1,19 @@
-"""The function bodies by which the ONNX standard defines some node types in terms of others."""
+"""The bodies by which the ONNX standard defines some node types in terms of other nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
 
-from jitnet.graph.structure import Node
+from jitnet.errors import ModelError
+from jitnet.graph.document import subgraphs
+from jitnet.graph.ops.descent import TRAINING
+from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
 from jitnet.graph.support import attribute_mismatches, schema_of
 
 Schema: TypeAlias = Any  # onnx's type stubs leave out an OpSchema's function bodies
@@ -61,19 +65,56 @@ class Expansions:
 
     @cached_property
     def _types(self) -> dict[str, onnx.TypeProto]:
-        """The types in the outermost graph that are declared, or that onnx can infer."""
+        """The types that are declared, or that onnx can infer. A name with two types has none."""
         model = self._model()
         try:
             graph = onnx.shape_inference.infer_shapes(model).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             graph = model.graph
-        values = (*graph.input, *graph.value_info, *graph.output)
-        types = {value.name: value.type for value in values if value.type.tensor_type.elem_type}
-        for tensor in graph.initializer:
-            types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-        return types | {"": onnx.TypeProto()}
+        types = dict(typed := list(_typed(graph)))
+        unsure = {name for name, kind in typed if _element(kind) != _element(types[name])}
+        return {name: types[name] for name in types.keys() - unsure} | {"": onnx.TypeProto()}
+
+
+def _typed(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProto]]:
+    """The tensors of `graph` and of the graphs in it, where their types are known."""
+    values = (*graph.input, *graph.value_info, *graph.output)
+    yield from ((value.name, value.type) for value in values if _element(value.type))
+    for tensor in graph.initializer:
+        yield tensor.name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from _typed(inner)
+
+
+def _element(kind: onnx.TypeProto) -> int:
+    return kind.tensor_type.elem_type
 
 
 def _fixed(schema: Schema, opset: int) -> bytes:
     versions = [version for version in schema.function_opset_versions if version <= opset]
     return schema.get_function_with_opset_version(max(versions)) if versions else b""
+
+
+def with_gradient_bodies(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """`nodes`, where each Gradient has the part of the graph that it differentiates as its body."""
+    makers = {name: node for node in nodes for name in node.outputs if name}
+
+    def completed(node: Node, waiting: frozenset[Node] = frozenset()) -> Node:
+        if node.kind != f"{TRAINING}::Gradient" or not {"xs", "y"} <= node.attributes.keys():
+            return node
+        given, y = [*node.attributes["xs"], *node.attributes.get("zs", ())], node.attributes["y"]
+        if node in waiting or len(given) != len(node.inputs):
+            raise ModelError(f"{node} needs an input for each of {given}, and a y that precedes it")
+        found, pending = dict[Node, Node](), [y]
+        while pending:
+            name = pending.pop()
+            if name not in given and (maker := makers.get(name)) and maker not in found:
+                found[maker] = completed(maker, waiting | {node})
+                pending += found[maker].reads
+        inputs = tuple(map(TensorInfo, given))
+        body = Graph(sort_nodes(list(found.values())), inputs, (TensorInfo(y),))
+        return replace(node, attributes={**node.attributes, "body": body})
+
+    done = tuple(map(completed, nodes))
+    return done if list(done) == list(nodes) else sort_nodes(done)

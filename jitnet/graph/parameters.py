@@ -15,6 +15,7 @@ from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.dtypes import Array, is_float
 from jitnet.eager.variables import Variable
 from jitnet.graph.document import Document, stored_tensors
+from jitnet.graph.keys import Keys
 from jitnet.graph.roles import (
     Role,
     is_parameter,
@@ -132,6 +133,11 @@ class Lifted:
         """The types of its nodes that act otherwise in training."""
         kinds = (node.kind for graph in self.original.all_graphs() for node in graph.nodes)
         return frozenset(SWITCHED).intersection(kinds)
+
+    @cached_property
+    def keys(self) -> Keys:
+        """What its random nodes draw from."""
+        return Keys(self.graph)
 
     def varies(self) -> bool:
         """Whether the Variables must be read, since the file's constants will not do."""

@@ -14,7 +14,7 @@ from jitnet.compiler.dtypes import Array
 from jitnet.errors import ModelError
 from jitnet.graph.decoding import constant_array, sparse_array, tensor_info
 from jitnet.graph.document import Document, ModelSource
-from jitnet.graph.expansions import Expansions
+from jitnet.graph.expansions import Expansions, with_gradient_bodies
 from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
 from jitnet.graph.support import Converters
 
@@ -73,7 +73,7 @@ class _Reader:
                 constants[node.outputs[0]] = array
             else:
                 nodes.append(node)
-        return Graph(tuple(nodes), inputs, outputs, constants, declared)
+        return Graph(with_gradient_bodies(nodes), inputs, outputs, constants, declared)
 
     def _initializers(self, proto: onnx.GraphProto) -> dict[str, Array]:
         arrays = {tensor.name: self.document.array(tensor) for tensor in proto.initializer}

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jitnet.lang as jl
@@ -15,23 +14,31 @@ from jitnet.graph.ops.normalization import batch_normalization
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.steps import DOMAIN
 from jitnet.graph.scans import as_loops
-from jitnet.graph.structure import Graph, Node, TensorInfo
+from jitnet.graph.structure import Graph, Node
 from jitnet.graph.support import Converters
-from jitnet.kernels import random
-from jitnet.lang.shapes import element
 from jitnet.lang.tracing import current
 
-KEY = "jitnet#key"
-"""The input that a graph in training takes its random key by."""
 SWITCHED = ("BatchNormalization", "Dropout")
-
-_SPREAD = 0x5851F42D4C957F2D  # odd, so that keys that differ still do once multiplied by it
 
 
 def in_training(graph: Graph, variables: Mapping[str, Variable], converters: Converters) -> Graph:
     """`graph` with its nodes switched. `variables` are the inputs that they may write to."""
-    switched = _Switch(converters).graph(graph, variables, ())
-    return replace(switched, inputs=(*graph.inputs, TensorInfo(KEY)))
+    own, nodes = dict(variables), []
+    for node in (part for whole in graph.nodes for part in as_loops(whole)):
+        if node.kind == "Identity" and node.inputs[0] in own:
+            own[node.outputs[0]] = own[node.inputs[0]]
+        nodes.append(_switched(node, own, converters))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _switched(node: Node, variables: Mapping[str, Variable], converters: Converters) -> Node:
+    if node.kind not in SWITCHED or converters.is_custom(node):
+        return node.with_subgraphs(lambda graph: in_training(graph, variables, converters))
+    if node.kind == "BatchNormalization":
+        running = [variables.get(name) for name in node.inputs[3:]]
+        return replace(node, domain=DOMAIN, attributes={**node.attributes, "running": running})
+    settings = {"ratio": node.attributes.get("ratio", 0.5), "boolean": node.opset >= 10}
+    return Node("Dropping", node.inputs[:2], node.outputs, settings, node.name, DOMAIN)
 
 
 def in_evaluation(graph: Graph) -> Graph:
@@ -47,40 +54,6 @@ def in_evaluation(graph: Graph) -> Graph:
         return node.with_subgraphs(in_evaluation)
 
     return replace(graph, nodes=tuple(map(switched, graph.nodes)))
-
-
-@dataclass(frozen=True)
-class _Switch:
-    converters: Converters
-    sites: Iterator[int] = field(default_factory=itertools.count)
-
-    def graph(
-        self, graph: Graph, outer: Mapping[str, Variable], counters: tuple[str, ...]
-    ) -> Graph:
-        """`counters` name the rounds of the loops around `graph`."""
-        variables, nodes = dict(outer), []
-        for node in (part for whole in graph.nodes for part in as_loops(whole)):
-            if node.kind == "Identity" and node.inputs[0] in variables:
-                variables[node.outputs[0]] = variables[node.inputs[0]]
-            nodes.append(self._node(node, variables, counters))
-        return replace(graph, nodes=tuple(nodes))
-
-    def _node(
-        self, node: Node, variables: Mapping[str, Variable], counters: tuple[str, ...]
-    ) -> Node:
-        def inner(graph: Graph) -> Graph:
-            counter = [info.name for info in graph.inputs[:1]]  # a branch has no inputs
-            return self.graph(graph, variables, (*counters, *counter))
-
-        if node.kind not in SWITCHED or self.converters.is_custom(node):
-            return node.with_subgraphs(inner)
-        if node.kind == "BatchNormalization":
-            running = [variables.get(name) for name in node.inputs[3:]]
-            return replace(node, domain=DOMAIN, attributes={**node.attributes, "running": running})
-        x, ratio = (*node.inputs, "")[:2]
-        settings = {"ratio": node.attributes.get("ratio", 0.5), "site": next(self.sites)}
-        settings["boolean_mask"] = node.opset >= 10
-        return replace(node, domain=DOMAIN, inputs=(x, ratio, KEY, *counters), attributes=settings)
 
 
 @converts("BatchNormalization", domain=DOMAIN)
@@ -104,21 +77,3 @@ def updating_batch_normalization(
     for variable, value in zip((mean, variance), results[1:], strict=False):
         variable.assign(Tensor(value, variable.device))
     return results[:outputs]
-
-
-@converts("Dropout", domain=DOMAIN)
-def dropping(
-    x: jl.Value,
-    given_ratio: jl.Value | None,
-    key: jl.Value,
-    *counters: jl.Value,
-    ratio: float,
-    site: int,
-    boolean_mask: bool,
-) -> tuple[jl.Value, jl.Value]:
-    """Drops elements, with a mask of its own for each node and each round of a loop."""
-    for number in (site, *map(element, counters)):
-        key = key * _SPREAD + number
-    share = ratio if given_ratio is None else jl.stop_gradient(given_ratio)
-    kept = random.dropout_mask(key, x.shape, share)
-    return random.dropout(x, key, share), kept if boolean_mask else jl.cast(kept, x.dtype)

@@ -1,14 +1,12 @@
-"""The normalization nodes, and Dropout."""
+"""The normalization nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import jitnet.lang as jl
-from jitnet.errors import UnsupportedError
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import normalization
-from jitnet.kernels.creation import full_like
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.normalization import moments
 from jitnet.kernels.precision import widened
@@ -131,31 +129,3 @@ def lrn(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     return normalization.local_response_norm(x, size, alpha, beta, bias, before=(size - 1) // 2)
-
-
-@converts("Dropout", since=7)
-def dropout_7(x: Value, *, ratio: float = 0.5, outputs: int = 1) -> tuple[Value, ...]:
-    """Inference drops nothing, whatever the ratio. The mask has the input's type."""
-    return (x, full_like(x, 1))[:outputs]
-
-
-@converts("Dropout", since=10)
-def dropout_10(x: Value, *, ratio: float = 0.5, outputs: int = 1) -> tuple[Value, ...]:
-    return dropout(x, outputs=outputs)
-
-
-@converts("Dropout", since=12)
-def dropout(
-    x: Value,
-    ratio: Value | None = None,
-    training_mode: Value | None = None,
-    *,
-    seed: int | None = None,
-    outputs: int = 1,
-) -> tuple[Value, ...]:
-    training = training_mode is not None and jl.known(training_mode)[0]
-    if training and (ratio is None or jl.known(ratio)[0] != 0):
-        raise UnsupportedError(
-            "Dropout with training_mode set and a ratio above 0 is not supported"
-        )
-    return (x, full_like(x, True, bool))[:outputs]

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 from onnx_models import assert_same, check_node, normal, run_node
 
-from jitnet.errors import UnsupportedError
-
 X = normal(2, 6, 3, 5)
 
 
@@ -49,8 +47,3 @@ def test_an_even_lrn_window_reaches_further_forward():
     x = np.float32([[[1], [2], [3]]])
     y = run_node("LRN", x, size=2, alpha=2.0, beta=1.0, bias=0.0)
     assert_same(y, x / np.float32([[[1 + 4], [4 + 9], [9]]]))
-
-
-def test_dropout_refuses_to_train():
-    with pytest.raises(UnsupportedError, match="training_mode"):
-        run_node("Dropout", X, 0.5, True)

@@ -1,0 +1,162 @@
+"""The nodes that draw random numbers, Dropout among them.
+
+Each function takes a key before the node's own inputs; `jitnet.graph.keys` supplies it, and has
+put the `seed` into it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jitnet.lang as jl
+from jitnet.graph.ops.operands import ELEMENT_TYPES, single
+from jitnet.graph.ops.registry import F, converts
+from jitnet.graph.ops.steps import DOMAIN
+from jitnet.kernels import random
+from jitnet.kernels.axes import as_shape
+from jitnet.kernels.creation import full_like
+from jitnet.kernels.movement import reshape
+from jitnet.lang import Operand, Value
+from jitnet.lang.shapes import element
+
+DRAWING = {f"{DOMAIN}::Dropping"}
+"""The kinds of node that take a key."""
+
+_FLOATS = (1, 10, 11, 16)
+_SPREAD = 0x5851F42D4C957F2D  # odd, so that keys that differ still do once multiplied by it
+
+
+def draws(op_type: str, since: int = 1, **choices: Collection[Any]) -> Callable[[F], F]:
+    """Registers a function both for the node as a file holds it, and for the node with its key."""
+
+    def register(function: F) -> F:
+        DRAWING.add(op_type)
+        converts(op_type, since, "", **choices)(functools.partial(function, None))
+        return converts(op_type, domain=DOMAIN)(function)
+
+    return register
+
+
+@converts("Key", domain=DOMAIN)
+def own_key(key: Value, *counters: Value, salt: int) -> Value:
+    """The key of one node, in one round of the loops around it."""
+    for number in (salt, *map(element, counters)):
+        key = key * _SPREAD + jl.as_value(number)
+    return key
+
+
+def _drawn(
+    key: Value, shape: Sequence[int], dtype: Any, draw: Callable[..., Value], *bounds: float
+) -> Value:
+    return reshape(draw(key, math.prod(as_shape(shape)), dtype, *bounds), shape)
+
+
+def _type_like(x: Value, dtype: int | None) -> Any:
+    return x.dtype if dtype is None else ELEMENT_TYPES[dtype]
+
+
+@draws("RandomUniform", dtype=_FLOATS)
+def uniform(
+    key: Value,
+    *,
+    shape: Sequence[int],
+    dtype: int = 1,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+) -> Value:
+    return _drawn(key, shape, ELEMENT_TYPES[dtype], random.uniform, low, high)
+
+
+@draws("RandomUniformLike", dtype=_FLOATS)
+def uniform_like(
+    key: Value,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+) -> Value:
+    return _drawn(key, x.shape, _type_like(x, dtype), random.uniform, low, high)
+
+
+@draws("RandomNormal", dtype=_FLOATS)
+def normal(
+    key: Value,
+    *,
+    shape: Sequence[int],
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return _drawn(key, shape, ELEMENT_TYPES[dtype], random.normal, mean, scale)
+
+
+@draws("RandomNormalLike", dtype=_FLOATS)
+def normal_like(
+    key: Value,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    return _drawn(key, x.shape, _type_like(x, dtype), random.normal, mean, scale)
+
+
+@draws("Bernoulli", since=15, dtype=ELEMENT_TYPES)
+def bernoulli(
+    key: Value, p: Value, *, dtype: int | None = None, seed: float | None = None
+) -> Value:
+    return jl.cast(random.bernoulli(key, p), _type_like(p, dtype))
+
+
+@draws("Multinomial", since=7, dtype=(6, 7))
+def multinomial(
+    key: Value, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    return jl.cast(random.categorical(key, logits, sample_size), ELEMENT_TYPES[dtype])
+
+
+@converts("Dropout", since=7)
+def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    """Inference drops nothing, whatever the ratio. The mask has the input's type."""
+    return x, full_like(x, 1)
+
+
+@converts("Dropout", since=10)
+def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return dropout(None, x)
+
+
+@draws("Dropout", since=12)
+def dropout(
+    key: Value | None,
+    x: Value,
+    ratio: Value | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int | None = None,
+) -> tuple[Value, Value]:
+    """It has no key where `training_mode` is sure to be false."""
+    if key is None or training_mode is None:
+        return x, full_like(x, True, bool)
+    share = jl.where(single(training_mode), 0.5 if ratio is None else single(ratio), 0)
+    return dropping(key, x, share)
+
+
+@converts("Dropping", domain=DOMAIN)
+def dropping(
+    key: Value, x: Value, given: Value | None = None, *, ratio: float = 0.5, boolean: bool = True
+) -> tuple[Value, Value]:
+    """A Dropout of any opset that is in training. Its ratio is an input, or else an attribute."""
+    share: Operand = ratio if given is None else jl.stop_gradient(single(given))
+    kept = random.dropout_mask(key, x.shape, share)
+    y = jl.cast(random.dropout(x, key, share), x.dtype)
+    return y, kept if boolean else jl.cast(kept, x.dtype)
