@@ -5,6 +5,7 @@ import traceback
 import numpy as np
 import onnx
 
+import jitnet as jn
 from jitnet.graph import backend
 
 _BFLOAT16_RTOL = 2**-6  # two units in the last place, which onnx's own runner allows this type
@@ -12,6 +13,7 @@ _BFLOAT16_RTOL = 2**-6  # two units in the last place, which onnx's own runner a
 
 def fault_of(case, device, verbose=False):
     """Why `case` fails on `device`; None if it passes."""
+    jn.seed(0)  # so that a case which holds one random draw does not pass now and then
     try:
         prepared = backend.prepare(case.model, device)
         for inputs, outputs in case.data_sets:
