@@ -28,17 +28,27 @@ class Role(IntEnum):
     STATISTIC = 3
 
 
-def _table(slots: dict[str, Collection[int]]) -> dict[str, Collection[int]]:
-    return {kind: positions for kinds, positions in slots.items() for kind in kinds.split()}
+def _table(slots: dict[str, Collection[int]], prefix: str = "") -> dict[str, Collection[int]]:
+    return {prefix + kind: places for kinds, places in slots.items() for kind in kinds.split()}
 
 
 _WEIGHT_SLOTS = _table(
     {
-        "Conv ConvTranspose PRelu RMSNormalization": (1, 2),
+        "Conv ConvTranspose PRelu RMSNormalization SimplifiedLayerNormalization": (1, 2),
         "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization": (1, 2),
         "Gemm MatMul": (0, 1, 2),
         "GRU LSTM RNN": (1, 2, 3, 7),
     }
+) | _table(
+    {
+        "Attention FusedConv": (1, 2),
+        "BiasAdd BiasGelu BiasSplitGelu FastGelu": (1,),
+        "EmbedLayerNormalization": (2, 3, 4, 5, 6),
+        "FusedGemm FusedMatMul": (0, 1, 2),
+        "MultiHeadAttention": (3,),
+        "SkipLayerNormalization SkipSimplifiedLayerNormalization": (2, 3, 4),
+    },
+    prefix="com.microsoft::",
 )
 _GRADIENT_SLOTS = _table(
     {
@@ -49,6 +59,14 @@ _GRADIENT_SLOTS = _table(
         "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss": (0,),
         "Attention": (0, 1, 2, 4, 5),
     }
+) | _table(
+    {
+        "Attention": (0, 1, 2, 4),
+        "GroupQueryAttention": (0, 1, 2, 3, 4, 11, 14, 15),
+        "MultiHeadAttention": (0, 1, 2, 3, 6, 7),
+        "RotaryEmbedding": (0,),
+    },
+    prefix="com.microsoft::",
 )
 """The only inputs that can be learned, for the node types whose others are settings."""
 _MOVES = _table(

@@ -57,6 +57,18 @@ def test_only_the_weights_are_parameters():
     assert names(jn.load(proto)) == set()
 
 
+def test_a_file_with_merged_nodes_trains_its_weights_and_not_its_angles():
+    text = """g (float[N, 3, 4] x) => (float[N, 3, 4] y) <int64[1] start = {1}> {
+        turned = com.microsoft.RotaryEmbedding(x, start, cos, sin)
+        seen = com.microsoft.Attention <num_heads = 2> (turned, w, b)
+        hidden = com.microsoft.BiasGelu(seen, shift)
+        y = com.microsoft.SkipLayerNormalization(hidden, x, gamma) }"""
+    weights = {"w": normal(4, 12) / 2, "b": normal(12), "shift": normal(4)}
+    weights["gamma"] = np.float32([1, 0, 1, 1])  # which would pass for a mask anywhere else
+    proto = parsed_with(text, cos=np.cos(normal(5, 1)), sin=np.sin(normal(5, 1)), **weights)
+    assert names(check_gradients(proto, normal(2, 3, 4))) == set(weights)
+
+
 def test_a_model_is_a_module_that_starts_in_eval():
     model = jn.load(layers(), "reference", mode="train")
     assert isinstance(model, jn.nn.Module) and not model.training and model.children() == []

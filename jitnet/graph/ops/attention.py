@@ -52,7 +52,8 @@ def attention(
     softmax_precision: int | None = None,
     outputs: int = 1,
 ) -> tuple[Value, ...]:
-    q, k, v = _split(query, q_num_heads), _split(key, kv_num_heads), _split(value, kv_num_heads)
+    q = split_heads(query, q_num_heads)
+    k, v = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     offset: Operand = 0
     if past_key is not None or past_value is not None:
         if past_key is None or past_value is None or lengths is not None:
@@ -71,7 +72,7 @@ def attention(
     before, after = (None if size < 0 else size for size in reach)
     scores = banded(scores, before, after, offset)
     weights = jl.cast(attention_weights(stashed(scores, softmax_precision)), raw.dtype)
-    y = _merged(jl.cast(attend(weights, v), query.dtype), like=query)
+    y = merged_heads(jl.cast(attend(weights, v), query.dtype), like=query)
     shown = (raw, capped, scores, weights)[qk_matmul_output_mode]
     return (y, k, v, jl.cast(shown, query.dtype))[:outputs]
 
@@ -137,7 +138,7 @@ def linear_attention(
 
 def _by_step(x: Value, heads: int) -> Value:
     """Packed heads as wide floats of shape (steps, batch, heads, features)."""
-    return transpose(_split(widened(x), heads), (2, 0, 1, 3))
+    return transpose(split_heads(widened(x), heads), (2, 0, 1, 3))
 
 
 @converts("RotaryEmbedding", since=23)
@@ -151,17 +152,17 @@ def rotary(
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    heads = _split(x, num_heads)
+    heads = split_heads(x, num_heads)
     rotated = rotary_embedding_dim or heads.shape[-1]
     if 2 * cos.shape[-1] != rotated:
         raise ShapeError(f"rotating {rotated} features takes half as many angles, not {cos.shape}")
     if position_ids is not None:
         cos, sin = take(cos, position_ids, axis=0), take(sin, position_ids, axis=0)
     cos, sin = expand_dims(cos, -3), expand_dims(sin, -3)
-    return _merged(rotary_embedding(heads, cos, sin, interleaved=bool(interleaved)), like=x)
+    return merged_heads(rotary_embedding(heads, cos, sin, interleaved=bool(interleaved)), like=x)
 
 
-def _split(x: Value, heads: int | None) -> Value:
+def split_heads(x: Value, heads: int | None) -> Value:
     """`x` as (batch, heads, length, features). With three axes, its heads lie side by side."""
     if x.ndim == 4 and (not heads or heads == x.shape[1]):
         return x
@@ -170,7 +171,8 @@ def _split(x: Value, heads: int | None) -> Value:
     return swapaxes(reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
 
 
-def _merged(y: Value, like: Value) -> Value:
+def merged_heads(y: Value, like: Value) -> Value:
+    """The heads of `y` side by side again, unless those of `like` were apart."""
     batch, heads, length, features = y.shape
     return y if like.ndim == 4 else reshape(swapaxes(y, 1, 2), (batch, length, heads * features))
 
