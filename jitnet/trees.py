@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-Structure: TypeAlias = tuple[Callable[..., Any], tuple[Hashable, ...] | None, tuple[Any, ...]] | None
+Structure: TypeAlias = (
+    tuple[Callable[..., Any], tuple[Hashable, ...] | None, tuple[Any, ...]] | None
+)
 """A container's type, its keys if it has any, and its items' structures; None for a leaf."""
 
 

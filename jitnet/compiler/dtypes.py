@@ -128,7 +128,7 @@ def is_integer(dtype: DType) -> bool:
 @functools.cache
 def is_float(dtype: DType) -> bool:
     """Whether `dtype` is a float of any width."""
-    return dtype.kind not in "bOU" and not is_integer(dtype)
+    return dtype.kind not in "bcOU" and not is_integer(dtype)
 
 
 def is_half(dtype: DType) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jitnet.compiler.dtypes import FLOAT32, INT64, TYPE_NAMES, Array, DType, bit_width
+from jitnet.compiler.dtypes import FLOAT32, INT64, PART_TYPES, TYPE_NAMES, Array, DType, bit_width
 from jitnet.errors import ModelError, UnsupportedError
 from jitnet.graph.files import Weights
 from jitnet.graph.holdings import STRING
@@ -30,7 +30,7 @@ _CONSTANT_TYPES = {
 
 def is_supported(dtype: DType) -> bool:
     """Whether a model may hold tensors of `dtype`."""
-    return dtype.name in TYPE_NAMES or dtype == STRING
+    return dtype.name in TYPE_NAMES or dtype in PART_TYPES or dtype == STRING
 
 
 def zeros(shape: Sequence[int], dtype: DType) -> Array:

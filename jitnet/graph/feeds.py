@@ -18,11 +18,14 @@ from jitnet.compiler.dtypes import (
     is_integer,
     limits,
     narrow_form,
+    part_type,
 )
 from jitnet.compiler.scalars import convert
 from jitnet.errors import DTypeError, InputError, ShapeError
 from jitnet.graph.holdings import STRING, mapped
 from jitnet.graph.structure import TensorInfo
+from jitnet.lang.complexes import paired
+from jitnet.lang.values import array_of
 
 
 def converted(info: TensorInfo, value: Any) -> Any:
@@ -60,6 +63,8 @@ def traced(info: TensorInfo, value: Any) -> Any:
 def _array(info: TensorInfo, value: Any) -> Array:
     if info.dtype == STRING or (info.dtype is None and _looks_like_text(value)):
         return _strings(info.name, value)
+    if part_type(info.dtype or getattr(value, "dtype", None)):
+        return _complex(info, value)
     try:
         array = np.asarray(value)
         given = as_dtype(array.dtype)
@@ -79,6 +84,15 @@ def _array(info: TensorInfo, value: Any) -> Array:
             f"the input {info.name!r} must be {dtype}, and its {given} values overflow that"
         )
     return result
+
+
+def _complex(info: TensorInfo, value: Any) -> Array:
+    part = TensorInfo(info.name, part_type(info.dtype))
+    if hasattr(value, "dtype") and not np.iscomplexobj(value):
+        raise DTypeError(f"the input {info.name!r} must be {info.dtype}, but it is {value.dtype}")
+    whole = array_of(value, None if hasattr(value, "dtype") else info.dtype)
+    array: Array = paired(_array(part, whole.real), _array(part, whole.imag))
+    return array
 
 
 def _looks_like_text(value: Any) -> bool:

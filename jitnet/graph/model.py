@@ -13,27 +13,28 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeAlias
 
-import numpy as np
-
 from jitnet import trees
 from jitnet.backends import interruption
 from jitnet.compiler.dtypes import FLOAT32, Array
 from jitnet.eager.dispatch import Jit
-from jitnet.eager.randomness import next_key
 from jitnet.eager.tape import RECORDING
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.watching import watch
 from jitnet.errors import ArgumentError, InputError, ModelError
 from jitnet.graph import feeds, saving
 from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.decoding import zeros
 from jitnet.graph.document import Document, ModelSource
 from jitnet.graph.executor import Settings
+from jitnet.graph.holdings import is_text
+from jitnet.graph.imaginary import complex_names, route_through
+from jitnet.graph.keys import with_keys
 from jitnet.graph.parameters import Lifted, Store, separate_merged
 from jitnet.graph.reading import read_graph
 from jitnet.graph.routes import Route
 from jitnet.graph.structure import Graph, Node, TensorInfo, listed
 from jitnet.graph.support import Converters
-from jitnet.graph.training import KEY, in_training
+from jitnet.graph.training import in_training
 from jitnet.lang.tracing import ACTIVE, current
 from jitnet.nn.module import Module, Named
 from jitnet.runtime.bounded import Bounded
@@ -133,8 +134,8 @@ class Model(Module):
         lifted, routes, fed = self._lifted, self._routes, inputs
         if varies := training or lifted.varies():
             fed = {**lifted.variables, **inputs}
-        if training:  # a model that draws nothing leaves the random state alone
-            fed = {**fed, KEY: next_key() if "Dropout" in lifted.switches else np.int64(0)}
+        if keys := lifted.keys.for_a_run(training and "Dropout" in lifted.switches):
+            fed = {**fed, **keys}
         key = tuple(inputs), outputs, varies, training
         if (route := routes.recall(key)) is None:
             for name in (*inputs, *(outputs or ())):
@@ -142,7 +143,8 @@ class Model(Module):
             graph = lifted.graph if varies else self.graph
             if training:
                 graph = in_training(graph, lifted.variables, self._settings.converters)
-            route = routes.remember(key, Route(graph, tuple(fed), outputs, self._settings))
+            graph = with_keys(graph, self._settings.converters) if keys else graph
+            route = routes.remember(key, route_through(graph, tuple(fed), outputs, self._settings))
         return route, fed
 
     def run(
@@ -283,7 +285,12 @@ class Model(Module):
 
 
 def _tensors(results: Any, make: Callable[[Any, str], Any], device: str) -> Any:
-    return trees.map_leaves(lambda x: None if x is None else make(x, device), results)
+    """`results`, with tensors for its arrays of numbers."""
+
+    def converted(x: Any) -> Any:
+        return make(x, device) if hasattr(x, "dtype") and not is_text(x) else x
+
+    return trees.map_leaves(converted, results)
 
 
 def _copy_on(array: Array, device: str) -> Tensor:
@@ -300,8 +307,8 @@ def _zeros(info: TensorInfo, shape: Any) -> Any:
     """A stand-in for an input. That of a sequence is given by a list of shapes."""
     try:
         if info.sequence:
-            return [np.zeros(item, info.dtype or FLOAT32) for item in shape]
-        return np.zeros(shape, info.dtype or FLOAT32)
+            return [zeros(item, info.dtype or FLOAT32) for item in shape]
+        return zeros(shape, info.dtype or FLOAT32)
     except (TypeError, ValueError):
         raise InputError(f"{shape!r} is no shape for the input {info.name!r}") from None
 
@@ -340,6 +347,7 @@ def load(
         separate_merged(document)
     graph = read_graph(document, converters)
     converters.check(graph)
+    complex_names(graph)  # refuses a node that cannot take its complex input
     pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
     if pinned and (unknown := sorted(pinned - graph.labels)):
         raise InputError(
