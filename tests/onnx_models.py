@@ -43,11 +43,16 @@ def node_model(op_type, *inputs, opset=NEWEST_OPSET, outputs=1, dynamic=False, *
     return graph_model([node], feeds, results, constants, opset, dynamic), feeds
 
 
-def microsoft_model(op_type, *inputs, **settings):
-    """A model of one node from onnxruntime's own domain, and its feeds, as for `node_model`."""
-    model, feeds = node_model(op_type, *inputs, domain="com.microsoft", **settings)
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+def foreign_model(domain, version, op_type, *inputs, **settings):
+    """`node_model`, for a node of another domain."""
+    model, feeds = node_model(op_type, *inputs, domain=domain, **settings)
+    model.opset_import.append(helper.make_opsetid(domain, version))
     return model, feeds
+
+
+def microsoft_model(op_type, *inputs, **settings):
+    """`node_model`, for a node of onnxruntime's own domain."""
+    return foreign_model("com.microsoft", 1, op_type, *inputs, **settings)
 
 
 def _initializer(data):
@@ -96,10 +101,3 @@ def check_node(op_type, *inputs, device="cpu", rtol=1e-5, atol=1e-6, **settings)
 def normal(*shape, dtype=np.float32, seed=0):
     """Seeded draws from the standard normal distribution."""
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
-
-
-def foreign_model(domain, version, op_type, *inputs, **settings):
-    """`node_model`, for a node of another domain."""
-    model, feeds = node_model(op_type, *inputs, domain=domain, **settings)
-    model.opset_import.append(helper.make_opsetid(domain, version))
-    return model, feeds

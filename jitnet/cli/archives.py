@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jitnet.compiler.dtypes import Array
+from jitnet.compiler.dtypes import Array, arithmetic_type, narrow_form
 from jitnet.errors import ArgumentError, InputError
 
 # What zipfile and numpy raise for a file that is damaged, encrypted or of another format.
@@ -73,12 +73,20 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
     try:
         with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
-                # The format has no bfloat16, and float32 holds each of its values exactly.
-                stored = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, stored, allow_pickle=False)
+                    np.lib.format.write_array(member, _storable(array), allow_pickle=False)
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _storable(item: Array | dict[Any, float]) -> Array:
+    """`item` in a type that the format has. A map becomes its values, in their order."""
+    if isinstance(item, dict):
+        return np.array(list(item.values()), np.float32)
+    if item.dtype.hasobject:
+        return item.astype(str)
+    is_foreign = item.dtype.name == "bfloat16" or narrow_form(item.dtype)
+    return item.astype(arithmetic_type(item.dtype)) if is_foreign else item
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ def _draw(generator: np.random.Generator, shape: Shape, dtype: DType) -> Array:
     # Integers are mostly tokens, masks or segment numbers, and 0 and 1 are valid as all three.
     array = np.asarray(generator.integers(0, 2, shape), dtype)
     array.flat[:1] = 1  # a mask that hides everything makes no sense
-    return array
+    return array.astype(str) if dtype.hasobject else array
 
 
 def _listed(names: Sequence[str]) -> str:

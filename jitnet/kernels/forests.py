@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.lookups import entry
+from jitnet.kernels.lookups import entry, within
 from jitnet.lang import Scalar, Value
 
 LESS, EQUAL, GREATER, MISSING, MEMBER = 1, 2, 4, 8, 16
@@ -20,7 +20,7 @@ LESS, EQUAL, GREATER, MISSING, MEMBER = 1, 2, 4, 8, 16
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Trees, as tables with a row for each node. A leaf is a node that is its own child."""
+    """Trees, as tables with a row for each node. A leaf has no test, and is its own child."""
 
     roots: NDArray[np.int64]
     features: NDArray[np.int64]
@@ -34,8 +34,8 @@ class Forest:
 
     def depths(self) -> list[int]:
         """The number of steps after which each tree is sure to be at a leaf."""
-        inner = self.children[:, 0] != np.arange(len(self.children))
-        depths, height = np.zeros(len(self.roots), int), np.zeros(len(inner), int)
+        inner = self.tests != 0
+        height = np.zeros(len(inner), int)
         for steps in range(len(inner) + 1):
             height = np.where(inner, height[self.children].max(axis=1) + 1, 0)
             depths = height[self.roots]
@@ -59,7 +59,7 @@ def leaves(x: Value, forest: Forest) -> Value:
 
     def process(tree: Scalar, row: Scalar) -> Scalar:
         def descend(_: Scalar, node: Scalar) -> Scalar:
-            feature = x[row, jl.clip(entry(features, node), 0, x.shape[1] - 1)]
+            feature = x[row, within(entry(features, node), x.shape[1])]
             outcome = _compared(feature, entry(thresholds, node))
             if members is not None:
                 among = (entry(members, node, k) == feature for k in jl.range(members.shape[1]))

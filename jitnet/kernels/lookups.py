@@ -13,9 +13,14 @@ from jitnet.kernels.creation import full
 from jitnet.lang import Scalar, Value
 
 
+def within(position: Scalar, length: int) -> Scalar:
+    """A position that is sure to be in range, in a form that shows the compiler so."""
+    return jl.clip(jl.cast(position, "int64"), 0, length - 1)
+
+
 def entry(table: Value, position: Scalar, *others: Scalar) -> Scalar:
     """`table[position, ...]` with no range check, for a position that is sure to be in range."""
-    return table[jl.clip(position, 0, table.shape[0] - 1), *others]
+    return table[within(position, table.shape[0]), *others]
 
 
 def last_positions(keys: NDArray[Any]) -> dict[Any, int]:

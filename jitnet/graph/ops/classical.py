@@ -163,7 +163,9 @@ def tf_idf_vectorizer(
     wanted = {gram: n for gram, n in pairs if min_gram_length <= len(gram) <= max_gram_length}
     y = count_ngrams(as_rows(x) if x.ndim else reshape(x, (1, 1)), wanted, width, max_skip_count)
     y = jl.minimum(y, 1) if mode == "IDF" else y
-    y = y * _for_each_feature(weights, y) if weights and mode != "TF" else y
+    if weights and mode != "TF":
+        of_column = dict(zip(ngram_indexes, weights, strict=True))
+        y = y * jl.constant([of_column.get(column, 0.0) for column in range(width)])
     return reshape(y, (*x.shape[:-1], width))
 
 

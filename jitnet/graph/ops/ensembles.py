@@ -128,7 +128,8 @@ def _numbers(tables: Attributes, name: str) -> Array:
 
 
 def _tests(by_mode: Array, tables: Attributes) -> Array:
-    return np.where(tables.get("nodes_missing_value_tracks_true") or 0, by_mode | MISSING, by_mode)
+    tracks_true = np.array(tables.get("nodes_missing_value_tracks_true") or 0, bool)
+    return np.where(tracks_true & (by_mode != 0), by_mode | MISSING, by_mode)
 
 
 def _members(tests: Array, values: Array | None) -> Array | None:
@@ -187,9 +188,11 @@ def _scores(
 ) -> Value:
     """The `width` scores of each row. `places` has the node and the target of each weight."""
     combine, merge, nothing = _AGGREGATES[aggregate]
-    rows = widened(as_rows(x))
+    rows, (nodes, targets) = widened(as_rows(x)), places
+    if not all(0 <= target < width for target in targets):
+        raise ModelError(f"a leaf names a target outside the {width} that there are")
     table = np.full((len(forest.tests), width), nothing, np.result_type(weights, rows.dtype))
-    merge.at(table, (places[0], np.array(places[1], np.int64)), weights)
+    merge.at(table, (nodes, np.array(targets, np.int64)), weights)
     scores = votes(leaves(rows, forest), jl.constant(table), combine)
     if aggregate == "AVERAGE":
         return scores / len(forest.roots)

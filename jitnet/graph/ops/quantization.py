@@ -10,6 +10,7 @@ from jitnet.graph.ops.convolution import AUTO_PADS, conv
 from jitnet.graph.ops.operands import ELEMENT_TYPES
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.axes import replaced
+from jitnet.kernels.gguf import FORMATS, decode_blocks
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.precision import widened
 from jitnet.kernels.products import matmul
@@ -17,6 +18,7 @@ from jitnet.kernels.quantization import centered, dequantize, quantize, quantize
 from jitnet.lang import Value
 
 _FLOATS = {0: None, 1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
+_GGUF = {f"gguf:{name}": name for name in FORMATS}
 
 converts("DynamicQuantizeLinear", since=11)(quantize_dynamic)
 
@@ -57,6 +59,13 @@ def dequantize_linear(
     zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
     y = dequantize(x, widened(spread(scale, x, axis, block_size)), zero)
     return jl.cast(y, _FLOATS[output_dtype] or _float_type(scale))
+
+
+@converts("DequantizePacked", since=29, format=_GGUF, output_dtype=_FLOATS.keys() - {0})
+def dequantize_packed(
+    x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
+) -> Value:
+    return jl.cast(decode_blocks(x, _GGUF[format], shape), ELEMENT_TYPES[output_dtype])
 
 
 @converts("MatMulInteger", since=10)

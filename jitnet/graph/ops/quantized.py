@@ -12,11 +12,19 @@ from jitnet.graph.ops.convolution import AUTO_PADS
 from jitnet.graph.ops.operands import single
 from jitnet.graph.ops.pooling import average_pool
 from jitnet.graph.ops.quantization import matmul_integer, spread
+from jitnet.graph.ops.recurrent import lstm
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.activations import leaky_relu, softmax
 from jitnet.kernels.axes import replaced
 from jitnet.kernels.indexing import take
-from jitnet.kernels.movement import broadcast_to, concatenate, moveaxis, reshape, transpose
+from jitnet.kernels.movement import (
+    broadcast_to,
+    concatenate,
+    moveaxis,
+    reshape,
+    swapaxes,
+    transpose,
+)
 from jitnet.kernels.precision import widened
 from jitnet.kernels.products import linear
 from jitnet.kernels.quantization import dequantize, quantize, quantize_dynamic, unpack
@@ -193,6 +201,41 @@ def dynamic_quantize_matmul(
 ) -> Value:
     a, a_scale, a_zero = quantize_dynamic(x)
     return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converts("DynamicQuantizeLSTM", domain=DOMAIN, direction=("forward", "reverse", "bidirectional"))
+def dynamic_quantize_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    *others: Value,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    outputs: int = 3,
+) -> tuple[Value, ...]:
+    """Only the weights are quantized here: the inputs and the states keep their precision."""
+    *optional, w_scale, w_zero, r_scale, r_zero = others
+
+    def weights(q: Value, scale: Value, zero: Value) -> Value:
+        each = q.shape[0], -1, 1
+        return dequantize(swapaxes(q, 1, 2), reshape(scale, each), reshape(zero, each))
+
+    return lstm(
+        *(x, weights(w, w_scale, w_zero), weights(r, r_scale, r_zero), *optional),
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+        outputs=outputs,
+    )
 
 
 def _leading(x: Value, shape: Sequence[int]) -> Value:

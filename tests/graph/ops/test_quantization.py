@@ -1,8 +1,12 @@
 """The quantization nodes against onnxruntime."""
 
 import numpy as np
+import onnx.reference
 import pytest
-from onnx_models import assert_same, check_node, normal, run_node
+from onnx_models import assert_same, check_node, node_model, normal, run_node
+
+import jitnet as jn
+from jitnet.kernels.gguf import FORMATS
 
 
 def integers(*shape, dtype="uint8"):
@@ -57,3 +61,29 @@ def test_integer_convolutions_pad_with_the_zero_point():
         np.uint8(99),
     )
     check_node("QLinearConv", *quantized, np.int32(range(0, 6000, 1000)), **options)
+
+
+needs_packed = pytest.mark.skipif(
+    not onnx.defs.has("DequantizePacked"), reason="the node came with onnx 1.24"
+)
+
+
+@needs_packed
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("name", "device"), [*((name, "reference") for name in FORMATS), ("q5_k", "cpu")]
+)
+def test_gguf_blocks_against_the_standards_evaluator(name, device):
+    elements, size, _ = FORMATS[name]
+    x = integers(256 * size)
+    x[::size] = np.arange(256)  # every value of a scale that is one byte
+    settings = {"format": f"gguf:{name}", "shape": [128, 2 * elements], "opset": 29}
+    model, feeds = node_model("DequantizePacked", x, **settings)
+    [expected] = onnx.reference.ReferenceEvaluator(model).run(None, feeds)
+    assert_same(jn.load(model, device=device).run(feeds)["output0"], expected, rtol=0, atol=0)
+
+
+@needs_packed
+def test_gguf_blocks_of_the_wrong_length():
+    with pytest.raises(jn.ShapeError, match="2 blocks take 36 bytes"):
+        run_node("DequantizePacked", integers(35), format="gguf:q4_0", shape=[64], opset=29)

@@ -1,0 +1,152 @@
+"""The com.microsoft nodes of quantized models, against onnxruntime."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx_models import assert_same, check_model, microsoft_model, node_model, normal, oracle
+from onnx_texts import parsed_with
+from onnxruntime import quantization
+
+import jitnet as jn
+
+NETWORK = """g (float[N, 3, 7, 7] x) => (float[N, 5] y) <int64[2] flat = {0, -1}> {
+    a = Conv<pads = [1, 1, 1, 1]>(x, filters)
+    leaky = LeakyRelu(a)
+    gate = Sigmoid(a)
+    gated = Mul(leaky, gate)
+    sum = Add(gated, a)
+    both = Concat<axis = 1>(sum, gate)
+    pooled = AveragePool<kernel_shape = [3, 3]>(both)
+    means = GlobalAveragePool(pooled)
+    rows = Reshape(means, flat)
+    hidden = MatMul(rows, first)
+    scores = Gemm<transB = 1>(hidden, second, bias)
+    y = Softmax(scores)
+}"""
+"""Each average is over an odd number of integers, so that none ends in a tie."""
+FEEDS = {"x": normal(4, 3, 7, 7)}
+
+
+class Calibration(list):
+    def get_next(self):
+        return self.pop() if self else None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"per_channel": True},
+        {"weight_type": quantization.QuantType.QInt4},
+        {"quant_format": quantization.QuantFormat.QOperator, "per_channel": True},
+        {
+            "activation_type": quantization.QuantType.QUInt16,
+            "extra_options": {"UseQDQContribOps": True},
+        },
+    ],
+)
+def test_what_the_static_quantizer_writes(options, tmp_path):
+    shapes = {"filters": (4, 3, 3, 3), "first": (8, 6), "second": (5, 6), "bias": (5,)}
+    model = parsed_with(NETWORK, **{name: normal(*shape) / 2 for name, shape in shapes.items()})
+    del model.opset_import[1]
+    onnx.save(model, path := tmp_path / "model.onnx")
+    quantization.quantize_static(path, path, Calibration([FEEDS]), **options)
+    check_model(onnx.load(path), FEEDS, device="reference")
+
+
+def octets(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+def scaled(*shape):
+    return octets(*shape), np.float32(0.021), np.uint8(120)
+
+
+RESULT = np.float32(0.033), np.uint8(99)
+COLUMNS = abs(normal(4)) / 9
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes"),
+    [
+        ("QLinearWhere", [normal(5) > 0, *scaled(3, 5), *scaled(5), *RESULT], {}),
+        ("QLinearGlobalAveragePool", [*scaled(2, 3, 3, 4), *RESULT], {"channels_last": 1}),
+        (
+            "QLinearAveragePool",
+            [*scaled(1, 5, 5, 2), *RESULT],
+            {"channels_last": 1, "kernel_shape": [3, 3]},
+        ),
+        ("QGemm", [*scaled(6, 3), *scaled(6, 4)], {"transA": 1, "alpha": 0.5}),
+        (
+            "DynamicQuantizeMatMul",
+            [normal(2, 3, 6), octets(6, 4), COLUMNS, octets(4), normal(4)],
+            {},
+        ),
+        (
+            "MatMulIntegerToFloat",
+            [octets(3, 6), octets(6, 4), 0.5, COLUMNS, octets(), octets(4)],
+            {},
+        ),
+    ],
+)
+def test_nodes(op_type, inputs, attributes):
+    check_model(*microsoft_model(op_type, *inputs, **attributes), device="reference")
+
+
+@pytest.mark.parametrize(
+    ("bits", "zeros", "device"),
+    [
+        (4, None, "cpu"),
+        (4, "packed", "reference"),
+        (4, "float", "reference"),
+        (8, "packed", "reference"),
+        (2, None, "reference"),
+    ],
+)
+def test_matmul_n_bits(bits, zeros, device):
+    zero = {None: None, "packed": octets(5, -(-3 * bits // 8)), "float": normal(5, 3) + 7}[zeros]
+    inputs = normal(2, 3, 40), octets(5, 3, 2 * bits), abs(normal(5, 3)) / 99, zero, None, normal(5)
+    model = microsoft_model("MatMulNBits", *inputs, K=40, N=5, bits=bits, block_size=16)
+    check_model(*model, device=device, atol=1e-5)
+
+
+def test_matmul_n_bits_with_shuffled_groups():
+    groups = np.random.default_rng(0).permutation(np.arange(32, dtype=np.int32) // 16)
+    inputs = normal(3, 32), octets(5, 2, 8), abs(normal(5, 2)), None, groups
+    check_model(
+        *microsoft_model("MatMulNBits", *inputs, K=32, N=5, block_size=16),
+        device="reference",
+        atol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_gather_block_quantized(packed):
+    data, zeros = (octets(6, 24), octets(6, 2)) if packed else (octets(6, 48), octets(6, 3))
+    inputs = [data, np.int64([[4, -1, 0]]), abs(normal(6, 3)), zeros]
+    model, feeds = microsoft_model("GatherBlockQuantized", *inputs, block_size=16)
+    for position in () if packed else (3, 0):  # onnxruntime cannot be fed 4-bit arrays
+        name = model.graph.input.pop(position).name
+        weights = feeds.pop(name).astype(ml_dtypes.int4)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    check_model(model, feeds, device="reference")
+
+
+def test_a_quantized_lstm_is_the_lstm_of_its_weights():
+    x, w, r = normal(4, 2, 3), octets(2, 3, 8), octets(2, 2, 8)
+    scale, zero = abs(normal(2, 8)) / 200, np.full((2, 8), 128, np.uint8)
+    settings = {"hidden_size": 2, "direction": "bidirectional"}
+    model, feeds = microsoft_model(
+        "DynamicQuantizeLSTM", x, w, r, *[None] * 5, scale, zero, scale, zero, **settings
+    )
+    real = [((np.float32(q) - 128) * scale[:, None]).swapaxes(1, 2).copy() for q in (w, r)]
+    [actual] = jn.load(model, device="reference").run(feeds).values()
+    assert_same(actual, oracle(*node_model("LSTM", x, *real, opset=21, **settings))[0])
+    assert_same(actual, oracle(model, feeds)[0], atol=0.02)  # which also rounds x and the states
+
+
+def test_softmax_of_an_old_opset_spans_the_later_axes():
+    result = np.float32(1 / 256), np.uint8(0)
+    model, feeds = microsoft_model("QLinearSoftmax", *scaled(2, 3, 2), *result, axis=1)
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", 11))
+    check_model(model, feeds, device="reference")
