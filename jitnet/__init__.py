@@ -32,15 +32,15 @@ from jitnet.eager.elementwise import (
 )  # fmt: skip
 from jitnet.eager.networks import (
     adaptive_avg_pool, adaptive_max_pool, avg_pool, batch_norm, batch_to_space, celu,
-    channel_shuffle, conv, conv_transpose, depth_to_space, elu, embedding, gelu, glu, group_norm,
-    hardsigmoid, hardswish, hardtanh, instance_norm, interpolate, layer_norm, leaky_relu, linear,
-    local_response_norm, log_softmax, logsigmoid, lp_pool, max_pool, max_pool_with_indices,
-    max_unpool, mish, normalize, one_hot, pixel_shuffle, pixel_unshuffle, prelu, relu, relu6,
-    rms_norm, rotary_embedding, scaled_dot_product_attention, selu, sigmoid, silu, softmax,
-    softplus, softsign, space_to_batch, space_to_depth, threshold,
+    channel_shuffle, conv, conv_transpose, crop_and_resize, depth_to_space, elu, embedding, gelu,
+    glu, group_norm, hardsigmoid, hardswish, hardtanh, instance_norm, interpolate, layer_norm,
+    leaky_relu, linear, local_response_norm, log_softmax, logsigmoid, lp_pool, max_pool,
+    max_pool_with_indices, max_unpool, mish, nms, normalize, one_hot, pixel_shuffle,
+    pixel_unshuffle, prelu, relu, relu6, rms_norm, rotary_embedding, scaled_dot_product_attention,
+    selu, sigmoid, silu, softmax, softplus, softsign, space_to_batch, space_to_depth, threshold,
 )  # fmt: skip
 from jitnet.eager.randomness import seed
-from jitnet.eager.sampling import rand, randn
+from jitnet.eager.sampling import multinomial, rand, randn
 from jitnet.eager.tape import no_grad
 from jitnet.eager.tensors import Tensor, from_dlpack, tensor
 from jitnet.eager.transforms import grad, value_and_grad
@@ -74,7 +74,7 @@ __all__ = [
     # Gradients
     "Variable", "grad", "no_grad", "seed", "testing", "value_and_grad",
     # Training
-    "load_checkpoint", "nn", "optim", "rand", "randn", "save_checkpoint",
+    "load_checkpoint", "multinomial", "nn", "optim", "rand", "randn", "save_checkpoint",
     # Tensors
     "Tensor", "finfo", "from_dlpack", "frombuffer", "fromfile", "tensor",
     # Elementwise operations
@@ -99,13 +99,13 @@ __all__ = [
     "angle", "complex", "conj", "fft", "ifft", "imag", "irfft", "real", "rfft",
     # Networks
     "adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "batch_norm", "batch_to_space", "celu",
-    "channel_shuffle", "conv", "conv_transpose", "depth_to_space", "elu", "embedding", "gelu",
-    "glu", "group_norm", "hardsigmoid", "hardswish", "hardtanh", "instance_norm", "interpolate",
-    "layer_norm", "leaky_relu", "linear", "local_response_norm", "log_softmax", "logsigmoid",
-    "lp_pool", "max_pool", "max_pool_with_indices", "max_unpool", "mish", "normalize", "one_hot",
-    "pixel_shuffle", "pixel_unshuffle", "prelu", "relu", "relu6", "rms_norm", "rotary_embedding",
-    "scaled_dot_product_attention", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign",
-    "space_to_batch", "space_to_depth", "threshold",
+    "channel_shuffle", "conv", "conv_transpose", "crop_and_resize", "depth_to_space", "elu",
+    "embedding", "gelu", "glu", "group_norm", "hardsigmoid", "hardswish", "hardtanh",
+    "instance_norm", "interpolate", "layer_norm", "leaky_relu", "linear", "local_response_norm",
+    "log_softmax", "logsigmoid", "lp_pool", "max_pool", "max_pool_with_indices", "max_unpool",
+    "mish", "nms", "normalize", "one_hot", "pixel_shuffle", "pixel_unshuffle", "prelu", "relu",
+    "relu6", "rms_norm", "rotary_embedding", "scaled_dot_product_attention", "selu", "sigmoid",
+    "silu", "softmax", "softplus", "softsign", "space_to_batch", "space_to_depth", "threshold",
     # Errors
     "ArgumentError", "AxisError", "BoundsError", "CompileError", "DTypeError", "DeviceError",
     "GradientError", "InputError", "JitnetError", "ModelError", "ShapeError", "TraceError",

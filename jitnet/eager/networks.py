@@ -5,6 +5,7 @@ from jitnet.kernels import (
     activations,
     attention,
     blocks,
+    boxes,
     convolution,
     indexing,
     normalization,
@@ -61,6 +62,8 @@ rotary_embedding = operation(attention.rotary_embedding)
 embedding = operation(indexing.embedding)
 one_hot = operation(indexing.one_hot, "num_classes")
 interpolate = operation(resampling.interpolate, "size")
+crop_and_resize = operation(boxes.crop_and_resize)
+nms = operation(boxes.nms, "max_count")
 pixel_shuffle = operation(blocks.pixel_shuffle)
 pixel_unshuffle = operation(blocks.pixel_unshuffle)
 channel_shuffle = operation(blocks.channel_shuffle)

@@ -8,15 +8,16 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from jitnet.eager.arguments import as_setting, operation
+from jitnet.eager.arguments import as_setting, as_tensor_like, operation
 from jitnet.eager.arrays import Sizes, reshape
 from jitnet.eager.randomness import next_key
-from jitnet.kernels import random
+from jitnet.kernels import choices, random
 from jitnet.kernels.axes import as_shape
 from jitnet.lang.tracing import ACTIVE
 
 _uniform = operation(random.uniform, "count")
 _normal = operation(random.normal, "count")
+_multinomial = operation(choices.multinomial, "count")
 
 
 def key_on(device: str) -> Any:
@@ -41,6 +42,12 @@ def rand(*shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> 
 def randn(*shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
     """Standard normal numbers, in a shape given as one tuple or size by size."""
     return _drawn(_normal, shape, dtype, device)
+
+
+def multinomial(weights: Any, num_samples: int, replacement: bool = False) -> Any:
+    """Positions along the last axis of `weights`, each drawn as often as its share of their sum."""
+    weights = as_tensor_like(weights)
+    return _multinomial(key_on(weights.device), weights, num_samples, replacement)
 
 
 def symmetric(shape: Sizes, bound: float, dtype: DTypeLike | None, device: str) -> Any:

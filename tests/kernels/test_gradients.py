@@ -77,6 +77,10 @@ CASES = {name: cases for names, cases in SAME_CASES.items() for name in names.sp
         case(IMAGE, Floats(4, 3, 3, 3), Floats(3), stride=2, padding=1, output_padding=1),
         case(IMAGE, Floats(4, 2, 2, 2), stride=(3, 2), groups=2, dilation=2),
     ],
+    "crop_and_resize": [
+        case(IMAGE, Floats(3, 4, low=-0.2, high=1.2), np.array([1, 0, 1]), (3, 2), mode)
+        for mode in ("bilinear", "nearest")
+    ],
     "diag": [case(Floats(None), 1), case(ROWS, -1)],
     "diagonal": [case(CUBE, 1, 1, 2)],
     "einsum": [
@@ -147,7 +151,7 @@ WITHOUT_GRADIENTS = """
     all any arange argmax argmin argsort argwhere bitwise_and bitwise_or bitwise_xor count_nonzero
     equal eye flatnonzero greater greater_equal invert isclose isfinite isinf isnan left_shift less
     less_equal linspace logical_and logical_not logical_or logical_xor nonzero not_equal one_hot
-    ones rand randn right_shift zeros
+    multinomial nms ones rand randn right_shift zeros
     devices explain finfo from_dlpack get_threads grad jit load memory no_grad op profile
     register_backend seed set_threads stats synchronize tensor value_and_grad
     export frombuffer fromfile load_checkpoint save_checkpoint

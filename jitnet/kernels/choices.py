@@ -1,0 +1,36 @@
+"""Drawing classes by their weights."""
+
+from __future__ import annotations
+
+import jitnet.lang as jl
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels import reductions
+from jitnet.kernels.indexing import topk
+from jitnet.kernels.movement import expand_dims, squeeze
+from jitnet.kernels.precision import widened
+from jitnet.kernels.random import categorical
+from jitnet.lang import Scalar, Value
+
+
+@jl.define
+def multinomial(key: Value, weights: Value, count: int, replacement: bool) -> Value:
+    """`count` classes for each row of `weights`, each as likely as its share of the row's sum."""
+    if weights.ndim == 1:
+        return squeeze(multinomial(key, expand_dims(weights, 0), count, replacement), 0)
+    if weights.ndim != 2:
+        raise ShapeError(f"weights must be a vector or a matrix, not of shape {weights.shape}")
+    weights, needed = jl.stop_gradient(widened(weights)), 1 if replacement else count
+    usable = reductions.all((weights >= 0) & jl.isfinite(weights))
+    if jl.known(usable & reductions.all(reductions.sum(weights > 0, 1) >= needed)) != [True]:
+        raise ArgumentError(
+            f"weights must be finite and not negative, with {needed} or more above zero in each row"
+        )
+    logits = jl.log(weights)
+    if replacement:
+        return categorical(key, logits, count)
+
+    def perturbed(n: Scalar, k: Scalar) -> Scalar:
+        """With Gumbel noise, the order of the logits is that of draws without replacement."""
+        return logits[n, k] - jl.log(-jl.log(jl.maximum(jl.random(key, n, k), 2.0**-25)))
+
+    return topk(jl.compute(logits.shape, perturbed), count)[1]

@@ -1,0 +1,151 @@
+"""Recurrent layers, stacked and in one or both directions, with PyTorch's parameters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from numpy.typing import DTypeLike
+
+import jitnet.lang as jl
+from jitnet.eager.arguments import as_tensor_like, operation
+from jitnet.eager.arrays import concatenate, expand_dims, squeeze, stack, swapaxes
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels import activations, recurrent
+from jitnet.nn.functional import dropout, probability
+from jitnet.nn.initial import uniform
+from jitnet.nn.module import Module
+
+_rnn, _gru, _lstm = map(operation, (recurrent.rnn, recurrent.gru, recurrent.lstm))
+_NONLINEARITIES = {"tanh": jl.tanh, "relu": activations.relu}
+
+
+class _Recurrent(Module):
+    """What the three kinds share."""
+
+    gates: ClassVar[int]
+    state_parts: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: str = "cpu",
+        dtype: DTypeLike = float,
+    ) -> None:
+        if min(hidden_size, num_layers) < 1:
+            raise ArgumentError(
+                f"hidden_size and num_layers must be positive, not {hidden_size} and {num_layers}"
+            )
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.batch_first, self.bidirectional = batch_first, bidirectional
+        self.bias, self.dropout = bias, probability(dropout)
+        rows, directions = self.gates * hidden_size, self._directions()
+        for layer, reverse in itertools.product(range(num_layers), directions):
+            features = hidden_size * len(directions) if layer else input_size
+            shapes = (rows, features), (rows, hidden_size), (rows,), (rows,)
+            for name, shape in zip(self._names(layer, reverse), shapes, strict=False):
+                setattr(self, name, uniform(shape, hidden_size, device, dtype))
+
+    def _directions(self) -> tuple[bool, ...]:
+        """Whether each runs backwards."""
+        return (False, True) if self.bidirectional else (False,)
+
+    def _names(self, layer: int, reverse: bool) -> list[str]:
+        kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
+        return [f"{kind}_l{layer}{'_reverse' * reverse}" for kind in kinds]
+
+    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Sequence[Any]:
+        """One direction of one layer: its outputs, and then each part of its last state."""
+        raise NotImplementedError
+
+    def forward(self, x: Any, hx: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:
+        """The last layer's outputs, and the last state of each layer and direction, stacked.
+
+        `x` is (steps, batch, features), or has no batch axis. A sample stops at its item of
+        `lengths`, as in a packed sequence: its later outputs are zero.
+        """
+        x, start = as_tensor_like(x), self._start(hx)
+        if x.ndim == 2:
+            start = [part if part is None else expand_dims(part, 1) for part in start]
+            y, final = self._layers(expand_dims(x, 1), start, lengths)
+            y, final = squeeze(y, 1), [squeeze(part, 1) for part in final]
+        else:
+            y, final = self._layers(swapaxes(x, 0, 1) if self.batch_first else x, start, lengths)
+            y = swapaxes(y, 0, 1) if self.batch_first else y
+        return y, tuple(final) if self.state_parts > 1 else final[0]
+
+    def _start(self, hx: Any) -> list[Any]:
+        if hx is None:
+            return [None] * self.state_parts
+        parts = list(map(as_tensor_like, hx if self.state_parts > 1 else [hx]))
+        count = self.num_layers * len(self._directions())
+        if [part.shape[:1] for part in parts] != [(count,)] * self.state_parts:
+            raise ShapeError(
+                f"the state must be {self.state_parts} of ({count}, batch, {self.hidden_size}), "
+                f"but its shapes are {[part.shape for part in parts]}"
+            )
+        return parts
+
+    def _layers(self, x: Any, start: Sequence[Any], lengths: Any) -> tuple[Any, list[Any]]:
+        finals: list[Sequence[Any]] = []
+        for layer in range(self.num_layers):
+            x, outputs = dropout(x, self.dropout, self.training and layer > 0), []
+            for reverse in self._directions():
+                weights = (getattr(self, name) for name in self._names(layer, reverse))
+                state = [part if part is None else part[len(finals)] for part in start]
+                y, *final = self._run(x, *weights, state=state, lengths=lengths, reverse=reverse)
+                outputs.append(y)
+                finals.append(final)
+            x = concatenate(outputs, -1) if self.bidirectional else y
+        return x, [stack(parts) for parts in zip(*finals, strict=True)]
+
+
+class RNN(_Recurrent):
+    """Elman layers."""
+
+    gates = 1
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *settings: Any,
+        **named: Any,
+    ) -> None:
+        if nonlinearity not in _NONLINEARITIES:
+            raise ArgumentError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+        super().__init__(input_size, hidden_size, num_layers, *settings, **named)
+        self.nonlinearity = nonlinearity
+
+    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
+        squash = _NONLINEARITIES[self.nonlinearity]
+        return _rnn(*operands, state=state[0], activations=[squash], **settings)
+
+
+class GRU(_Recurrent):
+    """Gated recurrent units."""
+
+    gates = 3
+
+    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
+        return _gru(*operands, state=state[0], **settings)
+
+
+class LSTM(_Recurrent):
+    """Long short-term memories, whose state is the pair (hidden, cell)."""
+
+    gates, state_parts = 4, 2
+
+    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
+        y, final = _lstm(*operands, state=state, **settings)
+        return y, *final
