@@ -50,11 +50,6 @@ def foreign_model(domain, version, op_type, *inputs, **settings):
     return model, feeds
 
 
-def microsoft_model(op_type, *inputs, **settings):
-    """`node_model`, for a node of onnxruntime's own domain."""
-    return foreign_model("com.microsoft", 1, op_type, *inputs, **settings)
-
-
 def _initializer(data):
     array = np.asarray(data, None if np.size(data) else np.int64)
     return array.astype(np.float32) if array.dtype == np.float64 else array
@@ -101,3 +96,8 @@ def check_node(op_type, *inputs, device="cpu", rtol=1e-5, atol=1e-6, **settings)
 def normal(*shape, dtype=np.float32, seed=0):
     """Seeded draws from the standard normal distribution."""
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
+
+
+def microsoft_model(op_type, *inputs, **settings):
+    """`node_model`, for a node of onnxruntime's own domain."""
+    return foreign_model("com.microsoft", 1, op_type, *inputs, **settings)

@@ -139,7 +139,11 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
     return jl.cast(signal * activations.gelu(gate), x.dtype)
 
 
-# onnxruntime keeps this node in the default domain, though the standard does not define it.
+# onnxruntime writes these two into the default domain at any opset, though the standard has the
+# first only from opset 17 on, and the second not at all.
+converts("LayerNormalization", stash_type=STASH_TYPES)(layer_normalization)
+
+
 @converts("SimplifiedLayerNormalization", stash_type=STASH_TYPES)
 def simplified_layer_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1

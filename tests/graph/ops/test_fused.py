@@ -83,11 +83,12 @@ def test_an_unknown_activation_is_refused_at_load():
         run("FusedGemm", normal(3, 5), normal(5, 8), activation="Mystery")
 
 
+@pytest.mark.parametrize("op_type", ["LayerNormalization", "SimplifiedLayerNormalization"])
 @pytest.mark.parametrize("axis", [-1, 1])
-def test_simplified_layer_normalization(axis):
+def test_norms_that_the_opset_does_not_have(op_type, axis):
     inputs = X, normal(*X.shape[axis:])
-    settings = {"axis": axis, "epsilon": 0.1, "outputs": 2, "opset": 17, "device": "reference"}
-    check_node("SimplifiedLayerNormalization", *inputs, **settings)
+    settings = {"axis": axis, "epsilon": 0.1, "outputs": 2, "opset": 11, "device": "reference"}
+    check_node(op_type, *inputs, **settings)
 
 
 @pytest.mark.parametrize(
