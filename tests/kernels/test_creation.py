@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from properties import ANY_TYPE, assert_close, assert_equal, for_all
+from properties import ANY_TYPE, FLOATS, assert_close, assert_equal, for_all
 
 import jitnet as jn
 
@@ -11,6 +11,14 @@ import jitnet as jn
 def test_full(case):
     shape, value, dtype = case.shape(), case.pick(0.1, 0, 7, True), case.pick(*ANY_TYPE)
     assert_equal(jn.full(shape, value, dtype, device=case.device), np.full(shape, value, dtype))
+
+
+@for_all(cpu=1)
+def test_a_filling_may_be_nan_or_infinite_and_may_broadcast(case):
+    x, value = case.array(dtypes=FLOATS, special=True), case.pick(np.nan, np.inf, -np.inf, -0.0)
+    assert_equal(jn.full_like(case.tensor(x), value), np.full_like(x, value))
+    shape = (case.pick(3, 0), *x.shape)
+    assert_equal(jn.full(shape, case.tensor(x)), np.full(shape, x))
 
 
 def test_default_types():

@@ -51,6 +51,7 @@ SAME_CASES = {
         case(IMAGE, 2),
         case(IMAGE, 3, 2, 1, ceil_mode=True),
         case(IMAGE, 2, 1, dilation=2),
+        case(Floats(1, 2, 3, None, 4), 2, 1),
     ],
     "depth_to_space space_to_depth": [case(EVEN, 2), case(EVEN, 2, blocks_first=False)],
     "pixel_shuffle pixel_unshuffle channel_shuffle": [case(EVEN, 2)],

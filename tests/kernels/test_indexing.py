@@ -2,17 +2,19 @@
 
 import numpy as np
 import pytest
-from properties import assert_close, assert_equal, exact, for_all
+from properties import FLOATS, assert_close, assert_equal, exact, for_all
 
 import jitnet as jn
 from jitnet.kernels import indexing
+
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 
 UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @for_all(cpu=6)
 def test_take(case):
-    x = case.array(empty=False)
+    x = case.array(empty=False, special=True)
     axis = case.pick(*range(x.ndim), None)
     indices = case.indices(case.shape()[:2], x.size if axis is None else x.shape[axis])
     assert_equal(case.run(indexing.take, x, indices, axis), np.take(x, indices, axis))
@@ -20,7 +22,7 @@ def test_take(case):
 
 @for_all()
 def test_take_along_axis_broadcasts(case):
-    x = case.array(least_rank=1, empty=False)
+    x = case.array(least_rank=1, empty=False, special=True)
     axis, shape = case.axis(x), [case.pick(size, 1) for size in x.shape]
     shape[axis] = case.pick(4, 0, 1)
     indices = case.indices(shape, x.shape[axis])
@@ -34,7 +36,7 @@ def _places(case, rows, sizes):
 
 @for_all()
 def test_gather_nd(case):
-    x = case.array(least_rank=2, empty=False)
+    x = case.array(least_rank=2, empty=False, special=True)
     batch = case.pick(1, 0)
     rows = (*x.shape[:batch], case.pick(4, 0, 1))
     places = _places(case, rows, x.shape[batch : case.integer(batch + 1, x.ndim)])
@@ -54,24 +56,55 @@ def _applied(x, index, updates, combine):
 @pytest.mark.parametrize("combine", ["set", *UFUNCS])
 @for_all(cpu=2, reference=12)
 def test_scatters_apply_repeated_indices_in_order(case, combine):
-    x = case.array(dtypes=("float32", "int64", "float64"), least_rank=1, empty=False)
+    x = case.array(dtypes=("float32", "int64", "float64"), least_rank=1, empty=False, special=True)
     axis = case.axis(x)
     indices = case.indices([case.pick(size, 1) for size in x.shape], x.shape[axis])
-    updates, index = case.array(indices.shape, [x.dtype]), list(np.indices(indices.shape))
+    updates, index = (
+        case.array(indices.shape, [x.dtype], special=True),
+        list(np.indices(indices.shape)),
+    )
     index[axis] = indices
     actual = case.run(indexing.scatter, x, axis, indices, updates, combine)
     assert_close(actual, _applied(x, index, updates, combine), x.dtype)
 
     depth = case.integer(1, x.ndim)
     places = _places(case, (case.pick(7, 0),), x.shape[:depth])
-    updates = case.array((len(places), *x.shape[depth:]), [x.dtype])
+    updates = case.array((len(places), *x.shape[depth:]), [x.dtype], special=True)
     actual = case.run(indexing.scatter_nd, x, places, updates, combine)
     assert_close(actual, _applied(x, list(places.T), updates, combine), x.dtype)
 
 
-def test_segment_sum_leaves_out_negative_segments():
-    sums = jn.segment_sum(np.arange(8).reshape(4, 2), [2, -1, 0, 2], 3)
-    assert sums.tolist() == [[4, 5], [0, 0], [6, 8]]
+@for_all(cpu=2)
+def test_segment_sum_leaves_out_negative_segments(case):
+    x, count = case.array(dtypes=("float32", "int64", "float64"), special=True), case.pick(3, 1, 0)
+    segments = np.asarray(case.random.integers(-1, count, x.shape[: case.integer(0, x.ndim)]))
+    expected = np.zeros((count + 1, *x.shape[segments.ndim :]), exact(x).dtype)
+    np.add.at(expected, segments, x)
+    assert_close(case.run(indexing.segment_sum, x, segments, count), expected[:-1], x.dtype, 30)
+
+
+@for_all(cpu=1)
+def test_nothing_is_gathered_from_or_scattered_to_an_empty_tensor(case):
+    x = case.array((case.pick(3, 1), 0, *case.shape()[:1]), special=True)
+    rows, none = case.indices([2], len(x)), np.zeros(x.shape, int)
+    assert_equal(case.run(indexing.take, x, rows, 0), x[rows])
+    assert_equal(case.run(indexing.gather_nd, x, rows[:, None]), x[rows])
+    assert_equal(case.run(indexing.gather, x, 1, none), x)
+    assert_equal(case.run(indexing.scatter, x, 1, none, x), x)
+
+
+@for_all(cpu=1)
+def test_each_entry_is_reversed_or_overwritten_by_its_own_number(case):
+    x = case.array(least_rank=2, special=True)
+    batch, steps, *rest = x.shape
+    update = case.array((batch, case.integer(0, steps), *rest), [x.dtype], special=True)
+    numbers = case.random.integers(0, steps - update.shape[1] + 1, batch)
+    reversed_, overwritten = x.copy(), x.copy()
+    for n, number in enumerate(numbers):
+        reversed_[n, :number] = x[n, :number][::-1]
+        overwritten[n, number : number + update.shape[1]] = update[n]
+    assert_equal(case.run(indexing.reverse_sequence, x, numbers), reversed_)
+    assert_equal(case.run(indexing.overwrite, x, update, numbers, 1), overwritten)
 
 
 @for_all(cpu=3)
@@ -89,6 +122,13 @@ def test_sort_is_stable_and_puts_nan_last(case):
     axis = case.pick(*range(x.ndim), None)
     assert_equal(case.run(indexing.sort, x, axis), np.sort(x, axis))
     assert_equal(case.run(indexing.argsort, x, axis), np.argsort(x, axis, stable=True))
+
+
+@for_all(cpu=1)
+def test_topk_counts_nan_as_the_greatest(case):
+    x = case.array(dtypes=FLOATS, least_rank=1, special=True)
+    k = min(case.pick(3, 1, 19), x.shape[-1])
+    assert_equal(case.run(indexing.topk, x, k)[0], np.sort(x)[..., ::-1][..., :k])
 
 
 @for_all(cpu=3)

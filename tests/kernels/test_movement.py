@@ -20,7 +20,7 @@ def test_reshape_regroups_any_factors(case):
         cuts = np.sort(case.random.integers(0, len(order) + 1, case.integer(0, 3)))
         return [math.prod(group.tolist()) for group in np.split(order, cuts)]
 
-    x, shape = case.array(grouping()), grouping()
+    x, shape = case.array(grouping(), special=True), grouping()
     if x.size and case.pick(True, False):
         shape[case.integer(0, len(shape) - 1)] = -1
     assert_equal(case.run(movement.reshape, x, shape), x.reshape(shape))
@@ -28,7 +28,7 @@ def test_reshape_regroups_any_factors(case):
 
 @for_all()
 def test_axes_of_one_element_come_and_go(case):
-    x = case.array()
+    x = case.array(special=True)
     axes = case.permutation(x.ndim + 2)[:2]
     expanded = np.expand_dims(x, axes)
     assert_equal(case.run(movement.expand_dims, x, axes), expanded)
@@ -38,7 +38,7 @@ def test_axes_of_one_element_come_and_go(case):
 
 @for_all()
 def test_transposes(case):
-    x = case.array(least_rank=1)
+    x = case.array(least_rank=1, special=True)
     order, first, second = case.permutation(x.ndim), case.axis(x), case.axis(x)
     assert_equal(case.run(movement.transpose, x, order), x.transpose(order))
     assert_equal(case.run(movement.moveaxis, x, first, second), np.moveaxis(x, first, second))
@@ -48,13 +48,15 @@ def test_transposes(case):
 @for_all()
 def test_broadcast_to(case):
     shape = case.shape()
-    x = case.array([case.pick(1, size) for size in shape[case.integer(0, len(shape)) :]])
+    x = case.array(
+        [case.pick(1, size) for size in shape[case.integer(0, len(shape)) :]], special=True
+    )
     assert_equal(case.run(movement.broadcast_to, x, shape), np.broadcast_to(x, shape))
 
 
 @for_all(reference=60)
 def test_strided_slice(case):
-    x = case.array()
+    x = case.array(special=True)
     bounds = st.none() | st.integers(-22, 22) | st.sampled_from([2**63 - 1, -(2**63)])
     part = st.builds(slice, bounds, bounds, st.sampled_from([-2, 1, 3, -1, None]))
     parts = tuple(case.draw(part) for _ in x.shape)
@@ -63,7 +65,7 @@ def test_strided_slice(case):
 
 @for_all(cpu=6)
 def test_concatenate_and_split_are_inverses(case):
-    x = case.array(least_rank=1)
+    x = case.array(least_rank=1, special=True)
     axis = case.axis(x)
     cuts = sorted(case.random.integers(0, x.shape[axis] + 1, case.pick(2, 0, 1, 3)).tolist())
     pieces = np.split(x, cuts, axis)
@@ -74,7 +76,7 @@ def test_concatenate_and_split_are_inverses(case):
 
 @for_all(cpu=3)
 def test_stack_and_unstack_are_inverses(case):
-    first = case.array()
+    first = case.array(special=True)
     parts = [first, case.array(first.shape, [first.dtype])]
     axis = case.integer(-first.ndim - 1, first.ndim)
     assert_equal(case.run(movement.stack, parts, axis), np.stack(parts, axis))
@@ -89,7 +91,7 @@ def test_concatenate_promotes_types():
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
 @for_all(cpu=3)
 def test_pad(case, mode):
-    x = case.array(least_rank=1, empty=mode == "constant")
+    x = case.array(least_rank=1, empty=mode == "constant", special=True)
     widths = [(case.pick(2, 0, 1, 7), case.pick(1, 0, 6)) for _ in x.shape]
     value = {"constant_values": 1} if mode == "constant" else {}
     assert_equal(case.run(movement.pad, x, widths, mode, **value), np.pad(x, widths, mode, **value))
@@ -103,7 +105,7 @@ def test_a_negative_width_crops_before_padding(mode):
 
 @for_all()
 def test_tile_and_repeat(case):
-    x = case.array()
+    x = case.array(special=True)
     reps = tuple(case.pick(2, 1, 0, 3) for _ in range(case.pick(2, 0, 1, 3)))
     assert_equal(case.run(movement.tile, x, reps), np.tile(x, reps))
     count, axis = case.pick(3, 1, 0), case.pick(*range(x.ndim), None)
@@ -112,7 +114,7 @@ def test_tile_and_repeat(case):
 
 @for_all()
 def test_flip_and_roll(case):
-    x = case.array(least_rank=1)
+    x = case.array(special=True)
     axes, shift = case.axes(x), case.pick(4, -1, 0, 40)
     assert_equal(case.run(movement.flip, x, axes), np.flip(x, axes))
     assert_equal(case.run(movement.roll, x, shift, axes), np.roll(x, shift, axes))
@@ -120,20 +122,20 @@ def test_flip_and_roll(case):
 
 @for_all(cpu=3)
 def test_triangles_and_diagonals(case):
-    x, k = case.array(least_rank=2), case.pick(1, 0, -2, 25)
+    x, k = case.array(least_rank=2, special=True), case.pick(1, 0, -2, 25)
     assert_equal(case.run(diagonals.tril, x, k), np.tril(x, k))
     assert_equal(case.run(diagonals.triu, x, k), np.triu(x, k))
     axes = case.permutation(x.ndim)[:2]
     assert_equal(case.run(diagonals.diagonal, x, k, *axes), np.diagonal(x, k, *axes))
-    vector = case.array(x.shape[:1])
+    vector = case.array(x.shape[:1], special=True)
     assert_equal(case.run(diagonals.diag, vector, k), np.diag(vector, k))
 
 
 @for_all(cpu=2)
 def test_depth_and_space(case):
     block, first = case.pick(2, 3, 1), case.pick(True, False)
-    n, c, h, w = (case.pick(3, 1, 2) for _ in range(4))
-    x = case.array((n, c * block**2, h, w))
+    n, c, h, w = (case.pick(3, 1, 2, 0) for _ in range(4))
+    x = case.array((n, c * block**2, h, w), special=True)
     if first:
         spread = x.reshape(n, block, block, c, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
@@ -143,16 +145,24 @@ def test_depth_and_space(case):
     assert_equal(case.run(blocks.space_to_depth, spread, block, blocks_first=first), x)
 
 
-def test_space_to_batch_takes_every_nth_pixel():
-    x, pads = np.arange(2 * 3 * 5 * 6).reshape(2, 3, 5, 6), [(1, 0), (0, 3)]
+@for_all(cpu=1)
+def test_space_to_batch_takes_every_nth_pixel(case):
+    rows, columns = case.pick((2, 3), (1, 1), (3, 1))
+    x = case.array([case.pick(5, 1, 2, 0) for _ in range(4)], special=True)
+    pads = [(1, (-1 - x.shape[2]) % rows), (0, -x.shape[3] % columns)]
     padded = np.pad(x, [(0, 0), (0, 0), *pads])
-    phases = np.concatenate([padded[..., i::2, j::3] for i in range(2) for j in range(3)])
-    assert_equal(jn.space_to_batch(x, (2, 3), pads), phases)
-    assert_equal(jn.batch_to_space(phases, (2, 3), pads), x)
+    phases = [padded[..., i::rows, j::columns] for i, j in np.ndindex(rows, columns)]
+    spread = np.concatenate(phases)
+    assert_equal(case.run(blocks.space_to_batch, x, (rows, columns), pads), spread)
+    assert_equal(case.run(blocks.batch_to_space, spread, (rows, columns), pads), x)
 
 
-def test_channel_shuffle_interleaves_groups():
-    assert jn.channel_shuffle(np.arange(6).reshape(1, 6), 2).tolist() == [[0, 3, 1, 4, 2, 5]]
+@for_all(cpu=1)
+def test_channel_shuffle_interleaves_groups(case):
+    groups, members = case.pick(2, 3, 1), case.pick(3, 1, 0)
+    x = case.array((case.pick(3, 0), groups * members, *case.shape()[:2]), special=True)
+    order = [group * members + k for k in range(members) for group in range(groups)]
+    assert_equal(case.run(blocks.channel_shuffle, x, groups), x[:, order])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from onnx_models import assert_same, normal
+from properties import assert_close, exact, for_all
 from sampling import examples
 
 from jitnet import einsum, linear, matmul
@@ -29,9 +30,26 @@ def test_matmul_follows_numpy(shapes, dtype):
     assert_same(matmul(a, b), expected, TOLERANCES[dtype])
 
 
-def test_linear_adds_its_bias_to_every_row():
-    x, weight, bias = normal(2, 7, 33), normal(17, 33), normal(17)
-    assert_same(linear(x, weight, bias), np.float32(x.astype(float) @ weight.T + bias), atol=1e-5)
+@for_all(cpu=3)
+def test_nan_and_infinity_reach_only_their_own_rows_and_columns(case):
+    x = case.array(dtypes=("float32", "float64"), least_rank=1, special=True)
+    weight = case.array((case.pick(17, 1, 0), x.shape[-1]), [x.dtype], special=True)
+    bias = case.array(weight.shape[:1], [x.dtype], special=True)
+    with np.errstate(invalid="ignore"):
+        product = (exact(x)[..., None, :] * weight).sum(-1)
+        assert_close(linear(case.tensor(x), weight, bias), product + bias, x.dtype, 30)
+    assert_close(matmul(case.tensor(x), weight.T), product, x.dtype, 30)
+
+
+@for_all(cpu=2, reference=40)
+def test_einsum_takes_any_labels(case):
+    sizes = {label: case.pick(3, 1, 5, 0) for label in "ijk"}
+    words = case.draw(st.lists(st.text("ijk", max_size=3), min_size=1, max_size=3))
+    kept = "".join(label for label in "kij" if label in "".join(words) and case.pick(True, False))
+    operands = [case.array([sizes[label] for label in word], ["float64"]) for word in words]
+    subscripts = f"{','.join(words)}->{kept}"
+    actual = einsum(subscripts, *map(case.tensor, operands))
+    assert_close(actual, np.einsum(subscripts, *operands), "float64", 100)
 
 
 @pytest.mark.parametrize(
