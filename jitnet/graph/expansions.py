@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -17,6 +17,7 @@ from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
 from jitnet.graph.support import attribute_mismatches, schema_of
 
 Schema: TypeAlias = Any  # onnx's type stubs leave out an OpSchema's function bodies
+_GRADIENT = f"{TRAINING}::Gradient"
 
 
 class Expansions:
@@ -98,23 +99,24 @@ def _fixed(schema: Schema, opset: int) -> bytes:
 
 def with_gradient_bodies(nodes: Sequence[Node]) -> tuple[Node, ...]:
     """`nodes`, where each Gradient has the part of the graph that it differentiates as its body."""
+    if all(node.kind != _GRADIENT for node in nodes):
+        return tuple(nodes)
     makers = {name: node for node in nodes for name in node.outputs if name}
+    return sort_nodes([_with_body(node, makers, waiting=()) for node in nodes])
 
-    def completed(node: Node, waiting: frozenset[Node] = frozenset()) -> Node:
-        if node.kind != f"{TRAINING}::Gradient" or not {"xs", "y"} <= node.attributes.keys():
-            return node
-        given, y = [*node.attributes["xs"], *node.attributes.get("zs", ())], node.attributes["y"]
-        if node in waiting or len(given) != len(node.inputs):
-            raise ModelError(f"{node} needs an input for each of {given}, and a y that precedes it")
-        found, pending = dict[Node, Node](), [y]
-        while pending:
-            name = pending.pop()
-            if name not in given and (maker := makers.get(name)) and maker not in found:
-                found[maker] = completed(maker, waiting | {node})
-                pending += found[maker].reads
-        inputs = tuple(map(TensorInfo, given))
-        body = Graph(sort_nodes(list(found.values())), inputs, (TensorInfo(y),))
-        return replace(node, attributes={**node.attributes, "body": body})
 
-    done = tuple(map(completed, nodes))
-    return done if list(done) == list(nodes) else sort_nodes(done)
+def _with_body(node: Node, makers: Mapping[str, Node], waiting: tuple[Node, ...]) -> Node:
+    """`waiting` are the Gradient nodes whose bodies hold this one."""
+    if node.kind != _GRADIENT or not {"xs", "y"} <= node.attributes.keys():
+        return node
+    given, y = [*node.attributes["xs"], *node.attributes.get("zs", ())], node.attributes["y"]
+    if node in waiting or len(given) != len(node.inputs):
+        raise ModelError(f"{node} needs an input for each of {given}, and a y that precedes it")
+    found, pending = dict[Node, Node](), [y]
+    while pending:
+        name = pending.pop()
+        if name not in given and (maker := makers.get(name)) and maker not in found:
+            found[maker] = _with_body(maker, makers, (*waiting, node))
+            pending += found[maker].reads
+    body = Graph(sort_nodes([*found.values()]), tuple(map(TensorInfo, given)), (TensorInfo(y),))
+    return replace(node, attributes={**node.attributes, "body": body})

@@ -32,14 +32,12 @@ class Keys:
 
     def __init__(self, graph: Graph) -> None:
         self._sources = frozenset(_sources(graph, {}))
-        self._run = (
-            Variable(np.array(0, INT64), requires_grad=False) if _RUN in self._sources else None
-        )
+        self._run = Variable(np.array(0, INT64), requires_grad=False)
 
     def for_a_run(self, dropping: bool) -> dict[str, Any]:
         """The inputs by name. If `dropping`, the graph's Dropout nodes are in training."""
         fed = {_FRESH: next_key()} if dropping or _FRESH in self._sources else {}
-        if self._run is not None:
+        if _RUN in self._sources:
             with LOCK:  # two threads must not count as the same run
                 fed[_RUN] = self._run.assign(advance(self._run)).detach()
         return fed
@@ -57,7 +55,9 @@ def _source(node: Node, constants: Mapping[str, Array]) -> str | None:
         mode = "".join(node.inputs[2:3])
         if not mode or (mode in constants and not constants[mode].any()):
             return None
-    return None if node.kind not in DRAWING else _RUN if "seed" in node.attributes else _FRESH
+    if node.kind not in DRAWING:
+        return None
+    return _RUN if "seed" in node.attributes else _FRESH
 
 
 def _sources(graph: Graph, outer: Mapping[str, Array]) -> Iterator[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
@@ -65,7 +64,7 @@ def standardize_batch(
     batch, channels, *plane = x.shape
     wide = widened(x)
 
-    def average(term: Any, samples: int = batch) -> Value:
+    def average(term: Callable[[Scalar, Scalar], Scalar], samples: int = batch) -> Value:
         def process(c: Scalar) -> Scalar:
             total = jl.sum(term(c, wide[n, c, *at]) for n, *at in points([samples, *plane]))
             return total / (samples * math.prod(plane))

@@ -81,7 +81,7 @@ def avg_pool(
     """The mean of each window. What overhangs the padding in ceil mode never counts."""
     windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
 
-    def counted(window: Window, place: Scalar) -> Any:
+    def counted(window: Window, place: Scalar) -> Scalar | int:
         if not count_include_pad:
             return window.taps_within(place, 0, window.length)
         if ceil_mode:

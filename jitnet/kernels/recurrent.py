@@ -2,7 +2,8 @@
 
 The inputs of all steps are projected in one product, so the loop holds only the product with the
 state. Each layer returns its outputs at every step and its final state. A sample stops at its
-item of `lengths`: from there on its outputs are zero and its state stays.
+item of `lengths`: from there on its outputs are zero and its state stays. Linear attention is such
+a recurrence too, with no weights of its own.
 """
 
 from __future__ import annotations

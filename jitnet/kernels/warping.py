@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from jitnet.kernels.axes import as_shape
 from jitnet.kernels.convolution import check_weight, conv
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.precision import widened
-from jitnet.kernels.resampling import Sampler
+from jitnet.kernels.resampling import RADII, Sampler
 from jitnet.kernels.windows import Padding, PerAxis, places, slide, spatial_shape
 from jitnet.lang import Scalar, Value
 
@@ -74,20 +75,21 @@ def grid_sample(
     A point lists its coordinates from the last axis to the first, each from -1 to 1: the centres
     of the end samples if `align_corners`, and otherwise their outer edges.
     """
-    lengths, sampler = spatial_shape(x), Sampler(mode)
+    lengths = spatial_shape(x)
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(lengths)):
         raise ShapeError(
             f"an input {x.shape} needs a grid of {x.ndim} axes that starts with {x.shape[0]} "
             f"and ends with {len(lengths)}, not {grid.shape}"
         )
-    if padding_mode not in BORDERS:
-        raise ArgumentError(f"padding_mode must be {', '.join(BORDERS)}, not {padding_mode!r}")
+    for name, choice, table in (("mode", mode, RADII), ("padding_mode", padding_mode, BORDERS)):
+        if choice not in table:
+            raise ArgumentError(f"{name} must be one of {', '.join(table)}, not {choice!r}")
     source, points = x if mode == "nearest" else widened(x), widened(grid)
 
     def along(unit: Scalar, length: int) -> Taps:
         place = (unit + 1) / 2 * (length - 1) if align_corners else ((unit + 1) * length - 1) / 2
         place = place if padding_mode == "reflection" else _near(place, length)
-        taps = taps_around(place, sampler.mode)
+        taps = taps_around(place, mode)
         return [(BORDERS[padding_mode](i, length, align_corners), weight) for i, weight in taps]
 
     def process(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
@@ -144,7 +146,7 @@ def deform_conv(
     check_weight(x, weight, bias, groups)
     (batch, channels, *lengths), (filters, depth, *kernel) = x.shape, weight.shape
     windows, rank = slide(x, kernel, stride, padding, dilation), len(kernel)
-    count, shape, source = functools.reduce(operator.mul, kernel), places(windows), widened(x)
+    count, shape, source = math.prod(kernel), places(windows), widened(x)
     if offset_groups < 1 or channels % offset_groups != 0:
         raise ArgumentError(f"offset_groups must divide {channels} channels, not {offset_groups}")
     for name, given, width in (("offset", offset, rank), ("mask", mask, 1)):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx import TensorProto
+
 import jitnet.lang as jl
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import normalization
@@ -12,13 +14,18 @@ from jitnet.kernels.normalization import moments
 from jitnet.kernels.precision import widened
 from jitnet.lang import Value
 
-STASH_TYPES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
+STASH_TYPES: dict[int, str] = {
+    TensorProto.FLOAT: "float32",
+    TensorProto.DOUBLE: "float64",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.BFLOAT16: "bfloat16",
+}
 """The types that a node may ask its statistics to be taken in. Halves are computed in float32."""
 
 
 def stashed(x: Value, stash_type: int | None) -> Value:
     """`x` in a type that is at least as precise as its own, float32 and `stash_type`."""
-    return jl.cast(x, "float64") if stash_type == 11 else widened(x)
+    return jl.cast(x, "float64") if stash_type == TensorProto.DOUBLE else widened(x)
 
 
 @converts("BatchNormalization", since=7)
@@ -58,7 +65,7 @@ def layer_normalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
+    stash_type: int = TensorProto.FLOAT,
     outputs: int = 1,
 ) -> Value | tuple[Value, ...]:
     axis, wide = jl.normalize_axis(axis, x.ndim), stashed(x, stash_type)
@@ -72,7 +79,12 @@ def layer_normalization(
 
 @converts("RMSNormalization", since=23, stash_type=STASH_TYPES)
 def rms_normalization(
-    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
 ) -> Value:
     shape = x.shape[jl.normalize_axis(axis, x.ndim) :]
     return jl.cast(
@@ -105,7 +117,7 @@ def group_normalization(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
+    stash_type: int = TensorProto.FLOAT,
 ) -> Value:
     y = normalization.group_norm(stashed(x, stash_type), num_groups, scale, bias, epsilon)
     return jl.cast(y, x.dtype)

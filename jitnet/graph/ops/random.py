@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from onnx import TensorProto
+
 import jitnet.lang as jl
 from jitnet.graph.ops.operands import ELEMENT_TYPES, single
 from jitnet.graph.ops.registry import F, converts
@@ -25,12 +27,12 @@ from jitnet.lang.shapes import element
 DRAWING = {f"{DOMAIN}::Dropping"}
 """The kinds of node that take a key."""
 
-_FLOATS = (1, 10, 11, 16)
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _SPREAD = 0x5851F42D4C957F2D  # odd, so that keys that differ still do once multiplied by it
 
 
 def draws(op_type: str, since: int = 1, **choices: Collection[Any]) -> Callable[[F], F]:
-    """Registers a function both for the node as a file holds it, and for the node with its key."""
+    """Registers a function twice: without its key for the check at load, and with it to be run."""
 
     def register(function: F) -> F:
         DRAWING.add(op_type)
@@ -63,7 +65,7 @@ def uniform(
     key: Value,
     *,
     shape: Sequence[int],
-    dtype: int = 1,
+    dtype: int = TensorProto.FLOAT,
     high: float = 1.0,
     low: float = 0.0,
     seed: float | None = None,
@@ -89,7 +91,7 @@ def normal(
     key: Value,
     *,
     shape: Sequence[int],
-    dtype: int = 1,
+    dtype: int = TensorProto.FLOAT,
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
@@ -117,9 +119,14 @@ def bernoulli(
     return jl.cast(random.bernoulli(key, p), _type_like(p, dtype))
 
 
-@draws("Multinomial", since=7, dtype=(6, 7))
+@draws("Multinomial", since=7, dtype=(TensorProto.INT32, TensorProto.INT64))
 def multinomial(
-    key: Value, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+    key: Value,
+    logits: Value,
+    *,
+    dtype: int = TensorProto.INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
 ) -> Value:
     return jl.cast(random.categorical(key, logits, sample_size), ELEMENT_TYPES[dtype])
 

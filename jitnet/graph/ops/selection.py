@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import jitnet.lang as jl
+from jitnet.graph.ops.operands import single
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import selection
-from jitnet.kernels.movement import concatenate, reshape, split, transpose
+from jitnet.kernels.movement import concatenate, split, transpose
 from jitnet.lang import Operand, Value
 
 
@@ -40,9 +41,9 @@ def non_max_suppression(
         centres, sizes = split(boxes, 2, axis=-1)
         boxes = concatenate([centres - sizes / 2, centres + sizes / 2], axis=-1)
     thresholds = _number(iou_threshold, 0), _number(score_threshold, -jl.inf)
-    most = 0 if max_per_class is None else reshape(max_per_class, ())
+    most = 0 if max_per_class is None else single(max_per_class)
     return selection.non_max_suppression(boxes, scores, *thresholds, most)
 
 
 def _number(x: Value | None, default: float) -> Operand:
-    return default if x is None else reshape(x, ())
+    return default if x is None else single(x)
