@@ -151,7 +151,8 @@ def is_uniform(array: Array) -> bool:
 
 def is_parameter(array: Array, role: Role, initializer: bool) -> bool:
     """Whether a constant with `role` is to be trained. An `initializer` is likelier to be."""
-    if not is_float(array.dtype) or array.ndim == 0 or array.size == 0:
+    is_quantized = not is_float(array.dtype) or array.dtype.itemsize == 1
+    if is_quantized or array.ndim == 0 or array.size == 0:
         return False
     if role is not Role.OPERAND:
         return role is Role.WEIGHT

@@ -17,8 +17,8 @@ from jitnet.graph.structure import Node
 from jitnet.kernels.lookups import last_positions
 
 ML = "ai.onnx.ml"
-ENCODERS = (f"{ML}::LabelEncoder", f"{ML}::CategoryMapper")
 
+_ENCODERS = (f"{ML}::LabelEncoder", f"{ML}::CategoryMapper")
 _OF_INPUT = {
     f"{ML}::OneHotEncoder": ("cats_strings", "cats_int64s"),
     "TfIdfVectorizer": ("pool_strings", "pool_int64s"),
@@ -47,19 +47,25 @@ class Table(NamedTuple):
 
 def with_lookups(node: Node) -> list[Node]:
     """The nodes that stand for `node`. Their tables are built once, and live as long as it does."""
-    if node not in _SPLIT and (parts := _split(node)):
+    split = _as_lookup if node.kind in _ENCODERS else _beside_lookup
+    if node not in _SPLIT and (parts := split(node)):
         _SPLIT[node] = parts
     return _SPLIT.get(node, [node])
 
 
-def _split(node: Node) -> list[Node]:
-    if node.kind in ENCODERS:
-        keys, values = encoder_table(node.attributes)
-        if not is_text(keys) and not is_text(values):
-            return []
-        both_ways = "cats_strings" in node.attributes or "classes_strings" in node.attributes
-        tables = [(keys, values), *[_inverse(node.attributes, keys, values)] * both_ways]
-        return [_lookup(node, node.inputs, node.outputs, *tables)]
+def _as_lookup(node: Node) -> list[Node]:
+    """An encoder as one Lookup. Those that have no `keys` also map their numbers to strings."""
+    keys, values = encoder_table(node.attributes)
+    if not is_text(keys) and not is_text(values):
+        return []
+    tables = [(keys, values)]
+    if not any(name.startswith("keys") for name in node.attributes):
+        tables.append((values[:-1], _with_default(keys, node.attributes)))
+    return [_lookup(node, node.inputs, node.outputs, *tables)]
+
+
+def _beside_lookup(node: Node) -> list[Node]:
+    """The node with numbers for its strings, and a Lookup that translates its input or output."""
     textual, numeric = _OF_INPUT.get(node.kind) or _OF_OUTPUT.get(node.kind) or ("", "")
     if not (strings := node.attributes.get(textual)):
         return []
@@ -94,10 +100,6 @@ def encoder_table(attributes: Mapping[str, Any]) -> tuple[Array, Array]:
     if keys.ndim != 1 or keys.shape != values.shape:
         raise ModelError(f"a table has {keys.size} keys, but {values.size} values")
     return keys, _with_default(values, attributes)
-
-
-def _inverse(attributes: Mapping[str, Any], keys: Array, values: Array) -> tuple[Array, Array]:
-    return values[:-1], _with_default(keys, attributes)
 
 
 def _listed(attributes: Mapping[str, Any], side: str) -> Array:

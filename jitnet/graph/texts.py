@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import TensorProto
@@ -23,27 +24,31 @@ from jitnet.graph.ops.operands import ELEMENT_TYPES
 from jitnet.graph.structure import Graph, Node, TensorInfo
 from jitnet.graph.support import schema_of
 
+OnNumbers: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+"""Runs a node on numeric arrays."""
+
 _CODE: DType = np.dtype("uint32")  # no node that takes strings gives this type for anything else
 _COMPARING = ("Equal", "Unique", "NonZero")
 _ALONE: weakref.WeakKeyDictionary[Node, Graph] = weakref.WeakKeyDictionary()
 
 
 def alone(node: Node) -> Graph:
-    """A graph of `node` only, with an input for each place, be that left out or a repeat."""
+    """A graph of `node` only, with an input for each place, be that left out or a repeat.
+
+    It is the same graph each time, so that its plans are found again.
+    """
     if node in _ALONE:
         return _ALONE[node]
     inputs = tuple(f"input {place}" for place in range(len(node.inputs)))
     outputs = tuple(f"output {place}" for place in range(len(node.outputs)))
     named = tuple(new if old else "" for old, new in zip(node.inputs, inputs, strict=True))
     only = replace(node, inputs=named, outputs=outputs, name=node.label)
-    sides = (tuple(map(TensorInfo, names)) for names in (inputs, outputs))
-    return _ALONE.setdefault(node, Graph((only,), next(sides), next(sides)))
+    graph = Graph((only,), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
+    return _ALONE.setdefault(node, graph)
 
 
-def through_numbers(
-    node: Node, inputs: Sequence[Any], run: Callable[[Sequence[Any]], list[Any]]
-) -> list[Any]:
-    """The results of `node` for `inputs` on the host, where `run` gives them for numbers."""
+def through_numbers(node: Node, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
+    """The results of `node` for `inputs`, among which there may be strings."""
     if node.kind in ("Cast", "CastLike"):
         return _cast(node, inputs, run)
     leaves, structure = trees.flatten(list(inputs))
@@ -68,31 +73,35 @@ def _check(node: Node, inputs: Sequence[Any]) -> None:
     schema = schema_of(node)
     if schema is None or node.attributes.get("reduction", "none") != "none":
         raise DTypeError(f"{node} does not take strings")
-    kinds: dict[str, bool] = {}
+    kinds: defaultdict[str, set[bool]] = defaultdict(set)
     for place, x in enumerate(inputs):
         formal = schema.inputs[min(place, len(schema.inputs) - 1)]
         if is_text(x) and not any("string" in name for name in formal.types):
             raise DTypeError(f"{node} does not take strings as its input {formal.name!r}")
-        if isinstance(x, np.ndarray) and kinds.setdefault(formal.type_str, is_text(x)) != is_text(
-            x
-        ):
-            raise DTypeError(f"{node} cannot mix strings with numbers")
+        if isinstance(x, np.ndarray):
+            kinds[formal.type_str].add(is_text(x))
+    if any(len(found) > 1 for found in kinds.values()):
+        raise DTypeError(f"{node} cannot mix strings with numbers")
 
 
-def _cast(
-    node: Node, inputs: Sequence[Any], run: Callable[[Sequence[Any]], list[Any]]
-) -> list[Any]:
+def _cast(node: Node, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
     x, *model = inputs
     if is_text(model) or node.attributes.get("to") == TensorProto.STRING:
         return [x if is_text(x) else mapped(_printed, x.astype(float) if is_float(x.dtype) else x)]
     if is_text(x):
         dtype = model[0].dtype if model else as_dtype(ELEMENT_TYPES[node.attributes["to"]])
-        wide = "float64" if not is_integer(dtype) else "uint64" if dtype == "uint64" else "int64"
         try:
-            x = mapped(_whole if is_integer(dtype) else float, x, dtype=wide)
+            x = _parsed(x, dtype)
         except (OverflowError, ValueError) as error:
             raise DTypeError(f"{node} cannot read a string as {dtype}: {error}") from None
     return run([x, *model])
+
+
+def _parsed(x: Array, dtype: DType) -> Array:
+    """The numbers that `x` spells, in the widest type of the kind of `dtype`."""
+    if not is_integer(dtype):
+        return mapped(float, x, dtype="float64")
+    return mapped(_whole, x, dtype="uint64" if dtype == "uint64" else "int64")
 
 
 def _printed(number: float) -> str:

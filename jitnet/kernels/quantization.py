@@ -57,8 +57,8 @@ def power_of_two(x: Value, rounding: str = "up", saturate: bool = True) -> Value
         size = jl.clip(abs(x), 1 / greatest, greatest)
         near = jl.cast(jl.cast(size, POWERS_OF_TWO), x.dtype)
         below = jl.where(near > size, near / 2, near)
-        rises = {"up": size > below, "down": False, "nearest": size >= 1.5 * below}[rounding]
-        power: Scalar = jl.where(rises, 2 * below, below)
+        rises = size > below if rounding == "up" else size >= 1.5 * below
+        power: Scalar = below if rounding == "down" else jl.where(rises, 2 * below, below)
         return power if saturate else jl.where(size == abs(x), power, jl.nan)
 
     return jl.cast(jl.elementwise(process, widened(x)), POWERS_OF_TWO)

@@ -108,6 +108,12 @@ def test_a_sequence_is_kept_item_by_item(jitnet):
     np.testing.assert_array_equal([saved()["t/0"], saved()["t/1"]], X)
 
 
+def test_strings_narrow_types_and_maps_are_saved_in_numpys_own_types():
+    narrow, words = np.array([-3], ml_dtypes.int4), np.array(["pear"], object)
+    archives.write(Path("out.npz"), {"n": narrow, "w": words, "m": {"b": 0.5, "a": 2.0}})
+    assert [saved()[name].tolist() for name in "nwm"] == [[-3], ["pear"], [0.5, 2.0]]
+
+
 def test_bfloat16_is_saved_as_float32():
     halves = X.astype(ml_dtypes.bfloat16)
     archives.write(Path("out.npz"), {"x": halves})

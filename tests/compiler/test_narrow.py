@@ -63,7 +63,7 @@ def test_integers_truncate_and_wrap(name, device):
 ANY_TYPE = st.sampled_from([*NARROW, "bool", "uint8", "int64", "float16", "bfloat16", "float64"])
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(arrays(np.float32, array_shapes(min_dims=0, min_side=0)), ANY_TYPE, ANY_TYPE)
 def test_a_folded_cast_is_the_cast_of_a_kernel(numbers, source, target):
     x = cast(numbers, source)

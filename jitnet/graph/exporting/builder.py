@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from jitnet.compiler.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType, is_half
+from jitnet.compiler.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType, is_half, narrow_form
+from jitnet.errors import UnsupportedError
 
 OPSET = 20
 _SMALL = 64  # elements; equal constants up to this size are written once
@@ -109,6 +110,8 @@ class Wire:
 
 def element_type(dtype: DType) -> int:
     """ONNX's number for `dtype`."""
+    if narrow_form(dtype):
+        raise UnsupportedError(f"export does not write {dtype}; a loaded model has `save` for that")
     return helper.np_dtype_to_tensor_dtype(dtype)
 
 

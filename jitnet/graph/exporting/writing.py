@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from jitnet.atomic import replacing
 from jitnet.compiler.dtypes import Array
@@ -39,7 +39,9 @@ def write(
     outside = {name: a for name, a in arrays.items() if too_large and a.nbytes > _INLINE}
     for name, array in arrays.items():
         if name not in outside:
-            model.graph.initializer.append(numpy_helper.from_array(array, name))
+            kind = element_type(array.dtype)
+            tensor = helper.make_tensor(name, kind, array.shape, array.tobytes(), raw=True)
+            model.graph.initializer.append(tensor)
     target = Path(os.path.realpath(path))
     data = target.with_name(f"{target.name}.{_digest(outside)}.data")
     with replacing(path) as partial, replacing(data) if outside else nullcontext() as weights:

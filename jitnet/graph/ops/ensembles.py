@@ -162,16 +162,17 @@ def _old_scores(
     def named(trees: Sequence[int], nodes: Array) -> Array:
         return np.array([rows[name] for name in zip(trees, nodes.tolist(), strict=True)])
 
-    sides = (tables[f"nodes_{side}nodeids"] for side in ("false", "true"))
-    children = np.stack(
-        [named(trees, np.where(tests, s, tables["nodes_nodeids"])) for s in sides], 1
-    )
+    def child(side: str) -> Array:
+        itself: list[int] = tables["nodes_nodeids"]
+        return named(trees, np.where(tests != 0, np.array(tables[f"nodes_{side}nodeids"]), itself))
+
+    children = np.stack([child("false"), child("true")], axis=1)
     forest = Forest(
-        np.setdiff1d(np.arange(len(tests)), children[tests != 0]),
-        np.where(tests, tables["nodes_featureids"], 0),
-        _numbers(tables, "nodes_values"),
-        _tests(tests, tables),
-        children,
+        roots=np.setdiff1d(np.arange(len(tests)), children[tests != 0]),
+        features=np.where(tests, tables["nodes_featureids"], 0),
+        thresholds=_numbers(tables, "nodes_values"),
+        tests=_tests(tests, tables),
+        children=children,
     )
     ends = named(tables[f"{prefix}_treeids"], np.array(tables[f"{prefix}_nodeids"]))
     weights = _numbers(tables, f"{prefix}_weights")

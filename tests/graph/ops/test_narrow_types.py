@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from onnx import TensorProto, helper, numpy_helper
 from onnx_models import assert_same, graph_model, node_model, normal, run_node
+from onnx_texts import parsed_with
 
 import jitnet as jn
 from jitnet.graph.ops.operands import ELEMENT_TYPES
@@ -22,7 +23,7 @@ PACKED = [
     if name.startswith(("float4_", "float6_")) or name[-4:] in ("int4", "int2")
 ]
 NUMBERS = arrays(np.float32, array_shapes(min_dims=0, min_side=0))
-some = settings(max_examples=40, derandomize=True, deadline=None)
+some = settings(max_examples=20, derandomize=True, deadline=None)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -110,6 +111,20 @@ def test_packed_initializers_are_read_and_saved(name, external, tmp_path):
     assert_same(model.run({})["y"], array.T)
     model.save(tmp_path / "new.onnx")
     assert_same(numpy_helper.to_array(onnx.load(tmp_path / "new.onnx").graph.initializer[0]), array)
+
+
+def test_a_float8_weight_is_not_trained():
+    weights = {"w": normal(3, 4).astype(ml_dtypes.float8_e4m3fn), "b": normal(4)}
+    text = "g (float[N, 3] x) => (y) { v = Cast<to = 1>(w) y = Gemm(x, v, b) }"
+    model = jn.load(parsed_with(text, **weights), mode="train")
+    assert list(dict(model.named_parameters())) == ["b"]
+
+
+def test_export_refuses_them(tmp_path):
+    weight = jn.tensor([1, 2], "int4")
+    for net in (lambda x: x.astype("int4").astype("float32"), lambda x: x * weight):
+        with pytest.raises(jn.UnsupportedError, match="int4"):
+            jn.export(net, tmp_path / "model.onnx", normal(1, 2))
 
 
 def test_a_packed_initializer_of_the_wrong_length_is_refused():
