@@ -17,6 +17,9 @@ from jitnet.kernels.complexes import extended
 from jitnet.lang.values import array_of
 
 _CONCRETE = (TensorBase, np.ndarray)
+_NUMBERS = (int, float, complex, jl.Scalar)
+_UNTYPED = (np.float64, np.int64, np.bool_, np.complex128)
+"""The numpy scalars that count as Python's own."""
 
 WHOLE = (*_CONCRETE, jl.Value, jl.Complex)
 """The types that are operands as they are."""
@@ -37,9 +40,9 @@ def as_operand(x: Any) -> Any:
     """`x` as something with a shape, or as a number that adopts the other operands' type."""
     if isinstance(x, WHOLE):
         return x
-    if isinstance(x, np.float64 | np.int64 | np.bool_ | np.complex128):
+    if isinstance(x, _UNTYPED):
         return x.item()
-    return x if isinstance(x, int | float | complex | jl.Scalar) else as_tensor_like(x)
+    return x if isinstance(x, _NUMBERS) else as_tensor_like(x)
 
 
 def as_setting(x: Any) -> Any:

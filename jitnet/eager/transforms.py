@@ -33,16 +33,17 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not all(0 <= place < len(args) for place in places):
             raise ArgumentError(f"argnums is {argnums}, but there are {len(args)} arguments")
-        leaves, structure = trees.flatten([args[place] for place in places])
+        chosen = _as_tensors([args[place] for place in places], beside=(args, kwargs))
+        leaves, structure = trees.flatten(chosen)
 
         def call(marks: Sequence[Any]) -> Any:
-            chosen = dict(zip(places, trees.unflatten(structure, marks), strict=True))
+            marked = dict(zip(places, trees.unflatten(structure, marks), strict=True))
             with recording(True):
-                output = f(*(chosen.get(place, arg) for place, arg in enumerate(args)), **kwargs)
+                output = f(*(marked.get(place, arg) for place, arg in enumerate(args)), **kwargs)
             return _one_float(output)
 
         differentiate = _eagerly if ACTIVE.get() is None else _in_trace
-        output, shares = differentiate(call, _as_tensors(leaves, beside=(args, kwargs)))
+        output, shares = differentiate(call, leaves)
         found = trees.unflatten(structure, shares)
         return output, found[0] if isinstance(argnums, int) else tuple(found)
 
@@ -69,14 +70,16 @@ def _one_float(output: Any) -> TensorBase:
     return output
 
 
-def _as_tensors(leaves: Sequence[Any], beside: Any) -> list[Any]:
-    """`leaves` as float tensors. Arrays and numbers go to the device of the tensors `beside`."""
-    if any(isinstance(x, Value) for x in leaves):
+def _as_tensors(tree: Any, beside: Any) -> Any:
+    """`tree` with float tensors. Arrays and numbers go to the device of the tensors `beside`."""
+    if any(isinstance(x, Value) for x in trees.flatten(tree)[0]):
         raise mistake("jn.grad takes tensors, so use it outside the op or under @jn.jit")
     devices = (x.device for x in trees.flatten(beside)[0] if isinstance(x, TensorBase))
     device = next(devices, "cpu")
-    tensors = [x if isinstance(x, TensorBase) else tensor(x, None, device) for x in leaves]
-    for x in tensors:
+    tensors = trees.map_leaves(
+        lambda x: x if isinstance(x, TensorBase) else tensor(x, None, device), tree
+    )
+    for x in trees.flatten(tensors)[0]:
         if not is_float(x.dtype):
             raise DTypeError(f"only floats have gradients, but an argument holds {x.dtype}")
     return tensors

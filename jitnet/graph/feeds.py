@@ -25,7 +25,6 @@ from jitnet.errors import DTypeError, InputError, ShapeError
 from jitnet.graph.holdings import STRING, mapped
 from jitnet.graph.structure import TensorInfo
 from jitnet.lang.complexes import paired
-from jitnet.lang.values import array_of
 
 
 def converted(info: TensorInfo, value: Any) -> Any:
@@ -90,7 +89,10 @@ def _complex(info: TensorInfo, value: Any) -> Array:
     part = TensorInfo(info.name, part_type(info.dtype))
     if hasattr(value, "dtype") and not np.iscomplexobj(value):
         raise DTypeError(f"the input {info.name!r} must be {info.dtype}, but it is {value.dtype}")
-    whole = array_of(value, None if hasattr(value, "dtype") else info.dtype)
+    try:
+        whole = np.asarray(value, None if hasattr(value, "dtype") else np.complex128)
+    except (ValueError, TypeError) as error:
+        raise DTypeError(f"the input {info.name!r} is not an array of numbers: {error}") from None
     array: Array = paired(_array(part, whole.real), _array(part, whole.imag))
     return array
 

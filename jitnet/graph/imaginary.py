@@ -38,9 +38,9 @@ def _twin(name: str) -> str:
 
 
 def _declared_complex(graph: Graph) -> set[str]:
-    typed = {info.name: info for info in (*graph.inputs, *graph.outputs)}
-    items = {**typed, **graph.constants}.items()
-    return {name for name, item in items if item.dtype in PART_TYPES}
+    types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
+    types |= {name: array.dtype for name, array in graph.constants.items()}
+    return {name for name, dtype in types.items() if dtype in PART_TYPES}
 
 
 def complex_names(graph: Graph) -> set[str]:
@@ -136,7 +136,8 @@ def _with_twins(graph: Graph, names: Set[str]) -> Graph:
     constants = {_twin(name): array for name, array in imaginary.constants.items() if name in names}
     return Graph(
         tuple(nodes),
-        (*real.inputs, *twins(real.inputs)),
+        # Only a tensor's own name is to be reported as missing.
+        (*real.inputs, *(replace(info, optional=True) for info in twins(real.inputs))),
         real.outputs,
         {**real.constants, **constants},
         {**real.declared, **{info.name: info for info in twins(real.declared.values())}},

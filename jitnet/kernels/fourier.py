@@ -170,8 +170,8 @@ def _table(numbers: NDArray[Any], like: Value) -> Value:
 def _turns(steps: NDArray[Any], period: int) -> NDArray[Any]:
     """`exp(2j * pi * steps / period)`, which is exact at whole quarter turns."""
     quarters, remainder = np.divmod(4 * steps, period)
-    within: NDArray[Any] = np.exp(0.5j * np.pi * remainder / period)
-    return within * np.take([1, 1j, -1, -1j], quarters % 4)
+    whole = np.array([1, 1j, -1, -1j])[quarters % 4]
+    return np.asarray(whole * np.exp(0.5j * np.pi * remainder / period))
 
 
 def _primes(number: int) -> list[int]:
@@ -185,6 +185,7 @@ def _primes(number: int) -> list[int]:
 
 
 def _is_smooth(number: int) -> bool:
+    """Whether its only primes are 2, 3 and 5: it then divides a high power of their product."""
     return pow(2 * 3 * 5, number.bit_length(), number) == 0
 
 

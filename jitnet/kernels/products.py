@@ -113,6 +113,8 @@ def _contract(
 
 def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[_Term], tuple[str, ...]]:
     """The labelled operands, and the labels of the output."""
+    if not isinstance(subscripts, str):
+        raise ArgumentError(f"einsum takes its subscripts first, not a {type(subscripts).__name__}")
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     parts = left.split(",")
     if len(parts) != len(operands):

@@ -17,7 +17,7 @@ from jitnet.nn.functional import dropout, probability
 from jitnet.nn.initial import uniform
 from jitnet.nn.module import Module
 
-_rnn, _gru, _lstm = map(operation, (recurrent.rnn, recurrent.gru, recurrent.lstm))
+_rnn, _gru, _lstm = operation(recurrent.rnn), operation(recurrent.gru), operation(recurrent.lstm)
 _NONLINEARITIES = {"tanh": jl.tanh, "relu": activations.relu}
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from devices import normal, on_each_device
+from onnx_models import oracle
 from onnx_texts import parsed_with
 from properties import assert_equal
 
@@ -94,13 +95,26 @@ def test_branches_loops_and_sequences():
         assert_equal(results["listed"], np.tile(Z, 2))
 
 
+def test_a_function_that_is_complex_only_inside_is_exported(tmp_path):
+    path, x = tmp_path / "spectrum.onnx", normal(3, 40)
+    jn.export(lambda x: abs(jn.rfft(x)), path, x[:2])
+    np.testing.assert_allclose(oracle(onnx.load(path), {"x": x})[0], abs(np.fft.rfft(x)), 1e-4)
+    for function, example in ((jn.fft, x), (jn.abs, Z)):
+        with pytest.raises(jn.UnsupportedError, match="cannot export the complex"):
+            jn.export(function, path, example)
+
+
 @pytest.mark.parametrize("node", ["Relu(z)", "Mul(z, z)", "NonZero(z)", "Cast<to = 1>(z)"])
 def test_a_node_that_needs_both_parts_is_refused_at_load(node):
     with pytest.raises(jn.UnsupportedError, match=r"cannot take the complex \['z'\]"):
         jn.load(parsed_with(f"mixes (complex64[2] z) => (y) {{ y = {node} }}"))
 
 
-def test_a_change_of_kind_is_refused():
+def test_a_bad_input_is_named():
+    with pytest.raises(jn.InputError, match=r"missing input 'z'$"):
+        moves().run({"mask": MASK})
+    with pytest.raises(jn.DTypeError, match="'z' is not an array of numbers"):
+        moves().run({"z": "text", "mask": MASK})
     with pytest.raises(jn.DTypeError, match="'z' must be complex64, but it is float32"):
         moves().run({"z": Z.real, "mask": MASK})
     with pytest.raises(jn.DTypeError, match="'mask'"):

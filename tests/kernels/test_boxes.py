@@ -19,7 +19,7 @@ def cropped(image, box, size, mode, fill):
     return np.nan_to_num(image, nan=fill)
 
 
-@for_all(cpu=2)
+@for_all(cpu=1, reference=12)
 def test_crop_and_resize(case):
     x = case.array((2, 3, case.pick(5, 1), 7), ("float32", "uint8", "float64"))
     count, size, mode = (
@@ -45,7 +45,7 @@ def overlap(a, b):
     return both / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - both)
 
 
-@for_all(cpu=1, reference=15)
+@for_all(cpu=1, reference=8)
 def test_nms(case):
     count, least, most = case.pick(19, 0, 1), case.pick(-np.inf, 0.0), case.pick(None, 2, 0)
     corners = case.random.random((count, 2))

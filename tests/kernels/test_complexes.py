@@ -29,7 +29,7 @@ def assert_near(actual, expected):
     assert compare(actual, expected).relative <= 20 * np.finfo(expected.dtype).eps
 
 
-@for_all(cpu=1)
+@for_all(cpu=1, reference=10)
 def test_parts_come_and_go(case):
     z = drawn(case, special=True)
     tensor = case.tensor(z)
@@ -44,10 +44,9 @@ def test_parts_come_and_go(case):
     assert_near(jn.angle(tensor), np.angle(z))
 
 
-@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide", "power"])
-@for_all(cpu=1, reference=12)
-def test_arithmetic_takes_complex_and_real_operands_on_either_side(case, name):
-    z = drawn(case)
+@for_all(cpu=1, reference=50)
+def test_arithmetic_takes_complex_and_real_operands_on_either_side(case):
+    name, z = case.pick("divide", "power", "multiply", "subtract", "add"), drawn(case)
     w = drawn(case, z.shape[1:]).astype(z.dtype)
     other = case.pick(w, w.real, 0.3 - 2j, 2, -1.5)
     ours, numpys = getattr(jn, name), getattr(np, name)
@@ -55,10 +54,9 @@ def test_arithmetic_takes_complex_and_real_operands_on_either_side(case, name):
     assert_near(ours(other, case.tensor(z)), numpys(np.asarray(other, z.dtype), z))
 
 
-@pytest.mark.parametrize("name", ["negative", "square", "reciprocal", "sqrt", "exp", "log"])
-@for_all(cpu=1, reference=8)
-def test_functions(case, name):
-    z = drawn(case)
+@for_all(cpu=1, reference=40)
+def test_functions(case):
+    name, z = case.pick("sqrt", "exp", "log", "reciprocal", "square", "negative"), drawn(case)
     assert_near(getattr(jn, name)(case.tensor(z)), getattr(np, name)(z))
 
 
@@ -74,6 +72,7 @@ def test_functions(case, name):
         lambda xp, z: xp.pad(z, 1, constant_values=2 - 1j),
         lambda xp, z: xp.tile(xp.roll(xp.flip(z, 0), 1, 1), 2),
         lambda xp, z: xp.take_along_axis(z, PLACES, 0),
+        lambda xp, z: xp.broadcast_to(xp.compress([True, False, True], z, 0).repeat(2), (2, 16)),
         lambda xp, z: xp.triu(z).diagonal(1),
         lambda xp, z: xp.where(z.imag > 0, z, 3),
         lambda xp, z: z.sum(0) + z.mean() + z.cumsum(1),
@@ -105,6 +104,15 @@ def test_movement_and_sums_alone_and_fused(call):
 )
 def test_types(data, dtype, expected):
     assert_equal(jn.tensor(data, dtype), np.array(data, expected))
+
+
+def test_scatters_and_gathers():
+    z, rows = jn.tensor(Z, device="reference"), np.array([[2], [0], [2]])
+    sums = np.stack([Z[1], 0 * Z[1], Z[0] + Z[2]])
+    assert_near(jn.segment_sum(z, rows[:, 0], 3), sums)
+    assert_near(jn.scatter_nd(z, rows, z, "add"), Z + sums)
+    assert_equal(jn.gather_nd(z, rows), Z[[2, 0, 2]])
+    assert jn.gather(jn.scatter(z, 0, PLACES, 2j), 0, PLACES).tolist() == [[2j] * 4]
 
 
 def test_creation():
@@ -170,6 +178,7 @@ def test_the_gradient_of_a_complex_argument_points_uphill():
     steepest = jn.grad(lambda z: (abs(z) + jn.angle(z) * 0).sum())
     for function in (steepest, jn.jit(steepest)):
         np.testing.assert_allclose(function(z), [0.6 + 0.8j, 0], 1e-6)
+    assert_near(jn.grad(lambda z, _: (abs(z) ** 2).sum())(Z, z), 2 * Z)
     a, b = (jn.Variable([1.0], device="reference") for _ in "ab")
     (jn.complex(a, b) * 1j).backward([2 + 5j])
     assert (a.grad.item(), b.grad.item()) == (5, -2)

@@ -85,6 +85,7 @@ def test_einsum_contracts_a_chain_in_pairs():
         (lambda: matmul(normal(), normal(4)), ShapeError, "no scalars"),
         (lambda: linear(normal(2, 3), normal(4, 3), normal(3)), ShapeError, "bias"),
         (lambda: einsum("ij,jk", normal(2, 3)), ArgumentError, "2 operands"),
+        (lambda: einsum(normal(2), normal(2)), ArgumentError, "subscripts first"),
         (lambda: einsum("ij->ik", normal(2, 3)), ArgumentError, "output"),
         (lambda: einsum("i,i", normal(2), normal(3)), ShapeError, "'i' has the sizes 2 and 3"),
         (lambda: einsum("ijk", normal(2, 3)), ShapeError, "do not fit"),

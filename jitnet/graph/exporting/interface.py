@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jitnet import trees
-from jitnet.compiler.dtypes import DType, as_dtype
+from jitnet.compiler.dtypes import DType, as_dtype, part_type
 from jitnet.eager.base import TensorBase
-from jitnet.errors import ArgumentError, AxisError, ShapeError
+from jitnet.errors import ArgumentError, AxisError, ShapeError, UnsupportedError
 from jitnet.graph.model import Model
 from jitnet.nn.module import Module
 
@@ -78,6 +78,11 @@ def _parameters(net: Any) -> Iterator[str]:
 
 def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
     """The leaves, in the order of `trees.flatten`."""
+    if part_type(getattr(tree, "dtype", None)):
+        raise UnsupportedError(
+            f"cannot export the complex {name!r}, since no ONNX node joins or separates its parts; "
+            "take and return .real and .imag"
+        )
     if trees.flatten(tree)[1] is None:
         yield name, tree
     elif isinstance(tree, dict):

@@ -105,7 +105,7 @@ def _port(item: Any, place: str) -> Port:
     info = _field(item, "tensorInfo", dict, place, {})
     name = _field(info, "name", str, place, "") or _field(item, "name", str, place)
     sizes = _field(info, "shape", list, place, [])
-    if not name or not all(size is None or type(size) is int for size in sizes):
+    if not name or not all(n is None or (type(n) is int and n < 2**63) for n in sizes):
         raise ModelError(f"{place} needs a name and a shape of integers, not {name!r} and {sizes}")
     return Port(name, tuple(size if size and size > 0 else None for size in sizes) or None)
 

@@ -5,15 +5,17 @@ The window functions run by their bodies in the standard.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, AxisError, ShapeError
 from jitnet.graph.ops.operands import ELEMENT_TYPES, number, single
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import fourier
-from jitnet.kernels.movement import stack, unstack
+from jitnet.kernels.movement import expand_dims, stack, unstack
 from jitnet.lang import Complex, Scalar, Value
 
-_TRANSFORMS = {
+_TRANSFORMS: dict[tuple[bool, bool], Callable[..., Value | Complex]] = {
     (False, False): fourier.fft,
     (False, True): fourier.rfft,
     (True, False): fourier.ifft,
@@ -64,7 +66,8 @@ def short_time_transform(
 ) -> Value:
     if x.ndim not in (2, 3):  # exporters leave out a real signal's last axis
         raise ShapeError(f"expected a signal (batch, samples, parts), but got {x.shape}")
-    (batch, samples, parts, *_), step = (*x.shape, 1), number(frame_step)
+    x = x if x.ndim == 3 else expand_dims(x, -1)
+    (batch, samples, parts), step = x.shape, number(frame_step)
     length = samples if window is None else window.size
     length = length if frame_length is None else number(frame_length)
     if window is not None and window.shape != (length,):
@@ -73,7 +76,7 @@ def short_time_transform(
         raise ArgumentError(f"{samples} samples have no frames of {length} at a step of {step}")
 
     def framed(n: Scalar, frame: Scalar, i: Scalar, part: Scalar) -> Scalar:
-        sample = x[(n, frame * step + i, part)[: x.ndim]]
+        sample = x[n, frame * step + i, part]
         return sample if window is None else sample * window[i]
 
     frames = jl.compute((batch, (samples - length) // step + 1, length, parts), framed)
@@ -90,7 +93,8 @@ def mel_weight_matrix(
     def corner(k: Scalar) -> Scalar:
         """The bin at which triangle `k` starts. The corners are evenly spaced in mels."""
         hertz = 700 * jl.expm1(first[()] + k * (last[()] - first[()]) / (count + 2))
-        return jl.floor((size + 1) * hertz / single(rate)[()])
+        place: Scalar = (size + 1) * hertz / single(rate)[()]
+        return jl.floor(place)
 
     corners = jl.compute(count + 2, corner)
 

@@ -48,6 +48,10 @@ def test_stft_frames_a_signal_of_any_length_with_one_plan(count):
     assert traces[1] == traces[2]
 
 
+def test_stft_takes_a_real_signal_without_its_last_axis():
+    check_node("STFT", normal(2, 20), 3, None, 8, device="reference", atol=1e-5)
+
+
 @pytest.mark.parametrize("node", ["HannWindow", "HammingWindow", "BlackmanWindow"])
 @pytest.mark.parametrize("periodic", [0, 1])
 def test_windows(node, periodic):
