@@ -29,7 +29,8 @@ from jitnet.graph.executor import Settings
 from jitnet.graph.holdings import is_text
 from jitnet.graph.imaginary import complex_names, route_through
 from jitnet.graph.keys import with_keys
-from jitnet.graph.parameters import Lifted, Store, separate_merged
+from jitnet.graph.merged import separate_merged
+from jitnet.graph.parameters import Lifted, Store
 from jitnet.graph.reading import read_graph
 from jitnet.graph.routes import Route
 from jitnet.graph.structure import Graph, Node, TensorInfo, listed

@@ -7,28 +7,19 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
-
-import onnx
+from typing import Any, NamedTuple
 
 from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.dtypes import Array, is_float
 from jitnet.eager.variables import Variable
 from jitnet.graph.document import Document, stored_tensors
 from jitnet.graph.keys import Keys
-from jitnet.graph.roles import (
-    Role,
-    is_parameter,
-    is_uniform,
-    transposed_copies,
-    uses_of_constants,
-)
+from jitnet.graph.roles import Role, is_parameter, transposed_copies, uses_of_constants
 from jitnet.graph.structure import Graph, Node, TensorInfo
 from jitnet.graph.training import SWITCHED, in_evaluation
 from jitnet.identity import Identity
 
 _VERSION = attrgetter("version")
-_LARGEST_MERGED = 1 << 13  # elements; what starts out uniform is a bias or a norm's vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +29,8 @@ class Weight:
     name: str
     """The name of the Variable. That is the file's, numbered if several graphs use it."""
     variable: Variable
-    is_statistic: bool
-    aliases: tuple[str, ...]
+    is_statistic: bool = False
+    aliases: tuple[str, ...] = ()
     """The constant's own name, and those of the nodes that read it."""
     transposed: bool = False
     """Whether the constant is a transposed copy of the Variable."""
@@ -75,38 +66,47 @@ class Store:
         return store
 
     def _find(self, graph: Graph, device: str) -> None:
-        uses, names = uses_of_constants(graph), _distinct_names(graph)
+        uses, constants = uses_of_constants(graph), _constants(graph)
         tensors = stored_tensors(self.document.proto)
         stored = {Identity(self.document.array(tensor)): tensor.name for tensor in tensors}
         parameters = []
-        for key, (name, own_name, array) in names.items():
-            role, initializer = uses[key].role, stored.get(key) == own_name
-            if key in stored and self.trains and is_parameter(array, role, initializer):
+        for key, (name, own_name, array) in constants.items():
+            if key not in stored:  # it could not be saved
+                continue
+            role, initializer = uses[key].role, stored[key] == own_name
+            if self.trains and is_parameter(array, role, initializer):
                 parameters.append(array)
-            elif key in stored and role is Role.STATISTIC and is_float(array.dtype):
+            elif role is Role.STATISTIC and is_float(array.dtype):
                 variable = Variable(array, requires_grad=False, device=device)
-                self._weights[key] = Weight(name, variable, True, ())
+                self._weights[key] = Weight(name, variable, is_statistic=True)
         originals = {Identity(twin): original for twin, original in transposed_copies(parameters)}
-        for array in parameters:
-            name, own_name, _ = names[key := Identity(array)]
+        for key in map(Identity, parameters):
+            name, own_name, array = constants[key]
             aliases = own_name, *filter(None, uses[key].readers)
             if key in originals:
                 original = self._weights[Identity(originals[key])]
                 self._weights[key] = replace(original, aliases=aliases, transposed=True)
             else:
-                self._weights[key] = Weight(name, Variable(array, device=device), False, aliases)
+                self._weights[key] = Weight(name, Variable(array, device=device), aliases=aliases)
             drop_pages(array)
 
 
-def _distinct_names(graph: Graph) -> dict[Identity, tuple[str, str, Array]]:
-    """For each constant: a name that no other tensor has in any graph, its own, and its array."""
+class _Constant(NamedTuple):
+    name: str
+    """One that no other tensor has, in any graph."""
+    own_name: str
+    array: Array
+
+
+def _constants(graph: Graph) -> dict[Identity, _Constant]:
+    """The constants of `graph` and of the graphs in it, each array once."""
     graphs = list(graph.all_graphs())
     definitions = Counter(name for inner in graphs for name in inner.names)
-    found: dict[Identity, tuple[str, str, Array]] = {}
+    found: dict[Identity, _Constant] = {}
     for number, inner in enumerate(graphs):
         for name, array in inner.constants.items():
             distinct = name if definitions[name] == 1 or inner is graph else f"{name}#{number}"
-            found.setdefault(Identity(array), (distinct, name, array))
+            found.setdefault(Identity(array), _Constant(distinct, name, array))
     return found
 
 
@@ -161,36 +161,3 @@ class Lifted:
                 nodes.append(Node(kind, (weight.name,), (name,), opset=21))
         nodes += (node.with_subgraphs(self._without_weights) for node in graph.nodes)
         return replace(graph, nodes=tuple(nodes), constants=constants)
-
-
-def separate_merged(document: Document) -> None:
-    """Gives back their own tensors to weights that an exporter merged for being equal.
-
-    In an untrained network every norm's scale and variance is ones, and its shift and mean zeros.
-    """
-    graph = document.proto.graph
-    uniform = {
-        tensor.name: tensor
-        for tensor in graph.initializer
-        if (array := document.array(tensor)).ndim == 1
-        and is_float(array.dtype)
-        and array.size <= _LARGEST_MERGED
-        and is_uniform(array)
-    }
-    for position in reversed(range(len(graph.node))):
-        node = graph.node[position]
-        if node.op_type == "Identity" and not node.domain and "".join(node.input) in uniform:
-            _add_copy(graph, uniform[node.input[0]], node.output[0])
-            del graph.node[position]
-    readers = Counter(name for node in graph.node for name in node.input)
-    for node in graph.node:
-        for slot, name in enumerate(node.input if node.op_type == "BatchNormalization" else ()):
-            if slot >= 3 and name in uniform and readers[name] > 1:
-                readers[name] -= 1
-                node.input[slot] = f"{node.output[0]}.running_{'mean' if slot == 3 else 'var'}"
-                _add_copy(graph, uniform[name], node.input[slot])
-
-
-def _add_copy(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> None:
-    graph.initializer.append(tensor)
-    graph.initializer[-1].name = name

@@ -69,8 +69,7 @@ class _Reader:
         nodes = []
         for node in sort_nodes([node for part in proto.node for node in self._nodes(part)], given):
             if node.kind == "Constant":
-                array = constant_array(node)
-                constants[node.outputs[0]] = array
+                constants[node.outputs[0]] = constant_array(node)
             else:
                 nodes.append(node)
         return Graph(with_gradient_bodies(nodes), inputs, outputs, constants, declared)

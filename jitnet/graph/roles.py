@@ -15,6 +15,7 @@ import numpy as np
 from onnx import TensorProto
 
 from jitnet.compiler.dtypes import Array, is_float
+from jitnet.graph.ops.fused import MICROSOFT
 from jitnet.graph.structure import Graph, Node
 from jitnet.identity import Identity
 
@@ -28,54 +29,42 @@ class Role(IntEnum):
     STATISTIC = 3
 
 
-def _table(slots: dict[str, Collection[int]], prefix: str = "") -> dict[str, Collection[int]]:
-    return {prefix + kind: places for kinds, places in slots.items() for kind in kinds.split()}
+def _each(kinds: str, *slots: int, domain: str = "") -> dict[str, Collection[int]]:
+    """Rows of a table, which give the same inputs for each of some node types."""
+    return {f"{domain}::{kind}" if domain else kind: slots for kind in kinds.split()}
 
 
-_WEIGHT_SLOTS = _table(
-    {
-        "Conv ConvTranspose PRelu RMSNormalization SimplifiedLayerNormalization": (1, 2),
-        "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization": (1, 2),
-        "Gemm MatMul": (0, 1, 2),
-        "GRU LSTM RNN": (1, 2, 3, 7),
-    }
-) | _table(
-    {
-        "Attention FusedConv": (1, 2),
-        "BiasAdd BiasGelu BiasSplitGelu FastGelu": (1,),
-        "EmbedLayerNormalization": (2, 3, 4, 5, 6),
-        "FusedGemm FusedMatMul": (0, 1, 2),
-        "MultiHeadAttention": (3,),
-        "SkipLayerNormalization SkipSimplifiedLayerNormalization": (2, 3, 4),
-    },
-    prefix="com.microsoft::",
-)
-_GRADIENT_SLOTS = _table(
-    {
-        "And Or Xor Not Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN Shape Size "
-        "ArgMax ArgMin Ceil Floor Round Sign NonZero NonMaxSuppression OneHot Range EyeLike If "
-        "QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul": (),
-        "CastLike Clip Dropout Pad Pow Resize Upsample RoiAlign RotaryEmbedding STFT "
-        "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss": (0,),
-        "Attention": (0, 1, 2, 4, 5),
-    }
-) | _table(
-    {
-        "Attention": (0, 1, 2, 4),
-        "GroupQueryAttention": (0, 1, 2, 3, 4, 11, 14, 15),
-        "MultiHeadAttention": (0, 1, 2, 3, 6, 7),
-        "RotaryEmbedding": (0,),
-    },
-    prefix="com.microsoft::",
-)
+_WEIGHT_SLOTS = {
+    **_each("Conv ConvTranspose PRelu RMSNormalization SimplifiedLayerNormalization", 1, 2),
+    **_each("BatchNormalization GroupNormalization InstanceNormalization LayerNormalization", 1, 2),
+    **_each("Gemm MatMul", 0, 1, 2),
+    **_each("GRU LSTM RNN", 1, 2, 3, 7),
+    **_each("Attention FusedConv", 1, 2, domain=MICROSOFT),
+    **_each("BiasAdd BiasGelu BiasSplitGelu FastGelu", 1, domain=MICROSOFT),
+    **_each("EmbedLayerNormalization", 2, 3, 4, 5, 6, domain=MICROSOFT),
+    **_each("FusedGemm FusedMatMul", 0, 1, 2, domain=MICROSOFT),
+    **_each("MultiHeadAttention", 3, domain=MICROSOFT),
+    **_each("SkipLayerNormalization SkipSimplifiedLayerNormalization", 2, 3, 4, domain=MICROSOFT),
+}
+"""The inputs of each layer that hold its weights."""
+_GRADIENT_SLOTS = {
+    **_each("And Or Xor Not Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN Shape Size"),
+    **_each("ArgMax ArgMin Ceil Floor Round Sign NonZero NonMaxSuppression OneHot Range EyeLike"),
+    **_each("If QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul"),
+    **_each("CastLike Clip Dropout Pad Pow Resize Upsample RoiAlign RotaryEmbedding STFT", 0),
+    **_each("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", 0),
+    **_each("Attention", 0, 1, 2, 4, 5),
+    **_each("Attention", 0, 1, 2, 4, domain=MICROSOFT),
+    **_each("GroupQueryAttention", 0, 1, 2, 3, 4, 11, 14, 15, domain=MICROSOFT),
+    **_each("MultiHeadAttention", 0, 1, 2, 3, 6, 7, domain=MICROSOFT),
+    **_each("RotaryEmbedding", 0, domain=MICROSOFT),
+}
 """The only inputs that can be learned, for the node types whose others are settings."""
-_MOVES = _table(
-    {
-        "Cast CastLike Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose "
-        "Unsqueeze": (0,),
-        "Concat": range(1 << 30),
-    }
-)
+_MOVES = {
+    **_each("Cast CastLike Expand Flatten Identity Reshape Slice Split Squeeze Tile", 0),
+    **_each("Transpose Unsqueeze", 0),
+    "Concat": range(1 << 30),
+}
 """The inputs that exporters rearrange a weight through, on the way to its layer."""
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _MASKED = 1e4  # what is added to a score to hide it is at least this large

@@ -59,12 +59,16 @@ def _steps(node: Node, side: str, count: int) -> list[dict[str, int]]:
     return [{"axis": axis, "reverse": way} for axis, way in zip(axes, directions, strict=True)]
 
 
+def _miscounted(node: Node) -> ModelError:
+    return ModelError(f"the inputs and outputs of {node} and its body do not agree in number")
+
+
 def _count_states(node: Node, inputs: Sequence[str], body: Graph) -> int:
     scanned: int = node.attributes["num_scan_inputs"]
     states = len(inputs) - scanned
     fits = len(body.inputs) == len(inputs) and len(body.outputs) == len(node.outputs)
     if not fits or scanned < 1 or not 0 <= states <= len(node.outputs):
-        raise ModelError(f"the inputs and outputs of {node} and its body do not agree in number")
+        raise _miscounted(node)
     return states
 
 
@@ -111,7 +115,7 @@ def _batched_scan(node: Node, body: Graph) -> list[Node]:
 def _sequence_map(node: Node, body: Graph) -> list[Node]:
     fits = len(body.inputs) == len(node.inputs) and len(body.outputs) == len(node.outputs)
     if not fits or not node.inputs:
-        raise ModelError(f"the inputs and outputs of {node} and its body do not agree in number")
+        raise _miscounted(node)
     outer, inner = _Nodes(node), _Nodes(node)
     counter, lists = inner.fresh(), [TensorInfo(inner.fresh()) for _ in body.outputs]
     for name, element in zip(node.inputs, body.inputs, strict=True):

@@ -29,7 +29,9 @@ class UnrollingTracer(Tracer):
         counter_shape, condition_shape = loop_header(body)
         most = None if count is None else int(jl.known(count)[0])
         going, rounds = condition, list[list[Any]]()
-        while (most is None or len(rounds) < most) and (condition is None or jl.known(going)[0]):
+        while most is None or len(rounds) < most:
+            if condition is not None and not jl.known(going)[0]:
+                break
             header = np.full(counter_shape, len(rounds)), np.full(condition_shape, True)
             going, *results = self._graph(body, [*map(jl.constant, header), *states])
             rounds.append(results[len(states) :])

@@ -9,19 +9,18 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx import helper
 
 from jitnet.atomic import replacing
 from jitnet.compiler.dtypes import Array
+from jitnet.graph import external
 from jitnet.graph.exporting.builder import OPSET, element_type
 
 LARGEST_FILE = 2**31 - 2**20
 """Protobuf reads less than 2 GiB. The margin is for the weights' names and shapes."""
 
 _IR_VERSION = 9
-_INLINE = 1024  # bytes; runtimes read shapes and axes while they load, from the model alone
 _ALIGNMENT = 1 << 16  # so that a runtime may map each weight
 
 
@@ -36,7 +35,7 @@ def write(
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
     model.producer_name = "jitnet"
     too_large = model.ByteSize() + sum(array.nbytes for array in arrays.values()) > LARGEST_FILE
-    outside = {name: a for name, a in arrays.items() if too_large and a.nbytes > _INLINE}
+    outside = {name: a for name, a in arrays.items() if too_large and a.nbytes > external.SMALL}
     for name, array in arrays.items():
         if name not in outside:
             kind = element_type(array.dtype)
@@ -48,20 +47,20 @@ def write(
         if weights:
             _write_outside(model.graph, outside, weights, data.name)
         partial.write_bytes(model.SerializeToString())
-    own = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
-    for file in target.parent.iterdir():
-        if own.fullmatch(file.name) and file != data:
+    _remove_older_data(target, data)
+
+
+def _remove_older_data(model: Path, present: Path) -> None:
+    own = re.compile(re.escape(model.name) + r"\.[0-9a-f]{16}\.data")
+    for file in model.parent.iterdir():
+        if own.fullmatch(file.name) and file != present:
             file.unlink(missing_ok=True)
-
-
-def _bytes_of(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _digest(arrays: Mapping[str, Array]) -> str:
     digest = hashlib.sha256(repr([array.nbytes for array in arrays.values()]).encode())
     for array in arrays.values():
-        digest.update(_bytes_of(array))
+        digest.update(external.bytes_of(array))
     return digest.hexdigest()[:16]
 
 
@@ -70,11 +69,6 @@ def _write_outside(
 ) -> None:
     with path.open("wb") as file:
         for name, array in arrays.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            place = {"location": location, "offset": file.tell(), "length": array.nbytes}
-            file.write(_bytes_of(array))
             tensor = graph.initializer.add(name=name, data_type=element_type(array.dtype))
             tensor.dims.extend(array.shape)
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in place.items():
-                tensor.external_data.add(key=key, value=str(value))
+            external.append(tensor, array, file, location, _ALIGNMENT)

@@ -1,0 +1,57 @@
+"""Undoing an exporter's merging of weights that happened to be equal.
+
+In an untrained network every norm's scale and variance is ones, and its shift and mean zeros.
+Each needs a tensor of its own again before it can be trained.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+import onnx
+
+from jitnet.compiler.dtypes import Array, is_float
+from jitnet.graph.document import Document
+from jitnet.graph.roles import is_uniform
+
+_LARGEST = 1 << 13  # elements; what starts out uniform is a bias or a norm's vector
+_STATISTICS = {3: "running_mean", 4: "running_var"}  # by their slots in BatchNormalization
+
+
+def separate_merged(document: Document) -> None:
+    """Gives back their own tensors to the merged weights of `document`, in place."""
+    graph = document.proto.graph
+    uniform = {t.name: t for t in graph.initializer if _could_be_merged(document.array(t))}
+    _replace_identities(graph, uniform)
+    _separate_statistics(graph, uniform)
+
+
+def _could_be_merged(array: Array) -> bool:
+    is_vector = array.ndim == 1 and array.size <= _LARGEST
+    return is_vector and is_float(array.dtype) and is_uniform(array)
+
+
+def _replace_identities(graph: onnx.GraphProto, uniform: Mapping[str, onnx.TensorProto]) -> None:
+    """One exporter keeps each weight's name, as the result of an Identity node."""
+    for position in reversed(range(len(graph.node))):
+        node = graph.node[position]
+        if node.op_type == "Identity" and not node.domain and "".join(node.input) in uniform:
+            _add_copy(graph, uniform[node.input[0]], node.output[0])
+            del graph.node[position]
+
+
+def _separate_statistics(graph: onnx.GraphProto, uniform: Mapping[str, onnx.TensorProto]) -> None:
+    """Where nodes read one tensor directly, only running statistics are surely not tied."""
+    readers = Counter(name for node in graph.node for name in node.input)
+    for node in (node for node in graph.node if node.op_type == "BatchNormalization"):
+        for slot, name in enumerate(node.input):
+            if slot in _STATISTICS and name in uniform and readers[name] > 1:
+                readers[name] -= 1
+                node.input[slot] = f"{node.output[0]}.{_STATISTICS[slot]}"
+                _add_copy(graph, uniform[name], node.input[slot])
+
+
+def _add_copy(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> None:
+    graph.initializer.append(tensor)
+    graph.initializer[-1].name = name
