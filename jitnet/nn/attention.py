@@ -110,7 +110,6 @@ def _additive(name: str, mask: Any, shapes: list[tuple[int, ...]], like: Any) ->
         raise ShapeError(f"{name} must be {' or '.join(map(str, shapes))}, not {mask.shape}")
     if mask.dtype != bool and not is_float(mask.dtype):
         raise DTypeError(f"{name} must be boolean or float, not {mask.dtype}")
-    mask = (
-        where(mask, _HIDDEN, arrays.zeros((), device=like.device)) if mask.dtype == bool else mask
-    )
+    if mask.dtype == bool:
+        mask = where(mask, _HIDDEN, arrays.zeros((), device=like.device))
     return astype(mask, like.dtype, device=like.device)

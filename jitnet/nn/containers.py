@@ -45,10 +45,8 @@ class ModuleList(Module):
         setattr(self, self._name(position), _checked(module))
 
     def __delitem__(self, position: int) -> None:
-        self._name(position)
-        modules = list(self)
-        del modules[position]
-        self._refill(modules)
+        gone = self._name(position)
+        self._refill([module for name, module in self._members(Module) if name != gone])
 
     def _holding(self, modules: list[Module]) -> ModuleList:
         return ModuleList(modules)
@@ -124,5 +122,6 @@ class ModuleDict(Module, MutableMapping[str, Module]):
         setattr(self, name, _checked(module))
 
     def __delitem__(self, name: str) -> None:
-        self[name]
+        if name not in self:
+            raise KeyError(name)
         delattr(self, name)

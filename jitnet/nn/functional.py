@@ -16,14 +16,14 @@ binary_cross_entropy = operation(losses.binary_cross_entropy)
 binary_cross_entropy_with_logits = operation(losses.binary_cross_entropy_with_logits)
 mse_loss = operation(losses.mse_loss)
 l1_loss = operation(losses.l1_loss)
-_power_sum = operation(losses.power_sum)
+power_sum = operation(losses.power_sum)
 _dropout = operation(random.dropout)
 
 
 def _penalty(tensors: Any, p: float) -> Any:
     if isinstance(tensors, Module):
         raise ArgumentError("a penalty takes tensors: pass module.parameters(), not the module")
-    terms = [_power_sum(x, p) for x in ([tensors] if isinstance(tensors, WHOLE) else tensors)]
+    terms = [power_sum(x, p) for x in ([tensors] if isinstance(tensors, WHOLE) else tensors)]
     if not terms:
         raise ArgumentError("a penalty needs at least one tensor, but got none")
     return sum(terms[1:], terms[0])

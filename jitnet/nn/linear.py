@@ -64,7 +64,8 @@ class _Convolution(Module):
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = tuple(per_axis("kernel_size", kernel_size, self.rank, least=1))
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
-        outer, inner = (out_channels, in_channels)[:: -1 if self.transposed else 1]
+        outer = in_channels if self.transposed else out_channels
+        inner = out_channels if self.transposed else in_channels
         shape = (outer, inner // groups, *self.kernel_size)
         fan_in = math.prod(shape[1:])
         self.weight = uniform(shape, fan_in, device, dtype)

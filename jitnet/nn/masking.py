@@ -13,6 +13,8 @@ from jitnet.nn.module import Module
 class Dropout(Module):
     """In training, zeroes elements with probability `p` and scales the others by `1 / (1 - p)`."""
 
+    _p: float
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = p
 
@@ -24,8 +26,6 @@ class Dropout(Module):
     @p.setter
     def p(self, p: float) -> None:
         vars(self)["_p"] = probability(p)
-
-    _p: float
 
     def forward(self, x: Any) -> Any:
         x = as_tensor_like(x)

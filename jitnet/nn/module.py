@@ -112,7 +112,7 @@ class Module:
 
     def named_children(self) -> list[tuple[str, Module]]:
         """The modules directly below this one, by name."""
-        return _distinct(self._members(Module))
+        return first_names(self._members(Module))
 
     def children(self) -> list[Module]:
         """The modules directly below this one."""
@@ -120,7 +120,7 @@ class Module:
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module and all below it, by dotted name."""
-        return _distinct((prefix[:-1], module) for prefix, module in self._walk())
+        return first_names((prefix[:-1], module) for prefix, module in self._walk())
 
     def modules(self) -> list[Module]:
         """This module and all below it."""
@@ -128,7 +128,7 @@ class Module:
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """All parameters by dotted name, frozen or not. A tied one comes once, under its first."""
-        return _distinct(self._gather(lambda module: module.own_parameters()))
+        return first_names(self._gather(lambda module: module.own_parameters()))
 
     def parameters(self) -> list[Variable]:
         """All parameters, frozen or not."""
@@ -136,7 +136,7 @@ class Module:
 
     def named_buffers(self) -> list[tuple[str, Variable]]:
         """All state that is not trained, by dotted name."""
-        return _distinct(self._gather(lambda module: module.own_buffers()))
+        return first_names(self._gather(lambda module: module.own_buffers()))
 
     def buffers(self) -> list[Variable]:
         """All state that is not trained."""
@@ -236,8 +236,8 @@ class Module:
         return f"{type(self).__name__}({settings}{below})"
 
 
-def _distinct(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
-    """The first name of each object."""
+def first_names(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
+    """Each object once, under the first of its names."""
     first: dict[int, tuple[str, T]] = {}
     for name, item in pairs:
         first.setdefault(id(item), (name, item))

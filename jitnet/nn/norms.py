@@ -21,18 +21,22 @@ from jitnet.lang import Value
 from jitnet.nn.initial import filled
 from jitnet.nn.module import Module
 
-standardize_batch = operation(normalization.standardize_batch)
+_standardize_batch = operation(normalization.standardize_batch)
 
 
 def running_statistics(
     old: Sequence[Value], seen: Sequence[Value], count: int, momentum: float | None
 ) -> tuple[Value, ...]:
     """The running mean, variance and number of batches, after one of `count` elements a channel."""
-    batches, dtype = old[2] + 1, seen[0].dtype
+    (mean, variance, batches), (seen_mean, seen_variance) = old, seen
+    batches, dtype = batches + 1, seen_mean.dtype
     share = 1 / jl.cast(batches, dtype) if momentum is None else momentum
-    unbiased = seen[1] * element(count, dtype) / (count - 1)
-    pairs = zip(old, (seen[0], unbiased), strict=False)
-    return *(jl.cast(widened(a) * (1 - share) + b * share, a.dtype) for a, b in pairs), batches
+
+    def moved(running: Value, towards: Value) -> Value:
+        return jl.cast(widened(running) * (1 - share) + towards * share, running.dtype)
+
+    unbiased = seen_variance * element(count, dtype) / (count - 1)
+    return moved(mean, seen_mean), moved(variance, unbiased), batches
 
 
 _track = operation(jl.define(running_statistics), "count")
@@ -94,7 +98,7 @@ class _BatchNorm(_ChannelNorm):
             return networks.batch_norm(x, *kept, *affine)
         if (count := x.shape[0] * math.prod(x.shape[2:])) < 2:
             raise ShapeError(f"training needs two values or more a channel, not shape {x.shape}")
-        y, *seen = standardize_batch(x, *affine)
+        y, *seen = _standardize_batch(x, *affine)
         if running := self._running():
             updated = _track(running, [part.detach() for part in seen], count, self.momentum)
             for variable, value in zip(running, updated, strict=True):

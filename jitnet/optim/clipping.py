@@ -7,15 +7,12 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from jitnet.eager.arguments import operation
 from jitnet.eager.arrays import zeros
 from jitnet.eager.elementwise import astype, clip, maximum, minimum
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
-from jitnet.kernels import losses
+from jitnet.nn.functional import power_sum
 from jitnet.nn.module import Module
-
-_power_sum = operation(losses.power_sum)
 
 
 def _with_gradients(parameters: Variable | Iterable[Variable], name: str, limit: Any) -> list[Any]:
@@ -38,7 +35,7 @@ def clip_grad_norm(
     if norm_type == math.inf:
         norm = functools.reduce(maximum, (abs(p.grad).max() for p in trained))
     else:
-        norm = sum(_power_sum(p.grad, norm_type) for p in trained) ** (1 / norm_type)
+        norm = sum(power_sum(p.grad, norm_type) for p in trained) ** (1 / norm_type)
     scale = minimum(max_norm / (norm + 1e-6), 1.0)
     for parameter in trained:
         scaled = parameter.grad * scale

@@ -15,6 +15,8 @@ from jitnet.kernels.precision import widened
 from jitnet.lang import Value
 from jitnet.optim.optimizer import Group, Optimizer
 
+_ADAM_RATES = ("lr", "beta1", "beta2", "eps", "weight_decay")
+
 
 @builtin
 @jl.define
@@ -41,7 +43,7 @@ def adam(
 ) -> tuple[Value, ...]:
     """The weight and the state after one step. `decoupled` decay bypasses the moments."""
     wide, (step, mean, square) = widened(weight), state
-    lr, beta1, beta2, eps, decay = map(rates.__getitem__, _ADAM_RATES)
+    lr, beta1, beta2, eps, decay = (rates[name] for name in _ADAM_RATES)
     step = step + 1
 
     def rounded(number: Value) -> Value:
@@ -57,9 +59,6 @@ def adam(
     spread = jl.sqrt(square) * rounded(jl.rsqrt(1 - beta2**step)) + rounded(eps)
     moved = wide - rounded(lr / (1 - beta1**step)) * (mean / spread)
     return jl.cast(moved, weight.dtype), step, mean, square
-
-
-_ADAM_RATES = ("lr", "beta1", "beta2", "eps", "weight_decay")
 
 
 def _apply(rule: Any, parameter: Variable, state: list[Variable], *settings: Any) -> None:

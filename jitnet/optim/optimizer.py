@@ -143,8 +143,10 @@ class Optimizer:
     def _state_of(self, parameter: Variable) -> State:
         """Made at first use, so that a frozen parameter costs no memory."""
         if parameter not in self.state:
-            blank, device = self._blank(parameter).items(), parameter.device
-            self.state[parameter] = {name: Variable(x, False, device=device) for name, x in blank}
+            self.state[parameter] = {
+                name: Variable(zeros, requires_grad=False, device=parameter.device)
+                for name, zeros in self._blank(parameter).items()
+            }
         state = self.state[parameter]
         watch(lambda: self.state.get(parameter) is state)
         if state["step"].device != parameter.device:
