@@ -15,6 +15,7 @@ from onnx import helper
 
 from jitnet.compiler.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType, is_half, narrow_form
 from jitnet.errors import UnsupportedError
+from jitnet.graph.document import nested_nodes
 
 OPSET = 20
 _SMALL = 64  # elements; equal constants up to this size are written once
@@ -215,7 +216,4 @@ class Builder:
 
 def names_read(nodes: Collection[onnx.NodeProto]) -> Iterator[str]:
     """The inputs of `nodes` and of the nodes in their subgraphs."""
-    for node in nodes:
-        yield from node.input
-        for attribute in node.attribute:
-            yield from names_read(attribute.g.node)
+    return (name for node in nested_nodes(nodes) for name in node.input)

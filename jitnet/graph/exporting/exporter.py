@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import onnx
 
-from jitnet.compiler import printing
-from jitnet.compiler.dtypes import INT64, Array
-from jitnet.compiler.ir import Apply, Const, Expr, Poly, Symbol
+from jitnet.compiler.dtypes import Array
 from jitnet.compiler.nodes import Constant, Input, Node, ancestors
 from jitnet.eager import randomness
 from jitnet.errors import ArgumentError, UnsupportedError
 from jitnet.graph.exporting import interface, owners
 from jitnet.graph.exporting.builder import Builder, Wire, declared, names_read
-from jitnet.graph.exporting.fields import Field
-from jitnet.graph.exporting.interface import Axis, DynamicAxes
+from jitnet.graph.exporting.dimensions import declared_shape, if_sizes_fit, read_sizes
+from jitnet.graph.exporting.interface import DynamicAxes
 from jitnet.graph.exporting.recording import Recording, Subject
 from jitnet.graph.exporting.translation import Translator
 from jitnet.graph.exporting.writing import write
@@ -66,17 +63,12 @@ def _translate(
     writer.wires.update({node: Wire(builder, name, node.dtype) for name, node in inputs.items()})
     for node, owner, array in _weights(trace, list(outputs.values())):
         writer.wires[node] = builder.constant(array, name=names.get(id(owner)))
-    checks = _read_sizes(writer, subject, inputs)
-    checks += [(writer.field(c).wire, _spelled(c, subject)) for c in conditions]
-    results = [writer.wire(node) for node in outputs.values()]
-    if checks:
-        each = (writer.checked(holds, holds, f"this file needs {text}") for holds, text in checks)
-        fitting = functools.reduce(Wire.__and__, each)
-        results = [writer.checked(result, fitting, "the sizes fit") for result in results]
+    checks = read_sizes(writer, subject, inputs, conditions)
+    results = if_sizes_fit(writer, [writer.wire(node) for node in outputs.values()], checks)
 
     def described(nodes: Mapping[str, Node]) -> list[onnx.ValueInfoProto]:
         return [
-            declared(Wire(builder, name, node.dtype), [_dimension(n, subject) for n in node.shape])
+            declared(Wire(builder, name, node.dtype), declared_shape(node, subject))
             for name, node in nodes.items()
         ]
 
@@ -117,53 +109,3 @@ def _weights(trace: Trace, outputs: list[Node]) -> Iterator[tuple[Node, Any, Arr
             yield node, captured.get(node, node.array), node.array
         elif isinstance(node, Input) and (owner := captured.get(node)) is not None:
             yield node, owner, host.read(owner._on(host)) if hasattr(owner, "_on") else owner
-
-
-def _read_sizes(
-    writer: Translator, subject: Subject, inputs: Mapping[str, Node]
-) -> list[tuple[Wire, str]]:
-    """Reads each symbol from its first axis. Returns what must hold of the other dynamic axes."""
-
-    def measured(axis: Axis) -> Wire:
-        span = {"start": axis.number, "end": axis.number + 1}
-        x = writer.wire(inputs[axis.input])
-        return writer.squeeze(writer.graph.node("Shape", x, dtype=INT64, **span), [0])
-
-    others = {}
-    for axis, size in subject.sizes.items():
-        if isinstance(size, Symbol) and size not in writer.fields:
-            writer.fields[size] = Field(measured(axis))
-        elif not isinstance(size, Const):
-            others[axis] = size
-    return [
-        (measured(axis).equals(writer.scalar(size)), f"{axis} == {_spelled(size, subject)}")
-        for axis, size in others.items()
-    ]
-
-
-def _dimension(size: Expr, subject: Subject) -> int | str:
-    return size.value if isinstance(size, Const) else _spelled(size, subject)
-
-
-_INFIX = {"quotient": "//", "residue": "%", "and": "and", "or": "or"}
-
-
-def _spelled(size: Expr, subject: Subject) -> str:
-    """A size, or a condition on sizes, in the names of the dynamic axes."""
-
-    def part(expr: Expr) -> str:
-        text = _spelled(expr, subject)
-        return text if isinstance(expr, Const | Symbol) else f"({text})"
-
-    match size:
-        case Symbol(number):
-            return subject.names[number]
-        case Poly(terms):
-            return printing.polynomial(terms, part)
-        case Apply("nonnegative", (gap,)):
-            return f"{_spelled(gap, subject)} >= 0"
-        case Apply(op, (left, right)) if op in _INFIX:
-            return f"{part(left)} {_INFIX[op]} {part(right)}"
-        case Apply(op, args):
-            return f"{op}({', '.join(_spelled(arg, subject) for arg in args)})"
-    return printing.show(size)

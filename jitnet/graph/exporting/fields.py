@@ -72,7 +72,8 @@ class Writer(ABC):
     def axes_of(self, *exprs: Expr) -> tuple[Var, ...]:
         """The indices along which `exprs` vary, oldest first."""
         free = {part for expr in exprs for part in expr.free}
-        return ordered(a for v in free for a in (self.bound[v].axes if v in self.bound else [v]))
+        spans = (self.bound[var].axes if var in self.bound else [var] for var in free)
+        return oldest_first(axis for span in spans for axis in span)
 
     def scalar(self, expr: Expr) -> Wire:
         """An expression that has one value, as a tensor with no axes."""
@@ -123,7 +124,7 @@ class Writer(ABC):
 
     def align(self, fields: Sequence[Field]) -> tuple[list[Wire], Axes]:
         """Tensors that broadcast together, and their axes: if it can be, those of one of them."""
-        every = ordered(axis for field in fields for axis in field.axes)
+        every = oldest_first(axis for field in fields for axis in field.axes)
         whole = (field.axes for field in fields if set(field.axes).issuperset(every))
         axes = max(whole, key=len, default=every)
         return [self.arrange(field, axes) for field in fields], axes
@@ -162,7 +163,7 @@ def node_of(value: Value) -> Node:
     return value._node
 
 
-def ordered(axes: Iterable[Expr]) -> tuple[Var, ...]:
+def oldest_first(axes: Iterable[Expr]) -> tuple[Var, ...]:
     """The distinct indices among `axes`, oldest first."""
     return tuple(sorted({v for v in axes if isinstance(v, Var)}, key=lambda v: v.serial))
 

@@ -46,9 +46,8 @@ def is_tensor(leaf: Any) -> bool:
 
 def inputs_of(net: Any, examples: Sequence[Any]) -> list[Example]:
     """The tensors in `examples`, named after the parameters of `net` or their keys in a dict."""
-    named = [
-        pair for one in zip(_parameters(net), examples, strict=False) for pair in _leaves(*one)
-    ]
+    arguments = zip(_parameters(net), examples, strict=False)
+    named = [pair for name, example in arguments for pair in _leaves(name, example)]
     tensors = [(name, leaf) for name, leaf in named if is_tensor(leaf)]
     if not tensors:
         raise ArgumentError("export needs an example of each input, as a tensor or a numpy array")

@@ -17,6 +17,9 @@ from jitnet.kernels.resampling import Sampler, Stretch
 from jitnet.kernels.windows import Window, padding_pairs, per_axis, slide
 from jitnet.lang import Value
 
+_SMOOTH_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
+"""The ways to place samples at which Resize interpolates as the library does."""
+
 
 def _in_float32(rule: Rule) -> Rule:
     """`rule`, for calls whose operands are all float32 or halves."""
@@ -79,9 +82,7 @@ def _pool(
     """Ceil mode becomes more padding, on which runtimes agree."""
     stride = sliding["kernel_size"] if sliding["stride"] is None else sliding["stride"]
     windows = slide(x, **sliding | {"stride": stride})
-    if not are_plain(
-        *(n for w in windows for n in (w.taps, w.stride, w.dilation, w.before, w.after))
-    ):
+    if not all(are_plain(w.taps, w.stride, w.dilation, w.before, w.after) for w in windows):
         return None
     after = [min(w.after + w.stride - 1, w.span - 1) if w.ceil_mode else w.after for w in windows]
     pads = [w.before for w in windows] + after
@@ -198,12 +199,7 @@ def _resample(
         fits = (sampler.coordinates, sampler.rounding) == ("asymmetric", "floor") and all(scales)
         settings["nearest_mode"] = "floor"
     else:
-        fits = sampler.coordinates in (
-            "half_pixel",
-            "pytorch_half_pixel",
-            "asymmetric",
-            "align_corners",
-        )
+        fits = sampler.coordinates in _SMOOTH_COORDINATES
     if not fits:
         return None
     resize = functools.partial(

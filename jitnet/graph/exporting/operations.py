@@ -48,19 +48,24 @@ def _fmod(a: Wire, b: Wire) -> Wire:
     return _total(lambda a, b: a - a / b * b)(a, b)
 
 
+def _floor_is_lower(rest: Wire, divisor: Wire) -> Wire:
+    """Where a truncated division, which left `rest`, has rounded up."""
+    return ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
+
+
 def _mod(a: Wire, b: Wire) -> Wire:
     if not is_float(a.dtype):
         return _total(_residue)(a, b)
     rest = _fmod(a, b)
-    return (~rest.equals(0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
+    return _floor_is_lower(rest, b).select(rest + b, rest)
 
 
 def _floordiv(a: Wire, b: Wire) -> Wire:
     if not is_float(a.dtype):
         return _total(_quotient)(a, b)
     rest = _fmod(a, b)
-    below = ~rest.equals(0) & ((rest < 0) ^ (b < 0))
-    return b.equals(0).select(a / b, ((a - rest) / b).apply("Round") - below.cast(a.dtype))
+    floor = ((a - rest) / b).apply("Round") - _floor_is_lower(rest, b).cast(a.dtype)
+    return b.equals(0).select(a / b, floor)
 
 
 def _power(a: Wire, b: Wire) -> Wire:

@@ -14,7 +14,7 @@ import numpy as np
 from jitnet.eager.base import TensorBase
 from jitnet.eager.dispatch import Op
 from jitnet.graph.model import Model
-from jitnet.nn.module import Module
+from jitnet.nn.module import Module, first_names
 
 Owners: TypeAlias = list[tuple[str, Any]]
 
@@ -23,8 +23,7 @@ _DEEPEST = 4
 
 def owners_of(net: Any) -> Owners:
     """`net` itself, or else what a function reaches through its closure and its globals."""
-    found = {id(owner): (name, owner) for name, owner in reversed(list(_reach("", net, _DEEPEST)))}
-    return list(found.values())[::-1]
+    return first_names(_reach("", net, _DEEPEST))
 
 
 def _reach(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

@@ -49,15 +49,7 @@ def _layer(
         return None
     if any(x.dtype != FLOAT32 for x in operands):
         return None
-
-    def regated(x: Value | None) -> Wire:
-        wire = graph.constant(np.zeros(len(gates) * hidden, FLOAT32)) if x is None else writer[x]
-        if list(gates) != sorted(gates):
-            rows = [gate * hidden + row for gate in gates for row in range(hidden)]
-            wire = graph.node("Gather", wire, graph.integers(rows))
-        return writer.unsqueeze(wire, [0])
-
-    w, r, *biases = map(regated, parameters)
+    w, r, *biases = (_regated(writer, x, gates, hidden) for x in parameters)
     first = [None if state is None else writer.unsqueeze(writer[state], [0]) for state in states]
     y, *finals = graph.results(
         op,
@@ -69,6 +61,16 @@ def _layer(
         **attributes,
     )
     return [writer.squeeze(y, [1]), *(writer.squeeze(final, [0]) for final in finals)]
+
+
+def _regated(writer: Writer, x: Value | None, gates: Sequence[int], hidden: int) -> Wire:
+    """A weight, or zeros for a missing bias, with its gates in ONNX's order, as one direction."""
+    graph = writer.graph
+    wire = graph.constant(np.zeros(len(gates) * hidden, FLOAT32)) if x is None else writer[x]
+    if list(gates) != sorted(gates):
+        rows = [gate * hidden + row for gate in gates for row in range(hidden)]
+        wire = graph.node("Gather", wire, graph.integers(rows))
+    return writer.unsqueeze(wire, [0])
 
 
 def _rnn(writer: Writer, state: Value | None, **given: Any) -> list[Wire] | None:

@@ -11,7 +11,7 @@ from jitnet.compiler.polynomials import product
 from jitnet.compiler.rewriting import substitute, substitute_where
 from jitnet.compiler.scalars import identity
 from jitnet.graph.exporting.builder import Inexpressible, Wire, signed_carrier
-from jitnet.graph.exporting.fields import Axes, Field, Writer, extents, ordered
+from jitnet.graph.exporting.fields import Axes, Field, Writer, extents, oldest_first
 
 _NODES = {"add": "ReduceSum", "mul": "ReduceProd", "maximum": "ReduceMax", "minimum": "ReduceMin"}
 _SHORT = 256  # a proven bound up to this is used as it is; any other is measured
@@ -53,10 +53,11 @@ def _factors(writer: Writer, body: Expr) -> list[Expr]:
 
 def _contract(writer: Writer, a: Field, b: Field, over: Sequence[Var]) -> Field:
     """The product of two fields, summed over those of `over` that both have."""
-    shared = tuple(axis for axis in ordered(a.axes) if axis in b.axes)
+    shared = tuple(axis for axis in oldest_first(a.axes) if axis in b.axes)
     depth = tuple(axis for axis in shared if axis in over)
     batch = tuple(axis for axis in shared if axis not in over)
-    rows, columns = (tuple(axis for axis in ordered(x.axes) if axis not in shared) for x in (a, b))
+    rows = tuple(axis for axis in oldest_first(a.axes) if axis not in shared)
+    columns = tuple(axis for axis in oldest_first(b.axes) if axis not in shared)
 
     def matrices(x: Field, down: Axes, across: Axes) -> Wire:
         wire = writer.spread(x, batch + down + across)

@@ -33,12 +33,7 @@ RULES = {**layers.RULES, **tensors.RULES, **recurrent.RULES}
 class Translator(Writer):
     """Writes the nodes that `outputs` need, each when it is first asked for."""
 
-    def __init__(
-        self,
-        graph: Builder,
-        outputs: Sequence[Node],
-        calls: Iterable[OpCall],
-    ) -> None:
+    def __init__(self, graph: Builder, outputs: Sequence[Node], calls: Iterable[OpCall]) -> None:
         super().__init__(graph)
         self._calls = {
             result: call
