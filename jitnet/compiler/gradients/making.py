@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jitnet.compiler import build, index
@@ -26,6 +26,11 @@ def read(node: Node, position: Sequence[Expr]) -> Expr:
 def only(condition: Expr, value: Expr) -> Expr:
     """`value` where `condition` holds, and zero elsewhere."""
     return build.apply("where", condition, value, const(0, value.dtype))
+
+
+def summed(terms: Iterable[Expr]) -> Expr:
+    """The sum of one term or more, from the first to the last."""
+    return functools.reduce(functools.partial(build.apply, "add"), terms)
 
 
 def renamed(loops: Sequence[Expr], *roots: Expr) -> tuple[list[Expr], list[Expr]]:
@@ -64,12 +69,15 @@ class Maker:
         """One number everywhere."""
         return self.over([index.variable(size) for size in shape], const(value, dtype))
 
+    def zeros_like(self, node: Node) -> Compute:
+        """The gradient of a node that nothing depends on."""
+        return self.full(node.shape, 0, node.dtype)
+
     def total(self, nodes: Sequence[Node]) -> Node:
         """The elementwise sum of `nodes`."""
-        add = functools.partial(build.apply, "add")
         if len(nodes) == 1:
             return nodes[0]
-        return self.like(nodes[0], lambda i: functools.reduce(add, (read(n, i) for n in nodes)))
+        return self.like(nodes[0], lambda i: summed(read(node, i) for node in nodes))
 
     def scatter(
         self, base: Node, domain: Shape, position: Shape, value: Expr, mask: Expr, op: str | None

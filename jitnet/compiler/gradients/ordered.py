@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
 from jitnet.compiler import build, index
 from jitnet.compiler.dtypes import is_float
 from jitnet.compiler.gradients.elements import product_share
 from jitnet.compiler.gradients.formulas import Formula, scaled
-from jitnet.compiler.gradients.making import Maker, only, read, widened
+from jitnet.compiler.gradients.making import Maker, only, read, summed, widened
 from jitnet.compiler.ir import TRUE, Expr, State, const, serials
 from jitnet.compiler.nodes import Node, Part, Scan, Scatter
 from jitnet.compiler.polynomials import add, sub
@@ -89,7 +88,7 @@ def scan_seeds(
                 share = scaled(total, Formula(build.cast(slope, total.dtype)))
                 terms[m].append(build.cast(share, totals[m].dtype))
     zeros = tuple(const(0, total.dtype) for total in totals.values())
-    sums = tuple(_sum(terms[n] or [zero]) for n, zero in zip(floats, zeros, strict=True))
+    sums = tuple(summed(terms[n] or [zero]) for n, zero in zip(floats, zeros, strict=True))
     back = make.scan(scan.axes, scan.axis, tuple(totals.values()), zeros, sums)
     return {
         steps[n]: make.over(scan.axes, build.load(make.state(back, position), here))
@@ -113,7 +112,3 @@ def _steps(scan: Scan, make: Maker) -> tuple[list[Node], list[Node]]:
 
 def _moved(scan: Scan, step: Expr) -> tuple[Expr, ...]:
     return (*scan.axes[: scan.axis], step, *scan.axes[scan.axis + 1 :])
-
-
-def _sum(terms: Sequence[Expr]) -> Expr:
-    return functools.reduce(functools.partial(build.apply, "add"), terms)

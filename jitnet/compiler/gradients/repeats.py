@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jitnet.compiler import build, index
 from jitnet.compiler.dtypes import BOOL, is_float
@@ -26,6 +27,20 @@ from jitnet.compiler.remapping import remapped
 from jitnet.compiler.rewriting import rebuild, rewrite, substitute
 from jitnet.errors import GradientError
 
+_ENDED_BY_DATA = (
+    "a loop that data ends has a gradient only outside other loops, and only if what "
+    "needs the gradient is an operand or was read before the loop"
+)
+
+
+class _Carry(NamedTuple):
+    """A state of the backward loop, which ends as a share of the gradient of `source`."""
+
+    source: Node
+    state: Node
+    initial: Node
+    following: Node
+
 
 def loop_gradients(
     loop: Loop,
@@ -36,10 +51,7 @@ def loop_gradients(
 ) -> Iterator[tuple[Node, Node]]:
     """Each active node that `loop` reads, with a share of its gradient."""
     if not isinstance(loop.count, Expr) or loop.proceed is not None:
-        raise GradientError(
-            "a loop that data ends has a gradient only outside other loops, and only if what "
-            "needs the gradient is an operand or was read before the loop"
-        )
+        raise GradientError(_ENDED_BY_DATA)
     floats = [n for n, state in enumerate(loop.carried) if is_float(state.dtype)]
     stacks = {result: g for result, g in gradients.items() if isinstance(result, Stack)}
     final = {result.position: g for result, g in gradients.items() if isinstance(result, Part)}
@@ -53,19 +65,30 @@ def loop_gradients(
     found = differentiate(seeds, [*before, *redo.slices, *redo.outside], redo.make)
 
     # The backward loop carries the gradient of each state, and a sum for each node read whole.
-    shared = [node for node in redo.outside if node in found]
-    sums = {node: redo.carried(node) for node in shared}
-    initial = [final.get(n) or _zeros(loop.carried[n], outer) for n in floats]
-    initial += [_zeros(node, outer) for node in shared]
-    following = [found.get(node) or _zeros(node, redo.make) for node in before]
-    following += [redo.make.total([total, found[node]]) for node, total in sums.items()]
-    parts = (*states, *sums.values()), tuple(initial), tuple(following), None
-    back = Loop((), BOOL, redo.scope, loop.count, *parts, origin=outer.origin, scope=outer.scope)
-    for position, node in enumerate([*(loop.initial[n] for n in floats), *shared]):
+    carries = [
+        _Carry(
+            source=loop.initial[n],
+            state=state,
+            initial=final.get(n) or outer.zeros_like(state),
+            following=found.get(node) or redo.make.zeros_like(state),
+        )
+        for n, state, node in zip(floats, states, before, strict=True)
+    ]
+    carries += [redo.summing(node, found[node], outer) for node in redo.outside if node in found]
+    back = _backward_loop(redo.scope, loop.count, carries, outer)
+    for position, (node, *_) in enumerate(carries):
         yield node, Part(node.shape, node.dtype, back, position, scope=outer.scope)
     for piece in redo.slices:
         if piece in found:
             yield _sent_back(piece, found[piece], back, outer)
+
+
+def _backward_loop(body: Scope, count: Expr, carries: Sequence[_Carry], outer: Maker) -> Loop:
+    states = tuple(carry.state for carry in carries)
+    initial = tuple(carry.initial for carry in carries)
+    following = tuple(carry.following for carry in carries)
+    parts = body, count, states, initial, following
+    return Loop((), BOOL, *parts, None, origin=outer.origin, scope=outer.scope)
 
 
 def _sent_back(piece: Compute, gradient: Node, back: Loop, outer: Maker) -> tuple[Node, Node]:
@@ -76,10 +99,6 @@ def _sent_back(piece: Compute, gradient: Node, back: Loop, outer: Maker) -> tupl
     [load] = substitute([piece.body], {back.body.counter: domain[0]})
     assert isinstance(load, Load)
     return source_of(load), transposed(load, domain, read(stack, domain), outer)
-
-
-def _zeros(like: Node, make: Maker) -> Node:
-    return make.full(like.shape, 0, like.dtype)
 
 
 def _around(scope: Scope | None) -> Iterator[Scope]:
@@ -121,6 +140,11 @@ class _Redo:
     def carried(self, like: Node) -> Node:
         """A new state of the backward loop."""
         return Carried(like.shape, like.dtype, scope=self.scope)
+
+    def summing(self, source: Node, share: Node, outer: Maker) -> _Carry:
+        """A state that adds up each round's `share` of the gradient of an outer node."""
+        total = self.carried(source)
+        return _Carry(source, total, outer.zeros_like(source), self.make.total([total, share]))
 
     def twin(self, node: Node) -> Node:
         """A new node with this round's value of `node`, to take a seed of its own."""

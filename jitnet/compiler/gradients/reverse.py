@@ -35,9 +35,8 @@ def gradients(
     make, grouped = Maker(None, scope), defaultdict(list)
     for node, seed in seeds:
         grouped[node].append(seed)
-    return _differentiate(
-        {node: make.total(parts) for node, parts in grouped.items()}, leaves, make
-    )
+    totals = {node: make.total(parts) for node, parts in grouped.items()}
+    return _differentiate(totals, leaves, make)
 
 
 def dependents(roots: Collection[Node], leaves: Collection[Node]) -> Collection[Node]:
@@ -101,9 +100,6 @@ def _shares(
 ) -> Iterable[tuple[Node, Node]]:
     """What `node` passes on to its sources, from its own gradient or those of its results."""
     inner = functools.partial(_differentiate, after=node.serial)
-    by_position: defaultdict[int, list[Node]] = defaultdict(list)
-    for part, gradient in results.items():
-        by_position[part.position if isinstance(part, Part) else -1].append(gradient)
     match node:
         case _ if ZERO in node.shape:
             return ()
@@ -114,17 +110,23 @@ def _shares(
         case Scatter():
             twins = ordered.scatter_seeds(node, make.total(own), make)
         case Scan():
-            totals = {position: make.total(parts) for position, parts in by_position.items()}
-            twins = ordered.scan_seeds(node, totals, make, inner)
+            twins = ordered.scan_seeds(node, _by_position(results, make), make, inner)
         case Loop():
             return loop_gradients(node, results, active, make, inner)
         case Custom(inputs=inputs, outputs=outputs, rule=rule):
-            seeds = [
-                make.total(by_position[n]) if n in by_position else make.full(x.shape, 0, x.dtype)
-                for n, x in enumerate(outputs)
-            ]
+            given = _by_position(results, make)
+            seeds = [given.get(n) or make.zeros_like(output) for n, output in enumerate(outputs)]
             pairs = zip(inputs, rule(seeds, outputs, inputs, make.scope), strict=True)
             return [(source, share) for source, share in pairs if share is not None]
         case _:
             raise AssertionError(node)
     return inner(twins, [source for source in node.sources if source in active], make).items()
+
+
+def _by_position(results: Mapping[Node, Node], make: Maker) -> dict[int, Node]:
+    """The gradient of each result of a node. Several parts may stand for one result."""
+    shares: defaultdict[int, list[Node]] = defaultdict(list)
+    for part, gradient in results.items():
+        assert isinstance(part, Part)
+        shares[part.position].append(gradient)
+    return {position: make.total(parts) for position, parts in shares.items()}
