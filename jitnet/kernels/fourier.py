@@ -25,7 +25,7 @@ from jitnet.lang import Complex, Scalar, Value
 _RADIX = 32
 """Small primes are gathered into factors up to this one."""
 _LARGEST_PRIME = 127
-"""Beyond this, a prime's own matrix costs more than the convolution does."""
+"""The largest that gets a matrix of its own, whose cost for each element grows with it."""
 _EXPONENTS = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
 """For each norm, the power of the length that divides the forward transform."""
 
