@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from jitnet.backends.cpu.targets import host
-from jitnet.backends.cpu.threads import cores
+from jitnet.backends.cores import cores
 
 Arrays = dict[str, NDArray[Any]]
 Run = Callable[[Arrays], Arrays]

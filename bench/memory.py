@@ -41,7 +41,7 @@ def measure_arenas(paths: dict[str, Path]) -> None:
         model, inputs = jn.load(paths[name]), harness.inputs_of(paths[name])
         harness.checked_error(name, model.run(inputs), processes.expected_outputs(paths[name]))
         plans, sizes = model.plans(**inputs), Sizes([])  # a first plan has no symbolic sizes
-        arena = max(plan.script(sizes).arena for plan in plans)
+        arena = max(plan.placement(sizes).arena for plan in plans)
         live = max(plan.largest_live_set(sizes) for plan in plans)
         table.row(name, arena / 1e6, live / 1e6, arena / live)
         model.release()

@@ -21,6 +21,8 @@ class HostStorage:
             return array
         return array.astype(array.dtype.newbyteorder("="), order="C")
 
+    constant = write
+
     def read(self, storage: Array) -> Array:
         """The array itself."""
         return storage

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jitnet.compiler.dtypes import Array, DType
+from jitnet.compiler.habits import Habits
 from jitnet.compiler.ir import Expr
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.sizes import Sizes
 
 Storage: TypeAlias = Any
-"""A row-major array on a device. It has numpy's `shape`, `dtype`, `nbytes` and `reshape`."""
+"""A row-major array on a device. It has numpy's `shape`, `dtype`, `nbytes`, `reshape` and `copy`."""
 
 
 class Packed(NamedTuple):
@@ -59,7 +60,9 @@ class Call(NamedTuple):
     counters: tuple[int, ...]
     """The slots of the loop counters that the kernel reads."""
     number: int
-    """Names the launch in faults and timings."""
+    """Names the launch in timings."""
+    faults: tuple[str, ...]
+    """The whole message for each of the routine's range checks."""
 
 
 class Rounds(NamedTuple):
@@ -77,11 +80,9 @@ Steps: TypeAlias = tuple[Call | Rounds, ...]
 
 @dataclass(frozen=True)
 class Script:
-    """A plan at definite sizes."""
+    """A plan whose buffers have their places. It serves all sizes that fit into those."""
 
     steps: Steps
-    """The very same object for all scripts of a plan whose buffers lie in the same places."""
-    sizes: Sizes
     arena: int
     """Bytes."""
     operands: int
@@ -91,13 +92,6 @@ class Script:
     """The slots that loops swap, each with the offset in the arena at which it starts."""
     support: Sequence[Any]
     """The loaded code of the backend's `support`."""
-
-
-class Fault(Exception):
-    """A range check failed in the launch `number`."""
-
-    def __init__(self, number: int, message: str) -> None:
-        self.number, self.message = number, message
 
 
 Runner: TypeAlias = Callable[[Sequence[Storage], "Array | None"], int]
@@ -114,11 +108,18 @@ class Backend(Protocol):
     """The hardware, as keys name it."""
 
     @property
+    def habits(self) -> Habits:
+        """What fusion and layout should know of it."""
+
+    @property
     def support(self) -> Sequence[Routine]:
         """Code of its own that every plan needs. It is compiled and cached as kernels are."""
 
     def write(self, array: Array) -> Storage:
         """`array` on the device. It may be shared, and is never written to."""
+
+    def constant(self, array: Array) -> Storage:
+        """`write` for an array that never changes, so that all who ask can share one copy."""
 
     def read(self, storage: Storage) -> Array:
         """`storage` on the host. It may be shared."""
@@ -127,7 +128,7 @@ class Backend(Protocol):
         """Fresh memory."""
 
     def synchronize(self) -> None:
-        """Waits for all work that has been started."""
+        """Waits for all work that has been started, and raises if a range check failed in it."""
 
     def schedule(self, kernel: Kernel) -> Routine:
         """Decides how `kernel` runs, and writes its source."""
@@ -141,5 +142,5 @@ class Backend(Protocol):
     def assembly(self, routine: Routine) -> str:
         """The routine's instructions, as text."""
 
-    def prepare(self, script: Script) -> Runner:
-        """Makes `script` ready to run any number of times, from any thread."""
+    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
+        """Makes `script` ready to run at given sizes, any number of times and from any thread."""

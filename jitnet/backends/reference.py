@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jitnet.backends.cpu.habits import CpuHabits
 from jitnet.backends.host import HostStorage
-from jitnet.backends.protocol import ARENA, Address, Call, Fault, Rounds, Routine, Runner, Script
+from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Runner, Script
 from jitnet.compiler.dtypes import INT64, Array, DType
 from jitnet.compiler.interpreter import Interpreter
-from jitnet.compiler.ir import Source, loads
+from jitnet.compiler.ir import Require, Source, loads, walk
 from jitnet.compiler.printing import describe
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.scalars import OPERATIONS
+from jitnet.compiler.sizes import Sizes
 from jitnet.errors import BoundsError, DeviceError
 
 
@@ -24,13 +26,15 @@ class ReferenceBackend(HostStorage):
     """Interprets each kernel as it stands."""
 
     target = "reference"
+    habits = CpuHabits()
     support: Sequence[Routine] = ()
 
     def schedule(self, kernel: Kernel) -> Routine:
         """The kernel itself, with its formula for source."""
         sources = [load.source for load in loads(*kernel.roots)] + [s.target for s in kernel.stores]
         operands = tuple(range(max(source.serial for source in sources) + 1))
-        return Routine(kernel, "interpreted", describe(kernel), "", operands, ())
+        faults = tuple(part.message for part in walk(kernel.roots) if isinstance(part, Require))
+        return Routine(kernel, "interpreted", describe(kernel), "", operands, faults)
 
     def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
         """Nothing is compiled."""
@@ -43,14 +47,16 @@ class ReferenceBackend(HostStorage):
         """There is none."""
         raise DeviceError("the reference device interprets kernels, so it has no assembly")
 
-    def prepare(self, script: Script) -> Runner:
-        """A function that interprets `script`."""
-        return lambda operands, timings: _Run(script, operands, timings).steps(script.steps)
+    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
+        """Functions that interpret `script`."""
+        return lambda sizes: lambda *given: _Run(script, sizes, *given).steps(script.steps)
 
 
 class _Run:
-    def __init__(self, script: Script, operands: Sequence[Array], timings: Array | None) -> None:
-        self._sizes, self._timings = script.sizes, timings
+    def __init__(
+        self, script: Script, sizes: Sizes, operands: Sequence[Array], timings: Array | None
+    ) -> None:
+        self._sizes, self._timings = sizes, timings
         memory = [
             np.zeros(script.arena, np.uint8),
             *(a.reshape(-1).view(np.uint8) for a in operands),
@@ -92,7 +98,7 @@ class _Run:
         try:
             _interpret(kernel, Interpreter(read, self._sizes, dict(bound.items())))
         except BoundsError as error:
-            raise Fault(call.number, str(error)) from None
+            raise BoundsError(call.faults[call.routine.faults.index(str(error))]) from None
         if self._timings is not None:
             self._timings[call.number] += time.perf_counter_ns() - start, 1
         return 1

@@ -37,8 +37,9 @@ class Renaming:
         counters, axes = self.variables(kernel.counters), self.variables(kernel.axes)
         stores = kernel.with_roots(self.exprs(kernel.roots)).stores
         stores = tuple(replace(store, target=self.buffer(store.target)) for store in stores)
+        ordered = self.variables(kernel.ordered)
         return on_bytes(
-            Kernel(axes, stores, self.variables(kernel.ordered), kernel.sorts, counters)
+            replace(kernel, axes=axes, stores=stores, ordered=ordered, counters=counters)
         )
 
     def _rename(self, expr: Expr, args: list[Expr]) -> Expr:

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from jitnet.compiler import build
 from jitnet.compiler.constants import is_constant
+from jitnet.compiler.dtypes import is_half
 from jitnet.compiler.ir import Apply, Const, Expr, Fold, Reduce, Var, walk
+from jitnet.compiler.loops import inner_loops
 from jitnet.compiler.program import Kernel
 
 
@@ -36,6 +38,12 @@ class Contraction:
     def swapped(self) -> Contraction:
         """The same sum, with rows for columns."""
         return Contraction(self.total, self.right, self.left, self.columns, self.rows)
+
+
+def unwidened(factor: Expr) -> Expr:
+    """The half that `factor` merely widens, or else `factor` itself."""
+    is_cast = isinstance(factor, Apply) and factor.op == "cast"
+    return factor.args[0] if is_cast and is_half(factor.args[0].dtype) else factor
 
 
 def _is_static(var: Expr) -> bool:
@@ -91,8 +99,7 @@ def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
 
 def contraction_of(kernel: Kernel) -> Contraction | None:
     """The contraction that `kernel` computes, if that is its only loop and all else follows it."""
-    inner = walk(kernel.roots, lambda expr: expr.args if expr.reads else ())
-    loops = [expr for expr in inner if isinstance(expr, Reduce | Fold)]
+    loops = inner_loops(kernel)
     if len(loops) != 1 or kernel.ordered or any(store.combine for store in kernel.stores):
         return None
     return as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from jitnet.compiler.contraction import as_contraction
+from jitnet.compiler.habits import Habits
 from jitnet.compiler.ir import Expr, Fold, Load, Reduce, Var, serials, walk
 from jitnet.compiler.nodes import Compute, Origin, Scope
 from jitnet.compiler.program import Kernel, Launch, Store
@@ -21,6 +22,7 @@ class Draft:
     scope: Scope | None
     reason: str
     origins: list[Origin | None]
+    habits: Habits
     serial: int = field(default_factory=serials.__next__)
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     seen: set[Expr] = field(default_factory=set)

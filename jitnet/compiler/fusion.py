@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 
 from jitnet.compiler import index, loops, polynomials, reasons, writes
 from jitnet.compiler.drafts import Draft
+from jitnet.compiler.habits import Habits
 from jitnet.compiler.ir import ONE, ZERO, Apply, Expr, Load, Var, loads
 from jitnet.compiler.nodes import (
     Compute,
@@ -33,10 +34,10 @@ from jitnet.compiler.program import Kernel, Repeat, Step
 from jitnet.compiler.simplification import copy
 
 
-def fuse(outputs: Sequence[Node]) -> tuple[Step, ...]:
+def fuse(outputs: Sequence[Node], habits: Habits) -> tuple[Step, ...]:
     """The steps that compute `outputs`."""
     nodes = ancestors(outputs)
-    fusion = _Fusion(dict.fromkeys(outputs, "it is a result"), _groupings(nodes))
+    fusion = _Fusion(dict.fromkeys(outputs, "it is a result"), _groupings(nodes), habits)
     for node in reversed(nodes):
         fusion.place(node)
     return fusion.steps(None)
@@ -62,8 +63,10 @@ def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
 
 
 class _Fusion:
-    def __init__(self, required: dict[Node, str], groupings: dict[Node, dict[int, Expr]]) -> None:
-        self._required, self._groupings = required, groupings
+    def __init__(
+        self, required: dict[Node, str], groupings: dict[Node, dict[int, Expr]], habits: Habits
+    ) -> None:
+        self._required, self._groupings, self._habits = required, groupings, habits
         self._counts: set[Node] = set()
         self._readers: defaultdict[Node, dict[Draft, list[Load]]] = defaultdict(dict)
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
@@ -138,7 +141,7 @@ class _Fusion:
             target = kernel.stores[0].target
             assert isinstance(target, Node)
             if ZERO not in target.shape and all(axis.extent is not ZERO for axis in kernel.axes):
-                draft = Draft(kernel, scope, reason, [node.origin])
+                draft = Draft(kernel, scope, reason, [node.origin], self._habits)
                 self._backwards[scope].append(draft)
                 self._note(draft, draft.survey(kernel.roots, frozenset()))
 

@@ -13,20 +13,18 @@ from dataclasses import replace
 
 from jitnet.compiler import build, constants, index, loops, polynomials, stages
 from jitnet.compiler.canonical import Renaming
-from jitnet.compiler.contraction import Contraction, contraction_of
-from jitnet.compiler.ir import TRUE, Expr, Fold, Load, Reduce, Source, Var, loads, variables
+from jitnet.compiler.contraction import Contraction, contraction_of, unwidened
+from jitnet.compiler.habits import Habits, Operand
+from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
 from jitnet.compiler.nodes import Constant, Loop, Node, Part, source_of
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, Store
 from jitnet.compiler.rewriting import rebuild, rewrite
 from jitnet.compiler.sizes import Sizes, estimate
 
-_SHORT_RUN = 16  # steps of a contraction's inner loop that cannot pay for a padding test
-_REUSED = 64  # elements along each of a contraction's axes, from which a copy pays
 
-
-def lay_out(steps: Sequence[Step], row_major: Iterable[Node]) -> tuple[Step, ...]:
+def lay_out(steps: Sequence[Step], row_major: Iterable[Node], habits: Habits) -> tuple[Step, ...]:
     """`steps` over flat buffers, with canonical kernels."""
-    return tuple(_Layouts(row_major).steps(steps))
+    return tuple(_Layouts(row_major, habits).steps(steps))
 
 
 def storage(node: Node) -> Node:
@@ -43,7 +41,8 @@ def reach(position: Expr, var: Expr) -> float:
 
 
 class _Layouts:
-    def __init__(self, row_major: Iterable[Node]) -> None:
+    def __init__(self, row_major: Iterable[Node], habits: Habits) -> None:
+        self._habits = habits
         self._strides: dict[Source, tuple[Expr, ...]] = {}
         self._fix(row_major)
 
@@ -90,16 +89,15 @@ class _Layouts:
 
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
-        product = contraction_of(kernel)
-        if product and (staged := self._repacked(product)):
-            stage, operand = staged
-            yield self._finish(replace(launch, reason="a contraction reads it repacked"), stage)
-            kernel = kernel.with_roots(rewrite(kernel.roots, done={product.left: operand}))
-        if halves := self._in_parts(kernel):
-            yield self._arranged(
-                replace(launch, reason="it holds the parts of a long sum"), halves[0]
-            )
-            kernel = halves[1]
+        for is_left in (True, False):
+            if staged := self._repacked(kernel, is_left):
+                copying, kernel = staged
+                yield self._finish(
+                    replace(launch, reason="a contraction reads it repacked"), copying
+                )
+        if staged := self._in_parts(kernel):
+            parts, kernel = staged
+            yield self._arranged(replace(launch, reason="it holds the parts of a long sum"), parts)
         yield self._arranged(launch, kernel)
 
     def _arranged(self, launch: Launch, kernel: Kernel) -> Launch:
@@ -159,34 +157,32 @@ class _Layouts:
         stores = (replace(s, index=(self._offset(s.target, s.index),)) for s in kernel.stores)
         return replace(kernel, stores=tuple(stores))
 
-    def _repacked(self, product: Contraction) -> tuple[Kernel, Expr] | None:
-        """Copies the left operand, if the inner loop would test a mask or jump through it."""
-        load = product.left
+    def _repacked(self, kernel: Kernel, is_left: bool) -> tuple[Kernel, Kernel] | None:
+        """A kernel that copies one factor of a contraction, and `kernel` reading the copy."""
+        if (product := contraction_of(kernel)) is None:
+            return None
+        factor = product.left if is_left else product.right
+        load = unwidened(factor)
         if not isinstance(load, Load) or any(i.reads for i in load.index):
             return None
-        inner = self._sorted(product.depth, load)[-1]
-        distance = self._distances(load.source, load.index).get(inner, 0)
-        if load.mask is TRUE:
-            groups = product.rows, product.columns, product.depth
-            large = all(estimate(*(var.extent for var in group)) >= _REUSED for group in groups)
-            wanted = large and distance >= _REUSED
-        else:
-            steady = inner not in load.mask.free and distance == 1
-            wanted = not steady or estimate(inner.extent) < _SHORT_RUN
-        return stages.repacked(load, product.depth) if wanted else None
+        inner = self._sorted(product.depth, product.left)[-1]
+        operand = Operand(load, self._offset(load.source, load.index), inner, is_left)
+        wanted = self._habits.repacking(kernel, product, operand)
+        if not (staged := wanted and stages.repacked(load, product.depth, wanted)):
+            return None
+        copying, copy = staged
+        roots = rewrite(kernel.roots, done={factor: build.cast(copy, factor.dtype)})
+        return copying, kernel.with_roots(roots)
 
     def _in_parts(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
-        """Cuts the kernel's one reduction, if it is too long for the cache or for one thread."""
-        inner = [
-            part for part in loops.moving_parts(kernel.roots) if isinstance(part, Reduce | Fold)
-        ]
-        total, product = inner[0] if len(inner) == 1 else None, contraction_of(kernel)
-        if not isinstance(total, Reduce) or kernel.ordered or not total.free >= {*kernel.axes}:
-            return None
-        if (product and product.weighted) or not all(var.extent.is_size for var in total.over):
-            return None
-        over = self._sorted(total.over, product.left if product else total.body)
-        return stages.in_parts(kernel, total, over, product is not None)
+        """Cuts the kernel's one reduction, if the device finds it too long."""
+        match loops.inner_loops(kernel):
+            case [Reduce() as total] if total.free >= {*kernel.axes} and not kernel.ordered:
+                product, even = contraction_of(kernel), all(v.extent.is_size for v in total.over)
+                if even and (longest := self._habits.part_length(kernel, total, product)):
+                    over = self._sorted(total.over, product.left if product else total.body)
+                    return stages.in_parts(kernel, total, over, longest, exact=bool(product))
+        return None
 
 
 def _by_distance(axes: Sequence[Var], distances: dict[Expr, float]) -> tuple[Var, ...]:

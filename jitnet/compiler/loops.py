@@ -6,15 +6,41 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import index, polynomials, ranges
-from jitnet.compiler.ir import ONE, ZERO, Apply, Expr, Poly, Reduce, Var, variables, walk
+from jitnet.compiler.ir import ONE, ZERO, Apply, Expr, Fold, Poly, Reduce, Var, variables, walk
 from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import rebuild, rewrite
+from jitnet.compiler.sizes import estimate
 
 
 def moving_parts(roots: Iterable[Expr]) -> list[Expr]:
     """The expressions under `roots`, without the insides of sizes."""
     return list(walk(roots, lambda expr: () if expr.is_size else expr.args))
+
+
+def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
+    """The kernel's reductions and folds, each after those inside it."""
+    parts = walk(kernel.roots, lambda expr: expr.args if expr.reads or expr.free else ())
+    return [part for part in parts if isinstance(part, Reduce | Fold)]
+
+
+def rows_of(kernel: Kernel) -> list[Var]:
+    """The axes that pick a row or a line. The others run along it."""
+    if kernel.ordered:
+        return [axis for axis in kernel.axes if axis not in kernel.ordered]
+    outside = {*kernel.axes, *kernel.counters}
+    outermost = [loop for loop in inner_loops(kernel) if loop.free <= outside]
+    return [axis for axis in kernel.axes if all(axis in loop.free for loop in outermost)]
+
+
+def structure_of(kernel: Kernel) -> str:
+    """The name of the schedule for a kernel that is not run as a contraction."""
+    return "ordered" if kernel.ordered else "row" if inner_loops(kernel) else "map"
+
+
+def points(loops: Iterable[Var]) -> int:
+    """Typically, how many values `loops` take together."""
+    return estimate(*(var.extent for var in loops))
 
 
 def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:

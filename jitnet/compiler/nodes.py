@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from jitnet.compiler.dtypes import Array, DType
 from jitnet.compiler.ir import Const, Expr, Load, State, loads, serials
 
 Shape: TypeAlias = tuple[Expr, ...]
+Precision: TypeAlias = Literal["float16", "bfloat16", "tf32"] | None
+"""What the float32 factors of a contraction may be rounded to."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,12 @@ class Origin:
     op: str
     label: str | None = None
     """The model's name for the call. It appears in messages, and never in a key or in source."""
+    precision: Precision = None
+
+    def backward(self) -> Origin:
+        """The origin of its gradient, which gets bfloat16's range and so needs no loss scaling."""
+        precision = "bfloat16" if self.precision == "float16" else self.precision
+        return Origin(f"{self.op}_grad", self.label, precision)
 
     def __str__(self) -> str:
         return self.op if self.label is None else f"{self.op} (node {self.label!r})"

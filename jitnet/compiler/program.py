@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from jitnet.compiler.dtypes import DType
 from jitnet.compiler.ir import TRUE, Expr, Source, Var
-from jitnet.compiler.nodes import Loop, Node, Origin, Shape
+from jitnet.compiler.nodes import Loop, Node, Origin, Precision, Shape
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Kernel:
     """If set, each line along the ordered axis stores the positions that sort its values."""
     counters: tuple[Var, ...] = ()
     """The counters of the plan's loops that this kernel reads."""
+    precision: Precision = None
 
     @property
     def roots(self) -> list[Expr]:
@@ -85,12 +86,11 @@ Step: TypeAlias = Launch | Repeat
 
 
 @dataclass(frozen=True)
-class Program:
-    """Steps from inputs to outputs. An output is a row-major node, under a shape of its size."""
+class Graph:
+    """From inputs to outputs. An output is a row-major node, under a shape of its size."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[tuple[Node, Shape], ...]
-    steps: tuple[Step, ...]
 
 
 def launches(steps: Sequence[Step]) -> Iterator[Launch]:

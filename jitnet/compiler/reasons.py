@@ -17,7 +17,6 @@ Readers = Mapping[Draft, Sequence[Load]]
 
 _LARGEST_KERNEL = 160  # expressions that read data; compile time grows with them
 _MOST_REPEATS = 6  # times that a cheap element may be worked out
-_LONGEST_ROW = 1 << 18  # steps that are left to one thread when rows are few
 _MOST_STORES = 8
 
 
@@ -118,10 +117,12 @@ def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) 
             return "a contraction fuses only with a little elementwise work"
         if not as_contraction(inline(node, load.index), kernel.axes):
             return "its reader mixes its rows and columns"
+    elif draft.habits.is_too_long(node.body, estimate(*node.shape)):
+        return "it is long enough to be summed in parts"
     elif not enclosing >= axes:
         rows = enclosing & axes
         if kernel.ordered or draft.rows not in (None, rows):
             return "its reader runs along other rows"
-        if draft.count(rows) < 4 and draft.count(axes - rows) > _LONGEST_ROW:
+        if draft.habits.are_too_few(draft.count(rows), draft.count(axes - rows)):
             return "its rows are too few to share among threads"
     return None

@@ -60,7 +60,7 @@ def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list
     plans = (f if hasattr(f, "plans") else Jit(f)).plans(*args, **statics)
     if arch is not None:
         with LOCK:
-            plans = [Plan(plan.program, backend_for_architecture(arch)) for plan in plans]
+            plans = [Plan(plan.graph, backend_for_architecture(arch)) for plan in plans]
     return [
         KernelInfo(
             plan.key(number),

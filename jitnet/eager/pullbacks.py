@@ -11,7 +11,7 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.gradients.reverse import dependents, gradients
 from jitnet.compiler.ir import Expr
 from jitnet.compiler.nodes import Input, Node
-from jitnet.compiler.pipeline import lower
+from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.sizes import Sizes
 from jitnet.eager.tape import recording
 from jitnet.lang.tracing import LOCK, Trace, tracing
@@ -47,9 +47,9 @@ class Backward:
         self._guards = trace.guards
         self._watches: list[tuple[Callable[[], Any], Any]] = list(trace.watches.values())
         self._pullbacks: dict[tuple[int, ...], Pullback] = {}
-        self.plan = Plan(lower(self._inputs, self._outputs, trace.guards), forward.backend)
+        self.plan = Plan(graph_of(self._inputs, self._outputs, trace.guards), forward.backend)
         read = {node for launch in self.plan.launches for node in launch.operands}
-        self.needed = {n for n, node in enumerate(self.plan.program.inputs) if node in read}
+        self.needed = {n for n, node in enumerate(self.plan.graph.inputs) if node in read}
         """The inputs that it reads."""
 
     def is_current(self) -> bool:

@@ -15,7 +15,7 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import is_integer
 from jitnet.compiler.ir import Const, Expr, Symbol, const
 from jitnet.compiler.nodes import Input, Node
-from jitnet.compiler.pipeline import lower
+from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.ranges import LARGEST_SIZE
 from jitnet.compiler.sizes import Sizes, replayed
 from jitnet.eager.pullbacks import Pullback, storage_of
@@ -229,7 +229,7 @@ class Family:
         if tracked and results and sequels is None and not trains:
             pullback = Pullback(inputs, results, tracked, trace.guards.equalities, self.backend)
         return Variant(
-            Plan(lower(inputs, outputs, trace.guards), self.backend),
+            Plan(graph_of(inputs, outputs, trace.guards), self.backend),
             sizes,
             tuple(trace.guards.conditions),
             list(captured.values()),

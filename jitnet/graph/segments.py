@@ -86,7 +86,7 @@ class Segment:
     def _is_plain(self, variant: Variant) -> bool:
         """Whether the segment's outputs are just those of the plan."""
         flat = variant.structure == (list, None, (None,) * len(self.outputs))
-        return flat and len(variant.plan.program.outputs) == len(self.outputs)
+        return flat and len(variant.plan.graph.outputs) == len(self.outputs)
 
     def _resolve(self, values: Sequence[Any]) -> tuple[Family, Numbers, list[Storage], Body]:
         operands: list[Storage] = []

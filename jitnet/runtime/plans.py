@@ -1,36 +1,36 @@
-"""A plan: a program scheduled for one device, which binds to sizes and then runs."""
+"""A plan: a graph scheduled for one device, which binds to sizes and then runs."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import (
     ARENA,
     Address,
     Backend,
     Call,
-    Fault,
     Packed,
     Rounds,
     Routine,
+    Runner,
     Script,
-    Steps,
     Storage,
 )
 from jitnet.compiler import constants
 from jitnet.compiler.dtypes import short_name
 from jitnet.compiler.ir import Expr
 from jitnet.compiler.nodes import Constant, Node
+from jitnet.compiler.pipeline import lower
 from jitnet.compiler.polynomials import product
 from jitnet.compiler.printing import show
-from jitnet.compiler.program import Kernel, Launch, Program, Repeat, Step, launches
+from jitnet.compiler.program import Graph, Kernel, Launch, Repeat, Step, launches
 from jitnet.compiler.sizes import Sizes
-from jitnet.errors import BoundsError, ShapeError
+from jitnet.errors import ShapeError
 from jitnet.runtime import arena, cache, profiling
 from jitnet.runtime.counters import TOTALS
 
@@ -38,29 +38,40 @@ _LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
 _MOST_NAMES = 6
 
 
+class _Placement(NamedTuple):
+    """A plan whose inner buffers have been given `rooms` bytes each."""
+
+    rooms: list[int]
+    arena: int
+    runner_at: Callable[[Sizes], Runner]
+
+
 class Plan:
     """Kernels over one arena. Nothing is compiled until it is first bound."""
 
-    def __init__(self, program: Program, backend: Backend) -> None:
-        self.program, self.backend = program, backend
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph, self.backend = graph, backend
+        self._steps = lower(graph, backend.habits)
         scheduled: dict[Kernel, Routine] = {}
-        self.launches = list(launches(program.steps))
+        self.launches = list(launches(self._steps))
         for launch in self.launches:
             if launch.kernel not in scheduled:
                 scheduled[launch.kernel] = backend.schedule(launch.kernel)
         self.routines = [scheduled[launch.kernel] for launch in self.launches]
 
-        visible = [*program.inputs, *(node for node, _ in program.outputs)]
+        self.can_fail = any(routine.faults for routine in self.routines)
+
+        visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
         self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
-        spans = arena.lifetimes(program.steps)
+        spans = arena.lifetimes(self._steps)
         self._inner = [node for node in spans if node not in self._slots and not node.constant]
         self._spans = [spans[node] for node in self._inner]
         self._neighbours = arena.neighbours(self._spans)
         self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
         self._needs: list[int] = []
-        self._placed: tuple[list[int], Steps, int, dict[int, int]] | None = None
+        self._placed: _Placement | None = None
         self._visible = len(visible)
-        self._add_slots(program.steps)
+        self._add_slots(self._steps)
 
     def _add_slots(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -106,9 +117,9 @@ class Plan:
             table = constants.derive(
                 *operand, lambda b: constants.array_of(launch.operands[b.serial])
             )
-            return self.backend.write(table)
+            return self.backend.constant(table)
         node = launch.operands[operand]
-        return self.backend.write(node.array) if isinstance(node, Constant) else node
+        return self.backend.constant(node.array) if isinstance(node, Constant) else node
 
     def _bytes(self, node: Node, sizes: Sizes) -> int:
         if (size := sizes[self._lengths[node]] * node.dtype.itemsize) > _LARGEST_BUFFER:
@@ -123,23 +134,21 @@ class Plan:
             changes += [(first, self._bytes(node, sizes)), (last + 1, -self._bytes(node, sizes))]
         return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
-    def script(self, sizes: Sizes) -> Script:
-        """The plan at `sizes`."""
-        for node, _ in self.program.outputs:
+    def placement(self, sizes: Sizes) -> _Placement:
+        """Places for the inner buffers that suit `sizes`."""
+        for node, _ in self.graph.outputs:
             self._bytes(node, sizes)
         needs = [self._bytes(node, sizes) for node in self._inner]
-        if self._placed is None or not arena.suits(self._placed[0], needs):
+        if self._placed is None or not arena.suits(self._placed.rooms, needs):
             # A size that creeps up, as in decoding, then seldom moves the buffers.
             grown = zip(needs, self._needs or needs, strict=True)
             rooms = [need if need <= last else need + need // 8 for need, last in grown]
-            self._placed = rooms, *self._place(rooms)
+            script = self._script(rooms)
+            self._placed = _Placement(rooms, script.arena, self.backend.prepare(script))
         self._needs = needs
-        _, steps, total, movable = self._placed
-        support = self._codes[: len(self.backend.support)]
-        return Script(steps, sizes, total, self._visible, len(self._slots) + 1, movable, support)
+        return self._placed
 
-    def _place(self, rooms: Sequence[int]) -> tuple[Steps, int, dict[int, int]]:
-        """The steps over buffers of `rooms` bytes, the arena's size, and the movable slots."""
+    def _script(self, rooms: Sequence[int]) -> Script:
         offsets, total = arena.place(rooms, self._neighbours)
         starts = dict(zip(self._inner, offsets, strict=True))
 
@@ -152,7 +161,8 @@ class Plan:
                 number, code, operands = self._calls[step]
                 placed = tuple([address(o) if isinstance(o, Node) else o for o in operands])
                 counters = tuple(map(self._slots.__getitem__, step.counters))
-                return Call(self.routines[number], code, placed, counters, number)
+                routine = self.routines[number]
+                return Call(routine, code, placed, counters, number, _messages(step, routine))
             loop = step.loop
             pairs = zip(loop.carried, loop.following, strict=True)
             return Rounds(
@@ -166,7 +176,13 @@ class Plan:
         movable = {
             self._slots[node]: start for node, start in starts.items() if node in self._slots
         }
-        return tuple(map(bind, self.program.steps)), total, movable
+        steps, support = tuple(map(bind, self._steps)), self._codes[: len(self.backend.support)]
+        return Script(steps, total, self._visible, len(self._slots) + 1, movable, support)
+
+
+def _messages(launch: Launch, routine: Routine) -> tuple[str, ...]:
+    ops = dict.fromkeys(map(str, launch.origins)) if routine.faults else ()
+    return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in routine.faults)
 
 
 class Binding:
@@ -174,24 +190,17 @@ class Binding:
 
     def __init__(self, plan: Plan, sizes: Sizes) -> None:
         self.plan, self.sizes = plan, sizes
-        script = plan.script(sizes)
-        self.arena_bytes = script.arena
-        self._run, self._empty = plan.backend.prepare(script), plan.backend.empty
-        self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.program.outputs]
+        _, self.arena_bytes, runner_at = plan.placement(sizes)
+        self._run, self._empty = runner_at(sizes), plan.backend.empty
+        self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.graph.outputs]
 
     def __call__(self, inputs: list[Storage]) -> list[Storage]:
         """Fresh outputs for `inputs`."""
         outputs = [*itertools.starmap(self._empty, self._outputs)]
-        try:
-            if profiling.OPEN:
-                with profiling.timed(self.plan.launches, self.plan.key) as timings:
-                    TOTALS.launches += self._run(inputs + outputs, timings)
-            else:
-                launched = self._run(inputs + outputs, None)
-                TOTALS.launches += launched
-        except Fault as fault:
-            origins = self.plan.launches[fault.number].origins
-            raise BoundsError(
-                f"in {', '.join(map(str, origins)) or 'an op'}: {fault.message}"
-            ) from None
+        if profiling.OPEN:
+            with profiling.timed(self.plan.launches, self.plan.key) as timings:
+                launched = self._run(inputs + outputs, timings)
+        else:
+            launched = self._run(inputs + outputs, None)
+        TOTALS.launches += launched
         return outputs

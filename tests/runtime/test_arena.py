@@ -48,4 +48,4 @@ def test_a_deep_function_reuses_its_arena():
         return x
 
     [plan] = jn.jit(deep).plans(whole(32, 32), whole(32, 32))
-    assert plan.script(Sizes(())).arena == plan.largest_live_set(Sizes(())) == 2 * 32 * 32 * 4
+    assert plan.placement(Sizes(())).arena == plan.largest_live_set(Sizes(())) == 2 * 32 * 32 * 4

@@ -2,44 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from jitnet.backends.cpu import compilation, linking, nests, products, targets, threads
-from jitnet.backends.cpu.encoding import CpuRoutine
+from jitnet.backends.compilation import Toolchain
+from jitnet.backends.cpu import linking, nests, products, targets
+from jitnet.backends.cpu.encoding import CpuRoutine, Template
 from jitnet.backends.cpu.execution import Execution
+from jitnet.backends.cpu.habits import CpuHabits
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import Routine, Runner, Script
 from jitnet.compiler.contraction import contraction_of
+from jitnet.compiler.loops import structure_of
 from jitnet.compiler.program import Kernel
+from jitnet.compiler.sizes import Sizes
 
 
 class CpuBackend(HostStorage):
     """Generates kernels for a processor: by default, this machine's."""
 
+    habits = CpuHabits()
+
     def __init__(self, machine: Target | None = None) -> None:
         self._machine = machine or targets.host()
         self.target = f"cpu:{self._machine.cpu}"
+        self._toolchain = Toolchain("jitnet.backends.cpu.native.toolchain", self._machine)
 
     @cached_property
     def support(self) -> Sequence[Routine]:
         """The runner."""
-        digest = compilation.digest(RUNNER, self._machine)
+        digest = self._toolchain.digest(RUNNER)
         return [Routine(Kernel((), ()), "", RUNNER, digest, (), ())]
 
     def schedule(self, kernel: Kernel) -> Routine:
         """Picks the schedule from the kernel's structure, and writes its source."""
         product = contraction_of(kernel)
         tiled = product and products.schedule(kernel, product, self._machine)
-        name, function, grid = tiled or nests.schedule(kernel, self._machine)
-        source = function.text()
+        writer, grid = tiled or nests.schedule(kernel, self._machine)
+        function, source = writer.function, writer.text()
         return CpuRoutine(
             kernel,
-            name,
+            "contraction" if tiled else structure_of(kernel),
             source,
-            compilation.digest(source, self._machine),
+            self._toolchain.digest(source),
             operands=tuple(function.operands),
             faults=tuple(function.faults),
             scratch=tuple(size for _, size in function.scratch.values()),
@@ -49,9 +56,7 @@ class CpuBackend(HostStorage):
 
     def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
         """The object code of each routine."""
-        sources = [routine.source for routine in routines]
-        for position, code in compilation.compile_all(sources, self._machine, threads.cores()):
-            yield routines[position], code
+        return self._toolchain.compile(routines)
 
     def load(self, routine: Routine, code: bytes) -> Any:
         """Links the code into this process."""
@@ -60,8 +65,8 @@ class CpuBackend(HostStorage):
 
     def assembly(self, routine: Routine) -> str:
         """The routine's instructions."""
-        return str(compilation.toolchain().assembly(routine.source, self._machine))
+        return self._toolchain.assembly(routine.source)
 
-    def prepare(self, script: Script) -> Runner:
+    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
         """The script as a table for the native runner."""
-        return Execution(script)
+        return partial(Execution, Template(script))

@@ -36,7 +36,7 @@ class CpuRoutine(Routine):
     @cached_property
     def _sizes(self) -> tuple[Expr, ...]:
         axes = (size for axis in self.grid.axes for size in (axis.length, axis.footprint) if size)
-        return *self.scratch, *self.uniforms, *self.grid.work, *axes
+        return *self.scratch, *self.uniforms, self.grid.work, *axes
 
     def filled(self, sizes: Sizes, threads: int) -> tuple[Array, int]:
         """The words for a template's blanks, and the bytes of scratch that a thread needs.
@@ -63,7 +63,8 @@ class Template:
     """A script's words, with blanks for those that follow from the sizes."""
 
     def __init__(self, script: Script) -> None:
-        self.steps, self.spare, self.arguments = script.steps, w.SLOTS + script.slots, 0
+        self.script = script  # it holds the code and the constants that the words point at
+        self.spare, self.arguments = w.SLOTS + script.slots, 0
         self.faults: dict[int, tuple[str, ...]] = {}
         self._words = [0] * w.FIRST
         self._blanks: defaultdict[CpuRoutine | Expr, list[list[int]]] = defaultdict(list)
@@ -116,14 +117,12 @@ class Template:
             else (w.ZERO, ctypes.c_int64.from_address(id(place) + _DATA_POINTER).value)
             for place in call.operands
         ]
-        first, sized = (
-            start + w.HEADER + 2 * len(arguments),
-            len(routine.scratch + routine.uniforms),
-        )
+        first = start + w.HEADER + 2 * len(arguments)
+        sized = len(routine.scratch) + len(routine.uniforms)
         arguments += [(w.ZERO, 0)] * sized + [(w.SLOTS + slot, 0) for slot in call.counters]
         if routine.faults:
             arguments.append((w.FRAME, 8 * w.FAULT))
-            self.faults[call.number] = routine.faults
+            self.faults[call.number] = call.faults
         self.arguments, axes = max(self.arguments, len(arguments)), len(routine.grid.axes)
         self._words += w.CALL, call.code["kernel"], call.number, len(arguments), axes, 0
         self._words += [word for argument in arguments for word in argument]
@@ -137,9 +136,9 @@ class Template:
 class Program:
     """A template filled in for some sizes and one pool of threads."""
 
-    def __init__(self, template: Template, script: Script, pool: Pool) -> None:
-        self.pool, self.faults, self.table = pool, template.faults, template.words.copy()
-        sizes, most_tasks, most_scratch = script.sizes, 0, 0
+    def __init__(self, template: Template, sizes: Sizes, pool: Pool) -> None:
+        self.pool, self.table = pool, template.words.copy()
+        most_tasks = most_scratch = 0
         for owner, places in template.blanks.items():
             if isinstance(owner, Expr):
                 self.table[places] = sizes[owner]
@@ -154,4 +153,4 @@ class Program:
         self.address = self.table.ctypes.data
         self.arena = scratch + each * (pool.threads if self.parallel else 1)
         """Where the arena starts, in bytes from the frame."""
-        self.size = self.arena + script.arena
+        self.size = self.arena + template.script.arena

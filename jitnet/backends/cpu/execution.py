@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +14,11 @@ from jitnet.backends import interruption
 from jitnet.backends.cpu import threads
 from jitnet.backends.cpu import words as w
 from jitnet.backends.cpu.encoding import Program, Template
-from jitnet.backends.protocol import ARENA, Fault, Script
+from jitnet.backends.protocol import ARENA
 from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.dtypes import Array
+from jitnet.compiler.sizes import Sizes
+from jitnet.errors import BoundsError
 
 _STATE = struct.Struct(f"{w.FAULT + 1}q")
 
@@ -41,29 +42,19 @@ def _entries(runner: Any) -> tuple[Any, Any]:
     return run(runner["jitnet_run"]), serve(runner["jitnet_serve"])
 
 
-_TEMPLATES: weakref.WeakValueDictionary[tuple[int, int], Template] = weakref.WeakValueDictionary()
-
-
-def _template(script: Script) -> Template:
-    """The one template for the script's steps. It holds them, so their id is not reused."""
-    key = id(script.steps), script.operands  # plans with no steps all have the same empty tuple
-    return _TEMPLATES.get(key) or _TEMPLATES.setdefault(key, Template(script))
-
-
 class Execution:
     """Runs one script. Each call has a workspace to itself."""
 
-    def __init__(self, script: Script) -> None:
-        self._script = script  # it holds the code and the constants that the program points at
+    def __init__(self, template: Template, sizes: Sizes) -> None:
+        self._template, self._sizes, script = template, sizes, template.script
         self._run, self._serve = _entries(script.support[0])
-        self._template = _template(script)
-        self._program = Program(self._template, script, threads.pool())
+        self._program = Program(template, sizes, threads.pool())
         self._fill = struct.Struct(f"{w.SLOTS + ARENA + 1 + script.operands}q").pack_into
 
     def __call__(self, operands: Sequence[Array], timings: Array | None) -> int:
         program = self._program
         if program.pool.retired:
-            program = self._program = Program(self._template, self._script, threads.pool())
+            program = self._program = Program(self._template, self._sizes, threads.pool())
         try:
             space = IDLE.pop()
         except IndexError:
@@ -84,5 +75,5 @@ class Execution:
         _, _, counter, launches, fault = _STATE.unpack_from(space.view)
         IDLE.append(space)
         if status == w.FAULTED:
-            raise Fault(counter, program.faults[counter][fault - 1])
+            raise BoundsError(self._template.faults[counter][fault - 1])
         return launches  # type: ignore[no-any-return]

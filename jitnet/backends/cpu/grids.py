@@ -31,12 +31,12 @@ class Grid:
     """The axes, in the order in which tasks run through them, and the work of the whole."""
 
     axes: tuple[Axis, ...]
-    work: tuple[Expr, ...]
-    """Its factors, in simple operations."""
+    work: Expr
+    """In simple operations."""
 
     def blocks(self, sizes: Sizes, threads: int) -> list[tuple[int, int, int]]:
         """For each axis: its length, the length of a block, and the number of blocks."""
-        work = math.prod(sizes.shape(self.work))
+        work = sizes[self.work]
         wanted = max(1, min(work // _LEAST_WORK, _TASKS_A_THREAD * threads * (threads > 1)))
         steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
         if min(steps, default=1) <= 0:  # a gradient's bound on a dependent range can be empty

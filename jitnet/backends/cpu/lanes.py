@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitnet.backends.cpu.targets import Target
+from jitnet.backends.writing.spans import bound_by
 from jitnet.compiler import polynomials
-from jitnet.compiler.ir import ONE, Const, Expr, Fold, Load, Reduce, State, Var, variables
+from jitnet.compiler.ir import ONE, Const, Expr, Load, Var, variables
 from jitnet.compiler.loops import moving_parts
 from jitnet.compiler.simplification import is_costly
 from jitnet.compiler.sizes import estimate
@@ -28,7 +29,7 @@ def costs(roots: Sequence[Expr], var: Var | None) -> float:
     An inner loop that does not depend on `var` is taken to have lanes of its own.
     """
     parts = moving_parts(roots)
-    inner = {v for part in parts for v in _bound_by(part)}
+    inner = {v for part in parts for v in bound_by(part)}
     total = 0.0
     for part in parts:
         if part.reads:
@@ -45,22 +46,6 @@ def cost(expr: Expr, var: Var | None) -> float:
         return scalar
     lane = access_cost(expr.index[0], var) if isinstance(expr, Load) else scalar / 8
     return lane * 8 / min(estimate(var.extent), 8)
-
-
-def _has_state(var: Var) -> bool:
-    return any(isinstance(free, State) for free in var.extent.free)
-
-
-def _bound_by(expr: Expr) -> Sequence[Var]:
-    return (
-        expr.over if isinstance(expr, Reduce) else (expr.counter,) if isinstance(expr, Fold) else ()
-    )
-
-
-def can_span(roots: Sequence[Expr], var: Var) -> bool:
-    """Whether `var` can run across lanes: no inner loop's length may differ between them."""
-    loops = [v for part in moving_parts(roots) for v in _bound_by(part)]
-    return not any(var in v.extent.free or _has_state(v) for v in loops)
 
 
 def width(roots: Sequence[Expr], var: Var, target: Target, registers: int) -> int:

@@ -12,12 +12,11 @@ from dataclasses import dataclass
 
 from jitnet.backends.cpu import lanes
 from jitnet.backends.cpu.grids import Axis, Grid
-from jitnet.backends.cpu.source import Function
 from jitnet.backends.cpu.targets import Target
-from jitnet.backends.cpu.writer import Writer
+from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.backends.protocol import Packed
 from jitnet.compiler import build, index, loops, polynomials
-from jitnet.compiler.contraction import Contraction
+from jitnet.compiler.contraction import Contraction, unwidened
 from jitnet.compiler.ir import TRUE, Const, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul, product
 from jitnet.compiler.program import Buffer, Kernel, Store
@@ -96,17 +95,14 @@ def _rate(rows: int, vectors: int) -> float:
     return (max(count / 2, 4.4, (rows + vectors) / 1.8) + 0.04 * rows + 0.12 * vectors) / count
 
 
-def schedule(
-    kernel: Kernel, whole: Contraction, target: Target
-) -> tuple[str, Function, Grid] | None:
-    """The name of the schedule, the source, and the grid of tasks; None if no axis suits lanes."""
+def schedule(kernel: Kernel, whole: Contraction, target: Target) -> tuple[TaskWriter, Grid] | None:
+    """The writer that holds the source, and the grid of tasks; None if no axis suits lanes."""
     tiling = min(_tilings(kernel, whole, target), key=lambda tiling: tiling.cost, default=None)
     if tiling is None:
         return None
-    function = _Product(kernel, tiling, target).write()
-    points = (axis.extent for axis in (*kernel.axes, *whole.depth))
-    work = index.quotient(product(points), const(4))
-    return "contraction", function, Grid(tuple(function.axes.values()), (work,))
+    writer = _Product(kernel, tiling, target).write()
+    steps = product(axis.extent for axis in (*kernel.axes, *whole.depth))
+    return writer, writer.grid(index.quotient(steps, const(4)))
 
 
 class _Product:
@@ -115,31 +111,30 @@ class _Product:
         whole, column = self._whole, tiling.column
         self._outer = [axis for axis in kernel.axes if axis not in (*whole.rows, column)]
         self._length = product(var.extent for var in whole.depth)
-        self._panel = Buffer(-1, whole.right.dtype)
+        self._packed = unwidened(whole.right) if whole.weighted else whole.right
+        self._panel = Buffer(-1, self._packed.dtype)
         depth = index.offset(whole.depth, index.strides([var.extent for var in whole.depth]))
         # The panel's pointer is set back by its first column, so the column itself indexes it.
         self._place = add(mul(depth, tiling.width), column)
-        term = build.apply("mul", whole.left, Load(self._panel, (self._place,), TRUE))
+        right = build.cast(Load(self._panel, (self._place,), TRUE), whole.right.dtype)
+        term = build.apply("mul", whole.left, right)
         roots = rewrite(kernel.roots, done={whole.total: Reduce("add", whole.depth, term)})
         self._row = Var(next(serials), product(axis.extent for axis in whole.rows))
         rows = index.unravel(self._row, [axis.extent for axis in whole.rows])
         roots = substitute(roots, dict(zip(whole.rows, rows, strict=True)))
         self._kernel = loops.merge_reductions(kernel.with_roots(roots))
-        self._writer = Writer(kernel, [*self._kernel.roots, whole.right], target)
+        self._writer = TaskWriter(kernel, [*self._kernel.roots, whole.right], target)
 
-    def write(self) -> Function:
-        writer, tiling, itemsize = self._writer, self._tiling, self._panel.dtype.itemsize
+    def write(self) -> TaskWriter:
+        writer, tiling, itemsize = self._writer, self._tiling, self._whole.left.dtype.itemsize
         function, rank = writer.function, len(self._outer)
         budget = _LEFT_BYTES if self._whole.weighted else _LEFT_BYTES_REPACKING
         rows = Axis(self._row.extent, tiling.rows, mul(self._length, itemsize), budget)
-        start, stop = function.shared("m", rows, rank)
+        start, stop = writer.share("m", rows, rank)
         with ExitStack() as nest:
             for n, axis in enumerate(self._outer):
-                nest.enter_context(writer.loop(axis, "i", shared=(Axis(axis.extent), n)))
-            columns = Axis(tiling.column.extent, tiling.width), rank + 1
-            first = nest.enter_context(
-                writer.loop(tiling.column, "j", tiling.width, shared=columns)
-            )
+                nest.enter_context(writer.over(axis, "i", rank=n))
+            first = nest.enter_context(writer.over(tiling.column, "j", tiling.width, rank + 1))
             (self._find_panel if self._whole.weighted else self._pack_panel)(first)
             block = nest.enter_context(
                 function.block(f"for m in range({start}, {stop}, {tiling.rows})")
@@ -153,7 +148,7 @@ class _Product:
             block.rows[self._row] = tiling.rows
             for store in self._kernel.stores:
                 writer.store(store)
-        return function
+        return writer
 
     def _pack_panel(self, first: str) -> None:
         writer, function, width = self._writer, self._writer.function, self._tiling.width
@@ -162,7 +157,7 @@ class _Product:
         writer.padded.add(self._panel)
         with ExitStack() as nest:
             for var in self._whole.depth:
-                nest.enter_context(writer.loop(var, "k"))
+                nest.enter_context(writer.over(var, "k"))
             writer.store(Store(self._panel, (self._place,), self._whole.right))
 
     def _find_panel(self, first: str) -> None:
@@ -173,7 +168,7 @@ class _Product:
         lane = index.variable(const(width))
         wanted = index.minimum(add(mul(panels, width), lane), add(column.extent, -1))
         outer = [axis for axis in self._outer if axis in whole.right.free]
-        [body] = substitute([whole.right], {column: wanted})
+        [body] = substitute([self._packed], {column: wanted})
         table = function.pointer(
             Packed((*outer, panels, *whole.depth, lane), body), dtype, "weights"
         )

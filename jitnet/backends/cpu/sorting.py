@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitnet.backends.cpu.writer import Writer
+from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.compiler import polynomials
 from jitnet.compiler.dtypes import INT64
 from jitnet.compiler.ir import TRUE, Load
@@ -26,7 +26,7 @@ while run < {length}:
     items, merged, run = merged, items, run * 2"""
 
 
-def write(writer: Writer, kernel: Kernel) -> None:
+def write(writer: TaskWriter, kernel: Kernel) -> None:
     """Writes the sort of the line that the open loops select."""
     function, [along], [result] = writer.function, kernel.ordered, kernel.stores
     length, items = polynomials.mul(along.extent, 2), Buffer(-1, INT64)
@@ -34,10 +34,10 @@ def write(writer: Writer, kernel: Kernel) -> None:
     function.line(f"items, merged = {', '.join(halves)}")
     writer.pointers[items] = "items"
     key, position = polynomials.mul(along, 2), polynomials.add(polynomials.mul(along, 2), 1)
-    with writer.loop(along, "k"):
+    with writer.over(along, "k"):
         writer.store(Store(items, (key,), result.value))
         writer.store(Store(items, (position,), along))
     for line in _MERGE.format(length=writer.value(along.extent)).splitlines():
         function.line(line)
-    with writer.loop(along, "k"):
+    with writer.over(along, "k"):
         writer.store(Store(result.target, result.index, Load(items, (position,), TRUE)))

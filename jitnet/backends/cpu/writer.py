@@ -1,60 +1,64 @@
-"""Writing the inner loops of a kernel: reductions and folds."""
+"""The writer for the CPU: a task's share of a loop, reductions across lanes, rows in scratch."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
-from jitnet.backends.cpu import lanes as choice
-from jitnet.backends.cpu.accesses import Accesses, combined
+from jitnet.backends.cpu import lanes
+from jitnet.backends.cpu.grids import Axis, Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.dtypes import is_float
-from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Fold, Load, Pick, Reduce, Var, const, walk
+from jitnet.backends.writing.spans import can_span
+from jitnet.backends.writing.writer import Writer
+from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Var
 from jitnet.compiler.program import Buffer, Kernel, Store
-from jitnet.compiler.scalars import identity
 from jitnet.compiler.sizes import estimate
 
-_CHUNK = 1024  # steps of a long float sum between two additions to its total
-_LONG = 8 * _CHUNK
-_WORTH_A_PART = 128  # steps of an inner loop that get a sum of their own, at next to no cost
 
-
-class Writer(Accesses):
-    """Writes any expression of a kernel."""
+class TaskWriter(Writer):
+    """Writes the function that runs one task of a kernel."""
 
     def __init__(self, kernel: Kernel, roots: Sequence[Expr], target: Target) -> None:
-        super().__init__(kernel, roots)
-        self.target = target
+        super().__init__(kernel)
+        self.expect(roots)
         self.kept: dict[Expr, Var] = {}
         """Costly values that several loops over one variable need. The first keeps them."""
         self.each_step: Callable[[], None] = lambda: None
         """Adds to the innermost loop of a reduction."""
+        self._target = target
         self._rows: dict[Expr, Load] = {}
+        self._shared: dict[int, tuple[str, Axis]] = {}
 
-    def hoist(self, roots: Sequence[Expr]) -> None:
-        """Writes those inner loops of `roots` that need no more variables than are bound."""
-        bound = {var for block in self.function.blocks for var in (*block.bound, *block.values)}
-        for expr in walk(
-            roots, lambda e: e.args if e.reads and self.function.find(e) is None else ()
-        ):
-            if isinstance(expr, Reduce | Pick) and expr.free <= bound:
-                self.value(expr)
+    def share(self, name: str, axis: Axis, rank: int) -> tuple[str, str]:
+        """The parameters for a task's stretch of `axis`. Tasks run through low ranks slowest."""
+        self._shared[rank] = name, axis
+        return f"{name}_start", f"{name}_stop"
+
+    @contextmanager
+    def over(self, var: Var, stem: str, width: int = 1, rank: int | None = None) -> Iterator[str]:
+        """A loop with a new name. Given a `rank`, it runs over the task's share of `var`."""
+        name = self.function.fresh(stem)
+        bounds = None if rank is None else self.share(name, Axis(var.extent, width), rank)
+        with self.loop(var, name, width, bounds):
+            yield name
+
+    def grid(self, work: Expr) -> Grid:
+        """The grid of tasks, for a kernel of `work` simple operations."""
+        return Grid(tuple(self._shared[rank][1] for rank in sorted(self._shared)), work)
+
+    def text(self) -> str:
+        """The whole function."""
+        fastest_first = (self._shared[rank][0] for rank in sorted(self._shared, reverse=True))
+        bounds = (f"{name}_{end}" for name in fastest_first for end in ("start", "stop"))
+        return self.function.text(f'{name}: "bound {n}"' for n, name in enumerate(bounds))
 
     def _unwritten(self, expr: Expr) -> Iterable[Expr]:
         return () if expr in self._rows else super()._unwritten(expr)
 
     def _write(self, expr: Expr) -> str:
-        match expr:
-            case Reduce():
-                return self._reduce(expr)
-            case Pick(fold, position):
-                return (self.function.find(fold) or self._fold(fold)).split()[position]
-            case _ if expr in self._rows:
-                return super()._write(self._rows[expr])
-            case _ if expr in self.kept:
-                return self._keep(expr, self.kept[expr])
-        return super()._write(expr)
+        if expr in self._rows:
+            return super()._write(self._rows[expr])
+        return self._keep(expr, self.kept[expr]) if expr in self.kept else super()._write(expr)
 
     def _keep(self, expr: Expr, var: Var) -> str:
         function, row = self.function, Buffer(-1 - len(self.pointers), expr.dtype)
@@ -64,81 +68,19 @@ class Writer(Accesses):
         self._rows[expr] = Load(row, (var,), TRUE)
         return name
 
-    def _shaped(self, text: str, rows: int, width: int) -> str:
-        return text if rows == width == 1 else f"tile({text}, {rows}, {width})"
-
-    def _reduce(self, total: Reduce) -> str:
+    def _reduce(self, total: Reduce, own: int = 1) -> str:
         function, last = self.function, total.over[-1]
-        outer, rows = function.lanes(total.free), function.rows(total.free)
-        own = 1
-        if outer is None and rows == 1 and self._is_worth_lanes(total.body, last):
-            own = choice.width([total.body], last, self.target, 4)
-        zero = self.value(const(identity(total.op, total.dtype), total.dtype))
-        zero = self._shaped(zero, rows, outer.width if outer else own)
-        result = function.assign("total", zero)
-        self._accumulate(total, total.over, own, result, zero)
-        return result if own == 1 else function.assign("v", f"{total.op}_lanes({result})")
-
-    def _is_worth_lanes(self, body: Expr, var: Var) -> bool:
-        if var.extent.is_size and estimate(var.extent) < 4:
-            return False
-        return choice.can_span([body], var) and choice.costs([body], var) <= choice.costs(
-            [body], None
-        )
-
-    def _accumulate(
-        self, total: Reduce, over: Sequence[Var], width: int, into: str, zero: str
-    ) -> None:
-        """Adds the terms over the loops `over`. A long float sum goes by parts, for accuracy."""
-        function, (var, *inner) = self.function, over
-        steps = [v.extent.value if isinstance(v.extent, Const) else _LONG * width for v in over]
-        rounds = total.op == "add" and is_float(total.dtype)
-        lanes, bounds = 1 if inner else width, None
-        self.hoist([total.body])
-        with ExitStack() as nest:
-            if rounds and steps[0] >= _LONG * lanes:
-                stop, start, size = self.value(var.extent), function.fresh("chunk"), _CHUNK * lanes
-                nest.enter_context(function.block(f"for {start} in range(0, {stop}, {size})"))
-                into = nest.enter_context(self._part(into, zero))
-                bounds = start, f"minimum({start} + {size}, {stop})"
-            nest.enter_context(self.loop(var, "k", lanes, bounds=bounds))
-            if not inner:
-                self._step(total, into)
-            else:
-                if rounds and math.prod(steps[1:]) >= _WORTH_A_PART * width:
-                    into = nest.enter_context(self._part(into, zero))
-                self._accumulate(total, inner, width, into, zero)
-
-    @contextmanager
-    def _part(self, whole: str, zero: str) -> Iterator[str]:
-        yield (part := self.function.assign("part", zero))
-        self.function.line(f"{whole} = {whole} + {part}")
+        scalar = function.lanes(total.free) is None and function.rows(total.free) == 1
+        if scalar and _is_worth_lanes(total.body, last):
+            own = lanes.width([total.body], last, self._target, 4)
+        return super()._reduce(total, own)
 
     def _step(self, total: Reduce, into: str) -> None:
-        match total:
-            case Reduce("add", _, Apply("mul", (left, right)) as body) if is_float(body.dtype):
-                text = f"fma({self.value(left)}, {self.value(right)}, {into})"
-            case _:
-                text = combined(total.op, into, self.value(total.body), total.dtype)
-        lanes = self.function.blocks[-1].lanes.get(total.over[-1])
-        text = f"keep({text}, {into}, {lanes.left})" if lanes and lanes.left else text
-        self.function.line(f"{into} = {text}")
+        super()._step(total, into)
         self.each_step()
 
-    def _fold(self, fold: Fold) -> str:
-        function = self.function
-        lanes = function.lanes(fold.free)
-        width = lanes.width if lanes else 1
-        names = [
-            function.assign("state", self._shaped(self.value(first), 1, width))
-            for first in fold.initial
-        ]
-        self.hoist(fold.following)
-        with self.loop(fold.counter, "k"):
-            block = function.blocks[-1]
-            block.bound.update(fold.states)
-            block.values.update(zip(fold.states, names, strict=True))
-            block.lanes.update(dict.fromkeys(fold.states, lanes) if lanes else {})
-            following = [self._shaped(self.value(expr), 1, width) for expr in fold.following]
-            function.line(f"{', '.join(names)} = {', '.join(following)}")
-        return function.blocks[-1].values.setdefault(fold, " ".join(names))
+
+def _is_worth_lanes(body: Expr, var: Var) -> bool:
+    if (var.extent.is_size and estimate(var.extent) < 4) or not can_span([body], var):
+        return False
+    return lanes.costs([body], var) <= lanes.costs([body], None)

@@ -17,7 +17,6 @@ from jitnet.compiler.nodes import (
     Custom,
     Loop,
     Node,
-    Origin,
     Part,
     Scan,
     Scatter,
@@ -78,7 +77,7 @@ def _differentiate(
     for node in reversed(nodes):
         if node not in results and (node not in shares or node not in active):
             continue
-        origin = node.origin and Origin(f"{node.origin.op}_grad", node.origin.label)
+        origin = node.origin and node.origin.backward()
         make = Maker(outer.origin or origin, outer.scope)
         if node in leaves:
             found[node] = make.total(shares[node])

@@ -1,1 +1,1 @@
-"""From generated source to object code. Only this package imports numba, and only to compile."""
+"""From generated source to object code for a processor, and the runner."""

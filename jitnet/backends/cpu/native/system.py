@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.cpu.native.tiles import VOCABULARY, Argument, Form, define
-from jitnet.backends.cpu.native.vectors import I32, I64, Vector, call
+from jitnet.backends.native.tiles import Argument, Form, define
+from jitnet.backends.native.vectors import I32, I64, Vector, call
 
 
 def _primitive(result: str | None) -> Callable[[Callable[..., Any]], Any]:
@@ -21,8 +21,7 @@ def _primitive(result: str | None) -> Callable[[Callable[..., Any]], Any]:
             value = lower(builder, *(arg.scalar.value for arg in args))
             return [Vector(builder, value, form.dtype)] if form else []
 
-        define(lower.__name__, lambda *_: Form(result) if result else None, emit)
-        return VOCABULARY[lower.__name__]
+        return define(lower.__name__, lambda *_: Form(result) if result else None, emit)
 
     return register
 

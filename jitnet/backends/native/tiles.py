@@ -17,8 +17,8 @@ from numba.core.imputils import lower_builtin
 from numba.core.typing import templates
 from numba.extending import models, register_model
 
-from jitnet.backends.cpu.native import arithmetic, transcendental
-from jitnet.backends.cpu.native.vectors import Vector, either, vector_type
+from jitnet.backends.native import arithmetic, transcendental
+from jitnet.backends.native.vectors import Vector, either, vector_type
 from jitnet.compiler.dtypes import SHORT_NAMES
 
 VOCABULARY: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
@@ -101,8 +101,11 @@ def common(args: Sequence[Argument]) -> Form:
     return Form(typed, max(a.form.rows for a in args), max(a.form.lanes for a in args))
 
 
-def define(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]) -> None:
-    """Teaches numba a name or operator: `typer(*args)` types it, `emit(form, *args)` lowers it."""
+def define(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]) -> Any:
+    """Teaches numba a name or operator: `typer(*args)` types it, `emit(form, *args)` lowers it.
+
+    Returns the function that source calls.
+    """
     is_operator = not isinstance(key, str)
 
     def generic(self: Any, args: Sequence[Any], keywords: Any) -> Any:
@@ -130,35 +133,44 @@ def define(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]
     if not is_operator:
         name, key = key, lambda *args: None
         key.__name__ = name
-        VOCABULARY[name] = key
     members = {"key": key, "generic": generic, "prefer_literal": True}
     template = type("Template", (templates.AbstractTemplate,), members)
     templates.infer_global(key, types.Function(template))
     shapes = [(Tile,), (Tile, Tile), (Tile, types.Any), (types.Any, Tile)]
     for shape in shapes if is_operator else [(types.VarArg(types.Any),)]:
         lower_builtin(key, *shape)(lower)
+    return key
 
 
-def _elementwise(key: Any, function: Callable[..., Vector], dtype: str | None = None) -> None:
+def add(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]) -> None:
+    """`define`, for all generated source."""
+    function = define(key, typer, emit)
+    if isinstance(key, str):
+        VOCABULARY[key] = function
+
+
+def elementwise(key: Any, function: Callable[..., Vector], dtype: str | None = None) -> None:
+    """Adds a function of rows that broadcast. Its result has their type, unless `dtype` is set."""
+
     def emit(_: Form, *args: Argument) -> list[Vector]:
         form = common(args)
         return [function(*row) for row in zip(*(arg.spread(form) for arg in args), strict=True)]
 
-    define(key, lambda *args: common(args)._replace(dtype=dtype or common(args).dtype), emit)
+    add(key, lambda *args: common(args)._replace(dtype=dtype or common(args).dtype), emit)
 
 
 for _name, _function in (arithmetic.FUNCTIONS | transcendental.FUNCTIONS).items():
-    _elementwise(_name, _function)
+    elementwise(_name, _function)
 for _operator, _function in arithmetic.OPERATORS.items():
-    _elementwise(_operator, _function, "b8" if len(_operator.__name__) == 2 else None)
+    elementwise(_operator, _function, "b8" if len(_operator.__name__) == 2 else None)
 for _dtype in SHORT_NAMES.values():
-    _elementwise(_dtype, functools.partial(arithmetic.cast, dtype=_dtype), _dtype)
-    _elementwise(f"as_{_dtype}", functools.partial(Vector.bitcast, dtype=_dtype), _dtype)
+    elementwise(_dtype, functools.partial(arithmetic.cast, dtype=_dtype), _dtype)
+    elementwise(f"as_{_dtype}", functools.partial(Vector.bitcast, dtype=_dtype), _dtype)
 
 
 def intrinsic(typer: Callable[..., Form | None]) -> Callable[[Callable[..., Any]], None]:
     """Adds the decorated function to the vocabulary, under its own name."""
-    return lambda emit: define(emit.__name__, typer, emit)
+    return lambda emit: add(emit.__name__, typer, emit)
 
 
 @intrinsic(lambda value, rows, lanes: Form(value.form.dtype, rows.literal, lanes.literal))
@@ -207,17 +219,21 @@ def keep(form: Form, new: Argument, old: Argument, count: Argument) -> list[Vect
     return [fresh.like(either(new.builder, full, lambda: fresh.value, mixed))]
 
 
-def _horizontal(name: str, combine: Callable[[Vector, Vector], Vector]) -> None:
-    def emit(_: Form, value: Argument) -> list[Vector]:
-        row = value.scalar
-        while (half := row.lanes // 2) > 0:
-            row = combine(row.part(range(half)), row.part(range(half, 2 * half)))
-        return [row]
-
-    define(f"{name}_lanes", lambda value: Form(value.form.dtype), emit)
+COMBINERS: dict[str, Callable[[Vector, Vector], Vector]] = {
+    "add": Vector.__add__,
+    "mul": Vector.__mul__,
+    "maximum": arithmetic.maximum,
+    "minimum": arithmetic.minimum,
+}
 
 
-_horizontal("add", Vector.__add__)
-_horizontal("mul", Vector.__mul__)
-_horizontal("maximum", arithmetic.maximum)
-_horizontal("minimum", arithmetic.minimum)
+def _horizontal(combine: Callable[[Vector, Vector], Vector], _: Form, value: Argument) -> Any:
+    """`add_lanes(value)` and its like: all rows and lanes, combined into one scalar."""
+    row = functools.reduce(combine, value.rows)
+    while (half := row.lanes // 2) > 0:
+        row = combine(row.part(range(half)), row.part(range(half, 2 * half)))
+    return [row]
+
+
+for _name, _function in COMBINERS.items():
+    add(f"{_name}_lanes", lambda x: Form(x.form.dtype), functools.partial(_horizontal, _function))

@@ -87,6 +87,10 @@ class Vector:
         return self.dtype[0] == "i"
 
     @property
+    def on_gpu(self) -> bool:
+        return bool(self.builder.module.triple.startswith("nvptx"))
+
+    @property
     def is_constant(self) -> bool:
         return self.literal or isinstance(self.value, ir.Constant)
 
@@ -205,8 +209,8 @@ def either(builder: Any, usual: Any, fast: Callable[[], Any], slow: Callable[[],
 
 
 def library(name: str, *args: Vector) -> Vector:
-    """A function of the C library, called once a lane."""
+    """A function of the C library, or of its twin on a GPU, called once a lane."""
     x = args[0]
-    name += "f" * (x.dtype == "f32")
+    name = "__nv_" * x.on_gpu + name + "f" * (x.dtype == "f32")
     lanes = ([arg.part([lane]).value for arg in args] for lane in range(x.lanes))
     return assembled([x.like(call(x.builder, name, element_type(x.dtype), *one)) for one in lanes])

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jitnet.backends.cpu.grids import Axis
 from jitnet.backends.protocol import Packed
 from jitnet.compiler import polynomials
 from jitnet.compiler.dtypes import DType, short_name
@@ -50,7 +49,6 @@ class Function:
         self.uniforms: dict[Expr, str] = {}
         self.counters: list[str] = []
         self.faults: dict[str, int] = {}
-        self._axes: dict[str, tuple[int, Axis]] = {}
         self._names: Counter[str] = Counter()
 
     def fresh(self, stem: str) -> str:
@@ -65,7 +63,7 @@ class Function:
         return self.operands[operand][0]
 
     def temporary(self, stem: str, dtype: DType, length: Expr) -> str:
-        """A parameter for `length` elements that belong to the running thread."""
+        """A parameter for `length` elements of scratch memory."""
         name = self.fresh(stem)
         self.scratch[name] = dtype, polynomials.mul(length, dtype.itemsize)
         return name
@@ -73,16 +71,6 @@ class Function:
     def uniform(self, size: Expr) -> str:
         """The parameter for a size. The host works it out, so equal code serves any formula."""
         return self.uniforms.setdefault(size, f"n{len(self.uniforms)}")
-
-    def shared(self, name: str, axis: Axis, rank: int) -> tuple[str, str]:
-        """The parameters for a task's stretch of `axis`. Tasks run through low ranks slowest."""
-        self._axes[name] = rank, axis
-        return f"{name}_start", f"{name}_stop"
-
-    @property
-    def axes(self) -> dict[str, Axis]:
-        """The shared axes, slowest first."""
-        return {name: axis for name, (_, axis) in sorted(self._axes.items(), key=lambda i: i[1][0])}
 
     def find(self, key: object) -> str | None:
         """The text for `key`, if an open block has it."""
@@ -131,19 +119,14 @@ class Function:
         self.blocks.pop()
         self.blocks[-1].lines += [f"{header}:", *(f"    {line}" for line in inner.lines)]
 
-    def text(self) -> str:
-        """The whole function. Its parameters are in the order in which a script gives them."""
+    def text(self, own: Iterable[str]) -> str:
+        """The whole function: the parameters that a script gives, and then the device's `own`."""
         parameters = [f'{name}: "{short_name(dtype)}*"' for name, dtype in self.operands.values()]
         parameters += [
             f'{name}: "{short_name(dtype)}[]"' for name, (dtype, _) in self.scratch.items()
         ]
-        parameters += [
-            *self.uniforms.values(),
-            *self.counters,
-            *['fault: "i64*"'] * bool(self.faults),
-        ]
-        for n, name in enumerate(reversed(self.axes)):
-            parameters += [f'{name}_start: "bound {2 * n}"', f'{name}_stop: "bound {2 * n + 1}"']
+        parameters += [*self.uniforms.values(), *(f'{name}: "counter"' for name in self.counters)]
+        parameters += [*['fault: "i64*"'] * bool(self.faults), *own]
         lines = ["def kernel("]
         for parameter in parameters:
             if len(lines[-1]) + len(parameter) > _WIDTH:

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from jitnet.backends.cpu.grids import Axis
-from jitnet.backends.cpu.source import Function, Lanes
+from jitnet.backends.writing.source import Function, Lanes
 from jitnet.compiler import polynomials, ranges
 from jitnet.compiler.dtypes import BOOL, FLOAT32, INT64, is_half, short_name
 from jitnet.compiler.ir import ONE, Apply, Const, Expr, Poly, Var, const, walk
@@ -38,9 +37,16 @@ _LONGEST = 56  # characters of an expression that is left without a name
 class Expressions:
     """Turns scalar operations into text. Subclasses add memory and inner loops."""
 
-    def __init__(self, roots: Sequence[Expr]) -> None:
+    def __init__(self) -> None:
         self.function = Function()
-        self._uses = Counter([*roots, *(arg for part in walk(roots) for arg in part.args)])
+        self._uses: Counter[Expr] = Counter()
+        self._expected: set[Expr] = set()
+
+    def expect(self, roots: Sequence[Expr]) -> None:
+        """Counts the uses within `roots`, so that what they need twice gets a name."""
+        parts = [part for part in walk(roots) if part not in self._expected]
+        self._expected.update(parts)
+        self._uses.update([*roots, *(arg for part in parts for arg in part.args)])
 
     def value(self, root: Expr) -> str:
         """Text that gives `root` in the innermost block."""
@@ -151,26 +157,21 @@ class Expressions:
         if op in _PREFIX:
             return f"{_PREFIX[op]}{grouped(args[0])}"
         if op in ("quotient", "residue"):
-            names = ("udiv", "urem") if ranges.nonnegative(expr.args[0]) else ("floordiv", "mod")
-            op = names[op == "residue"]
+            op = self._divisions(*expr.args)[op == "residue"]
         elif "cast" in op:
             op = "as_" * (op == "bitcast") + short_name(expr.dtype)
         return f"{_RENAMED.get(op, op)}({', '.join(args)})"
 
+    def _divisions(self, value: Expr, divisor: Expr) -> tuple[str, str]:
+        """The cheapest functions that give an index's quotient and residue."""
+        return ("udiv", "urem") if ranges.nonnegative(value) else ("floordiv", "mod")
+
     @contextmanager
     def loop(
-        self,
-        var: Var,
-        stem: str,
-        width: int = 1,
-        *,
-        bounds: tuple[str, str] | None = None,
-        shared: tuple[Axis, int] | None = None,
-    ) -> Iterator[str]:
-        """A loop over `var`, `width` steps at a time; over a task's part of it, if `shared`."""
-        function, name = self.function, self.function.fresh(stem)
-        if shared:
-            bounds = function.shared(name, *shared)
+        self, var: Var, name: str, width: int = 1, bounds: tuple[str, str] | None = None
+    ) -> Iterator[None]:
+        """A loop over `var`, `width` steps at a time; over a part of it, if there are `bounds`."""
+        function = self.function
         start, stop = bounds or ("0", self.value(var.extent))
         limits = (
             stop if (start, width) == ("0", 1) else f"{start}, {stop}" + f", {width}" * (width > 1)
@@ -184,7 +185,7 @@ class Expressions:
                 even = polynomials.divide(var.extent, const(width))[1] is const(0)
                 count = None if even else function.assign("left", f"{grouped(stop)} - {name}")
                 block.lanes[var] = Lanes(var, width, count)
-            yield name
+            yield
 
 
 def _is_leaf(expr: Expr) -> bool:

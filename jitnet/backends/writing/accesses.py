@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from jitnet.backends.cpu.expressions import Expressions, grouped
-from jitnet.backends.cpu.source import Lanes
+from jitnet.backends.writing.expressions import Expressions, grouped
+from jitnet.backends.writing.source import Lanes
 from jitnet.compiler import polynomials, ranges
 from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
 from jitnet.compiler.ir import ONE, TRUE, Expr, Load, Require, Source
@@ -17,8 +15,8 @@ _MOST_ZEROS = 1 << 13  # elements that a masked row may be pointed at instead
 class Accesses(Expressions):
     """Adds memory and range checks to the expressions."""
 
-    def __init__(self, kernel: Kernel, roots: Sequence[Expr]) -> None:
-        super().__init__(roots)
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
         self.pointers: dict[Source, str] = {}
         """The names of buffers that are no operands of the kernel, such as packed panels."""
         self.padded: set[Source] = set()
@@ -53,12 +51,17 @@ class Accesses(Expressions):
         if (step := self.steady(offset, lanes)) is not None:
             if function.lanes(load.mask.free) is None and (step is ONE or load.mask is TRUE):
                 place = self._place(load.source, offset, load.mask, lanes)
-                return f"load({place}, {self._extent(load.source, lanes, step)})"
+                extent = self._extent(load.source, lanes, step)
+                return f"{self._access('load', offset, lanes)}({place}, {extent})"
             if step is ONE:
                 place = self._place(load.source, offset, TRUE, lanes)
                 return f"load_where({place}, {self._active(load.mask, lanes)})"
         offsets, mask = self.value(offset), self._active(load.mask, lanes)
         return f"gather({self.pointer(load.source)}, {offsets}, {mask})"
+
+    def _access(self, verb: str, offset: Expr, lanes: Lanes | None) -> str:
+        """The function that loads or stores at `offset`."""
+        return verb
 
     def _active(self, mask: Expr, lanes: Lanes) -> str:
         """`mask`, in the lanes that lie within the loop."""
@@ -120,7 +123,7 @@ class Accesses(Expressions):
         place, text = self._place(store.target, offset, TRUE, lanes), self.value(value)
         if store.combine is not None:
             text = combined(store.combine, f"load({place}{extent})", text, value.dtype)
-        function.line(f"store({place}, {text}{extent})")
+        function.line(f"{self._access('store', offset, lanes)}({place}, {text}{extent})")
 
 
 def combined(op: str, left: str, right: str, dtype: DType) -> str:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.cpu.native import arithmetic
-from jitnet.backends.cpu.native.tiles import Argument, Form, first_lanes, intrinsic
-from jitnet.backends.cpu.native.vectors import (
+from jitnet.backends.native import arithmetic
+from jitnet.backends.native.tiles import Argument, Form, add, first_lanes, intrinsic
+from jitnet.backends.native.vectors import (
     I32,
     Vector,
     assembled,
@@ -43,9 +44,14 @@ def _loaded(pointer: Argument, offset: Argument, lanes: Argument | None = None, 
     return Form(pointer.form.dtype[:-1], rows, lanes.literal if lanes else 1)
 
 
-def _read(place: Vector, lanes: int) -> Any:
-    dtype = _stored_as(place)
-    return place.builder.load(place.value, typ=vector_type(dtype, lanes), align=bits(dtype) // 8)
+def _alignment(place: Vector, lanes: int) -> int:
+    """The bytes that `place` is a multiple of, if it is a multiple of `lanes` elements."""
+    return min(lanes * bits(_stored_as(place)) // 8, 16)
+
+
+def _read(place: Vector, lanes: int, aligned: bool = False) -> Any:
+    kind, alignment = vector_type(_stored_as(place), lanes), _alignment(place, lanes**aligned)
+    return place.builder.load(place.value, typ=kind, align=alignment)
 
 
 def _masked(name: str, place: Vector, mask: Vector, value: Any = None) -> Any:
@@ -94,14 +100,15 @@ def at(form: Form, pointer: Argument, offset: Argument, *guard: Argument) -> lis
     return [_or_zeros(*pair, guard[1].literal) for pair in zip(places, masks, strict=True)]
 
 
-@intrinsic(_loaded)
-def load(
+def _load(
     form: Form,
     pointer: Argument,
     offset: Argument,
     _: Argument | None = None,
     count: Argument | None = None,
     stride: Argument | None = None,
+    *,
+    aligned: bool,
 ) -> list[Vector]:
     """`load(p, offset[, lanes[, count[, stride]]])`: of each row's lanes, `count` are read."""
     lanes = form.lanes
@@ -118,7 +125,7 @@ def load(
         value = _by_count(
             count,
             lanes,
-            lambda: _read(place, lanes),
+            lambda: _read(place, lanes, aligned),
             lambda n: _masked("load", place, first_lanes(n, lanes)),
         )
         return _typed(place, value)
@@ -152,8 +159,7 @@ def gather(form: Form, pointer: Argument, offset: Argument, mask: Argument) -> l
     return rows
 
 
-@intrinsic(lambda *_: None)
-def store(
+def _store(
     _: None,
     pointer: Argument,
     offset: Argument,
@@ -161,6 +167,8 @@ def store(
     width: Argument | None = None,
     count: Argument | None = None,
     stride: Argument | None = None,
+    *,
+    aligned: bool,
 ) -> None:
     """`store(p, offset, value[, lanes[, count[, stride]]])`: the inverse of `load`."""
     form, builder = _loaded(pointer, offset, width), pointer.builder
@@ -170,7 +178,7 @@ def store(
 
     def whole() -> None:
         for place, row in pairs:
-            builder.store(row.value, place.value, align=bits(dtype) // 8)
+            builder.store(row.value, place.value, align=_alignment(place, lanes**aligned))
 
     def part(number: Vector) -> None:
         mask = first_lanes(number, lanes)
@@ -184,6 +192,12 @@ def store(
         step = arithmetic.minimum(count.scalar - 1, count.scalar.lift(lane)) * stride.scalar
         for place, row in pairs:
             builder.store(row.part([lane]).value, moved(place, step).value)
+
+
+# The aligned twins promise that each row starts at a multiple of its lanes.
+for _suffix in ("", "_aligned"):
+    add(f"load{_suffix}", _loaded, functools.partial(_load, aligned=bool(_suffix)))
+    add(f"store{_suffix}", lambda *_: None, functools.partial(_store, aligned=bool(_suffix)))
 
 
 @intrinsic(lambda pointer, pace: pointer.form)

@@ -10,8 +10,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from jitnet.backends.cpu.native.arithmetic import absolute, cast, maximum, minimum
-from jitnet.backends.cpu.native.vectors import Vector, either, library
+from jitnet.backends.native.arithmetic import absolute, cast, maximum, minimum
+from jitnet.backends.native.vectors import Vector, either, library
 
 _EXP = (0.5, 0.16666526, 0.04166691, 0.008368322, 0.001390568)  # (exp(r) - 1 - r) / r**2
 _LOG = (0.66666687, 0.39988703, 0.29583064)  # (2 * atanh(s) - 2 * s) / s**3, in s**2

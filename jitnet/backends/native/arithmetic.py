@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from jitnet.backends.cpu.native.vectors import HALVES, Vector, bits, library
+from jitnet.backends.native.vectors import HALVES, Vector, bits, library
 
 
 def _extremum(symbol: str) -> Callable[[Vector, Vector], Vector]:

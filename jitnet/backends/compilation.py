@@ -1,0 +1,113 @@
+"""Getting source compiled: here if there is little of it, and otherwise by several processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import pickle
+import selectors
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+
+from jitnet.backends.cores import cores
+from jitnet.backends.protocol import Routine
+from jitnet.errors import CompileError, JitnetError
+
+_KERNELS_A_WORKER = 4  # fewer would not pay for starting a process
+_MOST_WORKERS = 16
+_BROKEN_PIPES = OSError, EOFError, pickle.UnpicklingError
+_HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A module with `object_code(source, target)` and `assembly(source, target)`, and a target.
+
+    Importing the module imports numba, which a warm start never does.
+    """
+
+    module: str
+    target: tuple[Any, ...]
+
+    def digest(self, source: str) -> str:
+        """A name for the code of `source` that changes whenever that code could."""
+        text = repr((source, self.target)).encode()
+        return hashlib.sha256(_generator_digest() + text).hexdigest()[:32]
+
+    def assembly(self, source: str) -> str:
+        """The instructions for `source`, as text."""
+        return str(importlib.import_module(self.module).assembly(source, self.target))
+
+    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+        """The object code of each routine, as it is finished."""
+        pending = dict(enumerate(sorted(routines, key=lambda routine: len(routine.source))))
+        workers = min(cores(), len(routines) // _KERNELS_A_WORKER, _MOST_WORKERS)
+        if workers > 1 and sys.executable and not getattr(sys, "frozen", False):
+            yield from _in_workers(self, pending, workers)
+        for routine in pending.values():  # with whatever a worker failed at, for its error
+            yield routine, self.object_code(routine.source)
+
+    def object_code(self, source: str) -> bytes:
+        """`source`, compiled in this process."""
+        try:
+            return bytes(importlib.import_module(self.module).object_code(source, self.target))
+        except JitnetError:
+            raise
+        except Exception as error:
+            raise CompileError(f"this kernel did not compile: {error}\n{source}") from error
+
+
+@functools.cache
+def _generator_digest() -> bytes:
+    """Covers all that turns source into code: our own part, and the versions of the rest."""
+    numba = importlib.util.find_spec("numba")
+    if numba is None or numba.origin is None:
+        raise CompileError("numba is not installed, and kernels cannot be compiled without it")
+    files = [*sorted(_HERE.glob("**/native/*.py")), _HERE / "cpu" / "words.py"]
+    files.append(Path(numba.origin).with_name("_version.py"))
+    parts = [llvmlite.__version__.encode(), *map(Path.read_bytes, files)]
+    return hashlib.sha256(b"\0".join(parts)).digest()
+
+
+def _in_workers(
+    toolchain: Toolchain, pending: dict[int, Routine], count: int
+) -> Iterator[tuple[Routine, bytes]]:
+    """Empties `pending` from its end, in fresh interpreters that never import the user's script."""
+    start = (
+        "import sys; sys.path[:] = sys.argv[1:]; from jitnet.backends.worker import main; main()"
+    )
+    command = [sys.executable, "-c", start, str(_HERE.parents[1]), *map(str, sys.path)]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    queue = list(pending)
+
+    def assign(worker: Any) -> None:
+        if queue:
+            pickle.dump((toolchain, pending[queue[-1]].source), worker.stdin)
+            worker.stdin.flush()
+            busy.register(worker.stdout, selectors.EVENT_READ, (worker, queue.pop()))
+
+    with contextlib.suppress(*_BROKEN_PIPES), contextlib.ExitStack() as stack:
+        busy = stack.enter_context(selectors.DefaultSelector())
+        for _ in range(count):
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            worker = subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL, **pipes)
+            stack.enter_context(worker)
+            stack.callback(worker.kill)
+            assign(worker)
+        while busy.get_map():
+            for key, _ in busy.select():
+                worker, position = busy.unregister(key.fileobj).data
+                code = pickle.load(worker.stdout)
+                assign(worker)
+                if code is not None:
+                    yield pending.pop(position), code

@@ -1,0 +1,55 @@
+"""How the CPU likes its work to be cut: for its caches, and for a few threads."""
+
+from __future__ import annotations
+
+from jitnet.compiler.contraction import Contraction
+from jitnet.compiler.dtypes import is_half
+from jitnet.compiler.habits import Operand, Repacking
+from jitnet.compiler.ir import TRUE, Expr, Reduce
+from jitnet.compiler.layout import reach
+from jitnet.compiler.loops import points
+from jitnet.compiler.program import Kernel
+
+_LONGEST_ROW = 1 << 18  # steps that are left to one thread when rows are few
+_SHORT_RUN = 16  # steps of a contraction's inner loop that cannot pay for a padding test
+_REUSED = 64  # elements along each of a contraction's axes, from which a copy pays
+_DEEPEST_PRODUCT = 1536  # steps for which both operands of a tile still stay in cache
+_LONGEST_SUM = 1 << 14
+_FEW_OUTPUTS = 256
+
+
+class CpuHabits:
+    """See `compiler.habits`."""
+
+    def is_too_long(self, total: Expr, outputs: int) -> bool:
+        """A long reduction is as well off fused."""
+        return False
+
+    def are_too_few(self, rows: int, length: int) -> bool:
+        """A handful of rows fills the threads."""
+        return rows < 4 and length > _LONGEST_ROW
+
+    def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
+        """The left operand, if the inner loop would test a mask, jump, or widen each element.
+
+        The schedule packs the right one itself.
+        """
+        load, offset, inner, is_left = operand
+        if not is_left or not (is_half(load.dtype) or load is product.left):
+            return None
+        distance = reach(offset, inner)
+        if is_half(load.dtype) and points(product.columns) >= _REUSED:
+            wanted = True
+        elif load.mask is TRUE:
+            groups = product.rows, product.columns, product.depth
+            wanted = min(*map(points, groups), distance) >= _REUSED
+        else:
+            wanted = inner in load.mask.free or distance != 1 or points([inner]) < _SHORT_RUN
+        return Repacking(product.left.dtype) if wanted else None
+
+    def part_length(self, kernel: Kernel, total: Reduce, product: Contraction | None) -> int | None:
+        """A product is cut for the cache, and another sum for the threads."""
+        if product.weighted if product else points(kernel.axes) > _FEW_OUTPUTS:
+            return None
+        longest = _DEEPEST_PRODUCT if product else _LONGEST_SUM
+        return longest if points(total.over) > 2 * longest else None

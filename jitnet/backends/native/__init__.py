@@ -1,0 +1,1 @@
+"""From generated source to LLVM IR. Only `native` packages import numba, and only to compile."""

@@ -1,0 +1,19 @@
+"""A process that compiles for its parent, over a pair of pipes, until its input ends."""
+
+import pickle
+import sys
+
+from jitnet.errors import JitnetError
+
+
+def main() -> None:
+    """Answers each request with the object code, or with None for the parent to try itself."""
+    requests, replies, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
+    while requests.peek(1):  # type: ignore[attr-defined]
+        toolchain, source = pickle.load(requests)
+        try:
+            code = toolchain.object_code(source)
+        except JitnetError:
+            code = None
+        pickle.dump(code, replies)
+        replies.flush()

@@ -1,0 +1,1 @@
+"""Printing a kernel as Python over tiles: what the schedules of all devices share."""

@@ -1,0 +1,45 @@
+"""What fusion and layout ask of a device. The answers may depend on shapes, and on nothing else."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from jitnet.compiler.contraction import Contraction
+from jitnet.compiler.dtypes import DType
+from jitnet.compiler.ir import Expr, Load, Reduce, Var
+from jitnet.compiler.program import Kernel
+
+
+class Operand(NamedTuple):
+    """One factor of a contraction that is a plain read, perhaps widened."""
+
+    load: Load
+    offset: Expr
+    """Where it reads, in its source's layout."""
+    inner: Var
+    """The innermost loop of the sum."""
+    is_left: bool
+
+
+class Repacking(NamedTuple):
+    """A copy for a contraction to read instead."""
+
+    dtype: DType
+    along: Var | None = None
+    """The variable that is to run along its memory. By default the summed ones do."""
+
+
+class Habits(Protocol):
+    """How a device likes its work to be cut."""
+
+    def is_too_long(self, total: Expr, outputs: int) -> bool:
+        """Whether `total`, at `outputs` places, needs a kernel of its own, to be cut in parts."""
+
+    def are_too_few(self, rows: int, length: int) -> bool:
+        """Whether so many rows would leave the device idle, if none of them is divided."""
+
+    def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
+        """The copy of `operand` that is worth making first, if any."""
+
+    def part_length(self, kernel: Kernel, total: Reduce, product: Contraction | None) -> int | None:
+        """The most steps for each part of `total`; None to leave it whole."""
