@@ -37,6 +37,10 @@ class DeviceError(JitnetError, ValueError):
     """A device is unknown, lacks something, or differs between operands."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A device has too little memory left. Nothing is lost, and smaller calls still work."""
+
+
 class CompileError(JitnetError, RuntimeError):
     """A generated kernel did not compile, which is a fault in jitnet or in its installation."""
 

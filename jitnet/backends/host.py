@@ -12,14 +12,19 @@ from jitnet.compiler.dtypes import Array, DType
 _RECYCLER = recycling.Recycler()
 
 
+def plain(array: Array) -> Array:
+    """`array` itself, unless it is strided, unaligned or byte-swapped."""
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
 class HostStorage:
     """The storage half of the backend protocol."""
 
     def write(self, array: Array) -> Array:
-        """`array` itself, unless it is strided, unaligned or byte-swapped."""
-        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-            return array
-        return array.astype(array.dtype.newbyteorder("="), order="C")
+        """`array` itself, if it is plain."""
+        return plain(array)
 
     constant = write
 

@@ -11,7 +11,9 @@ from jitnet.runtime import disk
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
 
-_LOADED: Bounded[str, Any] = Bounded(2048)  # a plan also holds the code that it uses
+_LOADED: Bounded[tuple[Backend, str], Any] = Bounded(
+    2048
+)  # a plan also holds the code that it uses
 _BAR = 24
 
 
@@ -20,16 +22,17 @@ def fetch(backend: Backend, routines: Sequence[Routine]) -> list[Any]:
     wanted = {routine.digest: routine for routine in routines if routine.digest}
     found: dict[str, Any] = {}
     for digest, routine in wanted.items():
-        if (loaded := _LOADED.recall(digest)) is not None:
+        if (loaded := _LOADED.recall((backend, digest))) is not None:
             found[digest] = loaded
         elif (code := disk.read(digest)) is not None:
-            found[digest] = _LOADED.remember(digest, backend.load(routine, code))
+            found[digest] = _LOADED.remember((backend, digest), backend.load(routine, code))
     TOTALS.cache_hits += sum(wanted[digest] not in backend.support for digest in found)
     missing = [routine for digest, routine in wanted.items() if digest not in found]
     for routine, code in _with_progress(backend.compile(missing), len(missing)) if missing else ():
         TOTALS.compiles += routine not in backend.support
         disk.write(routine.digest, code)
-        found[routine.digest] = _LOADED.remember(routine.digest, backend.load(routine, code))
+        loaded = backend.load(routine, code)
+        found[routine.digest] = _LOADED.remember((backend, routine.digest), loaded)
     return [found.get(routine.digest) for routine in routines]
 
 

@@ -2,27 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+import threading
+
+from jitnet.backends.cpu import targets as processors
 from jitnet.backends.cpu.backend import CpuBackend
-from jitnet.backends.cpu.targets import ARCHITECTURES
+from jitnet.backends.cuda import driver
+from jitnet.backends.cuda import targets as gpus
+from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.protocol import Backend
 from jitnet.backends.reference import ReferenceBackend
 from jitnet.errors import DeviceError
 
 _BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}
 _REQUIRED = ["target", *(name for name in vars(Backend) if not name.startswith("_"))]
+_OPENING = threading.Lock()
+
+
+def gpu_name(ordinal: int) -> str:
+    """The name of a GPU. The first is plain "cuda"."""
+    return f"cuda:{ordinal}" if ordinal else "cuda"
+
+
+def usual_name(device: str) -> str:
+    """The one name by which tensors know `device`."""
+    return "cuda" if device == "cuda:0" else device
 
 
 def devices() -> list[str]:
     """The names of the devices that can be used."""
-    return list(_BACKENDS)
+    names = dict.fromkeys(_BACKENDS)
+    with contextlib.suppress(DeviceError):
+        names |= dict.fromkeys(map(gpu_name, range(driver.count())))
+    return list(names)
 
 
 def backend_of(device: str) -> Backend:
-    """The backend of a device."""
+    """The backend of a device. A GPU is opened when it is first named."""
     try:
         return _BACKENDS[device]
     except (KeyError, TypeError):
-        raise DeviceError(f"no device {device!r}; there are {', '.join(_BACKENDS)}") from None
+        gpu = isinstance(device, str) and re.fullmatch(r"cuda(?::(0|[1-9]\d*))?", device)
+    if not gpu or (ordinal := int(gpu[1] or 0)) >= driver.count():
+        raise DeviceError(f"no device {device!r}; there are {', '.join(devices())}")
+    with _OPENING:
+        if (name := gpu_name(ordinal)) not in _BACKENDS:
+            _BACKENDS[name] = CudaBackend.on(driver.Driver(ordinal))
+        return _BACKENDS[name]
 
 
 def register_backend(name: str, backend: Backend) -> None:
@@ -36,12 +63,15 @@ def register_backend(name: str, backend: Backend) -> None:
 
 def synchronize() -> None:
     """Waits until every device has finished its work."""
-    for backend in _BACKENDS.values():
+    for backend in list(_BACKENDS.values()):
         backend.synchronize()
 
 
 def backend_for_architecture(arch: str) -> Backend:
     """A backend that writes kernels for `arch`, whether or not this machine can run them."""
-    if arch not in ARCHITECTURES:
-        raise DeviceError(f"no architecture {arch!r}; there are {', '.join(ARCHITECTURES)}")
-    return CpuBackend(ARCHITECTURES[arch])
+    if arch in gpus.ARCHITECTURES:
+        return CudaBackend(gpus.ARCHITECTURES[arch])
+    if arch in processors.ARCHITECTURES:
+        return CpuBackend(processors.ARCHITECTURES[arch])
+    known = ", ".join([*processors.ARCHITECTURES, *gpus.ARCHITECTURES])
+    raise DeviceError(f"no architecture {arch!r}; there are {known}")

@@ -148,6 +148,14 @@ def _intrinsic(name: str) -> Callable[..., Vector]:
     return lambda x, *others: x.intrinsic(name, *others)
 
 
+def _in_32_bits(name: str) -> Callable[[Vector, Vector], Vector]:
+    def narrow(left: Vector, right: Vector) -> Vector:
+        result = getattr(left.builder, name)(cast(left, "u32").value, cast(right, "u32").value)
+        return cast(left.like(result, "u32"), left.dtype)
+
+    return narrow
+
+
 def _comparison(symbol: str) -> Callable[[Vector, Vector], Vector]:
     return lambda left, right: left.compare(symbol, right)
 
@@ -167,9 +175,11 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "shr": _shift(operator.rshift),
     "rint": _intrinsic("roundeven"),
     **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "sqrt", "copysign")},
-    # These two divide what is not negative by what is positive.
+    # These divide what is not negative by what is positive.
     "udiv": lambda left, right: left.like(left.builder.udiv(left.value, right.value)),
     "urem": lambda left, right: left.like(left.builder.urem(left.value, right.value)),
+    "udiv32": _in_32_bits("udiv"),
+    "urem32": _in_32_bits("urem"),
 }
 
 OPERATORS: dict[Callable[..., object], Callable[..., Vector]] = {

@@ -120,7 +120,7 @@ def define(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]
             for kind, value in zip(signature.args, values, strict=True)
         ]
         form = typer(*args)
-        rows = emit(form, *args)
+        rows = emit(form, *args or [Argument(types.none, builder)])  # it needs the builder
         if form is None:
             return context.get_dummy_value()
         if not isinstance(signature.return_type, Tile):

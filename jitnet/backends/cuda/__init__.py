@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: schedules over threads, and the driver that runs them."""

@@ -1,0 +1,126 @@
+"""A GPU as a backend."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitnet.backends.compilation import Toolchain
+from jitnet.backends.cuda import nests, products, sorting
+from jitnet.backends.cuda.arrays import DeviceArray, Foreign
+from jitnet.backends.cuda.driver import STREAM, Driver
+from jitnet.backends.cuda.execution import CudaRoutine, Execution
+from jitnet.backends.cuda.habits import CudaHabits
+from jitnet.backends.cuda.memory import Memory
+from jitnet.backends.cuda.targets import ARCHITECTURES, Target
+from jitnet.backends.host import plain
+from jitnet.backends.protocol import Routine, Runner, Script
+from jitnet.compiler.constants import drop_pages
+from jitnet.compiler.dtypes import Array, DType
+from jitnet.compiler.loops import structure_of
+from jitnet.compiler.program import Kernel
+from jitnet.compiler.sizes import Sizes
+from jitnet.errors import DeviceError
+from jitnet.identity import Identity
+
+
+class CudaBackend:
+    """Generates kernels for a generation of GPU, and runs them if it is `on` one."""
+
+    support: Sequence[Routine] = ()
+    memory: Memory
+
+    def __init__(self, machine: Target) -> None:
+        self._machine, self.habits = machine, CudaHabits(machine)
+        self.target = f"cuda:sm_{machine.capability}"
+        self._toolchain = Toolchain("jitnet.backends.cuda.native.toolchain", machine)
+        self._constants = weakref.WeakValueDictionary[Identity, DeviceArray]()
+
+    @classmethod
+    def on(cls, driver: Driver, machine: Target | None = None) -> CudaBackend:
+        """The backend for a GPU that is present."""
+        if driver.capability < min(target.capability for target in ARCHITECTURES.values()):
+            raise DeviceError(f"this GPU is sm_{driver.capability}; the oldest that works is sm_60")
+        backend = cls(machine or Target(driver.capability))
+        backend.memory = Memory(driver)
+        return backend
+
+    def write(self, array: Array) -> DeviceArray:
+        """A copy of `array`."""
+        array = plain(array)
+        storage = self.empty(array.shape, array.dtype)
+        with self.memory.driver:
+            self.memory.upload(storage.address, array.ctypes.data, array.nbytes)
+        return storage
+
+    def constant(self, array: Array) -> DeviceArray:
+        """The one copy of `array`."""
+        if (storage := self._constants.get(Identity(array))) is None:
+            storage = self._constants[Identity(array)] = self.write(array)
+            drop_pages(array)
+        return storage
+
+    def read(self, storage: DeviceArray) -> Array:
+        """A copy of `storage`."""
+        array = np.empty(storage.shape, storage.dtype)
+        with self.memory.driver:
+            self.memory.download(array.ctypes.data, storage.address, array.nbytes)
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        """Memory from the pool."""
+        return DeviceArray(self.memory, shape, dtype)
+
+    def adopt(self, foreign: Foreign, shape: tuple[int, ...], start: int = 0) -> DeviceArray:
+        """Another library's memory from its element `start` on, once that has been written."""
+        if foreign.stream not in (None, STREAM):
+            with self.memory.driver:
+                self.memory.driver.order(foreign.stream, STREAM)
+        address = foreign.address + start * foreign.dtype.itemsize
+        return DeviceArray(self.memory, shape, foreign.dtype, address, foreign.owner)
+
+    def synchronize(self) -> None:
+        """Waits for the GPU."""
+        with self.memory.driver:
+            self.memory.synchronize()
+
+    def schedule(self, kernel: Kernel) -> Routine:
+        """Picks the schedule from the kernel's structure, and writes its source."""
+        tiled = products.schedule(kernel, self._machine)
+        writer = tiled or (sorting if kernel.sorts else nests).schedule(kernel)
+        function, source = writer.function, writer.text()
+        return CudaRoutine(
+            kernel,
+            "contraction" if tiled else structure_of(kernel),
+            source,
+            self._toolchain.digest(source),
+            operands=tuple(function.operands),
+            faults=tuple(function.faults),
+            scratch=tuple(size for _, size in function.scratch.values()),
+            uniforms=tuple(function.uniforms),
+            blocks=writer.blocks,
+            threads=writer.threads,
+            shared_bytes=writer.shared_bytes,
+        )
+
+    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+        """The cubin of each routine."""
+        return self._toolchain.compile(routines)
+
+    def load(self, routine: Routine, code: bytes) -> Any:
+        """Loads a cubin onto the GPU."""
+        assert isinstance(routine, CudaRoutine)
+        with self.memory.driver:
+            return self.memory.driver.load(code, routine.shared_bytes)
+
+    def assembly(self, routine: Routine) -> str:
+        """The routine's PTX."""
+        return self._toolchain.assembly(routine.source)
+
+    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
+        """The script as launches."""
+        return functools.partial(Execution, self.memory, self._machine.overlaps_launches, script)

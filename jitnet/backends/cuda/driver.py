@@ -1,0 +1,206 @@
+"""One GPU, as the few calls of the driver that jitnet makes.
+
+All work goes to the legacy default stream. PyTorch and CuPy use it too unless told otherwise,
+so memory that is shared with them is read, written and freed in order.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jitnet.backends.cuda import packages
+from jitnet.errors import DeviceError, OutOfMemoryError
+
+STREAM = 1
+"""The handle of the legacy default stream, in the driver and in DLPack."""
+
+_MOST_ARGUMENTS = 512
+_OUT_OF_MEMORY = 2
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    """The result of a call of the driver, whose first is a status."""
+    status, *results = reply
+    if status:
+        kind = OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError
+        raise kind(f"the CUDA driver reports {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def _driver() -> Any:
+    driver = packages.binding("driver")
+    try:
+        _checked(driver.cuInit(0))
+    except (DeviceError, RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(f"CUDA needs an NVIDIA GPU and its driver: {reason}") from None
+    return driver
+
+
+def count() -> int:
+    """How many GPUs there are. Raises where CUDA cannot be used at all."""
+    return int(_checked(_driver().cuDeviceGetCount()))
+
+
+class Handle:
+    """Something of the driver's, which is destroyed some time after this is dropped."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Shape(NamedTuple):
+    """How a kernel is launched."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int
+
+
+class Driver:
+    """Its methods are called inside `with driver:`, which one thread enters at a time."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self._api = ordinal, _driver()
+        api, self._lock = self._api, threading.RLock()
+        device = _checked(api.cuDeviceGet(ordinal))
+        self._context = _checked(api.cuDevicePrimaryCtxRetain(device))
+        names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
+        attributes = (getattr(api.CUdevice_attribute, name) for name in names)
+        major, minor = (_checked(api.cuDeviceGetAttribute(a, device)) for a in attributes)
+        self.capability: int = 10 * major + minor
+        self._stream = api.CUstream(STREAM)
+        self._dropped: list[tuple[Callable[[Any], Any], Any]] = []
+        self._words = (ctypes.c_int64 * _MOST_ARGUMENTS)()
+        start = ctypes.addressof(self._words)
+        self._places = (ctypes.c_int64 * _MOST_ARGUMENTS)(
+            *range(start, start + 8 * _MOST_ARGUMENTS, 8)
+        )
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._api.cuCtxPushCurrent(self._context)
+
+    def __exit__(self, *_: object) -> None:
+        self._api.cuCtxPopCurrent()
+        self._lock.release()
+
+    def _handle(self, value: Any, destroy: Callable[[Any], Any], owner: Any) -> Handle:
+        """The GPU may still be using what is dropped, so it is destroyed after the next wait."""
+        handle = Handle(value)
+        weakref.finalize(handle, self._dropped.append, (destroy, owner)).atexit = False
+        return handle
+
+    def synchronize(self) -> None:
+        """Waits for all work that has been started."""
+        dropped = len(self._dropped)
+        _checked(self._api.cuStreamSynchronize(self._stream))
+        for _ in range(dropped):
+            destroy, value = self._dropped.pop(0)
+            destroy(value)
+
+    def allocate(self, size: int) -> int:
+        """The address of fresh device memory."""
+        return int(_checked(self._api.cuMemAlloc(size)))
+
+    def free(self, address: int) -> None:
+        """Gives memory back, once all work is done."""
+        _checked(self._api.cuMemFree(address))
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free, and that there are."""
+        return tuple(self._api.cuMemGetInfo()[1:])
+
+    def pinned(self, size: int) -> int:
+        """The address of host memory that the GPU can reach under the same address."""
+        return int(_checked(self._api.cuMemHostAlloc(size, 0)))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Starts a copy. Either side is device memory or pinned."""
+        _checked(self._api.cuMemcpyAsync(target, source, size, self._stream))
+
+    def load(self, cubin: bytes, shared_bytes: int) -> Handle:
+        """The kernel in `cubin`."""
+        api = self._api
+        module = _checked(api.cuModuleLoadData(cubin))
+        function = _checked(api.cuModuleGetFunction(module, b"kernel"))
+        limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(api.cuFuncSetAttribute(function, limit, shared_bytes))
+        return self._handle(function, api.cuModuleUnload, module)
+
+    def launch(
+        self, kernel: Handle, shape: Shape, words: Sequence[int], early: bool = False
+    ) -> None:
+        """Starts `kernel`; if `early`, as soon as the one before it allows that."""
+        api, (blocks, threads, shared_bytes) = self._api, shape
+        struct.pack_into(f"{len(words)}q", self._words, 0, *words)
+        places = ctypes.addressof(self._places)
+        if not early:
+            grid = blocks, 1, 1, threads, 1, 1
+            _checked(api.cuLaunchKernel(kernel.value, *grid, shared_bytes, self._stream, places, 0))
+            return
+        overlap, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
+        overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.hStream = shared_bytes, self._stream
+        config.attrs, config.numAttrs = [overlap], 1
+        _checked(api.cuLaunchKernelEx(config, kernel.value, places, 0))
+
+    @functools.cached_property
+    def _side_stream(self) -> Any:
+        return _checked(self._api.cuStreamCreate(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def record(self, work: Callable[[], object]) -> Handle:
+        """The launches and marks that `work` makes, as a graph. They do not run now."""
+        api, usual = self._api, self._stream
+        mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _checked(api.cuStreamBeginCapture(self._side_stream, mode))
+        try:
+            self._stream = self._side_stream
+            work()
+        finally:
+            self._stream, ended = usual, api.cuStreamEndCapture(self._side_stream)
+        try:
+            ready = _checked(api.cuGraphInstantiate(graph := _checked(ended), 0))
+        finally:
+            api.cuGraphDestroy(graph)
+        return self._handle(ready, api.cuGraphExecDestroy, ready)
+
+    def replay(self, graph: Handle) -> None:
+        """Starts a graph."""
+        _checked(self._api.cuGraphLaunch(graph.value, self._stream))
+
+    def mark(self) -> Handle:
+        """An event in the graph that is being recorded."""
+        api, event = self._api, _checked(self._api.cuEventCreate(0))
+        flag = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        _checked(api.cuEventRecordWithFlags(event, self._stream, flag))
+        return self._handle(event, api.cuEventDestroy, event)
+
+    def nanoseconds(self, start: Handle, stop: Handle) -> int:
+        """The time between two marks that have been passed."""
+        return round(_checked(self._api.cuEventElapsedTime(start.value, stop.value)) * 1e6)
+
+    def order(self, first: int, second: int) -> None:
+        """Has the stream `second` wait for all that has been started on `first`."""
+        api = self._api
+        event = _checked(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        _checked(api.cuEventRecord(event, first))
+        _checked(api.cuStreamWaitEvent(second, event, 0))
+        api.cuEventDestroy(event)
+
+
+def ordinal_of(address: int) -> int:
+    """The GPU whose memory holds `address`."""
+    api = _driver()
+    attribute = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_checked(api.cuPointerGetAttribute(attribute, address)))

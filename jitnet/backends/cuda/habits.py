@@ -1,0 +1,95 @@
+"""How a GPU likes its work to be cut: into very many pieces, each read in whole vectors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitnet.backends.cuda import tilings, widths
+from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
+from jitnet.backends.cuda.tilings import Problem
+from jitnet.compiler import polynomials
+from jitnet.compiler.contraction import Contraction
+from jitnet.compiler.habits import Operand, Repacking
+from jitnet.compiler.ir import ONE, Const, Expr, Reduce, Var, loads
+from jitnet.compiler.loops import points
+from jitnet.compiler.program import Kernel
+
+_LONG, _LARGE = 1 << 10, 1 << 17  # steps of one sum, and of all, from which parts can pay
+_ENOUGH_ROWS = 256  # each takes a block
+_ENOUGH_COLUMNS = 1 << 14  # each takes one lane of a thread
+_SHORTEST_PART, _MOST_PARTS, _MOST_PARTIALS = 128, 2048, 1 << 18
+_UNKNOWN_PART = 1 << 13  # steps of a part, where the whole is not known until run time
+_LAUNCH = 4000  # cycles that one more kernel costs
+_WORTH_A_COPY = 1 << 20  # elements that tiles would otherwise gather or convert
+
+
+@dataclass(frozen=True)
+class CudaHabits:
+    """See `compiler.habits`."""
+
+    target: Target
+
+    def is_too_long(self, total: Expr, outputs: int) -> bool:
+        """A long reduction with few results. One that does not follow memory needs more of them."""
+        if not isinstance(total, Reduce):
+            return False
+        steps = points(total.over)
+        [var, *others] = total.over
+        is_row = not others and any(var in x.index[-1].free for x in loads(total) if x.index)
+        enough = _ENOUGH_ROWS if is_row else _ENOUGH_COLUMNS
+        return steps >= _LONG and outputs < enough and outputs * steps >= _LARGE
+
+    def are_too_few(self, rows: int, length: int) -> bool:
+        """A row gets one block at most."""
+        return rows < _ENOUGH_ROWS // 4 and length >= _LARGE // 2
+
+    def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
+        """A factor that tiles read often and cannot copy as it is, if they could copy it then."""
+        load, offset, inner, is_left = operand
+        problem = Problem.of(kernel, product)
+        tiling = min(
+            tilings.options(kernel, product, self.target), key=problem.cycles, default=None
+        )
+        if tiling is None or (product.weighted and not is_left) or not self.target.has_tensor_cores:
+            return None
+        _, dtype = tilings.factor_type(kernel, product, self.target)
+        lanes, own = VECTOR // dtype.itemsize, product.rows if is_left else product.columns
+        whole = [var for var in (inner, *reversed(own)) if widths.is_multiple(var.extent, lanes)]
+        present = [
+            var for var in whole if _is_along(offset, var, lanes) and var not in load.mask.free
+        ]
+        if not whole or (present and load.dtype == dtype):
+            return None
+        read = problem.tiles(tiling) * problem.depth * (tiling.rows if is_left else tiling.columns)
+        reused = (
+            read >= 2 * points(var for var in load.free if isinstance(var, Var)) or load.mask.free
+        )
+        return Repacking(dtype, [*present, *whole][0]) if reused and read >= _WORTH_A_COPY else None
+
+    def part_length(self, kernel: Kernel, total: Reduce, product: Contraction | None) -> int | None:
+        """Parts that give every multiprocessor something to do."""
+        steps, outputs = points(total.over), points(kernel.axes)
+        if product and (options := list(tilings.options(kernel, product, self.target))):
+            parts = _depth_parts(Problem.of(kernel, product), options)
+            return steps // parts if parts > 1 else None
+        if self.is_too_long(total, outputs):
+            return max(_SHORTEST_PART, steps // _MOST_PARTS, steps * outputs // _MOST_PARTIALS)
+        known = all(isinstance(var.extent, Const) for var in total.over)
+        return _UNKNOWN_PART if outputs < 4 and not known else None
+
+
+def _is_along(offset: Expr, var: Var, lanes: int) -> bool:
+    steady = polynomials.stride(offset, var) is ONE
+    return steady and widths.is_multiple(polynomials.sub(offset, var), lanes)
+
+
+def _depth_parts(problem: Problem, options: list[tilings.Tiling]) -> int:
+    """Into how many parts the depth is best cut, counting the kernel that adds them up."""
+
+    def cycles(parts: int) -> float:
+        cut = problem._replace(batch=problem.batch * parts, depth=problem.depth // parts)
+        adding = _LAUNCH + cut.batch * cut.rows * cut.columns / (2 * PROCESSORS)
+        return min(map(cut.cycles, options)) + adding * (parts > 1)
+
+    counts = (1, 2, 3, 4, 6, 8, 9, 12, 16, 32, 64, 128, 256)
+    return min((n for n in counts if n == 1 or problem.depth // n >= _SHORTEST_PART), key=cycles)

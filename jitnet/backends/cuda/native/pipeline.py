@@ -1,0 +1,137 @@
+"""The words in which a contraction's source speaks of its tile."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from jitnet.backends.cuda.native import instructions
+from jitnet.backends.cuda.native.engines import ENGINES, LEFT, RIGHT, Engine
+from jitnet.backends.cuda.targets import VECTOR, Target
+from jitnet.backends.cuda.tilings import PADDING, Tiling
+from jitnet.backends.native import tiles
+from jitnet.backends.native.arithmetic import cast
+from jitnet.backends.native.tiles import Argument, Form
+from jitnet.backends.native.vectors import Vector, assembled, bits
+
+
+@functools.cache
+def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
+    """The names that a kernel with `tiling` may use."""
+    words = _Pipeline(tiling, target)
+    sums = Form(words.total, tiling.rows * tiling.columns // tiling.threads)
+
+    def address(*args: Argument) -> Form:
+        return Form("u32", _tallest(*args))
+
+    def spilled(line: Argument, start: Argument, lanes: Argument) -> Form:
+        return Form(words.total, line.form.rows, lanes.literal)
+
+    table: dict[str, Any] = {
+        "left_place": (address, functools.partial(words.place, LEFT)),
+        "right_place": (address, functools.partial(words.place, RIGHT)),
+        "no_sums": (lambda: sums, words.no_sums),
+        "multiply": (lambda *_: sums, words.multiply),
+        "spilled": (spilled, words.spilled),
+    }
+    for action in (words.copy, words.put, words.commit, words.arrive, words.retire, words.spill):
+        table[action.__name__] = lambda *_: None, action
+    functions = {name: tiles.define(name, *definition) for name, definition in table.items()}
+    return functions | {"PARTS": ENGINES[tiling.engine][1]}
+
+
+def _tallest(*args: Argument) -> int:
+    return max(arg.form.rows for arg in args)
+
+
+def _words(arg: Argument, rows: int = 1) -> list[Vector]:
+    """An integer argument in 32 bits, which is all that a place in a tile needs."""
+    return [cast(row, "u32") for row in arg.spread(Form("i64", rows))]
+
+
+@dataclass(frozen=True)
+class _Pipeline:
+    """Each method lowers the function of its name, and is first given the form of its result."""
+
+    tiling: Tiling
+    target: Target
+
+    @property
+    def total(self) -> str:
+        return "f32" if self.tiling.itemsize < 4 else self.tiling.dtype
+
+    def _engine(self, builder: Any) -> Engine:
+        thread = instructions.special(builder, "tid") & self.tiling.threads - 1
+        return ENGINES[self.tiling.engine][0](self.tiling, thread)
+
+    def place(self, side: int, form: Form, *args: Argument) -> list[Vector]:
+        """`left_place(step, row, depth)`, `right_place(step, column, depth)`: an address."""
+        engine, rows = self._engine(args[0].builder), (_words(arg, form.rows) for arg in args)
+        return [engine.place(side, *row) for row in zip(*rows, strict=True)]
+
+    def copy(self, _: None, place: Argument, pointer: Argument, mask: Argument) -> None:
+        """`copy(place, pointer, mask)`: starts to fetch a vector, or zeros."""
+        rows = place.form.rows
+        pointers = pointer.rows * (rows // pointer.form.rows)
+        for row in zip(place.rows, pointers, mask.spread(Form("b8", rows)), strict=True):
+            instructions.copy(*row)
+
+    def put(self, _: None, place: Argument, value: Argument) -> None:
+        """`put(place, value)`: stores a vector that the thread has worked out."""
+        form = Form(self.tiling.dtype, place.form.rows, VECTOR // self.tiling.itemsize)
+        for row in zip(place.rows, value.spread(form), strict=True):
+            instructions.write(*row)
+
+    def commit(self, _: None, context: Argument) -> None:
+        """`commit()`: ends the fetching of a step."""
+        if self.target.has_tensor_cores:
+            instructions.ptx(context.builder, "cp.async.commit_group;")
+
+    def arrive(self, _: None, context: Argument) -> None:
+        """`arrive()`: waits until the oldest step is there, and the stage to be filled is free."""
+        if self.target.has_tensor_cores:
+            instructions.ptx(context.builder, f"cp.async.wait_group {self.tiling.ahead - 1};")
+        if self.tiling.engine == "warpgroups":
+            instructions.ptx(context.builder, "fence.proxy.async.shared::cta;")
+        instructions.barrier(context.builder)
+
+    def no_sums(self, form: Form, context: Argument) -> list[Vector]:
+        """`no_sums()`: the thread's share of a tile of zeros."""
+        return [self._engine(context.builder).thread.lift(0, form.dtype)] * form.rows
+
+    def multiply(self, _: Form, sums: Argument, *position: Argument) -> list[Vector]:
+        """`multiply(sums, step[, part])`: `sums` with more products added."""
+        return self._engine(sums.builder).multiply(sums.rows, *(_words(x)[0] for x in position))
+
+    def retire(self, _: None, context: Argument) -> None:
+        """`retire()`: waits for the tensor cores to be done with the stage to be filled next."""
+        instructions.await_products(context.builder, self.tiling.running)
+
+    def _spill_place(self, line: Vector, along: Vector) -> Vector:
+        length = self.tiling.rows if self.tiling.turned[2] else self.tiling.columns
+        offset = (line * (length + PADDING) + along) * (bits(self.total) // 8)
+        return instructions.shared_memory(line.builder) + offset
+
+    def spill(self, _: None, sums: Argument) -> None:
+        """`spill(sums)`: lays the finished tile out in shared memory, for `spilled` to read."""
+        builder, values, engine = sums.builder, sums.rows, self._engine(sums.builder)
+        if self.tiling.engine == "warpgroups":
+            finished = instructions.await_products(builder, 0, [x.value for x in values])
+            values = list(map(values[0].like, finished))
+        instructions.barrier(builder)
+        order = -1 if self.tiling.turned[2] else 1
+        line, along = engine.corner()[::order]
+        pairs: defaultdict[tuple[int, ...], list[Vector]] = defaultdict(list)
+        for offset, value in zip(engine.offsets(), values, strict=True):
+            down, across = offset[::order]
+            pairs[down, across & -2].append(value)  # an odd one always follows its neighbour
+        for (down, across), pair in pairs.items():
+            instructions.write(self._spill_place(line + down, along + across), assembled(pair))
+        instructions.barrier(builder)
+
+    def spilled(self, form: Form, line: Argument, start: Argument, _: Argument) -> list[Vector]:
+        """`spilled(line, start, lanes)`: a stretch of the finished tile."""
+        places = (self._spill_place(row, *_words(start)) for row in _words(line, form.rows))
+        return [instructions.read(place, form.dtype, form.lanes) for place in places]

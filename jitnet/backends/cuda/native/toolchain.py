@@ -1,0 +1,111 @@
+"""Compiling for a GPU: LLVM turns a kernel into PTX, and NVIDIA's linker that into a cubin."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from jitnet.backends.cuda import packages
+from jitnet.backends.cuda.native import collectives, instructions, pipeline  # noqa: F401
+from jitnet.backends.cuda.targets import Target
+from jitnet.backends.cuda.tilings import Tiling
+from jitnet.backends.native import lowering
+from jitnet.backends.native.vectors import I32, I64, either
+from jitnet.errors import CompileError
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_OWN = {"thread": "tid", "block": "ctaid"}
+
+
+def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
+    """The kernel behind its entry, and what else the source defines."""
+    scope = lowering.evaluate(source, Tiling=Tiling)
+    if "TILING" in scope:
+        scope |= pipeline.vocabulary(scope["TILING"], target)
+    notes = lowering.notes_of(scope["kernel"])
+    module, lowered = lowering.lower(scope["kernel"], list(map(lowering.form_of, notes)), _TRIPLE)
+    signature = ir.FunctionType(ir.VoidType(), [I64] * (len(notes) - len(_OWN)))
+    builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
+    words = iter(builder.function.args)
+    args = [
+        _own(builder, n, scope) if n in _OWN else _given(builder, n, next(words)) for n in notes
+    ]
+    if target.overlaps_launches:  # nothing above reads what the kernel before this one writes
+        instructions.ptx(builder, "griddepcontrol.wait;")
+        instructions.ptx(builder, "griddepcontrol.launch_dependents;")
+    lowering.forward(builder, lowered, args)
+    builder.ret_void()
+    return module, scope
+
+
+def _own(builder: Any, note: str, scope: dict[str, Any]) -> Any:
+    limit = scope["THREADS"] if note == "thread" else 2**31
+    return builder.zext((instructions.special(builder, _OWN[note]) & limit - 1).value, I64)
+
+
+def _given(builder: Any, note: str, word: Any) -> Any:
+    """An argument. A pointer, or twice a counter, is even; an odd word says where one is kept.
+
+    That lets a graph's launches stay as they are while its operands move.
+    """
+    if not note:
+        return word
+    place = builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1))
+    is_even = builder.not_(builder.trunc(word, ir.IntType(1)))
+    value = either(builder, is_even, lambda: word, lambda: builder.load(place))
+    if note == "counter":
+        return builder.lshr(value, I64(1))
+    return builder.addrspacecast(
+        builder.inttoptr(value, ir.PointerType(addrspace=1)), ir.PointerType()
+    )
+
+
+@functools.cache
+def _math_library() -> bytes:
+    return Path(packages.math_library()).read_bytes()
+
+
+def _link_math(module: Any) -> None:
+    """Adds the functions of NVIDIA's math library that `module` calls."""
+    if any(function.name.startswith("__nv_") for function in module.functions):
+        library = llvm.parse_bitcode(_math_library())
+        library.triple, library.data_layout = module.triple, module.data_layout
+        for function in library.functions:
+            if not function.is_declaration:
+                function.linkage = "linkonce_odr"  # so that only those in use are taken
+        module.link_in(library)
+
+
+def assembly(source: str, target: Target) -> str:
+    """The PTX for `source`."""
+    machine = lowering.machine_for(_TRIPLE, target.name, "+ptx80" * (target.capability <= 90))
+    unparsed, scope = kernel_module(source, target)
+    limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("RESIDENT")}
+    for name, limit in limits.items():
+        if limit:
+            note = [unparsed.globals["kernel"], name, I32(limit)]
+            unparsed.add_named_metadata("nvvm.annotations", note)
+    module = lowering.parsed(unparsed, machine)
+    _link_math(module)
+    lowering.optimise(module, machine, unroll=True)
+    return str(machine.emit_assembly(module))
+
+
+def object_code(source: str, target: Target) -> bytes:
+    """The cubin for `source`. No GPU is needed."""
+    linker, ptx = packages.binding("nvjitlink"), assembly(source, target).encode()
+    handle = linker.create(1, [f"-arch={target.name}"])
+    try:
+        linker.add_data(handle, linker.InputType.PTX, ptx, len(ptx), "kernel")
+        linker.complete(handle)
+        linker.get_linked_cubin(handle, cubin := bytearray(linker.get_linked_cubin_size(handle)))
+    except linker.nvJitLinkError:
+        linker.get_error_log(handle, log := bytearray(linker.get_error_log_size(handle)))
+        raise CompileError(f"this kernel did not link: {log.decode()}\n{source}") from None
+    finally:
+        linker.destroy(handle)
+    return bytes(cubin)

@@ -1,0 +1,85 @@
+"""How many threads share a row, and how they lie in their block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitnet.backends.cuda import widths
+from jitnet.backends.cuda.targets import PROCESSORS, WARP
+from jitnet.backends.writing.spans import can_store_across
+from jitnet.compiler.ir import Const, Reduce, Var
+from jitnet.compiler.loops import inner_loops, points
+from jitnet.compiler.program import Kernel
+
+_BLOCK, _LARGEST_BLOCK = 256, 1024
+_ENOUGH = PROCESSORS * 1024  # threads that hide the latency of memory
+_STEPS = 4  # loads that each thread should have in flight
+_SHORTEST_RUN = 8  # steps along memory that are worth spreading over threads
+
+
+class Team(NamedTuple):
+    """The threads of one row. Their block holds as many teams as fit."""
+
+    size: int
+    threads: int
+    """In a block."""
+    interleaved: bool = True
+    """Whether neighbouring threads have neighbouring rows, and not parts of the same one."""
+    across: Var | None = None
+    """The axis along which a thread takes several rows at once."""
+    lanes: int = 1
+
+    @property
+    def spacing(self) -> int:
+        """How far apart its members lie."""
+        return self.threads // self.size if self.interleaved else 1
+
+
+def _power_of_two(count: int) -> int:
+    """The greatest that is at most `count`."""
+    return 1 << max(count, 1).bit_length() - 1
+
+
+def _block(threads: int) -> int:
+    """Smaller blocks spread a small kernel over more of the GPU."""
+    return _BLOCK if threads >= PROCESSORS * _BLOCK else _BLOCK // 2
+
+
+def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
+    """The team for each of `rows`, so that neighbouring threads touch neighbouring memory."""
+    found, shares = widths.accesses(kernel), _shareable(kernel, rows)
+    across = widths.contiguous(found, [axis for axis in rows if can_store_across(kernel, axis)])
+    runs = [var for loops in shares for var in loops if points([var]) >= _SHORTEST_RUN]
+    along, length = widths.contiguous(found, runs), max(map(points, shares), default=1)
+    if shares and (not rows or widths.traffic(found, along) > widths.traffic(found, across)):
+        steps = length // (widths.width(found, along) if along else 1)
+        varies = not all(isinstance(var.extent, Const) for var in runs)
+        return _side_by_side(points(rows), steps, varies and points(rows) < PROCESSORS)
+    if across is None or (kernel.ordered and points(rows) < _ENOUGH):
+        lanes = 1
+    else:
+        lanes = widths.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
+    count = -(-points(rows) // lanes)
+    size = _power_of_two(min(_ENOUGH // count, length // _STEPS, WARP))
+    size = size if size > 2 else 1
+    return Team(size, _BLOCK if size > 1 else _block(count), True, across, lanes)
+
+
+def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
+    """The nests of loops that a row's threads could divide among them."""
+    if kernel.ordered or any(store.combine for store in kernel.stores):
+        return []
+    outside = {*rows, *kernel.counters}
+    totals = [x for x in inner_loops(kernel) if isinstance(x, Reduce) and x.free <= outside]
+    rest = [axis for axis in kernel.axes if axis not in rows]
+    return [*(total.over for total in totals), *([rest] if rest else [])]
+
+
+def _side_by_side(rows: int, steps: int, may_be_long: bool) -> Team:
+    """A team of neighbouring threads, for rows of `steps` vectors."""
+    least = _power_of_two(2 * -(-steps // _STEPS) - 1)
+    filling = min(_ENOUGH // rows, steps)
+    size = max(least, _power_of_two(filling), _power_of_two(min(steps, _SHORTEST_RUN)))
+    size = min(max(size, _BLOCK * may_be_long), _LARGEST_BLOCK)
+    return Team(size, max(size, _block(rows * size)), interleaved=False)

@@ -1,0 +1,149 @@
+"""The shape of a contraction's tile, and the unit that multiplies it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jitnet.backends.cuda.targets import PROCESSORS, Target
+from jitnet.compiler.contraction import Contraction, unwidened
+from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
+from jitnet.compiler.ir import Const
+from jitnet.compiler.loops import points
+from jitnet.compiler.precision import half_of
+from jitnet.compiler.program import Kernel
+
+LINE = 128
+"""The bytes along the depth that one step takes of each row and each column."""
+PADDING = 8
+"""Elements behind each line of the finished tile, which keep its lines out of each other's banks."""
+
+_FETCHED = 36  # bytes a cycle that each multiprocessor gets from the second-level cache
+_LATENCY = 700  # cycles for which a block waits for memory, with nothing of its own to do
+_SPARSEST = 64  # a tile that is emptier than one part in this loses to plain loops
+
+
+class Tiling(NamedTuple):
+    """What a block computes at once. The generated source starts with it."""
+
+    engine: str
+    """Who multiplies: "threads" by plain arithmetic, "warps" or "warpgroups" on tensor cores."""
+    dtype: str
+    rows: int
+    columns: int
+    threads: int
+    stages: int
+    """Steps that fit into shared memory together."""
+    turned: tuple[bool, bool, bool] = (False, False, False)
+    """Whether memory runs along the rows of left, the columns of right, the rows of the result."""
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of a factor's element."""
+        return int(self.dtype[-2:]) // 8
+
+    @property
+    def depth(self) -> int:
+        """The elements that one step takes along the depth."""
+        return LINE // self.itemsize
+
+    @property
+    def stage_bytes(self) -> int:
+        """The shared memory for one step of both factors."""
+        return (self.rows + self.columns) * LINE
+
+    @property
+    def shared_bytes(self) -> int:
+        """The stages, whose memory then holds the finished tile."""
+        lines, length = (self.columns, self.rows) if self.turned[2] else (self.rows, self.columns)
+        result = lines * (length + PADDING) * max(self.itemsize, 4)
+        return max(self.stages * self.stage_bytes, result)
+
+    @property
+    def running(self) -> int:
+        """The steps that the tensor cores may still be at when the next begins."""
+        return int(self.engine == "warpgroups" and self.stages > 3)
+
+    @property
+    def ahead(self) -> int:
+        """How many steps ahead of their use the factors are fetched."""
+        return self.stages - 1 - self.running
+
+    @property
+    def resident(self) -> int:
+        """The blocks that should fit on a multiprocessor, which limits a thread's registers."""
+        sums = self.rows * self.columns // self.threads * max(self.itemsize, 4) // 4
+        registers = 2 * sums + (64 if self.engine == "threads" else 0)
+        return max(1, 65536 // (self.threads * max(registers, 128)))
+
+
+# Rows, columns, threads and stages.
+_SHAPES = {
+    "threads": [(128, 128, 256, 3), (128, 64, 256, 3), (64, 64, 256, 3), (32, 64, 256, 4)],
+    "warps": [(128, 256, 256, 3), (128, 128, 256, 3), (128, 64, 256, 4), (64, 64, 128, 4)],
+    "warpgroups": [(128, 256, 256, 4), (128, 128, 256, 3), (128, 64, 256, 4), (64, 128, 128, 4)],
+}
+_SHAPES["threads"] += [(64, 32, 256, 4), (32, 32, 256, 4)]
+_SHAPES["warps"] += [(64, 32, 128, 5), (32, 64, 128, 5), (32, 32, 128, 6)]
+_SHAPES["warpgroups"] += [(64, 64, 128, 6), (64, 32, 128, 8)]
+_RATES = {"threads": 128 * 4, "warps": 1280 * 2, "warpgroups": 2048 * 2}
+"""Multiply-adds a cycle on one multiprocessor, times the bytes of an element."""
+
+
+def factor_type(kernel: Kernel, product: Contraction, target: Target) -> tuple[str, DType]:
+    """The engine for `product`, and the type in which it takes the factors."""
+    dtype = product.total.dtype
+    if not target.has_tensor_cores or dtype != FLOAT32:
+        return "threads", dtype
+    first, second = (unwidened(factor).dtype for factor in (product.left, product.right))
+    if half := half_of(kernel.precision) or (first == second and is_half(first) and first):
+        return "warpgroups" if target.has_warpgroups else "warps", half
+    return "warps" if kernel.precision == "tf32" else "threads", dtype
+
+
+class Problem(NamedTuple):
+    """The typical lengths of a contraction."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    @classmethod
+    def of(cls, kernel: Kernel, product: Contraction) -> Problem:
+        """The lengths of `product`."""
+        batch = (axis for axis in kernel.axes if axis not in (*product.rows, *product.columns))
+        return cls(*map(points, (batch, product.rows, product.columns, product.depth)))
+
+    def tiles(self, tiling: Tiling) -> int:
+        """How many blocks it takes."""
+        return self.batch * -(-self.rows // tiling.rows) * -(-self.columns // tiling.columns)
+
+    def cycles(self, tiling: Tiling) -> float:
+        """Roughly, how long it takes."""
+        area, steps = tiling.rows * tiling.columns, -(-self.depth // tiling.depth)
+        step = max(area * LINE / _RATES[tiling.engine], tiling.stage_bytes / _FETCHED)
+        if tiling.engine == "threads":  # a small tile reads shared memory more often
+            step *= 1 + 24 / tiling.rows + 24 / tiling.columns
+        work = steps * step + area / 8
+        alone = work + 2 * _LATENCY + steps * max(_LATENCY / tiling.ahead - step, 64)
+        each = -(-self.tiles(tiling) // PROCESSORS)
+        return max(each * work, math.ceil(each / tiling.resident) * alone)
+
+
+def options(kernel: Kernel, product: Contraction, target: Target) -> Iterator[Tiling]:
+    """The tilings that `target` can run; none for a type or a shape that does not suit tiles."""
+    engine, dtype = factor_type(kernel, product, target)
+    problem = Problem.of(kernel, product)
+    if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * _SPARSEST < 32 * 32:
+        return
+    for shape in _SHAPES[engine]:
+        tiling = Tiling(engine, short_name(dtype), *shape)
+        stages = min(tiling.stages, target.shared_bytes // tiling.stage_bytes)
+        if all(isinstance(var.extent, Const) for var in product.depth):
+            stages = min(stages, max(-(-problem.depth // tiling.depth) + 1, 2))
+        tiling = tiling._replace(stages=stages)
+        if stages > 1 and tiling._replace(turned=(True,) * 3).shared_bytes <= target.shared_bytes:
+            if tiling.itemsize < 8 or tiling.rows * tiling.columns <= 64 * 64:
+                yield tiling

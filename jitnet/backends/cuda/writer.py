@@ -1,0 +1,116 @@
+"""The writer for a GPU. Its function is one thread's, and finds its own place in the work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from jitnet.backends.cuda import widths
+from jitnet.backends.writing.source import Lanes
+from jitnet.backends.writing.writer import Writer
+from jitnet.compiler import index, polynomials, ranges
+from jitnet.compiler.ir import ONE, TRUE, ZERO, Const, Expr, Var, const, serials
+from jitnet.compiler.polynomials import Terms, add, mul, sub
+from jitnet.compiler.program import Kernel, Store
+from jitnet.compiler.rewriting import substitute
+
+
+class ThreadWriter(Writer):
+    """Positions are expressions of the thread and its block, which replace a kernel's own loops."""
+
+    def __init__(self, kernel: Kernel, threads: int, blocks: Expr) -> None:
+        super().__init__(kernel)
+        self.threads, self.blocks = threads, blocks
+        self.shared_bytes = 0
+        self.settings: dict[str, object] = {"THREADS": threads}
+        """Constants for the toolchain, which head the source."""
+        self.thread = self._bound("thread", const(threads))
+        self.block = self._bound("block", blocks)
+
+    def text(self) -> str:
+        """The whole source."""
+        settings = "".join(f"{name} = {value}\n" for name, value in self.settings.items())
+        own = 'thread: "thread"', 'block: "block"'
+        return f"{settings}\n\n{self.function.text(own)}"
+
+    def _bound(self, text: str, extent: Expr, rows: int = 1) -> Expr:
+        """A new variable of the innermost block."""
+        var, block = index.variable(extent), self.function.blocks[-1]
+        if isinstance(var, Var):
+            block.bound.add(var)
+            block.values[var], block.rows[var] = text, rows
+        return var
+
+    def named(self, stem: str, value: Expr, extent: Expr) -> Expr:
+        """A variable that holds `value`, which must lie below `extent` wherever it is used."""
+        if extent is ONE or isinstance(value, Const | Var):
+            return ZERO if extent is ONE else value
+        function = self.function
+        with function.within(function.depth(value.free)):
+            name = function.assign(stem, self.value(value))
+            return self._bound(name, extent, function.rows(value.free))
+
+    def row(self, count: int) -> Expr:
+        """A variable that counts the rows of a thread's tiles."""
+        if count == 1:
+            return ZERO
+        return self._bound(self.function.assign("row", f"down(0, {count})"), const(count), count)
+
+    def lane(self, count: int, left: Expr | None = None) -> Expr:
+        """A variable that counts the lanes of a thread's tiles, of which `left` may be real."""
+        if count == 1:
+            return ZERO
+        var, block = Var(next(serials), const(count)), self.function.blocks[-1]
+        block.bound.add(var)
+        block.values["start", var] = "0"
+        block.lanes[var] = Lanes(
+            var, count, left and self.function.assign("left", self.value(left))
+        )
+        return var
+
+    def position(
+        self, stem: str, loops: Sequence[Var], number: Expr, lanes: int = 1
+    ) -> dict[Expr, Expr]:
+        """The values of `loops` in their vector `number`, where the last takes `lanes` steps."""
+        shape = widths.vector_shape(loops, lanes)
+        number = self.named(stem, number, polynomials.product(shape))
+        digits = zip(index.unravel(number, shape), shape, strict=True)
+        values = [self.named(stem, digit, length) for digit, length in digits]
+        if lanes > 1:
+            first, length = mul(values[-1], lanes), loops[-1].extent
+            left = None if widths.is_multiple(length, lanes) else sub(length, first)
+            values[-1] = add(first, self.lane(lanes, left))
+        return dict(zip(loops, values, strict=True))
+
+    def leave_unless_below(self, value: Expr, limit: Expr) -> None:
+        """Ends the threads that have no work. No barrier may follow."""
+        if index.at_least(limit, add(value, 1)) is not TRUE:
+            with self.function.block(f"if {self.value(index.at_least(value, limit))}"):
+                self.function.line("return")
+
+    def store_all(self, stores: Sequence[Store], values: Mapping[Expr, Expr]) -> None:
+        """Writes `stores`, with `values` for their loops."""
+        kernel = Kernel((), tuple(stores))
+        kernel = kernel.with_roots(substitute(kernel.roots, values))
+        self.expect(kernel.roots)
+        for store in kernel.stores:
+            self.value(store.value)  # all loads come first, since a store might change them
+        for store in kernel.stores:
+            self.store(store)
+
+    def sum(self, terms: Terms, first_lane: Var | None = None) -> str:
+        """A polynomial. The first lane is always zero here."""
+        return super().sum({m: k for m, k in terms.items() if first_lane not in m})
+
+    def is_aligned(self, offset: Expr, lanes: Lanes) -> bool:
+        """Whether `lanes` lie side by side at `offset`, from a multiple of their number on."""
+        steady = self.steady(offset, lanes) is ONE
+        return steady and widths.is_multiple(sub(offset, lanes.var), lanes.width)
+
+    def _access(self, verb: str, offset: Expr, lanes: Lanes | None) -> str:
+        return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb
+
+    def _divisions(self, value: Expr, divisor: Expr) -> tuple[str, str]:
+        low, high = ranges.interval(value)
+        if low >= 0 and max(high, ranges.interval(divisor)[1]) < 2**32:
+            return "udiv32", "urem32"
+        return super()._divisions(value, divisor)

@@ -1,0 +1,126 @@
+"""A GPU on the host, so that the CUDA schedules and runtime are tested where there is no card.
+
+It checks their logic against our reading of PTX. Only a run on a card checks that reading.
+"""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import jitnet as jn
+from jitnet.backends.compilation import Toolchain
+from jitnet.backends.cpu import linking
+from jitnet.backends.cuda.backend import CudaBackend
+from jitnet.backends.cuda.driver import Handle
+from jitnet.compiler.constants import aligned_empty
+
+CAPACITY = 1 << 33
+_RUNNING = threading.RLock()
+
+
+@functools.cache
+def _library():
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("gpu.c"), f"{folder}/gpu.so"
+        flags = "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none"
+        subprocess.run(["cc", *flags, source, "-o", built], check=True)
+        llvm.load_library_permanently(built)
+        library = ctypes.CDLL(built)
+    library.launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 3
+    return library
+
+
+class Driver:
+    """Stands in for `jitnet.backends.cuda.driver.Driver`. Fresh memory is full of NaNs."""
+
+    ordinal = 0
+
+    def __init__(self, capability):
+        self.capability, self.capacity, self.replays = capability, CAPACITY, 0
+        self._library, self._blocks, self._recorded = _library(), {}, None
+
+    def __enter__(self):
+        _RUNNING.acquire()
+
+    def __exit__(self, *_):
+        _RUNNING.release()
+
+    def synchronize(self):
+        """All work is done at once."""
+
+    def order(self, first, second):
+        """There is only one stream."""
+
+    def allocate(self, size):
+        if size > self.memory()[0]:
+            raise jn.OutOfMemoryError
+        block = aligned_empty((size,), np.dtype("uint8"))
+        block[:] = 0xFF
+        self._blocks[block.ctypes.data] = block
+        return block.ctypes.data
+
+    pinned = allocate
+
+    def free(self, address):
+        del self._blocks[address]
+
+    def memory(self):
+        return self.capacity - sum(map(len, self._blocks.values())), self.capacity
+
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    def load(self, code, shared_bytes):
+        return Handle(linking.link(code, "start"))
+
+    def _start(self, action):
+        return action() if self._recorded is None else self._recorded.append(action)
+
+    def launch(self, kernel, shape, words, early=False):
+        assert shape.blocks > 0
+        table = (ctypes.c_int64 * len(words))(*words)
+        self._start(lambda: self._library.launch(kernel.value["start"], table, *shape))
+
+    def record(self, work):
+        self._recorded = []
+        work()
+        graph, self._recorded = Handle(self._recorded), None
+        return graph
+
+    def replay(self, graph):
+        self.replays += 1
+        for action in graph.value:
+            action()
+
+    def mark(self):
+        mark = Handle(None)
+        self._start(lambda: setattr(mark, "value", time.perf_counter_ns()))
+        return mark
+
+    def nanoseconds(self, start, stop):
+        return stop.value - start.value
+
+
+def backend(capability):
+    """A new backend on an emulated GPU."""
+    emulated = CudaBackend.on(Driver(capability))
+    emulated._toolchain = Toolchain("emulation.toolchain", emulated._machine)
+    return emulated
+
+
+def device(capability=90):
+    """The name of an emulated GPU. Without a C compiler the test is skipped."""
+    if not shutil.which("cc"):
+        pytest.skip("the emulated GPU needs a C compiler")
+    if (name := f"emulated-sm_{capability}") not in jn.devices():
+        jn.register_backend(name, backend(capability))
+    return name

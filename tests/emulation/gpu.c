@@ -1,0 +1,187 @@
+/* Runs a GPU kernel that was compiled for the host: its threads are coroutines, one block at a time.
+
+   It is strict where a GPU forgives. Shared memory starts as NaNs, its bounds and alignment are
+   checked, and an asynchronous copy spoils its target at once and lands as late as it may. */
+
+#include <setjmp.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+enum { THREADS = 1024, STACK = 1 << 18, BASE = 1024, COPIES = 256 };
+enum { THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, MATRICES, ROUND, MMA, WGMMA, KEEP };
+
+typedef struct { uint32_t target, group, size; const char *source; } Copy;
+typedef struct { int arrived, round; } Barrier;
+typedef struct {
+    jmp_buf place;
+    int started, finished, groups, first, last;
+    Copy copies[COPIES];
+    uint64_t offered[16];
+} Thread;
+
+static Thread threads[THREADS];
+static Barrier warps[THREADS / 32], whole;
+static jmp_buf scheduler;
+static char memory[228 << 10];
+static int self, block, count, shared_bytes, progress;
+static void (*kernel)(const int64_t *);
+static const int64_t *arguments;
+
+static void require(int holds, const char *what) {
+    if (!holds) fprintf(stderr, "emulated GPU, block %d, thread %d: %s\n", block, self, what), abort();
+}
+
+static void yield(void) {
+    if (!_setjmp(threads[self].place)) _longjmp(scheduler, 1);
+}
+
+static void meet(Barrier *barrier, int members) {
+    int round = barrier->round;
+    progress = 1;
+    if (++barrier->arrived == members) barrier->arrived = 0, barrier->round++;
+    while (barrier->round == round) yield();
+}
+
+static char *shared(uint32_t address, uint32_t size) {
+    require(address >= BASE && address - BASE + size <= (uint32_t)shared_bytes, "outside shared memory");
+    require(address % size == 0, "unaligned in shared memory");
+    return memory + address - BASE;
+}
+
+/* Element n of a word of float32 (kind 0), float16 (1) or bfloat16 (2). */
+static float element(uint32_t word, int n, int kind) {
+    union { uint32_t bits; float value; } x = {word};
+    uint32_t half = word >> 16 * n & 0xFFFF;
+    if (kind == 2) x.bits = half << 16;
+    if (kind == 1) {
+        x.bits = (half & 0x7FFF) << 13;
+        x.value *= 0x1p112f;
+        x.bits |= ((half & 0x7C00) == 0x7C00) * 0x7F800000u | (half & 0x8000) << 16;
+    }
+    return x.value;
+}
+
+static void add(uint64_t *sum, float term) {
+    float total = element(*sum, 0, 0) + term;
+    memcpy(sum, &total, 4);
+}
+
+static uint32_t offered(int lane, int n) { return threads[(self & ~31) + lane].offered[n]; }
+
+static void matrices(int turned, uint64_t *out) {
+    int row = self % 32 / 4, pair = self % 4;
+    for (int m = 0; m < 4; m++) {
+        uint16_t halves[2];
+        for (int n = 0; n < 2; n++) {
+            uint16_t *line = (uint16_t *)shared(offered(8 * m + (turned ? 2 * pair + n : row), 0), 16);
+            halves[n] = line[turned ? row : 2 * pair + n];
+        }
+        out[m] = halves[0] | (uint32_t)halves[1] << 16;
+    }
+}
+
+static void mma(int kind, uint64_t *sums) {
+    for (int n = 0; n < 4; n++) {
+        int row = self % 32 / 4, column = self % 4 * 2 + n % 2;
+        for (int k = 0; k < 8; k++)
+            for (int half = 0; half < (kind ? 2 : 1); half++)
+                add(sums + n, element(offered(4 * row + k % 4, 4 + n / 2 + k / 4 * 2), half, kind) *
+                              element(offered(4 * column + k % 4, 8 + k / 4), half, kind));
+    }
+}
+
+static float described(uint64_t descriptor, int own, int k, int turned, int kind) {
+    uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
+    uint32_t stride = (descriptor >> 32 & 0x3FFF) << 4;
+    uint32_t address = turned ? start + own / 64 * leading + own % 64 * 2 + k / 8 * stride + k % 8 * 128
+                              : start + own / 8 * stride + own % 8 * 128 + k * 2;
+    return element(*(uint16_t *)shared(address ^ (address >> 7 & 7) << 4, 2), 0, kind);
+}
+
+static void wgmma(int flags, int held, const uint64_t *descriptors, uint64_t *sums) {
+    for (int part = 0; part < 4; part++, descriptors += 2)
+        for (int k = 0; k < 16; k++) {
+            int row = self % 128 / 32 * 16 + self % 32 / 4, kind = flags >> 2;
+            float left[2];
+            for (int n = 0; n < 2; n++) left[n] = described(descriptors[0], row + 8 * n, k, flags & 1, kind);
+            for (int n = 0; n < held; n += n % 2 ? 3 : 1) {
+                float right = described(descriptors[1], n / 4 * 8 + self % 4 * 2 + n % 2, k, flags & 2, kind);
+                add(sums + n, left[0] * right), add(sums + n + 2, left[1] * right);
+            }
+        }
+}
+
+/* One instruction. Results that it updates start as its first inputs. */
+void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, uint64_t *out) {
+    Thread *thread = threads + self;
+    int together = op == SHUFFLE || op == MATRICES || op == MMA;
+    if (together) memcpy(thread->offered, in, 8 * inputs), meet(warps + self / 32, 32);
+    if (op >= MMA) memcpy(out, in, 8 * outputs);
+    switch (op) {
+    case THREAD: *out = self; break;
+    case BLOCK: *out = block; break;
+    case BARRIER: meet(&whole, count); break;
+    case SHUFFLE: *out = offered(self % 32 ^ number, 0); break;
+    case READ:
+        for (int n = 0; n < outputs; n++) out[n] = ((uint32_t *)shared(*in, 4 * outputs))[n];
+        break;
+    case WRITE:
+        for (int n = 1; n < inputs; n++) ((uint32_t *)shared(*in, 4 * (inputs - 1)))[n - 1] = in[n];
+        break;
+    case COPY:
+        require(!in[2] || in[1] % 16 == 0, "an unaligned copy");
+        memset(shared(*in, 16), 0xFF, 16);
+        thread->copies[thread->last++ % COPIES] = (Copy){in[0], thread->groups, in[2], (char *)in[1]};
+        break;
+    case COMMIT: thread->groups++; break;
+    case WAIT:
+        for (; thread->first < thread->last; thread->first++) {
+            Copy copy = thread->copies[thread->first % COPIES];
+            if ((int)copy.group >= thread->groups - number) break;
+            memcpy(memset(shared(copy.target, 16), 0, 16), copy.source, copy.size);
+        }
+        break;
+    case MATRICES: matrices(number, out); break;
+    case ROUND: *out = (*in & 0x7F800000) == 0x7F800000 ? *in : (*in + 0x1000) & ~0x1FFFu; break;
+    case MMA: mma(number, out); break;
+    case WGMMA: wgmma(number, outputs, in + outputs, out); break;
+    }
+    if (together) meet(warps + self / 32, 32);
+}
+
+static void live(void) {
+    for (;;) {
+        kernel(arguments);
+        require(threads[self].first == threads[self].last, "a copy was never waited for");
+        threads[self].finished = progress = 1;
+        yield();
+    }
+}
+
+static void resume(void) {
+    static ucontext_t context;
+    if (_setjmp(scheduler)) return;
+    if (threads[self].started) _longjmp(threads[self].place, 1);
+    threads[self].started = 1;
+    getcontext(&context);
+    context.uc_stack.ss_sp = malloc(context.uc_stack.ss_size = STACK);
+    makecontext(&context, live, 0);
+    setcontext(&context);
+}
+
+void launch(void (*code)(const int64_t *), const int64_t *words, int blocks, int size, int bytes) {
+    kernel = code, arguments = words, count = size, shared_bytes = bytes;
+    for (block = blocks - 1; block >= 0; block--) {
+        memset(memory, 0xFF, bytes);
+        for (int n = 0; n < count; n++) threads[n].finished = threads[n].first = threads[n].last = 0;
+        for (int left = count; left;) {
+            left = progress = 0;
+            for (self = 0; self < count; self++)
+                if (!threads[self].finished) resume(), left += !threads[self].finished;
+            require(progress, "some threads wait for others that never come");
+        }
+    }
+}

@@ -1,0 +1,61 @@
+"""Compiles a GPU kernel for the host, with a call into gpu.c for each statement of PTX."""
+
+import re
+from unittest import mock
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from jitnet.backends.cpu.targets import host
+from jitnet.backends.cuda.native import instructions, toolchain
+from jitnet.backends.native import lowering
+from jitnet.backends.native.vectors import I32, I64, Vector, call
+
+# In the order of the operations in gpu.c.
+PATTERNS = [
+    *("tid", "ctaid", r"bar\.sync", r"shfl.*\$1, (\d+)", r"ld\.shared", r"st\.shared"),
+    *(r"cp\.async\.cg", r"cp\.async\.commit", r"cp\.async\.wait_group (\d+)", "ldmatrix"),
+    *(r"cvt\.rna", r"mma\.sync", r"wgmma\.fence", r"wgmma\.wait|fence|griddep"),
+]
+
+
+def decoded(text):
+    [(op, found)] = [(n, m) for n, p in enumerate(PATTERNS) if (m := re.match(p, text))]
+    kind = 2 if ".bf16" in text else ".f16" in text
+    if turned := re.search(r"1, 1, 1, (\d), (\d);", text):
+        return op, int(turned[1]) + 2 * int(turned[2]) + 4 * kind
+    return op, int(found[1]) if found.groups() else kind + (".trans" in text)
+
+
+def ptx(builder, text, args=(), results=(), updates=False):
+    with builder.goto_entry_block():
+        builder.position_at_start(builder.block)
+        inputs, outputs = (builder.alloca(I64, len(side) + 1) for side in (args, results))
+    for n, arg in enumerate(args):
+        word = arg if arg.type == I64 else builder.zext(builder.bitcast(arg, I32), I64)
+        builder.store(word, builder.gep(inputs, [I32(n)]))
+    numbers = map(I32, (*decoded(text), len(args), len(results)))
+    call(builder, "emulate", ir.VoidType(), *numbers, inputs, outputs)
+    words = (builder.load(builder.gep(outputs, [I32(n)])) for n in range(len(results)))
+    return [builder.bitcast(builder.trunc(w, I32), k) for w, k in zip(words, results, strict=True)]
+
+
+def object_code(source, target):
+    stand_ins = {
+        "ptx": ptx,
+        "special": lambda builder, name: Vector(builder, *ptx(builder, name, (), [I32]), "u32"),
+        "shared_memory": lambda builder: Vector(builder, I32(1024), "u32"),
+    }
+    with mock.patch.multiple(instructions, **stand_ins):
+        module, _ = toolchain.kernel_module(source, target)
+    kernel = module.globals["kernel"]
+    start = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "start")
+    builder = ir.IRBuilder(start.append_basic_block())
+    places = [builder.gep(start.args[0], [I32(n)]) for n in range(len(kernel.args))]
+    builder.call(kernel, [builder.load(place) for place in places])
+    builder.ret_void()
+    kernel.linkage, module.triple = "internal", host().triple
+    machine = lowering.machine_for(*host()[:3])
+    module = llvm.parse_assembly(str(lowering.parsed(module, machine)).replace("@__nv_", "@"))
+    lowering.optimise(module, machine, unroll=False)
+    return machine.emit_object(module)
