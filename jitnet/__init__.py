@@ -41,13 +41,14 @@ from jitnet.eager.networks import (
 )  # fmt: skip
 from jitnet.eager.randomness import seed
 from jitnet.eager.sampling import multinomial, rand, randn
+from jitnet.eager.sharing import from_dlpack
 from jitnet.eager.tape import no_grad
-from jitnet.eager.tensors import Tensor, from_dlpack, tensor
+from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.transforms import grad, value_and_grad
 from jitnet.eager.variables import Variable
 from jitnet.errors import (
     ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, GradientError,
-    InputError, JitnetError, ModelError, ShapeError, TraceError, UnsupportedError,
+    InputError, JitnetError, ModelError, OutOfMemoryError, ShapeError, TraceError, UnsupportedError,
 )  # fmt: skip
 from jitnet.nn.checkpoints import load_checkpoint, save_checkpoint
 from jitnet.runtime.counters import stats
@@ -109,5 +110,5 @@ __all__ = [
     # Errors
     "ArgumentError", "AxisError", "BoundsError", "CompileError", "DTypeError", "DeviceError",
     "GradientError", "InputError", "JitnetError", "ModelError", "ShapeError", "TraceError",
-    "UnsupportedError",
+    "OutOfMemoryError", "UnsupportedError",
 ]  # fmt: skip

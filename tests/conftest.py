@@ -1,5 +1,6 @@
 """Settings that all tests share. This folder is on `sys.path`, for the shared helpers."""
 
+import importlib
 import os
 import sys
 import tempfile
@@ -10,3 +11,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 if "JITNET_CACHE_DIR" not in os.environ:  # a test run neither reads nor fills the user's cache
     _CACHE = tempfile.TemporaryDirectory(prefix="jitnet-tests-")
     os.environ["JITNET_CACHE_DIR"] = _CACHE.name
+
+if capability := os.environ.get("EMULATED_GPU"):  # such as 90: "cuda" is then a GPU on the host
+    jitnet, emulation = map(importlib.import_module, ("jitnet", "emulation"))
+    jitnet.register_backend("cuda", emulation.backend(int(capability)))

@@ -9,15 +9,26 @@ import textwrap
 import types
 from pathlib import Path
 
+import emulation
 import numpy as np
 import pytest
 
 import jitnet as jn
 from jitnet import trees
+from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu.backend import CpuBackend
 from jitnet.backends.cpu.targets import ARCHITECTURES, host
+from jitnet.backends.cuda.backend import CudaBackend
+from jitnet.backends.cuda.targets import Target
+from jitnet.runtime.registry import backend_of
 
-on_each_device = pytest.mark.parametrize("device", ["reference", "cpu"])
+HAS_GPU = "cuda" in jn.devices()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+CUDA = pytest.param("cuda", marks=needs_gpu)
+COMPILED = "cuda" if HAS_GPU else "cpu"
+"""The device for tests that compile on only one."""
+
+on_each_device = pytest.mark.parametrize("device", ["reference", "cpu", CUDA])
 
 
 def with_vectors_of(arch):
@@ -26,6 +37,22 @@ def with_vectors_of(arch):
     if name not in jn.devices():
         machine = host()._replace(vector_bytes=other.vector_bytes, registers=other.registers)
         jn.register_backend(name, CpuBackend(machine))
+    return name
+
+
+def gpu(capability=90):
+    """The name of a device with the schedules of a GPU generation: a card, or else an emulation."""
+    if not HAS_GPU or os.environ.get("EMULATED_GPU"):
+        return emulation.device(capability)
+    card = backend_of("cuda").memory.driver
+    if capability > card.capability or (capability == 90 and card.capability != 90):
+        pytest.skip(f"this card cannot run sm_{capability}")
+    if capability == card.capability:
+        return "cuda"
+    if (name := f"cuda-as-sm_{capability}") not in jn.devices():
+        older = CudaBackend.on(card, Target(capability))
+        older._toolchain = Toolchain("emulation.portable", Target(capability))
+        jn.register_backend(name, older)
     return name
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnxruntime
+from devices import COMPILED
 from onnx import helper, numpy_helper
 
 import jitnet as jn
@@ -55,7 +56,7 @@ def _initializer(data):
     return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
-def run_node(op_type, *inputs, device="cpu", **settings):
+def run_node(op_type, *inputs, device=COMPILED, **settings):
     """What jitnet gives for one node: an array, or a list if it has several outputs."""
     model, feeds = node_model(op_type, *inputs, **settings)
     results = list(jn.load(model, device=device).run(feeds).values())
@@ -80,7 +81,7 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, atol)
 
 
-def check_model(model, *feeds, device="cpu", rtol=1e-5, atol=1e-6):
+def check_model(model, *feeds, device=COMPILED, rtol=1e-5, atol=1e-6):
     """Loads `model` once, and compares it with onnxruntime on each of `feeds`."""
     loaded = jn.load(model, device=device)
     for feed in feeds:
@@ -88,7 +89,7 @@ def check_model(model, *feeds, device="cpu", rtol=1e-5, atol=1e-6):
             assert_same(actual, expected, rtol, atol)
 
 
-def check_node(op_type, *inputs, device="cpu", rtol=1e-5, atol=1e-6, **settings):
+def check_node(op_type, *inputs, device=COMPILED, rtol=1e-5, atol=1e-6, **settings):
     """Compares one node, given as for `node_model`, with onnxruntime."""
     check_model(*node_model(op_type, *inputs, **settings), device=device, rtol=rtol, atol=atol)
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 
 import numpy as np
-import pytest
+from devices import on_each_device
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -80,15 +80,17 @@ def for_all(cpu=4, reference=25):
     """Runs a test of a `Case` many times on the interpreter, and a few times compiled."""
 
     def decorate(test):
-        @pytest.mark.parametrize("device", ["reference", "cpu"])
+        @on_each_device
         @functools.wraps(test)
         def run(device, **parameters):
             @settings(
-                max_examples=cpu if device == "cpu" else reference,
+                max_examples=reference if device == "reference" else cpu,
                 derandomize=True,
                 deadline=None,
                 database=None,
-                phases=[Phase.generate] if device == "cpu" else list(Phase),  # shrinking compiles
+                phases=list(Phase)
+                if device == "reference"
+                else [Phase.generate],  # shrinking compiles
                 suppress_health_check=list(HealthCheck),
             )
             @given(st.data())

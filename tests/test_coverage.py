@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from devices import normal
+from devices import normal, on_each_device
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx_texts import parsed_with
 
@@ -213,7 +213,7 @@ def test_a_bias_and_an_activation_take_no_kernel_of_their_own(name):
     assert len(jn.explain(function, *arguments)) == 1
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@on_each_device
 def test_an_op_takes_ten_axes(device):
     array = normal(2, 1, 3, 2, 2, 1, 2, 3, 2, 2)
     turned = jn.op(lambda x: jl.compute(x.shape[::-1], lambda *index: x[index[::-1]] * 2))

@@ -42,7 +42,7 @@ class Toolchain:
 
     def digest(self, source: str) -> str:
         """A name for the code of `source` that changes whenever that code could."""
-        text = repr((source, self.target)).encode()
+        text = repr((source, self)).encode()
         return hashlib.sha256(_generator_digest() + text).hexdigest()[:32]
 
     def assembly(self, source: str) -> str:

@@ -46,29 +46,29 @@ class Prototypes(jn.nn.Module):
 def execute(options: argparse.Namespace) -> None:
     """Shows an op, runs a network, and trains one through the op."""
     generator = np.random.default_rng(0)
-    _show_op(generator)
-    _show_network(generator)
-    _show_training(generator)
+    for show in (_show_op, _show_network, _show_training):
+        show(generator, options.device)
     stats = jn.stats()
     print(f"\nKernels compiled: {stats.compiles}. They are kept on disk, so a rerun compiles none.")
 
 
-def _show_op(generator: np.random.Generator) -> None:
+def _show_op(generator: np.random.Generator, device: str) -> None:
     op = jn.op(distances)
     a, b = (generator.standard_normal((rows, 64), np.float32) for rows in (100, 200))
     _section(
         "An op says what one element of its result is:", "@jn.op\n" + inspect.getsource(distances)
     )
-    [kernel] = jn.explain(op, a, b)
+    operands = [jn.tensor(x, device=device) for x in (a, b)]
+    [kernel] = jn.explain(op, *operands)
     _section("It becomes one kernel, which is cached under this key:", kernel.key)
     _section("This is the source that numba compiles:", kernel.source)
     expected = np.linalg.norm(a[:, None].astype(np.float64) - b, axis=-1)
-    print(f"Relative error against numpy: {_error(op(a, b).numpy(), expected):.1e}\n")
+    print(f"Relative error against numpy: {_error(op(*operands).numpy(), expected):.1e}\n")
 
 
-def _show_network(generator: np.random.Generator) -> None:
+def _show_network(generator: np.random.Generator, device: str) -> None:
     network = _classifier(generator)
-    model, feeds = jn.load(network), {"image": generator.random((8, 3, 32, 32), np.float32)}
+    model, feeds = jn.load(network, device), {"image": generator.random((8, 3, 32, 32), np.float32)}
     _section("A small ONNX network:", ", ".join(node.op_type for node in model.nodes))
     kernels = jn.explain(model, feeds)
     _section(
@@ -83,9 +83,9 @@ def _show_network(generator: np.random.Generator) -> None:
     print(f"Relative error against the reference interpreter: {_error(scores, expected):.1e}")
 
 
-def _show_training(generator: np.random.Generator) -> None:
+def _show_training(generator: np.random.Generator, device: str) -> None:
     jn.seed(0)
-    net = Prototypes(generator.uniform(-1, 1, (32, 2)).astype(np.float32), classes=_ARMS)
+    net = Prototypes(generator.uniform(-1, 1, (32, 2)).astype(np.float32), classes=_ARMS).to(device)
     optimizer = jn.optim.AdamW(net.parameters(), lr=0.05)
 
     @jn.jit
@@ -104,7 +104,7 @@ def _show_training(generator: np.random.Generator) -> None:
     points, labels = _spirals(generator, 1000)
     with tempfile.TemporaryDirectory() as folder:
         jn.export(net, path := Path(folder, "spirals.onnx"), points[:8])
-        saved = jn.load(path)
+        saved = jn.load(path, device)
     kinds = ", ".join(dict.fromkeys(node.op_type for node in saved.nodes))
     _section("Saved as ONNX, it is made of standard nodes:", textwrap.fill(kinds, 90))
     scores = saved(points).numpy()

@@ -51,6 +51,10 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         help="the shape of a random input; may be repeated "
         "(default: a dynamic axis is 1 if it is the first, and otherwise 32)",
     )
+    _add_device(parser)
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="where to run (default: cpu)")
 
 
@@ -66,5 +70,5 @@ def build_parser() -> argparse.ArgumentParser:
     run = command("run", "run a model once, and list or save its outputs")
     _add_model_options(run)
     run.add_argument("--output", type=Path, metavar="OUT.npz", help="where to save the outputs")
-    command("demo", "define an op, show its generated kernel, and run a small network")
+    _add_device(command("demo", "define an op, show its kernel, and run and train a network"))
     return parser

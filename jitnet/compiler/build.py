@@ -129,14 +129,20 @@ def _selection(condition: Expr, left: Expr, right: Expr) -> Expr | None:
         return left
     if condition is FALSE:
         return right
-    if isinstance(left, Load) and right is const(0, right.dtype):
-        return left if set(conjuncts(condition)) <= set(conjuncts(left.mask)) else None
+    if isinstance(read := unwidened(left), Load) and right is const(0, right.dtype):
+        return left if set(conjuncts(condition)) <= set(conjuncts(read.mask)) else None
     return None
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
     """`value` converted to `dtype`."""
     return value if value.dtype == dtype else apply("cast", value, dtype=dtype)
+
+
+def unwidened(value: Expr) -> Expr:
+    """The half that `value` merely widens, or else `value` itself."""
+    is_cast = isinstance(value, Apply) and value.op == "cast"
+    return value.args[0] if is_cast and is_half(value.args[0].dtype) else value
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

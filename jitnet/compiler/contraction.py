@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from jitnet.compiler import build
 from jitnet.compiler.constants import is_constant
-from jitnet.compiler.dtypes import is_half
 from jitnet.compiler.ir import Apply, Const, Expr, Fold, Reduce, Var, walk
 from jitnet.compiler.loops import inner_loops
 from jitnet.compiler.program import Kernel
@@ -38,12 +37,6 @@ class Contraction:
     def swapped(self) -> Contraction:
         """The same sum, with rows for columns."""
         return Contraction(self.total, self.right, self.left, self.columns, self.rows)
-
-
-def unwidened(factor: Expr) -> Expr:
-    """The half that `factor` merely widens, or else `factor` itself."""
-    is_cast = isinstance(factor, Apply) and factor.op == "cast"
-    return factor.args[0] if is_cast and is_half(factor.args[0].dtype) else factor
 
 
 def _is_static(var: Expr) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from jitnet.compiler import build, constants, index, loops, polynomials, stages
 from jitnet.compiler.canonical import Renaming
-from jitnet.compiler.contraction import Contraction, contraction_of, unwidened
+from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.habits import Habits, Operand
 from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
 from jitnet.compiler.nodes import Constant, Loop, Node, Part, source_of
@@ -162,7 +162,7 @@ class _Layouts:
         if (product := contraction_of(kernel)) is None:
             return None
         factor = product.left if is_left else product.right
-        load = unwidened(factor)
+        load = build.unwidened(factor)
         if not isinstance(load, Load) or any(i.reads for i in load.index):
             return None
         inner = self._sorted(product.depth, product.left)[-1]

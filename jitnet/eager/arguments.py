@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
+from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.eager.base import TensorBase
 from jitnet.eager.dispatch import builtin
+from jitnet.eager.sharing import from_dlpack
 from jitnet.errors import DTypeError
 from jitnet.kernels.complexes import extended
 from jitnet.lang.values import array_of
@@ -33,7 +35,7 @@ def as_tensor_like(x: Any) -> Any:
         return jl.as_value(x)
     if x is None:
         raise DTypeError("expected a tensor, an array, a list or a number, but got None")
-    return array_of(x)
+    return from_dlpack(x) if is_on_gpu(x) else array_of(x)
 
 
 def as_operand(x: Any) -> Any:

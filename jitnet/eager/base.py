@@ -18,7 +18,7 @@ from jitnet.lang.complexes import paired
 from jitnet.lang.functions import stop_gradient
 from jitnet.lang.tracing import ACTIVE, current, mistake
 from jitnet.lang.values import Value, frozen
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime.registry import backend_of, usual_name
 from jitnet.runtime.usage import USAGE
 
 OPERAND = object()
@@ -27,6 +27,13 @@ OPERAND = object()
 
 class NeedsVariables(BaseException):
     """A jitted function uses an operand as a Variable, so it must be traced on that very one."""
+
+
+class Elsewhere(BaseException):
+    """A function that was given no tensors reads some on `device`, so it must be traced for that."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
 
 
 def stopped(value: Value) -> Value:
@@ -73,7 +80,7 @@ class TensorBase:
             parts = (cls.concrete.of_array(x.copy(), device) for x in (array.real, array.imag))
             return paired(*parts)  # type: ignore[no-any-return]
         as_dtype(array.dtype)
-        return cls(backend_of(device).write(array), device, shared)
+        return cls(backend_of(device).write(array), usual_name(device), shared)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,6 +125,7 @@ class TensorBase:
     def _traced(self) -> Value:
         """This tensor in the trace. One from outside is a constant, unless shared or recorded."""
         trace = current()
+        self._claim_device()
         if type(self._data) is Value:
             value = self._data
         elif self._shared or self._tracked:
@@ -129,6 +137,11 @@ class TensorBase:
                 trace.captured[id(self)] = self, frozen(self._host()).node
             return Value(trace.captured[id(self)][1])
         return stopped(value) if trace.leaves and not RECORDING.get() else value
+
+    def _claim_device(self) -> None:
+        """Has the trace run where this tensor is. Plain data on the CPU goes wherever it is needed."""
+        if type(self._data) is not Value and (self.device != "cpu" or self._tracked):
+            current().homes.add(self.device)
 
     def reshaped(self, shape: tuple[int, ...]) -> Any:
         """The same memory under `shape`, which costs no kernel; None where that will not do."""
@@ -179,7 +192,7 @@ class TensorBase:
 
     def to(self, device: str) -> Any:
         """The tensor on `device`. Gradients flow back across the move."""
-        if device == self.device:
+        if usual_name(device) == self.device:
             return self
         array = self.numpy() if self._shared else self._host()
         moved = self.concrete.of_array(array, device)
@@ -200,6 +213,12 @@ class TensorBase:
 
     def __dlpack_device__(self) -> Any:
         return self._storage().__dlpack_device__()
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        interface = self._data.__cuda_array_interface__  # only storage on a GPU has one
+        self._shared = True
+        return interface
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.of_array, (self.numpy(), self.device)

@@ -5,46 +5,45 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
 from jitnet import trees
 from jitnet.backends.protocol import Storage
 from jitnet.compiler.dtypes import as_dtype
-from jitnet.compiler.nodes import Origin
-from jitnet.eager.base import OPERAND, NeedsVariables, TensorBase
+from jitnet.compiler.nodes import Origin, Precision
+from jitnet.compiler.precision import as_precision
+from jitnet.eager.base import OPERAND, Elsewhere, NeedsVariables, TensorBase
 from jitnet.eager.custom import with_gradient
 from jitnet.eager.environment import Environment
 from jitnet.eager.recording import record
+from jitnet.eager.retraces import Retraces
 from jitnet.eager.signatures import (
     SCALAR,
     SIZE,
     STATIC,
     Arguments,
-    is_operand,
     plain_form,
     restore,
     roles_by_place,
 )
 from jitnet.eager.specialization import Body, Family, Numbers, Result, Variant, assemble
 from jitnet.eager.tape import RECORDING
-from jitnet.errors import ArgumentError, GradientError
+from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
-from jitnet.lang.tracing import ACTIVE, OpCall, attributed, current
+from jitnet.lang.tracing import ACTIVE, OpCall, at_precision, attributed, current
 from jitnet.lang.values import Value, as_value
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
 from jitnet.runtime.plans import Binding, Plan
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime.registry import backend_of, usual_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_FAMILIES = 512
 _MOST_REPLAYS = 256
-_MOST_RETRACES = 8
 
 
 class _Key(NamedTuple):
@@ -75,7 +74,9 @@ class Op:
         self._pins = False
         self._replays: Bounded[Hashable, tuple[Binding, Any, str]] = Bounded(_MOST_REPLAYS)
         """The short way for calls that pass nothing but operands, and get one result."""
-        self._seen: dict[str, set[Hashable]] = {}
+        self._retraces = Retraces(function, self._name)
+        self._home = "cpu"
+        """The device for a call that is given no tensor."""
 
     def gradient(self, rule: F) -> F:
         """Replaces the derived gradient by `rule(grad, out, *inputs, **statics)`.
@@ -115,12 +116,12 @@ class Op:
             variant, binding, outputs = family.run(numbers, inputs, body)
             if variant.writes and {id(x) for x, _, _ in variant.writes} & {*map(id, call.operands)}:
                 raise NeedsVariables  # it wrote to an operand under another name
-        except NeedsVariables:
-            self._pin()
+        except (NeedsVariables, Elsewhere) as need:
+            self._adapt(need)
             return self(*args, **kwargs)
+        device = call.device or self._home
         if variant.pullback or variant.writes or variant.actions:
-            return _finish(variant, binding, call, outputs)
-        device = call.device or "cpu"
+            return _finish(variant, binding, call, outputs, device)
         direct = form and len(inputs) == len(args) and variant in family.variants
         if direct and variant.is_plain:
             self._replays.remember(form, (binding, family.backend.write, device))
@@ -131,11 +132,15 @@ class Op:
         _, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
             return family.plans(numbers, inputs, body)
-        except NeedsVariables:
-            self._pin()
+        except (NeedsVariables, Elsewhere) as need:
+            self._adapt(need)
             return self.plans(*args, **kwargs)
 
-    def _pin(self) -> None:
+    def _adapt(self, need: NeedsVariables | Elsewhere) -> None:
+        """Changes how the function is called, so that its next trace gets further."""
+        if isinstance(need, Elsewhere):
+            self._home = need.device
+            return
         if self._pins:
             raise GradientError(
                 f"{self._name} uses an operand as a Variable (its .grad, its assign(), or a "
@@ -148,14 +153,14 @@ class Op:
     ) -> tuple[Arguments, Family, Numbers, list[Storage], Body]:
         call, roles, environment = Arguments(self._pins), self._roles, self._environment
         if kwargs and environment is None:
-            call.device = kwargs.pop("device", None)
+            call.device = usual_name(kwargs.pop("device", None))
         take, other = call.take, roles.get("*", STATIC)
         positional = tuple([take(value, roles.get(n, other)) for n, value in enumerate(args)])
         keywords = (
             tuple([(k, take(v, roles.get(k, STATIC))) for k, v in kwargs.items()]) if kwargs else ()
         )
         outside = environment and (environment.key(), RECORDING.get())
-        key = call.device or "cpu", outside, call.tracked, positional, keywords
+        key = call.device or self._home, outside, call.tracked, positional, keywords
         family = self._families.recall(key) or self._new_family(_Key(*key), call)
         numbers: Numbers = ()
         inputs, write = [], family.backend.write
@@ -166,7 +171,9 @@ class Op:
             numbers += storage.shape
 
         def body(values: list[Value], sizes: list[int]) -> Any:
-            return self._trace(args, kwargs, _Key(*key), values, sizes)
+            result = self._trace(args, kwargs, _Key(*key), values, sizes)
+            _check_device(current().homes, key[0], given=call.device is not None)
+            return result
 
         return call, family, (*numbers, *call.sizes), inputs, body
 
@@ -175,29 +182,9 @@ class Op:
         axes = sum(rank for _, rank in operands)
         together = frozenset(range(axes, axes + len(call.sizes)))
         if self._environment is not None:
-            self._count_retrace(key)
+            self._retraces.count(key.positional, (*key.outside[0], *key.keywords))
         family = Family(backend_of(key.device), operands, len(call.sizes), together)
         return self._families.remember(key, family)
-
-    def _count_retrace(self, key: _Key) -> None:
-        parameters = inspect.signature(self._function).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        names += [f"argument {n + 1}" for n in range(len(names), len(key.positional))]
-        for name, part in (
-            *key.outside[0],
-            *zip(names, key.positional, strict=False),
-            *key.keywords,
-        ):
-            seen = self._seen.setdefault(name, set())
-            if len(seen) <= _MOST_RETRACES and not is_operand(part) and part not in seen:
-                seen.add(part)
-                if len(seen) > _MOST_RETRACES:
-                    warnings.warn(
-                        f"{self._name} was traced again {_MOST_RETRACES} times because `{name}` "
-                        "changed; pass a number that changes often as a 0-d tensor",
-                        RuntimeWarning,
-                        stacklevel=6,
-                    )
 
     def _trace(
         self,
@@ -245,11 +232,16 @@ class Op:
 class Jit(Op):
     """A function of tensors, fused as a whole."""
 
+    def __init__(self, function: Callable[..., Any], precision: Precision = None) -> None:
+        super().__init__(function)
+        self._precision = precision
+
     def _operand(self, x: Any) -> Any:
         return _for_caller(x)
 
     def _invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._function(*args, **kwargs)
+        with at_precision(self._precision):
+            return self._function(*args, **kwargs)
 
     def gradient(self, rule: F) -> F:
         """Only an op can have a hand-written gradient."""
@@ -275,10 +267,25 @@ def _for_caller(x: Any) -> Any:
     return x if isinstance(x, TensorBase) else TensorBase.concrete(as_value(x), trace.device)
 
 
-def _finish(variant: Variant, binding: Binding, call: Arguments, outputs: list[Storage]) -> Any:
+def _check_device(homes: set[str], device: str, given: bool) -> None:
+    """Makes sure that a trace for `device` has read nothing that lives on another."""
+    if len(involved := homes | {device} if given else homes) > 1:
+        raise DeviceError(
+            "a function's operands and the Variables or models that it uses are on different "
+            f"devices, {' and '.join(sorted(involved))}; move some with .to()"
+        )
+    if homes - {device}:
+        raise Elsewhere(*homes)
+
+
+def _finish(
+    variant: Variant, binding: Binding, call: Arguments, outputs: list[Storage], device: str
+) -> Any:
     """Records a call that has run, stores what it wrote to variables, and gives its result."""
-    count = sum(type(leaf) is Result for leaf in variant.leaves)
-    results = [TensorBase.concrete(output, call.device or "cpu") for output in outputs[:count]]
+    count, backend = sum(type(leaf) is Result for leaf in variant.leaves), variant.plan.backend
+    results = [TensorBase.concrete(output, device) for output in outputs[:count]]
+    if variant.plan.can_fail and (variant.writes or variant.actions):
+        backend.synchronize()  # a step that raises must commit nothing
     if variant.pullback:
         record(
             variant.pullback,
@@ -287,7 +294,10 @@ def _finish(variant: Variant, binding: Binding, call: Arguments, outputs: list[S
             results,
         )
     for variable, field, source in variant.writes:
-        variable._commit(field, source and outputs[source.number])
+        storage = source and outputs[source.number]
+        if source and variable.device != device:  # such as the random state, which stays on the CPU
+            storage = backend_of(variable.device).write(backend.read(storage))
+        variable._commit(field, storage)
     for action in variant.actions:
         action()
     return assemble(variant, binding, results)
@@ -302,9 +312,18 @@ def op(function: Callable[..., Any]) -> Op:
     return Op(function)
 
 
-def jit(function: Callable[..., Any]) -> Jit:
-    """Fuses a whole function of tensors. Its Python side effects happen only while it is traced."""
-    return Jit(function)
+@overload
+def jit(function: Callable[..., Any], precision: int | str = 32) -> Jit: ...
+@overload
+def jit(*, precision: int | str) -> Callable[[Callable[..., Any]], Jit]: ...
+def jit(function: Callable[..., Any] | None = None, precision: int | str = 32) -> Any:
+    """Fuses a whole function of tensors. Its Python side effects happen only while it is traced.
+
+    With `precision` 16 or "bf16", products take halves and accumulate in float32; "tf32" allows
+    that mode of a GPU's tensor cores. Arguments, results and Variables keep their types.
+    """
+    make = functools.partial(Jit, precision=as_precision(precision))
+    return make if function is None else make(function)
 
 
 def builtin(

@@ -54,8 +54,8 @@ class KernelInfo:
 def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list[KernelInfo]:
     """The kernels that an op, a function of tensors or a model would run on these arguments.
 
-    `arch` schedules them for other hardware: "avx2", "avx512" or "neon". Where a shape depends
-    on data, the kernels before that point do run.
+    `arch` schedules them for other hardware: "avx2", "avx512", "neon", or a GPU such as "sm_90",
+    which need not be present. Where a shape depends on data, the kernels before that point do run.
     """
     plans = (f if hasattr(f, "plans") else Jit(f)).plans(*args, **statics)
     if arch is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitnet import trees
+from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.compiler.dtypes import FLOAT32, INT64, as_dtype, is_integer, limits
 from jitnet.eager.base import TensorBase
 from jitnet.eager.environment import static_key
@@ -71,6 +72,8 @@ class Arguments:
             return SCALAR, type(value)
         if role is SCALAR and type(value) is complex:
             return self._take_parts(value, role)
+        if not isinstance(value, type) and is_on_gpu(value):
+            return self.take(TensorBase.concrete._sharing(value), role)
         if hasattr(value, "__dlpack__") and not isinstance(value, type):
             return self.take(np.from_dlpack(value), role)
         return static_key(value)

@@ -10,13 +10,15 @@ from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
 from jitnet import trees
+from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.eager import arrays, elementwise, networks
 from jitnet.eager.arguments import WHOLE, as_operand
 from jitnet.eager.backward import backward
 from jitnet.eager.base import TensorBase
 from jitnet.eager.elementwise import OPERATORS
+from jitnet.eager.sharing import from_dlpack
 from jitnet.eager.subscripts import is_element, subscript
-from jitnet.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.operators import Operators
 from jitnet.lang.values import array_of
 
@@ -25,6 +27,8 @@ class Tensor(TensorBase, Operators):
     """An array of numbers on a device. It never changes: each operation gives a new one."""
 
     __slots__ = ()
+
+    _sharing = staticmethod(from_dlpack)
 
     def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
         """Adds this tensor's gradient to `.grad` of every Variable that it depends on.
@@ -169,17 +173,6 @@ def _in_numpy(function: Callable[..., Any], args: Any, keywords: dict[str, Any])
 
 def tensor(data: Any, dtype: DTypeLike | None = None, device: str = "cpu") -> Tensor:
     """A copy of `data`. Python floats become float32, and an array keeps its type."""
+    if not isinstance(data, TensorBase) and is_on_gpu(data):
+        data = from_dlpack(data)
     return Tensor.of_array(array_of(data, dtype), device)
-
-
-def from_dlpack(source: Any) -> Tensor:
-    """A tensor that shares the memory of another library's array, if real and row-major."""
-    if not hasattr(source, "__dlpack__"):
-        raise DTypeError(f"a {type(source).__name__} does not offer DLPack; use jn.tensor")
-    try:
-        array = np.from_dlpack(source)
-    except (BufferError, RuntimeError) as error:
-        raise DeviceError(f"cannot share this {type(source).__name__}: {error}") from None
-    if array.flags.c_contiguous and array.flags.aligned:
-        return Tensor.of_array(array, "cpu", shared=True)
-    return tensor(array)

@@ -124,6 +124,7 @@ class Variable(Tensor):
         trace, key = current(), (Identity(self), "value")
         if key not in trace.state:
             watch(lambda: self.device, (id(self), "device"))
+            self._claim_device()
             trace.state[key] = Value(trace.capture(self, self.shape, self.dtype))
         value: Value = trace.state[key]
         return value
@@ -142,7 +143,8 @@ class Variable(Tensor):
 
     def move(self, device: str) -> Self:
         """Moves the variable itself, and its gradient, to `device`; `to` gives a moved tensor."""
-        self._data, self.device = self.detach().to(device)._data, device
+        moved = self.detach().to(device)
+        self._data, self.device = moved._data, moved.device
         self._grad = None if self._grad is None else self._grad.to(device)
         return self
 

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from jitnet.backends import interruption
 from jitnet.compiler.dtypes import Array
+from jitnet.compiler.nodes import Precision
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.control import Interpreter
 from jitnet.graph.holdings import moved, on_device
@@ -40,6 +41,7 @@ class Settings:
     converters: Converters
     optimize: bool = True
     on_cpu: frozenset[str] = frozenset()
+    precision: Precision = None
 
 
 @dataclass(eq=False)
@@ -128,7 +130,8 @@ class Executor:
         if not interpreted:
             declared = [self._graph.info(name) for name in inputs]
             converters, backend = self._settings.converters, backend_of(part.device)
-            part.segment = Segment(nodes, declared, outputs, self._constants, converters, backend)
+            how = converters, backend, self._settings.precision
+            part.segment = Segment(nodes, declared, outputs, self._constants, *how)
         self._parts[start] = part
 
     def _cut(self, part: _Part, cut: Cut) -> None:

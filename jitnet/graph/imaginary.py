@@ -179,8 +179,8 @@ class _ComplexRoute(Route):
     def _together(self, results: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _joined(results[name], results.get(_twin(name))) for name in self._fetched}
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return self._together(super().run(self._apart(inputs)))
+    def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
+        return self._together(super().run(self._apart(inputs), as_tensors))
 
     def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
         return super().plans(self._apart(inputs), compiled)

@@ -15,8 +15,11 @@ from typing import Any, Self, TypeAlias
 
 from jitnet import trees
 from jitnet.backends import interruption
+from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.compiler.dtypes import FLOAT32, Array
+from jitnet.compiler.precision import as_precision
 from jitnet.eager.dispatch import Jit
+from jitnet.eager.sharing import from_dlpack
 from jitnet.eager.tape import RECORDING
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.watching import watch
@@ -36,11 +39,11 @@ from jitnet.graph.routes import Route
 from jitnet.graph.structure import Graph, Node, TensorInfo, listed
 from jitnet.graph.support import Converters
 from jitnet.graph.training import in_training
-from jitnet.lang.tracing import ACTIVE, current
+from jitnet.lang.tracing import ACTIVE, at_precision, current
 from jitnet.nn.module import Module, Named
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Plan
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime.registry import backend_of, usual_name
 from jitnet.runtime.usage import USAGE
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -189,7 +192,8 @@ class Model(Module):
         elif self._is_switched() or self._needs_gradients(inputs):
             results = self._jitted({name: self._operand(name, x) for name, x in inputs.items()})
         else:
-            results = _tensors(list(self.run(inputs).values()), Tensor.of_array, self.device)
+            route, fed = self._route(inputs)
+            results = list(route.run(fed, as_tensors=True).values())
         return results[0] if len(results) == 1 else tuple(results)
 
     def _is_switched(self) -> bool:
@@ -204,7 +208,10 @@ class Model(Module):
         if not training:
             watch(self._lifted.varies)
         route, fed = self._route(inputs, training=training)
-        results = route.trace(fed)
+        if watch(lambda: self.device) != "cpu":
+            trace.homes.add(self.device)
+        with at_precision(self._settings.precision):
+            results = route.trace(fed)
         return results if trace.origin else _tensors(results, Tensor, trace.device)  # as an op does
 
     @cached_property
@@ -215,6 +222,8 @@ class Model(Module):
     def _operand(self, name: str, value: Any) -> Any:
         """An input as tensors on this model's device, with whatever history they have."""
         self.graph.require(name)
+        if not isinstance(value, Tensor) and is_on_gpu(value):
+            value = from_dlpack(value)
         if not any(isinstance(x, Tensor) for x in trees.flatten(value)[0]):
             value = _tensors(feeds.converted(self.graph.info(name), value), _copy_on, self.device)
         return trees.map_leaves(lambda x: x.to(self.device) if isinstance(x, Tensor) else x, value)
@@ -264,7 +273,7 @@ class Model(Module):
 
     def to(self, device: str) -> Self:
         """Moves the model to `device`, and returns it."""
-        backend_of(device)
+        backend_of(device := usual_name(device))
         self._settings, self._routes = replace(self._settings, device=device), Bounded(_MOST_ROUTES)
         return super().to(device)
 
@@ -333,14 +342,14 @@ def load(
 ) -> Model:
     """Loads an ONNX model from a path, from bytes or from a ModelProto.
 
-    `mode="train"` makes its weights Variables. `optimize=False` runs it node by node, unfused.
+    `mode="train"` makes its weights Variables. `precision` is as in `jit`.
+    `optimize=False` runs it node by node, unfused.
     `keep_on_cpu` names nodes or constants that stay on the host. `ops` maps "domain::Name" to the
     op for a custom node.
     """
     if mode not in ("inference", "train"):
         raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
-    if precision != 32:
-        raise ArgumentError(f"precision must be 32, not {precision!r}")
+    lowered, device = as_precision(precision), usual_name(device)
     backend_of(device)  # refuses an unknown device before a large file is read
     converters = Converters(ops or {})
     document, trains = Document(source), mode == "train"
@@ -357,5 +366,5 @@ def load(
     for array in (array for inner in graph.all_graphs() for array in inner.constants.values()):
         USAGE.add(array.nbytes)
         weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
-    settings = Settings(device, converters, optimize, pinned)
+    settings = Settings(device, converters, optimize, pinned, lowered)
     return Model(graph, settings, Store(document, graph, device, trains))

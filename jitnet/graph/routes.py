@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jitnet import trees
+from jitnet.backends.cuda.arrays import is_on_gpu
+from jitnet.backends.protocol import Storage
 from jitnet.eager.base import TensorBase
+from jitnet.eager.pullbacks import storage_of
+from jitnet.eager.sharing import from_dlpack
+from jitnet.eager.signatures import plain_form
+from jitnet.eager.tensors import Tensor
 from jitnet.errors import InputError
 from jitnet.graph import feeds
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.executor import Executor, Settings
-from jitnet.graph.holdings import Maps, on_device, on_host
+from jitnet.graph.holdings import Counts, Maps, is_text, on_device, on_host
 from jitnet.graph.segments import Replay
 from jitnet.graph.structure import Graph, TensorInfo
 from jitnet.graph.unrolling import UnrollingTracer
@@ -21,6 +28,7 @@ from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
 from jitnet.runtime.plans import Plan
 
+_Finish = Callable[[Storage], Any]
 _MOST_REPLAYS = 16
 
 
@@ -42,42 +50,49 @@ class Route:
         self._infos = [graph.info(name) for name in fed]
         self._executor = Executor(graph, fed + part.missing_inputs, part.outputs, settings)
         self._backend = self._executor.backend
+        tensor = functools.partial(Tensor, device=settings.device)
+        self._finishes: tuple[_Finish, _Finish] = self._backend.read, tensor
         self._replays: Bounded[Hashable, Replay] = Bounded(_MOST_REPLAYS)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The fetches by name, as arrays that share memory with nothing else."""
-        # Arrays of shapes and types that have passed the checks go straight to their plan.
-        key = tuple([(x.shape, x.dtype) for x in inputs.values() if type(x) is np.ndarray])
+    def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
+        """The fetches by name, as arrays or tensors that share memory with no input."""
+        # Operands of shapes and types that have passed the checks go straight to their plan.
+        key, finish = plain_form(tuple(inputs.values())), self._finishes[as_tensors]
         replay = self._replays.get(key)
         if replay is None:
-            return self._run_checked(inputs, key)
+            return self._run_checked(inputs, key, finish)
         TOTALS.cache_hits += 1
-        write, read = self._backend.write, self._backend.read
-        results = replay.binding([write(inputs[name]) for name in replay.inputs])
-        return {name: read(results[n]) for n, name in enumerate(self._part.outputs)}
+        results = replay.binding([storage_of(inputs[n], self._backend) for n in replay.inputs])
+        return {name: finish(results[n]) for n, name in enumerate(self._part.outputs)}
 
-    def _run_checked(self, inputs: Mapping[str, Any], key: Hashable) -> dict[str, Any]:
+    def _run_checked(
+        self, inputs: Mapping[str, Any], key: Hashable, finish: _Finish
+    ) -> dict[str, Any]:
         arguments = self._arguments(inputs)
         results = self._executor.run(arguments)
         pairs = zip(inputs.values(), arguments, strict=False)
-        unconverted = all(type(x) is np.ndarray and x.dtype == fed.dtype for x, fed in pairs)
+        unconverted = (
+            key
+            and not any(info.sequence for info in self._infos)
+            and all(hasattr(x, "dtype") and x.dtype == fed.dtype for x, fed in pairs)
+        )
         if unconverted and (replay := self._executor.replay(arguments)):
             self._replays.remember(key, replay)
         taken = set(map(id, trees.flatten(arguments)[0])) | set(map(id, inputs.values()))
-        return dict(zip(self._part.outputs, self._owned(results, taken), strict=True))
+        return dict(zip(self._part.outputs, self._owned(results, taken, finish), strict=True))
 
-    def _owned(self, value: Any, taken: set[int]) -> Any:
-        """`value` on the host, copied wherever it is an input, a constant or a repeat."""
-        if value is None:
-            return None
+    def _owned(self, value: Any, taken: set[int], finish: _Finish) -> Any:
+        """`value` for the caller, copied wherever it is an input, a constant or a repeat."""
+        if value is None or type(value) is Maps:
+            return on_host(value, self._backend)
         if type(value) is list:
-            return [self._owned(item, taken) for item in value]
-        array = on_host(value, self._backend)
-        if type(value) is Maps:
-            return array
-        shared = id(value) in taken or id(array) in taken or not array.flags.writeable
+            return [self._owned(item, taken, finish) for item in value]
+        if type(value) is Counts:
+            return finish(self._backend.write(on_host(value, self._backend)))
+        shared = id(value) in taken or (isinstance(value, np.ndarray) and not value.flags.writeable)
         taken.add(id(value))
-        return array.copy() if shared else array
+        value = value.copy() if shared else value
+        return value if is_text(value) else finish(value)
 
     def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
         """The plans that `run` would take."""
@@ -103,6 +118,8 @@ class Route:
         as_declared = type(value) is np.ndarray and value.dtype is info.dtype
         if as_declared and not info.sequence and not value.dtype.hasobject:
             return self._backend.write(value)
+        if not isinstance(value, TensorBase) and is_on_gpu(value):
+            value = from_dlpack(value)
         if isinstance(value, TensorBase) and value.dtype == info.dtype and not info.sequence:
             return value._on(self._backend)
         return on_device(feeds.converted(info, value), self._backend)

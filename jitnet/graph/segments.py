@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jitnet.lang as jl
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import Array, is_integer
+from jitnet.compiler.nodes import Precision
 from jitnet.eager.specialization import Body, Family, Numbers, Variant, assemble
 from jitnet.graph.control import only_rearranges
 from jitnet.graph.holdings import Counts, is_text
@@ -19,6 +20,7 @@ from jitnet.graph.support import Converters
 from jitnet.graph.tracer import Irregular, Tracer
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import Unknown, settled
+from jitnet.lang.tracing import current
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Binding, Plan
 
@@ -57,6 +59,7 @@ class Segment:
     constants: Mapping[str, Array]
     converters: Converters
     backend: Backend
+    precision: Precision
     _families: Bounded[Hashable, Family] = field(default_factory=lambda: Bounded(_MOST_FAMILIES))
 
     def run(self, values: Sequence[Any]) -> list[Any]:
@@ -112,7 +115,7 @@ class Segment:
                 start += len(operand.shape)
 
     def _trace(self, key: tuple[Any, ...], operands: list[jl.Value], sizes: list[int]) -> list[Any]:
-        pending = iter(operands), iter(sizes)
+        current().precision, pending = self.precision, (iter(operands), iter(sizes))
         forms = zip(self.inputs, key, strict=True)
         given = {info.name: _restore(form, *pending) for info, form in forms}
         tracer = Tracer(self.converters, given, self.constants)

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jitnet.compiler.dtypes import DType
 from jitnet.compiler.ir import const
 from jitnet.compiler.known import Known
-from jitnet.compiler.nodes import Input, Node, Origin, Scope
+from jitnet.compiler.nodes import Input, Node, Origin, Precision, Scope
 from jitnet.compiler.sizes import Guards
 from jitnet.errors import TraceError
 from jitnet.identity import Identity
@@ -66,6 +66,9 @@ class Trace:
     """Facts about Python's state that the trace relied on: how to read each, and what it was."""
     device: str = "cpu"
     """What the tensors of a jitted function report as theirs."""
+    homes: set[str] = field(default_factory=set)
+    """The devices of the Variables, tensors and models that it has read from outside."""
+    precision: Precision = None
     answers: list[list[Any]] = field(default_factory=list)
     """The elements that earlier plans of this call have read from data, for `known` to hand out."""
 
@@ -120,10 +123,24 @@ def attributed(origin: Origin) -> Iterator[None]:
     trace = current()
     outer = trace.origin
     trace.origin = outer or origin
+    if trace.precision:
+        trace.origin = replace(trace.origin, precision=trace.precision)
     try:
         yield
     finally:
         trace.origin = outer
+
+
+@contextmanager
+def at_precision(precision: Precision) -> Iterator[None]:
+    """Has the ops of a block run at `precision`; if that is None, at the one around them."""
+    trace = current()
+    outer = trace.precision
+    trace.precision = precision or outer
+    try:
+        yield
+    finally:
+        trace.precision = outer
 
 
 def define(function: Callable[P, R]) -> Callable[P, R]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
+from typing import TypeVar
 
 from jitnet.backends.cpu import targets as processors
 from jitnet.backends.cpu.backend import CpuBackend
@@ -17,6 +18,7 @@ from jitnet.errors import DeviceError
 
 _BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}
 _REQUIRED = ["target", *(name for name in vars(Backend) if not name.startswith("_"))]
+Name = TypeVar("Name", str, str | None)
 _OPENING = threading.Lock()
 
 
@@ -25,7 +27,7 @@ def gpu_name(ordinal: int) -> str:
     return f"cuda:{ordinal}" if ordinal else "cuda"
 
 
-def usual_name(device: str) -> str:
+def usual_name(device: Name) -> Name | str:
     """The one name by which tensors know `device`."""
     return "cuda" if device == "cuda:0" else device
 

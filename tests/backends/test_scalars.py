@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from devices import on_each_device, runner
+from devices import COMPILED, on_each_device, runner
 
 import jitnet.lang as jl
 from jitnet.compiler.dtypes import SHORT_NAMES, as_dtype, is_float, is_half, limits
@@ -62,7 +62,7 @@ def tabulated(formulas, dtype):
 def differences(formulas, dtype, operands, ulps=lambda name: 0):
     """For each formula on which the devices differ, a few operands with both answers."""
     table, found = tabulated(list(formulas.values()), dtype), {}
-    compiled, interpreted = (runner(table, device)(*operands) for device in ("cpu", "reference"))
+    compiled, interpreted = (runner(table, device)(*operands) for device in (COMPILED, "reference"))
     for name, actual, expected in zip(formulas, compiled, interpreted, strict=True):
         same = actual == expected
         if is_float(dtype):

@@ -1,16 +1,20 @@
 """Whole random programs, through every pass and backend, against numpy."""
 
 import pytest
-from devices import with_vectors_of
+from devices import HAS_GPU, gpu, with_vectors_of
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 from programs import Author, check, listing
 
 
 @pytest.mark.parametrize(
-    ("device", "examples"), [("reference", 250), ("cpu", 30), ("avx512", 6), ("neon", 6)]
+    ("device", "examples"),
+    [("reference", 250), ("cpu", 30), ("avx512", 6), ("neon", 6), ("gpu", 60 if HAS_GPU else 6)],
 )
 def test_random_programs_equal_numpy_at_changing_shapes(device, examples):
+    if device not in ("reference", "cpu"):
+        device = gpu() if device == "gpu" else with_vectors_of(device)
+
     @settings(
         max_examples=examples,
         derandomize=True,
@@ -23,6 +27,6 @@ def test_random_programs_equal_numpy_at_changing_shapes(device, examples):
     def agree(random):
         results = Author(random).program(random.randint(2, 8))
         note(listing(results))
-        check(results, device if device in ("reference", "cpu") else with_vectors_of(device))
+        check(results, device)
 
     agree()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from devices import on_each_device
 from onnx import numpy_helper
 from onnx_models import assert_same
 
@@ -20,7 +21,7 @@ def recorded(folder, side):
     ]
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@on_each_device
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_gives_its_recorded_outputs(case, device):
     model = jn.load(ROOT / case / "model.onnx", device=device)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from devices import on_each_device
 from onnx_models import assert_same, normal, oracle
 
 import jitnet as jn
@@ -151,7 +152,7 @@ SCAN_BODY = """body = b (float[3] s, float[3] p, float[3] q) => (float[3] t, flo
     t = Add(s, p)  o = Mul(t, q) }"""
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@on_each_device
 def test_scan_takes_axes_and_directions(device):
     proto = parsed(f"""g (float[3] h, float[N, 3] x, float[3, N] w)
         => (float[3] y, float[3, N] z) {{

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import COMPILED
 
 import jitnet as jn
 from jitnet import trees
@@ -182,7 +183,7 @@ def test_operation(name):
 
 @pytest.mark.parametrize("name", ON_CPU.split())
 def test_compiled_operation(name):
-    check(getattr(jn, name), *CASES[name][0], "cpu", (9,))
+    check(getattr(jn, name), *CASES[name][0], COMPILED, (9,))
 
 
 SMOOTH = "celu elu gelu logsigmoid mish sigmoid silu softplus softsign logsumexp logcumsumexp"
@@ -222,4 +223,4 @@ def test_recurrent_layer(name):
 
 def test_compiled_recurrent_layer():
     layer, args, statics = LAYERS["rnn"]
-    check(jn.op(layer), args, statics, "cpu", (4,))
+    check(jn.op(layer), args, statics, COMPILED, (4,))

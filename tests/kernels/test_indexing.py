@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import on_each_device
 from properties import FLOATS, assert_close, assert_equal, exact, for_all
 
 import jitnet as jn
@@ -142,7 +143,7 @@ def test_topk_prefers_the_first_of_equals(case):
     assert_equal(values, np.take_along_axis(x, order, axis))
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@on_each_device
 @pytest.mark.parametrize("index", [3, -4, 2**40])
 def test_an_index_out_of_range_raises(device, index):
     x = jn.tensor([1.0, 2.0, 3.0], device=device)

@@ -16,7 +16,7 @@ from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.backends.protocol import Packed
 from jitnet.compiler import build, index, loops, polynomials
-from jitnet.compiler.contraction import Contraction, unwidened
+from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.ir import TRUE, Const, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul, product
 from jitnet.compiler.program import Buffer, Kernel, Store
@@ -26,6 +26,7 @@ from jitnet.compiler.sizes import estimate
 _MOST_ROWS = 8  # each takes a general register for its pointer
 _LEFT_BYTES = 192 << 10  # of the left operand, to stay in the second-level cache across panels
 _LEFT_BYTES_REPACKING = 8 << 20  # more, where every block of rows packs the panels again
+_CHUNKS = 1024, 8192  # a tile leaves no registers for a second sum, so it seldom takes one
 _NEAR = 4 << 10  # bytes ahead that cover the latency of memory
 _STREAMED = 256 << 10  # bytes of weights from which they are taken to come from memory
 
@@ -111,7 +112,7 @@ class _Product:
         whole, column = self._whole, tiling.column
         self._outer = [axis for axis in kernel.axes if axis not in (*whole.rows, column)]
         self._length = product(var.extent for var in whole.depth)
-        self._packed = unwidened(whole.right) if whole.weighted else whole.right
+        self._packed = build.unwidened(whole.right) if whole.weighted else whole.right
         self._panel = Buffer(-1, self._packed.dtype)
         depth = index.offset(whole.depth, index.strides([var.extent for var in whole.depth]))
         # The panel's pointer is set back by its first column, so the column itself indexes it.
@@ -124,6 +125,7 @@ class _Product:
         roots = substitute(roots, dict(zip(whole.rows, rows, strict=True)))
         self._kernel = loops.merge_reductions(kernel.with_roots(roots))
         self._writer = TaskWriter(kernel, [*self._kernel.roots, whole.right], target)
+        self._writer.chunks = _CHUNKS
 
     def write(self) -> TaskWriter:
         writer, tiling, itemsize = self._writer, self._tiling, self._whole.left.dtype.itemsize

@@ -113,7 +113,7 @@ def _stand_in(interface: dict[str, Any], owner: object) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=described | {"version": 3}, owner=owner))
 
 
-def is_foreign(source: Any) -> bool:
+def is_on_gpu(source: Any) -> bool:
     """Whether `source` offers memory on a GPU."""
     if hasattr(source, "__dlpack_device__"):
         return bool(source.__dlpack_device__()[0] == CUDA)

@@ -9,6 +9,7 @@ follows it is an ordinary map. A tile that overhangs repeats its last row or col
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from jitnet.backends.cuda import tilings, widths
@@ -127,9 +128,12 @@ class _ProductWriter(ThreadWriter):
         def fetch(step: Expr) -> None:
             pending = index.at_least(steps, add(step, 1))
             if pending is not FALSE:
-                with function.block(f"if {self.value(pending)}") as block:
-                    block.bound.add(later := Var(next(serials), steps))
-                    block.values[later] = function.assign("fetched", self.value(step))
+                with (
+                    nullcontext()
+                    if pending is TRUE
+                    else function.block(f"if {self.value(pending)}")
+                ):
+                    later = self.bound(function.assign("later", self.value(step)), steps)
                     for side, place in zip(sides, places, strict=True):
                         self._fetch(side, later, *place)
             function.line("commit()")
@@ -191,7 +195,7 @@ class _ProductWriter(ThreadWriter):
         return values, index.at_least(product(shape), add(number, 1))
 
     def _fetch(
-        self, side: _Side, step: Var, own: Expr, deep: Expr, factor: Expr, lane: Expr
+        self, side: _Side, step: Expr, own: Expr, deep: Expr, factor: Expr, lane: Expr
     ) -> None:
         """Writes the thread's share of one step of a factor into shared memory."""
         values, real = self._at(side.depth, add(mul(step, self._tiling.depth), deep), lane)

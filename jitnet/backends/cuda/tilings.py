@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jitnet.backends.cuda.targets import PROCESSORS, Target
-from jitnet.compiler.contraction import Contraction, unwidened
+from jitnet.compiler import build
+from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
 from jitnet.compiler.ir import Const
 from jitnet.compiler.loops import points
@@ -79,14 +80,14 @@ class Tiling(NamedTuple):
 
 
 # Rows, columns, threads and stages.
-_SHAPES = {
+SHAPES = {
     "threads": [(128, 128, 256, 3), (128, 64, 256, 3), (64, 64, 256, 3), (32, 64, 256, 4)],
     "warps": [(128, 256, 256, 3), (128, 128, 256, 3), (128, 64, 256, 4), (64, 64, 128, 4)],
     "warpgroups": [(128, 256, 256, 4), (128, 128, 256, 3), (128, 64, 256, 4), (64, 128, 128, 4)],
 }
-_SHAPES["threads"] += [(64, 32, 256, 4), (32, 32, 256, 4)]
-_SHAPES["warps"] += [(64, 32, 128, 5), (32, 64, 128, 5), (32, 32, 128, 6)]
-_SHAPES["warpgroups"] += [(64, 64, 128, 6), (64, 32, 128, 8)]
+SHAPES["threads"] += [(64, 32, 256, 4), (32, 32, 256, 4)]
+SHAPES["warps"] += [(64, 32, 128, 5), (32, 64, 128, 5), (32, 32, 128, 6)]
+SHAPES["warpgroups"] += [(64, 64, 128, 6), (64, 32, 128, 8)]
 _RATES = {"threads": 128 * 4, "warps": 1280 * 2, "warpgroups": 2048 * 2}
 """Multiply-adds a cycle on one multiprocessor, times the bytes of an element."""
 
@@ -96,7 +97,7 @@ def factor_type(kernel: Kernel, product: Contraction, target: Target) -> tuple[s
     dtype = product.total.dtype
     if not target.has_tensor_cores or dtype != FLOAT32:
         return "threads", dtype
-    first, second = (unwidened(factor).dtype for factor in (product.left, product.right))
+    first, second = (build.unwidened(factor).dtype for factor in (product.left, product.right))
     if half := half_of(kernel.precision) or (first == second and is_half(first) and first):
         return "warpgroups" if target.has_warpgroups else "warps", half
     return "warps" if kernel.precision == "tf32" else "threads", dtype
@@ -138,12 +139,13 @@ def options(kernel: Kernel, product: Contraction, target: Target) -> Iterator[Ti
     problem = Problem.of(kernel, product)
     if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * _SPARSEST < 32 * 32:
         return
-    for shape in _SHAPES[engine]:
+    for shape in SHAPES[engine]:
         tiling = Tiling(engine, short_name(dtype), *shape)
         stages = min(tiling.stages, target.shared_bytes // tiling.stage_bytes)
         if all(isinstance(var.extent, Const) for var in product.depth):
             stages = min(stages, max(-(-problem.depth // tiling.depth) + 1, 2))
         tiling = tiling._replace(stages=stages)
-        if stages > 1 and tiling._replace(turned=(True,) * 3).shared_bytes <= target.shared_bytes:
-            if tiling.itemsize < 8 or tiling.rows * tiling.columns <= 64 * 64:
-                yield tiling
+        largest = max(tiling._replace(turned=(False, False, x)).shared_bytes for x in (False, True))
+        fits_registers = tiling.itemsize < 8 or tiling.rows * tiling.columns <= 64 * 64
+        if stages > 1 and largest <= target.shared_bytes and fits_registers:
+            yield tiling

@@ -23,8 +23,8 @@ class ThreadWriter(Writer):
         self.shared_bytes = 0
         self.settings: dict[str, object] = {"THREADS": threads}
         """Constants for the toolchain, which head the source."""
-        self.thread = self._bound("thread", const(threads))
-        self.block = self._bound("block", blocks)
+        self.thread = self.bound("thread", const(threads))
+        self.block = self.bound("block", blocks)
 
     def text(self) -> str:
         """The whole source."""
@@ -32,12 +32,11 @@ class ThreadWriter(Writer):
         own = 'thread: "thread"', 'block: "block"'
         return f"{settings}\n\n{self.function.text(own)}"
 
-    def _bound(self, text: str, extent: Expr, rows: int = 1) -> Expr:
+    def bound(self, text: str, extent: Expr, rows: int = 1) -> Expr:
         """A new variable of the innermost block."""
-        var, block = index.variable(extent), self.function.blocks[-1]
-        if isinstance(var, Var):
-            block.bound.add(var)
-            block.values[var], block.rows[var] = text, rows
+        var, block = Var(next(serials), extent), self.function.blocks[-1]
+        block.bound.add(var)
+        block.values[var], block.rows[var] = text, rows
         return var
 
     def named(self, stem: str, value: Expr, extent: Expr) -> Expr:
@@ -47,13 +46,13 @@ class ThreadWriter(Writer):
         function = self.function
         with function.within(function.depth(value.free)):
             name = function.assign(stem, self.value(value))
-            return self._bound(name, extent, function.rows(value.free))
+            return self.bound(name, extent, function.rows(value.free))
 
     def row(self, count: int) -> Expr:
         """A variable that counts the rows of a thread's tiles."""
         if count == 1:
             return ZERO
-        return self._bound(self.function.assign("row", f"down(0, {count})"), const(count), count)
+        return self.bound(self.function.assign("row", f"down(0, {count})"), const(count), count)
 
     def lane(self, count: int, left: Expr | None = None) -> Expr:
         """A variable that counts the lanes of a thread's tiles, of which `left` may be real."""

@@ -11,13 +11,15 @@ from jitnet.compiler.dtypes import is_float
 from jitnet.compiler.ir import Apply, Const, Expr, Fold, Pick, Reduce, Var, const, walk
 from jitnet.compiler.scalars import identity
 
-_CHUNK = 1024  # steps of a long float sum between two additions to its total
-_LONG = 8 * _CHUNK
-_WORTH_A_PART = 128  # steps of an inner loop that get a sum of their own, at next to no cost
+_WORTH_A_PART = 128  # steps of a float sum that get a total of their own, at next to no cost
+_UNKNOWN = 1 << 20  # steps that a symbolic loop counts as
 
 
 class Writer(Accesses):
     """Writes any expression of a kernel."""
+
+    chunks = _WORTH_A_PART, 2 * _WORTH_A_PART
+    """The steps in a chunk of a float sum, and the length from which one goes by chunks."""
 
     def hoist(self, roots: Sequence[Expr]) -> None:
         """Writes those inner loops of `roots` that need no more variables than are bound."""
@@ -57,13 +59,14 @@ class Writer(Accesses):
     ) -> None:
         """Adds the terms over the loops `over`. A long float sum goes by parts, for accuracy."""
         function, (var, *inner) = self.function, over
-        steps = [v.extent.value if isinstance(v.extent, Const) else _LONG * width for v in over]
+        steps = [v.extent.value if isinstance(v.extent, Const) else _UNKNOWN for v in over]
         rounds = total.op == "add" and is_float(total.dtype)
         lanes, bounds = 1 if inner else width, None
+        chunk, long = self.chunks
         self.hoist([total.body])
         with ExitStack() as nest:
-            if rounds and steps[0] >= _LONG * lanes:
-                stop, start, size = self.value(var.extent), function.fresh("chunk"), _CHUNK * lanes
+            if rounds and steps[0] >= long * lanes:
+                stop, start, size = self.value(var.extent), function.fresh("chunk"), chunk * lanes
                 nest.enter_context(function.block(f"for {start} in range(0, {stop}, {size})"))
                 into = nest.enter_context(self._part(into, zero))
                 bounds = start, f"minimum({start} + {size}, {stop})"

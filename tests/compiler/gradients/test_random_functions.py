@@ -4,6 +4,7 @@ import numpy as np
 import program_steps as steps
 import programs
 import pytest
+from devices import COMPILED
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
@@ -218,9 +219,9 @@ def check_program(random, device, report):
     ("check", "device", "examples"),
     [
         (check_function, "reference", 16),
-        (check_function, "cpu", 2),
+        (check_function, COMPILED, 2),
         (check_program, "reference", 10),
-        (check_program, "cpu", 1),
+        (check_program, COMPILED, 1),
     ],
 )
 def test_random_gradients_match_finite_differences(check, device, examples):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import COMPILED
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
@@ -11,7 +12,7 @@ from sampling import examples
 
 import jitnet as jn
 
-devices = st.sampled_from(["cpu", *["reference"] * 7])
+devices = st.sampled_from([COMPILED, *["reference"] * 7])
 
 
 @examples(20)

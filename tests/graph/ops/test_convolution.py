@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import COMPILED
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx_models import assert_same, check_node, node_model, normal, oracle, run_node
@@ -10,7 +11,7 @@ from sampling import examples
 import jitnet as jn
 from jitnet.errors import ShapeError
 
-devices = st.sampled_from(["cpu", *["reference"] * 7])
+devices = st.sampled_from([COMPILED, *["reference"] * 7])
 
 
 def pairs(low, high):

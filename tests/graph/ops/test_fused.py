@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import on_each_device
 from onnx_models import assert_same, check_model, check_node, microsoft_model, normal, run_node
 
 import jitnet as jn
@@ -115,7 +116,7 @@ def test_what_is_added_cannot_enlarge_the_input():
         run("SkipLayerNormalization", X[0], SKIP, GAMMA)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@on_each_device
 @pytest.mark.parametrize("bare", [False, True])
 def test_embed_layer_normalization(bare, device):
     ids, kinds = np.int32([[1, 6, 0], [2, 2, 5]]), np.int32([[0, 1, 1], [0, 0, 1]])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import COMPILED
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx_models import assert_same, check_node, node_model, normal, oracle
@@ -9,7 +10,7 @@ from sampling import examples
 
 import jitnet as jn
 
-devices = st.sampled_from(["cpu", *["reference"] * 9])
+devices = st.sampled_from([COMPILED, *["reference"] * 9])
 flags = st.integers(0, 1)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import COMPILED
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx.helper import make_node
@@ -10,7 +11,7 @@ from sampling import examples
 
 import jitnet as jn
 
-devices = st.sampled_from(["cpu", *["reference"] * 11])
+devices = st.sampled_from([COMPILED, *["reference"] * 11])
 planes = st.tuples(st.integers(4, 12), st.integers(4, 12))
 transforms = st.sampled_from(
     ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]

@@ -1,0 +1,161 @@
+"""Each CUDA schedule against numpy, at shapes that reach its corners. Whole numbers sum exactly."""
+
+import functools
+from unittest import mock
+
+import numpy as np
+import pytest
+from devices import HAS_GPU, gpu, normal, whole
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jitnet as jn
+from jitnet.backends.cuda import tilings
+
+
+def run(function, *arrays, capability=90, precision=32, schedule=None, showing=""):
+    """`function` on a GPU. One of its kernels must have `schedule`, and source with `showing`."""
+    tensors = [jn.tensor(x, device=gpu(capability)) for x in arrays]
+    jitted = jn.jit(function, precision)
+    kernels = [k for k in jn.explain(jitted, *tensors) if schedule in (None, k.schedule)]
+    assert any(showing in kernel.source for kernel in kernels), "\n".join(map(str, kernels))
+    return jitted(*tensors).numpy()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1001, 3), "float32"), ((64, 40), "float16"), ((7,), "int64")]
+)
+def test_a_map_moves_whole_vectors_and_stops_at_its_end(shape, dtype):
+    x = whole(*shape, dtype=dtype)
+    actual = run(lambda x: x * x + 1, x, schedule="map", showing="store_aligned")
+    assert_array_equal(actual, x * x + 1)
+
+
+@pytest.mark.parametrize("shape", [(64, 96), (33, 50), (3, 200)])
+def test_a_transposition(shape):
+    x = normal(2, *shape)
+    assert_array_equal(run(lambda x: x.mT + 1, x, schedule="map"), x.mT + 1)
+
+
+@pytest.mark.parametrize("shape", [(37, 384), (5, 1000), (3, 4096), (9, 77), (2, 40000), (300, 5)])
+def test_rows_of_every_length(shape):
+    x = normal(*shape)
+    expected = np.exp(x.astype("f8")) / np.exp(x.astype("f8")).sum(1, keepdims=True)
+    assert_allclose(run(lambda x: jn.softmax(x, 1), x, schedule="row"), expected, rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((300, 24), 0), ((3, 3000, 16), (0, 1)), ((200_003,), 0), ((4, 6, 50), (0, 2))],
+)
+def test_reductions_across_and_along_memory(shape, axes, dtype):
+    x = abs(whole(*shape, dtype="int8")).astype(dtype)
+    actual = run(lambda x: x.sum(axes) + x.max(axes), x, schedule="row", showing="team_")
+    assert_array_equal(actual, x.sum(axes) + x.max(axes))
+
+
+def test_a_sum_of_unknown_length_is_cut_in_parts():
+    total = jn.jit(lambda x: x.sum())
+    for length in (10, 50_001, 3, 8192):
+        x = jn.tensor(whole(length), device=gpu())
+        assert total(x).item() == x.numpy().sum()
+    assert len(jn.explain(total, x)) == 2
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 700), (5000,)])
+def test_a_sort_is_stable(shape):
+    x = whole(*shape)
+    assert_array_equal(run(jn.argsort, x, schedule="ordered"), np.argsort(x, kind="stable"))
+
+
+def test_scans_and_scatters_keep_their_order():
+    x, places = normal(50, 33), abs(whole(50, dtype="int64"))
+    assert_array_equal(run(lambda x: x.cumsum(0), x, schedule="ordered"), x.cumsum(0))
+    np.add.at(expected := np.zeros((5, 33), "f4"), places, x)
+    summed = run(lambda x, i: jn.segment_sum(x, i, 5), x, places, schedule="ordered")
+    assert_array_equal(summed, expected)
+
+
+ENGINES = [
+    (90, "float16", 32, "warpgroups"),
+    (90, "bfloat16", 32, "warpgroups"),
+    (80, "float16", 32, "warps"),
+    (80, "float32", "bf16", "warps"),
+    (90, "float32", "tf32", "warps"),
+    (90, "float32", 32, "threads"),
+    (90, "float64", 32, "threads"),
+    (90, "int32", 32, "threads"),
+    (75, "float16", 32, "threads"),
+]
+on_each_engine = pytest.mark.parametrize(("capability", "dtype", "precision", "engine"), ENGINES)
+
+
+def check_product(subscripts, shapes, capability, dtype, precision, engine):
+    a, b = (whole(*shape).clip(-1, 2 - n) for n, shape in enumerate(shapes))
+    typed = [jn.tensor(x, dtype).numpy() for x in (a, b)]
+    how = {"capability": capability, "precision": precision, "showing": f"'{engine}'"}
+    actual = run(functools.partial(jn.einsum, subscripts), *typed, schedule="contraction", **how)
+    assert_array_equal(actual, np.einsum(subscripts, a, b).astype(actual.dtype))
+
+
+@on_each_engine
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [("bki,bkj->bji", [(2, 200, 136), (2, 200, 72)]), ("ik,jk->ij", [(67, 131), (45, 131)])],
+    ids=["turned", "odd"],
+)
+def test_products_on_each_engine(subscripts, shapes, capability, dtype, precision, engine):
+    with mock.patch.dict(
+        tilings.SHAPES, {engine: [(64, 64, 256 if engine == "threads" else 128, 3)]}
+    ):
+        check_product(subscripts, shapes, capability, dtype, precision, engine)
+
+
+TILES = [
+    (e, tile) for e in ENGINES[:1] + ENGINES[2:6:2] + ENGINES[5:6] for tile in tilings.SHAPES[e[3]]
+]
+
+
+@pytest.mark.parametrize(("engine", "tile"), TILES if HAS_GPU else TILES[::3], ids=str)
+@pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,jk->ij"][: 1 + HAS_GPU])
+def test_products_in_each_tile(subscripts, engine, tile):
+    sizes = {"i": 136, "j": 264, "k": 600}
+    shapes = [[sizes[letter] for letter in term] for term in subscripts[:5].split(",")]
+    with mock.patch.dict(tilings.SHAPES, {engine[3]: [tile]}):
+        check_product(subscripts, shapes, *engine)
+
+
+@pytest.mark.parametrize("precision", [32, 16])
+@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (64, 1)])
+def test_a_convolution_and_its_gradients(channels, stride, precision):
+    def everything(x, w):
+        def loss(x, w):
+            return (jn.conv(x, w, stride=stride, padding=1).clip(-2, 2) ** 2).sum()
+
+        return jn.concatenate([share.ravel() for share in jn.grad(loss, (0, 1))(x, w)])
+
+    x, w = whole(2, channels, 9, 10).clip(-1, 1), whole(40, channels, 3, 3).clip(-1, 1)
+    expected = everything(*(jn.tensor(a, device="reference") for a in (x, w))).numpy()
+    assert_array_equal(run(everything, x, w, precision=precision, schedule="contraction"), expected)
+
+
+def test_weights_are_packed_and_a_deep_product_is_cut():
+    x, w, bias = whole(5, 6000), whole(6000, 70), whole(70)
+    weights = jn.tensor(w)
+
+    def layer(x, bias):
+        return jn.relu(x @ weights + bias)
+
+    assert len(jn.explain(layer, x, bias, arch="sm_90")) == 2
+    assert_array_equal(run(layer, x, bias, showing="weights0"), np.maximum(x @ w + bias, 0))
+
+
+def test_a_product_takes_new_sizes_without_a_compile():
+    product = jn.jit(lambda a, b: a @ b)
+    for n, (rows, depth, columns) in enumerate(
+        [(8, 16, 24), (70, 33, 9), (3, 200, 131), (129, 2, 64)]
+    ):
+        a, b = whole(rows, depth, dtype="float16"), whole(depth, columns, dtype="float16")
+        before = jn.stats().compiles
+        assert_array_equal(product(*(jn.tensor(x, device=gpu()) for x in (a, b))).numpy(), a @ b)
+        assert n < 2 or jn.stats().compiles == before
