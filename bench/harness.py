@@ -25,8 +25,8 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from jitnet.backends.cpu.targets import host
 from jitnet.backends.cores import cores
+from jitnet.backends.cpu.targets import host
 
 Arrays = dict[str, NDArray[Any]]
 Run = Callable[[Arrays], Arrays]

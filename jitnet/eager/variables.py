@@ -16,7 +16,7 @@ from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.watching import watch
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.identity import Identity
-from jitnet.lang.tracing import ACTIVE, current, mistake
+from jitnet.lang.tracing import ACTIVE, current, mistake, untraced
 from jitnet.lang.values import Value, as_value
 
 
@@ -40,11 +40,8 @@ class Variable(Tensor):
             raise mistake("make Variables outside @jn.jit; jn.grad differentiates a traced tensor")
         is_value = isinstance(data, TensorBase) and not data._shared and dtype is None
         if not is_value or device not in (None, data.device):
-            token = ACTIVE.set(None)
-            try:
+            with untraced():
                 data = tensor(data, dtype, device or getattr(data, "device", "cpu"))
-            finally:
-                ACTIVE.reset(token)
         super().__init__(data._data, data.device)
         self._grad: Tensor | None = None
         self.version = 0
@@ -143,9 +140,10 @@ class Variable(Tensor):
 
     def move(self, device: str) -> Self:
         """Moves the variable itself, and its gradient, to `device`; `to` gives a moved tensor."""
-        moved = self.detach().to(device)
+        with untraced():
+            moved = self.detach().to(device)
+            self._grad = None if self._grad is None else self._grad.to(device)
         self._data, self.device = moved._data, moved.device
-        self._grad = None if self._grad is None else self._grad.to(device)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -118,6 +118,16 @@ def tracing(numbers: Sequence[int] = ()) -> Iterator[Trace]:
 
 
 @contextmanager
+def untraced() -> Iterator[None]:
+    """Runs a block at once, even in the middle of a trace."""
+    token = ACTIVE.set(None)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
+
+
+@contextmanager
 def attributed(origin: Origin) -> Iterator[None]:
     """Credits the nodes of a block to `origin`, unless an enclosing op already has the credit."""
     trace = current()

@@ -1,0 +1,1 @@
+"""Benchmarks beside PyTorch on a GPU. They download nothing."""

@@ -1,0 +1,113 @@
+"""Single kernels on a GPU: maps and rows beside a copy, and a user's matmul beside cuBLAS."""
+
+import statistics
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+import jitnet as jn
+import jitnet.lang as jl
+from bench import harness
+from bench.gpu import timing
+
+ELEMENTS = 3 << 26
+STREAMS = {
+    "add": (1024, 2, jn.add, torch.add),
+    "GELU": (1024, 1, jn.gelu, functional.gelu),
+    "row sum": (1024, 1, lambda x: x.sum(1), lambda x: x.sum(1)),
+    "column sum": (1024, 1, lambda x: x.sum(0), lambda x: x.sum(0)),
+    **{
+        f"softmax of {n}": (n, 1, partial(jn.softmax, axis=1), partial(torch.softmax, dim=1))
+        for n in (128, 4096)
+    },
+    **{
+        f"LayerNorm of {n}": (
+            n,
+            1,
+            lambda x: jn.layer_norm(x, x.shape[1:]),
+            lambda x: functional.layer_norm(x, x.shape[1:]),
+        )
+        for n in (384, 4096)
+    },
+}
+"""The length of a row, the number of operands, and the function in jitnet and in PyTorch."""
+PRODUCTS = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
+PRODUCTS += [(8192, 2304, 768), (8192, 3072, 768), (8192, 768, 3072), (8192, 1536, 384)]
+
+
+@jn.op
+def matmul(a, b):
+    def process(i, j):
+        return jl.sum(a[i, k] * b[k, j] for k in jl.range(a.shape[1]))
+
+    return jl.compute((a.shape[0], b.shape[1]), process)
+
+
+def streams(rounds: int) -> None:
+    """Kernels that memory bounds."""
+    columns = "type", "TB/s", "share of a copy", "PyTorch's share"
+    table = harness.Table(f"Maps and rows of {ELEMENTS:,} elements", "kernel", *columns)
+    for dtype, bound in ((torch.float32, 1e-5), (torch.float16, 1e-3)):
+        for name, (length, count, ours, theirs) in STREAMS.items():
+            operands = [
+                torch.randn(ELEMENTS // length, length, device="cuda", dtype=dtype)
+                for _ in range(count)
+            ]
+            run = partial(jn.jit(ours), *map(jn.from_dlpack, operands))
+            timing.checked_error(
+                name, result := run(), theirs(*(x.double() for x in operands)), bound
+            )
+            copy = partial(torch.empty_like(operands[0]).copy_, operands[0])
+            times = timing.on_device(run, partial(theirs, *operands), copy, rounds=rounds, count=5)
+            moved, limit = (
+                count * operands[0].nbytes + result.nbytes,
+                2 * operands[0].nbytes / times[2],
+            )
+            rates = [moved / seconds for seconds in times[:2]]
+            table.row(name, result.dtype, rates[0] / 1e12, *(rate / limit for rate in rates))
+
+
+def product_times(shape, dtype, precision, bound, rounds):
+    """The seconds of jitnet and of PyTorch; then of both with a bias and GELU."""
+    rows, columns, depth = shape
+    a, b, bias = (
+        torch.randn(size, device="cuda", dtype=dtype)
+        for size in ((rows, depth), (depth, columns), (columns,))
+    )
+    a /= depth**0.5
+    shared, exact = [jn.from_dlpack(x) for x in (a, b, bias)], a.double() @ b.double()
+    plain = partial(jn.jit(matmul, precision), *shared[:2])
+    fused = partial(jn.jit(lambda a, b, bias: jn.gelu(matmul(a, b) + bias), precision), *shared)
+    timing.checked_error(f"matmul {shape}", plain(), exact, bound)
+    timing.checked_error(f"matmul and GELU {shape}", fused(), functional.gelu(exact + bias), bound)
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    calls = plain, lambda: a @ b, fused, lambda: functional.gelu(torch.addmm(bias, a, b))
+    return timing.on_device(*calls, rounds=rounds, count=10)
+
+
+def products(rounds: int) -> None:
+    """A user's matmul."""
+    columns = "type", "TFLOP/s", "cuBLAS", "ratio", "ratio with bias and GELU"
+    table, ratios = harness.Table("A user's matmul", "rows x columns x depth", *columns), []
+    cases = [(shape, "float16", torch.float16, 32, 1e-3) for shape in PRODUCTS]
+    cases += [(PRODUCTS[2], "tf32", torch.float32, "tf32", 1e-3)]
+    cases += [(PRODUCTS[2], "float32", torch.float32, 32, 1e-5)]
+    for shape, name, *how in cases:
+        ours, theirs, fused, separate = product_times(shape, *how, rounds)
+        work = 2e-12 * shape[0] * shape[1] * shape[2]
+        ratios += [(theirs / ours, separate / fused)]
+        table.row(" x ".join(map(str, shape)), name, work / ours, work / theirs, *ratios[-1])
+    means = map(statistics.geometric_mean, zip(*ratios[: len(PRODUCTS)], strict=True))
+    table.row("geometric mean", "float16", "", "", *means)
+
+
+def main() -> None:
+    options = harness.parser(__doc__).parse_args()
+    timing.print_hardware()
+    streams(options.rounds)
+    products(options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Checking and timing on a GPU. jitnet and PyTorch share the default stream."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+
+def print_hardware() -> None:
+    """Says what the figures were measured on."""
+    print(f"\n{torch.cuda.get_device_name()}; torch {version('torch')}, numba {version('numba')}.")
+
+
+def checked_error(what: str, actual: Any, expected: torch.Tensor, bound: float) -> float:
+    """The norm of the difference over the norm. A wrong answer ends the benchmark."""
+    expected = expected.double()
+    error = ((torch.from_dlpack(actual).double() - expected).norm() / expected.norm()).item()
+    if not error <= bound:
+        sys.exit(f"{what} is wrong: its relative error is {error:.1e}, above {bound:.0e}")
+    return error
+
+
+def _seconds(call: Call, count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def race(*calls: Call, rounds: int, block: float = 0.05) -> list[float]:
+    """The seconds of each call by the host's clock: the median over blocks that take turns."""
+    for call in calls:
+        _seconds(call, 5)  # by now each engine has recorded its graphs
+    counts = [max(3, round(block / _seconds(call, 3))) for call in calls]
+    samples = [list(map(_seconds, calls, counts)) for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*samples, strict=True)]
+
+
+def on_device(*calls: Call, rounds: int, count: int = 20) -> list[float]:
+    """Like `race`, by events, with all launches queued behind a wait so that the host hides."""
+
+    def seconds(call: Call) -> float:
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(count * 400_000)
+        start.record()
+        for _ in range(count):
+            call()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / count / 1e3
+
+    samples = [list(map(seconds, calls)) for _ in range(rounds + 1)][1:]
+    return [statistics.median(times) for times in zip(*samples, strict=True)]

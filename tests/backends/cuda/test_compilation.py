@@ -1,0 +1,85 @@
+"""Every schedule and every family of ops compiles to a cubin. That needs no GPU."""
+
+import re
+
+import numpy as np
+import pytest
+import user_ops
+from devices import normal
+
+import jitnet as jn
+from jitnet.backends.cuda.native.toolchain import object_code
+from jitnet.backends.cuda.targets import ARCHITECTURES
+
+pytest.importorskip("cuda.bindings")
+
+ROWS, IMAGE, HEADS = normal(64, 64), normal(2, 8, 12, 12), normal(1, 2, 16, 8)
+HALVES, PLACES = ROWS.astype("float16"), np.arange(64) % 7
+
+
+def compiled(function, *operands, arch="sm_90"):
+    kernels = jn.explain(function, *operands, arch=arch)
+    for kernel in kernels:
+        assert f"|cuda:{arch}|" in kernel.key
+        assert object_code(kernel.source, ARCHITECTURES[arch]).startswith(b"\x7fELF")
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("arch", "operand", "precision", "instruction"),
+    [
+        ("sm_90", HALVES, 32, r"wgmma\.mma_async.*f16"),
+        ("sm_90", ROWS, "bf16", r"wgmma\.mma_async.*bf16"),
+        ("sm_90", ROWS, "tf32", r"mma\.sync.*tf32"),
+        ("sm_90", ROWS, 32, r"fma\.rn\.f32"),
+        ("sm_80", HALVES, 32, r"mma\.sync.*f16"),
+        ("sm_120", ROWS, 16, r"mma\.sync.*f16"),
+        ("sm_75", HALVES, 32, r"fma\.rn\.f32"),
+    ],
+)
+def test_a_users_product_gets_the_best_unit_that_it_may(arch, operand, precision, instruction):
+    [kernel] = compiled(jn.jit(lambda x: user_ops.matmul(x, x), precision), operand, arch=arch)
+    assert kernel.schedule == "contraction"
+    assert re.search(instruction, kernel.assembly)
+    assert ("mma" in kernel.assembly) == ("mma" in instruction)
+
+
+@pytest.mark.parametrize(
+    ("function", "schedule"),
+    [(lambda x: jn.gelu(x * 0.1), "map"), (user_ops.softmax, "row"), (jn.cumsum, "ordered")],
+)
+def test_float32_stays_float32_and_in_registers(function, schedule):
+    [kernel] = compiled(function, ROWS)
+    assert kernel.schedule == schedule
+    assert not re.search(r"\.f64|\.local", kernel.assembly)
+    assert schedule == "ordered" or re.search(r"ld\.global\.(v4\.b32|v2\.b64)", kernel.assembly)
+
+
+FAMILIES = {
+    "activations": (jn.mish, ROWS),
+    "attention": (jn.scaled_dot_product_attention, HEADS, HEADS, HEADS),
+    "blocks": (lambda x: jn.pixel_shuffle(x, 2), IMAGE),
+    "choices": (lambda x: jn.multinomial(abs(x), 2), ROWS),
+    "convolution": (jn.conv_transpose, IMAGE, normal(8, 8, 3, 3)),
+    "creation": (lambda x: x + jn.eye(64), ROWS),
+    "diagonals": (jn.tril, ROWS),
+    "fourier": (jn.rfft, normal(3, 8)),
+    "gradients": (jn.grad(lambda x: jn.take(x, PLACES, 0).std()), ROWS),
+    "indexing": (lambda x: jn.segment_sum(x, PLACES, 7), ROWS),
+    "library math": (jn.arctan2, ROWS.astype("float64"), ROWS.astype("float64")),
+    "losses": (jn.nn.cross_entropy, ROWS, PLACES),
+    "movement": (lambda x: jn.pad(x.T, 2, "reflect"), ROWS),
+    "narrow types": (lambda x: x.astype("float8_e4m3fn"), ROWS),
+    "normalization": (jn.instance_norm, IMAGE),
+    "pooling": (lambda x: jn.max_pool_with_indices(x, 3, 2, 1), IMAGE),
+    "products": (jn.matmul, ROWS.astype("int32"), ROWS.astype("int32")),
+    "random": (lambda x: x + jn.randn(64), ROWS),
+    "reductions": (jn.logsumexp, HALVES),
+    "resampling": (lambda x: jn.interpolate(x, scale_factor=1.5, mode="bilinear"), IMAGE),
+    "selection": (lambda x: jn.topk(x, 3), ROWS),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family(family):
+    assert compiled(*FAMILIES[family])
