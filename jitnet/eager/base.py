@@ -139,9 +139,12 @@ class TensorBase:
         return stopped(value) if trace.leaves and not RECORDING.get() else value
 
     def _claim_device(self) -> None:
-        """Has the trace run where this tensor is. Plain data on the CPU goes wherever it is needed."""
-        if type(self._data) is not Value and (self.device != "cpu" or self._tracked):
-            current().homes.add(self.device)
+        """Has the trace run where this tensor is. Plain data on the CPU goes where it is needed."""
+        trace = current()
+        if type(self._data) is not Value and (
+            self._tracked or self.device not in ("cpu", trace.device)
+        ):
+            trace.homes.add(self.device)
 
     def reshaped(self, shape: tuple[int, ...]) -> Any:
         """The same memory under `shape`, which costs no kernel; None where that will not do."""
