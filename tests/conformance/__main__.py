@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
-from jitnet.backends.cores import cores
+from jitnet.backends.cpu.threads import cores
 from jitnet.graph import backend
 from tests.conformance import checking, workers
 

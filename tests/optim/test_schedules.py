@@ -38,7 +38,7 @@ def test_each_group_follows_the_schedule_from_its_own_rate(make, factors):
 
 
 def test_a_schedule_advances_with_each_replay():
-    w = jn.Variable(0.0, device="reference")
+    w = jn.Variable(0.0)
     optimizer = SGD([w], lr=1)
     scheduler = Halving(optimizer)
     w.grad = -1
