@@ -15,6 +15,7 @@ test: .venv-test/ready
 # For instance: make conformance OPTIONS="--device cuda -k pool"
 conformance: .venv-test/ready
 	.venv-test/bin/python -m tests.conformance $(OPTIONS)
+	$(if $(OPTIONS),,.venv-test/bin/python -m tests.conformance.operators --check)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check

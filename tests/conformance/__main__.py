@@ -6,15 +6,15 @@ import re
 import sys
 import time
 import tomllib
-import warnings
 from pathlib import Path
 
 import onnx
-from onnx.backend.test.loader import load_model_tests
 
 from jitnet.backends.cpu.threads import cores
 from jitnet.graph import backend
-from tests.conformance import checking, workers
+
+from . import checking, workers
+from .cases import node_cases
 
 FAILURES = Path(__file__).with_name("failures.toml")
 
@@ -39,11 +39,6 @@ def parse_options():
     return options
 
 
-def all_cases():
-    with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose
-        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
-
-
 def listed_failures(device):
     """The names of the cases that are known to fail on `device`, under this release of onnx."""
     here = {"device": device.partition(":")[0], "onnx": onnx.__version__.rpartition(".")[0]}
@@ -54,7 +49,7 @@ def listed_failures(device):
 
 def main():
     options, start = parse_options(), time.monotonic()
-    cases = [case for case in all_cases() if options.k.search(case.name)]
+    cases = [case for case in node_cases() if options.k.search(case.name)]
     if not cases:
         sys.exit(f"no case has {options.k.pattern!r} in its name")
     listed, failed, surprises = listed_failures(options.device), 0, 0

@@ -3,7 +3,6 @@
 import traceback
 
 import numpy as np
-import onnx
 
 import jitnet as jn
 from jitnet.graph import backend
@@ -17,21 +16,12 @@ def fault_of(case, device, verbose=False):
     try:
         prepared = backend.prepare(case.model, device)
         for inputs, outputs in case.data_sets:
-            actual = prepared.run(_plain(list(inputs)))
-            compare(list(actual), _plain(list(outputs)), case.rtol, case.atol)
+            actual = prepared.run(inputs)
+            compare(list(actual), outputs, case.rtol, case.atol)
     except Exception as error:
         brief = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         return traceback.format_exc() if verbose else brief
     return None
-
-
-def _plain(value):
-    """A case holds arrays, numpy scalars and protos, and lists of them."""
-    if isinstance(value, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(value)
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return None if value is None else np.asarray(value)
 
 
 def compare(actual, expected, rtol, atol, place="output"):

@@ -36,5 +36,5 @@ def test_a_crash_loses_no_other_task():
 
 
 def test_a_hang_loses_no_other_task():
-    outcomes = list(workers.each(time.sleep, [600, 0], jobs=1, patience=2))
+    outcomes = list(workers.each(time.sleep, [600, 0], jobs=1, patience=1))
     assert outcomes == [(600, "it ran out of time"), (0, None)]

@@ -17,7 +17,9 @@ def each(function, tasks, jobs, patience):
     If a task kills its process or takes over `patience` seconds, a sentence that says so stands
     for its result, and a new process takes over.
     """
-    pending = collections.deque(tasks)
+    # Neighbours tend to need the same kernels. Side by side, each would compile them.
+    stretch = -(-len(tasks) // jobs)
+    pending = collections.deque(task for start in range(stretch) for task in tasks[start::stretch])
     workers = [_Worker(function, core) for core in _cores(jobs)[: len(pending)]]
     try:
         for worker in workers:

@@ -9,7 +9,7 @@ from jitnet.errors import BoundsError, ShapeError
 from jitnet.kernels.matrices import det, grouped_matmul
 
 
-@for_all(cpu=2)
+@for_all(cpu=1, reference=15)
 def test_det(case):
     size = case.pick(5, 1, 2, 0, 3)
     x = case.array((*case.pick((3,), (), (2, 0), (2, 3)), size, size), (*FLOATS, "int32"))

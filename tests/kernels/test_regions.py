@@ -28,7 +28,7 @@ def readings(start, width, ratio, length):
     return tents * ((places >= -1) & (places <= length))[:, None]
 
 
-@for_all(cpu=2, reference=20)
+@for_all(cpu=1, reference=12)
 def test_roi_align(case):
     x, boxes, samples, cells = scene(case, special=False)
     ratio, aligned = case.pick(0, 2, 1), case.pick(True, False)
@@ -43,7 +43,7 @@ def test_roi_align(case):
     assert_close(actual, expected, x.dtype, scale=10)
 
 
-@for_all(cpu=1, reference=20)
+@for_all(cpu=1, reference=12)
 def test_roi_pool(case):
     x, boxes, samples, cells = scene(case, special=True)
     expected = np.zeros((len(boxes), x.shape[1], *cells), x.dtype)

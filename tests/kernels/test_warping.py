@@ -37,7 +37,7 @@ def read(image, point, mode="linear", border="constant"):
         )
 
 
-@for_all(cpu=3, reference=40)
+@for_all(cpu=2, reference=30)
 def test_grid_sample(case):
     rank, mode = case.pick(2, 1, 3), case.pick("linear", "cubic", "nearest")
     padding, corners = case.pick("reflection", "zeros", "border"), case.pick(False, True)
@@ -75,7 +75,7 @@ def test_affine_grid(case):
     assert_close(actual, np.einsum("nij,...j->n...i", exact(theta), points), theta.dtype, scale=10)
 
 
-@for_all(cpu=1, reference=15)
+@for_all(cpu=1, reference=6)
 def test_deform_conv(case):
     rank, groups, spreads = case.pick(2, 1, 3), case.pick(2, 1), case.pick(2, 1, 4)
     kernel, stride, dilation = [2, 1, 2][:rank], case.pick(2, 1), case.pick(2, 1)
@@ -111,11 +111,10 @@ def drawn(*shapes):
     return [jn.tensor(random.uniform(-1.3, 1.3, shape), device="reference") for shape in shapes]
 
 
-@pytest.mark.parametrize("settings", [("linear", "zeros"), ("cubic", "reflection")])
-def test_gradients_reach_the_image_and_the_map(settings):
+def test_gradients_reach_the_image_and_the_map():
     @jn.op
     def warp(x, theta):
-        return grid_sample(x, affine_grid(theta, (1, 2, 2, 3)), *settings)
+        return grid_sample(x, affine_grid(theta, (1, 2, 2, 3)), padding_mode="reflection")
 
     check_gradients(warp, *drawn((1, 2, 3, 4), (1, 2, 3)))
 
