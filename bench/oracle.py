@@ -1,4 +1,4 @@
-"""An ONNX file as float64 PyTorch calls, so that autograd gives the gradients of its weights.
+"""An ONNX file as PyTorch calls, so that autograd gives the gradients of its weights.
 
 It covers the node types and attributes of the zoo's models, and shares no code with jitnet.
 """
@@ -9,12 +9,6 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 from torch.nn import functional
-
-
-def widened(array):
-    """A tensor of `array`, in float64 if it holds floats."""
-    tensor = torch.tensor(array)
-    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def conv(x, weight, bias=None, *, strides, pads, dilations, group, **_):
@@ -69,14 +63,24 @@ def lstm(x, weights, recurrent, biases, _lengths, hidden, cell, *, direction, hi
     return torch.stack([one_way(way) for way in range(1 + (direction == b"bidirectional"))], 1)
 
 
-RECTIFIERS = ("Relu", "LeakyRelu")
+def rectified(x, like, alpha=0):
+    return torch.where(like > 0, x, x * alpha)
+
+
+def pooled(x, like, kernel_shape, strides, pads, **_):
+    _, winners = functional.max_pool2d(like, kernel_shape, strides, pads[:2], return_indices=True)
+    return x.flatten(2).gather(2, winners.flatten(2)).reshape(winners.shape)
+
+
+KINKS = {"Relu": rectified, "LeakyRelu": rectified, "MaxPool": pooled}
+"""The nodes that choose a side, as they act when they choose it by the tensor `like`."""
 TYPES = {onnx.TensorProto.FLOAT: torch.float64, onnx.TensorProto.BOOL: torch.bool}
 NODES = {
     "Add": operator.add,
     "And": operator.and_,
     "Cast": lambda x, to: x.to(TYPES[to]),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
-    "Constant": lambda value: widened(numpy_helper.to_array(value)),
+    "Constant": lambda value: torch.tensor(numpy_helper.to_array(value)),
     "ConstantOfShape": lambda shape, value: NODES["Constant"](value).expand(shape.tolist()),
     "Conv": conv,
     "ConvTranspose": conv_transpose,
@@ -125,21 +129,31 @@ NODES = {
 
 
 class Oracle:
-    """A model with one output. `weights` holds its initializers, by name."""
+    """A model with one output, in `dtype`. `weights` holds its initializers, by name."""
 
-    def __init__(self, path):
-        self.graph = onnx.load(path).graph
-        self.weights = {t.name: widened(numpy_helper.to_array(t)) for t in self.graph.initializer}
+    def __init__(self, path, dtype=torch.float64):
+        self.graph, self.dtype = onnx.load(path).graph, dtype
+        self.weights = self._tensors(
+            {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
+        )
 
     def __call__(self, inputs, sides=None):
-        """`sides` says, by the name of a rectifier's input, which elements count as positive."""
-        values = {"": None, **self.weights, **{name: widened(x) for name, x in inputs.items()}}
+        """`sides` holds another run's inputs of the kinks by name, and makes this one follow it."""
+        values = {"": None, **self.weights, **self._tensors(inputs)}
         for node in self.graph.node:
             attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-            result = NODES[node.op_type](*(values[name] for name in node.input), **attributes)
-            if sides and node.op_type in RECTIFIERS:
-                x, positive = values[node.input[0]], torch.from_numpy(sides[node.input[0]])
-                result = torch.where(positive, x, x * attributes.get("alpha", 0))
+            operands = [values[name] for name in node.input]
+            if sides and node.op_type in KINKS:
+                like = torch.from_numpy(sides[node.input[0]])
+                result = KINKS[node.op_type](*operands, like, **attributes)
+            else:
+                result = NODES[node.op_type](*operands, **attributes)
             results = result if isinstance(result, tuple) else [result]
-            values.update(zip(node.output, results, strict=False))
+            values.update(zip(node.output, map(self._typed, results), strict=False))
         return values[self.graph.output[0].name]
+
+    def _tensors(self, arrays):
+        return {name: self._typed(torch.tensor(array)) for name, array in arrays.items()}
+
+    def _typed(self, tensor):
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
