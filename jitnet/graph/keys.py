@@ -32,12 +32,13 @@ class Keys:
 
     def __init__(self, graph: Graph) -> None:
         self._sources = frozenset(_sources(graph, {}))
-        self._run = Variable(np.array(0, INT64), requires_grad=False)
+        seeded = _RUN in self._sources
+        self._run = Variable(np.array(0, INT64), requires_grad=False) if seeded else None
 
     def for_a_run(self, dropping: bool) -> dict[str, Any]:
         """The inputs by name. If `dropping`, the graph's Dropout nodes are in training."""
         fed = {_FRESH: next_key()} if dropping or _FRESH in self._sources else {}
-        if _RUN in self._sources:
+        if self._run is not None:
             with LOCK:  # two threads must not count as the same run
                 fed[_RUN] = self._run.assign(advance(self._run)).detach()
         return fed
