@@ -15,10 +15,10 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import is_integer
 from jitnet.compiler.ir import Const, Expr, Symbol, const
 from jitnet.compiler.nodes import Input, Node
-from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.ranges import LARGEST_SIZE
 from jitnet.compiler.sizes import Sizes, replayed
 from jitnet.eager.pullbacks import Pullback, storage_of
+from jitnet.eager.relays import Leg, Relay, legs_of
 from jitnet.lang.scalars import Scalar, Size, from_expr
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import LOCK, Trace, tracing
@@ -46,6 +46,8 @@ class Result(NamedTuple):
 class Variant:
     """One trace, and the sizes that it is right for."""
 
+    legs: list[Leg]
+    """If it calls the host on the way, the plans that run before `plan`."""
     plan: Plan
     sizes: tuple[Const | Symbol, ...]
     """For each position, its symbol or its fixed value."""
@@ -62,6 +64,11 @@ class Variant:
     actions: list[Callable[[], object]]
     pullback: Pullback | None
     sizes_at: Callable[[Numbers], Sizes] = Sizes
+
+    @property
+    def plans(self) -> list[Plan]:
+        """All of its plans, in order."""
+        return [*(leg.plan for leg in self.legs), self.plan]
 
     @property
     def is_plain(self) -> bool:
@@ -133,13 +140,13 @@ class Family:
         with LOCK:
             variant, _ = self.variant(numbers, body)
         if variant.sequels is None and not compiled:
-            return [variant.plan]
+            return variant.plans
         _, binding = self.bind(numbers, body)
         if variant.sequels is None:
-            return [variant.plan]
+            return variant.plans
         [read] = binding(inputs + [storage_of(owner, self.backend) for owner in variant.captured])
         family, numbers = self._sequel(variant, numbers, read)
-        return [variant.plan, *family.plans(numbers, inputs, body, compiled)]
+        return [*variant.plans, *family.plans(numbers, inputs, body, compiled)]
 
     def _sequel(self, variant: Variant, numbers: Numbers, read: Storage) -> tuple[Family, Numbers]:
         assert variant.sequels is not None
@@ -163,7 +170,8 @@ class Family:
         """The plan for `numbers`, compiled and ready."""
         with LOCK:
             variant, sizes = self.variant(numbers, body)
-            binding = Binding(variant.plan, sizes)
+            legs, plan = variant.legs, variant.plan
+            binding = Relay(legs, plan, sizes) if legs else Binding(plan, sizes)
             if variant.sizes_at is Sizes and len(self.bindings) > _FEW_BINDINGS:
                 variant.sizes_at = replayed(sizes)
             return self.bindings.remember(numbers, (variant, binding))
@@ -226,10 +234,10 @@ class Family:
         # A training step's results are not recorded: that would keep its old weights alive.
         trains = any(field == "grad" or variable._tracked for variable, field, _ in writes)
         pullback = None
-        if tracked and results and sequels is None and not trains:
+        if tracked and results and sequels is None and not trains and not trace.host_calls:
             pullback = Pullback(inputs, results, tracked, trace.guards.equalities, self.backend)
         return Variant(
-            Plan(graph_of(inputs, outputs, trace.guards), self.backend),
+            *legs_of(trace, inputs, outputs, self.backend),
             sizes,
             tuple(trace.guards.conditions),
             list(captured.values()),

@@ -40,6 +40,14 @@ class OpCall(NamedTuple):
     result: Any
 
 
+class HostCall(NamedTuple):
+    """A call of Python in the middle of a run, which turns the values `sent` into `received`."""
+
+    function: Callable[..., Any]
+    sent: list[Node]
+    received: list[Node]
+
+
 @dataclass
 class Trace:
     """The state of one trace."""
@@ -62,6 +70,7 @@ class Trace:
     """The entries of `state` that a run must store."""
     actions: list[Callable[[], object]] = field(default_factory=list)
     """What Python must do after each run."""
+    host_calls: list[HostCall] = field(default_factory=list)
     watches: dict[Any, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
     """Facts about Python's state that the trace relied on: how to read each, and what it was."""
     device: str = "cpu"
