@@ -5,7 +5,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jitnet import nn, optim, testing
+from jitnet import distributed, nn, optim, testing
 from jitnet.backends.cpu.threads import get_threads, set_threads
 from jitnet.compiler.dtypes import finfo
 from jitnet.eager.arrays import (
@@ -47,8 +47,9 @@ from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.transforms import grad, value_and_grad
 from jitnet.eager.variables import Variable
 from jitnet.errors import (
-    ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, GradientError,
-    InputError, JitnetError, ModelError, OutOfMemoryError, ShapeError, TraceError, UnsupportedError,
+    ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, DistributedError,
+    GradientError, InputError, JitnetError, ModelError, OutOfMemoryError, ShapeError, TraceError,
+    UnsupportedError,
 )  # fmt: skip
 from jitnet.nn.checkpoints import load_checkpoint, save_checkpoint
 from jitnet.runtime.counters import stats
@@ -76,6 +77,7 @@ __all__ = [
     "Variable", "grad", "no_grad", "seed", "testing", "value_and_grad",
     # Training
     "load_checkpoint", "multinomial", "nn", "optim", "rand", "randn", "save_checkpoint",
+    "distributed",
     # Tensors
     "Tensor", "finfo", "from_dlpack", "frombuffer", "fromfile", "tensor",
     # Elementwise operations
@@ -110,5 +112,5 @@ __all__ = [
     # Errors
     "ArgumentError", "AxisError", "BoundsError", "CompileError", "DTypeError", "DeviceError",
     "GradientError", "InputError", "JitnetError", "ModelError", "ShapeError", "TraceError",
-    "OutOfMemoryError", "UnsupportedError",
+    "DistributedError", "OutOfMemoryError", "UnsupportedError",
 ]  # fmt: skip

@@ -45,6 +45,10 @@ class CompileError(JitnetError, RuntimeError):
     """A generated kernel did not compile, which is a fault in jitnet or in its installation."""
 
 
+class DistributedError(JitnetError, RuntimeError):
+    """The ranks of a job cannot reach each other, or do not make the same calls."""
+
+
 class ModelError(JitnetError, ValueError):
     """A model file is unreadable or malformed."""
 

@@ -42,7 +42,7 @@ class LRScheduler:
         """Moves on to the next rate. Under `@jn.jit`, that happens as each call ends."""
         afterwards(lambda: self._move_to(self.last_epoch + 1))
         if trace := ACTIVE.get():  # which lets the optimizer refuse to step after this
-            trace.state[Identity(self.optimizer), "scheduled"] = None
+            trace.state[Identity(self.optimizer.param_groups), "scheduled"] = None
 
     def get_last_lr(self) -> list[float]:
         """The present rate of each group."""

@@ -120,7 +120,7 @@ class Optimizer:
 
     def step(self) -> None:
         """Updates each parameter that has a gradient and is not frozen."""
-        if (trace := ACTIVE.get()) and (Identity(self), "scheduled") in trace.state:
+        if (trace := ACTIVE.get()) and (Identity(self.param_groups), "scheduled") in trace.state:
             raise mistake("under @jn.jit, a schedule's step() must come after its optimizer's")
         with no_grad():
             for group in self._groups():

@@ -1,0 +1,148 @@
+"""Data parallelism: each rank has all the weights, and a share of each batch."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitnet import trees
+from jitnet.compiler.dtypes import FLOAT32, FLOAT64, Array, is_float
+from jitnet.distributed.job import Job, between_steps, joined, rank, size
+from jitnet.eager.elementwise import astype
+from jitnet.eager.relays import through_host
+from jitnet.eager.tape import no_grad
+from jitnet.eager.tensors import Tensor, tensor
+from jitnet.eager.variables import Variable
+from jitnet.errors import ArgumentError, ShapeError
+from jitnet.optim.optimizer import Optimizer
+
+_BUCKET_BYTES = 1 << 24
+
+
+class DataParallel:
+    """An optimizer that steps by the mean of all ranks' gradients. All else is `optimizer`'s.
+
+    Making it gives every rank the parameters of rank 0. Gradients travel in buckets of about
+    `bucket_bytes`.
+    """
+
+    def __init__(self, optimizer: Optimizer, bucket_bytes: int = _BUCKET_BYTES) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise ArgumentError(
+                f"DataParallel wraps an optimizer, not a {type(optimizer).__name__}"
+            )
+        if not isinstance(bucket_bytes, int) or bucket_bytes < 1:
+            raise ArgumentError(f"bucket_bytes must be a positive integer, not {bucket_bytes!r}")
+        self.optimizer, self._bucket_bytes = optimizer, bucket_bytes
+        broadcast(optimizer.parameters())
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":  # a copy is asked for attributes before it has any
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    @property
+    def lr(self) -> float:
+        """The optimizer's learning rate."""
+        return self.optimizer.lr
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.optimizer.lr = rate
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Adds "params" with settings of their own, and with the values that rank 0 has."""
+        self.optimizer.add_param_group(param_group)
+        broadcast(self.optimizer.param_groups[-1]["params"])
+
+    def average_gradients(self) -> None:
+        """Replaces each gradient by its mean over the ranks."""
+        if (job := joined()) is None:
+            return
+        numbered = enumerate(self.optimizer.parameters())
+        trained = {n: p for n, p in numbered if p.requires_grad and p.grad is not None}
+        doing = f"averages the gradients of the parameters {_runs(trained)}"
+        means = _means(job, doing, [p.grad for p in trained.values()], self._bucket_bytes)
+        for parameter, mean in zip(trained.values(), means, strict=True):
+            parameter.grad = mean
+
+    def step(self, average: bool = True) -> None:
+        """Averages the gradients, unless told that this has been done, and takes a step."""
+        if average:
+            self.average_gradients()
+        self.optimizer.step()
+
+
+def _runs(numbers: Iterable[int]) -> str:
+    """Rising numbers in short, such as [0-3, 7]."""
+    runs: dict[int, list[int]] = {}
+    for place, number in enumerate(numbers):
+        runs.setdefault(number - place, []).append(number)
+    spans = (f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs.values())
+    return f"[{', '.join(spans)}]"
+
+
+def _outline(arrays: Sequence[Any]) -> str:
+    """A few words that differ when the shapes or types of `arrays` do."""
+    forms = repr([(x.dtype.name, x.shape) for x in arrays]).encode()
+    return f"{sum(x.size for x in arrays)} elements, layout {zlib.crc32(forms):08x}"
+
+
+def _means(job: Job, doing: str, tensors: Sequence[Any], bucket_bytes: int) -> list[Tensor]:
+    """Each tensor's mean over the ranks, in a type that MPI can add."""
+    with no_grad():
+        wide = [x if x.dtype in (FLOAT32, FLOAT64) else astype(x, FLOAT32) for x in tensors]
+        totals = through_host(functools.partial(_totals, job, doing, bucket_bytes), wide)
+        return [total / job.size for total in totals]
+
+
+def _totals(job: Job, doing: str, bucket_bytes: int, arrays: list[Array]) -> list[Array]:
+    job.agree(f"{doing} ({_outline(arrays)})")
+    return job.total(arrays, bucket_bytes)
+
+
+def average(value: Any) -> Tensor:
+    """The mean of a number or tensor over the ranks, such as a loss to report. It has no history."""
+    between_steps("average")
+    x = value.detach() if isinstance(value, Tensor) else tensor(value)
+    x = x if is_float(x.dtype) else astype(x, FLOAT32)
+    if job := joined():
+        x = astype(_means(job, "averages a tensor", [x], _BUCKET_BYTES)[0], x.dtype)
+    mean: Tensor = x
+    return mean
+
+
+def broadcast(variables: Iterable[Variable]) -> None:
+    """Gives each of `variables` the elements that it has on rank 0."""
+    between_steps("broadcast")
+    listed = [variables] if isinstance(variables, Tensor) else list(variables)
+    if strays := [type(x).__name__ for x in listed if not isinstance(x, Variable)]:
+        raise ArgumentError(f"only Variables can be broadcast, not a {strays[0]}")
+    if job := joined():
+        job.agree(f"broadcasts {len(listed)} Variables ({_outline(listed)})")
+        for variable in listed:
+            variable.assign(job.first(np.asarray(variable)))
+
+
+def shard(*batch: Any, drop_last: bool = False) -> Any:
+    """This rank's share of a batch: of each array or tensor, also inside lists, tuples and dicts.
+
+    Shares are equal, so that the mean of their gradients is the whole batch's. What is left over
+    is refused, unless `drop_last` is set.
+    """
+    leaves = trees.flatten(batch)[0]
+    if strays := [type(x).__name__ for x in leaves if not getattr(x, "shape", ())]:
+        raise ArgumentError(f"a batch is arrays or tensors with a first axis, not a {strays[0]}")
+    lengths = [x.shape[0] for x in leaves]
+    if not lengths or any(length != lengths[0] for length in lengths):
+        raise ShapeError(f"the parts of a batch must have one length, but they have {lengths}")
+    share, left = lengths[0] // size(), lengths[0] % size()
+    if left and not (drop_last and share):
+        advice = "; drop_last=True leaves the rest out" if share else ""
+        raise ShapeError(f"a batch of {lengths[0]} does not divide among {size()} ranks{advice}")
+    shares = trees.map_leaves(lambda x: x[rank() * share : (rank() + 1) * share], batch)
+    return shares[0] if len(batch) == 1 else shares
