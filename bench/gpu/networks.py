@@ -66,7 +66,12 @@ def exported(name: str, models: Path) -> Path:
         network = module(name)
         arrays = {n: x.numpy() for n, x in zip(network.names, inputs(name, 2), strict=True)}
         export = zoo.Export(
-            network.model, arrays, network.output, zoo.BATCH, dynamo=False, fold=False
+            network.model,
+            arrays,
+            "last_hidden_state" if name == "MiniLM" else "logits",
+            zoo.BATCH,
+            dynamo=False,
+            fold=False,
         )
         export.write(partial := path.with_suffix(".partial"))
         partial.rename(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from jitnet.compiler.contraction import as_contraction
 from jitnet.compiler.habits import Habits
-from jitnet.compiler.ir import Expr, Fold, Load, Reduce, Var, serials, walk
+from jitnet.compiler.ir import Expr, Fold, Load, Reduce, Var, loads, serials, walk
 from jitnet.compiler.nodes import Compute, Origin, Scope
 from jitnet.compiler.program import Kernel, Launch, Store
 from jitnet.compiler.rewriting import inline, rebuild
@@ -31,8 +31,10 @@ class Draft:
     """For the variable of each inner loop, the variables whose loops lie around it."""
     rows: frozenset[Expr] | None = None
     """The axes that a row reduction depends on."""
+    product: Expr | None = None
+    """The sum, if the kernel is a contraction."""
     depth: frozenset[Expr] = frozenset()
-    """The summed axes, if the kernel is a contraction."""
+    """The axes that it sums."""
 
     def count(self, free: Iterable[Expr]) -> int:
         """How many values the kernel's own variables among `free` take together."""
@@ -48,6 +50,13 @@ class Draft:
         self.inlined[load] = inline(node, load.index, load.mask)
         self.origins.append(node.origin)
         return self.survey([self.inlined[load]], self.enclosing(load))
+
+    def attend(self, node: Compute, load: Load, weight: Expr) -> list[Load]:
+        """`absorb` for the weights of attention. All that they read counts as a factor."""
+        self.inlined[load], self.product = weight, None
+        self.origins.append(node.origin)
+        self.depth = self.depth.union(*(x.over for x in walk([weight]) if isinstance(x, Reduce)))
+        return loads(weight)
 
     def also_store(self, load: Load) -> None:
         """Has the kernel write what it computes in place of `load`."""
@@ -67,7 +76,7 @@ class Draft:
                 bound = expr.over if isinstance(expr, Reduce) else (expr.counter,)
                 self.around.update(dict.fromkeys(bound, expr.free.union(enclosing, bound)))
                 if expr.free >= axes and as_contraction(expr, self.kernel.axes):
-                    self.depth = frozenset(bound)
+                    self.product, self.depth = expr, frozenset(bound)
                 elif not (expr.free | enclosing) >= axes:
                     self.rows = (expr.free | enclosing) & axes
 

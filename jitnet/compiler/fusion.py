@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from jitnet.compiler import index, loops, polynomials, reasons, writes
+from jitnet.compiler.attention import as_attention, spelled_out
 from jitnet.compiler.drafts import Draft
 from jitnet.compiler.habits import Habits
 from jitnet.compiler.ir import ONE, ZERO, Apply, Expr, Load, Var, loads
@@ -31,13 +32,14 @@ from jitnet.compiler.nodes import (
 )
 from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Kernel, Repeat, Step
+from jitnet.compiler.rewriting import rewrite
 from jitnet.compiler.simplification import copy
 
 
 def fuse(outputs: Sequence[Node], habits: Habits) -> tuple[Step, ...]:
     """The steps that compute `outputs`."""
     nodes = ancestors(outputs)
-    fusion = _Fusion(dict.fromkeys(outputs, "it is a result"), _groupings(nodes), habits)
+    fusion = _Fusion(nodes, outputs, habits)
     for node in reversed(nodes):
         fusion.place(node)
     return fusion.steps(None)
@@ -63,10 +65,14 @@ def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
 
 
 class _Fusion:
-    def __init__(
-        self, required: dict[Node, str], groupings: dict[Node, dict[int, Expr]], habits: Habits
-    ) -> None:
-        self._required, self._groupings, self._habits = required, groupings, habits
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], habits: Habits) -> None:
+        self._required = dict.fromkeys(outputs, "it is a result")
+        self._groupings, self._habits = _groupings(nodes), habits
+        self._consumers: dict[Node, list[Node | None]] = {node: [] for node in nodes}
+        for node in nodes:
+            self._consumers[node] += [None] * (node in self._required)
+            for source in node.sources:
+                self._consumers[source].append(node)
         self._counts: set[Node] = set()
         self._readers: defaultdict[Node, dict[Draft, list[Load]]] = defaultdict(dict)
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
@@ -108,6 +114,8 @@ class _Fusion:
             for draft, reads in readers.items():
                 for load in reads:
                     self._note(draft, draft.absorb(node, load))
+        elif node not in self._required and self._attends(node, readers):
+            pass
         elif node not in self._counts and (host := reasons.host_for(node, readers)):
             [load] = readers[host]
             self._note(host, host.absorb(node, load))
@@ -115,6 +123,23 @@ class _Fusion:
         else:
             kernels = [self._grouped(kernel, node) for kernel in writes.writing(node, node)]
             self._start(kernels, node, node.scope, reason)
+
+    def _attends(self, node: Compute, readers: reasons.Readers) -> bool:
+        """Computes `node` inside the contraction that reads it, if together they are attention."""
+        [(draft, [load, *again]), *others] = readers.items()
+        if again or others or not draft.product or draft.scope is not node.scope:
+            return False
+        if (weight := spelled_out(load, self._consumers)) is None:
+            return False
+        [total] = rewrite([draft.product], done={load: weight})
+        whole, precision = (
+            as_attention(total, draft.kernel.axes),
+            node.origin and node.origin.precision,
+        )
+        if whole is None or not self._habits.runs_in_blocks(whole, precision):
+            return False
+        self._note(draft, draft.attend(node, load, weight))
+        return True
 
     def _grouped(self, kernel: Kernel, node: Compute) -> Kernel:
         splits: dict[Expr, Expr] = {}

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import DType
 from jitnet.compiler.ir import Expr, Load, Reduce, Var
+from jitnet.compiler.nodes import Precision
 from jitnet.compiler.program import Kernel
 
 
@@ -37,6 +39,9 @@ class Habits(Protocol):
 
     def are_too_few(self, rows: int, length: int) -> bool:
         """Whether so many rows would leave the device idle, if none of them is divided."""
+
+    def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
+        """Whether `whole` can be one kernel, which never stores its scores."""
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The copy of `operand` that is worth making first, if any."""

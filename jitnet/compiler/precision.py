@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from jitnet.compiler import build
+from jitnet.compiler.attention import attention_of
 from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.dtypes import FLOAT32, DType, as_dtype, finfo
 from jitnet.compiler.ir import Const, Expr, Load, Source, loads, walk
@@ -38,12 +39,8 @@ def half_of(precision: Precision) -> DType | None:
 
 def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]:
     """`steps`, at the precisions that their ops were traced under."""
-    products = {
-        launch: product
-        for launch in launches(steps)
-        if _precision(launch) and (product := contraction_of(launch.kernel))
-        if product.total.dtype == FLOAT32
-    }
+    lowered = (launch for launch in launches(steps) if _precision(launch))
+    products = {launch: found for launch in lowered if (found := _products(launch.kernel))}
     if not products:
         return steps
     halves = _halves(products, kept={*results, *_carried(steps)})
@@ -53,10 +50,18 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
             return Repeat(step.loop, tuple(map(changed, step.steps)))
         kernel = step.kernel
         if step in products:
-            kernel = _rounding(replace(kernel, precision=_precision(step)), products[step])
+            kernel = _rounding(replace(kernel, precision=_precision(step)), products[step][-1])
         return replace(step, kernel=_over(kernel, halves))
 
     return list(map(changed, steps))
+
+
+def _products(kernel: Kernel) -> list[Contraction]:
+    """The kernel's float32 contractions. All else in it follows the last."""
+    if whole := attention_of(kernel):
+        return [whole.scoring, whole.mixing]
+    product = contraction_of(kernel)
+    return [product] if product and product.total.dtype == FLOAT32 else []
 
 
 def _precision(launch: Launch) -> Precision:
@@ -71,7 +76,9 @@ def _carried(steps: Sequence[Step]) -> Iterator[Node]:
             yield from _carried(step.steps)
 
 
-def _halves(products: dict[Launch, Contraction], kept: Collection[Node]) -> dict[Source, Node]:
+def _halves(
+    products: dict[Launch, list[Contraction]], kept: Collection[Node]
+) -> dict[Source, Node]:
     """A node of halves for each value that is to be stored so."""
     halves: dict[Source, Node] = {}
 
@@ -81,12 +88,12 @@ def _halves(products: dict[Launch, Contraction], kept: Collection[Node]) -> dict
 
     types = {launch: half for launch in products if (half := half_of(_precision(launch)))}
     for launch, half in types.items():
-        for factor in (products[launch].left, products[launch].right):
+        for factor in (x for product in products[launch] for x in (product.left, product.right)):
             if isinstance(factor, Load):
                 halve(factor.source, half)
     for launch, half in types.items():
         for store in launch.kernel.stores:
-            total = products[launch].total
+            total = products[launch][-1].total
             parts = walk([store.value], lambda part: () if part is total else part.args)  # noqa: B023
             if not any(_is_wide(part, half, halves) for part in parts):
                 halve(store.target, half)

@@ -163,7 +163,7 @@ def _shifted(x: Value, axis: Axes) -> Value:
 def softmax(x: Value, axis: Axes = -1) -> Value:
     """Exponentials along `axis`, scaled to sum to one."""
     weights = jl.exp(_shifted(x, axis))
-    return jl.cast(weights / sum(weights, axis, keepdims=True), float_type(x.dtype))
+    return jl.cast(weights * (1 / sum(weights, axis, keepdims=True)), float_type(x.dtype))
 
 
 @jl.define

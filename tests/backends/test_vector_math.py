@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from devices import COMPILED, runner
+from devices import runner
 
 import jitnet.lang as jl
 
@@ -34,7 +34,7 @@ def sweep(stride=8191):
 
 def errors(name, x):
     """The error at each `x`; infinite where a sign, an infinity or a NaN is wrong."""
-    actual, expected = runner(getattr(jl, name), COMPILED)(x), exact(name, x)
+    actual, expected = runner(getattr(jl, name), "cpu")(x), exact(name, x)
     with np.errstate(all="ignore"):
         rounded = expected.astype("float32")
         ulps = abs(actual - expected) / np.spacing(abs(rounded))
@@ -52,7 +52,7 @@ def test_the_error_is_bounded_everywhere(name):
 
 @pytest.mark.parametrize("name", ["tanh", "erf", "sin", "cos"])
 def test_bounded_functions_never_pass_one(name):
-    assert np.nanmax(abs(runner(getattr(jl, name), COMPILED)(sweep()))) == 1
+    assert np.nanmax(abs(runner(getattr(jl, name), "cpu")(sweep()))) == 1
 
 
 @pytest.mark.parametrize(
@@ -66,4 +66,4 @@ def test_bounded_functions_never_pass_one(name):
     ],
 )
 def test_exact_answers_are_exact(name, x, expected):
-    np.testing.assert_array_equal(runner(getattr(jl, name), COMPILED)(np.float32(x)), expected)
+    np.testing.assert_array_equal(runner(getattr(jl, name), "cpu")(np.float32(x)), expected)

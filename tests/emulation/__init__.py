@@ -32,7 +32,7 @@ def _library():
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("gpu.c"), f"{folder}/gpu.so"
         flags = "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none"
-        subprocess.run(["cc", *flags, source, "-o", built], check=True)
+        subprocess.run(["cc", *flags, source, "-o", built, "-lm"], check=True)
         llvm.load_library_permanently(built)
         library = ctypes.CDLL(built)
     library.launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 3

@@ -3,6 +3,7 @@
    It is strict where a GPU forgives. Shared memory starts as NaNs, its bounds and alignment are
    checked, and an asynchronous copy spoils its target at once and lands as late as it may. */
 
+#include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -11,7 +12,7 @@
 #include <ucontext.h>
 
 enum { THREADS = 1024, STACK = 1 << 18, BASE = 1024, COPIES = 256 };
-enum { THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, MATRICES, ROUND, MMA, WGMMA, KEEP };
+enum { THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, MATRICES, ROUND, EXP2, MMA, WGMMA, KEEP };
 
 typedef struct { uint32_t target, group, size; const char *source; } Copy;
 typedef struct { int arrived, round; } Barrier;
@@ -19,7 +20,7 @@ typedef struct {
     jmp_buf place;
     int started, finished, groups, first, last;
     Copy copies[COPIES];
-    uint64_t offered[16];
+    uint64_t offered[64];
 } Thread;
 
 static Thread threads[THREADS];
@@ -101,25 +102,42 @@ static float described(uint64_t descriptor, int own, int k, int turned, int kind
     return element(*(uint16_t *)shared(address ^ (address >> 7 & 7) << 4, 2), 0, kind);
 }
 
-static void wgmma(int flags, int held, const uint64_t *descriptors, uint64_t *sums) {
-    for (int part = 0; part < 4; part++, descriptors += 2)
+enum { LEFT_TURNED = 1, RIGHT_TURNED = 2, IN_REGISTERS = 16, FRESH = 32 };
+
+static void wgmma(int flags, int held, int count, const uint64_t *factors, uint64_t *sums) {
+    int row = self % 128 / 32 * 16 + self % 32 / 4, kind = flags >> 2 & 3, each = flags & IN_REGISTERS ? 5 : 2;
+    if (flags & FRESH) memset(sums, 0, 8 * held);
+    for (int at = 0; at < count; at += each)
         for (int k = 0; k < 16; k++) {
-            int row = self % 128 / 32 * 16 + self % 32 / 4, kind = flags >> 2;
             float left[2];
-            for (int n = 0; n < 2; n++) left[n] = described(descriptors[0], row + 8 * n, k, flags & 1, kind);
+            for (int n = 0; n < 2; n++)
+                left[n] = flags & IN_REGISTERS
+                              ? element(offered(self % 32 / 4 * 4 + k % 8 / 2, at + n + k / 8 * 2), k % 2, kind)
+                              : described(factors[at], row + 8 * n, k, flags & LEFT_TURNED, kind);
             for (int n = 0; n < held; n += n % 2 ? 3 : 1) {
-                float right = described(descriptors[1], n / 4 * 8 + self % 4 * 2 + n % 2, k, flags & 2, kind);
+                int column = n / 4 * 8 + self % 4 * 2 + n % 2;
+                float right = described(factors[at + each - 1], column, k, flags & RIGHT_TURNED, kind);
                 add(sums + n, left[0] * right), add(sums + n + 2, left[1] * right);
             }
         }
 }
 
+/* What LLVM calls to round to bfloat16, whose bits it takes from a float's register. */
+float __truncsfbf2(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return element(value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0, 0);
+}
+
+float reciprocal(float value) { return 1 / value; }
+
 /* One instruction. Results that it updates start as its first inputs. */
 void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, uint64_t *out) {
     Thread *thread = threads + self;
-    int together = op == SHUFFLE || op == MATRICES || op == MMA;
-    if (together) memcpy(thread->offered, in, 8 * inputs), meet(warps + self / 32, 32);
-    if (op >= MMA) memcpy(out, in, 8 * outputs);
+    int together = op == SHUFFLE || op == MATRICES || op == MMA || (op == WGMMA && number & IN_REGISTERS);
+    int kept = op == WGMMA && !(number & FRESH) ? outputs : 0;
+    if (together) memcpy(thread->offered, in + kept, 8 * (inputs - kept)), meet(warps + self / 32, 32);
+    if (op >= MMA && inputs >= outputs) memcpy(out, in, 8 * outputs);
     switch (op) {
     case THREAD: *out = self; break;
     case BLOCK: *out = block; break;
@@ -146,8 +164,9 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
         break;
     case MATRICES: matrices(number, out); break;
     case ROUND: *out = (*in & 0x7F800000) == 0x7F800000 ? *in : (*in + 0x1000) & ~0x1FFFu; break;
+    case EXP2: *out = 0, add(out, exp2f(element(*in, 0, 0))); break;
     case MMA: mma(number, out); break;
-    case WGMMA: wgmma(number, outputs, in + outputs, out); break;
+    case WGMMA: wgmma(number, outputs, inputs - kept, in + kept, out); break;
     }
     if (together) meet(warps + self / 32, 32);
 }

@@ -3,7 +3,6 @@
 import re
 from unittest import mock
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 
 from jitnet.backends.cpu.targets import host
@@ -15,15 +14,18 @@ from jitnet.backends.native.vectors import I32, I64, Vector, call
 PATTERNS = [
     *("tid", "ctaid", r"bar\.sync", r"shfl.*\$1, (\d+)", r"ld\.shared", r"st\.shared"),
     *(r"cp\.async\.cg", r"cp\.async\.commit", r"cp\.async\.wait_group (\d+)", "ldmatrix"),
-    *(r"cvt\.rna", r"mma\.sync", r"wgmma\.fence", r"wgmma\.wait|fence|griddep"),
+    *(r"cvt\.rna", "ex2", r"mma\.sync", r"wgmma\.fence", r"wgmma\.wait|fence|griddep"),
 ]
 
 
 def decoded(text):
     [(op, found)] = [(n, m) for n, p in enumerate(PATTERNS) if (m := re.match(p, text))]
     kind = 2 if ".bf16" in text else ".f16" in text
-    if turned := re.search(r"1, 1, 1, (\d), (\d);", text):
-        return op, int(turned[1]) + 2 * int(turned[2]) + 4 * kind
+    if flags := re.search(r", (\d), 1, 1, (?:(\d), )?(\d);", text):
+        adds, left, right = flags.groups()
+        return op, (16 if left is None else int(left)) + 2 * int(right) + 4 * kind + 32 * (
+            adds == "0"
+        )
     return op, int(found[1]) if found.groups() else kind + (".trans" in text)
 
 
@@ -56,6 +58,7 @@ def object_code(source, target):
     builder.ret_void()
     kernel.linkage, module.triple = "internal", host().triple
     machine = lowering.machine_for(*host()[:3])
-    module = llvm.parse_assembly(str(lowering.parsed(module, machine)).replace("@__nv_", "@"))
+    text = str(module).replace("__nv_", "").replace("llvm.nvvm.rcp.approx.ftz.f", "reciprocal")
+    module = lowering.parsed(text, machine)
     lowering.optimise(module, machine, unroll=False)
     return machine.emit_object(module)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import is_half
 from jitnet.compiler.habits import Operand, Repacking
 from jitnet.compiler.ir import TRUE, Expr, Reduce
 from jitnet.compiler.layout import reach
 from jitnet.compiler.loops import points
+from jitnet.compiler.nodes import Precision
 from jitnet.compiler.program import Kernel
 
 _LONGEST_ROW = 1 << 18  # steps that are left to one thread when rows are few
@@ -28,6 +30,10 @@ class CpuHabits:
     def are_too_few(self, rows: int, length: int) -> bool:
         """A handful of rows fills the threads."""
         return rows < 4 and length > _LONGEST_ROW
+
+    def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
+        """There is no such schedule."""
+        return False
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The left operand, if the inner loop would test a mask, jump, or widen each element.

@@ -68,7 +68,8 @@ def _tilings(kernel: Kernel, whole: Contraction, target: Target) -> list[_Tiling
                 key=lambda v: _rate(_tallest(v, target), v) * _waste(column.extent, v * register),
             )
             extra += _jumps(product_)
-            for rows in range(min(_tallest(vectors, target), estimate(height)), 0, -1):
+            most = height.value if isinstance(height, Const) else _MOST_ROWS
+            for rows in range(min(_tallest(vectors, target), most), 0, -1):
                 waste = _waste(height, rows) * _waste(column.extent, vectors * register)
                 cost = (_rate(rows, vectors) + extra) * waste
                 found.append(_Tiling(product_, column, rows, vectors * register, cost))

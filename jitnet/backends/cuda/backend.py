@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda import nests, products, sorting
+from jitnet.backends.cuda import attention, nests, products, sorting
 from jitnet.backends.cuda.arrays import DeviceArray, Foreign
 from jitnet.backends.cuda.driver import STREAM, Driver
 from jitnet.backends.cuda.execution import CudaRoutine, Execution
@@ -90,12 +90,19 @@ class CudaBackend:
 
     def schedule(self, kernel: Kernel) -> Routine:
         """Picks the schedule from the kernel's structure, and writes its source."""
-        tiled = products.schedule(kernel, self._machine)
-        writer = tiled or (sorting if kernel.sorts else nests).schedule(kernel)
+        if writer := products.schedule(kernel, self._machine):
+            name = "contraction"
+        elif writer := attention.schedule(kernel, self._machine):
+            name = "attention"
+        else:
+            name, writer = (
+                structure_of(kernel),
+                (sorting if kernel.sorts else nests).schedule(kernel),
+            )
         function, source = writer.function, writer.text()
         return CudaRoutine(
             kernel,
-            "contraction" if tiled else structure_of(kernel),
+            name,
             source,
             self._toolchain.digest(source),
             operands=tuple(function.operands),

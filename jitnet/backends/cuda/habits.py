@@ -8,10 +8,12 @@ from jitnet.backends.cuda import tilings, widths
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
 from jitnet.backends.cuda.tilings import Problem
 from jitnet.compiler import polynomials
+from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.habits import Operand, Repacking
 from jitnet.compiler.ir import ONE, Const, Expr, Reduce, Var, loads
 from jitnet.compiler.loops import points
+from jitnet.compiler.nodes import Precision
 from jitnet.compiler.program import Kernel
 
 _LONG, _LARGE = 1 << 10, 1 << 17  # steps of one sum, and of all, from which parts can pay
@@ -42,6 +44,10 @@ class CudaHabits:
     def are_too_few(self, rows: int, length: int) -> bool:
         """A row gets one block at most."""
         return rows < _ENOUGH_ROWS // 4 and length >= _LARGE // 2
+
+    def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
+        """In half, on warpgroups."""
+        return tilings.attention_type(whole, precision, self.target) is not None
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """A factor that tiles read often and cannot copy as it is, if they could copy it then."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+import shutil
 from typing import Any
 
 from jitnet.errors import DeviceError
@@ -22,9 +25,24 @@ def binding(name: str) -> Any:
     return _imported(f"cuda.bindings.{name}")
 
 
+def _found(finder: str, name: str, what: str) -> str:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if path := getattr(_imported("cuda.pathfinder"), finder)(name):
+            return str(path)
+    raise DeviceError(f"CUDA kernels need NVIDIA's {what}: {_ADVICE}")
+
+
 def math_library() -> str:
-    """The path of libdevice, which has the functions that are no polynomials of ours."""
+    """The path of libdevice."""
+    return _found("find_bitcode_lib", "device", "math library, libdevice")
+
+
+@functools.cache
+def assembler() -> str:
+    """The path of ptxas."""
     try:
-        return str(_imported("cuda.pathfinder").find_bitcode_lib("device"))
-    except (AttributeError, RuntimeError):
-        raise DeviceError(f"this kernel needs CUDA's math library, libdevice: {_ADVICE}") from None
+        return _found("find_nvidia_binary_utility", "ptxas", "assembler, ptxas")
+    except DeviceError:
+        if path := shutil.which("ptxas"):
+            return path
+        raise

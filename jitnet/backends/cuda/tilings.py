@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jitnet.backends.cuda import widths
 from jitnet.backends.cuda.targets import PROCESSORS, Target
 from jitnet.compiler import build
+from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
-from jitnet.compiler.ir import Const
+from jitnet.compiler.ir import Const, Expr, Var
 from jitnet.compiler.loops import points
+from jitnet.compiler.nodes import Precision
 from jitnet.compiler.precision import half_of
 from jitnet.compiler.program import Kernel
 
@@ -83,7 +86,13 @@ class Tiling(NamedTuple):
 SHAPES = {
     "threads": [(128, 128, 256, 3), (128, 64, 256, 3), (64, 64, 256, 3), (32, 64, 256, 4)],
     "warps": [(128, 256, 256, 3), (128, 128, 256, 3), (128, 64, 256, 4), (64, 64, 128, 4)],
-    "warpgroups": [(128, 256, 256, 4), (128, 128, 256, 3), (128, 64, 256, 4), (64, 128, 128, 4)],
+    "warpgroups": [
+        (128, 256, 256, 4),
+        (128, 192, 256, 4),
+        (128, 128, 256, 3),
+        (128, 64, 256, 4),
+        (64, 128, 128, 4),
+    ],
 }
 SHAPES["threads"] += [(64, 32, 256, 4), (32, 32, 256, 4)]
 SHAPES["warps"] += [(64, 32, 128, 5), (32, 64, 128, 5), (32, 32, 128, 6)]
@@ -92,13 +101,18 @@ _RATES = {"threads": 128 * 4, "warps": 1280 * 2, "warpgroups": 2048 * 2}
 """Multiply-adds a cycle on one multiprocessor, times the bytes of an element."""
 
 
+def _half(precision: Precision, *factors: Expr) -> DType | None:
+    """The half that `precision` asks for, or else that all `factors` are."""
+    [dtype, *others] = {build.unwidened(factor).dtype for factor in factors}
+    return half_of(precision) or (dtype if is_half(dtype) and not others else None)
+
+
 def factor_type(kernel: Kernel, product: Contraction, target: Target) -> tuple[str, DType]:
     """The engine for `product`, and the type in which it takes the factors."""
     dtype = product.total.dtype
     if not target.has_tensor_cores or dtype != FLOAT32:
         return "threads", dtype
-    first, second = (build.unwidened(factor).dtype for factor in (product.left, product.right))
-    if half := half_of(kernel.precision) or (first == second and is_half(first) and first):
+    if half := _half(kernel.precision, product.left, product.right):
         return "warpgroups" if target.has_warpgroups else "warps", half
     return "warps" if kernel.precision == "tf32" else "threads", dtype
 
@@ -149,3 +163,77 @@ def options(kernel: Kernel, product: Contraction, target: Target) -> Iterator[Ti
         fits_registers = tiling.itemsize < 8 or tiling.rows * tiling.columns <= 64 * 64
         if stages > 1 and largest <= target.shared_bytes and fits_registers:
             yield tiling
+
+
+class Blocking(NamedTuple):
+    """What a block of attention computes at once, on warpgroups."""
+
+    dtype: str
+    rows: int
+    keys: int
+    """In one step."""
+    features: int
+    """Of a query, rounded up to 16."""
+    columns: int
+    """Of a value, rounded up to a tile's."""
+    stages: int
+
+    @property
+    def tiling(self) -> Tiling:
+        """The tile of the result."""
+        return Tiling("warpgroups", self.dtype, self.rows, self.columns, 2 * self.rows, self.stages)
+
+    @property
+    def query_bytes(self) -> int:
+        """The shared memory for the queries, which lie first."""
+        return -(-self.features // 64) * self.rows * LINE
+
+    @property
+    def key_bytes(self) -> int:
+        """That for a step's keys."""
+        return -(-self.features // 64) * self.keys * LINE
+
+    @property
+    def stage_bytes(self) -> int:
+        """That for a step's keys and values."""
+        return self.key_bytes + -(-self.columns // 64) * self.keys * LINE
+
+    @property
+    def shared_bytes(self) -> int:
+        """All of it, which then holds the finished tile."""
+        result = self.rows * (self.columns + PADDING) * 4
+        return max(self.query_bytes + self.stages * self.stage_bytes, result)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that should fit on a multiprocessor."""
+        registers = self.columns // 2 + self.keys * 3 // 4 + 48
+        return max(1, 65536 // (2 * self.rows * registers))
+
+
+_WIDEST_HEAD = 256
+
+
+def attention_type(whole: Attention, precision: Precision, target: Target) -> DType | None:
+    """The half in which blocks take the factors of `whole`; None if it cannot run in blocks."""
+    lengths = [widths.vectors(loops) for loops in (whole.scoring.depth, whole.mixing.columns)]
+    if not target.has_warpgroups or not all(
+        isinstance(n, Const) and n.value <= _WIDEST_HEAD for n in lengths
+    ):
+        return None
+    return _half(precision, whole.scoring.left, whole.scoring.right, whole.mixing.right)
+
+
+def blocking(whole: Attention, dtype: DType, batch: Sequence[Var]) -> Blocking:
+    """The blocks for `whole`."""
+    features, columns = points(whole.scoring.depth), points(whole.mixing.columns)
+    features, columns = (
+        -(-features // 16) * 16,
+        next(n for n in (32, 64, 128, 192, 256) if n >= columns),
+    )
+    queries, keys = points(whole.mixing.rows), points(whole.mixing.depth)
+    rows = 128 if queries > 64 and points(batch) * -(-queries // 128) >= PROCESSORS else 64
+    step = 128 if keys > 256 and 64 < max(features, columns) <= 128 else 64
+    return Blocking(
+        short_name(dtype), rows, step, features, columns, 2 + (max(features, columns) <= 64)
+    )

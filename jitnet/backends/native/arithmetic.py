@@ -10,8 +10,10 @@ from llvmlite import ir
 from jitnet.backends.native.vectors import HALVES, Vector, bits, library
 
 
-def _extremum(symbol: str) -> Callable[[Vector, Vector], Vector]:
+def _extremum(symbol: str, name: str) -> Callable[[Vector, Vector], Vector]:
     def pick(left: Vector, right: Vector) -> Vector:
+        if left.on_gpu and left.dtype == "f32":  # which has an instruction that passes NaN on
+            return left.intrinsic(name, right)
         if right.is_constant:
             left, right = right, left
         chosen = left.compare(symbol, right).select(left, right)  # one instruction; NaN picks right
@@ -22,7 +24,7 @@ def _extremum(symbol: str) -> Callable[[Vector, Vector], Vector]:
     return pick
 
 
-minimum, maximum = _extremum("<"), _extremum(">")
+minimum, maximum = _extremum("<", "minimum"), _extremum(">", "maximum")
 
 
 def absolute(x: Vector) -> Vector:
@@ -126,8 +128,14 @@ def _saturated(x: Vector, dtype: str) -> Vector:
     return (x >= float(end)).select(end - 1, (x <= float(low)).select(low, whole))
 
 
-def _half_type(x: Vector) -> ir.Type:
-    return ir.HalfType() if x.lanes == 1 else ir.VectorType(ir.HalfType(), x.lanes)
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _half_type(x: Vector, dtype: str = "f16") -> ir.Type:
+    element = ir.HalfType() if dtype == "f16" else _BFloat()
+    return element if x.lanes == 1 else ir.VectorType(element, x.lanes)
 
 
 def _widened(x: Vector) -> Vector:
@@ -137,8 +145,8 @@ def _widened(x: Vector) -> Vector:
 
 
 def _halved(x: Vector, dtype: str) -> Vector:
-    if dtype == "f16":
-        return x.like(x.builder.fptrunc(x.value, _half_type(x))).bitcast(dtype)
+    if dtype == "f16" or x.on_gpu:
+        return x.like(x.builder.fptrunc(x.value, _half_type(x, dtype))).bitcast(dtype)
     raw = x.bitcast("u32")
     rounded = (raw + 0x7FFF + (raw >> 16 & 1)) >> 16  # to nearest, ties to even
     return x.compare("!=", x).select(0x7FC0, rounded).instruction("trunc", dtype)

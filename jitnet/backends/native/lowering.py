@@ -126,9 +126,10 @@ def parsed(module: Any, machine: Any) -> Any:
     """A module from `lower`, as LLVM's own."""
     # numba promises LLVM that signed arithmetic never overflows; ours wraps. Its environment
     # pointer is never read.
-    module.data_layout = str(machine.target_data)
     text = re.sub(r'(?m)^@"_ZN08NumbaEnv.*$', "", str(module).replace(" nsw ", " "))
-    return llvm.parse_assembly(text)
+    result = llvm.parse_assembly(text)
+    result.data_layout = str(machine.target_data)
+    return result
 
 
 def optimise(module: Any, machine: Any, unroll: bool) -> None:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from jitnet.backends.native.arithmetic import absolute, cast, maximum, minimum
-from jitnet.backends.native.vectors import Vector, either, library
+from jitnet.backends.native.vectors import Vector, assembled, call, either, library
 
 _EXP = (0.5, 0.16666526, 0.04166691, 0.008368322, 0.001390568)  # (exp(r) - 1 - r) / r**2
 _LOG = (0.66666687, 0.39988703, 0.29583064)  # (2 * atanh(s) - 2 * s) / s**3, in s**2
@@ -89,10 +89,22 @@ def _log1p(x: Vector) -> Vector:
     return rounded.compare("==", 1.0).select(x, _log(rounded) + lost)
 
 
+def _clamped_ratio(x: Vector, fit: Sequence[Sequence[float]], limit: float) -> Vector:
+    """`_saturating` for a GPU, where an exact division costs as much as all the rest."""
+    size = minimum(absolute(x), x.lift(limit))
+    above, below = (_polynomial(size * size, coefficients) for coefficients in fit)
+    lanes = (below.part([lane]).value for lane in range(x.lanes))
+    inverse = [x.like(call(x.builder, "llvm.nvvm.rcp.approx.ftz.f", n.type, n)) for n in lanes]
+    ratio = minimum(size * above * assembled(inverse), x.lift(1.0))
+    return (size >= limit).select(1.0, ratio).intrinsic("copysign", x)
+
+
 def _saturating(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Vector], Vector]:
     """An odd function that is a ratio of polynomials up to `limit`, and one from there on."""
 
     def function(x: Vector) -> Vector:
+        if x.on_gpu:
+            return _clamped_ratio(x, fit, limit)
         size = absolute(x)
         square = size * size
         ratio = size * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
@@ -133,6 +145,7 @@ _IN_FLOAT32: dict[str, Callable[[Vector], Vector]] = {
     "sin": _circular("sin", 0),
     "cos": _circular("cos", 1),
 }
+_ON_GPU = "tanh", "erf"  # for the others, its own library has the hardware's help
 _FROM_LIBRARY = (
     *("log10", "cbrt", "hypot", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
     *("asinh", "acosh", "atanh", "erfc", "lgamma", "tgamma", "nextafter"),
@@ -141,7 +154,7 @@ _FROM_LIBRARY = (
 
 def _function(name: str) -> Callable[..., Vector]:
     def apply(*args: Vector) -> Vector:
-        fitted = args[0].dtype == "f32" and name in _IN_FLOAT32
+        fitted = args[0].dtype == "f32" and name in (_ON_GPU if args[0].on_gpu else _IN_FLOAT32)
         return _IN_FLOAT32[name](*args) if fitted else library(name, *args)
 
     return apply

@@ -33,7 +33,8 @@ def test_a_plan_is_replayed_as_one_graph_over_operands_that_move():
     with spy("launch") as launch, spy("replay") as replay:
         results += [function(*pair) for pair in tensors[3:5]]
     assert (launch.call_count, replay.call_count) == (0, 2)
-    backend_of(gpu()).memory.arena(1 << 26)  # the graph's buffers move
+    with (memory := backend_of(gpu()).memory).driver:
+        memory.arena(1 << 26)  # the graph's buffers move
     results.append(function(*tensors[5]))
     for result, (a, b) in zip(results, operands, strict=True):
         assert_array_equal(result.numpy(), (a @ b @ b).cumsum(1))

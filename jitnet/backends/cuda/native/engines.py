@@ -21,6 +21,11 @@ LEFT, RIGHT = 0, 1
 _SIDE = 16  # plain threads form a square
 
 
+def swizzle(line: Vector, byte: Vector) -> Vector:
+    """Where a byte of a line lies, from the start of line zero."""
+    return line * LINE + (byte ^ (line & 7) << 4)
+
+
 @dataclass(frozen=True)
 class Engine:
     """A thread's view of the tile."""
@@ -33,7 +38,7 @@ class Engine:
         tiling, line, along = self.tiling, own, deep
         if tiling.turned[side]:
             line, along = (own & -tiling.depth) + deep, own & tiling.depth - 1
-        return self.start(side, step) + (line * LINE + (along * tiling.itemsize ^ (line & 7) << 4))
+        return self.start(side, step) + swizzle(line, along * tiling.itemsize)
 
     def start(self, side: int, step: Vector) -> Vector:
         """The address of a factor's part of the stage that holds `step`."""
@@ -154,12 +159,15 @@ class Warpgroups(Warps):
     def _shape(self) -> tuple[int, int]:
         return 16, self.tiling.columns
 
+    def _origin(self) -> tuple[Vector, Vector]:
+        return (self.thread >> 5) * 16, self.thread.lift(0)
+
     def multiply(self, sums: list[Vector], step: Vector, *part: Vector) -> list[Vector]:
         tiling, panel = self.tiling, self.tiling.depth * LINE
         starts = self.start(LEFT, step) + (self.thread >> 7) * panel, self.start(RIGHT, step)
         left, right = (instructions.descriptor(start, panel) for start in starts)
         paces = [(16 * LINE if turned else 32) >> 4 for turned in tiling.turned[:2]]
-        pairs = [(left + n * paces[0], right + n * paces[1]) for n in range(4)]
+        pairs = [([left + n * paces[0]], right + n * paces[1]) for n in range(4)]
         old = [total.value for total in sums]
         new = instructions.warpgroup_product(tiling.dtype, old, pairs, tiling.turned[:2])
         return list(map(sums[0].like, new))

@@ -135,18 +135,28 @@ def descriptor(address: Vector, panel_bytes: int) -> Vector:
 
 
 def warpgroup_product(
-    dtype: str, sums: Sequence[Any], pairs: Sequence[tuple[Vector, Vector]], turned: Sequence[bool]
+    dtype: str,
+    sums: Sequence[Any] | int,
+    pairs: Sequence[tuple[Sequence[Vector], Vector]],
+    turned: Sequence[bool],
 ) -> list[Any]:
-    """Starts to add to 64 rows of `sums` a product 16 deep for each pair of descriptors."""
-    count, flags = len(sums), ", ".join(str(int(flag)) for flag in turned)
+    """Starts to add to 64 rows of `sums`, or to so many zeros, a product 16 deep for each pair.
+
+    A left factor is one descriptor or four registers, and a right one a descriptor.
+    """
+    count, args = (sums, []) if isinstance(sums, int) else (len(sums), list(sums))
     name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{dtype}.{dtype}"
-    products = [
-        f"{name} {_operands(0, count)}, ${n}, ${n + 1}, 1, 1, 1, {flags};"
-        for n in range(2 * count, 2 * (count + len(pairs)), 2)
-    ]
-    text = "\n".join(["wgmma.fence.sync.aligned;", *products, "wgmma.commit_group.sync.aligned;"])
-    args = [*sums, *(side.value for pair in pairs for side in pair)]
-    return ptx(pairs[0][0].builder, text, args, [ir.FloatType()] * count, updates=True)
+    flags, lines = ", ".join(str(int(flag)) for flag in turned), ["wgmma.fence.sync.aligned;"]
+    for left, right in pairs:
+        first, adds = count + len(args), int(len(args) > 0)
+        source = _operands(first, 4) if len(left) > 1 else f"${first}"
+        lines += [
+            f"{name} {_operands(0, count)}, {source}, ${first + len(left)}, {adds}, 1, 1, {flags};"
+        ]
+        args += [operand.value for operand in (*left, right)]
+    text = "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
+    updates = not isinstance(sums, int)
+    return ptx(pairs[0][1].builder, text, args, [ir.FloatType()] * count, updates)
 
 
 def await_products(builder: Any, running: int, sums: Sequence[Any] = ()) -> list[Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitnet.backends.cuda.native import instructions
-from jitnet.backends.cuda.native.engines import ENGINES, LEFT, RIGHT, Engine
+from jitnet.backends.cuda.native.engines import ENGINES, Engine, swizzle
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.cuda.tilings import PADDING, Tiling
 from jitnet.backends.native import tiles
@@ -23,15 +23,11 @@ def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
     words = _Pipeline(tiling, target)
     sums = Form(words.total, tiling.rows * tiling.columns // tiling.threads)
 
-    def address(*args: Argument) -> Form:
-        return Form("u32", _tallest(*args))
-
     def spilled(line: Argument, start: Argument, lanes: Argument) -> Form:
         return Form(words.total, line.form.rows, lanes.literal)
 
     table: dict[str, Any] = {
-        "left_place": (address, functools.partial(words.place, LEFT)),
-        "right_place": (address, functools.partial(words.place, RIGHT)),
+        "swizzled": (lambda line, _: Form("u32", line.form.rows), words.swizzled),
         "no_sums": (lambda: sums, words.no_sums),
         "multiply": (lambda *_: sums, words.multiply),
         "spilled": (spilled, words.spilled),
@@ -40,10 +36,6 @@ def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
         table[action.__name__] = lambda *_: None, action
     functions = {name: tiles.define(name, *definition) for name, definition in table.items()}
     return functions | {"PARTS": ENGINES[tiling.engine][1]}
-
-
-def _tallest(*args: Argument) -> int:
-    return max(arg.form.rows for arg in args)
 
 
 def _words(arg: Argument, rows: int = 1) -> list[Vector]:
@@ -66,10 +58,10 @@ class _Pipeline:
         thread = instructions.special(builder, "tid") & self.tiling.threads - 1
         return ENGINES[self.tiling.engine][0](self.tiling, thread)
 
-    def place(self, side: int, form: Form, *args: Argument) -> list[Vector]:
-        """`left_place(step, row, depth)`, `right_place(step, column, depth)`: an address."""
-        engine, rows = self._engine(args[0].builder), (_words(arg, form.rows) for arg in args)
-        return [engine.place(side, *row) for row in zip(*rows, strict=True)]
+    def swizzled(self, form: Form, line: Argument, chunk: Argument) -> list[Vector]:
+        """`swizzled(line, chunk)`: the address of 16 bytes of shared memory."""
+        memory, [number] = instructions.shared_memory(line.builder), _words(chunk)
+        return [memory + swizzle(row, number * VECTOR) for row in _words(line, form.rows)]
 
     def copy(self, _: None, place: Argument, pointer: Argument, mask: Argument) -> None:
         """`copy(place, pointer, mask)`: starts to fetch a vector, or zeros."""

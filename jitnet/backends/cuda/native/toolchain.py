@@ -1,8 +1,11 @@
-"""Compiling for a GPU: LLVM turns a kernel into PTX, and NVIDIA's linker that into a cubin."""
+"""Compiling for a GPU: LLVM turns a kernel into PTX, and NVIDIA's assembler that into a cubin."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,12 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from jitnet.backends.cuda import packages
-from jitnet.backends.cuda.native import collectives, instructions, pipeline  # noqa: F401
+from jitnet.backends.cuda.native import collectives, instructions, pipeline, softening  # noqa: F401
 from jitnet.backends.cuda.targets import Target
-from jitnet.backends.cuda.tilings import Tiling
+from jitnet.backends.cuda.tilings import Blocking, Tiling
 from jitnet.backends.native import lowering
 from jitnet.backends.native.vectors import I32, I64, either
-from jitnet.errors import CompileError
+from jitnet.errors import CompileError, DeviceError
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _OWN = {"thread": "tid", "block": "ctaid"}
@@ -23,9 +26,11 @@ _OWN = {"thread": "tid", "block": "ctaid"}
 
 def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
     """The kernel behind its entry, and what else the source defines."""
-    scope = lowering.evaluate(source, Tiling=Tiling)
+    scope = lowering.evaluate(source, Tiling=Tiling, Blocking=Blocking)
     if "TILING" in scope:
         scope |= pipeline.vocabulary(scope["TILING"], target)
+    if "BLOCKING" in scope:
+        scope |= softening.vocabulary(scope["BLOCKING"])
     notes = lowering.notes_of(scope["kernel"])
     module, lowered = lowering.lower(scope["kernel"], list(map(lowering.form_of, notes)), _TRIPLE)
     signature = ir.FunctionType(ir.VoidType(), [I64] * (len(notes) - len(_OWN)))
@@ -69,10 +74,10 @@ def _math_library() -> bytes:
     return Path(packages.math_library()).read_bytes()
 
 
-def _link_math(module: Any) -> None:
+def _link_math(module: Any, bitcode: bytes) -> None:
     """Adds the functions of NVIDIA's math library that `module` calls."""
     if any(function.name.startswith("__nv_") for function in module.functions):
-        library = llvm.parse_bitcode(_math_library())
+        library = llvm.parse_bitcode(bitcode)
         library.triple, library.data_layout = module.triple, module.data_layout
         for function in library.functions:
             if not function.is_declaration:
@@ -80,8 +85,7 @@ def _link_math(module: Any) -> None:
         module.link_in(library)
 
 
-def assembly(source: str, target: Target) -> str:
-    """The PTX for `source`."""
+def _ptx(source: str, target: Target, library: bytes | None) -> str:
     machine = lowering.machine_for(_TRIPLE, target.name, "+ptx80" * (target.capability <= 90))
     unparsed, scope = kernel_module(source, target)
     limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("RESIDENT")}
@@ -90,22 +94,32 @@ def assembly(source: str, target: Target) -> str:
             note = [unparsed.globals["kernel"], name, I32(limit)]
             unparsed.add_named_metadata("nvvm.annotations", note)
     module = lowering.parsed(unparsed, machine)
-    _link_math(module)
+    if library is not None:
+        _link_math(module, library)
     lowering.optimise(module, machine, unroll=True)
     return str(machine.emit_assembly(module))
 
 
+def assembly(source: str, target: Target) -> str:
+    """The PTX for `source`. Without NVIDIA's packages, its math functions are only declared."""
+    with contextlib.suppress(DeviceError):
+        return _ptx(source, target, _math_library())
+    return _ptx(source, target, None)
+
+
 def object_code(source: str, target: Target) -> bytes:
     """The cubin for `source`. No GPU is needed."""
-    linker, ptx = packages.binding("nvjitlink"), assembly(source, target).encode()
-    handle = linker.create(1, [f"-arch={target.name}"])
-    try:
-        linker.add_data(handle, linker.InputType.PTX, ptx, len(ptx), "kernel")
-        linker.complete(handle)
-        linker.get_linked_cubin(handle, cubin := bytearray(linker.get_linked_cubin_size(handle)))
-    except linker.nvJitLinkError:
-        linker.get_error_log(handle, log := bytearray(linker.get_error_log_size(handle)))
-        raise CompileError(f"this kernel did not link: {log.decode()}\n{source}") from None
-    finally:
-        linker.destroy(handle)
-    return bytes(cubin)
+    # Not nvJitLink: it makes a division an external call, which serialises the tensor cores.
+    command = [
+        packages.assembler(),
+        f"--gpu-name={target.name}",
+        "kernel.ptx",
+        "-o",
+        "kernel.cubin",
+    ]
+    with tempfile.TemporaryDirectory(prefix="jitnet-") as folder:
+        Path(folder, "kernel.ptx").write_text(_ptx(source, target, _math_library()))
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise CompileError(f"this kernel did not assemble: {done.stderr}\n{source}")
+        return Path(folder, "kernel.cubin").read_bytes()

@@ -1,0 +1,83 @@
+"""AdamW steps in bfloat16 on a GPU, beside PyTorch's autocast with its fused optimizer."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import jitnet as jn
+from bench import harness
+from bench.gpu import networks, timing
+
+NAMES = "ResNet-50", "MiniLM"
+BATCH, CLASSES, RATE, CHECKED_STEPS = 64, 384, 1e-4, 4
+
+
+def logits(output):
+    """MiniLM has no head, so the features of its first token stand in."""
+    return output[:, 0] if output.ndim == 3 else output
+
+
+def jitnet_step(path):
+    """The jitted step, which takes the model's inputs and then the labels."""
+    model = jn.load(path, "cuda", mode="train").train()
+    optimizer = jn.optim.AdamW(model.parameters(), lr=RATE)
+
+    @jn.jit(precision="bf16")
+    def step(*batch):
+        optimizer.zero_grad()
+        loss = jn.nn.cross_entropy(logits(model(*batch[:-1])), batch[-1])
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def torch_step(name: str, compiled: bool):
+    """The same in PyTorch."""
+    model = networks.module(name).cuda().to(memory_format=torch.channels_last).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    forward = torch.compile(model, mode="reduce-overhead", dynamic=False) if compiled else model
+
+    def step(*batch):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = functional.cross_entropy(logits(forward(*batch[:-1])), batch[-1])
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def batch_for(name: str) -> list[torch.Tensor]:
+    """The model's inputs, and then the labels."""
+    labels = torch.randint(CLASSES, (BATCH,), generator=torch.Generator().manual_seed(0))
+    return [x.cuda() for x in (*networks.inputs(name, BATCH), labels)]
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("names", nargs="*", default=NAMES)
+    options = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
+    timing.print_hardware()
+    peers = ["eager", "compiled"][: 1 + options.compile]
+    columns = [title for peer in peers for title in (f"{peer} ms", "speed-up")]
+    table = harness.Table(f"Training steps at batch {BATCH}", "model", "jitnet ms", *columns)
+    for name in options.names:
+        batch, step = batch_for(name), jitnet_step(networks.exported(name, options.models))
+        last = [x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in batch]
+        calls = [partial(step, *map(jn.from_dlpack, batch))]
+        calls += [partial(torch_step(name, peer == "compiled"), *last) for peer in peers]
+        losses = [[call().item() for _ in range(CHECKED_STEPS)] for call in calls]
+        np.testing.assert_allclose(losses[0], losses[1], rtol=1e-2, err_msg=f"{name}'s losses")
+        ours, *others = timing.race(*calls, rounds=options.rounds, block=0.2)
+        table.row(name, 1e3 * ours, *(x for t in others for x in (1e3 * t, t / ours)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,215 @@
+"""The attention schedule: a block for each tile of queries, and the scores never leave registers.
+
+Each step scores a tile of keys while the tensor cores mix the values of the step before. Whenever
+a row's greatest score rises, what has been summed so far fades to match.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from jitnet.backends.cuda import tilings, widths
+from jitnet.backends.cuda.feeding import Span, TileWriter
+from jitnet.backends.cuda.targets import WARP, Target
+from jitnet.backends.cuda.writer import ThreadWriter
+from jitnet.compiler import build, index, polynomials
+from jitnet.compiler.attention import PEAK, TOTAL, Attention, attention_of
+from jitnet.compiler.dtypes import FLOAT32, DType
+from jitnet.compiler.ir import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, const, loads
+from jitnet.compiler.polynomials import add, mul, sub
+from jitnet.compiler.program import Kernel
+from jitnet.compiler.rewriting import rewrite, substitute, substitute_where
+
+_LOWEST = const(-math.inf, FLOAT32)
+
+# A tile of two rows, one a query, broadcasts over the thread's pairs of scores. A huge bias must
+# cancel before it is scaled; plain scores can do both at once.
+_RISING = """\
+top = peaks(scores, peak)
+base = where(top == -inf, 0.0, top)
+"""
+_PLAIN = (
+    _RISING
+    + """\
+fade = rough_exp2(peak * {unit} - base * {unit})
+powers = rough_exp2(fma(scores, {unit}, -(base * {unit})))"""
+)
+_BIASED = (
+    _RISING
+    + """\
+fade = rough_exp2((peak - base) * {unit})
+powers = rough_exp2((scores - base) * {unit})"""
+)
+_FADING = """\
+peak, total = top, fma(total, fade, row_sums(powers))
+sums = scaled(awaited(sums, 0), fade)
+weights = halved(powers)"""
+
+
+def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
+    """The writer that holds the source; None unless this is attention that suits blocks."""
+    whole = attention_of(kernel)
+    dtype = whole and tilings.attention_type(whole, kernel.precision, target)
+    return _AttentionWriter(kernel, whole, dtype, target) if whole and dtype else None
+
+
+def _peeled(score: Expr) -> tuple[list[Expr], Expr]:
+    """The comparisons of indices outside which `score` is minus infinity, and it within them."""
+    match score:
+        case Apply("where", (Apply("nonnegative") as seen, inner, other)):
+            if other is _LOWEST and not seen.reads:
+                conditions, rest = _peeled(inner)
+                return [seen, *conditions], rest
+    return [], score
+
+
+def _unscaled(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
+    """`score` without its positive factor and that factor, if it does nothing else but mask."""
+    match score:
+        case Apply("where", (seen, inner, other)) if other is _LOWEST:
+            rest, factor = _unscaled(inner, dot)
+            return build.apply("where", seen, rest, other), factor
+        case Apply("mul" | "div" as op, (x, Const(value=k))) if x is dot and 0 < k < math.inf:
+            return dot, k if op == "mul" else 1 / k
+    return score, 1.0 if score is dot else None
+
+
+class _AttentionWriter(TileWriter):
+    def __init__(self, kernel: Kernel, whole: Attention, dtype: DType, target: Target) -> None:
+        mixing, scoring = whole.mixing, whole.scoring
+        batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]
+        blocking = self._blocking = tilings.blocking(whole, dtype, batch)
+        tiles = widths.covering(widths.vectors(mixing.rows), blocking.rows)
+        super().__init__(kernel, blocking.tiling, mul(widths.vectors(batch), tiles), target)
+        self.settings |= {"RESIDENT": blocking.resident, "BLOCKING": blocking}
+        self.shared_bytes = blocking.shared_bytes
+
+        number, tile = index.unravel(self.block, [widths.vectors(batch), tiles])
+        self.batch = self.position("i", batch, number)
+        tile = self.named("down", sub(sub(tiles, 1), tile), tiles)  # causal tiles: longest first
+        self._whole, [self._key] = whole, mixing.depth
+        self._queries = Span(mixing.rows, mul(tile, blocking.rows), blocking.rows)
+        self._features = Span(_along(scoring.left, scoring.depth), ZERO, blocking.features)
+        self._columns = Span(_along(mixing.right, mixing.columns), ZERO, blocking.columns)
+        query, *self._factors = (
+            build.cast(x, dtype) for x in (scoring.left, scoring.right, mixing.right)
+        )
+        self._conditions, self._score = _peeled(whole.score)
+        self.fetch(query, ZERO, self._queries, self._features)
+        self._attend(self._needed_steps())
+        self.finish(kernel, mixing.total, self._queries, self._columns)
+
+    def _extreme(self, condition: Expr, keys: Expr, least: bool) -> Expr | None:
+        """The least or greatest gap of `condition` over the block's queries and a step's `keys`."""
+        gap, [query, *others] = condition.args[0], self._queries.loops
+        ends = {self._key: (keys, self._blocking.keys), query: self._queries[1:]}
+        slopes = {var: polynomials.stride(gap, var) for var in ends}
+        if others or not all(isinstance(slope, Const) for slope in slopes.values()):
+            return None
+        values = dict(self.batch)
+        for var, (first, size) in ends.items():
+            rises = polynomials.terms(slopes[var] or ZERO).get((), 0) > 0
+            values[var] = add(first, (size - 1) * (rises != least))
+        return substitute([gap], values)[0]
+
+    def _needed_steps(self) -> Expr:
+        """The steps up to the last key that one of the block's queries can see."""
+        keys = self._key.extent
+        for condition in self._conditions:
+            falls = polynomials.stride(condition.args[0], self._key) is const(-1)
+            if falls and (last := self._extreme(condition, ZERO, least=False)):
+                keys = index.minimum(keys, add(last, 1))
+        return index.maximum(widths.covering(index.maximum(keys, ZERO), self._blocking.keys), ONE)
+
+    def _attend(self, steps: Expr) -> None:
+        function, blocking = self.function, self._blocking
+        with self.steps(const(self.tiling.ahead)) as step:
+            self._fetch_step(step, steps)
+        query, key = self._own_scores()
+        function.line(f"sums, weights = no_sums(), halved(tile(f32(0), {blocking.keys // 4}, 2))")
+        function.line("peak, total = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)")
+        with self.steps(steps) as step:
+            function.line("arrive()")
+            function.line(f"started = compare({self.value(step)})")
+            function.line(f"sums = mix(sums, weights, {self.value(step)})")
+            self._fetch_step(add(step, self.tiling.ahead), steps)
+            function.line("dots = in_pairs(awaited(started, 1))")
+            self._soften(step, query, key)
+        function.line("arrive()")
+        function.line(f"sums = awaited(mix(sums, weights, {self.value(steps)}), 0)")
+        texts = {PEAK: "peak", TOTAL: "row_totals(total)"}
+        rows = self.row(2)
+        states: dict[Expr, Expr] = {x: self.tile("whole", texts[x], FLOAT32, rows) for x in texts}
+        [factor] = substitute([self._whole.factor], states)
+        self.expect([factor])
+        function.line(f"sums = normalised(sums, {self.value(factor)})")
+
+    def _fetch_step(self, wanted: Expr, steps: Expr) -> None:
+        """A stage holds the keys of its step, and the values of the one before."""
+        blocking, (keys, values) = self._blocking, self._factors
+        for step in self.if_below(wanted, add(steps, 1)):
+            stage = mul(index.residue(step, const(blocking.stages)), blocking.stage_bytes)
+            first, offset = mul(step, blocking.keys), add(stage, blocking.query_bytes)
+            self.fetch(keys, offset, Span([self._key], first, blocking.keys), self._features)
+            before = Span([self._key], sub(first, blocking.keys), blocking.keys)
+            self.fetch(values, add(offset, blocking.key_bytes), before, self._columns)
+        self.function.line("commit()")
+
+    def _own_scores(self) -> tuple[dict[Expr, Expr], Expr]:
+        """The thread's two queries, and its pairs of keys within a step."""
+        shape = [const(n) for n in (self.threads // WARP, 8, 4)]
+        warp, line, pair = index.unravel(self.thread, shape)
+        number = add(self._queries.first, mul(warp, 16), mul(self.row(2), 8), line)
+        number = index.minimum(number, sub(widths.vectors(self._queries.loops), 1))
+        group = index.quotient(self.row(self._blocking.keys // 4), const(2))
+        key = add(mul(group, 8), mul(pair, 2), self.lane(2))
+        return self.position("query", self._queries.loops, number), key
+
+    def _soften(self, step: Var, query: dict[Expr, Expr], key: Expr) -> None:
+        """Writes the step's scores, with the masks apart where most steps need none, and their use."""
+        function, dot = self.function, self._whole.scoring.total
+        score, factor = _unscaled(self._score, dot)
+        score = self._score if factor is None else score
+        first, tests = mul(step, self._blocking.keys), []
+        for condition in self._conditions:
+            least = self._extreme(condition, first, least=True)
+            tests.append(index.at_least(least, 0) if least else FALSE)
+        if not widths.is_multiple(self._key.extent, self._blocking.keys):
+            tests.append(index.at_least(self._key.extent, add(first, self._blocking.keys)))
+
+        def write(masked: bool) -> None:
+            position = add(
+                mul(
+                    self.bound(function.assign("now", self.value(step)), step.extent),
+                    self._blocking.keys,
+                ),
+                key,
+            )
+            values = {**self.batch, **query, self._key: position}
+            [formula] = rewrite([score], done={dot: self.tile("dots", "dots", FLOAT32, key)})
+            seen = [
+                *substitute(self._conditions, values),
+                index.at_least(self._key.extent, add(position, 1)),
+            ]
+            mask = build.all_of(seen) if masked else TRUE
+            formula = build.apply("where", mask, substitute_where(formula, values, mask), _LOWEST)
+            self.expect([formula])
+            function.line(f"scores = {self.value(formula)}")
+
+        if tests:
+            with function.block(f"if {self.value(build.all_of(tests))}"):
+                write(masked=False)
+            with function.block("else"):
+                write(masked=True)
+        else:
+            write(masked=False)
+        unit = math.log2(math.e) * (factor or 1)
+        for line in (_PLAIN if factor else _BIASED).format(unit=f"{unit:.9e}").splitlines():
+            function.line(line)
+        for line in _FADING.splitlines():
+            function.line(line)
+
+
+def _along(factor: Expr, loops: Sequence[Var]) -> list[Var]:
+    return widths.ending_in(widths.contiguous(loads(factor), loops), loops)

@@ -1,0 +1,140 @@
+"""The words in which an attention's source speaks of its scores.
+
+A thread holds its scores as a tile of pairs, whose rows belong to its two queries in turn.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from jitnet.backends.cuda.native import instructions
+from jitnet.backends.cuda.tilings import LINE, Blocking
+from jitnet.backends.native import tiles
+from jitnet.backends.native.arithmetic import cast, maximum
+from jitnet.backends.native.tiles import Argument, Form
+from jitnet.backends.native.vectors import Vector, assembled
+
+_QUERIES = Form("f32", 2)
+
+
+@functools.cache
+def vocabulary(blocking: Blocking) -> dict[str, Any]:
+    """The names that a kernel with `blocking` may use, beside those of its tiling."""
+    words = _Softening(blocking)
+    typers: dict[Callable[..., Any], Callable[..., Form]] = {
+        words.compare: lambda _: Form("f32", blocking.keys // 2),
+        in_pairs: lambda dots: Form("f32", dots.form.rows // 2, 2),
+        words.halved: lambda pairs: Form("u32", pairs.form.rows),
+        **dict.fromkeys((words.mix, awaited, scaled, normalised, rough_exp2), lambda x, *_: x.form),
+        **dict.fromkeys((peaks, row_sums, row_totals), lambda *_: _QUERIES),
+    }
+    return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
+
+
+@dataclass(frozen=True)
+class _Softening:
+    blocking: Blocking
+
+    def _stage(self, step: Argument) -> Vector:
+        blocking, number = self.blocking, cast(step.scalar, "u32")
+        stage = number.like(step.builder.urem(number.value, number.lift(blocking.stages).value))
+        offset = stage * blocking.stage_bytes + blocking.query_bytes
+        return instructions.shared_memory(step.builder) + offset
+
+    def compare(self, form: Form, step: Argument) -> list[Vector]:
+        """`compare(step)`: starts on the dot products of the queries with a step's keys."""
+        blocking, builder = self.blocking, step.builder
+        group = instructions.special(builder, "tid") >> 7
+        starts = instructions.shared_memory(builder) + group * (64 * LINE), self._stage(step)
+        queries, keys = (instructions.descriptor(start, 0) for start in starts)
+        pairs = []
+        for part in range(blocking.features // 16):
+            panel, within = part // 4 * LINE, part % 4 * 32
+            offsets = (panel * lines + within >> 4 for lines in (blocking.rows, blocking.keys))
+            pairs.append(([queries + next(offsets)], keys + next(offsets)))
+        dots = instructions.warpgroup_product(blocking.dtype, form.rows, pairs, (False, False))
+        return [Vector(builder, dot, "f32") for dot in dots]
+
+    def mix(self, _: Form, sums: Argument, weights: Argument, step: Argument) -> list[Vector]:
+        """`mix(sums, weights, step)`: starts to add the values of the step before, weighted."""
+        blocking = self.blocking
+        values = instructions.descriptor(
+            self._stage(step) + blocking.key_bytes, blocking.keys * LINE
+        )
+        pairs = [
+            (weights.rows[4 * part : 4 * part + 4], values + part * LINE)
+            for part in range(blocking.keys // 16)
+        ]
+        old = [total.value for total in sums.rows]
+        new = instructions.warpgroup_product(blocking.dtype, old, pairs, (True,))
+        return list(map(sums.scalar.like, new))
+
+    def halved(self, _: Form, pairs: Argument) -> list[Vector]:
+        """`halved(pairs)`: each pair as two halves in a word."""
+        return [instructions.words(cast(pair, self.blocking.dtype))[0] for pair in pairs.rows]
+
+
+def awaited(_: Form, sums: Argument, running: Argument) -> list[Vector]:
+    """`awaited(sums, n)`: `sums`, once no more than `n` later products are unfinished."""
+    values = [total.value for total in sums.rows]
+    finished = instructions.await_products(sums.builder, running.literal, values)
+    return list(map(sums.scalar.like, finished))
+
+
+def in_pairs(_: Form, dots: Argument) -> list[Vector]:
+    """`in_pairs(dots)`: with neighbouring keys in the two lanes of a row."""
+    return [assembled(dots.rows[n : n + 2]) for n in range(0, dots.form.rows, 2)]
+
+
+def _by_query(combine: Callable[[Vector, Vector], Vector], pairs: Argument) -> list[Vector]:
+    rows = (functools.reduce(combine, pairs.rows[query::2]) for query in (0, 1))
+    return [combine(row.part([0]), row.part([1])) for row in rows]
+
+
+def _over_quad(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:
+    """`x`, combined over the four threads that share a query."""
+    for distance in (1, 2):
+        x = combine(x, instructions.exchange(x.bitcast("u32"), distance).bitcast("f32"))
+    return x
+
+
+def peaks(_: Form, scores: Argument, before: Argument) -> list[Vector]:
+    """`peaks(scores, before)`: each query's greatest score so far."""
+    own = map(maximum, _by_query(maximum, scores), before.rows)
+    return [_over_quad(maximum, peak) for peak in own]
+
+
+def row_sums(_: Form, powers: Argument) -> list[Vector]:
+    """`row_sums(powers)`: the thread's own part of each query's sum."""
+    return _by_query(Vector.__add__, powers)
+
+
+def row_totals(_: Form, parts: Argument) -> list[Vector]:
+    """`row_totals(parts)`: each query's whole sum."""
+    return [_over_quad(Vector.__add__, part) for part in parts.rows]
+
+
+def rough_exp2(_: Form, x: Argument) -> list[Vector]:
+    """`rough_exp2(x)`: the hardware's power of two, which flushes subnormals."""
+
+    def power(lane: Vector) -> Vector:
+        text = "ex2.approx.ftz.f32 $0, $1;"
+        return lane.like(*instructions.ptx(x.builder, text, [lane.value], [ir.FloatType()]))
+
+    return [assembled([power(row.part([n])) for n in range(row.lanes)]) for row in x.rows]
+
+
+def scaled(_: Form, sums: Argument, factors: Argument) -> list[Vector]:
+    """`scaled(sums, factors)`: each sum times its query's factor."""
+    return [total * factors.rows[n // 2 % 2] for n, total in enumerate(sums.rows)]
+
+
+def normalised(form: Form, sums: Argument, factors: Argument) -> list[Vector]:
+    """`normalised(sums, factors)`: `scaled`, where a factor of zero also clears a NaN."""
+    cleared = [factor.compare("==", 0.0) for factor in factors.rows]
+    return [cleared[n // 2 % 2].select(0.0, x) for n, x in enumerate(scaled(form, sums, factors))]

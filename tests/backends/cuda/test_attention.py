@@ -1,0 +1,83 @@
+"""Attention in blocks, against numpy in float64."""
+
+import numpy as np
+import pytest
+from devices import gpu, normal
+
+import jitnet as jn
+
+
+def exact(q, k, v, added=0):
+    q, k, v = (x.astype("f8") for x in (q, k, v))
+    scores = q @ k.mT / np.sqrt(q.shape[-1]) + added
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def heads(queries, keys, features=64, columns=None, dtype="float16"):
+    shapes = (queries, features), (keys + 1, features), (keys + 2, columns or features)
+    q, k, v = (normal(2, *shape, dtype=dtype) for shape in shapes)
+    return 2 * q, k[:, :keys], v[:, :keys]
+
+
+def check(function, operands, expected, precision=32, kernels=1, bound=1e-3):
+    tensors, jitted = [jn.tensor(x, device=gpu()) for x in operands], jn.jit(function, precision)
+    schedules = [kernel.schedule for kernel in jn.explain(jitted, *tensors)]
+    assert (schedules[-1], len(schedules)) == ("attention", kernels)
+    actual = jitted(*tensors).numpy().astype("f8")
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+    assert np.linalg.norm(np.nan_to_num(actual - expected)) < bound * np.linalg.norm(
+        np.nan_to_num(expected)
+    )
+
+
+@pytest.mark.parametrize(
+    "sizes", [(128, 256, 64), (70, 197, 32), (9, 300, 128), (65, 5, 24, 100)], ids=str
+)
+def test_plain_attention(sizes):
+    operands = heads(*sizes)
+    check(jn.scaled_dot_product_attention, operands, exact(*operands))
+
+
+def test_a_causal_mask_skips_what_it_hides():
+    def causal(q, k, v):
+        return jn.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    operands = heads(200, 200)
+    check(causal, operands, exact(*operands, np.where(np.tri(200), 0, -np.inf)))
+
+
+def test_a_query_that_sees_nothing_gives_zeros():
+    operands, seen = heads(20, 100), normal(2, 20, 100) > 0
+    seen[0, 3], seen[1, :, :70] = False, False
+    expected = np.nan_to_num(exact(*operands, np.where(seen, 0, -np.inf)))
+    check(jn.scaled_dot_product_attention, (*operands, seen), expected)
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+def test_spelled_out_attention_with_huge_and_infinite_masks(cleared):
+    def spelled_out(q, k, v, mask):
+        weights = jn.softmax(q @ k.mT / 8 + mask, -1)
+        return (jn.where(jn.isnan(weights), 0, weights) if cleared else weights) @ v
+
+    operands, mask = heads(20, 150, dtype="float32"), normal(20, 150)
+    mask[1, :130], mask[2], mask[3] = np.finfo("f4").min, np.finfo("f4").min, -np.inf
+    expected = exact(*operands, mask)
+    expected = np.nan_to_num(expected) if cleared else expected
+    check(spelled_out, (*operands, mask), expected, precision=16, bound=2e-3)
+
+
+def test_lengths_may_change():
+    attend = jn.jit(jn.scaled_dot_product_attention, "bf16")
+    for length in (8, 33, 130):
+        operands = heads(length, length + 7, dtype="float32")
+        check(attend, operands, exact(*operands), bound=1e-2)
+
+
+def test_weights_that_serve_anything_else_are_stored():
+    def both(q, k, v):
+        return (weights := jn.softmax(q @ k.mT, -1)) @ v, weights.sum(1)
+
+    kernels = jn.explain(both, *heads(64, 64), arch="sm_90")
+    assert "attention" not in [kernel.schedule for kernel in kernels]
