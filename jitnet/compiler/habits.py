@@ -34,6 +34,9 @@ class Repacking(NamedTuple):
 class Habits(Protocol):
     """How a device likes its work to be cut."""
 
+    hoists: bool
+    """Whether a value that a kernel's inner axes ignore is worked out once for all their steps."""
+
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """Whether `total`, at `outputs` places, needs a kernel of its own, to be cut in parts."""
 

@@ -92,15 +92,19 @@ def _objection(
         return "overlapping windows read it"
     if sum(draft.count(load.free) for load in reads) > _MOST_REPEATS * size:
         return "its elements are read many times"
-    # What follows the last axis and some other cannot be hoisted out of the loops that it ignores.
     outer = (load.free for load in reads if load not in inner)
-    work = sum(
-        draft.count(axes if len(free) > 1 and free >= {*axes[-1:]} else free) for free in outer
-    )
+    work = sum(draft.count(free if _is_hoisted(free, draft) else axes) for free in outer)
     work = max([work, *(draft.count(draft.enclosing(load)) for load in inner)])
     if work > max(2 * size, 1 << 15) and any(map(is_costly, parts)):
         return "it is costly, and its elements are read again"
     return None
+
+
+def _is_hoisted(free: frozenset[Expr], draft: Draft) -> bool:
+    """What follows the last axis and some other cannot leave the loops that it ignores."""
+    if not draft.habits.hoists:
+        return bool(free) and not free >= {*draft.kernel.axes[-1:]}  # a team shares its row
+    return len(free) <= 1 or not free >= {*draft.kernel.axes[-1:]}
 
 
 def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) -> str | None:

@@ -23,6 +23,8 @@ _FEW_OUTPUTS = 256
 class CpuHabits:
     """See `compiler.habits`."""
 
+    hoists = True
+
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """A long reduction is as well off fused."""
         return False

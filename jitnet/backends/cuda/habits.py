@@ -25,11 +25,12 @@ _LAUNCH = 4000  # cycles that one more kernel costs
 _WORTH_A_COPY = 1 << 20  # elements that tiles would otherwise gather or convert
 
 
-@dataclass(frozen=True)
+@dataclass
 class CudaHabits:
     """See `compiler.habits`."""
 
     target: Target
+    hoists = False  # each thread would work it out for itself
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """A long reduction with few results. One that does not follow memory needs more of them."""
