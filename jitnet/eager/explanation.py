@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from jitnet.backends.protocol import Backend, Routine
-from jitnet.compiler.printing import describe
+from jitnet.compiler.dtypes import short_name
+from jitnet.compiler.nodes import Constant, Loop, Node, ancestors
+from jitnet.compiler.printing import describe, show
 from jitnet.eager.dispatch import Jit
 from jitnet.lang.tracing import LOCK
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_for_architecture
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor that is stored. The kernels of a plan that share one list the same object."""
+
+    role: str
+    """What it is to its plan: "input", "output", "constant" or "inner"."""
+    form: str
+    """Its type and shape, such as f32[s0,64]."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,8 @@ class KernelInfo:
     """Why its result is stored, and not fused into what reads it."""
     nodes: tuple[str, ...]
     """The model's nodes that it computes."""
+    reads: tuple[Buffer, ...] = field(repr=False, compare=False)
+    writes: tuple[Buffer, ...] = field(repr=False, compare=False)
     _routine: Routine = field(repr=False)
     _backend: Backend = field(repr=False)
 
@@ -61,15 +76,34 @@ def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list
     if arch is not None:
         with LOCK:
             plans = [Plan(plan.graph, backend_for_architecture(arch)) for plan in plans]
-    return [
-        KernelInfo(
+    return [kernel for plan in plans for kernel in _kernels(plan)]
+
+
+def _kernels(plan: Plan) -> Iterator[KernelInfo]:
+    buffers = _buffers(plan)
+    for number, (launch, routine) in enumerate(zip(plan.launches, plan.routines, strict=True)):
+        written = {launch.operands[store.target.serial] for store in launch.kernel.stores}
+        yield KernelInfo(
             plan.key(number),
             routine.schedule,
             launch.reason,
-            tuple(origin.label for origin in launch.origins if origin.label is not None),
+            plan.nodes(number),
+            tuple(buffers[node] for node in launch.operands if node not in written),
+            tuple(buffers[node] for node in launch.operands if node in written),
             routine,
             plan.backend,
         )
-        for plan in plans
-        for number, (launch, routine) in enumerate(zip(plan.launches, plan.routines, strict=True))
-    ]
+
+
+def _buffers(plan: Plan) -> dict[Node, Buffer]:
+    outputs = dict(plan.graph.outputs)
+    roles = dict.fromkeys(plan.graph.inputs, "input") | dict.fromkeys(outputs, "output")
+    buffers = {}
+    for node in {node for launch in plan.launches for node in launch.operands}:
+        role = "constant" if isinstance(node, Constant) else roles.get(node, "inner")
+        sizes = ",".join(show(size).replace(" ", "") for size in outputs.get(node, node.shape))
+        buffers[node] = Buffer(role, f"{short_name(node.dtype)}[{sizes}]")
+    for loop in (node for node in ancestors(outputs) if isinstance(node, Loop)):
+        pairs = zip(loop.carried, loop.following, strict=True)  # which swap after each round
+        buffers |= {following: buffers[state] for state, following in pairs if state in buffers}
+    return buffers

@@ -32,6 +32,7 @@ from jitnet.compiler.program import Graph, Kernel, Launch, Repeat, Step, launche
 from jitnet.compiler.sizes import Sizes
 from jitnet.errors import ShapeError
 from jitnet.runtime import arena, cache, profiling
+from jitnet.runtime.costs import Cost, cost_of
 from jitnet.runtime.counters import TOTALS
 
 _LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
@@ -93,6 +94,16 @@ class Plan:
             if position not in written
         )
         return f"{'+'.join(names)}|{types}|{self.backend.target}|{routine.digest}"
+
+    def nodes(self, number: int) -> tuple[str, ...]:
+        """The model's nodes that one launch computes."""
+        labels = (origin.label for origin in self.launches[number].origins)
+        return tuple(dict.fromkeys(label for label in labels if label is not None))
+
+    def record(self, number: int) -> profiling.KernelTime:
+        """A blank record of one launch, for a profile."""
+        schedule = self.routines[number].schedule
+        return profiling.KernelTime(self.key(number), self.nodes(number), schedule)
 
     @cached_property
     def _codes(self) -> list[Any]:
@@ -194,11 +205,15 @@ class Binding:
         self._run, self._empty = runner_at(sizes), plan.backend.empty
         self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.graph.outputs]
 
+    @cached_property
+    def _costs(self) -> list[Cost]:
+        return [cost_of(launch, self.sizes) for launch in self.plan.launches]
+
     def __call__(self, inputs: list[Storage]) -> list[Storage]:
         """Fresh outputs for `inputs`."""
         outputs = [*itertools.starmap(self._empty, self._outputs)]
         if profiling.OPEN:
-            with profiling.timed(self.plan.launches, self.plan.key) as timings:
+            with profiling.timed(self.plan.launches, self._costs, self.plan.record) as timings:
                 launched = self._run(inputs + outputs, timings)
         else:
             launched = self._run(inputs + outputs, None)

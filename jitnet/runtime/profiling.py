@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitnet.compiler.dtypes import Array
 from jitnet.compiler.program import Launch
+from jitnet.runtime.costs import Cost
+
+_MOST_SPANS = 1 << 17
 
 
 @dataclass
@@ -19,8 +25,23 @@ class KernelTime:
     key: str
     nodes: tuple[str, ...]
     """The model's nodes that the kernel computes."""
+    schedule: str
     seconds: float = 0.0
     launches: int = 0
+    operations: int = 0
+    """The arithmetic that its formula asks for. A multiply-add is two."""
+    bytes: int = 0
+    """The least that it must read and write."""
+
+
+class _Span(NamedTuple):
+    """One kernel in one run of its plan. Times are nanoseconds."""
+
+    kernel: KernelTime
+    thread: int
+    start: int
+    length: int
+    launches: int
 
 
 class Profile:
@@ -28,6 +49,8 @@ class Profile:
 
     def __init__(self) -> None:
         self._times: dict[Launch, KernelTime] = {}
+        self._spans: list[_Span] = []
+        self._opened = time.perf_counter_ns()
 
     @property
     def kernels(self) -> list[KernelTime]:
@@ -38,6 +61,36 @@ class Profile:
     def seconds(self) -> float:
         """The time of all kernels together."""
         return sum(kernel.seconds for kernel in self.kernels)
+
+    def chrome_trace(self) -> dict[str, Any]:
+        """The first 131,072 kernel runs, as the JSON that Perfetto and chrome://tracing show.
+
+        Lengths are measured. A plan's kernels are laid end to end from its start, and a kernel in
+        a loop has one span for all its rounds.
+        """
+        events = [
+            {
+                "name": kernel.key.partition("|")[0],
+                "cat": kernel.schedule,
+                "ph": "X",
+                "pid": 0,
+                "tid": thread,
+                "ts": (start - self._opened) / 1e3,
+                "dur": length / 1e3,
+                "args": {"key": kernel.key, "nodes": list(kernel.nodes), "launches": launches},
+            }
+            for kernel, thread, start, length, launches in self._spans
+        ]
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+    def _add(self, launch: Launch, cost: Cost, start: int, length: int, runs: int) -> None:
+        kernel = self._times[launch]
+        kernel.seconds += length * 1e-9
+        kernel.launches += runs
+        kernel.operations += runs * cost.operations
+        kernel.bytes += runs * cost.bytes
+        if len(self._spans) < _MOST_SPANS:
+            self._spans.append(_Span(kernel, threading.get_native_id(), start, length, runs))
 
     def __str__(self) -> str:
         ranked = sorted(self.kernels, key=lambda kernel: -kernel.seconds)
@@ -61,15 +114,18 @@ def profile() -> Iterator[Profile]:
 
 
 @contextmanager
-def timed(launches: Sequence[Launch], key: Callable[[int], str]) -> Iterator[Array]:
-    """A table for one run to fill, which then goes into the open profiles."""
-    timings = np.zeros((len(launches), 2), np.int64)
+def timed(
+    launches: Sequence[Launch], costs: Sequence[Cost], record: Callable[[int], KernelTime]
+) -> Iterator[Array]:
+    """A table for one run to fill, which then goes into the open profiles.
+
+    `record` makes a blank record for the launch of a number.
+    """
+    timings, start = np.zeros((len(launches), 2), np.int64), time.perf_counter_ns()
     yield timings
     for number, (nanoseconds, runs) in enumerate(timings.tolist()):
-        launch = launches[number]
-        for times in (result._times for result in OPEN if runs):
-            if launch not in times:
-                nodes = tuple(origin.label for origin in launch.origins if origin.label is not None)
-                times[launch] = KernelTime(key(number), nodes)
-            times[launch].seconds += nanoseconds * 1e-9
-            times[launch].launches += runs
+        for result in OPEN if runs else ():
+            if launches[number] not in result._times:
+                result._times[launches[number]] = record(number)
+            result._add(launches[number], costs[number], start, nanoseconds, runs)
+        start += nanoseconds
