@@ -59,20 +59,29 @@ from jitnet.runtime.usage import memory
 
 if TYPE_CHECKING:
     from jitnet.graph import Model, export, load
+    from jitnet.graph.sessions import (
+        ExecutionMode, GraphOptimizationLevel, InferenceSession, RunOptions, SessionOptions,
+        get_available_providers, get_device,
+    )  # fmt: skip
 else:
 
     def __getattr__(name: str) -> Any:
-        """Importing onnx is slow, so only those who ask for models pay for it."""
-        if name not in ("Model", "export", "load", "graph"):
+        """Importing onnx or torch is slow, so only those who need one pay for it."""
+        if name in ("graph", "torch"):
+            return importlib.import_module(f"jitnet.{name}")
+        if name not in __all__:
             raise AttributeError(f"module 'jitnet' has no attribute {name!r}")
-        graph = importlib.import_module("jitnet.graph")
-        return getattr(graph, name, graph)
+        home = "graph" if name in ("Model", "export", "load") else "graph.sessions"
+        return getattr(importlib.import_module(f"jitnet.{home}"), name)
 
 
 __all__ = [
     # Ops, models, and the runtime
     "Model", "devices", "explain", "jit", "load", "memory", "op", "profile", "register_backend",
     "export", "get_threads", "set_threads", "stats", "synchronize",
+    # onnxruntime's interface
+    "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions",
+    "get_available_providers", "get_device",
     # Gradients
     "Variable", "grad", "no_grad", "seed", "testing", "value_and_grad",
     # Training

@@ -12,7 +12,7 @@ LAYERS = [
     ("__main__",),
     ("cli",),
     ("",),  # the public face, which only gathers names
-    ("graph",),
+    ("graph", "torch"),
     ("nn", "optim", "distributed", "testing"),
     ("eager",),
     ("kernels",),
@@ -96,7 +96,7 @@ def test_kernels_know_only_the_language():
 
 def test_only_backends_know_numba_and_only_the_front_knows_onnx():
     owners = {"numba": {"backends"}, "llvmlite": {"backends"}, "onnx": {"graph", "cli"}}
-    owners |= {"onnxruntime": {"cli"}, "torch": set()}
+    owners |= {"onnxruntime": {"cli"}, "torch": {"torch"}}
     strays = [
         (module, imported)
         for module, tree in MODULES.items()

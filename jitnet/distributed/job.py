@@ -41,7 +41,7 @@ class Job:
     def _abort(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        """Ends all ranks on an uncaught error, since the others would wait for this one for ever."""
+        """Ends all ranks on an uncaught error, since the others would wait for ever."""
         try:
             print(f"jitnet: rank {self.rank} of {self.size} failed:", file=sys.stderr)
             self._report(kind, error, traceback)

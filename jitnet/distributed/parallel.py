@@ -106,7 +106,7 @@ def _totals(job: Job, doing: str, bucket_bytes: int, arrays: list[Array]) -> lis
 
 
 def average(value: Any) -> Tensor:
-    """The mean of a number or tensor over the ranks, such as a loss to report. It has no history."""
+    """The mean of a number or tensor over the ranks, such as a loss, with no history."""
     between_steps("average")
     x = value.detach() if isinstance(value, Tensor) else tensor(value)
     x = x if is_float(x.dtype) else astype(x, FLOAT32)

@@ -156,7 +156,7 @@ WITHOUT_GRADIENTS = """
     multinomial nms ones rand randn right_shift zeros
     devices explain finfo from_dlpack get_threads grad jit load memory no_grad op profile
     register_backend seed set_threads stats synchronize tensor value_and_grad
-    export frombuffer fromfile load_checkpoint save_checkpoint
+    export frombuffer fromfile get_available_providers get_device load_checkpoint save_checkpoint
 """
 ON_CPU = "conv layer_norm matmul max_pool embedding softmax cumprod"
 
