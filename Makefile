@@ -4,7 +4,7 @@ PYTHON ?= python3
 MODELS ?= bench/models
 BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training
 
-.PHONY: demo test conformance lint bench gradients clean
+.PHONY: demo test conformance fuzz lint bench gradients clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -16,6 +16,10 @@ test: .venv-test/ready
 conformance: .venv-test/ready
 	.venv-test/bin/python -m tests.conformance $(OPTIONS)
 	$(if $(OPTIONS),,.venv-test/bin/python -m tests.conformance.operators --check)
+
+# For instance: make fuzz OPTIONS="--device cuda --count 1000"
+fuzz: .venv-test/ready
+	.venv-test/bin/python -m tests.fuzzing $(OPTIONS)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check

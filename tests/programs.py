@@ -56,7 +56,7 @@ def listing(results):
     return "\n".join([*lines, f"return {', '.join(map(names.get, results))}"])
 
 
-def check(results, device):
+def check(results, device, precision=32):
     """Makes one op of the program, and compares each call of it with numpy."""
     terms = ancestry(results)
     operands = [term for term in terms if term.step == "operand"]
@@ -70,7 +70,7 @@ def check(results, device):
                 values[term] = term.step(*map(values.get, term.sources), **term.settings)
         return [values[term] for term in results]
 
-    op = jn.op(program)
+    op = jn.op(program) if precision == 32 else jn.jit(jn.op(program), precision)
     for call in range(len(results[0].arrays)):
         given = [jn.tensor(term.arrays[call], **term.settings, device=device) for term in operands]
         for actual, term in zip(op(*given), results, strict=True):
@@ -82,22 +82,24 @@ def check(results, device):
 class Author:
     """Writes a program with the choices of `random`, a `random.Random`."""
 
-    def __init__(self, random, calls=3):
+    def __init__(self, random, calls=3, sizes=SIZES, dtypes=DTYPES, largest=LARGEST):
         self.random, self.calls, self.terms = random, calls, []
+        self.sizes, self.dtypes, self.largest = sizes, dtypes, largest
         self.numbers = np.random.default_rng(random.randrange(1000))
-        self.dtype = self.pick(*DTYPES)
+        self.dtype = self.pick(*self.dtypes)
 
-    def program(self, length):
-        """The results of a program of `length` steps."""
+    def program(self, length, favoured=()):
+        """The results of a program of `length` steps, more often of the `favoured` kinds."""
         self.terms.append(self.fresh([self.size() for _ in range(self.pick(1, 2, 2, 3, 3, 4))], 0))
         kinds = [self.view] * 4 + [self.pointwise] * 3 + [self.reduction, self.product] * 2
+        kinds += favoured
         while len(self.terms) <= length:
             x = self.pick(*self.terms, *[self.terms[-1]] * 2 * len(self.terms))
             if x.ndim:
                 kind = self.pick(*kinds, self.join, self.window, self.window, self.ordered)
                 self.add(*kind(x, self.random.randrange(x.ndim)))
             else:
-                self.add(steps.broadcast, [x], {"axis": 0, "size": self.pick(*SIZES)})
+                self.add(steps.broadcast, [x], {"axis": 0, "size": self.pick(*self.sizes)})
         return [self.terms[-1], *self.random.choices(self.terms, k=self.pick(0, 0, 1, 2))]
 
     def add(self, step, sources, settings):
@@ -108,7 +110,8 @@ class Author:
         except (ValueError, IndexError):
             return
         if all(
-            a.ndim <= 5 and a.size <= MOST_ELEMENTS and np.all(abs(a) <= LARGEST) for a in arrays
+            a.ndim <= 5 and a.size <= MOST_ELEMENTS and np.all(abs(a) <= self.largest)
+            for a in arrays
         ):
             self.terms.append(Term(arrays, step, tuple(sources), settings))
 
@@ -120,8 +123,8 @@ class Author:
         if self.terms and self.terms[0].ndim and self.random.random() < 0.2:
             return self.pick(*self.terms[0].sizes)
         if self.random.random() < fixed:
-            return (self.pick(*SIZES),) * self.calls
-        return tuple(self.pick(*SIZES, *SIZES, 0) for _ in range(self.calls))
+            return (self.pick(*self.sizes),) * self.calls
+        return tuple(self.pick(*self.sizes, *self.sizes, 0) for _ in range(self.calls))
 
     def fresh(self, sizes, constant=0.5):
         """A new operand or constant. Its longest axis is shortened until it is small enough."""
@@ -169,7 +172,7 @@ class Author:
         return self.pick(
             *[(steps.elementwise, [x], {"formula": self.pick(*unary)})] * 3,
             *[(steps.elementwise, [x, other], {"formula": self.pick(*binary)})] * 5,
-            (steps.cast, [x], {"dtype": self.pick(*DTYPES)}),
+            (steps.cast, [x], {"dtype": self.pick(*self.dtypes)}),
             (steps.triangle, [x], {"axis": axis}),
         )
 
