@@ -4,7 +4,7 @@ PYTHON ?= python3
 MODELS ?= bench/models
 BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training
 
-.PHONY: demo test conformance fuzz lint bench gradients clean
+.PHONY: demo test conformance fuzz lint bench gradients published clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -34,6 +34,9 @@ bench: .venv-bench/ready
 
 gradients: .venv-bench/ready
 	.venv-bench/bin/python -m bench.gradients --models "$(MODELS)"
+
+published: .venv-bench/ready
+	.venv-bench/bin/python -m bench.published --models "$(MODELS)"
 
 clean:
 	rm -rf .venv-demo .venv-test .venv-lint .venv-bench build dist jitnet.egg-info
