@@ -1,4 +1,7 @@
-"""The command line. Each subcommand is the module of its name, with an `execute` function."""
+"""The command line.
+
+Each subcommand is the module of its name. Its `execute` returns True if a check has failed.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
         # A subcommand waits only for the imports that it needs itself.
-        importlib.import_module(f"jitnet.cli.{options.command}").execute(options)
+        failed = importlib.import_module(f"jitnet.cli.{options.command}").execute(options)
         sys.stdout.flush()
     except JitnetError as error:
         print(f"jitnet: error: {error}", file=sys.stderr)
@@ -32,4 +35,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does; Python flushes again on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGNALLED + signal.SIGPIPE
-    return 0
+    return _FAULT if failed else 0

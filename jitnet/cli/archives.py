@@ -5,16 +5,15 @@ A sequence `s` is kept as the arrays `s/0`, `s/1` and so on, and an empty option
 
 from __future__ import annotations
 
-import contextlib
-import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from jitnet.cli import files
 from jitnet.compiler.dtypes import Array, arithmetic_type, narrow_form
 from jitnet.errors import ArgumentError, InputError
 
@@ -58,25 +57,14 @@ def take_sequence(arrays: dict[str, Any], name: str) -> list[Array]:
     return items
 
 
-def check_writable(path: Path) -> None:
-    """Refuses a place that cannot take a file, before the work that would fill it is done."""
-    if os.path.isdir(path):
-        raise ArgumentError(f"cannot write {path}: it is a folder")
-    if not os.path.isdir(path.parent):
-        raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
-
-
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """Saves `arrays`. Not by `numpy.savez`, which takes a name such as "file" for its own."""
     if cut := [name for name in arrays if "\0" in name]:
         raise ArgumentError(f"an .npz file cannot hold the name {cut[0]!r}")
-    try:
-        with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, _storable(array), allow_pickle=False)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror or error}") from None
+    with files.created(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, _storable(array), allow_pickle=False)
 
 
 def _storable(item: Array | dict[Any, float]) -> Array:
@@ -87,22 +75,3 @@ def _storable(item: Array | dict[Any, float]) -> Array:
         return item.astype(str)
     is_foreign = item.dtype.name == "bfloat16" or narrow_form(item.dtype)
     return item.astype(arithmetic_type(item.dtype)) if is_foreign else item
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
-    if path.exists() and not path.is_file():  # a device or a pipe must stay what it is
-        with path.open("wb") as file:
-            yield file
-        return
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".jitnet-{os.urandom(8).hex()}.partial")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
-                partial.chmod(target.stat().st_mode)
-            yield file
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

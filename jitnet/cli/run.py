@@ -3,45 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from typing import Any
 
-from jitnet.cli import archives, inputs
-from jitnet.errors import BoundsError, InputError, ShapeError
-from jitnet.graph import Model, load
+from jitnet.cli import archives, checking, files, inputs, models, reports
+from jitnet.eager.randomness import seed
+from jitnet.errors import ArgumentError
 
 
-def execute(options: argparse.Namespace) -> None:
-    """Runs the model, saves its outputs if asked, and lists them."""
-    if options.output:
-        archives.check_writable(options.output)
-    model = load(options.model, options.device)
-    if options.inputs:
-        results = model.run(inputs.from_file(model.inputs, options.inputs))
-    else:
-        results = _run_at_random(model, dict(options.shape))
+def execute(options: argparse.Namespace) -> bool:
+    """Runs the model, saves and checks its outputs if asked, and lists them."""
+    files.check_writable(options.output)
+    if options.tolerance and not options.check:
+        raise ArgumentError("--tolerance is for --check, which was not given")
+    model = models.loaded(options)
+    with models.fed(model, options) as feeds:
+        if options.check:
+            seed(inputs.SEED)
+        results = model.run(feeds)
     if options.output:
         archives.write(options.output, archives.flattened(results))
-    for name, value in results.items():
-        print(_described(name, value))
-
-
-def _run_at_random(model: Model, shapes: dict[str, inputs.Shape]) -> dict[str, Any]:
-    feeds = inputs.at_random(model.inputs, shapes)
-    made = "; ".join(_described(*pair) for pair in feeds.items())
-    notice = f"Without --inputs, the inputs are random (seed {inputs.SEED}): {made or 'none'}"
-    try:
-        results = model.run(feeds)
-    except (ShapeError, BoundsError) as error:
-        raise InputError(f"{error}. {notice}. Choose others with --shape or --inputs") from None
-    print(notice, file=sys.stderr)
-    return results
-
-
-def _described(name: str, value: Any) -> str:
-    label = name if name.isprintable() else repr(name)
-    if value is None:
-        return f"{label}: none"
-    if isinstance(value, list):
-        return f"{label}: a sequence of {len(value)}"
-    return f"{label}: {value.dtype}{list(value.shape)}"
+    verdict = checking.check(model, feeds, results, options) if options.check else None
+    if options.json:
+        outputs = [{"name": name, **reports.outline(x)} for name, x in results.items()]
+        report: dict[str, Any] = {"outputs": outputs}
+        reports.print_json(report | {"check": verdict._asdict()} if verdict else report)
+    else:
+        lines = [reports.described(*pair) for pair in results.items()]
+        print(*lines, *([verdict] if verdict else []), sep="\n")
+    return verdict is not None and not verdict.passed

@@ -12,7 +12,7 @@ import pytest
 from onnx import TensorProto, helper
 from onnx_models import graph_model, normal
 
-from jitnet.cli import archives, main
+from jitnet.cli import archives
 
 X = normal(2, 3)
 
@@ -35,18 +35,6 @@ def folder(tmp_path, monkeypatch):
     save([helper.make_node("Add", ["x", "y"], ["sum"])], inputs, ["sum"])
     np.savez("in.npz", x=X, y=2 * X)
     return tmp_path
-
-
-@pytest.fixture
-def jitnet(capsys):
-    def call(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return call
 
 
 def saved(path="out.npz"):

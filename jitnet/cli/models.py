@@ -1,0 +1,38 @@
+"""The model that a subcommand is given, with its inputs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from jitnet.backends.cpu.threads import set_threads
+from jitnet.cli import inputs
+from jitnet.cli.reports import described
+from jitnet.errors import BoundsError, InputError, ShapeError
+from jitnet.graph import Model, load
+
+
+def loaded(options: argparse.Namespace) -> Model:
+    """The model, on its device."""
+    if options.threads:
+        set_threads(options.threads)
+    return load(options.model, options.device, precision=options.precision)
+
+
+@contextlib.contextmanager
+def fed(model: Model, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The inputs, for a block that first uses them. If they are random, the user is told."""
+    if options.inputs:
+        yield inputs.from_file(model.inputs, options.inputs)
+        return
+    feeds = inputs.at_random(model.inputs, dict(options.shape))
+    made = "; ".join(described(*pair) for pair in feeds.items())
+    notice = f"Without --inputs, the inputs are random (seed {inputs.SEED}): {made or 'none'}"
+    try:
+        yield feeds
+    except (ShapeError, BoundsError) as error:
+        raise InputError(f"{error}. {notice}. Choose others with --shape or --inputs") from None
+    print(notice, file=sys.stderr)

@@ -1,0 +1,63 @@
+"""Printing what a subcommand has found: as tables for people, or as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jitnet import trees
+
+Row = Mapping[str, Any]
+
+_MOST_NAMES = 3
+
+
+def print_json(report: Row) -> None:
+    """Prints `report` as strict JSON, in which what is not finite is null."""
+
+    def strict(leaf: Any) -> Any:
+        return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
+
+    print(json.dumps(trees.map_leaves(strict, report), indent=2))
+
+
+def table(rows: Sequence[Row], columns: Mapping[str, tuple[str, str]]) -> str:
+    """`rows` under headings. `columns` gives each key's heading, and the format of a number."""
+    cells = []
+    for key, (heading, spec) in columns.items():
+        texts = [heading, *(_cell(row[key], spec) for row in rows)]
+        pad, width = str.rjust if spec else str.ljust, max(map(len, texts))
+        cells.append([pad(text, width) for text in texts])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*cells, strict=True))
+
+
+def _cell(value: Any, spec: str) -> str:
+    if isinstance(value, list | tuple):
+        more = f" and {len(value) - _MOST_NAMES} more" if len(value) > _MOST_NAMES else ""
+        return ", ".join(map(printable, value[:_MOST_NAMES])) + more
+    return "-" if value is None else printable(format(value, spec))
+
+
+def printable(name: str) -> str:
+    """A name from a model, with nothing in it that a terminal would act on."""
+    return name if name.isprintable() else repr(name)
+
+
+def described(name: str, value: Any) -> str:
+    """One input or output on a line."""
+    if value is None:
+        return f"{printable(name)}: none"
+    if isinstance(value, list):
+        return f"{printable(name)}: a sequence of {len(value)}"
+    return f"{printable(name)}: {value.dtype}{list(value.shape)}"
+
+
+def outline(value: Any) -> Any:
+    """The same for JSON: the type and shape of an array, or of each in a sequence."""
+    if isinstance(value, list):
+        return {"items": list(map(outline, value))}
+    if value is None or isinstance(value, dict):
+        return {"keys": list(value)} if value else {}
+    return {"dtype": str(value.dtype), "shape": list(value.shape)}
