@@ -35,7 +35,9 @@ def as_tensor_like(x: Any) -> Any:
         return jl.as_value(x)
     if x is None:
         raise DTypeError("expected a tensor, an array, a list or a number, but got None")
-    return from_dlpack(x) if is_on_gpu(x) else array_of(x)
+    if is_on_gpu(x):
+        return from_dlpack(x)
+    return np.from_dlpack(x) if hasattr(x, "__dlpack__") else array_of(x)
 
 
 def as_operand(x: Any) -> Any:

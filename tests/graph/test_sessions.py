@@ -1,0 +1,98 @@
+"""One program gives the same answers with onnxruntime and with jitnet for its import."""
+
+from concurrent.futures import CancelledError
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from devices import HAS_GPU, needs_gpu, normal
+from onnx_texts import parsed_with
+
+import jitnet as jn
+
+TEXT = """
+tagger (float[batch, 3] x, float[3] bias, string[?] words, seq(int64[2]) pairs,
+        optional(float16[1]) spare)
+    => (float[batch, 3] y, string[?] same, bool given, seq(map(int64, float)) maps) {
+    y = Add(x, bias)
+    same = Identity(words)
+    given = OptionalHasElement(spare)
+    maps = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 5, 6]>(y)
+}"""
+FEEDS = {"x": normal(2, 3), "words": np.array(["fig"], object), "pairs": [np.arange(2)]}
+
+
+@pytest.fixture
+def path(tmp_path):
+    model = parsed_with(TEXT, bias=normal(3))
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
+    model.producer_name, model.doc_string, model.graph.doc_string = "us", "Tags.", "Inner."
+    onnx.helper.set_model_props(model, {"labels": "a,b,c"})
+    onnx.save(model, tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+def program(ort, path):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = jn.get_threads(), 3
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = ort.InferenceSession(path, sess_options=options, providers=["CPUExecutionProvider"])
+    sides = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
+    meta = session.get_modelmeta()
+    return {
+        "sides": [[(x.name, x.type, x.shape) for x in side] for side in sides],
+        "meta": {
+            name: getattr(meta, name) for name in dir(onnxruntime.ModelMetadata) if name[0] != "_"
+        },
+        "providers": session.get_providers(),
+        "available": "CPUExecutionProvider" in ort.get_available_providers(),
+        "entry": options.get_session_config_entry("session.intra_op.allow_spinning"),
+        "all": session.run(None, FEEDS),
+        "some": session.run(["same", "y"], FEEDS, ort.RunOptions()),
+        "overridden": session.run(output_names=["y"], input_feed=FEEDS | {"bias": normal(3) + 1}),
+    }
+
+
+def test_a_program_runs_with_only_its_import_changed(path):
+    np.testing.assert_equal(program(jn, path), program(onnxruntime, path))
+
+
+def test_a_missing_provider_gives_way_to_the_next_with_a_warning(path):
+    with pytest.warns(UserWarning, match="TensorrtExecutionProvider is not among"):
+        session = jn.InferenceSession(path.read_bytes(), None, ["TensorrtExecutionProvider"])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    assert jn.get_device() == ("GPU" if HAS_GPU else "CPU")
+
+
+@needs_gpu
+def test_the_cuda_provider_is_the_gpu(path):
+    session = jn.InferenceSession(path, providers=[("CUDAExecutionProvider", {"device_id": 0})])
+    assert session.model.device == "cuda" and session.get_providers()[0] == "CUDAExecutionProvider"
+    np.testing.assert_array_equal(session.run(["y"], FEEDS)[0], FEEDS["x"] + normal(3))
+    session.set_providers(["CPUExecutionProvider"])
+    assert session.model.device == "cpu"
+
+
+def test_a_setting_that_promises_a_file_warns(path):
+    options = jn.SessionOptions()
+    options.enable_profiling = True
+    with pytest.warns(UserWarning, match="no file for enable_profiling"):
+        jn.InferenceSession(path, options)
+
+
+def test_a_run_can_be_terminated(path):
+    session, options = jn.InferenceSession(path), jn.RunOptions()
+    options.terminate = True
+    with pytest.raises(CancelledError):
+        session.run(None, FEEDS, options)
+    assert len(session.run(None, FEEDS)) == 4
+
+
+def test_mistakes(path):
+    with pytest.raises(jn.ArgumentError, match="must be a list"):
+        jn.InferenceSession(path, providers="CPUExecutionProvider")
+    with pytest.raises(jn.InputError, match="no tensor 'z'"):
+        jn.InferenceSession(path).run(["z"], FEEDS)
