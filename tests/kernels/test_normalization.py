@@ -71,3 +71,10 @@ def test_mistakes_are_named():
         jn.group_norm(normal(2, 3, 4), 2)
     with pytest.raises(ShapeError, match="the weight needs one element for each channel"):
         jn.instance_norm(normal(2, 3, 4), normal(4))
+
+
+def test_statistics_are_as_accurate_where_channels_lie_last():
+    x = normal(1, 64, 64, 16) + 0.3
+    actual = jn.jit(lambda x: jn.instance_norm(x.transpose(0, 3, 1, 2)))(x).numpy()
+    expected = standard(x.transpose(0, 3, 1, 2), (2, 3))
+    assert np.linalg.norm(actual - expected) < 1.5e-7 * np.linalg.norm(expected)

@@ -187,9 +187,8 @@ def group_query_attention(
     if do_rotary:
         places = starts + _count(length) if position_ids is None else position_ids
         if position_ids is not None and query_lengths is None and total == length:
-            places = narrow(ravel(position_ids), 0, 0, 1) + _count(
-                length
-            )  # a prompt reads only the first
+            first = narrow(ravel(position_ids), 0, 0, 1)  # a prompt reads no other
+            places = first + _count(length)
         q, k = (_rotated(x, cos, sin, places, rotary_interleaved) for x in (q, k))
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
     scores = attention_scores(q, narrow(k, 2, 0, total), scale or None)

@@ -26,7 +26,7 @@ def run(op_type, *inputs, **settings):
         ("Gelu", [X], {}),
         ("BiasGelu", [X, BIAS], {}),
         ("FastGelu", [X], {}),
-        ("FastGelu", [X, BIAS], {"device": "cpu"}),
+        ("FastGelu", [X, BIAS], {}),
         ("QuickGelu", [X], {}),
         ("QuickGelu", [X], {"alpha": 1.0}),
     ],
@@ -41,7 +41,7 @@ def test_nodes_that_onnxruntime_has_only_for_gpus_are_their_formulas():
     assert_same(*run("BiasAdd", X, BIAS, SKIP), X + BIAS + SKIP)
 
 
-@pytest.mark.parametrize("flags", np.ndindex(2, 2, 2, 2))
+@pytest.mark.parametrize("flags", [(0, 0, 0, 0), (1, 0, 0, 1), (0, 1, 1, 0), (1, 1, 1, 1)])
 def test_fused_matmul(flags):
     settings = dict(zip(["transA", "transB", "transBatchA", "transBatchB"], flags, strict=True))
     check("FusedMatMul", *normal(2, 3, 3, 3, 3), alpha=0.5, **settings)

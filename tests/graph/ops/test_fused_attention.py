@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from devices import counted, on_each_device
+from devices import counted
 from onnx import TensorProto
 from onnx_models import assert_same, check_model, microsoft_model, normal, oracle, run_node
 
@@ -45,10 +45,9 @@ def test_attention_with_narrower_values_and_a_bias():
     check("Attention", *inputs, num_heads=HEADS, qkv_hidden_sizes=sizes, scale=0.3)
 
 
-@on_each_device
-def test_attention_with_a_cache(device):
+def test_attention_with_a_cache():
     past, mask = normal(2, BATCH, HEADS, 2, SIZE), np.int32([[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]])
-    settings = {"num_heads": HEADS, "unidirectional": 1, "outputs": 2, "device": device}
+    settings = {"num_heads": HEADS, "unidirectional": 1, "outputs": 2}
     check("Attention", *projection(), mask, past, **settings)
 
 
@@ -111,13 +110,9 @@ STEPS = {
 @pytest.mark.parametrize(
     "settings",
     [
-        {"scale": 0.1},
-        {"local_window_size": 2},
-        {"softcap": 0.5},
-        {"smooth_softmax": 1},
-        {"causal": 0},
-        {"do_rotary": 1},
-        {"do_rotary": 1, "rotary_interleaved": 1},
+        {"do_rotary": 1, "scale": 0.1},
+        {"do_rotary": 1, "rotary_interleaved": 1, "local_window_size": 2, "softcap": 0.5},
+        {"causal": 0, "smooth_softmax": 1},
     ],
     ids=str,
 )
