@@ -1,4 +1,4 @@
-"""The MPI job that this process belongs to: joining it, exchanging arrays, and ending it."""
+"""The MPI job that this process belongs to: joining it, and exchanging arrays in it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,10 @@ import numpy as np
 from jitnet.backends.cores import cores
 from jitnet.backends.cpu.threads import get_threads, set_threads
 from jitnet.compiler.dtypes import Array
+from jitnet.distributed import launcher
 from jitnet.errors import DistributedError
 from jitnet.lang.tracing import ACTIVE, mistake
 
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # what MPICH's and Open MPI's launchers set
 _LARGEST_MESSAGE = 1 << 30  # elements; before MPI 4, a count has 32 bits
 _LEAVING = "has come to its end"
 
@@ -35,29 +34,14 @@ class Job:
         host = self._ranks.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank: int = host.rank
         _divide_cores(host)
-        self._report, sys.excepthook = sys.excepthook, self._abort
+        launcher.end_job_on_errors()
         atexit.register(self._leave)
-
-    def _abort(
-        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        """Ends all ranks on an uncaught error, since the others would wait for ever."""
-        try:
-            print(f"jitnet: rank {self.rank} of {self.size} failed:", file=sys.stderr)
-            self._report(kind, error, traceback)
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            if self._is_open():
-                self._mpi.COMM_WORLD.Abort(1)
 
     def _leave(self) -> None:
         """Answers the ranks that still wait for this one, which then raise."""
-        while self._is_open() and set(self._ranks.allgather(_LEAVING)) != {_LEAVING}:
+        is_open = os.getpid() == self._process and not self._mpi.Is_finalized()
+        while is_open and set(self._ranks.allgather(_LEAVING)) != {_LEAVING}:
             pass
-
-    def _is_open(self) -> bool:
-        return os.getpid() == self._process and not self._mpi.Is_finalized()
 
     def agree(self, doing: str) -> None:
         """Waits for all ranks, and raises on each of them unless they are `doing` the same."""
@@ -120,8 +104,7 @@ def _divide_cores(host: Any) -> None:
 @functools.cache
 def joined() -> Job | None:
     """The job, which is joined on first use; None for a process that is alone."""
-    launched = max(int(os.environ.get(name) or 1) for name in _SIZES)
-    if launched == 1 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
+    if not launcher.may_have_peers() and "mpi4py.MPI" not in sys.modules:
         return None
     try:
         mpi = importlib.import_module("mpi4py.MPI")
@@ -130,7 +113,7 @@ def joined() -> Job | None:
             f"several ranks need mpi4py and an MPI library: "
             f"pip install 'jitnet[mpi]' mpich ({error})"
         ) from None
-    if mpi.COMM_WORLD.size < launched:
+    if mpi.COMM_WORLD.size < (launched := launcher.launched_ranks() or 1):
         raise DistributedError(
             f"mpiexec started {launched} ranks, but mpi4py sees {mpi.COMM_WORLD.size}: "
             "they belong to different MPI libraries"

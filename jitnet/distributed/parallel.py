@@ -136,7 +136,7 @@ def shard(*batch: Any, drop_last: bool = False) -> Any:
     """
     leaves = trees.flatten(batch)[0]
     if strays := [type(x).__name__ for x in leaves if not getattr(x, "shape", ())]:
-        raise ArgumentError(f"a batch is arrays or tensors with a first axis, not a {strays[0]}")
+        raise ArgumentError(f"a batch is arrays or tensors with a first axis, but got {strays[0]}")
     lengths = [x.shape[0] for x in leaves]
     if not lengths or any(length != lengths[0] for length in lengths):
         raise ShapeError(f"the parts of a batch must have one length, but they have {lengths}")

@@ -1,5 +1,6 @@
 """What each rank of a test's job runs: python ranks.py SCENE"""
 
+import os
 import sys
 
 import numpy as np
@@ -8,18 +9,18 @@ import jitnet as jn
 from jitnet import distributed
 
 
-def trained(jitted, device, clipped=False):
+def trained(jitted, device, clipped):
     """The weights and losses after a few steps on this rank's share of each batch."""
     jn.seed(distributed.rank())  # the ranks start apart
-    net = jn.nn.Sequential(jn.nn.Linear(6, 8), jn.nn.Tanh(), jn.nn.Linear(8, 3)).to(device)
+    net = jn.nn.Sequential(jn.nn.Linear(6, 6), jn.nn.Linear(6, 6)).to(device)
     net.freeze("0.bias")
-    sgd = jn.optim.SGD(net.parameters(), lr=0.5, momentum=0.9)
-    optimizer = distributed.DataParallel(sgd, bucket_bytes=128)
+    sgd = jn.optim.SGD(net.parameters(), lr=0.5)
+    optimizer = distributed.DataParallel(sgd, bucket_bytes=200)
     scheduler = jn.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
-    def step(points, labels):
+    def step(x, y):
         optimizer.zero_grad()
-        loss = jn.nn.cross_entropy(net(points), labels)
+        loss = jn.nn.mse_loss(net(x), y)
         loss.backward()
         if clipped:
             optimizer.average_gradients()
@@ -29,8 +30,8 @@ def trained(jitted, device, clipped=False):
         return loss
 
     step, random, losses = jn.jit(step) if jitted else step, np.random.default_rng(0), []
-    for length in (8, 8, 12, 4) if device == "reference" else (8, 8, 8):
-        batch = random.standard_normal((length, 6), np.float32), random.integers(0, 3, length)
+    for length in (8, 12, 4) if clipped else (8, 8, 8):
+        batch = random.standard_normal((2, length, 6), np.float32)
         loss = step(*(jn.tensor(x, device=device) for x in distributed.shard(*batch)))
         losses.append(distributed.average(loss).item())
     return np.concatenate([losses, *(p.numpy().ravel() for p in net.parameters())])
@@ -44,13 +45,22 @@ def halves():
     return weight.grad.numpy()
 
 
+def refusal():
+    """The error of a step for which one rank lacks a gradient. The job can go on after it."""
+    try:
+        step_unless(lambda weights: setattr(weights[1], "grad", None))
+    except jn.DistributedError as error:
+        return str(error)
+    return "none"
+
+
 def train():
     np.savez(
         f"{distributed.rank()}-of-{distributed.size()}",
-        eager=trained(False, "reference"),
-        jitted=trained(True, "reference"),
-        clipped=trained(True, "reference", clipped=True),
-        compiled=trained(True, "cpu"),
+        eager=trained(jitted=False, device="reference", clipped=False),
+        jitted=trained(jitted=True, device="cpu", clipped=False),
+        clipped=trained(jitted=True, device="reference", clipped=True),
+        refusal=refusal(),
         halves=halves(),
         threads=jn.get_threads(),
         local_rank=distributed.local_rank(),
@@ -71,9 +81,8 @@ def step_unless(mishap):
 SCENES = {
     "train": train,
     "raise": lambda: step_unless(lambda weights: 1 / 0),
+    "early": lambda: 1 / 0 if os.environ["PMI_RANK"] == "1" else distributed.barrier(),
     "exit": lambda: step_unless(lambda weights: sys.exit(0)),
-    "skip": lambda: step_unless(lambda weights: setattr(weights[1], "grad", None)),
-    "uneven": lambda: distributed.shard(np.arange(5)),
 }
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from devices import in_new_process
 import jitnet as jn
 from jitnet import distributed
 from jitnet.backends.cores import cores
+from jitnet.distributed import parallel
 from jitnet.distributed.job import buckets, joined
 
 SCRIPT = Path(__file__).with_name("ranks.py")
@@ -26,7 +27,7 @@ needs_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="m
 def on_two_ranks(scene, folder):
     launcher = [MPIEXEC, "-launcher", "fork", "-iface", "lo", "-n", "2"]
     environment = os.environ | ON_LOOPBACK | {"PYTHONPATH": str(Path(jn.__file__).parents[1])}
-    environment |= {"JITNET_THREADS": "", "MPIEXEC_TIMEOUT": "200"}
+    environment |= {"JITNET_THREADS": "", "OPENBLAS_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "200"}
     command = [*launcher, sys.executable, SCRIPT, scene]
     return subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, check=False
@@ -39,12 +40,13 @@ def test_two_ranks_get_the_weights_of_one_process_on_the_whole_batch(tmp_path):
     assert done.returncode == 0, done.stderr
     first, second = (dict(np.load(tmp_path / f"{rank}-of-2.npz")) for rank in range(2))
     trained = runpy.run_path(SCRIPT)["trained"]
-    alone = dict.fromkeys(("eager", "jitted"), trained(False, "reference"))
-    alone |= {"clipped": trained(False, "reference", True), "compiled": trained(True, "cpu")}
-    for name, expected in alone.items():
+    for name in ("eager", "jitted", "clipped"):
+        expected = trained(jitted=False, device="reference", clipped=name == "clipped")
         np.testing.assert_array_equal(first[name], second[name])
         np.testing.assert_allclose(first[name], expected, rtol=1e-5, atol=1e-6)
     np.testing.assert_array_equal(first["halves"], np.array([60000, 0.5], np.float16), strict=True)
+    for refusal in (str(first["refusal"]), str(second["refusal"])):
+        assert "out of step" in refusal and "[0-2]" in refusal and "[0, 2]" in refusal
     assert first["threads"] == second["threads"] == max(1, cores() // 2)
     assert (first["local_rank"], second["local_rank"]) == (0, 1)
     assert (first["share"].tolist(), second["share"].tolist()) == ([0, 1], [2, 3])
@@ -54,10 +56,9 @@ def test_two_ranks_get_the_weights_of_one_process_on_the_whole_batch(tmp_path):
 @pytest.mark.parametrize(
     ("scene", "words"),
     [
-        ("raise", ["rank 1 of 2 failed", "ZeroDivisionError"]),
+        ("raise", ["rank 1 failed", "ZeroDivisionError"]),
+        ("early", ["rank 1 failed", "ZeroDivisionError"]),
         ("exit", ["rank 1 has come to its end"]),
-        ("skip", ["out of step", "[0-2]", "[0, 2]"]),
-        ("uneven", ["a batch of 5 does not divide among 2 ranks"]),
     ],
 )
 def test_one_failing_rank_ends_the_job_with_its_error(tmp_path, scene, words):
@@ -75,10 +76,18 @@ def test_a_process_on_its_own_needs_no_mpi():
 
 
 def test_a_launched_process_without_mpi4py_says_what_to_install(monkeypatch):
-    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setenv("PMI_RANK", "1")
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
     with pytest.raises(jn.DistributedError, match=r"jitnet\[mpi\]"):
         joined.__wrapped__()
+
+
+def test_a_batch_that_does_not_divide_is_refused(monkeypatch):
+    monkeypatch.setattr(parallel, "size", lambda: 2)
+    with pytest.raises(
+        jn.ShapeError, match="a batch of 5 does not divide among 2 ranks; drop_last"
+    ):
+        distributed.shard(np.arange(5))
 
 
 def test_buckets_hold_one_type_and_keep_to_their_size():
@@ -106,7 +115,7 @@ def test_the_wrapper_stands_in_for_its_optimizer(tmp_path):
         (lambda: distributed.DataParallel(jn.nn.Linear(1, 1)), jn.ArgumentError, "not a Linear"),
         (lambda: distributed.broadcast([np.ones(2)]), jn.ArgumentError, "only Variables"),
         (lambda: distributed.shard(np.ones(2), np.ones(3)), jn.ShapeError, r"\[2, 3\]"),
-        (lambda: distributed.shard([1, 2]), jn.ArgumentError, "not a int"),
+        (lambda: distributed.shard([1, 2]), jn.ArgumentError, "first axis, but got int"),
         (lambda: jn.jit(distributed.average)(np.ones(2)), jn.TraceError, "between steps"),
         (lambda: jn.jit(distributed.barrier)(), jn.TraceError, "between steps"),
     ],
