@@ -70,7 +70,7 @@ print(scaled(x).tolist(), jn.grad(lambda x: scaled(x).sum())(x).tolist())
 def scaled(x):
     return jl.compute(x.shape, lambda i: x[i] + scale)
 
-print(scaled(x.to("cpu")).tolist())
+print(scaled(x).tolist())
 jn.op(lambda x: jl.compute(x.shape, lambda i: 1 if x[i] else 0))(x)
 """
 

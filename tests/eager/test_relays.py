@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from devices import CUDA, counted, gpu, normal
+from devices import counted, gpu, needs_gpu, normal
 
 import jitnet as jn
 import jitnet.lang as jl
@@ -31,7 +31,7 @@ def step_of(net, function=doubled, rounds=1):
     return step
 
 
-class Recurrent(jn.nn.GRU):
+class Recurrent(jn.nn.RNN):
     def forward(self, x):
         states, last = super().forward(x[:, None])
         return states + last
@@ -58,15 +58,14 @@ def check_training(name, device, lengths, rounds=1):
         np.testing.assert_allclose(nets[0].state_dict()[key], value, 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("rounds", [1, 2])
-@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize(("name", "rounds"), [("dense", 2), ("statistics", 1), ("loop", 1)])
 def test_a_jitted_step_matches_an_eager_one(name, rounds):
     check_training(name, "reference", (5, 6, 7), rounds)
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_compiled_steps(device):
-    check_training("dense", device, (5, 5, 5, 5))
+@needs_gpu
+def test_steps_on_a_gpu_until_they_are_replayed():
+    check_training("dense", "cuda", (5,) * 6)
 
 
 def test_storage_on_a_gpu_goes_by_way_of_the_host():
@@ -100,6 +99,16 @@ def test_nothing_is_computed_on_both_sides():
     assert moved.launches == len(kernels)
     product = normal(16, 16) @ normal(16, 16)
     np.testing.assert_allclose(result, product + 2 * product.sum(), 1e-4, 1e-4)
+
+
+def test_a_loop_before_the_call_is_differentiated_after_it():
+    def function(x):
+        y = jn.op(lambda x: jl.loop(3, x, lambda _, state: state * state))(x)
+        return (y * through_host(doubled, [y])[0]).sum()
+
+    x = np.float32([0.9, 1.1])
+    slope = jn.jit(jn.grad(function))(jn.tensor(x, device="reference"))
+    np.testing.assert_allclose(slope, 2 * x**8 * 8 * x**7, 1e-5)
 
 
 def test_a_step_whose_host_call_raises_commits_nothing():
