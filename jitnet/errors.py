@@ -13,6 +13,10 @@ class ArgumentError(JitnetError, ValueError):
     """An argument has a value that the function does not take."""
 
 
+class SignatureError(ArgumentError, TypeError):
+    """A call has arguments that the function has no parameters for, or lacks some."""
+
+
 class ShapeError(JitnetError, ValueError):
     """Shapes do not fit together."""
 
@@ -63,3 +67,10 @@ class UnsupportedError(ModelError, NotImplementedError):
 
 class InputError(JitnetError, ValueError):
     """A model was given inputs, or asked for outputs, that it does not have."""
+
+
+def out_of_memory(error: MemoryError) -> OutOfMemoryError:
+    """Python's or numpy's `error` as jitnet's own."""
+    if isinstance(error, OutOfMemoryError):
+        return error
+    return OutOfMemoryError(f"the host is out of memory. {error}".strip())

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitnet.backends import recycling
 from jitnet.compiler.dtypes import Array, DType
+from jitnet.errors import out_of_memory
 
 _RECYCLER = recycling.Recycler()
 
@@ -35,9 +36,12 @@ class HostStorage:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Memory that nothing else refers to."""
         size = math.prod(shape) * dtype.itemsize
-        if recycling.SMALLEST <= size <= recycling.LARGEST:
-            return np.ndarray(shape, dtype, _RECYCLER.block(size))
-        return np.empty(shape, dtype)
+        try:
+            if recycling.SMALLEST <= size <= recycling.LARGEST:
+                return np.ndarray(shape, dtype, _RECYCLER.block(size))
+            return np.empty(shape, dtype)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     def synchronize(self) -> None:
         """Nothing runs in the background here."""

@@ -19,6 +19,7 @@ from jitnet.compiler.nodes import Constant
 from jitnet.compiler.polynomials import add
 from jitnet.compiler.rewriting import substitute
 from jitnet.compiler.sizes import Sizes
+from jitnet.errors import out_of_memory
 from jitnet.identity import Identity
 
 ALIGNMENT = 64
@@ -30,7 +31,10 @@ _DERIVED: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictio
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
     """An uninitialised array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + ALIGNMENT, np.uint8)
+    try:
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError as error:
+        raise out_of_memory(error) from None
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 

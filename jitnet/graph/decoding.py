@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from jitnet.compiler.dtypes import FLOAT32, INT64, PART_TYPES, TYPE_NAMES, Array, DType, bit_width
-from jitnet.errors import ModelError, UnsupportedError
+from jitnet.errors import ModelError, UnsupportedError, out_of_memory
 from jitnet.graph.files import Weights
 from jitnet.graph.holdings import STRING
 from jitnet.graph.structure import Node, TensorInfo
@@ -65,7 +65,8 @@ def tensor_info(name: str, kind: onnx.TypeProto) -> TensorInfo:
 def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
-    return None if dim.dim_param in _UNNAMED else str(dim.dim_param)
+    name = str(dim.dim_param)
+    return None if name in _UNNAMED else name if name.isprintable() else repr(name)
 
 
 def dense_array(tensor: onnx.TensorProto, weights: Weights) -> Array:
@@ -116,10 +117,12 @@ def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
             dense.reshape(-1)[positions] = values
         else:
             dense[tuple(positions.T)] = values
-    except (IndexError, ValueError) as error:
+    except (IndexError, TypeError, ValueError) as error:
         raise ModelError(
             f"the sparse tensor {sparse.values.name!r} is malformed: {error}"
         ) from None
+    except MemoryError as error:
+        raise out_of_memory(error) from None
     return _read_only(dense)
 
 

@@ -12,7 +12,7 @@ import onnx
 from google.protobuf.message import Error as ProtobufError
 
 from jitnet.compiler.dtypes import Array
-from jitnet.errors import ArgumentError
+from jitnet.errors import ArgumentError, ModelError
 from jitnet.graph import files, layerlists
 from jitnet.graph.decoding import dense_array
 
@@ -38,9 +38,12 @@ class Document:
 
 def _opened(source: ModelSource) -> tuple[onnx.ModelProto, files.Weights]:
     if isinstance(source, str | os.PathLike):
-        if Path(source).suffix.lower() != ".json":
-            return files.read_file(Path(source))
-        source = layerlists.translate(Path(source))
+        path = Path(os.fsdecode(source))
+        if "\0" in str(path) or (os.path.exists(path) and path.is_char_device()):
+            raise ModelError(f"cannot read the model {str(path)!r}: that is no file")
+        if path.suffix.lower() != ".json":
+            return files.read_file(path)
+        source = layerlists.translate(path)
     if isinstance(source, bytes | bytearray | memoryview):
         return files.read_buffer(bytes(source))
     if not isinstance(source, onnx.ModelProto):

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 from jitnet.backends import interruption
 from jitnet.compiler.dtypes import Array
 from jitnet.compiler.nodes import Precision
+from jitnet.errors import out_of_memory
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.control import Interpreter
 from jitnet.graph.holdings import moved, on_device
@@ -192,6 +193,8 @@ class Executor:
         except Cut as cut:
             self._cut(part, cut)
             return part.start
+        except MemoryError as error:  # a model's numbers size the tables that tracing makes, too
+            raise out_of_memory(error) from None
         if part.device != self._settings.device:
             results = moved(results, backend_of(part.device), self.backend)
         values.update(zip(part.outputs, results, strict=True))

@@ -18,6 +18,7 @@ from jitnet.graph.support import attribute_mismatches, schema_of
 
 Schema: TypeAlias = Any  # onnx's type stubs leave out an OpSchema's function bodies
 _GRADIENT = f"{TRAINING}::Gradient"
+_HIGHEST_ORDER = 8  # each order of a derivative multiplies the work
 
 
 class Expansions:
@@ -112,6 +113,8 @@ def _with_body(node: Node, makers: Mapping[str, Node], waiting: tuple[Node, ...]
     given, y = [*node.attributes["xs"], *node.attributes.get("zs", ())], node.attributes["y"]
     if node in waiting or len(given) != len(node.inputs):
         raise ModelError(f"{node} needs an input for each of {given}, and a y that precedes it")
+    if len(waiting) >= _HIGHEST_ORDER:
+        raise ModelError(f"Gradient nodes nest over {_HIGHEST_ORDER} deep, down to {node}")
     found, pending = dict[Node, Node](), [y]
     while pending:
         name = pending.pop()

@@ -16,22 +16,12 @@ from google.protobuf.message import DecodeError
 from jitnet.compiler.constants import ALIGNMENT, aligned_empty
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import MissingModelError, ModelError
+from jitnet.graph import impostors
 
 _BYTE = np.dtype(np.uint8)
 _LARGE = 1 << 16  # bytes; anything smaller is left to protobuf
 _CHUNK = 1 << 20  # bytes copied at a time
 _RAW_DATA_PATH = (7, 5, 9)  # field numbers: ModelProto.graph, GraphProto.initializer, raw_data
-_IMPOSTORS = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
-    b"<": "an HTML or XML page, perhaps an error page from a download",
-    b"{": "JSON; a layer list is loaded by its path, which must end in .json",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz file; export it to ONNX",
-    b"\x80\x02": "a Python pickle, such as an old PyTorch checkpoint; export it to ONNX",
-    b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX",
-    b"\x93NUMPY": "a numpy array",
-    b"GGUF": "a GGUF file; export the model to ONNX",
-    b"\x1f\x8b": "compressed with gzip; unpack it",
-}
 
 
 class Weights:
@@ -70,7 +60,7 @@ class Weights:
         return np.frombuffer(data, _BYTE)
 
     def _external(self, tensor: onnx.TensorProto) -> Array:
-        place = {entry.key: entry.value for entry in tensor.external_data}
+        place = {entry.key: str(entry.value) for entry in tensor.external_data}
         path = self._locate(tensor.name, place.get("location", ""))
         try:
             if path not in self._mapped:
@@ -80,10 +70,12 @@ class Weights:
             stop = start + int(place["length"]) if place.get("length") else len(whole)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read the external data of {tensor.name!r}: {error}") from None
+        if pointer := impostors.pointer_in(whole[: impostors.HEAD].tobytes()):
+            raise ModelError(f"{path.name!r}, the external data of {tensor.name!r}, is {pointer}")
         if not 0 <= start <= stop <= len(whole):
             raise ModelError(
                 f"the external data of {tensor.name!r} lies at bytes {start} to {stop}, "
-                f"but {path.name} has {len(whole)}; is it truncated?"
+                f"but {path.name!r} has {len(whole)}; is it truncated?"
             )
         return whole[start:stop]
 
@@ -104,8 +96,10 @@ class Weights:
             raise ModelError(
                 f"the external data of {name!r} leaves the model's folder: {location!r}"
             )
-        if not real.is_file():
-            raise ModelError(f"the external data of {name!r} is missing: there is no file {named}")
+        if not os.path.isfile(real):
+            raise ModelError(
+                f"the external data of {name!r} is missing: there is no file {str(named)!r}"
+            )
         return real
 
 
@@ -140,7 +134,8 @@ def parse(content: bytes, what: str) -> onnx.ModelProto:
     """The model that `content` encodes."""
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(content)
-        if model.HasField("graph"):
+        # The opsets come behind the graph, so a file may be cut between the two.
+        if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
             return model
     except DecodeError:
         pass
@@ -148,10 +143,11 @@ def parse(content: bytes, what: str) -> onnx.ModelProto:
 
 
 def _not_a_model(content: bytes, what: str) -> ModelError:
-    head = content[:64].lstrip(b"\xef\xbb\xbf \r\n\t")
+    head = content[: impostors.HEAD]
     otherwise = "truncated, or in another format" if content else "empty"
-    kind = next((name for magic, name in _IMPOSTORS.items() if head.startswith(magic)), otherwise)
-    return ModelError(f"{what} is not an ONNX model: it is {kind}")
+    if impostors.looks_like_json(head):
+        otherwise = "JSON; a layer list is loaded by its path, which must end in .json"
+    return ModelError(f"{what} is not an ONNX model: it is {impostors.identify(head) or otherwise}")
 
 
 def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
@@ -182,7 +178,7 @@ def _skeleton(view: mmap.mmap | bytes, what: str, weights: Weights) -> bytes:
     try:
         return b"".join(_without_weights(view, 0, len(view), 0, weights))
     except (IndexError, ValueError):
-        raise _not_a_model(view[:64], what) from None
+        raise _not_a_model(view[: impostors.HEAD], what) from None
 
 
 def _without_weights(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, helper
@@ -13,12 +13,15 @@ from onnx import AttributeProto, helper
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import ModelError
 from jitnet.graph.decoding import constant_array, sparse_array, tensor_info
-from jitnet.graph.document import Document, ModelSource
+from jitnet.graph.document import Document, ModelSource, nested_nodes
 from jitnet.graph.expansions import Expansions, with_gradient_bodies
 from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
 from jitnet.graph.support import Converters
 
 _DEEPEST = 64  # levels of subgraphs and of function calls
+_MOST_INLINED = 1_000_000  # nodes
+
+_FunctionKey: TypeAlias = tuple[str, str, str]
 
 
 def read_graph(source: ModelSource | Document, converters: Converters | None = None) -> Graph:
@@ -29,11 +32,37 @@ def read_graph(source: ModelSource | Document, converters: Converters | None = N
     document = source if isinstance(source, Document) else Document(source)
     model = document.proto
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+    if functions and _inlined_count(model.graph.node, functions, {}) > _MOST_INLINED:
+        raise ModelError(f"the model's functions expand to over {_MOST_INLINED:,} nodes")
     reader = _Reader(document, functions, converters, Expansions(lambda: model), _opsets(model))
     graph = reader.graph(model.graph)
     if graph.captured:
         raise ModelError(f"nothing in the model defines {', '.join(map(repr, graph.captured))}")
     return graph
+
+
+def _inlined_count(
+    nodes: Iterable[onnx.NodeProto],
+    functions: Mapping[_FunctionKey, onnx.FunctionProto],
+    counts: dict[_FunctionKey, int],
+    depth: int = 0,
+) -> int:
+    """How many nodes the calls among `nodes` stand for. A few lines can stand for billions."""
+    _check_depth(depth)
+    keys = ((_domain(node.domain), node.op_type, node.overload) for node in nested_nodes(nodes))
+    total = 0
+    for key in filter(functions.__contains__, keys):
+        if key not in counts:
+            body = functions[key].node
+            own = sum(1 for _ in nested_nodes(body))
+            counts[key] = own + _inlined_count(body, functions, counts, depth + 1)
+        total += counts[key]
+    return total
+
+
+def _check_depth(depth: int) -> None:
+    if depth > _DEEPEST:
+        raise ModelError(f"functions or subgraphs nest over {_DEEPEST} deep, or call themselves")
 
 
 def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -49,7 +78,7 @@ class _Reader:
     """Reads the model's own graph, or one call of a function."""
 
     document: Document
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[_FunctionKey, onnx.FunctionProto]
     converters: Converters | None
     expansions: Expansions
     opsets: Mapping[str, int]
@@ -85,10 +114,7 @@ class _Reader:
         return tensor_info(self.rename(value.name), value.type)
 
     def _deeper(self, **changes: Any) -> _Reader:
-        if self.depth >= _DEEPEST:
-            raise ModelError(
-                f"functions or subgraphs nest over {_DEEPEST} deep, or call themselves"
-            )
+        _check_depth(self.depth + 1)
         return replace(self, depth=self.depth + 1, **changes)
 
     def _nodes(self, proto: onnx.NodeProto) -> list[Node]:
@@ -105,6 +131,10 @@ class _Reader:
         return body if all(map(converters.fits, body)) else [node]
 
     def _node(self, proto: onnx.NodeProto) -> Node:
+        # Protobuf gives bytes for what is not UTF-8. Messages show these words without quotes.
+        for word in (proto.op_type, proto.domain, *(x.name for x in proto.attribute)):
+            if not isinstance(word, str) or not word.isprintable():
+                raise ModelError(f"the node {proto.name!r} has {word!r} for a type or an attribute")
         attributes = {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:

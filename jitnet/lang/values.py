@@ -26,6 +26,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 Operand: TypeAlias = "Value | Scalar | float"
 
+_MOST_AXES = 64  # as in numpy
+_MOST_ELEMENTS = 1 << 59  # the offset of any byte then fits in 64 bits
 
 _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}
 """The types that Python's own numbers take, by those that numpy gives them."""
@@ -167,6 +169,8 @@ def domain_of(shape: Any) -> tuple[Expr, ...]:
     """One new index for each size in `shape`."""
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     guards, extents = current().guards, [as_index(size, "a size") for size in sizes]
+    if len(extents) > _MOST_AXES:
+        raise ShapeError(f"a tensor can have {_MOST_AXES} axes, not {len(extents)}{user_line()}")
     for axis, extent in enumerate(extents):
         if not extent.is_size:
             raise mistake(f"the size of axis {axis} depends on data or on an index")
@@ -174,6 +178,9 @@ def domain_of(shape: Any) -> tuple[Expr, ...]:
             if not guards.equal(extent, ZERO):
                 raise ShapeError(f"axis {axis} has the size {guards.present[extent]}{user_line()}")
             extents[axis] = ZERO
+    if math.prod(guards.present[extent] or 1 for extent in extents) >= _MOST_ELEMENTS:
+        present = guards.present.shape(extents)
+        raise ShapeError(f"a tensor of shape {present} is too large to hold{user_line()}")
     return tuple(map(index.variable, extents))
 
 

@@ -23,6 +23,7 @@ def parse_options():
     add("--count", type=int, default=10_000, help="how many programs (default: 10,000)")
     add("--seed", type=int, default=0, help="that of the first program; the others count up")
     add("--kind", choices=trials.KINDS, help="only this kind of program")
+    add("--files", action="store_true", help="damaged model files, in place of programs")
     add("--jobs", type=int, default=min(cores(), 16), help="processes (default: one a core)")
     add("--seconds", type=float, default=float("inf"), help="stop after this long")
     add("--timeout", type=float, default=300, help="seconds for one program (default: 300)")
@@ -41,7 +42,7 @@ def parse_options():
 def main():
     options, start = parse_options(), time.monotonic()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    kinds = [options.kind] if options.kind else trials.SCHEDULE
+    kinds = [options.kind] if options.kind else trials.FILES if options.files else trials.PROGRAMS
     seeds = range(options.seed, options.seed + options.count)
     tasks = [(kinds[seed % len(kinds)], seed) for seed in seeds]
     check = functools.partial(trials.fault_of, device=options.device, verbose=bool(options.replay))

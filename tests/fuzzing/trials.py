@@ -19,7 +19,7 @@ from jitnet.backends.cuda import tilings
 from jitnet.compiler.dtypes import as_dtype
 from jitnet.testing import check_gradients
 
-from . import graphs, guards
+from . import graphs, guards, mutations
 
 TILE_SIZES = (
     1,
@@ -164,8 +164,11 @@ KINDS = {
     "graph": check_graph,
     "function-gradient": slopes.check_function,
     "program-gradient": slopes.check_program,
+    "onnx-file": mutations.check_onnx_file,
+    "layer-list": mutations.check_layer_list,
 }
-SCHEDULE = ["index", "tiles", "graph"] * 2 + list(KINDS)
+PROGRAMS = [*["index", "tiles", "graph"] * 3, "function-gradient", "program-gradient"]
+FILES = [*["onnx-file"] * 4, "layer-list"]
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import numpy as np
 
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import MissingModelError, ModelError
+from jitnet.graph import impostors
 from jitnet.graph.layerlists.parsing import Layer, in_role_order
 
 _SUFFIXES = (".bin", ".dat", ".data", ".weights")
@@ -26,6 +27,8 @@ def read_blobs(path: Path, layers: Sequence[Layer]) -> list[dict[str, Array]]:
         content = source.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read the weights of {path}: {error}") from None
+    if pointer := impostors.pointer_in(content):
+        raise ModelError(f"{source}, the weights of {path.name}, is {pointer}")
     offset_unit, size_unit = _units(layers, len(content), source)
 
     def blobs(layer: Layer) -> dict[str, Array]:

@@ -21,6 +21,8 @@ from jitnet.graph.layerlists.builder import Builder, Wire
 Count: TypeAlias = int
 Choice: TypeAlias = int | str
 
+_MOST_SHUFFLED = 1 << 20  # channels; their order is a table
+
 
 def _chosen(attribute: str, given: Choice, *options: str) -> str:
     """The first of the option's names. One is given by any name, or by its place among them."""
@@ -244,6 +246,10 @@ def tile(net: Builder, x: Wire, *, tiles: Count, axis: int = 1) -> Wire:
 
 
 def channel_shuffle(net: Builder, x: Wire, *, group: Count = 1) -> Wire:
+    if x.channels > _MOST_SHUFFLED:
+        raise ModelError(
+            f"it can reorder {_MOST_SHUFFLED:,} channels, but there are {x.channels:,}"
+        )
     groups = np.arange(x.channels).reshape(group, _divided(x.channels, group, "channels"))
     return net.node("Gather", x, groups.T.ravel().tolist(), axis=1)
 

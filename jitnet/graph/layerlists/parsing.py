@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jitnet.errors import MissingModelError, ModelError, UnsupportedError
+from jitnet.graph import impostors
 from jitnet.graph.structure import Node, sort_nodes
 
 T = TypeVar("T")
@@ -48,12 +49,15 @@ class Layer:
 def read_layers(path: Path) -> list[Layer]:
     """The layers in the file at `path`, each after those that it reads."""
     try:
-        content = json.loads(path.read_bytes(), parse_float=_number)
+        content = json.loads(text := path.read_bytes(), parse_float=_number)
     except OSError as error:
         missing = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
         raise missing(f"cannot read the model {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
+        kind = impostors.identify(text[: impostors.HEAD])
+        raise ModelError(
+            f"{path} is not valid JSON: {f'it is {kind}' if kind else error}"
+        ) from None
     entries = _field(content, "ops", list, f"the layer list {path}")
     if not entries:
         raise ModelError(f"the layer list {path} has no layers")
@@ -82,6 +86,8 @@ def _layer(entry: Any, number: int) -> Layer:
     properties = _field(entry, "props", dict, place)
     kind = _field(properties, "type", str, f"{place}.props")
     name = _field(properties, "name", str, f"{place}.props", "") or place
+    if not kind.isprintable():
+        raise ModelError(f"{place} has {kind!r} for a type")
     place = f"the {kind} layer {name!r}"
     inputs, outputs = (
         tuple(

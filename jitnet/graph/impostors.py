@@ -1,0 +1,39 @@
+"""Telling what a file is, when it is not what it was given as."""
+
+from __future__ import annotations
+
+import re
+
+HEAD = 64
+"""The bytes at the start of a file that are enough to tell."""
+
+_START = rb"(\xef\xbb\xbf)?\s*"
+_LFS = rb"version https://git-lfs"
+_KINDS = {
+    _LFS: "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    rb".{4}\0{4}\{": "a safetensors file, which has weights but no graph; export the model to ONNX",
+    rb".{4}TFL3": "a TensorFlow Lite model; convert it to ONNX",
+    rb".{4}ORTM": "in onnxruntime's own .ort format; use the .onnx file that it was made from",
+    _START + rb"<": "an HTML or XML page, perhaps an error page from a download",
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or an .npz; export it to ONNX",
+    rb"\x80[\x02-\x05]": "a Python pickle, such as an old PyTorch checkpoint; export it to ONNX",
+    rb"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX",
+    rb"\x93NUMPY": "a numpy array",
+    rb"GGUF": "a GGUF file; export the model to ONNX",
+    rb"\x1f\x8b": "compressed with gzip; unpack it",
+}
+
+
+def identify(head: bytes) -> str | None:
+    """What a file that starts with `head` is, and what to do about it; None if that is unknown."""
+    return next((kind for magic, kind in _KINDS.items() if re.match(magic, head, re.DOTALL)), None)
+
+
+def looks_like_json(head: bytes) -> bool:
+    """Whether `head` opens a JSON object."""
+    return bool(re.match(_START + rb"\{", head))
+
+
+def pointer_in(head: bytes) -> str | None:
+    """`identify` for raw weights, which may start with any short magic by chance."""
+    return _KINDS[_LFS] if head.startswith(_LFS) else None

@@ -1,0 +1,85 @@
+"""A few seeds of each kind of trial, and proof that the guards catch what they are there for."""
+
+import contextlib
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from conformance import workers
+from devices import gpu, whole
+from fuzzing import guards, trials
+
+import jitnet as jn
+from jitnet.backends.cpu.backend import CpuBackend
+
+QUICK = [
+    ("graph", "reference", range(20)),
+    ("graph", "cpu", range(20, 22)),
+    ("tiles", "cpu", range(3)),
+    ("tiles", "sm_90", range(3, 5)),
+    ("onnx-file", "reference", range(150)),
+    ("layer-list", "reference", range(100)),
+]
+
+
+@pytest.mark.parametrize(("kind", "device", "seeds"), QUICK, ids=str)
+def test_seeded_trials_pass(kind, device, seeds):
+    faults = {seed: trials.fault_of((kind, seed), device) for seed in seeds}
+    assert {seed: fault for seed, fault in faults.items() if fault} == {}
+
+
+def test_a_failure_is_replayed_by_its_name():
+    command = [sys.executable, "-m", "tests.fuzzing", "--device=absent", "--replay=index:5"]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "FAILED --device absent --replay index:5" in done.stdout
+
+
+def sabotaged(task):
+    """What a kernel gives between guards, if the text `right` in its source becomes `wrong`."""
+    (right, wrong, at_end), schedule = task, CpuBackend.schedule
+
+    def changed(backend, kernel):
+        routine = schedule(backend, kernel)
+        assert right in routine.source, routine.source
+        source = routine.source.replace(right, wrong)
+        return dataclasses.replace(routine, source=source, digest=backend._toolchain.digest(source))
+
+    try:
+        with (
+            mock.patch.object(CpuBackend, "schedule", changed),
+            guards.guarded("cpu", at_end) as on,
+        ):
+            return str(jn.op(lambda x: x + 1)(jn.tensor(whole(64) * 0, device=on)).numpy().max())
+    except AssertionError as error:
+        return str(error)
+
+
+def test_the_guards_catch_a_kernel_that_strays():
+    crash = "its process ended with SIGSEGV"
+    expected = {
+        ("load(x0, i0,", "load(x0, i0,", True): "1.0",
+        ("load(x0, i0,", "load(x0, i0 + 1,", True): crash,
+        ("store(out0, i0,", "store(out0, i0 - 1,", False): crash,
+        (
+            "store(out0, i0,",
+            "store(out0, i0 - 1,",
+            True,
+        ): "byte -4 of a buffer of 256 bytes was written",
+        ("store(out0, i0,", "store(out0, 0,", True): "nan",
+    }
+    assert dict(workers.each(sabotaged, list(expected), jobs=1, patience=120)) == expected
+
+
+def test_a_guarded_gpu_finds_a_write_beside_a_buffer():
+    with (
+        pytest.raises(AssertionError, match="byte 12 of a buffer of 12 bytes"),
+        contextlib.ExitStack() as stack,
+    ):
+        x = jn.tensor(whole(3), device=stack.enter_context(guards.guarded(gpu())))._data
+        with x.memory.driver:
+            x.memory.driver.copy(x.address + 12, x.address, 4)
