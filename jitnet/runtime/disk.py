@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import stat
 import tempfile
 from pathlib import Path
 
@@ -15,8 +16,11 @@ _MOST_BYTES = 1 << 30
 def folder() -> Path:
     """Where kernels are kept."""
     if chosen := os.environ.get("JITNET_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jitnet")
+        return Path(os.path.expanduser(chosen))
+    bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
+    if base := next(filter(os.path.isabs, bases), None):
+        return Path(base, "jitnet")
+    return Path(tempfile.gettempdir(), f"jitnet-{os.getuid()}")  # for a user with no home
 
 
 def _checksum(digest: str, code: bytes) -> bytes:
@@ -24,14 +28,24 @@ def _checksum(digest: str, code: bytes) -> bytes:
 
 
 def read(digest: str) -> bytes | None:
-    """The code stored under `digest`, if it is there, whole, and this user's or root's."""
+    """The code stored under `digest`, if it is there, whole, and safe from other users."""
     try:
-        with open(folder() / f"{digest}.kernel", "rb") as file:
-            owner, content = os.fstat(file.fileno()).st_uid, file.read()
+        with open(folder() / f"{digest}.kernel", "rb", opener=_without_waiting) as file:
+            content = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
     except OSError:
         return None
     checksum, code = content[:_CHECKSUM], content[_CHECKSUM:]
-    return code if owner in (0, os.getuid()) and checksum == _checksum(digest, code) else None
+    return code if checksum == _checksum(digest, code) else None
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # a pipe in a kernel's place has no writer
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Whether it is a plain file that only this user and root can have written."""
+    private = not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return stat.S_ISREG(status.st_mode) and private and status.st_uid in (0, os.getuid())
 
 
 def write(digest: str, code: bytes) -> None:
@@ -56,8 +70,12 @@ def entries() -> list[Path]:
 
 def trim(most_bytes: int) -> None:
     """Removes the oldest kernels until at most `most_bytes` are left."""
-    found = sorted(((path.stat(), path) for path in entries()), key=lambda e: -e[0].st_mtime)
-    for status, path in found:
-        most_bytes -= status.st_size
+    found = {}
+    for path in entries():
+        with contextlib.suppress(OSError):  # another process is writing or trimming too
+            found[path] = path.lstat()
+    for path in sorted(found, key=lambda path: -found[path].st_mtime):
+        most_bytes -= found[path].st_size
         if most_bytes < 0:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -4,8 +4,10 @@ import errno
 import itertools
 import json
 import os
+import resource
 import tempfile
 
+import llvmlite
 import numpy as np
 import onnx
 import pytest
@@ -15,6 +17,9 @@ from onnx_models import graph_model
 from properties import assert_equal
 
 import jitnet as jn
+from jitnet.backends import compilation
+from jitnet.backends.compilation import Toolchain
+from jitnet.backends.cpu.targets import host
 from jitnet.runtime import cache, disk
 from jitnet.runtime.bounded import Bounded
 
@@ -38,7 +43,8 @@ def compiles(monkeypatch):
         [plan] = (op := jn.op(lambda x: x + number)).plans(whole(3))
         remembered = Bounded(8)
         for routine in plan.backend.support:
-            remembered.remember(routine.digest, cache.fetch(plan.backend, [routine])[0])
+            [code] = cache.fetch(plan.backend, [routine])
+            remembered.remember((plan.backend, routine.digest), code)
         with monkeypatch.context() as patch, counted() as cost:
             patch.setattr(cache, "_LOADED", remembered)
             assert_equal(op(whole(3)), whole(3) + number)
@@ -129,3 +135,91 @@ def test_trimming_removes_the_oldest_kernels_and_no_other_files(folder):
     (folder / "notes.txt").write_bytes(bytes(9000))
     disk.trim(2500)
     assert sorted(path.name for path in folder.iterdir()) == ["bb.kernel", "cc.kernel", "notes.txt"]
+
+
+def test_the_folder_and_its_files_are_private(folder):
+    before = os.umask(0)
+    try:
+        disk.write("aa", b"code")
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o077 for path in (folder, folder / "aa.kernel")] == [0, 0]
+
+
+def test_a_file_that_another_user_could_have_written_is_not_taken(folder, monkeypatch):
+    disk.write("aa", b"code")
+    assert disk.read("aa") == b"code"
+    (folder / "aa.kernel").chmod(0o666)
+    assert disk.read("aa") is None
+    (folder / "aa.kernel").chmod(0o600)
+    if os.getuid() == 0:
+        os.chown(folder / "aa.kernel", 1234, -1)
+    monkeypatch.setattr(os, "getuid", lambda: 4321)
+    assert disk.read("aa") is None
+
+
+def test_a_pipe_in_a_kernels_place_is_not_waited_for(folder):
+    folder.mkdir()
+    os.mkfifo(folder / "aa.kernel")
+    assert disk.read("aa") is None
+
+
+def test_a_user_with_no_home_gets_no_folder_in_the_working_directory(monkeypatch):
+    monkeypatch.delenv("JITNET_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert disk.folder().is_absolute()
+
+
+def test_a_full_disk_costs_only_the_compile_and_leaves_no_part_of_a_file(folder, compiles):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        counts = compiles(), compiles()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (counts, list(folder.iterdir())) == ((1, 1), [])
+
+
+def test_writing_keeps_the_folder_bounded_while_files_vanish(folder, monkeypatch):
+    monkeypatch.setattr(disk, "_MOST_BYTES", 5000)
+    monkeypatch.setattr(disk, "entries", lambda found=disk.entries: [folder / "gone", *found()])
+    for number in reversed(range(20)):
+        disk.write(f"{number:02x}", bytes(1000))
+    assert len(list(folder.iterdir())) == 4
+
+
+def test_another_processor_or_version_gives_a_kernel_another_name(monkeypatch):
+    here = host()
+    machines = here, here._replace(cpu="other"), here._replace(features="+other")
+    digests = {Toolchain("module", machine).digest("source") for machine in machines}
+    monkeypatch.setattr(compilation, "_generator_digest", compilation._generator_digest.__wrapped__)
+    monkeypatch.setattr(llvmlite, "__version__", "0.0")
+    assert len(digests | {Toolchain("module", here).digest("source")}) == 4
+
+
+def test_eight_processes_fill_one_cache_and_one_dies_as_it_writes(tmp_path):
+    script = """
+        import os, signal, sys
+        import numpy as np
+        import jitnet as jn
+        from jitnet.backends.cpu.native import toolchain  # so that no child has to import numba
+
+        def work():
+            x = np.arange(9, dtype="float32")
+            return all(np.array_equal(jn.op(lambda x: x * n)(x), x * n) for n in (2, 3))
+
+        def child(number):
+            if number == 0:
+                os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+                jn.op(lambda x: x * 5)(np.ones(9))
+            os._exit(0 if work() else 1)
+
+        jn.op(lambda x: -x)(np.ones(9))
+        children = [os.fork() or child(number) for number in range(8)]
+        print(*(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children))
+        print(work(), jn.stats().compiles - 1)
+    """
+    said = in_new_process(script, JITNET_CACHE_DIR=tmp_path).splitlines()
+    assert said == ["-9 0 0 0 0 0 0 0", "True 0"]
+    assert len(list(tmp_path.glob("*.partial"))) == 1
