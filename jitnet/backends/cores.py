@@ -7,17 +7,32 @@ import math
 import os
 from pathlib import Path
 
-_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroups 2 and 1
+_GROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_QUOTAS = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+"""The files that hold a quota and its period, by the controller's name in cgroups 2 and 1."""
 
 
 def cores() -> int:
-    """How many cores this process may use, by its affinity and its container's quota."""
+    """How many cores this process may use, by its affinity and its control groups' quotas."""
     count = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    for names in _QUOTAS:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
-            quota, period = map(int, text.split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    for controller, names in _QUOTAS.items():
+        own = _own_group(controller)
+        for folder in (_GROUPS / controller / group for group in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or no limit
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                count = min(count, math.ceil(quota / period)) if quota > 0 else count
     return count
+
+
+def _own_group(controller: str) -> Path:
+    """The group of this process, such as a service's or a batch job's, below the root."""
+    with contextlib.suppress(OSError, ValueError):
+        for _, controllers, group in (
+            x.split(":", 2) for x in _MEMBERSHIPS.read_text().splitlines()
+        ):
+            if controller in controllers.split(","):
+                return Path(group.lstrip("/"))
+    return Path()

@@ -16,6 +16,7 @@ from jitnet.compiler.dtypes import as_dtype
 from jitnet.compiler.nodes import Origin, Precision
 from jitnet.compiler.precision import as_precision
 from jitnet.eager.base import OPERAND, Elsewhere, NeedsVariables, TensorBase
+from jitnet.eager.commits import commit, now, overtaken
 from jitnet.eager.custom import with_gradient
 from jitnet.eager.environment import Environment
 from jitnet.eager.recording import record
@@ -33,7 +34,7 @@ from jitnet.eager.specialization import Body, Family, Numbers, Result, Variant, 
 from jitnet.eager.tape import RECORDING
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
-from jitnet.lang.tracing import ACTIVE, OpCall, at_precision, attributed, current
+from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, at_precision, attributed, current
 from jitnet.lang.values import Value, as_value
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
@@ -111,6 +112,7 @@ class Op:
         return self._call(args, kwargs, form)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], form: Hashable) -> Any:
+        began = now()
         call, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
             variant, binding, outputs = family.run(numbers, inputs, body)
@@ -120,7 +122,13 @@ class Op:
             self._adapt(need)
             return self(*args, **kwargs)
         device = call.device or self._home
-        if variant.pullback or variant.writes or variant.actions:
+        if variant.writes:
+            with LOCK:  # a step that has to be redone cannot be overtaken again
+                written = (variable for variable, _, _ in variant.writes)
+                if not variant.legs and overtaken(written, began):  # a call of the host is final
+                    return self._call(args, kwargs, form)
+                return _finish(variant, binding, call, outputs, device)
+        if variant.pullback or variant.actions:
             return _finish(variant, binding, call, outputs, device)
         direct = form and len(inputs) == len(args) and variant in family.variants
         if direct and variant.is_plain:
@@ -293,11 +301,13 @@ def _finish(
             [*call.operands, *variant.captured],
             results,
         )
+    writes = []
     for variable, field, source in variant.writes:
         storage = source and outputs[source.number]
         if source and variable.device != device:  # such as the random state, which stays on the CPU
             storage = backend_of(variable.device).write(backend.read(storage))
-        variable._commit(field, storage)
+        writes.append((variable, field, storage))
+    commit(writes)
     for action in variant.actions:
         action()
     return assemble(variant, binding, results)

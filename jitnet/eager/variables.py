@@ -11,6 +11,7 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import Array, is_float
 from jitnet.eager.backward import conform
 from jitnet.eager.base import TensorBase, stopped
+from jitnet.eager.commits import now
 from jitnet.eager.tape import RECORDING
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.watching import watch
@@ -27,7 +28,7 @@ class Variable(Tensor):
     the whole call has succeeded.
     """
 
-    __slots__ = ("_grad", "version")
+    __slots__ = ("_grad", "last_write", "version")
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class Variable(Tensor):
         self._grad: Tensor | None = None
         self.version = 0
         """How many times it has been assigned to."""
+        self.last_write = now()
         self._tracked = self._can_track(requires_grad)
 
     @property
@@ -110,6 +112,7 @@ class Variable(Tensor):
         trace.writes[Identity(self), field] = None
 
     def _commit(self, field: str, storage: Storage | None) -> None:
+        self.last_write = now()
         if field == "grad":
             self._grad = None if storage is None else Tensor(storage, self.device)
         else:

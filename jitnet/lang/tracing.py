@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import logging  # noqa: F401 (a fork must take its lock after ours, and so it registers first)
 import os
 import sys
 import threading
@@ -29,6 +30,9 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 LOCK = threading.RLock()
 """Held while expressions are built: interning and the algebra's caches are shared."""
+
+# A child that was forked in the middle of another thread's compile would wait for it forever.
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 class OpCall(NamedTuple):
