@@ -14,7 +14,7 @@ from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.eager.base import TensorBase
 from jitnet.eager.dispatch import builtin
 from jitnet.eager.sharing import from_dlpack
-from jitnet.errors import DTypeError
+from jitnet.errors import DTypeError, SignatureError
 from jitnet.kernels.complexes import extended
 from jitnet.lang.values import array_of
 
@@ -22,6 +22,7 @@ _CONCRETE = (TensorBase, np.ndarray)
 _NUMBERS = (int, float, complex, jl.Scalar)
 _UNTYPED = (np.float64, np.int64, np.bool_, np.complex128)
 """The numpy scalars that count as Python's own."""
+_FROM_PYTORCH = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}
 
 WHOLE = (*_CONCRETE, jl.Value, jl.Complex)
 """The types that are operands as they are."""
@@ -63,6 +64,18 @@ _BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def _check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> None:
+    """Refuses arguments that do not fit the parameters, and lists those."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **{name: x for name, x in keywords.items() if name != "device"})
+    except TypeError as error:
+        names = signature.parameters
+        ours = ((theirs, _FROM_PYTORCH.get(theirs)) for theirs in keywords)
+        advice = "".join(f"; write {own}= for {theirs}=" for theirs, own in ours if own in names)
+        raise SignatureError(f"{function.__name__}({', '.join(names)}): {error}{advice}") from None
+
+
 def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
     """A kernel as a public operation, which reads its annotations to convert its arguments.
 
@@ -85,7 +98,11 @@ def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
                 given[position] = convert(given[position])
             elif name in keywords:
                 keywords[name] = convert(keywords[name])
-        return run(*given, **keywords)
+        try:
+            return run(*given, **keywords)
+        except TypeError:
+            _check_call(function, args, keywords)
+            raise
 
     public.__module__ = "jitnet"  # where pickle finds it under the kernel's name
     return public

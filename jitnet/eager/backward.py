@@ -21,7 +21,8 @@ from jitnet.lang.values import Value, array_of, as_value
 
 _NO_VARIABLE = (
     "this tensor does not depend on any Variable that requires a gradient; was it made "
-    "under no_grad(), detached, or returned by a jitted step that ran backward itself?"
+    "under no_grad(), detached, returned by a jitted step that ran backward itself, or by a model "
+    'that was loaded without mode="train"?'
 )
 
 

@@ -189,6 +189,10 @@ def _start(
             f"but got {x.shape} and {weight_hh.shape}"
         )
     (_, batch, features), hidden = x.shape, weight_hh.shape[1]
+    if weight_ih.ndim == 2 and features != weight_ih.shape[1]:
+        raise ShapeError(
+            f"the input's weight takes {weight_ih.shape[1]} features, but the input has {features}"
+        )
     zeros = full((batch, hidden), 0, x.dtype)
     start = tuple(zeros if part is None else part for part in state)
     for name, value, shape in [

@@ -45,6 +45,8 @@ _COMBINE = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "set
 
 def normalize_axis(axis: int, ndim: int) -> int:
     """`axis` counted from the front."""
+    if not hasattr(axis, "__index__"):
+        raise ArgumentError(f"an axis must be an integer, not {axis!r:.60}")
     if not -ndim <= axis < ndim:
         raise AxisError(f"axis {axis} is out of range for {ndim} axes")
     return int(axis) % ndim

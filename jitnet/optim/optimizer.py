@@ -46,7 +46,10 @@ class Optimizer:
                 f"params must be like model.parameters(), not a {type(params).__name__}"
             )
         if not (items := list(params)):
-            raise ArgumentError("an optimizer needs at least one parameter, but got none")
+            raise ArgumentError(
+                "an optimizer needs at least one parameter, but got none; "
+                'a loaded model has parameters only with mode="train"'
+            )
         for group in items if isinstance(items[0], Mapping) else [{"params": items}]:
             self.add_param_group(group)
 
