@@ -118,6 +118,8 @@ class GraphAuthor(programs.Author):
         exact = all(x.exact for x in sources)
         if not exact and op_type not in MOVING + SMOOTH:
             return None
+        if op_type == "Einsum" and not all(array.size for x in sources for array in x.arrays):
+            return None  # onnxruntime would divide by zero, and end the process
         term = Tensor([np.empty(0, bool)], op_type, sources, attributes)
         model, fed = model_of([term], operands=list(dict.fromkeys(sources)))
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from conformance.cases import node_cases
 from conformance.samples import SAMPLES
 from graph import test_cases, test_control, test_layerlists
 
@@ -32,6 +33,19 @@ def onnx_originals():
         arrays = test_cases.recorded(folder / "test_data_set_0", "input")
         found += [(model, dict(zip(names, arrays, strict=True)))] * 4
     return found + [example for sample in SAMPLES for example in sample]
+
+
+@functools.cache
+def conformance_originals():
+    """onnx's case for each node, with its integers in the file, where damage reaches them."""
+    found = []
+    for case in (case for case in node_cases() if "expanded" not in case.name):
+        names = [info.name for info in case.model.graph.input]
+        feeds = dict(zip(names, case.data_sets[0][0], strict=False))
+        for name in (name for name in feeds if getattr(feeds[name], "dtype", None) == "int64"):
+            case.model.graph.initializer.append(onnx.numpy_helper.from_array(feeds[name], name))
+        found.append((case.model, feeds))
+    return found
 
 
 def damaged_bytes(content, random):
@@ -62,7 +76,10 @@ def damage_field(model, random):
     found = list(fields_of(model))
     names = [getattr(owner, field.name) for owner, field in found if field.name == "name"]
     names += [name for node in model.graph.node for name in (node.op_type, *node.output)]
-    owner, field = random.choice(found)
+    meaningful = [
+        x for part in (*model.graph.node, *model.graph.initializer) for x in fields_of(part)
+    ]
+    owner, field = random.choice(random.choice([found, meaningful]) or found)
     value = getattr(owner, field.name)
     if field.is_repeated and (field.message_type or random.random() < 0.3):
         at = random.randrange(len(value))
@@ -85,9 +102,9 @@ def other_than(value, names, random):
     return random.choice(FLOATS if isinstance(value, float) else (*INTEGERS, *range(17)))
 
 
-def check_onnx_file(random, device, report):
+def check_onnx_file(random, device, report, originals=onnx_originals):
     """An ONNX file with damaged bytes or fields."""
-    original, feeds = random.choice(onnx_originals())
+    original, feeds = random.choice(originals())
     content = original.SerializeToString()
     if random.random() < 0.25:
         content = damaged_bytes(content, random)

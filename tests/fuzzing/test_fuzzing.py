@@ -20,6 +20,7 @@ QUICK = [
     ("graph", "cpu", range(20, 22)),
     ("tiles", "cpu", range(3)),
     ("tiles", "sm_90", range(3, 5)),
+    ("attention", "sm_90", range(1)),
     ("onnx-file", "reference", range(150)),
     ("layer-list", "reference", range(100)),
 ]

@@ -19,7 +19,7 @@ from jitnet.backends.cuda import tilings
 from jitnet.compiler.dtypes import as_dtype
 from jitnet.testing import check_gradients
 
-from . import graphs, guards, mutations
+from . import attention, graphs, guards, mutations
 
 TILE_SIZES = (
     1,
@@ -162,13 +162,17 @@ KINDS = {
     "index": check_index_program,
     "tiles": check_tiled_program,
     "graph": check_graph,
+    "attention": attention.check_attention,
     "function-gradient": slopes.check_function,
     "program-gradient": slopes.check_program,
     "onnx-file": mutations.check_onnx_file,
+    "onnx-case": functools.partial(
+        mutations.check_onnx_file, originals=mutations.conformance_originals
+    ),
     "layer-list": mutations.check_layer_list,
 }
-PROGRAMS = [*["index", "tiles", "graph"] * 3, "function-gradient", "program-gradient"]
-FILES = [*["onnx-file"] * 4, "layer-list"]
+PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
+FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 
 @functools.cache
