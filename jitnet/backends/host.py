@@ -45,3 +45,5 @@ class HostStorage:
 
     def synchronize(self) -> None:
         """Nothing runs in the background here."""
+
+    check = synchronize

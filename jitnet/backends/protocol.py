@@ -130,6 +130,9 @@ class Backend(Protocol):
     def synchronize(self) -> None:
         """Waits for all work that has been started, and raises if a range check failed in it."""
 
+    def check(self) -> None:
+        """Raises if a range check fails in the work that has been started."""
+
     def schedule(self, kernel: Kernel) -> Routine:
         """Decides how `kernel` runs, and writes its source."""
 

@@ -36,6 +36,9 @@ class Draft:
     depth: frozenset[Expr] = frozenset()
     """The axes that it sums."""
 
+    is_long: bool = False
+    """Whether it has a reduction that will be cut into parts."""
+
     def count(self, free: Iterable[Expr]) -> int:
         """How many values the kernel's own variables among `free` take together."""
         own = (v for v in set(free) if v in self.around or v in self.kernel.axes)
@@ -75,6 +78,7 @@ class Draft:
             elif isinstance(expr, Reduce | Fold):
                 bound = expr.over if isinstance(expr, Reduce) else (expr.counter,)
                 self.around.update(dict.fromkeys(bound, expr.free.union(enclosing, bound)))
+                self.is_long |= self.habits.is_too_long(expr, self.count(expr.free))
                 if expr.free >= axes and as_contraction(expr, self.kernel.axes):
                     self.product, self.depth = expr, frozenset(bound)
                 elif not (expr.free | enclosing) >= axes:

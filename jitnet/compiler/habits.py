@@ -34,8 +34,9 @@ class Repacking(NamedTuple):
 class Habits(Protocol):
     """How a device likes its work to be cut."""
 
-    hoists: bool
-    """Whether a value that a kernel's inner axes ignore is worked out once for all their steps."""
+    is_wide: bool
+    """Whether nearly every element has a thread of its own. Then nothing is hoisted out of an
+    axis, and a loop within a loop is left to one slow thread."""
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """Whether `total`, at `outputs` places, needs a kernel of its own, to be cut in parts."""

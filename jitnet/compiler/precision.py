@@ -16,7 +16,7 @@ from jitnet.compiler import build
 from jitnet.compiler.attention import attention_of
 from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.dtypes import FLOAT32, DType, as_dtype, finfo
-from jitnet.compiler.ir import Const, Expr, Load, Source, loads, walk
+from jitnet.compiler.ir import Apply, Const, Expr, Load, Reduce, Source, const, loads, walk
 from jitnet.compiler.nodes import Compute, Constant, Node, Precision, source_of
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, launches
 from jitnet.compiler.rewriting import rebuild, rewrite
@@ -51,6 +51,9 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
         kernel = step.kernel
         if step in products:
             kernel = _rounding(replace(kernel, precision=_precision(step)), products[step][-1])
+            kernel = kernel.with_roots(
+                rewrite(kernel.roots, _by_reciprocal, enter=lambda x: x.reads)
+            )
         return replace(step, kernel=_over(kernel, halves))
 
     return list(map(changed, steps))
@@ -120,6 +123,15 @@ def _rounding(kernel: Kernel, product: Contraction) -> Kernel:
     weight = build.cast(build.cast(product.right, half), FLOAT32)
     total = build.reduce("add", product.depth, build.apply("mul", product.left, weight))
     return kernel.with_roots(rewrite(kernel.roots, done={product.total: total}))
+
+
+def _by_reciprocal(old: Expr, args: list[Expr]) -> Expr:
+    """Divides what a rounded product gives by multiplying, which is several times as quick."""
+    match new := rebuild(old, args):
+        case Apply("div", (value, Const(value=divisor)), dtype) if 2**-20 < abs(divisor) < 2**20:
+            if any(isinstance(part, Reduce) for part in walk([value])):
+                return build.apply("mul", value, build.apply("div", const(1, dtype), new.args[1]))
+    return new
 
 
 def _over(kernel: Kernel, halves: dict[Source, Node]) -> Kernel:

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from jitnet.compiler import index, polynomials, writes
 from jitnet.compiler.contraction import as_contraction
 from jitnet.compiler.drafts import Draft
-from jitnet.compiler.ir import ONE, TRUE, Expr, Fold, Load, Reduce, loads, variables, walk
+from jitnet.compiler.ir import ONE, TRUE, Apply, Expr, Fold, Load, Reduce, loads, variables, walk
+from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Compute, source_of
 from jitnet.compiler.rewriting import inline
 from jitnet.compiler.simplification import is_costly
@@ -18,10 +19,16 @@ Readers = Mapping[Draft, Sequence[Load]]
 _LARGEST_KERNEL = 160  # expressions that read data; compile time grows with them
 _MOST_REPEATS = 6  # times that a cheap element may be worked out
 _MOST_STORES = 8
+_LARGE = 1 << 20  # elements, beside which one more small kernel does not count
+_SHORT = 32  # steps that one thread of a GPU takes in no time
 
 
 def _parts(node: Compute) -> list[Expr]:
     return [part for part in walk([node.body], lambda e: e.args if e.reads else ()) if part.reads]
+
+
+def _steps(node: Compute) -> int:
+    return points(node.body.over) if isinstance(node.body, Reduce) else 1
 
 
 def _has_loops(parts: Sequence[Expr]) -> bool:
@@ -97,14 +104,27 @@ def _objection(
     work = max([work, *(draft.count(draft.enclosing(load)) for load in inner)])
     if work > max(2 * size, 1 << 15) and any(map(is_costly, parts)):
         return "it is costly, and its elements are read again"
+    if (
+        draft.habits.is_wide
+        and 1 < size <= work // 64
+        and work >= _LARGE
+        and _is_more_than_a_load(node, parts)
+    ):
+        return "it is small, and each thread would work it out again"
     return None
 
 
+def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:
+    divides = any(isinstance(part, Apply) and part.op in ("div", "sqrt") for part in parts)
+    return divides or len(loads(node.body)) > 1
+
+
 def _is_hoisted(free: frozenset[Expr], draft: Draft) -> bool:
-    """What follows the last axis and some other cannot leave the loops that it ignores."""
-    if not draft.habits.hoists:
-        return bool(free) and not free >= {*draft.kernel.axes[-1:]}  # a team shares its row
-    return len(free) <= 1 or not free >= {*draft.kernel.axes[-1:]}
+    """Whether a value over `free` is worked out once for all steps of the kernel's other axes."""
+    axes = draft.kernel.axes
+    if draft.habits.is_wide:  # the threads of a row share the work on its statistics
+        return bool(free) and free == {*axes[: len(free)]}
+    return len(free) <= 1 or not free >= {*axes[-1:]}
 
 
 def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) -> str | None:
@@ -116,6 +136,10 @@ def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) 
         return "its elements are read again"
     if draft.depth:
         return "its reader is already a contraction"
+    if draft.is_long:
+        return "its reader is summed in parts"
+    if draft.habits.is_wide and not enclosing.isdisjoint(draft.around) and _steps(node) > _SHORT:
+        return "one thread of its reader would have to sum it"
     if as_contraction(node.body, node.axes):
         if draft.around or kernel.ordered or not load.free >= axes or len(kernel.stores) > 2:
             return "a contraction fuses only with a little elementwise work"

@@ -14,7 +14,7 @@ from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import rewrite, substitute
 
-_MOST_PARTS = 1 << 22  # elements of partial results
+_MOST_PARTS = 1 << 23  # elements of partial results
 
 
 def repacked(load: Load, depth: Sequence[Var], wanted: Repacking) -> tuple[Kernel, Expr] | None:
@@ -49,7 +49,7 @@ def in_parts(
     `over` is its loops, outermost first. With `exact`, all parts are equally long.
     """
     inner, outer = list(over), list[Expr]()
-    while len(inner) > 1 and points(inner[1:]) > longest // 2:
+    while len(inner) > 1 and points(inner[1:]) > longest:
         outer.append(inner.pop(0))
     body, cut = total.body, inner[0]
     if step := _step(cut.extent, max(longest // points(inner[1:]), 1), exact):
@@ -60,8 +60,10 @@ def in_parts(
         inner[:1] = [within] if isinstance(within, Var) else []
     parts = [var for var in outer if isinstance(var, Var)]
     axes = (*parts, *kernel.axes)
-    if not parts or points(axes) > _MOST_PARTS:
+    if not parts:
         return None
+    if points(axes) > _MOST_PARTS:
+        return in_parts(kernel, total, over, 2 * longest, exact) if longest < points(over) else None
     partial = Node(tuple(axis.extent for axis in axes), total.dtype)
     store = Store(partial, axes, build.reduce(total.op, inner, body))
     combined = build.reduce(total.op, parts, Load(partial, axes, TRUE))
@@ -75,6 +77,6 @@ def _step(length: Expr, most: int, exact: bool) -> int | None:
         return None
     if not exact:
         return 1 << most.bit_length() - 1
-    steps = range(most, most // 4, -1)
+    steps = range(most + most // 4, most // 2, -1)
     divisors = (n for n in steps if polynomials.divide(length, const(n))[1] is ZERO)
-    return max(divisors, key=lambda n: (n % 64 == 0, n % 8 == 0), default=None)
+    return max(divisors, key=lambda n: (n % 64 == 0, n % 8 == 0, -abs(n - most)), default=None)

@@ -293,7 +293,7 @@ def _finish(
     count, backend = sum(type(leaf) is Result for leaf in variant.leaves), variant.plan.backend
     results = [TensorBase.concrete(output, device) for output in outputs[:count]]
     if variant.plan.can_fail and (variant.writes or variant.actions):
-        backend.synchronize()  # a step that raises must commit nothing
+        backend.check()  # a step that raises must commit nothing
     if variant.pullback:
         record(
             variant.pullback,

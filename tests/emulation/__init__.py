@@ -57,6 +57,8 @@ class Driver:
     def synchronize(self):
         """All work is done at once."""
 
+    note = await_note = synchronize
+
     def order(self, first, second):
         """There is only one stream."""
 
@@ -85,10 +87,10 @@ class Driver:
     def _start(self, action):
         return action() if self._recorded is None else self._recorded.append(action)
 
-    def launch(self, kernel, shape, words, early=False):
+    def launch(self, kernel, shape, words):
         assert shape.blocks > 0
         table = (ctypes.c_int64 * len(words))(*words)
-        self._start(lambda: self._library.launch(kernel.value["start"], table, *shape))
+        self._start(lambda: self._library.launch(kernel.value["start"], table, *shape[:3]))
 
     def record(self, work):
         self._recorded = []

@@ -23,7 +23,7 @@ _FEW_OUTPUTS = 256
 class CpuHabits:
     """See `compiler.habits`."""
 
-    hoists = True
+    is_wide = False
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """A long reduction is as well off fused."""

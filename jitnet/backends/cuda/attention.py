@@ -79,7 +79,7 @@ class _AttentionWriter(TileWriter):
     def __init__(self, kernel: Kernel, whole: Attention, dtype: DType, target: Target) -> None:
         mixing, scoring = whole.mixing, whole.scoring
         batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]
-        blocking = self._blocking = tilings.blocking(whole, dtype, batch)
+        blocking = self._blocking = tilings.blocking(whole, dtype)
         tiles = widths.covering(widths.vectors(mixing.rows), blocking.rows)
         super().__init__(kernel, blocking.tiling, mul(widths.vectors(batch), tiles), target)
         self.settings |= {"RESIDENT": blocking.resident, "BLOCKING": blocking}

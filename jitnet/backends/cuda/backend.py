@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda import attention, nests, products, sorting
+from jitnet.backends.cuda import attention, nests, products, scattering, sorting
 from jitnet.backends.cuda.arrays import DeviceArray, Foreign
 from jitnet.backends.cuda.driver import STREAM, Driver
 from jitnet.backends.cuda.execution import CudaRoutine, Execution
 from jitnet.backends.cuda.habits import CudaHabits
 from jitnet.backends.cuda.memory import Memory
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
+from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.backends.host import plain
 from jitnet.backends.protocol import Routine, Runner, Script
 from jitnet.compiler.constants import drop_pages
@@ -88,17 +89,14 @@ class CudaBackend:
         with self.memory.driver:
             self.memory.synchronize()
 
+    def check(self) -> None:
+        """Waits only for the last kernel that has a range check."""
+        with self.memory.driver:
+            self.memory.check()
+
     def schedule(self, kernel: Kernel) -> Routine:
         """Picks the schedule from the kernel's structure, and writes its source."""
-        if writer := products.schedule(kernel, self._machine):
-            name = "contraction"
-        elif writer := attention.schedule(kernel, self._machine):
-            name = "attention"
-        else:
-            name, writer = (
-                structure_of(kernel),
-                (sorting if kernel.sorts else nests).schedule(kernel),
-            )
+        name, writer = _scheduled(kernel, self._machine)
         function, source = writer.function, writer.text()
         return CudaRoutine(
             kernel,
@@ -131,3 +129,14 @@ class CudaBackend:
     def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
         """The script as launches."""
         return functools.partial(Execution, self.memory, self._machine.overlaps_launches, script)
+
+
+def _scheduled(kernel: Kernel, target: Target) -> tuple[str, ThreadWriter]:
+    """The name of the first schedule that takes `kernel`, and its writer."""
+    if writer := products.schedule(kernel, target):
+        return "contraction", writer
+    if writer := attention.schedule(kernel, target):
+        return "attention", writer
+    if kernel.sorts:
+        return "ordered", sorting.schedule(kernel)
+    return structure_of(kernel), scattering.schedule(kernel) or nests.schedule(kernel)

@@ -62,6 +62,21 @@ class Shape(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
+    early: bool
+    """Whether it may start before the kernel ahead of it has ended, since it waits for that itself."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _configuration(shape: Shape, stream: int) -> Any:
+    api = _driver()
+    overlap, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
+    overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
+    config.sharedMemBytes, config.hStream = shape.shared_bytes, stream
+    config.attrs, config.numAttrs = [overlap], int(shape.early)
+    return config
 
 
 class Driver:
@@ -135,25 +150,23 @@ class Driver:
         _checked(api.cuFuncSetAttribute(function, limit, shared_bytes))
         return self._handle(function, api.cuModuleUnload, module)
 
-    def launch(
-        self, kernel: Handle, shape: Shape, words: Sequence[int], early: bool = False
-    ) -> None:
-        """Starts `kernel`; if `early`, as soon as the one before it allows that."""
-        api, (blocks, threads, shared_bytes) = self._api, shape
+    def launch(self, kernel: Handle, shape: Shape, words: Sequence[int]) -> None:
+        """Starts `kernel`."""
         struct.pack_into(f"{len(words)}q", self._words, 0, *words)
-        places = ctypes.addressof(self._places)
-        if not early:
-            grid = blocks, 1, 1, threads, 1, 1
-            _checked(api.cuLaunchKernel(kernel.value, *grid, shared_bytes, self._stream, places, 0))
-            return
-        overlap, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
-        overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = shared_bytes, self._stream
-        config.attrs, config.numAttrs = [overlap], 1
-        _checked(api.cuLaunchKernelEx(config, kernel.value, places, 0))
+        config, places = _configuration(shape, int(self._stream)), ctypes.addressof(self._places)
+        _checked(self._api.cuLaunchKernelEx(config, kernel.value, places, 0))
+
+    @functools.cached_property
+    def _event(self) -> Any:
+        return _checked(self._api.cuEventCreate(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def note(self) -> None:
+        """Notes how far the work that has been started goes."""
+        _checked(self._api.cuEventRecord(self._event, self._stream))
+
+    def await_note(self) -> None:
+        """Waits for the work up to the last `note`."""
+        _checked(self._api.cuEventSynchronize(self._event))
 
     @functools.cached_property
     def _side_stream(self) -> Any:

@@ -23,6 +23,7 @@ from jitnet.errors import ShapeError
 
 _ZERO = -1  # the last slot of a run, which holds zero
 _RUNS_BEFORE_RECORDING = 2
+_LONG_REST = 200  # launches
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -44,14 +45,15 @@ class _Launch(NamedTuple):
     arguments: list[tuple[int, int]]
     """For each: a slot, and what is added to it."""
     number: int
+    can_fail: bool
 
 
 class _Stretch:
     """Launches that follow each other with no decision between them."""
 
-    def __init__(self, memory: Memory, launches: list[_Launch], overlaps: bool) -> None:
-        self._memory, self._driver = memory, memory.driver
-        self._launches, self._overlaps = launches, overlaps
+    def __init__(self, memory: Memory, launches: list[_Launch]) -> None:
+        self._memory, self._driver, self._launches = memory, memory.driver, launches
+        self._can_fail = any(launch.can_fail for launch in launches)
         self._runs = 0
         self._graph: tuple[int, Handle, Block] | None = None
         """The arena that it was recorded for, the graph, and its table of slots."""
@@ -66,11 +68,13 @@ class _Stretch:
         else:
             for launch in self._launches:
                 self._start(launch, slots)
+        if self._can_fail:
+            self._driver.note()
         return len(self._launches)
 
-    def _start(self, launch: _Launch, slots: Sequence[int], early: bool = False) -> None:
+    def _start(self, launch: _Launch, slots: Sequence[int]) -> None:
         words = [slots[slot] + offset for slot, offset in launch.arguments]
-        self._driver.launch(launch.code, launch.shape, words, early)
+        self._driver.launch(launch.code, launch.shape, words)
 
     def _replay(self, slots: list[int]) -> None:
         if self._graph is None or self._graph[0] != slots[ARENA]:
@@ -78,12 +82,7 @@ class _Stretch:
             # An odd word tells a kernel where to look its argument up.
             fixed = [slots[ARENA], *range(table.address + 9, table.address + 8 * len(slots), 8)]
             fixed[_ZERO] = 0
-            pairs = zip(
-                self._launches, [False, *[self._overlaps] * len(self._launches)], strict=False
-            )
-            graph = self._driver.record(
-                lambda: [self._start(x, fixed, early) for x, early in pairs]
-            )
+            graph = self._driver.record(lambda: [self._start(x, fixed) for x in self._launches])
             self._graph = slots[ARENA], graph, table
         _, graph, table = self._graph
         if slots != self._uploaded:
@@ -124,15 +123,21 @@ class Execution:
             self._steps = list(self._prepared(script.steps))
 
     def _prepared(self, steps: Steps) -> Iterator[_Stretch | _Loop]:
-        for is_call, run in itertools.groupby(steps, lambda step: isinstance(step, Call)):
-            if not is_call:
-                yield from (
-                    _Loop(x, list(self._prepared(x.body))) for x in run if isinstance(x, Rounds)
-                )
-            elif launches := [
-                self._launch(x) for x in run if isinstance(x, Call) and self._has_work(x)
-            ]:
-                yield _Stretch(self._memory, launches, self._overlaps)
+        launches: list[_Launch] = []
+        for step in steps:
+            if isinstance(step, Rounds):
+                yield from self._stretches(launches)
+                yield _Loop(step, list(self._prepared(step.body)))
+                launches = []
+            elif self._has_work(step):
+                launches.append(self._launch(step))
+        yield from self._stretches(launches)
+
+    def _stretches(self, launches: list[_Launch]) -> list[_Stretch]:
+        """A training step waits for its last range check, so a long rest goes apart from that."""
+        cut = max((n for n, launch in enumerate(launches, 1) if launch.can_fail), default=0)
+        cut *= len(launches) - cut >= _LONG_REST
+        return [_Stretch(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
 
     def _has_work(self, call: Call) -> bool:
         return all(self._sizes[axis.extent] > 0 for axis in call.routine.kernel.axes)
@@ -151,8 +156,8 @@ class Execution:
             arguments.append((_ZERO, self._memory.flag(call.faults)))
         if (blocks := sizes[routine.blocks]) > _MOST_BLOCKS:
             raise ShapeError(f"a kernel needs {blocks} blocks, and CUDA allows {_MOST_BLOCKS}")
-        shape = Shape(blocks, routine.threads, routine.shared_bytes)
-        return _Launch(call.code, shape, arguments, call.number)
+        shape = Shape(blocks, routine.threads, routine.shared_bytes, self._overlaps)
+        return _Launch(call.code, shape, arguments, call.number, bool(call.faults))
 
     def __call__(self, operands: Sequence[DeviceArray], timings: Array | None) -> int:
         script = self._script

@@ -30,7 +30,7 @@ class CudaHabits:
     """See `compiler.habits`."""
 
     target: Target
-    hoists = False  # each thread would work it out for itself
+    is_wide = True
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """A long reduction with few results. One that does not follow memory needs more of them."""

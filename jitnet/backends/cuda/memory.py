@@ -6,6 +6,7 @@ All work is in one stream, so a block can be handed out again as soon as Python 
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 from collections import defaultdict
 
@@ -18,6 +19,12 @@ _GRAIN = 512
 _STAGING = 1 << 24  # bytes
 _PIECE = _STAGING // 8  # the GPU takes one piece while the host fills the next
 _FLAGS = 4096
+
+
+@functools.lru_cache(maxsize=4096)
+def _rounded(size: int) -> int:
+    grain = max(_GRAIN, 1 << size.bit_length() >> 4)
+    return -(-size // grain) * grain or _GRAIN
 
 
 class Block:
@@ -50,9 +57,7 @@ class Memory:
 
     def block(self, size: int) -> Block:
         """At least `size` bytes, and at most an eighth more."""
-        grain = max(_GRAIN, 1 << size.bit_length() >> 4)
-        size = -(-size // grain) * grain or _GRAIN
-        idle = self._idle[size]
+        idle = self._idle[size := _rounded(size)]
         try:
             return Block(idle.pop(), size, idle)
         except IndexError:
@@ -119,7 +124,16 @@ class Memory:
     def synchronize(self) -> None:
         """Waits for all work, and raises if a range check has failed since the last time."""
         self.driver.synchronize()
-        self._staged, flags = 0, self._flags[: len(self._checks)]
+        self._staged = 0
+        self._raise_faults()
+
+    def check(self) -> None:
+        """The same, but it waits only for the driver's last `note`."""
+        self.driver.await_note()
+        self._raise_faults()
+
+    def _raise_faults(self) -> None:
+        flags = self._flags[: len(self._checks)]
         if flags.any():
             raised = ((flags[n % _FLAGS], messages) for messages, n in self._checks.items())
             found = [messages[k - 1] for k, messages in raised if 0 < k <= len(messages)]

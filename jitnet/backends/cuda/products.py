@@ -33,7 +33,7 @@ def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     kernel = loops.merge_reductions(kernel)
     if (whole := contraction_of(kernel)) is None:
         return None
-    options = tilings.options(kernel, whole, target)
+    options = tilings.options(kernel, whole, target, _arranged(kernel, whole)[2])
     tiling = min(options, key=Problem.of(kernel, whole).cycles, default=None)
     return tiling and _ProductWriter(kernel, whole, tiling, target)
 
@@ -55,8 +55,7 @@ def _arranged(kernel: Kernel, whole: Contraction) -> tuple[list[Var], list[list[
 class _ProductWriter(TileWriter):
     def __init__(self, kernel: Kernel, whole: Contraction, tiling: Tiling, target: Target) -> None:
         depth, (rows, columns), turned = _arranged(kernel, whole)
-        left, right = (size % tiling.depth == 0 for size in (tiling.rows, tiling.columns))
-        tiling = tiling._replace(turned=(turned[0] and left, turned[1] and right, turned[2]))
+        tiling = tiling._replace(turned=(turned[0], turned[1], turned[2]))
         batch = [axis for axis in kernel.axes if axis not in (*rows, *columns)]
         down = widths.covering(widths.vectors(rows), tiling.rows)
         across = widths.covering(widths.vectors(columns), tiling.columns)

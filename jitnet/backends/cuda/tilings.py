@@ -12,19 +12,21 @@ from jitnet.compiler import build
 from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
-from jitnet.compiler.ir import Const, Expr, Var
+from jitnet.compiler.ir import Const, Expr, Load, walk
 from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Precision
 from jitnet.compiler.precision import half_of
 from jitnet.compiler.program import Kernel
+from jitnet.compiler.simplification import is_costly
 
 LINE = 128
 """The bytes along the depth that one step takes of each row and each column."""
 PADDING = 8
 """Elements behind each line of the finished tile, which keep its lines out of each other's banks."""
 
-_FETCHED = 36  # bytes a cycle that each multiprocessor gets from the second-level cache
+_FETCHED = 48  # bytes a cycle that each multiprocessor gets from the second-level cache
 _LATENCY = 700  # cycles for which a block waits for memory, with nothing of its own to do
+_PAUSE = 125  # cycles between two steps
 _SPARSEST = 64  # a tile that is emptier than one part in this loses to plain loops
 
 
@@ -124,31 +126,41 @@ class Problem(NamedTuple):
     rows: int
     columns: int
     depth: int
+    epilogue: float
+    """The cycles for each element of a tile, once it is summed."""
 
     @classmethod
     def of(cls, kernel: Kernel, product: Contraction) -> Problem:
         """The lengths of `product`."""
         batch = (axis for axis in kernel.axes if axis not in (*product.rows, *product.columns))
-        return cls(*map(points, (batch, product.rows, product.columns, product.depth)))
+        after = walk(kernel.roots, lambda part: () if part is product.total else part.args)
+        heavy = sum(is_costly(x) or (isinstance(x, Load) and len(x.free) > 1) for x in after)
+        lengths = map(points, (batch, product.rows, product.columns, product.depth))
+        return cls._make([*lengths, 0.15 + 0.12 * heavy])
 
     def tiles(self, tiling: Tiling) -> int:
         """How many blocks it takes."""
         return self.batch * -(-self.rows // tiling.rows) * -(-self.columns // tiling.columns)
 
     def cycles(self, tiling: Tiling) -> float:
-        """Roughly, how long it takes."""
+        """Roughly, how long it takes. The constants are fitted to an H200's times."""
         area, steps = tiling.rows * tiling.columns, -(-self.depth // tiling.depth)
         step = max(area * LINE / _RATES[tiling.engine], tiling.stage_bytes / _FETCHED)
         if tiling.engine == "threads":  # a small tile reads shared memory more often
             step *= 1 + 24 / tiling.rows + 24 / tiling.columns
-        work = steps * step + area / 8
-        alone = work + 2 * _LATENCY + steps * max(_LATENCY / tiling.ahead - step, 64)
+        work = steps * step + area * self.epilogue
+        alone = work + _LATENCY + steps * max(_LATENCY / tiling.ahead - step, _PAUSE)
         each = -(-self.tiles(tiling) // PROCESSORS)
         return max(each * work, math.ceil(each / tiling.resident) * alone)
 
 
-def options(kernel: Kernel, product: Contraction, target: Target) -> Iterator[Tiling]:
-    """The tilings that `target` can run; none for a type or a shape that does not suit tiles."""
+def options(
+    kernel: Kernel, product: Contraction, target: Target, turned: Sequence[bool] = ()
+) -> Iterator[Tiling]:
+    """The tilings that `target` can run; none for a type or a shape that does not suit tiles.
+
+    A factor that is `turned` must fill whole lines.
+    """
     engine, dtype = factor_type(kernel, product, target)
     problem = Problem.of(kernel, product)
     if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * _SPARSEST < 32 * 32:
@@ -161,6 +173,9 @@ def options(kernel: Kernel, product: Contraction, target: Target) -> Iterator[Ti
         tiling = tiling._replace(stages=stages)
         largest = max(tiling._replace(turned=(False, False, x)).shared_bytes for x in (False, True))
         fits_registers = tiling.itemsize < 8 or tiling.rows * tiling.columns <= 64 * 64
+        sizes = zip(shape, turned, strict=False)
+        if any(is_turned and size % tiling.depth for size, is_turned in sizes):
+            continue
         if stages > 1 and largest <= target.shared_bytes and fits_registers:
             yield tiling
 
@@ -224,16 +239,14 @@ def attention_type(whole: Attention, precision: Precision, target: Target) -> DT
     return _half(precision, whole.scoring.left, whole.scoring.right, whole.mixing.right)
 
 
-def blocking(whole: Attention, dtype: DType, batch: Sequence[Var]) -> Blocking:
+def blocking(whole: Attention, dtype: DType) -> Blocking:
     """The blocks for `whole`."""
     features, columns = points(whole.scoring.depth), points(whole.mixing.columns)
     features, columns = (
         -(-features // 16) * 16,
         next(n for n in (32, 64, 128, 192, 256) if n >= columns),
     )
-    queries, keys = points(whole.mixing.rows), points(whole.mixing.depth)
-    rows = 128 if queries > 64 and points(batch) * -(-queries // 128) >= PROCESSORS else 64
-    step = 128 if keys > 256 and 64 < max(features, columns) <= 128 else 64
-    return Blocking(
-        short_name(dtype), rows, step, features, columns, 2 + (max(features, columns) <= 64)
-    )
+    # Small blocks let a multiprocessor hold several, so one's exponentials hide behind another's products.
+    is_long = points(whole.mixing.depth) > 256 and max(features, columns) <= 64
+    stages = 2 if is_long or max(features, columns) > 128 else 3
+    return Blocking(short_name(dtype), 64, 64, features, columns, stages)

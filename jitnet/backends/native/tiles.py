@@ -185,6 +185,15 @@ def down(form: Form, start: Argument, _: Argument) -> list[Vector]:
     return [start.scalar + row for row in range(form.rows)]
 
 
+@intrinsic(lambda value, _: value.form._replace(rows=1))
+def pick(_: Form, value: Argument, number: Argument) -> list[Vector]:
+    """`pick(value, n)`: one row."""
+    chosen, *others = value.rows
+    for position, row in enumerate(others, 1):
+        chosen = number.scalar.compare("==", position).select(row, chosen)
+    return [chosen]
+
+
 def lane_numbers(like: Vector, lanes: int, dtype: str) -> Vector:
     """0, 1, 2 and so on."""
     return like.like(vector_type(dtype, lanes)(list(range(lanes))), dtype)

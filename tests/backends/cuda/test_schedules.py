@@ -76,6 +76,17 @@ def test_scans_and_scatters_keep_their_order():
     assert_array_equal(summed, expected)
 
 
+@pytest.mark.parametrize("width", [1, 70])
+def test_a_long_scatter_keeps_the_order_at_each_place(width):
+    x, places = normal(3, 333, width), (normal(3, 333) * 20).clip(0).astype("int64")
+    np.add.at(expected := np.zeros((90, width), "f4"), places, x)
+
+    def summed(x, places):
+        return jn.segment_sum(x.reshape(-1, width), places.ravel(), 90)
+
+    assert_array_equal(run(summed, x, places, showing="owned"), expected)
+
+
 ENGINES = [
     (90, "float16", 32, "warpgroups"),
     (90, "bfloat16", 32, "warpgroups"),
@@ -119,6 +130,7 @@ TILES = [
 @pytest.mark.parametrize(("engine", "tile"), TILES if HAS_GPU else TILES[::3], ids=str)
 @pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,jk->ij"][: 1 + HAS_GPU])
 def test_products_in_each_tile(subscripts, engine, tile):
+    subscripts = subscripts if min(tile[:2]) >= 64 else "ik,jk->ij"  # too narrow to be turned
     sizes = {"i": 136, "j": 264, "k": 600}
     shapes = [[sizes[letter] for letter in term] for term in subscripts[:5].split(",")]
     with mock.patch.dict(tilings.SHAPES, {engine[3]: [tile]}):
