@@ -1,6 +1,8 @@
 """Whole models in float16 on a GPU, beside eager PyTorch and torch.compile."""
 
-from functools import partial
+import itertools
+import os
+from functools import cache, partial
 
 import torch
 
@@ -24,41 +26,48 @@ def accuracy(table: harness.Table, name: str, path) -> None:
     table.row(name, *(f"{error:.1e}" for error in errors))
 
 
-def times(name: str, path, batch: int, options) -> list[float]:
-    """The seconds of jitnet, of eager PyTorch and, if asked for, of torch.compile."""
+def times(name: str, path, batch: int, options) -> tuple[list[float], list[float]]:
+    """For jitnet, eager PyTorch and torch.compile: the seconds of a call, and of the first.
+
+    jitnet's first call includes loading the file.
+    """
     inputs, twin = [x.cuda() for x in networks.inputs(name, batch)], networks.module(name).cuda()
-    model, expected = jn.load(path, "cuda", precision=16), twin(*inputs)
-    ours = partial(model, *map(jn.from_dlpack, inputs))
+    expected, tensors = twin(*inputs), list(map(jn.from_dlpack, inputs))
+    load = cache(partial(jn.load, path, "cuda", precision=16))
     twin = twin.half().to(memory_format=torch.channels_last)
     halves = [x.half().to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
-    calls = [ours, partial(twin, *halves)]
-    if options.compile:
+    calls = [lambda: load()(*tensors), partial(twin, *halves)]
+    if not options.eager_only:
         torch.compiler.reset()
         calls.append(partial(torch.compile(twin, mode="reduce-overhead", dynamic=False), *halves))
+    firsts = [timing.seconds(call) for call in calls]
     for call in calls * 4:  # the later calls are replays
         timing.checked_error(name, call(), expected, 1e-2)
-    return timing.race(*calls, rounds=options.rounds)
+    return timing.race(*calls, rounds=options.rounds), firsts
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
-    parser.add_argument("names", nargs="*", default=list(networks.NETWORKS))
-    options = parser.parse_args()
+    options = timing.options(__doc__, networks.NETWORKS)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     timing.print_hardware()
     paths = {name: networks.exported(name, options.models) for name in options.names}
+    columns = timing.peer_columns(options) + ["first call s", "compiled s"] * (
+        not options.eager_only
+    )
+    table = harness.Table("Models in float16", "model", "batch", "jitnet ms", *columns)
+    with harness.empty_cache() as folder:
+        os.environ.update(
+            TORCHINDUCTOR_CACHE_DIR=f"{folder}/torch", TRITON_CACHE_DIR=f"{folder}/triton"
+        )
+        for batch, (name, path) in itertools.product(BATCHES, paths.items()):
+            seconds, firsts = times(name, path, batch, options)
+            table.row(
+                name, batch, *timing.compared(*seconds), *firsts[::2] * (not options.eager_only)
+            )
     table = harness.Table("Error against the CPU", "model", "float32", "tf32", "float16")
     for name, path in paths.items():
         accuracy(table, name, path)
-    peers = ["eager", "compiled"][: 1 + options.compile]
-    columns = [title for peer in peers for title in (f"{peer} ms", "speed-up")]
-    table = harness.Table("Models in float16", "model", "batch", "jitnet ms", *columns)
-    for name, path in paths.items():
-        for batch in BATCHES:
-            ours, *others = times(name, path, batch, options)
-            table.row(name, batch, 1e3 * ours, *(x for t in others for x in (1e3 * t, t / ours)))
 
 
 if __name__ == "__main__":

@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
+from bench import harness
+
 Call = Callable[[], Any]
+
+
+def options(description: str, names: Iterable[str]) -> argparse.Namespace:
+    """The command line of a benchmark of whole models."""
+    parser = harness.parser(description)
+    parser.add_argument("--eager-only", action="store_true", help="leave torch.compile out")
+    parser.add_argument("names", nargs="*", default=list(names), help="the models to time")
+    return parser.parse_args()
+
+
+def peer_columns(options: argparse.Namespace) -> list[str]:
+    """The titles for what `compared` gives after jitnet's time."""
+    return ["eager ms", "speed-up", *["compiled ms", "speed-up"] * (not options.eager_only)]
+
+
+def compared(ours: float, *peers: float) -> list[float]:
+    """jitnet's milliseconds, and each peer's with jitnet's lead over it."""
+    return [1e3 * ours, *(cell for peer in peers for cell in (1e3 * peer, peer / ours))]
 
 
 def print_hardware() -> None:
@@ -28,7 +49,8 @@ def checked_error(what: str, actual: Any, expected: torch.Tensor, bound: float) 
     return error
 
 
-def _seconds(call: Call, count: int) -> float:
+def seconds(call: Call, count: int = 1) -> float:
+    """The mean time of `count` calls in a row, until the GPU has finished them."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(count):
@@ -40,16 +62,16 @@ def _seconds(call: Call, count: int) -> float:
 def race(*calls: Call, rounds: int, block: float = 0.05) -> list[float]:
     """The seconds of each call by the host's clock: the median over blocks that take turns."""
     for call in calls:
-        _seconds(call, 5)  # by now each engine has recorded its graphs
-    counts = [max(3, round(block / _seconds(call, 3))) for call in calls]
-    samples = [list(map(_seconds, calls, counts)) for _ in range(rounds)]
+        seconds(call, 5)  # by now each engine has recorded its graphs
+    counts = [max(3, round(block / seconds(call, 3))) for call in calls]
+    samples = [list(map(seconds, calls, counts)) for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*samples, strict=True)]
 
 
 def on_device(*calls: Call, rounds: int, count: int = 20) -> list[float]:
     """Like `race`, by events, with all launches queued behind a wait so that the host hides."""
 
-    def seconds(call: Call) -> float:
+    def queued(call: Call) -> float:
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(count * 400_000)
         start.record()
@@ -59,5 +81,5 @@ def on_device(*calls: Call, rounds: int, count: int = 20) -> list[float]:
         stop.synchronize()
         return start.elapsed_time(stop) / count / 1e3
 
-    samples = [list(map(seconds, calls)) for _ in range(rounds + 1)][1:]
+    samples = [list(map(queued, calls)) for _ in range(rounds + 1)][1:]
     return [statistics.median(times) for times in zip(*samples, strict=True)]

@@ -59,24 +59,22 @@ def batch_for(name: str) -> list[torch.Tensor]:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
-    parser.add_argument("names", nargs="*", default=NAMES)
-    options = parser.parse_args()
+    options = timing.options(__doc__, NAMES)
     torch.backends.cudnn.benchmark = True
     timing.print_hardware()
-    peers = ["eager", "compiled"][: 1 + options.compile]
-    columns = [title for peer in peers for title in (f"{peer} ms", "speed-up")]
+    columns = timing.peer_columns(options)
     table = harness.Table(f"Training steps at batch {BATCH}", "model", "jitnet ms", *columns)
     for name in options.names:
         batch, step = batch_for(name), jitnet_step(networks.exported(name, options.models))
         last = [x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in batch]
         calls = [partial(step, *map(jn.from_dlpack, batch))]
-        calls += [partial(torch_step(name, peer == "compiled"), *last) for peer in peers]
+        calls += [
+            partial(torch_step(name, compiled), *last)
+            for compiled in (False, True)[: 2 - options.eager_only]
+        ]
         losses = [[call().item() for _ in range(CHECKED_STEPS)] for call in calls]
         np.testing.assert_allclose(losses[0], losses[1], rtol=1e-2, err_msg=f"{name}'s losses")
-        ours, *others = timing.race(*calls, rounds=options.rounds, block=0.2)
-        table.row(name, 1e3 * ours, *(x for t in others for x in (1e3 * t, t / ours)))
+        table.row(name, *timing.compared(*timing.race(*calls, rounds=options.rounds, block=0.2)))
 
 
 if __name__ == "__main__":

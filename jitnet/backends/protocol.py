@@ -13,7 +13,7 @@ from jitnet.compiler.program import Kernel
 from jitnet.compiler.sizes import Sizes
 
 Storage: TypeAlias = Any
-"""A row-major array on a device. It has numpy's `shape`, `dtype`, `nbytes`, `reshape` and `copy`."""
+"""A row-major array on a device, with numpy's `shape`, `dtype`, `nbytes`, `reshape` and `copy`."""
 
 
 class Packed(NamedTuple):

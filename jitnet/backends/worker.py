@@ -9,7 +9,7 @@ from jitnet.errors import JitnetError
 def main() -> None:
     """Answers each request with the object code, or with None for the parent to try itself."""
     requests, replies, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
-    while requests.peek(1):  # type: ignore[attr-defined]
+    while requests.peek(1):  # type: ignore[union-attr]
         toolchain, source = pickle.load(requests)
         try:
             code = toolchain.object_code(source)

@@ -153,7 +153,7 @@ def spelled_out(load: Load, readers: Mapping[Node, Collection[Node | None]]) -> 
     None unless those nodes serve nothing else. `readers` has None for whoever takes a result.
     """
     last = source_of(load)
-    between, pending = [], {last}
+    between, pending = list[Compute](), {last}
     while pending and len(between) < _FARTHEST:
         pending.remove(node := max(pending, key=lambda node: node.serial))
         if isinstance(node, Compute) and node.scope is last.scope:

@@ -134,7 +134,7 @@ class _Fusion:
         [total] = rewrite([draft.product], done={load: weight})
         whole, precision = (
             as_attention(total, draft.kernel.axes),
-            node.origin and node.origin.precision,
+            node.origin.precision if node.origin else None,
         )
         if whole is None or not self._habits.runs_in_blocks(whole, precision):
             return False

@@ -30,7 +30,7 @@ class NeedsVariables(BaseException):
 
 
 class Elsewhere(BaseException):
-    """A function that was given no tensors reads some on `device`, so it must be traced for that."""
+    """A function that was given no tensors reads some on `device`, and must be traced for that."""
 
     def __init__(self, device: str) -> None:
         self.device = device

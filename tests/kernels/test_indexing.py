@@ -148,9 +148,9 @@ def test_topk_prefers_the_first_of_equals(case):
 def test_an_index_out_of_range_raises(device, index):
     x = jn.tensor([1.0, 2.0, 3.0], device=device)
     with pytest.raises(jn.BoundsError):
-        jn.take(x, [0, index])
+        jn.take(x, [0, index]).numpy()
     with pytest.raises(jn.BoundsError):
-        jn.scatter(x, 0, [0, index], 1.0)
+        jn.scatter(x, 0, [0, index], 1.0).numpy()
 
 
 @pytest.mark.parametrize(

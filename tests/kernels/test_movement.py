@@ -117,7 +117,7 @@ def test_flip_and_roll(case):
     x = case.array(special=True)
     axes, shift = case.axes(x), case.pick(4, -1, 0, 40)
     assert_equal(case.run(movement.flip, x, axes), np.flip(x, axes))
-    assert_equal(case.run(movement.roll, x, shift, axes), np.roll(x, shift, axes))
+    assert_equal(case.run(movement.roll, x, shift, axes), np.roll(x, shift, axes) if x.ndim else x)
 
 
 @for_all(cpu=3)

@@ -167,7 +167,7 @@ class _AttentionWriter(TileWriter):
         return self.position("query", self._queries.loops, number), key
 
     def _soften(self, step: Var, query: dict[Expr, Expr], key: Expr) -> None:
-        """Writes the step's scores, with the masks apart where most steps need none, and their use."""
+        """Writes the step's scores, with masks only in the steps that need them, and their use."""
         function, dot = self.function, self._whole.scoring.total
         score, factor = _unscaled(self._score, dot)
         score = self._score if factor is None else score

@@ -63,7 +63,7 @@ class Shape(NamedTuple):
     threads: int
     shared_bytes: int
     early: bool
-    """Whether it may start before the kernel ahead of it has ended, since it waits for that itself."""
+    """Whether it may start before the kernel ahead has ended, since it waits for that itself."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -201,7 +201,7 @@ class Driver:
 
     def nanoseconds(self, start: Handle, stop: Handle) -> int:
         """The time between two marks that have been passed."""
-        return round(_checked(self._api.cuEventElapsedTime(start.value, stop.value)) * 1e6)
+        return int(_checked(self._api.cuEventElapsedTime(start.value, stop.value)) * 1e6)
 
     def order(self, first: int, second: int) -> None:
         """Has the stream `second` wait for all that has been started on `first`."""

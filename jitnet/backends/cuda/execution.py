@@ -66,15 +66,15 @@ class _Stretch:
         elif self._runs > _RUNS_BEFORE_RECORDING and len(self._launches) > 1:
             self._replay(slots)
         else:
-            for launch in self._launches:
-                self._start(launch, slots)
+            self._start(self._launches, slots)
         if self._can_fail:
             self._driver.note()
         return len(self._launches)
 
-    def _start(self, launch: _Launch, slots: Sequence[int]) -> None:
-        words = [slots[slot] + offset for slot, offset in launch.arguments]
-        self._driver.launch(launch.code, launch.shape, words)
+    def _start(self, launches: Sequence[_Launch], slots: Sequence[int]) -> None:
+        for launch in launches:
+            words = [slots[slot] + offset for slot, offset in launch.arguments]
+            self._driver.launch(launch.code, launch.shape, words)
 
     def _replay(self, slots: list[int]) -> None:
         if self._graph is None or self._graph[0] != slots[ARENA]:
@@ -82,7 +82,7 @@ class _Stretch:
             # An odd word tells a kernel where to look its argument up.
             fixed = [slots[ARENA], *range(table.address + 9, table.address + 8 * len(slots), 8)]
             fixed[_ZERO] = 0
-            graph = self._driver.record(lambda: [self._start(x, fixed) for x in self._launches])
+            graph = self._driver.record(lambda: self._start(self._launches, fixed))
             self._graph = slots[ARENA], graph, table
         _, graph, table = self._graph
         if slots != self._uploaded:
@@ -98,7 +98,7 @@ class _Stretch:
         def marked() -> None:
             marks.append(driver.mark())
             for launch in self._launches:
-                self._start(launch, slots)
+                self._start([launch], slots)
                 marks.append(driver.mark())
 
         driver.replay(graph := driver.record(marked))

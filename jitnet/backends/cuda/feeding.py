@@ -109,7 +109,7 @@ class TileWriter(ThreadWriter):
             yield step
 
     def if_below(self, step: Expr, count: Expr) -> Iterator[Expr]:
-        """Yields `step` once, in a block that runs if it is below `count`; never, if it cannot be."""
+        """Yields `step` in a block that runs if it is below `count`, unless it never is."""
         function, below = self.function, index.at_least(count, add(step, 1))
         if below is TRUE:
             yield step

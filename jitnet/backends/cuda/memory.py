@@ -49,9 +49,7 @@ class Memory:
         with driver:
             self._staging, self._staged = driver.pinned(_STAGING), 0
             self._flags_at = driver.pinned(8 * _FLAGS)
-        self._flags = np.frombuffer(
-            (ctypes.c_int64 * _FLAGS).from_address(self._flags_at), np.int64
-        )
+        self._flags = np.asarray((ctypes.c_int64 * _FLAGS).from_address(self._flags_at))
         self._flags[:] = 0
         self._checks: dict[tuple[str, ...], int] = {}
 

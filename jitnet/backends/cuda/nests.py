@@ -62,7 +62,7 @@ def _in_patches(kernel: Kernel) -> Kernel:
 
 
 class _TeamWriter(ThreadWriter):
-    """The outermost block belongs to a row, and every member of its team passes through all of it."""
+    """The outermost block belongs to a row, and all of its team pass through all of it."""
 
     def __init__(self, kernel: Kernel, team: teams.Team, rows: Sequence[Var]) -> None:
         count, together = widths.vectors(rows, team.lanes), team.threads // team.size

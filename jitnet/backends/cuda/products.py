@@ -1,4 +1,4 @@
-"""The contraction schedule: a block for each tile of rows by columns, and a pipeline along the depth."""
+"""The contraction schedule: a block for each tile, and a pipeline along the depth."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class _ProductWriter(TileWriter):
         return _Factor(Load(buffer, (offset,), TRUE), own, [flat])
 
     def _multiply(self, steps: Expr) -> None:
-        """Writes the pipeline: the first steps are fetched, and then one more for each that runs."""
+        """Writes the pipeline: the first steps are fetched, then one more for each that runs."""
         function, tiling = self.function, self.tiling
         with self.steps(const(tiling.ahead)) as step:
             self._fetch_step(step, steps)

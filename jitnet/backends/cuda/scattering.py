@@ -1,4 +1,4 @@
-"""The schedule for a long scatter. Every thread looks at all updates, and applies those that it owns.
+"""A long scatter: every thread looks at all updates, and applies those that it owns.
 
 A place has one owner, so its updates keep their order and need no atomics. A thread holds on to
 the place that it updated last, so a run of updates to one place does not wait for memory.

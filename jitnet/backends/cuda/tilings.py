@@ -22,7 +22,7 @@ from jitnet.compiler.simplification import is_costly
 LINE = 128
 """The bytes along the depth that one step takes of each row and each column."""
 PADDING = 8
-"""Elements behind each line of the finished tile, which keep its lines out of each other's banks."""
+"""Elements behind each line of the finished tile, which keep lines out of each other's banks."""
 
 _FETCHED = 48  # bytes a cycle that each multiprocessor gets from the second-level cache
 _LATENCY = 700  # cycles for which a block waits for memory, with nothing of its own to do
@@ -236,6 +236,8 @@ def attention_type(whole: Attention, precision: Precision, target: Target) -> DT
         isinstance(n, Const) and n.value <= _WIDEST_HEAD for n in lengths
     ):
         return None
+    if points(whole.mixing.rows) * points(whole.mixing.depth) * _SPARSEST < 64 * 64:
+        return None
     return _half(precision, whole.scoring.left, whole.scoring.right, whole.mixing.right)
 
 
@@ -246,7 +248,7 @@ def blocking(whole: Attention, dtype: DType) -> Blocking:
         -(-features // 16) * 16,
         next(n for n in (32, 64, 128, 192, 256) if n >= columns),
     )
-    # Small blocks let a multiprocessor hold several, so one's exponentials hide behind another's products.
+    # A multiprocessor holds several small blocks, and one's products hide another's exponentials.
     is_long = points(whole.mixing.depth) > 256 and max(features, columns) <= 64
     stages = 2 if is_long or max(features, columns) > 128 else 3
     return Blocking(short_name(dtype), 64, 64, features, columns, stages)

@@ -61,9 +61,8 @@ class ThreadWriter(Writer):
         var, block = Var(next(serials), const(count)), self.function.blocks[-1]
         block.bound.add(var)
         block.values["start", var] = "0"
-        block.lanes[var] = Lanes(
-            var, count, left and self.function.assign("left", self.value(left))
-        )
+        real = None if left is None else self.function.assign("left", self.value(left))
+        block.lanes[var] = Lanes(var, count, real)
         return var
 
     def position(

@@ -127,9 +127,8 @@ def parsed(module: Any, machine: Any) -> Any:
     # numba promises LLVM that signed arithmetic never overflows; ours wraps. Its environment
     # pointer is never read.
     text = re.sub(r'(?m)^@"_ZN08NumbaEnv.*$', "", str(module).replace(" nsw ", " "))
-    result = llvm.parse_assembly(text)
-    result.data_layout = str(machine.target_data)
-    return result
+    layout = f'target datalayout = "{machine.target_data}"'
+    return llvm.parse_assembly(text.replace('target datalayout = ""', layout))
 
 
 def optimise(module: Any, machine: Any, unroll: bool) -> None:

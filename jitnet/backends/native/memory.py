@@ -58,9 +58,13 @@ def _masked(name: str, place: Vector, mask: Vector, value: Any = None) -> Any:
     builder, kind = place.builder, vector_type(_stored_as(place), mask.lanes)
     name = f"llvm.masked.{name}.{mangled(kind)}.p0"
     if value is None:
-        return call(builder, name, kind, place.value, mask.value, kind(None))
-    call(builder, name, ir.VoidType(), value, place.value, mask.value)
-    return None
+        access = call(builder, name, kind, place.value, mask.value, kind(None))
+    else:
+        access = call(builder, name, ir.VoidType(), value, place.value, mask.value)
+    # Without an alignment, a GPU would move each element byte by byte.
+    attributes = access.arg_attributes[int(value is not None)] = ir.values.ArgumentAttributes()
+    attributes.align = _alignment(place, 1)
+    return access if value is None else None
 
 
 def _by_count(

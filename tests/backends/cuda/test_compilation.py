@@ -55,6 +55,12 @@ def test_float32_stays_float32_and_in_registers(function, schedule):
     assert schedule == "ordered" or re.search(r"ld\.global\.(v4\.b32|v2\.b64)", kernel.assembly)
 
 
+def test_the_end_of_a_ragged_map_is_not_moved_byte_by_byte():
+    """That is slow, and ptxas 13.0 also takes the low byte of a float to be its value."""
+    [kernel] = compiled(lambda x: x * 2, normal(1001))
+    assert "global.b8" not in kernel.assembly
+
+
 FAMILIES = {
     "activations": (jn.mish, ROWS),
     "attention": (jn.scaled_dot_product_attention, HEADS, HEADS, HEADS),

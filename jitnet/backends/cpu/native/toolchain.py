@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -65,7 +64,7 @@ def _runner_modules(triple: str) -> list[Any]:
 
 
 @functools.cache
-def _linked(symbol: str) -> Callable[..., Any]:
+def _linked(symbol: str) -> Any:
     def emit(_: Form, *args: Argument) -> list[Vector]:
         first = args[0].scalar
         return [first.like(call(first.builder, symbol, I64, *(arg.scalar.value for arg in args)))]

@@ -26,13 +26,15 @@ _QUERIES = Form("f32", 2)
 def vocabulary(blocking: Blocking) -> dict[str, Any]:
     """The names that a kernel with `blocking` may use, beside those of its tiling."""
     words = _Softening(blocking)
-    typers: dict[Callable[..., Any], Callable[..., Form]] = {
+    typers: dict[Any, Callable[..., Form]] = {
         words.compare: lambda _: Form("f32", blocking.keys // 2),
         in_pairs: lambda dots: Form("f32", dots.form.rows // 2, 2),
         words.halved: lambda pairs: Form("u32", pairs.form.rows),
-        **dict.fromkeys((words.mix, awaited, scaled, normalised, rough_exp2), lambda x, *_: x.form),
-        **dict.fromkeys((peaks, row_sums, row_totals), lambda *_: _QUERIES),
     }
+    for keeps_form in (words.mix, awaited, scaled, normalised, rough_exp2):
+        typers[keeps_form] = lambda x, *_: x.form
+    for per_query in (peaks, row_sums, row_totals):
+        typers[per_query] = lambda *_: _QUERIES
     return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
 
 
