@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from jitnet.backends.cuda import tilings, widths
-from jitnet.backends.cuda.feeding import Span, TileWriter
+from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.compiler import build, index, polynomials
@@ -41,10 +41,6 @@ _BIASED = (
 fade = rough_exp2((peak - base) * {unit})
 powers = rough_exp2((scores - base) * {unit})"""
 )
-_FADING = """\
-peak, total = top, fma(total, fade, row_sums(powers))
-sums = scaled(awaited(sums, 0), fade)
-weights = halved(powers)"""
 
 
 def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
@@ -81,7 +77,8 @@ class _AttentionWriter(TileWriter):
         batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]
         blocking = self._blocking = tilings.blocking(whole, dtype)
         tiles = widths.covering(widths.vectors(mixing.rows), blocking.rows)
-        super().__init__(kernel, blocking.tiling, mul(widths.vectors(batch), tiles), target)
+        tiling = for_result(blocking.tiling, kernel, mixing.total)
+        super().__init__(kernel, tiling, mul(widths.vectors(batch), tiles), target)
         self.settings |= {"RESIDENT": blocking.resident, "BLOCKING": blocking}
         self.shared_bytes = blocking.shared_bytes
 
@@ -123,19 +120,28 @@ class _AttentionWriter(TileWriter):
         return index.maximum(widths.covering(index.maximum(keys, ZERO), self._blocking.keys), ONE)
 
     def _attend(self, steps: Expr) -> None:
-        function, blocking = self.function, self._blocking
+        function = self.function
         with self.steps(const(self.tiling.ahead)) as step:
             self._fetch_step(step, steps)
         query, key = self._own_scores()
-        function.line(f"sums, weights = no_sums(), halved(tile(f32(0), {blocking.keys // 4}, 2))")
         function.line("peak, total = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)")
-        with self.steps(steps) as step:
+        function.line("arrive()")
+        function.line("queries = held_queries()")
+        function.line("started = compare(queries, 0)")
+        self._fetch_step(const(self.tiling.ahead), steps)
+        function.line("dots = in_pairs(awaited(started, 0))")
+        self._soften(ZERO, steps, query, key)
+        function.line("sums, weights = no_sums(), halved(powers)")
+        with self.steps(sub(steps, 1)) as before:
+            step = self.named("step", add(before, 1), steps)
             function.line("arrive()")
-            function.line(f"started = compare({self.value(step)})")
+            function.line(f"started = compare(queries, {self.value(step)})")
             function.line(f"sums = mix(sums, weights, {self.value(step)})")
-            self._fetch_step(add(step, self.tiling.ahead), steps)
+            self._fetch_step(add(before, self.tiling.ahead + 1), steps)
             function.line("dots = in_pairs(awaited(started, 1))")
-            self._soften(step, query, key)
+            self._soften(step, steps, query, key)
+            function.line("sums = scaled(awaited(sums, 0), fade)")
+            function.line("weights = halved(powers)")
         function.line("arrive()")
         function.line(f"sums = awaited(mix(sums, weights, {self.value(steps)}), 0)")
         texts = {PEAK: "peak", TOTAL: "row_totals(total)"}
@@ -166,7 +172,7 @@ class _AttentionWriter(TileWriter):
         key = add(mul(group, 8), mul(pair, 2), self.lane(2))
         return self.position("query", self._queries.loops, number), key
 
-    def _soften(self, step: Var, query: dict[Expr, Expr], key: Expr) -> None:
+    def _soften(self, step: Expr, steps: Expr, query: dict[Expr, Expr], key: Expr) -> None:
         """Writes the step's scores, with masks only in the steps that need them, and their use."""
         function, dot = self.function, self._whole.scoring.total
         score, factor = _unscaled(self._score, dot)
@@ -178,10 +184,10 @@ class _AttentionWriter(TileWriter):
         if not widths.is_multiple(self._key.extent, self._blocking.keys):
             tests.append(index.at_least(self._key.extent, add(first, self._blocking.keys)))
 
-        def write(masked: bool) -> None:
+        def write(is_plain: bool) -> None:
             position = add(
                 mul(
-                    self.bound(function.assign("now", self.value(step)), step.extent),
+                    self.bound(function.assign("now", self.value(step)), steps),
                     self._blocking.keys,
                 ),
                 key,
@@ -192,23 +198,19 @@ class _AttentionWriter(TileWriter):
                 *substitute(self._conditions, values),
                 index.at_least(self._key.extent, add(position, 1)),
             ]
-            mask = build.all_of(seen) if masked else TRUE
+            mask = TRUE if is_plain else build.all_of(seen)
             formula = build.apply("where", mask, substitute_where(formula, values, mask), _LOWEST)
             self.expect([formula])
             function.line(f"scores = {self.value(formula)}")
 
-        if tests:
-            with function.block(f"if {self.value(build.all_of(tests))}"):
-                write(masked=False)
-            with function.block("else"):
-                write(masked=True)
+        if (plain := build.all_of(tests)) is TRUE:
+            write(True)
         else:
-            write(masked=False)
+            function.either(self.value(plain), write)
         unit = math.log2(math.e) * (factor or 1)
         for line in (_PLAIN if factor else _BIASED).format(unit=f"{unit:.9e}").splitlines():
             function.line(line)
-        for line in _FADING.splitlines():
-            function.line(line)
+        function.line("peak, total = top, fma(total, fade, row_sums(powers))")
 
 
 def _along(factor: Expr, loops: Sequence[Var]) -> list[Var]:

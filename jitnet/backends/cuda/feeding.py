@@ -18,8 +18,19 @@ from jitnet.backends.cuda.tilings import LINE, Tiling
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.backends.writing.spans import can_store_across
 from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import DType
-from jitnet.compiler.ir import FALSE, TRUE, ZERO, Expr, Load, State, Var, const, serials
+from jitnet.compiler.dtypes import is_half, short_name
+from jitnet.compiler.ir import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Apply,
+    Expr,
+    Load,
+    Var,
+    const,
+    serials,
+    walk,
+)
 from jitnet.compiler.polynomials import add, mul, product, sub, terms
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import rewrite, substitute_where
@@ -47,6 +58,22 @@ class Span(NamedTuple):
         return values, build.inside([number], [product(shape)])
 
 
+def _rounded(kernel: Kernel, total: Expr) -> Expr:
+    """The one thing that `kernel` does with `total`, if that is to round it; else `total`."""
+    uses = [part for part in walk(kernel.roots) if total in part.args]
+    match uses:
+        case [Apply("cast", _, dtype) as rounded] if is_half(dtype) and total not in kernel.roots:
+            return rounded
+    return total
+
+
+def for_result(tiling: Tiling, kernel: Kernel, total: Expr) -> Tiling:
+    """`tiling`, with its finished tile in halves if the kernel needs no more of it than that."""
+    kept = _rounded(kernel, total).dtype
+    rounds = is_half(kept) and short_name(kept) == tiling.dtype and not tiling.turned[2]
+    return tiling._replace(rounds=rounds)
+
+
 class TileWriter(ThreadWriter):
     """Writes a kernel whose blocks each compute a tile."""
 
@@ -61,17 +88,21 @@ class TileWriter(ThreadWriter):
         self._chunk = self.named(
             "chunk", index.residue(self.thread, const(_CHUNKS)), const(_CHUNKS)
         )
-        self._lines: dict[int, tuple[Expr, str]] = {}
+        self._lines: dict[tuple[int, int], tuple[Expr, Expr, str]] = {}
 
-    def _line(self, count: int) -> tuple[Expr, str]:
-        """Which of `count` lines the thread fills a chunk of, and the name of those places."""
-        if count not in self._lines:
+    def _line(self, panels: int, count: int) -> tuple[Expr, Expr, str]:
+        """The panels and lines of which the thread fills a chunk, and the name of those places."""
+        if (panels, count) not in self._lines:
             with self.function.within(0):
                 together, own = self.threads // _CHUNKS, index.quotient(self.thread, const(_CHUNKS))
-                line = add(mul(self.row(count // together), together), own)
-                text = f"swizzled({self.value(line)}, {self.value(self._chunk)})"
-                self._lines[count] = line, self.function.assign("places", text)
-        return self._lines[count]
+                number = add(mul(self.row(panels * count // together), together), own)
+                if together % panels:
+                    panel, line = index.unravel(number, [const(panels), const(count)])
+                else:  # a warp then reads one long stretch of memory
+                    line, panel = index.unravel(number, [const(count), const(panels)])
+                text = f"swizzled({self.value(add(mul(panel, count), line))}, {self.value(self._chunk)})"
+                self._lines[panels, count] = panel, line, self.function.assign("places", text)
+        return self._lines[panels, count]
 
     def fetch(self, factor: Expr, offset: Expr, lines: Span, along: Span) -> None:
         """Writes the thread's share of a factor to shared memory, from the byte `offset` on.
@@ -79,9 +110,7 @@ class TileWriter(ThreadWriter):
         It becomes a panel of all `lines` for each 128 bytes `along` them, with zeros past its ends.
         """
         depth, lanes = self.tiling.depth, VECTOR // self.tiling.itemsize
-        panels = -(-along.size // depth)
-        line, places = self._line(panels * lines.size)
-        panel, line = index.unravel(line, [const(panels), const(lines.size)])
+        panel, line, places = self._line(-(-along.size // depth), lines.size)
         down, is_line = lines.at(line)
         across, is_chunk = along.at(
             add(mul(panel, depth), mul(self._chunk, lanes)), self._lane, lanes
@@ -117,20 +146,6 @@ class TileWriter(ThreadWriter):
             with function.block(f"if {self.value(below)}"):
                 yield self.bound(function.assign("later", self.value(step)), count)
 
-    def tile(self, stem: str, text: str, dtype: DType, like: Expr) -> State:
-        """A value of the innermost block, with the rows and lanes that `like` has."""
-        function, block, state = (
-            self.function,
-            self.function.blocks[-1],
-            State(next(serials), dtype),
-        )
-        block.bound.add(state)
-        block.values[state] = text if text.isidentifier() else function.assign(stem, text)
-        block.rows[state] = function.rows(like.free)
-        if lanes := function.lanes(like.free):
-            block.lanes[state] = lanes
-        return state
-
     def finish(self, kernel: Kernel, total: Expr, rows: Span, columns: Span) -> None:
         """Writes the stores, as a map over the finished tile that runs along their memory."""
         self.function.line("spill(sums)")
@@ -153,6 +168,7 @@ class TileWriter(ThreadWriter):
             line = nest.enter_context(self._finished_lines(lines, line, together))
             values |= self.position("i", lines.loops, add(lines.first, line))
             text = f"spilled({self.value(line)}, {self.value(mul(chunk, lanes))}, {lanes})"
+            total = _rounded(kernel, total) if self.tiling.rounds else total
             found = self.tile("total", text, total.dtype, like=add(line, values[last]))
             roots = rewrite(kernel.roots, done={total: found})
             self.store_all(kernel.with_roots(roots).stores, values)

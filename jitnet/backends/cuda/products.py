@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitnet.backends.cuda import tilings, widths
-from jitnet.backends.cuda.feeding import Span, TileWriter
+from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.cuda.tilings import LINE, Problem, Tiling
 from jitnet.backends.cuda.writer import ThreadWriter
@@ -56,6 +56,7 @@ class _ProductWriter(TileWriter):
     def __init__(self, kernel: Kernel, whole: Contraction, tiling: Tiling, target: Target) -> None:
         depth, (rows, columns), turned = _arranged(kernel, whole)
         tiling = tiling._replace(turned=(turned[0], turned[1], turned[2]))
+        tiling = for_result(tiling, kernel, whole.total)
         batch = [axis for axis in kernel.axes if axis not in (*rows, *columns)]
         down = widths.covering(widths.vectors(rows), tiling.rows)
         across = widths.covering(widths.vectors(columns), tiling.columns)

@@ -13,10 +13,11 @@ from jitnet.backends.cuda.feeding import Span
 from jitnet.backends.cuda.targets import PROCESSORS
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.backends.writing.accesses import combined
-from jitnet.compiler import build, index, loops, polynomials
+from jitnet.compiler import build, loops, polynomials
+from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.ir import Expr, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul
-from jitnet.compiler.program import Kernel
+from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import substitute_where
 
 _THREADS = 128
@@ -42,7 +43,7 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
         return None
     if (updates := loops.points(kernel.ordered)) < _LONG:
         return None
-    wanted = min(PROCESSORS * 512 // loops.points(lines), updates // (2 * _AT_ONCE))
+    wanted = min(PROCESSORS * 256 // loops.points(lines), updates // (2 * _AT_ONCE))
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
     count = widths.vectors([owner, *lines])
     writer = ThreadWriter(kernel, _THREADS, widths.covering(count, _THREADS))
@@ -55,21 +56,35 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
     with writer.loop(step, function.fresh("step")):
         values, real = Span(kernel.ordered, mul(step, _AT_ONCE), _AT_ONCE).at(row)
         values |= line
-        is_own = _is_owned(store.index[0], kernel, owner)
-        # The value's range check counts even where the mask fails, so only its owner gates it.
-        formulas = store.index[0], build.all_of([is_own, store.mask]), is_own
-        places, owned, gate = (substitute_where(formula, values, real) for formula in formulas)
-        update = substitute_where(store.value, values, gate)
-        writer.expect([places, owned, update])
-        for name, formula in (("places", places), ("owned", owned), ("updates", update)):
-            function.line(f"{name} = {writer.value(formula)}")
-        merged = "pick(updates, n)"
-        merged = combined(store.combine, "held", merged, update.dtype) if store.combine else merged
-        for text in _APPLYING.format(count=_AT_ONCE, out=out, merged=merged).splitlines():
-            function.line(text)
+        is_own = substitute_where(_is_owned(store.index[0], kernel, owner), values, real)
+        writer.expect([is_own])
+        own = function.assign("own", writer.value(is_own))
+        with function.block(f"if maximum_lanes({own})"):
+            # The value's range check counts even where the mask fails, so only its owner gates it.
+            now = writer.bound(function.assign("now", writer.value(step)), step.extent)
+            values, _ = Span(kernel.ordered, mul(now, _AT_ONCE), _AT_ONCE).at(row)
+            gate = writer.tile("own", own, BOOL, like=row)
+            formulas = {"places": store.index[0], "owned": store.mask, "updates": store.value}
+            _apply(
+                writer,
+                store,
+                {n: substitute_where(x, values | line, gate) for n, x in formulas.items()},
+            )
     with function.block("if place >= 0"):
         function.line(f"store({out}, place, held)")
     return writer
+
+
+def _apply(writer: ThreadWriter, store: Store, tiles: dict[str, Expr]) -> None:
+    writer.expect(list(tiles.values()))
+    for name, formula in tiles.items():
+        writer.function.line(f"{name} = {writer.value(formula)}")
+    merged = "pick(updates, n)"
+    if store.combine:
+        merged = combined(store.combine, "held", merged, store.value.dtype)
+    out = writer.pointer(store.target)
+    for text in _APPLYING.format(count=_AT_ONCE, out=out, merged=merged).splitlines():
+        writer.function.line(text)
 
 
 def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:
@@ -82,4 +97,4 @@ def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:
     sizes = set.intersection(*({a for a in m if a.is_size} for m in moving)) if moving else ()
     unit = mul(math.gcd(*moving.values()) or 1, *sizes)
     key = polynomials.divide(polynomials.from_terms(moving), unit)[0]
-    return build.equal(index.residue(key, owner.extent), owner)
+    return build.apply("eq", build.apply("and", key, polynomials.sub(owner.extent, 1)), owner)

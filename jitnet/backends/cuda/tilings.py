@@ -24,6 +24,7 @@ LINE = 128
 PADDING = 8
 """Elements behind each line of the finished tile, which keep lines out of each other's banks."""
 
+_SHARED = 226 << 10  # bytes on a multiprocessor
 _FETCHED = 48  # bytes a cycle that each multiprocessor gets from the second-level cache
 _LATENCY = 700  # cycles for which a block waits for memory, with nothing of its own to do
 _PAUSE = 125  # cycles between two steps
@@ -43,6 +44,8 @@ class Tiling(NamedTuple):
     """Steps that fit into shared memory together."""
     turned: tuple[bool, bool, bool] = (False, False, False)
     """Whether memory runs along the rows of left, the columns of right, the rows of the result."""
+    rounds: bool = False
+    """Whether the finished tile is rounded to the factors' half on its way to shared memory."""
 
     @property
     def itemsize(self) -> int:
@@ -63,7 +66,7 @@ class Tiling(NamedTuple):
     def shared_bytes(self) -> int:
         """The stages, whose memory then holds the finished tile."""
         lines, length = (self.columns, self.rows) if self.turned[2] else (self.rows, self.columns)
-        result = lines * (length + PADDING) * max(self.itemsize, 4)
+        result = lines * (length + PADDING) * (2 if self.rounds else max(self.itemsize, 4))
         return max(self.stages * self.stage_bytes, result)
 
     @property
@@ -80,8 +83,11 @@ class Tiling(NamedTuple):
     def resident(self) -> int:
         """The blocks that should fit on a multiprocessor, which limits a thread's registers."""
         sums = self.rows * self.columns // self.threads * max(self.itemsize, 4) // 4
-        registers = 2 * sums + (64 if self.engine == "threads" else 0)
-        return max(1, 65536 // (self.threads * max(registers, 128)))
+        registers = (
+            sums + 32 if self.engine == "warpgroups" else 2 * sums + 64 * (self.engine == "threads")
+        )
+        fitting = max(1, _SHARED // (self.stages * self.stage_bytes))
+        return max(1, min(fitting, 65536 // (self.threads * max(registers, 128))))
 
 
 # Rows, columns, threads and stages.
@@ -192,6 +198,8 @@ class Blocking(NamedTuple):
     columns: int
     """Of a value, rounded up to a tile's."""
     stages: int
+    holds_queries: bool
+    """Whether they stay in registers, which spares each step half its reads of shared memory."""
 
     @property
     def tiling(self) -> Tiling:
@@ -222,8 +230,8 @@ class Blocking(NamedTuple):
     @property
     def resident(self) -> int:
         """The blocks that should fit on a multiprocessor."""
-        registers = self.columns // 2 + self.keys * 3 // 4 + 48
-        return max(1, 65536 // (2 * self.rows * registers))
+        held = self.columns // 2 + self.keys * 3 // 4 + self.features // 4 * self.holds_queries
+        return max(1, min(_SHARED // self.shared_bytes, 65536 // (2 * self.rows * (held + 48))))
 
 
 _WIDEST_HEAD = 256
@@ -251,4 +259,12 @@ def blocking(whole: Attention, dtype: DType) -> Blocking:
     # A multiprocessor holds several small blocks, and one's products hide another's exponentials.
     is_long = points(whole.mixing.depth) > 256 and max(features, columns) <= 64
     stages = 2 if is_long or max(features, columns) > 128 else 3
-    return Blocking(short_name(dtype), 64, 64, features, columns, stages)
+    return Blocking(
+        short_name(dtype),
+        64,
+        64,
+        features,
+        columns,
+        stages,
+        features > 64 and max(features, columns) <= 128,
+    )

@@ -8,7 +8,8 @@ from jitnet.backends.cuda import widths
 from jitnet.backends.writing.source import Lanes
 from jitnet.backends.writing.writer import Writer
 from jitnet.compiler import index, polynomials, ranges
-from jitnet.compiler.ir import ONE, TRUE, ZERO, Const, Expr, Var, const, serials
+from jitnet.compiler.dtypes import DType
+from jitnet.compiler.ir import ONE, TRUE, ZERO, Const, Expr, State, Var, const, serials
 from jitnet.compiler.polynomials import Terms, add, mul, sub
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import substitute
@@ -64,6 +65,20 @@ class ThreadWriter(Writer):
         real = None if left is None else self.function.assign("left", self.value(left))
         block.lanes[var] = Lanes(var, count, real)
         return var
+
+    def tile(self, stem: str, text: str, dtype: DType, like: Expr) -> State:
+        """A value of the innermost block, with the rows and lanes that `like` has."""
+        function, block, state = (
+            self.function,
+            self.function.blocks[-1],
+            State(next(serials), dtype),
+        )
+        block.bound.add(state)
+        block.values[state] = text if text.isidentifier() else function.assign(stem, text)
+        block.rows[state] = function.rows(like.free)
+        if lanes := function.lanes(like.free):
+            block.lanes[state] = lanes
+        return state
 
     def position(
         self, stem: str, loops: Sequence[Var], number: Expr, lanes: int = 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -118,6 +118,16 @@ class Function:
         yield inner
         self.blocks.pop()
         self.blocks[-1].lines += [f"{header}:", *(f"    {line}" for line in inner.lines)]
+
+    def either(self, condition: str, write: Callable[[bool], None]) -> None:
+        """An `if` and its `else`. What either of them hoists comes before both."""
+        lines = []
+        for holds in (True, False):
+            self.blocks.append(Block())
+            write(holds)
+            lines += [f"if {condition}:" if holds else "else:"]
+            lines += [f"    {line}" for line in self.blocks.pop().lines]
+        self.blocks[-1].lines += lines
 
     def text(self, own: Iterable[str]) -> str:
         """The whole function: the parameters that a script gives, and then the device's `own`."""

@@ -21,7 +21,7 @@ def ptx(
     results: Sequence[Any] = (),
     updates: bool = False,
 ) -> list[Any]:
-    """One statement. `results` are numbered first; if it `updates`, they start as its first args."""
+    """One statement. `results` are numbered first; with `updates` they start as its first args."""
     inputs = [_CONSTRAINTS[str(arg.type)] for arg in args]
     inputs[: len(results) * updates] = map(str, range(len(results) * updates))
     constraints = [*(f"={_CONSTRAINTS[str(kind)]}" for kind in results), *inputs, "~{memory}"]

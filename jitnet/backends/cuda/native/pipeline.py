@@ -9,6 +9,7 @@ from typing import Any
 
 from jitnet.backends.cuda.native import instructions
 from jitnet.backends.cuda.native.engines import ENGINES, Engine, swizzle
+from jitnet.backends.cuda.native.instructions import from_words, words
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.cuda.tilings import PADDING, Tiling
 from jitnet.backends.native import tiles
@@ -20,25 +21,32 @@ from jitnet.backends.native.vectors import Vector, assembled, bits
 @functools.cache
 def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
     """The names that a kernel with `tiling` may use."""
-    words = _Pipeline(tiling, target)
-    sums = Form(words.total, tiling.rows * tiling.columns // tiling.threads)
+    pipeline = _Pipeline(tiling, target)
+    sums = Form(pipeline.total, tiling.rows * tiling.columns // tiling.threads)
 
     def spilled(line: Argument, start: Argument, lanes: Argument) -> Form:
-        return Form(words.total, line.form.rows, lanes.literal)
+        return Form(pipeline.result, line.form.rows, lanes.literal)
 
     table: dict[str, Any] = {
-        "swizzled": (lambda line, _: Form("u32", line.form.rows), words.swizzled),
-        "no_sums": (lambda: sums, words.no_sums),
-        "multiply": (lambda *_: sums, words.multiply),
-        "spilled": (spilled, words.spilled),
+        "swizzled": (lambda line, _: Form("u32", line.form.rows), pipeline.swizzled),
+        "no_sums": (lambda: sums, pipeline.no_sums),
+        "multiply": (lambda *_: sums, pipeline.multiply),
+        "spilled": (spilled, pipeline.spilled),
     }
-    for action in (words.copy, words.put, words.commit, words.arrive, words.retire, words.spill):
+    for action in (
+        pipeline.copy,
+        pipeline.put,
+        pipeline.commit,
+        pipeline.arrive,
+        pipeline.retire,
+        pipeline.spill,
+    ):
         table[action.__name__] = lambda *_: None, action
     functions = {name: tiles.define(name, *definition) for name, definition in table.items()}
     return functions | {"PARTS": ENGINES[tiling.engine][1]}
 
 
-def _words(arg: Argument, rows: int = 1) -> list[Vector]:
+def _narrowed(arg: Argument, rows: int = 1) -> list[Vector]:
     """An integer argument in 32 bits, which is all that a place in a tile needs."""
     return [cast(row, "u32") for row in arg.spread(Form("i64", rows))]
 
@@ -54,14 +62,18 @@ class _Pipeline:
     def total(self) -> str:
         return "f32" if self.tiling.itemsize < 4 else self.tiling.dtype
 
+    @property
+    def result(self) -> str:
+        return self.tiling.dtype if self.tiling.rounds else self.total
+
     def _engine(self, builder: Any) -> Engine:
         thread = instructions.special(builder, "tid") & self.tiling.threads - 1
         return ENGINES[self.tiling.engine][0](self.tiling, thread)
 
     def swizzled(self, form: Form, line: Argument, chunk: Argument) -> list[Vector]:
         """`swizzled(line, chunk)`: the address of 16 bytes of shared memory."""
-        memory, [number] = instructions.shared_memory(line.builder), _words(chunk)
-        return [memory + swizzle(row, number * VECTOR) for row in _words(line, form.rows)]
+        memory, [number] = instructions.shared_memory(line.builder), _narrowed(chunk)
+        return [memory + swizzle(row, number * VECTOR) for row in _narrowed(line, form.rows)]
 
     def copy(self, _: None, place: Argument, pointer: Argument, mask: Argument) -> None:
         """`copy(place, pointer, mask)`: starts to fetch a vector, or zeros."""
@@ -95,7 +107,7 @@ class _Pipeline:
 
     def multiply(self, _: Form, sums: Argument, *position: Argument) -> list[Vector]:
         """`multiply(sums, step[, part])`: `sums` with more products added."""
-        return self._engine(sums.builder).multiply(sums.rows, *(_words(x)[0] for x in position))
+        return self._engine(sums.builder).multiply(sums.rows, *(_narrowed(x)[0] for x in position))
 
     def retire(self, _: None, context: Argument) -> None:
         """`retire()`: waits for the tensor cores to be done with the stage to be filled next."""
@@ -103,8 +115,13 @@ class _Pipeline:
 
     def _spill_place(self, line: Vector, along: Vector) -> Vector:
         length = self.tiling.rows if self.tiling.turned[2] else self.tiling.columns
-        offset = (line * (length + PADDING) + along) * (bits(self.total) // 8)
-        return instructions.shared_memory(line.builder) + offset
+        size = bits(self.result) // 8
+        byte = along * size
+        if size == 4:  # threads that each read 32 bytes then meet no bank twice
+            byte ^= byte >> 3 & 16
+        return instructions.shared_memory(line.builder) + (
+            line * ((length + PADDING) * size) + byte
+        )
 
     def spill(self, _: None, sums: Argument) -> None:
         """`spill(sums)`: lays the finished tile out in shared memory, for `spilled` to read."""
@@ -120,10 +137,22 @@ class _Pipeline:
             down, across = offset[::order]
             pairs[down, across & -2].append(value)  # an odd one always follows its neighbour
         for (down, across), pair in pairs.items():
-            instructions.write(self._spill_place(line + down, along + across), assembled(pair))
+            place = self._spill_place(line + down, along + across)
+            instructions.write(place, cast(assembled(pair), self.result))
         instructions.barrier(builder)
 
     def spilled(self, form: Form, line: Argument, start: Argument, _: Argument) -> list[Vector]:
         """`spilled(line, start, lanes)`: a stretch of the finished tile."""
-        places = (self._spill_place(row, *_words(start)) for row in _words(line, form.rows))
-        return [instructions.read(place, form.dtype, form.lanes) for place in places]
+        [first], most = _narrowed(start), VECTOR * 8 // bits(form.dtype)
+
+        def stretch(row: Vector) -> Vector:
+            if form.lanes * bits(form.dtype) < 32:  # a lone half
+                word = instructions.read(self._spill_place(row, first & -2), "u32")
+                return (word >> (first & 1) * 16).instruction("trunc", form.dtype)
+            places = (self._spill_place(row, first + n) for n in range(0, form.lanes, most))
+            pieces = (
+                instructions.read(place, form.dtype, min(most, form.lanes)) for place in places
+            )
+            return from_words([word for piece in pieces for word in words(piece)], form.dtype)
+
+        return list(map(stretch, _narrowed(line, form.rows)))

@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import ir
 
 from jitnet.backends.cuda.native import instructions
+from jitnet.backends.cuda.native.engines import swizzle
 from jitnet.backends.cuda.tilings import LINE, Blocking
 from jitnet.backends.native import tiles
 from jitnet.backends.native.arithmetic import cast, maximum
@@ -27,7 +28,10 @@ def vocabulary(blocking: Blocking) -> dict[str, Any]:
     """The names that a kernel with `blocking` may use, beside those of its tiling."""
     words = _Softening(blocking)
     typers: dict[Any, Callable[..., Form]] = {
-        words.compare: lambda _: Form("f32", blocking.keys // 2),
+        words.held_queries: lambda: Form(
+            "u32", blocking.features // 4 if blocking.holds_queries else 1
+        ),
+        words.compare: lambda *_: Form("f32", blocking.keys // 2),
         in_pairs: lambda dots: Form("f32", dots.form.rows // 2, 2),
         words.halved: lambda pairs: Form("u32", pairs.form.rows),
     }
@@ -48,18 +52,35 @@ class _Softening:
         offset = stage * blocking.stage_bytes + blocking.query_bytes
         return instructions.shared_memory(step.builder) + offset
 
-    def compare(self, form: Form, step: Argument) -> list[Vector]:
-        """`compare(step)`: starts on the dot products of the queries with a step's keys."""
-        blocking, builder = self.blocking, step.builder
-        group = instructions.special(builder, "tid") >> 7
-        starts = instructions.shared_memory(builder) + group * (64 * LINE), self._stage(step)
-        queries, keys = (instructions.descriptor(start, 0) for start in starts)
-        pairs = []
+    def held_queries(self, _: Form, context: Argument) -> list[Vector]:
+        """`held_queries()`: the thread's part of them in registers, or else where they lie."""
+        blocking, builder = self.blocking, context.builder
+        thread, memory = instructions.special(builder, "tid"), instructions.shared_memory(builder)
+        if not blocking.holds_queries:
+            return [memory + (thread >> 7) * (64 * LINE)]
+        line, half, words = (thread >> 5) * 16 + (thread & 15), (thread & 16), list[Any]()
         for part in range(blocking.features // 16):
-            panel, within = part // 4 * LINE, part % 4 * 32
-            offsets = (panel * lines + within >> 4 for lines in (blocking.rows, blocking.keys))
-            pairs.append(([queries + next(offsets)], keys + next(offsets)))
-        dots = instructions.warpgroup_product(blocking.dtype, form.rows, pairs, (False, False))
+            address = memory + swizzle(line + part // 4 * blocking.rows, half + part % 4 * 32)
+            words += instructions.matrices(address, turned=False)
+        return list(map(thread.like, words))
+
+    def compare(self, form: Form, queries: Argument, step: Argument) -> list[Vector]:
+        """`compare(queries, step)`: starts on their dot products with a step's keys."""
+        blocking, builder = self.blocking, step.builder
+
+        def stretch(start: Vector, lines: int, part: int) -> Vector:
+            offset = part // 4 * lines * LINE + part % 4 * 32
+            return instructions.descriptor(start, 0) + (offset >> 4)
+
+        def left(part: int) -> list[Vector]:
+            if blocking.holds_queries:
+                return queries.rows[4 * part : 4 * part + 4]
+            return [stretch(queries.scalar, blocking.rows, part)]
+
+        parts = range(blocking.features // 16)
+        pairs = [(left(n), stretch(self._stage(step), blocking.keys, n)) for n in parts]
+        turned = (False,) if blocking.holds_queries else (False, False)
+        dots = instructions.warpgroup_product(blocking.dtype, form.rows, pairs, turned)
         return [Vector(builder, dot, "f32") for dot in dots]
 
     def mix(self, _: Form, sums: Argument, weights: Argument, step: Argument) -> list[Vector]:
