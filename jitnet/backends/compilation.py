@@ -26,7 +26,8 @@ from jitnet.errors import CompileError, JitnetError
 _KERNELS_A_WORKER = 4  # fewer would not pay for starting a process
 _MOST_WORKERS = 16
 _BROKEN_PIPES = OSError, EOFError, pickle.UnpicklingError
-_TABLES = "cpu/words.py", "cuda/targets.py", "cuda/tilings.py"  # which native code relies on
+_TABLES = "cpu/words.py", "cuda/targets.py", "cuda/tilings.py", "cuda/blockings.py"
+"""The modules beside `native` that compiled code relies on."""
 _HERE = Path(__file__).parent
 
 

@@ -43,6 +43,9 @@ class HostStorage:
         except MemoryError as error:
             raise out_of_memory(error) from None
 
+    def trim(self) -> None:
+        """What is kept for reuse here is small."""
+
     def synchronize(self) -> None:
         """Nothing runs in the background here."""
 

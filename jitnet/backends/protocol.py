@@ -127,6 +127,9 @@ class Backend(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Storage:
         """Fresh memory."""
 
+    def trim(self) -> None:
+        """Gives back the memory that is only kept for reuse."""
+
     def synchronize(self) -> None:
         """Waits for all work that has been started, and raises if a range check failed in it."""
 

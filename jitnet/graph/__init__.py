@@ -10,7 +10,8 @@ from jitnet.graph.analysis import (
     topological_order,
 )
 from jitnet.graph.exporting import export
-from jitnet.graph.model import Model, load
+from jitnet.graph.loading import load
+from jitnet.graph.model import Model
 from jitnet.graph.structure import Graph, Node, TensorInfo
 
 __all__ = [

@@ -10,7 +10,8 @@ from onnx import helper
 from onnx.backend import base
 
 from jitnet.errors import DeviceError, InputError, UnsupportedError
-from jitnet.graph.model import Model, load
+from jitnet.graph.loading import load
+from jitnet.graph.model import Model
 from jitnet.graph.structure import listed
 from jitnet.runtime.registry import backend_of
 

@@ -1,4 +1,4 @@
-"""A loaded model, and `load`."""
+"""A loaded model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import copy
 import gc
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,34 +16,27 @@ from jitnet import trees
 from jitnet.backends import interruption
 from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.compiler.dtypes import FLOAT32, Array
-from jitnet.compiler.precision import as_precision
 from jitnet.eager.dispatch import Jit
 from jitnet.eager.sharing import from_dlpack
 from jitnet.eager.tape import RECORDING
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.watching import watch
-from jitnet.errors import ArgumentError, InputError, ModelError
-from jitnet.graph import feeds, saving
-from jitnet.graph.analysis import execution_subgraph
+from jitnet.errors import InputError, ModelError
+from jitnet.graph import feeds, pruning, saving
 from jitnet.graph.decoding import zeros
-from jitnet.graph.document import Document, ModelSource
 from jitnet.graph.executor import Settings
 from jitnet.graph.holdings import is_text
-from jitnet.graph.imaginary import complex_names, route_through
+from jitnet.graph.imaginary import route_through
 from jitnet.graph.keys import with_keys
-from jitnet.graph.merged import separate_merged
 from jitnet.graph.parameters import Lifted, Store
-from jitnet.graph.reading import read_graph
 from jitnet.graph.routes import Route
 from jitnet.graph.structure import Graph, Node, TensorInfo, listed
-from jitnet.graph.support import Converters
 from jitnet.graph.training import in_training
 from jitnet.lang.tracing import ACTIVE, at_precision, current
 from jitnet.nn.module import Module, Named
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_of, usual_name
-from jitnet.runtime.usage import USAGE
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -253,18 +245,7 @@ class Model(Module):
 
         Those of this model's inputs that are still needed are kept.
         """
-        graph = self.graph
-        part = execution_subgraph(graph, inputs or (), outputs)
-        missing = set(part.missing_inputs)
-        kept = [info.name for info in graph.inputs if info.name in missing]
-        fed = tuple(map(graph.info, (*part.inputs, *kept)))
-        fetched = tuple(graph.declared.get(name, TensorInfo(name)) for name in part.outputs)
-        read = {name for node in part.nodes for name in node.reads}.union(part.outputs)
-        read.difference_update(part.inputs)
-        constants = {name: array for name, array in graph.constants.items() if name in read}
-        given = frozenset(part.inputs)
-        nodes = tuple(_without_outputs(node, given) for node in part.nodes)
-        smaller = Graph(nodes, fed, fetched, constants, graph.declared)
+        smaller = pruning.pruned(self.graph, inputs or (), outputs)
         return Model(smaller, self._settings, self._lifted.store, pruned=True).train(self.training)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -282,6 +263,7 @@ class Model(Module):
         self._contents, self._routes = None, Bounded(_MOST_ROUTES)
         vars(self).pop("_jitted", None)
         gc.collect()  # a plan's graph of nodes has cycles
+        backend_of(self.device).trim()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         store = copy.deepcopy(self._lifted.store, memo)
@@ -321,50 +303,3 @@ def _zeros(info: TensorInfo, shape: Any) -> Any:
         return zeros(shape, info.dtype or FLOAT32)
     except (TypeError, ValueError):
         raise InputError(f"{shape!r} is no shape for the input {info.name!r}") from None
-
-
-def _without_outputs(node: Node, names: frozenset[str]) -> Node:
-    """`node`, no longer making those of `names` that are now fed."""
-    if names.isdisjoint(node.outputs):
-        return node
-    return replace(node, outputs=tuple("" if name in names else name for name in node.outputs))
-
-
-def load(
-    source: ModelSource,
-    device: str = "cpu",
-    mode: str = "inference",
-    precision: int | str = 32,
-    *,
-    optimize: bool = True,
-    keep_on_cpu: Iterable[str] = (),
-    ops: Mapping[str, Callable[..., Any]] | None = None,
-) -> Model:
-    """Loads an ONNX model from a path, from bytes or from a ModelProto.
-
-    `mode="train"` makes its weights Variables. `precision` is as in `jit`.
-    `optimize=False` runs it node by node, unfused.
-    `keep_on_cpu` names nodes or constants that stay on the host. `ops` maps "domain::Name" to the
-    op for a custom node.
-    """
-    if mode not in ("inference", "train"):
-        raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
-    lowered, device = as_precision(precision), usual_name(device)
-    backend_of(device)  # refuses an unknown device before a large file is read
-    converters = Converters(ops or {})
-    document, trains = Document(source), mode == "train"
-    if trains:
-        separate_merged(document)
-    graph = read_graph(document, converters)
-    converters.check(graph)
-    complex_names(graph)  # refuses a node that cannot take its complex input
-    pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
-    if pinned and (unknown := sorted(pinned - graph.labels)):
-        raise InputError(
-            f"keep_on_cpu names {unknown}, which are no nodes or constants of the model"
-        )
-    for array in (array for inner in graph.all_graphs() for array in inner.constants.values()):
-        USAGE.add(array.nbytes)
-        weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
-    settings = Settings(device, converters, optimize, pinned, lowered)
-    return Model(graph, settings, Store(document, graph, device, trains))

@@ -16,7 +16,7 @@ from jitnet.backends.cpu.threads import set_threads
 from jitnet.errors import ArgumentError
 from jitnet.graph.decoding import tensor_info
 from jitnet.graph.document import ModelSource
-from jitnet.graph.model import load
+from jitnet.graph.loading import load
 from jitnet.runtime.registry import devices, gpu_name
 
 Provider = str | tuple[str, Mapping[str, Any]]

@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -156,6 +156,13 @@ class Optimizer:
             for variable in state.values():
                 variable.move(parameter.device)
         return state
+
+    def to(self, device: str) -> Self:
+        """Moves the parameters and their state. State also follows a parameter that moved alone."""
+        for parameter in self.parameters():
+            for variable in (parameter, *self.state.get(parameter, {}).values()):
+                variable.move(device)
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, and the state of each parameter by its position."""

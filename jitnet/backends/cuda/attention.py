@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jitnet.backends.cuda import tilings, widths
+from jitnet.backends.cuda import blockings, widths
 from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.backends.cuda.writer import ThreadWriter
@@ -46,7 +46,7 @@ powers = rough_exp2((scores - base) * {unit})"""
 def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     """The writer that holds the source; None unless this is attention that suits blocks."""
     whole = attention_of(kernel)
-    dtype = whole and tilings.attention_type(whole, kernel.precision, target)
+    dtype = whole and blockings.factor_type(whole, kernel.precision, target)
     return _AttentionWriter(kernel, whole, dtype, target) if whole and dtype else None
 
 
@@ -75,7 +75,7 @@ class _AttentionWriter(TileWriter):
     def __init__(self, kernel: Kernel, whole: Attention, dtype: DType, target: Target) -> None:
         mixing, scoring = whole.mixing, whole.scoring
         batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]
-        blocking = self._blocking = tilings.blocking(whole, dtype)
+        blocking = self._blocking = blockings.choose(whole, dtype)
         tiles = widths.covering(widths.vectors(mixing.rows), blocking.rows)
         tiling = for_result(blocking.tiling, kernel, mixing.total)
         super().__init__(kernel, tiling, mul(widths.vectors(batch), tiles), target)

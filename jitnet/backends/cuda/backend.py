@@ -84,6 +84,11 @@ class CudaBackend:
         address = foreign.address + start * foreign.dtype.itemsize
         return DeviceArray(self.memory, shape, foreign.dtype, address, foreign.owner)
 
+    def trim(self) -> None:
+        """Empties the pool, so that other libraries can have that memory."""
+        with self.memory.driver:
+            self.memory.release()
+
     def synchronize(self) -> None:
         """Waits for the GPU."""
         with self.memory.driver:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jitnet.backends.cuda import tilings, widths
+from jitnet.backends.cuda import blockings, tilings, widths
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
 from jitnet.backends.cuda.tilings import Problem
 from jitnet.compiler import polynomials
 from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.habits import Operand, Repacking
-from jitnet.compiler.ir import ONE, Const, Expr, Reduce, Var, loads
+from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
 from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Precision
 from jitnet.compiler.program import Kernel
@@ -48,30 +48,26 @@ class CudaHabits:
 
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
         """In half, on warpgroups."""
-        return tilings.attention_type(whole, precision, self.target) is not None
+        return blockings.factor_type(whole, precision, self.target) is not None
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """A factor that tiles read often and cannot copy as it is, if they could copy it then."""
         load, offset, inner, is_left = operand
-        problem = Problem.of(kernel, product)
-        tiling = min(
-            tilings.options(kernel, product, self.target), key=problem.cycles, default=None
-        )
-        if tiling is None or (product.weighted and not is_left) or not self.target.has_tensor_cores:
+        options = list(tilings.options(kernel, product, self.target))
+        if not options or (product.weighted and not is_left) or not self.target.has_tensor_cores:
             return None
         _, dtype = tilings.factor_type(kernel, product, self.target)
         lanes, own = VECTOR // dtype.itemsize, product.rows if is_left else product.columns
         whole = [var for var in (inner, *reversed(own)) if widths.is_multiple(var.extent, lanes)]
-        present = [
-            var for var in whole if _is_along(offset, var, lanes) and var not in load.mask.free
-        ]
+        present = [var for var in whole if _is_along(offset, var, lanes, load.mask)]
         if not whole or (present and load.dtype == dtype):
             return None
+        problem = Problem.of(kernel, product)
+        tiling = min(options, key=problem.cycles)
         read = problem.tiles(tiling) * problem.depth * (tiling.rows if is_left else tiling.columns)
-        reused = (
-            read >= 2 * points(var for var in load.free if isinstance(var, Var)) or load.mask.free
-        )
-        return Repacking(dtype, [*present, *whole][0]) if reused and read >= _WORTH_A_COPY else None
+        is_reused = load.mask is not TRUE or read >= 2 * points(variables(load))
+        is_worth_it = is_reused and read >= _WORTH_A_COPY
+        return Repacking(dtype, (present or whole)[0]) if is_worth_it else None
 
     def part_length(self, kernel: Kernel, total: Reduce, product: Contraction | None) -> int | None:
         """Parts that give every multiprocessor something to do."""
@@ -85,8 +81,8 @@ class CudaHabits:
         return _UNKNOWN_PART if outputs < 4 and not known else None
 
 
-def _is_along(offset: Expr, var: Var, lanes: int) -> bool:
-    steady = polynomials.stride(offset, var) is ONE
+def _is_along(offset: Expr, var: Var, lanes: int, mask: Expr) -> bool:
+    steady = polynomials.stride(offset, var) is ONE and var not in mask.free
     return steady and widths.is_multiple(polynomials.sub(offset, var), lanes)
 
 

@@ -6,13 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitnet.backends.cuda import widths
 from jitnet.backends.cuda.targets import PROCESSORS, Target
 from jitnet.compiler import build
-from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
-from jitnet.compiler.ir import Const, Expr, Load, walk
+from jitnet.compiler.ir import TRUE, Const, Expr, Load, loads, walk
 from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Precision
 from jitnet.compiler.precision import half_of
@@ -24,11 +22,14 @@ LINE = 128
 PADDING = 8
 """Elements behind each line of the finished tile, which keep lines out of each other's banks."""
 
-_SHARED = 226 << 10  # bytes on a multiprocessor
+SHARED, REGISTERS = 226 << 10, 1 << 16
+"""The bytes and the registers that the blocks on a multiprocessor share."""
+SPARSEST = 64
+"""A tile that is emptier than one part in this loses to plain loops."""
+
 _FETCHED = 48  # bytes a cycle that each multiprocessor gets from the second-level cache
 _LATENCY = 700  # cycles for which a block waits for memory, with nothing of its own to do
 _PAUSE = 125  # cycles between two steps
-_SPARSEST = 64  # a tile that is emptier than one part in this loses to plain loops
 
 
 class Tiling(NamedTuple):
@@ -80,36 +81,38 @@ class Tiling(NamedTuple):
         return self.stages - 1 - self.running
 
     @property
+    def sums(self) -> int:
+        """The registers in which a thread holds its part of the tile."""
+        return self.rows * self.columns // self.threads * max(self.itemsize, 4) // 4
+
+    @property
     def resident(self) -> int:
         """The blocks that should fit on a multiprocessor, which limits a thread's registers."""
-        sums = self.rows * self.columns // self.threads * max(self.itemsize, 4) // 4
-        registers = (
-            sums + 32 if self.engine == "warpgroups" else 2 * sums + 64 * (self.engine == "threads")
-        )
-        fitting = max(1, _SHARED // (self.stages * self.stage_bytes))
-        return max(1, min(fitting, 65536 // (self.threads * max(registers, 128))))
+        spare = {"threads": self.sums + 64, "warps": self.sums, "warpgroups": 32}[self.engine]
+        registers = self.threads * max(self.sums + spare, 128)
+        return max(1, min(SHARED // (self.stages * self.stage_bytes), REGISTERS // registers))
 
 
-# Rows, columns, threads and stages.
 SHAPES = {
-    "threads": [(128, 128, 256, 3), (128, 64, 256, 3), (64, 64, 256, 3), (32, 64, 256, 4)],
-    "warps": [(128, 256, 256, 3), (128, 128, 256, 3), (128, 64, 256, 4), (64, 64, 128, 4)],
-    "warpgroups": [
-        (128, 256, 256, 4),
-        (128, 192, 256, 4),
-        (128, 128, 256, 3),
-        (128, 64, 256, 4),
-        (64, 128, 128, 4),
+    "threads": [
+        (128, 128, 256, 3), (128, 64, 256, 3), (64, 64, 256, 3),
+        (64, 32, 256, 4), (32, 64, 256, 4), (32, 32, 256, 4),
     ],
-}
-SHAPES["threads"] += [(64, 32, 256, 4), (32, 32, 256, 4)]
-SHAPES["warps"] += [(64, 32, 128, 5), (32, 64, 128, 5), (32, 32, 128, 6)]
-SHAPES["warpgroups"] += [(64, 64, 128, 6), (64, 32, 128, 8)]
+    "warps": [
+        (128, 256, 256, 3), (128, 128, 256, 3), (128, 64, 256, 4), (64, 64, 128, 4),
+        (64, 32, 128, 5), (32, 64, 128, 5), (32, 32, 128, 6),
+    ],
+    "warpgroups": [
+        (128, 256, 256, 4), (128, 192, 256, 4), (128, 192, 256, 2), (128, 128, 256, 3),
+        (128, 64, 256, 4), (64, 128, 128, 4), (64, 64, 128, 6), (64, 32, 128, 8),
+    ],
+}  # fmt: skip
+"""For each engine, the rows, columns, threads and stages to choose from."""
 _RATES = {"threads": 128 * 4, "warps": 1280 * 2, "warpgroups": 2048 * 2}
 """Multiply-adds a cycle on one multiprocessor, times the bytes of an element."""
 
 
-def _half(precision: Precision, *factors: Expr) -> DType | None:
+def common_half(precision: Precision, *factors: Expr) -> DType | None:
     """The half that `precision` asks for, or else that all `factors` are."""
     [dtype, *others] = {build.unwidened(factor).dtype for factor in factors}
     return half_of(precision) or (dtype if is_half(dtype) and not others else None)
@@ -120,7 +123,7 @@ def factor_type(kernel: Kernel, product: Contraction, target: Target) -> tuple[s
     dtype = product.total.dtype
     if not target.has_tensor_cores or dtype != FLOAT32:
         return "threads", dtype
-    if half := _half(kernel.precision, product.left, product.right):
+    if half := common_half(kernel.precision, product.left, product.right):
         return "warpgroups" if target.has_warpgroups else "warps", half
     return "warps" if kernel.precision == "tf32" else "threads", dtype
 
@@ -169,102 +172,25 @@ def options(
     """
     engine, dtype = factor_type(kernel, product, target)
     problem = Problem.of(kernel, product)
-    if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * _SPARSEST < 32 * 32:
+    if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * SPARSEST < 32 * 32:
         return
+    is_known = all(isinstance(var.extent, Const) for var in product.depth)
+    is_plain = len(product.depth) == 1 and all(x.mask is TRUE for x in loads(product.total))
     for shape in SHAPES[engine]:
         tiling = Tiling(engine, short_name(dtype), *shape)
-        stages = min(tiling.stages, target.shared_bytes // tiling.stage_bytes)
-        if all(isinstance(var.extent, Const) for var in product.depth):
-            stages = min(stages, max(-(-problem.depth // tiling.depth) + 1, 2))
+        useful = max(-(-problem.depth // tiling.depth) + 1, 2) if is_known else tiling.stages
+        stages = min(tiling.stages, useful, target.shared_bytes // tiling.stage_bytes)
         tiling = tiling._replace(stages=stages)
-        largest = max(tiling._replace(turned=(False, False, x)).shared_bytes for x in (False, True))
-        fits_registers = tiling.itemsize < 8 or tiling.rows * tiling.columns <= 64 * 64
-        sizes = zip(shape, turned, strict=False)
-        if any(is_turned and size % tiling.depth for size, is_turned in sizes):
-            continue
-        if stages > 1 and largest <= target.shared_bytes and fits_registers:
+        whole_lines = all(n % tiling.depth == 0 for n, t in zip(shape, turned, strict=False) if t)
+        if whole_lines and _fits(tiling, target, is_plain):
             yield tiling
 
 
-class Blocking(NamedTuple):
-    """What a block of attention computes at once, on warpgroups."""
-
-    dtype: str
-    rows: int
-    keys: int
-    """In one step."""
-    features: int
-    """Of a query, rounded up to 16."""
-    columns: int
-    """Of a value, rounded up to a tile's."""
-    stages: int
-    holds_queries: bool
-    """Whether they stay in registers, which spares each step half its reads of shared memory."""
-
-    @property
-    def tiling(self) -> Tiling:
-        """The tile of the result."""
-        return Tiling("warpgroups", self.dtype, self.rows, self.columns, 2 * self.rows, self.stages)
-
-    @property
-    def query_bytes(self) -> int:
-        """The shared memory for the queries, which lie first."""
-        return -(-self.features // 64) * self.rows * LINE
-
-    @property
-    def key_bytes(self) -> int:
-        """That for a step's keys."""
-        return -(-self.features // 64) * self.keys * LINE
-
-    @property
-    def stage_bytes(self) -> int:
-        """That for a step's keys and values."""
-        return self.key_bytes + -(-self.columns // 64) * self.keys * LINE
-
-    @property
-    def shared_bytes(self) -> int:
-        """All of it, which then holds the finished tile."""
-        result = self.rows * (self.columns + PADDING) * 4
-        return max(self.query_bytes + self.stages * self.stage_bytes, result)
-
-    @property
-    def resident(self) -> int:
-        """The blocks that should fit on a multiprocessor."""
-        held = self.columns // 2 + self.keys * 3 // 4 + self.features // 4 * self.holds_queries
-        return max(1, min(_SHARED // self.shared_bytes, 65536 // (2 * self.rows * (held + 48))))
-
-
-_WIDEST_HEAD = 256
-
-
-def attention_type(whole: Attention, precision: Precision, target: Target) -> DType | None:
-    """The half in which blocks take the factors of `whole`; None if it cannot run in blocks."""
-    lengths = [widths.vectors(loops) for loops in (whole.scoring.depth, whole.mixing.columns)]
-    if not target.has_warpgroups or not all(
-        isinstance(n, Const) and n.value <= _WIDEST_HEAD for n in lengths
-    ):
-        return None
-    if points(whole.mixing.rows) * points(whole.mixing.depth) * _SPARSEST < 64 * 64:
-        return None
-    return _half(precision, whole.scoring.left, whole.scoring.right, whole.mixing.right)
-
-
-def blocking(whole: Attention, dtype: DType) -> Blocking:
-    """The blocks for `whole`."""
-    features, columns = points(whole.scoring.depth), points(whole.mixing.columns)
-    features, columns = (
-        -(-features // 16) * 16,
-        next(n for n in (32, 64, 128, 192, 256) if n >= columns),
-    )
-    # A multiprocessor holds several small blocks, and one's products hide another's exponentials.
-    is_long = points(whole.mixing.depth) > 256 and max(features, columns) <= 64
-    stages = 2 if is_long or max(features, columns) > 128 else 3
-    return Blocking(
-        short_name(dtype),
-        64,
-        64,
-        features,
-        columns,
-        stages,
-        features > 64 and max(features, columns) <= 128,
-    )
+def _fits(tiling: Tiling, target: Target, is_plain: bool) -> bool:
+    """Whether there are the memory and the registers. Factors that are not plain take more."""
+    either_way = (tiling._replace(turned=(False, False, turned)) for turned in (False, True))
+    if tiling.stages < 2 or max(x.shared_bytes for x in either_way) > target.shared_bytes:
+        return False
+    registers = min(REGISTERS // (tiling.threads * tiling.resident), 255)
+    is_crowded = tiling.sums + (32 if is_plain else 64) > registers
+    return not is_crowded and (tiling.itemsize < 8 or tiling.sums <= 32)

@@ -64,6 +64,15 @@ def test_dropped_memory_is_used_again():
     assert allocate.call_count == 0
 
 
+def test_a_released_model_gives_its_memory_back():
+    nodes, w = [helper.make_node("MatMul", ["x", "w"], ["y"])], whole(8, 8)
+    model = jn.load(graph_model(nodes, {"x": w}, ["y"], {"w": w}), gpu())
+    model.run({"x": w})
+    with spy("free") as free:
+        model.release()
+    assert free.call_count >= 3  # the weights, the input and the result
+
+
 def test_a_transfer_longer_than_the_pinned_buffer():
     x = np.arange(9_000_001, dtype=np.int32)
     assert_array_equal(on_gpu(x).numpy(), x)
@@ -116,7 +125,7 @@ def test_training_goes_on_across_moves_and_follows_its_variables():
             return loss
 
         for device in devices:
-            net.to(device)
+            (optimizer if device == "reference" else net).to(device)
             loss = step(normal(10, 6), abs(whole(10, dtype="int64")) % 3)
             assert loss.device == device
             yield loss.item()

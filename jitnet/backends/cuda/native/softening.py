@@ -12,9 +12,10 @@ from typing import Any
 
 from llvmlite import ir
 
+from jitnet.backends.cuda.blockings import Blocking
 from jitnet.backends.cuda.native import instructions
 from jitnet.backends.cuda.native.engines import swizzle
-from jitnet.backends.cuda.tilings import LINE, Blocking
+from jitnet.backends.cuda.tilings import LINE
 from jitnet.backends.native import tiles
 from jitnet.backends.native.arithmetic import cast, maximum
 from jitnet.backends.native.tiles import Argument, Form

@@ -13,9 +13,10 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from jitnet.backends.cuda import packages
+from jitnet.backends.cuda.blockings import Blocking
 from jitnet.backends.cuda.native import collectives, instructions, pipeline, softening  # noqa: F401
 from jitnet.backends.cuda.targets import Target
-from jitnet.backends.cuda.tilings import Blocking, Tiling
+from jitnet.backends.cuda.tilings import Tiling
 from jitnet.backends.native import lowering
 from jitnet.backends.native.vectors import I32, I64, either
 from jitnet.errors import CompileError, DeviceError

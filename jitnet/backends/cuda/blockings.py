@@ -1,0 +1,97 @@
+"""The shape of the blocks in which attention runs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jitnet.backends.cuda import widths
+from jitnet.backends.cuda.targets import Target
+from jitnet.backends.cuda.tilings import (
+    LINE,
+    PADDING,
+    REGISTERS,
+    SHARED,
+    SPARSEST,
+    Tiling,
+    common_half,
+)
+from jitnet.compiler.attention import Attention
+from jitnet.compiler.dtypes import DType, short_name
+from jitnet.compiler.ir import Const
+from jitnet.compiler.loops import points
+from jitnet.compiler.nodes import Precision
+
+# A multiprocessor holds several small blocks, so that one's products hide another's exponentials.
+_QUERIES = _KEYS = 64
+_COLUMNS = 32, 64, 128, 192, 256
+_SPARE_REGISTERS = 48
+
+
+class Blocking(NamedTuple):
+    """What a block of attention computes at once, on warpgroups."""
+
+    dtype: str
+    rows: int
+    keys: int
+    """In one step."""
+    features: int
+    """Of a query, rounded up to 16."""
+    columns: int
+    """Of a value, rounded up to a tile's."""
+    stages: int
+    holds_queries: bool
+    """Whether they stay in registers, which spares each step half its reads of shared memory."""
+
+    @property
+    def tiling(self) -> Tiling:
+        """The tile of the result."""
+        return Tiling("warpgroups", self.dtype, self.rows, self.columns, 2 * self.rows, self.stages)
+
+    @property
+    def query_bytes(self) -> int:
+        """The shared memory for the queries, which lie first."""
+        return -(-self.features // 64) * self.rows * LINE
+
+    @property
+    def key_bytes(self) -> int:
+        """That for a step's keys."""
+        return -(-self.features // 64) * self.keys * LINE
+
+    @property
+    def stage_bytes(self) -> int:
+        """That for a step's keys and values."""
+        return self.key_bytes + -(-self.columns // 64) * self.keys * LINE
+
+    @property
+    def shared_bytes(self) -> int:
+        """All of it, which then holds the finished tile."""
+        result = self.rows * (self.columns + PADDING) * 4
+        return max(self.query_bytes + self.stages * self.stage_bytes, result)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that should fit on a multiprocessor."""
+        held = self.columns // 2 + self.keys * 3 // 4 + self.features // 4 * self.holds_queries
+        registers = 2 * self.rows * (held + _SPARE_REGISTERS)
+        return max(1, min(SHARED // self.shared_bytes, REGISTERS // registers))
+
+
+def factor_type(whole: Attention, precision: Precision, target: Target) -> DType | None:
+    """The half in which blocks take the factors of `whole`; None if it is not to run in blocks."""
+    scoring, mixing = whole.scoring, whole.mixing
+    heads = (widths.vectors(loops) for loops in (scoring.depth, mixing.columns))
+    fits = all(isinstance(head, Const) and head.value <= _COLUMNS[-1] for head in heads)
+    fills = points(mixing.rows) * points(mixing.depth) * SPARSEST >= _QUERIES * _KEYS
+    if not (target.has_warpgroups and fits and fills):
+        return None
+    return common_half(precision, scoring.left, scoring.right, mixing.right)
+
+
+def choose(whole: Attention, dtype: DType) -> Blocking:
+    """The blocks for `whole`. A third stage pays only while the pipeline is short."""
+    features = -(-points(whole.scoring.depth) // 16) * 16
+    columns = next(n for n in _COLUMNS if n >= points(whole.mixing.columns))
+    width, keys = max(features, columns), points(whole.mixing.depth)
+    stages = 3 if keys <= (256 if width <= 64 else 1024) and width <= 128 else 2
+    holds_queries = features > 64 and width <= 128
+    return Blocking(short_name(dtype), _QUERIES, _KEYS, features, columns, stages, holds_queries)

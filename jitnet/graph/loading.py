@@ -1,0 +1,60 @@
+"""From a file to a model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jitnet.compiler.precision import as_precision
+from jitnet.errors import ArgumentError, InputError
+from jitnet.graph.document import Document, ModelSource
+from jitnet.graph.executor import Settings
+from jitnet.graph.imaginary import complex_names
+from jitnet.graph.merged import separate_merged
+from jitnet.graph.model import Model
+from jitnet.graph.parameters import Store
+from jitnet.graph.reading import read_graph
+from jitnet.graph.support import Converters
+from jitnet.runtime.registry import backend_of, usual_name
+from jitnet.runtime.usage import USAGE
+
+
+def load(
+    source: ModelSource,
+    device: str = "cpu",
+    mode: str = "inference",
+    precision: int | str = 32,
+    *,
+    optimize: bool = True,
+    keep_on_cpu: Iterable[str] = (),
+    ops: Mapping[str, Callable[..., Any]] | None = None,
+) -> Model:
+    """Loads an ONNX model from a path, from bytes or from a ModelProto.
+
+    `mode="train"` makes its weights Variables. `precision` is as in `jit`.
+    `optimize=False` runs it node by node, unfused.
+    `keep_on_cpu` names nodes or constants that stay on the host. `ops` maps "domain::Name" to the
+    op for a custom node.
+    """
+    if mode not in ("inference", "train"):
+        raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
+    lowered, device = as_precision(precision), usual_name(device)
+    backend_of(device)  # refuses an unknown device before a large file is read
+    converters = Converters(ops or {})
+    document, trains = Document(source), mode == "train"
+    if trains:
+        separate_merged(document)
+    graph = read_graph(document, converters)
+    converters.check(graph)
+    complex_names(graph)  # refuses a node that cannot take its complex input
+    pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
+    if pinned and (unknown := sorted(pinned - graph.labels)):
+        raise InputError(
+            f"keep_on_cpu names {unknown}, which are no nodes or constants of the model"
+        )
+    for array in (array for inner in graph.all_graphs() for array in inner.constants.values()):
+        USAGE.add(array.nbytes)
+        weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
+    settings = Settings(device, converters, optimize, pinned, lowered)
+    return Model(graph, settings, Store(document, graph, device, trains))
