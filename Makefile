@@ -4,7 +4,7 @@ PYTHON ?= python3
 MODELS ?= bench/models
 BENCHMARKS = models kernels shapes decoding startup overhead memory scaling training
 
-.PHONY: demo test conformance fuzz lint bench gradients published clean
+.PHONY: demo test conformance fuzz lint bench bench-gpu gradients published clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -30,6 +30,13 @@ lint: .venv-lint/ready
 bench: .venv-bench/ready
 	@status=0; for name in $(BENCHMARKS); do \
 		.venv-bench/bin/python -m bench.$$name --models "$(MODELS)" || status=1; \
+	done; exit $$status
+
+# PyTorch must be one that was built for CUDA.
+bench-gpu: .venv-bench/ready
+	.venv-bench/bin/python -m pip install --quiet --editable ".[cuda13]"
+	@status=0; for name in kernels attention models training; do \
+		.venv-bench/bin/python -m bench.gpu.$$name --models "$(MODELS)" || status=1; \
 	done; exit $$status
 
 gradients: .venv-bench/ready

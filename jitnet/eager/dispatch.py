@@ -16,10 +16,10 @@ from jitnet.compiler.dtypes import as_dtype
 from jitnet.compiler.nodes import Origin, Precision
 from jitnet.compiler.precision import as_precision
 from jitnet.eager.base import OPERAND, Elsewhere, NeedsVariables, TensorBase
-from jitnet.eager.commits import commit, now, overtaken
+from jitnet.eager.commits import now, overtaken
 from jitnet.eager.custom import with_gradient
+from jitnet.eager.endings import finish
 from jitnet.eager.environment import Environment
-from jitnet.eager.recording import record
 from jitnet.eager.retraces import Retraces
 from jitnet.eager.signatures import (
     SCALAR,
@@ -30,7 +30,7 @@ from jitnet.eager.signatures import (
     restore,
     roles_by_place,
 )
-from jitnet.eager.specialization import Body, Family, Numbers, Result, Variant, assemble
+from jitnet.eager.specialization import Body, Family, Numbers, assemble
 from jitnet.eager.tape import RECORDING
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
@@ -127,9 +127,9 @@ class Op:
                 written = (variable for variable, _, _ in variant.writes)
                 if not variant.legs and overtaken(written, began):  # a call of the host is final
                     return self._call(args, kwargs, form)
-                return _finish(variant, binding, call, outputs, device)
+                return finish(variant, binding, call, outputs, device)
         if variant.pullback or variant.actions:
-            return _finish(variant, binding, call, outputs, device)
+            return finish(variant, binding, call, outputs, device)
         direct = form and len(inputs) == len(args) and variant in family.variants
         if direct and variant.is_plain:
             self._replays.remember(form, (binding, family.backend.write, device))
@@ -284,33 +284,6 @@ def _check_device(homes: set[str], device: str, given: bool) -> None:
         )
     if homes - {device}:
         raise Elsewhere(*homes)
-
-
-def _finish(
-    variant: Variant, binding: Binding, call: Arguments, outputs: list[Storage], device: str
-) -> Any:
-    """Records a call that has run, stores what it wrote to variables, and gives its result."""
-    count, backend = sum(type(leaf) is Result for leaf in variant.leaves), variant.plan.backend
-    results = [TensorBase.concrete(output, device) for output in outputs[:count]]
-    if variant.plan.can_fail and (variant.writes or variant.actions):
-        backend.check()  # a step that raises must commit nothing
-    if variant.pullback:
-        record(
-            variant.pullback,
-            binding.sizes.numbers or (),
-            [*call.operands, *variant.captured],
-            results,
-        )
-    writes = []
-    for variable, field, source in variant.writes:
-        storage = source and outputs[source.number]
-        if source and variable.device != device:  # such as the random state, which stays on the CPU
-            storage = backend_of(variable.device).write(backend.read(storage))
-        writes.append((variable, field, storage))
-    commit(writes)
-    for action in variant.actions:
-        action()
-    return assemble(variant, binding, results)
 
 
 def op(function: Callable[..., Any]) -> Op:

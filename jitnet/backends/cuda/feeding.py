@@ -100,8 +100,8 @@ class TileWriter(ThreadWriter):
                     panel, line = index.unravel(number, [const(panels), const(count)])
                 else:  # a warp then reads one long stretch of memory
                     line, panel = index.unravel(number, [const(count), const(panels)])
-                text = f"swizzled({self.value(add(mul(panel, count), line))}, {self.value(self._chunk)})"
-                self._lines[panels, count] = panel, line, self.function.assign("places", text)
+                place = self.value(add(mul(panel, count), line))
+                text = f"swizzled({place}, {self.value(self._chunk)})"self._lines[panels, count] = panel, line, self.function.assign("places", text)
         return self._lines[panels, count]
 
     def fetch(self, factor: Expr, offset: Expr, lines: Span, along: Span) -> None:

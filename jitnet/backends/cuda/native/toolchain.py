@@ -121,6 +121,11 @@ def object_code(source: str, target: Target) -> bytes:
     with tempfile.TemporaryDirectory(prefix="jitnet-") as folder:
         Path(folder, "kernel.ptx").write_text(_ptx(source, target, _math_library()))
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if "gpu-name" in done.stderr:
+            raise DeviceError(
+                f"the installed ptxas does not know {target.name}: cards before sm_75 need "
+                '"jitnet[cuda12]", and the newest ones a newer nvidia-cuda-nvcc'
+            )
         if done.returncode:
             raise CompileError(f"this kernel did not assemble: {done.stderr}\n{source}")
         return Path(folder, "kernel.cubin").read_bytes()
