@@ -101,7 +101,8 @@ class TileWriter(ThreadWriter):
                 else:  # a warp then reads one long stretch of memory
                     line, panel = index.unravel(number, [const(count), const(panels)])
                 place = self.value(add(mul(panel, count), line))
-                text = f"swizzled({place}, {self.value(self._chunk)})"self._lines[panels, count] = panel, line, self.function.assign("places", text)
+                text = f"swizzled({place}, {self.value(self._chunk)})"
+                self._lines[panels, count] = panel, line, self.function.assign("places", text)
         return self._lines[panels, count]
 
     def fetch(self, factor: Expr, offset: Expr, lines: Span, along: Span) -> None:
