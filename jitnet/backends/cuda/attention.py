@@ -121,8 +121,8 @@ class _AttentionWriter(TileWriter):
 
     def _attend(self, steps: Expr) -> None:
         function = self.function
-        with self.steps(const(self.tiling.ahead)) as step:
-            self._fetch_step(step, steps)
+        with self.steps(const(self.tiling.ahead)) as first:
+            self._fetch_step(first, steps)
         query, key = self._own_scores()
         function.line("peak, total = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)")
         function.line("arrive()")

@@ -160,7 +160,7 @@ def test_a_profile_times_each_kernel():
 
 
 def test_threads_share_a_gpu():
-    function, x = jn.jit(lambda a: (a @ a).cumsum(1)), whole(16, 16)
+    function, x = jn.jit(lambda a: (a @ a).cumsum(1)), on_gpu(whole(16, 16)).numpy()
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: function(on_gpu(x + n)).numpy(), range(24)))
     assert_array_equal(results, [((x + n) @ (x + n)).cumsum(1) for n in range(24)])
