@@ -38,7 +38,7 @@ for n in range({count}):
 def schedule(kernel: Kernel) -> ThreadWriter | None:
     """The writer that holds the source; None unless the kernel is a long and simple scatter."""
     [store, *others], lines = kernel.stores, loops.rows_of(kernel)
-    recurs = any(load.source is store.target for load in loads(*kernel.roots))
+    recurs = any(load.source == store.target for load in loads(*kernel.roots))
     if others or recurs or kernel.sorts or loops.inner_loops(kernel):
         return None
     if (updates := loops.points(kernel.ordered)) < _LONG:

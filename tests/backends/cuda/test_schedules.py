@@ -68,8 +68,9 @@ def test_a_sort_is_stable(shape):
     assert_array_equal(run(jn.argsort, x, schedule="ordered"), np.argsort(x, kind="stable"))
 
 
-def test_scans_and_scatters_keep_their_order():
-    x, places = normal(50, 33), abs(whole(50, dtype="int64"))
+@pytest.mark.parametrize("length", [50, 300])
+def test_scans_and_scatters_keep_their_order(length):
+    x, places = normal(length, 33), abs(whole(length, dtype="int64"))
     assert_array_equal(run(lambda x: x.cumsum(0), x, schedule="ordered"), x.cumsum(0))
     np.add.at(expected := np.zeros((5, 33), "f4"), places, x)
     summed = run(lambda x, i: jn.segment_sum(x, i, 5), x, places, schedule="ordered")
