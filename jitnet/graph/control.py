@@ -16,7 +16,7 @@ from jitnet.errors import BoundsError, JitnetError, ModelError, ShapeError
 from jitnet.graph import texts
 from jitnet.graph.holdings import Counts, on_device, on_host
 from jitnet.graph.structure import Graph, Node, TensorInfo, loop_header
-from jitnet.graph.support import Converters
+from jitnet.graph.support import MALFORMED, Converters, malformed
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class Interpreter:
             result = function(*arrays, **self.node.attributes)
         except JitnetError as error:
             raise type(error)(f"in {self.node}: {error}") from None
+        except MALFORMED as error:
+            raise malformed(self.node, error) from error
         return list(result) if isinstance(result, tuple) else [result]
 
     def _in_kernels(self, arrays: Sequence[Any]) -> list[Any]:

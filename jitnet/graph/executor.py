@@ -21,7 +21,7 @@ from jitnet.graph.control import Interpreter
 from jitnet.graph.holdings import moved, on_device
 from jitnet.graph.segments import Cut, Replay, Segment
 from jitnet.graph.structure import Graph, Node
-from jitnet.graph.support import Converters, is_control
+from jitnet.graph.support import Converters, is_control, named_results
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_of
 
@@ -229,5 +229,6 @@ class Executor:
             for name in node.inputs
         ]
         interpreter = Interpreter(node, backend, self._settings.converters, call)
-        results = dict(zip(node.outputs, interpreter.run(inputs), strict=False))
+        found = named_results(node, interpreter.run(inputs))
+        results = dict(zip(node.outputs, found, strict=False))
         return [results[name] for name in part.outputs]

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
+from onnx.shape_inference import InferenceError
 
 from jitnet.errors import ModelError
 from jitnet.graph.document import subgraphs
@@ -62,7 +63,7 @@ class Expansions:
         try:
             proto = helper.make_node(node.op_type, inputs, node.outputs, **node.attributes)
             return bytes(build(max(versions), proto.SerializeToString(), types))
-        except (RuntimeError, TypeError, ValueError):  # it has no body for such a node
+        except (RuntimeError, TypeError, ValueError, InferenceError):  # it has no such body
             return b""
 
     @cached_property
@@ -71,7 +72,7 @@ class Expansions:
         model = self._model()
         try:
             graph = onnx.shape_inference.infer_shapes(model).graph
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        except (InferenceError, onnx.checker.ValidationError, ValueError):
             graph = model.graph
         types = dict(typed := list(_typed(graph)))
         unsure = {name for name, kind in typed if _element(kind) != _element(types[name])}

@@ -16,7 +16,7 @@ from jitnet.graph.decoding import constant_array, sparse_array, tensor_info
 from jitnet.graph.document import Document, ModelSource, nested_nodes
 from jitnet.graph.expansions import Expansions, with_gradient_bodies
 from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
-from jitnet.graph.support import Converters
+from jitnet.graph.support import Converters, check_attribute_types
 
 _DEEPEST = 64  # levels of subgraphs and of function calls
 _MOST_INLINED = 1_000_000  # nodes
@@ -124,6 +124,7 @@ class _Reader:
             return [node]
         if function := self.functions.get((node.domain, node.op_type, proto.overload)):
             return self._inlined(node, proto, function)
+        check_attribute_types(node, proto)
         if not converters or converters.fits(node):
             return [node]
         function = self.expansions.body(node, proto)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -22,6 +23,9 @@ from jitnet.graph.tables import ML, with_lookups
 OLDEST_OPSET = 7
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 
+MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+"""What Python raises where a converter meets inputs or attributes that make no sense."""
+
 _WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 _STRING = onnx.TensorProto.STRING
 
@@ -29,6 +33,18 @@ _STRING = onnx.TensorProto.STRING
 def is_control(node: Node) -> bool:
     """Whether the tracer or the executor runs `node` itself, with no converter."""
     return node.kind in ("If", "Loop")
+
+
+def malformed(node: Node, error: Exception) -> ModelError:
+    """One of `MALFORMED`, as the fault of `node`."""
+    return ModelError(f"{node} is malformed: {type(error).__name__}: {error}")
+
+
+def named_results(node: Node, results: Sequence[Any]) -> list[Any]:
+    """`results`, which must reach to the last output that `node` names."""
+    if any(node.outputs[len(results) :]):
+        raise ModelError(f"{node} names {len(node.outputs)} outputs; it has {len(results)}")
+    return list(results)
 
 
 class Converters:
@@ -115,8 +131,23 @@ def schema_of(node: Node, opset: int | None = None) -> onnx.defs.OpSchema | None
     """What the standard says of the node's type, at its own opset or at another."""
     try:
         return onnx.defs.get_schema(node.op_type, opset or node.opset, node.domain)
-    except onnx.defs.SchemaError:
+    except (onnx.defs.SchemaError, TypeError):  # the second is an opset beyond 32 bits
         return None
+
+
+def check_attribute_types(node: Node, proto: onnx.NodeProto) -> None:
+    """Refuses an attribute of another type than the standard gives it. An integer is a float."""
+    wanted = _attribute_types(node.op_type, node.domain, node.opset)
+    for attribute in proto.attribute:
+        expected, given = wanted.get(attribute.name), attribute.AttributeType.Name(attribute.type)
+        if expected not in (None, given, given.replace("INT", "FLOAT")):
+            raise ModelError(f"{attribute.name!r} of {node} must be {expected}, but it is {given}")
+
+
+@functools.lru_cache(1024)
+def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, str]:
+    schema = schema_of(Node(op_type, (), (), domain=domain, opset=opset))
+    return {name: x.type.name for name, x in schema.attributes.items()} if schema else {}
 
 
 def _is_current(node: Node) -> bool:
@@ -159,7 +190,9 @@ def _unknown_choices(node: Node, converter: Converter) -> Iterator[str]:
     for name, value in node.attributes.items():
         if name in converter.choices:
             items = value if isinstance(value, list) else [value]
-            yield from (f"with {name}={x!r}" for x in items if x not in converter.choices[name])
+            known = converter.choices[name]
+            odd = (x for x in items if not isinstance(x, int | float | str) or x not in known)
+            yield from (f"with {name}={x!r}" for x in odd)
 
 
 def attribute_mismatches(node: Node, schema: onnx.defs.OpSchema) -> list[str]:

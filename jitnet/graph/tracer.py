@@ -12,14 +12,13 @@ from jitnet.compiler.nodes import Origin
 from jitnet.errors import (
     DTypeError,
     JitnetError,
-    ModelError,
     ShapeError,
     TraceError,
     UnsupportedError,
 )
 from jitnet.graph.scans import as_loops
 from jitnet.graph.structure import Graph, Node, loop_header
-from jitnet.graph.support import Converters, is_control
+from jitnet.graph.support import MALFORMED, Converters, is_control, malformed, named_results
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import element, settled
 from jitnet.lang.tracing import attributed
@@ -50,9 +49,7 @@ class Tracer:
     def add(self, node: Node) -> None:
         """Traces `node`. What was fed keeps its value."""
         for part in as_loops(node):
-            results = self._results(part)
-            if any(part.outputs[len(results) :]):
-                raise ModelError(f"{part} names {len(part.outputs)} outputs; it has {len(results)}")
+            results = named_results(part, self._results(part))
             for name, result in zip(part.outputs, results, strict=False):
                 self._values.setdefault(name, result)
 
@@ -63,8 +60,8 @@ class Tracer:
             return self._branch(node) if node.op_type == "If" else self._loop(node)
         except JitnetError as error:
             raise type(error)(f"in {node}: {error}") from error.__cause__
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ModelError(f"{node} is malformed: {type(error).__name__}: {error}") from error
+        except MALFORMED as error:
+            raise malformed(node, error) from error
 
     def _convert(self, node: Node) -> Sequence[Any]:
         converter = self._converters.find(node)

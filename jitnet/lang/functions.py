@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from jitnet.compiler.dtypes import is_float
 from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
+from jitnet.lang.tracing import mistake
 from jitnet.lang.values import Operand, Value, lifted
 
 
@@ -54,8 +55,13 @@ def _formula(function: Callable[..., Any]) -> Any:
     return lambda *operands: lifted(lambda *xs: function(*map(as_scalar, xs)), *operands)
 
 
-def _row(op: str) -> Any:
-    return _formula(lambda *scalars: operate(op, *scalars))
+def _row(op: str, count: int = 1) -> Any:
+    def applied(*scalars: Scalar) -> Scalar:
+        if len(scalars) != count:
+            raise mistake(f"jl.{op} takes {count} operand{'s' * (count > 1)}, not {len(scalars)}")
+        return operate(op, *scalars)
+
+    return _formula(applied)
 
 
 def _rounding(op: str) -> Any:
@@ -65,17 +71,17 @@ def _rounding(op: str) -> Any:
 cast: Conversion = lambda value, dtype: lifted(lambda x: convert(x, dtype), value)  # noqa: E731
 bitcast: Conversion = lambda value, dtype: lifted(lambda x: reinterpret(x, dtype), value)  # noqa: E731
 
-where: Ternary = _row("where")
-fma: Ternary = _row("fma")
-minimum: Binary = _row("minimum")
-maximum: Binary = _row("maximum")
-pow: Binary = _row("pow")
-fmod: Binary = _row("fmod")
-truncdiv: Binary = _row("truncdiv")
-atan2: Binary = _row("atan2")
-hypot: Binary = _row("hypot")
-copysign: Binary = _row("copysign")
-nextafter: Binary = _row("nextafter")
+where: Ternary = _row("where", 3)
+fma: Ternary = _row("fma", 3)
+minimum: Binary = _row("minimum", 2)
+maximum: Binary = _row("maximum", 2)
+pow: Binary = _row("pow", 2)
+fmod: Binary = _row("fmod", 2)
+truncdiv: Binary = _row("truncdiv", 2)
+atan2: Binary = _row("atan2", 2)
+hypot: Binary = _row("hypot", 2)
+copysign: Binary = _row("copysign", 2)
+nextafter: Binary = _row("nextafter", 2)
 stop_gradient: Unary = _row("stop_gradient")
 abs: Unary = _row("abs")
 sqrt: Unary = _row("sqrt")

@@ -123,6 +123,25 @@ def test_a_type_that_is_not_plain_text_is_shown_escaped(word):
     assert str(caught.value).isprintable()
 
 
+def test_an_attribute_must_have_its_type_but_an_integer_serves_as_a_float():
+    with pytest.raises(jn.ModelError, match=r"'alpha' of Elu node .* FLOAT, but it is STRING"):
+        jn.load(node_model("Elu", X, alpha="2")[0])
+    assert_same(jn.load(node_model("LeakyRelu", X, alpha=1)[0], "reference")(X), X)
+
+
+@pytest.mark.parametrize(
+    ("example", "message"),
+    [
+        (node_model("Tanh", X, X), "takes 1 operand, not 2"),
+        (node_model("StringConcat", None, np.array(["a"], object)), "is malformed"),
+        (node_model("RegexFullMatch", np.array(["a"], object), pattern="a", outputs=2), "names 2"),
+    ],
+)
+def test_a_node_with_the_wrong_inputs_or_outputs_is_refused(example, message):
+    with pytest.raises(jn.JitnetError, match=message):
+        jn.load(example[0]).run(example[1])
+
+
 @pytest.mark.parametrize("arch", [None, "sm_90"])
 def test_names_reach_no_source_and_no_key_and_messages_escape_them(arch):
     x, places, node, y = (f'{n}"); EVIL(\n\x1b[2J../' for n in range(4))
