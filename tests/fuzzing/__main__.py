@@ -8,12 +8,15 @@ import os
 import sys
 import time
 
+import pytest
+
 importlib.import_module("tests.conftest")  # for the shared helpers, and a cache of its own
 
 from conformance import workers  # noqa: E402
 from fuzzing import trials  # noqa: E402
 
 from jitnet.backends.cores import cores  # noqa: E402
+from jitnet.runtime.registry import backend_of  # noqa: E402
 
 
 def parse_options():
@@ -31,6 +34,10 @@ def parse_options():
     options = parser.parse_args()
     if min(options.count, options.jobs, options.seconds, options.timeout) <= 0:
         parser.error("--count, --jobs, --seconds and --timeout must be positive")
+    try:
+        backend_of(trials.device_named(options.device))
+    except (ValueError, pytest.skip.Exception) as error:
+        parser.error(str(error))
     kind, _, seed = (options.replay or "").partition(":")
     if options.replay and not (kind in trials.KINDS and seed.isdecimal()):
         parser.error(f"--replay takes such as graph:17, with a kind of {', '.join(trials.KINDS)}")
@@ -55,7 +62,7 @@ def main():
             break
     counts = ", ".join(f"{count} {kind}" for kind, count in sorted(done.items()))
     print(
-        f"{done.total() - failed} of {done.total()} programs pass on {options.device} "
+        f"{done.total() - failed} of {done.total()} trials pass on {options.device} "
         f"in {time.monotonic() - start:.0f} s ({counts})"
     )
     sys.exit(1 if failed else 0)

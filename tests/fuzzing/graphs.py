@@ -78,9 +78,8 @@ def node_of(term, inputs, name, floating):
     for key in ("body", "then_branch", "else_branch"):
         if key in attributes:
             attributes[key] = subgraph(key == "body", attributes[key], inputs[-1], f"{name}{key}")
-    return helper.make_node(
-        term.step, inputs[: 1 if term.step == "If" else 9], outputs, **attributes
-    )
+    inputs = inputs[:1] if term.step == "If" else inputs  # its branches capture the other
+    return helper.make_node(term.step, inputs, outputs, **attributes)
 
 
 def subgraph(is_body, op_type, outer, own):
@@ -90,7 +89,10 @@ def subgraph(is_body, op_type, outer, own):
     result = helper.make_empty_tensor_value_info(own)
     if not is_body:
         return helper.make_graph([node], own, [], [result])
-    count, going = declare(f"{own}_k", TensorProto.INT64, []), declare(f"{own}_on", 9, [])
+    count, going = (
+        declare(f"{own}_k", TensorProto.INT64, []),
+        declare(f"{own}_on", TensorProto.BOOL, []),
+    )
     inputs = [count, going, helper.make_empty_tensor_value_info(state)]
     return helper.make_graph([node], own, inputs, [going, result])
 

@@ -32,12 +32,12 @@ def test_seeded_trials_pass(kind, device, seeds):
     assert {seed: fault for seed, fault in faults.items() if fault} == {}
 
 
-def test_a_failure_is_replayed_by_its_name():
-    command = [sys.executable, "-m", "tests.fuzzing", "--device=absent", "--replay=index:5"]
+def test_a_failure_says_how_to_replay_it():
+    command = [sys.executable, "-m", "tests.fuzzing", "--timeout=1e-6", "--replay=index:5"]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
     assert done.returncode == 1
-    assert "FAILED --device absent --replay index:5" in done.stdout
+    assert "FAILED --device cpu --replay index:5  it ran out of time" in done.stdout
 
 
 def sabotaged(task):

@@ -21,17 +21,8 @@ from jitnet.testing import check_gradients
 
 from . import attention, graphs, guards, mutations
 
-TILE_SIZES = (
-    1,
-    3,
-    24,
-    40,
-    72,
-    136,
-    256,
-    264,
-    *(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1)),
-)
+TILE_SIZES = (1, 3, 24, 40, 72, 136, 256, 264)
+TILE_SIZES += tuple(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1))
 FORMATS = [
     *[("float32", 32, 2048, 1e-4)] * 4,
     ("float64", 32, 2048, 1e-4),
@@ -83,6 +74,7 @@ def check_graph(random, device, report):
     check_graph_gradients(results, ways["fused"], calls, tolerance)
     with contextlib.suppress(jn.BoundsError):
         ways["fused"].run({name: wild(x) for name, x in calls[-1].items()})
+        jn.synchronize()
 
 
 def typed(array, dtype):
@@ -131,9 +123,8 @@ def check_graph_gradients(results, model, calls, tolerance):
         scale *= max((scale_of(term) for term in results if not term.exact), default=1)
         if scale < 1000 or tolerance < 1e-3:  # or a half might overflow
             for name, share in gradients(model, feeds, floats).items():
-                compare(
-                    share, expected[name], tolerance * scale, f"gradient of {name}, call {call}"
-                )
+                what = f"the gradient of {name} in call {call}"
+                compare(share, expected[name], tolerance * scale, what)
     if all(term.arrays[0].size < SMALL_ENOUGH_FOR_SLOPES for term in programs.ancestry(results)):
         numbers = np.random.default_rng(0)
         point = {name: abs(numbers.normal(size=calls[0][name].shape)) for name in floats}

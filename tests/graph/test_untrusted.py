@@ -15,6 +15,7 @@ from onnx_models import assert_same, graph_model, node_model, normal
 from onnx_texts import parsed_with
 
 import jitnet as jn
+from jitnet.cli import main
 
 X = normal(2)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a21\nsize 16\n"
@@ -154,6 +155,19 @@ def test_names_reach_no_source_and_no_key_and_messages_escape_them(arch):
         with pytest.raises(jn.JitnetError, match="EVIL") as caught:
             model.run(feeds | wrong)
         assert str(caught.value).isprintable()
+
+
+def test_saved_inputs_load_in_either_byte_order_and_never_through_pickle(tmp_path, capsys):
+    model, given, result = (str(tmp_path / f"à b.{end}") for end in ("onnx", "npz", "out.npz"))
+    onnx.save(node_model("Neg", X)[0], model)
+    line = ["run", model, "--inputs", given, "--output", result, "--device", "reference"]
+    for order in "<>":
+        np.savez(given, input0=X.astype(f"{order}f4"))
+        assert main(line) == 0
+        assert_same(np.load(result)["output0"], -X)
+    np.savez(given, input0=X.astype(object))
+    assert main(line) == 2
+    assert "allow_pickle=False" in capsys.readouterr().err
 
 
 def test_paths_may_hold_spaces_and_accents(tmp_path):
