@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -91,6 +92,8 @@ class _Reader:
     def graph(self, proto: onnx.GraphProto) -> Graph:
         constants = self._initializers(proto)
         inputs, outputs = (tuple(map(self._info, side)) for side in (proto.input, proto.output))
+        if twice := [name for name, n in Counter(x.name for x in inputs).items() if n > 1]:
+            raise ModelError(f"the tensor {twice[0]!r} is defined twice, as two inputs of a graph")
         inner = map(self._info, proto.value_info)
         declared = {info.name: info for info in (*inner, *outputs, *inputs)}
         inputs = tuple(info for info in inputs if info.name not in constants)

@@ -26,6 +26,7 @@ from jitnet.runtime import plans
 from jitnet.runtime.registry import backend_of
 
 BYTE, PAGE = np.dtype("uint8"), mmap.PAGESIZE
+LARGEST = 1 << 27  # bytes; a damaged file may ask for any number, and all would be poisoned
 FORBIDDEN, READ_ONLY = 0, mmap.PROT_READ
 
 
@@ -41,6 +42,8 @@ def protect(pages, allowed):
 
 def between_guards(size, alignment, at_end):
     """Poisoned pages between two forbidden ones, and where in them `size` bytes touch one."""
+    if size > LARGEST:
+        raise jn.OutOfMemoryError(f"a guarded buffer can have {LARGEST} bytes, not {size}")
     room = -(-size // PAGE) * PAGE
     whole = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE), BYTE)
     protect(whole[:PAGE], FORBIDDEN)

@@ -124,6 +124,11 @@ def test_a_type_that_is_not_plain_text_is_shown_escaped(word):
     assert str(caught.value).isprintable()
 
 
+def test_two_inputs_cannot_share_a_name():
+    with pytest.raises(jn.ModelError, match="'x' is defined twice"):
+        jn.load(parsed_with("g (float x, int64 x) => (float y) { y = Neg(x) }"))
+
+
 def test_an_attribute_must_have_its_type_but_an_integer_serves_as_a_float():
     with pytest.raises(jn.ModelError, match=r"'alpha' of Elu node .* FLOAT, but it is STRING"):
         jn.load(node_model("Elu", X, alpha="2")[0])
