@@ -35,7 +35,7 @@ bench: .venv-bench/ready
 # PyTorch must be one that was built for CUDA.
 bench-gpu: .venv-bench/ready
 	.venv-bench/bin/python -m pip install --quiet --editable ".[cuda13]"
-	@status=0; for name in kernels attention models training; do \
+	@status=0; for name in kernels attention models training startup; do \
 		.venv-bench/bin/python -m bench.gpu.$$name --models "$(MODELS)" || status=1; \
 	done; exit $$status
 
