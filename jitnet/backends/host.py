@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,20 @@ from jitnet.compiler.dtypes import Array, DType
 from jitnet.errors import out_of_memory
 
 _RECYCLER = recycling.Recycler()
+_HUGE = 1 << 30
+
+
+def _spelled(size: int) -> str:
+    return f"{size / 2**40:#.3g} TiB" if size >> 40 else f"{size / 2**30:.1f} GiB"
+
+
+def _check_room(size: int) -> None:
+    """A system that always overcommits grants any size, and kills the process that uses it."""
+    if (report := Path("/proc/meminfo")).exists():
+        rows = map(str.split, report.read_text().splitlines())
+        room = sum(int(row[1]) << 10 for row in rows if row[0] in ("MemTotal:", "SwapTotal:"))
+        if size > room:
+            raise MemoryError(f"{_spelled(size)} are needed, and it has {_spelled(room)} in all")
 
 
 def plain(array: Array) -> Array:
@@ -39,6 +54,8 @@ class HostStorage:
         try:
             if recycling.SMALLEST <= size <= recycling.LARGEST:
                 return np.ndarray(shape, dtype, _RECYCLER.block(size))
+            if size > _HUGE:
+                _check_room(size)
             return np.empty(shape, dtype)
         except MemoryError as error:
             raise out_of_memory(error) from None
