@@ -9,6 +9,7 @@ import re
 import runpy
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -19,9 +20,10 @@ from onnx_texts import parsed_with
 
 import jitnet as jn
 from jitnet.cli import main
+from jitnet.graph.ops.registry import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 DOWNLOADERS = {"huggingface_hub", "tokenizers", "transformers"}
 
@@ -74,7 +76,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(runner, "load_model_tests", lambda kind: [])  # which takes seconds
     threads = jn.get_threads()
-    yield
+    with mock.patch.dict(CONVERTERS):  # a page may add some
+        yield
     jn.set_threads(threads)
 
 

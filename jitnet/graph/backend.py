@@ -15,6 +15,8 @@ from jitnet.graph.model import Model
 from jitnet.graph.structure import listed
 from jitnet.runtime.registry import backend_of
 
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 
 class PreparedModel(base.BackendRep):
     """A loaded model behind the interface of `onnx.backend`."""

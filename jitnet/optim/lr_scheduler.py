@@ -14,6 +14,11 @@ from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE
 from jitnet.optim.optimizer import Optimizer
 
+__all__ = [
+    "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "SequentialLR",
+    "StepLR",
+]  # fmt: skip
+
 
 @dataclass(eq=False)
 class LRScheduler:

@@ -1,0 +1,78 @@
+"""The public names, their parameters and the command line's flags are those in `public_names.txt`.
+
+Programs rely on each line, so a change may add names, or parameters with defaults at the end, and
+nothing else. `python tests/test_public_names.py` rewrites the file.
+"""
+
+import argparse
+import enum
+import importlib
+import inspect
+from pathlib import Path
+
+import jitnet as jn
+from jitnet.cli.options import build_parser
+
+PINNED = Path(__file__).with_name("public_names.txt")
+MODULES = ["", ".lang", ".nn", ".optim", ".optim.lr_scheduler", ".distributed", ".testing"]
+MODULES += [".graph", ".graph.backend"]
+SPECIAL = {"__call__", "__getitem__", "__array__", "__dlpack__", "__cuda_array_interface__"}
+
+
+def spelled(function):
+    """The parameters, without their types, and with only the defaults that are plain data."""
+
+    def bare(parameter):
+        default = parameter.default
+        is_plain = default is parameter.empty or "<" not in repr(default)
+        return parameter.replace(annotation=parameter.empty, default=default if is_plain else ...)
+
+    try:
+        parameters = map(bare, inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return ""
+    return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
+
+
+def is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("jitnet")
+
+
+def described(name, thing, known):
+    if not (inspect.isclass(thing) and is_ours(thing)):
+        yield name + spelled(thing) * inspect.isfunction(thing)
+        return
+    inherited = [base for base in thing.__mro__[1:] if base in known]
+    bases = [b.__name__ for b in thing.__mro__[1:] if b in known or b.__name__.endswith("Error")]
+    parameters = "" if issubclass(thing, enum.Enum) else spelled(thing)
+    yield f"{name}{parameters}: {', '.join(bases)}".rstrip(": ")
+    for member in sorted({m for base in thing.__mro__ if is_ours(base) for m in vars(base)}):
+        value = inspect.getattr_static(thing, member)
+        is_new = not any(inspect.getattr_static(base, member, ...) is value for base in inherited)
+        if is_new and (not member.startswith("_") or member in SPECIAL):
+            yield f"{name}.{member}{spelled(getattr(thing, member, None))}"
+
+
+def flags(name, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command, inner in action.choices.items():
+                yield from flags(f"{name} {command}", inner)
+        elif action.dest != "help":
+            yield f"{name} {' '.join(action.option_strings) or action.dest.upper()}"
+
+
+def public_names():
+    modules = [importlib.import_module(jn.__name__ + name) for name in MODULES]
+    things = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    known = {thing for thing in things.values() if inspect.isclass(thing) and is_ours(thing)}
+    lines = [line for name in sorted(things) for line in described(name, things[name], known)]
+    return [*lines, *flags("jitnet", build_parser())]
+
+
+def test_the_public_names_are_those_pinned():
+    assert public_names() == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(public_names()) + "\n")
