@@ -147,7 +147,8 @@ def check_attribute_types(node: Node, proto: onnx.NodeProto) -> None:
 @functools.lru_cache(1024)
 def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, str]:
     schema = schema_of(Node(op_type, (), (), domain=domain, opset=opset))
-    return {name: x.type.name for name, x in schema.attributes.items()} if schema else {}  # type: ignore[attr-defined]
+    attributes: dict[str, Any] = schema.attributes if schema else {}
+    return {name: x.type.name for name, x in attributes.items()}
 
 
 def _is_current(node: Node) -> bool:
