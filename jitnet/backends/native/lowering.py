@@ -51,9 +51,24 @@ class _Context(cpu.CPUContext):  # type: ignore[misc]
         pass
 
 
+class _Typing(BaseContext):  # type: ignore[misc]
+    """numba would try every template again for each call, and kernels make the same few calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._signature = functools.lru_cache(1 << 12)(self._resolve)
+
+    def _resolve(self, function: Any, *args: Any) -> Any:
+        return super().resolve_function_type(function, args, {})
+
+    def resolve_function_type(self, function: Any, args: Any, keywords: Any) -> Any:
+        assert not keywords
+        return self._signature(function, *args)
+
+
 @functools.cache
 def _contexts() -> tuple[Any, Any]:
-    typing = BaseContext()
+    typing = _Typing()
     return typing, _Context(typing)
 
 

@@ -6,10 +6,12 @@ from jitnet.backends.writing.expressions import Expressions, grouped
 from jitnet.backends.writing.source import Lanes
 from jitnet.compiler import polynomials, ranges
 from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
-from jitnet.compiler.ir import ONE, TRUE, Expr, Load, Require, Source
+from jitnet.compiler.ir import ONE, TRUE, Expr, Load, Require, Source, Var
+from jitnet.compiler.polynomials import Terms
 from jitnet.compiler.program import Kernel, Store
 
 _MOST_ZEROS = 1 << 13  # elements that a masked row may be pointed at instead
+_UNROLLED = 16  # stores
 
 
 class Accesses(Expressions):
@@ -22,6 +24,7 @@ class Accesses(Expressions):
         self.padded: set[Source] = set()
         """Buffers that have room for whole vectors, even at the end of an axis."""
         self._targets = {store.target for store in kernel.stores}
+        self._is_unrolled = len(kernel.stores) >= _UNROLLED
         for counter in kernel.counters:
             self.function.counters.append(name := self.function.fresh("round"))
             self.function.blocks[0].values[counter] = name
@@ -88,7 +91,7 @@ class Accesses(Expressions):
         function, pointer = self.function, self.pointer(buffer)
         first_lane = lanes and lanes.var
         if mask is TRUE and function.rows(offset.free) == 1:
-            return f"{pointer}, {self.sum(polynomials.terms(offset), first_lane)}"
+            return f"{pointer}, {self._offset(polynomials.terms(offset), first_lane)}"
         tall = [atom for atom in polynomials.atoms(offset) if function.rows(atom.free) > 1]
         depth = function.depth(mask.free.union(*(atom.free for atom in tall)))
         terms = polynomials.terms(offset)
@@ -108,6 +111,15 @@ class Accesses(Expressions):
             base = f"at({', '.join(parts)})"
             base = function.assign("p", base) if inner else base
         return f"{base}, {self.sum(inner, first_lane)}"
+
+    def _offset(self, terms: Terms, first_lane: Var | None) -> str:
+        """Unrolled kernels name what their many offsets share, which spares numba half its work."""
+        if not self._is_unrolled or len(terms) < 2:
+            return self.sum(terms, first_lane)
+        distance, function = terms.pop((), 0), self.function
+        if not (name := function.find(text := self.sum(terms, first_lane))):
+            name = function.blocks[-1].values[text] = function.assign("start", text)
+        return f"{name} {'+-'[distance < 0]} {abs(distance)}" if distance else name
 
     def store(self, store: Store) -> None:
         """Writes `store` in the innermost block. Its mask must be the same in all lanes."""
