@@ -71,18 +71,36 @@ def neighbours(spans: Sequence[Lifetime]) -> list[list[int] | None]:
 
 
 def place(sizes: Sequence[int], met: Sequence[list[int] | None]) -> tuple[list[int], int]:
-    """Each buffer's offset, and the arena's size: the largest first, each as low as it fits."""
+    """Each buffer's offset, and the arena's size.
+
+    Filling from both ends keeps the free room in one piece, and from one end fills more holes.
+    """
     sizes = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
-    offsets, total = [-1] * len(sizes), 0
-    for buffer in sorted(range(len(sizes)), key=lambda b: (met[b] is None, -sizes[b])):
-        others = met[buffer]
-        start = total if others is None else 0
-        for offset, size in sorted((offsets[b], sizes[b]) for b in others or () if offsets[b] >= 0):
-            if start + sizes[buffer] <= offset:
-                break
-            start = max(start, offset + size)
-        offsets[buffer], total = start, max(total, start + sizes[buffer])
+    offsets, total = min((_filled(sizes, met, ends) for ends in (1, 2)), key=lambda way: way[1])
+    for buffer in (b for b, others in enumerate(met) if others is None):
+        offsets[buffer], total = total, total + sizes[buffer]
     return offsets, total
+
+
+def _filled(sizes: list[int], met: Sequence[list[int] | None], ends: int) -> tuple[list[int], int]:
+    """Places the buffers that share: the largest first, each as near to an end as it fits."""
+    bottom, top, total = dict[int, int](), dict[int, int](), 0
+    for buffer in sorted(range(len(sizes)), key=lambda b: -sizes[b]):
+        if (others := met[buffer]) is None:
+            continue
+        choices = []
+        for near, far in ((bottom, top), (top, bottom))[:ends]:
+            start = 0
+            for offset, size in sorted((near[b], sizes[b]) for b in others if b in near):
+                if start + sizes[buffer] <= offset:
+                    break
+                start = max(start, offset + size)
+            facing = max((far[b] + sizes[b] for b in others if b in far), default=0)
+            choices.append((max(total, start + sizes[buffer] + facing), start, near))
+        total, start, near = min(choices, key=lambda choice: choice[:2])
+        near[buffer] = start
+    bottom |= {buffer: total - start - sizes[buffer] for buffer, start in top.items()}
+    return [bottom.get(buffer, 0) for buffer in range(len(sizes))], total
 
 
 def suits(rooms: Sequence[int], needs: Sequence[int]) -> bool:
