@@ -10,6 +10,7 @@ from jitnet.compiler.dtypes import DType
 from jitnet.compiler.ir import Expr, Load, Reduce, Var
 from jitnet.compiler.nodes import Precision
 from jitnet.compiler.program import Kernel
+from jitnet.compiler.winograd import Filter
 
 
 class Operand(NamedTuple):
@@ -46,6 +47,9 @@ class Habits(Protocol):
 
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
         """Whether `whole` can be one kernel, which never stores its scores."""
+
+    def winograd_tile(self, whole: Filter) -> int | None:
+        """The side of the tiles in which `whole` is to be filtered; None for its plain sum."""
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The copy of `operand` that is worth making first, if any."""

@@ -11,12 +11,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from jitnet.compiler import build, constants, index, loops, polynomials, stages
+from jitnet.compiler import build, constants, index, loops, polynomials, stages, winograd
 from jitnet.compiler.canonical import Renaming
 from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.habits import Habits, Operand
 from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
 from jitnet.compiler.nodes import Constant, Loop, Node, Part, source_of
+from jitnet.compiler.precedents import Precedents
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, Store
 from jitnet.compiler.rewriting import rebuild, rewrite
 from jitnet.compiler.sizes import Sizes, estimate
@@ -44,6 +45,7 @@ class _Layouts:
     def __init__(self, row_major: Iterable[Node], habits: Habits) -> None:
         self._habits = habits
         self._strides: dict[Source, tuple[Expr, ...]] = {}
+        self._precedents = Precedents(self._launches, self._strides)
         self._fix(row_major)
 
     def _fix(self, nodes: Iterable[Node]) -> None:
@@ -57,7 +59,7 @@ class _Layouts:
             if isinstance(step, Repeat):
                 yield Repeat(step.loop, tuple(self.steps(step.steps)))
             else:
-                yield from self._launches(step)
+                yield from self._precedents.launches(step)
 
     def _offset(self, source: Source, position: Sequence[Expr]) -> Expr:
         assert isinstance(source, Node)
@@ -89,6 +91,10 @@ class _Layouts:
 
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
+        if filtering := self._filtered(kernel):
+            spread, products, kernel = filtering
+            yield self._finish(replace(launch, reason="it holds Winograd's inputs"), spread)
+            yield self._arranged(replace(launch, reason="it holds Winograd's products"), products)
         for is_left in (True, False):
             if staged := self._repacked(kernel, is_left):
                 copying, kernel = staged
@@ -156,6 +162,13 @@ class _Layouts:
         kernel = kernel.with_roots(rewrite(kernel.roots, flatten, enter=lambda expr: expr.reads))
         stores = (replace(s, index=(self._offset(s.target, s.index),)) for s in kernel.stores)
         return replace(kernel, stores=tuple(stores))
+
+    def _filtered(self, kernel: Kernel) -> tuple[Kernel, Kernel, Kernel] | None:
+        """The stages of a 3 x 3 filter, where the device gains by them."""
+        product = None if kernel.precision else contraction_of(kernel)
+        whole = product and winograd.filter_of(product)
+        tile = whole and self._habits.winograd_tile(whole)
+        return winograd.stages(kernel, whole, tile) if whole and tile else None
 
     def _repacked(self, kernel: Kernel, is_left: bool) -> tuple[Kernel, Kernel] | None:
         """A kernel that copies one factor of a contraction, and `kernel` reading the copy."""

@@ -15,6 +15,7 @@ import programs
 from compiler.gradients import test_random_functions as slopes
 
 import jitnet as jn
+from jitnet.backends.cpu.backend import CpuBackend
 from jitnet.backends.cuda import tilings
 from jitnet.compiler.dtypes import as_dtype
 from jitnet.testing import check_gradients
@@ -184,6 +185,8 @@ def circumstances(seed, device):
     tiles = pick([{}, {engine: [pick(shapes)] for engine, shapes in tilings.SHAPES.items()}])
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(tilings.SHAPES, tiles))
+        # Winograd's tiles of 4 divide by 3, so whole numbers would not stay exact.
+        stack.enter_context(mock.patch.object(CpuBackend.habits, "tiles", (2,)))
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
         if guard and device != "reference":

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
 from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import is_half
@@ -11,6 +14,7 @@ from jitnet.compiler.layout import reach
 from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Precision
 from jitnet.compiler.program import Kernel
+from jitnet.compiler.winograd import TAPS, TILES, Filter
 
 _LONGEST_ROW = 1 << 18  # steps that are left to one thread when rows are few
 _SHORT_RUN = 16  # steps of a contraction's inner loop that cannot pay for a padding test
@@ -18,11 +22,17 @@ _REUSED = 64  # elements along each of a contraction's axes, from which a copy p
 _DEEPEST_PRODUCT = 1536  # steps for which both operands of a tile still stay in cache
 _LONGEST_SUM = 1 << 14
 _FEW_OUTPUTS = 256
+_STREAMING = 13  # multiply-adds in the time that a weight takes to come from memory
+_MOST_MAPPED = 1 << 14  # weights a tap; more would grow fourfold in memory, and slow each start
+_MAPPING = 24  # and in the time that one of Winograd's values is mapped, stored and read
 
 
+@dataclass
 class CpuHabits:
     """See `compiler.habits`."""
 
+    tiles: tuple[int, ...] = TILES
+    """Those of Winograd's that may be used."""
     is_wide = False
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
@@ -36,6 +46,21 @@ class CpuHabits:
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
         """There is no such schedule."""
         return False
+
+    def winograd_tile(self, whole: Filter) -> int | None:
+        """The cheapest for one image, so that every batch size shares the packed weights."""
+        channels, filters = points(whole.channels), points(whole.product.columns)
+        lengths = [points([place]) for place in whole.places]
+
+        def cost(tile: int | None) -> int:
+            if tile is None:
+                return TAPS**2 * max(math.prod(lengths), _STREAMING) * channels * filters
+            count = math.prod(-(-length // tile) for length in lengths)
+            passes = count * (channels + filters) * _MAPPING
+            return (tile + TAPS - 1) ** 2 * (max(count, _STREAMING) * channels * filters + passes)
+
+        suits = min(channels, filters) >= _SHORT_RUN and channels * filters <= _MOST_MAPPED
+        return min((None, *self.tiles), key=cost) if suits else None
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The left operand, if the inner loop would test a mask, jump, or widen each element.

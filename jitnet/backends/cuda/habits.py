@@ -15,6 +15,7 @@ from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Reduce, Var, loads, varia
 from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Precision
 from jitnet.compiler.program import Kernel
+from jitnet.compiler.winograd import Filter
 
 _LONG, _LARGE = 1 << 10, 1 << 17  # steps of one sum, and of all, from which parts can pay
 _ENOUGH_ROWS = 256  # each takes a block
@@ -49,6 +50,10 @@ class CudaHabits:
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
         """In half, on warpgroups."""
         return blockings.factor_type(whole, precision, self.target) is not None
+
+    def winograd_tile(self, whole: Filter) -> int | None:
+        """Arithmetic is cheaper here than the passes over memory that would spare it."""
+        return None
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """A factor that tiles read often and cannot copy as it is, if they could copy it then."""

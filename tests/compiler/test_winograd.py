@@ -1,0 +1,92 @@
+"""A 3 x 3 filter with constant weights runs in Winograd's three stages, and gives the plain sum."""
+
+import numpy as np
+import pytest
+from devices import normal
+from numpy.lib.stride_tricks import sliding_window_view
+
+import jitnet as jn
+import jitnet.lang as jl
+
+
+def correlated(x, w, padding=0):
+    padded = np.pad(x.astype("f8"), [(0, 0), (0, 0), (padding,) * 2, (padding,) * 2])
+    return np.einsum("ncijrs,fcrs->nfij", sliding_window_view(padded, (3, 3), (2, 3)), w)
+
+
+def is_staged(function, *operands):
+    return any("Winograd" in kernel.reason for kernel in jn.explain(function, *operands))
+
+
+def assert_close(actual, expected):
+    assert jn.testing.compare(actual, expected).relative < 1e-5
+
+
+@pytest.mark.parametrize(("height", "width", "padding"), [(16, 16, 1), (17, 14, 0), (7, 6, 1)])
+def test_a_convolution_keeps_what_is_fused_after_it(height, width, padding):
+    x, w, bias = normal(2, 67, height, width), normal(70, 67, 3, 3), normal(70)
+    plain, weight = correlated(x, w, padding), jn.tensor(w)
+    skip = normal(*plain.shape)
+
+    @jn.jit
+    def layer(x, bias, skip):
+        return jn.relu(jn.conv(x, weight, bias, padding=padding) + skip)
+
+    assert is_staged(layer, x, bias, skip)
+    assert_close(layer(x, bias, skip), np.maximum(plain + bias[:, None, None] + skip, 0))
+
+
+def test_a_users_filter_at_changing_sizes():
+    w = jn.tensor(weights := normal(3, 3, 32, 32))
+
+    @jn.op
+    def filtered(x):
+        def process(i, j, f):
+            taps = ((r, s, c) for r in jl.range(3) for s in jl.range(3) for c in jl.range(32))
+            return jl.sum(x[i + r, j + s, c] * w[r, s, c, f] for r, s, c in taps)
+
+        return jl.compute((x.shape[0] - 2, x.shape[1] - 2, 32), process)
+
+    assert is_staged(filtered, normal(30, 30, 32))
+    for height, width in [(30, 30), (21, 19), (3, 4), (8, 33)]:
+        x = normal(height, width, 32)
+        expected = correlated(x.transpose(2, 0, 1)[None], weights.transpose(3, 2, 0, 1))
+        assert_close(filtered(x), expected[0].transpose(1, 2, 0))
+
+
+def test_groups_and_a_crop_whose_surroundings_are_nan():
+    x, w = normal(1, 64, 24, 24), normal(64, 32, 3, 3)
+    x[:, :, 19:] = x[:, :, :, 19:] = np.nan
+    weight = jn.tensor(w)
+    layer = jn.jit(lambda x: jn.conv(x[:, :, :19, :19], weight, groups=2))
+    halves = map(correlated, np.split(x[:, :, :19, :19], 2, 1), np.split(w, 2))
+    assert is_staged(layer, x)
+    assert_close(layer(x), np.concatenate(list(halves), 1))
+
+
+def test_equal_layers_keep_their_own_weights():
+    x, weights = normal(1, 32, 16, 16), normal(4, 32, 3, 3, 32).transpose(0, 1, 4, 2, 3) / 16
+    layers, expected = list(map(jn.tensor, weights)), x
+
+    @jn.jit
+    def chain(x):
+        for weight in layers:
+            x = jn.conv(x, weight, padding=1)
+        return x
+
+    for w in weights:
+        expected = correlated(expected, w, 1)
+    assert is_staged(chain, x)
+    assert_close(chain(x), expected)
+
+
+@pytest.mark.parametrize("settings", [{"stride": 2}, {"dilation": 2}])
+def test_other_windows_are_summed_plainly(settings):
+    weight = jn.tensor(normal(32, 32, 3, 3))
+    assert not is_staged(lambda x: jn.conv(x, weight, **settings), normal(1, 32, 32, 32))
+
+
+def test_the_reference_sums_plainly():
+    weight = jn.tensor(normal(32, 32, 3, 3), device="reference")
+    x = jn.tensor(normal(1, 32, 32, 32), device="reference")
+    assert not is_staged(lambda x: jn.conv(x, weight), x)
