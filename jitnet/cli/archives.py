@@ -21,9 +21,12 @@ from jitnet.errors import ArgumentError, InputError
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError)
 
 
-def read(path: Path) -> dict[str, Array]:
-    """The arrays in an .npz file, by name."""
+def read(path: Path, lone: str | None = None) -> dict[str, Array]:
+    """The arrays in an .npz file, by name. The one array of an .npy file is named `lone`."""
     try:
+        with path.open("rb") as file:
+            if lone is not None and file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+                return {lone: np.lib.format.read_array(file, allow_pickle=False)}
         with zipfile.ZipFile(path) as archive:
             return {name.removesuffix(".npy"): _array(archive, name) for name in archive.namelist()}
     except OSError as error:

@@ -22,8 +22,8 @@ _MOST_ELEMENTS = 1 << 47
 
 
 def from_file(infos: Sequence[TensorInfo], path: Path) -> dict[str, Any]:
-    """The inputs that an .npz file holds."""
-    arrays: dict[str, Any] = archives.read(path)
+    """The inputs that an .npz file holds, or the only one in an .npy file."""
+    arrays: dict[str, Any] = archives.read(path, infos[0].name if len(infos) == 1 else None)
     for info in infos:
         if info.sequence and info.name not in arrays:
             items = archives.take_sequence(arrays, info.name)

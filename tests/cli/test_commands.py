@@ -37,6 +37,15 @@ def report(jitnet):
     return call
 
 
+def test_a_lone_input_may_be_an_npy_file_in_either_byte_order(jitnet, report):
+    np.save("x.npy", normal(8, 16).astype(">f4"))
+    report("run model.onnx --inputs x.npy --output lone.npz")
+    report("run model.onnx --inputs in.npz --output named.npz")
+    np.testing.assert_array_equal(np.load("lone.npz")["y"], np.load("named.npz")["y"])
+    np.save("x.npy", np.array([{}]), allow_pickle=True)
+    assert "numeric arrays" in jitnet("run model.onnx --inputs x.npy")[2]
+
+
 def test_run_checks_against_the_reference(jitnet, report):
     found = report("run model.onnx --inputs in.npz --check")
     assert found["outputs"] == [{"name": "y", "dtype": "float32", "shape": [8, 32]}]
