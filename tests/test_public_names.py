@@ -5,7 +5,6 @@ nothing else. `python tests/test_public_names.py` rewrites the file.
 """
 
 import argparse
-import enum
 import importlib
 import inspect
 from pathlib import Path
@@ -38,14 +37,21 @@ def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("jitnet")
 
 
+def constructor(kind):
+    """Releases of Python disagree on which method gives a class its signature."""
+    own = (vars(base) for base in kind.__mro__ if is_ours(base))
+    methods = (x[name] for x in own for name in ("__init__", "_fields") if name in x)
+    method = next(methods, None)
+    return f"({', '.join(method)})" if isinstance(method, tuple) else spelled(method)
+
+
 def described(name, thing, known):
     if not (inspect.isclass(thing) and is_ours(thing)):
         yield name + spelled(thing) * inspect.isfunction(thing)
         return
     inherited = [base for base in thing.__mro__[1:] if base in known]
     bases = [b.__name__ for b in thing.__mro__[1:] if b in known or b.__name__.endswith("Error")]
-    parameters = "" if issubclass(thing, enum.Enum) else spelled(thing)
-    yield f"{name}{parameters}: {', '.join(bases)}".rstrip(": ")
+    yield f"{name}{constructor(thing)}: {', '.join(bases)}".rstrip(": ")
     for member in sorted({m for base in thing.__mro__ if is_ours(base) for m in vars(base)}):
         value = inspect.getattr_static(thing, member)
         is_new = not any(inspect.getattr_static(base, member, ...) is value for base in inherited)
