@@ -17,6 +17,7 @@ from onnx import helper, numpy_helper
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.compiler.dtypes import Array
+from jitnet.testing import compare
 
 _ARMS = 3
 
@@ -63,7 +64,7 @@ def _show_op(generator: np.random.Generator, device: str) -> None:
     _section("It becomes one kernel, which is cached under this key:", kernel.key)
     _section("This is the source that numba compiles:", kernel.source)
     expected = np.linalg.norm(a[:, None].astype(np.float64) - b, axis=-1)
-    print(f"Relative error against numpy: {_error(op(*operands).numpy(), expected):.1e}\n")
+    print(f"Relative error against numpy: {compare(op(*operands), expected).relative:.1e}\n")
 
 
 def _show_network(generator: np.random.Generator, device: str) -> None:
@@ -80,7 +81,8 @@ def _show_network(generator: np.random.Generator, device: str) -> None:
         scores = model.run(feeds)["scores"]
         print(f"The {which} run took {1e3 * (time.perf_counter() - start):.2f} ms.")
     expected = jn.load(network, device="reference").run(feeds)["scores"]
-    print(f"Relative error against the reference interpreter: {_error(scores, expected):.1e}")
+    error = compare(scores, expected).relative
+    print(f"Relative error against the reference interpreter: {error:.1e}")
 
 
 def _show_training(generator: np.random.Generator, device: str) -> None:
@@ -109,7 +111,8 @@ def _show_training(generator: np.random.Generator, device: str) -> None:
     _section("Saved as ONNX, it is made of standard nodes:", textwrap.fill(kinds, 90))
     scores = saved(points).numpy()
     print(f"The saved file gets {np.mean(scores.argmax(1) == labels):.1%} of new points right.")
-    print(f"Relative error against the trained network: {_error(scores, net(points).numpy()):.1e}")
+    error = compare(scores, net(points)).relative
+    print(f"Relative error against the trained network: {error:.1e}")
 
 
 def _spirals(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
@@ -145,7 +148,3 @@ def _classifier(generator: np.random.Generator) -> onnx.ModelProto:
 
 def _section(heading: str, body: str) -> None:
     print(f"{heading}\n\n{textwrap.indent(body.rstrip(), '    ')}\n")
-
-
-def _error(actual: Array, expected: Array) -> float:
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))

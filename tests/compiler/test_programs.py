@@ -2,9 +2,9 @@
 
 import pytest
 from devices import HAS_GPU, gpu, with_vectors_of
-from hypothesis import HealthCheck, Phase, given, note, settings
-from hypothesis import strategies as st
+from hypothesis import note
 from programs import Author, check, listing
+from sampling import seeded
 
 
 @pytest.mark.parametrize(
@@ -15,15 +15,7 @@ def test_random_programs_equal_numpy_at_changing_shapes(device, examples):
     if device not in ("reference", "cpu"):
         device = gpu() if device == "gpu" else with_vectors_of(device)
 
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms(use_true_random=True))
+    @seeded(examples)
     def agree(random):
         results = Author(random).program(random.randint(2, 8))
         note(listing(results))

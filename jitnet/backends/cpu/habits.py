@@ -23,8 +23,8 @@ _DEEPEST_PRODUCT = 1536  # steps for which both operands of a tile still stay in
 _LONGEST_SUM = 1 << 14
 _FEW_OUTPUTS = 256
 _STREAMING = 13  # multiply-adds in the time that a weight takes to come from memory
-_MOST_MAPPED = 1 << 14  # weights a tap; more would grow fourfold in memory, and slow each start
 _MAPPING = 24  # and in the time that one of Winograd's values is mapped, stored and read
+_MOST_MAPPED = 1 << 14  # weights a tap; more would grow fourfold in memory, and slow each start
 
 
 @dataclass

@@ -5,8 +5,8 @@ import program_steps as steps
 import programs
 import pytest
 from devices import COMPILED
-from hypothesis import HealthCheck, Phase, given, note, settings
-from hypothesis import strategies as st
+from hypothesis import note
+from sampling import seeded
 
 import jitnet as jn
 import jitnet.lang as jl
@@ -225,15 +225,7 @@ def check_program(random, device, report):
     ],
 )
 def test_random_gradients_match_finite_differences(check, device, examples):
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms(use_true_random=True))
+    @seeded(examples)
     def agree(random):
         check(random, device, note)
 
