@@ -26,7 +26,7 @@ class ReferenceBackend(HostStorage):
     """Interprets each kernel as it stands."""
 
     target = "reference"
-    habits = CpuHabits(tiles=())
+    habits = CpuHabits(tiles=(), attends=False)
     support: Sequence[Routine] = ()
 
     def schedule(self, kernel: Kernel) -> Routine:

@@ -21,6 +21,8 @@ from jitnet.compiler.rewriting import inline, rebuild, rewrite, substitute
 PEAK, TOTAL = State(-1, FLOAT32), State(-2, FLOAT32)
 """A row's greatest score, and its sum of `exp(score - peak)`."""
 
+LOWEST = const(-math.inf, FLOAT32)
+
 _POWER = State(-3, FLOAT32)
 _FARTHEST = 24  # nodes between the two contractions
 
@@ -106,7 +108,7 @@ def _factor(weight: Expr, key: Var, power: Expr, score: Expr, shift: Expr) -> Ex
     [shift] = rewrite([shift], done={peak: PEAK})
     if shift is PEAK:  # a row of minus infinities then sums to NaN
         whole: Expr = build.apply("add", TOTAL, build.apply("sub", PEAK, PEAK))
-    elif shift is _finite(PEAK):
+    elif shift is finite(PEAK):
         whole = TOTAL
     else:
         return None
@@ -118,9 +120,19 @@ def _spans(total: Reduce, key: Var) -> bool:
     return len(total.over) == 1 and total.over[0].extent is key.extent
 
 
-def _finite(peak: Expr) -> Expr:
-    is_lowest = build.apply("eq", peak, const(-math.inf, FLOAT32))
-    return build.apply("where", is_lowest, const(0, FLOAT32), peak)
+def finite(peak: Expr) -> Expr:
+    """`peak`, or zero for a row that sees no key."""
+    return build.apply("where", build.apply("eq", peak, LOWEST), const(0, FLOAT32), peak)
+
+
+def peeled(score: Expr) -> tuple[list[Expr], Expr]:
+    """The comparisons of indices outside which `score` is minus infinity, and it within them."""
+    match score:
+        case Apply("where", (Apply("nonnegative") as seen, inner, other)):
+            if other is LOWEST and not seen.reads:
+                conditions, rest = peeled(inner)
+                return [seen, *conditions], rest
+    return [], score
 
 
 def _scaling(weight: Expr) -> Expr | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from jitnet.compiler import index, polynomials, ranges
-from jitnet.compiler.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_half
+from jitnet.compiler.dtypes import BOOL, FLOAT32, INT32, INT64, DType, is_float, is_half, is_integer
 from jitnet.compiler.ir import (
     FALSE,
     ONE,
@@ -140,9 +140,12 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 
 def unwidened(value: Expr) -> Expr:
-    """The half that `value` merely widens, or else `value` itself."""
-    is_cast = isinstance(value, Apply) and value.op == "cast"
-    return value.args[0] if is_cast and is_half(value.args[0].dtype) else value
+    """The half, or the small integer, that `value` merely widens; or else `value` itself."""
+    match value:
+        case Apply("cast", (narrow,), dtype):
+            is_small = dtype == INT32 and is_integer(narrow.dtype) and narrow.dtype.itemsize < 4
+            return narrow if is_small or is_half(narrow.dtype) else value
+    return value
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

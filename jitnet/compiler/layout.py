@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import build, constants, index, loops, polynomials, stages, winograd
+from jitnet.compiler.attention import attention_of
 from jitnet.compiler.canonical import Renaming
 from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.habits import Habits, Operand
@@ -91,6 +92,8 @@ class _Layouts:
 
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
+        if attention_of(launch.kernel) and not attention_of(kernel):  # its keys need one loop
+            kernel = launch.kernel
         if filtering := self._filtered(kernel):
             spread, products, kernel = filtering
             yield self._finish(replace(launch, reason="it holds Winograd's inputs"), spread)

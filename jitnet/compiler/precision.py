@@ -52,7 +52,7 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
         if step in products:
             kernel = _rounding(replace(kernel, precision=_precision(step)), products[step][-1])
             kernel = kernel.with_roots(
-                rewrite(kernel.roots, _by_reciprocal, enter=lambda x: x.reads)
+                rewrite(kernel.roots, by_reciprocal, enter=lambda x: x.reads)
             )
         return replace(step, kernel=_over(kernel, halves))
 
@@ -125,7 +125,7 @@ def _rounding(kernel: Kernel, product: Contraction) -> Kernel:
     return kernel.with_roots(rewrite(kernel.roots, done={product.total: total}))
 
 
-def _by_reciprocal(old: Expr, args: list[Expr]) -> Expr:
+def by_reciprocal(old: Expr, args: list[Expr]) -> Expr:
     """Divides what a rounded product gives by multiplying, which is several times as quick."""
     match new := rebuild(old, args):
         case Apply("div", (value, Const(value=divisor)), dtype) if 2**-20 < abs(divisor) < 2**20:

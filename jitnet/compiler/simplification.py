@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import build, constants, index
+from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.ir import (
     TRUE,
     ZERO,
@@ -164,6 +165,8 @@ class _Graph:
         return lambda expr: rewrite([expr], change, enter=enter, done=done)[0]
 
     def _load(self, node: Node, position: tuple[Expr, ...], mask: Expr) -> Expr:
+        if isinstance(node, Constant) and node.dtype == BOOL and node.array.all():
+            return mask  # exporters leave masks that hide nothing
         if node in self._views and ZERO not in node.shape:
             return inline(self._views[node], position, mask)
         return build.load(node, position, mask)

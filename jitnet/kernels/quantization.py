@@ -68,8 +68,14 @@ def centered(q: Value, zero_point: Operand | None) -> Value:
     """`q - zero_point`: in int32, or in float32 if either is a float."""
     if not jl.is_integer(q.dtype) and not (jl.is_float(q.dtype) and q.dtype.itemsize == 1):
         raise DTypeError(f"a quantized tensor holds integers or floats of one byte, not {q.dtype}")
+    if _is_byte(q) and isinstance(zero_point, Value) and _is_byte(zero_point):
+        return jl.cast(jl.cast(q, "int16") - zero_point, "int32")  # which multiplies twice as fast
     wide = jl.cast(q, "int32" if jl.is_integer(q.dtype) else "float32")
     return wide if zero_point is None else wide - zero_point
+
+
+def _is_byte(x: Value) -> bool:
+    return jl.is_integer(x.dtype) and x.dtype.itemsize == 1
 
 
 @jl.define

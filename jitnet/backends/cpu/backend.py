@@ -7,11 +7,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cpu import linking, nests, products, targets
+from jitnet.backends.cpu import attention, linking, nests, products, targets
 from jitnet.backends.cpu.encoding import CpuRoutine, Template
 from jitnet.backends.cpu.execution import Execution
+from jitnet.backends.cpu.grids import Grid
 from jitnet.backends.cpu.habits import CpuHabits
 from jitnet.backends.cpu.targets import RUNNER, Target
+from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import Routine, Runner, Script
 from jitnet.compiler.contraction import contraction_of
@@ -38,13 +40,11 @@ class CpuBackend(HostStorage):
 
     def schedule(self, kernel: Kernel) -> Routine:
         """Picks the schedule from the kernel's structure, and writes its source."""
-        product = contraction_of(kernel)
-        tiled = product and products.schedule(kernel, product, self._machine)
-        writer, grid = tiled or nests.schedule(kernel, self._machine)
+        name, (writer, grid) = self._written(kernel)
         function, source = writer.function, writer.text()
         return CpuRoutine(
             kernel,
-            "contraction" if tiled else structure_of(kernel),
+            name,
             source,
             self._toolchain.digest(source),
             operands=tuple(function.operands),
@@ -53,6 +53,14 @@ class CpuBackend(HostStorage):
             uniforms=tuple(function.uniforms),
             grid=grid,
         )
+
+    def _written(self, kernel: Kernel) -> tuple[str, tuple[TaskWriter, Grid]]:
+        if blocked := attention.schedule(kernel, self._machine):
+            return "attention", blocked
+        product = contraction_of(kernel)
+        if tiled := product and products.schedule(kernel, product, self._machine):
+            return "contraction", tiled
+        return structure_of(kernel), nests.schedule(kernel, self._machine)
 
     def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
         """The object code of each routine."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from jitnet.backends.cpu import pairs
 from jitnet.compiler.attention import Attention
+from jitnet.compiler.build import unwidened
 from jitnet.compiler.contraction import Contraction
-from jitnet.compiler.dtypes import is_half
+from jitnet.compiler.dtypes import INT16
 from jitnet.compiler.habits import Operand, Repacking
 from jitnet.compiler.ir import TRUE, Expr, Reduce
 from jitnet.compiler.layout import reach
@@ -33,6 +35,8 @@ class CpuHabits:
 
     tiles: tuple[int, ...] = TILES
     """Those of Winograd's that may be used."""
+    attends: bool = True
+    """Whether attention may run in blocks."""
     is_wide = False
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
@@ -44,8 +48,9 @@ class CpuHabits:
         return rows < 4 and length > _LONGEST_ROW
 
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
-        """There is no such schedule."""
-        return False
+        """In float32."""
+        factors = whole.scoring.left, whole.scoring.right, whole.mixing.right
+        return self.attends and precision is None and all(unwidened(x) is x for x in factors)
 
     def winograd_tile(self, whole: Filter) -> int | None:
         """The cheapest for one image, so that every batch size shares the packed weights."""
@@ -68,10 +73,13 @@ class CpuHabits:
         The schedule packs the right one itself.
         """
         load, offset, inner, is_left = operand
-        if not is_left or not (is_half(load.dtype) or load is product.left):
+        if not is_left:
             return None
         distance = reach(offset, inner)
-        if is_half(load.dtype) and points(product.columns) >= _REUSED:
+        if pairs.suit(product) and points(product.columns) >= _SHORT_RUN:
+            is_ready = load.dtype == INT16 and distance == 1 and inner not in load.mask.free
+            return None if is_ready else Repacking(INT16)
+        if load is not product.left and points(product.columns) >= _REUSED:
             wanted = True
         elif load.mask is TRUE:
             groups = product.rows, product.columns, product.depth

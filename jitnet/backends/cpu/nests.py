@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from jitnet.backends.cpu import lanes, sorting
+from jitnet.backends.cpu import lanes, sorting, windows
 from jitnet.backends.cpu.grids import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
@@ -29,6 +29,8 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
         order = rows
     else:
         order = sorted(kernel.axes, key=lambda a: (not (kernel.ordered or a in rows), a is across))
+    if order[-1:] == [across] and (tiled := windows.written(kernel, order, target)):
+        return tiled, tiled.grid(_work(kernel))
     has_rows = not kernel.ordered and len(rows) < len(order)
     if has_rows and len(order) == len(rows) + 1:
         kernel = _along_one_variable(kernel, order[-1])

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from jitnet.backends.cpu import lanes
 from jitnet.backends.cpu.grids import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.writing.spans import can_span
 from jitnet.backends.writing.writer import Writer
-from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Var
+from jitnet.compiler import index, polynomials, ranges
+from jitnet.compiler.ir import ONE, TRUE, ZERO, Const, Expr, Load, Reduce, Var, const, serials
+from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Buffer, Kernel, Store
+from jitnet.compiler.rewriting import substitute
 from jitnet.compiler.sizes import estimate
 
 
@@ -25,6 +28,8 @@ class TaskWriter(Writer):
         """Costly values that several loops over one variable need. The first keeps them."""
         self.each_step: Callable[[], None] = lambda: None
         """Adds to the innermost loop of a reduction."""
+        self.strands = 1
+        """The sums that take the terms of a contraction in turn."""
         self._target = target
         self._rows: dict[Expr, Load] = {}
         self._shared: dict[int, tuple[str, Axis]] = {}
@@ -41,6 +46,49 @@ class TaskWriter(Writer):
         bounds = None if rank is None else self.share(name, Axis(var.extent, width), rank)
         with self.loop(var, name, width, bounds):
             yield name
+
+    @contextmanager
+    def down(
+        self, var: Var, name: str, rows: int, bounds: tuple[str, str] | None = None
+    ) -> Iterator[None]:
+        """A loop that takes `var` down the `rows` of a tile.
+
+        A last, short tile works out some rows a second time, so it needs no code of its own.
+        """
+        start, stop = bounds or ("0", self.operand(var.extent))
+        with self.function.block(f"for {name} in range({start}, {stop}, {rows})") as block:
+            if _divides(rows, var.extent):
+                numbers = f"down({name}, {rows})"
+            elif ranges.nonnegative(last := add(var.extent, -rows)):
+                numbers = f"down(minimum({name}, {self.value(last)}), {rows})"
+            else:
+                numbers = f"minimum(down({name}, {rows}), {stop} - 1)"
+            if var.extent is not ONE:
+                block.values[var] = self.function.assign("rows", numbers)
+            block.bound.add(var)
+            block.rows[var] = rows
+            yield
+
+    def panel(self, buffer: Buffer, stem: str, length: Expr, first: str) -> None:
+        """Gives `buffer` scratch memory, set back so that the lane `first` lies at its start."""
+        scratch = self.function.temporary("scratch", buffer.dtype, length)
+        self.pointers[buffer] = self.function.assign(stem, f"at({scratch}, -{first})")
+        self.padded.add(buffer)
+
+    def side_by_side(self, totals: Sequence[Reduce]) -> None:
+        """Writes sums with the same loops as one nest, whose innermost loop is unrolled."""
+        function, (*outer, last) = self.function, totals[0].over
+        sums = [function.assign("total", self._nothing(total, 1)) for total in totals]
+        bodies = [total.body for total in totals]
+        terms = [substitute(bodies, {last: const(step)}) for step in range(estimate(last.extent))]
+        self.expect([term for step in terms for term in step])
+        with ExitStack() as nest:
+            for var in outer:
+                nest.enter_context(self.over(var, "k"))
+            for step in terms:
+                for total, term, into in zip(totals, step, sums, strict=True):
+                    self._step(Reduce(total.op, total.over, term), into)
+        function.blocks[-1].values.update(zip(totals, sums, strict=True))
 
     def grid(self, work: Expr) -> Grid:
         """The grid of tasks, for a kernel of `work` simple operations."""
@@ -73,7 +121,25 @@ class TaskWriter(Writer):
         scalar = function.lanes(total.free) is None and function.rows(total.free) == 1
         if scalar and _is_worth_lanes(total.body, last):
             own = lanes.width([total.body], last, self._target, 4)
+        is_short = isinstance(last.extent, Const) and last.extent.value < self.chunks[1]
+        if (
+            self.strands > 1
+            and total.over == (last,)
+            and is_short
+            and _divides(self.strands, last.extent)
+        ):
+            return self._in_strands(total)
         return super()._reduce(total, own)
+
+    def _in_strands(self, total: Reduce) -> str:
+        function, count, [var] = self.function, self.strands, total.over
+        sums = [function.assign("total", self._nothing(total, 1)) for _ in range(count)]
+        turn = Var(next(serials), index.quotient(var.extent, const(count)))
+        with self.over(turn, "k"):
+            for number, into in enumerate(sums):
+                self.expect(term := substitute([total.body], {var: add(mul(turn, count), number)}))
+                self._step(Reduce(total.op, (turn,), *term), into)
+        return function.assign("total", " + ".join(sums))
 
     def _step(self, total: Reduce, into: str) -> None:
         super()._step(total, into)
@@ -84,3 +150,7 @@ def _is_worth_lanes(body: Expr, var: Var) -> bool:
     if (var.extent.is_size and estimate(var.extent) < 4) or not can_span([body], var):
         return False
     return lanes.costs([body], var) <= lanes.costs([body], None)
+
+
+def _divides(number: int, length: Expr) -> bool:
+    return polynomials.divide(length, const(number))[1] is ZERO

@@ -27,7 +27,7 @@ _ERF = (
 )
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_BIASED = 1.5 * 2**23 + 254  # adding it leaves a whole number and two biases in the low bits
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -40,26 +40,37 @@ def _small_expm1(r: Vector) -> Vector:
     return (_polynomial(r, _EXP) * r).fma(r, r)
 
 
-def _scaled(fraction: Vector, shifted: Vector, vanishes: Vector) -> Vector:
-    """`fraction * 2**n`, where `shifted` is `n + _ROUNDER`. Two steps reach subnormals and inf."""
-    n = shifted.bitcast("i32") - 0x4B400000
-    first, second = ((half + 127 << 23).bitcast("f32") for half in (n >> 1, n - (n >> 1)))
-    return fraction * vanishes.select(0.0, first) * second
+def _scaled(fraction: Vector, biased: Vector) -> Vector:
+    """`fraction * 2**n`, where `biased` is `n + _BIASED`. Two factors reach subnormals and inf.
+
+    At the least `n` both are zero, so a masked score never takes the slow path of an underflow.
+    """
+    both = biased.bitcast("i32")
+    first = both << 22 & 0x7F800000
+    return fraction * first.bitcast("f32") * ((both << 23) - first).bitcast("f32")
 
 
 def _exp(x: Vector) -> Vector:
-    clamped = minimum(maximum(x, x.lift(-104.0)), x.lift(89.0))
-    shifted = clamped.fma(1 / _LN2, _ROUNDER)
-    n = shifted - _ROUNDER
+    clamped = minimum(maximum(x, x.lift(-176.0)), x.lift(89.0))
+    biased = clamped.fma(1 / _LN2, _BIASED)
+    n = biased - _BIASED
     r = n.fma(_LN2_HIGH - _LN2, n.fma(-_LN2_HIGH, clamped))
-    return _scaled(_small_expm1(r) + 1.0, shifted, x <= -104.0)
+    return _scaled(_small_expm1(r) + 1.0, biased)
 
 
 def _exp2(x: Vector) -> Vector:
-    clamped = minimum(maximum(x, x.lift(-151.0)), x.lift(129.0))
-    shifted = clamped + _ROUNDER
-    r = (clamped - (shifted - _ROUNDER)) * _LN2
-    return _scaled(_small_expm1(r) + 1.0, shifted, x <= -151.0)
+    clamped = minimum(maximum(x, x.lift(-254.0)), x.lift(129.0))
+    biased = clamped + _BIASED
+    return _scaled(_small_expm1((clamped - (biased - _BIASED)) * _LN2) + 1.0, biased)
+
+
+def faded(x: Vector) -> Vector:
+    """A quicker `exp`, for `x` of at most zero. What would be subnormal is zero."""
+    clamped = maximum(x, x.lift(-88.0))
+    biased = clamped.fma(1 / _LN2, _BIASED - 127)
+    n = biased - (_BIASED - 127)
+    r = n.fma(_LN2_HIGH - _LN2, n.fma(-_LN2_HIGH, clamped))
+    return _polynomial(r, (1.0, 1.0, *_EXP)) * (biased.bitcast("i32") << 23).bitcast("f32")
 
 
 def _expm1(x: Vector) -> Vector:

@@ -124,6 +124,11 @@ class Vector:
         mask = ir.VectorType(I32, len(positions))(list(positions))
         return self.like(self.builder.shuffle_vector(self.value, self.value, mask))
 
+    def beside(self, other: Vector) -> Vector:
+        """These lanes, and then those of `other`."""
+        mask = ir.VectorType(I32, 2 * self.lanes)(list(range(2 * self.lanes)))
+        return self.like(self.builder.shuffle_vector(self.value, other.value, mask))
+
     def intrinsic(self, name: str, *others: Operand) -> Vector:
         """An LLVM intrinsic whose operands and result all have this type."""
         args = [self.value, *(self.lift(other).value for other in others)]

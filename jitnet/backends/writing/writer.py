@@ -20,6 +20,8 @@ class Writer(Accesses):
 
     chunks = _WORTH_A_PART, 2 * _WORTH_A_PART
     """The steps in a chunk of a float sum, and the length from which one goes by chunks."""
+    multiply_add = "fma"
+    """The function that takes one step of a sum of products."""
 
     def hoist(self, roots: Sequence[Expr]) -> None:
         """Writes those inner loops of `roots` that need no more variables than are bound."""
@@ -85,8 +87,8 @@ class Writer(Accesses):
 
     def _step(self, total: Reduce, into: str) -> None:
         match total:
-            case Reduce("add", _, Apply("mul", (left, right)) as body) if is_float(body.dtype):
-                text = f"fma({self.value(left)}, {self.value(right)}, {into})"
+            case Reduce("add", _, Apply("mul", (left, right))):
+                text = f"{self.multiply_add}({self.value(left)}, {self.value(right)}, {into})"
             case _:
                 text = combined(total.op, into, self.value(total.body), total.dtype)
         lanes = self.function.blocks[-1].lanes.get(total.over[-1])

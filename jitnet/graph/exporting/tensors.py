@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import FLOAT32, INT32, INT64, DType, is_float
+from jitnet.compiler.dtypes import FLOAT32, INT16, INT32, INT64, DType, is_float
 from jitnet.compiler.ir import Apply, Const, Expr, Load, const
 from jitnet.compiler.nodes import Compute, source_of
 from jitnet.compiler.rewriting import inline
@@ -47,6 +47,9 @@ def _centered_bytes(writer: Writer, x: Value, by_column: bool) -> tuple[Wire, Wi
     node = node_of(x)
     if not isinstance(node, Compute) or x.dtype != INT32:
         return None
+    match node.body:
+        case Apply("cast", (Load(Compute(body=Apply("sub")) as short, position),)):
+            node = short if position == node.axes and short.dtype == INT16 else node
     match node.body:
         case Apply("sub", (wide, zero)):
             pass

@@ -1,0 +1,70 @@
+"""A row schedule for a weighted window that is no contraction, such as a depthwise convolution.
+
+A tile holds several neighbours along the sliding axis. They share each weight and most inputs,
+and only the two at its ends can meet the padding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from jitnet.backends.cpu import lanes
+from jitnet.backends.cpu.grids import Axis
+from jitnet.backends.cpu.targets import Target
+from jitnet.backends.cpu.writer import TaskWriter
+from jitnet.compiler import loops, ranges
+from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Reduce, Var, serials
+from jitnet.compiler.polynomials import add
+from jitnet.compiler.program import Kernel
+from jitnet.compiler.rewriting import substitute
+
+_NEIGHBOURS, _REGISTERS = 4, 2  # with a row of weights, their sums fill sixteen registers
+_MOST_TAPS = 7  # along each axis
+
+
+def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter | None:
+    """The writer, if a window slides along the last axis but one of `order`, which has lanes."""
+    total = _window(kernel, order)
+    if total is None:
+        return None
+    *outer, place, across = order
+    last = add(place.extent, -_NEIGHBOURS)
+    first = Var(next(serials), add(last, 1))
+    moves: list[dict[Expr, Expr]] = [{place: add(first, n)} for n in range(_NEIGHBOURS)]
+    kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
+    totals = [substitute([total], move)[0] for move in moves]
+    sums = [x for x in totals if isinstance(x, Reduce) and x.over == total.over]
+    if len(set(sums)) < _NEIGHBOURS:  # the padding has swallowed one
+        return None
+    writer = TaskWriter(kernel, [root for k in kernels for root in k.roots], target)
+    with ExitStack() as nest:
+        for rank, axis in enumerate(outer):
+            nest.enter_context(writer.over(axis, "i", rank=rank))
+        start, stop = writer.share("m", Axis(place.extent, _NEIGHBOURS), len(outer))
+        block = nest.enter_context(
+            writer.function.block(f"for m in range({start}, {stop}, {_NEIGHBOURS})")
+        )
+        # The last tile steps back, and works out some places a second time.
+        block.values[first] = writer.function.assign("first", f"minimum(m, {writer.value(last)})")
+        block.bound.add(first)
+        width = lanes.width(kernel.roots, across, target, _REGISTERS)
+        nest.enter_context(writer.over(across, "j", width))
+        writer.side_by_side(sums)
+        for store in (store for k in kernels for store in k.stores):
+            writer.store(store)
+    return writer
+
+
+def _window(kernel: Kernel, order: Sequence[Var]) -> Reduce | None:
+    """The kernel's one sum, if its loops are short, and one factor stays in place."""
+    if kernel.ordered or any(s.mask is not TRUE or s.combine for s in kernel.stores):
+        return None
+    match loops.inner_loops(kernel), order:
+        case [Reduce("add", over, Apply("mul", factors)) as total], [*_, place, _]:
+            is_whole = total.free >= {*order} and all(isinstance(v.extent, Const) for v in over)
+            is_small = is_whole and all(loops.points([v]) <= _MOST_TAPS for v in over)
+            is_shared = any(x.reads and place not in x.free for x in factors)
+            if is_small and is_shared and ranges.nonnegative(add(place.extent, -_NEIGHBOURS)):
+                return total
+    return None

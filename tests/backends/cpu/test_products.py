@@ -1,0 +1,89 @@
+"""The variants of a sum of products: pairs of integers, strands, and sliding windows."""
+
+import numpy as np
+import pytest
+import user_ops
+from devices import normal, whole
+
+import jitnet as jn
+import jitnet.lang as jl
+
+
+def extremes(dtype, *shape):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (
+        np.random.default_rng(shape).choice([least, least, most, most, 0, 3], shape).astype(dtype)
+    )
+
+
+def widened_product(a, b):
+    return a.astype("int32") @ b.astype("int32")
+
+
+def sources(function, *operands):
+    return "".join(kernel.source for kernel in jn.explain(function, *operands))
+
+
+@pytest.mark.parametrize("types", [("u1", "i1"), ("i1", "u1"), ("i2", "i2")], ids=str)
+@pytest.mark.parametrize("depth", [4, 38, 39])
+def test_small_integers_multiply_in_pairs_and_never_saturate(types, depth):
+    a, b = extremes(types[0], 7, depth), extremes(types[1], depth, 37)
+    product = jn.jit(widened_product)
+    assert ("add_pairs" in sources(product, a, b)) == (depth % 2 == 0)
+    np.testing.assert_array_equal(product(a, b), widened_product(a, b))
+
+
+def test_pairs_that_start_at_odd_places_are_right_too():
+    def shifted(a, b):
+        return widened_product(a[:, 1:9], b)
+
+    a, b = extremes("i2", 5, 11), extremes("i2", 8, 20)
+    np.testing.assert_array_equal(jn.jit(shifted)(a, b), shifted(a, b))
+
+
+def test_a_padded_convolution_of_bytes_runs_in_pairs():
+    convolve = jn.jit(lambda x, w: jn.conv(x.astype("int32"), w.astype("int32"), padding=1))
+    x, w = extremes("u1", 2, 6, 7, 5), extremes("i1", 19, 6, 3, 3)
+    assert "add_pairs" in sources(convolve, x, w)
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]).astype(int)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    np.testing.assert_array_equal(convolve(x, w), np.einsum("ncijrs,fcrs->nfij", windows, w))
+
+
+@pytest.mark.parametrize("arch", ["avx2", "avx512"])
+def test_pairs_take_one_multiplication(arch):
+    operands = extremes("i2", 12, 64), extremes("i2", 64, 64)
+    [kernel] = jn.explain(jn.jit(widened_product), *operands, arch=arch)
+    assert "vpmaddwd" in kernel.assembly
+
+
+@pytest.mark.parametrize("depth", [4, 50, 64])
+def test_a_product_of_two_rows_is_right_whether_or_not_strands_divide_its_depth(depth):
+    a, b = whole(2, depth), whole(depth, 48)
+    np.testing.assert_array_equal(jn.op(user_ops.matmul.__wrapped__)(a, b), a @ b)
+
+
+def depthwise(x, w, *, stride, pad):
+    """Channels last."""
+    (height, width, channels), taps = x.shape, w.shape[0]
+
+    def process(i, j, c):
+        return jl.sum(
+            jl.load(x, (i * stride + r - pad, j * stride + s - pad, c), other=0) * w[r, s, c]
+            for r in jl.range(taps)
+            for s in jl.range(taps)
+        )
+
+    sizes = ((n + 2 * pad - taps) // stride + 1 for n in (height, width))
+    return jl.compute((*sizes, channels), process)
+
+
+@pytest.mark.parametrize(("taps", "stride", "pad"), [(3, 1, 1), (3, 2, 1), (5, 1, 0), (2, 1, 6)])
+def test_neighbours_share_the_weights_of_a_depthwise_window(taps, stride, pad):
+    op, w = jn.op(depthwise), normal(taps, taps, 21)
+    assert "first0" in jn.explain(op, normal(6, 13, 21), w, stride=stride, pad=pad)[0].source
+    for x in normal(6, 13, 21), normal(7, 8, 21), normal(5, 5, 21):
+        padded = np.pad(x, [(pad, pad), (pad, pad), (0, 0)]).astype(float)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (taps, taps), (0, 1))
+        expected = np.einsum("ijcrs,rsc->ijc", windows[::stride, ::stride], w)
+        np.testing.assert_allclose(op(x, w, stride=stride, pad=pad), expected, atol=1e-5)
