@@ -1,5 +1,6 @@
 """A process that compiles for its parent, over a pair of pipes, until its input ends."""
 
+import gc
 import pickle
 import sys
 
@@ -8,6 +9,7 @@ from jitnet.errors import JitnetError
 
 def main() -> None:
     """Answers each request with the object code, or with None for the parent to try itself."""
+    gc.set_threshold(100_000)  # numba makes many objects, and little garbage
     requests, replies, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
     while requests.peek(1):  # type: ignore[union-attr]
         toolchain, source = pickle.load(requests)

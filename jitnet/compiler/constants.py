@@ -66,7 +66,7 @@ def derive(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = a
         shape = [Sizes(())[build.extent(axis)] for axis in axes]
         array = aligned_empty(shape, body.dtype)
         for part, part_axes, part_body in _stretches(axes, body):
-            array[part] = tabulate(part_axes, part_body, read)
+            tabulate(part_axes, part_body, read, array[part])
         _DERIVED[key] = array
         for source in names.buffers:
             drop_pages(read(source))

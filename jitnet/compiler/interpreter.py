@@ -23,12 +23,14 @@ from jitnet.compiler.ir import (
     Require,
     Source,
     Var,
+    loads,
     walk,
 )
 from jitnet.compiler.scalars import OPERATIONS, calculate, identity
 from jitnet.compiler.sizes import Sizes
 from jitnet.errors import BoundsError
 
+_SLICE = 1 << 18  # elements of a table that are worked out at once
 _LARGEST_GRID = 1 << 22  # a larger reduction takes one step of its outer variables at a time
 
 
@@ -87,8 +89,8 @@ class Interpreter:
                 with np.errstate(over="ignore"):
                     parts = (math.prod(map(values.__getitem__, m), start=k) for m, k in terms)
                     return np.asarray(sum(parts), INT64)
-            case Apply(op, _, dtype):
-                return calculate(op, args, dtype)
+            case Apply(op, _, dtype):  # on strided views, numpy may put a tiny axis innermost
+                return calculate(op, [np.asarray(x, order="C") for x in args], dtype)
             case Load():
                 return self._gather(self._array(expr), args) if args else self._strided(expr)
             case Reduce():
@@ -189,7 +191,19 @@ class Interpreter:
         return states
 
 
-def tabulate(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array]) -> Array:
-    """`body` at each value of the static `axes`, as an array that may be a view."""
-    interpreter = Interpreter(read, Sizes(()), {}).over(axes)
-    return np.broadcast_to(interpreter.value(body), interpreter.grid)
+def tabulate(
+    axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array], into: Array
+) -> None:
+    """Writes `body` at each value of the static `axes`, in slices that stay in the cache."""
+    whole = Interpreter(read, Sizes(()), {}).over(axes)
+    largest = max(loads(body), key=lambda load: read(load.source).size, default=body)
+    cuts = (n for n, axis in enumerate(axes) if axis in largest.free and into.shape[n] > 1)
+    if into.size <= _SLICE or (cut := next(cuts, None)) is None:
+        into[...] = whole.value(body)
+        return
+    np.empty(32 * _SLICE, np.uint8)  # glibc keeps as much as it has seen freed: no page faults
+    step = max(_SLICE * into.shape[cut] // into.size, 1)
+    for start in range(0, into.shape[cut], step):
+        part = into[(*[slice(None)] * cut, slice(start, start + step))]
+        positions = whole.bound[axes[cut]][start : start + step]
+        part[...] = replace(whole.given({axes[cut]: positions}), grid=part.shape).value(body)

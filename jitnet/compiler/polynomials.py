@@ -117,8 +117,10 @@ def stride(value: Expr, var: Expr) -> Expr | None:
         return ZERO
     if any(atom is not var and var in atom.free for atom in atoms(value)):
         return None
-    parts = linear(value, var)
-    return parts and parts[0]
+    moving = {monomial: factor for monomial, factor in terms(value).items() if var in monomial}
+    if any(monomial.count(var) > 1 for monomial in moving):
+        return None
+    return from_terms({tuple(x for x in m if x is not var): k for m, k in moving.items()})
 
 
 def without(monomial: Monomial, factors: Monomial) -> Monomial | None:

@@ -26,7 +26,7 @@ _LONGEST_SUM = 1 << 14
 _FEW_OUTPUTS = 256
 _STREAMING = 13  # multiply-adds in the time that a weight takes to come from memory
 _MAPPING = 24  # and in the time that one of Winograd's values is mapped, stored and read
-_MOST_MAPPED = 1 << 14  # weights a tap; more would grow fourfold in memory, and slow each start
+_MOST_MAPPED = 1 << 22  # mapped weights in a layer; they take memory, and time at each start
 
 
 @dataclass
@@ -64,8 +64,8 @@ class CpuHabits:
             passes = count * (channels + filters) * _MAPPING
             return (tile + TAPS - 1) ** 2 * (max(count, _STREAMING) * channels * filters + passes)
 
-        suits = min(channels, filters) >= _SHORT_RUN and channels * filters <= _MOST_MAPPED
-        return min((None, *self.tiles), key=cost) if suits else None
+        tiles = (t for t in self.tiles if (t + TAPS - 1) ** 2 * channels * filters <= _MOST_MAPPED)
+        return min((None, *tiles), key=cost) if min(channels, filters) >= _SHORT_RUN else None
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The left operand, if the inner loop would test a mask, jump, or widen each element.

@@ -23,20 +23,21 @@ def access_cost(offset: Expr, var: Var) -> float:
     return 0.125 if step is ONE else 1.25 if step is not None else 2.5
 
 
-def costs(roots: Sequence[Expr], var: Var | None) -> float:
-    """What `roots` cost in all, with `var` across lanes, or no axis.
+def cheapest(roots: Sequence[Expr], options: Sequence[Var | None]) -> Var | None:
+    """The first of `options` that is best across lanes; None stands for scalar code.
 
-    An inner loop that does not depend on `var` is taken to have lanes of its own.
+    An inner loop that does not depend on the chosen variable is taken to have lanes of its own.
     """
     parts = moving_parts(roots)
     inner = {v for part in parts for v in bound_by(part)}
-    total = 0.0
-    for part in parts:
-        if part.reads:
-            free = variables(part)
-            choices = [var] if var in free else [None, *(v for v in free if v in inner)]
-            total += min(cost(part, v) for v in choices) * estimate(*(v.extent for v in free))
-    return total
+    totals = dict.fromkeys(options, 0.0)
+    for part in (part for part in parts if part.reads):
+        free = variables(part)
+        count = estimate(*(v.extent for v in free))
+        apart = min(cost(part, v) for v in (None, *(v for v in free if v in inner)))
+        for var in options:
+            totals[var] += (cost(part, var) if var in free else apart) * count
+    return min(options, key=totals.__getitem__)
 
 
 def cost(expr: Expr, var: Var | None) -> float:

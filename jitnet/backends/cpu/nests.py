@@ -69,15 +69,11 @@ def _shared(rows: Sequence[Var]) -> list[Var]:
 
 def _across(kernel: Kernel) -> Var | None:
     """The axis that is cheapest to run across lanes, unless scalar code is cheaper still."""
-    roots = kernel.roots
-
-    def cost(axis: Var | None) -> float:
-        return lanes.costs([*roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)], axis)
-
+    roots = [*kernel.roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
     candidates = [
         a for a in reversed(kernel.axes) if not kernel.sorts and can_store_across(kernel, a)
     ]
-    return min([*candidates, None], key=cost)
+    return lanes.cheapest(roots, [*candidates, None])
 
 
 def _along_one_variable(kernel: Kernel, along: Var) -> Kernel:

@@ -149,7 +149,7 @@ class TaskWriter(Writer):
 def _is_worth_lanes(body: Expr, var: Var) -> bool:
     if (var.extent.is_size and estimate(var.extent) < 4) or not can_span([body], var):
         return False
-    return lanes.costs([body], var) <= lanes.costs([body], None)
+    return lanes.cheapest([body], [var, None]) is var
 
 
 def _divides(number: int, length: Expr) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import re
@@ -12,7 +13,8 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import compiler, cpu, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import PassManager
+from numba.core.compiler_machinery import PassManager, register_pass
+from numba.core.lowering import Lower
 from numba.core.typing.context import BaseContext
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
 
@@ -65,6 +67,34 @@ class _Typing(BaseContext):  # type: ignore[misc]
         assert not keywords
         return self._signature(function, *args)
 
+    def install_registry(self, registry: Any, *args: Any, **options: Any) -> None:
+        super().install_registry(_without_attributes(registry), *args, **options)
+
+
+@functools.cache
+def _without_attributes(registry: Any) -> Any:
+    """Kernels read no attribute, and numba's would load its arrays."""
+    view = copy.copy(registry)
+    view.attributes = []
+    return view
+
+
+class _Lower(Lower):  # type: ignore[misc]
+    def lower_binop(self, kind: Any, expr: Any, op: Any) -> Any:
+        """numba would type each operator a second time."""
+        context, signature = self.context, self.fndesc.calltypes[expr]
+        operands = [
+            context.cast(self.builder, self.loadvar(x.name), self.typeof(x.name), wanted)
+            for x, wanted in zip((expr.lhs, expr.rhs), signature.args, strict=True)
+        ]
+        result = context.get_function(op, signature)(self.builder, operands)
+        return context.cast(self.builder, result, signature.return_type, kind)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.BaseNativeLowering):  # type: ignore[misc]
+    _name, lowering_class = "jitnet_lowering", _Lower
+
 
 @functools.cache
 def _contexts() -> tuple[Any, Any]:
@@ -82,7 +112,7 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
             untyped_passes.FixupArgs,
             untyped_passes.IRProcessing,
             typed_passes.NopythonTypeInference,
-            typed_passes.NativeLowering,
+            _Lowering,
         ):
             passes.add_pass(step)
         passes.finalize()
