@@ -108,20 +108,21 @@ def peer(model: Path | bytes, threads: int) -> Run:
     return lambda inputs: dict(zip(names, loaded.run(names, inputs), strict=True))
 
 
-def checked_error(what: str, actual: Any, expected: Any) -> float:
-    """The norm of the difference over the norm, the largest if there are several outputs.
-
-    A wrong answer ends the benchmark, since its speed would mean nothing.
-    """
+def error_of(actual: Any, expected: Any) -> float:
+    """The norm of the difference over the norm, the largest if there are several outputs."""
     if isinstance(expected, Mapping):
-        return max(checked_error(f"{what}: {n}", actual[n], expected[n]) for n in expected)
+        return float(np.max([error_of(actual[name], expected[name]) for name in expected]))
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     if actual.shape != expected.shape:
-        sys.exit(f"{what} has the shape {actual.shape}, not {expected.shape}")
+        sys.exit(f"a result has the shape {actual.shape}, not {expected.shape}")
     # Not `np.linalg.norm`, which would leave BLAS's threads spinning.
-    error = float(np.sqrt(np.square(actual - expected).sum() / np.square(expected).sum()))
-    if not error <= TOLERANCE:
-        sys.exit(f"{what} is wrong: its relative error is {error:.1e}, above {TOLERANCE:.0e}")
+    return float(np.sqrt(np.square(actual - expected).sum() / np.square(expected).sum()))
+
+
+def checked_error(what: str, actual: Any, expected: Any, bound: float = TOLERANCE) -> float:
+    """`error_of`. A wrong answer ends the benchmark, since its speed would mean nothing."""
+    if not (error := error_of(actual, expected)) <= bound:
+        sys.exit(f"{what} is wrong: its relative error is {error:.1e}, above {bound:.1e}")
     return error
 
 

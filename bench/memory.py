@@ -32,17 +32,22 @@ def measure_drift(paths: dict[str, Path], runs: int) -> None:
         table.row(name, report["shapes"], report["compiles"], first, half, last, growth)
 
 
+def arena_of(model: jn.Model, inputs: harness.Arrays) -> tuple[int, int]:
+    """The bytes of a new model's arena, and the most that are alive in it at once."""
+    plans, sizes = model.plans(**inputs), Sizes([])  # a first plan has no symbolic sizes
+    arena = max(plan.placement(sizes).arena for plan in plans)
+    return arena, max(plan.largest_live_set(sizes) for plan in plans)
+
+
 def measure_arenas(paths: dict[str, Path]) -> None:
     table = harness.Table(
         "The arena, and the most bytes that are alive at once",
         *("model", "arena MB", "largest live set MB", "ratio"),
     )
-    for name in models.MODELS:
+    for name in models.FLOAT_MODELS:
         model, inputs = jn.load(paths[name]), harness.inputs_of(paths[name])
         harness.checked_error(name, model.run(inputs), processes.expected_outputs(paths[name]))
-        plans, sizes = model.plans(**inputs), Sizes([])  # a first plan has no symbolic sizes
-        arena = max(plan.placement(sizes).arena for plan in plans)
-        live = max(plan.largest_live_set(sizes) for plan in plans)
+        arena, live = arena_of(model, inputs)
         table.row(name, arena / 1e6, live / 1e6, arena / live)
         model.release()
 
@@ -52,7 +57,7 @@ def main() -> None:
     parser.add_argument("--runs", type=harness.positive, default=2000, help="runs for the drift")
     parser.add_argument("--only", choices=["peak", "drift", "arena"], help="run one of the parts")
     args = parser.parse_args()
-    paths = harness.built(args.models, models.MODELS)
+    paths = harness.built(args.models, models.FLOAT_MODELS)
     if args.only in (None, "peak"):
         measure_peaks(paths, args.rounds)
     if args.only in (None, "arena"):

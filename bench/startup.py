@@ -1,5 +1,6 @@
 """The wait for a first result: cold beside torch.compile, and warm beside onnxruntime."""
 
+import compileall
 from pathlib import Path
 
 from bench import harness, processes
@@ -36,6 +37,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--only", choices=["cold", "warm"], help="run one of the two parts")
     args = parser.parse_args()
+    compileall.compile_dir(harness.ROOT / "jitnet", quiet=2)  # as pip has done for the peers
     paths = harness.built(args.models, MODELS)
     if args.only != "warm":
         time_cold(paths)

@@ -26,7 +26,7 @@ class ReferenceBackend(HostStorage):
     """Interprets each kernel as it stands."""
 
     target = "reference"
-    habits = CpuHabits(tiles=(), attends=False)
+    habits = CpuHabits(tiles=(), attends=False, cache=1 << 62)
     support: Sequence[Routine] = ()
 
     def schedule(self, kernel: Kernel) -> Routine:

@@ -45,6 +45,9 @@ class Habits(Protocol):
     def are_too_few(self, rows: int, length: int) -> bool:
         """Whether so many rows would leave the device idle, if none of them is divided."""
 
+    def spills(self, item: int, batch: int) -> bool:
+        """Whether a value of so many bytes, an item and in all, is best made an item at a time."""
+
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
         """Whether `whole` can be one kernel, which never stores its scores."""
 

@@ -184,7 +184,7 @@ class _Layouts:
         inner = self._sorted(product.depth, product.left)[-1]
         operand = Operand(load, self._offset(load.source, load.index), inner, is_left)
         wanted = self._habits.repacking(kernel, product, operand)
-        if not (staged := wanted and stages.repacked(load, product.depth, wanted)):
+        if not (staged := wanted and stages.repacked(load, kernel.axes, product.depth, wanted)):
             return None
         copying, copy = staged
         roots = rewrite(kernel.roots, done={factor: build.cast(copy, factor.dtype)})

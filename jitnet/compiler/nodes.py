@@ -152,6 +152,11 @@ class Carried(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Staged(Node):
+    """What layout has one kernel hand straight to another. No loop keeps it from round to round."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Loop(Node):
     """The nodes of `body`, repeated. Its parts are the final states."""
 

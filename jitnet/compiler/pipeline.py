@@ -13,6 +13,7 @@ from jitnet.compiler.precision import narrowed
 from jitnet.compiler.program import Graph, Step
 from jitnet.compiler.simplification import simplify
 from jitnet.compiler.sizes import Guards
+from jitnet.compiler.slicing import by_items
 
 
 def graph_of(inputs: Sequence[Node], outputs: Sequence[Node], guards: Guards) -> Graph:
@@ -25,4 +26,4 @@ def lower(graph: Graph, habits: Habits) -> tuple[Step, ...]:
     """The kernels that compute `graph` on a device with `habits`."""
     results = [node for node, _ in graph.outputs]
     steps = results_first(fuse(results, habits), set(results))
-    return lay_out(narrowed(steps, results), results, habits)
+    return lay_out(by_items(narrowed(steps, results), results, habits), results, habits)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jitnet.compiler import winograd
 from jitnet.compiler.canonical import Renaming
 from jitnet.compiler.ir import Expr, Source
-from jitnet.compiler.nodes import Node, Part
+from jitnet.compiler.nodes import Node, Part, Staged
 from jitnet.compiler.program import Launch
 
 
@@ -50,7 +50,7 @@ class Precedents:
             new: self._strides[old] for old, new in stand_ins.items() if old in self._strides
         }
         for node in (node for x in earlier.launches for node in x.operands):
-            stand_ins.setdefault(node, node if node.constant else Node(node.shape, node.dtype))
+            stand_ins.setdefault(node, node if node.constant else Staged(node.shape, node.dtype))
         return [
             replace(
                 x,

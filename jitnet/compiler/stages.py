@@ -9,7 +9,7 @@ from jitnet.compiler import build, index, polynomials, ranges
 from jitnet.compiler.habits import Repacking
 from jitnet.compiler.ir import TRUE, ZERO, Const, Expr, Load, Reduce, Var, const
 from jitnet.compiler.loops import points
-from jitnet.compiler.nodes import Node, source_of
+from jitnet.compiler.nodes import Staged, source_of
 from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import rewrite, substitute
@@ -17,19 +17,24 @@ from jitnet.compiler.rewriting import rewrite, substitute
 _MOST_PARTS = 1 << 23  # elements of partial results
 
 
-def repacked(load: Load, depth: Sequence[Var], wanted: Repacking) -> tuple[Kernel, Expr] | None:
+def repacked(
+    load: Load, rows: Sequence[Var], depth: Sequence[Var], wanted: Repacking
+) -> tuple[Kernel, Expr] | None:
     """A kernel that copies all that `load` reads, and the load of that copy.
 
-    The copy holds the zeros of any padding.
+    The copy holds the zeros of any padding. `rows` are the reader's other loops.
     """
     source = source_of(load)
-    ends = [[ranges.extreme(i, upper=upper) for i in load.index] for upper in (False, True)]
+    ends = [
+        [ranges.extreme(i, upper=upper) if i.free & {*rows, *depth} else i for i in load.index]
+        for upper in (False, True)
+    ]
     lows, highs = ([end for end in side if end is not None] for side in ends)
     padding = build.inside(load.index, source.shape)
     if load.mask not in (TRUE, padding) or None in ends[0] + ends[1]:
         return None
     shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
-    copy, axes = Node(shape, wanted.dtype), tuple(map(index.variable, shape))
+    copy, axes = Staged(shape, wanted.dtype), tuple(map(index.variable, shape))
     position = tuple(map(add, axes, lows))
     value = build.load(source, position, build.inside(position, source.shape))
     # Summed axes go last, and whole ones after windows. A batch axis stays in front.
@@ -64,7 +69,7 @@ def in_parts(
         return None
     if points(axes) > _MOST_PARTS:
         return in_parts(kernel, total, over, 2 * longest, exact) if longest < points(over) else None
-    partial = Node(tuple(axis.extent for axis in axes), total.dtype)
+    partial = Staged(tuple(axis.extent for axis in axes), total.dtype)
     store = Store(partial, axes, build.reduce(total.op, inner, body))
     combined = build.reduce(total.op, parts, Load(partial, axes, TRUE))
     roots = rewrite(kernel.roots, done={total: combined})

@@ -19,7 +19,7 @@ from jitnet.compiler import build, index, polynomials
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32
 from jitnet.compiler.ir import TRUE, ZERO, Expr, Load, Var, const
-from jitnet.compiler.nodes import Constant, Node, source_of
+from jitnet.compiler.nodes import Constant, Node, Staged, source_of
 from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import rewrite, substitute
@@ -157,7 +157,7 @@ def stages(kernel: Kernel, whole: Filter, tile: int) -> tuple[Kernel, Kernel, Ke
             yield dict(zip(whole.places, map(add, starts, steps), strict=True))
 
     def buffer(*axes: Expr) -> Node:
-        return Node(tuple(map(build.extent, (*point, *outer, *axes))), FLOAT32)
+        return Staged(tuple(map(build.extent, (*point, *outer, *axes))), FLOAT32)
 
     inputs, products = buffer(*whole.channels), buffer(*product.columns)
     patch = _mapped(maps.inputs, [_input(whole, place) for place in places(side)])

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Sequence
 
 from jitnet.compiler.constants import ALIGNMENT
-from jitnet.compiler.nodes import Node
+from jitnet.compiler.nodes import Node, Staged
 from jitnet.compiler.program import Launch, Step
 
 Lifetime = tuple[int, int]
@@ -34,7 +34,8 @@ def lifetimes(steps: Sequence[Step]) -> dict[Node, Lifetime]:
                 loop = step.loop
                 now, inner = visit(step.steps, now)
                 pairs.extend(zip(loop.carried, loop.following, strict=True))
-                used = [node for node in inner if node.scope is not loop.body]
+                outer = (node for node in inner if node.scope is not loop.body)
+                used = [node for node in outer if not isinstance(node, Staged)]
                 used += [*loop.carried, *loop.following]
                 used += [node for node in (loop.count, loop.proceed) if isinstance(node, Node)]
             for node in used:

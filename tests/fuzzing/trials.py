@@ -179,7 +179,7 @@ def device_named(name):
 
 @contextlib.contextmanager
 def circumstances(seed, device):
-    """The device for a trial. Its seed chooses the guards, the threads and a GPU's tiles."""
+    """The device for a trial. Its seed chooses the guards, threads, cache and a GPU's tiles."""
     pick = random.Random(f"circumstances {seed}").choice
     guard, threads = pick([None, None, "end", "end", "start"]), jn.get_threads()
     tiles = pick([{}, {engine: [pick(shapes)] for engine, shapes in tilings.SHAPES.items()}])
@@ -187,6 +187,8 @@ def circumstances(seed, device):
         stack.enter_context(mock.patch.dict(tilings.SHAPES, tiles))
         # Winograd's tiles of 4 divide by 3, so whole numbers would not stay exact.
         stack.enter_context(mock.patch.object(CpuBackend.habits, "tiles", (2,)))
+        cache = pick([0, CpuBackend.habits.cache])  # with none, each batch goes item by item
+        stack.enter_context(mock.patch.object(CpuBackend.habits, "cache", cache))
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
         if guard and device != "reference":

@@ -37,6 +37,8 @@ class CpuHabits:
     """Those of Winograd's that may be used."""
     attends: bool = True
     """Whether attention may run in blocks."""
+    cache: int = 16 << 20
+    """The bytes of one value that the last cache can be counted on to hold."""
     is_wide = False
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
@@ -46,6 +48,10 @@ class CpuHabits:
     def are_too_few(self, rows: int, length: int) -> bool:
         """A handful of rows fills the threads."""
         return rows < 4 and length > _LONGEST_ROW
+
+    def spills(self, item: int, batch: int) -> bool:
+        """If the batch outgrows the last cache, and an item is work enough for a few threads."""
+        return batch > self.cache and item >= self.cache // 64
 
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
         """In float32."""

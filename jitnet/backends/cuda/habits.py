@@ -47,6 +47,10 @@ class CudaHabits:
         """A row gets one block at most."""
         return rows < _ENOUGH_ROWS // 4 and length >= _LARGE // 2
 
+    def spills(self, item: int, batch: int) -> bool:
+        """It takes a whole batch to fill the device."""
+        return False
+
     def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
         """In half, on warpgroups."""
         return blockings.factor_type(whole, precision, self.target) is not None
