@@ -76,10 +76,11 @@ def cases() -> Iterator[Case]:
 
 
 def compare(table: harness.Table, case: Case, rate: float, rounds: int) -> None:
+    """Both compilers start afresh, and so compile for these exact sizes."""
     torch.compiler.reset()
     tensors = [torch.from_numpy(x) for x in case.arrays]
     calls = [
-        partial(case.ours, *map(jn.tensor, case.arrays)),
+        partial(jn.jit(case.ours), *map(jn.tensor, case.arrays)),
         partial(case.torch, *tensors),
         partial(torch.compile(case.torch, dynamic=False), *tensors),
         *([partial(case.numpy, *case.arrays)] if case.numpy else []),

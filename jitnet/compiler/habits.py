@@ -57,5 +57,7 @@ class Habits(Protocol):
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The copy of `operand` that is worth making first, if any."""
 
-    def part_length(self, kernel: Kernel, total: Reduce, product: Contraction | None) -> int | None:
-        """The most steps for each part of `total`; None to leave it whole."""
+    def part_length(
+        self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
+    ) -> int | None:
+        """The most steps for each part of `total`, if any. A step moves on by `stride` bytes."""

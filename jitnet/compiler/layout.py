@@ -190,13 +190,24 @@ class _Layouts:
         roots = rewrite(kernel.roots, done={factor: build.cast(copy, factor.dtype)})
         return copying, kernel.with_roots(roots)
 
+    def _stride(self, total: Reduce, var: Var) -> int:
+        """The bytes by which the widest read of `total` moves with `var`; zero if unsteady."""
+        load = max(loads(total), key=lambda load: len(load.free), default=None)
+        if load is None or load.source.constant:  # which is laid out to suit its reader
+            return 0
+        step = reach(self._offset(load.source, load.index), var)
+        return 0 if math.isinf(step) else int(step * load.dtype.itemsize)
+
     def _in_parts(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
         """Cuts the kernel's one reduction, if the device finds it too long."""
         match loops.inner_loops(kernel):
             case [Reduce() as total] if total.free >= {*kernel.axes} and not kernel.ordered:
-                product, even = contraction_of(kernel), all(v.extent.is_size for v in total.over)
-                if even and (longest := self._habits.part_length(kernel, total, product)):
-                    over = self._sorted(total.over, product.left if product else total.body)
+                if not all(var.extent.is_size for var in total.over):
+                    return None
+                product = contraction_of(kernel)
+                over = self._sorted(total.over, product.left if product else total.body)
+                stride = self._stride(total, over[-1])
+                if longest := self._habits.part_length(kernel, total, product, stride):
                     return stages.in_parts(kernel, total, over, longest, exact=bool(product))
         return None
 

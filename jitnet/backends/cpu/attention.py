@@ -6,10 +6,11 @@ the softmax never combines lanes; and the weights lie just as the second product
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from jitnet.backends.cpu import lanes, tilings
+from jitnet.backends.cpu import tilings
 from jitnet.backends.cpu.grids import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
@@ -25,6 +26,7 @@ from jitnet.compiler.rewriting import rewrite, substitute
 from jitnet.compiler.sizes import estimate
 
 _QUERIES, _SCORES, _VALUES = (Buffer(-number, FLOAT32) for number in (1, 2, 3))
+_STRIP = 8  # columns
 
 # Keys go two at a time, so one more follows the last. `raised` has passed over any NaN, and the
 # peak learns of it from the total.
@@ -54,8 +56,8 @@ def _length(axes: Sequence[Var]) -> Expr:
     return product(axis.extent for axis in axes)
 
 
-def _flat(axes: Sequence[Var]) -> Expr:
-    return index.offset(axes, index.strides([axis.extent for axis in axes]))
+def _flat(axes: Sequence[Expr]) -> Expr:
+    return index.offset(axes, index.strides([*map(build.extent, axes)]))
 
 
 class _AttentionWriter(TaskWriter):
@@ -77,7 +79,7 @@ class _AttentionWriter(TaskWriter):
             self._soften(seen)
             self._mix(kernel, values, seen)
 
-    def _copy(self, factor: Expr, place: Load, axes: Sequence[Var], width: int) -> Load:
+    def _copy(self, factor: Expr, place: Load, axes: Sequence[Var], width: int = 1) -> Load:
         self.expect([factor])
         with ExitStack() as nest:
             for axis in axes:
@@ -85,19 +87,27 @@ class _AttentionWriter(TaskWriter):
             self.store(Store(place.source, place.index, factor))
         return place
 
-    def _copy_values(self) -> Load:
-        """Side by side with other heads', a head's values would fall into few sets of the cache."""
-        mixing = self._whole.mixing
-        axes = (self._key, *mixing.columns)
-        self.pointers[_VALUES] = self.function.temporary("values", FLOAT32, _length(axes))
-        width = lanes.width([mixing.right], axes[-1], self._target, 2)
-        return self._copy(mixing.right, Load(_VALUES, (_flat(axes),), TRUE), axes, width)
+    def _copy_values(self) -> Expr:
+        """In strips of a few columns, so that a tile reads its own from start to end."""
+        mixing, key = self._whole.mixing, self._key
+        *outer, column = mixing.columns
+        width = const(math.gcd(*polynomials.terms(column.extent).values(), _STRIP))
+        strip, lane = map(index.variable, (index.quotient(column.extent, width), width))
+        self.pointers[_VALUES] = self.function.temporary(
+            "values", FLOAT32, _length([key, *mixing.columns])
+        )
+        [value] = substitute([mixing.right], {column: add(mul(strip, width), lane)})
+        place = Load(_VALUES, (_flat([*outer, strip, key, lane]),), TRUE)
+        axes = [axis for axis in (key, *outer, strip, lane) if isinstance(axis, Var)]
+        self._copy(value, place, axes, estimate(width))
+        parts = index.quotient(column, width), index.residue(column, width)
+        return substitute([place], dict(zip((strip, lane), parts, strict=True)))[0]
 
     def _copy_queries(self) -> Load:
         scoring = self._whole.scoring
         self.panel(_QUERIES, "queries", mul(_length(scoring.depth), self._width), self._first)
         place = self._in_panel(_QUERIES, _flat(scoring.depth))
-        return self._copy(scoring.left, place, scoring.depth, 1)
+        return self._copy(scoring.left, place, scoring.depth)
 
     def _in_panel(self, panel: Buffer, step: Expr) -> Load:
         return Load(panel, (add(mul(step, self._width), self._query),), TRUE)
@@ -139,7 +149,7 @@ class _AttentionWriter(TaskWriter):
         block.values |= {PEAK: "peak", TOTAL: "total"}
         block.lanes |= dict.fromkeys((PEAK, TOTAL), block.lanes[self._query])
 
-    def _mix(self, kernel: Kernel, values: Load, seen: Var) -> None:
+    def _mix(self, kernel: Kernel, values: Expr, seen: Var) -> None:
         mixing, factor, zero = self._whole.mixing, self._whole.factor, const(0, FLOAT32)
         [value] = substitute([values], {self._key: seen})
         total = Reduce("add", (seen,), build.apply("mul", value, self._in_panel(_SCORES, seen)))

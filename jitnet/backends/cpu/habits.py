@@ -24,6 +24,8 @@ _REUSED = 64  # elements along each of a contraction's axes, from which a copy p
 _DEEPEST_PRODUCT = 1536  # steps for which both operands of a tile still stay in cache
 _LONGEST_SUM = 1 << 14
 _FEW_OUTPUTS = 256
+_FAR, _LARGE = 2 << 10, 1 << 20  # bytes between the rows of a sum down columns, and in all of them
+_STREAMS = 8  # such rows that the prefetcher can follow at once
 _STREAMING = 13  # multiply-adds in the time that a weight takes to come from memory
 _MAPPING = 24  # and in the time that one of Winograd's values is mapped, stored and read
 _MOST_MAPPED = 1 << 22  # mapped weights in a layer; they take memory, and time at each start
@@ -94,9 +96,21 @@ class CpuHabits:
             wanted = inner in load.mask.free or distance != 1 or points([inner]) < _SHORT_RUN
         return Repacking(product.left.dtype) if wanted else None
 
-    def part_length(self, kernel: Kernel, total: Reduce, product: Contraction | None) -> int | None:
-        """A product is cut for the cache, and another sum for the threads."""
+    def part_length(
+        self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
+    ) -> int | None:
+        """A product is cut for the cache, and another sum for the prefetcher or the threads."""
+        steps = points(total.over)
+        if not product and _is_down_long_rows(kernel, total, stride):
+            return _STREAMS
         if product.weighted if product else points(kernel.axes) > _FEW_OUTPUTS:
             return None
         longest = _DEEPEST_PRODUCT if product else _LONGEST_SUM
-        return longest if points(total.over) > 2 * longest else None
+        return longest if steps > 2 * longest else None
+
+
+def _is_down_long_rows(kernel: Kernel, total: Reduce, stride: int) -> bool:
+    """Whether `total` sums the columns of a large matrix."""
+    steps = points(total.over)
+    is_large = len(total.over) == 1 and steps >= 8 * _STREAMS and steps * stride > _LARGE
+    return is_large and _FAR <= stride <= total.dtype.itemsize * points(kernel.axes)

@@ -6,9 +6,10 @@ once, if it is constant, and otherwise by each task. The left is read in place, 
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-from jitnet.backends.cpu import pairs, tilings
+from jitnet.backends.cpu import lanes, pairs, tilings
 from jitnet.backends.cpu.grids import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.tilings import Tiling
@@ -16,7 +17,7 @@ from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.backends.protocol import Packed
 from jitnet.compiler import build, index, loops, polynomials
 from jitnet.compiler.contraction import Contraction
-from jitnet.compiler.ir import TRUE, Load, Reduce, Var, const, serials
+from jitnet.compiler.ir import ONE, TRUE, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul, product
 from jitnet.compiler.program import Buffer, Kernel, Store
 from jitnet.compiler.rewriting import rewrite, substitute
@@ -24,6 +25,7 @@ from jitnet.compiler.sizes import estimate
 
 _LEFT_BYTES = 192 << 10  # of the left operand, to stay in the second-level cache across panels
 _LEFT_BYTES_REPACKING = 8 << 20  # more, where every block of rows packs the panels again
+_GROUP_BYTES, _MOST_PANELS = 1 << 20, 16  # that a task packs at once
 _NEAR = 4 << 10  # bytes ahead that cover the latency of memory
 _STREAMED = 256 << 10  # bytes of weights from which they are taken to come from memory
 
@@ -67,27 +69,54 @@ class _Product:
 
     def write(self) -> TaskWriter:
         writer, tiling, itemsize = self._writer, self._tiling, self._whole.left.dtype.itemsize
-        rank = len(self._outer)
+        rank, column, width = len(self._outer), tiling.column, tiling.width
         budget = _LEFT_BYTES if self._whole.weighted else _LEFT_BYTES_REPACKING
         rows = Axis(self._row.extent, tiling.rows, mul(self._length, itemsize), budget)
         bounds = writer.share("m", rows, rank)
         with ExitStack() as nest:
             for n, axis in enumerate(self._outer):
                 nest.enter_context(writer.over(axis, "i", rank=n))
-            first = nest.enter_context(writer.over(tiling.column, "j", tiling.width, rank + 1))
-            (self._find_panel if self._whole.weighted else self._pack_panel)(first)
+            if self._whole.weighted:
+                self._find_panel(nest.enter_context(writer.over(column, "j", width, rank + 1)))
+            else:
+                nest.enter_context(
+                    self._packing(writer.share("j", Axis(column.extent, width), rank + 1))
+                )
             nest.enter_context(writer.down(self._row, "m", tiling.rows, bounds))
             for store in self._kernel.stores:
                 writer.store(store)
         return writer
 
-    def _pack_panel(self, first: str) -> None:
-        writer = self._writer
-        writer.panel(self._panel, "panel", mul(self._length, self._tiling.width), first)
-        with ExitStack() as nest:
-            for var in self._whole.depth:
-                nest.enter_context(writer.over(var, "k"))
-            writer.store(Store(self._panel, (self._place,), self._whole.right))
+    @contextmanager
+    def _packing(self, bounds: tuple[str, str]) -> Iterator[None]:
+        """A loop over panels. They are packed in groups, so that each read takes a few lines."""
+        writer, function, whole = self._writer, self._writer.function, self._whole
+        column, width = self._tiling.column, self._tiling.width
+        is_along = all(lanes.access_cost(x.index[0], column) < 1 for x in loads(whole.right))
+        size = index.maximum(mul(self._length, width * self._panel.dtype.itemsize), ONE)
+        fitting = index.maximum(index.quotient(const(_GROUP_BYTES), size), ONE)
+        group = mul(index.minimum(fitting, const(_MOST_PANELS)) if is_along else ONE, width)
+        scratch = function.temporary("scratch", self._panel.dtype, mul(self._length, group))
+        writer.padded.add(self._panel)
+
+        @contextmanager
+        def panels(name: str) -> Iterator[None]:
+            with writer.loop(column, name, width, ("group", "end")):
+                place = f"({name} - group) * {writer.operand(self._length)} - {name}"
+                writer.pointers[self._panel] = function.assign("panel", f"at({scratch}, {place})")
+                yield
+
+        (start, stop), step = bounds, writer.operand(group)
+        with function.block(f"for number in range(udiv({stop} - {start} + {step} - 1, {step}))"):
+            function.line(f"group = {start} + number * {step}")
+            function.line(f"end = minimum(group + {step}, {stop})")
+            with ExitStack() as nest:
+                steps = [writer.over(var, "k") for var in whole.depth]
+                for loop in [*steps, panels("n")] if is_along else [panels("n"), *steps]:
+                    nest.enter_context(loop)
+                writer.store(Store(self._panel, (self._place,), whole.right))
+            with panels("j"):
+                yield
 
     def _find_panel(self, first: str) -> None:
         """Points at this panel of the weights, and has the next one fetched while it is in use."""

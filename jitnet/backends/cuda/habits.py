@@ -78,7 +78,9 @@ class CudaHabits:
         is_worth_it = is_reused and read >= _WORTH_A_COPY
         return Repacking(dtype, (present or whole)[0]) if is_worth_it else None
 
-    def part_length(self, kernel: Kernel, total: Reduce, product: Contraction | None) -> int | None:
+    def part_length(
+        self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
+    ) -> int | None:
         """Parts that give every multiprocessor something to do."""
         steps, outputs = points(total.over), points(kernel.axes)
         if product and (options := list(tilings.options(kernel, product, self.target))):

@@ -87,3 +87,9 @@ def test_neighbours_share_the_weights_of_a_depthwise_window(taps, stride, pad):
         windows = np.lib.stride_tricks.sliding_window_view(padded, (taps, taps), (0, 1))
         expected = np.einsum("ijcrs,rsc->ijc", windows[::stride, ::stride], w)
         np.testing.assert_allclose(op(x, w, stride=stride, pad=pad), expected, atol=1e-5)
+
+
+def test_a_vector_streams_through_a_large_matrix_in_parts():
+    product, a, b = jn.op(user_ops.matmul.__wrapped__), whole(1, 403), whole(403, 1030)
+    assert len(jn.explain(product, a, b)) == 2
+    np.testing.assert_array_equal(product(a, b), a @ b)
