@@ -89,7 +89,7 @@ def _borrowed(x: Any) -> Tensor:
         raise DTypeError(f"a wrapped op takes real tensors, not {x.dtype}; use torch.view_as_real")
     x = x.detach().resolve_neg().contiguous()
     if x.is_cpu and x.dtype == torch.bfloat16:  # which numpy's DLPack does not know
-        return Tensor.of_array(x.view(torch.int16).numpy().view(as_dtype("bfloat16")), "cpu")
+        return Tensor._of_array(x.view(torch.int16).numpy().view(as_dtype("bfloat16")), "cpu")
     shared = from_dlpack(x)
     return Tensor(shared._storage(), shared.device)
 

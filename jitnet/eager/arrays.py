@@ -134,7 +134,7 @@ def arange(
 def reshape(x: Any, shape: Sizes) -> Any:
     """The same elements in row-major order, in another shape. One size may be -1."""
     if isinstance(x, TensorBase):
-        view = x.reshaped(shapes.resolve_shape(x.shape, as_setting(shape)))
+        view = x._reshaped(shapes.resolve_shape(x.shape, as_setting(shape)))
         if view is not None:
             return view
     return _reshape(x, shape)

@@ -40,7 +40,7 @@ def conform(gradient: Value, dtype: Any) -> Value:
 
 def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
     """The gradient that a backward pass starts from."""
-    tensor = TensorBase.concrete
+    tensor = TensorBase._concrete
     if gradient is None:
         if output.size != 1:
             raise ShapeError(
@@ -49,7 +49,7 @@ def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
             )
         gradient = np.ones((1,) * output.ndim, output.dtype)
     if not isinstance(gradient, TensorBase):
-        gradient = tensor.of_array(array_of(gradient, output.dtype), output.device)
+        gradient = tensor._of_array(array_of(gradient, output.dtype), output.device)
     if gradient.shape != output.shape:
         raise ShapeError(f"the gradient has shape {gradient.shape}, and its tensor {output.shape}")
     seed: TensorBase = gradient
@@ -138,6 +138,6 @@ def _of_traced_variables(output: TensorBase, seed: TensorBase) -> dict[Any, Tens
             )
         if leaf in read and owner._present().node is not leaf:
             raise overwritten(owner)
-        share = TensorBase.concrete(Value(gradient), owner.device)
+        share = TensorBase._concrete(Value(gradient), owner.device)
         shares[owner] = accumulate(shares[owner], share) if owner in shares else share
     return shares

@@ -53,12 +53,12 @@ class TensorBase:
 
     __slots__ = ("__weakref__", "_bytes", "_data", "_made", "_shared", "_tracked", "device")
 
-    concrete: ClassVar[type[Any]]
+    _concrete: ClassVar[type[Any]]
     """The class of results. Ops need it and it needs them, so it announces itself here."""
 
     def __init_subclass__(cls) -> None:
-        if not hasattr(TensorBase, "concrete"):
-            TensorBase.concrete = cls
+        if not hasattr(TensorBase, "_concrete"):
+            TensorBase._concrete = cls
 
     def __init__(self, data: Storage | Value, device: str, shared: bool = False) -> None:
         self._data: Any = data
@@ -74,10 +74,10 @@ class TensorBase:
             USAGE.remove(size)
 
     @classmethod
-    def of_array(cls, array: Array, device: str, shared: bool = False) -> Self:
+    def _of_array(cls, array: Array, device: str, shared: bool = False) -> Self:
         """A tensor that takes over `array`; if `shared`, someone else may still write to it."""
         if array.dtype.kind == "c":
-            parts = (cls.concrete.of_array(x.copy(), device) for x in (array.real, array.imag))
+            parts = (cls._concrete._of_array(x.copy(), device) for x in (array.real, array.imag))
             return paired(*parts)  # type: ignore[no-any-return]
         as_dtype(array.dtype)
         return cls(backend_of(device).write(array), usual_name(device), shared)
@@ -146,11 +146,11 @@ class TensorBase:
         ):
             trace.homes.add(self.device)
 
-    def reshaped(self, shape: tuple[int, ...]) -> Any:
+    def _reshaped(self, shape: tuple[int, ...]) -> Any:
         """The same memory under `shape`, which costs no kernel; None where that will not do."""
         if self._shared or (self._tracked and RECORDING.get()) or ACTIVE.get() is not None:
             return None
-        return self.concrete(self._storage().reshape(shape), self.device)
+        return self._concrete(self._storage().reshape(shape), self.device)
 
     @property
     def requires_grad(self) -> bool:
@@ -162,8 +162,8 @@ class TensorBase:
     def detach(self) -> Any:
         """The same elements, with no history."""
         if ACTIVE.get() is not None:
-            return self.concrete(stopped(self._traced()), self.device)
-        return self.concrete(self._storage(), self.device, self._shared)
+            return self._concrete(stopped(self._traced()), self.device)
+        return self._concrete(self._storage(), self.device, self._shared)
 
     def _refuse_as_variable(self, use: str) -> NoReturn:
         if type(self._data) is Value and isinstance(self._data.node, Input):
@@ -198,7 +198,7 @@ class TensorBase:
         if usual_name(device) == self.device:
             return self
         array = self.numpy() if self._shared else self._host()
-        moved = self.concrete.of_array(array, device)
+        moved = self._concrete._of_array(array, device)
         if self._tracked and RECORDING.get():
             entry = Entry(lambda seeds: [seeds[0]], [self._made or self], self.device)
             moved._made, moved._tracked = Made(entry, 0), True
@@ -224,7 +224,7 @@ class TensorBase:
         return interface
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.of_array, (self.numpy(), self.device)
+        return self._of_array, (self.numpy(), self.device)
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -22,7 +22,7 @@ def now() -> Moment:
 
 def overtaken(variables: Iterable[Any], began: Moment) -> bool:
     """Whether another thread has written to one of `variables` since `began`."""
-    return any(x.last_write > began and x.last_write[1] != began[1] for x in variables)
+    return any(x._last_write > began and x._last_write[1] != began[1] for x in variables)
 
 
 def commit(writes: Sequence[tuple[Any, str, Storage | None]]) -> None:

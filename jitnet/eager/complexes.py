@@ -46,8 +46,8 @@ class ComplexTensor(Paired, Tensor):
         array: Array = paired(self.real._host(), self.imag._host())
         return array
 
-    def reshaped(self, shape: tuple[int, ...]) -> Any:
-        parts = [part.reshaped(shape) for part in (self.real, self.imag)]
+    def _reshaped(self, shape: tuple[int, ...]) -> Any:
+        parts = [part._reshaped(shape) for part in (self.real, self.imag)]
         return None if any(part is None for part in parts) else ComplexTensor(*parts)
 
     @property

@@ -101,7 +101,7 @@ class Op:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get() is not None:
             return self._nested(args, kwargs)
-        tensor, form = TensorBase.concrete, None if kwargs else plain_form(args)
+        tensor, form = TensorBase._concrete, None if kwargs else plain_form(args)
         if form is not None and self._environment is not None:
             form += (self._environment.key(), RECORDING.get())
         if replay := self._replays.get(form):
@@ -133,16 +133,16 @@ class Op:
         direct = form and len(inputs) == len(args) and variant in family.variants
         if direct and variant.is_plain:
             self._replays.remember(form, (binding, family.backend.write, device))
-        return assemble(variant, binding, [TensorBase.concrete(x, device) for x in outputs])
+        return assemble(variant, binding, [TensorBase._concrete(x, device) for x in outputs])
 
-    def plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
+    def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that a call with these arguments would run."""
         _, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
             return family.plans(numbers, inputs, body)
         except (NeedsVariables, Elsewhere) as need:
             self._adapt(need)
-            return self.plans(*args, **kwargs)
+            return self._plans(*args, **kwargs)
 
     def _adapt(self, need: NeedsVariables | Elsewhere) -> None:
         """Changes how the function is called, so that its next trace gets further."""
@@ -272,7 +272,7 @@ def _for_caller(x: Any) -> Any:
     trace = current()
     if trace.origin:
         return as_value(x)
-    return x if isinstance(x, TensorBase) else TensorBase.concrete(as_value(x), trace.device)
+    return x if isinstance(x, TensorBase) else TensorBase._concrete(as_value(x), trace.device)
 
 
 def _check_device(homes: set[str], device: str, given: bool) -> None:

@@ -19,7 +19,7 @@ def finish(
 ) -> Any:
     """Records a call that has run, stores what it wrote to variables, and gives its result."""
     count, backend = sum(type(leaf) is Result for leaf in variant.leaves), variant.plan.backend
-    results = [TensorBase.concrete(output, device) for output in outputs[:count]]
+    results = [TensorBase._concrete(output, device) for output in outputs[:count]]
     if variant.plan.can_fail and (variant.writes or variant.actions):
         backend.check()  # a step that raises must commit nothing
     if variant.pullback:

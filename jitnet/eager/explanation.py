@@ -66,13 +66,18 @@ class KernelInfo:
         )
 
 
+def plans_of(f: Any, /, *args: Any, **kwargs: Any) -> list[Plan]:
+    """The plans that an op, a function of tensors or a model would run on these arguments."""
+    return (f if hasattr(f, "_plans") else Jit(f))._plans(*args, **kwargs)
+
+
 def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list[KernelInfo]:
     """The kernels that an op, a function of tensors or a model would run on these arguments.
 
     `arch` schedules them for other hardware: "avx2", "avx512", "neon", or a GPU such as "sm_90",
     which need not be present. Where a shape depends on data, the kernels before that point do run.
     """
-    plans = (f if hasattr(f, "plans") else Jit(f)).plans(*args, **statics)
+    plans = plans_of(f, *args, **statics)
     if arch is not None:
         with LOCK:
             plans = [Plan(plan.graph, backend_for_architecture(arch)) for plan in plans]

@@ -35,7 +35,7 @@ def _saved(owner: Any, backend: Backend) -> _Saved:
     if not isinstance(owner, TensorBase):
         return _Saved(storage.copy(), None, None)  # an array may change before backward runs
     parent = (owner._made or owner) if owner._tracked else None
-    version = getattr(parent, "version", None)
+    version = getattr(parent, "_version", None)
     return _Saved(storage.copy() if owner._shared else storage, parent, version)
 
 
@@ -57,12 +57,12 @@ class _Call:
         backward, binding = self.pullback.bind(self.numbers, tuple(sorted(seeds)))
         for n in backward.needed.intersection(self.pullback.tracked):
             _, parent, version = self.inputs[n]
-            if version is not None and parent.version != version:
+            if version is not None and parent._version != version:
                 raise overwritten(parent)
         given = [*(seeds[n] for n in backward.seeded), *backward.captured]
         inputs = self.inputs + [_saved(owner, self.pullback.backend) for owner in given]
         outputs = binding([saved.storage for saved in inputs])
-        shares = [TensorBase.concrete(output, given[0].device) for output in outputs]
+        shares = [TensorBase._concrete(output, given[0].device) for output in outputs]
         if shares and RECORDING.get():
             tracked = tuple(n for n, saved in enumerate(inputs) if saved.parent is not None)
             _Call(backward.pullback(tracked), self.numbers, inputs).enter(shares)

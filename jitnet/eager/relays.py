@@ -32,10 +32,10 @@ def through_host(function: OnArrays, tensors: Sequence[TensorBase]) -> list[Any]
 
     It must not write to the arrays that it gets, and gives one of the same form for each.
     """
-    tensor = TensorBase.concrete
+    tensor = TensorBase._concrete
     if (trace := ACTIVE.get()) is None:
         arrays = function([x._host() for x in tensors])
-        return [tensor.of_array(a, x.device) for a, x in zip(arrays, tensors, strict=True)]
+        return [tensor._of_array(a, x.device) for a, x in zip(arrays, tensors, strict=True)]
     if trace.scope is not None:
         raise mistake("the host cannot be called inside jl.loop")
     sent = [as_value(x).node for x in tensors]

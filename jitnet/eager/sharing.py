@@ -31,19 +31,19 @@ def from_dlpack(source: Any) -> Any:
     if isinstance(array, arrays.Foreign):
         return _on_gpu(array)
     if array.flags.c_contiguous and array.flags.aligned:
-        return TensorBase.concrete.of_array(array, "cpu", shared=True)
-    return TensorBase.concrete.of_array(array.copy(), "cpu")
+        return TensorBase._concrete._of_array(array, "cpu", shared=True)
+    return TensorBase._concrete._of_array(array.copy(), "cpu")
 
 
 def _on_gpu(array: arrays.Foreign) -> Any:
     backend = backend_of(device := gpu_name(array.ordinal))
     assert isinstance(backend, CudaBackend)
     if array.strides is None:
-        return TensorBase.concrete(backend.adopt(array, array.shape), device, shared=True)
+        return TensorBase._concrete(backend.adopt(array, array.shape), device, shared=True)
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
     memory = backend.adopt(array, (sum(map(abs, reaches)) + 1,), -before)
-    return _strided(TensorBase.concrete(memory, device), array.shape, array.strides, before)
+    return _strided(TensorBase._concrete(memory, device), array.shape, array.strides, before)
 
 
 def strided(

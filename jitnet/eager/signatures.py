@@ -49,7 +49,7 @@ class Arguments:
                     "move one with .to()"
                 )
             self.device, storage = value.device, value._storage()
-            if self._pins and hasattr(value, "version"):
+            if self._pins and hasattr(value, "_version"):
                 return Identity(value)
             if value._tracked and RECORDING.get():
                 self.tracked += (len(self.operands),)
@@ -73,7 +73,7 @@ class Arguments:
         if role is SCALAR and type(value) is complex:
             return self._take_parts(value, role)
         if not isinstance(value, type) and is_on_gpu(value):
-            return self.take(TensorBase.concrete._sharing(value), role)
+            return self.take(TensorBase._concrete._sharing(value), role)
         if hasattr(value, "__dlpack__") and not isinstance(value, type):
             return self.take(np.from_dlpack(value), role)
         return static_key(value)
@@ -94,7 +94,7 @@ def plain_form(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     form: tuple[Any, ...] = ()
     for x in args:
         kind = type(x)
-        if kind is TensorBase.concrete and not x._tracked:
+        if kind is TensorBase._concrete and not x._tracked:
             data = x._data
             form += (type(data), x.device, data.shape, data.dtype)
         elif kind is np.ndarray:

@@ -24,7 +24,10 @@ from jitnet.lang.values import array_of
 
 
 class Tensor(TensorBase, Operators):
-    """An array of numbers on a device. It never changes: each operation gives a new one."""
+    """An array of numbers on a device. It never changes: each operation gives a new one.
+
+    `jn.tensor` makes one. The constructor is not public.
+    """
 
     __slots__ = ()
 
@@ -175,4 +178,4 @@ def tensor(data: Any, dtype: DTypeLike | None = None, device: str = "cpu") -> Te
     """A copy of `data`. Python floats become float32, and an array keeps its type."""
     if not isinstance(data, TensorBase) and is_on_gpu(data):
         data = from_dlpack(data)
-    return Tensor.of_array(array_of(data, dtype), device)
+    return Tensor._of_array(array_of(data, dtype), device)

@@ -28,7 +28,7 @@ class Variable(Tensor):
     the whole call has succeeded.
     """
 
-    __slots__ = ("_grad", "last_write", "version")
+    __slots__ = ("_grad", "_last_write", "_version")
 
     def __init__(
         self,
@@ -45,9 +45,9 @@ class Variable(Tensor):
                 data = tensor(data, dtype, device or getattr(data, "device", "cpu"))
         super().__init__(data._data, data.device)
         self._grad: Tensor | None = None
-        self.version = 0
+        self._version = 0
         """How many times it has been assigned to."""
-        self.last_write = now()
+        self._last_write = now()
         self._tracked = self._can_track(requires_grad)
 
     @property
@@ -112,12 +112,12 @@ class Variable(Tensor):
         trace.writes[Identity(self), field] = None
 
     def _commit(self, field: str, storage: Storage | None) -> None:
-        self.last_write = now()
+        self._last_write = now()
         if field == "grad":
             self._grad = None if storage is None else Tensor(storage, self.device)
         else:
             self._data, self._shared = storage, False
-            self.version += 1
+            self._version += 1
 
     def _present(self) -> Value:
         """What it holds at this point of the trace."""
@@ -141,7 +141,7 @@ class Variable(Tensor):
             raise mistake("a Variable has no contents while @jn.jit traces: return it instead")
         return super()._host()
 
-    def move(self, device: str) -> Self:
+    def _move(self, device: str) -> Self:
         """Moves the variable itself, and its gradient, to `device`; `to` gives a moved tensor."""
         with untraced():
             moved = self.detach().to(device)

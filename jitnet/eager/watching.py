@@ -48,7 +48,7 @@ class _Setting:
 
 def live(read: Callable[[], float], dtype: DTypeLike = "float32", device: str = "cpu") -> Any:
     """The number `read()` as a 0-d tensor. A jitted function reads it again at each call."""
-    setting, tensor = _Setting(read, as_dtype(dtype)), TensorBase.concrete
+    setting, tensor = _Setting(read, as_dtype(dtype)), TensorBase._concrete
     if (trace := ACTIVE.get()) is None:
-        return tensor.of_array(np.array(read(), setting.dtype), device)
+        return tensor._of_array(np.array(read(), setting.dtype), device)
     return tensor(Value(trace.capture(setting, (), setting.dtype)), trace.device)

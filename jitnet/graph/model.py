@@ -44,7 +44,10 @@ _MOST_ROUTES = 32
 
 
 class Model(Module):
-    """An ONNX graph that is ready to run, from any number of threads."""
+    """An ONNX graph that is ready to run, from any number of threads.
+
+    `jn.load` makes one. The constructor is not public.
+    """
 
     def __init__(
         self, graph: Graph, settings: Settings, store: Store, pruned: bool = False
@@ -220,7 +223,7 @@ class Model(Module):
             value = _tensors(feeds.converted(self.graph.info(name), value), _copy_on, self.device)
         return trees.map_leaves(lambda x: x.to(self.device) if isinstance(x, Tensor) else x, value)
 
-    def plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
+    def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that `run` would take for these inputs, for `explain`."""
         route, fed = self._route(self._named(args, kwargs))
         return route.plans(fed)

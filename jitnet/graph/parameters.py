@@ -19,7 +19,7 @@ from jitnet.graph.structure import Graph, Node, TensorInfo
 from jitnet.graph.training import SWITCHED, in_evaluation
 from jitnet.identity import Identity
 
-_VERSION = attrgetter("version")
+_VERSION = attrgetter("_version")
 
 
 @dataclass(frozen=True, eq=False)

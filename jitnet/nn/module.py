@@ -194,7 +194,7 @@ class Module:
     def to(self, device: str) -> Self:
         """Moves this module to `device`. Its Variables stay the same objects, so ties hold."""
         for _, variable in (*self.own_parameters(), *self.own_buffers()):
-            variable.move(device)
+            variable._move(device)
         for child in self.children():
             child.to(device)
         return self

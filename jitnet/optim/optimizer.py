@@ -154,14 +154,14 @@ class Optimizer:
         watch(lambda: self.state.get(parameter) is state)
         if state["step"].device != parameter.device:
             for variable in state.values():
-                variable.move(parameter.device)
+                variable._move(parameter.device)
         return state
 
     def to(self, device: str) -> Self:
         """Moves the parameters and their state. State also follows a parameter that moved alone."""
         for parameter in self.parameters():
             for variable in (parameter, *self.state.get(parameter, {}).values()):
-                variable.move(device)
+                variable._move(device)
         return self
 
     def state_dict(self) -> dict[str, Any]:

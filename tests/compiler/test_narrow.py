@@ -12,6 +12,7 @@ import jitnet as jn
 import jitnet.lang as jl
 from jitnet.compiler.dtypes import NARROW, narrow_form
 from jitnet.compiler.ir import walk
+from jitnet.eager.explanation import plans_of
 
 FLOATS = [name for name in NARROW if name.startswith("float")]
 INTEGERS = [name for name in NARROW if name not in FLOATS]
@@ -128,7 +129,7 @@ def test_bits_are_read_only_at_their_own_width():
 
 def test_no_backend_meets_a_narrow_type():
     op = jn.op(lambda x: jl.cast(jl.where(x > 0, x, 1), "float6_e3m2fn"))
-    [plan] = op.plans(jn.tensor([1, -2], "int4"))
+    [plan] = plans_of(op, jn.tensor([1, -2], "int4"))
     [kernel] = [launch.kernel for launch in plan.launches]
     assert not any(
         narrow_form(part.dtype) for part in (*walk(kernel.roots), kernel.stores[0].target)

@@ -29,7 +29,7 @@ def test_assignment_is_seen_through_no_other_tensor():
     array[:] = 9
     assert x.tolist() == [1, 2]
     x.assign([3, 4])
-    assert (x.tolist(), x.dtype, x.version) == ([3, 4], np.float32, 2)
+    assert (x.tolist(), x.dtype, x._version) == ([3, 4], np.float32, 2)
     assert all(other.ravel().tolist() == [1, 2] for other in others)
 
 
@@ -167,7 +167,7 @@ def test_a_step_that_raises_commits_no_writes(device):
         step(jn.tensor([0], device=device), fails=True)
     with pytest.raises(jn.BoundsError):
         step(jn.tensor([7], device=device))
-    assert (x.tolist(), x.grad, x.version) == ([1, 2], None, 0)
+    assert (x.tolist(), x.grad, x._version) == ([1, 2], None, 0)
     step(jn.tensor([0], device=device))
     assert x.tolist() == [0, 2]
 

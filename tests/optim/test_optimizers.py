@@ -140,7 +140,7 @@ def test_state_follows_its_parameter_to_another_device():
     w = jn.Variable(START)
     optimizer = Adam([w])
     for optimizer.lr, device in zip(RATES, ["cpu", "reference"] * 2, strict=True):
-        stepper(optimizer, w.move(device))()
+        stepper(optimizer, w._move(device))()
     assert_allclose(w, adam(START))
 
 

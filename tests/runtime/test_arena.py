@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import jitnet as jn
 from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.sizes import Sizes
+from jitnet.eager.explanation import plans_of
 from jitnet.runtime import arena
 
 BUFFERS = st.tuples(st.integers(0, 12), st.integers(0, 6), st.integers(0, 1000))
@@ -47,5 +48,5 @@ def test_a_deep_function_reuses_its_arena():
             x = jn.relu(x @ w)
         return x
 
-    [plan] = jn.jit(deep).plans(whole(32, 32), whole(32, 32))
+    [plan] = plans_of(jn.jit(deep), whole(32, 32), whole(32, 32))
     assert plan.placement(Sizes(())).arena == plan.largest_live_set(Sizes(())) == 2 * 32 * 32 * 4

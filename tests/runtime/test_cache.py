@@ -20,6 +20,7 @@ import jitnet as jn
 from jitnet.backends import compilation
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu.targets import host
+from jitnet.eager.explanation import plans_of
 from jitnet.runtime import cache, disk
 from jitnet.runtime.bounded import Bounded
 
@@ -40,7 +41,7 @@ def compiles(monkeypatch):
     number = next(_UNUSED_NUMBERS)
 
     def run():
-        [plan] = (op := jn.op(lambda x: x + number)).plans(whole(3))
+        [plan] = plans_of(op := jn.op(lambda x: x + number), whole(3))
         remembered = Bounded(8)
         for routine in plan.backend.support:
             [code] = cache.fetch(plan.backend, [routine])

@@ -57,7 +57,7 @@ class Subject:
         with tracing(numbers) as trace, no_grad():
             trace.device = next((x.device for x in leaves if isinstance(x, TensorBase)), "cpu")
             nodes = [Input(self._shape(x), x.dtype) for x in self.inputs]
-            traced = (TensorBase.concrete(Value(node), trace.device) for node in nodes)
+            traced = (TensorBase._concrete(Value(node), trace.device) for node in nodes)
             arguments = (next(traced) if is_tensor(leaf) else leaf for leaf in leaves)
             try:
                 result = self.net(*trees.unflatten(structure, arguments))
