@@ -5,6 +5,7 @@ from pathlib import Path
 import jitnet as jn
 from bench import harness, models, processes, serving
 from jitnet.compiler.sizes import Sizes
+from jitnet.eager.explanation import plans_of
 
 PEAK_MODELS = ("resnet50", "distilgpt2")
 
@@ -40,7 +41,7 @@ def measure_arenas(paths: dict[str, Path]) -> None:
     for name in models.MODELS:
         model, inputs = jn.load(paths[name]), harness.inputs_of(paths[name])
         harness.checked_error(name, model.run(inputs), processes.expected_outputs(paths[name]))
-        plans, sizes = model.plans(**inputs), Sizes([])  # a first plan has no symbolic sizes
+        plans, sizes = plans_of(model, **inputs), Sizes([])  # a first plan has no symbolic sizes
         arena = max(plan.placement(sizes).arena for plan in plans)
         live = max(plan.largest_live_set(sizes) for plan in plans)
         table.row(name, arena / 1e6, live / 1e6, arena / live)

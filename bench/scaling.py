@@ -9,6 +9,7 @@ from onnx import helper
 
 import jitnet as jn
 from bench import harness
+from jitnet.eager.explanation import plans_of
 
 SIZES = (5_000, 10_000, 20_000, 50_000)
 INPUTS = {"x": harness.normal(4, 16)}
@@ -42,7 +43,7 @@ def measure(table: harness.Table, name: str, size: int, content: bytes) -> None:
     start = time.perf_counter()
     model = jn.load(content)
     loaded = time.perf_counter()
-    plans = model.plans(**INPUTS)
+    plans = plans_of(model, **INPUTS)
     planned = time.perf_counter()
     peer = harness.peer(content, 1)
     peer_seconds = time.perf_counter() - planned
