@@ -17,7 +17,7 @@ from jitnet.eager.recording import overwritten
 from jitnet.eager.tape import Entry, Made, recording
 from jitnet.errors import GradientError, ShapeError
 from jitnet.lang.tracing import ACTIVE, LOCK, current
-from jitnet.lang.values import Value, array_of, as_value
+from jitnet.lang.values import Value, array_of, node_of
 
 _NO_VARIABLE = (
     "this tensor does not depend on any Variable that requires a gradient; was it made "
@@ -99,7 +99,7 @@ def through_trace(
 ) -> dict[Node, Node]:
     """The gradient of each of `leaves` that the traced `output` depends on."""
     with recording(True):
-        return gradients([(as_value(output).node, as_value(seed).node)], leaves, current().scope)
+        return gradients([(node_of(output), node_of(seed))], leaves, current().scope)
 
 
 def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
@@ -121,7 +121,7 @@ def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
 
 def _of_traced_variables(output: TensorBase, seed: TensorBase) -> dict[Any, TensorBase]:
     with recording(True):
-        root = as_value(output).node  # which makes a variable a leaf, if it is the output itself
+        root = node_of(output)  # which makes a variable a leaf, if it is the output itself
     owners = {leaf: owner for leaf, owner in current().leaves.items() if owner is not None}
     if not dependents([root], owners):
         raise GradientError(_NO_VARIABLE)
@@ -136,7 +136,7 @@ def _of_traced_variables(output: TensorBase, seed: TensorBase) -> dict[Any, Tens
             raise GradientError(
                 "backward() under @jn.jit cannot reach what was computed outside it"
             )
-        if leaf in read and owner._present().node is not leaf:
+        if leaf in read and node_of(owner._present()) is not leaf:
             raise overwritten(owner)
         share = TensorBase._concrete(Value(gradient), owner.device)
         shares[owner] = accumulate(shares[owner], share) if owner in shares else share

@@ -17,7 +17,7 @@ from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.complexes import paired
 from jitnet.lang.functions import stop_gradient
 from jitnet.lang.tracing import ACTIVE, current, mistake
-from jitnet.lang.values import Value, frozen
+from jitnet.lang.values import Value, frozen, node_of
 from jitnet.runtime.registry import backend_of, usual_name
 from jitnet.runtime.usage import USAGE
 
@@ -131,10 +131,10 @@ class TensorBase:
         elif self._shared or self._tracked:
             value = Value(trace.capture(self, self.shape, self.dtype))
             if self._tracked and RECORDING.get():
-                trace.leaves[value.node] = self
+                trace.leaves[node_of(value)] = self
         else:
             if id(self) not in trace.captured:
-                trace.captured[id(self)] = self, frozen(self._host()).node
+                trace.captured[id(self)] = self, node_of(frozen(self._host()))
             return Value(trace.captured[id(self)][1])
         return stopped(value) if trace.leaves and not RECORDING.get() else value
 
@@ -156,7 +156,7 @@ class TensorBase:
     def requires_grad(self) -> bool:
         """Whether gradients can flow back through it to a Variable."""
         if type(self._data) is Value:
-            return any(node in current().leaves for node in ancestors([self._data.node]))
+            return any(node in current().leaves for node in ancestors([node_of(self._data)]))
         return self._tracked
 
     def detach(self) -> Any:
@@ -166,7 +166,7 @@ class TensorBase:
         return self._concrete(self._storage(), self.device, self._shared)
 
     def _refuse_as_variable(self, use: str) -> NoReturn:
-        if type(self._data) is Value and isinstance(self._data.node, Input):
+        if type(self._data) is Value and isinstance(node_of(self._data), Input):
             raise NeedsVariables
         raise AttributeError(f"only a jn.Variable has {use}, and this is a plain tensor")
 

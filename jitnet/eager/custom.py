@@ -16,7 +16,7 @@ from jitnet.lang.functions import cast
 from jitnet.lang.scalars import Scalar, Size
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import attributed, current
-from jitnet.lang.values import Value, as_value
+from jitnet.lang.values import Value, as_value, node_of
 
 
 def with_gradient(
@@ -92,7 +92,7 @@ class _Template:
 
     def __init__(self, tree: Any) -> None:
         leaves, self._structure = trees.flatten(tree)
-        self.nodes = tuple(leaf.node for leaf in leaves if isinstance(leaf, Value))
+        self.nodes = tuple(node_of(leaf) for leaf in leaves if isinstance(leaf, Value))
         self._leaves = [Value if isinstance(leaf, Value) else leaf for leaf in leaves]
 
     def filled(self, nodes: Sequence[Node]) -> Any:
@@ -140,5 +140,5 @@ def _checked(shares: Sequence[Any], inputs: Sequence[Node], name: str) -> list[N
                 f"the gradient of {name} gives operand {number} the shape {value.shape}, "
                 f"not {operand.shape}"
             )
-        nodes.append(None if value is None else cast(value, operand.dtype).node)
+        nodes.append(None if value is None else node_of(cast(value, operand.dtype)))
     return nodes

@@ -35,7 +35,7 @@ from jitnet.eager.tape import RECORDING
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
 from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, at_precision, attributed, current
-from jitnet.lang.values import Value, as_value
+from jitnet.lang.values import Value, as_value, node_of
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
 from jitnet.runtime.plans import Binding, Plan
@@ -204,7 +204,7 @@ class Op:
     ) -> Any:
         trace = current()
         trace.device = key.device
-        trace.leaves.update({values[n].node: OPERAND for n in key.tracked})
+        trace.leaves.update({node_of(values[n]): OPERAND for n in key.tracked})
         pending = map(self._operand, values), iter(sizes)
         args = tuple(restore(*pair, *pending) for pair in zip(args, key.positional, strict=True))
         kwargs = {name: restore(kwargs[name], part, *pending) for name, part in key.keywords}

@@ -21,7 +21,7 @@ from jitnet.compiler.rewriting import rebuild, rewrite
 from jitnet.compiler.sizes import Sizes
 from jitnet.eager.base import TensorBase
 from jitnet.lang.tracing import ACTIVE, HostCall, Trace, mistake
-from jitnet.lang.values import Value, as_value
+from jitnet.lang.values import Value, node_of
 from jitnet.runtime.plans import Binding, Plan
 
 OnArrays = Callable[[list[Array]], Sequence[Array]]
@@ -38,7 +38,7 @@ def through_host(function: OnArrays, tensors: Sequence[TensorBase]) -> list[Any]
         return [tensor._of_array(a, x.device) for a, x in zip(arrays, tensors, strict=True)]
     if trace.scope is not None:
         raise mistake("the host cannot be called inside jl.loop")
-    sent = [as_value(x).node for x in tensors]
+    sent = [node_of(x) for x in tensors]
     received: list[Node] = [Input(node.shape, node.dtype) for node in sent]
     trace.host_calls.append(HostCall(function, sent, received))
     return [tensor(Value(node), trace.device) for node in received]

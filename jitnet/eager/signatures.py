@@ -124,7 +124,8 @@ def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int])
     if key is SIZE:
         return next(sizes)
     if isinstance(key, tuple) and key[0] is SCALAR:
-        return Scalar(next(operands)[()].expr, Type(INT64 if key[1] is int else FLOAT32, weak=True))
+        weak = Type(INT64 if key[1] is int else FLOAT32, weak=True)
+        return Scalar(next(operands)[()]._expr, weak)
     return next(operands) if is_operand(key) else value
 
 

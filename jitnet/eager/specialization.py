@@ -22,7 +22,7 @@ from jitnet.eager.relays import Leg, Relay, legs_of
 from jitnet.lang.scalars import Scalar, Size, from_expr
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import LOCK, Trace, tracing
-from jitnet.lang.values import Value, as_value
+from jitnet.lang.values import Value, node_of
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
 from jitnet.runtime.plans import Binding, Plan
@@ -254,9 +254,9 @@ class Family:
 def _leaf(leaf: Any, outputs: list[Node]) -> Any:
     """What stands for one leaf of a traced result: an output, a size, or the leaf itself."""
     if isinstance(leaf, Size):
-        return leaf.expr
+        return leaf._expr
     if isinstance(leaf, Scalar) or hasattr(leaf, "_traced"):
-        outputs.append(as_value(leaf).node)
+        outputs.append(node_of(leaf))
         return Result(len(outputs) - 1)
     return leaf
 

@@ -16,7 +16,7 @@ from jitnet.eager.tape import RECORDING, Entry, Made, recording
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.tracing import ACTIVE, current, mistake
-from jitnet.lang.values import Value, as_value, elementwise
+from jitnet.lang.values import Value, as_value, elementwise, node_of
 
 
 def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -124,7 +124,7 @@ def _ends(output: TensorBase, after: int) -> set[Any]:
 
 def _in_trace(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
     trace = current()
-    nodes = [elementwise(lambda x: x, as_value(leaf)).node for leaf in leaves]
+    nodes = [node_of(elementwise(lambda x: x, as_value(leaf))) for leaf in leaves]
     marks = {node: Tensor(Value(node), trace.device) for node in nodes}
     trace.leaves.update(dict.fromkeys(nodes))
     try:

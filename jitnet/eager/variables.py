@@ -18,7 +18,7 @@ from jitnet.eager.watching import watch
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE, current, mistake, untraced
-from jitnet.lang.values import Value, as_value
+from jitnet.lang.values import Value, as_value, node_of
 
 
 class Variable(Tensor):
@@ -133,7 +133,7 @@ class Variable(Tensor):
         value = self._present()
         if not (RECORDING.get() and self.requires_grad):
             return stopped(value)
-        current().leaves[value.node] = self
+        current().leaves[node_of(value)] = self
         return value
 
     def _host(self) -> Array:

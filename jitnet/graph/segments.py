@@ -21,6 +21,7 @@ from jitnet.graph.tracer import Irregular, Tracer
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import Unknown, settled
 from jitnet.lang.tracing import current
+from jitnet.lang.values import node_of
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Binding, Plan
 
@@ -135,7 +136,7 @@ class Segment:
                 if position == 0 and node.op_type != "If":
                     raise  # nothing lies before it: the family reads the value, and comes back
                 raise Cut(position, interpreted=node.op_type == "If") from None
-        passed = {operand.node: _Passed(number) for number, operand in enumerate(operands)}
+        passed = {node_of(operand): _Passed(number) for number, operand in enumerate(operands)}
         return [_leaving(tracer[name], passed) for name in self.outputs]
 
 
@@ -173,7 +174,7 @@ def _leaving(value: Any, passed: Mapping[Any, _Passed]) -> Any:
     small = all(type(size) is int for size in value.shape) and value.size <= _MOST_NUMBERS
     if small and is_integer(value.dtype) and (numbers := settled(value)) is not None:
         return Counts(value.dtype, value.shape, tuple(numbers))
-    return passed.get(value.node, value)
+    return passed.get(node_of(value), value)
 
 
 def _resolved(result: Any, operands: Sequence[Storage]) -> Any:

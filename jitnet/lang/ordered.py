@@ -36,6 +36,7 @@ from jitnet.lang.values import (
     checked,
     compute,
     domain_of,
+    node_of,
     out_of_range,
     position_in,
 )
@@ -68,9 +69,9 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
     update = call_with(step, axes)
     if not isinstance(update, tuple) or len(update) not in (2, 3):
         raise mistake("the step of jl.scatter must return (index, value)")
-    position, element = position_in(base, update[0]), as_scalar(update[1]).stored(base.dtype)
-    wanted = as_scalar(update[2]).stored(BOOL) if len(update) == 3 else TRUE
-    holds = bounds.unproven(position, base.node.shape, trace.guards)
+    position, element = position_in(base, update[0]), as_scalar(update[1])._stored(base.dtype)
+    wanted = as_scalar(update[2])._stored(BOOL) if len(update) == 3 else TRUE
+    holds = bounds.unproven(position, node_of(base).shape, trace.guards)
     parts = [build.require(holds, element, out_of_range(base)), *position]
     parts = [build.apply("where", wanted, part, const(0, part.dtype)) for part in parts]
     element = checked(parts, axes)[0]  # it carries the checks of the index too
@@ -79,7 +80,7 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
     if base.dtype == BOOL and op is not None:
         op = "maximum" if op in ("add", "maximum") else "minimum"
     update = axes, tuple(target), element, mask, op
-    return Value(Scatter(base.node.shape, base.dtype, base.node, *update, **trace.place()))
+    return Value(Scatter(node_of(base).shape, base.dtype, node_of(base), *update, **trace.place()))
 
 
 def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:
@@ -93,7 +94,7 @@ def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:
     if callable(init):
         init = call_with(init, axes[:axis] + axes[axis + 1 :])
     states, initial, following = settle(init, lambda state: call_with(step, axes, state))
-    holders = tuple(state.expr for state in states if isinstance(state.expr, State))
+    holders = tuple(state._expr for state in states if isinstance(state._expr, State))
     initial, following = checked(initial, axes), checked(following, axes, holders)
     sizes = tuple(map(build.extent, axes))
     whole = Scan(
@@ -117,7 +118,7 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Va
         rank = _rank(x[(*index[:axis], index[-1], *index[axis:-1])])
         return ~rank if descending else rank
 
-    keys = compute((*others, length), key).node
+    keys = node_of(compute((*others, length), key))
     order = Value(Sort(keys.shape, INT64, keys, **current().place()))
 
     def source(*index: Scalar) -> Scalar:
@@ -179,9 +180,9 @@ def _repeat(
 ) -> tuple[Any, Any]:
     trace = current()
     rounds = n if isinstance(n, Expr) else as_index(n, "a count")
-    count = rounds if rounds.is_size else as_value(Scalar(rounds)).node
+    count = rounds if rounds.is_size else node_of(Scalar(rounds))
     leaves, structure = trees.flatten(state)
-    initial = [as_value(leaf).node for leaf in leaves]
+    initial = [node_of(leaf) for leaf in leaves]
     exact = rounds.is_size and proceed is None
     counter = index.variable(rounds if rounds.is_size else const(LARGEST_SIZE))
     scope = trace.scope = Scope(counter, exact, trace.scope)
@@ -192,8 +193,8 @@ def _repeat(
         )
         following = _like(trees.flatten(after)[0], carried)
         kept, kept_structure = trees.flatten(outputs)
-        stacked = [as_value(output).node for output in kept]
-        test = proceed and cast(cast(as_value(proceed(after)), BOOL), INT64).node
+        stacked = [node_of(output) for output in kept]
+        test = proceed and node_of(cast(cast(as_value(proceed(after)), BOOL), INT64))
     finally:
         trace.scope = scope.parent
     parts = tuple(carried), tuple(initial), tuple(following)
@@ -215,4 +216,4 @@ def _like(results: list[Any], carried: list[Carried]) -> list[Node]:
                 f"a loop's state must keep its shape and type, but item {number} went from "
                 f"{old.dtype} {old.shape} to {new.dtype} {new.shape}{user_line()}"
             )
-    return [value.node for value in values]
+    return [node_of(value) for value in values]

@@ -92,14 +92,14 @@ def _combined(op: str, terms: list[tuple[tuple[Expr, ...], Expr]], type: Type) -
 
 def _accumulated(op: str, generator: Iterable[Any], dtype: DTypeLike | None) -> Scalar:
     terms = _terms(generator)
-    common = promote([term.type for _, term in terms] or [INDEX]).dtype
+    common = promote([term._type for _, term in terms] or [INDEX]).dtype
     if dtype is not None:
         common = as_dtype(dtype)
     elif not is_float(common) and common.itemsize < 4:
         common = INT32
     if common == BOOL:
         op = "maximum" if op == "add" else "minimum"
-    return _combined(op, [(over, term.to(Type(common))) for over, term in terms], Type(common))
+    return _combined(op, [(over, term._to(Type(common))) for over, term in terms], Type(common))
 
 
 def sum(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
@@ -114,8 +114,8 @@ def prod(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
 
 def _typed(generator: Iterable[Any]) -> tuple[list[tuple[tuple[Expr, ...], Expr]], Type]:
     terms = _terms(generator)
-    common = Type(promote([term.type for _, term in terms] or [as_scalar(0.0).type]).dtype)
-    return [(over, term.to(common)) for over, term in terms], common
+    common = Type(promote([term._type for _, term in terms] or [as_scalar(0.0)._type]).dtype)
+    return [(over, term._to(common)) for over, term in terms], common
 
 
 def max(terms: Iterable[Any]) -> Scalar:
@@ -160,7 +160,7 @@ def _position(op: str, generator: Iterable[Any]) -> Scalar:
         raise mistake(
             "jl.argmax and jl.argmin count positions in a rectangle of ranges, listed first"
         )
-    best = _combined(op, terms, common).expr
+    best = _combined(op, terms, common)._expr
     first = polynomials.mul(index.offset(over, index.strides(lengths)), len(terms))
     last = polynomials.sub(polynomials.mul(*lengths, len(terms)), 1)
     places = []
@@ -168,7 +168,7 @@ def _position(op: str, generator: Iterable[Any]) -> Scalar:
         found = build.apply("or", build.apply("eq", term, best), build.apply("ne", term, term))
         places.append((over, build.apply("where", found, polynomials.add(first, number), last)))
     # The clamp changes nothing, but shows the compiler that the position is in range.
-    position = build.apply("minimum", _combined("minimum", places, Type(INT64)).expr, last)
+    position = build.apply("minimum", _combined("minimum", places, Type(INT64))._expr, last)
     return Scalar(build.apply("maximum", position, ZERO), INDEX)
 
 
@@ -179,19 +179,19 @@ def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Ex
     """
     leaves, structure = trees.flatten(init)
     initial = [as_scalar(leaf) for leaf in leaves]
-    types = [x.type for x in initial]
+    types = [x._type for x in initial]
     while True:
         states = [Scalar(State(next(serials), t.arithmetic), t) for t in types]
         results, _ = trees.flatten(step(trees.unflatten(structure, states)))
         if len(results) != len(states):
             raise mistake(f"the step must return {len(states)} values, as many as it started with")
         following = [as_scalar(result) for result in results]
-        met = [promote([t, x.type]) for t, x in zip(types, following, strict=True)]
+        met = [promote([t, x._type]) for t, x in zip(types, following, strict=True)]
         if met == types:
             met = [Type(t.dtype) if is_float(t.dtype) else t for t in types]
         if met == types:
             first, then = (
-                [x.to(t) for x, t in zip(xs, types, strict=True)] for xs in (initial, following)
+                [x._to(t) for x, t in zip(xs, types, strict=True)] for xs in (initial, following)
             )
             return states, first, then
         types = met
@@ -202,7 +202,7 @@ def fold(n: Any, init: Any, step: Callable[[Scalar, Any], Any]) -> Any:
     counter = Var(next(serials), as_index(n, "a count"))
     k = Scalar(ZERO if counter.extent is ONE else counter, INDEX)
     states, initial, following = settle(init, lambda state: step(k, state))
-    holders = tuple(state.expr for state in states if isinstance(state.expr, State))
+    holders = tuple(state._expr for state in states if isinstance(state._expr, State))
     folded = Fold(counter, holders, tuple(initial), tuple(following))
-    results = [Scalar(Pick(folded, i), state.type) for i, state in enumerate(states)]
+    results = [Scalar(Pick(folded, i), state._type) for i, state in enumerate(states)]
     return trees.unflatten(trees.flatten(init)[1], results)

@@ -88,16 +88,16 @@ class Traced(Operators):
 class Scalar(Traced):
     """One traced number: an index, an element, or a formula of them."""
 
-    __slots__ = ("expr", "type")
+    __slots__ = ("_expr", "_type")
 
     def __init__(self, expr: Expr, type: Type | None = None) -> None:
-        self.expr = expr
-        self.type = type or Type(expr.dtype)
+        self._expr = expr
+        self._type = type or Type(expr.dtype)
 
     @property
     def dtype(self) -> DType:
         """The element type."""
-        return self.type.dtype
+        return self._type.dtype
 
     def _operate(self, op: str, *operands: Any) -> Self:
         if not all(isinstance(x, Scalar | numbers.Real | np.generic) for x in operands):
@@ -105,28 +105,28 @@ class Scalar(Traced):
         return typing.cast(Self, operate(op, *operands))
 
     def _present(self, advice: str) -> Any:
-        if not self.expr.is_size:
+        if not self._expr.is_size:
             raise mistake(advice)
         guards = current().guards
-        return guards.decide(self.expr) if self.dtype == BOOL else guards.pin(self.expr)
+        return guards.decide(self._expr) if self.dtype == BOOL else guards.pin(self._expr)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         advice = "numpy cannot take a traced value: index an array through jl.constant(array)"
         return np.array(self._present(advice), dtype)
 
-    def to(self, target: Type) -> Expr:
+    def _to(self, target: Type) -> Expr:
         """The expression, in the type that `target` computes in."""
-        expr, wide = self.expr, target.arithmetic
-        if self.type.weak and expr.dtype == FLOAT64 and wide != FLOAT64:
+        expr, wide = self._expr, target.arithmetic
+        if self._type.weak and expr.dtype == FLOAT64 and wide != FLOAT64:
             expr = expr if expr.is_size and not is_float(wide) else narrowed(expr)
         return build.cast(expr, wide)
 
-    def stored(self, dtype: DType | None = None) -> Expr:
+    def _stored(self, dtype: DType | None = None) -> Expr:
         """The expression, rounded to `dtype` or else to its own type."""
         dtype = self.dtype if dtype is None else dtype
-        if self.expr.dtype == dtype:
-            return self.expr
-        return build.cast(self.to(Type(dtype)), dtype)
+        if self._expr.dtype == dtype:
+            return self._expr
+        return build.cast(self._to(Type(dtype)), dtype)
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} scalar>"
@@ -147,13 +147,13 @@ class Size(Scalar):
 
     def _operate(self, op: str, *operands: Any) -> Any:
         result: Any = super()._operate(op, *operands)
-        if isinstance(result, Scalar) and result.type == (BOOL, True) and result.expr.is_size:
-            left, right = (as_scalar(x).expr for x in operands)
+        if isinstance(result, Scalar) and result._type == (BOOL, True) and result._expr.is_size:
+            left, right = (as_scalar(x)._expr for x in operands)
             if op in ("eq", "ne") and left.dtype == right.dtype:
                 return current().guards.equal(left, right) == (op == "eq")
             return bool(result)
-        settled = isinstance(result, Scalar) and isinstance(result.expr, Const)
-        return from_expr(result.expr) if settled and result.type.weak else result
+        settled = isinstance(result, Scalar) and isinstance(result._expr, Const)
+        return from_expr(result._expr) if settled and result._type.weak else result
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -208,7 +208,7 @@ def as_index(x: Any, what: str = "an index") -> Expr:
             f"{what} must be an integer, but this one is {scalar.dtype}; "
             f"use // or jl.cast{user_line()}"
         )
-    return build.as_index(scalar.expr)
+    return build.as_index(scalar._expr)
 
 
 def wrap(expr: Expr, type: Type) -> Scalar:
@@ -223,12 +223,12 @@ def operate(op: str, *operands: Any) -> Scalar:
         op, scalars = _MIRRORED[op], scalars[::-1]
     if op == "where":
         return _select(*scalars)
-    common = promote(x.type for x in scalars)
+    common = promote(x._type for x in scalars)
     if common == (BOOL, False):
         op = _ON_BOOLEANS.get(op, op)
     if OPERATIONS[op].predicate:
         return Scalar(_compared(op, scalars, common), Type(BOOL, common.weak))
-    if op == "pow" and common == INDEX and _is_negative(scalars[1].expr):
+    if op == "pow" and common == INDEX and _is_negative(scalars[1]._expr):
         common = Type(FLOAT32, weak=True)  # as in Python, 2 ** -1 is a half
     common = operand_type(op, common)
     args = [_fitted(x, common) for x in scalars]
@@ -247,20 +247,20 @@ def _is_positive_size(expr: Expr) -> bool:
 
 
 def _fitted(x: Scalar, target: Type) -> Expr:
-    if x.type.weak and isinstance(x.expr, Const) and is_integer(target.dtype):
+    if x._type.weak and isinstance(x._expr, Const) and is_integer(target.dtype):
         low, high = limits(target.dtype)
-        if not low <= x.expr.value <= high:
-            raise DTypeError(f"the integer {x.expr.value} does not fit in {target.dtype}")
-    return x.to(target)
+        if not low <= x._expr.value <= high:
+            raise DTypeError(f"the integer {x._expr.value} does not fit in {target.dtype}")
+    return x._to(target)
 
 
 def _compared(op: str, scalars: list[Scalar], common: Type) -> Expr:
-    dtypes = [x.expr.dtype for x in scalars]
+    dtypes = [x._expr.dtype for x in scalars]
     if UINT64 not in dtypes or any(map(is_float, dtypes)):
         return build.apply(op, *_comparable(scalars, common))
-    result = build.apply(op, *(build.cast(x.expr, UINT64) for x in scalars))
-    for signed in (x.expr for x in scalars if limits(x.expr.dtype)[0] < 0):  # no type holds both
-        if_negative = build.apply(op, *(const(-(x.expr is signed)) for x in scalars))
+    result = build.apply(op, *(build.cast(x._expr, UINT64) for x in scalars))
+    for signed in (x._expr for x in scalars if limits(x._expr.dtype)[0] < 0):  # no type holds both
+        if_negative = build.apply(op, *(const(-(x._expr is signed)) for x in scalars))
         negative = build.apply("lt", signed, const(0, signed.dtype))
         result = build.apply("where", negative, if_negative, result)
     return result
@@ -268,31 +268,31 @@ def _compared(op: str, scalars: list[Scalar], common: Type) -> Expr:
 
 def _comparable(scalars: list[Scalar], common: Type) -> list[Expr]:
     if is_half(common.dtype):
-        return [build.cast(x.stored(common.dtype), FLOAT32) for x in scalars]
-    if common.weak and not all(x.expr.is_size for x in scalars):
-        return [x.to(Type(common.dtype)) for x in scalars]
+        return [build.cast(x._stored(common.dtype), FLOAT32) for x in scalars]
+    if common.weak and not all(x._expr.is_size for x in scalars):
+        return [x._to(Type(common.dtype)) for x in scalars]
     try:
-        if all(not x.type.weak or isinstance(x.expr, Const) for x in scalars):
+        if all(not x._type.weak or isinstance(x._expr, Const) for x in scalars):
             return [_fitted(x, common) for x in scalars]
     except JitnetError:
         pass  # an integer outside the tensor's type still compares, and so does an index
-    return [x.to(Type(INT64) if is_integer(common.dtype) else common) for x in scalars]
+    return [x._to(Type(INT64) if is_integer(common.dtype) else common) for x in scalars]
 
 
 def _select(condition: Scalar, left: Scalar, right: Scalar) -> Scalar:
-    common = promote([left.type, right.type])
-    test = condition.stored(BOOL)
+    common = promote([left._type, right._type])
+    test = condition._stored(BOOL)
     return wrap(build.apply("where", test, _fitted(left, common), _fitted(right, common)), common)
 
 
 def convert(x: Any, dtype: DTypeLike) -> Scalar:
     """`x` as the type `dtype`."""
-    return Scalar(as_scalar(x).stored(as_dtype(dtype)))
+    return Scalar(as_scalar(x)._stored(as_dtype(dtype)))
 
 
 def reinterpret(x: Any, dtype: DTypeLike) -> Scalar:
     """The bits of `x` as the type `dtype`."""
-    bits, target = as_scalar(x).stored(), as_dtype(dtype)
+    bits, target = as_scalar(x)._stored(), as_dtype(dtype)
     if bit_width(bits.dtype) != bit_width(target) or BOOL in (bits.dtype, target):
         raise DTypeError(f"cannot read the bits of {bits.dtype} as {target}")
     return Scalar(build.apply("bitcast", bits, dtype=target))

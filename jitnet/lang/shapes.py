@@ -13,7 +13,7 @@ from jitnet.compiler.ir import ZERO
 from jitnet.compiler.nodes import Compute
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar, from_expr
 from jitnet.lang.tracing import current, mistake
-from jitnet.lang.values import Value, as_value, compute
+from jitnet.lang.values import Value, as_value, compute, node_of
 
 
 class Unknown(BaseException):  # not an Exception, so that no handler in an op swallows it
@@ -41,13 +41,13 @@ def known(x: Any) -> list[Any]:
 
 def settled(x: Value) -> list[Any] | None:
     """What `known` would give, if that costs nothing; otherwise None."""
-    elements = current().known.elements(x.node)
+    elements = current().known.elements(node_of(x))
     return None if elements is None else [from_expr(element) for element in elements]
 
 
 def element(x: Value) -> Scalar:
     """The one element of `x`. If it is a formula of sizes and loop counters, then that formula."""
-    node = x.node
+    node = node_of(x)
     if isinstance(node, Compute) and not node.shape and not node.body.reads:
         return Scalar(node.body)
     return x[(0,) * x.ndim]
@@ -57,9 +57,9 @@ def vector(items: Sequence[Any], dtype: DTypeLike = "int64") -> Value:
     """A vector of a few numbers, sizes or scalars."""
 
     def process(i: Scalar) -> Any:
-        *others, element = [as_scalar(x).stored(as_dtype(dtype)) for x in items] or [ZERO]
+        *others, element = [as_scalar(x)._stored(as_dtype(dtype)) for x in items] or [ZERO]
         for position, other in reversed(list(enumerate(others))):
-            element = build.apply("where", (i <= position).expr, other, element)
+            element = build.apply("where", (i <= position)._expr, other, element)
         return Scalar(element)
 
     return compute((len(items),), process, dtype)

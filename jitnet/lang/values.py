@@ -43,14 +43,6 @@ class Value(Traced):
         self.shape: Shape = tuple(map(from_expr, node.shape))
 
     @property
-    def node(self) -> Node:
-        """The node of the program. It may be read only where it exists."""
-        scope = self._node.scope
-        if ACTIVE.get() is not self._trace or (scope and scope not in self._trace.scopes()):
-            raise mistake("a traced value was used outside the op or loop that made it; return it")
-        return self._node
-
-    @property
     def dtype(self) -> DType:
         """The element type."""
         return self._node.dtype
@@ -74,7 +66,7 @@ class Value(Traced):
         raise mistake("cannot iterate over a traced value: index it with jl.range, under jl.sum")
 
     def __getitem__(self, position: Any) -> Scalar:
-        node, indices = self.node, position_in(self, position)
+        node, indices = node_of(self), position_in(self, position)
         holds = bounds.unproven(indices, node.shape, self._trace.guards)
         element = build.load(node, indices, holds)
         if holds is not TRUE:
@@ -128,6 +120,15 @@ def as_value(x: Any) -> Value:
     return compute((), lambda: x)
 
 
+def node_of(x: Any) -> Node:
+    """The node of the program that `x` is, as a value. It may be read only where it exists."""
+    value = as_value(x)
+    scope, trace = value._node.scope, value._trace
+    if ACTIVE.get() is not trace or (scope and scope not in trace.scopes()):
+        raise mistake("a traced value was used outside the op or loop that made it; return it")
+    return value._node
+
+
 def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """A row-major copy of `data`. Python floats become float32, and an array keeps its type."""
     try:
@@ -158,8 +159,8 @@ def load(x: Any, index: Any, other: Any = 0) -> Scalar:
     """`x[index]`, or `other` where the index is out of range."""
     x = as_value(x)
     position = position_in(x, index)
-    holds = build.inside(position, x.node.shape)
-    element = Scalar(build.load(x.node, position, holds))
+    holds = build.inside(position, node_of(x).shape)
+    element = Scalar(build.load(node_of(x), position, holds))
     if x.dtype == bool and isinstance(other, int) and other in (0, 1):
         other = bool(other)
     return operate("where", Scalar(holds), element, other)
@@ -221,7 +222,7 @@ def compute(shape: Any, process: Callable[..., Any], dtype: DTypeLike | None = N
     """The value whose element at each index of `shape` is `process(*index)`."""
     axes = domain_of(shape)
     element = as_scalar(call_with(process, axes))
-    [body] = checked([element.stored(None if dtype is None else as_dtype(dtype))], axes)
+    [body] = checked([element._stored(None if dtype is None else as_dtype(dtype))], axes)
     sizes = tuple(map(build.extent, axes))
     body = const(0, body.dtype) if ZERO in sizes else body
     return Value(Compute(sizes, body.dtype, axes, body, **current().place()))
@@ -279,7 +280,7 @@ def _is_scalar(x: Any) -> bool:
 def lifted(function: Callable[..., Scalar], *operands: Any) -> Any:
     """`function` of scalars, or of each element where an operand is a whole value."""
     whole = [as_value(x) for x in operands if not _is_scalar(x)]
-    indexed = any(isinstance(x, Scalar) and not x.expr.is_size for x in operands)
+    indexed = any(isinstance(x, Scalar) and not x._expr.is_size for x in operands)
     if any(x.ndim for x in whole) or (whole and not indexed):
         return elementwise(function, *operands)
     return function(*(x if _is_scalar(x) else as_value(x)[()] for x in operands))

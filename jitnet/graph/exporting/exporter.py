@@ -21,7 +21,7 @@ from jitnet.graph.exporting.translation import Translator
 from jitnet.graph.exporting.writing import write
 from jitnet.lang.scalars import Scalar
 from jitnet.lang.tracing import Trace
-from jitnet.lang.values import Value, as_value
+from jitnet.lang.values import Value, node_of
 from jitnet.runtime.registry import backend_of
 
 
@@ -85,7 +85,7 @@ def _outputs(subject: Subject, result: Any) -> dict[str, Node]:
     if not named:
         raise ArgumentError("the net must return at least one tensor; is a `return` missing?")
     names = interface.distinct((name for name, _ in named), (x.name for x in subject.inputs))
-    return {name: as_value(leaf).node for name, (_, leaf) in zip(names, named, strict=True)}
+    return {name: node_of(leaf) for name, (_, leaf) in zip(names, named, strict=True)}
 
 
 def _refuse_writes(trace: Trace, names: Mapping[int, str]) -> None:

@@ -19,7 +19,7 @@ from jitnet.errors import ShapeError, UnsupportedError
 from jitnet.graph.exporting.interface import Axis, Example, is_tensor
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import Trace, tracing
-from jitnet.lang.values import Value
+from jitnet.lang.values import Value, node_of
 
 _TRIED_SIZES = (*range(1, 1026), *(2**power + 1 for power in range(11, 21)))
 
@@ -62,9 +62,10 @@ class Subject:
             try:
                 result = self.net(*trees.unflatten(structure, arguments))
             except Unknown as unknown:
+                place = node_of(unknown.value).origin or "this net"
                 raise UnsupportedError(
-                    f"cannot export {unknown.value.node.origin or 'this net'}: a shape or a branch "
-                    "depends on the contents of a tensor there"
+                    f"cannot export {place}: a shape or a branch depends on the contents of a "
+                    "tensor there"
                 ) from None
             yield Recording(trace, nodes, result)
 

@@ -16,6 +16,7 @@ from jitnet.kernels import recurrent
 from jitnet.kernels.activations import relu
 from jitnet.kernels.recurrent import Activation
 from jitnet.lang import Value
+from jitnet.lang.values import node_of
 
 _ACTIVATIONS: dict[str, Activation] = {"Sigmoid": jl.sigmoid, "Tanh": jl.tanh, "Relu": relu}
 
@@ -25,7 +26,7 @@ def _name_of(activation: Activation) -> str | None:
     probe = Value(Input((), FLOAT32))
 
     def formula(function: Activation) -> object:
-        node = function(probe).node
+        node = node_of(function(probe))
         return node.body if isinstance(node, Compute) else node
 
     own = formula(activation)

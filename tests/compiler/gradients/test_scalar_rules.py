@@ -26,7 +26,7 @@ ROWS = [
 
 def applied(name, *operands):
     def formula(*xs):
-        return jl.Scalar(build.apply(name, *(x.expr for x in xs)), xs[0].type)
+        return jl.Scalar(build.apply(name, *(x._expr for x in xs)), xs[0]._type)
 
     return jl.elementwise(formula, *operands)
 
