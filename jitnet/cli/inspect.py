@@ -8,10 +8,10 @@ from typing import Any
 
 from jitnet.cli import reports
 from jitnet.errors import UnsupportedError
-from jitnet.graph import Graph, TensorInfo
 from jitnet.graph.document import Document
 from jitnet.graph.imaginary import complex_names
 from jitnet.graph.reading import read_graph
+from jitnet.graph.structure import Graph, TensorInfo
 from jitnet.graph.support import Converters
 
 _TENSORS = {"name": ("name", ""), "type": ("type", "")}

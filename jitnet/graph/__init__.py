@@ -1,5 +1,6 @@
 """ONNX models: reading them, asking about their graphs, and running them."""
 
+from jitnet.graph import backend
 from jitnet.graph.analysis import (
     Subgraph,
     execution_subgraph,
@@ -12,14 +13,14 @@ from jitnet.graph.analysis import (
 from jitnet.graph.exporting import export
 from jitnet.graph.loading import load
 from jitnet.graph.model import Model
-from jitnet.graph.structure import Graph, Node, TensorInfo
+from jitnet.graph.structure import Node, TensorInfo
 
 __all__ = [
-    "Graph",
     "Model",
     "Node",
     "Subgraph",
     "TensorInfo",
+    "backend",
     "execution_subgraph",
     "export",
     "is_control_flow",

@@ -18,7 +18,7 @@ from jitnet.graph.executor import Settings
 from jitnet.graph.ops.steps import DOMAIN
 from jitnet.graph.routes import Route
 from jitnet.graph.scans import as_loops
-from jitnet.graph.structure import Graph, Node, TensorInfo
+from jitnet.graph.structure import Graph, Node, TensorInfo, with_subgraphs
 from jitnet.graph.support import is_control, schema_of
 from jitnet.lang.complexes import Paired, paired
 from jitnet.runtime.plans import Plan
@@ -103,7 +103,7 @@ def _part_of(graph: Graph, part: Callable[[Array], Array]) -> Graph:
         return copy
 
     return Graph(
-        tuple(node.with_subgraphs(lambda inner: _part_of(inner, part)) for node in graph.nodes),
+        tuple(with_subgraphs(node, lambda inner: _part_of(inner, part)) for node in graph.nodes),
         tuple(map(real, graph.inputs)),
         tuple(map(real, graph.outputs)),
         {name: taken(array) for name, array in graph.constants.items()},
@@ -121,7 +121,7 @@ def _twin_node(node: Node, names: Set[str]) -> Node:
 
     inputs = tuple(_twin(name) if name in names else name for name in node.inputs)
     outputs = tuple(_twin(name) if name in names else "" for name in node.outputs)
-    return replace(node.with_subgraphs(shadowed), inputs=inputs, outputs=outputs)
+    return replace(with_subgraphs(node, shadowed), inputs=inputs, outputs=outputs)
 
 
 def _with_twins(graph: Graph, names: Set[str]) -> Graph:

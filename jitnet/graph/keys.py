@@ -19,7 +19,7 @@ from jitnet.eager.variables import Variable
 from jitnet.graph.ops.random import DRAWING
 from jitnet.graph.ops.steps import DOMAIN
 from jitnet.graph.scans import as_loops
-from jitnet.graph.structure import Graph, Node, TensorInfo
+from jitnet.graph.structure import Graph, Node, TensorInfo, with_subgraphs
 from jitnet.graph.support import Converters
 from jitnet.lang.tracing import LOCK
 
@@ -92,7 +92,7 @@ class _Keying:
 
         source = _source(node, constants)
         if source is None or self.converters.is_custom(node):
-            return [node.with_subgraphs(inner)]
+            return [with_subgraphs(node, inner)]
         salt = site = self.sites.setdefault(node, len(self.sites))
         if source == _RUN:
             [salt] = struct.unpack("<q", struct.pack("<d", node.attributes["seed"]))

@@ -64,7 +64,7 @@ class Model(Module):
 
     @property
     def graph(self) -> Graph:
-        """The nodes and constants as they were loaded, for the functions of `jitnet.graph`."""
+        """What was loaded, for the functions of `jitnet.graph`. Its members are not public."""
         return self._lifted.original
 
     @property
@@ -112,7 +112,7 @@ class Model(Module):
         """The running statistics."""
         return [(w.name, w.variable) for w in self._lifted.weights if w.is_statistic]
 
-    def own_aliases(self) -> Named:
+    def _own_aliases(self) -> Named:
         """Each weight under the names of the nodes that read it, and of its tied copies."""
         return [(alias, w.variable) for w in self._lifted.weights for alias in w.aliases]
 

@@ -15,7 +15,7 @@ from jitnet.eager.variables import Variable
 from jitnet.graph.document import Document, stored_tensors
 from jitnet.graph.keys import Keys
 from jitnet.graph.roles import Role, is_parameter, transposed_copies, uses_of_constants
-from jitnet.graph.structure import Graph, Node, TensorInfo
+from jitnet.graph.structure import Graph, Node, TensorInfo, with_subgraphs
 from jitnet.graph.training import SWITCHED, in_evaluation
 from jitnet.identity import Identity
 
@@ -159,5 +159,5 @@ class Lifted:
             elif weight.name != name:
                 kind = "Transpose" if weight.transposed else "Identity"
                 nodes.append(Node(kind, (weight.name,), (name,), opset=21))
-        nodes += (node.with_subgraphs(self._without_weights) for node in graph.nodes)
+        nodes += (with_subgraphs(node, self._without_weights) for node in graph.nodes)
         return replace(graph, nodes=tuple(nodes), constants=constants)

@@ -48,20 +48,9 @@ class Node:
         return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
 
     @property
-    def given_inputs(self) -> tuple[str, ...]:
-        """Its inputs, without those that are left out at the end."""
-        count = max((n for n, name in enumerate(self.inputs, 1) if name), default=0)
-        return self.inputs[:count]
-
-    @property
     def subgraphs(self) -> list[Graph]:
         """The branches or the body."""
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
-
-    def with_subgraphs(self, change: Callable[[Graph], Graph]) -> Node:
-        """This node, with `change` made to its branches or its body."""
-        changed = {k: change(v) for k, v in self.attributes.items() if isinstance(v, Graph)}
-        return replace(self, attributes={**self.attributes, **changed}) if changed else self
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -152,6 +141,18 @@ class Graph:
 def listed(infos: Sequence[TensorInfo]) -> str:
     """The names of some tensors, for a message."""
     return ", ".join(repr(info.name) for info in infos) or "none"
+
+
+def given_inputs(node: Node) -> tuple[str, ...]:
+    """The inputs of `node`, without those that are left out at the end."""
+    count = max((n for n, name in enumerate(node.inputs, 1) if name), default=0)
+    return node.inputs[:count]
+
+
+def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
+    """`node`, with `change` made to its branches or its body."""
+    changed = {k: change(v) for k, v in node.attributes.items() if isinstance(v, Graph)}
+    return replace(node, attributes={**node.attributes, **changed}) if changed else node
 
 
 def loop_header(body: Graph) -> list[tuple[int, ...]]:

@@ -17,7 +17,7 @@ from jitnet.graph.ops import registry
 from jitnet.graph.ops.hosted import Hosted
 from jitnet.graph.ops.registry import Converter
 from jitnet.graph.scans import as_loops
-from jitnet.graph.structure import Graph, Node
+from jitnet.graph.structure import Graph, Node, given_inputs
 from jitnet.graph.tables import ML, with_lookups
 
 OLDEST_OPSET = 7
@@ -173,7 +173,7 @@ def _unsupported_types(graph: Graph) -> Iterator[tuple[str, str]]:
 
 def _mismatches(node: Node, converter: Converter) -> Iterator[str]:
     """Where the node's inputs and attributes differ from the converter's parameters."""
-    parameters, given = converter.parameters.values(), len(node.given_inputs)
+    parameters, given = converter.parameters.values(), len(given_inputs(node))
     kinds = {parameter.kind for parameter in parameters}
     positional = [p for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
     if given > len(positional) and Parameter.VAR_POSITIONAL not in kinds:

@@ -17,7 +17,7 @@ from jitnet.errors import (
     UnsupportedError,
 )
 from jitnet.graph.scans import as_loops
-from jitnet.graph.structure import Graph, Node, loop_header
+from jitnet.graph.structure import Graph, Node, given_inputs, loop_header
 from jitnet.graph.support import MALFORMED, Converters, is_control, malformed, named_results
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import element, settled
@@ -73,7 +73,7 @@ class Tracer:
         if "outputs" in converter.parameters:
             keywords["outputs"] = len(node.outputs)
         with attributed(Origin(node.op_type.lower(), node.label)):
-            result = converter.function(*(self[name] for name in node.given_inputs), **keywords)
+            result = converter.function(*(self[name] for name in given_inputs(node)), **keywords)
         results = result if isinstance(result, tuple) else (result,)
         if converter.lenient and not all(isinstance(x, jl.Value | list) for x in results):
             raise TraceError(f"its op must return a value or a tuple of them, not {result!r}")

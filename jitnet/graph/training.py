@@ -14,7 +14,7 @@ from jitnet.graph.ops.normalization import batch_normalization
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.steps import DOMAIN
 from jitnet.graph.scans import as_loops
-from jitnet.graph.structure import Graph, Node
+from jitnet.graph.structure import Graph, Node, with_subgraphs
 from jitnet.graph.support import Converters
 from jitnet.lang.tracing import current
 
@@ -33,7 +33,7 @@ def in_training(graph: Graph, variables: Mapping[str, Variable], converters: Con
 
 def _switched(node: Node, variables: Mapping[str, Variable], converters: Converters) -> Node:
     if node.kind not in SWITCHED or converters.is_custom(node):
-        return node.with_subgraphs(lambda graph: in_training(graph, variables, converters))
+        return with_subgraphs(node, lambda graph: in_training(graph, variables, converters))
     if node.kind == "BatchNormalization":
         running = [variables.get(name) for name in node.inputs[3:]]
         return replace(node, domain=DOMAIN, attributes={**node.attributes, "running": running})
@@ -51,7 +51,7 @@ def in_evaluation(graph: Graph) -> Graph:
             return replace(node, outputs=node.outputs[:1], attributes=attributes)
         if node.kind == "Dropout" and node.inputs[2:] and node.inputs[2] in graph.constants:
             return replace(node, inputs=node.inputs[:2])
-        return node.with_subgraphs(in_evaluation)
+        return with_subgraphs(node, in_evaluation)
 
     return replace(graph, nodes=tuple(map(switched, graph.nodes)))
 

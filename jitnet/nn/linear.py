@@ -40,8 +40,8 @@ class Linear(Module):
 class _Convolution(Module):
     """What a convolution and its transpose share."""
 
-    rank: ClassVar[int]
-    transposed: ClassVar[bool] = False
+    _rank: ClassVar[int]
+    _transposed: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -62,10 +62,10 @@ class _Convolution(Module):
                 f"groups must divide both {in_channels} and {out_channels} channels, not {groups}"
             )
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.kernel_size = tuple(per_axis("kernel_size", kernel_size, self.rank, least=1))
+        self.kernel_size = tuple(per_axis("kernel_size", kernel_size, self._rank, least=1))
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
-        outer = in_channels if self.transposed else out_channels
-        inner = out_channels if self.transposed else in_channels
+        outer = in_channels if self._transposed else out_channels
+        inner = out_channels if self._transposed else in_channels
         shape = (outer, inner // groups, *self.kernel_size)
         fan_in = math.prod(shape[1:])
         self.weight = uniform(shape, fan_in, device, dtype)
@@ -77,7 +77,7 @@ class _Convolution(Module):
 
 
 class _TransposedConvolution(_Convolution):
-    transposed = True
+    _transposed = True
 
     def __init__(
         self,
@@ -106,31 +106,31 @@ class _TransposedConvolution(_Convolution):
 class Conv1d(_Convolution):
     """A convolution over (batch, channels, length)."""
 
-    rank = 1
+    _rank = 1
 
 
 class Conv2d(_Convolution):
     """A convolution over (batch, channels, height, width)."""
 
-    rank = 2
+    _rank = 2
 
 
 class Conv3d(_Convolution):
     """A convolution over (batch, channels, depth, height, width)."""
 
-    rank = 3
+    _rank = 3
 
 
 class ConvTranspose1d(_TransposedConvolution):
     """The adjoint of `Conv1d`."""
 
-    rank = 1
+    _rank = 1
 
 
 class ConvTranspose2d(_TransposedConvolution):
     """The adjoint of `Conv2d`."""
 
-    rank = 2
+    _rank = 2
 
 
 class Embedding(Module):

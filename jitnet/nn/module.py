@@ -93,7 +93,7 @@ class Module:
         """The buffers of this module alone, by name."""
         return [(n, v) for n, v in self._members(Variable) if self._is_buffer(n, v)]
 
-    def own_aliases(self) -> Named:
+    def _own_aliases(self) -> Named:
         """Further names under which `freeze` finds this module's parameters."""
         return ()
 
@@ -175,7 +175,7 @@ class Module:
         return self
 
     def _matching(self, pattern: str) -> list[Variable]:
-        named = self._gather(lambda module: [*module.own_parameters(), *module.own_aliases()])
+        named = self._gather(lambda module: [*module.own_parameters(), *module._own_aliases()])
         found = [
             parameter
             for name, parameter in named

@@ -55,14 +55,14 @@ class _Norm(Module):
 
 
 class _ChannelNorm(_Norm):
-    ranks: ClassVar[tuple[int, ...]]
+    _ranks: ClassVar[tuple[int, ...]]
     num_features: int
 
     def _checked(self, x: Any) -> Any:
         x = as_tensor_like(x)
-        if x.ndim not in self.ranks or x.shape[1] != self.num_features:
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
             raise ShapeError(
-                f"{type(self).__name__} takes {' or '.join(map(str, self.ranks))} axes, with "
+                f"{type(self).__name__} takes {' or '.join(map(str, self._ranks))} axes, with "
                 f"{self.num_features} channels on axis 1, but the shape is {x.shape}"
             )
         return x
@@ -114,25 +114,25 @@ class _BatchNorm(_ChannelNorm):
 class BatchNorm1d(_BatchNorm):
     """Each channel standardised over the batch in training, and otherwise by running statistics."""
 
-    ranks = (2, 3)
+    _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
     """`BatchNorm1d` for images."""
 
-    ranks = (4,)
+    _ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
     """`BatchNorm1d` for volumes."""
 
-    ranks = (5,)
+    _ranks = (5,)
 
 
 class InstanceNorm(_ChannelNorm):
     """Each channel of each sample standardised over its one, two or three spatial axes."""
 
-    ranks: ClassVar[tuple[int, ...]] = (3, 4, 5)
+    _ranks: ClassVar[tuple[int, ...]] = (3, 4, 5)
 
     def __init__(
         self,
@@ -153,19 +153,19 @@ class InstanceNorm(_ChannelNorm):
 class InstanceNorm1d(InstanceNorm):
     """`InstanceNorm` for sequences."""
 
-    ranks = (3,)
+    _ranks = (3,)
 
 
 class InstanceNorm2d(InstanceNorm):
     """`InstanceNorm` for images."""
 
-    ranks = (4,)
+    _ranks = (4,)
 
 
 class InstanceNorm3d(InstanceNorm):
     """`InstanceNorm` for volumes."""
 
-    ranks = (5,)
+    _ranks = (5,)
 
 
 class GroupNorm(_Norm):

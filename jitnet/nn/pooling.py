@@ -12,13 +12,13 @@ from jitnet.nn.module import Module
 
 @dataclass(eq=False)
 class _Pool(Module):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
     kernel_size: PerAxis
     stride: PerAxis | None = None
     padding: Padding = 0
 
     def _window(self) -> tuple[Any, ...]:
-        return per_axis("kernel_size", self.kernel_size, self.rank), self.stride, self.padding
+        return per_axis("kernel_size", self.kernel_size, self._rank), self.stride, self.padding
 
 
 @dataclass(eq=False)
@@ -42,89 +42,89 @@ class _AvgPool(_Pool):
 
 @dataclass(eq=False)
 class _AdaptiveMaxPool(Module):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
     output_size: PerAxis
 
     def forward(self, x: Any) -> Any:
-        return networks.adaptive_max_pool(x, per_axis("output_size", self.output_size, self.rank))
+        return networks.adaptive_max_pool(x, per_axis("output_size", self.output_size, self._rank))
 
 
 @dataclass(eq=False)
 class _AdaptiveAvgPool(Module):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
     output_size: PerAxis
 
     def forward(self, x: Any) -> Any:
-        return networks.adaptive_avg_pool(x, per_axis("output_size", self.output_size, self.rank))
+        return networks.adaptive_avg_pool(x, per_axis("output_size", self.output_size, self._rank))
 
 
 class MaxPool1d(_MaxPool):
     """The greatest element of each window of a sequence."""
 
-    rank = 1
+    _rank = 1
 
 
 class MaxPool2d(_MaxPool):
     """The greatest element of each window of an image."""
 
-    rank = 2
+    _rank = 2
 
 
 class MaxPool3d(_MaxPool):
     """The greatest element of each window of a volume."""
 
-    rank = 3
+    _rank = 3
 
 
 class AvgPool1d(_AvgPool):
     """The mean of each window of a sequence."""
 
-    rank = 1
+    _rank = 1
 
 
 class AvgPool2d(_AvgPool):
     """The mean of each window of an image."""
 
-    rank = 2
+    _rank = 2
 
 
 class AvgPool3d(_AvgPool):
     """The mean of each window of a volume."""
 
-    rank = 3
+    _rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
     """Maxima over `output_size` cells of a sequence."""
 
-    rank = 1
+    _rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
     """Maxima over `output_size` cells of an image."""
 
-    rank = 2
+    _rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
     """Maxima over `output_size` cells of a volume."""
 
-    rank = 3
+    _rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
     """Means over `output_size` cells of a sequence."""
 
-    rank = 1
+    _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     """Means over `output_size` cells of an image."""
 
-    rank = 2
+    _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
     """Means over `output_size` cells of a volume."""
 
-    rank = 3
+    _rank = 3

@@ -24,8 +24,8 @@ _NONLINEARITIES = {"tanh": jl.tanh, "relu": activations.relu}
 class _Recurrent(Module):
     """What the three kinds share."""
 
-    gates: ClassVar[int]
-    state_parts: ClassVar[int] = 1
+    _gates: ClassVar[int]
+    _state_parts: ClassVar[int] = 1
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class _Recurrent(Module):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.bidirectional = batch_first, bidirectional
         self.bias, self.dropout = bias, probability(dropout)
-        rows, directions = self.gates * hidden_size, self._directions()
+        rows, directions = self._gates * hidden_size, self._directions()
         for layer, reverse in itertools.product(range(num_layers), directions):
             features = hidden_size * len(directions) if layer else input_size
             shapes = (rows, features), (rows, hidden_size), (rows,), (rows,)
@@ -80,16 +80,16 @@ class _Recurrent(Module):
         else:
             y, final = self._layers(swapaxes(x, 0, 1) if self.batch_first else x, start, lengths)
             y = swapaxes(y, 0, 1) if self.batch_first else y
-        return y, tuple(final) if self.state_parts > 1 else final[0]
+        return y, tuple(final) if self._state_parts > 1 else final[0]
 
     def _start(self, hx: Any) -> list[Any]:
         if hx is None:
-            return [None] * self.state_parts
-        parts = list(map(as_tensor_like, hx if self.state_parts > 1 else [hx]))
+            return [None] * self._state_parts
+        parts = list(map(as_tensor_like, hx if self._state_parts > 1 else [hx]))
         count = self.num_layers * len(self._directions())
-        if [part.shape[:1] for part in parts] != [(count,)] * self.state_parts:
+        if [part.shape[:1] for part in parts] != [(count,)] * self._state_parts:
             raise ShapeError(
-                f"the state must be {self.state_parts} of ({count}, batch, {self.hidden_size}), "
+                f"the state must be {self._state_parts} of ({count}, batch, {self.hidden_size}), "
                 f"but its shapes are {[part.shape for part in parts]}"
             )
         return parts
@@ -111,7 +111,7 @@ class _Recurrent(Module):
 class RNN(_Recurrent):
     """Elman layers."""
 
-    gates = 1
+    _gates = 1
 
     def __init__(
         self,
@@ -119,12 +119,18 @@ class RNN(_Recurrent):
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "tanh",
-        *settings: Any,
-        **named: Any,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: str = "cpu",
+        dtype: DTypeLike = float,
     ) -> None:
         if nonlinearity not in _NONLINEARITIES:
             raise ArgumentError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
-        super().__init__(input_size, hidden_size, num_layers, *settings, **named)
+        settings = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, *settings, device=device, dtype=dtype)
         self.nonlinearity = nonlinearity
 
     def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
@@ -135,7 +141,7 @@ class RNN(_Recurrent):
 class GRU(_Recurrent):
     """Gated recurrent units."""
 
-    gates = 3
+    _gates = 3
 
     def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
         return _gru(*operands, state=state[0], **settings)
@@ -144,7 +150,7 @@ class GRU(_Recurrent):
 class LSTM(_Recurrent):
     """Long short-term memories, whose state is the pair (hidden, cell)."""
 
-    gates, state_parts = 4, 2
+    _gates, _state_parts = 4, 2
 
     def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
         y, final = _lstm(*operands, state=state, **settings)

@@ -70,7 +70,7 @@ def _apply(rule: Any, parameter: Variable, state: list[Variable], *settings: Any
 class SGD(Optimizer):
     """Gradient descent, with momentum and weight decay if they are asked for."""
 
-    moments = ("momentum_buffer",)
+    _moments = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Steps along the mean gradient, over its root mean square (Kingma and Ba, 2015)."""
 
-    moments = ("exp_avg", "exp_avg_sq")
+    _moments = ("exp_avg", "exp_avg_sq")
     _decoupled = False
 
     def __init__(

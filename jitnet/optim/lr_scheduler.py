@@ -40,7 +40,7 @@ class LRScheduler:
         groups = self.optimizer.param_groups
         for group in groups:
             group.setdefault("initial_lr", group["lr"])
-        self.optimizer.set_rates([self.rate(group["initial_lr"], epoch) for group in groups])
+        self.optimizer._set_rates([self.rate(group["initial_lr"], epoch) for group in groups])
         self.last_epoch = epoch
 
     def step(self) -> None:

@@ -16,7 +16,7 @@ from jitnet.eager.tape import no_grad
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.eager.watching import live, watch
-from jitnet.errors import ArgumentError
+from jitnet.errors import ArgumentError, UnsupportedError
 from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE, mistake
 from jitnet.nn.state import fitted, listed
@@ -34,7 +34,7 @@ class Optimizer:
     `params` holds Variables, or dicts that each give "params" and the settings that differ there.
     """
 
-    moments: ClassVar[tuple[str, ...]]
+    _moments: ClassVar[tuple[str, ...]]
     """The names of the running averages that are kept for a parameter, beside its "step" count."""
 
     def __init__(self, params: Iterable[Any], defaults: Group) -> None:
@@ -55,7 +55,10 @@ class Optimizer:
 
     def _rates(self, group: Group) -> dict[str, float]:
         """The numbers of `group` that `_update` takes, and that may change between steps."""
-        raise NotImplementedError
+        raise UnsupportedError(
+            f"{type(self).__name__} has no update rule, and those of jitnet's optimizers are not "
+            "public: write your own step with Variable.assign, in a class of your own"
+        )
 
     def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
         """Takes one step."""
@@ -101,9 +104,9 @@ class Optimizer:
 
     @lr.setter
     def lr(self, rate: float) -> None:
-        self.set_rates([rate] * len(self.param_groups))
+        self._set_rates([rate] * len(self.param_groups))
 
-    def set_rates(self, rates: Iterable[float]) -> None:
+    def _set_rates(self, rates: Iterable[float]) -> None:
         """Sets the learning rate of each group."""
         if ACTIVE.get() is not None:
             raise mistake(
@@ -140,7 +143,7 @@ class Optimizer:
 
     def _blank(self, parameter: Variable) -> dict[str, Any]:
         dtype = FLOAT32 if is_half(parameter.dtype) else parameter.dtype
-        moments = {name: np.zeros(parameter.shape, dtype) for name in self.moments}
+        moments = {name: np.zeros(parameter.shape, dtype) for name in self._moments}
         return {"step": np.zeros((), INT64), **moments}
 
     def _state_of(self, parameter: Variable) -> State:

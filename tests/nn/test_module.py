@@ -29,7 +29,7 @@ class Foreign(nn.Module):
     def own_parameters(self):
         return self.table.items()
 
-    def own_aliases(self):
+    def _own_aliases(self):
         return [("/stem/Conv", self.table["conv/w[0]"])]
 
 

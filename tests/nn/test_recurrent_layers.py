@@ -55,7 +55,7 @@ def assert_near(actual, expected):
 @pytest.mark.parametrize("kind", CELLS)
 def test_stacked_layers_in_both_directions_stop_at_each_length(kind):
     module = kind(3, 4, 2, batch_first=True, bidirectional=True, device="reference")
-    x, start, lengths = normal(2, 5, 3), normal(kind.state_parts, 4, 2, 4), [5, 2]
+    x, start, lengths = normal(2, 5, 3), normal(kind._state_parts, 4, 2, 4), [5, 2]
     given = [jn.tensor(array, device="reference") for array in (x, *start)]
     y, final = module(given[0], given[1:] if kind is nn.LSTM else given[1], lengths=lengths)
     for n, length in enumerate(lengths):
@@ -68,7 +68,7 @@ def test_stacked_layers_in_both_directions_stop_at_each_length(kind):
 def test_one_sample_needs_no_batch_axis_state_or_bias(kind):
     module, x = kind(3, 4, bias=False, device="reference"), normal(5, 3)
     y, final = module(jn.tensor(x, device="reference"))
-    outputs, states = one_sample(module, x, np.zeros((kind.state_parts, 1, 4)))
+    outputs, states = one_sample(module, x, np.zeros((kind._state_parts, 1, 4)))
     assert_near(y, outputs)
     assert_near(final, states if kind is nn.LSTM else states[0])
 

@@ -53,11 +53,11 @@ def test_linear():
 @pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.Conv3d])
 def test_convolution(kind):
     layer, weight, bias = scrambled(kind(2, 3, 2, stride=2, padding=1, dilation=3, **EXACT))
-    x, spatial = wide(2, 2, *[5] * kind.rank), range(2, 2 + kind.rank)
-    padded = np.pad(x, [(0, 0)] * 2 + [(1, 1)] * kind.rank)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, [4] * kind.rank, spatial)
-    windows = windows[:, :, *[np.s_[::2]] * kind.rank, *[np.s_[::3]] * kind.rank]
-    summed = [1, *range(-kind.rank, 0)]
+    x, spatial = wide(2, 2, *[5] * kind._rank), range(2, 2 + kind._rank)
+    padded = np.pad(x, [(0, 0)] * 2 + [(1, 1)] * kind._rank)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, [4] * kind._rank, spatial)
+    windows = windows[:, :, *[np.s_[::2]] * kind._rank, *[np.s_[::3]] * kind._rank]
+    summed = [1, *range(-kind._rank, 0)]
     expected = np.tensordot(windows, weight, (summed, summed)) + bias
     assert_allclose(layer(x), np.moveaxis(expected, -1, 1))
 
@@ -69,7 +69,7 @@ def test_a_transposed_convolution_is_the_adjoint(forth, back):
     settings = {"stride": 2, "padding": 1, "groups": 2, "bias": False, **EXACT}
     conv, adjoint = forth(4, 6, 3, **settings), back(6, 4, 3, output_padding=1, **settings)
     adjoint.load_state_dict(conv.state_dict())
-    x, y = wide(1, 4, *[6] * forth.rank), wide(1, 6, *[3] * forth.rank)
+    x, y = wide(1, 4, *[6] * forth._rank), wide(1, 6, *[3] * forth._rank)
     assert_allclose(np.vdot(conv(x), y), np.vdot(x, adjoint(y)))
 
 
