@@ -38,7 +38,7 @@ class ModuleList(Module):
 
     def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
-            return self._holding(list(self)[position])
+            return self._emptied()._adding(self._members(Module)[position])
         return getattr(self, self._name(position))
 
     def __setitem__(self, position: int, module: Module) -> None:
@@ -46,15 +46,21 @@ class ModuleList(Module):
 
     def __delitem__(self, position: int) -> None:
         gone = self._name(position)
-        self._refill([module for name, module in self._members(Module) if name != gone])
+        self._refill([member for member in self._members(Module) if member[0] != gone])
 
-    def _holding(self, modules: list[Module]) -> ModuleList:
-        return ModuleList(modules)
+    def _emptied(self) -> ModuleList:
+        return ModuleList()
 
-    def _refill(self, modules: list[Module]) -> None:
+    def _adding(self, members: Iterable[tuple[str, Module]]) -> Self:
+        """Adds modules at the end. A given name stays, and the others are named by their places."""
+        for position, (name, module) in enumerate(members, len(self)):
+            setattr(self, name if name and not name.isdigit() else str(position), module)
+        return self
+
+    def _refill(self, members: list[tuple[str, Module]]) -> None:
         for name in self._names():
             delattr(self, name)
-        self.extend(modules)
+        self._adding(members)
 
     def append(self, module: Module) -> Self:
         """Adds a module at the end."""
@@ -62,15 +68,13 @@ class ModuleList(Module):
 
     def extend(self, modules: Iterable[Module]) -> Self:
         """Adds modules at the end."""
-        for position, module in enumerate(list(map(_checked, modules)), len(self)):
-            setattr(self, str(position), module)
-        return self
+        return self._adding([("", _checked(module)) for module in modules])
 
     def insert(self, position: int, module: Module) -> None:
         """Adds a module before the one at `position`."""
-        modules = list(self)
-        modules.insert(position, _checked(module))
-        self._refill(modules)
+        members = self._members(Module)
+        members.insert(position, ("", _checked(module)))
+        self._refill(members)
 
 
 class Sequential(ModuleList):
@@ -82,8 +86,8 @@ class Sequential(ModuleList):
         for name, module in (named or {}).items():
             setattr(self, name, _checked(module))
 
-    def _holding(self, modules: list[Module]) -> Sequential:
-        return Sequential(*modules)
+    def _emptied(self) -> Sequential:
+        return Sequential()
 
     def forward(self, /, *args: Any, **keywords: Any) -> Any:
         """The first module takes all the arguments."""

@@ -145,6 +145,16 @@ def test_containers_act_as_lists_and_dicts():
         table["train"] = a
 
 
+def test_given_names_outlast_slicing_inserting_and_deleting():
+    net = nn.Sequential({"stem": nn.Linear(1, 1), "act": nn.ReLU(), "head": nn.Linear(1, 1)})
+    assert names(net[1:].named_children()) == ["act", "head"]
+    assert not net[:1].load_state_dict(net.state_dict(), strict=False).missing_keys
+    net.insert(1, nn.Tanh())
+    assert names(net.named_children()) == ["stem", "1", "act", "head"]
+    del net[0]
+    assert names(net.append(nn.Tanh()).named_children()) == ["0", "act", "head", "3"]
+
+
 def test_jit_follows_changed_layers_and_settings():
     net = nn.Sequential(nn.Sequential(nn.LeakyReLU(0.5)))
     run, x = jn.jit(net), jn.tensor([-4.0], device="reference")
