@@ -99,10 +99,17 @@ def layer_norm(
 
 @jl.define
 def rms_norm(
-    x: Value, normalized_shape: int | Sequence[int], weight: Value | None = None, eps: float = 1e-5
+    x: Value,
+    normalized_shape: int | Sequence[int],
+    weight: Value | None = None,
+    eps: float | None = None,
 ) -> Value:
-    """`x` over the root mean square of its last axes, which have `normalized_shape`."""
+    """`x` over the root mean square of its last axes, which have `normalized_shape`.
+
+    As in PyTorch, `eps` defaults to that of the type in which this is computed.
+    """
     wide = widened(x)
+    eps = jl.finfo(wide.dtype).eps if eps is None else eps
     square = mean(wide * wide, _last_axes(x, normalized_shape), keepdims=True)
     return _scale(wide * jl.rsqrt(square + eps), weight, None, like=x)
 

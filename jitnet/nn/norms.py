@@ -223,7 +223,4 @@ class RMSNorm(_Norm):
         super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
 
     def forward(self, x: Any) -> Any:
-        x = as_tensor_like(x)
-        machine = 2.0**-52 if x.dtype == np.float64 else 2.0**-23
-        eps = machine if self.eps is None else self.eps
-        return networks.rms_norm(x, self.normalized_shape, self.weight, eps)
+        return networks.rms_norm(x, self.normalized_shape, self.weight, self.eps)

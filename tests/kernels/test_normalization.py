@@ -29,7 +29,15 @@ def test_layer_and_rms_norms_follow_numpy(shape, rank, precision):
     expected = standard(x, axes) * weight + bias
     assert_same(jn.layer_norm(x, tail, weight, bias), expected.astype(dtype), tolerance, tolerance)
     expected = x / np.sqrt(np.mean(x.astype(float) ** 2, axes, keepdims=True) + 1e-5) * weight
-    assert_same(jn.rms_norm(x, tail, weight), expected.astype(dtype), tolerance)
+    assert_same(jn.rms_norm(x, tail, weight, 1e-5), expected.astype(dtype), tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rms_norm_and_its_layer_default_to_the_types_epsilon(dtype):
+    x = jn.tensor(small := normal(2, 3, dtype=dtype) / 1000, device="reference")
+    expected = small / np.sqrt(np.mean(small**2, 1, keepdims=True) + np.finfo(dtype).eps)
+    assert_same(jn.rms_norm(x, 3), expected, 2e-6)
+    assert_same(jn.nn.RMSNorm(3, elementwise_affine=False)(x), expected, 2e-6)
 
 
 def test_a_mean_that_dwarfs_the_spread_costs_no_accuracy():
