@@ -74,6 +74,9 @@ else:
         home = "graph" if name in ("Model", "export", "load") else "graph.sessions"
         return getattr(importlib.import_module(f"jitnet.{home}"), name)
 
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     # Ops, models, and the runtime

@@ -64,7 +64,7 @@ _BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> None:
+def check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> None:
     """Refuses arguments that do not fit the parameters, and lists those."""
     signature = inspect.signature(function)
     try:
@@ -76,10 +76,13 @@ def _check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any
         raise SignatureError(f"{function.__name__}({', '.join(names)}): {error}{advice}") from None
 
 
-def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
+def operation(
+    function: Callable[..., Any], *sizes: str, home: str = "jitnet"
+) -> Callable[..., Any]:
     """A kernel as a public operation, which reads its annotations to convert its arguments.
 
     A number given for an `Operand`, or an integer for one of `sizes`, may change at no cost.
+    `home` is the module that offers it under the kernel's name, where pickle looks for it.
     """
     parameters = inspect.signature(function).parameters.values()
     scalars = tuple(p.name for p in parameters if p.annotation == "Operand")
@@ -101,8 +104,8 @@ def operation(function: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
         try:
             return run(*given, **keywords)
         except TypeError:
-            _check_call(function, args, keywords)
+            check_call(function, args, keywords)
             raise
 
-    public.__module__ = "jitnet"  # where pickle finds it under the kernel's name
+    public.__module__ = home
     return public

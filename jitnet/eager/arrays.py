@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -25,10 +26,20 @@ from jitnet.kernels.axes import Axes, integers
 
 Sizes = int | Sequence[int]
 
-full = operation(creation.full, "shape")
+
+def _creation(kernel: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
+    """An operation with no tensor to take its device from, whose signature so shows `device`."""
+    public: Any = operation(kernel, *sizes)
+    signature = inspect.signature(kernel)
+    device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default="cpu")
+    public.__signature__ = signature.replace(parameters=[*signature.parameters.values(), device])
+    return public  # type: ignore[no-any-return]
+
+
+full = _creation(creation.full, "shape")
 full_like = operation(creation.full_like)
-linspace = operation(creation.linspace, "num")
-eye = operation(creation.eye, "rows", "columns")
+linspace = _creation(creation.linspace, "num")
+eye = _creation(creation.eye, "N", "M")
 _progression = operation(creation.progression, "length")
 
 transpose = operation(movement.transpose)

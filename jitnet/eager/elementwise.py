@@ -10,11 +10,12 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.eager.arguments import as_operand, as_tensor_like, operation
+from jitnet.eager.arguments import as_operand, as_tensor_like, check_call, operation
 from jitnet.eager.dispatch import builtin
 from jitnet.kernels import reductions
 from jitnet.kernels.complexes import extended
 from jitnet.lang import Operand, Scalar, Value
+from jitnet.lang.naming import named
 from jitnet.lang.scalars import as_scalar, operate
 from jitnet.lang.values import lifted
 
@@ -63,20 +64,23 @@ OPERATORS: dict[str, Function] = {
 """What each operator runs, on operands that have been through `as_operand`."""
 
 
-def _public(name: str, run: Function) -> Function:
+def _public(name: str, run: Function, parameters: str = "x1 x2") -> Function:
     def function(*operands: Any) -> Any:
         ready = list(map(as_operand, operands))
         if _NUMBERS.issuperset(map(type, ready)):
             ready[:1] = map(as_tensor_like, ready[:1])
-        return run(*ready)
+        try:
+            return run(*ready)
+        except TypeError:
+            check_call(function, operands, {})
+            raise
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{name}` of each element. Operands broadcast, as in numpy."
-    return function
+    summary = f"`{name}` of each element. Operands broadcast, as in numpy."
+    return named(function, name, summary, parameters)
 
 
 def _unary(name: str, formula: Function) -> Function:
-    return _public(name, _compiled(name, formula, 1))
+    return _public(name, _compiled(name, formula, 1), "x")
 
 
 def _binary(name: str, formula: Function) -> Function:
@@ -90,8 +94,8 @@ divide = _public("divide", OPERATORS["div"])
 floor_divide = _public("floor_divide", OPERATORS["floordiv"])
 remainder = _public("remainder", OPERATORS["mod"])
 power = _public("power", OPERATORS["pow"])
-negative = _public("negative", OPERATORS["neg"])
-abs = _public("abs", OPERATORS["abs"])
+negative = _public("negative", OPERATORS["neg"], "x")
+abs = _public("abs", OPERATORS["abs"], "x")
 equal = _public("equal", OPERATORS["eq"])
 not_equal = _public("not_equal", OPERATORS["ne"])
 less = _public("less", OPERATORS["lt"])
@@ -101,7 +105,7 @@ greater_equal = _public("greater_equal", OPERATORS["ge"])
 bitwise_and = _public("bitwise_and", OPERATORS["and"])
 bitwise_or = _public("bitwise_or", OPERATORS["or"])
 bitwise_xor = _public("bitwise_xor", OPERATORS["xor"])
-invert = _public("invert", OPERATORS["not"])
+invert = _public("invert", OPERATORS["not"], "x")
 left_shift = _public("left_shift", OPERATORS["shl"])
 right_shift = _public("right_shift", OPERATORS["shr"])
 
@@ -153,8 +157,8 @@ copysign = _binary("copysign", jl.copysign)
 logaddexp = _binary("logaddexp", lambda a, b: reductions.logaddexp(a * 1.0, b * 1.0))
 heaviside = _binary("heaviside", lambda a, b: jl.where(a == 0, b, jl.maximum(jl.sign(a), 0)))
 
-where = _public("where", _compiled("where", jl.where, 3))
-_between = _public("clip", _compiled("clip", jl.clip, 3))
+where = _public("where", _compiled("where", jl.where, 3), "condition x y")
+_between = _public("clip", _compiled("clip", jl.clip, 3), "x min max")
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:

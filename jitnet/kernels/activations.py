@@ -172,7 +172,8 @@ def log_softmax(x: Value, axis: Axes = -1) -> Value:
     shifted = _shifted(x, axis)
     # A peak adds exactly one to the sum. Counted apart, it does not swallow the small terms.
     peaks = jl.cast(shifted == 0, shifted.dtype)
-    excess = sum(jl.exp(shifted) - peaks, axis, True) + (sum(peaks, axis, True) - 1)
+    excess = sum(jl.exp(shifted) - peaks, axis, keepdims=True)
+    excess += sum(peaks, axis, keepdims=True) - 1
     return jl.cast(shifted - jl.log1p(excess), float_type(x.dtype))
 
 

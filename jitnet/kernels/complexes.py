@@ -177,7 +177,7 @@ _LINEAR = """
     gather_nd linspace mean moveaxis pad repeat reshape roll round scatter scatter_nd segment_sum
     split stack sum swapaxes take take_along_axis take_moved tile transpose tril triu unstack window
 """
-_LINEAR_OPERANDS = "x", "parts", "updates", "fill_value", "constant_values", "start", "stop"
+_LINEAR_OPERANDS = "x", "arrays", "updates", "fill_value", "constant_values", "start", "stop"
 
 RULES: dict[str, Rule] = {
     **{name: _formula(function) for name, function in _FORMULAS.items()},

@@ -81,7 +81,7 @@ def linspace(
 
 
 @jl.define
-def eye(rows: int, columns: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Value:
-    """A matrix with ones on the diagonal `k` places above the main one, and zeros elsewhere."""
-    shape = as_shape((rows, rows if columns is None else columns))
+def eye(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Value:
+    """`N` rows and `M` columns of zeros, with ones on the diagonal `k` places above the main."""
+    shape = as_shape((N, N if M is None else M))
     return jl.compute(shape, lambda i, j: j - i == k, _float_by_default(dtype))

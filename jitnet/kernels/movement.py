@@ -143,25 +143,25 @@ def narrow(x: Value, axis: int, start: int, length: int) -> Value:
 
 
 @jl.define
-def concatenate(parts: Sequence[Value], axis: int | None = 0) -> Value:
-    """`parts` joined along an axis that they have, or else flattened and joined."""
+def concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
+    """`arrays` joined along an axis that they have, or else flattened and joined."""
     if axis is None:
-        return concatenate(list(map(ravel, parts)))
-    if not parts:
+        return concatenate(list(map(ravel, arrays)))
+    if not arrays:
         raise ArgumentError("there must be at least one tensor to join")
-    first = parts[0]
+    first = arrays[0]
     axis = jl.normalize_axis(axis, first.ndim)
-    for part in parts:
+    for part in arrays:
         if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
             raise ShapeError(f"cannot join shapes {first.shape} and {part.shape} along axis {axis}")
-    edges = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    edges = list(itertools.accumulate((part.shape[axis] for part in arrays), initial=0))
 
     def process(*index: Scalar) -> Scalar:
         def read(k: int) -> Scalar:
-            return jl.load(parts[k], replaced(index, axis, index[axis] - edges[k]))
+            return jl.load(arrays[k], replaced(index, axis, index[axis] - edges[k]))
 
-        chosen = read(len(parts) - 1)
-        for k in reversed(range(len(parts) - 1)):
+        chosen = read(len(arrays) - 1)
+        for k in reversed(range(len(arrays) - 1)):
             chosen = jl.where(index[axis] < edges[k + 1], read(k), chosen)
         return chosen
 
@@ -169,12 +169,12 @@ def concatenate(parts: Sequence[Value], axis: int | None = 0) -> Value:
 
 
 @jl.define
-def stack(parts: Sequence[Value], axis: int = 0) -> Value:
-    """`parts`, which have one shape, joined along a new axis."""
-    for part in parts:
-        if part.ndim != parts[0].ndim or part.shape != parts[0].shape:
-            raise ShapeError(f"cannot stack the unequal shapes {parts[0].shape} and {part.shape}")
-    return concatenate([expand_dims(part, axis) for part in parts], axis)
+def stack(arrays: Sequence[Value], axis: int = 0) -> Value:
+    """`arrays`, which have one shape, joined along a new axis."""
+    for part in arrays:
+        if part.ndim != arrays[0].ndim or part.shape != arrays[0].shape:
+            raise ShapeError(f"cannot stack the unequal shapes {arrays[0].shape} and {part.shape}")
+    return concatenate([expand_dims(part, axis) for part in arrays], axis)
 
 
 @jl.define

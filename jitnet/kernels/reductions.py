@@ -46,7 +46,7 @@ def _total_type(x: Value, dtype: DTypeLike | None) -> jl.DType:
 
 @jl.define
 def sum(
-    x: Value, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None
+    x: Value, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The sum along `axis`. Integers add up in 64 bits, unless `dtype` is set."""
     return reduce(lambda terms: jl.sum(terms, _total_type(x, dtype)), x, axis, keepdims)
@@ -54,78 +54,80 @@ def sum(
 
 @jl.define
 def prod(
-    x: Value, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None
+    x: Value, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The product along `axis`. Integers multiply in 64 bits, unless `dtype` is set."""
     return reduce(lambda terms: jl.prod(terms, _total_type(x, dtype)), x, axis, keepdims)
 
 
 @jl.define
-def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def mean(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The average along `axis`."""
     dtype = float_type(x.dtype)
     return reduce(lambda terms: jl.sum(terms, dtype) / count(x, axis), x, axis, keepdims)
 
 
 @jl.define
-def amax(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def amax(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The greatest element along `axis`: NaN if any is, and the type's least value of none."""
     return reduce(jl.max, x, axis, keepdims)
 
 
 @jl.define
-def amin(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def amin(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The least element along `axis`: NaN if any is, and the type's greatest value of none."""
     return reduce(jl.min, x, axis, keepdims)
 
 
 @jl.define
-def any(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def any(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """Whether some element along `axis` is not zero."""
     return reduce(jl.any, x, axis, keepdims)
 
 
 @jl.define
-def all(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """Whether no element along `axis` is zero."""
     return reduce(jl.all, x, axis, keepdims)
 
 
 @jl.define
-def count_nonzero(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def count_nonzero(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """How many elements along `axis` are not zero."""
-    return sum(jl.cast(x, bool), axis, keepdims)
+    return sum(jl.cast(x, bool), axis, keepdims=keepdims)
 
 
 @jl.define
-def argmax(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def argmax(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The position of the first greatest element; over several axes, its flat position."""
     return reduce(jl.argmax, x, axis, keepdims)
 
 
 @jl.define
-def argmin(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def argmin(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The position of the first least element; over several axes, its flat position."""
     return reduce(jl.argmin, x, axis, keepdims)
 
 
 @jl.define
-def var(x: Value, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Value:
+def var(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
     """The summed squares of the deviations from the mean, over their count less `ddof`."""
     wide = widened(x)
     deviation = wide - mean(wide, axis, keepdims=True)
     freedom = builtins.max(count(x, axis) - ddof, 0)
-    return jl.cast(sum(deviation * deviation, axis, keepdims) / freedom, float_type(x.dtype))
+    squares = sum(deviation * deviation, axis, keepdims=keepdims)
+    return jl.cast(squares / freedom, float_type(x.dtype))
 
 
 @jl.define
-def std(x: Value, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Value:
+def std(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
     """The square root of `var`."""
-    return jl.cast(jl.sqrt(var(widened(x), axis, keepdims, ddof=ddof)), float_type(x.dtype))
+    variance = var(widened(x), axis, ddof=ddof, keepdims=keepdims)
+    return jl.cast(jl.sqrt(variance), float_type(x.dtype))
 
 
 @jl.define
-def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def logsumexp(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The logarithm of the summed exponentials, without overflow."""
     wide = widened(x)
     peak = jl.stop_gradient(amax(wide, axis, keepdims=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Protocol, overload
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.dtypes import is_float
+from jitnet.lang.naming import named
 from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
 from jitnet.lang.tracing import mistake
 from jitnet.lang.values import Operand, Value, lifted
@@ -51,39 +53,48 @@ class Conversion(Protocol):
     def __call__(self, value: Scalar | float, dtype: DTypeLike) -> Scalar: ...
 
 
-def _formula(function: Callable[..., Any]) -> Any:
-    return lambda *operands: lifted(lambda *xs: function(*map(as_scalar, xs)), *operands)
+def _formula(name: str, formula: Callable[..., Any], parameters: str = "x", gives: str = "") -> Any:
+    """`formula` of scalars as the function `name`, which by default means what `math`'s does."""
+    count = len(parameters.split())
+
+    def function(*operands: Any) -> Any:
+        if len(operands) != count:
+            takes = f"{count} operand{'s' * (count > 1)}"
+            raise mistake(f"jl.{name} takes {takes}, not {len(operands)}")
+        return lifted(lambda *xs: formula(*map(as_scalar, xs)), *operands)
+
+    summary = f"{gives or f'`math.{name}`'}, for scalars or for each element of whole values."
+    return named(function, name, summary, parameters)
 
 
-def _row(op: str, count: int = 1) -> Any:
-    def applied(*scalars: Scalar) -> Scalar:
-        if len(scalars) != count:
-            raise mistake(f"jl.{op} takes {count} operand{'s' * (count > 1)}, not {len(scalars)}")
-        return operate(op, *scalars)
-
-    return _formula(applied)
+def _row(op: str, parameters: str = "x", gives: str = "") -> Any:
+    return _formula(op, functools.partial(operate, op), parameters, gives)
 
 
-def _rounding(op: str) -> Any:
-    return _formula(lambda x: operate(op, x) if is_float(x.dtype) else x)
+def _rounding(op: str, gives: str = "") -> Any:
+    return _formula(op, lambda x: operate(op, x) if is_float(x.dtype) else x, gives=gives)
 
 
-cast: Conversion = lambda value, dtype: lifted(lambda x: convert(x, dtype), value)  # noqa: E731
-bitcast: Conversion = lambda value, dtype: lifted(lambda x: reinterpret(x, dtype), value)  # noqa: E731
+def _conversion(name: str, change: Callable[[Any, DTypeLike], Scalar], summary: str) -> Any:
+    return named(lambda value, dtype: lifted(lambda x: change(x, dtype), value), name, summary)
 
-where: Ternary = _row("where", 3)
-fma: Ternary = _row("fma", 3)
-minimum: Binary = _row("minimum", 2)
-maximum: Binary = _row("maximum", 2)
-pow: Binary = _row("pow", 2)
-fmod: Binary = _row("fmod", 2)
-truncdiv: Binary = _row("truncdiv", 2)
-atan2: Binary = _row("atan2", 2)
-hypot: Binary = _row("hypot", 2)
-copysign: Binary = _row("copysign", 2)
-nextafter: Binary = _row("nextafter", 2)
-stop_gradient: Unary = _row("stop_gradient")
-abs: Unary = _row("abs")
+
+cast: Conversion = _conversion("cast", convert, "`value` in the type `dtype`.")
+bitcast: Conversion = _conversion("bitcast", reinterpret, "The bits of `value`, read as `dtype`.")
+
+where: Ternary = _row("where", "condition x y", "`x` if `condition` holds and `y` otherwise")
+fma: Ternary = _row("fma", "x y z", "`x * y + z`")
+minimum: Binary = _row("minimum", "x y", "The lesser, or NaN if either is")
+maximum: Binary = _row("maximum", "x y", "The greater, or NaN if either is")
+pow: Binary = _row("pow", "x y", "`x ** y`")
+fmod: Binary = _row("fmod", "x y")
+truncdiv: Binary = _row("truncdiv", "x y", "The quotient of integers, rounded towards zero")
+atan2: Binary = _row("atan2", "y x")
+hypot: Binary = _row("hypot", "x y")
+copysign: Binary = _row("copysign", "x y")
+nextafter: Binary = _row("nextafter", "x y")
+stop_gradient: Unary = _row("stop_gradient", gives="`x`, with no gradient flowing back through it")
+abs: Unary = _row("abs", gives="The absolute value")
 sqrt: Unary = _row("sqrt")
 cbrt: Unary = _row("cbrt")
 exp: Unary = _row("exp")
@@ -112,19 +123,25 @@ lgamma: Unary = _row("lgamma")
 floor: Unary = _rounding("floor")
 ceil: Unary = _rounding("ceil")
 trunc: Unary = _rounding("trunc")
-round: Unary = _rounding("round")
+round: Unary = _rounding("round", gives="The nearest whole number, with ties to even")
 
-clip: Ternary = _formula(lambda x, low, high: minimum(maximum(x, low), high))
-ldexp: Binary = _formula(lambda x, n: x * 1.0 * exp2(cast(n, (x * 1.0).dtype)))
-fabs: Unary = _formula(lambda x: abs(x * 1.0))
-rsqrt: Unary = _formula(lambda x: 1 / sqrt(x))
-sigmoid: Unary = _formula(lambda x: 1 / (1 + exp(x * -1.0)))
-degrees: Unary = _formula(lambda x: x * (180 / math.pi))
-radians: Unary = _formula(lambda x: x * (math.pi / 180))
-isnan: Unary = _formula(lambda x: operate("ne", x, x))
-isinf: Unary = _formula(lambda x: abs(x * 1.0) == math.inf)
-isfinite: Unary = _formula(lambda x: abs(x * 1.0) < math.inf)
-sign: Unary = _formula(lambda x: where(x > 0, 1, where(x < 0, convert(-1, x.dtype), x)))
+clip: Ternary = _formula(
+    "clip", lambda x, low, high: minimum(maximum(x, low), high), "x low high", "`x` held in a range"
+)
+ldexp: Binary = _formula("ldexp", lambda x, n: x * 1.0 * exp2(cast(n, (x * 1.0).dtype)), "x n")
+fabs: Unary = _formula("fabs", lambda x: abs(x * 1.0))
+rsqrt: Unary = _formula("rsqrt", lambda x: 1 / sqrt(x), gives="`1 / sqrt(x)`")
+sigmoid: Unary = _formula(
+    "sigmoid", lambda x: 1 / (1 + exp(x * -1.0)), gives="The logistic function"
+)
+degrees: Unary = _formula("degrees", lambda x: x * (180 / math.pi))
+radians: Unary = _formula("radians", lambda x: x * (math.pi / 180))
+isnan: Unary = _formula("isnan", lambda x: operate("ne", x, x))
+isinf: Unary = _formula("isinf", lambda x: abs(x * 1.0) == math.inf)
+isfinite: Unary = _formula("isfinite", lambda x: abs(x * 1.0) < math.inf)
+sign: Unary = _formula(
+    "sign", lambda x: where(x > 0, 1, where(x < 0, convert(-1, x.dtype), x)), gives="-1, 0 or 1"
+)
 
 
 def random(key: Any, *index: Any) -> Scalar:

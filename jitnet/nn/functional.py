@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,11 +12,13 @@ from jitnet.errors import ArgumentError
 from jitnet.kernels import losses, random
 from jitnet.nn.module import Module
 
-cross_entropy = operation(losses.cross_entropy)
-binary_cross_entropy = operation(losses.binary_cross_entropy)
-binary_cross_entropy_with_logits = operation(losses.binary_cross_entropy_with_logits)
-mse_loss = operation(losses.mse_loss)
-l1_loss = operation(losses.l1_loss)
+_loss = functools.partial(operation, home="jitnet.nn")
+
+cross_entropy = _loss(losses.cross_entropy)
+binary_cross_entropy = _loss(losses.binary_cross_entropy)
+binary_cross_entropy_with_logits = _loss(losses.binary_cross_entropy_with_logits)
+mse_loss = _loss(losses.mse_loss)
+l1_loss = _loss(losses.l1_loss)
 power_sum = operation(losses.power_sum)
 _dropout = operation(random.dropout)
 

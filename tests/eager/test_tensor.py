@@ -132,8 +132,9 @@ def test_arrays_serve_as_settings():
     assert_equal(jn.concatenate([x, x[0]], None), np.concatenate([x, x[0]], None))
 
 
-def test_every_operation_can_be_pickled():
-    functions = [x for name in jn.__all__ if callable(x := getattr(jn, name))]
+@pytest.mark.parametrize("module", [jn, jn.nn])
+def test_every_operation_can_be_pickled(module):
+    functions = [x for name in module.__all__ if callable(x := getattr(module, name))]
     assert pickle.loads(pickle.dumps(functions)) == functions
 
 

@@ -23,6 +23,13 @@ def test_sum(case):
     assert_close(case.run(reductions.sum, x, **where), expected, x.sum().dtype, scale)
 
 
+@pytest.mark.parametrize("name", ["sum", "prod"])
+def test_a_total_takes_its_type_third_as_in_numpy(name):
+    x = np.arange(6, dtype="float32").reshape(2, 3)
+    actual = getattr(jn.tensor(x, device="reference"), name)(0, "float64")
+    assert_equal(actual.numpy(), getattr(x, name)(0, "float64"))
+
+
 @for_all()
 def test_prod(case):
     x, where = _setting(case, shape=[case.pick(3, 1, 0, 2) for _ in range(case.pick(2, 0, 1))])

@@ -30,6 +30,7 @@ def refusal(process, error=jn.TraceError):
         (lambda x, i: math.sqrt(i), "jl.sqrt"),
         (lambda x, i: np.tanh(x[i]), "jl.tanh"),
         (lambda x, i: jl.log(x[i], 2), "jl.log takes 1 operand, not 2"),
+        (lambda x, i: jl.clip(x[i], 0), "jl.clip takes 3 operands, not 2"),
         (lambda x, i: jl.maximum(x[i], 0, 1), "jl.maximum takes 2 operands, not 3"),
         (lambda x, i: float(x[i]), "jl.cast"),
         (lambda x, i: int(x[i]), "jl.cast"),

@@ -79,10 +79,10 @@ def _linear(writer: Writer, x: Value, weight: Value, bias: Value | None) -> Wire
     return y if bias is None else y + operands[2]
 
 
-def _concatenate(writer: Writer, parts: Sequence[Value], axis: int | None) -> Wire | None:
-    if axis is None or any(part.dtype != parts[0].dtype for part in parts):
+def _concatenate(writer: Writer, arrays: Sequence[Value], axis: int | None) -> Wire | None:
+    if axis is None or any(part.dtype != arrays[0].dtype for part in arrays):
         return None
-    return writer.graph.node("Concat", *(writer[part] for part in parts), axis=int(axis))
+    return writer.graph.node("Concat", *(writer[part] for part in arrays), axis=int(axis))
 
 
 def _pad(writer: Writer, x: Value, pad_width: Any, mode: str, constant_values: Any) -> Wire | None:

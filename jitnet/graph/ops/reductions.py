@@ -13,13 +13,14 @@ from jitnet.kernels.movement import flip
 from jitnet.kernels.precision import widened
 from jitnet.lang import Value
 
-Reduction = Callable[[Value, Axes, bool], Value]
+Reduction = Callable[..., Value]
+"""A function of a value, its axes and the keyword `keepdims`."""
 
 
-def _mean(x: Value, axes: Axes, keep: bool) -> Value:
+def _mean(x: Value, axes: Axes, keepdims: bool) -> Value:
     if jl.is_float(x.dtype):
-        return reductions.mean(x, axes, keep)
-    return jl.truncdiv(reductions.sum(x, axes, keep), reductions.count(x, axes))
+        return reductions.mean(x, axes, keepdims=keepdims)
+    return jl.truncdiv(reductions.sum(x, axes, keepdims=keepdims), reductions.count(x, axes))
 
 
 def _exact(x: Value) -> Value:
@@ -27,9 +28,9 @@ def _exact(x: Value) -> Value:
     return widened(x) if jl.is_float(x.dtype) else jl.cast(x, "float64")
 
 
-def _sum_of_squares(x: Value, axes: Axes, keep: bool) -> Value:
+def _sum_of_squares(x: Value, axes: Axes, keepdims: bool) -> Value:
     wide = widened(x) if jl.is_half(x.dtype) else x
-    return reductions.sum(wide * wide, axes, keep)
+    return reductions.sum(wide * wide, axes, keepdims=keepdims)
 
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -39,16 +40,16 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMin": reductions.amin,
     "ReduceMean": _mean,
     "ReduceSumSquare": _sum_of_squares,
-    "ReduceL1": lambda x, axes, keep: reductions.sum(abs(x), axes, keep),
-    "ReduceL2": lambda x, axes, keep: jl.sqrt(_sum_of_squares(_exact(x), axes, keep)),
-    "ReduceLogSum": lambda x, axes, keep: jl.log(reductions.sum(_exact(x), axes, keep)),
-    "ReduceLogSumExp": lambda x, axes, keep: reductions.logsumexp(_exact(x), axes, keep),
+    "ReduceL1": lambda x, axes, **kept: reductions.sum(abs(x), axes, **kept),
+    "ReduceL2": lambda x, axes, **kept: jl.sqrt(_sum_of_squares(_exact(x), axes, **kept)),
+    "ReduceLogSum": lambda x, axes, **kept: jl.log(reductions.sum(_exact(x), axes, **kept)),
+    "ReduceLogSumExp": lambda x, axes, **kept: reductions.logsumexp(_exact(x), axes, **kept),
 }
 
 
 def _register(op_type: str, reduction: Reduction) -> None:
     def reduced(x: Value, axes: Axes, keepdims: int) -> Value:
-        result = reduction(x, axes, bool(keepdims))
+        result = reduction(x, axes, keepdims=bool(keepdims))
         return result if result.dtype == x.dtype else jl.cast(result, x.dtype)
 
     @converts(op_type)
@@ -69,8 +70,8 @@ for _op_type, _reduction in _REDUCTIONS.items():
 def _position_node(position: Reduction) -> Callable[..., Value]:
     def node(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
         if not select_last_index:
-            return position(x, axis, bool(keepdims))
-        from_the_end = position(flip(x, axis), axis, bool(keepdims))
+            return position(x, axis, keepdims=bool(keepdims))
+        from_the_end = position(flip(x, axis), axis, keepdims=bool(keepdims))
         return -from_the_end + (x.shape[axis] - 1)
 
     return node
