@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import BinaryIO
 
 import numpy as np
@@ -12,7 +13,14 @@ from jitnet.compiler.dtypes import Array
 SMALL = 1024
 """Bytes of a tensor that stays inside: shapes and axes are read from the model alone."""
 
+_LARGEST_FILE = 2**31 - 2**20  # protobuf stops at 2 GiB, and the weights' names need room too
 _CONTENTS = ("raw_data", "float_data", "double_data", "int32_data", "external_data")
+
+
+def is_needed(model: onnx.ModelProto, arrays: Iterable[Array]) -> bool:
+    """Whether `model` would be too large for one file once it held `arrays` as well."""
+    size: int = model.ByteSize() + sum(array.nbytes for array in arrays)
+    return size > _LARGEST_FILE
 
 
 def bytes_of(array: Array) -> memoryview:

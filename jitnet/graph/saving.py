@@ -22,8 +22,6 @@ from jitnet.graph.trimming import trim
 _Pending: TypeAlias = tuple[onnx.TensorProto, Array]
 """A tensor whose elements are still to be written."""
 
-_MOST_INLINE = 2**31 - 2**26  # bytes; protobuf stops at 2 GiB, and the nodes need room too
-
 
 def save(path: str | os.PathLike[str], store: Store, part: Graph | None = None) -> None:
     """Writes the file of `store`, or only the `part` of it that is left after pruning.
@@ -41,7 +39,7 @@ def save(path: str | os.PathLike[str], store: Store, part: Graph | None = None) 
     if part is not None:
         trim(model, part)
     pending = list(_deferred(model, arrays))
-    if kept_outside or sum(array.nbytes for _, array in pending) > _MOST_INLINE:
+    if kept_outside or external.is_needed(model, (array for _, array in pending)):
         _write_with_data(path, model, pending)
         return
     with replacing(path) as partial:

@@ -73,6 +73,12 @@ def test_external_data_stays_external_and_can_be_overwritten(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["model.onnx", "model.onnx.data"]
 
 
+def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("jitnet.graph.external._LARGEST_FILE", 10_000)
+    check_saved(tuned(network()), tmp_path / "model.onnx", {"x": X})
+    assert sorted(os.listdir(tmp_path)) == ["model.onnx", "model.onnx.data"]
+
+
 @pytest.mark.parametrize(
     ("outputs", "feeds", "weights"),
     [

@@ -17,9 +17,6 @@ from jitnet.compiler.dtypes import Array
 from jitnet.graph import external
 from jitnet.graph.exporting.builder import OPSET, element_type
 
-LARGEST_FILE = 2**31 - 2**20
-"""Protobuf reads less than 2 GiB. The margin is for the weights' names and shapes."""
-
 _IR_VERSION = 9
 _ALIGNMENT = 1 << 16  # so that a runtime may map each weight
 
@@ -34,7 +31,7 @@ def write(
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
     model.producer_name = "jitnet"
-    too_large = model.ByteSize() + sum(array.nbytes for array in arrays.values()) > LARGEST_FILE
+    too_large = external.is_needed(model, arrays.values())
     outside = {name: a for name, a in arrays.items() if too_large and a.nbytes > external.SMALL}
     for name, array in arrays.items():
         if name not in outside:

@@ -8,7 +8,7 @@ import pytest
 
 import jitnet as jn
 from jitnet import nn
-from jitnet.graph.exporting import writing
+from jitnet.graph import external
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -132,7 +132,7 @@ def test_mistaken_calls_are_named(tmp_path, normal):
 
 
 def test_large_weights_go_to_a_file_of_their_own(exported, normal, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "LARGEST_FILE", 1000)
+    monkeypatch.setattr(external, "_LARGEST_FILE", 1000)
     for _ in range(2):
         net = nn.Sequential(nn.Linear(30, 40), nn.Linear(40, 50)).to("reference")
         file = exported(net, normal(2, 30))
@@ -141,13 +141,13 @@ def test_large_weights_go_to_a_file_of_their_own(exported, normal, tmp_path, mon
         assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]
 
 
-@pytest.mark.parametrize("largest", [1000, writing.LARGEST_FILE])
+@pytest.mark.parametrize("largest", [1000, external._LARGEST_FILE])
 def test_a_failure_leaves_the_old_files_whole(largest, exported, normal, tmp_path, monkeypatch):
     def fill_the_disk(path, content):
         path.write_text("half")
         raise OSError("no space left")
 
-    monkeypatch.setattr(writing, "LARGEST_FILE", largest)
+    monkeypatch.setattr(external, "_LARGEST_FILE", largest)
     exported(nn.Linear(30, 40), normal(2, 30))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
