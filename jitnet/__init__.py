@@ -19,7 +19,7 @@ from jitnet.eager.arrays import (
 )  # fmt: skip
 from jitnet.eager.buffers import frombuffer, fromfile
 from jitnet.eager.complexes import angle, complex, conj, fft, ifft, imag, irfft, real, rfft
-from jitnet.eager.dispatch import jit, op
+from jitnet.eager.dispatch import op
 from jitnet.eager.explanation import explain
 from jitnet.eager.elementwise import (
     abs, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, astype, bitwise_and,
@@ -30,6 +30,7 @@ from jitnet.eager.elementwise import (
     negative, not_equal, power, reciprocal, remainder, right_shift, round, rsqrt, sign, sin, sinh,
     sqrt, square, subtract, tan, tanh, trunc, where,
 )  # fmt: skip
+from jitnet.eager.jitting import jit
 from jitnet.eager.networks import (
     adaptive_avg_pool, adaptive_max_pool, avg_pool, batch_norm, batch_to_space, celu,
     channel_shuffle, conv, conv_transpose, crop_and_resize, depth_to_space, elu, embedding, gelu,

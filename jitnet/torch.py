@@ -11,7 +11,8 @@ import torch
 
 from jitnet import trees
 from jitnet.compiler.dtypes import as_dtype
-from jitnet.eager.dispatch import Jit, Op
+from jitnet.eager.dispatch import Op
+from jitnet.eager.jitting import Jit
 from jitnet.eager.sharing import from_dlpack
 from jitnet.eager.tape import Entry, Made, recording
 from jitnet.eager.tensors import Tensor

@@ -6,15 +6,14 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jitnet import trees
 from jitnet.backends.protocol import Storage
 from jitnet.compiler.dtypes import as_dtype
-from jitnet.compiler.nodes import Origin, Precision
-from jitnet.compiler.precision import as_precision
+from jitnet.compiler.nodes import Origin
 from jitnet.eager.base import OPERAND, Elsewhere, NeedsVariables, TensorBase
 from jitnet.eager.commits import now, overtaken
 from jitnet.eager.custom import with_gradient
@@ -34,7 +33,7 @@ from jitnet.eager.specialization import Body, Family, Numbers, assemble
 from jitnet.eager.tape import RECORDING
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
-from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, at_precision, attributed, current
+from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, attributed, current
 from jitnet.lang.values import Value, as_value, node_of
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
@@ -234,28 +233,7 @@ class Op:
         """A call inside a trace. Under `jit` it gives tensors, and inside an op values."""
         if self._environment is None:
             kwargs.pop("device", None)
-        return _for_whole(_for_caller, self._invoke(*_for_whole(self._operand, (args, kwargs))))
-
-
-class Jit(Op):
-    """A function of tensors, fused as a whole."""
-
-    def __init__(self, function: Callable[..., Any], precision: Precision = None) -> None:
-        super().__init__(function)
-        self._precision = precision
-
-    def _operand(self, x: Any) -> Any:
-        return _for_caller(x)
-
-    def _invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with at_precision(self._precision):
-            return self._function(*args, **kwargs)
-
-    def gradient(self, rule: F) -> F:
-        """Only an op can have a hand-written gradient."""
-        raise GradientError(
-            f"{self._name} is under @jn.jit; make it a @jn.op to give it a gradient"
-        )
+        return _for_whole(for_caller, self._invoke(*_for_whole(self._operand, (args, kwargs))))
 
 
 def _for_whole(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -267,7 +245,7 @@ def _for_whole(function: Callable[[Any], Any], tree: Any) -> Any:
     return trees.map_leaves(changed, tree)
 
 
-def _for_caller(x: Any) -> Any:
+def for_caller(x: Any) -> Any:
     """`x` as a value inside an op, and elsewhere in a trace as a tensor."""
     trace = current()
     if trace.origin:
@@ -293,20 +271,6 @@ def op(function: Callable[..., Any]) -> Op:
     traced and compiled for its operands' device when first called, and cached.
     """
     return Op(function)
-
-
-@overload
-def jit(function: Callable[..., Any], precision: int | str = 32) -> Jit: ...
-@overload
-def jit(*, precision: int | str) -> Callable[[Callable[..., Any]], Jit]: ...
-def jit(function: Callable[..., Any] | None = None, precision: int | str = 32) -> Any:
-    """Fuses a whole function of tensors. Its Python side effects happen only while it is traced.
-
-    With `precision` 16 or "bf16", products take halves and accumulate in float32; "tf32" allows
-    that mode of a GPU's tensor cores. Arguments, results and Variables keep their types.
-    """
-    make = functools.partial(Jit, precision=as_precision(precision))
-    return make if function is None else make(function)
 
 
 def builtin(

@@ -11,7 +11,7 @@ from jitnet.backends.protocol import Backend, Routine
 from jitnet.compiler.dtypes import short_name
 from jitnet.compiler.nodes import Constant, Loop, Node, ancestors
 from jitnet.compiler.printing import describe, show
-from jitnet.eager.dispatch import Jit
+from jitnet.eager.jitting import Jit
 from jitnet.lang.tracing import LOCK
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_for_architecture

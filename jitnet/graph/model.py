@@ -7,25 +7,22 @@ import copy
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from jitnet import trees
 from jitnet.backends import interruption
-from jitnet.backends.cuda.arrays import is_on_gpu
-from jitnet.compiler.dtypes import FLOAT32, Array
-from jitnet.eager.dispatch import Jit
-from jitnet.eager.sharing import from_dlpack
+from jitnet.compiler.dtypes import Array
+from jitnet.eager.jitting import Jit
 from jitnet.eager.tape import RECORDING
-from jitnet.eager.tensors import Tensor, tensor
+from jitnet.eager.tensors import Tensor
 from jitnet.eager.watching import watch
 from jitnet.errors import InputError, ModelError
-from jitnet.graph import feeds, pruning, saving
-from jitnet.graph.decoding import zeros
+from jitnet.graph import calls, pruning, saving
+from jitnet.graph.calls import Shapes
 from jitnet.graph.executor import Settings
-from jitnet.graph.holdings import is_text
 from jitnet.graph.imaginary import route_through
 from jitnet.graph.keys import with_keys
 from jitnet.graph.parameters import Lifted, Store
@@ -37,8 +34,6 @@ from jitnet.nn.module import Module, Named
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.plans import Plan
 from jitnet.runtime.registry import backend_of, usual_name
-
-Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 _MOST_ROUTES = 32
 
@@ -169,23 +164,13 @@ class Model(Module):
         finally:
             stop.set()
 
-    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        names = [info.name for info in self.graph.inputs]
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            return {**args[0], **kwargs}
-        if len(args) > len(names):
-            raise InputError(f"the model takes {len(names)} inputs, {names}, but got {len(args)}")
-        if twice := [name for name in names[: len(args)] if name in kwargs]:
-            raise InputError(f"the input {twice[0]!r} is given both by position and by name")
-        return {**dict(zip(names, args, strict=False)), **kwargs}
-
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The outputs for inputs by position or by name: a tensor, or a tuple of them."""
-        inputs = self._named(args, kwargs)
+        inputs = calls.by_name(self.graph, args, kwargs)
         if ACTIVE.get() is not None:
             results = self._traced(inputs)
         elif self._is_switched() or self._needs_gradients(inputs):
-            results = self._jitted({name: self._operand(name, x) for name, x in inputs.items()})
+            results = self._jitted(calls.operands(self.graph, inputs, self.device))
         else:
             route, fed = self._route(inputs)
             results = list(route.run(fed, as_tensors=True).values())
@@ -207,25 +192,17 @@ class Model(Module):
             trace.homes.add(self.device)
         with at_precision(self._settings.precision):
             results = route.trace(fed)
-        return results if trace.origin else _tensors(results, Tensor, trace.device)  # as an op does
+        # Inside an op a model gives values, as another op would.
+        return results if trace.origin else calls.as_tensors(results, Tensor, trace.device)
 
     @cached_property
     def _jitted(self) -> Jit:
         """The whole graph as one call, and so as one entry of the tape."""
         return Jit(self._traced)
 
-    def _operand(self, name: str, value: Any) -> Any:
-        """An input as tensors on this model's device, with whatever history they have."""
-        self.graph.require(name)
-        if not isinstance(value, Tensor) and is_on_gpu(value):
-            value = from_dlpack(value)
-        if not any(isinstance(x, Tensor) for x in trees.flatten(value)[0]):
-            value = _tensors(feeds.converted(self.graph.info(name), value), _copy_on, self.device)
-        return trees.map_leaves(lambda x: x.to(self.device) if isinstance(x, Tensor) else x, value)
-
     def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that `run` would take for these inputs, for `explain`."""
-        route, fed = self._route(self._named(args, kwargs))
+        route, fed = self._route(calls.by_name(self.graph, args, kwargs))
         return route.plans(fed)
 
     def prepare(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
@@ -234,12 +211,7 @@ class Model(Module):
         An input whose declared shape is fixed may be left out. Two dicts that differ in a dynamic
         axis prepare for all sizes. Where the model's course depends on data, zeros decide it.
         """
-        fixed = {info.name: info.shape for info in self.graph.inputs if _is_fixed(info)}
-        for given in [shapes or {}] if shapes is None or isinstance(shapes, Mapping) else shapes:
-            if not isinstance(given, Mapping):
-                raise InputError(f"shapes are a dict by the input's name, not {given!r}")
-            pairs = {**fixed, **given}.items()
-            inputs = {name: _zeros(self.graph.info(name), shape) for name, shape in pairs}
+        for inputs in calls.stand_ins(self.graph, shapes):
             route, fed = self._route(inputs)
             route.plans(fed, compiled=True)
 
@@ -277,32 +249,3 @@ class Model(Module):
             return "<released jitnet model>"
         sides = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<jitnet model on {self.device}: {' -> '.join(sides)}>"
-
-
-def _tensors(results: Any, make: Callable[[Any, str], Any], device: str) -> Any:
-    """`results`, with tensors for its arrays of numbers."""
-
-    def converted(x: Any) -> Any:
-        return make(x, device) if hasattr(x, "dtype") and not is_text(x) else x
-
-    return trees.map_leaves(converted, results)
-
-
-def _copy_on(array: Array, device: str) -> Tensor:
-    return tensor(array, device=device)
-
-
-def _is_fixed(info: TensorInfo) -> bool:
-    if info.shape is None or info.sequence:
-        return False
-    return all(isinstance(size, int) for size in info.shape)
-
-
-def _zeros(info: TensorInfo, shape: Any) -> Any:
-    """A stand-in for an input. That of a sequence is given by a list of shapes."""
-    try:
-        if info.sequence:
-            return [zeros(item, info.dtype or FLOAT32) for item in shape]
-        return zeros(shape, info.dtype or FLOAT32)
-    except (TypeError, ValueError):
-        raise InputError(f"{shape!r} is no shape for the input {info.name!r}") from None
