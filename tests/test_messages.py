@@ -47,6 +47,8 @@ TENSOR_CALLS = [
     (lambda: jn.exp(ones(2), ones(2)), "exp(x)", "too many"),
     (lambda: ones(2, 3).max(1, True), "amax(x, axis, keepdims)", "too many positional"),
     (lambda: ones(2, 3).sum(1, True), "True is not an element type"),
+    (lambda: jn.silu(ones(2), True), "silu(x, alpha)", "too many positional"),
+    (lambda: jn.batch_norm(ones(2, 3), *[None] * 4, True), "bias, eps)", "too many positional"),
     (lambda: ones(2, 3)[2], "index 2", "axis 0, of size 2"),
     (lambda: ones(2, 3)[ones(2)], "integers or booleans, not float32"),
     (lambda: ones(2, 3).item(), "one element", "(2, 3)"),

@@ -67,7 +67,7 @@ def celu(x: Value, alpha: float = 1.0) -> Value:
 
 
 @jl.define
-def selu(x: Value, alpha: float = SELU_ALPHA, scale: float = SELU_SCALE) -> Value:
+def selu(x: Value, *, alpha: float = SELU_ALPHA, scale: float = SELU_SCALE) -> Value:
     """An `elu`, scaled so that it keeps a mean of zero and a variance of one."""
     return jl.elementwise(lambda x: scale * jl.where(x > 0, x, alpha * jl.expm1(x)), x)
 
@@ -93,7 +93,7 @@ def sigmoid(x: Value) -> Value:
 
 
 @jl.define
-def silu(x: Value, alpha: float = 1.0) -> Value:
+def silu(x: Value, *, alpha: float = 1.0) -> Value:
     """`x * sigmoid(alpha * x)`, also known as swish."""
     return jl.elementwise(lambda x: x * jl.sigmoid(alpha * x), x)
 
@@ -134,7 +134,7 @@ def softsign(x: Value) -> Value:
 
 
 @jl.define
-def hardsigmoid(x: Value, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
+def hardsigmoid(x: Value, *, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
     """The line `alpha * x + beta`, held between 0 and 1."""
     return jl.elementwise(lambda x: jl.clip(alpha * x + beta, 0, 1), x)
 

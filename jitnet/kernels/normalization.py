@@ -37,6 +37,7 @@ def batch_norm(
     running_var: Value | None,
     weight: Value | None = None,
     bias: Value | None = None,
+    *,
     eps: float = 1e-5,
 ) -> Value:
     """Each channel standardised by the given statistics or, if they are None, by the batch's."""

@@ -76,6 +76,7 @@ def avg_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    *,
     dilation: PerAxis = 1,
 ) -> Value:
     """The mean of each window. What overhangs the padding in ceil mode never counts."""
@@ -101,6 +102,7 @@ def lp_pool(
     norm_type: float,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
+    *,
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,

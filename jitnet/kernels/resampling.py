@@ -137,6 +137,7 @@ def interpolate(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool = False,
+    *,
     antialias: bool = False,
 ) -> Value:
     """`x` with its spatial axes resized to `size` or by `scale_factor`, as in PyTorch."""

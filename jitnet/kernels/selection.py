@@ -64,7 +64,7 @@ class Unique(NamedTuple):
 
 
 @jl.define
-def unique(x: Value, axis: int | None = None, *, sorted: bool = True) -> Value:
+def unique(x: Value, *, axis: int | None = None, sorted: bool = True) -> Value:
     """The distinct slices along `axis`, or else elements; sorted, or in order of appearance."""
     return unique_all(x, axis, sorted=sorted).values
 

@@ -92,13 +92,13 @@ class _BatchNorm(_ChannelNorm):
             self.num_batches_tracked = Variable(np.int64(0), requires_grad=False, device=device)
 
     def forward(self, x: Any) -> Any:
-        x, affine = self._checked(x), (self.weight, self.bias, self.eps)
+        x, affine = self._checked(x), (self.weight, self.bias)
         if not self.training:
             kept = self._running()[:2] or (None, None)
-            return networks.batch_norm(x, *kept, *affine)
+            return networks.batch_norm(x, *kept, *affine, eps=self.eps)
         if (count := x.shape[0] * math.prod(x.shape[2:])) < 2:
             raise ShapeError(f"training needs two values or more a channel, not shape {x.shape}")
-        y, *seen = _standardize_batch(x, *affine)
+        y, *seen = _standardize_batch(x, *affine, self.eps)
         if running := self._running():
             updated = _track(running, [part.detach() for part in seen], count, self.momentum)
             for variable, value in zip(running, updated, strict=True):

@@ -110,7 +110,7 @@ CASES = {name: cases for names, cases in SAME_CASES.items() for name in names.sp
     "layer_norm": [case(CUBE, (4,), ROW, ROW)],
     "linear": [case(CUBE, Floats(3, 4), Floats(3))],
     "local_response_norm": [case(IMAGE, 3, 0.5)],
-    "lp_pool": [case(IMAGE, 2, 2), case(IMAGE, 3, 3, 2, 1)],
+    "lp_pool": [case(IMAGE, 2, 2), case(IMAGE, 3, 3, 2, padding=1)],
     "matmul": [case(CUBE, Floats(4, 3)), case(ROWS, ROW), case(ROW, Floats(2, 4, None))],
     "max_unpool": [case(Floats(1, 1, 2, 2), np.array([[[[0, 3], [9, 14]]]]), (4, 4))],
     "moveaxis": [case(CUBE, 0, 2)],

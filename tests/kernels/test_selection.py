@@ -35,7 +35,7 @@ def test_unique_elements_follow_numpy(items):
 
 def test_unique_slices_sort_as_words_do():
     x = np.random.default_rng(0).integers(0, 2, (2, 30, 2))
-    assert_same(jn.op(selection.unique)(x, 1), np.unique(x, axis=1))
+    assert_same(jn.op(selection.unique)(x, axis=1), np.unique(x, axis=1))
 
 
 def test_compress_takes_a_short_condition_but_not_a_long_one():

@@ -50,7 +50,7 @@ def celu(x: Value, *, alpha: float = 1.0) -> Value:
 def selu(
     x: Value, *, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_SCALE
 ) -> Value:
-    return activations.selu(x, alpha, gamma)
+    return activations.selu(x, alpha=alpha, scale=gamma)
 
 
 @converts("Gelu", approximate=("none", "tanh"))
@@ -60,12 +60,12 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 
 @converts("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return activations.silu(x, alpha)
+    return activations.silu(x, alpha=alpha)
 
 
 @converts("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return activations.hardsigmoid(x, alpha, beta)
+    return activations.hardsigmoid(x, alpha=alpha, beta=beta)
 
 
 @converts("Shrink")
@@ -86,7 +86,7 @@ def gelu_gate(gate: Value, signal: Value, *, approximate: str = "none") -> Value
 
 @converts("SwiGLU")
 def swish_gate(gate: Value, signal: Value, *, alpha: float = 1.0) -> Value:
-    return _gated(activations.silu(widened(gate), alpha), signal)
+    return _gated(activations.silu(widened(gate), alpha=alpha), signal)
 
 
 @converts("Softmax", since=13)

@@ -21,15 +21,26 @@ from jitnet.lang import Value
 
 MICROSOFT = "com.microsoft"
 
+
+def _hard_sigmoid(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return activations.hardsigmoid(x, alpha=alpha, beta=beta)
+
+
+def _selu(
+    x: Value, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_SCALE
+) -> Value:
+    return activations.selu(x, alpha=alpha, scale=gamma)
+
+
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "": lambda x: x,
     "Clip": activations.hardtanh,
     "Elu": activations.elu,
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: activations.hardsigmoid(x, alpha, beta),
+    "HardSigmoid": _hard_sigmoid,
     "HardSwish": activations.hardswish,
     "LeakyRelu": activations.leaky_relu,
     "Relu": activations.relu,
-    "Selu": activations.selu,
+    "Selu": _selu,
     "Sigmoid": activations.sigmoid,
     "Softplus": activations.softplus,
     "Softsign": activations.softsign,
@@ -130,7 +141,7 @@ def fast_gelu(x: Value, bias: Value | None = None) -> Value:
 
 @converts("QuickGelu", domain=MICROSOFT)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return activations.silu(x, alpha)
+    return activations.silu(x, alpha=alpha)
 
 
 @converts("BiasSplitGelu", domain=MICROSOFT)

@@ -45,7 +45,7 @@ def batch_normalization(
     """Before opset 14, asking for more outputs than one is what selects training."""
     planes = reshape(x, (x.shape[0], 1)) if x.ndim == 1 else x
     if not training_mode and outputs == 1:
-        y = normalization.batch_norm(planes, mean, variance, scale, bias, epsilon)
+        y = normalization.batch_norm(planes, mean, variance, scale, bias, eps=epsilon)
         return reshape(y, x.shape)
     if not spatial:  # each position then counts as a channel
         planes = reshape(x, (x.shape[0], mean.size))

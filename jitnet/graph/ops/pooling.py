@@ -54,7 +54,7 @@ def average_pool(
     strides: Sequence[int] | None = None,
 ) -> Value:
     window = kernel_shape, strides or 1, padding_of(auto_pad, pads), bool(ceil_mode)
-    return pooling.avg_pool(x, *window, bool(count_include_pad), dilations or 1)
+    return pooling.avg_pool(x, *window, bool(count_include_pad), dilation=dilations or 1)
 
 
 @converts("LpPool", since=2, auto_pad=AUTO_PADS)
@@ -69,8 +69,10 @@ def lp_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), dilations or 1, bool(ceil_mode)
-    return pooling.lp_pool(x, p, *window)
+    window, padding = (kernel_shape, strides or 1), padding_of(auto_pad, pads)
+    return pooling.lp_pool(
+        x, p, *window, padding=padding, dilation=dilations or 1, ceil_mode=bool(ceil_mode)
+    )
 
 
 @converts("GlobalMaxPool")
