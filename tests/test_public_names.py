@@ -7,15 +7,36 @@ nothing else. `python tests/test_public_names.py` rewrites the file.
 import argparse
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import jitnet as jn
+import jitnet.lang as jl
 from jitnet.cli.options import build_parser
+from jitnet.eager.dispatch import Op
+from jitnet.eager.explanation import Buffer, KernelInfo
+from jitnet.runtime.counters import Stats
+from jitnet.runtime.profiling import KernelTime, Profile
+from jitnet.runtime.usage import Memory
 
 PINNED = Path(__file__).with_name("public_names.txt")
 MODULES = ["", ".lang", ".nn", ".optim", ".optim.lr_scheduler", ".distributed", ".testing"]
 MODULES += [".graph", ".graph.backend"]
 SPECIAL = {"__call__", "__getitem__", "__array__", "__dlpack__", "__cuda_array_interface__"}
+RESULTS = {
+    "jitnet.op()": Op,
+    "jitnet.explain()[]": KernelInfo,
+    "jitnet.explain()[].reads[]": Buffer,
+    "jitnet.stats()": Stats,
+    "jitnet.memory()": Memory,
+    "jitnet.profile()": Profile,
+    "jitnet.profile().kernels[]": KernelTime,
+}
+"""The classes that have no public name, by the call that gives one."""
+MADE_BY_JITNET = {jn.Tensor, jn.Model, jl.Scalar, jl.Size, jl.Value, *RESULTS.values()}
+MADE_BY_JITNET |= {jn.graph.Node, jn.graph.Subgraph, jn.graph.TensorInfo}
+"""Their constructors are not public."""
+UNPROMISED = {"jitnet.memory().add", "jitnet.memory().remove"}
 
 
 def spelled(function):
@@ -51,9 +72,12 @@ def described(name, thing, known):
         return
     inherited = [base for base in thing.__mro__[1:] if base in known]
     bases = [b.__name__ for b in thing.__mro__[1:] if b in known or b.__name__.endswith("Error")]
-    yield f"{name}{constructor(thing)}: {', '.join(bases)}".rstrip(": ")
-    for member in sorted({m for base in thing.__mro__ if is_ours(base) for m in vars(base)}):
-        value = inspect.getattr_static(thing, member)
+    parameters = "" if thing in MADE_BY_JITNET else constructor(thing)
+    yield f"{name}{parameters}: {', '.join(bases)}".rstrip(": ")
+    members = {m for base in thing.__mro__ if is_ours(base) for m in vars(base)}
+    members.update(vars(thing).get("__dataclass_fields__", ()))
+    for member in sorted(m for m in members if f"{name}.{m}" not in UNPROMISED):
+        value = inspect.getattr_static(thing, member, None)
         is_new = not any(inspect.getattr_static(base, member, ...) is value for base in inherited)
         if is_new and (not member.startswith("_") or member in SPECIAL):
             yield f"{name}.{member}{spelled(getattr(thing, member, None))}"
@@ -68,9 +92,13 @@ def flags(name, parser):
             yield f"{name} {' '.join(action.option_strings) or action.dest.upper()}"
 
 
-def public_names():
+def exported():
     modules = [importlib.import_module(jn.__name__ + name) for name in MODULES]
-    things = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+
+
+def public_names():
+    things = exported() | RESULTS
     known = {thing for thing in things.values() if inspect.isclass(thing) and is_ours(thing)}
     lines = [line for name in sorted(things) for line in described(name, things[name], known)]
     return [*lines, *flags("jitnet", build_parser())]
@@ -78,6 +106,19 @@ def public_names():
 
 def test_the_public_names_are_those_pinned():
     assert public_names() == PINNED.read_text().splitlines()
+
+
+def test_each_export_has_help_and_is_in_the_docs():
+    pages = "".join(page.read_text() for page in PINNED.parents[1].glob("docs/**/*.md"))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", pages))))
+    families = {re.sub(r"[123]d$", "", word) for word in words}
+    last = {name: re.sub(r"[123]d$", "", name.rpartition(".")[2]) for name in exported()}
+    assert not [name for name, word in last.items() if word not in families]
+    assert not [name for name, thing in exported().items() if not thing.__doc__]
+
+
+def test_completion_offers_what_is_imported_late():
+    assert set(jn.__all__) <= set(dir(jn))
 
 
 if __name__ == "__main__":
