@@ -44,7 +44,7 @@ SAME_CASES = {
     "arccos arcsin arctanh tan": [case(SMALL)],
     """add arctan2 copysign divide floor_divide fmod heaviside hypot logaddexp maximum minimum
     multiply remainder subtract""": [case(ROWS, ROW), case(ROWS, 0.7)],
-    "amax amin max min mean prod std sum var logsumexp": [case(CUBE), case(CUBE, 1, True)],
+    "amax amin max min mean prod std sum var logsumexp": [case(CUBE), case(CUBE, 1, keepdims=True)],
     "cumprod cumsum": [case(ROWS), case(CUBE, 1, exclusive=True, reverse=True)],
     "logcumsumexp flip sort softmax log_softmax unstack": [case(CUBE, -1), case(CUBE, 1)],
     "adaptive_avg_pool adaptive_max_pool": [case(IMAGE, (3, 4)), case(IMAGE, 1)],
