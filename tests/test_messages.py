@@ -43,6 +43,12 @@ TENSOR_CALLS = [
     (lambda: ones(2, 3).sum(dim=1), "sum(x, axis", "write axis= for dim="),
     (lambda: jn.mean(ones(2, 3), 1, keepdim=True), "write keepdims= for keepdim="),
     (lambda: jn.matmul(ones(2, 3)), "matmul(", "missing"),
+    (lambda: jn.where(ones(2) > 0), "where(condition, x, y)", "missing"),
+    (lambda: jn.exp(ones(2), ones(2)), "exp(x)", "too many"),
+    (lambda: ones(2, 3).max(1, True), "amax(x, axis, keepdims)", "too many positional"),
+    (lambda: ones(2, 3).sum(1, True), "True is not an element type"),
+    (lambda: jn.silu(ones(2), True), "silu(x, alpha)", "too many positional"),
+    (lambda: jn.batch_norm(ones(2, 3), *[None] * 4, True), "bias, eps)", "too many positional"),
     (lambda: ones(2, 3)[2], "index 2", "axis 0, of size 2"),
     (lambda: ones(2, 3)[ones(2)], "integers or booleans, not float32"),
     (lambda: ones(2, 3).item(), "one element", "(2, 3)"),
@@ -57,6 +63,7 @@ TENSOR_CALLS = [
     (lambda: jn.zeros((1 << 20, 1 << 24)), "out of memory", "64.0 TiB"),
 ]
 TRAINING = [
+    (lambda: optim.Optimizer([variable(2)], {"lr": 0.1}), "no update rule", "Variable.assign"),
     (lambda: (variable(2) * 2).backward(), "shape (2,)", "such as a loss"),
     (lambda: ones(2).sum().backward(), "no_grad()", "detached"),
     (lambda: model()(X, IDS).sum().backward(), 'mode="train"'),

@@ -37,6 +37,7 @@ def batch_norm(
     running_var: Value | None,
     weight: Value | None = None,
     bias: Value | None = None,
+    *,
     eps: float = 1e-5,
 ) -> Value:
     """Each channel standardised by the given statistics or, if they are None, by the batch's."""
@@ -99,10 +100,17 @@ def layer_norm(
 
 @jl.define
 def rms_norm(
-    x: Value, normalized_shape: int | Sequence[int], weight: Value | None = None, eps: float = 1e-5
+    x: Value,
+    normalized_shape: int | Sequence[int],
+    weight: Value | None = None,
+    eps: float | None = None,
 ) -> Value:
-    """`x` over the root mean square of its last axes, which have `normalized_shape`."""
+    """`x` over the root mean square of its last axes, which have `normalized_shape`.
+
+    As in PyTorch, `eps` defaults to that of the type in which this is computed.
+    """
     wide = widened(x)
+    eps = jl.finfo(wide.dtype).eps if eps is None else eps
     square = mean(wide * wide, _last_axes(x, normalized_shape), keepdims=True)
     return _scale(wide * jl.rsqrt(square + eps), weight, None, like=x)
 

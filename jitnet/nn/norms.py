@@ -55,14 +55,14 @@ class _Norm(Module):
 
 
 class _ChannelNorm(_Norm):
-    ranks: ClassVar[tuple[int, ...]]
+    _ranks: ClassVar[tuple[int, ...]]
     num_features: int
 
     def _checked(self, x: Any) -> Any:
         x = as_tensor_like(x)
-        if x.ndim not in self.ranks or x.shape[1] != self.num_features:
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
             raise ShapeError(
-                f"{type(self).__name__} takes {' or '.join(map(str, self.ranks))} axes, with "
+                f"{type(self).__name__} takes {' or '.join(map(str, self._ranks))} axes, with "
                 f"{self.num_features} channels on axis 1, but the shape is {x.shape}"
             )
         return x
@@ -92,13 +92,13 @@ class _BatchNorm(_ChannelNorm):
             self.num_batches_tracked = Variable(np.int64(0), requires_grad=False, device=device)
 
     def forward(self, x: Any) -> Any:
-        x, affine = self._checked(x), (self.weight, self.bias, self.eps)
+        x, affine = self._checked(x), (self.weight, self.bias)
         if not self.training:
             kept = self._running()[:2] or (None, None)
-            return networks.batch_norm(x, *kept, *affine)
+            return networks.batch_norm(x, *kept, *affine, eps=self.eps)
         if (count := x.shape[0] * math.prod(x.shape[2:])) < 2:
             raise ShapeError(f"training needs two values or more a channel, not shape {x.shape}")
-        y, *seen = _standardize_batch(x, *affine)
+        y, *seen = _standardize_batch(x, *affine, self.eps)
         if running := self._running():
             updated = _track(running, [part.detach() for part in seen], count, self.momentum)
             for variable, value in zip(running, updated, strict=True):
@@ -114,25 +114,25 @@ class _BatchNorm(_ChannelNorm):
 class BatchNorm1d(_BatchNorm):
     """Each channel standardised over the batch in training, and otherwise by running statistics."""
 
-    ranks = (2, 3)
+    _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
     """`BatchNorm1d` for images."""
 
-    ranks = (4,)
+    _ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
     """`BatchNorm1d` for volumes."""
 
-    ranks = (5,)
+    _ranks = (5,)
 
 
 class InstanceNorm(_ChannelNorm):
     """Each channel of each sample standardised over its one, two or three spatial axes."""
 
-    ranks: ClassVar[tuple[int, ...]] = (3, 4, 5)
+    _ranks: ClassVar[tuple[int, ...]] = (3, 4, 5)
 
     def __init__(
         self,
@@ -153,19 +153,19 @@ class InstanceNorm(_ChannelNorm):
 class InstanceNorm1d(InstanceNorm):
     """`InstanceNorm` for sequences."""
 
-    ranks = (3,)
+    _ranks = (3,)
 
 
 class InstanceNorm2d(InstanceNorm):
     """`InstanceNorm` for images."""
 
-    ranks = (4,)
+    _ranks = (4,)
 
 
 class InstanceNorm3d(InstanceNorm):
     """`InstanceNorm` for volumes."""
 
-    ranks = (5,)
+    _ranks = (5,)
 
 
 class GroupNorm(_Norm):
@@ -223,7 +223,4 @@ class RMSNorm(_Norm):
         super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
 
     def forward(self, x: Any) -> Any:
-        x = as_tensor_like(x)
-        machine = 2.0**-52 if x.dtype == np.float64 else 2.0**-23
-        eps = machine if self.eps is None else self.eps
-        return networks.rms_norm(x, self.normalized_shape, self.weight, eps)
+        return networks.rms_norm(x, self.normalized_shape, self.weight, self.eps)

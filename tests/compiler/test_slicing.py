@@ -31,7 +31,9 @@ def is_sliced(function, *operands):
     return any("counter" in kernel.source for kernel in jn.explain(function, *operands))
 
 
-@pytest.mark.parametrize(("function", "sliced"), [(layers, True), (shifted, False), (normed, False)])
+@pytest.mark.parametrize(
+    ("function", "sliced"), [(layers, True), (shifted, False), (normed, False)]
+)
 def test_items_go_apart_only_if_none_reads_another(function, sliced):
     jitted, w = jn.jit(function), normal(16, 16, 3, 3) / 12
     assert is_sliced(jitted, normal(5, 16, 9, 9), w) == sliced

@@ -29,7 +29,7 @@ class Foreign(nn.Module):
     def own_parameters(self):
         return self.table.items()
 
-    def own_aliases(self):
+    def _own_aliases(self):
         return [("/stem/Conv", self.table["conv/w[0]"])]
 
 
@@ -143,6 +143,16 @@ def test_containers_act_as_lists_and_dicts():
         nn.Sequential([a, b])
     with pytest.raises(ValueError, match="no method's name"):
         table["train"] = a
+
+
+def test_given_names_outlast_slicing_inserting_and_deleting():
+    net = nn.Sequential({"stem": nn.Linear(1, 1), "act": nn.ReLU(), "head": nn.Linear(1, 1)})
+    assert names(net[1:].named_children()) == ["act", "head"]
+    assert not net[:1].load_state_dict(net.state_dict(), strict=False).missing_keys
+    net.insert(1, nn.Tanh())
+    assert names(net.named_children()) == ["stem", "1", "act", "head"]
+    del net[0]
+    assert names(net.append(nn.Tanh()).named_children()) == ["0", "act", "head", "3"]
 
 
 def test_jit_follows_changed_layers_and_settings():

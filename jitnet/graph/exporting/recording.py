@@ -19,7 +19,7 @@ from jitnet.errors import ShapeError, UnsupportedError
 from jitnet.graph.exporting.interface import Axis, Example, is_tensor
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import Trace, tracing
-from jitnet.lang.values import Value
+from jitnet.lang.values import Value, node_of
 
 _TRIED_SIZES = (*range(1, 1026), *(2**power + 1 for power in range(11, 21)))
 
@@ -57,14 +57,15 @@ class Subject:
         with tracing(numbers) as trace, no_grad():
             trace.device = next((x.device for x in leaves if isinstance(x, TensorBase)), "cpu")
             nodes = [Input(self._shape(x), x.dtype) for x in self.inputs]
-            traced = (TensorBase.concrete(Value(node), trace.device) for node in nodes)
+            traced = (TensorBase._concrete(Value(node), trace.device) for node in nodes)
             arguments = (next(traced) if is_tensor(leaf) else leaf for leaf in leaves)
             try:
                 result = self.net(*trees.unflatten(structure, arguments))
             except Unknown as unknown:
+                place = node_of(unknown.value).origin or "this net"
                 raise UnsupportedError(
-                    f"cannot export {unknown.value.node.origin or 'this net'}: a shape or a branch "
-                    "depends on the contents of a tensor there"
+                    f"cannot export {place}: a shape or a branch depends on the contents of a "
+                    "tensor there"
                 ) from None
             yield Recording(trace, nodes, result)
 
