@@ -36,7 +36,6 @@ RESULTS = {
 MADE_BY_JITNET = {jn.Tensor, jn.Model, jl.Scalar, jl.Size, jl.Value, *RESULTS.values()}
 MADE_BY_JITNET |= {jn.graph.Node, jn.graph.Subgraph, jn.graph.TensorInfo}
 """Their constructors are not public."""
-UNPROMISED = {"jitnet.memory().add", "jitnet.memory().remove"}
 
 
 def spelled(function):
@@ -76,7 +75,7 @@ def described(name, thing, known):
     yield f"{name}{parameters}: {', '.join(bases)}".rstrip(": ")
     members = {m for base in thing.__mro__ if is_ours(base) for m in vars(base)}
     members.update(vars(thing).get("__dataclass_fields__", ()))
-    for member in sorted(m for m in members if f"{name}.{m}" not in UNPROMISED):
+    for member in sorted(members):
         value = inspect.getattr_static(thing, member, None)
         is_new = not any(inspect.getattr_static(base, member, ...) is value for base in inherited)
         if is_new and (not member.startswith("_") or member in SPECIAL):

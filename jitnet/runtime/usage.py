@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass
 
 
 @dataclass(slots=True)
@@ -12,6 +12,10 @@ class Memory:
     tensors: int = 0
     bytes: int = 0
     peak_bytes: int = 0
+
+
+class _Usage(Memory):
+    __slots__ = ()
 
     def add(self, size: int) -> None:
         """Counts a new tensor."""
@@ -26,9 +30,9 @@ class Memory:
         self.bytes -= size
 
 
-USAGE = Memory()
+USAGE = _Usage()
 
 
 def memory() -> Memory:
     """A snapshot of the memory that live tensors and loaded weights hold."""
-    return replace(USAGE)
+    return Memory(*astuple(USAGE))
