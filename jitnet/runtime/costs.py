@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jitnet.compiler.attention import attention_of
 from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.ir import Apply, Expr, Load, Reduce, Var, walk
 from jitnet.compiler.program import Launch
@@ -34,8 +35,15 @@ def cost_of(launch: Launch, sizes: Sizes) -> Cost:
         bounds = (extreme(var.extent, upper=True) for var in own)
         return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)
 
+    attention = attention_of(kernel)
+
+    def parts(expr: Expr) -> Iterable[Expr]:
+        """The formula of attention spells its scores out again for their peak and their total."""
+        products = (attention.scoring.total, attention.mixing.total) if attention else (expr,)
+        return () if isinstance(expr, Reduce) and expr not in products else expr.args
+
     operations, touched = 0, Counter[int]()
-    for expr in walk(kernel.roots):
+    for expr in walk(kernel.roots, parts):
         match expr:
             case Load(source):
                 touched[source.serial] += points(expr.free)

@@ -10,6 +10,7 @@ from properties import assert_equal
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.backends.cpu import grids
 
 
 @pytest.fixture(autouse=True)
@@ -97,3 +98,13 @@ def test_a_forked_child_runs_old_kernels_and_compiles_new_ones():
 def test_the_number_of_threads_must_be_a_positive_integer(count):
     with pytest.raises(jn.ArgumentError, match="number of threads"):
         jn.set_threads(count)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_kernel_that_runs_in_waves_covers_its_grid_and_counts_as_one_launch(threads, monkeypatch):
+    monkeypatch.setattr(grids, "_WAVE", 1 << 17)
+    jn.set_threads(threads)
+    a, b = whole(301, 70), whole(70, 500)
+    with jn.profile() as profile:
+        assert_equal(jn.op(user_ops.matmul.__wrapped__)(a, b), a @ b)
+    assert [kernel.launches for kernel in profile.kernels] == [1]

@@ -13,6 +13,7 @@ from devices import in_new_process, normal
 from onnx_texts import parsed_with
 
 import jitnet as jn
+import jitnet.lang as jl
 from jitnet.backends import cores
 
 ENDLESS = """g (float x, int64 n) => (float y) {
@@ -82,6 +83,19 @@ def test_ctrl_c_stops_an_endless_loop_and_leaves_the_model_usable(optimize):
     with ctrl_c_after(0.1):
         model(1.0, 2**62)
     assert model(1.0, 5).item() == 6
+
+
+def test_ctrl_c_stops_one_kernel_that_would_take_an_hour():
+    @jn.op
+    def waves(x, n):
+        return jl.compute(x.shape, lambda i: jl.sum(jl.sin(x[i] * k) for k in jl.range(n.shape[0])))
+
+    for length in 5, 6, 7:  # after which nothing is left to compile
+        waves(normal(length + 9), normal(length))
+    x, n = np.ones(1 << 21, "f4"), np.ones(1 << 21, "f4")
+    with ctrl_c_after(0.5):
+        waves(x, n)
+    np.testing.assert_allclose(waves(x[:3], n[:2]), [np.sin(1)] * 3, rtol=1e-6)
 
 
 def test_idle_threads_come_to_rest():

@@ -49,7 +49,8 @@ class CpuRoutine(Routine):
             ends = [0, *itertools.accumulate(_rounded(sizes[size]) for size in self.scratch)]
             tasks = math.prod(count for _, _, count in blocks)
             grid = [word for block in reversed(blocks) for word in block]
-            words = [tasks, *ends[:-1], *sizes.shape(self.uniforms), *grid]
+            wave = max(-(-tasks // self.grid.waves(sizes)), threads)
+            words = [tasks, wave, *ends[:-1], *sizes.shape(self.uniforms), *grid]
             self._last.clear()
             found = self._last[key] = np.array(words, np.int64), ends[-1]
         return found
@@ -124,12 +125,12 @@ class Template:
             arguments.append((w.FRAME, 8 * w.FAULT))
             self.faults[call.number] = call.faults
         self.arguments, axes = max(self.arguments, len(arguments)), len(routine.grid.axes)
-        self._words += w.CALL, call.code["kernel"], call.number, len(arguments), axes, 0
+        self._words += w.CALL, call.code["kernel"], call.number, len(arguments), axes, 0, 0
         self._words += [word for argument in arguments for word in argument]
         grid = range(len(self._words), len(self._words) + 3 * axes)
         self._words += [0] * len(grid)
         self._blanks[routine].append(
-            [start + w.TASKS, *range(first + 1, first + 2 * sized, 2), *grid]
+            [start + w.TASKS, start + w.WAVE, *range(first + 1, first + 2 * sized, 2), *grid]
         )
 
 

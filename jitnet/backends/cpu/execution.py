@@ -64,8 +64,8 @@ class Execution:
             space = _Workspace(program.size)
         frame, pool = space.address, program.pool.address * program.parallel
         table = 0 if timings is None else timings.ctypes.data
-        header = pool, program.address, w.FIRST, 0, 0, table, 0, 0, frame, 0, frame + program.arena
-        self._fill(space.view, 0, *header, *map(id, operands))
+        header = pool, program.address, w.FIRST, 0, 0, table, 0, 0, 0, frame, 0
+        self._fill(space.view, 0, *header, frame + program.arena, *map(id, operands))
         while True:
             if pool:
                 program.pool.wake(self._serve)

@@ -11,6 +11,7 @@ from jitnet.compiler.sizes import Sizes
 
 _LEAST_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
 _TASKS_A_THREAD = 8
+_WAVE, _MOST_WAVES = 1 << 30, 1 << 16  # simple operations, which take a tenth of a second or so
 _FEWEST_STEPS = 12  # in a block that is cut for the cache; fewer would starve on the other operand
 
 
@@ -34,10 +35,14 @@ class Grid:
     work: Expr
     """In simple operations."""
 
+    def waves(self, sizes: Sizes) -> int:
+        """In how many goes the tasks run, so that a long kernel can be interrupted."""
+        return min(max(int(sizes[self.work]) // _WAVE, 1), _MOST_WAVES)
+
     def blocks(self, sizes: Sizes, threads: int) -> list[tuple[int, int, int]]:
         """For each axis: its length, the length of a block, and the number of blocks."""
-        work = sizes[self.work]
-        wanted = max(1, min(work // _LEAST_WORK, _TASKS_A_THREAD * threads * (threads > 1)))
+        wave = _TASKS_A_THREAD * threads if threads > 1 else 1
+        wanted = max(1, min(sizes[self.work] // _LEAST_WORK, wave * self.waves(sizes)))
         steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
         if min(steps, default=1) <= 0:  # a gradient's bound on a dependent range can be empty
             return [(0, 1, 0)] * len(steps)

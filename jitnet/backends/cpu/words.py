@@ -3,8 +3,9 @@
 LINE = 16
 """Words that two threads write lie this far apart, on separate pairs of cache lines."""
 
-# A frame holds one run's state, and then its slots. ZERO is a slot that is always zero.
-POOL, PROGRAM, COUNTER, LAUNCHES, FAULT, TIMINGS, CLOCK, _, FRAME, ZERO, SLOTS = range(11)
+# A frame holds one run's state, and then its slots. TASK is the first that the present launch has
+# yet to run, and ZERO is a slot that is always zero.
+POOL, PROGRAM, COUNTER, LAUNCHES, FAULT, TIMINGS, CLOCK, _, TASK, FRAME, ZERO, SLOTS = range(12)
 
 # A program starts with where, in bytes from the frame, a kernel's arguments and the threads'
 # scratch memory lie, and how much scratch each has. Its instructions follow.
@@ -21,8 +22,9 @@ BRANCH = 4
 """`BRANCH, slot, other, target`: go to target unless slot < other."""
 CALL = 5
 """A launch. After its header: a slot and an offset for each argument, and then for each axis
-of its grid, from the fastest, a length, a block size and a number of blocks."""
-FUNCTION, NUMBER, ARGUMENT_COUNT, AXES, TASKS, HEADER = range(1, 7)
+of its grid, from the fastest, a length, a block size and a number of blocks. Its tasks run in
+waves, between which the run may pause."""
+FUNCTION, NUMBER, ARGUMENT_COUNT, AXES, TASKS, WAVE, HEADER = range(1, 8)
 
 BOX = 64
 """The words at the start of a thread's scratch that hold the bounds of its task."""

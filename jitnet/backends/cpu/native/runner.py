@@ -53,13 +53,17 @@ def work(pool: int, thread: int) -> int:
 
 
 def launch(frame: int, step: int, pool: int) -> int:
-    """Runs all tasks of one launch, on the pool if there is one."""
+    """Runs the next wave of a launch's tasks, on the pool if there is one."""
     arguments = frame + get(get(frame, w.PROGRAM), w.ARGUMENTS)
     for n in range(get(step, w.ARGUMENT_COUNT)):
         put(arguments, n, get(frame, get(step, w.HEADER + 2 * n)) + get(step, w.HEADER + 2 * n + 1))
-    tasks = get(step, w.TASKS)
+    first = get(frame, w.TASK)
+    tasks, following = get(step, w.TASKS) - first, 0
+    if tasks > get(step, w.WAVE):
+        tasks, following = get(step, w.WAVE), first + get(step, w.WAVE)
+    put(frame, w.TASK, following)
     if pool == 0 or tasks == 1:
-        for task in range(tasks):
+        for task in range(first, first + tasks):
             perform(frame, step, task, 0)
         return 0
     put(pool, w.JOB_FRAME, frame)
@@ -67,7 +71,7 @@ def launch(frame: int, step: int, pool: int) -> int:
     put(pool, w.DONE, 0)
     threads = get(pool, w.THREADS)
     for thread in range(threads):
-        front, back = tasks * thread // threads, tasks * (thread + 1) // threads
+        front, back = first + tasks * thread // threads, first + tasks * (thread + 1) // threads
         put(pool, w.SHARES + thread * w.LINE, (front << 32) + back)
     increase(pool, w.EPOCH, 1)
     work(pool, 0)
@@ -92,14 +96,14 @@ def run(frame: int) -> int:
         counter = counter + 4
         if op == w.CALL:
             launch(frame, step, pool)
-            counter = (
-                counter + w.HEADER - 4 + 2 * get(step, w.ARGUMENT_COUNT) + 3 * get(step, w.AXES)
-            )
-            put(frame, w.LAUNCHES, get(frame, w.LAUNCHES) + 1)
+            ended = 1 if get(frame, w.TASK) == 0 else 0
+            length = w.HEADER + 2 * get(step, w.ARGUMENT_COUNT) + 3 * get(step, w.AXES)
+            counter = counter - 4 + ended * length
+            put(frame, w.LAUNCHES, get(frame, w.LAUNCHES) + ended)
             before, now = now, nanoseconds(clock)
             if get(frame, w.TIMINGS) != 0:
                 increase(get(frame, w.TIMINGS), 2 * get(step, w.NUMBER), now - before)
-                increase(get(frame, w.TIMINGS), 2 * get(step, w.NUMBER) + 1, 1)
+                increase(get(frame, w.TIMINGS), 2 * get(step, w.NUMBER) + 1, ended)
             if get(frame, w.FAULT) != 0:
                 counter, status = get(step, w.NUMBER), w.FAULTED
                 break
