@@ -1,13 +1,15 @@
 """The attention schedule: a block for each tile of queries, and the scores never leave registers.
 
-Each step scores a tile of keys while the tensor cores mix the values of the step before. Whenever
-a row's greatest score rises, what has been summed so far fades to match.
+Each step scores a tile of keys and mixes their values. The two products take turns, so the weights
+reuse the scores' registers and more blocks fit. Powers are taken from a *level* that trails a row's
+greatest score. Only when that has risen far does the level follow, and the sums so far fade.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jitnet.backends.cuda import blockings, widths
 from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
@@ -23,24 +25,24 @@ from jitnet.compiler.rewriting import rewrite, substitute, substitute_where
 
 _LOWEST = const(-math.inf, FLOAT32)
 
-# A tile of two rows, one a query, broadcasts over the thread's pairs of scores. A huge bias must
-# cancel before it is scaled; plain scores can do both at once.
-_RISING = """\
-top = peaks(scores, peak)
-base = where(top == -inf, 0.0, top)
-"""
-_PLAIN = (
-    _RISING
-    + """\
-fade = rough_exp2(peak * {unit} - base * {unit})
-powers = rough_exp2(fma(scores, {unit}, -(base * {unit})))"""
-)
-_BIASED = (
-    _RISING
-    + """\
-fade = rough_exp2((peak - base) * {unit})
-powers = rough_exp2((scores - base) * {unit})"""
-)
+# A tile of two rows, one a query, broadcasts over the thread's pairs of scores. The level starts at
+# the lowest finite number, so that a hidden score never meets another infinity.
+_START = """\
+peak, total = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)
+level, sums = tile(f32(-3.4028234663852886e38), 2, 1), no_sums()"""
+_SOFTEN = """\
+peak = peaks(scores, peak)
+lag = (level - peak * {before}) * {after}
+risen = lag < -{slack}
+if either(risen):
+    fade = where(risen, rough_exp2(lag), 1.0)
+    level, total, sums = where(risen, peak * {before}, level), total * fade, scaled(sums, fade)
+powers = rough_exp2(fma(scores, {before}, -level) * {after})
+total, weights = total + row_sums(powers), halved(powers)"""
+_SETTLE = """\
+lag = (level - peak * {before}) * {after}
+fade = where(lag < 0.0, rough_exp2(lag), 1.0)"""
+_SLACK = 8.0  # doublings by which a weight may exceed one, well within the range of a half
 
 
 def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
@@ -71,6 +73,26 @@ def _unscaled(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
     return score, 1.0 if score is dot else None
 
 
+def _in_doublings(score: Expr, dot: Expr) -> tuple[Expr, dict[str, float]]:
+    """What to compute of `score`, and what to scale that by before and after the level is taken.
+
+    A huge bias must cancel before it is scaled; plain scores can do both at once.
+    """
+    unscaled, factor = _unscaled(score, dot)
+    if factor is None:
+        return score, {"before": 1.0, "after": math.log2(math.e)}
+    return unscaled, {"before": math.log2(math.e) * factor, "after": 1.0}
+
+
+class _Stream(NamedTuple):
+    """The keys or the values, which pass through their own stages of shared memory."""
+
+    value: Expr
+    along: Span
+    start: int
+    stage_bytes: int
+
+
 class _AttentionWriter(TileWriter):
     def __init__(self, kernel: Kernel, whole: Attention, dtype: DType, target: Target) -> None:
         mixing, scoring = whole.mixing, whole.scoring
@@ -87,15 +109,18 @@ class _AttentionWriter(TileWriter):
         tile = self.named("down", sub(sub(tiles, 1), tile), tiles)  # causal tiles: longest first
         self._whole, [self._key] = whole, mixing.depth
         self._queries = Span(mixing.rows, mul(tile, blocking.rows), blocking.rows)
-        self._features = Span(_along(scoring.left, scoring.depth), ZERO, blocking.features)
-        self._columns = Span(_along(mixing.right, mixing.columns), ZERO, blocking.columns)
-        query, *self._factors = (
+        features = Span(_along(scoring.left, scoring.depth), ZERO, blocking.features)
+        columns = Span(_along(mixing.right, mixing.columns), ZERO, blocking.columns)
+        query, key, value = (
             build.cast(x, dtype) for x in (scoring.left, scoring.right, mixing.right)
         )
-        self._conditions, self._score = _peeled(whole.score)
-        self.fetch(query, ZERO, self._queries, self._features)
+        self._keys = _Stream(key, features, 0, blocking.key_bytes)
+        self._values = _Stream(value, columns, blocking.value_start, blocking.value_bytes)
+        self._conditions, score = _peeled(whole.score)
+        self._score, self._scales = _in_doublings(score, scoring.total)
+        self.fetch(query, const(blocking.query_start), self._queries, features)
         self._attend(self._needed_steps())
-        self.finish(kernel, mixing.total, self._queries, self._columns)
+        self.finish(kernel, mixing.total, self._queries, columns)
 
     def _extreme(self, condition: Expr, keys: Expr, least: bool) -> Expr | None:
         """The least or greatest gap of `condition` over the block's queries and a step's `keys`."""
@@ -121,46 +146,48 @@ class _AttentionWriter(TileWriter):
 
     def _attend(self, steps: Expr) -> None:
         function = self.function
-        with self.steps(const(self.tiling.ahead)) as first:
-            self._fetch_step(first, steps)
+        self._fetch(self._keys, ZERO)
+        function.line("commit()")
         query, key = self._own_scores()
-        function.line("peak, total = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)")
+        self._fill_in(_START)
         function.line("arrive()")
         function.line("queries = held_queries()")
-        function.line("started = compare(queries, 0)")
-        self._fetch_step(const(self.tiling.ahead), steps)
-        function.line("dots = in_pairs(awaited(started, 0))")
-        self._soften(ZERO, steps, query, key)
-        function.line("sums, weights = no_sums(), halved(powers)")
-        with self.steps(sub(steps, 1)) as before:
-            step = self.named("step", add(before, 1), steps)
+        self._fetch_step(ZERO, steps)
+        with self.steps(steps) as step:
+            function.line(f"dots = in_pairs(awaited(compare(queries, {self.value(step)})))")
+            self._write_scores(step, steps, query, key)
+            self._fill_in(_SOFTEN)
             function.line("arrive()")
-            function.line(f"started = compare(queries, {self.value(step)})")
             function.line(f"sums = mix(sums, weights, {self.value(step)})")
-            self._fetch_step(add(before, self.tiling.ahead + 1), steps)
-            function.line("dots = in_pairs(awaited(started, 1))")
-            self._soften(step, steps, query, key)
-            function.line("sums = scaled(awaited(sums, 0), fade)")
-            function.line("weights = halved(powers)")
-        function.line("arrive()")
-        function.line(f"sums = awaited(mix(sums, weights, {self.value(steps)}), 0)")
-        texts = {PEAK: "peak", TOTAL: "row_totals(total)"}
-        rows = self.row(2)
+            self._fetch_step(add(step, 1), steps)
+            function.line("sums = awaited(sums)")
+        self._normalise()
+
+    def _fill_in(self, template: str) -> None:
+        for line in template.format(slack=_SLACK, **self._scales).splitlines():
+            self.function.line(line)
+
+    def _normalise(self) -> None:
+        """The factor may be any formula of the total, which must first fade to the true peak."""
+        self._fill_in(_SETTLE)
+        texts, rows = {PEAK: "peak", TOTAL: "row_totals(total) * fade"}, self.row(2)
         states: dict[Expr, Expr] = {x: self.tile("whole", texts[x], FLOAT32, rows) for x in texts}
         [factor] = substitute([self._whole.factor], states)
         self.expect([factor])
-        function.line(f"sums = normalised(sums, {self.value(factor)})")
+        self.function.line(f"sums = normalised(sums, fade * {self.operand(factor)})")
 
     def _fetch_step(self, wanted: Expr, steps: Expr) -> None:
-        """A stage holds the keys of its step, and the values of the one before."""
-        blocking, (keys, values) = self._blocking, self._factors
-        for step in self.if_below(wanted, add(steps, 1)):
-            stage = mul(index.residue(step, const(blocking.stages)), blocking.stage_bytes)
-            first, offset = mul(step, blocking.keys), add(stage, blocking.query_bytes)
-            self.fetch(keys, offset, Span([self._key], first, blocking.keys), self._features)
-            before = Span([self._key], sub(first, blocking.keys), blocking.keys)
-            self.fetch(values, add(offset, blocking.key_bytes), before, self._columns)
+        """Fetches what is read between two barriers: a step's values, and the next one's keys."""
+        for step in self.if_below(add(wanted, 1), steps):
+            self._fetch(self._keys, step)
+        for step in self.if_below(wanted, steps):
+            self._fetch(self._values, step)
         self.function.line("commit()")
+
+    def _fetch(self, stream: _Stream, step: Expr) -> None:
+        stage, count = index.residue(step, const(blockings.STAGES)), self._blocking.keys
+        offset = add(mul(stage, stream.stage_bytes), stream.start)
+        self.fetch(stream.value, offset, Span([self._key], mul(step, count), count), stream.along)
 
     def _own_scores(self) -> tuple[dict[Expr, Expr], Expr]:
         """The thread's two queries, and its pairs of keys within a step."""
@@ -172,11 +199,9 @@ class _AttentionWriter(TileWriter):
         key = add(mul(group, 8), mul(pair, 2), self.lane(2))
         return self.position("query", self._queries.loops, number), key
 
-    def _soften(self, step: Expr, steps: Expr, query: dict[Expr, Expr], key: Expr) -> None:
-        """Writes the step's scores, with masks only in the steps that need them, and their use."""
+    def _write_scores(self, step: Expr, steps: Expr, query: dict[Expr, Expr], key: Expr) -> None:
+        """Writes the step's scores, with masks only in the steps that need them."""
         function, dot = self.function, self._whole.scoring.total
-        score, factor = _unscaled(self._score, dot)
-        score = self._score if factor is None else score
         first, tests = mul(step, self._blocking.keys), []
         for condition in self._conditions:
             least = self._extreme(condition, first, least=True)
@@ -193,7 +218,7 @@ class _AttentionWriter(TileWriter):
                 key,
             )
             values = {**self.batch, **query, self._key: position}
-            [formula] = rewrite([score], done={dot: self.tile("dots", "dots", FLOAT32, key)})
+            [formula] = rewrite([self._score], done={dot: self.tile("dots", "dots", FLOAT32, key)})
             seen = [
                 *substitute(self._conditions, values),
                 index.at_least(self._key.extent, add(position, 1)),
@@ -207,10 +232,6 @@ class _AttentionWriter(TileWriter):
             write(True)
         else:
             function.either(self.value(plain), write)
-        unit = math.log2(math.e) * (factor or 1)
-        for line in (_PLAIN if factor else _BIASED).format(unit=f"{unit:.9e}").splitlines():
-            function.line(line)
-        function.line("peak, total = top, fma(total, fade, row_sums(powers))")
 
 
 def _along(factor: Expr, loops: Sequence[Var]) -> list[Var]:

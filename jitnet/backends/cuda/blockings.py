@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jitnet.backends.cuda import widths
-from jitnet.backends.cuda.targets import Target
+from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.cuda.tilings import (
     LINE,
     PADDING,
@@ -24,7 +24,11 @@ from jitnet.compiler.nodes import Precision
 # A multiprocessor holds several small blocks, so that one's products hide another's exponentials.
 _QUERIES = _KEYS = 64
 _COLUMNS = 32, 64, 128, 192, 256
-_SPARE_REGISTERS = 48
+_MOST_HELD = 192  # features of a query
+_SPARE_REGISTERS = 24
+
+STAGES = 2
+"""A third would take the shared memory of another block, which hides more."""
 
 
 class Blocking(NamedTuple):
@@ -38,42 +42,62 @@ class Blocking(NamedTuple):
     """Of a query, rounded up to 16."""
     columns: int
     """Of a value, rounded up to a tile's."""
-    stages: int
-    holds_queries: bool
-    """Whether they stay in registers, which spares each step half its reads of shared memory."""
 
     @property
     def tiling(self) -> Tiling:
         """The tile of the result."""
-        return Tiling("warpgroups", self.dtype, self.rows, self.columns, 2 * self.rows, self.stages)
+        return Tiling("warpgroups", self.dtype, self.rows, self.columns, 2 * self.rows, STAGES)
 
     @property
-    def query_bytes(self) -> int:
-        """The shared memory for the queries, which lie first."""
-        return -(-self.features // 64) * self.rows * LINE
+    def holds_queries(self) -> bool:
+        """Whether they stay in registers, which spares shared memory their room and their reads.
+
+        The widest would crowd out the scores. Narrow ones must not be held: ptxas 13.0 overwrites
+        64 features with the weights of 64 keys.
+        """
+        return _KEYS < self.features <= _MOST_HELD
 
     @property
     def key_bytes(self) -> int:
-        """That for a step's keys."""
-        return -(-self.features // 64) * self.keys * LINE
+        """The shared memory for a step's keys, whose stages lie first."""
+        return _bytes(self.keys, self.features)
 
     @property
-    def stage_bytes(self) -> int:
-        """That for a step's keys and values."""
-        return self.key_bytes + -(-self.columns // 64) * self.keys * LINE
+    def value_bytes(self) -> int:
+        """That for a step's values."""
+        return _bytes(self.keys, self.columns)
+
+    @property
+    def value_start(self) -> int:
+        """Where their stages lie."""
+        return STAGES * self.key_bytes
+
+    @property
+    def query_start(self) -> int:
+        """Where the queries lie. On their way to registers they borrow the values' last stage."""
+        return self.value_start + (STAGES - self.holds_queries) * self.value_bytes
 
     @property
     def shared_bytes(self) -> int:
-        """All of it, which then holds the finished tile."""
-        result = self.rows * (self.columns + PADDING) * 4
-        return max(self.query_bytes + self.stages * self.stage_bytes, result)
+        """All the shared memory, which then holds the finished tile."""
+        return max(
+            self.value_start + STAGES * self.value_bytes,
+            self.query_start + _bytes(self.rows, self.features),
+            self.rows * (self.columns + PADDING) * 4,
+        )
 
     @property
     def resident(self) -> int:
         """The blocks that should fit on a multiprocessor."""
-        held = self.columns // 2 + self.keys * 3 // 4 + self.features // 4 * self.holds_queries
-        registers = 2 * self.rows * (held + _SPARE_REGISTERS)
+        held = (self.columns + self.keys) // 2 + self.features // 4 * self.holds_queries
+        threads = self.tiling.threads
+        addresses = (self.key_bytes + self.value_bytes) // (threads * VECTOR)
+        registers = threads * (held + addresses + _SPARE_REGISTERS)
         return max(1, min(SHARED // self.shared_bytes, REGISTERS // registers))
+
+
+def _bytes(lines: int, halves: int) -> int:
+    return lines * -(-2 * halves // LINE) * LINE
 
 
 def factor_type(whole: Attention, precision: Precision, target: Target) -> DType | None:
@@ -88,10 +112,8 @@ def factor_type(whole: Attention, precision: Precision, target: Target) -> DType
 
 
 def choose(whole: Attention, dtype: DType) -> Blocking:
-    """The blocks for `whole`. A third stage pays only while the pipeline is short."""
+    """The blocks for `whole`. One that would have a multiprocessor to itself takes fewer keys."""
     features = -(-points(whole.scoring.depth) // 16) * 16
     columns = next(n for n in _COLUMNS if n >= points(whole.mixing.columns))
-    width, keys = max(features, columns), points(whole.mixing.depth)
-    stages = 3 if keys <= (256 if width <= 64 else 1024) and width <= 128 else 2
-    holds_queries = features > 64 and width <= 128
-    return Blocking(short_name(dtype), _QUERIES, _KEYS, features, columns, stages, holds_queries)
+    blocking = Blocking(short_name(dtype), _QUERIES, _KEYS, features, columns)
+    return blocking if blocking.resident > 1 else blocking._replace(keys=_KEYS // 2)

@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.cuda.blockings import Blocking
+from jitnet.backends.cuda.blockings import STAGES, Blocking
 from jitnet.backends.cuda.native import instructions
 from jitnet.backends.cuda.native.engines import swizzle
 from jitnet.backends.cuda.tilings import LINE
@@ -35,6 +35,7 @@ def vocabulary(blocking: Blocking) -> dict[str, Any]:
         words.compare: lambda *_: Form("f32", blocking.keys // 2),
         in_pairs: lambda dots: Form("f32", dots.form.rows // 2, 2),
         words.halved: lambda pairs: Form("u32", pairs.form.rows),
+        either: lambda _: Form("b8", 1),
     }
     for keeps_form in (words.mix, awaited, scaled, normalised, rough_exp2):
         typers[keeps_form] = lambda x, *_: x.form
@@ -43,20 +44,22 @@ def vocabulary(blocking: Blocking) -> dict[str, Any]:
     return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
 
 
+def _stage(step: Argument, start: int, size: int) -> Vector:
+    """The address of the stage that holds `step`, among those of `size` bytes from `start` on."""
+    number = cast(step.scalar, "u32")
+    stage = number.like(step.builder.urem(number.value, number.lift(STAGES).value))
+    return instructions.shared_memory(step.builder) + (stage * size + start)
+
+
 @dataclass(frozen=True)
 class _Softening:
     blocking: Blocking
 
-    def _stage(self, step: Argument) -> Vector:
-        blocking, number = self.blocking, cast(step.scalar, "u32")
-        stage = number.like(step.builder.urem(number.value, number.lift(blocking.stages).value))
-        offset = stage * blocking.stage_bytes + blocking.query_bytes
-        return instructions.shared_memory(step.builder) + offset
-
     def held_queries(self, _: Form, context: Argument) -> list[Vector]:
         """`held_queries()`: the thread's part of them in registers, or else where they lie."""
         blocking, builder = self.blocking, context.builder
-        thread, memory = instructions.special(builder, "tid"), instructions.shared_memory(builder)
+        thread = instructions.special(builder, "tid")
+        memory = instructions.shared_memory(builder) + blocking.query_start
         if not blocking.holds_queries:
             return [memory + (thread >> 7) * (64 * LINE)]
         line, half, words = (thread >> 5) * 16 + (thread & 15), (thread & 16), list[Any]()
@@ -78,18 +81,17 @@ class _Softening:
                 return queries.rows[4 * part : 4 * part + 4]
             return [stretch(queries.scalar, blocking.rows, part)]
 
-        parts = range(blocking.features // 16)
-        pairs = [(left(n), stretch(self._stage(step), blocking.keys, n)) for n in parts]
+        keys, parts = _stage(step, 0, blocking.key_bytes), range(blocking.features // 16)
+        pairs = [(left(n), stretch(keys, blocking.keys, n)) for n in parts]
         turned = (False,) if blocking.holds_queries else (False, False)
         dots = instructions.warpgroup_product(blocking.dtype, form.rows, pairs, turned)
         return [Vector(builder, dot, "f32") for dot in dots]
 
     def mix(self, _: Form, sums: Argument, weights: Argument, step: Argument) -> list[Vector]:
-        """`mix(sums, weights, step)`: starts to add the values of the step before, weighted."""
+        """`mix(sums, weights, step)`: starts to add a step's values, weighted."""
         blocking = self.blocking
-        values = instructions.descriptor(
-            self._stage(step) + blocking.key_bytes, blocking.keys * LINE
-        )
+        stage = _stage(step, blocking.value_start, blocking.value_bytes)
+        values = instructions.descriptor(stage, blocking.keys * LINE)
         pairs = [
             (weights.rows[4 * part : 4 * part + 4], values + part * LINE)
             for part in range(blocking.keys // 16)
@@ -103,10 +105,10 @@ class _Softening:
         return [instructions.words(cast(pair, self.blocking.dtype))[0] for pair in pairs.rows]
 
 
-def awaited(_: Form, sums: Argument, running: Argument) -> list[Vector]:
-    """`awaited(sums, n)`: `sums`, once no more than `n` later products are unfinished."""
+def awaited(_: Form, sums: Argument) -> list[Vector]:
+    """`awaited(sums)`: `sums`, once the tensor cores are done."""
     values = [total.value for total in sums.rows]
-    finished = instructions.await_products(sums.builder, running.literal, values)
+    finished = instructions.await_products(sums.builder, 0, values)
     return list(map(sums.scalar.like, finished))
 
 
@@ -141,6 +143,11 @@ def row_sums(_: Form, powers: Argument) -> list[Vector]:
 def row_totals(_: Form, parts: Argument) -> list[Vector]:
     """`row_totals(parts)`: each query's whole sum."""
     return [_over_quad(Vector.__add__, part) for part in parts.rows]
+
+
+def either(_: Form, holds: Argument) -> list[Vector]:
+    """`either(holds)`: whether it does for one of the thread's queries."""
+    return [holds.rows[0] | holds.rows[1]]
 
 
 def rough_exp2(_: Form, x: Argument) -> list[Vector]:
