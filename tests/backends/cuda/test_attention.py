@@ -40,6 +40,31 @@ def test_plain_attention(sizes):
     check(jn.scaled_dot_product_attention, operands, exact(*operands))
 
 
+@pytest.mark.parametrize("sizes", [(80, 32), (128, 64), (192, 192), (64, 256), (256, 256)], ids=str)
+def test_wide_heads_keep_their_queries_over_many_steps(sizes):
+    operands = heads(20, 200, *sizes)
+    check(jn.scaled_dot_product_attention, operands, exact(*operands))
+
+
+@pytest.mark.parametrize("is_biased", [False, True])
+def test_scores_may_climb_or_fall_at_any_pace(is_biased):
+    q, k, v = heads(64, 330)
+    q[..., 0], k[..., 0] = np.linspace(-40, 40, 64), np.linspace(-20, 20, 330)
+    added = [normal(64, 330, dtype="float16")] * is_biased
+    check(jn.scaled_dot_product_attention, (q, k, v, *added), exact(q, k, v, *added))
+
+
+def test_a_weight_may_be_any_formula_of_the_total():
+    def damped(q, k, v, lib=jn):
+        scores = q @ k.mT / 8
+        powers = lib.exp(scores - scores.max(-1, keepdims=True))
+        return powers / (powers.sum(-1, keepdims=True) + 1) @ v
+
+    operands = heads(64, 200, dtype="float32")
+    expected = damped(*(x.astype("f8") for x in operands), np)
+    check(lambda q, k, v: damped(q, k, v), operands, expected, precision=16, bound=2e-3)
+
+
 def test_a_causal_mask_skips_what_it_hides():
     def causal(q, k, v):
         return jn.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -63,6 +88,7 @@ def test_spelled_out_attention_with_huge_and_infinite_masks(cleared):
 
     operands, mask = heads(20, 150, dtype="float32"), normal(20, 150)
     mask[1, :130], mask[2], mask[3] = np.finfo("f4").min, np.finfo("f4").min, -np.inf
+    mask[4, 100], mask[5, 100] = np.nan, np.inf
     expected = exact(*operands, mask)
     expected = np.nan_to_num(expected) if cleared else expected
     check(spelled_out, (*operands, mask), expected, precision=16, bound=2e-3)
