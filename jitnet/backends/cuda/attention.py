@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from jitnet.backends.cuda import blockings, widths
 from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
@@ -38,7 +37,7 @@ if either(risen):
     fade = where(risen, rough_exp2(lag), 1.0)
     level, total, sums = where(risen, peak * {before}, level), total * fade, scaled(sums, fade)
 powers = rough_exp2(fma(scores, {before}, -level) * {after})
-total, weights = total + row_sums(powers), halved(powers)"""
+total = total + row_sums(powers)"""
 _SETTLE = """\
 lag = (level - peak * {before}) * {after}
 fade = where(lag < 0.0, rough_exp2(lag), 1.0)"""
@@ -84,15 +83,6 @@ def _in_doublings(score: Expr, dot: Expr) -> tuple[Expr, dict[str, float]]:
     return unscaled, {"before": math.log2(math.e) * factor, "after": 1.0}
 
 
-class _Stream(NamedTuple):
-    """The keys or the values, which pass through their own stages of shared memory."""
-
-    value: Expr
-    along: Span
-    start: int
-    stage_bytes: int
-
-
 class _AttentionWriter(TileWriter):
     def __init__(self, kernel: Kernel, whole: Attention, dtype: DType, target: Target) -> None:
         mixing, scoring = whole.mixing, whole.scoring
@@ -109,18 +99,16 @@ class _AttentionWriter(TileWriter):
         tile = self.named("down", sub(sub(tiles, 1), tile), tiles)  # causal tiles: longest first
         self._whole, [self._key] = whole, mixing.depth
         self._queries = Span(mixing.rows, mul(tile, blocking.rows), blocking.rows)
-        features = Span(_along(scoring.left, scoring.depth), ZERO, blocking.features)
-        columns = Span(_along(mixing.right, mixing.columns), ZERO, blocking.columns)
-        query, key, value = (
+        self._features = Span(_along(scoring.left, scoring.depth), ZERO, blocking.features)
+        self._columns = Span(_along(mixing.right, mixing.columns), ZERO, blocking.columns)
+        query, *self._factors = (
             build.cast(x, dtype) for x in (scoring.left, scoring.right, mixing.right)
         )
-        self._keys = _Stream(key, features, 0, blocking.key_bytes)
-        self._values = _Stream(value, columns, blocking.value_start, blocking.value_bytes)
         self._conditions, score = _peeled(whole.score)
         self._score, self._scales = _in_doublings(score, scoring.total)
-        self.fetch(query, const(blocking.query_start), self._queries, features)
+        self.fetch(query, const(blocking.query_start), self._queries, self._features)
         self._attend(self._needed_steps())
-        self.finish(kernel, mixing.total, self._queries, columns)
+        self.finish(kernel, mixing.total, self._queries, self._columns)
 
     def _extreme(self, condition: Expr, keys: Expr, least: bool) -> Expr | None:
         """The least or greatest gap of `condition` over the block's queries and a step's `keys`."""
@@ -146,21 +134,20 @@ class _AttentionWriter(TileWriter):
 
     def _attend(self, steps: Expr) -> None:
         function = self.function
-        self._fetch(self._keys, ZERO)
-        function.line("commit()")
+        self._fetch_step(ZERO, steps)
         query, key = self._own_scores()
         self._fill_in(_START)
-        function.line("arrive()")
+        if self._blocking.holds_queries:
+            function.line("arrive()")
         function.line("queries = held_queries()")
-        self._fetch_step(ZERO, steps)
         with self.steps(steps) as step:
-            function.line(f"dots = in_pairs(awaited(compare(queries, {self.value(step)})))")
+            function.line("arrive()")
+            function.line(f"started = compare(queries, {self.value(step)})")
+            self._fetch_step(add(step, 1), steps)
+            function.line("dots = in_pairs(awaited(started))")
             self._write_scores(step, steps, query, key)
             self._fill_in(_SOFTEN)
-            function.line("arrive()")
-            function.line(f"sums = mix(sums, weights, {self.value(step)})")
-            self._fetch_step(add(step, 1), steps)
-            function.line("sums = awaited(sums)")
+            function.line(f"sums = awaited(mix(sums, halved(powers), {self.value(step)}))")
         self._normalise()
 
     def _fill_in(self, template: str) -> None:
@@ -177,17 +164,13 @@ class _AttentionWriter(TileWriter):
         self.function.line(f"sums = normalised(sums, fade * {self.operand(factor)})")
 
     def _fetch_step(self, wanted: Expr, steps: Expr) -> None:
-        """Fetches what is read between two barriers: a step's values, and the next one's keys."""
-        for step in self.if_below(add(wanted, 1), steps):
-            self._fetch(self._keys, step)
+        blocking, (keys, values) = self._blocking, self._factors
         for step in self.if_below(wanted, steps):
-            self._fetch(self._values, step)
+            stage = mul(index.residue(step, const(blockings.STAGES)), blocking.stage_bytes)
+            lines = Span([self._key], mul(step, blocking.keys), blocking.keys)
+            self.fetch(keys, stage, lines, self._features)
+            self.fetch(values, add(stage, blocking.key_bytes), lines, self._columns)
         self.function.line("commit()")
-
-    def _fetch(self, stream: _Stream, step: Expr) -> None:
-        stage, count = index.residue(step, const(blockings.STAGES)), self._blocking.keys
-        offset = add(mul(stage, stream.stage_bytes), stream.start)
-        self.fetch(stream.value, offset, Span([self._key], mul(step, count), count), stream.along)
 
     def _own_scores(self) -> tuple[dict[Expr, Expr], Expr]:
         """The thread's two queries, and its pairs of keys within a step."""

@@ -52,52 +52,45 @@ class Blocking(NamedTuple):
     def holds_queries(self) -> bool:
         """Whether they stay in registers, which spares shared memory their room and their reads.
 
-        The widest would crowd out the scores. Narrow ones must not be held: ptxas 13.0 overwrites
-        64 features with the weights of 64 keys.
+        The widest would crowd out the scores. And where both products have one shape, ptxas 13.0
+        overwrites held queries with the weights.
         """
-        return _KEYS < self.features <= _MOST_HELD
+        return _KEYS < self.features <= _MOST_HELD and self.columns != self.keys
+
+    @property
+    def query_bytes(self) -> int:
+        """The shared memory for the queries."""
+        return -(-self.features // 64) * self.rows * LINE
 
     @property
     def key_bytes(self) -> int:
-        """The shared memory for a step's keys, whose stages lie first."""
-        return _bytes(self.keys, self.features)
+        """That for a step's keys."""
+        return -(-self.features // 64) * self.keys * LINE
 
     @property
-    def value_bytes(self) -> int:
-        """That for a step's values."""
-        return _bytes(self.keys, self.columns)
-
-    @property
-    def value_start(self) -> int:
-        """Where their stages lie."""
-        return STAGES * self.key_bytes
+    def stage_bytes(self) -> int:
+        """That for a step's keys and values. The stages lie first."""
+        return self.key_bytes + -(-self.columns // 64) * self.keys * LINE
 
     @property
     def query_start(self) -> int:
-        """Where the queries lie. On their way to registers they borrow the values' last stage."""
-        return self.value_start + (STAGES - self.holds_queries) * self.value_bytes
+        """Where the queries lie. On their way to registers they borrow the last stage."""
+        return (STAGES - self.holds_queries) * self.stage_bytes
 
     @property
     def shared_bytes(self) -> int:
         """All the shared memory, which then holds the finished tile."""
-        return max(
-            self.value_start + STAGES * self.value_bytes,
-            self.query_start + _bytes(self.rows, self.features),
-            self.rows * (self.columns + PADDING) * 4,
-        )
+        result = self.rows * (self.columns + PADDING) * 4
+        return max(STAGES * self.stage_bytes, self.query_start + self.query_bytes, result)
 
     @property
     def resident(self) -> int:
         """The blocks that should fit on a multiprocessor."""
         held = (self.columns + self.keys) // 2 + self.features // 4 * self.holds_queries
         threads = self.tiling.threads
-        addresses = (self.key_bytes + self.value_bytes) // (threads * VECTOR)
+        addresses = self.stage_bytes // (threads * VECTOR)
         registers = threads * (held + addresses + _SPARE_REGISTERS)
         return max(1, min(SHARED // self.shared_bytes, REGISTERS // registers))
-
-
-def _bytes(lines: int, halves: int) -> int:
-    return lines * -(-2 * halves // LINE) * LINE
 
 
 def factor_type(whole: Attention, precision: Precision, target: Target) -> DType | None:

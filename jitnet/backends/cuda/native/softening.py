@@ -44,16 +44,14 @@ def vocabulary(blocking: Blocking) -> dict[str, Any]:
     return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
 
 
-def _stage(step: Argument, start: int, size: int) -> Vector:
-    """The address of the stage that holds `step`, among those of `size` bytes from `start` on."""
-    number = cast(step.scalar, "u32")
-    stage = number.like(step.builder.urem(number.value, number.lift(STAGES).value))
-    return instructions.shared_memory(step.builder) + (stage * size + start)
-
-
 @dataclass(frozen=True)
 class _Softening:
     blocking: Blocking
+
+    def _stage(self, step: Argument) -> Vector:
+        number = cast(step.scalar, "u32")
+        stage = number.like(step.builder.urem(number.value, number.lift(STAGES).value))
+        return instructions.shared_memory(step.builder) + stage * self.blocking.stage_bytes
 
     def held_queries(self, _: Form, context: Argument) -> list[Vector]:
         """`held_queries()`: the thread's part of them in registers, or else where they lie."""
@@ -81,8 +79,8 @@ class _Softening:
                 return queries.rows[4 * part : 4 * part + 4]
             return [stretch(queries.scalar, blocking.rows, part)]
 
-        keys, parts = _stage(step, 0, blocking.key_bytes), range(blocking.features // 16)
-        pairs = [(left(n), stretch(keys, blocking.keys, n)) for n in parts]
+        parts = range(blocking.features // 16)
+        pairs = [(left(n), stretch(self._stage(step), blocking.keys, n)) for n in parts]
         turned = (False,) if blocking.holds_queries else (False, False)
         dots = instructions.warpgroup_product(blocking.dtype, form.rows, pairs, turned)
         return [Vector(builder, dot, "f32") for dot in dots]
@@ -90,8 +88,9 @@ class _Softening:
     def mix(self, _: Form, sums: Argument, weights: Argument, step: Argument) -> list[Vector]:
         """`mix(sums, weights, step)`: starts to add a step's values, weighted."""
         blocking = self.blocking
-        stage = _stage(step, blocking.value_start, blocking.value_bytes)
-        values = instructions.descriptor(stage, blocking.keys * LINE)
+        values = instructions.descriptor(
+            self._stage(step) + blocking.key_bytes, blocking.keys * LINE
+        )
         pairs = [
             (weights.rows[4 * part : 4 * part + 4], values + part * LINE)
             for part in range(blocking.keys // 16)
