@@ -134,7 +134,7 @@ class _AttentionWriter(TileWriter):
 
     def _attend(self, steps: Expr) -> None:
         function = self.function
-        self._fetch_step(ZERO, steps)
+        self._fetch_step(ZERO)
         query, key = self._own_scores()
         self._fill_in(_START)
         if self._blocking.holds_queries:
@@ -143,7 +143,7 @@ class _AttentionWriter(TileWriter):
         with self.steps(steps) as step:
             function.line("arrive()")
             function.line(f"started = compare(queries, {self.value(step)})")
-            self._fetch_step(add(step, 1), steps)
+            self._fetch_next(step, steps)
             function.line("dots = in_pairs(awaited(started))")
             self._write_scores(step, steps, query, key)
             self._fill_in(_SOFTEN)
@@ -163,13 +163,22 @@ class _AttentionWriter(TileWriter):
         self.expect([factor])
         self.function.line(f"sums = normalised(sums, fade * {self.operand(factor)})")
 
-    def _fetch_step(self, wanted: Expr, steps: Expr) -> None:
+    def _fetch_next(self, step: Expr, steps: Expr) -> None:
+        function, following = self.function, add(step, 1)
+        if isinstance(steps, Const):
+            for later in self.if_below(following, steps):
+                self._fetch_step(later)
+        else:  # from a `<`, LLVM would foresee the second of two steps, and spill its addresses
+            name = function.assign("later", self.value(following))
+            with function.block(f"if {name} != {self.value(steps)}"):
+                self._fetch_step(self.bound(name, steps))
+
+    def _fetch_step(self, step: Expr) -> None:
         blocking, (keys, values) = self._blocking, self._factors
-        for step in self.if_below(wanted, steps):
-            stage = mul(index.residue(step, const(blockings.STAGES)), blocking.stage_bytes)
-            lines = Span([self._key], mul(step, blocking.keys), blocking.keys)
-            self.fetch(keys, stage, lines, self._features)
-            self.fetch(values, add(stage, blocking.key_bytes), lines, self._columns)
+        stage = mul(index.residue(step, const(blockings.STAGES)), blocking.stage_bytes)
+        lines = Span([self._key], mul(step, blocking.keys), blocking.keys)
+        self.fetch(keys, stage, lines, self._features)
+        self.fetch(values, add(stage, blocking.key_bytes), lines, self._columns)
         self.function.line("commit()")
 
     def _own_scores(self) -> tuple[dict[Expr, Expr], Expr]:
