@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jitnet.backends.cuda import widths
-from jitnet.backends.cuda.targets import Target
+from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.cuda.tilings import (
     LINE,
     PADDING,
@@ -24,7 +24,11 @@ from jitnet.compiler.nodes import Precision
 # A multiprocessor holds several small blocks, so that one's products hide another's exponentials.
 _QUERIES = _KEYS = 64
 _COLUMNS = 32, 64, 128, 192, 256
-_SPARE_REGISTERS = 48
+_MOST_HELD = 192  # features of a query
+_SPARE_REGISTERS = 24
+
+STAGES = 2
+"""A third would take the shared memory of another block, which hides more."""
 
 
 class Blocking(NamedTuple):
@@ -38,18 +42,24 @@ class Blocking(NamedTuple):
     """Of a query, rounded up to 16."""
     columns: int
     """Of a value, rounded up to a tile's."""
-    stages: int
-    holds_queries: bool
-    """Whether they stay in registers, which spares each step half its reads of shared memory."""
 
     @property
     def tiling(self) -> Tiling:
         """The tile of the result."""
-        return Tiling("warpgroups", self.dtype, self.rows, self.columns, 2 * self.rows, self.stages)
+        return Tiling("warpgroups", self.dtype, self.rows, self.columns, 2 * self.rows, STAGES)
+
+    @property
+    def holds_queries(self) -> bool:
+        """Whether they stay in registers, which spares shared memory their room and their reads.
+
+        The widest would crowd out the scores. And where both products have one shape, ptxas 13.0
+        overwrites held queries with the weights.
+        """
+        return _KEYS < self.features <= _MOST_HELD and self.columns != self.keys
 
     @property
     def query_bytes(self) -> int:
-        """The shared memory for the queries, which lie first."""
+        """The shared memory for the queries."""
         return -(-self.features // 64) * self.rows * LINE
 
     @property
@@ -59,20 +69,27 @@ class Blocking(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        """That for a step's keys and values."""
+        """That for a step's keys and values. The stages lie first."""
         return self.key_bytes + -(-self.columns // 64) * self.keys * LINE
 
     @property
+    def query_start(self) -> int:
+        """Where the queries lie. On their way to registers they borrow the last stage."""
+        return (STAGES - self.holds_queries) * self.stage_bytes
+
+    @property
     def shared_bytes(self) -> int:
-        """All of it, which then holds the finished tile."""
+        """All the shared memory, which then holds the finished tile."""
         result = self.rows * (self.columns + PADDING) * 4
-        return max(self.query_bytes + self.stages * self.stage_bytes, result)
+        return max(STAGES * self.stage_bytes, self.query_start + self.query_bytes, result)
 
     @property
     def resident(self) -> int:
         """The blocks that should fit on a multiprocessor."""
-        held = self.columns // 2 + self.keys * 3 // 4 + self.features // 4 * self.holds_queries
-        registers = 2 * self.rows * (held + _SPARE_REGISTERS)
+        held = (self.columns + self.keys) // 2 + self.features // 4 * self.holds_queries
+        threads = self.tiling.threads
+        addresses = self.stage_bytes // (threads * VECTOR)
+        registers = threads * (held + addresses + _SPARE_REGISTERS)
         return max(1, min(SHARED // self.shared_bytes, REGISTERS // registers))
 
 
@@ -88,10 +105,8 @@ def factor_type(whole: Attention, precision: Precision, target: Target) -> DType
 
 
 def choose(whole: Attention, dtype: DType) -> Blocking:
-    """The blocks for `whole`. A third stage pays only while the pipeline is short."""
+    """The blocks for `whole`. One that would have a multiprocessor to itself takes fewer keys."""
     features = -(-points(whole.scoring.depth) // 16) * 16
     columns = next(n for n in _COLUMNS if n >= points(whole.mixing.columns))
-    width, keys = max(features, columns), points(whole.mixing.depth)
-    stages = 3 if keys <= (256 if width <= 64 else 1024) and width <= 128 else 2
-    holds_queries = features > 64 and width <= 128
-    return Blocking(short_name(dtype), _QUERIES, _KEYS, features, columns, stages, holds_queries)
+    blocking = Blocking(short_name(dtype), _QUERIES, _KEYS, features, columns)
+    return blocking if blocking.resident > 1 else blocking._replace(keys=_KEYS // 2)
