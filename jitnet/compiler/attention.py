@@ -33,11 +33,16 @@ class Attention:
 
     mixing: Contraction
     scoring: Contraction
-    """Its rows are those of `mixing`, and its one column is that depth."""
+    """Its one column is that depth."""
     score: Expr
     """A formula of `scoring.total`."""
     factor: Expr
     """What turns `exp(score - PEAK)` into a weight: a formula of `PEAK` and `TOTAL`."""
+
+    @property
+    def queries(self) -> tuple[Var, ...]:
+        """The axes that neither the keys nor the values depend on."""
+        return tuple(axis for axis in self.mixing.rows if axis in self.scoring.rows)
 
 
 def _loops(expr: Expr) -> list[Expr]:
@@ -83,8 +88,9 @@ def as_attention(total: Expr, axes: Sequence[Var]) -> Attention | None:
         case [Apply(args=(Apply("sub", (score, shift)),)) as power] if len(_loops(score)) == 1:
             scoring = _product(_loops(score)[0], (*axes, key), left=key)
             factor = _factor(mixing.left, key, power, score, shift)
-            if scoring and factor and (scoring.rows, scoring.columns) == (mixing.rows, (key,)):
-                return Attention(mixing, scoring, score, factor)
+            if scoring and factor and scoring.columns == (key,):
+                whole = Attention(mixing, scoring, score, factor)
+                return whole if whole.queries else None
     return None
 
 

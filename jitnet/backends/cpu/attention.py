@@ -45,7 +45,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid] | None:
     """The writer that holds the source, and the grid of tasks; None unless this is attention."""
     if (whole := attention_of(kernel)) is None:
         return None
-    options = [axis for axis in whole.mixing.rows if can_store_across(kernel, axis)]
+    options = [axis for axis in whole.queries if can_store_across(kernel, axis)]
     if (query := max(options, key=lambda axis: estimate(axis.extent), default=None)) is None:
         return None
     writer = _AttentionWriter(kernel, whole, query, target)

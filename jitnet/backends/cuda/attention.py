@@ -15,14 +15,12 @@ from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.compiler import build, index, polynomials
-from jitnet.compiler.attention import PEAK, TOTAL, Attention, attention_of
+from jitnet.compiler.attention import LOWEST, PEAK, TOTAL, Attention, attention_of, peeled
 from jitnet.compiler.dtypes import FLOAT32, DType
 from jitnet.compiler.ir import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, const, loads
 from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import rewrite, substitute, substitute_where
-
-_LOWEST = const(-math.inf, FLOAT32)
 
 # A tile of two rows, one a query, broadcasts over the thread's pairs of scores. The level starts at
 # the lowest finite number, so that a hidden score never meets another infinity.
@@ -51,20 +49,10 @@ def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     return _AttentionWriter(kernel, whole, dtype, target) if whole and dtype else None
 
 
-def _peeled(score: Expr) -> tuple[list[Expr], Expr]:
-    """The comparisons of indices outside which `score` is minus infinity, and it within them."""
-    match score:
-        case Apply("where", (Apply("nonnegative") as seen, inner, other)):
-            if other is _LOWEST and not seen.reads:
-                conditions, rest = _peeled(inner)
-                return [seen, *conditions], rest
-    return [], score
-
-
 def _unscaled(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
     """`score` without its positive factor and that factor, if it does nothing else but mask."""
     match score:
-        case Apply("where", (seen, inner, other)) if other is _LOWEST:
+        case Apply("where", (seen, inner, other)) if other is LOWEST:
             rest, factor = _unscaled(inner, dot)
             return build.apply("where", seen, rest, other), factor
         case Apply("mul" | "div" as op, (x, Const(value=k))) if x is dot and 0 < k < math.inf:
@@ -104,7 +92,7 @@ class _AttentionWriter(TileWriter):
         query, *self._factors = (
             build.cast(x, dtype) for x in (scoring.left, scoring.right, mixing.right)
         )
-        self._conditions, score = _peeled(whole.score)
+        self._conditions, score = peeled(whole.score)
         self._score, self._scales = _in_doublings(score, scoring.total)
         self.fetch(query, const(blocking.query_start), self._queries, self._features)
         self._attend(self._needed_steps())
@@ -216,7 +204,7 @@ class _AttentionWriter(TileWriter):
                 index.at_least(self._key.extent, add(position, 1)),
             ]
             mask = TRUE if is_plain else build.all_of(seen)
-            formula = build.apply("where", mask, substitute_where(formula, values, mask), _LOWEST)
+            formula = build.apply("where", mask, substitute_where(formula, values, mask), LOWEST)
             self.expect([formula])
             function.line(f"scores = {self.value(formula)}")
 

@@ -99,7 +99,7 @@ def factor_type(whole: Attention, precision: Precision, target: Target) -> DType
     heads = (widths.vectors(loops) for loops in (scoring.depth, mixing.columns))
     fits = all(isinstance(head, Const) and head.value <= _COLUMNS[-1] for head in heads)
     fills = points(mixing.rows) * points(mixing.depth) * SPARSEST >= _QUERIES * _KEYS
-    if not (target.has_warpgroups and fits and fills):
+    if not (target.has_warpgroups and fits and fills and scoring.rows == mixing.rows):
         return None
     return common_half(precision, scoring.left, scoring.right, mixing.right)
 

@@ -62,3 +62,12 @@ def test_keys_that_are_the_pixels_of_a_crop_stay_in_one_kernel():
     attend = jn.jit(lambda q, x: jn.scaled_dot_product_attention(q, pixels(x), pixels(x)))
     q, image = normal(2, 9, 16), normal(2, 16, 8, 8)
     check(attend, (q, image), exact(q, pixels(image), pixels(image)))
+
+
+def test_heads_may_share_their_values_and_not_their_keys():
+    def grouped(q, k, v):
+        shared = jn.broadcast_to(v[:, None], (2, 2, 9, 12)).reshape(4, 9, 12)
+        return jn.softmax(q @ k.mT / 4, -1) @ shared
+
+    q, k, v = normal(4, 11, 16), normal(4, 9, 16), normal(2, 9, 12)
+    check(jn.jit(grouped), (q, k, v), exact(q, k, v.repeat(2, 0)))
