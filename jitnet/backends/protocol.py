@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jitnet.compiler.dtypes import Array, DType
@@ -29,7 +29,7 @@ class Routine:
 
     kernel: Kernel
     schedule: str
-    """The structure that was recognised: map, row, contraction or ordered."""
+    """The structure that was recognised: map, row, contraction, attention or ordered."""
     source: str
     digest: str
     """Names the compiled code in the cache. Empty where there is nothing to compile."""
@@ -37,6 +37,10 @@ class Routine:
     """What each pointer that it takes is: a buffer of the kernel, by number, or a table."""
     faults: tuple[str, ...]
     """The message for each range check that can fail."""
+    scratch: tuple[Expr, ...] = field(default=(), kw_only=True)
+    """The bytes of each temporary."""
+    uniforms: tuple[Expr, ...] = field(default=(), kw_only=True)
+    """The sizes that it takes as arguments."""
 
 
 class Address(NamedTuple):

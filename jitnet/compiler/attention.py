@@ -114,7 +114,7 @@ def _factor(weight: Expr, key: Var, power: Expr, score: Expr, shift: Expr) -> Ex
     [shift] = rewrite([shift], done={peak: PEAK})
     if shift is PEAK:  # a row of minus infinities then sums to NaN
         whole: Expr = build.apply("add", TOTAL, build.apply("sub", PEAK, PEAK))
-    elif shift is finite(PEAK):
+    elif shift is _finite(PEAK):
         whole = TOTAL
     else:
         return None
@@ -126,7 +126,7 @@ def _spans(total: Reduce, key: Var) -> bool:
     return len(total.over) == 1 and total.over[0].extent is key.extent
 
 
-def finite(peak: Expr) -> Expr:
+def _finite(peak: Expr) -> Expr:
     """`peak`, or zero for a row that sees no key."""
     return build.apply("where", build.apply("eq", peak, LOWEST), const(0, FLOAT32), peak)
 

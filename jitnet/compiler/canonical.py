@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from jitnet.compiler.dtypes import INT64
 from jitnet.compiler.ir import Apply, Expr, Fold, Load, Source, State, Var
 from jitnet.compiler.narrow import on_bytes
 from jitnet.compiler.program import Buffer, Kernel
@@ -49,7 +50,7 @@ class Renaming:
                 return Var(self._names, *args) if args else State(self._names, expr.dtype)
             case Load(source):
                 return Load(self.buffer(source), tuple(args[:-1]), args[-1])
-            case Apply(op, _, dtype) if op != "and":  # only a conjunction has an order to restore
+            case Apply(op, _, dtype) if not _is_sorted(expr):
                 return Apply(op, tuple(args), dtype)
             case Fold(states=states):
                 renamed = tuple(s for s in self.exprs(states) if isinstance(s, State))
@@ -57,3 +58,9 @@ class Renaming:
                 assert isinstance(fold, Fold)
                 return Fold(fold.counter, renamed, fold.initial, fold.following)
         return rebuild(expr, args)
+
+
+def _is_sorted(expr: Apply) -> bool:
+    """Whether the order of its arguments follows from their names, and so must be restored."""
+    is_index = expr.dtype == INT64 and not expr.reads
+    return expr.op == "and" or (is_index and expr.op in ("minimum", "maximum"))

@@ -172,3 +172,15 @@ def unravel(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
         coarse = quotient(position, product(shape[axis + 1 :]))
         index.append(residue(coarse, size) if axis or size is ONE else coarse)
     return tuple(index)
+
+
+def is_multiple(value: Expr, factor: int) -> bool:
+    """Whether `value` is sure to be a multiple of `factor`."""
+    if isinstance(value, Apply) and value.op in ("minimum", "maximum"):
+        return all(is_multiple(side, factor) for side in value.args)
+    return divide(value, Const(factor, INT64))[1] is ZERO
+
+
+def covering(length: Expr, step: int) -> Expr:
+    """How many steps it takes to cover `length`."""
+    return quotient(add(length, step - 1), Const(step, INT64))

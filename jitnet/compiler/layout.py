@@ -1,4 +1,4 @@
-"""The third pass: the order of each kernel's loops, and of each inner buffer's axes.
+"""The last pass: the order of each kernel's loops, and of each inner buffer's axes.
 
 A kernel runs through memory in the order of what it reads, and lays out its result in that same
 order; a contraction puts its columns innermost. So a convolution's result is channels-last, and
@@ -152,10 +152,12 @@ class _Layouts:
             if isinstance(part, Reduce) and all(var.extent.is_size for var in part.over)
         }
 
+        may_turn = kernel.axes and not (product or attention_of(kernel))
+
         def flatten(old: Expr, args: list[Expr]) -> Expr:
             if isinstance(old, Load):
                 source, position = source_of(old), args[:-1]
-                if not product and kernel.axes:
+                if may_turn:
                     source, position = _turned(source, position, kernel.axes[-1], len(orders) > 0)
                 return Load(source, (self._offset(source, position),), args[-1])
             if isinstance(old, Reduce) and old in orders:

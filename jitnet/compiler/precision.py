@@ -126,7 +126,7 @@ def _rounding(kernel: Kernel, product: Contraction) -> Kernel:
 
 
 def by_reciprocal(old: Expr, args: list[Expr]) -> Expr:
-    """Divides what a rounded product gives by multiplying, which is several times as quick."""
+    """Divides what a sum gives by multiplying, which is several times as quick."""
     match new := rebuild(old, args):
         case Apply("div", (value, Const(value=divisor)), dtype) if 2**-20 < abs(divisor) < 2**20:
             if any(isinstance(part, Reduce) for part in walk([value])):

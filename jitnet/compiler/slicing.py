@@ -12,6 +12,7 @@ from dataclasses import replace
 from jitnet.compiler import build, index
 from jitnet.compiler.habits import Habits
 from jitnet.compiler.ir import TRUE, Expr, Load, Source, Var, loads
+from jitnet.compiler.loops import rows_of
 from jitnet.compiler.nodes import Compute, Loop, Node, Scope, source_of, static_shape
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, launches
 from jitnet.compiler.rewriting import rebuild, rewrite
@@ -73,6 +74,8 @@ def _item(kernel: Kernel) -> Var | None:
     """The axis that numbers the items, unless reading the weights for each would cost too much."""
     [item, *_] = *kernel.stores[0].index, None
     if not isinstance(item, Var) or item not in kernel.axes or kernel.ordered:
+        return None
+    if rows_of(kernel) == [item]:  # it would be left with a single task
         return None
     for store, node in ((store, store.target) for store in kernel.stores):
         is_plain = type(node) in (Node, Compute) and store.mask is TRUE and not store.combine

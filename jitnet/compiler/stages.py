@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jitnet.compiler import build, index, polynomials, ranges
+from jitnet.compiler import build, index, ranges
 from jitnet.compiler.habits import Repacking
-from jitnet.compiler.ir import TRUE, ZERO, Const, Expr, Load, Reduce, Var, const
+from jitnet.compiler.ir import TRUE, Const, Expr, Load, Reduce, Var, const
 from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Staged, source_of
 from jitnet.compiler.polynomials import add, mul, sub
@@ -58,7 +58,7 @@ def in_parts(
         outer.append(inner.pop(0))
     body, cut = total.body, inner[0]
     if step := _step(cut.extent, max(longest // points(inner[1:]), 1), exact):
-        count = index.quotient(add(cut.extent, step - 1), const(step))
+        count = index.covering(cut.extent, step)
         outer.append(part := index.variable(count))
         within = index.variable(index.minimum(const(step), sub(cut.extent, mul(part, step))))
         [body] = substitute([body], {cut: add(mul(part, step), within)})
@@ -83,5 +83,5 @@ def _step(length: Expr, most: int, exact: bool) -> int | None:
     if not exact:
         return 1 << most.bit_length() - 1
     steps = range(most + most // 4, most // 2, -1)
-    divisors = (n for n in steps if polynomials.divide(length, const(n))[1] is ZERO)
+    divisors = (n for n in steps if index.is_multiple(length, n))
     return max(divisors, key=lambda n: (n % 64 == 0, n % 8 == 0, -abs(n - most)), default=None)

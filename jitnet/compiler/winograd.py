@@ -144,9 +144,7 @@ def _mapped(matrix: Matrix, square: Sequence[Expr]) -> list[Expr]:
 def stages(kernel: Kernel, whole: Filter, tile: int) -> tuple[Kernel, Kernel, Kernel]:
     """`kernel` as three: the map of its inputs, their products, and the map back with the rest."""
     maps, side, product = _MAPS[tile], tile + TAPS - 1, whole.product
-    tiles = [
-        index.variable(index.quotient(add(p.extent, tile - 1), const(tile))) for p in whole.places
-    ]
+    tiles = [index.variable(index.covering(p.extent, tile)) for p in whole.places]
     others = [axis for axis in kernel.axes if axis not in (*whole.places, *product.columns)]
     outer, point = (*others, *tiles), [index.variable(const(side)) for _ in range(2)]
     points = [(const(a), const(b)) for a, b in itertools.product(range(side), repeat=2)]

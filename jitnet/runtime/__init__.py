@@ -1,1 +1,1 @@
-"""Plans, the memory planner, the kernel cache, and the choice of a plan for each call."""
+"""Plans, the memory planner, the kernel cache, and profiles."""

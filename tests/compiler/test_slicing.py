@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-from devices import normal
+from devices import gpu, normal
 
 import jitnet as jn
+import jitnet.lang as jl
 from jitnet.backends.cpu.backend import CpuBackend
+from jitnet.kernels.products import matmul
 
 
 @pytest.fixture(autouse=True)
@@ -44,3 +46,26 @@ def test_items_go_apart_only_if_none_reads_another(function, sliced):
 def test_weights_larger_than_an_item_are_read_once_for_the_batch():
     x, w = normal(5, 2, 512), normal(512, 512)
     assert not starts_sliced(jn.jit(lambda x, w: jn.tanh(x @ w) @ w), x, w)
+
+
+@pytest.mark.parametrize("where", ["cpu", "gpu"])
+def test_each_round_of_a_loop_may_have_constant_weights_of_its_own(where):
+    x, w = normal(5, 32), normal(3, 32, 32) / 6
+
+    @jn.op
+    def stack(x):
+        def layer(t, x):
+            weights = jl.constant(w)
+            return matmul(x, jl.compute((32, 32), lambda i, j: weights[t, i, j]))
+
+        return jl.loop(3, x, layer)
+
+    actual = stack(jn.tensor(x, device=gpu() if where == "gpu" else where))
+    np.testing.assert_allclose(actual.numpy(), x @ w[0] @ w[1] @ w[2], atol=1e-5)
+
+
+def test_each_item_may_have_constant_weights_of_its_own():
+    x, w = normal(4, 40, 16), normal(4, 16, 16) / 4
+    experts = jn.op(lambda x: matmul(jl.tanh(matmul(x, jl.constant(w))), jl.constant(w)))
+    assert starts_sliced(experts, x)
+    np.testing.assert_allclose(experts(x), np.tanh(x @ w) @ w, atol=1e-5)

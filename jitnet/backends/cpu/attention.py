@@ -33,11 +33,14 @@ _STRIP = 8  # columns
 _SOFTMAX = """\
 store({scores}, {first} + {keys} * {width}, f32(-inf), {width})
 base, total = where(peak == -inf, 0.0, peak), tile(f32(0), 1, {width})
-for key in range(0, {keys}, 2):
-    places = at({scores}, {first} + down(key, 2) * {width})
-    powers = powers_of(load(places, 0, {width}) - base)
-    store(places, 0, powers, {width})
-    total = added(total, powers)
+for chunk in range(0, {keys}, 1024):
+    part = tile(f32(0), 1, {width})
+    for key in range(chunk, minimum(chunk + 1024, {keys}), 2):
+        places = at({scores}, {first} + down(key, 2) * {width})
+        powers = powers_of(load(places, 0, {width}) - base)
+        store(places, 0, powers, {width})
+        part = added(part, powers)
+    total = total + part
 peak = peak + 0.0 * total"""
 
 
@@ -115,9 +118,7 @@ class _AttentionWriter(TaskWriter):
     def _keys_seen(self) -> Expr:
         """How many keys the panel needs: under a causal mask, those that its last query sees."""
         query, key, count = self._query, self._key, self._key.extent
-        start = Var(next(serials), query.extent)
-        self.function.blocks[-1].values[start] = self._first
-        self.function.blocks[-1].bound.add(start)
+        start = self.bound(self._first, query.extent)
         for gap in (condition.args[0] for condition in peeled(self._whole.score)[0]):
             if (polynomials.stride(gap, query), polynomials.stride(gap, key)) == (ONE, const(-1)):
                 [reach] = substitute([gap], {query: add(start, self._width), key: ZERO})
@@ -142,8 +143,7 @@ class _AttentionWriter(TaskWriter):
     def _soften(self, seen: Var) -> None:
         """Turns the scores into powers, and binds the peak and the total of each query."""
         words = {"scores": self.pointers[_SCORES], "keys": self.operand(seen.extent)}
-        for line in _SOFTMAX.format(first=self._first, width=self._width, **words).splitlines():
-            self.function.line(line)
+        self.function.lines(_SOFTMAX.format(first=self._first, width=self._width, **words))
         block = self.function.blocks[-1]
         block.bound |= {PEAK, TOTAL}
         block.values |= {PEAK: "peak", TOTAL: "total"}

@@ -41,16 +41,13 @@ class CpuBackend(HostStorage):
     def schedule(self, kernel: Kernel) -> Routine:
         """Picks the schedule from the kernel's structure, and writes its source."""
         name, (writer, grid) = self._written(kernel)
-        function, source = writer.function, writer.text()
+        source = writer.text()
         return CpuRoutine(
             kernel,
             name,
             source,
             self._toolchain.digest(source),
-            operands=tuple(function.operands),
-            faults=tuple(function.faults),
-            scratch=tuple(size for _, size in function.scratch.values()),
-            uniforms=tuple(function.uniforms),
+            **writer.function.needs(),
             grid=grid,
         )
 

@@ -27,9 +27,6 @@ _DATA_POINTER = object.__basicsize__  # where numpy's C struct keeps it; quicker
 class CpuRoutine(Routine):
     """A routine, with what the host works out for it."""
 
-    scratch: tuple[Expr, ...]
-    """The bytes of each temporary."""
-    uniforms: tuple[Expr, ...]
     grid: Grid
     _last: dict[tuple[int, ...], tuple[Array, int]] = field(default_factory=dict)
 

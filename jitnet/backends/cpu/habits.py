@@ -11,7 +11,7 @@ from jitnet.compiler.build import unwidened
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import INT16
 from jitnet.compiler.habits import Operand, Repacking
-from jitnet.compiler.ir import TRUE, Expr, Reduce
+from jitnet.compiler.ir import TRUE, Const, Expr, Reduce, loads
 from jitnet.compiler.layout import reach
 from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Precision
@@ -110,7 +110,8 @@ class CpuHabits:
 
 
 def _is_down_long_rows(kernel: Kernel, total: Reduce, stride: int) -> bool:
-    """Whether `total` sums the columns of a large matrix."""
-    steps = points(total.over)
+    """Whether `total` sums the columns of a large matrix, which has all axes that may grow."""
+    steps, growing = points(total.over), {a for a in kernel.axes if not isinstance(a.extent, Const)}
     is_large = len(total.over) == 1 and steps >= 8 * _STREAMS and steps * stride > _LARGE
-    return is_large and _FAR <= stride <= total.dtype.itemsize * points(kernel.axes)
+    is_whole = all(load.free >= growing for load in loads(total))
+    return is_large and is_whole and _FAR <= stride <= total.dtype.itemsize * points(kernel.axes)

@@ -122,10 +122,10 @@ class _Product:
         """Points at this panel of the weights, and has the next one fetched while it is in use."""
         writer, function, whole = self._writer, self._writer.function, self._whole
         column, width, dtype = self._tiling.column, self._tiling.width, self._panel.dtype
-        panels = index.variable(index.quotient(add(column.extent, width - 1), const(width)))
+        panels = index.variable(index.covering(column.extent, width))
         lane = index.variable(const(width))
         wanted = index.minimum(add(mul(panels, width), lane), add(column.extent, -1))
-        outer = [axis for axis in self._outer if axis in whole.right.free]
+        outer = [var for var in (*self._kernel.counters, *self._outer) if var in whole.right.free]
         [body] = substitute([self._packed], {column: wanted})
         table = function.pointer(
             Packed((*outer, panels, *whole.depth, lane), body), dtype, "weights"

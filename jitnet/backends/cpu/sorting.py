@@ -37,7 +37,6 @@ def write(writer: TaskWriter, kernel: Kernel) -> None:
     with writer.over(along, "k"):
         writer.store(Store(items, (key,), result.value))
         writer.store(Store(items, (position,), along))
-    for line in _MERGE.format(length=writer.value(along.extent)).splitlines():
-        function.line(line)
+    function.lines(_MERGE.format(length=writer.value(along.extent)))
     with writer.over(along, "k"):
         writer.store(Store(result.target, result.index, Load(items, (position,), TRUE)))

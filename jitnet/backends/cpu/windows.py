@@ -18,8 +18,10 @@ from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Reduce, Var, serials
 from jitnet.compiler.polynomials import add
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import substitute
+from jitnet.compiler.sizes import estimate
 
 _NEIGHBOURS, _REGISTERS = 4, 2  # with a row of weights, their sums fill sixteen registers
+_LONG = 4096  # channels, which tasks then share as well
 _MOST_TAPS = 7  # along each axis
 
 
@@ -39,8 +41,8 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
         return None
     writer = TaskWriter(kernel, [root for k in kernels for root in k.roots], target)
     with ExitStack() as nest:
-        for rank, axis in enumerate(outer):
-            nest.enter_context(writer.over(axis, "i", rank=rank))
+        for number, axis in enumerate(outer):
+            nest.enter_context(writer.over(axis, "i", rank=number))
         start, stop = writer.share("m", Axis(place.extent, _NEIGHBOURS), len(outer))
         block = nest.enter_context(
             writer.function.block(f"for m in range({start}, {stop}, {_NEIGHBOURS})")
@@ -49,7 +51,8 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
         block.values[first] = writer.function.assign("first", f"minimum(m, {writer.value(last)})")
         block.bound.add(first)
         width = lanes.width(kernel.roots, across, target, _REGISTERS)
-        nest.enter_context(writer.over(across, "j", width))
+        rank = len(outer) + 1 if estimate(across.extent) > _LONG else None
+        nest.enter_context(writer.over(across, "j", width, rank))
         writer.side_by_side(sums)
         for store in (store for k in kernels for store in k.stores):
             writer.store(store)

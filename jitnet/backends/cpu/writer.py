@@ -10,8 +10,8 @@ from jitnet.backends.cpu.grids import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.writing.spans import can_span
 from jitnet.backends.writing.writer import Writer
-from jitnet.compiler import index, polynomials, ranges
-from jitnet.compiler.ir import ONE, TRUE, ZERO, Const, Expr, Load, Reduce, Var, const, serials
+from jitnet.compiler import index, ranges
+from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Load, Reduce, Var, const, serials
 from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Buffer, Kernel, Store
 from jitnet.compiler.rewriting import substitute
@@ -57,7 +57,7 @@ class TaskWriter(Writer):
         """
         start, stop = bounds or ("0", self.operand(var.extent))
         with self.function.block(f"for {name} in range({start}, {stop}, {rows})") as block:
-            if _divides(rows, var.extent):
+            if index.is_multiple(var.extent, rows):
                 numbers = f"down({name}, {rows})"
             elif ranges.nonnegative(last := add(var.extent, -rows)):
                 numbers = f"down(minimum({name}, {self.value(last)}), {rows})"
@@ -126,7 +126,7 @@ class TaskWriter(Writer):
             self.strands > 1
             and total.over == (last,)
             and is_short
-            and _divides(self.strands, last.extent)
+            and index.is_multiple(last.extent, self.strands)
         ):
             return self._in_strands(total)
         return super()._reduce(total, own)
@@ -150,7 +150,3 @@ def _is_worth_lanes(body: Expr, var: Var) -> bool:
     if (var.extent.is_size and estimate(var.extent) < 4) or not can_span([body], var):
         return False
     return lanes.cheapest([body], [var, None]) is var
-
-
-def _divides(number: int, length: Expr) -> bool:
-    return polynomials.divide(length, const(number))[1] is ZERO

@@ -76,7 +76,7 @@ class _AttentionWriter(TileWriter):
         mixing, scoring = whole.mixing, whole.scoring
         batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]
         blocking = self._blocking = blockings.choose(whole, dtype)
-        tiles = widths.covering(widths.vectors(mixing.rows), blocking.rows)
+        tiles = index.covering(widths.vectors(mixing.rows), blocking.rows)
         tiling = for_result(blocking.tiling, kernel, mixing.total)
         super().__init__(kernel, tiling, mul(widths.vectors(batch), tiles), target)
         self.settings |= {"RESIDENT": blocking.resident, "BLOCKING": blocking}
@@ -118,7 +118,7 @@ class _AttentionWriter(TileWriter):
             falls = polynomials.stride(condition.args[0], self._key) is const(-1)
             if falls and (last := self._extreme(condition, ZERO, least=False)):
                 keys = index.minimum(keys, add(last, 1))
-        return index.maximum(widths.covering(index.maximum(keys, ZERO), self._blocking.keys), ONE)
+        return index.maximum(index.covering(index.maximum(keys, ZERO), self._blocking.keys), ONE)
 
     def _attend(self, steps: Expr) -> None:
         function = self.function
@@ -139,8 +139,7 @@ class _AttentionWriter(TileWriter):
         self._normalise()
 
     def _fill_in(self, template: str) -> None:
-        for line in template.format(slack=_SLACK, **self._scales).splitlines():
-            self.function.line(line)
+        self.function.lines(template.format(slack=_SLACK, **self._scales))
 
     def _normalise(self) -> None:
         """The factor may be any formula of the total, which must first fade to the true peak."""
@@ -186,7 +185,7 @@ class _AttentionWriter(TileWriter):
         for condition in self._conditions:
             least = self._extreme(condition, first, least=True)
             tests.append(index.at_least(least, 0) if least else FALSE)
-        if not widths.is_multiple(self._key.extent, self._blocking.keys):
+        if not index.is_multiple(self._key.extent, self._blocking.keys):
             tests.append(index.at_least(self._key.extent, add(first, self._blocking.keys)))
 
         def write(is_plain: bool) -> None:

@@ -102,16 +102,13 @@ class CudaBackend:
     def schedule(self, kernel: Kernel) -> Routine:
         """Picks the schedule from the kernel's structure, and writes its source."""
         name, writer = _scheduled(kernel, self._machine)
-        function, source = writer.function, writer.text()
+        source = writer.text()
         return CudaRoutine(
             kernel,
             name,
             source,
             self._toolchain.digest(source),
-            operands=tuple(function.operands),
-            faults=tuple(function.faults),
-            scratch=tuple(size for _, size in function.scratch.values()),
-            uniforms=tuple(function.uniforms),
+            **writer.function.needs(),
             blocks=writer.blocks,
             threads=writer.threads,
             shared_bytes=writer.shared_bytes,

@@ -31,9 +31,6 @@ _MOST_BLOCKS = 2**31 - 1
 class CudaRoutine(Routine):
     """A routine, with what the host works out for it."""
 
-    scratch: tuple[Expr, ...]
-    """The bytes of each temporary."""
-    uniforms: tuple[Expr, ...]
     blocks: Expr
     threads: int
     shared_bytes: int

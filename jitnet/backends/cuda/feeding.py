@@ -49,7 +49,7 @@ class Span(NamedTuple):
     def at(self, start: Expr, lane: Expr = ZERO, lanes: int = 1) -> tuple[dict[Expr, Expr], Expr]:
         """The loops' values `start + lane` steps into the span, and whether they are real."""
         start = add(self.first, start)
-        if lanes > 1 and not (self.loops and widths.is_multiple(self.loops[-1].extent, lanes)):
+        if lanes > 1 and not (self.loops and index.is_multiple(self.loops[-1].extent, lanes)):
             start, lane, lanes = add(start, lane), ZERO, 1
         shape, number = widths.vector_shape(self.loops, lanes), index.quotient(start, const(lanes))
         digits = list(index.unravel(number, shape))
@@ -179,7 +179,7 @@ class TileWriter(ThreadWriter):
         """A loop over the thread's lines of the tile, a few at once. The last real one repeats."""
         height = min(lines.size // together, _STORED_AT_ONCE)
         real = index.minimum(const(lines.size), sub(widths.vectors(lines.loops), lines.first))
-        part, row = Var(next(serials), widths.covering(real, height * together)), self.row(height)
+        part, row = Var(next(serials), index.covering(real, height * together)), self.row(height)
         with self.loop(part, self.function.fresh("part")):
             line = add(mul(add(mul(part, height), row), together), own)
             yield self.named("line", index.minimum(line, sub(real, 1)), const(lines.size))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jitnet.backends.cuda import blockings, tilings, widths
+from jitnet.backends.cuda import blockings, tilings
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
 from jitnet.backends.cuda.tilings import Problem
-from jitnet.compiler import polynomials
+from jitnet.compiler import index, polynomials
 from jitnet.compiler.attention import Attention
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.habits import Operand, Repacking
@@ -67,7 +67,7 @@ class CudaHabits:
             return None
         _, dtype = tilings.factor_type(kernel, product, self.target)
         lanes, own = VECTOR // dtype.itemsize, product.rows if is_left else product.columns
-        whole = [var for var in (inner, *reversed(own)) if widths.is_multiple(var.extent, lanes)]
+        whole = [var for var in (inner, *reversed(own)) if index.is_multiple(var.extent, lanes)]
         present = [var for var in whole if _is_along(offset, var, lanes, load.mask)]
         if not whole or (present and load.dtype == dtype):
             return None
@@ -94,7 +94,7 @@ class CudaHabits:
 
 def _is_along(offset: Expr, var: Var, lanes: int, mask: Expr) -> bool:
     steady = polynomials.stride(offset, var) is ONE and var not in mask.free
-    return steady and widths.is_multiple(polynomials.sub(offset, var), lanes)
+    return steady and index.is_multiple(polynomials.sub(offset, var), lanes)
 
 
 def _depth_parts(problem: Problem, options: list[tilings.Tiling]) -> int:

@@ -66,7 +66,7 @@ class _TeamWriter(ThreadWriter):
 
     def __init__(self, kernel: Kernel, team: teams.Team, rows: Sequence[Var]) -> None:
         count, together = widths.vectors(rows, team.lanes), team.threads // team.size
-        super().__init__(kernel, team.threads, widths.covering(count, together))
+        super().__init__(kernel, team.threads, index.covering(count, together))
         self._team = team
         self._tiles: dict[Expr, tuple[int, int]] = {}
         """The reductions over a tile that the thread holds, each with the tile's shape."""
@@ -143,7 +143,7 @@ class _TeamWriter(ThreadWriter):
     def _share(self, nest: Sequence[Var], lanes: int) -> Iterator[dict[Expr, Expr]]:
         """A loop over this member's part of `nest`, which gives the values of its variables."""
         size, count = self._team.size, widths.vectors(nest, lanes)
-        step = Var(next(serials), widths.covering(sub(count, self._member), size))
+        step = Var(next(serials), index.covering(sub(count, self._member), size))
         with self.loop(step, self.function.fresh("step")):
             yield self.position("k", nest, add(mul(step, size), self._member), lanes)
 

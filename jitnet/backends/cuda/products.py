@@ -58,8 +58,8 @@ class _ProductWriter(TileWriter):
         tiling = tiling._replace(turned=(turned[0], turned[1], turned[2]))
         tiling = for_result(tiling, kernel, whole.total)
         batch = [axis for axis in kernel.axes if axis not in (*rows, *columns)]
-        down = widths.covering(widths.vectors(rows), tiling.rows)
-        across = widths.covering(widths.vectors(columns), tiling.columns)
+        down = index.covering(widths.vectors(rows), tiling.rows)
+        across = index.covering(widths.vectors(columns), tiling.columns)
         super().__init__(kernel, tiling, mul(widths.vectors(batch), down, across), target)
 
         row, column = self._corner(batch, down, across)
@@ -70,13 +70,14 @@ class _ProductWriter(TileWriter):
         _, dtype = tilings.factor_type(kernel, whole, target)
         first = _Factor(build.cast(whole.left, dtype), spans[0], depth)
         second = _Factor(build.cast(whole.right, dtype), spans[1], depth)
-        self._factors = first, self._packed(second, batch) if whole.weighted else second
-        self._multiply(widths.covering(widths.vectors(depth), tiling.depth))
+        outer = [*kernel.counters, *batch]
+        self._factors = first, self._packed(second, outer) if whole.weighted else second
+        self._multiply(index.covering(widths.vectors(depth), tiling.depth))
         self.finish(kernel, whole.total, *spans)
 
     def _corner(self, batch: Sequence[Var], down: Expr, across: Expr) -> tuple[Expr, Expr]:
         """Finds the block's place in the batch, and gives how far down and across its tile is."""
-        band = next(n for n in range(_BAND, 0, -1) if widths.is_multiple(down, n))
+        band = next(n for n in range(_BAND, 0, -1) if index.is_multiple(down, n))
         shape = [widths.vectors(batch), index.quotient(down, const(band)), across, const(band)]
         number, coarse, column, fine = index.unravel(self.block, shape)
         self.batch = self.position("i", batch, number)
@@ -87,7 +88,7 @@ class _ProductWriter(TileWriter):
         """`factor` read from a table that is made once, in which each column is whole vectors."""
         value, own, depth = factor
         lanes, length = VECTOR // self.tiling.itemsize, widths.vectors(depth)
-        flat = Var(next(serials), mul(widths.covering(length, lanes), lanes))
+        flat = Var(next(serials), mul(index.covering(length, lanes), lanes))
         outer = [*(axis for axis in batch if axis in value.free), *own.loops]
         if flat.extent is length:
             table = Packed((*outer, *depth), value)

@@ -13,7 +13,7 @@ from jitnet.backends.cuda.feeding import Span
 from jitnet.backends.cuda.targets import PROCESSORS
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.backends.writing.accesses import combined
-from jitnet.compiler import build, loops, polynomials
+from jitnet.compiler import build, index, loops, polynomials
 from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.ir import Expr, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul
@@ -46,13 +46,13 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
     wanted = min(PROCESSORS * 256 // loops.points(lines), updates // (2 * _AT_ONCE))
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
     count = widths.vectors([owner, *lines])
-    writer = ThreadWriter(kernel, _THREADS, widths.covering(count, _THREADS))
+    writer = ThreadWriter(kernel, _THREADS, index.covering(count, _THREADS))
     function, out = writer.function, writer.pointer(store.target)
     number = add(mul(writer.block, _THREADS), writer.thread)
     writer.leave_unless_below(number, count)
     line, row = writer.position("i", [owner, *lines], number), writer.row(_AT_ONCE)
     function.line(f"place, held = -1, {writer.value(const(0, store.value.dtype))}")
-    step = Var(next(serials), widths.covering(widths.vectors(kernel.ordered), _AT_ONCE))
+    step = Var(next(serials), index.covering(widths.vectors(kernel.ordered), _AT_ONCE))
     with writer.loop(step, function.fresh("step")):
         values, real = Span(kernel.ordered, mul(step, _AT_ONCE), _AT_ONCE).at(row)
         values |= line
@@ -83,8 +83,7 @@ def _apply(writer: ThreadWriter, store: Store, tiles: dict[str, Expr]) -> None:
     if store.combine:
         merged = combined(store.combine, "held", merged, store.value.dtype)
     out = writer.pointer(store.target)
-    for text in _APPLYING.format(count=_AT_ONCE, out=out, merged=merged).splitlines():
-        writer.function.line(text)
+    writer.function.lines(_APPLYING.format(count=_AT_ONCE, out=out, merged=merged))
 
 
 def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jitnet.backends.cuda import widths
 from jitnet.backends.cuda.writer import ThreadWriter
-from jitnet.compiler import loops
+from jitnet.compiler import index, loops
 from jitnet.compiler.dtypes import INT64
 from jitnet.compiler.ir import TRUE, Load, Var, serials
 from jitnet.compiler.polynomials import add, mul, sub
@@ -44,14 +44,13 @@ def schedule(kernel: Kernel) -> ThreadWriter:
     line = writer.position("i", lines, writer.block)
 
     def for_each_item(*stores: Store) -> None:
-        step = Var(next(serials), widths.covering(sub(along.extent, writer.thread), threads))
+        step = Var(next(serials), index.covering(sub(along.extent, writer.thread), threads))
         with writer.loop(step, function.fresh("step")):
             place = writer.position("k", [along], add(mul(step, threads), writer.thread))
             writer.store_all(stores, line | place)
 
     key, position = (mul(along, 2),), (add(mul(along, 2), 1),)
     for_each_item(Store(items, key, result.value), Store(items, position, along))
-    for text in _MERGE.format(length=writer.value(along.extent)).splitlines():
-        function.line(text)
+    function.lines(_MERGE.format(length=writer.value(along.extent)))
     for_each_item(Store(result.target, result.index, Load(items, position, TRUE)))
     return writer

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.compiler import index, polynomials
-from jitnet.compiler.ir import ONE, TRUE, ZERO, Apply, Expr, Load, Var, const, loads, variables
+from jitnet.compiler.ir import ONE, TRUE, ZERO, Expr, Load, Var, loads, variables
 from jitnet.compiler.loops import points
 from jitnet.compiler.program import Kernel
 
@@ -45,27 +45,15 @@ def width(found: Sequence[Load], var: Var, ragged: bool = False) -> int:
     """The lanes for `var`. Unless its end may be `ragged`, they divide its length."""
     heaviest = max(_along(found, var), key=_bytes, default=None)
     lanes = 1 if heaviest is None else min(VECTOR // heaviest.dtype.itemsize, _WIDEST)
-    while not (ragged or is_multiple(var.extent, lanes)):
+    while not (ragged or index.is_multiple(var.extent, lanes)):
         lanes //= 2
     return lanes
-
-
-def is_multiple(value: Expr, factor: int) -> bool:
-    """Whether `value` is sure to be a multiple of `factor`."""
-    if isinstance(value, Apply) and value.op in ("minimum", "maximum"):
-        return all(is_multiple(side, factor) for side in value.args)
-    return polynomials.divide(value, const(factor))[1] is ZERO
-
-
-def covering(length: Expr, step: int) -> Expr:
-    """How many steps it takes to cover `length`."""
-    return index.quotient(polynomials.add(length, step - 1), const(step))
 
 
 def vector_shape(loops: Sequence[Var], lanes: int = 1) -> list[Expr]:
     """The lengths of `loops`, when the last takes `lanes` steps at once."""
     shape = [index.maximum(var.extent, ZERO) for var in loops]
-    return [*shape[:-1], *(covering(length, lanes) for length in shape[-1:])]
+    return [*shape[:-1], *(index.covering(length, lanes) for length in shape[-1:])]
 
 
 def vectors(loops: Sequence[Var], lanes: int = 1) -> Expr:

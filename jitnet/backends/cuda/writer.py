@@ -33,13 +33,6 @@ class ThreadWriter(Writer):
         own = 'thread: "thread"', 'block: "block"'
         return f"{settings}\n\n{self.function.text(own)}"
 
-    def bound(self, text: str, extent: Expr, rows: int = 1) -> Expr:
-        """A new variable of the innermost block."""
-        var, block = Var(next(serials), extent), self.function.blocks[-1]
-        block.bound.add(var)
-        block.values[var], block.rows[var] = text, rows
-        return var
-
     def named(self, stem: str, value: Expr, extent: Expr) -> Expr:
         """A variable that holds `value`, which must lie below `extent` wherever it is used."""
         if extent is ONE or isinstance(value, Const | Var):
@@ -90,7 +83,7 @@ class ThreadWriter(Writer):
         values = [self.named(stem, digit, length) for digit, length in digits]
         if lanes > 1:
             first, length = mul(values[-1], lanes), loops[-1].extent
-            left = None if widths.is_multiple(length, lanes) else sub(length, first)
+            left = None if index.is_multiple(length, lanes) else sub(length, first)
             values[-1] = add(first, self.lane(lanes, left))
         return dict(zip(loops, values, strict=True))
 
@@ -117,7 +110,7 @@ class ThreadWriter(Writer):
     def is_aligned(self, offset: Expr, lanes: Lanes) -> bool:
         """Whether `lanes` lie side by side at `offset`, from a multiple of their number on."""
         steady = self.steady(offset, lanes) is ONE
-        return steady and widths.is_multiple(sub(offset, lanes.var), lanes.width)
+        return steady and index.is_multiple(sub(offset, lanes.var), lanes.width)
 
     def _access(self, verb: str, offset: Expr, lanes: Lanes | None) -> str:
         return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb

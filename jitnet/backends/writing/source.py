@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import Packed
 from jitnet.compiler import polynomials
@@ -98,6 +98,10 @@ class Function:
         """Adds a statement to the innermost block."""
         self.blocks[-1].lines.append(text)
 
+    def lines(self, text: str) -> None:
+        """Adds several, from a template."""
+        self.blocks[-1].lines += text.splitlines()
+
     def assign(self, stem: str, text: str) -> str:
         """Gives `text` a new name, in the innermost block."""
         self.line(f"{(name := self.fresh(stem))} = {text}")
@@ -128,6 +132,15 @@ class Function:
             lines += [f"if {condition}:" if holds else "else:"]
             lines += [f"    {line}" for line in self.blocks.pop().lines]
         self.blocks[-1].lines += lines
+
+    def needs(self) -> dict[str, Any]:
+        """What the host must supply, as the fields of a `Routine`."""
+        return {
+            "operands": tuple(self.operands),
+            "faults": tuple(self.faults),
+            "scratch": tuple(size for _, size in self.scratch.values()),
+            "uniforms": tuple(self.uniforms),
+        }
 
     def text(self, own: Iterable[str]) -> str:
         """The whole function: the parameters that a script gives, and then the device's `own`."""

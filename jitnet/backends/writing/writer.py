@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from jitnet.backends.writing.accesses import Accesses, combined
 from jitnet.compiler.dtypes import is_float
-from jitnet.compiler.ir import Apply, Const, Expr, Fold, Pick, Reduce, Var, const, walk
+from jitnet.compiler.ir import Apply, Const, Expr, Fold, Pick, Reduce, Var, const, serials, walk
 from jitnet.compiler.scalars import identity
 
 _WORTH_A_PART = 128  # steps of a float sum that get a total of their own, at next to no cost
@@ -22,6 +22,13 @@ class Writer(Accesses):
     """The steps in a chunk of a float sum, and the length from which one goes by chunks."""
     multiply_add = "fma"
     """The function that takes one step of a sum of products."""
+
+    def bound(self, text: str, extent: Expr, rows: int = 1) -> Expr:
+        """A new variable of the innermost block."""
+        var, block = Var(next(serials), extent), self.function.blocks[-1]
+        block.bound.add(var)
+        block.values[var], block.rows[var] = text, rows
+        return var
 
     def hoist(self, roots: Sequence[Expr]) -> None:
         """Writes those inner loops of `roots` that need no more variables than are bound."""

@@ -5,6 +5,9 @@ import pytest
 from devices import normal, with_vectors_of
 
 import jitnet as jn
+import jitnet.lang as jl
+from jitnet.kernels.activations import softmax
+from jitnet.kernels.products import matmul
 
 
 def exact(q, k, v, added=0):
@@ -71,3 +74,23 @@ def test_heads_may_share_their_values_and_not_their_keys():
 
     q, k, v = normal(4, 11, 16), normal(4, 9, 16), normal(2, 9, 12)
     check(jn.jit(grouped), (q, k, v), exact(q, k, v.repeat(2, 0)))
+
+
+def test_layout_keeps_a_constant_bias_and_a_formula_of_indices_within_the_kernel():
+    operands, bias = heads(20, 30), normal(2, 20, 30)
+
+    @jn.op
+    def biased(q, k, v):
+        formula = jl.compute((20, 30), lambda i, j: jl.minimum(i, j) / 10)
+        scores = matmul(q, jl.compute((2, 16, 30), lambda n, d, j: k[n, j, d])) / 4
+        mixed = matmul(softmax(scores + jl.constant(bias) + formula), v)
+        return jl.compute((2, 12, 20), lambda n, c, i: mixed[n, i, c])
+
+    check(biased, operands, exact(*operands, bias + np.minimum(*np.ogrid[:20, :30]) / 10).mT)
+
+
+def test_the_weights_of_very_many_keys_add_up_to_one():
+    q, k, v = heads(2, 1 << 17)
+    check(
+        jn.jit(jn.scaled_dot_product_attention), (q / 1e4, k, np.ones_like(v)), np.ones((2, 2, 12))
+    )

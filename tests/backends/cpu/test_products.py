@@ -93,3 +93,17 @@ def test_a_vector_streams_through_a_large_matrix_in_parts():
     product, a, b = jn.op(user_ops.matmul.__wrapped__), whole(1, 403), whole(403, 1030)
     assert len(jn.explain(product, a, b)) == 2
     np.testing.assert_array_equal(product(a, b), a @ b)
+
+
+def test_parts_are_not_kept_for_each_of_any_number_of_rows():
+    @jn.op
+    def distances(b, a):
+        def process(i, j):
+            return jl.sum(abs(b[k, j] - a[i, k]) for k in jl.range(a.shape[1]))
+
+        return jl.compute((a.shape[0], b.shape[1]), process)
+
+    for rows in 2, 3:
+        b, a = whole(512, 1024), whole(rows, 512)
+        np.testing.assert_array_equal(distances(b, a), abs(b - a[..., None]).sum(1))
+    assert len(jn.explain(distances, b, whole(2000, 512))) == 1
