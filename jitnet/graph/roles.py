@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
-from onnx import TensorProto
 
 from jitnet.compiler.dtypes import Array, is_float
 from jitnet.graph.ops.fused import MICROSOFT
+from jitnet.graph.ops.operands import FLOAT_TYPES
 from jitnet.graph.structure import Graph, Node
 from jitnet.identity import Identity
 
@@ -66,7 +66,6 @@ _MOVES = {
     "Concat": range(1 << 30),
 }
 """The inputs that exporters rearrange a weight through, on the way to its layer."""
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _MASKED = 1e4  # what is added to a score to hide it is at least this large
 
 
@@ -130,7 +129,7 @@ def _role(graph: Graph, node: Node, slot: int, result: Role) -> Role:
 
 
 def _drops_gradient(node: Node) -> bool:
-    return node.kind == "Cast" and node.attributes.get("to") not in _FLOATS
+    return node.kind == "Cast" and node.attributes.get("to") not in FLOAT_TYPES
 
 
 def is_uniform(array: Array) -> bool:

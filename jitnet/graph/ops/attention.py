@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.graph.ops.normalization import STASH_TYPES, stashed
+from jitnet.graph.ops.normalization import stashed
+from jitnet.graph.ops.operands import FLOAT_TYPES
 from jitnet.graph.ops.registry import Body, converts
 from jitnet.kernels import recurrent
 from jitnet.kernels.activations import softmax
@@ -31,7 +32,7 @@ _UPDATE_RULES = {
 """Whether each takes a decay, and a rate."""
 
 
-@converts("Attention", since=23, qk_matmul_output_mode=range(4), softmax_precision=STASH_TYPES)
+@converts("Attention", since=23, qk_matmul_output_mode=range(4), softmax_precision=FLOAT_TYPES)
 def attention(
     query: Value,
     key: Value,
@@ -77,7 +78,7 @@ def attention(
     return (y, k, v, jl.cast(shown, query.dtype))[:outputs]
 
 
-@converts("FlexAttention", domain="ai.onnx.preview", softmax_precision=STASH_TYPES)
+@converts("FlexAttention", domain="ai.onnx.preview", softmax_precision=FLOAT_TYPES)
 def flex_attention(
     query: Value,
     key: Value,
@@ -89,7 +90,7 @@ def flex_attention(
     softmax_precision: int | None = None,
 ) -> Value:
     scores = attention_scores(query, key, scale)
-    dtype = scores.dtype if softmax_precision is None else STASH_TYPES[softmax_precision]
+    dtype = scores.dtype if softmax_precision is None else FLOAT_TYPES[softmax_precision]
 
     def modified(x: Value, body: Body | None) -> Value:
         [y] = [x] if body is None else body([jl.cast(x, dtype)])

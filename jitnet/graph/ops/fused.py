@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.graph.ops.convolution import AUTO_PADS, conv
-from jitnet.graph.ops.normalization import STASH_TYPES, layer_normalization, stashed
+from jitnet.graph.ops.normalization import layer_normalization, stashed
+from jitnet.graph.ops.operands import FLOAT_TYPES
 from jitnet.graph.ops.products import gemm
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import activations, reductions
@@ -152,17 +153,17 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
 
 # onnxruntime writes these two into the default domain at any opset, though the standard has the
 # first only from opset 17 on, and the second not at all.
-converts("LayerNormalization", stash_type=STASH_TYPES)(layer_normalization)
+converts("LayerNormalization", stash_type=FLOAT_TYPES)(layer_normalization)
 
 
-@converts("SimplifiedLayerNormalization", stash_type=STASH_TYPES)
+@converts("SimplifiedLayerNormalization", stash_type=FLOAT_TYPES)
 def simplified_layer_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Value, Value]:
     axis, wide = jl.normalize_axis(axis, x.ndim), stashed(x, stash_type)
     y = rms_norm(wide, x.shape[axis:], scale, epsilon)
     square = reductions.mean(wide * wide, range(axis, x.ndim), keepdims=True)
-    return jl.cast(y, scale.dtype), jl.cast(jl.rsqrt(square + epsilon), STASH_TYPES[stash_type])
+    return jl.cast(y, scale.dtype), jl.cast(jl.rsqrt(square + epsilon), FLOAT_TYPES[stash_type])
 
 
 @converts("SkipLayerNormalization", domain=MICROSOFT)

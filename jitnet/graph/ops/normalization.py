@@ -7,20 +7,13 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 import jitnet.lang as jl
+from jitnet.graph.ops.operands import FLOAT_TYPES
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import normalization
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.normalization import moments
 from jitnet.kernels.precision import widened
 from jitnet.lang import Value
-
-STASH_TYPES: dict[int, str] = {
-    TensorProto.FLOAT: "float32",
-    TensorProto.DOUBLE: "float64",
-    TensorProto.FLOAT16: "float16",
-    TensorProto.BFLOAT16: "bfloat16",
-}
-"""The types that a node may ask its statistics to be taken in. Halves are computed in float32."""
 
 
 def stashed(x: Value, stash_type: int | None) -> Value:
@@ -57,7 +50,7 @@ def batch_normalization(
     return (reshape(y, x.shape), *(jl.cast(s, mean.dtype) for s in (*running, *seen)))[:outputs]
 
 
-@converts("LayerNormalization", since=17, stash_type=STASH_TYPES)
+@converts("LayerNormalization", since=17, stash_type=FLOAT_TYPES)
 def layer_normalization(
     x: Value,
     scale: Value,
@@ -73,11 +66,11 @@ def layer_normalization(
     if outputs == 1:
         return y
     _, mean, variance = moments(wide, range(axis, x.ndim))
-    statistics = (jl.cast(s, STASH_TYPES[stash_type]) for s in (mean, jl.rsqrt(variance + epsilon)))
+    statistics = (jl.cast(s, FLOAT_TYPES[stash_type]) for s in (mean, jl.rsqrt(variance + epsilon)))
     return (y, *statistics)[:outputs]
 
 
-@converts("RMSNormalization", since=23, stash_type=STASH_TYPES)
+@converts("RMSNormalization", since=23, stash_type=FLOAT_TYPES)
 def rms_normalization(
     x: Value,
     scale: Value,
@@ -109,7 +102,7 @@ def group_normalization_18(
     return normalization.group_norm(x, num_groups, spread(scale), spread(bias), epsilon)
 
 
-@converts("GroupNormalization", since=21, stash_type=STASH_TYPES)
+@converts("GroupNormalization", since=21, stash_type=FLOAT_TYPES)
 def group_normalization(
     x: Value,
     scale: Value,

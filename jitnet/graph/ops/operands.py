@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx import helper
+from onnx import TensorProto, helper
 
 import jitnet.lang as jl
 from jitnet.compiler.dtypes import TYPE_NAMES
@@ -18,6 +18,14 @@ ELEMENT_TYPES: dict[int, str] = {
     if (name := helper.tensor_dtype_to_np_dtype(code).name) in TYPE_NAMES
 }
 """The numeric types that an attribute may name."""
+
+FLOAT_TYPES: dict[int, str] = {
+    TensorProto.FLOAT: "float32",
+    TensorProto.DOUBLE: "float64",
+    TensorProto.FLOAT16: "float16",
+    TensorProto.BFLOAT16: "bfloat16",
+}
+"""The floats among them that a node may compute in."""
 
 
 def single(x: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.graph.ops.convolution import AUTO_PADS, conv
-from jitnet.graph.ops.operands import ELEMENT_TYPES
+from jitnet.graph.ops.operands import ELEMENT_TYPES, FLOAT_TYPES
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.axes import replaced
 from jitnet.kernels.gguf import FORMATS, decode_blocks
@@ -17,7 +17,7 @@ from jitnet.kernels.products import matmul
 from jitnet.kernels.quantization import centered, dequantize, quantize, quantize_dynamic
 from jitnet.lang import Value
 
-_FLOATS = {0: None, 1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
+_FLOATS = {0: None, **FLOAT_TYPES}  # zero leaves the type to the scale
 _GGUF = {f"gguf:{name}": name for name in FORMATS}
 
 converts("DynamicQuantizeLinear", since=11)(quantize_dynamic)
@@ -61,7 +61,7 @@ def dequantize_linear(
     return jl.cast(y, _FLOATS[output_dtype] or _float_type(scale))
 
 
-@converts("DequantizePacked", since=29, format=_GGUF, output_dtype=_FLOATS.keys() - {0})
+@converts("DequantizePacked", since=29, format=_GGUF, output_dtype=FLOAT_TYPES)
 def dequantize_packed(
     x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
 ) -> Value:

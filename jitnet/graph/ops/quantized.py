@@ -9,6 +9,7 @@ import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.graph.ops import quantization
 from jitnet.graph.ops.convolution import AUTO_PADS
+from jitnet.graph.ops.fused import MICROSOFT
 from jitnet.graph.ops.operands import single
 from jitnet.graph.ops.pooling import average_pool
 from jitnet.graph.ops.quantization import matmul_integer, spread
@@ -31,8 +32,6 @@ from jitnet.kernels.quantization import dequantize, quantize, quantize_dynamic, 
 from jitnet.kernels.reductions import mean
 from jitnet.lang import Operand, Value
 
-DOMAIN = "com.microsoft"
-
 
 def _real(q: Value, scale: Value, zero: Value | None) -> Value:
     return dequantize(q, single(scale), None if zero is None else single(zero))
@@ -42,12 +41,12 @@ def _stored(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
     return quantize(y, single(scale), 0 if zero is None else single(zero), like.dtype)
 
 
-@converts("QuantizeLinear", domain=DOMAIN)
+@converts("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
     return quantization.quantize_linear(x, scale, zero, axis=axis)
 
 
-@converts("DequantizeLinear", domain=DOMAIN)
+@converts("DequantizeLinear", domain=MICROSOFT)
 def dequantize_linear(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
     return quantization.dequantize_linear(x, scale, zero, axis=axis)
 
@@ -69,29 +68,29 @@ def _binary(formula: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     return node
 
 
-converts("QLinearAdd", domain=DOMAIN)(_binary(operator.add))
-converts("QLinearMul", domain=DOMAIN)(_binary(operator.mul))
+converts("QLinearAdd", domain=MICROSOFT)(_binary(operator.add))
+converts("QLinearMul", domain=MICROSOFT)(_binary(operator.mul))
 
 
-@converts("QLinearWhere", domain=DOMAIN)
+@converts("QLinearWhere", domain=MICROSOFT)
 def qlinear_where(condition: Value, *operands: Value) -> Value:
     return _binary(lambda a, b: jl.where(condition, a, b))(*operands)
 
 
-@converts("QLinearConcat", domain=DOMAIN)
+@converts("QLinearConcat", domain=MICROSOFT)
 def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
     parts = [_real(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
     return _stored(concatenate(parts, axis), y_scale, y_zero, like=y_zero)
 
 
-@converts("QLinearSigmoid", domain=DOMAIN)
+@converts("QLinearSigmoid", domain=MICROSOFT)
 def qlinear_sigmoid(
     x: Value, scale: Value, zero: Value | None, y_scale: Value, y_zero: Value | None = None
 ) -> Value:
     return _stored(jl.sigmoid(_real(x, scale, zero)), y_scale, y_zero, like=x)
 
 
-@converts("QLinearLeakyRelu", domain=DOMAIN)
+@converts("QLinearLeakyRelu", domain=MICROSOFT)
 def qlinear_leaky_relu(
     x: Value,
     scale: Value,
@@ -104,7 +103,7 @@ def qlinear_leaky_relu(
     return _stored(leaky_relu(_real(x, scale, zero), alpha), y_scale, y_zero, like=x)
 
 
-@converts("QLinearSoftmax", domain=DOMAIN)
+@converts("QLinearSoftmax", domain=MICROSOFT)
 def qlinear_softmax(
     x: Value,
     scale: Value,
@@ -119,7 +118,7 @@ def qlinear_softmax(
     return _stored(softmax(_real(x, scale, zero), axes), y_scale, y_zero, like=x)
 
 
-@converts("QLinearGlobalAveragePool", domain=DOMAIN)
+@converts("QLinearGlobalAveragePool", domain=MICROSOFT)
 def qlinear_global_average_pool(
     x: Value, scale: Value, zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
 ) -> Value:
@@ -128,7 +127,7 @@ def qlinear_global_average_pool(
     return _stored(y, y_scale, y_zero, like=x)
 
 
-@converts("QLinearAveragePool", domain=DOMAIN, auto_pad=AUTO_PADS)
+@converts("QLinearAveragePool", domain=MICROSOFT, auto_pad=AUTO_PADS)
 def qlinear_average_pool(
     x: Value,
     scale: Value,
@@ -157,7 +156,7 @@ def qlinear_average_pool(
     return _stored(moveaxis(y, 1, channels), y_scale, y_zero, like=x)
 
 
-@converts("QGemm", domain=DOMAIN)
+@converts("QGemm", domain=MICROSOFT)
 def quantized_gemm(
     a: Value,
     a_scale: Value,
@@ -181,7 +180,7 @@ def quantized_gemm(
     return quantize(total * (factor / y_scale), 1, y_zero, y_zero.dtype)
 
 
-@converts("MatMulIntegerToFloat", domain=DOMAIN)
+@converts("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_integer_to_float(
     a: Value,
     b: Value,
@@ -195,7 +194,7 @@ def matmul_integer_to_float(
     return jl.cast(y if bias is None else y + bias, b_scale.dtype)
 
 
-@converts("DynamicQuantizeMatMul", domain=DOMAIN)
+@converts("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_quantize_matmul(
     x: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
@@ -203,7 +202,9 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@converts("DynamicQuantizeLSTM", domain=DOMAIN, direction=("forward", "reverse", "bidirectional"))
+@converts(
+    "DynamicQuantizeLSTM", domain=MICROSOFT, direction=("forward", "reverse", "bidirectional")
+)
 def dynamic_quantize_lstm(
     x: Value,
     w: Value,
@@ -246,7 +247,7 @@ def _leading(x: Value, shape: Sequence[int]) -> Value:
 
 
 # `accuracy_level` is the least precision that will do, and float32 is the highest.
-@converts("MatMulNBits", domain=DOMAIN, bits=(2, 4, 8), weight_prepacked=(0,))
+@converts("MatMulNBits", domain=MICROSOFT, bits=(2, 4, 8), weight_prepacked=(0,))
 def matmul_n_bits(
     x: Value,
     packed: Value,
@@ -278,7 +279,7 @@ def matmul_n_bits(
     return linear(x, jl.cast(weights, x.dtype), bias)
 
 
-@converts("GatherBlockQuantized", domain=DOMAIN, bits=(2, 4, 8))
+@converts("GatherBlockQuantized", domain=MICROSOFT, bits=(2, 4, 8))
 def gather_block_quantized(
     data: Value,
     indices: Value,

@@ -14,7 +14,7 @@ from typing import Any
 from onnx import TensorProto
 
 import jitnet.lang as jl
-from jitnet.graph.ops.operands import ELEMENT_TYPES, single
+from jitnet.graph.ops.operands import ELEMENT_TYPES, FLOAT_TYPES, single
 from jitnet.graph.ops.registry import F, converts
 from jitnet.graph.ops.steps import DOMAIN
 from jitnet.kernels import random
@@ -27,7 +27,6 @@ from jitnet.lang.shapes import element
 DRAWING = {f"{DOMAIN}::Dropping"}
 """The kinds of node that take a key."""
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _SPREAD = 0x5851F42D4C957F2D  # odd, so that keys that differ still do once multiplied by it
 
 
@@ -60,7 +59,7 @@ def _type_like(x: Value, dtype: int | None) -> Any:
     return x.dtype if dtype is None else ELEMENT_TYPES[dtype]
 
 
-@draws("RandomUniform", dtype=_FLOATS)
+@draws("RandomUniform", dtype=FLOAT_TYPES)
 def uniform(
     key: Value,
     *,
@@ -73,7 +72,7 @@ def uniform(
     return _drawn(key, shape, ELEMENT_TYPES[dtype], random.uniform, low, high)
 
 
-@draws("RandomUniformLike", dtype=_FLOATS)
+@draws("RandomUniformLike", dtype=FLOAT_TYPES)
 def uniform_like(
     key: Value,
     x: Value,
@@ -86,7 +85,7 @@ def uniform_like(
     return _drawn(key, x.shape, _type_like(x, dtype), random.uniform, low, high)
 
 
-@draws("RandomNormal", dtype=_FLOATS)
+@draws("RandomNormal", dtype=FLOAT_TYPES)
 def normal(
     key: Value,
     *,
@@ -99,7 +98,7 @@ def normal(
     return _drawn(key, shape, ELEMENT_TYPES[dtype], random.normal, mean, scale)
 
 
-@draws("RandomNormalLike", dtype=_FLOATS)
+@draws("RandomNormalLike", dtype=FLOAT_TYPES)
 def normal_like(
     key: Value,
     x: Value,
