@@ -11,9 +11,10 @@ import numpy as np
 
 from jitnet.backends import interruption
 from jitnet.backends.protocol import Backend
-from jitnet.compiler.dtypes import FLOAT32, INT64, Array
+from jitnet.compiler.dtypes import INT64, Array
 from jitnet.errors import BoundsError, JitnetError, ModelError, ShapeError
 from jitnet.graph import texts
+from jitnet.graph.decoding import empty_stack
 from jitnet.graph.holdings import Counts, on_device, on_host
 from jitnet.graph.structure import Graph, Node, TensorInfo, loop_header
 from jitnet.graph.support import MALFORMED, Converters, malformed
@@ -88,10 +89,9 @@ class Interpreter:
         return [*states, *(on_device(self._stacked(*stack), self.backend) for stack in stacks)]
 
     def _stacked(self, declared: TensorInfo, outputs: list[Array]) -> Array:
-        """The outputs of all rounds, joined. With no rounds, only the model knows their form."""
+        """The outputs of all rounds, joined."""
         if not outputs:
-            shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
-            return np.empty((0, *shape), declared.dtype or FLOAT32)
+            return empty_stack(declared)
         if not all(isinstance(output, np.ndarray) for output in outputs):
             raise ModelError(f"{self.node} can stack only tensors, and {declared.name!r} is none")
         if len(shapes := {output.shape for output in outputs}) > 1:

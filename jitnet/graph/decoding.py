@@ -38,6 +38,12 @@ def zeros(shape: Sequence[int], dtype: DType) -> Array:
     return np.full(shape, "", dtype) if dtype == STRING else np.zeros(shape, dtype)
 
 
+def empty_stack(declared: TensorInfo) -> Array:
+    """What a loop stacks in no rounds. Only the declaration of one round's output has its form."""
+    shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
+    return np.empty((0, *shape), declared.dtype or FLOAT32)
+
+
 def _dtype(code: int, owner: str) -> DType:
     try:
         return helper.tensor_dtype_to_np_dtype(code)

@@ -124,7 +124,7 @@ def _sequence_map(node: Node, body: Graph) -> list[Node]:
     pairs = zip(lists, body.outputs, strict=True)
     longer = [TensorInfo(inner.add("SequenceInsert", old.name, item.name)) for old, item in pairs]
     count = outer.add("SequenceLength", node.inputs[0])
-    empty = [outer.add("jitnet::NoItems") for _ in lists]
+    empty = [outer.add("SequenceEmpty") for _ in lists]
     loop_body = inner.as_body(counter, lists, longer, body)
     outer.several("Loop", [count, "", *empty], node.outputs, body=loop_body)
     return outer

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import FLOAT32
+from jitnet.graph.decoding import empty_stack
 from jitnet.graph.structure import Graph, Node, TensorInfo, loop_header
 from jitnet.graph.tracer import Irregular, Tracer
 from jitnet.kernels.movement import stack
@@ -41,7 +41,4 @@ class UnrollingTracer(Tracer):
 
 
 def _stacked(declared: TensorInfo, outputs: list[jl.Value]) -> jl.Value:
-    if outputs:
-        return stack(outputs)
-    shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
-    return jl.constant(np.empty((0, *shape), declared.dtype or FLOAT32))
+    return stack(outputs) if outputs else jl.constant(empty_stack(declared))

@@ -64,9 +64,3 @@ def item(x: list[jl.Value] | jl.Value, counter: jl.Value) -> jl.Value:
     if position >= len(x):
         raise BoundsError(f"position {position} is out of range for a sequence of {len(x)}")
     return x[position]
-
-
-@converts("NoItems", domain=DOMAIN)
-def no_items() -> list[jl.Value]:
-    """An empty sequence."""
-    return []
