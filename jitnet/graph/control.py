@@ -12,12 +12,12 @@ import numpy as np
 from jitnet.backends import interruption
 from jitnet.backends.protocol import Backend
 from jitnet.compiler.dtypes import INT64, Array
-from jitnet.errors import BoundsError, JitnetError, ModelError, ShapeError
+from jitnet.errors import BoundsError, ModelError, ShapeError
 from jitnet.graph import texts
 from jitnet.graph.decoding import empty_stack
 from jitnet.graph.holdings import Counts, on_device, on_host
 from jitnet.graph.structure import Graph, Node, TensorInfo, loop_header
-from jitnet.graph.support import MALFORMED, Converters, malformed
+from jitnet.graph.support import Converters, blaming
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,8 @@ class Interpreter:
         return list(on_device(results, self.backend))
 
     def _in_python(self, function: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
-        try:
+        with blaming(self.node):
             result = function(*arrays, **self.node.attributes)
-        except JitnetError as error:
-            raise type(error)(f"in {self.node}: {error}") from None
-        except MALFORMED as error:
-            raise malformed(self.node, error) from error
         return list(result) if isinstance(result, tuple) else [result]
 
     def _in_kernels(self, arrays: Sequence[Any]) -> list[Any]:

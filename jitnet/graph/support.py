@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any
 
 import onnx
 
-from jitnet.errors import ArgumentError, ModelError, UnsupportedError
+from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedError
 from jitnet.graph.decoding import is_supported
 from jitnet.graph.holdings import is_text
 from jitnet.graph.ops import registry
@@ -23,7 +24,7 @@ from jitnet.graph.tables import ML, with_lookups
 OLDEST_OPSET = 7
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 
-MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+_MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 """What Python raises where a converter meets inputs or attributes that make no sense."""
 
 _WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
@@ -35,9 +36,15 @@ def is_control(node: Node) -> bool:
     return node.kind in ("If", "Loop")
 
 
-def malformed(node: Node, error: Exception) -> ModelError:
-    """One of `MALFORMED`, as the fault of `node`."""
-    return ModelError(f"{node} is malformed: {type(error).__name__}: {error}")
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Reports what goes wrong in a block as the fault of `node`."""
+    try:
+        yield
+    except JitnetError as error:
+        raise type(error)(f"in {node}: {error}") from error.__cause__
+    except _MALFORMED as error:
+        raise ModelError(f"{node} is malformed: {type(error).__name__}: {error}") from error
 
 
 def named_results(node: Node, results: Sequence[Any]) -> list[Any]:
@@ -211,10 +218,8 @@ def _table_mismatches(node: Node) -> list[str]:
     schema = schema_of(node) if node.domain == ML else None
     if schema and (mismatches := attribute_mismatches(node, schema)):
         return mismatches
-    try:
+    with blaming(node):
         with_lookups(node)
-    except ModelError as error:
-        raise ModelError(f"in {node}: {error}") from None
     return []
 
 

@@ -9,16 +9,10 @@ from typing import Any
 import jitnet.lang as jl
 from jitnet.compiler.dtypes import Array
 from jitnet.compiler.nodes import Origin
-from jitnet.errors import (
-    DTypeError,
-    JitnetError,
-    ShapeError,
-    TraceError,
-    UnsupportedError,
-)
+from jitnet.errors import DTypeError, ShapeError, TraceError, UnsupportedError
 from jitnet.graph.scans import as_loops
 from jitnet.graph.structure import Graph, Node, given_inputs, loop_header
-from jitnet.graph.support import MALFORMED, Converters, is_control, malformed, named_results
+from jitnet.graph.support import Converters, blaming, is_control, named_results
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import element, settled
 from jitnet.lang.tracing import attributed
@@ -54,14 +48,10 @@ class Tracer:
                 self._values.setdefault(name, result)
 
     def _results(self, node: Node) -> Sequence[Any]:
-        try:
+        with blaming(node):
             if not is_control(node):
                 return self._convert(node)
             return self._branch(node) if node.op_type == "If" else self._loop(node)
-        except JitnetError as error:
-            raise type(error)(f"in {node}: {error}") from error.__cause__
-        except MALFORMED as error:
-            raise malformed(node, error) from error
 
     def _convert(self, node: Node) -> Sequence[Any]:
         converter = self._converters.find(node)

@@ -246,3 +246,11 @@ def test_ngrams_are_counted(x, mode, shortest, skips):
 def test_ngrams_of_words():
     x, settings = np.array([list("abab?a"), list("bbbcab")], object), {"max_skip_count": 1}
     check(*vectorizer(x, list("acabbbaba"), mode="TF", min_gram_length=1, **settings), device="cpu")
+
+
+def test_a_default_of_another_type_is_blamed_on_its_node():
+    default = numpy_helper.from_array(np.array(["none"], object))
+    table = {"keys_strings": ["a"], "values_int64s": [1], "default_tensor": default}
+    model, _ = ml_model("LabelEncoder", WORDS, version=4, **table)
+    with pytest.raises(jn.ModelError, match=r"LabelEncoder node .* is malformed"):
+        jn.load(model)
