@@ -14,8 +14,8 @@ from onnx.shape_inference import InferenceError
 from jitnet.errors import ModelError
 from jitnet.graph.document import subgraphs
 from jitnet.graph.ops.descent import TRAINING
+from jitnet.graph.schemas import attribute_mismatches, schema_of
 from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
-from jitnet.graph.support import attribute_mismatches, schema_of
 
 Schema: TypeAlias = Any  # onnx's type stubs leave out an OpSchema's function bodies
 _GRADIENT = f"{TRAINING}::Gradient"

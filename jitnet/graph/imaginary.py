@@ -18,8 +18,9 @@ from jitnet.graph.executor import Settings
 from jitnet.graph.ops.steps import DOMAIN
 from jitnet.graph.routes import Route
 from jitnet.graph.scans import as_loops
+from jitnet.graph.schemas import schema_of
 from jitnet.graph.structure import Graph, Node, TensorInfo, with_subgraphs
-from jitnet.graph.support import is_control, schema_of
+from jitnet.graph.support import is_control
 from jitnet.lang.complexes import Paired, paired
 from jitnet.runtime.plans import Plan
 

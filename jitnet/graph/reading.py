@@ -16,8 +16,9 @@ from jitnet.errors import ModelError
 from jitnet.graph.decoding import constant_array, sparse_array, tensor_info
 from jitnet.graph.document import Document, ModelSource, nested_nodes
 from jitnet.graph.expansions import Expansions, with_gradient_bodies
+from jitnet.graph.schemas import check_attribute_types
 from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
-from jitnet.graph.support import Converters, check_attribute_types
+from jitnet.graph.support import Converters
 
 _DEEPEST = 64  # levels of subgraphs and of function calls
 _MOST_INLINED = 1_000_000  # nodes

@@ -1,8 +1,7 @@
-"""Checking at load that every node of a model can be run, and listing all that cannot."""
+"""What runs each node of a model, and the check at load that lists all that nothing can."""
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from jitnet.graph.ops import registry
 from jitnet.graph.ops.hosted import Hosted
 from jitnet.graph.ops.registry import Converter
 from jitnet.graph.scans import as_loops
+from jitnet.graph.schemas import attribute_mismatches, schema_of
 from jitnet.graph.structure import Graph, Node, given_inputs
 from jitnet.graph.tables import ML, with_lookups
 
@@ -134,30 +134,6 @@ class Converters:
             yield f"the operator {node.kind} at opset {node.opset}"
 
 
-def schema_of(node: Node, opset: int | None = None) -> onnx.defs.OpSchema | None:
-    """What the standard says of the node's type, at its own opset or at another."""
-    try:
-        return onnx.defs.get_schema(node.op_type, opset or node.opset, node.domain)
-    except (onnx.defs.SchemaError, TypeError):  # the second is an opset beyond 32 bits
-        return None
-
-
-def check_attribute_types(node: Node, proto: onnx.NodeProto) -> None:
-    """Refuses an attribute of another type than the standard gives it. An integer is a float."""
-    wanted = _attribute_types(node.op_type, node.domain, node.opset)
-    for attribute in proto.attribute:
-        expected, given = wanted.get(attribute.name), attribute.AttributeType.Name(attribute.type)
-        if expected not in (None, given, given.replace("INT", "FLOAT")):
-            raise ModelError(f"{attribute.name!r} of {node} must be {expected}, but it is {given}")
-
-
-@functools.lru_cache(1024)
-def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, str]:
-    schema = schema_of(Node(op_type, (), (), domain=domain, opset=opset))
-    attributes: dict[str, Any] = schema.attributes if schema else {}
-    return {name: x.type.name for name, x in attributes.items()}
-
-
 def _is_current(node: Node) -> bool:
     """Whether the node's opset is supported, or defines it just as the oldest that is."""
     if node.opset >= OLDEST_OPSET:
@@ -201,16 +177,6 @@ def _unknown_choices(node: Node, converter: Converter) -> Iterator[str]:
             known = converter.choices[name]
             odd = (x for x in items if not isinstance(x, int | float | str) or x not in known)
             yield from (f"with {name}={x!r}" for x in odd)
-
-
-def attribute_mismatches(node: Node, schema: onnx.defs.OpSchema) -> list[str]:
-    """Where the node's attributes differ from the standard's."""
-    known, given = schema.attributes, node.attributes
-    missing = (name for name in known if known[name].required and name not in given)
-    return [
-        *(f"with the attribute {name!r}" for name in given if name not in known),
-        *(f"without its attribute {name!r}" for name in missing),
-    ]
 
 
 def _table_mismatches(node: Node) -> list[str]:

@@ -21,8 +21,8 @@ from jitnet.compiler.dtypes import Array, DType, as_dtype, is_float, is_integer
 from jitnet.errors import DTypeError
 from jitnet.graph.holdings import STRING, is_text, mapped
 from jitnet.graph.ops.operands import ELEMENT_TYPES
+from jitnet.graph.schemas import schema_of
 from jitnet.graph.structure import Graph, Node, TensorInfo
-from jitnet.graph.support import schema_of
 
 OnNumbers: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 """Runs a node on numeric arrays."""
