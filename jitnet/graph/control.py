@@ -32,14 +32,14 @@ class Interpreter:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The node's results."""
-        if self.node.op_type == "If":
+        if self.node.kind == "If":
             return self._branch(*inputs)
-        if self.node.op_type == "Loop":
+        if self.node.kind == "Loop":
             return self._loop(*inputs)
-        if self.node.op_type == "Identity":
+        if self.node.kind == "Identity":
             return list(inputs)
-        if self.node.op_type in _ON_LISTS and isinstance(inputs[0], list):
-            return [_ON_LISTS[self.node.op_type](self, *inputs)]
+        if self.node.kind in _ON_LISTS and isinstance(inputs[0], list):
+            return [_ON_LISTS[self.node.kind](self, *inputs)]
         arrays = on_host(list(inputs), self.backend)
         if hosted := self.converters.hosted(self.node):
             results = self._in_python(hosted, arrays)
@@ -125,10 +125,10 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
     "SequenceAt": Interpreter._at,
     "SequenceInsert": Interpreter._insert,
     "SequenceErase": Interpreter._erase,
-    "Item": Interpreter._at,
+    "jitnet::Item": Interpreter._at,
 }
 
 
 def only_rearranges(node: Node) -> bool:
     """Whether `node`, given a sequence, touches none of the elements of its items."""
-    return node.op_type in _ON_LISTS or node.op_type == "Identity"
+    return node.kind in _ON_LISTS or node.kind == "Identity"

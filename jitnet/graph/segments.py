@@ -133,9 +133,9 @@ class Segment:
             except Irregular:
                 raise Cut(position, interpreted=True) from None
             except Unknown:
-                if position == 0 and node.op_type != "If":
+                if position == 0 and node.kind != "If":
                     raise  # nothing lies before it: the family reads the value, and comes back
-                raise Cut(position, interpreted=node.op_type == "If") from None
+                raise Cut(position, interpreted=node.kind == "If") from None
         passed = {node_of(operand): _Passed(number) for number, operand in enumerate(operands)}
         return [_leaving(tracer[name], passed) for name in self.outputs]
 

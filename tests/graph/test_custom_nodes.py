@@ -89,3 +89,17 @@ def test_a_custom_node_keeps_its_own_gradient():
     model(X).sum().backward()
     expected = len(X) * 0.25 * WEIGHTS["v"].sum(1)
     assert_same(dict(model.named_parameters())["b"].grad, np.float32(expected))
+
+
+@pytest.mark.parametrize("source", ["x", "negated"])
+def test_a_custom_node_may_share_its_type_with_a_standard_one(source):
+    text = f"g (float[N] x) => (float[M] y) {{ negated = Neg(x)  y = local.If({source}) }}"
+
+    @jn.op
+    def front(x):
+        """It reads data for its shape, as a standard If does for its branch."""
+        [length] = jl.known(jl.compute((), lambda: abs(x[0]), "int64"))
+        return jl.compute(length, lambda i: abs(x[i]))
+
+    model = jn.load(parsed_with(text), "reference", ops={"local::If": front})
+    assert model(np.float32([2, 5, 7])).tolist() == [2, 5]
