@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dis
 import functools
 import inspect
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,7 +28,7 @@ def owners_of(net: Any) -> Owners:
 
 
 def _reach(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Module | Model | TensorBase | np.ndarray):
+    if isinstance(value, Module | TensorBase | np.ndarray):
         yield name, value
     elif depth:
         for inner, item in _members(name, value):
@@ -42,9 +43,8 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
             return [(name, value.__self__), (name, value.__func__)]
         case functools.partial():
             return [(name, value.func), (name, value.args), *value.keywords.items()]
-        case types.FunctionType() if not value.__module__.startswith(("jitnet.", "numpy")):
-            outside = inspect.getclosurevars(value)
-            return [*outside.nonlocals.items(), *outside.globals.items()]
+        case types.FunctionType() if not (value.__module__ or "").startswith(("jitnet.", "numpy")):
+            return _from_outside(value)
         case list() | tuple():
             return [(_dotted(name, place), item) for place, item in enumerate(value)]
         case Mapping():
@@ -54,32 +54,45 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
     return [(_dotted(name, key), item) for key, item in getattr(value, "__dict__", {}).items()]
 
 
+def _from_outside(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """What `function` reads from its closure and its module, also in the functions within it."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            yield name, cell.cell_contents
+    for name in dict.fromkeys(_global_names(function.__code__)):
+        yield name, function.__globals__.get(name)
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    for nested in code.co_consts:
+        if isinstance(nested, types.CodeType):
+            yield from _global_names(nested)
+
+
 def _dotted(prefix: str, name: object) -> str:
     return f"{prefix}.{name}" if prefix else str(name)
 
 
 def weight_names(owners: Owners) -> dict[int, str]:
     """The first name of each weight, by identity. Among several modules, each gives a prefix."""
-    several = sum(isinstance(owner, Module | Model) for _, owner in owners) > 1
+    several = sum(isinstance(owner, Module) for _, owner in owners) > 1
     names: dict[int, str] = {}
     for name, owner in owners:
-        if isinstance(owner, Module | Model):
+        if isinstance(owner, Module):
             for own, weight in _weights(owner):
                 names.setdefault(id(weight), _dotted(name if several else "", own))
     return {id(owner): name for name, owner in owners if hasattr(owner, "dtype")} | names
 
 
-def _weights(owner: Module | Model) -> Iterator[tuple[str, Any]]:
-    parts: Owners = [("", owner)]
-    if isinstance(owner, Module):
-        yield from (*owner.named_parameters(), *owner.named_buffers())
-        parts = owner.named_modules()
-    for prefix, part in parts:
+def _weights(owner: Module) -> Iterator[tuple[str, Any]]:
+    yield from (*owner.named_parameters(), *owner.named_buffers())
+    for prefix, part in owner.named_modules():
         if isinstance(part, Model):
             yield from ((_dotted(prefix, n), array) for n, array in part.graph.constants.items())
 
 
-@contextmanager
+@contextlib.contextmanager
 def evaluating(owners: Owners) -> Iterator[None]:
     """Puts the modules in eval mode for a block, and then each back in its own."""
     roots = [owner for _, owner in owners if isinstance(owner, Module)]

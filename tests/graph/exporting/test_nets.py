@@ -40,6 +40,23 @@ def test_a_function_finds_the_modules_that_it_calls(exported, normal):
     file.check(normal(3, 2, 6, 6))
 
 
+def test_a_global_module_is_found_inside_a_generator(exported, normal):
+    scope = {"body": network()}  # it has no __name__, so the function belongs to no module
+    exec("def twice(x): return sum(body(x * k) for k in (1, 2))", scope)
+    file = exported(scope["twice"], normal(2, 2, 6, 6))
+    assert "0.weight" in file.weights and scope["body"].training
+    scope["body"].eval()
+    file.check(normal(3, 2, 6, 6))
+
+
+def test_a_closure_may_hold_a_name_that_is_not_assigned_yet(exported, normal):
+    def net(x):
+        return x + 1 if x.ndim else later
+
+    exported(net, normal(2)).check(normal(3))
+    later = None
+
+
 class Tied(nn.Module):
     def __init__(self):
         self.embed, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
