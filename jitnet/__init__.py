@@ -64,16 +64,27 @@ if TYPE_CHECKING:
         ExecutionMode, GraphOptimizationLevel, InferenceSession, RunOptions, SessionOptions,
         get_available_providers, get_device,
     )  # fmt: skip
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> Any:
-        """Importing onnx or torch is slow, so only those who need one pay for it."""
+        """Importing onnx, torch or the metadata is slow, so only those who need one pay for it."""
+        if name == "__version__":
+            return _installed_version()
         if name in ("graph", "torch"):
             return importlib.import_module(f"jitnet.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'jitnet' has no attribute {name!r}")
         home = "graph" if name in ("Model", "export", "load") else "graph.sessions"
         return getattr(importlib.import_module(f"jitnet.{home}"), name)
+
+    def _installed_version() -> str:
+        metadata = importlib.import_module("importlib.metadata")
+        try:
+            return metadata.version("jitnet")
+        except metadata.PackageNotFoundError:  # a source tree that is not installed
+            return "0+unknown"
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
@@ -82,7 +93,7 @@ else:
 __all__ = [
     # Ops, models, and the runtime
     "Model", "devices", "explain", "jit", "load", "memory", "op", "profile", "register_backend",
-    "export", "get_threads", "set_threads", "stats", "synchronize",
+    "export", "get_threads", "set_threads", "stats", "synchronize", "__version__",
     # onnxruntime's interface
     "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions",
     "get_available_providers", "get_device",

@@ -6,8 +6,11 @@ nothing else. `python tests/test_public_names.py` rewrites the file.
 
 import argparse
 import importlib
+import importlib.metadata
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jitnet as jn
@@ -118,6 +121,23 @@ def test_each_export_has_help_and_is_in_the_docs():
 
 def test_completion_offers_what_is_imported_late():
     assert set(jn.__all__) <= set(dir(jn))
+
+
+def test_the_version_is_that_of_the_installed_package(tmp_path, monkeypatch):
+    (folder := tmp_path / "jitnet-1.2.3.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: jitnet\nVersion: 1.2.3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert jn.__version__ == "1.2.3"
+
+
+def test_a_source_tree_has_a_version_too(monkeypatch):
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **_: iter(()))
+    assert jn.__version__ == "0+unknown"
+
+
+def test_importing_reads_no_metadata():
+    code = "import sys, jitnet; assert 'importlib.metadata' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 if __name__ == "__main__":
