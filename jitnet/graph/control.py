@@ -11,12 +11,13 @@ import numpy as np
 
 from jitnet.backends import interruption
 from jitnet.backends.protocol import Backend
-from jitnet.compiler.dtypes import FLOAT32, INT64, Array
-from jitnet.errors import BoundsError, JitnetError, ModelError, ShapeError
+from jitnet.compiler.dtypes import INT64, Array
+from jitnet.errors import BoundsError, ModelError, ShapeError
 from jitnet.graph import texts
+from jitnet.graph.decoding import empty_stack
 from jitnet.graph.holdings import Counts, on_device, on_host
 from jitnet.graph.structure import Graph, Node, TensorInfo, loop_header
-from jitnet.graph.support import MALFORMED, Converters, malformed
+from jitnet.graph.support import Converters, blaming
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class Interpreter:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The node's results."""
-        if self.node.op_type == "If":
+        if self.node.kind == "If":
             return self._branch(*inputs)
-        if self.node.op_type == "Loop":
+        if self.node.kind == "Loop":
             return self._loop(*inputs)
-        if self.node.op_type == "Identity":
+        if self.node.kind == "Identity":
             return list(inputs)
-        if self.node.op_type in _ON_LISTS and isinstance(inputs[0], list):
-            return [_ON_LISTS[self.node.op_type](self, *inputs)]
+        if self.node.kind in _ON_LISTS and isinstance(inputs[0], list):
+            return [_ON_LISTS[self.node.kind](self, *inputs)]
         arrays = on_host(list(inputs), self.backend)
         if hosted := self.converters.hosted(self.node):
             results = self._in_python(hosted, arrays)
@@ -47,12 +48,8 @@ class Interpreter:
         return list(on_device(results, self.backend))
 
     def _in_python(self, function: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
-        try:
+        with blaming(self.node):
             result = function(*arrays, **self.node.attributes)
-        except JitnetError as error:
-            raise type(error)(f"in {self.node}: {error}") from None
-        except MALFORMED as error:
-            raise malformed(self.node, error) from error
         return list(result) if isinstance(result, tuple) else [result]
 
     def _in_kernels(self, arrays: Sequence[Any]) -> list[Any]:
@@ -88,10 +85,9 @@ class Interpreter:
         return [*states, *(on_device(self._stacked(*stack), self.backend) for stack in stacks)]
 
     def _stacked(self, declared: TensorInfo, outputs: list[Array]) -> Array:
-        """The outputs of all rounds, joined. With no rounds, only the model knows their form."""
+        """The outputs of all rounds, joined."""
         if not outputs:
-            shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
-            return np.empty((0, *shape), declared.dtype or FLOAT32)
+            return empty_stack(declared)
         if not all(isinstance(output, np.ndarray) for output in outputs):
             raise ModelError(f"{self.node} can stack only tensors, and {declared.name!r} is none")
         if len(shapes := {output.shape for output in outputs}) > 1:
@@ -129,10 +125,10 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
     "SequenceAt": Interpreter._at,
     "SequenceInsert": Interpreter._insert,
     "SequenceErase": Interpreter._erase,
-    "Item": Interpreter._at,
+    "jitnet::Item": Interpreter._at,
 }
 
 
 def only_rearranges(node: Node) -> bool:
     """Whether `node`, given a sequence, touches none of the elements of its items."""
-    return node.op_type in _ON_LISTS or node.op_type == "Identity"
+    return node.kind in _ON_LISTS or node.kind == "Identity"

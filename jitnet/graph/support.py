@@ -1,29 +1,30 @@
-"""Checking at load that every node of a model can be run, and listing all that cannot."""
+"""What runs each node of a model, and the check at load that lists all that nothing can."""
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any
 
 import onnx
 
-from jitnet.errors import ArgumentError, ModelError, UnsupportedError
+from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedError
 from jitnet.graph.decoding import is_supported
 from jitnet.graph.holdings import is_text
 from jitnet.graph.ops import registry
 from jitnet.graph.ops.hosted import Hosted
 from jitnet.graph.ops.registry import Converter
 from jitnet.graph.scans import as_loops
+from jitnet.graph.schemas import attribute_mismatches, schema_of
 from jitnet.graph.structure import Graph, Node, given_inputs
 from jitnet.graph.tables import ML, with_lookups
 
 OLDEST_OPSET = 7
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 
-MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+_MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 """What Python raises where a converter meets inputs or attributes that make no sense."""
 
 _WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
@@ -35,9 +36,15 @@ def is_control(node: Node) -> bool:
     return node.kind in ("If", "Loop")
 
 
-def malformed(node: Node, error: Exception) -> ModelError:
-    """One of `MALFORMED`, as the fault of `node`."""
-    return ModelError(f"{node} is malformed: {type(error).__name__}: {error}")
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Reports what goes wrong in a block as the fault of `node`."""
+    try:
+        yield
+    except JitnetError as error:
+        raise type(error)(f"in {node}: {error}") from error.__cause__
+    except _MALFORMED as error:
+        raise ModelError(f"{node} is malformed: {type(error).__name__}: {error}") from error
 
 
 def named_results(node: Node, results: Sequence[Any]) -> list[Any]:
@@ -127,30 +134,6 @@ class Converters:
             yield f"the operator {node.kind} at opset {node.opset}"
 
 
-def schema_of(node: Node, opset: int | None = None) -> onnx.defs.OpSchema | None:
-    """What the standard says of the node's type, at its own opset or at another."""
-    try:
-        return onnx.defs.get_schema(node.op_type, opset or node.opset, node.domain)
-    except (onnx.defs.SchemaError, TypeError):  # the second is an opset beyond 32 bits
-        return None
-
-
-def check_attribute_types(node: Node, proto: onnx.NodeProto) -> None:
-    """Refuses an attribute of another type than the standard gives it. An integer is a float."""
-    wanted = _attribute_types(node.op_type, node.domain, node.opset)
-    for attribute in proto.attribute:
-        expected, given = wanted.get(attribute.name), attribute.AttributeType.Name(attribute.type)
-        if expected not in (None, given, given.replace("INT", "FLOAT")):
-            raise ModelError(f"{attribute.name!r} of {node} must be {expected}, but it is {given}")
-
-
-@functools.lru_cache(1024)
-def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, str]:
-    schema = schema_of(Node(op_type, (), (), domain=domain, opset=opset))
-    attributes: dict[str, Any] = schema.attributes if schema else {}
-    return {name: x.type.name for name, x in attributes.items()}
-
-
 def _is_current(node: Node) -> bool:
     """Whether the node's opset is supported, or defines it just as the oldest that is."""
     if node.opset >= OLDEST_OPSET:
@@ -196,25 +179,13 @@ def _unknown_choices(node: Node, converter: Converter) -> Iterator[str]:
             yield from (f"with {name}={x!r}" for x in odd)
 
 
-def attribute_mismatches(node: Node, schema: onnx.defs.OpSchema) -> list[str]:
-    """Where the node's attributes differ from the standard's."""
-    known, given = schema.attributes, node.attributes
-    missing = (name for name in known if known[name].required and name not in given)
-    return [
-        *(f"with the attribute {name!r}" for name in given if name not in known),
-        *(f"without its attribute {name!r}" for name in missing),
-    ]
-
-
 def _table_mismatches(node: Node) -> list[str]:
     """What is unknown in a node that holds tables. Those with strings are built now."""
     schema = schema_of(node) if node.domain == ML else None
     if schema and (mismatches := attribute_mismatches(node, schema)):
         return mismatches
-    try:
+    with blaming(node):
         with_lookups(node)
-    except ModelError as error:
-        raise ModelError(f"in {node}: {error}") from None
     return []
 
 
