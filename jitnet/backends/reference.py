@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.cpu.habits import CpuHabits
+from jitnet.backends.cpu.targets import ARCHITECTURES
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Runner, Script
 from jitnet.compiler.dtypes import INT64, Array, DType
@@ -26,7 +27,7 @@ class ReferenceBackend(HostStorage):
     """Interprets each kernel as it stands."""
 
     target = "reference"
-    habits = CpuHabits(tiles=(), attends=False, cache=1 << 62)
+    habits = CpuHabits(ARCHITECTURES["avx2"], tiles=(), attends=False, cache=1 << 62)
     support: Sequence[Routine] = ()
 
     def schedule(self, kernel: Kernel) -> Routine:

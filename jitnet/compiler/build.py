@@ -98,6 +98,8 @@ def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     match op, args:
         case "cast" | "bitcast", (value,) if value.dtype == dtype:
             return value
+        case "cast", (Apply("cast", (value,), middle),) if _holds(middle, value.dtype):
+            return cast(value, dtype)
         case "cast", (value,) if FLOAT32 not in (value.dtype, dtype):
             if is_half(value.dtype) or is_half(dtype):
                 return cast(cast(value, FLOAT32), dtype)
@@ -122,6 +124,11 @@ def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
             square = apply("mul", x, x)
             return square if power == 2 else apply("mul", square, x if power == 3 else square)
     return None
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Whether `wide` is a small integer type with every value of the integer type `narrow`."""
+    return {wide.kind, narrow.kind} <= {"i", "u"} and wide.itemsize < 4 and np.can_cast(narrow, wide)
 
 
 def _selection(condition: Expr, left: Expr, right: Expr) -> Expr | None:

@@ -22,7 +22,7 @@ class Renaming:
 
     def buffer(self, source: Source) -> Buffer:
         """The parameter that stands for `source`."""
-        fresh = Buffer(len(self.buffers), source.dtype, source.constant)
+        fresh = Buffer(len(self.buffers), source.dtype, source.constant, source.has_seven_bits)
         return self.buffers.setdefault(source, fresh)
 
     def exprs(self, roots: Iterable[Expr]) -> list[Expr]:

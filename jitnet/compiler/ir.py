@@ -42,6 +42,9 @@ class Source(Protocol):
     @property
     def constant(self) -> bool: ...
 
+    @property
+    def has_seven_bits(self) -> bool: ...
+
 
 class Expr(metaclass=_Interned):
     """A typed scalar."""

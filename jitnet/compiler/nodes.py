@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from jitnet.compiler.dtypes import Array, DType
+from jitnet.compiler.dtypes import INT8, Array, DType
 from jitnet.compiler.ir import Const, Expr, Load, State, loads, serials
 
 Shape: TypeAlias = tuple[Expr, ...]
@@ -60,6 +60,13 @@ class Node:
     def constant(self) -> bool:
         """Whether the elements are known now, and never change."""
         return isinstance(self, Constant)
+
+    @cached_property
+    def has_seven_bits(self) -> bool:
+        """Whether it is a constant of int8 within ±64, as quantizers make them on request."""
+        if not (isinstance(self, Constant) and self.dtype == INT8):
+            return False
+        return bool(-64 <= self.array.min(initial=0) and self.array.max(initial=0) <= 64)
 
     @cached_property
     def sources(self) -> tuple[Node, ...]:

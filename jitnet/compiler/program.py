@@ -18,6 +18,7 @@ class Buffer:
     serial: int
     dtype: DType
     constant: bool = False
+    has_seven_bits: bool = False
 
 
 @dataclass(frozen=True)

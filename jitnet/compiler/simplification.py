@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import build, constants, index
-from jitnet.compiler.dtypes import BOOL
+from jitnet.compiler.dtypes import BOOL, is_integer
 from jitnet.compiler.ir import (
     TRUE,
     ZERO,
@@ -20,6 +20,7 @@ from jitnet.compiler.ir import (
     Load,
     Reduce,
     Require,
+    const,
     loads,
     variables,
     walk,
@@ -49,6 +50,7 @@ from jitnet.compiler.sizes import estimate
 _LARGEST_VIEW = 64  # expressions; a chain of maps that does not cancel is cut here
 _LARGEST_LIFT = 1 << 28  # elements; a nested reduction beyond this is recomputed, not stored
 _LARGEST_FOLD = 1 << 24  # steps of a reduction that numpy is asked to take
+_LONGEST_ZEROS = 1 << 18  # integers that are searched for one that is not zero
 
 
 def simplify(
@@ -134,6 +136,8 @@ class _Graph:
         node = remapped(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
         if isinstance(node, Compute):
             node = self._settled(node)
+        elif isinstance(node, Constant):
+            self._note_if_idle(node)
         elif isinstance(node, Part):  # backward names a scan's results a second time
             node = self._parts.setdefault((node.whole, node.position), node)
         self.nodes[old] = _with_own_buffers(node) if isinstance(node, Loop) else node
@@ -165,8 +169,6 @@ class _Graph:
         return lambda expr: rewrite([expr], change, enter=enter, done=done)[0]
 
     def _load(self, node: Node, position: tuple[Expr, ...], mask: Expr) -> Expr:
-        if isinstance(node, Constant) and node.dtype == BOOL and node.array.all():
-            return mask  # exporters leave masks that hide nothing
         if node in self._views and ZERO not in node.shape:
             return inline(self._views[node], position, mask)
         return build.load(node, position, mask)
@@ -188,8 +190,17 @@ class _Graph:
         if is_view(node):
             self._views[node] = node
         elif _is_worth_folding(node):
-            return Constant(node.shape, node.dtype, constants.derive(node.axes, node.body))
+            folded = Constant(node.shape, node.dtype, constants.derive(node.axes, node.body))
+            self._note_if_idle(folded)
+            return folded
         return node
+
+    def _note_if_idle(self, node: Constant) -> None:
+        """Exporters leave masks that hide nothing, and zero points that are zero."""
+        if node.dtype == BOOL or (is_integer(node.dtype) and node.array.size <= _LONGEST_ZEROS):
+            if (node.array == (idle := node.dtype == BOOL)).all():
+                axes = tuple(map(index.variable, node.shape))
+                self._views[node] = Compute(node.shape, node.dtype, axes, const(idle, node.dtype))
 
 
 def _with_own_buffers(loop: Loop) -> Loop:
@@ -235,4 +246,5 @@ def _is_worth_folding(node: Compute) -> bool:
     size = estimate(*node.shape)
     read = sum(estimate(*source_of(load).shape) for load in loads(node.body))
     steps = estimate(*(v.extent for part in parts if isinstance(part, Reduce) for v in part.over))
-    return size <= max(4 * read, 1 << 16) and (steps == 1 or steps * size <= _LARGEST_FOLD)
+    is_quick = steps == 1 or steps * size <= max(read, _LARGEST_FOLD)
+    return size <= max(4 * read, 1 << 16) and is_quick

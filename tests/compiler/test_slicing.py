@@ -6,13 +6,13 @@ from devices import gpu, normal
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.backends.cpu.backend import CpuBackend
+from jitnet.runtime.registry import backend_of
 from jitnet.kernels.products import matmul
 
 
 @pytest.fixture(autouse=True)
 def tiny_cache(monkeypatch):
-    monkeypatch.setattr(CpuBackend.habits, "cache", 1 << 10)
+    monkeypatch.setattr(backend_of("cpu").habits, "cache", 1 << 10)
 
 
 def layers(x, w):

@@ -15,7 +15,8 @@ import programs
 from compiler.gradients import test_random_functions as slopes
 
 import jitnet as jn
-from jitnet.backends.cpu.backend import CpuBackend
+from jitnet.backends.cpu.habits import CpuHabits
+from jitnet.runtime.registry import backend_of
 from jitnet.backends.cuda import tilings
 from jitnet.compiler.dtypes import as_dtype
 from jitnet.testing import check_gradients
@@ -183,12 +184,13 @@ def circumstances(seed, device):
     pick = random.Random(f"circumstances {seed}").choice
     guard, threads = pick([None, None, "end", "end", "start"]), jn.get_threads()
     tiles = pick([{}, {engine: [pick(shapes)] for engine, shapes in tilings.SHAPES.items()}])
+    caches = pick([0, 1])  # with none, each batch goes item by item
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(tilings.SHAPES, tiles))
-        # Winograd's tiles of 4 divide by 3, so whole numbers would not stay exact.
-        stack.enter_context(mock.patch.object(CpuBackend.habits, "tiles", (2,)))
-        cache = pick([0, CpuBackend.habits.cache])  # with none, each batch goes item by item
-        stack.enter_context(mock.patch.object(CpuBackend.habits, "cache", cache))
+        if isinstance(habits := backend_of(device).habits, CpuHabits) and device != "reference":
+            # Winograd's tiles of 4 divide by 3, so whole numbers would not stay exact.
+            stack.enter_context(mock.patch.object(habits, "tiles", (2,)))
+            stack.enter_context(mock.patch.object(habits, "cache", habits.cache * caches))
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
         if guard and device != "reference":

@@ -25,10 +25,9 @@ from jitnet.compiler.sizes import Sizes
 class CpuBackend(HostStorage):
     """Generates kernels for a processor: by default, this machine's."""
 
-    habits = CpuHabits()
-
     def __init__(self, machine: Target | None = None) -> None:
         self._machine = machine or targets.host()
+        self.habits = CpuHabits(self._machine)
         self.target = f"cpu:{self._machine.cpu}"
         self._toolchain = Toolchain("jitnet.backends.cpu.native.toolchain", self._machine)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jitnet.backends.cpu import pairs
+from jitnet.backends.cpu import integers
+from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.attention import Attention
 from jitnet.compiler.build import unwidened
 from jitnet.compiler.contraction import Contraction
-from jitnet.compiler.dtypes import INT16
 from jitnet.compiler.habits import Operand, Repacking
 from jitnet.compiler.ir import TRUE, Const, Expr, Reduce, loads
 from jitnet.compiler.layout import reach
@@ -35,6 +35,7 @@ _MOST_MAPPED = 1 << 22  # mapped weights in a layer; they take memory, and time 
 class CpuHabits:
     """See `compiler.habits`."""
 
+    machine: Target
     tiles: tuple[int, ...] = TILES
     """Those of Winograd's that may be used."""
     attends: bool = True
@@ -84,9 +85,10 @@ class CpuHabits:
         if not is_left:
             return None
         distance = reach(offset, inner)
-        if pairs.suit(product) and points(product.columns) >= _SHORT_RUN:
-            is_ready = load.dtype == INT16 and distance == 1 and inner not in load.mask.free
-            return None if is_ready else Repacking(INT16)
+        if integers.suit(product) and points(product.columns) >= _SHORT_RUN:
+            dtype = integers.part_type(product, inner, self.machine)
+            is_ready = load.dtype == dtype and distance == 1 and inner not in load.mask.free
+            return None if is_ready else Repacking(dtype)
         if load is not product.left and points(product.columns) >= _REUSED:
             wanted = True
         elif load.mask is TRUE:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from jitnet.backends.cpu import lanes, pairs, tilings
+from jitnet.backends.cpu import integers, lanes, tilings
 from jitnet.backends.cpu.grids import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.tilings import Tiling
@@ -42,8 +42,8 @@ def schedule(kernel: Kernel, whole: Contraction, target: Target) -> tuple[TaskWr
 
 class _Product:
     def __init__(self, kernel: Kernel, tiling: Tiling, target: Target) -> None:
-        paired = pairs.paired(tiling.product)
-        self._tiling, self._whole = tiling, paired or tiling.product
+        words = integers.in_words(tiling.product, target)
+        self._tiling, self._whole = tiling, words or tiling.product
         whole, column = self._whole, tiling.column
         self._outer = [axis for axis in kernel.axes if axis not in (*whole.rows, column)]
         self._length = product(var.extent for var in whole.depth)
@@ -64,8 +64,8 @@ class _Product:
             tilings.CHUNKS,
             tilings.strands_for(tiling, target),
         )
-        if paired:
-            pairs.prepare(self._writer, tiling.product)
+        if words:
+            integers.prepare(self._writer, tiling.product, target)
 
     def write(self) -> TaskWriter:
         writer, tiling, itemsize = self._writer, self._tiling, self._whole.left.dtype.itemsize

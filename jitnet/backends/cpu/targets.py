@@ -20,13 +20,17 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
 
+    def has(self, feature: str) -> bool:
+        """Whether `feature`, as LLVM names it, is switched on."""
+        return f"+{feature}" in self.features.split(",")
+
     def lanes(self, itemsize: int) -> int:
         """The elements in one register. Narrow types are counted as if they were float32."""
         return self.vector_bytes // max(itemsize, 4)
 
 
 ARCHITECTURES = {
-    "avx2": Target("x86_64-unknown-linux-gnu", "x86-64-v3", "", 32, 16),
+    "avx2": Target("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2", 32, 16),
     "avx512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", "", 64, 32),
     "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jitnet.backends.cpu import lanes, pairs
+from jitnet.backends.cpu import integers, lanes
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler import polynomials
 from jitnet.compiler.contraction import Contraction
@@ -46,7 +46,7 @@ def _options(kernel: Kernel, whole: Contraction, target: Target) -> list[Tiling]
     """Every choice, with its cycles for each vector multiply-add, roughly."""
     register, found = target.lanes(whole.total.dtype.itemsize), []
     depth = estimate(*(var.extent for var in whole.depth))
-    for product_ in (whole,) if whole.weighted or pairs.suit(whole) else (whole, whole.swapped()):
+    for product_ in (whole,) if whole.weighted or integers.suit(whole) else (whole, whole.swapped()):
         height = product(axis.extent for axis in product_.rows)
         for column in product_.columns:
             steps = [polynomials.stride(store.index[0], column) for store in kernel.stores]

@@ -15,6 +15,7 @@ from jitnet.kernels.movement import reshape
 from jitnet.kernels.precision import widened
 from jitnet.kernels.products import matmul
 from jitnet.kernels.quantization import centered, dequantize, quantize, quantize_dynamic
+from jitnet.kernels.reductions import sum
 from jitnet.lang import Value
 
 _FLOATS = {0: None, **FLOAT_TYPES}  # zero leaves the type to the scale
@@ -72,7 +73,10 @@ def dequantize_packed(
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    return matmul(centered(a, None if a_zero is None else _by_row(a_zero, a)), centered(b, b_zero))
+    zero, right = None if a_zero is None else _by_row(a_zero, a), centered(b, b_zero)
+    if zero is None or not _stays_bytes(a, right) or min(a.ndim, b.ndim) < 2:
+        return matmul(centered(a, zero), right)
+    return matmul(centered(a, None), right) - zero * sum(right, -2, "int32", keepdims=True)
 
 
 @converts("QLinearMatMul", since=10)
@@ -105,9 +109,13 @@ def conv_integer(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    return conv(
-        centered(x, None if x_zero is None else reshape(x_zero, ())),
-        centered(w, None if w_zero is None else spread(w_zero, w, axis=0)),
+    zero = None if x_zero is None else reshape(x_zero, ())
+    weights = centered(w, None if w_zero is None else spread(w_zero, w, axis=0))
+    is_padded = any(pads or ()) or auto_pad.startswith("SAME")
+    moved = zero if _stays_bytes(x, weights) and not is_padded else None
+    total = conv(
+        centered(x, zero if moved is None else None),
+        weights,
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -115,6 +123,9 @@ def conv_integer(
         pads=pads,
         strides=strides,
     )
+    if moved is None:
+        return total
+    return total - moved * spread(sum(weights, tuple(range(1, w.ndim)), "int32"), total, axis=1)
 
 
 @converts("QLinearConv", since=10, auto_pad=AUTO_PADS)
@@ -148,6 +159,11 @@ def qlinear_conv(
     total = total if bias is None else total + spread(bias, total, axis=1)
     factor = x_scale * spread(w_scale, total, axis=1) / y_scale
     return quantize(total * factor, 1, y_zero, y_zero.dtype)
+
+
+def _stays_bytes(x: Value, weights: Value) -> bool:
+    """Whether the zero point of `x` is best taken out of its product, since bytes are quicker."""
+    return x.dtype == "uint8" and jl.is_integer(weights.dtype)
 
 
 def _float_type(scale: Value) -> jl.DType:
