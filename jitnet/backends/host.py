@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jitnet.backends import recycling
+from jitnet.compiler.constants import ALIGNMENT, aligned_empty, aligned_in
 from jitnet.compiler.dtypes import Array, DType
 from jitnet.errors import out_of_memory
 
@@ -52,11 +53,13 @@ class HostStorage:
         """Memory that nothing else refers to."""
         size = math.prod(shape) * dtype.itemsize
         try:
-            if recycling.SMALLEST <= size <= recycling.LARGEST:
-                return np.ndarray(shape, dtype, _RECYCLER.block(size))
+            if size < recycling.SMALLEST:
+                return np.empty(shape, dtype)
+            if size <= recycling.LARGEST:
+                return aligned_in(_RECYCLER.block(size + ALIGNMENT), shape, dtype)
             if size > _HUGE:
                 _check_room(size)
-            return np.empty(shape, dtype)
+            return aligned_empty(shape, dtype)
         except MemoryError as error:
             raise out_of_memory(error) from None
 

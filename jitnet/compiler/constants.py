@@ -30,13 +30,16 @@ _DERIVED: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictio
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
     """An uninitialised array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
     try:
-        raw = np.empty(size + ALIGNMENT, np.uint8)
+        raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     except MemoryError as error:
         raise out_of_memory(error) from None
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
+    return aligned_in(raw, shape, dtype)
+
+
+def aligned_in(raw: Array, shape: Sequence[int], dtype: DType) -> Array:
+    """An array in the bytes `raw`, from their first whole cache line on."""
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
 
 def is_constant(expr: Expr, axes: Sequence[Expr]) -> bool:

@@ -121,6 +121,8 @@ class Environment:
         if not isinstance(function, types.FunctionType):
             self._readers["self"] = lambda: function
             return
+        if _is_library(function) and "<" not in function.__qualname__:
+            return  # a library's named function holds nothing of the user's
         if function.__defaults__ or function.__kwdefaults__:
             self._readers["defaults"] = lambda: (function.__defaults__, function.__kwdefaults__)
         for path in _paths(function.__code__):

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jitnet import trees
 from jitnet.compiler import bounds, build, index
+from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.dtypes import Array, DType, as_dtype, complex_type, part_type
 from jitnet.compiler.ir import TRUE, ZERO, Expr, Var, const
 from jitnet.compiler.nodes import Compute, Constant, Node
@@ -29,6 +30,7 @@ Operand: TypeAlias = "Value | Scalar | float"
 _MOST_AXES = 64  # as in numpy
 _MOST_ELEMENTS = 1 << 59  # the offset of any byte then fits in 64 bits
 
+_WORTH_ALIGNING = 1 << 14  # elements
 _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}
 """The types that Python's own numbers take, by those that numpy gives them."""
 
@@ -142,7 +144,10 @@ def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
         return array.astype(complex_type(part), order="C")
     if array.dtype.kind == "c":
         raise DTypeError(f"complex numbers as {as_dtype(dtype)} would lose their imaginary parts")
-    return array.astype(as_dtype(dtype), order="C")
+    if array.size < _WORTH_ALIGNING:
+        return array.astype(as_dtype(dtype), order="C")
+    np.copyto(copy := aligned_empty(array.shape, as_dtype(dtype)), array, "unsafe")
+    return copy
 
 
 def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jitnet.backends.cpu import integers
+from jitnet.backends.cpu import bands, integers
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.attention import Attention
 from jitnet.compiler.build import unwidened
@@ -24,8 +24,7 @@ _REUSED = 64  # elements along each of a contraction's axes, from which a copy p
 _DEEPEST_PRODUCT = 1536  # steps for which both operands of a tile still stay in cache
 _LONGEST_SUM = 1 << 14
 _FEW_OUTPUTS = 256
-_FAR, _LARGE = 2 << 10, 1 << 20  # bytes between the rows of a sum down columns, and in all of them
-_STREAMS = 8  # such rows that the prefetcher can follow at once
+_LARGE = 1 << 20  # bytes of a matrix whose columns are summed
 _STREAMING = 13  # multiply-adds in the time that a weight takes to come from memory
 _MAPPING = 24  # and in the time that one of Winograd's values is mapped, stored and read
 _MOST_MAPPED = 1 << 22  # mapped weights in a layer; they take memory, and time at each start
@@ -104,7 +103,7 @@ class CpuHabits:
         """A product is cut for the cache, and another sum for the prefetcher or the threads."""
         steps = points(total.over)
         if not product and _is_down_long_rows(kernel, total, stride):
-            return _STREAMS
+            return bands.PART
         if product.weighted if product else points(kernel.axes) > _FEW_OUTPUTS:
             return None
         longest = _DEEPEST_PRODUCT if product else _LONGEST_SUM
@@ -114,6 +113,6 @@ class CpuHabits:
 def _is_down_long_rows(kernel: Kernel, total: Reduce, stride: int) -> bool:
     """Whether `total` sums the columns of a large matrix, which has all axes that may grow."""
     steps, growing = points(total.over), {a for a in kernel.axes if not isinstance(a.extent, Const)}
-    is_large = len(total.over) == 1 and steps >= 8 * _STREAMS and steps * stride > _LARGE
+    is_large = len(total.over) == 1 and steps >= bands.PART and steps * stride > _LARGE
     is_whole = all(load.free >= growing for load in loads(total))
-    return is_large and is_whole and _FAR <= stride <= total.dtype.itemsize * points(kernel.axes)
+    return is_large and is_whole and bands.FAR <= stride <= total.dtype.itemsize * points(kernel.axes)

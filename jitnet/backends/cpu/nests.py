@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
-from jitnet.backends.cpu import lanes, sorting, windows
+from jitnet.backends.cpu import bands, lanes, sorting, windows
 from jitnet.backends.cpu.grids import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
@@ -23,7 +23,7 @@ _SHORT = 4096  # an innermost axis up to this length is left whole, where there 
 
 def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
     """The writer that holds the source, and the grid of tasks."""
-    kernel = loops.merge_reductions(kernel)
+    kernel = bands.banded(loops.merge_reductions(kernel))
     across, rows = _across(kernel), loops.rows_of(kernel)
     if kernel.sorts:
         order = rows
@@ -109,11 +109,11 @@ def _worth_keeping(kernel: Kernel, along: Var) -> dict[Expr, Var]:
 def _work(kernel: Kernel) -> Expr:
     """Rough simple operations for the whole kernel."""
     parts = [part for part in loops.moving_parts(kernel.roots) if part.reads]
-    points = polynomials.product(axis.extent for axis in kernel.axes)
-    for part in parts:
-        lengths = [
-            var.extent for var in part.free if isinstance(var, Var) and var not in kernel.counters
-        ]
-        steps = polynomials.product(n if n.is_size else const(estimate(n)) for n in lengths)
-        points = polynomials.add(points, polynomials.mul(steps, 8 if is_costly(part) else 1))
+
+    def steps(over: Iterable[Expr]) -> Expr:
+        lengths = [v.extent for v in over if isinstance(v, Var) and v not in kernel.counters]
+        return polynomials.product(n if n.is_size else const(estimate(n)) for n in lengths)
+
+    costs = (polynomials.mul(steps(part.free), 8 if is_costly(part) else 1) for part in parts)
+    points = polynomials.add(steps(kernel.axes), *costs)
     return polynomials.mul(points, 32 if kernel.sorts else 1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from jitnet.backends.cpu import integers, lanes, tilings
+from jitnet.backends.cpu import bands, integers, lanes, tilings
 from jitnet.backends.cpu.grids import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.tilings import Tiling
@@ -47,6 +47,7 @@ class _Product:
         whole, column = self._whole, tiling.column
         self._outer = [axis for axis in kernel.axes if axis not in (*whole.rows, column)]
         self._length = product(var.extent for var in whole.depth)
+        self._pitch = add(self._length, 1)  # so panels start in different sets of the cache
         self._packed = build.unwidened(whole.right) if whole.weighted else whole.right
         self._panel = Buffer(-1, self._packed.dtype)
         depth = index.offset(whole.depth, index.strides([var.extent for var in whole.depth]))
@@ -96,27 +97,34 @@ class _Product:
         size = index.maximum(mul(self._length, width * self._panel.dtype.itemsize), ONE)
         fitting = index.maximum(index.quotient(const(_GROUP_BYTES), size), ONE)
         group = mul(index.minimum(fitting, const(_MOST_PANELS)) if is_along else ONE, width)
-        scratch = function.temporary("scratch", self._panel.dtype, mul(self._length, group))
-        writer.padded.add(self._panel)
-
-        @contextmanager
-        def panels(name: str) -> Iterator[None]:
-            with writer.loop(column, name, width, ("group", "end")):
-                place = f"({name} - group) * {writer.operand(self._length)} - {name}"
-                writer.pointers[self._panel] = function.assign("panel", f"at({scratch}, {place})")
-                yield
-
+        scratch = writer.scratch(self._panel, "panels", mul(self._pitch, group))
         (start, stop), step = bounds, writer.operand(group)
         with function.block(f"for number in range(udiv({stop} - {start} + {step} - 1, {step}))"):
             function.line(f"group = {start} + number * {step}")
             function.line(f"end = minimum(group + {step}, {stop})")
-            with ExitStack() as nest:
-                steps = [writer.over(var, "k") for var in whole.depth]
-                for loop in [*steps, panels("n")] if is_along else [panels("n"), *steps]:
-                    nest.enter_context(loop)
-                writer.store(Store(self._panel, (self._place,), whole.right))
-            with panels("j"):
+            self._pack(is_along)
+            with self._panels("j") as shift:
+                writer.pointers[self._panel] = function.assign("panel", f"at({scratch}, {shift})")
                 yield
+
+    @contextmanager
+    def _panels(self, name: str) -> Iterator[str]:
+        """A loop over the group's panels. It gives the offset of each, set back by its column."""
+        with self._writer.loop(self._tiling.column, name, self._tiling.width, ("group", "end")):
+            yield f"({name} - group) * {self._writer.operand(self._pitch)} - {name}"
+
+    def _pack(self, is_along: bool) -> None:
+        """Fills the group's panels; by bands, if the columns lie side by side in memory."""
+        writer, (*outer, last) = self._writer, self._whole.depth
+        with ExitStack() as nest:
+            steps = [writer.over(var, "k") for var in outer]
+            if is_along:
+                order = [*steps, writer.down(last, "k", bands.BAND), self._panels("n")]
+            else:
+                order = [self._panels("n"), *steps, writer.over(last, "k")]
+            shift = [nest.enter_context(loop) for loop in order][-1 if is_along else 0]
+            place = add(self._place, writer.bound(shift, ONE))
+            writer.store(Store(self._panel, (place,), self._whole.right))
 
     def _find_panel(self, first: str) -> None:
         """Points at this panel of the weights, and has the next one fetched while it is in use."""

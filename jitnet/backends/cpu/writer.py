@@ -69,11 +69,15 @@ class TaskWriter(Writer):
             block.rows[var] = rows
             yield
 
-    def panel(self, buffer: Buffer, stem: str, length: Expr, first: str) -> None:
-        """Gives `buffer` scratch memory, set back so that the lane `first` lies at its start."""
-        scratch = self.function.temporary("scratch", buffer.dtype, length)
-        self.pointers[buffer] = self.function.assign(stem, f"at({scratch}, -{first})")
+    def scratch(self, buffer: Buffer, stem: str, length: Expr) -> str:
+        """Gives `buffer` scratch memory, in which the last vector of a panel is whole."""
         self.padded.add(buffer)
+        return self.pointers.setdefault(buffer, self.function.temporary(stem, buffer.dtype, length))
+
+    def panel(self, buffer: Buffer, stem: str, length: Expr, first: str) -> None:
+        """`scratch`, set back so that the lane `first` lies at its start."""
+        scratch = self.scratch(buffer, "scratch", length)
+        self.pointers[buffer] = self.function.assign(stem, f"at({scratch}, -{first})")
 
     def side_by_side(self, totals: Sequence[Reduce]) -> None:
         """Writes sums with the same loops as one nest, whose innermost loop is unrolled."""
