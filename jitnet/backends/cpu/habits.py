@@ -23,7 +23,7 @@ _SHORT_RUN = 16  # steps of a contraction's inner loop that cannot pay for a pad
 _REUSED = 64  # elements along each of a contraction's axes, from which a copy pays
 _DEEPEST_PRODUCT = 1536  # steps for which both operands of a tile still stay in cache
 _LONGEST_SUM = 1 << 14
-_FEW_OUTPUTS = 256
+_FEW_OUTPUTS, _FEW_ROWS = 256, 32
 _LARGE = 1 << 20  # bytes of a matrix whose columns are summed
 _STREAMING = 13  # multiply-adds in the time that a weight takes to come from memory
 _MAPPING = 24  # and in the time that one of Winograd's values is mapped, stored and read
@@ -106,8 +106,14 @@ class CpuHabits:
             return bands.PART
         if product.weighted if product else points(kernel.axes) > _FEW_OUTPUTS:
             return None
-        longest = _DEEPEST_PRODUCT if product else _LONGEST_SUM
+        longest = _deepest(product) if product else _LONGEST_SUM
         return longest if steps > 2 * longest else None
+
+
+def _deepest(product: Contraction) -> int:
+    """With few rows, packing is half the work, and the packed panels must stay in a near cache."""
+    is_wide = points(product.columns) * product.right.dtype.itemsize >= bands.FAR
+    return _DEEPEST_PRODUCT // (6 if is_wide and points(product.rows) <= _FEW_ROWS else 1)
 
 
 def _is_down_long_rows(kernel: Kernel, total: Reduce, stride: int) -> bool:
