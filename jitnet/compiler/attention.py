@@ -158,9 +158,9 @@ def _scaling(weight: Expr) -> Expr | None:
 
 def attention_of(kernel: Kernel) -> Attention | None:
     """The attention that `kernel` computes, if all else in it merely follows that."""
-    loops = inner_loops(kernel)
-    if len(loops) < 4 or kernel.ordered or any(store.combine for store in kernel.stores):
+    if not kernel.attends or kernel.ordered or any(store.combine for store in kernel.stores):
         return None
+    loops = inner_loops(kernel)
     whole = loops[-1].free >= set(kernel.axes) and len(_loops(loops[-1])) == len(loops)
     return as_attention(loops[-1], kernel.axes) if whole else None
 

@@ -57,6 +57,7 @@ class Draft:
     def attend(self, node: Compute, load: Load, weight: Expr) -> list[Load]:
         """`absorb` for the weights of attention. All that they read counts as a factor."""
         self.inlined[load], self.product = weight, None
+        self.kernel = replace(self.kernel, attends=True)
         self.origins.append(node.origin)
         self.depth = self.depth.union(*(x.over for x in walk([weight]) if isinstance(x, Reduce)))
         return loads(weight)

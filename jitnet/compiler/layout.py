@@ -92,8 +92,8 @@ class _Layouts:
 
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
-        if attention_of(launch.kernel) and not attention_of(kernel):  # its keys need one loop
-            kernel = launch.kernel
+        if kernel.attends and kernel is not launch.kernel and not attention_of(kernel):
+            kernel = launch.kernel  # its keys need one loop
         if filtering := self._filtered(kernel):
             spread, products, kernel = filtering
             yield self._finish(replace(launch, reason="it holds Winograd's inputs"), spread)
@@ -152,7 +152,7 @@ class _Layouts:
             if isinstance(part, Reduce) and all(var.extent.is_size for var in part.over)
         }
 
-        may_turn = kernel.axes and not (product or attention_of(kernel))
+        may_turn = kernel.axes and not (product or kernel.attends)
 
         def flatten(old: Expr, args: list[Expr]) -> Expr:
             if isinstance(old, Load):

@@ -45,6 +45,8 @@ class Kernel:
     counters: tuple[Var, ...] = ()
     """The counters of the plan's loops that this kernel reads."""
     precision: Precision = None
+    attends: bool = False
+    """Whether fusion has written the weights of attention into it, to be run in blocks."""
 
     @property
     def roots(self) -> list[Expr]:
