@@ -128,7 +128,9 @@ def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
 
 def _holds(wide: DType, narrow: DType) -> bool:
     """Whether `wide` is a small integer type with every value of the integer type `narrow`."""
-    return {wide.kind, narrow.kind} <= {"i", "u"} and wide.itemsize < 4 and np.can_cast(narrow, wide)
+    return (
+        {wide.kind, narrow.kind} <= {"i", "u"} and wide.itemsize < 4 and np.can_cast(narrow, wide)
+    )
 
 
 def _selection(condition: Expr, left: Expr, right: Expr) -> Expr | None:

@@ -95,15 +95,21 @@ class _Layouts:
         if kernel.attends and kernel is not launch.kernel and not attention_of(kernel):
             kernel = launch.kernel  # its keys need one loop
         if filtering := self._filtered(kernel):
-            spread, products, kernel = filtering
-            yield self._finish(replace(launch, reason="it holds Winograd's inputs"), spread)
-            yield self._arranged(replace(launch, reason="it holds Winograd's products"), products)
+            maps, products, kernel = filtering
+            for spread in maps:
+                yield self._finish(replace(launch, reason="it holds Winograd's inputs"), spread)
+            yield from self._summed(
+                replace(launch, reason="it holds Winograd's products"), products
+            )
         for is_left in (True, False):
             if staged := self._repacked(kernel, is_left):
                 copying, kernel = staged
                 yield self._finish(
                     replace(launch, reason="a contraction reads it repacked"), copying
                 )
+        yield from self._summed(launch, kernel)
+
+    def _summed(self, launch: Launch, kernel: Kernel) -> Iterator[Launch]:
         if staged := self._in_parts(kernel):
             parts, kernel = staged
             yield self._arranged(replace(launch, reason="it holds the parts of a long sum"), parts)
@@ -168,7 +174,7 @@ class _Layouts:
         stores = (replace(s, index=(self._offset(s.target, s.index),)) for s in kernel.stores)
         return replace(kernel, stores=tuple(stores))
 
-    def _filtered(self, kernel: Kernel) -> tuple[Kernel, Kernel, Kernel] | None:
+    def _filtered(self, kernel: Kernel) -> winograd.Stages | None:
         """The stages of a 3 x 3 filter, where the device gains by them."""
         product = None if kernel.precision else contraction_of(kernel)
         whole = product and winograd.filter_of(product)

@@ -66,7 +66,7 @@ class Node:
         """Whether it is a constant of int8 within ±64, as quantizers make them on request."""
         if not (isinstance(self, Constant) and self.dtype == INT8):
             return False
-        return bool(-64 <= self.array.min(initial=0) and self.array.max(initial=0) <= 64)
+        return bool(self.array.min(initial=0) >= -64 and self.array.max(initial=0) <= 64)
 
     @cached_property
     def sources(self) -> tuple[Node, ...]:

@@ -38,7 +38,9 @@ class Precedents:
         if earlier := self._known.get(key):
             return self._following(earlier, launch, nodes)
         found = list(self._lay_out(launch))
-        added = {node for x in found for node in x.operands}.difference(nodes, winograd.TABLES)
+        added = {node for x in found for node in x.operands}.difference(
+            nodes, winograd.TABLES.values()
+        )
         # Counters, and constants made from this layer's own, cannot serve another.
         if not any(x.counters for x in found) and not any(node.constant for node in added):
             self._known[key] = _Precedent(launch.reason, nodes, found)

@@ -197,10 +197,11 @@ class _Graph:
 
     def _note_if_idle(self, node: Constant) -> None:
         """Exporters leave masks that hide nothing, and zero points that are zero."""
-        if node.dtype == BOOL or (is_integer(node.dtype) and node.array.size <= _LONGEST_ZEROS):
-            if (node.array == (idle := node.dtype == BOOL)).all():
-                axes = tuple(map(index.variable, node.shape))
-                self._views[node] = Compute(node.shape, node.dtype, axes, const(idle, node.dtype))
+        idle = node.dtype == BOOL
+        is_searched = idle or (is_integer(node.dtype) and node.array.size <= _LONGEST_ZEROS)
+        if is_searched and (node.array == idle).all():
+            axes = tuple(map(index.variable, node.shape))
+            self._views[node] = Compute(node.shape, node.dtype, axes, const(idle, node.dtype))
 
 
 def _with_own_buffers(loop: Loop) -> Loop:

@@ -3,13 +3,14 @@
 The outputs are cut into square tiles. Each tile's patch of the input, and the weights, are mapped
 to values at a few points; those are multiplied, point by point; and the products are mapped back.
 Tiles of 2 need 4/9 of the multiplications and tiles of 4 a quarter, for a few bits of accuracy.
+The gradient of the weights is the same with two of the maps transposed, and the roles swapped.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,192 +19,202 @@ import numpy as np
 from jitnet.compiler import build, index, polynomials
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32
+from jitnet.compiler.interpolation import MAPS, Matrix, mapped, transposed
 from jitnet.compiler.ir import TRUE, ZERO, Expr, Load, Var, const
-from jitnet.compiler.nodes import Constant, Node, Staged, source_of
+from jitnet.compiler.nodes import Constant, Staged, source_of
 from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Kernel, Store
-from jitnet.compiler.rewriting import rewrite, substitute
+from jitnet.compiler.rewriting import rewrite, substitute, substitute_where
+from jitnet.compiler.sizes import estimate
 
 TAPS = 3
-Matrix = Sequence[Sequence[float]]
-
-
-class _Maps(NamedTuple):
-    """The three linear maps along one axis."""
-
-    inputs: Matrix
-    weights: Constant
-    products: Matrix
-
-
-def _table(rows: Matrix) -> Constant:
-    return Constant((const(len(rows)), const(TAPS)), FLOAT32, np.array(rows, FLOAT32))
-
-
-_MAPS = {
-    2: _Maps(  # at 0, 1, -1 and infinity
-        [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
-        _table([[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]]),
-        [[1, 1, 1, 0], [0, 1, -1, -1]],
-    ),
-    4: _Maps(  # and at 2 and -2
-        [
-            [4, 0, -5, 0, 1, 0],
-            [0, -4, -4, 1, 1, 0],
-            [0, 4, -4, -1, 1, 0],
-            [0, -2, -1, 2, 1, 0],
-            [0, 2, -1, -2, 1, 0],
-            [0, 4, 0, -5, 0, 1],
-        ],
-        _table(
-            [
-                [1 / 4, 0, 0],
-                [-1 / 6, -1 / 6, -1 / 6],
-                [-1 / 6, 1 / 6, -1 / 6],
-                [1 / 24, 1 / 12, 1 / 6],
-                [1 / 24, -1 / 12, 1 / 6],
-                [0, 0, 1],
-            ]
-        ),
-        [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-    ),
+TILES = tuple(MAPS)
+TABLES = {
+    tile: Constant((const(tile + TAPS - 1), const(TAPS)), FLOAT32, np.array(maps.weights, FLOAT32))
+    for tile, maps in MAPS.items()
 }
-TILES = tuple(_MAPS)
-TABLES = tuple(maps.weights for maps in _MAPS.values())
+
+_Place = dict[Expr, Expr]
 
 
 @dataclass(frozen=True)
 class Filter:
-    """A contraction whose left factor reads at `place + tap` along two axes."""
+    """`product` as a sum of `load * factor`, where `load` reads at `place + tap` along two axes."""
 
     product: Contraction
     load: Load
+    factor: Expr
     places: tuple[Var, ...]
     taps: tuple[Var, ...]
 
     @property
+    def gives_taps(self) -> bool:
+        """Whether it sums over the places, as the gradient of a filter's weights does."""
+        return self.taps[0] in self.product.rows
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether it has the form of a gradient: that one, or a window that runs backwards."""
+        return self.gives_taps or self.load is not self.product.left
+
+    @property
     def channels(self) -> list[Var]:
-        """The other summed axes."""
-        return [var for var in self.product.depth if var not in self.taps]
+        """The axes beside the taps."""
+        return _others(self.product.rows if self.gives_taps else self.product.depth, self.taps)
+
+    @property
+    def items(self) -> list[Var]:
+        """The axes beside the places."""
+        return _others(self.product.depth if self.gives_taps else self.product.rows, self.places)
+
+
+def _others(axes: Iterable[Var], known: Sequence[Var]) -> list[Var]:
+    return [axis for axis in axes if axis not in known]
 
 
 def filter_of(product: Contraction) -> Filter | None:
-    """`product` as a filter, if it slides constant float32 weights over a plain or padded read."""
+    """`product` as a filter, if a window slides over a plain or padded read of float32."""
     load = product.left
-    if not (product.weighted and isinstance(load, Load) and load.dtype == FLOAT32):
+    if not (isinstance(load, Load) and load.dtype == FLOAT32) or any(i.reads for i in load.index):
         return None
-    padding = build.inside(load.index, source_of(load).shape)
-    if load.mask not in (TRUE, padding) or any(i.reads for i in load.index):
+    if load.mask not in (TRUE, build.inside(load.index, source_of(load).shape)):
         return None
-    pairs = [
-        (place, tap)
-        for place, tap in itertools.product(product.rows, product.depth)
-        if tap.extent is const(TAPS) and all(_slides(i, place, tap) for i in load.index)
-    ]
-    if len(pairs) != 2 or len({*pairs[0], *pairs[1]}) != 4:
-        return None
-    return Filter(product, load, *zip(*pairs, strict=True))
+    rows, depth = product.rows, product.depth
+    for places, taps, sign in (rows, depth, 1), (rows, depth, -1), (depth, rows, 1):
+        pairs = [pair for pair in itertools.product(places, taps) if _slides(load, *pair, sign)]
+        if len(pairs) == 2 and len({*pairs[0], *pairs[1]}) == 4:
+            turns: _Place = {tap: sub(TAPS - 1, tap) for _, tap in pairs if sign < 0}
+            left, right = substitute([load, product.right], turns)
+            assert isinstance(left, Load)
+            return Filter(product, left, right, *zip(*pairs, strict=True))
+    return None
 
 
-def _slides(position: Expr, place: Var, tap: Var) -> bool:
-    """Whether `position` depends on the two only through their sum."""
-    step = polynomials.stride(position, place)
-    return step is not None and step.is_size and step is polynomials.stride(position, tap)
+def _slides(load: Load, place: Var, tap: Var, sign: int) -> bool:
+    """Whether `load` depends on the two only through `place + sign * tap`."""
+    if tap.extent is not const(TAPS):
+        return False
+    steps = ((polynomials.stride(i, place), polynomials.stride(i, tap)) for i in load.index)
+    return all(a is not None and a.is_size and mul(a, sign) is b for a, b in steps)
 
 
-def _sum(terms: Iterator[Expr]) -> Expr:
-    return functools.reduce(functools.partial(build.apply, "add"), terms)
+class Stages(NamedTuple):
+    """The kernels that stand for one, in their order."""
+
+    maps: list[Kernel]
+    products: Kernel
+    rest: Kernel
+    """The map back, with all else that the kernel did."""
 
 
-def _signed_sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
-    """The sum of the values, each with the sign of its number, over the sign of the first."""
-    (lead, total), *rest = terms
-    for number, value in rest:
-        total = build.apply("add" if number * lead > 0 else "sub", total, value)
-    return total
+def stages(kernel: Kernel, whole: Filter, tile: int) -> Stages:
+    """`kernel`, with `whole` worked out in tiles."""
+    maps, product = MAPS[tile], whole.product
+    groups = _others(kernel.axes, (*product.rows, *product.columns))
+    tiles = [index.variable(index.covering(place.extent, tile)) for place in whole.places]
+    point = [index.variable(const(tile + TAPS - 1)) for _ in range(2)]
+    starts, outer = [mul(number, tile) for number in tiles], [*groups, *whole.items, *tiles]
+    places = _square(whole.places, starts, tile)
+    taps = _square(whole.taps, [ZERO, ZERO], TAPS)
+    patch = [_input(whole, place) for place in _square(whole.places, starts, tile + TAPS - 1)]
+    spreading, left = _spread(mapped(maps.inputs, patch), point, [*outer, *whole.channels])
+    kernels, own = [spreading], [*groups, *whole.channels, *product.columns]
+    if whole.gives_taps:
+        values = mapped(transposed(maps.products), [_within(whole.factor, x) for x in places])
+        spreading, right = _spread(values, point, [*outer, *product.columns])
+        total = build.reduce("add", [*whole.items, *tiles], build.apply("mul", left, right))
+        back = transposed(maps.weights)
+        return Stages(
+            [*kernels, spreading], *_gathered(kernel, whole, total, point, own, back, taps)
+        )
+    if product.weighted:
+        right = _weight(whole, TABLES[tile], point)
+    else:
+        values = mapped(maps.weights, [substitute([whole.factor], tap)[0] for tap in taps])
+        spreading, right = _spread(values, point, own)
+        kernels.append(spreading)
+    total = build.reduce("add", whole.channels, build.apply("mul", left, right))
+    axes = [*outer, *product.columns]
+    return Stages(kernels, *_gathered(kernel, whole, total, point, axes, maps.products, places))
 
 
-def _combination(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
-    """The sum of the products. Factors that differ only in sign share one multiplication."""
-    terms, parts = sorted(zip(factors, values, strict=True), key=lambda term: term[0] < 0), []
-    for size in sorted({abs(factor) for factor in factors} - {0}):
-        alike = [term for term in terms if abs(term[0]) == size]
-        parts.append((alike[0][0], build.apply("mul", _signed_sum(alike), const(size, FLOAT32))))
-    return _signed_sum(sorted(parts, key=lambda part: part[0] < 0))
+def _square(axes: Sequence[Var], starts: Sequence[Expr], side: int) -> list[_Place]:
+    """The values of two axes over a square, row by row."""
+    steps = itertools.product(range(side), repeat=2)
+    return [dict(zip(axes, map(add, starts, step), strict=True)) for step in steps]
 
 
-def _mapped(matrix: Matrix, square: Sequence[Expr]) -> list[Expr]:
-    """`matrix` applied along both axes of `square`, whose elements lie row by row."""
-    for _ in range(2):
-        width = len(matrix[0])
-        lines = [square[start : start + width] for start in range(0, len(square), width)]
-        square = [_combination(factors, line) for factors in matrix for line in lines]
-    return list(square)
+def _kernel(axes: Sequence[Expr], stores: Iterable[Store]) -> Kernel:
+    return Kernel(tuple(axis for axis in axes if isinstance(axis, Var)), tuple(stores))
 
 
-def stages(kernel: Kernel, whole: Filter, tile: int) -> tuple[Kernel, Kernel, Kernel]:
-    """`kernel` as three: the map of its inputs, their products, and the map back with the rest."""
-    maps, side, product = _MAPS[tile], tile + TAPS - 1, whole.product
-    tiles = [index.variable(index.covering(p.extent, tile)) for p in whole.places]
-    others = [axis for axis in kernel.axes if axis not in (*whole.places, *product.columns)]
-    outer, point = (*others, *tiles), [index.variable(const(side)) for _ in range(2)]
-    points = [(const(a), const(b)) for a, b in itertools.product(range(side), repeat=2)]
+def _buffer(point: Sequence[Expr], axes: Sequence[Expr]) -> tuple[Load, list[Load]]:
+    """A new buffer with a plane for each point: its element at `point`, and at each in turn."""
+    buffer = Staged(tuple(map(build.extent, (*point, *axes))), FLOAT32)
+    numbers = map(const, range(estimate(build.extent(point[0]))))
+    every = (Load(buffer, (*at, *axes), TRUE) for at in itertools.product(numbers, repeat=2))
+    return Load(buffer, (*point, *axes), TRUE), list(every)
 
-    def places(size: int) -> Iterator[dict[Expr, Expr]]:
-        for steps in itertools.product(range(size), repeat=2):
-            starts = (mul(number, tile) for number in tiles)
-            yield dict(zip(whole.places, map(add, starts, steps), strict=True))
 
-    def buffer(*axes: Expr) -> Node:
-        return Staged(tuple(map(build.extent, (*point, *outer, *axes))), FLOAT32)
+def _spread(
+    values: Sequence[Expr], point: Sequence[Expr], axes: Sequence[Expr]
+) -> tuple[Kernel, Expr]:
+    """A kernel that stores one of `values` for each point, and the load of that at `point`."""
+    load, every = _buffer(point, axes)
+    stores = (Store(at.source, at.index, value) for at, value in zip(every, values, strict=True))
+    return _kernel(axes, stores), load
 
-    inputs, products = buffer(*whole.channels), buffer(*product.columns)
-    patch = _mapped(maps.inputs, [_input(whole, place) for place in places(side)])
-    spread = (
-        Store(inputs, (*at, *outer, *whole.channels), x)
-        for at, x in zip(points, patch, strict=True)
-    )
-    left = Load(inputs, (*point, *outer, *whole.channels), TRUE)
-    term = build.apply("mul", left, _weight(whole, maps.weights, point))
-    axes = (*point, *outer, *product.columns)
-    multiplied = Store(products, axes, build.reduce("add", whole.channels, term))
-    totals = _mapped(maps.products, [Load(products, (*at, *axes[2:]), TRUE) for at in points])
-    finished = map(functools.partial(_finished, kernel, product.total), places(tile), totals)
+
+def _gathered(
+    kernel: Kernel,
+    whole: Filter,
+    total: Expr,
+    point: Sequence[Expr],
+    axes: Sequence[Expr],
+    back: Matrix,
+    places: Sequence[_Place],
+) -> tuple[Kernel, Kernel]:
+    """A kernel that stores `total` at each point, and one that maps those `back` to `places`."""
+    load, every = _buffer(point, axes)
+    finish = functools.partial(_finished, kernel, whole.product.total)
     return (
-        _kernel((*outer, *whole.channels), *spread),
-        _kernel(axes, multiplied),
-        _kernel(axes[2:], *itertools.chain(*finished)),
+        _kernel(load.index, [Store(load.source, load.index, total)]),
+        _kernel(axes, itertools.chain(*map(finish, places, mapped(back, every)))),
     )
 
 
-def _kernel(axes: Sequence[Expr], *stores: Store) -> Kernel:
-    return Kernel(tuple(axis for axis in axes if isinstance(axis, Var)), stores)
+def _real(place: _Place, spare: int = 0) -> Expr:
+    """The condition that `place` lies within its axes, or at most `spare` beyond them."""
+    return build.all_of(index.at_least(add(build.extent(v), spare - 1), place[v]) for v in place)
 
 
-def _input(whole: Filter, place: dict[Expr, Expr]) -> Expr:
+def _within(value: Expr, place: _Place) -> Expr:
+    """`value` at `place`, and zero where a tile overhangs."""
+    return substitute_where(value, place, _real(place))
+
+
+def _input(whole: Filter, place: _Place) -> Expr:
     """An element of a patch; zero where no window reaches, since a tile may overhang."""
     source = source_of(whole.load)
     position = substitute(whole.load.index, place | dict.fromkeys(whole.taps, ZERO))
-    reached = [index.at_least(add(var.extent, TAPS - 2), place[var]) for var in whole.places]
-    mask = build.all_of([build.inside(position, source.shape), *reached])
+    mask = build.all_of([build.inside(position, source.shape), _real(place, TAPS - 1)])
     return build.load(source, tuple(position), mask)
 
 
 def _weight(whole: Filter, table: Constant, point: Sequence[Expr]) -> Expr:
-    """The weight at `point`. It is constant, so it is worked out when it is packed."""
-    weight = whole.product.right
+    """A constant weight at `point`, which is worked out when it is packed."""
+    weight = whole.factor
     for tap, row in zip(whole.taps, point, strict=True):
-        weight = _sum(
+        terms = (
             build.apply("mul", Load(table, (row, step), TRUE), *substitute([weight], {tap: step}))
             for step in map(const, range(TAPS))
         )
+        weight = functools.reduce(functools.partial(build.apply, "add"), terms)
     return weight
 
 
-def _finished(kernel: Kernel, total: Expr, place: dict[Expr, Expr], value: Expr) -> Iterator[Store]:
+def _finished(kernel: Kernel, total: Expr, place: _Place, value: Expr) -> Iterator[Store]:
     """The kernel's stores at one place of a tile, where its sum is `value`."""
-    lasts = {var: sub(build.extent(var), 1) for var in place}
-    real = [index.at_least(lasts[var], place[var]) for var in place]
-    clamped = {var: index.minimum(place[var], lasts[var]) for var in place}
+    clamped = {var: index.minimum(place[var], sub(build.extent(var), 1)) for var in place}
     for store in kernel.with_roots(rewrite(kernel.roots, done={total: value, **clamped})).stores:
-        yield replace(store, mask=build.all_of([store.mask, *real]))
+        yield replace(store, mask=build.all_of([store.mask, _real(place)]))

@@ -3,7 +3,7 @@
 import numpy as np
 
 import jitnet as jn
-from jitnet.backends.recycling import SMALLEST, Recycler
+from jitnet.backends.recycling import LARGEST, SMALLEST, Recycler
 
 
 def test_a_block_is_reused_only_once_every_view_is_gone():
@@ -27,6 +27,13 @@ def test_results_that_are_kept_never_change():
     kept = [keepers[n % 4](x * float(n)) for n in range(100)]
     for n, result in enumerate(kept):
         np.testing.assert_array_equal(np.asarray(result), n)
+
+
+def test_large_tensors_and_results_start_on_a_cache_line():
+    for size in (SMALLEST, LARGEST):
+        x = jn.tensor(np.arange(size), "float32")
+        assert [np.from_dlpack(y).ctypes.data % 64 for y in (x, x + 1)] == [0, 0]
+        np.testing.assert_array_equal(x + 1, np.arange(size) + 1)
 
 
 def test_plans_with_no_kernels_do_not_share_their_operands():

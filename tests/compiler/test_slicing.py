@@ -6,8 +6,8 @@ from devices import gpu, normal
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.runtime.registry import backend_of
 from jitnet.kernels.products import matmul
+from jitnet.runtime.registry import backend_of
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""A 3 x 3 filter with constant weights runs in Winograd's three stages, and gives the plain sum."""
+"""A 3 x 3 filter with constant weights, or its gradient, runs in stages to the plain sum."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,9 @@ import jitnet.lang as jl
 
 def correlated(x, w, padding=0):
     padded = np.pad(x.astype("f8"), [(0, 0), (0, 0), (padding,) * 2, (padding,) * 2])
-    return np.einsum("ncijrs,fcrs->nfij", sliding_window_view(padded, (3, 3), (2, 3)), w)
+    return np.einsum(
+        "ncijrs,fcrs->nfij", sliding_window_view(padded, (3, 3), (2, 3)), w, optimize=True
+    )
 
 
 def is_staged(function, *operands):
@@ -84,6 +86,27 @@ def test_equal_layers_keep_their_own_weights():
 def test_other_windows_are_summed_plainly(settings):
     weight = jn.tensor(normal(32, 32, 3, 3))
     assert not is_staged(lambda x: jn.conv(x, weight, **settings), normal(1, 32, 32, 32))
+
+
+def gradients(x, w, dy, padding):
+    return jn.grad(lambda xs: (jn.conv(*xs, padding=padding) * dy).sum())([x, w])
+
+
+@pytest.mark.parametrize(("shape", "padding"), [((6, 40, 23, 20), 1), ((24, 67, 10, 9), 0)])
+def test_both_gradients_of_changing_weights_are_staged(shape, padding):
+    x, w = normal(*shape), normal(90, shape[1], 3, 3)
+    dy = normal(*correlated(x, w, padding).shape)
+    reasons = [k.reason for k in jn.explain(jn.jit(gradients), x, w, dy, padding)]
+    assert reasons.count("it holds Winograd's products") == 2
+    dx, dw = jn.jit(gradients)(x, w, dy, padding)
+    assert_close(dx, correlated(dy, w[:, :, ::-1, ::-1].swapaxes(0, 1), 2 - padding))
+    padded = np.pad(x.astype("f8"), [(0, 0), (0, 0), (padding,) * 2, (padding,) * 2])
+    windows = sliding_window_view(padded, (3, 3), (2, 3))
+    assert_close(dw, np.einsum("ncijrs,nfij->fcrs", windows, dy, optimize=True))
+
+
+def test_a_forward_pass_over_changing_weights_is_summed_plainly():
+    assert not is_staged(jn.conv, normal(8, 64, 28, 28), normal(64, 64, 3, 3))
 
 
 def test_the_reference_sums_plainly():

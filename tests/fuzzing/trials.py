@@ -16,9 +16,9 @@ from compiler.gradients import test_random_functions as slopes
 
 import jitnet as jn
 from jitnet.backends.cpu.habits import CpuHabits
-from jitnet.runtime.registry import backend_of
 from jitnet.backends.cuda import tilings
 from jitnet.compiler.dtypes import as_dtype
+from jitnet.runtime.registry import backend_of
 from jitnet.testing import check_gradients
 
 from . import attention, graphs, guards, mutations

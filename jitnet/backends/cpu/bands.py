@@ -27,7 +27,9 @@ FAR = 2 << 10
 def banded(kernel: Kernel) -> Kernel:
     """`kernel` with an ordered loop over bands, if all that it does is such a reduction."""
     match kernel:
-        case Kernel([*outer, column], [Store(value=Reduce(op, (row,), body) as total) as store], ()):
+        case Kernel(
+            [*outer, column], [Store(value=Reduce(op, (row,), body) as total) as store], ()
+        ):
             is_plain = store.mask is TRUE and not store.combine and total.free >= {*kernel.axes}
             if is_plain and len(loops.inner_loops(kernel)) == 1 and _suits(body, row, column):
                 band = index.variable(index.covering(row.extent, BAND))

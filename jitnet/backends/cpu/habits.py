@@ -27,6 +27,8 @@ _FEW_OUTPUTS, _FEW_ROWS = 256, 32
 _LARGE = 1 << 20  # bytes of a matrix whose columns are summed
 _STREAMING = 13  # multiply-adds in the time that a weight takes to come from memory
 _MAPPING = 24  # and in the time that one of Winograd's values is mapped, stored and read
+_MAPPING_WEIGHTS = 64  # and a weight that is no constant, which is packed as well
+_LEAST_GRADIENT = 1 << 25  # multiply-adds that are worth three more kernels
 _MOST_MAPPED = 1 << 22  # mapped weights in a layer; they take memory, and time at each start
 
 
@@ -61,19 +63,25 @@ class CpuHabits:
         return self.attends and precision is None and all(unwidened(x) is x for x in factors)
 
     def winograd_tile(self, whole: Filter) -> int | None:
-        """The cheapest for one image, so that every batch size shares the packed weights."""
+        """The cheapest; for constant weights at one image, so that every batch size shares them."""
         channels, filters = points(whole.channels), points(whole.product.columns)
-        lengths = [points([place]) for place in whole.places]
+        lengths, is_packed = [points([place]) for place in whole.places], _is_packed(whole)
+        items = 1 if is_packed else points(x for x in whole.items if isinstance(x.extent, Const))
 
         def cost(tile: int | None) -> int:
             if tile is None:
-                return TAPS**2 * max(math.prod(lengths), _STREAMING) * channels * filters
-            count = math.prod(-(-length // tile) for length in lengths)
+                return TAPS**2 * max(items * math.prod(lengths), _STREAMING) * channels * filters
+            count = items * math.prod(-(-length // tile) for length in lengths)
+            uses = max(count, _STREAMING) if is_packed else count + _MAPPING_WEIGHTS
             passes = count * (channels + filters) * _MAPPING
-            return (tile + TAPS - 1) ** 2 * (max(count, _STREAMING) * channels * filters + passes)
+            return (tile + TAPS - 1) ** 2 * (uses * channels * filters + passes)
 
+        if min(channels, filters) < _SHORT_RUN or not (
+            is_packed or _is_gradient(whole, cost(None))
+        ):
+            return None
         tiles = (t for t in self.tiles if (t + TAPS - 1) ** 2 * channels * filters <= _MOST_MAPPED)
-        return min((None, *tiles), key=cost) if min(channels, filters) >= _SHORT_RUN else None
+        return min((None, *tiles), key=cost)
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The left operand, if the inner loop would test a mask, jump, or widen each element.
@@ -110,6 +118,21 @@ class CpuHabits:
         return longest if steps > 2 * longest else None
 
 
+def _is_packed(whole: Filter) -> bool:
+    return whole.product.weighted and not whole.gives_taps
+
+
+def _is_gradient(whole: Filter, work: int) -> bool:
+    """Whether `whole` is a large gradient, whose sizes are known.
+
+    A forward pass over changing weights stays a plain sum. More rounding there would take more
+    values across the kink of a relu or a maximum, and so change gradients by far more than itself.
+    """
+    axes = *whole.places, *whole.channels, *whole.product.columns
+    is_static = all(isinstance(axis.extent, Const) for axis in axes)
+    return whole.is_backward and is_static and work >= _LEAST_GRADIENT
+
+
 def _deepest(product: Contraction) -> int:
     """With few rows, packing is half the work, and the packed panels must stay in a near cache."""
     is_wide = points(product.columns) * product.right.dtype.itemsize >= bands.FAR
@@ -121,4 +144,6 @@ def _is_down_long_rows(kernel: Kernel, total: Reduce, stride: int) -> bool:
     steps, growing = points(total.over), {a for a in kernel.axes if not isinstance(a.extent, Const)}
     is_large = len(total.over) == 1 and steps >= bands.PART and steps * stride > _LARGE
     is_whole = all(load.free >= growing for load in loads(total))
-    return is_large and is_whole and bands.FAR <= stride <= total.dtype.itemsize * points(kernel.axes)
+    return (
+        is_large and is_whole and bands.FAR <= stride <= total.dtype.itemsize * points(kernel.axes)
+    )

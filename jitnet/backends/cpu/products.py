@@ -117,12 +117,14 @@ class _Product:
         """Fills the group's panels; by bands, if the columns lie side by side in memory."""
         writer, (*outer, last) = self._writer, self._whole.depth
         with ExitStack() as nest:
-            steps = [writer.over(var, "k") for var in outer]
+            shift = "" if is_along else nest.enter_context(self._panels("n"))
+            for var in outer:
+                nest.enter_context(writer.over(var, "k"))
             if is_along:
-                order = [*steps, writer.down(last, "k", bands.BAND), self._panels("n")]
+                nest.enter_context(writer.down(last, "k", bands.BAND))
+                shift = nest.enter_context(self._panels("n"))
             else:
-                order = [self._panels("n"), *steps, writer.over(last, "k")]
-            shift = [nest.enter_context(loop) for loop in order][-1 if is_along else 0]
+                nest.enter_context(writer.over(last, "k"))
             place = add(self._place, writer.bound(shift, ONE))
             writer.store(Store(self._panel, (place,), self._whole.right))
 

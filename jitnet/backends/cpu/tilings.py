@@ -46,7 +46,9 @@ def _options(kernel: Kernel, whole: Contraction, target: Target) -> list[Tiling]
     """Every choice, with its cycles for each vector multiply-add, roughly."""
     register, found = target.lanes(whole.total.dtype.itemsize), []
     depth = estimate(*(var.extent for var in whole.depth))
-    for product_ in (whole,) if whole.weighted or integers.suit(whole) else (whole, whole.swapped()):
+    for product_ in (
+        (whole,) if whole.weighted or integers.suit(whole) else (whole, whole.swapped())
+    ):
         height = product(axis.extent for axis in product_.rows)
         for column in product_.columns:
             steps = [polynomials.stride(store.index[0], column) for store in kernel.stores]

@@ -1,4 +1,6 @@
-"""The variants of a sum of products: pairs of integers, strands, and sliding windows."""
+"""The variants of a sum of products: words of integers, strands, bands and sliding windows."""
+
+import re
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from devices import normal, whole
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.backends.cpu.targets import ARCHITECTURES
 
 
 def extremes(dtype, *shape):
@@ -29,7 +32,7 @@ def sources(function, *operands):
 def test_small_integers_multiply_in_pairs_and_never_saturate(types, depth):
     a, b = extremes(types[0], 7, depth), extremes(types[1], depth, 37)
     product = jn.jit(widened_product)
-    assert ("add_pairs" in sources(product, a, b)) == (depth % 2 == 0)
+    assert bool(re.search("add_pairs|vnni", sources(product, a, b))) == (depth % 2 == 0)
     np.testing.assert_array_equal(product(a, b), widened_product(a, b))
 
 
@@ -55,6 +58,49 @@ def test_pairs_take_one_multiplication(arch):
     operands = extremes("i2", 12, 64), extremes("i2", 64, 64)
     [kernel] = jn.explain(jn.jit(widened_product), *operands, arch=arch)
     assert "vpmaddwd" in kernel.assembly
+
+
+def with_weights(b):
+    weights = jn.tensor(b)
+    return jn.jit(lambda a: widened_product(a, weights))
+
+
+@pytest.mark.parametrize(("least", "most"), [(-64, 64), (-65, 64), (-64, 65), (-128, 127)])
+def test_bytes_go_four_at_a_time_only_where_no_pair_can_saturate(least, most):
+    a, b = extremes("u1", 7, 40), extremes("i1", 40, 37).clip(least, most)
+    [*_, kernel] = jn.explain(with_weights(b), a, arch="avx2")
+    assert ("vpmaddubsw" in kernel.assembly) == (least == -most)
+    np.testing.assert_array_equal(with_weights(b)(a), widened_product(a, b))
+
+
+def test_equal_layers_differ_in_whether_their_weights_are_light():
+    a, b = extremes("u1", 7, 40), extremes("i1", 40, 32)
+    light, heavy = jn.tensor(b // 2), jn.tensor(b)
+    found = jn.jit(lambda a: [widened_product(a, w) for w in (light, heavy)])(a)
+    np.testing.assert_array_equal(found, [widened_product(a, w) for w in (b // 2, b)])
+
+
+@pytest.mark.parametrize(("arch", "feature"), [("avx2", "+avxvnni"), ("avx512", "+avx512vnni")])
+def test_vnni_takes_any_bytes(arch, feature, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, feature, ARCHITECTURES[arch]._replace(features=feature))
+    operands = extremes("u1", 12, 64), extremes("i1", 64, 64)
+    [kernel] = jn.explain(jn.jit(widened_product), *operands, arch=feature)
+    assert "vpdpbusd" in kernel.assembly
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(("depth", "columns"), [(576, 520), (1283, 515)])
+def test_few_rows_times_a_wide_matrix(rows, depth, columns):
+    a, b = whole(rows, depth), whole(depth, columns)
+    np.testing.assert_array_equal(jn.op(user_ops.matmul.__wrapped__)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("how", ["sum", "max", "min"])
+def test_the_columns_of_a_wide_matrix_of_changing_height(how):
+    reduced = jn.jit(lambda x: getattr(x, how)(0))
+    for height in (100, 21, 1, 64, 65):
+        x = whole(height, 4100) + (-9 if how == "max" else 9)
+        np.testing.assert_array_equal(reduced(x), getattr(x, how)(0))
 
 
 @pytest.mark.parametrize("depth", [4, 50, 64])

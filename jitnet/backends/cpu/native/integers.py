@@ -33,7 +33,9 @@ def _add_fours(left: Vector, right: Vector, total: Vector) -> Vector:
     factors, kind = (_parts(x, "i8").value for x in (left, right)), _parts(total, "i16").value.type
     pairs = total.like(call(total.builder, "llvm.x86.avx2.pmadd.ub.sw", kind, *factors), "i16")
     ones, kind = pairs.lift(1).value, total.value.type
-    return total + total.like(call(total.builder, "llvm.x86.avx2.pmadd.wd", kind, pairs.value, ones))
+    return total + total.like(
+        call(total.builder, "llvm.x86.avx2.pmadd.wd", kind, pairs.value, ones)
+    )
 
 
 def _vnni(left: Vector, right: Vector, total: Vector) -> Vector:
