@@ -1,29 +1,36 @@
-"""A long scatter: every thread looks at all updates, and applies those that it owns.
+"""A long scatter: every owner looks at all updates, and applies those to its own places.
 
-A place has one owner, so its updates keep their order and need no atomics. A thread holds on to
-the place that it updated last, so a run of updates to one place does not wait for memory.
+A place has one owner, so its updates keep their order and need no atomics. Where whole rows are
+scattered, as in an embedding's gradient, the threads of a warp share the looking.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 from jitnet.backends.cuda import widths
 from jitnet.backends.cuda.feeding import Span
-from jitnet.backends.cuda.targets import PROCESSORS
+from jitnet.backends.cuda.targets import PROCESSORS, WARP
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.backends.writing.accesses import combined
+from jitnet.backends.writing.expressions import grouped
 from jitnet.compiler import build, index, loops, polynomials
+from jitnet.compiler.checks import checks_of, unchecked
 from jitnet.compiler.dtypes import BOOL
-from jitnet.compiler.ir import Expr, Var, const, loads, serials
-from jitnet.compiler.polynomials import add, mul
+from jitnet.compiler.ir import TRUE, ZERO, Expr, Var, const, loads, serials
+from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Kernel, Store
-from jitnet.compiler.rewriting import substitute_where
+from jitnet.compiler.rewriting import substitute, substitute_where
 
 _THREADS = 128
 _AT_ONCE = 8  # updates whose loads are in flight together
 _LONG = 64
+_RESIDENT = 4  # blocks: few, or the assembler saves registers by waiting for each load in turn
 
+# A thread holds on to the place that it updated last, so a run of updates to one place does not
+# wait for memory.
 _APPLYING = """\
 for n in range({count}):
     if pick(owned, n):
@@ -33,6 +40,13 @@ for n in range({count}):
             place = pick(places, n)
             held = load({out}, place)
         held = {merged}"""
+_NEXT_ROW = f"pending = {{}}\nrow = team_maximum(pending, {WARP}, 1)"
+# A bit for each update. With one word for both its load and its use, each load in flight would
+# hold one of the seven predicates.
+_CHOOSING = f"""\
+chosen = team_add(shl(u32(pending == row), u32({{member}})), {WARP}, 1)
+others = team_add(shl(u32(pending != row), u32({{member}})), {WARP}, 1)"""
+_BIT = "shr({}, u32(n)) & u32(1) != u32(0)"
 
 
 def schedule(kernel: Kernel) -> ThreadWriter | None:
@@ -45,7 +59,82 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
         return None
     wanted = min(PROCESSORS * 256 // loops.points(lines), updates // (2 * _AT_ONCE))
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
-    count = widths.vectors([owner, *lines])
+    by_rows = loops.points(lines) >= WARP and _moves_rows(kernel, lines)
+    return (_by_warps if by_rows else _by_threads)(kernel, owner, lines)
+
+
+def _moves_rows(kernel: Kernel, lines: Sequence[Var]) -> bool:
+    """Whether all lines agree on where an update goes, on whether it does, and on its checks."""
+    [store] = kernel.stores
+    shared = [store.mask, *(check.holds for check in checks_of(kernel))]
+    along = _row_and_column(store, lines)[1]
+    return along.free.isdisjoint(kernel.ordered) and all(x.free.isdisjoint(lines) for x in shared)
+
+
+def _row_and_column(store: Store, lines: Sequence[Var]) -> tuple[Expr, Expr]:
+    """The offset of the first line, and how far from that each lies."""
+    [row] = substitute(store.index, dict.fromkeys(lines, ZERO))
+    return row, sub(store.index[0], row)
+
+
+def _by_warps(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
+    """Each thread of a warp looks at one update. Then all apply them, a row at a time."""
+    [store], width = unchecked(kernel).stores, widths.vectors(lines)
+    shape = owner.extent, index.covering(width, WARP), const(WARP)
+    count = polynomials.product(shape)
+    writer = ThreadWriter(kernel, _THREADS, index.covering(count, _THREADS))
+    writer.settings["RESIDENT"] = _RESIDENT
+    function, number = writer.function, add(mul(writer.block, _THREADS), writer.thread)
+    writer.leave_unless_below(number, count)
+    digits = zip(index.unravel(writer.named("i", number, count), shape), shape, strict=True)
+    own, warp, member = (writer.named("i", digit, length) for digit, length in digits)
+    line, (row, column) = add(mul(warp, WARP), member), _row_and_column(store, lines)
+    pending, is_real = _pending(kernel, store, row, owner), index.at_least(sub(width, 1), line)
+    step = Var(next(serials), index.covering(widths.vectors(kernel.ordered), WARP))
+    with writer.loop(step, function.fresh("step")):
+        updates = Span(kernel.ordered, mul(step, WARP), WARP)
+        values, real = updates.at(member)
+        writer.expect([pending := substitute_where(pending, values | {owner: own}, real)])
+        function.lines(_NEXT_ROW.format(writer.value(pending)))
+        with function.block("while row > 0"):
+            function.lines(_CHOOSING.format(member=writer.value(member)))
+            with (
+                nullcontext() if is_real is TRUE else function.block(f"if {writer.value(is_real)}")
+            ):
+                place = writer.position("j", lines, index.minimum(line, sub(width, 1)))
+                _apply_chosen(writer, store, updates, place, substitute([column], place)[0])
+            function.lines(_NEXT_ROW.format("where(pending == row, 0, pending)"))
+    return writer
+
+
+def _pending(kernel: Kernel, store: Store, row: Expr, owner: Var) -> Expr:
+    """One past the start of an update's row if `owner` is to apply it, and else zero."""
+    wanted = build.all_of([store.mask, _is_owned(row, kernel, owner)])
+    pending = build.apply("where", wanted, add(row, 1), ZERO)
+    for check in checks_of(kernel):
+        pending = build.require(check.holds, pending, check.message)
+    return pending
+
+
+def _apply_chosen(
+    writer: ThreadWriter, store: Store, updates: Span, line: dict[Expr, Expr], column: Expr
+) -> None:
+    """The first update is loaded in place of those not chosen, so no branch parts the loads."""
+    function, out = writer.function, writer.pointer(store.target)
+    function.line(f"place = row - 1 + {grouped(writer.value(column))}")
+    function.line(f"held = load({out}, place)")
+    with function.block(f"for n in range({WARP})"):
+        name = function.assign("k", f"where({_BIT.format('chosen')}, n, 0)")
+        number = writer.bound(name, const(WARP))
+        writer.expect(update := substitute([store.value], updates.at(number)[0] | line))
+        merged = _merged(store, writer.value(*update))
+        function.line(f"held = where({_BIT.format('others')}, held, {merged})")
+    function.line(f"store({out}, place, held)")
+
+
+def _by_threads(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
+    """Each thread looks at all updates, several at once."""
+    [store], count = kernel.stores, widths.vectors([owner, *lines])
     writer = ThreadWriter(kernel, _THREADS, index.covering(count, _THREADS))
     function, out = writer.function, writer.pointer(store.target)
     number = add(mul(writer.block, _THREADS), writer.thread)
@@ -79,11 +168,12 @@ def _apply(writer: ThreadWriter, store: Store, tiles: dict[str, Expr]) -> None:
     writer.expect(list(tiles.values()))
     for name, formula in tiles.items():
         writer.function.line(f"{name} = {writer.value(formula)}")
-    merged = "pick(updates, n)"
-    if store.combine:
-        merged = combined(store.combine, "held", merged, store.value.dtype)
-    out = writer.pointer(store.target)
+    out, merged = writer.pointer(store.target), _merged(store, "pick(updates, n)")
     writer.function.lines(_APPLYING.format(count=_AT_ONCE, out=out, merged=merged))
+
+
+def _merged(store: Store, update: str) -> str:
+    return combined(store.combine, "held", update, store.value.dtype) if store.combine else update
 
 
 def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:
@@ -96,4 +186,4 @@ def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:
     sizes = set.intersection(*({a for a in m if a.is_size} for m in moving)) if moving else ()
     unit = mul(math.gcd(*moving.values()) or 1, *sizes)
     key = polynomials.divide(polynomials.from_terms(moving), unit)[0]
-    return build.apply("eq", build.apply("and", key, polynomials.sub(owner.extent, 1)), owner)
+    return build.apply("eq", build.apply("and", key, sub(owner.extent, 1)), owner)

@@ -77,15 +77,34 @@ def test_scans_and_scatters_keep_their_order(length):
     assert_array_equal(summed, expected)
 
 
-@pytest.mark.parametrize("width", [1, 70])
-def test_a_long_scatter_keeps_the_order_at_each_place(width):
+@pytest.mark.parametrize(("width", "sign"), [(1, "owned"), (64, "chosen"), (70, "chosen")])
+def test_a_long_scatter_keeps_the_order_at_each_place(width, sign):
     x, places = normal(3, 333, width), (normal(3, 333) * 20).clip(0).astype("int64")
     np.add.at(expected := np.zeros((90, width), "f4"), places, x)
 
     def summed(x, places):
         return jn.segment_sum(x.reshape(-1, width), places.ravel(), 90)
 
-    assert_array_equal(run(summed, x, places, showing="owned"), expected)
+    assert_array_equal(run(summed, x, places, showing=sign), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int64"])
+@pytest.mark.parametrize("merge", ["set", "add", "max"])
+def test_scattered_rows_are_merged_in_order_and_checked(merge, dtype):
+    base, x, places = (
+        whole(9, 40, dtype=dtype),
+        whole(75, 40, dtype=dtype),
+        whole(75, dtype="int64"),
+    )
+
+    def scattered(base, x, places):
+        return jn.scatter_nd(base, places[:, None], x, merge)
+
+    expected = jn.jit(scattered)(base, x, places).numpy()
+    assert_array_equal(run(scattered, base, x, places, showing="chosen"), expected)
+    places[-1] = 9
+    with pytest.raises(IndexError):
+        run(scattered, base, x, places)
 
 
 ENGINES = [
