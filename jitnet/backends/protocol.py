@@ -67,6 +67,8 @@ class Call(NamedTuple):
     """Names the launch in timings."""
     faults: tuple[str, ...]
     """The whole message for each of the routine's range checks."""
+    joins: bool
+    """Whether it is in one wave with the launch before, so that they may run side by side."""
 
 
 class Rounds(NamedTuple):

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.nodes import Node, Staged
 from jitnet.compiler.program import Launch, Step
 
 Lifetime = tuple[int, int]
-"""The first and the last launch that needs a buffer."""
+"""The first and the last moment that needs a buffer. The launches of a wave share one."""
 
 _MOST_NEIGHBOURS = 256  # a buffer that meets more than this gets memory of its own
 
 
-def lifetimes(steps: Sequence[Step]) -> dict[Node, Lifetime]:
-    """The lifetime of every node that `steps` touch."""
+def lifetimes(steps: Sequence[Step], joiners: Collection[Launch]) -> dict[Node, Lifetime]:
+    """The lifetime of every node that `steps` touch. `joiners` run beside the launch before."""
     spans: dict[Node, Lifetime] = {}
     pairs: list[tuple[Node, Node]] = []
 
@@ -27,7 +27,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Node, Lifetime]:
     def visit(steps: Sequence[Step], now: int) -> tuple[int, set[Node]]:
         touched: set[Node] = set()
         for step in steps:
-            start = now
+            start = now = now - (step in joiners)
             if isinstance(step, Launch):
                 used = list(step.operands)
             else:

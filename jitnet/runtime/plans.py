@@ -22,6 +22,7 @@ from jitnet.backends.protocol import (
     Storage,
 )
 from jitnet.compiler import constants
+from jitnet.compiler.checks import checks_first
 from jitnet.compiler.dtypes import short_name
 from jitnet.compiler.ir import Expr
 from jitnet.compiler.nodes import Constant, Node
@@ -34,6 +35,7 @@ from jitnet.errors import ShapeError
 from jitnet.runtime import arena, cache, profiling
 from jitnet.runtime.costs import Cost, cost_of
 from jitnet.runtime.counters import TOTALS
+from jitnet.runtime.waves import in_waves
 
 _LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
 _MOST_NAMES = 6
@@ -52,7 +54,11 @@ class Plan:
 
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
-        self._steps = lower(graph, backend.habits)
+        visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
+        self._steps, self._joiners = lower(graph, backend.habits), set[Launch]()
+        if backend.habits.is_wide:
+            checked = checks_first(self._steps, set(graph.inputs))
+            self._steps, self._joiners = in_waves(checked, set(visible))
         scheduled: dict[Kernel, Routine] = {}
         self.launches = list(launches(self._steps))
         for launch in self.launches:
@@ -62,9 +68,8 @@ class Plan:
 
         self.can_fail = any(routine.faults for routine in self.routines)
 
-        visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
         self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
-        spans = arena.lifetimes(self._steps)
+        spans = arena.lifetimes(self._steps, self._joiners)
         self._inner = [node for node in spans if node not in self._slots and not node.constant]
         self._spans = [spans[node] for node in self._inner]
         self._neighbours = arena.neighbours(self._spans)
@@ -172,8 +177,8 @@ class Plan:
                 number, code, operands = self._calls[step]
                 placed = tuple([address(o) if isinstance(o, Node) else o for o in operands])
                 counters = tuple(map(self._slots.__getitem__, step.counters))
-                routine = self.routines[number]
-                return Call(routine, code, placed, counters, number, _messages(step, routine))
+                faults = _messages(step, routine := self.routines[number])
+                return Call(routine, code, placed, counters, number, faults, step in self._joiners)
             loop = step.loop
             pairs = zip(loop.carried, loop.following, strict=True)
             return Rounds(

@@ -5,6 +5,7 @@ It checks their logic against our reading of PTX. Only a run on a card checks th
 
 import ctypes
 import functools
+import itertools
 import shutil
 import subprocess
 import tempfile
@@ -84,13 +85,26 @@ class Driver:
     def load(self, code, shared_bytes):
         return Handle(linking.link(code, "start"))
 
-    def _start(self, action):
-        return action() if self._recorded is None else self._recorded.append(action)
+    def _start(self, action, waits=True):
+        """What does not wait goes ahead of its whole wave, so that a missed dependency shows."""
+        if self._recorded is None:
+            action()
+        elif waits:
+            self._recorded.append([action])
+        else:
+            self._recorded[-1].insert(0, action)
 
     def launch(self, kernel, shape, words):
         assert shape.blocks > 0
-        table = (ctypes.c_int64 * len(words))(*words)
-        self._start(lambda: self._library.launch(kernel.value["start"], table, *shape[:3]))
+        for copy in range(shape.copies):
+            own = [word + 8 * (copy and copy * self._is_entry(word)) for word in words]
+            table = (ctypes.c_int64 * len(words))(*own)
+            start = functools.partial(self._library.launch, kernel.value["start"], table)
+            self._start(functools.partial(start, *shape[:3]), words[-1] and not copy)
+
+    def _is_entry(self, word):
+        """Whether `word` says where an argument is kept."""
+        return word % 2 and any(0 < word - at < len(block) for at, block in self._blocks.items())
 
     def record(self, work):
         self._recorded = []
@@ -100,7 +114,7 @@ class Driver:
 
     def replay(self, graph):
         self.replays += 1
-        for action in graph.value:
+        for action in itertools.chain(*graph.value):
             action()
 
     def mark(self):

@@ -64,6 +64,8 @@ class Shape(NamedTuple):
     shared_bytes: int
     early: bool
     """Whether it may start before the kernel ahead has ended, since it waits for that itself."""
+    copies: int = 1
+    """How many times all blocks run, each time with another number along the grid's y."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,7 +74,7 @@ def _configuration(shape: Shape, stream: int) -> Any:
     overlap, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
     overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, shape.copies, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
     config.sharedMemBytes, config.hStream = shape.shared_bytes, stream
     config.attrs, config.numAttrs = [overlap], int(shape.early)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ import numpy as np
 from jitnet.backends import interruption
 from jitnet.backends.cuda.arrays import DeviceArray
 from jitnet.backends.cuda.driver import Handle, Shape
-from jitnet.backends.cuda.memory import Block, Memory
+from jitnet.backends.cuda.memory import Memory
+from jitnet.backends.cuda.recordings import WAITS, ZERO_SLOT, Launch, Recording
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Script, Steps
 from jitnet.compiler.dtypes import Array
@@ -21,7 +21,6 @@ from jitnet.compiler.ir import Expr
 from jitnet.compiler.sizes import Sizes
 from jitnet.errors import ShapeError
 
-_ZERO = -1  # the last slot of a run, which holds zero
 _RUNS_BEFORE_RECORDING = 2
 _LONG_REST = 200  # launches
 _MOST_BLOCKS = 2**31 - 1
@@ -36,25 +35,14 @@ class CudaRoutine(Routine):
     shared_bytes: int
 
 
-class _Launch(NamedTuple):
-    code: Handle
-    shape: Shape
-    arguments: list[tuple[int, int]]
-    """For each: a slot, and what is added to it."""
-    number: int
-    can_fail: bool
-
-
 class _Stretch:
     """Launches that follow each other with no decision between them."""
 
-    def __init__(self, memory: Memory, launches: list[_Launch]) -> None:
+    def __init__(self, memory: Memory, launches: list[Launch]) -> None:
         self._memory, self._driver, self._launches = memory, memory.driver, launches
         self._can_fail = any(launch.can_fail for launch in launches)
         self._runs = 0
-        self._graph: tuple[int, Handle, Block] | None = None
-        """The arena that it was recorded for, the graph, and its table of slots."""
-        self._uploaded: list[int] = []
+        self._recording: Recording | None = None
 
     def run(self, slots: list[int], timings: Array | None) -> int:
         self._runs += 1
@@ -68,25 +56,15 @@ class _Stretch:
             self._driver.note()
         return len(self._launches)
 
-    def _start(self, launches: Sequence[_Launch], slots: Sequence[int]) -> None:
+    def _start(self, launches: Sequence[Launch], slots: Sequence[int]) -> None:
         for launch in launches:
             words = [slots[slot] + offset for slot, offset in launch.arguments]
-            self._driver.launch(launch.code, launch.shape, words)
+            self._driver.launch(launch.code, launch.shape, [*words, WAITS])
 
     def _replay(self, slots: list[int]) -> None:
-        if self._graph is None or self._graph[0] != slots[ARENA]:
-            table, self._uploaded = self._memory.block(8 * len(slots)), []
-            # An odd word tells a kernel where to look its argument up.
-            fixed = [slots[ARENA], *range(table.address + 9, table.address + 8 * len(slots), 8)]
-            fixed[_ZERO] = 0
-            graph = self._driver.record(lambda: self._start(self._launches, fixed))
-            self._graph = slots[ARENA], graph, table
-        _, graph, table = self._graph
-        if slots != self._uploaded:
-            words, self._uploaded = array.array("q", slots), []
-            self._memory.upload(table.address, words.buffer_info()[0], 8 * len(slots))
-            self._uploaded = slots.copy()
-        self._driver.replay(graph)
+        if self._recording is None or self._recording.arena != slots[ARENA]:
+            self._recording = Recording(self._memory, self._launches, slots[ARENA])
+        self._recording.replay(slots)
 
     def _time(self, slots: list[int], timings: Array) -> None:
         """Runs as a graph with an event after each launch, so that no wait for the host counts."""
@@ -120,17 +98,24 @@ class Execution:
             self._steps = list(self._prepared(script.steps))
 
     def _prepared(self, steps: Steps) -> Iterator[_Stretch | _Loop]:
-        launches: list[_Launch] = []
+        launches: list[Launch] = []
+        wave, scratch = 0, self._script.arena
         for step in steps:
             if isinstance(step, Rounds):
                 yield from self._stretches(launches)
                 yield _Loop(step, list(self._prepared(step.body)))
                 launches = []
-            elif self._has_work(step):
-                launches.append(self._launch(step))
+                continue
+            if not step.joins:  # a wave's temporaries lie side by side, behind the inner buffers
+                wave, scratch = wave + 1, self._script.arena
+            if self._has_work(step):
+                lengths = map(_padded, self._sizes.shape(step.routine.scratch))
+                *starts, scratch = itertools.accumulate(lengths, initial=scratch)
+                self._bytes = max(self._bytes, scratch)
+                launches.append(self._launch(step, wave, starts))
         yield from self._stretches(launches)
 
-    def _stretches(self, launches: list[_Launch]) -> list[_Stretch]:
+    def _stretches(self, launches: list[Launch]) -> list[_Stretch]:
         """A training step waits for its last range check, so a long rest goes apart from that."""
         cut = max((n for n, launch in enumerate(launches, 1) if launch.can_fail), default=0)
         cut *= len(launches) - cut >= _LONG_REST
@@ -139,22 +124,20 @@ class Execution:
     def _has_work(self, call: Call) -> bool:
         return all(self._sizes[axis.extent] > 0 for axis in call.routine.kernel.axes)
 
-    def _launch(self, call: Call) -> _Launch:
-        routine, sizes, end = call.routine, self._sizes, self._script.arena
+    def _launch(self, call: Call, wave: int, scratch: list[int]) -> Launch:
+        routine, sizes = call.routine, self._sizes
         assert isinstance(routine, CudaRoutine)
-        arguments = [x if isinstance(x, Address) else (_ZERO, x.address) for x in call.operands]
-        for size in routine.scratch:  # it lies behind the inner buffers
-            arguments.append((ARENA, end))
-            end += -(-sizes[size] // VECTOR) * VECTOR
-        self._bytes = max(self._bytes, end)
-        arguments += [(_ZERO, sizes[size]) for size in routine.uniforms]
+        arguments = [x if isinstance(x, Address) else (ZERO_SLOT, x.address) for x in call.operands]
+        arguments += [(ARENA, start) for start in scratch]
+        uniforms = sizes.shape(routine.uniforms)
+        arguments += [(ZERO_SLOT, size) for size in uniforms]
         arguments += [(slot, 0) for slot in call.counters]
         if call.faults:
-            arguments.append((_ZERO, self._memory.flag(call.faults)))
+            arguments.append((ZERO_SLOT, self._memory.flag(call.faults)))
         if (blocks := sizes[routine.blocks]) > _MOST_BLOCKS:
             raise ShapeError(f"a kernel needs {blocks} blocks, and CUDA allows {_MOST_BLOCKS}")
         shape = Shape(blocks, routine.threads, routine.shared_bytes, self._overlaps)
-        return _Launch(call.code, shape, arguments, call.number, bool(call.faults))
+        return Launch(call.code, shape, arguments, uniforms, call.number, wave, bool(call.faults))
 
     def __call__(self, operands: Sequence[DeviceArray], timings: Array | None) -> int:
         script = self._script
@@ -191,3 +174,7 @@ class Execution:
         word = np.empty((), np.int64)
         self._memory.download(word.ctypes.data, slots[number.slot] + number.offset, 8)
         return int(word)
+
+
+def _padded(size: int) -> int:
+    return -(-size // VECTOR) * VECTOR
