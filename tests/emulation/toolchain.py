@@ -42,10 +42,15 @@ def ptx(builder, text, args=(), results=(), updates=False):
     return [builder.bitcast(builder.trunc(w, I32), k) for w, k in zip(words, results, strict=True)]
 
 
+def special(builder, name, axis="x"):
+    """The driver runs each copy of a grid as a launch of its own."""
+    return Vector(builder, ptx(builder, name, (), [I32])[0] if axis == "x" else I32(0), "u32")
+
+
 def object_code(source, target):
     stand_ins = {
         "ptx": ptx,
-        "special": lambda builder, name: Vector(builder, *ptx(builder, name, (), [I32]), "u32"),
+        "special": special,
         "shared_memory": lambda builder: Vector(builder, I32(1024), "u32"),
     }
     with mock.patch.multiple(instructions, **stand_ins):

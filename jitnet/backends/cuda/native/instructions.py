@@ -34,9 +34,9 @@ def ptx(
     return [value] * len(results)
 
 
-def special(builder: Any, name: str) -> Vector:
+def special(builder: Any, name: str, axis: str = "x") -> Vector:
     """One of the registers that say where a thread is."""
-    name = f"llvm.nvvm.read.ptx.sreg.{name}.x"
+    name = f"llvm.nvvm.read.ptx.sreg.{name}.{axis}"
     function = builder.module.declare_intrinsic(name, fnty=ir.FunctionType(I32, []))
     return Vector(builder, builder.call(function, []), "u32")
 

@@ -34,18 +34,25 @@ def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
         scope |= softening.vocabulary(scope["BLOCKING"])
     notes = lowering.notes_of(scope["kernel"])
     module, lowered = lowering.lower(scope["kernel"], list(map(lowering.form_of, notes)), _TRIPLE)
-    signature = ir.FunctionType(ir.VoidType(), [I64] * (len(notes) - len(_OWN)))
+    signature = ir.FunctionType(ir.VoidType(), [I64] * (len(notes) - len(_OWN) + 1))
     builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
     words = iter(builder.function.args)
     args = [
         _own(builder, n, scope) if n in _OWN else _given(builder, n, next(words)) for n in notes
     ]
     if target.overlaps_launches:  # nothing above reads what the kernel before this one writes
-        instructions.ptx(builder, "griddepcontrol.wait;")
+        _wait_if(builder, builder.trunc(next(words), ir.IntType(1)))  # the last word says whether
         instructions.ptx(builder, "griddepcontrol.launch_dependents;")
     lowering.forward(builder, lowered, args)
+    if target.overlaps_launches:  # even a kernel that did not wait ends after those before it
+        _wait_if(builder, builder.icmp_unsigned("==", _own(builder, "block", scope), I64(0)))
     builder.ret_void()
     return module, scope
+
+
+def _wait_if(builder: Any, condition: Any) -> None:
+    with builder.if_then(condition):
+        instructions.ptx(builder, "griddepcontrol.wait;")
 
 
 def _own(builder: Any, note: str, scope: dict[str, Any]) -> Any:
@@ -56,11 +63,13 @@ def _own(builder: Any, note: str, scope: dict[str, Any]) -> Any:
 def _given(builder: Any, note: str, word: Any) -> Any:
     """An argument. A pointer, or twice a counter, is even; an odd word says where one is kept.
 
-    That lets a graph's launches stay as they are while its operands move.
+    That lets a graph's launches stay as they are while its operands move. The copies of a grid
+    find theirs side by side.
     """
     if not note:
         return word
-    place = builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1))
+    copy = builder.zext(instructions.special(builder, "ctaid", "y").value, I64)
+    place = builder.gep(builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1)), [copy])
     is_even = builder.not_(builder.trunc(word, ir.IntType(1)))
     value = either(builder, is_even, lambda: word, lambda: builder.load(place))
     if note == "counter":
