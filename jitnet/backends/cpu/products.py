@@ -26,8 +26,7 @@ from jitnet.compiler.sizes import estimate
 _LEFT_BYTES = 192 << 10  # of the left operand, to stay in the second-level cache across panels
 _LEFT_BYTES_REPACKING = 8 << 20  # more, where every block of rows packs the panels again
 _GROUP_BYTES, _MOST_PANELS = 1 << 20, 16  # that a task packs at once
-_NEAR = 4 << 10  # bytes ahead that cover the latency of memory
-_STREAMED = 256 << 10  # bytes of weights from which they are taken to come from memory
+_STREAMED = 512 << 10  # bytes of weights beyond which they are taken to come from memory
 
 
 def schedule(kernel: Kernel, whole: Contraction, target: Target) -> tuple[TaskWriter, Grid] | None:
@@ -146,16 +145,20 @@ class _Product:
         place = writer.sum(polynomials.terms(start), column)
         panel = writer.pointers[self._panel] = function.assign("panel", f"at({table}, {place})")
         writer.padded.add(self._panel)
-        if estimate(*sizes) * dtype.itemsize >= _STREAMED:
+        if estimate(*sizes) * dtype.itemsize > _STREAMED:
             self._prefetch(panel, first)
 
     def _prefetch(self, panel: str, first: str) -> None:
-        """Spreads the fetching of the next panel over the tiles; a lone tile fetches just ahead."""
+        """Spreads the fetching of the next panel over the tiles.
+
+        A lone tile waits for memory, so it fetches both halves in turns: two streams are quicker.
+        """
         function, rows, width = self._writer.function, self._tiling.rows, self._tiling.width
-        whole, near = estimate(self._length) * width, _NEAR // self._panel.dtype.itemsize
+        whole = estimate(self._length) * width
         with function.within(0):
             function.line(f"tiles = udiv(m_stop - m_start + {rows - 1}, {rows})")
-            function.line(f"pace = udiv({width - 1}, tiles) + 1")
-            function.line(f"reach = where(tiles > 1, {whole}, {near})")
-        function.line(f"ahead = at({panel}, {first} + reach)")
-        self._writer.each_step = lambda: function.line("ahead = prefetch(ahead, pace)")
+            function.line(f"pace = where(tiles > 1, udiv({width - 1}, tiles) + 1, {width // 2})")
+            function.line(f"half = where(tiles > 1, 0, {whole // 2})")
+        function.line(f"ahead, turn = at({panel}, {first} + {whole}), 0")
+        step = "ahead, turn = prefetch(ahead, turn, pace), turn ^ half"
+        self._writer.each_step = lambda: function.line(step)

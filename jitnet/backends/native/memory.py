@@ -204,11 +204,12 @@ for _suffix in ("", "_aligned"):
     add(f"store{_suffix}", lambda *_: None, functools.partial(_store, aligned=bool(_suffix)))
 
 
-@intrinsic(lambda pointer, pace: pointer.form)
-def prefetch(_: Form, pointer: Argument, pace: Argument) -> list[Vector]:
-    """`prefetch(p, pace)`: asks for the line at `p`, and gives `p` moved on by `pace` elements."""
+@intrinsic(lambda pointer, *_: pointer.form)
+def prefetch(_: Form, pointer: Argument, offset: Argument, pace: Argument) -> list[Vector]:
+    """`prefetch(p, offset, pace)`: asks for a line, and gives `p` moved on by `pace` elements."""
     hints = I32(0), I32(2), I32(1)  # to be read; into the second-level cache; data
-    call(pointer.builder, "llvm.prefetch.p0", ir.VoidType(), pointer.scalar.value, *hints)
+    place = moved(pointer.scalar, offset.scalar)
+    call(pointer.builder, "llvm.prefetch.p0", ir.VoidType(), place.value, *hints)
     return [moved(pointer.scalar, pace.scalar)]
 
 
