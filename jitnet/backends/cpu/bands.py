@@ -10,7 +10,7 @@ import functools
 from dataclasses import replace
 
 from jitnet.compiler import build, index, loops, polynomials, ranges
-from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Load, Reduce, Var, const, loads
+from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import substitute
@@ -26,27 +26,26 @@ FAR = 2 << 10
 
 def banded(kernel: Kernel) -> Kernel:
     """`kernel` with an ordered loop over bands, if all that it does is such a reduction."""
-    match kernel:
-        case Kernel(
-            [*outer, column], [Store(value=Reduce(op, (row,), body) as total) as store], ()
-        ):
-            is_plain = store.mask is TRUE and not store.combine and total.free >= {*kernel.axes}
-            if is_plain and len(loops.inner_loops(kernel)) == 1 and _suits(body, row, column):
-                band = index.variable(index.covering(row.extent, BAND))
-                assert isinstance(band, Var)
-                nothing, last = const(identity(op, body.dtype), body.dtype), add(row.extent, -1)
-
-                def term(number: Expr) -> Expr:
-                    [value] = substitute([body], {row: index.minimum(number, last)})
-                    return build.apply("where", index.at_least(last, number), value, nothing)
-
-                so_far = Load(store.target, store.index, TRUE)
-                terms = [term(add(mul(band, BAND), n)) for n in range(BAND)]
-                terms.append(build.apply("where", index.at_least(band, 1), so_far, nothing))
-                merged = functools.reduce(functools.partial(build.apply, op), terms)
-                stores = (replace(store, value=merged),)
+    match kernel.axes, kernel.stores, loops.inner_loops(kernel):
+        case [*outer, column], [store], [Reduce(over=(row,)) as total] if store.value is total:
+            is_plain = store.mask is TRUE and not (store.combine or kernel.ordered)
+            if is_plain and total.free >= {*kernel.axes} and _suits(total.body, row, column):
+                band = Var(next(serials), index.covering(row.extent, BAND))
+                stores = (replace(store, value=_merged(total, band, store)),)
                 return replace(kernel, axes=(*outer, band, column), stores=stores, ordered=(band,))
     return kernel
+
+
+def _merged(total: Reduce, band: Var, store: Store) -> Expr:
+    """The terms of `band`, with what the bands before it have stored."""
+    [row], nothing = total.over, const(identity(total.op, total.dtype), total.dtype)
+    last, terms = add(row.extent, -1), []
+    for number in (add(mul(band, BAND), n) for n in range(BAND)):
+        [value] = substitute([total.body], {row: index.minimum(number, last)})
+        terms.append(build.apply("where", index.at_least(last, number), value, nothing))
+    so_far = Load(store.target, store.index, TRUE)
+    terms.append(build.apply("where", index.at_least(band, 1), so_far, nothing))
+    return functools.reduce(functools.partial(build.apply, total.op), terms)
 
 
 def _suits(body: Expr, row: Var, column: Var) -> bool:

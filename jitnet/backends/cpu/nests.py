@@ -13,7 +13,7 @@ from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.backends.writing.spans import can_store_across
 from jitnet.compiler import loops, polynomials
 from jitnet.compiler.ir import TRUE, Const, Expr, Load, Reduce, Var, const, walk
-from jitnet.compiler.program import Kernel
+from jitnet.compiler.program import Buffer, Kernel, Store
 from jitnet.compiler.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.simplification import is_costly
 from jitnet.compiler.sizes import estimate
@@ -34,9 +34,8 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
     has_rows = not kernel.ordered and len(rows) < len(order)
     if has_rows and len(order) == len(rows) + 1:
         kernel = _along_one_variable(kernel, order[-1])
-    writer = TaskWriter(kernel, kernel.roots, target)
-    if has_rows and across not in rows:
-        writer.kept = _worth_keeping(kernel, order[-1])
+    kept = _worth_keeping(kernel, order[-1]) if has_rows and across not in rows else {}
+    writer = _RowWriter(kernel, target, kept)
     ranks = {axis: rank for rank, axis in enumerate(_shared(rows))}
     waiting = list(kernel.stores)
     with ExitStack() as nest:
@@ -55,6 +54,28 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
             for store in waiting:
                 writer.store(store)
     return writer, writer.grid(_work(kernel))
+
+
+class _RowWriter(TaskWriter):
+    """Of the loops that need a value in `kept`, the first leaves it in a scratch row."""
+
+    def __init__(self, kernel: Kernel, target: Target, kept: dict[Expr, Var]) -> None:
+        super().__init__(kernel, kernel.roots, target)
+        self._kept, self._rows = kept, dict[Expr, Load]()
+
+    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
+        return () if expr in self._rows else super()._unwritten(expr)
+
+    def _write(self, expr: Expr) -> str:
+        if expr in self._rows or expr not in self._kept:
+            return super()._write(self._rows.get(expr, expr))
+        function, var = self.function, self._kept[expr]
+        row = Buffer(-1 - len(self.pointers), expr.dtype)
+        name = function.blocks[-1].values[expr] = function.assign("v", super()._write(expr))
+        self.pointers[row] = function.temporary("row", expr.dtype, var.extent)
+        self.store(Store(row, (var,), expr))
+        self._rows[expr] = Load(row, (var,), TRUE)
+        return name
 
 
 def _shared(rows: Sequence[Var]) -> list[Var]:

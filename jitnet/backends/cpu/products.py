@@ -17,7 +17,7 @@ from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.backends.protocol import Packed
 from jitnet.compiler import build, index, loops, polynomials
 from jitnet.compiler.contraction import Contraction
-from jitnet.compiler.ir import ONE, TRUE, Load, Reduce, Var, const, loads, serials
+from jitnet.compiler.ir import ONE, TRUE, Const, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul, product
 from jitnet.compiler.program import Buffer, Kernel, Store
 from jitnet.compiler.rewriting import rewrite, substitute
@@ -37,6 +37,31 @@ def schedule(kernel: Kernel, whole: Contraction, target: Target) -> tuple[TaskWr
     writer = _Product(kernel, tiling, target).write()
     steps = product(axis.extent for axis in (*kernel.axes, *whole.depth))
     return writer, writer.grid(index.quotient(steps, const(4)))
+
+
+class _TileWriter(TaskWriter):
+    chunks = tilings.CHUNKS
+    strands = 1
+    """The sums that take the terms in turn."""
+    each_step = ""
+    """A statement for the innermost loop."""
+
+    def _reduce(self, total: Reduce, own: int = 1) -> str:
+        function, count, (var, *inner) = self.function, self.strands, total.over
+        is_short = isinstance(var.extent, Const) and var.extent.value < self.chunks[1]
+        if count == 1 or inner or not (is_short and index.is_multiple(var.extent, count)):
+            return super()._reduce(total, own)
+        sums = [function.assign("total", self._nothing(total, 1)) for _ in range(count)]
+        turn = Var(next(serials), index.quotient(var.extent, const(count)))
+        with self.over(turn, "k"):
+            for number, into in enumerate(sums):
+                self.expect(term := substitute([total.body], {var: add(mul(turn, count), number)}))
+                self._step(Reduce(total.op, (turn,), *term), into)
+        return function.assign("total", " + ".join(sums))
+
+    def _step(self, total: Reduce, into: str) -> None:
+        super()._step(total, into)
+        self.function.lines(self.each_step)
 
 
 class _Product:
@@ -59,11 +84,8 @@ class _Product:
         rows = index.unravel(self._row, [axis.extent for axis in whole.rows])
         roots = substitute(roots, dict(zip(whole.rows, rows, strict=True)))
         self._kernel = loops.merge_reductions(kernel.with_roots(roots))
-        self._writer = TaskWriter(kernel, [*self._kernel.roots, whole.right], target)
-        self._writer.chunks, self._writer.strands = (
-            tilings.CHUNKS,
-            tilings.strands_for(tiling, target),
-        )
+        self._writer = _TileWriter(kernel, [*self._kernel.roots, whole.right], target)
+        self._writer.strands = tilings.strands_for(tiling, target)
         if words:
             integers.prepare(self._writer, tiling.product, target)
 
@@ -160,5 +182,4 @@ class _Product:
             function.line(f"pace = where(tiles > 1, udiv({width - 1}, tiles) + 1, {width // 2})")
             function.line(f"half = where(tiles > 1, 0, {whole // 2})")
         function.line(f"ahead, turn = at({panel}, {first} + {whole}), 0")
-        step = "ahead, turn = prefetch(ahead, turn, pace), turn ^ half"
-        self._writer.each_step = lambda: function.line(step)
+        self._writer.each_step = "ahead, turn = prefetch(ahead, turn, pace), turn ^ half"

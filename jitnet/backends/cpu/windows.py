@@ -14,7 +14,7 @@ from jitnet.backends.cpu.grids import Axis
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.compiler import loops, ranges
-from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Reduce, Var, serials
+from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Reduce, Var, const
 from jitnet.compiler.polynomials import add
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import substitute
@@ -31,25 +31,22 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
     if total is None:
         return None
     *outer, place, across = order
-    last = add(place.extent, -_NEIGHBOURS)
-    first = Var(next(serials), add(last, 1))
-    moves: list[dict[Expr, Expr]] = [{place: add(first, n)} for n in range(_NEIGHBOURS)]
-    kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
-    totals = [substitute([total], move)[0] for move in moves]
-    sums = [x for x in totals if isinstance(x, Reduce) and x.over == total.over]
-    if len(set(sums)) < _NEIGHBOURS:  # the padding has swallowed one
-        return None
-    writer = TaskWriter(kernel, [root for k in kernels for root in k.roots], target)
+    writer = _WindowWriter(kernel, [], target)
     with ExitStack() as nest:
         for number, axis in enumerate(outer):
             nest.enter_context(writer.over(axis, "i", rank=number))
         start, stop = writer.share("m", Axis(place.extent, _NEIGHBOURS), len(outer))
-        block = nest.enter_context(
-            writer.function.block(f"for m in range({start}, {stop}, {_NEIGHBOURS})")
-        )
-        # The last tile steps back, and works out some places a second time.
-        block.values[first] = writer.function.assign("first", f"minimum(m, {writer.value(last)})")
-        block.bound.add(first)
+        nest.enter_context(writer.function.block(f"for m in range({start}, {stop}, {_NEIGHBOURS})"))
+        last = add(place.extent, -_NEIGHBOURS)  # where the last tile steps back to
+        name = writer.function.assign("first", f"minimum(m, {writer.value(last)})")
+        first = writer.bound(name, add(last, 1))
+        moves: list[dict[Expr, Expr]] = [{place: add(first, n)} for n in range(_NEIGHBOURS)]
+        totals = [substitute([total], move)[0] for move in moves]
+        sums = [x for x in totals if isinstance(x, Reduce) and x.over == total.over]
+        if len(set(sums)) < _NEIGHBOURS:  # the padding has swallowed one
+            return None
+        kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
+        writer.expect([root for k in kernels for root in k.roots])
         width = lanes.width(kernel.roots, across, target, _REGISTERS)
         rank = len(outer) + 1 if estimate(across.extent) > _LONG else None
         nest.enter_context(writer.over(across, "j", width, rank))
@@ -57,6 +54,23 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
         for store in (store for k in kernels for store in k.stores):
             writer.store(store)
     return writer
+
+
+class _WindowWriter(TaskWriter):
+    def side_by_side(self, totals: Sequence[Reduce]) -> None:
+        """Writes sums with the same loops as one nest, whose innermost loop is unrolled."""
+        function, (*outer, last) = self.function, totals[0].over
+        sums = [function.assign("total", self._nothing(total, 1)) for total in totals]
+        bodies = [total.body for total in totals]
+        terms = [substitute(bodies, {last: const(step)}) for step in range(estimate(last.extent))]
+        self.expect([term for step in terms for term in step])
+        with ExitStack() as nest:
+            for var in outer:
+                nest.enter_context(self.over(var, "k"))
+            for step in terms:
+                for total, term, into in zip(totals, step, sums, strict=True):
+                    self._step(Reduce(total.op, total.over, term), into)
+        function.blocks[-1].values.update(zip(totals, sums, strict=True))
 
 
 def _window(kernel: Kernel, order: Sequence[Var]) -> Reduce | None:
