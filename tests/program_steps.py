@@ -342,6 +342,25 @@ def scatter(x, places, axis, combine):
     return jl.scatter(x, x.shape, step, combine)
 
 
+@means(lambda x, dtype, step: np.clip(x * step, np.iinfo(dtype).min, np.iinfo(dtype).max))
+def narrow(x, dtype, step):
+    return jl.cast(jl.cast(jl.clip(x * step, *jl.limits(np.dtype(dtype))), dtype), x.dtype)
+
+
+@means(lambda x, w: functools.reduce(lambda state, matrix: state @ matrix % 7, w, x))
+def recur(x, w):
+    """Each round has a matrix of its own."""
+
+    def body(k, state):
+        def process(*i):
+            total = jl.sum(state[(*i[:-1], c)] * w[k, c, i[-1]] for c in jl.range(w.shape[1]))
+            return jl.cast(total % 7, x.dtype)
+
+        return jl.compute(x.shape, process)
+
+    return jl.loop(w.shape[0], x, body)
+
+
 def iterated(x, axis, rounds):
     state = x
     for k in range(x.shape[axis] % 4 + rounds):

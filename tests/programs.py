@@ -223,6 +223,9 @@ class Author:
             channels = [count // groups for count in channels]
         return steps.convolve, [x, self.fresh([filters, channels, *taps], 0.7)], moves
 
+    def recurrence(self, x, axis):
+        return steps.recur, [x, self.fresh([(3,) * self.calls, x.sizes[-1], x.sizes[-1]], 0.8)], {}
+
     def ordered(self, x, axis):
         combine = self.pick("add", "max", "set")
         return self.pick(

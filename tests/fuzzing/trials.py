@@ -15,13 +15,14 @@ import programs
 from compiler.gradients import test_random_functions as slopes
 
 import jitnet as jn
-from jitnet.backends.cpu.habits import CpuHabits
+from jitnet.backends.cpu import bands
+from jitnet.backends.cpu import habits as cpu_habits
 from jitnet.backends.cuda import tilings
 from jitnet.compiler.dtypes import as_dtype
 from jitnet.runtime.registry import backend_of
 from jitnet.testing import check_gradients
 
-from . import attention, graphs, guards, mutations
+from . import attention, graphs, guards, mutations, products
 
 TILE_SIZES = (1, 3, 24, 40, 72, 136, 256, 264)
 TILE_SIZES += tuple(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1))
@@ -154,6 +155,9 @@ def gradients(model, feeds, names):
 KINDS = {
     "index": check_index_program,
     "tiles": check_tiled_program,
+    "integers": products.check_integers,
+    "recurrence": products.check_recurrence,
+    "filter": products.check_filter,
     "graph": check_graph,
     "attention": attention.check_attention,
     "function-gradient": slopes.check_function,
@@ -165,6 +169,7 @@ KINDS = {
     "layer-list": mutations.check_layer_list,
 }
 PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
+PROGRAMS += ["integers", "recurrence", "filter"]
 FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 
@@ -185,12 +190,20 @@ def circumstances(seed, device):
     guard, threads = pick([None, None, "end", "end", "start"]), jn.get_threads()
     tiles = pick([{}, {engine: [pick(shapes)] for engine, shapes in tilings.SHAPES.items()}])
     caches = pick([0, 1])  # with none, each batch goes item by item
+    is_keen = pick([False, True])  # to do with small operands what pays only for large ones
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(tilings.SHAPES, tiles))
-        if isinstance(habits := backend_of(device).habits, CpuHabits) and device != "reference":
+        if (
+            isinstance(habits := backend_of(device).habits, cpu_habits.CpuHabits)
+            and device != "reference"
+        ):
             # Winograd's tiles of 4 divide by 3, so whole numbers would not stay exact.
             stack.enter_context(mock.patch.object(habits, "tiles", (2,)))
             stack.enter_context(mock.patch.object(habits, "cache", habits.cache * caches))
+            if is_keen:
+                stack.enter_context(mock.patch.object(habits, "winograd_tile", lambda _: 2))
+                stack.enter_context(mock.patch.multiple(bands, FAR=8, PART=16))
+                stack.enter_context(mock.patch.multiple(cpu_habits, _LARGE=0, _DEEPEST_PRODUCT=96))
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
         if guard and device != "reference":
