@@ -43,7 +43,7 @@ class CpuHabits:
     """Whether attention may run in blocks."""
     cache: int = 16 << 20
     """The bytes of one value that the last cache can be counted on to hold."""
-    is_wide = False
+    is_wide = recomputes = False
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """A long reduction is as well off fused."""
