@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from jitnet.compiler.contraction import as_contraction
 from jitnet.compiler.habits import Habits
 from jitnet.compiler.ir import Expr, Fold, Load, Reduce, Var, loads, serials, walk
-from jitnet.compiler.nodes import Compute, Origin, Scope
+from jitnet.compiler.nodes import Compute, Node, Origin, Scope
 from jitnet.compiler.program import Kernel, Launch, Store
 from jitnet.compiler.rewriting import inline, rebuild
 from jitnet.compiler.sizes import estimate
@@ -51,13 +51,16 @@ class Draft:
     def absorb(self, node: Compute, load: Load) -> Iterator[Load]:
         """Computes `node` in place of `load`, and gives the loads that this brings in."""
         self.inlined[load] = inline(node, load.index, load.mask)
-        self.origins.append(node.origin)
+        # The last origin gives the precision, and that of attention keeps its place.
+        self.origins.insert(len(self.origins) - self.kernel.attends, node.origin)
         return self.survey([self.inlined[load]], self.enclosing(load))
 
-    def attend(self, node: Compute, load: Load, weight: Expr) -> list[Load]:
-        """`absorb` for the weights of attention. All that they read counts as a factor."""
+    def attend(
+        self, node: Node, load: Load, weight: Expr, kept: Sequence[Store] = ()
+    ) -> list[Load]:
+        """`absorb` for the weights of a chain. All that they read counts as a factor."""
         self.inlined[load], self.product = weight, None
-        self.kernel = replace(self.kernel, attends=True)
+        self.kernel = replace(self.kernel, stores=(*self.kernel.stores, *kept), attends=True)
         self.origins.append(node.origin)
         self.depth = self.depth.union(*(x.over for x in walk([weight]) if isinstance(x, Reduce)))
         return loads(weight)

@@ -32,15 +32,15 @@ from jitnet.compiler.nodes import (
 )
 from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Kernel, Repeat, Step
+from jitnet.compiler.recomputation import links, with_added
 from jitnet.compiler.rewriting import rewrite
 from jitnet.compiler.simplification import copy
 
 
 def fuse(outputs: Sequence[Node], habits: Habits) -> tuple[Step, ...]:
     """The steps that compute `outputs`."""
-    nodes = ancestors(outputs)
-    fusion = _Fusion(nodes, outputs, habits)
-    for node in reversed(nodes):
+    fusion = _Fusion(ancestors(outputs), outputs, habits)
+    for node in reversed(fusion.nodes):
         fusion.place(node)
     return fusion.steps(None)
 
@@ -67,13 +67,16 @@ def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
 class _Fusion:
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], habits: Habits) -> None:
         self._required = dict.fromkeys(outputs, "it is a result")
-        self._groupings, self._habits = _groupings(nodes), habits
         self._consumers: dict[Node, list[Node | None]] = {node: [] for node in nodes}
         for node in nodes:
             self._consumers[node] += [None] * (node in self._required)
             for source in node.sources:
                 self._consumers[source].append(node)
-        self._counts: set[Node] = set()
+        self._links = links(nodes, self._consumers, habits) if habits.recomputes else {}
+        self._alone = {link.result for link in self._links.values() if link.result}
+        self._required |= dict.fromkeys(self._alone - {*outputs}, "a gradient needs its statistics")
+        self.nodes = with_added(nodes, self._links)
+        self._groupings, self._habits = _groupings(self.nodes), habits
         self._readers: defaultdict[Node, dict[Draft, list[Load]]] = defaultdict(dict)
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
         self._backwards: defaultdict[Scope | None, list[Draft | Loop]] = defaultdict(list)
@@ -89,6 +92,9 @@ class _Fusion:
         match node:
             case Compute() if readers or node in self._required:
                 self._compute(node, readers)
+                if link := self._links.get(node):
+                    draft, [load] = self._readers[link.weights].popitem()  # the newest reader
+                    self._note(draft, draft.attend(node, load, *link.at(load)))
             case Scatter():
                 self._start(writes.scattering(node), node, node.scope, "it is a scatter")
             case Sort():
@@ -116,7 +122,7 @@ class _Fusion:
                     self._note(draft, draft.absorb(node, load))
         elif node not in self._required and self._attends(node, readers):
             pass
-        elif node not in self._counts and (host := reasons.host_for(node, readers)):
+        elif node not in self._alone and (host := reasons.host_for(node, readers)):
             [load] = readers[host]
             self._note(host, host.absorb(node, load))
             host.also_store(load)
@@ -159,7 +165,7 @@ class _Fusion:
             if isinstance(needed, Node):
                 self._required[needed] = reason
         if isinstance(loop.count, Node):
-            self._counts.add(loop.count)  # the loop needs it before any kernel that reads it
+            self._alone.add(loop.count)  # the loop needs it before any kernel that reads it
 
     def _start(self, kernels: list[Kernel], node: Node, scope: Scope | None, reason: str) -> None:
         for kernel in reversed(kernels):

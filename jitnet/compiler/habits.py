@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-from jitnet.compiler.attention import Attention
+from jitnet.compiler.attention import Chain
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import DType
 from jitnet.compiler.ir import Expr, Load, Reduce, Var
@@ -38,6 +38,8 @@ class Habits(Protocol):
     is_wide: bool
     """Whether nearly every element has a thread of its own. Then nothing is hoisted out of an
     axis, and a loop within a loop is left to one slow thread."""
+    recomputes: bool
+    """Whether the gradients of attention are to work its scores out again, and not read them."""
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """Whether `total`, at `outputs` places, needs a kernel of its own, to be cut in parts."""
@@ -48,7 +50,7 @@ class Habits(Protocol):
     def spills(self, item: int, batch: int) -> bool:
         """Whether a value of so many bytes, an item and in all, is best made an item at a time."""
 
-    def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
+    def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
         """Whether `whole` can be one kernel, which never stores its scores."""
 
     def winograd_tile(self, whole: Filter) -> int | None:

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import build, constants, index, loops, polynomials, stages, winograd
-from jitnet.compiler.attention import attention_of
+from jitnet.compiler.attention import Attention, Chain, Statistic, chain_of
 from jitnet.compiler.canonical import Renaming
 from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.habits import Habits, Operand
 from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
-from jitnet.compiler.nodes import Constant, Loop, Node, Part, source_of
+from jitnet.compiler.nodes import Compute, Constant, Loop, Node, Part, source_of
 from jitnet.compiler.precedents import Precedents
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, Store
 from jitnet.compiler.rewriting import rebuild, rewrite
@@ -56,11 +56,22 @@ class _Layouts:
         for step in steps:
             if isinstance(step, Repeat):
                 self._fix([*step.loop.carried, *step.loop.following])
+            elif chain := _gradient_chain(step.kernel):
+                self._features_last(chain)
         for step in steps:
             if isinstance(step, Repeat):
                 yield Repeat(step.loop, tuple(self.steps(step.steps)))
             else:
                 yield from self._precedents.launches(step)
+
+    def _features_last(self, chain: Chain) -> None:
+        """Blocks copy whole queries and keys, so these are never stored transposed."""
+        for dot in chain.dots:
+            for load in loads(dot.total):
+                node, is_feature = source_of(load), [dot.depth[-1] in i.free for i in load.index]
+                if type(node) in (Node, Compute) and any(is_feature) and not is_feature[-1]:
+                    order = sorted(range(len(is_feature)), key=is_feature.__getitem__)
+                    self._strides.setdefault(node, index.strides(node.shape, order))
 
     def _offset(self, source: Source, position: Sequence[Expr]) -> Expr:
         assert isinstance(source, Node)
@@ -92,7 +103,7 @@ class _Layouts:
 
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
-        if kernel.attends and kernel is not launch.kernel and not attention_of(kernel):
+        if kernel.attends and kernel is not launch.kernel and not chain_of(kernel):
             kernel = launch.kernel  # its keys need one loop
         if filtering := self._filtered(kernel):
             maps, products, kernel = filtering
@@ -120,6 +131,9 @@ class _Layouts:
             batch = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
             columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
             axes = (*batch, *self._sorted(product.rows, product.left), *columns)
+        elif chain := _gradient_chain(kernel):
+            outer = [axis for axis in kernel.axes if axis not in chain.mixing.columns]
+            axes = (*self._sorted(outer, chain.scoring.left), *chain.mixing.columns)
         else:
             axes = self._sorted(kernel.axes, *kernel.roots)
         laid = [store for store in kernel.stores if store.target in self._strides]
@@ -145,7 +159,9 @@ class _Layouts:
         """Lays out the target, if this kernel is the first to write it, in its loops' order."""
         target = store.target
         assert isinstance(target, Node)
-        if target not in self._strides:
+        if isinstance(target, Statistic):
+            self._fix([target])
+        elif target not in self._strides:
             levels = {axis: level for level, axis in enumerate(axes, 1)}
             depth = [max([0, *(levels.get(v, 0) for v in variables(i))]) for i in store.index]
             order = sorted(range(len(depth)), key=depth.__getitem__)
@@ -218,6 +234,10 @@ class _Layouts:
                 if longest := self._habits.part_length(kernel, total, product, stride):
                     return stages.in_parts(kernel, total, over, longest, exact=bool(product))
         return None
+
+
+def _gradient_chain(kernel: Kernel) -> Chain | None:
+    return None if isinstance(chain := chain_of(kernel), Attention) else chain
 
 
 def _by_distance(axes: Sequence[Var], distances: dict[Expr, float]) -> tuple[Var, ...]:

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from jitnet.compiler import build
-from jitnet.compiler.attention import attention_of
+from jitnet.compiler.attention import chain_of
 from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.dtypes import FLOAT32, DType, as_dtype, finfo
 from jitnet.compiler.ir import Apply, Const, Expr, Load, Reduce, Source, const, loads, walk
@@ -61,8 +61,8 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
 
 def _products(kernel: Kernel) -> list[Contraction]:
     """The kernel's float32 contractions. All else in it follows the last."""
-    if whole := attention_of(kernel):
-        return [whole.scoring, whole.mixing]
+    if whole := chain_of(kernel):
+        return [*whole.dots, whole.mixing]
     product = contraction_of(kernel)
     return [product] if product and product.total.dtype == FLOAT32 else []
 
@@ -86,7 +86,7 @@ def _halves(
     halves: dict[Source, Node] = {}
 
     def halve(node: Source, half: DType) -> None:
-        if isinstance(node, Compute) and node.dtype == FLOAT32 and node not in kept:
+        if type(node) is Compute and node.dtype == FLOAT32 and node not in kept:  # no `Statistic`
             halves.setdefault(node, Node(node.shape, half, origin=node.origin, scope=node.scope))
 
     types = {launch: half for launch in products if (half := half_of(_precision(launch)))}

@@ -8,7 +8,7 @@ from jitnet.backends.cuda import blockings, tilings
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
 from jitnet.backends.cuda.tilings import Problem
 from jitnet.compiler import index, polynomials
-from jitnet.compiler.attention import Attention
+from jitnet.compiler.attention import Attention, Chain
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.habits import Operand, Repacking
 from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
@@ -31,7 +31,7 @@ class CudaHabits:
     """See `compiler.habits`."""
 
     target: Target
-    is_wide = True
+    is_wide = recomputes = True
 
     def is_too_long(self, total: Expr, outputs: int) -> bool:
         """A long reduction with few results. One that does not follow memory needs more of them."""
@@ -51,9 +51,10 @@ class CudaHabits:
         """It takes a whole batch to fill the device."""
         return False
 
-    def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
+    def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
         """In half, on warpgroups."""
-        return blockings.factor_type(whole, precision, self.target) is not None
+        is_worth_it = isinstance(whole, Attention) or blockings.is_worth_it(whole)
+        return is_worth_it and bool(blockings.factor_types(whole, precision, self.target))
 
     def winograd_tile(self, whole: Filter) -> int | None:
         """Arithmetic is cheaper here than the passes over memory that would spare it."""

@@ -29,13 +29,11 @@ def vocabulary(blocking: Blocking) -> dict[str, Any]:
     """The names that a kernel with `blocking` may use, beside those of its tiling."""
     words = _Softening(blocking)
     typers: dict[Any, Callable[..., Form]] = {
-        words.held_queries: lambda: Form(
-            "u32", blocking.features // 4 if blocking.holds_queries else 1
-        ),
+        words.held_queries: lambda *_: Form("u32", blocking.query_registers or 1),
         words.compare: lambda *_: Form("f32", blocking.keys // 2),
-        in_pairs: lambda dots: Form("f32", dots.form.rows // 2, 2),
-        words.halved: lambda pairs: Form("u32", pairs.form.rows),
-        either: lambda _: Form("b8", 1),
+        in_pairs: lambda dots, *_: Form("f32", dots.form.rows // 2, 2),
+        words.halved: lambda pairs, *_: Form("u32", pairs.form.rows),
+        either: lambda *_: Form("b8", 1),
     }
     for keeps_form in (words.mix, awaited, scaled, normalised, rough_exp2):
         typers[keeps_form] = lambda x, *_: x.form
@@ -53,22 +51,23 @@ class _Softening:
         stage = number.like(step.builder.urem(number.value, number.lift(STAGES).value))
         return instructions.shared_memory(step.builder) + stage * self.blocking.stage_bytes
 
-    def held_queries(self, _: Form, context: Argument) -> list[Vector]:
-        """`held_queries()`: the thread's part of them in registers, or else where they lie."""
-        blocking, builder = self.blocking, context.builder
+    def held_queries(self, form: Form, dot: Argument) -> list[Vector]:
+        """`held_queries(dot)`: the thread's part of them in registers, or else where they lie."""
+        blocking, builder = self.blocking, dot.builder
         thread = instructions.special(builder, "tid")
-        memory = instructions.shared_memory(builder) + blocking.query_start
+        memory = instructions.shared_memory(builder) + blocking.query_start(dot.literal)
         if not blocking.holds_queries:
             return [memory + (thread >> 7) * (64 * LINE)]
         line, half, words = (thread >> 5) * 16 + (thread & 15), (thread & 16), list[Any]()
-        for part in range(blocking.features // 16):
+        for part in range(form.rows // 4):
             address = memory + swizzle(line + part // 4 * blocking.rows, half + part % 4 * 32)
             words += instructions.matrices(address, turned=False)
         return list(map(thread.like, words))
 
-    def compare(self, form: Form, queries: Argument, step: Argument) -> list[Vector]:
-        """`compare(queries, step)`: starts on their dot products with a step's keys."""
+    def compare(self, form: Form, queries: Argument, step: Argument, dot: Argument) -> list[Vector]:
+        """`compare(queries, step, dot)`: starts on their dot products with a step's keys."""
         blocking, builder = self.blocking, step.builder
+        dtype, features = blocking.dots[dot.literal]
 
         def stretch(start: Vector, lines: int, part: int) -> Vector:
             offset = part // 4 * lines * LINE + part % 4 * 32
@@ -79,17 +78,17 @@ class _Softening:
                 return queries.rows[4 * part : 4 * part + 4]
             return [stretch(queries.scalar, blocking.rows, part)]
 
-        parts = range(blocking.features // 16)
-        pairs = [(left(n), stretch(self._stage(step), blocking.keys, n)) for n in parts]
+        keys = self._stage(step) + blocking.key_start(dot.literal)
+        pairs = [(left(n), stretch(keys, blocking.keys, n)) for n in range(features // 16)]
         turned = (False,) if blocking.holds_queries else (False, False)
-        dots = instructions.warpgroup_product(blocking.dtype, form.rows, pairs, turned)
+        dots = instructions.warpgroup_product(dtype, form.rows, pairs, turned)
         return [Vector(builder, dot, "f32") for dot in dots]
 
     def mix(self, _: Form, sums: Argument, weights: Argument, step: Argument) -> list[Vector]:
         """`mix(sums, weights, step)`: starts to add a step's values, weighted."""
         blocking = self.blocking
         values = instructions.descriptor(
-            self._stage(step) + blocking.key_bytes, blocking.keys * LINE
+            self._stage(step) + blocking.key_start(blocking.values), blocking.keys * LINE
         )
         pairs = [
             (weights.rows[4 * part : 4 * part + 4], values + part * LINE)

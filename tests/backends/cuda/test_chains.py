@@ -1,0 +1,226 @@
+"""The gradients of attention in blocks, against those of the interpreter in float64."""
+
+import numpy as np
+import pytest
+from devices import gpu, normal
+from onnx_texts import parsed_with
+
+import jitnet as jn
+import jitnet.lang as jl
+
+attention = jn.scaled_dot_product_attention
+
+
+def causal(*operands):
+    return attention(*operands, is_causal=True)
+
+
+def cleared(q, k, v, mask):
+    weights = jn.softmax(q @ k.mT / 8 + mask, -1)
+    return jn.where(jn.isnan(weights), 0, weights) @ v
+
+
+def heads(queries, keys, features=64, columns=None, dtype="float16", counts=(2, 2)):
+    """Queries, keys, values, and the gradient of the result."""
+    columns = columns or features
+    shapes = (queries, features), (keys, features), (keys, columns), (queries, columns)
+    rng, counts = np.random.default_rng(0), (*counts, *counts[::-1])
+    return [rng.normal(size=(n, *s)).astype(dtype) for n, s in zip(counts, shapes, strict=True)]
+
+
+def with_gradients(function, wanted=(0, 1, 2)):
+    """The gradients of `function`. The fourth operand is the gradient of its result."""
+
+    def gradients(q, k, v, seed, *others):
+        return jn.grad(lambda *x: (function(*x) * seed).sum(), wanted)(q, k, v, *others)
+
+    return gradients
+
+
+def on(device, operands):
+    wide = device == "reference"
+    arrays = (x.astype("f8") if wide and x.dtype.kind == "f" else x for x in operands)
+    return [jn.tensor(x, device=device) for x in arrays]
+
+
+def assert_close(actual, expected, bound):
+    for found, exact in zip(actual, expected, strict=True):
+        error = np.linalg.norm(found.numpy().astype("f8") - exact.numpy())
+        assert error < bound * np.linalg.norm(exact.numpy())
+
+
+def blocked(function, *operands):
+    """How many kernels of `function` run in blocks."""
+    kernels = jn.explain(function, *operands, arch="sm_90")
+    return sum(kernel.schedule == "attention" for kernel in kernels)
+
+
+def check(function, operands, precision=32, kernels=4):
+    jitted, tensors = jn.jit(function, precision), on(gpu(), operands)
+    assert blocked(jitted, *tensors) == kernels
+    expected = jn.jit(function)(*on("reference", operands))
+    assert_close(jitted(*tensors), expected, 2e-3 if precision == 32 else 1e-2)
+
+
+@pytest.mark.parametrize("sizes", [(128, 192, 64), (70, 133, 32), (65, 9, 24, 100)], ids=str)
+def test_plain_attention(sizes):
+    check(with_gradients(attention), heads(*sizes))
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (128, 64), (256, 256)], ids=str)
+def test_wide_heads_over_many_steps(sizes):
+    check(with_gradients(attention), heads(140, 140, *sizes, counts=(1, 1)))
+
+
+@pytest.mark.parametrize("sizes", [(200, 200), (70, 200)], ids=str)
+def test_a_causal_mask_skips_what_it_hides_from_either_side(sizes):
+    check(with_gradients(causal), heads(*sizes))
+
+
+def test_heads_may_share_their_keys_and_values():
+    check(with_gradients(causal), heads(128, 128, 32, counts=(4, 2)))
+
+
+def test_a_query_that_sees_nothing_passes_nothing_on():
+    seen = normal(2, 20, 100) > 0
+    seen[0, 3], seen[1, :, :70] = False, False
+    check(with_gradients(attention), [*heads(20, 100), seen])
+
+
+@pytest.mark.parametrize("precision", [16, "bf16"])
+def test_huge_masks_and_rows_of_nan_that_are_cleared(precision):
+    mask = normal(20, 150)
+    mask[1, :130], mask[2], mask[3] = np.finfo("f4").min, np.finfo("f4").min, -np.inf
+    mask[4, 100], mask[5, 100] = np.nan, np.inf
+    q, k, v, seed = heads(20, 150, dtype="float32")
+    check(with_gradients(cleared), [q, k, v, seed * 1e-9, mask], precision)
+
+
+def test_an_op_of_ones_own_with_a_window_and_capped_scores():
+    @jn.op
+    def windowed(q, k, v):
+        count, length, features = q.shape
+
+        def score(n, i, j):
+            capped = 3 * jl.tanh(jl.sum(q[n, i, d] * k[n, j, d] for d in jl.range(features)) / 16)
+            return jl.where(j <= i, jl.where(j > i - 40, capped, -jl.inf), -jl.inf)
+
+        s = jl.compute((count, length, length), score)
+        peak = jl.compute(q.shape[:2], lambda n, i: jl.max(s[n, i, j] for j in jl.range(length)))
+        powers = jl.compute(
+            s.shape, lambda n, i, j: jl.exp(s[n, i, j] - jl.stop_gradient(peak[n, i]))
+        )
+        total = jl.compute(
+            q.shape[:2], lambda n, i: jl.sum(powers[n, i, j] for j in jl.range(length))
+        )
+        p = jl.compute(s.shape, lambda n, i, j: powers[n, i, j] / (total[n, i] + 1))
+        return jl.compute(
+            v.shape, lambda n, i, c: jl.sum(p[n, i, j] * v[n, j, c] for j in jl.range(length))
+        )
+
+    check(with_gradients(windowed), heads(200, 200, 32, dtype="float32"), "bf16")
+
+
+def test_the_result_itself_gives_the_statistics_where_it_is_needed():
+    def squared(q, k, v):
+        loss, found = jn.value_and_grad(lambda *x: (causal(*x) ** 2).sum(), (0, 1, 2))(q, k, v)
+        return loss, *found
+
+    check(squared, heads(70, 70)[:3])
+
+
+def test_gradients_may_be_stored_turned():
+    def turned(q, k, v):
+        return attention(q.mT, k.mT, v.mT)
+
+    *operands, seed = heads(72, 136, 32)
+    check(with_gradients(turned), [*(x.mT.copy() for x in operands), seed])
+
+
+def test_the_tape_and_lengths_that_change():
+    def gradients(device, operands):
+        *variables, seed = on(device, operands)
+        variables = list(map(jn.Variable, variables))
+        causal(*variables).backward(seed)
+        return [variable.grad for variable in variables]
+
+    for length in (9, 70, 130):
+        operands = heads(length, length + 7, 32)
+        assert_close(gradients(gpu(), operands), gradients("reference", operands), 2e-3)
+
+
+EXPORTED = """
+layer (float[2, 70, 64] x, float[2, 1, 1, 70] mask) => (float[2, 2, 70, 32] y) {
+    q = MatMul(x, wq)
+    k = MatMul(x, wk)
+    split_x = Reshape(x, split)
+    split_q = Reshape(q, split)
+    split_k = Reshape(k, split)
+    values = Transpose<perm = [0, 2, 1, 3]>(split_x)
+    queries = Transpose<perm = [0, 2, 1, 3]>(split_q)
+    keys = Transpose<perm = [0, 2, 3, 1]>(split_k)
+    scale = Constant<value_float = 0.2>()
+    scaled = Mul(keys, scale)
+    dots = MatMul(queries, scaled)
+    scores = Add(dots, mask)
+    weights = Softmax(scores)
+    y = MatMul(weights, values)
+}"""
+
+
+def test_a_model_in_training_copies_its_keys_whole():
+    wq, wk = normal(2, 64, 64) / 8
+    file = parsed_with(EXPORTED, wq=wq, wk=wk, split=[2, 70, 2, 32])
+    operands = normal(2, 70, 64), np.where(normal(2, 1, 1, 70) > -1, 0, -np.inf).astype("f4")
+
+    def step_on(device, precision):
+        model = jn.load(file, device, mode="train")
+
+        def step(*inputs):
+            (model(*inputs) ** 2).sum().backward()
+            return [weight.grad for weight in model.parameters()]
+
+        return jn.jit(step, precision), [jn.tensor(x, device=device) for x in operands]
+
+    (step, inputs), (exact, same) = step_on(gpu(), "bf16"), step_on("reference", 32)
+    kernels = [kernel for kernel in jn.explain(step, *inputs) if kernel.schedule == "attention"]
+    assert len(kernels) == 3
+    assert "gather(" not in kernels[0].source
+    assert_close(step(*inputs), exact(*same), 2e-2)
+
+
+def test_a_gradient_for_the_mask_needs_the_scores_stored():
+    operands = [*heads(20, 40), normal(20, 40, dtype="float16")]
+    check(with_gradients(attention, (0, 1, 2, 3)), operands, kernels=0)
+
+
+def dropped(q, k, v):
+    return (jn.softmax(q @ k.mT, -1) * (normal(64, 64) > 0)) @ v
+
+
+def with_entropy(q, k, v):
+    weights = jn.softmax(q @ k.mT, -1)
+    return weights @ v + (weights * jn.log(weights)).sum()
+
+
+def with_squares(q, k, v):
+    weights = jn.softmax(q @ k.mT, -1)
+    return (weights * weights) @ v
+
+
+@pytest.mark.parametrize("function", [dropped, with_entropy, with_squares])
+def test_other_uses_of_the_weights_need_them_stored(function):
+    assert not blocked(jn.jit(with_gradients(function), "bf16"), *heads(64, 64, dtype="float32"))
+
+
+def test_a_few_keys_are_not_left_to_one_block_for_very_many_queries():
+    def count(queries):
+        return blocked(with_gradients(attention), *heads(queries, 64, 16, counts=(1, 1)))
+
+    assert (count(1 << 10), count(1 << 14)) == (4, 0)
+
+
+def test_no_score_is_stored():
+    kernels = jn.explain(with_gradients(causal), *heads(320, 448), arch="sm_90")
+    written = [buffer.form for kernel in kernels for buffer in kernel.writes]
+    assert not [form for form in written if "320" in form and "448" in form]
