@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jitnet.backends.cpu import bands, integers
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.attention import Attention
+from jitnet.compiler.attention import Chain
 from jitnet.compiler.build import unwidened
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.habits import Operand, Repacking
@@ -57,7 +57,7 @@ class CpuHabits:
         """If the batch outgrows the last cache, and an item is work enough for a few threads."""
         return batch > self.cache and item >= self.cache // 64
 
-    def runs_in_blocks(self, whole: Attention, precision: Precision) -> bool:
+    def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
         """In float32."""
         factors = whole.scoring.left, whole.scoring.right, whole.mixing.right
         return self.attends and precision is None and all(unwidened(x) is x for x in factors)
