@@ -27,9 +27,10 @@ SHARED, REGISTERS = 226 << 10, 1 << 16
 SPARSEST = 64
 """A tile that is emptier than one part in this loses to plain loops."""
 
-_FETCHED = 48  # bytes a cycle that each multiprocessor gets from the second-level cache
-_LATENCY = 700  # cycles for which a block waits for memory, with nothing of its own to do
-_PAUSE = 125  # cycles between two steps
+_FETCHED = 60  # bytes a cycle that each multiprocessor gets from the second-level cache
+_LATENCY = 1700  # cycles from a fetch to its use, while all multiprocessors are fetching
+_START = 580  # cycles for which a new block has nothing of its own to do
+_FEEDING, _PAUSE = 90, 105  # cycles that a step takes from all blocks, and from its own alone
 
 
 class Tiling(NamedTuple):
@@ -71,6 +72,11 @@ class Tiling(NamedTuple):
         return max(self.stages * self.stage_bytes, result)
 
     @property
+    def step_cycles(self) -> float:
+        """How long the arithmetic of a step takes at its full rate."""
+        return self.rows * self.columns * LINE / _RATES[self.engine]
+
+    @property
     def running(self) -> int:
         """The steps that the tensor cores may still be at when the next begins."""
         return int(self.engine == "warpgroups" and self.stages > 3)
@@ -103,8 +109,8 @@ SHAPES = {
         (64, 32, 128, 5), (32, 64, 128, 5), (32, 32, 128, 6),
     ],
     "warpgroups": [
-        (128, 256, 256, 4), (128, 192, 256, 4), (128, 192, 256, 2), (128, 128, 256, 3),
-        (128, 64, 256, 4), (64, 128, 128, 4), (64, 64, 128, 6), (64, 32, 128, 8),
+        (128, 256, 256, 4), (128, 192, 256, 4), (128, 128, 256, 3), (128, 64, 256, 4),
+        (64, 128, 128, 4), (64, 64, 128, 6), (64, 32, 128, 8),
     ],
 }  # fmt: skip
 """For each engine, the rows, columns, threads and stages to choose from."""
@@ -135,8 +141,8 @@ class Problem(NamedTuple):
     rows: int
     columns: int
     depth: int
-    epilogue: float
-    """The cycles for each element of a tile, once it is summed."""
+    heavy: int
+    """The costly functions and the reads of whole tiles that follow the sum."""
 
     @classmethod
     def of(cls, kernel: Kernel, product: Contraction) -> Problem:
@@ -145,22 +151,36 @@ class Problem(NamedTuple):
         after = walk(kernel.roots, lambda part: () if part is product.total else part.args)
         heavy = sum(is_costly(x) or (isinstance(x, Load) and len(x.free) > 1) for x in after)
         lengths = map(points, (batch, product.rows, product.columns, product.depth))
-        return cls._make([*lengths, 0.15 + 0.12 * heavy])
+        return cls._make([*lengths, heavy])
+
+    @property
+    def epilogue(self) -> float:
+        """The cycles for each element of a tile, once it is summed."""
+        return 0.15 + 0.12 * self.heavy
+
+    def steps(self, tiling: Tiling) -> int:
+        """How many each tile takes."""
+        return -(-self.depth // tiling.depth)
 
     def tiles(self, tiling: Tiling) -> int:
-        """How many blocks it takes."""
+        """How many it has."""
         return self.batch * -(-self.rows // tiling.rows) * -(-self.columns // tiling.columns)
 
     def cycles(self, tiling: Tiling) -> float:
-        """Roughly, how long it takes. The constants are fitted to an H200's times."""
-        area, steps = tiling.rows * tiling.columns, -(-self.depth // tiling.depth)
-        step = max(area * LINE / _RATES[tiling.engine], tiling.stage_bytes / _FETCHED)
+        """Roughly, how long it takes. The constants are fitted to an H100's times."""
+        steps, step = self.steps(tiling), max(tiling.step_cycles, tiling.stage_bytes / _FETCHED)
         if tiling.engine == "threads":  # a small tile reads shared memory more often
             step *= 1 + 24 / tiling.rows + 24 / tiling.columns
-        work = steps * step + area * self.epilogue
-        alone = work + _LATENCY + steps * max(_LATENCY / tiling.ahead - step, _PAUSE)
+        step += _FEEDING
+        work = steps * step + tiling.rows * tiling.columns * self.epilogue
+        alone = work + _START + steps * max(_LATENCY / tiling.ahead - step, _PAUSE)
         each = -(-self.tiles(tiling) // PROCESSORS)
         return max(each * work, math.ceil(each / tiling.resident) * alone)
+
+
+def is_plain(product: Contraction) -> bool:
+    """Whether it has one summed axis and no masks."""
+    return len(product.depth) == 1 and all(x.mask is TRUE for x in loads(product.total))
 
 
 def options(
@@ -175,22 +195,21 @@ def options(
     if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * SPARSEST < 32 * 32:
         return
     is_known = all(isinstance(var.extent, Const) for var in product.depth)
-    is_plain = len(product.depth) == 1 and all(x.mask is TRUE for x in loads(product.total))
     for shape in SHAPES[engine]:
         tiling = Tiling(engine, short_name(dtype), *shape)
-        useful = max(-(-problem.depth // tiling.depth) + 1, 2) if is_known else tiling.stages
+        useful = max(problem.steps(tiling) + 1, 2) if is_known else tiling.stages
         stages = min(tiling.stages, useful, target.shared_bytes // tiling.stage_bytes)
         tiling = tiling._replace(stages=stages)
         whole_lines = all(n % tiling.depth == 0 for n, t in zip(shape, turned, strict=False) if t)
-        if whole_lines and _fits(tiling, target, is_plain):
+        if whole_lines and _fits(tiling, target, is_plain(product)):
             yield tiling
 
 
-def _fits(tiling: Tiling, target: Target, is_plain: bool) -> bool:
+def _fits(tiling: Tiling, target: Target, plain: bool) -> bool:
     """Whether there are the memory and the registers. Factors that are not plain take more."""
     either_way = (tiling._replace(turned=(False, False, turned)) for turned in (False, True))
     if tiling.stages < 2 or max(x.shared_bytes for x in either_way) > target.shared_bytes:
         return False
     registers = min(REGISTERS // (tiling.threads * tiling.resident), 255)
-    is_crowded = tiling.sums + (32 if is_plain else 64) > registers
+    is_crowded = tiling.sums + (32 if plain else 64) > registers
     return not is_crowded and (tiling.itemsize < 8 or tiling.sums <= 32)
