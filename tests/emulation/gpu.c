@@ -12,7 +12,10 @@
 #include <ucontext.h>
 
 enum { THREADS = 1024, STACK = 1 << 18, BASE = 1024, COPIES = 256 };
-enum { THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, MATRICES, ROUND, EXP2, MMA, WGMMA, KEEP };
+enum {
+    WARP_BARRIER, MAKE_GATE, ARRIVE, EXPECT, AWAIT, REPLACE, PUBLISH, BULK, PROCESSOR, CLAIM, FREE,
+    THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, MATRICES, ROUND, EXP2, MMA, WGMMA, KEEP
+};
 
 typedef struct { uint32_t target, group, size; const char *source; } Copy;
 typedef struct { int arrived, round; } Barrier;
@@ -65,6 +68,8 @@ static float element(uint32_t word, int n, int kind) {
     return x.value;
 }
 
+static uint32_t to_tf32(uint32_t bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0x1000) & ~0x1FFFu; }
+
 static void add(uint64_t *sum, float term) {
     float total = element(*sum, 0, 0) + term;
     memcpy(sum, &total, 4);
@@ -98,8 +103,9 @@ static float described(uint64_t descriptor, int own, int k, int turned, int kind
     uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
     uint32_t stride = (descriptor >> 32 & 0x3FFF) << 4;
     uint32_t address = turned ? start + own / 64 * leading + own % 64 * 2 + k / 8 * stride + k % 8 * 128
-                              : start + own / 8 * stride + own % 8 * 128 + k * 2;
-    return element(*(uint16_t *)shared(address ^ (address >> 7 & 7) << 4, 2), 0, kind);
+                              : start + own / 8 * stride + own % 8 * 128 + k * (kind ? 2 : 4);
+    char *place = shared(address ^ (address >> 7 & 7) << 4, kind ? 2 : 4);
+    return element(kind ? *(uint16_t *)place : *(uint32_t *)place & ~0x1FFFu, 0, kind);
 }
 
 enum { LEFT_TURNED = 1, RIGHT_TURNED = 2, IN_REGISTERS = 16, FRESH = 32 };
@@ -108,7 +114,7 @@ static void wgmma(int flags, int held, int count, const uint64_t *factors, uint6
     int row = self % 128 / 32 * 16 + self % 32 / 4, kind = flags >> 2 & 3, each = flags & IN_REGISTERS ? 5 : 2;
     if (flags & FRESH) memset(sums, 0, 8 * held);
     for (int at = 0; at < count; at += each)
-        for (int k = 0; k < 16; k++) {
+        for (int k = 0; k < (kind ? 16 : 8); k++) {
             float left[2];
             for (int n = 0; n < 2; n++)
                 left[n] = flags & IN_REGISTERS
@@ -120,6 +126,67 @@ static void wgmma(int flags, int held, int count, const uint64_t *factors, uint6
                 add(sums + n, left[0] * right), add(sums + n + 2, left[1] * right);
             }
         }
+}
+
+/* The bulk copy engine. A gate is an `mbarrier`. Both it and a map lie where the hardware's do. */
+
+enum { ADDRESS, RANK, TYPE, SWIZZLE, EXTENT, BOX, PACE, STRIDE };
+typedef struct { int32_t bytes; uint8_t arrivals, missing, parity; } Gate;
+typedef struct { char *address; uint64_t stride[4]; uint32_t extent[5], box[5], pace[5], rank, type, swizzle; } Map;
+typedef struct { uint32_t gate, target; const Map *map; int32_t corner[5]; } Bulk;
+
+static Bulk bulks[COPIES];
+static int flying;
+
+static void count_down(uint32_t address, int arrivals, int bytes) {
+    Gate *gate = (Gate *)shared(address, 8);
+    require(gate->missing >= arrivals && gate->parity < 2, "an arrival that no barrier expects");
+    gate->missing -= arrivals, gate->bytes += bytes, progress = 1;
+    if (!gate->missing && !gate->bytes) gate->missing = gate->arrivals, gate->parity ^= 1;
+}
+
+static void replace(Map *map, int field, int axis, uint64_t value) {
+    uint32_t *words[] = {0, &map->rank, &map->type, &map->swizzle, map->extent, map->box, map->pace};
+    if (field == ADDRESS || field == STRIDE) require(value % 16 == 0, "an unaligned map");
+    if (field == ADDRESS) map->address = (char *)value;
+    else if (field == STRIDE) map->stride[axis] = value;
+    else words[field][axis] = value;
+}
+
+static void start_bulk(int rank, const uint64_t *in) {
+    Bulk *bulk = bulks + flying++;
+    *bulk = (Bulk){in[2], in[0], (Map *)in[1]};
+    require(flying < COPIES && in[0] % 1024 == 0 && in[1] % 128 == 0, "an unaligned bulk copy");
+    require((int)bulk->map->rank == rank - 1 && bulk->map->box[1] <= 256, "a map that does not fit its copy");
+    for (int axis = 0; axis < rank; axis++) bulk->corner[axis] = in[3 + axis];
+    for (uint32_t line = 0; line < bulk->map->box[1]; line++) memset(shared(in[0] + 128 * line, 128), 0xFF, 128);
+}
+
+static void land(Bulk bulk) {
+    const Map *map = bulk.map;
+    uint32_t size = 128 / map->box[0];
+    for (uint32_t byte = 0; byte < 128 * map->box[1]; byte += size) {
+        uint32_t address = bulk.target + byte, word = 0;
+        uint64_t inside = 1, offset = 0;
+        for (uint32_t axis = 0; axis <= map->rank; axis++) {
+            uint32_t place = bulk.corner[axis] + (axis == 0 ? byte % 128 / size : axis == 1 ? byte / 128 : 0);
+            inside &= place < map->extent[axis], offset += place * (axis ? map->stride[axis - 1] : size);
+        }
+        if (inside) memcpy(&word, map->address + offset, size);
+        if (size == 4) word = to_tf32(word);
+        memcpy(shared(address ^ (address >> 7 & 7) << 4, size), &word, size);
+    }
+    count_down(bulk.gate, 0, -128 * map->box[1]);
+}
+
+static void await(uint32_t gate, int parity) {
+    while (((Gate *)shared(gate, 8))->parity == parity) {
+        int n = 0;
+        while (n < flying && bulks[n].gate != gate) n++;
+        if (n == flying) yield();
+        else land(bulks[n]), bulks[n] = bulks[--flying];
+    }
+    progress = 1;
 }
 
 /* What LLVM calls to round to bfloat16, whose bits it takes from a float's register. */
@@ -139,6 +206,20 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
     if (together) memcpy(thread->offered, in + kept, 8 * (inputs - kept)), meet(warps + self / 32, 32);
     if (op >= MMA && inputs >= outputs) memcpy(out, in, 8 * outputs);
     switch (op) {
+    case WARP_BARRIER: meet(warps + self / 32, 32); break;
+    case MAKE_GATE: *(Gate *)shared(*in, 8) = (Gate){0, in[1], in[1], 0}; break;
+    case ARRIVE: if (!in[1]) count_down(*in, 1, 0); break;
+    case EXPECT: count_down(*in, 1, in[1]); break;
+    case AWAIT: await(*in, in[1]); break;
+    case REPLACE: replace((Map *)shared(*in, 128), number & 7, number >> 3 & 7, inputs > 1 ? in[1] : number >> 6); break;
+    case PUBLISH: memcpy((char *)*in, shared(in[1], 128), 128); break;
+    case BULK: start_bulk(number, in); break;
+    case PROCESSOR: *out = 0; break;
+    case CLAIM:
+        if (!in[1]) thread->offered[0] = *(uint32_t *)*in, *(uint32_t *)*in = 1;
+        meet(warps + self / 32, 32), *out = offered(0, 0), meet(warps + self / 32, 32);
+        break;
+    case FREE: *(uint32_t *)*in = 0; break;
     case THREAD: *out = self; break;
     case BLOCK: *out = block; break;
     case BARRIER: meet(&whole, count); break;
@@ -147,7 +228,7 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
         for (int n = 0; n < outputs; n++) out[n] = ((uint32_t *)shared(*in, 4 * outputs))[n];
         break;
     case WRITE:
-        for (int n = 1; n < inputs; n++) ((uint32_t *)shared(*in, 4 * (inputs - 1)))[n - 1] = in[n];
+        for (int n = 1; n < inputs; n++) ((uint32_t *)shared(*in + number, 4 * (inputs - 1)))[n - 1] = in[n];
         break;
     case COPY:
         require(!in[2] || in[1] % 16 == 0, "an unaligned copy");
@@ -163,7 +244,7 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
         }
         break;
     case MATRICES: matrices(number, out); break;
-    case ROUND: *out = (*in & 0x7F800000) == 0x7F800000 ? *in : (*in + 0x1000) & ~0x1FFFu; break;
+    case ROUND: *out = to_tf32(*in); break;
     case EXP2: *out = 0, add(out, exp2f(element(*in, 0, 0))); break;
     case MMA: mma(number, out); break;
     case WGMMA: wgmma(number, outputs, inputs - kept, in + kept, out); break;
@@ -202,5 +283,6 @@ void launch(void (*code)(const int64_t *), const int64_t *words, int blocks, int
                 if (!threads[self].finished) resume(), left += !threads[self].finished;
             require(progress, "some threads wait for others that never come");
         }
+        require(!flying, "a bulk copy was never waited for");
     }
 }

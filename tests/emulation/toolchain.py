@@ -12,20 +12,29 @@ from jitnet.backends.native.vectors import I32, I64, Vector, call
 
 # In the order of the operations in gpu.c.
 PATTERNS = [
-    *("tid", "ctaid", r"bar\.sync", r"shfl.*\$1, (\d+)", r"ld\.shared", r"st\.shared"),
+    *(r"bar\.warp", r"mbarrier\.init", r"{.*mbarrier\.arrive", r"mbarrier\.arrive", r"{.*try_wait"),
+    *(r"tensormap\.replace", r"tensormap\.cp", r"cp\.async\.bulk\.tensor\.(\d)"),
+    *("mov.*smid", r"{.*atom", r"st\.relaxed"),
+    *("tid", "ctaid", r"bar\.sync", r"shfl.*\$1, (\d+)", r"ld\.shared", r"st\.shared.*\+(\d+)"),
     *(r"cp\.async\.cg", r"cp\.async\.commit", r"cp\.async\.wait_group (\d+)", "ldmatrix"),
-    *(r"cvt\.rna", "ex2", r"mma\.sync", r"wgmma\.fence", r"wgmma\.wait|fence|griddep"),
+    *(r"cvt\.rna", "ex2", r"mma\.sync", r"wgmma\.fence"),
+    r"wgmma\.wait|fence|griddep|setmaxnreg|prefetch|cp\.async\.bulk\.commit",
+]
+FIELDS = [
+    *("global_address", "rank", "elemtype", "swizzle_mode"),
+    *("global_dim", "box_dim", "element_stride", "global_stride"),
 ]
 
 
 def decoded(text):
     [(op, found)] = [(n, m) for n, p in enumerate(PATTERNS) if (m := re.match(p, text))]
     kind = 2 if ".bf16" in text else ".f16" in text
-    if flags := re.search(r", (\d), 1, 1, (?:(\d), )?(\d);", text):
-        adds, left, right = flags.groups()
-        return op, (16 if left is None else int(left)) + 2 * int(right) + 4 * kind + 32 * (
-            adds == "0"
-        )
+    if flags := re.search(r"(}?), \$\d+, (\d), 1, 1(?:, (\d))??(?:, (\d))?;", text):
+        in_registers, adds, left, right = flags.groups("0")
+        fresh = adds == "0"
+        return op, int(left) + 2 * int(right) + 4 * kind + 16 * bool(in_registers) + 32 * fresh
+    if field := re.search(r"replace\.tile\.(\w+)\S* \S+ (?:(\d), )?\$?(\d+);", text):
+        return op, FIELDS.index(field[1]) + 8 * int(field[2] or 0) + 64 * int(field[3])
     return op, int(found[1]) if found.groups() else kind + (".trans" in text)
 
 

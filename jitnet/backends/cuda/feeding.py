@@ -20,8 +20,6 @@ from jitnet.backends.writing.spans import can_store_across
 from jitnet.compiler import build, index
 from jitnet.compiler.dtypes import is_half, short_name
 from jitnet.compiler.ir import (
-    FALSE,
-    TRUE,
     ZERO,
     Apply,
     Expr,
@@ -58,18 +56,18 @@ class Span(NamedTuple):
         return values, build.inside([number], [product(shape)])
 
 
-def _rounded(kernel: Kernel, total: Expr) -> Expr:
+def rounded(kernel: Kernel, total: Expr) -> Expr:
     """The one thing that `kernel` does with `total`, if that is to round it; else `total`."""
     uses = [part for part in walk(kernel.roots) if total in part.args]
     match uses:
-        case [Apply("cast", _, dtype) as rounded] if is_half(dtype) and total not in kernel.roots:
-            return rounded
+        case [Apply("cast", _, dtype) as cast] if is_half(dtype) and total not in kernel.roots:
+            return cast
     return total
 
 
 def for_result(tiling: Tiling, kernel: Kernel, total: Expr) -> Tiling:
     """`tiling`, with its finished tile in halves if the kernel needs no more of it than that."""
-    kept = _rounded(kernel, total).dtype
+    kept = rounded(kernel, total).dtype
     rounds = is_half(kept) and short_name(kept) == tiling.dtype and not tiling.turned[2]
     return tiling._replace(rounds=rounds)
 
@@ -132,21 +130,6 @@ class TileWriter(ThreadWriter):
         uniform = self.function.lanes(load.mask.free) is None
         return lanes is not None and uniform and self.is_aligned(load.index[0], lanes)
 
-    @contextmanager
-    def steps(self, count: Expr) -> Iterator[Var]:
-        """A loop over steps of the pipeline."""
-        with self.loop(step := Var(next(serials), count), self.function.fresh("step")):
-            yield step
-
-    def if_below(self, step: Expr, count: Expr) -> Iterator[Expr]:
-        """Yields `step` in a block that runs if it is below `count`, unless it never is."""
-        function, below = self.function, index.at_least(count, add(step, 1))
-        if below is TRUE:
-            yield step
-        elif below is not FALSE:
-            with function.block(f"if {self.value(below)}"):
-                yield self.bound(function.assign("later", self.value(step)), count)
-
     def finish(self, kernel: Kernel, total: Expr, rows: Span, columns: Span) -> None:
         """Writes the stores, as a map over the finished tile that runs along their memory."""
         self.function.line("spill(sums)")
@@ -169,7 +152,7 @@ class TileWriter(ThreadWriter):
             line = nest.enter_context(self._finished_lines(lines, line, together))
             values |= self.position("i", lines.loops, add(lines.first, line))
             text = f"spilled({self.value(line)}, {self.value(mul(chunk, lanes))}, {lanes})"
-            total = _rounded(kernel, total) if self.tiling.rounds else total
+            total = rounded(kernel, total) if self.tiling.rounds else total
             found = self.tile("total", text, total.dtype, like=add(line, values[last]))
             roots = rewrite(kernel.roots, done={total: found})
             self.store_all(kernel.with_roots(roots).stores, values)

@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from jitnet.backends.cuda import tilings, widths
+from jitnet.backends.cuda import conveying, conveyors, tilings, widths
+from jitnet.backends.cuda.conveyors import Conveyor
+from jitnet.backends.cuda.factors import Matrices
 from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
-from jitnet.backends.cuda.targets import VECTOR, Target
+from jitnet.backends.cuda.targets import Target
 from jitnet.backends.cuda.tilings import LINE, Problem, Tiling
 from jitnet.backends.cuda.writer import ThreadWriter
-from jitnet.backends.protocol import Packed
-from jitnet.compiler import build, index, loops
+from jitnet.compiler import index, loops
 from jitnet.compiler.contraction import Contraction, contraction_of
-from jitnet.compiler.ir import TRUE, ZERO, Expr, Load, Var, const, loads, serials
+from jitnet.compiler.ir import Expr, const
 from jitnet.compiler.polynomials import add, mul
-from jitnet.compiler.program import Buffer, Kernel
-from jitnet.compiler.rewriting import substitute_where
-
-_BAND = 8  # tiles down a column that run together, and so share its factor in the cache
-
-
-class _Factor(NamedTuple):
-    value: Expr
-    own: Span
-    """The block's rows or columns."""
-    depth: Sequence[Var]
+from jitnet.compiler.program import Kernel
 
 
 def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
@@ -33,71 +21,43 @@ def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     kernel = loops.merge_reductions(kernel)
     if (whole := contraction_of(kernel)) is None:
         return None
-    options = tilings.options(kernel, whole, target, _arranged(kernel, whole)[2])
-    tiling = min(options, key=Problem.of(kernel, whole).cycles, default=None)
-    return tiling and _ProductWriter(kernel, whole, tiling, target)
+    matrices = Matrices.of(kernel, whole, tilings.factor_type(kernel, whole, target)[1])
+    costs = _costs(kernel, whole, matrices, target)
+    choice = min(costs, key=costs.__getitem__, default=None)
+    if isinstance(choice, Conveyor):
+        return conveying.ConveyorWriter(kernel, matrices.upright(), choice)
+    return choice and _ProductWriter(kernel, matrices, choice, target)
 
 
-def _arranged(kernel: Kernel, whole: Contraction) -> tuple[list[Var], list[list[Var]], list[bool]]:
-    """The depth, then the rows and columns, each ending along memory; and what is turned."""
-    stored = widths.accesses(kernel)[: len(kernel.stores)]
-    read = loads(whole.left), [] if whole.weighted else loads(whole.right)
-    inner = widths.contiguous(read[0], whole.depth) or widths.contiguous(read[1], whole.depth)
-    sides, turned = [], []
-    for found, own in zip(read, (whole.rows, whole.columns), strict=True):
-        along = widths.contiguous(found, own)
-        turned.append(widths.traffic(found, along) > widths.traffic(found, inner))
-        sides.append(widths.ending_in(along if turned[-1] else widths.contiguous(stored, own), own))
-    along = widths.contiguous(stored, [*sides[0][-1:], sides[1][-1]])
-    return widths.ending_in(inner, whole.depth), sides, [*turned, along in sides[0]]
+def _costs(
+    kernel: Kernel, whole: Contraction, matrices: Matrices, target: Target
+) -> dict[Tiling | Conveyor, float]:
+    """The cycles of each way to run the product."""
+
+    def fitted(tiling: Tiling, matrices: Matrices) -> Tiling:
+        return for_result(tiling._replace(turned=matrices.turns), kernel, whole.total)
+
+    problem, upright = Problem.of(kernel, whole), matrices.upright()
+    options = list(tilings.options(kernel, whole, target, matrices.turns))
+    costs: dict[Tiling | Conveyor, float] = {
+        fitted(x, matrices): problem.cycles(x) for x in options
+    }
+    if options and conveying.suits(kernel, upright):
+        problem = Problem.of(kernel, whole.swapped()) if matrices.turned else problem
+        found = conveyors.options(problem, fitted(options[0], upright), target)
+        costs.update((conveyor, conveyor.cycles(problem)) for conveyor in found)
+    return costs
 
 
 class _ProductWriter(TileWriter):
-    def __init__(self, kernel: Kernel, whole: Contraction, tiling: Tiling, target: Target) -> None:
-        depth, (rows, columns), turned = _arranged(kernel, whole)
-        tiling = tiling._replace(turned=(turned[0], turned[1], turned[2]))
-        tiling = for_result(tiling, kernel, whole.total)
-        batch = [axis for axis in kernel.axes if axis not in (*rows, *columns)]
-        down = index.covering(widths.vectors(rows), tiling.rows)
-        across = index.covering(widths.vectors(columns), tiling.columns)
-        super().__init__(kernel, tiling, mul(widths.vectors(batch), down, across), target)
-
-        row, column = self._corner(batch, down, across)
-        spans = (
-            Span(rows, mul(row, tiling.rows), tiling.rows),
-            Span(columns, mul(column, tiling.columns), tiling.columns),
-        )
-        _, dtype = tilings.factor_type(kernel, whole, target)
-        first = _Factor(build.cast(whole.left, dtype), spans[0], depth)
-        second = _Factor(build.cast(whole.right, dtype), spans[1], depth)
-        outer = [*kernel.counters, *batch]
-        self._factors = first, self._packed(second, outer) if whole.weighted else second
-        self._multiply(index.covering(widths.vectors(depth), tiling.depth))
-        self.finish(kernel, whole.total, *spans)
-
-    def _corner(self, batch: Sequence[Var], down: Expr, across: Expr) -> tuple[Expr, Expr]:
-        """Finds the block's place in the batch, and gives how far down and across its tile is."""
-        band = next(n for n in range(_BAND, 0, -1) if index.is_multiple(down, n))
-        shape = [widths.vectors(batch), index.quotient(down, const(band)), across, const(band)]
-        number, coarse, column, fine = index.unravel(self.block, shape)
-        self.batch = self.position("i", batch, number)
-        row = self.named("down", add(mul(coarse, band), fine), down)
-        return row, self.named("across", column, across)
-
-    def _packed(self, factor: _Factor, batch: Sequence[Var]) -> _Factor:
-        """`factor` read from a table that is made once, in which each column is whole vectors."""
-        value, own, depth = factor
-        lanes, length = VECTOR // self.tiling.itemsize, widths.vectors(depth)
-        flat = Var(next(serials), mul(index.covering(length, lanes), lanes))
-        outer = [*(axis for axis in batch if axis in value.free), *own.loops]
-        if flat.extent is length:
-            table = Packed((*outer, *depth), value)
-        else:
-            table = Packed((*outer, flat), substitute_where(value, *Span(depth, ZERO, 0).at(flat)))
-        buffer, axes = Buffer(-1, value.dtype), [*outer, flat]
-        self.pointers[buffer] = self.function.pointer(table, buffer.dtype, "weights")
-        offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
-        return _Factor(Load(buffer, (offset,), TRUE), own, [flat])
+    def __init__(self, kernel: Kernel, matrices: Matrices, tiling: Tiling, target: Target) -> None:
+        super().__init__(kernel, tiling, mul(*matrices.grid(tiling.rows, tiling.columns)), target)
+        matrices.bind_tables(self)
+        self.batch, row, column = matrices.corner(self, self.block, tiling.rows, tiling.columns)
+        self._factors = left, right = matrices.left, matrices.right
+        self._spans = Span(left.own, row, tiling.rows), Span(right.own, column, tiling.columns)
+        self._multiply(index.covering(widths.vectors(left.depth), tiling.depth))
+        self.finish(kernel, matrices.total, *self._spans)
 
     def _multiply(self, steps: Expr) -> None:
         """Writes the pipeline: the first steps are fetched, then one more for each that runs."""
@@ -120,8 +80,8 @@ class _ProductWriter(TileWriter):
         tiling = self.tiling
         for step in self.if_below(wanted, steps):
             offset = mul(index.residue(step, const(tiling.stages)), tiling.stage_bytes)
-            for (value, own, depth), turned in zip(self._factors, tiling.turned, strict=False):
-                deep = Span(depth, mul(step, tiling.depth), tiling.depth)
-                self.fetch(value, offset, *((deep, own) if turned else (own, deep)))
+            for factor, own in zip(self._factors, self._spans, strict=True):
+                deep = Span(factor.depth, mul(step, tiling.depth), tiling.depth)
+                self.fetch(factor.value, offset, *((deep, own) if factor.turned else (own, deep)))
                 offset = add(offset, own.size * LINE)
         self.function.line("commit()")

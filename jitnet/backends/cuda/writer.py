@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from jitnet.backends.cuda import widths
 from jitnet.backends.writing.source import Lanes
 from jitnet.backends.writing.writer import Writer
 from jitnet.compiler import index, polynomials, ranges
 from jitnet.compiler.dtypes import DType
-from jitnet.compiler.ir import ONE, TRUE, ZERO, Const, Expr, State, Var, const, serials
+from jitnet.compiler.ir import FALSE, ONE, TRUE, ZERO, Const, Expr, State, Var, const, serials
 from jitnet.compiler.polynomials import Terms, add, mul, sub
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import substitute
@@ -17,6 +18,9 @@ from jitnet.compiler.rewriting import substitute
 
 class ThreadWriter(Writer):
     """Positions are expressions of the thread and its block, which replace a kernel's own loops."""
+
+    own_parameters: tuple[str, ...] = "thread", "block"
+    """Those that the toolchain supplies."""
 
     def __init__(self, kernel: Kernel, threads: int, blocks: Expr) -> None:
         super().__init__(kernel)
@@ -30,7 +34,7 @@ class ThreadWriter(Writer):
     def text(self) -> str:
         """The whole source."""
         settings = "".join(f"{name} = {value}\n" for name, value in self.settings.items())
-        own = 'thread: "thread"', 'block: "block"'
+        own = (f'{name}: "{name}"' for name in self.own_parameters)
         return f"{settings}\n\n{self.function.text(own)}"
 
     def named(self, stem: str, value: Expr, extent: Expr) -> Expr:
@@ -86,6 +90,21 @@ class ThreadWriter(Writer):
             left = None if index.is_multiple(length, lanes) else sub(length, first)
             values[-1] = add(first, self.lane(lanes, left))
         return dict(zip(loops, values, strict=True))
+
+    @contextmanager
+    def steps(self, count: Expr, stem: str = "step") -> Iterator[Var]:
+        """A loop of `count` steps."""
+        with self.loop(step := Var(next(serials), count), self.function.fresh(stem)):
+            yield step
+
+    def if_below(self, step: Expr, count: Expr) -> Iterator[Expr]:
+        """Yields `step` in a block that runs if it is below `count`, unless it never is."""
+        function, below = self.function, index.at_least(count, add(step, 1))
+        if below is TRUE:
+            yield step
+        elif below is not FALSE:
+            with function.block(f"if {self.value(below)}"):
+                yield self.bound(function.assign("later", self.value(step)), count)
 
     def leave_unless_below(self, value: Expr, limit: Expr) -> None:
         """Ends the threads that have no work. No barrier may follow."""

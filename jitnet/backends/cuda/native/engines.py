@@ -163,14 +163,15 @@ class Warpgroups(Warps):
         return (self.thread >> 5) * 16, self.thread.lift(0)
 
     def multiply(self, sums: list[Vector], step: Vector, *part: Vector) -> list[Vector]:
-        tiling, panel = self.tiling, self.tiling.depth * LINE
+        """With no `sums`, the products alone."""
+        tiling, panel = self.tiling, 64 * LINE
         starts = self.start(LEFT, step) + (self.thread >> 7) * panel, self.start(RIGHT, step)
         left, right = (instructions.descriptor(start, panel) for start in starts)
         paces = [(16 * LINE if turned else 32) >> 4 for turned in tiling.turned[:2]]
         pairs = [([left + n * paces[0]], right + n * paces[1]) for n in range(4)]
-        old = [total.value for total in sums]
+        old = [total.value for total in sums] or tiling.sums
         new = instructions.warpgroup_product(tiling.dtype, old, pairs, tiling.turned[:2])
-        return list(map(sums[0].like, new))
+        return [step.like(total, "f32") for total in new]
 
 
 ENGINES: dict[str, tuple[type[Engine], int]] = {

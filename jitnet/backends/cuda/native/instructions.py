@@ -41,6 +41,11 @@ def special(builder: Any, name: str, axis: str = "x") -> Vector:
     return Vector(builder, builder.call(function, []), "u32")
 
 
+def processor(builder: Any) -> Vector:
+    """The number of the multiprocessor that the thread is on just now."""
+    return Vector(builder, ptx(builder, "mov.u32 $0, %smid;", (), [I32])[0], "u32")
+
+
 def shared_memory(builder: Any) -> Vector:
     """The address of the block's shared memory."""
     module = builder.module
@@ -50,13 +55,30 @@ def shared_memory(builder: Any) -> Vector:
     return Vector(builder, builder.ptrtoint(module.globals["shared"], I32), "u32")
 
 
-def _operands(start: int, count: int) -> str:
+def operands(start: int, count: int) -> str:
+    """A statement's `count` operands from number `start` on, as a vector."""
     return "{" + ", ".join(f"${n}" for n in range(start, start + count)) + "}"
 
 
 def barrier(builder: Any) -> None:
     """Waits for all threads of the block, and for what they have written."""
     ptx(builder, "bar.sync 0;")
+
+
+def warp_barrier(builder: Any) -> None:
+    """The same, for the threads of a warp."""
+    ptx(builder, "bar.warp.sync -1;")
+
+
+def await_kernels(builder: Any, condition: Any) -> None:
+    """Waits for the end of the kernels before this one, if the bit `condition` is set."""
+    with builder.if_then(condition):
+        ptx(builder, "griddepcontrol.wait;")
+
+
+def admit_kernels(builder: Any) -> None:
+    """Lets the next kernel start, up to its `await_kernels`."""
+    ptx(builder, "griddepcontrol.launch_dependents;")
 
 
 def words(x: Vector) -> list[Vector]:
@@ -87,15 +109,15 @@ def read(address: Vector, dtype: str, lanes: int = 1) -> Vector:
     size, pieces = lanes * bits(dtype) // 8, list[Any]()
     count = min(size, VECTOR) // 4
     for offset in range(0, size, VECTOR):
-        text = f"ld.shared{_suffix(count)} {_operands(0, count)}, [${count}];"
+        text = f"ld.shared{_suffix(count)} {operands(0, count)}, [${count}];"
         pieces += ptx(address.builder, text, [(address + offset).value], [I32] * count)
     return from_words([address.like(piece) for piece in pieces], dtype)
 
 
-def write(address: Vector, x: Vector) -> None:
+def write(address: Vector, x: Vector, offset: int = 0) -> None:
     """Stores up to 16 bytes in shared memory."""
     pieces = [word.value for word in words(x)]
-    text = f"st.shared{_suffix(len(pieces))} [$0], {_operands(1, len(pieces))};"
+    text = f"st.shared{_suffix(len(pieces))} [$0+{offset}], {operands(1, len(pieces))};"
     ptx(x.builder, text, [address.value, *pieces])
 
 
@@ -109,7 +131,7 @@ def copy(address: Vector, pointer: Vector, mask: Vector) -> None:
 
 def matrices(address: Vector, turned: bool) -> list[Any]:
     """Four 8 by 16-byte matrices as a warp's registers. Each thread gives the address of a line."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16 {_operands(0, 4)}, [$4];"
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16 {operands(0, 4)}, [$4];"
     return ptx(address.builder, text, [address.value], [I32] * 4)
 
 
@@ -123,8 +145,8 @@ def warp_product(
 ) -> list[Any]:
     """16 by 8 `sums` plus a product 32 bytes deep: four registers of left, then two of right."""
     depth, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
-    operands = ", ".join([_operands(0, 4), _operands(8, 4), _operands(12, 2), _operands(0, 4)])
-    text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {operands};"
+    lists = ", ".join([operands(0, 4), operands(8, 4), operands(12, 2), operands(0, 4)])
+    text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {lists};"
     return ptx(builder, text, [*sums, *factors], [ir.FloatType()] * 4, updates=True)
 
 
@@ -140,18 +162,21 @@ def warpgroup_product(
     pairs: Sequence[tuple[Sequence[Vector], Vector]],
     turned: Sequence[bool],
 ) -> list[Any]:
-    """Starts to add to 64 rows of `sums`, or to so many zeros, a product 16 deep for each pair.
+    """Starts to add to 64 rows of `sums`, or to so many zeros, a product for each pair.
 
-    A left factor is one descriptor or four registers, and a right one a descriptor.
+    A left factor is one descriptor or four registers, and a right one a descriptor. Each is
+    32 bytes deep.
     """
     count, args = (sums, []) if isinstance(sums, int) else (len(sums), list(sums))
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{dtype}.{dtype}"
-    flags, lines = ", ".join(str(int(flag)) for flag in turned), ["wgmma.fence.sync.aligned;"]
+    depth, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{kind}.{kind}"
+    flags = "".join(f", {flag:d}" for flag in turned if kind != "tf32")  # only halves can be turned
+    lines = ["wgmma.fence.sync.aligned;"]
     for left, right in pairs:
         first, adds = count + len(args), int(len(args) > 0)
-        source = _operands(first, 4) if len(left) > 1 else f"${first}"
+        source = operands(first, 4) if len(left) > 1 else f"${first}"
         lines += [
-            f"{name} {_operands(0, count)}, {source}, ${first + len(left)}, {adds}, 1, 1, {flags};"
+            f"{name} {operands(0, count)}, {source}, ${first + len(left)}, {adds}, 1, 1{flags};"
         ]
         args += [operand.value for operand in (*left, right)]
     text = "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])

@@ -14,7 +14,8 @@ from llvmlite import ir
 
 from jitnet.backends.cuda import packages
 from jitnet.backends.cuda.blockings import Blocking
-from jitnet.backends.cuda.native import collectives, instructions, pipeline, softening  # noqa: F401
+from jitnet.backends.cuda.conveyors import Conveyor
+from jitnet.backends.cuda.native import belts, collectives, instructions, pipeline, softening  # noqa: F401
 from jitnet.backends.cuda.targets import Target
 from jitnet.backends.cuda.tilings import Tiling
 from jitnet.backends.native import lowering
@@ -22,42 +23,42 @@ from jitnet.backends.native.vectors import I32, I64, either
 from jitnet.errors import CompileError, DeviceError
 
 _TRIPLE = "nvptx64-nvidia-cuda"
-_OWN = {"thread": "tid", "block": "ctaid"}
+_OWN = "thread", "block", "waits"
 
 
 def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
     """The kernel behind its entry, and what else the source defines."""
-    scope = lowering.evaluate(source, Tiling=Tiling, Blocking=Blocking)
+    scope = lowering.evaluate(source, Tiling=Tiling, Blocking=Blocking, Conveyor=Conveyor)
     if "TILING" in scope:
         scope |= pipeline.vocabulary(scope["TILING"], target)
     if "BLOCKING" in scope:
         scope |= softening.vocabulary(scope["BLOCKING"])
+    if "CONVEYOR" in scope:
+        scope |= belts.vocabulary(scope["CONVEYOR"])
     notes = lowering.notes_of(scope["kernel"])
     module, lowered = lowering.lower(scope["kernel"], list(map(lowering.form_of, notes)), _TRIPLE)
-    signature = ir.FunctionType(ir.VoidType(), [I64] * (len(notes) - len(_OWN) + 1))
+    signature = ir.FunctionType(ir.VoidType(), [I64] * (sum(n not in _OWN for n in notes) + 1))
     builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
-    words = iter(builder.function.args)
-    args = [
-        _own(builder, n, scope) if n in _OWN else _given(builder, n, next(words)) for n in notes
-    ]
-    if target.overlaps_launches:  # nothing above reads what the kernel before this one writes
-        _wait_if(builder, builder.trunc(next(words), ir.IntType(1)))  # the last word says whether
-        instructions.ptx(builder, "griddepcontrol.launch_dependents;")
+    words, own = iter(builder.function.args), _own(builder, scope["THREADS"])
+    args = [own[n] if n in _OWN else _given(builder, n, next(words)) for n in notes]
+    # Nothing above reads what the kernel before this one writes. One that takes `waits` has more
+    # such work, and then does this itself.
+    if target.overlaps_launches and "waits" not in notes:
+        instructions.await_kernels(builder, builder.trunc(own["waits"], ir.IntType(1)))
+        instructions.admit_kernels(builder)
     lowering.forward(builder, lowered, args)
     if target.overlaps_launches:  # even a kernel that did not wait ends after those before it
-        _wait_if(builder, builder.icmp_unsigned("==", _own(builder, "block", scope), I64(0)))
+        instructions.await_kernels(builder, builder.icmp_unsigned("==", own["block"], I64(0)))
     builder.ret_void()
     return module, scope
 
 
-def _wait_if(builder: Any, condition: Any) -> None:
-    with builder.if_then(condition):
-        instructions.ptx(builder, "griddepcontrol.wait;")
-
-
-def _own(builder: Any, note: str, scope: dict[str, Any]) -> Any:
-    limit = scope["THREADS"] if note == "thread" else 2**31
-    return builder.zext((instructions.special(builder, _OWN[note]) & limit - 1).value, I64)
+def _own(builder: Any, threads: int) -> dict[str, Any]:
+    """Where the thread is, and the last word: whether to wait for the kernels before this one."""
+    thread = instructions.special(builder, "tid") & (1 << (threads - 1).bit_length()) - 1
+    block = instructions.special(builder, "ctaid") & 2**31 - 1
+    places = (builder.zext(place.value, I64) for place in (thread, block))
+    return dict(zip(_OWN, (*places, builder.function.args[-1]), strict=True))
 
 
 def _given(builder: Any, note: str, word: Any) -> Any:
@@ -96,7 +97,9 @@ def _link_math(module: Any, bitcode: bytes) -> None:
 
 
 def _ptx(source: str, target: Target, library: bytes | None) -> str:
-    machine = lowering.machine_for(_TRIPLE, target.name, "+ptx80" * (target.capability <= 90))
+    # Assemblers that know only versions before 8.6 get the strides of a tensor map wrong.
+    version = "+ptx86" if target.has_warpgroups else "+ptx80" * (target.capability < 90)
+    machine = lowering.machine_for(_TRIPLE, target.name, version)
     unparsed, scope = kernel_module(source, target)
     limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("RESIDENT")}
     for name, limit in limits.items():
