@@ -26,7 +26,7 @@ from jitnet.errors import CompileError, JitnetError
 _KERNELS_A_WORKER = 4  # fewer would not pay for starting a process
 _MOST_WORKERS = 16
 _BROKEN_PIPES = OSError, EOFError, pickle.UnpicklingError
-_TABLES = "cpu/words.py", "cuda/targets.py", "cuda/tilings.py", "cuda/blockings.py"
+_TABLES = "cpu/words", "cuda/targets", "cuda/tilings", "cuda/blockings", "cuda/conveyors"
 """The modules beside `native` that compiled code relies on."""
 _HERE = Path(__file__).parent
 
@@ -75,7 +75,7 @@ def _generator_digest() -> bytes:
     numba = importlib.util.find_spec("numba")
     if numba is None or numba.origin is None:
         raise CompileError("numba is not installed, and kernels cannot be compiled without it")
-    files = [*sorted(_HERE.glob("**/native/*.py")), *map(_HERE.joinpath, _TABLES)]
+    files = [*sorted(_HERE.glob("**/native/*.py")), *(_HERE / f"{name}.py" for name in _TABLES)]
     files.append(Path(numba.origin).with_name("_version.py"))
     parts = [llvmlite.__version__.encode(), *map(Path.read_bytes, files)]
     return hashlib.sha256(b"\0".join(parts)).digest()
