@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jitnet.backends.cuda import blockings, tilings
+from jitnet.backends.cuda import blockings, conveyors, tilings
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
 from jitnet.backends.cuda.tilings import Problem
 from jitnet.compiler import index, polynomials
@@ -68,6 +68,8 @@ class CudaHabits:
         _, dtype = tilings.factor_type(kernel, product, self.target)
         lanes, own = VECTOR // dtype.itemsize, product.rows if is_left else product.columns
         whole = [var for var in (inner, *reversed(own)) if index.is_multiple(var.extent, lanes)]
+        if inner in whole and conveyors.wants_depth_last(kernel, product, self.target):
+            whole = [inner]
         present = [var for var in whole if _is_along(offset, var, lanes, load.mask)]
         if not whole or (present and load.dtype == dtype):
             return None

@@ -130,6 +130,7 @@ def test_tf32_is_rounded_to_nearest(always):
     ("size", "dtype", "precision", "arch", "expected"),
     [
         (4096, "float16", 32, "sm_90", [True]),
+        (4096, "float32", "tf32", "sm_90", [False, True]),
         (256, "float16", 32, "sm_90", [False]),
         (4096, "float32", 32, "sm_90", [False]),
         (4096, "float16", 32, "sm_80", [False]),
