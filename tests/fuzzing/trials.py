@@ -17,7 +17,7 @@ from compiler.gradients import test_random_functions as slopes
 import jitnet as jn
 from jitnet.backends.cpu import bands
 from jitnet.backends.cpu import habits as cpu_habits
-from jitnet.backends.cuda import tilings
+from jitnet.backends.cuda import conveying, conveyors, tilings
 from jitnet.compiler.dtypes import as_dtype
 from jitnet.runtime.registry import backend_of
 from jitnet.testing import check_gradients
@@ -193,6 +193,10 @@ def circumstances(seed, device):
     is_keen = pick([False, True])  # to do with small operands what pays only for large ones
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(tilings.SHAPES, tiles))
+        if is_keen:
+            stack.enter_context(mock.patch.object(conveyors.Conveyor, "cycles", lambda *_: 0))
+            stack.enter_context(mock.patch.object(conveyors, "SHAPES", [pick(conveyors.SHAPES)]))
+            stack.enter_context(mock.patch.object(conveying, "PROCESSORS", pick([1, 3])))
         if (
             isinstance(habits := backend_of(device).habits, cpu_habits.CpuHabits)
             and device != "reference"
