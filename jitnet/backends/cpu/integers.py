@@ -31,7 +31,8 @@ def suit(whole: Contraction) -> bool:
 
 def part_type(whole: Contraction, inner: Var, target: Target) -> DType:
     """The narrowest type for the left operand's parts, if they lie along `inner`."""
-    return UINT8 if index.is_multiple(inner.extent, 4) and _for_bytes(whole, target) else INT16
+    fills_words = index.is_multiple(inner.extent, 4) and inner.extent is not const(4)  # two or more
+    return UINT8 if fills_words and _for_bytes(whole, target) else INT16
 
 
 def _for_bytes(whole: Contraction, target: Target) -> str | None:

@@ -83,9 +83,11 @@ def test_equal_layers_differ_in_whether_their_weights_are_light():
 @pytest.mark.parametrize(("arch", "feature"), [("avx2", "+avxvnni"), ("avx512", "+avx512vnni")])
 def test_vnni_takes_any_bytes(arch, feature, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, feature, ARCHITECTURES[arch]._replace(features=feature))
-    operands = extremes("u1", 12, 64), extremes("i1", 64, 64)
-    [kernel] = jn.explain(jn.jit(widened_product), *operands, arch=feature)
+    a, b = extremes("u1", 12, 64), extremes("i1", 64, 64)
+    [kernel] = jn.explain(jn.jit(widened_product), a, b, arch=feature)
     assert "vpdpbusd" in kernel.assembly
+    [*_, kernel] = jn.explain(jn.jit(widened_product), a[:, :4], b[:4], arch=feature)
+    assert "add_pairs" in kernel.source  # a single word would leave no loop
 
 
 @pytest.mark.parametrize("rows", [1, 5])
