@@ -1,6 +1,7 @@
 """Calling an op: operands, statics, what it reads from outside, and what it reports."""
 
 import dataclasses
+import functools
 import re
 import types
 import warnings
@@ -127,8 +128,9 @@ def test_a_number_passed_as_a_tensor_never_retraces(device):
         lambda x: times_factor(x),
         lambda x: jl.compute(x.shape, lambda i: jl.sum(x[i] for _ in jl.range(FACTOR))),
         lambda x, inner=jn.op(times_factor): inner(x),  # noqa: B008
+        functools.wraps(jn.relu)(lambda x: x * FACTOR),
     ],
-    ids=["directly", "through a function", "in nested code", "through a default"],
+    ids=["directly", "through a function", "in nested code", "through a default", "in a wrapper"],
 )
 def test_a_changed_global_is_never_ignored(function, monkeypatch):
     run = runner(function, "reference")
