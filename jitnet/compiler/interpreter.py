@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +32,7 @@ from jitnet.compiler.sizes import Sizes
 from jitnet.errors import BoundsError
 
 _SLICE = 1 << 18  # elements of a table that are worked out at once
-_LARGEST_GRID = 1 << 22  # a larger reduction takes one step of its outer variables at a time
+_LARGEST_GRID = 1 << 22  # a larger reduction takes its outer variables a few steps at a time
 
 
 @dataclass(frozen=True)
@@ -154,17 +155,29 @@ class Interpreter:
         total = np.asarray(identity(expr.op, expr.dtype), wide)
         with np.errstate(all="ignore"):
             if self._fits_at_once(expr, over):
-                inner = self.over(over)
-                body = inner.value(expr.body)
-                lead = inner.grid[: len(over)]
-                rest = (1,) * (len(inner.grid) - body.ndim) + body.shape
-                body = np.broadcast_to(body, lead + rest[len(over) :])
-                axes = tuple(range(len(over)))
-                return np.asarray(combine.reduce(body, axes, wide, initial=total))  # type: ignore[attr-defined]
-            for inner in self._hoisted(expr.body, over)._steps(over[0]):
+                return self.over(over)._along_front(expr, len(over), total)
+            outer, count = self._hoisted(expr.body, over), _SLICE // max(self._points(expr), 1)
+            if count > 1 and len(over) == 1 and over[0].extent.is_size:
+                parts = (x._along_front(expr, 1, total) for x in outer._slices(over[0], count))
+                return functools.reduce(combine, parts)
+            for inner in outer._steps(over[0]):
                 part = inner._combine(expr, over[1:], wide)
                 total = np.where(inner.active, combine(total, part), total)
         return total
+
+    def _along_front(self, expr: Reduce, count: int, nothing: Array) -> Array:
+        """The body of `expr`, combined along the first `count` axes of the grid."""
+        body, combine = self.value(expr.body), OPERATIONS[expr.op].meaning
+        rest = (1,) * (len(self.grid) - body.ndim) + body.shape
+        body = np.broadcast_to(body, self.grid[:count] + rest[count:])
+        return np.asarray(combine.reduce(body, tuple(range(count)), nothing.dtype, initial=nothing))  # type: ignore[attr-defined]
+
+    def _slices(self, var: Var, count: int) -> Iterable[Interpreter]:
+        """Interpreters whose grids have `count` values of `var` in front, until all have come."""
+        whole = self.over([var])
+        for start in range(0, whole.grid[0], count):
+            positions = whole.bound[var][start : start + count]
+            yield replace(whole.given({var: positions}), grid=(len(positions), *self.grid))
 
     def _hoisted(self, body: Expr, over: tuple[Var, ...]) -> Interpreter:
         """An interpreter that knows the reductions in `body` which the loops `over` leave alone."""
@@ -177,10 +190,12 @@ class Interpreter:
     def _fits_at_once(self, expr: Reduce, over: tuple[Var, ...]) -> bool:
         if not all(var.extent.is_size for var in over):
             return False
-        spanned = [self.active, *(self.bound[var] for var in expr.free)]
-        points = math.prod(np.broadcast_shapes(*map(np.shape, spanned)))
-        steps = math.prod(self.sizes[var.extent] for var in over)
+        points, steps = self._points(expr), math.prod(self.sizes[var.extent] for var in over)
         return not over or points * steps <= _LARGEST_GRID or (len(over) == 1 and points < 64)
+
+    def _points(self, expr: Expr) -> int:
+        spanned = [self.active, *(self.bound[var] for var in expr.free)]
+        return math.prod(np.broadcast_shapes(*map(np.shape, spanned)))
 
     def _fold(self, fold: Fold) -> list[Array]:
         states = self.values(fold.initial)

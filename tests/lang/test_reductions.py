@@ -9,6 +9,7 @@ from properties import assert_close, assert_equal
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.compiler.interpreter import Interpreter
 
 pytestmark = on_each_device
 
@@ -191,3 +192,17 @@ def test_folds_and_reductions_nest_in_each_other(device):
         state = (state + np.maximum(row, state).sum()) % 5
         total += state
     assert_equal(runner(nested, device)(x), np.float32(total))
+
+
+@pytest.mark.parametrize("how", ["sum", "max"])
+def test_the_columns_of_a_large_constant_fold_many_rows_at_a_time(device, how, monkeypatch):
+    table, calls, values = whole(4099, 1031, dtype="int8") - 9, [], Interpreter.values
+    monkeypatch.setattr(Interpreter, "values", lambda *args: calls.append(1) or values(*args))
+
+    def shifted(x):
+        rows, reduction = jl.constant(table), getattr(jl, how)
+        return jl.compute(x.shape, lambda j: x[j] + reduction(rows[k, j] for k in jl.range(4099)))
+
+    x = whole(1031, dtype="int32")
+    assert_equal(runner(shifted, device)(x), x + getattr(table, how)(0).astype("int32"))
+    assert len(calls) < 200
