@@ -93,9 +93,7 @@ class CpuHabits:
             return None
         distance = reach(offset, inner)
         if integers.suit(product) and points(product.columns) >= _SHORT_RUN:
-            dtype = integers.part_type(product, inner, self.machine)
-            is_ready = load.dtype == dtype and distance == 1 and inner not in load.mask.free
-            return None if is_ready else Repacking(dtype)
+            return integers.repacking(product, operand, self.machine)
         if load is not product.left and points(product.columns) >= _REUSED:
             wanted = True
         elif load.mask is TRUE:

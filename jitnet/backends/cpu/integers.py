@@ -14,8 +14,9 @@ from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.compiler import build, index, polynomials
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import INT8, INT16, INT32, UINT8, DType
+from jitnet.compiler.habits import Operand, Repacking
 from jitnet.compiler.ir import ONE, ZERO, Expr, Load, Reduce, Var, const, loads
-from jitnet.compiler.polynomials import add, mul
+from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Buffer
 from jitnet.compiler.rewriting import substitute
 
@@ -29,7 +30,20 @@ def suit(whole: Contraction) -> bool:
     return whole.total.dtype == INT32 and narrow <= {INT8, UINT8, INT16}
 
 
-def part_type(whole: Contraction, inner: Var, target: Target) -> DType:
+def repacking(whole: Contraction, left: Operand, target: Target) -> Repacking | None:
+    """A copy of the left operand in which its parts make up words, unless they already do."""
+    load, offset, inner, _ = left
+    is_dense = polynomials.stride(offset, inner) is ONE and inner not in load.mask.free
+    is_aligned = load.dtype == INT16 or index.is_multiple(sub(offset, inner), 4)
+    if is_dense and is_aligned and load.dtype == _part_type(whole, inner, target):
+        return None
+    last = [inner, *(axis for axis in whole.depth if axis in load.index[1:])][-1]
+    if index.is_multiple(inner.extent, 2) and not index.is_multiple(last.extent, 2):
+        return Repacking(INT16, inner)  # an image's three channels make no pairs, but taps may
+    return Repacking(_part_type(whole, last, target))
+
+
+def _part_type(whole: Contraction, inner: Var, target: Target) -> DType:
     """The narrowest type for the left operand's parts, if they lie along `inner`."""
     fills_words = index.is_multiple(inner.extent, 4) and inner.extent is not const(4)  # two or more
     return UINT8 if fills_words and _for_bytes(whole, target) else INT16
@@ -56,7 +70,7 @@ def in_words(whole: Contraction, target: Target) -> Contraction | None:
     if not (suit(whole) and isinstance(load, Load)) or inner in load.mask.free:
         return None
     is_dense = polynomials.stride(load.index[0], inner) is ONE
-    if not is_dense or load.dtype != part_type(whole, inner, target):
+    if not is_dense or load.dtype != _part_type(whole, inner, target):
         return None
     parts = INT32.itemsize // load.dtype.itemsize
     count, spare = polynomials.divide(inner.extent, const(parts))

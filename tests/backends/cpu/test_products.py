@@ -73,6 +73,19 @@ def test_bytes_go_four_at_a_time_only_where_no_pair_can_saturate(least, most):
     np.testing.assert_array_equal(with_weights(b)(a), widened_product(a, b))
 
 
+@pytest.mark.parametrize("most", [64, 127])
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride"), [(3, 8, 8), (3, 6, 6), (3, 4, 4), (3, 8, 2), (6, 4, 1)]
+)
+def test_windows_over_a_few_channels_of_bytes_still_make_words(channels, taps, stride, most):
+    x = extremes("u1", 1, channels, 24, 24)
+    w = jn.tensor(extremes("i1", 32, channels, taps, taps).clip(-most, most))
+    filtered = jn.jit(lambda x: jn.conv(x.astype("i4"), w.astype("i4"), stride=stride))
+    assert re.search("add_pairs|add_fours", jn.explain(filtered, x, arch="avx2")[-1].source)
+    exact = jn.conv(jn.tensor(x, "f8", "reference"), w.numpy().astype("f8"), stride=stride)
+    np.testing.assert_array_equal(filtered(x), exact)
+
+
 def test_equal_layers_differ_in_whether_their_weights_are_light():
     a, b = extremes("u1", 7, 40), extremes("i1", 40, 32)
     light, heavy = jn.tensor(b // 2), jn.tensor(b)
