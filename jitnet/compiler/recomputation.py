@@ -7,6 +7,7 @@ work the scores out again. It is all of them or none, since one stored score und
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -23,7 +24,7 @@ from jitnet.compiler.attention import (
     leading_to,
     variables_of,
 )
-from jitnet.compiler.dtypes import FLOAT32, is_half
+from jitnet.compiler.dtypes import FLOAT32, DType, is_half
 from jitnet.compiler.gradients.formulas import Formula
 from jitnet.compiler.gradients.making import Maker, read, renamed
 from jitnet.compiler.habits import Habits
@@ -224,32 +225,39 @@ class _Linking:
 
     def _chain(self, product: Compute) -> Link:
         weights, half = self._weights(product), half_of(_precision(self._forward.product))
-        formula = self._softmax.recomputed(weights.body, half, self._statistic)
+        stored = functools.partial(self._statistic, half=half_of(_precision(product)))
+        formula = self._softmax.recomputed(weights.body, half, stored)
         link = Link(weights, formula, tuple(self._added))
         chain = as_chain(_written_into(product, link)[0], variables_of(product))
         if not (chain and self._habits.runs_in_blocks(chain, _precision(product))):
             raise Unlike
         return link
 
-    def _statistic(self, formula: Expr) -> Statistic:
+    def _statistic(self, formula: Expr, half: DType | None = None) -> Statistic:
         """The node for a formula of a row. The attention keeps those that need no slopes."""
         if formula not in self._statistics:
             peak, is_kept = self._softmax.peak, SLOPES not in formula.free
-            body = self._softmax.spelled_out(formula) if is_kept else self._after_slopes(formula)
+            spelled = self._softmax.spelled_out
+            body = spelled(formula) if is_kept else self._after_slopes(formula, half)
             node = self._statistics[formula] = Statistic(
                 peak.shape, FLOAT32, peak.axes, body, origin=peak.origin, scope=peak.scope
             )
             (self._kept if is_kept else self._added).append(node)
         return self._statistics[formula]
 
-    def _after_slopes(self, formula: Expr) -> Expr:
-        """`formula`, with the sum of the slopes taken from the result of the attention."""
+    def _after_slopes(self, formula: Expr, half: DType | None) -> Expr:
+        """`formula`, with the sum of the slopes taken from the result of the attention.
+
+        It must cancel what the slopes have in common, so it rounds their seed to `half` as they do.
+        """
         peak, slopes = self._softmax.peak, self._softmax.slopes
         product, _, whole, place = self._forward
         assert slopes is not None
         place = place | dict(zip(whole.mixing.columns, slopes.depth, strict=True))
-        mixed = read(self._result, substitute(product.axes, place))
-        total = build.reduce("add", slopes.depth, build.apply("mul", slopes.left, mixed))
+        mixed, seed = read(self._result, substitute(product.axes, place)), slopes.left
+        if half is not None and build.unwidened(seed) is seed:
+            seed = build.cast(build.cast(seed, half), FLOAT32)
+        total = build.reduce("add", slopes.depth, build.apply("mul", seed, mixed))
         self._added.append(sums := Maker(peak.origin, peak.scope).over(peak.axes, total))
         unweighted = build.apply("div", build.load(sums, peak.axes), whole.factor)
         [formula] = substitute([formula], {SLOPES: unweighted})

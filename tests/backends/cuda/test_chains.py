@@ -96,6 +96,12 @@ def test_huge_masks_and_rows_of_nan_that_are_cleared(precision):
     check(with_gradients(cleared), [q, k, v, seed * 1e-9, mask], precision)
 
 
+def test_what_all_values_share_cancels_although_the_seed_is_rounded():
+    q, k, v, seed = heads(128, 128, dtype="float32")
+    shared = 1.5 * normal(2, 64)
+    check(with_gradients(attention), [q, k + shared[0], v + shared[1], seed], 16)
+
+
 def test_an_op_of_ones_own_with_a_window_and_capped_scores():
     @jn.op
     def windowed(q, k, v):
