@@ -6,6 +6,7 @@ import builtins
 import dis
 import enum
 import functools
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -76,12 +77,6 @@ def _is_library(value: Any) -> bool:
     return own and not isinstance(value, functools.partial)
 
 
-def _is_named_in_library(function: types.FunctionType) -> bool:
-    """Whether it holds nothing of the user's. A user's wrapper may have borrowed its names."""
-    is_own = "<" not in function.__qualname__ and not hasattr(function, "__wrapped__")
-    return is_own and _is_library(function)
-
-
 @dataclass(frozen=True)
 class _Path:
     """A name that code reads from outside, with the attributes that it then takes."""
@@ -127,8 +122,8 @@ class Environment:
         if not isinstance(function, types.FunctionType):
             self._readers["self"] = lambda: function
             return
-        if _is_named_in_library(function):
-            return
+        if vars(sys.modules["jitnet"]).get(function.__name__) is function:
+            return  # one of our own operations holds nothing of the user's
         if function.__defaults__ or function.__kwdefaults__:
             self._readers["defaults"] = lambda: (function.__defaults__, function.__kwdefaults__)
         for path in _paths(function.__code__):

@@ -17,6 +17,7 @@ from jitnet.kernels.products import matmul
 from jitnet.kernels.quantization import centered, dequantize, quantize, quantize_dynamic
 from jitnet.kernels.reductions import sum
 from jitnet.lang import Value
+from jitnet.lang.values import node_of
 
 _FLOATS = {0: None, **FLOAT_TYPES}  # zero leaves the type to the scale
 _GGUF = {f"gguf:{name}": name for name in FORMATS}
@@ -74,7 +75,7 @@ def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     zero, right = None if a_zero is None else _by_row(a_zero, a), centered(b, b_zero)
-    if zero is None or not _stays_bytes(a, right) or min(a.ndim, b.ndim) < 2:
+    if zero is None or not _stays_bytes(a, b) or min(a.ndim, b.ndim) < 2:
         return matmul(centered(a, zero), right)
     return matmul(centered(a, None), right) - zero * sum(right, -2, "int32", keepdims=True)
 
@@ -112,7 +113,7 @@ def conv_integer(
     zero = None if x_zero is None else reshape(x_zero, ())
     weights = centered(w, None if w_zero is None else spread(w_zero, w, axis=0))
     is_padded = any(pads or ()) or auto_pad.startswith("SAME")
-    moved = zero if _stays_bytes(x, weights) and not is_padded else None
+    moved = zero if _stays_bytes(x, w) and w.shape[1:2] != (1,) and not is_padded else None
     total = conv(
         centered(x, zero if moved is None else None),
         weights,
@@ -162,8 +163,8 @@ def qlinear_conv(
 
 
 def _stays_bytes(x: Value, weights: Value) -> bool:
-    """Whether the zero point of `x` is best taken out of its product, since bytes are quicker."""
-    return x.dtype == "uint8" and jl.is_integer(weights.dtype)
+    """Whether to take the zero point of `x` out of a product, at the price of summing `weights`."""
+    return x.dtype == "uint8" and jl.is_integer(weights.dtype) and node_of(weights).constant
 
 
 def _float_type(scale: Value) -> jl.DType:

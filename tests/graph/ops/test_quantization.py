@@ -42,6 +42,27 @@ def test_matmul_integer_with_zero_points_for_rows_and_columns():
     assert_same(run_node("MatMulInteger", a, b, rows, columns), expected)
 
 
+def with_weights(op_type, x, weights, *zeros, **attributes):
+    """The result of a node whose second input is an initializer, and the source of its kernels."""
+    proto, feeds = node_model(op_type, x, weights, *zeros, **attributes)
+    del proto.graph.input[1]
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop("input1"), "input1"))
+    model = jn.load(proto)
+    source = "".join(kernel.source for kernel in jn.explain(model, **feeds, arch="avx2"))
+    return model.run(feeds)["output0"], source
+
+
+def test_constant_weights_of_seven_bits_multiply_as_bytes_whatever_the_zero_point():
+    a, b, rows = integers(5, 40), integers(40, 20, dtype="int8") // 2, integers(5)
+    found, source = with_weights("MatMulInteger", a, b, rows)
+    assert "add_fours" in source
+    assert_same(found, (np.int32(a) - rows[:, None]) @ np.int32(b))
+    x, w = integers(2, 8, 5, 6), integers(20, 8, 2, 1, dtype="int8") // 2
+    found, source = with_weights("ConvInteger", x, w, np.uint8(100))
+    assert "add_fours" in source
+    assert_same(found, run_node("ConvInteger", x, w, np.uint8(100)))
+
+
 def test_qlinear_matmul():
     a, b = (integers(2, 3, 9), scales(), integers()), (integers(9, 4), scales(4), integers(4))
     check_node("QLinearMatMul", *a, *b, np.float32(0.2), np.uint8(120))
