@@ -21,6 +21,7 @@ from jitnet.kernels import (
     reductions,
     selection,
     shapes,
+    sorting,
 )
 from jitnet.kernels.axes import Axes, integers
 
@@ -69,9 +70,9 @@ gather_nd = operation(indexing.gather_nd)
 scatter = operation(indexing.scatter)
 scatter_nd = operation(indexing.scatter_nd)
 segment_sum = operation(indexing.segment_sum, "count")
-sort = operation(indexing.sort)
-argsort = operation(indexing.argsort)
-topk = operation(indexing.topk, "k")
+sort = operation(sorting.sort)
+argsort = operation(sorting.argsort)
+topk = operation(sorting.topk, "k")
 
 nonzero = operation(selection.nonzero)
 flatnonzero = operation(selection.flatnonzero)

@@ -1,4 +1,4 @@
-"""Ops whose positions are data: gathers, scatters and sorting.
+"""Ops whose positions are data: gathers and scatters.
 
 A negative index counts from the end of its axis, and one out of range raises `IndexError`.
 """
@@ -11,10 +11,10 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels.axes import as_shape, normalize_axes, replaced
 from jitnet.kernels.creation import full
-from jitnet.kernels.movement import broadcast_to, narrow, ravel
+from jitnet.kernels.movement import broadcast_to, ravel
 from jitnet.kernels.reductions import cumsum
 from jitnet.lang import Operand, Scalar, Value
 
@@ -203,29 +203,3 @@ def flatnonzero(x: Value, count: int) -> Value:
         lambda i: (before[i], i, chosen[i] & (before[i] < count)),
         "set",
     )
-
-
-def _sorted(x: Value, axis: int | None, descending: bool) -> tuple[Value, Value]:
-    return jl.sort(ravel(x) if axis is None else x, axis or 0, descending=descending)
-
-
-@jl.define
-def sort(x: Value, axis: int | None = -1, *, descending: bool = False) -> Value:
-    """The elements in order along `axis`. NaN counts as the greatest."""
-    return _sorted(x, axis, descending)[0]
-
-
-@jl.define
-def argsort(x: Value, axis: int | None = -1, *, descending: bool = False) -> Value:
-    """The positions that sort `x` along `axis`. Equal elements keep their order."""
-    return _sorted(x, axis, descending)[1]
-
-
-@jl.define
-def topk(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
-    """The `k` greatest or least elements along `axis`, best first, and their positions."""
-    length = x.shape[jl.normalize_axis(axis, x.ndim)]
-    if not 0 <= k <= length:
-        raise ArgumentError(f"k must lie between 0 and the {length} of axis {axis}, but it is {k}")
-    values, positions = jl.sort(x, axis, descending=largest)
-    return narrow(values, axis, 0, k), narrow(positions, axis, 0, k)

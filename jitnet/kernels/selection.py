@@ -8,10 +8,11 @@ import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.kernels import indexing
 from jitnet.kernels.creation import full
-from jitnet.kernels.indexing import argsort, take
+from jitnet.kernels.indexing import take
 from jitnet.kernels.movement import flatten, moveaxis, ravel, stack
 from jitnet.kernels.precision import widened
 from jitnet.kernels.reductions import amax, argmax, count_nonzero, cumsum
+from jitnet.kernels.sorting import argsort
 from jitnet.lang import Operand, Scalar, Value
 
 

@@ -1,9 +1,9 @@
-"""Gathers, scatters and sorts agree with numpy's."""
+"""Gathers and scatters agree with numpy's."""
 
 import numpy as np
 import pytest
 from devices import on_each_device
-from properties import FLOATS, assert_close, assert_equal, exact, for_all
+from properties import assert_close, assert_equal, exact, for_all
 
 import jitnet as jn
 from jitnet.kernels import indexing
@@ -115,32 +115,6 @@ def test_one_hot(case):
     axis = case.integer(-indices.ndim - 1, indices.ndim)
     expected = np.moveaxis(np.eye(classes, dtype=np.int64)[indices], -1, axis)
     assert_equal(case.run(indexing.one_hot, indices, classes, axis), expected)
-
-
-@for_all(cpu=3)
-def test_sort_is_stable_and_puts_nan_last(case):
-    x = case.array(least_rank=1, special=True)
-    axis = case.pick(*range(x.ndim), None)
-    assert_equal(case.run(indexing.sort, x, axis), np.sort(x, axis))
-    assert_equal(case.run(indexing.argsort, x, axis), np.argsort(x, axis, stable=True))
-
-
-@for_all(cpu=1)
-def test_topk_counts_nan_as_the_greatest(case):
-    x = case.array(dtypes=FLOATS, least_rank=1, special=True)
-    k = min(case.pick(3, 1, 19), x.shape[-1])
-    assert_equal(case.run(indexing.topk, x, k)[0], np.sort(x)[..., ::-1][..., :k])
-
-
-@for_all(cpu=3)
-def test_topk_prefers_the_first_of_equals(case):
-    x = case.array(dtypes=("int32", "float32"), least_rank=1)
-    axis, largest = case.axis(x), case.pick(True, False)
-    k = min(case.pick(3, 0, 1, 19), x.shape[axis])
-    order = np.argsort(-x if largest else x, axis, stable=True).take(np.arange(k), axis)
-    values, positions = case.run(indexing.topk, x, k, axis, largest)
-    assert_equal(positions, order)
-    assert_equal(values, np.take_along_axis(x, order, axis))
 
 
 @on_each_device

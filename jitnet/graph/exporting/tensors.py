@@ -16,7 +16,7 @@ from jitnet.compiler.rewriting import inline
 from jitnet.graph.exporting import ordered
 from jitnet.graph.exporting.builder import Wire, carrier, signed_carrier
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain, node_of
-from jitnet.kernels import indexing, movement, products, quantization, reductions
+from jitnet.kernels import indexing, movement, products, quantization, reductions, sorting
 from jitnet.kernels.axes import Axes, normalize_axes
 from jitnet.lang import Value
 
@@ -146,7 +146,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     movement.concatenate: _concatenate,
     movement.pad: _pad,
     indexing.take_points: _take_points,
-    indexing.topk: _topk,
+    sorting.topk: _topk,
     reductions.mean: _mean,
     reductions.argmax: functools.partial(_position, "ArgMax"),
     reductions.argmin: functools.partial(_position, "ArgMin"),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jitnet.lang as jl
 from jitnet.graph.ops.operands import number, numbers
 from jitnet.graph.ops.registry import converts
-from jitnet.kernels import indexing, reductions
+from jitnet.kernels import reductions, sorting
 from jitnet.kernels.axes import Axes
 from jitnet.kernels.movement import flip
 from jitnet.kernels.precision import widened
@@ -102,7 +102,7 @@ def cumulative_log_sum(x: Value, *, axis: int = 0) -> Value:
 
 @converts("TopK")
 def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Value]:
-    return indexing.topk(x, k, axis)
+    return sorting.topk(x, k, axis)
 
 
 # Without `sorted` the order is left open, so a sorted result serves both.
@@ -110,4 +110,4 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    return indexing.topk(x, number(k), axis, bool(largest))
+    return sorting.topk(x, number(k), axis, bool(largest))
