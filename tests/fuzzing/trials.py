@@ -15,7 +15,7 @@ import programs
 from compiler.gradients import test_random_functions as slopes
 
 import jitnet as jn
-from jitnet.backends.cpu import bands
+from jitnet.backends.cpu import bands, transposes
 from jitnet.backends.cpu import habits as cpu_habits
 from jitnet.backends.cuda import conveying, conveyors, tilings
 from jitnet.compiler.dtypes import as_dtype
@@ -207,6 +207,7 @@ def circumstances(seed, device):
             if is_keen:
                 stack.enter_context(mock.patch.object(habits, "winograd_tile", lambda _: 2))
                 stack.enter_context(mock.patch.multiple(bands, FAR=8, PART=16))
+                stack.enter_context(mock.patch.object(transposes, "_LEAST", 0))
                 stack.enter_context(mock.patch.multiple(cpu_habits, _LARGE=0, _DEEPEST_PRODUCT=96))
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))

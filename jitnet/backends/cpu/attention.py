@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from jitnet.backends.cpu import tilings
+from jitnet.backends.cpu import lanes, tilings
 from jitnet.backends.cpu.grids import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
@@ -18,7 +18,7 @@ from jitnet.backends.writing.spans import can_store_across
 from jitnet.compiler import build, index, polynomials
 from jitnet.compiler.attention import PEAK, TOTAL, Attention, attention_of, peeled
 from jitnet.compiler.dtypes import FLOAT32
-from jitnet.compiler.ir import ONE, TRUE, ZERO, Expr, Load, Reduce, Var, const, serials
+from jitnet.compiler.ir import ONE, TRUE, ZERO, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.polynomials import add, mul, product
 from jitnet.compiler.precision import by_reciprocal
 from jitnet.compiler.program import Buffer, Kernel, Store
@@ -86,7 +86,10 @@ class _AttentionWriter(TaskWriter):
         self.expect([factor])
         with ExitStack() as nest:
             for axis in axes:
-                nest.enter_context(self.over(axis, "k", width if axis is axes[-1] else 1))
+                if axis is axes[-1] and lanes.turns(loads(factor), self._query, axis):
+                    nest.enter_context(self.down(axis, "k", lanes.TURN))
+                else:
+                    nest.enter_context(self.over(axis, "k", width if axis is axes[-1] else 1))
             self.store(Store(place.source, place.index, factor))
         return place
 

@@ -7,10 +7,16 @@ from collections.abc import Sequence
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.writing.spans import bound_by
 from jitnet.compiler import polynomials
-from jitnet.compiler.ir import ONE, Const, Expr, Load, Var, variables
+from jitnet.compiler.dtypes import BOOL
+from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Load, Var, variables
 from jitnet.compiler.loops import moving_parts
+from jitnet.compiler.polynomials import add
+from jitnet.compiler.ranges import nonnegative
 from jitnet.compiler.simplification import is_costly
 from jitnet.compiler.sizes import estimate
+
+TURN = 4
+"""The rows and lanes of a block that is transposed in registers."""
 
 _COSTLY = 12  # simple operations in an exp, a tanh or their like
 
@@ -21,6 +27,18 @@ def access_cost(offset: Expr, var: Var) -> float:
         return 0.125
     step = polynomials.stride(offset, var)
     return 0.125 if step is ONE else 1.25 if step is not None else 2.5
+
+
+def turns(accesses: Sequence[Load], across: Var, down: Var) -> bool:
+    """Whether those of `accesses` that are strided along `across` all run along `down`."""
+
+    def is_turned(load: Load) -> bool:
+        far, near = (polynomials.stride(load.index[0], var) for var in (across, down))
+        is_plain = load.mask is TRUE and load.dtype != BOOL
+        return is_plain and near is ONE and far is not None and far.is_size
+
+    apart = [load for load in accesses if access_cost(load.index[0], across) > 1]
+    return bool(apart) and all(map(is_turned, apart)) and nonnegative(add(down.extent, -TURN))
 
 
 def cheapest(roots: Sequence[Expr], options: Sequence[Var | None]) -> Var | None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
-from jitnet.backends.cpu import bands, lanes, sorting, windows
+from jitnet.backends.cpu import bands, lanes, sorting, transposes, windows
 from jitnet.backends.cpu.grids import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
@@ -19,6 +19,7 @@ from jitnet.compiler.simplification import is_costly
 from jitnet.compiler.sizes import estimate
 
 _SHORT = 4096  # an innermost axis up to this length is left whole, where there are others to share
+_CROWDED = 2 << 10  # bytes; lines at multiples of it fall in two sets of the first cache
 
 
 def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
@@ -29,8 +30,9 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
         order = rows
     else:
         order = sorted(kernel.axes, key=lambda a: (not (kernel.ordered or a in rows), a is across))
-    if order[-1:] == [across] and (tiled := windows.written(kernel, order, target)):
-        return tiled, tiled.grid(_work(kernel))
+    for special in (windows, transposes) if order[-1:] == [across] else ():
+        if tiled := special.written(kernel, order, target):
+            return tiled, tiled.grid(_work(kernel))
     has_rows = not kernel.ordered and len(rows) < len(order)
     if has_rows and len(order) == len(rows) + 1:
         kernel = _along_one_variable(kernel, order[-1])
@@ -92,9 +94,17 @@ def _across(kernel: Kernel) -> Var | None:
     """The axis that is cheapest to run across lanes, unless scalar code is cheaper still."""
     roots = [*kernel.roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
     candidates = [
-        a for a in reversed(kernel.axes) if not kernel.sorts and can_store_across(kernel, a)
+        axis
+        for axis in reversed(kernel.axes)
+        if not kernel.sorts and can_store_across(kernel, axis) and not _is_crowded(kernel, axis)
     ]
     return lanes.cheapest(roots, [*candidates, None])
+
+
+def _is_crowded(kernel: Kernel, axis: Var) -> bool:
+    """Whether lanes along `axis` would store to lines that push each other out of the cache."""
+    steps = ((polynomials.stride(s.index[0], axis), s.target.dtype.itemsize) for s in kernel.stores)
+    return any(isinstance(n, Const) and n.value * size % _CROWDED == 0 for n, size in steps)
 
 
 def _along_one_variable(kernel: Kernel, along: Var) -> Kernel:

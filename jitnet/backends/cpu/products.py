@@ -144,6 +144,8 @@ class _Product:
             if is_along:
                 nest.enter_context(writer.down(last, "k", bands.BAND))
                 shift = nest.enter_context(self._panels("n"))
+            elif lanes.turns(loads(self._whole.right), self._tiling.column, last):
+                nest.enter_context(writer.down(last, "k", lanes.TURN))
             else:
                 nest.enter_context(writer.over(last, "k"))
             place = add(self._place, writer.bound(shift, ONE))

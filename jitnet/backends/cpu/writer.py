@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 from jitnet.backends.cpu import lanes
 from jitnet.backends.cpu.grids import Axis, Grid
+from jitnet.backends.cpu.lanes import TURN, turns
 from jitnet.backends.cpu.targets import Target
+from jitnet.backends.writing.source import Lanes
 from jitnet.backends.writing.spans import can_span
 from jitnet.backends.writing.writer import Writer
 from jitnet.compiler import index, ranges
-from jitnet.compiler.ir import ONE, Expr, Reduce, Var
+from jitnet.compiler.ir import ONE, TRUE, Expr, Load, Reduce, Source, Var
 from jitnet.compiler.polynomials import add
 from jitnet.compiler.program import Buffer, Kernel
 from jitnet.compiler.sizes import estimate
@@ -25,6 +27,7 @@ class TaskWriter(Writer):
         self.expect(roots)
         self._target = target
         self._shared: dict[int, tuple[str, Axis]] = {}
+        self._consecutive: Var | None = None
 
     def share(self, name: str, axis: Axis, rank: int) -> tuple[str, str]:
         """The parameters for a task's stretch of `axis`. Tasks run through low ranks slowest."""
@@ -59,7 +62,9 @@ class TaskWriter(Writer):
                 block.values[var] = self.function.assign("rows", numbers)
             block.bound.add(var)
             block.rows[var] = rows
+            self._consecutive = var if numbers.startswith("down") else None
             yield
+            self._consecutive = None
 
     def scratch(self, buffer: Buffer, stem: str, length: Expr) -> str:
         """Gives `buffer` scratch memory, in which the last vector of a panel is whole."""
@@ -80,6 +85,12 @@ class TaskWriter(Writer):
         fastest_first = (self._shared[rank][0] for rank in sorted(self._shared, reverse=True))
         bounds = (f"{name}_{end}" for name in fastest_first for end in ("start", "stop"))
         return self.function.text(f'{name}: "bound {n}"' for n, name in enumerate(bounds))
+
+    def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
+        var = self._consecutive
+        if var is None or lanes is None or min(self.function.rows(offset.free), lanes.width) < TURN:
+            return verb
+        return f"{verb}_turned" if turns([Load(buffer, (offset,), TRUE)], lanes.var, var) else verb
 
     def _reduce(self, total: Reduce, own: int = 1) -> str:
         function, last = self.function, total.over[-1]

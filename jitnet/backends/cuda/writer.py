@@ -10,7 +10,19 @@ from jitnet.backends.writing.source import Lanes
 from jitnet.backends.writing.writer import Writer
 from jitnet.compiler import index, polynomials, ranges
 from jitnet.compiler.dtypes import DType
-from jitnet.compiler.ir import FALSE, ONE, TRUE, ZERO, Const, Expr, State, Var, const, serials
+from jitnet.compiler.ir import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Source,
+    State,
+    Var,
+    const,
+    serials,
+)
 from jitnet.compiler.polynomials import Terms, add, mul, sub
 from jitnet.compiler.program import Kernel, Store
 from jitnet.compiler.rewriting import substitute
@@ -131,7 +143,7 @@ class ThreadWriter(Writer):
         steady = self.steady(offset, lanes) is ONE
         return steady and index.is_multiple(sub(offset, lanes.var), lanes.width)
 
-    def _access(self, verb: str, offset: Expr, lanes: Lanes | None) -> str:
+    def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb
 
     def _divisions(self, value: Expr, divisor: Expr) -> tuple[str, str]:

@@ -55,14 +55,14 @@ class Accesses(Expressions):
             if function.lanes(load.mask.free) is None and (step is ONE or load.mask is TRUE):
                 place = self._place(load.source, offset, load.mask, lanes)
                 extent = self._extent(load.source, lanes, step)
-                return f"{self._access('load', offset, lanes)}({place}, {extent})"
+                return f"{self._access('load', load.source, offset, lanes)}({place}, {extent})"
             if step is ONE:
                 place = self._place(load.source, offset, TRUE, lanes)
                 return f"load_where({place}, {self._active(load.mask, lanes)})"
         offsets, mask = self.value(offset), self._active(load.mask, lanes)
         return f"gather({self.pointer(load.source)}, {offsets}, {mask})"
 
-    def _access(self, verb: str, offset: Expr, lanes: Lanes | None) -> str:
+    def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         """The function that loads or stores at `offset`."""
         return verb
 
@@ -135,7 +135,8 @@ class Accesses(Expressions):
         place, text = self._place(store.target, offset, TRUE, lanes), self.value(value)
         if store.combine is not None:
             text = combined(store.combine, f"load({place}{extent})", text, value.dtype)
-        function.line(f"{self._access('store', offset, lanes)}({place}, {text}{extent})")
+        verb = self._access("store", store.target, offset, lanes)
+        function.line(f"{verb}({place}, {text}{extent})")
 
 
 def combined(op: str, left: str, right: str, dtype: DType) -> str:

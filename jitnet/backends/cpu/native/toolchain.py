@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from jitnet.backends.cpu import words
-from jitnet.backends.cpu.native import integers, runner, softening  # noqa: F401
+from jitnet.backends.cpu.native import integers, runner, softening, turning  # noqa: F401
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.native import lowering, tiles
 from jitnet.backends.native.tiles import Argument, Form
