@@ -58,7 +58,8 @@ def sabotaged(task):
             mock.patch.object(CpuBackend, "schedule", changed),
             guards.guarded("cpu", at_end) as on,
         ):
-            return str(jn.op(lambda x: x + 1)(jn.tensor(whole(64) * 0, device=on)).numpy().max())
+            zeros = jn.tensor(whole(256) * 0, device=on)  # several tiles, even of 64 lanes
+            return str(jn.op(lambda x: x + 1)(zeros).numpy().max())
     except AssertionError as error:
         return str(error)
 
@@ -73,7 +74,7 @@ def test_the_guards_catch_a_kernel_that_strays():
             "store(out0, i0,",
             "store(out0, i0 - 1,",
             True,
-        ): "byte -4 of a buffer of 256 bytes was written",
+        ): "byte -4 of a buffer of 1024 bytes was written",
         ("store(out0, i0,", "store(out0, 0,", True): "nan",
     }
     assert dict(workers.each(sabotaged, list(expected), jobs=1, patience=120)) == expected
