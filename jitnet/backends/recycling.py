@@ -39,7 +39,9 @@ class Recycler:
         for n in range(len(blocks)):
             if size <= len(blocks[n]) <= size * 1.25 and sys.getrefcount(blocks[n]) == self._unused:
                 return blocks[n]
-        blocks.append(block := np.empty(size + size // 8, np.uint8))  # room for a growing result
+        room = size // 8
+        is_growing = any(size - room <= len(earlier) < size for earlier in blocks)
+        blocks.append(block := np.empty(size + room * is_growing, np.uint8))
         self._bytes += len(block)
         while len(blocks) > _MOST_BLOCKS or self._bytes > _MOST_BYTES:
             self._bytes -= len(blocks.popleft())

@@ -16,6 +16,14 @@ def test_a_block_is_reused_only_once_every_view_is_gone():
     assert recycler.block(SMALLEST).ctypes.data == address
 
 
+def test_only_a_growing_result_is_given_spare_room():
+    recycler = Recycler()
+    steady = [recycler.block(SMALLEST) for _ in range(3)]
+    assert [len(block) for block in steady] == [SMALLEST] * 3
+    address = recycler.block(SMALLEST + 100).ctypes.data
+    assert recycler.block(SMALLEST + 200).ctypes.data == address
+
+
 def test_results_that_are_kept_never_change():
     x = jn.ones((SMALLEST,))
     keepers = (
