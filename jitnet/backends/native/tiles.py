@@ -18,7 +18,7 @@ from numba.core.typing import templates
 from numba.extending import models, register_model
 
 from jitnet.backends.native import arithmetic, transcendental
-from jitnet.backends.native.vectors import Vector, either, vector_type
+from jitnet.backends.native.vectors import Vector, call, either, mangled, vector_type
 from jitnet.compiler.dtypes import SHORT_NAMES
 
 VOCABULARY: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
@@ -239,6 +239,10 @@ COMBINERS: dict[str, Callable[[Vector, Vector], Vector]] = {
 def _horizontal(combine: Callable[[Vector, Vector], Vector], _: Form, value: Argument) -> Any:
     """`add_lanes(value)` and its like: all rows and lanes, combined into one scalar."""
     row = functools.reduce(combine, value.rows)
+    if combine is Vector.__add__ and row.lanes > 1 and not (row.is_float or row.on_gpu):
+        # LLVM 22 takes a halving sum of bytes for a `vpdpbusd` or `psadbw`, and drops lanes.
+        name = f"llvm.vector.reduce.add.{mangled(row.value.type)}"
+        return [row.like(call(row.builder, name, row.value.type.element, row.value))]
     while (half := row.lanes // 2) > 0:
         row = combine(row.part(range(half)), row.part(range(half, 2 * half)))
     return [row]

@@ -36,6 +36,18 @@ def test_small_integers_multiply_in_pairs_and_never_saturate(types, depth):
     np.testing.assert_array_equal(product(a, b), widened_product(a, b))
 
 
+@pytest.mark.parametrize("types", [("u1", "i1"), ("i1", "u1"), ("u1", "u1")], ids=str)
+@pytest.mark.parametrize("depth", [8, 16, 32, 64])
+def test_a_short_row_of_bytes_is_summed_over_all_of_its_lanes(types, depth):
+    def sums(a, b):
+        a, b = a.astype("int32"), b.astype("int32")
+        return (a * b).sum(1, dtype="int32"), abs(a - b).sum(1, dtype="int32")
+
+    a, b = extremes(types[0], 5, depth), extremes(types[1], 5, depth)[::-1]
+    for n in 0, 1:
+        np.testing.assert_array_equal(jn.jit(lambda a, b, n=n: sums(a, b)[n])(a, b), sums(a, b)[n])
+
+
 def test_pairs_that_start_at_odd_places_are_right_too():
     def shifted(a, b):
         return widened_product(a[:, 1:9], b)
