@@ -41,6 +41,8 @@ class Routine:
     """The bytes of each temporary."""
     uniforms: tuple[Expr, ...] = field(default=(), kw_only=True)
     """The sizes that it takes as arguments."""
+    alternative: Routine | None = field(default=None, kw_only=True)
+    """The same kernel, for sizes at which this one is slow. The two are compiled together."""
 
 
 class Address(NamedTuple):
@@ -69,6 +71,8 @@ class Call(NamedTuple):
     """The whole message for each of the routine's range checks."""
     joins: bool
     """Whether it is in one wave with the launch before, so that they may run side by side."""
+    alternative: Call | None = None
+    """The same launch with the routine's alternative. The backend runs one of the two."""
 
 
 class Rounds(NamedTuple):

@@ -48,6 +48,11 @@ class Chain:
         """The first of the dots."""
         return self.dots[0]
 
+    @property
+    def queries(self) -> tuple[Var, ...]:
+        """The axes that neither the keys nor the values depend on."""
+        return self.mixing.rows
+
 
 @dataclass(frozen=True)
 class Attention(Chain):
@@ -62,7 +67,7 @@ class Attention(Chain):
 
     @property
     def queries(self) -> tuple[Var, ...]:
-        """The axes that neither the keys nor the values depend on."""
+        """Heads may share their values and not their keys."""
         return tuple(axis for axis in self.mixing.rows if axis in self.scoring.rows)
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from jitnet.compiler import build
 from jitnet.compiler.constants import is_constant
-from jitnet.compiler.ir import Apply, Const, Expr, Fold, Reduce, Var, walk
-from jitnet.compiler.loops import inner_loops
+from jitnet.compiler.ir import Apply, Const, Expr, Fold, Reduce, Var, loads, walk
+from jitnet.compiler.loops import inner_loops, points
 from jitnet.compiler.program import Kernel
+
+_NARROW, _SHALLOW, _MANY = 4, 16, 8  # columns, depth and items
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,22 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     )
     found = Contraction(expr, left, right, *own)
     options = [c for c in (found, found.swapped()) if c.columns and (c.rows or c.weighted)]
-    return max(
+    best = max(
         options,
         key=lambda c: (c.weighted, -len(c.columns), axes.index(c.columns[-1])),
         default=None,
     )
+    return None if best is None or _is_tiny(best, axes) else best
+
+
+def _is_tiny(product: Contraction, axes: Sequence[Expr]) -> bool:
+    """Whether it is many products with a tiny matrix each, which run best side by side.
+
+    The gradient of a depthwise convolution with a stride is that: its columns are the phases.
+    """
+    batch = (x for x in axes if isinstance(x, Var) and x not in (*product.rows, *product.columns))
+    is_narrow = points(product.columns) <= _NARROW and points(product.depth) <= _SHALLOW
+    return is_narrow and points(batch) >= _MANY
 
 
 def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
@@ -96,3 +109,17 @@ def contraction_of(kernel: Kernel) -> Contraction | None:
     if len(loops) != 1 or kernel.ordered or any(store.combine for store in kernel.stores):
         return None
     return as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None
+
+
+def window_of(kernel: Kernel) -> Contraction | None:
+    """The kernel's one sum, if it weighs a sliding window and yet has no rows and columns.
+
+    That is a depthwise convolution, or a gradient of one. Its loads must not be flat yet.
+    """
+    match inner_loops(kernel):
+        case [Reduce("add", over, Apply("mul", (left, right))) as total] if not kernel.ordered:
+            places = (i.free for load in loads(total) for i in load.index if not i.reads)
+            slides = any(free & {*over} and free & {*kernel.axes} for free in places)
+            if slides and left.reads and right.reads and not as_contraction(total, kernel.axes):
+                return Contraction(total, left, right, (), ())
+    return None

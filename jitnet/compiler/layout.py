@@ -7,6 +7,7 @@ all that follows it stays so, without any op knowing. What a caller sees is row-
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,14 +15,16 @@ from dataclasses import replace
 from jitnet.compiler import build, constants, index, loops, polynomials, stages, winograd
 from jitnet.compiler.attention import Attention, Chain, Statistic, chain_of
 from jitnet.compiler.canonical import Renaming
-from jitnet.compiler.contraction import Contraction, contraction_of
-from jitnet.compiler.habits import Habits, Operand
+from jitnet.compiler.contraction import Contraction, contraction_of, window_of
+from jitnet.compiler.habits import Habits, Operand, Repacking
 from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
 from jitnet.compiler.nodes import Compute, Constant, Loop, Node, Part, source_of
 from jitnet.compiler.precedents import Precedents
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, Store
 from jitnet.compiler.rewriting import rebuild, rewrite
 from jitnet.compiler.sizes import Sizes, estimate
+
+_OFTEN = 64  # uses of a weight that repay its copy
 
 
 def lay_out(steps: Sequence[Step], row_major: Iterable[Node], habits: Habits) -> tuple[Step, ...]:
@@ -58,11 +61,19 @@ class _Layouts:
                 self._fix([*step.loop.carried, *step.loop.following])
             elif chain := _gradient_chain(step.kernel):
                 self._features_last(chain)
-        for step in steps:
+        for step, following in itertools.zip_longest(steps, steps[1:]):
             if isinstance(step, Repeat):
                 yield Repeat(step.loop, tuple(self.steps(step.steps)))
             else:
+                if isinstance(following, Launch):
+                    self._as_updated(step.kernel, following.kernel)
                 yield from self._precedents.launches(step)
+
+    def _as_updated(self, fill: Kernel, scatter: Kernel) -> None:
+        """A scatter into zeros is laid out in the order of its updates."""
+        store = scatter.stores[0]
+        if store.target is fill.stores[0].target and store.combine and not loads(*fill.roots):
+            self._choose(store, self._sorted(scatter.axes, store.value))
 
     def _features_last(self, chain: Chain) -> None:
         """Blocks copy whole queries and keys, so these are never stored transposed."""
@@ -123,10 +134,12 @@ class _Layouts:
     def _summed(self, launch: Launch, kernel: Kernel) -> Iterator[Launch]:
         if staged := self._in_parts(kernel):
             parts, kernel = staged
-            yield self._arranged(replace(launch, reason="it holds the parts of a long sum"), parts)
-        yield self._arranged(launch, kernel)
+            yield from self._arranged(
+                replace(launch, reason="it holds the parts of a long sum"), parts
+            )
+        yield from self._arranged(launch, kernel)
 
-    def _arranged(self, launch: Launch, kernel: Kernel) -> Launch:
+    def _arranged(self, launch: Launch, kernel: Kernel) -> Iterator[Launch]:
         if product := contraction_of(kernel):
             batch = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
             columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
@@ -142,7 +155,11 @@ class _Layouts:
         if kernel.ordered:  # their own order is part of the meaning
             sequence = iter(kernel.ordered)
             axes = tuple(next(sequence) if axis in kernel.ordered else axis for axis in axes)
-        return self._finish(launch, replace(kernel, axes=axes), product)
+        kernel = replace(kernel, axes=axes)
+        if staged := self._weights_turned(kernel):
+            copying, kernel = staged
+            yield self._finish(replace(launch, reason="a window reads it repacked"), copying)
+        yield self._finish(launch, kernel, product)
 
     def _finish(self, launch: Launch, kernel: Kernel, product: Contraction | None = None) -> Launch:
         for store in kernel.stores:
@@ -213,6 +230,28 @@ class _Layouts:
         copying, copy = staged
         roots = rewrite(kernel.roots, done={factor: build.cast(copy, factor.dtype)})
         return copying, kernel.with_roots(roots)
+
+    def _weights_turned(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
+        """A copy of a window's weights that the innermost loop runs along, if they can change."""
+        if (window := window_of(kernel)) is None:
+            return None
+        for factor in (window.left, window.right):
+            load, along = build.unwidened(factor), kernel.axes[-1]
+            if (
+                not isinstance(load, Load)
+                or load.source.constant
+                or any(i.reads for i in load.index)
+            ):
+                continue
+            uses = loops.points(axis for axis in kernel.axes if axis not in load.free)
+            jumps = along in load.index and reach(self._offset(load.source, load.index), along) > 1
+            if jumps and uses >= _OFTEN:
+                wanted = Repacking(factor.dtype, along)
+                if staged := stages.repacked(load, kernel.axes, window.depth, wanted):
+                    return staged[0], kernel.with_roots(
+                        rewrite(kernel.roots, done={factor: staged[1]})
+                    )
+        return None
 
     def _stride(self, total: Reduce, var: Var) -> int:
         """The bytes by which the widest read of `total` moves with `var`; zero if unsteady."""

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import index, polynomials, ranges
-from jitnet.compiler.ir import ONE, ZERO, Apply, Expr, Fold, Poly, Reduce, Var, variables, walk
+from jitnet.compiler.ir import (
+    ONE,
+    ZERO,
+    Apply,
+    Expr,
+    Fold,
+    Poly,
+    Reduce,
+    Var,
+    serials,
+    variables,
+    walk,
+)
 from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import rebuild, rewrite
@@ -57,16 +69,21 @@ def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:
 
 def split_divided(kernel: Kernel) -> Kernel:
     """`kernel` with each loop that is divided by a factor of its length run as two loops."""
-    while split := _split(kernel):
-        kernel = reindexed(kernel, split)
+    while split := division(kernel.roots, _divisible(kernel)):
+        var, coarse, fine = split
+        kernel = reindexed(kernel, {var: add(mul(coarse, fine.extent), fine)})
     return kernel
 
 
-def _split(kernel: Kernel) -> dict[Expr, Expr]:
-    parts = moving_parts(kernel.roots)
-    summed = (var for part in parts if isinstance(part, Reduce) for var in part.over)
-    loops = {*kernel.axes, *summed} - set(kernel.ordered if kernel.sorts else ())
-    for part in parts:
+def _divisible(kernel: Kernel) -> set[Var]:
+    totals = (part for part in moving_parts(kernel.roots) if isinstance(part, Reduce))
+    loops = {*kernel.axes, *(var for total in totals for var in total.over)}
+    return loops - set(kernel.ordered if kernel.sorts else ())
+
+
+def division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, Var] | None:
+    """One of `loops` that `roots` divide by a factor of its length, and two loops in its place."""
+    for part in moving_parts(roots):
         if not (isinstance(part, Apply) and part.op in ("quotient", "residue")) or part.reads:
             continue
         value, divisor = part.args
@@ -80,8 +97,9 @@ def _split(kernel: Kernel) -> dict[Expr, Expr]:
                 continue
             outer, uneven = polynomials.divide(var.extent, inner)
             if uneven is ZERO and outer is not ONE:
-                return {var: add(mul(index.variable(outer), inner), index.variable(inner))}
-    return {}
+                coarse, fine = (Var(next(serials), length) for length in (outer, inner))
+                return var, coarse, fine
+    return None
 
 
 def merges(roots: Sequence[Expr], loops: Sequence[Var]) -> dict[Expr, Expr]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jitnet.compiler import build
 from jitnet.compiler.attention import chain_of
-from jitnet.compiler.contraction import Contraction, contraction_of
+from jitnet.compiler.contraction import Contraction, contraction_of, window_of
 from jitnet.compiler.dtypes import FLOAT32, DType, as_dtype, finfo
 from jitnet.compiler.ir import Apply, Const, Expr, Load, Reduce, Source, const, loads, walk
 from jitnet.compiler.nodes import Compute, Constant, Node, Precision, source_of
@@ -60,10 +60,10 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
 
 
 def _products(kernel: Kernel) -> list[Contraction]:
-    """The kernel's float32 contractions. All else in it follows the last."""
+    """The kernel's float32 contractions, or its weighted window. All else follows the last."""
     if whole := chain_of(kernel):
         return [*whole.dots, whole.mixing]
-    product = contraction_of(kernel)
+    product = contraction_of(kernel) or window_of(kernel)
     return [product] if product and product.total.dtype == FLOAT32 else []
 
 
@@ -118,7 +118,7 @@ def _is_wide(part: Expr, half: DType, halves: Collection[Source]) -> bool:
 def _rounding(kernel: Kernel, product: Contraction) -> Kernel:
     """`kernel` with its constant factor rounded, so that it is packed in half."""
     half = half_of(kernel.precision)
-    if half is None or not product.weighted:
+    if half is None or not (product.columns and product.weighted):
         return kernel
     weight = build.cast(build.cast(product.right, half), FLOAT32)
     total = build.reduce("add", product.depth, build.apply("mul", product.left, weight))

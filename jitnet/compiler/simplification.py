@@ -1,7 +1,8 @@
 """The first pass: from a trace to a graph whose structure shows.
 
 Equal symbols are merged, views dissolve into the loads that read them, values of constants are
-folded, and each reduction becomes a node of its own for fusion to place.
+folded, a value loses the axes along which it only repeats, and each reduction becomes a node of its
+own for fusion to place.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from jitnet.compiler.nodes import (
     Custom,
     Loop,
     Node,
+    Origin,
     Part,
     Scatter,
     Scope,
@@ -42,6 +44,7 @@ from jitnet.compiler.nodes import (
     static_shape,
 )
 from jitnet.compiler.polynomials import product
+from jitnet.compiler.reindexing import Reindexed, in_groups, without_repeats
 from jitnet.compiler.remapping import remapped
 from jitnet.compiler.rewriting import inline, rebuild, rewrite
 from jitnet.compiler.scalars import OPERATIONS
@@ -181,9 +184,15 @@ class _Graph:
             return total
         if static_shape(shape) and estimate(*shape) > max(_LARGEST_LIFT, estimate(*owner.shape)):
             return total
-        body = _with_product(total)
-        node = Compute(shape, total.dtype, axes, body, origin=owner.origin, scope=scope)
-        return self._load(self._settled(node), axes, TRUE)
+        whole = Reindexed(_with_product(total), {axis: axis for axis in axes})
+        return self._stored(in_groups(whole), owner.origin, scope)
+
+    def _stored(self, value: Reindexed, origin: Origin | None, scope: Scope | None) -> Expr:
+        """The load of a new node that holds `value`."""
+        axes = tuple(value.places)
+        shape = tuple(axis.extent for axis in axes)
+        node = Compute(shape, value.body.dtype, axes, value.body, origin=origin, scope=scope)
+        return self._load(self._settled(node), tuple(value.places.values()), TRUE)
 
     def _settled(self, node: Compute) -> Node:
         """`node`, or the constant that it folds to."""
@@ -193,6 +202,9 @@ class _Graph:
             folded = Constant(node.shape, node.dtype, constants.derive(node.axes, node.body))
             self._note_if_idle(folded)
             return folded
+        elif ZERO not in node.shape and (lean := without_repeats(node)):
+            value = self._stored(lean, node.origin, node.scope)
+            return self._settled(replace(node, body=value))
         return node
 
     def _note_if_idle(self, node: Constant) -> None:

@@ -32,18 +32,18 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 
 
 class Sizes(dict[Expr, Any]):
-    """The value of every size expression, given `numbers` for the symbols."""
+    """The value of every size expression, given `numbers` for the symbols, or else `typical`."""
 
-    def __init__(self, numbers: Sequence[int] | None) -> None:
+    def __init__(self, numbers: Sequence[int] | None, typical: int = TYPICAL_SIZE) -> None:
         super().__init__()
-        self.numbers = numbers
+        self.numbers, self._typical = numbers, typical
 
     def __missing__(self, size: Expr) -> Any:
         match size:
             case Const():
                 value = size.value
             case Symbol(number):
-                value = TYPICAL_SIZE if self.numbers is None else self.numbers[number]
+                value = self._typical if self.numbers is None else self.numbers[number]
             case Poly(terms):
                 value = sum(k * math.prod(map(self.__getitem__, m)) for m, k in terms)
             case Apply(op, args, dtype) if op in _ON_INTEGERS and not is_float(dtype):
@@ -94,9 +94,9 @@ def replayed(example: Sizes) -> Callable[[Sequence[int]], Sizes]:
     return sizes_at
 
 
-def estimate(*sizes: Expr) -> int:
-    """A typical value for the product of `sizes`."""
-    typical = Sizes(None)
+def estimate(*sizes: Expr, symbol: int = TYPICAL_SIZE) -> int:
+    """A typical value for the product of `sizes`, with each symbol counting as `symbol`."""
+    typical = Sizes(None, symbol)
     return math.prod(max(typical[size], 1) if size.is_size else TYPICAL_SIZE for size in sizes)
 
 

@@ -7,7 +7,7 @@ a value, and sums that along the keys. The same sum is the output's gradient tim
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jitnet.compiler import build
@@ -26,7 +26,7 @@ from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32, DType
 from jitnet.compiler.gradients.formulas import Formula, scaled
 from jitnet.compiler.gradients.making import only
-from jitnet.compiler.ir import TRUE, ZERO, Apply, Expr, Reduce, State, const, loads, walk
+from jitnet.compiler.ir import TRUE, Apply, Expr, Reduce, State, const, loads, walk
 from jitnet.compiler.nodes import Compute, Node, source_of
 from jitnet.compiler.proportions import factor_of
 from jitnet.compiler.rewriting import rebuild, rewrite, substitute
@@ -76,7 +76,7 @@ class Softmax:
             for node, state in self._meanings.items()
             if state in (PEAK, TOTAL)
         }
-        return _opened(substitute([formula], sums)[0], self.inside)
+        return opened(substitute([formula], sums)[0], self.inside)
 
     def recomputed(self, weight: Expr, half: DType | None, stored: Callable[[Expr], Node]) -> Expr:
         """`weight` with no sums along the keys. `stored` gives a node for a formula of a row.
@@ -101,7 +101,7 @@ class Softmax:
         return rewrite([weight], done={_SLOPE: term.slope or _SLOPE, dot: _rounded(dot, half)})[0]
 
     def _term(self, expr: Expr) -> _Term:
-        expr = _opened(expr, self._plain)
+        expr = opened(expr, self._plain)
         sums = [load for load in loads(expr) if load.source in self.inside]
         if len({load.args for load in sums}) != 1 or sums[0].mask is not TRUE:
             raise Unlike
@@ -138,19 +138,6 @@ class Softmax:
             raise Unlike
         self.slopes = slopes
         return scaled(factor, Formula(SLOPES))
-
-
-def _opened(expr: Expr, nodes: Collection[Compute]) -> Expr:
-    """`opened`, reading only the first line of a mask that merely repeats it."""
-    expr, firsts = opened(expr, nodes), dict[Expr, Expr]()
-    factors = loads(*(loop for loop in loops_in(expr) if loops_in(loop) == [loop]))
-    for load in loads(expr):
-        if isinstance(node := load.source, Compute) and load not in factors:
-            pairs = zip(load.index, node.axes, strict=True)
-            position = tuple(i if axis in node.body.free else ZERO for i, axis in pairs)
-            if position != load.index:
-                firsts[load] = build.load(node, position, load.mask)
-    return rewrite([expr], done=firsts)[0] if firsts else expr
 
 
 def _is_power(expr: Expr) -> bool:

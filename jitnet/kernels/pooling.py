@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jitnet.lang as jl
@@ -37,7 +38,7 @@ def max_pool(
     least, _ = jl.limits(x.dtype)
 
     def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        return jl.max(jl.load(x, (n, c, *at), other=least) for _, at in taps(windows, place))
+        return jl.max(jl.load(x, (n, c, *at), other=least) for at in _reached(windows, place))
 
     return jl.compute((*x.shape[:2], *places(windows)), process, x.dtype)
 
@@ -63,7 +64,7 @@ def max_pool_with_indices(
                 found &= (i >= 0) & (i < length)
             return jl.where(found, jl.ravel(at, plane), math.prod(plane) - 1)
 
-        return jl.min(candidate(at) for _, at in taps(windows, place))
+        return jl.min(candidate(at) for at in _reached(windows, place))
 
     return greatest, jl.compute(greatest.shape, process)
 
@@ -90,7 +91,7 @@ def avg_pool(
         return window.taps
 
     def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        total = jl.sum(jl.load(x, (n, c, *at), other=0) for _, at in taps(windows, place))
+        total = jl.sum(jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
         return total / jl.maximum(math.prod(map(counted, windows, place)), 1)
 
     return jl.compute((*x.shape[:2], *places(windows)), process)
@@ -113,7 +114,7 @@ def lp_pool(
     windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
 
     def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        elements = (jl.load(x, (n, c, *at), other=0) for _, at in taps(windows, place))
+        elements = (jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
         total = jl.sum(jl.fabs(element) ** norm_type for element in elements)
         return jl.sqrt(total) if norm_type == 2 else total ** (1 / norm_type)
 
@@ -159,6 +160,17 @@ def _pool_cells(x: Value, output_size: PerAxis, pool: Callable[[Any, Any], Scala
         return pool(elements, math.prod(extents))
 
     return jl.compute((*x.shape[:2], *cells), process)
+
+
+def _reached(windows: Sequence[Window], place: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
+    """For a reduction: the positions in the windows. In ceil mode one may far outgrow its axis."""
+
+    def cut(window: Window) -> Window:
+        last = (window.before + window.length - 1) // window.dilation
+        is_too_long = window.ceil_mode and 0 <= last < window.taps - 1
+        return replace(window, taps=last + 1) if is_too_long else window
+
+    return (at for _, at in taps([*map(cut, windows)], place))
 
 
 def _slide(

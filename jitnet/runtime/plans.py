@@ -111,21 +111,22 @@ class Plan:
         return profiling.KernelTime(self.key(number), self.nodes(number), schedule)
 
     @cached_property
-    def _codes(self) -> list[Any]:
-        return cache.fetch(self.backend, [*self.backend.support, *self.routines])
+    def _codes(self) -> dict[Routine, Any]:
+        routines = [*self.backend.support, *(x for own in self.routines for x in _ways(own))]
+        return dict(zip(routines, cache.fetch(self.backend, routines), strict=True))
 
     @cached_property
-    def _calls(self) -> dict[Launch, tuple[int, Any, list[Node | Storage]]]:
-        """For each launch: its number, its code, and its operands with the constants in place."""
+    def _operands(self) -> dict[Launch, tuple[int, dict[Routine, list[Node | Storage]]]]:
+        """For each launch: its number, and its routines' operands with the constants in place."""
         if os.environ.get("JITNET_DEBUG"):
             for number, routine in enumerate(self.routines):
                 print(f"# {self.key(number)}\n{routine.source}\n", file=sys.stderr)
-        codes = self._codes[len(self.backend.support) :]
         return {
-            launch: (number, code, [self._operand(launch, o) for o in routine.operands])
-            for number, (launch, routine, code) in enumerate(
-                zip(self.launches, self.routines, codes, strict=True)
+            launch: (
+                number,
+                {x: [self._operand(launch, o) for o in x.operands] for x in _ways(own)},
             )
+            for number, (launch, own) in enumerate(zip(self.launches, self.routines, strict=True))
         }
 
     def _operand(self, launch: Launch, operand: int | Packed) -> Node | Storage:
@@ -170,15 +171,24 @@ class Plan:
 
         places = {node: Address(ARENA, start) for node, start in starts.items()}
         places |= {n: Address(slot) for n, slot in self._slots.items() if isinstance(n, Node)}
-        address = places.__getitem__
+        address, codes = places.__getitem__, self._codes
+
+        def call(launch: Launch, routine: Routine) -> Call:
+            number, operands = self._operands[launch]
+            return Call(
+                routine,
+                codes[routine],
+                tuple([address(o) if isinstance(o, Node) else o for o in operands[routine]]),
+                tuple(map(self._slots.__getitem__, launch.counters)),
+                number,
+                _messages(launch, routine),
+                launch in self._joiners,
+                call(launch, routine.alternative) if routine.alternative else None,
+            )
 
         def bind(step: Step) -> Call | Rounds:
             if isinstance(step, Launch):
-                number, code, operands = self._calls[step]
-                placed = tuple([address(o) if isinstance(o, Node) else o for o in operands])
-                counters = tuple(map(self._slots.__getitem__, step.counters))
-                faults = _messages(step, routine := self.routines[number])
-                return Call(routine, code, placed, counters, number, faults, step in self._joiners)
+                return call(step, self.routines[self._operands[step][0]])
             loop = step.loop
             pairs = zip(loop.carried, loop.following, strict=True)
             return Rounds(
@@ -192,8 +202,12 @@ class Plan:
         movable = {
             self._slots[node]: start for node, start in starts.items() if node in self._slots
         }
-        steps, support = tuple(map(bind, self._steps)), self._codes[: len(self.backend.support)]
+        steps, support = tuple(map(bind, self._steps)), [codes[x] for x in self.backend.support]
         return Script(steps, total, self._visible, len(self._slots) + 1, movable, support)
+
+
+def _ways(routine: Routine) -> list[Routine]:
+    return [routine, routine.alternative] if routine.alternative else [routine]
 
 
 def _messages(launch: Launch, routine: Routine) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from jitnet.compiler.ir import Const
 from jitnet.compiler.nodes import Node
 from jitnet.compiler.polynomials import product
 from jitnet.compiler.program import Launch, Repeat, Step
+from jitnet.compiler.siblings import merged
 
 _OPEN = 4  # the last waves, which a launch may still join
 _ROOM = 1 << 26  # bytes of inner buffers that those who join a wave may write
@@ -33,8 +34,8 @@ def in_waves(
             run = list(group)
             yield from (Repeat(x.loop, (*arranged(x.steps),)) for x in run if isinstance(x, Repeat))
             for wave in _waves((x for x in run if isinstance(x, Launch)), results):
-                joiners.update(wave[1:])
-                yield from wave
+                joiners.update((distinct := merged(wave))[1:])
+                yield from distinct
 
     return tuple(arranged(steps)), joiners
 

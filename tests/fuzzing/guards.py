@@ -112,9 +112,11 @@ def placed_apart(plan, sizes, usual=plans.Plan.placement):
     def moved(step):
         if isinstance(step, Rounds):
             return step._replace(body=tuple(map(moved, step.body)))
-        _, _, nodes = plan._calls[plan.launches[step.number]]
-        pairs = zip(nodes, step.operands, strict=True)
-        return step._replace(operands=tuple(apart.get(id(n), old) for n, old in pairs))
+        _, nodes = plan._operands[plan.launches[step.number]]
+        pairs = zip(nodes[step.routine], step.operands, strict=True)
+        operands = tuple(apart.get(id(n), old) for n, old in pairs)
+        alternative = step.alternative and moved(step.alternative)
+        return step._replace(operands=operands, alternative=alternative)
 
     arena = script.arena if script.movable or steering & {*plan._inner} else 0
     steps = tuple(map(moved, script.steps))

@@ -14,7 +14,7 @@ from jitnet.backends.cpu.grids import Axis
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.compiler import loops, ranges
-from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Reduce, Var, const
+from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Reduce, Var
 from jitnet.compiler.polynomials import add
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.rewriting import substitute
@@ -31,7 +31,7 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
     if total is None:
         return None
     *outer, place, across = order
-    writer = _WindowWriter(kernel, [], target)
+    writer = TaskWriter(kernel, [], target)
     with ExitStack() as nest:
         for number, axis in enumerate(outer):
             nest.enter_context(writer.over(axis, "i", rank=number))
@@ -54,23 +54,6 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
         for store in (store for k in kernels for store in k.stores):
             writer.store(store)
     return writer
-
-
-class _WindowWriter(TaskWriter):
-    def side_by_side(self, totals: Sequence[Reduce]) -> None:
-        """Writes sums with the same loops as one nest, whose innermost loop is unrolled."""
-        function, (*outer, last) = self.function, totals[0].over
-        sums = [function.assign("total", self._nothing(total, 1)) for total in totals]
-        bodies = [total.body for total in totals]
-        terms = [substitute(bodies, {last: const(step)}) for step in range(estimate(last.extent))]
-        self.expect([term for step in terms for term in step])
-        with ExitStack() as nest:
-            for var in outer:
-                nest.enter_context(self.over(var, "k"))
-            for step in terms:
-                for total, term, into in zip(totals, step, sums, strict=True):
-                    self._step(Reduce(total.op, total.over, term), into)
-        function.blocks[-1].values.update(zip(totals, sums, strict=True))
 
 
 def _window(kernel: Kernel, order: Sequence[Var]) -> Reduce | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda import attention, nests, products, scattering, sorting
+from jitnet.backends.cuda import attention, nests, products, scattering, sorting, windows
 from jitnet.backends.cuda.arrays import DeviceArray, Foreign
 from jitnet.backends.cuda.driver import STREAM, Driver
 from jitnet.backends.cuda.execution import CudaRoutine, Execution
@@ -101,17 +101,21 @@ class CudaBackend:
 
     def schedule(self, kernel: Kernel) -> Routine:
         """Picks the schedule from the kernel's structure, and writes its source."""
-        name, writer = _scheduled(kernel, self._machine)
-        source = writer.text()
+        return self._routine(kernel, *_scheduled(kernel, self._machine))
+
+    def _routine(self, kernel: Kernel, name: str, writer: ThreadWriter) -> CudaRoutine:
+        source, other = writer.text(), writer.alternative
         return CudaRoutine(
             kernel,
             name,
             source,
             self._toolchain.digest(source),
             **writer.function.needs(),
+            alternative=self._routine(kernel, name, other) if other else None,
             blocks=writer.blocks,
             threads=writer.threads,
             shared_bytes=writer.shared_bytes,
+            most_blocks=writer.most_blocks,
         )
 
     def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
@@ -141,4 +145,5 @@ def _scheduled(kernel: Kernel, target: Target) -> tuple[str, ThreadWriter]:
         return "attention", writer
     if kernel.sorts:
         return "ordered", sorting.schedule(kernel)
-    return structure_of(kernel), scattering.schedule(kernel) or nests.schedule(kernel)
+    special = scattering.schedule(kernel) or windows.schedule(kernel)
+    return structure_of(kernel), special or nests.schedule(kernel)

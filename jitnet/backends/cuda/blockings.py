@@ -113,11 +113,10 @@ def factor_types(whole: Chain, precision: Precision, target: Target) -> list[DTy
     mixing = whole.mixing
     heads = map(widths.vectors, (*(dot.depth for dot in whole.dots), mixing.columns))
     fits = all(isinstance(head, Const) and head.value <= _COLUMNS[-1] for head in heads)
-    fills = points(mixing.rows) * points(mixing.depth) * SPARSEST >= _QUERIES * _KEYS
+    fills = points(whole.queries) * points(mixing.depth) * SPARSEST >= _QUERIES * _KEYS
     if isinstance(whole, Attention):
         factors = whole.scoring.left, whole.scoring.right, mixing.right
         halves = [common_half(precision, *factors)] * 2
-        fits = fits and whole.scoring.rows == mixing.rows
     else:  # scores that are worked out again keep the half that they first had
         pairs = [(dot.left, dot.right) for dot in whole.dots]
         halves = [common_half(None, *pair) or common_half(precision, *pair) for pair in pairs]

@@ -32,7 +32,7 @@ class ChainWriter(TileWriter):
     def __init__(
         self, kernel: Kernel, whole: Chain, types: Sequence[DType], target: Target
     ) -> None:
-        mixing = whole.mixing
+        mixing = replace(whole.mixing, rows=whole.queries)
         kept = [store for store in kernel.stores if store.index[0].free.isdisjoint(mixing.columns)]
         kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s not in kept))
         batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]

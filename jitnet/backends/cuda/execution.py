@@ -33,6 +33,8 @@ class CudaRoutine(Routine):
     blocks: Expr
     threads: int
     shared_bytes: int
+    most_blocks: int
+    """If it is an alternative: up to how many blocks it is the quicker one."""
 
 
 class _Stretch:
@@ -108,11 +110,11 @@ class Execution:
                 continue
             if not step.joins:  # a wave's temporaries lie side by side, behind the inner buffers
                 wave, scratch = wave + 1, self._script.arena
-            if self._has_work(step):
-                lengths = map(_padded, self._sizes.shape(step.routine.scratch))
+            if self._has_work(call := self._quicker(step)):
+                lengths = map(_padded, self._sizes.shape(call.routine.scratch))
                 *starts, scratch = itertools.accumulate(lengths, initial=scratch)
                 self._bytes = max(self._bytes, scratch)
-                launches.append(self._launch(step, wave, starts))
+                launches.append(self._launch(call, wave, starts))
         yield from self._stretches(launches)
 
     def _stretches(self, launches: list[Launch]) -> list[_Stretch]:
@@ -120,6 +122,12 @@ class Execution:
         cut = max((n for n, launch in enumerate(launches, 1) if launch.can_fail), default=0)
         cut *= len(launches) - cut >= _LONG_REST
         return [_Stretch(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
+
+    def _quicker(self, call: Call) -> Call:
+        if (other := call.alternative) is None:
+            return call
+        assert isinstance(other.routine, CudaRoutine)
+        return other if self._sizes[other.routine.blocks] <= other.routine.most_blocks else call
 
     def _has_work(self, call: Call) -> bool:
         return all(self._sizes[axis.extent] > 0 for axis in call.routine.kernel.axes)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jitnet.backends.cuda import blockings, conveyors, tilings
+from jitnet.backends.cuda import blockings, conveyors, tilings, windows
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
 from jitnet.backends.cuda.tilings import Problem
 from jitnet.compiler import index, polynomials
 from jitnet.compiler.attention import Attention, Chain
-from jitnet.compiler.contraction import Contraction
+from jitnet.compiler.contraction import Contraction, window_of
 from jitnet.compiler.habits import Operand, Repacking
 from jitnet.compiler.ir import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
 from jitnet.compiler.loops import points
@@ -21,6 +21,7 @@ _LONG, _LARGE = 1 << 10, 1 << 17  # steps of one sum, and of all, from which par
 _ENOUGH_ROWS = 256  # each takes a block
 _ENOUGH_COLUMNS = 1 << 14  # each takes one lane of a thread
 _SHORTEST_PART, _MOST_PARTS, _MOST_PARTIALS = 128, 2048, 1 << 18
+_SHORTEST_WINDOW, _WINDOW_PARTIALS = 32, 1 << 20  # a thread takes many of those at once
 _UNKNOWN_PART = 1 << 13  # steps of a part, where the whole is not known until run time
 _LAUNCH = 4000  # cycles that one more kernel costs
 _WORTH_A_COPY = 1 << 20  # elements that tiles would otherwise gather or convert
@@ -89,6 +90,8 @@ class CudaHabits:
         if product and (options := list(tilings.options(kernel, product, self.target))):
             parts = _depth_parts(Problem.of(kernel, product), options)
             return steps // parts if parts > 1 else None
+        if steps >= _SHORTEST_PART and window_of(kernel):
+            return _window_part(steps, outputs)
         if self.is_too_long(total, outputs):
             return max(_SHORTEST_PART, steps // _MOST_PARTS, steps * outputs // _MOST_PARTIALS)
         known = all(isinstance(var.extent, Const) for var in total.over)
@@ -98,6 +101,13 @@ class CudaHabits:
 def _is_along(offset: Expr, var: Var, lanes: int, mask: Expr) -> bool:
     steady = polynomials.stride(offset, var) is ONE and var not in mask.free
     return steady and index.is_multiple(polynomials.sub(offset, var), lanes)
+
+
+def _window_part(steps: int, outputs: int) -> int | None:
+    """The steps in each part of a window's long sum, as in the gradient of its weights."""
+    length = max(steps // _MOST_PARTS, steps * outputs // _WINDOW_PARTIALS, _SHORTEST_WINDOW)
+    length = min(length, windows.MOST_STEPS)
+    return length if 2 * length <= steps or steps > windows.MOST_STEPS else None
 
 
 def _depth_parts(problem: Problem, options: list[tilings.Tiling]) -> int:

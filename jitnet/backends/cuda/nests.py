@@ -1,7 +1,7 @@
 """The map, row and ordered schedules: a team of threads for each row, often a team of one.
 
 A row that fits into its team's registers is loaded once, as one tile a thread. A longer one is
-passed over for each reduction.
+passed over for each reduction, or once for those that need nothing of each other.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.backends.writing.spans import can_span, can_store_across
 from jitnet.compiler import build, index, loops
+from jitnet.compiler.attention import loops_in
 from jitnet.compiler.ir import ZERO, Const, Expr, Reduce, Var, const, loads, serials, variables
 from jitnet.compiler.polynomials import add, mul, sub
 from jitnet.compiler.program import Kernel
@@ -23,6 +24,7 @@ from jitnet.compiler.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.scalars import identity
 
 _MOST_HELD = 32  # elements of a row in each thread's registers
+_SHORT = 1024  # steps of a sum that needs no parts for its accuracy
 _PATCH = 16  # elements that neighbouring threads store side by side in a transposition
 
 
@@ -70,6 +72,9 @@ class _TeamWriter(ThreadWriter):
         self._team = team
         self._tiles: dict[Expr, tuple[int, int]] = {}
         """The reductions over a tile that the thread holds, each with the tile's shape."""
+        self._totals: list[Reduce] = []
+        self._parts: dict[Expr, str] = {}
+        """The text for this member's part of each of those totals that it has passed over."""
         shape = const(team.size), const(together)
         if team.interleaved:
             member, place = index.unravel(self.thread, shape)
@@ -91,6 +96,7 @@ class _TeamWriter(ThreadWriter):
             kernel, rest = held, ()
         else:
             self.expect(kernel.roots)
+        self._totals = [x for x in loops.inner_loops(kernel) if isinstance(x, Reduce)]
         self.hoist(kernel.roots)
         once = [store for store in kernel.stores if store.index[0].free.isdisjoint(rest)]
         self.store_all(once, {})
@@ -151,10 +157,10 @@ class _TeamWriter(ThreadWriter):
         function, team = self.function, self._team
         if total in self._tiles:
             part = f"{total.op}_lanes({self._shaped(self.value(total.body), *self._tiles[total])})"
-        elif len(function.blocks) > 1 or (team.interleaved and team.size == 1):
+        elif len(function.blocks) > 1 or self._is_plain(total):
             return super()._reduce(total)
         elif all(var.extent.is_size for var in total.over[1:]):
-            part = self._partial(total)
+            part = self._parts.get(total) or self._partial(total)
         else:
             return super()._reduce(total)
         if team.size * team.spacing > WARP and team.size > 1:
@@ -162,15 +168,40 @@ class _TeamWriter(ThreadWriter):
         text = f"team_{total.op}({part}, {team.size}, {team.spacing})" if team.size > 1 else part
         return function.assign("total", text)
 
+    def _is_plain(self, total: Reduce) -> bool:
+        """Whether one thread takes all of `total`, and in a loop of its own."""
+        is_short = (
+            all(isinstance(x.extent, Const) for x in total.over)
+            and loops.points(total.over) <= _SHORT
+        )
+        has_company = total in self._parts or (is_short and self._joining(total))
+        return self._team.interleaved and self._team.size == 1 and not has_company
+
     def _partial(self, total: Reduce) -> str:
-        """The text for this member's part of `total`."""
-        found, movable = loads(total.body), total.over[0].extent.is_size
+        """The text for this member's part of `total`. The same pass serves all that can join it."""
+        totals = [total, *self._joining(total)]
+        bodies = [
+            substitute([x.body], dict(zip(x.over, total.over, strict=True)))[0] for x in totals
+        ]
+        found, movable = loads(*bodies), total.over[0].extent.is_size
         along = widths.contiguous(found, total.over if movable else total.over[-1:])
-        wide = along and not self._team.interleaved and can_span([total.body], along)
+        wide = along and not self._team.interleaved and can_span(bodies, along)
         lanes = widths.width(found, along) if along and wide else 1
-        part = self.function.assign("part", self._nothing(total, lanes))
+        parts = [self.function.assign("part", self._nothing(x, lanes)) for x in totals]
         with self._share(widths.ending_in(along, total.over), lanes) as values:
-            [body] = substitute([total.body], values)
-            self.expect([body])
-            self._step(Reduce(total.op, total.over, body), part)
-        return f"{total.op}_lanes({part})" if lanes > 1 else part
+            self.expect(bodies := substitute(bodies, values))
+            for each, body, part in zip(totals, bodies, parts, strict=True):
+                self._step(Reduce(each.op, total.over, body), part)
+                self._parts[each] = f"{each.op}_lanes({part})" if lanes > 1 else part
+        return self._parts[total]
+
+    def _joining(self, total: Reduce) -> list[Reduce]:
+        """The reductions still to be written that have the loops of `total`, and wait for none."""
+        lengths, written = [var.extent for var in total.over], self.function.find
+        return [
+            other
+            for other in self._totals
+            if other is not total and other not in self._parts and not written(other)
+            if other.free == total.free and [var.extent for var in other.over] == lengths
+            if all(map(written, loops_in(other.body)))
+        ]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from typing import TypeAlias
+
 from jitnet.backends.cuda import conveying, conveyors, tilings, widths
 from jitnet.backends.cuda.conveyors import Conveyor
 from jitnet.backends.cuda.factors import Matrices
 from jitnet.backends.cuda.feeding import Span, TileWriter, for_result
-from jitnet.backends.cuda.targets import Target
+from jitnet.backends.cuda.targets import PROCESSORS, Target
 from jitnet.backends.cuda.tilings import LINE, Problem, Tiling
 from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.compiler import index, loops
@@ -14,6 +17,12 @@ from jitnet.compiler.contraction import Contraction, contraction_of
 from jitnet.compiler.ir import Expr, const
 from jitnet.compiler.polynomials import add, mul
 from jitnet.compiler.program import Kernel
+from jitnet.compiler.sizes import TYPICAL_SIZE, estimate
+
+Way: TypeAlias = Tiling | Conveyor
+
+_SMALL_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
+_WORTH_A_KERNEL = 1.3  # times as quick
 
 
 def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
@@ -22,29 +31,54 @@ def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     if (whole := contraction_of(kernel)) is None:
         return None
     matrices = Matrices.of(kernel, whole, tilings.factor_type(kernel, whole, target)[1])
-    costs = _costs(kernel, whole, matrices, target)
-    choice = min(costs, key=costs.__getitem__, default=None)
-    if isinstance(choice, Conveyor):
-        return conveying.ConveyorWriter(kernel, matrices.upright(), choice)
-    return choice and _ProductWriter(kernel, matrices, choice, target)
+    if not (costs := _costs(kernel, whole, matrices, target)):
+        return None
+    usual = min(costs, key=costs.__getitem__)
+    writer = _writer(kernel, matrices, usual, target)
+    if Problem.of(kernel, whole, 1) != Problem.of(kernel, whole):
+        writer.alternative = _for_small_sizes(kernel, whole, matrices, usual, target)
+    return writer
+
+
+def _writer(kernel: Kernel, matrices: Matrices, way: Way, target: Target) -> ThreadWriter:
+    if isinstance(way, Conveyor):
+        return conveying.ConveyorWriter(kernel, matrices.upright(), way)
+    return _ProductWriter(kernel, matrices, way, target)
+
+
+def _for_small_sizes(
+    kernel: Kernel, whole: Contraction, matrices: Matrices, usual: Way, target: Target
+) -> ThreadWriter | None:
+    """Tiles that suit a typical size would leave most of the GPU idle at a small one."""
+    costs = {n: _costs(kernel, whole, matrices, target, n) for n in _SMALL_SIZES}
+    small = min((x for x in costs[1] if isinstance(x, Tiling)), key=costs[1].__getitem__)
+    if costs[1][usual] < _WORTH_A_KERNEL * costs[1][small]:
+        return None
+    wins = [*itertools.takewhile(lambda n: costs[n][small] < costs[n][usual], _SMALL_SIZES)]
+    writer = _ProductWriter(kernel, matrices, small, target)
+    writer.most_blocks = max(estimate(writer.blocks, symbol=wins[-1]), PROCESSORS)
+    return writer
 
 
 def _costs(
-    kernel: Kernel, whole: Contraction, matrices: Matrices, target: Target
-) -> dict[Tiling | Conveyor, float]:
-    """The cycles of each way to run the product."""
+    kernel: Kernel,
+    whole: Contraction,
+    matrices: Matrices,
+    target: Target,
+    symbol: int = TYPICAL_SIZE,
+) -> dict[Way, float]:
+    """The cycles of each way to run the product, with each symbol counting as `symbol`."""
 
     def fitted(tiling: Tiling, matrices: Matrices) -> Tiling:
         return for_result(tiling._replace(turned=matrices.turns), kernel, whole.total)
 
-    problem, upright = Problem.of(kernel, whole), matrices.upright()
+    problem, upright = Problem.of(kernel, whole, symbol), matrices.upright()
     options = list(tilings.options(kernel, whole, target, matrices.turns))
-    costs: dict[Tiling | Conveyor, float] = {
-        fitted(x, matrices): problem.cycles(x) for x in options
-    }
+    costs: dict[Way, float] = {fitted(x, matrices): problem.cycles(x) for x in options}
     if options and conveying.suits(kernel, upright):
-        problem = Problem.of(kernel, whole.swapped()) if matrices.turned else problem
-        found = conveyors.options(problem, fitted(options[0], upright), target)
+        oriented = whole.swapped() if matrices.turned else whole
+        found = conveyors.options(Problem.of(kernel, oriented), fitted(options[0], upright), target)
+        problem = Problem.of(kernel, oriented, symbol)
         costs.update((conveyor, conveyor.cycles(problem)) for conveyor in found)
     return costs
 

@@ -26,7 +26,7 @@ from jitnet.compiler.rewriting import substitute, substitute_where
 
 _THREADS = 128
 _AT_ONCE = 8  # updates whose loads are in flight together
-_LONG = 64
+_LONG, _ENOUGH = 64, PROCESSORS * 256  # updates, and threads
 _RESIDENT = 4  # blocks: few, or the assembler saves registers by waiting for each load in turn
 
 # A thread holds on to the place that it updated last, so a run of updates to one place does not
@@ -57,7 +57,9 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
         return None
     if (updates := loops.points(kernel.ordered)) < _LONG:
         return None
-    wanted = min(PROCESSORS * 256 // loops.points(lines), updates // (2 * _AT_ONCE))
+    wanted = min(_ENOUGH // loops.points(lines), updates // (2 * _AT_ONCE))
+    if not wanted:  # there are lines enough for a thread each
+        return None
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
     by_rows = loops.points(lines) >= WARP and _moves_rows(kernel, lines)
     return (_by_warps if by_rows else _by_threads)(kernel, owner, lines)

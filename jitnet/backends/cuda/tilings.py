@@ -11,11 +11,11 @@ from jitnet.compiler import build
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32, DType, is_half, short_name
 from jitnet.compiler.ir import TRUE, Const, Expr, Load, loads, walk
-from jitnet.compiler.loops import points
 from jitnet.compiler.nodes import Precision
 from jitnet.compiler.precision import half_of
 from jitnet.compiler.program import Kernel
 from jitnet.compiler.simplification import is_costly
+from jitnet.compiler.sizes import TYPICAL_SIZE, estimate
 
 LINE = 128
 """The bytes along the depth that one step takes of each row and each column."""
@@ -145,12 +145,13 @@ class Problem(NamedTuple):
     """The costly functions and the reads of whole tiles that follow the sum."""
 
     @classmethod
-    def of(cls, kernel: Kernel, product: Contraction) -> Problem:
-        """The lengths of `product`."""
+    def of(cls, kernel: Kernel, product: Contraction, symbol: int = TYPICAL_SIZE) -> Problem:
+        """The lengths of `product`, with each symbol counting as `symbol`."""
         batch = (axis for axis in kernel.axes if axis not in (*product.rows, *product.columns))
         after = walk(kernel.roots, lambda part: () if part is product.total else part.args)
         heavy = sum(is_costly(x) or (isinstance(x, Load) and len(x.free) > 1) for x in after)
-        lengths = map(points, (batch, product.rows, product.columns, product.depth))
+        nests = batch, product.rows, product.columns, product.depth
+        lengths = (estimate(*(var.extent for var in nest), symbol=symbol) for nest in nests)
         return cls._make([*lengths, heavy])
 
     @property

@@ -33,6 +33,9 @@ class ThreadWriter(Writer):
 
     own_parameters: tuple[str, ...] = "thread", "block"
     """Those that the toolchain supplies."""
+    alternative: ThreadWriter | None = None
+    """The same kernel for small sizes, which runs while it has at most its `most_blocks`."""
+    most_blocks = 0
 
     def __init__(self, kernel: Kernel, threads: int, blocks: Expr) -> None:
         super().__init__(kernel)

@@ -9,7 +9,9 @@ from contextlib import ExitStack, contextmanager
 from jitnet.backends.writing.accesses import Accesses, combined
 from jitnet.compiler.dtypes import is_float
 from jitnet.compiler.ir import Apply, Const, Expr, Fold, Pick, Reduce, Var, const, serials, walk
+from jitnet.compiler.rewriting import substitute
 from jitnet.compiler.scalars import identity
+from jitnet.compiler.sizes import estimate
 
 _WORTH_A_PART = 128  # steps of a float sum that get a total of their own, at next to no cost
 _UNKNOWN = 1 << 20  # steps that a symbolic loop counts as
@@ -101,6 +103,21 @@ class Writer(Accesses):
         lanes = self.function.blocks[-1].lanes.get(total.over[-1])
         text = f"keep({text}, {into}, {lanes.left})" if lanes and lanes.left else text
         self.function.line(f"{into} = {text}")
+
+    def side_by_side(self, totals: Sequence[Reduce]) -> None:
+        """Writes sums with the same loops as one nest, whose innermost loop is unrolled."""
+        function, (*outer, last) = self.function, totals[0].over
+        sums = [function.assign("total", self._nothing(total, 1)) for total in totals]
+        bodies = [total.body for total in totals]
+        terms = [substitute(bodies, {last: const(step)}) for step in range(estimate(last.extent))]
+        self.expect([term for step in terms for term in step])
+        with ExitStack() as nest:
+            for var in outer:
+                nest.enter_context(self.loop(var, function.fresh("k")))
+            for step in terms:
+                for total, term, into in zip(totals, step, sums, strict=True):
+                    self._step(Reduce(total.op, total.over, term), into)
+        function.blocks[-1].values.update(zip(totals, sums, strict=True))
 
     def _fold(self, fold: Fold) -> str:
         function = self.function

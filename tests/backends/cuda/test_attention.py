@@ -107,3 +107,15 @@ def test_weights_that_serve_anything_else_are_stored():
 
     kernels = jn.explain(both, *heads(64, 64), arch="sm_90")
     assert "attention" not in [kernel.schedule for kernel in kernels]
+
+
+@pytest.mark.parametrize("shared", ["kv", "k", "v"])
+def test_heads_may_share_keys_or_values(shared):
+    def attend(q, k, v):
+        k, v = (x[:, None] if name in shared else x for name, x in zip("kv", (k, v), strict=True))
+        return jn.softmax(q @ k.mT / 8, -1) @ v
+
+    q = normal(2, 3, 70, 64, dtype="float16")
+    k, v = (normal(2, *[3] * (name not in shared), 90, 64, dtype="float16") for name in "kv")
+    spread = (x if x.ndim == 4 else x[:, None] for x in (k, v))
+    check(attend, (q, k, v), exact(q, *spread), bound=2e-3)

@@ -5,11 +5,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from devices import HAS_GPU, gpu, normal, whole
+from devices import HAS_GPU, counted, gpu, normal, whole
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitnet as jn
-from jitnet.backends.cuda import tilings
+from jitnet.backends.cuda import execution, scattering, tilings, windows
 
 
 def run(function, *arrays, capability=90, precision=32, schedule=None, showing=""):
@@ -191,3 +191,93 @@ def test_a_product_takes_new_sizes_without_a_compile():
         before = jn.stats().compiles
         assert_array_equal(product(*(jn.tensor(x, device=gpu()) for x in (a, b))).numpy(), a @ b)
         assert n < 2 or jn.stats().compiles == before
+
+
+def test_few_rows_take_small_tiles_without_a_compile():
+    weights = whole(128, 96, dtype="float16").clip(-1, 1)
+    layer, threads = jn.jit(lambda x: x @ jn.tensor(weights)), {}
+    for batch in (2, 3, 1, 70):
+        x, launch = whole(batch, 200, 128, dtype="float16"), execution.Execution._launch
+        with (
+            counted() as moved,
+            mock.patch.object(
+                execution.Execution, "_launch", autospec=True, side_effect=launch
+            ) as spy,
+        ):
+            assert_array_equal(layer(jn.tensor(x, device=gpu())).numpy(), x @ weights)
+        threads[batch] = spy.call_args.args[1].routine.threads
+        assert batch in (2, 3) or moved.compiles == 0
+    assert threads[1] < threads[70]
+
+
+def with_gradients(function):
+    """The result of `function` and the gradients of its square, as one vector."""
+
+    def everything(*operands):
+        def loss(*given):
+            return (function(*given).clip(-2, 2) ** 2).sum()
+
+        shares = jn.grad(loss, tuple(range(len(operands))))(*operands)
+        return jn.concatenate([x.ravel() for x in (function(*operands), *shares)])
+
+    return everything
+
+
+def on_reference(function, *arrays):
+    return function(*(jn.tensor(x, device="reference") for x in arrays)).numpy()
+
+
+@pytest.mark.parametrize(
+    ("plane", "taps", "how"),
+    [
+        ((14, 14), (3, 3), {"padding": 1}),
+        ((9, 11), (7, 7), {"padding": 3}),
+        ((13, 18), (3, 3), {"padding": 1, "stride": 2}),
+        ((12, 12), (3, 5), {"padding": (4, 0), "dilation": 2}),
+        ((150,), (11,), {"padding": 5}),
+    ],
+    ids=str,
+)
+def test_a_thread_takes_neighbours_in_a_depthwise_convolution_and_its_gradients(plane, taps, how):
+    def layers(x, mixing, w):
+        return jn.conv(jn.conv(x, mixing), w, groups=12, **how)
+
+    shapes = (2, 16, *plane), (12, 16, *[1] * len(plane)), (12, 1, *taps)
+    operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
+    with mock.patch.object(windows, "_ENOUGH", 1):
+        actual = run(everything, *operands, schedule="row", showing="total2 = fma")
+    assert_array_equal(actual, on_reference(everything, *operands))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_grouped_convolution_runs_on_tensor_cores_with_its_epilogue(stride):
+    def layer(x, w):
+        return jn.relu(jn.conv(x, w, stride=stride, padding=1, groups=3))
+
+    x, w = whole(2, 48, 9, 10).clip(-1, 1), whole(48, 16, 3, 3).clip(-1, 1)
+    last = jn.explain(jn.jit(layer, 16), x, w, arch="sm_90")[-1]
+    assert last.key.startswith("conv+relu") and "'warpgroups'" in last.source
+    everything = with_gradients(layer)
+    assert_array_equal(run(everything, x, w, precision=16), on_reference(everything, x, w))
+
+
+@pytest.mark.parametrize("shape", [(4100, 256), (70, 1 << 14), (256, 4100)], ids=str)
+def test_sums_over_the_same_data_share_one_pass(shape):
+    def three(x, y):
+        return x.sum(0), (x * y).sum(0), (x * x).max(0)
+
+    x, y = whole(*shape), whole(*shape)[::-1].copy()
+    tensors = [jn.tensor(a, device=gpu()) for a in (x, y)]
+    [reader] = (k for k in jn.explain(three, *tensors) if "input" in {b.role for b in k.reads})
+    assert reader.source.count("for ") == 1
+    for actual, expected in zip(jn.jit(three)(*tensors), three(x, y), strict=True):
+        assert_array_equal(actual.numpy(), expected)
+
+
+def test_a_scatter_with_lines_enough_has_a_thread_for_each():
+    x = whole(2, 24, 33, 34)
+    everything = with_gradients(lambda x: jn.interpolate(x, scale_factor=2, mode="bilinear"))
+    with mock.patch.object(scattering, "_ENOUGH", 1000):
+        assert not any("held" in k.source for k in jn.explain(everything, x, arch="sm_90"))
+        actual = run(everything, x, schedule="ordered")
+    assert_array_equal(actual, on_reference(everything, x))
