@@ -53,6 +53,9 @@ class Habits(Protocol):
     def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
         """Whether `whole` can be one kernel, which never stores its scores."""
 
+    def is_too_narrow(self, kernel: Kernel, product: Contraction) -> bool:
+        """Whether `product` is to run in plain loops, with the items of its batch side by side."""
+
     def winograd_tile(self, whole: Filter) -> int | None:
         """The side of the tiles in which `whole` is to be filtered; None for its plain sum."""
 

@@ -142,13 +142,16 @@ class _Layouts:
     def _arranged(self, launch: Launch, kernel: Kernel) -> Iterator[Launch]:
         if product := contraction_of(kernel):
             batch = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
+            rows = self._sorted(product.rows, product.left)
             columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
-            axes = (*batch, *self._sorted(product.rows, product.left), *columns)
+            axes = (*batch, *rows, *columns)
+            if self._habits.is_too_narrow(kernel, product):
+                axes, product = (*self._sorted([*batch, *rows], product.left), *columns), None
         elif chain := _gradient_chain(kernel):
             outer = [axis for axis in kernel.axes if axis not in chain.mixing.columns]
             axes = (*self._sorted(outer, chain.scoring.left), *chain.mixing.columns)
         else:
-            axes = self._sorted(kernel.axes, *kernel.roots)
+            axes = _with_repeats(self._sorted(kernel.axes, *kernel.roots), kernel)
         laid = [store for store in kernel.stores if store.target in self._strides]
         if store := max(laid, key=lambda s: len(self._distances(s.target, s.index)), default=None):
             axes = _by_distance(axes, self._distances(store.target, store.index))
@@ -282,6 +285,19 @@ def _gradient_chain(kernel: Kernel) -> Chain | None:
 def _by_distance(axes: Sequence[Var], distances: dict[Expr, float]) -> tuple[Var, ...]:
     ranked = iter(sorted((a for a in axes if a in distances), key=lambda a: -distances[a]))
     return tuple(next(ranked) if axis in distances else axis for axis in axes)
+
+
+def _with_repeats(axes: Sequence[Var], kernel: Kernel) -> tuple[Var, ...]:
+    """`axes`, with each along which the values only repeat, as in upsampling, beside its place."""
+    order, read = list(axes), {var for store in kernel.stores for var in store.value.free}
+    for place in kernel.stores[0].index:
+        match sorted(variables(place), key=read.__contains__):
+            case [repeat, coarse] if (
+                repeat not in read and coarse in read and place.free <= {*axes}
+            ):
+                order.remove(repeat)
+                order.insert(order.index(coarse) + 1, repeat)
+    return tuple(order)
 
 
 def _turned(

@@ -138,8 +138,8 @@ def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) 
         return "its reader is already a contraction"
     if draft.is_long:
         return "its reader is summed in parts"
-    is_serial = kernel.ordered or not enclosing.isdisjoint(draft.around)
-    if draft.habits.is_wide and is_serial and _steps(node) > _SHORT:
+    is_nested = not enclosing.isdisjoint(draft.around) and _steps(node) > _SHORT
+    if draft.habits.is_wide and (is_nested or kernel.ordered):
         return "one thread of its reader would have to sum it"
     if as_contraction(node.body, node.axes):
         if draft.around or kernel.ordered or not load.free >= axes or len(kernel.stores) > 2:

@@ -23,6 +23,8 @@ from jitnet.kernels.windows import (
 )
 from jitnet.lang import Scalar, Value
 
+_FEW_TAPS = 8  # a loop this short is best left at a constant length
+
 
 @jl.define
 def max_pool(
@@ -166,9 +168,10 @@ def _reached(windows: Sequence[Window], place: Sequence[Scalar]) -> Iterator[tup
     """For a reduction: the positions in the windows. In ceil mode one may far outgrow its axis."""
 
     def cut(window: Window) -> Window:
-        last = (window.before + window.length - 1) // window.dilation
-        is_too_long = window.ceil_mode and 0 <= last < window.taps - 1
-        return replace(window, taps=last + 1) if is_too_long else window
+        if not window.ceil_mode or window.taps <= _FEW_TAPS:
+            return window
+        last = jl.maximum(window.before + window.length - 1, 0) // window.dilation
+        return replace(window, taps=jl.minimum(last + 1, window.taps))
 
     return (at for _, at in taps([*map(cut, windows)], place))
 

@@ -34,6 +34,14 @@ def test_pools_follow_numpy(name, plane, kernel, stride):
     assert_same(actual, np.float32(expected))
 
 
+@pytest.mark.parametrize("name", POOLS)
+def test_a_window_far_beyond_the_image_pools_all_of_it(name):
+    pool, options, reduce = POOLS[name]
+    pooled = jn.jit(lambda x: pool(x, kernel_size=10**6, ceil_mode=True, **options))
+    for x in normal(2, 3, 7, 7), normal(2, 3, 5, 12), normal(2, 3, 1, 1):
+        assert_same(pooled(x), np.float32(reduce(x.astype(float), (2, 3))[..., None, None]))
+
+
 @pytest.mark.parametrize("cells", [1, (3, 4), (9, 2)])
 def test_adaptive_cells_cover_the_input(cells):
     x, (rows, columns) = normal(2, 3, 7, 10), np.broadcast_to(cells, 2)

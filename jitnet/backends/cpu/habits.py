@@ -62,6 +62,10 @@ class CpuHabits:
         factors = whole.scoring.left, whole.scoring.right, whole.mixing.right
         return self.attends and precision is None and all(unwidened(x) is x for x in factors)
 
+    def is_too_narrow(self, kernel: Kernel, product: Contraction) -> bool:
+        """Even a tile of four columns is quicker."""
+        return False
+
     def winograd_tile(self, whole: Filter) -> int | None:
         """The cheapest; for constant weights at one image, so that every batch size shares them."""
         channels, filters = points(whole.channels), points(whole.product.columns)

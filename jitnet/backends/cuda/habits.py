@@ -57,6 +57,10 @@ class CudaHabits:
         is_worth_it = isinstance(whole, Attention) or blockings.is_worth_it(whole)
         return is_worth_it and bool(blockings.factor_types(whole, precision, self.target))
 
+    def is_too_narrow(self, kernel: Kernel, product: Contraction) -> bool:
+        """As in a convolution whose groups have a few channels each."""
+        return Problem.of(kernel, product).is_too_narrow
+
     def winograd_tile(self, whole: Filter) -> int | None:
         """Arithmetic is cheaper here than the passes over memory that would spare it."""
         return None

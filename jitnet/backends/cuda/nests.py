@@ -107,7 +107,7 @@ class _TeamWriter(ThreadWriter):
                 self.store_all(others, values)
 
     def _lanes(self, kernel: Kernel, along: Var | None) -> int:
-        if along is None or self._team.interleaved or not can_store_across(kernel, along):
+        if along is None or not self._team.runs_along or not can_store_across(kernel, along):
             return 1
         return widths.width(widths.accesses(kernel), along)
 
@@ -185,7 +185,7 @@ class _TeamWriter(ThreadWriter):
         ]
         found, movable = loads(*bodies), total.over[0].extent.is_size
         along = widths.contiguous(found, total.over if movable else total.over[-1:])
-        wide = along and not self._team.interleaved and can_span(bodies, along)
+        wide = along and self._team.runs_along and can_span(bodies, along)
         lanes = widths.width(found, along) if along and wide else 1
         parts = [self.function.assign("part", self._nothing(x, lanes)) for x in totals]
         with self._share(widths.ending_in(along, total.over), lanes) as values:

@@ -15,6 +15,8 @@ from jitnet.compiler.program import Kernel
 _BLOCK, _LARGEST_BLOCK = 256, 1024
 _ENOUGH = PROCESSORS * 1024  # threads that hide the latency of memory
 _STEPS = 4  # loads that each thread should have in flight
+_SECTOR = 32  # bytes that the cache reads at once
+_LONG = 1024  # steps of a row that takes even a short run, such as a group's channels, as a vector
 _SHORTEST_RUN = 8  # steps along memory that are worth spreading over threads
 
 
@@ -29,6 +31,11 @@ class Team(NamedTuple):
     across: Var | None = None
     """The axis along which a thread takes several rows at once."""
     lanes: int = 1
+
+    @property
+    def runs_along(self) -> bool:
+        """Whether a thread's lanes are free to take several steps of its row at once."""
+        return not self.interleaved or (self.size > 1 and self.across is None)
 
     @property
     def spacing(self) -> int:
@@ -56,14 +63,25 @@ def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
         steps = length // (widths.width(found, along) if along else 1)
         varies = not all(isinstance(var.extent, Const) for var in runs)
         return _side_by_side(points(rows), steps, varies and points(rows) < PROCESSORS)
+    short = widths.contiguous(found, [var for loops in shares for var in loops])
+    if length >= _LONG and widths.traffic(found, short) > widths.traffic(found, across):
+        return _interleaved(points(rows), length, widths.vector_bytes(found, short))
     if across is None or (kernel.ordered and points(rows) < _ENOUGH):
         lanes = 1
     else:
         lanes = widths.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
-    count = -(-points(rows) // lanes)
-    size = _power_of_two(min(_ENOUGH // count, length // _STEPS, WARP))
-    size = size if size > 2 else 1
-    return Team(size, _BLOCK if size > 1 else _block(count), True, across, lanes)
+    team = _interleaved(-(-points(rows) // lanes), length, widths.vector_bytes(found, across))
+    return team._replace(across=across, lanes=lanes)
+
+
+def _interleaved(rows: int, steps: int, vector: int) -> Team:
+    """A team for rows that lie `vector` bytes apart. A block's rows fill at least a sector."""
+    together = max(_SECTOR // vector, 1)
+    most = max(WARP, min(steps // (2 * _STEPS), 2 * _BLOCK // together))
+    size = _power_of_two(min(_ENOUGH // rows, steps // _STEPS, most))
+    if size <= 2:
+        return Team(1, _block(rows))
+    return Team(size, max(_BLOCK, size * together) if size > WARP else _BLOCK)
 
 
 def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:

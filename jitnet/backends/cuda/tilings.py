@@ -27,6 +27,7 @@ SHARED, REGISTERS = 226 << 10, 1 << 16
 SPARSEST = 64
 """A tile that is emptier than one part in this loses to plain loops."""
 
+_NARROW, _SHALLOW, _MANY = 4, 128, 8  # columns, depth and items
 _FETCHED = 60  # bytes a cycle that each multiprocessor gets from the second-level cache
 _LATENCY = 1700  # cycles from a fetch to its use, while all multiprocessors are fetching
 _START = 580  # cycles for which a new block has nothing of its own to do
@@ -155,6 +156,11 @@ class Problem(NamedTuple):
         return cls._make([*lengths, heavy])
 
     @property
+    def is_too_narrow(self) -> bool:
+        """Whether it is many shallow products, which would each fill a sliver of their tiles."""
+        return self.columns <= _NARROW and self.depth <= _SHALLOW and self.batch >= _MANY
+
+    @property
     def epilogue(self) -> float:
         """The cycles for each element of a tile, once it is summed."""
         return 0.15 + 0.12 * self.heavy
@@ -194,6 +200,8 @@ def options(
     engine, dtype = factor_type(kernel, product, target)
     problem = Problem.of(kernel, product)
     if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * SPARSEST < 32 * 32:
+        return
+    if problem.is_too_narrow:
         return
     is_known = all(isinstance(var.extent, Const) for var in product.depth)
     for shape in SHAPES[engine]:

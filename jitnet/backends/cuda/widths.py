@@ -50,6 +50,12 @@ def width(found: Sequence[Load], var: Var, ragged: bool = False) -> int:
     return lanes
 
 
+def vector_bytes(found: Sequence[Load], var: Var | None) -> int:
+    """The bytes that a thread moves at once along `var`, in the heaviest access."""
+    heaviest = max(_along(found, var), key=_bytes, default=None) if var else None
+    return width(found, var) * heaviest.dtype.itemsize if var and heaviest else 1
+
+
 def vector_shape(loops: Sequence[Var], lanes: int = 1) -> list[Expr]:
     """The lengths of `loops`, when the last takes `lanes` steps at once."""
     shape = [index.maximum(var.extent, ZERO) for var in loops]

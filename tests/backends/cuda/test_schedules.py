@@ -281,3 +281,23 @@ def test_a_scatter_with_lines_enough_has_a_thread_for_each():
         assert not any("held" in k.source for k in jn.explain(everything, x, arch="sm_90"))
         actual = run(everything, x, schedule="ordered")
     assert_array_equal(actual, on_reference(everything, x))
+
+
+def test_groups_of_a_few_channels_run_side_by_side():
+    def layers(x, mixing, w):
+        return jn.conv(jn.conv(x, mixing), w, padding=1, groups=8)
+
+    shapes = (2, 16, 9, 10), (32, 16, 1, 1), (32, 4, 3, 3)
+    operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
+    with mock.patch.object(windows, "_ENOUGH", 1):
+        actual = run(everything, *operands, schedule="row", showing="total2 = fma")
+    assert_array_equal(actual, on_reference(everything, *operands))
+
+
+def test_a_norm_across_memory_takes_a_team_of_several_warps():
+    def norm(x):
+        return jn.group_norm(x.transpose(0, 3, 1, 2), 8).transpose(0, 2, 3, 1)
+
+    x = normal(8, 32, 33, 32)
+    actual = run(norm, x, schedule="row", showing="team_add(part0, 64, 4)")
+    assert_allclose(actual, on_reference(norm, x), atol=1e-5)

@@ -39,6 +39,7 @@ IMAGES = [
     ("AveragePool", lambda x: jn.avg_pool(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)),
     ("AveragePool", lambda x: jn.avg_pool(x, 3, 2, ceil_mode=True, dilation=2)),
     (None, lambda x: jn.avg_pool(x, 3, 2, 1, ceil_mode=True)),
+    ("MaxPool", lambda x: jn.max_pool(x, 10, ceil_mode=True)),
     ("GlobalAveragePool", lambda x: jn.adaptive_avg_pool(x, 1)),
     ("GlobalMaxPool", lambda x: jn.adaptive_max_pool(x, 1)),
     (None, lambda x: jn.adaptive_avg_pool(x, 3)),
