@@ -171,7 +171,8 @@ def _reached(windows: Sequence[Window], place: Sequence[Scalar]) -> Iterator[tup
         if not window.ceil_mode or window.taps <= _FEW_TAPS:
             return window
         last = jl.maximum(window.before + window.length - 1, 0) // window.dilation
-        return replace(window, taps=jl.minimum(last + 1, window.taps))
+        count: Any = jl.minimum(last + 1, window.taps)
+        return replace(window, taps=count)
 
     return (at for _, at in taps([*map(cut, windows)], place))
 

@@ -177,3 +177,24 @@ def test_a_constant_may_ignore_a_summed_axis_that_is_symbolic():
 
     for x in normal(9, 5, 3), normal(9, 5, 7):
         assert_close(pooled(x), x.astype(float).sum(2) @ w, "float32", scale=4)
+
+
+def test_a_mask_that_is_repeated_for_every_row_is_stored_once():
+    def masked(x, mask):
+        bias = jn.log(jn.broadcast_to(mask[:, None], x.shape))
+        return jn.softmax(x + bias, -1), jn.softmax(x * x + bias, -1) @ x
+
+    kernels = jn.explain(masked, normal(2, 64, 64), normal(2, 64))
+    assert "f32[2,64,64],f32[2,64]|" in kernels[1].key
+
+
+@pytest.mark.parametrize("arch", [None, "sm_90"])
+def test_upsampling_leaves_its_channels_where_a_convolution_reads_them(arch):
+    def decoder(x, skip, inner, outer):
+        enlarged = jn.interpolate(jn.conv(x, inner, padding=1), scale_factor=2)
+        joined = jn.concatenate([enlarged, jn.conv(skip, inner, padding=1)], 1)
+        return jn.conv(joined, outer, padding=1)
+
+    shapes = (2, 32, 16, 16), (2, 32, 32, 32), (32, 32, 3, 3), (32, 64, 3, 3)
+    kernels = jn.explain(jn.jit(decoder, 16), *(normal(*shape) for shape in shapes), arch=arch)
+    assert [kernel.schedule for kernel in kernels[-2:]] == ["contraction"] * 2
