@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -51,9 +52,8 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
         kernel = step.kernel
         if step in products:
             kernel = _rounding(replace(kernel, precision=_precision(step)), products[step][-1])
-            kernel = kernel.with_roots(
-                rewrite(kernel.roots, by_reciprocal, enter=lambda x: x.reads)
-            )
+            rule = partial(by_reciprocal, rounded=halves)
+            kernel = kernel.with_roots(rewrite(kernel.roots, rule, enter=lambda x: x.reads))
         return replace(step, kernel=_over(kernel, halves))
 
     return list(map(changed, steps))
@@ -125,11 +125,12 @@ def _rounding(kernel: Kernel, product: Contraction) -> Kernel:
     return kernel.with_roots(rewrite(kernel.roots, done={product.total: total}))
 
 
-def by_reciprocal(old: Expr, args: list[Expr]) -> Expr:
-    """Divides what a sum gives by multiplying, which is several times as quick."""
+def by_reciprocal(old: Expr, args: list[Expr], rounded: Collection[Source] = ()) -> Expr:
+    """Divides what a sum or a `rounded` value gives by multiplying, which is far quicker."""
     match new := rebuild(old, args):
         case Apply("div", (value, Const(value=divisor)), dtype) if 2**-20 < abs(divisor) < 2**20:
-            if any(isinstance(part, Reduce) for part in walk([value])):
+            is_sum = any(isinstance(part, Reduce) for part in walk([value]))
+            if is_sum or any(load.source in rounded for load in loads(value)):
                 return build.apply("mul", value, build.apply("div", const(1, dtype), new.args[1]))
     return new
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from jitnet.backends.cuda import widths
+from jitnet.backends.cuda import gates, widths
 from jitnet.backends.writing.source import Lanes
 from jitnet.backends.writing.writer import Writer
 from jitnet.compiler import index, polynomials, ranges
@@ -15,6 +15,7 @@ from jitnet.compiler.ir import (
     ONE,
     TRUE,
     ZERO,
+    Apply,
     Const,
     Expr,
     Source,
@@ -41,6 +42,7 @@ class ThreadWriter(Writer):
         super().__init__(kernel)
         self.threads, self.blocks = threads, blocks
         self.shared_bytes = 0
+        self._may_be_rough = gates.may_be_rough(kernel)
         self.settings: dict[str, object] = {"THREADS": threads}
         """Constants for the toolchain, which head the source."""
         self.thread = self.bound("thread", const(threads))
@@ -145,6 +147,20 @@ class ThreadWriter(Writer):
         """Whether `lanes` lie side by side at `offset`, from a multiple of their number on."""
         steady = self.steady(offset, lanes) is ONE
         return steady and index.is_multiple(sub(offset, lanes.var), lanes.width)
+
+    def _gate(self, expr: Expr) -> Apply | None:
+        """The call that a short form of `expr` would spare."""
+        call = gates.call_within(expr) if self._may_be_rough else None
+        return call if call and self._uses[call] <= 1 else None
+
+    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
+        parts, call = super()._unwritten(expr), self._gate(expr)
+        return call.args if parts and call else parts
+
+    def _write(self, expr: Expr) -> str:
+        if call := self._gate(expr):
+            return f"{call.op}_gate({self._written(call.args[0])})"
+        return super()._write(expr)
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb

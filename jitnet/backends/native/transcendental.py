@@ -30,14 +30,15 @@ _LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
 _BIASED = 1.5 * 2**23 + 254  # adding it leaves a whole number and two biases in the low bits
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    """Its value at `x`, by Horner's rule."""
     *lower, highest = coefficients
     return functools.reduce(lambda total, c: total.fma(x, c), reversed(lower), x.lift(highest))
 
 
 def _small_expm1(r: Vector) -> Vector:
     """For |r| up to ln(2) / 2."""
-    return (_polynomial(r, _EXP) * r).fma(r, r)
+    return (polynomial(r, _EXP) * r).fma(r, r)
 
 
 def _scaled(fraction: Vector, biased: Vector) -> Vector:
@@ -70,7 +71,7 @@ def faded(x: Vector) -> Vector:
     biased = clamped.fma(1 / _LN2, _BIASED - 127)
     n = biased - (_BIASED - 127)
     r = n.fma(_LN2_HIGH - _LN2, n.fma(-_LN2_HIGH, clamped))
-    return _polynomial(r, (1.0, 1.0, *_EXP)) * (biased.bitcast("i32") << 23).bitcast("f32")
+    return polynomial(r, (1.0, 1.0, *_EXP)) * (biased.bitcast("i32") << 23).bitcast("f32")
 
 
 def _expm1(x: Vector) -> Vector:
@@ -84,7 +85,7 @@ def _logarithm(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector
     exponent = raw - 0x3F3504F3 >> 23  # the bits of sqrt(1/2)
     f = (raw - (exponent << 23)).bitcast("f32") - 1.0
     s = f / (f + 2.0)
-    small = s.fma((s * s).fma(_polynomial(s * s, _LOG), -f), f)
+    small = s.fma((s * s).fma(polynomial(s * s, _LOG), -f), f)
     result = combine(cast(tiny.select(exponent - 24, exponent), "f32"), small)
     special = x.compare("==", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
@@ -100,13 +101,18 @@ def _log1p(x: Vector) -> Vector:
     return rounded.compare("==", 1.0).select(x, _log(rounded) + lost)
 
 
+def rough_reciprocal(x: Vector) -> Vector:
+    """A GPU's own, which is right to a unit in the last place and flushes subnormals."""
+    lanes = (x.part([lane]).value for lane in range(x.lanes))
+    name = "llvm.nvvm.rcp.approx.ftz.f"
+    return assembled([x.like(call(x.builder, name, lane.type, lane)) for lane in lanes])
+
+
 def _clamped_ratio(x: Vector, fit: Sequence[Sequence[float]], limit: float) -> Vector:
     """`_saturating` for a GPU, where an exact division costs as much as all the rest."""
     size = minimum(absolute(x), x.lift(limit))
-    above, below = (_polynomial(size * size, coefficients) for coefficients in fit)
-    lanes = (below.part([lane]).value for lane in range(x.lanes))
-    inverse = [x.like(call(x.builder, "llvm.nvvm.rcp.approx.ftz.f", n.type, n)) for n in lanes]
-    ratio = minimum(size * above * assembled(inverse), x.lift(1.0))
+    above, below = (polynomial(size * size, coefficients) for coefficients in fit)
+    ratio = minimum(size * above * rough_reciprocal(below), x.lift(1.0))
     return (size >= limit).select(1.0, ratio).intrinsic("copysign", x)
 
 
@@ -118,7 +124,7 @@ def _saturating(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Vecto
             return _clamped_ratio(x, fit, limit)
         size = absolute(x)
         square = size * size
-        ratio = size * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
+        ratio = size * polynomial(square, fit[0]) / polynomial(square, fit[1])
         return (size >= limit).select(1.0, minimum(ratio, x.lift(1.0))).intrinsic("copysign", x)
 
     return function
@@ -131,8 +137,8 @@ def _circular(name: str, quarter_turns: int) -> Callable[[Vector], Vector]:
         turns = shifted - 1.5 * 2**52
         r = cast(turns.fma(-6.123233995736766e-17, turns.fma(-math.pi / 2, wide)), "f32")
         quadrant = cast(shifted.bitcast("i64"), "i32") + quarter_turns
-        sine = (_polynomial(r * r, _SIN) * (r * r)).fma(r, r)
-        value = (quadrant & 1).compare("==", 0).select(sine, _polynomial(r * r, _COS))
+        sine = (polynomial(r * r, _SIN) * (r * r)).fma(r, r)
+        value = (quadrant & 1).compare("==", 0).select(sine, polynomial(r * r, _COS))
         value = (quadrant & 2).compare("==", 0).select(value, -value)
         return value if quarter_turns else x.compare("==", 0.0).select(x, value)
 

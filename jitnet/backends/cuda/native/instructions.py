@@ -34,6 +34,16 @@ def ptx(
     return [value] * len(results)
 
 
+def rough_exp2(x: Vector) -> Vector:
+    """The hardware's power of two, which flushes subnormals."""
+
+    def power(lane: Vector) -> Vector:
+        text = "ex2.approx.ftz.f32 $0, $1;"
+        return lane.like(*ptx(x.builder, text, [lane.value], [ir.FloatType()]))
+
+    return assembled([power(x.part([n])) for n in range(x.lanes)])
+
+
 def special(builder: Any, name: str, axis: str = "x") -> Vector:
     """One of the registers that say where a thread is."""
     name = f"llvm.nvvm.read.ptx.sreg.{name}.{axis}"

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
-
 from jitnet.backends.cuda.blockings import STAGES, Blocking
 from jitnet.backends.cuda.native import instructions
 from jitnet.backends.cuda.native.engines import swizzle
@@ -150,12 +148,7 @@ def either(_: Form, holds: Argument) -> list[Vector]:
 
 def rough_exp2(_: Form, x: Argument) -> list[Vector]:
     """`rough_exp2(x)`: the hardware's power of two, which flushes subnormals."""
-
-    def power(lane: Vector) -> Vector:
-        text = "ex2.approx.ftz.f32 $0, $1;"
-        return lane.like(*instructions.ptx(x.builder, text, [lane.value], [ir.FloatType()]))
-
-    return [assembled([power(row.part([n])) for n in range(row.lanes)]) for row in x.rows]
+    return [*map(instructions.rough_exp2, x.rows)]
 
 
 def scaled(_: Form, sums: Argument, factors: Argument) -> list[Vector]:

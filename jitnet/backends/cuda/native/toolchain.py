@@ -15,7 +15,14 @@ from llvmlite import ir
 from jitnet.backends.cuda import packages
 from jitnet.backends.cuda.blockings import Blocking
 from jitnet.backends.cuda.conveyors import Conveyor
-from jitnet.backends.cuda.native import belts, collectives, instructions, pipeline, softening  # noqa: F401
+from jitnet.backends.cuda.native import (  # noqa: F401
+    belts,
+    collectives,
+    gating,
+    instructions,
+    pipeline,
+    softening,
+)
 from jitnet.backends.cuda.targets import Target
 from jitnet.backends.cuda.tilings import Tiling
 from jitnet.backends.native import lowering
