@@ -35,6 +35,16 @@ def test_a_gate_is_within_a_millionth(name):
 
 
 @pytest.mark.parametrize("name", GATES)
+def test_a_gated_half_is_within_a_unit_in_its_last_place(name):
+    (gate, exact), x = GATES[name], np.arange(0x7400, dtype="uint16").view("float16")
+    x = np.float32([*x, *-x])
+    actual, source = result_and_source(lambda x: (x * gate(x)).astype("float16"), x)
+    expected = x * exact(x.astype(float))
+    assert f"{name}_gate(" in source
+    assert (abs(actual - expected) <= np.spacing(abs(actual))).all()
+
+
+@pytest.mark.parametrize("name", GATES)
 def test_a_gate_is_exact_at_zero_and_at_its_ends(name):
     (gate, exact), x = GATES[name], np.float32([-np.inf, -200, -0.0, 0, 200, np.inf, np.nan])
     actual, source = result_and_source(lambda x: gate(x).astype("float16"), x)

@@ -11,8 +11,9 @@ from jitnet.backends.native.transcendental import polynomial, rough_reciprocal
 from jitnet.backends.native.vectors import Vector
 
 _LOG2_E = 1 / math.log(2)
-# log2(erfc(x)) / x, fitted for the least absolute error of erfc. It falls without end.
-_ERFC = (-1.627889, -0.91850936, -0.14866562, 0.029590039, -0.0029441568)
+# log2(erfc(x)) / x, fitted so that erfc's tail, too, is right to a half's last place. The last term
+# makes it fall without end, which spares a clamp.
+_ERFC = (-1.6279409, -0.9179764, -0.15038127, 0.03190796, -0.004324017, 0.00031222685, -1e-5)
 
 
 def exp_gate(x: Vector) -> Vector:
