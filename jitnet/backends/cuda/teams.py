@@ -17,6 +17,7 @@ _ENOUGH = PROCESSORS * 1024  # threads that hide the latency of memory
 _STEPS = 4  # loads that each thread should have in flight
 _SECTOR = 32  # bytes that the cache reads at once
 _LONG = 1024  # steps of a row that takes even a short run, such as a group's channels, as a vector
+_LASTING = 256  # steps of a row at which too few blocks cost more than a small team's sum does
 _SHORTEST_RUN = 8  # steps along memory that are worth spreading over threads
 
 
@@ -79,6 +80,8 @@ def _interleaved(rows: int, steps: int, vector: int) -> Team:
     together = max(_SECTOR // vector, 1)
     most = max(WARP, min(steps // (2 * _STEPS), 2 * _BLOCK // together))
     size = _power_of_two(min(_ENOUGH // rows, steps // _STEPS, most))
+    if size == 2 and steps >= _LASTING:
+        size = 4
     if size <= 2:
         return Team(1, _block(rows))
     return Team(size, max(_BLOCK, size * together) if size > WARP else _BLOCK)
