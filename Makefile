@@ -10,7 +10,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses=auto --maxprocesses=8
+	.venv-test/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 # For instance: make conformance OPTIONS="--device cuda -k pool"
 conformance: .venv-test/ready

@@ -1,5 +1,6 @@
 """Settings that all tests share. This folder is on `sys.path`, for the shared helpers."""
 
+import gc
 import importlib
 import os
 import sys
@@ -15,3 +16,9 @@ if "JITNET_CACHE_DIR" not in os.environ:  # a test run neither reads nor fills t
 if capability := os.environ.get("EMULATED_GPU"):  # such as 90: "cuda" is then a GPU on the host
     jitnet, emulation = map(importlib.import_module, ("jitnet", "emulation"))
     jitnet.register_backend("cuda", emulation.backend(int(capability)))
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector a tenth of the run: compiling makes many objects that stay."""
+    gc.freeze()
+    gc.set_threshold(100_000)
