@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import TypeAlias
 
@@ -50,11 +51,11 @@ def _for_small_sizes(
     kernel: Kernel, whole: Contraction, matrices: Matrices, usual: Way, target: Target
 ) -> ThreadWriter | None:
     """Tiles that suit a typical size would leave most of the GPU idle at a small one."""
-    costs = {n: _costs(kernel, whole, matrices, target, n) for n in _SMALL_SIZES}
-    small = min((x for x in costs[1] if isinstance(x, Tiling)), key=costs[1].__getitem__)
-    if costs[1][usual] < _WORTH_A_KERNEL * costs[1][small]:
+    costs = functools.cache(functools.partial(_costs, kernel, whole, matrices, target))
+    small = min((x for x in costs(1) if isinstance(x, Tiling)), key=costs(1).__getitem__)
+    if costs(1)[usual] < _WORTH_A_KERNEL * costs(1)[small]:
         return None
-    wins = [*itertools.takewhile(lambda n: costs[n][small] < costs[n][usual], _SMALL_SIZES)]
+    wins = [*itertools.takewhile(lambda n: costs(n)[small] < costs(n)[usual], _SMALL_SIZES)]
     writer = _ProductWriter(kernel, matrices, small, target)
     writer.most_blocks = max(estimate(writer.blocks, symbol=wins[-1]), PROCESSORS)
     return writer
