@@ -9,7 +9,9 @@ BENCHMARKS = models batches primitives kernels shapes decoding startup overhead 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
 
+# Tests start many interpreters, and where Python may not write bytecode each would compile it anew.
 test: .venv-test/ready
+	.venv-test/bin/python -m compileall -q jitnet
 	.venv-test/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 # For instance: make conformance OPTIONS="--device cuda -k pool"
