@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import importlib
-import importlib.util
 import os
 import pickle
 import selectors
@@ -17,18 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import llvmlite
-
 from jitnet.backends.cores import cores
+from jitnet.backends.fingerprint import generator_digest
 from jitnet.backends.protocol import Routine
 from jitnet.errors import CompileError, JitnetError
 
 _KERNELS_A_WORKER = 4  # fewer would not pay for starting a process
 _MOST_WORKERS = 16
 _BROKEN_PIPES = OSError, EOFError, pickle.UnpicklingError
-_TABLES = "cpu/words", "cuda/targets", "cuda/tilings", "cuda/blockings", "cuda/conveyors"
-"""The modules beside `native` that compiled code relies on."""
-_HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -44,7 +38,7 @@ class Toolchain:
     def digest(self, source: str) -> str:
         """A name for the code of `source` that changes whenever that code could."""
         text = repr((source, self)).encode()
-        return hashlib.sha256(_generator_digest() + text).hexdigest()[:32]
+        return hashlib.sha256(generator_digest() + text).hexdigest()[:32]
 
     def assembly(self, source: str) -> str:
         """The instructions for `source`, as text."""
@@ -69,18 +63,6 @@ class Toolchain:
             raise CompileError(f"this kernel did not compile: {error}\n{source}") from error
 
 
-@functools.cache
-def _generator_digest() -> bytes:
-    """Covers all that turns source into code: our own part, and the versions of the rest."""
-    numba = importlib.util.find_spec("numba")
-    if numba is None or numba.origin is None:
-        raise CompileError("numba is not installed, and kernels cannot be compiled without it")
-    files = [*sorted(_HERE.glob("**/native/*.py")), *(_HERE / f"{name}.py" for name in _TABLES)]
-    files.append(Path(numba.origin).with_name("_version.py"))
-    parts = [llvmlite.__version__.encode(), *map(Path.read_bytes, files)]
-    return hashlib.sha256(b"\0".join(parts)).digest()
-
-
 def _in_workers(
     toolchain: Toolchain, pending: dict[int, Routine], count: int
 ) -> Iterator[tuple[Routine, bytes]]:
@@ -88,7 +70,8 @@ def _in_workers(
     start = (
         "import sys; sys.path[:] = sys.argv[1:]; from jitnet.backends.worker import main; main()"
     )
-    command = [sys.executable, "-c", start, str(_HERE.parents[1]), *map(str, sys.path)]
+    home = Path(__file__).parents[__name__.count(".")]  # a folder or a zip archive
+    command = [sys.executable, "-c", start, str(home), *map(str, sys.path)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     queue = list(pending)
 

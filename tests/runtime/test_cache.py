@@ -194,7 +194,7 @@ def test_another_processor_or_version_gives_a_kernel_another_name(monkeypatch):
     here = host()
     machines = here, here._replace(cpu="other"), here._replace(features="+other")
     digests = {Toolchain("module", machine).digest("source") for machine in machines}
-    monkeypatch.setattr(compilation, "_generator_digest", compilation._generator_digest.__wrapped__)
+    monkeypatch.setattr(compilation, "generator_digest", compilation.generator_digest.__wrapped__)
     monkeypatch.setattr(llvmlite, "__version__", "0.0")
     assert len(digests | {Toolchain("module", here).digest("source")}) == 4
 
