@@ -165,8 +165,12 @@ class TensorBase:
             return self._concrete(stopped(self._traced()), self.device)
         return self._concrete(self._storage(), self.device, self._shared)
 
+    def _may_be_variable(self) -> bool:
+        """Whether it is an input of a trace, for which the caller may have passed a Variable."""
+        return type(self._data) is Value and isinstance(node_of(self._data), Input)
+
     def _refuse_as_variable(self, use: str) -> NoReturn:
-        if type(self._data) is Value and isinstance(node_of(self._data), Input):
+        if self._may_be_variable():
             raise NeedsVariables
         raise AttributeError(f"only a jn.Variable has {use}, and this is a plain tensor")
 

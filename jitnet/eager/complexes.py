@@ -46,6 +46,9 @@ class ComplexTensor(Paired, Tensor):
         array: Array = paired(self.real._host(), self.imag._host())
         return array
 
+    def _may_be_variable(self) -> bool:
+        return False
+
     def _reshaped(self, shape: tuple[int, ...]) -> Any:
         parts = [part._reshaped(shape) for part in (self.real, self.imag)]
         return None if any(part is None for part in parts) else ComplexTensor(*parts)

@@ -72,6 +72,8 @@ class Op:
         self._roles = roles_by_place(function, roles or {})
         self._gradient: Callable[..., Any] | None = None
         self._pins = False
+        self._augmented: set[int] = set()
+        """The positions of the operands that a trace had on the left of `+=` and the like."""
         self._replays: Bounded[Hashable, tuple[Binding, Any, str]] = Bounded(_MOST_REPLAYS)
         """The short way for calls that pass nothing but operands, and get one result."""
         self._retraces = Retraces(function, self._name)
@@ -117,6 +119,8 @@ class Op:
             variant, binding, outputs = family.run(numbers, inputs, body)
             if variant.writes and {id(x) for x, _, _ in variant.writes} & {*map(id, call.operands)}:
                 raise NeedsVariables  # it wrote to an operand under another name
+            if self._augmented and call.has_variable_at(self._augmented):
+                raise NeedsVariables
         except (NeedsVariables, Elsewhere) as need:
             self._adapt(need)
             return self(*args, **kwargs)
@@ -150,7 +154,7 @@ class Op:
             return
         if self._pins:
             raise GradientError(
-                f"{self._name} uses an operand as a Variable (its .grad, its assign(), or a "
+                f"{self._name} uses an operand as a Variable (its .grad, a write to it, or a "
                 "backward() that reaches it), but that operand is not one"
             ) from None
         self._pins = True
@@ -208,6 +212,7 @@ class Op:
         args = tuple(restore(*pair, *pending) for pair in zip(args, key.positional, strict=True))
         kwargs = {name: restore(kwargs[name], part, *pending) for name, part in key.keywords}
         result = self._invoke(args, kwargs)
+        self._augmented |= {n for n, x in enumerate(values) if node_of(x) in trace.augmented}
         if self._environment is not None:
             self._environment.ignore_changes_since(key.outside[0])
             settled = key._replace(outside=(self._environment.key(), key.outside[1]))

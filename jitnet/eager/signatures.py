@@ -78,6 +78,10 @@ class Arguments:
             return self.take(np.from_dlpack(value), role)
         return static_key(value)
 
+    def has_variable_at(self, positions: set[int]) -> bool:
+        """Whether a Variable is among the operands at `positions`."""
+        return any(n in positions and hasattr(x, "_version") for n, x in enumerate(self.operands))
+
     def _take_parts(self, value: Any, role: str) -> Any:
         return Paired, self.take(value.real, role), self.take(value.imag, role)
 

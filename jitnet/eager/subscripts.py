@@ -18,6 +18,7 @@ from jitnet.kernels import indexing, movement
 from jitnet.kernels.axes import always_equal
 from jitnet.kernels.shapes import Span, span_of
 from jitnet.lang import Value
+from jitnet.lang.values import array_of
 
 _dense_window = operation(movement.window, "starts", "shape")  # static steps of one read vectors
 _strided_window = operation(movement.window, "starts", "shape", "steps")
@@ -63,6 +64,24 @@ def subscript(x: Any, key: Any) -> Any:
         return part
     place = min(coordinates) if _stand_together(items) else 0
     return take_moved(part, list(coordinates.values()), tuple(coordinates), place)
+
+
+@operation
+@jl.define
+def put(x: Value, positions: Value, values: Value) -> Value:
+    """`x` with `values` at flat `positions`. Of several values for one position, the last stays."""
+    while values.ndim > positions.ndim and values.shape[0] == 1:
+        values = movement.squeeze(values, 0)
+    updates = movement.ravel(movement.broadcast_to(values, positions.shape))
+    written = indexing.scatter(movement.ravel(x), 0, movement.ravel(positions), updates)
+    return movement.reshape(written, x.shape)
+
+
+def with_subscript(x: Any, key: Any, value: Any) -> Any:
+    """What `x` holds after numpy's `x[key] = value`."""
+    positions = arrays.reshape(arrays.arange(x.size, device=x.device), x.shape)
+    values = value if isinstance(value, (*WHOLE, jl.Scalar)) else array_of(value, x.dtype)
+    return put(x, subscript(positions, key), values)
 
 
 def _item(item: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,13 +15,18 @@ from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.eager import arrays, elementwise, networks
 from jitnet.eager.arguments import WHOLE, as_operand
 from jitnet.eager.backward import backward
-from jitnet.eager.base import TensorBase
+from jitnet.eager.base import NeedsVariables, TensorBase
 from jitnet.eager.elementwise import OPERATORS
 from jitnet.eager.sharing import from_dlpack
 from jitnet.eager.subscripts import is_element, subscript
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.operators import Operators
-from jitnet.lang.values import array_of
+from jitnet.lang.tracing import current
+from jitnet.lang.values import array_of, node_of
+
+
+def _augmented(operate: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
+    return lambda self, other: self._augment(operate, other)
 
 
 class Tensor(TensorBase, Operators):
@@ -54,6 +60,20 @@ class Tensor(TensorBase, Operators):
         """Only a Variable can be changed."""
         self._refuse_as_variable("assign()")
 
+    def _augment(self, operate: Callable[[Any, Any], Any], other: Any) -> Any:
+        """The result of `x += other` and the like: a new tensor, to which Python rebinds `x`."""
+        if self._may_be_variable():
+            current().augmented.add(node_of(self._data))
+        return operate(self, other)
+
+    __iadd__, __isub__ = _augmented(operator.add), _augmented(operator.sub)
+    __imul__, __itruediv__ = _augmented(operator.mul), _augmented(operator.truediv)
+    __ifloordiv__, __imod__ = _augmented(operator.floordiv), _augmented(operator.mod)
+    __ipow__, __imatmul__ = _augmented(operator.pow), _augmented(operator.matmul)
+    __ilshift__, __irshift__ = _augmented(operator.lshift), _augmented(operator.rshift)
+    __iand__, __ior__ = _augmented(operator.and_), _augmented(operator.or_)
+    __ixor__ = _augmented(operator.xor)
+
     def _operate(self, op: str, *operands: Any) -> Self:
         for x in operands:
             if type(x) not in _READY:
@@ -85,9 +105,12 @@ class Tensor(TensorBase, Operators):
     def __getitem__(self, key: Any) -> Any:
         return self._traced()[key] if is_element(key, self.ndim) else subscript(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._may_be_variable():
+            raise NeedsVariables
         raise ArgumentError(
-            "a tensor cannot be written to: make a new one with jn.where or jn.scatter"
+            "a tensor cannot be written to: make a new one with jn.where or jn.scatter, or use "
+            "a jn.Variable"
         )
 
     def __len__(self) -> int:

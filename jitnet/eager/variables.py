@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.dtypes import Array, is_float
+from jitnet.compiler.dtypes import Array, DType, is_float
 from jitnet.eager.backward import conform
 from jitnet.eager.base import TensorBase, stopped
 from jitnet.eager.commits import now
-from jitnet.eager.tape import RECORDING
+from jitnet.eager.subscripts import with_subscript
+from jitnet.eager.tape import RECORDING, no_grad
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.watching import watch
-from jitnet.errors import DTypeError, ShapeError
+from jitnet.errors import DTypeError, GradientError, ShapeError
 from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE, current, mistake, untraced
 from jitnet.lang.values import Value, as_value, node_of
 
 
 class Variable(Tensor):
-    """A tensor that `assign` can change, and whose gradient `backward` adds to `.grad`.
+    """A tensor that can be written to, and whose gradient `backward` adds to `.grad`.
 
-    Under `@jn.jit` it is read at each call, and what the function writes to it is stored once
-    the whole call has succeeded.
+    `assign`, `v[index] = x` and operators such as `-=` write to it. Under `@jn.jit` it is read at
+    each call, and what the function writes to it is stored once the whole call has succeeded.
     """
 
     __slots__ = ("_grad", "_last_write", "_version")
@@ -88,6 +90,26 @@ class Variable(Tensor):
         """Replaces the elements. No tensor that was computed or taken from it sees the change."""
         self._set("value", self._like(value))
         return self
+
+    def _augment(self, operate: Callable[[Any, Any], Any], other: Any) -> Self:
+        self._check_writable()
+        with no_grad():
+            result = operate(self, other)
+        if _category(result.dtype) != _category(self.dtype):
+            raise DTypeError(f"a variable of {self.dtype} cannot hold a result of {result.dtype}")
+        return self.assign(result)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._check_writable()
+        with no_grad():
+            self.assign(with_subscript(self, key, value))
+
+    def _check_writable(self) -> None:
+        if RECORDING.get() and self.requires_grad:
+            raise GradientError(
+                "a Variable that requires a gradient cannot be written in place while gradients "
+                "are recorded: write it under jn.no_grad(), or compute a new tensor, as x = x + y"
+            )
 
     def _like(self, value: Any) -> Tensor:
         """`value` as a tensor of this shape, type and device, with no history."""
@@ -154,6 +176,13 @@ class Variable(Tensor):
 
     def __repr__(self) -> str:
         return f"Variable({Tensor(self._data, self.device)!r}, requires_grad={self._tracked})"
+
+
+def _category(dtype: DType) -> str:
+    """What an in-place operator may not change: "float", "integer", "bool" or a complex type."""
+    if dtype.kind in "bc":
+        return dtype.name
+    return "float" if is_float(dtype) else "integer"
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,6 +72,8 @@ class Trace:
     """What each variable's value and gradient are by now, where the trace has touched them."""
     writes: dict[tuple[Identity, str], None] = field(default_factory=dict)
     """The entries of `state` that a run must store."""
+    augmented: set[Node] = field(default_factory=set)
+    """The tensors on the left of `+=` and the like, which is a write if one is a Variable."""
     actions: list[Callable[[], object]] = field(default_factory=list)
     """What Python must do after each run."""
     host_calls: list[HostCall] = field(default_factory=list)

@@ -13,7 +13,7 @@ from jitnet.compiler.ir import Const, Expr, Symbol, const
 from jitnet.compiler.nodes import Input
 from jitnet.compiler.rewriting import rewrite
 from jitnet.compiler.sizes import Guards, Sizes
-from jitnet.eager.base import TensorBase
+from jitnet.eager.base import NeedsVariables, TensorBase
 from jitnet.eager.tape import no_grad
 from jitnet.errors import ShapeError, UnsupportedError
 from jitnet.graph.exporting.interface import Axis, Example, is_tensor
@@ -66,6 +66,10 @@ class Subject:
                 raise UnsupportedError(
                     f"cannot export {place}: a shape or a branch depends on the contents of a "
                     "tensor there"
+                ) from None
+            except NeedsVariables:
+                raise UnsupportedError(
+                    "cannot export a net that writes to an input, or uses one as a Variable"
                 ) from None
             yield Recording(trace, nodes, result)
 
