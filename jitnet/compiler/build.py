@@ -34,11 +34,31 @@ def apply(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
     """`op` of `args`. Only the two casts need `dtype`."""
     if dtype is None:
         dtype = BOOL if OPERATIONS[op].predicate else args[-1].dtype
+    if op in EXPANSIONS and not any(arg.reads for arg in args):  # no gradient can pass
+        return EXPANSIONS[op](*args)
     if all(isinstance(arg, Const) for arg in args):
         operands = [np.asarray(arg.value, arg.dtype) for arg in args]  # type: ignore[attr-defined]
         return const(calculate(op, operands, dtype).item(), dtype)
     simpler = _index_operation(op, args) if args[0].dtype == INT64 else None
     return simpler or _identity(op, args, dtype) or Apply(op, args, dtype)
+
+
+def _mul_no_nan(left: Expr, right: Expr) -> Expr:
+    zero = const(0, left.dtype)
+    return apply("where", apply("ne", left, zero), apply("mul", left, right), zero)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    one = const(1, x.dtype)
+    return apply("div", one, apply("add", one, apply("exp", apply("mul", x, const(-1, x.dtype)))))
+
+
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "stop_gradient": lambda x: x,
+    "mul_no_nan": _mul_no_nan,
+    "sigmoid": _sigmoid,
+}
+"""Operations whose derivative is not that of their formula. No pass after autodiff sees them."""
 
 
 def _is_index(expr: Expr) -> bool:
@@ -116,6 +136,8 @@ def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
             return value
         case "not", (Apply("nonnegative", (gap,)),):
             return index.at_least(sub(-1, gap), 0)
+        case "mul_no_nan", (Const(), _):
+            return _mul_no_nan(*args)
         case ("mul", (Const(value=1), x)) | ("mul" | "div" | "pow", (x, Const(value=1))):
             return x
         case ("add", (Const(value=0), x)) | ("add" | "sub", (x, Const(value=0))):

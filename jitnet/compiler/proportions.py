@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jitnet.compiler import build
 from jitnet.compiler.attention import unrounded
-from jitnet.compiler.gradients.formulas import Formula, scaled
+from jitnet.compiler.gradients.formulas import scaled_expanded
 from jitnet.compiler.ir import Apply, Const, Expr, State, const
 
 
@@ -21,7 +21,7 @@ def factor_of(x: State, expr: Expr) -> Expr | None:
             "where", (Apply("ne", (seed, Const(value=0))), Apply("mul", pair), Const(value=0))
         ) if seed is pair[0]:
             found = _in_one(x, pair)
-            return scaled(found[0], Formula(found[1])) if found else None
+            return scaled_expanded(*found) if found else None
         case Apply("where", (condition, *choices)) if x not in condition.free:
             found = _in_all(x, choices)
             return build.apply("where", condition, *found) if found else None

@@ -113,7 +113,28 @@ def _chosen(y: Any, a: Any, b: Any) -> tuple[Any, ...]:
 
 
 def _power_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    return b.eq(0).where(0, b * a.pow(b - 1)), a.eq(0).where(0, y * a.log())
+    """Both are zero at 0 ** 0, as in PyTorch."""
+    return b.mul_no_nan(a.pow(b - 1)), y.mul_no_nan((a.eq(0) & b.eq(0)).where(0, a.log()))
+
+
+def _sign(x: Any) -> Any:
+    return x.eq(0).where(0, x.number(1).copysign(x))
+
+
+def _hypot_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Zero at the origin, as the slope of `abs` is."""
+    return y.eq(0).where(0, a / y), y.eq(0).where(0, b / y)
+
+
+def _atan2_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Zero at the origin. Dividing twice by the radius avoids squares that under- or overflow."""
+    radius = a.hypot(b)
+    return radius.eq(0).where(0, b / radius / radius), radius.eq(0).where(0, -a / radius / radius)
+
+
+def _sigmoid_slope(y: Any, x: Any) -> tuple[Any]:
+    """`y * (1 - y)`, written so that it neither cancels nor overflows in either tail."""
+    return (y * (x > 0).where(y * (x * -1).exp(), 1 - y),)
 
 
 def _digamma(x: Any) -> Any:
@@ -140,7 +161,7 @@ OPERATIONS: dict[str, Operation] = {
     "fmod": Operation(Rule.NUMBER, np.fmod, lambda y, a, b: (1, -(a / b).trunc())),
     "pow": Operation(Rule.NUMBER, _power, _power_slopes, costly=True),
     "neg": Operation(Rule.NUMBER, np.negative, lambda y, x: (-1,)),
-    "abs": Operation(Rule.ANY, np.abs, lambda y, x: (x.eq(0).where(0, x.number(1).copysign(x)),)),
+    "abs": Operation(Rule.ANY, np.abs, lambda y, x: (_sign(x),)),
     "minimum": Operation(Rule.ANY, np.minimum, _chosen),
     "maximum": Operation(Rule.ANY, np.maximum, _chosen),
     "lt": Operation(Rule.ANY, np.less, predicate=True),
@@ -154,13 +175,12 @@ OPERATIONS: dict[str, Operation] = {
     "shl": Operation(Rule.INTEGER, np.left_shift),
     "shr": Operation(Rule.INTEGER, np.right_shift),
     "where": Operation(Rule.ANY, np.where, lambda y, c, a, b: (None, c, ~c)),
-    "stop_gradient": Operation(Rule.ANY, np.asarray),
     "floor": Operation(Rule.FLOAT, np.floor),
     "ceil": Operation(Rule.FLOAT, np.ceil),
     "trunc": Operation(Rule.FLOAT, np.trunc),
     "round": Operation(Rule.FLOAT, np.rint),
     "sqrt": Operation(Rule.FLOAT, np.sqrt, lambda y, x: (0.5 / y,)),
-    "copysign": Operation(Rule.FLOAT, np.copysign, lambda y, a, b: (y.number(1).copysign(y * a),)),
+    "copysign": Operation(Rule.FLOAT, np.copysign, lambda y, a, b: (_sign(a) * _sign(y),)),
     "nextafter": Operation(Rule.FLOAT, np.nextafter, lambda y, a, b: (1,)),
     "exp": _costly(np.exp, lambda y, x: (y,)),
     "exp2": _costly(np.exp2, lambda y, x: (y * math.log(2),)),
@@ -170,14 +190,14 @@ OPERATIONS: dict[str, Operation] = {
     "log10": _costly(np.log10, lambda y, x: (1 / (x * math.log(10)),)),
     "log1p": _costly(np.log1p, lambda y, x: (1 / (1 + x),)),
     "cbrt": _costly(np.cbrt, lambda y, x: (1 / (3 * y * y),)),
-    "hypot": _costly(np.hypot, lambda y, a, b: (a / y, b / y)),
+    "hypot": _costly(np.hypot, _hypot_slopes),
     "sin": _costly(np.sin, lambda y, x: (x.cos(),)),
     "cos": _costly(np.cos, lambda y, x: (-x.sin(),)),
     "tan": _costly(np.tan, lambda y, x: (1 + y * y,)),
     "asin": _costly(np.asin, lambda y, x: (1 / (1 - x * x).sqrt(),)),
     "acos": _costly(np.acos, lambda y, x: (-1 / (1 - x * x).sqrt(),)),
     "atan": _costly(np.atan, lambda y, x: (1 / (1 + x * x),)),
-    "atan2": _costly(np.atan2, lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b))),
+    "atan2": _costly(np.atan2, _atan2_slopes),
     "sinh": _costly(np.sinh, lambda y, x: (x.cosh(),)),
     "cosh": _costly(np.cosh, lambda y, x: (x.sinh(),)),
     "tanh": _costly(np.tanh, lambda y, x: (1 - y * y,)),
@@ -188,6 +208,11 @@ OPERATIONS: dict[str, Operation] = {
     "erfc": _costly(_from_math(math.erfc), lambda y, x: (-_GAUSSIAN * (-x * x).exp(),)),
     "lgamma": _costly(_from_math(math.lgamma, lambda _: math.inf), lambda y, x: (_digamma(x),)),
     "gamma": _costly(_GAMMA, lambda y, x: (y * _digamma(x),)),
+    # These three exist for their derivatives. Simplification expands them, by `build.EXPANSIONS`.
+    "stop_gradient": Operation(Rule.ANY, np.asarray),
+    "sigmoid": _costly(lambda x: 1 / (1 + np.exp(-x)), _sigmoid_slope),
+    # Its VJP must see the cotangent, and so is in `gradients.formulas`.
+    "mul_no_nan": Operation(Rule.FLOAT, lambda a, b: np.where(a != 0, a * b, 0)),
     # These two take their result type from the expression.
     "cast": Operation(Rule.ANY, convert),
     "bitcast": Operation(Rule.ANY, lambda value, dtype: value.view(dtype)),

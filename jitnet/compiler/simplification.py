@@ -157,8 +157,8 @@ class _Graph:
 
         def change(old: Expr, args: list[Expr]) -> Expr:
             match old:
-                case Apply("stop_gradient"):
-                    return args[0]
+                case Apply(op) if op in build.EXPANSIONS:
+                    return build.EXPANSIONS[op](*args)
                 case Load():
                     return self._load(self.nodes[source_of(old)], tuple(args[:-1]), args[-1])
             new = rebuild(old, args)

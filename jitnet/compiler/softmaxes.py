@@ -24,7 +24,7 @@ from jitnet.compiler.attention import (
 )
 from jitnet.compiler.contraction import Contraction
 from jitnet.compiler.dtypes import FLOAT32, DType
-from jitnet.compiler.gradients.formulas import Formula, scaled
+from jitnet.compiler.gradients.formulas import Formula, scaled_expanded
 from jitnet.compiler.gradients.making import only
 from jitnet.compiler.ir import TRUE, Apply, Expr, Reduce, State, const, loads, walk
 from jitnet.compiler.nodes import Compute, Node, source_of
@@ -137,7 +137,7 @@ class Softmax:
         if self.slopes not in (None, slopes):
             raise Unlike
         self.slopes = slopes
-        return scaled(factor, Formula(SLOPES))
+        return scaled_expanded(factor, SLOPES)
 
 
 def _is_power(expr: Expr) -> bool:

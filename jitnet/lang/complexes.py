@@ -84,11 +84,14 @@ class Complex(Paired, Operators):
 
     def sqrt(self) -> Complex:
         """The principal square root. The lesser part comes by division, where it cannot cancel."""
-        greater = real.sqrt(_modulus(self) / 2 + abs(self.real) / 2)
-        lesser = real.where(greater == 0, 0, abs(self.imag) / (2 * greater))
+        # No `abs` of a part appears: its slope is zero on the axes, where the root is smooth.
         left = self.real < 0
-        rise = real.copysign(real.where(left, greater, lesser), self.imag)
-        return Complex(real.where(left, lesser, greater), rise)
+        greater = real.sqrt(_modulus(self) / 2 + real.where(left, -self.real, self.real) / 2)
+        lesser = real.where(greater == 0, self.imag * 0, self.imag / (2 * greater))
+        side = real.copysign(1, self.imag)
+        return Complex(
+            real.where(left, lesser * side, greater), real.where(left, greater * side, lesser)
+        )
 
     def _operate(self, op: str, *operands: Any) -> Any:
         if op not in OPERATORS:
@@ -142,8 +145,7 @@ def _quotient(a: Any, b: Any) -> Complex:
 
 
 def _modulus(z: Complex) -> Any:
-    """At zero its gradient is zero, as that of `abs` is."""
-    return real.where(_is_zero(z), 0, real.hypot(z.real, z.imag))
+    return real.hypot(z.real, z.imag)
 
 
 def _power(base: Any, exponent: Any) -> Complex:
@@ -152,8 +154,14 @@ def _power(base: Any, exponent: Any) -> Complex:
         return Complex.of(product) if exponent > 0 else _quotient(1, product)
     z, w = Complex.of(base), Complex.of(exponent)
     power, of_zero = _product(z.log(), w).exp(), _is_zero(z)
-    at_zero = real.where(_is_zero(w), 1, real.where(w.real > 0, 0, math.nan))
-    return Complex(real.where(of_zero, at_zero, power.real), real.where(of_zero, 0, power.imag))
+    at_zero = Complex(real.where(_is_zero(w), 1, real.where(w.real > 0, 0, math.nan)), 0)
+    for count in range(1, _MOST_FACTORS + 1):  # zero as well, but with derivatives that are not
+        at_zero = _selected((w.real == count) & (w.imag == 0), _power(z, count), at_zero)
+    return _selected(of_zero, at_zero, power)
+
+
+def _selected(condition: Any, a: Complex, b: Complex) -> Complex:
+    return Complex(real.where(condition, a.real, b.real), real.where(condition, a.imag, b.imag))
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

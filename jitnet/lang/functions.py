@@ -131,16 +131,16 @@ clip: Ternary = _formula(
 ldexp: Binary = _formula("ldexp", lambda x, n: x * 1.0 * exp2(cast(n, (x * 1.0).dtype)), "x n")
 fabs: Unary = _formula("fabs", lambda x: abs(x * 1.0))
 rsqrt: Unary = _formula("rsqrt", lambda x: 1 / sqrt(x), gives="`1 / sqrt(x)`")
-sigmoid: Unary = _formula(
-    "sigmoid", lambda x: 1 / (1 + exp(x * -1.0)), gives="The logistic function"
-)
+sigmoid: Unary = _row("sigmoid", gives="The logistic function")
 degrees: Unary = _formula("degrees", lambda x: x * (180 / math.pi))
 radians: Unary = _formula("radians", lambda x: x * (math.pi / 180))
 isnan: Unary = _formula("isnan", lambda x: operate("ne", x, x))
 isinf: Unary = _formula("isinf", lambda x: abs(x * 1.0) == math.inf)
 isfinite: Unary = _formula("isfinite", lambda x: abs(x * 1.0) < math.inf)
 sign: Unary = _formula(
-    "sign", lambda x: where(x > 0, 1, where(x < 0, convert(-1, x.dtype), x)), gives="-1, 0 or 1"
+    "sign",
+    lambda x: where(x > 0, 1, where(x < 0, convert(-1, x.dtype), stop_gradient(x))),
+    gives="-1, 0 or 1",
 )
 
 

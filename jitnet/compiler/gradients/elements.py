@@ -8,6 +8,7 @@ from jitnet.compiler import build
 from jitnet.compiler.gradients.formulas import Formula, adjoints, scaled
 from jitnet.compiler.gradients.inversion import transposed
 from jitnet.compiler.gradients.making import Maker, only, read, renamed
+from jitnet.compiler.gradients.products import other_factors
 from jitnet.compiler.ir import Apply, Expr, Reduce, loads
 from jitnet.compiler.nodes import Compute, Node, source_of
 
@@ -33,27 +34,18 @@ def _terms(
     total: Reduce, axes: tuple[Expr, ...], seed: Expr, result: Expr, make: Maker
 ) -> list[tuple[Expr, Expr]]:
     """Parts of a reduction's term, each with its gradient."""
-
-    def reduced(op: str, term: Expr) -> Expr:
-        over, [term] = renamed(total.over, term)
-        return make.stored(axes, build.reduce(op, over, term))
-
-    def count(condition: Expr) -> Expr:
-        return reduced("add", build.cast(condition, seed.dtype))
-
-    term = Formula(total.body)
     match total.op, total.body:
         case "add", Apply("mul", (left, right)) if left is not right:
             return [(a, _factor_share(a, b, seed)) for a, b in ((left, right), (right, left))]
         case "add", _:
             share = seed
         case "mul", _:
-            zero = term.eq(0)
-            nonzero = reduced("mul", zero.where(1, term).expr)
-            share = product_share(seed, term.expr, nonzero, count(zero.expr))
+            share = scaled(seed, Formula(other_factors(axes, total.over, total.body, make)))
         case _:  # terms that tie share equally
-            ties = build.apply("eq", term.expr, result)
-            share = only(ties, make.stored(axes, build.apply("div", seed, count(ties))))
+            ties = build.apply("eq", total.body, result)
+            over, [tie] = renamed(total.over, build.cast(ties, seed.dtype))
+            count = make.stored(axes, build.reduce("add", over, tie))
+            share = only(ties, make.stored(axes, build.apply("div", seed, count)))
     return [(total.body, share)]
 
 
@@ -63,12 +55,3 @@ def _factor_share(factor: Expr, other: Expr, seed: Expr) -> Expr:
     if seed.free | other.free <= kept:  # nothing is left to sum over
         return scaled(seed, Formula(other))
     return build.apply("mul", seed, other)  # a test for a zero seed would spoil the contraction
-
-
-def product_share(seed: Expr, factor: Expr, nonzero: Expr, zeros: Expr) -> Expr:
-    """`seed` times all other factors, from the product of the nonzero ones and a count of zeros."""
-    x = Formula(factor)
-    is_zero = x.eq(0)
-    others = Formula(nonzero) / is_zero.where(1, x)
-    alone = Formula(zeros).eq(Formula(build.cast(is_zero.expr, zeros.dtype)))
-    return only(alone.expr, (others * Formula(seed)).expr)

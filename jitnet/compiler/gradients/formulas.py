@@ -50,6 +50,7 @@ class Formula:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __and__ = _operator("and")
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
 
 
@@ -86,6 +87,9 @@ def _shares(expr: Expr, seed: Expr, result: Expr, live: set[Expr]) -> Iterator[t
             yield value, build.require(holds, seed, message)
         case Apply("cast", (value,)):
             yield value, build.cast(seed, widened(value).dtype)
+        case Apply("mul_no_nan", (left, right)):
+            shares = _masked_product_shares(Formula(seed), Formula(left), Formula(right))
+            yield from (pair for pair in zip(expr.args, shares, strict=True) if pair[0] in live)
         case Apply(op, args) if derivative := OPERATIONS[op].derivative:
             operands = [Formula(widened(x), x not in live and _is_number(x)) for x in args]
             slopes = derivative(Formula(widened(result)), *operands)
@@ -94,16 +98,35 @@ def _shares(expr: Expr, seed: Expr, result: Expr, live: set[Expr]) -> Iterator[t
                     yield arg, scaled(seed, slope)
 
 
+def _masked_product_shares(seed: Formula, left: Formula, right: Formula) -> tuple[Expr, Expr]:
+    """The VJP of `mul_no_nan`: that of a product, with nothing where a zero masks a NaN or inf."""
+    is_zero = left.eq(0)
+    unmasked = (is_zero & ~(right.abs() < math.inf)).where(0, right)
+    # Both choices are the same product, so the selection loses no higher derivative.
+    either = is_zero.where(left.mul_no_nan(seed), seed.mul_no_nan(left))
+    return seed.mul_no_nan(unmasked).expr, either.expr
+
+
 def _is_number(expr: Expr) -> bool:
     return not expr.free and not any(load.index for load in loads(expr))
 
 
 def scaled(seed: Expr, slope: Formula | float) -> Expr:
-    """`seed * slope`, which is zero wherever the seed is, so that an unused NaN stays unused."""
+    """`seed * slope`, which is zero wherever the seed is, so that an unused NaN stays unused.
+
+    This is `mul_no_nan` and not a `where`, whose derivative by a zero seed would be zero.
+    """
     if isinstance(slope, Formula) and slope.expr.dtype == BOOL:
         return only(slope.expr, seed)
-    product = (Formula(seed) * slope).expr
     factor = slope.expr if isinstance(slope, Formula) else const(slope, FLOAT64)
     if isinstance(factor, Const) and math.isfinite(factor.value):
-        return product
-    return only(build.apply("ne", seed, const(0, seed.dtype)), product)
+        return (Formula(seed) * slope).expr
+    return Formula(seed).mul_no_nan(slope).expr
+
+
+def scaled_expanded(seed: Expr, slope: Expr) -> Expr:
+    """`scaled`, for the passes that come after simplification."""
+    match product := scaled(seed, Formula(slope)):
+        case Apply("mul_no_nan", factors):
+            return build.EXPANSIONS["mul_no_nan"](*factors)
+    return product

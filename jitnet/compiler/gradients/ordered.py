@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 from jitnet.compiler import build, index
 from jitnet.compiler.dtypes import is_float
-from jitnet.compiler.gradients.elements import product_share
 from jitnet.compiler.gradients.formulas import Formula, scaled
 from jitnet.compiler.gradients.making import Maker, only, read, summed, widened
+from jitnet.compiler.gradients.products import other_factors_by_key
 from jitnet.compiler.ir import TRUE, Expr, State, const, serials
 from jitnet.compiler.nodes import Node, Part, Scan, Scatter
 from jitnet.compiler.polynomials import add, sub
@@ -50,11 +50,12 @@ def scatter_seeds(node: Scatter, gradient: Node, make: Maker) -> dict[Node, Node
     if node.combine == "add":
         shares = [term.at(gradient) for term in terms]
     elif node.combine == "mul":
-        zero, one = const(0, dtype), const(1, dtype)
-        is_zero = {term: build.apply("eq", term.value, zero) for term in terms}
-        zeros = merged("add", lambda term: build.cast(is_zero[term], dtype))
-        others = merged("mul", lambda term: build.apply("where", is_zero[term], one, term.value))
-        shares = [product_share(t.at(gradient), t.value, t.at(others), t.at(zeros)) for t in terms]
+        updates = merged("mul", lambda term: const(1, dtype) if term is base else term.value)
+        place = index.offset(node.index, index.strides(node.shape))
+        key = build.apply("where", node.mask, place, const(-1))
+        others = other_factors_by_key(node.domain, key, update.value, make)
+        slopes = base.at(updates), build.apply("mul", update.at(node.base), others)
+        shares = [scaled(t.at(gradient), Formula(x)) for t, x in zip(terms, slopes, strict=True)]
     elif node.combine is None:
         last = merged("maximum", lambda term: term.turn)
         shares = [only(build.apply("eq", t.at(last), t.turn), t.at(gradient)) for t in terms]

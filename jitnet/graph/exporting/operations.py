@@ -149,6 +149,8 @@ TRANSLATIONS: dict[str, Callable[..., Wire]] = {
     "shr": _shift_right,
     "where": Wire.select,
     "stop_gradient": lambda x: x,
+    "mul_no_nan": lambda a, b: a.equals(0).select(0, a * b),
+    "sigmoid": lambda x: x.like(1) / ((-x).apply("Exp") + 1),
     "trunc": lambda x: (x < 0).select(x.apply("Ceil"), x.apply("Floor")),
     "copysign": _copysign,
     "exp2": lambda x: x.like(2).apply("Pow", x),

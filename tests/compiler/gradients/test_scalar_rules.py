@@ -10,7 +10,7 @@ from jitnet.compiler.scalars import OPERATIONS, Rule
 from jitnet.testing import check_gradients
 
 BINARY = "add sub mul div floordiv mod fmod pow minimum maximum copysign nextafter hypot atan2"
-ARITY = dict.fromkeys(BINARY.split(), 2) | {"fma": 3}
+ARITY = dict.fromkeys(BINARY.split(), 2) | {"fma": 3, "mul_no_nan": 2}
 DOMAINS = {
     **dict.fromkeys(["sqrt", "log", "log2", "log10", "pow"], (0.2, 3)),
     **dict.fromkeys(["asin", "acos", "atanh", "log1p", "tan"], (-0.9, 0.9)),
