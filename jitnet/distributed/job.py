@@ -113,9 +113,9 @@ def joined() -> Job | None:
             f"several ranks need mpi4py and an MPI library: "
             f"pip install 'jitnet[mpi]' mpich ({error})"
         ) from None
-    if mpi.COMM_WORLD.size < (launched := launcher.launched_ranks() or 1):
+    if mpi.COMM_WORLD.size < (launched := launcher.launched_ranks()):
         raise DistributedError(
-            f"mpiexec started {launched} ranks, but mpi4py sees {mpi.COMM_WORLD.size}: "
+            f"mpiexec started at least {launched} ranks, but mpi4py sees {mpi.COMM_WORLD.size}: "
             "they belong to different MPI libraries"
         )
     return Job(mpi) if mpi.COMM_WORLD.size > 1 else None

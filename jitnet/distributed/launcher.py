@@ -8,19 +8,27 @@ import sys
 import time
 from typing import Any
 
-_RANKS = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+# With `-pmi-port`, MPICH's launcher sets PMI_ID, and gives the size of the job only to MPI itself.
+_RANKS = (
+    "PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID",
+)  # fmt: skip
+_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_LOCAL_SIZES = ("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
 _LAST_WORDS = 0.5  # seconds; an abort drops the output that the launcher has not passed on yet
 
 
-def launched_ranks() -> int | None:
-    """How many ranks the launcher says that it has started, if it says."""
-    return next((int(os.environ[name]) for name in _SIZES if os.environ.get(name)), None)
+def _numbers(names: tuple[str, ...]) -> list[int]:
+    return [int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()]
+
+
+def launched_ranks() -> int:
+    """The least number of ranks that the launcher has started, by what it tells this one."""
+    return max([1, *(rank + 1 for rank in _numbers(_RANKS)), *_numbers(_SIZES + _LOCAL_SIZES)])
 
 
 def may_have_peers() -> bool:
-    """Whether a launcher has started this process, and not as the only one."""
-    return any(name in os.environ for name in _RANKS) and launched_ranks() != 1
+    """Whether a launcher has started this process, and has not said that it is the only one."""
+    return any(name in os.environ for name in _RANKS) and set(_numbers(_SIZES)) != {1}
 
 
 class _Ending:

@@ -80,6 +80,9 @@ def step_unless(mishap):
 
 SCENES = {
     "train": train,
+    "mean": lambda: print(
+        f"{distributed.average(float(distributed.rank())).item()} of {distributed.size()}"
+    ),
     "raise": lambda: step_unless(lambda weights: 1 / 0),
     "early": lambda: 1 / 0 if os.environ["PMI_RANK"] == "1" else distributed.barrier(),
     "exit": lambda: step_unless(lambda weights: sys.exit(0)),

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,8 +25,8 @@ ON_LOOPBACK = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
 needs_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="mpi4py is missing")
 
 
-def on_two_ranks(scene, folder):
-    launcher = [MPIEXEC, "-launcher", "fork", "-iface", "lo", "-n", "2"]
+def on_two_ranks(scene, folder, *options):
+    launcher = [MPIEXEC, "-launcher", "fork", "-iface", "lo", *options, "-n", "2"]
     environment = os.environ | ON_LOOPBACK | {"PYTHONPATH": str(Path(jn.__file__).parents[1])}
     environment |= {"JITNET_THREADS": "", "OPENBLAS_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "200"}
     command = [*launcher, sys.executable, SCRIPT, scene]
@@ -65,6 +66,20 @@ def test_one_failing_rank_ends_the_job_with_its_error(tmp_path, scene, words):
     done = on_two_ranks(scene, tmp_path)
     assert done.returncode != 0 and "TIMED OUT" not in done.stdout + done.stderr
     assert all(word in done.stderr for word in words), done.stderr
+
+
+@needs_mpi
+def test_ranks_that_are_told_only_a_port_find_each_other(tmp_path):
+    done = on_two_ranks("mean", tmp_path, "-pmi-port")
+    assert done.stdout.count("0.5 of 2") == 2, done.stderr
+
+
+@pytest.mark.parametrize("told", [{"PMI_ID": "0", "MPI_LOCALNRANKS": "2"}, {"PMIX_RANK": "1"}])
+def test_a_rank_whose_mpi_sees_no_peers_does_not_train_alone(monkeypatch, told):
+    monkeypatch.setattr(os, "environ", os.environ | told)
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", mock.Mock(**{"COMM_WORLD.size": 1}))
+    with pytest.raises(jn.DistributedError, match="at least 2 ranks, but mpi4py sees 1"):
+        joined.__wrapped__()
 
 
 def test_a_process_on_its_own_needs_no_mpi():
