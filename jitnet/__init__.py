@@ -3,7 +3,11 @@
 # ruff: noqa: I001, RUF022 (the long lists are packed, and grouped by family)
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError("jitnet supports Linux, not Windows; on Windows, run it under WSL 2")
 
 from jitnet import distributed, nn, optim, testing
 from jitnet.backends.cpu.threads import get_threads, set_threads

@@ -40,6 +40,16 @@ def with_vectors_of(arch):
     return name
 
 
+def without_fma():
+    """The name of a device that runs here, with the instructions of an x86 from before AVX."""
+    if not host().triple.startswith("x86"):
+        pytest.skip("it needs an x86 processor")
+    if (name := "cpu-as-westmere") not in jn.devices():
+        machine = host()._replace(cpu="westmere", features="", vector_bytes=16, registers=16)
+        jn.register_backend(name, CpuBackend(machine))
+    return name
+
+
 def gpu(capability=90):
     """The name of a device with the schedules of a GPU generation: a card, or else an emulation."""
     if not HAS_GPU or os.environ.get("EMULATED_GPU"):

@@ -5,10 +5,11 @@ import re
 import numpy as np
 import pytest
 import user_ops
-from devices import normal, with_vectors_of
+from devices import in_new_process, normal, runner, with_vectors_of, without_fma
 from properties import assert_close
 
 import jitnet as jn
+import jitnet.lang as jl
 
 WIDEST_FMA = {
     "avx2": r"vfmadd\d+ps\s.*ymm",
@@ -46,6 +47,46 @@ def test_each_vector_width_runs_here_at_exact_and_symbolic_sizes(arch, case):
         arrays = [normal(*(change.get(n, n) for n in shape)) for shape in shapes]
         actual = op(*(jn.tensor(x, device=device) for x in arrays))
         assert_close(actual, truth(*(x.astype(float) for x in arrays)), "float32", scale=4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_matmul_without_fma_is_vectorized_and_calls_no_library(dtype):
+    a, b = (jn.tensor(normal(*s), dtype, without_fma()) for s in [(29, 37), (37, 16)])
+    assembly = jn.explain(jn.matmul, a, b)[-1].assembly
+    assert re.search(r"\bmulp[sd]", assembly) and not re.search(r"\bfmaf?\b|hf2|sf2", assembly)
+    assert_close(a @ b, a.numpy().astype(float) @ b.numpy().astype(float), dtype, scale=4)
+
+
+def test_an_explicit_fma_keeps_its_exact_product_without_the_instruction():
+    x = normal(64)
+    residual = runner(jl.fma, without_fma())(x, x, -(x * x))
+    np.testing.assert_array_equal(residual, x.astype(float) ** 2 - x * x)
+
+
+def test_float16_converts_exactly_without_f16c():
+    convert = runner(jl.cast, without_fma())
+    halves = np.arange(1 << 16, dtype="uint16").view("float16")
+    ordered = np.append(halves[:0x7C00].astype("float32"), np.float32(2**16))
+    ties = ((ordered[:-1] + ordered[1:]) / 2).view("int32")
+    near = (ties[:, None] + np.int32([-1, 0, 1])).view("float32").ravel()
+    with np.errstate(all="ignore"):
+        floats = np.concatenate([halves, near, -near, [1e-45, 7e4, 3e38]], dtype="float32")
+        for x, dtype in (halves, "float32"), (floats, "float16"):
+            actual, expected = convert(x, dtype), x.astype(dtype)
+            np.testing.assert_array_equal(actual, expected, strict=True)
+            np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected))
+
+
+def test_on_windows_the_import_says_what_is_supported():
+    script = """
+        import sys
+        sys.platform = "win32"
+        try:
+            import jitnet
+        except ImportError as error:
+            print(error)
+    """
+    assert "supports Linux" in in_new_process(script)
 
 
 def test_each_target_has_keys_of_its_own():

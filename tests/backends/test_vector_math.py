@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from devices import runner
+from devices import runner, without_fma
 
 import jitnet.lang as jl
 
@@ -32,9 +32,9 @@ def sweep(stride=8191):
     return np.concatenate([everywhere, *dense, near, -near, [np.inf, -np.inf]], dtype="float32")
 
 
-def errors(name, x):
+def errors(name, x, device="cpu"):
     """The error at each `x`; infinite where a sign, an infinity or a NaN is wrong."""
-    actual, expected = runner(getattr(jl, name), "cpu")(x), exact(name, x)
+    actual, expected = runner(getattr(jl, name), device)(x), exact(name, x)
     with np.errstate(all="ignore"):
         rounded = expected.astype("float32")
         ulps = abs(actual - expected) / np.spacing(abs(rounded))
@@ -48,6 +48,11 @@ def test_the_error_is_bounded_everywhere(name):
     x = sweep()
     ulps = errors(name, x)
     assert ulps.max() <= MOST_ULPS[name], f"at {x[ulps.argmax()]!r}"
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin"])
+def test_the_same_bounds_hold_without_fma(name):
+    assert errors(name, sweep(), without_fma()).max() <= MOST_ULPS[name]
 
 
 @pytest.mark.parametrize("name", ["tanh", "erf", "sin", "cos"])

@@ -24,14 +24,20 @@ class Target(NamedTuple):
         """Whether `feature`, as LLVM names it, is switched on."""
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def missing(self) -> frozenset[str]:
+        """Which of "fma" and "f16c" it lacks. Only x86 can: LLVM would call a library for those."""
+        optional = ("fma", "f16c") if self.triple.startswith("x86") else ()
+        return frozenset(feature for feature in optional if not self.has(feature))
+
     def lanes(self, itemsize: int) -> int:
         """The elements in one register. Narrow types are counted as if they were float32."""
         return self.vector_bytes // max(itemsize, 4)
 
 
 ARCHITECTURES = {
-    "avx2": Target("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2", 32, 16),
-    "avx512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", "", 64, 32),
+    "avx2": Target("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2,+fma,+f16c", 32, 16),
+    "avx512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", "+fma,+f16c", 64, 32),
     "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32),
 }
 

@@ -26,6 +26,8 @@ class TaskWriter(Writer):
         super().__init__(kernel)
         self.expect(roots)
         self._target = target
+        if "fma" in target.missing:
+            self.multiply_add = "muladd"
         self._shared: dict[int, tuple[str, Axis]] = {}
         self._consecutive: Var | None = None
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from jitnet.backends.native import float16
 from jitnet.backends.native.vectors import HALVES, Vector, bits, library
 
 
@@ -141,15 +142,26 @@ def _half_type(x: Vector, dtype: str = "f16") -> ir.Type:
 def _widened(x: Vector) -> Vector:
     if x.dtype == "bf16":
         return (x.instruction("zext", "u32") << 16).bitcast("f32")
+    if x.lacks("f16c"):
+        return float16.decoded(x)
     return x.like(x.builder.bitcast(x.value, _half_type(x))).instruction("fpext", "f32")
 
 
 def _halved(x: Vector, dtype: str) -> Vector:
+    if dtype == "f16" and x.lacks("f16c"):
+        return float16.encoded(x)
     if dtype == "f16" or x.on_gpu:
         return x.like(x.builder.fptrunc(x.value, _half_type(x, dtype))).bitcast(dtype)
     raw = x.bitcast("u32")
     rounded = (raw + 0x7FFF + (raw >> 16 & 1)) >> 16  # to nearest, ties to even
     return x.compare("!=", x).select(0x7FC0, rounded).instruction("trunc", dtype)
+
+
+def _fused(left: Vector, right: Vector, addend: Vector) -> Vector:
+    """`jl.fma`, whose product is exact on any target. Without FMA, float64 calls the C library."""
+    if left.dtype == "f32" and left.lacks("fma"):
+        return cast(cast(left, "f64") * cast(right, "f64") + cast(addend, "f64"), "f32")
+    return left.intrinsic("fma", right, addend) if left.is_float else left * right + addend
 
 
 def _intrinsic(name: str) -> Callable[..., Vector]:
@@ -172,7 +184,8 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "minimum": minimum,
     "maximum": maximum,
     "absolute": absolute,
-    "fma": Vector.fma,
+    "fma": _fused,
+    "muladd": Vector.fma,
     "where": Vector.select,
     "floordiv": _floordiv,
     "mod": _mod,

@@ -28,12 +28,12 @@ class _Modules(list[Any]):
     recorded_timings = None
     has_dynamic_globals = False
 
-    def __init__(self, triple: str) -> None:
-        self._triple, self._reload_init = triple, set[Any]()
+    def __init__(self, triple: str, missing: frozenset[str]) -> None:
+        self._triple, self._missing, self._reload_init = triple, missing, set[Any]()
 
     def create_ir_module(self, name: str) -> Any:
         module = ir.Module(name)
-        module.triple = self._triple
+        module.triple, module.missing_features = self._triple, self._missing
         return module
 
     def add_ir_module(self, module: Any) -> None:
@@ -119,12 +119,17 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
         return [passes]
 
 
-def lower(function: Callable[..., Any], forms: Sequence[Form], triple: str) -> tuple[Any, Any]:
-    """The LLVM module for `function`, and the function within it."""
+def lower(
+    function: Callable[..., Any],
+    forms: Sequence[Form],
+    triple: str,
+    missing: frozenset[str] = frozenset(),
+) -> tuple[Any, Any]:
+    """The LLVM module for `function`, and the function in it. It avoids the `missing` features."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"  # Python's would raise, and so need numba's runtime
-    modules, contexts = _Modules(triple), _contexts()
+    modules, contexts = _Modules(triple, missing), _contexts()
     kinds = tuple(map(tiles.numba_type, forms))
     with global_compiler_lock:
         result = compiler.compile_extra(

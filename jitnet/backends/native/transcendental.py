@@ -27,6 +27,9 @@ _ERF = (
 )
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
+_HALF_PI = (math.pi / 2, 6.123233995736766e-17)  # as a sum, for Cody-Waite reduction
+_SHORT_HALF_PI = (1.570796251296997, 7.549789415861596e-08, 5.390302858158119e-15)
+"""The same without FMA: 23 bits in each leading part, so that 2**30 times it is exact."""
 _BIASED = 1.5 * 2**23 + 254  # adding it leaves a whole number and two biases in the low bits
 
 
@@ -123,8 +126,9 @@ def _saturating(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Vecto
         if x.on_gpu:
             return _clamped_ratio(x, fit, limit)
         size = absolute(x)
-        square = size * size
-        ratio = size * polynomial(square, fit[0]) / polynomial(square, fit[1])
+        wide = cast(size, "f64") if x.lacks("fma") else size  # to keep the same error bound
+        square = wide * wide
+        ratio = cast(wide * polynomial(square, fit[0]) / polynomial(square, fit[1]), "f32")
         return (size >= limit).select(1.0, minimum(ratio, x.lift(1.0))).intrinsic("copysign", x)
 
     return function
@@ -135,7 +139,8 @@ def _circular(name: str, quarter_turns: int) -> Callable[[Vector], Vector]:
         wide = cast(x, "f64")
         shifted = wide.fma(2 / math.pi, 1.5 * 2**52)
         turns = shifted - 1.5 * 2**52
-        r = cast(turns.fma(-6.123233995736766e-17, turns.fma(-math.pi / 2, wide)), "f32")
+        parts = _SHORT_HALF_PI if x.lacks("fma") else _HALF_PI
+        r = cast(functools.reduce(lambda rest, part: turns.fma(-part, rest), parts, wide), "f32")
         quadrant = cast(shifted.bitcast("i64"), "i32") + quarter_turns
         sine = (polynomial(r * r, _SIN) * (r * r)).fma(r, r)
         value = (quadrant & 1).compare("==", 0).select(sine, polynomial(r * r, _COS))

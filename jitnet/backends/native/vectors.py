@@ -94,6 +94,10 @@ class Vector:
     def is_constant(self) -> bool:
         return self.literal or isinstance(self.value, ir.Constant)
 
+    def lacks(self, feature: str) -> bool:
+        """Whether the target has no instructions for `feature`: "fma" or "f16c"."""
+        return feature in self.builder.module.missing_features
+
     def like(self, value: Any, dtype: str | None = None) -> Vector:
         """`value`, with this vector's builder and by default its type."""
         return Vector(self.builder, value, dtype or self.dtype)
@@ -162,8 +166,10 @@ class Vector:
         )
 
     def fma(self, factor: Operand, addend: Operand) -> Vector:
-        """`self * factor + addend`, rounded once."""
-        return self.intrinsic("fma", factor, addend) if self.is_float else self * factor + addend
+        """`self * factor + addend`, rounded once if the target has FMA, and otherwise twice."""
+        if self.is_float and not self.lacks("fma"):
+            return self.intrinsic("fma", factor, addend)
+        return self * factor + addend
 
     def any(self) -> Any:
         """Whether the condition holds in some lane, as one LLVM bit."""

@@ -25,14 +25,15 @@ def _entry(module: Any, name: str, arity: int) -> Any:
     return ir.IRBuilder(entry.append_basic_block())
 
 
-def _kernel_module(source: str, triple: str) -> Any:
+def _kernel_module(source: str, target: Target) -> Any:
     """The kernel, behind an entry that takes the address of its arguments and of its task's box.
 
     A parameter marked "bound n" is a word of the box, and a thread's scratch lies behind that.
     """
     kernel = lowering.evaluate(source)["kernel"]
     notes = lowering.notes_of(kernel)
-    module, lowered = lowering.lower(kernel, list(map(lowering.form_of, notes)), triple)
+    forms = list(map(lowering.form_of, notes))
+    module, lowered = lowering.lower(kernel, forms, target.triple, target.missing)
     builder = _entry(module, "kernel", 2)
     table, box = builder.function.args
 
@@ -76,7 +77,7 @@ def _optimised(source: str, target: Target) -> tuple[Any, Any]:
     """The module, and the machine that emits it."""
     triple = target.triple
     machine = lowering.machine_for(triple, target.cpu, target.features)
-    parts = _runner_modules(triple) if source == RUNNER else [_kernel_module(source, triple)]
+    parts = _runner_modules(triple) if source == RUNNER else [_kernel_module(source, target)]
     module, *others = (lowering.parsed(part, machine) for part in parts)
     for other in others:
         module.link_in(other)
