@@ -34,6 +34,8 @@ class Toolchain:
 
     module: str
     target: tuple[Any, ...]
+    tools: str = ""
+    """Identifies the external tools that the module runs."""
 
     def digest(self, source: str) -> str:
         """A name for the code of `source` that changes whenever that code could."""

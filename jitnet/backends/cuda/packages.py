@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import hashlib
 import importlib
-import shutil
+import re
+import subprocess
+from pathlib import Path
 from typing import Any
 
 from jitnet.errors import DeviceError
@@ -25,24 +27,48 @@ def binding(name: str) -> Any:
     return _imported(f"cuda.bindings.{name}")
 
 
-def _found(finder: str, name: str, what: str) -> str:
-    with contextlib.suppress(AttributeError, RuntimeError):
-        if path := getattr(_imported("cuda.pathfinder"), finder)(name):
-            return str(path)
-    raise DeviceError(f"CUDA kernels need NVIDIA's {what}: {_ADVICE}")
-
-
 def math_library() -> str:
     """The path of libdevice."""
-    return _found("find_bitcode_lib", "device", "math library, libdevice")
+    pathfinder = _imported("cuda.pathfinder")
+    try:
+        return str(pathfinder.find_bitcode_lib("device"))
+    except RuntimeError:
+        raise DeviceError(f"CUDA kernels need NVIDIA's libdevice: {_ADVICE}") from None
+
+
+def assembler() -> str:
+    """The path of ptxas."""
+    if path := _imported("cuda.pathfinder").find_nvidia_binary_utility("ptxas"):
+        return str(path)
+    raise DeviceError(f"CUDA kernels need NVIDIA's assembler, ptxas: {_ADVICE}")
+
+
+def _assembler_version() -> str:
+    """What `ptxas --version` prints."""
+    try:
+        return subprocess.check_output([assembler(), "--version"], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise DeviceError(f"NVIDIA's assembler does not run ({error}): {_ADVICE}") from None
 
 
 @functools.cache
-def assembler() -> str:
-    """The path of ptxas."""
+def fingerprint() -> str:
+    """Identifies ptxas and libdevice in cache keys. Without them it is empty: nothing compiles."""
     try:
-        return _found("find_nvidia_binary_utility", "ptxas", "assembler, ptxas")
+        return _assembler_version() + hashlib.sha256(Path(math_library()).read_bytes()).hexdigest()
     except DeviceError:
-        if path := shutil.which("ptxas"):
-            return path
-        raise
+        return ""
+
+
+def check_driver(version: int) -> None:
+    """Refuses a driver of an older major version than the packages. 12.4 is given as 12040."""
+    majors = [binding("driver").CUDA_VERSION // 1000]
+    majors += map(int, re.findall(r"release (\d+)", fingerprint()))
+    if version // 1000 < max(majors):
+        advice = "update the driver to 580 or later"
+        if version >= 12000:
+            advice += ', or uninstall nvidia-cuda-nvcc and install "jitnet[cuda12]"'
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, but the "
+            f"installed packages are for CUDA {max(majors)}: {advice}"
+        )

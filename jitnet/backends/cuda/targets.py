@@ -10,8 +10,9 @@ VECTOR = 16
 PROCESSORS = 132
 """Schedules aim to fill this many multiprocessors on any card, so bits follow from shapes alone."""
 
-_SHARED_KILOBYTES = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99}
-_SHARED_KILOBYTES |= {90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+_SHARED_KILOBYTES = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99}
+_SHARED_KILOBYTES |= {90: 227, 100: 227, 103: 227, 107: 227, 110: 227, 120: 99, 121: 99}
+_LLVM_CAPABILITIES = _SHARED_KILOBYTES.keys() - {107}
 
 
 class Target(NamedTuple):
@@ -21,13 +22,19 @@ class Target(NamedTuple):
 
     @property
     def name(self) -> str:
-        """What the compilers call it. The suffix unlocks Hopper's own instructions."""
+        """What ptxas calls it. The suffix unlocks Hopper's own instructions."""
         return f"sm_{self.capability}{'a' * self.has_warpgroups}"
 
     @property
+    def ptx_name(self) -> str:
+        """The latest generation up to this one that LLVM knows. Its PTX assembles for this one."""
+        known = max(number for number in _LLVM_CAPABILITIES if number <= self.capability)
+        return self.name if known == self.capability else f"sm_{known}"
+
+    @property
     def shared_bytes(self) -> int:
-        """The most shared memory that a block can have."""
-        return _SHARED_KILOBYTES.get(self.capability, 48) << 10
+        """The most shared memory that a block can have; for a new card, the least of its era."""
+        return _SHARED_KILOBYTES.get(self.capability, 99 if self.has_tensor_cores else 48) << 10
 
     @property
     def has_tensor_cores(self) -> bool:

@@ -1,6 +1,7 @@
 """Every schedule and every family of ops compiles to a cubin. That needs no GPU."""
 
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ import user_ops
 from devices import normal
 
 import jitnet as jn
-from jitnet.backends.cuda.native.toolchain import object_code
-from jitnet.backends.cuda.targets import ARCHITECTURES
+from jitnet.backends.cuda import packages
+from jitnet.backends.cuda.native.toolchain import assembly, object_code
+from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 
 pytest.importorskip("cuda.bindings")
 
@@ -59,6 +61,31 @@ def test_the_end_of_a_ragged_map_is_not_moved_byte_by_byte():
     """That is slow, and ptxas 13.0 also takes the low byte of a float to be its value."""
     [kernel] = compiled(lambda x: x * 2, normal(1001))
     assert "global.b8" not in kernel.assembly
+
+
+@pytest.mark.parametrize(
+    ("capability", "ptx_target"), [(72, 70), (88, 88), (107, 103), (110, 110), (130, 121)]
+)
+def test_any_card_gets_ptx_of_a_generation_that_llvm_knows(capability, ptx_target):
+    [kernel] = jn.explain(jn.exp, ROWS, arch="sm_80")
+    ptx = assembly(kernel.source, Target(capability))
+    assert f".target sm_{ptx_target}" in ptx
+    assert float(re.search(r"\.version (\S+)", ptx)[1]) >= 8
+    if f"'sm_{capability}'" in subprocess.check_output([packages.assembler(), "-h"], text=True):
+        compiled(lambda x: x @ x, HALVES, arch=f"sm_{capability}")
+
+
+def test_the_key_changes_with_the_assembler(monkeypatch, tmp_path):
+    def key():
+        return jn.explain(jn.op(lambda x: -x), ROWS, arch="sm_90")[0].key
+
+    before, ptxas = key(), tmp_path / "ptxas"
+    ptxas.write_text("#!/bin/sh\necho 'release 13.9, V13.9.1'")
+    ptxas.chmod(0o700)
+    assert key() == before
+    monkeypatch.setattr(packages, "assembler", lambda: ptxas)
+    monkeypatch.setattr(packages, "fingerprint", packages.fingerprint.__wrapped__)
+    assert key() != before
 
 
 FAMILIES = {

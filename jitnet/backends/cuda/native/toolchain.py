@@ -31,6 +31,8 @@ from jitnet.errors import CompileError, DeviceError
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _OWN = "thread", "block", "waits"
+# Assemblers that know only versions before 8.6 get the strides of a tensor map wrong.
+_PTX_VERSIONS = {"sm_88": "+ptx90", "sm_90a": "+ptx86"}
 
 
 def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
@@ -104,9 +106,8 @@ def _link_math(module: Any, bitcode: bytes) -> None:
 
 
 def _ptx(source: str, target: Target, library: bytes | None) -> str:
-    # Assemblers that know only versions before 8.6 get the strides of a tensor map wrong.
-    version = "+ptx86" if target.has_warpgroups else "+ptx80" * (target.capability < 90)
-    machine = lowering.machine_for(_TRIPLE, target.name, version)
+    version = _PTX_VERSIONS.get(target.ptx_name, "+ptx80" if target.capability < 90 else "")
+    machine = lowering.machine_for(_TRIPLE, target.ptx_name, version)
     unparsed, scope = kernel_module(source, target)
     limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("RESIDENT")}
     for name, limit in limits.items():
