@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from jitnet import trees
-from jitnet.compiler.dtypes import as_dtype
 from jitnet.eager.dispatch import Op
 from jitnet.eager.jitting import Jit
 from jitnet.eager.sharing import from_dlpack
@@ -54,7 +53,7 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         context.inputs, context.outputs = inputs, [x._made for x in outputs]
         context.save_for_backward(*operands)
         context.set_materialize_grads(False)
-        results = tuple(map(_lent, outputs))
+        results = tuple(map(torch.from_dlpack, outputs))
         pairs = zip(results, outputs, strict=True)
         context.mark_non_differentiable(*(result for result, x in pairs if not x.requires_grad))
         return results
@@ -81,26 +80,16 @@ def _taken_gradient(x: Tensor) -> Any:
     if not isinstance(x, Variable) or x.grad is None:
         return None
     gradient, x.grad = x.grad, None
-    return _lent(gradient)
+    return torch.from_dlpack(gradient)
 
 
 def _borrowed(x: Any) -> Tensor:
     """A tensor over the memory of `x`. The tape keeps no copy, since torch watches for writes."""
     if x.is_complex():
         raise DTypeError(f"a wrapped op takes real tensors, not {x.dtype}; use torch.view_as_real")
-    x = x.detach().resolve_neg().contiguous()
-    if x.is_cpu and x.dtype == torch.bfloat16:  # which numpy's DLPack does not know
-        return Tensor._of_array(x.view(torch.int16).numpy().view(as_dtype("bfloat16")), "cpu")
+    x = x.detach().contiguous()
     shared = from_dlpack(x)
     return Tensor(shared._storage(), shared.device)
-
-
-def _lent(x: Tensor) -> Any:
-    """A torch tensor over the memory of `x`, which nothing else reads."""
-    storage = x._storage()
-    if isinstance(storage, np.ndarray) and storage.dtype.name == "bfloat16":
-        return torch.from_numpy(storage.view(np.int16)).view(torch.bfloat16)
-    return torch.from_dlpack(storage)
 
 
 def _leaves(tree: Any, kind: type) -> Sequence[Any]:

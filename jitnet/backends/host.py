@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,15 @@ def plain(array: Array) -> Array:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def is_aliased(array: Array) -> bool:
+    """Whether `array` is read-only, or a view of memory that something else may refer to."""
+    if not array.flags.writeable or array.base is None:
+        return not (array.flags.writeable and array.flags.owndata)
+    if not isinstance(array.base, np.ndarray) or not array.base.flags.owndata:
+        return True
+    return sys.getrefcount(array.base) > 2 + _RECYCLER.holds(array.base)
 
 
 class HostStorage:

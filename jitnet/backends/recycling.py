@@ -34,6 +34,10 @@ class Recycler:
         finally:
             self._lock.release()
 
+    def holds(self, block: Array) -> bool:
+        """Whether it keeps a reference to `block`."""
+        return id(block) in map(id, tuple(self._blocks))
+
     def _free_block(self, size: int) -> Array:
         blocks = self._blocks
         for n in range(len(blocks)):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
+from jitnet.backends import dlpack
 from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.eager.base import TensorBase
 from jitnet.eager.dispatch import builtin
@@ -38,7 +39,7 @@ def as_tensor_like(x: Any) -> Any:
         raise DTypeError("expected a tensor, an array, a list or a number, but got None")
     if is_on_gpu(x):
         return from_dlpack(x)
-    return np.from_dlpack(x) if hasattr(x, "__dlpack__") else array_of(x)
+    return dlpack.unpack(x) if hasattr(x, "__dlpack__") else array_of(x)
 
 
 def as_operand(x: Any) -> Any:

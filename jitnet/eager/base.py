@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import Array, DType, as_dtype, is_float, is_integer
 from jitnet.compiler.nodes import Input, ancestors
+from jitnet.eager import lending
 from jitnet.eager.tape import RECORDING, Entry, Made
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.complexes import paired
@@ -51,7 +52,16 @@ class _Disposed:
 class TensorBase:
     """An immutable array on a device."""
 
-    __slots__ = ("__weakref__", "_bytes", "_data", "_made", "_shared", "_tracked", "device")
+    __slots__ = (
+        "__weakref__",
+        "_bytes",
+        "_data",
+        "_loans",
+        "_made",
+        "_shared",
+        "_tracked",
+        "device",
+    )
 
     _concrete: ClassVar[type[Any]]
     """The class of results. Ops need it and it needs them, so it announces itself here."""
@@ -160,10 +170,11 @@ class TensorBase:
         return self._tracked
 
     def detach(self) -> Any:
-        """The same elements, with no history."""
+        """The same elements, with no history. Memory that another library can write is copied."""
         if ACTIVE.get() is not None:
             return self._concrete(stopped(self._traced()), self.device)
-        return self._concrete(self._storage(), self.device, self._shared)
+        storage = self._storage()
+        return self._concrete(storage.copy() if self._shared else storage, self.device)
 
     def _may_be_variable(self) -> bool:
         """Whether it is an input of a trace, for which the caller may have passed a Variable."""
@@ -215,17 +226,14 @@ class TensorBase:
         return np.array(view, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        self._shared = self._shared or not options.get("copy")  # the other side may write
-        return self._storage().__dlpack__(**options)
+        return lending.capsule(self, **options)
 
     def __dlpack_device__(self) -> Any:
         return self._storage().__dlpack_device__()
 
     @property
     def __cuda_array_interface__(self) -> Any:
-        interface = self._data.__cuda_array_interface__  # only storage on a GPU has one
-        self._shared = True
-        return interface
+        return lending.cuda_array_interface(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._of_array, (self.numpy(), self.device)

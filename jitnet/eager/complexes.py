@@ -81,6 +81,8 @@ class ComplexTensor(Paired, Tensor):
 
     def __dlpack__(self, **options: Any) -> Any:
         """A copy, since the parts lie apart."""
+        if options.get("copy") is False:
+            raise BufferError("a complex tensor is exported as a copy; share .real and .imag")
         return self._host().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import numpy as np
-
 import jitnet.lang as jl
-from jitnet.backends.cuda import arrays
+from jitnet.backends import dlpack
+from jitnet.backends.cuda import foreign
+from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.eager.base import TensorBase
 from jitnet.eager.dispatch import builtin
-from jitnet.errors import DeviceError, DTypeError
+from jitnet.eager.lending import lent
+from jitnet.errors import DeviceError, DTypeError, JitnetError
 from jitnet.runtime.registry import backend_of, gpu_name
 
 
@@ -21,29 +22,33 @@ def from_dlpack(source: Any) -> Any:
 
     An array on a GPU may offer the CUDA array interface instead of DLPack.
     """
-    on_gpu = arrays.is_on_gpu(source)
+    on_gpu = is_on_gpu(source)
     if not on_gpu and not hasattr(source, "__dlpack__"):
         raise DTypeError(f"a {type(source).__name__} does not offer DLPack; use jn.tensor")
     try:
-        array = arrays.described(source) if on_gpu else np.from_dlpack(source)
+        return _on_gpu(source) if on_gpu else _on_cpu(source)
     except (BufferError, RuntimeError) as error:
+        if isinstance(error, JitnetError):
+            raise
         raise DeviceError(f"cannot share this {type(source).__name__}: {error}") from None
-    if isinstance(array, arrays.Foreign):
-        return _on_gpu(array)
+
+
+def _on_cpu(source: Any) -> Any:
+    array = dlpack.unpack(source)
     if array.flags.c_contiguous and array.flags.aligned:
         return TensorBase._concrete._of_array(array, "cpu", shared=True)
     return TensorBase._concrete._of_array(array.copy(), "cpu")
 
 
-def _on_gpu(array: arrays.Foreign) -> Any:
-    backend = backend_of(device := gpu_name(array.ordinal))
+def _on_gpu(source: Any) -> Any:
+    if isinstance(source, TensorBase):
+        return TensorBase._concrete(lent(source), source.device, shared=True)
+    backend = backend_of(device := gpu_name(foreign.device_of(source)))
     assert isinstance(backend, CudaBackend)
-    if array.strides is None:
-        return TensorBase._concrete(backend.adopt(array, array.shape), device, shared=True)
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    before = -sum(reach for reach in reaches if reach < 0)
-    memory = backend.adopt(array, (sum(map(abs, reaches)) + 1,), -before)
-    return _strided(TensorBase._concrete(memory, device), array.shape, array.strides, before)
+    storage, shape, strides, offset = foreign.imported(source, backend.memory)
+    if strides is None:
+        return TensorBase._concrete(storage, device, shared=True)
+    return _strided(TensorBase._concrete(storage, device), shape, strides, offset)
 
 
 def strided(

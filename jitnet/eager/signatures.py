@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitnet import trees
+from jitnet.backends import dlpack
 from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.compiler.dtypes import FLOAT32, INT64, as_dtype, is_integer, limits
 from jitnet.eager.base import TensorBase
@@ -75,7 +76,7 @@ class Arguments:
         if not isinstance(value, type) and is_on_gpu(value):
             return self.take(TensorBase._concrete._sharing(value), role)
         if hasattr(value, "__dlpack__") and not isinstance(value, type):
-            return self.take(np.from_dlpack(value), role)
+            return self.take(dlpack.unpack(value), role)
         return static_key(value)
 
     def has_variable_at(self, positions: set[int]) -> bool:

@@ -115,7 +115,7 @@ class Variable(Tensor):
         """`value` as a tensor of this shape, type and device, with no history."""
         if isinstance(value, TensorBase):
             value = value.detach()
-            if value.dtype != self.dtype or value._shared:
+            if value.dtype != self.dtype:
                 value = conform(value, self.dtype)
         else:
             value = tensor(value, self.dtype, self.device)

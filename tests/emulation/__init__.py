@@ -3,6 +3,7 @@
 It checks their logic against our reading of PTX. Only a run on a card checks that reading.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -20,6 +21,7 @@ import pytest
 import jitnet as jn
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu import linking
+from jitnet.backends.cuda import driver
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.driver import Handle
 from jitnet.compiler.constants import aligned_empty
@@ -58,7 +60,8 @@ class Driver:
     def synchronize(self):
         """All work is done at once."""
 
-    note = await_note = synchronize
+    note = await_note = wait_for_others = make_others_wait = synchronize
+    current, fenced = contextlib.nullcontext, driver.Driver.fenced
 
     def order(self, first, second):
         """There is only one stream."""

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda import attention, nests, products, scattering, sorting, windows
-from jitnet.backends.cuda.arrays import DeviceArray, Foreign
-from jitnet.backends.cuda.driver import STREAM, Driver
+from jitnet.backends.cuda import attention, nests, packages, products, scattering, sorting, windows
+from jitnet.backends.cuda.arrays import DeviceArray
+from jitnet.backends.cuda.driver import Driver
 from jitnet.backends.cuda.execution import CudaRoutine, Execution
 from jitnet.backends.cuda.habits import CudaHabits
 from jitnet.backends.cuda.memory import Memory
@@ -38,7 +38,9 @@ class CudaBackend:
     def __init__(self, machine: Target) -> None:
         self._machine, self.habits = machine, CudaHabits(machine)
         self.target = f"cuda:sm_{machine.capability}"
-        self._toolchain = Toolchain("jitnet.backends.cuda.native.toolchain", machine)
+        self._toolchain = Toolchain(
+            "jitnet.backends.cuda.native.toolchain", machine, packages.fingerprint()
+        )
         self._constants = weakref.WeakValueDictionary[Identity, DeviceArray]()
 
     @classmethod
@@ -69,20 +71,14 @@ class CudaBackend:
         """A copy of `storage`."""
         array = np.empty(storage.shape, storage.dtype)
         with self.memory.driver:
+            if storage.on_side_stream:
+                self.memory.driver.wait_for_others()
             self.memory.download(array.ctypes.data, storage.address, array.nbytes)
         return array
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """Memory from the pool."""
         return DeviceArray(self.memory, shape, dtype)
-
-    def adopt(self, foreign: Foreign, shape: tuple[int, ...], start: int = 0) -> DeviceArray:
-        """Another library's memory from its element `start` on, once that has been written."""
-        if foreign.stream not in (None, STREAM):
-            with self.memory.driver:
-                self.memory.driver.order(foreign.stream, STREAM)
-        address = foreign.address + start * foreign.dtype.itemsize
-        return DeviceArray(self.memory, shape, foreign.dtype, address, foreign.owner)
 
     def trim(self) -> None:
         """Empties the pool, so that other libraries can have that memory."""

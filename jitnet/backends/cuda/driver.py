@@ -1,17 +1,19 @@
 """One GPU, as the few calls of the driver that jitnet makes.
 
-All work goes to the legacy default stream. PyTorch and CuPy use it too unless told otherwise,
-so memory that is shared with them is read, written and freed in order.
+All work goes to the legacy default stream. PyTorch and CuPy use it too unless told otherwise.
+Neither DLPack nor the CUDA array interface tells both sides the other's stream, or keeps a stream
+alive, so work on any other stream is ordered by fences across the whole context.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jitnet.backends.cuda import packages
@@ -19,7 +21,10 @@ from jitnet.errors import DeviceError, OutOfMemoryError
 
 STREAM = 1
 """The handle of the legacy default stream, in the driver and in DLPack."""
+DEFAULT_STREAMS = 0, STREAM
+"""Its spellings: PyTorch gives the null handle."""
 
+_CONTEXT_EVENTS = 12050  # the first driver version with cuCtxRecordEvent and cuCtxWaitEvent
 _MOST_ARGUMENTS = 512
 _OUT_OF_MEMORY = 2
 
@@ -41,6 +46,7 @@ def _driver() -> Any:
     except (DeviceError, RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise DeviceError(f"CUDA needs an NVIDIA GPU and its driver: {reason}") from None
+    packages.check_driver(_checked(driver.cuDriverGetVersion()))
     return driver
 
 
@@ -93,6 +99,7 @@ class Driver:
         attributes = (getattr(api.CUdevice_attribute, name) for name in names)
         major, minor = (_checked(api.cuDeviceGetAttribute(a, device)) for a in attributes)
         self.capability: int = 10 * major + minor
+        self._has_context_events = _checked(api.cuDriverGetVersion()) >= _CONTEXT_EVENTS
         self._stream = api.CUstream(STREAM)
         self._dropped: list[tuple[Callable[[Any], Any], Any]] = []
         self._words = (ctypes.c_int64 * _MOST_ARGUMENTS)()
@@ -108,6 +115,15 @@ class Driver:
     def __exit__(self, *_: object) -> None:
         self._api.cuCtxPopCurrent()
         self._lock.release()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this the thread's current device, for another library's code. It takes no lock."""
+        _checked(self._api.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            self._api.cuCtxPopCurrent()
 
     def _handle(self, value: Any, destroy: Callable[[Any], Any], owner: Any) -> Handle:
         """The GPU may still be using what is dropped, so it is destroyed after the next wait."""
@@ -179,15 +195,16 @@ class Driver:
         api, usual = self._api, self._stream
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _checked(api.cuStreamBeginCapture(self._side_stream, mode))
-        try:
-            self._stream = self._side_stream
-            work()
-        finally:
-            self._stream, ended = usual, api.cuStreamEndCapture(self._side_stream)
-        try:
-            ready = _checked(api.cuGraphInstantiate(graph := _checked(ended), 0))
-        finally:
-            api.cuGraphDestroy(graph)
+        with contextlib.ExitStack() as cleanup:
+            try:
+                self._stream = self._side_stream
+                work()
+            finally:
+                self._stream = usual
+                status, graph = api.cuStreamEndCapture(self._side_stream)
+                if not status:
+                    cleanup.callback(api.cuGraphDestroy, graph)
+            ready = _checked(api.cuGraphInstantiate(_checked((status, graph)), 0))
         return self._handle(ready, api.cuGraphExecDestroy, ready)
 
     def replay(self, graph: Handle) -> None:
@@ -205,13 +222,41 @@ class Driver:
         """The time between two marks that have been passed."""
         return int(_checked(self._api.cuEventElapsedTime(start.value, stop.value)) * 1e6)
 
+    @functools.cached_property
+    def _fence(self) -> Any:
+        """A wait refers to an event's latest record, so one event serves all of them."""
+        return _checked(self._api.cuEventCreate(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
     def order(self, first: int, second: int) -> None:
         """Has the stream `second` wait for all that has been started on `first`."""
-        api = self._api
-        event = _checked(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        _checked(api.cuEventRecord(event, first))
-        _checked(api.cuStreamWaitEvent(second, event, 0))
-        api.cuEventDestroy(event)
+        _checked(self._api.cuEventRecord(self._fence, first))
+        _checked(self._api.cuStreamWaitEvent(second, self._fence, 0))
+
+    def wait_for_others(self) -> None:
+        """Has our stream wait for all that has been started on any stream."""
+        if self._has_context_events:
+            _checked(self._api.cuCtxRecordEvent(self._context, self._fence))
+            _checked(self._api.cuStreamWaitEvent(self._stream, self._fence, 0))
+        else:
+            _checked(self._api.cuCtxSynchronize())
+
+    def make_others_wait(self) -> None:
+        """Has every stream wait for all that has been started on ours."""
+        if self._has_context_events:
+            _checked(self._api.cuEventRecord(self._fence, self._stream))
+            _checked(self._api.cuCtxWaitEvent(self._context, self._fence))
+        else:
+            self.synchronize()
+
+    @contextlib.contextmanager
+    def fenced(self) -> Iterator[None]:
+        """`with driver:`, for work that must follow and precede that of all other streams."""
+        with self:
+            self.wait_for_others()
+            try:
+                yield
+            finally:
+                self.make_others_wait()
 
 
 def ordinal_of(address: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from jitnet.errors import ShapeError
 _RUNS_BEFORE_RECORDING = 2
 _LONG_REST = 200  # launches
 _MOST_BLOCKS = 2**31 - 1
+_ON_SIDE_STREAM = operator.attrgetter("on_side_stream")
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,10 +150,10 @@ class Execution:
         return Launch(call.code, shape, arguments, uniforms, call.number, wave, bool(call.faults))
 
     def __call__(self, operands: Sequence[DeviceArray], timings: Array | None) -> int:
-        script = self._script
+        script, driver = self._script, self._memory.driver
         # Only memory that is shared with another library can be unaligned.
         operands = [x.copy() if x.address % VECTOR else x for x in operands]
-        with self._memory.driver:
+        with driver.fenced() if any(map(_ON_SIDE_STREAM, operands)) else driver:
             arena = self._memory.arena(self._bytes)
             slots = [arena.address, *[x.address for x in operands]]
             slots += [0] * (script.slots + 1 - len(slots))

@@ -1,6 +1,7 @@
 """A GPU's memory: a pool of blocks, transfers through pinned memory, and the flags of faults.
 
-All work is in one stream, so a block can be handed out again as soon as Python drops it.
+All work is in one stream, so a block can be handed out again as soon as Python drops it. One
+that was lent to another library may still be in use on any stream, and first needs a fence.
 """
 
 from __future__ import annotations
@@ -30,21 +31,23 @@ def _rounded(size: int) -> int:
 class Block:
     """Device memory that goes back to its pool when it is dropped."""
 
-    __slots__ = ("_idle", "address", "size")
+    __slots__ = ("address", "pool", "size")
 
-    def __init__(self, address: int, size: int, idle: list[int]) -> None:
-        self.address, self.size, self._idle = address, size, idle
+    def __init__(self, address: int, size: int, pool: list[int]) -> None:
+        self.address, self.size, self.pool = address, size, pool
 
     def __del__(self) -> None:
-        self._idle.append(self.address)
+        self.pool.append(self.address)
 
 
 class Memory:
-    """All but `block` is called inside `with driver:`."""
+    """All but `block` and `lend` is called inside `with driver:`."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
+        self._returned: defaultdict[int, list[int]] = defaultdict(list)
+        """Blocks that were lent and have been dropped, by size."""
         self._arena: Block | None = None
         with driver:
             self._staging, self._staged = driver.pinned(_STAGING), 0
@@ -60,7 +63,16 @@ class Memory:
             return Block(idle.pop(), size, idle)
         except IndexError:
             with self.driver:
-                return Block(self._fresh(size), size, idle)
+                if not (returned := self._returned[size]):
+                    return Block(self._fresh(size), size, idle)
+                address, *others = [returned.pop() for _ in range(len(returned))]
+                self.driver.wait_for_others()
+                idle += others
+                return Block(address, size, idle)
+
+    def lend(self, block: Block) -> None:
+        """Notes that another library uses `block`."""
+        block.pool = self._returned[block.size]
 
     def _fresh(self, size: int) -> int:
         try:
@@ -80,8 +92,10 @@ class Memory:
     def release(self) -> None:
         """Gives the driver all memory that is not in use."""
         self._arena = None
+        if any(self._returned.values()):
+            self.driver.wait_for_others()
         self.driver.synchronize()
-        for idle in list(self._idle.values()):
+        for idle in [*self._idle.values(), *self._returned.values()]:
             while idle:
                 self.driver.free(idle.pop())
 

@@ -81,3 +81,87 @@ def test_work_on_other_streams_is_waited_for(torch, cupy):
             theirs
         )
         assert (jn.from_dlpack(Interface(theirs)) + 1).numpy()[-1] == 6
+
+
+def keep_jitnet_busy():
+    """Queues many milliseconds of work, on one thread of the GPU."""
+    jn.ones(1 << 21, device="cuda").cumsum()
+
+
+def repeated(trial):
+    """The results of a few trials. The first ones compile and allocate, which waits for the GPU."""
+    return [trial() for _ in range(4)]
+
+
+@pytest.mark.parametrize("reuse", ["freed", "overwritten"])
+@pytest.mark.parametrize("layout", ["contiguous", "strided", "unaligned"])
+def test_torch_cannot_reuse_an_input_on_its_stream_before_it_is_read(torch, layout, reuse):
+    key = {"contiguous": np.s_[:], "strided": np.s_[::2], "unaligned": np.s_[1:]}[layout]
+    stream = torch.cuda.Stream()
+
+    def trial():
+        with torch.cuda.stream(stream):
+            x = torch.full((1 << 20,), 2.0, device="cuda")
+            keep_jitnet_busy()
+            y = jn.negative(x[key])
+            if reuse == "freed":
+                del x
+                x = torch.empty(1 << 20, device="cuda")
+            x.fill_(7)
+        torch.cuda.synchronize()
+        return y.numpy().min()
+
+    assert repeated(trial) == [-2] * 4
+
+
+@pytest.mark.parametrize("offer", [lambda x: x, Interface])
+def test_cupy_cannot_overwrite_an_input_on_its_stream_before_it_is_read(cupy, offer):
+    def trial():
+        with cupy.cuda.Stream(non_blocking=True):
+            x = cupy.full(1 << 20, 2, "float32")
+            shared = jn.from_dlpack(offer(x))
+            keep_jitnet_busy()
+            y = -shared
+            x.fill(7)
+        return y.numpy().min(), (-shared).numpy().max()  # the stream has been destroyed by now
+
+    assert repeated(trial) == [(-2, -7)] * 4
+
+
+@pytest.mark.parametrize("exported_on", ["its stream", "the default stream"])
+def test_a_lent_result_is_not_reused_while_its_consumer_reads_it(torch, exported_on):
+    x, stream = jn.ones(1 << 20, device="cuda"), torch.cuda.Stream()
+
+    def trial():
+        with torch.cuda.stream(stream if exported_on == "its stream" else None):
+            theirs = torch.from_dlpack(x + 1)
+        stream.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            largest = theirs.max()
+        del theirs
+        _ = [x + 6 for _ in range(40)]  # more than the pool holds
+        torch.cuda.synchronize()
+        return largest.item()
+
+    assert repeated(trial) == [2] * 4
+
+
+def test_managed_memory_is_on_the_gpu(cupy):
+    theirs = cupy.ndarray(8, "float32", cupy.cuda.malloc_managed(32))
+    theirs.fill(3)
+    result = jn.negative(theirs)
+    assert (result.device, result.tolist()) == ("cuda", [-3] * 8)
+
+
+def test_empty_arrays_are_shared_both_ways(torch, cupy):
+    for theirs in torch.ones(0, 3, device="cuda"), Interface(cupy.ones((0, 3), "float32")):
+        ours = jn.from_dlpack(theirs) + 1
+        assert torch.from_dlpack(ours).shape == cupy.asarray(ours).shape == ours.shape == (0, 3)
+
+
+def test_a_torch_tensor_is_shared_from_a_gpu_that_is_not_current(torch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    result = jn.negative(torch.ones(2, device="cuda:1"))
+    assert (result.device, result.tolist(), torch.cuda.current_device()) == ("cuda:1", [-1, -1], 0)
