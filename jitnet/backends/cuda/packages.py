@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import importlib
 import re
+import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -27,19 +29,24 @@ def binding(name: str) -> Any:
     return _imported(f"cuda.bindings.{name}")
 
 
+def _found(finder: str, name: str) -> str | None:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if path := getattr(_imported("cuda.pathfinder"), finder)(name):
+            return str(path)
+    return None
+
+
 def math_library() -> str:
     """The path of libdevice."""
-    pathfinder = _imported("cuda.pathfinder")
-    try:
-        return str(pathfinder.find_bitcode_lib("device"))
-    except RuntimeError:
-        raise DeviceError(f"CUDA kernels need NVIDIA's libdevice: {_ADVICE}") from None
+    if path := _found("find_bitcode_lib", "device"):
+        return path
+    raise DeviceError(f"CUDA kernels need NVIDIA's math library, libdevice: {_ADVICE}")
 
 
 def assembler() -> str:
-    """The path of ptxas."""
-    if path := _imported("cuda.pathfinder").find_nvidia_binary_utility("ptxas"):
-        return str(path)
+    """The path of ptxas: that of the extra or of a toolkit, or else the one on PATH."""
+    if path := _found("find_nvidia_binary_utility", "ptxas") or shutil.which("ptxas"):
+        return path
     raise DeviceError(f"CUDA kernels need NVIDIA's assembler, ptxas: {_ADVICE}")
 
 
