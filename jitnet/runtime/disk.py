@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
 
 _CHECKSUM = hashlib.sha256().digest_size
 _MOST_BYTES = 1 << 30
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(kernel|\w+\.partial)")
 
 
 def folder() -> Path:
@@ -52,7 +54,7 @@ def write(digest: str, code: bytes) -> None:
     """Stores `code` by rename, so that no reader ever sees a part of it."""
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, partial = tempfile.mkstemp(".partial", dir=folder())
+        handle, partial = tempfile.mkstemp(".partial", f"{digest}.", folder())
         try:
             with open(handle, "wb") as file:
                 file.write(_checksum(digest, code) + code)
@@ -65,7 +67,7 @@ def write(digest: str, code: bytes) -> None:
 
 def entries() -> list[Path]:
     """The cache's own files, and no others that the folder may hold."""
-    return [*folder().glob("*.kernel"), *folder().glob("tmp*.partial")]
+    return [path for path in folder().glob("*") if _ENTRY.fullmatch(path.name)]
 
 
 def trim(most_bytes: int) -> None:

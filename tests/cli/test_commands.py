@@ -160,7 +160,7 @@ def test_the_cache_is_shown_and_cleared(jitnet, report, monkeypatch):
     monkeypatch.setenv("JITNET_CACHE_DIR", "kernels")
     assert report("cache")["kernels"] == 0
     Path("kernels").mkdir()
-    for name in ("a.kernel", "b.kernel", "notes.txt"):
+    for name in ("a" * 32 + ".kernel", "b" * 32 + ".kernel", "add.kernel"):
         Path("kernels", name).write_text("12345")
     assert report("cache show") == {
         "folder": "kernels",
@@ -169,7 +169,7 @@ def test_the_cache_is_shown_and_cleared(jitnet, report, monkeypatch):
         "cleared": False,
     }
     assert jitnet("cache clear")[1].startswith("Removed 2 kernels")
-    assert [path.name for path in Path("kernels").iterdir()] == ["notes.txt"]
+    assert [path.name for path in Path("kernels").iterdir()] == ["add.kernel"]
 
 
 @pytest.mark.parametrize(

@@ -130,12 +130,14 @@ def test_a_file_in_the_folders_place_is_left_alone(folder, compiles):
 
 
 def test_trimming_removes_the_oldest_kernels_and_no_other_files(folder):
-    for age, digest in enumerate(["cc", "bb", "aa"]):
+    digests, others = [letter * 32 for letter in "cba"], ["add.kernel", "tmp12345678.partial"]
+    for age, digest in enumerate(digests):
         disk.write(digest, bytes(1000))
         os.utime(folder / f"{digest}.kernel", (100 - age, 100 - age))
-    (folder / "notes.txt").write_bytes(bytes(9000))
+    for name in others:
+        (folder / name).write_bytes(bytes(9000))
     disk.trim(2500)
-    assert sorted(path.name for path in folder.iterdir()) == ["bb.kernel", "cc.kernel", "notes.txt"]
+    assert set(os.listdir(folder)) == {*others, *(f"{digest}.kernel" for digest in digests[:2])}
 
 
 def test_the_folder_and_its_files_are_private(folder):
@@ -186,7 +188,7 @@ def test_writing_keeps_the_folder_bounded_while_files_vanish(folder, monkeypatch
     monkeypatch.setattr(disk, "_MOST_BYTES", 5000)
     monkeypatch.setattr(disk, "entries", lambda found=disk.entries: [folder / "gone", *found()])
     for number in reversed(range(20)):
-        disk.write(f"{number:02x}", bytes(1000))
+        disk.write(f"{number:02x}" * 16, bytes(1000))
     assert len(list(folder.iterdir())) == 4
 
 
@@ -199,7 +201,7 @@ def test_another_processor_or_version_gives_a_kernel_another_name(monkeypatch):
     assert len(digests | {Toolchain("module", here).digest("source")}) == 4
 
 
-def test_eight_processes_fill_one_cache_and_one_dies_as_it_writes(tmp_path):
+def test_eight_processes_fill_one_cache_and_one_dies_as_it_writes(tmp_path, monkeypatch):
     script = """
         import os, signal, sys
         import numpy as np
@@ -224,3 +226,5 @@ def test_eight_processes_fill_one_cache_and_one_dies_as_it_writes(tmp_path):
     said = in_new_process(script, JITNET_CACHE_DIR=tmp_path).splitlines()
     assert said == ["-9 0 0 0 0 0 0 0", "True 0"]
     assert len(list(tmp_path.glob("*.partial"))) == 1
+    monkeypatch.setenv("JITNET_CACHE_DIR", str(tmp_path))
+    assert set(disk.entries()) == set(tmp_path.iterdir())
