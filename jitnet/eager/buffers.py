@@ -14,6 +14,8 @@ from jitnet.compiler.dtypes import as_dtype, complex_type, part_type
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import InputError, ShapeError
 
+_CONTAINERS = (".npz", ".safetensors", ".pt", ".pth", ".pb", ".onnx", ".h5", ".gz", ".zip")
+
 
 def frombuffer(
     buffer: Any, dtype: DTypeLike = "float32", shape: Sequence[int] = (-1,), device: str = "cpu"
@@ -37,10 +39,16 @@ def fromfile(
     device: str = "cpu",
 ) -> Tensor:
     """The tensor in a `.npy` file, which says its own type and shape, or in a file of raw bytes."""
+    suffix = Path(path).suffix.lower()
     try:
-        if Path(path).suffix == ".npy":
-            return tensor(np.load(path, allow_pickle=False), device=device)
-        content = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            if suffix == ".npy" or file.peek().startswith(np.lib.format.MAGIC_PREFIX):
+                return tensor(np.lib.format.read_array(file, allow_pickle=False), device=device)
+            content = file.read()
     except (OSError, EOFError, ValueError) as error:
         raise InputError(f"cannot read a tensor from {path}: {error}") from None
+    if suffix in _CONTAINERS and (part_type(dtype) or as_dtype(dtype).itemsize > 1):
+        raise InputError(
+            f"cannot read a tensor from {path}: a {suffix} file is neither .npy nor raw elements"
+        )
     return frombuffer(content, dtype, shape, device)

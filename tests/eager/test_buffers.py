@@ -26,6 +26,20 @@ def test_files(tmp_path):
     np.testing.assert_array_equal(jn.fromfile(tmp_path / "x.bin", shape=(2, 3)).numpy(), DATA)
 
 
+@pytest.mark.parametrize("name", ["X.NPY", "x.npy.1", "x"])
+def test_an_npy_file_is_known_by_its_contents(tmp_path, name):
+    with (tmp_path / name).open("wb") as file:
+        np.save(file, DATA)
+    np.testing.assert_array_equal(jn.fromfile(tmp_path / name).numpy(), DATA, strict=True)
+
+
+def test_an_archive_is_not_read_as_numbers(tmp_path):
+    np.savez(path := tmp_path / "x.npz", x=DATA)
+    with pytest.raises(jn.InputError, match=r"neither \.npy nor raw"):
+        jn.fromfile(path)
+    assert jn.fromfile(path, "uint8").numpy().tobytes() == path.read_bytes()
+
+
 def test_bad_bytes_and_files_are_named(tmp_path):
     with pytest.raises(jn.ShapeError, match=r"24 bytes.*\(5,\)"):
         jn.frombuffer(DATA.tobytes(), shape=(5,))
