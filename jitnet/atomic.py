@@ -1,22 +1,47 @@
-"""Writing a file by rename, so that a failure leaves the old one whole."""
+"""Writing a file by rename, so that a failure leaves the old one whole, and sparing sources."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
 from jitnet.errors import ArgumentError
+
+Sources: TypeAlias = Mapping[Path, str]
+"""Files that were read, each with what it is, such as "the model's external data"."""
+
+
+def check_spares(path: str | os.PathLike[str], sources: Sources) -> None:
+    """Refuses to write to `path` if it is one of `sources`, under any of its names."""
+    for source, role in sources.items() if os.path.isfile(path) else ():
+        if os.path.exists(source) and os.path.samefile(path, source):
+            raise ArgumentError(f"cannot write to {os.fspath(path)!r}: it is {role}")
+
+
+def is_blob(real: Path, folder: Path) -> bool:
+    """Whether `real` is a blob of the Hugging Face repository whose snapshot holds `folder`."""
+    return real.parent.name == "blobs" and folder.is_relative_to(real.parent.parent / "snapshots")
+
+
+def destination(path: str | os.PathLike[str]) -> Path:
+    """The file that writing to `path` replaces.
+
+    A symbolic link is followed, but not to a Hugging Face blob, which other revisions share.
+    """
+    real, folder = Path(os.path.realpath(path)), Path(os.path.realpath(Path(path).parent))
+    return folder / Path(path).name if is_blob(real, folder) else real
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """An empty file to write, which takes the place of `path` if the block ends without error.
 
-    As with a plain write, a symbolic link is followed and an old file's permissions are kept.
+    As with a plain write, an old file's permissions are kept.
     """
-    target = Path(os.path.realpath(path))
+    target = destination(path)
     if target.exists() and not target.is_file():
         raise ArgumentError(f"cannot write to {os.fspath(path)!r}, which is not a regular file")
     partial = target.with_name(f".{os.urandom(8).hex()}.partial")

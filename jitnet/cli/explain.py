@@ -33,8 +33,7 @@ _TABLES = {
 
 def execute(options: argparse.Namespace) -> None:
     """Prints the stages that are asked for; by default, all that the device has."""
-    files.check_writable(options.graphviz)
-    model = models.loaded(options)
+    model = models.loaded(options, options.graphviz)
     with models.fed(model, options) as feeds:
         kernels = explain(model, feeds, arch=options.arch)
     chosen, nodes = dict(enumerate(kernels)), model.nodes

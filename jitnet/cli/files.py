@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from jitnet.atomic import replacing
+from jitnet.atomic import Sources, check_spares, replacing
 from jitnet.errors import ArgumentError
 
 
@@ -20,6 +20,12 @@ def check_writable(path: Path | None) -> None:
         raise ArgumentError(f"cannot write {path}: it is a folder")
     if not os.path.isdir(path.parent):
         raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def check_not_in_use(path: Path, sources: Sources, inputs: Path | None) -> None:
+    """Refuses to replace a file that the command reads, or that it prints to."""
+    streams = {Path("/dev/stdout"): "standard output", Path("/dev/stderr"): "standard error"}
+    check_spares(path, {**streams, **sources, **({inputs: "the file of inputs"} if inputs else {})})
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 from jitnet.cli import archives
 from jitnet.compiler.dtypes import FLOAT32, Array, DType, is_float
 from jitnet.errors import InputError
-from jitnet.graph import TensorInfo
+from jitnet.graph import Model, TensorInfo
 
 Shape = tuple[int, ...]
 
@@ -21,8 +21,9 @@ _BATCH, _LENGTH = 1, 32  # most image networks halve their input five times
 _MOST_ELEMENTS = 1 << 47
 
 
-def from_file(infos: Sequence[TensorInfo], path: Path) -> dict[str, Any]:
+def from_file(model: Model, path: Path) -> dict[str, Any]:
     """The inputs that an .npz file holds, or the only one in an .npy file."""
+    infos = model.inputs
     arrays: dict[str, Any] = archives.read(path, infos[0].name if len(infos) == 1 else None)
     for info in infos:
         if info.sequence and info.name not in arrays:
@@ -32,6 +33,14 @@ def from_file(infos: Sequence[TensorInfo], path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} lacks the input{'s' * (len(missing) > 1)} {_listed(missing)}; "
             f"it holds {_listed(list(arrays))}"
+        )
+    # A run would take any other tensor in place of the nodes that compute it.
+    names = [info.name for info in infos]
+    defaults = model.graph.constants.keys() - {info.name for info in model.outputs}
+    if extra := [name for name in arrays if name not in names and name not in defaults]:
+        raise InputError(
+            f"{path} holds {_listed(extra)}, which the model does not take; "
+            f"its inputs are {_listed(names)}"
         )
     return arrays
 

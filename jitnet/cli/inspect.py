@@ -30,7 +30,7 @@ _TABLES = {
 
 def execute(options: argparse.Namespace) -> None:
     """Lists the model's inputs, outputs, operators and constants, and what jitnet lacks for it."""
-    document, converters = Document(options.model), Converters({})
+    document, converters = Document(options.model, outline=True), Converters({})
     graph, proto = read_graph(document, converters), document.proto
     kinds = Counter(node.kind for inner in graph.all_graphs() for node in inner.nodes)
     report: dict[str, Any] = {

@@ -6,27 +6,32 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jitnet.backends.cpu.threads import set_threads
-from jitnet.cli import inputs
+from jitnet.cli import files, inputs
 from jitnet.cli.reports import described
 from jitnet.errors import BoundsError, InputError, ShapeError
 from jitnet.graph import Model, load
 
 
-def loaded(options: argparse.Namespace) -> Model:
-    """The model, on its device."""
+def loaded(options: argparse.Namespace, output: Path | None = None) -> Model:
+    """The model, on its device, for a command that will write the file `output`."""
     if options.threads:
         set_threads(options.threads)
-    return load(options.model, options.device, precision=options.precision)
+    files.check_writable(output)
+    model = load(options.model, options.device, precision=options.precision)
+    if output:
+        files.check_not_in_use(output, model._source_files(), options.inputs)
+    return model
 
 
 @contextlib.contextmanager
 def fed(model: Model, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The inputs, for a block that first uses them. If they are random, the user is told."""
     if options.inputs:
-        yield inputs.from_file(model.inputs, options.inputs)
+        yield inputs.from_file(model, options.inputs)
         return
     feeds = inputs.at_random(model.inputs, dict(options.shape))
     made = "; ".join(described(*pair) for pair in feeds.items())

@@ -24,8 +24,7 @@ _COLUMNS = {
 
 def execute(options: argparse.Namespace) -> None:
     """Times each kernel over some runs that follow the first, and lists the slowest first."""
-    files.check_writable(options.trace)
-    model = models.loaded(options)
+    model = models.loaded(options, options.trace)
     with models.fed(model, options) as feeds:
         model.run(feeds)
     with profile() as timed:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from jitnet.cli import archives, checking, files, inputs, models, reports
+from jitnet.cli import archives, checking, inputs, models, reports
 from jitnet.eager.randomness import seed
 from jitnet.errors import ArgumentError
 
 
 def execute(options: argparse.Namespace) -> bool:
     """Runs the model, saves and checks its outputs if asked, and lists them."""
-    files.check_writable(options.output)
     if options.tolerance and not options.check:
         raise ArgumentError("--tolerance is for --check, which was not given")
-    model = models.loaded(options)
+    model = models.loaded(options, options.output)
     with models.fed(model, options) as feeds:
         if options.check:
             seed(inputs.SEED)

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import onnx
 from google.protobuf.message import Error as ProtobufError
 
+from jitnet.atomic import Sources
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import ArgumentError, ModelError
 from jitnet.graph import files, layerlists
@@ -18,12 +19,15 @@ from jitnet.graph.decoding import dense_array
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
+MODEL_FILE = "the file that the model was loaded from"
+
 
 class Document:
     """A parsed model. Each of its tensors is one array, however many times it is read."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self.proto, self.weights = _opened(source)
+    def __init__(self, source: ModelSource, outline: bool = False) -> None:
+        """An `outline` is for names, types and shapes: it may hold zeros for large tensors."""
+        self.proto, self.weights, self.sources = _opened(source, outline)
         # Holding a tensor keeps protobuf from making another Python object for it.
         self._arrays: dict[int, tuple[onnx.TensorProto, weakref.ref[Array]]] = {}
 
@@ -36,14 +40,28 @@ class Document:
         return array
 
 
-def _opened(source: ModelSource) -> tuple[onnx.ModelProto, files.Weights]:
-    if isinstance(source, str | os.PathLike):
-        path = Path(os.fsdecode(source))
-        if "\0" in str(path) or (os.path.exists(path) and path.is_char_device()):
-            raise ModelError(f"cannot read the model {str(path)!r}: that is no file")
-        if path.suffix.lower() != ".json":
-            return files.read_file(path)
-        source = layerlists.translate(path)
+def is_layer_list(path: Path) -> bool:
+    """Whether the file at `path` is read as a layer list, and not as ONNX."""
+    return path.suffix.lower() == ".json"
+
+
+def _opened(source: ModelSource, outline: bool) -> tuple[onnx.ModelProto, files.Weights, Sources]:
+    if not isinstance(source, str | os.PathLike):
+        return *_in_memory(source), {}
+    path = Path(os.fsdecode(source))
+    if "\0" in str(path) or (os.path.exists(path) and path.is_char_device()):
+        raise ModelError(f"cannot read the model {str(path)!r}: that is no file")
+    real = Path(os.path.realpath(path))
+    if is_layer_list(path):
+        translated, blobs = layerlists.translate(path)
+        roles = {blobs.resolve(): "the layer list's weights"} if blobs else {}
+        return *_in_memory(translated), {real: "the model's layer list", **roles}
+    model, weights = files.read_file(path, outline)
+    roles = dict.fromkeys(weights.data_files, "the model's external data")
+    return model, weights, {real: MODEL_FILE, **roles}
+
+
+def _in_memory(source: bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, files.Weights]:
     if isinstance(source, bytes | bytearray | memoryview):
         return files.read_buffer(bytes(source))
     if not isinstance(source, onnx.ModelProto):

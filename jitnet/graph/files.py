@@ -1,49 +1,65 @@
-"""Reading an ONNX file so that each weight is held once, and mapping its external data."""
+"""Reading an ONNX file and its external data, so that each weight is held once."""
 
 from __future__ import annotations
 
 import io
-import mmap
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from jitnet.compiler.constants import ALIGNMENT, aligned_empty
 from jitnet.compiler.dtypes import Array
 from jitnet.errors import MissingModelError, ModelError
-from jitnet.graph import impostors
+from jitnet.graph import external, impostors, snapshots
+from jitnet.graph.snapshots import ByteRange, stamp
 
-_BYTE = np.dtype(np.uint8)
 _LARGE = 1 << 16  # bytes; anything smaller is left to protobuf
-_CHUNK = 1 << 20  # bytes copied at a time
 _RAW_DATA_PATH = (7, 5, 9)  # field numbers: ModelProto.graph, GraphProto.initializer, raw_data
+_MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08]")  # the field ir_version, and then another
 
 
 class Weights:
     """The bytes of the tensors that a parsed model does not hold itself."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._path = path
-        self._mapped: dict[Path, Array] = {}
-        self._stretches: list[tuple[int, int]] = []
+    def __init__(self, outline: bool = False) -> None:
+        """For an `outline`, large tensors are not read, and come out as zeros."""
+        self.data_files: list[Path] = []
+        self._outline = outline
+        self._marked: list[ByteRange] = []
         self._lifted: list[Array] = []
+        self._external: dict[external.Reference, Array] = {}
 
-    def mark(self, start: int, length: int) -> bytes:
-        """Notes a stretch of the model's file, and returns the token that stands for it."""
-        self._stretches.append((start, length))
-        return self._token(len(self._stretches) - 1)
+    def mark(self, part: ByteRange) -> bytes:
+        """Notes a part of the model's file, and returns the token that stands for it."""
+        self._marked.append(part)
+        return self._token(len(self._marked) - 1)
 
-    def lift(self, file: io.BufferedIOBase) -> None:
-        """Takes the marked stretches out of `file`, which its owner may later overwrite."""
-        try:
-            self._lifted = _mapped_copies(file, self._stretches) if self._stretches else []
-        except OSError:  # there is no room for a temporary file
-            self._lifted = [_read(file, *stretch) for stretch in self._stretches]
+    def lift(self) -> None:
+        """Copies the marked parts."""
+        self._lifted, self._marked = self._copies(self._marked), []
+
+    def lift_external(self, model: onnx.ModelProto, path: Path) -> None:
+        """Copies the external data of the model at `path`. Raises EOFError if it changes."""
+        names = {external.reference(x): x.name for x in external.external_tensors(model)}
+        readers = {place.location: name for place, name in reversed(names.items())}
+        paths = {at: external.locate(path, at, name) for at, name in readers.items()}
+        before = {file: stamp(file.stat()) for file in paths.values()}
+        parts = [external.byte_range(paths[x.location], x, name) for x, name in names.items()]
+        self._external = dict(zip(names, self._copies(parts), strict=True))
+        self.data_files = list(before)
+        if before != {file: stamp(file.stat()) for file in before}:
+            raise EOFError
+
+    def _copies(self, parts: list[ByteRange]) -> list[Array]:
+        if not self._outline:
+            return snapshots.copies(parts)
+        small = iter(snapshots.copies([part for part in parts if part.length < _LARGE]))
+        return [next(small) if x.length < _LARGE else np.zeros(x.length, np.uint8) for x in parts]
 
     def _token(self, number: int) -> bytes:
         return b"lifted %x:%d" % (id(self), number)
@@ -51,83 +67,18 @@ class Weights:
     def raw(self, tensor: onnx.TensorProto) -> Array | None:
         """The bytes of `tensor`, unless it keeps its numbers in a typed field."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return self._external(tensor)
+            if (place := external.reference(tensor)) not in self._external:
+                raise ModelError(
+                    f"{tensor.name!r} is in the external file {place.location!r}: "
+                    "load the model by path"
+                )
+            return self._external[place]
         if not tensor.HasField("raw_data"):
             return None
         data, prefix = tensor.raw_data, self._token(0)[:-1]
         if self._lifted and data.startswith(prefix):
             return self._lifted[int(data.removeprefix(prefix))]
-        return np.frombuffer(data, _BYTE)
-
-    def _external(self, tensor: onnx.TensorProto) -> Array:
-        place = {entry.key: str(entry.value) for entry in tensor.external_data}
-        path = self._locate(tensor.name, place.get("location", ""))
-        try:
-            if path not in self._mapped:
-                empty = path.stat().st_size == 0
-                self._mapped[path] = np.empty(0, _BYTE) if empty else np.memmap(path, _BYTE, "r")
-            whole, start = np.asarray(self._mapped[path]), int(place.get("offset") or 0)
-            stop = start + int(place["length"]) if place.get("length") else len(whole)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read the external data of {tensor.name!r}: {error}") from None
-        if pointer := impostors.pointer_in(whole[: impostors.HEAD].tobytes()):
-            raise ModelError(f"{path.name!r}, the external data of {tensor.name!r}, is {pointer}")
-        if not 0 <= start <= stop <= len(whole):
-            raise ModelError(
-                f"the external data of {tensor.name!r} lies at bytes {start} to {stop}, "
-                f"but {path.name!r} has {len(whole)}; is it truncated?"
-            )
-        return whole[start:stop]
-
-    def _locate(self, name: str, location: str) -> Path:
-        if self._path is None:
-            raise ModelError(
-                f"{name!r} is in the external file {location!r}: load the model by path"
-            )
-        # A Hugging Face cache links each file of a snapshot into one folder of blobs, so the
-        # folder in which the model's own bytes lie counts as the model's too.
-        folder, model = self._path.parent.resolve(), self._path.resolve()
-        named = Path(os.path.normpath(folder / location.replace("\0", "")))
-        real = Path(os.path.realpath(named))
-        inside = (
-            real.is_relative_to(folder) or real.parent == model.parent or _is_blob(real, folder)
-        )
-        if os.path.isabs(location) or not named.is_relative_to(folder) or not inside:
-            raise ModelError(
-                f"the external data of {name!r} leaves the model's folder: {location!r}"
-            )
-        if not os.path.isfile(real):
-            raise ModelError(
-                f"the external data of {name!r} is missing: there is no file {str(named)!r}"
-            )
-        return real
-
-
-def _read(file: io.BufferedIOBase, start: int, length: int) -> Array:
-    data = aligned_empty((length,), _BYTE)
-    file.seek(start)
-    file.readinto(data.data)
-    return data
-
-
-def _mapped_copies(file: io.BufferedIOBase, stretches: Sequence[tuple[int, int]]) -> list[Array]:
-    """`stretches` of `file`, in a private one, so that a packed weight costs no memory."""
-    places = []
-    with tempfile.TemporaryFile(prefix="jitnet-weights-") as private:
-        for start, length in stretches:
-            private.write(bytes(-private.tell() % ALIGNMENT))
-            places.append(slice(private.tell(), private.tell() + length))
-            file.seek(start)
-            for done in range(0, length, _CHUNK):
-                private.write(file.read(min(_CHUNK, length - done)))
-        private.flush()
-        whole = np.asarray(np.memmap(private, _BYTE, "r"))
-    return [whole[place] for place in places]
-
-
-def _is_blob(real: Path, folder: Path) -> bool:
-    """Whether `real` is a blob of the Hugging Face repository whose snapshot holds `folder`."""
-    return real.parent.name == "blobs" and folder.is_relative_to(real.parent.parent / "snapshots")
+        return np.frombuffer(data, np.uint8)
 
 
 def parse(content: bytes, what: str) -> onnx.ModelProto:
@@ -150,70 +101,94 @@ def _not_a_model(content: bytes, what: str) -> ModelError:
     return ModelError(f"{what} is not an ONNX model: it is {impostors.identify(head) or otherwise}")
 
 
-def read_file(path: Path) -> tuple[onnx.ModelProto, Weights]:
+def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weights]:
     """The model at `path`. Its large weights bypass protobuf, which would copy them twice."""
-    weights = Weights(path.absolute())
+    weights = Weights(outline)
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size < _LARGE:
-                return parse(file.read(), str(path)), weights
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-                content = _skeleton(view, str(path), weights)
-            weights.lift(file)
+            before = os.fstat(file.fileno())
+            model = _skeleton(file, before.st_size, str(path), weights)
+            weights.lift()
+            weights.lift_external(model, path)
+            # Data files are opened by name, so they belong to the model that has the name now.
+            after = path.stat() if weights.data_files else os.fstat(file.fileno())
+            if before.st_size and stamp(after) != stamp(before):  # a pipe has no size
+                raise EOFError
+    except EOFError:
+        raise ModelError(f"the files of the model {path} changed while they were read") from None
     except OSError as error:
         missing = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
         raise missing(f"cannot read the model {path}: {error.strerror}") from None
-    return parse(content, str(path)), weights
+    return model, weights
 
 
 def read_buffer(content: bytes) -> tuple[onnx.ModelProto, Weights]:
     """What `read_file` gives for a file of `content`."""
-    weights, what = Weights(), "the buffer"
-    skeleton = content if len(content) < _LARGE else _skeleton(content, what, weights)
-    weights.lift(io.BytesIO(content))
-    return parse(skeleton, what), weights
+    weights = Weights()
+    model = _skeleton(io.BytesIO(content), len(content), "the buffer", weights)
+    weights.lift()
+    return model, weights
 
 
-def _skeleton(view: mmap.mmap | bytes, what: str, weights: Weights) -> bytes:
+def data_files(path: Path) -> set[Path]:
+    """The real paths that the model at `path` may read its data from; none if it is no model."""
+    if not path.is_file():
+        return set()
+    with path.open("rb") as file:
+        if not _MODEL_START.match(file.peek(3)):
+            return set()
+        try:
+            model = _skeleton(file, os.fstat(file.fileno()).st_size, str(path), Weights())
+        except ModelError:
+            return set()
+    locations = {external.reference(x).location for x in external.external_tensors(model)}
+    return {Path(os.path.realpath(x)) for at in locations for x in external.candidates(path, at)}
+
+
+def _skeleton(file: BinaryIO, size: int, what: str, weights: Weights) -> onnx.ModelProto:
+    """The model in `file`, with its large weights only marked in `weights`."""
+    if size < _LARGE:
+        return parse(file.read(), what)
     try:
-        return b"".join(_without_weights(view, 0, len(view), 0, weights))
+        content = b"".join(_without_weights(file, size, 0, weights))
     except (IndexError, ValueError):
-        raise _not_a_model(view[: impostors.HEAD], what) from None
+        file.seek(0)
+        raise _not_a_model(file.read(impostors.HEAD), what) from None
+    return parse(content, what)
 
 
-def _without_weights(
-    view: mmap.mmap | bytes, position: int, end: int, level: int, weights: Weights
-) -> Iterator[bytes]:
-    """The fields of one protobuf message, with each large `raw_data` replaced by a token."""
-    while position < end:
-        start = position
-        tag, position = _varint(view, position)
-        header, kind = view[start:position], tag & 7
-        if kind not in (0, 1, 2, 5):
-            raise ValueError(kind)
-        value, position = _varint(view, position) if kind in (0, 2) else (0, position)
+def _without_weights(file: BinaryIO, size: int, level: int, weights: Weights) -> Iterator[bytes]:
+    """The fields of the next protobuf message, with each large `raw_data` replaced by a token."""
+    while size:
+        tag, header = _varint(file)
+        number, kind = divmod(tag, 8)
+        if not number or kind not in (0, 1, 2, 5):
+            raise ValueError(tag)
+        value, spelled = _varint(file) if kind in (0, 2) else (0, b"")
         length = {0: 0, 1: 8, 2: value, 5: 4}[kind]
-        if position + length > end:
-            raise IndexError(position)
-        if length < _LARGE or tag >> 3 != _RAW_DATA_PATH[level]:
-            yield view[start : position + length]
+        if (size := size - len(header) - len(spelled) - length) < 0:
+            raise IndexError(size)
+        if length < _LARGE or number != _RAW_DATA_PATH[level]:
+            yield header + spelled
+            yield file.read(length)
+            continue
+        if level + 1 == len(_RAW_DATA_PATH):
+            inner = weights.mark(ByteRange(file, file.tell(), length))
+            file.seek(length, os.SEEK_CUR)
         else:
-            if level + 1 == len(_RAW_DATA_PATH):
-                inner = weights.mark(position, length)
-            else:
-                fields = _without_weights(view, position, position + length, level + 1, weights)
-                inner = b"".join(fields)
-            yield header + _encoded(len(inner)) + inner
-        position += length
+            inner = b"".join(_without_weights(file, length, level + 1, weights))
+        yield header + _encoded(len(inner)) + inner
 
 
-def _varint(view: mmap.mmap | bytes, position: int) -> tuple[int, int]:
-    value = 0
+def _varint(file: BinaryIO) -> tuple[int, bytes]:
+    """The next number, and its bytes."""
+    value, spelled = 0, b""
     for count in range(10):
-        value |= (view[position + count] & 0x7F) << 7 * count
-        if view[position + count] < 0x80:
-            return value, position + count + 1
-    raise ValueError(position)
+        spelled += file.read(1)
+        value |= (spelled[count] & 0x7F) << 7 * count
+        if spelled[count] < 0x80:
+            return value, spelled
+    raise ValueError(spelled)
 
 
 def _encoded(number: int) -> bytes:

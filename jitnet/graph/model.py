@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from jitnet import trees
+from jitnet.atomic import Sources
 from jitnet.backends import interruption
 from jitnet.compiler.dtypes import Array
 from jitnet.eager.jitting import Jit
@@ -110,6 +111,10 @@ class Model(Module):
     def _own_aliases(self) -> Named:
         """Each weight under the names of the nodes that read it, and of its tied copies."""
         return [(alias, w.variable) for w in self._lifted.weights for alias in w.aliases]
+
+    def _source_files(self) -> Sources:
+        """The files that it was loaded from."""
+        return self._contents.store.document.sources if self._contents else {}
 
     def _route(
         self,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jitnet.atomic import replacing
+from jitnet.atomic import Sources, check_spares, replacing
 from jitnet.compiler.dtypes import Array, as_dtype
 from jitnet.eager import randomness
 from jitnet.errors import ArgumentError, JitnetError, MissingModelError, ModelError
@@ -32,6 +32,7 @@ def save_checkpoint(
 ) -> None:
     """Writes all that a run needs to go on, the random state too. A failure spares an old file."""
     _check_call(model)
+    check_spares(path, sources_of([model]))
     tensors: dict[str, Any] = {f"model/{name}": x for name, x in model.state_dict().items()}
     tensors["random"] = randomness.get_state()
     settings = {}
@@ -78,6 +79,13 @@ def load_checkpoint(
     except JitnetError as error:
         raise ModelError(f"cannot load the checkpoint {name!r}: {error}") from None
     randomness.set_state(arrays["random"])
+
+
+def sources_of(modules: Iterable[Module]) -> Sources:
+    """The files of the loaded models that are among `modules`, or inside them."""
+    parts = (part for module in modules for part in module.modules())
+    found = (part._source_files() for part in parts if hasattr(part, "_source_files"))
+    return {file: role for sources in found for file, role in sources.items()}
 
 
 def _check_call(model: Any) -> None:

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from graph.test_files import saved_with_external
 from onnx import TensorProto, helper
 from onnx_models import graph_model, normal
 
@@ -117,6 +118,37 @@ def test_a_failed_write_leaves_the_old_file(jitnet, folder, monkeypatch):
     status, _, err = jitnet("run model.onnx --inputs in.npz --output out.npz")
     assert (status, Path("out.npz").read_text()) == (2, "old") and "No space" in err
     assert sorted(os.listdir(folder)) == ["in.npz", "model.onnx", "out.npz"]
+
+
+@pytest.mark.parametrize("line", ["run --output", "profile --trace", "explain --graphviz"])
+@pytest.mark.parametrize("name", ["model.onnx", "w.bin", "in.npz", "./in.npz", "soft", "hard"])
+def test_no_file_that_is_read_is_written(jitnet, folder, line, name):
+    normal(4).tofile("w.bin")
+    saved_with_external(folder, "w.bin")
+    np.savez("in.npz", x=normal(4))
+    os.symlink("w.bin", "soft")
+    os.link("model.onnx", "hard")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    status, _, err = jitnet(f"{line} {name} model.onnx --inputs in.npz --device reference")
+    assert status == 2 and "cannot write to" in err
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_a_log_that_is_printed_to_is_not_replaced():
+    Path("log").write_text("earlier\n")
+    line = "-m jitnet run model.onnx --device reference --output /dev/stdout"
+    with open("log", "a") as log:
+        done = subprocess.run([sys.executable, *line.split()], stdout=log, stderr=log)
+    assert done.returncode == 2 and Path("log").read_text().startswith("earlier\njitnet: error")
+
+
+@pytest.mark.parametrize("name", ["inner", "y"])
+def test_an_array_cannot_stand_in_for_what_the_model_computes(jitnet, name):
+    nodes = [helper.make_node("Neg", [a], [b]) for a, b in [("x", "inner"), ("inner", "y")]]
+    save(nodes, [floats("x", [2, 3])], ["y"])
+    np.savez("in.npz", x=X, **{name: 7 * X})
+    status, out, err = jitnet("run model.onnx --inputs in.npz --check")
+    assert (status, out) == (2, "") and f"holds {name!r}" in err
 
 
 def test_a_link_is_written_through(jitnet):

@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 from onnx_models import assert_same, graph_model, node_model, normal
 
 import jitnet as jn
+from jitnet.graph import snapshots
 
 X, W = normal(4), normal(4, seed=1)
 ADD = [helper.make_node("Add", ["x", "w"], ["y"])]
@@ -32,6 +33,38 @@ def test_external_data_is_found_at_any_offset(tmp_path, offset):
         file.write(W.tobytes() + b"more")
     model = jn.load(saved_with_external(tmp_path, "w.bin", offset=offset))
     assert_same(model.run({"x": X})["y"], X + W)
+
+
+@pytest.mark.parametrize("temporary", [".", "absent"])
+@pytest.mark.parametrize("change", [b"", bytes(16), None])
+def test_external_data_outlives_its_file(tmp_path, monkeypatch, change, temporary):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / temporary))
+    W.tofile(data := tmp_path / "w.bin")
+    model = jn.load(saved_with_external(tmp_path, "w.bin"), "reference")
+    data.unlink() if change is None else data.write_bytes(change)
+    assert_same(model.run({"x": X})["y"], X + W)
+    model.save(tmp_path / "again.onnx")
+    assert_same(jn.load(tmp_path / "again.onnx").constant("w"), W, 0, 0)
+
+
+@pytest.mark.parametrize("name", ["w.bin", "model.onnx"])
+@pytest.mark.parametrize("size", [0, 1000])
+def test_a_change_during_the_load_is_an_error(tmp_path, monkeypatch, name, size):
+    def meddle(ranges, copies=snapshots.copies):
+        if ranges:
+            (tmp_path / name).write_bytes(bytes(size))
+        return copies(ranges)
+
+    W.tofile(tmp_path / "w.bin")
+    monkeypatch.setattr(snapshots, "copies", meddle)
+    with pytest.raises(jn.ModelError, match="changed while they were read"):
+        jn.load(saved_with_external(tmp_path, "w.bin"))
+
+
+def test_data_is_found_beside_the_file_that_a_link_points_to(tmp_path):
+    (tmp_path / "current.onnx").symlink_to(saved_with_external(tmp_path / "store", "w.bin"))
+    W.tofile(tmp_path / "store" / "w.bin")
+    assert_same(jn.load(tmp_path / "current.onnx").constant("w"), W)
 
 
 def test_external_data_is_mapped(tmp_path):

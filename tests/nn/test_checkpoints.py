@@ -121,6 +121,15 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
     assert (saved.read_bytes(), os.listdir(saved.parent)) == (before, [saved.name])
 
 
+def test_what_was_loaded_outlives_the_file(saved):
+    run = Run(2)
+    jn.load_checkpoint(saved, *run.parts)
+    content = saved.read_bytes()
+    saved.write_bytes(b"")
+    jn.save_checkpoint(saved, *run.parts)
+    np.testing.assert_equal(*map(safetensors.numpy.load, (saved.read_bytes(), content)))
+
+
 def test_writing_by_rename_acts_like_a_plain_write(tmp_path):
     file, link = tmp_path / "file", tmp_path / "link"
     file.touch(0o640)

@@ -19,9 +19,12 @@ from jitnet.graph.exporting.interface import DynamicAxes
 from jitnet.graph.exporting.recording import Recording, Subject
 from jitnet.graph.exporting.translation import Translator
 from jitnet.graph.exporting.writing import write
+from jitnet.graph.writing import check_target
 from jitnet.lang.scalars import Scalar
 from jitnet.lang.tracing import Trace
 from jitnet.lang.values import Value, node_of
+from jitnet.nn.checkpoints import sources_of
+from jitnet.nn.module import Module
 from jitnet.runtime.registry import backend_of
 
 
@@ -41,13 +44,15 @@ def export(
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"export takes the path before the examples, not {type(path).__name__}")
     inputs, held = interface.inputs_of(net, examples), owners.owners_of(net)
+    sources = sources_of(owner for _, owner in held if isinstance(owner, Module))
+    check_target(path, sources)
     subject = Subject(net, examples, inputs, interface.dynamic_labels(inputs, dynamic_axes))
     names = owners.weight_names(held)
     with owners.evaluating(held):
         subject.settle(insist=dynamic_axes is not None)
         with subject.recorded(subject.numbers) as recording:
             graph, arrays = _translate(subject, recording, names)
-    write(path, graph, arrays)
+    write(path, graph, arrays, sources)
 
 
 def _translate(

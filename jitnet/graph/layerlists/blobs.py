@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,11 +19,10 @@ _UNITS = ((4, 4), (1, 4), (1, 1))
 """The bytes that an offset and a size may count in. Only one pair can end where the file does."""
 
 
-def read_blobs(path: Path, layers: Sequence[Layer]) -> list[dict[str, Array]]:
-    """The blobs of each layer of the list at `path`, as flat arrays."""
-    if not any(layer.blobs for layer in layers):
+def read_blobs(source: Path | None, path: Path, layers: Sequence[Layer]) -> list[dict[str, Array]]:
+    """The blobs in `source` of each layer of the list at `path`, as flat arrays."""
+    if source is None:
         return [{} for _ in layers]
-    source = _weights_beside(path)
     try:
         content = source.read_bytes()
     except OSError as error:
@@ -43,11 +43,14 @@ def read_blobs(path: Path, layers: Sequence[Layer]) -> list[dict[str, Array]]:
     return list(map(blobs, layers))
 
 
-def _weights_beside(path: Path) -> Path:
-    """The file that is named as the list is; or else the only one that belongs to no other list."""
-    files = sorted(f for f in path.parent.iterdir() if f.suffix.lower() in _SUFFIXES)
+def weights_beside(path: Path) -> Path:
+    """The file that is named as the list is; or else the only one that no other model owns."""
+    neighbours = sorted(filter(os.path.isfile, path.parent.iterdir()))
+    models = [file for file in neighbours if file.suffix.lower() in (".json", ".onnx")]
+    owned = {file.name for file in models} | {f.stem for f in models if f.suffix.lower() == ".json"}
+    files = [file for file in neighbours if file.suffix.lower() in _SUFFIXES]
     found = [file for file in files if file.stem in (path.stem, path.name)]
-    found = found or [file for file in files if not file.with_suffix(".json").exists()]
+    found = found or [file for file in files if file.stem not in owned]
     if not found:
         expected = path.with_suffix(_SUFFIXES[0])
         raise MissingModelError(f"the weights of {path.name} are missing: there is no {expected}")

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from jitnet.errors import ModelError, UnsupportedError
-from jitnet.graph.layerlists.blobs import read_blobs
+from jitnet.graph.layerlists.blobs import read_blobs, weights_beside
 from jitnet.graph.layerlists.builder import Builder, Wire
 from jitnet.graph.layerlists.layers import LAYERS
 from jitnet.graph.layerlists.parsing import Layer, Port, Shape, read_layers
@@ -36,8 +36,8 @@ _KINDS: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
 """For each annotation of an attribute: what it asks for, the test of that, and the conversion."""
 
 
-def translate(path: Path) -> onnx.ModelProto:
-    """The ONNX model that computes what the layer list at `path` does."""
+def translate(path: Path) -> tuple[onnx.ModelProto, Path | None]:
+    """The ONNX model that computes what the layer list at `path` does, and its file of weights."""
     layers = read_layers(path)
     if unknown := sorted({layer.type for layer in layers if layer.type.lower() not in _FUNCTIONS}):
         raise UnsupportedError(f"the layer types {unknown} are none of {', '.join(LAYERS)}")
@@ -45,7 +45,8 @@ def translate(path: Path) -> onnx.ModelProto:
     made = [port.name for layer in layers for port in layer.outputs]
     net = Builder([*made, *(port.name for port in read)])
     wires = {name: net.input(name, shape) for name, shape in _inputs(read, set(made)).items()}
-    for layer, blobs in zip(layers, read_blobs(path, layers), strict=True):
+    source = weights_beside(path) if any(layer.blobs for layer in layers) else None
+    for layer, blobs in zip(layers, read_blobs(source, path, layers), strict=True):
         net.begin(layer.name, blobs, len(layer.outputs))
         try:
             results = _results(net, layer, [_checked(wires[p.name], p) for p in layer.inputs])
@@ -53,7 +54,7 @@ def translate(path: Path) -> onnx.ModelProto:
             raise type(error)(f"in the {layer}: {error}") from None
         wires.update((wire.name, wire) for wire in results)
     consumed = {port.name for port in read}
-    return net.model([wires[name] for name in made if name not in consumed])
+    return net.model([wires[name] for name in made if name not in consumed]), source
 
 
 def _inputs(read: Sequence[Port], made: set[str]) -> dict[str, Shape]:
