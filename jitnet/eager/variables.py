@@ -168,7 +168,8 @@ class Variable(Tensor):
         with untraced():
             moved = self.detach().to(device)
             self._grad = None if self._grad is None else self._grad.to(device)
-        self._data, self.device = moved._data, moved.device
+        if moved.device != self.device:
+            self._data, self.device, self._shared = moved._data, moved.device, False
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

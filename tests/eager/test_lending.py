@@ -39,6 +39,7 @@ def test_a_state_dict_is_a_snapshot_whenever_it_is_taken():
     expected, earlier = layer.bias.numpy(), layer.state_dict()
     view = np.from_dlpack(layer.bias)
     later = layer.state_dict()
+    layer.to("cpu")
     view[:] = 0
     np.testing.assert_array_equal([earlier["bias"], later["bias"]], [expected] * 2)
     assert layer.bias.tolist() == [0, 0]

@@ -66,6 +66,8 @@ class DeviceArray:
 
     def _lend(self, stream: int | None) -> dict[str, Any]:
         """Notes that a consumer on `stream` (None if unknown) has it, and describes the memory."""
+        with self.memory.driver:
+            self.memory.check()  # the consumer would never learn that an index was out of range
         self.on_side_stream |= stream not in DEFAULT_STREAMS
         if isinstance(self.owner, Block):
             self.memory.lend(self.owner)

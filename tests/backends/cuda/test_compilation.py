@@ -67,12 +67,12 @@ def test_the_end_of_a_ragged_map_is_not_moved_byte_by_byte():
     ("capability", "ptx_target"), [(72, 70), (88, 88), (107, 103), (110, 110), (130, 121)]
 )
 def test_any_card_gets_ptx_of_a_generation_that_llvm_knows(capability, ptx_target):
-    [kernel] = jn.explain(jn.exp, ROWS, arch="sm_80")
+    [kernel] = jn.explain(lambda x: x @ x, HALVES, arch="sm_86" if capability > 80 else "sm_70")
     ptx = assembly(kernel.source, Target(capability))
     assert f".target sm_{ptx_target}" in ptx
     assert float(re.search(r"\.version (\S+)", ptx)[1]) >= 8
     if f"'sm_{capability}'" in subprocess.check_output([packages.assembler(), "-h"], text=True):
-        compiled(lambda x: x @ x, HALVES, arch=f"sm_{capability}")
+        assert object_code(kernel.source, Target(capability)).startswith(b"\x7fELF")
 
 
 def test_the_key_changes_with_the_assembler(monkeypatch, tmp_path):

@@ -94,6 +94,12 @@ def test_a_bad_index_is_raised_by_the_next_read_and_only_once():
     assert jn.take(x, on_gpu(np.array([4]))).item() == whole(5)[4]
 
 
+@pytest.mark.parametrize("export", [lambda x: x.__dlpack__(), lambda x: x.__cuda_array_interface__])
+def test_a_bad_index_is_raised_before_another_library_gets_the_result(export):
+    with pytest.raises(IndexError, match="take"):
+        export(jn.take(on_gpu(whole(5)), on_gpu(np.array([1, 5]))) + 1)
+
+
 def test_a_step_with_a_bad_index_commits_nothing():
     weights = jn.Variable(whole(5), device=gpu())
     step = jn.jit(lambda i: weights.assign(weights + jn.take(weights, i).sum()))
