@@ -16,6 +16,7 @@ from jitnet.graph.model import Model
 from jitnet.graph.parameters import Store
 from jitnet.graph.reading import read_graph
 from jitnet.graph.support import Converters
+from jitnet.graph.untying import untie
 from jitnet.runtime.registry import backend_of, usual_name
 from jitnet.runtime.usage import USAGE
 
@@ -47,6 +48,8 @@ def load(
         separate_merged(document)
     graph = read_graph(document, converters)
     converters.check(graph)
+    if untied := untie(document, graph) if trains else []:
+        graph = read_graph(document, converters)
     complex_names(graph)  # refuses a node that cannot take its complex input
     pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
     if pinned and (unknown := sorted(pinned - graph.labels)):
@@ -57,4 +60,4 @@ def load(
         USAGE.add(array.nbytes)
         weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
     settings = Settings(device, converters, optimize, pinned, lowered)
-    return Model(graph, settings, Store(document, graph, device, trains))
+    return Model(graph, settings, Store(document, graph, device, trains, untied))

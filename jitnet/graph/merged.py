@@ -1,4 +1,4 @@
-"""Undoing an exporter's merging of weights that happened to be equal.
+"""Separating the merged vectors whose names the graph tells; `untying` numbers the other weights.
 
 In an untrained network every norm's scale and variance is ones, and its shift and mean zeros.
 Each needs a tensor of its own again before it can be trained.
@@ -37,21 +37,29 @@ def _replace_identities(graph: onnx.GraphProto, uniform: Mapping[str, onnx.Tenso
     for position in reversed(range(len(graph.node))):
         node = graph.node[position]
         if node.op_type == "Identity" and not node.domain and "".join(node.input) in uniform:
-            _add_copy(graph, uniform[node.input[0]], node.output[0])
+            add_initializer(graph, uniform[node.input[0]], node.output[0], len(graph.initializer))
             del graph.node[position]
 
 
 def _separate_statistics(graph: onnx.GraphProto, uniform: Mapping[str, onnx.TensorProto]) -> None:
-    """Where nodes read one tensor directly, only running statistics are surely not tied."""
+    """Running statistics are named after their node's result."""
     readers = Counter(name for node in graph.node for name in node.input)
     for node in (node for node in graph.node if node.op_type == "BatchNormalization"):
         for slot, name in enumerate(node.input):
             if slot in _STATISTICS and name in uniform and readers[name] > 1:
                 readers[name] -= 1
                 node.input[slot] = f"{node.output[0]}.{_STATISTICS[slot]}"
-                _add_copy(graph, uniform[name], node.input[slot])
+                add_initializer(graph, uniform[name], node.input[slot], len(graph.initializer))
 
 
-def _add_copy(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> None:
-    graph.initializer.append(tensor)
-    graph.initializer[-1].name = name
+def add_initializer(
+    graph: onnx.GraphProto, original: onnx.TensorProto, name: str, position: int
+) -> onnx.TensorProto:
+    """Inserts a copy of `original` under `name`, and lists it as an input if that one is."""
+    for info in [info for info in graph.input if info.name == original.name]:
+        graph.input.append(info)  # as files before IR version 4 must
+        graph.input[-1].name = name
+    graph.initializer.insert(position, original)
+    copy: onnx.TensorProto = graph.initializer[position]
+    copy.name = name
+    return copy

@@ -116,6 +116,9 @@ class Model(Module):
         """The files that it was loaded from."""
         return self._contents.store.document.sources if self._contents else {}
 
+    def _own_origins(self) -> dict[str, str]:
+        return {w.name: w.origin for w in self._lifted.weights if w.origin}
+
     def _route(
         self,
         inputs: Mapping[str, Any],

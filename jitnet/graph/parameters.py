@@ -17,6 +17,7 @@ from jitnet.graph.keys import Keys
 from jitnet.graph.roles import Role, is_parameter, transposed_copies, uses_of_constants
 from jitnet.graph.structure import Graph, Node, TensorInfo, with_subgraphs
 from jitnet.graph.training import SWITCHED, in_evaluation
+from jitnet.graph.untying import Untied
 from jitnet.identity import Identity
 
 _VERSION = attrgetter("_version")
@@ -34,6 +35,8 @@ class Weight:
     """The constant's own name, and those of the nodes that read it."""
     transposed: bool = False
     """Whether the constant is a transposed copy of the Variable."""
+    origin: str | None = None
+    """The name of the weight that it was untied from."""
 
     def array(self) -> Array:
         """The present elements, as the file lays them out."""
@@ -44,13 +47,15 @@ class Weight:
 class Store:
     """The weights of one loaded file. Models that are pruned from it share them."""
 
-    def __init__(self, document: Document, graph: Graph, device: str, trains: bool) -> None:
+    def __init__(
+        self, document: Document, graph: Graph, device: str, trains: bool, untied: list[Untied]
+    ) -> None:
         """Unless it `trains`, only running statistics can change."""
         self.document, self.trains = document, trains
         self._weights: dict[Identity, Weight] = {}
         kinds = {node.kind for inner in graph.all_graphs() for node in inner.nodes}
         if trains or "BatchNormalization" in kinds:
-            self._find(graph, device)
+            self._find(graph, device, untied)
 
     def weight(self, array: Array) -> Weight | None:
         """What has become of the constant `array`, unless it stays one."""
@@ -65,7 +70,7 @@ class Store:
         }
         return store
 
-    def _find(self, graph: Graph, device: str) -> None:
+    def _find(self, graph: Graph, device: str, untied: list[Untied]) -> None:
         uses, constants = uses_of_constants(graph), _constants(graph)
         tensors = stored_tensors(self.document.proto)
         stored = {Identity(self.document.array(tensor)): tensor.name for tensor in tensors}
@@ -89,6 +94,10 @@ class Store:
             else:
                 self._weights[key] = Weight(name, Variable(array, device=device), aliases=aliases)
             drop_pages(array)
+        for pair in untied:
+            key, origin = (Identity(self.document.array(tensor)) for tensor in pair)
+            if key in self._weights:
+                self._weights[key] = replace(self._weights[key], origin=constants[origin].name)
 
 
 class _Constant(NamedTuple):

@@ -23,6 +23,7 @@ from jitnet.eager import randomness
 from jitnet.errors import ArgumentError, JitnetError, MissingModelError, ModelError
 from jitnet.lang.tracing import ACTIVE, mistake
 from jitnet.nn.module import Module
+from jitnet.nn.tied import untied_optimizer_state
 
 FORMAT_VERSION = "1"
 
@@ -65,6 +66,10 @@ def load_checkpoint(
         for key, array in _section(arrays, "optimizer/").items():
             position, _, part = key.partition("/")
             state.setdefault(int(position), {})[part] = array
+        if optimizer is not None:
+            settings["optimizer"] = untied_optimizer_state(
+                model, _section(arrays, "model/"), optimizer, settings["optimizer"]
+            )
     try:
         with ExitStack() as undo:
             for role, owner in (("optimizer", optimizer), ("scheduler", scheduler)):

@@ -14,6 +14,7 @@ from jitnet.eager.watching import watch
 from jitnet.errors import ArgumentError
 from jitnet.lang.tracing import ACTIVE
 from jitnet.nn.state import fitted, listed
+from jitnet.nn.tied import untied_state
 
 T = TypeVar("T")
 Named: TypeAlias = Iterable[tuple[str, Variable]]
@@ -96,6 +97,10 @@ class Module:
     def _own_aliases(self) -> Named:
         """Further names under which `freeze` finds this module's parameters."""
         return ()
+
+    def _own_origins(self) -> dict[str, str]:
+        """For each of its parameters that was untied from another, that one's name."""
+        return {}
 
     def _is_buffer(self, name: str, variable: Variable) -> bool:
         return name in self._buffer_names or not is_float(variable.dtype)
@@ -211,7 +216,7 @@ class Module:
 
         If `strict`, the names must be exactly this module's. A tied weight needs one of its names.
         """
-        own = self._state()
+        own, state_dict = self._state(), untied_state(self, state_dict)
         given = {id(own[name]) for name in state_dict if name in own}
         missing = [name for name, variable in own.items() if id(variable) not in given]
         unexpected = [name for name in state_dict if name not in own]
