@@ -107,6 +107,11 @@ def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
     return jl.compute((*rows, *x.shape[batch_dims + depth :]), process)
 
 
+def _updates(x: Value, updates: Operand, shape: jl.Shape) -> Value:
+    """`updates` in `shape`. A number takes the type of `x`, and a tensor keeps its own."""
+    return full(shape, updates, None if isinstance(updates, Value) else x.dtype)
+
+
 @jl.define
 def scatter(x: Value, axis: int, indices: Value, updates: Operand, combine: str = "set") -> Value:
     """`x` with `updates` at the places that `gather` would read.
@@ -114,7 +119,7 @@ def scatter(x: Value, axis: int, indices: Value, updates: Operand, combine: str 
     `combine` is "set", "add", "mul", "max" or "min". Updates to one place apply in order.
     """
     _check_same_rank(x, indices)
-    axis, values = jl.normalize_axis(axis, x.ndim), full(indices.shape, updates, x.dtype)
+    axis, values = jl.normalize_axis(axis, x.ndim), _updates(x, updates, indices.shape)
 
     def step(*i: Scalar) -> tuple[Any, Scalar]:
         return replaced(i, axis, _position(indices[i], x.shape[axis])), values[i]
@@ -126,7 +131,7 @@ def scatter(x: Value, axis: int, indices: Value, updates: Operand, combine: str 
 def scatter_nd(x: Value, indices: Value, updates: Operand, combine: str = "set") -> Value:
     """`x` with `updates` at the places that `gather_nd` would read, combined as in `scatter`."""
     depth, rows = _depth(x, indices), indices.shape[:-1]
-    values = full((*rows, *x.shape[depth:]), updates, x.dtype)
+    values = _updates(x, updates, (*rows, *x.shape[depth:]))
 
     def step(*index: Scalar) -> tuple[Any, Scalar]:
         row, rest = index[: len(rows)], index[len(rows) :]

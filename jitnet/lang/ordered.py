@@ -25,6 +25,7 @@ from jitnet.compiler.nodes import Carried, Loop, Node, Part, Scan, Scatter, Scop
 from jitnet.compiler.ranges import LARGEST_SIZE
 from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from jitnet.lang.functions import bitcast, cast, clip, isnan, maximum, where
+from jitnet.lang.promotion import Type, promote
 from jitnet.lang.reductions import settle
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.shapes import known
@@ -58,17 +59,24 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
 
     `combine` is "add", "mul", "max", "min" or "set". Updates to one element apply in row-major
     order of `domain`. A third result of `step` is a condition, without which it is skipped.
+
+    The result has the type of `base`, unless that could not hold the updates: floats promote a
+    base of integers, and any type promotes one made of Python numbers. Sums and products of
+    float16 and bfloat16 accumulate in float32.
     """
     if combine not in _COMBINE:
         raise ArgumentError(f"combine must be one of {', '.join(_COMBINE)}, not {combine!r}")
     base = as_value(base)
-    if narrow_form(base.dtype) and combine != "set":  # a backend could only combine the bytes
-        wide = cast(base, arithmetic_type(base.dtype))
-        return cast(scatter(wide, domain, step, combine), base.dtype)
     axes, trace = domain_of(domain), current()
     update = call_with(step, axes)
     if not isinstance(update, tuple) or len(update) not in (2, 3):
         raise mistake("the step of jl.scatter must return (index, value)")
+    base = _promoted(base, as_scalar(update[1]))
+    dtype = base.dtype
+    accumulates = is_half(dtype) and combine in ("add", "mul")
+    # Of a narrow type, a backend could only combine the bytes.
+    if accumulates or (narrow_form(dtype) and combine != "set"):
+        base = cast(base, arithmetic_type(dtype))
     position, element = position_in(base, update[0]), as_scalar(update[1])._stored(base.dtype)
     wanted = as_scalar(update[2])._stored(BOOL) if len(update) == 3 else TRUE
     holds = bounds.unproven(position, node_of(base).shape, trace.guards)
@@ -80,7 +88,18 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
     if base.dtype == BOOL and op is not None:
         op = "maximum" if op in ("add", "maximum") else "minimum"
     update = axes, tuple(target), element, mask, op
-    return Value(Scatter(node_of(base).shape, base.dtype, node_of(base), *update, **trace.place()))
+    node = Scatter(node_of(base).shape, base.dtype, node_of(base), *update, **trace.place())
+    return Value(node) if dtype == base.dtype else cast(Value(node), dtype)
+
+
+def _promoted(base: Value, update: Scalar) -> Value:
+    """`base` in the type of the scatter's result."""
+    common = promote([Type(base.dtype), update._type]).dtype
+    if common == base.dtype or (is_float(common) and not is_float(update.dtype)):
+        return base
+    if base._retyped:
+        return base._retyped(common)
+    return cast(base, common) if is_float(common) and not is_float(base.dtype) else base
 
 
 def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from jitnet import trees
 from jitnet.compiler import build, index, polynomials
-from jitnet.compiler.dtypes import BOOL, INT32, INT64, as_dtype, is_float
+from jitnet.compiler.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer
 from jitnet.compiler.ir import ONE, ZERO, Expr, Fold, Pick, State, Var, const, serials
 from jitnet.compiler.scalars import identity
 from jitnet.errors import ArgumentError, ShapeError
@@ -90,6 +90,22 @@ def _combined(op: str, terms: list[tuple[tuple[Expr, ...], Expr]], type: Type) -
     return Scalar(functools.reduce(functools.partial(build.apply, op), parts), type)
 
 
+def _reduced(op: str, terms: list[tuple[tuple[Expr, ...], Scalar]], common: Type) -> Scalar:
+    """The terms combined in `common`. Narrow integers follow the rules of `operate`."""
+    is_narrow = is_integer(common.dtype) and common.dtype.itemsize < 8
+    if not (is_narrow and builtins.all(is_integer(term.dtype) for _, term in terms)):
+        return _combined(op, [(over, term._to(common)) for over, term in terms], common)
+    parts = [build.reduce(op, over, term._in_index()) for over, term in terms]
+    if op in ("maximum", "minimum") or not parts:  # an empty range gives the narrow type's limit
+        parts.append(const(identity(op, common.dtype), INT64))
+    unwrapped = functools.reduce(functools.partial(build.apply, op), parts)
+    if builtins.any(term._is_widened for _, term in terms):
+        return Scalar(unwrapped, common)
+    wrapped = _combined(op, [(over, term._to(common)) for over, term in terms], common)
+    is_exact = op in ("maximum", "minimum") and not builtins.any(x._unwrapped for _, x in terms)
+    return wrapped if is_exact else Scalar(wrapped._expr, common, unwrapped)
+
+
 def _accumulated(op: str, generator: Iterable[Any], dtype: DTypeLike | None) -> Scalar:
     terms = _terms(generator)
     common = promote([term._type for _, term in terms] or [INDEX]).dtype
@@ -99,6 +115,8 @@ def _accumulated(op: str, generator: Iterable[Any], dtype: DTypeLike | None) -> 
         common = INT32
     if common == BOOL:
         op = "maximum" if op == "add" else "minimum"
+    if dtype is None:
+        return _reduced(op, terms, Type(common))
     return _combined(op, [(over, term._to(Type(common))) for over, term in terms], Type(common))
 
 
@@ -112,20 +130,19 @@ def prod(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
     return _accumulated("mul", terms, dtype)
 
 
-def _typed(generator: Iterable[Any]) -> tuple[list[tuple[tuple[Expr, ...], Expr]], Type]:
+def _typed(generator: Iterable[Any]) -> tuple[list[tuple[tuple[Expr, ...], Scalar]], Type]:
     terms = _terms(generator)
-    common = Type(promote([term._type for _, term in terms] or [as_scalar(0.0)._type]).dtype)
-    return [(over, term._to(common)) for over, term in terms], common
+    return terms, Type(promote([term._type for _, term in terms] or [as_scalar(0.0)._type]).dtype)
 
 
 def max(terms: Iterable[Any]) -> Scalar:
     """The greatest term; NaN if any is, and the type's least value if there are none."""
-    return _combined("maximum", *_typed(terms))
+    return _reduced("maximum", *_typed(terms))
 
 
 def min(terms: Iterable[Any]) -> Scalar:
     """The least term; NaN if any is, and the type's greatest value if there are none."""
-    return _combined("minimum", *_typed(terms))
+    return _reduced("minimum", *_typed(terms))
 
 
 def any(terms: Iterable[Any]) -> Scalar:
@@ -149,7 +166,10 @@ def argmin(terms: Iterable[Any]) -> Scalar:
 
 
 def _position(op: str, generator: Iterable[Any]) -> Scalar:
-    terms, common = _typed(generator)
+    scalars, common = _typed(generator)
+    if is_integer(common.dtype) and builtins.any(term._is_widened for _, term in scalars):
+        common = Type(INT64)
+    terms = [(over, term._to(common)) for over, term in scalars]
     if not terms or builtins.any(build.extent(var) is ZERO for var in terms[0][0]):
         raise ShapeError(f"an empty range has no position of its {op}{user_line()}")
     over = terms[0][0]
@@ -176,12 +196,23 @@ def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Ex
     """Traces a recurrence: its states, their initial values, and their next ones.
 
     A state takes the type in which its initial and next values meet, so `0` can start a float.
+    One that starts as an index or a Python integer may be a position, so where it meets integers
+    of 8 or 16 bits it is still carried in int64.
     """
+
+    def carrier(first: Scalar, type: Type) -> Type:
+        is_small = is_integer(type.dtype) and type.dtype.itemsize < 4
+        return Type(INT64) if is_small and (first._type == INDEX or first._is_widened) else type
+
     leaves, structure = trees.flatten(init)
     initial = [as_scalar(leaf) for leaf in leaves]
     types = [x._type for x in initial]
     while True:
-        states = [Scalar(State(next(serials), t.arithmetic), t) for t in types]
+        carriers = list(map(carrier, initial, types))
+        states = [
+            Scalar(State(next(serials), c.arithmetic), t)
+            for c, t in zip(carriers, types, strict=True)
+        ]
         results, _ = trees.flatten(step(trees.unflatten(structure, states)))
         if len(results) != len(states):
             raise mistake(f"the step must return {len(states)} values, as many as it started with")
@@ -191,7 +222,7 @@ def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Ex
             met = [Type(t.dtype) if is_float(t.dtype) else t for t in types]
         if met == types:
             first, then = (
-                [x._to(t) for x, t in zip(xs, types, strict=True)] for xs in (initial, following)
+                [x._to(t) for x, t in zip(xs, carriers, strict=True)] for xs in (initial, following)
             )
             return states, first, then
         types = met

@@ -27,13 +27,14 @@ from jitnet.compiler.dtypes import (
     limits,
 )
 from jitnet.compiler.ir import Const, Expr, const
-from jitnet.compiler.scalars import OPERATIONS
+from jitnet.compiler.scalars import OPERATIONS, Rule
 from jitnet.errors import DTypeError, JitnetError, TraceError
 from jitnet.lang.operators import Operators
 from jitnet.lang.promotion import Type, narrowed, operand_type, promote
 from jitnet.lang.tracing import current, mistake, user_line
 
 INDEX = Type(INT64, weak=True)
+UINT32: DType = np.dtype("uint32")
 UINT64: DType = np.dtype("uint64")
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
@@ -86,13 +87,18 @@ class Traced(Operators):
 
 
 class Scalar(Traced):
-    """One traced number: an index, an element, or a formula of them."""
+    """One traced number: an index, an element, or a formula of them.
 
-    __slots__ = ("_expr", "_type")
+    Arithmetic on narrow integers wraps in a value, but not in an index. So such a result also has
+    `_unwrapped`: the same formula in int64, which `as_index` takes in place of `_expr`.
+    """
 
-    def __init__(self, expr: Expr, type: Type | None = None) -> None:
+    __slots__ = ("_expr", "_type", "_unwrapped")
+
+    def __init__(self, expr: Expr, type: Type | None = None, unwrapped: Expr | None = None) -> None:
         self._expr = expr
         self._type = type or Type(expr.dtype)
+        self._unwrapped = unwrapped
 
     @property
     def dtype(self) -> DType:
@@ -128,8 +134,37 @@ class Scalar(Traced):
             return self._expr
         return build.cast(self._to(Type(dtype)), dtype)
 
+    def _in_index(self) -> Expr:
+        """The integer as an index would see it: in int64, with no step wrapped."""
+        return build.cast(self._unwrapped or self._expr, INT64)
+
+    @property
+    def _is_widened(self) -> bool:
+        """Whether this narrow integer has met an index, and so is in int64 until it is stored."""
+        return self._expr.dtype == INT64 != self.dtype and self._unwrapped is None
+
     def __repr__(self) -> str:
         return f"<traced {self.dtype} scalar>"
+
+
+class _DoesNotFit(DTypeError):
+    """A Python integer is out of the range of the type that it adopts."""
+
+
+class _OnlyAnIndex(Scalar):
+    """A formula such as `byte * 256`, which is right as an index and an error as a value."""
+
+    __slots__ = ("_message",)
+
+    def __init__(self, unwrapped: Expr, type: Type, message: str) -> None:
+        super().__init__(unwrapped, type, unwrapped)
+        self._message = message
+
+    def _to(self, target: Type) -> Expr:
+        raise _DoesNotFit(self._message)
+
+    def _stored(self, dtype: DType | None = None) -> Expr:
+        raise _DoesNotFit(self._message)
 
 
 class Size(Scalar):
@@ -208,7 +243,7 @@ def as_index(x: Any, what: str = "an index") -> Expr:
             f"{what} must be an integer, but this one is {scalar.dtype}; "
             f"use // or jl.cast{user_line()}"
         )
-    return build.as_index(scalar._expr)
+    return build.as_index(scalar._in_index())
 
 
 def wrap(expr: Expr, type: Type) -> Scalar:
@@ -221,9 +256,52 @@ def operate(op: str, *operands: Any) -> Scalar:
     scalars = [as_scalar(x) for x in operands]
     if op in _MIRRORED:
         op, scalars = _MIRRORED[op], scalars[::-1]
+    values = scalars[op == "where" :]
+    common = promote(x._type for x in values)
+    if not _may_wrap(op, common, scalars):
+        return _applied(op, scalars, common)
+    result = Type(BOOL) if OPERATIONS[op].predicate else common
+    condition = [x._unwrapped or x._expr for x in scalars[: op == "where"]]
+    args = [*(build.cast(x, BOOL) for x in condition), *(x._in_index() for x in values)]
+    if common.dtype == BOOL:
+        args = [build.cast(x._unwrapped or x._expr, BOOL) for x in scalars]
+    unwrapped = build.apply(op, *args)
+    if _meets_index(op, common, values):
+        return Scalar(unwrapped, result)
+    try:
+        wrapped = _applied(op, scalars, common)
+    except _DoesNotFit as error:
+        return _OnlyAnIndex(unwrapped, result, str(error))
+    wrapped._unwrapped = unwrapped if unwrapped is not wrapped._expr else None
+    return wrapped
+
+
+def _may_wrap(op: str, common: Type, scalars: list[Scalar]) -> bool:
+    """Whether `op` could give another integer or condition, were all of its formula in int64."""
+    rule, follows = OPERATIONS[op].rule, any(x._unwrapped or x._is_widened for x in scalars)
+    if common.dtype == BOOL:
+        return follows and op in ("and", "or", "xor", "not", "where")
+    if rule is Rule.FLOAT or op == "not" or common.dtype == UINT64 or not is_integer(common.dtype):
+        return False
+    if any(x._expr.dtype == UINT64 for x in scalars):
+        return False
+    return follows or (common.dtype != INT64 and not OPERATIONS[op].predicate)
+
+
+def _meets_index(op: str, common: Type, values: list[Scalar]) -> bool:
+    """Whether a narrow integer meets an index, other than as the count of a shift.
+
+    uint32 is the type of hashes and random bits, which rely on wrapping.
+    """
+    if common.dtype in (INT64, UINT32, BOOL):
+        return False
+    operands = values[:1] if op in ("shl", "shr") else values
+    return any(x._is_widened or (x._type == INDEX and not x._expr.is_size) for x in operands)
+
+
+def _applied(op: str, scalars: list[Scalar], common: Type) -> Scalar:
     if op == "where":
         return _select(*scalars)
-    common = promote(x._type for x in scalars)
     if common == (BOOL, False):
         op = _ON_BOOLEANS.get(op, op)
     if OPERATIONS[op].predicate:
@@ -250,7 +328,14 @@ def _fitted(x: Scalar, target: Type) -> Expr:
     if x._type.weak and isinstance(x._expr, Const) and is_integer(target.dtype):
         low, high = limits(target.dtype)
         if not low <= x._expr.value <= high:
-            raise DTypeError(f"the integer {x._expr.value} does not fit in {target.dtype}")
+            raise _DoesNotFit(f"the integer {x._expr.value} does not fit in {target.dtype}")
+    elif x._type == INDEX and x._expr.is_size and is_integer(target.dtype):
+        # A symbolic size is refused where the integer that it stands for would be.
+        guards, (low, high) = current().guards, map(int, limits(target.dtype))
+        gaps = ((x._expr, const(low)), (const(high), x._expr)) if high < 1 << 16 else ()
+        if not all(guards.decide(index.at_least(*gap)) for gap in gaps):
+            size = guards.present[x._expr]
+            raise _DoesNotFit(f"the integer {size} does not fit in {target.dtype}")
     return x._to(target)
 
 

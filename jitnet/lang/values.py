@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import typing
@@ -38,11 +39,13 @@ _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np
 class Value(Traced):
     """A tensor inside a trace. `x[i, j]` reads one element; operators work on all, broadcasting."""
 
-    __slots__ = ("_node", "_trace", "shape")
+    __slots__ = ("_node", "_retyped", "_trace", "shape")
 
     def __init__(self, node: Node) -> None:
         self._node, self._trace = node, current()
         self.shape: Shape = tuple(map(from_expr, node.shape))
+        self._retyped: Callable[[DType], Value] | None = None
+        """For a value made of Python numbers and indices alone, the same in another type."""
 
     @property
     def dtype(self) -> DType:
@@ -227,7 +230,14 @@ def compute(shape: Any, process: Callable[..., Any], dtype: DTypeLike | None = N
     """The value whose element at each index of `shape` is `process(*index)`."""
     axes = domain_of(shape)
     element = as_scalar(call_with(process, axes))
-    [body] = checked([element._stored(None if dtype is None else as_dtype(dtype))], axes)
+    value = _computed(axes, element, None if dtype is None else as_dtype(dtype))
+    if dtype is None and element._type.weak:
+        value._retyped = functools.partial(_computed, axes, element)
+    return value
+
+
+def _computed(axes: tuple[Expr, ...], element: Scalar, dtype: DType | None) -> Value:
+    [body] = checked([element._stored(dtype)], axes)
     sizes = tuple(map(build.extent, axes))
     body = const(0, body.dtype) if ZERO in sizes else body
     return Value(Compute(sizes, body.dtype, axes, body, **current().place()))

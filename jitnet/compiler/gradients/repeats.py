@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import BOOL, is_float
+from jitnet.compiler.dtypes import BOOL, arithmetic_type, is_float
 from jitnet.compiler.gradients.inversion import transposed
 from jitnet.compiler.gradients.making import Maker, read
 from jitnet.compiler.gradients.ordered import Differentiate
@@ -76,8 +77,10 @@ def loop_gradients(
     ]
     carries += [redo.summing(node, found[node], outer) for node in redo.outside if node in found]
     back = _backward_loop(redo.scope, loop.count, carries, outer)
-    for position, (node, *_) in enumerate(carries):
-        yield node, Part(node.shape, node.dtype, back, position, scope=outer.scope)
+    for position, (node, state, *_) in enumerate(carries):
+        total = Part(node.shape, state.dtype, back, position, scope=outer.scope)
+        is_wider = state.dtype != node.dtype
+        yield node, outer.like(node, functools.partial(read, total)) if is_wider else total
     for piece in redo.slices:
         if piece in found:
             yield _sent_back(piece, found[piece], back, outer)
@@ -142,9 +145,12 @@ class _Redo:
         return Carried(like.shape, like.dtype, scope=self.scope)
 
     def summing(self, source: Node, share: Node, outer: Maker) -> _Carry:
-        """A state that adds up each round's `share` of the gradient of an outer node."""
-        total = self.carried(source)
-        return _Carry(source, total, outer.zeros_like(source), self.make.total([total, share]))
+        """A state that adds up each round's `share` of the gradient of an outer node.
+
+        It accumulates float16 and bfloat16 in float32.
+        """
+        total = Carried(source.shape, arithmetic_type(source.dtype), scope=self.scope)
+        return _Carry(source, total, outer.zeros_like(total), self.make.total([total, share]))
 
     def twin(self, node: Node) -> Node:
         """A new node with this round's value of `node`, to take a seed of its own."""
