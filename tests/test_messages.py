@@ -92,7 +92,7 @@ MODEL_INPUTS = [
     (lambda: model().run({"x": X, "ids": IDS}, ["z"]), "no tensor 'z'", "its outputs 'y'"),
     (lambda: model()(X[0], IDS), "'x' must have rank 2 and shape [N, 3]"),
     (lambda: model()(X.T, IDS), "axis 1 of the input 'x' must be 3", "it is 2"),
-    (lambda: model()(X, IDS[:1]), "'N' is 2", "1 on axis 0 of the input 'ids'"),
+    (lambda: model()(X, IDS[[0, 1, 0]]), "'N' is 2", "3 on axis 0 of the input 'ids'"),
     (lambda: model()(X, IDS * 1.0), "'ids' must be int64, but it is float64"),
     (lambda: model()(X, IDS * 9), "node 'r'", "out of range for shape [5, 3]"),
     (lambda: model()("cat.png", IDS), "'x' is not an array of numbers"),

@@ -10,6 +10,7 @@ from onnx import helper
 from onnx.backend import base
 
 from jitnet.errors import DeviceError, InputError, UnsupportedError
+from jitnet.graph.feeds import check_names
 from jitnet.graph.loading import load
 from jitnet.graph.model import Model
 from jitnet.graph.structure import listed
@@ -23,6 +24,7 @@ class PreparedModel(base.BackendRep):
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._feedable = dict.fromkeys([*(x.name for x in model.inputs), *model.graph.constants])
         self._names = [info.name for info in model.outputs]
         self._outputs = base.namedtupledict("Outputs", self._names)
 
@@ -33,6 +35,7 @@ class PreparedModel(base.BackendRep):
 
     def _named(self, inputs: Any) -> Mapping[str, Any]:
         if isinstance(inputs, Mapping):
+            check_names(inputs, self._feedable)
             return inputs
         given, wanted = inputs if isinstance(inputs, list | tuple) else [inputs], self.model.inputs
         if len(given) > len(wanted):

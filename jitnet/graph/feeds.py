@@ -1,8 +1,9 @@
-"""Checking a call's inputs against what the model declares, before anything runs."""
+"""Checking a call's inputs against what the model declares."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from jitnet.compiler.dtypes import (
     part_type,
 )
 from jitnet.compiler.scalars import convert
-from jitnet.errors import DTypeError, InputError, ShapeError
+from jitnet.errors import DTypeError, InputError, JitnetError, ShapeError
 from jitnet.graph.holdings import STRING, mapped
 from jitnet.graph.structure import TensorInfo
 from jitnet.lang.complexes import paired
@@ -128,30 +129,61 @@ def _overflowed(array: Array, result: Array) -> bool:
     return array.size > 0 and not low <= int(array.min()) <= int(array.max()) <= high
 
 
+def check_names(inputs: Any, known: Collection[str]) -> None:
+    """Refuses a dict with a key that is not `known`. Whatever is no dict is left to the run."""
+    for name in inputs if isinstance(inputs, Mapping) else ():
+        if name not in known:
+            listed = ", ".join(map(repr, known)) or "none"
+            raise InputError(f"the model has no input {name!r}; its inputs are {listed}")
+
+
 def check_shapes(infos: Iterable[TensorInfo], values: Iterable[Any]) -> None:
-    """Refuses a wrong rank or fixed size, and axes that share a name but not a length."""
-    named: dict[str, tuple[int, int, TensorInfo]] = {}
-    for info, value in zip(infos, values, strict=True):
-        if info.shape is None or info.sequence or value is None:
-            continue
-        if len(value.shape) != len(info.shape):
+    """Refuses a wrong rank or fixed size."""
+    for info, declared, shape in _shaped(infos, values):
+        if len(shape) != len(declared):
             raise ShapeError(
-                f"the input {info.name!r} must have rank {len(info.shape)} and shape "
-                f"{_shape(info)}, but it has rank {len(value.shape)} and shape {list(value.shape)}"
+                f"the input {info.name!r} must have rank {len(declared)} and shape "
+                f"{_shape(info)}, but it has rank {len(shape)} and shape {list(shape)}"
             )
-        for axis, (size, declared) in enumerate(zip(value.shape, info.shape, strict=True)):
-            if isinstance(declared, int) and size != declared:
+        for axis, (size, wanted) in enumerate(zip(shape, declared, strict=True)):
+            if isinstance(wanted, int) and size != wanted:
                 raise ShapeError(
-                    f"{_place(axis, info)} must be {declared}, as in {_shape(info)}, "
-                    f"but it is {size}"
+                    f"{_place(axis, info)} must be {wanted}, as in {_shape(info)}, but it is {size}"
                 )
-            if isinstance(declared, str):
-                first = named.setdefault(declared, (size, axis, info))
-                if size != first[0]:
-                    raise ShapeError(
-                        f"{declared!r} is {first[0]} on {_place(*first[1:])}, "
-                        f"but {size} on {_place(axis, info)}"
-                    )
+
+
+@contextmanager
+def reporting_axes(infos: Iterable[TensorInfo], values: Iterable[Any]) -> Iterator[None]:
+    """Adds to an error in the block the input axes that share a name but differ in length.
+
+    An axis name is only a label, so a difference is no error by itself.
+    """
+    firsts: dict[str, tuple[int, int, TensorInfo]] = {}
+    differing = []
+    # Comparing before the block runs also merges equal symbolic sizes into one symbol.
+    for info, declared, shape in _shaped(infos, values):
+        for axis, (size, name) in enumerate(zip(shape, declared, strict=True)):
+            if isinstance(name, str) and size != firsts.setdefault(name, (size, axis, info))[0]:
+                differing.append((name, firsts[name], (size, axis, info)))
+    try:
+        yield
+    except JitnetError as error:
+        if differing:
+            lines = "".join(
+                f"\n  {name!r} is {a[0]} on {_place(*a[1:])}, but {b[0]} on {_place(*b[1:])}"
+                for name, a, b in differing
+            )
+            error.args = (f"{error}\nAxes that share a name differ in length:{lines}",)
+        raise
+
+
+def _shaped(
+    infos: Iterable[TensorInfo], values: Iterable[Any]
+) -> Iterator[tuple[TensorInfo, Sequence[int | str | None], Sequence[int]]]:
+    """Each input with its declared and its actual shape. As in onnxruntime, [] is any rank."""
+    for info, value in zip(infos, values, strict=False):
+        if info.shape and not info.sequence and value is not None:
+            yield info, info.shape, value.shape
 
 
 def _shape(info: TensorInfo) -> str:

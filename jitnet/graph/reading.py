@@ -16,9 +16,9 @@ from jitnet.errors import ModelError
 from jitnet.graph.decoding import constant_array, sparse_array, tensor_info
 from jitnet.graph.document import Document, ModelSource, nested_nodes
 from jitnet.graph.expansions import Expansions, with_gradient_bodies
-from jitnet.graph.schemas import check_attribute_types
+from jitnet.graph.schemas import check_attribute_types, without_omitted_outputs
 from jitnet.graph.structure import Graph, Node, TensorInfo, sort_nodes
-from jitnet.graph.support import Converters
+from jitnet.graph.support import Converters, is_too_new
 
 _DEEPEST = 64  # levels of subgraphs and of function calls
 _MOST_INLINED = 1_000_000  # nodes
@@ -129,7 +129,8 @@ class _Reader:
         if function := self.functions.get((node.domain, node.op_type, proto.overload)):
             return self._inlined(node, proto, function)
         check_attribute_types(node, proto)
-        if not converters or converters.fits(node):
+        node = without_omitted_outputs(node)
+        if not converters or is_too_new(node) or converters.fits(node):
             return [node]
         function = self.expansions.body(node, proto)
         body = self._inlined(node, proto, function) if function else [node]

@@ -69,7 +69,8 @@ class Route:
         self, inputs: Mapping[str, Any], key: Hashable, finish: _Finish
     ) -> dict[str, Any]:
         arguments = self._arguments(inputs)
-        results = self._executor.run(arguments)
+        with feeds.reporting_axes(self._infos, arguments):
+            results = self._executor.run(arguments)
         pairs = zip(inputs.values(), arguments, strict=False)
         unconverted = (
             key
@@ -96,7 +97,9 @@ class Route:
 
     def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
         """The plans that `run` would take."""
-        return self._executor.plans(self._arguments(inputs), compiled)
+        arguments = self._arguments(inputs)
+        with feeds.reporting_axes(self._infos, arguments):
+            return self._executor.plans(arguments, compiled)
 
     def trace(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The fetches as values of the trace in progress."""
@@ -104,8 +107,9 @@ class Route:
         feeds.check_shapes(self._infos, values)
         given = dict.fromkeys(self._part.missing_inputs) | dict(zip(inputs, values, strict=True))
         tracer = UnrollingTracer(self._converters, given, self._graph.constants)
-        for node in self._part.nodes:
-            tracer.add(node)
+        with feeds.reporting_axes(self._infos, values):
+            for node in self._part.nodes:
+                tracer.add(node)
         return [tracer[name] for name in self._part.outputs]
 
     def _arguments(self, inputs: Mapping[str, Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -17,6 +18,16 @@ def schema_of(node: Node, opset: int | None = None) -> onnx.defs.OpSchema | None
         return onnx.defs.get_schema(node.op_type, opset or node.opset, node.domain)
     except (onnx.defs.SchemaError, TypeError):  # the second is an opset beyond 32 bits
         return None
+
+
+def without_omitted_outputs(node: Node) -> Node:
+    """`node` without the optional outputs at its end whose names are empty."""
+    if not node.outputs or node.outputs[-1] or (schema := schema_of(node)) is None:
+        return node
+    if schema.outputs[-1].option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+        return node
+    count = max((n for n, name in enumerate(node.outputs, 1) if name), default=1)
+    return replace(node, outputs=node.outputs[:count])
 
 
 def check_attribute_types(node: Node, proto: onnx.NodeProto) -> None:

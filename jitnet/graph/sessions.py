@@ -16,6 +16,7 @@ from jitnet.backends.cpu.threads import set_threads
 from jitnet.errors import ArgumentError
 from jitnet.graph.decoding import tensor_info
 from jitnet.graph.document import ModelSource
+from jitnet.graph.feeds import check_names
 from jitnet.graph.loading import load
 from jitnet.runtime.registry import devices, gpu_name
 
@@ -127,6 +128,7 @@ class InferenceSession:
         optimize = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
         self.model = load(path_or_bytes, _device(providers, provider_options), optimize=optimize)
         """The model itself, with all that jitnet can do with it."""
+        self._feedable = dict.fromkeys(value.name for value in self._proto.graph.input)
         if options.intra_op_num_threads:
             set_threads(options.intra_op_num_threads)
 
@@ -136,7 +138,8 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        """The outputs `output_names` in their order, or else all."""
+        """The outputs `output_names` in their order, or else all. Only inputs may be fed."""
+        check_names(input_feed, self._feedable)
         names = output_names or [info.name for info in self.model.outputs]
         token = interruption.STOP.set(run_options._stop if run_options else None)
         try:

@@ -14,6 +14,8 @@ from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedErr
 from jitnet.graph.decoding import is_supported
 from jitnet.graph.holdings import is_text
 from jitnet.graph.ops import registry
+from jitnet.graph.ops.descent import TRAINING
+from jitnet.graph.ops.fused import MICROSOFT
 from jitnet.graph.ops.hosted import Hosted
 from jitnet.graph.ops.registry import Converter
 from jitnet.graph.scans import as_loops
@@ -22,7 +24,12 @@ from jitnet.graph.structure import Graph, Node, given_inputs
 from jitnet.graph.tables import ML, with_lookups
 
 OLDEST_OPSET = 7
-NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
+_REVIEWED = {"": 29, ML: 5, "ai.onnx.preview": 1, TRAINING: 1, MICROSOFT: 1}
+"""For each domain, the newest opset whose definitions the converters follow."""
+_INSTALLED = {"": onnx.defs.onnx_opset_version(), ML: onnx.defs.onnx_ml_opset_version()}
+# A later opset may redefine any node, and an older onnx lacks the schemas to check nodes by.
+NEWEST_OPSETS = {domain: min(n, _INSTALLED.get(domain, n)) for domain, n in _REVIEWED.items()}
+NEWEST_OPSET = NEWEST_OPSETS[""]
 
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 """What Python raises where a converter meets inputs or attributes that make no sense."""
@@ -34,6 +41,11 @@ _STRING = onnx.TensorProto.STRING
 def is_control(node: Node) -> bool:
     """Whether the tracer or the executor runs `node` itself, with no converter."""
     return node.kind in ("If", "Loop")
+
+
+def is_too_new(node: Node) -> bool:
+    """Whether `node` is of a known domain, at a later opset than any that is supported."""
+    return node.opset > NEWEST_OPSETS.get(node.domain, node.opset)
 
 
 @contextmanager
@@ -121,7 +133,10 @@ class Converters:
             )
 
     def _problems(self, node: Node) -> Iterator[str]:
-        if not node.domain and not self.is_custom(node) and not _is_current(node):
+        if is_too_new(node) and not self.is_custom(node):
+            newest = NEWEST_OPSETS[node.domain]
+            yield f"{node.kind} at opset {node.opset}, newer than the latest supported, {newest}"
+        elif not node.domain and not self.is_custom(node) and _is_outdated(node):
             yield f"{node.kind} at opset {node.opset}, outside {OLDEST_OPSET} to {NEWEST_OPSET}"
         elif node.kind in _WITH_SUBGRAPHS:
             yield from (f"{node.kind} {mismatch}" for mismatch in _control_mismatches(node))
@@ -134,12 +149,12 @@ class Converters:
             yield f"the operator {node.kind} at opset {node.opset}"
 
 
-def _is_current(node: Node) -> bool:
-    """Whether the node's opset is supported, or defines it just as the oldest that is."""
+def _is_outdated(node: Node) -> bool:
+    """Whether the node's opset precedes the oldest that is supported, and defines it otherwise."""
     if node.opset >= OLDEST_OPSET:
-        return node.opset <= NEWEST_OPSET
+        return False
     schema = schema_of(node, OLDEST_OPSET)
-    return schema is not None and schema.since_version <= node.opset
+    return schema is None or schema.since_version > node.opset
 
 
 def _places(names: list[str]) -> str:

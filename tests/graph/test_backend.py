@@ -32,6 +32,8 @@ def test_inputs_and_outputs_go_by_position_or_by_name():
     assert_same(backend.run_model(model, [x], "reference")["output0"], -x)
     with pytest.raises(InputError, match="but 2 came"):
         prepared.run([x, x])
+    with pytest.raises(InputError, match="no input 'output0'"):
+        prepared.run(feeds | {"output0": x})
 
 
 def test_one_node_runs_at_the_opset_that_is_asked_for():

@@ -169,6 +169,22 @@ def test_an_old_opset_serves_where_its_nodes_have_not_changed():
 
 
 @pytest.mark.parametrize(
+    ("domain", "op_type", "opset"),
+    [
+        ("", "Relu", 30),
+        ("", "Mish", 30),
+        ("ai.onnx.ml", "Binarizer", 6),
+        ("com.microsoft", "Gelu", 2),
+    ],
+)
+def test_a_newer_opset_is_refused(domain, op_type, opset):
+    proto, _ = node_model(op_type, X, domain=domain)
+    proto.opset_import[0].CopyFrom(helper.make_opsetid(domain, opset))
+    with pytest.raises(jn.UnsupportedError, match=f"{op_type} at opset {opset}, newer than"):
+        jn.load(proto)
+
+
+@pytest.mark.parametrize(
     ("edges", "message"),
     [(["ay", "ya"], "cycle"), (["xy", "xy"], "defined twice"), (["qy"], "nothing .* defines 'q'")],
 )

@@ -91,7 +91,6 @@ REFUSALS = [
     ({**feed(), "x": None}, jn.InputError, "'x' is None"),
     ({**feed(), "x": normal(3)}, jn.ShapeError, "'x' must have rank 2"),
     ({**feed(), "x": normal(3, 5)}, jn.ShapeError, "axis 1 of the input 'x' must be 2"),
-    ({**feed(), "k": np.arange(4)}, jn.ShapeError, "'N' is 3 on axis 0 .* but 4"),
     ({**feed(), "k": normal(3)}, jn.DTypeError, "'k' must be int64, but it is float32"),
     ({**feed(), "x": np.ones((3, 2), int)}, jn.DTypeError, "'x' must be float32"),
     ({**feed(), "x": np.full((3, 2), 1e300)}, jn.DTypeError, "overflow"),
@@ -110,6 +109,39 @@ def test_a_bad_input_is_refused_before_anything_runs(inputs, error, message):
         model.run(inputs)
     assert jn.stats().launches == before
     assert_right(model.run(feed()).values(), feed())
+
+
+JOINED = parsed("""g (float[batch, length] past, float[batch, length] new) => (float[?, ?] y) {
+    y = Concat <axis = 1> (past, new) }""")
+
+
+def test_axes_that_share_a_name_may_differ():
+    model = jn.load(JOINED, "reference")
+    for lengths in [
+        (2, 2),
+        (3, 3),
+        (4, 4),
+        (7, 1),
+        (5, 5),
+        (0, 3),
+    ]:  # equal when they turn symbolic
+        past, new = (normal(2, n, seed=k) for k, n in enumerate(lengths))
+        assert_same(model.run({"past": past, "new": new})["y"], np.hstack([past, new]))
+
+
+@pytest.mark.parametrize("way", [lambda m: m, jn.jit, lambda m: lambda *xs: jn.explain(m, *xs)])
+def test_a_failure_names_the_axes_that_differ(way):
+    inputs = (jn.tensor(normal(rows, 4), device="reference") for rows in (2, 3))
+    message = "(?s)Concat.*'batch' is 2 on axis 0 of the input 'past', but 3 on .* 'new'"
+    with pytest.raises(jn.ShapeError, match=message):
+        way(jn.load(JOINED, "reference"))(*inputs)
+
+
+def test_an_empty_declared_shape_takes_any_rank():
+    proto = parsed("g (float x) => (float y) { y = Relu(x) }")
+    model = jn.load(proto, "reference")
+    for x in normal(), normal(1), normal(2, 3):
+        assert_right(model.run({"x": x}).values(), {"x": x}, proto)
 
 
 FORMS = {
@@ -163,8 +195,8 @@ def test_a_model_runs_under_jit_with_the_same_checks():
     assert_right(jn.jit(lambda x: model(x, [0, 1, 2]))(x), feed())
     with pytest.raises(jn.DTypeError, match="'k' must be int64"):
         jn.jit(model.forward)(x, x[:, 0])
-    with pytest.raises(jn.ShapeError, match="'N' is 3"):
-        jn.jit(model.forward)(x, k[:2])
+    with pytest.raises(jn.ShapeError, match="'x' must be 2"):
+        jn.jit(model.forward)(x[:, :1], k)
     selecting = jn.load(SELECTING)
     assert_right(jn.jit(lambda x: selecting(x))(x), {"x": x}, SELECTING)
 

@@ -56,6 +56,12 @@ def program(ort, path):
     }
 
 
+@pytest.mark.parametrize("name", ["y", "unknown"])
+def test_only_inputs_may_be_fed(path, name):
+    with pytest.raises(jn.InputError, match=f"no input '{name}'; its inputs are 'x', 'bias'"):
+        jn.InferenceSession(path).run(None, FEEDS | {name: normal(2, 3)})
+
+
 def test_a_program_runs_with_only_its_import_changed(path):
     np.testing.assert_equal(program(jn, path), program(onnxruntime, path))
 
