@@ -99,6 +99,18 @@ def avg_pool(
     return jl.compute((*x.shape[:2], *places(windows)), process)
 
 
+def sum_pool(
+    x: Value, kernel_size: PerAxis, stride: PerAxis, padding: Padding, ceil_mode: bool
+) -> Value:
+    """The sum of each window."""
+    windows = _slide(x, kernel_size, stride, padding, 1, ceil_mode)
+
+    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+        return jl.sum(jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
+
+    return jl.compute((*x.shape[:2], *places(windows)), process)
+
+
 @jl.define
 def lp_pool(
     x: Value,

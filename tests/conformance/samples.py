@@ -26,10 +26,12 @@ def sample(kinds, *inputs, results=1, before=(), outer=None, **attributes):
     feeds = dict(zip([*names, "outer"], [*inputs, outer], strict=True))
     feeds = {name: x for name, x in feeds.items() if x is not None}
     outputs = [f"output{k}" for k in range(results)]
+    opsets, examples = [helper.make_opsetid("", NEWEST_OPSET)], []
     for short, _, op_type in (kind.rpartition(":") for kind in kinds.split()):
         node = helper.make_node(op_type, names, outputs, domain=_DOMAINS[short], **attributes)
         graph = _graph([*before, node], feeds, outputs)
-        yield helper.make_model(graph, opset_imports=[helper.make_opsetid("", NEWEST_OPSET)]), feeds
+        examples.append((helper.make_model(graph, opset_imports=opsets), feeds))
+    return examples
 
 
 def _graph(nodes, feeds, outputs):
@@ -95,7 +97,10 @@ SAMPLES = [
     sample("ms:BiasAdd", STEPS, ROW, STEPS),
     sample("ms:SkipLayerNormalization", STEPS, STEPS, ROW, ROW, ROW),
     sample("ms:SkipSimplifiedLayerNormalization", STEPS, STEPS, ROW, ROW),
-    sample("ms:EmbedLayerNormalization", TOKENS, TOKENS, ROWS, ROWS, ROWS, ROW, ROW),
+    sample("ms:EmbedLayerNormalization", TOKENS, TOKENS, ROWS, ROWS, ROWS, ROW, ROW, results=2),
+    sample(
+        "ms:Attention", STEPS, floats(4, 12), floats(12), None, None, BIAS[..., :3], num_heads=2
+    ),
     sample(
         "ms:Attention",
         STEPS,
@@ -103,14 +108,30 @@ SAMPLES = [
         floats(12),
         None,
         np.stack([PAST] * 2),
-        BIAS,
+        results=2,
         num_heads=2,
     ),
-    sample("ms:MultiHeadAttention", *[STEPS] * 3, floats(12), None, BIAS, PAST, PAST, num_heads=2),
     sample(
-        "ms:GroupQueryAttention", *[STEPS] * 3, PAST, PAST, *LENGTHS, num_heads=2, kv_num_heads=2
+        "ms:MultiHeadAttention",
+        *[STEPS] * 3,
+        floats(12),
+        None,
+        BIAS,
+        PAST,
+        PAST,
+        results=3,
+        num_heads=2,
     ),
-    sample("ms:RotaryEmbedding", floats(1, 2, 3, 4), TOKENS, floats(3, 2), floats(3, 2)),
+    sample(
+        "ms:GroupQueryAttention",
+        *floats(3, 1, 3, 8),
+        *floats(2, 1, 1, 2, 8),
+        *LENGTHS,
+        results=3,
+        num_heads=1,
+        kv_num_heads=1,
+    ),
+    sample("ms:RotaryEmbedding", floats(1, 2, 3, 4), np.int64(TOKENS), floats(3, 2), floats(3, 2)),
     sample("ms:QuantizeLinear", ROWS, SCALE, ZERO),
     sample("ms:DequantizeLinear", *QUANTIZED),
     sample("ms:QLinearAdd ms:QLinearMul", *QUANTIZED, *QUANTIZED, SCALE, ZERO),
@@ -119,7 +140,7 @@ SAMPLES = [
     sample("ms:QLinearSigmoid ms:QLinearLeakyRelu", *QUANTIZED, SCALE, ZERO),
     sample("ms:QLinearSoftmax", *QUANTIZED, SCALE, ZERO, opset=13),
     sample("ms:QLinearGlobalAveragePool", *QUANTIZED, SCALE, ZERO),
-    sample("ms:QLinearAveragePool", *QUANTIZED, SCALE, ZERO, kernel_shape=[2, 2]),
+    sample("ms:QLinearAveragePool", *QUANTIZED, SCALE, ZERO, kernel_shape=[3, 3]),
     sample("ms:QGemm", *MATRIX, *MATRIX),
     sample("ms:MatMulIntegerToFloat", codes(3, 4), codes(4, 4), SCALE, SCALE, ZERO, ZERO, ROW),
     sample("ms:DynamicQuantizeMatMul", ROWS, *MATRIX, ROW),

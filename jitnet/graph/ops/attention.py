@@ -64,6 +64,7 @@ def attention(
     raw = attention_scores(q, k, scale)
     scores = capped = softcap * jl.tanh(raw / softcap) if softcap > 0 else raw
     if mask is not None:
+        mask = jl.cast(mask, scores.dtype) if jl.is_integer(mask.dtype) else mask
         scores = masked(scores, _lengthened(mask, k.shape[2]))
     if lengths is not None:
         lengths = reshape(lengths, (-1, 1, 1, 1))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
@@ -23,8 +24,20 @@ from jitnet.lang import Value
 MICROSOFT = "com.microsoft"
 
 
+def _clip(x: Value, alpha: float = -jl.inf, beta: float = jl.inf) -> Value:
+    return activations.hardtanh(x, alpha, beta)
+
+
 def _hard_sigmoid(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return activations.hardsigmoid(x, alpha=alpha, beta=beta)
+
+
+def _leaky_relu(x: Value, alpha: float = 0.01) -> Value:
+    return activations.leaky_relu(x, alpha)
+
+
+def _thresholded_relu(x: Value, alpha: float = 1.0) -> Value:
+    return activations.threshold(x, alpha)
 
 
 def _selu(
@@ -35,20 +48,28 @@ def _selu(
 
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "": lambda x: x,
-    "Clip": activations.hardtanh,
+    "Celu": activations.celu,
+    "Clip": _clip,
     "Elu": activations.elu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": activations.hardswish,
-    "LeakyRelu": activations.leaky_relu,
+    "LeakyRelu": _leaky_relu,
     "Relu": activations.relu,
     "Selu": _selu,
     "Sigmoid": activations.sigmoid,
-    "Softplus": activations.softplus,
+    "Softplus": lambda x: activations.softplus(x),
     "Softsign": activations.softsign,
     "Tanh": jl.tanh,
-    "ThresholdedRelu": lambda x, alpha=1.0: activations.threshold(x, alpha),
+    "ThresholdedRelu": _thresholded_relu,
 }
-"""What may follow a product. Each takes the settings of its own node, in their order."""
+"""The activations that may follow a GEMM or a convolution, with their parameters' ONNX names."""
+
+
+def _activated(x: Value, activation: str, parameters: Mapping[str, float | None]) -> Value:
+    """Applies `activation`. As in onnxruntime, it reads only the parameters that it has."""
+    function = _ACTIVATIONS[activation]
+    names = inspect.signature(function).parameters
+    return function(x, **{k: v for k, v in parameters.items() if k in names and v is not None})
 
 
 def _added(x: Value, *terms: Value | None) -> Value:
@@ -92,11 +113,9 @@ def fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    settings = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
-    if settings and activation_alpha is None:
-        raise ArgumentError(f"{activation} has a second setting, but no activation_alpha")
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _ACTIVATIONS[activation](y, *settings)
+    return _activated(y, activation, parameters)
 
 
 @converts("FusedConv", domain=MICROSOFT, activation=_ACTIVATIONS, auto_pad=AUTO_PADS)
@@ -117,7 +136,9 @@ def fused_conv(
 ) -> Value:
     window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
     y = conv(x, w, b, auto_pad=auto_pad, group=group, strides=strides, **window)
-    return jl.cast(_ACTIVATIONS[activation](_added(y, residual), *activation_params), x.dtype)
+    second = "gamma" if activation == "Selu" else "beta"
+    parameters = dict(zip(("alpha", second), activation_params, strict=False))
+    return jl.cast(_activated(_added(y, residual), activation, parameters), x.dtype)
 
 
 @converts("BiasAdd", domain=MICROSOFT)

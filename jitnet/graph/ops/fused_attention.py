@@ -1,4 +1,7 @@
-"""The attention nodes of onnxruntime's own domain, which optimised transformer files hold."""
+"""The attention nodes of onnxruntime's own domain, which optimised transformer files hold.
+
+As in onnxruntime, a flag is on only if it is 1. The default of `smooth_softmax` is -1, for off.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,7 @@ from jitnet.kernels.movement import (
     unstack,
 )
 from jitnet.kernels.normalization import rms_norm
+from jitnet.kernels.precision import widened
 from jitnet.kernels.products import matmul
 from jitnet.lang import Scalar, Value
 
@@ -97,10 +101,26 @@ def multi_head_attention(
         scores = scores + attention_bias
     if mask is not None:
         scores = jl.where(_unpadded(mask, scores), scores, scores + mask_filter_value)
-    if unidirectional:
-        scores = banded(scores, after=0, offset=0 if past_key is None else past_key.shape[2])
-    y = merged_heads(attend(attention_weights(scores), v), like=query)
+    seen = scores
+    if unidirectional == 1:
+        visible = _causal(q.shape[2], k.shape[2], 0 if past_key is None else past_key.shape[2])
+        lowest = -jl.finfo(scores.dtype).max
+        hidden = lowest if attention_bias is None else widened(attention_bias) + lowest
+        seen, scores = masked(scores, visible), jl.where(visible, scores, hidden)
+        # onnxruntime hides a key with the lowest float. Minus infinity, which lets a kernel skip
+        # tiles, gives the same weights unless a visible key can score as low.
+        if attention_bias is not None or (mask is not None and mask_filter_value <= lowest):
+            seen = scores
+    y = merged_heads(attend(attention_weights(seen), v), like=query)
     return y, k, v, jl.cast(scores, query.dtype)
+
+
+def _causal(queries: int, keys: int, past: int) -> Value:
+    """onnxruntime's causal mask: query i sees the keys up to `past + i`, and the last sees all."""
+    visible = jl.compute((queries, keys), lambda i, j: j - i) - past <= 0
+    if keys == past + queries:
+        return visible
+    return visible | (expand_dims(_count(queries), 1) == queries - 1)
 
 
 def _heads(query: Value, key: Value | None, value: Value | None, heads: int) -> list[Value]:
@@ -131,6 +151,7 @@ def _unpadded(mask: Value, scores: Value) -> Value:
 @converts(
     "GroupQueryAttention",
     domain=MICROSOFT,
+    causal=(0, 1),
     k_quant_type=("NONE",),
     kv_cache_bit_width=(0,),
     qk_output=range(3),
@@ -170,7 +191,7 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     scale: float = 0.0,
     sliding_window_cache: int = 0,
-    smooth_softmax: int = 0,
+    smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[Value, ...]:
@@ -181,16 +202,21 @@ def group_query_attention(
     q = _normed(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     k = _normed(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     batch, _, length, _ = q.shape
-    ends = reshape(jl.cast(last_places, "int64"), (batch, 1)) + 1
+    total = number(total_length)
+    ends = _within(reshape(jl.cast(last_places, "int64"), (batch, 1)) + 1, total)
     fresh = jl.minimum(ends, length) if query_lengths is None else expand_dims(query_lengths, 1)
-    starts, total = ends - fresh, number(total_length)
-    if do_rotary:
-        places = starts + _count(length) if position_ids is None else position_ids
-        if position_ids is not None and query_lengths is None and total == length:
-            first = narrow(ravel(position_ids), 0, 0, 1)  # a prompt reads no other
-            places = first + _count(length)
-        q, k = (_rotated(x, cos, sin, places, rotary_interleaved) for x in (q, k))
-    k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
+    starts, appends = ends - fresh, k.shape[2] != 0  # a layer may only read a shared cache
+    if do_rotary == 1:
+        if position_ids is None:
+            places = starts + _count(length)
+        elif query_lengths is None and total == length:  # a prompt reads only the first
+            places = narrow(ravel(position_ids), 0, 0, 1) + _count(length)
+        else:
+            places = _rows_of(position_ids, length)
+        q = _rotated(q, cos, sin, places, rotary_interleaved)
+        k = _rotated(k, cos, sin, places, rotary_interleaved) if appends else k
+    kept = starts if appends else ends
+    k, v = _cached(past_key, k, kept, total), _cached(past_value, v, kept, total)
     scores = attention_scores(q, narrow(k, 2, 0, total), scale or None)
     scores = softcap * jl.tanh(scores / softcap) if softcap > 0 else scores
     if attention_bias is not None:
@@ -198,7 +224,7 @@ def group_query_attention(
     seen = masked(scores, _count(total) < expand_dims(ends, (2, 3)))
     before = local_window_size - 1 if local_window_size >= 0 else None
     seen = banded(seen, before, 0 if causal else None, expand_dims(starts, (2, 3)))
-    sink = full(1, 0, scores.dtype) if head_sink is None and smooth_softmax else head_sink
+    sink = full(1, 0, scores.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     weights = attention_weights(seen) if sink is None else _weights_beside(sink, seen)
     y = merged_heads(attend(weights, narrow(v, 2, 0, total)), like=query)
     if not qk_output:
@@ -215,7 +241,7 @@ def _grouped_heads(
         return split_sizes(split_heads(query, heads + 2 * shared), [heads, shared, shared], 1)
     if key is None or value is None:
         raise ArgumentError("key and value go together, unless both are packed into query")
-    if key.shape[:2] != query.shape[:2]:
+    if key.shape[:2] not in (query.shape[:2], (query.shape[0], 0)):
         raise ShapeError(f"expected a key for each query of {query.shape}, but got {key.shape}")
     return [split_heads(query, heads), split_heads(key, shared), split_heads(value, shared)]
 
@@ -226,6 +252,22 @@ def _normed(x: Value, weight: Value | None, epsilon: float) -> Value:
 
 def _count(length: int) -> Value:
     return jl.compute(length, lambda i: i)
+
+
+def _rows_of(table: Value, width: int) -> Value:
+    """`table` with rows of `width`. onnxruntime reads a wider one with that stride too."""
+    if table.ndim != 2 or table.shape[1] < width:
+        raise ShapeError(f"expected a matrix with rows of {width}, but got shape {table.shape}")
+    if table.shape[1] == width:
+        return table
+    rows = table.shape[0]
+    return reshape(narrow(ravel(table), 0, 0, rows * width), (rows, width))
+
+
+def _within(lengths: Value, total: int) -> Value:
+    """`lengths`, with a run-time check that none exceeds `total`."""
+    allowed = _count(total + 1)
+    return jl.compute(lengths.shape, lambda *index: allowed[lengths[index]], lengths.dtype)
 
 
 def _cached(past: Value | None, new: Value, starts: Value, total: int) -> Value:
@@ -253,9 +295,8 @@ def _rotated(
 ) -> Value:
     if cos is None or sin is None:
         raise ArgumentError("do_rotary needs a cos_cache and a sin_cache")
-    return rotary(
-        x, cos, sin, places, interleaved=interleaved, rotary_embedding_dim=2 * cos.shape[-1]
-    )
+    settings = {"interleaved": interleaved == 1, "rotary_embedding_dim": 2 * cos.shape[-1]}
+    return rotary(x, cos, sin, places, **settings)
 
 
 @converts("RotaryEmbedding", domain=MICROSOFT, is_packed_batching=(0,), scale=(1.0,))
@@ -274,7 +315,13 @@ def rotary_embedding(
     """`position_ids` with fewer than two axes is the first position alone."""
     if position_ids.ndim < 2:
         position_ids = single(position_ids) + _count(x.shape[-2])
-    if x.ndim == 3 and not num_heads:
+    if x.ndim == 4:
+        num_heads = x.shape[1]
+    elif not num_heads:
+        if rotary_embedding_dim:
+            raise ArgumentError("rotary_embedding_dim needs num_heads")
         num_heads = x.shape[2] // (2 * cos.shape[-1])
-    settings = {"interleaved": interleaved, "rotary_embedding_dim": rotary_embedding_dim}
+    if 0 < rotary_embedding_dim < 2 * cos.shape[-1]:
+        cos, sin = (_rows_of(table, rotary_embedding_dim // 2) for table in (cos, sin))
+    settings = {"interleaved": interleaved == 1, "rotary_embedding_dim": rotary_embedding_dim}
     return rotary(x, cos, sin, position_ids, num_heads=num_heads, **settings)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 
 import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.graph.ops import quantization
-from jitnet.graph.ops.convolution import AUTO_PADS
+from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
 from jitnet.graph.ops.fused import MICROSOFT
 from jitnet.graph.ops.operands import single
-from jitnet.graph.ops.pooling import average_pool
 from jitnet.graph.ops.quantization import matmul_integer, spread
 from jitnet.graph.ops.recurrent import lstm
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.activations import leaky_relu, softmax
 from jitnet.kernels.axes import replaced
+from jitnet.kernels.creation import full
 from jitnet.kernels.indexing import take
 from jitnet.kernels.movement import (
     broadcast_to,
@@ -26,6 +27,7 @@ from jitnet.kernels.movement import (
     swapaxes,
     transpose,
 )
+from jitnet.kernels.pooling import avg_pool, sum_pool
 from jitnet.kernels.precision import widened
 from jitnet.kernels.products import linear
 from jitnet.kernels.quantization import dequantize, quantize, quantize_dynamic, unpack
@@ -144,15 +146,12 @@ def qlinear_average_pool(
     strides: Sequence[int] | None = None,
 ) -> Value:
     channels = -1 if channels_last else 1
-    y = average_pool(
-        moveaxis(_real(x, scale, zero), channels, 1),
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    planes = moveaxis(_real(x, scale, zero), channels, 1)
+    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), bool(ceil_mode)
+    if count_include_pad:  # unlike AveragePool, this also counts a ceil-mode overhang
+        y = sum_pool(planes, *window) / math.prod(kernel_shape)
+    else:
+        y = avg_pool(planes, *window, count_include_pad=False)
     return _stored(moveaxis(y, 1, channels), y_scale, y_zero, like=x)
 
 
@@ -175,9 +174,8 @@ def quantized_gemm(
     left, right = transpose(a) if transA else a, transpose(b) if transB else b
     total = matmul_integer(left, right, a_zero, b_zero)
     total, factor = total if bias is None else total + bias, alpha * a_scale * b_scale
-    if y_scale is None or y_zero is None:
-        return total * factor
-    return quantize(total * (factor / y_scale), 1, y_zero, y_zero.dtype)
+    y = total * (factor if y_scale is None else factor / y_scale)
+    return y if y_zero is None else quantize(y, 1, y_zero, y_zero.dtype)
 
 
 @converts("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -265,6 +263,16 @@ def matmul_n_bits(
 ) -> Value:
     """Each of the N rows of weights has K numbers, in blocks or else in the given `groups`."""
     blocks = -(-K // block_size)
+    if packed.size == 0:  # an omitted projection
+        expected = N, blocks, block_size * bits // 8
+        if packed.ndim != 3 or any(
+            a not in (0, b) for a, b in zip(packed.shape, expected, strict=True)
+        ):
+            raise ShapeError(f"an empty B is {expected} with zeros for sizes, not {packed.shape}")
+        if x.shape[-1:] != (K,):
+            raise ShapeError(f"the last axis of A must be K = {K}, but its shape is {x.shape}")
+        shape = (*x.shape[:-1], N)
+        return full(shape, 0, x.dtype) if bias is None else broadcast_to(bias, shape)
     q = reshape(unpack(packed, bits), (N, blocks * block_size))
 
     def for_each_weight(parameter: Value) -> Value:
@@ -291,10 +299,16 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
+    """An index that is out of range gives zeros."""
     packed, axis = data.dtype == "uint8", jl.normalize_axis(quantize_axis, data.ndim)
     q = unpack(data, bits) if packed else data
     block_size = block_size or q.shape[axis]
     blocked = replaced(q.shape, axis, -(-q.shape[axis] // block_size))
+
+    along = jl.normalize_axis(gather_axis, q.ndim)
+    wide, length = jl.cast(indices, "int64"), q.shape[along]
+    valid = (wide >= -length) & (wide < length)
+    indices = jl.where(valid, wide, 0)
 
     def gathered(parameter: Value) -> Value:
         each = spread(broadcast_to(parameter, blocked), q, axis, block_size)
@@ -304,4 +318,5 @@ def gather_block_quantized(
     if zeros is not None:
         zero = gathered(_leading(unpack(zeros, bits), blocked) if packed else zeros)
     y = dequantize(take(q, indices, gather_axis), widened(gathered(scales)), zero)
-    return jl.cast(y, scales.dtype)
+    valid = reshape(valid, (*valid.shape, *[1] * (q.ndim - 1 - along)))
+    return jl.cast(jl.where(valid, y, 0), scales.dtype)

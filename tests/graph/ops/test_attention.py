@@ -29,6 +29,13 @@ def test_attention_with_a_cache(length, shared, causal, capped, device):
     check_node("Attention", *inputs, **options, outputs=3, device=device, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("shape", [(3, 5), (2, 1, 1, 5), (3, 4)])
+def test_an_integer_mask_is_added(dtype, shape):
+    inputs = normal(2, 2, 3, 4), *normal(2, 2, 2, 5, 4), (2 * normal(*shape)).astype(dtype)
+    check_node("Attention", *inputs, opset=24, device="reference", atol=1e-5)
+
+
 def test_lengths_and_windows_are_the_masks_that_they_stand_for():
     q, (k, v), lengths = normal(2, 1, 3, 4), normal(2, 2, 1, 6, 4), np.array([2, 5])
     keys, places = np.arange(6), np.arange(3)[:, None] + lengths[:, None, None, None] - 3

@@ -70,11 +70,44 @@ def test_cross_attention(shape):
     check("MultiHeadAttention", *inputs, num_heads=HEADS, scale=0.1)
 
 
-def test_multi_head_attention_shows_its_scores():
+@pytest.mark.parametrize("past", [None, 2])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 5), (3, 2), (3, 5)])
+def test_causal_alignment(queries, keys, past):
+    cache = [None, None] if past is None else normal(2, BATCH, HEADS, past, SIZE)
+    inputs = normal(BATCH, queries, WIDTH), *normal(2, BATCH, keys, WIDTH), *[None] * 3, *cache
+    settings = {"num_heads": HEADS, "unidirectional": 1, "outputs": 3 if past else 1}
+    check("MultiHeadAttention", *inputs, **settings)
+
+
+@pytest.mark.parametrize("by_bias", [False, True])
+def test_left_padding_by_the_lowest_float(by_bias):
+    kept, lowest = np.int32([[0, 0, 1], [0, 1, 1]]), np.finfo(np.float32).min
+    bias = np.repeat(np.float32(1 - kept)[:, None, None] * lowest, LENGTH, 2)
+    inputs = *normal(3, BATCH, LENGTH, WIDTH), None, *([None, bias] if by_bias else [kept])
+    settings = {"num_heads": HEADS, "unidirectional": 1, "mask_filter_value": float(lowest)}
+    check("MultiHeadAttention", *inputs, **settings)
+
+
+@pytest.mark.parametrize("op_type", ["Attention", "MultiHeadAttention", "GroupQueryAttention"])
+def test_a_past_counts_without_a_present(op_type):
+    new, past = normal(3, 1, LENGTH, WIDTH), normal(2, 1, HEADS, 2, SIZE)
+    inputs, settings = {
+        "Attention": ([new[0], normal(WIDTH, 3 * WIDTH) / 9, normal(3 * WIDTH), None, past], {}),
+        "MultiHeadAttention": ([*new, None, None, None, *past], {}),
+        "GroupQueryAttention": ([*new, *past, np.int32([4]), np.int32(5)], {"kv_num_heads": HEADS}),
+    }[op_type]
+    outputs = 2 if op_type == "Attention" else 3
+    whole = microsoft_model(op_type, *inputs, num_heads=HEADS, outputs=outputs, **settings)
+    assert_same(*run(op_type, *inputs, num_heads=HEADS, **settings), oracle(*whole)[0], atol=2e-5)
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1, 2])
+def test_multi_head_attention_shows_its_scores(unidirectional):
     new, past = normal(3, BATCH, LENGTH, WIDTH), normal(2, BATCH, HEADS, 2, SIZE)
     mask, bias = np.int32([[0, 1, 1, 1, 1], [1, 1, 1, 1, 1]]), normal(BATCH, 1, LENGTH, 5)
     inputs = *new, None, mask, bias, *past
-    model, feeds = microsoft_model("MultiHeadAttention", *inputs, num_heads=HEADS, outputs=4)
+    settings = {"num_heads": HEADS, "unidirectional": unidirectional, "outputs": 4}
+    model, feeds = microsoft_model("MultiHeadAttention", *inputs, **settings)
     model.graph.output[3].type.tensor_type.elem_type = TensorProto.FLOAT  # which nothing infers
     check_model(model, feeds, device="reference", atol=2e-5)
 
@@ -113,6 +146,7 @@ STEPS = {
         {"do_rotary": 1, "scale": 0.1},
         {"do_rotary": 1, "rotary_interleaved": 1, "local_window_size": 2, "softcap": 0.5},
         {"causal": 0, "smooth_softmax": 1},
+        {"do_rotary": 1, "rotary_interleaved": -1, "smooth_softmax": -1},
     ],
     ids=str,
 )
@@ -130,6 +164,26 @@ def test_group_query_attention_with_positions_a_bias_and_sinks(step, shown):
     settings = {"do_rotary": 1, "local_window_size": 2, "softcap": 2.0}
     settings |= {"qk_output": shown, "outputs": 4}
     check_model(*grouped(*STEPS[step], *more, **settings), device="reference", atol=2e-5)
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_group_query_attention_reads_a_shared_cache(length):
+    empty, past = normal(2, 1, 0, SHARED * SIZE), normal(2, 1, SHARED, 5, SIZE)
+    inputs = normal(1, length, WIDTH), *empty, *past, np.int32([4]), np.int32(5), COS, SIN
+    settings = {"num_heads": HEADS, "kv_num_heads": SHARED, "do_rotary": 1, "outputs": 3}
+    check("GroupQueryAttention", *inputs, **settings)
+
+
+def test_group_query_attention_with_spare_positions():
+    places = np.array([[9, 2, 4], [1, 0, 7]])
+    model = grouped(*STEPS["next token"], COS, SIN, places, do_rotary=1)
+    check_model(*model, device="reference", atol=2e-5)
+
+
+def test_a_row_longer_than_the_total_is_refused():
+    model, feeds = grouped(1, [6, 3], 9)
+    with pytest.raises(jn.BoundsError, match="groupqueryattention"):
+        jn.load(model, "reference").run(feeds | {"input6": np.int32(5)})
 
 
 def test_group_query_attention_takes_packed_heads():
@@ -196,6 +250,8 @@ def test_what_is_not_implemented_is_refused():
     [
         ((BATCH, LENGTH, WIDTH), {}),
         ((BATCH, HEADS, LENGTH, SIZE), {"interleaved": 1}),
+        ((BATCH, HEADS, LENGTH, SIZE), {"interleaved": 2, "num_heads": 1}),
+        ((BATCH, LENGTH, WIDTH), {"num_heads": HEADS, "rotary_embedding_dim": SIZE // 2}),
         ((BATCH, LENGTH, WIDTH), {"num_heads": 2, "rotary_embedding_dim": SIZE}),
     ],
 )

@@ -76,6 +76,13 @@ COLUMNS = abs(normal(4)) / 9
             [*scaled(1, 5, 5, 2), *RESULT],
             {"channels_last": 1, "kernel_shape": [3, 3]},
         ),
+        (
+            "QLinearAveragePool",
+            [*scaled(1, 2, 6, 6), *RESULT],
+            {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+        ),
+        ("QGemm", [*scaled(3, 6), *scaled(6, 4), None, RESULT[0]], {}),
+        ("QGemm", [*scaled(3, 6), *scaled(6, 4), None, None, RESULT[1]], {}),
         ("QGemm", [*scaled(6, 3), *scaled(6, 4)], {"transA": 1, "alpha": 0.5}),
         (
             "DynamicQuantizeMatMul",
@@ -110,6 +117,14 @@ def test_matmul_n_bits(bits, zeros, device):
     check_model(*model, device=device, atol=1e-5)
 
 
+@pytest.mark.parametrize("bias", [None, normal(4)])
+@pytest.mark.parametrize("shape", [(0, 2, 8), (4, 0, 0)])
+def test_matmul_n_bits_with_empty_weights(shape, bias):
+    inputs = normal(2, 32), octets(*shape), normal(0, 2), None, None, bias
+    model = microsoft_model("MatMulNBits", *inputs, K=32, N=4, block_size=16)
+    check_model(*model, device="reference")
+
+
 def test_matmul_n_bits_with_shuffled_groups():
     groups = np.random.default_rng(0).permutation(np.arange(32, dtype=np.int32) // 16)
     inputs = normal(3, 32), octets(5, 2, 8), abs(normal(5, 2)), None, groups
@@ -123,7 +138,7 @@ def test_matmul_n_bits_with_shuffled_groups():
 @pytest.mark.parametrize("packed", [False, True])
 def test_gather_block_quantized(packed):
     data, zeros = (octets(6, 24), octets(6, 2)) if packed else (octets(6, 48), octets(6, 3))
-    inputs = [data, np.int64([[4, -1, 0]]), abs(normal(6, 3)), zeros]
+    inputs = [data, np.int64([[4, -1, 0], [6, -6, -7]]), abs(normal(6, 3)), zeros]
     model, feeds = microsoft_model("GatherBlockQuantized", *inputs, block_size=16)
     for position in () if packed else (3, 0):  # onnxruntime cannot be fed 4-bit arrays
         name = model.graph.input.pop(position).name
