@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jitnet.compiler import build
 from jitnet.compiler.constants import is_constant
@@ -24,6 +24,7 @@ class Contraction:
     right: Expr
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
+    may_prepack: bool = True
 
     @property
     def depth(self) -> tuple[Var, ...]:
@@ -34,11 +35,12 @@ class Contraction:
     def weighted(self) -> bool:
         """Whether `right` is a constant, and so can be packed once."""
         static = [var for var in self.right.free if _is_static(var)]
-        return is_constant(self.right, static) and all(map(_is_static, self.depth))
+        is_static = all(map(_is_static, self.depth))
+        return self.may_prepack and is_static and is_constant(self.right, static)
 
     def swapped(self) -> Contraction:
         """The same sum, with rows for columns."""
-        return Contraction(self.total, self.right, self.left, self.columns, self.rows)
+        return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
 
 
 def _is_static(var: Expr) -> bool:
@@ -57,11 +59,11 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     if operands is None or not all(var.extent.is_size for var in expr.over):
         return None
     left, right = operands
-    own = (
+    rows, columns = (
         tuple(axis for axis in axes if isinstance(axis, Var) and axis in one.free - other.free)
         for one, other in (operands, operands[::-1])
     )
-    found = Contraction(expr, left, right, *own)
+    found = Contraction(expr, left, right, rows, columns)
     options = [c for c in (found, found.swapped()) if c.columns and (c.rows or c.weighted)]
     best = max(
         options,
@@ -108,7 +110,8 @@ def contraction_of(kernel: Kernel) -> Contraction | None:
     loops = inner_loops(kernel)
     if len(loops) != 1 or kernel.ordered or any(store.combine for store in kernel.stores):
         return None
-    return as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None
+    found = as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None
+    return replace(found, may_prepack=False) if found and kernel.is_fallback else found
 
 
 def window_of(kernel: Kernel) -> Contraction | None:

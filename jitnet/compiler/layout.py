@@ -12,13 +12,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from jitnet.compiler import build, constants, index, loops, polynomials, stages, winograd
+from jitnet.compiler import build, constants, index, loops, outliers, polynomials, stages, winograd
 from jitnet.compiler.attention import Attention, Chain, Statistic, chain_of
 from jitnet.compiler.canonical import Renaming
 from jitnet.compiler.contraction import Contraction, contraction_of, window_of
+from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.habits import Habits, Operand, Repacking
-from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, loads, variables
-from jitnet.compiler.nodes import Compute, Constant, Loop, Node, Part, source_of
+from jitnet.compiler.ir import TRUE, Expr, Load, Reduce, Source, Var, const, loads, variables
+from jitnet.compiler.nodes import Compute, Constant, Loop, Node, Part, Scope, source_of
 from jitnet.compiler.precedents import Precedents
 from jitnet.compiler.program import Kernel, Launch, Repeat, Step, Store
 from jitnet.compiler.rewriting import rebuild, rewrite
@@ -67,7 +68,7 @@ class _Layouts:
             else:
                 if isinstance(following, Launch):
                     self._as_updated(step.kernel, following.kernel)
-                yield from self._precedents.launches(step)
+                yield from map(_conditional, self._precedents.launches(step))
 
     def _as_updated(self, fill: Kernel, scatter: Kernel) -> None:
         """A scatter into zeros is laid out in the order of its updates."""
@@ -116,13 +117,29 @@ class _Layouts:
         kernel = loops.split_divided(launch.kernel)
         if kernel.attends and kernel is not launch.kernel and not chain_of(kernel):
             kernel = launch.kernel  # its keys need one loop
-        if filtering := self._filtered(kernel):
-            maps, products, kernel = filtering
-            for spread in maps:
-                yield self._finish(replace(launch, reason="it holds Winograd's inputs"), spread)
-            yield from self._summed(
-                replace(launch, reason="it holds Winograd's products"), products
-            )
+        product = None if kernel.precision else contraction_of(kernel)
+        conv = product and winograd.filter_of(product)
+        if conv and (tile := self._habits.winograd_tile(conv)):
+            return self._winograd(launch, kernel, conv, tile)
+        return self._direct(launch, kernel)
+
+    def _winograd(
+        self, launch: Launch, kernel: Kernel, conv: winograd.Filter, tile: int
+    ) -> Iterator[Launch]:
+        """A check of the input; then Winograd's stages if it passes, and else the direct sum."""
+        check = outliers.check(kernel, conv, tile)
+        for part in check.kernels:
+            yield from self._arranged(replace(launch, reason="it looks for outliers"), part)
+        maps, products, rest = winograd.stages(kernel, conv, tile)
+        safe = replace(launch, condition=check.is_safe)
+        for spread in maps:
+            yield self._finish(replace(safe, reason="it holds Winograd's inputs"), spread)
+        yield from self._summed(replace(safe, reason="it holds Winograd's products"), products)
+        yield from self._direct(safe, rest)
+        unsafe = replace(launch, condition=check.is_unsafe, reason="it runs if there are outliers")
+        yield from self._direct(unsafe, replace(kernel, is_fallback=True))
+
+    def _direct(self, launch: Launch, kernel: Kernel) -> Iterator[Launch]:
         for is_left in (True, False):
             if staged := self._repacked(kernel, is_left):
                 copying, kernel = staged
@@ -210,13 +227,6 @@ class _Layouts:
         stores = (replace(s, index=(self._offset(s.target, s.index),)) for s in kernel.stores)
         return replace(kernel, stores=tuple(stores))
 
-    def _filtered(self, kernel: Kernel) -> winograd.Stages | None:
-        """The stages of a 3 x 3 filter, where the device gains by them."""
-        product = None if kernel.precision else contraction_of(kernel)
-        whole = product and winograd.filter_of(product)
-        tile = whole and self._habits.winograd_tile(whole)
-        return winograd.stages(kernel, whole, tile) if whole and tile else None
-
     def _repacked(self, kernel: Kernel, is_left: bool) -> tuple[Kernel, Kernel] | None:
         """A kernel that copies one factor of a contraction, and `kernel` reading the copy."""
         if (product := contraction_of(kernel)) is None:
@@ -276,6 +286,17 @@ class _Layouts:
                 if longest := self._habits.part_length(kernel, total, product, stride):
                     return stages.in_parts(kernel, total, over, longest, exact=bool(product))
         return None
+
+
+def _conditional(launch: Launch) -> Step:
+    """A launch with a condition, as a loop of zero iterations or one."""
+    if launch.condition is None:
+        return launch
+    body = Scope(index.variable(const(1)), exact=False, parent=None)
+    loop = Loop(
+        (), BOOL, body, launch.condition, carried=(), initial=(), following=(), proceed=None
+    )
+    return Repeat(loop, (launch,))
 
 
 def _gradient_chain(kernel: Kernel) -> Chain | None:

@@ -59,6 +59,7 @@ class Precedents:
                 origins=launch.origins,
                 reason=launch.reason if x.reason == earlier.reason else x.reason,
                 operands=tuple(map(stand_ins.__getitem__, x.operands)),
+                condition=x.condition and stand_ins[x.condition],
             )
             for x in earlier.launches
         ]

@@ -47,6 +47,8 @@ class Kernel:
     precision: Precision = None
     attends: bool = False
     """Whether fusion has written the weights of attention into it, to be run in blocks."""
+    is_fallback: bool = False
+    """Whether it seldom runs, so that its constants are not worth packing ahead of time."""
 
     @property
     def roots(self) -> list[Expr]:
@@ -75,6 +77,8 @@ class Launch:
     """The node behind each buffer. Until layout is done, the kernel reads nodes directly."""
     counters: tuple[Var, ...] = ()
     """The loop counter behind each of the kernel's."""
+    condition: Node | None = None
+    """An int64 flag, without which the launch is skipped. Layout turns it into a `Repeat`."""
 
 
 @dataclass(frozen=True, eq=False)

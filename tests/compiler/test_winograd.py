@@ -24,6 +24,18 @@ def assert_close(actual, expected):
     assert jn.testing.compare(actual, expected).relative < 1e-5
 
 
+def assert_each_close(actual, expected):
+    """Every element is right beside its own size, or beside one."""
+    np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-3, atol=1e-3)
+
+
+def ran_winograd(function, *operands):
+    products = [k.key for k in jn.explain(function, *operands) if "products" in k.reason]
+    with jn.profile() as profile:
+        function(*operands)
+    return any(kernel.launches for kernel in profile.kernels if kernel.key in products)
+
+
 @pytest.mark.parametrize(("height", "width", "padding"), [(16, 16, 1), (17, 14, 0), (7, 6, 1)])
 def test_a_convolution_keeps_what_is_fused_after_it(height, width, padding):
     x, w, bias = normal(2, 67, height, width), normal(70, 67, 3, 3), normal(70)
@@ -34,7 +46,7 @@ def test_a_convolution_keeps_what_is_fused_after_it(height, width, padding):
     def layer(x, bias, skip):
         return jn.relu(jn.conv(x, weight, bias, padding=padding) + skip)
 
-    assert is_staged(layer, x, bias, skip)
+    assert ran_winograd(layer, x, bias, skip)
     assert_close(layer(x, bias, skip), np.maximum(plain + bias[:, None, None] + skip, 0))
 
 
@@ -64,6 +76,35 @@ def test_groups_and_a_crop_whose_surroundings_are_nan():
     halves = map(correlated, np.split(x[:, :, :19, :19], 2, 1), np.split(w, 2))
     assert is_staged(layer, x)
     assert_close(layer(x), np.concatenate(list(halves), 1))
+
+
+def layer_of(w):
+    weight = jn.tensor(w)
+    return jn.jit(lambda x: jn.conv(x, weight, padding=1))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("fill", [np.nan, np.inf, -9999, 1e6, 1e20, 3e38])
+def test_an_outlier_reaches_only_the_windows_that_hold_it(fill):
+    layer = layer_of(w := normal(32, 32, 3, 3) / 16)
+    for where in np.s_[3, 9, 9], np.s_[0, 0, 0], np.s_[31, 15, 6], np.s_[:, 5:, 7:]:
+        x, marks = normal(1, 32, 16, 16), np.zeros((1, 32, 16, 16))
+        expected = correlated(x, w, 1)
+        x[0][where], marks[0][where] = fill, 1
+        far = correlated(marks, abs(w), 1) == 0
+        np.testing.assert_allclose(layer(x).numpy()[far], expected[far], atol=1e-4)
+        assert (layer(x).numpy()[~far] != expected[~far]).all()
+    assert ran_winograd(layer, normal(1, 32, 16, 16))
+
+
+def test_a_channel_in_a_small_unit_hides_no_outlier():
+    x, w = normal(1, 32, 16, 16), normal(32, 32, 3, 3) / 16
+    x[:, 0] += 1e6
+    w[:, 0] /= 1e6
+    layer = layer_of(w)
+    assert ran_winograd(layer, x)
+    x[0, 1, 9, 9] = 1e6
+    assert_each_close(layer(x), correlated(x, w, 1))
 
 
 def test_equal_layers_keep_their_own_weights():
@@ -98,11 +139,23 @@ def test_both_gradients_of_changing_weights_are_staged(shape, padding):
     dy = normal(*correlated(x, w, padding).shape)
     reasons = [k.reason for k in jn.explain(jn.jit(gradients), x, w, dy, padding)]
     assert reasons.count("it holds Winograd's products") == 2
+    assert ran_winograd(jn.jit(gradients), x, w, dy, padding)
     dx, dw = jn.jit(gradients)(x, w, dy, padding)
     assert_close(dx, correlated(dy, w[:, :, ::-1, ::-1].swapaxes(0, 1), 2 - padding))
     padded = np.pad(x.astype("f8"), [(0, 0), (0, 0), (padding,) * 2, (padding,) * 2])
     windows = sliding_window_view(padded, (3, 3), (2, 3))
     assert_close(dw, np.einsum("ncijrs,nfij->fcrs", windows, dy, optimize=True))
+
+    # A fill value that the loss masks out changes nothing.
+    dy[0, :, :8, :8] = 0
+    expected = np.einsum("ncijrs,nfij->fcrs", windows, dy, optimize=True)
+    x[0, 3, 5, 5] = 1e20
+    assert_each_close(jn.jit(gradients)(x, w, dy, padding)[1], expected)
+
+    x[0, 3, 5, 5], dy[1, 2, 0, 0] = 0, np.nan
+    dx, dw = jn.jit(gradients)(x, w, dy, padding)
+    assert_each_close(dx, correlated(dy, w[:, :, ::-1, ::-1].swapaxes(0, 1), 2 - padding))
+    assert_each_close(dw[3:], expected[3:])
 
 
 def test_a_forward_pass_over_changing_weights_is_summed_plainly():

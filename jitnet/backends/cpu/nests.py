@@ -10,9 +10,11 @@ from jitnet.backends.cpu import bands, lanes, sorting, transposes, windows
 from jitnet.backends.cpu.grids import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.cpu.writer import TaskWriter
+from jitnet.backends.protocol import Packed
 from jitnet.backends.writing.spans import can_store_across
-from jitnet.compiler import loops, polynomials
-from jitnet.compiler.ir import TRUE, Const, Expr, Load, Reduce, Var, const, walk
+from jitnet.compiler import index, loops, polynomials
+from jitnet.compiler.constants import is_constant
+from jitnet.compiler.ir import TRUE, Const, Expr, Load, Reduce, Var, const, variables, walk
 from jitnet.compiler.program import Buffer, Kernel, Store
 from jitnet.compiler.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.simplification import is_costly
@@ -24,13 +26,14 @@ _CROWDED = 2 << 10  # bytes; lines at multiples of it fall in two sets of the fi
 
 def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
     """The writer that holds the source, and the grid of tasks."""
+    kernel, tables = _tabulated(kernel)
     kernel = bands.banded(loops.merge_reductions(kernel))
     across, rows = _across(kernel), loops.rows_of(kernel)
     if kernel.sorts:
         order = rows
     else:
         order = sorted(kernel.axes, key=lambda a: (not (kernel.ordered or a in rows), a is across))
-    for special in (windows, transposes) if order[-1:] == [across] else ():
+    for special in (windows, transposes) if order[-1:] == [across] and not tables else ():
         if tiled := special.written(kernel, order, target):
             return tiled, tiled.grid(_work(kernel))
     has_rows = not kernel.ordered and len(rows) < len(order)
@@ -38,6 +41,8 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
         kernel = _along_one_variable(kernel, order[-1])
     kept = _worth_keeping(kernel, order[-1]) if has_rows and across not in rows else {}
     writer = _RowWriter(kernel, target, kept)
+    for buffer, table in tables.items():
+        writer.pointers[buffer] = writer.function.pointer(table, buffer.dtype, "table")
     ranks = {axis: rank for rank, axis in enumerate(_shared(rows))}
     waiting = list(kernel.stores)
     with ExitStack() as nest:
@@ -56,6 +61,19 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
             for store in waiting:
                 writer.store(store)
     return writer, writer.grid(_work(kernel))
+
+
+def _tabulated(kernel: Kernel) -> tuple[Kernel, dict[Buffer, Packed]]:
+    """`kernel`, reading each inner reduction of constants from a table that is made once."""
+    tables: dict[Buffer, Packed] = {}
+    reads: dict[Expr, Expr] = {}
+    for total in loops.inner_loops(kernel)[:-1]:
+        axes = [var for var in variables(total) if isinstance(var.extent, Const)]
+        if isinstance(total, Reduce) and is_constant(total, axes):
+            buffer = Buffer(-1 - len(tables), total.dtype)
+            offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
+            tables[buffer], reads[total] = Packed(tuple(axes), total), Load(buffer, (offset,), TRUE)
+    return kernel.with_roots(rewrite(kernel.roots, done=reads)) if reads else kernel, tables
 
 
 class _RowWriter(TaskWriter):
