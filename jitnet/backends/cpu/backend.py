@@ -55,7 +55,7 @@ class CpuBackend(HostStorage):
             return "attention", blocked
         product = contraction_of(kernel)
         if tiled := product and products.schedule(kernel, product, self._machine):
-            return "contraction", tiled
+            return "fallback" if kernel.is_fallback else "contraction", tiled
         return structure_of(kernel), nests.schedule(kernel, self._machine)
 
     def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:

@@ -9,8 +9,9 @@ from jitnet.compiler.gradients.formulas import Formula, adjoints, scaled
 from jitnet.compiler.gradients.inversion import transposed
 from jitnet.compiler.gradients.making import Maker, only, read, renamed
 from jitnet.compiler.gradients.products import other_factors
-from jitnet.compiler.ir import Apply, Expr, Reduce, loads
+from jitnet.compiler.ir import TRUE, Apply, Const, Expr, Reduce, loads
 from jitnet.compiler.nodes import Compute, Node, source_of
+from jitnet.compiler.scalars import identity
 
 
 def element_gradients(
@@ -42,11 +43,19 @@ def _terms(
         case "mul", _:
             share = scaled(seed, Formula(other_factors(axes, total.over, total.body, make)))
         case _:  # terms that tie share equally
-            ties = build.apply("eq", total.body, result)
+            ties = build.all_of([_is_term(total), build.apply("eq", total.body, result)])
             over, [tie] = renamed(total.over, build.cast(ties, seed.dtype))
             count = make.stored(axes, build.reduce("add", over, tie))
             share = only(ties, make.stored(axes, build.apply("div", seed, count)))
     return [(total.body, share)]
+
+
+def _is_term(total: Reduce) -> Expr:
+    """Where the body is not mere padding, which would tie with terms that are all infinite."""
+    match total.body:
+        case Apply("where", (inside, _, Const(value=fill))):
+            return inside if fill == identity(total.op, total.dtype) else TRUE
+    return TRUE
 
 
 def _factor_share(factor: Expr, other: Expr, seed: Expr) -> Expr:

@@ -211,6 +211,11 @@ def test_a_zero_residual_after_a_tie(name, wrap):
     close(wrap(slope(f))(on_reference([1, 3, 3])), 2 * np.outer(shares, shares) @ direction)
 
 
+def test_infinite_terms_share_nothing_with_the_padding_of_a_ragged_range():
+    running = jn.op(lambda x: jl.compute(3, lambda i: jl.max(x[k] for k in jl.range(i + 1))))
+    close(slope(running)(on_reference([-INF, -INF, 0])), [1.5, 0.5, 1])
+
+
 def test_the_hessian_at_a_minimum_on_the_cpu():
     def valley(p):
         return 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2
