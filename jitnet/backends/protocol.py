@@ -29,7 +29,7 @@ class Routine:
 
     kernel: Kernel
     schedule: str
-    """The structure that was recognised: map, row, contraction, attention or ordered."""
+    """The structure that was recognised: map, row, contraction, fallback, attention or ordered."""
     source: str
     digest: str
     """Names the compiled code in the cache. Empty where there is nothing to compile."""

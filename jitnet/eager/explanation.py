@@ -34,7 +34,7 @@ class KernelInfo:
     key: str
     """The compilation-info string, under which it is cached."""
     schedule: str
-    """The structure that it was recognised as: map, row, contraction, attention or ordered."""
+    """Its structure: map, row, contraction, fallback, attention or ordered."""
     reason: str
     """Why its result is stored, and not fused into what reads it."""
     nodes: tuple[str, ...]
