@@ -55,6 +55,7 @@ def _sigmoid(x: Expr) -> Expr:
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "stop_gradient": lambda x: x,
+    "straight_through": lambda value, surrogate: value,
     "mul_no_nan": _mul_no_nan,
     "sigmoid": _sigmoid,
 }

@@ -208,8 +208,9 @@ OPERATIONS: dict[str, Operation] = {
     "erfc": _costly(_from_math(math.erfc), lambda y, x: (-_GAUSSIAN * (-x * x).exp(),)),
     "lgamma": _costly(_from_math(math.lgamma, lambda _: math.inf), lambda y, x: (_digamma(x),)),
     "gamma": _costly(_GAMMA, lambda y, x: (y * _digamma(x),)),
-    # These three exist for their derivatives. Simplification expands them, by `build.EXPANSIONS`.
+    # These exist for their derivatives. Simplification expands them, by `build.EXPANSIONS`.
     "stop_gradient": Operation(Rule.ANY, np.asarray),
+    "straight_through": Operation(Rule.ANY, lambda a, b: a, lambda y, a, b: (None, 1)),
     "sigmoid": _costly(lambda x: 1 / (1 + np.exp(-x)), _sigmoid_slope),
     # Its VJP must see the cotangent, and so is in `gradients.formulas`.
     "mul_no_nan": Operation(Rule.FLOAT, lambda a, b: np.where(a != 0, a * b, 0)),

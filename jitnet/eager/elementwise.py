@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 import jitnet.lang as jl
 from jitnet.eager.arguments import as_operand, as_tensor_like, check_call, operation
 from jitnet.eager.dispatch import builtin
-from jitnet.kernels import reductions
+from jitnet.kernels import reductions, subgradients
 from jitnet.kernels.complexes import extended
 from jitnet.lang import Operand, Scalar, Value
 from jitnet.lang.naming import named
@@ -148,8 +148,16 @@ arcsinh = _unary("arcsinh", jl.asinh)
 arccosh = _unary("arccosh", jl.acosh)
 arctanh = _unary("arctanh", jl.atanh)
 
-minimum = _binary("minimum", jl.minimum)
-maximum = _binary("maximum", jl.maximum)
+
+def _extremum(name: str, of_number: Function, of_tensors: Function) -> Function:
+    """Tensors that tie share the gradient. Against a number, as in relu, a tie has none."""
+    return _binary(
+        name, lambda a, b: (of_number if a._type.weak or b._type.weak else of_tensors)(a, b)
+    )
+
+
+minimum = _extremum("minimum", jl.minimum, subgradients.minimum)
+maximum = _extremum("maximum", jl.maximum, subgradients.maximum)
 fmod = _binary("fmod", jl.fmod)
 arctan2 = _binary("arctan2", jl.atan2)
 hypot = _binary("hypot", jl.hypot)
@@ -158,14 +166,16 @@ logaddexp = _binary("logaddexp", lambda a, b: reductions.logaddexp(a * 1.0, b * 
 heaviside = _binary("heaviside", lambda a, b: jl.where(a == 0, b, jl.maximum(jl.sign(a), 0)))
 
 where = _public("where", _compiled("where", jl.where, 3), "condition x y")
-_between = _public("clip", _compiled("clip", jl.clip, 3), "x min max")
+_between = _public("clip", _compiled("clip", subgradients.clamp, 3), "x min max")
+_at_least = _binary("clip", subgradients.clamp)
+_at_most = _binary("clip", lambda x, high: subgradients.clamp(x, None, high))
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     """`x` held between `min` and `max`, either of which may be left out."""
     if min is None:
-        return astype(x, as_tensor_like(x).dtype) if max is None else minimum(x, max)
-    return maximum(x, min) if max is None else _between(x, min, max)
+        return astype(x, as_tensor_like(x).dtype) if max is None else _at_most(x, max)
+    return _at_least(x, min) if max is None else _between(x, min, max)
 
 
 @operation

@@ -54,22 +54,27 @@ def threshold(x: Value, threshold: float, value: float = 0) -> Value:
     return jl.where(x <= threshold, value, x)
 
 
+def _exponential_linear(x: Scalar, alpha: float) -> Scalar:
+    """At zero it has the slope of its left side and the curvature of its right, as in PyTorch."""
+    return jl.where(x < 0, alpha * jl.expm1(x), jl.where(x > 0, x, alpha * x))
+
+
 @jl.define
 def elu(x: Value, alpha: float = 1.0) -> Value:
     """`x` where it is positive, and a curve that levels off at `-alpha` elsewhere."""
-    return jl.elementwise(lambda x: jl.where(x > 0, x, alpha * jl.expm1(x)), x)
+    return jl.elementwise(lambda x: _exponential_linear(x, alpha), x)
 
 
 @jl.define
 def celu(x: Value, alpha: float = 1.0) -> Value:
     """An `elu` whose slope is continuous for every `alpha`."""
-    return jl.elementwise(lambda x: jl.where(x > 0, x, alpha * jl.expm1(x / alpha)), x)
+    return jl.elementwise(lambda x: jl.where(x < 0, alpha * jl.expm1(x / alpha), x), x)
 
 
 @jl.define
 def selu(x: Value, *, alpha: float = SELU_ALPHA, scale: float = SELU_SCALE) -> Value:
     """An `elu`, scaled so that it keeps a mean of zero and a variance of one."""
-    return jl.elementwise(lambda x: scale * jl.where(x > 0, x, alpha * jl.expm1(x)), x)
+    return jl.elementwise(lambda x: scale * _exponential_linear(x, alpha), x)
 
 
 @jl.define

@@ -9,10 +9,12 @@ from jitnet.kernels.creation import full
 from jitnet.kernels.movement import broadcast_to, moveaxis
 from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import mean, sum
+from jitnet.kernels.subgradients import absolute_power
 from jitnet.lang import Operand, Scalar, Value
 
 REDUCTIONS = ("mean", "sum", "none")
 _LEAST_LOG = -100  # keeps the loss of a prediction that is certain and wrong finite
+_EPSILON = 1e-12  # and this keeps its gradient finite
 
 
 @jl.define
@@ -111,8 +113,22 @@ def binary_cross_entropy(
 ) -> Value:
     """The negative log-likelihood of `target` under the probabilities `input`."""
     p, y = _paired(input, target)
-    yes, no = jl.maximum(jl.log(p), _LEAST_LOG), jl.maximum(jl.log1p(-p), _LEAST_LOG)
-    return _reduced(_weighted((y - 1) * no - y * yes, weight), reduction, input)
+    return _reduced(_weighted(jl.elementwise(_binary_loss, p, y), weight), reduction, input)
+
+
+def _binary_loss(p: Scalar, y: Scalar) -> Scalar:
+    """Where `p` is all but certain, its derivatives are PyTorch's, whose divisors are bounded."""
+
+    def loss(p: Scalar) -> Scalar:
+        yes, no = jl.maximum(jl.log(p), _LEAST_LOG), jl.maximum(jl.log1p(-p), _LEAST_LOG)
+        return (y - 1) * no - y * yes
+
+    at, variance = jl.stop_gradient(p), p * (1 - p)
+    slope = (at - y) / _EPSILON
+    curvature = ((at - y) ** 2 + y * (1 - y)) / ((at + _EPSILON) * (1 - at + _EPSILON)) ** 2
+    taylor = loss(at) + (p - at) * (slope + (p - at) * curvature / 2)
+    saturated = (variance >= 0) & (variance < _EPSILON)
+    return jl.straight_through(loss(p), jl.where(saturated, taylor, loss(p)))
 
 
 @jl.define
@@ -147,7 +163,7 @@ def l1_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
 @jl.define
 def power_sum(x: Value, p: float) -> Value:
     """The sum of `|x| ** p`, in at least float32."""
-    return sum(abs(widened(x)) ** p)
+    return sum(absolute_power(widened(x), p))
 
 
 def _paired(input: Value, target: Value) -> tuple[Value, Value]:

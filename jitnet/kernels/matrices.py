@@ -15,7 +15,7 @@ def det(x: Value) -> Value:
     """The determinant of each matrix in the last two axes, by Gaussian elimination.
 
     Each round takes the greatest element that is left as its pivot. So a pivot is zero only once
-    all else is, and a singular matrix has its true gradient too.
+    all else is, and a singular matrix has its true first and second derivatives too.
     """
     if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
         raise ShapeError(f"a determinant needs square matrices, but the shape is {x.shape}")
@@ -34,19 +34,23 @@ def det(x: Value) -> Value:
             *n, i, j = index
             row, column, greatest = pivot(*n)
             i, j = jl.where(i < row, i, i + 1), jl.where(j < column, j, j + 1)
+            # A zero pivot cannot divide. It scales what is left instead of the product.
             factor = jl.load(matrix, (*n, i, column)) / jl.where(greatest == 0, 1, greatest)
-            return jl.load(matrix, (*n, i, j)) - factor * jl.load(matrix, (*n, row, j))
+            kept = jl.load(matrix, (*n, i, j)) * jl.where(greatest == 0, greatest, 1)
+            return kept - factor * jl.load(matrix, (*n, row, j))
 
         def multiplied(*n: Scalar) -> Scalar:
             row, column, greatest = pivot(*n)
-            return product[n] * jl.where((row + column) % 2 == 0, greatest, -greatest)
+            factor = jl.where(greatest == 0, 1, greatest)
+            return product[n] * jl.where((row + column) % 2 == 0, factor, -factor)
 
         return jl.compute(x.shape, remaining), jl.compute(batch, multiplied)
 
     # The large pivots come first, and in float32 could overflow before the small ones arrive.
     product: Value = full(batch, 1, "float64")
     if size != 0:
-        _, product = jl.loop(size, (widened(x), product), eliminate)
+        last, pivots = jl.loop(size - 1, (widened(x), product), eliminate)
+        product = jl.compute(batch, lambda *n: pivots[n] * last[*n, 0, 0])
     return jl.cast(product, float_type(x.dtype))
 
 

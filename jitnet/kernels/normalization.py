@@ -12,6 +12,7 @@ from jitnet.kernels.axes import as_shape, points
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import amax, mean
+from jitnet.kernels.subgradients import absolute_power, clamp, root
 from jitnet.kernels.windows import spatial_shape
 from jitnet.lang import Scalar, Value
 
@@ -26,7 +27,7 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     rough = jl.stop_gradient(mean(x, axes, keepdims=True))
     rest = x - rough
     error = mean(rest, axes, keepdims=True)
-    variance = jl.maximum(mean(rest * rest, axes, keepdims=True) - error * error, 0)
+    variance = clamp(mean(rest * rest, axes, keepdims=True) - error * error, 0)
     return rest - error, rough + error, variance
 
 
@@ -75,7 +76,7 @@ def standardize_batch(
     # Sums about a pivot near the mean do not cancel, and the first image's mean is near enough.
     pivot = jl.stop_gradient(average(lambda c, item: item, 1 if plane else batch))
     offset = average(lambda c, item: item - pivot[c])
-    variance = jl.maximum(average(lambda c, item: (item - pivot[c]) ** 2) - offset * offset, 0)
+    variance = clamp(average(lambda c, item: (item - pivot[c]) ** 2) - offset * offset, 0)
     slope = jl.rsqrt(variance + eps) * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - offset * slope
 
@@ -151,9 +152,8 @@ def normalize(x: Value, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Valu
     if p == jl.inf:
         norm = amax(abs(wide), axis, keepdims=True)
     else:
-        total = reductions.sum(abs(wide) ** p, axis, keepdims=True)
-        norm = jl.sqrt(total) if p == 2 else total ** (1 / p)
-    divisor = jl.maximum(norm, eps)
+        norm = root(reductions.sum(absolute_power(wide, p), axis, keepdims=True), p)
+    divisor = clamp(norm, eps)
     return _scale(wide / jl.where(divisor == 0, 1, divisor), None, None, like=x)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +13,7 @@ import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels.axes import points
 from jitnet.kernels.creation import full
+from jitnet.kernels.subgradients import Tap, absolute_power, first_maxima, root
 from jitnet.kernels.windows import (
     Padding,
     PerAxis,
@@ -35,14 +38,19 @@ def max_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Value:
-    """The greatest element of each window. Padding takes no part."""
-    windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
-    least, _ = jl.limits(x.dtype)
+    """The greatest element of each window. Padding takes no part.
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        return jl.max(jl.load(x, (n, c, *at), other=least) for at in _reached(windows, place))
+    Of elements that tie, the first has the whole gradient.
+    """
+    whole = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
+    windows, (least, _) = [*map(_cut, whole)], jl.limits(x.dtype)
 
-    return jl.compute((*x.shape[:2], *places(windows)), process, x.dtype)
+    def window(n: Scalar, c: Scalar, *place: Scalar) -> Iterator[Tap]:
+        for offset, at in taps(windows, place):
+            number = jl.ravel(offset, [w.taps for w in windows])
+            yield Tap(number, _is_inside(at, x.shape[2:]), jl.load(x, (n, c, *at), other=least))
+
+    return first_maxima((*x.shape[:2], *places(whole)), window, x.dtype)
 
 
 @jl.define
@@ -62,9 +70,9 @@ def max_pool_with_indices(
         def candidate(at: Sequence[Scalar]) -> Scalar:
             element = jl.load(x, (n, c, *at))
             found = (element == greatest[n, c, *place]) | jl.isnan(element)
-            for i, length in zip(at, plane, strict=True):
-                found &= (i >= 0) & (i < length)
-            return jl.where(found, jl.ravel(at, plane), math.prod(plane) - 1)
+            return jl.where(
+                found & _is_inside(at, plane), jl.ravel(at, plane), math.prod(plane) - 1
+            )
 
         return jl.min(candidate(at) for at in _reached(windows, place))
 
@@ -129,8 +137,8 @@ def lp_pool(
 
     def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
         elements = (jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
-        total = jl.sum(jl.fabs(element) ** norm_type for element in elements)
-        return jl.sqrt(total) if norm_type == 2 else total ** (1 / norm_type)
+        total = jl.sum(absolute_power(element * 1.0, norm_type) for element in elements)
+        return root(total, norm_type)
 
     return jl.compute((*x.shape[:2], *places(windows)), process)
 
@@ -138,13 +146,20 @@ def lp_pool(
 @jl.define
 def adaptive_avg_pool(x: Value, output_size: PerAxis) -> Value:
     """Means over a grid of `output_size` cells. A size of 1 is global average pooling."""
-    return _pool_cells(x, output_size, lambda elements, count: jl.sum(elements) / count)
+    shape = _pooled_shape(x, output_size)
+
+    def process(*index: Scalar) -> Scalar:
+        _, extents = _cell(x, shape, index)
+        return jl.sum(tap.element for tap in _cell_taps(x, shape, *index)) / math.prod(extents)
+
+    return jl.compute(shape, process)
 
 
 @jl.define
 def adaptive_max_pool(x: Value, output_size: PerAxis) -> Value:
     """Maxima over a grid of `output_size` cells. A size of 1 is global max pooling."""
-    return _pool_cells(x, output_size, lambda elements, _: jl.max(elements))
+    shape = _pooled_shape(x, output_size)
+    return first_maxima(shape, functools.partial(_cell_taps, x, shape), x.dtype)
 
 
 @jl.define
@@ -158,35 +173,42 @@ def max_unpool(x: Value, indices: Value, output_size: Sequence[int]) -> Value:
     return jl.compute((*x.shape[:2], *plane), lambda n, c, *at: flat[n, c, jl.ravel(at, plane)])
 
 
-def _pool_cells(x: Value, output_size: PerAxis, pool: Callable[[Any, Any], Scalar]) -> Value:
-    lengths = spatial_shape(x)
-    cells = per_axis("output_size", output_size, len(lengths), least=1)
+def _pooled_shape(x: Value, output_size: PerAxis) -> jl.Shape:
+    return (*x.shape[:2], *per_axis("output_size", output_size, len(spatial_shape(x)), least=1))
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        axes = list(zip(place, lengths, cells, strict=True))
-        starts = [i * length // count for i, length, count in axes]
-        stops = [((i + 1) * length + count - 1) // count for i, length, count in axes]
-        extents: list[Any] = [stop - start for start, stop in zip(starts, stops, strict=True)]
-        elements = (
-            jl.load(x, (n, c, *(start + i for start, i in zip(starts, offset, strict=True))))
-            for offset in points(extents)
-        )
-        return pool(elements, math.prod(extents))
 
-    return jl.compute((*x.shape[:2], *cells), process)
+def _cell(x: Value, shape: jl.Shape, index: Sequence[Scalar]) -> tuple[list[Any], list[Any]]:
+    """Where the cell at `index` of a result of `shape` starts in `x`, and its extents."""
+    axes = list(zip(index, x.shape, shape, strict=True))[2:]
+    starts = [i * length // count for i, length, count in axes]
+    stops = [((i + 1) * length + count - 1) // count for i, length, count in axes]
+    return starts, [stop - start for start, stop in zip(starts, stops, strict=True)]
+
+
+def _cell_taps(x: Value, shape: jl.Shape, *index: Scalar) -> Iterator[Tap]:
+    starts, extents = _cell(x, shape, index)
+    for offset in points(extents):
+        at = [start + i for start, i in zip(starts, offset, strict=True)]
+        yield Tap(jl.ravel(at, x.shape[2:]), True, jl.load(x, (*index[:2], *at)))
+
+
+def _is_inside(at: Sequence[Scalar], plane: jl.Shape) -> Scalar:
+    tests = ((i >= 0) & (i < length) for i, length in zip(at, plane, strict=True))
+    return functools.reduce(operator.and_, tests)
+
+
+def _cut(window: Window) -> Window:
+    """`window` without the taps that no place reaches. In ceil mode it may far outgrow its axis."""
+    if not window.ceil_mode or window.taps <= _FEW_TAPS:
+        return window
+    last = jl.maximum(window.before + window.length - 1, 0) // window.dilation
+    count: Any = jl.minimum(last + 1, window.taps)
+    return replace(window, taps=count)
 
 
 def _reached(windows: Sequence[Window], place: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
-    """For a reduction: the positions in the windows. In ceil mode one may far outgrow its axis."""
-
-    def cut(window: Window) -> Window:
-        if not window.ceil_mode or window.taps <= _FEW_TAPS:
-            return window
-        last = jl.maximum(window.before + window.length - 1, 0) // window.dilation
-        count: Any = jl.minimum(last + 1, window.taps)
-        return replace(window, taps=count)
-
-    return (at for _, at in taps([*map(cut, windows)], place))
+    """For a reduction: the positions in the windows."""
+    return (at for _, at in taps([*map(_cut, windows)], place))
 
 
 def _slide(

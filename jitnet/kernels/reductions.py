@@ -13,6 +13,7 @@ import jitnet.lang as jl
 from jitnet.kernels.axes import Axes, normalize_axes, points, replaced
 from jitnet.kernels.movement import flip, ravel, squeeze
 from jitnet.kernels.precision import element, float_type, widened
+from jitnet.kernels.subgradients import root
 from jitnet.lang import Scalar, Value
 
 
@@ -121,9 +122,11 @@ def var(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -
 
 @jl.define
 def std(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
-    """The square root of `var`."""
-    variance = var(widened(x), axis, ddof=ddof, keepdims=keepdims)
-    return jl.cast(jl.sqrt(variance), float_type(x.dtype))
+    """The square root of `var`. Where all elements are equal it is zero, and so is its gradient."""
+    wide = widened(x)
+    # A mean is rounded. The mean of what it leaves of equal elements is exact.
+    centred = wide - jl.stop_gradient(mean(wide, axis, keepdims=True))
+    return jl.cast(root(var(centred, axis, ddof=ddof, keepdims=keepdims)), float_type(x.dtype))
 
 
 @jl.define
@@ -185,9 +188,10 @@ def cumprod(
 
 def logaddexp(a: Scalar, b: Scalar) -> Scalar:
     """`log(exp(a) + exp(b))`, without overflow."""
-    gap = jl.where(a == b, 0, -abs(a - b))  # equal infinities would differ by NaN
-    larger = jl.where(a == b, a / 2 + b / 2, jl.maximum(a, b))  # at a tie, each gets half
-    return larger + jl.log1p(jl.exp(gap))
+    # `maximum` and `abs` have kinks at a tie. Either of these two forms is smooth through it.
+    larger, smaller = jl.where(a < b, b, a), jl.where(a < b, a, b)
+    total = larger + jl.log1p(jl.exp(smaller - larger))
+    return jl.where(jl.isinf(a) & (a == b), a / 2 + b / 2, total)  # these would differ by NaN
 
 
 @jl.define

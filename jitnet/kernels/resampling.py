@@ -123,11 +123,19 @@ class Sampler:
 
     def weight(self, distance: Scalar) -> Scalar:
         """The filter: a tent, or the cubic of Keys (1981)."""
-        d, a = jl.abs(distance), self.cubic_coefficient
+        d = jl.abs(distance)
         if self.mode == "linear":
             return jl.maximum(1 - d, 0)
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2)
-        return jl.where(d <= 1, near, jl.where(d < 2, far, 0))
+        return jl.where(d <= 1, self.near(d), jl.where(d < 2, self.far(d), 0))
+
+    def near(self, d: Scalar) -> Scalar:
+        """The cubic at a distance of up to one."""
+        a = self.cubic_coefficient
+        return ((a + 2) * d - (a + 3)) * d * d + 1
+
+    def far(self, d: Scalar) -> Scalar:
+        """The cubic at a distance between one and two."""
+        return self.cubic_coefficient * (d - 1) * (d - 2) * (d - 2)
 
 
 @jl.define

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jitnet.lang as jl
@@ -32,7 +32,9 @@ def taps_around(place: Scalar, mode: str = "linear") -> Taps:
     first, fraction = jl.cast(jl.floor(place), "int64"), place - jl.floor(place)
     if mode == "linear":
         return [(first, 1 - fraction), (first + 1, fraction)]
-    return [(first + step, Sampler(mode).weight(fraction - step)) for step in range(-1, 3)]
+    near, far = Sampler(mode).near, Sampler(mode).far
+    weights = far(1 + fraction), near(fraction), near(1 - fraction), far(2 - fraction)
+    return [(first + step, weight) for step, weight in enumerate(weights, -1)]
 
 
 def shares(x: Value, n: Scalar, c: Scalar, axes: Sequence[Taps]) -> Iterator[Scalar]:
@@ -52,6 +54,13 @@ def _mirrored(i: Scalar, length: int, align_corners: bool) -> Scalar:
     repeats = int(not align_corners)
     period = jl.maximum(2 * (length - 1 + repeats), 1)
     return jl.minimum(i % period, period - repeats - i % period)
+
+
+def _reflected(place: Scalar, length: int, align_corners: bool) -> Scalar:
+    """What `_mirrored` is for a sample, for a place between samples."""
+    edge, span = (0, jl.maximum(length - 1, 1)) if align_corners else (-0.5, length)
+    offset = abs(place - edge) % (2 * span)
+    return edge + jl.where(offset < span, offset, 2 * span - offset)
 
 
 BORDERS: dict[str, Callable[[Scalar, int, bool], Scalar]] = {
@@ -86,16 +95,29 @@ def grid_sample(
             raise ArgumentError(f"{name} must be one of {', '.join(table)}, not {choice!r}")
     source, points = x if mode == "nearest" else widened(x), widened(grid)
 
-    def along(unit: Scalar, length: int) -> Taps:
-        place = (unit + 1) / 2 * (length - 1) if align_corners else ((unit + 1) * length - 1) / 2
-        place = place if padding_mode == "reflection" else _near(place, length)
-        taps = taps_around(place, mode)
+    def place_of(unit: Scalar, length: int) -> Scalar:
+        return (unit + 1) / 2 * (length - 1) if align_corners else ((unit + 1) * length - 1) / 2
+
+    def along(place: Scalar, length: int) -> Taps:
+        taps = taps_around(place if padding_mode == "reflection" else _near(place, length), mode)
         return [(BORDERS[padding_mode](i, length, align_corners), weight) for i, weight in taps]
 
+    def folded(place: Scalar, length: int) -> Scalar:
+        """A place within the axis that reads the same. At the ends it has no slope."""
+        place = _reflected(place, length, align_corners) if padding_mode == "reflection" else place
+        return jl.clip(place, 0, length - 1)
+
     def process(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
-        point = (points[n, *at, axis] for axis in reversed(range(len(lengths))))
-        terms = shares(source, n, c, list(map(along, point, lengths)))
-        return functools.reduce(operator.add, terms)
+        def reading(point: Iterable[Scalar]) -> Scalar:
+            terms = shares(source, n, c, list(map(along, point, lengths)))
+            return functools.reduce(operator.add, terms)
+
+        units = (points[n, *at, axis] for axis in reversed(range(len(lengths))))
+        point = list(map(place_of, units, lengths))
+        if mode != "linear" or padding_mode == "zeros":
+            return reading(point)
+        # At a sample the slope is one-sided. PyTorch picks the side after folding.
+        return jl.straight_through(reading(point), reading(map(folded, point, lengths)))
 
     return jl.compute((*x.shape[:2], *grid.shape[1:-1]), process, x.dtype)
 

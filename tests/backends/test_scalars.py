@@ -11,7 +11,7 @@ from jitnet.lang.scalars import operate
 
 BINARY = {"add", "sub", "mul", "div", "floordiv", "mod", "truncdiv", "fmod", "pow", "minimum"}
 BINARY |= {"maximum", "lt", "le", "eq", "ne", "and", "or", "xor", "shl", "shr", "copysign"}
-BINARY |= {"nextafter", "hypot", "atan2", "mul_no_nan"}
+BINARY |= {"nextafter", "hypot", "atan2", "mul_no_nan", "straight_through"}
 ARITY = dict.fromkeys(OPERATIONS, 1) | dict.fromkeys(BINARY, 2) | {"fma": 3, "where": 3}
 ELSEWHERE = {"cast", "bitcast", "quotient", "residue", "nonnegative"}
 KINDS = {

@@ -27,11 +27,17 @@ from jitnet.graph.exporting.fields import Field, Writer
 from jitnet.graph.exporting.operations import operate
 
 
+def forward_arguments(expr: Expr) -> Iterable[Expr]:
+    """The arguments that the value of `expr` depends on, without those only for its gradient."""
+    return expr.args[:1] if isinstance(expr, Apply) and expr.op == "straight_through" else expr.args
+
+
 def evaluate(writer: Writer, root: Expr) -> Field:
     """The field of `root`. It is remembered, as are those of its parts."""
 
     def parts(expr: Expr) -> Iterable[Expr]:
-        return expr.args if isinstance(expr, Apply | Poly) and expr not in writer.fields else ()
+        is_open = isinstance(expr, Apply | Poly) and expr not in writer.fields
+        return forward_arguments(expr) if is_open else ()
 
     for expr in walk([root], parts):
         if expr not in writer.fields:
@@ -49,6 +55,8 @@ def _translate(writer: Writer, expr: Expr) -> Field:
             return Field(steps, (expr,))
         case Poly():
             return _polynomial(writer, expr)
+        case Apply("straight_through", (value, _)):
+            return writer.field(value)
         case Apply():
             return _idiom(writer, expr) or _application(writer, expr)
         case Load():

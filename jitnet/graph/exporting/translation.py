@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 
 from jitnet import trees
-from jitnet.compiler.ir import ZERO, Expr
+from jitnet.compiler.ir import ZERO, Expr, Load, walk
 from jitnet.compiler.nodes import (
     Compute,
     Constant,
@@ -19,6 +19,7 @@ from jitnet.compiler.nodes import (
     Sort,
     Stack,
     ancestors,
+    source_of,
 )
 from jitnet.errors import UnsupportedError
 from jitnet.graph.exporting import expressions, layers, ordered, recurrent, tensors
@@ -72,6 +73,9 @@ class Translator(Writer):
     def _needs(self, node: Node) -> Sequence[Node]:
         if node in self._calls:
             return _operands(self._calls[node])
+        if isinstance(node, Compute):
+            parts = walk([node.body], expressions.forward_arguments)
+            return [source_of(part) for part in parts if isinstance(part, Load)]
         return node.keys.sources if isinstance(node, Sort) else node.sources
 
     def _write(self, node: Node) -> None:

@@ -23,6 +23,7 @@ from jitnet.kernels.lookups import count_ngrams, find
 from jitnet.kernels.movement import concatenate, pad, ravel, reshape
 from jitnet.kernels.products import linear
 from jitnet.kernels.reductions import amax, argmax, sum
+from jitnet.kernels.subgradients import root
 from jitnet.lang import Value
 
 
@@ -49,7 +50,7 @@ TRANSFORMS: dict[str, Callable[[Value], Value]] = {
 _NORMS: dict[str, Callable[[Value], Value]] = {
     "MAX": lambda x: amax(x, -1, keepdims=True),
     "L1": lambda x: sum(abs(x), -1, keepdims=True),
-    "L2": lambda x: jl.sqrt(sum(x * x, -1, keepdims=True)),
+    "L2": lambda x: root(sum(x * x, -1, keepdims=True)),
 }
 
 

@@ -14,6 +14,7 @@ import jitnet.lang as jl
 from jitnet.graph.ops.hosted import refuse_trace
 from jitnet.graph.ops.operands import ELEMENT_TYPES, single
 from jitnet.graph.ops.registry import converts
+from jitnet.kernels import subgradients
 from jitnet.kernels.quantization import POWERS_OF_TWO, power_of_two, saturated
 from jitnet.lang import Scalar, Value
 
@@ -46,8 +47,8 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     "BitwiseOr": operator.or_, "BitwiseXor": operator.xor,
     "Sum": lambda *xs: functools.reduce(operator.add, xs),
     "Mean": lambda *xs: functools.reduce(operator.add, xs) / len(xs),
-    "Min": lambda *xs: functools.reduce(jl.minimum, xs),
-    "Max": lambda *xs: functools.reduce(jl.maximum, xs),
+    "Min": lambda *xs: functools.reduce(subgradients.minimum, xs),
+    "Max": lambda *xs: functools.reduce(subgradients.maximum, xs),
 }  # fmt: skip
 """Formulas whose result has the type of the first input."""
 
@@ -98,13 +99,14 @@ def where(condition: Value, x: Value, y: Value) -> Value:
 def clip_by_attributes(
     x: Value, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT
 ) -> Value:
-    return jl.clip(x, min, max)
+    return subgradients.clamp(x, min, max)
 
 
 @converts("Clip", since=11)
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    x = x if low is None else jl.maximum(x, single(low))
-    return x if high is None else jl.minimum(x, single(high))
+    return subgradients.clamp(
+        x, *(None if bound is None else single(bound) for bound in (low, high))
+    )
 
 
 def _converted(x: Value, dtype: str, saturate: int, round_mode: str) -> Value:

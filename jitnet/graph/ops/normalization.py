@@ -13,6 +13,7 @@ from jitnet.kernels import normalization
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.normalization import moments
 from jitnet.kernels.precision import widened
+from jitnet.kernels.subgradients import root
 from jitnet.lang import Value
 
 
@@ -121,7 +122,7 @@ def mean_variance_normalization(
     x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
     deviation, _, variance = moments(x, axes or range(x.ndim))
-    return jl.cast(deviation / (jl.sqrt(variance) + epsilon), x.dtype)
+    return jl.cast(deviation / (root(variance) + epsilon), x.dtype)
 
 
 @converts("LpNormalization", p=(1, 2))

@@ -11,6 +11,7 @@ from jitnet.kernels import reductions, sorting
 from jitnet.kernels.axes import Axes
 from jitnet.kernels.movement import flip
 from jitnet.kernels.precision import widened
+from jitnet.kernels.subgradients import root
 from jitnet.lang import Value
 
 Reduction = Callable[..., Value]
@@ -41,7 +42,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMean": _mean,
     "ReduceSumSquare": _sum_of_squares,
     "ReduceL1": lambda x, axes, **kept: reductions.sum(abs(x), axes, **kept),
-    "ReduceL2": lambda x, axes, **kept: jl.sqrt(_sum_of_squares(_exact(x), axes, **kept)),
+    "ReduceL2": lambda x, axes, **kept: root(_sum_of_squares(_exact(x), axes, **kept)),
     "ReduceLogSum": lambda x, axes, **kept: jl.log(reductions.sum(_exact(x), axes, **kept)),
     "ReduceLogSumExp": lambda x, axes, **kept: reductions.logsumexp(_exact(x), axes, **kept),
 }

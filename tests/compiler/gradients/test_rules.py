@@ -29,7 +29,7 @@ KINKS = {
     "two tensors": (lambda x: jn.maximum(x, x[::-1].detach()), [1, 2, 3], [0, 0.5, 1]),
     "a number": (lambda x: jn.maximum(x, 2.0), [1, 2, 3], [0, 0, 1]),
     "relu": (jn.relu, [-1, 0, 1], [0, 0, 1]),
-    "clip": (lambda x: jn.clip(x, 0.0, 2.0), [0, 1, 2], [0, 1, 0]),
+    "clip": (lambda x: jn.clip(x, 0.0, 2.0), [-1, 0, 1, 2, 3], [0, 1, 1, 1, 0]),
     "abs": (jn.abs, [-1, 0, 1], [-1, 0, 1]),
     "power of zero": (lambda x: x**0.0 + 0.0**x, [0, 2], [0, 0]),
     "sort": (lambda x: jn.sort(x)[:1], [2, 1, 1], [0, 1, 0]),

@@ -16,7 +16,7 @@ DOMAINS = {
     **dict.fromkeys(["asin", "acos", "atanh", "log1p", "tan"], (-0.9, 0.9)),
     "acosh": (1.1, 3),
 }
-TESTED_APART = ("where", "stop_gradient", "cast", "bitcast")
+TESTED_APART = ("where", "stop_gradient", "straight_through", "cast", "bitcast")
 ROWS = [
     name
     for name, row in OPERATIONS.items()

@@ -153,7 +153,7 @@ BINARY = "minimum maximum pow fmod atan2 hypot copysign"
 
 
 def test_every_scalar_operation_is_accounted_for():
-    assert set(OPERATIONS) == {*TRANSLATIONS, *WITHOUT_NODES, "cast"}
+    assert set(OPERATIONS) == {*TRANSLATIONS, *WITHOUT_NODES, "cast", "straight_through"}
 
 
 def test_functions_of_floats(exported):
