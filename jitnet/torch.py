@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from jitnet import trees
 from jitnet.eager.dispatch import Op
@@ -16,7 +17,7 @@ from jitnet.eager.sharing import from_dlpack
 from jitnet.eager.tape import Entry, Made, recording
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
-from jitnet.errors import DTypeError, GradientError
+from jitnet.errors import DTypeError, GradientError, TraceError
 
 __all__ = ["wrap"]
 
@@ -31,6 +32,11 @@ def wrap(op: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(op, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing() or get_proxy_mode() is not None:
+            raise TraceError(
+                "torch's tracers cannot record a wrapped op, and would keep this call's result "
+                "as a constant: use torch.compile, or call the op outside the traced part"
+            )
         operands, records = _leaves((args, kwargs), torch.Tensor), torch.is_grad_enabled()
         inputs = [
             Variable(_borrowed(x)) if records and x.requires_grad else _borrowed(x)

@@ -71,3 +71,14 @@ def test_mistakes():
         result.sum().backward()
     with pytest.raises(jn.DTypeError, match="real tensors"):
         gate(x * 1j, x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tracer_that_would_keep_the_result_as_a_constant_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.ones(3, 4)
+    with pytest.raises(jn.TraceError, match="constant"):
+        torch.jit.trace(lambda x: gate(x, x), x)
+    with pytest.raises(jn.TraceError, match="constant"):
+        make_fx(lambda x: gate(x, x))(x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,10 +21,14 @@ class Known:
     """Works out elements on demand, and remembers them for the length of a trace."""
 
     def __init__(self) -> None:
+        self.constants: dict[Node, Callable[[], Node]] = {}
+        """For inputs that the trace may take as constants instead: how to do that."""
         self._tables: dict[Node, dict[tuple[int, ...], Expr] | None] = {}
 
     def elements(self, node: Node) -> list[Expr] | None:
         """The elements of `node` in row-major order, if each is a constant or a size."""
+        if node in self.constants:
+            node = self.constants[node]()
         if isinstance(node, Constant):
             return [const(number, node.dtype) for number in node.array.reshape(-1).tolist()]
         pending = [node]
@@ -51,6 +56,8 @@ class Known:
 
     def _step(self, old: Expr, args: list[Expr]) -> Expr:
         match expr := rebuild(old, args):
+            case Load(_, position, mask) if source_of(expr) in self.constants and not expr.free:
+                return build.load(self.constants[source_of(expr)](), position, mask)
             case Load(_, position, mask) if mask is TRUE and not expr.free:
                 numbers = tuple(i.value for i in position if isinstance(i, Const))
                 element = (self._tables.get(source_of(expr)) or {}).get(numbers)

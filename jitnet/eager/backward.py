@@ -111,7 +111,7 @@ def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
         if ACTIVE.get() is None:
             found = along_tape(output, seed, retain=retain)
         else:
-            found = _of_traced_variables(output, seed)
+            found = _of_traced_variables(output, seed, retain)
         with LOCK:  # another thread may be adding to the same gradients
             for variable, share in found.items():
                 if variable.requires_grad:
@@ -119,12 +119,16 @@ def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
                     variable.grad = share if old is None else accumulate(old, share)
 
 
-def _of_traced_variables(output: TensorBase, seed: TensorBase) -> dict[Any, TensorBase]:
+def _of_traced_variables(
+    output: TensorBase, seed: TensorBase, retain: bool
+) -> dict[Any, TensorBase]:
     with recording(True):
         root = node_of(output)  # which makes a variable a leaf, if it is the output itself
     owners = {leaf: owner for leaf, owner in current().leaves.items() if owner is not None}
     if not dependents([root], owners):
         raise GradientError(_NO_VARIABLE)
+    if not retain:
+        current().freed |= set(dependents(list(ancestors([root])), owners)) - owners.keys()
     found = through_trace(output, seed, owners)
     read = set(ancestors(found.values()))
     shares: dict[Any, TensorBase] = {}

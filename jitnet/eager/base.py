@@ -17,7 +17,7 @@ from jitnet.eager.tape import RECORDING, Entry, Made
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.complexes import paired
 from jitnet.lang.functions import stop_gradient
-from jitnet.lang.tracing import ACTIVE, current, mistake
+from jitnet.lang.tracing import ACTIVE, current, depend_on, mistake
 from jitnet.lang.values import Value, frozen, node_of
 from jitnet.runtime.registry import backend_of, usual_name
 from jitnet.runtime.usage import USAGE
@@ -126,6 +126,7 @@ class TensorBase:
     def _host(self) -> Array:
         if self._shared and ACTIVE.get() is not None:
             raise mistake("a shared tensor may change between calls, so a trace cannot read it")
+        depend_on(self)
         return backend_of(self.device).read(self._storage())
 
     def _on(self, backend: Backend) -> Storage:
@@ -133,7 +134,7 @@ class TensorBase:
         return self._storage() if own is backend else backend.write(own.read(self._storage()))
 
     def _traced(self) -> Value:
-        """This tensor in the trace. One from outside is a constant, unless shared or recorded."""
+        """This tensor in the trace. One from outside is an input, if a call can find it again."""
         trace = current()
         self._claim_device()
         if type(self._data) is Value:
@@ -142,6 +143,10 @@ class TensorBase:
             value = Value(trace.capture(self, self.shape, self.dtype))
             if self._tracked and RECORDING.get():
                 trace.leaves[node_of(value)] = self
+        elif trace.outside is not None and trace.outside.is_tracked(self):
+            node = trace.capture(self, self.shape, self.dtype)
+            trace.known.constants[node] = lambda: node_of(frozen(self._host()))
+            return Value(node)
         else:
             if id(self) not in trace.captured:
                 trace.captured[id(self)] = self, node_of(frozen(self._host()))

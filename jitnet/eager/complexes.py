@@ -28,7 +28,7 @@ irfft = operation(fourier.irfft)
 class ComplexTensor(Paired, Tensor):
     """A tensor of complex numbers. Calls, traces and the tape see only `real` and `imag`."""
 
-    __slots__ = ("imag", "real")
+    __slots__ = _guarded_fields = ("imag", "real")
 
     def __init__(self, real: Tensor, imag: Tensor) -> None:
         self.real, self.imag, self.device = real, imag, real.device

@@ -9,11 +9,10 @@ from typing import Any
 from jitnet import trees
 from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.nodes import Custom, Node, Origin, Part, Scope, ancestors
-from jitnet.eager.environment import Environment
-from jitnet.eager.watching import watch
+from jitnet.eager.watching import guard_as_roots, pin
 from jitnet.errors import GradientError
 from jitnet.lang.functions import cast
-from jitnet.lang.scalars import Scalar, Size
+from jitnet.lang.scalars import Scalar, Symbolic
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import attributed, current
 from jitnet.lang.values import Value, as_value, node_of
@@ -24,6 +23,7 @@ def with_gradient(
 ) -> Any:
     """The `result` of `call`, whose gradient is `gradient(grad, out, *inputs, **statics)`."""
     arguments = _Template(_arguments_for(gradient, call, name))
+    pin([gradient, *arguments.statics])
     results = _Template(trees.map_leaves(_whole, result))
     inside = ancestors(results.nodes, lambda node: node not in arguments.nodes)
     if any(node in current().leaves and node not in arguments.nodes for node in inside):
@@ -37,10 +37,10 @@ def with_gradient(
         trace = current()
         outer, trace.scope = trace.scope, scope
         args, statics = arguments.filled(inputs)
+        guard_as_roots([gradient, *arguments.statics])
         try:
             with attributed(Origin(f"{name}_grad")):
                 shares = gradient(results.filled(seeds), results.filled(outputs), *args, **statics)
-                watch(Environment(gradient).key, gradient)
                 return _checked(_for_operands(shares, args, len(inputs)), inputs, name)
         except Unknown:
             raise GradientError(f"the gradient of {name} cannot read a size from data") from None
@@ -55,7 +55,7 @@ def with_gradient(
 
 def _whole(result: Any) -> Any:
     """A result that is one element, as the value that the caller gets."""
-    is_element = isinstance(result, Scalar) and not isinstance(result, Size)
+    is_element = isinstance(result, Scalar) and not isinstance(result, Symbolic)
     return as_value(result) if is_element else result
 
 
@@ -93,6 +93,7 @@ class _Template:
     def __init__(self, tree: Any) -> None:
         leaves, self._structure = trees.flatten(tree)
         self.nodes = tuple(node_of(leaf) for leaf in leaves if isinstance(leaf, Value))
+        self.statics = [leaf for leaf in leaves if not isinstance(leaf, Value)]
         self._leaves = [Value if isinstance(leaf, Value) else leaf for leaf in leaves]
 
     def filled(self, nodes: Sequence[Node]) -> Any:

@@ -13,24 +13,26 @@ import numpy as np
 from jitnet import trees
 from jitnet.backends.protocol import Storage
 from jitnet.compiler.dtypes import as_dtype
-from jitnet.compiler.nodes import Origin
+from jitnet.compiler.nodes import Origin, Precision
 from jitnet.eager.base import OPERAND, Elsewhere, NeedsVariables, TensorBase
 from jitnet.eager.commits import now, overtaken
 from jitnet.eager.custom import with_gradient
 from jitnet.eager.endings import finish
-from jitnet.eager.environment import Environment
 from jitnet.eager.retraces import Retraces
 from jitnet.eager.signatures import (
     SCALAR,
     SIZE,
     STATIC,
     Arguments,
+    is_operand,
     plain_form,
+    positional_names,
     restore,
     roles_by_place,
 )
-from jitnet.eager.specialization import Body, Family, Numbers, assemble
+from jitnet.eager.specialization import Body, Family, Guarded
 from jitnet.eager.tape import RECORDING
+from jitnet.eager.variants import Numbers, assemble
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
 from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, attributed, current
@@ -50,8 +52,8 @@ class _Key(NamedTuple):
     """All that sets a call apart from others, but for its numbers."""
 
     device: str
-    outside: Any
-    """For a user's function: the key of its environment, and whether gradients are recorded."""
+    recording: bool
+    """For a user's function: whether gradients are recorded."""
     tracked: tuple[int, ...]
     positional: tuple[Hashable, ...]
     keywords: tuple[tuple[str, Hashable], ...]
@@ -59,6 +61,9 @@ class _Key(NamedTuple):
 
 class Op:
     """A function of whole values that runs as a plan. It is traced once for each kind of call."""
+
+    _guarded_fields = ("_function", "_gradient", "_precision")
+    _precision: Precision = None
 
     def __init__(self, function: Callable[..., Any], roles: dict[str, str] | None = None) -> None:
         """Only the library's own functions have `roles`, and they read nothing from outside."""
@@ -68,15 +73,15 @@ class Op:
         self._function = function
         self._name: str = getattr(function, "__name__", type(function).__name__)
         self._families: Bounded[Hashable, Family] = Bounded(_MOST_FAMILIES)
-        self._environment = Environment(function) if roles is None else None
+        self._is_users = roles is None
         self._roles = roles_by_place(function, roles or {})
         self._gradient: Callable[..., Any] | None = None
         self._pins = False
-        self._augmented: set[int] = set()
-        """The positions of the operands that a trace had on the left of `+=` and the like."""
-        self._replays: Bounded[Hashable, tuple[Binding, Any, str]] = Bounded(_MOST_REPLAYS)
+        self._as_variables: set[int] = set()
+        """The positions of the operands that a trace would treat otherwise as Variables."""
+        self._replays: Bounded[Hashable, tuple[Binding, Any, str, Any]] = Bounded(_MOST_REPLAYS)
         """The short way for calls that pass nothing but operands, and get one result."""
-        self._retraces = Retraces(function, self._name)
+        self._retraces = Retraces(self._name)
         self._home = "cpu"
         """The device for a call that is given no tensor."""
 
@@ -93,8 +98,12 @@ class Op:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        return self._name
+    def __reduce__(self) -> Any:
+        """A function is saved by name. A method or a module is saved, or copied, with its state."""
+        if not self._is_users or isinstance(self._function, types.FunctionType):
+            return self._name
+        state = {"_gradient": self._gradient, "_precision": self._precision}
+        return type(self), (self._function,), state
 
     def __repr__(self) -> str:
         return f"<jitnet {type(self).__name__.lower()} {self._name}>"
@@ -103,23 +112,24 @@ class Op:
         if ACTIVE.get() is not None:
             return self._nested(args, kwargs)
         tensor, form = TensorBase._concrete, None if kwargs else plain_form(args)
-        if form is not None and self._environment is not None:
-            form += (self._environment.key(), RECORDING.get())
+        if form is not None and self._is_users:
+            form += (RECORDING.get(),)
         if replay := self._replays.get(form):
-            TOTALS.cache_hits += 1
-            binding, write, device = replay
-            inputs = [x._data if type(x) is tensor else write(np.asarray(x)) for x in args]
-            return tensor(binding(inputs)[0], device)
+            binding, write, device, check = replay
+            if check is None or type(check(self._function)) is tuple:
+                TOTALS.cache_hits += 1
+                inputs = [x._data if type(x) is tensor else write(np.asarray(x)) for x in args]
+                return tensor(binding(inputs)[0], device)
         return self._call(args, kwargs, form)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], form: Hashable) -> Any:
         began = now()
         call, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
-            variant, binding, outputs = family.run(numbers, inputs, body)
+            variant, binding, outputs, found = family.run(numbers, inputs, body, call.statics or ())
             if variant.writes and {id(x) for x, _, _ in variant.writes} & {*map(id, call.operands)}:
                 raise NeedsVariables  # it wrote to an operand under another name
-            if self._augmented and call.has_variable_at(self._augmented):
+            if self._as_variables and call.has_variable_at(self._as_variables):
                 raise NeedsVariables
         except (NeedsVariables, Elsewhere) as need:
             self._adapt(need)
@@ -128,21 +138,24 @@ class Op:
         if variant.writes:
             with LOCK:  # a step that has to be redone cannot be overtaken again
                 written = (variable for variable, _, _ in variant.writes)
-                if not variant.legs and overtaken(written, began):  # a call of the host is final
+                if not variant.compiled.legs and overtaken(
+                    written, began
+                ):  # a call of the host is final
                     return self._call(args, kwargs, form)
-                return finish(variant, binding, call, outputs, device)
-        if variant.pullback or variant.actions:
-            return finish(variant, binding, call, outputs, device)
+                return finish(variant, binding, call, outputs, found, device)
+        if variant.has_effects:
+            return finish(variant, binding, call, outputs, found, device)
         direct = form and len(inputs) == len(args) and variant in family.variants
         if direct and variant.is_plain:
-            self._replays.remember(form, (binding, family.backend.write, device))
+            check = variant.guard and (variant.accept if variant.program else variant.guard.check)
+            self._replays.remember(form, (binding, family.backend.write, device, check))
         return assemble(variant, binding, [TensorBase._concrete(x, device) for x in outputs])
 
     def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that a call with these arguments would run."""
-        _, family, numbers, inputs, body = self._resolve(args, kwargs)
+        call, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
-            return family.plans(numbers, inputs, body)
+            return family.plans(numbers, inputs, body, call.statics or ())
         except (NeedsVariables, Elsewhere) as need:
             self._adapt(need)
             return self._plans(*args, **kwargs)
@@ -162,17 +175,18 @@ class Op:
     def _resolve(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Arguments, Family, Numbers, list[Storage], Body]:
-        call, roles, environment = Arguments(self._pins), self._roles, self._environment
-        if kwargs and environment is None:
+        is_users, roles = self._is_users, self._roles
+        call = Arguments(self._pins, [self._function] if is_users else None)
+        if kwargs and not is_users:
             call.device = usual_name(kwargs.pop("device", None))
         take, other = call.take, roles.get("*", STATIC)
         positional = tuple([take(value, roles.get(n, other)) for n, value in enumerate(args)])
         keywords = (
             tuple([(k, take(v, roles.get(k, STATIC))) for k, v in kwargs.items()]) if kwargs else ()
         )
-        outside = environment and (environment.key(), RECORDING.get())
-        key = call.device or self._home, outside, call.tracked, positional, keywords
-        family = self._families.recall(key) or self._new_family(_Key(*key), call)
+        recording = is_users and RECORDING.get()
+        key = call.device or self._home, recording, call.tracked, positional, keywords
+        family = self._families.recall(key) or self._new_family(_Key(*key), call, args, kwargs)
         numbers: Numbers = ()
         inputs, write = [], family.backend.write
         for operand in call.operands:
@@ -188,13 +202,23 @@ class Op:
 
         return call, family, (*numbers, *call.sizes), inputs, body
 
-    def _new_family(self, key: _Key, call: Arguments) -> Family:
+    def _new_family(
+        self, key: _Key, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Family:
         operands = [(as_dtype(x.dtype), len(x.shape)) for x in call.operands]
         axes = sum(rank for _, rank in operands)
         together = frozenset(range(axes, axes + len(call.sizes)))
-        if self._environment is not None:
-            self._retraces.count(key.positional, (*key.outside[0], *key.keywords))
-        family = Family(backend_of(key.device), operands, len(call.sizes), together)
+        guarded = None
+        if call.statics is not None:
+            names = positional_names(self._function, len(args))
+            for name, part in (*zip(names, key.positional, strict=True), *key.keywords):
+                if not is_operand(part):
+                    self._retraces.count(name, part)
+            named = (*zip(names, args, strict=True), *kwargs.items())
+            spelled = {id(leaf): name for name, x in named for leaf in trees.flatten(x)[0]}
+            roots = tuple(spelled.get(id(x), self._name) for x in call.statics)
+            guarded = Guarded(roots, self._retraces.count_change)
+        family = Family(backend_of(key.device), operands, len(call.sizes), together, guarded)
         return self._families.remember(key, family)
 
     def _trace(
@@ -212,12 +236,7 @@ class Op:
         args = tuple(restore(*pair, *pending) for pair in zip(args, key.positional, strict=True))
         kwargs = {name: restore(kwargs[name], part, *pending) for name, part in key.keywords}
         result = self._invoke(args, kwargs)
-        self._augmented |= {n for n, x in enumerate(values) if node_of(x) in trace.augmented}
-        if self._environment is not None:
-            self._environment.ignore_changes_since(key.outside[0])
-            settled = key._replace(outside=(self._environment.key(), key.outside[1]))
-            if settled != key and key in self._families:
-                self._families.remember(settled, self._families.pop(key))
+        self._as_variables |= {n for n, x in enumerate(values) if node_of(x) in trace.as_variables}
         return result
 
     def _operand(self, x: Any) -> Any:
@@ -230,13 +249,13 @@ class Op:
             if self._gradient is not None:
                 call = inspect.signature(self._function).bind(*args, **kwargs)
                 result = with_gradient(self._gradient, call, result, self._name)
-        if self._environment is not None:
+        if self._is_users:
             current().calls.append(OpCall(self, args, kwargs, result))
         return result
 
     def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call inside a trace. Under `jit` it gives tensors, and inside an op values."""
-        if self._environment is None:
+        if not self._is_users:
             kwargs.pop("device", None)
         return _for_whole(for_caller, self._invoke(*_for_whole(self._operand, (args, kwargs))))
 

@@ -7,28 +7,32 @@ from typing import Any
 from jitnet.backends.protocol import Storage
 from jitnet.eager.base import TensorBase
 from jitnet.eager.commits import commit
-from jitnet.eager.recording import record
+from jitnet.eager.guards.observation import resolved
+from jitnet.eager.recording import record, refuse_gradient
 from jitnet.eager.signatures import Arguments
-from jitnet.eager.specialization import Result, Variant, assemble
+from jitnet.eager.variants import Objects, Result, Variant, assemble
 from jitnet.runtime.plans import Binding
 from jitnet.runtime.registry import backend_of
 
 
 def finish(
-    variant: Variant, binding: Binding, call: Arguments, outputs: list[Storage], device: str
+    variant: Variant,
+    binding: Binding,
+    call: Arguments,
+    outputs: list[Storage],
+    found: Objects,
+    device: str,
 ) -> Any:
-    """Records a call that has run, stores what it wrote to variables, and gives its result."""
+    """Records a call that has run, stores what it wrote, and gives its result."""
     count, backend = sum(type(leaf) is Result for leaf in variant.leaves), variant.plan.backend
     results = [TensorBase._concrete(output, device) for output in outputs[:count]]
-    if variant.plan.can_fail and (variant.writes or variant.actions):
+    if variant.plan.can_fail and (variant.writes or variant.assignments or variant.actions):
         backend.check()  # a step that raises must commit nothing
-    if variant.pullback:
-        record(
-            variant.pullback,
-            binding.sizes.numbers or (),
-            [*call.operands, *variant.captured],
-            results,
-        )
+    if pullback := variant.compiled.pullback:
+        owners = [*call.operands, *resolved(variant.compiled.captured, found)]
+        record(pullback, binding.sizes.numbers or (), owners, results)
+    for number, reason in variant.refusals.items():
+        refuse_gradient(results[number], reason)
     writes = []
     for variable, field, source in variant.writes:
         storage = source and outputs[source.number]
@@ -36,6 +40,11 @@ def finish(
             storage = backend_of(variable.device).write(backend.read(storage))
         writes.append((variable, field, storage))
     commit(writes)
+    result = assemble(variant, binding, results)
+    if variant.assignments:
+        result, values = result
+        for assignment in variant.assignments:
+            assignment.apply(found, values)
     for action in variant.actions:
         action()
-    return assemble(variant, binding, results)
+    return result

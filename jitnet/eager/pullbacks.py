@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,9 +11,10 @@ from typing import Any
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.gradients.reverse import dependents, gradients
 from jitnet.compiler.ir import Expr
-from jitnet.compiler.nodes import Input, Node
+from jitnet.compiler.nodes import Custom, Input, Node, ancestors
 from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.sizes import Sizes
+from jitnet.eager.guards.observation import Observation, resolved
 from jitnet.eager.tape import recording
 from jitnet.lang.tracing import LOCK, Trace, tracing
 from jitnet.runtime.bounded import Bounded
@@ -37,11 +39,16 @@ class Backward:
         outputs = [forward.outputs[n] for n in seeded]
         seeds = [Input(output.shape, output.dtype) for output in outputs]
         leaves = [forward.inputs[n] for n in forward.tracked]
-        found = gradients(zip(outputs, seeds, strict=True), leaves)
+        observation = Observation(trace, ())
+        has_rules = any(isinstance(node, Custom) for node in ancestors(outputs))
+        with observation.running() if has_rules else contextlib.nullcontext():
+            found = gradients(zip(outputs, seeds, strict=True), leaves)
         captured = trace.captured_inputs()
+        self._owners = list(map(observation.owner_of, captured.values()))
+        self._guard, found_now = observation.guard(replays_writes=False)
+        self.first_captured = resolved(self._owners, found_now)
         self.seeded = seeded
         self.reached = [n for n in forward.tracked if forward.inputs[n] in found]
-        self.captured = list(captured.values())
         self._inputs = [*forward.inputs, *seeds, *captured]
         self._outputs = [found[forward.inputs[n]] for n in self.reached]
         self._guards = trace.guards
@@ -52,14 +59,15 @@ class Backward:
         self.needed = {n for n, node in enumerate(self.plan.graph.inputs) if node in read}
         """The inputs that it reads."""
 
-    def is_current(self) -> bool:
-        """Whether the Python state that hand-written gradients relied on is still the same."""
-        return all(read() == value for read, value in self._watches)
+    def captured(self) -> list[Any] | None:
+        """What it has captured, if the state that hand-written gradients read is still the same."""
+        found = self._guard.check()
+        is_current = all(read() == value for read, value in self._watches)
+        return resolved(self._owners, found) if isinstance(found, tuple) and is_current else None
 
     def fits(self, seeded: tuple[int, ...], sizes: Sizes) -> bool:
-        """Whether it is the right plan for a backward pass."""
-        conditions = self._guards.conditions
-        return seeded == self.seeded and all(sizes.shape(conditions)) and self.is_current()
+        """Whether it is for these outputs and sizes."""
+        return seeded == self.seeded and all(sizes.shape(self._guards.conditions))
 
     def pullback(self, tracked: tuple[int, ...]) -> Pullback:
         """Its own graph, for gradients of gradients."""
@@ -79,6 +87,8 @@ class Pullback:
     """The inputs that need gradients."""
     equalities: Sequence[Expr]
     backend: Backend
+    among: Collection[int] | None = None
+    """The outputs that may have gradients, if not all."""
     _plans: list[Backward] = field(default_factory=list)
     _bindings: Bounded[Any, tuple[Backward, Binding]] = field(
         default_factory=lambda: Bounded(_MOST_BINDINGS)
@@ -88,22 +98,30 @@ class Pullback:
     def differentiable(self) -> Collection[int]:
         """The outputs that lead back to a tracked input."""
         found = dependents(self.outputs, [self.inputs[n] for n in self.tracked])
-        return [n for n, output in enumerate(self.outputs) if output in found]
+        among = range(len(self.outputs)) if self.among is None else self.among
+        return [n for n in among if self.outputs[n] in found]
 
-    def bind(self, numbers: Sequence[int], seeded: tuple[int, ...]) -> tuple[Backward, Binding]:
-        """The plan for the gradients of the outputs `seeded`, at the sizes `numbers`."""
-        found = self._bindings.recall((numbers, seeded))
-        if found and found[0].is_current():
-            return found
+    def bind(
+        self, numbers: Sequence[int], seeded: tuple[int, ...]
+    ) -> tuple[Backward, Binding, list[Any]]:
+        """The plan for the gradients of the outputs `seeded`, and what it has captured."""
+        bound = self._bindings.recall((numbers, seeded))
+        if bound and (captured := bound[0].captured()) is not None:
+            return *bound, captured
         with LOCK:
             sizes = Sizes(numbers)
-            fitting = (backward for backward in self._plans if backward.fits(seeded, sizes))
-            backward = next(fitting, None) or self._derive(numbers, seeded)
-            binding = Binding(backward.plan, sizes)
-            return self._bindings.remember((numbers, seeded), (backward, binding))
+            for backward in self._plans:
+                if backward.fits(seeded, sizes) and (captured := backward.captured()) is not None:
+                    break
+            else:
+                backward = self._derive(numbers, seeded)
+                captured = backward.first_captured
+            bound = backward, Binding(backward.plan, sizes)
+            return *self._bindings.remember((numbers, seeded), bound), captured
 
     def _derive(self, numbers: Sequence[int], seeded: tuple[int, ...]) -> Backward:
         with tracing(numbers) as trace, recording(True):  # hand-written gradients are traced now
+            trace.is_backward = True
             trace.guards.equalities += self.equalities
             backward = Backward(self, seeded, trace)
         self._plans = [*self._plans[1 - _MOST_PLANS :], backward]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.eager.base import TensorBase
@@ -28,6 +28,18 @@ def record(
 ) -> None:
     """Makes `results` lead back to `owners`: the tensors and arrays behind the call's inputs."""
     _Call(pullback, numbers, [_saved(owner, pullback.backend) for owner in owners]).enter(results)
+
+
+def refuse_gradient(result: TensorBase, reason: str) -> None:
+    """Makes a backward pass that reaches `result` raise, rather than miss a gradient."""
+
+    def pull(seeds: dict[int, TensorBase]) -> NoReturn:
+        raise GradientError(
+            f"backward() cannot go through this jitted function, because {reason}: do that "
+            "outside the function, or call backward() inside it"
+        )
+
+    result._made, result._tracked = Made(Entry(pull, (), result.device), 0), True
 
 
 def _saved(owner: Any, backend: Backend) -> _Saved:
@@ -54,12 +66,12 @@ class _Call:
             results[number]._made, results[number]._tracked = Made(entry, number), True
 
     def pull(self, seeds: dict[int, TensorBase]) -> list[TensorBase | None]:
-        backward, binding = self.pullback.bind(self.numbers, tuple(sorted(seeds)))
+        backward, binding, captured = self.pullback.bind(self.numbers, tuple(sorted(seeds)))
         for n in backward.needed.intersection(self.pullback.tracked):
             _, parent, version = self.inputs[n]
             if version is not None and parent._version != version:
                 raise overwritten(parent)
-        given = [*(seeds[n] for n in backward.seeded), *backward.captured]
+        given = [*(seeds[n] for n in backward.seeded), *captured]
         inputs = self.inputs + [_saved(owner, self.pullback.backend) for owner in given]
         outputs = binding([saved.storage for saved in inputs])
         shares = [TensorBase._concrete(output, given[0].device) for output in outputs]

@@ -7,7 +7,7 @@ and writes, so a call that raises on the way still commits nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import Backend, Storage
@@ -18,9 +18,9 @@ from jitnet.compiler.nodes import Constant, Input, Node, Part, Stack, ancestors,
 from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.remapping import remapped
 from jitnet.compiler.rewriting import rebuild, rewrite
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.sizes import Guards, Sizes
 from jitnet.eager.base import TensorBase
-from jitnet.lang.tracing import ACTIVE, HostCall, Trace, mistake
+from jitnet.lang.tracing import ACTIVE, HostCall, mistake
 from jitnet.lang.values import Value, node_of
 from jitnet.runtime.plans import Binding, Plan
 
@@ -53,17 +53,21 @@ class Leg(NamedTuple):
 
 
 def legs_of(
-    trace: Trace, inputs: Sequence[Node], outputs: Sequence[Node], backend: Backend
+    host_calls: Sequence[HostCall],
+    guards: Guards,
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    backend: Backend,
 ) -> tuple[list[Leg], Plan]:
-    """The plans that lead up to each of the trace's host calls, and the one that ends it."""
-    legs, waiting = [], [*(node for call in trace.host_calls for node in call.sent), *outputs]
-    for call in trace.host_calls:
+    """The plans that lead up to each of a trace's host calls, and the one that ends it."""
+    legs, waiting = [], [*(node for call in host_calls for node in call.sent), *outputs]
+    for call in host_calls:
         sent, waiting = waiting[: len(call.sent)], waiting[len(call.sent) :]
         handed = {node: Input(node.shape, node.dtype) for node in _shared(sent, waiting)}
-        plan = Plan(graph_of(inputs, [*sent, *handed], trace.guards), backend)
+        plan = Plan(graph_of(inputs, [*sent, *handed], guards), backend)
         legs.append(Leg(plan, call.function, len(sent)))
-        inputs, waiting = [*inputs, *call.received, *handed.values()], _reading(handed, waiting)
-    return legs, Plan(graph_of(inputs, waiting, trace.guards), backend)
+        inputs, waiting = [*inputs, *call.received, *handed.values()], substituted(handed, waiting)
+    return legs, Plan(graph_of(inputs, waiting, guards), backend)
 
 
 def _shared(first: Sequence[Node], second: Sequence[Node]) -> list[Node]:
@@ -76,7 +80,7 @@ def _shared(first: Sequence[Node], second: Sequence[Node]) -> list[Node]:
     return [node for node in reached if node in early and not isinstance(node, Input | Constant)]
 
 
-def _reading(stand_ins: dict[Node, Input], roots: Sequence[Node]) -> list[Node]:
+def substituted(stand_ins: Mapping[Node, Node], roots: Sequence[Node]) -> list[Node]:
     """Copies of `roots` that read `stand_ins` in place of the nodes that those stand for."""
     new: dict[Node, Node] = dict(stand_ins)
     done: dict[Expr, Expr] = {}
@@ -91,7 +95,7 @@ def _reading(stand_ins: dict[Node, Input], roots: Sequence[Node]) -> list[Node]:
 
     for node in ancestors(roots, lambda node: node not in stand_ins):
         if isinstance(node, Input | Constant):
-            new[node] = node
+            new.setdefault(node, node)
         elif node not in stand_ins:
             new[node] = remapped(node, rewritten, new.__getitem__, lambda scope: scope)
     return [new[root] for root in roots]

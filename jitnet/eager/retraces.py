@@ -2,36 +2,40 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable
 
-from jitnet.eager.signatures import is_operand
+from jitnet.lang.tracing import is_library
 
 _MOST_RETRACES = 8
 
 
 class Retraces:
-    """The values that each of a function's statics has been traced with."""
+    """The values of each static, and of each piece of outside state, that have caused a trace."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self._function, self._name = function, name
+    def __init__(self, function_name: str) -> None:
+        self._function_name = function_name
         self._seen: dict[str, set[Hashable]] = {}
 
-    def count(self, positional: Sequence[Hashable], named: Iterable[tuple[str, Hashable]]) -> None:
-        """Notes the keys of a new trace's arguments."""
-        parameters = inspect.signature(self._function).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        names += [f"argument {n + 1}" for n in range(len(names), len(positional))]
-        for name, key in (*zip(names, positional, strict=False), *named):
-            seen = self._seen.setdefault(name, set())
-            if len(seen) <= _MOST_RETRACES and not is_operand(key) and key not in seen:
-                seen.add(key)
-                if len(seen) > _MOST_RETRACES:
-                    warnings.warn(
-                        f"{self._name} was traced again {_MOST_RETRACES} times because `{name}` "
-                        "changed; pass a number that changes often as a 0-d tensor",
-                        RuntimeWarning,
-                        stacklevel=6,
-                    )
+    def count_change(self, name: str) -> None:
+        """Notes a trace that was needed because a guard on `name` failed."""
+        self.count(name, len(self._seen.setdefault(name, {None})))
+
+    def count(self, name: str, key: Hashable) -> None:
+        """Notes a trace in which `name` has the value `key`."""
+        seen = self._seen.setdefault(name, set())
+        if len(seen) > _MOST_RETRACES or key in seen:
+            return
+        seen.add(key)
+        if len(seen) > _MOST_RETRACES:
+            frame, level = sys._getframe(), 1
+            while frame.f_back is not None and is_library(frame):
+                frame, level = frame.f_back, level + 1
+            warnings.warn(
+                f"{self._function_name} was traced again {_MOST_RETRACES} times because `{name}` "
+                "changed; pass a number that changes often as a 0-d tensor, and keep state that "
+                "the function updates in a jn.Variable",
+                RuntimeWarning,
+                stacklevel=level,
+            )

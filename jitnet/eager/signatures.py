@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from jitnet.backends import dlpack
 from jitnet.backends.cuda.arrays import is_on_gpu
 from jitnet.compiler.dtypes import FLOAT32, INT64, as_dtype, is_integer, limits
 from jitnet.eager.base import TensorBase
-from jitnet.eager.environment import static_key
+from jitnet.eager.guards.kinds import constant_key, is_constant, is_structural
 from jitnet.eager.tape import RECORDING
 from jitnet.errors import DeviceError
 from jitnet.identity import Identity
@@ -28,11 +29,13 @@ STATIC, SIZE, SCALAR = "static", "size", "scalar"
 class Arguments:
     """What one call passes."""
 
-    __slots__ = ("_pins", "device", "operands", "sizes", "tracked")
+    __slots__ = ("_pins", "device", "operands", "sizes", "statics", "tracked")
 
-    def __init__(self, pins: bool) -> None:
+    def __init__(self, pins: bool, statics: list[Any] | None = None) -> None:
         """With `pins`, a Variable is no operand: the trace captures that very one."""
         self._pins = pins
+        self.statics = statics
+        """For a user's function: the objects among its arguments, which its guards take."""
         self.operands: list[Any] = []
         self.sizes: list[int] = []
         self.tracked: tuple[int, ...] = ()
@@ -77,7 +80,17 @@ class Arguments:
             return self.take(TensorBase._concrete._sharing(value), role)
         if hasattr(value, "__dlpack__") and not isinstance(value, type):
             return self.take(dlpack.unpack(value), role)
-        return static_key(value)
+        return self._take_static(value)
+
+    def _take_static(self, value: Any) -> Any:
+        if is_constant(value):
+            return constant_key(value)
+        if self.statics is None:
+            return Identity(value)
+        self.statics.append(value)  # a key would keep it alive, and could not see into it
+        if isinstance(value, types.FunctionType):
+            return value.__code__
+        return STATIC, type(value) if is_structural(value) else id(value)
 
     def has_variable_at(self, positions: set[int]) -> bool:
         """Whether a Variable is among the operands at `positions`."""
@@ -90,8 +103,8 @@ class Arguments:
         """Whether a number can be passed at run time. One that overflows is left to be refused."""
         if type(value) is not int:
             return isinstance(value, float)
-        types = [INT64, *(x.dtype for x in self.operands if is_integer(x.dtype))]
-        return all(limits(dtype)[0] <= value <= limits(dtype)[1] for dtype in types)
+        dtypes = [INT64, *(x.dtype for x in self.operands if is_integer(x.dtype))]
+        return all(limits(dtype)[0] <= value <= limits(dtype)[1] for dtype in dtypes)
 
 
 def plain_form(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -132,6 +145,13 @@ def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int])
         weak = Type(INT64 if key[1] is int else FLOAT32, weak=True)
         return Scalar(next(operands)[()]._expr, weak)
     return next(operands) if is_operand(key) else value
+
+
+def positional_names(function: Callable[..., Any], count: int) -> list[str]:
+    """What to call each of `count` positional arguments."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
+    return names + [f"argument {n + 1}" for n in range(len(names), count)]
 
 
 def roles_by_place(function: Callable[..., Any], roles: dict[str, str]) -> dict[Any, str]:

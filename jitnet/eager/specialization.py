@@ -6,92 +6,50 @@ then what was read from data) has a position in one vector, and that position is
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from jitnet import trees
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import is_integer
-from jitnet.compiler.ir import Const, Expr, Symbol, const
+from jitnet.compiler.ir import Const, Symbol, const
 from jitnet.compiler.nodes import Input, Node
 from jitnet.compiler.ranges import LARGEST_SIZE
 from jitnet.compiler.sizes import Sizes, replayed
-from jitnet.eager.pullbacks import Pullback, storage_of
-from jitnet.eager.relays import Leg, Relay, legs_of
-from jitnet.lang.scalars import Scalar, Size, from_expr
+from jitnet.eager.guards.observation import NeedsIntegers, Observation, resolved
+from jitnet.eager.pullbacks import storage_of
+from jitnet.eager.relays import Relay
+from jitnet.eager.variants import Numbers, Objects, Variant, variant_of
+from jitnet.lang.scalars import from_expr
 from jitnet.lang.shapes import Unknown
-from jitnet.lang.tracing import LOCK, Trace, tracing
-from jitnet.lang.values import Value, node_of
+from jitnet.lang.tracing import LOCK, tracing
+from jitnet.lang.values import Value
 from jitnet.runtime.bounded import Bounded
 from jitnet.runtime.counters import TOTALS
 from jitnet.runtime.plans import Binding, Plan
 
-Numbers: TypeAlias = tuple[int, ...]
 Body: TypeAlias = Callable[[list[Value], list[int]], Any]
 """Traces a function, given its operands and its size arguments."""
 
 _MOST_PLANS = 32
 _MOST_BINDINGS = 256
+_MOST_STATES = 128  # of Python's state, for the same sizes
 _FEW_BINDINGS = 2  # beyond these, sizes are taken to keep changing
 
 
-class Result(NamedTuple):
-    """Stands for the output `number` among the leaves of a function's result."""
+class Guarded(NamedTuple):
+    """What a family needs in order to guard a user's function."""
 
-    number: int
-
-
-@dataclass(eq=False)
-class Variant:
-    """One trace, and the sizes that it is right for."""
-
-    legs: list[Leg]
-    """If it calls the host on the way, the plans that run before `plan`."""
-    plan: Plan
-    sizes: tuple[Const | Symbol, ...]
-    """For each position, its symbol or its fixed value."""
-    conditions: tuple[Expr, ...]
-    captured: list[Any]
-    """The outside arrays and tensors that follow the operands as inputs."""
-    structure: trees.Structure
-    leaves: list[Any]
-    sequels: Bounded[Hashable, Family] | None
-    """If the plan only computes a value that the trace must read: what goes on from there."""
-    watches: tuple[tuple[Callable[[], Any], Any], ...]
-    writes: list[tuple[Any, str, Result | None]]
-    """The variables to change after a run, each with which part of it, and to what."""
-    actions: list[Callable[[], object]]
-    pullback: Pullback | None
-    sizes_at: Callable[[Numbers], Sizes] = Sizes
-
-    @property
-    def plans(self) -> list[Plan]:
-        """All of its plans, in order."""
-        return [*(leg.plan for leg in self.legs), self.plan]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it makes one tensor from its operands alone."""
-        single = self.structure is None and type(self.leaves[0]) is Result
-        return single and not (self.captured or self.watches or self.writes or self.actions)
-
-    def is_current(self) -> bool:
-        """Whether the Python state that the trace relied on is still the same."""
-        return all(read() == value for read, value in self.watches)
-
-    def fitted(self, numbers: Numbers) -> Sizes | None:
-        """The values of its sizes at `numbers`, if it is right for them."""
-        for size, number in zip(self.sizes, numbers, strict=True):
-            if number != size.literal if isinstance(size, Const) else number < size.low:
-                return None
-        sizes = self.sizes_at(numbers)
-        return sizes if all(sizes.shape(self.conditions)) and self.is_current() else None
+    names: tuple[str, ...]
+    """Those of the roots: the function, and then the static arguments that are objects."""
+    on_retrace: Callable[[str], None]
+    """Is told the name of what has changed."""
 
 
 @dataclass(eq=False)
 class Family:
-    """The plans for calls that differ only in their numbers."""
+    """The plans for calls that differ only in their numbers and in the Python state they read."""
 
     backend: Backend
     operands: Sequence[tuple[Any, int]]
@@ -100,53 +58,64 @@ class Family:
     """How many size arguments there are."""
     together: frozenset[int] = frozenset()
     """Positions that all turn symbolic as soon as one does."""
+    guarded: Guarded | None = None
     earlier: tuple[Const | Symbol, ...] = ()
     """The sizes that the plan before this one was traced with."""
     answers: tuple[int | tuple[Any, ...], ...] = ()
     """For each value read from data so far: how many integers it had, or its other elements."""
     variants: list[Variant] = field(default_factory=list)
-    bindings: Bounded[Numbers, tuple[Variant, Binding]] = field(
+    bindings: Bounded[Numbers, list[tuple[Variant, Binding]]] = field(
         default_factory=lambda: Bounded(_MOST_BINDINGS)
     )
     _first: Numbers | None = None
     _turned: set[int] = field(default_factory=set)
+    _is_exact: bool = False
+    """Whether the function needs its sizes as Python's own integers."""
 
     def run(
-        self, numbers: Numbers, inputs: list[Storage], body: Body
-    ) -> tuple[Variant, Binding, list[Storage]]:
-        """Runs the function, and returns the last plan that it took with that plan's outputs."""
+        self, numbers: Numbers, inputs: list[Storage], body: Body, roots: Sequence[Any] = ()
+    ) -> tuple[Variant, Binding, list[Storage], Objects]:
+        """Runs the function. Gives the last plan that it took, its outputs and outside objects."""
         family = self
         while True:
-            found = family.bindings.recall(numbers)
-            if found is None or (found[0].watches and not found[0].is_current()):
-                found = family.bind(numbers, body)
+            for variant, binding in family.bindings.recall(numbers) or ():  # noqa: B007
+                found = variant.accept(*roots) if roots or variant.watches else ()
+                if found is not None:
+                    TOTALS.cache_hits += 1
+                    break
             else:
-                TOTALS.cache_hits += 1
-            variant, binding = found
-            if variant.captured:
-                outputs = binding(
-                    inputs + [storage_of(owner, self.backend) for owner in variant.captured]
-                )
+                variant, binding, found = family.bind(numbers, body, roots)
+            if variant.compiled.captured:
+                outputs = binding(inputs + self._captured(variant, found))
             else:
                 outputs = binding(inputs)
             if variant.sequels is None:
-                return variant, binding, outputs
+                return variant, binding, outputs, found
             family, numbers = family._sequel(variant, numbers, outputs[0])
 
+    def _captured(self, variant: Variant, found: Objects) -> list[Storage]:
+        owners = resolved(variant.compiled.captured, found) if found else variant.compiled.captured
+        return [storage_of(owner, self.backend) for owner in owners]
+
     def plans(
-        self, numbers: Numbers, inputs: list[Storage], body: Body, compiled: bool = False
+        self,
+        numbers: Numbers,
+        inputs: list[Storage],
+        body: Body,
+        roots: Sequence[Any] = (),
+        compiled: bool = False,
     ) -> list[Plan]:
         """The plans that `run` would take. Only those whose results the trace reads are run."""
         with LOCK:
-            variant, _ = self.variant(numbers, body)
-        if variant.sequels is None and not compiled:
-            return variant.plans
-        _, binding = self.bind(numbers, body)
+            variant, sizes, found = self._variant(numbers, body, roots)
+            if variant.sequels is None and not compiled:
+                return variant.plans
+            binding = self._bound(variant, sizes, numbers)
         if variant.sequels is None:
             return variant.plans
-        [read] = binding(inputs + [storage_of(owner, self.backend) for owner in variant.captured])
+        [read] = binding(inputs + self._captured(variant, found))
         family, numbers = self._sequel(variant, numbers, read)
-        return [*variant.plans, *family.plans(numbers, inputs, body, compiled)]
+        return [*variant.plans, *family.plans(numbers, inputs, body, roots, compiled)]
 
     def _sequel(self, variant: Variant, numbers: Numbers, read: Storage) -> tuple[Family, Numbers]:
         assert variant.sequels is not None
@@ -160,43 +129,85 @@ class Family:
                 self.backend,
                 self.operands,
                 self.arguments,
+                guarded=self.guarded,
                 earlier=variant.sizes,
                 answers=(*self.answers, answer),
             ),
         )
         return family, numbers + elements if counted else numbers
 
-    def bind(self, numbers: Numbers, body: Body) -> tuple[Variant, Binding]:
+    def bind(
+        self, numbers: Numbers, body: Body, roots: Sequence[Any]
+    ) -> tuple[Variant, Binding, Objects]:
         """The plan for `numbers`, compiled and ready."""
         with LOCK:
-            variant, sizes = self.variant(numbers, body)
-            legs, plan = variant.legs, variant.plan
-            binding = Relay(legs, plan, sizes) if legs else Binding(plan, sizes)
-            if variant.sizes_at is Sizes and len(self.bindings) > _FEW_BINDINGS:
-                variant.sizes_at = replayed(sizes)
-            return self.bindings.remember(numbers, (variant, binding))
+            variant, sizes, found = self._variant(numbers, body, roots)
+            return variant, self._bound(variant, sizes, numbers), found
 
-    def variant(self, numbers: Numbers, body: Body) -> tuple[Variant, Sizes]:
+    def _bound(self, variant: Variant, sizes: Sizes, numbers: Numbers) -> Binding:
+        legs, plan = variant.compiled.legs, variant.plan
+        binding = Relay(legs, plan, sizes) if legs else Binding(plan, sizes)
+        if variant.sizes_at is Sizes and len(self.bindings) > _FEW_BINDINGS:
+            variant.sizes_at = replayed(sizes)
+        others = [pair for pair in self.bindings.get(numbers, ()) if pair[0] is not variant]
+        self.bindings.remember(numbers, [(variant, binding), *others[: _MOST_STATES - 1]])
+        return binding
+
+    def _variant(
+        self, numbers: Numbers, body: Body, roots: Sequence[Any]
+    ) -> tuple[Variant, Sizes, Objects]:
         """The trace for `numbers`: the first that fits, or else a new one."""
         for variant in self.variants:
-            if (sizes := variant.fitted(numbers)) is not None:
-                return variant, sizes
+            if (sizes := variant.fitted(numbers)) is None or (
+                found := variant.find(*roots)
+            ) is None:
+                continue
+            if (unfolded := variant.unfolded(found)) is not variant:
+                self._replace(lambda other: other is variant, unfolded)  # noqa: B023
+                return unfolded, Sizes(numbers), found
+            return variant, sizes, found
         first = self._first or numbers
+        if changed := self._changed_state(roots):
+            first = numbers  # other state may well come with other sizes
         turned = self._turned | {p for p, number in enumerate(numbers) if number != first[p]}
         turned |= self.together if turned & self.together else set()
-        variant = self._trace(numbers, turned, body)
+        variant, found = self._trace(numbers, turned, body, roots)
         self._first, self._turned = first, turned  # a call that was refused leaves no mark
-        self.variants = [*self.variants[1 - _MOST_PLANS :], variant]
-        return variant, Sizes(numbers)
+        self._replace(lambda other: other.guard is not None and other.guard.is_dead, variant)
+        if changed and self.guarded:
+            self.guarded.on_retrace(changed)
+        return variant, Sizes(numbers), found
 
-    def _trace(self, numbers: Numbers, turned: set[int], body: Body) -> Variant:
-        TOTALS.traces += 1
-        axes = sum(rank for _, rank in self.operands)
-        sizes = list(self.earlier)
+    def _changed_state(self, roots: Sequence[Any]) -> str | None:
+        """If no trace has seen the present Python state: what differs from the newest trace."""
+        changed = None
+        for guard in (variant.guard for variant in self.variants if variant.guard):
+            if isinstance(line := guard.check(*roots), tuple):
+                return None
+            changed = guard.subjects[line]
+        return changed
+
+    def _replace(self, is_stale: Callable[[Variant], bool], new: Variant) -> None:
+        """Adds a variant, and lets go of the stale ones with all that they hold."""
+        self.variants = [*(x for x in self.variants[1 - _MOST_PLANS :] if not is_stale(x)), new]
+        for pairs in list(self.bindings.values()):
+            pairs[:] = [pair for pair in pairs if not is_stale(pair[0])]
+
+    def _symbols(self, numbers: Numbers, turned: set[int]) -> tuple[Const | Symbol, ...]:
+        if self._is_exact:
+            return tuple(map(const, numbers))
+        axes, sizes = sum(rank for _, rank in self.operands), list(self.earlier)
         for position in range(len(sizes), len(numbers)):
             low = int(position < axes)  # an empty tensor always gets a plan of its own
             symbolic = position in turned and low <= numbers[position] < LARGEST_SIZE
             sizes.append(Symbol(position, low) if symbolic else const(numbers[position]))
+        return tuple(sizes)
+
+    def _trace(
+        self, numbers: Numbers, turned: set[int], body: Body, roots: Sequence[Any]
+    ) -> tuple[Variant, Objects]:
+        TOTALS.traces += 1
+        sizes = self._symbols(numbers, turned)
         with tracing(numbers) as trace:
             pending = iter(sizes)
             inputs: list[Node] = [
@@ -208,67 +219,16 @@ class Family:
                 [from_expr(next(pending)) for _ in range(a)] if isinstance(a, int) else list(a)
                 for a in self.answers
             ]
+            observation = self.guarded and Observation(
+                trace, zip(self.guarded.names, roots, strict=True)
+            )
             sequels: Bounded[Hashable, Family] | None = None
             try:
-                result = body([Value(node) for node in inputs], arguments)
+                with observation.running() if observation else contextlib.nullcontext():
+                    result = body([Value(node) for node in inputs], arguments)
             except Unknown as unknown:
                 result, sequels = unknown.value, Bounded(_MOST_PLANS)
-            return self._variant(trace, tuple(sizes), inputs, result, sequels)
-
-    def _variant(
-        self,
-        trace: Trace,
-        sizes: tuple[Const | Symbol, ...],
-        operands: list[Node],
-        result: Any,
-        sequels: Bounded[Hashable, Family] | None,
-    ) -> Variant:
-        leaves, structure = trees.flatten(result)
-        outputs: list[Node] = []
-        leaves = [_leaf(leaf, outputs) for leaf in leaves]
-        results, written = list(outputs), () if sequels is not None else trace.writes
-        writes = [(key[0].target, key[1], _leaf(trace.state[key], outputs)) for key in written]
-        captured = trace.captured_inputs()
-        inputs = [*operands, *captured]
-        tracked = [n for n, node in enumerate(inputs) if node in trace.leaves]
-        # A training step's results are not recorded: that would keep its old weights alive.
-        trains = any(field == "grad" or variable._tracked for variable, field, _ in writes)
-        pullback = None
-        if tracked and results and sequels is None and not trains and not trace.host_calls:
-            pullback = Pullback(inputs, results, tracked, trace.guards.equalities, self.backend)
-        return Variant(
-            *legs_of(trace, inputs, outputs, self.backend),
-            sizes,
-            tuple(trace.guards.conditions),
-            list(captured.values()),
-            structure,
-            leaves,
-            sequels,
-            tuple(trace.watches.values()),
-            writes,
-            trace.actions,
-            pullback,
-        )
-
-
-def _leaf(leaf: Any, outputs: list[Node]) -> Any:
-    """What stands for one leaf of a traced result: an output, a size, or the leaf itself."""
-    if isinstance(leaf, Size):
-        return leaf._expr
-    if isinstance(leaf, Scalar) or hasattr(leaf, "_traced"):
-        outputs.append(node_of(leaf))
-        return Result(len(outputs) - 1)
-    return leaf
-
-
-def assemble(variant: Variant, binding: Binding, outputs: Sequence[Any]) -> Any:
-    """The function's result, with `outputs` in their places."""
-    leaves = (
-        outputs[leaf.number]
-        if type(leaf) is Result
-        else binding.sizes[leaf]
-        if isinstance(leaf, Expr)
-        else leaf
-        for leaf in variant.leaves
-    )
-    return trees.unflatten(variant.structure, leaves)
+            except NeedsIntegers:
+                self._is_exact = True
+                return self._trace(numbers, turned, body, roots)
+            return variant_of(trace, observation, inputs, sizes, result, sequels, self.backend)

@@ -63,7 +63,7 @@ class Tensor(TensorBase, Operators):
     def _augment(self, operate: Callable[[Any, Any], Any], other: Any) -> Any:
         """The result of `x += other` and the like: a new tensor, to which Python rebinds `x`."""
         if self._may_be_variable():
-            current().augmented.add(node_of(self._data))
+            current().as_variables.add(node_of(self._data))
         return operate(self, other)
 
     __iadd__, __isub__ = _augmented(operator.add), _augmented(operator.sub)

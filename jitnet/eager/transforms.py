@@ -8,15 +8,24 @@ from typing import Any
 
 from jitnet import trees
 from jitnet.compiler.dtypes import is_float
+from jitnet.compiler.gradients.reverse import dependents
 from jitnet.compiler.ir import serials
+from jitnet.compiler.nodes import ancestors
 from jitnet.eager.arrays import zeros_like
 from jitnet.eager.backward import along_tape, seed_for, through_trace
 from jitnet.eager.base import TensorBase
 from jitnet.eager.tape import RECORDING, Entry, Made, recording
 from jitnet.eager.tensors import Tensor, tensor
-from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.eager.variables import Variable
+from jitnet.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from jitnet.lang.tracing import ACTIVE, current, mistake
 from jitnet.lang.values import Value, as_value, elementwise, node_of
+
+_USED_DIRECTLY = (
+    "the function reaches a Variable that it is differentiated for other than through its "
+    "argument, as a module's forward does: call backward() and read .grad, or pass "
+    "variable.detach() to get the gradient through the argument alone"
+)
 
 
 def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -90,8 +99,11 @@ def _eagerly(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list
     start = next(serials)
     output = call(marks)
     own = {mark._made for mark, leaf in zip(marks, leaves, strict=True) if not leaf._tracked}
+    ends = _ends(output, start) if output._tracked else set()
+    if {id(end) for end in ends} & {id(leaf) for leaf in leaves if isinstance(leaf, Variable)}:
+        raise GradientError(_USED_DIRECTLY)
     # The walk is recorded too if something beyond this call could ask for its gradient.
-    nested = RECORDING.get() and output._tracked and not _ends(output, start) <= own
+    nested = RECORDING.get() and not ends <= own
     found = {}
     with recording(nested):
         if output._tracked:
@@ -122,13 +134,30 @@ def _ends(output: TensorBase, after: int) -> set[Any]:
     return ends
 
 
+def _refuse_direct_use(leaves: Sequence[Any], output: TensorBase, start: int) -> None:
+    """Raises if a node newer than `start` reads one of the Variables `leaves` but for its mark."""
+    trace = current()
+    with recording(True):
+        root = node_of(output)
+    owners = {node: owner for node, owner in trace.leaves.items() if isinstance(owner, Variable)}
+    active = dependents(list(ancestors([root])), owners) if owners else ()
+    sources = [root, *(source for node in active if node.serial > start for source in node.sources)]
+    used = {id(owners[node]) for node in sources if node in owners}
+    if used & set(map(id, leaves)):
+        raise GradientError(_USED_DIRECTLY)
+    if used:  # a jitted function's operand may be one of them, which only its Variable can tell
+        trace.as_variables.update(node_of(x) for x in leaves if x._may_be_variable())
+
+
 def _in_trace(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
     trace = current()
     nodes = [node_of(elementwise(lambda x: x, as_value(leaf))) for leaf in leaves]
     marks = {node: Tensor(Value(node), trace.device) for node in nodes}
     trace.leaves.update(dict.fromkeys(nodes))
+    start = next(serials)
     try:
         output = call(list(marks.values()))
+        _refuse_direct_use(leaves, output, start)
         found = through_trace(output, seed_for(output, None), nodes)
     finally:
         for node in nodes:

@@ -16,10 +16,10 @@ from jitnet.eager.commits import now
 from jitnet.eager.subscripts import with_subscript
 from jitnet.eager.tape import RECORDING, no_grad
 from jitnet.eager.tensors import Tensor, tensor
-from jitnet.eager.watching import watch
+from jitnet.eager.watching import afterwards, watch
 from jitnet.errors import DTypeError, GradientError, ShapeError
 from jitnet.identity import Identity
-from jitnet.lang.tracing import ACTIVE, current, mistake, untraced
+from jitnet.lang.tracing import ACTIVE, current, depend_on, mistake, untraced
 from jitnet.lang.values import Value, as_value, node_of
 
 
@@ -41,6 +41,7 @@ class Variable(Tensor):
     ) -> None:
         if isinstance(data, TensorBase) and type(data._data) is Value:
             raise mistake("make Variables outside @jn.jit; jn.grad differentiates a traced tensor")
+        depend_on(data)
         is_value = isinstance(data, TensorBase) and not data._shared and dtype is None
         if not is_value or device not in (None, data.device):
             with untraced():
@@ -51,6 +52,8 @@ class Variable(Tensor):
         """How many times it has been assigned to."""
         self._last_write = now()
         self._tracked = self._can_track(requires_grad)
+        if ACTIVE.get() is not None:  # a replay would go on from what the last call wrote to it
+            watch(lambda: self._version)
 
     @property
     def requires_grad(self) -> bool:
@@ -61,7 +64,9 @@ class Variable(Tensor):
     def requires_grad(self, wanted: bool) -> None:
         # A step that freezes and thaws it must watch how it was at first, not what it set itself.
         watch(lambda: self._tracked, (id(self), "tracked"))
-        self._tracked = self._can_track(wanted)
+        self._tracked = tracked = self._can_track(wanted)
+        if ACTIVE.get() is not None:
+            afterwards(lambda: setattr(self, "_tracked", tracked))
 
     def _can_track(self, wanted: bool) -> bool:
         if wanted and not is_float(self.dtype):

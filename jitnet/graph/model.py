@@ -196,6 +196,7 @@ class Model(Module):
         if not training:
             watch(self._lifted.varies)
         route, fed = self._route(inputs, training=training)
+        watch(lambda: self._contents is None)
         if watch(lambda: self.device) != "cpu":
             trace.homes.add(self.device)
         with at_precision(self._settings.precision):

@@ -12,7 +12,8 @@ import jitnet.lang as jl
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.dtypes import Array, is_integer
 from jitnet.compiler.nodes import Precision
-from jitnet.eager.specialization import Body, Family, Numbers, Variant, assemble
+from jitnet.eager.specialization import Body, Family
+from jitnet.eager.variants import Numbers, Variant, assemble
 from jitnet.graph.control import only_rearranges
 from jitnet.graph.holdings import Counts, is_text
 from jitnet.graph.structure import Node, TensorInfo
@@ -66,7 +67,7 @@ class Segment:
     def run(self, values: Sequence[Any]) -> list[Any]:
         """The outputs for `values`, both in the forms that the executor holds."""
         family, numbers, operands, body = self._resolve(values)
-        variant, binding, outputs = family.run(numbers, operands, body)
+        variant, binding, outputs, _ = family.run(numbers, operands, body)
         if self._is_plain(variant):
             return outputs
         return [_resolved(result, operands) for result in assemble(variant, binding, outputs)]
@@ -74,16 +75,16 @@ class Segment:
     def plans(self, values: Sequence[Any], compiled: bool = False) -> list[Plan]:
         """The plans that `run` would take."""
         family, numbers, operands, body = self._resolve(values)
-        return family.plans(numbers, operands, body, compiled)
+        return family.plans(numbers, operands, body, compiled=compiled)
 
     def replay(self, values: Sequence[Any]) -> Replay | None:
         """The plan that `run` took for the tensors `values`, if that was all that it did."""
         family, numbers, operands, _ = self._resolve(values)
         found = family.bindings.recall(numbers)
-        if found is None or len(operands) != len(values):
+        if not found or len(operands) != len(values):
             return None
-        variant, binding = found
-        if variant.sequels is not None or variant.captured or not self._is_plain(variant):
+        variant, binding = found[0]
+        if variant.sequels is not None or variant.compiled.captured or not self._is_plain(variant):
             return None
         return Replay(tuple(info.name for info in self.inputs), binding)
 

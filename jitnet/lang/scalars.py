@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 import re
+import sys
 import typing
+import weakref
+from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
@@ -31,10 +36,15 @@ from jitnet.compiler.scalars import OPERATIONS, Rule
 from jitnet.errors import DTypeError, JitnetError, TraceError
 from jitnet.lang.operators import Operators
 from jitnet.lang.promotion import Type, narrowed, operand_type, promote
-from jitnet.lang.tracing import current, mistake, user_line
+from jitnet.lang.tracing import ACTIVE, current, is_library, mistake, user_line
 
 INDEX = Type(INT64, weak=True)
 UINT32: DType = np.dtype("uint32")
+_FRACTION = Type(FLOAT32, weak=True)
+_WIDEST = 2**62
+_OPERATOR_MODULES = (__name__, Operators.__module__, "abc")
+_IN_PYTHON = {"div": "truediv", "shl": "lshift", "shr": "rshift", "not": "invert"}
+"""The operators whose special methods have other names."""
 UINT64: DType = np.dtype("uint64")
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
@@ -167,40 +177,129 @@ class _OnlyAnIndex(Scalar):
         raise _DoesNotFit(self._message)
 
 
-class Size(Scalar):
-    """A symbolic size. It is an integer in all but type.
+class Symbolic(Scalar):
+    """A Python number that depends on symbolic sizes.
 
-    Comparing it answers from its present value and guards the plan on that answer, and
-    `int(size)` pins it, so code written for plain integers stays right.
+    Comparing it answers from its present value and guards the plan on that answer. Any use that
+    needs the value itself, such as `int` or `str`, pins it. So code for plain numbers stays right.
     """
 
-    __slots__ = ("_now",)
+    __slots__ = ("_now", "_trace")
 
-    def __init__(self, expr: Expr) -> None:
-        super().__init__(expr, INDEX)
-        self._now: int = current().guards.present[expr]
+    def __init__(self, expr: Expr, type: Type = _FRACTION) -> None:
+        super().__init__(expr, type)
+        self._now: Any = current().guards.present[expr]
+        self._trace = weakref.ref(current())
+
+    def _present(self, advice: str = "") -> Any:
+        return super()._present(advice) if self._is_traced() else self._now
+
+    def _is_traced(self) -> bool:
+        trace = ACTIVE.get()
+        return trace is not None and (trace is self._trace() or trace.is_backward)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lets a user's `isinstance(n, int)` hold. The library tells the two apart."""
+        return type(self) if _is_called_by_library() else type(self._now)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._now, name):
+            raise AttributeError(f"{type(self._now).__name__!r} object has no attribute {name!r}")
+        return getattr(self._present(), name)
 
     def _operate(self, op: str, *operands: Any) -> Any:
+        is_python = all(type(x) in (int, float, bool, Size, Symbolic) for x in operands)
+        if any(isinstance(x, np.ndarray | complex | Fraction) for x in operands):
+            return _pinned(op, operands)
+        if is_python and not (self._is_traced() and _is_called_by_library()):
+            return _unbounded(op, operands) if self._is_traced() else _pinned(op, operands)
+        return self._symbolic(op, operands, is_python)
+
+    def _symbolic(self, op: str, operands: Sequence[Any], is_python: bool = True) -> Any:
         result: Any = super()._operate(op, *operands)
         if isinstance(result, Scalar) and result._type == (BOOL, True) and result._expr.is_size:
             left, right = (as_scalar(x)._expr for x in operands)
-            if op in ("eq", "ne") and left.dtype == right.dtype:
+            if op in ("eq", "ne") and left.dtype == right.dtype == INT64:
                 return current().guards.equal(left, right) == (op == "eq")
             return bool(result)
-        settled = isinstance(result, Scalar) and isinstance(result._expr, Const)
-        return from_expr(result._expr) if settled and result._type.weak else result
+        if isinstance(result, Scalar) and isinstance(result._expr, Const) and result._type.weak:
+            return from_expr(result._expr)
+        is_float_size = is_python and type(result) is Scalar and result._type == _FRACTION
+        return Symbolic(result._expr) if is_float_size else result
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
     def __hash__(self) -> int:
-        return hash(int(self))
+        return hash(self._present())
 
     def __repr__(self) -> str:
-        return repr(self._now)
+        return repr(self._present())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._present(), spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._now), (self._present(),)
+
+
+class Size(Symbolic):
+    """A symbolic size, or an integer that is computed from some."""
+
+    __slots__ = ()
+
+    def __init__(self, expr: Expr) -> None:
+        super().__init__(expr, INDEX)
 
 
 numbers.Integral.register(Size)
+numbers.Real.register(Symbolic)
+
+
+def _is_called_by_library() -> bool:
+    """Whether the library, and not a user's code, is what uses a symbolic number."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _OPERATOR_MODULES:
+        frame = frame.f_back
+    return is_library(frame)
+
+
+def _in_python(op: str, numbers: Sequence[Any]) -> Any:
+    return getattr(operator, f"__{_IN_PYTHON.get(op, op)}__")(*numbers)
+
+
+def _pinned(op: str, operands: Sequence[Any]) -> Any:
+    """An operation on the present values, to which it ties the plan."""
+    return _in_python(op, [x._present() if isinstance(x, Symbolic) else x for x in operands])
+
+
+def _unbounded(op: str, operands: Sequence[Any]) -> Any:
+    """An operation on sizes. It stays symbolic where 64 bits give what Python's numbers do."""
+    left, right = operands[0], operands[-1]
+    if op in ("pow", "shl", "shr") and type(right) is int and 0 <= right < 62:
+        if op == "pow":
+            return functools.reduce(functools.partial(_checked, "mul"), [left] * right, 1)
+        return _checked("mul" if op == "shl" else "floordiv", left, 2**right)
+    if op in ("shl", "shr") or (op == "pow" and (isinstance(right, Symbolic) or left <= 0)):
+        return _pinned(op, operands)
+    if op in ("div", "floordiv", "mod") and right == 0:
+        return _pinned(op, operands)
+    return _checked(op, *operands)
+
+
+def _checked(op: str, *operands: Any) -> Any:
+    symbolic = next((x for x in operands if isinstance(x, Symbolic)), None)
+    if symbolic is None or any(type(x) is int and abs(x) >= _WIDEST for x in operands):
+        return _pinned(op, operands)
+    present = _in_python(op, [x._now if isinstance(x, Symbolic) else x for x in operands])
+    if type(present) is int and abs(present) >= _WIDEST:
+        return _pinned(op, operands)
+    result = symbolic._symbolic(op, operands)
+    if type(result) is Size:  # the plan is then for those sizes alone at which it still fits
+        current().guards.decide(index.at_least(result._expr, -_WIDEST))
+        current().guards.decide(index.at_least(const(_WIDEST), result._expr))
+    return result
 
 
 def from_expr(expr: Expr) -> Any:
@@ -229,6 +328,18 @@ def as_scalar(x: Any) -> Scalar:
     raise mistake(f"expected a number or a traced scalar, but got {_described(x)}")
 
 
+def as_scalars(operands: Sequence[Any]) -> list[Scalar]:
+    """Operands as scalars. Beside a float, an integer that is too wide for 64 bits is a float."""
+    wide = [type(x) is int and not -(2**63) <= x < 2**64 for x in operands]
+    if any(wide):
+        others = (as_scalar(x) for x, is_wide in zip(operands, wide, strict=True) if not is_wide)
+        if any(is_float(x.dtype) for x in others):
+            operands = [
+                float(x) if is_wide else x for x, is_wide in zip(operands, wide, strict=True)
+            ]
+    return list(map(as_scalar, operands))
+
+
 def _described(x: Any) -> str:
     return "None; is a `return` missing?" if x is None else f"a {type(x).__name__}"
 
@@ -253,7 +364,7 @@ def wrap(expr: Expr, type: Type) -> Scalar:
 
 def operate(op: str, *operands: Any) -> Scalar:
     """A row of the table of scalar operations, applied under the type rules."""
-    scalars = [as_scalar(x) for x in operands]
+    scalars = as_scalars(operands)
     if op in _MIRRORED:
         op, scalars = _MIRRORED[op], scalars[::-1]
     values = scalars[op == "where" :]

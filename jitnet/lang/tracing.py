@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from jitnet.compiler.dtypes import DType
 from jitnet.compiler.ir import const
@@ -52,6 +52,19 @@ class HostCall(NamedTuple):
     received: list[Node]
 
 
+class Outside(Protocol):
+    """The record of the Python state that a user's function reads. See `jitnet.eager.guards`."""
+
+    def is_tracked(self, value: Any) -> bool:
+        """Whether a guard can find `value` again."""
+
+    def capture(self, array: Any) -> Any:
+        """What stands for `array` among the inputs of the trace."""
+
+    def depend_on(self, value: Any) -> None:
+        """Makes the trace depend on the elements of an array or a tensor."""
+
+
 @dataclass
 class Trace:
     """The state of one trace."""
@@ -72,13 +85,18 @@ class Trace:
     """What each variable's value and gradient are by now, where the trace has touched them."""
     writes: dict[tuple[Identity, str], None] = field(default_factory=dict)
     """The entries of `state` that a run must store."""
-    augmented: set[Node] = field(default_factory=set)
-    """The tensors on the left of `+=` and the like, which is a write if one is a Variable."""
+    as_variables: set[Node] = field(default_factory=set)
+    """The operands that it would treat otherwise if they were Variables, as `x += 1` does."""
     actions: list[Callable[[], object]] = field(default_factory=list)
     """What Python must do after each run."""
     host_calls: list[HostCall] = field(default_factory=list)
     watches: dict[Any, tuple[Callable[[], Any], Any]] = field(default_factory=dict)
     """Facts about Python's state that the trace relied on: how to read each, and what it was."""
+    is_backward: bool = False
+    """Whether it derives the gradients of an earlier trace, whose symbols it shares."""
+    outside: Outside | None = None
+    freed: set[Node] = field(default_factory=set)
+    """The nodes that a `backward()` has gone through and not retained."""
     device: str = "cpu"
     """What the tensors of a jitted function report as theirs."""
     homes: set[str] = field(default_factory=set)
@@ -182,10 +200,21 @@ def define(function: Callable[P, R]) -> Callable[P, R]:
     return op
 
 
+def depend_on(data: Any) -> None:
+    """Tells the trace in progress, if any, that it is right only for these elements of `data`."""
+    if (trace := ACTIVE.get()) is not None and trace.outside is not None:
+        trace.outside.depend_on(data)
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether `frame` runs code of this package."""
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def user_line() -> str:
     """The innermost line being run outside this package, as a traceback would show it."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and is_library(frame):
         frame = frame.f_back
     path, number = frame.f_code.co_filename, frame.f_lineno
     text = linecache.getline(path, number).strip()

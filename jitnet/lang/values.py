@@ -21,7 +21,7 @@ from jitnet.compiler.ir import TRUE, ZERO, Expr, Var, const
 from jitnet.compiler.nodes import Compute, Constant, Node
 from jitnet.errors import BoundsError, DTypeError, ShapeError, TraceError
 from jitnet.lang.scalars import INDEX, Scalar, Traced, as_index, as_scalar, from_expr, operate
-from jitnet.lang.tracing import ACTIVE, Trace, current, mistake, user_line
+from jitnet.lang.tracing import ACTIVE, Trace, current, depend_on, mistake, user_line
 
 Shape: TypeAlias = tuple[int, ...]
 """A symbolic size passes for an integer, here and everywhere."""
@@ -119,7 +119,9 @@ def as_value(x: Any) -> Value:
     if hasattr(x, "_traced"):
         return typing.cast(Value, x._traced())
     if isinstance(x, np.ndarray):
-        return Value(current().capture(x, x.shape, as_dtype(x.dtype)))
+        trace = current()
+        owner = x if trace.outside is None else trace.outside.capture(x)
+        return Value(trace.capture(owner, x.shape, as_dtype(x.dtype)))
     if isinstance(x, list | tuple):
         return constant(x)
     return compute((), lambda: x)
@@ -130,12 +132,16 @@ def node_of(x: Any) -> Node:
     value = as_value(x)
     scope, trace = value._node.scope, value._trace
     if ACTIVE.get() is not trace or (scope and scope not in trace.scopes()):
-        raise mistake("a traced value was used outside the op or loop that made it; return it")
+        raise mistake(
+            "a traced value was used outside the op or loop that made it: return it, or keep it "
+            "in a jn.Variable"
+        )
     return value._node
 
 
 def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     """A row-major copy of `data`. Python floats become float32, and an array keeps its type."""
+    depend_on(data)
     try:
         array = np.asarray(data)
     except ValueError as error:

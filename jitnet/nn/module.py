@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from jitnet.compiler.dtypes import is_float
+from jitnet.eager.guards.observer import unobserved
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
-from jitnet.eager.watching import watch
+from jitnet.eager.watching import attributes_of_type
 from jitnet.errors import ArgumentError
-from jitnet.lang.tracing import ACTIVE
 from jitnet.nn.state import fitted, listed
 from jitnet.nn.tied import untied_state
 
@@ -35,7 +35,6 @@ class Module:
 
     _training: bool
     _buffer_names: frozenset[str] = frozenset()
-    _revision = 0
 
     forward: Callable[..., Any]
 
@@ -48,38 +47,22 @@ class Module:
         """There is nothing left to set up, so a subclass need not call this."""
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        self._watch()
         return self.forward(*args, **keywords)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A property sees to being watched, or read at each call, by itself.
-        if isinstance(getattr(type(self), name, None), property):
-            return super().__setattr__(name, value)
-        old = vars(self).get(name)
-        if isinstance(old, Variable) and not isinstance(value, Variable | None):
+        self._check_replacement(name, value)
+        super().__setattr__(name, value)
+
+    @unobserved
+    def _check_replacement(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Variable) and not isinstance(value, Variable | None):
             raise ArgumentError(
                 f"{name!r} is a Variable, and a {type(value).__name__} in its place would be "
                 f"neither trained nor saved: use {name}.assign(value)"
             )
-        super().__setattr__(name, value)
-        if value is not old:
-            self._revise()
-
-    def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        self._revise()
-
-    def _watch(self) -> None:
-        watch(lambda: self._revision, (id(self), "revision"))
-
-    def _revise(self) -> None:
-        """Makes traces of this module stale. What a trace changes itself, it has already seen."""
-        if ACTIVE.get() is None:
-            vars(self)["_revision"] = self._revision + 1
 
     def _members(self, kind: type[T]) -> list[tuple[str, T]]:
-        self._watch()
-        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+        return attributes_of_type(self, kind)
 
     def register_buffer(self, name: str, value: Any) -> None:
         """Keeps `value` as a Variable that is saved and moved with the module, but not trained."""
@@ -150,7 +133,7 @@ class Module:
     @property
     def training(self) -> bool:
         """Whether dropout drops, and batch norm measures its batch."""
-        return watch(lambda: self._training, (id(self), "training"))
+        return self._training
 
     @training.setter
     def training(self, mode: bool) -> None:

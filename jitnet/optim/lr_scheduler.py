@@ -24,9 +24,6 @@ __all__ = [
 class LRScheduler:
     """Sets the rates of an optimizer, now and at each `step`. A subclass defines `rate`."""
 
-    # In a subclass's `__dict__`, the count would be a changing setting for which jit retraces.
-    __slots__ = ("__dict__", "last_epoch")
-
     optimizer: Optimizer
 
     def __post_init__(self) -> None:
@@ -47,7 +44,7 @@ class LRScheduler:
         """Moves on to the next rate. Under `@jn.jit`, that happens as each call ends."""
         afterwards(lambda: self._move_to(self.last_epoch + 1))
         if trace := ACTIVE.get():  # which lets the optimizer refuse to step after this
-            trace.state[Identity(self.optimizer.param_groups), "scheduled"] = None
+            trace.state[Identity(self.optimizer), "scheduled"] = None
 
     def get_last_lr(self) -> list[float]:
         """The present rate of each group."""

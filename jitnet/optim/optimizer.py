@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -12,13 +11,14 @@ import numpy as np
 
 from jitnet.compiler.dtypes import FLOAT32, INT64, is_half
 from jitnet.eager.arrays import zeros_like
+from jitnet.eager.guards.observer import unobserved
 from jitnet.eager.tape import no_grad
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.eager.watching import live, watch
 from jitnet.errors import ArgumentError, UnsupportedError
 from jitnet.identity import Identity
-from jitnet.lang.tracing import ACTIVE, mistake
+from jitnet.lang.tracing import ACTIVE, mistake, untraced
 from jitnet.nn.state import fitted, listed
 
 Group: TypeAlias = dict[str, Any]
@@ -41,6 +41,7 @@ class Optimizer:
         self.defaults = defaults
         self.param_groups: list[Group] = []
         self.state: dict[Variable, State] = {}
+        watch(lambda: not self.state)  # one that a jitted function makes starts anew at each call
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise ArgumentError(
                 f"params must be like model.parameters(), not a {type(params).__name__}"
@@ -89,13 +90,9 @@ class Optimizer:
         self._check(group)
         self.param_groups.append(group)
 
-    def _groups(self) -> list[Group]:
-        watch(lambda: [(id(g), *map(id, g["params"])) for g in self.param_groups], id(self))
-        return self.param_groups
-
     def parameters(self) -> list[Variable]:
         """The parameters of all groups, in order."""
-        return [parameter for group in self._groups() for parameter in group["params"]]
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     @property
     def lr(self) -> float:
@@ -126,33 +123,41 @@ class Optimizer:
 
     def step(self) -> None:
         """Updates each parameter that has a gradient and is not frozen."""
-        if (trace := ACTIVE.get()) and (Identity(self.param_groups), "scheduled") in trace.state:
+        if (trace := ACTIVE.get()) and (Identity(self), "scheduled") in trace.state:
             raise mistake("under @jn.jit, a schedule's step() must come after its optimizer's")
         with no_grad():
-            for group in self._groups():
-                rates = functools.cache(functools.partial(self._live_rates, group))
+            for group in self.param_groups:
+                rates: dict[str, dict[str, Tensor]] = {}
                 for parameter in group["params"]:
                     if parameter.requires_grad and parameter.grad is not None:
-                        self._update(parameter, group, rates(parameter.device))
+                        if (device := parameter.device) not in rates:
+                            rates[device] = self._live_rates(group, device)
+                        self._update(parameter, group, rates[device])
 
     def _live_rates(self, group: Group, device: str) -> dict[str, Tensor]:
         def reader(name: str) -> Any:
             return lambda: self._rates(group)[name]
 
-        return {name: live(reader(name), "float64", device) for name in self._rates(group)}
+        return {name: live(reader(name), "float64", device) for name in self._rate_names(group)}
+
+    @unobserved
+    def _rate_names(self, group: Group) -> list[str]:
+        return list(self._rates(group))
 
     def _blank(self, parameter: Variable) -> dict[str, Any]:
         dtype = FLOAT32 if is_half(parameter.dtype) else parameter.dtype
         moments = {name: np.zeros(parameter.shape, dtype) for name in self._moments}
         return {"step": np.zeros((), INT64), **moments}
 
+    @unobserved
     def _state_of(self, parameter: Variable) -> State:
         """Made at first use, so that a frozen parameter costs no memory."""
         if parameter not in self.state:
-            self.state[parameter] = {
-                name: Variable(zeros, requires_grad=False, device=parameter.device)
-                for name, zeros in self._blank(parameter).items()
-            }
+            with untraced():
+                self.state[parameter] = {
+                    name: Variable(zeros, requires_grad=False, device=parameter.device)
+                    for name, zeros in self._blank(parameter).items()
+                }
         state = self.state[parameter]
         watch(lambda: self.state.get(parameter) is state)
         if state["step"].device != parameter.device:

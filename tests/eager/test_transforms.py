@@ -103,3 +103,16 @@ def test_mistakes(wrap):
         wrap(jn.grad(jn.sum, 1))(x)
     with pytest.raises(jn.ArgumentError, match="twice"):
         jn.grad(jn.sum, (0, 0))
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_a_variable_that_is_reached_through_its_module_is_refused(wrap, penalty):
+    net = jn.nn.Linear(2, 1).to("reference")
+
+    def loss(parameters):
+        return net(placed([1.0, 2.0])).sum() + (parameters[0].sum() if penalty else 0)
+
+    with pytest.raises(jn.GradientError, match="other than through its argument"):
+        wrap(jn.grad(loss))(net.parameters())
+    weight, _ = wrap(jn.grad(loss))([x.detach() for x in net.parameters()])
+    assert weight.tolist() == [[penalty, penalty]]

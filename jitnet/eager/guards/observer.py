@@ -1,0 +1,103 @@
+"""Decides which frames of a trace are followed, as the interpreter's trace function."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, FunctionType
+from typing import Any, TypeVar
+
+from jitnet.eager.guards.accesses import Accesses
+from jitnet.eager.guards.frames import Frames, ShadowFrame
+from jitnet.eager.guards.kinds import Author, author_of, fields_of
+from jitnet.eager.guards.state import State
+from jitnet.lang.tracing import ACTIVE, Trace
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNOBSERVED: set[CodeType] = set()
+
+
+def unobserved(function: F) -> F:
+    """Hides a function of the library, and all that it calls, from the guards of a trace."""
+    _UNOBSERVED.add(function.__code__)
+    return function
+
+
+class Observer:
+    """Gives a `ShadowFrame` to each frame that may read outside state."""
+
+    def __init__(self, state: State, trace: Trace) -> None:
+        self.frames = Frames(state)
+        self._trace = trace
+        self._entered: set[tuple[CodeType, type]] = set()
+        self._nested: set[CodeType] = set()
+        previous = sys.gettrace()
+        is_ours = isinstance(getattr(previous, "__self__", None), Observer)
+        self._debugger: Any = None if is_ours else previous
+        """A debugger or a coverage tool, which goes on seeing the user's frames."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Observes a block."""
+        previous, hook = sys.gettrace(), self._on_call
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 must see this before settrace
+        sys.settrace(hook)
+        try:
+            yield
+        finally:
+            self.frames.is_complete &= sys.gettrace() == hook  # breakpoint() replaces it
+            if sys.gettrace() in (hook, None):
+                sys.settrace(previous)
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        author, frames = author_of(frame.f_globals.get("__name__")), self.frames
+        if author is Author.CORE or frames.is_muted or ACTIVE.get() is not self._trace:
+            return None
+        if frame.f_code in _UNOBSERVED or frame.f_code.co_name == "_find_and_load":  # an import
+            frames.is_muted, frame.f_trace_lines = True, False
+            return self._unmute
+        if author is Author.STANDARD and frame.f_back not in frames.running:
+            return None
+        debugger = None
+        if self._debugger is not None and author is Author.USER:
+            debugger = self._debugger(frame, event, arg)
+            sys.settrace(self._on_call)  # coverage.py installs itself again when it is called
+        if author is not Author.STANDARD:
+            self._track_function(frame)
+        frames.running[frame] = shadow = ShadowFrame(frames, frame, author is Author.USER, debugger)
+        frame.f_trace, frame.f_trace_lines = shadow, debugger is not None
+        frame.f_trace_opcodes = True
+        return shadow
+
+    def _unmute(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self.frames.is_muted = event != "return"
+        return self._unmute
+
+    def _track_function(self, frame: FrameType) -> None:
+        """Finds the function of a frame that no attribute read has led to, such as `__call__`."""
+        code, state = frame.f_code, self.frames.state
+        kind = type(frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None)
+        if (code, kind) in self._entered:
+            return
+        self._entered.add((code, kind))
+        self._nested.update(x for x in code.co_consts if isinstance(x, CodeType))
+        accesses = Accesses(state)
+        for base in kind.__mro__:
+            for name, member in list(vars(base).items()):
+                if name.startswith("__") and _runs(member, code):
+                    accesses.use(accesses.class_attribute(kind, name))
+        is_tracked = code in state.closures or code in self._nested
+        if not is_tracked and set(code.co_freevars) - {"__class__"}:  # a callback from a registry
+            for function in gc.get_referrers(code):
+                if isinstance(function, FunctionType):
+                    state.root(function, function.__name__)
+
+
+def _runs(member: Any, code: CodeType) -> bool:
+    """Whether the class attribute `member` is a function of `code`, or wraps one."""
+    if isinstance(member, FunctionType):
+        return member.__code__ is code
+    return any(_runs(getattr(member, name), code) for name in fields_of(member))

@@ -1,0 +1,202 @@
+"""State that a jitted function changes itself is right on every call, or is refused."""
+
+import numpy as np
+import pytest
+from programs import Twins
+
+import jitnet as jn
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*traced again")
+
+BACKWARD = "o.zero_grad(); (w * x).sum().backward(); "
+
+# Each row is the program's state, the body of `f(x)`, and the most traces that six calls take.
+PROGRAMS = {
+    "tensor in an attribute": ("s = Box(h=tensor(0, 0))", "s.h = s.h + x; return s.h", 1),
+    "tensor in a global": ("h = tensor(0, 0)", "global h; h = h * 2 + x; return h", 1),
+    "pair of tensors": (
+        "s = Box(h=(tensor(0, 0), tensor(1, 1)))",
+        "a, b = s.h; s.h = b, a + x; return a",
+        1,
+    ),
+    "sum from zero": ("s = Box(total=0)", "s.total += x.sum(); return s.total", 2),
+    "built at first use": (
+        "s = Box(t=None)",
+        "s.t = x * 3 if s.t is None else s.t; return x + s.t",
+        2,
+    ),
+    "cached property": (
+        "class C:\n @functools.cached_property\n def t(self): return tensor(1, 1) * 3\ns = C()",
+        "return x * s.t",
+        2,
+    ),
+    "window": (
+        "w = [tensor(0, 0), tensor(1, 1)]",
+        "w.append(w[-1] + x); w.pop(0); return sum(w)",
+        1,
+    ),
+    "growing list": ("w = []", "w.append(x); return jn.stack(w).sum(0)", 6),
+    "toggle": ("s = Box(on=False)", "s.on = not s.on; return x * s.on", 2),
+    "swap": ("s = Box(a=[1.0], b=[2.0])", "s.a, s.b = s.b, s.a; return x * s.a[0]", 2),
+    "step count": ("s = Box(t=0)", "s.t += 1; return x * s.t", 6),
+    "count read first": ("s = Box(t=0)", "y = x * s.t; s.t += 1; return y", 6),
+    "count that decides": ("s = Box(t=0)", "s.t += 1; return x if s.t < 3 else -x", 6),
+    "count in a dict": ("d = {}", "d['t'] = d.get('t', 0) + 1; return x * d['t']", 6),
+    "count in a class": ("class C: t = 0", "C.t += 1; return x * C().t", 6),
+    "count by setattr": ("s = Box(t=0)", "setattr(s, 't', s.t + 1); return x * s.t", 6),
+    "count of an unknown owner": ("s = [Box(t=0)]", "max(s, key=id).t += 1; return x * s[0].t", 6),
+    "decay": ("s = Box(k=1.0)", "s.k *= 0.5; return x * s.k", 6),
+    "deleted": (
+        "s = Box(k=2.0)",
+        "k = getattr(s, 'k', 0); delattr(s, 'k') if k else setattr(s, 'k', 2.0); return x * k",
+        2,
+    ),
+    "set and restored": (
+        "s = Box(k=1.0)",
+        "old, s.k = s.k, 5.0; y = x * s.k; s.k = old; return y * s.k",
+        1,
+    ),
+    "array": ("a = np.zeros(2, 'f4')", "y = x * a; a[:] += 1; return y + x * a", 6),
+    "own array": ("", "a = np.zeros(2, 'f4'); y = x * a; a += 1; return y + x * a", 1),
+    "iterator": ("it = itertools.count()", "return x * next(it)", 6),
+    "generator": ("it = (k * k for k in range(9))", "return x * next(it)", 6),
+    "numpy's generator": ("rng = np.random.default_rng(0)", "return x * rng.random()", 6),
+    "before a graph break": ("s = Box(h=tensor(0, 0))", "s.h = s.h + x; return s.h[x > 1]", 2),
+    "own Variable": (
+        "",
+        "v = jn.Variable(np.ones(2, 'f4'), False, device='reference'); v.assign(v + x); return v",
+        6,
+    ),
+    "learning rate": (
+        "w = jn.Variable(tensor(0, 0)); o = jn.optim.SGD([w], lr=1.0)",
+        BACKWARD + "o.step(); o.param_groups[0]['lr'] *= 0.5; return w + 0",
+        6,
+    ),
+    "rate set before the step": (
+        "w = jn.Variable(tensor(0, 0)); o = jn.optim.SGD([w], lr=1.0); g = o.param_groups[0]",
+        BACKWARD + "g['lr'] = 0.5; o.step(); g['lr'] = 2.0; o.step(); return w + 0",
+        1,
+    ),
+    "own optimizer": (
+        "w = jn.Variable(tensor(0, 0))",
+        "o = jn.optim.SGD([w], 1.0, 0.5); " + BACKWARD + "o.step(); return w + 0",
+        6,
+    ),
+    "counter": ("s = Box(calls=0, k=2.0)", "s.calls += 1; return x * s.k", 1),
+    "counter spelled out": ("s = Box(calls=0)", "s.calls = s.calls + len(x); return x", 1),
+    "printed counter": ("n = 0", "global n; n += 1; print(f'trace {n}', n); return x", 1),
+    "counter in a dict": ("d = collections.Counter()", "d['f'] += 1; return x", 1),
+    "counter of a module": (
+        "m = nn.Sequential(nn.ReLU()); m.n = 0",
+        "m.n += 1; m.zero_grad(); return m(x)",
+        1,
+    ),
+    "counting iterator": ("it = itertools.count()", "next(it); return x", 1),
+    "log": ("log = []", "log.append((x.shape, len(x))); return x", 1),
+}
+
+
+@pytest.mark.parametrize(("state", "body", "most"), PROGRAMS.values(), ids=PROGRAMS)
+def test_each_call_gives_what_the_plain_one_does(state, body, most):
+    program = Twins(f"{state}\ndef f(x):\n {body}")
+    assert sum(program.check()[1] for _ in range(6)) <= most
+
+
+def test_an_assignment_is_made_by_each_call():
+    program = Twins(
+        "s = Box()\ndef f(x): s.mode, s.last, s.rows = 'on', x * 2, x.shape[0]; return x"
+    )
+    for length in 2, 3, 4:
+        program.run("s.mode = 'off'")
+        program.check(length)
+        state = program.jitted["s"]
+        assert (state.mode, state.rows, type(state.rows)) == ("on", length, int)
+        assert state.last.tolist() == program.plain["s"].last.tolist()
+
+
+def test_a_call_that_raises_or_is_only_explained_assigns_nothing():
+    program = Twins("s = Box(h=tensor(1, 1))\ndef f(x): s.h = s.h * 2; return s.h + x")
+    with pytest.raises(jn.ShapeError):
+        program.fast(np.ones(3, "f4"))
+    jn.explain(program.fast, np.ones(2, "f4"))
+    assert program.jitted["s"].h.tolist() == [1, 1]
+
+
+def test_dropout_takes_the_probability_that_the_function_has_set():
+    drop = jn.nn.Dropout()
+
+    @jn.jit
+    def shares(x):
+        drop.p = 0.1
+        weak = drop(x)
+        drop.p = 0.9
+        return (weak == 0).mean(), (drop(x) == 0).mean()
+
+    for _ in range(2):
+        found = shares(jn.ones(4000, device="reference"))
+        np.testing.assert_allclose([x.item() for x in found], [0.1, 0.9], atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("update", "use"), [("s.n += 1", "s.n"), ("s.log.append(1)", "len(s.log)")]
+)
+def test_computing_with_the_counter_of_another_function_is_refused(update, use):
+    program = Twins(
+        f"s = Box(n=0, log=[])\ndef f(x): {update}; return x\ndef g(x): return x * {use}"
+    )
+    program.check()
+    with pytest.raises(jn.TraceError, match="Variable"):
+        jn.jit(program.jitted["g"])(np.ones(2))
+
+
+def test_an_iterator_before_a_graph_break_is_refused():
+    program = Twins("it = itertools.count()\ndef f(x): return (x * next(it))[x > 1]")
+    with pytest.raises(jn.TraceError, match="`it` gives something new"):
+        program.check()
+
+
+def test_a_tensor_kept_in_an_object_of_the_trace_is_refused_with_advice():
+    program = Twins("s = Box(h=tensor(0, 0))\ndef f(x): global s; s = Box(h=s.h + x); return s.h")
+    program.check()
+    with pytest.raises(jn.TraceError, match="Variable"):
+        program.check()
+
+
+def variable(*values):
+    return jn.Variable(np.float32(values), device="reference")
+
+
+def test_gradients_flow_through_a_function_that_writes_other_variables():
+    w, average = variable(1, 1), variable(0, 0)
+
+    @jn.jit
+    def forward(x):
+        w.grad = None
+        average.assign(average + x)
+        return (w * x).sum()
+
+    (forward(np.float32([2, 3])) + w.sum()).backward()
+    assert (w.grad.tolist(), average.tolist()) == ([3, 4], [2, 3])
+
+
+def test_a_gradient_through_a_variable_that_the_function_assigns_is_refused():
+    w = variable(5, 1)
+
+    @jn.jit
+    def forward(x):
+        w.assign(w.clip(-2, 2))
+        return (w * x).sum()
+
+    with pytest.raises(jn.GradientError, match="also assigns"):
+        (forward(np.float32([2, 3])) + w.sum()).backward()
+
+
+def test_gradients_flow_through_state_from_one_call_to_the_next():
+    program = Twins(
+        "w = jn.Variable(tensor(2, 3)); s = Box(h=tensor(1, 1))\n"
+        "def f(x): s.h = s.h * w + x; return x"
+    )
+    for _ in range(3):
+        program.check()
+    program.run("s.h.sum().backward()")
+    assert program.jitted["w"].grad.tolist() == program.plain["w"].grad.tolist() == [17, 41]
