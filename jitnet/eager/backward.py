@@ -13,6 +13,7 @@ from jitnet.compiler.gradients.reverse import dependents, gradients
 from jitnet.compiler.nodes import Node, ancestors
 from jitnet.eager.base import OPERAND, NeedsVariables, TensorBase
 from jitnet.eager.dispatch import builtin
+from jitnet.eager.guards.observer import observing
 from jitnet.eager.recording import overwritten
 from jitnet.eager.tape import Entry, Made, recording
 from jitnet.errors import GradientError, ShapeError
@@ -98,7 +99,7 @@ def through_trace(
     output: TensorBase, seed: TensorBase, leaves: Collection[Node]
 ) -> dict[Node, Node]:
     """The gradient of each of `leaves` that the traced `output` depends on."""
-    with recording(True):
+    with recording(True), observing(False):
         return gradients([(node_of(output), node_of(seed))], leaves, current().scope)
 
 
@@ -107,7 +108,7 @@ def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
     seed = seed_for(output, gradient)
     if ACTIVE.get() is None and not output._tracked:
         raise GradientError(_NO_VARIABLE)
-    with recording(False):
+    with recording(False), observing(False):
         if ACTIVE.get() is None:
             found = along_tape(output, seed, retain=retain)
         else:

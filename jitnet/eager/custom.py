@@ -9,6 +9,7 @@ from typing import Any
 from jitnet import trees
 from jitnet.compiler.dtypes import BOOL
 from jitnet.compiler.nodes import Custom, Node, Origin, Part, Scope, ancestors
+from jitnet.eager.guards.observer import observing
 from jitnet.eager.watching import guard_as_roots, pin
 from jitnet.errors import GradientError
 from jitnet.lang.functions import cast
@@ -39,7 +40,7 @@ def with_gradient(
         args, statics = arguments.filled(inputs)
         guard_as_roots([gradient, *arguments.statics])
         try:
-            with attributed(Origin(f"{name}_grad")):
+            with attributed(Origin(f"{name}_grad")), observing(True):
                 shares = gradient(results.filled(seeds), results.filled(outputs), *args, **statics)
                 return _checked(_for_operands(shares, args, len(inputs)), inputs, name)
         except Unknown:

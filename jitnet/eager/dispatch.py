@@ -18,6 +18,7 @@ from jitnet.eager.base import OPERAND, Elsewhere, NeedsVariables, TensorBase
 from jitnet.eager.commits import now, overtaken
 from jitnet.eager.custom import with_gradient
 from jitnet.eager.endings import finish
+from jitnet.eager.guards.observer import observing
 from jitnet.eager.retraces import Retraces
 from jitnet.eager.signatures import (
     SCALAR,
@@ -257,7 +258,8 @@ class Op:
         """A call inside a trace. Under `jit` it gives tensors, and inside an op values."""
         if not self._is_users:
             kwargs.pop("device", None)
-        return _for_whole(for_caller, self._invoke(*_for_whole(self._operand, (args, kwargs))))
+        with observing(self._is_users):
+            return _for_whole(for_caller, self._invoke(*_for_whole(self._operand, (args, kwargs))))
 
 
 def _for_whole(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,10 +10,11 @@ from typing import Any
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.gradients.reverse import dependents, gradients
 from jitnet.compiler.ir import Expr
-from jitnet.compiler.nodes import Custom, Input, Node, ancestors
+from jitnet.compiler.nodes import Input, Node
 from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.sizes import Sizes
 from jitnet.eager.guards.observation import Observation, resolved
+from jitnet.eager.guards.observer import observing
 from jitnet.eager.tape import recording
 from jitnet.lang.tracing import LOCK, Trace, tracing
 from jitnet.runtime.bounded import Bounded
@@ -40,9 +40,8 @@ class Backward:
         seeds = [Input(output.shape, output.dtype) for output in outputs]
         leaves = [forward.inputs[n] for n in forward.tracked]
         observation = Observation(trace, ())
-        has_rules = any(isinstance(node, Custom) for node in ancestors(outputs))
-        with observation.running() if has_rules else contextlib.nullcontext():
-            found = gradients(zip(outputs, seeds, strict=True), leaves)
+        derive = observing(False)(gradients)  # only hand-written gradients turn it on
+        found = observation.run(lambda: derive(zip(outputs, seeds, strict=True), leaves))
         captured = trace.captured_inputs()
         self._owners = list(map(observation.owner_of, captured.values()))
         self._guard, found_now = observation.guard(replays_writes=False)

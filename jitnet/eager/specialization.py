@@ -6,7 +6,7 @@ then what was read from data) has a position in one vector, and that position is
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -222,10 +222,10 @@ class Family:
             observation = self.guarded and Observation(
                 trace, zip(self.guarded.names, roots, strict=True)
             )
+            call = functools.partial(body, [Value(node) for node in inputs], arguments)
             sequels: Bounded[Hashable, Family] | None = None
             try:
-                with observation.running() if observation else contextlib.nullcontext():
-                    result = body([Value(node) for node in inputs], arguments)
+                result = observation.run(call) if observation else call()
             except Unknown as unknown:
                 result, sequels = unknown.value, Bounded(_MOST_PLANS)
             except NeedsIntegers:

@@ -16,6 +16,7 @@ from jitnet import trees
 from jitnet.atomic import Sources
 from jitnet.backends import interruption
 from jitnet.compiler.dtypes import Array
+from jitnet.eager.guards.observer import observing
 from jitnet.eager.jitting import Jit
 from jitnet.eager.tape import RECORDING
 from jitnet.eager.tensors import Tensor
@@ -199,7 +200,7 @@ class Model(Module):
         watch(lambda: self._contents is None)
         if watch(lambda: self.device) != "cpu":
             trace.homes.add(self.device)
-        with at_precision(self._settings.precision):
+        with at_precision(self._settings.precision), observing(False):
             results = route.trace(fed)
         # Inside an op a model gives values, as another op would.
         return results if trace.origin else calls.as_tensors(results, Tensor, trace.device)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jitnet.lang as jl
 from jitnet.eager.dispatch import builtin
+from jitnet.eager.guards.observer import observing
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.eager.watching import watch
@@ -61,6 +62,7 @@ def adam(
     return jl.cast(moved, weight.dtype), step, mean, square
 
 
+@observing(False)
 def _apply(rule: Any, parameter: Variable, state: list[Variable], *settings: Any) -> None:
     values = rule(parameter, parameter.grad, state, *settings)
     for variable, value in zip((parameter, *state), values, strict=True):

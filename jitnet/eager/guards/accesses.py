@@ -109,7 +109,7 @@ class Accesses:
     def _escaped(self, value: Any) -> Iterable[Any]:
         """Reads one escaping value, and gives those that escape with it."""
         state, tracked = self.state, self.state.find(value)
-        if value is getattr or value is hasattr:
+        if value is getattr or value is hasattr or value is vars:
             return [
                 found for x in list(state.objects.values()) for found in self._reflected(x.value)
             ]
@@ -158,6 +158,20 @@ class Accesses:
     def reflect(self, value: Any) -> None:
         """Reads all attributes of an instance, and lets them escape."""
         self.escape(map(Shadow, self._reflected(value)))
+
+    def reflect_deeply(self, values: Iterable[Any]) -> None:
+        """The same for all the instances below `values`, as a serializer reads them."""
+        pending, seen = list(values), set()
+        while pending:
+            value = pending.pop()
+            if id(value) in seen or isinstance(value, type | types.ModuleType):
+                continue
+            seen.add(id(value))
+            if isinstance(value, CONTAINERS):
+                pending += fetch(value, Access.VALUES, None)
+            elif author_of(type(value).__module__) is Author.USER:
+                pending += (found := self._reflected(value))
+                self.escape(map(Shadow, found))
 
     def read_anywhere(self, paths: Iterable[Any]) -> Shadow:
         """Reads attributes of an unknown object, which may be any of the tracked ones."""
@@ -254,7 +268,7 @@ class Accesses:
             found = getattr(value, name, MISSING)
             if isinstance(value, type):
                 self.reflect(value if name == "__dict__" else None)
-            elif isinstance(descriptor, _SLOTS) or is_constant(found):
+            elif is_constant(found) or found is getattr(value, name):  # not made anew at each read
                 return self.load(tracked, Access.ATTRIBUTE, name) if tracked else Shadow(found)
         return self.escape([Shadow(value)])
 

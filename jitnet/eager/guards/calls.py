@@ -17,7 +17,7 @@ import numpy as np
 
 from jitnet.eager.guards.accesses import CONSUMABLE, UNKNOWN, Shadow, observed_code
 from jitnet.eager.guards.containers import Containers
-from jitnet.eager.guards.kinds import CONTAINERS, LRU_CACHE, MISSING, is_constant
+from jitnet.eager.guards.kinds import CONTAINERS, LRU_CACHE, MISSING, Author, author_of, is_constant
 from jitnet.eager.guards.state import Access, is_traced
 from jitnet.lang.scalars import Symbolic
 from jitnet.lang.tracing import current
@@ -27,6 +27,17 @@ _OUTPUT = ("logging", "warnings", "pprint", "traceback")
 _APPENDS = ("append", "appendleft", "extend", "add")
 _VIEWS = ("reshape", "ravel", "squeeze", "swapaxes", "transpose", "view")
 _ITERATORS = (zip, enumerate, reversed)
+_BY_SLOT: dict[Any, Any] = {object.__getattribute__: getattr, object.__setattr__: setattr}
+_PROTOCOLS_ONLY = (
+    "builtins",
+    "math",
+    "itertools",
+    "_operator",
+    "_functools",
+    "functools",
+    "collections",
+)
+"""Native modules that use an instance only through its special methods, which are observed."""
 _NATIVE_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
@@ -57,9 +68,14 @@ class Calls(Containers):
             found = self._method(receiver, getattr(callee, "__name__", ""), args, consumer)
         elif isinstance(callee, LRU_CACHE | weakref.ref):
             found = self._lookup(callee, "__call__", args)
-        elif isinstance(callee, type | types.BuiltinFunctionType):
-            found = self._builtin(callee, args, consumer)
-        return found or self.escape([function, *args])
+        elif isinstance(callee, type | types.BuiltinFunctionType | types.WrapperDescriptorType):
+            found = self._builtin(_BY_SLOT.get(callee, callee), args, consumer)
+        if found:
+            return found
+        self.escape([function, *args])
+        if _is_extension(callee):
+            self.reflect_deeply(argument.value for argument in args)
+        return Shadow()
 
     def call_unpacked(self, function: Shadow, packs: Sequence[Shadow]) -> Shadow:
         """`function(*args, **keywords)`."""
@@ -79,6 +95,8 @@ class Calls(Containers):
             return self._setattr(first, others[0], others[1:])
         if callee is len or callee is bool:
             return self.measure(first)
+        if callee is str and type(first.value) is int and not others:
+            return first._replace(value=str(first.value))
         if callee is vars:
             return self.attribute(first, "__dict__")
         if callee is type and not others:
@@ -168,6 +186,14 @@ class Calls(Containers):
         except Exception:  # the real call, which comes next, raises it again
             return None
         return None if is_traced(location.before) else Shadow(*self.state.load(location))
+
+
+def _is_extension(callee: Any) -> bool:
+    """Whether `callee` is native code that may read any attribute of its arguments."""
+    if not isinstance(callee, types.BuiltinFunctionType):
+        return False
+    module = callee.__module__ or type(callee.__self__).__module__
+    return module not in _PROTOCOLS_ONLY and author_of(module) is not Author.CORE
 
 
 def _is_method(callee: Any) -> bool:

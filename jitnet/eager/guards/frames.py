@@ -261,6 +261,16 @@ class ShadowFrame:
         pending = [x for cell in self._cells(instruction.value) for x in self._state.load(cell)[1]]
         self._push(Shadow(self._local(instruction.value), tuple(pending)))
 
+    @_handles("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+    def _load_cell_in_class(self, instruction: Instruction) -> None:
+        """A class body shows no values of cells, so all those of that name are read."""
+        name = instruction.value
+        cells = [x[name] for found in self._state.closures.values() for x in found if name in x]
+        self._mirror.escape(
+            [self._mirror.load(x, Access.ATTRIBUTE, "cell_contents", name) for x in cells]
+        )
+        self._generic(instruction)
+
     @_handles("STORE_DEREF", "DELETE_DEREF")
     def _store_cell(self, instruction: Instruction) -> None:
         stored = self._top() if instruction.effect else Shadow()
@@ -346,6 +356,8 @@ class ShadowFrame:
         value = UNKNOWN
         if type(left.value) is type(right.value) is int and symbol in _ON_INTEGERS:
             value = _ON_INTEGERS[symbol](left.value, right.value)
+        elif type(left.value) is type(right.value) is str and symbol == "+":
+            value = left.value + right.value
         if symbol in ("+", "-"):
             return self._push(self._derived([left, right])._replace(value=value))
         return self._push(self._mirror.escape([left, right])._replace(value=value))
@@ -353,7 +365,14 @@ class ShadowFrame:
     @_handles(*_named("FORMAT_"), "CONVERT_VALUE", "BUILD_STRING")
     def _format(self, instruction: Instruction) -> None:
         """So does a formatted string, which may only be printed."""
-        self._push(self._derived(self._pop(1 - instruction.effect)))
+        parts = self._pop(1 - instruction.effect)
+        result = self._derived(parts)
+        is_plain = instruction.name == "BUILD_STRING" or not (
+            instruction.argument or instruction.effect
+        )
+        if is_plain and all(type(part.value) in (str, int) for part in parts):
+            result = result._replace(value="".join(str(part.value) for part in parts))
+        self._push(result)
 
     def _derived(self, operands: list[Shadow]) -> Shadow:
         self._mirror.escape(Shadow(operand.value) for operand in operands)

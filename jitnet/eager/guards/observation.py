@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from jitnet.eager.base import Elsewhere, NeedsVariables, TensorBase
 from jitnet.eager.guards.codegen import Guard, compile_guard, failing_guard
@@ -15,6 +14,8 @@ from jitnet.eager.guards.state import CapturedArray, State
 from jitnet.errors import TraceError
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import Trace
+
+T = TypeVar("T")
 
 
 class NeedsIntegers(BaseException):
@@ -36,14 +37,13 @@ class Observation:
         self.effects = Effects(self.state)
         self._observer = Observer(self.state, trace)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Observes a block, and then rolls its assignments back, whether or not it raises."""
+    def run(self, function: Callable[[], T]) -> T:
+        """Observes `function`, and then rolls its assignments back, whether or not it raises."""
         try:
-            with self._observer.installed():
-                yield
+            result = self._observer.run(function)
             if self.state.needs_integers:
                 raise NeedsIntegers
+            return result
         except (Unknown, NeedsVariables, Elsewhere, NeedsIntegers):  # each traces it once more
             if self.state.consumed is None:
                 raise

@@ -6,6 +6,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -16,8 +17,10 @@ from jitnet.eager.guards.state import State
 from jitnet.lang.tracing import ACTIVE, Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 _UNOBSERVED: set[CodeType] = set()
+_OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 def unobserved(function: F) -> F:
@@ -26,11 +29,29 @@ def unobserved(function: F) -> F:
     return function
 
 
+@contextmanager
+def observing(wanted: bool) -> Iterator[None]:
+    """Turns the trace's observer off for a block of jitnet's own code, or on again within one.
+
+    That changes no guard, but a trace function makes Python code several times slower.
+    """
+    observer = _OBSERVER.get()
+    if observer is None or observer.is_on is wanted:
+        yield
+        return
+    observer.switch()
+    try:
+        yield
+    finally:
+        observer.switch()
+
+
 class Observer:
     """Gives a `ShadowFrame` to each frame that may read outside state."""
 
     def __init__(self, state: State, trace: Trace) -> None:
         self.frames = Frames(state)
+        self.is_on = True
         self._trace = trace
         self._entered: set[tuple[CodeType, type]] = set()
         self._nested: set[CodeType] = set()
@@ -39,18 +60,26 @@ class Observer:
         self._debugger: Any = None if is_ours else previous
         """A debugger or a coverage tool, which goes on seeing the user's frames."""
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Observes a block."""
-        previous, hook = sys.gettrace(), self._on_call
+    def run(self, function: Callable[[], T]) -> T:
+        """Observes `function`. A debugger sees as many returns as calls, since it is one frame."""
+        previous, token = sys.gettrace(), _OBSERVER.set(self)
         sys._getframe().f_trace_opcodes = True  # Python 3.12 must see this before settrace
-        sys.settrace(hook)
+        sys.settrace(self._on_call)
         try:
-            yield
+            return function()
         finally:
-            self.frames.is_complete &= sys.gettrace() == hook  # breakpoint() replaces it
-            if sys.gettrace() in (hook, None):
+            _OBSERVER.reset(token)
+            self.frames.is_complete &= sys.gettrace() == self._on_call  # breakpoint() replaces it
+            if sys.gettrace() in (self._on_call, None):
                 sys.settrace(previous)
+
+    def switch(self) -> None:
+        """Turns it off if it is on, and on if it is off."""
+        is_ours = sys.gettrace() == (self._on_call if self.is_on else None)
+        self.frames.is_complete &= is_ours
+        self.is_on = not self.is_on
+        if is_ours:
+            sys.settrace(self._on_call if self.is_on else None)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         author, frames = author_of(frame.f_globals.get("__name__")), self.frames

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import enum
 import operator
+import os
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -191,10 +192,9 @@ class State:
 
     def find(self, value: Any) -> Tracked | None:
         """The record of `value`, if it is an outside object. Modules and classes always are."""
-        if (found := self.objects.get(identity_of(value))) is None and isinstance(
-            value, type | types.ModuleType
-        ):
-            return self.root(value, value.__name__)
+        found = self.objects.get(identity_of(value))
+        if found is None and (isinstance(value, type | types.ModuleType) or value is os.environ):
+            return self.root(value, getattr(value, "__name__", "os.environ"))
         return found
 
     def root(self, value: Any, name: str) -> Tracked:

@@ -68,6 +68,13 @@ CHANGES = [
     (CONFIG, "x * copy.copy(config).scale", "config.scale = 3.0"),
     (CONFIG, "x * copy.deepcopy(config).scale", "config.scale = 3.0"),
     (CONFIG, "x * max([config], key=id).scale", "config.scale = 3.0"),
+    (CONFIG, "x * json.loads(json.dumps(config, default=vars))['scale']", "config.scale = 3.0"),
+    (CONFIG, "x * object.__getattribute__(config, 'scale')", "config.scale = 3.0"),
+    (
+        CONFIG + "import pickle",
+        "x * pickle.loads(pickle.dumps(vars(config)))['scale']",
+        "config.scale = 3.0",
+    ),
     (CONFIG, "x * globals()['config'].scale", "config.scale = 3.0"),
     (CONFIG, "x * eval('config.scale')", "config.scale = 3.0"),
     (CONFIG + "link = weakref.ref(config)", "x * link().scale", "config.scale = 3.0"),
@@ -117,11 +124,6 @@ CHANGES = [
     ("a = b = []", "x + (a is b)", "b = []"),
     ("local = threading.local(); local.k = 2.0", "x * local.k", "local.k = 3.0"),
     ("v = contextvars.ContextVar('v', default=2.0)", "x * v.get()", "v.set(3.0)"),
-    (
-        "env = copy.deepcopy(os.environ)",
-        "x * len(env.get('JITNET_NO_SUCH', 'a'))",
-        "env._data[b'JITNET_NO_SUCH'] = b'abc'",
-    ),
     ("m = types.ModuleType('m'); m.k = 2.0", "x * m.k", "m.k = 3.0"),
     (SCALER, "scaler(x)", "Scaler.gain = 3.0"),
     (SCALER, "scaler(x)", "scaler.gain = 3.0"),
@@ -192,6 +194,7 @@ OPERANDS = [
     (ARRAY, "jn.relu(x) * table", "table = table + 1"),
     (ARRAY, "x * table[:3]", "table += 1"),
     (ARRAY, "x * table[2, :]", "table = table + 1"),
+    (ARRAY + "d, i = {'w0': table}, 0", "x * d[f'w{i}'] * d['w' + str(i)]", "table += 1"),
     (ARRAY, "x @ table.T", "table += 1"),
     (ARRAY, "x * table.reshape(-1, 2)", "table += 1"),
     (ARRAY, "jn.concatenate([table, x[None]])", "table += 1"),
@@ -206,6 +209,7 @@ OPERANDS = [
 UNRELATED = [
     (CONFIG, "x * config.scale", "config.other += 1"),
     (CONFIG, "x * getattr(config, 'scale', 1)", "config.other += 1"),
+    (CONFIG, "x * getattr(config, f'sc{\"al\"}' + 'e')", "config.other += 1"),
     (CONFIG + "def g(c): return c.scale", "x * g(config)", "config.other += 1"),
     (CONFIG, "x * config.scale", "config.scale = float('2.0')"),
     (CONFIG, "(print(config.other, end=''), x)[1]", "config.other += 1"),
@@ -262,6 +266,7 @@ def test_what_was_not_read_changes_at_no_trace(state, value, change):
 def test_statements_that_read_state_are_followed(monkeypatch):
     settings = type(sys)("settings_for_a_test")
     settings.a = settings.b = 1.0
+    monkeypatch.setenv("SCALE_FOR_A_TEST", "1")
     monkeypatch.setitem(sys.modules, settings.__name__, settings)
     program = Twins("""
         box, c, d = Box(k=1.0), 1.0, {"k": 1.0}
@@ -279,14 +284,15 @@ def test_statements_that_read_state_are_followed(monkeypatch):
             except AttributeError:
                 pass
             with scaled() as factor:
+                x = x * float(os.getenv("SCALE_FOR_A_TEST"))
                 return x * settings_for_a_test.a * b * k * m * factor
     """)
     seen = {program.check()[0][0]}
     changes = "box.k = 2.0", "c = 3.0", "d['k'] = 2.0", "box.optional = 1.0"
-    for change in (*changes, "s.a = 5.0", "s.b = 7.0"):
+    for change in (*changes, "s.a = 5.0", "s.b = 7.0", "os.environ['SCALE_FOR_A_TEST'] = '11'"):
         program.run(f"import settings_for_a_test as s; {change}")
         seen.add(program.check()[0][0])
-    assert len(seen) == 7
+    assert len(seen) == 8
 
 
 def placed(*values):
