@@ -168,7 +168,8 @@ class Accesses:
                 continue
             seen.add(id(value))
             if isinstance(value, CONTAINERS):
-                pending += fetch(value, Access.VALUES, None)
+                is_relevant = len(value) <= _LONGEST_LOCAL or self.state.is_tracked(value)
+                pending += fetch(value, Access.VALUES, None) if is_relevant else ()
             elif author_of(type(value).__module__) is Author.USER:
                 pending += (found := self._reflected(value))
                 self.escape(map(Shadow, found))

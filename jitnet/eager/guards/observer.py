@@ -19,6 +19,13 @@ from jitnet.lang.tracing import ACTIVE, Trace
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+_INCIDENTAL = (
+    "_find_and_load",
+    ".__del__",
+    ".__init__.<locals>.remove",
+    ".__init__.<locals>._remove",
+)
+"""An import, a finalizer, and the callbacks of weak containers: none is a part of the function."""
 _UNOBSERVED: set[CodeType] = set()
 _OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -85,7 +92,7 @@ class Observer:
         author, frames = author_of(frame.f_globals.get("__name__")), self.frames
         if author is Author.CORE or frames.is_muted or ACTIVE.get() is not self._trace:
             return None
-        if frame.f_code in _UNOBSERVED or frame.f_code.co_name == "_find_and_load":  # an import
+        if frame.f_code in _UNOBSERVED or frame.f_code.co_qualname.endswith(_INCIDENTAL):
             frames.is_muted, frame.f_trace_lines = True, False
             return self._unmute
         if author is Author.STANDARD and frame.f_back not in frames.running:
