@@ -104,6 +104,8 @@ class Trace:
     precision: Precision = None
     answers: list[list[Any]] = field(default_factory=list)
     """The elements that earlier plans of this call have read from data, for `known` to hand out."""
+    modes: dict[Identity, bool] | None = None
+    """In an export, the training modes that the net itself has set. Other modules are in eval."""
 
     def capture(self, owner: Any, shape: tuple[int, ...], dtype: DType) -> Node:
         """An input that stands for whatever the array or tensor `owner` holds at each call."""

@@ -13,6 +13,8 @@ from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.eager.watching import attributes_of_type
 from jitnet.errors import ArgumentError
+from jitnet.identity import Identity
+from jitnet.lang.tracing import ACTIVE
 from jitnet.nn.state import fitted, listed
 from jitnet.nn.tied import untied_state
 
@@ -40,7 +42,7 @@ class Module:
 
     def __new__(cls, /, *args: Any, **keywords: Any) -> Self:
         module = super().__new__(cls)
-        module.training = True
+        vars(module)["_training"] = True
         return module
 
     def __init__(self) -> None:
@@ -132,12 +134,16 @@ class Module:
 
     @property
     def training(self) -> bool:
-        """Whether dropout drops, and batch norm measures its batch."""
-        return self._training
+        """Whether dropout drops, and batch norm measures its batch. False during an export."""
+        modes = _export_modes()
+        return self._training if modes is None else modes.get(Identity(self), False)
 
     @training.setter
     def training(self, mode: bool) -> None:
-        vars(self)["_training"] = bool(mode)
+        if (modes := _export_modes()) is None:
+            vars(self)["_training"] = bool(mode)
+        else:
+            modes[Identity(self)] = bool(mode)
 
     def train(self, mode: bool = True) -> Self:
         """Puts this module and all below it in training mode, or takes them out of it."""
@@ -222,6 +228,12 @@ class Module:
         lines = "".join(f"({name}): {child!r}\n" for name, child in self._members(Module))
         below = lines and "\n" + textwrap.indent(lines, "  ")
         return f"{type(self).__name__}({settings}{below})"
+
+
+@unobserved
+def _export_modes() -> dict[Identity, bool] | None:
+    trace = ACTIVE.get()
+    return None if trace is None else trace.modes
 
 
 def first_names(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:

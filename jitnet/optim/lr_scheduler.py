@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each is a formula of a group's first rate and the steps so far."""
+"""Learning-rate schedules. Each is a closed form; the chainable ones also have a recurrence."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jitnet.eager.watching import afterwards
 from jitnet.errors import ArgumentError
 from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE
-from jitnet.optim.optimizer import Optimizer
+from jitnet.optim.optimizer import Group, Optimizer
 
 __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "SequentialLR",
@@ -33,12 +33,22 @@ class LRScheduler:
         """The rate after `epoch` steps, of a group that started with `initial`."""
         raise NotImplementedError
 
+    def _chained(self, present: float, initial: float, epoch: int) -> float:
+        """The rate at `epoch`, from the `present` one. Only chainable schedules use that."""
+        return self.rate(initial, epoch)
+
+    def _next_rate(self, group: Group, epoch: int) -> float:
+        if "initial_lr" not in group:
+            group["initial_lr"] = group["lr"]
+            return self.rate(group["lr"], epoch)
+        return self._chained(group["lr"], group["initial_lr"], epoch)
+
     def _move_to(self, epoch: int) -> None:
-        groups = self.optimizer.param_groups
-        for group in groups:
-            group.setdefault("initial_lr", group["lr"])
-        self.optimizer._set_rates([self.rate(group["initial_lr"], epoch) for group in groups])
-        self.last_epoch = epoch
+        self._set([self._next_rate(group, epoch) for group in self.optimizer.param_groups], epoch)
+
+    def _set(self, rates: list[float], epoch: int) -> None:
+        self.optimizer._set_rates(rates)
+        self._last_set, self.last_epoch = rates, epoch
 
     def step(self) -> None:
         """Moves on to the next rate. Under `@jn.jit`, that happens as each call ends."""
@@ -62,6 +72,37 @@ class LRScheduler:
         self.last_epoch = epoch
 
 
+class _Chainable(LRScheduler):
+    """A schedule that scales the present rate, so that others and the user may change it too.
+
+    While nothing else does, it uses the closed form, which accumulates no rounding error.
+    """
+
+    def _chained(self, present: float, initial: float, epoch: int) -> float:
+        if present == (self.rate(initial, epoch - 1) if epoch else initial):
+            return self.rate(initial, epoch)
+        return self._recurrence(present, initial, epoch)
+
+    def _recurrence(self, present: float, initial: float, epoch: int) -> float:
+        base = initial or 1.0
+        before = self.rate(base, epoch - 1) if epoch else base
+        return present * (self.rate(base, epoch) / before) if before else self.rate(initial, epoch)
+
+    def _closed_form(self) -> list[float]:
+        firsts: list[Any] = [g.get("initial_lr", g["lr"]) for g in self.optimizer.param_groups]
+        return [self.rate(initial, self.last_epoch) for initial in firsts]
+
+    def state_dict(self) -> dict[str, Any]:
+        chained = self.get_last_lr() != self._closed_form()
+        return super().state_dict() | ({"chained": True} if chained else {})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # Rates that were not loaded with the optimizer must not pass for rates set by hand.
+        if self.get_last_lr() == self._last_set and not state_dict.get("chained"):
+            self._set(self._closed_form(), self.last_epoch)
+
+
 def _period(name: str, steps: int) -> int:
     if not steps > 0:
         raise ArgumentError(f"{name} must be positive, not {steps}")
@@ -69,7 +110,7 @@ def _period(name: str, steps: int) -> int:
 
 
 @dataclass(eq=False)
-class StepLR(LRScheduler):
+class StepLR(_Chainable):
     """Multiplies the rate by `gamma` every `step_size` steps."""
 
     step_size: int
@@ -80,7 +121,7 @@ class StepLR(LRScheduler):
 
 
 @dataclass(eq=False)
-class ExponentialLR(LRScheduler):
+class ExponentialLR(_Chainable):
     """Multiplies the rate by `gamma` at each step."""
 
     gamma: float
@@ -90,19 +131,29 @@ class ExponentialLR(LRScheduler):
 
 
 @dataclass(eq=False)
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(_Chainable):
     """Follows half a cosine down to `eta_min` in `T_max` steps."""
 
     T_max: int
     eta_min: float = 0.0
 
     def rate(self, initial: float, epoch: int) -> float:
-        height = (1 + math.cos(math.pi * epoch / _period("T_max", self.T_max))) / 2
-        return self.eta_min + (initial - self.eta_min) * height
+        return self.eta_min + (initial - self.eta_min) * self._height(epoch)
+
+    def _height(self, epoch: int) -> float:
+        return (1 + math.cos(math.pi * epoch / _period("T_max", self.T_max))) / 2
+
+    def _recurrence(self, present: float, initial: float, epoch: int) -> float:
+        height, before = self._height(epoch), self._height(epoch - 1)
+        if not epoch:
+            return present
+        if not before:  # the step up from the minimum
+            return present + (initial - self.eta_min) * height
+        return self.eta_min + (present - self.eta_min) * (height / before)
 
 
 @dataclass(eq=False)
-class LinearLR(LRScheduler):
+class LinearLR(_Chainable):
     """A warm-up: a factor that goes from `start_factor` to `end_factor` in `total_iters` steps."""
 
     start_factor: float = 1 / 3
@@ -125,13 +176,22 @@ class LambdaLR(LRScheduler):
 
 
 @dataclass(eq=False)
-class SequentialLR(LRScheduler):
+class SequentialLR(_Chainable):
     """One schedule after another: at each of `milestones`, the next starts from its beginning."""
 
     schedulers: Sequence[LRScheduler]
     milestones: Sequence[int]
 
     def rate(self, initial: float, epoch: int) -> float:
+        schedule, steps = self._stage(epoch)
+        return schedule.rate(initial, steps)
+
+    def _recurrence(self, present: float, initial: float, epoch: int) -> float:
+        schedule, steps = self._stage(epoch)
+        return schedule._chained(present, initial, steps) if steps else schedule.rate(initial, 0)
+
+    def _stage(self, epoch: int) -> tuple[LRScheduler, int]:
+        """The schedule that is active at `epoch`, and the steps since its milestone."""
         starts = [0, *self.milestones]
         if len(starts) != len(self.schedulers) or starts != sorted(starts):
             raise ArgumentError(
@@ -139,4 +199,4 @@ class SequentialLR(LRScheduler):
                 f"not {self.milestones}"
             )
         stage = bisect.bisect_right(starts, epoch) - 1
-        return self.schedulers[stage].rate(initial, epoch - starts[stage])
+        return self.schedulers[stage], epoch - starts[stage]

@@ -61,3 +61,57 @@ def test_mistakes_are_named():
         schedules.StepLR(optimizer, 0)
     with pytest.raises(ValueError, match="a rising milestone"):
         schedules.SequentialLR(optimizer, [schedules.StepLR(optimizer, 1)], [3])
+
+
+@pytest.mark.parametrize(
+    ("make", "rates"),
+    [
+        (lambda o: schedules.StepLR(o, 2), [8, 0.8, 0.8, 0.08]),
+        (lambda o: schedules.ExponentialLR(o, 0.5), [4, 2, 1]),
+        (lambda o: schedules.CosineAnnealingLR(o, 2, 0.5), [4.25, 0.5, 0.75, 1]),
+        (lambda o: schedules.LinearLR(o, total_iters=2), [16, 24, 24]),
+        (lambda o: schedules.SequentialLR(o, [schedules.StepLR(o, 1)] * 2, [2]), [0.8, 1, 0.1]),
+        (Halving, [0.5, 0.25]),
+    ],
+)
+def test_a_chainable_schedule_goes_on_from_a_rate_set_by_hand(make, rates):
+    optimizer = SGD([jn.Variable(0.0)], lr=1)
+    scheduler = make(optimizer)
+    optimizer.lr = 8
+    for rate in rates:
+        scheduler.step()
+        assert optimizer.lr == pytest.approx(rate)
+
+
+def test_two_schedules_multiply_in_one_trace():
+    optimizer = SGD([jn.Variable(0.0)], lr=1)
+    warm, decay = schedules.LinearLR(optimizer, 0.25, 1, 3), schedules.ExponentialLR(optimizer, 0.5)
+    step = jn.jit(lambda: (optimizer.step(), warm.step(), decay.step()))
+    with counted() as moved:
+        for epoch in range(6):
+            assert optimizer.lr == pytest.approx(min((epoch + 1) / 4, 1) / 2**epoch)
+            step()
+    assert moved.traces == 1
+
+
+def test_a_lone_schedule_accumulates_no_rounding_error():
+    optimizer = SGD([jn.Variable(0.0)], lr=0.3)
+    scheduler = schedules.ExponentialLR(optimizer, 0.9)
+    for epoch in range(50):
+        assert optimizer.lr == 0.3 * 0.9**epoch
+        scheduler.step()
+
+
+@pytest.mark.parametrize("by_hand", [None, 0.3, 0.7])
+def test_a_resumed_schedule_goes_on_bit_for_bit(by_hand):
+    first, second = (schedules.ExponentialLR(SGD([jn.Variable(0.0)], lr=0.3), 0.9) for _ in "ab")
+    for _ in range(3):
+        first.step()
+    if by_hand:  # otherwise the schedule's state is enough
+        first.optimizer.lr = by_hand
+        second.optimizer.load_state_dict(first.optimizer.state_dict())
+    second.load_state_dict(first.state_dict())
+    for _ in range(3):
+        first.step()
+        second.step()
+        assert first.get_last_lr() == second.get_last_lr()

@@ -65,6 +65,10 @@ class Wire:
         """Where the elements equal `other`."""
         return self.compare("Equal", other)
 
+    def nans(self) -> Wire:
+        """NaN where the elements are NaN, and zero elsewhere."""
+        return self.equals(self).select(0, self)
+
     def _logic(self, op: str, *others: Wire) -> Wire:
         return self.graph.node(op if self.dtype == BOOL else f"Bitwise{op}", self, *others)
 

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from jitnet.compiler.dtypes import Array
+from jitnet.compiler.ir import Expr
 from jitnet.compiler.nodes import Constant, Input, Node, ancestors
 from jitnet.eager import randomness
 from jitnet.errors import ArgumentError, UnsupportedError
@@ -48,18 +49,18 @@ def export(
     check_target(path, sources)
     subject = Subject(net, examples, inputs, interface.dynamic_labels(inputs, dynamic_axes))
     names = owners.weight_names(held)
-    with owners.evaluating(held):
-        subject.settle(insist=dynamic_axes is not None)
-        with subject.recorded(subject.numbers) as recording:
-            graph, arrays = _translate(subject, recording, names)
+    subject.settle(insist=dynamic_axes is not None)
+    nonempty = subject.nonempty_conditions()
+    with subject.recorded(subject.numbers) as recording:
+        graph, arrays = _translate(subject, recording, names, nonempty)
     write(path, graph, arrays, sources)
 
 
 def _translate(
-    subject: Subject, recording: Recording, names: Mapping[int, str]
+    subject: Subject, recording: Recording, names: Mapping[int, str], nonempty: list[Expr]
 ) -> tuple[onnx.GraphProto, dict[str, Array]]:
     trace, outputs = recording.trace, _outputs(subject, recording.result)
-    conditions = list(trace.guards.conditions)
+    conditions = [*trace.guards.conditions, *nonempty]
     _refuse_writes(trace, names)
     inputs = {x.name: node for x, node in zip(subject.inputs, recording.inputs, strict=True)}
     names = dict(zip(names, interface.distinct(names.values(), [*inputs, *outputs]), strict=True))

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jitnet.compiler.dtypes import FLOAT64, DType, is_float
-from jitnet.graph.exporting.builder import Inexpressible, Wire, signed_carrier
+from jitnet.compiler.dtypes import FLOAT64, INT32, DType, is_float, is_integer, limits
+from jitnet.graph.exporting.builder import Inexpressible, Wire, carrier, signed_carrier
 
 _UINT64: DType = np.dtype("uint64")
 _WITHOUT_FLOAT64 = {
@@ -120,6 +120,28 @@ def _atan2(y: Wire, x: Wire) -> Wire:
     return _copysign(_has_sign(x).select(x.like(math.pi) - angle, angle), y)
 
 
+def _erfc(x: Wire) -> Wire:
+    """`1 - erf` cancels in the tail, so that uses the even part of Laplace's continued fraction."""
+    far = x.cast(FLOAT64).apply("Min", 30)  # the result is zero by then
+    square = far * far
+    fraction = square + 24.5
+    for k in range(12, 0, -1):
+        fraction = square + (2 * k - 1.5) - far.like(k * (k - 0.5)) / fraction
+    tail = (-square).apply("Exp") * far / (fraction * math.sqrt(math.pi))
+    return (x >= 1.25).select(tail.cast(x.dtype), x.like(1) - x.apply("Erf"))
+
+
+def convert(x: Wire, dtype: DType) -> Wire:
+    """`jl.cast`. A float saturates, with NaN as zero, where ONNX leaves Cast undefined."""
+    if not (is_float(x.dtype) and is_integer(dtype)):
+        return x.cast(dtype)
+    x, wide = x.cast(carrier(x.dtype)), dtype if dtype.itemsize >= 4 else INT32
+    low, high = limits(wide)
+    above = x >= high + 1.0
+    inside = (x.equals(x) & ~above).select(x, 0).apply("Max", low)
+    return above.select(high, inside.cast(wide)).cast(dtype)
+
+
 _SAME_NAME = (
     *("add", "sub", "mul", "div", "abs", "floor", "ceil", "round", "sqrt", "exp", "log", "erf"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
@@ -161,7 +183,7 @@ TRANSLATIONS: dict[str, Callable[..., Wire]] = {
     "cbrt": lambda x: _copysign(abs(x).apply("Pow", 1 / 3), x),
     "hypot": _hypot,
     "atan2": _atan2,
-    "erfc": lambda x: x.like(1) - x.apply("Erf"),
+    "erfc": _erfc,
     "quotient": _total(lambda a, b: (a - _residue(a, b)) / b),
     "residue": _total(_residue),
     "nonnegative": lambda x: x >= 0,
@@ -171,7 +193,7 @@ TRANSLATIONS: dict[str, Callable[..., Wire]] = {
 def operate(op: str, operands: list[Wire], dtype: DType) -> Wire:
     """A scalar operation on tensors that broadcast together, with a result of `dtype`."""
     if op == "cast":
-        return operands[0].cast(dtype)
+        return convert(operands[0], dtype)
     if op not in TRANSLATIONS:
         raise Inexpressible(f"ONNX has no node for jl.{op}")
     if dtype == FLOAT64 and op in _WITHOUT_FLOAT64:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import BOOL, INT64, is_float
+from jitnet.compiler.dtypes import BOOL, FLOAT64, INT32, INT64, is_float
 from jitnet.compiler.ir import ZERO, Apply, Expr, Fold, loads
 from jitnet.compiler.nodes import Compute, Loop, Node, Scan, Scatter, Sort
 from jitnet.compiler.polynomials import product
@@ -99,6 +99,9 @@ def scatter(writer: Writer, node: Scatter) -> Wire:
     positions, updates = writer.flat(target, node.domain), writer.flat(node.value, node.domain)
     how = _REDUCTIONS[node.combine]
     merged = graph.node("ScatterElements", base, positions, updates.cast(wide), reduction=how)
+    if ordering and is_float(wide):  # a runtime may skip NaN
+        nans = updates.cast(wide).nans()
+        merged -= graph.node("ScatterElements", base.nans(), positions, nans, reduction="add")
     kept = graph.node("Slice", merged, writer.vector([0]), writer.vector([-1]))
     return writer.reshape(kept, node.shape).cast(node.dtype)
 
@@ -117,11 +120,21 @@ def sort(writer: Writer, node: Sort) -> Wire:
 
 
 def best_positions(writer: Writer, x: Wire, count: Expr | int, axis: int, largest: bool) -> Wire:
-    """Where the `count` greatest or least elements are, best first. NaN ranks with infinity."""
+    """Where the `count` greatest or least elements are, best first. NaN is the greatest."""
     if x.dtype == "uint64":
         raise Inexpressible("onnxruntime cannot sort uint64")
-    x = x.cast(carrier(x.dtype))
-    if is_float(x.dtype):
-        x = x.equals(x).select(x, math.inf)
-    inputs = [x, writer.vector([count])]
-    return writer.graph.results("TopK", inputs, [x.dtype, INT64], axis=axis, largest=largest)[1]
+    graph, wanted = writer.graph, writer.vector([count])
+
+    def top(keys: Wire, k: Wire) -> Wire:
+        return graph.results("TopK", [keys, k], [keys.dtype, INT64], axis=axis, largest=largest)[1]
+
+    if not is_float(x.dtype):
+        return top(x.cast(carrier(x.dtype)), wanted)
+    if x.dtype != FLOAT64:  # float64 has room for infinity below NaN's key
+        wide = x.cast(FLOAT64)
+        return top(wide.equals(wide).select(wide.apply("Min", 1e300), math.inf), wanted)
+    # TopK is stable, so a second pass separates NaN from infinity.
+    length = graph.node("Gather", graph.node("Shape", x, dtype=INT64), graph.integers([axis]))
+    order = top(x.equals(x).select(x, math.inf), length)
+    is_nan = graph.node("GatherElements", (~x.equals(x)).cast(INT32), order, axis=axis)
+    return graph.node("GatherElements", order, top(is_nan, wanted), axis=axis)

@@ -1,4 +1,4 @@
-"""The modules, models and tensors that a net holds: their names, and their modes."""
+"""The modules, models and tensors that a net holds, and their names."""
 
 from __future__ import annotations
 
@@ -90,17 +90,3 @@ def _weights(owner: Module) -> Iterator[tuple[str, Any]]:
     for prefix, part in owner.named_modules():
         if isinstance(part, Model):
             yield from ((_dotted(prefix, n), array) for n, array in part.graph.constants.items())
-
-
-@contextlib.contextmanager
-def evaluating(owners: Owners) -> Iterator[None]:
-    """Puts the modules in eval mode for a block, and then each back in its own."""
-    roots = [owner for _, owner in owners if isinstance(owner, Module)]
-    modes = [(module, module.training) for root in roots for module in root.modules()]
-    try:
-        for root in roots:
-            root.eval()
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jitnet import trees
-from jitnet.compiler.ir import Const, Expr, Symbol, const
+from jitnet.compiler import build
+from jitnet.compiler.dtypes import BOOL
+from jitnet.compiler.ir import Apply, Const, Expr, Symbol, const
 from jitnet.compiler.nodes import Input
 from jitnet.compiler.rewriting import rewrite
 from jitnet.compiler.sizes import Guards, Sizes
@@ -56,6 +59,7 @@ class Subject:
         leaves, structure = trees.flatten(tuple(self.examples))
         with tracing(numbers) as trace, no_grad():
             trace.device = next((x.device for x in leaves if isinstance(x, TensorBase)), "cpu")
+            trace.modes = {}
             nodes = [Input(self._shape(x), x.dtype) for x in self.inputs]
             traced = (TensorBase._concrete(Value(node), trace.device) for node in nodes)
             arguments = (next(traced) if is_tensor(leaf) else leaf for leaf in leaves)
@@ -96,6 +100,38 @@ class Subject:
                 RuntimeWarning,
                 stacklevel=3,
             )
+
+    def nonempty_conditions(self) -> list[Expr]:
+        """`size - 1 >= 0` for each symbol at whose zero the trace may be wrong.
+
+        They are not simplified, since the algebra takes every symbol to be at least 1.
+        """
+        unsafe = (symbol for symbol in self._symbols() if not self._may_be_zero(symbol))
+        return [Apply("nonnegative", (build.apply("sub", s, const(1)),), BOOL) for s in unsafe]
+
+    def _may_be_zero(self, symbol: Symbol) -> bool:
+        """Whether all outputs are then empty, and of the shapes that the net itself gives."""
+        numbers, empty = self._varied(symbol, 0), copy.copy(self)
+        shapes = self._output_shapes(numbers)
+        if not all(0 in shape for shape in shapes):
+            return False
+        sizes = rewrite(self.sizes.values(), done={symbol: const(0)})
+        empty.sizes = dict(zip(self.sizes, sizes, strict=True))
+        try:
+            return empty._output_shapes(numbers) == shapes
+        except Exception:  # a net may refuse a size with any error
+            return False
+
+    def _output_shapes(self, numbers: Sequence[int]) -> list[list[int]]:
+        """The shapes that the example's trace gives when the symbols have the values `numbers`."""
+        with self.recorded(self.numbers) as recording:
+            leaves, values = trees.flatten(recording.result)[0], Sizes(list(numbers))
+            shapes = (
+                node_of(x).shape if is_tensor(x) or isinstance(x, Value) else ()
+                for x in leaves
+                if x is not None
+            )
+            return [[values[size] for size in shape] for shape in shapes]
 
     def _symbols(self) -> list[Symbol]:
         return [size for size in dict.fromkeys(self.sizes.values()) if isinstance(size, Symbol)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitnet.compiler import build, ranges
-from jitnet.compiler.dtypes import BOOL, INT32
+from jitnet.compiler.dtypes import BOOL, INT32, is_float
 from jitnet.compiler.ir import ZERO, Apply, Expr, Reduce, Symbol, Var, const, serials
 from jitnet.compiler.polynomials import product
 from jitnet.compiler.rewriting import substitute, substitute_where
@@ -38,6 +38,10 @@ def reduce(writer: Writer, expr: Reduce) -> Field:
         total = _contract(writer, total, factor, [var for var in expr.over if var not in later])
     if left := [place for place, axis in enumerate(total.axes) if axis in expr.over]:
         combined = writer.graph.node(_NODES[expr.op], total.wire, writer.graph.integers(left))
+        if expr.op in ("maximum", "minimum") and is_float(expr.dtype):  # a runtime may skip NaN
+            combined -= writer.graph.node(
+                "ReduceSum", total.wire.nans(), writer.graph.integers(left)
+            )
         total = Field(combined, tuple(ZERO if axis in expr.over else axis for axis in total.axes))
     return Field(total.wire.cast(expr.dtype), total.axes)
 

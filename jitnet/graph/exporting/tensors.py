@@ -16,6 +16,7 @@ from jitnet.compiler.rewriting import inline
 from jitnet.graph.exporting import ordered
 from jitnet.graph.exporting.builder import Wire, carrier, signed_carrier
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain, node_of
+from jitnet.graph.exporting.operations import convert
 from jitnet.kernels import indexing, movement, products, quantization, reductions, sorting
 from jitnet.kernels.axes import Axes, normalize_axes
 from jitnet.lang import Value
@@ -117,12 +118,18 @@ def _position(op: str, writer: Writer, x: Value, axis: Axes, keepdims: bool) -> 
     if len(axes) != 1 or x.dtype == "uint64":
         return None
     wide = writer[x].cast(carrier(x.dtype))
-    return writer.graph.node(op, wide, dtype=INT64, axis=axes[0], keepdims=int(keepdims))
+    settings: dict[str, Any] = {"dtype": INT64, "axis": axes[0], "keepdims": int(keepdims)}
+    best = writer.graph.node(op, wide, **settings)
+    if not is_float(x.dtype):
+        return best
+    is_nan = (~wide.equals(wide)).cast(INT32)  # the first NaN wins, which a runtime may skip
+    found = writer.graph.node("ReduceMax", is_nan, writer.vector(axes), keepdims=int(keepdims))
+    return found.equals(1).select(writer.graph.node("ArgMax", is_nan, **settings), best)
 
 
 def _cumsum(writer: Writer, x: Value, axis: int | None, dtype: Any, **order: bool) -> Wire:
     total = jl.as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else INT64
-    terms = writer[x].cast(total).cast(signed_carrier(total))
+    terms = convert(writer[x], total).cast(signed_carrier(total))
     if axis is None:
         terms = writer.graph.node("Reshape", terms, writer.vector([-1]))
     flags: dict[str, Any] = {name: int(flag) for name, flag in order.items()}

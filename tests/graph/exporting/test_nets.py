@@ -172,3 +172,28 @@ def test_a_failure_leaves_the_old_files_whole(largest, exported, normal, tmp_pat
         exported(net := nn.Linear(30, 40), normal(2, 30))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     assert net.training
+
+
+def test_a_module_is_in_eval_mode_however_it_is_reached(exported, normal):
+    net = network()
+
+    class Registry:
+        hidden = net
+
+    file = exported(lambda x: nn.Dropout(0.5)(Registry.hidden(x)), normal(2, 2, 6, 6))
+    assert all(module.training for module in net.modules())
+    file.net = net.eval()
+    file.check(normal(3, 2, 6, 6))
+
+
+def test_a_mode_that_the_net_sets_does_not_outlast_the_export(exported, normal):
+    layer = nn.Dropout(0.5)
+
+    def restoring(x):
+        mode = layer.training
+        y = layer.eval()(x)
+        layer.train(mode)
+        return y
+
+    exported(restoring, normal(2)).check(normal(3))
+    assert layer.training

@@ -90,3 +90,20 @@ def test_a_shape_from_data_is_refused(exported):
 def test_bad_dynamic_axes_are_refused(axes, message, exported, normal):
     with pytest.raises(jn.JitnetError, match=message):
         exported(lambda x, y: x + y, normal(2, 3), normal(3), dynamic_axes=axes)
+
+
+@pytest.mark.parametrize(
+    "net", [lambda x: x.mean(0), lambda x: x[:1] * 2, lambda x: x if x.shape[0] else x[:, :1]]
+)
+def test_an_empty_axis_fails_where_the_trace_assumed_an_element(exported, normal, net):
+    file = exported(net, normal(2, 3))
+    file.check(normal(1, 3))
+    with pytest.raises(Exception, match="this file needs batch - 1 >= 0"):
+        file.run(normal(0, 3))
+
+
+def test_an_empty_batch_gives_an_empty_result(exported, normal):
+    net = jn.nn.Sequential(jn.nn.Flatten(), jn.nn.Linear(6, 4)).to("reference")
+    file = exported(net, normal(2, 3, 2))
+    assert "Gather" not in file.ops
+    file.check(normal(0, 3, 2))
