@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jitnet.compiler import build
 from jitnet.compiler.dtypes import FLOAT32, is_float
+from jitnet.compiler.ir import const
+from jitnet.compiler.polynomials import product
 from jitnet.graph.exporting.builder import Wire
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain, node_of
 from jitnet.kernels import activations, convolution, normalization, pooling, resampling
@@ -153,7 +156,9 @@ def _group_norm(
 ) -> Wire | None:
     if not (are_plain(num_groups, eps) and _are_shaped(x.shape[1:2], weight, bias)):
         return None
-    groups = _node(writer, "Reshape", x, writer.vector([0, num_groups, -1]))
+    batch, channels, *spatial = node_of(x).shape
+    members = product([build.apply("quotient", channels, const(num_groups)), *spatial])
+    groups = writer.reshape(writer[x].cast(FLOAT32), [batch, const(num_groups), members])
     y = _normalized(writer, "InstanceNormalization", groups, [num_groups], [None, None], eps)
     assert y is not None
     y = writer.reshape(y, node_of(x).shape)

@@ -103,7 +103,8 @@ def test_an_empty_axis_fails_where_the_trace_assumed_an_element(exported, normal
 
 
 def test_an_empty_batch_gives_an_empty_result(exported, normal):
-    net = jn.nn.Sequential(jn.nn.Flatten(), jn.nn.Linear(6, 4)).to("reference")
+    net = jn.nn.Sequential(jn.nn.GroupNorm(1, 3), jn.nn.Flatten(), jn.nn.Linear(6, 4))
+    net.to("reference")
     file = exported(net, normal(2, 3, 2))
     assert "Gather" not in file.ops
     file.check(normal(0, 3, 2))
