@@ -49,10 +49,11 @@ def export(
     check_target(path, sources)
     subject = Subject(net, examples, inputs, interface.dynamic_labels(inputs, dynamic_axes))
     names = owners.weight_names(held)
-    subject.settle(insist=dynamic_axes is not None)
-    nonempty = subject.nonempty_conditions()
-    with subject.recorded(subject.numbers) as recording:
-        graph, arrays = _translate(subject, recording, names, nonempty)
+    with owners.evaluating(held):
+        subject.settle(insist=dynamic_axes is not None)
+        nonempty = subject.nonempty_conditions()
+        with subject.recorded(subject.numbers) as recording:
+            graph, arrays = _translate(subject, recording, names, nonempty)
     write(path, graph, arrays, sources)
 
 

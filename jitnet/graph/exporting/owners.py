@@ -90,3 +90,20 @@ def _weights(owner: Module) -> Iterator[tuple[str, Any]]:
     for prefix, part in owner.named_modules():
         if isinstance(part, Model):
             yield from ((_dotted(prefix, n), array) for n, array in part.graph.constants.items())
+
+
+@contextlib.contextmanager
+def evaluating(owners: Owners) -> Iterator[None]:
+    """Calls `eval()` for a block, since a module may override `train`, and then restores each mode.
+
+    Modules that are not among `owners` still read `training` as False in an export's trace.
+    """
+    roots = [owner for _, owner in owners if isinstance(owner, Module)]
+    modes = [(module, module.training) for root in roots for module in root.modules()]
+    try:
+        for root in roots:
+            root.eval()
+        yield
+    finally:
+        for module, mode in modes:  # parents come first
+            module.train(mode)

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from programs import Twins
+from twins import Twins
 
 PIECES = """
 class Layer(nn.Module):

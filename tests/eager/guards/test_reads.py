@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 from devices import counted
-from programs import Twins
+from twins import Twins
 
 import jitnet as jn
 import jitnet.lang as jl

@@ -1,7 +1,7 @@
 """A symbolic size gives what the integer that it stands for would."""
 
 import pytest
-from programs import Twins
+from twins import Twins
 
 # Each row is a number that is computed from the size `n`, and whether it leaves `n` symbolic.
 USES = [

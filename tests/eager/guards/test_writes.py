@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from programs import Twins
+from twins import Twins
 
 import jitnet as jn
 

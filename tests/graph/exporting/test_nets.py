@@ -197,3 +197,20 @@ def test_a_mode_that_the_net_sets_does_not_outlast_the_export(exported, normal):
 
     exported(restoring, normal(2)).check(normal(3))
     assert layer.training
+
+
+def test_a_module_that_overrides_train_is_told_of_the_export(exported):
+    class Switched(nn.Module):
+        factor = 2.0
+
+        def train(self, mode=True):
+            self.factor = 2.0 if mode else 3.0
+            return super().train(mode)
+
+        def forward(self, x):
+            seen.append(self.factor)
+            return x * self.factor
+
+    net, seen = Switched(), []
+    exported(net, normal(2))
+    assert (seen[0], net.factor) == (3, 2)
