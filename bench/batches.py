@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import jitnet as jn
-from bench import harness, memory, models
+from bench import memory, models
+from bench.support import harness
 
 BATCHES = (1, 16)
 LONG = 512  # tokens

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from bench import harness
-from jitnet.backends.cpu import linking
-from jitnet.backends.cpu.native import toolchain
+from bench.support import harness
+from jitnet.backends.cpu.llvm import toolchain
+from jitnet.backends.cpu.runtime import linking
 from jitnet.backends.cpu.targets import host
 
 _SUMS, _STEPS = 12, 20_000_000

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 import jitnet as jn
-from bench import harness
+from bench.support import harness
 from examples.generate import generate
 
 PROMPT = "The lighthouse keeper opened the door and"

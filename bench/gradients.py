@@ -15,8 +15,9 @@ import numpy as np
 import torch
 
 import jitnet as jn
-from bench import harness, zoo
-from bench.oracle import KINKS, Oracle
+from bench import zoo
+from bench.support import harness
+from bench.support.oracle import KINKS, Oracle
 
 MODELS = ("resnet18", "unet", "minilm", "distilgpt2", "bilstm_tagger")
 SAVED = ("resnet18_batchnorm", "minilm")

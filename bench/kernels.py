@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 import jitnet as jn
 import jitnet.lang as jl
-from bench import harness
+from bench.support import harness
 
 SIZE = 1024
 # batch, channels, filters, height and width, taps, stride

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import jitnet as jn
-from bench import harness, models, processes, serving
-from jitnet.compiler.sizes import Sizes
-from jitnet.eager.explanation import plans_of
+from bench import models, serving
+from bench.support import harness, processes
+from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.eager.jit.explain import plans_of
 
 PEAK_MODELS = ("resnet50", "distilgpt2")
 

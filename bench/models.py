@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import jitnet as jn
-from bench import charts, harness
+from bench.support import charts, harness
 
 FLOAT_MODELS = (
     *("resnet50", "resnet18", "mobilenet_v2", "unet"),

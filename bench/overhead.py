@@ -8,7 +8,7 @@ from onnx import helper
 
 import jitnet as jn
 import jitnet.lang as jl
-from bench import harness
+from bench.support import harness
 
 X, Y = harness.normal(2, 4, 4)
 NODES = {"Relu": {"x": X}, "Add": {"x": X, "y": Y}}

@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_limits
 from torch.nn import functional
 
 import jitnet as jn
-from bench import ceilings, harness
+from bench import ceilings
+from bench.support import harness
 
 # batch, rows, depth, columns
 PRODUCTS = {

@@ -24,8 +24,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import jitnet as jn
-from bench import harness, zoo
-from bench.harness import Arrays
+from bench import zoo
+from bench.support import harness
+from bench.support.harness import Arrays
 
 DETR = "facebook/detr-resnet-50"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"

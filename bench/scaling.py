@@ -8,8 +8,8 @@ import numpy as np
 from onnx import helper
 
 import jitnet as jn
-from bench import harness
-from jitnet.eager.explanation import plans_of
+from bench.support import harness
+from jitnet.eager.jit.explain import plans_of
 
 SIZES = (5_000, 10_000, 20_000, 50_000)
 INPUTS = {"x": harness.normal(4, 16)}

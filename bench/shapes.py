@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import jitnet as jn
-from bench import harness
+from bench.support import harness
 
 BATCHES, LENGTHS = range(1, 9), range(2, 257)
 WARM_UP = ((1, 2), (8, 256), (1, 256), (8, 2), (4, 64), (2, 17), (1, 40), (6, 131))

@@ -3,7 +3,7 @@
 import compileall
 from pathlib import Path
 
-from bench import harness, processes
+from bench.support import harness, processes
 
 MODELS = ("minilm", "resnet50")
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 import jitnet as jn
-from bench import harness, steps
+from bench import steps
+from bench.support import harness
 
 THREADS = max(harness.THREADS)
 

@@ -10,9 +10,9 @@ if sys.platform == "win32":
     raise ImportError("jitnet supports Linux, not Windows; on Windows, run it under WSL 2")
 
 from jitnet import distributed, nn, optim, testing
-from jitnet.backends.cpu.threads import get_threads, set_threads
-from jitnet.compiler.dtypes import finfo
-from jitnet.eager.arrays import (
+from jitnet.backends.cpu.runtime.threads import get_threads, set_threads
+from jitnet.compiler.ir.dtypes import finfo
+from jitnet.eager.ops.arrays import (
     all, amax, amin, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress,
     concatenate, count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye,
     flatnonzero, flatten, flip, full, full_like, gather, gather_nd, linspace, logcumsumexp,
@@ -21,11 +21,11 @@ from jitnet.eager.arrays import (
     swapaxes, take, take_along_axis, tile, topk, transpose, tril, triu, unique, unstack, var, zeros,
     zeros_like,
 )  # fmt: skip
-from jitnet.eager.buffers import frombuffer, fromfile
+from jitnet.eager.interop.buffers import frombuffer, fromfile
 from jitnet.eager.complexes import angle, complex, conj, fft, ifft, imag, irfft, real, rfft
-from jitnet.eager.dispatch import op
-from jitnet.eager.explanation import explain
-from jitnet.eager.elementwise import (
+from jitnet.eager.jit.dispatch import op
+from jitnet.eager.jit.explain import explain
+from jitnet.eager.ops.elementwise import (
     abs, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, astype, bitwise_and,
     bitwise_or, bitwise_xor, cbrt, ceil, clip, copysign, cos, cosh, divide, equal, erf, erfc, exp,
     exp2, expm1, floor, floor_divide, fmod, greater, greater_equal, heaviside, hypot, invert,
@@ -34,8 +34,8 @@ from jitnet.eager.elementwise import (
     negative, not_equal, power, reciprocal, remainder, right_shift, round, rsqrt, sign, sin, sinh,
     sqrt, square, subtract, tan, tanh, trunc, where,
 )  # fmt: skip
-from jitnet.eager.jitting import jit
-from jitnet.eager.networks import (
+from jitnet.eager.jit.decorator import jit
+from jitnet.eager.ops.nn import (
     adaptive_avg_pool, adaptive_max_pool, avg_pool, batch_norm, batch_to_space, celu,
     channel_shuffle, conv, conv_transpose, crop_and_resize, depth_to_space, elu, embedding, gelu,
     glu, group_norm, hardsigmoid, hardswish, hardtanh, instance_norm, interpolate, layer_norm,
@@ -44,12 +44,12 @@ from jitnet.eager.networks import (
     pixel_unshuffle, prelu, relu, relu6, rms_norm, rotary_embedding, scaled_dot_product_attention,
     selu, sigmoid, silu, softmax, softplus, softsign, space_to_batch, space_to_depth, threshold,
 )  # fmt: skip
-from jitnet.eager.randomness import seed
-from jitnet.eager.sampling import multinomial, rand, randn
-from jitnet.eager.sharing import from_dlpack
-from jitnet.eager.tape import no_grad
+from jitnet.eager.ops.rng import seed
+from jitnet.eager.ops.sampling import multinomial, rand, randn
+from jitnet.eager.interop.importing import from_dlpack
+from jitnet.eager.autograd.tape import no_grad
 from jitnet.eager.tensors import Tensor, tensor
-from jitnet.eager.transforms import grad, value_and_grad
+from jitnet.eager.autograd.transforms import grad, value_and_grad
 from jitnet.eager.variables import Variable
 from jitnet.errors import (
     ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, DistributedError,
@@ -57,10 +57,10 @@ from jitnet.errors import (
     UnsupportedError,
 )  # fmt: skip
 from jitnet.nn.checkpoints import load_checkpoint, save_checkpoint
-from jitnet.runtime.counters import stats
+from jitnet.runtime.stats import stats
 from jitnet.runtime.profiling import profile
-from jitnet.runtime.registry import devices, register_backend, synchronize
-from jitnet.runtime.usage import memory
+from jitnet.runtime.devices import devices, register_backend, synchronize
+from jitnet.runtime.memory_stats import memory
 
 if TYPE_CHECKING:
     from jitnet.graph import Model, export, load

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitnet import trees
-from jitnet.compiler.dtypes import Array, is_float
-from jitnet.eager.backward import along_tape, seed_for
+from jitnet.compiler.ir.dtypes import Array, is_float
+from jitnet.eager.autograd.backward import along_tape, seed_for
+from jitnet.eager.autograd.tape import no_grad, recording
 from jitnet.eager.base import TensorBase
-from jitnet.eager.tape import no_grad, recording
 from jitnet.eager.tensors import tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, ShapeError
+from jitnet.utils import pytree
 
 __all__ = ["Difference", "check_gradients", "compare"]
 
@@ -95,7 +95,7 @@ class _WeightedSum:
 
     def __init__(self, f: Callable[..., Any], args: Any, statics: dict[str, Any]) -> None:
         self._f, self._statics = f, statics
-        self._leaves, self._structure = trees.flatten(args)
+        self._leaves, self._structure = pytree.flatten(args)
         devices = (x.device for x in self._leaves if isinstance(x, TensorBase))
         self._device = next(devices, "cpu")
         self._points = {
@@ -137,5 +137,5 @@ class _WeightedSum:
 
     def _results(self, operands: dict[int, Any]) -> list[Any]:
         leaves = [operands.get(n, leaf) for n, leaf in enumerate(self._leaves)]
-        results = self._f(*trees.unflatten(self._structure, leaves), **self._statics)
-        return [y for y in trees.flatten(results)[0] if isinstance(y, TensorBase) and _is_float(y)]
+        results = self._f(*pytree.unflatten(self._structure, leaves), **self._statics)
+        return [y for y in pytree.flatten(results)[0] if isinstance(y, TensorBase) and _is_float(y)]

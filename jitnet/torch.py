@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from jitnet import trees
-from jitnet.eager.dispatch import Op
-from jitnet.eager.jitting import Jit
-from jitnet.eager.sharing import from_dlpack
-from jitnet.eager.tape import Entry, Made, recording
+from jitnet.eager.autograd.tape import Entry, Made, recording
+from jitnet.eager.interop.importing import from_dlpack
+from jitnet.eager.jit.decorator import Jit
+from jitnet.eager.jit.dispatch import Op
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import DTypeError, GradientError, TraceError
+from jitnet.utils import pytree
 
 __all__ = ["wrap"]
 
@@ -99,10 +99,10 @@ def _borrowed(x: Any) -> Tensor:
 
 
 def _leaves(tree: Any, kind: type) -> Sequence[Any]:
-    return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, kind)]
+    return [leaf for leaf in pytree.flatten(tree)[0] if isinstance(leaf, kind)]
 
 
 def _replaced(tree: Any, kind: type, others: Iterable[Any]) -> Any:
     """`tree` with `others` in place of its leaves of one kind."""
     pending = iter(others)
-    return trees.map_leaves(lambda leaf: next(pending) if isinstance(leaf, kind) else leaf, tree)
+    return pytree.map_leaves(lambda leaf: next(pending) if isinstance(leaf, kind) else leaf, tree)

@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 
 import jitnet as jn
-from jitnet import trees
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu.backend import CpuBackend
 from jitnet.backends.cpu.targets import ARCHITECTURES, host
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.targets import Target
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime.devices import backend_of
+from jitnet.utils import pytree
 
 HAS_GPU = "cuda" in jn.devices()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
@@ -77,7 +77,7 @@ def runner(function, device):
         return x.numpy() if isinstance(x, jn.Tensor) else x
 
     def run(*args, **statics):
-        return trees.map_leaves(fetched, op(*trees.map_leaves(placed, args), **statics))
+        return pytree.map_leaves(fetched, op(*pytree.map_leaves(placed, args), **statics))
 
     return run
 

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import jitnet as jn
-from jitnet import trees
-from jitnet.eager.arguments import operation
+from jitnet.eager.ops.convert import operation
+from jitnet.utils import pytree
 
 FLOATS = ("float32", "float64", "float16")
 NUMBERS = ("float32", "int64", "uint8", "float16", "int32", "float64", "int8")
@@ -73,7 +73,7 @@ class Case:
     def run(self, kernel, *args, **keywords):
         """What a function of `jitnet.kernels` gives on this case's device, as arrays."""
         results = _as_operation(kernel)(*args, **keywords, device=self.device)
-        return trees.map_leaves(np.asarray, results)
+        return pytree.map_leaves(np.asarray, results)
 
 
 def for_all(cpu=4, reference=25):

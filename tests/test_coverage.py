@@ -14,7 +14,7 @@ from onnx_texts import parsed_with
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet import trees
+from jitnet.utils import pytree
 
 PAGE = (Path(__file__).parents[1] / "docs" / "coverage.md").read_text()
 CODE = re.compile(r"`([^`]+)`")
@@ -202,7 +202,7 @@ def test_the_page_lists_every_operation():
 def test_an_operation_gives_what_theirs_does(name):
     results = eval(OPERATIONS[name], tensors("reference"))
     results = [results] if isinstance(results, jn.Tensor) else results
-    for actual, expected in zip(results, trees.flatten(EXPECTED[name])[0], strict=True):
+    for actual, expected in zip(results, pytree.flatten(EXPECTED[name])[0], strict=True):
         np.testing.assert_allclose(actual.numpy(), expected, 1e-12, 1e-12, strict=True)
 
 

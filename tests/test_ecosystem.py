@@ -9,7 +9,7 @@ from devices import normal
 from onnx_texts import parsed_with
 
 import jitnet as jn
-from jitnet.runtime.plans import Binding
+from jitnet.runtime.plan import Binding
 
 NEGATION = "negation (float[2, 3] x) => (float[2, 3] y) { y = Neg(x) }"
 CALLERS = {

@@ -16,11 +16,11 @@ from pathlib import Path
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.cli.options import build_parser
-from jitnet.eager.dispatch import Op
-from jitnet.eager.explanation import Buffer, KernelInfo
-from jitnet.runtime.counters import Stats
+from jitnet.eager.jit.dispatch import Op
+from jitnet.eager.jit.explain import Buffer, KernelInfo
+from jitnet.runtime.memory_stats import Memory
 from jitnet.runtime.profiling import KernelTime, Profile
-from jitnet.runtime.usage import Memory
+from jitnet.runtime.stats import Stats
 
 PINNED = Path(__file__).with_name("public_names.txt")
 MODULES = ["", ".lang", ".nn", ".optim", ".optim.lr_scheduler", ".distributed", ".testing"]

@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import jitnet as jn
-from bench import harness
 from bench.gpu import timing
-from jitnet.compiler.sizes import Sizes
-from jitnet.eager.explanation import plans_of
+from bench.support import harness
+from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.eager.jit.explain import plans_of
 
 TOKENS, WIDTH = 16384, 2048
 """Over the whole batch, and over all heads."""

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 import jitnet as jn
 import jitnet.lang as jl
-from bench import harness
 from bench.gpu import timing
+from bench.support import harness
 
 ELEMENTS = 3 << 26
 STREAMS = {

@@ -6,8 +6,8 @@ from functools import cache, partial
 import torch
 
 import jitnet as jn
-from bench import harness
 from bench.gpu import networks, timing
+from bench.support import harness
 
 BATCHES = 1, 64
 

@@ -5,8 +5,8 @@ import json
 
 import torch
 
-from bench import harness
 from bench.gpu import models, networks, timing
+from bench.support import harness
 
 
 @torch.no_grad()

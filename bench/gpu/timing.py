@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench import harness
+from bench.support import harness
 
 Call = Callable[[], Any]
 

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 import jitnet as jn
-from bench import harness
 from bench.gpu import networks, timing
+from bench.support import harness
 
 NAMES = "ResNet-50", "MiniLM"
 BATCH, CLASSES, RATE, CHECKED_STEPS = 64, 384, 1e-4, 4

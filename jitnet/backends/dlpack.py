@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.compiler.dtypes import Array, as_dtype
+from jitnet.compiler.ir.dtypes import Array, as_dtype
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 """Values of DLDeviceType."""

@@ -18,7 +18,7 @@ from typing import Any
 import llvmlite
 
 import jitnet.backends
-from jitnet.compiler import dtypes
+from jitnet.compiler.ir import dtypes
 from jitnet.errors import CompileError
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jitnet.backends import recycling
+from jitnet.backends import host_allocator
 from jitnet.compiler.constants import ALIGNMENT, aligned_empty, aligned_in
-from jitnet.compiler.dtypes import Array, DType
+from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.errors import out_of_memory
 
-_RECYCLER = recycling.Recycler()
+_RECYCLER = host_allocator.Recycler()
 _HUGE = 1 << 30
 
 
@@ -63,9 +63,9 @@ class HostStorage:
         """Memory that nothing else refers to."""
         size = math.prod(shape) * dtype.itemsize
         try:
-            if size < recycling.SMALLEST:
+            if size < host_allocator.SMALLEST:
                 return np.empty(shape, dtype)
-            if size <= recycling.LARGEST:
+            if size <= host_allocator.LARGEST:
                 return aligned_in(_RECYCLER.block(size + ALIGNMENT), shape, dtype)
             if size > _HUGE:
                 _check_room(size)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from jitnet.compiler.dtypes import Array, DType
-from jitnet.compiler.habits import Habits
-from jitnet.compiler.ir import Expr
-from jitnet.compiler.program import Kernel
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.ir.dtypes import Array, DType
+from jitnet.compiler.ir.expr import Expr
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.target import Habits
 
 Storage: TypeAlias = Any
 """A row-major array on a device, with numpy's `shape`, `dtype`, `nbytes`, `reshape` and `copy`."""

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.backends.cpu.habits import CpuHabits
+from jitnet.backends.cpu.cost_model import CpuHabits
 from jitnet.backends.cpu.targets import ARCHITECTURES
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Runner, Script
-from jitnet.compiler.dtypes import INT64, Array, DType
 from jitnet.compiler.interpreter import Interpreter
-from jitnet.compiler.ir import Require, Source, loads, walk
-from jitnet.compiler.printing import describe
-from jitnet.compiler.program import Kernel, Store
-from jitnet.compiler.scalars import OPERATIONS
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.ir.dtypes import INT64, Array, DType
+from jitnet.compiler.ir.expr import Require, Source, loads, walk
+from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.ir.primitives import OPERATIONS
+from jitnet.compiler.ir.printer import describe
+from jitnet.compiler.symbolic.shape_env import Sizes
 from jitnet.errors import BoundsError, DeviceError
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.cli import files
-from jitnet.compiler.dtypes import Array, arithmetic_type, narrow_form
+from jitnet.compiler.ir.dtypes import Array, arithmetic_type, narrow_form
 from jitnet.errors import ArgumentError, InputError
 
 # What zipfile and numpy raise for a file that is damaged, encrypted or of another format.

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.backends.cpu.threads import get_threads
+from jitnet.backends.cpu.runtime.threads import get_threads
 from jitnet.cli import checking, models, reports
 from jitnet.errors import ArgumentError, ModelError
-from jitnet.graph import Model, feeds
-from jitnet.runtime.counters import stats
+from jitnet.graph import Model
+from jitnet.graph.execution import inputs as feeds
+from jitnet.runtime.stats import stats
 
 _BLOCKS = 4
 _PAUSE = 0.1  # seconds, in which the other engine's idle threads stop spinning

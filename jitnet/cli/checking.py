@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitnet import trees
 from jitnet.cli.inputs import SEED
-from jitnet.compiler.dtypes import is_float
-from jitnet.eager.randomness import seed
+from jitnet.compiler.ir.dtypes import is_float
+from jitnet.eager.ops.rng import seed
 from jitnet.graph import Model, execution_subgraph, load
 from jitnet.testing import compare
+from jitnet.utils import pytree
 
 _BY_PRECISION = {32: 1e-4, "tf32": 1e-2, 16: 1e-2, "bf16": 5e-2}
 _BY_TYPE = {"float16": _BY_PRECISION[16], "bfloat16": _BY_PRECISION["bf16"]}
@@ -80,7 +80,7 @@ def _errors(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str,
 
 def error_of(actual: Any, expected: Any) -> float:
     """The largest error by norm within two results; infinite if what must be exact is not."""
-    (got, structure), (wanted, other) = trees.flatten(actual), trees.flatten(expected)
+    (got, structure), (wanted, other) = pytree.flatten(actual), pytree.flatten(expected)
     if structure != other:
         return math.inf
     return max(map(_error, map(np.asarray, got), map(np.asarray, wanted)), default=0.0)

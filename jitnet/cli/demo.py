@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import Array
+from jitnet.compiler.ir.dtypes import Array
 from jitnet.testing import compare
 
 _ARMS = 3

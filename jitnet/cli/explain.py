@@ -8,7 +8,7 @@ from typing import Any
 
 from jitnet.cli import files, graphviz, models, reports
 from jitnet.cli.options import STAGES
-from jitnet.eager.explanation import KernelInfo, explain
+from jitnet.eager.jit.explain import KernelInfo, explain
 from jitnet.errors import ArgumentError
 from jitnet.graph import Node
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from jitnet.atomic import Sources, check_spares, replacing
 from jitnet.errors import ArgumentError
+from jitnet.utils.atomic import Sources, check_spares, replacing
 
 
 def check_writable(path: Path | None) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jitnet.cli.reports import printable
-from jitnet.eager.explanation import Buffer, KernelInfo
+from jitnet.eager.jit.explain import Buffer, KernelInfo
 
 _COLOURS = {"contraction": "lightsalmon", "row": "lightblue", "ordered": "khaki"}
 _MOST_NODES = 8

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.cli import archives
-from jitnet.compiler.dtypes import FLOAT32, Array, DType, is_float
+from jitnet.compiler.ir.dtypes import FLOAT32, Array, DType, is_float
 from jitnet.errors import InputError
 from jitnet.graph import Model, TensorInfo
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from jitnet.cli import reports
 from jitnet.errors import UnsupportedError
-from jitnet.graph.document import Document
-from jitnet.graph.imaginary import complex_names
-from jitnet.graph.reading import read_graph
-from jitnet.graph.structure import Graph, TensorInfo
-from jitnet.graph.support import Converters
+from jitnet.graph.execution.complex_lowering import complex_names
+from jitnet.graph.io.importer import read_graph
+from jitnet.graph.io.proto import Document
+from jitnet.graph.ir.graph import Graph, TensorInfo
+from jitnet.graph.ops.support import Converters
 
 _TENSORS = {"name": ("name", ""), "type": ("type", "")}
 _TABLES = {

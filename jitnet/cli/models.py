@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jitnet.backends.cpu.threads import set_threads
+from jitnet.backends.cpu.runtime.threads import set_threads
 from jitnet.cli import files, inputs
 from jitnet.cli.reports import described
 from jitnet.errors import BoundsError, InputError, ShapeError

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jitnet import trees
+from jitnet.utils import pytree
 
 Row = Mapping[str, Any]
 
@@ -20,7 +20,7 @@ def print_json(report: Row) -> None:
     def strict(leaf: Any) -> Any:
         return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
 
-    print(json.dumps(trees.map_leaves(strict, report), indent=2))
+    print(json.dumps(pytree.map_leaves(strict, report), indent=2))
 
 
 def table(rows: Sequence[Row], columns: Mapping[str, tuple[str, str]]) -> str:

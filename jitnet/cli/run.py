@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from jitnet.cli import archives, checking, inputs, models, reports
-from jitnet.eager.randomness import seed
+from jitnet.eager.ops.rng import seed
 from jitnet.errors import ArgumentError
 
 

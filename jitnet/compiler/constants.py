@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.compiler import build, index
-from jitnet.compiler.canonical import Renaming
-from jitnet.compiler.dtypes import Array, DType
 from jitnet.compiler.interpreter import tabulate
-from jitnet.compiler.ir import Apply, Expr, Source, Symbol, Var, const, loads, walk
-from jitnet.compiler.nodes import Constant
-from jitnet.compiler.polynomials import add
-from jitnet.compiler.rewriting import substitute
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.ir.dtypes import Array, DType
+from jitnet.compiler.ir.expr import Apply, Expr, Source, Symbol, Var, const, loads, walk
+from jitnet.compiler.ir.graph import Constant
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import add
+from jitnet.compiler.symbolic.renaming import Renaming
+from jitnet.compiler.symbolic.rewriting import substitute
+from jitnet.compiler.symbolic.shape_env import Sizes
 from jitnet.errors import out_of_memory
-from jitnet.identity import Identity
+from jitnet.utils.identity import Identity
 
 ALIGNMENT = 64
 """Buffers start on a cache line."""

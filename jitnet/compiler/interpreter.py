@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.compiler import polynomials
-from jitnet.compiler.dtypes import FLOAT64, INT64, Array, DType, is_float
-from jitnet.compiler.ir import (
+from jitnet.compiler.ir.dtypes import FLOAT64, INT64, Array, DType, is_float
+from jitnet.compiler.ir.expr import (
     TRUE,
     Apply,
     Expr,
@@ -27,8 +26,9 @@ from jitnet.compiler.ir import (
     loads,
     walk,
 )
-from jitnet.compiler.scalars import OPERATIONS, calculate, identity
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.ir.primitives import OPERATIONS, calculate, identity
+from jitnet.compiler.symbolic import polynomials
+from jitnet.compiler.symbolic.shape_env import Sizes
 from jitnet.errors import BoundsError
 
 _SLICE = 1 << 18  # elements of a table that are worked out at once

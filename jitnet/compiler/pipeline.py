@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler.fusion import fuse
-from jitnet.compiler.habits import Habits
-from jitnet.compiler.layout import lay_out
-from jitnet.compiler.nodes import Node
-from jitnet.compiler.ordering import results_first
-from jitnet.compiler.precision import narrowed
-from jitnet.compiler.program import Graph, Step
-from jitnet.compiler.simplification import simplify
-from jitnet.compiler.sizes import Guards
-from jitnet.compiler.slicing import by_items
+from jitnet.compiler.ir.graph import Node
+from jitnet.compiler.ir.kernel import Graph, Step
+from jitnet.compiler.passes.batch_tiling import by_items
+from jitnet.compiler.passes.canonicalize import simplify
+from jitnet.compiler.passes.fusion.fuse import fuse
+from jitnet.compiler.passes.launch_order import results_first
+from jitnet.compiler.passes.layout import lay_out
+from jitnet.compiler.passes.mixed_precision import narrowed
+from jitnet.compiler.symbolic.shape_env import Guards
+from jitnet.compiler.target import Habits
 
 
 def graph_of(inputs: Sequence[Node], outputs: Sequence[Node], guards: Guards) -> Graph:

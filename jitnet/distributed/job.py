@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.cores import cores
-from jitnet.backends.cpu.threads import get_threads, set_threads
-from jitnet.compiler.dtypes import Array
+from jitnet.backends.cpu.runtime.threads import get_threads, set_threads
+from jitnet.compiler.ir.dtypes import Array
 from jitnet.distributed import launcher
 from jitnet.errors import DistributedError
 from jitnet.lang.tracing import ACTIVE, mistake

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from jitnet import trees
-from jitnet.compiler.dtypes import FLOAT32, FLOAT64, Array, is_float
+from jitnet.compiler.ir.dtypes import FLOAT32, FLOAT64, Array, is_float
 from jitnet.distributed.job import Job, between_steps, joined, rank, size
-from jitnet.eager.elementwise import astype
-from jitnet.eager.relays import through_host
-from jitnet.eager.tape import no_grad
+from jitnet.eager.autograd.tape import no_grad
+from jitnet.eager.jit.graph_breaks import through_host
+from jitnet.eager.ops.elementwise import astype
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.optim.optimizer import Optimizer
+from jitnet.utils import pytree
 
 _BUCKET_BYTES = 1 << 24
 
@@ -134,7 +134,7 @@ def shard(*batch: Any, drop_last: bool = False) -> Any:
     Shares are equal, so that the mean of their gradients is the whole batch's. What is left over
     is refused, unless `drop_last` is set.
     """
-    leaves = trees.flatten(batch)[0]
+    leaves = pytree.flatten(batch)[0]
     if strays := [type(x).__name__ for x in leaves if not getattr(x, "shape", ())]:
         raise ArgumentError(f"a batch is arrays or tensors with a first axis, but got {strays[0]}")
     lengths = [x.shape[0] for x in leaves]
@@ -144,5 +144,5 @@ def shard(*batch: Any, drop_last: bool = False) -> Any:
     if left and not (drop_last and share):
         advice = "; drop_last=True leaves the rest out" if share else ""
         raise ShapeError(f"a batch of {lengths[0]} does not divide among {size()} ranks{advice}")
-    shares = trees.map_leaves(lambda x: x[rank() * share : (rank() + 1) * share], batch)
+    shares = pytree.map_leaves(lambda x: x[rank() * share : (rank() + 1) * share], batch)
     return shares[0] if len(batch) == 1 else shares

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.dtypes import Array, DType, as_dtype, is_float, is_integer
-from jitnet.compiler.nodes import Input, ancestors
-from jitnet.eager import lending
-from jitnet.eager.tape import RECORDING, Entry, Made
+from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, is_float, is_integer
+from jitnet.compiler.ir.graph import Input, ancestors
+from jitnet.eager.autograd.tape import RECORDING, Entry, Made
+from jitnet.eager.interop import exporting
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.complexes import paired
 from jitnet.lang.functions import stop_gradient
 from jitnet.lang.tracing import ACTIVE, current, depend_on, mistake
 from jitnet.lang.values import Value, frozen, node_of
-from jitnet.runtime.registry import backend_of, usual_name
-from jitnet.runtime.usage import USAGE
+from jitnet.runtime.devices import backend_of, usual_name
+from jitnet.runtime.memory_stats import USAGE
 
 OPERAND = object()
 """Stands in `Trace.leaves` for whichever tensor a call passes at that place."""
@@ -231,14 +231,14 @@ class TensorBase:
         return np.array(view, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return lending.capsule(self, **options)
+        return exporting.capsule(self, **options)
 
     def __dlpack_device__(self) -> Any:
         return self._storage().__dlpack_device__()
 
     @property
     def __cuda_array_interface__(self) -> Any:
-        return lending.cuda_array_interface(self)
+        return exporting.cuda_array_interface(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._of_array, (self.numpy(), self.device)

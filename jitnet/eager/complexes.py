@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from jitnet.compiler.dtypes import Array
-from jitnet.eager.arguments import operation
+from jitnet.compiler.ir.dtypes import Array
 from jitnet.eager.base import TensorBase
+from jitnet.eager.ops.convert import operation
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels import complexes, fourier

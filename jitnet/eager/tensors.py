@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet import trees
-from jitnet.backends.cuda.arrays import is_on_gpu
-from jitnet.eager import arrays, elementwise, networks
-from jitnet.eager.arguments import WHOLE, as_operand
-from jitnet.eager.backward import backward
+from jitnet.backends.cuda.runtime.arrays import is_on_gpu
+from jitnet.eager.autograd.backward import backward
 from jitnet.eager.base import NeedsVariables, TensorBase
-from jitnet.eager.elementwise import OPERATORS
-from jitnet.eager.sharing import from_dlpack
-from jitnet.eager.subscripts import is_element, subscript
+from jitnet.eager.indexing import is_element, subscript
+from jitnet.eager.interop.importing import from_dlpack
+from jitnet.eager.ops import arrays, elementwise, nn
+from jitnet.eager.ops.convert import WHOLE, as_operand
+from jitnet.eager.ops.elementwise import OPERATORS
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.operators import Operators
 from jitnet.lang.tracing import current
 from jitnet.lang.values import array_of, node_of
+from jitnet.utils import pytree
 
 
 def _augmented(operate: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
@@ -173,8 +173,8 @@ class Tensor(TensorBase, Operators):
     astype, clip, round = elementwise.astype, elementwise.clip, elementwise.round
     abs, sqrt, tanh = elementwise.abs, elementwise.sqrt, elementwise.tanh
     exp, log = elementwise.exp, elementwise.log
-    relu, sigmoid = networks.relu, networks.sigmoid
-    softmax, log_softmax = networks.softmax, networks.log_softmax
+    relu, sigmoid = nn.relu, nn.sigmoid
+    softmax, log_softmax = nn.softmax, nn.log_softmax
     flatten, ravel, squeeze = arrays.flatten, arrays.ravel, arrays.squeeze
     swapaxes, repeat, diagonal = arrays.swapaxes, arrays.repeat, arrays.diagonal
     take, nonzero, argsort = arrays.take, arrays.nonzero, arrays.argsort
@@ -189,9 +189,9 @@ _CONVERTIBLE = (*WHOLE, int, float, complex, np.generic, list, tuple, jl.Scalar)
 
 
 def _in_numpy(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
-    if any(isinstance(x, TensorBase) for x in trees.flatten(keywords.get("out"))[0]):
+    if any(isinstance(x, TensorBase) for x in pytree.flatten(keywords.get("out"))[0]):
         raise ArgumentError("a tensor cannot be written to, so it cannot be numpy's `out`")
-    args, keywords = trees.map_leaves(
+    args, keywords = pytree.map_leaves(
         lambda x: x.numpy() if isinstance(x, TensorBase) else x, (args, keywords)
     )
     return function(*args, **keywords)

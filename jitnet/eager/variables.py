@@ -9,18 +9,18 @@ from typing import Any, Self
 from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.dtypes import Array, DType, is_float
-from jitnet.eager.backward import conform
+from jitnet.compiler.ir.dtypes import Array, DType, is_float
+from jitnet.eager.autograd.backward import conform
+from jitnet.eager.autograd.tape import RECORDING, no_grad
 from jitnet.eager.base import TensorBase, stopped
-from jitnet.eager.commits import now
-from jitnet.eager.subscripts import with_subscript
-from jitnet.eager.tape import RECORDING, no_grad
+from jitnet.eager.indexing import with_subscript
+from jitnet.eager.jit.commits import now
+from jitnet.eager.jit.watching import afterwards, watch
 from jitnet.eager.tensors import Tensor, tensor
-from jitnet.eager.watching import afterwards, watch
 from jitnet.errors import DTypeError, GradientError, ShapeError
-from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE, current, depend_on, mistake, untraced
 from jitnet.lang.values import Value, as_value, node_of
+from jitnet.utils.identity import Identity
 
 
 class Variable(Tensor):

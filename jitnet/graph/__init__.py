@@ -11,9 +11,9 @@ from jitnet.graph.analysis import (
     topological_order,
 )
 from jitnet.graph.exporting import export
+from jitnet.graph.ir.graph import Node, TensorInfo
 from jitnet.graph.loading import load
 from jitnet.graph.model import Model
-from jitnet.graph.structure import Node, TensorInfo
 
 __all__ = [
     "Model",

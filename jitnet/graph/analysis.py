@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.graph.reading import read_graph
-from jitnet.graph.structure import Graph, Node
+from jitnet.graph.io.importer import read_graph
+from jitnet.graph.ir.graph import Graph, Node
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from onnx import helper
 from onnx.backend import base
 
 from jitnet.errors import DeviceError, InputError, UnsupportedError
-from jitnet.graph.feeds import check_names
+from jitnet.graph.execution.inputs import check_names
+from jitnet.graph.ir.graph import listed
 from jitnet.graph.loading import load
 from jitnet.graph.model import Model
-from jitnet.graph.structure import listed
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime.devices import backend_of
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

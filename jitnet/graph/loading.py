@@ -6,19 +6,19 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jitnet.compiler.precision import as_precision
+from jitnet.compiler.passes.mixed_precision import as_precision
 from jitnet.errors import ArgumentError, InputError
-from jitnet.graph.document import Document, ModelSource
-from jitnet.graph.executor import Settings
-from jitnet.graph.imaginary import complex_names
-from jitnet.graph.merged import separate_merged
+from jitnet.graph.execution.complex_lowering import complex_names
+from jitnet.graph.execution.executor import Settings
+from jitnet.graph.io.importer import read_graph
+from jitnet.graph.io.proto import Document, ModelSource
 from jitnet.graph.model import Model
-from jitnet.graph.parameters import Store
-from jitnet.graph.reading import read_graph
-from jitnet.graph.support import Converters
-from jitnet.graph.untying import untie
-from jitnet.runtime.registry import backend_of, usual_name
-from jitnet.runtime.usage import USAGE
+from jitnet.graph.ops.support import Converters
+from jitnet.graph.training.named_copies import separate_merged
+from jitnet.graph.training.parameters import Store
+from jitnet.graph.training.untying import untie
+from jitnet.runtime.devices import backend_of, usual_name
+from jitnet.runtime.memory_stats import USAGE
 
 
 def load(

@@ -12,30 +12,32 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from jitnet import trees
-from jitnet.atomic import Sources
-from jitnet.backends import interruption
-from jitnet.compiler.dtypes import Array
+from jitnet.backends import cancellation
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.eager.autograd.tape import RECORDING
 from jitnet.eager.guards.observer import observing
-from jitnet.eager.jitting import Jit
-from jitnet.eager.tape import RECORDING
+from jitnet.eager.jit.decorator import Jit
+from jitnet.eager.jit.watching import watch
 from jitnet.eager.tensors import Tensor
-from jitnet.eager.watching import watch
 from jitnet.errors import InputError, ModelError
-from jitnet.graph import calls, pruning, saving
-from jitnet.graph.calls import Shapes
-from jitnet.graph.executor import Settings
-from jitnet.graph.imaginary import route_through
-from jitnet.graph.keys import with_keys
-from jitnet.graph.parameters import Lifted, Store
-from jitnet.graph.routes import Route
-from jitnet.graph.structure import Graph, Node, TensorInfo, listed
-from jitnet.graph.training import in_training
+from jitnet.graph import saving
+from jitnet.graph.execution import binding
+from jitnet.graph.execution.binding import Shapes
+from jitnet.graph.execution.complex_lowering import route_through
+from jitnet.graph.execution.executor import Settings
+from jitnet.graph.execution.signature import Route
+from jitnet.graph.ir import subgraph
+from jitnet.graph.ir.graph import Graph, Node, TensorInfo, listed
+from jitnet.graph.training.modes import in_training
+from jitnet.graph.training.parameters import Lifted, Store
+from jitnet.graph.training.prng_keys import with_keys
 from jitnet.lang.tracing import ACTIVE, at_precision, current
 from jitnet.nn.module import Module, Named
-from jitnet.runtime.bounded import Bounded
-from jitnet.runtime.plans import Plan
-from jitnet.runtime.registry import backend_of, usual_name
+from jitnet.runtime.devices import backend_of, usual_name
+from jitnet.runtime.plan import Plan
+from jitnet.utils import pytree
+from jitnet.utils.atomic import Sources
+from jitnet.utils.lru import Bounded
 
 _MOST_ROUTES = 32
 
@@ -167,7 +169,7 @@ class Model(Module):
         import asyncio  # slow to import, and whoever awaits this has it already
 
         context, stop = contextvars.copy_context(), threading.Event()
-        context.run(interruption.STOP.set, stop)
+        context.run(cancellation.STOP.set, stop)
         try:
             return await asyncio.to_thread(context.run, self.run, inputs, outputs)
         finally:
@@ -175,11 +177,11 @@ class Model(Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """The outputs for inputs by position or by name: a tensor, or a tuple of them."""
-        inputs = calls.by_name(self.graph, args, kwargs)
+        inputs = binding.by_name(self.graph, args, kwargs)
         if ACTIVE.get() is not None:
             results = self._traced(inputs)
         elif self._is_switched() or self._needs_gradients(inputs):
-            results = self._jitted(calls.operands(self.graph, inputs, self.device))
+            results = self._jitted(binding.operands(self.graph, inputs, self.device))
         else:
             route, fed = self._route(inputs)
             results = list(route.run(fed, as_tensors=True).values())
@@ -189,7 +191,7 @@ class Model(Module):
         return self.training and bool(self._lifted.switches)
 
     def _needs_gradients(self, inputs: dict[str, Any]) -> bool:
-        operands = *trees.flatten(inputs)[0], *self._lifted.variables.values()
+        operands = *pytree.flatten(inputs)[0], *self._lifted.variables.values()
         return RECORDING.get() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
 
     def _traced(self, inputs: Mapping[str, Any]) -> Any:
@@ -203,7 +205,7 @@ class Model(Module):
         with at_precision(self._settings.precision), observing(False):
             results = route.trace(fed)
         # Inside an op a model gives values, as another op would.
-        return results if trace.origin else calls.as_tensors(results, Tensor, trace.device)
+        return results if trace.origin else binding.as_tensors(results, Tensor, trace.device)
 
     @cached_property
     def _jitted(self) -> Jit:
@@ -212,7 +214,7 @@ class Model(Module):
 
     def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that `run` would take for these inputs, for `explain`."""
-        route, fed = self._route(calls.by_name(self.graph, args, kwargs))
+        route, fed = self._route(binding.by_name(self.graph, args, kwargs))
         return route.plans(fed)
 
     def prepare(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
@@ -221,7 +223,7 @@ class Model(Module):
         An input whose declared shape is fixed may be left out. Two dicts that differ in a dynamic
         axis prepare for all sizes. Where the model's course depends on data, zeros decide it.
         """
-        for inputs in calls.stand_ins(self.graph, shapes):
+        for inputs in binding.stand_ins(self.graph, shapes):
             route, fed = self._route(inputs)
             route.plans(fed, compiled=True)
 
@@ -230,7 +232,7 @@ class Model(Module):
 
         Those of this model's inputs that are still needed are kept.
         """
-        smaller = pruning.pruned(self.graph, inputs or (), outputs)
+        smaller = subgraph.pruned(self.graph, inputs or (), outputs)
         return Model(smaller, self._settings, self._lifted.store, pruned=True).train(self.training)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -9,14 +9,14 @@ from typing import TypeAlias
 import onnx
 
 from jitnet.compiler.constants import ALIGNMENT
-from jitnet.compiler.dtypes import Array
-from jitnet.graph import external
-from jitnet.graph.decoding import as_stored, dense_array
-from jitnet.graph.document import copied, stored_tensors
-from jitnet.graph.parameters import Store
-from jitnet.graph.structure import Graph
-from jitnet.graph.trimming import trim
-from jitnet.graph.writing import check_target, write_model
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.graph.io import external_data
+from jitnet.graph.io.proto import copied, stored_tensors
+from jitnet.graph.io.proto_subgraph import trim
+from jitnet.graph.io.tensors import as_stored, dense_array
+from jitnet.graph.io.writer import check_target, write_model
+from jitnet.graph.ir.graph import Graph
+from jitnet.graph.training.parameters import Store
 
 _Pending: TypeAlias = tuple[onnx.TensorProto, Array]
 """A tensor whose elements are still to be written."""
@@ -33,19 +33,19 @@ def save(path: str | os.PathLike[str], store: Store, part: Graph | None = None) 
     kept_outside = False
     # Other tools look for external data only in initializers and in the attributes of nodes.
     stored = {id(tensor): tensor for tensor in stored_tensors(model)}
-    for tensor in external.external_tensors(model):
+    for tensor in external_data.external_tensors(model):
         if id(tensor) not in stored:
             _fill(tensor, as_stored(dense_array(tensor, document.weights)))
     for old, new in zip(stored_tensors(document.proto), stored_tensors(model), strict=True):
         array = document.array(old)
         weight, outside = store.weight(array), old.data_location == old.EXTERNAL
-        if weight or outside or (old.HasField("raw_data") and array.nbytes >= external.SMALL):
+        if weight or outside or (old.HasField("raw_data") and array.nbytes >= external_data.SMALL):
             kept_outside |= outside
             _defer(new, as_stored(weight.array() if weight else array), arrays)
     if part is not None:
         trim(model, part)
     pending = list(_deferred(model, arrays))
-    if not kept_outside and not external.is_needed(model, (array for _, array in pending)):
+    if not kept_outside and not external_data.is_needed(model, (array for _, array in pending)):
         while pending:
             _fill(*pending.pop())
     write_model(path, model, document.sources, pending, alignment=ALIGNMENT)
@@ -53,18 +53,18 @@ def save(path: str | os.PathLike[str], store: Store, part: Graph | None = None) 
 
 def _defer(tensor: onnx.TensorProto, array: Array, arrays: list[Array]) -> None:
     """Makes `tensor` hold `array`; if that is large, only its number among `arrays` for now."""
-    if array.nbytes < external.SMALL:
+    if array.nbytes < external_data.SMALL:
         _fill(tensor, array)
     else:
-        external.point(tensor, number=len(arrays))
+        external_data.point(tensor, number=len(arrays))
         arrays.append(array)
 
 
 def _deferred(model: onnx.ModelProto, arrays: Sequence[Array]) -> Iterator[_Pending]:
-    for tensor in external.external_tensors(model):
+    for tensor in external_data.external_tensors(model):
         yield tensor, arrays[int(tensor.external_data[0].value)]
 
 
 def _fill(tensor: onnx.TensorProto, array: Array) -> None:
-    external.clear(tensor)
+    external_data.clear(tensor)
     tensor.raw_data = array.tobytes()

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from jitnet.backends import interruption
-from jitnet.backends.cpu.threads import set_threads
+from jitnet.backends import cancellation
+from jitnet.backends.cpu.runtime.threads import set_threads
 from jitnet.errors import ArgumentError
-from jitnet.graph.decoding import tensor_info
-from jitnet.graph.document import ModelSource
-from jitnet.graph.feeds import check_names
+from jitnet.graph.execution.inputs import check_names
+from jitnet.graph.io.proto import ModelSource
+from jitnet.graph.io.tensors import tensor_info
 from jitnet.graph.loading import load
-from jitnet.runtime.registry import devices, gpu_name
+from jitnet.runtime.devices import devices, gpu_name
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -141,12 +141,12 @@ class InferenceSession:
         """The outputs `output_names` in their order, or else all. Only inputs may be fed."""
         check_names(input_feed, self._feedable)
         names = output_names or [info.name for info in self.model.outputs]
-        token = interruption.STOP.set(run_options._stop if run_options else None)
+        token = cancellation.STOP.set(run_options._stop if run_options else None)
         try:
-            interruption.check()
+            cancellation.check()
             results = self.model.run(input_feed, output_names or None)
         finally:
-            interruption.STOP.reset(token)
+            cancellation.STOP.reset(token)
         return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels import reductions
+from jitnet.kernels.contractions import matmul
 from jitnet.kernels.precision import float_type
-from jitnet.kernels.products import matmul
 from jitnet.kernels.reductions import amax
 from jitnet.lang import Operand, Scalar, Value
 

@@ -14,9 +14,9 @@ from typing import TypeAlias
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import reductions
+from jitnet.kernels.contractions import linear, matmul
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import expand_dims, flip, split
-from jitnet.kernels.products import linear, matmul
 from jitnet.lang import Scalar, Value
 
 Activation: TypeAlias = Callable[[Value], Value]

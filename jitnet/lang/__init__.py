@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi, tau
 
-from jitnet.compiler.dtypes import (
+from jitnet.compiler.ir.dtypes import (
     DType,
     as_dtype,
     finfo,
@@ -13,6 +13,7 @@ from jitnet.compiler.dtypes import (
     part_type,
 )
 from jitnet.lang.complexes import Complex
+from jitnet.lang.control import loop, normalize_axis, scan, scatter, sort, unfold
 from jitnet.lang.functions import (
     abs,
     acos,
@@ -72,7 +73,6 @@ from jitnet.lang.functions import (
     truncdiv,
     where,
 )
-from jitnet.lang.ordered import loop, normalize_axis, scan, scatter, sort, unfold
 from jitnet.lang.reductions import all, any, argmax, argmin, fold, max, min, prod, range, sum
 from jitnet.lang.scalars import Scalar, Size
 from jitnet.lang.shapes import known, ravel, unravel, vector

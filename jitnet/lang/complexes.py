@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from jitnet import trees
-from jitnet.compiler.dtypes import Array, DType, complex_type
+from jitnet.compiler.ir.dtypes import Array, DType, complex_type
 from jitnet.errors import DTypeError
 from jitnet.lang import functions as real
 from jitnet.lang.operators import Operators
 from jitnet.lang.values import Shape
+from jitnet.utils import pytree
 
 _MOST_FACTORS = 4  # a whole power up to this one is multiplied out
 
 
-class Paired(trees.Composite):
+class Paired(pytree.Composite):
     """Something complex that is held as its two parts, which have one shape and one type."""
 
     __slots__ = ()

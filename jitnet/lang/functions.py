@@ -10,7 +10,7 @@ from typing import Any, Protocol, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitnet.compiler.dtypes import is_float
+from jitnet.compiler.ir.dtypes import is_float
 from jitnet.lang.naming import named
 from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
 from jitnet.lang.tracing import mistake

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitnet.compiler import build
-from jitnet.compiler.dtypes import (
+from jitnet.compiler.ir.dtypes import (
     BOOL,
     FLOAT32,
     FLOAT64,
@@ -18,9 +17,10 @@ from jitnet.compiler.dtypes import (
     is_float,
     is_half,
 )
-from jitnet.compiler.ir import Apply, Expr
-from jitnet.compiler.rewriting import rewrite
-from jitnet.compiler.scalars import OPERATIONS, Rule
+from jitnet.compiler.ir.expr import Apply, Expr
+from jitnet.compiler.ir.primitives import OPERATIONS, Rule
+from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.errors import DTypeError
 
 

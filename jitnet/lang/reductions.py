@@ -10,15 +10,15 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from jitnet import trees
-from jitnet.compiler import build, index, polynomials
-from jitnet.compiler.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer
-from jitnet.compiler.ir import ONE, ZERO, Expr, Fold, Pick, State, Var, const, serials
-from jitnet.compiler.scalars import identity
+from jitnet.compiler.ir.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer
+from jitnet.compiler.ir.expr import ONE, ZERO, Expr, Fold, Pick, State, Var, const, serials
+from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.tracing import current, mistake, user_line
+from jitnet.utils import pytree
 
 _NOT_A_LOOP = (
     "jl.range runs only in a generator that is passed to jl.sum, jl.max or another reduction, "
@@ -204,7 +204,7 @@ def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Ex
         is_small = is_integer(type.dtype) and type.dtype.itemsize < 4
         return Type(INT64) if is_small and (first._type == INDEX or first._is_widened) else type
 
-    leaves, structure = trees.flatten(init)
+    leaves, structure = pytree.flatten(init)
     initial = [as_scalar(leaf) for leaf in leaves]
     types = [x._type for x in initial]
     while True:
@@ -213,7 +213,7 @@ def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Ex
             Scalar(State(next(serials), c.arithmetic), t)
             for c, t in zip(carriers, types, strict=True)
         ]
-        results, _ = trees.flatten(step(trees.unflatten(structure, states)))
+        results, _ = pytree.flatten(step(pytree.unflatten(structure, states)))
         if len(results) != len(states):
             raise mistake(f"the step must return {len(states)} values, as many as it started with")
         following = [as_scalar(result) for result in results]
@@ -236,4 +236,4 @@ def fold(n: Any, init: Any, step: Callable[[Scalar, Any], Any]) -> Any:
     holders = tuple(state._expr for state in states if isinstance(state._expr, State))
     folded = Fold(counter, holders, tuple(initial), tuple(following))
     results = [Scalar(Pick(folded, i), state._type) for i, state in enumerate(states)]
-    return trees.unflatten(trees.flatten(init)[1], results)
+    return pytree.unflatten(pytree.flatten(init)[1], results)

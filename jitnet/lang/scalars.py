@@ -16,8 +16,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import (
+from jitnet.compiler.ir.dtypes import (
     BOOL,
     FLOAT32,
     FLOAT64,
@@ -31,8 +30,9 @@ from jitnet.compiler.dtypes import (
     is_integer,
     limits,
 )
-from jitnet.compiler.ir import Const, Expr, const
-from jitnet.compiler.scalars import OPERATIONS, Rule
+from jitnet.compiler.ir.expr import Const, Expr, const
+from jitnet.compiler.ir.primitives import OPERATIONS, Rule
+from jitnet.compiler.symbolic import build, index
 from jitnet.errors import DTypeError, JitnetError, TraceError
 from jitnet.lang.operators import Operators
 from jitnet.lang.promotion import Type, narrowed, operand_type, promote

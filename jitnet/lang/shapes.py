@@ -7,10 +7,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import as_dtype
-from jitnet.compiler.ir import ZERO
-from jitnet.compiler.nodes import Compute
+from jitnet.compiler.ir.dtypes import as_dtype
+from jitnet.compiler.ir.expr import ZERO
+from jitnet.compiler.ir.graph import Compute
+from jitnet.compiler.symbolic import build, index
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar, from_expr
 from jitnet.lang.tracing import current, mistake
 from jitnet.lang.values import Value, as_value, compute, node_of

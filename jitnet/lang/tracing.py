@@ -15,13 +15,13 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from jitnet.compiler.dtypes import DType
-from jitnet.compiler.ir import const
-from jitnet.compiler.known import Known
-from jitnet.compiler.nodes import Input, Node, Origin, Precision, Scope
-from jitnet.compiler.sizes import Guards
+from jitnet.compiler.ir.dtypes import DType
+from jitnet.compiler.ir.expr import const
+from jitnet.compiler.ir.graph import Input, Node, Origin, Precision, Scope
+from jitnet.compiler.symbolic.shape_env import Guards
+from jitnet.compiler.symbolic.shape_eval import Known
 from jitnet.errors import TraceError
-from jitnet.identity import Identity
+from jitnet.utils.identity import Identity
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -13,15 +13,15 @@ from typing import Any, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitnet import trees
-from jitnet.compiler import bounds, build, index
 from jitnet.compiler.constants import aligned_empty
-from jitnet.compiler.dtypes import Array, DType, as_dtype, complex_type, part_type
-from jitnet.compiler.ir import TRUE, ZERO, Expr, Var, const
-from jitnet.compiler.nodes import Compute, Constant, Node
+from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, complex_type, part_type
+from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const
+from jitnet.compiler.ir.graph import Compute, Constant, Node
+from jitnet.compiler.symbolic import bounds_checks, build, index
 from jitnet.errors import BoundsError, DTypeError, ShapeError, TraceError
 from jitnet.lang.scalars import INDEX, Scalar, Traced, as_index, as_scalar, from_expr, operate
 from jitnet.lang.tracing import ACTIVE, Trace, current, depend_on, mistake, user_line
+from jitnet.utils import pytree
 
 Shape: TypeAlias = tuple[int, ...]
 """A symbolic size passes for an integer, here and everywhere."""
@@ -72,7 +72,7 @@ class Value(Traced):
 
     def __getitem__(self, position: Any) -> Scalar:
         node, indices = node_of(self), position_in(self, position)
-        holds = bounds.unproven(indices, node.shape, self._trace.guards)
+        holds = bounds_checks.unproven(indices, node.shape, self._trace.guards)
         element = build.load(node, indices, holds)
         if holds is not TRUE:
             element = build.require(holds, element, out_of_range(self))
@@ -82,7 +82,7 @@ class Value(Traced):
         raise mistake("values cannot be written to: return the element, or use jl.scatter")
 
     def _operate(self, op: str, *operands: Any) -> Self:
-        foreign = (trees.Composite, str, NoneType) if op in ("eq", "ne") else trees.Composite
+        foreign = (pytree.Composite, str, NoneType) if op in ("eq", "ne") else pytree.Composite
         if any(isinstance(x, foreign) for x in operands):
             return NotImplemented  # type: ignore[no-any-return]
         return typing.cast(Self, lifted(lambda *scalars: operate(op, *scalars), *operands))
@@ -218,11 +218,11 @@ def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] =
     if not all(root.free <= allowed for root in roots):
         raise mistake("a whole value cannot depend on an index of the `process` around it")
     if all(_runs(axis, trace) for axis in loops) and all(s.exact for s in trace.scopes()):
-        for check in bounds.certain_checks(roots, trace.guards):
-            if bounds.must_fail(check.holds, trace.guards):
+        for check in bounds_checks.certain_checks(roots, trace.guards):
+            if bounds_checks.must_fail(check.holds, trace.guards):
                 place = f"in {trace.origin}, " if trace.origin else ""
                 raise BoundsError(place + check.message)
-    (first, *others), holds, message = bounds.gather_checks(roots)
+    (first, *others), holds, message = bounds_checks.gather_checks(roots)
     return [build.require(holds, first, message), *others]
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.eager import arrays, elementwise, networks
+from jitnet.eager.ops import arrays, elementwise, nn
 from jitnet.nn.module import Module
 
 
@@ -40,7 +40,7 @@ class ReLU(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.relu(x)
+        return nn.relu(x)
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class ReLU6(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.relu6(x)
+        return nn.relu6(x)
 
 
 @dataclass(eq=False)
@@ -61,7 +61,7 @@ class LeakyReLU(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.leaky_relu(x, self.negative_slope)
+        return nn.leaky_relu(x, self.negative_slope)
 
 
 @dataclass(eq=False)
@@ -72,7 +72,7 @@ class ELU(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.elu(x, self.alpha)
+        return nn.elu(x, self.alpha)
 
 
 @dataclass(eq=False)
@@ -82,7 +82,7 @@ class GELU(Module):
     approximate: str = "none"
 
     def forward(self, x: Any) -> Any:
-        return networks.gelu(x, self.approximate)
+        return nn.gelu(x, self.approximate)
 
 
 @dataclass(eq=False)
@@ -92,7 +92,7 @@ class SiLU(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.silu(x)
+        return nn.silu(x)
 
 
 @dataclass(eq=False)
@@ -102,7 +102,7 @@ class Mish(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.mish(x)
+        return nn.mish(x)
 
 
 @dataclass(eq=False)
@@ -112,7 +112,7 @@ class Hardsigmoid(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.hardsigmoid(x)
+        return nn.hardsigmoid(x)
 
 
 @dataclass(eq=False)
@@ -122,7 +122,7 @@ class Hardswish(Module):
     inplace: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.hardswish(x)
+        return nn.hardswish(x)
 
 
 @dataclass(eq=False)
@@ -132,14 +132,14 @@ class Softplus(Module):
     beta: float = 1.0
 
     def forward(self, x: Any) -> Any:
-        return networks.softplus(x, self.beta)
+        return nn.softplus(x, self.beta)
 
 
 class Sigmoid(Module):
     """`1 / (1 + exp(-x))`."""
 
     def forward(self, x: Any) -> Any:
-        return networks.sigmoid(x)
+        return nn.sigmoid(x)
 
 
 class Tanh(Module):
@@ -156,7 +156,7 @@ class Softmax(Module):
     dim: int
 
     def forward(self, x: Any) -> Any:
-        return networks.softmax(x, self.dim)
+        return nn.softmax(x, self.dim)
 
 
 @dataclass(eq=False)
@@ -166,4 +166,4 @@ class LogSoftmax(Module):
     dim: int
 
     def forward(self, x: Any) -> Any:
-        return networks.log_softmax(x, self.dim)
+        return nn.log_softmax(x, self.dim)

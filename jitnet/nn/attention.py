@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from jitnet.compiler.dtypes import is_float
-from jitnet.eager import arrays, networks
-from jitnet.eager.arguments import as_tensor_like
-from jitnet.eager.elementwise import astype, where
+from jitnet.compiler.ir.dtypes import is_float
+from jitnet.eager.ops import arrays, nn
+from jitnet.eager.ops.convert import as_tensor_like
+from jitnet.eager.ops.elementwise import astype, where
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.nn import functional
-from jitnet.nn.initial import filled, uniform
+from jitnet.nn.init import filled, uniform
 from jitnet.nn.linear import Linear
 from jitnet.nn.module import Module
 
@@ -60,11 +60,11 @@ class MultiheadAttention(Module):
         weights = None
         if need_weights or (self.training and self.dropout):
             scores = query @ key.mT * (self.embed_dim // self.num_heads) ** -0.5
-            weights = networks.softmax(scores if mask is None else scores + mask)
+            weights = nn.softmax(scores if mask is None else scores + mask)
             weights = functional.dropout(weights, self.dropout, self.training)
             mixed = weights @ value
         else:
-            mixed = networks.scaled_dot_product_attention(query, key, value, mask)
+            mixed = nn.scaled_dot_product_attention(query, key, value, mask)
         mixed = mixed.transpose((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
         result = self.out_proj(arrays.flatten(mixed, 2))
         if weights is None or not need_weights:
@@ -84,7 +84,7 @@ class MultiheadAttention(Module):
         weights = arrays.split(self.in_proj_weight, 3)
         biases = [None] * 3 if self.in_proj_bias is None else arrays.split(self.in_proj_bias, 3)
         heads, order = (self.num_heads, width // self.num_heads), (batch, 2, 1 - batch, 3)
-        parts = map(networks.linear, (query, key, value), weights, biases)
+        parts = map(nn.linear, (query, key, value), weights, biases)
         return [part.reshape(*part.shape[:2], *heads).transpose(order) for part in parts]
 
     def _mask(self, query: Any, key: Any, padding: Any, pairs: Any, is_causal: bool) -> Any:

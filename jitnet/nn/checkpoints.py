@@ -17,13 +17,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jitnet.atomic import Sources, check_spares, replacing
-from jitnet.compiler.dtypes import Array, as_dtype
-from jitnet.eager import randomness
+from jitnet.compiler.ir.dtypes import Array, as_dtype
+from jitnet.eager.ops import rng
 from jitnet.errors import ArgumentError, JitnetError, MissingModelError, ModelError
 from jitnet.lang.tracing import ACTIVE, mistake
 from jitnet.nn.module import Module
 from jitnet.nn.tied import untied_optimizer_state
+from jitnet.utils.atomic import Sources, check_spares, replacing
 
 FORMAT_VERSION = "1"
 
@@ -35,7 +35,7 @@ def save_checkpoint(
     _check_call(model)
     check_spares(path, sources_of([model]))
     tensors: dict[str, Any] = {f"model/{name}": x for name, x in model.state_dict().items()}
-    tensors["random"] = randomness.get_state()
+    tensors["random"] = rng.get_state()
     settings = {}
     if optimizer is not None:
         settings["optimizer"] = dict(optimizer.state_dict())
@@ -83,7 +83,7 @@ def load_checkpoint(
             undo.pop_all()
     except JitnetError as error:
         raise ModelError(f"cannot load the checkpoint {name!r}: {error}") from None
-    randomness.set_state(arrays["random"])
+    rng.set_state(arrays["random"])
 
 
 def sources_of(modules: Iterable[Module]) -> Sources:

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from jitnet.eager.arguments import WHOLE, as_tensor_like, operation
-from jitnet.eager.sampling import key_on
+from jitnet.eager.ops.convert import WHOLE, as_tensor_like, operation
+from jitnet.eager.ops.sampling import key_on
 from jitnet.errors import ArgumentError
 from jitnet.kernels import losses, random
 from jitnet.nn.module import Module

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike
 
-from jitnet.eager import networks
-from jitnet.eager.arrays import arange, expand_dims, full
-from jitnet.eager.elementwise import equal, where
-from jitnet.eager.sampling import randn
+from jitnet.eager.ops import nn
+from jitnet.eager.ops.arrays import arange, expand_dims, full
+from jitnet.eager.ops.elementwise import equal, where
+from jitnet.eager.ops.sampling import randn
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
 from jitnet.kernels.windows import Padding, PerAxis, per_axis
-from jitnet.nn.initial import uniform
+from jitnet.nn.init import uniform
 from jitnet.nn.module import Module
 
 
@@ -34,7 +34,7 @@ class Linear(Module):
         self.bias = uniform((out_features,), in_features, device, dtype) if bias else None
 
     def forward(self, x: Any) -> Any:
-        return networks.linear(x, self.weight, self.bias)
+        return nn.linear(x, self.weight, self.bias)
 
 
 class _Convolution(Module):
@@ -73,7 +73,7 @@ class _Convolution(Module):
 
     def forward(self, x: Any) -> Any:
         settings = self.stride, self.padding, self.dilation, self.groups
-        return networks.conv(x, self.weight, self.bias, *settings)
+        return nn.conv(x, self.weight, self.bias, *settings)
 
 
 class _TransposedConvolution(_Convolution):
@@ -100,7 +100,7 @@ class _TransposedConvolution(_Convolution):
 
     def forward(self, x: Any) -> Any:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return networks.conv_transpose(x, self.weight, self.bias, *settings)
+        return nn.conv_transpose(x, self.weight, self.bias, *settings)
 
 
 class Conv1d(_Convolution):
@@ -158,7 +158,7 @@ class Embedding(Module):
         return expand_dims(equal(indices, full((), self.padding_idx, device=device)), -1)
 
     def forward(self, indices: Any) -> Any:
-        rows = networks.embedding(indices, self.weight)
+        rows = nn.embedding(indices, self.weight)
         if self.padding_idx is None:
             return rows
         return where(self._is_padding(indices, rows.device), rows.detach(), rows)

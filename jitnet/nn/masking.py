@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitnet.eager.arguments import as_tensor_like
-from jitnet.eager.watching import live, watch
+from jitnet.eager.jit.watching import live, watch
+from jitnet.eager.ops.convert import as_tensor_like
 from jitnet.nn.functional import dropout, probability
 from jitnet.nn.module import Module
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
-from jitnet.compiler.dtypes import is_float
+from jitnet.compiler.ir.dtypes import is_float
 from jitnet.eager.guards.observer import unobserved
+from jitnet.eager.jit.watching import attributes_of_type
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
-from jitnet.eager.watching import attributes_of_type
 from jitnet.errors import ArgumentError
-from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE
 from jitnet.nn.state import fitted, listed
 from jitnet.nn.tied import untied_state
+from jitnet.utils.identity import Identity
 
 T = TypeVar("T")
 Named: TypeAlias = Iterable[tuple[str, Variable]]

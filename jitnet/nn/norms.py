@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.eager import networks
-from jitnet.eager.arguments import as_tensor_like, operation
+from jitnet.eager.ops import nn
+from jitnet.eager.ops.convert import as_tensor_like, operation
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import normalization
 from jitnet.kernels.axes import as_shape
 from jitnet.kernels.precision import element, widened
 from jitnet.lang import Value
-from jitnet.nn.initial import filled
+from jitnet.nn.init import filled
 from jitnet.nn.module import Module
 
 _standardize_batch = operation(normalization.standardize_batch)
@@ -95,7 +95,7 @@ class _BatchNorm(_ChannelNorm):
         x, affine = self._checked(x), (self.weight, self.bias)
         if not self.training:
             kept = self._running()[:2] or (None, None)
-            return networks.batch_norm(x, *kept, *affine, eps=self.eps)
+            return nn.batch_norm(x, *kept, *affine, eps=self.eps)
         if (count := x.shape[0] * math.prod(x.shape[2:])) < 2:
             raise ShapeError(f"training needs two values or more a channel, not shape {x.shape}")
         y, *seen = _standardize_batch(x, *affine, self.eps)
@@ -147,7 +147,7 @@ class InstanceNorm(_ChannelNorm):
         super().__init__(num_features, eps, affine, affine, device, dtype)
 
     def forward(self, x: Any) -> Any:
-        return networks.instance_norm(self._checked(x), self.weight, self.bias, self.eps)
+        return nn.instance_norm(self._checked(x), self.weight, self.bias, self.eps)
 
 
 class InstanceNorm1d(InstanceNorm):
@@ -186,7 +186,7 @@ class GroupNorm(_Norm):
         super().__init__(num_channels, eps, affine, affine, device, dtype)
 
     def forward(self, x: Any) -> Any:
-        return networks.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+        return nn.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class LayerNorm(_Norm):
@@ -205,7 +205,7 @@ class LayerNorm(_Norm):
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
 
     def forward(self, x: Any) -> Any:
-        return networks.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return nn.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(_Norm):
@@ -223,4 +223,4 @@ class RMSNorm(_Norm):
         super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
 
     def forward(self, x: Any) -> Any:
-        return networks.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return nn.rms_norm(x, self.normalized_shape, self.weight, self.eps)

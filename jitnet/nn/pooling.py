@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from jitnet.eager import networks
+from jitnet.eager.ops import nn
 from jitnet.kernels.windows import Padding, PerAxis, per_axis
 from jitnet.nn.module import Module
 
@@ -28,7 +28,7 @@ class _MaxPool(_Pool):
     ceil_mode: bool = False
 
     def forward(self, x: Any) -> Any:
-        return networks.max_pool(x, *self._window(), self.dilation, self.ceil_mode)
+        return nn.max_pool(x, *self._window(), self.dilation, self.ceil_mode)
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class _AvgPool(_Pool):
     count_include_pad: bool = True
 
     def forward(self, x: Any) -> Any:
-        return networks.avg_pool(x, *self._window(), self.ceil_mode, self.count_include_pad)
+        return nn.avg_pool(x, *self._window(), self.ceil_mode, self.count_include_pad)
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class _AdaptiveMaxPool(Module):
     output_size: PerAxis
 
     def forward(self, x: Any) -> Any:
-        return networks.adaptive_max_pool(x, per_axis("output_size", self.output_size, self._rank))
+        return nn.adaptive_max_pool(x, per_axis("output_size", self.output_size, self._rank))
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class _AdaptiveAvgPool(Module):
     output_size: PerAxis
 
     def forward(self, x: Any) -> Any:
-        return networks.adaptive_avg_pool(x, per_axis("output_size", self.output_size, self._rank))
+        return nn.adaptive_avg_pool(x, per_axis("output_size", self.output_size, self._rank))
 
 
 class MaxPool1d(_MaxPool):

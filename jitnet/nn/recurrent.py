@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.eager.arguments import as_tensor_like, operation
-from jitnet.eager.arrays import concatenate, expand_dims, squeeze, stack, swapaxes
+from jitnet.eager.ops.arrays import concatenate, expand_dims, squeeze, stack, swapaxes
+from jitnet.eager.ops.convert import as_tensor_like, operation
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import activations, recurrent
 from jitnet.nn.functional import dropout, probability
-from jitnet.nn.initial import uniform
+from jitnet.nn.init import uniform
 from jitnet.nn.module import Module
 
 _rnn, _gru, _lstm = operation(recurrent.rnn), operation(recurrent.gru), operation(recurrent.lstm)

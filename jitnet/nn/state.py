@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.compiler.dtypes import Array
+from jitnet.compiler.ir.dtypes import Array
 from jitnet.eager.tensors import Tensor
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.lang.values import array_of

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from jitnet.eager.arrays import zeros
-from jitnet.eager.elementwise import astype, clip, maximum, minimum
+from jitnet.eager.ops.arrays import zeros
+from jitnet.eager.ops.elementwise import astype, clip, maximum, minimum
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
 from jitnet.nn.functional import power_sum

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jitnet.lang as jl
-from jitnet.eager.dispatch import builtin
 from jitnet.eager.guards.observer import observing
+from jitnet.eager.jit.dispatch import builtin
+from jitnet.eager.jit.watching import watch
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
-from jitnet.eager.watching import watch
 from jitnet.errors import ArgumentError
 from jitnet.kernels.precision import widened
 from jitnet.lang import Value

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.eager.watching import afterwards
+from jitnet.eager.jit.watching import afterwards
 from jitnet.errors import ArgumentError
-from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE
 from jitnet.optim.optimizer import Group, Optimizer
+from jitnet.utils.identity import Identity
 
 __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "SequentialLR",

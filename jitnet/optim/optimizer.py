@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from jitnet.compiler.dtypes import FLOAT32, INT64, is_half
-from jitnet.eager.arrays import zeros_like
+from jitnet.compiler.ir.dtypes import FLOAT32, INT64, is_half
+from jitnet.eager.autograd.tape import no_grad
 from jitnet.eager.guards.observer import unobserved
-from jitnet.eager.tape import no_grad
+from jitnet.eager.jit.watching import live, watch
+from jitnet.eager.ops.arrays import zeros_like
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
-from jitnet.eager.watching import live, watch
 from jitnet.errors import ArgumentError, UnsupportedError
-from jitnet.identity import Identity
 from jitnet.lang.tracing import ACTIVE, mistake, untraced
 from jitnet.nn.state import fitted, listed
+from jitnet.utils.identity import Identity
 
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Variable]

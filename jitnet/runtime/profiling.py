@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitnet.compiler.dtypes import Array
-from jitnet.compiler.program import Launch
-from jitnet.runtime.costs import Cost
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.compiler.ir.kernel import Launch
+from jitnet.runtime.roofline import Cost
 
 _MOST_SPANS = 1 << 17
 

@@ -11,10 +11,10 @@ import jitnet as jn
 from jitnet.backends import compilation
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu.targets import host
-from jitnet.eager.explanation import plans_of
+from jitnet.eager.jit.explain import plans_of
 from jitnet.errors import CompileError
 
-TOOLCHAIN = Toolchain("jitnet.backends.cpu.native.toolchain", host())
+TOOLCHAIN = Toolchain("jitnet.backends.cpu.llvm.toolchain", host())
 
 
 @pytest.fixture

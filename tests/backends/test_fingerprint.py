@@ -41,7 +41,7 @@ def test_code_that_is_compiled_into_kernels_imports_only_what_the_digest_covers(
         if any(node.module.startswith("numba") or node.module == "llvmlite" for node in nodes):
             imported |= {node.module for node in nodes if node.module.startswith("jitnet")}
     outside = {name for name in imported if not name.startswith("jitnet.backends")}
-    assert outside == {"jitnet.compiler.dtypes", "jitnet.errors"}
+    assert outside == {"jitnet.compiler.ir.dtypes", "jitnet.errors"}
 
 
 def test_a_zip_archive_without_sources_runs_ops_and_compiles_in_workers(tmp_path):

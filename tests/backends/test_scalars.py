@@ -5,8 +5,8 @@ import pytest
 from devices import COMPILED, on_each_device, runner
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import SHORT_NAMES, as_dtype, is_float, is_half, limits
-from jitnet.compiler.scalars import OPERATIONS, Rule
+from jitnet.compiler.ir.dtypes import SHORT_NAMES, as_dtype, is_float, is_half, limits
+from jitnet.compiler.ir.primitives import OPERATIONS, Rule
 from jitnet.lang.scalars import operate
 
 BINARY = {"add", "sub", "mul", "div", "floordiv", "mod", "truncdiv", "fmod", "pow", "minimum"}

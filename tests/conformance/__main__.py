@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx
 
-from jitnet.backends.cpu.threads import cores
+from jitnet.backends.cpu.runtime.threads import cores
 from jitnet.graph import backend
 
 from . import checking, workers

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import onnx
 
+from jitnet.graph.ir.graph import Node
 from jitnet.graph.ops import registry, steps
-from jitnet.graph.structure import Node
-from jitnet.graph.support import OLDEST_OPSET, Converters
+from jitnet.graph.ops.support import OLDEST_OPSET, Converters
 
 from . import samples, slopes
 from .cases import node_cases

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 import jitnet as jn
-from jitnet import trees
 from jitnet.errors import GradientError, TraceError
+from jitnet.utils import pytree
 
 CAPTURED = -1
 """The position of a tensor that is no input of the node, and that its subgraphs read."""
@@ -37,13 +37,13 @@ def differentiable_inputs(examples):
 def _reaches(model, feeds, name):
     """Whether the gradient for the input `name` is other than zero."""
     if model.graph.node[-1].op_type != "BitCast":  # whose meaning depends on the width
-        model, feeds = _widened(model), trees.map_leaves(_wide, feeds)
-    loaded, (leaves, structure) = jn.load(model, "reference"), trees.flatten(feeds[name])
+        model, feeds = _widened(model), pytree.map_leaves(_wide, feeds)
+    loaded, (leaves, structure) = jn.load(model, "reference"), pytree.flatten(feeds[name])
 
     def total(point):
         """A fixed random weighting of the float results."""
         jn.seed(0)
-        results = _floats(loaded(feeds | {name: trees.unflatten(structure, point)}))
+        results = _floats(loaded(feeds | {name: pytree.unflatten(structure, point)}))
         weighted = ((y * _uniform(0.5, 1.5, y)).sum() for y in results)
         return sum(weighted, jn.zeros((), "float64", "reference"))
 
@@ -75,7 +75,7 @@ def _uniform(low, high, like):
 
 def _floats(value):
     """The tensors in `value` that are precise enough to take differences of."""
-    typed = (x for x in trees.flatten(value)[0] if hasattr(x, "dtype"))
+    typed = (x for x in pytree.flatten(value)[0] if hasattr(x, "dtype"))
     return [x for x in typed if x.dtype.name in ("float32", "float64") and x.size]
 
 

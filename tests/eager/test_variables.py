@@ -9,8 +9,8 @@ import pytest
 from devices import counted, on_each_device
 
 import jitnet as jn
-from jitnet.eager import randomness
-from jitnet.eager.watching import live, watch
+from jitnet.eager.jit.watching import live, watch
+from jitnet.eager.ops import rng
 
 
 def variable(data=(1.0, 2.0), device="reference", **options):
@@ -198,10 +198,10 @@ def test_watched_and_live_settings():
 
 
 def test_random_keys_follow_the_seed_under_jit_too():
-    draw = jn.jit(randomness.next_key)
+    draw = jn.jit(rng.next_key)
     jn.seed(3)
-    state, eager = randomness.get_state(), [randomness.next_key().item() for _ in range(3)]
-    randomness.set_state(state)
+    state, eager = rng.get_state(), [rng.next_key().item() for _ in range(3)]
+    rng.set_state(state)
     assert [draw().item() for _ in range(3)] == eager
     with pytest.raises(jn.ArgumentError, match="integer"):
         jn.seed(0.5)
@@ -209,5 +209,5 @@ def test_random_keys_follow_the_seed_under_jit_too():
 
 def test_threads_never_draw_the_same_key():
     with ThreadPoolExecutor(4) as pool:
-        keys = set(pool.map(lambda _: randomness.next_key().item(), range(2000)))
+        keys = set(pool.map(lambda _: rng.next_key().item(), range(2000)))
     assert len(keys) == 2000

@@ -20,10 +20,10 @@ import pytest
 
 import jitnet as jn
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cpu import linking
-from jitnet.backends.cuda import driver
+from jitnet.backends.cpu.runtime import linking
 from jitnet.backends.cuda.backend import CudaBackend
-from jitnet.backends.cuda.driver import Handle
+from jitnet.backends.cuda.runtime import driver
+from jitnet.backends.cuda.runtime.driver import Handle
 from jitnet.compiler.constants import aligned_empty
 
 CAPACITY = 1 << 33
@@ -43,7 +43,7 @@ def _library():
 
 
 class Driver:
-    """Stands in for `jitnet.backends.cuda.driver.Driver`. Fresh memory is full of NaNs."""
+    """Stands in for `jitnet.backends.cuda.runtime.driver.Driver`. Fresh memory is full of NaNs."""
 
     ordinal = 0
 

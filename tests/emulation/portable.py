@@ -1,6 +1,6 @@
 """A toolchain that stops at PTX, so that a card can run the schedules of an older generation."""
 
-from jitnet.backends.cuda.native.toolchain import assembly
+from jitnet.backends.cuda.llvm.toolchain import assembly
 
 
 def object_code(source, target):

@@ -6,9 +6,10 @@ from unittest import mock
 from llvmlite import ir
 
 from jitnet.backends.cpu.targets import host
-from jitnet.backends.cuda.native import instructions, toolchain
-from jitnet.backends.native import lowering
-from jitnet.backends.native.vectors import I32, I64, Vector, call
+from jitnet.backends.cuda.llvm import ptx as instructions
+from jitnet.backends.cuda.llvm import toolchain
+from jitnet.backends.llvm import numba_frontend
+from jitnet.backends.llvm.vectors import I32, I64, Vector, call
 
 # In the order of the operations in gpu.c.
 PATTERNS = [
@@ -71,8 +72,8 @@ def object_code(source, target):
     builder.call(kernel, [builder.load(place) for place in places])
     builder.ret_void()
     kernel.linkage, module.triple = "internal", host().triple
-    machine = lowering.machine_for(*host()[:3])
+    machine = numba_frontend.machine_for(*host()[:3])
     text = str(module).replace("__nv_", "").replace("llvm.nvvm.rcp.approx.ftz.f", "reciprocal")
-    module = lowering.parsed(text, machine)
-    lowering.optimise(module, machine, unroll=False)
+    module = numba_frontend.parsed(text, machine)
+    numba_frontend.optimise(module, machine, unroll=False)
     return machine.emit_object(module)

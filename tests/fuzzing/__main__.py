@@ -16,7 +16,7 @@ from conformance import workers  # noqa: E402
 from fuzzing import trials  # noqa: E402
 
 from jitnet.backends.cores import cores  # noqa: E402
-from jitnet.runtime.registry import backend_of  # noqa: E402
+from jitnet.runtime.devices import backend_of  # noqa: E402
 
 
 def parse_options():

@@ -16,14 +16,14 @@ import emulation
 import numpy as np
 
 import jitnet as jn
-from jitnet.backends.cpu import execution
 from jitnet.backends.cpu.backend import CpuBackend
-from jitnet.backends.cuda.arrays import DeviceArray
+from jitnet.backends.cpu.runtime import execution
 from jitnet.backends.cuda.backend import CudaBackend
+from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import Rounds
-from jitnet.runtime import plans
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime import plan as plans
+from jitnet.runtime.devices import backend_of
 
 BYTE, PAGE = np.dtype("uint8"), mmap.PAGESIZE
 LARGEST = 1 << 27  # bytes; a damaged file may ask for any number, and all would be poisoned

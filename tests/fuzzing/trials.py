@@ -15,11 +15,11 @@ import programs
 from compiler.gradients import test_random_functions as slopes
 
 import jitnet as jn
-from jitnet.backends.cpu import bands, transposes
-from jitnet.backends.cpu import habits as cpu_habits
-from jitnet.backends.cuda import conveying, conveyors, tilings
-from jitnet.compiler.dtypes import as_dtype
-from jitnet.runtime.registry import backend_of
+from jitnet.backends.cpu import cost_model as cpu_habits
+from jitnet.backends.cpu.codegen import column_reduce, transpose
+from jitnet.backends.cuda.codegen.gemm import config, persistent, persistent_config
+from jitnet.compiler.ir.dtypes import as_dtype
+from jitnet.runtime.devices import backend_of
 from jitnet.testing import check_gradients
 
 from . import attention, graphs, guards, mutations, products
@@ -188,15 +188,19 @@ def circumstances(seed, device):
     """The device for a trial. Its seed chooses the guards, threads, cache and a GPU's tiles."""
     pick = random.Random(f"circumstances {seed}").choice
     guard, threads = pick([None, None, "end", "end", "start"]), jn.get_threads()
-    tiles = pick([{}, {engine: [pick(shapes)] for engine, shapes in tilings.SHAPES.items()}])
+    tiles = pick([{}, {engine: [pick(shapes)] for engine, shapes in config.SHAPES.items()}])
     caches = pick([0, 1])  # with none, each batch goes item by item
     is_keen = pick([False, True])  # to do with small operands what pays only for large ones
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(tilings.SHAPES, tiles))
+        stack.enter_context(mock.patch.dict(config.SHAPES, tiles))
         if is_keen:
-            stack.enter_context(mock.patch.object(conveyors.Conveyor, "cycles", lambda *_: 0))
-            stack.enter_context(mock.patch.object(conveyors, "SHAPES", [pick(conveyors.SHAPES)]))
-            stack.enter_context(mock.patch.object(conveying, "PROCESSORS", pick([1, 3])))
+            stack.enter_context(
+                mock.patch.object(persistent_config.Conveyor, "cycles", lambda *_: 0)
+            )
+            stack.enter_context(
+                mock.patch.object(persistent_config, "SHAPES", [pick(persistent_config.SHAPES)])
+            )
+            stack.enter_context(mock.patch.object(persistent, "PROCESSORS", pick([1, 3])))
         if (
             isinstance(habits := backend_of(device).habits, cpu_habits.CpuHabits)
             and device != "reference"
@@ -206,8 +210,8 @@ def circumstances(seed, device):
             stack.enter_context(mock.patch.object(habits, "cache", habits.cache * caches))
             if is_keen:
                 stack.enter_context(mock.patch.object(habits, "winograd_tile", lambda _: 2))
-                stack.enter_context(mock.patch.multiple(bands, FAR=8, PART=16))
-                stack.enter_context(mock.patch.object(transposes, "_LEAST", 0))
+                stack.enter_context(mock.patch.multiple(column_reduce, FAR=8, PART=16))
+                stack.enter_context(mock.patch.object(transpose, "_LEAST", 0))
                 stack.enter_context(mock.patch.multiple(cpu_habits, _LARGE=0, _DEEPEST_PRODUCT=96))
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))

@@ -16,7 +16,7 @@ from onnx_models import assert_same, normal, oracle
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.backends.reference import ReferenceBackend
-from jitnet.runtime import registry
+from jitnet.runtime import devices
 
 
 def parsed(text):
@@ -260,7 +260,7 @@ def test_release_frees_the_weights():
 
 @pytest.mark.parametrize("pinned", ["product", "w"])
 def test_a_registered_device_runs_all_but_what_is_kept_on_the_cpu(monkeypatch, pinned):
-    monkeypatch.setattr(registry, "_BACKENDS", dict(registry._BACKENDS))
+    monkeypatch.setattr(devices, "_BACKENDS", dict(devices._BACKENDS))
     jn.register_backend("other", ReferenceBackend())
     model = jn.load(NET, device="other", keep_on_cpu=[pinned])
     on_cpu = [k.nodes for k in jn.explain(model, feed()) if "|cpu:" in k.key]

@@ -74,7 +74,7 @@ def test_external_data_stays_external_and_can_be_overwritten(tmp_path):
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("jitnet.graph.external._LARGEST_FILE", 10_000)
+    monkeypatch.setattr("jitnet.graph.io.external_data._LARGEST_FILE", 10_000)
     check_saved(tuned(network()), tmp_path / "model.onnx", {"x": X})
     assert sorted(os.listdir(tmp_path)) == ["model.onnx", "model.onnx.data"]
 

@@ -5,9 +5,9 @@ import pytest
 from devices import COMPILED
 
 import jitnet as jn
-from jitnet import trees
 from jitnet.kernels import recurrent
 from jitnet.testing import check_gradients
+from jitnet.utils import pytree
 
 
 class Floats:
@@ -164,10 +164,10 @@ ON_CPU = "conv layer_norm matmul max_pool embedding softmax cumprod"
 def check(function, args, statics, device, lengths):
     """Sizes are exact in the first call, and symbolic from then on."""
     random = np.random.default_rng(1)
-    leaves, structure = trees.flatten(args)
+    leaves, structure = pytree.flatten(args)
     for length in lengths:
         drawn = [x.draw(random, length, device) if isinstance(x, Floats) else x for x in leaves]
-        check_gradients(function, *trees.unflatten(structure, drawn), **statics)
+        check_gradients(function, *pytree.unflatten(structure, drawn), **statics)
 
 
 def test_every_operation_has_a_case():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from properties import assert_equal, for_all
 
 import jitnet as jn
-from jitnet.kernels import blocks, diagonals, movement
+from jitnet.kernels import diagonals, movement, pixel_shuffle
 
 
 @for_all(cpu=6, reference=60)
@@ -141,8 +141,8 @@ def test_depth_and_space(case):
     else:
         spread = x.reshape(n, c, block, block, h, w).transpose(0, 1, 4, 2, 5, 3)
     spread = spread.reshape(n, c, h * block, w * block)
-    assert_equal(case.run(blocks.depth_to_space, x, block, blocks_first=first), spread)
-    assert_equal(case.run(blocks.space_to_depth, spread, block, blocks_first=first), x)
+    assert_equal(case.run(pixel_shuffle.depth_to_space, x, block, blocks_first=first), spread)
+    assert_equal(case.run(pixel_shuffle.space_to_depth, spread, block, blocks_first=first), x)
 
 
 @for_all(cpu=1)
@@ -153,8 +153,8 @@ def test_space_to_batch_takes_every_nth_pixel(case):
     padded = np.pad(x, [(0, 0), (0, 0), *pads])
     phases = [padded[..., i::rows, j::columns] for i, j in np.ndindex(rows, columns)]
     spread = np.concatenate(phases)
-    assert_equal(case.run(blocks.space_to_batch, x, (rows, columns), pads), spread)
-    assert_equal(case.run(blocks.batch_to_space, spread, (rows, columns), pads), x)
+    assert_equal(case.run(pixel_shuffle.space_to_batch, x, (rows, columns), pads), spread)
+    assert_equal(case.run(pixel_shuffle.batch_to_space, spread, (rows, columns), pads), x)
 
 
 @for_all(cpu=1)
@@ -162,7 +162,7 @@ def test_channel_shuffle_interleaves_groups(case):
     groups, members = case.pick(2, 3, 1), case.pick(3, 1, 0)
     x = case.array((case.pick(3, 0), groups * members, *case.shape()[:2]), special=True)
     order = [group * members + k for k in range(members) for group in range(groups)]
-    assert_equal(case.run(blocks.channel_shuffle, x, groups), x[:, order])
+    assert_equal(case.run(pixel_shuffle.channel_shuffle, x, groups), x[:, order])
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ import safetensors.numpy
 from devices import counted, normal
 
 import jitnet as jn
-from jitnet import nn, trees
-from jitnet.atomic import replacing
-from jitnet.eager import randomness
+from jitnet import nn
+from jitnet.eager.ops import rng
+from jitnet.utils import pytree
+from jitnet.utils.atomic import replacing
 
 
 class Run:
@@ -34,8 +35,8 @@ class Run:
         self.train = lambda steps: [step(x).item() for _ in range(steps)]
 
     def state(self):
-        states = [part.state_dict() for part in self.parts], randomness.get_state()
-        return trees.map_leaves(lambda x: np.asarray(x).tobytes(), states)
+        states = [part.state_dict() for part in self.parts], rng.get_state()
+        return pytree.map_leaves(lambda x: np.asarray(x).tobytes(), states)
 
 
 @pytest.fixture

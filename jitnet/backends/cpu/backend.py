@@ -7,19 +7,21 @@ from functools import cached_property, partial
 from typing import Any
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cpu import attention, linking, nests, products, targets
-from jitnet.backends.cpu.encoding import CpuRoutine, Template
-from jitnet.backends.cpu.execution import Execution
-from jitnet.backends.cpu.grids import Grid
-from jitnet.backends.cpu.habits import CpuHabits
+from jitnet.backends.cpu import targets
+from jitnet.backends.cpu.codegen import attention, gemm, loop_nest
+from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.tasks import Grid
+from jitnet.backends.cpu.cost_model import CpuHabits
+from jitnet.backends.cpu.runtime import linking
+from jitnet.backends.cpu.runtime.assembler import CpuRoutine, Template
+from jitnet.backends.cpu.runtime.execution import Execution
 from jitnet.backends.cpu.targets import RUNNER, Target
-from jitnet.backends.cpu.writer import TaskWriter
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import Routine, Runner, Script
-from jitnet.compiler.contraction import contraction_of
-from jitnet.compiler.loops import structure_of
-from jitnet.compiler.program import Kernel
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.analysis.contraction import contraction_of
+from jitnet.compiler.analysis.loops import structure_of
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic.shape_env import Sizes
 
 
 class CpuBackend(HostStorage):
@@ -29,7 +31,7 @@ class CpuBackend(HostStorage):
         self._machine = machine or targets.host()
         self.habits = CpuHabits(self._machine)
         self.target = f"cpu:{self._machine.cpu}"
-        self._toolchain = Toolchain("jitnet.backends.cpu.native.toolchain", self._machine)
+        self._toolchain = Toolchain("jitnet.backends.cpu.llvm.toolchain", self._machine)
 
     @cached_property
     def support(self) -> Sequence[Routine]:
@@ -54,9 +56,9 @@ class CpuBackend(HostStorage):
         if blocked := attention.schedule(kernel, self._machine):
             return "attention", blocked
         product = contraction_of(kernel)
-        if tiled := product and products.schedule(kernel, product, self._machine):
+        if tiled := product and gemm.schedule(kernel, product, self._machine):
             return "fallback" if kernel.is_fallback else "contraction", tiled
-        return structure_of(kernel), nests.schedule(kernel, self._machine)
+        return structure_of(kernel), loop_nest.schedule(kernel, self._machine)
 
     def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
         """The object code of each routine."""

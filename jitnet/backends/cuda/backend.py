@@ -10,23 +10,26 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda import attention, nests, packages, products, scattering, sorting, windows
-from jitnet.backends.cuda.arrays import DeviceArray
-from jitnet.backends.cuda.driver import Driver
-from jitnet.backends.cuda.execution import CudaRoutine, Execution
-from jitnet.backends.cuda.habits import CudaHabits
-from jitnet.backends.cuda.memory import Memory
+from jitnet.backends.cuda.codegen import depthwise, loop_nest, scatter, sort
+from jitnet.backends.cuda.codegen.attention import flash
+from jitnet.backends.cuda.codegen.emitter import ThreadWriter
+from jitnet.backends.cuda.codegen.gemm import multistage
+from jitnet.backends.cuda.cost_model import CudaHabits
+from jitnet.backends.cuda.runtime import packages
+from jitnet.backends.cuda.runtime.arrays import DeviceArray
+from jitnet.backends.cuda.runtime.driver import Driver
+from jitnet.backends.cuda.runtime.execution import CudaRoutine, Execution
+from jitnet.backends.cuda.runtime.memory import Memory
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
-from jitnet.backends.cuda.writer import ThreadWriter
 from jitnet.backends.host import plain
 from jitnet.backends.protocol import Routine, Runner, Script
+from jitnet.compiler.analysis.loops import structure_of
 from jitnet.compiler.constants import drop_pages
-from jitnet.compiler.dtypes import Array, DType
-from jitnet.compiler.loops import structure_of
-from jitnet.compiler.program import Kernel
-from jitnet.compiler.sizes import Sizes
+from jitnet.compiler.ir.dtypes import Array, DType
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic.shape_env import Sizes
 from jitnet.errors import DeviceError
-from jitnet.identity import Identity
+from jitnet.utils.identity import Identity
 
 
 class CudaBackend:
@@ -39,7 +42,7 @@ class CudaBackend:
         self._machine, self.habits = machine, CudaHabits(machine)
         self.target = f"cuda:sm_{machine.capability}"
         self._toolchain = Toolchain(
-            "jitnet.backends.cuda.native.toolchain", machine, packages.fingerprint()
+            "jitnet.backends.cuda.llvm.toolchain", machine, packages.fingerprint()
         )
         self._constants = weakref.WeakValueDictionary[Identity, DeviceArray]()
 
@@ -135,11 +138,11 @@ class CudaBackend:
 
 def _scheduled(kernel: Kernel, target: Target) -> tuple[str, ThreadWriter]:
     """The name of the first schedule that takes `kernel`, and its writer."""
-    if writer := products.schedule(kernel, target):
+    if writer := multistage.schedule(kernel, target):
         return "contraction", writer
-    if writer := attention.schedule(kernel, target):
+    if writer := flash.schedule(kernel, target):
         return "attention", writer
     if kernel.sorts:
-        return "ordered", sorting.schedule(kernel)
-    special = scattering.schedule(kernel) or windows.schedule(kernel)
-    return structure_of(kernel), special or nests.schedule(kernel)
+        return "ordered", sort.schedule(kernel)
+    special = scatter.schedule(kernel) or depthwise.schedule(kernel)
+    return structure_of(kernel), special or loop_nest.schedule(kernel)

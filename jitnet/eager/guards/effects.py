@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jitnet import trees
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.kinds import (
     CONTAINERS,
@@ -36,6 +35,7 @@ from jitnet.eager.guards.state import (
 from jitnet.errors import TraceError
 from jitnet.lang.scalars import Size, Symbolic
 from jitnet.lang.tracing import current
+from jitnet.utils import pytree
 
 Template: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 """Builds a value from the objects that a guard found and the extra results of a run."""
@@ -174,7 +174,7 @@ class Effects:
             is_dict = isinstance(value, dict)
             parts = [self._template(item) for item in (value.values() if is_dict else value)]
             structure = type(value), tuple(value) if is_dict else None, (None,) * len(parts)
-            return lambda *sources: trees.unflatten(structure, [part(*sources) for part in parts])
+            return lambda *sources: pytree.unflatten(structure, [part(*sources) for part in parts])
         if isinstance(value, (*CONTAINERS, np.ndarray)):
             original = copy.copy(value)
             return lambda found, results: copy.copy(original)
@@ -205,8 +205,8 @@ class Effects:
 
 def _is_computable(value: Any) -> bool:
     """Whether `value` is a tensor or a size of this trace that its plan can give as a result."""
-    if isinstance(value, trees.Composite):
-        return all(map(_is_computable, trees.flatten(value)[0]))
+    if isinstance(value, pytree.Composite):
+        return all(map(_is_computable, pytree.flatten(value)[0]))
     if isinstance(value, TensorBase) and is_traced(value):
         return value._data._trace is current() and value._data._node.scope is None
     return isinstance(value, Symbolic)

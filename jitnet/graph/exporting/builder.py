@@ -13,9 +13,18 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from jitnet.compiler.dtypes import BOOL, FLOAT32, INT32, INT64, Array, DType, is_half, narrow_form
+from jitnet.compiler.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    is_half,
+    narrow_form,
+)
 from jitnet.errors import UnsupportedError
-from jitnet.graph.document import nested_nodes
+from jitnet.graph.io.proto import nested_nodes
 
 OPSET = 20
 _SMALL = 64  # elements; equal constants up to this size are written once

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from jitnet.compiler import printing
-from jitnet.compiler.dtypes import INT64
-from jitnet.compiler.ir import Apply, Const, Expr, Poly, Symbol
-from jitnet.compiler.nodes import Node
+from jitnet.compiler.ir import printer
+from jitnet.compiler.ir.dtypes import INT64
+from jitnet.compiler.ir.expr import Apply, Const, Expr, Poly, Symbol
+from jitnet.compiler.ir.graph import Node
 from jitnet.graph.exporting.builder import Wire
 from jitnet.graph.exporting.fields import Field, Writer
 from jitnet.graph.exporting.interface import Axis
@@ -69,11 +69,11 @@ def _spelled(size: Expr, subject: Subject) -> str:
         case Symbol(number):
             return subject.names[number]
         case Poly(terms):
-            return printing.polynomial(terms, part)
+            return printer.polynomial(terms, part)
         case Apply("nonnegative", (gap,)):
             return f"{_spelled(gap, subject)} >= 0"
         case Apply(op, (left, right)) if op in _INFIX:
             return f"{part(left)} {_INFIX[op]} {part(right)}"
         case Apply(op, args):
             return f"{op}({', '.join(_spelled(arg, subject) for arg in args)})"
-    return printing.show(size)
+    return printer.show(size)

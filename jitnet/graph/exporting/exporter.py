@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx
 
-from jitnet.compiler.dtypes import Array
-from jitnet.compiler.ir import Expr
-from jitnet.compiler.nodes import Constant, Input, Node, ancestors
-from jitnet.eager import randomness
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.compiler.ir.expr import Expr
+from jitnet.compiler.ir.graph import Constant, Input, Node, ancestors
+from jitnet.eager.ops import rng
 from jitnet.errors import ArgumentError, UnsupportedError
 from jitnet.graph.exporting import interface, owners
 from jitnet.graph.exporting.builder import Builder, Wire, declared, names_read
@@ -20,13 +20,13 @@ from jitnet.graph.exporting.interface import DynamicAxes
 from jitnet.graph.exporting.recording import Recording, Subject
 from jitnet.graph.exporting.translation import Translator
 from jitnet.graph.exporting.writing import write
-from jitnet.graph.writing import check_target
+from jitnet.graph.io.writer import check_target
 from jitnet.lang.scalars import Scalar
 from jitnet.lang.tracing import Trace
 from jitnet.lang.values import Value, node_of
 from jitnet.nn.checkpoints import sources_of
 from jitnet.nn.module import Module
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime.devices import backend_of
 
 
 def export(
@@ -97,7 +97,7 @@ def _outputs(subject: Subject, result: Any) -> dict[str, Node]:
 
 def _refuse_writes(trace: Trace, names: Mapping[int, str]) -> None:
     for identity, _ in trace.writes:
-        if identity.target is randomness.KEY:
+        if identity.target is rng.KEY:
             raise UnsupportedError(
                 "cannot export a net that draws random numbers in eval mode (jl.random with a "
                 "fresh key, or dropout in training mode): the file would repeat one draw"

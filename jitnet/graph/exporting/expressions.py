@@ -7,9 +7,8 @@ import math
 import operator
 from collections.abc import Iterable
 
-from jitnet.compiler import ranges
-from jitnet.compiler.dtypes import is_float
-from jitnet.compiler.ir import (
+from jitnet.compiler.ir.dtypes import is_float
+from jitnet.compiler.ir.expr import (
     Apply,
     Const,
     Expr,
@@ -21,6 +20,7 @@ from jitnet.compiler.ir import (
     Var,
     walk,
 )
+from jitnet.compiler.symbolic import intervals
 from jitnet.graph.exporting import ordered, reads, reductions
 from jitnet.graph.exporting.builder import Wire
 from jitnet.graph.exporting.fields import Field, Writer
@@ -98,7 +98,7 @@ def _idiom(writer: Writer, expr: Apply) -> Field | None:
         return Field(wire.apply(op, *numbers), axes)
 
     match expr.op, expr.args:
-        case "quotient", (value, Const(value=divisor)) if ranges.nonnegative(value):
+        case "quotient", (value, Const(value=divisor)) if intervals.nonnegative(value):
             return single("Div", value, divisor)
         case _ if not is_float(expr.dtype):
             return None

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jitnet.compiler import build
-from jitnet.compiler.dtypes import INT64
-from jitnet.compiler.ir import ZERO, Const, Expr, Var
-from jitnet.compiler.nodes import Node, static_shape
+from jitnet.compiler.ir.dtypes import INT64
+from jitnet.compiler.ir.expr import ZERO, Const, Expr, Var
+from jitnet.compiler.ir.graph import Node, static_shape
+from jitnet.compiler.symbolic import build
 from jitnet.graph.exporting.builder import Builder, Wire
 from jitnet.lang.scalars import as_index
 from jitnet.lang.values import Value

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jitnet import trees
-from jitnet.compiler.dtypes import DType, as_dtype, part_type
+from jitnet.compiler.ir.dtypes import DType, as_dtype, part_type
 from jitnet.eager.base import TensorBase
 from jitnet.errors import ArgumentError, AxisError, ShapeError, UnsupportedError
 from jitnet.graph.model import Model
 from jitnet.nn.module import Module
+from jitnet.utils import pytree
 
 DynamicAxes: TypeAlias = Mapping[str | int, Mapping[int, str] | Sequence[int]]
 
@@ -82,7 +82,7 @@ def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
             f"cannot export the complex {name!r}, since no ONNX node joins or separates its parts; "
             "take and return .real and .imag"
         )
-    if trees.flatten(tree)[1] is None:
+    if pytree.flatten(tree)[1] is None:
         yield name, tree
     elif isinstance(tree, dict):
         for key, item in tree.items():

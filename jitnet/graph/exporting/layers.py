@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.compiler import build
-from jitnet.compiler.dtypes import FLOAT32, is_float
-from jitnet.compiler.ir import const
-from jitnet.compiler.polynomials import product
+from jitnet.compiler.ir.dtypes import FLOAT32, is_float
+from jitnet.compiler.ir.expr import const
+from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.polynomials import product
 from jitnet.graph.exporting.builder import Wire
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain, node_of
 from jitnet.kernels import activations, convolution, normalization, pooling, resampling

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jitnet.compiler.dtypes import FLOAT64, INT32, DType, is_float, is_integer, limits
+from jitnet.compiler.ir.dtypes import FLOAT64, INT32, DType, is_float, is_integer, limits
 from jitnet.graph.exporting.builder import Inexpressible, Wire, carrier, signed_carrier
 
 _UINT64: DType = np.dtype("uint64")

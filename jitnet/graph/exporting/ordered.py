@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from jitnet.compiler import build, index
-from jitnet.compiler.dtypes import BOOL, FLOAT64, INT32, INT64, is_float
-from jitnet.compiler.ir import ZERO, Apply, Expr, Fold, loads
-from jitnet.compiler.nodes import Compute, Loop, Node, Scan, Scatter, Sort
-from jitnet.compiler.polynomials import product
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT64, INT32, INT64, is_float
+from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Fold, loads
+from jitnet.compiler.ir.graph import Compute, Loop, Node, Scan, Scatter, Sort
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import product
 from jitnet.graph.exporting.builder import Inexpressible, Wire, carrier, declared, signed_carrier
 from jitnet.graph.exporting.fields import Axes, Field, Writer
 from jitnet.graph.exporting.reductions import is_ragged, longest, within

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitnet.eager.base import TensorBase
-from jitnet.eager.dispatch import Op
+from jitnet.eager.jit.dispatch import Op
 from jitnet.graph.model import Model
 from jitnet.nn.module import Module, first_names
 

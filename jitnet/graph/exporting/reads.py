@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitnet.compiler import build, index, polynomials
-from jitnet.compiler.ir import TRUE, ZERO, Const, Expr, Load, Var
-from jitnet.compiler.nodes import source_of
-from jitnet.compiler.polynomials import add, mul, product, sub
+from jitnet.compiler.ir.expr import TRUE, ZERO, Const, Expr, Load, Var
+from jitnet.compiler.ir.graph import source_of
+from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
 from jitnet.graph.exporting.builder import Wire
 from jitnet.graph.exporting.fields import Axes, Field, Writer, extents
 

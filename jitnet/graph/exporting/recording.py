@@ -9,20 +9,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jitnet import trees
-from jitnet.compiler import build
-from jitnet.compiler.dtypes import BOOL
-from jitnet.compiler.ir import Apply, Const, Expr, Symbol, const
-from jitnet.compiler.nodes import Input
-from jitnet.compiler.rewriting import rewrite
-from jitnet.compiler.sizes import Guards, Sizes
+from jitnet.compiler.ir.dtypes import BOOL
+from jitnet.compiler.ir.expr import Apply, Const, Expr, Symbol, const
+from jitnet.compiler.ir.graph import Input
+from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import rewrite
+from jitnet.compiler.symbolic.shape_env import Guards, Sizes
+from jitnet.eager.autograd.tape import no_grad
 from jitnet.eager.base import NeedsVariables, TensorBase
-from jitnet.eager.tape import no_grad
 from jitnet.errors import ShapeError, UnsupportedError
 from jitnet.graph.exporting.interface import Axis, Example, is_tensor
 from jitnet.lang.shapes import Unknown
 from jitnet.lang.tracing import Trace, tracing
 from jitnet.lang.values import Value, node_of
+from jitnet.utils import pytree
 
 _TRIED_SIZES = (*range(1, 1026), *(2**power + 1 for power in range(11, 21)))
 
@@ -56,7 +56,7 @@ class Subject:
     @contextmanager
     def recorded(self, numbers: Sequence[int]) -> Iterator[Recording]:
         """Calls the net in a trace in which the symbols have the present values `numbers`."""
-        leaves, structure = trees.flatten(tuple(self.examples))
+        leaves, structure = pytree.flatten(tuple(self.examples))
         with tracing(numbers) as trace, no_grad():
             trace.device = next((x.device for x in leaves if isinstance(x, TensorBase)), "cpu")
             trace.modes = {}
@@ -64,7 +64,7 @@ class Subject:
             traced = (TensorBase._concrete(Value(node), trace.device) for node in nodes)
             arguments = (next(traced) if is_tensor(leaf) else leaf for leaf in leaves)
             try:
-                result = self.net(*trees.unflatten(structure, arguments))
+                result = self.net(*pytree.unflatten(structure, arguments))
             except Unknown as unknown:
                 place = node_of(unknown.value).origin or "this net"
                 raise UnsupportedError(
@@ -125,7 +125,7 @@ class Subject:
     def _output_shapes(self, numbers: Sequence[int]) -> list[list[int]]:
         """The shapes that the example's trace gives when the symbols have the values `numbers`."""
         with self.recorded(self.numbers) as recording:
-            leaves, values = trees.flatten(recording.result)[0], Sizes(list(numbers))
+            leaves, values = pytree.flatten(recording.result)[0], Sizes(list(numbers))
             shapes = (
                 node_of(x).shape if is_tensor(x) or isinstance(x, Value) else ()
                 for x in leaves

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import FLOAT32
-from jitnet.compiler.nodes import Compute, Input
+from jitnet.compiler.ir.dtypes import FLOAT32
+from jitnet.compiler.ir.graph import Compute, Input
 from jitnet.graph.exporting.builder import Wire
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain
 from jitnet.kernels import recurrent

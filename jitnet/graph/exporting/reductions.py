@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler import build, ranges
-from jitnet.compiler.dtypes import BOOL, INT32, is_float
-from jitnet.compiler.ir import ZERO, Apply, Expr, Reduce, Symbol, Var, const, serials
-from jitnet.compiler.polynomials import product
-from jitnet.compiler.rewriting import substitute, substitute_where
-from jitnet.compiler.scalars import identity
+from jitnet.compiler.ir.dtypes import BOOL, INT32, is_float
+from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Reduce, Symbol, Var, const, serials
+from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.symbolic import build, intervals
+from jitnet.compiler.symbolic.polynomials import product
+from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
 from jitnet.graph.exporting.builder import Inexpressible, Wire, signed_carrier
 from jitnet.graph.exporting.fields import Axes, Field, Writer, extents, oldest_first
 
@@ -88,7 +88,7 @@ def is_ragged(writer: Writer, var: Var) -> bool:
 
 def longest(writer: Writer, var: Var) -> Var:
     """An index that runs as far as a ragged `var` ever does."""
-    _, most = ranges.interval(var.extent)
+    _, most = intervals.interval(var.extent)
     if most <= _SHORT and not var.extent.reads:
         return Var(next(serials), const(max(most, 0)))
     greatest = build.reduce("maximum", writer.axes_of(var.extent), var.extent)

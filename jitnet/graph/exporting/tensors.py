@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import FLOAT32, INT16, INT32, INT64, DType, is_float
-from jitnet.compiler.ir import Apply, Const, Expr, Load, const
-from jitnet.compiler.nodes import Compute, source_of
-from jitnet.compiler.rewriting import inline
+from jitnet.compiler.ir.dtypes import FLOAT32, INT16, INT32, INT64, DType, is_float
+from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, const
+from jitnet.compiler.ir.graph import Compute, source_of
+from jitnet.compiler.symbolic.rewriting import inline
 from jitnet.graph.exporting import ordered
 from jitnet.graph.exporting.builder import Wire, carrier, signed_carrier
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain, node_of
 from jitnet.graph.exporting.operations import convert
-from jitnet.kernels import indexing, movement, products, quantization, reductions, sorting
+from jitnet.kernels import contractions, indexing, movement, quantization, reductions, sorting
 from jitnet.kernels.axes import Axes, normalize_axes
 from jitnet.lang import Value
 
@@ -148,8 +148,8 @@ def _quantize_dynamic(writer: Writer, x: Value) -> list[Wire] | None:
 
 
 RULES: dict[Callable[..., Any], Rule] = {
-    products.matmul: _matmul,
-    products.linear: _linear,
+    contractions.matmul: _matmul,
+    contractions.linear: _linear,
     movement.concatenate: _concatenate,
     movement.pad: _pad,
     indexing.take_points: _take_points,

@@ -5,9 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Sequence
 
-from jitnet import trees
-from jitnet.compiler.ir import ZERO, Expr, Load, walk
-from jitnet.compiler.nodes import (
+from jitnet.compiler.ir.expr import ZERO, Expr, Load, walk
+from jitnet.compiler.ir.graph import (
     Compute,
     Constant,
     Custom,
@@ -27,6 +26,7 @@ from jitnet.graph.exporting.builder import Builder, Inexpressible, Wire
 from jitnet.graph.exporting.fields import Field, Writer, node_of
 from jitnet.lang.tracing import OpCall
 from jitnet.lang.values import Value
+from jitnet.utils import pytree
 
 RULES = {**layers.RULES, **tensors.RULES, **recurrent.RULES}
 
@@ -97,7 +97,7 @@ class Translator(Writer):
             return
         wires = RULES[call.function](self, **arguments.arguments)
         if wires is not None:
-            for node, wire in zip(results, trees.flatten(wires)[0], strict=True):
+            for node, wire in zip(results, pytree.flatten(wires)[0], strict=True):
                 self.wires.setdefault(node, wire.cast(node.dtype))
 
     def _translate(self, node: Node) -> Wire:
@@ -131,7 +131,7 @@ class Translator(Writer):
 
 
 def _nodes(tree: object) -> list[Node]:
-    return [node_of(leaf) for leaf in trees.flatten(tree)[0] if isinstance(leaf, Value)]
+    return [node_of(leaf) for leaf in pytree.flatten(tree)[0] if isinstance(leaf, Value)]
 
 
 def _operands(call: OpCall) -> list[Node]:

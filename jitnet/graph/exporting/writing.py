@@ -9,11 +9,11 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper
 
-from jitnet.atomic import Sources
-from jitnet.compiler.dtypes import Array
-from jitnet.graph import external
+from jitnet.compiler.ir.dtypes import Array
 from jitnet.graph.exporting.builder import OPSET, element_type
-from jitnet.graph.writing import write_model
+from jitnet.graph.io import external_data
+from jitnet.graph.io.writer import write_model
+from jitnet.utils.atomic import Sources
 
 _IR_VERSION = 9
 _ALIGNMENT = 1 << 16  # so that a runtime may map each weight
@@ -29,8 +29,10 @@ def write(
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
     model.producer_name = "jitnet"
-    too_large = external.is_needed(model, arrays.values())
-    outside = {name: a for name, a in arrays.items() if too_large and a.nbytes > external.SMALL}
+    too_large = external_data.is_needed(model, arrays.values())
+    outside = {
+        name: a for name, a in arrays.items() if too_large and a.nbytes > external_data.SMALL
+    }
     pending = []
     for name, array in arrays.items():
         kind = element_type(array.dtype)
@@ -45,5 +47,5 @@ def write(
 def _digest(arrays: Mapping[str, Array]) -> str:
     digest = hashlib.sha256(repr([array.nbytes for array in arrays.values()]).encode())
     for array in arrays.values():
-        digest.update(external.bytes_of(array))
+        digest.update(external_data.bytes_of(array))
     return digest.hexdigest()[:16]

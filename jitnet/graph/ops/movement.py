@@ -10,7 +10,7 @@ import jitnet.lang as jl
 from jitnet.errors import ArgumentError, AxisError, ShapeError
 from jitnet.graph.ops.operands import numbers, single
 from jitnet.graph.ops.registry import converts
-from jitnet.kernels import blocks, diagonals, indexing, movement
+from jitnet.kernels import diagonals, indexing, movement, pixel_shuffle
 from jitnet.kernels.axes import normalize_axes
 from jitnet.lang import Operand, Value
 
@@ -205,12 +205,12 @@ def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
 
 @converts("DepthToSpace", mode=("DCR", "CRD"))
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    return blocks.depth_to_space(x, blocksize, blocks_first=mode == "DCR")
+    return pixel_shuffle.depth_to_space(x, blocksize, blocks_first=mode == "DCR")
 
 
 @converts("SpaceToDepth", mode=("DCR", "CRD"))
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    return blocks.space_to_depth(x, blocksize, blocks_first=mode == "DCR")
+    return pixel_shuffle.space_to_depth(x, blocksize, blocks_first=mode == "DCR")
 
 
 @converts("ReverseSequence")

@@ -7,7 +7,7 @@ from typing import Any
 from onnx import TensorProto, helper
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import TYPE_NAMES
+from jitnet.compiler.ir.dtypes import TYPE_NAMES
 from jitnet.errors import ShapeError
 from jitnet.kernels.movement import reshape
 from jitnet.lang import Value

@@ -1,7 +1,7 @@
 """The nodes that draw random numbers, Dropout among them.
 
-Each function takes a key before the node's own inputs; `jitnet.graph.keys` supplies it, and has
-put the `seed` into it.
+Each function takes a key before the node's own inputs; `graph/training/prng_keys.py` supplies it,
+and has put the `seed` into it.
 """
 
 from __future__ import annotations

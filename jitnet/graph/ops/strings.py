@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 import jitnet.lang as jl
-from jitnet.compiler.dtypes import Array
+from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import DTypeError, ShapeError, UnsupportedError
-from jitnet.graph.holdings import STRING, is_text, mapped
+from jitnet.graph.ir.values import STRING, is_text, mapped
 from jitnet.graph.ops.hosted import Hosted
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.steps import DOMAIN
-from jitnet.graph.tables import Table
+from jitnet.graph.ops.string_tables import Table
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")

@@ -7,7 +7,7 @@ from devices import normal, with_vectors_of
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.kernels.activations import softmax
-from jitnet.kernels.products import matmul
+from jitnet.kernels.contractions import matmul
 
 
 def exact(q, k, v, added=0):

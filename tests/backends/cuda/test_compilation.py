@@ -9,8 +9,8 @@ import user_ops
 from devices import normal
 
 import jitnet as jn
-from jitnet.backends.cuda import packages
-from jitnet.backends.cuda.native.toolchain import assembly, object_code
+from jitnet.backends.cuda.llvm.toolchain import assembly, object_code
+from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 
 pytest.importorskip("cuda.bindings")

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import jitnet as jn
-from jitnet.backends.cuda import driver, packages
+from jitnet.backends.cuda.runtime import driver, packages
 
 Status = enum.IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED": 901})
 SUCCESS = Status.CUDA_SUCCESS

@@ -13,7 +13,7 @@ from onnx_models import graph_model
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet import nn
-from jitnet.runtime.registry import backend_of
+from jitnet.runtime.devices import backend_of
 
 
 def on_gpu(x):

@@ -9,7 +9,9 @@ from devices import HAS_GPU, counted, gpu, normal, whole
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitnet as jn
-from jitnet.backends.cuda import execution, scattering, tilings, windows
+from jitnet.backends.cuda.codegen import depthwise, scatter
+from jitnet.backends.cuda.codegen.gemm import config
+from jitnet.backends.cuda.runtime import execution
 
 
 def run(function, *arrays, capability=90, precision=32, schedule=None, showing=""):
@@ -137,13 +139,13 @@ def check_product(subscripts, shapes, capability, dtype, precision, engine):
 )
 def test_products_on_each_engine(subscripts, shapes, capability, dtype, precision, engine):
     with mock.patch.dict(
-        tilings.SHAPES, {engine: [(64, 64, 256 if engine == "threads" else 128, 3)]}
+        config.SHAPES, {engine: [(64, 64, 256 if engine == "threads" else 128, 3)]}
     ):
         check_product(subscripts, shapes, capability, dtype, precision, engine)
 
 
 TILES = [
-    (e, tile) for e in ENGINES[:1] + ENGINES[2:6:2] + ENGINES[5:6] for tile in tilings.SHAPES[e[3]]
+    (e, tile) for e in ENGINES[:1] + ENGINES[2:6:2] + ENGINES[5:6] for tile in config.SHAPES[e[3]]
 ]
 
 
@@ -153,7 +155,7 @@ def test_products_in_each_tile(subscripts, engine, tile):
     subscripts = subscripts if min(tile[:2]) >= 64 else "ik,jk->ij"  # too narrow to be turned
     sizes = {"i": 136, "j": 264, "k": 600}
     shapes = [[sizes[letter] for letter in term] for term in subscripts[:5].split(",")]
-    with mock.patch.dict(tilings.SHAPES, {engine[3]: [tile]}):
+    with mock.patch.dict(config.SHAPES, {engine[3]: [tile]}):
         check_product(subscripts, shapes, *engine)
 
 
@@ -244,7 +246,7 @@ def test_a_thread_takes_neighbours_in_a_depthwise_convolution_and_its_gradients(
 
     shapes = (2, 16, *plane), (12, 16, *[1] * len(plane)), (12, 1, *taps)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
-    with mock.patch.object(windows, "_ENOUGH", 1):
+    with mock.patch.object(depthwise, "_ENOUGH", 1):
         actual = run(everything, *operands, schedule="row", showing="total2 = fma")
     assert_array_equal(actual, on_reference(everything, *operands))
 
@@ -277,7 +279,7 @@ def test_sums_over_the_same_data_share_one_pass(shape):
 def test_a_scatter_with_lines_enough_has_a_thread_for_each():
     x = whole(2, 24, 33, 34)
     everything = with_gradients(lambda x: jn.interpolate(x, scale_factor=2, mode="bilinear"))
-    with mock.patch.object(scattering, "_ENOUGH", 1000):
+    with mock.patch.object(scatter, "_ENOUGH", 1000):
         assert not any("held" in k.source for k in jn.explain(everything, x, arch="sm_90"))
         actual = run(everything, x, schedule="ordered")
     assert_array_equal(actual, on_reference(everything, x))
@@ -289,7 +291,7 @@ def test_groups_of_a_few_channels_run_side_by_side():
 
     shapes = (2, 16, 9, 10), (32, 16, 1, 1), (32, 4, 3, 3)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
-    with mock.patch.object(windows, "_ENOUGH", 1):
+    with mock.patch.object(depthwise, "_ENOUGH", 1):
         actual = run(everything, *operands, schedule="row", showing="total2 = fma")
     assert_array_equal(actual, on_reference(everything, *operands))
 

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import jitnet as jn
-from jitnet import trees
+from jitnet.utils import pytree
 
 
 class File:
@@ -47,7 +47,7 @@ class File:
     def check(self, *inputs, device="reference", tolerance=1e-5):
         """The file gives what the net does, in onnxruntime and loaded back."""
         results = self.net(*(jn.tensor(x, device=device) for x in inputs))
-        expected = [leaf.numpy() for leaf in trees.flatten(results)[0]]
+        expected = [leaf.numpy() for leaf in pytree.flatten(results)[0]]
         reloaded = jn.load(self.path, device=device).run(self.feeds(inputs)).values()
         for outputs in (self.run(*inputs), reloaded):
             for actual, wanted in zip(outputs, expected, strict=True):

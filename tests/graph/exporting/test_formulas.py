@@ -9,7 +9,7 @@ import user_ops
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.compiler.scalars import OPERATIONS
+from jitnet.compiler.ir.primitives import OPERATIONS
 from jitnet.graph.exporting.operations import TRANSLATIONS
 
 

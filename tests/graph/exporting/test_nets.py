@@ -8,7 +8,7 @@ import pytest
 
 import jitnet as jn
 from jitnet import nn
-from jitnet.graph import external
+from jitnet.graph.io import external_data
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -149,7 +149,7 @@ def test_mistaken_calls_are_named(tmp_path, normal):
 
 
 def test_large_weights_go_to_a_file_of_their_own(exported, normal, tmp_path, monkeypatch):
-    monkeypatch.setattr(external, "_LARGEST_FILE", 1000)
+    monkeypatch.setattr(external_data, "_LARGEST_FILE", 1000)
     for _ in range(2):
         net = nn.Sequential(nn.Linear(30, 40), nn.Linear(40, 50)).to("reference")
         file = exported(net, normal(2, 30))
@@ -158,13 +158,13 @@ def test_large_weights_go_to_a_file_of_their_own(exported, normal, tmp_path, mon
         assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]
 
 
-@pytest.mark.parametrize("largest", [1000, external._LARGEST_FILE])
+@pytest.mark.parametrize("largest", [1000, external_data._LARGEST_FILE])
 def test_a_failure_leaves_the_old_files_whole(largest, exported, normal, tmp_path, monkeypatch):
     def fill_the_disk(path, content):
         path.write_text("half")
         raise OSError("no space left")
 
-    monkeypatch.setattr(external, "_LARGEST_FILE", largest)
+    monkeypatch.setattr(external_data, "_LARGEST_FILE", largest)
     exported(nn.Linear(30, 40), normal(2, 30))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
@@ -212,5 +212,5 @@ def test_a_module_that_overrides_train_is_told_of_the_export(exported):
             return x * self.factor
 
     net, seen = Switched(), []
-    exported(net, normal(2))
+    exported(net, np.ones(2, np.float32))
     assert (seen[0], net.factor) == (3, 2)

@@ -16,7 +16,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import jitnet as jn
 from jitnet.graph.ops import registry
-from jitnet.graph.ops.fused import MICROSOFT
+from jitnet.graph.ops.contrib.fused import MICROSOFT
 
 SCHEMAS = {s.name: s for s in get_all_operator_schema() if s.domain == MICROSOFT}
 CONTRIB = sorted(op_type for domain, op_type in registry.CONVERTERS if domain == MICROSOFT)

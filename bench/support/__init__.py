@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing, tables, charts and reference answers."""

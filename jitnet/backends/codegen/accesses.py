@@ -1,0 +1,147 @@
+"""Writing loads and stores: as whole vectors where the offsets allow it, else lane by lane."""
+
+from __future__ import annotations
+
+from jitnet.backends.codegen.expressions import Expressions, grouped
+from jitnet.backends.codegen.source import Lanes
+from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
+from jitnet.compiler.ir.expr import ONE, TRUE, Expr, Load, Require, Source, Var
+from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.symbolic import intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import Terms
+
+_MOST_ZEROS = 1 << 13  # elements that a masked row may be pointed at instead
+_UNROLLED = 16  # stores
+
+
+class Accesses(Expressions):
+    """Adds memory and range checks to the expressions."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.pointers: dict[Source, str] = {}
+        """The names of buffers that are no operands of the kernel, such as packed panels."""
+        self.padded: set[Source] = set()
+        """Buffers that have room for whole vectors, even at the end of an axis."""
+        self._targets = {store.target for store in kernel.stores}
+        self._is_unrolled = len(kernel.stores) >= _UNROLLED
+        for counter in kernel.counters:
+            self.function.counters.append(name := self.function.fresh("round"))
+            self.function.blocks[0].values[counter] = name
+
+    def pointer(self, buffer: Source) -> str:
+        """The name of a buffer."""
+        stem = "out" if buffer in self._targets else "x"
+        return self.pointers.get(buffer) or self.function.pointer(buffer.serial, buffer.dtype, stem)
+
+    def _write(self, expr: Expr) -> str:
+        if isinstance(expr, Load):
+            return self._load(expr)
+        if isinstance(expr, Require):
+            faults, holds = self.function.faults, self.operand(expr.holds)
+            if (lanes := self.function.lanes(expr.holds.free)) and lanes.left:
+                holds += f" | ~first({lanes.left}, {lanes.width})"
+            number = faults.setdefault(expr.message, len(faults) + 1)
+            self.function.line(f"require(fault, {holds}, {number})")
+            return self.value(expr.value)
+        return super()._write(expr)
+
+    def _load(self, load: Load) -> str:
+        function, [offset] = self.function, load.index
+        lanes = function.lanes(load.free)
+        if lanes is None:
+            return f"load({self._place(load.source, offset, load.mask, None)})"
+        if (step := self.steady(offset, lanes)) is not None:
+            if function.lanes(load.mask.free) is None and (step is ONE or load.mask is TRUE):
+                place = self._place(load.source, offset, load.mask, lanes)
+                extent = self._extent(load.source, lanes, step)
+                return f"{self._access('load', load.source, offset, lanes)}({place}, {extent})"
+            if step is ONE:
+                place = self._place(load.source, offset, TRUE, lanes)
+                return f"load_where({place}, {self._active(load.mask, lanes)})"
+        offsets, mask = self.value(offset), self._active(load.mask, lanes)
+        return f"gather({self.pointer(load.source)}, {offsets}, {mask})"
+
+    def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
+        """The function that loads or stores at `offset`."""
+        return verb
+
+    def _active(self, mask: Expr, lanes: Lanes) -> str:
+        """`mask`, in the lanes that lie within the loop."""
+        if lanes.left is None:
+            return self.value(mask)
+        within = f"first({lanes.left}, {lanes.width})"
+        return within if mask is TRUE else f"{self.operand(mask)} & {within}"
+
+    def _extent(self, buffer: Source, lanes: Lanes, step: Expr) -> str:
+        if step is not ONE:
+            return f"{lanes.width}, {lanes.left or lanes.width}, {self.value(step)}"
+        return (
+            f"{lanes.width}, {lanes.left}"
+            if lanes.left and buffer not in self.padded
+            else str(lanes.width)
+        )
+
+    def _place(self, buffer: Source, offset: Expr, mask: Expr, lanes: Lanes | None) -> str:
+        """A pointer and an offset from it.
+
+        What differs between rows, and what the mask depends on, goes into the pointer. A masked
+        row points at zeros, so the loops inside need no test.
+        """
+        function, pointer = self.function, self.pointer(buffer)
+        first_lane = lanes and lanes.var
+        if mask is TRUE and function.rows(offset.free) == 1:
+            return f"{pointer}, {self._offset(polynomials.terms(offset), first_lane)}"
+        tall = [atom for atom in polynomials.atoms(offset) if function.rows(atom.free) > 1]
+        depth = function.depth(mask.free.union(*(atom.free for atom in tall)))
+        terms = polynomials.terms(offset)
+        inner = {
+            m: k for m, k in terms.items() if function.depth(v for a in m for v in a.free) > depth
+        }
+        low, high = intervals.interval(polynomials.from_terms(inner))
+        if mask is not TRUE and not 0 <= low <= high < _MOST_ZEROS:
+            inner, high, depth = {}, 0, len(function.blocks) - 1
+        with function.within(depth):
+            parts = [
+                pointer,
+                self.sum({m: k for m, k in terms.items() if m not in inner}, first_lane),
+            ]
+            if mask is not TRUE:
+                parts += [self.value(mask), str(int(high) + (lanes.width if lanes else 1))]
+            base = f"at({', '.join(parts)})"
+            base = function.assign("p", base) if inner else base
+        return f"{base}, {self.sum(inner, first_lane)}"
+
+    def _offset(self, terms: Terms, first_lane: Var | None) -> str:
+        """Unrolled kernels name what their many offsets share, which spares numba half its work."""
+        if not self._is_unrolled or len(terms) < 2:
+            return self.sum(terms, first_lane)
+        distance, function = terms.pop((), 0), self.function
+        if not (name := function.find(text := self.sum(terms, first_lane))):
+            name = function.blocks[-1].values[text] = function.assign("start", text)
+        return f"{name} {'+-'[distance < 0]} {abs(distance)}" if distance else name
+
+    def store(self, store: Store) -> None:
+        """Writes `store` in the innermost block. Its mask must be the same in all lanes."""
+        function, [offset], value = self.function, store.index, store.value
+        if store.mask is not TRUE:
+            self.value(value)  # its range check counts even where nothing is stored
+            with function.block(f"if {self.value(store.mask)}"):
+                self.store(Store(store.target, store.index, value, TRUE, store.combine))
+            return
+        lanes = function.lanes(offset.free)
+        step = lanes and self.steady(offset, lanes)
+        extent = f", {self._extent(store.target, lanes, step)}" if lanes and step else ""
+        place, text = self._place(store.target, offset, TRUE, lanes), self.value(value)
+        if store.combine is not None:
+            text = combined(store.combine, f"load({place}{extent})", text, value.dtype)
+        verb = self._access("store", store.target, offset, lanes)
+        function.line(f"{verb}({place}, {text}{extent})")
+
+
+def combined(op: str, left: str, right: str, dtype: DType) -> str:
+    """The text for `left` and `right` merged by a reduction's operation."""
+    if is_half(dtype):
+        return f"{short_name(dtype)}({combined(op, f'f32({left})', f'f32({right})', FLOAT32)})"
+    symbol = {"add": "+", "mul": "*"}.get(op)
+    return f"{left} {symbol} {grouped(right)}" if symbol else f"{op}({left}, {right})"

@@ -1,0 +1,221 @@
+"""Writing expressions as statements over tiles, each in the outermost loop that it can be in."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from jitnet.backends.codegen.source import Function, Lanes
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT64, is_half, short_name
+from jitnet.compiler.ir.expr import ONE, Apply, Const, Expr, Poly, Var, const, walk
+from jitnet.compiler.ir.printer import polynomial
+from jitnet.compiler.symbolic import intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import Terms
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+}
+_PREFIX = {"neg": "-", "not": "~"}
+_RENAMED = {"abs": "absolute", "pow": "power", "round": "rint", "gamma": "tgamma"}
+_LONGEST = 56  # characters of an expression that is left without a name
+
+
+class Expressions:
+    """Turns scalar operations into text. Subclasses add memory and inner loops."""
+
+    def __init__(self) -> None:
+        self.function = Function()
+        self._uses: Counter[Expr] = Counter()
+        self._expected: set[Expr] = set()
+
+    def expect(self, roots: Sequence[Expr]) -> None:
+        """Counts the uses within `roots`, so that what they need twice gets a name."""
+        parts = [part for part in walk(roots) if part not in self._expected]
+        self._expected.update(parts)
+        self._uses.update([*roots, *(arg for part in parts for arg in part.args)])
+
+    def value(self, root: Expr) -> str:
+        """Text that gives `root` in the innermost block."""
+        function = self.function
+        for expr in walk([root], self._unwritten):
+            if not _is_leaf(expr) and function.find(expr) is None:
+                with function.within(function.depth(expr.free)):
+                    text = self._write(expr)
+                    if self._uses[expr] > 1 or len(text) > _LONGEST:
+                        text = self._name(text)
+                    function.blocks[-1].values[expr] = text
+        return self._written(root)
+
+    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
+        """The parts that are written before `expr`; those of other kinds see to their own."""
+        plain = isinstance(expr, Apply) and expr.op != "nonnegative" and not _is_leaf(expr)
+        return expr.args if plain and self.function.find(expr) is None else ()
+
+    def _written(self, expr: Expr) -> str:
+        function = self.function
+        if isinstance(expr, Const):
+            return _typed_literal(expr)
+        if _is_leaf(expr):
+            return function.uniform(expr)
+        text, home = function.find(expr), function.depth(expr.free)
+        assert text is not None
+        if home < len(function.blocks) - 1:  # it is worked out once, outside this loop
+            with function.within(home):
+                text = function.blocks[-1].values[expr] = self._name(text)
+        return text
+
+    def _name(self, text: str) -> str:
+        return text if text.isidentifier() else self.function.assign("v", text)
+
+    def operand(self, expr: Expr) -> str:
+        """Like `value`, in parentheses where an operator could split it."""
+        return grouped(self.value(expr))
+
+    def _write(self, expr: Expr) -> str:
+        match expr:
+            case Var():  # a scalar one is bound by its loop, so this one runs across lanes
+                lanes = self.function.lanes(expr.free)
+                assert lanes is not None
+                return f"across({self.start(expr)}, {lanes.width})"
+            case Poly():
+                return self.sum(polynomials.terms(expr))
+            case Apply("nonnegative", (gap,)):
+                return self._comparison(gap)
+            case Apply():
+                return self._operation(expr)
+        raise AssertionError(expr)
+
+    def start(self, var: Var) -> str:
+        """The value of a loop's variable in its first lane."""
+        name = self.function.find(("start", var))
+        assert name is not None
+        return name
+
+    def sum(self, terms: Terms, first_lane: Var | None = None) -> str:
+        """A polynomial, with each factor that is a size passed in whole as one uniform."""
+        factors: dict[tuple[Expr, ...], Terms] = {}
+        for monomial, number in terms.items():
+            moving = tuple(atom for atom in monomial if not atom.is_size)
+            factors.setdefault(moving, {})[polynomials.without(monomial, moving) or ()] = number
+        merged = []
+        for moving, size in factors.items():
+            number = size.get((), 0) if set(size) == {()} else -1 if max(size.values()) < 0 else 1
+            rest = polynomials.divide(polynomials.from_terms(size), const(number))[0]
+            merged.append(((*moving, *[rest] * (rest is not ONE)), number))
+        merged.sort(key=lambda t: self.function.depth(v for a in t[0] for v in a.free) or math.inf)
+
+        def name(atom: Expr) -> str:
+            return self.start(first_lane) if atom is first_lane else self.operand(atom)
+
+        return polynomial(merged, name) if merged else "0"
+
+    def steady(self, expr: Expr, lanes: Lanes) -> Expr | None:
+        """How far `expr` moves from each lane to the next, if that is the same for all."""
+        others = expr.free - {lanes.var}
+        step = None if self.function.lanes(others) else polynomials.stride(expr, lanes.var)
+        return step if step is not None and step.is_size else None
+
+    def _comparison(self, gap: Expr) -> str:
+        lanes = self.function.lanes(gap.free)
+        step = lanes and not gap.reads and self.steady(gap, lanes)
+        if lanes and step in (ONE, const(-1)):  # it holds up to, or from, one lane
+            count = polynomials.sub(0, gap) if step is ONE else polynomials.add(gap, 1)
+            text = f"first({self.sum(polynomials.terms(count), lanes.var)}, {lanes.width})"
+            return f"~{text}" if step is ONE else text
+        terms = polynomials.terms(gap)
+        if gap.reads:  # data may wrap, so its terms must stay on one side
+            return f"{self.sum(terms)} >= 0"
+        lower = {monomial: -number for monomial, number in terms.items() if number < 0}
+        upper = {monomial: number for monomial, number in terms.items() if number > 0}
+        return f"{self.sum(lower)} <= {self.sum(upper)}"
+
+    def _operation(self, expr: Apply) -> str:
+        op, values = expr.op, expr.args[expr.op == "where" :]
+        # A bare literal takes the type of the operand beside it.
+        bare = not all(isinstance(arg, Const) for arg in values) and not is_half(values[0].dtype)
+        args = [
+            _literal(a) if isinstance(a, Const) and bare else self._written(a) for a in expr.args
+        ]
+        if values[0].dtype == BOOL and op in ("lt", "le"):
+            args = [f"u8({arg})" for arg in args]
+        if op in _INFIX:
+            return f"{grouped(args[0])} {_INFIX[op]} {grouped(args[1])}"
+        if op in _PREFIX:
+            return f"{_PREFIX[op]}{grouped(args[0])}"
+        if op in ("quotient", "residue"):
+            op = self._divisions(*expr.args)[op == "residue"]
+        elif "cast" in op:
+            op = "as_" * (op == "bitcast") + short_name(expr.dtype)
+        return f"{_RENAMED.get(op, op)}({', '.join(args)})"
+
+    def _divisions(self, value: Expr, divisor: Expr) -> tuple[str, str]:
+        """The cheapest functions that give an index's quotient and residue."""
+        return ("udiv", "urem") if intervals.nonnegative(value) else ("floordiv", "mod")
+
+    @contextmanager
+    def loop(
+        self, var: Var, name: str, width: int = 1, bounds: tuple[str, str] | None = None
+    ) -> Iterator[None]:
+        """A loop over `var`, `width` steps at a time; over a part of it, if there are `bounds`."""
+        function = self.function
+        start, stop = bounds or ("0", self.value(var.extent))
+        limits = (
+            stop if (start, width) == ("0", 1) else f"{start}, {stop}" + f", {width}" * (width > 1)
+        )
+        with function.block(f"for {name} in range({limits})") as block:
+            block.bound.add(var)
+            block.values["start", var] = name
+            if width == 1:
+                block.values[var] = name
+            else:
+                even = polynomials.divide(var.extent, const(width))[1] is const(0)
+                count = None if even else function.assign("left", f"{grouped(stop)} - {name}")
+                block.lanes[var] = Lanes(var, width, count)
+            yield
+
+
+def _is_leaf(expr: Expr) -> bool:
+    return isinstance(expr, Const) or (expr.is_size and expr.dtype == INT64)
+
+
+def grouped(text: str) -> str:
+    """`text`, in parentheses if an operator stands outside all of its own."""
+    depth = 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == " " and not depth:
+            return f"({text})"
+    return text
+
+
+def _literal(number: Const) -> str:
+    value = number.value
+    if number.dtype == BOOL:
+        return repr(bool(value))
+    if isinstance(value, int):
+        value -= 2**64 * (value >= 2**63)
+        return str(value) if value > -(2**63) else f"i64({value + 1} - 1)"
+    if math.isnan(value):
+        return f"{short_name(number.dtype)}(nan)"
+    short = str(np.float32(value)) if number.dtype == FLOAT32 else repr(value)
+    return short if number.dtype.type(float(short)) == value else repr(value)
+
+
+def _typed_literal(number: Const) -> str:
+    text = _literal(number)
+    plain = number.dtype in (BOOL, INT64) or text.endswith("(nan)")
+    return text if plain else f"{short_name(number.dtype)}({text})"

@@ -1,0 +1,31 @@
+"""Which loops can run across the lanes of a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnet.compiler.analysis.loops import moving_parts
+from jitnet.compiler.ir.expr import Expr, Fold, Reduce, State, Var
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import polynomials
+
+
+def bound_by(expr: Expr) -> Sequence[Var]:
+    """The variables that `expr` itself loops over."""
+    if isinstance(expr, Reduce):
+        return expr.over
+    return (expr.counter,) if isinstance(expr, Fold) else ()
+
+
+def can_span(roots: Sequence[Expr], var: Var) -> bool:
+    """Whether `var` can run across lanes: no inner loop's length may differ between them."""
+    lengths = (inner.extent for part in moving_parts(roots) for inner in bound_by(part))
+    return not any(free is var or isinstance(free, State) for n in lengths for free in n.free)
+
+
+def can_store_across(kernel: Kernel, axis: Var) -> bool:
+    """Whether an axis can run across lanes: they must also be stored alike, and evenly spaced."""
+    steps = (polynomials.stride(store.index[0], axis) for store in kernel.stores)
+    steady = all(step is not None and step.is_size for step in steps)
+    masked = any(axis in store.mask.free for store in kernel.stores)
+    return steady and not masked and axis not in kernel.ordered and can_span(kernel.roots, axis)

@@ -1,0 +1,1 @@
+"""The CPU's schedules. Each emits a kernel's source over vector tiles."""

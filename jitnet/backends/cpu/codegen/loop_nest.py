@@ -1,0 +1,169 @@
+"""The map, row and ordered schedules: a nest of loops, with one of them across the lanes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpose, vectorize
+from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.tasks import Grid
+from jitnet.backends.cpu.targets import Target
+from jitnet.backends.protocol import Packed
+from jitnet.compiler.analysis import loops
+from jitnet.compiler.constants import is_constant
+from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, const, variables, walk
+from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
+from jitnet.compiler.passes.canonicalize import is_costly
+from jitnet.compiler.symbolic import index, polynomials
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
+from jitnet.compiler.symbolic.shape_env import estimate
+
+_SHORT = 4096  # an innermost axis up to this length is left whole, where there are others to share
+_CROWDED = 2 << 10  # bytes; lines at multiples of it fall in two sets of the first cache
+
+
+def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
+    """The writer that holds the source, and the grid of tasks."""
+    kernel, tables = _tabulated(kernel)
+    kernel = column_reduce.banded(loops.merge_reductions(kernel))
+    across, rows = _across(kernel), loops.rows_of(kernel)
+    if kernel.sorts:
+        order = rows
+    else:
+        order = sorted(kernel.axes, key=lambda a: (not (kernel.ordered or a in rows), a is across))
+    for special in (depthwise, transpose) if order[-1:] == [across] and not tables else ():
+        if tiled := special.written(kernel, order, target):
+            return tiled, tiled.grid(_work(kernel))
+    has_rows = not kernel.ordered and len(rows) < len(order)
+    if has_rows and len(order) == len(rows) + 1:
+        kernel = _along_one_variable(kernel, order[-1])
+    kept = _worth_keeping(kernel, order[-1]) if has_rows and across not in rows else {}
+    writer = _RowWriter(kernel, target, kept)
+    for buffer, table in tables.items():
+        writer.pointers[buffer] = writer.function.pointer(table, buffer.dtype, "table")
+    ranks = {axis: rank for rank, axis in enumerate(_shared(rows))}
+    waiting = list(kernel.stores)
+    with ExitStack() as nest:
+        for axis in order:
+            writer.hoist(kernel.roots)
+            if has_rows and axis not in rows:  # a row's own results are stored once
+                for store in [s for s in waiting if s.index[0].free <= {*rows, *kernel.counters}]:
+                    writer.store(store)
+                    waiting.remove(store)
+            registers = 2 if axis in rows and len(rows) < len(order) else 4
+            width = vectorize.width(kernel.roots, axis, target, registers) if axis is across else 1
+            nest.enter_context(writer.over(axis, "i", width, ranks.get(axis)))
+        if kernel.sorts:
+            sort.write(writer, kernel)
+        else:
+            for store in waiting:
+                writer.store(store)
+    return writer, writer.grid(_work(kernel))
+
+
+def _tabulated(kernel: Kernel) -> tuple[Kernel, dict[Buffer, Packed]]:
+    """`kernel`, reading each inner reduction of constants from a table that is made once."""
+    tables: dict[Buffer, Packed] = {}
+    reads: dict[Expr, Expr] = {}
+    for total in loops.inner_loops(kernel)[:-1]:
+        axes = [var for var in variables(total) if isinstance(var.extent, Const)]
+        if isinstance(total, Reduce) and is_constant(total, axes):
+            buffer = Buffer(-1 - len(tables), total.dtype)
+            offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
+            tables[buffer], reads[total] = Packed(tuple(axes), total), Load(buffer, (offset,), TRUE)
+    return kernel.with_roots(rewrite(kernel.roots, done=reads)) if reads else kernel, tables
+
+
+class _RowWriter(TaskWriter):
+    """Of the loops that need a value in `kept`, the first leaves it in a scratch row."""
+
+    def __init__(self, kernel: Kernel, target: Target, kept: dict[Expr, Var]) -> None:
+        super().__init__(kernel, kernel.roots, target)
+        self._kept, self._rows = kept, dict[Expr, Load]()
+
+    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
+        return () if expr in self._rows else super()._unwritten(expr)
+
+    def _write(self, expr: Expr) -> str:
+        if expr in self._rows or expr not in self._kept:
+            return super()._write(self._rows.get(expr, expr))
+        function, var = self.function, self._kept[expr]
+        row = Buffer(-1 - len(self.pointers), expr.dtype)
+        name = function.blocks[-1].values[expr] = function.assign("v", super()._write(expr))
+        self.pointers[row] = function.temporary("row", expr.dtype, var.extent)
+        self.store(Store(row, (var,), expr))
+        self._rows[expr] = Load(row, (var,), TRUE)
+        return name
+
+
+def _shared(rows: Sequence[Var]) -> list[Var]:
+    if len(rows) > 1 and isinstance(last := rows[-1].extent, Const) and last.value <= _SHORT:
+        outer = [axis.extent for axis in rows[:-1]]
+        if estimate(*outer) >= 16 and (
+            last.value <= 256 or all(isinstance(n, Const) for n in outer)
+        ):
+            return list(rows[:-1])
+    return list(rows)
+
+
+def _across(kernel: Kernel) -> Var | None:
+    """The axis that is cheapest to run across lanes, unless scalar code is cheaper still."""
+    roots = [*kernel.roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
+    candidates = [
+        axis
+        for axis in reversed(kernel.axes)
+        if not kernel.sorts and can_store_across(kernel, axis) and not _is_crowded(kernel, axis)
+    ]
+    return vectorize.cheapest(roots, [*candidates, None])
+
+
+def _is_crowded(kernel: Kernel, axis: Var) -> bool:
+    """Whether lanes along `axis` would store to lines that push each other out of the cache."""
+    steps = ((polynomials.stride(s.index[0], axis), s.target.dtype.itemsize) for s in kernel.stores)
+    return any(isinstance(n, Const) and n.value * size % _CROWDED == 0 for n, size in steps)
+
+
+def _along_one_variable(kernel: Kernel, along: Var) -> Kernel:
+    """`kernel` with each reduction of a row running over the row's own variable.
+
+    What the reductions and the stores have in common then shows as one expression.
+    """
+
+    def renamed(old: Expr, args: list[Expr]) -> Expr:
+        match new := rebuild(old, args):
+            case Reduce(op, (var,), body) if var.extent is along.extent and new.free <= outside:
+                return Reduce(op, (along,), substitute([body], {var: along})[0])
+        return new
+
+    outside = {*kernel.axes, *kernel.counters} - {along}
+    return kernel.with_roots(rewrite(kernel.roots, renamed, enter=lambda expr: expr.reads))
+
+
+def _worth_keeping(kernel: Kernel, along: Var) -> dict[Expr, Var]:
+    """The costly values that more than one pass over a row computes."""
+    reductions = (p for p in loops.moving_parts(kernel.roots) if isinstance(p, Reduce))
+    passes = [kernel.roots, *([r.body] for r in reductions if r.over == (along,))]
+    outside = {*kernel.axes, *kernel.counters}
+    found = Counter(
+        expr
+        for roots in passes
+        for expr in walk(roots, lambda e: e.args if along in e.free else ())
+        if is_costly(expr) and along in expr.free and expr.free <= outside
+    )
+    return {expr: along for expr, count in found.items() if count > 1}
+
+
+def _work(kernel: Kernel) -> Expr:
+    """Rough simple operations for the whole kernel."""
+    parts = [part for part in loops.moving_parts(kernel.roots) if part.reads]
+
+    def steps(over: Iterable[Expr]) -> Expr:
+        lengths = [v.extent for v in over if isinstance(v, Var) and v not in kernel.counters]
+        return polynomials.product(n if n.is_size else const(estimate(n)) for n in lengths)
+
+    costs = (polynomials.mul(steps(part.free), 8 if is_costly(part) else 1) for part in parts)
+    points = polynomials.add(steps(kernel.axes), *costs)
+    return polynomials.mul(points, 32 if kernel.sorts else 1)

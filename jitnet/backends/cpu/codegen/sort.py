@@ -1,0 +1,42 @@
+"""The source that ranks one line: a stable merge sort of keys and positions in scratch memory."""
+
+from __future__ import annotations
+
+from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.compiler.ir.dtypes import INT64
+from jitnet.compiler.ir.expr import TRUE, Load
+from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
+from jitnet.compiler.symbolic import polynomials
+
+# Each item is a key and its position, side by side. Runs of doubling length merge from one half
+# of the scratch into the other.
+_MERGE = """\
+run = 1
+while run < {length}:
+    low = 0
+    while low < {length}:
+        left, right = low, minimum(low + run, {length})
+        middle, high = right, minimum(right + run, {length})
+        for place in range(low, high):
+            later = load(items, minimum(right, high - 1) * 2) < load(items, left * 2)
+            later = (right < high) & ((left >= middle) | later)
+            store(merged, place * 2, load(items, where(later, right, left) * 2, 2), 2)
+            left, right = left + i64(~later), right + i64(later)
+        low = high
+    items, merged, run = merged, items, run * 2"""
+
+
+def write(writer: TaskWriter, kernel: Kernel) -> None:
+    """Writes the sort of the line that the open loops select."""
+    function, [along], [result] = writer.function, kernel.ordered, kernel.stores
+    length, items = polynomials.mul(along.extent, 2), Buffer(-1, INT64)
+    halves = (function.temporary("half", INT64, length) for _ in range(2))
+    function.line(f"items, merged = {', '.join(halves)}")
+    writer.pointers[items] = "items"
+    key, position = polynomials.mul(along, 2), polynomials.add(polynomials.mul(along, 2), 1)
+    with writer.over(along, "k"):
+        writer.store(Store(items, (key,), result.value))
+        writer.store(Store(items, (position,), along))
+    function.lines(_MERGE.format(length=writer.value(along.extent)))
+    with writer.over(along, "k"):
+        writer.store(Store(result.target, result.index, Load(items, (position,), TRUE)))

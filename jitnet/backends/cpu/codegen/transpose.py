@@ -1,0 +1,58 @@
+"""A map schedule for operands that lie in different orders, as in a transpose.
+
+A square tile takes whole vectors from each of them, where a single row would take one element from
+each of many cache lines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from jitnet.backends.cpu.codegen import vectorize
+from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.tasks import Axis
+from jitnet.backends.cpu.targets import Target
+from jitnet.compiler.analysis import loops
+from jitnet.compiler.ir.expr import TRUE, Load, Var, loads
+from jitnet.compiler.ir.kernel import Kernel
+
+_LEAST = 1 << 10  # elements that are worth the longer code
+_SIMPLE = 8  # simple operations; a longer formula gets a lower tile
+
+
+def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter | None:
+    """The writer, if what lies far apart along the last axis of `order` is close along another."""
+    *others, across = order
+    width = vectorize.width(kernel.roots, across, target, 1)
+    if width < vectorize.TURN or loops.points(order) < _LEAST or not _can_repeat(kernel):
+        return None
+    accesses = [*loads(*kernel.roots), *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
+    down = next((axis for axis in others if vectorize.turns(accesses, across, axis)), None)
+    if down is None:
+        return None
+    others.remove(down)
+    parts = (part for part in loops.moving_parts(kernel.roots) if part.reads)
+    is_simple, side = sum(vectorize.cost(part, None) for part in parts) <= _SIMPLE, target.lanes(4)
+    rows = side if is_simple and loops.points([down]) >= side else vectorize.TURN
+    is_turned = vectorize.access_cost(kernel.stores[0].index[0], across) > 1
+    writer = TaskWriter(kernel, kernel.roots, target)
+    with ExitStack() as nest:
+        # The innermost loop follows the stores.
+        for rank, axis in enumerate([*others, *((across, down) if is_turned else (down, across))]):
+            if axis is down:
+                bounds = writer.share("m", Axis(down.extent, rows), rank)
+                nest.enter_context(writer.down(down, "m", rows, bounds))
+            else:
+                nest.enter_context(writer.over(axis, "i", width if axis is across else 1, rank))
+        for store in kernel.stores:
+            writer.store(store)
+    return writer
+
+
+def _can_repeat(kernel: Kernel) -> bool:
+    """Whether it is a plain map, whose last tile may step back and store some rows again."""
+    is_plain = all(s.mask is TRUE and not s.combine for s in kernel.stores)
+    read = {load.source for load in loads(*kernel.roots)}
+    is_map = loops.structure_of(kernel) == "map"
+    return is_map and is_plain and read.isdisjoint(s.target for s in kernel.stores)

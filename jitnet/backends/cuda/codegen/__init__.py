@@ -1,0 +1,1 @@
+"""The GPU's schedules. Each emits the source of one thread."""

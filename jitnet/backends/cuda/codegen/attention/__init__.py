@@ -1,0 +1,1 @@
+"""FlashAttention, and the back-to-back GEMMs of its backward pass."""

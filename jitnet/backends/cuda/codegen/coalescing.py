@@ -1,0 +1,67 @@
+"""Which loop runs along memory, and how many of its steps a thread takes at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from jitnet.backends.cuda.targets import VECTOR
+from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var, loads, variables
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import index, polynomials
+
+_WIDEST = 8
+
+
+def accesses(kernel: Kernel) -> list[Load]:
+    """The kernel's loads, and its stores as if they were loads."""
+    return [*(Load(s.target, s.index, TRUE) for s in kernel.stores), *loads(*kernel.roots)]
+
+
+def _bytes(access: Load) -> int:
+    return points(variables(access)) * access.dtype.itemsize
+
+
+def _along(found: Iterable[Load], var: Var) -> list[Load]:
+    return [access for access in found if polynomials.stride(access.index[0], var) is ONE]
+
+
+def traffic(found: Sequence[Load], var: Var | None) -> int:
+    """The bytes that `found` move with `var` running along memory."""
+    return 0 if var is None else sum(map(_bytes, _along(found, var)))
+
+
+def contiguous(found: Sequence[Load], loops: Sequence[Var]) -> Var | None:
+    """The one of `loops` that runs along most of the memory, if any does."""
+    return max([None, *reversed(loops)], key=lambda var: traffic(found, var))
+
+
+def ending_in(last: Var | None, loops: Sequence[Var]) -> list[Var]:
+    """`loops`, with `last` innermost."""
+    return sorted(loops, key=lambda var: var is last)
+
+
+def width(found: Sequence[Load], var: Var, ragged: bool = False) -> int:
+    """The lanes for `var`. Unless its end may be `ragged`, they divide its length."""
+    heaviest = max(_along(found, var), key=_bytes, default=None)
+    lanes = 1 if heaviest is None else min(VECTOR // heaviest.dtype.itemsize, _WIDEST)
+    while not (ragged or index.is_multiple(var.extent, lanes)):
+        lanes //= 2
+    return lanes
+
+
+def vector_bytes(found: Sequence[Load], var: Var | None) -> int:
+    """The bytes that a thread moves at once along `var`, in the heaviest access."""
+    heaviest = max(_along(found, var), key=_bytes, default=None) if var else None
+    return width(found, var) * heaviest.dtype.itemsize if var and heaviest else 1
+
+
+def vector_shape(loops: Sequence[Var], lanes: int = 1) -> list[Expr]:
+    """The lengths of `loops`, when the last takes `lanes` steps at once."""
+    shape = [index.maximum(var.extent, ZERO) for var in loops]
+    return [*shape[:-1], *(index.covering(length, lanes) for length in shape[-1:])]
+
+
+def vectors(loops: Sequence[Var], lanes: int = 1) -> Expr:
+    """How many vectors of `lanes` cover `loops`."""
+    return polynomials.product(vector_shape(loops, lanes))

@@ -1,0 +1,172 @@
+"""The writer for a GPU. Its function is one thread's, and finds its own place in the work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from jitnet.backends.codegen.emitter import Writer
+from jitnet.backends.codegen.source import Lanes
+from jitnet.backends.cuda.codegen import coalescing, fast_math
+from jitnet.compiler.ir.dtypes import DType
+from jitnet.compiler.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Source,
+    State,
+    Var,
+    const,
+    serials,
+)
+from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.symbolic import index, intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import Terms, add, mul, sub
+from jitnet.compiler.symbolic.rewriting import substitute
+
+
+class ThreadWriter(Writer):
+    """Positions are expressions of the thread and its block, which replace a kernel's own loops."""
+
+    own_parameters: tuple[str, ...] = "thread", "block"
+    """Those that the toolchain supplies."""
+    alternative: ThreadWriter | None = None
+    """The same kernel for small sizes, which runs while it has at most its `most_blocks`."""
+    most_blocks = 0
+
+    def __init__(self, kernel: Kernel, threads: int, blocks: Expr) -> None:
+        super().__init__(kernel)
+        self.threads, self.blocks = threads, blocks
+        self.shared_bytes = 0
+        self._may_be_rough = fast_math.may_be_rough(kernel)
+        self.settings: dict[str, object] = {"THREADS": threads}
+        """Constants for the toolchain, which head the source."""
+        self.thread = self.bound("thread", const(threads))
+        self.block = self.bound("block", blocks)
+
+    def text(self) -> str:
+        """The whole source."""
+        settings = "".join(f"{name} = {value}\n" for name, value in self.settings.items())
+        own = (f'{name}: "{name}"' for name in self.own_parameters)
+        return f"{settings}\n\n{self.function.text(own)}"
+
+    def named(self, stem: str, value: Expr, extent: Expr) -> Expr:
+        """A variable that holds `value`, which must lie below `extent` wherever it is used."""
+        if extent is ONE or isinstance(value, Const | Var):
+            return ZERO if extent is ONE else value
+        function = self.function
+        with function.within(function.depth(value.free)):
+            name = function.assign(stem, self.value(value))
+            return self.bound(name, extent, function.rows(value.free))
+
+    def row(self, count: int) -> Expr:
+        """A variable that counts the rows of a thread's tiles."""
+        if count == 1:
+            return ZERO
+        return self.bound(self.function.assign("row", f"down(0, {count})"), const(count), count)
+
+    def lane(self, count: int, left: Expr | None = None) -> Expr:
+        """A variable that counts the lanes of a thread's tiles, of which `left` may be real."""
+        if count == 1:
+            return ZERO
+        var, block = Var(next(serials), const(count)), self.function.blocks[-1]
+        block.bound.add(var)
+        block.values["start", var] = "0"
+        real = None if left is None else self.function.assign("left", self.value(left))
+        block.lanes[var] = Lanes(var, count, real)
+        return var
+
+    def tile(self, stem: str, text: str, dtype: DType, like: Expr) -> State:
+        """A value of the innermost block, with the rows and lanes that `like` has."""
+        function, block, state = (
+            self.function,
+            self.function.blocks[-1],
+            State(next(serials), dtype),
+        )
+        block.bound.add(state)
+        block.values[state] = text if text.isidentifier() else function.assign(stem, text)
+        block.rows[state] = function.rows(like.free)
+        if lanes := function.lanes(like.free):
+            block.lanes[state] = lanes
+        return state
+
+    def position(
+        self, stem: str, loops: Sequence[Var], number: Expr, lanes: int = 1
+    ) -> dict[Expr, Expr]:
+        """The values of `loops` in their vector `number`, where the last takes `lanes` steps."""
+        shape = coalescing.vector_shape(loops, lanes)
+        number = self.named(stem, number, polynomials.product(shape))
+        digits = zip(index.unravel(number, shape), shape, strict=True)
+        values = [self.named(stem, digit, length) for digit, length in digits]
+        if lanes > 1:
+            first, length = mul(values[-1], lanes), loops[-1].extent
+            left = None if index.is_multiple(length, lanes) else sub(length, first)
+            values[-1] = add(first, self.lane(lanes, left))
+        return dict(zip(loops, values, strict=True))
+
+    @contextmanager
+    def steps(self, count: Expr, stem: str = "step") -> Iterator[Var]:
+        """A loop of `count` steps."""
+        with self.loop(step := Var(next(serials), count), self.function.fresh(stem)):
+            yield step
+
+    def if_below(self, step: Expr, count: Expr) -> Iterator[Expr]:
+        """Yields `step` in a block that runs if it is below `count`, unless it never is."""
+        function, below = self.function, index.at_least(count, add(step, 1))
+        if below is TRUE:
+            yield step
+        elif below is not FALSE:
+            with function.block(f"if {self.value(below)}"):
+                yield self.bound(function.assign("later", self.value(step)), count)
+
+    def leave_unless_below(self, value: Expr, limit: Expr) -> None:
+        """Ends the threads that have no work. No barrier may follow."""
+        if index.at_least(limit, add(value, 1)) is not TRUE:
+            with self.function.block(f"if {self.value(index.at_least(value, limit))}"):
+                self.function.line("return")
+
+    def store_all(self, stores: Sequence[Store], values: Mapping[Expr, Expr]) -> None:
+        """Writes `stores`, with `values` for their loops."""
+        kernel = Kernel((), tuple(stores))
+        kernel = kernel.with_roots(substitute(kernel.roots, values))
+        self.expect(kernel.roots)
+        for store in kernel.stores:
+            self.value(store.value)  # all loads come first, since a store might change them
+        for store in kernel.stores:
+            self.store(store)
+
+    def sum(self, terms: Terms, first_lane: Var | None = None) -> str:
+        """A polynomial. The first lane is always zero here."""
+        return super().sum({m: k for m, k in terms.items() if first_lane not in m})
+
+    def is_aligned(self, offset: Expr, lanes: Lanes) -> bool:
+        """Whether `lanes` lie side by side at `offset`, from a multiple of their number on."""
+        steady = self.steady(offset, lanes) is ONE
+        return steady and index.is_multiple(sub(offset, lanes.var), lanes.width)
+
+    def _gate(self, expr: Expr) -> Apply | None:
+        """The call that a short form of `expr` would spare."""
+        call = fast_math.call_within(expr) if self._may_be_rough else None
+        return call if call and self._uses[call] <= 1 else None
+
+    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
+        parts, call = super()._unwritten(expr), self._gate(expr)
+        return call.args if parts and call else parts
+
+    def _write(self, expr: Expr) -> str:
+        if call := self._gate(expr):
+            return f"{call.op}_gate({self._written(call.args[0])})"
+        return super()._write(expr)
+
+    def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
+        return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb
+
+    def _divisions(self, value: Expr, divisor: Expr) -> tuple[str, str]:
+        low, high = intervals.interval(value)
+        if low >= 0 and max(high, intervals.interval(divisor)[1]) < 2**32:
+            return "udiv32", "urem32"
+        return super()._divisions(value, divisor)

@@ -1,0 +1,175 @@
+"""What the tiled schedules share: factors on their way into shared memory, and results out of it.
+
+Rows, columns and depth are each taken as one flat index, so a convolution is a product whose left
+factor is never written out. A factor that lies in whole vectors is copied asynchronously; any other
+expression is worked out on its way. The finished tile passes through shared memory, so that what
+follows it is an ordinary map.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.cuda.codegen import coalescing
+from jitnet.backends.cuda.codegen.emitter import ThreadWriter
+from jitnet.backends.cuda.codegen.gemm.config import LINE, Tiling
+from jitnet.backends.cuda.targets import VECTOR, Target
+from jitnet.compiler.ir.dtypes import is_half, short_name
+from jitnet.compiler.ir.expr import (
+    ZERO,
+    Apply,
+    Expr,
+    Load,
+    Var,
+    const,
+    serials,
+    walk,
+)
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import add, mul, product, sub, terms
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute_where
+
+_CHUNKS = LINE // VECTOR
+_STORED_AT_ONCE = 4  # vectors of the result that a thread has in flight
+
+
+class Span(NamedTuple):
+    """A stretch of a nest of loops, by flat position. It may overhang."""
+
+    loops: Sequence[Var]
+    first: Expr
+    size: int
+
+    def at(self, start: Expr, lane: Expr = ZERO, lanes: int = 1) -> tuple[dict[Expr, Expr], Expr]:
+        """The loops' values `start + lane` steps into the span, and whether they are real."""
+        start = add(self.first, start)
+        if lanes > 1 and not (self.loops and index.is_multiple(self.loops[-1].extent, lanes)):
+            start, lane, lanes = add(start, lane), ZERO, 1
+        shape, number = (
+            coalescing.vector_shape(self.loops, lanes),
+            index.quotient(start, const(lanes)),
+        )
+        digits = list(index.unravel(number, shape))
+        digits[-1:] = [add(mul(digit, lanes), lane) for digit in digits[-1:]]
+        values = dict[Expr, Expr](zip(self.loops, digits, strict=True))
+        return values, build.inside([number], [product(shape)])
+
+
+def rounded(kernel: Kernel, total: Expr) -> Expr:
+    """The one thing that `kernel` does with `total`, if that is to round it; else `total`."""
+    uses = [part for part in walk(kernel.roots) if total in part.args]
+    match uses:
+        case [Apply("cast", _, dtype) as cast] if is_half(dtype) and total not in kernel.roots:
+            return cast
+    return total
+
+
+def for_result(tiling: Tiling, kernel: Kernel, total: Expr) -> Tiling:
+    """`tiling`, with its finished tile in halves if the kernel needs no more of it than that."""
+    kept = rounded(kernel, total).dtype
+    rounds = is_half(kept) and short_name(kept) == tiling.dtype and not tiling.turned[2]
+    return tiling._replace(rounds=rounds)
+
+
+class TileWriter(ThreadWriter):
+    """Writes a kernel whose blocks each compute a tile."""
+
+    def __init__(self, kernel: Kernel, tiling: Tiling, blocks: Expr, target: Target) -> None:
+        super().__init__(kernel, tiling.threads, blocks)
+        self.tiling, self._copies = tiling, target.has_tensor_cores
+        self.settings |= {"RESIDENT": tiling.resident, "TILING": tiling}
+        self.shared_bytes = tiling.shared_bytes
+        self.batch: Mapping[Expr, Expr] = {}
+        """The values of the axes that are neither rows nor columns."""
+        self._lane = self.lane(VECTOR // tiling.itemsize)
+        self._chunk = self.named(
+            "chunk", index.residue(self.thread, const(_CHUNKS)), const(_CHUNKS)
+        )
+        self._lines: dict[tuple[int, int], tuple[Expr, Expr, str]] = {}
+
+    def _line(self, panels: int, count: int) -> tuple[Expr, Expr, str]:
+        """The panels and lines of which the thread fills a chunk, and the name of those places."""
+        if (panels, count) not in self._lines:
+            with self.function.within(0):
+                together, own = self.threads // _CHUNKS, index.quotient(self.thread, const(_CHUNKS))
+                number = add(mul(self.row(panels * count // together), together), own)
+                if together % panels:
+                    panel, line = index.unravel(number, [const(panels), const(count)])
+                else:  # a warp then reads one long stretch of memory
+                    line, panel = index.unravel(number, [const(count), const(panels)])
+                place = self.value(add(mul(panel, count), line))
+                text = f"swizzled({place}, {self.value(self._chunk)})"
+                self._lines[panels, count] = panel, line, self.function.assign("places", text)
+        return self._lines[panels, count]
+
+    def fetch(self, factor: Expr, offset: Expr, lines: Span, along: Span) -> None:
+        """Writes the thread's share of a factor to shared memory, from the byte `offset` on.
+
+        It becomes a panel of all `lines` for each 128 bytes `along` them, with zeros past its ends.
+        """
+        depth, lanes = self.tiling.depth, VECTOR // self.tiling.itemsize
+        panel, line, places = self._line(-(-along.size // depth), lines.size)
+        down, is_line = lines.at(line)
+        across, is_chunk = along.at(
+            add(mul(panel, depth), mul(self._chunk, lanes)), self._lane, lanes
+        )
+        real = build.all_of([is_line, is_chunk])
+        value = substitute_where(factor, {**self.batch, **down, **across}, real)
+        self.expect([value])
+        place = places if offset is ZERO else f"{places} + {self.operand(offset)}"
+        if self._copies and isinstance(value, Load) and self._is_whole_vector(value):
+            start = self.sum(terms(sub(value.index[0], self._lane)))
+            source = f"at({self.pointer(value.source)}, {start})"
+            self.function.line(f"copy({place}, {source}, {self.value(value.mask)})")
+        else:
+            self.function.line(f"put({place}, {self.value(value)})")
+
+    def _is_whole_vector(self, load: Load) -> bool:
+        lanes = self.function.lanes(load.free)
+        uniform = self.function.lanes(load.mask.free) is None
+        return lanes is not None and uniform and self.is_aligned(load.index[0], lanes)
+
+    def finish(self, kernel: Kernel, total: Expr, rows: Span, columns: Span) -> None:
+        """Writes the stores, as a map over the finished tile that runs along their memory."""
+        self.function.line("spill(sums)")
+        lines, along = (columns, rows) if self.tiling.turned[2] else (rows, columns)
+        last, width = along.loops[-1], along.size & -along.size
+        lanes = (
+            coalescing.width(coalescing.accesses(kernel), last)
+            if can_store_across(kernel, last)
+            else 1
+        )
+        lanes = min(lanes, lines.size * width // self.threads)
+        while width // lanes > self.threads:
+            width //= 2
+        together = self.threads * lanes // width
+        line, chunk = index.unravel(self.thread, [const(together), const(width // lanes)])
+        with ExitStack() as nest:
+            if width < along.size:
+                panel = Var(next(serials), const(along.size // width))
+                nest.enter_context(self.loop(panel, self.function.fresh("panel")))
+                chunk = add(mul(panel, width // lanes), chunk)
+            number = add(index.quotient(along.first, const(lanes)), chunk)
+            self.leave_unless_below(number, coalescing.vectors(along.loops, lanes))
+            values = {**self.batch, **self.position("j", along.loops, number, lanes)}
+            line = nest.enter_context(self._finished_lines(lines, line, together))
+            values |= self.position("i", lines.loops, add(lines.first, line))
+            text = f"spilled({self.value(line)}, {self.value(mul(chunk, lanes))}, {lanes})"
+            total = rounded(kernel, total) if self.tiling.rounds else total
+            found = self.tile("total", text, total.dtype, like=add(line, values[last]))
+            roots = rewrite(kernel.roots, done={total: found})
+            self.store_all(kernel.with_roots(roots).stores, values)
+
+    @contextmanager
+    def _finished_lines(self, lines: Span, own: Expr, together: int) -> Iterator[Expr]:
+        """A loop over the thread's lines of the tile, a few at once. The last real one repeats."""
+        height = min(lines.size // together, _STORED_AT_ONCE)
+        real = index.minimum(const(lines.size), sub(coalescing.vectors(lines.loops), lines.first))
+        part, row = Var(next(serials), index.covering(real, height * together)), self.row(height)
+        with self.loop(part, self.function.fresh("part")):
+            line = add(mul(add(mul(part, height), row), together), own)
+            yield self.named("line", index.minimum(line, sub(real, 1)), const(lines.size))

@@ -1,0 +1,108 @@
+"""How many threads share a row, and how they lie in their block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.cuda.codegen import coalescing
+from jitnet.backends.cuda.targets import PROCESSORS, WARP
+from jitnet.compiler.analysis.loops import inner_loops, points
+from jitnet.compiler.ir.expr import Const, Reduce, Var
+from jitnet.compiler.ir.kernel import Kernel
+
+_BLOCK, _LARGEST_BLOCK = 256, 1024
+_ENOUGH = PROCESSORS * 1024  # threads that hide the latency of memory
+_STEPS = 4  # loads that each thread should have in flight
+_SECTOR = 32  # bytes that the cache reads at once
+_LONG = 1024  # steps of a row that takes even a short run, such as a group's channels, as a vector
+_LASTING = 256  # steps of a row at which too few blocks cost more than a small team's sum does
+_SHORTEST_RUN = 8  # steps along memory that are worth spreading over threads
+
+
+class Team(NamedTuple):
+    """The threads of one row. Their block holds as many teams as fit."""
+
+    size: int
+    threads: int
+    """In a block."""
+    interleaved: bool = True
+    """Whether neighbouring threads have neighbouring rows, and not parts of the same one."""
+    across: Var | None = None
+    """The axis along which a thread takes several rows at once."""
+    lanes: int = 1
+
+    @property
+    def runs_along(self) -> bool:
+        """Whether a thread's lanes are free to take several steps of its row at once."""
+        return not self.interleaved or (self.size > 1 and self.across is None)
+
+    @property
+    def spacing(self) -> int:
+        """How far apart its members lie."""
+        return self.threads // self.size if self.interleaved else 1
+
+
+def _power_of_two(count: int) -> int:
+    """The greatest that is at most `count`."""
+    return 1 << max(count, 1).bit_length() - 1
+
+
+def _block(threads: int) -> int:
+    """Smaller blocks spread a small kernel over more of the GPU."""
+    return _BLOCK if threads >= PROCESSORS * _BLOCK else _BLOCK // 2
+
+
+def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
+    """The team for each of `rows`, so that neighbouring threads touch neighbouring memory."""
+    found, shares = coalescing.accesses(kernel), _shareable(kernel, rows)
+    across = coalescing.contiguous(found, [axis for axis in rows if can_store_across(kernel, axis)])
+    runs = [var for loops in shares for var in loops if points([var]) >= _SHORTEST_RUN]
+    along, length = coalescing.contiguous(found, runs), max(map(points, shares), default=1)
+    if shares and (
+        not rows or coalescing.traffic(found, along) > coalescing.traffic(found, across)
+    ):
+        steps = length // (coalescing.width(found, along) if along else 1)
+        varies = not all(isinstance(var.extent, Const) for var in runs)
+        return _side_by_side(points(rows), steps, varies and points(rows) < PROCESSORS)
+    short = coalescing.contiguous(found, [var for loops in shares for var in loops])
+    if length >= _LONG and coalescing.traffic(found, short) > coalescing.traffic(found, across):
+        return _interleaved(points(rows), length, coalescing.vector_bytes(found, short))
+    if across is None or (kernel.ordered and points(rows) < _ENOUGH):
+        lanes = 1
+    else:
+        lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
+    team = _interleaved(-(-points(rows) // lanes), length, coalescing.vector_bytes(found, across))
+    return team._replace(across=across, lanes=lanes)
+
+
+def _interleaved(rows: int, steps: int, vector: int) -> Team:
+    """A team for rows that lie `vector` bytes apart. A block's rows fill at least a sector."""
+    together = max(_SECTOR // vector, 1)
+    most = max(WARP, min(steps // (2 * _STEPS), 2 * _BLOCK // together))
+    size = _power_of_two(min(_ENOUGH // rows, steps // _STEPS, most))
+    if size == 2 and steps >= _LASTING:
+        size = 4
+    if size <= 2:
+        return Team(1, _block(rows))
+    return Team(size, max(_BLOCK, size * together) if size > WARP else _BLOCK)
+
+
+def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
+    """The nests of loops that a row's threads could divide among them."""
+    if kernel.ordered or any(store.combine for store in kernel.stores):
+        return []
+    outside = {*rows, *kernel.counters}
+    totals = [x for x in inner_loops(kernel) if isinstance(x, Reduce) and x.free <= outside]
+    rest = [axis for axis in kernel.axes if axis not in rows]
+    return [*(total.over for total in totals), *([rest] if rest else [])]
+
+
+def _side_by_side(rows: int, steps: int, may_be_long: bool) -> Team:
+    """A team of neighbouring threads, for rows of `steps` vectors."""
+    least = _power_of_two(2 * -(-steps // _STEPS) - 1)
+    filling = min(_ENOUGH // rows, steps)
+    size = max(least, _power_of_two(filling), _power_of_two(min(steps, _SHORTEST_RUN)))
+    size = min(max(size, _BLOCK * may_be_long), _LARGEST_BLOCK)
+    return Team(size, max(size, _block(rows * size)), interleaved=False)

@@ -1,0 +1,129 @@
+"""How a GPU likes its work to be cut: into very many pieces, each read in whole vectors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jitnet.backends.cuda.codegen import depthwise
+from jitnet.backends.cuda.codegen.attention import config
+from jitnet.backends.cuda.codegen.gemm import config as tilings
+from jitnet.backends.cuda.codegen.gemm import persistent_config
+from jitnet.backends.cuda.codegen.gemm.config import Problem
+from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
+from jitnet.compiler.analysis.attention import Attention, Chain
+from jitnet.compiler.analysis.contraction import Contraction, window_of
+from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
+from jitnet.compiler.ir.graph import Precision
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.passes.winograd.rewrite import Filter
+from jitnet.compiler.symbolic import index, polynomials
+from jitnet.compiler.target import Operand, Repacking
+
+_LONG, _LARGE = 1 << 10, 1 << 17  # steps of one sum, and of all, from which parts can pay
+_ENOUGH_ROWS = 256  # each takes a block
+_ENOUGH_COLUMNS = 1 << 14  # each takes one lane of a thread
+_SHORTEST_PART, _MOST_PARTS, _MOST_PARTIALS = 128, 2048, 1 << 18
+_SHORTEST_WINDOW, _WINDOW_PARTIALS = 32, 1 << 20  # a thread takes many of those at once
+_UNKNOWN_PART = 1 << 13  # steps of a part, where the whole is not known until run time
+_LAUNCH = 4000  # cycles that one more kernel costs
+_WORTH_A_COPY = 1 << 20  # elements that tiles would otherwise gather or convert
+
+
+@dataclass
+class CudaHabits:
+    """See `compiler.habits`."""
+
+    target: Target
+    is_wide = recomputes = True
+
+    def is_too_long(self, total: Expr, outputs: int) -> bool:
+        """A long reduction with few results. One that does not follow memory needs more of them."""
+        if not isinstance(total, Reduce):
+            return False
+        steps = points(total.over)
+        [var, *others] = total.over
+        is_row = not others and any(var in x.index[-1].free for x in loads(total) if x.index)
+        enough = _ENOUGH_ROWS if is_row else _ENOUGH_COLUMNS
+        return steps >= _LONG and outputs < enough and outputs * steps >= _LARGE
+
+    def are_too_few(self, rows: int, length: int) -> bool:
+        """A row gets one block at most."""
+        return rows < _ENOUGH_ROWS // 4 and length >= _LARGE // 2
+
+    def spills(self, item: int, batch: int) -> bool:
+        """It takes a whole batch to fill the device."""
+        return False
+
+    def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
+        """In half, on warpgroups."""
+        is_worth_it = isinstance(whole, Attention) or config.is_worth_it(whole)
+        return is_worth_it and bool(config.factor_types(whole, precision, self.target))
+
+    def is_too_narrow(self, kernel: Kernel, product: Contraction) -> bool:
+        """As in a convolution whose groups have a few channels each."""
+        return Problem.of(kernel, product).is_too_narrow
+
+    def winograd_tile(self, whole: Filter) -> int | None:
+        """Arithmetic is cheaper here than the passes over memory that would spare it."""
+        return None
+
+    def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
+        """A factor that tiles read often and cannot copy as it is, if they could copy it then."""
+        load, offset, inner, is_left = operand
+        options = list(tilings.options(kernel, product, self.target))
+        if not options or (product.weighted and not is_left) or not self.target.has_tensor_cores:
+            return None
+        _, dtype = tilings.factor_type(kernel, product, self.target)
+        lanes, own = VECTOR // dtype.itemsize, product.rows if is_left else product.columns
+        whole = [var for var in (inner, *reversed(own)) if index.is_multiple(var.extent, lanes)]
+        if inner in whole and persistent_config.wants_depth_last(kernel, product, self.target):
+            whole = [inner]
+        present = [var for var in whole if _is_along(offset, var, lanes, load.mask)]
+        if not whole or (present and load.dtype == dtype):
+            return None
+        problem = Problem.of(kernel, product)
+        tiling = min(options, key=problem.cycles)
+        read = problem.tiles(tiling) * problem.depth * (tiling.rows if is_left else tiling.columns)
+        is_reused = load.mask is not TRUE or read >= 2 * points(variables(load))
+        is_worth_it = is_reused and read >= _WORTH_A_COPY
+        return Repacking(dtype, (present or whole)[0]) if is_worth_it else None
+
+    def part_length(
+        self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
+    ) -> int | None:
+        """Parts that give every multiprocessor something to do."""
+        steps, outputs = points(total.over), points(kernel.axes)
+        if product and (options := list(tilings.options(kernel, product, self.target))):
+            parts = _depth_parts(Problem.of(kernel, product), options)
+            return steps // parts if parts > 1 else None
+        if steps >= _SHORTEST_PART and window_of(kernel):
+            return _window_part(steps, outputs)
+        if self.is_too_long(total, outputs):
+            return max(_SHORTEST_PART, steps // _MOST_PARTS, steps * outputs // _MOST_PARTIALS)
+        known = all(isinstance(var.extent, Const) for var in total.over)
+        return _UNKNOWN_PART if outputs < 4 and not known else None
+
+
+def _is_along(offset: Expr, var: Var, lanes: int, mask: Expr) -> bool:
+    steady = polynomials.stride(offset, var) is ONE and var not in mask.free
+    return steady and index.is_multiple(polynomials.sub(offset, var), lanes)
+
+
+def _window_part(steps: int, outputs: int) -> int | None:
+    """The steps in each part of a window's long sum, as in the gradient of its weights."""
+    length = max(steps // _MOST_PARTS, steps * outputs // _WINDOW_PARTIALS, _SHORTEST_WINDOW)
+    length = min(length, depthwise.MOST_STEPS)
+    return length if 2 * length <= steps or steps > depthwise.MOST_STEPS else None
+
+
+def _depth_parts(problem: Problem, options: list[tilings.Tiling]) -> int:
+    """Into how many parts the depth is best cut, counting the kernel that adds them up."""
+
+    def cycles(parts: int) -> float:
+        cut = problem._replace(batch=problem.batch * parts, depth=problem.depth // parts)
+        adding = _LAUNCH + cut.batch * cut.rows * cut.columns / (2 * PROCESSORS)
+        return min(map(cut.cycles, options)) + adding * (parts > 1)
+
+    counts = (1, 2, 3, 4, 6, 8, 9, 12, 16, 32, 64, 128, 256)
+    return min((n for n in counts if n == 1 or problem.depth // n >= _SHORTEST_PART), key=cycles)

@@ -1,0 +1,60 @@
+"""What threads do together: barriers, and reductions over a team."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from jitnet.backends.cuda.llvm import ptx
+from jitnet.backends.cuda.llvm.ptx import from_words, words
+from jitnet.backends.cuda.targets import WARP
+from jitnet.backends.llvm import tiles
+from jitnet.backends.llvm.arithmetic import cast
+from jitnet.backends.llvm.tiles import Argument, Form
+from jitnet.backends.llvm.vectors import Vector, bits
+
+
+@tiles.intrinsic(lambda: None)
+def barrier(_: None, context: Argument) -> None:
+    """`barrier()`: waits for all threads of the block."""
+    ptx.barrier(context.builder)
+
+
+def _over_team(
+    combine: Callable[[Vector, Vector], Vector],
+    form: Form,
+    value: Argument,
+    size: Argument,
+    spacing: Argument,
+) -> list[Vector]:
+    """`team_add(value, size, spacing)` and its like: every member gets the very same bits."""
+    x = value.scalar if bits(form.dtype) >= 32 else cast(value.scalar, "i32")
+    distances = [spacing.literal << n for n in range(size.literal.bit_length() - 1)]
+    for distance in distances:
+        if distance < WARP:
+            other = from_words([ptx.exchange(w, distance) for w in words(x)], x.dtype)
+            x = combine(x, other)
+    if far := [distance for distance in distances if distance >= WARP]:
+        x = functools.reduce(combine, _of_each_warp(x, far))
+    return [cast(x, form.dtype)]
+
+
+def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
+    """`x` of all threads whose numbers differ from this one's only in the bits `distances`."""
+    builder, pieces = x.builder, words(x)
+    thread, memory = ptx.special(builder, "tid"), ptx.shared_memory(builder)
+
+    def place(owner: Vector, piece: int) -> Vector:
+        return memory + (owner * len(pieces) + piece) * 4
+
+    for piece, word in enumerate(pieces):
+        ptx.write(place(thread, piece), word)
+    ptx.barrier(builder)
+    first, steps = thread & ~sum(distances), range(0, sum(distances) + 1, distances[0])
+    found = [ptx.read(place(first + step, 0), x.dtype, x.lanes) for step in steps]
+    ptx.barrier(builder)
+    return found
+
+
+for _name, _combine in tiles.COMBINERS.items():
+    tiles.add(f"team_{_name}", lambda x, *_: x.form, functools.partial(_over_team, _combine))

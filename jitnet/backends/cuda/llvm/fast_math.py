@@ -1,0 +1,37 @@
+"""The short forms of gates, from the hardware's power of two. Each is within 1e-6 of the truth."""
+
+from __future__ import annotations
+
+import math
+
+from jitnet.backends.cuda.llvm.ptx import rough_exp2
+from jitnet.backends.llvm import tiles
+from jitnet.backends.llvm.arithmetic import absolute
+from jitnet.backends.llvm.transcendental import polynomial, rough_reciprocal
+from jitnet.backends.llvm.vectors import Vector
+
+_LOG2_E = 1 / math.log(2)
+# log2(erfc(x)) / x, fitted so that erfc's tail, too, is right to a half's last place. The last term
+# makes it fall without end, which spares a clamp.
+_ERFC = (-1.6279409, -0.9179764, -0.15038127, 0.03190796, -0.004324017, 0.00031222685, -1e-5)
+
+
+def exp_gate(x: Vector) -> Vector:
+    """`1 / (1 + exp(x))`."""
+    return rough_reciprocal(rough_exp2(x * _LOG2_E) + 1.0)
+
+
+def tanh_gate(x: Vector) -> Vector:
+    """`1 + tanh(x)`."""
+    return rough_reciprocal(rough_exp2(x * (-2 * _LOG2_E)).fma(0.5, 0.5))
+
+
+def erf_gate(x: Vector) -> Vector:
+    """`1 + erf(x)`."""
+    size = absolute(x)
+    tail = rough_exp2(polynomial(size, _ERFC) * size)
+    return (x < 0.0).select(tail, x.lift(2.0) - tail)
+
+
+for _gate in exp_gate, tanh_gate, erf_gate:
+    tiles.elementwise(_gate.__name__, _gate)

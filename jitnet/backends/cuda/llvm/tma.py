@@ -1,0 +1,148 @@
+"""The PTX for the bulk copy engine: its tensor maps, and the barriers that count its bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from jitnet.backends.cuda.codegen.gemm.persistent_config import MAP_BYTES
+from jitnet.backends.cuda.llvm import ptx
+from jitnet.backends.cuda.targets import WARP
+from jitnet.backends.llvm.arithmetic import cast
+from jitnet.backends.llvm.vectors import I32, I64, Vector, bits
+
+_TYPES = {"f16": 6, "bf16": 10, "f32": 11}  # a float32 is rounded to tf32 on its way
+_SWIZZLED_LINES = 3
+_SLOTS = 2 * 144  # for the two maps of a block, on as many multiprocessors as the chip can have
+
+
+class Layout(NamedTuple):
+    """An array in global memory, with the axis that runs along it first."""
+
+    dtype: str
+    address: Vector
+    extents: Sequence[Vector]
+    strides: Sequence[Vector]
+    """In bytes, for all axes but the first."""
+
+
+def _statement(text: str, *args: Vector) -> None:
+    ptx.ptx(args[0].builder, text, [arg.value for arg in args])
+
+
+def _lane(builder: Any) -> Vector:
+    return ptx.special(builder, "tid") & WARP - 1
+
+
+def make_barrier(barrier: Vector, arrivals: int) -> None:
+    """A barrier whose round ends after so many arrivals, and all the bytes that they expect."""
+    text = "mbarrier.init.shared::cta.b64 [$0], $1; fence.mbarrier_init.release.cluster;"
+    _statement(text, barrier, barrier.lift(arrivals))
+
+
+def arrive(barrier: Vector) -> None:
+    """One arrival for the whole warp."""
+    arrival = "mbarrier.arrive.shared::cta.b64 _, [$0];"
+    text = f"{{ .reg .pred p; setp.eq.u32 p, $1, 0; @p {arrival} }}"
+    _statement(text, barrier, _lane(barrier.builder))
+
+
+def expect(barrier: Vector, size: int) -> None:
+    """An arrival that keeps the round open until `size` more bytes have been copied."""
+    _statement(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, barrier.lift(size)
+    )
+
+
+def wait(barrier: Vector, parity: Vector) -> None:
+    """Waits for the end of the present round, if it has this parity."""
+    test = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
+    _statement(f"{{ .reg .pred p; again: {test} @!p bra again; }}", barrier, parity)
+
+
+def _pool(slot: Vector, name: str, size: int) -> Vector:
+    """The address of a slot's `size` bytes, in memory that belongs to the kernel's code."""
+    module = slot.builder.module
+    if name not in module.globals:
+        kind = ir.ArrayType(ir.IntType(8), _SLOTS * size)
+        memory = ir.GlobalVariable(module, kind, name, addrspace=1)
+        memory.initializer, memory.linkage, memory.align = kind(None), "internal", size
+    return cast(slot, "u64") * size + slot.like(slot.builder.ptrtoint(module.globals[name], I64))
+
+
+def claim_slot(builder: Any, side: int) -> Vector:
+    """A slot for a map, that no other block is using. All threads of a warp get the same.
+
+    Launches overlap, so a block cannot go by its number. Its multiprocessor's slot is free unless
+    the driver has moved a block that was running.
+    """
+    first, before = ptx.processor(builder) * 2 + side, builder.block
+    builder.branch(search := builder.append_basic_block("search"))
+    builder.position_at_end(search)
+    slot = first.like(builder.urem((tried := builder.phi(I32)), I32(_SLOTS)))
+    text = (
+        "{ .reg .pred p; setp.eq.u32 p, $2, 0; mov.b32 $0, 0; "
+        "@p atom.relaxed.gpu.global.exch.b32 $0, [$1], 1; shfl.sync.idx.b32 $0, $0, 0, 31, -1; }"
+    )
+    args = _pool(slot, "taken", 4).value, _lane(builder).value
+    is_taken = slot.like(*ptx.ptx(builder, text, args, [I32])) > 0
+    tried.add_incoming(first.value, before)
+    tried.add_incoming((slot + 1).value, search)
+    builder.cbranch(is_taken.value, search, found := builder.append_basic_block("found"))
+    builder.position_at_end(found)
+    return slot
+
+
+def free_slot(slot: Vector) -> None:
+    """Gives a slot back, once all copies by its map have landed."""
+    _statement("st.relaxed.gpu.global.b32 [$0], 0;", _pool(slot, "taken", 4))
+
+
+def draft_map(draft: Vector, layout: Layout, box: tuple[int, int]) -> None:
+    """A whole warp makes a tensor map in shared memory.
+
+    A copy then takes a `box` of the first two axes, with zeros for what lies outside them.
+    """
+    builder, lane = draft.builder, _lane(draft.builder)
+
+    def replace(field: str, value: Vector | int, *axis: int) -> None:
+        args = [value] if isinstance(value, Vector) else []
+        name = f"tensormap.replace.tile.{field}.shared::cta.b1024"
+        operands = ", ".join(map(str, ("[$0]", *axis, "$1" if args else value)))
+        _statement(f"{name}.b{bits(args[0].dtype) if args else 32} {operands};", draft, *args)
+
+    ptx.write(draft + lane * 4, lane.lift(0))
+    ptx.warp_barrier(builder)
+    with builder.if_then((lane < 1).value):
+        replace("global_address", layout.address)
+        replace("rank", len(layout.extents) - 1)
+        replace("elemtype", _TYPES[layout.dtype])
+        replace("swizzle_mode", _SWIZZLED_LINES)
+        for axis, extent in enumerate(layout.extents):
+            replace("global_dim", extent, axis)
+            replace("box_dim", box[axis] if axis < 2 else 1, axis)
+            replace("element_stride", 1, axis)
+        for axis, stride in enumerate(layout.strides):
+            replace("global_stride", stride, axis)
+    ptx.warp_barrier(builder)
+
+
+def publish_map(slot: Vector, draft: Vector) -> None:
+    """The warp puts its `draft` where the copy engine can read it."""
+    place = _pool(slot, "maps", MAP_BYTES)
+    name = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+    _statement(f"{name} [$0], [$1], {MAP_BYTES};", place, draft)
+    _statement(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};", place)
+    # Some versions of ptxas let a copy overtake that fence, but not this wait.
+    ptx.ptx(slot.builder, "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+    _statement("prefetch.tensormap [$0];", place)
+
+
+def copy(target: Vector, slot: Vector, corner: Sequence[Vector], barrier: Vector) -> None:
+    """Starts to copy the box at `corner` into shared memory. `barrier` counts its bytes."""
+    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
+    text = f"[$0], [$1, {ptx.operands(3, len(corner))}], [$2];"
+    args = target, _pool(slot, "maps", MAP_BYTES), barrier, *corner
+    _statement(f"{name}.mbarrier::complete_tx::bytes {text}", *args)

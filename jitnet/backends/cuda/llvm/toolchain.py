@@ -1,0 +1,153 @@
+"""Compiling for a GPU: LLVM turns a kernel into PTX, and NVIDIA's assembler that into a cubin."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from jitnet.backends.cuda.codegen.attention.config import Blocking
+from jitnet.backends.cuda.codegen.gemm.config import Tiling
+from jitnet.backends.cuda.codegen.gemm.persistent_config import Conveyor
+from jitnet.backends.cuda.llvm import (
+    block_reduce,  # noqa: F401
+    cp_async,
+    fast_math,  # noqa: F401
+    ptx,
+    softmax,
+    tma_pipeline,
+)
+from jitnet.backends.cuda.runtime import packages
+from jitnet.backends.cuda.targets import Target
+from jitnet.backends.llvm import numba_frontend
+from jitnet.backends.llvm.vectors import I32, I64, either
+from jitnet.errors import CompileError, DeviceError
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_OWN = "thread", "block", "waits"
+# Assemblers that know only versions before 8.6 get the strides of a tensor map wrong.
+_PTX_VERSIONS = {"sm_88": "+ptx90", "sm_90a": "+ptx86"}
+
+
+def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
+    """The kernel behind its entry, and what else the source defines."""
+    scope = numba_frontend.evaluate(source, Tiling=Tiling, Blocking=Blocking, Conveyor=Conveyor)
+    if "TILING" in scope:
+        scope |= cp_async.vocabulary(scope["TILING"], target)
+    if "BLOCKING" in scope:
+        scope |= softmax.vocabulary(scope["BLOCKING"])
+    if "CONVEYOR" in scope:
+        scope |= tma_pipeline.vocabulary(scope["CONVEYOR"])
+    notes = numba_frontend.notes_of(scope["kernel"])
+    module, lowered = numba_frontend.lower(
+        scope["kernel"], list(map(numba_frontend.form_of, notes)), _TRIPLE
+    )
+    signature = ir.FunctionType(ir.VoidType(), [I64] * (sum(n not in _OWN for n in notes) + 1))
+    builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
+    words, own = iter(builder.function.args), _own(builder, scope["THREADS"])
+    args = [own[n] if n in _OWN else _given(builder, n, next(words)) for n in notes]
+    # Nothing above reads what the kernel before this one writes. One that takes `waits` has more
+    # such work, and then does this itself.
+    if target.overlaps_launches and "waits" not in notes:
+        ptx.await_kernels(builder, builder.trunc(own["waits"], ir.IntType(1)))
+        ptx.admit_kernels(builder)
+    numba_frontend.forward(builder, lowered, args)
+    if target.overlaps_launches:  # even a kernel that did not wait ends after those before it
+        ptx.await_kernels(builder, builder.icmp_unsigned("==", own["block"], I64(0)))
+    builder.ret_void()
+    return module, scope
+
+
+def _own(builder: Any, threads: int) -> dict[str, Any]:
+    """Where the thread is, and the last word: whether to wait for the kernels before this one."""
+    thread = ptx.special(builder, "tid") & (1 << (threads - 1).bit_length()) - 1
+    block = ptx.special(builder, "ctaid") & 2**31 - 1
+    places = (builder.zext(place.value, I64) for place in (thread, block))
+    return dict(zip(_OWN, (*places, builder.function.args[-1]), strict=True))
+
+
+def _given(builder: Any, note: str, word: Any) -> Any:
+    """An argument. A pointer, or twice a counter, is even; an odd word says where one is kept.
+
+    That lets a graph's launches stay as they are while its operands move. The copies of a grid
+    find theirs side by side.
+    """
+    if not note:
+        return word
+    copy = builder.zext(ptx.special(builder, "ctaid", "y").value, I64)
+    place = builder.gep(builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1)), [copy])
+    is_even = builder.not_(builder.trunc(word, ir.IntType(1)))
+    value = either(builder, is_even, lambda: word, lambda: builder.load(place))
+    if note == "counter":
+        return builder.lshr(value, I64(1))
+    return builder.addrspacecast(
+        builder.inttoptr(value, ir.PointerType(addrspace=1)), ir.PointerType()
+    )
+
+
+@functools.cache
+def _math_library() -> bytes:
+    return Path(packages.math_library()).read_bytes()
+
+
+def _link_math(module: Any, bitcode: bytes) -> None:
+    """Adds the functions of NVIDIA's math library that `module` calls."""
+    if any(function.name.startswith("__nv_") for function in module.functions):
+        library = llvm.parse_bitcode(bitcode)
+        library.triple, library.data_layout = module.triple, module.data_layout
+        for function in library.functions:
+            if not function.is_declaration:
+                function.linkage = "linkonce_odr"  # so that only those in use are taken
+        module.link_in(library)
+
+
+def _ptx(source: str, target: Target, library: bytes | None) -> str:
+    version = _PTX_VERSIONS.get(target.ptx_name, "+ptx80" if target.capability < 90 else "")
+    machine = numba_frontend.machine_for(_TRIPLE, target.ptx_name, version)
+    unparsed, scope = kernel_module(source, target)
+    limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("RESIDENT")}
+    for name, limit in limits.items():
+        if limit:
+            note = [unparsed.globals["kernel"], name, I32(limit)]
+            unparsed.add_named_metadata("nvvm.annotations", note)
+    module = numba_frontend.parsed(unparsed, machine)
+    if library is not None:
+        _link_math(module, library)
+    numba_frontend.optimise(module, machine, unroll=True)
+    return str(machine.emit_assembly(module))
+
+
+def assembly(source: str, target: Target) -> str:
+    """The PTX for `source`. Without NVIDIA's packages, its math functions are only declared."""
+    with contextlib.suppress(DeviceError):
+        return _ptx(source, target, _math_library())
+    return _ptx(source, target, None)
+
+
+def object_code(source: str, target: Target) -> bytes:
+    """The cubin for `source`. No GPU is needed."""
+    # Not nvJitLink: it makes a division an external call, which serialises the tensor cores.
+    command = [
+        packages.assembler(),
+        f"--gpu-name={target.name}",
+        "kernel.ptx",
+        "-o",
+        "kernel.cubin",
+    ]
+    with tempfile.TemporaryDirectory(prefix="jitnet-") as folder:
+        Path(folder, "kernel.ptx").write_text(_ptx(source, target, _math_library()))
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if "gpu-name" in done.stderr:
+            raise DeviceError(
+                f"the installed ptxas does not know {target.name}: cards before sm_75 need "
+                '"jitnet[cuda12]", and the newest ones a newer nvidia-cuda-nvcc'
+            )
+        if done.returncode:
+            raise CompileError(f"this kernel did not assemble: {done.stderr}\n{source}")
+        return Path(folder, "kernel.cubin").read_bytes()

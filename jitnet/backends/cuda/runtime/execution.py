@@ -1,0 +1,190 @@
+"""Running a script on a GPU. Launches that keep coming back are replayed as one graph."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jitnet.backends import cancellation
+from jitnet.backends.cuda.runtime.arrays import DeviceArray
+from jitnet.backends.cuda.runtime.driver import Handle, Shape
+from jitnet.backends.cuda.runtime.graphs import WAITS, ZERO_SLOT, Launch, Recording
+from jitnet.backends.cuda.runtime.memory import Memory
+from jitnet.backends.cuda.targets import VECTOR
+from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Script, Steps
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.compiler.ir.expr import Expr
+from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.errors import ShapeError
+
+_RUNS_BEFORE_RECORDING = 2
+_LONG_REST = 200  # launches
+_MOST_BLOCKS = 2**31 - 1
+_ON_SIDE_STREAM = operator.attrgetter("on_side_stream")
+
+
+@dataclass(frozen=True, eq=False)
+class CudaRoutine(Routine):
+    """A routine, with what the host works out for it."""
+
+    blocks: Expr
+    threads: int
+    shared_bytes: int
+    most_blocks: int
+    """If it is an alternative: up to how many blocks it is the quicker one."""
+
+
+class _Stretch:
+    """Launches that follow each other with no decision between them."""
+
+    def __init__(self, memory: Memory, launches: list[Launch]) -> None:
+        self._memory, self._driver, self._launches = memory, memory.driver, launches
+        self._can_fail = any(launch.can_fail for launch in launches)
+        self._runs = 0
+        self._recording: Recording | None = None
+
+    def run(self, slots: list[int], timings: Array | None) -> int:
+        self._runs += 1
+        if timings is not None:
+            self._time(slots, timings)
+        elif self._runs > _RUNS_BEFORE_RECORDING and len(self._launches) > 1:
+            self._replay(slots)
+        else:
+            self._start(self._launches, slots)
+        if self._can_fail:
+            self._driver.note()
+        return len(self._launches)
+
+    def _start(self, launches: Sequence[Launch], slots: Sequence[int]) -> None:
+        for launch in launches:
+            words = [slots[slot] + offset for slot, offset in launch.arguments]
+            self._driver.launch(launch.code, launch.shape, [*words, WAITS])
+
+    def _replay(self, slots: list[int]) -> None:
+        if self._recording is None or self._recording.arena != slots[ARENA]:
+            self._recording = Recording(self._memory, self._launches, slots[ARENA])
+        self._recording.replay(slots)
+
+    def _time(self, slots: list[int], timings: Array) -> None:
+        """Runs as a graph with an event after each launch, so that no wait for the host counts."""
+        driver, marks = self._driver, list[Handle]()
+
+        def marked() -> None:
+            marks.append(driver.mark())
+            for launch in self._launches:
+                self._start([launch], slots)
+                marks.append(driver.mark())
+
+        driver.replay(graph := driver.record(marked))
+        driver.synchronize()
+        del graph
+        for launch, pair in zip(self._launches, itertools.pairwise(marks), strict=True):
+            timings[launch.number] += driver.nanoseconds(*pair), 1
+
+
+class _Loop(NamedTuple):
+    rounds: Rounds
+    body: list[_Stretch | _Loop]
+
+
+class Execution:
+    """Runs one script at definite sizes. Loops are counted on the host."""
+
+    def __init__(self, memory: Memory, overlaps: bool, script: Script, sizes: Sizes) -> None:
+        self._memory, self._overlaps, self._script, self._sizes = memory, overlaps, script, sizes
+        self._bytes = script.arena
+        with memory.driver:
+            self._steps = list(self._prepared(script.steps))
+
+    def _prepared(self, steps: Steps) -> Iterator[_Stretch | _Loop]:
+        launches: list[Launch] = []
+        wave, scratch = 0, self._script.arena
+        for step in steps:
+            if isinstance(step, Rounds):
+                yield from self._stretches(launches)
+                yield _Loop(step, list(self._prepared(step.body)))
+                launches = []
+                continue
+            if not step.joins:  # a wave's temporaries lie side by side, behind the inner buffers
+                wave, scratch = wave + 1, self._script.arena
+            if self._has_work(call := self._quicker(step)):
+                lengths = map(_padded, self._sizes.shape(call.routine.scratch))
+                *starts, scratch = itertools.accumulate(lengths, initial=scratch)
+                self._bytes = max(self._bytes, scratch)
+                launches.append(self._launch(call, wave, starts))
+        yield from self._stretches(launches)
+
+    def _stretches(self, launches: list[Launch]) -> list[_Stretch]:
+        """A training step waits for its last range check, so a long rest goes apart from that."""
+        cut = max((n for n, launch in enumerate(launches, 1) if launch.can_fail), default=0)
+        cut *= len(launches) - cut >= _LONG_REST
+        return [_Stretch(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
+
+    def _quicker(self, call: Call) -> Call:
+        if (other := call.alternative) is None:
+            return call
+        assert isinstance(other.routine, CudaRoutine)
+        return other if self._sizes[other.routine.blocks] <= other.routine.most_blocks else call
+
+    def _has_work(self, call: Call) -> bool:
+        return all(self._sizes[axis.extent] > 0 for axis in call.routine.kernel.axes)
+
+    def _launch(self, call: Call, wave: int, scratch: list[int]) -> Launch:
+        routine, sizes = call.routine, self._sizes
+        assert isinstance(routine, CudaRoutine)
+        arguments = [x if isinstance(x, Address) else (ZERO_SLOT, x.address) for x in call.operands]
+        arguments += [(ARENA, start) for start in scratch]
+        uniforms = sizes.shape(routine.uniforms)
+        arguments += [(ZERO_SLOT, size) for size in uniforms]
+        arguments += [(slot, 0) for slot in call.counters]
+        if call.faults:
+            arguments.append((ZERO_SLOT, self._memory.flag(call.faults)))
+        if (blocks := sizes[routine.blocks]) > _MOST_BLOCKS:
+            raise ShapeError(f"a kernel needs {blocks} blocks, and CUDA allows {_MOST_BLOCKS}")
+        shape = Shape(blocks, routine.threads, routine.shared_bytes, self._overlaps)
+        return Launch(call.code, shape, arguments, uniforms, call.number, wave, bool(call.faults))
+
+    def __call__(self, operands: Sequence[DeviceArray], timings: Array | None) -> int:
+        script, driver = self._script, self._memory.driver
+        # Only memory that is shared with another library can be unaligned.
+        operands = [x.copy() if x.address % VECTOR else x for x in operands]
+        with driver.fenced() if any(map(_ON_SIDE_STREAM, operands)) else driver:
+            arena = self._memory.arena(self._bytes)
+            slots = [arena.address, *[x.address for x in operands]]
+            slots += [0] * (script.slots + 1 - len(slots))
+            for slot, offset in script.movable.items():
+                slots[slot] = arena.address + offset
+            return self._run(self._steps, slots, timings)
+
+    def _run(self, steps: list[_Stretch | _Loop], slots: list[int], timings: Array | None) -> int:
+        launches = 0
+        for step in steps:
+            if isinstance(step, _Stretch):
+                launches += step.run(slots, timings)
+                continue
+            limit, counter, swaps, proceed, _ = step.rounds
+            for count in range(self._number(limit, slots)):
+                cancellation.check()
+                slots[counter] = 2 * count
+                launches += self._run(step.body, slots, timings)
+                for first, second in swaps:
+                    slots[first], slots[second] = slots[second], slots[first]
+                if proceed and self._number(proceed, slots) <= 0:
+                    break
+        return launches
+
+    def _number(self, number: Expr | Address, slots: list[int]) -> int:
+        if isinstance(number, Expr):
+            return int(self._sizes[number])
+        word = np.empty((), np.int64)
+        self._memory.download(word.ctypes.data, slots[number.slot] + number.offset, 8)
+        return int(word)
+
+
+def _padded(size: int) -> int:
+    return -(-size // VECTOR) * VECTOR

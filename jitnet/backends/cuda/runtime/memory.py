@@ -1,0 +1,153 @@
+"""A GPU's memory: a pool of blocks, transfers through pinned memory, and the flags of faults.
+
+All work is in one stream, so a block can be handed out again as soon as Python drops it. One
+that was lent to another library may still be in use on any stream, and first needs a fence.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+from collections import defaultdict
+
+import numpy as np
+
+from jitnet.backends.cuda.runtime.driver import Driver
+from jitnet.errors import BoundsError, OutOfMemoryError
+
+_GRAIN = 512
+_STAGING = 1 << 24  # bytes
+_PIECE = _STAGING // 8  # the GPU takes one piece while the host fills the next
+_FLAGS = 4096
+
+
+@functools.lru_cache(maxsize=4096)
+def _rounded(size: int) -> int:
+    grain = max(_GRAIN, 1 << size.bit_length() >> 4)
+    return -(-size // grain) * grain or _GRAIN
+
+
+class Block:
+    """Device memory that goes back to its pool when it is dropped."""
+
+    __slots__ = ("address", "pool", "size")
+
+    def __init__(self, address: int, size: int, pool: list[int]) -> None:
+        self.address, self.size, self.pool = address, size, pool
+
+    def __del__(self) -> None:
+        self.pool.append(self.address)
+
+
+class Memory:
+    """All but `block` and `lend` is called inside `with driver:`."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._idle: defaultdict[int, list[int]] = defaultdict(list)
+        self._returned: defaultdict[int, list[int]] = defaultdict(list)
+        """Blocks that were lent and have been dropped, by size."""
+        self._arena: Block | None = None
+        with driver:
+            self._staging, self._staged = driver.pinned(_STAGING), 0
+            self._flags_at = driver.pinned(8 * _FLAGS)
+        self._flags = np.asarray((ctypes.c_int64 * _FLAGS).from_address(self._flags_at))
+        self._flags[:] = 0
+        self._checks: dict[tuple[str, ...], int] = {}
+
+    def block(self, size: int) -> Block:
+        """At least `size` bytes, and at most an eighth more."""
+        idle = self._idle[size := _rounded(size)]
+        try:
+            return Block(idle.pop(), size, idle)
+        except IndexError:
+            with self.driver:
+                if not (returned := self._returned[size]):
+                    return Block(self._fresh(size), size, idle)
+                address, *others = [returned.pop() for _ in range(len(returned))]
+                self.driver.wait_for_others()
+                idle += others
+                return Block(address, size, idle)
+
+    def lend(self, block: Block) -> None:
+        """Notes that another library uses `block`."""
+        block.pool = self._returned[block.size]
+
+    def _fresh(self, size: int) -> int:
+        try:
+            return self.driver.allocate(size)
+        except OutOfMemoryError:
+            gc.collect()
+            self.release()
+        try:
+            return self.driver.allocate(size)
+        except OutOfMemoryError:
+            free, total = (f"{n / 2**30:.2f}" for n in self.driver.memory())
+            raise OutOfMemoryError(
+                f"the GPU is out of memory: {size / 2**30:.2f} GiB more are needed, "
+                f"and {free} of its {total} GiB are free"
+            ) from None
+
+    def release(self) -> None:
+        """Gives the driver all memory that is not in use."""
+        self._arena = None
+        if any(self._returned.values()):
+            self.driver.wait_for_others()
+        self.driver.synchronize()
+        for idle in [*self._idle.values(), *self._returned.values()]:
+            while idle:
+                self.driver.free(idle.pop())
+
+    def arena(self, size: int) -> Block:
+        """The block for a run's inner buffers. All plans share it, so it follows the largest."""
+        if self._arena is None or self._arena.size < size:
+            if self._arena is not None:
+                self.release()
+            self._arena = self.block(size)
+        return self._arena
+
+    def _stage(self, size: int) -> int:
+        if self._staged + size > _STAGING:
+            self.driver.synchronize()
+            self._staged = 0
+        start, self._staged = self._staged, self._staged + -(-size // 64) * 64
+        return self._staging + start
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        """Starts a copy from host memory, which may change as soon as this returns."""
+        for start in range(0, size, _PIECE):
+            length = min(size - start, _PIECE)
+            ctypes.memmove(staged := self._stage(length), source + start, length)
+            self.driver.copy(target + start, staged, length)
+
+    def download(self, target: int, source: int, size: int) -> None:
+        """Copies to host memory."""
+        for start in range(0, size, _STAGING):
+            length = min(size - start, _STAGING)
+            self.driver.copy(staged := self._stage(length), source + start, length)
+            self.synchronize()
+            ctypes.memmove(target + start, staged, length)
+
+    def flag(self, messages: tuple[str, ...]) -> int:
+        """The address at which a kernel says which of `messages` is to be raised."""
+        return self._flags_at + 8 * (self._checks.setdefault(messages, len(self._checks)) % _FLAGS)
+
+    def synchronize(self) -> None:
+        """Waits for all work, and raises if a range check has failed since the last time."""
+        self.driver.synchronize()
+        self._staged = 0
+        self._raise_faults()
+
+    def check(self) -> None:
+        """The same, but it waits only for the driver's last `note`."""
+        self.driver.await_note()
+        self._raise_faults()
+
+    def _raise_faults(self) -> None:
+        flags = self._flags[: len(self._checks)]
+        if flags.any():
+            raised = ((flags[n % _FLAGS], messages) for messages, n in self._checks.items())
+            found = [messages[k - 1] for k, messages in raised if 0 < k <= len(messages)]
+            flags[:] = 0
+            raise BoundsError("; or ".join(found))

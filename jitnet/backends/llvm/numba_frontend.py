@@ -1,0 +1,203 @@
+"""Generated source to LLVM IR, through as little of numba as that takes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba.core import compiler, cpu, typed_passes, untyped_passes
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager, register_pass
+from numba.core.lowering import Lower
+from numba.core.typing.context import BaseContext
+from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
+
+from jitnet.backends.llvm import (
+    memory,  # noqa: F401 (memory adds vocabulary)
+    tiles,
+)
+from jitnet.backends.llvm.tiles import VOCABULARY, Form
+
+
+class _Modules(list[Any]):
+    """Stands in for numba's code library, which would optimise and link all that it is given."""
+
+    recorded_timings = None
+    has_dynamic_globals = False
+
+    def __init__(self, triple: str, missing: frozenset[str]) -> None:
+        self._triple, self._missing, self._reload_init = triple, missing, set[Any]()
+
+    def create_ir_module(self, name: str) -> Any:
+        module = ir.Module(name)
+        module.triple, module.missing_features = self._triple, self._missing
+        return module
+
+    def add_ir_module(self, module: Any) -> None:
+        self.append(module)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _Context(cpu.CPUContext):  # type: ignore[misc]
+    """numba's CPU target without arrays, containers or its runtime, which take long to load."""
+
+    def load_additional_registries(self) -> None:
+        pass
+
+    def post_lowering(self, module: Any, library: Any) -> None:
+        pass
+
+
+class _Typing(BaseContext):  # type: ignore[misc]
+    """numba would try every template again for each call, and kernels make the same few calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._signature = functools.lru_cache(1 << 12)(self._resolve)
+
+    def _resolve(self, function: Any, *args: Any) -> Any:
+        return super().resolve_function_type(function, args, {})
+
+    def resolve_function_type(self, function: Any, args: Any, keywords: Any) -> Any:
+        assert not keywords
+        return self._signature(function, *args)
+
+    def install_registry(self, registry: Any, *args: Any, **options: Any) -> None:
+        super().install_registry(_without_attributes(registry), *args, **options)
+
+
+@functools.cache
+def _without_attributes(registry: Any) -> Any:
+    """Kernels read no attribute, and numba's would load its arrays."""
+    view = copy.copy(registry)
+    view.attributes = []
+    return view
+
+
+class _Lower(Lower):  # type: ignore[misc]
+    def lower_binop(self, kind: Any, expr: Any, op: Any) -> Any:
+        """numba would type each operator a second time."""
+        context, signature = self.context, self.fndesc.calltypes[expr]
+        operands = [
+            context.cast(self.builder, self.loadvar(x.name), self.typeof(x.name), wanted)
+            for x, wanted in zip((expr.lhs, expr.rhs), signature.args, strict=True)
+        ]
+        result = context.get_function(op, signature)(self.builder, operands)
+        return context.cast(self.builder, result, signature.return_type, kind)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(typed_passes.BaseNativeLowering):  # type: ignore[misc]
+    _name, lowering_class = "jitnet_lowering", _Lower
+
+
+@functools.cache
+def _contexts() -> tuple[Any, Any]:
+    typing = _Typing()
+    return typing, _Context(typing)
+
+
+class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
+    """The few of numba's passes that straight loops over tiles need."""
+
+    def define_pipelines(self) -> list[Any]:
+        passes = PassManager("kernel")
+        for step in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            typed_passes.NopythonTypeInference,
+            _Lowering,
+        ):
+            passes.add_pass(step)
+        passes.finalize()
+        return [passes]
+
+
+def lower(
+    function: Callable[..., Any],
+    forms: Sequence[Form],
+    triple: str,
+    missing: frozenset[str] = frozenset(),
+) -> tuple[Any, Any]:
+    """The LLVM module for `function`, and the function in it. It avoids the `missing` features."""
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"  # Python's would raise, and so need numba's runtime
+    modules, contexts = _Modules(triple, missing), _contexts()
+    kinds = tuple(map(tiles.numba_type, forms))
+    with global_compiler_lock:
+        result = compiler.compile_extra(
+            *contexts, function, kinds, None, flags, {}, modules, _Pipeline
+        )
+    [module] = modules
+    lowered = module.globals[result.fndesc.llvm_func_name]
+    lowered.linkage = "internal"
+    lowered.attributes.add("alwaysinline")
+    return module, lowered
+
+
+def evaluate(source: str, **names: Any) -> dict[str, Any]:
+    """What generated `source` defines."""
+    scope = VOCABULARY | names
+    exec(compile(source, "<kernel>", "exec", dont_inherit=True), scope)
+    return scope
+
+
+def notes_of(kernel: Callable[..., Any]) -> list[str]:
+    """Each parameter's annotation: "f32*" is a pointer, "f32[]" scratch, all else an integer."""
+    return [kernel.__annotations__.get(name, "") for name in inspect.signature(kernel).parameters]
+
+
+def form_of(note: str) -> Form:
+    """The form of a parameter."""
+    return Form(note.replace("[]", "*") if note.endswith(("*", "[]")) else "i64")
+
+
+def forward(builder: Any, lowered: Any, args: Sequence[Any]) -> Any:
+    """Calls a function by numba's convention, and gives the pointer to its result."""
+
+    def passed(value: Any) -> Any:  # a pointer is a tile of one row
+        if not value.type.is_pointer:
+            return value
+        return builder.insert_value(ir.ArrayType(value.type, 1)(ir.Undefined), value, 0)
+
+    result, failure = (builder.alloca(arg.type.pointee) for arg in lowered.args[:2])
+    builder.call(lowered, [result, failure, *map(passed, args)])
+    return result
+
+
+def parsed(module: Any, machine: Any) -> Any:
+    """A module from `lower`, as LLVM's own."""
+    # numba promises LLVM that signed arithmetic never overflows; ours wraps. Its environment
+    # pointer is never read.
+    text = re.sub(r'(?m)^@"_ZN08NumbaEnv.*$', "", str(module).replace(" nsw ", " "))
+    layout = f'target datalayout = "{machine.target_data}"'
+    return llvm.parse_assembly(text.replace('target datalayout = ""', layout))
+
+
+def optimise(module: Any, machine: Any, unroll: bool) -> None:
+    """Runs LLVM's passes, without those that would vectorise what the schedule already has."""
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    options.loop_unrolling = unroll
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+
+
+@functools.cache
+def machine_for(triple: str, cpu: str, features: str) -> Any:
+    """LLVM's code generator for a target."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="default")

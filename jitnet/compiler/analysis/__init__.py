@@ -1,0 +1,1 @@
+"""Pattern matching on kernels: loop structure, contractions (GEMMs) and attention."""

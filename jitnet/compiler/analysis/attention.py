@@ -1,0 +1,285 @@
+"""Recognising a contraction, a softmax and a second contraction, which can run in blocks as one.
+
+The kernel itself stays an ordinary nest of reductions, with the very meaning of its three parts.
+Each gradient of attention is such a *chain* too, with a plain formula in place of the softmax.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.loops import inner_loops
+from jitnet.compiler.ir.dtypes import FLOAT32, is_half
+from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Load, Reduce, State, Var, const, walk
+from jitnet.compiler.ir.graph import Compute, Node, source_of
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substitute
+
+PEAK, TOTAL = State(-1, FLOAT32), State(-2, FLOAT32)
+"""A row's greatest score, and its sum of `exp(score - peak)`."""
+
+POWER = State(-3, FLOAT32)
+"""One term of that sum."""
+
+LOWEST = const(-math.inf, FLOAT32)
+
+_FARTHEST = 24  # nodes between the two contractions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Statistic(Compute):
+    """One float32 for each row of a softmax. It is never rounded, and it lies row-major."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`mixing` sums values along its one depth, the keys, weighted by a formula of `dots`."""
+
+    mixing: Contraction
+    dots: tuple[Contraction, ...]
+    """Only their left factors depend on the rows of `mixing`, and only their right on the keys."""
+
+    @property
+    def scoring(self) -> Contraction:
+        """The first of the dots."""
+        return self.dots[0]
+
+    @property
+    def queries(self) -> tuple[Var, ...]:
+        """The axes that neither the keys nor the values depend on."""
+        return self.mixing.rows
+
+
+@dataclass(frozen=True)
+class Attention(Chain):
+    """The weights are a softmax of `score`. The one column of `scoring` is the keys."""
+
+    score: Expr
+    """A formula of `scoring.total`."""
+    factor: Expr
+    """What turns `exp(score - PEAK)` into a weight: a formula of `PEAK` and `TOTAL`."""
+    statistics: Mapping[Expr, Expr]
+    """The two reductions along the keys, as formulas of the same."""
+
+    @property
+    def queries(self) -> tuple[Var, ...]:
+        """Heads may share their values and not their keys."""
+        return tuple(axis for axis in self.mixing.rows if axis in self.scoring.rows)
+
+
+def loops_in(expr: Expr) -> list[Expr]:
+    """The reductions and folds of `expr`, each after those inside it."""
+    parts = walk([expr], lambda part: part.args if part.reads else ())
+    return [part for part in parts if isinstance(part, Reduce | Fold)]
+
+
+def unrounded(expr: Expr) -> Expr:
+    """`expr` without the casts to and from halves around it."""
+    while isinstance(expr, Apply) and expr.op == "cast":
+        if not (is_half(expr.dtype) or is_half(expr.args[0].dtype)):
+            break
+        expr = expr.args[0]
+    return expr
+
+
+def product_of(total: Expr, axes: Sequence[Var], left: Expr | None = None) -> Contraction | None:
+    """`total` as a sum of two factors. The left is the one with loops, or without `left`."""
+    match total:
+        case Reduce("add", _, Apply("mul", (first, second))) if total.dtype == FLOAT32:
+            if left in first.free if left else loops_in(second):
+                first, second = second, first
+            rows = tuple(axis for axis in axes if axis in first.free - second.free)
+            columns = tuple(axis for axis in axes if axis in second.free - first.free)
+            if (
+                rows
+                and columns
+                and not loops_in(second)
+                and all(v.extent.is_size for v in total.over)
+            ):
+                return Contraction(total, first, second, rows, columns)
+    return None
+
+
+def is_product(node: Node) -> bool:
+    """Whether `node` is a sum of two factors that each have axes of their own."""
+    return isinstance(node, Compute) and product_of(node.body, variables_of(node)) is not None
+
+
+def as_chain(total: Expr, axes: Sequence[Var]) -> Chain | None:
+    """`total` as a chain over `axes`, if its weights have no loops but one or two products."""
+    mixing = product_of(total, axes)
+    if mixing is None or len(mixing.depth) != 1:
+        return None
+    [key], loops = mixing.depth, loops_in(mixing.left)
+    found = (product_of(loop, (*axes, key), left=key) for loop in loops)
+    dots = tuple(
+        dot
+        for dot in found
+        if dot and key in dot.columns and dot.right.free.isdisjoint(mixing.rows)
+        if not loops_in(dot.left)
+    )
+    return Chain(mixing, dots) if len(dots) == len(loops) in (1, 2) else None
+
+
+def as_attention(total: Expr, axes: Sequence[Var]) -> Attention | None:
+    """`total` as attention over `axes`, if it is that."""
+    mixing = product_of(total, axes)
+    if mixing is None or len(mixing.depth) != 1:
+        return None
+    [key] = mixing.depth
+    along_keys = walk([mixing.left], lambda part: part.args if key in part.free else ())
+    powers = (x for x in along_keys if isinstance(x, Apply) and x.op == "exp" and key in x.free)
+    match [*powers][-1:]:
+        case [Apply(args=(Apply("sub", (score, shift)),)) as power] if len(loops_in(score)) == 1:
+            scoring = product_of(loops_in(score)[0], (*axes, key), left=key)
+            statistics = _statistics(mixing.left, key, power, score, shift)
+            factor = statistics and _factor(mixing.left, power, statistics)
+            if scoring and statistics and factor and scoring.columns == (key,):
+                whole = Attention(mixing, (scoring,), score, factor, statistics)
+                return whole if whole.queries else None
+    return None
+
+
+def _statistics(
+    weight: Expr, key: Var, power: Expr, score: Expr, shift: Expr
+) -> dict[Expr, Expr] | None:
+    """The peak of `score` and the total of `power` in `weight`, if that peak is the `shift`."""
+
+    def over_keys(op: str, body: Expr) -> Expr | None:
+        found = (x for x in loops_in(weight) if isinstance(x, Reduce) and x.op == op)
+        return next(
+            (
+                x
+                for x in found
+                if [x.body] == substitute([body], {key: x.over[0]}) and _spans(x, key)
+            ),
+            None,
+        )
+
+    peak, total = over_keys("maximum", score), over_keys("add", power)
+    if peak is None or total is None:
+        return None
+    [shift] = rewrite([shift], done={peak: PEAK})
+    if shift is PEAK:  # a row of minus infinities then sums to NaN
+        return {peak: PEAK, total: build.apply("add", TOTAL, build.apply("sub", PEAK, PEAK))}
+    return {peak: PEAK, total: TOTAL} if shift is _finite(PEAK) else None
+
+
+def _factor(weight: Expr, power: Expr, statistics: Mapping[Expr, Expr]) -> Expr | None:
+    """What `weight` multiplies `power` by, if that follows from the row's total alone."""
+    totals = {loop: meaning for loop, meaning in statistics.items() if meaning is not PEAK}
+    [weight] = rewrite([weight], done={power: POWER, **totals})
+    return _scaling(weight) if weight.free <= {POWER, PEAK, TOTAL} else None
+
+
+def _spans(total: Reduce, key: Var) -> bool:
+    return len(total.over) == 1 and total.over[0].extent is key.extent
+
+
+def _finite(peak: Expr) -> Expr:
+    """`peak`, or zero for a row that sees no key."""
+    return build.apply("where", build.apply("eq", peak, LOWEST), const(0, FLOAT32), peak)
+
+
+def peeled(score: Expr, hidden: Expr = LOWEST) -> tuple[list[Expr], Expr]:
+    """The comparisons of indices outside which `score` is `hidden`, and it within them."""
+    match score:
+        case Apply("where", (Apply("nonnegative") as seen, inner, other)):
+            if other is hidden and not seen.reads:
+                conditions, rest = peeled(inner, hidden)
+                return [seen, *conditions], rest
+    return [], score
+
+
+def unscaled(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
+    """`score` without its positive factor and that factor, if it does nothing else but mask."""
+    match score:
+        case Apply("where", (seen, inner, other)) if other is LOWEST:
+            rest, factor = unscaled(inner, dot)
+            return build.apply("where", seen, rest, other), factor
+        case Apply("mul" | "div" as op, (x, Const(value=k))) if x is dot and 0 < k < math.inf:
+            return dot, k if op == "mul" else 1 / k
+    return score, 1.0 if score is dot else None
+
+
+def _scaling(weight: Expr) -> Expr | None:
+    """The factor of `POWER` in `weight`. NaN fills a whole row or none, so it may be replaced."""
+    match unrounded(weight):
+        case Apply("mul", (x, y)) if POWER in (x, y):
+            factor: Expr | None = y if x is POWER else x
+            return factor if factor and POWER not in factor.free else None
+        case Apply("div", (x, divisor)) if x is POWER and POWER not in divisor.free:
+            return build.apply("div", const(1, FLOAT32), divisor)
+        case Apply("where", (Apply("ne", (x, y)), Const(value=0), z)) if x is y:
+            if unrounded(x) is unrounded(z) and (factor := _scaling(z)):
+                zero = const(0, FLOAT32)
+                return build.apply("where", build.apply("ne", factor, factor), zero, factor)
+    return None
+
+
+def chain_of(kernel: Kernel) -> Chain | None:
+    """The attention or other chain that `kernel` computes, if all else in it merely follows."""
+    if not kernel.attends or kernel.ordered or any(store.combine for store in kernel.stores):
+        return None
+    loops = inner_loops(kernel)
+    if not loops[-1].free >= set(kernel.axes) or len(loops_in(loops[-1])) != len(loops):
+        return None
+    return as_attention(loops[-1], kernel.axes) or as_chain(loops[-1], kernel.axes)
+
+
+def attention_of(kernel: Kernel) -> Attention | None:
+    """`chain_of`, where that has a softmax."""
+    return whole if isinstance(whole := chain_of(kernel), Attention) else None
+
+
+def leading_to(last: Node) -> list[Compute]:
+    """The nodes from the latest sum of products that `last` reads up to `last`, if that is near."""
+    between, pending = list[Compute](), {last}
+    while pending and len(between) < _FARTHEST:
+        pending.remove(node := max(pending, key=lambda node: node.serial))
+        if isinstance(node, Compute) and node.scope is last.scope:
+            between.append(node)
+            if is_product(node):
+                break
+            pending.update(node.sources)
+    else:
+        return []
+    inside = {between[-1]: None}
+    for node in reversed(between):
+        if not inside.keys().isdisjoint(node.sources):
+            inside[node] = None
+    return list(inside)
+
+
+def spelled_out(load: Load, readers: Mapping[Node, Collection[Node | None]]) -> Expr | None:
+    """`load`, with all that leads to it from the latest sum of products written into it.
+
+    None unless those nodes serve nothing else. `readers` has None for whoever takes a result.
+    """
+    inside = leading_to(source_of(load))
+    serves_others = any(reader not in inside for node in inside[:-1] for reader in readers[node])
+    return opened(load, inside) if inside and not serves_others else None
+
+
+def opened(expr: Expr, nodes: Collection[Compute]) -> Expr:
+    """`expr`, with `nodes` computed wherever it reads them."""
+    done: dict[Expr, Expr] = {}
+
+    def change(old: Expr, args: list[Expr]) -> Expr:
+        if isinstance(old, Load) and isinstance(old.source, Compute) and old.source in nodes:
+            return within(inline(old.source, args[:-1], args[-1]))
+        return rebuild(old, args)
+
+    def within(root: Expr) -> Expr:
+        return rewrite([root], change, enter=lambda part: part.reads, done=done)[0]
+
+    return within(expr)
+
+
+def variables_of(node: Compute) -> list[Var]:
+    """The axes of `node` that have more than one element."""
+    return [axis for axis in node.axes if isinstance(axis, Var)]

@@ -1,0 +1,128 @@
+"""Recognising a sum of products, and sorting its axes by which operand reads them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jitnet.compiler.analysis.loops import inner_loops, points
+from jitnet.compiler.constants import is_constant
+from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Reduce, Var, loads, walk
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import build
+
+_NARROW, _SHALLOW, _MANY = 4, 16, 8  # columns, depth and items
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`total` is the sum of `left * right`. Only `left` reads `rows`, only `right` `columns`."""
+
+    total: Reduce
+    left: Expr
+    right: Expr
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    may_prepack: bool = True
+
+    @property
+    def depth(self) -> tuple[Var, ...]:
+        """The summed axes."""
+        return self.total.over
+
+    @property
+    def weighted(self) -> bool:
+        """Whether `right` is a constant, and so can be packed once."""
+        static = [var for var in self.right.free if _is_static(var)]
+        is_static = all(map(_is_static, self.depth))
+        return self.may_prepack and is_static and is_constant(self.right, static)
+
+    def swapped(self) -> Contraction:
+        """The same sum, with rows for columns."""
+        return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
+
+
+def _is_static(var: Expr) -> bool:
+    return isinstance(var, Var) and isinstance(var.extent, Const)
+
+
+def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
+    """`expr` as a contraction over `axes`, if each operand's elements are used many times over.
+
+    A product with a constant matrix counts even when there is a single row. The columns are the
+    constant's, or else those of the operand with fewer axes of its own, or else the last.
+    """
+    if not (isinstance(expr, Reduce) and expr.op == "add"):
+        return None
+    operands = _operands(expr.body, frozenset(axes))
+    if operands is None or not all(var.extent.is_size for var in expr.over):
+        return None
+    left, right = operands
+    rows, columns = (
+        tuple(axis for axis in axes if isinstance(axis, Var) and axis in one.free - other.free)
+        for one, other in (operands, operands[::-1])
+    )
+    found = Contraction(expr, left, right, rows, columns)
+    options = [c for c in (found, found.swapped()) if c.columns and (c.rows or c.weighted)]
+    best = max(
+        options,
+        key=lambda c: (c.weighted, -len(c.columns), axes.index(c.columns[-1])),
+        default=None,
+    )
+    return None if best is None or _is_tiny(best, axes) else best
+
+
+def _is_tiny(product: Contraction, axes: Sequence[Expr]) -> bool:
+    """Whether it is many products with a tiny matrix each, which run best side by side.
+
+    The gradient of a depthwise convolution with a stride is that: its columns are the phases.
+    """
+    batch = (x for x in axes if isinstance(x, Var) and x not in (*product.rows, *product.columns))
+    is_narrow = points(product.columns) <= _NARROW and points(product.depth) <= _SHALLOW
+    return is_narrow and points(batch) >= _MANY
+
+
+def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
+    """The factors of `body`, multiplied together in two groups by the axes that they read."""
+    factors: list[Expr] = []
+    pending = [body]
+    while pending:
+        match pending.pop():
+            case Apply("mul", (first, second)) if len(factors) + len(pending) < 8:
+                pending += [second, first]
+            case factor:
+                factors.append(factor)
+    if len(factors) < 2 or any(isinstance(part, Reduce | Fold) for part in walk([body])):
+        return None
+    widest = max(factors, key=lambda factor: len(factor.free & axes))
+    others = [factor for factor in factors if not factor.free & axes <= widest.free]
+    others = others or [factor for factor in factors if factor is not widest]
+    groups = [factor for factor in factors if factor not in others], others
+    if not others or not all(any(factor.reads for factor in group) for group in groups):
+        return None
+    left, right = (functools.reduce(lambda a, b: build.apply("mul", a, b), g) for g in groups)
+    return left, right
+
+
+def contraction_of(kernel: Kernel) -> Contraction | None:
+    """The contraction that `kernel` computes, if that is its only loop and all else follows it."""
+    loops = inner_loops(kernel)
+    if len(loops) != 1 or kernel.ordered or any(store.combine for store in kernel.stores):
+        return None
+    found = as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None
+    return replace(found, may_prepack=False) if found and kernel.is_fallback else found
+
+
+def window_of(kernel: Kernel) -> Contraction | None:
+    """The kernel's one sum, if it weighs a sliding window and yet has no rows and columns.
+
+    That is a depthwise convolution, or a gradient of one. Its loads must not be flat yet.
+    """
+    match inner_loops(kernel):
+        case [Reduce("add", over, Apply("mul", (left, right))) as total] if not kernel.ordered:
+            places = (i.free for load in loads(total) for i in load.index if not i.reads)
+            slides = any(free & {*over} and free & {*kernel.axes} for free in places)
+            if slides and left.reads and right.reads and not as_contraction(total, kernel.axes):
+                return Contraction(total, left, right, (), ())
+    return None

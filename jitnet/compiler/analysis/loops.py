@@ -1,0 +1,157 @@
+"""Reshaping a kernel's loops: splitting one that is divided, merging two that run as one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from jitnet.compiler.ir.expr import (
+    ONE,
+    ZERO,
+    Apply,
+    Expr,
+    Fold,
+    Poly,
+    Reduce,
+    Var,
+    serials,
+    variables,
+    walk,
+)
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import index, intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import add, mul
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
+from jitnet.compiler.symbolic.shape_env import estimate
+
+
+def moving_parts(roots: Iterable[Expr]) -> list[Expr]:
+    """The expressions under `roots`, without the insides of sizes."""
+    return list(walk(roots, lambda expr: () if expr.is_size else expr.args))
+
+
+def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
+    """The kernel's reductions and folds, each after those inside it."""
+    parts = walk(kernel.roots, lambda expr: expr.args if expr.reads or expr.free else ())
+    return [part for part in parts if isinstance(part, Reduce | Fold)]
+
+
+def rows_of(kernel: Kernel) -> list[Var]:
+    """The axes that pick a row or a line. The others run along it."""
+    if kernel.ordered:
+        return [axis for axis in kernel.axes if axis not in kernel.ordered]
+    outside = {*kernel.axes, *kernel.counters}
+    outermost = [loop for loop in inner_loops(kernel) if loop.free <= outside]
+    return [axis for axis in kernel.axes if all(axis in loop.free for loop in outermost)]
+
+
+def structure_of(kernel: Kernel) -> str:
+    """The name of the schedule for a kernel that is not run as a contraction."""
+    return "ordered" if kernel.ordered else "row" if inner_loops(kernel) else "map"
+
+
+def points(loops: Iterable[Var]) -> int:
+    """Typically, how many values `loops` take together."""
+    return estimate(*(var.extent for var in loops))
+
+
+def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:
+    """`kernel` with each loop in `values` replaced by the loops of its new value."""
+
+    def loops(old: Sequence[Var]) -> tuple[Var, ...]:
+        return tuple(
+            new for var in old for new in (variables(values[var]) if var in values else [var])
+        )
+
+    roots = rewrite(kernel.roots, enter=lambda expr: not expr.is_size, done=dict(values))
+    return replace(kernel.with_roots(roots), axes=loops(kernel.axes), ordered=loops(kernel.ordered))
+
+
+def split_divided(kernel: Kernel) -> Kernel:
+    """`kernel` with each loop that is divided by a factor of its length run as two loops."""
+    while split := division(kernel.roots, _divisible(kernel)):
+        var, coarse, fine = split
+        kernel = reindexed(kernel, {var: add(mul(coarse, fine.extent), fine)})
+    return kernel
+
+
+def _divisible(kernel: Kernel) -> set[Var]:
+    totals = (part for part in moving_parts(kernel.roots) if isinstance(part, Reduce))
+    loops = {*kernel.axes, *(var for total in totals for var in total.over)}
+    return loops - set(kernel.ordered if kernel.sorts else ())
+
+
+def division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, Var] | None:
+    """One of `loops` that `roots` divide by a factor of its length, and two loops in its place."""
+    for part in moving_parts(roots):
+        if not (isinstance(part, Apply) and part.op in ("quotient", "residue")) or part.reads:
+            continue
+        value, divisor = part.args
+        for var in variables(value):
+            step = polynomials.stride(value, var)
+            if var not in loops or step in (None, ZERO) or not var.extent.is_size:
+                continue
+            assert step is not None
+            inner, uneven = polynomials.divide(divisor, step)
+            if uneven is not ZERO or inner is ONE or not intervals.nonnegative(inner):
+                continue
+            outer, uneven = polynomials.divide(var.extent, inner)
+            if uneven is ZERO and outer is not ONE:
+                coarse, fine = (Var(next(serials), length) for length in (outer, inner))
+                return var, coarse, fine
+    return None
+
+
+def merges(roots: Sequence[Expr], loops: Sequence[Var]) -> dict[Expr, Expr]:
+    """New values for those neighbours among `loops` that `roots` use only as one flat index."""
+    parts = moving_parts(roots)
+    sums = [part for part in parts if isinstance(part, Poly)]
+    alone = {arg for part in parts if not isinstance(part, Poly) for arg in _uses(part)}
+    alone.update(roots)
+
+    def joins(outer: Var, inner: Var) -> bool:
+        if {outer, inner} & alone or not (outer.extent.is_size and inner.extent.is_size):
+            return False
+        for poly in sums:
+            if outer in poly.args or inner in poly.args:
+                coarse, fine = polynomials.linear(poly, outer), polynomials.linear(poly, inner)
+                if not (coarse and fine and coarse[0] is mul(fine[0], inner.extent)):
+                    return False
+        return True
+
+    runs: list[list[Var]] = []
+    for var in loops:
+        if runs and joins(runs[-1][-1], var):
+            runs[-1].append(var)
+        else:
+            runs.append([var])
+    values: dict[Expr, Expr] = {}
+    for *outer, last in (run for run in runs if len(run) > 1):
+        values.update(dict.fromkeys(outer, ZERO))
+        values[last] = index.variable(mul(*(var.extent for var in (*outer, last))))
+    return values
+
+
+def _uses(expr: Expr) -> Sequence[Expr]:
+    return (expr.body,) if isinstance(expr, Reduce) else expr.args
+
+
+def merge_axes(kernel: Kernel) -> Kernel:
+    """`kernel` with contiguous axes run as one."""
+    if kernel.ordered:
+        return kernel
+    values = merges(kernel.roots, kernel.axes)
+    return reindexed(kernel, values) if values else kernel
+
+
+def merge_reductions(kernel: Kernel) -> Kernel:
+    """`kernel` with the contiguous axes of each reduction run as one."""
+
+    def merged(old: Expr, args: list[Expr]) -> Expr:
+        new = rebuild(old, args)
+        if isinstance(new, Reduce) and len(new.over) > 1:
+            values = merges([new.body, *(var.extent for var in new.over)], new.over)
+            return rewrite([new], enter=lambda e: not e.is_size, done=values)[0] if values else new
+        return new
+
+    return kernel.with_roots(rewrite(kernel.roots, merged, enter=lambda expr: expr.reads))

@@ -1,0 +1,143 @@
+"""Rewriting an element's inner loops as nodes: reductions over rectangles, and scans for folds."""
+
+from __future__ import annotations
+
+import functools
+
+from jitnet.compiler.autodiff.builder import Maker, renamed
+from jitnet.compiler.ir.dtypes import is_float
+from jitnet.compiler.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Expr,
+    Fold,
+    Pick,
+    Reduce,
+    Var,
+    const,
+    loads,
+    variables,
+    walk,
+)
+from jitnet.compiler.ir.graph import Compute, Scan, source_of
+from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.symbolic import build, index, intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import sub
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
+from jitnet.compiler.symbolic.shape_env import estimate
+from jitnet.errors import GradientError
+
+_LOOSE_BOUND = 2**15 - 1  # from here on, a bound may be no more than the limit of an integer type
+_USELESS_BOUND = 2**31 - 1
+_NO_BOUND = (
+    "a gradient needs a bound on each range whose length is read from data; "
+    "give it one, as in jl.minimum(length, most)"
+)
+
+
+def inner_loops(root: Expr) -> list[Reduce | Pick]:
+    """The outermost loops under `root` that can carry a gradient."""
+
+    def parts(expr: Expr) -> tuple[Expr, ...]:
+        return () if isinstance(expr, Reduce | Pick) or not expr.reads else expr.args
+
+    return [e for e in walk([root], parts) if isinstance(e, Reduce | Pick) and is_float(e.dtype)]
+
+
+def is_elementary(node: Compute) -> bool:
+    """Whether `node` has no loop, or is one rectangular reduction and nothing else."""
+    body = node.body
+    if isinstance(body, Reduce):
+        return all(var.extent.is_size for var in body.over) and not inner_loops(body.body)
+    return not inner_loops(body)
+
+
+def expanded(node: Compute, make: Maker) -> Compute:
+    """A twin of `node` with its outermost loops as nodes. Simplification finds them equal again."""
+    body = node.body
+    if isinstance(body, Reduce):
+        over, term = _rectangular(body)
+        inner = _lifted(term, (*node.axes, *over), make)
+        return make.over(node.axes, build.reduce(body.op, over, inner))
+    return make.over(node.axes, _lifted(body, node.axes, make))
+
+
+def _lifted(root: Expr, domain: tuple[Expr, ...], make: Maker) -> Expr:
+    done: dict[Expr, Expr] = {}
+    scans: dict[Fold, Scan] = {}
+    for loop in inner_loops(root):
+        axes = [var for var in variables(loop) if var in domain]
+        if isinstance(loop, Reduce):
+            done[loop] = make.stored(axes, loop)
+        elif intervals.interval(loop.fold.counter.extent)[1] <= 0:
+            done[loop] = _lifted(loop.fold.initial[loop.position], domain, make)
+        else:
+            if loop.fold not in scans:
+                scans[loop.fold] = _as_scan(loop.fold, axes, make)
+            scan = scans[loop.fold]
+            part = make.state(scan, loop.position)
+            runs = index.at_least(scan.shape[-1], 1)
+            last = build.load(part, (*axes, sub(scan.shape[-1], 1)), runs)
+            start = _lifted(loop.fold.initial[loop.position], domain, make)
+            done[loop] = build.apply("where", runs, last, start)
+    return rewrite([root], enter=lambda expr: expr.reads, done=done)[0]
+
+
+def _as_scan(fold: Fold, axes: list[Var], make: Maker) -> Scan:
+    wider, within = _bounded(fold.counter, list(fold.following))
+    steps = substitute(fold.following, {fold.counter: wider})
+    [counter], (within, *steps) = renamed([wider], within, *steps)
+    following = tuple(
+        _guarded(within, step, state) for step, state in zip(steps, fold.states, strict=True)
+    )
+    return make.scan((*axes, counter), len(axes), fold.states, fold.initial, following)
+
+
+def _rectangular(total: Reduce) -> tuple[list[Expr], Expr]:
+    """Ranges of fixed length for `total`, and a term that counts nothing beyond the true ones."""
+    over: list[Expr] = []
+    body, inside = total.body, TRUE
+    pending: list[Expr] = list(total.over)
+    while pending:  # outermost first, since the length of a range may depend on those around it
+        var, *pending = pending
+        if isinstance(var, Var):
+            wider, within = _bounded(var, [body])
+            body, *pending = substitute([body, *pending], {var: wider})
+            within = _guarded(inside, within, FALSE) if within.reads else within
+            inside = build.all_of([inside, within])
+            over.append(wider)
+    nothing = const(identity(total.op, total.dtype), total.dtype)
+    return over, _guarded(inside, body, nothing)
+
+
+def _guarded(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    """A `where` whose `value` touches no memory unless `condition` holds."""
+    return build.apply("where", condition, substitute_where(value, {}, condition), otherwise)
+
+
+def _bounded(var: Var, bodies: list[Expr]) -> tuple[Expr, Expr]:
+    """A variable whose range is a size and covers that of `var`, and where the two agree."""
+    if var.extent.is_size:
+        return var, TRUE
+    most, covered = intervals.extreme(var.extent, upper=True), TRUE
+    if most is None or (var.extent.reads and estimate(most) >= _LOOSE_BOUND):
+        if lengths := _lengths_along(var, bodies):
+            # Only a guarded read can outrun its axis, and the backward pass then raises.
+            most = functools.reduce(index.maximum, lengths)
+            covered = index.at_least(most, var.extent)
+        elif most is None or estimate(most) >= _USELESS_BOUND:
+            raise GradientError(_NO_BOUND)
+    wider = index.variable(index.maximum(most, ZERO))
+    within = index.at_least(var.extent, polynomials.add(wider, 1))
+    return wider, build.require(covered, within, _NO_BOUND)
+
+
+def _lengths_along(var: Var, bodies: list[Expr]) -> list[Expr]:
+    """The lengths of the axes that `var` steps along."""
+    return [
+        length
+        for load in loads(*bodies)
+        for position, length in zip(load.index, source_of(load).shape, strict=True)
+        if polynomials.stride(position, var) not in (None, ZERO)
+    ]

@@ -1,0 +1,1 @@
+"""The three IRs: scalar expressions, the tensor graph, and kernels."""

@@ -1,0 +1,265 @@
+"""Scalar expressions: the value of one element, as a small immutable graph.
+
+Expressions are interned, so equal ones are the same object and compare with `is`. Build them
+through `index` and `build`, which simplify; the classes here only hold data.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from jitnet.compiler.ir.dtypes import BOOL, INT64, DType, is_float
+
+serials = itertools.count(1 << 20)
+"""Numbers variables and nodes. Only their order matters, so keys do not depend on history.
+The numbers below the first are for canonical kernels."""
+
+_LIVING: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        found = _LIVING.get(key)
+        if found is None:
+            found = _LIVING[key] = super().__call__(*fields)
+        return found
+
+
+class Source(Protocol):
+    """What a load reads: a node of the program, or a kernel's buffer."""
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def serial(self) -> int: ...
+
+    @property
+    def constant(self) -> bool: ...
+
+    @property
+    def has_seven_bits(self) -> bool: ...
+
+
+class Expr(metaclass=_Interned):
+    """A typed scalar."""
+
+    dtype: DType
+    args: tuple[Expr, ...]
+    free: frozenset[Expr]
+    """The variables and fold states that something around this expression must bind."""
+    reads: bool
+    """Whether the value depends on data, and not on indices and sizes alone."""
+    order: tuple[Any, ...]
+    """A sort key that is the same in every process."""
+
+    def _derive(
+        self, dtype: DType, args: tuple[Expr, ...], *label: Any, reads: bool = False
+    ) -> None:
+        free: frozenset[Expr] = frozenset()
+        for arg in args:
+            reads = reads or arg.reads
+            if not arg.free <= free:
+                free = free | arg.free if free else arg.free
+        order = (*label, *[arg.order for arg in args])
+        vars(self).update(dtype=dtype, args=args, free=free, reads=reads, order=order)
+
+    @property
+    def is_size(self) -> bool:
+        """Whether the host can work this out from the symbols' values."""
+        return not (self.reads or self.free)
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    """A number. A float is held as its hex string, which tells -0.0 from 0.0 and NaN from none."""
+
+    literal: int | str
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, (), 0, self.dtype.char, self.literal)
+
+    @property
+    def value(self) -> Any:
+        """The Python number."""
+        return float.fromhex(self.literal) if isinstance(self.literal, str) else self.literal
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Expr):
+    """An integer that is at least `low`, and that each call of a plan supplies."""
+
+    number: int
+    low: int
+
+    def __post_init__(self) -> None:
+        self._derive(INT64, (), 1, self.number, self.low)
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """An index that runs over `range(extent)`."""
+
+    serial: int
+    extent: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(INT64, (self.extent,), 2, self.serial)
+        vars(self)["free"] = self.free | {self}
+
+
+Monomial: TypeAlias = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Poly(Expr):
+    """A sum of integer multiples of products: the normal form of indices and sizes."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __post_init__(self) -> None:
+        atoms = tuple({atom: None for monomial, _ in self.terms for atom in monomial})
+        shape = tuple((factor, *map(atoms.index, monomial)) for monomial, factor in self.terms)
+        self._derive(INT64, atoms, 3, shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    """A row of `scalars.OPERATIONS`, applied."""
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, self.args, 4, self.op, self.dtype.char)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """One element of `source` where `mask` holds, and zero elsewhere.
+
+    The mask alone keeps the index in range, so a load may be evaluated anywhere.
+    """
+
+    source: Source
+    index: tuple[Expr, ...]
+    mask: Expr
+
+    def __post_init__(self) -> None:
+        args = (*self.index, self.mask)
+        self._derive(self.source.dtype, args, 5, self.source.serial, reads=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """`body` over all values of `over`, combined by add, mul, maximum or minimum."""
+
+    op: str
+    over: tuple[Var, ...]
+    body: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.body.dtype, (*self.over, self.body), 6, self.op, reads=True)
+        vars(self)["free"] = self.free.difference(self.over)
+
+
+@dataclass(frozen=True, eq=False)
+class State(Expr):
+    """What a fold or scan carried over from its previous step."""
+
+    serial: int
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, (), 7, self.serial, reads=True)
+        vars(self)["free"] = frozenset({self})
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Expr):
+    """`states` start at `initial` and become `following` for each `counter`. Read by `Pick`."""
+
+    counter: Var
+    states: tuple[State, ...]
+    initial: tuple[Expr, ...]
+    following: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(BOOL, (self.counter, *self.initial, *self.following), 8, reads=True)
+        vars(self)["free"] = self.free.difference(self.states, [self.counter])
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(Expr):
+    """One of a fold's final states."""
+
+    fold: Fold
+    position: int
+
+    def __post_init__(self) -> None:
+        self._derive(self.fold.states[self.position].dtype, (self.fold,), 9, self.position)
+
+
+@dataclass(frozen=True, eq=False)
+class Require(Expr):
+    """`value`; and where `holds` does not, the run ends in an IndexError that says `message`."""
+
+    holds: Expr
+    value: Expr
+    message: str
+
+    def __post_init__(self) -> None:
+        self._derive(self.value.dtype, (self.holds, self.value), 10, self.message, reads=True)
+
+
+def const(value: float, dtype: DType = INT64) -> Const:
+    """A constant that `dtype` can hold exactly."""
+    return Const(float(value).hex() if is_float(dtype) else int(value), dtype)
+
+
+ZERO: Expr = const(0)
+ONE: Expr = const(1)
+FALSE: Expr = const(False, BOOL)
+TRUE: Expr = const(True, BOOL)
+
+
+def arguments(expr: Expr) -> tuple[Expr, ...]:
+    """The direct parts of `expr`."""
+    return expr.args
+
+
+def walk(
+    roots: Iterable[Expr], parts: Callable[[Expr], Iterable[Expr]] = arguments
+) -> Iterator[Expr]:
+    """Each expression under `roots` once, after its `parts`, at any depth of nesting."""
+    seen: set[Expr] = set()
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
+    while stack:
+        expr, pending = stack[-1]
+        for part in pending:
+            if part not in seen:
+                seen.add(part)
+                stack.append((part, iter(parts(part))))
+                break
+        else:
+            stack.pop()
+            if expr is not None:
+                yield expr
+
+
+def loads(*roots: Expr) -> list[Load]:
+    """The loads under `roots`."""
+    found = walk(roots, lambda expr: expr.args if expr.reads else ())
+    return [expr for expr in found if isinstance(expr, Load)]
+
+
+def variables(expr: Expr) -> list[Var]:
+    """The free variables of `expr`, oldest first."""
+    return sorted((v for v in expr.free if isinstance(v, Var)), key=lambda v: v.serial)

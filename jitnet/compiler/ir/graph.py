@@ -1,0 +1,234 @@
+"""Whole values: the nodes of a traced program.
+
+A node is newer than all that it reads, so sorting by `serial` orders a program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from jitnet.compiler.ir.dtypes import INT8, Array, DType
+from jitnet.compiler.ir.expr import Const, Expr, Load, State, loads, serials
+
+Shape: TypeAlias = tuple[Expr, ...]
+Precision: TypeAlias = Literal["float16", "bfloat16", "tf32"] | None
+"""What the float32 factors of a contraction may be rounded to."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op call that made a node."""
+
+    op: str
+    label: str | None = None
+    """The model's name for the call. It appears in messages, and never in a key or in source."""
+    precision: Precision = None
+
+    def backward(self) -> Origin:
+        """The origin of its gradient, which gets bfloat16's range and so needs no loss scaling."""
+        precision = "bfloat16" if self.precision == "float16" else self.precision
+        return Origin(f"{self.op}_grad", self.label, precision)
+
+    def __str__(self) -> str:
+        return self.op if self.label is None else f"{self.op} (node {self.label!r})"
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """The body of one loop. Its nodes run once for each value of `counter`."""
+
+    counter: Expr
+    exact: bool
+    """Whether the counter is sure to take every value of its range."""
+    parent: Scope | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """A tensor that a program takes or computes."""
+
+    shape: Shape
+    dtype: DType
+    origin: Origin | None = field(default=None, kw_only=True)
+    scope: Scope | None = field(default=None, kw_only=True)
+    serial: int = field(default_factory=serials.__next__, init=False)
+
+    @property
+    def constant(self) -> bool:
+        """Whether the elements are known now, and never change."""
+        return isinstance(self, Constant)
+
+    @cached_property
+    def has_seven_bits(self) -> bool:
+        """Whether it is a constant of int8 within ±64, as quantizers make them on request."""
+        if not (isinstance(self, Constant) and self.dtype == INT8):
+            return False
+        return bool(self.array.min(initial=0) >= -64 and self.array.max(initial=0) <= 64)
+
+    @cached_property
+    def sources(self) -> tuple[Node, ...]:
+        """The nodes that this one reads."""
+        return tuple(dict.fromkeys(self._sources()))
+
+    def _sources(self) -> Iterable[Node]:
+        return ()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}#{self.serial}"
+
+
+def source_of(load: Load) -> Node:
+    """The node that a load of a program reads."""
+    assert isinstance(load.source, Node)
+    return load.source
+
+
+def _read_by(*exprs: Expr) -> Iterator[Node]:
+    return map(source_of, loads(*exprs))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """An operand, in row-major order."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    """An array that never changes, so it may be folded and packed."""
+
+    array: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compute(Node):
+    """`body` at each value of `axes`. An axis of one element is the constant zero."""
+
+    axes: tuple[Expr, ...]
+    body: Expr
+
+    def _sources(self) -> Iterable[Node]:
+        return _read_by(self.body)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """`base`, with `value` combined into `index` at each point of `domain`, in row-major order."""
+
+    base: Node
+    domain: tuple[Expr, ...]
+    index: tuple[Expr, ...]
+    value: Expr
+    mask: Expr
+    combine: str | None
+    """The scalar operation that merges old and new; None overwrites."""
+
+    def _sources(self) -> Iterable[Node]:
+        return self.base, *_read_by(*self.index, self.value, self.mask)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sort(Node):
+    """The positions that stably sort int64 `keys` along their last axis."""
+
+    keys: Node
+
+    def _sources(self) -> Iterable[Node]:
+        return (self.keys,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """States that start at `initial` and become `following` along one axis. Read by `Part`."""
+
+    axes: tuple[Expr, ...]
+    axis: int
+    states: tuple[State, ...]
+    initial: tuple[Expr, ...]
+    following: tuple[Expr, ...]
+
+    def _sources(self) -> Iterable[Node]:
+        return _read_by(*self.initial, *self.following)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Carried(Node):
+    """What a loop's body takes over from its previous round."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Staged(Node):
+    """What layout has one kernel hand straight to another. No loop keeps it from round to round."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop(Node):
+    """The nodes of `body`, repeated. Its parts are the final states."""
+
+    body: Scope
+    count: Expr | Node
+    """A size, or a node that holds one int64."""
+    carried: tuple[Node, ...]
+    initial: tuple[Node, ...]
+    following: tuple[Node, ...]
+    proceed: Node | None
+    """One int64; a round that leaves it zero is the last."""
+
+    def _sources(self) -> Iterable[Node]:
+        controls = [node for node in (self.count, self.proceed) if isinstance(node, Node)]
+        return *controls, *self.carried, *self.initial, *self.following
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Part(Node):
+    """One result of a scan, a loop, or an op with a gradient of its own."""
+
+    whole: Node
+    position: int
+
+    def _sources(self) -> Iterable[Node]:
+        return (self.whole,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stack(Node):
+    """The value that a node of a loop's body had in each round, along a new first axis."""
+
+    whole: Loop
+    of: Node
+
+    def _sources(self) -> Iterable[Node]:
+        return self.whole, self.of
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Custom(Node):
+    """`outputs` as they are, but with `rule` for their gradient. Read by `Part`."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    rule: Callable[..., Sequence[Node | None]]
+    """From the outputs' gradients, the outputs, the inputs and a scope, to the inputs' own."""
+
+    def _sources(self) -> Iterable[Node]:
+        return *self.inputs, *self.outputs
+
+
+def ancestors(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """`roots` and all that they read, each after its sources, stopping at what `enter` refuses."""
+    pending = list(roots)
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        fresh = [source for source in node.sources if source not in seen] if enter(node) else []
+        seen.update(fresh)
+        pending += fresh
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def static_shape(shape: Shape) -> tuple[int, ...] | None:
+    """`shape` as integers, unless part of it is symbolic."""
+    sizes = tuple(size.value for size in shape if isinstance(size, Const))
+    return sizes if len(sizes) == len(shape) else None

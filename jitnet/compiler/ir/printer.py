@@ -1,0 +1,93 @@
+"""Expressions and kernels as text, for people."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from jitnet.compiler.ir.dtypes import short_name
+from jitnet.compiler.ir.expr import (
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    Fold,
+    Load,
+    Monomial,
+    Pick,
+    Poly,
+    Reduce,
+    Require,
+    State,
+    Symbol,
+    Var,
+    walk,
+)
+from jitnet.compiler.ir.kernel import Kernel
+
+_LONGEST = 40  # characters; a longer expression that is used twice, or is deep, gets a name
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]], name: Callable[[Expr], str]) -> str:
+    """A sum of products, such as `i * 3 - j + 1`."""
+    text = ""
+    for monomial, factor in sorted(terms, key=lambda term: term[1] < 0):
+        factors = [*map(name, monomial), *([str(abs(factor))] * (abs(factor) != 1 or not monomial))]
+        text += (" - " if factor < 0 else " + ") + " * ".join(factors)
+    return text[3:] if text.startswith(" + ") else f"-{text[3:]}"
+
+
+def _spell(expr: Expr, names: dict[Expr, str]) -> str:
+    args = [names[arg] for arg in expr.args]
+    match expr:
+        case Const():
+            return repr(expr.value)
+        case Symbol(number):
+            return f"s{number}"
+        case Var(serial) | State(serial):
+            return f"{'i' if args else 'state'}{serial}"
+        case Poly(terms):
+            return polynomial(terms, names.__getitem__)
+        case Apply(op, _, dtype):
+            return f"{short_name(dtype) if op == 'cast' else op}({', '.join(args)})"
+        case Load(source, _, mask):
+            guard = "" if mask is TRUE else f" if {args[-1]}"
+            return f"x{source.serial}[{', '.join(args[:-1])}{guard}]"
+        case Reduce(op, over):
+            ranges = " ".join(f"for {names[var]} < {names[var.extent]}" for var in over)
+            return f"{op}({args[-1]} {ranges})"
+        case Fold(counter):
+            return f"fold({', '.join(args[1:])} for {args[0]} < {names[counter.extent]})"
+        case Pick(_, position):
+            return f"{args[0]}[{position}]"
+        case Require():
+            return f"require({', '.join(args)})"
+    raise AssertionError(expr)
+
+
+def show(expr: Expr) -> str:
+    """A short expression on one line."""
+    names: dict[Expr, str] = {}
+    for part in walk([expr]):
+        names[part] = _spell(part, names)
+    return names[expr]
+
+
+def describe(kernel: Kernel) -> str:
+    """What `kernel` computes, before any device has scheduled it."""
+    parts = list(walk([*kernel.axes, *kernel.roots]))
+    uses = Counter(arg for part in parts for arg in part.args)
+    names: dict[Expr, str] = {}
+    lines: list[str] = []
+    for part in parts:
+        text = names[part] = _spell(part, names)
+        if len(text) > _LONGEST * (1 if uses[part] > 1 else 2):
+            names[part] = f"v{len(lines)}"
+            lines.append(f"{names[part]} = {text}")
+    for store in kernel.stores:
+        place = f"x{store.target.serial}[{', '.join(names[i] for i in store.index)}]"
+        value = f"argsort({names[store.value]})" if kernel.sorts else names[store.value]
+        guard = "" if store.mask is TRUE else f" if {names[store.mask]}"
+        lines.append(f"{place} {store.combine or ''}= {value}{guard}")
+    header = ", ".join(f"{names[axis]} < {names[axis.extent]}" for axis in kernel.axes)
+    return "\n    ".join([f"for {header or 'once'}:", *lines])

@@ -1,0 +1,1 @@
+"""The transformations that `compiler/pipeline.py` lists."""

@@ -1,0 +1,1 @@
+"""Rewrites attention and its gradient so that the scores are never materialized."""

@@ -1,0 +1,46 @@
+"""Dividing a formula by something that it is proportional to, as each share of a gradient is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnet.compiler.analysis.attention import unrounded
+from jitnet.compiler.autodiff.scalar import scaled_expanded
+from jitnet.compiler.ir.expr import Apply, Const, Expr, State, const
+from jitnet.compiler.symbolic import build
+
+
+def factor_of(x: State, expr: Expr) -> Expr | None:
+    """What `expr` multiplies `x` by, if it does nothing else with it but round."""
+    match expr := unrounded(expr):
+        case State() if expr is x:
+            return const(1, x.dtype)
+        case Const(value=0):
+            return expr
+        case Apply(
+            "where", (Apply("ne", (seed, Const(value=0))), Apply("mul", pair), Const(value=0))
+        ) if seed is pair[0]:
+            found = _in_one(x, pair)
+            return scaled_expanded(*found) if found else None
+        case Apply("where", (condition, *choices)) if x not in condition.free:
+            found = _in_all(x, choices)
+            return build.apply("where", condition, *found) if found else None
+        case Apply("add" | "sub" | "neg" as op, terms) if found := _in_all(x, terms):
+            return build.apply(op, *found)
+        case Apply("mul" | "div" as op, pair) if op == "mul" or x not in pair[1].free:
+            return build.apply(op, *found) if (found := _in_one(x, pair)) else None
+    return None
+
+
+def _in_all(x: State, terms: Sequence[Expr]) -> list[Expr]:
+    """`terms`, each divided by `x`; or nothing."""
+    found = [factor for term in terms if (factor := factor_of(x, term))]
+    return found if len(found) == len(terms) else []
+
+
+def _in_one(x: State, factors: Sequence[Expr]) -> list[Expr]:
+    """`factors`, with the only one that depends on `x` divided by it; or nothing."""
+    match [factor for factor in factors if x in factor.free]:
+        case [only] if rest := factor_of(x, only):
+            return [rest if factor is only else factor for factor in factors]
+    return []

@@ -1,0 +1,264 @@
+"""The first pass: from a trace to a graph whose structure shows.
+
+Equal symbols are merged, views dissolve into the loads that read them, values of constants are
+folded, a value loses the axes along which it only repeats, and each reduction becomes a node of its
+own for fusion to place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from jitnet.compiler import constants
+from jitnet.compiler.ir.clone import remapped
+from jitnet.compiler.ir.dtypes import BOOL, is_integer
+from jitnet.compiler.ir.expr import (
+    TRUE,
+    ZERO,
+    Apply,
+    Expr,
+    Fold,
+    Load,
+    Reduce,
+    Require,
+    const,
+    loads,
+    variables,
+    walk,
+)
+from jitnet.compiler.ir.graph import (
+    Compute,
+    Constant,
+    Custom,
+    Loop,
+    Node,
+    Origin,
+    Part,
+    Scatter,
+    Scope,
+    Shape,
+    Sort,
+    Stack,
+    ancestors,
+    source_of,
+    static_shape,
+)
+from jitnet.compiler.ir.primitives import OPERATIONS
+from jitnet.compiler.passes.reindexing import Reindexed, in_groups, without_repeats
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import product
+from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite
+from jitnet.compiler.symbolic.shape_env import estimate
+
+_LARGEST_VIEW = 64  # expressions; a chain of maps that does not cancel is cut here
+_LARGEST_LIFT = 1 << 28  # elements; a nested reduction beyond this is recomputed, not stored
+_LARGEST_FOLD = 1 << 24  # steps of a reduction that numpy is asked to take
+_LONGEST_ZEROS = 1 << 18  # integers that are searched for one that is not zero
+
+
+def simplify(
+    inputs: Sequence[Node], outputs: Sequence[Node], equal: Mapping[Expr, Expr]
+) -> tuple[list[Node], list[tuple[Node, Shape]]]:
+    """The inputs and outputs of the simplified graph. Each output has a node to itself."""
+    graph = _Graph(equal)
+    for node in ancestors([*inputs, *outputs]):
+        graph.add(node)
+    results: dict[Node, Shape] = {}
+    for output in outputs:
+        node = graph.nodes[output]
+        holder = _reshaped_source(node) or node
+        results[holder if _can_own(holder) and holder not in results else copy(node)] = node.shape
+    return [graph.nodes[node] for node in inputs], list(results.items())
+
+
+def copy(node: Node, scope: Scope | None = None) -> Compute:
+    """A node with the elements of `node`."""
+    axes = tuple(map(index.variable, node.shape))
+    body = (
+        inline(node, axes)
+        if isinstance(node, Compute) and is_view(node)
+        else build.load(node, axes)
+    )
+    return Compute(node.shape, node.dtype, axes, body, origin=node.origin, scope=scope)
+
+
+def _can_own(node: Node) -> bool:
+    """Whether `node` is written once, into memory that can be handed to the caller."""
+    if isinstance(node, Part):
+        return not isinstance(node.whole, Loop)
+    return isinstance(node, Compute | Scatter | Sort | Stack)
+
+
+def _reshaped_source(node: Node) -> Node | None:
+    """The node that `node` merely reshapes, if that one can stand in for it."""
+    match node:
+        case Compute(axes=axes, body=Load(_, position, mask) as load) if mask is TRUE:
+            source = source_of(load)
+            here = index.offset(axes, index.strides(node.shape))
+            there = index.offset(position, index.strides(source.shape))
+            same = here is there and product(source.shape) is product(node.shape)
+            return source if same and source.scope is node.scope and _can_own(source) else None
+    return None
+
+
+def is_view(node: Compute) -> bool:
+    """Whether `node` is as cheap to compute as to read: an index map, or a formula of indices."""
+    body = node.body
+    if isinstance(body, Apply) and body.op == "cast":
+        body = body.args[0] if body.dtype.itemsize > body.args[0].dtype.itemsize else body
+    parts = body.args if isinstance(body, Load) else (body,)
+    if any(part.reads for part in parts):
+        return False
+    formula = list(walk(parts, lambda expr: () if expr.is_size else expr.args))
+    return len(formula) <= _LARGEST_VIEW and not any(map(is_costly, formula))
+
+
+def is_costly(expr: Expr) -> bool:
+    """Whether `expr` itself, apart from its arguments, is too dear to compute twice."""
+    return isinstance(expr, Apply) and OPERATIONS[expr.op].costly and not expr.is_size
+
+
+class _Graph:
+    """The simplified graph, as it grows."""
+
+    def __init__(self, equal: Mapping[Expr, Expr]) -> None:
+        self.nodes: dict[Node, Node] = {}
+        self._equal = equal
+        self._views: dict[Node, Compute] = {}
+        self._scopes: dict[Scope, Scope] = {}
+        self._parts: dict[tuple[Node, int], Node] = {}
+        self._lifts: dict[tuple[Expr, Scope | None], Expr] = {}
+
+    def add(self, old: Node) -> None:
+        match old:
+            case Custom():
+                return
+            case Part(whole=Custom(outputs=outputs), position=position):
+                self.nodes[old] = self.nodes[outputs[position]]
+                return
+        node = remapped(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
+        if isinstance(node, Compute):
+            node = self._settled(node)
+        elif isinstance(node, Constant):
+            self._note_if_idle(node)
+        elif isinstance(node, Part):  # backward names a scan's results a second time
+            node = self._parts.setdefault((node.whole, node.position), node)
+        self.nodes[old] = _with_own_buffers(node) if isinstance(node, Loop) else node
+
+    def _scope(self, scope: Scope) -> Scope:
+        if scope not in self._scopes:
+            [counter] = rewrite([scope.counter], done=dict(self._equal))
+            parent = scope.parent and self._scope(scope.parent)
+            self._scopes[scope] = Scope(counter, scope.exact, parent)
+        return self._scopes[scope]
+
+    def _rewriter(self, owner: Node) -> Callable[[Expr], Expr]:
+        done, scope = dict(self._equal), owner.scope and self._scope(owner.scope)
+
+        def change(old: Expr, args: list[Expr]) -> Expr:
+            match old:
+                case Apply(op) if op in build.EXPANSIONS:
+                    return build.EXPANSIONS[op](*args)
+                case Load():
+                    return self._load(self.nodes[source_of(old)], tuple(args[:-1]), args[-1])
+            new = rebuild(old, args)
+            if isinstance(new, Reduce) and (new, scope) not in self._lifts:
+                self._lifts[new, scope] = self._lifted(new, owner, scope)
+            return self._lifts.get((new, scope), new)
+
+        def enter(expr: Expr) -> bool:
+            return expr.reads or bool(self._equal and expr.args) or isinstance(expr, Apply)
+
+        return lambda expr: rewrite([expr], change, enter=enter, done=done)[0]
+
+    def _load(self, node: Node, position: tuple[Expr, ...], mask: Expr) -> Expr:
+        if node in self._views and ZERO not in node.shape:
+            return inline(self._views[node], position, mask)
+        return build.load(node, position, mask)
+
+    def _lifted(self, total: Reduce, owner: Node, scope: Scope | None) -> Expr:
+        counters = {loop.counter for loop in self._scopes.values()}
+        axes = tuple(var for var in variables(total) if var not in counters)
+        shape = tuple(axis.extent for axis in axes)
+        if len(total.free - counters) != len(axes) or not all(size.is_size for size in shape):
+            return total
+        if static_shape(shape) and estimate(*shape) > max(_LARGEST_LIFT, estimate(*owner.shape)):
+            return total
+        whole = Reindexed(_with_product(total), {axis: axis for axis in axes})
+        return self._stored(in_groups(whole), owner.origin, scope)
+
+    def _stored(self, value: Reindexed, origin: Origin | None, scope: Scope | None) -> Expr:
+        """The load of a new node that holds `value`."""
+        axes = tuple(value.places)
+        shape = tuple(axis.extent for axis in axes)
+        node = Compute(shape, value.body.dtype, axes, value.body, origin=origin, scope=scope)
+        return self._load(self._settled(node), tuple(value.places.values()), TRUE)
+
+    def _settled(self, node: Compute) -> Node:
+        """`node`, or the constant that it folds to."""
+        if is_view(node):
+            self._views[node] = node
+        elif _is_worth_folding(node):
+            folded = Constant(node.shape, node.dtype, constants.derive(node.axes, node.body))
+            self._note_if_idle(folded)
+            return folded
+        elif ZERO not in node.shape and (lean := without_repeats(node)):
+            value = self._stored(lean, node.origin, node.scope)
+            return self._settled(replace(node, body=value))
+        return node
+
+    def _note_if_idle(self, node: Constant) -> None:
+        """Exporters leave masks that hide nothing, and zero points that are zero."""
+        idle = node.dtype == BOOL
+        is_searched = idle or (is_integer(node.dtype) and node.array.size <= _LONGEST_ZEROS)
+        if is_searched and (node.array == idle).all():
+            axes = tuple(map(index.variable, node.shape))
+            self._views[node] = Compute(node.shape, node.dtype, axes, const(idle, node.dtype))
+
+
+def _with_own_buffers(loop: Loop) -> Loop:
+    """`loop`, with a stored node of its own for each value that it swaps or reads directly."""
+    owned: set[Node] = set()
+
+    def own(node: Node, scope: Scope | None) -> Node:
+        holder = _reshaped_source(node) or node
+        if holder.shape != node.shape or holder.scope is not scope or not _can_own(holder):
+            holder = copy(node, scope)
+        holder = copy(node, scope) if holder in owned else holder
+        owned.add(holder)
+        return holder
+
+    return replace(
+        loop,
+        count=own(loop.count, loop.scope) if isinstance(loop.count, Node) else loop.count,
+        following=tuple(own(node, loop.body) for node in loop.following),
+        proceed=loop.proceed and own(loop.proceed, loop.body),
+    )
+
+
+def _with_product(total: Reduce) -> Expr:
+    """`total`, seeing through a broadcast product that it sums, as in `(a[:, None] * b).sum()`."""
+    match total:
+        case Reduce(
+            "add", over, Load(Compute(body=Apply("mul", (Load(), Load()))) as node) as load
+        ):
+            if all(factor.free != node.body.free for factor in node.body.args):
+                return build.reduce("add", over, inline(node, load.index, load.mask))
+    return total
+
+
+def _is_worth_folding(node: Compute) -> bool:
+    """Whether `node` reads only constants, and neither swells them nor takes long in numpy."""
+    if not all(source.constant for source in node.sources) or static_shape(node.shape) is None:
+        return False
+    if not constants.is_constant(node.body, node.axes):
+        return False
+    parts = list(walk([node.body]))
+    if any(isinstance(part, Fold) or (isinstance(part, Require) and node.scope) for part in parts):
+        return False
+    size = estimate(*node.shape)
+    read = sum(estimate(*source_of(load).shape) for load in loads(node.body))
+    steps = estimate(*(v.extent for part in parts if isinstance(part, Reduce) for v in part.over))
+    is_quick = steps == 1 or steps * size <= max(read, _LARGEST_FOLD)
+    return size <= max(4 * read, 1 << 16) and is_quick

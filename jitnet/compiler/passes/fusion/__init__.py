@@ -1,0 +1,1 @@
+"""Fusion: which values are materialized, and which are inlined into their consumers."""

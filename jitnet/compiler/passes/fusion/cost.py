@@ -1,0 +1,169 @@
+"""The fusion rule, as the reasons for which a value is stored rather than computed where read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from jitnet.compiler.analysis.contraction import as_contraction
+from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.ir.expr import (
+    ONE,
+    TRUE,
+    Apply,
+    Expr,
+    Fold,
+    Load,
+    Reduce,
+    loads,
+    variables,
+    walk,
+)
+from jitnet.compiler.ir.graph import Compute, source_of
+from jitnet.compiler.passes.canonicalize import is_costly
+from jitnet.compiler.passes.fusion import lower
+from jitnet.compiler.passes.fusion.group import Draft
+from jitnet.compiler.symbolic import index, polynomials
+from jitnet.compiler.symbolic.rewriting import inline
+from jitnet.compiler.symbolic.shape_env import estimate
+
+Readers = Mapping[Draft, Sequence[Load]]
+
+_LARGEST_KERNEL = 160  # expressions that read data; compile time grows with them
+_MOST_REPEATS = 6  # times that a cheap element may be worked out
+_MOST_STORES = 8
+_LARGE = 1 << 20  # elements, beside which one more small kernel does not count
+_SHORT = 32  # steps that one thread of a GPU takes in no time
+
+
+def _parts(node: Compute) -> list[Expr]:
+    return [part for part in walk([node.body], lambda e: e.args if e.reads else ()) if part.reads]
+
+
+def _steps(node: Compute) -> int:
+    return points(node.body.over) if isinstance(node.body, Reduce) else 1
+
+
+def _has_loops(parts: Sequence[Expr]) -> bool:
+    return any(isinstance(part, Reduce | Fold) for part in parts)
+
+
+def reason_to_store(node: Compute, readers: Readers) -> str | None:
+    """Why `node` cannot be computed inside each of its readers, if it cannot."""
+    parts = _parts(node)
+    if len(readers) > 1 and not _is_cheap_to_repeat(node, parts, sum(map(len, readers.values()))):
+        return "several kernels read it"
+    objections = (_objection(node, parts, draft, reads) for draft, reads in readers.items())
+    return next(filter(None, objections), None)
+
+
+def _is_cheap_to_repeat(node: Compute, parts: Sequence[Expr], times: int) -> bool:
+    """Reading its one large source again costs no more than reading a stored copy of it would."""
+    size = estimate(*node.shape)
+    large = [x for x in loads(node.body) if 2 * estimate(*source_of(x).shape) > size]
+    simple = not _has_loops(parts) and not any(map(is_costly, parts))
+    return simple and len(large) <= 1 and times <= _MOST_REPEATS
+
+
+def host_for(node: Compute, readers: Readers) -> Draft | None:
+    """The first reader of a stored `node`, if it can compute and store it on its way."""
+    draft = max(readers, key=lambda draft: draft.serial, default=None)
+    if draft is None or len(readers[draft]) > 1 or len(lower.pieces(node)) > 1:
+        return None
+    [load], parts, kernel = readers[draft], _parts(node), draft.kernel
+    plain = all(store.mask is TRUE and not store.combine for store in kernel.stores)
+    if kernel.ordered or not plain or len(kernel.stores) >= _MOST_STORES:
+        return None
+    whole = load.free >= set(kernel.axes) and not draft.around
+    if not (whole or _has_loops(parts)) or not _covers_once(load, node, draft):
+        return None
+    return None if _objection(node, parts, draft, [load]) else draft
+
+
+def _covers_once(load: Load, node: Compute, draft: Draft) -> bool:
+    """Whether the kernel's axes take `load` to each element of `node` exactly once."""
+    if load.mask is not TRUE or not load.free <= set(draft.kernel.axes):
+        return False
+    flat, step = index.offset(load.index, index.strides(node.shape)), polynomials.add(ONE)
+    by_stride = {polynomials.stride(flat, var): var for var in variables(load)}
+    for _ in load.free:
+        if step not in by_stride:
+            return False
+        step = polynomials.mul(step, by_stride[step].extent)
+    return step is polynomials.product(node.shape)
+
+
+def _objection(
+    node: Compute, parts: Sequence[Expr], draft: Draft, reads: Sequence[Load]
+) -> str | None:
+    if node.scope is not draft.scope:
+        return "a loop reads it"
+    if any(load.free & draft.depth for load in reads):
+        return "a contraction reads it"
+    if len(draft.seen) + len(parts) * len(reads) > _LARGEST_KERNEL and len(draft.seen) > 1:
+        return "the kernel that reads it is full"
+    if _has_loops(parts):
+        return _objection_to_reduction(node, draft, reads)
+    if len(lower.pieces(node)) > lower.MOST_PIECES:
+        return "it is written piece by piece"
+    size, axes = estimate(*node.shape), draft.kernel.axes
+    inner = [load for load in reads if not load.free.isdisjoint(draft.around)]
+    if any(draft.count(load.free) > 1.2 * size for load in inner):
+        return "overlapping windows read it"
+    if sum(draft.count(load.free) for load in reads) > _MOST_REPEATS * size:
+        return "its elements are read many times"
+    outer = (load.free for load in reads if load not in inner)
+    work = sum(draft.count(free if _is_hoisted(free, draft) else axes) for free in outer)
+    work = max([work, *(draft.count(draft.enclosing(load)) for load in inner)])
+    if work > max(2 * size, 1 << 15) and any(map(is_costly, parts)):
+        return "it is costly, and its elements are read again"
+    if (
+        draft.habits.is_wide
+        and 1 < size <= work // 64
+        and work >= _LARGE
+        and _is_more_than_a_load(node, parts)
+    ):
+        return "it is small, and each thread would work it out again"
+    return None
+
+
+def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:
+    divides = any(isinstance(part, Apply) and part.op in ("div", "sqrt") for part in parts)
+    return divides or len(loads(node.body)) > 1
+
+
+def _is_hoisted(free: frozenset[Expr], draft: Draft) -> bool:
+    """Whether a value over `free` is worked out once for all steps of the kernel's other axes."""
+    axes = draft.kernel.axes
+    if draft.habits.is_wide:  # the threads of a row share the work on its statistics
+        return bool(free) and free == {*axes[: len(free)]}
+    return len(free) <= 1 or not free >= {*axes[-1:]}
+
+
+def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) -> str | None:
+    load, kernel = reads[0], draft.kernel
+    axes, enclosing = frozenset(kernel.axes), draft.enclosing(load)
+    if len(reads) > 1 or load.mask is not TRUE or any(i.reads for i in load.index):
+        return "its elements are read in several places"
+    if draft.count(enclosing) > estimate(*node.shape):
+        return "its elements are read again"
+    if draft.depth:
+        return "its reader is already a contraction"
+    if draft.is_long:
+        return "its reader is summed in parts"
+    is_nested = not enclosing.isdisjoint(draft.around) and _steps(node) > _SHORT
+    if draft.habits.is_wide and (is_nested or kernel.ordered):
+        return "one thread of its reader would have to sum it"
+    if as_contraction(node.body, node.axes):
+        if draft.around or kernel.ordered or not load.free >= axes or len(kernel.stores) > 2:
+            return "a contraction fuses only with a little elementwise work"
+        if not as_contraction(inline(node, load.index), kernel.axes):
+            return "its reader mixes its rows and columns"
+    elif draft.habits.is_too_long(node.body, estimate(*node.shape)):
+        return "it is long enough to be summed in parts"
+    elif not enclosing >= axes:
+        rows = enclosing & axes
+        if kernel.ordered or draft.rows not in (None, rows):
+            return "its reader runs along other rows"
+        if draft.habits.are_too_few(draft.count(rows), draft.count(axes - rows)):
+            return "its rows are too few to share among threads"
+    return None

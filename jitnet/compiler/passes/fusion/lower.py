@@ -1,0 +1,95 @@
+"""The kernels that write one stored node, before anything is fused into them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Const, Expr, Var
+from jitnet.compiler.ir.graph import Compute, Node, Scan, Scatter, Sort
+from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.passes.canonicalize import copy
+from jitnet.compiler.symbolic import build, index, intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import add, sub
+from jitnet.compiler.symbolic.rewriting import substitute
+from jitnet.compiler.symbolic.shape_env import estimate
+
+MOST_PIECES = 4
+"""A concatenation of more pieces than this is always written piece by piece."""
+
+_SMALL = 1 << 12  # elements below which one more kernel costs more than masks do
+
+
+def _kernel(axes: Sequence[Expr], *stores: Store, ordered: Sequence[Expr] = ()) -> Kernel:
+    loops = tuple(axis for axis in axes if isinstance(axis, Var))
+    return Kernel(loops, stores, tuple(axis for axis in loops if axis in ordered))
+
+
+def writing(target: Node, node: Compute, before: tuple[Expr, ...] = ()) -> list[Kernel]:
+    """Kernels that write the elements of `node` into `target`, behind the indices `before`."""
+    parts = pieces(node)
+    if len(parts) == 1 or (len(parts) <= MOST_PIECES and estimate(*node.shape) < _SMALL):
+        return [_kernel(node.axes, Store(target, (*before, *node.axes), node.body))]
+    kernels = []
+    for axis, start, stop, body in parts:
+        step = index.variable(sub(stop, start))
+        value, *position = substitute([body, *node.axes], {axis: add(start, step)})
+        axes = [step if other is axis else other for other in node.axes]
+        kernels.append(_kernel(axes, Store(target, (*before, *position), value)))
+    return kernels
+
+
+def pieces(node: Compute) -> list[tuple[Expr, Expr, Expr, Expr]]:
+    """`node` as `(axis, start, stop, body)` for each stretch of a concatenation along one axis."""
+    found: list[tuple[Expr, Expr, Expr, Expr]] = []
+    axis: Expr = ZERO
+    start: Expr = ZERO
+    body = node.body
+    while isinstance(body, Apply) and body.op == "where" and body.args[1].reads:
+        condition = body.args[0]
+        if not (isinstance(condition, Apply) and condition.op == "nonnegative"):
+            break
+        if len(condition.free) != 1 or not condition.free <= ({axis} if found else {*node.axes}):
+            break
+        [along] = condition.free
+        stop = add(condition.args[0], along, 1)  # the condition is `along < stop`
+        lengths = sub(stop, start), sub(build.extent(along), stop)
+        if not stop.is_size or not all(map(intervals.nonnegative, lengths)):
+            break
+        found.append((along, start, stop, body.args[1]))
+        axis, start, body = along, stop, body.args[2]
+    return [*found, (axis, start, build.extent(axis), body)]
+
+
+def scattering(node: Scatter) -> list[Kernel]:
+    """A copy of the base, and then the updates: in sequence along axes that may collide."""
+
+    def separates(axis: Expr) -> bool:
+        steps = (polynomials.stride(i, axis) for i in node.index if i.free == {axis})
+        return any(isinstance(step, Const) and step is not ZERO for step in steps)
+
+    update = Store(node, node.index, node.value, node.mask, node.combine)
+    ordered = [axis for axis in node.domain if not separates(axis)]
+    return [*writing(node, copy(node.base)), _kernel(node.domain, update, ordered=ordered)]
+
+
+def scanning(node: Scan, parts: Sequence[Node]) -> Kernel:
+    """A kernel in which each step reads the states that the one before it stored."""
+    along = node.axes[node.axis]
+    later = index.at_least(along, 1)
+    before = tuple(sub(i, 1) if n == node.axis else i for n, i in enumerate(node.axes))
+    previous: dict[Expr, Expr] = {
+        state: build.apply("where", later, build.load(part, before, later), first)
+        for state, part, first in zip(node.states, parts, node.initial, strict=True)
+    }
+    values = substitute(node.following, previous)
+    stores = (Store(part, node.axes, value) for part, value in zip(parts, values, strict=True))
+    return _kernel(node.axes, *stores, ordered=[along])
+
+
+def sorting(node: Sort) -> Kernel:
+    """A kernel that ranks each line of keys."""
+    keys = copy(node.keys)
+    if node.shape[-1] is ONE:
+        return _kernel(keys.axes, Store(node, keys.axes, ZERO))
+    kernel = _kernel(keys.axes, Store(node, keys.axes, keys.body), ordered=keys.axes[-1:])
+    return Kernel(kernel.axes, kernel.stores, kernel.ordered, sorts=True)

@@ -1,0 +1,73 @@
+"""Making a long plan's range checks at its start, where they need nothing that it computes.
+
+A step that writes Variables waits for its last check. Past that, the host is free to prepare the
+next step while the device works.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.ir.dtypes import BOOL
+from jitnet.compiler.ir.expr import TRUE, Expr, Require, Var, loads, variables, walk
+from jitnet.compiler.ir.graph import Node, Staged
+from jitnet.compiler.ir.kernel import Buffer, Kernel, Launch, Step, Store
+from jitnet.compiler.symbolic import build, index, intervals
+from jitnet.compiler.symbolic.renaming import Renaming
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
+
+_LONG = 200  # launches, beside which a few more do not count
+_MOST_POINTS = 1 << 20
+
+
+def checks_first(steps: Sequence[Step], inputs: Collection[Node]) -> Sequence[Step]:
+    """`steps`, behind a launch for each of their checks that reads only `inputs` and constants."""
+    if len(steps) < _LONG:
+        return steps
+    first, rest = [], list(steps)
+    for number, step in enumerate(steps):
+        if isinstance(step, Launch):
+            checks = checks_of(step.kernel)
+            if checks and all(_can_move(check, step, inputs) for check in checks):
+                first += [_alone(check, step) for check in checks]
+                rest[number] = replace(step, kernel=unchecked(step.kernel))
+    return first + rest
+
+
+def _can_move(check: Require, launch: Launch, inputs: Collection[Node]) -> bool:
+    """Whether `check` is small, is sure to be made at each of its points, and needs only inputs."""
+    kernel, own = launch.kernel, variables(check.holds)
+    loops = {*kernel.axes, *(part for part in walk(kernel.roots) if isinstance(part, Var))}
+    if not all(var.extent.is_size and intervals.interval(var.extent)[0] > 0 for var in loops):
+        return False
+    read = (launch.operands[load.source.serial] for load in loads(check.holds))
+    is_given = check.holds.free == {*own} and all(x.constant or x in inputs for x in read)
+    return is_given and points(own) <= _MOST_POINTS
+
+
+def _alone(check: Require, launch: Launch) -> Launch:
+    """A launch that makes `check`. It stores a byte that nothing reads, for each of its points."""
+    axes = tuple(variables(check.holds))
+    shape = tuple(axis.extent for axis in axes)
+    nodes, place = (*launch.operands, Staged(shape, BOOL)), index.offset(axes, index.strides(shape))
+    value = build.require(check.holds, TRUE, check.message)
+    store = Store(Buffer(len(launch.operands), BOOL), (place,), value)
+    kernel = (names := Renaming()).kernel(Kernel(axes, (store,)))
+    operands = tuple(nodes[buffer.serial] for buffer in names.buffers)
+    return Launch(kernel, launch.origins, "it makes a later kernel's range check", operands)
+
+
+def checks_of(kernel: Kernel) -> list[Require]:
+    """The kernel's range checks."""
+    return [part for part in walk(kernel.roots) if isinstance(part, Require)]
+
+
+def unchecked(kernel: Kernel) -> Kernel:
+    """`kernel` without its range checks. Its masks still keep it within its buffers."""
+
+    def stripped(old: Expr, args: list[Expr]) -> Expr:
+        return args[1] if isinstance(old, Require) else rebuild(old, args)
+
+    return kernel.with_roots(rewrite(kernel.roots, stripped, enter=lambda expr: expr.reads))

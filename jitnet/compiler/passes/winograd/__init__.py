@@ -1,0 +1,1 @@
+"""Winograd's algorithm for 3 x 3 convolutions."""

@@ -1,0 +1,131 @@
+"""Deciding at run time whether a 3 x 3 convolution's input is safe for Winograd's method.
+
+The transforms mix a tile's whole input patch, so a NaN, or the rounding error of a huge value,
+would reach outputs whose window lacks it. One kernel takes the largest magnitude in each 2 x 2
+block of pixels. Every window holds a whole block, so where the blocks of a patch are of like
+magnitude, so are the patch and each of its windows. Otherwise the layer runs as a direct sum.
+
+Magnitudes are compared by their bits, which sort as the floats do, with NaN above infinity.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from jitnet.compiler.ir.dtypes import FLOAT32, INT32, INT64
+from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Source, Var, const
+from jitnet.compiler.ir.graph import Node, Staged, source_of
+from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.passes.winograd.rewrite import TAPS, Filter
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
+from jitnet.compiler.symbolic.rewriting import substitute
+
+_BLOCK = 2
+_DOUBLING = 1 << 23  # what a factor of two adds to the bits of a float32
+_WIDEST_RANGE = 7 * _DOUBLING  # the blocks of a patch may differ by a factor of 128
+_LARGEST = (127 + 100) * _DOUBLING  # from 2 ** 100 on, the sums that follow might overflow
+_GROWTH = 128  # bounds the input transform's gain, so that its overflow shows as an infinity
+
+
+class Check(NamedTuple):
+    """Kernels that set one of two int64 flags to one, and the other to zero."""
+
+    kernels: list[Kernel]
+    is_safe: Node
+    is_unsafe: Node
+
+
+def check(kernel: Kernel, conv: Filter, tile: int) -> Check:
+    """The check for the convolution `conv` of `kernel`, in tiles of side `tile`."""
+    product = conv.product
+    groups = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
+    images, kernels, unsafe = [*groups, *conv.items], list[Kernel](), list[Expr]()
+    operands = [(functools.partial(_input, conv), conv.channels)]
+    if conv.gives_taps:
+        operands.append((functools.partial(_cotangent, conv), list(product.columns)))
+        weight: Expr = const(1, FLOAT32)
+    else:  # a channel counts by its largest weight, so that its unit does not matter
+        over = [*product.columns, *conv.taps]
+        weight = build.reduce("maximum", over, build.apply("abs", conv.factor))
+        if not product.weighted:
+            weighing, weight = _stored([*groups, *conv.channels], weight)
+            kernels.append(weighing)
+    for element, channels in operands:
+        peaking, peaks = _block_peaks(conv, tile, images, channels, element, weight)
+        kernels.append(peaking)
+        unsafe.append(_has_uneven_patch(conv, tile, images, peaks.source))
+    found = build.cast(_combined("maximum", [const(0, INT32), *unsafe]), INT64)
+    is_safe, is_unsafe = Staged((), INT64), Staged((), INT64)
+    stores = Store(is_safe, (), build.apply("sub", const(1), found)), Store(is_unsafe, (), found)
+    return Check([*kernels, Kernel((), stores)], is_safe, is_unsafe)
+
+
+def _stored(axes: Sequence[Expr], value: Expr) -> tuple[Kernel, Load]:
+    """A kernel that stores `value` in a new buffer, and the load of it."""
+    buffer = Staged(tuple(map(build.extent, axes)), value.dtype)
+    loops = tuple(axis for axis in axes if isinstance(axis, Var))
+    return Kernel(loops, (Store(buffer, tuple(axes), value),)), Load(buffer, tuple(axes), TRUE)
+
+
+def _combined(op: str, values: Sequence[Expr]) -> Expr:
+    return functools.reduce(functools.partial(build.apply, op), values)
+
+
+def _clamped(position: Expr, length: Expr) -> Expr:
+    return index.minimum(index.maximum(position, ZERO), sub(length, 1))
+
+
+def _input(conv: Filter, pixel: Mapping[Var, Expr]) -> Expr:
+    """The input at a pixel of the padded image. Padding takes the nearest pixel's value."""
+    source, moving = source_of(conv.load), {*conv.places}
+    place: dict[Expr, Expr] = {v: _clamped(pixel[v], add(v.extent, TAPS - 1)) for v in pixel}
+    moved = substitute(conv.load.index, place | dict.fromkeys(conv.taps, ZERO))
+    if conv.load.mask is TRUE:
+        return build.load(source, tuple(moved))
+    position, others = [], []
+    for old, new, length in zip(conv.load.index, moved, source.shape, strict=True):
+        position.append(_clamped(new, length) if old.free & moving else new)
+        others.append(TRUE if old.free & moving else build.inside([new], [length]))
+    return build.load(source, tuple(position), build.all_of(others))
+
+
+def _cotangent(conv: Filter, pixel: Mapping[Var, Expr]) -> Expr:
+    """The other operand of a weight gradient, at the output whose window centres on `pixel`."""
+    return substitute([conv.factor], {v: _clamped(sub(pixel[v], 1), v.extent) for v in pixel})[0]
+
+
+def _block_peaks(
+    conv: Filter,
+    tile: int,
+    images: Sequence[Var],
+    channels: Sequence[Var],
+    element: Callable[[Mapping[Var, Expr]], Expr],
+    weight: Expr,
+) -> tuple[Kernel, Load]:
+    """The bits of the largest weighted magnitude in each block, over all channels."""
+    counts = (add(mul(index.covering(v.extent, tile), tile // _BLOCK), 1) for v in conv.places)
+    blocks = [index.variable(count) for count in counts]
+    magnitudes = []
+    for steps in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        pixel = map(add, (mul(block, _BLOCK) for block in blocks), steps)
+        value = element(dict(zip(conv.places, pixel, strict=True)))
+        value = build.apply("mul", build.apply("mul", value, const(_GROWTH, FLOAT32)), weight)
+        magnitudes.append(build.apply("bitcast", build.apply("abs", value), dtype=INT32))
+    peak = _combined("maximum", magnitudes)
+    return _stored([*images, *blocks], build.reduce("maximum", channels, peak))
+
+
+def _has_uneven_patch(conv: Filter, tile: int, images: Sequence[Var], peaks: Source) -> Expr:
+    """One if some tile's patch holds an outlier or is not finite, and otherwise zero."""
+    tiles = [index.variable(index.covering(place.extent, tile)) for place in conv.places]
+    rows, columns = (
+        [add(mul(t, tile // _BLOCK), n) for n in range(tile // _BLOCK + 1)] for t in tiles
+    )
+    patch = [Load(peaks, (*images, row, column), TRUE) for row in rows for column in columns]
+    most, least = _combined("maximum", patch), _combined("minimum", patch)
+    is_wide = build.apply("lt", const(_WIDEST_RANGE, INT32), build.apply("sub", most, least))
+    is_uneven = build.apply("or", is_wide, build.apply("lt", const(_LARGEST, INT32), most))
+    return build.reduce("maximum", [*images, *tiles], build.cast(is_uneven, INT32))

@@ -1,0 +1,1 @@
+"""Symbolic algebra on expressions: simplification, index arithmetic, intervals and shapes."""

@@ -1,0 +1,273 @@
+"""Constructors that simplify as they build. No rewrite here changes a result's bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from jitnet.compiler.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    DType,
+    is_float,
+    is_half,
+    is_integer,
+)
+from jitnet.compiler.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Require,
+    Source,
+    Var,
+    const,
+)
+from jitnet.compiler.ir.graph import Constant, Node
+from jitnet.compiler.ir.primitives import OPERATIONS, calculate, identity
+from jitnet.compiler.symbolic import index, intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
+
+_MOST_TERMS = 32
+
+
+def apply(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
+    """`op` of `args`. Only the two casts need `dtype`."""
+    if dtype is None:
+        dtype = BOOL if OPERATIONS[op].predicate else args[-1].dtype
+    if op in EXPANSIONS and not any(arg.reads for arg in args):  # no gradient can pass
+        return EXPANSIONS[op](*args)
+    if all(isinstance(arg, Const) for arg in args):
+        operands = [np.asarray(arg.value, arg.dtype) for arg in args]  # type: ignore[attr-defined]
+        return const(calculate(op, operands, dtype).item(), dtype)
+    simpler = _index_operation(op, args) if args[0].dtype == INT64 else None
+    return simpler or _identity(op, args, dtype) or Apply(op, args, dtype)
+
+
+def _mul_no_nan(left: Expr, right: Expr) -> Expr:
+    zero = const(0, left.dtype)
+    return apply("where", apply("ne", left, zero), apply("mul", left, right), zero)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    one = const(1, x.dtype)
+    return apply("div", one, apply("add", one, apply("exp", apply("mul", x, const(-1, x.dtype)))))
+
+
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "stop_gradient": lambda x: x,
+    "straight_through": lambda value, surrogate: value,
+    "mul_no_nan": _mul_no_nan,
+    "sigmoid": _sigmoid,
+}
+"""Operations whose derivative is not that of their formula. No pass after autodiff sees them."""
+
+
+def _is_index(expr: Expr) -> bool:
+    """Whether `expr` is too small to wrap, which lets the index algebra treat it as exact."""
+    if expr.reads or len(terms := polynomials.terms(expr)) > _MOST_TERMS:
+        return False
+    return all(
+        abs(factor) < 2**40 and len(monomial) <= 8 and all(map(_is_bounded, monomial))
+        for monomial, factor in terms.items()
+    )
+
+
+def _is_bounded(atom: Expr) -> bool:
+    return not isinstance(atom, Apply) or atom.is_size or intervals.interval(atom)[1] < np.inf
+
+
+def _index_operation(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    match op, args:
+        case "quotient" | "residue", (value, divisor):
+            return (index.quotient if op == "quotient" else index.residue)(value, divisor)
+        case "nonnegative", (value,):
+            return index.at_least(value, 0)
+        case _ if not all(map(_is_index, args)):
+            return None
+        case "neg", (value,):
+            return sub(0, value)
+        case "abs", (value,) if intervals.nonnegative(value):
+            return value
+        case "floordiv" | "mod" | "truncdiv" | "fmod", (value, divisor):
+            floors = op in ("floordiv", "mod") or intervals.nonnegative(value)
+            if floors and divisor.is_size and intervals.nonnegative(sub(divisor, 1)):
+                return apply("quotient" if op.endswith("div") else "residue", value, divisor)
+        case _, (left, right) if op in _INDEX_PAIRS:
+            return _INDEX_PAIRS[op](left, right)
+    return None
+
+
+def equal(left: Expr, right: Expr) -> Expr:
+    """The condition that two indices are equal."""
+    return all_of([index.at_least(left, right), index.at_least(right, left)])
+
+
+_INDEX_PAIRS: dict[str, Callable[[Expr, Expr], Expr | None]] = {
+    "add": lambda a, b: index.recombine(add(a, b)),
+    "sub": sub,
+    "mul": lambda a, b: product if _is_index(product := mul(a, b)) else None,
+    "minimum": index.minimum,
+    "maximum": index.maximum,
+    "lt": lambda a, b: index.at_least(b, add(a, 1)),
+    "le": lambda a, b: index.at_least(b, a),
+    "eq": equal,
+    "ne": lambda a, b: apply("not", equal(a, b)),
+}
+
+
+def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
+    match op, args:
+        case "cast" | "bitcast", (value,) if value.dtype == dtype:
+            return value
+        case "cast", (Apply("cast", (value,), middle),) if _holds(middle, value.dtype):
+            return cast(value, dtype)
+        case "cast", (value,) if FLOAT32 not in (value.dtype, dtype):
+            if is_half(value.dtype) or is_half(dtype):
+                return cast(cast(value, FLOAT32), dtype)
+        case "cast", (Apply("cast", (value,)),) if is_half(dtype) and value.dtype == dtype:
+            return value
+        case "where", (condition, left, right):
+            return _selection(condition, left, right)
+        case "and", _ if dtype == BOOL:
+            return all_of(args)
+        case "or", (left, right) if dtype == BOOL:
+            if TRUE in args or FALSE in args or left is right:
+                return right if left is FALSE or right is TRUE else left
+        case "not", (Apply("not", (value,)),):
+            return value
+        case "not", (Apply("nonnegative", (gap,)),):
+            return index.at_least(sub(-1, gap), 0)
+        case "mul_no_nan", (Const(), _):
+            return _mul_no_nan(*args)
+        case ("mul", (Const(value=1), x)) | ("mul" | "div" | "pow", (x, Const(value=1))):
+            return x
+        case ("add", (Const(value=0), x)) | ("add" | "sub", (x, Const(value=0))):
+            return None if is_float(dtype) else x  # adding zero turns -0.0 into 0.0
+        case "pow", (x, Const(value=2 | 3 | 4 as power)):
+            square = apply("mul", x, x)
+            return square if power == 2 else apply("mul", square, x if power == 3 else square)
+    return None
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Whether `wide` is a small integer type with every value of the integer type `narrow`."""
+    return (
+        {wide.kind, narrow.kind} <= {"i", "u"} and wide.itemsize < 4 and np.can_cast(narrow, wide)
+    )
+
+
+def _selection(condition: Expr, left: Expr, right: Expr) -> Expr | None:
+    if condition is TRUE or left is right:
+        return left
+    if condition is FALSE:
+        return right
+    if isinstance(read := unwidened(left), Load) and right is const(0, right.dtype):
+        return left if set(conjuncts(condition)) <= set(conjuncts(read.mask)) else None
+    return None
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    """`value` converted to `dtype`."""
+    return value if value.dtype == dtype else apply("cast", value, dtype=dtype)
+
+
+def unwidened(value: Expr) -> Expr:
+    """The half, or the small integer, that `value` merely widens; or else `value` itself."""
+    match value:
+        case Apply("cast", (narrow,), dtype):
+            is_small = dtype == INT32 and is_integer(narrow.dtype) and narrow.dtype.itemsize < 4
+            return narrow if is_small or is_half(narrow.dtype) else value
+    return value
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that `condition` joins by `and`."""
+    parts = []
+    while isinstance(condition, Apply) and condition.op == "and":
+        condition, last = condition.args
+        parts.append(last)
+    return [] if condition is TRUE else [condition, *reversed(parts)]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    """The conjunction of `conditions`, without the index comparisons that others imply."""
+    parts = list({part: None for condition in conditions for part in conjuncts(condition)})
+    if FALSE in parts:
+        return FALSE
+    gaps = {p: p.args[0] for p in parts if isinstance(p, Apply) and p.op == "nonnegative"}
+    gaps = {part: gap for part, gap in gaps.items() if not gap.reads}
+    for part, gap in gaps.items():
+        for other in gaps:
+            if other is not part and other in parts and other.free == part.free:
+                if intervals.nonnegative(sub(-1, add(gap, gaps[other]))):
+                    return FALSE
+                if part in parts and intervals.nonnegative(sub(gap, gaps[other])):
+                    parts.remove(part)
+    parts.sort(key=lambda part: (1,) if part.reads else (0, part.order))
+    joined: Expr = parts[0] if parts else TRUE
+    for later in parts[1:]:
+        joined = Apply("and", (joined, later), BOOL)
+    return joined
+
+
+def inside(position: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """The condition that `position` lies within `shape`."""
+    ends = zip(position, shape, strict=True)
+    return all_of(
+        side
+        for i, size in ends
+        if not (isinstance(i, Var) and i.extent is size)
+        for side in (index.at_least(i, 0), index.at_least(size, add(i, 1)))
+    )
+
+
+def as_index(value: Expr) -> Expr:
+    """An integer as an index: int64, with sums of data and indices opened up."""
+    match value := cast(value, INT64):
+        case Apply("add", (left, right)) if not (left.reads and right.reads):
+            return add(as_index(left), as_index(right))
+        case Apply("sub", (left, right)) if not (left.reads and right.reads):
+            return sub(as_index(left), as_index(right))
+    return value
+
+
+def load(source: Source, position: tuple[Expr, ...], mask: Expr = TRUE) -> Expr:
+    """`source[position]` where `mask` holds, and zero elsewhere."""
+    if mask is FALSE or (isinstance(source, Node) and ZERO in source.shape):
+        return const(0, source.dtype)
+    if isinstance(source, Constant) and mask is TRUE:
+        numbers = tuple(i.value for i in position if isinstance(i, Const))
+        # An index can be out of range here in a loop that never runs.
+        if len(numbers) == len(position) and inside(position, source.shape) is TRUE:
+            return const(source.array[numbers].item(), source.dtype)
+    return Load(source, position, mask)
+
+
+def reduce(op: str, over: Iterable[Expr], body: Expr) -> Expr:
+    """`body` combined by `op` over those of `over` that are variables."""
+    kept = tuple(var for var in over if isinstance(var, Var))
+    nothing = const(identity(op, body.dtype), body.dtype)
+    if body is nothing or any(intervals.interval(var.extent)[1] <= 0 for var in kept):
+        return nothing
+    if isinstance(body, Reduce) and body.op == op and not set(kept) & set(body.over):
+        kept, body = kept + body.over, body.body
+    return Reduce(op, kept, body) if kept else body
+
+
+def require(holds: Expr, value: Expr, message: str) -> Expr:
+    """`value`, with an IndexError where `holds` does not."""
+    return value if holds is TRUE else Require(holds, value, message)
+
+
+def extent(axis: Expr) -> Expr:
+    """The length of an axis, which is a variable or the constant zero."""
+    return axis.extent if isinstance(axis, Var) else ONE

@@ -1,0 +1,186 @@
+"""The index simplifier: floor division, modulo, comparisons, and flat offsets.
+
+A reshape, transpose, slice or pad is only an index map, and fusion composes such maps, so what
+cancels here is what costs nothing at run time. Every divisor must be a positive size.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from jitnet.compiler.ir.dtypes import BOOL, INT64
+from jitnet.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, serials
+from jitnet.compiler.symbolic.intervals import interval, nonnegative
+from jitnet.compiler.symbolic.polynomials import (
+    add,
+    atoms,
+    divide,
+    from_terms,
+    linear,
+    mul,
+    product,
+    sub,
+    terms,
+    total,
+)
+
+
+def variable(extent: Expr) -> Expr:
+    """A new index over `range(extent)`. Over a single element that is just zero."""
+    return ZERO if extent is ONE else Var(next(serials), extent)
+
+
+def quotient(value: Expr, divisor: Expr) -> Expr:
+    """`value // divisor`."""
+    return _divmod(value, divisor)[0]
+
+
+def residue(value: Expr, divisor: Expr) -> Expr:
+    """`value % divisor`."""
+    return _divmod(value, divisor)[1]
+
+
+def _divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    if divisor is ONE or divisor is ZERO:  # zero divides only the indices of an empty tensor
+        return value, ZERO
+    if value.reads and math.isinf(interval(value)[0]):  # a sum that may wrap cannot be taken apart
+        return _plain_divmod(value, divisor)
+    whole, rest = divide(value, divisor)
+    if isinstance(divisor, Const):
+        times = terms(rest).get((), 0) // divisor.value
+        low, high = interval(rest)
+        if low // divisor.value == high // divisor.value:
+            times = int(low // divisor.value)
+        whole, rest = add(whole, times), sub(rest, times * divisor.value)
+    if _within(rest, divisor):
+        return whole, rest
+    for factor in _common_factors(rest, divisor):
+        coarse, fine = divide(rest, factor)
+        if _within(fine, factor):
+            high_part, low_part = _divmod(coarse, divide(divisor, factor)[0])
+            return add(whole, high_part), add(mul(low_part, factor), fine)
+    high_part, low_part = _nested_divmod(rest, divisor)
+    return add(whole, high_part), low_part
+
+
+def _plain_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    return Apply("quotient", (value, divisor), INT64), Apply("residue", (value, divisor), INT64)
+
+
+def _nested_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """Keeps division inside modulo, and never one division inside another."""
+    high_part, low_part = _plain_divmod(value, divisor)
+    offset = terms(value).get((), 0)
+    match sub(value, offset):
+        case Apply("quotient", (inner, first)):
+            high_part = quotient(add(inner, mul(first, offset)), mul(first, divisor))
+        case Apply("residue", (inner, period)) if not offset:
+            times, left = divide(period, divisor)
+            if left is ZERO:
+                high_part, low_part = _divmod(inner, divisor)
+                high_part = residue(high_part, times)
+    return high_part, low_part
+
+
+def _within(value: Expr, size: Expr) -> bool:
+    return nonnegative(value) and nonnegative(sub(size, add(value, 1)))
+
+
+def _common_factors(value: Expr, divisor: Expr) -> Iterator[Expr]:
+    """Proper factors of `divisor` that also divide the stride of some atom of `value`."""
+    content = math.gcd(*terms(divisor).values())
+    for monomial, factor in terms(value).items():
+        if not monomial:
+            continue
+        common = add(math.gcd(factor, content))
+        for atom in monomial:
+            if atom.is_size and nonnegative(sub(atom, 1)):
+                larger = mul(common, atom)
+                common = larger if divide(divisor, larger)[1] is ZERO else common
+        if common is not ONE and common is not divisor:
+            yield common
+
+
+def recombine(value: Expr) -> Expr:
+    """`value` with each `x // d * d + x % d` turned back into `x`."""
+    if sum(isinstance(atom, Apply) for atom in atoms(value)) < 2:
+        return value
+    for atom in atoms(value):
+        match atom, linear(value, atom):
+            case Apply("residue", (inner, divisor)), (slope, rest):
+                spelled = add(rest, mul(slope, sub(inner, mul(divisor, quotient(inner, divisor)))))
+                if _divisions(spelled) < _divisions(value):
+                    return recombine(spelled)
+    return value
+
+
+def _divisions(value: Expr) -> int:
+    return sum(isinstance(atom, Apply) for atom in atoms(value))
+
+
+def minimum(left: Expr, right: Expr) -> Expr:
+    """The lesser index."""
+    return _ordered(left, right, "minimum", 0)
+
+
+def maximum(left: Expr, right: Expr) -> Expr:
+    """The greater index."""
+    return _ordered(left, right, "maximum", 1)
+
+
+def _ordered(left: Expr, right: Expr, op: str, position: int) -> Expr:
+    for pair in ((left, right), (right, left)):
+        if nonnegative(sub(pair[1], pair[0])):
+            return pair[position]
+    return Apply(op, tuple(sorted((left, right), key=lambda expr: expr.order)), INT64)
+
+
+def at_least(left: Expr, right: Expr | int) -> Expr:
+    """The condition `left >= right`, in the one form that index comparisons take."""
+    gap = sub(left, right)
+    if nonnegative(gap):
+        return TRUE
+    if nonnegative(sub(-1, gap)):
+        return FALSE
+    if not gap.reads:
+        parts = terms(gap)
+        common = math.gcd(*(factor for monomial, factor in parts.items() if monomial))
+        gap = from_terms({monomial: factor // common for monomial, factor in parts.items()})
+    return Apply("nonnegative", (gap,), BOOL)
+
+
+def strides(shape: Sequence[Expr], order: Sequence[int] | None = None) -> tuple[Expr, ...]:
+    """The strides of a dense array whose axes lie in `order`, outermost first."""
+    order = range(len(shape)) if order is None else order
+    steps: dict[int, Expr] = {}
+    step: Expr = ONE
+    for axis in reversed(order):
+        steps[axis], step = step, mul(step, shape[axis])
+    return tuple(steps[axis] for axis in range(len(shape)))
+
+
+def offset(index: Sequence[Expr], steps: Sequence[Expr]) -> Expr:
+    """The flat position of `index` under the strides `steps`."""
+    return recombine(total(mul(i, step) for i, step in zip(index, steps, strict=True)))
+
+
+def unravel(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The row-major index of a flat `position`, which must lie inside `shape`."""
+    index = []
+    for axis, size in enumerate(shape):
+        coarse = quotient(position, product(shape[axis + 1 :]))
+        index.append(residue(coarse, size) if axis or size is ONE else coarse)
+    return tuple(index)
+
+
+def is_multiple(value: Expr, factor: int) -> bool:
+    """Whether `value` is sure to be a multiple of `factor`."""
+    if isinstance(value, Apply) and value.op in ("minimum", "maximum"):
+        return all(is_multiple(side, factor) for side in value.args)
+    return divide(value, Const(factor, INT64))[1] is ZERO
+
+
+def covering(length: Expr, step: int) -> Expr:
+    """How many steps it takes to cover `length`."""
+    return quotient(add(length, step - 1), Const(step, INT64))

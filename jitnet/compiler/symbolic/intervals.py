@@ -1,0 +1,150 @@
+"""What can be proved about the values that an integer expression takes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from jitnet.compiler.ir.dtypes import INT64, is_float, limits
+from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Poly, Symbol, Var
+from jitnet.compiler.symbolic.polynomials import add, atoms, divide, linear, mul, sub
+
+LARGEST_SIZE = 2**48
+"""No size reaches this, so `min(size, INT64_MAX)` needs no guard."""
+
+_ANYTHING = (-math.inf, math.inf)
+_DEEPEST = 64  # data nested deeper than this is not looked into
+
+
+def interval(expr: Expr) -> tuple[float, float]:
+    """Numbers that `expr` stays between, both included."""
+    return _interval(expr, _DEEPEST) if expr.reads else _pure_interval(expr)
+
+
+@functools.lru_cache(maxsize=1 << 14)  # not for data: a cached load would keep its weights alive
+def _pure_interval(expr: Expr) -> tuple[float, float]:
+    return _interval(expr, _DEEPEST)
+
+
+def _interval(expr: Expr, depth: int) -> tuple[float, float]:
+    def of(part: Expr) -> tuple[float, float]:
+        return _interval(part, depth // 2) if part.reads else _pure_interval(part)
+
+    low, high = _ANYTHING
+    match expr if depth else None:
+        case Const(literal=int(value)):
+            return value, value
+        case Symbol(low=floor):
+            return floor, LARGEST_SIZE
+        case Var(extent=extent):
+            return 0, max(of(extent)[1] - 1, 0)
+        case Poly(terms=terms):
+            spans = [functools.reduce(_times, map(of, m), (k, k)) for m, k in terms]  # type: ignore[arg-type]
+            low, high = sum(span[0] for span in spans), sum(span[1] for span in spans)
+            if expr.reads and max(-low, high) >= 2**63:
+                return _ANYTHING  # data may overflow, and then it wraps
+            return low, high
+        case Apply("quotient", (value, divisor)):
+            (low, high), (least, most) = of(value), of(divisor)
+            least = max(least, 1)
+            ends = [x if math.isinf(x) else x // d for x in (low, high) for d in (least, most)]
+            return min(ends), max(ends)
+        case Apply("residue", (_, divisor)):
+            return 0, of(divisor)[1] - 1
+        case Apply("minimum" | "maximum" as op, (left, right)):
+            pick = min if op == "minimum" else max
+            (a, b), (c, d) = of(left), of(right)
+            return pick(a, c), pick(b, d)
+        case Apply("where", (_, left, right)):
+            (a, b), (c, d) = of(left), of(right)
+            return min(a, c), max(b, d)
+        case Apply("cast", (value,)) if value.dtype.itemsize < 8 and expr.dtype == INT64:
+            return _ANYTHING if is_float(value.dtype) else limits(value.dtype)
+    return low, high
+
+
+def _times(left: tuple[float, float], right: tuple[float, float]) -> tuple[float, float]:
+    ends = [a * b if a and b else 0 for a in left for b in right]
+    return min(ends), max(ends)
+
+
+def nonnegative(expr: Expr) -> bool:
+    """Whether `expr >= 0` is certain. False means only that no proof was found."""
+    low, high = interval(expr)
+    if low >= 0 or high < 0:
+        return low >= 0
+    return not math.isinf(low) and (_proved if expr.reads else _proved_once)(expr)
+
+
+def _proved(expr: Expr) -> bool:
+    least = extreme(expr, upper=False)
+    if least is not expr:
+        return least is not None and nonnegative(least)
+    for atom in atoms(expr):  # only sizes are left: put one that raises the sum at its lowest
+        parts, low = linear(expr, atom), interval(atom)[0]
+        if parts and not math.isinf(low) and nonnegative(parts[0]):
+            return nonnegative(add(mul(parts[0], int(low)), parts[1]))
+    return False
+
+
+_proved_once = functools.lru_cache(maxsize=1 << 14)(_proved)
+
+
+def extreme(
+    expr: Expr, *, upper: bool, is_nonnegative: Callable[[Expr], bool] = nonnegative
+) -> Expr | None:
+    """A size that bounds `expr` from above or below for all indices, if one is found."""
+    while not expr.is_size:
+        moving = [atom for atom in atoms(expr) if not atom.is_size]
+        atom = max(moving, key=lambda atom: atom.order)
+        parts = linear(expr, atom)
+        if parts is None:
+            return None
+        slope, rest = parts
+        if is_nonnegative(slope):
+            end = _end(atom, upper, is_nonnegative)
+        elif is_nonnegative(sub(0, slope)):
+            end = _end(atom, not upper, is_nonnegative)
+        else:
+            return None
+        if end is None:
+            return None
+        expr = add(mul(slope, end), rest)
+    return expr
+
+
+def _end(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Expr | None:
+    """A bound on one atom, in terms of older variables and sizes."""
+
+    def of(part: Expr) -> Expr | None:
+        return extreme(part, upper=upper, is_nonnegative=is_nonnegative)
+
+    match atom:
+        case Var(extent=size) | Apply("residue", (_, size)):
+            return sub(size, 1) if upper else ZERO
+        case Apply("quotient", (value, divisor)) if not value.reads:
+            end = of(value)
+            return end and _divided(end, divisor)
+        case Apply("minimum" | "maximum" | "where" as op, (*_, left, right)):
+            ends = [end for end in (of(left), of(right)) if end is not None]
+            either = op == ("minimum" if upper else "maximum")  # then each side is a bound
+            if len(ends) == 2:
+                larger = ends if nonnegative(sub(ends[0], ends[1])) else ends[::-1]
+                if nonnegative(sub(*larger)):
+                    return larger[either == upper]
+                return Apply("maximum" if either != upper else "minimum", tuple(ends), INT64)
+            return ends[0] if ends and either else None
+    number = interval(atom)[upper]
+    return None if math.isinf(number) else add(int(number))
+
+
+def _divided(size: Expr, divisor: Expr) -> Expr:
+    """`size // divisor`, simplified where `size` is a multiple or just short of one."""
+    if isinstance(size, Const) and isinstance(divisor, Const):
+        return add(size.value // divisor.value)
+    for short in (0, 1):
+        whole, rest = divide(add(size, short), divisor)
+        if rest is ZERO:
+            return sub(whole, short)
+    return Apply("quotient", (size, divisor), INT64)

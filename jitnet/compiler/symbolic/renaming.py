@@ -1,0 +1,66 @@
+"""Renaming, so that equal layers become the very same expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from jitnet.compiler.ir.dtypes import INT64
+from jitnet.compiler.ir.expr import Apply, Expr, Fold, Load, Source, State, Var
+from jitnet.compiler.ir.kernel import Buffer, Kernel
+from jitnet.compiler.passes.legalize_dtypes import on_bytes
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
+
+
+class Renaming:
+    """Numbers variables, states and sources in the order in which it meets them."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[Source, Buffer] = {}
+        self._done: dict[Expr, Expr] = {}
+        self._names = 0
+
+    def buffer(self, source: Source) -> Buffer:
+        """The parameter that stands for `source`."""
+        fresh = Buffer(len(self.buffers), source.dtype, source.constant, source.has_seven_bits)
+        return self.buffers.setdefault(source, fresh)
+
+    def exprs(self, roots: Iterable[Expr]) -> list[Expr]:
+        """`roots`, renamed."""
+        return rewrite(roots, self._rename, enter=lambda expr: not expr.is_size, done=self._done)
+
+    def variables(self, old: Iterable[Var]) -> tuple[Var, ...]:
+        """`old`, renamed."""
+        return tuple(var for var in self.exprs(old) if isinstance(var, Var))
+
+    def kernel(self, kernel: Kernel) -> Kernel:
+        """`kernel`, renamed, and with bytes for the narrow types."""
+        counters, axes = self.variables(kernel.counters), self.variables(kernel.axes)
+        stores = kernel.with_roots(self.exprs(kernel.roots)).stores
+        stores = tuple(replace(store, target=self.buffer(store.target)) for store in stores)
+        ordered = self.variables(kernel.ordered)
+        return on_bytes(
+            replace(kernel, axes=axes, stores=stores, ordered=ordered, counters=counters)
+        )
+
+    def _rename(self, expr: Expr, args: list[Expr]) -> Expr:
+        match expr:
+            case Var() | State():
+                self._names += 1
+                return Var(self._names, *args) if args else State(self._names, expr.dtype)
+            case Load(source):
+                return Load(self.buffer(source), tuple(args[:-1]), args[-1])
+            case Apply(op, _, dtype) if not _is_sorted(expr):
+                return Apply(op, tuple(args), dtype)
+            case Fold(states=states):
+                renamed = tuple(s for s in self.exprs(states) if isinstance(s, State))
+                fold = rebuild(expr, args)
+                assert isinstance(fold, Fold)
+                return Fold(fold.counter, renamed, fold.initial, fold.following)
+        return rebuild(expr, args)
+
+
+def _is_sorted(expr: Apply) -> bool:
+    """Whether the order of its arguments follows from their names, and so must be restored."""
+    is_index = expr.dtype == INT64 and not expr.reads
+    return expr.op == "and" or (is_index and expr.op in ("minimum", "maximum"))

@@ -1,0 +1,127 @@
+"""Rebuilding expressions with parts replaced. Whatever is rebuilt is simplified again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from jitnet.compiler.ir.dtypes import BOOL
+from jitnet.compiler.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Expr,
+    Fold,
+    Load,
+    Pick,
+    Poly,
+    Reduce,
+    Require,
+    State,
+    Var,
+    const,
+    serials,
+    variables,
+    walk,
+)
+from jitnet.compiler.ir.graph import Compute
+from jitnet.compiler.symbolic import build, index, polynomials
+
+
+def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
+    """`expr` with new arguments. A bound variable may become an expression of new ones."""
+    if tuple(args) == expr.args:
+        return expr
+    match expr:
+        case Var(serial):
+            return ZERO if args[0] is ONE else Var(serial, args[0])
+        case Poly(terms):
+            new = dict(zip(expr.args, args, strict=True))
+            products = (polynomials.product([k, *map(new.__getitem__, m)]) for m, k in terms)
+            return index.recombine(polynomials.total(products))
+        case Apply(op):
+            return build.apply(op, *args, dtype=expr.dtype if "cast" in op else None)
+        case Load(source):
+            return build.load(source, tuple(args[:-1]), args[-1])
+        case Reduce(op):
+            over = [v for new in args[:-1] for v in _bound_by(new)]
+            return build.reduce(op, dict.fromkeys(over), args[-1])
+        case Fold(counter, states):
+            # A fold of one step keeps a counter, though nothing reads it.
+            counter = args[0] if isinstance(args[0], Var) else Var(counter.serial, ONE)
+            middle = len(states) + 1
+            return Fold(counter, states, tuple(args[1:middle]), tuple(args[middle:]))
+        case Pick(_, position):
+            assert isinstance(args[0], Fold)
+            return Pick(args[0], position)
+        case Require(_, _, message):
+            return build.require(args[0], args[1], message)
+    raise AssertionError(expr)
+
+
+def _bound_by(replacement: Expr) -> list[Var]:
+    return [replacement] if isinstance(replacement, Var) else variables(replacement)
+
+
+def rewrite(
+    roots: Iterable[Expr],
+    change: Callable[[Expr, list[Expr]], Expr] = rebuild,
+    *,
+    enter: Callable[[Expr], bool] = lambda _: True,
+    done: dict[Expr, Expr] | None = None,
+) -> list[Expr]:
+    """`roots`, rebuilt from the leaves up by `change(expr, new_args)`.
+
+    Expressions that `enter` refuses stay as they are. `done` holds replacements that are
+    already decided, and collects the new ones.
+    """
+    roots = list(roots)
+    new = {} if done is None else done
+
+    def parts(expr: Expr) -> Iterable[Expr]:
+        if expr not in new and not enter(expr):
+            new[expr] = expr
+        return () if expr in new else expr.args
+
+    for expr in walk(roots, parts):
+        if expr not in new:
+            new[expr] = change(expr, [new[arg] for arg in expr.args])
+    return [new[root] for root in roots]
+
+
+def substitute(roots: Iterable[Expr], values: Mapping[Expr, Expr]) -> list[Expr]:
+    """`roots` with `values` in place of free variables."""
+    values = {var: value for var, value in values.items() if var.free and var is not value}
+    targets = frozenset(values)
+    return rewrite(roots, enter=lambda expr: not targets.isdisjoint(expr.free), done=values)
+
+
+def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
+    """`expr` where `mask` holds and zero elsewhere, touching no memory there."""
+
+    def guard(part: Expr, args: list[Expr]) -> Expr:
+        match part:
+            case Load(source):
+                return build.load(source, tuple(args[:-1]), build.all_of([args[-1], mask]))
+            case Require(message=message):
+                excused = build.apply("or", build.apply("not", mask), args[0])
+                return build.require(excused, args[1], message)
+        return rebuild(part, args)
+
+    [guarded] = rewrite([expr], guard, enter=lambda part: part.reads, done={v: v for v in spared})
+    return build.apply("where", mask, guarded, const(0, expr.dtype))
+
+
+def substitute_where(expr: Expr, values: Mapping[Expr, Expr], mask: Expr) -> Expr:
+    """`expr` at `values` where `mask` holds; elsewhere zero, and `values` may be out of range."""
+    if mask is TRUE:
+        return substitute([expr], values)[0]
+    # A stand-in for the mask goes in first, so that it guards the loads of `expr` and not those
+    # inside `values`.
+    gate = State(next(serials), BOOL)
+    return substitute([_restrict(expr, gate, values)], {**values, gate: mask})[0]
+
+
+def inline(node: Compute, position: Sequence[Expr], mask: Expr = TRUE) -> Expr:
+    """What a load of `node` gives, as an expression over the node's own sources."""
+    return substitute_where(node.body, dict(zip(node.axes, position, strict=True)), mask)

@@ -1,0 +1,162 @@
+"""Symbolic sizes: their values, and the guards under which a trace stays right."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jitnet.compiler.ir.dtypes import BOOL, INT64, is_float
+from jitnet.compiler.ir.expr import FALSE, TRUE, ZERO, Apply, Const, Expr, Poly, Symbol, const, walk
+from jitnet.compiler.ir.primitives import calculate
+from jitnet.compiler.ir.printer import polynomial
+from jitnet.compiler.symbolic import build, intervals, polynomials
+from jitnet.compiler.symbolic.rewriting import rewrite
+
+TYPICAL_SIZE = 128
+"""What a symbol counts as when costs are weighed, so that no choice depends on a first call."""
+
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "quotient": lambda value, divisor: divisor and value // divisor,
+    "residue": lambda value, divisor: divisor and value % divisor,
+    "nonnegative": lambda value: value >= 0,
+    "and": operator.and_,
+    "or": operator.or_,
+    "minimum": min,
+    "maximum": max,
+}
+
+
+class Sizes(dict[Expr, Any]):
+    """The value of every size expression, given `numbers` for the symbols, or else `typical`."""
+
+    def __init__(self, numbers: Sequence[int] | None, typical: int = TYPICAL_SIZE) -> None:
+        super().__init__()
+        self.numbers, self._typical = numbers, typical
+
+    def __missing__(self, size: Expr) -> Any:
+        match size:
+            case Const():
+                value = size.value
+            case Symbol(number):
+                value = self._typical if self.numbers is None else self.numbers[number]
+            case Poly(terms):
+                value = sum(k * math.prod(map(self.__getitem__, m)) for m, k in terms)
+            case Apply(op, args, dtype) if op in _ON_INTEGERS and not is_float(dtype):
+                value = _ON_INTEGERS[op](*map(self.__getitem__, args))
+            case Apply(op, args, dtype):
+                operands = [np.asarray(self[arg], arg.dtype) for arg in args]
+                value = calculate(op, operands, dtype).item()
+            case _:
+                raise AssertionError(f"not a size: {size}")
+        self[size] = value
+        return value
+
+    def shape(self, shape: Iterable[Expr]) -> tuple[int, ...]:
+        """The values of several sizes."""
+        return tuple(map(self.__getitem__, shape))
+
+
+def replayed(example: Sizes) -> Callable[[Sequence[int]], Sizes]:
+    """A quick way to the sizes that `example` was asked for, at other numbers.
+
+    Their formulas become one Python function, which is far quicker than walking them.
+    """
+    names: dict[Expr, str] = {}
+    lines = ["def values(numbers):"]
+    for size, value in list(example.items()):  # each comes after its arguments
+        if type(value) in (int, bool) and all(arg in names for arg in size.args):
+            match size:
+                case Const():
+                    formula = repr(value)
+                case Symbol(number):
+                    formula = f"numbers[{number}]"
+                case Poly(terms):
+                    formula = polynomial(terms, names.__getitem__)
+                case Apply(op, args) if op in _ON_INTEGERS:
+                    formula = f"{op}_({', '.join(map(names.__getitem__, args))})"
+                case _:
+                    continue
+            names[size] = f"v{len(names)}"
+            lines.append(f" {names[size]} = {formula}")
+    scope: dict[str, Any] = {f"{op}_": function for op, function in _ON_INTEGERS.items()}
+    exec("\n".join([*lines, f" return [{', '.join(names.values())}]"]), scope)
+
+    def sizes_at(numbers: Sequence[int]) -> Sizes:
+        sizes = Sizes(numbers)
+        sizes.update(zip(names, scope["values"](numbers), strict=True))
+        return sizes
+
+    return sizes_at
+
+
+def estimate(*sizes: Expr, symbol: int = TYPICAL_SIZE) -> int:
+    """A typical value for the product of `sizes`, with each symbol counting as `symbol`."""
+    typical = Sizes(None, symbol)
+    return math.prod(max(typical[size], 1) if size.is_size else TYPICAL_SIZE for size in sizes)
+
+
+@dataclass
+class Guards:
+    """What a trace has assumed about its symbols, whose present values are `numbers`."""
+
+    numbers: list[int] = field(default_factory=list)
+    conditions: dict[Expr, None] = field(default_factory=dict)
+    equalities: list[Expr] = field(default_factory=list)
+    """Sizes that the conditions hold at zero."""
+
+    def __post_init__(self) -> None:
+        self.present = Sizes(self.numbers)
+
+    def decide(self, condition: Expr) -> bool:
+        """The present truth of a condition on sizes, which the plan then depends on."""
+        if condition is TRUE or condition is FALSE:
+            return condition is TRUE
+        holds = bool(self.present[condition])
+        self.conditions[condition if holds else build.apply("not", condition)] = None
+        return holds
+
+    def equal(self, left: Expr, right: Expr) -> bool:
+        """Decide whether two sizes are equal. If so, the compiler will use one for the other."""
+        if left is right:
+            return True
+        holds = self.decide(build.equal(left, right))
+        if holds:
+            self.equalities.append(polynomials.sub(left, right))
+        return holds
+
+    def pin(self, size: Expr) -> Any:
+        """The present value of `size`, which the plan then holds for good."""
+        value = self.present[size]
+        pinned = const(value, size.dtype)
+        if isinstance(pinned.literal, int) and size.dtype != BOOL:
+            self.equal(build.cast(size, INT64), const(value))
+        else:
+            self.decide(build.apply("eq", size, pinned))
+        return value
+
+    def solution(self) -> Mapping[Expr, Expr]:
+        """A replacement for each symbol that the equalities determine."""
+        known: dict[Expr, Expr] = {}
+        for equality in dict.fromkeys(self.equalities):
+            [zero] = rewrite([equality], done=dict(known))
+            if solved := _solve(zero):
+                known = dict(zip(known, rewrite(known.values(), done=dict(solved)), strict=True))
+                known.update(solved)
+        return known
+
+
+def _solve(zero: Expr) -> dict[Expr, Expr]:
+    """The newest symbol that `zero == 0` gives as a size within that symbol's own range."""
+    symbols = [atom for atom in polynomials.atoms(zero) if isinstance(atom, Symbol)]
+    for symbol in sorted(symbols, key=lambda symbol: -symbol.number):
+        match polynomials.linear(zero, symbol):
+            case Const() as slope, rest if symbol not in walk([rest]):
+                value, left = polynomials.divide(polynomials.sub(0, rest), slope)
+                if left is ZERO and intervals.nonnegative(polynomials.sub(value, symbol.low)):
+                    return {symbol: value}
+    return {}

@@ -1,0 +1,148 @@
+"""Finding gradients: along the tape, or, inside a trace, through the traced graph."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.compiler.autodiff.reverse import dependents, gradients
+from jitnet.compiler.ir.graph import Node, ancestors
+from jitnet.eager.autograd.record import overwritten
+from jitnet.eager.autograd.tape import Entry, Made, recording
+from jitnet.eager.base import OPERAND, NeedsVariables, TensorBase
+from jitnet.eager.guards.observer import observing
+from jitnet.eager.jit.dispatch import builtin
+from jitnet.errors import GradientError, ShapeError
+from jitnet.lang.tracing import ACTIVE, LOCK, current
+from jitnet.lang.values import Value, array_of, node_of
+
+_NO_VARIABLE = (
+    "this tensor does not depend on any Variable that requires a gradient; was it made "
+    "under no_grad(), detached, returned by a jitted step that ran backward itself, or by a model "
+    'that was loaded without mode="train"?'
+)
+
+
+@builtin
+def accumulate(total: Value, share: Value) -> Value:
+    """The sum of two gradients."""
+    return total + share
+
+
+@builtin
+def conform(gradient: Value, dtype: Any) -> Value:
+    """A gradient in the type of its tensor."""
+    return jl.cast(gradient, dtype)
+
+
+def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
+    """The gradient that a backward pass starts from."""
+    tensor = TensorBase._concrete
+    if gradient is None:
+        if output.size != 1:
+            raise ShapeError(
+                f"backward() needs a gradient for a tensor of shape {output.shape}; only a single "
+                "number, such as a loss, goes without"
+            )
+        gradient = np.ones((1,) * output.ndim, output.dtype)
+    if not isinstance(gradient, TensorBase):
+        gradient = tensor._of_array(array_of(gradient, output.dtype), output.device)
+    if gradient.shape != output.shape:
+        raise ShapeError(f"the gradient has shape {gradient.shape}, and its tensor {output.shape}")
+    seed: TensorBase = gradient
+    with recording(False):
+        return seed if seed.dtype == output.dtype else conform(seed, output.dtype)
+
+
+def along_tape(
+    output: TensorBase, seed: TensorBase, *, retain: bool, after: int = 0
+) -> dict[Any, TensorBase]:
+    """The gradient of each variable that `output` leads back to. The tape is freed unless kept.
+
+    The walk also ends at the results of entries that are no newer than the serial `after`.
+    """
+    found: dict[Any, TensorBase] = {}
+    waiting: dict[Entry, dict[int, TensorBase]] = {}
+    newest: list[tuple[int, Entry]] = []
+
+    def send(target: Any, share: TensorBase) -> None:
+        table, key = found, target
+        if isinstance(target, Made) and target.entry.serial > after:
+            if target.entry not in waiting:
+                heapq.heappush(newest, (-target.entry.serial, target.entry))
+            table, key = waiting.setdefault(target.entry, {}), target.number
+        share = share.to((target.entry if isinstance(target, Made) else target).device)
+        table[key] = accumulate(table[key], share) if key in table else share
+
+    send(output._made or output, seed.detach())
+    while newest:
+        _, entry = heapq.heappop(newest)
+        pull, parents = entry.pull, entry.parents
+        if pull is None:
+            raise GradientError(
+                "this graph was freed by an earlier backward(); compute the tensor again, or "
+                "pass retain_graph=True the first time"
+            )
+        for parent, share in zip(parents, pull(waiting.pop(entry)), strict=True):
+            if share is not None:
+                send(parent, share)
+        if not retain:
+            entry.pull, entry.parents = None, ()
+    return found
+
+
+def through_trace(
+    output: TensorBase, seed: TensorBase, leaves: Collection[Node]
+) -> dict[Node, Node]:
+    """The gradient of each of `leaves` that the traced `output` depends on."""
+    with recording(True), observing(False):
+        return gradients([(node_of(output), node_of(seed))], leaves, current().scope)
+
+
+def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
+    """Adds the gradient of `output` to `.grad` of each variable that it depends on."""
+    seed = seed_for(output, gradient)
+    if ACTIVE.get() is None and not output._tracked:
+        raise GradientError(_NO_VARIABLE)
+    with recording(False), observing(False):
+        if ACTIVE.get() is None:
+            found = along_tape(output, seed, retain=retain)
+        else:
+            found = _of_traced_variables(output, seed, retain)
+        with LOCK:  # another thread may be adding to the same gradients
+            for variable, share in found.items():
+                if variable.requires_grad:
+                    old = variable.grad
+                    variable.grad = share if old is None else accumulate(old, share)
+
+
+def _of_traced_variables(
+    output: TensorBase, seed: TensorBase, retain: bool
+) -> dict[Any, TensorBase]:
+    with recording(True):
+        root = node_of(output)  # which makes a variable a leaf, if it is the output itself
+    owners = {leaf: owner for leaf, owner in current().leaves.items() if owner is not None}
+    if not dependents([root], owners):
+        raise GradientError(_NO_VARIABLE)
+    if not retain:
+        current().freed |= set(dependents(list(ancestors([root])), owners)) - owners.keys()
+    found = through_trace(output, seed, owners)
+    read = set(ancestors(found.values()))
+    shares: dict[Any, TensorBase] = {}
+    for leaf, gradient in found.items():
+        owner = owners[leaf]
+        if owner is OPERAND:
+            raise NeedsVariables
+        if owner._made is not None:
+            raise GradientError(
+                "backward() under @jn.jit cannot reach what was computed outside it"
+            )
+        if leaf in read and node_of(owner._present()) is not leaf:
+            raise overwritten(owner)
+        share = TensorBase._concrete(Value(gradient), owner.device)
+        shares[owner] = accumulate(shares[owner], share) if owner in shares else share
+    return shares

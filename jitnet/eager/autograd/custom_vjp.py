@@ -1,0 +1,146 @@
+"""Hand-written gradients: marking an op's traced results so that a rule replaces derivation."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitnet.compiler.ir.dtypes import BOOL
+from jitnet.compiler.ir.graph import Custom, Node, Origin, Part, Scope, ancestors
+from jitnet.eager.guards.observer import observing
+from jitnet.eager.jit.watching import guard_as_roots, pin
+from jitnet.errors import GradientError
+from jitnet.lang.functions import cast
+from jitnet.lang.scalars import Scalar, Symbolic
+from jitnet.lang.shapes import Unknown
+from jitnet.lang.tracing import attributed, current
+from jitnet.lang.values import Value, as_value, node_of
+from jitnet.utils import pytree
+
+
+def with_gradient(
+    gradient: Callable[..., Any], call: inspect.BoundArguments, result: Any, name: str
+) -> Any:
+    """The `result` of `call`, whose gradient is `gradient(grad, out, *inputs, **statics)`."""
+    arguments = _Template(_arguments_for(gradient, call, name))
+    pin([gradient, *arguments.statics])
+    results = _Template(pytree.map_leaves(_whole, result))
+    inside = ancestors(results.nodes, lambda node: node not in arguments.nodes)
+    if any(node in current().leaves and node not in arguments.nodes for node in inside):
+        raise GradientError(
+            f"{name} has its own gradient, so pass it the variables that it captures"
+        )
+
+    def rule(
+        seeds: Sequence[Node], outputs: Sequence[Node], inputs: Sequence[Node], scope: Scope | None
+    ) -> list[Node | None]:
+        trace = current()
+        outer, trace.scope = trace.scope, scope
+        args, statics = arguments.filled(inputs)
+        guard_as_roots([gradient, *arguments.statics])
+        try:
+            with attributed(Origin(f"{name}_grad")), observing(True):
+                shares = gradient(results.filled(seeds), results.filled(outputs), *args, **statics)
+                return _checked(_for_operands(shares, args, len(inputs)), inputs, name)
+        except Unknown:
+            raise GradientError(f"the gradient of {name} cannot read a size from data") from None
+        finally:
+            trace.scope = outer
+
+    place = current().place()
+    whole = Custom((), BOOL, arguments.nodes, results.nodes, rule, **place)
+    parts = [Part(n.shape, n.dtype, whole, i, **place) for i, n in enumerate(results.nodes)]
+    return results.filled(parts)
+
+
+def _whole(result: Any) -> Any:
+    """A result that is one element, as the value that the caller gets."""
+    is_element = isinstance(result, Scalar) and not isinstance(result, Symbolic)
+    return as_value(result) if is_element else result
+
+
+def _arguments_for(
+    gradient: Callable[..., Any], call: inspect.BoundArguments, name: str
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The op's arguments as its gradient takes them. It may leave out defaults that went unused."""
+    signature, given = inspect.signature(gradient), set(call.arguments) | set(call.kwargs)
+    parameters = signature.parameters.values()
+    call.apply_defaults()
+    args, keywords = list(call.args), dict(call.kwargs)
+    if not any(p.kind == p.VAR_POSITIONAL for p in call.signature.parameters.values()):
+        # The statics for which the gradient has no place go by name.
+        places = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) - 2
+        names = list(call.signature.parameters)
+        while len(args) > max(places, 0) and not _Template(args[-1]).nodes:
+            keywords[names[len(args) - 1]] = args[-1]
+            del args[-1]
+    if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+        wanted = given | set(signature.parameters)
+        keywords = {key: value for key, value in keywords.items() if key in wanted}
+    try:
+        signature.bind("grad", "out", *args, **keywords)
+    except TypeError as error:
+        raise GradientError(
+            f"the gradient of {name} must take (grad, out) and then the arguments of "
+            f"{name}{call.signature}, but it takes {signature}: {error}"
+        ) from None
+    return tuple(args), keywords
+
+
+class _Template:
+    """A tree whose values can be swapped for others."""
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self._structure = pytree.flatten(tree)
+        self.nodes = tuple(node_of(leaf) for leaf in leaves if isinstance(leaf, Value))
+        self.statics = [leaf for leaf in leaves if not isinstance(leaf, Value)]
+        self._leaves = [Value if isinstance(leaf, Value) else leaf for leaf in leaves]
+
+    def filled(self, nodes: Sequence[Node]) -> Any:
+        values = map(Value, nodes)
+        leaves = [next(values) if leaf is Value else leaf for leaf in self._leaves]
+        return pytree.unflatten(self._structure, leaves)
+
+
+def _for_operands(shares: Any, args: tuple[Any, ...], count: int) -> list[Any]:
+    """One gradient for each operand, from one for each operand or for each argument."""
+    several = list(shares) if isinstance(shares, tuple | list) else [shares]
+    while len(several) > len(args) and several[-1] is None:  # for statics that went by name
+        several.pop()
+    found = _aligned(several, args)
+    return found if len(found) == count else pytree.flatten(shares)[0]
+
+
+def _aligned(shares: Any, like: Any) -> list[Any]:
+    """The gradients of the operands within `like`. One None stands for a whole container."""
+    if shares is None:
+        return [None] * len(_Template(like).nodes)
+    if isinstance(shares, dict) and isinstance(like, dict) and shares.keys() == like.keys():
+        shares, like = [shares[key] for key in like], list(like.values())
+    if (
+        isinstance(like, tuple | list)
+        and isinstance(shares, tuple | list)
+        and len(shares) == len(like)
+    ):
+        return [leaf for pair in zip(shares, like, strict=True) for leaf in _aligned(*pair)]
+    return pytree.flatten(shares)[0]
+
+
+def _checked(shares: Sequence[Any], inputs: Sequence[Node], name: str) -> list[Node | None]:
+    """`shares` in the types of their operands, once their count and shapes are seen to be right."""
+    if len(shares) != len(inputs):
+        raise GradientError(
+            f"the gradient of {name} must return {len(inputs)} values, one for each operand "
+            f"(None for none), but it returned {len(shares)}"
+        )
+    nodes: list[Node | None] = []
+    for number, (share, operand) in enumerate(zip(shares, map(Value, inputs), strict=True)):
+        value = None if share is None else as_value(share)
+        if value is not None and value.shape != operand.shape:
+            raise GradientError(
+                f"the gradient of {name} gives operand {number} the shape {value.shape}, "
+                f"not {operand.shape}"
+            )
+        nodes.append(None if value is None else node_of(cast(value, operand.dtype)))
+    return nodes

@@ -1,0 +1,165 @@
+"""numpy's indexing: a window that slices and integers cut, and then a gather by arrays."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.eager.ops import arrays
+from jitnet.eager.ops.convert import WHOLE, as_tensor_like, operation
+from jitnet.errors import BoundsError
+from jitnet.kernels import indexing, movement
+from jitnet.kernels.axes import always_equal
+from jitnet.kernels.shapes import Span, span_of
+from jitnet.lang import Value
+from jitnet.lang.values import array_of
+
+_dense_window = operation(movement.window, "starts", "shape")  # static steps of one read vectors
+_strided_window = operation(movement.window, "starts", "shape", "steps")
+
+
+@operation
+@jl.define
+def take_moved(x: Value, coordinates: Sequence[Value], axes: Sequence[int], place: int) -> Value:
+    """`x` at `coordinates` along `axes`, whose shape then begins at axis `place` of the result."""
+    moved = movement.moveaxis(x, axes, range(place, place + len(axes)))
+    return indexing.take_points(moved, coordinates, place)
+
+
+def is_element(key: Any, ndim: int) -> bool:
+    """Whether `key` names one element by traced indices, as it does inside an op's `process`."""
+    items = key if isinstance(key, tuple) else (key,)
+    traced = len(items) == ndim and any(type(item) is jl.Scalar for item in items)
+    return traced and not any(isinstance(item, slice | EllipsisType | None) for item in items)
+
+
+def subscript(x: Any, key: Any) -> Any:
+    """What `x[key]` gives in numpy."""
+    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    spans: list[Span] = []
+    shape: list[int] = []
+    coordinates: dict[int, Any] = {}
+    for item in _with_every_axis(items, x.shape):
+        axis = len(spans)
+        if item is None:
+            shape.append(1)
+        elif isinstance(item, slice):
+            spans.append(span_of(item, x.shape[axis]))
+            shape.append(spans[-1].length)
+        elif isinstance(item, WHOLE):
+            sizes = x.shape[axis : axis + _axes_taken(item)]
+            spans += [Span(0, size) for size in sizes]
+            coordinates[len(shape)] = _positions(item, sizes, x.device)
+            shape.append(math.prod(sizes))
+        else:
+            spans.append(Span(_position(item, x.shape[axis], axis), 1))
+    part = arrays.reshape(_cut(x, spans), tuple(shape))
+    if not coordinates:
+        return part
+    place = min(coordinates) if _stand_together(items) else 0
+    return take_moved(part, list(coordinates.values()), tuple(coordinates), place)
+
+
+@operation
+@jl.define
+def put(x: Value, positions: Value, values: Value) -> Value:
+    """`x` with `values` at flat `positions`. Of several values for one position, the last stays."""
+    while values.ndim > positions.ndim and values.shape[0] == 1:
+        values = movement.squeeze(values, 0)
+    updates = movement.ravel(movement.broadcast_to(values, positions.shape))
+    written = indexing.scatter(movement.ravel(x), 0, movement.ravel(positions), updates)
+    return movement.reshape(written, x.shape)
+
+
+def with_subscript(x: Any, key: Any, value: Any) -> Any:
+    """What `x` holds after numpy's `x[key] = value`."""
+    positions = arrays.reshape(arrays.arange(x.size, device=x.device), x.shape)
+    values = value if isinstance(value, (*WHOLE, jl.Scalar)) else array_of(value, x.dtype)
+    return put(x, subscript(positions, key), values)
+
+
+def _item(item: Any) -> Any:
+    """One part of a key, as None, Ellipsis, a slice, an integer, or something with a shape."""
+    if item is None or item is Ellipsis or type(item) is int or isinstance(item, jl.Scalar):
+        return item
+    if isinstance(item, slice):
+        return slice(
+            *(None if x is None else _integer(x) for x in (item.start, item.stop, item.step))
+        )
+    if not isinstance(item, (*WHOLE, list, tuple, range, bool, np.bool_)):
+        return _integer(item)
+    array = as_tensor_like(item)
+    if isinstance(item, Sequence) and not array.size:
+        return array.astype(np.int64)
+    if jl.is_float(array.dtype):
+        raise BoundsError(f"an array in an index must hold integers or booleans, not {array.dtype}")
+    return array
+
+
+def _integer(item: Any) -> Any:
+    if isinstance(item, jl.Scalar):
+        return item
+    if not hasattr(item, "__index__"):
+        raise BoundsError(
+            f"an index is made of integers, slices, None, ... and arrays, but this one has {item!r}"
+        )
+    return operator.index(item)
+
+
+def _axes_taken(item: Any) -> int:
+    if item is None or item is Ellipsis:
+        return 0
+    return item.ndim if isinstance(item, WHOLE) and item.dtype == bool else 1
+
+
+def _with_every_axis(items: list[Any], shape: jl.Shape) -> list[Any]:
+    """`items` with whole slices in the place of the ellipsis, or else at the end."""
+    ellipses = [k for k, item in enumerate(items) if item is Ellipsis]
+    taken = sum(map(_axes_taken, items))
+    if len(ellipses) > 1:
+        raise BoundsError("an index may have only one ellipsis")
+    if taken > len(shape):
+        raise BoundsError(f"an index for {taken} axes is too long for the shape {shape}")
+    gap = ellipses[0] if ellipses else len(items)
+    return [*items[:gap], *[slice(None)] * (len(shape) - taken), *items[gap + 1 :]]
+
+
+def _position(item: Any, size: int, axis: int) -> Any:
+    """An integer index, counted from the front."""
+    if not isinstance(item, int | jl.Size):
+        return item  # a loop's counter, which the kernel checks
+    if not -size <= item < size:
+        raise BoundsError(f"index {item} is out of range for axis {axis}, of size {size}")
+    return item + size if item < 0 else item
+
+
+def _positions(item: Any, sizes: jl.Shape, device: str) -> Any:
+    """An array as positions along one axis. A mask's are flat, within the axes that it covers."""
+    if item.dtype != bool:
+        return item
+    if item.shape != sizes:
+        raise BoundsError(f"a mask of shape {item.shape} does not fit axes of sizes {sizes}")
+    return arrays.flatnonzero(item, device=device)
+
+
+def _cut(x: Any, spans: list[Span]) -> Any:
+    if all(map(_is_whole, spans, x.shape)):
+        return x
+    window = _dense_window if all(span.step == 1 for span in spans) else _strided_window
+    return window(x, *zip(*spans, strict=True))
+
+
+def _is_whole(span: Span, size: int) -> bool:
+    return always_equal(span.start, 0) and always_equal(span.length, size)
+
+
+def _stand_together(items: list[Any]) -> bool:
+    """Whether only arrays and integers lie between them. If not, their shape goes first."""
+    places = [k for k, item in enumerate(items) if isinstance(item, (*WHOLE, int, jl.Scalar))]
+    return places[-1] - places[0] == len(places) - 1

@@ -1,0 +1,1 @@
+"""Tensors to and from other libraries' arrays, raw bytes and files."""

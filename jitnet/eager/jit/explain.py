@@ -1,0 +1,114 @@
+"""Listing the kernels that a call would run, without running or compiling them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jitnet.backends.protocol import Backend, Routine
+from jitnet.compiler.ir.dtypes import short_name
+from jitnet.compiler.ir.graph import Constant, Loop, Node, ancestors
+from jitnet.compiler.ir.printer import describe, show
+from jitnet.eager.jit.decorator import Jit
+from jitnet.lang.tracing import LOCK
+from jitnet.runtime.devices import backend_for_architecture
+from jitnet.runtime.plan import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor that is stored. The kernels of a plan that share one list the same object."""
+
+    role: str
+    """What it is to its plan: "input", "output", "constant" or "inner"."""
+    form: str
+    """Its type and shape, such as f32[s0,64]."""
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One kernel of a plan."""
+
+    key: str
+    """The compilation-info string, under which it is cached."""
+    schedule: str
+    """Its structure: map, row, contraction, fallback, attention or ordered."""
+    reason: str
+    """Why its result is stored, and not fused into what reads it."""
+    nodes: tuple[str, ...]
+    """The model's nodes that it computes."""
+    reads: tuple[Buffer, ...] = field(repr=False, compare=False)
+    writes: tuple[Buffer, ...] = field(repr=False, compare=False)
+    _routine: Routine = field(repr=False)
+    _backend: Backend = field(repr=False)
+
+    @property
+    def formula(self) -> str:
+        """What it computes, before it was scheduled."""
+        return describe(self._routine.kernel)
+
+    @property
+    def source(self) -> str:
+        """The generated numba code."""
+        return self._routine.source
+
+    @cached_property
+    def assembly(self) -> str:
+        """The machine code, as text. Asking for it compiles the kernel."""
+        with LOCK:
+            return self._backend.assembly(self._routine)
+
+    def __str__(self) -> str:
+        return (
+            f"# {self.key}\n# {self.schedule} schedule; stored because {self.reason}\n{self.source}"
+        )
+
+
+def plans_of(f: Any, /, *args: Any, **kwargs: Any) -> list[Plan]:
+    """The plans that an op, a function of tensors or a model would run on these arguments."""
+    return (f if hasattr(f, "_plans") else Jit(f))._plans(*args, **kwargs)
+
+
+def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list[KernelInfo]:
+    """The kernels that an op, a function of tensors or a model would run on these arguments.
+
+    `arch` schedules them for other hardware: "avx2", "avx512", "neon", or a GPU such as "sm_90",
+    which need not be present. Where a shape depends on data, the kernels before that point do run.
+    """
+    plans = plans_of(f, *args, **statics)
+    if arch is not None:
+        with LOCK:
+            plans = [Plan(plan.graph, backend_for_architecture(arch)) for plan in plans]
+    return [kernel for plan in plans for kernel in _kernels(plan)]
+
+
+def _kernels(plan: Plan) -> Iterator[KernelInfo]:
+    buffers = _buffers(plan)
+    for number, (launch, routine) in enumerate(zip(plan.launches, plan.routines, strict=True)):
+        written = {launch.operands[store.target.serial] for store in launch.kernel.stores}
+        yield KernelInfo(
+            plan.key(number),
+            routine.schedule,
+            launch.reason,
+            plan.nodes(number),
+            tuple(buffers[node] for node in launch.operands if node not in written),
+            tuple(buffers[node] for node in launch.operands if node in written),
+            routine,
+            plan.backend,
+        )
+
+
+def _buffers(plan: Plan) -> dict[Node, Buffer]:
+    outputs = dict(plan.graph.outputs)
+    roles = dict.fromkeys(plan.graph.inputs, "input") | dict.fromkeys(outputs, "output")
+    buffers = {}
+    for node in {node for launch in plan.launches for node in launch.operands}:
+        role = "constant" if isinstance(node, Constant) else roles.get(node, "inner")
+        sizes = ",".join(show(size).replace(" ", "") for size in outputs.get(node, node.shape))
+        buffers[node] = Buffer(role, f"{short_name(node.dtype)}[{sizes}]")
+    for loop in (node for node in ancestors(outputs) if isinstance(node, Loop)):
+        pairs = zip(loop.carried, loop.following, strict=True)  # which swap after each round
+        buffers |= {following: buffers[state] for state, following in pairs if state in buffers}
+    return buffers

@@ -1,0 +1,1 @@
+"""The public operations: the op library's kernels, wrapped to take and give tensors."""

@@ -1,0 +1,182 @@
+"""Operations that make, move, index and reduce whole tensors, in numpy's spelling."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+import jitnet.lang as jl
+from jitnet.eager.base import TensorBase
+from jitnet.eager.ops.convert import as_operand, as_setting, as_tensor_like, operation
+from jitnet.kernels import (
+    contractions,
+    creation,
+    diagonals,
+    dynamic_shapes,
+    indexing,
+    movement,
+    reductions,
+    shapes,
+    sorting,
+)
+from jitnet.kernels.axes import Axes, integers
+
+Sizes = int | Sequence[int]
+
+
+def _creation(kernel: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
+    """An operation with no tensor to take its device from, whose signature so shows `device`."""
+    public: Any = operation(kernel, *sizes)
+    signature = inspect.signature(kernel)
+    device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default="cpu")
+    public.__signature__ = signature.replace(parameters=[*signature.parameters.values(), device])
+    return public  # type: ignore[no-any-return]
+
+
+full = _creation(creation.full, "shape")
+full_like = operation(creation.full_like)
+linspace = _creation(creation.linspace, "num")
+eye = _creation(creation.eye, "N", "M")
+_progression = operation(creation.progression, "length")
+
+transpose = operation(movement.transpose)
+swapaxes = operation(movement.swapaxes)
+moveaxis = operation(movement.moveaxis)
+broadcast_to = operation(movement.broadcast_to, "shape")
+concatenate = operation(movement.concatenate)
+stack = operation(movement.stack)
+split = operation(movement.split, "indices_or_sections")
+unstack = operation(movement.unstack)
+pad = operation(movement.pad, "pad_width")
+tile = operation(movement.tile, "reps")
+repeat = operation(movement.repeat, "repeats")
+flip = operation(movement.flip)
+_roll = operation(movement.roll, "shift")
+_reshape = operation(movement.reshape, "shape")
+
+tril = operation(diagonals.tril)
+triu = operation(diagonals.triu)
+diag = operation(diagonals.diag)
+diagonal = operation(diagonals.diagonal)
+
+take = operation(indexing.take)
+take_along_axis = operation(indexing.take_along_axis)
+gather = operation(indexing.gather)
+gather_nd = operation(indexing.gather_nd)
+scatter = operation(indexing.scatter)
+scatter_nd = operation(indexing.scatter_nd)
+segment_sum = operation(indexing.segment_sum, "count")
+sort = operation(sorting.sort)
+argsort = operation(sorting.argsort)
+topk = operation(sorting.topk, "k")
+
+nonzero = operation(dynamic_shapes.nonzero)
+flatnonzero = operation(dynamic_shapes.flatnonzero)
+argwhere = operation(dynamic_shapes.argwhere)
+compress = operation(dynamic_shapes.compress)
+unique = operation(dynamic_shapes.unique)
+
+sum = operation(reductions.sum)
+prod = operation(reductions.prod)
+mean = operation(reductions.mean)
+var = operation(reductions.var)
+std = operation(reductions.std)
+max = amax = operation(reductions.amax)
+min = amin = operation(reductions.amin)
+any = operation(reductions.any)
+all = operation(reductions.all)
+argmax = operation(reductions.argmax)
+argmin = operation(reductions.argmin)
+count_nonzero = operation(reductions.count_nonzero)
+logsumexp = operation(reductions.logsumexp)
+cumsum = operation(reductions.cumsum)
+cumprod = operation(reductions.cumprod)
+logcumsumexp = operation(reductions.logcumsumexp)
+
+matmul = operation(contractions.matmul)
+_einsum = operation(contractions.einsum)
+
+
+def einsum(subscripts: str, *operands: Any) -> Any:
+    """Einstein summation, as in numpy."""
+    return _einsum(subscripts, *map(as_tensor_like, operands))
+
+
+def zeros(shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
+    """Zeros, in float32 by default."""
+    return full(shape, 0.0, dtype, device=device)
+
+
+def ones(shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
+    """Ones, in float32 by default."""
+    return full(shape, 1.0, dtype, device=device)
+
+
+def zeros_like(x: Any, dtype: DTypeLike | None = None) -> Any:
+    """Zeros in the shape of `x`, on its device and by default in its type."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Any, dtype: DTypeLike | None = None) -> Any:
+    """Ones in the shape of `x`, on its device and by default in its type."""
+    return full_like(x, 1, dtype)
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+    device: str = "cpu",
+) -> Any:
+    """The numbers from `start` up to `stop`, or from zero up to `start`, `step` apart."""
+    bounds = [
+        as_setting(as_operand(x))
+        for x in ((0, start, step) if stop is None else (start, stop, step))
+    ]
+    if dtype is None:
+        dtype = int if builtins.all(isinstance(x, int | jl.Size) for x in bounds) else float
+    return _progression(creation.steps_between(*bounds), bounds[0], bounds[2], dtype, device=device)
+
+
+def reshape(x: Any, shape: Sizes) -> Any:
+    """The same elements in row-major order, in another shape. One size may be -1."""
+    if isinstance(x, TensorBase):
+        view = x._reshaped(shapes.resolve_shape(x.shape, as_setting(shape)))
+        if view is not None:
+            return view
+    return _reshape(x, shape)
+
+
+def ravel(x: Any) -> Any:
+    """All the elements in one axis."""
+    return flatten(x)
+
+
+def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
+    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
+    x = as_tensor_like(x)
+    return reshape(x, shapes.flattened_shape(x.shape, start_dim, end_dim))
+
+
+def squeeze(x: Any, axis: Axes = None) -> Any:
+    """`x` without the given axes of one element, or without all such axes."""
+    x = as_tensor_like(x)
+    return reshape(x, tuple(x.shape[k] for k in shapes.surviving_axes(x.shape, axis)))
+
+
+def expand_dims(x: Any, axis: Sizes) -> Any:
+    """`x` with new axes of one element, at the given places of the result."""
+    x = as_tensor_like(x)
+    return reshape(x, shapes.expanded_shape(x.shape, axis))
+
+
+def roll(x: Any, shift: Sizes, axis: Axes = None) -> Any:
+    """`x` shifted along axes, or else flattened; what leaves one end enters at the other."""
+    x = as_tensor_like(x)
+    # Every axis divides the size, so this shifts as far; and only what is not negative is a size.
+    return _roll(x, tuple(n % (x.size or 1) for n in integers(shift, "shift")), axis)

@@ -1,0 +1,112 @@
+"""Python's numbers and lists as operands, wherever an operation takes a tensor."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.backends import dlpack
+from jitnet.backends.cuda.runtime.arrays import is_on_gpu
+from jitnet.eager.base import TensorBase
+from jitnet.eager.interop.importing import from_dlpack
+from jitnet.eager.jit.dispatch import builtin
+from jitnet.errors import DTypeError, SignatureError
+from jitnet.kernels.complexes import extended
+from jitnet.lang.values import array_of
+
+_CONCRETE = (TensorBase, np.ndarray)
+_NUMBERS = (int, float, complex, jl.Scalar)
+_UNTYPED = (np.float64, np.int64, np.bool_, np.complex128)
+"""The numpy scalars that count as Python's own."""
+_FROM_PYTORCH = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}
+
+WHOLE = (*_CONCRETE, jl.Value, jl.Complex)
+"""The types that are operands as they are."""
+
+
+def as_tensor_like(x: Any) -> Any:
+    """`x` as something with a shape."""
+    if isinstance(x, WHOLE):
+        return x
+    if isinstance(x, jl.Scalar):
+        return jl.as_value(x)
+    if x is None:
+        raise DTypeError("expected a tensor, an array, a list or a number, but got None")
+    if is_on_gpu(x):
+        return from_dlpack(x)
+    return dlpack.unpack(x) if hasattr(x, "__dlpack__") else array_of(x)
+
+
+def as_operand(x: Any) -> Any:
+    """`x` as something with a shape, or as a number that adopts the other operands' type."""
+    if isinstance(x, WHOLE):
+        return x
+    if isinstance(x, _UNTYPED):
+        return x.item()
+    return x if isinstance(x, _NUMBERS) else as_tensor_like(x)
+
+
+def as_setting(x: Any) -> Any:
+    """`x` in Python's own numbers, where an array was given for a shape, an axis or the like."""
+    return np.asarray(x).tolist() if isinstance(x, _CONCRETE) else x
+
+
+_BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
+    "Value": as_tensor_like,
+    "Value | Complex": as_tensor_like,
+    "Value | None": lambda x: None if x is None else as_tensor_like(x),
+    "Sequence[Value]": lambda items: list(map(as_tensor_like, items)),
+    "Operand": as_operand,
+}
+
+
+def check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> None:
+    """Refuses arguments that do not fit the parameters, and lists those."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **{name: x for name, x in keywords.items() if name != "device"})
+    except TypeError as error:
+        names = signature.parameters
+        ours = ((theirs, _FROM_PYTORCH.get(theirs)) for theirs in keywords)
+        advice = "".join(f"; write {own}= for {theirs}=" for theirs, own in ours if own in names)
+        raise SignatureError(f"{function.__name__}({', '.join(names)}): {error}{advice}") from None
+
+
+def operation(
+    function: Callable[..., Any], *sizes: str, home: str = "jitnet"
+) -> Callable[..., Any]:
+    """A kernel as a public operation, which reads its annotations to convert its arguments.
+
+    A number given for an `Operand`, or an integer for one of `sizes`, may change at no cost.
+    `home` is the module that offers it under the kernel's name, where pickle looks for it.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    scalars = tuple(p.name for p in parameters if p.annotation == "Operand")
+    run = builtin(extended(function), sizes=sizes, scalars=scalars)
+    conversions = [
+        (position, p.name, _BY_ANNOTATION.get(p.annotation, as_setting))
+        for position, p in enumerate(parameters)
+        if p.kind != p.VAR_POSITIONAL
+    ]
+
+    @functools.wraps(function)
+    def public(*args: Any, **keywords: Any) -> Any:
+        given = list(args)
+        for position, name, convert in conversions:
+            if position < len(given):
+                given[position] = convert(given[position])
+            elif name in keywords:
+                keywords[name] = convert(keywords[name])
+        try:
+            return run(*given, **keywords)
+        except TypeError:
+            check_call(function, args, keywords)
+            raise
+
+    public.__module__ = home
+    return public

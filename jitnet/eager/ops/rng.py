@@ -1,0 +1,49 @@
+"""The random state: a seed and a count of draws, held in a variable so that replays advance it."""
+
+from __future__ import annotations
+
+import operator
+import secrets
+from typing import Any
+
+import numpy as np
+
+import jitnet.lang as jl
+from jitnet.compiler.ir.dtypes import INT64, Array
+from jitnet.eager.jit.dispatch import builtin
+from jitnet.eager.variables import Variable
+from jitnet.errors import ArgumentError
+from jitnet.lang.tracing import LOCK
+
+# Keys step by a large odd number, so that the draws of neighbouring seeds never meet.
+_STEP = 0x2545F4914F6CDD1D
+KEY = Variable(np.array(secrets.randbits(63), INT64), requires_grad=False)
+
+
+@builtin
+def advance(key: jl.Value) -> jl.Value:
+    """The key that follows `key`."""
+    return key + _STEP
+
+
+def seed(n: int) -> None:
+    """Makes all random numbers from here on a function of `n`."""
+    if not hasattr(n, "__index__"):
+        raise ArgumentError(f"a seed is an integer, not {n!r}")
+    KEY.assign(np.array(operator.index(n) % 2**63, INT64))
+
+
+def next_key() -> Any:
+    """A fresh 0-d key for `jl.random`."""
+    with LOCK:  # two threads must not draw the same key
+        return KEY.assign(advance(KEY)).detach()
+
+
+def get_state() -> Array:
+    """The random state, for a checkpoint."""
+    return KEY.numpy()
+
+
+def set_state(state: Array) -> None:
+    """Goes on from a state that `get_state` gave."""
+    KEY.assign(state)

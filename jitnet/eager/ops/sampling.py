@@ -1,0 +1,55 @@
+"""Random tensors, which follow `jn.seed`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from jitnet.eager.ops.arrays import Sizes, reshape
+from jitnet.eager.ops.convert import as_setting, as_tensor_like, operation
+from jitnet.eager.ops.rng import next_key
+from jitnet.kernels import random, sampling
+from jitnet.kernels.axes import as_shape
+from jitnet.lang.tracing import ACTIVE
+
+_uniform = operation(random.uniform, "count")
+_normal = operation(random.normal, "count")
+_multinomial = operation(sampling.multinomial, "count")
+
+
+def key_on(device: str) -> Any:
+    """A fresh key for an op on `device`."""
+    return next_key().to(device) if ACTIVE.get() is None else next_key()
+
+
+def _drawn(
+    draw: Callable[..., Any], shape: Any, dtype: DTypeLike | None, device: str, *settings: float
+) -> Any:
+    """Numbers are drawn flat, so that one kernel serves every shape."""
+    sizes = as_shape(as_setting(shape[0]) if len(shape) == 1 else shape)
+    dtype = float if dtype is None else dtype
+    return reshape(draw(key_on(device), math.prod(sizes), dtype, *settings), sizes)
+
+
+def rand(*shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
+    """Numbers spread evenly over [0, 1), in a shape given as one tuple or size by size."""
+    return _drawn(_uniform, shape, dtype, device, 0.0, 1.0)
+
+
+def randn(*shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
+    """Standard normal numbers, in a shape given as one tuple or size by size."""
+    return _drawn(_normal, shape, dtype, device)
+
+
+def multinomial(weights: Any, num_samples: int, replacement: bool = False) -> Any:
+    """Positions along the last axis of `weights`, each drawn as often as its share of their sum."""
+    weights = as_tensor_like(weights)
+    return _multinomial(key_on(weights.device), weights, num_samples, replacement)
+
+
+def symmetric(shape: Sizes, bound: float, dtype: DTypeLike | None, device: str) -> Any:
+    """Numbers spread evenly between `-bound` and `bound`."""
+    return _drawn(_uniform, [shape], dtype, device, -bound, bound)

@@ -1,0 +1,1 @@
+"""Running a graph: partitioning it, tracing the partitions, and interpreting the rest."""

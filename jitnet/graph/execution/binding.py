@@ -1,0 +1,83 @@
+"""A model's inputs by name: from the arguments of a call, or from shapes alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from jitnet.backends.cuda.runtime.arrays import is_on_gpu
+from jitnet.compiler.ir.dtypes import FLOAT32, Array
+from jitnet.eager.interop.importing import from_dlpack
+from jitnet.eager.tensors import Tensor, tensor
+from jitnet.errors import InputError
+from jitnet.graph.execution import inputs as feeds
+from jitnet.graph.io.tensors import zeros
+from jitnet.graph.ir.graph import Graph, TensorInfo
+from jitnet.graph.ir.values import is_text
+from jitnet.utils import pytree
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+
+
+def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs of a call, which come by position, by name, or as one dict."""
+    names = [info.name for info in graph.inputs]
+    if len(args) == 1 and isinstance(args[0], Mapping):
+        return {**args[0], **kwargs}
+    if len(args) > len(names):
+        raise InputError(f"the model takes {len(names)} inputs, {names}, but got {len(args)}")
+    if twice := [name for name in names[: len(args)] if name in kwargs]:
+        raise InputError(f"the input {twice[0]!r} is given both by position and by name")
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def operands(graph: Graph, inputs: Mapping[str, Any], device: str) -> dict[str, Any]:
+    """`inputs` as tensors on `device`, with whatever history they have."""
+
+    def operand(name: str, value: Any) -> Any:
+        graph.require(name)
+        if not isinstance(value, Tensor) and is_on_gpu(value):
+            value = from_dlpack(value)
+        if not any(isinstance(x, Tensor) for x in pytree.flatten(value)[0]):
+            value = as_tensors(feeds.converted(graph.info(name), value), _copy_on, device)
+        return pytree.map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, value)
+
+    return {name: operand(name, value) for name, value in inputs.items()}
+
+
+def as_tensors(tree: Any, make: Callable[[Any, str], Any], device: str) -> Any:
+    """`tree`, with tensors for its arrays of numbers."""
+
+    def converted(x: Any) -> Any:
+        return make(x, device) if hasattr(x, "dtype") and not is_text(x) else x
+
+    return pytree.map_leaves(converted, tree)
+
+
+def _copy_on(array: Array, device: str) -> Tensor:
+    return tensor(array, device=device)
+
+
+def stand_ins(graph: Graph, shapes: Shapes | Iterable[Shapes] | None) -> Iterator[dict[str, Any]]:
+    """Inputs of zeros for each dict of shapes, which may leave out those that are fixed."""
+    fixed = {info.name: info.shape for info in graph.inputs if _is_fixed(info)}
+    for given in [shapes or {}] if shapes is None or isinstance(shapes, Mapping) else shapes:
+        if not isinstance(given, Mapping):
+            raise InputError(f"shapes are a dict by the input's name, not {given!r}")
+        yield {name: _zeros(graph.info(name), shape) for name, shape in {**fixed, **given}.items()}
+
+
+def _is_fixed(info: TensorInfo) -> bool:
+    if info.shape is None or info.sequence:
+        return False
+    return all(isinstance(size, int) for size in info.shape)
+
+
+def _zeros(info: TensorInfo, shape: Any) -> Any:
+    """A stand-in for an input. That of a sequence is given by a list of shapes."""
+    try:
+        if info.sequence:
+            return [zeros(item, info.dtype or FLOAT32) for item in shape]
+        return zeros(shape, info.dtype or FLOAT32)
+    except (TypeError, ValueError):
+        raise InputError(f"{shape!r} is no shape for the input {info.name!r}") from None

@@ -1,0 +1,205 @@
+"""Graphs with complex tensors, run as graphs of real ones.
+
+ONNX has no arithmetic on complex numbers: its nodes only move them. So a complex tensor's name
+comes to stand for its real part, and each node that makes one gets a twin for the imaginary part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+from jitnet.compiler.ir.dtypes import PART_TYPES, Array
+from jitnet.errors import UnsupportedError
+from jitnet.graph.execution import inputs as feeds
+from jitnet.graph.execution.executor import Settings
+from jitnet.graph.execution.signature import Route
+from jitnet.graph.ir.graph import Graph, Node, TensorInfo, with_subgraphs
+from jitnet.graph.ir.schemas import schema_of
+from jitnet.graph.ops.scan import as_loops
+from jitnet.graph.ops.steps import DOMAIN
+from jitnet.graph.ops.support import is_control
+from jitnet.lang.complexes import Paired, paired
+from jitnet.runtime.plan import Plan
+
+_REAL, _IMAGINARY = attrgetter("real"), attrgetter("imag")
+_MEASURING = frozenset({
+    "OptionalHasElement", "RandomNormalLike", "RandomUniformLike", "SequenceLength", "Shape",
+    "Size", "StepCount",
+})  # fmt: skip
+"""The node types that read only the shape of a tensor."""
+_MIXING = frozenset({"BitCast", "Gradient", "NonZero", "Unique"})
+"""Those that the standard lets take complex tensors, but that need both parts at once."""
+
+
+def _twin(name: str) -> str:
+    return f"{name}#imag"
+
+
+def _declared_complex(graph: Graph) -> set[str]:
+    types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
+    types |= {name: array.dtype for name, array in graph.constants.items()}
+    return {name for name, dtype in types.items() if dtype in PART_TYPES}
+
+
+def complex_names(graph: Graph) -> set[str]:
+    """The complex tensors of `graph`. A node that cannot take one is refused."""
+    return _spread(graph, set()) if any(map(_declared_complex, graph.all_graphs())) else set()
+
+
+def _spread(graph: Graph, given: Set[str]) -> set[str]:
+    names = {*given, *_declared_complex(graph)}
+    for node in (part for whole in graph.nodes for part in as_loops(whole)):
+        names.update(filter(None, _complex_outputs(node, names)))
+    return names
+
+
+def _complex_outputs(node: Node, names: Set[str]) -> list[str]:
+    if is_control(node):
+        return [name for graph in node.subgraphs for name in _given_back(node, graph, names)]
+    reads = node.inputs[:1] if node.op_type == "AllSteps" else node.reads
+    if node.op_type in _MEASURING or names.isdisjoint(reads):
+        return []
+    if not _only_moves(node):
+        raise UnsupportedError(f"{node} cannot take the complex {sorted(names & set(reads))}")
+    return list(node.outputs)
+
+
+def _given_back(node: Node, graph: Graph, names: Set[str]) -> list[str]:
+    """The outputs of an If or a Loop that are complex in its subgraph `graph`."""
+    inputs = [info.name for info in graph.inputs]
+    results = [info.name for info in graph.outputs[node.kind == "Loop" :]]  # after the condition
+    given = {inner for outer, inner in zip(node.inputs, inputs, strict=False) if outer in names}
+    given.update(name for name in graph.captured if name in names)
+    while True:  # a list that starts empty is complex only from the second round on
+        inside = _spread(graph, given)
+        states = {old for old, new in zip(inputs[2:], results, strict=False) if new in inside}
+        if states <= inside:
+            return [out for out, new in zip(node.outputs, results, strict=False) if new in inside]
+        given |= states
+
+
+def _only_moves(node: Node) -> bool:
+    schema, attributes = schema_of(node), node.attributes
+    if schema is None or node.op_type in _MIXING:
+        return node.domain == DOMAIN
+    allowed = (name for rule in schema.type_constraints for name in rule.allowed_type_strs)
+    linear = attributes.get("reduction") not in ("mul", "max", "min")
+    fills = attributes.get("extrapolation_value") or attributes.get("value")
+    return linear and not fills and any("complex" in name for name in allowed)
+
+
+def _part_of(graph: Graph, part: Callable[[Array], Array]) -> Graph:
+    """`graph` on one part of each complex constant."""
+
+    def real(info: TensorInfo) -> TensorInfo:
+        return replace(info, dtype=PART_TYPES[info.dtype]) if info.dtype in PART_TYPES else info
+
+    def taken(array: Array) -> Array:
+        if array.dtype not in PART_TYPES:
+            return array
+        (copy := part(array).copy()).flags.writeable = False
+        return copy
+
+    return Graph(
+        tuple(with_subgraphs(node, lambda inner: _part_of(inner, part)) for node in graph.nodes),
+        tuple(map(real, graph.inputs)),
+        tuple(map(real, graph.outputs)),
+        {name: taken(array) for name, array in graph.constants.items()},
+        {name: real(info) for name, info in graph.declared.items()},
+    )
+
+
+def _twin_node(node: Node, names: Set[str]) -> Node:
+    """`node` on imaginary parts. In its subgraphs they take over the names of the outer tensors."""
+
+    def shadowed(graph: Graph) -> Graph:
+        captured = (name for name in graph.captured if name in names)
+        aliases = (Node("Identity", (_twin(name),), (name,), opset=21) for name in captured)
+        return replace(graph, nodes=(*aliases, *graph.nodes))
+
+    inputs = tuple(_twin(name) if name in names else name for name in node.inputs)
+    outputs = tuple(_twin(name) if name in names else "" for name in node.outputs)
+    return replace(with_subgraphs(node, shadowed), inputs=inputs, outputs=outputs)
+
+
+def _with_twins(graph: Graph, names: Set[str]) -> Graph:
+    real, imaginary = _part_of(graph, _REAL), _part_of(graph, _IMAGINARY)
+
+    def twins(infos: Iterable[TensorInfo]) -> list[TensorInfo]:
+        return [replace(info, name=_twin(info.name)) for info in infos if info.name in names]
+
+    nodes = []
+    for node, other in zip(real.nodes, imaginary.nodes, strict=True):
+        nodes += [node] if names.isdisjoint(node.outputs) else [node, _twin_node(other, names)]
+    constants = {_twin(name): array for name, array in imaginary.constants.items() if name in names}
+    return Graph(
+        tuple(nodes),
+        # Only a tensor's own name is to be reported as missing.
+        (*real.inputs, *(replace(info, optional=True) for info in twins(real.inputs))),
+        real.outputs,
+        {**real.constants, **constants},
+        {**real.declared, **{info.name: info for info in twins(real.declared.values())}},
+    )
+
+
+def route_through(
+    graph: Graph, fed: tuple[str, ...], fetched: tuple[str, ...] | None, settings: Settings
+) -> Route:
+    """The route from `fed` to `fetched`, of the kind that `graph` needs."""
+    return (_ComplexRoute if complex_names(graph) else Route)(graph, fed, fetched, settings)
+
+
+class _ComplexRoute(Route):
+    """Takes complex feeds apart, and puts complex fetches together."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        fed: tuple[str, ...],
+        fetched: tuple[str, ...] | None,
+        settings: Settings,
+    ) -> None:
+        self._whole, self._complex = graph, complex_names(graph)
+        outputs = (info.name for info in graph.outputs)
+        self._fetched = tuple(dict.fromkeys(outputs if fetched is None else fetched))
+        real = _with_twins(graph, self._complex)
+        super().__init__(real, self._doubled(fed), self._doubled(self._fetched), settings)
+
+    def _doubled(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return *names, *(_twin(name) for name in names if name in self._complex)
+
+    def _apart(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        parts = dict(inputs)
+        for name in filter(self._complex.__contains__, inputs):
+            parts[name], parts[_twin(name)] = _split(self._whole.info(name), inputs[name])
+        return parts
+
+    def _together(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _joined(results[name], results.get(_twin(name))) for name in self._fetched}
+
+    def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
+        return self._together(super().run(self._apart(inputs), as_tensors))
+
+    def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
+        return super().plans(self._apart(inputs), compiled)
+
+    def trace(self, inputs: Mapping[str, Any]) -> list[Any]:
+        results = zip(self._doubled(self._fetched), super().trace(self._apart(inputs)), strict=True)
+        return list(self._together(dict(results)).values())
+
+
+def _split(info: TensorInfo, value: Any) -> tuple[Any, Any]:
+    if info.sequence and isinstance(value, list | tuple):
+        pairs = [_split(TensorInfo(info.name, info.dtype), item) for item in value]
+        return [real for real, _ in pairs], [imaginary for _, imaginary in pairs]
+    whole = value if isinstance(value, Paired) else feeds.converted(info, value)
+    return (None, None) if whole is None else (whole.real, whole.imag)
+
+
+def _joined(real: Any, imaginary: Any) -> Any:
+    if isinstance(imaginary, list):
+        return list(map(paired, real, imaginary))
+    return real if imaginary is None else paired(real, imaginary)

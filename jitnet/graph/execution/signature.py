@@ -1,0 +1,129 @@
+"""The way from one set of feeds to one list of fetches: checks, the run, and owned results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitnet.backends.cuda.runtime.arrays import is_on_gpu
+from jitnet.backends.protocol import Storage
+from jitnet.eager.autograd.vjp import storage_of
+from jitnet.eager.base import TensorBase
+from jitnet.eager.interop.importing import from_dlpack
+from jitnet.eager.jit.cache_key import plain_form
+from jitnet.eager.tensors import Tensor
+from jitnet.errors import InputError
+from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.execution import inputs as feeds
+from jitnet.graph.execution.executor import Executor, Settings
+from jitnet.graph.execution.partition import Replay
+from jitnet.graph.execution.unrolling import UnrollingTracer
+from jitnet.graph.ir.graph import Graph, TensorInfo
+from jitnet.graph.ir.values import Counts, Maps, is_text, on_device, on_host
+from jitnet.runtime.plan import Plan
+from jitnet.runtime.stats import TOTALS
+from jitnet.utils import pytree
+from jitnet.utils.lru import Bounded
+
+_Finish = Callable[[Storage], Any]
+_MOST_REPLAYS = 16
+
+
+class Route:
+    """Its methods take a value for each of the tensors `fed`, in that order."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        fed: tuple[str, ...],
+        fetched: tuple[str, ...] | None,
+        settings: Settings,
+    ) -> None:
+        self._graph, self._converters = graph, settings.converters
+        self._part = part = execution_subgraph(graph, fed, fetched)
+        if missing := [name for name in part.missing_inputs if not graph.info(name).optional]:
+            noun = "inputs" if len(missing) > 1 else "input"
+            raise InputError(f"missing {noun} {', '.join(map(repr, missing))}")
+        self._infos = [graph.info(name) for name in fed]
+        self._executor = Executor(graph, fed + part.missing_inputs, part.outputs, settings)
+        self._backend = self._executor.backend
+        tensor = functools.partial(Tensor, device=settings.device)
+        self._finishes: tuple[_Finish, _Finish] = self._backend.read, tensor
+        self._replays: Bounded[Hashable, Replay] = Bounded(_MOST_REPLAYS)
+
+    def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
+        """The fetches by name, as arrays or tensors that share memory with no input."""
+        # Operands of shapes and types that have passed the checks go straight to their plan.
+        key, finish = plain_form(tuple(inputs.values())), self._finishes[as_tensors]
+        replay = self._replays.get(key)
+        if replay is None:
+            return self._run_checked(inputs, key, finish)
+        TOTALS.cache_hits += 1
+        results = replay.binding([storage_of(inputs[n], self._backend) for n in replay.inputs])
+        return {name: finish(results[n]) for n, name in enumerate(self._part.outputs)}
+
+    def _run_checked(
+        self, inputs: Mapping[str, Any], key: Hashable, finish: _Finish
+    ) -> dict[str, Any]:
+        arguments = self._arguments(inputs)
+        with feeds.reporting_axes(self._infos, arguments):
+            results = self._executor.run(arguments)
+        pairs = zip(inputs.values(), arguments, strict=False)
+        unconverted = (
+            key
+            and not any(info.sequence for info in self._infos)
+            and all(hasattr(x, "dtype") and x.dtype == fed.dtype for x, fed in pairs)
+        )
+        if unconverted and (replay := self._executor.replay(arguments)):
+            self._replays.remember(key, replay)
+        taken = set(map(id, pytree.flatten(arguments)[0])) | set(map(id, inputs.values()))
+        return dict(zip(self._part.outputs, self._owned(results, taken, finish), strict=True))
+
+    def _owned(self, value: Any, taken: set[int], finish: _Finish) -> Any:
+        """`value` for the caller, copied wherever it is an input, a constant or a repeat."""
+        if value is None or type(value) is Maps:
+            return on_host(value, self._backend)
+        if type(value) is list:
+            return [self._owned(item, taken, finish) for item in value]
+        if type(value) is Counts:
+            return finish(self._backend.write(on_host(value, self._backend)))
+        shared = id(value) in taken or (isinstance(value, np.ndarray) and not value.flags.writeable)
+        taken.add(id(value))
+        value = value.copy() if shared else value
+        return value if is_text(value) else finish(value)
+
+    def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
+        """The plans that `run` would take."""
+        arguments = self._arguments(inputs)
+        with feeds.reporting_axes(self._infos, arguments):
+            return self._executor.plans(arguments, compiled)
+
+    def trace(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The fetches as values of the trace in progress."""
+        values = list(map(feeds.traced, self._infos, inputs.values()))
+        feeds.check_shapes(self._infos, values)
+        given = dict.fromkeys(self._part.missing_inputs) | dict(zip(inputs, values, strict=True))
+        tracer = UnrollingTracer(self._converters, given, self._graph.constants)
+        with feeds.reporting_axes(self._infos, values):
+            for node in self._part.nodes:
+                tracer.add(node)
+        return [tracer[name] for name in self._part.outputs]
+
+    def _arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """`inputs` checked, converted and on the device, and then the optionals left out."""
+        arguments = list(map(self._argument, self._infos, inputs.values()))
+        feeds.check_shapes(self._infos, arguments)
+        return arguments + [None] * len(self._part.missing_inputs)
+
+    def _argument(self, info: TensorInfo, value: Any) -> Any:
+        as_declared = type(value) is np.ndarray and value.dtype is info.dtype
+        if as_declared and not info.sequence and not value.dtype.hasobject:
+            return self._backend.write(value)
+        if not isinstance(value, TensorBase) and is_on_gpu(value):
+            value = from_dlpack(value)
+        if isinstance(value, TensorBase) and value.dtype == info.dtype and not info.sequence:
+            return value._on(self._backend)
+        return on_device(feeds.converted(info, value), self._backend)

@@ -1,0 +1,118 @@
+"""Strings in the nodes that are written for numbers, such as Gather, Equal and Cast.
+
+Each string is replaced by its position in a table. The node runs on those codes as on any
+integers, and the codes among its results are looked up again.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import TensorProto
+
+from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, is_float, is_integer
+from jitnet.errors import DTypeError
+from jitnet.graph.ir.graph import Graph, Node, TensorInfo
+from jitnet.graph.ir.schemas import schema_of
+from jitnet.graph.ir.values import STRING, is_text, mapped
+from jitnet.graph.ops.operands import ELEMENT_TYPES
+from jitnet.utils import pytree
+
+OnNumbers: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+"""Runs a node on numeric arrays."""
+
+_CODE: DType = np.dtype("uint32")  # no node that takes strings gives this type for anything else
+_COMPARING = ("Equal", "Unique", "NonZero")
+_ALONE: weakref.WeakKeyDictionary[Node, Graph] = weakref.WeakKeyDictionary()
+
+
+def alone(node: Node) -> Graph:
+    """A graph of `node` only, with an input for each place, be that left out or a repeat.
+
+    It is the same graph each time, so that its plans are found again.
+    """
+    if node in _ALONE:
+        return _ALONE[node]
+    inputs = tuple(f"input {place}" for place in range(len(node.inputs)))
+    outputs = tuple(f"output {place}" for place in range(len(node.outputs)))
+    named = tuple(new if old else "" for old, new in zip(node.inputs, inputs, strict=True))
+    only = replace(node, inputs=named, outputs=outputs, name=node.label)
+    graph = Graph((only,), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
+    return _ALONE.setdefault(node, graph)
+
+
+def through_numbers(node: Node, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
+    """The results of `node` for `inputs`, among which there may be strings."""
+    if node.kind in ("Cast", "CastLike"):
+        return _cast(node, inputs, run)
+    leaves, structure = pytree.flatten(list(inputs))
+    if not (strings := [x for x in leaves if is_text(x)]):
+        return run(inputs)
+    _check(node, inputs)
+    table = np.concatenate([[""], *(x.ravel() for x in strings)], dtype=STRING)  # padding is code 0
+    codes = np.arange(len(table))
+    if node.kind in _COMPARING:  # the codes must then be equal and ordered as the strings are
+        table, codes = np.unique(table, return_inverse=True)
+    pieces = iter(np.split(codes[1:].astype(_CODE), np.cumsum([x.size for x in strings])))
+    coded = (next(pieces).reshape(x.shape) if is_text(x) else x for x in leaves)
+
+    def decoded(y: Array | None) -> Array | None:
+        return table[y.ravel()].reshape(y.shape) if y is not None and y.dtype == _CODE else y
+
+    return list(pytree.map_leaves(decoded, run(pytree.unflatten(structure, coded))))
+
+
+def _check(node: Node, inputs: Sequence[Any]) -> None:
+    """Refuses strings where the standard has numbers, and a mixture where it has one type."""
+    schema = schema_of(node)
+    if schema is None or node.attributes.get("reduction", "none") != "none":
+        raise DTypeError(f"{node} does not take strings")
+    kinds: defaultdict[str, set[bool]] = defaultdict(set)
+    for place, x in enumerate(inputs):
+        formal = schema.inputs[min(place, len(schema.inputs) - 1)]
+        if is_text(x) and not any("string" in name for name in formal.types):
+            raise DTypeError(f"{node} does not take strings as its input {formal.name!r}")
+        if isinstance(x, np.ndarray):
+            kinds[formal.type_str].add(is_text(x))
+    if any(len(found) > 1 for found in kinds.values()):
+        raise DTypeError(f"{node} cannot mix strings with numbers")
+
+
+def _cast(node: Node, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
+    x, *model = inputs
+    if is_text(model) or node.attributes.get("to") == TensorProto.STRING:
+        return [x if is_text(x) else mapped(_printed, x.astype(float) if is_float(x.dtype) else x)]
+    if is_text(x):
+        dtype = model[0].dtype if model else as_dtype(ELEMENT_TYPES[node.attributes["to"]])
+        try:
+            x = _parsed(x, dtype)
+        except (OverflowError, ValueError) as error:
+            raise DTypeError(f"{node} cannot read a string as {dtype}: {error}") from None
+    return run([x, *model])
+
+
+def _parsed(x: Array, dtype: DType) -> Array:
+    """The numbers that `x` spells, in the widest type of the kind of `dtype`."""
+    if not is_integer(dtype):
+        return mapped(float, x, dtype="float64")
+    return mapped(_whole, x, dtype="uint64" if dtype == "uint64" else "int64")
+
+
+def _printed(number: float) -> str:
+    if not isinstance(number, float):
+        return str(int(number))
+    return "NaN" if math.isnan(number) else f"{number:.8g}".replace("inf", "INF")
+
+
+def _whole(text: str) -> int:
+    """Integers stay exact, and a fraction is truncated."""
+    try:
+        return int(text)
+    except ValueError:
+        return int(float(text))

@@ -1,0 +1,158 @@
+"""ONNX's external data: finding a tensor's bytes in a file beside its model, and writing them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import onnx
+
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.errors import ModelError
+from jitnet.graph.io import file_formats
+from jitnet.graph.io.snapshots import ByteRange
+from jitnet.utils.atomic import is_blob
+
+SMALL = 1024
+"""Bytes of a tensor that stays inside: shapes and axes are read from the model alone."""
+
+_LARGEST_FILE = 2**31 - 2**20  # protobuf stops at 2 GiB, and the weights' names need room too
+_CONTENTS = ("raw_data", "float_data", "double_data", "int32_data", "external_data")
+
+
+class Reference(NamedTuple):
+    """What a tensor says about its external data."""
+
+    location: str
+    offset: str
+    length: str
+    needed: int
+    """No more bytes than these belong to the tensor, whatever `length` says."""
+
+
+def reference(tensor: onnx.TensorProto) -> Reference:
+    """Where the external `tensor` says that its elements lie."""
+    place = {entry.key: str(entry.value) for entry in tensor.external_data}
+    known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
+    width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize if known else 0
+    location, offset, length = (place.get(key, "") for key in ("location", "offset", "length"))
+    return Reference(location, offset, length, max(0, math.prod(tensor.dims) * width))
+
+
+def _all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor that `model` holds anywhere."""
+    yield from _in_graph(model.graph)
+    for function in model.functions:
+        yield from _in_attributes(function.attribute_proto)
+        for node in function.node:
+            yield from _in_attributes(node.attribute)
+    for info in model.training_info:
+        yield from (*_in_graph(info.initialization), *_in_graph(info.algorithm))
+
+
+def _in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    yield from (part for x in graph.sparse_initializer for part in (x.values, x.indices))
+    yield from _in_attributes(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for x in attributes:
+        if x.type == x.INT or x.type == x.INTS:  # nearly all are, so this saves most of the time
+            continue
+        yield from [x.t] if x.HasField("t") else x.tensors
+        for sparse in [x.sparse_tensor] if x.HasField("sparse_tensor") else x.sparse_tensors:
+            yield from (sparse.values, sparse.indices)
+        for graph in [x.g] if x.HasField("g") else x.graphs:
+            yield from _in_graph(graph)
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The tensors of `model` whose elements lie in another file."""
+    return (tensor for tensor in _all_tensors(model) if tensor.data_location == tensor.EXTERNAL)
+
+
+def candidates(model: Path, location: str) -> list[Path]:
+    """Where `location` may lie: beside `model`, or else beside the file that it is a link to."""
+    folders = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
+    return [Path(os.path.normpath(Path(folder, location.replace("\0", "")))) for folder in folders]
+
+
+def locate(model: Path, location: str, name: str) -> Path:
+    """The real path of the data file `location`, in which the tensor `name` lies."""
+    beside_link, beside_file = candidates(model, location)
+    follows = not os.path.lexists(beside_link) and os.path.lexists(beside_file)
+    named, home = beside_file if follows else beside_link, model.resolve().parent
+    folder, real = home if follows else model.parent.resolve(), Path(os.path.realpath(named))
+    # A Hugging Face cache links each file of a snapshot into one folder of blobs.
+    inside = real.is_relative_to(folder) or real.parent == home or is_blob(real, folder)
+    if os.path.isabs(location) or not named.is_relative_to(folder) or not inside:
+        raise ModelError(f"the external data of {name!r} leaves the model's folder: {location!r}")
+    if not os.path.isfile(real):
+        raise ModelError(
+            f"the external data of {name!r} is missing: there is no file {str(named)!r}"
+        )
+    return real
+
+
+def byte_range(path: Path, place: Reference, name: str) -> ByteRange:
+    """The bytes of the tensor `name` in the data file at `path`."""
+    try:
+        with path.open("rb") as file:
+            head, size = file.read(file_formats.HEAD), os.fstat(file.fileno()).st_size
+        start = int(place.offset or 0)
+        stop = start + int(place.length) if place.length else size
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read the external data of {name!r}: {error}") from None
+    if pointer := file_formats.pointer_in(head):
+        raise ModelError(f"{path.name!r}, the external data of {name!r}, is {pointer}")
+    if not 0 <= start <= stop <= size:
+        raise ModelError(
+            f"the external data of {name!r} lies at bytes {start} to {stop}, "
+            f"but {path.name!r} has {size}; is it truncated?"
+        )
+    return ByteRange(path, start, min(stop - start, place.needed))
+
+
+def is_needed(model: onnx.ModelProto, arrays: Iterable[Array]) -> bool:
+    """Whether `model` would be too large for one file once it held `arrays` as well."""
+    size: int = model.ByteSize() + sum(array.nbytes for array in arrays)
+    return size > _LARGEST_FILE
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The elements of `array` in row-major order, with no copy if they lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def clear(tensor: onnx.TensorProto) -> None:
+    """Leaves `tensor` its name, type and shape, and no elements."""
+    for name in (*_CONTENTS, "data_location"):
+        tensor.ClearField(name)
+
+
+def point(tensor: onnx.TensorProto, **place: object) -> None:
+    """Makes `tensor` say that its elements lie at `place`."""
+    clear(tensor)
+    tensor.data_location = tensor.EXTERNAL
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def relocate(tensor: onnx.TensorProto, location: str) -> None:
+    """Makes the external `tensor` know its data file by another name."""
+    old = reference(tensor)
+    point(tensor, location=location, offset=old.offset, length=old.length)
+
+
+def append(
+    tensor: onnx.TensorProto, array: Array, file: BinaryIO, location: str, alignment: int
+) -> None:
+    """Writes `array` at the end of `file`, which the model knows as `location`, for `tensor`."""
+    file.write(bytes(-file.tell() % alignment))
+    point(tensor, location=location, offset=file.tell(), length=array.nbytes)
+    file.write(bytes_of(array))

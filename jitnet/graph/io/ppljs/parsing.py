@@ -1,0 +1,174 @@
+"""The JSON of a layer list as plain data, with each tensor named once and the layers in order."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from jitnet.errors import MissingModelError, ModelError, UnsupportedError
+from jitnet.graph.io import file_formats
+from jitnet.graph.ir.graph import Node, sort_nodes
+
+T = TypeVar("T")
+Shape: TypeAlias = tuple[int | None, ...]
+"""None is a size that is left open."""
+
+_JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
+_NOT_FLOAT32 = re.compile(r"8|16|64|half|double|int", re.IGNORECASE)
+
+
+class Port(NamedTuple):
+    """A tensor that a layer reads or makes, with the shape that the file gives it there."""
+
+    name: str
+    shape: Shape | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One entry of the list."""
+
+    type: str
+    name: str
+    attributes: Mapping[str, Any]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    offset: int
+    blobs: Mapping[str, int]
+    """The size of each, in the order in which they lie from `offset` on."""
+
+    def __str__(self) -> str:
+        return f"{self.type} layer {self.name!r}"
+
+
+def read_layers(path: Path) -> list[Layer]:
+    """The layers in the file at `path`, each after those that it reads."""
+    try:
+        content = json.loads(text := path.read_bytes(), parse_float=_number)
+    except OSError as error:
+        missing = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
+        raise missing(f"cannot read the model {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        kind = file_formats.identify(text[: file_formats.HEAD])
+        raise ModelError(
+            f"{path} is not valid JSON: {f'it is {kind}' if kind else error}"
+        ) from None
+    entries = _field(content, "ops", list, f"the layer list {path}")
+    if not entries:
+        raise ModelError(f"the layer list {path} has no layers")
+    return _in_order(_versioned([_layer(entry, n) for n, entry in enumerate(entries)]))
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, so 3.0 is an integer."""
+    return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number
+
+
+def _field(owner: Any, key: str, kind: type, place: str, default: Any = None) -> Any:
+    """`owner[key]`, which must be of `kind`, and must be there unless it has a `default`."""
+    if not isinstance(owner, dict):
+        raise ModelError(f"{place} must be a JSON object, not {owner!r:.40}")
+    value = default if owner.get(key) is None else owner[key]
+    if value is None:
+        raise ModelError(f"{place} has no {key!r}")
+    if type(value) is not kind:
+        raise ModelError(f"{key!r} of {place} must be {_JSON_NAMES[kind]}, not {value!r:.40}")
+    return value
+
+
+def _layer(entry: Any, number: int) -> Layer:
+    place = f"ops[{number}]"
+    properties = _field(entry, "props", dict, place)
+    kind = _field(properties, "type", str, f"{place}.props")
+    name = _field(properties, "name", str, f"{place}.props", "") or place
+    if not kind.isprintable():
+        raise ModelError(f"{place} has {kind!r} for a type")
+    place = f"the {kind} layer {name!r}"
+    inputs, outputs = (
+        tuple(
+            _port(item, f"one of the {side} of {place}")
+            for item in _field(entry, side, list, place)
+        )
+        for side in ("inputs", "outputs")
+    )
+    if not inputs or not outputs:
+        raise ModelError(f"{place} needs at least one input and one output")
+    given = _field(entry, "attrs", dict, place, {})
+    attributes = {key: value for key, value in given.items() if value not in (None, [])}
+    blobs = _blobs(entry, place)
+    offset = _field(entry, "hostDataOffset", int, place) if blobs else 0
+    if min((offset, *blobs.values())) < 0:
+        raise ModelError(f"the hostDataOffset and the blob sizes of {place} cannot be negative")
+    return Layer(kind, name, attributes, inputs, outputs, offset, blobs)
+
+
+def _port(item: Any, place: str) -> Port:
+    info = _field(item, "tensorInfo", dict, place, {})
+    name = _field(info, "name", str, place, "") or _field(item, "name", str, place)
+    sizes = _field(info, "shape", list, place, [])
+    if not name or not all(n is None or (type(n) is int and n < 2**63) for n in sizes):
+        raise ModelError(f"{place} needs a name and a shape of integers, not {name!r} and {sizes}")
+    return Port(name, tuple(size if size and size > 0 else None for size in sizes) or None)
+
+
+def _blobs(entry: dict[str, Any], place: str) -> dict[str, int]:
+    if isinstance(listed := entry.get("data"), list):
+        named = {_field(blob, "name", str, f"a blob of {place}"): blob for blob in listed}
+    else:
+        named = in_role_order(_field(entry, "data", dict, place, {}))  # its keys have no order
+    sizes = {}
+    for name, blob in named.items():
+        where = f"the blob {name!r} of {place}"
+        if size := _field(blob, "size", int, where):
+            sizes[name] = size
+        if _NOT_FLOAT32.search(str(blob.get("precision"))):
+            raise UnsupportedError(f"{where} must be float32, not {blob['precision']!r}")
+    return sizes
+
+
+def in_role_order(blobs: dict[str, T]) -> dict[str, T]:
+    """`blobs` as Caffe orders them, as far as their names tell."""
+
+    def rank(name: str) -> tuple[bool, ...]:
+        return "bias" in name or name in ("b", "beta"), "mean" not in name, "var" not in name
+
+    return {name: blobs[name] for name in sorted(blobs, key=lambda name: rank(name.lower()))}
+
+
+def _versioned(layers: Sequence[Layer]) -> list[Layer]:
+    """`layers` with a name of its own for each state of a tensor that is changed in place.
+
+    The last state keeps the name, unless the first is an input of the model.
+    """
+    made, changes = set[str](), Counter[str]()
+    for layer in layers:
+        read, written = ({port.name for port in side} for side in (layer.inputs, layer.outputs))
+        made |= written - read
+        changes.update(written & read)
+    done = Counter[str]()
+
+    def present(port: Port) -> Port:
+        keeper = changes[port.name] if port.name in made else 0
+        state = done[port.name]
+        return port if state == keeper else port._replace(name=f"{port.name}#{state}")
+
+    renamed = []
+    for layer in layers:
+        inputs = tuple(map(present, layer.inputs))
+        done.update({port.name for port in layer.inputs} & {port.name for port in layer.outputs})
+        renamed.append(replace(layer, inputs=inputs, outputs=tuple(map(present, layer.outputs))))
+    return renamed
+
+
+def _in_order(layers: Sequence[Layer]) -> list[Layer]:
+    def outline(layer: Layer) -> Node:
+        inputs, outputs = (tuple(p.name for p in side) for side in (layer.inputs, layer.outputs))
+        return Node(layer.type, inputs, outputs, name=layer.name)
+
+    nodes = {outline(layer): layer for layer in layers}
+    return [nodes[node] for node in sort_nodes(list(nodes))]

@@ -1,0 +1,103 @@
+"""The file behind a model, kept without its large weights so that it can be written again."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+from google.protobuf.message import Error as ProtobufError
+
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.errors import ArgumentError, ModelError
+from jitnet.graph.io import loader, ppljs
+from jitnet.graph.io.tensors import dense_array
+from jitnet.utils.atomic import Sources
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+MODEL_FILE = "the file that the model was loaded from"
+
+
+class Document:
+    """A parsed model. Each of its tensors is one array, however many times it is read."""
+
+    def __init__(self, source: ModelSource, outline: bool = False) -> None:
+        """An `outline` is for names, types and shapes: it may hold zeros for large tensors."""
+        self.proto, self.weights, self.sources = _opened(source, outline)
+        # Holding a tensor keeps protobuf from making another Python object for it.
+        self._arrays: dict[int, tuple[onnx.TensorProto, weakref.ref[Array]]] = {}
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        """The elements of one of its tensors."""
+        array = self._arrays[id(tensor)][1]() if id(tensor) in self._arrays else None
+        if array is None:
+            array = dense_array(tensor, self.weights)
+            self._arrays[id(tensor)] = tensor, weakref.ref(array)
+        return array
+
+
+def is_layer_list(path: Path) -> bool:
+    """Whether the file at `path` is read as a layer list, and not as ONNX."""
+    return path.suffix.lower() == ".json"
+
+
+def _opened(source: ModelSource, outline: bool) -> tuple[onnx.ModelProto, loader.Weights, Sources]:
+    if not isinstance(source, str | os.PathLike):
+        return *_in_memory(source), {}
+    path = Path(os.fsdecode(source))
+    if "\0" in str(path) or (os.path.exists(path) and path.is_char_device()):
+        raise ModelError(f"cannot read the model {str(path)!r}: that is no file")
+    real = Path(os.path.realpath(path))
+    if is_layer_list(path):
+        translated, blobs = ppljs.translate(path)
+        roles = {blobs.resolve(): "the layer list's weights"} if blobs else {}
+        return *_in_memory(translated), {real: "the model's layer list", **roles}
+    model, weights = loader.read_file(path, outline)
+    roles = dict.fromkeys(weights.data_files, "the model's external data")
+    return model, weights, {real: MODEL_FILE, **roles}
+
+
+def _in_memory(source: bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, loader.Weights]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return loader.read_buffer(bytes(source))
+    if not isinstance(source, onnx.ModelProto):
+        raise ArgumentError(
+            f"a model is a path, bytes or a ModelProto, not {type(source).__name__}"
+        )
+    try:
+        return loader.read_buffer(source.SerializeToString())
+    except (ProtobufError, ValueError):  # too large or too deep to encode and parse again
+        return copied(source), loader.Weights()
+
+
+def copied(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A model that shares nothing with `model`."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """`nodes`, and those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The branches or the body of a node."""
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The dense tensors of all graphs and functions, in an order that a copy shares."""
+    yield from model.graph.initializer
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        for node in nested_nodes(nodes):
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+            yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)

@@ -1,0 +1,152 @@
+"""ONNX's tensors and type declarations, as read-only arrays and `TensorInfo`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from jitnet.compiler.ir.dtypes import (
+    FLOAT32,
+    INT64,
+    PART_TYPES,
+    TYPE_NAMES,
+    Array,
+    DType,
+    bit_width,
+)
+from jitnet.errors import ModelError, UnsupportedError, out_of_memory
+from jitnet.graph.io.loader import Weights
+from jitnet.graph.ir.graph import Node, TensorInfo
+from jitnet.graph.ir.values import STRING
+
+_UNNAMED = ("", "?", "None", "-1")  # how exporters write a dynamic axis that has no name
+_CONSTANT_TYPES = {
+    "value": None,
+    "sparse_value": None,
+    "value_float": FLOAT32,
+    "value_floats": FLOAT32,
+    "value_int": INT64,
+    "value_ints": INT64,
+    "value_string": STRING,
+    "value_strings": STRING,
+}
+
+
+def is_supported(dtype: DType) -> bool:
+    """Whether a model may hold tensors of `dtype`."""
+    return dtype.name in TYPE_NAMES or dtype in PART_TYPES or dtype == STRING
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Array:
+    """Zeros, or empty strings."""
+    return np.full(shape, "", dtype) if dtype == STRING else np.zeros(shape, dtype)
+
+
+def empty_stack(declared: TensorInfo) -> Array:
+    """What a loop stacks in no rounds. Only the declaration of one round's output has its form."""
+    shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
+    return np.empty((0, *shape), declared.dtype or FLOAT32)
+
+
+def _dtype(code: int, owner: str) -> DType:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise ModelError(f"{owner!r} has the unknown element type {code}") from None
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def tensor_info(name: str, kind: onnx.TypeProto) -> TensorInfo:
+    """What the type `kind` declares."""
+    if optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if sequence := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    tensor = kind.tensor_type
+    dtype = _dtype(tensor.elem_type, name) if tensor.elem_type else None
+    shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorInfo(name, dtype, shape, sequence, optional)
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    name = str(dim.dim_param)
+    return None if name in _UNNAMED else name if name.isprintable() else repr(name)
+
+
+def dense_array(tensor: onnx.TensorProto, weights: Weights) -> Array:
+    """The elements of `tensor`, shared with the file where they can be."""
+    dtype, shape = _dtype(tensor.data_type, tensor.name), tuple(tensor.dims)
+    raw = weights.raw(tensor)
+    if not is_supported(dtype):
+        return np.empty(0, dtype)  # only its type is needed, to refuse the model by
+    try:
+        if min(shape, default=0) < 0:
+            raise ValueError("a size is negative")
+        array = _elements(tensor, dtype, raw)
+        return _read_only(np.require(array.reshape(shape), requirements="A"))
+    except ValueError as error:
+        raise ModelError(
+            f"{tensor.name!r} is no {dtype} tensor of shape {shape}: {error}"
+        ) from None
+
+
+def _elements(tensor: onnx.TensorProto, dtype: DType, raw: Array | None) -> Array:
+    if dtype == STRING:
+        return np.array([text.decode() for text in tensor.string_data], STRING)
+    if raw is None:
+        return numpy_helper.to_array(tensor)
+    size = -(-math.prod(tensor.dims) * bit_width(dtype) // 8)
+    raw = raw[:size] if tensor.data_location == tensor.EXTERNAL else raw
+    if raw.size != size:
+        raise ValueError(f"it holds {raw.size} bytes")
+    if bit_width(dtype) >= 8:
+        return raw.view(dtype)
+    packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
+    return numpy_helper.to_array(packed)
+
+
+def as_stored(array: Array) -> Array:
+    """An array with the bytes that a file holds for `array`, in which narrow types are packed."""
+    if bit_width(array.dtype) >= 8:
+        return array
+    return np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
+
+
+def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
+    """The elements of `sparse`, with its zeros spelled out."""
+    values, positions = dense_array(sparse.values, weights), dense_array(sparse.indices, weights)
+    try:
+        dense = zeros(tuple(sparse.dims), values.dtype)
+        if positions.ndim == 1:
+            dense.reshape(-1)[positions] = values
+        else:
+            dense[tuple(positions.T)] = values
+    except (IndexError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"the sparse tensor {sparse.values.name!r} is malformed: {error}"
+        ) from None
+    except MemoryError as error:
+        raise out_of_memory(error) from None
+    return _read_only(dense)
+
+
+def constant_array(node: Node) -> Array:
+    """What a Constant node holds."""
+    if len(node.attributes) != 1 or len(node.outputs) != 1:
+        raise ModelError(
+            f"{node} must have one value and one output; it has {list(node.attributes)}"
+        )
+    [(kind, value)] = node.attributes.items()
+    if kind not in _CONSTANT_TYPES:
+        raise UnsupportedError(f"{node} has the unknown attribute {kind!r}")
+    return _read_only(np.asarray(value, _CONSTANT_TYPES[kind]))

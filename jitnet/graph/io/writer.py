@@ -1,0 +1,142 @@
+"""Putting a model and its data file on disk, so that every model in the folder stays whole.
+
+No data file is overwritten. New data goes under a free name, and one rename of the model's file
+switches from the old weights to the new. The old data is then removed unless another model reads
+it, which frees its name for the new.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+
+from jitnet.compiler.ir.dtypes import Array
+from jitnet.errors import ArgumentError
+from jitnet.graph.io import external_data, loader
+from jitnet.graph.io.proto import MODEL_FILE, is_layer_list
+from jitnet.graph.io.snapshots import stamp
+from jitnet.utils.atomic import Sources, check_spares, destination, replacing
+
+Outside: TypeAlias = Sequence[tuple[onnx.TensorProto, Array]]
+"""Tensors of a model, with the elements that go to its data file."""
+
+
+def check_target(path: str | os.PathLike[str], sources: Sources) -> None:
+    """Refuses a path where an ONNX file would not load, or would replace a part of a source."""
+    if is_layer_list(Path(path)):
+        raise ArgumentError(
+            f"cannot write an ONNX file to {os.fspath(path)!r}: "
+            "a path that ends in .json is a layer list; use .onnx"
+        )
+    check_spares(path, {file: role for file, role in sources.items() if role != MODEL_FILE})
+
+
+def write_model(
+    path: str | os.PathLike[str],
+    model: onnx.ModelProto,
+    sources: Sources,
+    outside: Outside = (),
+    suffix: str = ".data",
+    alignment: int = 1,
+) -> None:
+    """Writes `model`, and the tensors `outside` to a file named as it is plus `suffix`.
+
+    If another model has that name, 16 random hexadecimal digits make a free one.
+    """
+    target, seen_from = destination(path), Path(path).parent.resolve()
+    folders = {target.parent, seen_from, *(file.parent for file in sources)}
+    usual = target.with_name(target.name + suffix)
+    numbered = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
+
+    def is_free(file: Path) -> bool:
+        """A model that is loaded through a link looks for its data beside the link first."""
+        return not os.path.lexists(file) and not os.path.exists(seen_from / file.name)
+
+    with _locked(target.parent):
+        old = {file for file in _data_of(target) if file.parent == target.parent and file.is_file()}
+        old = {file for file in old if numbered.fullmatch(file.name) or (outside and file == usual)}
+        if not outside:
+            _write_graph(path, model)
+            _remove_unused(old, folders)
+            return
+        spare = target.with_name(f"{target.name}.{os.urandom(8).hex()}.data")
+        data = usual if is_free(usual) else spare
+        with _undone_on_failure(data, target), replacing(path) as partial:
+            _write_data(data, outside, alignment)
+            for file in old:
+                shutil.copymode(file, data)
+            partial.write_bytes(model.SerializeToString())
+        _remove_unused(old, folders)
+        if is_free(usual):
+            with suppress(OSError):  # where there are no hard links, the model is whole as it is
+                os.link(spare, usual)
+                with _undone_on_failure(usual, target):
+                    for tensor, _ in outside:
+                        external_data.relocate(tensor, usual.name)
+                    _write_graph(path, model)
+                spare.unlink()
+
+
+@contextmanager
+def _undone_on_failure(data: Path, model: Path) -> Iterator[None]:
+    """Removes the new file `data` if the block fails before it has replaced `model`."""
+
+    def state() -> tuple[int, ...] | None:
+        return stamp(model.stat()) if model.exists() else None
+
+    before = state()
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if state() == before:
+                data.unlink()
+        raise
+
+
+def _write_graph(path: str | os.PathLike[str], model: onnx.ModelProto) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(model.SerializeToString())
+
+
+def _write_data(path: Path, outside: Outside, alignment: int) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        for tensor, array in outside:
+            external_data.append(tensor, array, file, path.name, alignment)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Makes writers of models take turns in `folder`, if its file system has locks."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked child shares the lock
+        yield
+
+
+def _data_of(model: Path) -> set[Path]:
+    """The data files of `model`; none if it is absent, not ours to read, or no model."""
+    try:
+        return loader.data_files(model)
+    except (FileNotFoundError, PermissionError):
+        return set()
+
+
+def _remove_unused(data: set[Path], folders: Iterable[Path]) -> None:
+    """Removes the files among `data` that no model in `folders` reads, whatever it is called."""
+    with suppress(OSError):  # what cannot be shown to be unused stays
+        for folder in filter(Path.exists, folders if data else ()):
+            for file in folder.iterdir():
+                data = data - _data_of(file)
+        for file in data:
+            file.unlink()

@@ -1,5 +1,0 @@
-"""Layer lists: a JSON file of Caffe-like layers beside a file of weights, read as an ONNX model."""
-
-from jitnet.graph.layerlists.translation import translate
-
-__all__ = ["translate"]

@@ -1,0 +1,45 @@
+"""MatMul, Gemm and Einsum."""
+
+from __future__ import annotations
+
+import jitnet.lang as jl
+from jitnet.errors import ShapeError
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels.contractions import einsum, matmul
+from jitnet.kernels.movement import swapaxes
+from jitnet.lang import Value
+
+converts("MatMul")(matmul)
+
+
+@converts("Gemm")
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if b.ndim != 2:
+        raise ShapeError(f"B must be a matrix, but has the shape {b.shape}")
+    left = swapaxes(a, -1, -2) if transA and a.ndim > 1 else a
+    product = matmul(left, swapaxes(b, 0, 1) if transB else b)
+    y = product * _factor(alpha, a)
+    if c is not None and beta != 0:
+        y = y + c * _factor(beta, a)
+        if y.shape != product.shape:
+            raise ShapeError(f"C of shape {c.shape} does not broadcast to {product.shape}")
+    return jl.cast(y, a.dtype)
+
+
+def _factor(number: float, x: Value) -> float:
+    """A whole factor keeps integers exact."""
+    return int(number) if jl.is_integer(x.dtype) and number == int(number) >= 0 else number
+
+
+@converts("Einsum", since=12)
+def einstein_sum(*operands: Value, equation: str) -> Value:
+    return einsum(equation, *operands)

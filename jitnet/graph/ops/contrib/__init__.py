@@ -1,0 +1,1 @@
+"""onnxruntime's `com.microsoft` nodes."""

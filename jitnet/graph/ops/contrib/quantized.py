@@ -1,0 +1,322 @@
+"""The com.microsoft nodes that onnxruntime's quantizers write."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import jitnet.lang as jl
+from jitnet.errors import ShapeError
+from jitnet.graph.ops import quantization
+from jitnet.graph.ops.contrib.fused import MICROSOFT
+from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
+from jitnet.graph.ops.operands import single
+from jitnet.graph.ops.quantization import matmul_integer, spread
+from jitnet.graph.ops.recurrent import lstm
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels.activations import leaky_relu, softmax
+from jitnet.kernels.axes import replaced
+from jitnet.kernels.contractions import linear
+from jitnet.kernels.creation import full
+from jitnet.kernels.indexing import take
+from jitnet.kernels.movement import (
+    broadcast_to,
+    concatenate,
+    moveaxis,
+    reshape,
+    swapaxes,
+    transpose,
+)
+from jitnet.kernels.pooling import avg_pool, sum_pool
+from jitnet.kernels.precision import widened
+from jitnet.kernels.quantization import dequantize, quantize, quantize_dynamic, unpack
+from jitnet.kernels.reductions import mean
+from jitnet.lang import Operand, Value
+
+
+def _real(q: Value, scale: Value, zero: Value | None) -> Value:
+    return dequantize(q, single(scale), None if zero is None else single(zero))
+
+
+def _stored(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    return quantize(y, single(scale), 0 if zero is None else single(zero), like.dtype)
+
+
+@converts("QuantizeLinear", domain=MICROSOFT)
+def quantize_linear(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
+    return quantization.quantize_linear(x, scale, zero, axis=axis)
+
+
+@converts("DequantizeLinear", domain=MICROSOFT)
+def dequantize_linear(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
+    return quantization.dequantize_linear(x, scale, zero, axis=axis)
+
+
+def _binary(formula: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def node(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value | None,
+        y_scale: Value,
+        y_zero: Value | None = None,
+    ) -> Value:
+        y = formula(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+        return _stored(y, y_scale, y_zero, like=a)
+
+    return node
+
+
+converts("QLinearAdd", domain=MICROSOFT)(_binary(operator.add))
+converts("QLinearMul", domain=MICROSOFT)(_binary(operator.mul))
+
+
+@converts("QLinearWhere", domain=MICROSOFT)
+def qlinear_where(condition: Value, *operands: Value) -> Value:
+    return _binary(lambda a, b: jl.where(condition, a, b))(*operands)
+
+
+@converts("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
+    parts = [_real(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
+    return _stored(concatenate(parts, axis), y_scale, y_zero, like=y_zero)
+
+
+@converts("QLinearSigmoid", domain=MICROSOFT)
+def qlinear_sigmoid(
+    x: Value, scale: Value, zero: Value | None, y_scale: Value, y_zero: Value | None = None
+) -> Value:
+    return _stored(jl.sigmoid(_real(x, scale, zero)), y_scale, y_zero, like=x)
+
+
+@converts("QLinearLeakyRelu", domain=MICROSOFT)
+def qlinear_leaky_relu(
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    return _stored(leaky_relu(_real(x, scale, zero), alpha), y_scale, y_zero, like=x)
+
+
+@converts("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    axes = axis if opset >= 13 else tuple(range(jl.normalize_axis(axis, x.ndim), x.ndim))
+    return _stored(softmax(_real(x, scale, zero), axes), y_scale, y_zero, like=x)
+
+
+@converts("QLinearGlobalAveragePool", domain=MICROSOFT)
+def qlinear_global_average_pool(
+    x: Value, scale: Value, zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
+) -> Value:
+    places = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
+    y = mean(_real(x, scale, zero), tuple(places), keepdims=True)
+    return _stored(y, y_scale, y_zero, like=x)
+
+
+@converts("QLinearAveragePool", domain=MICROSOFT, auto_pad=AUTO_PADS)
+def qlinear_average_pool(
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    channels = -1 if channels_last else 1
+    planes = moveaxis(_real(x, scale, zero), channels, 1)
+    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), bool(ceil_mode)
+    if count_include_pad:  # unlike AveragePool, this also counts a ceil-mode overhang
+        y = sum_pool(planes, *window) / math.prod(kernel_shape)
+    else:
+        y = avg_pool(planes, *window, count_include_pad=False)
+    return _stored(moveaxis(y, 1, channels), y_scale, y_zero, like=x)
+
+
+@converts("QGemm", domain=MICROSOFT)
+def quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    bias: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    left, right = transpose(a) if transA else a, transpose(b) if transB else b
+    total = matmul_integer(left, right, a_zero, b_zero)
+    total, factor = total if bias is None else total + bias, alpha * a_scale * b_scale
+    y = total * (factor if y_scale is None else factor / y_scale)
+    return y if y_zero is None else quantize(y, 1, y_zero, y_zero.dtype)
+
+
+@converts("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = matmul_integer(a, b, a_zero, b_zero) * (widened(a_scale) * b_scale)
+    return jl.cast(y if bias is None else y + bias, b_scale.dtype)
+
+
+@converts("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    x: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    a, a_scale, a_zero = quantize_dynamic(x)
+    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converts(
+    "DynamicQuantizeLSTM", domain=MICROSOFT, direction=("forward", "reverse", "bidirectional")
+)
+def dynamic_quantize_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    *others: Value,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    outputs: int = 3,
+) -> tuple[Value, ...]:
+    """Only the weights are quantized here: the inputs and the states keep their precision."""
+    *optional, w_scale, w_zero, r_scale, r_zero = others
+
+    def weights(q: Value, scale: Value, zero: Value) -> Value:
+        each = q.shape[0], -1, 1
+        return dequantize(swapaxes(q, 1, 2), reshape(scale, each), reshape(zero, each))
+
+    return lstm(
+        *(x, weights(w, w_scale, w_zero), weights(r, r_scale, r_zero), *optional),
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+        outputs=outputs,
+    )
+
+
+def _leading(x: Value, shape: Sequence[int]) -> Value:
+    """The corner of `x` that has `shape`: all but the padding of its last byte or block."""
+    if x.ndim != len(shape) or any(map(operator.lt, x.shape, shape)):
+        raise ShapeError(f"expected at least {tuple(shape)} packed numbers, but got {x.shape}")
+    return jl.compute(shape, lambda *index: x[index])
+
+
+# `accuracy_level` is the least precision that will do, and float32 is the highest.
+@converts("MatMulNBits", domain=MICROSOFT, bits=(2, 4, 8), weight_prepacked=(0,))
+def matmul_n_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Value:
+    """Each of the N rows of weights has K numbers, in blocks or else in the given `groups`."""
+    blocks = -(-K // block_size)
+    if packed.size == 0:  # an omitted projection
+        expected = N, blocks, block_size * bits // 8
+        if packed.ndim != 3 or any(
+            a not in (0, b) for a, b in zip(packed.shape, expected, strict=True)
+        ):
+            raise ShapeError(f"an empty B is {expected} with zeros for sizes, not {packed.shape}")
+        if x.shape[-1:] != (K,):
+            raise ShapeError(f"the last axis of A must be K = {K}, but its shape is {x.shape}")
+        shape = (*x.shape[:-1], N)
+        return full(shape, 0, x.dtype) if bias is None else broadcast_to(bias, shape)
+    q = reshape(unpack(packed, bits), (N, blocks * block_size))
+
+    def for_each_weight(parameter: Value) -> Value:
+        rows = reshape(parameter, (N, -1))
+        rows = _leading(unpack(rows, bits), (N, blocks)) if rows.dtype == "uint8" else rows
+        if groups is not None:
+            return take(widened(rows), _leading(groups, (K,)), axis=1)
+        return jl.compute((N, K), lambda n, k: rows[n, k // block_size], "float32")
+
+    zero: Operand = 2 ** (bits - 1) if zeros is None else for_each_weight(zeros)
+    weights = dequantize(_leading(q, (N, K)), for_each_weight(scales), zero)
+    return linear(x, jl.cast(weights, x.dtype), bias)
+
+
+@converts("GatherBlockQuantized", domain=MICROSOFT, bits=(2, 4, 8))
+def gather_block_quantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """An index that is out of range gives zeros."""
+    packed, axis = data.dtype == "uint8", jl.normalize_axis(quantize_axis, data.ndim)
+    q = unpack(data, bits) if packed else data
+    block_size = block_size or q.shape[axis]
+    blocked = replaced(q.shape, axis, -(-q.shape[axis] // block_size))
+
+    along = jl.normalize_axis(gather_axis, q.ndim)
+    wide, length = jl.cast(indices, "int64"), q.shape[along]
+    valid = (wide >= -length) & (wide < length)
+    indices = jl.where(valid, wide, 0)
+
+    def gathered(parameter: Value) -> Value:
+        each = spread(broadcast_to(parameter, blocked), q, axis, block_size)
+        return take(each, indices, gather_axis) if each.ndim else each
+
+    zero: Operand = 2 ** (bits - 1) if packed else 0
+    if zeros is not None:
+        zero = gathered(_leading(unpack(zeros, bits), blocked) if packed else zeros)
+    y = dequantize(take(q, indices, gather_axis), widened(gathered(scales)), zero)
+    valid = reshape(valid, (*valid.shape, *[1] * (q.ndim - 1 - along)))
+    return jl.cast(jl.where(valid, y, 0), scales.dtype)

@@ -1,0 +1,49 @@
+"""The nodes whose output shapes depend on data."""
+
+from __future__ import annotations
+
+import jitnet.lang as jl
+from jitnet.graph.ops.operands import single
+from jitnet.graph.ops.registry import converts
+from jitnet.kernels import dynamic_shapes
+from jitnet.kernels.movement import concatenate, split, transpose
+from jitnet.lang import Operand, Value
+
+
+@converts("NonZero", since=9)
+def non_zero(x: Value) -> Value:
+    return transpose(dynamic_shapes.argwhere(x))
+
+
+@converts("Compress", since=9)
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    return dynamic_shapes.compress(condition, x, axis)
+
+
+@converts("Unique", since=11)
+def unique(
+    x: Value, *, axis: int | None = None, sorted: int = 1, outputs: int = 4
+) -> tuple[Value, ...]:
+    return dynamic_shapes.unique_all(x, axis, sorted=bool(sorted))[:outputs]
+
+
+@converts("NonMaxSuppression", since=10, center_point_box=(0, 1))
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    max_per_class: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    if center_point_box:
+        centres, sizes = split(boxes, 2, axis=-1)
+        boxes = concatenate([centres - sizes / 2, centres + sizes / 2], axis=-1)
+    thresholds = _number(iou_threshold, 0), _number(score_threshold, -jl.inf)
+    most = 0 if max_per_class is None else single(max_per_class)
+    return dynamic_shapes.non_max_suppression(boxes, scores, *thresholds, most)
+
+
+def _number(x: Value | None, default: float) -> Operand:
+    return default if x is None else single(x)

@@ -1,0 +1,1 @@
+"""The `ai.onnx.ml` nodes."""

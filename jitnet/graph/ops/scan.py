@@ -1,0 +1,130 @@
+"""Scan and SequenceMap, rewritten as Loop, so that one loop is traced and one is interpreted."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jitnet.errors import ModelError
+from jitnet.graph.ir.graph import Graph, Node, TensorInfo
+
+_SERIALS = itertools.count()  # a node's own name need not be unique
+
+
+def as_loops(node: Node) -> list[Node]:
+    """The nodes that stand for `node`: itself, unless it is a Scan or a SequenceMap."""
+    if node.kind == "SequenceMap":
+        return _sequence_map(node, node.attributes["body"])
+    if node.kind == "Scan":
+        return (_scan if node.opset >= 9 else _batched_scan)(node, node.attributes["body"])
+    return [node]
+
+
+class _Nodes(list[Node]):
+    """Nodes that are being written in the name of `origin`, with fresh names for their results."""
+
+    def __init__(self, origin: Node) -> None:
+        self._name = origin.label
+
+    def fresh(self) -> str:
+        return f"{self._name}#step{next(_SERIALS)}"
+
+    def add(self, kind: str, *inputs: str, to: str = "", **attributes: Any) -> str:
+        output = to or self.fresh()
+        self.several(kind, inputs, [output], **attributes)
+        return output
+
+    def several(
+        self, kind: str, inputs: Iterable[str], outputs: Iterable[str], **attributes: Any
+    ) -> None:
+        domain, _, op_type = kind.rpartition("::")
+        self.append(Node(op_type, (*inputs,), (*outputs,), attributes, self._name, domain, 21))
+
+    def as_body(
+        self, counter: str, states: Sequence[TensorInfo], results: Iterable[TensorInfo], like: Graph
+    ) -> Graph:
+        """These nodes as the body of a loop with no condition, and with the constants of `like`."""
+        going = TensorInfo(self.fresh())
+        inputs = TensorInfo(counter), going, *states
+        return Graph(tuple(self), inputs, (going, *results), like.constants)
+
+
+def _steps(node: Node, side: str, count: int) -> list[dict[str, int]]:
+    """For each scanned input or stacked output, along which axis it runs, and which way."""
+    axes = node.attributes.get(f"scan_{side}_axes", [0] * count)
+    directions = node.attributes.get(f"scan_{side}_directions", [0] * count)
+    if not len(axes) == len(directions) == count:
+        raise ModelError(f"{node} needs {count} scan_{side}_axes, and as many directions")
+    return [{"axis": axis, "reverse": way} for axis, way in zip(axes, directions, strict=True)]
+
+
+def _miscounted(node: Node) -> ModelError:
+    return ModelError(f"the inputs and outputs of {node} and its body do not agree in number")
+
+
+def _count_states(node: Node, inputs: Sequence[str], body: Graph) -> int:
+    scanned: int = node.attributes["num_scan_inputs"]
+    states = len(inputs) - scanned
+    fits = len(body.inputs) == len(inputs) and len(body.outputs) == len(node.outputs)
+    if not fits or scanned < 1 or not 0 <= states <= len(node.outputs):
+        raise _miscounted(node)
+    return states
+
+
+def _scan(node: Node, body: Graph) -> list[Node]:
+    states = _count_states(node, node.inputs, body)
+    scanned, stacked = node.inputs[states:], node.outputs[states:]
+    outer, inner = _Nodes(node), _Nodes(node)
+    pairs = zip(scanned, _steps(node, "input", len(scanned)), strict=True)
+    lines = [outer.add("jitnet::ToSteps", name, to="", **way) for name, way in pairs]
+    counter, stacks = inner.fresh(), [outer.fresh() for _ in stacked]
+    for line, element in zip(lines, body.inputs[states:], strict=True):
+        inner.add("jitnet::Step", line, counter, to=element.name)
+    inner += body.nodes
+    outer.several(
+        "Loop",
+        [outer.add("jitnet::StepCount", *lines), "", *node.inputs[:states]],
+        [*node.outputs[:states], *stacks],
+        body=inner.as_body(counter, body.inputs[:states], body.outputs, body),
+    )
+    for stack, name, way in zip(stacks, stacked, _steps(node, "output", len(stacked)), strict=True):
+        outer.add("jitnet::FromSteps", stack, to=name, **way)
+    return outer
+
+
+def _batched_scan(node: Node, body: Graph) -> list[Node]:
+    """Opset 8's Scan, whose operands all have a batch axis: a scan inside a scan over it."""
+    lengths, *operands = node.inputs or [""]
+    states, entry = _count_states(node, operands, body), _Nodes(node)
+    inputs, length = [entry.fresh() for _ in operands], entry.fresh()
+    scanned, outputs = inputs[states:], [entry.fresh() for _ in node.outputs]
+    if lengths:
+        scanned = [entry.add("jitnet::FirstSteps", name, length) for name in scanned]
+    directions = node.attributes.get("directions", [0] * len(scanned))
+    settings = {"num_scan_inputs": len(scanned), "scan_input_directions": directions}
+    entry.several("Scan", [*inputs[:states], *scanned], outputs, body=body, **settings)
+    if lengths:
+        outputs[states:] = [entry.add("jitnet::AllSteps", x, inputs[-1]) for x in outputs[states:]]
+        operands, inputs = [*operands, lengths], [*inputs, length]
+    one = Graph(tuple(entry), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
+    whole = Node("Scan", (*operands,), node.outputs, {"num_scan_inputs": len(inputs)}, node.label)
+    return _scan(whole, one)
+
+
+def _sequence_map(node: Node, body: Graph) -> list[Node]:
+    fits = len(body.inputs) == len(node.inputs) and len(body.outputs) == len(node.outputs)
+    if not fits or not node.inputs:
+        raise _miscounted(node)
+    outer, inner = _Nodes(node), _Nodes(node)
+    counter, lists = inner.fresh(), [TensorInfo(inner.fresh()) for _ in body.outputs]
+    for name, element in zip(node.inputs, body.inputs, strict=True):
+        inner.add("jitnet::Item", name, counter, to=element.name)
+    inner += body.nodes
+    pairs = zip(lists, body.outputs, strict=True)
+    longer = [TensorInfo(inner.add("SequenceInsert", old.name, item.name)) for old, item in pairs]
+    count = outer.add("SequenceLength", node.inputs[0])
+    empty = [outer.add("SequenceEmpty") for _ in lists]
+    loop_body = inner.as_body(counter, lists, longer, body)
+    outer.several("Loop", [count, "", *empty], node.outputs, body=loop_body)
+    return outer

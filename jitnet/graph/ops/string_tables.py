@@ -1,0 +1,116 @@
+"""The tables of strings in a node's attributes, split off so that the rest of it is numeric."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitnet.compiler.ir.dtypes import FLOAT32, INT64, Array
+from jitnet.errors import ModelError
+from jitnet.graph.ir.graph import Node
+from jitnet.graph.ir.values import STRING, is_text
+from jitnet.kernels.lookups import last_positions
+
+ML = "ai.onnx.ml"
+
+_ENCODERS = (f"{ML}::LabelEncoder", f"{ML}::CategoryMapper")
+_OF_INPUT = {
+    f"{ML}::OneHotEncoder": ("cats_strings", "cats_int64s"),
+    "TfIdfVectorizer": ("pool_strings", "pool_int64s"),
+}
+"""The attribute with the strings that a node looks for, and its twin for integers."""
+_OF_OUTPUT = {
+    f"{ML}::LinearClassifier": ("classlabels_strings", "classlabels_ints"),
+    f"{ML}::TreeEnsembleClassifier": ("classlabels_strings", "classlabels_int64s"),
+}
+"""Likewise, for the strings that it gives."""
+_TYPES = {"string": (STRING, "_Unused"), "int64": (INT64, -1), "float": (FLOAT32, -0.0)}
+"""The types in the names of an encoder's attributes, each with its default value."""
+
+_SERIALS = itertools.count()
+_SPLIT: weakref.WeakKeyDictionary[Node, list[Node]] = weakref.WeakKeyDictionary()
+
+
+class Table(NamedTuple):
+    """A map that the host applies."""
+
+    positions: Mapping[Any, int]
+    """Where the value for each key is. None stands for NaN."""
+    values: Array
+    """The last is for all other keys."""
+
+
+def with_lookups(node: Node) -> list[Node]:
+    """The nodes that stand for `node`. Their tables are built once, and live as long as it does."""
+    split = _as_lookup if node.kind in _ENCODERS else _beside_lookup
+    if node not in _SPLIT and (parts := split(node)):
+        _SPLIT[node] = parts
+    return _SPLIT.get(node, [node])
+
+
+def _as_lookup(node: Node) -> list[Node]:
+    """An encoder as one Lookup. Those that have no `keys` also map their numbers to strings."""
+    keys, values = encoder_table(node.attributes)
+    if not is_text(keys) and not is_text(values):
+        return []
+    tables = [(keys, values)]
+    if not any(name.startswith("keys") for name in node.attributes):
+        tables.append((values[:-1], _with_default(keys, node.attributes)))
+    return [_lookup(node, node.inputs, node.outputs, *tables)]
+
+
+def _beside_lookup(node: Node) -> list[Node]:
+    """The node with numbers for its strings, and a Lookup that translates its input or output."""
+    textual, numeric = _OF_INPUT.get(node.kind) or _OF_OUTPUT.get(node.kind) or ("", "")
+    if not (strings := node.attributes.get(textual)):
+        return []
+    words, codes = np.unique(np.array(strings, STRING), return_inverse=True)
+    attributes = {**node.attributes, textual: [], numeric: codes.tolist()}
+    numbers, inner = np.arange(len(words)), (f"{node.label}#codes{next(_SERIALS)}",)
+    if node.kind in _OF_INPUT:
+        encode = _lookup(node, node.inputs, inner, (words, np.append(numbers, -1)))
+        return [encode, replace(node, inputs=inner, attributes=attributes)]
+    decode = _lookup(node, inner, node.outputs[:1], (numbers, np.append(words, "")))
+    return [replace(node, outputs=inner + node.outputs[1:], attributes=attributes), decode]
+
+
+def _lookup(
+    origin: Node, inputs: tuple[str, ...], outputs: tuple[str, ...], *tables: tuple[Array, Array]
+) -> Node:
+    """A Lookup, with a table for strings or for numbers, or with one for each."""
+    attributes = {
+        "of_strings" if is_text(keys) else "of_numbers": Table(last_positions(keys), values)
+        for keys, values in tables
+    }
+    return Node("Lookup", inputs, outputs, attributes, origin.label, "jitnet")
+
+
+def encoder_table(attributes: Mapping[str, Any]) -> tuple[Array, Array]:
+    """The keys of a LabelEncoder or a CategoryMapper, and their values followed by the default."""
+    if (classes := attributes.get("classes_strings", attributes.get("cats_strings"))) is not None:
+        numbers = attributes.get("cats_int64s", range(len(classes)))
+        keys, values = np.array(classes, STRING), np.array(numbers, INT64)
+    else:
+        keys, values = _listed(attributes, "keys"), _listed(attributes, "values")
+    if keys.ndim != 1 or keys.shape != values.shape:
+        raise ModelError(f"a table has {keys.size} keys, but {values.size} values")
+    return keys, _with_default(values, attributes)
+
+
+def _listed(attributes: Mapping[str, Any], side: str) -> Array:
+    spellings = {f"{side}_{name}s": dtype for name, (dtype, _) in _TYPES.items()}
+    given = [name for name in (*spellings, f"{side}_tensor") if name in attributes]
+    if len(given) != 1:
+        raise ModelError(f"a table must have one attribute for its {side}, but it has {given}")
+    return np.asarray(attributes[given[0]], spellings.get(given[0]))
+
+
+def _with_default(values: Array, attributes: Mapping[str, Any]) -> Array:
+    name = {"O": "string", "f": "float"}.get(values.dtype.kind, "int64")
+    default = attributes.get("default_tensor", attributes.get(f"default_{name}", _TYPES[name][1]))
+    return np.append(values, np.asarray(default, values.dtype).flat[:1])

@@ -1,0 +1,177 @@
+"""The Variables that stand for a model's constants, and its graph with those as inputs."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from jitnet.compiler.constants import drop_pages
+from jitnet.compiler.ir.dtypes import Array, is_float
+from jitnet.eager.variables import Variable
+from jitnet.graph.io.proto import Document, stored_tensors
+from jitnet.graph.ir.graph import Graph, Node, TensorInfo, with_subgraphs
+from jitnet.graph.training.infer_parameters import (
+    Role,
+    is_parameter,
+    transposed_copies,
+    uses_of_constants,
+)
+from jitnet.graph.training.modes import SWITCHED, in_evaluation
+from jitnet.graph.training.prng_keys import Keys
+from jitnet.graph.training.untying import Untied
+from jitnet.utils.identity import Identity
+
+_VERSION = attrgetter("_version")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """What one constant of the file has become."""
+
+    name: str
+    """The name of the Variable. That is the file's, numbered if several graphs use it."""
+    variable: Variable
+    is_statistic: bool = False
+    aliases: tuple[str, ...] = ()
+    """The constant's own name, and those of the nodes that read it."""
+    transposed: bool = False
+    """Whether the constant is a transposed copy of the Variable."""
+    origin: str | None = None
+    """The name of the weight that it was untied from."""
+
+    def array(self) -> Array:
+        """The present elements, as the file lays them out."""
+        array = self.variable.__array__()
+        return array.T if self.transposed else array
+
+
+class Store:
+    """The weights of one loaded file. Models that are pruned from it share them."""
+
+    def __init__(
+        self, document: Document, graph: Graph, device: str, trains: bool, untied: list[Untied]
+    ) -> None:
+        """Unless it `trains`, only running statistics can change."""
+        self.document, self.trains = document, trains
+        self._weights: dict[Identity, Weight] = {}
+        kinds = {node.kind for inner in graph.all_graphs() for node in inner.nodes}
+        if trains or "BatchNormalization" in kinds:
+            self._find(graph, device, untied)
+
+    def weight(self, array: Array) -> Weight | None:
+        """What has become of the constant `array`, unless it stays one."""
+        return self._weights.get(Identity(array))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Store:
+        """Only the Variables can change, so all else is shared."""
+        store = copy.copy(self)
+        store._weights = {
+            key: replace(weight, variable=copy.deepcopy(weight.variable, memo))
+            for key, weight in self._weights.items()
+        }
+        return store
+
+    def _find(self, graph: Graph, device: str, untied: list[Untied]) -> None:
+        uses, constants = uses_of_constants(graph), _constants(graph)
+        tensors = stored_tensors(self.document.proto)
+        stored = {Identity(self.document.array(tensor)): tensor.name for tensor in tensors}
+        parameters = []
+        for key, (name, own_name, array) in constants.items():
+            if key not in stored:  # it could not be saved
+                continue
+            role, initializer = uses[key].role, stored[key] == own_name
+            if self.trains and is_parameter(array, role, initializer):
+                parameters.append(array)
+            elif role is Role.STATISTIC and is_float(array.dtype):
+                variable = Variable(array, requires_grad=False, device=device)
+                self._weights[key] = Weight(name, variable, is_statistic=True)
+        originals = {Identity(twin): original for twin, original in transposed_copies(parameters)}
+        for key in map(Identity, parameters):
+            name, own_name, array = constants[key]
+            aliases = own_name, *filter(None, uses[key].readers)
+            if key in originals:
+                original = self._weights[Identity(originals[key])]
+                self._weights[key] = replace(original, aliases=aliases, transposed=True)
+            else:
+                self._weights[key] = Weight(name, Variable(array, device=device), aliases=aliases)
+            drop_pages(array)
+        for pair in untied:
+            key, origin = (Identity(self.document.array(tensor)) for tensor in pair)
+            if key in self._weights:
+                self._weights[key] = replace(self._weights[key], origin=constants[origin].name)
+
+
+class _Constant(NamedTuple):
+    name: str
+    """One that no other tensor has, in any graph."""
+    own_name: str
+    array: Array
+
+
+def _constants(graph: Graph) -> dict[Identity, _Constant]:
+    """The constants of `graph` and of the graphs in it, each array once."""
+    graphs = list(graph.all_graphs())
+    definitions = Counter(name for inner in graphs for name in inner.names)
+    found: dict[Identity, _Constant] = {}
+    for number, inner in enumerate(graphs):
+        for name, array in inner.constants.items():
+            distinct = name if definitions[name] == 1 or inner is graph else f"{name}#{number}"
+            found.setdefault(Identity(array), _Constant(distinct, name, array))
+    return found
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """One model's share of a store."""
+
+    original: Graph
+    store: Store
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        """Those that the graph reads."""
+        arrays = (a for graph in self.original.all_graphs() for a in graph.constants.values())
+        return list(dict.fromkeys(filter(None, map(self.store.weight, arrays))))
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """What to feed `graph`, besides the model's inputs."""
+        return {weight.name: weight.variable for weight in self.weights}
+
+    @cached_property
+    def switches(self) -> frozenset[str]:
+        """The types of its nodes that act otherwise in training."""
+        kinds = (node.kind for graph in self.original.all_graphs() for node in graph.nodes)
+        return frozenset(SWITCHED).intersection(kinds)
+
+    @cached_property
+    def keys(self) -> Keys:
+        """What its random nodes draw from."""
+        return Keys(self.graph)
+
+    def varies(self) -> bool:
+        """Whether the Variables must be read, since the file's constants will not do."""
+        return self.store.trains or any(map(_VERSION, self.variables.values()))
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The graph in which each Variable is an input."""
+        graph = self._without_weights(self.original)
+        graph = in_evaluation(graph) if self.store.trains else graph
+        fed = (TensorInfo(name, v.dtype, v.shape) for name, v in self.variables.items())
+        return replace(graph, inputs=(*graph.inputs, *fed))
+
+    def _without_weights(self, graph: Graph) -> Graph:
+        constants, nodes = {}, []
+        for name, array in graph.constants.items():
+            if (weight := self.store.weight(array)) is None:
+                constants[name] = array
+            elif weight.name != name:
+                kind = "Transpose" if weight.transposed else "Identity"
+                nodes.append(Node(kind, (weight.name,), (name,), opset=21))
+        nodes += (with_subgraphs(node, self._without_weights) for node in graph.nodes)
+        return replace(graph, nodes=tuple(nodes), constants=constants)

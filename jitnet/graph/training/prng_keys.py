@@ -1,0 +1,101 @@
+"""Giving each node that draws random numbers a key, which is new at every run and every round.
+
+A node with no seed follows `jn.seed`. One with a seed follows that and the number of the run, so
+a model gives the same series of draws each time that it is loaded.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from jitnet.compiler.ir.dtypes import INT64, Array
+from jitnet.eager.ops.rng import advance, next_key
+from jitnet.eager.variables import Variable
+from jitnet.graph.ir.graph import Graph, Node, TensorInfo, with_subgraphs
+from jitnet.graph.ops.random import DRAWING
+from jitnet.graph.ops.scan import as_loops
+from jitnet.graph.ops.steps import DOMAIN
+from jitnet.graph.ops.support import Converters
+from jitnet.lang.tracing import LOCK
+
+_FRESH, _RUN = "jitnet#key", "jitnet#run"
+"""The inputs that keys are made from."""
+
+
+class Keys:
+    """Makes the inputs that `with_keys` adds to a graph. One that draws nothing needs none."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._sources = frozenset(_sources(graph, {}))
+        seeded = _RUN in self._sources
+        self._run = Variable(np.array(0, INT64), requires_grad=False) if seeded else None
+
+    def for_a_run(self, dropping: bool) -> dict[str, Any]:
+        """The inputs by name. If `dropping`, the graph's Dropout nodes are in training."""
+        fed = {_FRESH: next_key()} if dropping or _FRESH in self._sources else {}
+        if self._run is not None:
+            with LOCK:  # two threads must not count as the same run
+                fed[_RUN] = self._run.assign(advance(self._run)).detach()
+        return fed
+
+
+def with_keys(graph: Graph, converters: Converters) -> Graph:
+    """`graph` with a key as the first input of each node that draws."""
+    keyed = _Keying(converters).graph(graph, {}, ())
+    return replace(keyed, inputs=(*graph.inputs, *(TensorInfo(n, INT64) for n in (_FRESH, _RUN))))
+
+
+def _source(node: Node, constants: Mapping[str, Array]) -> str | None:
+    """The input that the node's key is made from; None if it draws nothing."""
+    if node.kind == "Dropout":
+        mode = "".join(node.inputs[2:3])
+        if not mode or (mode in constants and not constants[mode].any()):
+            return None
+    if node.kind not in DRAWING:
+        return None
+    return _RUN if "seed" in node.attributes else _FRESH
+
+
+def _sources(graph: Graph, outer: Mapping[str, Array]) -> Iterator[str]:
+    constants = {**outer, **graph.constants}
+    for node in graph.nodes:
+        if source := _source(node, constants):
+            yield source
+        for inner in node.subgraphs:
+            yield from _sources(inner, constants)
+
+
+@dataclass(frozen=True)
+class _Keying:
+    converters: Converters
+    sites: dict[Node, int] = field(default_factory=dict)
+    """A number for each node. A Gradient's body shares its nodes, and so repeats their draws."""
+
+    def graph(self, graph: Graph, outer: Mapping[str, Array], counters: tuple[str, ...]) -> Graph:
+        """`counters` name the rounds of the loops around `graph`."""
+        constants = {**outer, **graph.constants}
+        parts = (part for whole in graph.nodes for part in as_loops(whole))
+        nodes = (keyed for node in parts for keyed in self._nodes(node, constants, counters))
+        return replace(graph, nodes=tuple(nodes))
+
+    def _nodes(
+        self, node: Node, constants: Mapping[str, Array], counters: tuple[str, ...]
+    ) -> list[Node]:
+        def inner(graph: Graph) -> Graph:
+            counter = [graph.inputs[0].name] if node.kind == "Loop" else []
+            return self.graph(graph, constants, (*counters, *counter))
+
+        source = _source(node, constants)
+        if source is None or self.converters.is_custom(node):
+            return [with_subgraphs(node, inner)]
+        salt = site = self.sites.setdefault(node, len(self.sites))
+        if source == _RUN:
+            [salt] = struct.unpack("<q", struct.pack("<d", node.attributes["seed"]))
+        key = f"{_FRESH}{site}"
+        maker = Node("Key", (source, *counters), (key,), {"salt": salt}, node.name, DOMAIN)
+        return [maker, replace(node, domain=DOMAIN, inputs=(key, *node.inputs))]

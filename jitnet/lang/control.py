@@ -1,0 +1,238 @@
+"""What one element's formula cannot say: scatter, scan, sort, and loops over whole values."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitnet.compiler.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT64,
+    arithmetic_type,
+    is_float,
+    is_half,
+    limits,
+    narrow_form,
+)
+from jitnet.compiler.ir.expr import TRUE, Expr, State, const
+from jitnet.compiler.ir.graph import Carried, Loop, Node, Part, Scan, Scatter, Scope, Sort, Stack
+from jitnet.compiler.symbolic import bounds_checks, build, index
+from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
+from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
+from jitnet.lang.functions import bitcast, cast, clip, isnan, maximum, where
+from jitnet.lang.promotion import Type, promote
+from jitnet.lang.reductions import settle
+from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
+from jitnet.lang.shapes import known
+from jitnet.lang.tracing import current, mistake, user_line
+from jitnet.lang.values import (
+    Value,
+    as_value,
+    call_with,
+    checked,
+    compute,
+    domain_of,
+    node_of,
+    out_of_range,
+    position_in,
+)
+from jitnet.utils import pytree
+
+_COMBINE = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "set": None}
+
+
+def normalize_axis(axis: int, ndim: int) -> int:
+    """`axis` counted from the front."""
+    if not hasattr(axis, "__index__"):
+        raise ArgumentError(f"an axis must be an integer, not {axis!r:.60}")
+    if not -ndim <= axis < ndim:
+        raise AxisError(f"axis {axis} is out of range for {ndim} axes")
+    return int(axis) % ndim
+
+
+def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "add") -> Value:
+    """`base`, with the `(index, value)` that `step(*i)` gives for each `i` in `domain` merged in.
+
+    `combine` is "add", "mul", "max", "min" or "set". Updates to one element apply in row-major
+    order of `domain`. A third result of `step` is a condition, without which it is skipped.
+
+    The result has the type of `base`, unless that could not hold the updates: floats promote a
+    base of integers, and any type promotes one made of Python numbers. Sums and products of
+    float16 and bfloat16 accumulate in float32.
+    """
+    if combine not in _COMBINE:
+        raise ArgumentError(f"combine must be one of {', '.join(_COMBINE)}, not {combine!r}")
+    base = as_value(base)
+    axes, trace = domain_of(domain), current()
+    update = call_with(step, axes)
+    if not isinstance(update, tuple) or len(update) not in (2, 3):
+        raise mistake("the step of jl.scatter must return (index, value)")
+    base = _promoted(base, as_scalar(update[1]))
+    dtype = base.dtype
+    accumulates = is_half(dtype) and combine in ("add", "mul")
+    # Of a narrow type, a backend could only combine the bytes.
+    if accumulates or (narrow_form(dtype) and combine != "set"):
+        base = cast(base, arithmetic_type(dtype))
+    position, element = position_in(base, update[0]), as_scalar(update[1])._stored(base.dtype)
+    wanted = as_scalar(update[2])._stored(BOOL) if len(update) == 3 else TRUE
+    holds = bounds_checks.unproven(position, node_of(base).shape, trace.guards)
+    parts = [build.require(holds, element, out_of_range(base)), *position]
+    parts = [build.apply("where", wanted, part, const(0, part.dtype)) for part in parts]
+    element = checked(parts, axes)[0]  # it carries the checks of the index too
+    mask, *target = bounds_checks.gather_checks([build.all_of([wanted, holds]), *position])[0]
+    op = _COMBINE[combine]
+    if base.dtype == BOOL and op is not None:
+        op = "maximum" if op in ("add", "maximum") else "minimum"
+    update = axes, tuple(target), element, mask, op
+    node = Scatter(node_of(base).shape, base.dtype, node_of(base), *update, **trace.place())
+    return Value(node) if dtype == base.dtype else cast(Value(node), dtype)
+
+
+def _promoted(base: Value, update: Scalar) -> Value:
+    """`base` in the type of the scatter's result."""
+    common = promote([Type(base.dtype), update._type]).dtype
+    if common == base.dtype or (is_float(common) and not is_float(update.dtype)):
+        return base
+    if base._retyped:
+        return base._retyped(common)
+    return cast(base, common) if is_float(common) and not is_float(base.dtype) else base
+
+
+def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:
+    """The states that `step(state, *index)` goes through along `axis`, starting from `init`.
+
+    A state is a scalar or a tuple of them; the result is a value for each. `init` may also be a
+    function of the other axes' indices.
+    """
+    axes, trace = domain_of(shape), current()
+    axis = normalize_axis(axis, len(axes))
+    if callable(init):
+        init = call_with(init, axes[:axis] + axes[axis + 1 :])
+    states, initial, following = settle(init, lambda state: call_with(step, axes, state))
+    holders = tuple(state._expr for state in states if isinstance(state._expr, State))
+    initial, following = checked(initial, axes), checked(following, axes, holders)
+    sizes = tuple(map(build.extent, axes))
+    whole = Scan(
+        sizes, BOOL, axes, axis, holders, tuple(initial), tuple(following), **trace.place()
+    )
+    parts = (Part(sizes, s.dtype, whole, i, **trace.place()) for i, s in enumerate(holders))
+    results = [cast(Value(part), s.dtype) for part, s in zip(parts, states, strict=True)]
+    return pytree.unflatten(pytree.flatten(init)[1], results)
+
+
+def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Value]:
+    """The elements of `x` sorted along `axis`, and where each came from.
+
+    Equal elements keep their order, and NaN counts as the greatest.
+    """
+    x = as_value(x)
+    axis = normalize_axis(axis, x.ndim)
+    length, others = x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
+
+    def key(*index: Scalar) -> Scalar:
+        rank = _rank(x[(*index[:axis], index[-1], *index[axis:-1])])
+        return ~rank if descending else rank
+
+    keys = node_of(compute((*others, length), key))
+    order = Value(Sort(keys.shape, INT64, keys, **current().place()))
+
+    def source(*index: Scalar) -> Scalar:
+        # The clamp changes nothing, but shows the compiler that the position is in range.
+        position: Scalar = order[(*index[:axis], *index[axis + 1 :], index[axis])]
+        return as_scalar(clip(position, 0, length - 1))
+
+    values = compute(x.shape, lambda *i: x[(*i[:axis], source(*i), *i[axis + 1 :])])
+    return values, compute(x.shape, source)
+
+
+def _rank(x: Scalar) -> Scalar:
+    """An int64 that sorts as `x` does."""
+    if not is_float(x.dtype):
+        return bitcast(x ^ 2**63, INT64) if x.dtype == np.uint64 else cast(x, INT64)
+    x = cast(x, FLOAT32) if is_half(x.dtype) else x
+    bits = bitcast(x, f"int{8 * x.dtype.itemsize}")
+    greatest = limits(bits.dtype)[1]
+    return cast(where(isnan(x), greatest, where(bits < 0, -(bits & greatest), bits)), INT64)
+
+
+def loop(
+    n: Any, state: Any, body: Callable[..., Any], *, proceed: Callable[[Any], Any] | None = None
+) -> Any:
+    """The state after `n` rounds of `body(k, state)`, which repeat natively.
+
+    `n` is an integer, a size or a 0-d value. A state is a value, or a tuple, list or dict of
+    them, and keeps its shapes and types. `body` may also take the state alone. The loop ends
+    early after a round whose new state makes `proceed(state)` false.
+    """
+    step: Callable[..., Any] = body if _takes_two(body) else lambda _, state: body(state)
+    trace, fixed = current(), proceed is None and as_index(n, "a count").is_size
+    final = _repeat(n, state, lambda k, state: (step(k, state), ()), proceed)[0]
+    if fixed or not trace.leaves or trace.scope is not None:
+        return final
+
+    # Backward stacks the state of each round, so the rounds are first counted and then fixed.
+    def counting(k: Scalar, pair: tuple[Any, Value]) -> tuple[Any, Any]:
+        return (step(k, pair[0]), pair[1] + 1), ()
+
+    if proceed is not None:
+        n = _repeat(n, (state, 0), counting, lambda pair: proceed(pair[0]))[0][1]
+    return loop(known(maximum(as_value(n), 0))[0], state, step)
+
+
+def unfold(n: int, state: Any, body: Callable[[Scalar, Any], tuple[Any, Any]]) -> tuple[Any, Any]:
+    """A `loop` whose body returns `(state, outputs)`; the outputs stack along a new first axis."""
+    return _repeat(build.extent(domain_of(n)[0]), state, body, None)
+
+
+def _takes_two(body: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(body).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind != p.KEYWORD_ONLY]
+    return len(required) != 1 or required[0].kind == required[0].VAR_POSITIONAL
+
+
+def _repeat(
+    n: Any, state: Any, body: Callable[..., tuple[Any, Any]], proceed: Callable[[Any], Any] | None
+) -> tuple[Any, Any]:
+    trace = current()
+    rounds = n if isinstance(n, Expr) else as_index(n, "a count")
+    count = rounds if rounds.is_size else node_of(Scalar(rounds))
+    leaves, structure = pytree.flatten(state)
+    initial = [node_of(leaf) for leaf in leaves]
+    exact = rounds.is_size and proceed is None
+    counter = index.variable(rounds if rounds.is_size else const(LARGEST_SIZE))
+    scope = trace.scope = Scope(counter, exact, trace.scope)
+    try:
+        carried = [Carried(node.shape, node.dtype, **trace.place()) for node in initial]
+        after, outputs = body(
+            Scalar(scope.counter, INDEX), pytree.unflatten(structure, map(Value, carried))
+        )
+        following = _like(pytree.flatten(after)[0], carried)
+        kept, kept_structure = pytree.flatten(outputs)
+        stacked = [node_of(output) for output in kept]
+        test = proceed and node_of(cast(cast(as_value(proceed(after)), BOOL), INT64))
+    finally:
+        trace.scope = scope.parent
+    parts = tuple(carried), tuple(initial), tuple(following)
+    whole = Loop((), BOOL, scope, count, *parts, test, **trace.place())
+    final = [Part(n.shape, n.dtype, whole, i, **trace.place()) for i, n in enumerate(initial)]
+    stacks = [Stack((rounds, *n.shape), n.dtype, whole, n, **trace.place()) for n in stacked]
+    return pytree.unflatten(structure, map(Value, final)), pytree.unflatten(
+        kept_structure, map(Value, stacks)
+    )
+
+
+def _like(results: list[Any], carried: list[Carried]) -> list[Node]:
+    if len(results) != len(carried):
+        raise mistake(f"a loop's body must return {len(carried)} values, as many as it was given")
+    values = [as_value(result) for result in results]
+    for number, (new, old) in enumerate(zip(values, map(Value, carried), strict=True)):
+        if new.ndim != old.ndim or new.shape != old.shape or new.dtype != old.dtype:
+            raise (ShapeError if new.dtype == old.dtype else DTypeError)(
+                f"a loop's state must keep its shape and type, but item {number} went from "
+                f"{old.dtype} {old.shape} to {new.dtype} {new.shape}{user_line()}"
+            )
+    return [node_of(value) for value in values]

@@ -1,0 +1,79 @@
+"""The registry of devices."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from typing import TypeVar
+
+from jitnet.backends.cpu import targets as processors
+from jitnet.backends.cpu.backend import CpuBackend
+from jitnet.backends.cuda import targets as gpus
+from jitnet.backends.cuda.backend import CudaBackend
+from jitnet.backends.cuda.runtime import driver
+from jitnet.backends.protocol import Backend
+from jitnet.backends.reference import ReferenceBackend
+from jitnet.errors import DeviceError
+
+_BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}
+_REQUIRED = ["target", *(name for name in vars(Backend) if not name.startswith("_"))]
+Name = TypeVar("Name", str, str | None)
+_OPENING = threading.Lock()
+
+
+def gpu_name(ordinal: int) -> str:
+    """The name of a GPU. The first is plain "cuda"."""
+    return f"cuda:{ordinal}" if ordinal else "cuda"
+
+
+def usual_name(device: Name) -> Name | str:
+    """The one name by which tensors know `device`."""
+    return "cuda" if device == "cuda:0" else device
+
+
+def devices() -> list[str]:
+    """The names of the devices that can be used."""
+    names = dict.fromkeys(_BACKENDS)
+    with contextlib.suppress(DeviceError):
+        names |= dict.fromkeys(map(gpu_name, range(driver.count())))
+    return list(names)
+
+
+def backend_of(device: str) -> Backend:
+    """The backend of a device. A GPU is opened when it is first named."""
+    try:
+        return _BACKENDS[device]
+    except (KeyError, TypeError):
+        gpu = isinstance(device, str) and re.fullmatch(r"cuda(?::(0|[1-9]\d*))?", device)
+    if not gpu or (ordinal := int(gpu[1] or 0)) >= driver.count():
+        raise DeviceError(f"no device {device!r}; there are {', '.join(devices())}")
+    with _OPENING:
+        if (name := gpu_name(ordinal)) not in _BACKENDS:
+            _BACKENDS[name] = CudaBackend.on(driver.Driver(ordinal))
+        return _BACKENDS[name]
+
+
+def register_backend(name: str, backend: Backend) -> None:
+    """Makes `backend` the device `name`. Provisional: the protocol may change between releases."""
+    if name in _BACKENDS:
+        raise DeviceError(f"there is already a device named {name!r}")
+    if lacking := [member for member in _REQUIRED if not hasattr(backend, member)]:
+        raise DeviceError(f"the backend for {name!r} lacks {', '.join(lacking)}")
+    _BACKENDS[name] = backend
+
+
+def synchronize() -> None:
+    """Waits until every device has finished its work."""
+    for backend in list(_BACKENDS.values()):
+        backend.synchronize()
+
+
+def backend_for_architecture(arch: str) -> Backend:
+    """A backend that writes kernels for `arch`, whether or not this machine can run them."""
+    if arch in gpus.ARCHITECTURES:
+        return CudaBackend(gpus.ARCHITECTURES[arch])
+    if arch in processors.ARCHITECTURES:
+        return CpuBackend(processors.ARCHITECTURES[arch])
+    known = ", ".join([*processors.ARCHITECTURES, *gpus.ARCHITECTURES])
+    raise DeviceError(f"no architecture {arch!r}; there are {known}")

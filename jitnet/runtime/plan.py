@@ -1,0 +1,241 @@
+"""A plan: a graph scheduled for one device, which binds to sizes and then runs."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jitnet.backends.protocol import (
+    ARENA,
+    Address,
+    Backend,
+    Call,
+    Packed,
+    Rounds,
+    Routine,
+    Runner,
+    Script,
+    Storage,
+)
+from jitnet.compiler import constants
+from jitnet.compiler.ir.dtypes import short_name
+from jitnet.compiler.ir.expr import Expr
+from jitnet.compiler.ir.graph import Constant, Node
+from jitnet.compiler.ir.kernel import Graph, Kernel, Launch, Repeat, Step, launches
+from jitnet.compiler.ir.printer import show
+from jitnet.compiler.passes.dependency_levels import in_waves
+from jitnet.compiler.passes.hoist_checks import checks_first
+from jitnet.compiler.pipeline import lower
+from jitnet.compiler.symbolic.polynomials import product
+from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.errors import ShapeError
+from jitnet.runtime import kernel_cache, profiling
+from jitnet.runtime import memory_planner as arena
+from jitnet.runtime.roofline import Cost, cost_of
+from jitnet.runtime.stats import TOTALS
+
+_LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
+_MOST_NAMES = 6
+
+
+class _Placement(NamedTuple):
+    """A plan whose inner buffers have been given `rooms` bytes each."""
+
+    rooms: list[int]
+    arena: int
+    runner_at: Callable[[Sizes], Runner]
+
+
+class Plan:
+    """Kernels over one arena. Nothing is compiled until it is first bound."""
+
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph, self.backend = graph, backend
+        visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
+        self._steps, self._joiners = lower(graph, backend.habits), set[Launch]()
+        if backend.habits.is_wide:
+            checked = checks_first(self._steps, set(graph.inputs))
+            self._steps, self._joiners = in_waves(checked, set(visible))
+        scheduled: dict[Kernel, Routine] = {}
+        self.launches = list(launches(self._steps))
+        for launch in self.launches:
+            if launch.kernel not in scheduled:
+                scheduled[launch.kernel] = backend.schedule(launch.kernel)
+        self.routines = [scheduled[launch.kernel] for launch in self.launches]
+
+        self.can_fail = any(routine.faults for routine in self.routines)
+
+        self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
+        spans = arena.lifetimes(self._steps, self._joiners)
+        self._inner = [node for node in spans if node not in self._slots and not node.constant]
+        self._spans = [spans[node] for node in self._inner]
+        self._neighbours = arena.neighbours(self._spans)
+        self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
+        self._needs: list[int] = []
+        self._placed: _Placement | None = None
+        self._visible = len(visible)
+        self._add_slots(self._steps)
+
+    def _add_slots(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Repeat):
+                for item in (step.loop, *step.loop.carried, *step.loop.following):
+                    self._slots[item] = ARENA + 1 + len(self._slots)
+                self._slots.setdefault(step.loop.body.counter, self._slots[step.loop])
+                self._add_slots(step.steps)
+
+    def key(self, number: int) -> str:
+        """The compilation-info string of one launch."""
+        launch, routine = self.launches[number], self.routines[number]
+        names = list(dict.fromkeys(origin.op for origin in launch.origins)) or ["map"]
+        names[_MOST_NAMES:] = ["…"] * (len(names) > _MOST_NAMES)
+        written = {store.target.serial for store in launch.kernel.stores}
+        types = ",".join(
+            f"{short_name(node.dtype)}[{','.join(show(s).replace(' ', '') for s in node.shape)}]"
+            for position, node in enumerate(launch.operands)
+            if position not in written
+        )
+        return f"{'+'.join(names)}|{types}|{self.backend.target}|{routine.digest}"
+
+    def nodes(self, number: int) -> tuple[str, ...]:
+        """The model's nodes that one launch computes."""
+        labels = (origin.label for origin in self.launches[number].origins)
+        return tuple(dict.fromkeys(label for label in labels if label is not None))
+
+    def record(self, number: int) -> profiling.KernelTime:
+        """A blank record of one launch, for a profile."""
+        schedule = self.routines[number].schedule
+        return profiling.KernelTime(self.key(number), self.nodes(number), schedule)
+
+    @cached_property
+    def _codes(self) -> dict[Routine, Any]:
+        routines = [*self.backend.support, *(x for own in self.routines for x in _ways(own))]
+        return dict(zip(routines, kernel_cache.fetch(self.backend, routines), strict=True))
+
+    @cached_property
+    def _operands(self) -> dict[Launch, tuple[int, dict[Routine, list[Node | Storage]]]]:
+        """For each launch: its number, and its routines' operands with the constants in place."""
+        if os.environ.get("JITNET_DEBUG"):
+            for number, routine in enumerate(self.routines):
+                print(f"# {self.key(number)}\n{routine.source}\n", file=sys.stderr)
+        return {
+            launch: (
+                number,
+                {x: [self._operand(launch, o) for o in x.operands] for x in _ways(own)},
+            )
+            for number, (launch, own) in enumerate(zip(self.launches, self.routines, strict=True))
+        }
+
+    def _operand(self, launch: Launch, operand: int | Packed) -> Node | Storage:
+        if isinstance(operand, Packed):
+            table = constants.derive(
+                *operand, lambda b: constants.array_of(launch.operands[b.serial])
+            )
+            return self.backend.constant(table)
+        node = launch.operands[operand]
+        return self.backend.constant(node.array) if isinstance(node, Constant) else node
+
+    def _bytes(self, node: Node, sizes: Sizes) -> int:
+        if (size := sizes[self._lengths[node]] * node.dtype.itemsize) > _LARGEST_BUFFER:
+            shape = sizes.shape(node.shape)
+            raise ShapeError(f"{node.origin or 'an op'} makes a tensor too large to hold: {shape}")
+        return int(size)
+
+    def largest_live_set(self, sizes: Sizes) -> int:
+        """The most bytes of inner buffers that are alive at once: the least an arena could be."""
+        changes = []
+        for node, (first, last) in zip(self._inner, self._spans, strict=True):
+            changes += [(first, self._bytes(node, sizes)), (last + 1, -self._bytes(node, sizes))]
+        return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
+
+    def placement(self, sizes: Sizes) -> _Placement:
+        """Places for the inner buffers that suit `sizes`."""
+        for node, _ in self.graph.outputs:
+            self._bytes(node, sizes)
+        needs = [self._bytes(node, sizes) for node in self._inner]
+        if self._placed is None or not arena.suits(self._placed.rooms, needs):
+            # A size that creeps up, as in decoding, then seldom moves the buffers.
+            grown = zip(needs, self._needs or needs, strict=True)
+            rooms = [need if need <= last else need + need // 8 for need, last in grown]
+            script = self._script(rooms)
+            self._placed = _Placement(rooms, script.arena, self.backend.prepare(script))
+        self._needs = needs
+        return self._placed
+
+    def _script(self, rooms: Sequence[int]) -> Script:
+        offsets, total = arena.place(rooms, self._neighbours)
+        starts = dict(zip(self._inner, offsets, strict=True))
+
+        places = {node: Address(ARENA, start) for node, start in starts.items()}
+        places |= {n: Address(slot) for n, slot in self._slots.items() if isinstance(n, Node)}
+        address, codes = places.__getitem__, self._codes
+
+        def call(launch: Launch, routine: Routine) -> Call:
+            number, operands = self._operands[launch]
+            return Call(
+                routine,
+                codes[routine],
+                tuple([address(o) if isinstance(o, Node) else o for o in operands[routine]]),
+                tuple(map(self._slots.__getitem__, launch.counters)),
+                number,
+                _messages(launch, routine),
+                launch in self._joiners,
+                call(launch, routine.alternative) if routine.alternative else None,
+            )
+
+        def bind(step: Step) -> Call | Rounds:
+            if isinstance(step, Launch):
+                return call(step, self.routines[self._operands[step][0]])
+            loop = step.loop
+            pairs = zip(loop.carried, loop.following, strict=True)
+            return Rounds(
+                address(loop.count) if isinstance(loop.count, Node) else loop.count,
+                self._slots[loop],
+                tuple((self._slots[state], self._slots[following]) for state, following in pairs),
+                None if loop.proceed is None else address(loop.proceed),
+                tuple(map(bind, step.steps)),
+            )
+
+        movable = {
+            self._slots[node]: start for node, start in starts.items() if node in self._slots
+        }
+        steps, support = tuple(map(bind, self._steps)), [codes[x] for x in self.backend.support]
+        return Script(steps, total, self._visible, len(self._slots) + 1, movable, support)
+
+
+def _ways(routine: Routine) -> list[Routine]:
+    return [routine, routine.alternative] if routine.alternative else [routine]
+
+
+def _messages(launch: Launch, routine: Routine) -> tuple[str, ...]:
+    ops = dict.fromkeys(map(str, launch.origins)) if routine.faults else ()
+    return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in routine.faults)
+
+
+class Binding:
+    """A plan at definite sizes, ready to run from any thread."""
+
+    def __init__(self, plan: Plan, sizes: Sizes) -> None:
+        self.plan, self.sizes = plan, sizes
+        _, self.arena_bytes, runner_at = plan.placement(sizes)
+        self._run, self._empty = runner_at(sizes), plan.backend.empty
+        self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.graph.outputs]
+
+    @cached_property
+    def _costs(self) -> list[Cost]:
+        return [cost_of(launch, self.sizes) for launch in self.plan.launches]
+
+    def __call__(self, inputs: list[Storage]) -> list[Storage]:
+        """Fresh outputs for `inputs`."""
+        outputs = [*itertools.starmap(self._empty, self._outputs)]
+        if profiling.OPEN:
+            with profiling.timed(self.plan.launches, self._costs, self.plan.record) as timings:
+                launched = self._run(inputs + outputs, timings)
+        else:
+            launched = self._run(inputs + outputs, None)
+        TOTALS.launches += launched
+        return outputs

@@ -1,0 +1,61 @@
+"""How much arithmetic and memory traffic a kernel's formula asks for."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jitnet.compiler.analysis.attention import attention_of
+from jitnet.compiler.ir.dtypes import BOOL
+from jitnet.compiler.ir.expr import Apply, Expr, Load, Reduce, Var, walk
+from jitnet.compiler.ir.kernel import Launch
+from jitnet.compiler.symbolic.intervals import extreme
+from jitnet.compiler.symbolic.shape_env import Sizes
+
+_WEIGHTS = {"fma": 2, "cast": 0, "bitcast": 0, "where": 0}  # any other operation counts once
+
+
+class Cost(NamedTuple):
+    """The least that one launch must do, whatever its schedule."""
+
+    operations: int
+    """Arithmetic on data. A multiply-add is two, and a function such as `exp` one."""
+    bytes: int
+    """Each element that is read or written counts once."""
+
+
+def cost_of(launch: Launch, sizes: Sizes) -> Cost:
+    """The cost at `sizes`. A loop of varying length counts at its bound, or else as one round."""
+    kernel = launch.kernel
+
+    def points(loops: Iterable[Expr]) -> int:
+        own = (var for var in loops if isinstance(var, Var) and var not in kernel.counters)
+        bounds = (extreme(var.extent, upper=True) for var in own)
+        return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)
+
+    attention = attention_of(kernel)
+
+    def parts(expr: Expr) -> Iterable[Expr]:
+        """The formula of attention spells its scores out again for their peak and their total."""
+        products = (attention.scoring.total, attention.mixing.total) if attention else (expr,)
+        return () if isinstance(expr, Reduce) and expr not in products else expr.args
+
+    operations, touched = 0, Counter[int]()
+    for expr in walk(kernel.roots, parts):
+        match expr:
+            case Load(source):
+                touched[source.serial] += points(expr.free)
+            case Reduce(_, over):
+                operations += points({*expr.free, *over})
+            case Apply(op, _, dtype) if expr.reads and dtype != BOOL:
+                operations += _WEIGHTS.get(op, 1) * points(expr.free)
+    for store in kernel.stores:
+        touched[store.target.serial] += points(kernel.axes)
+        operations += points(kernel.axes) if store.combine else 0
+    traffic = (
+        min(touched[number], math.prod(sizes.shape(node.shape))) * node.dtype.itemsize
+        for number, node in enumerate(launch.operands)
+    )
+    return Cost(operations, sum(traffic))

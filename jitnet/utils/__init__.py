@@ -1,0 +1,1 @@
+"""Helpers that know nothing of tensors: pytrees, atomic file writes, an LRU cache."""

@@ -1,0 +1,122 @@
+"""Launches that run side by side or as one, and checks that run first.
+
+The emulated GPU replays each wave backwards, so a dependency that was missed shows there too.
+"""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from devices import gpu, normal, whole
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jitnet as jn
+import jitnet.lang as jl
+from jitnet.compiler.passes import dependency_levels, hoist_checks
+from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.eager.jit.explain import plans_of
+from jitnet.runtime.devices import backend_of
+
+
+def on_gpu(x):
+    return jn.tensor(x, device=gpu())
+
+
+def recorded(function, *args):
+    """For each launch in the graph of `function`: its copies, and whether it waits."""
+    driver = backend_of(gpu()).memory.driver
+    function(*args), function(*args)
+    with mock.patch.object(driver, "launch", wraps=driver.launch) as launch:
+        function(*args)
+    return [(call.args[1].copies, call.args[2][-1]) for call in launch.call_args_list]
+
+
+def test_siblings_run_side_by_side_and_equal_ones_as_one_launch():
+    function = jn.jit(lambda a, b, c: (a.cumsum(0) + b.cumsum(0) + c.cumsum(1)).cumsum(1))
+    assert recorded(function, *[on_gpu(whole(8, 8))] * 3) == [(2, True), (1, False), (1, True)]
+    for n in range(3):
+        a, b, c = whole(3, 8, 8) * n
+        expected = (a.cumsum(0) + b.cumsum(0) + c.cumsum(1)).cumsum(1)
+        assert_array_equal(function(*map(on_gpu, (a, b, c))).numpy(), expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_web_of_kernels_shares_its_arena_and_scratch_safely(seed):
+    def web(*values):
+        values, random = list(values), np.random.default_rng(seed)
+        for _ in range(40):
+            a, b = (values[n] for n in random.integers(-min(len(values), 6), 0, 2))
+            values.append(jn.sort(a - b) if random.random() < 0.4 else (a - b).cumsum(0))
+        return jn.stack(values[::5])
+
+    function = jn.jit(web)
+    for n in range(5):
+        x = [*whole(3, 4, 24, dtype="int64") * n + 1]
+        assert_array_equal(function(*map(on_gpu, x)).numpy(), web(*map(jn.tensor, x)).numpy())
+
+
+def test_the_waves_of_a_loop_follow_its_swapped_states():
+    @jn.op
+    def recur(x):
+        def body(k, pair):
+            a, b = pair
+            return (
+                jl.compute((8,), lambda i: b[7 - i] + x[k, i]),
+                jl.compute((8,), lambda i: a[7 - i] + x[k, i]),
+            )
+
+        return jl.loop(x.shape[0], (jl.compute((8,), lambda i: x[0, i]),) * 2, body)
+
+    for actual, expected in zip(recur(on_gpu(whole(9, 8))), recur(whole(9, 8)), strict=True):
+        assert_array_equal(actual.numpy(), expected.numpy())
+
+
+def test_the_launches_of_an_optimizer_do_not_grow_with_its_parameters():
+    def trained(count, device):
+        weights = [jn.Variable(row, device=device) for row in normal(count, 12)]
+        optimizer = jn.optim.AdamW(weights, lr=0.1)
+
+        @jn.jit
+        def step(x):
+            for weight in weights:
+                weight.grad = weight.detach() * x
+            optimizer.step()
+
+        return step, weights
+
+    x, (step, weights), (twin, expected) = normal(12), trained(9, gpu()), trained(9, "cpu")
+    assert len(recorded(step, on_gpu(x))) == len(recorded(trained(2, gpu())[0], on_gpu(x)))
+    step(on_gpu(x))
+    for _ in range(4):
+        twin(x)
+    assert_allclose([w.numpy() for w in weights], [w.numpy() for w in expected], atol=1e-6)
+
+
+def test_independent_work_does_not_all_come_alive_at_once():
+    def sums(x):
+        return [(x + n).cumsum(0).cumsum(1).sum(1) for n in range(30)]
+
+    with mock.patch.object(dependency_levels, "_ROOM", size := whole(32, 32).nbytes):
+        [plan] = plans_of(jn.jit(sums), on_gpu(whole(32, 32)))
+    assert plan.placement(Sizes(())).arena <= 4 * size
+
+
+def test_a_long_step_checks_its_inputs_first_and_commits_nothing_if_they_fail():
+    table, good = jn.Variable(whole(5, 3), device=gpu()), np.array([4, 0])
+    step = jn.jit(lambda i: table.assign(table + jn.take(table.cumsum(0).cumsum(1), i, 0).sum(0)))
+    with mock.patch.object(hoist_checks, "_LONG", 1):
+        [plan] = plans_of(step, on_gpu(good))
+    assert [number for number, routine in enumerate(plan.routines) if routine.faults] == [0]
+    expected = whole(5, 3)
+    for _ in range(3):
+        step(on_gpu(good))
+        expected += expected.cumsum(0).cumsum(1)[good].sum(0)
+        with pytest.raises(IndexError, match="take"):
+            step(on_gpu(good + 1))
+    assert_array_equal(table.numpy(), expected)
+
+
+def test_a_check_of_what_the_plan_computes_stays_in_its_kernel():
+    function = jn.jit(lambda x, i: jn.take(x, i.cumsum(0)))
+    with mock.patch.object(hoist_checks, "_LONG", 1), pytest.raises(IndexError):
+        function(on_gpu(whole(5)), on_gpu(np.array([3, 3]))).numpy()

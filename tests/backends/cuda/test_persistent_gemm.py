@@ -1,0 +1,144 @@
+"""Products that the copy engine feeds, against numpy. Whole numbers sum exactly."""
+
+import functools
+from unittest import mock
+
+import numpy as np
+import pytest
+from devices import HAS_GPU, counted, gpu, normal, whole
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jitnet as jn
+import jitnet.lang as jl
+from jitnet.backends.cuda.codegen.gemm import persistent, persistent_config
+
+
+@pytest.fixture
+def always():
+    """Whatever suits a conveyor gets one, and two blocks share all the tiles."""
+    with (
+        mock.patch.object(persistent_config.Conveyor, "cycles", lambda *_: 0),
+        mock.patch.object(persistent, "PROCESSORS", 2),
+    ):
+        yield
+
+
+def halves(*shape):
+    return whole(*shape, dtype="float16").clip(-1, 2)
+
+
+def conveyed(kernels):
+    return ["CONVEYOR" in kernel.source for kernel in kernels]
+
+
+def run(function, *arrays, precision=32, expected=True):
+    """`function` on a GPU. Whether one of its kernels is a conveyor must be as `expected`."""
+    tensors, jitted = [jn.tensor(x, device=gpu()) for x in arrays], jn.jit(function, precision)
+    assert any(conveyed(jn.explain(jitted, *tensors))) == expected
+    return jitted(*tensors).numpy()
+
+
+@pytest.mark.parametrize(
+    "shape", persistent_config.SHAPES if HAS_GPU else persistent_config.SHAPES[::4], ids=str
+)
+def test_each_shape_with_ragged_edges(always, shape):
+    a, b, bias = halves(203, 200), halves(200, 328), whole(328)
+    with mock.patch.object(persistent_config, "SHAPES", [shape]):
+        actual = run(lambda a, b, bias: jn.relu(a @ b + bias), a, b, bias)
+    assert_array_equal(actual, np.maximum(a @ b + bias, 0))
+
+
+TURNS = ["bik,bjk->bij", "bki,kj->bji", "ibk,bkj->bij", "kbi,jbk->jbi"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"][: 1 + HAS_GPU])
+@pytest.mark.parametrize("subscripts", TURNS)
+def test_batches_and_transpositions(always, subscripts, dtype):
+    sizes = {"b": 3, "i": 136, "j": 72, "k": 80}
+    a, b = (halves(*map(sizes.get, term)) for term in subscripts.partition("-")[0].split(","))
+    typed = [jn.tensor(x, dtype).numpy() for x in (a, b)]
+    flat = subscripts != TURNS[1]  # its batch is part of the rows, which then take uneven strides
+    actual = run(functools.partial(jn.einsum, subscripts), *typed, expected=flat)
+    assert_array_equal(actual, np.einsum(subscripts, a, b).astype(actual.dtype))
+
+
+def test_weights_a_residual_and_two_results(always):
+    x, w, skip = halves(150, 136), halves(136, 200), halves(150, 200)
+    weights = jn.tensor(w)
+
+    @jn.jit
+    def layer(x, skip):
+        y = x @ weights + skip
+        return y, jn.relu(y).astype("float32")
+
+    tensors = [jn.tensor(array, device=gpu()) for array in (x, skip)]
+    assert conveyed(jn.explain(layer, *tensors)) == [True]
+    for actual, least in zip(layer(*tensors), (-np.inf, 0), strict=True):
+        assert_array_equal(actual.numpy(), np.maximum(x @ w + skip, least))
+
+
+@pytest.mark.parametrize(("start", "expected"), [(8, True), (3, False)])
+def test_a_slice_is_read_within_its_ends_if_it_starts_on_a_vector(always, start, expected):
+    a, b = np.full((80, 160), np.nan, "float16"), np.full((80, 160), np.nan, "float16")
+    inner = np.s_[2:66, start : start + 100]
+    a[inner], b[inner] = halves(2, 64, 100)
+    actual = run(lambda a, b: a[inner] @ b[inner].T, a, b, expected=expected)
+    assert_array_equal(actual, a[inner] @ b[inner].T)
+
+
+def test_replays_follow_operands_that_move(always):
+    twice = jn.jit(lambda a, b, c: (a @ b + a @ c) @ b)
+    held = []
+    for shift in range(5):
+        a, b, c = (np.roll(x, shift, 1).clip(-1, 1) for x in halves(3, 72, 72))
+        held.append([jn.tensor(x, device=gpu()) for x in (a, b, c)])
+        expected = (a @ b + a @ c).astype("float32") @ b
+        assert_array_equal(twice(*held[-1]).numpy(), expected.astype("float16"))
+    assert all(conveyed(jn.explain(twice, *held[-1])))
+
+
+def test_new_numbers_of_rows_need_no_compile(always):
+    product, b = jn.jit(lambda a, b: a @ b), halves(128, 64)
+    for n, rows in enumerate([40, 129, 3, 700]):
+        tensors = [jn.tensor(x, device=gpu()) for x in (halves(rows, 128), b)]
+        with counted() as moved:
+            assert_array_equal(product(*tensors).numpy(), halves(rows, 128) @ b)
+        assert n < 2 or not moved.compiles
+    assert conveyed(jn.explain(product, *tensors)) == [True]
+
+
+def test_a_loop_takes_another_factor_each_round(always):
+    @jn.op
+    def chain(x, layers):
+        def layer(n, x):
+            return jn.sign(jn.matmul(x, jl.compute((72, 72), lambda i, j: layers[n, i, j])))
+
+        return jl.loop(3, x, layer)
+
+    expected, layers = halves(40, 72), halves(3, 72, 72)
+    actual = run(chain, expected, layers)
+    for layer in layers:
+        expected = np.sign(expected @ layer)
+    assert_array_equal(actual, expected)
+
+
+def test_tf32_is_rounded_to_nearest(always):
+    x = normal(100, 72)
+    actual = run(lambda x, y: x @ y.T, x, np.eye(72, dtype="float32"), precision="tf32")
+    assert_allclose(actual, x, rtol=2**-11)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "precision", "arch", "expected"),
+    [
+        (4096, "float16", 32, "sm_90", [True]),
+        (4096, "float32", "tf32", "sm_90", [False, True]),
+        (256, "float16", 32, "sm_90", [False]),
+        (4096, "float32", 32, "sm_90", [False]),
+        (4096, "float16", 32, "sm_80", [False]),
+        (4096, "float32", "tf32", "sm_80", [False]),
+    ],
+)
+def test_only_large_products_on_hopper_are_conveyed(size, dtype, precision, arch, expected):
+    x = np.zeros((size, size), dtype)
+    assert conveyed(jn.explain(jn.jit(jn.matmul, precision), x, x, arch=arch)) == expected

@@ -1,0 +1,130 @@
+"""A jitted function can call the host on its way, and computes nothing twice for that."""
+
+import numpy as np
+import pytest
+from devices import counted, gpu, needs_gpu, normal
+
+import jitnet as jn
+import jitnet.lang as jl
+from jitnet.eager.jit.graph_breaks import through_host
+
+
+def doubled(arrays):
+    return [2 * array for array in arrays]
+
+
+def step_of(net, function=doubled, rounds=1):
+    """A training step whose gradients go through `function`, and that reads its forward pass on."""
+    optimizer = jn.optim.SGD(net.parameters(), lr=0.01)
+
+    def step(x):
+        for _ in range(rounds):
+            optimizer.zero_grad()
+            y = net(x)
+            (y * y).mean().backward()
+            changed = through_host(function, [p.grad for p in net.parameters()])
+            for parameter, gradient in zip(net.parameters(), changed, strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+        return y * changed[0].sum()
+
+    return step
+
+
+class Recurrent(jn.nn.RNN):
+    def forward(self, x):
+        states, last = super().forward(x[:, None])
+        return states + last
+
+
+NETS = {
+    "dense": lambda: jn.nn.Linear(4, 3),
+    "statistics": lambda: jn.nn.Sequential(jn.nn.Linear(4, 3), jn.nn.BatchNorm1d(3), jn.nn.Tanh()),
+    "loop": lambda: Recurrent(4, 3),
+}
+
+
+def check_training(name, device, lengths, rounds=1):
+    nets = []
+    for place in (device, "reference"):
+        jn.seed(0)
+        nets.append(NETS[name]().to(place))
+    jitted, eager = jn.jit(step_of(nets[0], rounds=rounds)), step_of(nets[1], rounds=rounds)
+    for length in lengths:
+        x = normal(length, 4)
+        expected = eager(jn.tensor(x, device="reference")).numpy()
+        np.testing.assert_allclose(jitted(jn.tensor(x, device=device)), expected, 1e-4, 1e-5)
+    for key, value in nets[1].state_dict().items():
+        np.testing.assert_allclose(nets[0].state_dict()[key], value, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("dense", 2), ("statistics", 1), ("loop", 1)])
+def test_a_jitted_step_matches_an_eager_one(name, rounds):
+    check_training(name, "reference", (5, 6, 7), rounds)
+
+
+@needs_gpu
+def test_steps_on_a_gpu_until_they_are_replayed():
+    check_training("dense", "cuda", (5,) * 6)
+
+
+def test_storage_on_a_gpu_goes_by_way_of_the_host():
+    x = normal(8)
+    function = jn.jit(lambda x: through_host(doubled, [x + 1])[0] - x)
+    result = function(jn.tensor(x, device=gpu()))
+    assert result.device == gpu()
+    np.testing.assert_array_equal(result.numpy(), 2 * (x + 1) - x)
+
+
+def test_the_host_is_called_once_a_call_and_never_while_tracing():
+    calls = []
+    function = jn.jit(lambda x: through_host(lambda a: calls.append(a[0].shape) or a, [x + 1]))
+    jn.explain(function, jn.zeros(2, device="reference"))
+    for length in (2, 2, 3, 4):
+        function(jn.zeros(length, device="reference"))
+    assert calls == [(2,), (2,), (3,), (4,)]
+
+
+def test_nothing_is_computed_on_both_sides():
+    @jn.jit
+    def function(x, w):
+        product = x @ w
+        return product + through_host(doubled, [product.sum()])[0]
+
+    operands = [jn.tensor(normal(16, 16), device="reference") for _ in range(2)]
+    kernels = jn.explain(function, *operands)
+    assert sum("matmul" in kernel.key for kernel in kernels) == 1
+    with counted() as moved:
+        result = function(*operands)
+    assert moved.launches == len(kernels)
+    product = normal(16, 16) @ normal(16, 16)
+    np.testing.assert_allclose(result, product + 2 * product.sum(), 1e-4, 1e-4)
+
+
+def test_a_loop_before_the_call_is_differentiated_after_it():
+    def function(x):
+        y = jn.op(lambda x: jl.loop(3, x, lambda _, state: state * state))(x)
+        return (y * through_host(doubled, [y])[0]).sum()
+
+    x = np.float32([0.9, 1.1])
+    slope = jn.jit(jn.grad(function))(jn.tensor(x, device="reference"))
+    np.testing.assert_allclose(slope, 2 * x**8 * 8 * x**7, 1e-5)
+
+
+def test_a_step_whose_host_call_raises_commits_nothing():
+    def broken(arrays):
+        raise ConnectionError("the peer has gone")
+
+    net = NETS["statistics"]().to("reference")
+    before = net.state_dict()
+    with pytest.raises(ConnectionError):
+        jn.jit(step_of(net, broken))(jn.tensor(normal(5, 4), device="reference"))
+    for key, value in net.state_dict().items():
+        np.testing.assert_array_equal(value, before[key])
+    assert all(parameter.grad is None for parameter in net.parameters())
+
+
+def test_a_loop_cannot_call_the_host():
+    looped = jn.op(lambda x: jl.loop(3, x, lambda _, state: through_host(doubled, [state])[0]))
+    with pytest.raises(jn.TraceError, match=r"inside jl\.loop"):
+        looped(normal(2))
