@@ -5,7 +5,7 @@ from pathlib import Path
 import jitnet as jn
 from bench import models, serving
 from bench.support import harness, processes
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
 
 PEAK_MODELS = ("resnet50", "distilgpt2")
@@ -36,7 +36,7 @@ def measure_drift(paths: dict[str, Path], runs: int) -> None:
 
 def arena_of(model: jn.Model, inputs: harness.Arrays) -> tuple[int, int]:
     """The bytes of a new model's arena, and the most that are alive in it at once."""
-    plans, sizes = plans_of(model, **inputs), Sizes([])  # a first plan has no symbolic sizes
+    plans, sizes = plans_of(model, **inputs), ShapeEnv([])  # a first plan has no symbolic sizes
     arena = max(plan.placement(sizes).arena for plan in plans)
     return arena, max(plan.largest_live_set(sizes) for plan in plans)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from jitnet.eager.autograd.tape import Entry, Made, recording
+from jitnet.eager.autograd.tape import Edge, TapeNode, recording
 from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.jit.decorator import Jit
 from jitnet.eager.jit.dispatch import Op
@@ -56,7 +56,7 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, inputs: list[Tensor], outputs: list[Tensor], *operands: Any) -> Any:
-        context.inputs, context.outputs = inputs, [x._made for x in outputs]
+        context.inputs, context.outputs = inputs, [x._edge for x in outputs]
         context.save_for_backward(*operands)
         context.set_materialize_grads(False)
         results = tuple(map(torch.from_dlpack, outputs))
@@ -74,10 +74,10 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *map(_taken_gradient, context.inputs)
 
 
-def _pull(seeds: dict[Made, Tensor]) -> None:
+def _pull(seeds: dict[Edge, Tensor]) -> None:
     """One backward pass from several results at once, as if a number had been made of them."""
     root = Tensor(np.zeros((), np.float32), "cpu")
-    root._made = Made(Entry(lambda _: list(seeds.values()), list(seeds), root.device), 0)
+    root._edge = Edge(TapeNode(lambda _: list(seeds.values()), list(seeds), root.device), 0)
     root._tracked = True
     root.backward(retain_graph=True)  # whether there will be another pass is for torch to say
 

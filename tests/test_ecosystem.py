@@ -9,7 +9,7 @@ from devices import normal
 from onnx_texts import parsed_with
 
 import jitnet as jn
-from jitnet.runtime.plan import Binding
+from jitnet.runtime.plan import Executable
 
 NEGATION = "negation (float[2, 3] x) => (float[2, 3] y) { y = Neg(x) }"
 CALLERS = {
@@ -26,14 +26,14 @@ CALLERS = {
 @pytest.fixture
 def addresses(monkeypatch):
     """Where the memory lies that each plan has been given, and where its results do."""
-    seen, call = [], Binding.__call__
+    seen, call = [], Executable.__call__
 
     def watched(binding, inputs):
         outputs = call(binding, inputs)
         seen.append([storage.ctypes.data for storage in (*inputs, *outputs)])
         return outputs
 
-    monkeypatch.setattr(Binding, "__call__", watched)
+    monkeypatch.setattr(Executable, "__call__", watched)
     return seen
 
 

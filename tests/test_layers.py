@@ -1,6 +1,7 @@
 """The package's layers: imports point down, with no circles and none hidden in functions."""
 
 import ast
+import collections
 import graphlib
 import sys
 from pathlib import Path
@@ -20,8 +21,20 @@ LAYERS = [
     ("runtime",),
     ("backends",),
     ("compiler",),
-    ("errors", "trees", "identity", "atomic"),
+    ("utils",),
+    ("errors",),
 ]
+FOLDERS = {
+    "compiler": ["pipeline", "passes", "target", "analysis", "autodiff", "symbolic", "ir"],
+    "backends": ["cpu", "codegen"],
+    "backends.cpu": ["backend", "llvm", "cost_model", "runtime", "codegen", "targets"],
+    "backends.cuda": ["backend", "llvm", "cost_model", "codegen", "runtime", "targets"],
+    "eager": ["ops", "jit", "guards", "base"],
+    "graph": ["exporting", "model", "training", "execution", "io", "ops", "ir"],
+}
+"""Within each package, its parts from the top down."""
+MOST_MODULES = 20
+OP_LIBRARIES = ("kernels", "graph/ops")
 DEPTHS = {place: depth for depth, places in enumerate(LAYERS) for place in places}
 
 
@@ -63,6 +76,25 @@ def test_imports_point_down():
         if DEPTHS[place_of(imported)] < DEPTHS[place_of(module)]
     ]
     assert not upward
+
+
+def test_imports_point_down_within_each_package():
+    upward = []
+    for package, parts in FOLDERS.items():
+        depths = {f"jitnet.{package}.{part}.": depth for depth, part in enumerate(parts)}
+        placed = {m: d for m in MODULES for part, d in depths.items() if f"{m}.".startswith(part)}
+        upward += [
+            (module, imported)
+            for module, depth in placed.items()
+            for imported in own_imports(MODULES[module])
+            if placed.get(imported, depth) < depth
+        ]
+    assert not upward
+
+
+def test_a_folder_is_small_enough_to_read():
+    sizes = collections.Counter(str(path.parent.relative_to(ROOT)) for path in ROOT.rglob("*.py"))
+    assert all(n <= MOST_MODULES for folder, n in sizes.items() if folder not in OP_LIBRARIES)
 
 
 def test_imports_form_no_circle():

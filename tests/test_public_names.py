@@ -17,7 +17,7 @@ import jitnet as jn
 import jitnet.lang as jl
 from jitnet.cli.options import build_parser
 from jitnet.eager.jit.dispatch import Op
-from jitnet.eager.jit.explain import Buffer, KernelInfo
+from jitnet.eager.jit.explain import BufferInfo, KernelInfo
 from jitnet.runtime.memory_stats import Memory
 from jitnet.runtime.profiling import KernelTime, Profile
 from jitnet.runtime.stats import Stats
@@ -29,7 +29,7 @@ SPECIAL = {"__call__", "__getitem__", "__array__", "__dlpack__", "__cuda_array_i
 RESULTS = {
     "jitnet.op()": Op,
     "jitnet.explain()[]": KernelInfo,
-    "jitnet.explain()[].reads[]": Buffer,
+    "jitnet.explain()[].reads[]": BufferInfo,
     "jitnet.stats()": Stats,
     "jitnet.memory()": Memory,
     "jitnet.profile()": Profile,

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import jitnet as jn
 from bench.gpu import timing
 from bench.support import harness
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
 
 TOKENS, WIDTH = 16384, 2048
@@ -89,7 +89,9 @@ def training_row(length: int, features: int, causal: bool, rounds: int) -> tuple
         timing.checked_error("a gradient", torch.from_dlpack(actual)[-1, -2:], expected, 1e-3)
     own, other, peer = race(ours, theirs, rounds)
     [plan] = plans_of(step, *ours.args)
-    peak = plan.placement(Sizes([])).arena + sum(x.nbytes for x in given)  # as large as its results
+    peak = plan.placement(ShapeEnv([])).arena + sum(
+        x.nbytes for x in given
+    )  # as large as its results
     with sdpa_kernel(PEERS[peer]):
         peaks = peak / 1e6, torch_peak(theirs) / 1e6
     work = 14e-12 * TOKENS * length * WIDTH / (1 + causal)

@@ -17,7 +17,7 @@ from typing import Any
 
 from jitnet.backends.cores import cores
 from jitnet.backends.fingerprint import generator_digest
-from jitnet.backends.protocol import Routine
+from jitnet.backends.protocol import ScheduledKernel
 from jitnet.errors import CompileError, JitnetError
 
 _KERNELS_A_WORKER = 4  # fewer would not pay for starting a process
@@ -46,7 +46,9 @@ class Toolchain:
         """The instructions for `source`, as text."""
         return str(importlib.import_module(self.module).assembly(source, self.target))
 
-    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+    def compile(
+        self, routines: Sequence[ScheduledKernel]
+    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
         """The object code of each routine, as it is finished."""
         pending = dict(enumerate(sorted(routines, key=lambda routine: len(routine.source))))
         workers = min(cores(), len(routines) // _KERNELS_A_WORKER, _MOST_WORKERS)
@@ -66,8 +68,8 @@ class Toolchain:
 
 
 def _in_workers(
-    toolchain: Toolchain, pending: dict[int, Routine], count: int
-) -> Iterator[tuple[Routine, bytes]]:
+    toolchain: Toolchain, pending: dict[int, ScheduledKernel], count: int
+) -> Iterator[tuple[ScheduledKernel, bytes]]:
     """Empties `pending` from its end, in fresh interpreters that never import the user's script."""
     start = (
         "import sys; sys.path[:] = sys.argv[1:]; from jitnet.backends.worker import main; main()"

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.symbolic.shape_env import Sizes
-from jitnet.compiler.target import Habits
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
+from jitnet.compiler.target import CostModel
 
 Storage: TypeAlias = Any
 """A row-major array on a device, with numpy's `shape`, `dtype`, `nbytes`, `reshape` and `copy`."""
 
 
-class Packed(NamedTuple):
+class PackedConstant(NamedTuple):
     """A table that the runtime makes once from a kernel's constant buffers."""
 
     axes: tuple[Expr, ...]
@@ -24,7 +24,7 @@ class Packed(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Routine:
+class ScheduledKernel:
     """A kernel as one device will run it."""
 
     kernel: Kernel
@@ -33,7 +33,7 @@ class Routine:
     source: str
     digest: str
     """Names the compiled code in the cache. Empty where there is nothing to compile."""
-    operands: tuple[int | Packed, ...]
+    operands: tuple[int | PackedConstant, ...]
     """What each pointer that it takes is: a buffer of the kernel, by number, or a table."""
     faults: tuple[str, ...]
     """The message for each range check that can fail."""
@@ -41,7 +41,7 @@ class Routine:
     """The bytes of each temporary."""
     uniforms: tuple[Expr, ...] = field(default=(), kw_only=True)
     """The sizes that it takes as arguments."""
-    alternative: Routine | None = field(default=None, kw_only=True)
+    alternative: ScheduledKernel | None = field(default=None, kw_only=True)
     """The same kernel, for sizes at which this one is slow. The two are compiled together."""
 
 
@@ -56,10 +56,10 @@ ARENA = 0
 """The slot of the memory that holds all inner buffers. A run's inputs and outputs follow it."""
 
 
-class Call(NamedTuple):
+class LaunchCommand(NamedTuple):
     """One launch, with everything but the slots decided."""
 
-    routine: Routine
+    routine: ScheduledKernel
     code: Any
     """What `Backend.load` gave."""
     operands: tuple[Address | Storage, ...]
@@ -71,11 +71,11 @@ class Call(NamedTuple):
     """The whole message for each of the routine's range checks."""
     joins: bool
     """Whether it is in one wave with the launch before, so that they may run side by side."""
-    alternative: Call | None = None
+    alternative: LaunchCommand | None = None
     """The same launch with the routine's alternative. The backend runs one of the two."""
 
 
-class Rounds(NamedTuple):
+class LoopCommand(NamedTuple):
     """A loop. After each round the slots of each pair swap."""
 
     limit: Expr | Address
@@ -85,11 +85,11 @@ class Rounds(NamedTuple):
     body: Steps
 
 
-Steps: TypeAlias = tuple[Call | Rounds, ...]
+Steps: TypeAlias = tuple[LaunchCommand | LoopCommand, ...]
 
 
 @dataclass(frozen=True)
-class Script:
+class CommandList:
     """A plan whose buffers have their places. It serves all sizes that fit into those."""
 
     steps: Steps
@@ -118,11 +118,11 @@ class Backend(Protocol):
     """The hardware, as keys name it."""
 
     @property
-    def habits(self) -> Habits:
+    def cost_model(self) -> CostModel:
         """What fusion and layout should know of it."""
 
     @property
-    def support(self) -> Sequence[Routine]:
+    def support(self) -> Sequence[ScheduledKernel]:
         """Code of its own that every plan needs. It is compiled and cached as kernels are."""
 
     def write(self, array: Array) -> Storage:
@@ -146,17 +146,19 @@ class Backend(Protocol):
     def check(self) -> None:
         """Raises if a range check fails in the work that has been started."""
 
-    def schedule(self, kernel: Kernel) -> Routine:
+    def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Decides how `kernel` runs, and writes its source."""
 
-    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+    def compile(
+        self, routines: Sequence[ScheduledKernel]
+    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
         """The object code of each routine, in any order."""
 
-    def load(self, routine: Routine, code: bytes) -> Any:
+    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
         """Makes object code ready to launch, for as long as the result is held."""
 
-    def assembly(self, routine: Routine) -> str:
+    def assembly(self, routine: ScheduledKernel) -> str:
         """The routine's instructions, as text."""
 
-    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
+    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
         """Makes `script` ready to run at given sizes, any number of times and from any thread."""

@@ -9,17 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.backends.cpu.cost_model import CpuHabits
+from jitnet.backends.cpu.cost_model import CpuCostModel
 from jitnet.backends.cpu.targets import ARCHITECTURES
 from jitnet.backends.host import HostStorage
-from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Runner, Script
+from jitnet.backends.protocol import (
+    ARENA,
+    Address,
+    CommandList,
+    LaunchCommand,
+    LoopCommand,
+    Runner,
+    ScheduledKernel,
+)
 from jitnet.compiler.interpreter import Interpreter
 from jitnet.compiler.ir.dtypes import INT64, Array, DType
-from jitnet.compiler.ir.expr import Require, Source, loads, walk
+from jitnet.compiler.ir.expr import Assert, Source, loads, walk
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.ir.primitives import OPERATIONS
 from jitnet.compiler.ir.printer import describe
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError, DeviceError
 
 
@@ -27,35 +35,37 @@ class ReferenceBackend(HostStorage):
     """Interprets each kernel as it stands."""
 
     target = "reference"
-    habits = CpuHabits(ARCHITECTURES["avx2"], tiles=(), attends=False, cache=1 << 62)
-    support: Sequence[Routine] = ()
+    cost_model = CpuCostModel(ARCHITECTURES["avx2"], tiles=(), attends=False, cache=1 << 62)
+    support: Sequence[ScheduledKernel] = ()
 
-    def schedule(self, kernel: Kernel) -> Routine:
+    def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """The kernel itself, with its formula for source."""
         sources = [load.source for load in loads(*kernel.roots)] + [s.target for s in kernel.stores]
         operands = tuple(range(max(source.serial for source in sources) + 1))
-        faults = tuple(part.message for part in walk(kernel.roots) if isinstance(part, Require))
-        return Routine(kernel, "interpreted", describe(kernel), "", operands, faults)
+        faults = tuple(part.message for part in walk(kernel.roots) if isinstance(part, Assert))
+        return ScheduledKernel(kernel, "interpreted", describe(kernel), "", operands, faults)
 
-    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+    def compile(
+        self, routines: Sequence[ScheduledKernel]
+    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
         """Nothing is compiled."""
         return iter(())
 
-    def load(self, routine: Routine, code: bytes) -> Any:
+    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
         """Nothing is loaded."""
 
-    def assembly(self, routine: Routine) -> str:
+    def assembly(self, routine: ScheduledKernel) -> str:
         """There is none."""
         raise DeviceError("the reference device interprets kernels, so it has no assembly")
 
-    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
+    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
         """Functions that interpret `script`."""
         return lambda sizes: lambda *given: _Run(script, sizes, *given).steps(script.steps)
 
 
 class _Run:
     def __init__(
-        self, script: Script, sizes: Sizes, operands: Sequence[Array], timings: Array | None
+        self, script: CommandList, sizes: ShapeEnv, operands: Sequence[Array], timings: Array | None
     ) -> None:
         self._sizes, self._timings = sizes, timings
         memory = [
@@ -65,8 +75,10 @@ class _Run:
         self._slots: dict[int, Any] = dict(enumerate(memory, ARENA))
         self._slots.update({slot: memory[0][start:] for slot, start in script.movable.items()})
 
-    def steps(self, steps: Sequence[Call | Rounds]) -> int:
-        return sum(self._call(s) if isinstance(s, Call) else self._rounds(s) for s in steps)
+    def steps(self, steps: Sequence[LaunchCommand | LoopCommand]) -> int:
+        return sum(
+            self._call(s) if isinstance(s, LaunchCommand) else self._rounds(s) for s in steps
+        )
 
     def _memory(self, place: Address | Array, dtype: DType) -> Array:
         if not isinstance(place, Address):
@@ -74,7 +86,7 @@ class _Run:
         raw: Array = self._slots[place.slot][place.offset :]
         return raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
 
-    def _rounds(self, loop: Rounds) -> int:
+    def _rounds(self, loop: LoopCommand) -> int:
         slots, launches = self._slots, 0
         count = (
             self._memory(loop.limit, INT64)[0]
@@ -89,7 +101,7 @@ class _Run:
                 break
         return launches
 
-    def _call(self, call: Call) -> int:
+    def _call(self, call: LaunchCommand) -> int:
         def read(buffer: Source) -> Array:
             return self._memory(call.operands[buffer.serial], buffer.dtype)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jitnet.cli.reports import printable
-from jitnet.eager.jit.explain import Buffer, KernelInfo
+from jitnet.eager.jit.explain import BufferInfo, KernelInfo
 
 _COLOURS = {"contraction": "lightsalmon", "row": "lightblue", "ordered": "khaki"}
 _MOST_NODES = 8
@@ -27,7 +27,7 @@ def _boxes(kernels: Sequence[KernelInfo]) -> Iterator[str]:
 
 
 def _arrows(kernels: Sequence[KernelInfo]) -> Iterator[str]:
-    sources: defaultdict[Buffer, list[str]] = defaultdict(list)
+    sources: defaultdict[BufferInfo, list[str]] = defaultdict(list)
     for number, kernel in enumerate(kernels):
         for buffer in kernel.writes:
             sources[buffer].append(f"kernel{number}")

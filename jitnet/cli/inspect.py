@@ -11,7 +11,7 @@ from jitnet.errors import UnsupportedError
 from jitnet.graph.execution.complex_lowering import complex_names
 from jitnet.graph.io.importer import read_graph
 from jitnet.graph.io.proto import Document
-from jitnet.graph.ir.graph import Graph, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
 from jitnet.graph.ops.support import Converters
 
 _TENSORS = {"name": ("name", ""), "type": ("type", "")}
@@ -64,7 +64,7 @@ def _tensor(info: TensorInfo) -> dict[str, Any]:
     return vars(info) | {"dtype": dtype, "type": spelled}
 
 
-def _parameters(graph: Graph) -> list[dict[str, Any]]:
+def _parameters(graph: OnnxGraph) -> list[dict[str, Any]]:
     """The constants of each type, the largest first."""
     arrays = {id(x): x for inner in graph.all_graphs() for x in inner.constants.values()}
     totals: dict[str, Counter[str]] = {}
@@ -77,7 +77,7 @@ def _parameters(graph: Graph) -> list[dict[str, Any]]:
     return [{"dtype": dtype, **totals[dtype]} for dtype in ranked]
 
 
-def _unsupported(graph: Graph, converters: Converters) -> list[str]:
+def _unsupported(graph: OnnxGraph, converters: Converters) -> list[str]:
     """Why `load` would refuse the graph. Its error lists the reasons under a heading."""
     try:
         converters.check(graph)

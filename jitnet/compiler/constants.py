@@ -18,9 +18,9 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.symbolic.rewriting import substitute
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import out_of_memory
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 ALIGNMENT = 64
 """Buffers start on a cache line."""
@@ -63,10 +63,10 @@ def derive(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = a
     """
     names = Renaming()
     names.variables(axis for axis in axes if isinstance(axis, Var))
-    key = (*names.exprs([*axes, body]), *(Identity(read(s)) for s in names.buffers))
+    key = (*names.exprs([*axes, body]), *(IdentityKey(read(s)) for s in names.buffers))
     array = _DERIVED.get(key)
     if array is None:
-        shape = [Sizes(())[build.extent(axis)] for axis in axes]
+        shape = [ShapeEnv(())[build.extent(axis)] for axis in axes]
         array = aligned_empty(shape, body.dtype)
         for part, part_axes, part_body in _stretches(axes, body):
             tabulate(part_axes, part_body, read, array[part])
@@ -87,7 +87,7 @@ def _stretches(axes: Sequence[Expr], body: Expr) -> Iterator[tuple[Any, list[Exp
     if position is None:
         yield ..., list(axes), body
         return
-    last = Sizes(())[build.extent(axes[position])] - 1
+    last = ShapeEnv(())[build.extent(axes[position])] - 1
     for start, stop in ((0, last), (last, last + 1)):
         step = index.variable(const(stop - start))
         [part] = substitute([body], {axes[position]: add(step, start)})

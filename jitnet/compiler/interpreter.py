@@ -14,13 +14,13 @@ from jitnet.compiler.ir.dtypes import FLOAT64, INT64, Array, DType, is_float
 from jitnet.compiler.ir.expr import (
     TRUE,
     Apply,
+    Assert,
     Expr,
     Fold,
+    FoldResult,
     Load,
-    Pick,
     Poly,
     Reduce,
-    Require,
     Source,
     Var,
     loads,
@@ -28,7 +28,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.primitives import OPERATIONS, calculate, identity
 from jitnet.compiler.symbolic import polynomials
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
 
 _SLICE = 1 << 18  # elements of a table that are worked out at once
@@ -40,7 +40,7 @@ class Interpreter:
     """Evaluates over a grid of indices. Each variable takes a new leading numpy axis."""
 
     read: Callable[[Source], Array]
-    sizes: Sizes
+    sizes: ShapeEnv
     bound: Mapping[Expr, Array]
     grid: tuple[int, ...] = ()
     active: Array | bool = True
@@ -71,7 +71,7 @@ class Interpreter:
         for expr in walk(roots, self._parts):
             if isinstance(expr, Fold):
                 folds[expr] = self._fold(expr)
-            elif isinstance(expr, Pick):
+            elif isinstance(expr, FoldResult):
                 known[expr] = folds[expr.fold][expr.position]
             elif expr not in known:
                 known[expr] = self._step(expr, [known[part] for part in self._parts(expr)])
@@ -96,7 +96,7 @@ class Interpreter:
                 return self._gather(self._array(expr), args) if args else self._strided(expr)
             case Reduce():
                 return self._reduce(expr)
-            case Require(message=message):
+            case Assert(message=message):
                 if not np.all(args[0] | np.logical_not(self.active)):
                     raise BoundsError(message)
                 return args[1]
@@ -210,7 +210,7 @@ def tabulate(
     axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array], into: Array
 ) -> None:
     """Writes `body` at each value of the static `axes`, in slices that stay in the cache."""
-    whole = Interpreter(read, Sizes(()), {}).over(axes)
+    whole = Interpreter(read, ShapeEnv(()), {}).over(axes)
     largest = max(loads(body), key=lambda load: read(load.source).size, default=body)
     cuts = (n for n, axis in enumerate(axes) if axis in largest.free and into.shape[n] > 1)
     if into.size <= _SLICE or (cut := next(cuts, None)) is None:

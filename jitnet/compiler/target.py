@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-from jitnet.compiler.analysis.attention import Chain
+from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Var
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.passes.winograd.rewrite import Filter
+from jitnet.compiler.passes.winograd.rewrite import Conv3x3
 
 
 class Operand(NamedTuple):
@@ -32,37 +32,37 @@ class Repacking(NamedTuple):
     """The variable that is to run along its memory. By default the summed ones do."""
 
 
-class Habits(Protocol):
+class CostModel(Protocol):
     """How a device likes its work to be cut."""
 
-    is_wide: bool
+    is_simt: bool
     """Whether nearly every element has a thread of its own. Then nothing is hoisted out of an
     axis, and a loop within a loop is left to one slow thread."""
-    recomputes: bool
+    has_flash_backward: bool
     """Whether the gradients of attention are to work its scores out again, and not read them."""
 
-    def is_too_long(self, total: Expr, outputs: int) -> bool:
+    def needs_split_reduction(self, total: Expr, outputs: int) -> bool:
         """Whether `total`, at `outputs` places, needs a kernel of its own, to be cut in parts."""
 
-    def are_too_few(self, rows: int, length: int) -> bool:
+    def underutilizes(self, rows: int, length: int) -> bool:
         """Whether so many rows would leave the device idle, if none of them is divided."""
 
-    def spills(self, item: int, batch: int) -> bool:
+    def exceeds_llc(self, item: int, batch: int) -> bool:
         """Whether a value of so many bytes, an item and in all, is best made an item at a time."""
 
-    def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
+    def supports_flash_attention(self, whole: BackToBackGemm, precision: Precision) -> bool:
         """Whether `whole` can be one kernel, which never stores its scores."""
 
-    def is_too_narrow(self, kernel: Kernel, product: Contraction) -> bool:
+    def is_skinny_gemm(self, kernel: Kernel, product: Contraction) -> bool:
         """Whether `product` is to run in plain loops, with the items of its batch side by side."""
 
-    def winograd_tile(self, whole: Filter) -> int | None:
+    def winograd_tile(self, whole: Conv3x3) -> int | None:
         """The side of the tiles in which `whole` is to be filtered; None for its plain sum."""
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
         """The copy of `operand` that is worth making first, if any."""
 
-    def part_length(
+    def split_length(
         self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
     ) -> int | None:
         """The most steps for each part of `total`, if any. A step moves on by `stride` bytes."""

@@ -17,7 +17,7 @@ from jitnet.backends.cpu.runtime.threads import get_threads, set_threads
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.distributed import launcher
 from jitnet.errors import DistributedError
-from jitnet.lang.tracing import ACTIVE, mistake
+from jitnet.lang.tracing import ACTIVE, trace_error
 
 _LARGEST_MESSAGE = 1 << 30  # elements; before MPI 4, a count has 32 bits
 _LEAVING = "has come to its end"
@@ -146,4 +146,4 @@ def barrier() -> None:
 def between_steps(name: str) -> None:
     """Refuses a trace, in which an exchange would happen once and not at each call."""
     if ACTIVE.get() is not None:
-        raise mistake(f"call jn.distributed.{name} between steps, not under @jn.jit")
+        raise trace_error(f"call jn.distributed.{name} between steps, not under @jn.jit")

@@ -12,7 +12,7 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import FLOAT32, FLOAT64, Array, is_float
 from jitnet.distributed.job import Job, between_steps, joined, rank, size
 from jitnet.eager.autograd.tape import no_grad
-from jitnet.eager.jit.graph_breaks import through_host
+from jitnet.eager.jit.graph_breaks import host_callback
 from jitnet.eager.ops.elementwise import astype
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.variables import Variable
@@ -96,7 +96,7 @@ def _means(job: Job, doing: str, tensors: Sequence[Any], bucket_bytes: int) -> l
     """Each tensor's mean over the ranks, in a type that MPI can add."""
     with no_grad():
         wide = [x if x.dtype in (FLOAT32, FLOAT64) else astype(x, FLOAT32) for x in tensors]
-        totals = through_host(functools.partial(_totals, job, doing, bucket_bytes), wide)
+        totals = host_callback(functools.partial(_totals, job, doing, bucket_bytes), wide)
         return [total / job.size for total in totals]
 
 

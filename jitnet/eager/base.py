@@ -12,25 +12,25 @@ from numpy.typing import DTypeLike
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, is_float, is_integer
 from jitnet.compiler.ir.graph import Input, ancestors
-from jitnet.eager.autograd.tape import RECORDING, Entry, Made
+from jitnet.eager.autograd.tape import RECORDING, Edge, TapeNode
 from jitnet.eager.interop import exporting
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.complexes import paired
 from jitnet.lang.functions import stop_gradient
-from jitnet.lang.tracing import ACTIVE, current, depend_on, mistake
-from jitnet.lang.values import Value, frozen, node_of
-from jitnet.runtime.devices import backend_of, usual_name
+from jitnet.lang.tracing import ACTIVE, current, depend_on, trace_error
+from jitnet.lang.values import Value, as_constant, node_of
+from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.memory_stats import USAGE
 
 OPERAND = object()
 """Stands in `Trace.leaves` for whichever tensor a call passes at that place."""
 
 
-class NeedsVariables(BaseException):
+class RetraceWithVariables(BaseException):
     """A jitted function uses an operand as a Variable, so it must be traced on that very one."""
 
 
-class Elsewhere(BaseException):
+class RetraceOnDevice(BaseException):
     """A function that was given no tensors reads some on `device`, and must be traced for that."""
 
     def __init__(self, device: str) -> None:
@@ -56,8 +56,8 @@ class TensorBase:
         "__weakref__",
         "_bytes",
         "_data",
+        "_edge",
         "_loans",
-        "_made",
         "_shared",
         "_tracked",
         "device",
@@ -73,7 +73,7 @@ class TensorBase:
     def __init__(self, data: Storage | Value, device: str, shared: bool = False) -> None:
         self._data: Any = data
         self.device, self._shared = device, shared
-        self._made: Made | None = None
+        self._edge: Edge | None = None
         self._tracked = False
         self._bytes: int | None = getattr(data, "nbytes", None)
         if self._bytes is not None:
@@ -90,7 +90,7 @@ class TensorBase:
             parts = (cls._concrete._of_array(x.copy(), device) for x in (array.real, array.imag))
             return paired(*parts)  # type: ignore[no-any-return]
         as_dtype(array.dtype)
-        return cls(backend_of(device).write(array), usual_name(device), shared)
+        return cls(backend_of(device).write(array), canonical_device(device), shared)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -116,7 +116,7 @@ class TensorBase:
 
     def _storage(self) -> Storage:
         if type(self._data) is Value:
-            raise mistake(
+            raise trace_error(
                 "a tensor under @jn.jit has no contents while it is traced: return it, and use "
                 "jn.where instead of `if`"
             )
@@ -125,7 +125,7 @@ class TensorBase:
 
     def _host(self) -> Array:
         if self._shared and ACTIVE.get() is not None:
-            raise mistake("a shared tensor may change between calls, so a trace cannot read it")
+            raise trace_error("a shared tensor may change between calls, so a trace cannot read it")
         depend_on(self)
         return backend_of(self.device).read(self._storage())
 
@@ -145,11 +145,11 @@ class TensorBase:
                 trace.leaves[node_of(value)] = self
         elif trace.outside is not None and trace.outside.is_tracked(self):
             node = trace.capture(self, self.shape, self.dtype)
-            trace.known.constants[node] = lambda: node_of(frozen(self._host()))
+            trace.known.constants[node] = lambda: node_of(as_constant(self._host()))
             return Value(node)
         else:
             if id(self) not in trace.captured:
-                trace.captured[id(self)] = self, node_of(frozen(self._host()))
+                trace.captured[id(self)] = self, node_of(as_constant(self._host()))
             return Value(trace.captured[id(self)][1])
         return stopped(value) if trace.leaves and not RECORDING.get() else value
 
@@ -187,7 +187,7 @@ class TensorBase:
 
     def _refuse_as_variable(self, use: str) -> NoReturn:
         if self._may_be_variable():
-            raise NeedsVariables
+            raise RetraceWithVariables
         raise AttributeError(f"only a jn.Variable has {use}, and this is a plain tensor")
 
     def numpy(self) -> Array:
@@ -204,7 +204,7 @@ class TensorBase:
         """Lets go of the memory now, whoever still holds the tensor. It cannot be used again."""
         if self._bytes is not None:
             USAGE.remove(self._bytes)
-            self._data, self._bytes, self._made = _Disposed(), None, None
+            self._data, self._bytes, self._edge = _Disposed(), None, None
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -215,13 +215,13 @@ class TensorBase:
 
     def to(self, device: str) -> Any:
         """The tensor on `device`. Gradients flow back across the move."""
-        if usual_name(device) == self.device:
+        if canonical_device(device) == self.device:
             return self
         array = self.numpy() if self._shared else self._host()
         moved = self._concrete._of_array(array, device)
         if self._tracked and RECORDING.get():
-            entry = Entry(lambda seeds: [seeds[0]], [self._made or self], self.device)
-            moved._made, moved._tracked = Made(entry, 0), True
+            entry = TapeNode(lambda seeds: [seeds[0]], [self._edge or self], self.device)
+            moved._edge, moved._tracked = Edge(entry, 0), True
         return moved
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:

@@ -35,7 +35,7 @@ class ComplexTensor(Paired, Tensor):
 
     def __getattr__(self, name: str) -> NoReturn:
         """It leaves the slots of a real tensor empty, so code that needs one of those ends here."""
-        if name in ("_data", "_made", "_shared", "_tracked"):
+        if name in ("_data", "_edge", "_shared", "_tracked"):
             raise DTypeError(
                 f"expected a real tensor, not {self.dtype}: use .real and .imag, and join the "
                 "results with jn.complex"

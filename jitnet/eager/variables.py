@@ -10,17 +10,17 @@ from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import Array, DType, is_float
-from jitnet.eager.autograd.backward import conform
+from jitnet.eager.autograd.backward import cast_to
 from jitnet.eager.autograd.tape import RECORDING, no_grad
 from jitnet.eager.base import TensorBase, stopped
 from jitnet.eager.indexing import with_subscript
 from jitnet.eager.jit.commits import now
-from jitnet.eager.jit.watching import afterwards, watch
+from jitnet.eager.jit.watching import after_each_call, watch
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import DTypeError, GradientError, ShapeError
-from jitnet.lang.tracing import ACTIVE, current, depend_on, mistake, untraced
+from jitnet.lang.tracing import ACTIVE, current, depend_on, trace_error, untraced
 from jitnet.lang.values import Value, as_value, node_of
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 
 class Variable(Tensor):
@@ -40,7 +40,9 @@ class Variable(Tensor):
         device: str | None = None,
     ) -> None:
         if isinstance(data, TensorBase) and type(data._data) is Value:
-            raise mistake("make Variables outside @jn.jit; jn.grad differentiates a traced tensor")
+            raise trace_error(
+                "make Variables outside @jn.jit; jn.grad differentiates a traced tensor"
+            )
         depend_on(data)
         is_value = isinstance(data, TensorBase) and not data._shared and dtype is None
         if not is_value or device not in (None, data.device):
@@ -66,7 +68,7 @@ class Variable(Tensor):
         watch(lambda: self._tracked, (id(self), "tracked"))
         self._tracked = tracked = self._can_track(wanted)
         if ACTIVE.get() is not None:
-            afterwards(lambda: setattr(self, "_tracked", tracked))
+            after_each_call(lambda: setattr(self, "_tracked", tracked))
 
     def _can_track(self, wanted: bool) -> bool:
         if wanted and not is_float(self.dtype):
@@ -80,7 +82,7 @@ class Variable(Tensor):
         """The sum of the gradients since it was last set to None."""
         if (trace := ACTIVE.get()) is None:
             return self._grad
-        if (key := (Identity(self), "grad")) not in trace.state:
+        if (key := (IdentityKey(self), "grad")) not in trace.state:
             absent = watch(lambda: self._grad is None, (id(self), "grad"))
             trace.state[key] = None
             if not absent:
@@ -121,7 +123,7 @@ class Variable(Tensor):
         if isinstance(value, TensorBase):
             value = value.detach()
             if value.dtype != self.dtype:
-                value = conform(value, self.dtype)
+                value = cast_to(value, self.dtype)
         else:
             value = tensor(value, self.dtype, self.device)
         if value.shape != self.shape:
@@ -134,9 +136,11 @@ class Variable(Tensor):
             self._commit(field, None if value is None else value._storage())
             return
         if trace.scope is not None:
-            raise mistake("a Variable cannot be written inside jl.loop; carry its value instead")
-        trace.state[Identity(self), field] = None if value is None else stopped(as_value(value))
-        trace.writes[Identity(self), field] = None
+            raise trace_error(
+                "a Variable cannot be written inside jl.loop; carry its value instead"
+            )
+        trace.state[IdentityKey(self), field] = None if value is None else stopped(as_value(value))
+        trace.writes[IdentityKey(self), field] = None
 
     def _commit(self, field: str, storage: Storage | None) -> None:
         self._last_write = now()
@@ -148,7 +152,7 @@ class Variable(Tensor):
 
     def _present(self) -> Value:
         """What it holds at this point of the trace."""
-        trace, key = current(), (Identity(self), "value")
+        trace, key = current(), (IdentityKey(self), "value")
         if key not in trace.state:
             watch(lambda: self.device, (id(self), "device"))
             self._claim_device()
@@ -165,7 +169,7 @@ class Variable(Tensor):
 
     def _host(self) -> Array:
         if ACTIVE.get() is not None:
-            raise mistake("a Variable has no contents while @jn.jit traces: return it instead")
+            raise trace_error("a Variable has no contents while @jn.jit traces: return it instead")
         return super()._host()
 
     def _move(self, device: str) -> Self:

@@ -11,7 +11,8 @@ from jitnet.graph.analysis import (
     topological_order,
 )
 from jitnet.graph.exporting import export
-from jitnet.graph.ir.graph import Node, TensorInfo
+from jitnet.graph.ir.graph import OnnxNode as Node
+from jitnet.graph.ir.graph import TensorInfo
 from jitnet.graph.loading import load
 from jitnet.graph.model import Model
 

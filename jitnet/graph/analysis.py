@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitnet.graph.io.importer import read_graph
-from jitnet.graph.ir.graph import Graph, Node
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
 
 
 @dataclass(frozen=True)
@@ -16,19 +16,19 @@ class Subgraph:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
     """In an order in which they can run."""
     missing_inputs: tuple[str, ...]
     """What is needed, and is neither fed, constant nor computed."""
-    dynamic_node: Node | None
+    dynamic_node: OnnxNode | None
     """The first node whose shapes or control flow depend on data."""
     sync_inputs: tuple[str, ...]
     """The tensors to feed instead, so that `dynamic_node` need not run."""
 
 
-def _graph(source: Any) -> Graph:
+def _graph(source: Any) -> OnnxGraph:
     graph = getattr(source, "graph", source)
-    return graph if isinstance(graph, Graph) else read_graph(source)
+    return graph if isinstance(graph, OnnxGraph) else read_graph(source)
 
 
 def _names(names: str | Iterable[str] | None, default: Iterable[Any]) -> tuple[str, ...]:
@@ -58,12 +58,12 @@ def execution_subgraph(
     return Subgraph(fed, wanted, tuple(used), missing, dynamic, instead)
 
 
-def topological_order(graph: Any) -> list[Node]:
+def topological_order(graph: Any) -> list[OnnxNode]:
     """The nodes of a graph or subgraph, each after all that it reads."""
     return list((graph if isinstance(graph, Subgraph) else _graph(graph)).nodes)
 
 
-def live_until(graph: Any) -> dict[str, Node]:
+def live_until(graph: Any) -> dict[str, OnnxNode]:
     """For each inner tensor of a graph or subgraph, the node after which it can be freed."""
     part = graph if isinstance(graph, Subgraph) else execution_subgraph(graph)
     kept, last = {"", *part.inputs, *part.outputs}, {}

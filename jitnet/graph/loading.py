@@ -17,7 +17,7 @@ from jitnet.graph.ops.support import Converters
 from jitnet.graph.training.named_copies import separate_merged
 from jitnet.graph.training.parameters import Store
 from jitnet.graph.training.untying import untie
-from jitnet.runtime.devices import backend_of, usual_name
+from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.memory_stats import USAGE
 
 
@@ -40,7 +40,7 @@ def load(
     """
     if mode not in ("inference", "train"):
         raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
-    lowered, device = as_precision(precision), usual_name(device)
+    lowered, device = as_precision(precision), canonical_device(device)
     backend_of(device)  # refuses an unknown device before a large file is read
     converters = Converters(ops or {})
     document, trains = Document(source), mode == "train"

@@ -27,17 +27,17 @@ from jitnet.graph.execution.complex_lowering import route_through
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.signature import Route
 from jitnet.graph.ir import subgraph
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, listed
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, listed
 from jitnet.graph.training.modes import in_training
 from jitnet.graph.training.parameters import Lifted, Store
 from jitnet.graph.training.prng_keys import with_keys
 from jitnet.lang.tracing import ACTIVE, at_precision, current
 from jitnet.nn.module import Module, Named
-from jitnet.runtime.devices import backend_of, usual_name
+from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.plan import Plan
 from jitnet.utils import pytree
 from jitnet.utils.atomic import Sources
-from jitnet.utils.lru import Bounded
+from jitnet.utils.lru import LRUCache
 
 _MOST_ROUTES = 32
 
@@ -49,11 +49,11 @@ class Model(Module):
     """
 
     def __init__(
-        self, graph: Graph, settings: Settings, store: Store, pruned: bool = False
+        self, graph: OnnxGraph, settings: Settings, store: Store, pruned: bool = False
     ) -> None:
         self._contents: Lifted | None = Lifted(graph, store)
         self._settings, self._pruned, self._training = settings, pruned, False
-        self._routes: Bounded[tuple[Any, ...], Route] = Bounded(_MOST_ROUTES)
+        self._routes: LRUCache[tuple[Any, ...], Route] = LRUCache(_MOST_ROUTES)
 
     @property
     def _lifted(self) -> Lifted:
@@ -62,7 +62,7 @@ class Model(Module):
         return self._contents
 
     @property
-    def graph(self) -> Graph:
+    def graph(self) -> OnnxGraph:
         """What was loaded, for the functions of `jitnet.graph`. Its members are not public."""
         return self._lifted.original
 
@@ -82,16 +82,16 @@ class Model(Module):
         return list(self.graph.outputs)
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[OnnxNode]:
         """All nodes, in the order in which they run. Those that hold a constant are constants."""
         return list(self.graph.nodes)
 
-    def producer(self, tensor: str) -> Node | None:
+    def producer(self, tensor: str) -> OnnxNode | None:
         """The node that makes a tensor; None for an input or a constant."""
         self.graph.require(tensor)
         return self.graph.producers.get(tensor)
 
-    def consumers(self, tensor: str) -> list[Node]:
+    def consumers(self, tensor: str) -> list[OnnxNode]:
         """The nodes that read a tensor."""
         self.graph.require(tensor)
         return list(self.graph.consumers.get(tensor, ()))
@@ -142,14 +142,14 @@ class Model(Module):
         if keys := lifted.keys.for_a_run(training and "Dropout" in lifted.switches):
             fed = {**fed, **keys}
         key = tuple(inputs), outputs, varies, training
-        if (route := routes.recall(key)) is None:
+        if (route := routes.lookup(key)) is None:
             for name in (*inputs, *(outputs or ())):
                 self.graph.require(name)
             graph = lifted.graph if varies else self.graph
             if training:
                 graph = in_training(graph, lifted.variables, self._settings.converters)
             graph = with_keys(graph, self._settings.converters) if keys else graph
-            route = routes.remember(key, route_through(graph, tuple(fed), outputs, self._settings))
+            route = routes.put(key, route_through(graph, tuple(fed), outputs, self._settings))
         return route, fed
 
     def run(
@@ -241,13 +241,16 @@ class Model(Module):
 
     def to(self, device: str) -> Self:
         """Moves the model to `device`, and returns it."""
-        backend_of(device := usual_name(device))
-        self._settings, self._routes = replace(self._settings, device=device), Bounded(_MOST_ROUTES)
+        backend_of(device := canonical_device(device))
+        self._settings, self._routes = (
+            replace(self._settings, device=device),
+            LRUCache(_MOST_ROUTES),
+        )
         return super().to(device)
 
     def release(self) -> None:
         """Frees the weights and the plans. The model cannot be used afterwards."""
-        self._contents, self._routes = None, Bounded(_MOST_ROUTES)
+        self._contents, self._routes = None, LRUCache(_MOST_ROUTES)
         vars(self).pop("_jitted", None)
         gc.collect()  # a plan's graph of nodes has cycles
         backend_of(self.device).trim()

@@ -18,8 +18,18 @@ from jitnet.compiler.ir.dtypes import (
     limits,
     narrow_form,
 )
-from jitnet.compiler.ir.expr import TRUE, Expr, State, const
-from jitnet.compiler.ir.graph import Carried, Loop, Node, Part, Scan, Scatter, Scope, Sort, Stack
+from jitnet.compiler.ir.expr import TRUE, Carry, Expr, const
+from jitnet.compiler.ir.graph import (
+    GetResult,
+    Loop,
+    LoopCarried,
+    Node,
+    Scan,
+    ScanOutput,
+    Scatter,
+    Scope,
+    Sort,
+)
 from jitnet.compiler.symbolic import bounds_checks, build, index
 from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
 from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
@@ -28,7 +38,7 @@ from jitnet.lang.promotion import Type, promote
 from jitnet.lang.reductions import settle
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.shapes import known
-from jitnet.lang.tracing import current, mistake, user_line
+from jitnet.lang.tracing import current, trace_error, user_line
 from jitnet.lang.values import (
     Value,
     as_value,
@@ -70,7 +80,7 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
     axes, trace = domain_of(domain), current()
     update = call_with(step, axes)
     if not isinstance(update, tuple) or len(update) not in (2, 3):
-        raise mistake("the step of jl.scatter must return (index, value)")
+        raise trace_error("the step of jl.scatter must return (index, value)")
     base = _promoted(base, as_scalar(update[1]))
     dtype = base.dtype
     accumulates = is_half(dtype) and combine in ("add", "mul")
@@ -113,13 +123,13 @@ def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:
     if callable(init):
         init = call_with(init, axes[:axis] + axes[axis + 1 :])
     states, initial, following = settle(init, lambda state: call_with(step, axes, state))
-    holders = tuple(state._expr for state in states if isinstance(state._expr, State))
+    holders = tuple(state._expr for state in states if isinstance(state._expr, Carry))
     initial, following = checked(initial, axes), checked(following, axes, holders)
     sizes = tuple(map(build.extent, axes))
     whole = Scan(
         sizes, BOOL, axes, axis, holders, tuple(initial), tuple(following), **trace.place()
     )
-    parts = (Part(sizes, s.dtype, whole, i, **trace.place()) for i, s in enumerate(holders))
+    parts = (GetResult(sizes, s.dtype, whole, i, **trace.place()) for i, s in enumerate(holders))
     results = [cast(Value(part), s.dtype) for part, s in zip(parts, states, strict=True)]
     return pytree.unflatten(pytree.flatten(init)[1], results)
 
@@ -206,7 +216,7 @@ def _repeat(
     counter = index.variable(rounds if rounds.is_size else const(LARGEST_SIZE))
     scope = trace.scope = Scope(counter, exact, trace.scope)
     try:
-        carried = [Carried(node.shape, node.dtype, **trace.place()) for node in initial]
+        carried = [LoopCarried(node.shape, node.dtype, **trace.place()) for node in initial]
         after, outputs = body(
             Scalar(scope.counter, INDEX), pytree.unflatten(structure, map(Value, carried))
         )
@@ -218,16 +228,18 @@ def _repeat(
         trace.scope = scope.parent
     parts = tuple(carried), tuple(initial), tuple(following)
     whole = Loop((), BOOL, scope, count, *parts, test, **trace.place())
-    final = [Part(n.shape, n.dtype, whole, i, **trace.place()) for i, n in enumerate(initial)]
-    stacks = [Stack((rounds, *n.shape), n.dtype, whole, n, **trace.place()) for n in stacked]
+    final = [GetResult(n.shape, n.dtype, whole, i, **trace.place()) for i, n in enumerate(initial)]
+    stacks = [ScanOutput((rounds, *n.shape), n.dtype, whole, n, **trace.place()) for n in stacked]
     return pytree.unflatten(structure, map(Value, final)), pytree.unflatten(
         kept_structure, map(Value, stacks)
     )
 
 
-def _like(results: list[Any], carried: list[Carried]) -> list[Node]:
+def _like(results: list[Any], carried: list[LoopCarried]) -> list[Node]:
     if len(results) != len(carried):
-        raise mistake(f"a loop's body must return {len(carried)} values, as many as it was given")
+        raise trace_error(
+            f"a loop's body must return {len(carried)} values, as many as it was given"
+        )
     values = [as_value(result) for result in results]
     for number, (new, old) in enumerate(zip(values, map(Value, carried), strict=True)):
         if new.ndim != old.ndim or new.shape != old.shape or new.dtype != old.dtype:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.lang.naming import named
 from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
-from jitnet.lang.tracing import mistake
+from jitnet.lang.tracing import trace_error
 from jitnet.lang.values import Operand, Value, lifted
 
 
@@ -60,7 +60,7 @@ def _formula(name: str, formula: Callable[..., Any], parameters: str = "x", give
     def function(*operands: Any) -> Any:
         if len(operands) != count:
             takes = f"{count} operand{'s' * (count > 1)}"
-            raise mistake(f"jl.{name} takes {takes}, not {len(operands)}")
+            raise trace_error(f"jl.{name} takes {takes}, not {len(operands)}")
         return lifted(lambda *xs: formula(*map(as_scalar, xs)), *operands)
 
     summary = f"{gives or f'`math.{name}`'}, for scalars or for each element of whole values."

@@ -11,13 +11,13 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer
-from jitnet.compiler.ir.expr import ONE, ZERO, Expr, Fold, Pick, State, Var, const, serials
+from jitnet.compiler.ir.expr import ONE, ZERO, Carry, Expr, Fold, FoldResult, Var, const, serials
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
-from jitnet.lang.tracing import current, mistake, user_line
+from jitnet.lang.tracing import current, trace_error, user_line
 from jitnet.utils import pytree
 
 _NOT_A_LOOP = (
@@ -48,13 +48,13 @@ class range:
             polynomials.sub(as_index(stop, "a bound"), self._start), 1 if step > 0 else -1
         )
         stride = const(abs(self._step))
-        self._extent = index.quotient(polynomials.add(span, stride, -1), stride)
+        self._extent = index.floordiv(polynomials.add(span, stride, -1), stride)
         if self._extent.is_size and not current().guards.decide(index.at_least(self._extent, 1)):
             self._extent = ZERO
 
     def __iter__(self) -> Iterator[Scalar]:
         if not current().reductions:
-            raise mistake(_NOT_A_LOOP)
+            raise trace_error(_NOT_A_LOOP)
         reduction: _Reduction = current().reductions[-1]
         var, before = index.variable(self._extent), len(reduction.terms)
         reduction.over.append(var)
@@ -64,14 +64,14 @@ class range:
             reduction.broken = True
             raise
         if len(reduction.terms) == before or reduction.over[-1] is not var:
-            raise mistake(_NOT_A_LOOP)
+            raise trace_error(_NOT_A_LOOP)
         reduction.over.pop()
 
 
 def _terms(generator: Iterable[Any]) -> list[tuple[tuple[Expr, ...], Scalar]]:
     """What `generator` yields, each with the variables of the ranges that it was inside."""
     if not isinstance(generator, Iterable) or hasattr(generator, "shape"):
-        raise mistake("a reduction takes a generator, as in jl.sum(x[k] for k in jl.range(n))")
+        raise trace_error("a reduction takes a generator, as in jl.sum(x[k] for k in jl.range(n))")
     stack, reduction = current().reductions, _Reduction()
     stack.append(reduction)
     try:
@@ -80,7 +80,7 @@ def _terms(generator: Iterable[Any]) -> list[tuple[tuple[Expr, ...], Scalar]]:
     finally:
         stack.pop()
     if reduction.broken or reduction.over:
-        raise mistake(_NOT_A_LOOP)
+        raise trace_error(_NOT_A_LOOP)
     return reduction.terms
 
 
@@ -177,7 +177,7 @@ def _position(op: str, generator: Iterable[Any]) -> Scalar:
     if builtins.any(other != over for other, _ in terms) or builtins.any(
         n.free & {*over} for n in lengths
     ):
-        raise mistake(
+        raise trace_error(
             "jl.argmax and jl.argmin count positions in a rectangle of ranges, listed first"
         )
     best = _combined(op, terms, common)._expr
@@ -210,12 +210,14 @@ def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Ex
     while True:
         carriers = list(map(carrier, initial, types))
         states = [
-            Scalar(State(next(serials), c.arithmetic), t)
+            Scalar(Carry(next(serials), c.arithmetic), t)
             for c, t in zip(carriers, types, strict=True)
         ]
         results, _ = pytree.flatten(step(pytree.unflatten(structure, states)))
         if len(results) != len(states):
-            raise mistake(f"the step must return {len(states)} values, as many as it started with")
+            raise trace_error(
+                f"the step must return {len(states)} values, as many as it started with"
+            )
         following = [as_scalar(result) for result in results]
         met = [promote([t, x._type]) for t, x in zip(types, following, strict=True)]
         if met == types:
@@ -233,7 +235,7 @@ def fold(n: Any, init: Any, step: Callable[[Scalar, Any], Any]) -> Any:
     counter = Var(next(serials), as_index(n, "a count"))
     k = Scalar(ZERO if counter.extent is ONE else counter, INDEX)
     states, initial, following = settle(init, lambda state: step(k, state))
-    holders = tuple(state._expr for state in states if isinstance(state._expr, State))
+    holders = tuple(state._expr for state in states if isinstance(state._expr, Carry))
     folded = Fold(counter, holders, tuple(initial), tuple(following))
-    results = [Scalar(Pick(folded, i), state._type) for i, state in enumerate(states)]
+    results = [Scalar(FoldResult(folded, i), state._type) for i, state in enumerate(states)]
     return pytree.unflatten(pytree.flatten(init)[1], results)

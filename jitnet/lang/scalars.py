@@ -36,7 +36,7 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.errors import DTypeError, JitnetError, TraceError
 from jitnet.lang.operators import Operators
 from jitnet.lang.promotion import Type, narrowed, operand_type, promote
-from jitnet.lang.tracing import ACTIVE, current, is_library, mistake, user_line
+from jitnet.lang.tracing import ACTIVE, current, is_library, trace_error, user_line
 
 INDEX = Type(INT64, weak=True)
 UINT32: DType = np.dtype("uint32")
@@ -56,7 +56,7 @@ class Traced(Operators):
     __slots__ = ()
 
     def _present(self, advice: str) -> Any:
-        raise mistake(advice)
+        raise trace_error(advice)
 
     def __bool__(self) -> bool:
         advice = (
@@ -72,7 +72,7 @@ class Traced(Operators):
             names = re.findall(r"math\.(\w+)\(", user_line())
             fix = " and ".join(f"jl.{name} instead of math.{name}" for name in names)
             fix = fix or "jl.exp, jl.sqrt and their kin instead of math's, and jl.cast for float()"
-            raise mistake(f"a traced value is not a Python float: use {fix}") from None
+            raise trace_error(f"a traced value is not a Python float: use {fix}") from None
 
     def __int__(self) -> int:
         return int(self._present("a traced value is not a Python integer: use jl.cast for int()"))
@@ -122,7 +122,7 @@ class Scalar(Traced):
 
     def _present(self, advice: str) -> Any:
         if not self._expr.is_size:
-            raise mistake(advice)
+            raise trace_error(advice)
         guards = current().guards
         return guards.decide(self._expr) if self.dtype == BOOL else guards.pin(self._expr)
 
@@ -325,7 +325,7 @@ def as_scalar(x: Any) -> Scalar:
         return Scalar(const(x.item(), as_dtype(x.dtype)))
     if hasattr(x, "_traced"):
         return typing.cast(Scalar, x._traced()[()])
-    raise mistake(f"expected a number or a traced scalar, but got {_described(x)}")
+    raise trace_error(f"expected a number or a traced scalar, but got {_described(x)}")
 
 
 def as_scalars(operands: Sequence[Any]) -> list[Scalar]:

@@ -12,11 +12,11 @@ from jitnet.compiler.ir.expr import ZERO
 from jitnet.compiler.ir.graph import Compute
 from jitnet.compiler.symbolic import build, index
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar, from_expr
-from jitnet.lang.tracing import current, mistake
+from jitnet.lang.tracing import current, trace_error
 from jitnet.lang.values import Value, as_value, compute, node_of
 
 
-class Unknown(BaseException):  # not an Exception, so that no handler in an op swallows it
+class GraphBreak(BaseException):  # not an Exception, so that no handler in an op swallows it
     """The trace cannot go on until `value` has been computed and read."""
 
     def __init__(self, value: Value) -> None:
@@ -30,16 +30,16 @@ def known(x: Any) -> list[Any]:
     elements are read, and another plan goes on with them.
     """
     trace, x = current(), as_value(x)
-    if (elements := settled(x)) is not None:
+    if (elements := static_value(x)) is not None:
         return elements
     if trace.scope is not None:
-        raise mistake("inside a loop, a shape or setting cannot depend on a tensor's contents")
+        raise trace_error("inside a loop, a shape or setting cannot depend on a tensor's contents")
     if not trace.answers:
-        raise Unknown(x)
+        raise GraphBreak(x)
     return trace.answers.pop(0)
 
 
-def settled(x: Value) -> list[Any] | None:
+def static_value(x: Value) -> list[Any] | None:
     """What `known` would give, if that costs nothing; otherwise None."""
     elements = current().known.elements(node_of(x))
     return None if elements is None else [from_expr(element) for element in elements]

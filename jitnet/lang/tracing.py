@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import const
 from jitnet.compiler.ir.graph import Input, Node, Origin, Precision, Scope
-from jitnet.compiler.symbolic.shape_env import Guards
-from jitnet.compiler.symbolic.shape_eval import Known
+from jitnet.compiler.symbolic.shape_env import ShapeGuards
+from jitnet.compiler.symbolic.shape_eval import ShapeEvaluator
 from jitnet.errors import TraceError
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -69,8 +69,8 @@ class Outside(Protocol):
 class Trace:
     """The state of one trace."""
 
-    guards: Guards = field(default_factory=Guards)
-    known: Known = field(default_factory=Known)
+    guards: ShapeGuards = field(default_factory=ShapeGuards)
+    known: ShapeEvaluator = field(default_factory=ShapeEvaluator)
     origin: Origin | None = None
     scope: Scope | None = None
     reductions: list[Any] = field(default_factory=list)
@@ -81,9 +81,9 @@ class Trace:
     """Each call comes after those that it made itself."""
     leaves: dict[Node, Any] = field(default_factory=dict)
     """The nodes whose gradients may be asked for, each with the tensor that it stands for."""
-    state: dict[tuple[Identity, str], Any] = field(default_factory=dict)
+    state: dict[tuple[IdentityKey, str], Any] = field(default_factory=dict)
     """What each variable's value and gradient are by now, where the trace has touched them."""
-    writes: dict[tuple[Identity, str], None] = field(default_factory=dict)
+    writes: dict[tuple[IdentityKey, str], None] = field(default_factory=dict)
     """The entries of `state` that a run must store."""
     as_variables: set[Node] = field(default_factory=set)
     """The operands that it would treat otherwise if they were Variables, as `x += 1` does."""
@@ -104,7 +104,7 @@ class Trace:
     precision: Precision = None
     answers: list[list[Any]] = field(default_factory=list)
     """The elements that earlier plans of this call have read from data, for `known` to hand out."""
-    modes: dict[Identity, bool] | None = None
+    modes: dict[IdentityKey, bool] | None = None
     """In an export, the training modes that the net itself has set. Other modules are in eval."""
 
     def capture(self, owner: Any, shape: tuple[int, ...], dtype: DType) -> Node:
@@ -136,7 +136,7 @@ def current() -> Trace:
     """The trace in progress."""
     trace = ACTIVE.get()
     if trace is None:
-        raise mistake("jitnet.lang works only inside a function under @jn.op or @jn.jit")
+        raise trace_error("jitnet.lang works only inside a function under @jn.op or @jn.jit")
     return trace
 
 
@@ -144,7 +144,7 @@ def current() -> Trace:
 def tracing(numbers: Sequence[int] = ()) -> Iterator[Trace]:
     """Runs a block as a new trace, in which the symbols have the present values `numbers`."""
     with LOCK:
-        trace = Trace(Guards(list(numbers)))
+        trace = Trace(ShapeGuards(list(numbers)))
         token = ACTIVE.set(trace)
         try:
             yield trace
@@ -163,7 +163,7 @@ def untraced() -> Iterator[None]:
 
 
 @contextmanager
-def attributed(origin: Origin) -> Iterator[None]:
+def name_scope(origin: Origin) -> Iterator[None]:
     """Credits the nodes of a block to `origin`, unless an enclosing op already has the credit."""
     trace = current()
     outer = trace.origin
@@ -194,7 +194,7 @@ def define(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
-        with attributed(origin):
+        with name_scope(origin):
             result = function(*args, **kwargs)
         current().calls.append(OpCall(op, args, kwargs, result))
         return result
@@ -223,6 +223,6 @@ def user_line() -> str:
     return f'\n  File "{path}", line {number}' + (f"\n    {text}" if text else "")
 
 
-def mistake(advice: str) -> TraceError:
+def trace_error(advice: str) -> TraceError:
     """An error that gives `advice` and points at the user's line."""
     return TraceError(advice + user_line())

@@ -20,7 +20,7 @@ from jitnet.compiler.ir.graph import Compute, Constant, Node
 from jitnet.compiler.symbolic import bounds_checks, build, index
 from jitnet.errors import BoundsError, DTypeError, ShapeError, TraceError
 from jitnet.lang.scalars import INDEX, Scalar, Traced, as_index, as_scalar, from_expr, operate
-from jitnet.lang.tracing import ACTIVE, Trace, current, depend_on, mistake, user_line
+from jitnet.lang.tracing import ACTIVE, Trace, current, depend_on, trace_error, user_line
 from jitnet.utils import pytree
 
 Shape: TypeAlias = tuple[int, ...]
@@ -64,11 +64,13 @@ class Value(Traced):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise mistake("a value with no axes has no len()")
+            raise trace_error("a value with no axes has no len()")
         return int(self.shape[0])
 
     def __iter__(self) -> NoReturn:
-        raise mistake("cannot iterate over a traced value: index it with jl.range, under jl.sum")
+        raise trace_error(
+            "cannot iterate over a traced value: index it with jl.range, under jl.sum"
+        )
 
     def __getitem__(self, position: Any) -> Scalar:
         node, indices = node_of(self), position_in(self, position)
@@ -79,7 +81,7 @@ class Value(Traced):
         return Scalar(element)
 
     def __setitem__(self, position: Any, value: Any) -> NoReturn:
-        raise mistake("values cannot be written to: return the element, or use jl.scatter")
+        raise trace_error("values cannot be written to: return the element, or use jl.scatter")
 
     def _operate(self, op: str, *operands: Any) -> Self:
         foreign = (pytree.Composite, str, NoneType) if op in ("eq", "ne") else pytree.Composite
@@ -98,7 +100,7 @@ def position_in(x: Value, position: Any) -> tuple[Expr, ...]:
     """`position` as one index expression for each axis of `x`."""
     items = position if isinstance(position, tuple | list) else (position,)
     if any(isinstance(i, slice) or i is None or i is Ellipsis for i in items):
-        raise mistake("x[...] reads one element and takes no slices: use jl.compute for a part")
+        raise trace_error("x[...] reads one element and takes no slices: use jl.compute for a part")
     if len(items) != x.ndim:
         raise ShapeError(
             f"an element of shape {x.shape} needs {x.ndim} indices, not {len(items)}{user_line()}"
@@ -132,7 +134,7 @@ def node_of(x: Any) -> Node:
     value = as_value(x)
     scope, trace = value._node.scope, value._trace
     if ACTIVE.get() is not trace or (scope and scope not in trace.scopes()):
-        raise mistake(
+        raise trace_error(
             "a traced value was used outside the op or loop that made it: return it, or keep it "
             "in a jn.Variable"
         )
@@ -161,10 +163,10 @@ def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
 
 def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
     """A table that is part of the op: it is copied now, and may be folded and packed."""
-    return frozen(array_of(data, dtype))
+    return as_constant(array_of(data, dtype))
 
 
-def frozen(array: Array) -> Value:
+def as_constant(array: Array) -> Value:
     """A constant that shares `array`, which must never change."""
     return Value(Constant(tuple(map(const, array.shape)), as_dtype(array.dtype), array))
 
@@ -188,7 +190,7 @@ def domain_of(shape: Any) -> tuple[Expr, ...]:
         raise ShapeError(f"a tensor can have {_MOST_AXES} axes, not {len(extents)}{user_line()}")
     for axis, extent in enumerate(extents):
         if not extent.is_size:
-            raise mistake(f"the size of axis {axis} depends on data or on an index")
+            raise trace_error(f"the size of axis {axis} depends on data or on an index")
         if not guards.decide(index.at_least(extent, 1)):
             if not guards.equal(extent, ZERO):
                 raise ShapeError(f"axis {axis} has the size {guards.present[extent]}{user_line()}")
@@ -207,7 +209,9 @@ def call_with(function: Callable[..., Any], axes: Sequence[Expr], *before: Any) 
         assert error.__traceback__ is not None
         if error.__traceback__.tb_next is not None or isinstance(error, TraceError):
             raise
-        raise mistake(f"the shape has {len(axes)} axes, and so as many indices: {error}") from None
+        raise trace_error(
+            f"the shape has {len(axes)} axes, and so as many indices: {error}"
+        ) from None
 
 
 def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] = ()) -> list[Expr]:
@@ -216,7 +220,7 @@ def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] =
     loops = [*axes, *(scope.counter for scope in trace.scopes())]
     allowed = {*loops, *bound}
     if not all(root.free <= allowed for root in roots):
-        raise mistake("a whole value cannot depend on an index of the `process` around it")
+        raise trace_error("a whole value cannot depend on an index of the `process` around it")
     if all(_runs(axis, trace) for axis in loops) and all(s.exact for s in trace.scopes()):
         for check in bounds_checks.certain_checks(roots, trace.guards):
             if bounds_checks.must_fail(check.holds, trace.guards):

@@ -20,7 +20,7 @@ import safetensors.numpy
 from jitnet.compiler.ir.dtypes import Array, as_dtype
 from jitnet.eager.ops import rng
 from jitnet.errors import ArgumentError, JitnetError, MissingModelError, ModelError
-from jitnet.lang.tracing import ACTIVE, mistake
+from jitnet.lang.tracing import ACTIVE, trace_error
 from jitnet.nn.module import Module
 from jitnet.nn.tied import untied_optimizer_state
 from jitnet.utils.atomic import Sources, check_spares, replacing
@@ -97,7 +97,7 @@ def _check_call(model: Any) -> None:
     if not isinstance(model, Module):
         raise ArgumentError(f"expected a path and then a Module, not a {type(model).__name__}")
     if ACTIVE.get() is not None:
-        raise mistake("a checkpoint is saved or loaded between steps, not under @jn.jit")
+        raise trace_error("a checkpoint is saved or loaded between steps, not under @jn.jit")
 
 
 def _plain(setting: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitnet.eager.jit.watching import live, watch
+from jitnet.eager.jit.watching import dynamic_scalar, watch
 from jitnet.eager.ops.convert import as_tensor_like
 from jitnet.nn.functional import dropout, probability
 from jitnet.nn.module import Module
@@ -31,7 +31,7 @@ class Dropout(Module):
         x = as_tensor_like(x)
         if not self.training or watch(lambda: self.p == 0):
             return x
-        return dropout(x, live(lambda: self.p, "float64", x.device))
+        return dropout(x, dynamic_scalar(lambda: self.p, "float64", x.device))
 
     def __repr__(self) -> str:
         return f"Dropout(p={self.p})"

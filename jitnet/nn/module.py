@@ -16,7 +16,7 @@ from jitnet.errors import ArgumentError
 from jitnet.lang.tracing import ACTIVE
 from jitnet.nn.state import fitted, listed
 from jitnet.nn.tied import untied_state
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 T = TypeVar("T")
 Named: TypeAlias = Iterable[tuple[str, Variable]]
@@ -136,14 +136,14 @@ class Module:
     def training(self) -> bool:
         """Whether dropout drops, and batch norm measures its batch. False during an export."""
         modes = _export_modes()
-        return self._training if modes is None else modes.get(Identity(self), False)
+        return self._training if modes is None else modes.get(IdentityKey(self), False)
 
     @training.setter
     def training(self, mode: bool) -> None:
         if (modes := _export_modes()) is None:
             vars(self)["_training"] = bool(mode)
         else:
-            modes[Identity(self)] = bool(mode)
+            modes[IdentityKey(self)] = bool(mode)
 
     def train(self, mode: bool = True) -> Self:
         """Puts this module and all below it in training mode, or takes them out of it."""
@@ -231,7 +231,7 @@ class Module:
 
 
 @unobserved
-def _export_modes() -> dict[Identity, bool] | None:
+def _export_modes() -> dict[IdentityKey, bool] | None:
     trace = ACTIVE.get()
     return None if trace is None else trace.modes
 

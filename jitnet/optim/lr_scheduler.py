@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.eager.jit.watching import afterwards
+from jitnet.eager.jit.watching import after_each_call
 from jitnet.errors import ArgumentError
 from jitnet.lang.tracing import ACTIVE
 from jitnet.optim.optimizer import Group, Optimizer
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "SequentialLR",
@@ -25,6 +25,7 @@ class LRScheduler:
     """Sets the rates of an optimizer, now and at each `step`. A subclass defines `rate`."""
 
     optimizer: Optimizer
+    last_epoch = 0
 
     def __post_init__(self) -> None:
         self._move_to(0)
@@ -52,9 +53,9 @@ class LRScheduler:
 
     def step(self) -> None:
         """Moves on to the next rate. Under `@jn.jit`, that happens as each call ends."""
-        afterwards(lambda: self._move_to(self.last_epoch + 1))
+        after_each_call(lambda: self._move_to(self.last_epoch + 1))
         if trace := ACTIVE.get():  # which lets the optimizer refuse to step after this
-            trace.state[Identity(self.optimizer), "scheduled"] = None
+            trace.state[IdentityKey(self.optimizer), "scheduled"] = None
 
     def get_last_lr(self) -> list[float]:
         """The present rate of each group."""

@@ -12,14 +12,14 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import FLOAT32, INT64, is_half
 from jitnet.eager.autograd.tape import no_grad
 from jitnet.eager.guards.observer import unobserved
-from jitnet.eager.jit.watching import live, watch
+from jitnet.eager.jit.watching import dynamic_scalar, watch
 from jitnet.eager.ops.arrays import zeros_like
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, UnsupportedError
-from jitnet.lang.tracing import ACTIVE, mistake, untraced
+from jitnet.lang.tracing import ACTIVE, trace_error, untraced
 from jitnet.nn.state import fitted, listed
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Variable]
@@ -106,7 +106,7 @@ class Optimizer:
     def _set_rates(self, rates: Iterable[float]) -> None:
         """Sets the learning rate of each group."""
         if ACTIVE.get() is not None:
-            raise mistake(
+            raise trace_error(
                 "a rate set under @jn.jit would not be set on replay: set it between calls"
             )
         changed = list(zip(self.param_groups, rates, strict=True))
@@ -123,8 +123,8 @@ class Optimizer:
 
     def step(self) -> None:
         """Updates each parameter that has a gradient and is not frozen."""
-        if (trace := ACTIVE.get()) and (Identity(self), "scheduled") in trace.state:
-            raise mistake("under @jn.jit, a schedule's step() must come after its optimizer's")
+        if (trace := ACTIVE.get()) and (IdentityKey(self), "scheduled") in trace.state:
+            raise trace_error("under @jn.jit, a schedule's step() must come after its optimizer's")
         with no_grad():
             for group in self.param_groups:
                 rates: dict[str, dict[str, Tensor]] = {}
@@ -138,7 +138,10 @@ class Optimizer:
         def reader(name: str) -> Any:
             return lambda: self._rates(group)[name]
 
-        return {name: live(reader(name), "float64", device) for name in self._rate_names(group)}
+        return {
+            name: dynamic_scalar(reader(name), "float64", device)
+            for name in self._rate_names(group)
+        }
 
     @unobserved
     def _rate_names(self, group: Group) -> list[str]:

@@ -27,7 +27,7 @@ def gpu_name(ordinal: int) -> str:
     return f"cuda:{ordinal}" if ordinal else "cuda"
 
 
-def usual_name(device: Name) -> Name | str:
+def canonical_device(device: Name) -> Name | str:
     """The one name by which tensors know `device`."""
     return "cuda" if device == "cuda:0" else device
 

@@ -6,39 +6,39 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jitnet.backends.protocol import Backend, Routine
+from jitnet.backends.protocol import Backend, ScheduledKernel
 from jitnet.runtime import disk_cache
-from jitnet.runtime.stats import TOTALS
-from jitnet.utils.lru import Bounded
+from jitnet.runtime.stats import COUNTERS
+from jitnet.utils.lru import LRUCache
 
-_LOADED: Bounded[tuple[Backend, str], Any] = Bounded(
+_LOADED: LRUCache[tuple[Backend, str], Any] = LRUCache(
     2048
 )  # a plan also holds the code that it uses
 _BAR = 24
 
 
-def fetch(backend: Backend, routines: Sequence[Routine]) -> list[Any]:
+def fetch(backend: Backend, routines: Sequence[ScheduledKernel]) -> list[Any]:
     """The loaded code of each routine. What is missing is compiled as one batch."""
     wanted = {routine.digest: routine for routine in routines if routine.digest}
     found: dict[str, Any] = {}
     for digest, routine in wanted.items():
-        if (loaded := _LOADED.recall((backend, digest))) is not None:
+        if (loaded := _LOADED.lookup((backend, digest))) is not None:
             found[digest] = loaded
         elif (code := disk_cache.read(digest)) is not None:
-            found[digest] = _LOADED.remember((backend, digest), backend.load(routine, code))
-    TOTALS.cache_hits += sum(wanted[digest] not in backend.support for digest in found)
+            found[digest] = _LOADED.put((backend, digest), backend.load(routine, code))
+    COUNTERS.cache_hits += sum(wanted[digest] not in backend.support for digest in found)
     missing = [routine for digest, routine in wanted.items() if digest not in found]
     for routine, code in _with_progress(backend.compile(missing), len(missing)) if missing else ():
-        TOTALS.compiles += routine not in backend.support
+        COUNTERS.compiles += routine not in backend.support
         disk_cache.write(routine.digest, code)
         loaded = backend.load(routine, code)
-        found[routine.digest] = _LOADED.remember((backend, routine.digest), loaded)
+        found[routine.digest] = _LOADED.put((backend, routine.digest), loaded)
     return [found.get(routine.digest) for routine in routines]
 
 
 def _with_progress(
-    results: Iterator[tuple[Routine, bytes]], total: int
-) -> Iterator[tuple[Routine, bytes]]:
+    results: Iterator[tuple[ScheduledKernel, bytes]], total: int
+) -> Iterator[tuple[ScheduledKernel, bytes]]:
     """`results`, with a bar on standard error if that is a terminal and the wait is long."""
     if total < 4 or not (sys.stderr and sys.stderr.isatty()):
         yield from results

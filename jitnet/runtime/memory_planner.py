@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection, Sequence
 
 from jitnet.compiler.constants import ALIGNMENT
-from jitnet.compiler.ir.graph import Node, Staged
+from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import Launch, Step
 
 Lifetime = tuple[int, int]
@@ -35,7 +35,7 @@ def lifetimes(steps: Sequence[Step], joiners: Collection[Launch]) -> dict[Node, 
                 now, inner = visit(step.steps, now)
                 pairs.extend(zip(loop.carried, loop.following, strict=True))
                 outer = (node for node in inner if node.scope is not loop.body)
-                used = [node for node in outer if not isinstance(node, Staged)]
+                used = [node for node in outer if not isinstance(node, Temporary)]
                 used += [*loop.carried, *loop.following]
                 used += [node for node in (loop.count, loop.proceed) if isinstance(node, Node)]
             for node in used:

@@ -13,30 +13,30 @@ from jitnet.backends.protocol import (
     ARENA,
     Address,
     Backend,
-    Call,
-    Packed,
-    Rounds,
-    Routine,
+    CommandList,
+    LaunchCommand,
+    LoopCommand,
+    PackedConstant,
     Runner,
-    Script,
+    ScheduledKernel,
     Storage,
 )
 from jitnet.compiler import constants
 from jitnet.compiler.ir.dtypes import short_name
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Constant, Node
-from jitnet.compiler.ir.kernel import Graph, Kernel, Launch, Repeat, Step, launches
+from jitnet.compiler.ir.kernel import Graph, HostLoop, Kernel, Launch, Step, launches
 from jitnet.compiler.ir.printer import show
 from jitnet.compiler.passes.dependency_levels import in_waves
 from jitnet.compiler.passes.hoist_checks import checks_first
 from jitnet.compiler.pipeline import lower
 from jitnet.compiler.symbolic.polynomials import product
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import ShapeError
 from jitnet.runtime import kernel_cache, profiling
 from jitnet.runtime import memory_planner as arena
 from jitnet.runtime.roofline import Cost, cost_of
-from jitnet.runtime.stats import TOTALS
+from jitnet.runtime.stats import COUNTERS
 
 _LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
 _MOST_NAMES = 6
@@ -47,7 +47,7 @@ class _Placement(NamedTuple):
 
     rooms: list[int]
     arena: int
-    runner_at: Callable[[Sizes], Runner]
+    runner_at: Callable[[ShapeEnv], Runner]
 
 
 class Plan:
@@ -56,11 +56,11 @@ class Plan:
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
         visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
-        self._steps, self._joiners = lower(graph, backend.habits), set[Launch]()
-        if backend.habits.is_wide:
+        self._steps, self._joiners = lower(graph, backend.cost_model), set[Launch]()
+        if backend.cost_model.is_simt:
             checked = checks_first(self._steps, set(graph.inputs))
             self._steps, self._joiners = in_waves(checked, set(visible))
-        scheduled: dict[Kernel, Routine] = {}
+        scheduled: dict[Kernel, ScheduledKernel] = {}
         self.launches = list(launches(self._steps))
         for launch in self.launches:
             if launch.kernel not in scheduled:
@@ -82,7 +82,7 @@ class Plan:
 
     def _add_slots(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            if isinstance(step, Repeat):
+            if isinstance(step, HostLoop):
                 for item in (step.loop, *step.loop.carried, *step.loop.following):
                     self._slots[item] = ARENA + 1 + len(self._slots)
                 self._slots.setdefault(step.loop.body.counter, self._slots[step.loop])
@@ -112,12 +112,12 @@ class Plan:
         return profiling.KernelTime(self.key(number), self.nodes(number), schedule)
 
     @cached_property
-    def _codes(self) -> dict[Routine, Any]:
+    def _codes(self) -> dict[ScheduledKernel, Any]:
         routines = [*self.backend.support, *(x for own in self.routines for x in _ways(own))]
         return dict(zip(routines, kernel_cache.fetch(self.backend, routines), strict=True))
 
     @cached_property
-    def _operands(self) -> dict[Launch, tuple[int, dict[Routine, list[Node | Storage]]]]:
+    def _operands(self) -> dict[Launch, tuple[int, dict[ScheduledKernel, list[Node | Storage]]]]:
         """For each launch: its number, and its routines' operands with the constants in place."""
         if os.environ.get("JITNET_DEBUG"):
             for number, routine in enumerate(self.routines):
@@ -130,8 +130,8 @@ class Plan:
             for number, (launch, own) in enumerate(zip(self.launches, self.routines, strict=True))
         }
 
-    def _operand(self, launch: Launch, operand: int | Packed) -> Node | Storage:
-        if isinstance(operand, Packed):
+    def _operand(self, launch: Launch, operand: int | PackedConstant) -> Node | Storage:
+        if isinstance(operand, PackedConstant):
             table = constants.derive(
                 *operand, lambda b: constants.array_of(launch.operands[b.serial])
             )
@@ -139,20 +139,20 @@ class Plan:
         node = launch.operands[operand]
         return self.backend.constant(node.array) if isinstance(node, Constant) else node
 
-    def _bytes(self, node: Node, sizes: Sizes) -> int:
+    def _bytes(self, node: Node, sizes: ShapeEnv) -> int:
         if (size := sizes[self._lengths[node]] * node.dtype.itemsize) > _LARGEST_BUFFER:
             shape = sizes.shape(node.shape)
             raise ShapeError(f"{node.origin or 'an op'} makes a tensor too large to hold: {shape}")
         return int(size)
 
-    def largest_live_set(self, sizes: Sizes) -> int:
+    def largest_live_set(self, sizes: ShapeEnv) -> int:
         """The most bytes of inner buffers that are alive at once: the least an arena could be."""
         changes = []
         for node, (first, last) in zip(self._inner, self._spans, strict=True):
             changes += [(first, self._bytes(node, sizes)), (last + 1, -self._bytes(node, sizes))]
         return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
-    def placement(self, sizes: Sizes) -> _Placement:
+    def placement(self, sizes: ShapeEnv) -> _Placement:
         """Places for the inner buffers that suit `sizes`."""
         for node, _ in self.graph.outputs:
             self._bytes(node, sizes)
@@ -166,7 +166,7 @@ class Plan:
         self._needs = needs
         return self._placed
 
-    def _script(self, rooms: Sequence[int]) -> Script:
+    def _script(self, rooms: Sequence[int]) -> CommandList:
         offsets, total = arena.place(rooms, self._neighbours)
         starts = dict(zip(self._inner, offsets, strict=True))
 
@@ -174,9 +174,9 @@ class Plan:
         places |= {n: Address(slot) for n, slot in self._slots.items() if isinstance(n, Node)}
         address, codes = places.__getitem__, self._codes
 
-        def call(launch: Launch, routine: Routine) -> Call:
+        def call(launch: Launch, routine: ScheduledKernel) -> LaunchCommand:
             number, operands = self._operands[launch]
-            return Call(
+            return LaunchCommand(
                 routine,
                 codes[routine],
                 tuple([address(o) if isinstance(o, Node) else o for o in operands[routine]]),
@@ -187,12 +187,12 @@ class Plan:
                 call(launch, routine.alternative) if routine.alternative else None,
             )
 
-        def bind(step: Step) -> Call | Rounds:
+        def bind(step: Step) -> LaunchCommand | LoopCommand:
             if isinstance(step, Launch):
                 return call(step, self.routines[self._operands[step][0]])
             loop = step.loop
             pairs = zip(loop.carried, loop.following, strict=True)
-            return Rounds(
+            return LoopCommand(
                 address(loop.count) if isinstance(loop.count, Node) else loop.count,
                 self._slots[loop],
                 tuple((self._slots[state], self._slots[following]) for state, following in pairs),
@@ -204,22 +204,22 @@ class Plan:
             self._slots[node]: start for node, start in starts.items() if node in self._slots
         }
         steps, support = tuple(map(bind, self._steps)), [codes[x] for x in self.backend.support]
-        return Script(steps, total, self._visible, len(self._slots) + 1, movable, support)
+        return CommandList(steps, total, self._visible, len(self._slots) + 1, movable, support)
 
 
-def _ways(routine: Routine) -> list[Routine]:
+def _ways(routine: ScheduledKernel) -> list[ScheduledKernel]:
     return [routine, routine.alternative] if routine.alternative else [routine]
 
 
-def _messages(launch: Launch, routine: Routine) -> tuple[str, ...]:
+def _messages(launch: Launch, routine: ScheduledKernel) -> tuple[str, ...]:
     ops = dict.fromkeys(map(str, launch.origins)) if routine.faults else ()
     return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in routine.faults)
 
 
-class Binding:
+class Executable:
     """A plan at definite sizes, ready to run from any thread."""
 
-    def __init__(self, plan: Plan, sizes: Sizes) -> None:
+    def __init__(self, plan: Plan, sizes: ShapeEnv) -> None:
         self.plan, self.sizes = plan, sizes
         _, self.arena_bytes, runner_at = plan.placement(sizes)
         self._run, self._empty = runner_at(sizes), plan.backend.empty
@@ -237,5 +237,5 @@ class Binding:
                 launched = self._run(inputs + outputs, timings)
         else:
             launched = self._run(inputs + outputs, None)
-        TOTALS.launches += launched
+        COUNTERS.launches += launched
         return outputs

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jitnet.compiler.analysis.attention import attention_of
+from jitnet.compiler.analysis.attention import match_attention
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import Apply, Expr, Load, Reduce, Var, walk
 from jitnet.compiler.ir.kernel import Launch
-from jitnet.compiler.symbolic.intervals import extreme
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.intervals import symbolic_bound
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 _WEIGHTS = {"fma": 2, "cast": 0, "bitcast": 0, "where": 0}  # any other operation counts once
 
@@ -26,16 +26,16 @@ class Cost(NamedTuple):
     """Each element that is read or written counts once."""
 
 
-def cost_of(launch: Launch, sizes: Sizes) -> Cost:
+def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
     """The cost at `sizes`. A loop of varying length counts at its bound, or else as one round."""
     kernel = launch.kernel
 
     def points(loops: Iterable[Expr]) -> int:
         own = (var for var in loops if isinstance(var, Var) and var not in kernel.counters)
-        bounds = (extreme(var.extent, upper=True) for var in own)
+        bounds = (symbolic_bound(var.extent, upper=True) for var in own)
         return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)
 
-    attention = attention_of(kernel)
+    attention = match_attention(kernel)
 
     def parts(expr: Expr) -> Iterable[Expr]:
         """The formula of attention spells its scores out again for their peak and their total."""

@@ -19,9 +19,9 @@ class Stats:
     """Functions and models that were traced."""
 
 
-TOTALS = Stats()
+COUNTERS = Stats()
 
 
 def stats() -> Stats:
     """A snapshot of the counters."""
-    return replace(TOTALS)
+    return replace(COUNTERS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 
-class Identity:
+class IdentityKey:
     """Equal only to a key for the same object, which it keeps alive so that no id is reused."""
 
     __slots__ = ("target",)
@@ -17,4 +17,4 @@ class Identity:
         return id(self.target)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.target is self.target
+        return isinstance(other, IdentityKey) and other.target is self.target

@@ -10,14 +10,14 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Bounded(OrderedDict[K, V]):
+class LRUCache(OrderedDict[K, V]):
     """Holds the `limit` entries that were most recently stored or recalled."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()
         self.limit = limit
 
-    def recall(self, key: K) -> V | None:
+    def lookup(self, key: K) -> V | None:
         """The entry for `key`, which then counts as the newest."""
         try:
             self.move_to_end(key)
@@ -25,7 +25,7 @@ class Bounded(OrderedDict[K, V]):
         except KeyError:
             return None
 
-    def remember(self, key: K, value: V) -> V:
+    def put(self, key: K, value: V) -> V:
         """Stores `value` and returns it."""
         self[key] = value
         while len(self) > self.limit:

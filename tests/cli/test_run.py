@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from graph.test_files import saved_with_external
+from graph.io.test_loader import saved_with_external
 from onnx import TensorProto, helper
 from onnx_models import graph_model, normal
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from jitnet.graph.ir.graph import Node
+from jitnet.graph.ir.graph import OnnxNode
 from jitnet.graph.ops import registry, steps
 from jitnet.graph.ops.support import OLDEST_OPSET, Converters
 
@@ -54,7 +54,7 @@ def opsets(domain, op_type):
     converters = Converters({})
 
     def marked(opset, schema):
-        node = Node(op_type, (), (), domain=domain, opset=opset)
+        node = OnnxNode(op_type, (), (), domain=domain, opset=opset)
         if converters.find(node) or converters.fits(node):  # the second has If, Loop and their kin
             return str(opset)
         return f"{opset}*" * (schema.has_function or schema.has_context_dependent_function)

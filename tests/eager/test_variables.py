@@ -9,7 +9,7 @@ import pytest
 from devices import counted, on_each_device
 
 import jitnet as jn
-from jitnet.eager.jit.watching import live, watch
+from jitnet.eager.jit.watching import dynamic_scalar, watch
 from jitnet.eager.ops import rng
 
 
@@ -188,7 +188,7 @@ def test_watched_and_live_settings():
         __slots__ = ()
 
         def __call__(self, x):
-            y = x * live(lambda: settings["rate"], device="reference")
+            y = x * dynamic_scalar(lambda: settings["rate"], device="reference")
             return -y if watch(lambda: settings["negate"]) else y
 
     step = jn.jit(Step())

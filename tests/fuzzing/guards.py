@@ -21,7 +21,7 @@ from jitnet.backends.cpu.runtime import execution
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.targets import VECTOR
-from jitnet.backends.protocol import Rounds
+from jitnet.backends.protocol import LoopCommand
 from jitnet.runtime import plan as plans
 from jitnet.runtime.devices import backend_of
 
@@ -110,7 +110,7 @@ def placed_apart(plan, sizes, usual=plans.Plan.placement):
     apart = {id(node): plan.backend.empty(sizes.shape(node.shape), node.dtype) for node in inner}
 
     def moved(step):
-        if isinstance(step, Rounds):
+        if isinstance(step, LoopCommand):
             return step._replace(body=tuple(map(moved, step.body)))
         _, nodes = plan._operands[plan.launches[step.number]]
         pairs = zip(nodes[step.routine], step.operands, strict=True)

@@ -12,7 +12,9 @@ import numpy as np
 import onnx
 from conformance.cases import node_cases
 from conformance.samples import SAMPLES
-from graph import test_cases, test_control, test_layerlists
+from graph import test_cases
+from graph.execution import test_control
+from graph.io import test_ppljs
 
 import jitnet as jn
 
@@ -129,9 +131,9 @@ def places_in(tree):
 
 def check_layer_list(random, device, report):
     """A layer list with damaged values, text or weights."""
-    feeds = {"x": test_layerlists.X, "other": test_layerlists.OTHER}
-    layers, shapes = [random.choice(test_layerlists.CASES)[0]], {k: feeds[k].shape for k in feeds}
-    content, weights = test_layerlists.described(layers, shapes)
+    feeds = {"x": test_ppljs.X, "other": test_ppljs.OTHER}
+    layers, shapes = [random.choice(test_ppljs.CASES)[0]], {k: feeds[k].shape for k in feeds}
+    content, weights = test_ppljs.described(layers, shapes)
     content = json.loads(json.dumps(content))
     for _ in range(random.choice([0, 1, 1, 1, 2])):
         places = list(places_in(content))

@@ -12,10 +12,10 @@ from unittest import mock
 import devices
 import numpy as np
 import programs
-from compiler.gradients import test_random_functions as slopes
+from compiler.autodiff import test_random_functions as slopes
 
 import jitnet as jn
-from jitnet.backends.cpu import cost_model as cpu_habits
+from jitnet.backends.cpu import cost_model as cpu_cost_model
 from jitnet.backends.cpu.codegen import column_reduce, transpose
 from jitnet.backends.cuda.codegen.gemm import config, persistent, persistent_config
 from jitnet.compiler.ir.dtypes import as_dtype
@@ -202,17 +202,19 @@ def circumstances(seed, device):
             )
             stack.enter_context(mock.patch.object(persistent, "PROCESSORS", pick([1, 3])))
         if (
-            isinstance(habits := backend_of(device).habits, cpu_habits.CpuHabits)
+            isinstance(cost_model := backend_of(device).cost_model, cpu_cost_model.CpuCostModel)
             and device != "reference"
         ):
             # Winograd's tiles of 4 divide by 3, so whole numbers would not stay exact.
-            stack.enter_context(mock.patch.object(habits, "tiles", (2,)))
-            stack.enter_context(mock.patch.object(habits, "cache", habits.cache * caches))
+            stack.enter_context(mock.patch.object(cost_model, "tiles", (2,)))
+            stack.enter_context(mock.patch.object(cost_model, "cache", cost_model.cache * caches))
             if is_keen:
-                stack.enter_context(mock.patch.object(habits, "winograd_tile", lambda _: 2))
+                stack.enter_context(mock.patch.object(cost_model, "winograd_tile", lambda _: 2))
                 stack.enter_context(mock.patch.multiple(column_reduce, FAR=8, PART=16))
                 stack.enter_context(mock.patch.object(transpose, "_LEAST", 0))
-                stack.enter_context(mock.patch.multiple(cpu_habits, _LARGE=0, _DEEPEST_PRODUCT=96))
+                stack.enter_context(
+                    mock.patch.multiple(cpu_cost_model, _LARGE=0, _DEEPEST_PRODUCT=96)
+                )
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
         if guard and device != "reference":

@@ -22,7 +22,7 @@ from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu.targets import host
 from jitnet.eager.jit.explain import plans_of
 from jitnet.runtime import disk_cache, kernel_cache
-from jitnet.utils.lru import Bounded
+from jitnet.utils.lru import LRUCache
 
 _UNUSED_NUMBERS = itertools.count(987_001)
 
@@ -42,10 +42,10 @@ def compiles(monkeypatch):
 
     def run():
         [plan] = plans_of(op := jn.op(lambda x: x + number), whole(3))
-        remembered = Bounded(8)
+        remembered = LRUCache(8)
         for routine in plan.backend.support:
             [code] = kernel_cache.fetch(plan.backend, [routine])
-            remembered.remember((plan.backend, routine.digest), code)
+            remembered.put((plan.backend, routine.digest), code)
         with monkeypatch.context() as patch, counted() as cost:
             patch.setattr(kernel_cache, "_LOADED", remembered)
             assert_equal(op(whole(3)), whole(3) + number)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jitnet as jn
 from jitnet.compiler.constants import ALIGNMENT
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
 from jitnet.runtime import memory_planner
 
@@ -49,4 +49,6 @@ def test_a_deep_function_reuses_its_arena():
         return x
 
     [plan] = plans_of(jn.jit(deep), whole(32, 32), whole(32, 32))
-    assert plan.placement(Sizes(())).arena == plan.largest_live_set(Sizes(())) == 2 * 32 * 32 * 4
+    assert (
+        plan.placement(ShapeEnv(())).arena == plan.largest_live_set(ShapeEnv(())) == 2 * 32 * 32 * 4
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitnet.backends.codegen.expressions import Expressions, grouped
 from jitnet.backends.codegen.source import Lanes
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
-from jitnet.compiler.ir.expr import ONE, TRUE, Expr, Load, Require, Source, Var
+from jitnet.compiler.ir.expr import ONE, TRUE, Assert, Expr, Load, Source, Var
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import Terms
@@ -37,7 +37,7 @@ class Accesses(Expressions):
     def _write(self, expr: Expr) -> str:
         if isinstance(expr, Load):
             return self._load(expr)
-        if isinstance(expr, Require):
+        if isinstance(expr, Assert):
             faults, holds = self.function.faults, self.operand(expr.holds)
             if (lanes := self.function.lanes(expr.holds.free)) and lanes.left:
                 holds += f" | ~first({lanes.left}, {lanes.width})"

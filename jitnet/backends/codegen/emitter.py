@@ -13,7 +13,7 @@ from jitnet.compiler.ir.expr import (
     Const,
     Expr,
     Fold,
-    Pick,
+    FoldResult,
     Reduce,
     Var,
     const,
@@ -28,7 +28,7 @@ _WORTH_A_PART = 128  # steps of a float sum that get a total of their own, at ne
 _UNKNOWN = 1 << 20  # steps that a symbolic loop counts as
 
 
-class Writer(Accesses):
+class Emitter(Accesses):
     """Writes any expression of a kernel."""
 
     chunks = _WORTH_A_PART, 2 * _WORTH_A_PART
@@ -49,14 +49,14 @@ class Writer(Accesses):
         for expr in walk(
             roots, lambda e: e.args if e.reads and self.function.find(e) is None else ()
         ):
-            if isinstance(expr, Reduce | Pick) and expr.free <= bound:
+            if isinstance(expr, Reduce | FoldResult) and expr.free <= bound:
                 self.value(expr)
 
     def _write(self, expr: Expr) -> str:
         match expr:
             case Reduce():
                 return self._reduce(expr)
-            case Pick(fold, position):
+            case FoldResult(fold, position):
                 return (self.function.find(fold) or self._fold(fold)).split()[position]
         return super()._write(expr)
 

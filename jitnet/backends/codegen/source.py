@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jitnet.backends.protocol import Packed
+from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.ir.dtypes import DType, short_name
 from jitnet.compiler.ir.expr import Expr, Var
 from jitnet.compiler.symbolic import polynomials
@@ -44,7 +44,7 @@ class Function:
 
     def __init__(self) -> None:
         self.blocks = [Block()]
-        self.operands: dict[int | Packed, tuple[str, DType]] = {}
+        self.operands: dict[int | PackedConstant, tuple[str, DType]] = {}
         self.scratch: dict[str, tuple[DType, Expr]] = {}
         self.uniforms: dict[Expr, str] = {}
         self.counters: list[str] = []
@@ -56,7 +56,7 @@ class Function:
         self._names[stem] += 1
         return f"{stem}{self._names[stem] - 1}"
 
-    def pointer(self, operand: int | Packed, dtype: DType, stem: str = "x") -> str:
+    def pointer(self, operand: int | PackedConstant, dtype: DType, stem: str = "x") -> str:
         """The parameter for one of the kernel's buffers, or for a table."""
         if operand not in self.operands:
             self.operands[operand] = self.fresh(stem), dtype

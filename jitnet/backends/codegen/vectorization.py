@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitnet.compiler.analysis.loops import moving_parts
-from jitnet.compiler.ir.expr import Expr, Fold, Reduce, State, Var
+from jitnet.compiler.ir.expr import Carry, Expr, Fold, Reduce, Var
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import polynomials
 
@@ -20,7 +20,7 @@ def bound_by(expr: Expr) -> Sequence[Var]:
 def can_span(roots: Sequence[Expr], var: Var) -> bool:
     """Whether `var` can run across lanes: no inner loop's length may differ between them."""
     lengths = (inner.extent for part in moving_parts(roots) for inner in bound_by(part))
-    return not any(free is var or isinstance(free, State) for n in lengths for free in n.free)
+    return not any(free is var or isinstance(free, Carry) for n in lengths for free in n.free)
 
 
 def can_store_across(kernel: Kernel, axis: Var) -> bool:

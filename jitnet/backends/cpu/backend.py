@@ -11,17 +11,17 @@ from jitnet.backends.cpu import targets
 from jitnet.backends.cpu.codegen import attention, gemm, loop_nest
 from jitnet.backends.cpu.codegen.emitter import TaskWriter
 from jitnet.backends.cpu.codegen.tasks import Grid
-from jitnet.backends.cpu.cost_model import CpuHabits
+from jitnet.backends.cpu.cost_model import CpuCostModel
 from jitnet.backends.cpu.runtime import linking
 from jitnet.backends.cpu.runtime.assembler import CpuRoutine, Template
 from jitnet.backends.cpu.runtime.execution import Execution
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.host import HostStorage
-from jitnet.backends.protocol import Routine, Runner, Script
-from jitnet.compiler.analysis.contraction import contraction_of
+from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
+from jitnet.compiler.analysis.contraction import match_contraction
 from jitnet.compiler.analysis.loops import structure_of
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 
 class CpuBackend(HostStorage):
@@ -29,17 +29,17 @@ class CpuBackend(HostStorage):
 
     def __init__(self, machine: Target | None = None) -> None:
         self._machine = machine or targets.host()
-        self.habits = CpuHabits(self._machine)
+        self.cost_model = CpuCostModel(self._machine)
         self.target = f"cpu:{self._machine.cpu}"
         self._toolchain = Toolchain("jitnet.backends.cpu.llvm.toolchain", self._machine)
 
     @cached_property
-    def support(self) -> Sequence[Routine]:
+    def support(self) -> Sequence[ScheduledKernel]:
         """The runner."""
         digest = self._toolchain.digest(RUNNER)
-        return [Routine(Kernel((), ()), "", RUNNER, digest, (), ())]
+        return [ScheduledKernel(Kernel((), ()), "", RUNNER, digest, (), ())]
 
-    def schedule(self, kernel: Kernel) -> Routine:
+    def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Picks the schedule from the kernel's structure, and writes its source."""
         name, (writer, grid) = self._written(kernel)
         source = writer.text()
@@ -55,24 +55,26 @@ class CpuBackend(HostStorage):
     def _written(self, kernel: Kernel) -> tuple[str, tuple[TaskWriter, Grid]]:
         if blocked := attention.schedule(kernel, self._machine):
             return "attention", blocked
-        product = contraction_of(kernel)
+        product = match_contraction(kernel)
         if tiled := product and gemm.schedule(kernel, product, self._machine):
             return "fallback" if kernel.is_fallback else "contraction", tiled
         return structure_of(kernel), loop_nest.schedule(kernel, self._machine)
 
-    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+    def compile(
+        self, routines: Sequence[ScheduledKernel]
+    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
         """The object code of each routine."""
         return self._toolchain.compile(routines)
 
-    def load(self, routine: Routine, code: bytes) -> Any:
+    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
         """Links the code into this process."""
         symbols = ("jitnet_run", "jitnet_serve") if routine.source == RUNNER else ("kernel",)
         return linking.link(code, *symbols)
 
-    def assembly(self, routine: Routine) -> str:
+    def assembly(self, routine: ScheduledKernel) -> str:
         """The routine's instructions."""
         return self._toolchain.assembly(routine.source)
 
-    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
+    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
         """The script as a table for the native runner."""
         return partial(Execution, Template(script))

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from jitnet.backends.cpu.codegen import column_reduce, int_dot
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis.attention import Chain
+from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import points
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Reduce, loads
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.passes.layout import reach
-from jitnet.compiler.passes.winograd.rewrite import TAPS, TILES, Filter
+from jitnet.compiler.passes.winograd.rewrite import TAPS, TILES, Conv3x3
 from jitnet.compiler.symbolic.build import unwidened
 from jitnet.compiler.target import Operand, Repacking
 
@@ -33,8 +33,8 @@ _MOST_MAPPED = 1 << 22  # mapped weights in a layer; they take memory, and time 
 
 
 @dataclass
-class CpuHabits:
-    """See `compiler.habits`."""
+class CpuCostModel:
+    """See `compiler.cost_model`."""
 
     machine: Target
     tiles: tuple[int, ...] = TILES
@@ -43,30 +43,30 @@ class CpuHabits:
     """Whether attention may run in blocks."""
     cache: int = 16 << 20
     """The bytes of one value that the last cache can be counted on to hold."""
-    is_wide = recomputes = False
+    is_simt = has_flash_backward = False
 
-    def is_too_long(self, total: Expr, outputs: int) -> bool:
+    def needs_split_reduction(self, total: Expr, outputs: int) -> bool:
         """A long reduction is as well off fused."""
         return False
 
-    def are_too_few(self, rows: int, length: int) -> bool:
+    def underutilizes(self, rows: int, length: int) -> bool:
         """A handful of rows fills the threads."""
         return rows < 4 and length > _LONGEST_ROW
 
-    def spills(self, item: int, batch: int) -> bool:
+    def exceeds_llc(self, item: int, batch: int) -> bool:
         """If the batch outgrows the last cache, and an item is work enough for a few threads."""
         return batch > self.cache and item >= self.cache // 64
 
-    def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
+    def supports_flash_attention(self, whole: BackToBackGemm, precision: Precision) -> bool:
         """In float32."""
         factors = whole.scoring.left, whole.scoring.right, whole.mixing.right
         return self.attends and precision is None and all(unwidened(x) is x for x in factors)
 
-    def is_too_narrow(self, kernel: Kernel, product: Contraction) -> bool:
+    def is_skinny_gemm(self, kernel: Kernel, product: Contraction) -> bool:
         """Even a tile of four columns is quicker."""
         return False
 
-    def winograd_tile(self, whole: Filter) -> int | None:
+    def winograd_tile(self, whole: Conv3x3) -> int | None:
         """The cheapest; for constant weights at one image, so that every batch size shares them."""
         channels, filters = points(whole.channels), points(whole.product.columns)
         lengths, is_packed = [points([place]) for place in whole.places], _is_packed(whole)
@@ -107,7 +107,7 @@ class CpuHabits:
             wanted = inner in load.mask.free or distance != 1 or points([inner]) < _SHORT_RUN
         return Repacking(product.left.dtype) if wanted else None
 
-    def part_length(
+    def split_length(
         self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
     ) -> int | None:
         """A product is cut for the cache, and another sum for the prefetcher or the threads."""
@@ -120,11 +120,11 @@ class CpuHabits:
         return longest if steps > 2 * longest else None
 
 
-def _is_packed(whole: Filter) -> bool:
+def _is_packed(whole: Conv3x3) -> bool:
     return whole.product.weighted and not whole.gives_taps
 
 
-def _is_gradient(whole: Filter, work: int) -> bool:
+def _is_gradient(whole: Conv3x3, work: int) -> bool:
     """Whether `whole` is a large gradient, whose sizes are known.
 
     A forward pass over changing weights stays a plain sum. More rounding there would take more

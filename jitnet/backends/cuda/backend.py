@@ -14,7 +14,7 @@ from jitnet.backends.cuda.codegen import depthwise, loop_nest, scatter, sort
 from jitnet.backends.cuda.codegen.attention import flash
 from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.codegen.gemm import multistage
-from jitnet.backends.cuda.cost_model import CudaHabits
+from jitnet.backends.cuda.cost_model import CudaCostModel
 from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.runtime.driver import Driver
@@ -22,29 +22,29 @@ from jitnet.backends.cuda.runtime.execution import CudaRoutine, Execution
 from jitnet.backends.cuda.runtime.memory import Memory
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 from jitnet.backends.host import plain
-from jitnet.backends.protocol import Routine, Runner, Script
+from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
 from jitnet.compiler.analysis.loops import structure_of
 from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import DeviceError
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 
 class CudaBackend:
     """Generates kernels for a generation of GPU, and runs them if it is `on` one."""
 
-    support: Sequence[Routine] = ()
+    support: Sequence[ScheduledKernel] = ()
     memory: Memory
 
     def __init__(self, machine: Target) -> None:
-        self._machine, self.habits = machine, CudaHabits(machine)
+        self._machine, self.cost_model = machine, CudaCostModel(machine)
         self.target = f"cuda:sm_{machine.capability}"
         self._toolchain = Toolchain(
             "jitnet.backends.cuda.llvm.toolchain", machine, packages.fingerprint()
         )
-        self._constants = weakref.WeakValueDictionary[Identity, DeviceArray]()
+        self._constants = weakref.WeakValueDictionary[IdentityKey, DeviceArray]()
 
     @classmethod
     def on(cls, driver: Driver, machine: Target | None = None) -> CudaBackend:
@@ -65,8 +65,8 @@ class CudaBackend:
 
     def constant(self, array: Array) -> DeviceArray:
         """The one copy of `array`."""
-        if (storage := self._constants.get(Identity(array))) is None:
-            storage = self._constants[Identity(array)] = self.write(array)
+        if (storage := self._constants.get(IdentityKey(array))) is None:
+            storage = self._constants[IdentityKey(array)] = self.write(array)
             drop_pages(array)
         return storage
 
@@ -98,7 +98,7 @@ class CudaBackend:
         with self.memory.driver:
             self.memory.check()
 
-    def schedule(self, kernel: Kernel) -> Routine:
+    def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Picks the schedule from the kernel's structure, and writes its source."""
         return self._routine(kernel, *_scheduled(kernel, self._machine))
 
@@ -117,21 +117,23 @@ class CudaBackend:
             most_blocks=writer.most_blocks,
         )
 
-    def compile(self, routines: Sequence[Routine]) -> Iterator[tuple[Routine, bytes]]:
+    def compile(
+        self, routines: Sequence[ScheduledKernel]
+    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
         """The cubin of each routine."""
         return self._toolchain.compile(routines)
 
-    def load(self, routine: Routine, code: bytes) -> Any:
+    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
         """Loads a cubin onto the GPU."""
         assert isinstance(routine, CudaRoutine)
         with self.memory.driver:
             return self.memory.driver.load(code, routine.shared_bytes)
 
-    def assembly(self, routine: Routine) -> str:
+    def assembly(self, routine: ScheduledKernel) -> str:
         """The routine's PTX."""
         return self._toolchain.assembly(routine.source)
 
-    def prepare(self, script: Script) -> Callable[[Sizes], Runner]:
+    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
         """The script as launches."""
         return functools.partial(Execution, self.memory, self._machine.overlaps_launches, script)
 

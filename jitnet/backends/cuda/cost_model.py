@@ -10,13 +10,13 @@ from jitnet.backends.cuda.codegen.gemm import config as tilings
 from jitnet.backends.cuda.codegen.gemm import persistent_config
 from jitnet.backends.cuda.codegen.gemm.config import Problem
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
-from jitnet.compiler.analysis.attention import Attention, Chain
-from jitnet.compiler.analysis.contraction import Contraction, window_of
+from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
+from jitnet.compiler.analysis.contraction import Contraction, match_depthwise
 from jitnet.compiler.analysis.loops import points
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.passes.winograd.rewrite import Filter
+from jitnet.compiler.passes.winograd.rewrite import Conv3x3
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.target import Operand, Repacking
 
@@ -31,13 +31,13 @@ _WORTH_A_COPY = 1 << 20  # elements that tiles would otherwise gather or convert
 
 
 @dataclass
-class CudaHabits:
-    """See `compiler.habits`."""
+class CudaCostModel:
+    """See `compiler.cost_model`."""
 
     target: Target
-    is_wide = recomputes = True
+    is_simt = has_flash_backward = True
 
-    def is_too_long(self, total: Expr, outputs: int) -> bool:
+    def needs_split_reduction(self, total: Expr, outputs: int) -> bool:
         """A long reduction with few results. One that does not follow memory needs more of them."""
         if not isinstance(total, Reduce):
             return False
@@ -47,24 +47,24 @@ class CudaHabits:
         enough = _ENOUGH_ROWS if is_row else _ENOUGH_COLUMNS
         return steps >= _LONG and outputs < enough and outputs * steps >= _LARGE
 
-    def are_too_few(self, rows: int, length: int) -> bool:
+    def underutilizes(self, rows: int, length: int) -> bool:
         """A row gets one block at most."""
         return rows < _ENOUGH_ROWS // 4 and length >= _LARGE // 2
 
-    def spills(self, item: int, batch: int) -> bool:
+    def exceeds_llc(self, item: int, batch: int) -> bool:
         """It takes a whole batch to fill the device."""
         return False
 
-    def runs_in_blocks(self, whole: Chain, precision: Precision) -> bool:
+    def supports_flash_attention(self, whole: BackToBackGemm, precision: Precision) -> bool:
         """In half, on warpgroups."""
         is_worth_it = isinstance(whole, Attention) or config.is_worth_it(whole)
         return is_worth_it and bool(config.factor_types(whole, precision, self.target))
 
-    def is_too_narrow(self, kernel: Kernel, product: Contraction) -> bool:
+    def is_skinny_gemm(self, kernel: Kernel, product: Contraction) -> bool:
         """As in a convolution whose groups have a few channels each."""
-        return Problem.of(kernel, product).is_too_narrow
+        return Problem.of(kernel, product).is_skinny_gemm
 
-    def winograd_tile(self, whole: Filter) -> int | None:
+    def winograd_tile(self, whole: Conv3x3) -> int | None:
         """Arithmetic is cheaper here than the passes over memory that would spare it."""
         return None
 
@@ -89,7 +89,7 @@ class CudaHabits:
         is_worth_it = is_reused and read >= _WORTH_A_COPY
         return Repacking(dtype, (present or whole)[0]) if is_worth_it else None
 
-    def part_length(
+    def split_length(
         self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
     ) -> int | None:
         """Parts that give every multiprocessor something to do."""
@@ -97,9 +97,9 @@ class CudaHabits:
         if product and (options := list(tilings.options(kernel, product, self.target))):
             parts = _depth_parts(Problem.of(kernel, product), options)
             return steps // parts if parts > 1 else None
-        if steps >= _SHORTEST_PART and window_of(kernel):
+        if steps >= _SHORTEST_PART and match_depthwise(kernel):
             return _window_part(steps, outputs)
-        if self.is_too_long(total, outputs):
+        if self.needs_split_reduction(total, outputs):
             return max(_SHORTEST_PART, steps // _MOST_PARTS, steps * outputs // _MOST_PARTIALS)
         known = all(isinstance(var.extent, Const) for var in total.over)
         return _UNKNOWN_PART if outputs < 4 and not known else None

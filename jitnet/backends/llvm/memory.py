@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from jitnet.backends.llvm import arithmetic
-from jitnet.backends.llvm.tiles import Argument, Form, add, first_lanes, intrinsic
+from jitnet.backends.llvm.tiles import Argument, TileType, add, first_lanes, intrinsic
 from jitnet.backends.llvm.vectors import (
     I32,
     Vector,
@@ -39,9 +39,11 @@ def _places(pointer: Argument, offset: Argument, rows: int) -> list[Vector]:
     return [moved(*pair) for pair in zip(bases, offsets, strict=True)]
 
 
-def _loaded(pointer: Argument, offset: Argument, lanes: Argument | None = None, *_: Any) -> Form:
+def _loaded(
+    pointer: Argument, offset: Argument, lanes: Argument | None = None, *_: Any
+) -> TileType:
     rows = max(pointer.form.rows, offset.form.rows)
-    return Form(pointer.form.dtype[:-1], rows, lanes.literal if lanes else 1)
+    return TileType(pointer.form.dtype[:-1], rows, lanes.literal if lanes else 1)
 
 
 def _alignment(place: Vector, lanes: int) -> int:
@@ -94,18 +96,18 @@ def _or_zeros(place: Vector, mask: Vector, length: int) -> Vector:
     return place.like(place.builder.select(mask.value, place.value, _zeros(place, length)))
 
 
-@intrinsic(lambda *args: Form(args[0].form.dtype, max(arg.form.rows for arg in args)))
-def at(form: Form, pointer: Argument, offset: Argument, *guard: Argument) -> list[Vector]:
+@intrinsic(lambda *args: TileType(args[0].form.dtype, max(arg.form.rows for arg in args)))
+def at(form: TileType, pointer: Argument, offset: Argument, *guard: Argument) -> list[Vector]:
     """`at(p, offset[, mask, length])`: a pointer a row; where `mask` fails, to `length` zeros."""
     places = _places(pointer, offset, form.rows)
     if not guard:
         return places
-    masks = guard[0].spread(Form("b8", form.rows))
+    masks = guard[0].spread(TileType("b8", form.rows))
     return [_or_zeros(*pair, guard[1].literal) for pair in zip(places, masks, strict=True)]
 
 
 def _load(
-    form: Form,
+    form: TileType,
     pointer: Argument,
     offset: Argument,
     _: Argument | None = None,
@@ -137,13 +139,13 @@ def _load(
     return [row(place) for place in _places(pointer, offset, form.rows)]
 
 
-def _masked_form(pointer: Argument, offset: Argument, mask: Argument) -> Form:
+def _masked_form(pointer: Argument, offset: Argument, mask: Argument) -> TileType:
     rows = max(pointer.form.rows, offset.form.rows, mask.form.rows)
-    return Form(pointer.form.dtype[:-1], rows, max(offset.form.lanes, mask.form.lanes))
+    return TileType(pointer.form.dtype[:-1], rows, max(offset.form.lanes, mask.form.lanes))
 
 
 @intrinsic(_masked_form)
-def load_where(form: Form, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
+def load_where(form: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
     """`load_where(p, offset, mask)`: consecutive elements in the lanes of `mask`, else zeros."""
     masks = mask.spread(form._replace(dtype="b8"))
     pairs = zip(_places(pointer, offset, form.rows), masks, strict=True)
@@ -151,7 +153,7 @@ def load_where(form: Form, pointer: Argument, offset: Argument, mask: Argument) 
 
 
 @intrinsic(_masked_form)
-def gather(form: Form, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
+def gather(form: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
     """`gather(p, offsets, mask)`: one element for each lane where `mask` holds, else zero."""
     base, rows = pointer.scalar, []
     masks = mask.spread(form._replace(dtype="b8"))
@@ -205,7 +207,7 @@ for _suffix in ("", "_aligned"):
 
 
 @intrinsic(lambda pointer, *_: pointer.form)
-def prefetch(_: Form, pointer: Argument, offset: Argument, pace: Argument) -> list[Vector]:
+def prefetch(_: TileType, pointer: Argument, offset: Argument, pace: Argument) -> list[Vector]:
     """`prefetch(p, offset, pace)`: asks for a line, and gives `p` moved on by `pace` elements."""
     hints = I32(0), I32(2), I32(1)  # to be read; into the second-level cache; data
     place = moved(pointer.scalar, offset.scalar)

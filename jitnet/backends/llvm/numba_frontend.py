@@ -22,7 +22,7 @@ from jitnet.backends.llvm import (
     memory,  # noqa: F401 (memory adds vocabulary)
     tiles,
 )
-from jitnet.backends.llvm.tiles import VOCABULARY, Form
+from jitnet.backends.llvm.tiles import INTRINSICS, TileType
 
 
 class _Modules(list[Any]):
@@ -124,7 +124,7 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
 
 def lower(
     function: Callable[..., Any],
-    forms: Sequence[Form],
+    forms: Sequence[TileType],
     triple: str,
     missing: frozenset[str] = frozenset(),
 ) -> tuple[Any, Any]:
@@ -147,7 +147,7 @@ def lower(
 
 def evaluate(source: str, **names: Any) -> dict[str, Any]:
     """What generated `source` defines."""
-    scope = VOCABULARY | names
+    scope = INTRINSICS | names
     exec(compile(source, "<kernel>", "exec", dont_inherit=True), scope)
     return scope
 
@@ -157,9 +157,9 @@ def notes_of(kernel: Callable[..., Any]) -> list[str]:
     return [kernel.__annotations__.get(name, "") for name in inspect.signature(kernel).parameters]
 
 
-def form_of(note: str) -> Form:
+def form_of(note: str) -> TileType:
     """The form of a parameter."""
-    return Form(note.replace("[]", "*") if note.endswith(("*", "[]")) else "i64")
+    return TileType(note.replace("[]", "*") if note.endswith(("*", "[]")) else "i64")
 
 
 def forward(builder: Any, lowered: Any, args: Sequence[Any]) -> Any:

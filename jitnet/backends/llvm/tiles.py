@@ -21,11 +21,11 @@ from jitnet.backends.llvm import arithmetic, transcendental
 from jitnet.backends.llvm.vectors import Vector, call, either, mangled, vector_type
 from jitnet.compiler.ir.dtypes import SHORT_NAMES
 
-VOCABULARY: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
+INTRINSICS: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
 """The names that generated source may use."""
 
 
-class Form(NamedTuple):
+class TileType(NamedTuple):
     """The element type and the shape of a value. A pointer's type ends in a star."""
 
     dtype: str
@@ -36,12 +36,12 @@ class Form(NamedTuple):
 class Tile(types.Type):  # type: ignore[misc]
     """The numba type of a tile."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: TileType) -> None:
         self.form = form
         super().__init__(name=f"{form.dtype}[{form.rows}x{form.lanes}]")
 
 
-def _row_type(form: Form) -> Any:
+def _row_type(form: TileType) -> Any:
     return ir.PointerType() if form.dtype.endswith("*") else vector_type(form.dtype, form.lanes)
 
 
@@ -51,9 +51,9 @@ class _TileModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, tile, ir.ArrayType(_row_type(tile.form), tile.form.rows))
 
 
-def numba_type(form: Form) -> Any:
+def numba_type(form: TileType) -> Any:
     """The type under which numba knows values of `form`."""
-    return {Form("i64"): types.int64, Form("b8"): types.boolean}.get(form) or Tile(form)
+    return {TileType("i64"): types.int64, TileType("b8"): types.boolean}.get(form) or Tile(form)
 
 
 class Argument:
@@ -63,7 +63,7 @@ class Argument:
         self.literal: Any = getattr(kind, "literal_value", None)
         self.is_tile = isinstance(kind, Tile)
         plain = {types.boolean: "b8", types.float64: "f64"}
-        self.form = kind.form if self.is_tile else Form(plain.get(types.unliteral(kind), "i64"))
+        self.form = kind.form if self.is_tile else TileType(plain.get(types.unliteral(kind), "i64"))
         self.builder, self._value = builder, value
 
     @functools.cached_property
@@ -84,7 +84,7 @@ class Argument:
         """The only row."""
         return self.rows[0]
 
-    def spread(self, form: Form) -> list[Vector]:
+    def spread(self, form: TileType) -> list[Vector]:
         """The rows, broadcast to the shape of `form`. A literal takes its type as well."""
         rows = self.rows
         if not self.is_tile and self.form.dtype != "b8":
@@ -95,13 +95,13 @@ class Argument:
         return rows * (form.rows // len(rows))
 
 
-def common(args: Sequence[Argument]) -> Form:
+def common(args: Sequence[Argument]) -> TileType:
     """The form that `args` broadcast to. Its type is the last tile's that is not a condition."""
     typed = sorted(args, key=lambda arg: (arg.form.dtype != "b8", arg.is_tile))[-1].form.dtype
-    return Form(typed, max(a.form.rows for a in args), max(a.form.lanes for a in args))
+    return TileType(typed, max(a.form.rows for a in args), max(a.form.lanes for a in args))
 
 
-def define(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]) -> Any:
+def define(key: Any, typer: Callable[..., TileType | None], emit: Callable[..., Any]) -> Any:
     """Teaches numba a name or operator: `typer(*args)` types it, `emit(form, *args)` lowers it.
 
     Returns the function that source calls.
@@ -142,17 +142,17 @@ def define(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]
     return key
 
 
-def add(key: Any, typer: Callable[..., Form | None], emit: Callable[..., Any]) -> None:
+def add(key: Any, typer: Callable[..., TileType | None], emit: Callable[..., Any]) -> None:
     """`define`, for all generated source."""
     function = define(key, typer, emit)
     if isinstance(key, str):
-        VOCABULARY[key] = function
+        INTRINSICS[key] = function
 
 
 def elementwise(key: Any, function: Callable[..., Vector], dtype: str | None = None) -> None:
     """Adds a function of rows that broadcast. Its result has their type, unless `dtype` is set."""
 
-    def emit(_: Form, *args: Argument) -> list[Vector]:
+    def emit(_: TileType, *args: Argument) -> list[Vector]:
         form = common(args)
         return [function(*row) for row in zip(*(arg.spread(form) for arg in args), strict=True)]
 
@@ -168,25 +168,25 @@ for _dtype in SHORT_NAMES.values():
     elementwise(f"as_{_dtype}", functools.partial(Vector.bitcast, dtype=_dtype), _dtype)
 
 
-def intrinsic(typer: Callable[..., Form | None]) -> Callable[[Callable[..., Any]], None]:
+def intrinsic(typer: Callable[..., TileType | None]) -> Callable[[Callable[..., Any]], None]:
     """Adds the decorated function to the vocabulary, under its own name."""
     return lambda emit: add(emit.__name__, typer, emit)
 
 
-@intrinsic(lambda value, rows, lanes: Form(value.form.dtype, rows.literal, lanes.literal))
-def tile(form: Form, value: Argument, *_: Argument) -> list[Vector]:
+@intrinsic(lambda value, rows, lanes: TileType(value.form.dtype, rows.literal, lanes.literal))
+def tile(form: TileType, value: Argument, *_: Argument) -> list[Vector]:
     """`tile(value, rows, lanes)`: `value`, broadcast."""
     return value.spread(form)
 
 
-@intrinsic(lambda start, rows: Form("i64", rows.literal))
-def down(form: Form, start: Argument, _: Argument) -> list[Vector]:
+@intrinsic(lambda start, rows: TileType("i64", rows.literal))
+def down(form: TileType, start: Argument, _: Argument) -> list[Vector]:
     """`down(start, rows)`: consecutive integers, one a row."""
     return [start.scalar + row for row in range(form.rows)]
 
 
 @intrinsic(lambda value, _: value.form._replace(rows=1))
-def pick(_: Form, value: Argument, number: Argument) -> list[Vector]:
+def pick(_: TileType, value: Argument, number: Argument) -> list[Vector]:
     """`pick(value, n)`: one row."""
     chosen, *others = value.rows
     for position, row in enumerate(others, 1):
@@ -199,8 +199,8 @@ def lane_numbers(like: Vector, lanes: int, dtype: str) -> Vector:
     return like.like(vector_type(dtype, lanes)(list(range(lanes))), dtype)
 
 
-@intrinsic(lambda start, lanes: Form("i64", 1, lanes.literal))
-def across(form: Form, start: Argument, _: Argument) -> list[Vector]:
+@intrinsic(lambda start, lanes: TileType("i64", 1, lanes.literal))
+def across(form: TileType, start: Argument, _: Argument) -> list[Vector]:
     """`across(start, lanes)`: consecutive integers, one a lane."""
     return [start.scalar.splat(form.lanes) + lane_numbers(start.scalar, form.lanes, "i64")]
 
@@ -211,14 +211,14 @@ def first_lanes(count: Vector, lanes: int) -> Vector:
     return lane_numbers(count, lanes, "i32") < arithmetic.cast(count, "i32").splat(lanes)
 
 
-@intrinsic(lambda count, lanes: Form("b8", count.form.rows, lanes.literal))
-def first(form: Form, count: Argument, _: Argument) -> list[Vector]:
+@intrinsic(lambda count, lanes: TileType("b8", count.form.rows, lanes.literal))
+def first(form: TileType, count: Argument, _: Argument) -> list[Vector]:
     """`first(count, lanes)`: a condition that holds in the first `count` lanes."""
     return [first_lanes(row, form.lanes) for row in count.rows]
 
 
 @intrinsic(lambda new, old, count: old.form)
-def keep(form: Form, new: Argument, old: Argument, count: Argument) -> list[Vector]:
+def keep(form: TileType, new: Argument, old: Argument, count: Argument) -> list[Vector]:
     """`keep(new, old, count)`: `new` in the first `count` lanes, which are usually all of them."""
     [fresh], stale, full = new.spread(form), old.scalar, (count.scalar >= form.lanes).value
 
@@ -236,7 +236,7 @@ COMBINERS: dict[str, Callable[[Vector, Vector], Vector]] = {
 }
 
 
-def _horizontal(combine: Callable[[Vector, Vector], Vector], _: Form, value: Argument) -> Any:
+def _horizontal(combine: Callable[[Vector, Vector], Vector], _: TileType, value: Argument) -> Any:
     """`add_lanes(value)` and its like: all rows and lanes, combined into one scalar."""
     row = functools.reduce(combine, value.rows)
     if combine is Vector.__add__ and row.lanes > 1 and not (row.is_float or row.on_gpu):
@@ -249,4 +249,8 @@ def _horizontal(combine: Callable[[Vector, Vector], Vector], _: Form, value: Arg
 
 
 for _name, _function in COMBINERS.items():
-    add(f"{_name}_lanes", lambda x: Form(x.form.dtype), functools.partial(_horizontal, _function))
+    add(
+        f"{_name}_lanes",
+        lambda x: TileType(x.form.dtype),
+        functools.partial(_horizontal, _function),
+    )

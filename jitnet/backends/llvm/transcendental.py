@@ -104,7 +104,7 @@ def _log1p(x: Vector) -> Vector:
     return rounded.compare("==", 1.0).select(x, _log(rounded) + lost)
 
 
-def rough_reciprocal(x: Vector) -> Vector:
+def approximate_reciprocal(x: Vector) -> Vector:
     """A GPU's own, which is right to a unit in the last place and flushes subnormals."""
     lanes = (x.part([lane]).value for lane in range(x.lanes))
     name = "llvm.nvvm.rcp.approx.ftz.f"
@@ -115,7 +115,7 @@ def _clamped_ratio(x: Vector, fit: Sequence[Sequence[float]], limit: float) -> V
     """`_saturating` for a GPU, where an exact division costs as much as all the rest."""
     size = minimum(absolute(x), x.lift(limit))
     above, below = (polynomial(size * size, coefficients) for coefficients in fit)
-    ratio = minimum(size * above * rough_reciprocal(below), x.lift(1.0))
+    ratio = minimum(size * above * approximate_reciprocal(below), x.lift(1.0))
     return (size >= limit).select(1.0, ratio).intrinsic("copysign", x)
 
 

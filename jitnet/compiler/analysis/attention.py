@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
-from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Load, Reduce, State, Var, const, walk
+from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, Fold, Load, Reduce, Var, const, walk
 from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substitute
 
-PEAK, TOTAL = State(-1, FLOAT32), State(-2, FLOAT32)
+ROW_MAX, ROW_SUM = Carry(-1, FLOAT32), Carry(-2, FLOAT32)
 """A row's greatest score, and its sum of `exp(score - peak)`."""
 
-POWER = State(-3, FLOAT32)
+POWER = Carry(-3, FLOAT32)
 """One term of that sum."""
 
 LOWEST = const(-math.inf, FLOAT32)
@@ -36,7 +36,7 @@ class Statistic(Compute):
 
 
 @dataclass(frozen=True)
-class Chain:
+class BackToBackGemm:
     """`mixing` sums values along its one depth, the keys, weighted by a formula of `dots`."""
 
     mixing: Contraction
@@ -55,13 +55,13 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Attention(Chain):
+class Attention(BackToBackGemm):
     """The weights are a softmax of `score`. The one column of `scoring` is the keys."""
 
     score: Expr
     """A formula of `scoring.total`."""
     factor: Expr
-    """What turns `exp(score - PEAK)` into a weight: a formula of `PEAK` and `TOTAL`."""
+    """What turns `exp(score - PEAK)` into a weight: a formula of `ROW_MAX` and `ROW_SUM`."""
     statistics: Mapping[Expr, Expr]
     """The two reductions along the keys, as formulas of the same."""
 
@@ -109,7 +109,7 @@ def is_product(node: Node) -> bool:
     return isinstance(node, Compute) and product_of(node.body, variables_of(node)) is not None
 
 
-def as_chain(total: Expr, axes: Sequence[Var]) -> Chain | None:
+def as_chain(total: Expr, axes: Sequence[Var]) -> BackToBackGemm | None:
     """`total` as a chain over `axes`, if its weights have no loops but one or two products."""
     mixing = product_of(total, axes)
     if mixing is None or len(mixing.depth) != 1:
@@ -122,7 +122,7 @@ def as_chain(total: Expr, axes: Sequence[Var]) -> Chain | None:
         if dot and key in dot.columns and dot.right.free.isdisjoint(mixing.rows)
         if not loops_in(dot.left)
     )
-    return Chain(mixing, dots) if len(dots) == len(loops) in (1, 2) else None
+    return BackToBackGemm(mixing, dots) if len(dots) == len(loops) in (1, 2) else None
 
 
 def as_attention(total: Expr, axes: Sequence[Var]) -> Attention | None:
@@ -163,17 +163,20 @@ def _statistics(
     peak, total = over_keys("maximum", score), over_keys("add", power)
     if peak is None or total is None:
         return None
-    [shift] = rewrite([shift], done={peak: PEAK})
-    if shift is PEAK:  # a row of minus infinities then sums to NaN
-        return {peak: PEAK, total: build.apply("add", TOTAL, build.apply("sub", PEAK, PEAK))}
-    return {peak: PEAK, total: TOTAL} if shift is _finite(PEAK) else None
+    [shift] = rewrite([shift], done={peak: ROW_MAX})
+    if shift is ROW_MAX:  # a row of minus infinities then sums to NaN
+        return {
+            peak: ROW_MAX,
+            total: build.apply("add", ROW_SUM, build.apply("sub", ROW_MAX, ROW_MAX)),
+        }
+    return {peak: ROW_MAX, total: ROW_SUM} if shift is _finite(ROW_MAX) else None
 
 
 def _factor(weight: Expr, power: Expr, statistics: Mapping[Expr, Expr]) -> Expr | None:
     """What `weight` multiplies `power` by, if that follows from the row's total alone."""
-    totals = {loop: meaning for loop, meaning in statistics.items() if meaning is not PEAK}
+    totals = {loop: meaning for loop, meaning in statistics.items() if meaning is not ROW_MAX}
     [weight] = rewrite([weight], done={power: POWER, **totals})
-    return _scaling(weight) if weight.free <= {POWER, PEAK, TOTAL} else None
+    return _scaling(weight) if weight.free <= {POWER, ROW_MAX, ROW_SUM} else None
 
 
 def _spans(total: Reduce, key: Var) -> bool:
@@ -185,12 +188,12 @@ def _finite(peak: Expr) -> Expr:
     return build.apply("where", build.apply("eq", peak, LOWEST), const(0, FLOAT32), peak)
 
 
-def peeled(score: Expr, hidden: Expr = LOWEST) -> tuple[list[Expr], Expr]:
+def strip_masks(score: Expr, hidden: Expr = LOWEST) -> tuple[list[Expr], Expr]:
     """The comparisons of indices outside which `score` is `hidden`, and it within them."""
     match score:
         case Apply("where", (Apply("nonnegative") as seen, inner, other)):
             if other is hidden and not seen.reads:
-                conditions, rest = peeled(inner, hidden)
+                conditions, rest = strip_masks(inner, hidden)
                 return [seen, *conditions], rest
     return [], score
 
@@ -221,7 +224,7 @@ def _scaling(weight: Expr) -> Expr | None:
     return None
 
 
-def chain_of(kernel: Kernel) -> Chain | None:
+def match_back_to_back(kernel: Kernel) -> BackToBackGemm | None:
     """The attention or other chain that `kernel` computes, if all else in it merely follows."""
     if not kernel.attends or kernel.ordered or any(store.combine for store in kernel.stores):
         return None
@@ -231,9 +234,9 @@ def chain_of(kernel: Kernel) -> Chain | None:
     return as_attention(loops[-1], kernel.axes) or as_chain(loops[-1], kernel.axes)
 
 
-def attention_of(kernel: Kernel) -> Attention | None:
-    """`chain_of`, where that has a softmax."""
-    return whole if isinstance(whole := chain_of(kernel), Attention) else None
+def match_attention(kernel: Kernel) -> Attention | None:
+    """`match_back_to_back`, where that has a softmax."""
+    return whole if isinstance(whole := match_back_to_back(kernel), Attention) else None
 
 
 def leading_to(last: Node) -> list[Compute]:

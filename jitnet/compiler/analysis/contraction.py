@@ -105,7 +105,7 @@ def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
     return left, right
 
 
-def contraction_of(kernel: Kernel) -> Contraction | None:
+def match_contraction(kernel: Kernel) -> Contraction | None:
     """The contraction that `kernel` computes, if that is its only loop and all else follows it."""
     loops = inner_loops(kernel)
     if len(loops) != 1 or kernel.ordered or any(store.combine for store in kernel.stores):
@@ -114,7 +114,7 @@ def contraction_of(kernel: Kernel) -> Contraction | None:
     return replace(found, may_prepack=False) if found and kernel.is_fallback else found
 
 
-def window_of(kernel: Kernel) -> Contraction | None:
+def match_depthwise(kernel: Kernel) -> Contraction | None:
     """The kernel's one sum, if it weighs a sliding window and yet has no rows and columns.
 
     That is a depthwise convolution, or a gradient of one. Its loads must not be flat yet.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, DType, is_half
-from jitnet.compiler.ir.expr import Expr, State, const
-from jitnet.compiler.ir.graph import Compute, Node, Origin, Part, Scan, Scatter, Scope, Shape
+from jitnet.compiler.ir.expr import Carry, Expr, const
+from jitnet.compiler.ir.graph import Compute, GetResult, Node, Origin, Scan, Scatter, Scope, Shape
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import substitute
 
@@ -44,7 +44,7 @@ def renamed(loops: Sequence[Expr], *roots: Expr) -> tuple[list[Expr], list[Expr]
 
 
 @dataclass(frozen=True)
-class Maker:
+class GraphBuilder:
     """Makes nodes in one scope, credited to one op."""
 
     origin: Origin | None
@@ -87,12 +87,12 @@ class Maker:
         return Scatter(base.shape, base.dtype, base, *update, origin=self.origin, scope=self.scope)
 
     def scan(
-        self, axes: Shape, axis: int, states: tuple[State, ...], initial: Shape, following: Shape
+        self, axes: Shape, axis: int, states: tuple[Carry, ...], initial: Shape, following: Shape
     ) -> Scan:
         """A recurrence along one of `axes`."""
         shape, steps = tuple(map(build.extent, axes)), (states, initial, following)
         return Scan(shape, BOOL, axes, axis, *steps, origin=self.origin, scope=self.scope)
 
-    def state(self, scan: Scan, position: int) -> Part:
+    def state(self, scan: Scan, position: int) -> GetResult:
         """One result of a scan."""
-        return Part(scan.shape, scan.states[position].dtype, scan, position, scope=self.scope)
+        return GetResult(scan.shape, scan.states[position].dtype, scan, position, scope=self.scope)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from jitnet.compiler.autodiff.builder import Maker, only, read, renamed
+from jitnet.compiler.autodiff.builder import GraphBuilder, only, read, renamed
 from jitnet.compiler.autodiff.prod import other_factors
 from jitnet.compiler.autodiff.scalar import Formula, adjoints, scaled
 from jitnet.compiler.autodiff.transpose import transposed
@@ -15,7 +15,7 @@ from jitnet.compiler.symbolic import build
 
 
 def element_gradients(
-    node: Compute, gradient: Node, active: Collection[Node], make: Maker
+    node: Compute, gradient: Node, active: Collection[Node], make: GraphBuilder
 ) -> Iterator[tuple[Node, Node]]:
     """Each active source of `node`, with a share of its gradient."""
     body, domain, seed = node.body, node.axes, read(gradient, node.axes)
@@ -32,7 +32,7 @@ def element_gradients(
 
 
 def _terms(
-    total: Reduce, axes: tuple[Expr, ...], seed: Expr, result: Expr, make: Maker
+    total: Reduce, axes: tuple[Expr, ...], seed: Expr, result: Expr, make: GraphBuilder
 ) -> list[tuple[Expr, Expr]]:
     """Parts of a reduction's term, each with its gradient."""
     match total.op, total.body:

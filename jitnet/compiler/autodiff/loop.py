@@ -6,20 +6,20 @@ import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jitnet.compiler.autodiff.builder import Maker, read
+from jitnet.compiler.autodiff.builder import GraphBuilder, read
 from jitnet.compiler.autodiff.scatter_scan import Differentiate
 from jitnet.compiler.autodiff.transpose import transposed
-from jitnet.compiler.ir.clone import remapped
+from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import BOOL, arithmetic_type, is_float
 from jitnet.compiler.ir.expr import Expr, Load, variables
 from jitnet.compiler.ir.graph import (
-    Carried,
     Compute,
+    GetResult,
     Loop,
+    LoopCarried,
     Node,
-    Part,
+    ScanOutput,
     Scope,
-    Stack,
     ancestors,
     source_of,
 )
@@ -47,15 +47,15 @@ def loop_gradients(
     loop: Loop,
     gradients: Mapping[Node, Node],
     active: Collection[Node],
-    outer: Maker,
+    outer: GraphBuilder,
     differentiate: Differentiate,
 ) -> Iterator[tuple[Node, Node]]:
     """Each active node that `loop` reads, with a share of its gradient."""
     if not isinstance(loop.count, Expr) or loop.proceed is not None:
         raise GradientError(_ENDED_BY_DATA)
     floats = [n for n, state in enumerate(loop.carried) if is_float(state.dtype)]
-    stacks = {result: g for result, g in gradients.items() if isinstance(result, Stack)}
-    final = {result.position: g for result, g in gradients.items() if isinstance(result, Part)}
+    stacks = {result: g for result, g in gradients.items() if isinstance(result, ScanOutput)}
+    final = {result.position: g for result, g in gradients.items() if isinstance(result, GetResult)}
     roots = [*(loop.following[n] for n in floats), *(stack.of for stack in stacks)]
     redo = _Redo(loop, loop.count, roots, active, outer)
 
@@ -78,7 +78,7 @@ def loop_gradients(
     carries += [redo.summing(node, found[node], outer) for node in redo.outside if node in found]
     back = _backward_loop(redo.scope, loop.count, carries, outer)
     for position, (node, state, *_) in enumerate(carries):
-        total = Part(node.shape, state.dtype, back, position, scope=outer.scope)
+        total = GetResult(node.shape, state.dtype, back, position, scope=outer.scope)
         is_wider = state.dtype != node.dtype
         yield node, outer.like(node, functools.partial(read, total)) if is_wider else total
     for piece in redo.slices:
@@ -86,7 +86,9 @@ def loop_gradients(
             yield _sent_back(piece, found[piece], back, outer)
 
 
-def _backward_loop(body: Scope, count: Expr, carries: Sequence[_Carry], outer: Maker) -> Loop:
+def _backward_loop(
+    body: Scope, count: Expr, carries: Sequence[_Carry], outer: GraphBuilder
+) -> Loop:
     states = tuple(carry.state for carry in carries)
     initial = tuple(carry.initial for carry in carries)
     following = tuple(carry.following for carry in carries)
@@ -94,10 +96,12 @@ def _backward_loop(body: Scope, count: Expr, carries: Sequence[_Carry], outer: M
     return Loop((), BOOL, *parts, None, origin=outer.origin, scope=outer.scope)
 
 
-def _sent_back(piece: Compute, gradient: Node, back: Loop, outer: Maker) -> tuple[Node, Node]:
+def _sent_back(
+    piece: Compute, gradient: Node, back: Loop, outer: GraphBuilder
+) -> tuple[Node, Node]:
     """The gradient of an outer node, all at once, from that of each round's `piece`."""
     assert isinstance(back.count, Expr)
-    stack = Stack((back.count, *piece.shape), piece.dtype, back, gradient, scope=outer.scope)
+    stack = ScanOutput((back.count, *piece.shape), piece.dtype, back, gradient, scope=outer.scope)
     domain = index.variable(back.count), *piece.axes
     [load] = substitute([piece.body], {back.body.counter: domain[0]})
     assert isinstance(load, Load)
@@ -115,10 +119,15 @@ class _Redo:
     """A copy of what `roots` need of a loop's body, which goes from the last round to the first."""
 
     def __init__(
-        self, loop: Loop, count: Expr, roots: list[Node], active: Collection[Node], outer: Maker
+        self,
+        loop: Loop,
+        count: Expr,
+        roots: list[Node],
+        active: Collection[Node],
+        outer: GraphBuilder,
     ) -> None:
         self.scope = Scope(index.variable(count), loop.body.exact, outer.scope)
-        self.make = Maker(outer.origin, self.scope)
+        self.make = GraphBuilder(outer.origin, self.scope)
         self.nodes: dict[Node, Node] = {}
         """The copy of each node of the body."""
         self.slices: list[Compute] = []
@@ -127,7 +136,7 @@ class _Redo:
         self._round = sub(count, add(self.scope.counter, 1))
         self._counters = {loop.body.counter: self._round}
         for state in loop.carried:
-            history = Stack((count, *state.shape), state.dtype, loop, state, scope=loop.scope)
+            history = ScanOutput((count, *state.shape), state.dtype, loop, state, scope=loop.scope)
             self.nodes[state] = self.row(history, state)
         needed = ancestors(roots, self._is_inside)
         for node in needed:
@@ -142,14 +151,14 @@ class _Redo:
 
     def carried(self, like: Node) -> Node:
         """A new state of the backward loop."""
-        return Carried(like.shape, like.dtype, scope=self.scope)
+        return LoopCarried(like.shape, like.dtype, scope=self.scope)
 
-    def summing(self, source: Node, share: Node, outer: Maker) -> _Carry:
+    def summing(self, source: Node, share: Node, outer: GraphBuilder) -> _Carry:
         """A state that adds up each round's `share` of the gradient of an outer node.
 
         It accumulates float16 and bfloat16 in float32.
         """
-        total = Carried(source.shape, arithmetic_type(source.dtype), scope=self.scope)
+        total = LoopCarried(source.shape, arithmetic_type(source.dtype), scope=self.scope)
         return _Carry(source, total, outer.zeros_like(total), self.make.total([total, share]))
 
     def twin(self, node: Node) -> Node:
@@ -177,7 +186,7 @@ class _Redo:
         def copy(expr: Expr) -> Expr:
             return rewrite([expr], change, enter=lambda part: not part.is_size, done=done)[0]
 
-        return remapped(node, copy, self._new, self._scope)
+        return clone_node(node, copy, self._new, self._scope)
 
     def _scope(self, old: Scope) -> Scope:
         """The copy of an inner loop's scope. No two loops of a program may share a counter."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from jitnet.compiler.autodiff.builder import Maker, renamed
+from jitnet.compiler.autodiff.builder import GraphBuilder, renamed
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     FALSE,
@@ -12,7 +12,7 @@ from jitnet.compiler.ir.expr import (
     ZERO,
     Expr,
     Fold,
-    Pick,
+    FoldResult,
     Reduce,
     Var,
     const,
@@ -36,13 +36,15 @@ _NO_BOUND = (
 )
 
 
-def inner_loops(root: Expr) -> list[Reduce | Pick]:
+def inner_loops(root: Expr) -> list[Reduce | FoldResult]:
     """The outermost loops under `root` that can carry a gradient."""
 
     def parts(expr: Expr) -> tuple[Expr, ...]:
-        return () if isinstance(expr, Reduce | Pick) or not expr.reads else expr.args
+        return () if isinstance(expr, Reduce | FoldResult) or not expr.reads else expr.args
 
-    return [e for e in walk([root], parts) if isinstance(e, Reduce | Pick) and is_float(e.dtype)]
+    return [
+        e for e in walk([root], parts) if isinstance(e, Reduce | FoldResult) and is_float(e.dtype)
+    ]
 
 
 def is_elementary(node: Compute) -> bool:
@@ -53,7 +55,7 @@ def is_elementary(node: Compute) -> bool:
     return not inner_loops(body)
 
 
-def expanded(node: Compute, make: Maker) -> Compute:
+def expanded(node: Compute, make: GraphBuilder) -> Compute:
     """A twin of `node` with its outermost loops as nodes. Simplification finds them equal again."""
     body = node.body
     if isinstance(body, Reduce):
@@ -63,7 +65,7 @@ def expanded(node: Compute, make: Maker) -> Compute:
     return make.over(node.axes, _lifted(body, node.axes, make))
 
 
-def _lifted(root: Expr, domain: tuple[Expr, ...], make: Maker) -> Expr:
+def _lifted(root: Expr, domain: tuple[Expr, ...], make: GraphBuilder) -> Expr:
     done: dict[Expr, Expr] = {}
     scans: dict[Fold, Scan] = {}
     for loop in inner_loops(root):
@@ -84,7 +86,7 @@ def _lifted(root: Expr, domain: tuple[Expr, ...], make: Maker) -> Expr:
     return rewrite([root], enter=lambda expr: expr.reads, done=done)[0]
 
 
-def _as_scan(fold: Fold, axes: list[Var], make: Maker) -> Scan:
+def _as_scan(fold: Fold, axes: list[Var], make: GraphBuilder) -> Scan:
     wider, within = _bounded(fold.counter, list(fold.following))
     steps = substitute(fold.following, {fold.counter: wider})
     [counter], (within, *steps) = renamed([wider], within, *steps)
@@ -120,7 +122,7 @@ def _bounded(var: Var, bodies: list[Expr]) -> tuple[Expr, Expr]:
     """A variable whose range is a size and covers that of `var`, and where the two agree."""
     if var.extent.is_size:
         return var, TRUE
-    most, covered = intervals.extreme(var.extent, upper=True), TRUE
+    most, covered = intervals.symbolic_bound(var.extent, upper=True), TRUE
     if most is None or (var.extent.reads and estimate(most) >= _LOOSE_BOUND):
         if lengths := _lengths_along(var, bodies):
             # Only a guarded read can outrun its axis, and the backward pass then raises.

@@ -8,22 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler.autodiff.builder import Maker
+from jitnet.compiler.autodiff.builder import GraphBuilder
 from jitnet.compiler.ir.dtypes import INT64
-from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, State, const, serials
+from jitnet.compiler.ir.expr import TRUE, ZERO, Carry, Expr, const, serials
 from jitnet.compiler.ir.graph import Node, Sort
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, product, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 
 
-def other_factors(axes: Sequence[Expr], over: Sequence[Expr], factor: Expr, make: Maker) -> Expr:
+def other_factors(
+    axes: Sequence[Expr], over: Sequence[Expr], factor: Expr, make: GraphBuilder
+) -> Expr:
     """At each point of `axes` and `over`, the product of `factor` over the rest of `over`."""
     others = _leave_one_out(_flattened(axes, over, factor, make), None, make)
     return build.load(others, (*axes, _flat_position(over)))
 
 
-def other_factors_by_key(over: Sequence[Expr], key: Expr, factor: Expr, make: Maker) -> Expr:
+def other_factors_by_key(over: Sequence[Expr], key: Expr, factor: Expr, make: GraphBuilder) -> Expr:
     """At each point of `over`, the product of `factor` over the other points with the same key."""
     keys, factors = _flattened((), over, key, make), _flattened((), over, factor, make)
     order = Sort(keys.shape, INT64, keys, origin=make.origin, scope=make.scope)
@@ -46,7 +48,7 @@ def _flat_position(over: Sequence[Expr]) -> Expr:
     return index.offset(over, index.strides([build.extent(var) for var in over]))
 
 
-def _flattened(axes: Sequence[Expr], over: Sequence[Expr], body: Expr, make: Maker) -> Node:
+def _flattened(axes: Sequence[Expr], over: Sequence[Expr], body: Expr, make: GraphBuilder) -> Node:
     """`body` as a node with `axes`, and one more axis for all of `over`."""
     lengths = [build.extent(var) for var in over]
     rows = [index.variable(build.extent(axis)) for axis in axes]
@@ -55,7 +57,7 @@ def _flattened(axes: Sequence[Expr], over: Sequence[Expr], body: Expr, make: Mak
     return make.over((*rows, flat), substitute([body], places)[0])
 
 
-def _leave_one_out(factors: Node, keys: Node | None, make: Maker) -> Node:
+def _leave_one_out(factors: Node, keys: Node | None, make: GraphBuilder) -> Node:
     """The product of the other `factors` along the last axis, within each run of equal `keys`."""
     before, after = (_exclusive_products(factors, keys, back, make) for back in (False, True))
 
@@ -66,7 +68,9 @@ def _leave_one_out(factors: Node, keys: Node | None, make: Maker) -> Node:
     return make.like(factors, element)
 
 
-def _exclusive_products(factors: Node, keys: Node | None, backwards: bool, make: Maker) -> Node:
+def _exclusive_products(
+    factors: Node, keys: Node | None, backwards: bool, make: GraphBuilder
+) -> Node:
     """For each step along the last axis, the product of the factors at its run's earlier steps."""
     axes = tuple(map(index.variable, factors.shape))
     step = axes[-1]
@@ -80,6 +84,6 @@ def _exclusive_products(factors: Node, keys: Node | None, backwards: bool, make:
     if keys is not None:
         same = build.apply("eq", at(keys, step), at(keys, sub(step, 1), continues))
         continues = build.all_of([continues, same])
-    state, one = State(next(serials), factors.dtype), const(1, factors.dtype)
+    state, one = Carry(next(serials), factors.dtype), const(1, factors.dtype)
     following = build.apply("where", continues, build.apply("mul", state, last), one)
     return make.state(make.scan(axes, len(axes) - 1, (state,), (one,), (following,)), 0)

@@ -7,21 +7,21 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from jitnet.compiler.autodiff import outline, scatter_scan
-from jitnet.compiler.autodiff.builder import Maker
+from jitnet.compiler.autodiff.builder import GraphBuilder
 from jitnet.compiler.autodiff.compute import element_gradients
 from jitnet.compiler.autodiff.loop import loop_gradients
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import ZERO, Apply
 from jitnet.compiler.ir.graph import (
     Compute,
-    Custom,
+    CustomVJP,
+    GetResult,
     Loop,
     Node,
-    Part,
     Scan,
+    ScanOutput,
     Scatter,
     Scope,
-    Stack,
     ancestors,
 )
 from jitnet.errors import GradientError
@@ -31,7 +31,7 @@ def gradients(
     seeds: Iterable[tuple[Node, Node]], leaves: Collection[Node], scope: Scope | None = None
 ) -> dict[Node, Node]:
     """The gradient of each leaf that the seeded nodes depend on. Nothing flows through a leaf."""
-    make, grouped = Maker(None, scope), defaultdict(list)
+    make, grouped = GraphBuilder(None, scope), defaultdict(list)
     for node, seed in seeds:
         grouped[node].append(seed)
     totals = {node: make.total(parts) for node, parts in grouped.items()}
@@ -50,7 +50,7 @@ def _active(nodes: Iterable[Node], leaves: Collection[Node], after: int) -> Coll
     """Those of `nodes` that vary with `leaves`, in the order given."""
     active: dict[Node, None] = {}
     for node in nodes:
-        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Custom)
+        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | CustomVJP)
         follows = node.serial > after and any(source in active for source in node.sources)
         if carries and (node in leaves or (follows and not _stops(node))):
             active[node] = None
@@ -65,7 +65,7 @@ def _stops(node: Node) -> bool:
 
 
 def _differentiate(
-    seeds: Mapping[Node, Node], leaves: Collection[Node], outer: Maker, after: int = 0
+    seeds: Mapping[Node, Node], leaves: Collection[Node], outer: GraphBuilder, after: int = 0
 ) -> dict[Node, Node]:
     """Like `gradients`, looking only through nodes that are newer than the serial `after`."""
     leaves = set(leaves)
@@ -78,10 +78,10 @@ def _differentiate(
         if node not in results and (node not in shares or node not in active):
             continue
         origin = node.origin and node.origin.backward()
-        make = Maker(outer.origin or origin, outer.scope)
+        make = GraphBuilder(outer.origin or origin, outer.scope)
         if node in leaves:
             found[node] = make.total(shares[node])
-        elif isinstance(node, Part | Stack):
+        elif isinstance(node, GetResult | ScanOutput):
             results[node.whole][node] = make.total(shares[node])
         else:
             try:
@@ -95,7 +95,11 @@ def _differentiate(
 
 
 def _shares(
-    node: Node, own: list[Node], results: dict[Node, Node], active: Collection[Node], make: Maker
+    node: Node,
+    own: list[Node],
+    results: dict[Node, Node],
+    active: Collection[Node],
+    make: GraphBuilder,
 ) -> Iterable[tuple[Node, Node]]:
     """What `node` passes on to its sources, from its own gradient or those of its results."""
     inner = functools.partial(_differentiate, after=node.serial)
@@ -112,7 +116,7 @@ def _shares(
             twins = scatter_scan.scan_seeds(node, _by_position(results, make), make, inner)
         case Loop():
             return loop_gradients(node, results, active, make, inner)
-        case Custom(inputs=inputs, outputs=outputs, rule=rule):
+        case CustomVJP(inputs=inputs, outputs=outputs, rule=rule):
             given = _by_position(results, make)
             seeds = [given.get(n) or make.zeros_like(output) for n, output in enumerate(outputs)]
             pairs = zip(inputs, rule(seeds, outputs, inputs, make.scope), strict=True)
@@ -122,10 +126,10 @@ def _shares(
     return inner(twins, [source for source in node.sources if source in active], make).items()
 
 
-def _by_position(results: Mapping[Node, Node], make: Maker) -> dict[int, Node]:
+def _by_position(results: Mapping[Node, Node], make: GraphBuilder) -> dict[int, Node]:
     """The gradient of each result of a node. Several parts may stand for one result."""
     shares: defaultdict[int, list[Node]] = defaultdict(list)
     for part, gradient in results.items():
-        assert isinstance(part, Part)
+        assert isinstance(part, GetResult)
         shares[part.position].append(gradient)
     return {position: make.total(parts) for position, parts in shares.items()}

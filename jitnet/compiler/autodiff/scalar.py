@@ -10,7 +10,7 @@ from typing import Any
 
 from jitnet.compiler.autodiff.builder import only, widened
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT64, is_float
-from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, Require, const, loads, walk
+from jitnet.compiler.ir.expr import Apply, Assert, Const, Expr, Load, const, loads, walk
 from jitnet.compiler.ir.primitives import OPERATIONS
 from jitnet.compiler.symbolic import build
 
@@ -76,14 +76,14 @@ def adjoints(
 
 
 def _float_parts(expr: Expr) -> list[Expr]:
-    if not isinstance(expr, Apply | Require):
+    if not isinstance(expr, Apply | Assert):
         return []
     return [arg for arg in expr.args if is_float(arg.dtype) and arg.reads]
 
 
 def _shares(expr: Expr, seed: Expr, result: Expr, live: set[Expr]) -> Iterator[tuple[Expr, Expr]]:
     match expr:
-        case Require(holds, value, message):
+        case Assert(holds, value, message):
             yield value, build.require(holds, seed, message)
         case Apply("cast", (value,)):
             yield value, build.cast(seed, widened(value).dtype)

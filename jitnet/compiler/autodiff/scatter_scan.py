@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
-from jitnet.compiler.autodiff.builder import Maker, only, read, summed, widened
+from jitnet.compiler.autodiff.builder import GraphBuilder, only, read, summed, widened
 from jitnet.compiler.autodiff.prod import other_factors_by_key
 from jitnet.compiler.autodiff.scalar import Formula, scaled
 from jitnet.compiler.ir.dtypes import is_float
-from jitnet.compiler.ir.expr import TRUE, Expr, State, const, serials
-from jitnet.compiler.ir.graph import Node, Part, Scan, Scatter
+from jitnet.compiler.ir.expr import TRUE, Carry, Expr, const, serials
+from jitnet.compiler.ir.graph import GetResult, Node, Scan, Scatter
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 
 Differentiate: TypeAlias = Callable[
-    [Mapping[Node, Node], Collection[Node], Maker], dict[Node, Node]
+    [Mapping[Node, Node], Collection[Node], GraphBuilder], dict[Node, Node]
 ]
 """The whole backward pass: from seeds, and the leaves that are wanted, to their gradients."""
 
@@ -34,7 +34,7 @@ class _Term(NamedTuple):
         return widened(build.load(table, self.position, self.mask))
 
 
-def scatter_seeds(node: Scatter, gradient: Node, make: Maker) -> dict[Node, Node]:
+def scatter_seeds(node: Scatter, gradient: Node, make: GraphBuilder) -> dict[Node, Node]:
     """Twins of a scatter's base and of its updates, each with its gradient."""
     axes = tuple(map(index.variable, node.shape))
     turn = index.offset(node.domain, index.strides([build.extent(var) for var in node.domain]))
@@ -70,7 +70,7 @@ def scatter_seeds(node: Scatter, gradient: Node, make: Maker) -> dict[Node, Node
 
 
 def scan_seeds(
-    scan: Scan, gradients: Mapping[int, Node], make: Maker, differentiate: Differentiate
+    scan: Scan, gradients: Mapping[int, Node], make: GraphBuilder, differentiate: Differentiate
 ) -> dict[Node, Node]:
     """Twins of a scan's steps, each with its gradient, which a scan from the far end gathers."""
     previous, steps = _steps(scan, make)
@@ -78,7 +78,7 @@ def scan_seeds(
     flipped = sub(scan.shape[scan.axis], add(along, 1))
     here, following = _moved(scan, flipped), _moved(scan, add(flipped, 1))
     floats = [n for n, state in enumerate(scan.states) if is_float(state.dtype)]
-    totals = {n: State(next(serials), scan.states[n].dtype) for n in floats}
+    totals = {n: Carry(next(serials), scan.states[n].dtype) for n in floats}
     terms = {n: [read(gradients[n], here)] if n in gradients else [] for n in floats}
     for n, total in totals.items():
         ones = make.full(scan.shape, 1, total.dtype)
@@ -97,14 +97,14 @@ def scan_seeds(
     }
 
 
-def _steps(scan: Scan, make: Maker) -> tuple[list[Node], list[Node]]:
+def _steps(scan: Scan, make: GraphBuilder) -> tuple[list[Node], list[Node]]:
     """The states before each step, and those after it as plain formulas of the former."""
     along = scan.axes[scan.axis]
     later = index.at_least(along, 1)
     previous: list[Node] = []
     states: dict[Expr, Expr] = {}
     for n, (state, first) in enumerate(zip(scan.states, scan.initial, strict=True)):
-        part = Part(scan.shape, state.dtype, scan, n, scope=scan.scope)
+        part = GetResult(scan.shape, state.dtype, scan, n, scope=scan.scope)
         before = build.load(part, _moved(scan, sub(along, 1)), later)
         previous.append(make.over(scan.axes, build.apply("where", later, before, first)))
         states[state] = build.load(previous[-1], scan.axes)

@@ -11,13 +11,13 @@ import contextlib
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from jitnet.compiler.autodiff.builder import Maker, only, renamed, widened
+from jitnet.compiler.autodiff.builder import GraphBuilder, only, renamed, widened
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Const, Expr, Load, Var, variables, walk
 from jitnet.compiler.ir.graph import Node, source_of
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
 from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
-from jitnet.compiler.symbolic.shape_env import Sizes, estimate
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 
 _System: TypeAlias = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
 """For each equation: the position that is read, the index that it must equal, and its range."""
@@ -27,7 +27,7 @@ class _NotInvertible(Exception):
     """The index map has a form that the solver does not know."""
 
 
-def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: Maker) -> Node:
+def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: GraphBuilder) -> Node:
     """For each element of the load's source, the sum of `value` over the points that read it."""
     source = source_of(load)
     domain, (value, mask, *position) = renamed(domain, value, load.mask, *load.index)
@@ -69,7 +69,7 @@ class _Solver:
         if isinstance(value, Apply) and value.op == "mul":
             self._factors = list(value.args)
 
-    def solve(self, targets: Sequence[Expr], sizes: Sequence[Expr], make: Maker) -> Expr:
+    def solve(self, targets: Sequence[Expr], sizes: Sequence[Expr], make: GraphBuilder) -> Expr:
         """The sum over the points whose positions equal `targets`, which lie within `sizes`."""
         if any(position.reads for position in self._positions):
             raise _NotInvertible
@@ -99,8 +99,8 @@ class _Solver:
         start = sub(value, moving[0])
         if not start.is_size:
             raise _NotInvertible
-        phase = index.residue(start, divisor)
-        count = index.quotient(add(moving[0].extent, phase, divisor, -1), divisor)
+        phase = index.mod(start, divisor)
+        count = index.floordiv(add(moving[0].extent, phase, divisor, -1), divisor)
         coarse, fine = index.variable(count), index.variable(divisor)
         before = len(_divisions(self._positions, self._summed))
         self._replace(moving[0], sub(add(mul(coarse, divisor), fine), phase), [coarse, fine])
@@ -114,7 +114,7 @@ class _Solver:
             step = polynomials.stride(self._positions[number], var)
             if step is None or not step.is_size:
                 raise _NotInvertible
-            if Sizes(None)[step] < 0:
+            if ShapeEnv(None)[step] < 0:
                 flipped = index.variable(var.extent)
                 self._replace(var, sub(var.extent, add(flipped, 1)), [flipped])
                 return self._steps(number)
@@ -135,8 +135,8 @@ class _Solver:
         left = sub(target, *substitute([rest], self._kept))  # no two points read one element
         for var in order:
             self._summed.remove(var)
-            self._kept[var] = index.quotient(left, steps[var])
-            left = index.residue(left, steps[var])
+            self._kept[var] = index.floordiv(left, steps[var])
+            left = index.mod(left, steps[var])
         self._conditions.append(build.equal(left, ZERO))
 
     def _window(self, steps: dict[Var, Expr], rest: Expr, target: Expr, size: Expr) -> None:
@@ -144,18 +144,18 @@ class _Solver:
         (pivot, stride), *taps = steps.items()
         if len(taps) == 1 and taps[0][1] is ONE and rest.is_size and isinstance(stride, Const):
             # Only every stride-th tap reaches an element, so count those by the element's phase.
-            first, last = (index.quotient(sub(end, rest), stride) for end in (ZERO, sub(size, 1)))
+            first, last = (index.floordiv(sub(end, rest), stride) for end in (ZERO, sub(size, 1)))
             coarse, phase = index.variable(add(sub(last, first), 1)), index.variable(stride)
-            tap = index.variable(index.quotient(add(taps[0][0].extent, stride, -1), stride))
+            tap = index.variable(index.floordiv(add(taps[0][0].extent, stride, -1), stride))
             self._replace(taps[0][0], add(mul(tap, stride), phase), [tap])
             self._replace(pivot, sub(add(coarse, first), tap))
             shifted = sub(target, rest)
-            solved = {coarse: sub(index.quotient(shifted, stride), first)}
-            solved[phase] = index.residue(shifted, stride)
+            solved = {coarse: sub(index.floordiv(shifted, stride), first)}
+            solved[phase] = index.mod(shifted, stride)
         else:
             here = index.variable(size)
             left = sub(here, add(rest, *(mul(var, step) for var, step in taps)))
-            hits = build.equal(index.residue(left, stride), ZERO)
-            self._replace(pivot, index.quotient(left, stride), valid=hits)
+            hits = build.equal(index.mod(left, stride), ZERO)
+            self._replace(pivot, index.floordiv(left, stride), valid=hits)
             solved = {here: target}
         self._kept.update({var: value for var, value in solved.items() if isinstance(var, Var)})

@@ -12,7 +12,7 @@ from jitnet.compiler.ir.graph import Node, Scope
 N = TypeVar("N", bound=Node)
 
 
-def remapped(
+def clone_node(
     node: N,
     expr: Callable[[Expr], Expr],
     source: Callable[[Node], Node],

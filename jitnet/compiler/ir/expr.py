@@ -43,7 +43,7 @@ class Source(Protocol):
     def constant(self) -> bool: ...
 
     @property
-    def has_seven_bits(self) -> bool: ...
+    def is_reduced_range(self) -> bool: ...
 
 
 class Expr(metaclass=_Interned):
@@ -171,7 +171,7 @@ class Reduce(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class State(Expr):
+class Carry(Expr):
     """What a fold or scan carried over from its previous step."""
 
     serial: int
@@ -184,10 +184,10 @@ class State(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Fold(Expr):
-    """`states` start at `initial` and become `following` for each `counter`. Read by `Pick`."""
+    """`states` start at `initial` and become `following` for each `counter`."""
 
     counter: Var
-    states: tuple[State, ...]
+    states: tuple[Carry, ...]
     initial: tuple[Expr, ...]
     following: tuple[Expr, ...]
 
@@ -197,7 +197,7 @@ class Fold(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Pick(Expr):
+class FoldResult(Expr):
     """One of a fold's final states."""
 
     fold: Fold
@@ -208,7 +208,7 @@ class Pick(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Require(Expr):
+class Assert(Expr):
     """`value`; and where `holds` does not, the run ends in an IndexError that says `message`."""
 
     holds: Expr

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from jitnet.compiler.ir.dtypes import INT8, Array, DType
-from jitnet.compiler.ir.expr import Const, Expr, Load, State, loads, serials
+from jitnet.compiler.ir.expr import Carry, Const, Expr, Load, loads, serials
 
 Shape: TypeAlias = tuple[Expr, ...]
 Precision: TypeAlias = Literal["float16", "bfloat16", "tf32"] | None
@@ -62,7 +62,7 @@ class Node:
         return isinstance(self, Constant)
 
     @cached_property
-    def has_seven_bits(self) -> bool:
+    def is_reduced_range(self) -> bool:
         """Whether it is a constant of int8 within ±64, as quantizers make them on request."""
         if not (isinstance(self, Constant) and self.dtype == INT8):
             return False
@@ -141,11 +141,11 @@ class Sort(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Node):
-    """States that start at `initial` and become `following` along one axis. Read by `Part`."""
+    """States that start at `initial` and become `following` along one axis. Read by `GetResult`."""
 
     axes: tuple[Expr, ...]
     axis: int
-    states: tuple[State, ...]
+    states: tuple[Carry, ...]
     initial: tuple[Expr, ...]
     following: tuple[Expr, ...]
 
@@ -154,12 +154,12 @@ class Scan(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Carried(Node):
+class LoopCarried(Node):
     """What a loop's body takes over from its previous round."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Staged(Node):
+class Temporary(Node):
     """What layout has one kernel hand straight to another. No loop keeps it from round to round."""
 
 
@@ -182,7 +182,7 @@ class Loop(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Part(Node):
+class GetResult(Node):
     """One result of a scan, a loop, or an op with a gradient of its own."""
 
     whole: Node
@@ -193,7 +193,7 @@ class Part(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Stack(Node):
+class ScanOutput(Node):
     """The value that a node of a loop's body had in each round, along a new first axis."""
 
     whole: Loop
@@ -204,8 +204,8 @@ class Stack(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Custom(Node):
-    """`outputs` as they are, but with `rule` for their gradient. Read by `Part`."""
+class CustomVJP(Node):
+    """`outputs` as they are, but with `rule` for their gradient. Read by `GetResult`."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]

@@ -18,7 +18,7 @@ class Buffer:
     serial: int
     dtype: DType
     constant: bool = False
-    has_seven_bits: bool = False
+    is_reduced_range: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,18 +78,18 @@ class Launch:
     counters: tuple[Var, ...] = ()
     """The loop counter behind each of the kernel's."""
     condition: Node | None = None
-    """An int64 flag, without which the launch is skipped. Layout turns it into a `Repeat`."""
+    """An int64 flag, without which the launch is skipped. Layout turns it into a `HostLoop`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat:
+class HostLoop:
     """The steps of a loop's body. After each round, carried and following buffers swap."""
 
     loop: Loop
     steps: tuple[Step, ...]
 
 
-Step: TypeAlias = Launch | Repeat
+Step: TypeAlias = Launch | HostLoop
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Graph:
 def launches(steps: Sequence[Step]) -> Iterator[Launch]:
     """The launches among `steps`, with those inside loops."""
     for step in steps:
-        if isinstance(step, Repeat):
+        if isinstance(step, HostLoop):
             yield from launches(step.steps)
         else:
             yield step

@@ -9,16 +9,16 @@ from jitnet.compiler.ir.dtypes import short_name
 from jitnet.compiler.ir.expr import (
     TRUE,
     Apply,
+    Assert,
+    Carry,
     Const,
     Expr,
     Fold,
+    FoldResult,
     Load,
     Monomial,
-    Pick,
     Poly,
     Reduce,
-    Require,
-    State,
     Symbol,
     Var,
     walk,
@@ -44,7 +44,7 @@ def _spell(expr: Expr, names: dict[Expr, str]) -> str:
             return repr(expr.value)
         case Symbol(number):
             return f"s{number}"
-        case Var(serial) | State(serial):
+        case Var(serial) | Carry(serial):
             return f"{'i' if args else 'state'}{serial}"
         case Poly(terms):
             return polynomial(terms, names.__getitem__)
@@ -58,9 +58,9 @@ def _spell(expr: Expr, names: dict[Expr, str]) -> str:
             return f"{op}({args[-1]} {ranges})"
         case Fold(counter):
             return f"fold({', '.join(args[1:])} for {args[0]} < {names[counter.extent]})"
-        case Pick(_, position):
+        case FoldResult(_, position):
             return f"{args[0]}[{position}]"
-        case Require():
+        case Assert():
             return f"require({', '.join(args)})"
     raise AssertionError(expr)
 

@@ -12,18 +12,18 @@ from dataclasses import replace
 from jitnet.compiler.analysis.loops import rows_of
 from jitnet.compiler.ir.expr import TRUE, Expr, Load, Source, Var, loads
 from jitnet.compiler.ir.graph import Compute, Loop, Node, Scope, source_of, static_shape
-from jitnet.compiler.ir.kernel import Kernel, Launch, Repeat, Step, launches
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, launches
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
-from jitnet.compiler.target import Habits
+from jitnet.compiler.target import CostModel
 
 
-def by_items(steps: Sequence[Step], results: Collection[Node], habits: Habits) -> list[Step]:
+def by_items(steps: Sequence[Step], results: Collection[Node], cost_model: CostModel) -> list[Step]:
     """`steps`, with a loop over the batch around each run that gains by it."""
 
     def spills(node: Node) -> bool:
-        return habits.spills(_bytes(node, 1), _bytes(node, 0))
+        return cost_model.exceeds_llc(_bytes(node, 1), _bytes(node, 0))
 
     if not any(map(spills, _written([launch.kernel for launch in launches(steps)]))):
         return list(steps)
@@ -92,7 +92,7 @@ def _item(kernel: Kernel) -> Var | None:
     return item if weights <= max(sum(_bytes(node, 1) for node in own), 1 << 16) else None
 
 
-def _repeated(run: Sequence[Launch], inner: Sequence[Node]) -> Repeat:
+def _repeated(run: Sequence[Launch], inner: Sequence[Node]) -> HostLoop:
     count = inner[0].shape[0]
     body = Scope(index.variable(count), exact=True, parent=None)
     small: dict[Source, Node] = {
@@ -116,4 +116,4 @@ def _repeated(run: Sequence[Launch], inner: Sequence[Node]) -> Repeat:
         return replace(launch, kernel=replace(kernel, axes=axes, stores=tuple(stores)))
 
     loop = Loop((), count.dtype, body, count, carried=(), initial=(), following=(), proceed=None)
-    return Repeat(loop, tuple(map(for_one, run)))
+    return HostLoop(loop, tuple(map(for_one, run)))

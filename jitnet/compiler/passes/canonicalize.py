@@ -11,17 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import constants
-from jitnet.compiler.ir.clone import remapped
+from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import BOOL, is_integer
 from jitnet.compiler.ir.expr import (
     TRUE,
     ZERO,
     Apply,
+    Assert,
     Expr,
     Fold,
     Load,
     Reduce,
-    Require,
     const,
     loads,
     variables,
@@ -30,16 +30,16 @@ from jitnet.compiler.ir.expr import (
 from jitnet.compiler.ir.graph import (
     Compute,
     Constant,
-    Custom,
+    CustomVJP,
+    GetResult,
     Loop,
     Node,
     Origin,
-    Part,
+    ScanOutput,
     Scatter,
     Scope,
     Shape,
     Sort,
-    Stack,
     ancestors,
     source_of,
     static_shape,
@@ -85,9 +85,9 @@ def copy(node: Node, scope: Scope | None = None) -> Compute:
 
 def _can_own(node: Node) -> bool:
     """Whether `node` is written once, into memory that can be handed to the caller."""
-    if isinstance(node, Part):
+    if isinstance(node, GetResult):
         return not isinstance(node.whole, Loop)
-    return isinstance(node, Compute | Scatter | Sort | Stack)
+    return isinstance(node, Compute | Scatter | Sort | ScanOutput)
 
 
 def _reshaped_source(node: Node) -> Node | None:
@@ -132,17 +132,17 @@ class _Graph:
 
     def add(self, old: Node) -> None:
         match old:
-            case Custom():
+            case CustomVJP():
                 return
-            case Part(whole=Custom(outputs=outputs), position=position):
+            case GetResult(whole=CustomVJP(outputs=outputs), position=position):
                 self.nodes[old] = self.nodes[outputs[position]]
                 return
-        node = remapped(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
+        node = clone_node(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
         if isinstance(node, Compute):
             node = self._settled(node)
         elif isinstance(node, Constant):
             self._note_if_idle(node)
-        elif isinstance(node, Part):  # backward names a scan's results a second time
+        elif isinstance(node, GetResult):  # backward names a scan's results a second time
             node = self._parts.setdefault((node.whole, node.position), node)
         self.nodes[old] = _with_own_buffers(node) if isinstance(node, Loop) else node
 
@@ -255,7 +255,7 @@ def _is_worth_folding(node: Compute) -> bool:
     if not constants.is_constant(node.body, node.axes):
         return False
     parts = list(walk([node.body]))
-    if any(isinstance(part, Fold) or (isinstance(part, Require) and node.scope) for part in parts):
+    if any(isinstance(part, Fold) or (isinstance(part, Assert) and node.scope) for part in parts):
         return False
     size = estimate(*node.shape)
     read = sum(estimate(*source_of(load).shape) for load in loads(node.body))

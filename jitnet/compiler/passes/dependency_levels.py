@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from jitnet.compiler.ir.expr import Const
 from jitnet.compiler.ir.graph import Node
-from jitnet.compiler.ir.kernel import Launch, Repeat, Step
+from jitnet.compiler.ir.kernel import HostLoop, Launch, Step
 from jitnet.compiler.passes.horizontal_fusion import merged
 from jitnet.compiler.symbolic.polynomials import product
 
@@ -32,7 +32,9 @@ def in_waves(
     def arranged(steps: Sequence[Step]) -> Iterator[Step]:
         for _, group in itertools.groupby(steps, type):  # nothing moves past a loop
             run = list(group)
-            yield from (Repeat(x.loop, (*arranged(x.steps),)) for x in run if isinstance(x, Repeat))
+            yield from (
+                HostLoop(x.loop, (*arranged(x.steps),)) for x in run if isinstance(x, HostLoop)
+            )
             for wave in _waves((x for x in run if isinstance(x, Launch)), results):
                 joiners.update((distinct := merged(wave))[1:])
                 yield from distinct

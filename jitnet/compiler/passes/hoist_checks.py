@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import points
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.expr import TRUE, Expr, Require, Var, loads, variables, walk
-from jitnet.compiler.ir.graph import Node, Staged
+from jitnet.compiler.ir.expr import TRUE, Assert, Expr, Var, loads, variables, walk
+from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Launch, Step, Store
 from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.renaming import Renaming
@@ -36,7 +36,7 @@ def checks_first(steps: Sequence[Step], inputs: Collection[Node]) -> Sequence[St
     return first + rest
 
 
-def _can_move(check: Require, launch: Launch, inputs: Collection[Node]) -> bool:
+def _can_move(check: Assert, launch: Launch, inputs: Collection[Node]) -> bool:
     """Whether `check` is small, is sure to be made at each of its points, and needs only inputs."""
     kernel, own = launch.kernel, variables(check.holds)
     loops = {*kernel.axes, *(part for part in walk(kernel.roots) if isinstance(part, Var))}
@@ -47,11 +47,14 @@ def _can_move(check: Require, launch: Launch, inputs: Collection[Node]) -> bool:
     return is_given and points(own) <= _MOST_POINTS
 
 
-def _alone(check: Require, launch: Launch) -> Launch:
+def _alone(check: Assert, launch: Launch) -> Launch:
     """A launch that makes `check`. It stores a byte that nothing reads, for each of its points."""
     axes = tuple(variables(check.holds))
     shape = tuple(axis.extent for axis in axes)
-    nodes, place = (*launch.operands, Staged(shape, BOOL)), index.offset(axes, index.strides(shape))
+    nodes, place = (
+        (*launch.operands, Temporary(shape, BOOL)),
+        index.offset(axes, index.strides(shape)),
+    )
     value = build.require(check.holds, TRUE, check.message)
     store = Store(Buffer(len(launch.operands), BOOL), (place,), value)
     kernel = (names := Renaming()).kernel(Kernel(axes, (store,)))
@@ -59,15 +62,15 @@ def _alone(check: Require, launch: Launch) -> Launch:
     return Launch(kernel, launch.origins, "it makes a later kernel's range check", operands)
 
 
-def checks_of(kernel: Kernel) -> list[Require]:
+def checks_of(kernel: Kernel) -> list[Assert]:
     """The kernel's range checks."""
-    return [part for part in walk(kernel.roots) if isinstance(part, Require)]
+    return [part for part in walk(kernel.roots) if isinstance(part, Assert)]
 
 
 def unchecked(kernel: Kernel) -> Kernel:
     """`kernel` without its range checks. Its masks still keep it within its buffers."""
 
     def stripped(old: Expr, args: list[Expr]) -> Expr:
-        return args[1] if isinstance(old, Require) else rebuild(old, args)
+        return args[1] if isinstance(old, Assert) else rebuild(old, args)
 
     return kernel.with_roots(rewrite(kernel.roots, stripped, enter=lambda expr: expr.reads))

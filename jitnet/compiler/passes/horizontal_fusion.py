@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
-from jitnet.compiler.analysis.contraction import contraction_of
+from jitnet.compiler.analysis.contraction import match_contraction
 from jitnet.compiler.analysis.loops import inner_loops, points
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Source, loads
 from jitnet.compiler.ir.kernel import Buffer, Launch
@@ -48,7 +48,7 @@ def _passes(launch: Launch) -> Iterator[Hashable]:
     ):
         return
     loops = *kernel.axes, *total.over
-    if points(loops) >= _LARGE and inner_loops(kernel) == [total] and not contraction_of(kernel):
+    if points(loops) >= _LARGE and inner_loops(kernel) == [total] and not match_contraction(kernel):
         for load in loads(total):
             if load.free >= {*loops} and not any(part.reads for part in load.args):
                 yield kernel.axes, total.over, launch.operands[load.source.serial], load.args

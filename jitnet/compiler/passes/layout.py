@@ -14,12 +14,17 @@ from dataclasses import replace
 
 from jitnet.compiler import constants
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.attention import Attention, Chain, Statistic, chain_of
-from jitnet.compiler.analysis.contraction import Contraction, contraction_of, window_of
+from jitnet.compiler.analysis.attention import (
+    Attention,
+    BackToBackGemm,
+    Statistic,
+    match_back_to_back,
+)
+from jitnet.compiler.analysis.contraction import Contraction, match_contraction, match_depthwise
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, Expr, Load, Reduce, Source, Var, const, loads, variables
-from jitnet.compiler.ir.graph import Compute, Constant, Loop, Node, Part, Scope, source_of
-from jitnet.compiler.ir.kernel import Kernel, Launch, Repeat, Step, Store
+from jitnet.compiler.ir.graph import Compute, Constant, GetResult, Loop, Node, Scope, source_of
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Store
 from jitnet.compiler.passes import staging
 from jitnet.compiler.passes.layout_cache import Precedents
 from jitnet.compiler.passes.winograd import outliers
@@ -27,20 +32,22 @@ from jitnet.compiler.passes.winograd import rewrite as winograd
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
-from jitnet.compiler.symbolic.shape_env import Sizes, estimate
-from jitnet.compiler.target import Habits, Operand, Repacking
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
+from jitnet.compiler.target import CostModel, Operand, Repacking
 
 _OFTEN = 64  # uses of a weight that repay its copy
 
 
-def lay_out(steps: Sequence[Step], row_major: Iterable[Node], habits: Habits) -> tuple[Step, ...]:
+def lay_out(
+    steps: Sequence[Step], row_major: Iterable[Node], cost_model: CostModel
+) -> tuple[Step, ...]:
     """`steps` over flat buffers, with canonical kernels."""
-    return tuple(_Layouts(row_major, habits).steps(steps))
+    return tuple(_Layouts(row_major, cost_model).steps(steps))
 
 
 def storage(node: Node) -> Node:
     """The node whose memory holds `node`: a loop's final state lies where it was carried."""
-    if isinstance(node, Part) and isinstance(node.whole, Loop):
+    if isinstance(node, GetResult) and isinstance(node.whole, Loop):
         return node.whole.carried[node.position]
     return node
 
@@ -48,12 +55,12 @@ def storage(node: Node) -> Node:
 def reach(position: Expr, var: Expr) -> float:
     """A typical distance that `position` moves with `var`: zero if none, infinite if unsteady."""
     step = polynomials.stride(position, var)
-    return abs(Sizes(None)[step]) if step is not None and step.is_size else math.inf
+    return abs(ShapeEnv(None)[step]) if step is not None and step.is_size else math.inf
 
 
 class _Layouts:
-    def __init__(self, row_major: Iterable[Node], habits: Habits) -> None:
-        self._habits = habits
+    def __init__(self, row_major: Iterable[Node], cost_model: CostModel) -> None:
+        self._cost_model = cost_model
         self._strides: dict[Source, tuple[Expr, ...]] = {}
         self._precedents = Precedents(self._launches, self._strides)
         self._fix(row_major)
@@ -63,13 +70,13 @@ class _Layouts:
 
     def steps(self, steps: Sequence[Step]) -> Iterator[Step]:
         for step in steps:
-            if isinstance(step, Repeat):
+            if isinstance(step, HostLoop):
                 self._fix([*step.loop.carried, *step.loop.following])
             elif chain := _gradient_chain(step.kernel):
                 self._features_last(chain)
         for step, following in itertools.zip_longest(steps, steps[1:]):
-            if isinstance(step, Repeat):
-                yield Repeat(step.loop, tuple(self.steps(step.steps)))
+            if isinstance(step, HostLoop):
+                yield HostLoop(step.loop, tuple(self.steps(step.steps)))
             else:
                 if isinstance(following, Launch):
                     self._as_updated(step.kernel, following.kernel)
@@ -81,7 +88,7 @@ class _Layouts:
         if store.target is fill.stores[0].target and store.combine and not loads(*fill.roots):
             self._choose(store, self._sorted(scatter.axes, store.value))
 
-    def _features_last(self, chain: Chain) -> None:
+    def _features_last(self, chain: BackToBackGemm) -> None:
         """Blocks copy whole queries and keys, so these are never stored transposed."""
         for dot in chain.dots:
             for load in loads(dot.total):
@@ -120,16 +127,16 @@ class _Layouts:
 
     def _launches(self, launch: Launch) -> Iterator[Launch]:
         kernel = loops.split_divided(launch.kernel)
-        if kernel.attends and kernel is not launch.kernel and not chain_of(kernel):
+        if kernel.attends and kernel is not launch.kernel and not match_back_to_back(kernel):
             kernel = launch.kernel  # its keys need one loop
-        product = None if kernel.precision else contraction_of(kernel)
+        product = None if kernel.precision else match_contraction(kernel)
         conv = product and winograd.filter_of(product)
-        if conv and (tile := self._habits.winograd_tile(conv)):
+        if conv and (tile := self._cost_model.winograd_tile(conv)):
             return self._winograd(launch, kernel, conv, tile)
         return self._direct(launch, kernel)
 
     def _winograd(
-        self, launch: Launch, kernel: Kernel, conv: winograd.Filter, tile: int
+        self, launch: Launch, kernel: Kernel, conv: winograd.Conv3x3, tile: int
     ) -> Iterator[Launch]:
         """A check of the input; then Winograd's stages if it passes, and else the direct sum."""
         check = outliers.check(kernel, conv, tile)
@@ -162,12 +169,12 @@ class _Layouts:
         yield from self._arranged(launch, kernel)
 
     def _arranged(self, launch: Launch, kernel: Kernel) -> Iterator[Launch]:
-        if product := contraction_of(kernel):
+        if product := match_contraction(kernel):
             batch = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
             rows = self._sorted(product.rows, product.left)
             columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
             axes = (*batch, *rows, *columns)
-            if self._habits.is_too_narrow(kernel, product):
+            if self._cost_model.is_skinny_gemm(kernel, product):
                 axes, product = (*self._sorted([*batch, *rows], product.left), *columns), None
         elif chain := _gradient_chain(kernel):
             outer = [axis for axis in kernel.axes if axis not in chain.mixing.columns]
@@ -234,7 +241,7 @@ class _Layouts:
 
     def _repacked(self, kernel: Kernel, is_left: bool) -> tuple[Kernel, Kernel] | None:
         """A kernel that copies one factor of a contraction, and `kernel` reading the copy."""
-        if (product := contraction_of(kernel)) is None:
+        if (product := match_contraction(kernel)) is None:
             return None
         factor = product.left if is_left else product.right
         load = build.unwidened(factor)
@@ -242,7 +249,7 @@ class _Layouts:
             return None
         inner = self._sorted(product.depth, product.left)[-1]
         operand = Operand(load, self._offset(load.source, load.index), inner, is_left)
-        wanted = self._habits.repacking(kernel, product, operand)
+        wanted = self._cost_model.repacking(kernel, product, operand)
         if not (staged := wanted and staging.repacked(load, kernel.axes, product.depth, wanted)):
             return None
         copying, copy = staged
@@ -251,7 +258,7 @@ class _Layouts:
 
     def _weights_turned(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
         """A copy of a window's weights that the innermost loop runs along, if they can change."""
-        if (window := window_of(kernel)) is None:
+        if (window := match_depthwise(kernel)) is None:
             return None
         for factor in (window.left, window.right):
             load, along = build.unwidened(factor), kernel.axes[-1]
@@ -285,10 +292,10 @@ class _Layouts:
             case [Reduce() as total] if total.free >= {*kernel.axes} and not kernel.ordered:
                 if not all(var.extent.is_size for var in total.over):
                     return None
-                product = contraction_of(kernel)
+                product = match_contraction(kernel)
                 over = self._sorted(total.over, product.left if product else total.body)
                 stride = self._stride(total, over[-1])
-                if longest := self._habits.part_length(kernel, total, product, stride):
+                if longest := self._cost_model.split_length(kernel, total, product, stride):
                     return staging.in_parts(kernel, total, over, longest, exact=bool(product))
         return None
 
@@ -301,11 +308,11 @@ def _conditional(launch: Launch) -> Step:
     loop = Loop(
         (), BOOL, body, launch.condition, carried=(), initial=(), following=(), proceed=None
     )
-    return Repeat(loop, (launch,))
+    return HostLoop(loop, (launch,))
 
 
-def _gradient_chain(kernel: Kernel) -> Chain | None:
-    return None if isinstance(chain := chain_of(kernel), Attention) else chain
+def _gradient_chain(kernel: Kernel) -> BackToBackGemm | None:
+    return None if isinstance(chain := match_back_to_back(kernel), Attention) else chain
 
 
 def _by_distance(axes: Sequence[Var], distances: dict[Expr, float]) -> tuple[Var, ...]:

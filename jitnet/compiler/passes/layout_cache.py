@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jitnet.compiler.ir.expr import Expr, Source
-from jitnet.compiler.ir.graph import Node, Part, Staged
+from jitnet.compiler.ir.graph import GetResult, Node, Temporary
 from jitnet.compiler.ir.kernel import Launch
 from jitnet.compiler.passes.winograd import rewrite
 from jitnet.compiler.symbolic.renaming import Renaming
@@ -32,7 +32,7 @@ class Precedents:
         """What `lay_out` gives for `launch`."""
         kernel = (names := Renaming()).kernel(launch.kernel)
         nodes = [node for node in names.buffers if isinstance(node, Node)]
-        if any(isinstance(node, Part) for node in nodes):  # it may lie in another's memory
+        if any(isinstance(node, GetResult) for node in nodes):  # it may lie in another's memory
             return list(self._lay_out(launch))
         key = kernel, *((node.shape, node.dtype, self._strides.get(node)) for node in nodes)
         if earlier := self._known.get(key):
@@ -52,7 +52,7 @@ class Precedents:
             new: self._strides[old] for old, new in stand_ins.items() if old in self._strides
         }
         for node in (node for x in earlier.launches for node in x.operands):
-            stand_ins.setdefault(node, node if node.constant else Staged(node.shape, node.dtype))
+            stand_ins.setdefault(node, node if node.constant else Temporary(node.shape, node.dtype))
         return [
             replace(
                 x,

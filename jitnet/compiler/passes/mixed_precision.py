@@ -13,12 +13,12 @@ from functools import partial
 
 import numpy as np
 
-from jitnet.compiler.analysis.attention import chain_of
-from jitnet.compiler.analysis.contraction import Contraction, contraction_of, window_of
+from jitnet.compiler.analysis.attention import match_back_to_back
+from jitnet.compiler.analysis.contraction import Contraction, match_contraction, match_depthwise
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, as_dtype, finfo
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, Reduce, Source, const, loads, walk
 from jitnet.compiler.ir.graph import Compute, Constant, Node, Precision, source_of
-from jitnet.compiler.ir.kernel import Kernel, Launch, Repeat, Step, launches
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, launches
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.errors import ArgumentError
@@ -47,8 +47,8 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
     halves = _halves(products, kept={*results, *_carried(steps)})
 
     def changed(step: Step) -> Step:
-        if isinstance(step, Repeat):
-            return Repeat(step.loop, tuple(map(changed, step.steps)))
+        if isinstance(step, HostLoop):
+            return HostLoop(step.loop, tuple(map(changed, step.steps)))
         kernel = step.kernel
         if step in products:
             kernel = _rounding(replace(kernel, precision=_precision(step)), products[step][-1])
@@ -61,9 +61,9 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
 
 def _products(kernel: Kernel) -> list[Contraction]:
     """The kernel's float32 contractions, or its weighted window. All else follows the last."""
-    if whole := chain_of(kernel):
+    if whole := match_back_to_back(kernel):
         return [*whole.dots, whole.mixing]
-    product = contraction_of(kernel) or window_of(kernel)
+    product = match_contraction(kernel) or match_depthwise(kernel)
     return [product] if product and product.total.dtype == FLOAT32 else []
 
 
@@ -74,7 +74,7 @@ def _precision(launch: Launch) -> Precision:
 
 def _carried(steps: Sequence[Step]) -> Iterator[Node]:
     for step in steps:
-        if isinstance(step, Repeat):
+        if isinstance(step, HostLoop):
             yield from step.loop.following
             yield from _carried(step.steps)
 

@@ -29,8 +29,8 @@ class Reindexed(NamedTuple):
         places: dict[Var, Expr] = {}
         for old, place in self.places.items():
             if old is axis:
-                places[coarse] = index.quotient(place, fine.extent)
-                places[fine] = index.residue(place, fine.extent)
+                places[coarse] = index.floordiv(place, fine.extent)
+                places[fine] = index.mod(place, fine.extent)
             else:
                 places[old] = place
         return Reindexed(body, places)

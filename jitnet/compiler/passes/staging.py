@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import points
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, const
-from jitnet.compiler.ir.graph import Staged, source_of
+from jitnet.compiler.ir.graph import Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
@@ -26,7 +26,10 @@ def repacked(
     """
     source = source_of(load)
     ends = [
-        [intervals.extreme(i, upper=upper) if i.free & {*rows, *depth} else i for i in load.index]
+        [
+            intervals.symbolic_bound(i, upper=upper) if i.free & {*rows, *depth} else i
+            for i in load.index
+        ]
         for upper in (False, True)
     ]
     lows, highs = ([end for end in side if end is not None] for side in ends)
@@ -34,7 +37,7 @@ def repacked(
     if load.mask not in (TRUE, padding) or None in ends[0] + ends[1]:
         return None
     shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
-    copy, axes = Staged(shape, wanted.dtype), tuple(map(index.variable, shape))
+    copy, axes = Temporary(shape, wanted.dtype), tuple(map(index.variable, shape))
     position = tuple(map(add, axes, lows))
     value = build.load(source, position, build.inside(position, source.shape))
     # Summed axes go last, and whole ones after windows. A batch axis stays in front.
@@ -58,7 +61,7 @@ def in_parts(
         outer.append(inner.pop(0))
     body, cut = total.body, inner[0]
     if step := _step(cut.extent, max(longest // points(inner[1:]), 1), exact):
-        count = index.covering(cut.extent, step)
+        count = index.ceildiv(cut.extent, step)
         outer.append(part := index.variable(count))
         within = index.variable(index.minimum(const(step), sub(cut.extent, mul(part, step))))
         [body] = substitute([body], {cut: add(mul(part, step), within)})
@@ -69,7 +72,7 @@ def in_parts(
         return None
     if points(axes) > _MOST_PARTS:
         return in_parts(kernel, total, over, 2 * longest, exact) if longest < points(over) else None
-    partial = Staged(tuple(axis.extent for axis in axes), total.dtype)
+    partial = Temporary(tuple(axis.extent for axis in axes), total.dtype)
     store = Store(partial, axes, build.reduce(total.op, inner, body))
     combined = build.reduce(total.op, parts, Load(partial, axes, TRUE))
     roots = rewrite(kernel.roots, done={total: combined})

@@ -10,24 +10,24 @@ from jitnet.compiler.ir.expr import (
     FALSE,
     TRUE,
     Apply,
+    Assert,
+    Carry,
     Expr,
     Fold,
-    Pick,
+    FoldResult,
     Reduce,
-    Require,
-    State,
     Var,
     serials,
     walk,
 )
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
-from jitnet.compiler.symbolic.shape_env import Guards
+from jitnet.compiler.symbolic.shape_env import ShapeGuards
 
 _MOST_CASES = 8
 
 
-def unproven(position: Sequence[Expr], shape: Sequence[Expr], guards: Guards) -> Expr:
+def unproven(position: Sequence[Expr], shape: Sequence[Expr], guards: ShapeGuards) -> Expr:
     """What must still be tested at run time for `position` to lie within `shape`."""
     left = []
     for condition in build.conjuncts(build.inside(position, shape)):
@@ -39,7 +39,7 @@ def unproven(position: Sequence[Expr], shape: Sequence[Expr], guards: Guards) ->
     return build.all_of(left)
 
 
-def _least_gap(condition: Expr, guards: Guards) -> Expr | None:
+def _least_gap(condition: Expr, guards: ShapeGuards) -> Expr | None:
     def is_nonnegative(slope: Expr) -> bool:
         if slope.is_size:
             return guards.decide(index.at_least(slope, 0))
@@ -47,10 +47,10 @@ def _least_gap(condition: Expr, guards: Guards) -> Expr | None:
 
     if condition is FALSE or intervals.interval(condition.args[0])[0] == -float("inf"):
         return None
-    return intervals.extreme(condition.args[0], upper=False, is_nonnegative=is_nonnegative)
+    return intervals.symbolic_bound(condition.args[0], upper=False, is_nonnegative=is_nonnegative)
 
 
-def must_fail(holds: Expr, guards: Guards) -> bool:
+def must_fail(holds: Expr, guards: ShapeGuards) -> bool:
     """Whether a range condition fails for some index, at the present sizes."""
     for condition in build.conjuncts(holds):
         if condition is FALSE:
@@ -64,7 +64,7 @@ def must_fail(holds: Expr, guards: Guards) -> bool:
     return False
 
 
-def certain_checks(roots: Sequence[Expr], guards: Guards) -> list[Require]:
+def certain_checks(roots: Sequence[Expr], guards: ShapeGuards) -> list[Assert]:
     """The checks under `roots` that no condition or empty loop can excuse."""
 
     def runs(var: Var) -> bool:
@@ -82,7 +82,7 @@ def certain_checks(roots: Sequence[Expr], guards: Guards) -> list[Require]:
                 return ()
         return expr.args if expr.reads else ()
 
-    return [expr for expr in walk(roots, parts) if isinstance(expr, Require)]
+    return [expr for expr in walk(roots, parts) if isinstance(expr, Assert)]
 
 
 def gather_checks(roots: Sequence[Expr]) -> tuple[list[Expr], Expr, str]:
@@ -95,7 +95,7 @@ def gather_checks(roots: Sequence[Expr]) -> tuple[list[Expr], Expr, str]:
 
     def strip(expr: Expr, args: list[Expr]) -> Expr:
         inner = [faults.get(arg, []) for arg in expr.args]
-        if isinstance(expr, Require):
+        if isinstance(expr, Assert):
             messages[expr.message] = None
             cases = [build.apply("not", part) for part in build.conjuncts(args[0])]
             faults[expr] = _joined([*inner, cases])
@@ -127,13 +127,13 @@ def _faults(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Expr]
             anywhere = build.reduce("maximum", args[:-1], _either(inner[-1]))
             return _joined([*inner[:-1], [anywhere]])
         case Fold(states=states):
-            fold, seen = rebuild(expr, args), State(next(serials), BOOL)
+            fold, seen = rebuild(expr, args), Carry(next(serials), BOOL)
             assert isinstance(fold, Fold)
             during = _either([seen, *_joined(inner[len(states) + 1 :])])
             watched = Fold(
                 fold.counter, (*states, seen), (*fold.initial, FALSE), (*fold.following, during)
             )
-            return _joined([*inner[: len(states) + 1], [Pick(watched, len(states))]])
+            return _joined([*inner[: len(states) + 1], [FoldResult(watched, len(states))]])
     return _joined(inner)
 
 

@@ -22,11 +22,11 @@ from jitnet.compiler.ir.expr import (
     TRUE,
     ZERO,
     Apply,
+    Assert,
     Const,
     Expr,
     Load,
     Reduce,
-    Require,
     Source,
     Var,
     const,
@@ -88,7 +88,7 @@ def _is_bounded(atom: Expr) -> bool:
 def _index_operation(op: str, args: tuple[Expr, ...]) -> Expr | None:
     match op, args:
         case "quotient" | "residue", (value, divisor):
-            return (index.quotient if op == "quotient" else index.residue)(value, divisor)
+            return (index.floordiv if op == "quotient" else index.mod)(value, divisor)
         case "nonnegative", (value,):
             return index.at_least(value, 0)
         case _ if not all(map(_is_index, args)):
@@ -265,7 +265,7 @@ def reduce(op: str, over: Iterable[Expr], body: Expr) -> Expr:
 
 def require(holds: Expr, value: Expr, message: str) -> Expr:
     """`value`, with an IndexError where `holds` does not."""
-    return value if holds is TRUE else Require(holds, value, message)
+    return value if holds is TRUE else Assert(holds, value, message)
 
 
 def extent(axis: Expr) -> Expr:

@@ -31,12 +31,12 @@ def variable(extent: Expr) -> Expr:
     return ZERO if extent is ONE else Var(next(serials), extent)
 
 
-def quotient(value: Expr, divisor: Expr) -> Expr:
+def floordiv(value: Expr, divisor: Expr) -> Expr:
     """`value // divisor`."""
     return _divmod(value, divisor)[0]
 
 
-def residue(value: Expr, divisor: Expr) -> Expr:
+def mod(value: Expr, divisor: Expr) -> Expr:
     """`value % divisor`."""
     return _divmod(value, divisor)[1]
 
@@ -74,12 +74,12 @@ def _nested_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     offset = terms(value).get((), 0)
     match sub(value, offset):
         case Apply("quotient", (inner, first)):
-            high_part = quotient(add(inner, mul(first, offset)), mul(first, divisor))
+            high_part = floordiv(add(inner, mul(first, offset)), mul(first, divisor))
         case Apply("residue", (inner, period)) if not offset:
             times, left = divide(period, divisor)
             if left is ZERO:
                 high_part, low_part = _divmod(inner, divisor)
-                high_part = residue(high_part, times)
+                high_part = mod(high_part, times)
     return high_part, low_part
 
 
@@ -109,7 +109,7 @@ def recombine(value: Expr) -> Expr:
     for atom in atoms(value):
         match atom, linear(value, atom):
             case Apply("residue", (inner, divisor)), (slope, rest):
-                spelled = add(rest, mul(slope, sub(inner, mul(divisor, quotient(inner, divisor)))))
+                spelled = add(rest, mul(slope, sub(inner, mul(divisor, floordiv(inner, divisor)))))
                 if _divisions(spelled) < _divisions(value):
                     return recombine(spelled)
     return value
@@ -169,8 +169,8 @@ def unravel(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
     """The row-major index of a flat `position`, which must lie inside `shape`."""
     index = []
     for axis, size in enumerate(shape):
-        coarse = quotient(position, product(shape[axis + 1 :]))
-        index.append(residue(coarse, size) if axis or size is ONE else coarse)
+        coarse = floordiv(position, product(shape[axis + 1 :]))
+        index.append(mod(coarse, size) if axis or size is ONE else coarse)
     return tuple(index)
 
 
@@ -181,6 +181,6 @@ def is_multiple(value: Expr, factor: int) -> bool:
     return divide(value, Const(factor, INT64))[1] is ZERO
 
 
-def covering(length: Expr, step: int) -> Expr:
+def ceildiv(length: Expr, step: int) -> Expr:
     """How many steps it takes to cover `length`."""
-    return quotient(add(length, step - 1), Const(step, INT64))
+    return floordiv(add(length, step - 1), Const(step, INT64))

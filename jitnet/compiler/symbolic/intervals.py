@@ -78,7 +78,7 @@ def nonnegative(expr: Expr) -> bool:
 
 
 def _proved(expr: Expr) -> bool:
-    least = extreme(expr, upper=False)
+    least = symbolic_bound(expr, upper=False)
     if least is not expr:
         return least is not None and nonnegative(least)
     for atom in atoms(expr):  # only sizes are left: put one that raises the sum at its lowest
@@ -91,7 +91,7 @@ def _proved(expr: Expr) -> bool:
 _proved_once = functools.lru_cache(maxsize=1 << 14)(_proved)
 
 
-def extreme(
+def symbolic_bound(
     expr: Expr, *, upper: bool, is_nonnegative: Callable[[Expr], bool] = nonnegative
 ) -> Expr | None:
     """A size that bounds `expr` from above or below for all indices, if one is found."""
@@ -118,7 +118,7 @@ def _end(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Exp
     """A bound on one atom, in terms of older variables and sizes."""
 
     def of(part: Expr) -> Expr | None:
-        return extreme(part, upper=upper, is_nonnegative=is_nonnegative)
+        return symbolic_bound(part, upper=upper, is_nonnegative=is_nonnegative)
 
     match atom:
         case Var(extent=size) | Apply("residue", (_, size)):

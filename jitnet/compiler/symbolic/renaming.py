@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jitnet.compiler.ir.dtypes import INT64
-from jitnet.compiler.ir.expr import Apply, Expr, Fold, Load, Source, State, Var
+from jitnet.compiler.ir.expr import Apply, Carry, Expr, Fold, Load, Source, Var
 from jitnet.compiler.ir.kernel import Buffer, Kernel
 from jitnet.compiler.passes.legalize_dtypes import on_bytes
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
@@ -22,7 +22,7 @@ class Renaming:
 
     def buffer(self, source: Source) -> Buffer:
         """The parameter that stands for `source`."""
-        fresh = Buffer(len(self.buffers), source.dtype, source.constant, source.has_seven_bits)
+        fresh = Buffer(len(self.buffers), source.dtype, source.constant, source.is_reduced_range)
         return self.buffers.setdefault(source, fresh)
 
     def exprs(self, roots: Iterable[Expr]) -> list[Expr]:
@@ -45,15 +45,15 @@ class Renaming:
 
     def _rename(self, expr: Expr, args: list[Expr]) -> Expr:
         match expr:
-            case Var() | State():
+            case Var() | Carry():
                 self._names += 1
-                return Var(self._names, *args) if args else State(self._names, expr.dtype)
+                return Var(self._names, *args) if args else Carry(self._names, expr.dtype)
             case Load(source):
                 return Load(self.buffer(source), tuple(args[:-1]), args[-1])
             case Apply(op, _, dtype) if not _is_sorted(expr):
                 return Apply(op, tuple(args), dtype)
             case Fold(states=states):
-                renamed = tuple(s for s in self.exprs(states) if isinstance(s, State))
+                renamed = tuple(s for s in self.exprs(states) if isinstance(s, Carry))
                 fold = rebuild(expr, args)
                 assert isinstance(fold, Fold)
                 return Fold(fold.counter, renamed, fold.initial, fold.following)

@@ -10,14 +10,14 @@ from jitnet.compiler.ir.expr import (
     TRUE,
     ZERO,
     Apply,
+    Assert,
+    Carry,
     Expr,
     Fold,
+    FoldResult,
     Load,
-    Pick,
     Poly,
     Reduce,
-    Require,
-    State,
     Var,
     const,
     serials,
@@ -51,10 +51,10 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             counter = args[0] if isinstance(args[0], Var) else Var(counter.serial, ONE)
             middle = len(states) + 1
             return Fold(counter, states, tuple(args[1:middle]), tuple(args[middle:]))
-        case Pick(_, position):
+        case FoldResult(_, position):
             assert isinstance(args[0], Fold)
-            return Pick(args[0], position)
-        case Require(_, _, message):
+            return FoldResult(args[0], position)
+        case Assert(_, _, message):
             return build.require(args[0], args[1], message)
     raise AssertionError(expr)
 
@@ -103,7 +103,7 @@ def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
         match part:
             case Load(source):
                 return build.load(source, tuple(args[:-1]), build.all_of([args[-1], mask]))
-            case Require(message=message):
+            case Assert(message=message):
                 excused = build.apply("or", build.apply("not", mask), args[0])
                 return build.require(excused, args[1], message)
         return rebuild(part, args)
@@ -118,7 +118,7 @@ def substitute_where(expr: Expr, values: Mapping[Expr, Expr], mask: Expr) -> Exp
         return substitute([expr], values)[0]
     # A stand-in for the mask goes in first, so that it guards the loads of `expr` and not those
     # inside `values`.
-    gate = State(next(serials), BOOL)
+    gate = Carry(next(serials), BOOL)
     return substitute([_restrict(expr, gate, values)], {**values, gate: mask})[0]
 
 

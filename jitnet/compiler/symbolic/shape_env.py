@@ -17,7 +17,7 @@ from jitnet.compiler.ir.printer import polynomial
 from jitnet.compiler.symbolic import build, intervals, polynomials
 from jitnet.compiler.symbolic.rewriting import rewrite
 
-TYPICAL_SIZE = 128
+SIZE_HINT = 128
 """What a symbol counts as when costs are weighed, so that no choice depends on a first call."""
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
@@ -31,10 +31,10 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Sizes(dict[Expr, Any]):
+class ShapeEnv(dict[Expr, Any]):
     """The value of every size expression, given `numbers` for the symbols, or else `typical`."""
 
-    def __init__(self, numbers: Sequence[int] | None, typical: int = TYPICAL_SIZE) -> None:
+    def __init__(self, numbers: Sequence[int] | None, typical: int = SIZE_HINT) -> None:
         super().__init__()
         self.numbers, self._typical = numbers, typical
 
@@ -61,7 +61,7 @@ class Sizes(dict[Expr, Any]):
         return tuple(map(self.__getitem__, shape))
 
 
-def replayed(example: Sizes) -> Callable[[Sequence[int]], Sizes]:
+def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], ShapeEnv]:
     """A quick way to the sizes that `example` was asked for, at other numbers.
 
     Their formulas become one Python function, which is far quicker than walking them.
@@ -86,22 +86,22 @@ def replayed(example: Sizes) -> Callable[[Sequence[int]], Sizes]:
     scope: dict[str, Any] = {f"{op}_": function for op, function in _ON_INTEGERS.items()}
     exec("\n".join([*lines, f" return [{', '.join(names.values())}]"]), scope)
 
-    def sizes_at(numbers: Sequence[int]) -> Sizes:
-        sizes = Sizes(numbers)
+    def sizes_at(numbers: Sequence[int]) -> ShapeEnv:
+        sizes = ShapeEnv(numbers)
         sizes.update(zip(names, scope["values"](numbers), strict=True))
         return sizes
 
     return sizes_at
 
 
-def estimate(*sizes: Expr, symbol: int = TYPICAL_SIZE) -> int:
+def estimate(*sizes: Expr, symbol: int = SIZE_HINT) -> int:
     """A typical value for the product of `sizes`, with each symbol counting as `symbol`."""
-    typical = Sizes(None, symbol)
-    return math.prod(max(typical[size], 1) if size.is_size else TYPICAL_SIZE for size in sizes)
+    typical = ShapeEnv(None, symbol)
+    return math.prod(max(typical[size], 1) if size.is_size else SIZE_HINT for size in sizes)
 
 
 @dataclass
-class Guards:
+class ShapeGuards:
     """What a trace has assumed about its symbols, whose present values are `numbers`."""
 
     numbers: list[int] = field(default_factory=list)
@@ -110,7 +110,7 @@ class Guards:
     """Sizes that the conditions hold at zero."""
 
     def __post_init__(self) -> None:
-        self.present = Sizes(self.numbers)
+        self.present = ShapeEnv(self.numbers)
 
     def decide(self, condition: Expr) -> bool:
         """The present truth of a condition on sizes, which the plan then depends on."""

@@ -17,7 +17,7 @@ MOST_ELEMENTS = 256
 """A value with more elements than this is data, unless it is a constant."""
 
 
-class Known:
+class ShapeEvaluator:
     """Works out elements on demand, and remembers them for the length of a trace."""
 
     def __init__(self) -> None:

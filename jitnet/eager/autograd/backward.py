@@ -12,8 +12,8 @@ import jitnet.lang as jl
 from jitnet.compiler.autodiff.reverse import dependents, gradients
 from jitnet.compiler.ir.graph import Node, ancestors
 from jitnet.eager.autograd.record import overwritten
-from jitnet.eager.autograd.tape import Entry, Made, recording
-from jitnet.eager.base import OPERAND, NeedsVariables, TensorBase
+from jitnet.eager.autograd.tape import Edge, TapeNode, recording
+from jitnet.eager.base import OPERAND, RetraceWithVariables, TensorBase
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.dispatch import builtin
 from jitnet.errors import GradientError, ShapeError
@@ -34,7 +34,7 @@ def accumulate(total: Value, share: Value) -> Value:
 
 
 @builtin
-def conform(gradient: Value, dtype: Any) -> Value:
+def cast_to(gradient: Value, dtype: Any) -> Value:
     """A gradient in the type of its tensor."""
     return jl.cast(gradient, dtype)
 
@@ -55,7 +55,7 @@ def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
         raise ShapeError(f"the gradient has shape {gradient.shape}, and its tensor {output.shape}")
     seed: TensorBase = gradient
     with recording(False):
-        return seed if seed.dtype == output.dtype else conform(seed, output.dtype)
+        return seed if seed.dtype == output.dtype else cast_to(seed, output.dtype)
 
 
 def along_tape(
@@ -66,19 +66,19 @@ def along_tape(
     The walk also ends at the results of entries that are no newer than the serial `after`.
     """
     found: dict[Any, TensorBase] = {}
-    waiting: dict[Entry, dict[int, TensorBase]] = {}
-    newest: list[tuple[int, Entry]] = []
+    waiting: dict[TapeNode, dict[int, TensorBase]] = {}
+    newest: list[tuple[int, TapeNode]] = []
 
     def send(target: Any, share: TensorBase) -> None:
         table, key = found, target
-        if isinstance(target, Made) and target.entry.serial > after:
+        if isinstance(target, Edge) and target.entry.serial > after:
             if target.entry not in waiting:
                 heapq.heappush(newest, (-target.entry.serial, target.entry))
             table, key = waiting.setdefault(target.entry, {}), target.number
-        share = share.to((target.entry if isinstance(target, Made) else target).device)
+        share = share.to((target.entry if isinstance(target, Edge) else target).device)
         table[key] = accumulate(table[key], share) if key in table else share
 
-    send(output._made or output, seed.detach())
+    send(output._edge or output, seed.detach())
     while newest:
         _, entry = heapq.heappop(newest)
         pull, parents = entry.pull, entry.parents
@@ -136,8 +136,8 @@ def _of_traced_variables(
     for leaf, gradient in found.items():
         owner = owners[leaf]
         if owner is OPERAND:
-            raise NeedsVariables
-        if owner._made is not None:
+            raise RetraceWithVariables
+        if owner._edge is not None:
             raise GradientError(
                 "backward() under @jn.jit cannot reach what was computed outside it"
             )

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.graph import Custom, Node, Origin, Part, Scope, ancestors
+from jitnet.compiler.ir.graph import CustomVJP, GetResult, Node, Origin, Scope, ancestors
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.watching import guard_as_roots, pin
 from jitnet.errors import GradientError
 from jitnet.lang.functions import cast
 from jitnet.lang.scalars import Scalar, Symbolic
-from jitnet.lang.shapes import Unknown
-from jitnet.lang.tracing import attributed, current
+from jitnet.lang.shapes import GraphBreak
+from jitnet.lang.tracing import current, name_scope
 from jitnet.lang.values import Value, as_value, node_of
 from jitnet.utils import pytree
 
@@ -40,17 +40,17 @@ def with_gradient(
         args, statics = arguments.filled(inputs)
         guard_as_roots([gradient, *arguments.statics])
         try:
-            with attributed(Origin(f"{name}_grad")), observing(True):
+            with name_scope(Origin(f"{name}_grad")), observing(True):
                 shares = gradient(results.filled(seeds), results.filled(outputs), *args, **statics)
                 return _checked(_for_operands(shares, args, len(inputs)), inputs, name)
-        except Unknown:
+        except GraphBreak:
             raise GradientError(f"the gradient of {name} cannot read a size from data") from None
         finally:
             trace.scope = outer
 
     place = current().place()
-    whole = Custom((), BOOL, arguments.nodes, results.nodes, rule, **place)
-    parts = [Part(n.shape, n.dtype, whole, i, **place) for i, n in enumerate(results.nodes)]
+    whole = CustomVJP((), BOOL, arguments.nodes, results.nodes, rule, **place)
+    parts = [GetResult(n.shape, n.dtype, whole, i, **place) for i, n in enumerate(results.nodes)]
     return results.filled(parts)
 
 

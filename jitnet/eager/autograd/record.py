@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.eager.autograd.tape import RECORDING, Entry, Made
+from jitnet.eager.autograd.tape import RECORDING, Edge, TapeNode
 from jitnet.eager.autograd.vjp import Pullback, storage_of
 from jitnet.eager.base import TensorBase
 from jitnet.errors import GradientError
@@ -39,14 +39,14 @@ def refuse_gradient(result: TensorBase, reason: str) -> None:
             "outside the function, or call backward() inside it"
         )
 
-    result._made, result._tracked = Made(Entry(pull, (), result.device), 0), True
+    result._edge, result._tracked = Edge(TapeNode(pull, (), result.device), 0), True
 
 
 def _saved(owner: Any, backend: Backend) -> _Saved:
     storage = storage_of(owner, backend)
     if not isinstance(owner, TensorBase):
         return _Saved(storage.copy(), None, None)  # an array may change before backward runs
-    parent = (owner._made or owner) if owner._tracked else None
+    parent = (owner._edge or owner) if owner._tracked else None
     version = getattr(parent, "_version", None)
     return _Saved(storage.copy() if owner._shared else storage, parent, version)
 
@@ -61,9 +61,9 @@ class _Call:
 
     def enter(self, results: Sequence[TensorBase]) -> None:
         parents = [self.inputs[n].parent for n in self.pullback.tracked]
-        entry = Entry(self.pull, parents, results[0].device)
+        entry = TapeNode(self.pull, parents, results[0].device)
         for number in self.pullback.differentiable:
-            results[number]._made, results[number]._tracked = Made(entry, number), True
+            results[number]._edge, results[number]._tracked = Edge(entry, number), True
 
     def pull(self, seeds: dict[int, TensorBase]) -> list[TensorBase | None]:
         backward, binding, captured = self.pullback.bind(self.numbers, tuple(sorted(seeds)))

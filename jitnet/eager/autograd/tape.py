@@ -29,7 +29,7 @@ def no_grad(function: Callable[..., Any] | None = None) -> Any:
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class TapeNode:
     """One call. It is newer than the calls that made its operands."""
 
     pull: Callable[[dict[int, Any]], Sequence[Any]] | None
@@ -41,8 +41,8 @@ class Entry:
     serial: int = field(default_factory=serials.__next__)
 
 
-class Made(NamedTuple):
+class Edge(NamedTuple):
     """The result `number` of an entry."""
 
-    entry: Entry
+    entry: TapeNode
     number: int

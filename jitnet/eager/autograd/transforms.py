@@ -11,13 +11,13 @@ from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import serials
 from jitnet.compiler.ir.graph import ancestors
 from jitnet.eager.autograd.backward import along_tape, seed_for, through_trace
-from jitnet.eager.autograd.tape import RECORDING, Entry, Made, recording
+from jitnet.eager.autograd.tape import RECORDING, Edge, TapeNode, recording
 from jitnet.eager.base import TensorBase
 from jitnet.eager.ops.arrays import zeros_like
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, DTypeError, GradientError, ShapeError
-from jitnet.lang.tracing import ACTIVE, current, mistake
+from jitnet.lang.tracing import ACTIVE, current, trace_error
 from jitnet.lang.values import Value, as_value, elementwise, node_of
 from jitnet.utils import pytree
 
@@ -82,7 +82,7 @@ def _one_float(output: Any) -> TensorBase:
 def _as_tensors(tree: Any, beside: Any) -> Any:
     """`tree` with float tensors. Arrays and numbers go to the device of the tensors `beside`."""
     if any(isinstance(x, Value) for x in pytree.flatten(tree)[0]):
-        raise mistake("jn.grad takes tensors, so use it outside the op or under @jn.jit")
+        raise trace_error("jn.grad takes tensors, so use it outside the op or under @jn.jit")
     devices = (x.device for x in pytree.flatten(beside)[0] if isinstance(x, TensorBase))
     device = next(devices, "cpu")
     tensors = pytree.map_leaves(
@@ -98,7 +98,7 @@ def _eagerly(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list
     marks = [_marked(leaf) for leaf in leaves]
     start = next(serials)
     output = call(marks)
-    own = {mark._made for mark, leaf in zip(marks, leaves, strict=True) if not leaf._tracked}
+    own = {mark._edge for mark, leaf in zip(marks, leaves, strict=True) if not leaf._tracked}
     ends = _ends(output, start) if output._tracked else set()
     if {id(end) for end in ends} & {id(leaf) for leaf in leaves if isinstance(leaf, Variable)}:
         raise GradientError(_USED_DIRECTLY)
@@ -108,25 +108,25 @@ def _eagerly(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list
     with recording(nested):
         if output._tracked:
             found = along_tape(output, seed_for(output, None), retain=True, after=start)
-    shares = [found[x._made] if x._made in found else zeros_like(x.detach()) for x in marks]
+    shares = [found[x._edge] if x._edge in found else zeros_like(x.detach()) for x in marks]
     return output if nested else output.detach(), shares
 
 
 def _marked(x: TensorBase) -> Any:
     """`x` as the result of an entry of its own, which tells this use of it from all others."""
-    parents = [x._made or x] if x._tracked else []
+    parents = [x._edge or x] if x._tracked else []
     mark = x.detach()
-    mark._made = Made(Entry(lambda seeds: [seeds[0] for _ in parents], parents, x.device), 0)
+    mark._edge = Edge(TapeNode(lambda seeds: [seeds[0] for _ in parents], parents, x.device), 0)
     mark._tracked = True
     return mark
 
 
 def _ends(output: TensorBase, after: int) -> set[Any]:
     """The variables, and the results no newer than the serial `after`, that `output` leads to."""
-    pending, seen, ends = [output._made or output], set(), set()
+    pending, seen, ends = [output._edge or output], set(), set()
     while pending:
         target = pending.pop()
-        if not isinstance(target, Made) or target.entry.serial <= after:
+        if not isinstance(target, Edge) or target.entry.serial <= after:
             ends.add(target)
         elif target.entry not in seen:
             seen.add(target.entry)

@@ -12,13 +12,13 @@ from jitnet.compiler.autodiff.reverse import dependents, gradients
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Input, Node
 from jitnet.compiler.pipeline import graph_of
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.autograd.tape import recording
 from jitnet.eager.guards.observation import Observation, resolved
 from jitnet.eager.guards.observer import observing
 from jitnet.lang.tracing import LOCK, Trace, tracing
-from jitnet.runtime.plan import Binding, Plan
-from jitnet.utils.lru import Bounded
+from jitnet.runtime.plan import Executable, Plan
+from jitnet.utils.lru import LRUCache
 
 _MOST_PLANS = 32
 _MOST_BINDINGS = 64
@@ -64,7 +64,7 @@ class Backward:
         is_current = all(read() == value for read, value in self._watches)
         return resolved(self._owners, found) if isinstance(found, tuple) and is_current else None
 
-    def fits(self, seeded: tuple[int, ...], sizes: Sizes) -> bool:
+    def fits(self, seeded: tuple[int, ...], sizes: ShapeEnv) -> bool:
         """Whether it is for these outputs and sizes."""
         return seeded == self.seeded and all(sizes.shape(self._guards.conditions))
 
@@ -89,8 +89,8 @@ class Pullback:
     among: Collection[int] | None = None
     """The outputs that may have gradients, if not all."""
     _plans: list[Backward] = field(default_factory=list)
-    _bindings: Bounded[Any, tuple[Backward, Binding]] = field(
-        default_factory=lambda: Bounded(_MOST_BINDINGS)
+    _bindings: LRUCache[Any, tuple[Backward, Executable]] = field(
+        default_factory=lambda: LRUCache(_MOST_BINDINGS)
     )
 
     @cached_property
@@ -102,21 +102,21 @@ class Pullback:
 
     def bind(
         self, numbers: Sequence[int], seeded: tuple[int, ...]
-    ) -> tuple[Backward, Binding, list[Any]]:
+    ) -> tuple[Backward, Executable, list[Any]]:
         """The plan for the gradients of the outputs `seeded`, and what it has captured."""
-        bound = self._bindings.recall((numbers, seeded))
+        bound = self._bindings.lookup((numbers, seeded))
         if bound and (captured := bound[0].captured()) is not None:
             return *bound, captured
         with LOCK:
-            sizes = Sizes(numbers)
+            sizes = ShapeEnv(numbers)
             for backward in self._plans:
                 if backward.fits(seeded, sizes) and (captured := backward.captured()) is not None:
                     break
             else:
                 backward = self._derive(numbers, seeded)
                 captured = backward.first_captured
-            bound = backward, Binding(backward.plan, sizes)
-            return *self._bindings.remember((numbers, seeded), bound), captured
+            bound = backward, Executable(backward.plan, sizes)
+            return *self._bindings.put((numbers, seeded), bound), captured
 
     def _derive(self, numbers: Sequence[int], seeded: tuple[int, ...]) -> Backward:
         with tracing(numbers) as trace, recording(True):  # hand-written gradients are traced now

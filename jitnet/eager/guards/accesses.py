@@ -27,7 +27,7 @@ from jitnet.eager.guards.kinds import (
     is_constant,
     is_library_module,
 )
-from jitnet.eager.guards.state import Access, Location, State, Tracked, fetch
+from jitnet.eager.guards.state import Access, Location, OutsideState, Tracked, fetch
 from jitnet.lang.scalars import Traced
 
 UNKNOWN: Any = object()
@@ -63,10 +63,10 @@ _SLOTS = (types.MemberDescriptorType, type(vars(Shadow)["value"]))
 """The descriptors of `__slots__` and of a named tuple's fields."""
 
 
-class Accesses:
+class Attributes:
     """Mirrors the operations of one frame."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: OutsideState) -> None:
         self.state = state
         self.callee: types.CodeType | None = None
         """The observed function whose result will be that of the present operation."""

@@ -25,7 +25,7 @@ import numpy as np
 
 from jitnet.eager.guards import kinds
 from jitnet.eager.guards.kinds import MISSING, is_constant
-from jitnet.eager.guards.state import Access, Location, State, Tracked, fetch
+from jitnet.eager.guards.state import Access, Location, OutsideState, Tracked, fetch
 
 _HELPERS = {
     name: getattr(kinds, name)
@@ -54,7 +54,7 @@ def failing_guard(subject: str) -> Guard:
     return Guard(lambda *roots: 0, {0: subject})
 
 
-def compile_guard(state: State, wanted: Sequence[Tracked], writes: bool) -> Guard:
+def compile_guard(state: OutsideState, wanted: Sequence[Tracked], writes: bool) -> Guard:
     """The guard for `state`, which gives the present objects in the places of `wanted`."""
     writer = _Writer()
     for position, root in enumerate(state.roots):
@@ -146,7 +146,7 @@ class _Writer:
         self.references.append(reference := weakref.ref(value))
         return [f"{variable} is not {self.constant(reference)}()", f"{variable} is None"]
 
-    def test_location(self, location: Location, state: State) -> None:
+    def test_location(self, location: Location, state: OutsideState) -> None:
         """Tests that `location` still has its first value, or an object that can replace it."""
         owner, before, subject = self.name(location.owner), location.before, location.name
         match location.access:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.eager.guards.accesses import NATIVE_METHODS, UNKNOWN, Accesses, Shadow, observed_code
+from jitnet.eager.guards.accesses import NATIVE_METHODS, UNKNOWN, Attributes, Shadow, observed_code
 from jitnet.eager.guards.kinds import CONTAINERS, MISSING, SEQUENCES, is_constant
 from jitnet.eager.guards.state import Access, Location
 from jitnet.lang.scalars import Size
 
 
-class Containers(Accesses):
+class Containers(Attributes):
     """Mirrors the operations of one frame, those on containers included."""
 
     def _item_location(self, container: Any, key: Any) -> Location | None:

@@ -26,7 +26,7 @@ from jitnet.eager.guards.kinds import (
 from jitnet.eager.guards.state import (
     Access,
     Location,
-    State,
+    OutsideState,
     Tracked,
     contents_of,
     fetch,
@@ -96,7 +96,7 @@ def _has_changed(tracked: Tracked) -> bool:
 class Effects:
     """The writes of one trace."""
 
-    state: State
+    state: OutsideState
     assignments: list[Assignment] = field(default_factory=list)
     objects: dict[Tracked, int] = field(default_factory=dict)
     """The outside objects that a run needs, each with its position in the guard's result."""

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jitnet.eager.guards.accesses import UNKNOWN, Shadow
 from jitnet.eager.guards.calls import Calls, is_output
 from jitnet.eager.guards.kinds import MISSING
-from jitnet.eager.guards.state import Access, Location, State, Tracked, fetch
+from jitnet.eager.guards.state import Access, Location, OutsideState, Tracked, fetch
 
 Handler: TypeAlias = Callable[["ShadowFrame", "Instruction"], None]
 
@@ -89,7 +89,7 @@ def _decoded(code: CodeType, identity: int) -> dict[int, Instruction]:
 class Frames:
     """What the shadow frames of one trace share."""
 
-    state: State
+    state: OutsideState
     running: dict[FrameType, ShadowFrame] = field(default_factory=dict)
     is_muted: bool = False
     """Whether new frames are ignored, as those of `print` or an import are."""

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jitnet.eager.base import Elsewhere, NeedsVariables, TensorBase
+from jitnet.eager.base import RetraceOnDevice, RetraceWithVariables, TensorBase
 from jitnet.eager.guards.codegen import Guard, compile_guard, failing_guard
 from jitnet.eager.guards.effects import Effects
 from jitnet.eager.guards.kinds import same_elements
 from jitnet.eager.guards.observer import Observer
-from jitnet.eager.guards.state import CapturedArray, State
+from jitnet.eager.guards.state import CapturedArray, OutsideState
 from jitnet.errors import TraceError
-from jitnet.lang.shapes import Unknown
+from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import Trace
 
 T = TypeVar("T")
 
 
-class NeedsIntegers(BaseException):
+class RetraceWithIntegers(BaseException):
     """The function has asked for the `type` of a symbolic size, so it must be traced with none."""
 
 
@@ -33,7 +33,7 @@ class Observation:
 
     def __init__(self, trace: Trace, roots: Iterable[tuple[str, Any]]) -> None:
         self._trace = trace
-        self.state = trace.outside = State(roots)
+        self.state = trace.outside = OutsideState(roots)
         self.effects = Effects(self.state)
         self._observer = Observer(self.state, trace)
 
@@ -42,9 +42,14 @@ class Observation:
         try:
             result = self._observer.run(function)
             if self.state.needs_integers:
-                raise NeedsIntegers
+                raise RetraceWithIntegers
             return result
-        except (Unknown, NeedsVariables, Elsewhere, NeedsIntegers):  # each traces it once more
+        except (
+            GraphBreak,
+            RetraceWithVariables,
+            RetraceOnDevice,
+            RetraceWithIntegers,
+        ):  # each traces it once more
             if self.state.consumed is None:
                 raise
             raise TraceError(

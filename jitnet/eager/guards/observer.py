@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
-from jitnet.eager.guards.accesses import Accesses
+from jitnet.eager.guards.accesses import Attributes
 from jitnet.eager.guards.frames import Frames, ShadowFrame
 from jitnet.eager.guards.kinds import Author, author_of, fields_of
-from jitnet.eager.guards.state import State
+from jitnet.eager.guards.state import OutsideState
 from jitnet.lang.tracing import ACTIVE, Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +56,7 @@ def observing(wanted: bool) -> Iterator[None]:
 class Observer:
     """Gives a `ShadowFrame` to each frame that may read outside state."""
 
-    def __init__(self, state: State, trace: Trace) -> None:
+    def __init__(self, state: OutsideState, trace: Trace) -> None:
         self.frames = Frames(state)
         self.is_on = True
         self._trace = trace
@@ -120,7 +120,7 @@ class Observer:
             return
         self._entered.add((code, kind))
         self._nested.update(x for x in code.co_consts if isinstance(x, CodeType))
-        accesses = Accesses(state)
+        accesses = Attributes(state)
         for base in kind.__mro__:
             for name, member in list(vars(base).items()):
                 if name.startswith("__") and _runs(member, code):

@@ -159,7 +159,7 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, Traced)
 
 
-class State:
+class OutsideState:
     """The outside objects and locations of one trace."""
 
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:

@@ -20,7 +20,7 @@ from jitnet.lang.complexes import Paired, paired
 from jitnet.lang.promotion import Type
 from jitnet.lang.scalars import Scalar
 from jitnet.utils import pytree
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 STATIC, SIZE, SCALAR = "static", "size", "scalar"
 """What a number in an argument can be taken as."""
@@ -54,7 +54,7 @@ class Arguments:
                 )
             self.device, storage = value.device, value._storage()
             if self._pins and hasattr(value, "_version"):
-                return Identity(value)
+                return IdentityKey(value)
             if value._tracked and RECORDING.get():
                 self.tracked += (len(self.operands),)
             self.operands.append(value)
@@ -86,7 +86,7 @@ class Arguments:
         if is_constant(value):
             return constant_key(value)
         if self.statics is None:
-            return Identity(value)
+            return IdentityKey(value)
         self.statics.append(value)  # a key would keep it alive, and could not see into it
         if isinstance(value, types.FunctionType):
             return value.__code__

@@ -15,7 +15,7 @@ from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.compiler.ir.graph import Origin, Precision
 from jitnet.eager.autograd.custom_vjp import with_gradient
 from jitnet.eager.autograd.tape import RECORDING
-from jitnet.eager.base import OPERAND, Elsewhere, NeedsVariables, TensorBase
+from jitnet.eager.base import OPERAND, RetraceOnDevice, RetraceWithVariables, TensorBase
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.cache_key import (
     SCALAR,
@@ -35,13 +35,13 @@ from jitnet.eager.jit.specialization import Body, Family, Guarded
 from jitnet.eager.jit.variants import Numbers, assemble
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
-from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, attributed, current
+from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, current, name_scope
 from jitnet.lang.values import Value, as_value, node_of
-from jitnet.runtime.devices import backend_of, usual_name
-from jitnet.runtime.plan import Binding, Plan
-from jitnet.runtime.stats import TOTALS
+from jitnet.runtime.devices import backend_of, canonical_device
+from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import pytree
-from jitnet.utils.lru import Bounded
+from jitnet.utils.lru import LRUCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -73,14 +73,16 @@ class Op:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name: str = getattr(function, "__name__", type(function).__name__)
-        self._families: Bounded[Hashable, Family] = Bounded(_MOST_FAMILIES)
+        self._families: LRUCache[Hashable, Family] = LRUCache(_MOST_FAMILIES)
         self._is_users = roles is None
         self._roles = roles_by_place(function, roles or {})
         self._gradient: Callable[..., Any] | None = None
         self._pins = False
         self._as_variables: set[int] = set()
         """The positions of the operands that a trace would treat otherwise as Variables."""
-        self._replays: Bounded[Hashable, tuple[Binding, Any, str, Any]] = Bounded(_MOST_REPLAYS)
+        self._replays: LRUCache[Hashable, tuple[Executable, Any, str, Any]] = LRUCache(
+            _MOST_REPLAYS
+        )
         """The short way for calls that pass nothing but operands, and get one result."""
         self._retraces = Retraces(self._name)
         self._home = "cpu"
@@ -118,7 +120,7 @@ class Op:
         if replay := self._replays.get(form):
             binding, write, device, check = replay
             if check is None or type(check(self._function)) is tuple:
-                TOTALS.cache_hits += 1
+                COUNTERS.cache_hits += 1
                 inputs = [x._data if type(x) is tensor else write(np.asarray(x)) for x in args]
                 return tensor(binding(inputs)[0], device)
         return self._call(args, kwargs, form)
@@ -129,10 +131,10 @@ class Op:
         try:
             variant, binding, outputs, found = family.run(numbers, inputs, body, call.statics or ())
             if variant.writes and {id(x) for x, _, _ in variant.writes} & {*map(id, call.operands)}:
-                raise NeedsVariables  # it wrote to an operand under another name
+                raise RetraceWithVariables  # it wrote to an operand under another name
             if self._as_variables and call.has_variable_at(self._as_variables):
-                raise NeedsVariables
-        except (NeedsVariables, Elsewhere) as need:
+                raise RetraceWithVariables
+        except (RetraceWithVariables, RetraceOnDevice) as need:
             self._adapt(need)
             return self(*args, **kwargs)
         device = call.device or self._home
@@ -149,7 +151,7 @@ class Op:
         direct = form and len(inputs) == len(args) and variant in family.variants
         if direct and variant.is_plain:
             check = variant.guard and (variant.accept if variant.program else variant.guard.check)
-            self._replays.remember(form, (binding, family.backend.write, device, check))
+            self._replays.put(form, (binding, family.backend.write, device, check))
         return assemble(variant, binding, [TensorBase._concrete(x, device) for x in outputs])
 
     def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
@@ -157,13 +159,13 @@ class Op:
         call, family, numbers, inputs, body = self._resolve(args, kwargs)
         try:
             return family.plans(numbers, inputs, body, call.statics or ())
-        except (NeedsVariables, Elsewhere) as need:
+        except (RetraceWithVariables, RetraceOnDevice) as need:
             self._adapt(need)
             return self._plans(*args, **kwargs)
 
-    def _adapt(self, need: NeedsVariables | Elsewhere) -> None:
+    def _adapt(self, need: RetraceWithVariables | RetraceOnDevice) -> None:
         """Changes how the function is called, so that its next trace gets further."""
-        if isinstance(need, Elsewhere):
+        if isinstance(need, RetraceOnDevice):
             self._home = need.device
             return
         if self._pins:
@@ -179,7 +181,7 @@ class Op:
         is_users, roles = self._is_users, self._roles
         call = Arguments(self._pins, [self._function] if is_users else None)
         if kwargs and not is_users:
-            call.device = usual_name(kwargs.pop("device", None))
+            call.device = canonical_device(kwargs.pop("device", None))
         take, other = call.take, roles.get("*", STATIC)
         positional = tuple([take(value, roles.get(n, other)) for n, value in enumerate(args)])
         keywords = (
@@ -187,7 +189,7 @@ class Op:
         )
         recording = is_users and RECORDING.get()
         key = call.device or self._home, recording, call.tracked, positional, keywords
-        family = self._families.recall(key) or self._new_family(_Key(*key), call, args, kwargs)
+        family = self._families.lookup(key) or self._new_family(_Key(*key), call, args, kwargs)
         numbers: Numbers = ()
         inputs, write = [], family.backend.write
         for operand in call.operands:
@@ -220,7 +222,7 @@ class Op:
             roots = tuple(spelled.get(id(x), self._name) for x in call.statics)
             guarded = Guarded(roots, self._retraces.count_change)
         family = Family(backend_of(key.device), operands, len(call.sizes), together, guarded)
-        return self._families.remember(key, family)
+        return self._families.put(key, family)
 
     def _trace(
         self,
@@ -245,7 +247,7 @@ class Op:
         return as_value(x)
 
     def _invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with attributed(Origin(self._name)):
+        with name_scope(Origin(self._name)):
             result = self._function(*args, **kwargs)
             if self._gradient is not None:
                 call = inspect.signature(self._function).bind(*args, **kwargs)
@@ -287,7 +289,7 @@ def _check_device(homes: set[str], device: str, given: bool) -> None:
             f"devices, {' and '.join(sorted(involved))}; move some with .to()"
         )
     if homes - {device}:
-        raise Elsewhere(*homes)
+        raise RetraceOnDevice(*homes)
 
 
 def op(function: Callable[..., Any]) -> Op:

@@ -12,12 +12,12 @@ from jitnet.eager.jit.cache_key import Arguments
 from jitnet.eager.jit.commits import commit
 from jitnet.eager.jit.variants import Objects, Result, Variant, assemble
 from jitnet.runtime.devices import backend_of
-from jitnet.runtime.plan import Binding
+from jitnet.runtime.plan import Executable
 
 
 def finish(
     variant: Variant,
-    binding: Binding,
+    binding: Executable,
     call: Arguments,
     outputs: list[Storage],
     found: Objects,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from jitnet.backends.protocol import Backend, Routine
+from jitnet.backends.protocol import Backend, ScheduledKernel
 from jitnet.compiler.ir.dtypes import short_name
 from jitnet.compiler.ir.graph import Constant, Loop, Node, ancestors
 from jitnet.compiler.ir.printer import describe, show
@@ -18,7 +18,7 @@ from jitnet.runtime.plan import Plan
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class BufferInfo:
     """A tensor that is stored. The kernels of a plan that share one list the same object."""
 
     role: str
@@ -39,9 +39,9 @@ class KernelInfo:
     """Why its result is stored, and not fused into what reads it."""
     nodes: tuple[str, ...]
     """The model's nodes that it computes."""
-    reads: tuple[Buffer, ...] = field(repr=False, compare=False)
-    writes: tuple[Buffer, ...] = field(repr=False, compare=False)
-    _routine: Routine = field(repr=False)
+    reads: tuple[BufferInfo, ...] = field(repr=False, compare=False)
+    writes: tuple[BufferInfo, ...] = field(repr=False, compare=False)
+    _routine: ScheduledKernel = field(repr=False)
     _backend: Backend = field(repr=False)
 
     @property
@@ -100,14 +100,14 @@ def _kernels(plan: Plan) -> Iterator[KernelInfo]:
         )
 
 
-def _buffers(plan: Plan) -> dict[Node, Buffer]:
+def _buffers(plan: Plan) -> dict[Node, BufferInfo]:
     outputs = dict(plan.graph.outputs)
     roles = dict.fromkeys(plan.graph.inputs, "input") | dict.fromkeys(outputs, "output")
     buffers = {}
     for node in {node for launch in plan.launches for node in launch.operands}:
         role = "constant" if isinstance(node, Constant) else roles.get(node, "inner")
         sizes = ",".join(show(size).replace(" ", "") for size in outputs.get(node, node.shape))
-        buffers[node] = Buffer(role, f"{short_name(node.dtype)}[{sizes}]")
+        buffers[node] = BufferInfo(role, f"{short_name(node.dtype)}[{sizes}]")
     for loop in (node for node in ancestors(outputs) if isinstance(node, Loop)):
         pairs = zip(loop.carried, loop.following, strict=True)  # which swap after each round
         buffers |= {following: buffers[state] for state, following in pairs if state in buffers}

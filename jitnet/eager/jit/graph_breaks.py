@@ -11,23 +11,31 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.ir.clone import remapped
+from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import Expr, Load
-from jitnet.compiler.ir.graph import Constant, Input, Node, Part, Stack, ancestors, source_of
+from jitnet.compiler.ir.graph import (
+    Constant,
+    GetResult,
+    Input,
+    Node,
+    ScanOutput,
+    ancestors,
+    source_of,
+)
 from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
-from jitnet.compiler.symbolic.shape_env import Guards, Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, ShapeGuards
 from jitnet.eager.base import TensorBase
-from jitnet.lang.tracing import ACTIVE, HostCall, mistake
+from jitnet.lang.tracing import ACTIVE, HostCall, trace_error
 from jitnet.lang.values import Value, node_of
-from jitnet.runtime.plan import Binding, Plan
+from jitnet.runtime.plan import Executable, Plan
 
 OnArrays = Callable[[list[Array]], Sequence[Array]]
 
 
-def through_host(function: OnArrays, tensors: Sequence[TensorBase]) -> list[Any]:
+def host_callback(function: OnArrays, tensors: Sequence[TensorBase]) -> list[Any]:
     """What `function` makes of the tensors' elements, with no history. Under `jit`, at each call.
 
     It must not write to the arrays that it gets, and gives one of the same form for each.
@@ -37,7 +45,7 @@ def through_host(function: OnArrays, tensors: Sequence[TensorBase]) -> list[Any]
         arrays = function([x._host() for x in tensors])
         return [tensor._of_array(a, x.device) for a, x in zip(arrays, tensors, strict=True)]
     if trace.scope is not None:
-        raise mistake("the host cannot be called inside jl.loop")
+        raise trace_error("the host cannot be called inside jl.loop")
     sent = [node_of(x) for x in tensors]
     received: list[Node] = [Input(node.shape, node.dtype) for node in sent]
     trace.host_calls.append(HostCall(function, sent, received))
@@ -54,7 +62,7 @@ class Leg(NamedTuple):
 
 def legs_of(
     host_calls: Sequence[HostCall],
-    guards: Guards,
+    guards: ShapeGuards,
     inputs: Sequence[Node],
     outputs: Sequence[Node],
     backend: Backend,
@@ -74,7 +82,9 @@ def _shared(first: Sequence[Node], second: Sequence[Node]) -> list[Node]:
     """The values that are computed on the way to `first`, and from which `second` goes on."""
     early = set(ancestors(first))
     # A loop or a scan runs once, so all of its results are made together.
-    parts = [n for n in ancestors(second) if isinstance(n, Part | Stack) and n.whole in early]
+    parts = [
+        n for n in ancestors(second) if isinstance(n, GetResult | ScanOutput) and n.whole in early
+    ]
     early.update(parts)
     reached = ancestors(second, lambda node: node not in early)
     return [node for node in reached if node in early and not isinstance(node, Input | Constant)]
@@ -97,15 +107,15 @@ def substituted(stand_ins: Mapping[Node, Node], roots: Sequence[Node]) -> list[N
         if isinstance(node, Input | Constant):
             new.setdefault(node, node)
         elif node not in stand_ins:
-            new[node] = remapped(node, rewritten, new.__getitem__, lambda scope: scope)
+            new[node] = clone_node(node, rewritten, new.__getitem__, lambda scope: scope)
     return [new[root] for root in roots]
 
 
-class Relay(Binding):
+class Relay(Executable):
     """A binding that first runs the legs that lead up to its plan."""
 
-    def __init__(self, legs: Sequence[Leg], plan: Plan, sizes: Sizes) -> None:
-        self._legs = [(leg, Binding(leg.plan, sizes)) for leg in legs]
+    def __init__(self, legs: Sequence[Leg], plan: Plan, sizes: ShapeEnv) -> None:
+        self._legs = [(leg, Executable(leg.plan, sizes)) for leg in legs]
         super().__init__(plan, sizes)
 
     def __call__(self, inputs: list[Storage]) -> list[Storage]:

@@ -16,18 +16,18 @@ from jitnet.compiler.ir.dtypes import is_integer
 from jitnet.compiler.ir.expr import Const, Symbol, const
 from jitnet.compiler.ir.graph import Input, Node
 from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
-from jitnet.compiler.symbolic.shape_env import Sizes, replayed
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, compile_shape_function
 from jitnet.eager.autograd.vjp import storage_of
-from jitnet.eager.guards.observation import NeedsIntegers, Observation, resolved
+from jitnet.eager.guards.observation import Observation, RetraceWithIntegers, resolved
 from jitnet.eager.jit.graph_breaks import Relay
 from jitnet.eager.jit.variants import Numbers, Objects, Variant, variant_of
 from jitnet.lang.scalars import from_expr
-from jitnet.lang.shapes import Unknown
+from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import LOCK, tracing
 from jitnet.lang.values import Value
-from jitnet.runtime.plan import Binding, Plan
-from jitnet.runtime.stats import TOTALS
-from jitnet.utils.lru import Bounded
+from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.stats import COUNTERS
+from jitnet.utils.lru import LRUCache
 
 Body: TypeAlias = Callable[[list[Value], list[int]], Any]
 """Traces a function, given its operands and its size arguments."""
@@ -64,8 +64,8 @@ class Family:
     answers: tuple[int | tuple[Any, ...], ...] = ()
     """For each value read from data so far: how many integers it had, or its other elements."""
     variants: list[Variant] = field(default_factory=list)
-    bindings: Bounded[Numbers, list[tuple[Variant, Binding]]] = field(
-        default_factory=lambda: Bounded(_MOST_BINDINGS)
+    bindings: LRUCache[Numbers, list[tuple[Variant, Executable]]] = field(
+        default_factory=lambda: LRUCache(_MOST_BINDINGS)
     )
     _first: Numbers | None = None
     _turned: set[int] = field(default_factory=set)
@@ -74,14 +74,14 @@ class Family:
 
     def run(
         self, numbers: Numbers, inputs: list[Storage], body: Body, roots: Sequence[Any] = ()
-    ) -> tuple[Variant, Binding, list[Storage], Objects]:
+    ) -> tuple[Variant, Executable, list[Storage], Objects]:
         """Runs the function. Gives the last plan that it took, its outputs and outside objects."""
         family = self
         while True:
-            for variant, binding in family.bindings.recall(numbers) or ():  # noqa: B007
+            for variant, binding in family.bindings.lookup(numbers) or ():  # noqa: B007
                 found = variant.accept(*roots) if roots or variant.watches else ()
                 if found is not None:
-                    TOTALS.cache_hits += 1
+                    COUNTERS.cache_hits += 1
                     break
             else:
                 variant, binding, found = family.bind(numbers, body, roots)
@@ -123,7 +123,7 @@ class Family:
         counted = is_integer(read.dtype)
         answer = len(elements) if counted else elements
         key = repr(answer)  # tells 0.0 from -0.0, and finds a NaN again
-        family = variant.sequels.recall(key) or variant.sequels.remember(
+        family = variant.sequels.lookup(key) or variant.sequels.put(
             key,
             Family(
                 self.backend,
@@ -138,24 +138,24 @@ class Family:
 
     def bind(
         self, numbers: Numbers, body: Body, roots: Sequence[Any]
-    ) -> tuple[Variant, Binding, Objects]:
+    ) -> tuple[Variant, Executable, Objects]:
         """The plan for `numbers`, compiled and ready."""
         with LOCK:
             variant, sizes, found = self._variant(numbers, body, roots)
             return variant, self._bound(variant, sizes, numbers), found
 
-    def _bound(self, variant: Variant, sizes: Sizes, numbers: Numbers) -> Binding:
+    def _bound(self, variant: Variant, sizes: ShapeEnv, numbers: Numbers) -> Executable:
         legs, plan = variant.compiled.legs, variant.plan
-        binding = Relay(legs, plan, sizes) if legs else Binding(plan, sizes)
-        if variant.sizes_at is Sizes and len(self.bindings) > _FEW_BINDINGS:
-            variant.sizes_at = replayed(sizes)
+        binding = Relay(legs, plan, sizes) if legs else Executable(plan, sizes)
+        if variant.sizes_at is ShapeEnv and len(self.bindings) > _FEW_BINDINGS:
+            variant.sizes_at = compile_shape_function(sizes)
         others = [pair for pair in self.bindings.get(numbers, ()) if pair[0] is not variant]
-        self.bindings.remember(numbers, [(variant, binding), *others[: _MOST_STATES - 1]])
+        self.bindings.put(numbers, [(variant, binding), *others[: _MOST_STATES - 1]])
         return binding
 
     def _variant(
         self, numbers: Numbers, body: Body, roots: Sequence[Any]
-    ) -> tuple[Variant, Sizes, Objects]:
+    ) -> tuple[Variant, ShapeEnv, Objects]:
         """The trace for `numbers`: the first that fits, or else a new one."""
         for variant in self.variants:
             if (sizes := variant.fitted(numbers)) is None or (
@@ -164,7 +164,7 @@ class Family:
                 continue
             if (unfolded := variant.unfolded(found)) is not variant:
                 self._replace(lambda other: other is variant, unfolded)  # noqa: B023
-                return unfolded, Sizes(numbers), found
+                return unfolded, ShapeEnv(numbers), found
             return variant, sizes, found
         first = self._first or numbers
         if changed := self._changed_state(roots):
@@ -176,7 +176,7 @@ class Family:
         self._replace(lambda other: other.guard is not None and other.guard.is_dead, variant)
         if changed and self.guarded:
             self.guarded.on_retrace(changed)
-        return variant, Sizes(numbers), found
+        return variant, ShapeEnv(numbers), found
 
     def _changed_state(self, roots: Sequence[Any]) -> str | None:
         """If no trace has seen the present Python state: what differs from the newest trace."""
@@ -206,7 +206,7 @@ class Family:
     def _trace(
         self, numbers: Numbers, turned: set[int], body: Body, roots: Sequence[Any]
     ) -> tuple[Variant, Objects]:
-        TOTALS.traces += 1
+        COUNTERS.traces += 1
         sizes = self._symbols(numbers, turned)
         with tracing(numbers) as trace:
             pending = iter(sizes)
@@ -223,12 +223,12 @@ class Family:
                 trace, zip(self.guarded.names, roots, strict=True)
             )
             call = functools.partial(body, [Value(node) for node in inputs], arguments)
-            sequels: Bounded[Hashable, Family] | None = None
+            sequels: LRUCache[Hashable, Family] | None = None
             try:
                 result = observation.run(call) if observation else call()
-            except Unknown as unknown:
-                result, sequels = unknown.value, Bounded(_MOST_PLANS)
-            except NeedsIntegers:
+            except GraphBreak as unknown:
+                result, sequels = unknown.value, LRUCache(_MOST_PLANS)
+            except RetraceWithIntegers:
                 self._is_exact = True
                 return self._trace(numbers, turned, body, roots)
             return variant_of(trace, observation, inputs, sizes, result, sequels, self.backend)

@@ -11,7 +11,7 @@ from jitnet.backends.protocol import Backend
 from jitnet.compiler.autodiff.reverse import dependents
 from jitnet.compiler.ir.expr import Const, Expr, Symbol
 from jitnet.compiler.ir.graph import Constant, Node
-from jitnet.compiler.symbolic.shape_env import Guards, Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, ShapeGuards
 from jitnet.eager.autograd.vjp import Pullback
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.codegen import Guard
@@ -21,9 +21,9 @@ from jitnet.eager.jit.graph_breaks import Leg, legs_of, substituted
 from jitnet.lang.scalars import Scalar, Symbolic
 from jitnet.lang.tracing import HostCall, Trace
 from jitnet.lang.values import node_of
-from jitnet.runtime.plan import Binding, Plan
+from jitnet.runtime.plan import Executable, Plan
 from jitnet.utils import pytree
-from jitnet.utils.lru import Bounded
+from jitnet.utils.lru import LRUCache
 
 Numbers: TypeAlias = tuple[int, ...]
 Objects: TypeAlias = tuple[Any, ...]
@@ -45,7 +45,7 @@ class Program:
     """Each further input, with what a run reads for it."""
     outputs: list[Node]
     host_calls: list[HostCall]
-    guards: Guards
+    guards: ShapeGuards
     differentiable: list[int]
     """The outputs through which gradients flow back."""
     tracked: set[Node]
@@ -107,7 +107,7 @@ class Variant:
     watches: tuple[tuple[Callable[[], Any], Any], ...]
     structure: pytree.Structure
     leaves: list[Any]
-    sequels: Bounded[Hashable, Any] | None
+    sequels: LRUCache[Hashable, Any] | None
     """If the plan only computes a value that the trace must read: what goes on from there."""
     writes: list[tuple[Any, str, Result | None]]
     """The variables to change after a run, each with which part of it, and to what."""
@@ -116,7 +116,7 @@ class Variant:
     actions: list[Callable[[], object]]
     refusals: dict[int, str] = field(default_factory=dict)
     """The outputs whose gradient cannot be had, each with the reason."""
-    sizes_at: Callable[[Numbers], Sizes] = Sizes
+    sizes_at: Callable[[Numbers], ShapeEnv] = ShapeEnv
 
     @property
     def plan(self) -> Plan:
@@ -158,7 +158,7 @@ class Variant:
                     return None
         return found
 
-    def fitted(self, numbers: Numbers) -> Sizes | None:
+    def fitted(self, numbers: Numbers) -> ShapeEnv | None:
         """The values of its sizes at `numbers`, if it is right for them."""
         for size, number in zip(self.sizes, numbers, strict=True):
             if number != size.literal if isinstance(size, Const) else number < size.low:
@@ -173,7 +173,7 @@ class Variant:
             return self
         compiled = _compiled(self.program, self.plan.backend, kept)
         return replace(
-            self, compiled=compiled, program=self.program if kept else None, sizes_at=Sizes
+            self, compiled=compiled, program=self.program if kept else None, sizes_at=ShapeEnv
         )
 
 
@@ -183,7 +183,7 @@ def variant_of(
     operands: list[Node],
     sizes: tuple[Const | Symbol, ...],
     result: Any,
-    sequels: Bounded[Hashable, Any] | None,
+    sequels: LRUCache[Hashable, Any] | None,
     backend: Backend,
 ) -> tuple[Variant, Objects]:
     """The variant of a trace that has given `result`, and the outside objects of this call."""
@@ -269,7 +269,7 @@ def _leaf(leaf: Any, outputs: list[Node]) -> Any:
     return leaf
 
 
-def assemble(variant: Variant, binding: Binding, outputs: Sequence[Any]) -> Any:
+def assemble(variant: Variant, binding: Executable, outputs: Sequence[Any]) -> Any:
     """The function's result, with `outputs` in their places."""
     leaves = (
         outputs[leaf.number]

@@ -13,16 +13,16 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import DType, as_dtype
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.kinds import is_constant
-from jitnet.eager.guards.state import Access, State, is_traced
+from jitnet.eager.guards.state import Access, OutsideState, is_traced
 from jitnet.lang.tracing import ACTIVE
 from jitnet.lang.values import Value
 
 T = TypeVar("T")
 
 
-def _state() -> State | None:
+def _state() -> OutsideState | None:
     trace = ACTIVE.get()
-    return trace.outside if trace is not None and isinstance(trace.outside, State) else None
+    return trace.outside if trace is not None and isinstance(trace.outside, OutsideState) else None
 
 
 def watch(read: Callable[[], T], key: Hashable = None) -> T:
@@ -69,7 +69,7 @@ def attributes_of_type(owner: Any, kind: type[T]) -> list[tuple[str, T]]:
     return found
 
 
-def afterwards(action: Callable[[], object]) -> None:
+def after_each_call(action: Callable[[], object]) -> None:
     """Calls `action` now; or, inside a trace, after each run of its plan that succeeds."""
     if (trace := ACTIVE.get()) is None:
         action()
@@ -86,7 +86,9 @@ class _Setting:
         return backend.write(np.array(self.read(), self.dtype))
 
 
-def live(read: Callable[[], float], dtype: DTypeLike = "float32", device: str = "cpu") -> Any:
+def dynamic_scalar(
+    read: Callable[[], float], dtype: DTypeLike = "float32", device: str = "cpu"
+) -> Any:
     """The number `read()` as a 0-d tensor. A jitted function reads it again at each call."""
     setting, tensor = _Setting(read, as_dtype(dtype)), TensorBase._concrete
     if (trace := ACTIVE.get()) is None:

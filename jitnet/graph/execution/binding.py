@@ -12,14 +12,14 @@ from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import InputError
 from jitnet.graph.execution import inputs as feeds
 from jitnet.graph.io.tensors import zeros
-from jitnet.graph.ir.graph import Graph, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
 from jitnet.graph.ir.values import is_text
 from jitnet.utils import pytree
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
-def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(graph: OnnxGraph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs of a call, which come by position, by name, or as one dict."""
     names = [info.name for info in graph.inputs]
     if len(args) == 1 and isinstance(args[0], Mapping):
@@ -31,7 +31,7 @@ def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def operands(graph: Graph, inputs: Mapping[str, Any], device: str) -> dict[str, Any]:
+def operands(graph: OnnxGraph, inputs: Mapping[str, Any], device: str) -> dict[str, Any]:
     """`inputs` as tensors on `device`, with whatever history they have."""
 
     def operand(name: str, value: Any) -> Any:
@@ -58,7 +58,9 @@ def _copy_on(array: Array, device: str) -> Tensor:
     return tensor(array, device=device)
 
 
-def stand_ins(graph: Graph, shapes: Shapes | Iterable[Shapes] | None) -> Iterator[dict[str, Any]]:
+def stand_ins(
+    graph: OnnxGraph, shapes: Shapes | Iterable[Shapes] | None
+) -> Iterator[dict[str, Any]]:
     """Inputs of zeros for each dict of shapes, which may leave out those that are fixed."""
     fixed = {info.name: info.shape for info in graph.inputs if _is_fixed(info)}
     for given in [shapes or {}] if shapes is None or isinstance(shapes, Mapping) else shapes:

@@ -16,7 +16,7 @@ from jitnet.errors import UnsupportedError
 from jitnet.graph.execution import inputs as feeds
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.signature import Route
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, with_subgraphs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
 from jitnet.graph.ir.schemas import schema_of
 from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.steps import DOMAIN
@@ -38,25 +38,25 @@ def _twin(name: str) -> str:
     return f"{name}#imag"
 
 
-def _declared_complex(graph: Graph) -> set[str]:
+def _declared_complex(graph: OnnxGraph) -> set[str]:
     types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
     types |= {name: array.dtype for name, array in graph.constants.items()}
     return {name for name, dtype in types.items() if dtype in PART_TYPES}
 
 
-def complex_names(graph: Graph) -> set[str]:
+def complex_names(graph: OnnxGraph) -> set[str]:
     """The complex tensors of `graph`. A node that cannot take one is refused."""
     return _spread(graph, set()) if any(map(_declared_complex, graph.all_graphs())) else set()
 
 
-def _spread(graph: Graph, given: Set[str]) -> set[str]:
+def _spread(graph: OnnxGraph, given: Set[str]) -> set[str]:
     names = {*given, *_declared_complex(graph)}
     for node in (part for whole in graph.nodes for part in as_loops(whole)):
         names.update(filter(None, _complex_outputs(node, names)))
     return names
 
 
-def _complex_outputs(node: Node, names: Set[str]) -> list[str]:
+def _complex_outputs(node: OnnxNode, names: Set[str]) -> list[str]:
     if is_control(node):
         return [name for graph in node.subgraphs for name in _given_back(node, graph, names)]
     reads = node.inputs[:1] if node.op_type == "AllSteps" else node.reads
@@ -67,7 +67,7 @@ def _complex_outputs(node: Node, names: Set[str]) -> list[str]:
     return list(node.outputs)
 
 
-def _given_back(node: Node, graph: Graph, names: Set[str]) -> list[str]:
+def _given_back(node: OnnxNode, graph: OnnxGraph, names: Set[str]) -> list[str]:
     """The outputs of an If or a Loop that are complex in its subgraph `graph`."""
     inputs = [info.name for info in graph.inputs]
     results = [info.name for info in graph.outputs[node.kind == "Loop" :]]  # after the condition
@@ -81,7 +81,7 @@ def _given_back(node: Node, graph: Graph, names: Set[str]) -> list[str]:
         given |= states
 
 
-def _only_moves(node: Node) -> bool:
+def _only_moves(node: OnnxNode) -> bool:
     schema, attributes = schema_of(node), node.attributes
     if schema is None or node.op_type in _MIXING:
         return node.domain == DOMAIN
@@ -91,7 +91,7 @@ def _only_moves(node: Node) -> bool:
     return linear and not fills and any("complex" in name for name in allowed)
 
 
-def _part_of(graph: Graph, part: Callable[[Array], Array]) -> Graph:
+def _part_of(graph: OnnxGraph, part: Callable[[Array], Array]) -> OnnxGraph:
     """`graph` on one part of each complex constant."""
 
     def real(info: TensorInfo) -> TensorInfo:
@@ -103,7 +103,7 @@ def _part_of(graph: Graph, part: Callable[[Array], Array]) -> Graph:
         (copy := part(array).copy()).flags.writeable = False
         return copy
 
-    return Graph(
+    return OnnxGraph(
         tuple(with_subgraphs(node, lambda inner: _part_of(inner, part)) for node in graph.nodes),
         tuple(map(real, graph.inputs)),
         tuple(map(real, graph.outputs)),
@@ -112,12 +112,12 @@ def _part_of(graph: Graph, part: Callable[[Array], Array]) -> Graph:
     )
 
 
-def _twin_node(node: Node, names: Set[str]) -> Node:
+def _twin_node(node: OnnxNode, names: Set[str]) -> OnnxNode:
     """`node` on imaginary parts. In its subgraphs they take over the names of the outer tensors."""
 
-    def shadowed(graph: Graph) -> Graph:
+    def shadowed(graph: OnnxGraph) -> OnnxGraph:
         captured = (name for name in graph.captured if name in names)
-        aliases = (Node("Identity", (_twin(name),), (name,), opset=21) for name in captured)
+        aliases = (OnnxNode("Identity", (_twin(name),), (name,), opset=21) for name in captured)
         return replace(graph, nodes=(*aliases, *graph.nodes))
 
     inputs = tuple(_twin(name) if name in names else name for name in node.inputs)
@@ -125,7 +125,7 @@ def _twin_node(node: Node, names: Set[str]) -> Node:
     return replace(with_subgraphs(node, shadowed), inputs=inputs, outputs=outputs)
 
 
-def _with_twins(graph: Graph, names: Set[str]) -> Graph:
+def _with_twins(graph: OnnxGraph, names: Set[str]) -> OnnxGraph:
     real, imaginary = _part_of(graph, _REAL), _part_of(graph, _IMAGINARY)
 
     def twins(infos: Iterable[TensorInfo]) -> list[TensorInfo]:
@@ -135,7 +135,7 @@ def _with_twins(graph: Graph, names: Set[str]) -> Graph:
     for node, other in zip(real.nodes, imaginary.nodes, strict=True):
         nodes += [node] if names.isdisjoint(node.outputs) else [node, _twin_node(other, names)]
     constants = {_twin(name): array for name, array in imaginary.constants.items() if name in names}
-    return Graph(
+    return OnnxGraph(
         tuple(nodes),
         # Only a tensor's own name is to be reported as missing.
         (*real.inputs, *(replace(info, optional=True) for info in twins(real.inputs))),
@@ -146,7 +146,7 @@ def _with_twins(graph: Graph, names: Set[str]) -> Graph:
 
 
 def route_through(
-    graph: Graph, fed: tuple[str, ...], fetched: tuple[str, ...] | None, settings: Settings
+    graph: OnnxGraph, fed: tuple[str, ...], fetched: tuple[str, ...] | None, settings: Settings
 ) -> Route:
     """The route from `fed` to `fetched`, of the kind that `graph` needs."""
     return (_ComplexRoute if complex_names(graph) else Route)(graph, fed, fetched, settings)
@@ -157,7 +157,7 @@ class _ComplexRoute(Route):
 
     def __init__(
         self,
-        graph: Graph,
+        graph: OnnxGraph,
         fed: tuple[str, ...],
         fetched: tuple[str, ...] | None,
         settings: Settings,

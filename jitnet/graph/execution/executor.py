@@ -19,7 +19,7 @@ from jitnet.errors import out_of_memory
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.execution.interpreter import Interpreter
 from jitnet.graph.execution.partition import Cut, Replay, Segment
-from jitnet.graph.ir.graph import Graph, Node
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
 from jitnet.graph.ir.values import moved, on_device
 from jitnet.graph.ops.support import Converters, is_control, named_results
 from jitnet.runtime.devices import backend_of
@@ -57,7 +57,7 @@ class _Part:
     spent: tuple[str, ...]
     """The inputs that nothing reads afterwards."""
     segment: Segment | None = None
-    bodies: dict[Graph, Executor] = field(default_factory=dict)
+    bodies: dict[OnnxGraph, Executor] = field(default_factory=dict)
 
 
 class Executor:
@@ -65,7 +65,7 @@ class Executor:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: OnnxGraph,
         feeds: Sequence[str],
         fetches: Sequence[str],
         settings: Settings,
@@ -77,7 +77,7 @@ class Executor:
         visible = {name: outer[name] for name in graph.captured if name in outer} if outer else {}
         visible.update(graph.constants)
         self._constants = {name: visible[name] for name in visible.keys() - self._feeds}
-        self._nodes: list[Node] = []
+        self._nodes: list[OnnxNode] = []
         for node in execution_subgraph(graph, feeds, fetches).nodes:
             self._add(node)
         # The fetches count as read after the last node, in their order.
@@ -86,7 +86,7 @@ class Executor:
         self._parts: dict[int, _Part] = {}
         self._divide()
 
-    def _add(self, node: Node) -> None:
+    def _add(self, node: OnnxNode) -> None:
         renames = node.op_type == "Identity" and not self._settings.converters.is_custom(node)
         if renames and node.inputs[0] in self._constants:  # it stays a constant beyond any cut
             self._constants[node.outputs[0]] = self._constants[node.inputs[0]]
@@ -105,14 +105,14 @@ class Executor:
             start, *others = run
             self._make(start, start + 1 + len(others), self._is_opened(self._nodes[start]))
 
-    def _is_pinned(self, node: Node) -> bool:
+    def _is_pinned(self, node: OnnxNode) -> bool:
         constants = (name for name in node.inputs if name in self._constants)
         return not self._settings.on_cpu.isdisjoint((node.name, *node.outputs, *constants))
 
-    def _device(self, node: Node) -> str:
+    def _device(self, node: OnnxNode) -> str:
         return "cpu" if self._settings.on_cpu and self._is_pinned(node) else self._settings.device
 
-    def _is_opened(self, node: Node) -> bool:
+    def _is_opened(self, node: OnnxNode) -> bool:
         """Whether the settings keep the nodes inside `node` from being traced as one."""
         if not is_control(node):
             return False
@@ -215,7 +215,7 @@ class Executor:
         node, backend = self._nodes[part.start], backend_of(part.device)
         values = {"": None, **dict(zip(part.inputs, arguments, strict=True))}
 
-        def call(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        def call(graph: OnnxGraph, inputs: Sequence[Any]) -> list[Any]:
             captured = [name for name in graph.captured if name in values]
             if graph not in part.bodies:
                 feeds = [*(info.name for info in graph.inputs), *captured]

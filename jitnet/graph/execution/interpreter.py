@@ -15,7 +15,7 @@ from jitnet.compiler.ir.dtypes import INT64, Array
 from jitnet.errors import BoundsError, ModelError, ShapeError
 from jitnet.graph.execution import strings
 from jitnet.graph.io.tensors import empty_stack
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, loop_header
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
 from jitnet.graph.ir.values import Counts, on_device, on_host
 from jitnet.graph.ops.support import Converters, blaming
 
@@ -24,10 +24,10 @@ from jitnet.graph.ops.support import Converters, blaming
 class Interpreter:
     """Runs one node on what the executor holds."""
 
-    node: Node
+    node: OnnxNode
     backend: Backend
     converters: Converters
-    call: Callable[[Graph, Sequence[Any]], list[Any]]
+    call: Callable[[OnnxGraph, Sequence[Any]], list[Any]]
     """Runs one of the node's subgraphs."""
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -68,7 +68,7 @@ class Interpreter:
         return self.call(self.node.attributes[taken], ())
 
     def _loop(self, count: Any = None, condition: Any = None, *states: Any) -> list[Any]:
-        body: Graph = self.node.attributes["body"]
+        body: OnnxGraph = self.node.attributes["body"]
         carried, (counter_shape, condition_shape) = len(states), loop_header(body)
         stacks: list[tuple[TensorInfo, list[Array]]] = [
             (info, []) for info in body.outputs[1 + carried :]
@@ -129,6 +129,6 @@ _ON_LISTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def only_rearranges(node: Node) -> bool:
+def only_rearranges(node: OnnxNode) -> bool:
     """Whether `node`, given a sequence, touches none of the elements of its items."""
     return node.kind in _ON_LISTS or node.kind == "Identity"

@@ -16,15 +16,15 @@ from jitnet.eager.jit.specialization import Body, Family
 from jitnet.eager.jit.variants import Numbers, Variant, assemble
 from jitnet.graph.execution.interpreter import only_rearranges
 from jitnet.graph.execution.tracer import Irregular, Tracer
-from jitnet.graph.ir.graph import Node, TensorInfo
+from jitnet.graph.ir.graph import OnnxNode, TensorInfo
 from jitnet.graph.ir.values import Counts, is_text
 from jitnet.graph.ops.support import Converters
 from jitnet.kernels.movement import reshape
-from jitnet.lang.shapes import Unknown, settled
+from jitnet.lang.shapes import GraphBreak, static_value
 from jitnet.lang.tracing import current
 from jitnet.lang.values import node_of
-from jitnet.runtime.plan import Binding, Plan
-from jitnet.utils.lru import Bounded
+from jitnet.runtime.plan import Executable, Plan
+from jitnet.utils.lru import LRUCache
 
 _MOST_NUMBERS = 16  # a longer vector of integers is data, even if it is known
 _MOST_FAMILIES = 256
@@ -41,7 +41,7 @@ class Replay(NamedTuple):
     """A plan at definite sizes that gives a segment's outputs from the tensors `inputs`."""
 
     inputs: tuple[str, ...]
-    binding: Binding
+    binding: Executable
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class _Passed:
 class Segment:
     """Nodes, what they take from earlier ones, and the names of what later ones need."""
 
-    nodes: Sequence[Node]
+    nodes: Sequence[OnnxNode]
     inputs: Sequence[TensorInfo]
     outputs: tuple[str, ...]
     constants: Mapping[str, Array]
     converters: Converters
     backend: Backend
     precision: Precision
-    _families: Bounded[Hashable, Family] = field(default_factory=lambda: Bounded(_MOST_FAMILIES))
+    _families: LRUCache[Hashable, Family] = field(default_factory=lambda: LRUCache(_MOST_FAMILIES))
 
     def run(self, values: Sequence[Any]) -> list[Any]:
         """The outputs for `values`, both in the forms that the executor holds."""
@@ -80,7 +80,7 @@ class Segment:
     def replay(self, values: Sequence[Any]) -> Replay | None:
         """The plan that `run` took for the tensors `values`, if that was all that it did."""
         family, numbers, operands, _ = self._resolve(values)
-        found = family.bindings.recall(numbers)
+        found = family.bindings.lookup(numbers)
         if not found or len(operands) != len(values):
             return None
         variant, binding = found[0]
@@ -97,11 +97,11 @@ class Segment:
         operands: list[Storage] = []
         sizes: list[int] = []
         key = tuple([_take(value, operands, sizes) for value in values])
-        family = self._families.recall(key)
+        family = self._families.lookup(key)
         if family is None:
             types = [(operand.dtype, len(operand.shape)) for operand in operands]
             family = Family(self.backend, types, len(sizes), frozenset(self._dynamic(values)))
-            self._families.remember(key, family)
+            self._families.put(key, family)
         lengths = [length for operand in operands for length in operand.shape]
         return family, (*lengths, *sizes), operands, functools.partial(self._trace, key)
 
@@ -133,7 +133,7 @@ class Segment:
                 tracer.add(node)
             except Irregular:
                 raise Cut(position, interpreted=True) from None
-            except Unknown:
+            except GraphBreak:
                 if position == 0 and node.kind != "If":
                     raise  # nothing lies before it: the family reads the value, and comes back
                 raise Cut(position, interpreted=node.kind == "If") from None
@@ -173,7 +173,7 @@ def _leaving(value: Any, passed: Mapping[Any, _Passed]) -> Any:
     if isinstance(value, list):
         return [_leaving(item, passed) for item in value]
     small = all(type(size) is int for size in value.shape) and value.size <= _MOST_NUMBERS
-    if small and is_integer(value.dtype) and (numbers := settled(value)) is not None:
+    if small and is_integer(value.dtype) and (numbers := static_value(value)) is not None:
         return Counts(value.dtype, value.shape, tuple(numbers))
     return passed.get(node_of(value), value)
 

@@ -21,12 +21,12 @@ from jitnet.graph.execution import inputs as feeds
 from jitnet.graph.execution.executor import Executor, Settings
 from jitnet.graph.execution.partition import Replay
 from jitnet.graph.execution.unrolling import UnrollingTracer
-from jitnet.graph.ir.graph import Graph, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
 from jitnet.graph.ir.values import Counts, Maps, is_text, on_device, on_host
 from jitnet.runtime.plan import Plan
-from jitnet.runtime.stats import TOTALS
+from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import pytree
-from jitnet.utils.lru import Bounded
+from jitnet.utils.lru import LRUCache
 
 _Finish = Callable[[Storage], Any]
 _MOST_REPLAYS = 16
@@ -37,7 +37,7 @@ class Route:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: OnnxGraph,
         fed: tuple[str, ...],
         fetched: tuple[str, ...] | None,
         settings: Settings,
@@ -52,7 +52,7 @@ class Route:
         self._backend = self._executor.backend
         tensor = functools.partial(Tensor, device=settings.device)
         self._finishes: tuple[_Finish, _Finish] = self._backend.read, tensor
-        self._replays: Bounded[Hashable, Replay] = Bounded(_MOST_REPLAYS)
+        self._replays: LRUCache[Hashable, Replay] = LRUCache(_MOST_REPLAYS)
 
     def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
         """The fetches by name, as arrays or tensors that share memory with no input."""
@@ -61,7 +61,7 @@ class Route:
         replay = self._replays.get(key)
         if replay is None:
             return self._run_checked(inputs, key, finish)
-        TOTALS.cache_hits += 1
+        COUNTERS.cache_hits += 1
         results = replay.binding([storage_of(inputs[n], self._backend) for n in replay.inputs])
         return {name: finish(results[n]) for n, name in enumerate(self._part.outputs)}
 
@@ -78,7 +78,7 @@ class Route:
             and all(hasattr(x, "dtype") and x.dtype == fed.dtype for x, fed in pairs)
         )
         if unconverted and (replay := self._executor.replay(arguments)):
-            self._replays.remember(key, replay)
+            self._replays.put(key, replay)
         taken = set(map(id, pytree.flatten(arguments)[0])) | set(map(id, inputs.values()))
         return dict(zip(self._part.outputs, self._owned(results, taken, finish), strict=True))
 

@@ -18,7 +18,7 @@ from onnx import TensorProto
 
 from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, is_float, is_integer
 from jitnet.errors import DTypeError
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
 from jitnet.graph.ir.schemas import schema_of
 from jitnet.graph.ir.values import STRING, is_text, mapped
 from jitnet.graph.ops.operands import ELEMENT_TYPES
@@ -29,10 +29,10 @@ OnNumbers: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 _CODE: DType = np.dtype("uint32")  # no node that takes strings gives this type for anything else
 _COMPARING = ("Equal", "Unique", "NonZero")
-_ALONE: weakref.WeakKeyDictionary[Node, Graph] = weakref.WeakKeyDictionary()
+_ALONE: weakref.WeakKeyDictionary[OnnxNode, OnnxGraph] = weakref.WeakKeyDictionary()
 
 
-def alone(node: Node) -> Graph:
+def alone(node: OnnxNode) -> OnnxGraph:
     """A graph of `node` only, with an input for each place, be that left out or a repeat.
 
     It is the same graph each time, so that its plans are found again.
@@ -43,11 +43,11 @@ def alone(node: Node) -> Graph:
     outputs = tuple(f"output {place}" for place in range(len(node.outputs)))
     named = tuple(new if old else "" for old, new in zip(node.inputs, inputs, strict=True))
     only = replace(node, inputs=named, outputs=outputs, name=node.label)
-    graph = Graph((only,), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
+    graph = OnnxGraph((only,), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
     return _ALONE.setdefault(node, graph)
 
 
-def through_numbers(node: Node, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
+def through_numbers(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
     """The results of `node` for `inputs`, among which there may be strings."""
     if node.kind in ("Cast", "CastLike"):
         return _cast(node, inputs, run)
@@ -68,7 +68,7 @@ def through_numbers(node: Node, inputs: Sequence[Any], run: OnNumbers) -> list[A
     return list(pytree.map_leaves(decoded, run(pytree.unflatten(structure, coded))))
 
 
-def _check(node: Node, inputs: Sequence[Any]) -> None:
+def _check(node: OnnxNode, inputs: Sequence[Any]) -> None:
     """Refuses strings where the standard has numbers, and a mixture where it has one type."""
     schema = schema_of(node)
     if schema is None or node.attributes.get("reduction", "none") != "none":
@@ -84,7 +84,7 @@ def _check(node: Node, inputs: Sequence[Any]) -> None:
         raise DTypeError(f"{node} cannot mix strings with numbers")
 
 
-def _cast(node: Node, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
+def _cast(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
     x, *model = inputs
     if is_text(model) or node.attributes.get("to") == TensorProto.STRING:
         return [x if is_text(x) else mapped(_printed, x.astype(float) if is_float(x.dtype) else x)]

@@ -10,13 +10,13 @@ import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.graph import Origin
 from jitnet.errors import DTypeError, ShapeError, TraceError, UnsupportedError
-from jitnet.graph.ir.graph import Graph, Node, given_inputs, loop_header
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, given_inputs, loop_header
 from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.support import Converters, blaming, is_control, named_results
 from jitnet.kernels.movement import reshape
-from jitnet.lang.shapes import element, settled
-from jitnet.lang.tracing import attributed
-from jitnet.lang.values import frozen
+from jitnet.lang.shapes import element, static_value
+from jitnet.lang.tracing import name_scope
+from jitnet.lang.values import as_constant
 
 _FOREVER = 2**63 - 1
 _MOST_STACKED = 2**31  # a larger count is an exporter's way to say "no limit"
@@ -37,46 +37,46 @@ class Tracer:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            self._values[name] = frozen(self._constants[name])
+            self._values[name] = as_constant(self._constants[name])
         return self._values[name]
 
-    def add(self, node: Node) -> None:
+    def add(self, node: OnnxNode) -> None:
         """Traces `node`. What was fed keeps its value."""
         for part in as_loops(node):
             results = named_results(part, self._results(part))
             for name, result in zip(part.outputs, results, strict=False):
                 self._values.setdefault(name, result)
 
-    def _results(self, node: Node) -> Sequence[Any]:
+    def _results(self, node: OnnxNode) -> Sequence[Any]:
         with blaming(node):
             if not is_control(node):
                 return self._convert(node)
             return self._branch(node) if node.op_type == "If" else self._loop(node)
 
-    def _convert(self, node: Node) -> Sequence[Any]:
+    def _convert(self, node: OnnxNode) -> Sequence[Any]:
         converter = self._converters.find(node)
         assert converter is not None
         keywords = {
-            name: functools.partial(self._body, value) if isinstance(value, Graph) else value
+            name: functools.partial(self._body, value) if isinstance(value, OnnxGraph) else value
             for name, value in node.attributes.items()
         }
         if "outputs" in converter.parameters:
             keywords["outputs"] = len(node.outputs)
-        with attributed(Origin(node.op_type.lower(), node.label)):
+        with name_scope(Origin(node.op_type.lower(), node.label)):
             result = converter.function(*(self[name] for name in given_inputs(node)), **keywords)
         results = result if isinstance(result, tuple) else (result,)
         if converter.lenient and not all(isinstance(x, jl.Value | list) for x in results):
             raise TraceError(f"its op must return a value or a tuple of them, not {result!r}")
         return results
 
-    def _body(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    def _body(self, graph: OnnxGraph, inputs: Sequence[Any]) -> list[Any]:
         """A graph that a converter calls, which leaves no node to an interpreter."""
         try:
             return self._graph(graph, inputs)
         except Irregular as error:
             raise UnsupportedError(f"its subgraph must be traced whole, but {error}") from None
 
-    def _graph(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    def _graph(self, graph: OnnxGraph, inputs: Sequence[Any]) -> list[Any]:
         given = {name: self[name] for name in graph.captured}
         given.update(zip((info.name for info in graph.inputs), inputs, strict=True))
         inner = type(self)(self._converters, given, graph.constants)
@@ -84,14 +84,14 @@ class Tracer:
             inner.add(node)
         return [inner[info.name] for info in graph.outputs]
 
-    def _branch(self, node: Node) -> list[Any]:
+    def _branch(self, node: OnnxNode) -> list[Any]:
         [taken] = jl.known(_single(self[node.inputs[0]], "condition"))
         return self._graph(node.attributes["then_branch" if taken else "else_branch"], ())
 
-    def _loop(self, node: Node) -> list[Any]:
+    def _loop(self, node: OnnxNode) -> list[Any]:
         count, going = (self[name] for name in (*node.inputs, "", "")[:2])
         states = [self[name] for name in node.inputs[2:]]
-        body: Graph = node.attributes["body"]
+        body: OnnxGraph = node.attributes["body"]
         stacks = len(body.outputs) > len(states) + 1
         if not all(isinstance(state, jl.Value) for state in states):
             raise Irregular("a loop that carries a sequence or an optional cannot be traced")
@@ -102,7 +102,7 @@ class Tracer:
         except (TraceError, ShapeError, DTypeError) as error:
             raise Irregular(f"the loop cannot be traced as a whole: {error}") from None
 
-    def _round(self, body: Graph, k: jl.Scalar, states: Sequence[jl.Value]) -> list[jl.Value]:
+    def _round(self, body: OnnxGraph, k: jl.Scalar, states: Sequence[jl.Value]) -> list[jl.Value]:
         """The condition for another round, the next states, and the outputs to stack."""
         header = map(reshape, (jl.as_value(k), jl.as_value(True)), loop_header(body))
         going, *results = self._graph(body, [*header, *states])
@@ -111,7 +111,7 @@ class Tracer:
         return [_single(going, "condition"), *results]
 
     def _carrying(
-        self, body: Graph, rounds: Any, states: list[jl.Value], conditional: bool
+        self, body: OnnxGraph, rounds: Any, states: list[jl.Value], conditional: bool
     ) -> list[jl.Value]:
         def step(k: jl.Scalar, state: Sequence[jl.Value]) -> list[jl.Value]:
             going, *following = self._round(body, k, state[1:])
@@ -121,11 +121,11 @@ class Tracer:
         return list(final)
 
     def _stacking(
-        self, body: Graph, rounds: int, states: list[jl.Value], conditional: bool
+        self, body: OnnxGraph, rounds: int, states: list[jl.Value], conditional: bool
     ) -> list[jl.Value]:
         def step(k: jl.Scalar, state: Sequence[jl.Value]) -> tuple[Any, Any]:
             going, *results = self._round(body, k, state)
-            if conditional and settled(going) != [True]:
+            if conditional and static_value(going) != [True]:
                 raise Irregular("the length of its stacked outputs depends on data")
             return results[: len(states)], results[len(states) :]
 
@@ -146,7 +146,7 @@ def _rounds(count: jl.Value | None, going: jl.Value | None, on_host: bool) -> An
 
     def number(x: jl.Value, role: str) -> Any:
         x = _single(x, role)
-        [only] = jl.known(x) if on_host else settled(x) or [element(x)]
+        [only] = jl.known(x) if on_host else static_value(x) or [element(x)]
         return only
 
     rounds = _FOREVER if count is None else jl.maximum(number(count, "count"), 0)

@@ -9,23 +9,23 @@ import numpy as np
 import jitnet.lang as jl
 from jitnet.graph.execution.tracer import Irregular, Tracer
 from jitnet.graph.io.tensors import empty_stack
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, loop_header
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
 from jitnet.kernels.movement import stack
 
 
 class UnrollingTracer(Tracer):
     """For a whole graph under `jit` or with gradients, which leaves no node to an interpreter."""
 
-    def _loop(self, node: Node) -> list[Any]:
+    def _loop(self, node: OnnxNode) -> list[Any]:
         try:
             return super()._loop(node)
         except Irregular:
             return self._unrolled(node)
 
-    def _unrolled(self, node: Node) -> list[Any]:
+    def _unrolled(self, node: OnnxNode) -> list[Any]:
         count, condition = (self[name] for name in (*node.inputs, "", "")[:2])
         states = [self[name] for name in node.inputs[2:]]
-        body: Graph = node.attributes["body"]
+        body: OnnxGraph = node.attributes["body"]
         counter_shape, condition_shape = loop_header(body)
         most = None if count is None else int(jl.known(count)[0])
         going, rounds = condition, list[list[Any]]()

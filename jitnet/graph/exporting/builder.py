@@ -152,7 +152,7 @@ class Builder:
     def __init__(self, reserved: Iterable[str]) -> None:
         self.arrays: dict[str, Array] = {}
         self._nodes: list[onnx.NodeProto] = []
-        self._made: ChainMap[Hashable, tuple[str, ...]] = ChainMap()
+        self._edge: ChainMap[Hashable, tuple[str, ...]] = ChainMap()
         self._constants: dict[Hashable, Wire] = {}
         self._reserved = frozenset(reserved)
         self._numbers = itertools.count()
@@ -194,21 +194,21 @@ class Builder:
         while not names[-1]:
             names.pop()
         key = (op, *names, label, repr(attributes))
-        if key not in self._made:
-            outputs = self._made[key] = tuple(self.fresh(op, dtype).name for dtype in dtypes)
+        if key not in self._edge:
+            outputs = self._edge[key] = tuple(self.fresh(op, dtype).name for dtype in dtypes)
             title = f"{outputs[0]}: {label}" if label else outputs[0]
             self._nodes.append(helper.make_node(op, names, outputs, title, **attributes))
-        return [Wire(self, *pair) for pair in zip(self._made[key], dtypes, strict=True)]
+        return [Wire(self, *pair) for pair in zip(self._edge[key], dtypes, strict=True)]
 
     @contextmanager
     def nested(self) -> Iterator[None]:
         """Within the block, nodes go to a subgraph, which `finish` returns."""
-        outer = self._nodes, self._made
-        self._nodes, self._made = [], self._made.new_child()
+        outer = self._nodes, self._edge
+        self._nodes, self._edge = [], self._edge.new_child()
         try:
             yield
         finally:
-            self._nodes, self._made = outer
+            self._nodes, self._edge = outer
 
     def finish(
         self,

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     Apply,
+    Assert,
     Const,
     Expr,
+    FoldResult,
     Load,
-    Pick,
     Poly,
     Reduce,
-    Require,
     Var,
     walk,
 )
@@ -63,9 +63,9 @@ def _translate(writer: Writer, expr: Expr) -> Field:
             return reads.read(writer, expr)
         case Reduce():
             return reductions.reduce(writer, expr)
-        case Pick(fold, position):
+        case FoldResult(fold, position):
             return ordered.fold(writer, fold)[position]
-        case Require(holds, value, message):
+        case Assert(holds, value, message):
             wire, axes = writer.field(value)
             summary, *_ = message.splitlines()  # the rest is a path on the author's machine
             return Field(writer.checked(wire, writer.field(holds).wire, summary), axes)

@@ -14,12 +14,12 @@ from jitnet.compiler.ir.expr import Apply, Const, Expr, Symbol, const
 from jitnet.compiler.ir.graph import Input
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rewrite
-from jitnet.compiler.symbolic.shape_env import Guards, Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, ShapeGuards
 from jitnet.eager.autograd.tape import no_grad
-from jitnet.eager.base import NeedsVariables, TensorBase
+from jitnet.eager.base import RetraceWithVariables, TensorBase
 from jitnet.errors import ShapeError, UnsupportedError
 from jitnet.graph.exporting.interface import Axis, Example, is_tensor
-from jitnet.lang.shapes import Unknown
+from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import Trace, tracing
 from jitnet.lang.values import Value, node_of
 from jitnet.utils import pytree
@@ -65,13 +65,13 @@ class Subject:
             arguments = (next(traced) if is_tensor(leaf) else leaf for leaf in leaves)
             try:
                 result = self.net(*pytree.unflatten(structure, arguments))
-            except Unknown as unknown:
+            except GraphBreak as unknown:
                 place = node_of(unknown.value).origin or "this net"
                 raise UnsupportedError(
                     f"cannot export {place}: a shape or a branch depends on the contents of a "
                     "tensor there"
                 ) from None
-            except NeedsVariables:
+            except RetraceWithVariables:
                 raise UnsupportedError(
                     "cannot export a net that writes to an input, or uses one as a Variable"
                 ) from None
@@ -125,7 +125,7 @@ class Subject:
     def _output_shapes(self, numbers: Sequence[int]) -> list[list[int]]:
         """The shapes that the example's trace gives when the symbols have the values `numbers`."""
         with self.recorded(self.numbers) as recording:
-            leaves, values = pytree.flatten(recording.result)[0], Sizes(list(numbers))
+            leaves, values = pytree.flatten(recording.result)[0], ShapeEnv(list(numbers))
             shapes = (
                 node_of(x).shape if is_tensor(x) or isinstance(x, Value) else ()
                 for x in leaves
@@ -139,19 +139,19 @@ class Subject:
     def _varied(self, symbol: Symbol, size: int) -> list[int]:
         return [size if place == symbol.number else n for place, n in enumerate(self.numbers)]
 
-    def _others(self, symbol: Symbol, guards: Guards, *, fitting: bool) -> Iterator[int]:
+    def _others(self, symbol: Symbol, guards: ShapeGuards, *, fitting: bool) -> Iterator[int]:
         """The sizes but the example's at which the guards hold, or those at which they do not."""
         for size in _TRIED_SIZES:
-            values = Sizes(self._varied(symbol, size))
+            values = ShapeEnv(self._varied(symbol, size))
             holds = all(values[condition] for condition in guards.conditions)
             if holds == fitting and size != self.numbers[symbol.number]:
                 yield size
 
-    def _pinned(self, guards: Guards) -> dict[Expr, Expr]:
+    def _pinned(self, guards: ShapeGuards) -> dict[Expr, Expr]:
         alone = (s for s in self._symbols() if not any(self._others(s, guards, fitting=True)))
         return {symbol: const(self.numbers[symbol.number]) for symbol in alone}
 
-    def _wrongly_refused(self, guards: Guards) -> str | None:
+    def _wrongly_refused(self, guards: ShapeGuards) -> str | None:
         """A size next to those that the guards allow, at which the net itself would work."""
         for symbol in self._symbols():
             refused = list(self._others(symbol, guards, fitting=False))

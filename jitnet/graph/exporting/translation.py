@@ -9,14 +9,14 @@ from jitnet.compiler.ir.expr import ZERO, Expr, Load, walk
 from jitnet.compiler.ir.graph import (
     Compute,
     Constant,
-    Custom,
+    CustomVJP,
+    GetResult,
     Loop,
     Node,
-    Part,
     Scan,
+    ScanOutput,
     Scatter,
     Sort,
-    Stack,
     ancestors,
     source_of,
 )
@@ -43,9 +43,9 @@ class Translator(Writer):
             for result in _nodes(call.result)
             if result not in _operands(call)
         }
-        self._stacks: dict[Loop, list[Stack]] = {}
+        self._stacks: dict[Loop, list[ScanOutput]] = {}
         for node in ancestors(outputs):
-            if isinstance(node, Stack):
+            if isinstance(node, ScanOutput):
                 self._stacks.setdefault(node.whole, []).append(node)
         self._open: list[Loop] = []
 
@@ -67,7 +67,9 @@ class Translator(Writer):
                 needed.add(node)
                 pending += self._needs(node)
         scopes = [None, *(loop.body for loop in self._open)]
-        here = (n for n in needed if n.scope in scopes and not isinstance(n, Loop | Scan | Custom))
+        here = (
+            n for n in needed if n.scope in scopes and not isinstance(n, Loop | Scan | CustomVJP)
+        )
         return sorted(here, key=lambda node: node.serial)
 
     def _needs(self, node: Node) -> Sequence[Node]:
@@ -112,11 +114,11 @@ class Translator(Writer):
                 return ordered.scatter(self, node)
             case Sort():
                 return ordered.sort(self, node)
-            case Part(whole=Custom(outputs=outputs), position=position):
+            case GetResult(whole=CustomVJP(outputs=outputs), position=position):
                 return self.wire(outputs[position])
-            case Part(whole=Scan() | Loop() as whole, position=position):
+            case GetResult(whole=Scan() | Loop() as whole, position=position):
                 return self._results(whole)[position]
-            case Stack(whole=whole):
+            case ScanOutput(whole=whole):
                 return self._results(whole)[len(whole.carried) + self._stacks[whole].index(node)]
         raise Inexpressible(f"ONNX has nothing like {node}")
 

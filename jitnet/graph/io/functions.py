@@ -13,7 +13,7 @@ from onnx.shape_inference import InferenceError
 
 from jitnet.errors import ModelError
 from jitnet.graph.io.proto import subgraphs
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, sort_nodes
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
 from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
 from jitnet.graph.ops.optimizers import TRAINING
 
@@ -28,7 +28,7 @@ class Expansions:
     def __init__(self, model: Callable[[], onnx.ModelProto]) -> None:
         self._model = model
 
-    def body(self, node: Node, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
+    def body(self, node: OnnxNode, proto: onnx.NodeProto) -> onnx.FunctionProto | None:
         """The standard's function for `node`, which was read from `proto`, if it has one."""
         schema = schema_of(node)
         if schema is None or attribute_mismatches(node, schema):
@@ -53,7 +53,7 @@ class Expansions:
 
         return Expansions(model)
 
-    def _tailored(self, schema: Schema, node: Node, inputs: Sequence[str]) -> bytes:
+    def _tailored(self, schema: Schema, node: OnnxNode, inputs: Sequence[str]) -> bytes:
         """A body that is built for the node's attributes and types; empty if a type is unknown."""
         versions = [n for n in schema.context_dependent_function_opset_versions if n <= node.opset]
         if not versions or not all(name in self._types for name in inputs):
@@ -99,7 +99,7 @@ def _fixed(schema: Schema, opset: int) -> bytes:
     return schema.get_function_with_opset_version(max(versions)) if versions else b""
 
 
-def with_gradient_bodies(nodes: Sequence[Node]) -> tuple[Node, ...]:
+def with_gradient_bodies(nodes: Sequence[OnnxNode]) -> tuple[OnnxNode, ...]:
     """`nodes`, where each Gradient has the part of the graph that it differentiates as its body."""
     if all(node.kind != _GRADIENT for node in nodes):
         return tuple(nodes)
@@ -107,7 +107,9 @@ def with_gradient_bodies(nodes: Sequence[Node]) -> tuple[Node, ...]:
     return sort_nodes([_with_body(node, makers, waiting=()) for node in nodes])
 
 
-def _with_body(node: Node, makers: Mapping[str, Node], waiting: tuple[Node, ...]) -> Node:
+def _with_body(
+    node: OnnxNode, makers: Mapping[str, OnnxNode], waiting: tuple[OnnxNode, ...]
+) -> OnnxNode:
     """`waiting` are the Gradient nodes whose bodies hold this one."""
     if node.kind != _GRADIENT or not {"xs", "y"} <= node.attributes.keys():
         return node
@@ -116,11 +118,11 @@ def _with_body(node: Node, makers: Mapping[str, Node], waiting: tuple[Node, ...]
         raise ModelError(f"{node} needs an input for each of {given}, and a y that precedes it")
     if len(waiting) >= _HIGHEST_ORDER:
         raise ModelError(f"Gradient nodes nest over {_HIGHEST_ORDER} deep, down to {node}")
-    found, pending = dict[Node, Node](), [y]
+    found, pending = dict[OnnxNode, OnnxNode](), [y]
     while pending:
         name = pending.pop()
         if name not in given and (maker := makers.get(name)) and maker not in found:
             found[maker] = _with_body(maker, makers, (*waiting, node))
             pending += found[maker].reads
-    body = Graph(sort_nodes([*found.values()]), tuple(map(TensorInfo, given)), (TensorInfo(y),))
+    body = OnnxGraph(sort_nodes([*found.values()]), tuple(map(TensorInfo, given)), (TensorInfo(y),))
     return replace(node, attributes={**node.attributes, "body": body})

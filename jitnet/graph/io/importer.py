@@ -1,4 +1,4 @@
-"""From ONNX's protobuf to a `Graph`: functions inlined, constants gathered, nodes sorted."""
+"""From ONNX's protobuf to a `OnnxGraph`: functions inlined, constants gathered, nodes sorted."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jitnet.errors import ModelError
 from jitnet.graph.io.functions import Expansions, with_gradient_bodies
 from jitnet.graph.io.proto import Document, ModelSource, nested_nodes
 from jitnet.graph.io.tensors import constant_array, sparse_array, tensor_info
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, sort_nodes
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
 from jitnet.graph.ir.schemas import check_attribute_types, without_omitted_outputs
 from jitnet.graph.ops.support import Converters, is_too_new
 
@@ -26,7 +26,7 @@ _MOST_INLINED = 1_000_000  # nodes
 _FunctionKey: TypeAlias = tuple[str, str, str]
 
 
-def read_graph(source: ModelSource | Document, converters: Converters | None = None) -> Graph:
+def read_graph(source: ModelSource | Document, converters: Converters | None = None) -> OnnxGraph:
     """The graph of a model that is given as a path, as bytes, or parsed.
 
     A node that `converters` cannot take gives way to its definition in the standard, if any.
@@ -90,7 +90,7 @@ class _Reader:
     calls: Iterator[int] = field(default_factory=itertools.count)
     depth: int = 0
 
-    def graph(self, proto: onnx.GraphProto) -> Graph:
+    def graph(self, proto: onnx.GraphProto) -> OnnxGraph:
         constants = self._initializers(proto)
         inputs, outputs = (tuple(map(self._info, side)) for side in (proto.input, proto.output))
         if twice := [name for name, n in Counter(x.name for x in inputs).items() if n > 1]:
@@ -105,7 +105,7 @@ class _Reader:
                 constants[node.outputs[0]] = constant_array(node)
             else:
                 nodes.append(node)
-        return Graph(with_gradient_bodies(nodes), inputs, outputs, constants, declared)
+        return OnnxGraph(with_gradient_bodies(nodes), inputs, outputs, constants, declared)
 
     def _initializers(self, proto: onnx.GraphProto) -> dict[str, Array]:
         arrays = {tensor.name: self.document.array(tensor) for tensor in proto.initializer}
@@ -121,7 +121,7 @@ class _Reader:
         _check_depth(self.depth + 1)
         return replace(self, depth=self.depth + 1, **changes)
 
-    def _nodes(self, proto: onnx.NodeProto) -> list[Node]:
+    def _nodes(self, proto: onnx.NodeProto) -> list[OnnxNode]:
         """The node itself, or the body of the function that it calls."""
         node, converters = self._node(proto), self.converters
         if converters and converters.is_custom(node):
@@ -136,7 +136,7 @@ class _Reader:
         body = self._inlined(node, proto, function) if function else [node]
         return body if all(map(converters.fits, body)) else [node]
 
-    def _node(self, proto: onnx.NodeProto) -> Node:
+    def _node(self, proto: onnx.NodeProto) -> OnnxNode:
         # Protobuf gives bytes for what is not UTF-8. Messages show these words without quotes.
         for word in (proto.op_type, proto.domain, *(x.name for x in proto.attribute)):
             if not isinstance(word, str) or not word.isprintable():
@@ -150,11 +150,11 @@ class _Reader:
         inputs, outputs = (tuple(map(self.rename, names)) for names in (proto.input, proto.output))
         domain, name = _domain(proto.domain), self.rename(proto.name)
         opset = self.opsets.get(domain, 1)
-        return Node(proto.op_type, inputs, outputs, attributes, name, domain, opset)
+        return OnnxNode(proto.op_type, inputs, outputs, attributes, name, domain, opset)
 
     def _inlined(
-        self, call: Node, proto: onnx.NodeProto, function: onnx.FunctionProto
-    ) -> list[Node]:
+        self, call: OnnxNode, proto: onnx.NodeProto, function: onnx.FunctionProto
+    ) -> list[OnnxNode]:
         if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
             raise ModelError(f"{call} has more inputs or outputs than its function")
         prefix = f"{call.label}#{next(self.calls)}/"
@@ -169,7 +169,7 @@ class _Reader:
         nodes = [node for part in function.node for node in inner._nodes(part)]
         for result, output in zip(function.output, call.outputs, strict=False):
             if output:
-                nodes.append(Node("Identity", (inner.rename(result),), (output,), opset=21))
+                nodes.append(OnnxNode("Identity", (inner.rename(result),), (output,), opset=21))
         return nodes
 
     def _attribute(self, attribute: AttributeProto) -> Any:

@@ -10,10 +10,10 @@ from onnx import helper
 
 from jitnet.errors import UnsupportedError
 from jitnet.graph.io.proto import copied, nested_nodes, subgraphs
-from jitnet.graph.ir.graph import Graph
+from jitnet.graph.ir.graph import OnnxGraph
 
 
-def trim(model: onnx.ModelProto, part: Graph) -> None:
+def trim(model: onnx.ModelProto, part: OnnxGraph) -> None:
     """Cuts `model` down to what lies between the inputs and the outputs of `part`."""
     graph = model.graph
     fed, fetched = ([info.name for info in side] for side in (part.inputs, part.outputs))

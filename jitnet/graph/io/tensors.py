@@ -20,7 +20,7 @@ from jitnet.compiler.ir.dtypes import (
 )
 from jitnet.errors import ModelError, UnsupportedError, out_of_memory
 from jitnet.graph.io.loader import Weights
-from jitnet.graph.ir.graph import Node, TensorInfo
+from jitnet.graph.ir.graph import OnnxNode, TensorInfo
 from jitnet.graph.ir.values import STRING
 
 _UNNAMED = ("", "?", "None", "-1")  # how exporters write a dynamic axis that has no name
@@ -140,7 +140,7 @@ def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
     return _read_only(dense)
 
 
-def constant_array(node: Node) -> Array:
+def constant_array(node: OnnxNode) -> Array:
     """What a Constant node holds."""
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise ModelError(

@@ -26,7 +26,7 @@ class TensorInfo:
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class OnnxNode:
     """One operation. An input or output that is left out has the empty name."""
 
     op_type: str
@@ -48,9 +48,9 @@ class Node:
         return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
 
     @property
-    def subgraphs(self) -> list[Graph]:
+    def subgraphs(self) -> list[OnnxGraph]:
         """The branches or the body."""
-        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+        return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -63,10 +63,10 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Graph:
+class OnnxGraph:
     """Nodes in an order in which they can run, with the constants that they read."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[OnnxNode, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     constants: Mapping[str, Array] = field(default_factory=dict)
@@ -74,14 +74,14 @@ class Graph:
     """What is known of inner tensors."""
 
     @cached_property
-    def producers(self) -> dict[str, Node]:
+    def producers(self) -> dict[str, OnnxNode]:
         """The node that makes each tensor."""
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     @cached_property
-    def consumers(self) -> dict[str, list[Node]]:
+    def consumers(self) -> dict[str, list[OnnxNode]]:
         """The nodes that read each tensor."""
-        consumers: dict[str, list[Node]] = {}
+        consumers: dict[str, list[OnnxNode]] = {}
         for node in self.nodes:
             for name in node.reads:
                 consumers.setdefault(name, []).append(node)
@@ -127,7 +127,7 @@ class Graph:
                 f"and its outputs {listed(self.outputs)}"
             )
 
-    def all_graphs(self) -> Iterator[Graph]:
+    def all_graphs(self) -> Iterator[OnnxGraph]:
         """This graph, and those nested in it."""
         pending = [self]
         while pending:
@@ -143,24 +143,24 @@ def listed(infos: Sequence[TensorInfo]) -> str:
     return ", ".join(repr(info.name) for info in infos) or "none"
 
 
-def given_inputs(node: Node) -> tuple[str, ...]:
+def given_inputs(node: OnnxNode) -> tuple[str, ...]:
     """The inputs of `node`, without those that are left out at the end."""
     count = max((n for n, name in enumerate(node.inputs, 1) if name), default=0)
     return node.inputs[:count]
 
 
-def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
+def with_subgraphs(node: OnnxNode, change: Callable[[OnnxGraph], OnnxGraph]) -> OnnxNode:
     """`node`, with `change` made to its branches or its body."""
-    changed = {k: change(v) for k, v in node.attributes.items() if isinstance(v, Graph)}
+    changed = {k: change(v) for k, v in node.attributes.items() if isinstance(v, OnnxGraph)}
     return replace(node, attributes={**node.attributes, **changed}) if changed else node
 
 
-def loop_header(body: Graph) -> list[tuple[int, ...]]:
+def loop_header(body: OnnxGraph) -> list[tuple[int, ...]]:
     """The shapes of a round's number and condition: scalars, unless the body asks for vectors."""
     return [(1,) if info.shape == (1,) else () for info in body.inputs[:2]]
 
 
-def sort_nodes(nodes: Sequence[Node], given: Collection[str] = ()) -> tuple[Node, ...]:
+def sort_nodes(nodes: Sequence[OnnxNode], given: Collection[str] = ()) -> tuple[OnnxNode, ...]:
     """`nodes` with each after those that it reads, and otherwise in the order that they had."""
     maker: dict[str, int] = {}
     for number, node in enumerate(nodes):

@@ -9,10 +9,10 @@ from typing import Any
 import onnx
 
 from jitnet.errors import ModelError
-from jitnet.graph.ir.graph import Node
+from jitnet.graph.ir.graph import OnnxNode
 
 
-def schema_of(node: Node, opset: int | None = None) -> onnx.defs.OpSchema | None:
+def schema_of(node: OnnxNode, opset: int | None = None) -> onnx.defs.OpSchema | None:
     """What the standard says of the node's type, at its own opset or at another."""
     try:
         return onnx.defs.get_schema(node.op_type, opset or node.opset, node.domain)
@@ -20,7 +20,7 @@ def schema_of(node: Node, opset: int | None = None) -> onnx.defs.OpSchema | None
         return None
 
 
-def without_omitted_outputs(node: Node) -> Node:
+def without_omitted_outputs(node: OnnxNode) -> OnnxNode:
     """`node` without the optional outputs at its end whose names are empty."""
     if not node.outputs or node.outputs[-1] or (schema := schema_of(node)) is None:
         return node
@@ -30,7 +30,7 @@ def without_omitted_outputs(node: Node) -> Node:
     return replace(node, outputs=node.outputs[:count])
 
 
-def check_attribute_types(node: Node, proto: onnx.NodeProto) -> None:
+def check_attribute_types(node: OnnxNode, proto: onnx.NodeProto) -> None:
     """Refuses an attribute of another type than the standard gives it. An integer is a float."""
     wanted = _attribute_types(node.op_type, node.domain, node.opset)
     for attribute in proto.attribute:
@@ -41,12 +41,12 @@ def check_attribute_types(node: Node, proto: onnx.NodeProto) -> None:
 
 @functools.lru_cache(1024)
 def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, str]:
-    schema = schema_of(Node(op_type, (), (), domain=domain, opset=opset))
+    schema = schema_of(OnnxNode(op_type, (), (), domain=domain, opset=opset))
     attributes: dict[str, Any] = schema.attributes if schema else {}
     return {name: x.type.name for name, x in attributes.items()}
 
 
-def attribute_mismatches(node: Node, schema: onnx.defs.OpSchema) -> list[str]:
+def attribute_mismatches(node: OnnxNode, schema: onnx.defs.OpSchema) -> list[str]:
     """Where the node's attributes differ from the standard's."""
     known, given = schema.attributes, node.attributes
     missing = (name for name in known if known[name].required and name not in given)

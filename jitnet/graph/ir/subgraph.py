@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jitnet.graph.analysis import execution_subgraph
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
 
 
-def pruned(graph: Graph, inputs: Iterable[str], outputs: Iterable[str]) -> Graph:
+def pruned(graph: OnnxGraph, inputs: Iterable[str], outputs: Iterable[str]) -> OnnxGraph:
     """The graph from `inputs` to `outputs`, with those of its own inputs that are still needed."""
     part = execution_subgraph(graph, inputs, outputs)
     missing = set(part.missing_inputs)
@@ -21,10 +21,10 @@ def pruned(graph: Graph, inputs: Iterable[str], outputs: Iterable[str]) -> Graph
     constants = {name: array for name, array in graph.constants.items() if name in read}
     given = frozenset(part.inputs)
     nodes = tuple(_without_outputs(node, given) for node in part.nodes)
-    return Graph(nodes, fed, fetched, constants, graph.declared)
+    return OnnxGraph(nodes, fed, fetched, constants, graph.declared)
 
 
-def _without_outputs(node: Node, names: frozenset[str]) -> Node:
+def _without_outputs(node: OnnxNode, names: frozenset[str]) -> OnnxNode:
     """`node`, no longer making those of `names` that are now fed."""
     if names.isdisjoint(node.outputs):
         return node

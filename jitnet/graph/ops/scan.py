@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jitnet.errors import ModelError
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
 
 _SERIALS = itertools.count()  # a node's own name need not be unique
 
 
-def as_loops(node: Node) -> list[Node]:
+def as_loops(node: OnnxNode) -> list[OnnxNode]:
     """The nodes that stand for `node`: itself, unless it is a Scan or a SequenceMap."""
     if node.kind == "SequenceMap":
         return _sequence_map(node, node.attributes["body"])
@@ -21,10 +21,10 @@ def as_loops(node: Node) -> list[Node]:
     return [node]
 
 
-class _Nodes(list[Node]):
+class _Nodes(list[OnnxNode]):
     """Nodes that are being written in the name of `origin`, with fresh names for their results."""
 
-    def __init__(self, origin: Node) -> None:
+    def __init__(self, origin: OnnxNode) -> None:
         self._name = origin.label
 
     def fresh(self) -> str:
@@ -39,18 +39,22 @@ class _Nodes(list[Node]):
         self, kind: str, inputs: Iterable[str], outputs: Iterable[str], **attributes: Any
     ) -> None:
         domain, _, op_type = kind.rpartition("::")
-        self.append(Node(op_type, (*inputs,), (*outputs,), attributes, self._name, domain, 21))
+        self.append(OnnxNode(op_type, (*inputs,), (*outputs,), attributes, self._name, domain, 21))
 
     def as_body(
-        self, counter: str, states: Sequence[TensorInfo], results: Iterable[TensorInfo], like: Graph
-    ) -> Graph:
+        self,
+        counter: str,
+        states: Sequence[TensorInfo],
+        results: Iterable[TensorInfo],
+        like: OnnxGraph,
+    ) -> OnnxGraph:
         """These nodes as the body of a loop with no condition, and with the constants of `like`."""
         going = TensorInfo(self.fresh())
         inputs = TensorInfo(counter), going, *states
-        return Graph(tuple(self), inputs, (going, *results), like.constants)
+        return OnnxGraph(tuple(self), inputs, (going, *results), like.constants)
 
 
-def _steps(node: Node, side: str, count: int) -> list[dict[str, int]]:
+def _steps(node: OnnxNode, side: str, count: int) -> list[dict[str, int]]:
     """For each scanned input or stacked output, along which axis it runs, and which way."""
     axes = node.attributes.get(f"scan_{side}_axes", [0] * count)
     directions = node.attributes.get(f"scan_{side}_directions", [0] * count)
@@ -59,11 +63,11 @@ def _steps(node: Node, side: str, count: int) -> list[dict[str, int]]:
     return [{"axis": axis, "reverse": way} for axis, way in zip(axes, directions, strict=True)]
 
 
-def _miscounted(node: Node) -> ModelError:
+def _miscounted(node: OnnxNode) -> ModelError:
     return ModelError(f"the inputs and outputs of {node} and its body do not agree in number")
 
 
-def _count_states(node: Node, inputs: Sequence[str], body: Graph) -> int:
+def _count_states(node: OnnxNode, inputs: Sequence[str], body: OnnxGraph) -> int:
     scanned: int = node.attributes["num_scan_inputs"]
     states = len(inputs) - scanned
     fits = len(body.inputs) == len(inputs) and len(body.outputs) == len(node.outputs)
@@ -72,7 +76,7 @@ def _count_states(node: Node, inputs: Sequence[str], body: Graph) -> int:
     return states
 
 
-def _scan(node: Node, body: Graph) -> list[Node]:
+def _scan(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
     states = _count_states(node, node.inputs, body)
     scanned, stacked = node.inputs[states:], node.outputs[states:]
     outer, inner = _Nodes(node), _Nodes(node)
@@ -93,7 +97,7 @@ def _scan(node: Node, body: Graph) -> list[Node]:
     return outer
 
 
-def _batched_scan(node: Node, body: Graph) -> list[Node]:
+def _batched_scan(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
     """Opset 8's Scan, whose operands all have a batch axis: a scan inside a scan over it."""
     lengths, *operands = node.inputs or [""]
     states, entry = _count_states(node, operands, body), _Nodes(node)
@@ -107,12 +111,14 @@ def _batched_scan(node: Node, body: Graph) -> list[Node]:
     if lengths:
         outputs[states:] = [entry.add("jitnet::AllSteps", x, inputs[-1]) for x in outputs[states:]]
         operands, inputs = [*operands, lengths], [*inputs, length]
-    one = Graph(tuple(entry), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
-    whole = Node("Scan", (*operands,), node.outputs, {"num_scan_inputs": len(inputs)}, node.label)
+    one = OnnxGraph(tuple(entry), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
+    whole = OnnxNode(
+        "Scan", (*operands,), node.outputs, {"num_scan_inputs": len(inputs)}, node.label
+    )
     return _scan(whole, one)
 
 
-def _sequence_map(node: Node, body: Graph) -> list[Node]:
+def _sequence_map(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
     fits = len(body.inputs) == len(node.inputs) and len(body.outputs) == len(node.outputs)
     if not fits or not node.inputs:
         raise _miscounted(node)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jitnet.compiler.ir.dtypes import FLOAT32, INT64, Array
 from jitnet.errors import ModelError
-from jitnet.graph.ir.graph import Node
+from jitnet.graph.ir.graph import OnnxNode
 from jitnet.graph.ir.values import STRING, is_text
 from jitnet.kernels.lookups import last_positions
 
@@ -33,7 +33,7 @@ _TYPES = {"string": (STRING, "_Unused"), "int64": (INT64, -1), "float": (FLOAT32
 """The types in the names of an encoder's attributes, each with its default value."""
 
 _SERIALS = itertools.count()
-_SPLIT: weakref.WeakKeyDictionary[Node, list[Node]] = weakref.WeakKeyDictionary()
+_SPLIT: weakref.WeakKeyDictionary[OnnxNode, list[OnnxNode]] = weakref.WeakKeyDictionary()
 
 
 class Table(NamedTuple):
@@ -45,7 +45,7 @@ class Table(NamedTuple):
     """The last is for all other keys."""
 
 
-def with_lookups(node: Node) -> list[Node]:
+def with_lookups(node: OnnxNode) -> list[OnnxNode]:
     """The nodes that stand for `node`. Their tables are built once, and live as long as it does."""
     split = _as_lookup if node.kind in _ENCODERS else _beside_lookup
     if node not in _SPLIT and (parts := split(node)):
@@ -53,7 +53,7 @@ def with_lookups(node: Node) -> list[Node]:
     return _SPLIT.get(node, [node])
 
 
-def _as_lookup(node: Node) -> list[Node]:
+def _as_lookup(node: OnnxNode) -> list[OnnxNode]:
     """An encoder as one Lookup. Those that have no `keys` also map their numbers to strings."""
     keys, values = encoder_table(node.attributes)
     if not is_text(keys) and not is_text(values):
@@ -64,7 +64,7 @@ def _as_lookup(node: Node) -> list[Node]:
     return [_lookup(node, node.inputs, node.outputs, *tables)]
 
 
-def _beside_lookup(node: Node) -> list[Node]:
+def _beside_lookup(node: OnnxNode) -> list[OnnxNode]:
     """The node with numbers for its strings, and a Lookup that translates its input or output."""
     textual, numeric = _OF_INPUT.get(node.kind) or _OF_OUTPUT.get(node.kind) or ("", "")
     if not (strings := node.attributes.get(textual)):
@@ -80,14 +80,17 @@ def _beside_lookup(node: Node) -> list[Node]:
 
 
 def _lookup(
-    origin: Node, inputs: tuple[str, ...], outputs: tuple[str, ...], *tables: tuple[Array, Array]
-) -> Node:
+    origin: OnnxNode,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    *tables: tuple[Array, Array],
+) -> OnnxNode:
     """A Lookup, with a table for strings or for numbers, or with one for each."""
     attributes = {
         "of_strings" if is_text(keys) else "of_numbers": Table(last_positions(keys), values)
         for keys, values in tables
     }
-    return Node("Lookup", inputs, outputs, attributes, origin.label, "jitnet")
+    return OnnxNode("Lookup", inputs, outputs, attributes, origin.label, "jitnet")
 
 
 def encoder_table(attributes: Mapping[str, Any]) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ import onnx
 
 from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedError
 from jitnet.graph.io.tensors import is_supported
-from jitnet.graph.ir.graph import Graph, Node, given_inputs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, given_inputs
 from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
 from jitnet.graph.ir.values import is_text
 from jitnet.graph.ops import registry
@@ -38,18 +38,18 @@ _WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 _STRING = onnx.TensorProto.STRING
 
 
-def is_control(node: Node) -> bool:
+def is_control(node: OnnxNode) -> bool:
     """Whether the tracer or the executor runs `node` itself, with no converter."""
     return node.kind in ("If", "Loop")
 
 
-def is_too_new(node: Node) -> bool:
+def is_too_new(node: OnnxNode) -> bool:
     """Whether `node` is of a known domain, at a later opset than any that is supported."""
     return node.opset > NEWEST_OPSETS.get(node.domain, node.opset)
 
 
 @contextmanager
-def blaming(node: Node) -> Iterator[None]:
+def blaming(node: OnnxNode) -> Iterator[None]:
     """Reports what goes wrong in a block as the fault of `node`."""
     try:
         yield
@@ -59,7 +59,7 @@ def blaming(node: Node) -> Iterator[None]:
         raise ModelError(f"{node} is malformed: {type(error).__name__}: {error}") from error
 
 
-def named_results(node: Node, results: Sequence[Any]) -> list[Any]:
+def named_results(node: OnnxNode, results: Sequence[Any]) -> list[Any]:
     """`results`, which must reach to the last output that `node` names."""
     if any(node.outputs[len(results) :]):
         raise ModelError(f"{node} names {len(node.outputs)} outputs; it has {len(results)}")
@@ -79,28 +79,28 @@ class Converters:
                 raise ArgumentError(f"an op cannot stand in for {kind}, which runs subgraphs")
             self._custom[kind] = Converter(op, lenient=True)
 
-    def is_custom(self, node: Node) -> bool:
+    def is_custom(self, node: OnnxNode) -> bool:
         """Whether the user supplied the op for `node`."""
         return node.kind in self._custom
 
-    def find(self, node: Node) -> Converter | None:
+    def find(self, node: OnnxNode) -> Converter | None:
         """How to trace `node`."""
         opset = node.opset if node.domain else max(node.opset, OLDEST_OPSET)
         return self._custom.get(node.kind) or registry.find(node.domain, node.op_type, opset)
 
-    def hosted(self, node: Node) -> Callable[..., Any] | None:
+    def hosted(self, node: OnnxNode) -> Callable[..., Any] | None:
         """The Python function that computes `node` from arrays, if no kernel does."""
         converter = self.find(node)
         function = converter and converter.function
         return function.run if isinstance(function, Hosted) else None
 
-    def parts(self, node: Node) -> list[Node]:
+    def parts(self, node: OnnxNode) -> list[OnnxNode]:
         """The nodes that the executor runs for `node`."""
         if self.is_custom(node):
             return [node]
         return [part for loop in as_loops(node) for part in with_lookups(loop)]
 
-    def makes_text(self, node: Node) -> bool:
+    def makes_text(self, node: OnnxNode) -> bool:
         """Whether `node` or one inside it needs the host, even if all its inputs are numbers."""
         if self.hosted(node) or (node.kind == "Cast" and node.attributes["to"] == _STRING):
             return True
@@ -110,14 +110,14 @@ class Converters:
             for graph in node.subgraphs
         )
 
-    def fits(self, node: Node) -> bool:
+    def fits(self, node: OnnxNode) -> bool:
         """Whether something here takes the inputs and attributes that `node` has."""
         if node.kind in _WITH_SUBGRAPHS or node.kind == "Constant":
             return True
         converter = self.find(node)
         return converter is not None and not any(_mismatches(node, converter))
 
-    def check(self, graph: Graph) -> None:
+    def check(self, graph: OnnxGraph) -> None:
         """Raises one error that lists everything in `graph` that is not supported."""
         problems: defaultdict[str, list[str]] = defaultdict(list)
         for inner in graph.all_graphs():
@@ -132,7 +132,7 @@ class Converters:
                 f"jitnet does not support all that this model uses:{''.join(lines)}"
             )
 
-    def _problems(self, node: Node) -> Iterator[str]:
+    def _problems(self, node: OnnxNode) -> Iterator[str]:
         if is_too_new(node) and not self.is_custom(node):
             newest = NEWEST_OPSETS[node.domain]
             yield f"{node.kind} at opset {node.opset}, newer than the latest supported, {newest}"
@@ -149,7 +149,7 @@ class Converters:
             yield f"the operator {node.kind} at opset {node.opset}"
 
 
-def _is_outdated(node: Node) -> bool:
+def _is_outdated(node: OnnxNode) -> bool:
     """Whether the node's opset precedes the oldest that is supported, and defines it otherwise."""
     if node.opset >= OLDEST_OPSET:
         return False
@@ -161,7 +161,7 @@ def _places(names: list[str]) -> str:
     return f"at {names[0]!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def _unsupported_types(graph: Graph) -> Iterator[tuple[str, str]]:
+def _unsupported_types(graph: OnnxGraph) -> Iterator[tuple[str, str]]:
     types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
     types |= {name: array.dtype for name, array in graph.constants.items()}
     for name, dtype in types.items():
@@ -169,7 +169,7 @@ def _unsupported_types(graph: Graph) -> Iterator[tuple[str, str]]:
             yield name, dtype.name
 
 
-def _mismatches(node: Node, converter: Converter) -> Iterator[str]:
+def _mismatches(node: OnnxNode, converter: Converter) -> Iterator[str]:
     """Where the node's inputs and attributes differ from the converter's parameters."""
     parameters, given = converter.parameters.values(), len(given_inputs(node))
     kinds = {parameter.kind for parameter in parameters}
@@ -185,7 +185,7 @@ def _mismatches(node: Node, converter: Converter) -> Iterator[str]:
             yield f"without its {'attribute' if p.kind == p.KEYWORD_ONLY else 'input'} {p.name!r}"
 
 
-def _unknown_choices(node: Node, converter: Converter) -> Iterator[str]:
+def _unknown_choices(node: OnnxNode, converter: Converter) -> Iterator[str]:
     for name, value in node.attributes.items():
         if name in converter.choices:
             items = value if isinstance(value, list) else [value]
@@ -194,7 +194,7 @@ def _unknown_choices(node: Node, converter: Converter) -> Iterator[str]:
             yield from (f"with {name}={x!r}" for x in odd)
 
 
-def _table_mismatches(node: Node) -> list[str]:
+def _table_mismatches(node: OnnxNode) -> list[str]:
     """What is unknown in a node that holds tables. Those with strings are built now."""
     schema = schema_of(node) if node.domain == ML else None
     if schema and (mismatches := attribute_mismatches(node, schema)):
@@ -204,7 +204,7 @@ def _table_mismatches(node: Node) -> list[str]:
     return []
 
 
-def _control_mismatches(node: Node) -> list[str]:
+def _control_mismatches(node: OnnxNode) -> list[str]:
     """What is unknown in a node with subgraphs. One that is malformed is refused at once."""
     if (schema := schema_of(node)) is None:
         return [f"at opset {node.opset}"]
@@ -220,7 +220,7 @@ def _control_mismatches(node: Node) -> list[str]:
     return []
 
 
-def _is_called_rightly(node: Node, graph: Graph) -> bool:
+def _is_called_rightly(node: OnnxNode, graph: OnnxGraph) -> bool:
     inputs, outputs = len(graph.inputs), len(graph.outputs)
     if node.op_type == "If":
         return len(node.inputs) == 1 and inputs == 0 and outputs >= len(node.outputs)

@@ -14,10 +14,10 @@ from enum import IntEnum
 import numpy as np
 
 from jitnet.compiler.ir.dtypes import Array, is_float
-from jitnet.graph.ir.graph import Graph, Node
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
 from jitnet.graph.ops.contrib.fused import MICROSOFT
 from jitnet.graph.ops.operands import FLOAT_TYPES
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 
 class Role(IntEnum):
@@ -83,14 +83,14 @@ class Use:
         self.readers |= other.readers
 
 
-def uses_of_constants(graph: Graph) -> dict[Identity, Use]:
+def uses_of_constants(graph: OnnxGraph) -> dict[IdentityKey, Use]:
     """How each constant array is used, in `graph` and the graphs in it."""
-    found: defaultdict[Identity, Use] = defaultdict(Use)
+    found: defaultdict[IdentityKey, Use] = defaultdict(Use)
     _follow(graph, Role.OPERAND, found)
     return found
 
 
-def _follow(graph: Graph, role: Role, found: defaultdict[Identity, Use]) -> dict[str, Use]:
+def _follow(graph: OnnxGraph, role: Role, found: defaultdict[IdentityKey, Use]) -> dict[str, Use]:
     """Goes back from the outputs, which have `role`. Returns the uses of what is captured."""
     uses = defaultdict(Use, {info.name: Use(role) for info in graph.outputs})
     for node in reversed(graph.nodes):
@@ -105,11 +105,11 @@ def _follow(graph: Graph, role: Role, found: defaultdict[Identity, Use]) -> dict
             for name, use in _follow(inner, min(after.role, Role.OPERAND), found).items():
                 uses[name].join(use)
     for name, array in graph.constants.items():
-        found[Identity(array)].join(uses[name])
+        found[IdentityKey(array)].join(uses[name])
     return {name: uses[name] for name in graph.captured}
 
 
-def _role(graph: Graph, node: Node, slot: int, result: Role) -> Role:
+def _role(graph: OnnxGraph, node: OnnxNode, slot: int, result: Role) -> Role:
     """What `node` uses its input `slot` as, given the role of its result."""
     if node.kind == "BatchNormalization" and slot >= 3:
         return Role.STATISTIC
@@ -128,7 +128,7 @@ def _role(graph: Graph, node: Node, slot: int, result: Role) -> Role:
     return Role.WEIGHT if slot in _WEIGHT_SLOTS.get(node.kind, ()) else Role.OPERAND
 
 
-def _drops_gradient(node: Node) -> bool:
+def _drops_gradient(node: OnnxNode) -> bool:
     return node.kind == "Cast" and node.attributes.get("to") not in FLOAT_TYPES
 
 

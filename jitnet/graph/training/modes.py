@@ -10,7 +10,7 @@ import jitnet.lang as jl
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import TraceError, UnsupportedError
-from jitnet.graph.ir.graph import Graph, Node, with_subgraphs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, with_subgraphs
 from jitnet.graph.ops.normalization import batch_normalization
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.scan import as_loops
@@ -21,7 +21,9 @@ from jitnet.lang.tracing import current
 SWITCHED = ("BatchNormalization", "Dropout")
 
 
-def in_training(graph: Graph, variables: Mapping[str, Variable], converters: Converters) -> Graph:
+def in_training(
+    graph: OnnxGraph, variables: Mapping[str, Variable], converters: Converters
+) -> OnnxGraph:
     """`graph` with its nodes switched. `variables` are the inputs that they may write to."""
     own, nodes = dict(variables), []
     for node in (part for whole in graph.nodes for part in as_loops(whole)):
@@ -31,21 +33,23 @@ def in_training(graph: Graph, variables: Mapping[str, Variable], converters: Con
     return replace(graph, nodes=tuple(nodes))
 
 
-def _switched(node: Node, variables: Mapping[str, Variable], converters: Converters) -> Node:
+def _switched(
+    node: OnnxNode, variables: Mapping[str, Variable], converters: Converters
+) -> OnnxNode:
     if node.kind not in SWITCHED or converters.is_custom(node):
         return with_subgraphs(node, lambda graph: in_training(graph, variables, converters))
     if node.kind == "BatchNormalization":
         running = [variables.get(name) for name in node.inputs[3:]]
         return replace(node, domain=DOMAIN, attributes={**node.attributes, "running": running})
     settings = {"ratio": node.attributes.get("ratio", 0.5), "boolean": node.opset >= 10}
-    return Node("Dropping", node.inputs[:2], node.outputs, settings, node.name, DOMAIN)
+    return OnnxNode("Dropping", node.inputs[:2], node.outputs, settings, node.name, DOMAIN)
 
 
-def in_evaluation(graph: Graph) -> Graph:
+def in_evaluation(graph: OnnxGraph) -> OnnxGraph:
     """`graph` with the nodes switched back that were exported in training mode."""
     read = {*graph.consumers, *(info.name for info in graph.outputs)}
 
-    def switched(node: Node) -> Node:
+    def switched(node: OnnxNode) -> OnnxNode:
         if node.kind == "BatchNormalization" and read.isdisjoint(node.outputs[1:]):
             attributes = {**node.attributes, "training_mode": 0}
             return replace(node, outputs=node.outputs[:1], attributes=attributes)

@@ -13,7 +13,7 @@ from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import Array, is_float
 from jitnet.eager.variables import Variable
 from jitnet.graph.io.proto import Document, stored_tensors
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, with_subgraphs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
 from jitnet.graph.training.infer_parameters import (
     Role,
     is_parameter,
@@ -23,7 +23,7 @@ from jitnet.graph.training.infer_parameters import (
 from jitnet.graph.training.modes import SWITCHED, in_evaluation
 from jitnet.graph.training.prng_keys import Keys
 from jitnet.graph.training.untying import Untied
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 _VERSION = attrgetter("_version")
 
@@ -53,18 +53,18 @@ class Store:
     """The weights of one loaded file. Models that are pruned from it share them."""
 
     def __init__(
-        self, document: Document, graph: Graph, device: str, trains: bool, untied: list[Untied]
+        self, document: Document, graph: OnnxGraph, device: str, trains: bool, untied: list[Untied]
     ) -> None:
         """Unless it `trains`, only running statistics can change."""
         self.document, self.trains = document, trains
-        self._weights: dict[Identity, Weight] = {}
+        self._weights: dict[IdentityKey, Weight] = {}
         kinds = {node.kind for inner in graph.all_graphs() for node in inner.nodes}
         if trains or "BatchNormalization" in kinds:
             self._find(graph, device, untied)
 
     def weight(self, array: Array) -> Weight | None:
         """What has become of the constant `array`, unless it stays one."""
-        return self._weights.get(Identity(array))
+        return self._weights.get(IdentityKey(array))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Store:
         """Only the Variables can change, so all else is shared."""
@@ -75,10 +75,10 @@ class Store:
         }
         return store
 
-    def _find(self, graph: Graph, device: str, untied: list[Untied]) -> None:
+    def _find(self, graph: OnnxGraph, device: str, untied: list[Untied]) -> None:
         uses, constants = uses_of_constants(graph), _constants(graph)
         tensors = stored_tensors(self.document.proto)
-        stored = {Identity(self.document.array(tensor)): tensor.name for tensor in tensors}
+        stored = {IdentityKey(self.document.array(tensor)): tensor.name for tensor in tensors}
         parameters = []
         for key, (name, own_name, array) in constants.items():
             if key not in stored:  # it could not be saved
@@ -89,18 +89,20 @@ class Store:
             elif role is Role.STATISTIC and is_float(array.dtype):
                 variable = Variable(array, requires_grad=False, device=device)
                 self._weights[key] = Weight(name, variable, is_statistic=True)
-        originals = {Identity(twin): original for twin, original in transposed_copies(parameters)}
-        for key in map(Identity, parameters):
+        originals = {
+            IdentityKey(twin): original for twin, original in transposed_copies(parameters)
+        }
+        for key in map(IdentityKey, parameters):
             name, own_name, array = constants[key]
             aliases = own_name, *filter(None, uses[key].readers)
             if key in originals:
-                original = self._weights[Identity(originals[key])]
+                original = self._weights[IdentityKey(originals[key])]
                 self._weights[key] = replace(original, aliases=aliases, transposed=True)
             else:
                 self._weights[key] = Weight(name, Variable(array, device=device), aliases=aliases)
             drop_pages(array)
         for pair in untied:
-            key, origin = (Identity(self.document.array(tensor)) for tensor in pair)
+            key, origin = (IdentityKey(self.document.array(tensor)) for tensor in pair)
             if key in self._weights:
                 self._weights[key] = replace(self._weights[key], origin=constants[origin].name)
 
@@ -112,15 +114,15 @@ class _Constant(NamedTuple):
     array: Array
 
 
-def _constants(graph: Graph) -> dict[Identity, _Constant]:
+def _constants(graph: OnnxGraph) -> dict[IdentityKey, _Constant]:
     """The constants of `graph` and of the graphs in it, each array once."""
     graphs = list(graph.all_graphs())
     definitions = Counter(name for inner in graphs for name in inner.names)
-    found: dict[Identity, _Constant] = {}
+    found: dict[IdentityKey, _Constant] = {}
     for number, inner in enumerate(graphs):
         for name, array in inner.constants.items():
             distinct = name if definitions[name] == 1 or inner is graph else f"{name}#{number}"
-            found.setdefault(Identity(array), _Constant(distinct, name, array))
+            found.setdefault(IdentityKey(array), _Constant(distinct, name, array))
     return found
 
 
@@ -128,7 +130,7 @@ def _constants(graph: Graph) -> dict[Identity, _Constant]:
 class Lifted:
     """One model's share of a store."""
 
-    original: Graph
+    original: OnnxGraph
     store: Store
 
     @cached_property
@@ -158,20 +160,20 @@ class Lifted:
         return self.store.trains or any(map(_VERSION, self.variables.values()))
 
     @cached_property
-    def graph(self) -> Graph:
+    def graph(self) -> OnnxGraph:
         """The graph in which each Variable is an input."""
         graph = self._without_weights(self.original)
         graph = in_evaluation(graph) if self.store.trains else graph
         fed = (TensorInfo(name, v.dtype, v.shape) for name, v in self.variables.items())
         return replace(graph, inputs=(*graph.inputs, *fed))
 
-    def _without_weights(self, graph: Graph) -> Graph:
+    def _without_weights(self, graph: OnnxGraph) -> OnnxGraph:
         constants, nodes = {}, []
         for name, array in graph.constants.items():
             if (weight := self.store.weight(array)) is None:
                 constants[name] = array
             elif weight.name != name:
                 kind = "Transpose" if weight.transposed else "Identity"
-                nodes.append(Node(kind, (weight.name,), (name,), opset=21))
+                nodes.append(OnnxNode(kind, (weight.name,), (name,), opset=21))
         nodes += (with_subgraphs(node, self._without_weights) for node in graph.nodes)
         return replace(graph, nodes=tuple(nodes), constants=constants)

@@ -16,7 +16,7 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import INT64, Array
 from jitnet.eager.ops.rng import advance, next_key
 from jitnet.eager.variables import Variable
-from jitnet.graph.ir.graph import Graph, Node, TensorInfo, with_subgraphs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
 from jitnet.graph.ops.random import DRAWING
 from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.steps import DOMAIN
@@ -30,7 +30,7 @@ _FRESH, _RUN = "jitnet#key", "jitnet#run"
 class Keys:
     """Makes the inputs that `with_keys` adds to a graph. One that draws nothing needs none."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
         self._sources = frozenset(_sources(graph, {}))
         seeded = _RUN in self._sources
         self._run = Variable(np.array(0, INT64), requires_grad=False) if seeded else None
@@ -44,13 +44,13 @@ class Keys:
         return fed
 
 
-def with_keys(graph: Graph, converters: Converters) -> Graph:
+def with_keys(graph: OnnxGraph, converters: Converters) -> OnnxGraph:
     """`graph` with a key as the first input of each node that draws."""
     keyed = _Keying(converters).graph(graph, {}, ())
     return replace(keyed, inputs=(*graph.inputs, *(TensorInfo(n, INT64) for n in (_FRESH, _RUN))))
 
 
-def _source(node: Node, constants: Mapping[str, Array]) -> str | None:
+def _source(node: OnnxNode, constants: Mapping[str, Array]) -> str | None:
     """The input that the node's key is made from; None if it draws nothing."""
     if node.kind == "Dropout":
         mode = "".join(node.inputs[2:3])
@@ -61,7 +61,7 @@ def _source(node: Node, constants: Mapping[str, Array]) -> str | None:
     return _RUN if "seed" in node.attributes else _FRESH
 
 
-def _sources(graph: Graph, outer: Mapping[str, Array]) -> Iterator[str]:
+def _sources(graph: OnnxGraph, outer: Mapping[str, Array]) -> Iterator[str]:
     constants = {**outer, **graph.constants}
     for node in graph.nodes:
         if source := _source(node, constants):
@@ -73,10 +73,12 @@ def _sources(graph: Graph, outer: Mapping[str, Array]) -> Iterator[str]:
 @dataclass(frozen=True)
 class _Keying:
     converters: Converters
-    sites: dict[Node, int] = field(default_factory=dict)
+    sites: dict[OnnxNode, int] = field(default_factory=dict)
     """A number for each node. A Gradient's body shares its nodes, and so repeats their draws."""
 
-    def graph(self, graph: Graph, outer: Mapping[str, Array], counters: tuple[str, ...]) -> Graph:
+    def graph(
+        self, graph: OnnxGraph, outer: Mapping[str, Array], counters: tuple[str, ...]
+    ) -> OnnxGraph:
         """`counters` name the rounds of the loops around `graph`."""
         constants = {**outer, **graph.constants}
         parts = (part for whole in graph.nodes for part in as_loops(whole))
@@ -84,9 +86,9 @@ class _Keying:
         return replace(graph, nodes=tuple(nodes))
 
     def _nodes(
-        self, node: Node, constants: Mapping[str, Array], counters: tuple[str, ...]
-    ) -> list[Node]:
-        def inner(graph: Graph) -> Graph:
+        self, node: OnnxNode, constants: Mapping[str, Array], counters: tuple[str, ...]
+    ) -> list[OnnxNode]:
+        def inner(graph: OnnxGraph) -> OnnxGraph:
             counter = [graph.inputs[0].name] if node.kind == "Loop" else []
             return self.graph(graph, constants, (*counters, *counter))
 
@@ -97,5 +99,5 @@ class _Keying:
         if source == _RUN:
             [salt] = struct.unpack("<q", struct.pack("<d", node.attributes["seed"]))
         key = f"{_FRESH}{site}"
-        maker = Node("Key", (source, *counters), (key,), {"salt": salt}, node.name, DOMAIN)
+        maker = OnnxNode("Key", (source, *counters), (key,), {"salt": salt}, node.name, DOMAIN)
         return [maker, replace(node, domain=DOMAIN, inputs=(key, *node.inputs))]

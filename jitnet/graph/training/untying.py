@@ -14,10 +14,10 @@ from typing import NamedTuple, TypeAlias
 import onnx
 
 from jitnet.graph.io.proto import Document, nested_nodes, subgraphs
-from jitnet.graph.ir.graph import Graph
+from jitnet.graph.ir.graph import OnnxGraph
 from jitnet.graph.training.infer_parameters import is_parameter, is_uniform, uses_of_constants
 from jitnet.graph.training.named_copies import add_initializer
-from jitnet.utils.identity import Identity
+from jitnet.utils.identity import IdentityKey
 
 _Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
@@ -40,7 +40,7 @@ class _Use(NamedTuple):
     slots: list[int]
 
 
-def untie(document: Document, graph: Graph) -> list[Untied]:
+def untie(document: Document, graph: OnnxGraph) -> list[Untied]:
     """Unties the uniform parameters of `document`, in place. `graph` is what it reads as now."""
     roles, untied = uses_of_constants(graph), list[Untied]()
     bodies = list(_bodies(document.proto))
@@ -52,7 +52,7 @@ def untie(document: Document, graph: Graph) -> list[Untied]:
             if not editor.is_shared(name):
                 continue
             array = document.array(tensor)
-            role = roles[Identity(array)].role
+            role = roles[IdentityKey(array)].role
             if is_parameter(array, role, constant is None) and is_uniform(array):
                 untied += (Untied(copy, tensor) for copy in editor.untie(name, tensor, constant))
     return untied

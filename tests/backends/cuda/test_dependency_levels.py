@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.compiler.passes import dependency_levels, hoist_checks
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
 from jitnet.runtime.devices import backend_of
 
@@ -98,7 +98,7 @@ def test_independent_work_does_not_all_come_alive_at_once():
 
     with mock.patch.object(dependency_levels, "_ROOM", size := whole(32, 32).nbytes):
         [plan] = plans_of(jn.jit(sums), on_gpu(whole(32, 32)))
-    assert plan.placement(Sizes(())).arena <= 4 * size
+    assert plan.placement(ShapeEnv(())).arena <= 4 * size
 
 
 def test_a_long_step_checks_its_inputs_first_and_commits_nothing_if_they_fail():

@@ -12,7 +12,7 @@ from jitnet.runtime.devices import backend_of
 
 @pytest.fixture(autouse=True)
 def tiny_cache(monkeypatch):
-    monkeypatch.setattr(backend_of("cpu").habits, "cache", 1 << 10)
+    monkeypatch.setattr(backend_of("cpu").cost_model, "cache", 1 << 10)
 
 
 def layers(x, w):

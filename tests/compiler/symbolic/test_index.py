@@ -12,7 +12,7 @@ from jitnet.compiler.ir.expr import FALSE, TRUE, ZERO, Apply, Const, Poly, Symbo
 from jitnet.compiler.ir.printer import show
 from jitnet.compiler.symbolic import bounds_checks, build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
-from jitnet.compiler.symbolic.shape_env import Guards
+from jitnet.compiler.symbolic.shape_env import ShapeGuards
 
 N, M, SHIFT = Symbol(0, 1), Symbol(1, 1), Symbol(2, 0)
 SYMBOL_VALUES = [(1, 1, 0), (2, 3, 5), (3, 2, 1), (4, 1, 2), (1, 4, 0), (5, 3, 7)]
@@ -171,7 +171,10 @@ def test_ranges_hold_every_value(space):
     expr = built(formula)
     note(show(expr))
     (low, high), proved = intervals.interval(expr), intervals.nonnegative(expr)
-    least, most = intervals.extreme(expr, upper=False), intervals.extreme(expr, upper=True)
+    least, most = (
+        intervals.symbolic_bound(expr, upper=False),
+        intervals.symbolic_bound(expr, upper=True),
+    )
     for point in space.points():
         number = value(formula, point)
         assert low <= number <= high
@@ -183,7 +186,7 @@ def test_ranges_hold_every_value(space):
 @for_all_spaces
 def test_a_read_is_in_range_wherever_its_guards_and_its_check_hold(space):
     formula, size, present = space.formula(2), space.pick(*POSITIVE), space.pick(*SYMBOL_VALUES)
-    guards = Guards(list(present))
+    guards = ShapeGuards(list(present))
     check = bounds_checks.unproven([built(formula)], [size], guards)
     for point in space.points():
         if all(value(condition, point) for condition in guards.conditions):

@@ -6,7 +6,7 @@ from devices import counted, gpu, needs_gpu, normal
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.eager.jit.graph_breaks import through_host
+from jitnet.eager.jit.graph_breaks import host_callback
 
 
 def doubled(arrays):
@@ -22,7 +22,7 @@ def step_of(net, function=doubled, rounds=1):
             optimizer.zero_grad()
             y = net(x)
             (y * y).mean().backward()
-            changed = through_host(function, [p.grad for p in net.parameters()])
+            changed = host_callback(function, [p.grad for p in net.parameters()])
             for parameter, gradient in zip(net.parameters(), changed, strict=True):
                 parameter.grad = gradient
             optimizer.step()
@@ -70,7 +70,7 @@ def test_steps_on_a_gpu_until_they_are_replayed():
 
 def test_storage_on_a_gpu_goes_by_way_of_the_host():
     x = normal(8)
-    function = jn.jit(lambda x: through_host(doubled, [x + 1])[0] - x)
+    function = jn.jit(lambda x: host_callback(doubled, [x + 1])[0] - x)
     result = function(jn.tensor(x, device=gpu()))
     assert result.device == gpu()
     np.testing.assert_array_equal(result.numpy(), 2 * (x + 1) - x)
@@ -78,7 +78,7 @@ def test_storage_on_a_gpu_goes_by_way_of_the_host():
 
 def test_the_host_is_called_once_a_call_and_never_while_tracing():
     calls = []
-    function = jn.jit(lambda x: through_host(lambda a: calls.append(a[0].shape) or a, [x + 1]))
+    function = jn.jit(lambda x: host_callback(lambda a: calls.append(a[0].shape) or a, [x + 1]))
     jn.explain(function, jn.zeros(2, device="reference"))
     for length in (2, 2, 3, 4):
         function(jn.zeros(length, device="reference"))
@@ -89,7 +89,7 @@ def test_nothing_is_computed_on_both_sides():
     @jn.jit
     def function(x, w):
         product = x @ w
-        return product + through_host(doubled, [product.sum()])[0]
+        return product + host_callback(doubled, [product.sum()])[0]
 
     operands = [jn.tensor(normal(16, 16), device="reference") for _ in range(2)]
     kernels = jn.explain(function, *operands)
@@ -104,7 +104,7 @@ def test_nothing_is_computed_on_both_sides():
 def test_a_loop_before_the_call_is_differentiated_after_it():
     def function(x):
         y = jn.op(lambda x: jl.loop(3, x, lambda _, state: state * state))(x)
-        return (y * through_host(doubled, [y])[0]).sum()
+        return (y * host_callback(doubled, [y])[0]).sum()
 
     x = np.float32([0.9, 1.1])
     slope = jn.jit(jn.grad(function))(jn.tensor(x, device="reference"))
@@ -125,6 +125,6 @@ def test_a_step_whose_host_call_raises_commits_nothing():
 
 
 def test_a_loop_cannot_call_the_host():
-    looped = jn.op(lambda x: jl.loop(3, x, lambda _, state: through_host(doubled, [state])[0]))
+    looped = jn.op(lambda x: jl.loop(3, x, lambda _, state: host_callback(doubled, [state])[0]))
     with pytest.raises(jn.TraceError, match=r"inside jl\.loop"):
         looped(normal(2))

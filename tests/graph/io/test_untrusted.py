@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import pytest
 from fuzzing.mutations import capped
-from graph.test_files import saved_with_external
-from graph.test_layerlists import X as IMAGE
-from graph.test_layerlists import described, layer
+from graph.io.test_loader import saved_with_external
+from graph.io.test_ppljs import X as IMAGE
+from graph.io.test_ppljs import described, layer
 from onnx import helper
 from onnx_models import assert_same, graph_model, node_model, normal
 from onnx_texts import parsed_with

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graph.test_layerlists import described, layer
+from graph.io.test_ppljs import described, layer
 from onnx import helper, numpy_helper
 from onnx_models import graph_model, normal
 

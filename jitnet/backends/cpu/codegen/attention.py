@@ -15,7 +15,13 @@ from jitnet.backends.cpu.codegen import gemm_config, vectorize
 from jitnet.backends.cpu.codegen.emitter import TaskWriter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis.attention import PEAK, TOTAL, Attention, attention_of, peeled
+from jitnet.compiler.analysis.attention import (
+    ROW_MAX,
+    ROW_SUM,
+    Attention,
+    match_attention,
+    strip_masks,
+)
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
@@ -46,7 +52,7 @@ peak = peak + 0.0 * total"""
 
 def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid] | None:
     """The writer that holds the source, and the grid of tasks; None unless this is attention."""
-    if (whole := attention_of(kernel)) is None:
+    if (whole := match_attention(kernel)) is None:
         return None
     options = [axis for axis in whole.queries if can_store_across(kernel, axis)]
     if (query := max(options, key=lambda axis: estimate(axis.extent), default=None)) is None:
@@ -98,7 +104,7 @@ class _AttentionWriter(TaskWriter):
         mixing, key = self._whole.mixing, self._key
         *outer, column = mixing.columns
         width = const(math.gcd(*polynomials.terms(column.extent).values(), _STRIP))
-        strip, lane = map(index.variable, (index.quotient(column.extent, width), width))
+        strip, lane = map(index.variable, (index.floordiv(column.extent, width), width))
         self.pointers[_VALUES] = self.function.temporary(
             "values", FLOAT32, _length([key, *mixing.columns])
         )
@@ -106,7 +112,7 @@ class _AttentionWriter(TaskWriter):
         place = Load(_VALUES, (_flat([*outer, strip, key, lane]),), TRUE)
         axes = [axis for axis in (key, *outer, strip, lane) if isinstance(axis, Var)]
         self._copy(value, place, axes, estimate(width))
-        parts = index.quotient(column, width), index.residue(column, width)
+        parts = index.floordiv(column, width), index.mod(column, width)
         return substitute([place], dict(zip((strip, lane), parts, strict=True)))[0]
 
     def _copy_queries(self) -> Load:
@@ -122,7 +128,7 @@ class _AttentionWriter(TaskWriter):
         """How many keys the panel needs: under a causal mask, those that its last query sees."""
         query, key, count = self._query, self._key, self._key.extent
         start = self.bound(self._first, query.extent)
-        for gap in (condition.args[0] for condition in peeled(self._whole.score)[0]):
+        for gap in (condition.args[0] for condition in strip_masks(self._whole.score)[0]):
             if (polynomials.stride(gap, query), polynomials.stride(gap, key)) == (ONE, const(-1)):
                 [reach] = substitute([gap], {query: add(start, self._width), key: ZERO})
                 count = index.minimum(count, index.maximum(reach, ONE))
@@ -148,9 +154,9 @@ class _AttentionWriter(TaskWriter):
         words = {"scores": self.pointers[_SCORES], "keys": self.operand(seen.extent)}
         self.function.lines(_SOFTMAX.format(first=self._first, width=self._width, **words))
         block = self.function.blocks[-1]
-        block.bound |= {PEAK, TOTAL}
-        block.values |= {PEAK: "peak", TOTAL: "total"}
-        block.lanes |= dict.fromkeys((PEAK, TOTAL), block.lanes[self._query])
+        block.bound |= {ROW_MAX, ROW_SUM}
+        block.values |= {ROW_MAX: "peak", ROW_SUM: "total"}
+        block.lanes |= dict.fromkeys((ROW_MAX, ROW_SUM), block.lanes[self._query])
 
     def _mix(self, kernel: Kernel, values: Expr, seen: Var) -> None:
         mixing, factor, zero = self._whole.mixing, self._whole.factor, const(0, FLOAT32)

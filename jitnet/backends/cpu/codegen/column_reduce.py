@@ -31,7 +31,7 @@ def banded(kernel: Kernel) -> Kernel:
         case [*outer, column], [store], [Reduce(over=(row,)) as total] if store.value is total:
             is_plain = store.mask is TRUE and not (store.combine or kernel.ordered)
             if is_plain and total.free >= {*kernel.axes} and _suits(total.body, row, column):
-                band = Var(next(serials), index.covering(row.extent, BAND))
+                band = Var(next(serials), index.ceildiv(row.extent, BAND))
                 stores = (replace(store, value=_merged(total, band, store)),)
                 return replace(kernel, axes=(*outer, band, column), stores=stores, ordered=(band,))
     return kernel

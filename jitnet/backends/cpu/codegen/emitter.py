@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from jitnet.backends.codegen.emitter import Writer
+from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
 from jitnet.backends.codegen.vectorization import can_span
 from jitnet.backends.cpu.codegen import vectorize as lanes
@@ -19,7 +19,7 @@ from jitnet.compiler.symbolic.polynomials import add
 from jitnet.compiler.symbolic.shape_env import estimate
 
 
-class TaskWriter(Writer):
+class TaskWriter(Emitter):
     """Writes the function that runs one task of a kernel."""
 
     def __init__(self, kernel: Kernel, roots: Sequence[Expr], target: Target) -> None:

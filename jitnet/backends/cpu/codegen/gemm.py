@@ -14,7 +14,7 @@ from jitnet.backends.cpu.codegen.emitter import TaskWriter
 from jitnet.backends.cpu.codegen.gemm_config import Tiling
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.backends.protocol import Packed
+from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Load, Reduce, Var, const, loads, serials
@@ -37,7 +37,7 @@ def schedule(kernel: Kernel, whole: Contraction, target: Target) -> tuple[TaskWr
         return None
     writer = _Product(kernel, tiling, target).write()
     steps = product(axis.extent for axis in (*kernel.axes, *whole.depth))
-    return writer, writer.grid(index.quotient(steps, const(4)))
+    return writer, writer.grid(index.floordiv(steps, const(4)))
 
 
 class _TileWriter(TaskWriter):
@@ -53,7 +53,7 @@ class _TileWriter(TaskWriter):
         if count == 1 or inner or not (is_short and index.is_multiple(var.extent, count)):
             return super()._reduce(total, own)
         sums = [function.assign("total", self._nothing(total, 1)) for _ in range(count)]
-        turn = Var(next(serials), index.quotient(var.extent, const(count)))
+        turn = Var(next(serials), index.floordiv(var.extent, const(count)))
         with self.over(turn, "k"):
             for number, into in enumerate(sums):
                 self.expect(term := substitute([total.body], {var: add(mul(turn, count), number)}))
@@ -117,7 +117,7 @@ class _Product:
         column, width = self._tiling.column, self._tiling.width
         is_along = all(vectorize.access_cost(x.index[0], column) < 1 for x in loads(whole.right))
         size = index.maximum(mul(self._length, width * self._panel.dtype.itemsize), ONE)
-        fitting = index.maximum(index.quotient(const(_GROUP_BYTES), size), ONE)
+        fitting = index.maximum(index.floordiv(const(_GROUP_BYTES), size), ONE)
         group = mul(index.minimum(fitting, const(_MOST_PANELS)) if is_along else ONE, width)
         scratch = writer.scratch(self._panel, "panels", mul(self._pitch, group))
         (start, stop), step = bounds, writer.operand(group)
@@ -156,13 +156,13 @@ class _Product:
         """Points at this panel of the weights, and has the next one fetched while it is in use."""
         writer, function, whole = self._writer, self._writer.function, self._whole
         column, width, dtype = self._tiling.column, self._tiling.width, self._panel.dtype
-        panels = index.variable(index.covering(column.extent, width))
+        panels = index.variable(index.ceildiv(column.extent, width))
         lane = index.variable(const(width))
         wanted = index.minimum(add(mul(panels, width), lane), add(column.extent, -1))
         outer = [var for var in (*self._kernel.counters, *self._outer) if var in whole.right.free]
         [body] = substitute([self._packed], {column: wanted})
         table = function.pointer(
-            Packed((*outer, panels, *whole.depth, lane), body), dtype, "weights"
+            PackedConstant((*outer, panels, *whole.depth, lane), body), dtype, "weights"
         )
         sizes = [*(axis.extent for axis in outer), build.extent(panels), self._length, const(width)]
         start = index.offset(outer, index.strides(sizes)[: len(outer)])

@@ -59,7 +59,7 @@ def _for_bytes(whole: Contraction, target: Target) -> str | None:
             return "vnni512"
         case 32, _ if target.has("avxvnni"):
             return "vnni256"
-        case 32, Load(source) if target.has("avx2") and source.has_seven_bits:
+        case 32, Load(source) if target.has("avx2") and source.is_reduced_range:
             return "add_fours"
     return None
 

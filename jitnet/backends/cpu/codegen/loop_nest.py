@@ -11,7 +11,7 @@ from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpos
 from jitnet.backends.cpu.codegen.emitter import TaskWriter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.backends.protocol import Packed
+from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.constants import is_constant
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, const, variables, walk
@@ -64,16 +64,19 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
     return writer, writer.grid(_work(kernel))
 
 
-def _tabulated(kernel: Kernel) -> tuple[Kernel, dict[Buffer, Packed]]:
+def _tabulated(kernel: Kernel) -> tuple[Kernel, dict[Buffer, PackedConstant]]:
     """`kernel`, reading each inner reduction of constants from a table that is made once."""
-    tables: dict[Buffer, Packed] = {}
+    tables: dict[Buffer, PackedConstant] = {}
     reads: dict[Expr, Expr] = {}
     for total in loops.inner_loops(kernel)[:-1]:
         axes = [var for var in variables(total) if isinstance(var.extent, Const)]
         if isinstance(total, Reduce) and is_constant(total, axes):
             buffer = Buffer(-1 - len(tables), total.dtype)
             offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
-            tables[buffer], reads[total] = Packed(tuple(axes), total), Load(buffer, (offset,), TRUE)
+            tables[buffer], reads[total] = (
+                PackedConstant(tuple(axes), total),
+                Load(buffer, (offset,), TRUE),
+            )
     return kernel.with_roots(rewrite(kernel.roots, done=reads)) if reads else kernel, tables
 
 

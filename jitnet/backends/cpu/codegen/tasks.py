@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitnet.compiler.ir.expr import Expr
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 _LEAST_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
 _TASKS_A_THREAD = 8
@@ -35,11 +35,11 @@ class Grid:
     work: Expr
     """In simple operations."""
 
-    def waves(self, sizes: Sizes) -> int:
+    def waves(self, sizes: ShapeEnv) -> int:
         """In how many goes the tasks run, so that a long kernel can be interrupted."""
         return min(max(int(sizes[self.work]) // _WAVE, 1), _MOST_WAVES)
 
-    def blocks(self, sizes: Sizes, threads: int) -> list[tuple[int, int, int]]:
+    def blocks(self, sizes: ShapeEnv, threads: int) -> list[tuple[int, int, int]]:
         """For each axis: its length, the length of a block, and the number of blocks."""
         wave = _TASKS_A_THREAD * threads if threads > 1 else 1
         wanted = max(1, min(sizes[self.work] // _LEAST_WORK, wave * self.waves(sizes)))
@@ -57,7 +57,7 @@ class Grid:
         return blocks
 
     @staticmethod
-    def _for_cache(axis: Axis, sizes: Sizes) -> int:
+    def _for_cache(axis: Axis, sizes: ShapeEnv) -> int:
         if axis.footprint is None:
             return 1
         most = max(axis.budget // max(sizes[axis.footprint], 1), _FEWEST_STEPS * axis.step)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from jitnet.backends.llvm.tiles import Argument, Form, elementwise, intrinsic
+from jitnet.backends.llvm.tiles import Argument, TileType, elementwise, intrinsic
 from jitnet.backends.llvm.vectors import Vector, bits, call, vector_type
 
 
 @intrinsic(lambda pointer: pointer.form._replace(dtype="i32*"))
-def as_words(_: Form, pointer: Argument) -> list[Vector]:
+def as_words(_: TileType, pointer: Argument) -> list[Vector]:
     """`as_words(p)`: the same address, for reading words."""
     return pointer.rows
 

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import functools
 
-from jitnet.backends.llvm.tiles import Argument, Form, intrinsic
+from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
 from jitnet.backends.llvm.transcendental import faded
 from jitnet.backends.llvm.vectors import Vector
 
 
 @intrinsic(lambda peak, scores: peak.form)
-def raised(form: Form, peak: Argument, scores: Argument) -> list[Vector]:
+def raised(form: TileType, peak: Argument, scores: Argument) -> list[Vector]:
     """`raised(peak, scores)`: the greatest in each lane. NaN is passed over."""
     rows = scores.spread(form._replace(rows=scores.form.rows))
     return [functools.reduce(lambda top, row: (row > top).select(row, top), rows, peak.scalar)]
 
 
 @intrinsic(lambda total, powers: total.form)
-def added(_: Form, total: Argument, powers: Argument) -> list[Vector]:
+def added(_: TileType, total: Argument, powers: Argument) -> list[Vector]:
     """`added(total, powers)`: `total`, with all rows added."""
     return [total.scalar + functools.reduce(Vector.__add__, powers.rows)]
 
 
 @intrinsic(lambda gaps: gaps.form)
-def powers_of(_: Form, gaps: Argument) -> list[Vector]:
+def powers_of(_: TileType, gaps: Argument) -> list[Vector]:
     """`powers_of(gaps)`: `exp` of numbers that are at most zero.
 
     The tile has two rows. They go through it as one, so that their long chains overlap.

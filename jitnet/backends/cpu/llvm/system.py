@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.llvm.tiles import Argument, Form, define
+from jitnet.backends.llvm.tiles import Argument, TileType, define
 from jitnet.backends.llvm.vectors import I32, I64, Vector, call
 
 
@@ -16,12 +16,12 @@ def _primitive(result: str | None) -> Callable[[Callable[..., Any]], Any]:
     """Defines a function of int64s from its lowering, which takes a builder and LLVM values."""
 
     def register(lower: Any) -> Any:
-        def emit(form: Form | None, *args: Argument) -> list[Vector]:
+        def emit(form: TileType | None, *args: Argument) -> list[Vector]:
             builder = args[0].builder
             value = lower(builder, *(arg.scalar.value for arg in args))
             return [Vector(builder, value, form.dtype)] if form else []
 
-        return define(lower.__name__, lambda *_: Form(result) if result else None, emit)
+        return define(lower.__name__, lambda *_: TileType(result) if result else None, emit)
 
     return register
 

@@ -17,7 +17,7 @@ from jitnet.backends.cpu.llvm import (
 from jitnet.backends.cpu.runtime import opcodes
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.llvm import numba_frontend, tiles
-from jitnet.backends.llvm.tiles import Argument, Form
+from jitnet.backends.llvm.tiles import Argument, TileType
 from jitnet.backends.llvm.vectors import I64, Vector, call
 
 _RUNNER_FUNCTIONS = ("perform", "work", "launch", "run", "serve")
@@ -61,7 +61,7 @@ def _runner_modules(triple: str) -> list[Any]:
     for name in _RUNNER_FUNCTIONS:
         function = types.FunctionType(getattr(runner, name).__code__, scope)
         arity = function.__code__.co_argcount
-        module, lowered = numba_frontend.lower(function, [Form("i64")] * arity, triple)
+        module, lowered = numba_frontend.lower(function, [TileType("i64")] * arity, triple)
         builder = _entry(module, f"jitnet_{name}", arity)
         builder.ret(builder.load(numba_frontend.forward(builder, lowered, builder.function.args)))
         modules.append(module)
@@ -71,11 +71,11 @@ def _runner_modules(triple: str) -> list[Any]:
 
 @functools.cache
 def _linked(symbol: str) -> Any:
-    def emit(_: Form, *args: Argument) -> list[Vector]:
+    def emit(_: TileType, *args: Argument) -> list[Vector]:
         first = args[0].scalar
         return [first.like(call(first.builder, symbol, I64, *(arg.scalar.value for arg in args)))]
 
-    return tiles.define(symbol, lambda *_: Form("i64"), emit)
+    return tiles.define(symbol, lambda *_: TileType("i64"), emit)
 
 
 def _optimised(source: str, target: Target) -> tuple[Any, Any]:

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 
 from jitnet.backends.llvm import arithmetic
 from jitnet.backends.llvm.memory import moved
-from jitnet.backends.llvm.tiles import Argument, Form, intrinsic
+from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
 from jitnet.backends.llvm.vectors import Vector, vector_type
 
 
-def _form(pointer: Argument, lanes: Argument) -> Form:
-    return Form(pointer.form.dtype[:-1], pointer.form.rows, lanes.literal)
+def _form(pointer: Argument, lanes: Argument) -> TileType:
+    return TileType(pointer.form.dtype[:-1], pointer.form.rows, lanes.literal)
 
 
 def _blocks(
@@ -52,7 +52,12 @@ def _turned(four: Sequence[Vector]) -> list[Vector]:
 
 @intrinsic(lambda pointer, _, lanes, *rest: _form(pointer, lanes))
 def load_turned(
-    form: Form, pointer: Argument, offset: Argument, _: Argument, count: Argument, stride: Argument
+    form: TileType,
+    pointer: Argument,
+    offset: Argument,
+    _: Argument,
+    count: Argument,
+    stride: Argument,
 ) -> list[Vector]:
     """`load_turned(p, offset, lanes, count, stride)`: `load`, if the rows of `p` are neighbours."""
     kind, rows = vector_type(form.dtype, 4), dict[int, Vector]()

@@ -14,17 +14,25 @@ import numpy as np
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.runtime import opcodes as w
 from jitnet.backends.cpu.runtime.threads import Pool
-from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Script, Steps
+from jitnet.backends.protocol import (
+    ARENA,
+    Address,
+    CommandList,
+    LaunchCommand,
+    LoopCommand,
+    ScheduledKernel,
+    Steps,
+)
 from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import Expr
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 _DATA_POINTER = object.__basicsize__  # where numpy's C struct keeps it; quicker than `.ctypes`
 
 
 @dataclass(frozen=True, eq=False)
-class CpuRoutine(Routine):
+class CpuRoutine(ScheduledKernel):
     """A routine, with what the host works out for it."""
 
     grid: Grid
@@ -35,7 +43,7 @@ class CpuRoutine(Routine):
         axes = (size for axis in self.grid.axes for size in (axis.length, axis.footprint) if size)
         return *self.scratch, *self.uniforms, self.grid.work, *axes
 
-    def filled(self, sizes: Sizes, threads: int) -> tuple[Array, int]:
+    def filled(self, sizes: ShapeEnv, threads: int) -> tuple[Array, int]:
         """The words for a template's blanks, and the bytes of scratch that a thread needs.
 
         Most kernels do not depend on the size that has changed, so the last answer is kept.
@@ -60,7 +68,7 @@ def _rounded(size: int) -> int:
 class Template:
     """A script's words, with blanks for those that follow from the sizes."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: CommandList) -> None:
         self.script = script  # it holds the code and the constants that the words point at
         self.spare, self.arguments = w.SLOTS + script.slots, 0
         self.faults: dict[int, tuple[str, ...]] = {}
@@ -77,12 +85,12 @@ class Template:
 
     def _add(self, steps: Steps) -> None:
         for step in steps:
-            if isinstance(step, Call):
+            if isinstance(step, LaunchCommand):
                 self._call(step)
             else:
                 self._rounds(step)
 
-    def _rounds(self, loop: Rounds) -> None:
+    def _rounds(self, loop: LoopCommand) -> None:
         words, counter = self._words, w.SLOTS + loop.counter
         words += w.SET, counter, w.ZERO, 0
         top = len(words)
@@ -106,7 +114,7 @@ class Template:
         self._words += w.BRANCH, slot, self.spare, 0
         return len(self._words) - 1
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: LaunchCommand) -> None:
         routine, start = call.routine, len(self._words)
         assert isinstance(routine, CpuRoutine)
         arguments = [
@@ -134,7 +142,7 @@ class Template:
 class Program:
     """A template filled in for some sizes and one pool of threads."""
 
-    def __init__(self, template: Template, sizes: Sizes, pool: Pool) -> None:
+    def __init__(self, template: Template, sizes: ShapeEnv, pool: Pool) -> None:
         self.pool, self.table = pool, template.words.copy()
         most_tasks = most_scratch = 0
         for owner, places in template.blanks.items():

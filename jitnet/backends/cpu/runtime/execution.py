@@ -17,7 +17,7 @@ from jitnet.backends.cpu.runtime.assembler import Program, Template
 from jitnet.backends.protocol import ARENA
 from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
 
 _STATE = struct.Struct(f"{w.FAULT + 1}q")
@@ -45,7 +45,7 @@ def _entries(runner: Any) -> tuple[Any, Any]:
 class Execution:
     """Runs one script. Each call has a workspace to itself."""
 
-    def __init__(self, template: Template, sizes: Sizes) -> None:
+    def __init__(self, template: Template, sizes: ShapeEnv) -> None:
         self._template, self._sizes, script = template, sizes, template.script
         self._run, self._serve = _entries(script.support[0])
         self._program = Program(template, sizes, threads.pool())

@@ -59,7 +59,7 @@ def vector_bytes(found: Sequence[Load], var: Var | None) -> int:
 def vector_shape(loops: Sequence[Var], lanes: int = 1) -> list[Expr]:
     """The lengths of `loops`, when the last takes `lanes` steps at once."""
     shape = [index.maximum(var.extent, ZERO) for var in loops]
-    return [*shape[:-1], *(index.covering(length, lanes) for length in shape[-1:])]
+    return [*shape[:-1], *(index.ceildiv(length, lanes) for length in shape[-1:])]
 
 
 def vectors(loops: Sequence[Var], lanes: int = 1) -> Expr:

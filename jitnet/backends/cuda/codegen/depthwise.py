@@ -116,10 +116,10 @@ def _neighbours(place: Var, taps: int, vectors: int) -> int:
 
 
 def _written(kernel: Kernel, place: Var, count: int, lanes: int) -> ThreadWriter | None:
-    tile = Var(next(serials), index.covering(place.extent, count))
+    tile = Var(next(serials), index.ceildiv(place.extent, count))
     axes = [tile if axis is place else axis for axis in kernel.axes]
     threads = coalescing.vectors(axes, lanes)
-    writer = ThreadWriter(kernel, _THREADS, index.covering(threads, _THREADS))
+    writer = ThreadWriter(kernel, _THREADS, index.ceildiv(threads, _THREADS))
     writer.leave_unless_below(number := add(mul(writer.block, _THREADS), writer.thread), threads)
     values = writer.position("i", axes, number, lanes)
     last = add(place.extent, -count)  # where the last tile steps back to

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from jitnet.backends.codegen.emitter import Writer
+from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
 from jitnet.backends.cuda.codegen import coalescing, fast_math
 from jitnet.compiler.ir.dtypes import DType
@@ -15,10 +15,10 @@ from jitnet.compiler.ir.expr import (
     TRUE,
     ZERO,
     Apply,
+    Carry,
     Const,
     Expr,
     Source,
-    State,
     Var,
     const,
     serials,
@@ -29,7 +29,7 @@ from jitnet.compiler.symbolic.polynomials import Terms, add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 
 
-class ThreadWriter(Writer):
+class ThreadWriter(Emitter):
     """Positions are expressions of the thread and its block, which replace a kernel's own loops."""
 
     own_parameters: tuple[str, ...] = "thread", "block"
@@ -80,12 +80,12 @@ class ThreadWriter(Writer):
         block.lanes[var] = Lanes(var, count, real)
         return var
 
-    def tile(self, stem: str, text: str, dtype: DType, like: Expr) -> State:
+    def tile(self, stem: str, text: str, dtype: DType, like: Expr) -> Carry:
         """A value of the innermost block, with the rows and lanes that `like` has."""
         function, block, state = (
             self.function,
             self.function.blocks[-1],
-            State(next(serials), dtype),
+            Carry(next(serials), dtype),
         )
         block.bound.add(state)
         block.values[state] = text if text.isidentifier() else function.assign(stem, text)

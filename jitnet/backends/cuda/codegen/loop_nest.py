@@ -69,7 +69,7 @@ class _TeamWriter(ThreadWriter):
 
     def __init__(self, kernel: Kernel, team: thread_groups.Team, rows: Sequence[Var]) -> None:
         count, together = coalescing.vectors(rows, team.lanes), team.threads // team.size
-        super().__init__(kernel, team.threads, index.covering(count, together))
+        super().__init__(kernel, team.threads, index.ceildiv(count, together))
         self._team = team
         self._tiles: dict[Expr, tuple[int, int]] = {}
         """The reductions over a tile that the thread holds, each with the tile's shape."""
@@ -150,7 +150,7 @@ class _TeamWriter(ThreadWriter):
     def _share(self, nest: Sequence[Var], lanes: int) -> Iterator[dict[Expr, Expr]]:
         """A loop over this member's part of `nest`, which gives the values of its variables."""
         size, count = self._team.size, coalescing.vectors(nest, lanes)
-        step = Var(next(serials), index.covering(sub(count, self._member), size))
+        step = Var(next(serials), index.ceildiv(sub(count, self._member), size))
         with self.loop(step, self.function.fresh("step")):
             yield self.position("k", nest, add(mul(step, size), self._member), lanes)
 

@@ -83,9 +83,9 @@ def _row_and_column(store: Store, lines: Sequence[Var]) -> tuple[Expr, Expr]:
 def _by_warps(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
     """Each thread of a warp looks at one update. Then all apply them, a row at a time."""
     [store], width = unchecked(kernel).stores, coalescing.vectors(lines)
-    shape = owner.extent, index.covering(width, WARP), const(WARP)
+    shape = owner.extent, index.ceildiv(width, WARP), const(WARP)
     count = polynomials.product(shape)
-    writer = ThreadWriter(kernel, _THREADS, index.covering(count, _THREADS))
+    writer = ThreadWriter(kernel, _THREADS, index.ceildiv(count, _THREADS))
     writer.settings["RESIDENT"] = _RESIDENT
     function, number = writer.function, add(mul(writer.block, _THREADS), writer.thread)
     writer.leave_unless_below(number, count)
@@ -93,7 +93,7 @@ def _by_warps(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
     own, warp, member = (writer.named("i", digit, length) for digit, length in digits)
     line, (row, column) = add(mul(warp, WARP), member), _row_and_column(store, lines)
     pending, is_real = _pending(kernel, store, row, owner), index.at_least(sub(width, 1), line)
-    step = Var(next(serials), index.covering(coalescing.vectors(kernel.ordered), WARP))
+    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.ordered), WARP))
     with writer.loop(step, function.fresh("step")):
         updates = Span(kernel.ordered, mul(step, WARP), WARP)
         values, real = updates.at(member)
@@ -138,13 +138,13 @@ def _apply_chosen(
 def _by_threads(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
     """Each thread looks at all updates, several at once."""
     [store], count = kernel.stores, coalescing.vectors([owner, *lines])
-    writer = ThreadWriter(kernel, _THREADS, index.covering(count, _THREADS))
+    writer = ThreadWriter(kernel, _THREADS, index.ceildiv(count, _THREADS))
     function, out = writer.function, writer.pointer(store.target)
     number = add(mul(writer.block, _THREADS), writer.thread)
     writer.leave_unless_below(number, count)
     line, row = writer.position("i", [owner, *lines], number), writer.row(_AT_ONCE)
     function.line(f"place, held = -1, {writer.value(const(0, store.value.dtype))}")
-    step = Var(next(serials), index.covering(coalescing.vectors(kernel.ordered), _AT_ONCE))
+    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.ordered), _AT_ONCE))
     with writer.loop(step, function.fresh("step")):
         values, real = Span(kernel.ordered, mul(step, _AT_ONCE), _AT_ONCE).at(row)
         values |= line

@@ -45,7 +45,7 @@ def schedule(kernel: Kernel) -> ThreadWriter:
     line = writer.position("i", lines, writer.block)
 
     def for_each_item(*stores: Store) -> None:
-        step = Var(next(serials), index.covering(sub(along.extent, writer.thread), threads))
+        step = Var(next(serials), index.ceildiv(sub(along.extent, writer.thread), threads))
         with writer.loop(step, function.fresh("step")):
             place = writer.position("k", [along], add(mul(step, threads), writer.thread))
             writer.store_all(stores, line | place)

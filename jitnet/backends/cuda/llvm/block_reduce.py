@@ -10,7 +10,7 @@ from jitnet.backends.cuda.llvm.ptx import from_words, words
 from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
-from jitnet.backends.llvm.tiles import Argument, Form
+from jitnet.backends.llvm.tiles import Argument, TileType
 from jitnet.backends.llvm.vectors import Vector, bits
 
 
@@ -22,7 +22,7 @@ def barrier(_: None, context: Argument) -> None:
 
 def _over_team(
     combine: Callable[[Vector, Vector], Vector],
-    form: Form,
+    form: TileType,
     value: Argument,
     size: Argument,
     spacing: Argument,

@@ -14,7 +14,7 @@ from jitnet.backends.cuda.llvm.ptx import from_words, words
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
-from jitnet.backends.llvm.tiles import Argument, Form
+from jitnet.backends.llvm.tiles import Argument, TileType
 from jitnet.backends.llvm.vectors import Vector, assembled, bits
 
 
@@ -22,13 +22,13 @@ from jitnet.backends.llvm.vectors import Vector, assembled, bits
 def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
     """The names that a kernel with `tiling` may use."""
     pipeline = _Pipeline(tiling, target)
-    sums = Form(pipeline.total, tiling.rows * tiling.columns // tiling.threads)
+    sums = TileType(pipeline.total, tiling.rows * tiling.columns // tiling.threads)
 
-    def spilled(line: Argument, start: Argument, lanes: Argument) -> Form:
-        return Form(pipeline.result, line.form.rows, lanes.literal)
+    def spilled(line: Argument, start: Argument, lanes: Argument) -> TileType:
+        return TileType(pipeline.result, line.form.rows, lanes.literal)
 
     table: dict[str, Any] = {
-        "swizzled": (lambda line, _: Form("u32", line.form.rows), pipeline.swizzled),
+        "swizzled": (lambda line, _: TileType("u32", line.form.rows), pipeline.swizzled),
         "no_sums": (lambda: sums, pipeline.no_sums),
         "multiply": (lambda *_: sums, pipeline.multiply),
         "spilled": (spilled, pipeline.spilled),
@@ -48,7 +48,7 @@ def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
 
 def _narrowed(arg: Argument, rows: int = 1) -> list[Vector]:
     """An integer argument in 32 bits, which is all that a place in a tile needs."""
-    return [cast(row, "u32") for row in arg.spread(Form("i64", rows))]
+    return [cast(row, "u32") for row in arg.spread(TileType("i64", rows))]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class _Pipeline:
         thread = ptx.special(builder, "tid") & self.tiling.threads - 1
         return ENGINES[self.tiling.engine][0](self.tiling, thread)
 
-    def swizzled(self, form: Form, line: Argument, chunk: Argument) -> list[Vector]:
+    def swizzled(self, form: TileType, line: Argument, chunk: Argument) -> list[Vector]:
         """`swizzled(line, chunk)`: the address of 16 bytes of shared memory."""
         memory, [number] = ptx.shared_memory(line.builder), _narrowed(chunk)
         return [memory + swizzle(row, number * VECTOR) for row in _narrowed(line, form.rows)]
@@ -79,12 +79,12 @@ class _Pipeline:
         """`copy(place, pointer, mask)`: starts to fetch a vector, or zeros."""
         rows = place.form.rows
         pointers = pointer.rows * (rows // pointer.form.rows)
-        for row in zip(place.rows, pointers, mask.spread(Form("b8", rows)), strict=True):
+        for row in zip(place.rows, pointers, mask.spread(TileType("b8", rows)), strict=True):
             ptx.copy(*row)
 
     def put(self, _: None, place: Argument, value: Argument) -> None:
         """`put(place, value)`: stores a vector that the thread has worked out."""
-        form = Form(self.tiling.dtype, place.form.rows, VECTOR // self.tiling.itemsize)
+        form = TileType(self.tiling.dtype, place.form.rows, VECTOR // self.tiling.itemsize)
         for row in zip(place.rows, value.spread(form), strict=True):
             ptx.write(*row)
 
@@ -101,11 +101,11 @@ class _Pipeline:
             ptx.ptx(context.builder, "fence.proxy.async.shared::cta;")
         ptx.barrier(context.builder)
 
-    def no_sums(self, form: Form, context: Argument) -> list[Vector]:
+    def no_sums(self, form: TileType, context: Argument) -> list[Vector]:
         """`no_sums()`: the thread's share of a tile of zeros."""
         return [self._engine(context.builder).thread.lift(0, form.dtype)] * form.rows
 
-    def multiply(self, _: Form, sums: Argument, *position: Argument) -> list[Vector]:
+    def multiply(self, _: TileType, sums: Argument, *position: Argument) -> list[Vector]:
         """`multiply(sums, step[, part])`: `sums` with more products added."""
         return self._engine(sums.builder).multiply(sums.rows, *(_narrowed(x)[0] for x in position))
 
@@ -139,7 +139,7 @@ class _Pipeline:
             ptx.write(place, cast(assembled(pair), self.result))
         ptx.barrier(builder)
 
-    def spilled(self, form: Form, line: Argument, start: Argument, _: Argument) -> list[Vector]:
+    def spilled(self, form: TileType, line: Argument, start: Argument, _: Argument) -> list[Vector]:
         """`spilled(line, start, lanes)`: a stretch of the finished tile."""
         [first], most = _narrowed(start), VECTOR * 8 // bits(form.dtype)
 

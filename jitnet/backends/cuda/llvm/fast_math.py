@@ -7,7 +7,7 @@ import math
 from jitnet.backends.cuda.llvm.ptx import rough_exp2
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import absolute
-from jitnet.backends.llvm.transcendental import polynomial, rough_reciprocal
+from jitnet.backends.llvm.transcendental import approximate_reciprocal, polynomial
 from jitnet.backends.llvm.vectors import Vector
 
 _LOG2_E = 1 / math.log(2)
@@ -18,12 +18,12 @@ _ERFC = (-1.6279409, -0.9179764, -0.15038127, 0.03190796, -0.004324017, 0.000312
 
 def exp_gate(x: Vector) -> Vector:
     """`1 / (1 + exp(x))`."""
-    return rough_reciprocal(rough_exp2(x * _LOG2_E) + 1.0)
+    return approximate_reciprocal(rough_exp2(x * _LOG2_E) + 1.0)
 
 
 def tanh_gate(x: Vector) -> Vector:
     """`1 + tanh(x)`."""
-    return rough_reciprocal(rough_exp2(x * (-2 * _LOG2_E)).fma(0.5, 0.5))
+    return approximate_reciprocal(rough_exp2(x * (-2 * _LOG2_E)).fma(0.5, 0.5))
 
 
 def erf_gate(x: Vector) -> Vector:

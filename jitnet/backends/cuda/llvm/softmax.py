@@ -16,22 +16,22 @@ from jitnet.backends.cuda.llvm import ptx
 from jitnet.backends.cuda.llvm.mma import swizzle
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast, maximum
-from jitnet.backends.llvm.tiles import Argument, Form
+from jitnet.backends.llvm.tiles import Argument, TileType
 from jitnet.backends.llvm.vectors import Vector, assembled
 
-_QUERIES = Form("f32", 2)
+_QUERIES = TileType("f32", 2)
 
 
 @functools.cache
 def vocabulary(blocking: Blocking) -> dict[str, Any]:
     """The names that a kernel with `blocking` may use, beside those of its tiling."""
     words = _Softening(blocking)
-    typers: dict[Any, Callable[..., Form]] = {
-        words.held_queries: lambda *_: Form("u32", blocking.query_registers or 1),
-        words.compare: lambda *_: Form("f32", blocking.keys // 2),
-        in_pairs: lambda dots, *_: Form("f32", dots.form.rows // 2, 2),
-        words.halved: lambda pairs, *_: Form("u32", pairs.form.rows),
-        either: lambda *_: Form("b8", 1),
+    typers: dict[Any, Callable[..., TileType]] = {
+        words.held_queries: lambda *_: TileType("u32", blocking.query_registers or 1),
+        words.compare: lambda *_: TileType("f32", blocking.keys // 2),
+        in_pairs: lambda dots, *_: TileType("f32", dots.form.rows // 2, 2),
+        words.halved: lambda pairs, *_: TileType("u32", pairs.form.rows),
+        either: lambda *_: TileType("b8", 1),
     }
     for keeps_form in (words.mix, awaited, scaled, normalised, rough_exp2):
         typers[keeps_form] = lambda x, *_: x.form
@@ -49,7 +49,7 @@ class _Softening:
         stage = number.like(step.builder.urem(number.value, number.lift(STAGES).value))
         return ptx.shared_memory(step.builder) + stage * self.blocking.stage_bytes
 
-    def held_queries(self, form: Form, dot: Argument) -> list[Vector]:
+    def held_queries(self, form: TileType, dot: Argument) -> list[Vector]:
         """`held_queries(dot)`: the thread's part of them in registers, or else where they lie."""
         blocking, builder = self.blocking, dot.builder
         thread = ptx.special(builder, "tid")
@@ -62,7 +62,9 @@ class _Softening:
             words += ptx.matrices(address, turned=False)
         return list(map(thread.like, words))
 
-    def compare(self, form: Form, queries: Argument, step: Argument, dot: Argument) -> list[Vector]:
+    def compare(
+        self, form: TileType, queries: Argument, step: Argument, dot: Argument
+    ) -> list[Vector]:
         """`compare(queries, step, dot)`: starts on their dot products with a step's keys."""
         blocking, builder = self.blocking, step.builder
         dtype, features = blocking.dots[dot.literal]
@@ -82,7 +84,7 @@ class _Softening:
         dots = ptx.warpgroup_product(dtype, form.rows, pairs, turned)
         return [Vector(builder, dot, "f32") for dot in dots]
 
-    def mix(self, _: Form, sums: Argument, weights: Argument, step: Argument) -> list[Vector]:
+    def mix(self, _: TileType, sums: Argument, weights: Argument, step: Argument) -> list[Vector]:
         """`mix(sums, weights, step)`: starts to add a step's values, weighted."""
         blocking = self.blocking
         values = ptx.descriptor(
@@ -96,19 +98,19 @@ class _Softening:
         new = ptx.warpgroup_product(blocking.dtype, old, pairs, (True,))
         return list(map(sums.scalar.like, new))
 
-    def halved(self, _: Form, pairs: Argument) -> list[Vector]:
+    def halved(self, _: TileType, pairs: Argument) -> list[Vector]:
         """`halved(pairs)`: each pair as two halves in a word."""
         return [ptx.words(cast(pair, self.blocking.dtype))[0] for pair in pairs.rows]
 
 
-def awaited(_: Form, sums: Argument) -> list[Vector]:
+def awaited(_: TileType, sums: Argument) -> list[Vector]:
     """`awaited(sums)`: `sums`, once the tensor cores are done."""
     values = [total.value for total in sums.rows]
     finished = ptx.await_products(sums.builder, 0, values)
     return list(map(sums.scalar.like, finished))
 
 
-def in_pairs(_: Form, dots: Argument) -> list[Vector]:
+def in_pairs(_: TileType, dots: Argument) -> list[Vector]:
     """`in_pairs(dots)`: with neighbouring keys in the two lanes of a row."""
     return [assembled(dots.rows[n : n + 2]) for n in range(0, dots.form.rows, 2)]
 
@@ -125,38 +127,38 @@ def _over_quad(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector
     return x
 
 
-def peaks(_: Form, scores: Argument, before: Argument) -> list[Vector]:
+def peaks(_: TileType, scores: Argument, before: Argument) -> list[Vector]:
     """`peaks(scores, before)`: each query's greatest score so far."""
     own = map(maximum, _by_query(maximum, scores), before.rows)
     return [_over_quad(maximum, peak) for peak in own]
 
 
-def row_sums(_: Form, powers: Argument) -> list[Vector]:
+def row_sums(_: TileType, powers: Argument) -> list[Vector]:
     """`row_sums(powers)`: the thread's own part of each query's sum."""
     return _by_query(Vector.__add__, powers)
 
 
-def row_totals(_: Form, parts: Argument) -> list[Vector]:
+def row_totals(_: TileType, parts: Argument) -> list[Vector]:
     """`row_totals(parts)`: each query's whole sum."""
     return [_over_quad(Vector.__add__, part) for part in parts.rows]
 
 
-def either(_: Form, holds: Argument) -> list[Vector]:
+def either(_: TileType, holds: Argument) -> list[Vector]:
     """`either(holds)`: whether it does for one of the thread's queries."""
     return [holds.rows[0] | holds.rows[1]]
 
 
-def rough_exp2(_: Form, x: Argument) -> list[Vector]:
+def rough_exp2(_: TileType, x: Argument) -> list[Vector]:
     """`rough_exp2(x)`: the hardware's power of two, which flushes subnormals."""
     return [*map(ptx.rough_exp2, x.rows)]
 
 
-def scaled(_: Form, sums: Argument, factors: Argument) -> list[Vector]:
+def scaled(_: TileType, sums: Argument, factors: Argument) -> list[Vector]:
     """`scaled(sums, factors)`: each sum times its query's factor."""
     return [total * factors.rows[n // 2 % 2] for n, total in enumerate(sums.rows)]
 
 
-def normalised(form: Form, sums: Argument, factors: Argument) -> list[Vector]:
+def normalised(form: TileType, sums: Argument, factors: Argument) -> list[Vector]:
     """`normalised(sums, factors)`: `scaled`, where a factor of zero also clears a NaN."""
     cleared = [factor.compare("==", 0.0) for factor in factors.rows]
     return [cleared[n // 2 % 2].select(0.0, x) for n, x in enumerate(scaled(form, sums, factors))]

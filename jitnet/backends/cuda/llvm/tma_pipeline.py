@@ -24,7 +24,7 @@ from jitnet.backends.cuda.llvm.mma import Warpgroups
 from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
-from jitnet.backends.llvm.tiles import Argument, Form
+from jitnet.backends.llvm.tiles import Argument, TileType
 from jitnet.backends.llvm.vectors import I64, Vector, assembled, bits
 
 _FULL, _EMPTY = 0, 1
@@ -33,10 +33,10 @@ _FULL, _EMPTY = 0, 1
 @functools.cache
 def vocabulary(conveyor: Conveyor) -> dict[str, Any]:
     """The names that a kernel with `conveyor` may use."""
-    belt, sums = _Belt(conveyor), Form("f32", conveyor.tiling.sums)
-    typers: dict[Any, Callable[..., Form | None]] = {
-        belt.describe: lambda *_: Form("u32"),
-        belt.spilled: lambda *args: Form(belt.result, args[2].form.rows, args[4].literal),
+    belt, sums = _Belt(conveyor), TileType("f32", conveyor.tiling.sums)
+    typers: dict[Any, Callable[..., TileType | None]] = {
+        belt.describe: lambda *_: TileType("u32"),
+        belt.spilled: lambda *args: TileType(belt.result, args[2].form.rows, args[4].literal),
     }
     typers |= dict.fromkeys((belt.begin, belt.multiply, belt.awaited), lambda *_: sums)
     roles = belt.set_up, lend_registers, belt.claim_registers, await_kernels, admit_kernels
@@ -112,7 +112,9 @@ class _Belt:
         size = (tiling.rows, tiling.columns)[side]
         return (size // tiling.depth, tiling.depth) if tiling.turned[side] else (1, size)
 
-    def describe(self, _: Form, side: Argument, base: Argument, *sizes: Argument) -> list[Vector]:
+    def describe(
+        self, _: TileType, side: Argument, base: Argument, *sizes: Argument
+    ) -> list[Vector]:
         """`describe(side, base, *extents, *strides)`: the slot of a new map of a factor."""
         builder, tiling, rank = side.builder, self.conveyor.tiling, (len(sizes) + 1) // 2
         strides = [size.scalar * tiling.itemsize for size in sizes[rank:]]
@@ -143,18 +145,18 @@ class _Belt:
         tma.wait(*self._barrier(_FULL, step))
         return self._engine(step.builder).multiply(sums, step)
 
-    def begin(self, _: Form, step: Argument) -> list[Vector]:
+    def begin(self, _: TileType, step: Argument) -> list[Vector]:
         """`begin(step)`: starts on the products of a tile's first step, once that has arrived."""
         return self._started([], _word(step))
 
-    def multiply(self, _: Form, sums: Argument, step: Argument) -> list[Vector]:
+    def multiply(self, _: TileType, sums: Argument, step: Argument) -> list[Vector]:
         """`multiply(sums, step)`: starts to add another's, and frees the stage before it."""
         started = self._started(sums.rows, _word(step))
         ptx.await_products(step.builder, 1)
         tma.arrive(self._barrier(_EMPTY, _word(step) - 1)[0])
         return started
 
-    def awaited(self, _: Form, sums: Argument, last: Argument) -> list[Vector]:
+    def awaited(self, _: TileType, sums: Argument, last: Argument) -> list[Vector]:
         """`awaited(sums, last)`: `sums` after the `last` step, whose stage is then freed."""
         finished = ptx.await_products(sums.builder, 0, [x.value for x in sums.rows])
         tma.arrive(self._barrier(_EMPTY, _word(last))[0])
@@ -168,7 +170,7 @@ class _Belt:
         within = (line * STRIP + (column & STRIP - 1)) * (bits(self.result) // 8)
         return ptx.shared_memory(builder) + strip + within
 
-    def spilled(self, form: Form, sums: Argument, *where: Argument) -> list[Vector]:
+    def spilled(self, form: TileType, sums: Argument, *where: Argument) -> list[Vector]:
         """`spilled(sums, piece, line, start, lanes)`: stretches of the lines of a piece."""
         builder, (piece, lines, start, _) = sums.builder, where
         thread, values = self._engine(builder).thread, sums.rows[piece.literal * WIDTH // 2 :]

@@ -16,10 +16,18 @@ from jitnet.backends.cuda.runtime.driver import Handle, Shape
 from jitnet.backends.cuda.runtime.graphs import WAITS, ZERO_SLOT, Launch, Recording
 from jitnet.backends.cuda.runtime.memory import Memory
 from jitnet.backends.cuda.targets import VECTOR
-from jitnet.backends.protocol import ARENA, Address, Call, Rounds, Routine, Script, Steps
+from jitnet.backends.protocol import (
+    ARENA,
+    Address,
+    CommandList,
+    LaunchCommand,
+    LoopCommand,
+    ScheduledKernel,
+    Steps,
+)
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import Expr
-from jitnet.compiler.symbolic.shape_env import Sizes
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import ShapeError
 
 _RUNS_BEFORE_RECORDING = 2
@@ -29,7 +37,7 @@ _ON_SIDE_STREAM = operator.attrgetter("on_side_stream")
 
 
 @dataclass(frozen=True, eq=False)
-class CudaRoutine(Routine):
+class CudaRoutine(ScheduledKernel):
     """A routine, with what the host works out for it."""
 
     blocks: Expr
@@ -88,14 +96,16 @@ class _Stretch:
 
 
 class _Loop(NamedTuple):
-    rounds: Rounds
+    rounds: LoopCommand
     body: list[_Stretch | _Loop]
 
 
 class Execution:
     """Runs one script at definite sizes. Loops are counted on the host."""
 
-    def __init__(self, memory: Memory, overlaps: bool, script: Script, sizes: Sizes) -> None:
+    def __init__(
+        self, memory: Memory, overlaps: bool, script: CommandList, sizes: ShapeEnv
+    ) -> None:
         self._memory, self._overlaps, self._script, self._sizes = memory, overlaps, script, sizes
         self._bytes = script.arena
         with memory.driver:
@@ -105,7 +115,7 @@ class Execution:
         launches: list[Launch] = []
         wave, scratch = 0, self._script.arena
         for step in steps:
-            if isinstance(step, Rounds):
+            if isinstance(step, LoopCommand):
                 yield from self._stretches(launches)
                 yield _Loop(step, list(self._prepared(step.body)))
                 launches = []
@@ -125,16 +135,16 @@ class Execution:
         cut *= len(launches) - cut >= _LONG_REST
         return [_Stretch(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
 
-    def _quicker(self, call: Call) -> Call:
+    def _quicker(self, call: LaunchCommand) -> LaunchCommand:
         if (other := call.alternative) is None:
             return call
         assert isinstance(other.routine, CudaRoutine)
         return other if self._sizes[other.routine.blocks] <= other.routine.most_blocks else call
 
-    def _has_work(self, call: Call) -> bool:
+    def _has_work(self, call: LaunchCommand) -> bool:
         return all(self._sizes[axis.extent] > 0 for axis in call.routine.kernel.axes)
 
-    def _launch(self, call: Call, wave: int, scratch: list[int]) -> Launch:
+    def _launch(self, call: LaunchCommand, wave: int, scratch: list[int]) -> Launch:
         routine, sizes = call.routine, self._sizes
         assert isinstance(routine, CudaRoutine)
         arguments = [x if isinstance(x, Address) else (ZERO_SLOT, x.address) for x in call.operands]

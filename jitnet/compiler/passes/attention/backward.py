@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jitnet.compiler.analysis.attention import (
-    PEAK,
-    TOTAL,
+    ROW_MAX,
+    ROW_SUM,
     Attention,
     Statistic,
     as_attention,
@@ -23,7 +23,7 @@ from jitnet.compiler.analysis.attention import (
     leading_to,
     variables_of,
 )
-from jitnet.compiler.autodiff.builder import Maker, read, renamed
+from jitnet.compiler.autodiff.builder import GraphBuilder, read, renamed
 from jitnet.compiler.autodiff.scalar import Formula
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads
@@ -33,7 +33,7 @@ from jitnet.compiler.passes.attention.softmax import SLOPES, Softmax, Unlike
 from jitnet.compiler.passes.mixed_precision import half_of
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rewrite, substitute
-from jitnet.compiler.target import Habits
+from jitnet.compiler.target import CostModel
 
 Consumers: TypeAlias = Mapping[Node, Collection[Node | None]]
 """The nodes that read each node, and None for whoever takes a result."""
@@ -65,13 +65,13 @@ class Link(NamedTuple):
         return formula, [Store(node, tuple(row), inline(node, row)) for node in self.kept]
 
 
-def links(nodes: Sequence[Node], consumers: Consumers, habits: Habits) -> dict[Node, Link]:
+def links(nodes: Sequence[Node], consumers: Consumers, cost_model: CostModel) -> dict[Node, Link]:
     """The link of each product that is to run in blocks along with others."""
     found: dict[Node, Link] = {}
     for peak in filter(_is_peak, nodes):
         assert isinstance(peak, Compute)
         with contextlib.suppress(Unlike):
-            new = _Linking(*_around(peak, consumers), consumers, habits).links
+            new = _Linking(*_around(peak, consumers), consumers, cost_model).links
             if found.keys().isdisjoint(new):  # each factor of a product may be a softmax
                 found |= new
     return found
@@ -153,9 +153,13 @@ class _Linking:
     """Makes the `links` of one softmax."""
 
     def __init__(
-        self, softmax: Softmax, products: Sequence[Compute], consumers: Consumers, habits: Habits
+        self,
+        softmax: Softmax,
+        products: Sequence[Compute],
+        consumers: Consumers,
+        cost_model: CostModel,
     ) -> None:
-        self._softmax, self._habits = softmax, habits
+        self._softmax, self._cost_model = softmax, cost_model
         self._statistics: dict[Expr, Statistic] = {}
         self._kept: list[Statistic] = []
         self._added: list[Node] = []
@@ -186,7 +190,7 @@ class _Linking:
         """`product`, if it is attention over each row once, and mixes the values of the slopes."""
         peak, (total, row) = self._softmax.peak, _written_into(product, link)
         whole = as_attention(total, variables_of(product))
-        if not (whole and self._habits.runs_in_blocks(whole, _precision(product))):
+        if not (whole and self._cost_model.supports_flash_attention(whole, _precision(product))):
             return None
         outer = [axis for axis in variables_of(product) if axis not in whole.mixing.columns]
         if Counter(row) != Counter(outer) or tuple(map(build.extent, row)) != peak.shape:
@@ -212,7 +216,10 @@ class _Linking:
         peak, key, slopes, power = softmax.peak, softmax.key, softmax.slopes, softmax.power
         if not (slopes and power):
             raise Unlike
-        make, share = Maker(peak.origin, peak.scope), Formula(power) / Formula(TOTAL).maximum(1)
+        make, share = (
+            GraphBuilder(peak.origin, peak.scope),
+            Formula(power) / Formula(ROW_SUM).maximum(1),
+        )
         (step, column), (weight, value) = renamed([key, *slopes.depth], share.expr, slopes.right)
         weights = make.over((*peak.axes, step), softmax.spelled_out(weight))
         term = build.apply("mul", build.load(weights, weights.axes), value)
@@ -229,7 +236,7 @@ class _Linking:
         formula = self._softmax.recomputed(weights.body, half, stored)
         link = Link(weights, formula, tuple(self._added))
         chain = as_chain(_written_into(product, link)[0], variables_of(product))
-        if not (chain and self._habits.runs_in_blocks(chain, _precision(product))):
+        if not (chain and self._cost_model.supports_flash_attention(chain, _precision(product))):
             raise Unlike
         return link
 
@@ -258,10 +265,10 @@ class _Linking:
         if half is not None and build.unwidened(seed) is seed:
             seed = build.cast(build.cast(seed, half), FLOAT32)
         total = build.reduce("add", slopes.depth, build.apply("mul", seed, mixed))
-        self._added.append(sums := Maker(peak.origin, peak.scope).over(peak.axes, total))
+        self._added.append(sums := GraphBuilder(peak.origin, peak.scope).over(peak.axes, total))
         unweighted = build.apply("div", build.load(sums, peak.axes), whole.factor)
         [formula] = substitute([formula], {SLOPES: unweighted})
-        states = (state for state in (PEAK, TOTAL) if state in formula.free)
+        states = (state for state in (ROW_MAX, ROW_SUM) if state in formula.free)
         known: dict[Expr, Expr] = {x: build.load(self._statistic(x), peak.axes) for x in states}
         return substitute([formula], known)[0]
 

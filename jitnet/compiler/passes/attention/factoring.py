@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from jitnet.compiler.analysis.attention import unrounded
 from jitnet.compiler.autodiff.scalar import scaled_expanded
-from jitnet.compiler.ir.expr import Apply, Const, Expr, State, const
+from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, const
 from jitnet.compiler.symbolic import build
 
 
-def factor_of(x: State, expr: Expr) -> Expr | None:
+def factor_of(x: Carry, expr: Expr) -> Expr | None:
     """What `expr` multiplies `x` by, if it does nothing else with it but round."""
     match expr := unrounded(expr):
-        case State() if expr is x:
+        case Carry() if expr is x:
             return const(1, x.dtype)
         case Const(value=0):
             return expr
@@ -32,13 +32,13 @@ def factor_of(x: State, expr: Expr) -> Expr | None:
     return None
 
 
-def _in_all(x: State, terms: Sequence[Expr]) -> list[Expr]:
+def _in_all(x: Carry, terms: Sequence[Expr]) -> list[Expr]:
     """`terms`, each divided by `x`; or nothing."""
     found = [factor for term in terms if (factor := factor_of(x, term))]
     return found if len(found) == len(terms) else []
 
 
-def _in_one(x: State, factors: Sequence[Expr]) -> list[Expr]:
+def _in_one(x: Carry, factors: Sequence[Expr]) -> list[Expr]:
     """`factors`, with the only one that depends on `x` divided by it; or nothing."""
     match [factor for factor in factors if x in factor.free]:
         case [only] if rest := factor_of(x, only):

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import (
-    PEAK,
     POWER,
-    TOTAL,
+    ROW_MAX,
+    ROW_SUM,
     loops_in,
     opened,
-    peeled,
     product_of,
+    strip_masks,
     unscaled,
     variables_of,
 )
@@ -25,17 +25,17 @@ from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.autodiff.builder import only
 from jitnet.compiler.autodiff.scalar import Formula, scaled_expanded
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
-from jitnet.compiler.ir.expr import TRUE, Apply, Expr, Reduce, State, const, loads, walk
+from jitnet.compiler.ir.expr import TRUE, Apply, Carry, Expr, Reduce, const, loads, walk
 from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.passes.attention.factoring import factor_of
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
-SLOPES = State(-4, FLOAT32)
+SLOPES = Carry(-4, FLOAT32)
 """A row's sum of each power times its slope."""
 
-_SLOPE = State(-5, FLOAT32)
-_OF_A_ROW = frozenset({PEAK, TOTAL, SLOPES})
+_SLOPE = Carry(-5, FLOAT32)
+_OF_A_ROW = frozenset({ROW_MAX, ROW_SUM, SLOPES})
 
 
 class Unlike(Exception):
@@ -61,7 +61,7 @@ class Softmax:
         """Their product, at the axes of `peak` and at `key`, as is `power`."""
         self.power: Expr | None = None
         self._plain = {*inside} - {peak, *sums}
-        self._meanings: dict[Node, Expr] = {peak: PEAK}
+        self._meanings: dict[Node, Expr] = {peak: ROW_MAX}
         for node in sums:
             self._meanings[node] = self._summed(node)
 
@@ -70,11 +70,11 @@ class Softmax:
         return self._term(expr).row
 
     def spelled_out(self, formula: Expr) -> Expr:
-        """A formula of `PEAK` and `TOTAL` as loops over the scores, at the axes of `peak`."""
+        """A formula of `ROW_MAX` and `ROW_SUM` as loops over the scores, at the axes of `peak`."""
         sums: dict[Expr, Expr] = {
             state: build.load(node, self.peak.axes)
             for node, state in self._meanings.items()
-            if state in (PEAK, TOTAL)
+            if state in (ROW_MAX, ROW_SUM)
         }
         return opened(substitute([formula], sums)[0], self.inside)
 
@@ -89,7 +89,7 @@ class Softmax:
             return build.load(stored(formula), term.row)
 
         score, shift = term.power.args[0].args
-        conditions, score = peeled(score)
+        conditions, score = strip_masks(score)
         [dot] = loops_in(score)
         exponent = _exponent(score, dot, shift, read)
         if any(map(_is_nan_test, walk([term.factor]))):  # a factor of zero is to clear the row
@@ -127,7 +127,7 @@ class Softmax:
         power, *slope = substitute(filter(None, (term.power, term.slope)), here)
         self.power = self.power or power
         if power is self.power and term.factor is const(1, FLOAT32):
-            return TOTAL
+            return ROW_SUM
         factor = factor_of(_SLOPE, term.factor)
         if not (slope and factor and factor.free <= _OF_A_ROW and power is self.power):
             raise Unlike
@@ -144,7 +144,7 @@ def _is_power(expr: Expr) -> bool:
     match expr:
         case Apply("exp", (Apply("sub", (score, shift)),)):
             is_score = score.free.isdisjoint(_OF_A_ROW) and len(loops_in(score)) == 1
-            return is_score and shift.free == {PEAK}
+            return is_score and shift.free == {ROW_MAX}
     return False
 
 
@@ -155,7 +155,7 @@ def _is_nan_test(expr: Expr) -> bool:
 def _tested_by_row(old: Expr, args: list[Expr]) -> Expr:
     """NaN fills a whole row of weights or none, so their factor tells."""
     new = rebuild(old, args)
-    if _is_nan_test(new) and (factor := factor_of(POWER, args[0])) and TOTAL in factor.free:
+    if _is_nan_test(new) and (factor := factor_of(POWER, args[0])) and ROW_SUM in factor.free:
         return build.apply("ne", factor, factor)
     return new
 

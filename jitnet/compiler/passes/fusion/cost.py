@@ -117,7 +117,7 @@ def _objection(
     if work > max(2 * size, 1 << 15) and any(map(is_costly, parts)):
         return "it is costly, and its elements are read again"
     if (
-        draft.habits.is_wide
+        draft.cost_model.is_simt
         and 1 < size <= work // 64
         and work >= _LARGE
         and _is_more_than_a_load(node, parts)
@@ -134,7 +134,7 @@ def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:
 def _is_hoisted(free: frozenset[Expr], draft: Draft) -> bool:
     """Whether a value over `free` is worked out once for all steps of the kernel's other axes."""
     axes = draft.kernel.axes
-    if draft.habits.is_wide:  # the threads of a row share the work on its statistics
+    if draft.cost_model.is_simt:  # the threads of a row share the work on its statistics
         return bool(free) and free == {*axes[: len(free)]}
     return len(free) <= 1 or not free >= {*axes[-1:]}
 
@@ -151,19 +151,19 @@ def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) 
     if draft.is_long:
         return "its reader is summed in parts"
     is_nested = not enclosing.isdisjoint(draft.around) and _steps(node) > _SHORT
-    if draft.habits.is_wide and (is_nested or kernel.ordered):
+    if draft.cost_model.is_simt and (is_nested or kernel.ordered):
         return "one thread of its reader would have to sum it"
     if as_contraction(node.body, node.axes):
         if draft.around or kernel.ordered or not load.free >= axes or len(kernel.stores) > 2:
             return "a contraction fuses only with a little elementwise work"
         if not as_contraction(inline(node, load.index), kernel.axes):
             return "its reader mixes its rows and columns"
-    elif draft.habits.is_too_long(node.body, estimate(*node.shape)):
+    elif draft.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
         return "it is long enough to be summed in parts"
     elif not enclosing >= axes:
         rows = enclosing & axes
         if kernel.ordered or draft.rows not in (None, rows):
             return "its reader runs along other rows"
-        if draft.habits.are_too_few(draft.count(rows), draft.count(axes - rows)):
+        if draft.cost_model.underutilizes(draft.count(rows), draft.count(axes - rows)):
             return "its rows are too few to share among threads"
     return None

@@ -17,18 +17,18 @@ from jitnet.compiler.analysis.attention import as_attention, spelled_out
 from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Expr, Load, Var, loads
 from jitnet.compiler.ir.graph import (
     Compute,
+    GetResult,
     Loop,
     Node,
-    Part,
     Scan,
+    ScanOutput,
     Scatter,
     Scope,
     Sort,
-    Stack,
     ancestors,
     source_of,
 )
-from jitnet.compiler.ir.kernel import Kernel, Repeat, Step
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step
 from jitnet.compiler.passes.attention.backward import links, with_added
 from jitnet.compiler.passes.canonicalize import copy
 from jitnet.compiler.passes.fusion import cost, lower
@@ -36,12 +36,12 @@ from jitnet.compiler.passes.fusion.group import Draft
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite
-from jitnet.compiler.target import Habits
+from jitnet.compiler.target import CostModel
 
 
-def fuse(outputs: Sequence[Node], habits: Habits) -> tuple[Step, ...]:
+def fuse(outputs: Sequence[Node], cost_model: CostModel) -> tuple[Step, ...]:
     """The steps that compute `outputs`."""
-    fusion = _Fusion(ancestors(outputs), outputs, habits)
+    fusion = _Fusion(ancestors(outputs), outputs, cost_model)
     for node in reversed(fusion.nodes):
         fusion.place(node)
     return fusion.steps(None)
@@ -67,25 +67,29 @@ def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
 
 
 class _Fusion:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node], habits: Habits) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Node], cost_model: CostModel
+    ) -> None:
         self._required = dict.fromkeys(outputs, "it is a result")
         self._consumers: dict[Node, list[Node | None]] = {node: [] for node in nodes}
         for node in nodes:
             self._consumers[node] += [None] * (node in self._required)
             for source in node.sources:
                 self._consumers[source].append(node)
-        self._links = links(nodes, self._consumers, habits) if habits.recomputes else {}
+        self._links = (
+            links(nodes, self._consumers, cost_model) if cost_model.has_flash_backward else {}
+        )
         self._alone = {link.result for link in self._links.values() if link.result}
         self._required |= dict.fromkeys(self._alone - {*outputs}, "a gradient needs its statistics")
         self.nodes = with_added(nodes, self._links)
-        self._groupings, self._habits = _groupings(self.nodes), habits
+        self._groupings, self._cost_model = _groupings(self.nodes), cost_model
         self._readers: defaultdict[Node, dict[Draft, list[Load]]] = defaultdict(dict)
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
         self._backwards: defaultdict[Scope | None, list[Draft | Loop]] = defaultdict(list)
 
     def steps(self, scope: Scope | None) -> tuple[Step, ...]:
         return tuple(
-            Repeat(step, self.steps(step.body)) if isinstance(step, Loop) else step.launch()
+            HostLoop(step, self.steps(step.body)) if isinstance(step, Loop) else step.launch()
             for step in reversed(self._backwards[scope])
         )
 
@@ -101,15 +105,15 @@ class _Fusion:
                 self._start(lower.scattering(node), node, node.scope, "it is a scatter")
             case Sort():
                 self._start([lower.sorting(node)], node, node.scope, "it is a sort")
-            case Stack(whole=Loop(body=body), of=element):
+            case ScanOutput(whole=Loop(body=body), of=element):
                 kernels = lower.writing(node, copy(element), (body.counter,))
                 self._start(kernels, node, body, "a loop stacks it")
-            case Part(whole=whole, position=position):
+            case GetResult(whole=whole, position=position):
                 self._parts[whole][position] = node
             case Scan(states=states):
                 used = self._parts[node]
                 parts = [
-                    used.get(i) or Part(node.shape, state.dtype, node, i, scope=node.scope)
+                    used.get(i) or GetResult(node.shape, state.dtype, node, i, scope=node.scope)
                     for i, state in enumerate(states)
                 ]
                 self._start([lower.scanning(node, parts)], node, node.scope, "it is a scan")
@@ -144,7 +148,7 @@ class _Fusion:
             as_attention(total, draft.kernel.axes),
             node.origin.precision if node.origin else None,
         )
-        if whole is None or not self._habits.runs_in_blocks(whole, precision):
+        if whole is None or not self._cost_model.supports_flash_attention(whole, precision):
             return False
         self._note(draft, draft.attend(node, load, weight))
         return True
@@ -174,7 +178,7 @@ class _Fusion:
             target = kernel.stores[0].target
             assert isinstance(target, Node)
             if ZERO not in target.shape and all(axis.extent is not ZERO for axis in kernel.axes):
-                draft = Draft(kernel, scope, reason, [node.origin], self._habits)
+                draft = Draft(kernel, scope, reason, [node.origin], self._cost_model)
                 self._backwards[scope].append(draft)
                 self._note(draft, draft.survey(kernel.roots, frozenset()))
 

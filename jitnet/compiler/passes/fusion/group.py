@@ -11,7 +11,7 @@ from jitnet.compiler.ir.graph import Compute, Node, Origin, Scope
 from jitnet.compiler.ir.kernel import Kernel, Launch, Store
 from jitnet.compiler.symbolic.rewriting import inline, rebuild
 from jitnet.compiler.symbolic.shape_env import estimate
-from jitnet.compiler.target import Habits
+from jitnet.compiler.target import CostModel
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Draft:
     scope: Scope | None
     reason: str
     origins: list[Origin | None]
-    habits: Habits
+    cost_model: CostModel
     serial: int = field(default_factory=serials.__next__)
     inlined: dict[Expr, Expr] = field(default_factory=dict)
     seen: set[Expr] = field(default_factory=set)
@@ -82,7 +82,7 @@ class Draft:
             elif isinstance(expr, Reduce | Fold):
                 bound = expr.over if isinstance(expr, Reduce) else (expr.counter,)
                 self.around.update(dict.fromkeys(bound, expr.free.union(enclosing, bound)))
-                self.is_long |= self.habits.is_too_long(expr, self.count(expr.free))
+                self.is_long |= self.cost_model.needs_split_reduction(expr, self.count(expr.free))
                 if expr.free >= axes and as_contraction(expr, self.kernel.axes):
                     self.product, self.depth = expr, frozenset(bound)
                 elif not (expr.free | enclosing) >= axes:

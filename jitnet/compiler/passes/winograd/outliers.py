@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from jitnet.compiler.ir.dtypes import FLOAT32, INT32, INT64
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Source, Var, const
-from jitnet.compiler.ir.graph import Node, Staged, source_of
+from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
-from jitnet.compiler.passes.winograd.rewrite import TAPS, Filter
+from jitnet.compiler.passes.winograd.rewrite import TAPS, Conv3x3
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
@@ -38,7 +38,7 @@ class Check(NamedTuple):
     is_unsafe: Node
 
 
-def check(kernel: Kernel, conv: Filter, tile: int) -> Check:
+def check(kernel: Kernel, conv: Conv3x3, tile: int) -> Check:
     """The check for the convolution `conv` of `kernel`, in tiles of side `tile`."""
     product = conv.product
     groups = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
@@ -58,14 +58,14 @@ def check(kernel: Kernel, conv: Filter, tile: int) -> Check:
         kernels.append(peaking)
         unsafe.append(_has_uneven_patch(conv, tile, images, peaks.source))
     found = build.cast(_combined("maximum", [const(0, INT32), *unsafe]), INT64)
-    is_safe, is_unsafe = Staged((), INT64), Staged((), INT64)
+    is_safe, is_unsafe = Temporary((), INT64), Temporary((), INT64)
     stores = Store(is_safe, (), build.apply("sub", const(1), found)), Store(is_unsafe, (), found)
     return Check([*kernels, Kernel((), stores)], is_safe, is_unsafe)
 
 
 def _stored(axes: Sequence[Expr], value: Expr) -> tuple[Kernel, Load]:
     """A kernel that stores `value` in a new buffer, and the load of it."""
-    buffer = Staged(tuple(map(build.extent, axes)), value.dtype)
+    buffer = Temporary(tuple(map(build.extent, axes)), value.dtype)
     loops = tuple(axis for axis in axes if isinstance(axis, Var))
     return Kernel(loops, (Store(buffer, tuple(axes), value),)), Load(buffer, tuple(axes), TRUE)
 
@@ -78,7 +78,7 @@ def _clamped(position: Expr, length: Expr) -> Expr:
     return index.minimum(index.maximum(position, ZERO), sub(length, 1))
 
 
-def _input(conv: Filter, pixel: Mapping[Var, Expr]) -> Expr:
+def _input(conv: Conv3x3, pixel: Mapping[Var, Expr]) -> Expr:
     """The input at a pixel of the padded image. Padding takes the nearest pixel's value."""
     source, moving = source_of(conv.load), {*conv.places}
     place: dict[Expr, Expr] = {v: _clamped(pixel[v], add(v.extent, TAPS - 1)) for v in pixel}
@@ -92,13 +92,13 @@ def _input(conv: Filter, pixel: Mapping[Var, Expr]) -> Expr:
     return build.load(source, tuple(position), build.all_of(others))
 
 
-def _cotangent(conv: Filter, pixel: Mapping[Var, Expr]) -> Expr:
+def _cotangent(conv: Conv3x3, pixel: Mapping[Var, Expr]) -> Expr:
     """The other operand of a weight gradient, at the output whose window centres on `pixel`."""
     return substitute([conv.factor], {v: _clamped(sub(pixel[v], 1), v.extent) for v in pixel})[0]
 
 
 def _block_peaks(
-    conv: Filter,
+    conv: Conv3x3,
     tile: int,
     images: Sequence[Var],
     channels: Sequence[Var],
@@ -106,7 +106,7 @@ def _block_peaks(
     weight: Expr,
 ) -> tuple[Kernel, Load]:
     """The bits of the largest weighted magnitude in each block, over all channels."""
-    counts = (add(mul(index.covering(v.extent, tile), tile // _BLOCK), 1) for v in conv.places)
+    counts = (add(mul(index.ceildiv(v.extent, tile), tile // _BLOCK), 1) for v in conv.places)
     blocks = [index.variable(count) for count in counts]
     magnitudes = []
     for steps in ((0, 0), (0, 1), (1, 0), (1, 1)):
@@ -118,9 +118,9 @@ def _block_peaks(
     return _stored([*images, *blocks], build.reduce("maximum", channels, peak))
 
 
-def _has_uneven_patch(conv: Filter, tile: int, images: Sequence[Var], peaks: Source) -> Expr:
+def _has_uneven_patch(conv: Conv3x3, tile: int, images: Sequence[Var], peaks: Source) -> Expr:
     """One if some tile's patch holds an outlier or is not finite, and otherwise zero."""
-    tiles = [index.variable(index.covering(place.extent, tile)) for place in conv.places]
+    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in conv.places]
     rows, columns = (
         [add(mul(t, tile // _BLOCK), n) for n in range(tile // _BLOCK + 1)] for t in tiles
     )

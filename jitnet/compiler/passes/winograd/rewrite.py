@@ -19,7 +19,7 @@ import numpy as np
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Var, const
-from jitnet.compiler.ir.graph import Constant, Staged, source_of
+from jitnet.compiler.ir.graph import Constant, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.winograd.transforms import MAPS, Matrix, mapped, transposed
 from jitnet.compiler.symbolic import build, index, polynomials
@@ -38,7 +38,7 @@ _Place = dict[Expr, Expr]
 
 
 @dataclass(frozen=True)
-class Filter:
+class Conv3x3:
     """`product` as a sum of `load * factor`, where `load` reads at `place + tap` along two axes."""
 
     product: Contraction
@@ -72,7 +72,7 @@ def _others(axes: Iterable[Var], known: Sequence[Var]) -> list[Var]:
     return [axis for axis in axes if axis not in known]
 
 
-def filter_of(product: Contraction) -> Filter | None:
+def filter_of(product: Contraction) -> Conv3x3 | None:
     """`product` as a filter, if a window slides over a plain or padded read of float32."""
     load = product.left
     if not (isinstance(load, Load) and load.dtype == FLOAT32) or any(i.reads for i in load.index):
@@ -86,7 +86,7 @@ def filter_of(product: Contraction) -> Filter | None:
             turns: _Place = {tap: sub(TAPS - 1, tap) for _, tap in pairs if sign < 0}
             left, right = substitute([load, product.right], turns)
             assert isinstance(left, Load)
-            return Filter(product, left, right, *zip(*pairs, strict=True))
+            return Conv3x3(product, left, right, *zip(*pairs, strict=True))
     return None
 
 
@@ -107,11 +107,11 @@ class Stages(NamedTuple):
     """The map back, with all else that the kernel did."""
 
 
-def stages(kernel: Kernel, whole: Filter, tile: int) -> Stages:
+def stages(kernel: Kernel, whole: Conv3x3, tile: int) -> Stages:
     """`kernel`, with `whole` worked out in tiles."""
     maps, product = MAPS[tile], whole.product
     groups = _others(kernel.axes, (*product.rows, *product.columns))
-    tiles = [index.variable(index.covering(place.extent, tile)) for place in whole.places]
+    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in whole.places]
     point = [index.variable(const(tile + TAPS - 1)) for _ in range(2)]
     starts, outer = [mul(number, tile) for number in tiles], [*groups, *whole.items, *tiles]
     places = _square(whole.places, starts, tile)
@@ -150,7 +150,7 @@ def _kernel(axes: Sequence[Expr], stores: Iterable[Store]) -> Kernel:
 
 def _buffer(point: Sequence[Expr], axes: Sequence[Expr]) -> tuple[Load, list[Load]]:
     """A new buffer with a plane for each point: its element at `point`, and at each in turn."""
-    buffer = Staged(tuple(map(build.extent, (*point, *axes))), FLOAT32)
+    buffer = Temporary(tuple(map(build.extent, (*point, *axes))), FLOAT32)
     numbers = map(const, range(estimate(build.extent(point[0]))))
     every = (Load(buffer, (*at, *axes), TRUE) for at in itertools.product(numbers, repeat=2))
     return Load(buffer, (*point, *axes), TRUE), list(every)
@@ -167,7 +167,7 @@ def _spread(
 
 def _gathered(
     kernel: Kernel,
-    whole: Filter,
+    whole: Conv3x3,
     total: Expr,
     point: Sequence[Expr],
     axes: Sequence[Expr],
@@ -193,7 +193,7 @@ def _within(value: Expr, place: _Place) -> Expr:
     return substitute_where(value, place, _real(place))
 
 
-def _input(whole: Filter, place: _Place) -> Expr:
+def _input(whole: Conv3x3, place: _Place) -> Expr:
     """An element of a patch; zero where no window reaches, since a tile may overhang."""
     source = source_of(whole.load)
     position = substitute(whole.load.index, place | dict.fromkeys(whole.taps, ZERO))
@@ -201,7 +201,7 @@ def _input(whole: Filter, place: _Place) -> Expr:
     return build.load(source, tuple(position), mask)
 
 
-def _weight(whole: Filter, table: Constant, point: Sequence[Expr]) -> Expr:
+def _weight(whole: Conv3x3, table: Constant, point: Sequence[Expr]) -> Expr:
     """A constant weight at `point`, which is worked out when it is packed."""
     weight = whole.factor
     for tap, row in zip(whole.taps, point, strict=True):

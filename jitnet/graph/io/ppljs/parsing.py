@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from jitnet.errors import MissingModelError, ModelError, UnsupportedError
 from jitnet.graph.io import file_formats
-from jitnet.graph.ir.graph import Node, sort_nodes
+from jitnet.graph.ir.graph import OnnxNode, sort_nodes
 
 T = TypeVar("T")
 Shape: TypeAlias = tuple[int | None, ...]
@@ -166,9 +166,9 @@ def _versioned(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def _in_order(layers: Sequence[Layer]) -> list[Layer]:
-    def outline(layer: Layer) -> Node:
+    def outline(layer: Layer) -> OnnxNode:
         inputs, outputs = (tuple(p.name for p in side) for side in (layer.inputs, layer.outputs))
-        return Node(layer.type, inputs, outputs, name=layer.name)
+        return OnnxNode(layer.type, inputs, outputs, name=layer.name)
 
     nodes = {outline(layer): layer for layer in layers}
     return [nodes[node] for node in sort_nodes(list(nodes))]

@@ -16,7 +16,7 @@ from jitnet.backends.cuda.codegen.gemm.config import (
     common_half,
 )
 from jitnet.backends.cuda.targets import VECTOR, Target
-from jitnet.compiler.analysis.attention import Attention, Chain
+from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import points
 from jitnet.compiler.ir.dtypes import DType, short_name
@@ -108,7 +108,7 @@ class Blocking(NamedTuple):
         return max(1, min(SHARED // self.shared_bytes, REGISTERS // registers))
 
 
-def factor_types(whole: Chain, precision: Precision, target: Target) -> list[DType]:
+def factor_types(whole: BackToBackGemm, precision: Precision, target: Target) -> list[DType]:
     """The half for each dot of `whole`, then for its values; none if it is not to run in blocks."""
     mixing = whole.mixing
     heads = map(coalescing.vectors, (*(dot.depth for dot in whole.dots), mixing.columns))
@@ -125,7 +125,7 @@ def factor_types(whole: Chain, precision: Precision, target: Target) -> list[DTy
     return found if target.has_warpgroups and fits and fills and len(found) == len(halves) else []
 
 
-def is_worth_it(whole: Chain) -> bool:
+def is_worth_it(whole: BackToBackGemm) -> bool:
     """Whether a chain has blocks enough or steps few enough, as its keys cannot be shared out."""
     mixing = whole.mixing
     rows = points(var for var in variables(mixing.total) if var not in mixing.columns)
@@ -140,13 +140,13 @@ def _is_value(dot: Contraction, mixing: Contraction, types: Sequence[DType]) -> 
     return build.cast(keys, types[0]) is build.cast(mixing.right, types[1])
 
 
-def _reads_keys(whole: Chain) -> bool:
+def _reads_keys(whole: BackToBackGemm) -> bool:
     """Whether the weights of a gradient read more for each key than their dots do."""
     own = set(loads(whole.mixing.left)).difference(loads(*(dot.total for dot in whole.dots)))
     return not isinstance(whole, Attention) and any(whole.mixing.depth[0] in x.free for x in own)
 
 
-def choose(whole: Chain, types: Sequence[DType]) -> Blocking:
+def choose(whole: BackToBackGemm, types: Sequence[DType]) -> Blocking:
     """The blocks for `whole`. One that would have a multiprocessor to itself takes fewer keys."""
     pairs, dtype = list(zip(whole.dots, types, strict=False)), types[-1]
     dots = tuple((short_name(half), -(-points(dot.depth) // 16) * 16) for dot, half in pairs)

@@ -16,11 +16,11 @@ from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.attention import (
     LOWEST,
-    PEAK,
-    TOTAL,
+    ROW_MAX,
+    ROW_SUM,
     Attention,
-    chain_of,
-    peeled,
+    match_back_to_back,
+    strip_masks,
     unscaled,
 )
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
@@ -52,7 +52,7 @@ _SLACK = 8.0  # doublings by which a weight may exceed one, well within the rang
 
 def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     """The writer that holds the source; None unless this is a chain that suits blocks."""
-    whole = chain_of(kernel)
+    whole = match_back_to_back(kernel)
     if not (whole and (types := config.factor_types(whole, kernel.precision, target))):
         return None
     if isinstance(whole, Attention):
@@ -67,7 +67,7 @@ class _AttentionWriter(ChainWriter):
         self, kernel: Kernel, whole: Attention, types: Sequence[DType], target: Target
     ) -> None:
         self._attention = whole
-        self._conditions, score = peeled(whole.score)
+        self._conditions, score = strip_masks(whole.score)
         plain, factor = unscaled(score, whole.scoring.total)
         # A huge bias must cancel before it is scaled; plain scores can do both at once.
         self._score, self._gain = (plain, factor) if factor else (score, 1.0)
@@ -92,7 +92,7 @@ class _AttentionWriter(ChainWriter):
     def end(self, kept: Sequence[Store]) -> None:
         """The factor may be any formula of the total, which must first fade to the true peak."""
         self._fill_in(_SETTLE)
-        texts, rows = {PEAK: "peak", TOTAL: "row_totals(total) * fade"}, self.row(2)
+        texts, rows = {ROW_MAX: "peak", ROW_SUM: "row_totals(total) * fade"}, self.row(2)
         states: dict[Expr, Expr] = {x: self.tile("whole", texts[x], FLOAT32, rows) for x in texts}
         [factor] = substitute([self._attention.factor], states)
         self.expect([factor])
@@ -113,5 +113,5 @@ class _AttentionWriter(ChainWriter):
                 for state, both in states.items():
                     text = f"pick({self.value(both)}, {self.value(which)})"
                     values[state] = self.tile("own", text, FLOAT32, ZERO)
-                values[PEAK] = build.apply("mul", values[PEAK], const(self._gain, FLOAT32))
+                values[ROW_MAX] = build.apply("mul", values[ROW_MAX], const(self._gain, FLOAT32))
                 self.store_all(kernel.stores, values)

@@ -14,7 +14,7 @@ from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.attention import config
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import Span, TileWriter, for_result
 from jitnet.backends.cuda.targets import WARP, Target
-from jitnet.compiler.analysis.attention import Chain, peeled
+from jitnet.compiler.analysis.attention import BackToBackGemm, strip_masks
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
 from jitnet.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, const, loads
@@ -31,14 +31,14 @@ class ChainWriter(TileWriter):
     """The score of a key that a query does not see."""
 
     def __init__(
-        self, kernel: Kernel, whole: Chain, types: Sequence[DType], target: Target
+        self, kernel: Kernel, whole: BackToBackGemm, types: Sequence[DType], target: Target
     ) -> None:
         mixing = replace(whole.mixing, rows=whole.queries)
         kept = [store for store in kernel.stores if store.index[0].free.isdisjoint(mixing.columns)]
         kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s not in kept))
         batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]
         blocking = self._blocking = config.choose(whole, types)
-        tiles = index.covering(coalescing.vectors(mixing.rows), blocking.rows)
+        tiles = index.ceildiv(coalescing.vectors(mixing.rows), blocking.rows)
         tiling = blocking.tiling._replace(turned=(False, False, _is_turned(kernel, mixing)))
         tiling = for_result(tiling, kernel, mixing.total)
         super().__init__(kernel, tiling, mul(coalescing.vectors(batch), tiles), target)
@@ -58,7 +58,7 @@ class ChainWriter(TileWriter):
             Span(_along(dot.left, dot.depth), ZERO, features)
             for dot, (_, features) in zip(whole.dots, blocking.dots, strict=True)
         ]
-        self._all_steps = index.maximum(index.covering(self._key.extent, blocking.keys), ONE)
+        self._all_steps = index.maximum(index.ceildiv(self._key.extent, blocking.keys), ONE)
         self._first, steps = self._needed_steps()
         self._attend(steps)
         self.end(kept)
@@ -66,7 +66,7 @@ class ChainWriter(TileWriter):
 
     def formula(self) -> tuple[list[Expr], Expr]:
         """The comparisons of indices outside which a key is hidden, and its score within them."""
-        return peeled(self._whole.mixing.left, self.hidden)
+        return strip_masks(self._whole.mixing.left, self.hidden)
 
     def begin(self) -> None:
         """Writes what the first step starts from: zeros, which ptxas must not see through.
@@ -120,8 +120,8 @@ class ChainWriter(TileWriter):
         for condition in self._bounds(ONE):
             if gap := self._extreme(condition, const(1 - keys), least=False):
                 start = index.maximum(start, sub(0, gap))
-        steps = index.maximum(index.covering(index.maximum(stop, ZERO), keys), ONE)
-        first = index.minimum(index.quotient(start, const(keys)), sub(steps, 1))
+        steps = index.maximum(index.ceildiv(index.maximum(stop, ZERO), keys), ONE)
+        first = index.minimum(index.floordiv(start, const(keys)), sub(steps, 1))
         first = self.named("first", first, self._all_steps)
         return first, sub(steps, first)
 
@@ -166,7 +166,7 @@ class ChainWriter(TileWriter):
 
     def _fetch_step(self, step: Expr) -> None:
         blocking, whole = self._blocking, self._whole
-        stage = mul(index.residue(step, const(config.STAGES)), blocking.stage_bytes)
+        stage = mul(index.mod(step, const(config.STAGES)), blocking.stage_bytes)
         lines = Span([self._key], mul(self._taken(step), blocking.keys), blocking.keys)
         factors = [dot.right for dot in whole.dots]
         factors += [whole.mixing.right] * (blocking.values == len(factors))
@@ -180,7 +180,7 @@ class ChainWriter(TileWriter):
         """The thread's two queries, and its pairs of keys within a step."""
         number, pair = self.own_query(self.row(2))
         number = index.minimum(number, sub(coalescing.vectors(self.queries.loops), 1))
-        group = index.quotient(self.row(self._blocking.keys // 4), const(2))
+        group = index.floordiv(self.row(self._blocking.keys // 4), const(2))
         key = add(mul(group, 8), mul(pair, 2), self.lane(2))
         return self.position("query", self.queries.loops, number), key
 

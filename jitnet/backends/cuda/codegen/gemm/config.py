@@ -15,7 +15,7 @@ from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.passes.canonicalize import is_costly
 from jitnet.compiler.passes.mixed_precision import half_of
 from jitnet.compiler.symbolic import build
-from jitnet.compiler.symbolic.shape_env import TYPICAL_SIZE, estimate
+from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
 
 LINE = 128
 """The bytes along the depth that one step takes of each row and each column."""
@@ -146,7 +146,7 @@ class Problem(NamedTuple):
     """The costly functions and the reads of whole tiles that follow the sum."""
 
     @classmethod
-    def of(cls, kernel: Kernel, product: Contraction, symbol: int = TYPICAL_SIZE) -> Problem:
+    def of(cls, kernel: Kernel, product: Contraction, symbol: int = SIZE_HINT) -> Problem:
         """The lengths of `product`, with each symbol counting as `symbol`."""
         batch = (axis for axis in kernel.axes if axis not in (*product.rows, *product.columns))
         after = walk(kernel.roots, lambda part: () if part is product.total else part.args)
@@ -156,7 +156,7 @@ class Problem(NamedTuple):
         return cls._make([*lengths, heavy])
 
     @property
-    def is_too_narrow(self) -> bool:
+    def is_skinny_gemm(self) -> bool:
         """Whether it is many shallow products, which would each fill a sliver of their tiles."""
         return self.columns <= _NARROW and self.depth <= _SHALLOW and self.batch >= _MANY
 
@@ -201,7 +201,7 @@ def options(
     problem = Problem.of(kernel, product)
     if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * SPARSEST < 32 * 32:
         return
-    if problem.is_too_narrow:
+    if problem.is_skinny_gemm:
         return
     is_known = all(isinstance(var.extent, Const) for var in product.depth)
     for shape in SHAPES[engine]:

@@ -15,12 +15,12 @@ from jitnet.backends.cuda.codegen.gemm.persistent_config import Conveyor
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import Span, TileWriter, for_result
 from jitnet.backends.cuda.targets import PROCESSORS, Target
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.contraction import Contraction, contraction_of
+from jitnet.compiler.analysis.contraction import Contraction, match_contraction
 from jitnet.compiler.ir.expr import Expr, const
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import add, mul
-from jitnet.compiler.symbolic.shape_env import TYPICAL_SIZE, estimate
+from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
 
 Way: TypeAlias = Tiling | Conveyor
 
@@ -31,7 +31,7 @@ _WORTH_A_KERNEL = 1.3  # times as quick
 def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     """The writer that holds the source; None unless this is a contraction that suits tiles."""
     kernel = loops.merge_reductions(kernel)
-    if (whole := contraction_of(kernel)) is None:
+    if (whole := match_contraction(kernel)) is None:
         return None
     matrices = Matrices.of(kernel, whole, config.factor_type(kernel, whole, target)[1])
     if not (costs := _costs(kernel, whole, matrices, target)):
@@ -68,7 +68,7 @@ def _costs(
     whole: Contraction,
     matrices: Matrices,
     target: Target,
-    symbol: int = TYPICAL_SIZE,
+    symbol: int = SIZE_HINT,
 ) -> dict[Way, float]:
     """The cycles of each way to run the product, with each symbol counting as `symbol`."""
 
@@ -95,7 +95,7 @@ class _ProductWriter(TileWriter):
         self.batch, row, column = matrices.corner(self, self.block, tiling.rows, tiling.columns)
         self._factors = left, right = matrices.left, matrices.right
         self._spans = Span(left.own, row, tiling.rows), Span(right.own, column, tiling.columns)
-        self._multiply(index.covering(coalescing.vectors(left.depth), tiling.depth))
+        self._multiply(index.ceildiv(coalescing.vectors(left.depth), tiling.depth))
         self.finish(kernel, matrices.total, *self._spans)
 
     def _multiply(self, steps: Expr) -> None:
@@ -118,7 +118,7 @@ class _ProductWriter(TileWriter):
     def _fetch_step(self, wanted: Expr, steps: Expr) -> None:
         tiling = self.tiling
         for step in self.if_below(wanted, steps):
-            offset = mul(index.residue(step, const(tiling.stages)), tiling.stage_bytes)
+            offset = mul(index.mod(step, const(tiling.stages)), tiling.stage_bytes)
             for factor, own in zip(self._factors, self._spans, strict=True):
                 deep = Span(factor.depth, mul(step, tiling.depth), tiling.depth)
                 self.fetch(factor.value, offset, *((deep, own) if factor.turned else (own, deep)))

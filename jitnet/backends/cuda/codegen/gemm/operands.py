@@ -9,7 +9,7 @@ from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import Span
 from jitnet.backends.cuda.targets import VECTOR
-from jitnet.backends.protocol import Packed
+from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Var, const, loads, serials
@@ -30,7 +30,7 @@ class Factor(NamedTuple):
     depth: Sequence[Var]
     turned: bool
     """Whether memory runs along `own`."""
-    table: Packed | None = None
+    table: PackedConstant | None = None
     """What `value` reads, if that is made once from constants."""
 
 
@@ -78,8 +78,8 @@ class Matrices(NamedTuple):
 
     def grid(self, rows: int, columns: int) -> tuple[Expr, Expr, Expr]:
         """How many items there are, and how many tiles of this shape down and across each."""
-        down = index.covering(coalescing.vectors(self.left.own), rows)
-        across = index.covering(coalescing.vectors(self.right.own), columns)
+        down = index.ceildiv(coalescing.vectors(self.left.own), rows)
+        across = index.ceildiv(coalescing.vectors(self.right.own), columns)
         return coalescing.vectors(self.batch), down, across
 
     def bind_tables(self, writer: ThreadWriter) -> None:
@@ -95,7 +95,7 @@ class Matrices(NamedTuple):
         """The batch's values in the tile of number `tile`, and its first row and column."""
         items, down, across = self.grid(rows, columns)
         band = next(n for n in range(_BAND, 0, -1) if index.is_multiple(down, n))
-        shape = [items, index.quotient(down, const(band)), across, const(band)]
+        shape = [items, index.floordiv(down, const(band)), across, const(band)]
         item, coarse, column, fine = index.unravel(tile, shape)
         batch = writer.position("i", self.batch, item)
         row = writer.named("down", add(mul(coarse, band), fine), down)
@@ -106,12 +106,14 @@ def _packed(factor: Factor, batch: Sequence[Var]) -> Factor:
     """`factor` read from a table in which each column is whole vectors."""
     value, own, depth, *_ = factor
     lanes, length = VECTOR // value.dtype.itemsize, coalescing.vectors(depth)
-    flat = Var(next(serials), mul(index.covering(length, lanes), lanes))
+    flat = Var(next(serials), mul(index.ceildiv(length, lanes), lanes))
     outer = [*(axis for axis in batch if axis in value.free), *own]
     if flat.extent is length:
-        table = Packed((*outer, *depth), value)
+        table = PackedConstant((*outer, *depth), value)
     else:
-        table = Packed((*outer, flat), substitute_where(value, *Span(depth, ZERO, 0).at(flat)))
+        table = PackedConstant(
+            (*outer, flat), substitute_where(value, *Span(depth, ZERO, 0).at(flat))
+        )
     axes = [*outer, flat]
     offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
     return Factor(Load(Buffer(-1, value.dtype), (offset,), TRUE), own, [flat], False, table)

@@ -121,10 +121,10 @@ class ConveyorWriter(ThreadWriter):
         self.settings |= {"RESIDENT": 1, "CONVEYOR": conveyor}
         self.shared_bytes = conveyor.shared_bytes
         matrices.bind_tables(self)
-        self._steps = index.covering(coalescing.vectors(matrices.left.depth), tiling.depth)
+        self._steps = index.ceildiv(coalescing.vectors(matrices.left.depth), tiling.depth)
         self._lanes = _lanes(kernel, matrices.right.own[-1])
-        turns = index.covering(sub(self._tiles, self.block), PROCESSORS)
-        self._turns = self.named("turns", turns, add(index.covering(self._tiles, PROCESSORS), 1))
+        turns = index.ceildiv(sub(self._tiles, self.block), PROCESSORS)
+        self._turns = self.named("turns", turns, add(index.ceildiv(self._tiles, PROCESSORS), 1))
         self._write_roles()
 
     def _write_roles(self) -> None:
@@ -190,7 +190,7 @@ class ConveyorWriter(ThreadWriter):
         line = add(lower, own) if index.is_multiple(length, self._tiling.rows) else sub(row, top)
         down = {**tile.batch, **self.position("i", rows, row)}
         for column in range(0, self._tiling.columns, WIDTH):
-            left = index.quotient(add(tile.column, column), const(lanes))
+            left = index.floordiv(add(tile.column, column), const(lanes))
             vector = index.minimum(add(left, chunk), sub(width, 1))
             is_real = build.inside([top, left], [length, width])
             values = down | self.position("j", columns, vector, lanes)

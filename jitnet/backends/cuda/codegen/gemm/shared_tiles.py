@@ -51,7 +51,7 @@ class Span(NamedTuple):
             start, lane, lanes = add(start, lane), ZERO, 1
         shape, number = (
             coalescing.vector_shape(self.loops, lanes),
-            index.quotient(start, const(lanes)),
+            index.floordiv(start, const(lanes)),
         )
         digits = list(index.unravel(number, shape))
         digits[-1:] = [add(mul(digit, lanes), lane) for digit in digits[-1:]]
@@ -86,16 +86,14 @@ class TileWriter(ThreadWriter):
         self.batch: Mapping[Expr, Expr] = {}
         """The values of the axes that are neither rows nor columns."""
         self._lane = self.lane(VECTOR // tiling.itemsize)
-        self._chunk = self.named(
-            "chunk", index.residue(self.thread, const(_CHUNKS)), const(_CHUNKS)
-        )
+        self._chunk = self.named("chunk", index.mod(self.thread, const(_CHUNKS)), const(_CHUNKS))
         self._lines: dict[tuple[int, int], tuple[Expr, Expr, str]] = {}
 
     def _line(self, panels: int, count: int) -> tuple[Expr, Expr, str]:
         """The panels and lines of which the thread fills a chunk, and the name of those places."""
         if (panels, count) not in self._lines:
             with self.function.within(0):
-                together, own = self.threads // _CHUNKS, index.quotient(self.thread, const(_CHUNKS))
+                together, own = self.threads // _CHUNKS, index.floordiv(self.thread, const(_CHUNKS))
                 number = add(mul(self.row(panels * count // together), together), own)
                 if together % panels:
                     panel, line = index.unravel(number, [const(panels), const(count)])
@@ -153,7 +151,7 @@ class TileWriter(ThreadWriter):
                 panel = Var(next(serials), const(along.size // width))
                 nest.enter_context(self.loop(panel, self.function.fresh("panel")))
                 chunk = add(mul(panel, width // lanes), chunk)
-            number = add(index.quotient(along.first, const(lanes)), chunk)
+            number = add(index.floordiv(along.first, const(lanes)), chunk)
             self.leave_unless_below(number, coalescing.vectors(along.loops, lanes))
             values = {**self.batch, **self.position("j", along.loops, number, lanes)}
             line = nest.enter_context(self._finished_lines(lines, line, together))
@@ -169,7 +167,7 @@ class TileWriter(ThreadWriter):
         """A loop over the thread's lines of the tile, a few at once. The last real one repeats."""
         height = min(lines.size // together, _STORED_AT_ONCE)
         real = index.minimum(const(lines.size), sub(coalescing.vectors(lines.loops), lines.first))
-        part, row = Var(next(serials), index.covering(real, height * together)), self.row(height)
+        part, row = Var(next(serials), index.ceildiv(real, height * together)), self.row(height)
         with self.loop(part, self.function.fresh("part")):
             line = add(mul(add(mul(part, height), row), together), own)
             yield self.named("line", index.minimum(line, sub(real, 1)), const(lines.size))
