@@ -16,7 +16,7 @@ from jitnet.backends.cpu.runtime.threads import get_threads
 from jitnet.cli import checking, models, reports
 from jitnet.errors import ArgumentError, ModelError
 from jitnet.graph import Model
-from jitnet.graph.execution import inputs as feeds
+from jitnet.graph.execution import validation
 from jitnet.runtime.stats import stats
 
 _BLOCKS = 4
@@ -117,7 +117,7 @@ def _peer(
 ) -> _Engine:
     settings, providers = runtime.SessionOptions(), [_provider(model.device)]
     settings.intra_op_num_threads, settings.log_severity_level = get_threads(), 4
-    exact = {name: feeds.converted(model.graph.info(name), x) for name, x in inputs.items()}
+    exact = {name: validation.to_array(model.graph.info(name), x) for name, x in inputs.items()}
     try:
         session, loading = _timed(
             lambda: runtime.InferenceSession(options.model, settings, providers)

@@ -10,7 +10,7 @@ from jitnet.cli import reports
 from jitnet.errors import UnsupportedError
 from jitnet.graph.execution.complex_lowering import complex_names
 from jitnet.graph.io.importer import read_graph
-from jitnet.graph.io.proto import Document
+from jitnet.graph.io.proto import ParsedModel
 from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
 from jitnet.graph.ops.support import Converters
 
@@ -30,7 +30,7 @@ _TABLES = {
 
 def execute(options: argparse.Namespace) -> None:
     """Lists the model's inputs, outputs, operators and constants, and what jitnet lacks for it."""
-    document, converters = Document(options.model, outline=True), Converters({})
+    document, converters = ParsedModel(options.model, outline=True), Converters({})
     graph, proto = read_graph(document, converters), document.proto
     kinds = Counter(node.kind for inner in graph.all_graphs() for node in inner.nodes)
     report: dict[str, Any] = {

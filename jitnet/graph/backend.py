@@ -10,8 +10,8 @@ from onnx import helper
 from onnx.backend import base
 
 from jitnet.errors import DeviceError, InputError, UnsupportedError
-from jitnet.graph.execution.inputs import check_names
-from jitnet.graph.ir.graph import listed
+from jitnet.graph.execution.validation import check_names
+from jitnet.graph.ir.graph import quoted_names
 from jitnet.graph.loading import load
 from jitnet.graph.model import Model
 from jitnet.runtime.devices import backend_of
@@ -39,7 +39,9 @@ class PreparedModel(base.BackendRep):
             return inputs
         given, wanted = inputs if isinstance(inputs, list | tuple) else [inputs], self.model.inputs
         if len(given) > len(wanted):
-            raise InputError(f"the model's inputs are {listed(wanted)}, but {len(given)} came")
+            raise InputError(
+                f"the model's inputs are {quoted_names(wanted)}, but {len(given)} came"
+            )
         return {info.name: value for info, value in zip(wanted, given, strict=False)}
 
 

@@ -11,11 +11,11 @@ from jitnet.errors import ArgumentError, InputError
 from jitnet.graph.execution.complex_lowering import complex_names
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.io.importer import read_graph
-from jitnet.graph.io.proto import Document, ModelSource
+from jitnet.graph.io.proto import ModelSource, ParsedModel
 from jitnet.graph.model import Model
 from jitnet.graph.ops.support import Converters
 from jitnet.graph.training.named_copies import separate_merged
-from jitnet.graph.training.parameters import Store
+from jitnet.graph.training.parameters import ParameterStore
 from jitnet.graph.training.untying import untie
 from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.memory_stats import USAGE
@@ -43,7 +43,7 @@ def load(
     lowered, device = as_precision(precision), canonical_device(device)
     backend_of(device)  # refuses an unknown device before a large file is read
     converters = Converters(ops or {})
-    document, trains = Document(source), mode == "train"
+    document, trains = ParsedModel(source), mode == "train"
     if trains:
         separate_merged(document)
     graph = read_graph(document, converters)
@@ -60,4 +60,4 @@ def load(
         USAGE.add(array.nbytes)
         weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
     settings = Settings(device, converters, optimize, pinned, lowered)
-    return Model(graph, settings, Store(document, graph, device, trains, untied))
+    return Model(graph, settings, ParameterStore(document, graph, device, trains, untied))

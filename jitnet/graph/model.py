@@ -27,9 +27,9 @@ from jitnet.graph.execution.complex_lowering import route_through
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.signature import Route
 from jitnet.graph.ir import subgraph
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, listed
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, quoted_names
 from jitnet.graph.training.modes import in_training
-from jitnet.graph.training.parameters import Lifted, Store
+from jitnet.graph.training.parameters import LiftedGraph, ParameterStore
 from jitnet.graph.training.prng_keys import with_keys
 from jitnet.lang.tracing import ACTIVE, at_precision, current
 from jitnet.nn.module import Module, Named
@@ -49,14 +49,14 @@ class Model(Module):
     """
 
     def __init__(
-        self, graph: OnnxGraph, settings: Settings, store: Store, pruned: bool = False
+        self, graph: OnnxGraph, settings: Settings, store: ParameterStore, pruned: bool = False
     ) -> None:
-        self._contents: Lifted | None = Lifted(graph, store)
+        self._contents: LiftedGraph | None = LiftedGraph(graph, store)
         self._settings, self._pruned, self._training = settings, pruned, False
         self._routes: LRUCache[tuple[Any, ...], Route] = LRUCache(_MOST_ROUTES)
 
     @property
-    def _lifted(self) -> Lifted:
+    def _lifted(self) -> LiftedGraph:
         if self._contents is None:
             raise ModelError("this model has been released; load it again")
         return self._contents
@@ -131,7 +131,7 @@ class Model(Module):
         """The way to `outputs`, and all that it is fed."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(
-                f"inputs are a dict with the keys {listed(self.graph.inputs)}, "
+                f"inputs are a dict with the keys {quoted_names(self.graph.inputs)}, "
                 f"not a {type(inputs).__name__}"
             )
         if outputs is not None:

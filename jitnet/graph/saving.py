@@ -16,13 +16,15 @@ from jitnet.graph.io.proto_subgraph import trim
 from jitnet.graph.io.tensors import as_stored, dense_array
 from jitnet.graph.io.writer import check_target, write_model
 from jitnet.graph.ir.graph import OnnxGraph
-from jitnet.graph.training.parameters import Store
+from jitnet.graph.training.parameters import ParameterStore
 
 _Pending: TypeAlias = tuple[onnx.TensorProto, Array]
 """A tensor whose elements are still to be written."""
 
 
-def save(path: str | os.PathLike[str], store: Store, part: OnnxGraph | None = None) -> None:
+def save(
+    path: str | os.PathLike[str], store: ParameterStore, part: OnnxGraph | None = None
+) -> None:
     """Writes the file of `store`, or only the `part` of it that is left after pruning.
 
     Weights go to a data file if the file kept them outside, or if they are too large for it.

@@ -14,7 +14,7 @@ import onnx
 from jitnet.backends import cancellation
 from jitnet.backends.cpu.runtime.threads import set_threads
 from jitnet.errors import ArgumentError
-from jitnet.graph.execution.inputs import check_names
+from jitnet.graph.execution.validation import check_names
 from jitnet.graph.io.proto import ModelSource
 from jitnet.graph.io.tensors import tensor_info
 from jitnet.graph.loading import load

@@ -10,10 +10,10 @@ from jitnet.compiler.ir.dtypes import FLOAT32, Array
 from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import InputError
-from jitnet.graph.execution import inputs as feeds
+from jitnet.graph.execution import validation
 from jitnet.graph.io.tensors import zeros
 from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
-from jitnet.graph.ir.values import is_text
+from jitnet.graph.ir.values import has_strings
 from jitnet.utils import pytree
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -39,7 +39,7 @@ def operands(graph: OnnxGraph, inputs: Mapping[str, Any], device: str) -> dict[s
         if not isinstance(value, Tensor) and is_on_gpu(value):
             value = from_dlpack(value)
         if not any(isinstance(x, Tensor) for x in pytree.flatten(value)[0]):
-            value = as_tensors(feeds.converted(graph.info(name), value), _copy_on, device)
+            value = as_tensors(validation.to_array(graph.info(name), value), _copy_on, device)
         return pytree.map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, value)
 
     return {name: operand(name, value) for name, value in inputs.items()}
@@ -49,7 +49,7 @@ def as_tensors(tree: Any, make: Callable[[Any, str], Any], device: str) -> Any:
     """`tree`, with tensors for its arrays of numbers."""
 
     def converted(x: Any) -> Any:
-        return make(x, device) if hasattr(x, "dtype") and not is_text(x) else x
+        return make(x, device) if hasattr(x, "dtype") and not has_strings(x) else x
 
     return pytree.map_leaves(converted, tree)
 

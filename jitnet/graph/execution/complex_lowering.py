@@ -13,7 +13,7 @@ from typing import Any
 
 from jitnet.compiler.ir.dtypes import PART_TYPES, Array
 from jitnet.errors import UnsupportedError
-from jitnet.graph.execution import inputs as feeds
+from jitnet.graph.execution import validation
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.signature import Route
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
@@ -195,7 +195,7 @@ def _split(info: TensorInfo, value: Any) -> tuple[Any, Any]:
     if info.sequence and isinstance(value, list | tuple):
         pairs = [_split(TensorInfo(info.name, info.dtype), item) for item in value]
         return [real for real, _ in pairs], [imaginary for _, imaginary in pairs]
-    whole = value if isinstance(value, Paired) else feeds.converted(info, value)
+    whole = value if isinstance(value, Paired) else validation.to_array(info, value)
     return (None, None) if whole is None else (whole.real, whole.imag)
 
 

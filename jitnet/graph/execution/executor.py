@@ -20,7 +20,7 @@ from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.execution.interpreter import Interpreter
 from jitnet.graph.execution.partition import Cut, Replay, Segment
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
-from jitnet.graph.ir.values import moved, on_device
+from jitnet.graph.ir.values import to_device, transfer
 from jitnet.graph.ops.support import Converters, is_control, named_results
 from jitnet.runtime.devices import backend_of
 from jitnet.runtime.plan import Plan
@@ -196,7 +196,7 @@ class Executor:
         except MemoryError as error:  # a model's numbers size the tables that tracing makes, too
             raise out_of_memory(error) from None
         if part.device != self._settings.device:
-            results = moved(results, backend_of(part.device), self.backend)
+            results = transfer(results, backend_of(part.device), self.backend)
         values.update(zip(part.outputs, results, strict=True))
         for name in part.spent:
             del values[name]
@@ -205,11 +205,11 @@ class Executor:
     def _arguments(self, part: _Part, values: Mapping[str, Any]) -> list[Any]:
         arguments = [values[name] for name in part.inputs]
         if part.device != self._settings.device:
-            arguments = moved(arguments, self.backend, backend_of(part.device))
+            arguments = transfer(arguments, self.backend, backend_of(part.device))
         return arguments
 
     def _value(self, name: str, values: Mapping[str, Any]) -> Any:
-        return values[name] if name in values else on_device(self._constants[name], self.backend)
+        return values[name] if name in values else to_device(self._constants[name], self.backend)
 
     def _interpret(self, part: _Part, arguments: list[Any], plans: Plans | None) -> list[Any]:
         node, backend = self._nodes[part.start], backend_of(part.device)
@@ -225,7 +225,7 @@ class Executor:
             return part.bodies[graph].run([*inputs, *(values[name] for name in captured)], plans)
 
         inputs = [
-            values[name] if name in values else on_device(self._constants[name], backend)
+            values[name] if name in values else to_device(self._constants[name], backend)
             for name in node.inputs
         ]
         interpreter = Interpreter(node, backend, self._settings.converters, call)

@@ -16,7 +16,7 @@ from jitnet.errors import BoundsError, ModelError, ShapeError
 from jitnet.graph.execution import strings
 from jitnet.graph.io.tensors import empty_stack
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
-from jitnet.graph.ir.values import Counts, on_device, on_host
+from jitnet.graph.ir.values import ShapeTensor, to_device, to_host
 from jitnet.graph.ops.support import Converters, blaming
 
 
@@ -40,12 +40,12 @@ class Interpreter:
             return list(inputs)
         if self.node.kind in _ON_LISTS and isinstance(inputs[0], list):
             return [_ON_LISTS[self.node.kind](self, *inputs)]
-        arrays = on_host(list(inputs), self.backend)
+        arrays = to_host(list(inputs), self.backend)
         if hosted := self.converters.hosted(self.node):
             results = self._in_python(hosted, arrays)
         else:
-            results = strings.through_numbers(self.node, arrays, self._in_kernels)
-        return list(on_device(results, self.backend))
+            results = strings.run_encoded(self.node, arrays, self._in_kernels)
+        return list(to_device(results, self.backend))
 
     def _in_python(self, function: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
         with blaming(self.node):
@@ -53,11 +53,13 @@ class Interpreter:
         return list(result) if isinstance(result, tuple) else [result]
 
     def _in_kernels(self, arrays: Sequence[Any]) -> list[Any]:
-        results = self.call(strings.alone(self.node), on_device(list(arrays), self.backend))
-        return list(on_host(results, self.backend))
+        results = self.call(
+            strings.single_node_graph(self.node), to_device(list(arrays), self.backend)
+        )
+        return list(to_host(results, self.backend))
 
     def _number(self, value: Any, role: str) -> Any:
-        array = on_host(value, self.backend)
+        array = to_host(value, self.backend)
         if not isinstance(array, np.ndarray) or array.size != 1:
             shape = getattr(array, "shape", "none")
             raise ShapeError(f"the {role} of {self.node} must be one element; its shape is {shape}")
@@ -78,11 +80,13 @@ class Interpreter:
             if condition is not None and not self._number(going, "condition"):
                 break
             cancellation.check()
-            going, *results = self.call(body, [Counts(INT64, counter_shape, (k,)), true, *states])
+            going, *results = self.call(
+                body, [ShapeTensor(INT64, counter_shape, (k,)), true, *states]
+            )
             states = tuple(results[:carried])
             for (_, stack), output in zip(stacks, results[carried:], strict=True):
-                stack.append(on_host(output, self.backend))
-        return [*states, *(on_device(self._stacked(*stack), self.backend) for stack in stacks)]
+                stack.append(to_host(output, self.backend))
+        return [*states, *(to_device(self._stacked(*stack), self.backend) for stack in stacks)]
 
     def _stacked(self, declared: TensorInfo, outputs: list[Array]) -> Array:
         """The outputs of all rounds, joined."""
@@ -105,8 +109,8 @@ class Interpreter:
             )
         return place + len(items) if place < 0 else place
 
-    def _length(self, items: list[Any]) -> Counts:
-        return Counts(INT64, (), (len(items),))
+    def _length(self, items: list[Any]) -> ShapeTensor:
+        return ShapeTensor(INT64, (), (len(items),))
 
     def _at(self, items: list[Any], position: Any) -> Any:
         return items[self._place(items, position, last=len(items) - 1)]

@@ -17,7 +17,7 @@ from jitnet.eager.jit.variants import Numbers, Variant, assemble
 from jitnet.graph.execution.interpreter import only_rearranges
 from jitnet.graph.execution.tracer import Irregular, Tracer
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
-from jitnet.graph.ir.values import Counts, is_text
+from jitnet.graph.ir.values import ShapeTensor, has_strings
 from jitnet.graph.ops.support import Converters
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import GraphBreak, static_value
@@ -123,7 +123,7 @@ class Segment:
         tracer = Tracer(self.converters, given, self.constants)
         for position, node in enumerate(self.nodes):
             read = [given.get(name, self.constants.get(name)) for name in node.reads]
-            if is_text(read) or self.converters.makes_text(node):
+            if has_strings(read) or self.converters.makes_text(node):
                 raise Cut(position, interpreted=True)
             # A trace is good for one length only, so a list from outside is left to Python.
             rearranges = only_rearranges(node) and not self.converters.is_custom(node)
@@ -147,9 +147,9 @@ def _take(value: Any, operands: list[Storage], sizes: list[int]) -> Hashable:
         return None
     if type(value) is list:
         return list, *[_take(item, operands, sizes) for item in value]
-    if type(value) is Counts:
+    if type(value) is ShapeTensor:
         sizes += value.numbers
-        return Counts, value.dtype, value.shape
+        return ShapeTensor, value.dtype, value.shape
     operands.append(value)
     return len(value.shape), value.dtype
 
@@ -160,7 +160,7 @@ def _restore(key: Any, operands: Iterator[jl.Value], sizes: Iterator[int]) -> An
         return None
     if key[0] is list:
         return [_restore(item, operands, sizes) for item in key[1:]]
-    if key[0] is Counts:
+    if key[0] is ShapeTensor:
         _, dtype, shape = key
         return reshape(jl.vector([next(sizes) for _ in range(math.prod(shape))], dtype), shape)
     return next(operands)
@@ -174,7 +174,7 @@ def _leaving(value: Any, passed: Mapping[Any, _Passed]) -> Any:
         return [_leaving(item, passed) for item in value]
     small = all(type(size) is int for size in value.shape) and value.size <= _MOST_NUMBERS
     if small and is_integer(value.dtype) and (numbers := static_value(value)) is not None:
-        return Counts(value.dtype, value.shape, tuple(numbers))
+        return ShapeTensor(value.dtype, value.shape, tuple(numbers))
     return passed.get(node_of(value), value)
 
 

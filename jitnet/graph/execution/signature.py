@@ -17,12 +17,12 @@ from jitnet.eager.jit.cache_key import plain_form
 from jitnet.eager.tensors import Tensor
 from jitnet.errors import InputError
 from jitnet.graph.analysis import execution_subgraph
-from jitnet.graph.execution import inputs as feeds
+from jitnet.graph.execution import validation
 from jitnet.graph.execution.executor import Executor, Settings
 from jitnet.graph.execution.partition import Replay
 from jitnet.graph.execution.unrolling import UnrollingTracer
 from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
-from jitnet.graph.ir.values import Counts, Maps, is_text, on_device, on_host
+from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
 from jitnet.runtime.plan import Plan
 from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import pytree
@@ -69,7 +69,7 @@ class Route:
         self, inputs: Mapping[str, Any], key: Hashable, finish: _Finish
     ) -> dict[str, Any]:
         arguments = self._arguments(inputs)
-        with feeds.reporting_axes(self._infos, arguments):
+        with validation.reporting_axes(self._infos, arguments):
             results = self._executor.run(arguments)
         pairs = zip(inputs.values(), arguments, strict=False)
         unconverted = (
@@ -84,30 +84,30 @@ class Route:
 
     def _owned(self, value: Any, taken: set[int], finish: _Finish) -> Any:
         """`value` for the caller, copied wherever it is an input, a constant or a repeat."""
-        if value is None or type(value) is Maps:
-            return on_host(value, self._backend)
+        if value is None or type(value) is MapSequence:
+            return to_host(value, self._backend)
         if type(value) is list:
             return [self._owned(item, taken, finish) for item in value]
-        if type(value) is Counts:
-            return finish(self._backend.write(on_host(value, self._backend)))
+        if type(value) is ShapeTensor:
+            return finish(self._backend.write(to_host(value, self._backend)))
         shared = id(value) in taken or (isinstance(value, np.ndarray) and not value.flags.writeable)
         taken.add(id(value))
         value = value.copy() if shared else value
-        return value if is_text(value) else finish(value)
+        return value if has_strings(value) else finish(value)
 
     def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
         """The plans that `run` would take."""
         arguments = self._arguments(inputs)
-        with feeds.reporting_axes(self._infos, arguments):
+        with validation.reporting_axes(self._infos, arguments):
             return self._executor.plans(arguments, compiled)
 
     def trace(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The fetches as values of the trace in progress."""
-        values = list(map(feeds.traced, self._infos, inputs.values()))
-        feeds.check_shapes(self._infos, values)
+        values = list(map(validation.to_value, self._infos, inputs.values()))
+        validation.check_shapes(self._infos, values)
         given = dict.fromkeys(self._part.missing_inputs) | dict(zip(inputs, values, strict=True))
         tracer = UnrollingTracer(self._converters, given, self._graph.constants)
-        with feeds.reporting_axes(self._infos, values):
+        with validation.reporting_axes(self._infos, values):
             for node in self._part.nodes:
                 tracer.add(node)
         return [tracer[name] for name in self._part.outputs]
@@ -115,7 +115,7 @@ class Route:
     def _arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
         """`inputs` checked, converted and on the device, and then the optionals left out."""
         arguments = list(map(self._argument, self._infos, inputs.values()))
-        feeds.check_shapes(self._infos, arguments)
+        validation.check_shapes(self._infos, arguments)
         return arguments + [None] * len(self._part.missing_inputs)
 
     def _argument(self, info: TensorInfo, value: Any) -> Any:
@@ -126,4 +126,4 @@ class Route:
             value = from_dlpack(value)
         if isinstance(value, TensorBase) and value.dtype == info.dtype and not info.sequence:
             return value._on(self._backend)
-        return on_device(feeds.converted(info, value), self._backend)
+        return to_device(validation.to_array(info, value), self._backend)

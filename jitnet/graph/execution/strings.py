@@ -20,7 +20,7 @@ from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, is_float, is_integ
 from jitnet.errors import DTypeError
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
 from jitnet.graph.ir.schemas import schema_of
-from jitnet.graph.ir.values import STRING, is_text, mapped
+from jitnet.graph.ir.values import STRING, has_strings, map_elements
 from jitnet.graph.ops.operands import ELEMENT_TYPES
 from jitnet.utils import pytree
 
@@ -32,7 +32,7 @@ _COMPARING = ("Equal", "Unique", "NonZero")
 _ALONE: weakref.WeakKeyDictionary[OnnxNode, OnnxGraph] = weakref.WeakKeyDictionary()
 
 
-def alone(node: OnnxNode) -> OnnxGraph:
+def single_node_graph(node: OnnxNode) -> OnnxGraph:
     """A graph of `node` only, with an input for each place, be that left out or a repeat.
 
     It is the same graph each time, so that its plans are found again.
@@ -47,12 +47,12 @@ def alone(node: OnnxNode) -> OnnxGraph:
     return _ALONE.setdefault(node, graph)
 
 
-def through_numbers(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
+def run_encoded(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
     """The results of `node` for `inputs`, among which there may be strings."""
     if node.kind in ("Cast", "CastLike"):
         return _cast(node, inputs, run)
     leaves, structure = pytree.flatten(list(inputs))
-    if not (strings := [x for x in leaves if is_text(x)]):
+    if not (strings := [x for x in leaves if has_strings(x)]):
         return run(inputs)
     _check(node, inputs)
     table = np.concatenate([[""], *(x.ravel() for x in strings)], dtype=STRING)  # padding is code 0
@@ -60,7 +60,7 @@ def through_numbers(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> li
     if node.kind in _COMPARING:  # the codes must then be equal and ordered as the strings are
         table, codes = np.unique(table, return_inverse=True)
     pieces = iter(np.split(codes[1:].astype(_CODE), np.cumsum([x.size for x in strings])))
-    coded = (next(pieces).reshape(x.shape) if is_text(x) else x for x in leaves)
+    coded = (next(pieces).reshape(x.shape) if has_strings(x) else x for x in leaves)
 
     def decoded(y: Array | None) -> Array | None:
         return table[y.ravel()].reshape(y.shape) if y is not None and y.dtype == _CODE else y
@@ -76,19 +76,23 @@ def _check(node: OnnxNode, inputs: Sequence[Any]) -> None:
     kinds: defaultdict[str, set[bool]] = defaultdict(set)
     for place, x in enumerate(inputs):
         formal = schema.inputs[min(place, len(schema.inputs) - 1)]
-        if is_text(x) and not any("string" in name for name in formal.types):
+        if has_strings(x) and not any("string" in name for name in formal.types):
             raise DTypeError(f"{node} does not take strings as its input {formal.name!r}")
         if isinstance(x, np.ndarray):
-            kinds[formal.type_str].add(is_text(x))
+            kinds[formal.type_str].add(has_strings(x))
     if any(len(found) > 1 for found in kinds.values()):
         raise DTypeError(f"{node} cannot mix strings with numbers")
 
 
 def _cast(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
     x, *model = inputs
-    if is_text(model) or node.attributes.get("to") == TensorProto.STRING:
-        return [x if is_text(x) else mapped(_printed, x.astype(float) if is_float(x.dtype) else x)]
-    if is_text(x):
+    if has_strings(model) or node.attributes.get("to") == TensorProto.STRING:
+        return [
+            x
+            if has_strings(x)
+            else map_elements(_printed, x.astype(float) if is_float(x.dtype) else x)
+        ]
+    if has_strings(x):
         dtype = model[0].dtype if model else as_dtype(ELEMENT_TYPES[node.attributes["to"]])
         try:
             x = _parsed(x, dtype)
@@ -100,8 +104,8 @@ def _cast(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
 def _parsed(x: Array, dtype: DType) -> Array:
     """The numbers that `x` spells, in the widest type of the kind of `dtype`."""
     if not is_integer(dtype):
-        return mapped(float, x, dtype="float64")
-    return mapped(_whole, x, dtype="uint64" if dtype == "uint64" else "int64")
+        return map_elements(float, x, dtype="float64")
+    return map_elements(_whole, x, dtype="uint64" if dtype == "uint64" else "int64")
 
 
 def _printed(number: float) -> str:

@@ -14,7 +14,7 @@ from onnx import AttributeProto, helper
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ModelError
 from jitnet.graph.io.functions import Expansions, with_gradient_bodies
-from jitnet.graph.io.proto import Document, ModelSource, nested_nodes
+from jitnet.graph.io.proto import ModelSource, ParsedModel, nested_nodes
 from jitnet.graph.io.tensors import constant_array, sparse_array, tensor_info
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
 from jitnet.graph.ir.schemas import check_attribute_types, without_omitted_outputs
@@ -26,12 +26,14 @@ _MOST_INLINED = 1_000_000  # nodes
 _FunctionKey: TypeAlias = tuple[str, str, str]
 
 
-def read_graph(source: ModelSource | Document, converters: Converters | None = None) -> OnnxGraph:
+def read_graph(
+    source: ModelSource | ParsedModel, converters: Converters | None = None
+) -> OnnxGraph:
     """The graph of a model that is given as a path, as bytes, or parsed.
 
     A node that `converters` cannot take gives way to its definition in the standard, if any.
     """
-    document = source if isinstance(source, Document) else Document(source)
+    document = source if isinstance(source, ParsedModel) else ParsedModel(source)
     model = document.proto
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
     if functions and _inlined_count(model.graph.node, functions, {}) > _MOST_INLINED:
@@ -79,7 +81,7 @@ def _domain(name: str) -> str:
 class _Reader:
     """Reads the model's own graph, or one call of a function."""
 
-    document: Document
+    document: ParsedModel
     functions: Mapping[_FunctionKey, onnx.FunctionProto]
     converters: Converters | None
     expansions: Expansions

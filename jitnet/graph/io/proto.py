@@ -22,7 +22,7 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 MODEL_FILE = "the file that the model was loaded from"
 
 
-class Document:
+class ParsedModel:
     """A parsed model. Each of its tensors is one array, however many times it is read."""
 
     def __init__(self, source: ModelSource, outline: bool = False) -> None:

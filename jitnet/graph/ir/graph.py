@@ -123,8 +123,8 @@ class OnnxGraph:
         """Refuses a name that is no tensor's."""
         if name not in self.names and name not in self.captured:
             raise InputError(
-                f"the model has no tensor {name!r}; its inputs are {listed(self.inputs)}, "
-                f"and its outputs {listed(self.outputs)}"
+                f"the model has no tensor {name!r}; its inputs are {quoted_names(self.inputs)}, "
+                f"and its outputs {quoted_names(self.outputs)}"
             )
 
     def all_graphs(self) -> Iterator[OnnxGraph]:
@@ -138,7 +138,7 @@ class OnnxGraph:
         return f"<graph of {len(self.nodes)} nodes>"
 
 
-def listed(infos: Sequence[TensorInfo]) -> str:
+def quoted_names(infos: Sequence[TensorInfo]) -> str:
     """The names of some tensors, for a message."""
     return ", ".join(repr(info.name) for info in infos) or "none"
 

@@ -13,7 +13,7 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import FLOAT32, INT64, Array
 from jitnet.errors import ModelError
 from jitnet.graph.ir.graph import OnnxNode
-from jitnet.graph.ir.values import STRING, is_text
+from jitnet.graph.ir.values import STRING, has_strings
 from jitnet.kernels.lookups import last_positions
 
 ML = "ai.onnx.ml"
@@ -56,7 +56,7 @@ def with_lookups(node: OnnxNode) -> list[OnnxNode]:
 def _as_lookup(node: OnnxNode) -> list[OnnxNode]:
     """An encoder as one Lookup. Those that have no `keys` also map their numbers to strings."""
     keys, values = encoder_table(node.attributes)
-    if not is_text(keys) and not is_text(values):
+    if not has_strings(keys) and not has_strings(values):
         return []
     tables = [(keys, values)]
     if not any(name.startswith("keys") for name in node.attributes):
@@ -87,7 +87,7 @@ def _lookup(
 ) -> OnnxNode:
     """A Lookup, with a table for strings or for numbers, or with one for each."""
     attributes = {
-        "of_strings" if is_text(keys) else "of_numbers": Table(last_positions(keys), values)
+        "of_strings" if has_strings(keys) else "of_numbers": Table(last_positions(keys), values)
         for keys, values in tables
     }
     return OnnxNode("Lookup", inputs, outputs, attributes, origin.label, "jitnet")

@@ -12,7 +12,7 @@ import numpy as np
 import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import DTypeError, ShapeError, UnsupportedError
-from jitnet.graph.ir.values import STRING, is_text, mapped
+from jitnet.graph.ir.values import STRING, has_strings, map_elements
 from jitnet.graph.ops.hosted import Hosted
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.steps import DOMAIN
@@ -32,7 +32,7 @@ def _text(x: Array) -> Array:
 @Hosted
 def string_concat(a: Array, b: Array) -> Array:
     jl.broadcast_shapes(a.shape, b.shape)
-    return mapped(operator.add, _text(a), _text(b))
+    return map_elements(operator.add, _text(a), _text(b))
 
 
 @converts("StringSplit", since=20)
@@ -62,7 +62,9 @@ def string_normalizer(
     compared = _CASES["NONE" if is_case_sensitive else "LOWER"]
     stopped = set(map(compared, stopwords))
     kept = [word for word in _text(x).flat if compared(word) not in stopped] or [""]
-    return mapped(_CASES[case_change_action], np.array(kept, STRING).reshape(*x.shape[:-1], -1))
+    return map_elements(
+        _CASES[case_change_action], np.array(kept, STRING).reshape(*x.shape[:-1], -1)
+    )
 
 
 @converts("RegexFullMatch", since=20)
@@ -75,14 +77,14 @@ def regex_full_match(x: Array, *, pattern: str = "") -> Array:
         matches = re.compile(pattern, re.ASCII).fullmatch
     except re.error as error:
         raise UnsupportedError(f"the pattern {pattern!r} is not supported: {error}") from None
-    return mapped(lambda text: matches(text) is not None, _text(x), dtype=bool)
+    return map_elements(lambda text: matches(text) is not None, _text(x), dtype=bool)
 
 
 @converts("Lookup", domain=DOMAIN)
 @Hosted
 def lookup(x: Array, *, of_strings: Table | None = None, of_numbers: Table | None = None) -> Array:
     """The loader's own node, which applies the table for the type of `x`."""
-    table, wanted = (of_strings, "numbers") if is_text(x) else (of_numbers, "strings")
+    table, wanted = (of_strings, "numbers") if has_strings(x) else (of_numbers, "strings")
     if table is None:
         raise DTypeError(f"the keys of its table are {wanted}, but its input holds none")
     places = [table.positions.get(key if key == key else None, -1) for key in x.ravel().tolist()]

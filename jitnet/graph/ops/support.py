@@ -14,7 +14,7 @@ from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedErr
 from jitnet.graph.io.tensors import is_supported
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, given_inputs
 from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
-from jitnet.graph.ir.values import is_text
+from jitnet.graph.ir.values import has_strings
 from jitnet.graph.ops import registry
 from jitnet.graph.ops.contrib.fused import MICROSOFT
 from jitnet.graph.ops.hosted import Hosted
@@ -105,7 +105,7 @@ class Converters:
         if self.hosted(node) or (node.kind == "Cast" and node.attributes["to"] == _STRING):
             return True
         return any(
-            any(map(is_text, graph.constants.values()))
+            any(map(has_strings, graph.constants.values()))
             or any(self.makes_text(part) for inner in graph.nodes for part in self.parts(inner))
             for graph in node.subgraphs
         )

@@ -12,14 +12,14 @@ from collections.abc import Mapping
 import onnx
 
 from jitnet.compiler.ir.dtypes import Array, is_float
-from jitnet.graph.io.proto import Document
+from jitnet.graph.io.proto import ParsedModel
 from jitnet.graph.training.infer_parameters import is_uniform
 
 _LARGEST = 1 << 13  # elements; what starts out uniform is a bias or a norm's vector
 _STATISTICS = {3: "running_mean", 4: "running_var"}  # by their slots in BatchNormalization
 
 
-def separate_merged(document: Document) -> None:
+def separate_merged(document: ParsedModel) -> None:
     """Gives back their own tensors to the merged weights of `document`, in place."""
     graph = document.proto.graph
     uniform = {t.name: t for t in graph.initializer if _could_be_merged(document.array(t))}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import Array, is_float
 from jitnet.eager.variables import Variable
-from jitnet.graph.io.proto import Document, stored_tensors
+from jitnet.graph.io.proto import ParsedModel, stored_tensors
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
 from jitnet.graph.training.infer_parameters import (
     Role,
@@ -21,7 +21,7 @@ from jitnet.graph.training.infer_parameters import (
     uses_of_constants,
 )
 from jitnet.graph.training.modes import SWITCHED, in_evaluation
-from jitnet.graph.training.prng_keys import Keys
+from jitnet.graph.training.prng_keys import KeySource
 from jitnet.graph.training.untying import Untied
 from jitnet.utils.identity import IdentityKey
 
@@ -49,11 +49,16 @@ class Weight:
         return array.T if self.transposed else array
 
 
-class Store:
+class ParameterStore:
     """The weights of one loaded file. Models that are pruned from it share them."""
 
     def __init__(
-        self, document: Document, graph: OnnxGraph, device: str, trains: bool, untied: list[Untied]
+        self,
+        document: ParsedModel,
+        graph: OnnxGraph,
+        device: str,
+        trains: bool,
+        untied: list[Untied],
     ) -> None:
         """Unless it `trains`, only running statistics can change."""
         self.document, self.trains = document, trains
@@ -66,7 +71,7 @@ class Store:
         """What has become of the constant `array`, unless it stays one."""
         return self._weights.get(IdentityKey(array))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Store:
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParameterStore:
         """Only the Variables can change, so all else is shared."""
         store = copy.copy(self)
         store._weights = {
@@ -127,11 +132,11 @@ def _constants(graph: OnnxGraph) -> dict[IdentityKey, _Constant]:
 
 
 @dataclass(frozen=True)
-class Lifted:
+class LiftedGraph:
     """One model's share of a store."""
 
     original: OnnxGraph
-    store: Store
+    store: ParameterStore
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -151,9 +156,9 @@ class Lifted:
         return frozenset(SWITCHED).intersection(kinds)
 
     @cached_property
-    def keys(self) -> Keys:
+    def keys(self) -> KeySource:
         """What its random nodes draw from."""
-        return Keys(self.graph)
+        return KeySource(self.graph)
 
     def varies(self) -> bool:
         """Whether the Variables must be read, since the file's constants will not do."""

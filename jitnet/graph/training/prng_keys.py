@@ -27,7 +27,7 @@ _FRESH, _RUN = "jitnet#key", "jitnet#run"
 """The inputs that keys are made from."""
 
 
-class Keys:
+class KeySource:
     """Makes the inputs that `with_keys` adds to a graph. One that draws nothing needs none."""
 
     def __init__(self, graph: OnnxGraph) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx
 
-from jitnet.graph.io.proto import Document, nested_nodes, subgraphs
+from jitnet.graph.io.proto import ParsedModel, nested_nodes, subgraphs
 from jitnet.graph.ir.graph import OnnxGraph
 from jitnet.graph.training.infer_parameters import is_parameter, is_uniform, uses_of_constants
 from jitnet.graph.training.named_copies import add_initializer
@@ -40,7 +40,7 @@ class _Use(NamedTuple):
     slots: list[int]
 
 
-def untie(document: Document, graph: OnnxGraph) -> list[Untied]:
+def untie(document: ParsedModel, graph: OnnxGraph) -> list[Untied]:
     """Unties the uniform parameters of `document`, in place. `graph` is what it reads as now."""
     roles, untied = uses_of_constants(graph), list[Untied]()
     bodies = list(_bodies(document.proto))

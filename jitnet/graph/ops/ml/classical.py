@@ -13,7 +13,7 @@ import numpy as np
 import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.graph.ir.values import Maps, is_text
+from jitnet.graph.ir.values import MapSequence, has_strings
 from jitnet.graph.ops.hosted import Hosted, refuse_strings
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.string_tables import ML, encoder_table
@@ -135,7 +135,7 @@ def one_hot_encoder(
 def label_encoder(x: Value, **attributes: Any) -> Value:
     """The loader has checked the attributes, which differ for each type of key and value."""
     keys, values = encoder_table(attributes)
-    refuse_strings(*filter(is_text, (keys, values)))
+    refuse_strings(*filter(has_strings, (keys, values)))
     return take(jl.constant(values), find(x, keys))
 
 
@@ -216,8 +216,8 @@ def linear_classifier(
 @Hosted
 def zip_map(
     x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
-) -> Maps:
+) -> MapSequence:
     labels = classlabels_strings or classlabels_int64s
     if x.ndim not in (1, 2) or x.shape[-1] != len(labels):
         raise ShapeError(f"expected rows of {len(labels)} scores, but got the shape {x.shape}")
-    return Maps(labels, np.atleast_2d(x))
+    return MapSequence(labels, np.atleast_2d(x))

@@ -24,11 +24,11 @@ from jitnet.compiler.ir.dtypes import (
 from jitnet.compiler.ir.primitives import convert
 from jitnet.errors import DTypeError, InputError, JitnetError, ShapeError
 from jitnet.graph.ir.graph import TensorInfo
-from jitnet.graph.ir.values import STRING, mapped
+from jitnet.graph.ir.values import STRING, map_elements
 from jitnet.lang.complexes import paired
 
 
-def converted(info: TensorInfo, value: Any) -> Any:
+def to_array(info: TensorInfo, value: Any) -> Any:
     """`value` as an array of the declared type; a list of them for a sequence."""
     if value is None:
         if not info.optional:
@@ -41,12 +41,12 @@ def converted(info: TensorInfo, value: Any) -> Any:
     return [_array(info, item) for item in value]
 
 
-def traced(info: TensorInfo, value: Any) -> Any:
-    """What `converted` is to a run, for a call inside a trace."""
+def to_value(info: TensorInfo, value: Any) -> Any:
+    """What `to_array` is to a run, for a call inside a trace."""
     if info.sequence and isinstance(value, list | tuple):
-        return [traced(TensorInfo(info.name, info.dtype), item) for item in value]
+        return [to_value(TensorInfo(info.name, info.dtype), item) for item in value]
     if info.sequence or not hasattr(value, "dtype"):
-        plain = converted(info, value)
+        plain = to_array(info, value)
         return None if plain is None else jl.constant(plain)
     x = jl.as_value(value)
     if info.dtype is None or x.dtype == info.dtype:
@@ -109,7 +109,7 @@ def _strings(name: str, value: Any) -> Array:
         return str(item) if isinstance(item, str) else item.decode()
 
     try:
-        return mapped(text, np.asarray(value, STRING))
+        return map_elements(text, np.asarray(value, STRING))
     except UnicodeDecodeError as error:
         raise DTypeError(f"the input {name!r} holds bytes that are not UTF-8: {error}") from None
 
