@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import linecache
-import logging  # noqa: F401 (a fork must take its lock after ours, and so it registers first)
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,18 +19,13 @@ from jitnet.compiler.ir.graph import Input, Node, Origin, Precision, Scope
 from jitnet.compiler.symbolic.shape_env import ShapeGuards
 from jitnet.compiler.symbolic.shape_eval import ShapeEvaluator
 from jitnet.errors import TraceError
+from jitnet.utils import locks
 from jitnet.utils.identity import IdentityKey
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-LOCK = threading.RLock()
-"""Held while expressions are built: interning and the algebra's caches are shared."""
-
-# A child that was forked in the middle of another thread's compile would wait for it forever.
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 class OpCall(NamedTuple):
@@ -143,7 +136,7 @@ def current() -> Trace:
 @contextmanager
 def tracing(numbers: Sequence[int] = ()) -> Iterator[Trace]:
     """Runs a block as a new trace, in which the symbols have the present values `numbers`."""
-    with LOCK:
+    with locks.TRACE:
         trace = Trace(ShapeGuards(list(numbers)))
         token = ACTIVE.set(trace)
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from jitnet.backends.protocol import Backend, ScheduledKernel
 from jitnet.runtime import disk_cache
 from jitnet.runtime.stats import COUNTERS
+from jitnet.utils import locks
 from jitnet.utils.lru import LRUCache
 
 _LOADED: LRUCache[tuple[Backend, str], Any] = LRUCache(
@@ -20,20 +21,30 @@ _BAR = 24
 def fetch(backend: Backend, routines: Sequence[ScheduledKernel]) -> list[Any]:
     """The loaded code of each routine. What is missing is compiled as one batch."""
     wanted = {routine.digest: routine for routine in routines if routine.digest}
-    found: dict[str, Any] = {}
-    for digest, routine in wanted.items():
-        if (loaded := _LOADED.lookup((backend, digest))) is not None:
-            found[digest] = loaded
-        elif (code := disk_cache.read(digest)) is not None:
-            found[digest] = _LOADED.put((backend, digest), backend.load(routine, code))
-    COUNTERS.cache_hits += sum(wanted[digest] not in backend.support for digest in found)
-    missing = [routine for digest, routine in wanted.items() if digest not in found]
-    for routine, code in _with_progress(backend.compile(missing), len(missing)) if missing else ():
-        COUNTERS.compiles += routine not in backend.support
-        disk_cache.write(routine.digest, code)
-        loaded = backend.load(routine, code)
-        found[routine.digest] = _LOADED.put((backend, routine.digest), loaded)
+    found = {digest: _cached(backend, routine) for digest, routine in wanted.items()}
+    missing = [wanted[digest] for digest, loaded in found.items() if loaded is None]
+    COUNTERS.cache_hits += sum(x not in backend.support for x in {*wanted.values()} - {*missing})
+    if missing:
+        with locks.COMPILE:  # another thread may have compiled some of them meanwhile
+            found |= {routine.digest: _cached(backend, routine) for routine in missing}
+            missing = [routine for routine in missing if found[routine.digest] is None]
+            for routine, code in _with_progress(backend.compile(missing), len(missing)):
+                COUNTERS.compiles += routine not in backend.support
+                disk_cache.write(routine.digest, code)
+                found[routine.digest] = _load(backend, routine, code)
     return [found.get(routine.digest) for routine in routines]
+
+
+def _cached(backend: Backend, routine: ScheduledKernel) -> Any:
+    loaded = _LOADED.lookup((backend, routine.digest))
+    if loaded is None and (code := disk_cache.read(routine.digest)) is not None:
+        return _load(backend, routine, code)
+    return loaded
+
+
+def _load(backend: Backend, routine: ScheduledKernel, code: bytes) -> Any:
+    with locks.LOAD:
+        return _LOADED.put((backend, routine.digest), backend.load(routine, code))
 
 
 def _with_progress(

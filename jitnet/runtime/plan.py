@@ -37,6 +37,7 @@ from jitnet.runtime import kernel_cache, profiling
 from jitnet.runtime import memory_planner as arena
 from jitnet.runtime.roofline import Cost, cost_of
 from jitnet.runtime.stats import COUNTERS
+from jitnet.utils import locks
 
 _LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
 _MOST_NAMES = 6
@@ -76,6 +77,8 @@ class Plan:
         self._neighbours = arena.neighbours(self._spans)
         self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
         self._needs: list[int] = []
+        self._operands: Any = None
+        """For each launch: its number, and its kernels' operands with the constants in place."""
         self._placed: _Placement | None = None
         self._visible = len(visible)
         self._add_slots(self._steps)
@@ -111,23 +114,18 @@ class Plan:
         schedule = self.routines[number].schedule
         return profiling.KernelTime(self.key(number), self.nodes(number), schedule)
 
-    @cached_property
-    def _codes(self) -> dict[ScheduledKernel, Any]:
+    def compile(self) -> None:
+        """Compiles or loads the kernels, and packs their constants, unless that has been done."""
+        if self._operands is not None:
+            return
         routines = [*self.backend.support, *(x for own in self.routines for x in _ways(own))]
-        return dict(zip(routines, kernel_cache.fetch(self.backend, routines), strict=True))
-
-    @cached_property
-    def _operands(self) -> dict[Launch, tuple[int, dict[ScheduledKernel, list[Node | Storage]]]]:
-        """For each launch: its number, and its routines' operands with the constants in place."""
+        self._codes = dict(zip(routines, kernel_cache.fetch(self.backend, routines), strict=True))
         if os.environ.get("JITNET_DEBUG"):
             for number, routine in enumerate(self.routines):
                 print(f"# {self.key(number)}\n{routine.source}\n", file=sys.stderr)
-        return {
-            launch: (
-                number,
-                {x: [self._operand(launch, o) for o in x.operands] for x in _ways(own)},
-            )
-            for number, (launch, own) in enumerate(zip(self.launches, self.routines, strict=True))
+        self._operands = {
+            launch: (n, {x: [self._operand(launch, o) for o in x.operands] for x in _ways(own)})
+            for n, (launch, own) in enumerate(zip(self.launches, self.routines, strict=True))
         }
 
     def _operand(self, launch: Launch, operand: int | PackedConstant) -> Node | Storage:
@@ -157,14 +155,16 @@ class Plan:
         for node, _ in self.graph.outputs:
             self._bytes(node, sizes)
         needs = [self._bytes(node, sizes) for node in self._inner]
-        if self._placed is None or not arena.suits(self._placed.rooms, needs):
-            # A size that creeps up, as in decoding, then seldom moves the buffers.
-            grown = zip(needs, self._needs or needs, strict=True)
-            rooms = [need if need <= last else need + need // 8 for need, last in grown]
-            script = self._script(rooms)
-            self._placed = _Placement(rooms, script.arena, self.backend.prepare(script))
-        self._needs = needs
-        return self._placed
+        self.compile()
+        with locks.BIND:
+            if self._placed is None or not arena.suits(self._placed.rooms, needs):
+                # A size that creeps up, as in decoding, then seldom moves the buffers.
+                grown = zip(needs, self._needs or needs, strict=True)
+                rooms = [need if need <= last else need + need // 8 for need, last in grown]
+                script = self._script(rooms)
+                self._placed = _Placement(rooms, script.arena, self.backend.prepare(script))
+            self._needs = needs
+            return self._placed
 
     def _script(self, rooms: Sequence[int]) -> CommandList:
         offsets, total = arena.place(rooms, self._neighbours)
@@ -222,7 +222,8 @@ class Executable:
     def __init__(self, plan: Plan, sizes: ShapeEnv) -> None:
         self.plan, self.sizes = plan, sizes
         _, self.arena_bytes, runner_at = plan.placement(sizes)
-        self._run, self._empty = runner_at(sizes), plan.backend.empty
+        with locks.BIND:
+            self._run, self._empty = runner_at(sizes), plan.backend.empty
         self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.graph.outputs]
 
     @cached_property

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from jitnet.compiler.ir.dtypes import BOOL, INT64, DType, is_float
+from jitnet.utils import locks
 
 serials = itertools.count(1 << 20)
 """Numbers variables and nodes. Only their order matters, so keys do not depend on history.
@@ -26,7 +27,8 @@ class _Interned(type):
         key = (cls, *fields)
         found = _LIVING.get(key)
         if found is None:
-            found = _LIVING[key] = super().__call__(*fields)
+            with locks.INTERN:
+                found = _LIVING.setdefault(key, super().__call__(*fields))
         return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections.abc import Collection
 from typing import Any
@@ -15,9 +16,10 @@ from jitnet.eager.autograd.record import overwritten
 from jitnet.eager.autograd.tape import Edge, TapeNode, recording
 from jitnet.eager.base import OPERAND, RetraceWithVariables, TensorBase
 from jitnet.eager.guards.observer import observing
+from jitnet.eager.jit.commits import update
 from jitnet.eager.jit.dispatch import builtin
 from jitnet.errors import GradientError, ShapeError
-from jitnet.lang.tracing import ACTIVE, LOCK, current
+from jitnet.lang.tracing import ACTIVE, current
 from jitnet.lang.values import Value, array_of, node_of
 
 _NO_VARIABLE = (
@@ -113,11 +115,13 @@ def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
             found = along_tape(output, seed, retain=retain)
         else:
             found = _of_traced_variables(output, seed, retain)
-        with LOCK:  # another thread may be adding to the same gradients
-            for variable, share in found.items():
-                if variable.requires_grad:
-                    old = variable.grad
-                    variable.grad = share if old is None else accumulate(old, share)
+        for variable, share in found.items():
+            if variable.requires_grad:
+                update(variable, "grad", functools.partial(_added, variable, share))
+
+
+def _added(variable: Any, share: TensorBase) -> Any:
+    return share if (old := variable.grad) is None else accumulate(old, share)
 
 
 def _of_traced_variables(

@@ -16,7 +16,7 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.autograd.tape import recording
 from jitnet.eager.guards.observation import Observation, resolved
 from jitnet.eager.guards.observer import observing
-from jitnet.lang.tracing import LOCK, Trace, tracing
+from jitnet.lang.tracing import Trace, tracing
 from jitnet.runtime.plan import Executable, Plan
 from jitnet.utils.lru import LRUCache
 
@@ -107,16 +107,15 @@ class Pullback:
         bound = self._bindings.lookup((numbers, seeded))
         if bound and (captured := bound[0].captured()) is not None:
             return *bound, captured
-        with LOCK:
-            sizes = ShapeEnv(numbers)
-            for backward in self._plans:
-                if backward.fits(seeded, sizes) and (captured := backward.captured()) is not None:
-                    break
-            else:
-                backward = self._derive(numbers, seeded)
-                captured = backward.first_captured
-            bound = backward, Executable(backward.plan, sizes)
-            return *self._bindings.put((numbers, seeded), bound), captured
+        sizes = ShapeEnv(numbers)
+        for backward in self._plans:
+            if backward.fits(seeded, sizes) and (captured := backward.captured()) is not None:
+                break
+        else:
+            backward = self._derive(numbers, seeded)
+            captured = backward.first_captured
+        bound = backward, Executable(backward.plan, sizes)
+        return *self._bindings.put((numbers, seeded), bound), captured
 
     def _derive(self, numbers: Sequence[int], seeded: tuple[int, ...]) -> Backward:
         with tracing(numbers) as trace, recording(True):  # hand-written gradients are traced now

@@ -10,7 +10,7 @@ import numpy as np
 from jitnet.backends import dlpack, host
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.protocol import Storage
-from jitnet.lang.tracing import LOCK
+from jitnet.utils import locks
 
 
 def lent(tensor: Any) -> Storage:
@@ -20,7 +20,7 @@ def lent(tensor: Any) -> Storage:
     reference counts decide.
     """
     tensor._storage()
-    with LOCK:
+    with locks.BIND:
         if not tensor._shared and (sys.getrefcount(tensor._data) > 2 or _is_aliased(tensor._data)):
             tensor._data = tensor._data.copy()
         tensor._shared = True
@@ -50,7 +50,7 @@ def cuda_array_interface(tensor: Any) -> dict[str, Any]:
     """
     if not isinstance(tensor._data, DeviceArray):
         raise AttributeError("only a tensor on a GPU has __cuda_array_interface__")
-    with LOCK:
+    with locks.BIND:
         tensor._loans = getattr(tensor, "_loans", set())
         earlier = [loan for loan in tensor._loans if loan.memory is tensor._data.memory]
         if earlier and not tensor._shared:

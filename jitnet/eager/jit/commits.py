@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jitnet.backends.protocol import Storage
+from jitnet.lang.tracing import ACTIVE
+from jitnet.utils import locks
 
 Moment: TypeAlias = tuple[int, int]
 """A tick of a clock that all threads share, and the thread that took it."""
@@ -23,6 +26,16 @@ def now() -> Moment:
 def overtaken(variables: Iterable[Any], began: Moment) -> bool:
     """Whether another thread has written to one of `variables` since `began`."""
     return any(x._last_write > began and x._last_write[1] != began[1] for x in variables)
+
+
+def update(variable: Any, field: str, compute: Callable[[], Any]) -> Any:
+    """Sets a Variable's value or gradient to `compute()`, again if another thread wrote first."""
+    while True:
+        seen, value = variable._last_write, compute()
+        with locks.STATE if ACTIVE.get() is None else contextlib.nullcontext():
+            if variable._last_write is seen:
+                variable._set(field, variable._like(value))
+                return value
 
 
 def commit(writes: Sequence[tuple[Any, str, Storage | None]]) -> None:

@@ -35,12 +35,12 @@ from jitnet.eager.jit.specialization import Body, Family, Guarded
 from jitnet.eager.jit.variants import Numbers, assemble
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import paired
-from jitnet.lang.tracing import ACTIVE, LOCK, OpCall, current, name_scope
+from jitnet.lang.tracing import ACTIVE, OpCall, current, name_scope
 from jitnet.lang.values import Value, as_value, node_of
 from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.plan import Executable, Plan
 from jitnet.runtime.stats import COUNTERS
-from jitnet.utils import pytree
+from jitnet.utils import locks, pytree
 from jitnet.utils.lru import LRUCache
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -139,7 +139,7 @@ class Op:
             return self(*args, **kwargs)
         device = call.device or self._home
         if variant.writes:
-            with LOCK:  # a step that has to be redone cannot be overtaken again
+            with locks.STATE:  # a step that has to be redone cannot be overtaken again
                 written = (variable for variable, _, _ in variant.writes)
                 if not variant.compiled.legs and overtaken(
                     written, began

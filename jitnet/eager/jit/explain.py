@@ -12,9 +12,9 @@ from jitnet.compiler.ir.dtypes import short_name
 from jitnet.compiler.ir.graph import Constant, Loop, Node, ancestors
 from jitnet.compiler.ir.printer import describe, show
 from jitnet.eager.jit.decorator import Jit
-from jitnet.lang.tracing import LOCK
 from jitnet.runtime.devices import backend_for_architecture
 from jitnet.runtime.plan import Plan
+from jitnet.utils import locks
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class KernelInfo:
     @cached_property
     def assembly(self) -> str:
         """The machine code, as text. Asking for it compiles the kernel."""
-        with LOCK:
+        with locks.COMPILE:
             return self._backend.assembly(self._routine)
 
     def __str__(self) -> str:
@@ -79,7 +79,7 @@ def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list
     """
     plans = plans_of(f, *args, **statics)
     if arch is not None:
-        with LOCK:
+        with locks.TRACE:
             plans = [Plan(plan.graph, backend_for_architecture(arch)) for plan in plans]
     return [kernel for plan in plans for kernel in _kernels(plan)]
 

@@ -23,10 +23,11 @@ from jitnet.eager.jit.graph_breaks import Relay
 from jitnet.eager.jit.variants import Numbers, Objects, Variant, variant_of
 from jitnet.lang.scalars import from_expr
 from jitnet.lang.shapes import GraphBreak
-from jitnet.lang.tracing import LOCK, tracing
+from jitnet.lang.tracing import tracing
 from jitnet.lang.values import Value
 from jitnet.runtime.plan import Executable, Plan
 from jitnet.runtime.stats import COUNTERS
+from jitnet.utils import locks
 from jitnet.utils.lru import LRUCache
 
 Body: TypeAlias = Callable[[list[Value], list[int]], Any]
@@ -106,11 +107,11 @@ class Family:
         compiled: bool = False,
     ) -> list[Plan]:
         """The plans that `run` would take. Only those whose results the trace reads are run."""
-        with LOCK:
+        with locks.TRACE:
             variant, sizes, found = self._variant(numbers, body, roots)
-            if variant.sequels is None and not compiled:
-                return variant.plans
-            binding = self._bound(variant, sizes, numbers)
+        if variant.sequels is None and not compiled:
+            return variant.plans
+        binding = self._bound(variant, sizes, numbers)
         if variant.sequels is None:
             return variant.plans
         [read] = binding(inputs + self._captured(variant, found))
@@ -140,9 +141,9 @@ class Family:
         self, numbers: Numbers, body: Body, roots: Sequence[Any]
     ) -> tuple[Variant, Executable, Objects]:
         """The plan for `numbers`, compiled and ready."""
-        with LOCK:
+        with locks.TRACE:
             variant, sizes, found = self._variant(numbers, body, roots)
-            return variant, self._bound(variant, sizes, numbers), found
+        return variant, self._bound(variant, sizes, numbers), found
 
     def _bound(self, variant: Variant, sizes: ShapeEnv, numbers: Numbers) -> Executable:
         legs, plan = variant.compiled.legs, variant.plan

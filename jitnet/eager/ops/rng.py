@@ -10,10 +10,10 @@ import numpy as np
 
 import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import INT64, Array
+from jitnet.eager.jit.commits import update
 from jitnet.eager.jit.dispatch import builtin
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
-from jitnet.lang.tracing import LOCK
 
 # Keys step by a large odd number, so that the draws of neighbouring seeds never meet.
 _STEP = 0x2545F4914F6CDD1D
@@ -26,6 +26,11 @@ def advance(key: jl.Value) -> jl.Value:
     return key + _STEP
 
 
+def advanced(key: Variable) -> Any:
+    """Advances `key`, and returns its new value. No two threads get the same one."""
+    return update(key, "value", lambda: advance(key))
+
+
 def seed(n: int) -> None:
     """Makes all random numbers from here on a function of `n`."""
     if not hasattr(n, "__index__"):
@@ -35,8 +40,7 @@ def seed(n: int) -> None:
 
 def next_key() -> Any:
     """A fresh 0-d key for `jl.random`."""
-    with LOCK:  # two threads must not draw the same key
-        return KEY.assign(advance(KEY)).detach()
+    return advanced(KEY)
 
 
 def get_state() -> Array:

@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 
 from jitnet.compiler.ir.dtypes import INT64, Array
-from jitnet.eager.ops.rng import advance, next_key
+from jitnet.eager.ops.rng import advanced, next_key
 from jitnet.eager.variables import Variable
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
 from jitnet.graph.ops.random import DRAWING
 from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.steps import DOMAIN
 from jitnet.graph.ops.support import Converters
-from jitnet.lang.tracing import LOCK
 
 _FRESH, _RUN = "jitnet#key", "jitnet#run"
 """The inputs that keys are made from."""
@@ -39,8 +38,7 @@ class KeySource:
         """The inputs by name. If `dropping`, the graph's Dropout nodes are in training."""
         fed = {_FRESH: next_key()} if dropping or _FRESH in self._sources else {}
         if self._run is not None:
-            with LOCK:  # two threads must not count as the same run
-                fed[_RUN] = self._run.assign(advance(self._run)).detach()
+            fed[_RUN] = advanced(self._run)
         return fed
 
 
