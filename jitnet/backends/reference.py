@@ -120,13 +120,13 @@ class _Run:
 def _interpret(kernel: Kernel, outer: Interpreter) -> None:
     targets = {store.target for store in kernel.stores}
     recurrent = any(load.source in targets for load in loads(*kernel.roots))
-    sequence = kernel.ordered if recurrent else ()
+    sequence = kernel.sequential if recurrent else ()
     axes = [axis for axis in kernel.axes if axis not in sequence]
     for point in itertools.product(*(range(outer.sizes[axis.extent]) for axis in sequence)):
         inner = outer.given(dict(zip(sequence, map(np.asarray, point), strict=True))).over(axes)
         results = [np.broadcast_to(r, inner.grid).copy() for r in inner.values(kernel.roots)]
         if kernel.sorts:
-            results[0] = np.argsort(results[0], axes.index(kernel.ordered[0]), kind="stable")
+            results[0] = np.argsort(results[0], axes.index(kernel.sequential[0]), kind="stable")
         for number, store in enumerate(kernel.stores):
             _write(store, outer.read(store.target), *results[3 * number : 3 * number + 3])
 

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.convolution import Conv3x3
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Var
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.passes.winograd.rewrite import Conv3x3
 
 
 class Operand(NamedTuple):
@@ -21,7 +21,7 @@ class Operand(NamedTuple):
     """Where it reads, in its source's layout."""
     inner: Var
     """The innermost loop of the sum."""
-    is_left: bool
+    is_a: bool
 
 
 class Repacking(NamedTuple):

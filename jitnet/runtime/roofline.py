@@ -39,7 +39,7 @@ def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
 
     def parts(expr: Expr) -> Iterable[Expr]:
         """The formula of attention spells its scores out again for their peak and their total."""
-        products = (attention.scoring.total, attention.mixing.total) if attention else (expr,)
+        products = (attention.qk.reduction, attention.pv.reduction) if attention else (expr,)
         return () if isinstance(expr, Reduce) and expr not in products else expr.args
 
     operations, touched = 0, Counter[int]()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler.analysis.loops import moving_parts
+from jitnet.compiler.analysis.loops import subexpressions
 from jitnet.compiler.ir.expr import Carry, Expr, Fold, Reduce, Var
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import polynomials
@@ -19,7 +19,7 @@ def bound_by(expr: Expr) -> Sequence[Var]:
 
 def can_span(roots: Sequence[Expr], var: Var) -> bool:
     """Whether `var` can run across lanes: no inner loop's length may differ between them."""
-    lengths = (inner.extent for part in moving_parts(roots) for inner in bound_by(part))
+    lengths = (inner.extent for part in subexpressions(roots) for inner in bound_by(part))
     return not any(free is var or isinstance(free, Carry) for n in lengths for free in n.free)
 
 
@@ -28,4 +28,4 @@ def can_store_across(kernel: Kernel, axis: Var) -> bool:
     steps = (polynomials.stride(store.index[0], axis) for store in kernel.stores)
     steady = all(step is not None and step.is_size for step in steps)
     masked = any(axis in store.mask.free for store in kernel.stores)
-    return steady and not masked and axis not in kernel.ordered and can_span(kernel.roots, axis)
+    return steady and not masked and axis not in kernel.sequential and can_span(kernel.roots, axis)

@@ -19,7 +19,7 @@ from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
 from jitnet.compiler.analysis.contraction import match_contraction
-from jitnet.compiler.analysis.loops import structure_of
+from jitnet.compiler.analysis.loops import schedule_name
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
@@ -58,7 +58,7 @@ class CpuBackend(HostStorage):
         product = match_contraction(kernel)
         if tiled := product and gemm.schedule(kernel, product, self._machine):
             return "fallback" if kernel.is_fallback else "contraction", tiled
-        return structure_of(kernel), loop_nest.schedule(kernel, self._machine)
+        return schedule_name(kernel), loop_nest.schedule(kernel, self._machine)
 
     def compile(
         self, routines: Sequence[ScheduledKernel]

@@ -9,12 +9,11 @@ from jitnet.backends.cpu.codegen import column_reduce, int_dot
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.analysis.convolution import WINDOW, WINOGRAD_TILES, Conv3x3
+from jitnet.compiler.analysis.loops import stride_hint, trip_count
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Reduce, loads
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.passes.layout import reach
-from jitnet.compiler.passes.winograd.rewrite import TAPS, TILES, Conv3x3
 from jitnet.compiler.symbolic.build import unwidened
 from jitnet.compiler.target import Operand, Repacking
 
@@ -37,7 +36,7 @@ class CpuCostModel:
     """See `compiler.cost_model`."""
 
     machine: Target
-    tiles: tuple[int, ...] = TILES
+    tiles: tuple[int, ...] = WINOGRAD_TILES
     """Those of Winograd's that may be used."""
     attends: bool = True
     """Whether attention may run in blocks."""
@@ -59,7 +58,7 @@ class CpuCostModel:
 
     def supports_flash_attention(self, whole: BackToBackGemm, precision: Precision) -> bool:
         """In float32."""
-        factors = whole.scoring.left, whole.scoring.right, whole.mixing.right
+        factors = whole.qk.a, whole.qk.b, whole.pv.b
         return self.attends and precision is None and all(unwidened(x) is x for x in factors)
 
     def is_skinny_gemm(self, kernel: Kernel, product: Contraction) -> bool:
@@ -68,23 +67,27 @@ class CpuCostModel:
 
     def winograd_tile(self, whole: Conv3x3) -> int | None:
         """The cheapest; for constant weights at one image, so that every batch size shares them."""
-        channels, filters = points(whole.channels), points(whole.product.columns)
-        lengths, is_packed = [points([place]) for place in whole.places], _is_packed(whole)
-        items = 1 if is_packed else points(x for x in whole.items if isinstance(x.extent, Const))
+        channels, filters = trip_count(whole.channels), trip_count(whole.gemm.n)
+        lengths, is_packed = [trip_count([place]) for place in whole.pixels], _is_packed(whole)
+        items = (
+            1 if is_packed else trip_count(x for x in whole.samples if isinstance(x.extent, Const))
+        )
 
         def cost(tile: int | None) -> int:
             if tile is None:
-                return TAPS**2 * max(items * math.prod(lengths), _STREAMING) * channels * filters
+                return WINDOW**2 * max(items * math.prod(lengths), _STREAMING) * channels * filters
             count = items * math.prod(-(-length // tile) for length in lengths)
             uses = max(count, _STREAMING) if is_packed else count + _MAPPING_WEIGHTS
             passes = count * (channels + filters) * _MAPPING
-            return (tile + TAPS - 1) ** 2 * (uses * channels * filters + passes)
+            return (tile + WINDOW - 1) ** 2 * (uses * channels * filters + passes)
 
         if min(channels, filters) < _SHORT_RUN or not (
             is_packed or _is_gradient(whole, cost(None))
         ):
             return None
-        tiles = (t for t in self.tiles if (t + TAPS - 1) ** 2 * channels * filters <= _MOST_MAPPED)
+        tiles = (
+            t for t in self.tiles if (t + WINDOW - 1) ** 2 * channels * filters <= _MOST_MAPPED
+        )
         return min((None, *tiles), key=cost)
 
     def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
@@ -95,33 +98,33 @@ class CpuCostModel:
         load, offset, inner, is_left = operand
         if not is_left:
             return None
-        distance = reach(offset, inner)
-        if int_dot.suit(product) and points(product.columns) >= _SHORT_RUN:
+        distance = stride_hint(offset, inner)
+        if int_dot.suit(product) and trip_count(product.n) >= _SHORT_RUN:
             return int_dot.repacking(product, operand, self.machine)
-        if load is not product.left and points(product.columns) >= _REUSED:
+        if load is not product.a and trip_count(product.n) >= _REUSED:
             wanted = True
         elif load.mask is TRUE:
-            groups = product.rows, product.columns, product.depth
-            wanted = min(*map(points, groups), distance) >= _REUSED
+            groups = product.m, product.n, product.k
+            wanted = min(*map(trip_count, groups), distance) >= _REUSED
         else:
-            wanted = inner in load.mask.free or distance != 1 or points([inner]) < _SHORT_RUN
-        return Repacking(product.left.dtype) if wanted else None
+            wanted = inner in load.mask.free or distance != 1 or trip_count([inner]) < _SHORT_RUN
+        return Repacking(product.a.dtype) if wanted else None
 
     def split_length(
         self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
     ) -> int | None:
         """A product is cut for the cache, and another sum for the prefetcher or the threads."""
-        steps = points(total.over)
+        steps = trip_count(total.over)
         if not product and _is_down_long_rows(kernel, total, stride):
             return column_reduce.PART
-        if product.weighted if product else points(kernel.axes) > _FEW_OUTPUTS:
+        if product.is_prepacked if product else trip_count(kernel.axes) > _FEW_OUTPUTS:
             return None
         longest = _deepest(product) if product else _LONGEST_SUM
         return longest if steps > 2 * longest else None
 
 
 def _is_packed(whole: Conv3x3) -> bool:
-    return whole.product.weighted and not whole.gives_taps
+    return whole.gemm.is_prepacked and not whole.is_wgrad
 
 
 def _is_gradient(whole: Conv3x3, work: int) -> bool:
@@ -130,24 +133,27 @@ def _is_gradient(whole: Conv3x3, work: int) -> bool:
     A forward pass over changing weights stays a plain sum. More rounding there would take more
     values across the kink of a relu or a maximum, and so change gradients by far more than itself.
     """
-    axes = *whole.places, *whole.channels, *whole.product.columns
+    axes = *whole.pixels, *whole.channels, *whole.gemm.n
     is_static = all(isinstance(axis.extent, Const) for axis in axes)
     return whole.is_backward and is_static and work >= _LEAST_GRADIENT
 
 
 def _deepest(product: Contraction) -> int:
     """With few rows, packing is half the work, and the packed panels must stay in a near cache."""
-    is_wide = points(product.columns) * product.right.dtype.itemsize >= column_reduce.FAR
-    return _DEEPEST_PRODUCT // (6 if is_wide and points(product.rows) <= _FEW_ROWS else 1)
+    is_wide = trip_count(product.n) * product.b.dtype.itemsize >= column_reduce.FAR
+    return _DEEPEST_PRODUCT // (6 if is_wide and trip_count(product.m) <= _FEW_ROWS else 1)
 
 
 def _is_down_long_rows(kernel: Kernel, total: Reduce, stride: int) -> bool:
     """Whether `total` sums the columns of a large matrix, which has all axes that may grow."""
-    steps, growing = points(total.over), {a for a in kernel.axes if not isinstance(a.extent, Const)}
+    steps, growing = (
+        trip_count(total.over),
+        {a for a in kernel.axes if not isinstance(a.extent, Const)},
+    )
     is_large = len(total.over) == 1 and steps >= column_reduce.PART and steps * stride > _LARGE
     is_whole = all(load.free >= growing for load in loads(total))
     return (
         is_large
         and is_whole
-        and column_reduce.FAR <= stride <= total.dtype.itemsize * points(kernel.axes)
+        and column_reduce.FAR <= stride <= total.dtype.itemsize * trip_count(kernel.axes)
     )

@@ -23,7 +23,7 @@ from jitnet.backends.cuda.runtime.memory import Memory
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 from jitnet.backends.host import plain
 from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
-from jitnet.compiler.analysis.loops import structure_of
+from jitnet.compiler.analysis.loops import schedule_name
 from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.compiler.ir.kernel import Kernel
@@ -147,4 +147,4 @@ def _scheduled(kernel: Kernel, target: Target) -> tuple[str, ThreadWriter]:
     if kernel.sorts:
         return "ordered", sort.schedule(kernel)
     special = scatter.schedule(kernel) or depthwise.schedule(kernel)
-    return structure_of(kernel), special or loop_nest.schedule(kernel)
+    return schedule_name(kernel), special or loop_nest.schedule(kernel)

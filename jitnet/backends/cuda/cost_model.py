@@ -12,11 +12,11 @@ from jitnet.backends.cuda.codegen.gemm.config import Problem
 from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, Target
 from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, match_depthwise
-from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.analysis.convolution import Conv3x3
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.passes.winograd.rewrite import Conv3x3
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.target import Operand, Repacking
 
@@ -41,7 +41,7 @@ class CudaCostModel:
         """A long reduction with few results. One that does not follow memory needs more of them."""
         if not isinstance(total, Reduce):
             return False
-        steps = points(total.over)
+        steps = trip_count(total.over)
         [var, *others] = total.over
         is_row = not others and any(var in x.index[-1].free for x in loads(total) if x.index)
         enough = _ENOUGH_ROWS if is_row else _ENOUGH_COLUMNS
@@ -72,10 +72,14 @@ class CudaCostModel:
         """A factor that tiles read often and cannot copy as it is, if they could copy it then."""
         load, offset, inner, is_left = operand
         options = list(tilings.options(kernel, product, self.target))
-        if not options or (product.weighted and not is_left) or not self.target.has_tensor_cores:
+        if (
+            not options
+            or (product.is_prepacked and not is_left)
+            or not self.target.has_tensor_cores
+        ):
             return None
         _, dtype = tilings.factor_type(kernel, product, self.target)
-        lanes, own = VECTOR // dtype.itemsize, product.rows if is_left else product.columns
+        lanes, own = VECTOR // dtype.itemsize, product.m if is_left else product.n
         whole = [var for var in (inner, *reversed(own)) if index.is_multiple(var.extent, lanes)]
         if inner in whole and persistent_config.wants_depth_last(kernel, product, self.target):
             whole = [inner]
@@ -85,7 +89,7 @@ class CudaCostModel:
         problem = Problem.of(kernel, product)
         tiling = min(options, key=problem.cycles)
         read = problem.tiles(tiling) * problem.depth * (tiling.rows if is_left else tiling.columns)
-        is_reused = load.mask is not TRUE or read >= 2 * points(variables(load))
+        is_reused = load.mask is not TRUE or read >= 2 * trip_count(variables(load))
         is_worth_it = is_reused and read >= _WORTH_A_COPY
         return Repacking(dtype, (present or whole)[0]) if is_worth_it else None
 
@@ -93,7 +97,7 @@ class CudaCostModel:
         self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
     ) -> int | None:
         """Parts that give every multiprocessor something to do."""
-        steps, outputs = points(total.over), points(kernel.axes)
+        steps, outputs = trip_count(total.over), trip_count(kernel.axes)
         if product and (options := list(tilings.options(kernel, product, self.target))):
             parts = _depth_parts(Problem.of(kernel, product), options)
             return steps // parts if parts > 1 else None

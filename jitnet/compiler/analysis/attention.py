@@ -22,7 +22,7 @@ from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substit
 ROW_MAX, ROW_SUM = Carry(-1, FLOAT32), Carry(-2, FLOAT32)
 """A row's greatest score, and its sum of `exp(score - peak)`."""
 
-POWER = Carry(-3, FLOAT32)
+EXP_SCORE = Carry(-3, FLOAT32)
 """One term of that sum."""
 
 LOWEST = const(-math.inf, FLOAT32)
@@ -39,19 +39,19 @@ class Statistic(Compute):
 class BackToBackGemm:
     """`mixing` sums values along its one depth, the keys, weighted by a formula of `dots`."""
 
-    mixing: Contraction
-    dots: tuple[Contraction, ...]
+    pv: Contraction
+    inner: tuple[Contraction, ...]
     """Only their left factors depend on the rows of `mixing`, and only their right on the keys."""
 
     @property
-    def scoring(self) -> Contraction:
+    def qk(self) -> Contraction:
         """The first of the dots."""
-        return self.dots[0]
+        return self.inner[0]
 
     @property
     def queries(self) -> tuple[Var, ...]:
         """The axes that neither the keys nor the values depend on."""
-        return self.mixing.rows
+        return self.pv.m
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Attention(BackToBackGemm):
 
     score: Expr
     """A formula of `scoring.total`."""
-    factor: Expr
+    normalizer: Expr
     """What turns `exp(score - PEAK)` into a weight: a formula of `ROW_MAX` and `ROW_SUM`."""
     statistics: Mapping[Expr, Expr]
     """The two reductions along the keys, as formulas of the same."""
@@ -68,7 +68,7 @@ class Attention(BackToBackGemm):
     @property
     def queries(self) -> tuple[Var, ...]:
         """Heads may share their values and not their keys."""
-        return tuple(axis for axis in self.mixing.rows if axis in self.scoring.rows)
+        return tuple(axis for axis in self.pv.m if axis in self.qk.m)
 
 
 def loops_in(expr: Expr) -> list[Expr]:
@@ -77,7 +77,7 @@ def loops_in(expr: Expr) -> list[Expr]:
     return [part for part in parts if isinstance(part, Reduce | Fold)]
 
 
-def unrounded(expr: Expr) -> Expr:
+def strip_casts(expr: Expr) -> Expr:
     """`expr` without the casts to and from halves around it."""
     while isinstance(expr, Apply) and expr.op == "cast":
         if not (is_half(expr.dtype) or is_half(expr.args[0].dtype)):
@@ -86,7 +86,7 @@ def unrounded(expr: Expr) -> Expr:
     return expr
 
 
-def product_of(total: Expr, axes: Sequence[Var], left: Expr | None = None) -> Contraction | None:
+def as_plain_gemm(total: Expr, axes: Sequence[Var], left: Expr | None = None) -> Contraction | None:
     """`total` as a sum of two factors. The left is the one with loops, or without `left`."""
     match total:
         case Reduce("add", _, Apply("mul", (first, second))) if total.dtype == FLOAT32:
@@ -104,41 +104,41 @@ def product_of(total: Expr, axes: Sequence[Var], left: Expr | None = None) -> Co
     return None
 
 
-def is_product(node: Node) -> bool:
+def is_gemm(node: Node) -> bool:
     """Whether `node` is a sum of two factors that each have axes of their own."""
-    return isinstance(node, Compute) and product_of(node.body, variables_of(node)) is not None
+    return isinstance(node, Compute) and as_plain_gemm(node.body, variables_of(node)) is not None
 
 
-def as_chain(total: Expr, axes: Sequence[Var]) -> BackToBackGemm | None:
+def as_back_to_back(total: Expr, axes: Sequence[Var]) -> BackToBackGemm | None:
     """`total` as a chain over `axes`, if its weights have no loops but one or two products."""
-    mixing = product_of(total, axes)
-    if mixing is None or len(mixing.depth) != 1:
+    mixing = as_plain_gemm(total, axes)
+    if mixing is None or len(mixing.k) != 1:
         return None
-    [key], loops = mixing.depth, loops_in(mixing.left)
-    found = (product_of(loop, (*axes, key), left=key) for loop in loops)
+    [key], loops = mixing.k, loops_in(mixing.a)
+    found = (as_plain_gemm(loop, (*axes, key), left=key) for loop in loops)
     dots = tuple(
         dot
         for dot in found
-        if dot and key in dot.columns and dot.right.free.isdisjoint(mixing.rows)
-        if not loops_in(dot.left)
+        if dot and key in dot.n and dot.b.free.isdisjoint(mixing.m)
+        if not loops_in(dot.a)
     )
     return BackToBackGemm(mixing, dots) if len(dots) == len(loops) in (1, 2) else None
 
 
 def as_attention(total: Expr, axes: Sequence[Var]) -> Attention | None:
     """`total` as attention over `axes`, if it is that."""
-    mixing = product_of(total, axes)
-    if mixing is None or len(mixing.depth) != 1:
+    mixing = as_plain_gemm(total, axes)
+    if mixing is None or len(mixing.k) != 1:
         return None
-    [key] = mixing.depth
-    along_keys = walk([mixing.left], lambda part: part.args if key in part.free else ())
+    [key] = mixing.k
+    along_keys = walk([mixing.a], lambda part: part.args if key in part.free else ())
     powers = (x for x in along_keys if isinstance(x, Apply) and x.op == "exp" and key in x.free)
     match [*powers][-1:]:
         case [Apply(args=(Apply("sub", (score, shift)),)) as power] if len(loops_in(score)) == 1:
-            scoring = product_of(loops_in(score)[0], (*axes, key), left=key)
-            statistics = _statistics(mixing.left, key, power, score, shift)
-            factor = statistics and _factor(mixing.left, power, statistics)
-            if scoring and statistics and factor and scoring.columns == (key,):
+            scoring = as_plain_gemm(loops_in(score)[0], (*axes, key), left=key)
+            statistics = _statistics(mixing.a, key, power, score, shift)
+            factor = statistics and _factor(mixing.a, power, statistics)
+            if scoring and statistics and factor and scoring.n == (key,):
                 whole = Attention(mixing, (scoring,), score, factor, statistics)
                 return whole if whole.queries else None
     return None
@@ -175,8 +175,8 @@ def _statistics(
 def _factor(weight: Expr, power: Expr, statistics: Mapping[Expr, Expr]) -> Expr | None:
     """What `weight` multiplies `power` by, if that follows from the row's total alone."""
     totals = {loop: meaning for loop, meaning in statistics.items() if meaning is not ROW_MAX}
-    [weight] = rewrite([weight], done={power: POWER, **totals})
-    return _scaling(weight) if weight.free <= {POWER, ROW_MAX, ROW_SUM} else None
+    [weight] = rewrite([weight], done={power: EXP_SCORE, **totals})
+    return _scaling(weight) if weight.free <= {EXP_SCORE, ROW_MAX, ROW_SUM} else None
 
 
 def _spans(total: Reduce, key: Var) -> bool:
@@ -198,11 +198,11 @@ def strip_masks(score: Expr, hidden: Expr = LOWEST) -> tuple[list[Expr], Expr]:
     return [], score
 
 
-def unscaled(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
+def split_scale(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
     """`score` without its positive factor and that factor, if it does nothing else but mask."""
     match score:
         case Apply("where", (seen, inner, other)) if other is LOWEST:
-            rest, factor = unscaled(inner, dot)
+            rest, factor = split_scale(inner, dot)
             return build.apply("where", seen, rest, other), factor
         case Apply("mul" | "div" as op, (x, Const(value=k))) if x is dot and 0 < k < math.inf:
             return dot, k if op == "mul" else 1 / k
@@ -210,15 +210,15 @@ def unscaled(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
 
 
 def _scaling(weight: Expr) -> Expr | None:
-    """The factor of `POWER` in `weight`. NaN fills a whole row or none, so it may be replaced."""
-    match unrounded(weight):
-        case Apply("mul", (x, y)) if POWER in (x, y):
-            factor: Expr | None = y if x is POWER else x
-            return factor if factor and POWER not in factor.free else None
-        case Apply("div", (x, divisor)) if x is POWER and POWER not in divisor.free:
+    """The factor of `EXP_SCORE` in `weight`. NaN fills a whole row or none of it."""
+    match strip_casts(weight):
+        case Apply("mul", (x, y)) if EXP_SCORE in (x, y):
+            factor: Expr | None = y if x is EXP_SCORE else x
+            return factor if factor and EXP_SCORE not in factor.free else None
+        case Apply("div", (x, divisor)) if x is EXP_SCORE and EXP_SCORE not in divisor.free:
             return build.apply("div", const(1, FLOAT32), divisor)
         case Apply("where", (Apply("ne", (x, y)), Const(value=0), z)) if x is y:
-            if unrounded(x) is unrounded(z) and (factor := _scaling(z)):
+            if strip_casts(x) is strip_casts(z) and (factor := _scaling(z)):
                 zero = const(0, FLOAT32)
                 return build.apply("where", build.apply("ne", factor, factor), zero, factor)
     return None
@@ -226,12 +226,12 @@ def _scaling(weight: Expr) -> Expr | None:
 
 def match_back_to_back(kernel: Kernel) -> BackToBackGemm | None:
     """The attention or other chain that `kernel` computes, if all else in it merely follows."""
-    if not kernel.attends or kernel.ordered or any(store.combine for store in kernel.stores):
+    if not kernel.attends or kernel.sequential or any(store.combine for store in kernel.stores):
         return None
     loops = inner_loops(kernel)
     if not loops[-1].free >= set(kernel.axes) or len(loops_in(loops[-1])) != len(loops):
         return None
-    return as_attention(loops[-1], kernel.axes) or as_chain(loops[-1], kernel.axes)
+    return as_attention(loops[-1], kernel.axes) or as_back_to_back(loops[-1], kernel.axes)
 
 
 def match_attention(kernel: Kernel) -> Attention | None:
@@ -239,14 +239,14 @@ def match_attention(kernel: Kernel) -> Attention | None:
     return whole if isinstance(whole := match_back_to_back(kernel), Attention) else None
 
 
-def leading_to(last: Node) -> list[Compute]:
+def path_from_gemm(last: Node) -> list[Compute]:
     """The nodes from the latest sum of products that `last` reads up to `last`, if that is near."""
     between, pending = list[Compute](), {last}
     while pending and len(between) < _FARTHEST:
         pending.remove(node := max(pending, key=lambda node: node.serial))
         if isinstance(node, Compute) and node.scope is last.scope:
             between.append(node)
-            if is_product(node):
+            if is_gemm(node):
                 break
             pending.update(node.sources)
     else:
@@ -258,17 +258,17 @@ def leading_to(last: Node) -> list[Compute]:
     return list(inside)
 
 
-def spelled_out(load: Load, readers: Mapping[Node, Collection[Node | None]]) -> Expr | None:
+def inline_weights(load: Load, readers: Mapping[Node, Collection[Node | None]]) -> Expr | None:
     """`load`, with all that leads to it from the latest sum of products written into it.
 
     None unless those nodes serve nothing else. `readers` has None for whoever takes a result.
     """
-    inside = leading_to(source_of(load))
+    inside = path_from_gemm(source_of(load))
     serves_others = any(reader not in inside for node in inside[:-1] for reader in readers[node])
-    return opened(load, inside) if inside and not serves_others else None
+    return inline_nodes(load, inside) if inside and not serves_others else None
 
 
-def opened(expr: Expr, nodes: Collection[Compute]) -> Expr:
+def inline_nodes(expr: Expr, nodes: Collection[Compute]) -> Expr:
     """`expr`, with `nodes` computed wherever it reads them."""
     done: dict[Expr, Expr] = {}
 

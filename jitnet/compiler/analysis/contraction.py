@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jitnet.compiler.analysis.loops import inner_loops, points
+from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.constants import is_constant
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Reduce, Var, loads, walk
 from jitnet.compiler.ir.kernel import Kernel
@@ -19,28 +19,28 @@ _NARROW, _SHALLOW, _MANY = 4, 16, 8  # columns, depth and items
 class Contraction:
     """`total` is the sum of `left * right`. Only `left` reads `rows`, only `right` `columns`."""
 
-    total: Reduce
-    left: Expr
-    right: Expr
-    rows: tuple[Var, ...]
-    columns: tuple[Var, ...]
+    reduction: Reduce
+    a: Expr
+    b: Expr
+    m: tuple[Var, ...]
+    n: tuple[Var, ...]
     may_prepack: bool = True
 
     @property
-    def depth(self) -> tuple[Var, ...]:
+    def k(self) -> tuple[Var, ...]:
         """The summed axes."""
-        return self.total.over
+        return self.reduction.over
 
     @property
-    def weighted(self) -> bool:
+    def is_prepacked(self) -> bool:
         """Whether `right` is a constant, and so can be packed once."""
-        static = [var for var in self.right.free if _is_static(var)]
-        is_static = all(map(_is_static, self.depth))
-        return self.may_prepack and is_static and is_constant(self.right, static)
+        static = [var for var in self.b.free if _is_static(var)]
+        is_static = all(map(_is_static, self.k))
+        return self.may_prepack and is_static and is_constant(self.b, static)
 
     def swapped(self) -> Contraction:
         """The same sum, with rows for columns."""
-        return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
+        return replace(self, a=self.b, b=self.a, m=self.n, n=self.m)
 
 
 def _is_static(var: Expr) -> bool:
@@ -64,10 +64,10 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
         for one, other in (operands, operands[::-1])
     )
     found = Contraction(expr, left, right, rows, columns)
-    options = [c for c in (found, found.swapped()) if c.columns and (c.rows or c.weighted)]
+    options = [c for c in (found, found.swapped()) if c.n and (c.m or c.is_prepacked)]
     best = max(
         options,
-        key=lambda c: (c.weighted, -len(c.columns), axes.index(c.columns[-1])),
+        key=lambda c: (c.is_prepacked, -len(c.n), axes.index(c.n[-1])),
         default=None,
     )
     return None if best is None or _is_tiny(best, axes) else best
@@ -78,9 +78,9 @@ def _is_tiny(product: Contraction, axes: Sequence[Expr]) -> bool:
 
     The gradient of a depthwise convolution with a stride is that: its columns are the phases.
     """
-    batch = (x for x in axes if isinstance(x, Var) and x not in (*product.rows, *product.columns))
-    is_narrow = points(product.columns) <= _NARROW and points(product.depth) <= _SHALLOW
-    return is_narrow and points(batch) >= _MANY
+    batch = (x for x in axes if isinstance(x, Var) and x not in (*product.m, *product.n))
+    is_narrow = trip_count(product.n) <= _NARROW and trip_count(product.k) <= _SHALLOW
+    return is_narrow and trip_count(batch) >= _MANY
 
 
 def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
@@ -108,7 +108,7 @@ def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
 def match_contraction(kernel: Kernel) -> Contraction | None:
     """The contraction that `kernel` computes, if that is its only loop and all else follows it."""
     loops = inner_loops(kernel)
-    if len(loops) != 1 or kernel.ordered or any(store.combine for store in kernel.stores):
+    if len(loops) != 1 or kernel.sequential or any(store.combine for store in kernel.stores):
         return None
     found = as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None
     return replace(found, may_prepack=False) if found and kernel.is_fallback else found
@@ -120,7 +120,7 @@ def match_depthwise(kernel: Kernel) -> Contraction | None:
     That is a depthwise convolution, or a gradient of one. Its loads must not be flat yet.
     """
     match inner_loops(kernel):
-        case [Reduce("add", over, Apply("mul", (left, right))) as total] if not kernel.ordered:
+        case [Reduce("add", over, Apply("mul", (left, right))) as total] if not kernel.sequential:
             places = (i.free for load in loads(total) for i in load.index if not i.reads)
             slides = any(free & {*over} and free & {*kernel.axes} for free in places)
             if slides and left.reads and right.reads and not as_contraction(total, kernel.axes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -22,10 +23,10 @@ from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
-from jitnet.compiler.symbolic.shape_env import estimate
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 
 
-def moving_parts(roots: Iterable[Expr]) -> list[Expr]:
+def subexpressions(roots: Iterable[Expr]) -> list[Expr]:
     """The expressions under `roots`, without the insides of sizes."""
     return list(walk(roots, lambda expr: () if expr.is_size else expr.args))
 
@@ -36,23 +37,29 @@ def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
     return [part for part in parts if isinstance(part, Reduce | Fold)]
 
 
-def rows_of(kernel: Kernel) -> list[Var]:
+def row_axes(kernel: Kernel) -> list[Var]:
     """The axes that pick a row or a line. The others run along it."""
-    if kernel.ordered:
-        return [axis for axis in kernel.axes if axis not in kernel.ordered]
+    if kernel.sequential:
+        return [axis for axis in kernel.axes if axis not in kernel.sequential]
     outside = {*kernel.axes, *kernel.counters}
     outermost = [loop for loop in inner_loops(kernel) if loop.free <= outside]
     return [axis for axis in kernel.axes if all(axis in loop.free for loop in outermost)]
 
 
-def structure_of(kernel: Kernel) -> str:
+def schedule_name(kernel: Kernel) -> str:
     """The name of the schedule for a kernel that is not run as a contraction."""
-    return "ordered" if kernel.ordered else "row" if inner_loops(kernel) else "map"
+    return "ordered" if kernel.sequential else "row" if inner_loops(kernel) else "map"
 
 
-def points(loops: Iterable[Var]) -> int:
+def trip_count(loops: Iterable[Var]) -> int:
     """Typically, how many values `loops` take together."""
     return estimate(*(var.extent for var in loops))
+
+
+def stride_hint(position: Expr, var: Expr) -> float:
+    """A typical distance that `position` moves with `var`: zero if none, infinite if unsteady."""
+    step = polynomials.stride(position, var)
+    return abs(ShapeEnv(None)[step]) if step is not None and step.is_size else math.inf
 
 
 def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:
@@ -64,7 +71,9 @@ def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:
         )
 
     roots = rewrite(kernel.roots, enter=lambda expr: not expr.is_size, done=dict(values))
-    return replace(kernel.with_roots(roots), axes=loops(kernel.axes), ordered=loops(kernel.ordered))
+    return replace(
+        kernel.with_roots(roots), axes=loops(kernel.axes), sequential=loops(kernel.sequential)
+    )
 
 
 def split_divided(kernel: Kernel) -> Kernel:
@@ -76,14 +85,14 @@ def split_divided(kernel: Kernel) -> Kernel:
 
 
 def _divisible(kernel: Kernel) -> set[Var]:
-    totals = (part for part in moving_parts(kernel.roots) if isinstance(part, Reduce))
+    totals = (part for part in subexpressions(kernel.roots) if isinstance(part, Reduce))
     loops = {*kernel.axes, *(var for total in totals for var in total.over)}
-    return loops - set(kernel.ordered if kernel.sorts else ())
+    return loops - set(kernel.sequential if kernel.sorts else ())
 
 
 def division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, Var] | None:
     """One of `loops` that `roots` divide by a factor of its length, and two loops in its place."""
-    for part in moving_parts(roots):
+    for part in subexpressions(roots):
         if not (isinstance(part, Apply) and part.op in ("quotient", "residue")) or part.reads:
             continue
         value, divisor = part.args
@@ -104,7 +113,7 @@ def division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, V
 
 def merges(roots: Sequence[Expr], loops: Sequence[Var]) -> dict[Expr, Expr]:
     """New values for those neighbours among `loops` that `roots` use only as one flat index."""
-    parts = moving_parts(roots)
+    parts = subexpressions(roots)
     sums = [part for part in parts if isinstance(part, Poly)]
     alone = {arg for part in parts if not isinstance(part, Poly) for arg in _uses(part)}
     alone.update(roots)
@@ -138,7 +147,7 @@ def _uses(expr: Expr) -> Sequence[Expr]:
 
 def merge_axes(kernel: Kernel) -> Kernel:
     """`kernel` with contiguous axes run as one."""
-    if kernel.ordered:
+    if kernel.sequential:
         return kernel
     values = merges(kernel.roots, kernel.axes)
     return reindexed(kernel, values) if values else kernel

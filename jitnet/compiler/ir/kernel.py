@@ -38,7 +38,7 @@ class Kernel:
 
     axes: tuple[Var, ...]
     stores: tuple[Store, ...]
-    ordered: tuple[Var, ...] = ()
+    sequential: tuple[Var, ...] = ()
     """The axes that must run in sequence. The others are independent."""
     sorts: bool = False
     """If set, each line along the ordered axis stores the positions that sort its values."""

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import rows_of
+from jitnet.compiler.analysis.loops import row_axes
 from jitnet.compiler.ir.expr import TRUE, Expr, Load, Source, Var, loads
 from jitnet.compiler.ir.graph import Compute, Loop, Node, Scope, source_of, static_shape
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, launches
@@ -73,9 +73,9 @@ def _runs(steps: Sequence[Step]) -> Iterator[list[Step]]:
 def _item(kernel: Kernel) -> Var | None:
     """The axis that numbers the items, unless reading the weights for each would cost too much."""
     [item, *_] = *kernel.stores[0].index, None
-    if not isinstance(item, Var) or item not in kernel.axes or kernel.ordered:
+    if not isinstance(item, Var) or item not in kernel.axes or kernel.sequential:
         return None
-    if rows_of(kernel) == [item]:  # it would be left with a single task
+    if row_axes(kernel) == [item]:  # it would be left with a single task
         return None
     for store, node in ((store, store.target) for store in kernel.stores):
         is_plain = type(node) in (Node, Compute) and store.mask is TRUE and not store.combine

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, Assert, Expr, Var, loads, variables, walk
 from jitnet.compiler.ir.graph import Node, Temporary
@@ -29,10 +29,10 @@ def checks_first(steps: Sequence[Step], inputs: Collection[Node]) -> Sequence[St
     first, rest = [], list(steps)
     for number, step in enumerate(steps):
         if isinstance(step, Launch):
-            checks = checks_of(step.kernel)
+            checks = asserts_in(step.kernel)
             if checks and all(_can_move(check, step, inputs) for check in checks):
                 first += [_alone(check, step) for check in checks]
-                rest[number] = replace(step, kernel=unchecked(step.kernel))
+                rest[number] = replace(step, kernel=without_asserts(step.kernel))
     return first + rest
 
 
@@ -44,7 +44,7 @@ def _can_move(check: Assert, launch: Launch, inputs: Collection[Node]) -> bool:
         return False
     read = (launch.operands[load.source.serial] for load in loads(check.holds))
     is_given = check.holds.free == {*own} and all(x.constant or x in inputs for x in read)
-    return is_given and points(own) <= _MOST_POINTS
+    return is_given and trip_count(own) <= _MOST_POINTS
 
 
 def _alone(check: Assert, launch: Launch) -> Launch:
@@ -62,12 +62,12 @@ def _alone(check: Assert, launch: Launch) -> Launch:
     return Launch(kernel, launch.origins, "it makes a later kernel's range check", operands)
 
 
-def checks_of(kernel: Kernel) -> list[Assert]:
+def asserts_in(kernel: Kernel) -> list[Assert]:
     """The kernel's range checks."""
     return [part for part in walk(kernel.roots) if isinstance(part, Assert)]
 
 
-def unchecked(kernel: Kernel) -> Kernel:
+def without_asserts(kernel: Kernel) -> Kernel:
     """`kernel` without its range checks. Its masks still keep it within its buffers."""
 
     def stripped(old: Expr, args: list[Expr]) -> Expr:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from jitnet.compiler.analysis.contraction import match_contraction
-from jitnet.compiler.analysis.loops import inner_loops, points
+from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Source, loads
 from jitnet.compiler.ir.kernel import Buffer, Launch
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
@@ -42,13 +42,17 @@ def _passes(launch: Launch) -> Iterator[Hashable]:
     if (
         others
         or not isinstance(total, Reduce)
-        or kernel.ordered
+        or kernel.sequential
         or kernel.counters
         or store.combine
     ):
         return
     loops = *kernel.axes, *total.over
-    if points(loops) >= _LARGE and inner_loops(kernel) == [total] and not match_contraction(kernel):
+    if (
+        trip_count(loops) >= _LARGE
+        and inner_loops(kernel) == [total]
+        and not match_contraction(kernel)
+    ):
         for load in loads(total):
             if load.free >= {*loops} and not any(part.reads for part in load.args):
                 yield kernel.axes, total.over, launch.operands[load.source.serial], load.args

@@ -21,18 +21,21 @@ from jitnet.compiler.analysis.attention import (
     match_back_to_back,
 )
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction, match_depthwise
+from jitnet.compiler.analysis.convolution import Conv3x3, as_conv3x3
+from jitnet.compiler.analysis.loops import stride_hint
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, Expr, Load, Reduce, Source, Var, const, loads, variables
 from jitnet.compiler.ir.graph import Compute, Constant, GetResult, Loop, Node, Scope, source_of
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Store
 from jitnet.compiler.passes import staging
 from jitnet.compiler.passes.layout_cache import Precedents
+from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.winograd import outliers
 from jitnet.compiler.passes.winograd import rewrite as winograd
-from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
-from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
+from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import CostModel, Operand, Repacking
 
 _OFTEN = 64  # uses of a weight that repay its copy
@@ -50,12 +53,6 @@ def storage(node: Node) -> Node:
     if isinstance(node, GetResult) and isinstance(node.whole, Loop):
         return node.whole.carried[node.position]
     return node
-
-
-def reach(position: Expr, var: Expr) -> float:
-    """A typical distance that `position` moves with `var`: zero if none, infinite if unsteady."""
-    step = polynomials.stride(position, var)
-    return abs(ShapeEnv(None)[step]) if step is not None and step.is_size else math.inf
 
 
 class _Layouts:
@@ -90,9 +87,9 @@ class _Layouts:
 
     def _features_last(self, chain: BackToBackGemm) -> None:
         """Blocks copy whole queries and keys, so these are never stored transposed."""
-        for dot in chain.dots:
-            for load in loads(dot.total):
-                node, is_feature = source_of(load), [dot.depth[-1] in i.free for i in load.index]
+        for dot in chain.inner:
+            for load in loads(dot.reduction):
+                node, is_feature = source_of(load), [dot.k[-1] in i.free for i in load.index]
                 if type(node) in (Node, Compute) and any(is_feature) and not is_feature[-1]:
                     order = sorted(range(len(is_feature)), key=is_feature.__getitem__)
                     self._strides.setdefault(node, index.strides(node.shape, order))
@@ -109,7 +106,7 @@ class _Layouts:
         distances: dict[Expr, float] = {}
         for i, stride in zip(position, self._strides[source], strict=True):
             for var in i.free:
-                steps = reach(i, var)
+                steps = stride_hint(i, var)
                 distance = estimate(stride) * (1.5 if math.isinf(steps) else steps)
                 distances[var] = distances.get(var, 0) + distance
         return distances
@@ -130,13 +127,13 @@ class _Layouts:
         if kernel.attends and kernel is not launch.kernel and not match_back_to_back(kernel):
             kernel = launch.kernel  # its keys need one loop
         product = None if kernel.precision else match_contraction(kernel)
-        conv = product and winograd.filter_of(product)
+        conv = product and as_conv3x3(product)
         if conv and (tile := self._cost_model.winograd_tile(conv)):
             return self._winograd(launch, kernel, conv, tile)
         return self._direct(launch, kernel)
 
     def _winograd(
-        self, launch: Launch, kernel: Kernel, conv: winograd.Conv3x3, tile: int
+        self, launch: Launch, kernel: Kernel, conv: Conv3x3, tile: int
     ) -> Iterator[Launch]:
         """A check of the input; then Winograd's stages if it passes, and else the direct sum."""
         check = outliers.check(kernel, conv, tile)
@@ -170,23 +167,23 @@ class _Layouts:
 
     def _arranged(self, launch: Launch, kernel: Kernel) -> Iterator[Launch]:
         if product := match_contraction(kernel):
-            batch = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
-            rows = self._sorted(product.rows, product.left)
-            columns = sorted(product.columns, key=lambda axis: estimate(axis.extent))
+            batch = [axis for axis in kernel.axes if axis not in (*product.m, *product.n)]
+            rows = self._sorted(product.m, product.a)
+            columns = sorted(product.n, key=lambda axis: estimate(axis.extent))
             axes = (*batch, *rows, *columns)
             if self._cost_model.is_skinny_gemm(kernel, product):
-                axes, product = (*self._sorted([*batch, *rows], product.left), *columns), None
+                axes, product = (*self._sorted([*batch, *rows], product.a), *columns), None
         elif chain := _gradient_chain(kernel):
-            outer = [axis for axis in kernel.axes if axis not in chain.mixing.columns]
-            axes = (*self._sorted(outer, chain.scoring.left), *chain.mixing.columns)
+            outer = [axis for axis in kernel.axes if axis not in chain.pv.n]
+            axes = (*self._sorted(outer, chain.qk.a), *chain.pv.n)
         else:
             axes = _with_repeats(self._sorted(kernel.axes, *kernel.roots), kernel)
         laid = [store for store in kernel.stores if store.target in self._strides]
         if store := max(laid, key=lambda s: len(self._distances(s.target, s.index)), default=None):
             axes = _by_distance(axes, self._distances(store.target, store.index))
-        if kernel.ordered:  # their own order is part of the meaning
-            sequence = iter(kernel.ordered)
-            axes = tuple(next(sequence) if axis in kernel.ordered else axis for axis in axes)
+        if kernel.sequential:  # their own order is part of the meaning
+            sequence = iter(kernel.sequential)
+            axes = tuple(next(sequence) if axis in kernel.sequential else axis for axis in axes)
         kernel = replace(kernel, axes=axes)
         if staged := self._weights_turned(kernel):
             copying, kernel = staged
@@ -200,7 +197,7 @@ class _Layouts:
         free = {var for root in kernel.roots for var in variables(root)}.difference(kernel.axes)
         counters = tuple(sorted(free, key=lambda var: var.serial))
         names = Renaming()
-        kernel = names.kernel(replace(kernel, counters=counters))
+        kernel = legalize_dtypes(names.kernel(replace(kernel, counters=counters)))
         operands = tuple(storage(node) for node in names.buffers if isinstance(node, Node))
         return replace(launch, kernel=kernel, operands=operands, counters=counters)
 
@@ -218,8 +215,8 @@ class _Layouts:
 
     def _flattened(self, kernel: Kernel, product: Contraction | None) -> Kernel:
         orders: dict[Expr, tuple[Var, ...]] = {
-            part: self._sorted(part.over, product.left if product else part.body)
-            for part in loops.moving_parts(kernel.roots)
+            part: self._sorted(part.over, product.a if product else part.body)
+            for part in loops.subexpressions(kernel.roots)
             if isinstance(part, Reduce) and all(var.extent.is_size for var in part.over)
         }
 
@@ -243,14 +240,14 @@ class _Layouts:
         """A kernel that copies one factor of a contraction, and `kernel` reading the copy."""
         if (product := match_contraction(kernel)) is None:
             return None
-        factor = product.left if is_left else product.right
+        factor = product.a if is_left else product.b
         load = build.unwidened(factor)
         if not isinstance(load, Load) or any(i.reads for i in load.index):
             return None
-        inner = self._sorted(product.depth, product.left)[-1]
+        inner = self._sorted(product.k, product.a)[-1]
         operand = Operand(load, self._offset(load.source, load.index), inner, is_left)
         wanted = self._cost_model.repacking(kernel, product, operand)
-        if not (staged := wanted and staging.repacked(load, kernel.axes, product.depth, wanted)):
+        if not (staged := wanted and staging.repacked(load, kernel.axes, product.k, wanted)):
             return None
         copying, copy = staged
         roots = rewrite(kernel.roots, done={factor: build.cast(copy, factor.dtype)})
@@ -260,7 +257,7 @@ class _Layouts:
         """A copy of a window's weights that the innermost loop runs along, if they can change."""
         if (window := match_depthwise(kernel)) is None:
             return None
-        for factor in (window.left, window.right):
+        for factor in (window.a, window.b):
             load, along = build.unwidened(factor), kernel.axes[-1]
             if (
                 not isinstance(load, Load)
@@ -268,11 +265,14 @@ class _Layouts:
                 or any(i.reads for i in load.index)
             ):
                 continue
-            uses = loops.points(axis for axis in kernel.axes if axis not in load.free)
-            jumps = along in load.index and reach(self._offset(load.source, load.index), along) > 1
+            uses = loops.trip_count(axis for axis in kernel.axes if axis not in load.free)
+            jumps = (
+                along in load.index
+                and stride_hint(self._offset(load.source, load.index), along) > 1
+            )
             if jumps and uses >= _OFTEN:
                 wanted = Repacking(factor.dtype, along)
-                if staged := staging.repacked(load, kernel.axes, window.depth, wanted):
+                if staged := staging.repacked(load, kernel.axes, window.k, wanted):
                     return staged[0], kernel.with_roots(
                         rewrite(kernel.roots, done={factor: staged[1]})
                     )
@@ -283,17 +283,17 @@ class _Layouts:
         load = max(loads(total), key=lambda load: len(load.free), default=None)
         if load is None or load.source.constant:  # which is laid out to suit its reader
             return 0
-        step = reach(self._offset(load.source, load.index), var)
+        step = stride_hint(self._offset(load.source, load.index), var)
         return 0 if math.isinf(step) else int(step * load.dtype.itemsize)
 
     def _in_parts(self, kernel: Kernel) -> tuple[Kernel, Kernel] | None:
         """Cuts the kernel's one reduction, if the device finds it too long."""
         match loops.inner_loops(kernel):
-            case [Reduce() as total] if total.free >= {*kernel.axes} and not kernel.ordered:
+            case [Reduce() as total] if total.free >= {*kernel.axes} and not kernel.sequential:
                 if not all(var.extent.is_size for var in total.over):
                     return None
                 product = match_contraction(kernel)
-                over = self._sorted(total.over, product.left if product else total.body)
+                over = self._sorted(total.over, product.a if product else total.body)
                 stride = self._stride(total, over[-1])
                 if longest := self._cost_model.split_length(kernel, total, product, stride):
                     return staging.in_parts(kernel, total, over, longest, exact=bool(product))

@@ -32,7 +32,7 @@ _FRACTION, _BIAS = 23, 127  # of float32
 _HALF = 1 << _FRACTION - 1
 
 
-def on_bytes(kernel: Kernel) -> Kernel:
+def legalize_dtypes(kernel: Kernel) -> Kernel:
     """`kernel`, with uint8 for each narrow type in its buffers and expressions."""
     if not any(narrow_form(expr.dtype) for expr in walk(kernel.roots)):
         return kernel

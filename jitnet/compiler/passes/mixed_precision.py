@@ -33,7 +33,7 @@ def as_precision(spelling: int | str) -> Precision:
     return _SPELLINGS[spelling]
 
 
-def half_of(precision: Precision) -> DType | None:
+def storage_type(precision: Precision) -> DType | None:
     """The type in which `precision` stores floats, unless that is float32."""
     return None if precision in (None, "tf32") else as_dtype(precision)
 
@@ -62,9 +62,9 @@ def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]
 def _products(kernel: Kernel) -> list[Contraction]:
     """The kernel's float32 contractions, or its weighted window. All else follows the last."""
     if whole := match_back_to_back(kernel):
-        return [*whole.dots, whole.mixing]
+        return [*whole.inner, whole.pv]
     product = match_contraction(kernel) or match_depthwise(kernel)
-    return [product] if product and product.total.dtype == FLOAT32 else []
+    return [product] if product and product.reduction.dtype == FLOAT32 else []
 
 
 def _precision(launch: Launch) -> Precision:
@@ -89,14 +89,14 @@ def _halves(
         if type(node) is Compute and node.dtype == FLOAT32 and node not in kept:  # no `Statistic`
             halves.setdefault(node, Node(node.shape, half, origin=node.origin, scope=node.scope))
 
-    types = {launch: half for launch in products if (half := half_of(_precision(launch)))}
+    types = {launch: half for launch in products if (half := storage_type(_precision(launch)))}
     for launch, half in types.items():
-        for factor in (x for product in products[launch] for x in (product.left, product.right)):
+        for factor in (x for product in products[launch] for x in (product.a, product.b)):
             if isinstance(factor, Load):
                 halve(factor.source, half)
     for launch, half in types.items():
         for store in launch.kernel.stores:
-            total = products[launch][-1].total
+            total = products[launch][-1].reduction
             parts = walk([store.value], lambda part: () if part is total else part.args)  # noqa: B023
             if not any(_is_wide(part, half, halves) for part in parts):
                 halve(store.target, half)
@@ -117,12 +117,12 @@ def _is_wide(part: Expr, half: DType, halves: Collection[Source]) -> bool:
 
 def _rounding(kernel: Kernel, product: Contraction) -> Kernel:
     """`kernel` with its constant factor rounded, so that it is packed in half."""
-    half = half_of(kernel.precision)
-    if half is None or not (product.columns and product.weighted):
+    half = storage_type(kernel.precision)
+    if half is None or not (product.n and product.is_prepacked):
         return kernel
-    weight = build.cast(build.cast(product.right, half), FLOAT32)
-    total = build.reduce("add", product.depth, build.apply("mul", product.left, weight))
-    return kernel.with_roots(rewrite(kernel.roots, done={product.total: total}))
+    weight = build.cast(build.cast(product.b, half), FLOAT32)
+    total = build.reduce("add", product.k, build.apply("mul", product.a, weight))
+    return kernel.with_roots(rewrite(kernel.roots, done={product.reduction: total}))
 
 
 def by_reciprocal(old: Expr, args: list[Expr], rounded: Collection[Source] = ()) -> Expr:

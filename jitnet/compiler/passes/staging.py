@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, const
 from jitnet.compiler.ir.graph import Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -57,10 +57,10 @@ def in_parts(
     `over` is its loops, outermost first. With `exact`, all parts are equally long.
     """
     inner, outer = list(over), list[Expr]()
-    while len(inner) > 1 and points(inner[1:]) > longest:
+    while len(inner) > 1 and trip_count(inner[1:]) > longest:
         outer.append(inner.pop(0))
     body, cut = total.body, inner[0]
-    if step := _step(cut.extent, max(longest // points(inner[1:]), 1), exact):
+    if step := _step(cut.extent, max(longest // trip_count(inner[1:]), 1), exact):
         count = index.ceildiv(cut.extent, step)
         outer.append(part := index.variable(count))
         within = index.variable(index.minimum(const(step), sub(cut.extent, mul(part, step))))
@@ -70,8 +70,12 @@ def in_parts(
     axes = (*parts, *kernel.axes)
     if not parts:
         return None
-    if points(axes) > _MOST_PARTS:
-        return in_parts(kernel, total, over, 2 * longest, exact) if longest < points(over) else None
+    if trip_count(axes) > _MOST_PARTS:
+        return (
+            in_parts(kernel, total, over, 2 * longest, exact)
+            if longest < trip_count(over)
+            else None
+        )
     partial = Temporary(tuple(axis.extent for axis in axes), total.dtype)
     store = Store(partial, axes, build.reduce(total.op, inner, body))
     combined = build.reduce(total.op, parts, Load(partial, axes, TRUE))

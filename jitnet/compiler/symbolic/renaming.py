@@ -8,7 +8,6 @@ from dataclasses import replace
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import Apply, Carry, Expr, Fold, Load, Source, Var
 from jitnet.compiler.ir.kernel import Buffer, Kernel
-from jitnet.compiler.passes.legalize_dtypes import on_bytes
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
 
@@ -34,14 +33,12 @@ class Renaming:
         return tuple(var for var in self.exprs(old) if isinstance(var, Var))
 
     def kernel(self, kernel: Kernel) -> Kernel:
-        """`kernel`, renamed, and with bytes for the narrow types."""
+        """`kernel`, renamed."""
         counters, axes = self.variables(kernel.counters), self.variables(kernel.axes)
         stores = kernel.with_roots(self.exprs(kernel.roots)).stores
         stores = tuple(replace(store, target=self.buffer(store.target)) for store in stores)
-        ordered = self.variables(kernel.ordered)
-        return on_bytes(
-            replace(kernel, axes=axes, stores=stores, ordered=ordered, counters=counters)
-        )
+        ordered = self.variables(kernel.sequential)
+        return replace(kernel, axes=axes, stores=stores, sequential=ordered, counters=counters)
 
     def _rename(self, expr: Expr, args: list[Expr]) -> Expr:
         match expr:

@@ -58,7 +58,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid] | None:
     if (query := max(options, key=lambda axis: estimate(axis.extent), default=None)) is None:
         return None
     writer = _AttentionWriter(kernel, whole, query, target)
-    return writer, writer.grid(_length([*kernel.axes, *whole.mixing.depth]))
+    return writer, writer.grid(_length([*kernel.axes, *whole.pv.k]))
 
 
 def _length(axes: Sequence[Var]) -> Expr:
@@ -74,10 +74,10 @@ class _AttentionWriter(TaskWriter):
 
     def __init__(self, kernel: Kernel, whole: Attention, query: Var, target: Target) -> None:
         super().__init__(kernel, [], target)
-        self._whole, self._query, [self._key] = whole, query, whole.mixing.depth
+        self._whole, self._query, [self._key] = whole, query, whole.pv.k
         self._vectors = gemm_config.vectors_for(query.extent, target.lanes(4), target)
         self._width = self._vectors * target.lanes(4)
-        outer = [axis for axis in kernel.axes if axis not in (query, *whole.mixing.columns)]
+        outer = [axis for axis in kernel.axes if axis not in (query, *whole.pv.n)]
         with ExitStack() as nest:
             for rank, axis in enumerate(outer):
                 nest.enter_context(self.over(axis, "i", rank=rank))
@@ -101,14 +101,14 @@ class _AttentionWriter(TaskWriter):
 
     def _copy_values(self) -> Expr:
         """In strips of a few columns, so that a tile reads its own from start to end."""
-        mixing, key = self._whole.mixing, self._key
-        *outer, column = mixing.columns
+        mixing, key = self._whole.pv, self._key
+        *outer, column = mixing.n
         width = const(math.gcd(*polynomials.terms(column.extent).values(), _STRIP))
         strip, lane = map(index.variable, (index.floordiv(column.extent, width), width))
         self.pointers[_VALUES] = self.function.temporary(
-            "values", FLOAT32, _length([key, *mixing.columns])
+            "values", FLOAT32, _length([key, *mixing.n])
         )
-        [value] = substitute([mixing.right], {column: add(mul(strip, width), lane)})
+        [value] = substitute([mixing.b], {column: add(mul(strip, width), lane)})
         place = Load(_VALUES, (_flat([*outer, strip, key, lane]),), TRUE)
         axes = [axis for axis in (key, *outer, strip, lane) if isinstance(axis, Var)]
         self._copy(value, place, axes, estimate(width))
@@ -116,10 +116,10 @@ class _AttentionWriter(TaskWriter):
         return substitute([place], dict(zip((strip, lane), parts, strict=True)))[0]
 
     def _copy_queries(self) -> Load:
-        scoring = self._whole.scoring
-        self.panel(_QUERIES, "queries", mul(_length(scoring.depth), self._width), self._first)
-        place = self._in_panel(_QUERIES, _flat(scoring.depth))
-        return self._copy(scoring.left, place, scoring.depth)
+        scoring = self._whole.qk
+        self.panel(_QUERIES, "queries", mul(_length(scoring.k), self._width), self._first)
+        place = self._in_panel(_QUERIES, _flat(scoring.k))
+        return self._copy(scoring.a, place, scoring.k)
 
     def _in_panel(self, panel: Buffer, step: Expr) -> Load:
         return Load(panel, (add(mul(step, self._width), self._query),), TRUE)
@@ -138,9 +138,9 @@ class _AttentionWriter(TaskWriter):
         return gemm_config.rows_for(length, self._vectors, self._target)
 
     def _score(self, queries: Load, seen: Var) -> None:
-        scoring, line = self._whole.scoring, self.function.line
-        dot = Reduce("add", scoring.depth, build.apply("mul", scoring.right, queries))
-        formula = rewrite([self._whole.score], by_reciprocal, done={scoring.total: dot})
+        scoring, line = self._whole.qk, self.function.line
+        dot = Reduce("add", scoring.k, build.apply("mul", scoring.b, queries))
+        formula = rewrite([self._whole.score], by_reciprocal, done={scoring.reduction: dot})
         [score] = substitute(formula, {self._key: seen})
         self.expect([score, score])
         self.panel(_SCORES, "scores", mul(add(self._key.extent, 1), self._width), self._first)
@@ -159,15 +159,15 @@ class _AttentionWriter(TaskWriter):
         block.lanes |= dict.fromkeys((ROW_MAX, ROW_SUM), block.lanes[self._query])
 
     def _mix(self, kernel: Kernel, values: Expr, seen: Var) -> None:
-        mixing, factor, zero = self._whole.mixing, self._whole.factor, const(0, FLOAT32)
+        mixing, factor, zero = self._whole.pv, self._whole.normalizer, const(0, FLOAT32)
         [value] = substitute([values], {self._key: seen})
         total = Reduce("add", (seen,), build.apply("mul", value, self._in_panel(_SCORES, seen)))
         is_cleared = build.apply("eq", factor, zero)  # its weights may have been NaN
         result = build.apply("where", is_cleared, zero, build.apply("mul", total, factor))
-        row = Var(next(serials), _length(mixing.columns))
-        columns = index.unravel(row, [axis.extent for axis in mixing.columns])
-        roots = rewrite(kernel.roots, done={mixing.total: result})
-        roots = substitute(roots, dict(zip(mixing.columns, columns, strict=True)))
+        row = Var(next(serials), _length(mixing.n))
+        columns = index.unravel(row, [axis.extent for axis in mixing.n])
+        roots = rewrite(kernel.roots, done={mixing.reduction: result})
+        roots = substitute(roots, dict(zip(mixing.n, columns, strict=True)))
         self.expect(roots)
         with self.down(row, "c", self._height(row.extent)):
             for store in kernel.with_roots(roots).stores:

@@ -29,11 +29,13 @@ def banded(kernel: Kernel) -> Kernel:
     """`kernel` with an ordered loop over bands, if all that it does is such a reduction."""
     match kernel.axes, kernel.stores, loops.inner_loops(kernel):
         case [*outer, column], [store], [Reduce(over=(row,)) as total] if store.value is total:
-            is_plain = store.mask is TRUE and not (store.combine or kernel.ordered)
+            is_plain = store.mask is TRUE and not (store.combine or kernel.sequential)
             if is_plain and total.free >= {*kernel.axes} and _suits(total.body, row, column):
                 band = Var(next(serials), index.ceildiv(row.extent, BAND))
                 stores = (replace(store, value=_merged(total, band, store)),)
-                return replace(kernel, axes=(*outer, band, column), stores=stores, ordered=(band,))
+                return replace(
+                    kernel, axes=(*outer, band, column), stores=stores, sequential=(band,)
+                )
     return kernel
 
 

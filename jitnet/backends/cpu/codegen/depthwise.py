@@ -59,12 +59,12 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
 
 def _window(kernel: Kernel, order: Sequence[Var]) -> Reduce | None:
     """The kernel's one sum, if its loops are short, and one factor stays in place."""
-    if kernel.ordered or any(s.mask is not TRUE or s.combine for s in kernel.stores):
+    if kernel.sequential or any(s.mask is not TRUE or s.combine for s in kernel.stores):
         return None
     match loops.inner_loops(kernel), order:
         case [Reduce("add", over, Apply("mul", factors)) as total], [*_, place, _]:
             is_whole = total.free >= {*order} and all(isinstance(v.extent, Const) for v in over)
-            is_small = is_whole and all(loops.points([v]) <= _MOST_TAPS for v in over)
+            is_small = is_whole and all(loops.trip_count([v]) <= _MOST_TAPS for v in over)
             is_shared = any(x.reads and place not in x.free for x in factors)
             if is_small and is_shared and intervals.nonnegative(add(place.extent, -_NEIGHBOURS)):
                 return total

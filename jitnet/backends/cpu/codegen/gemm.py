@@ -36,7 +36,7 @@ def schedule(kernel: Kernel, whole: Contraction, target: Target) -> tuple[TaskWr
     if tiling is None:
         return None
     writer = _Product(kernel, tiling, target).write()
-    steps = product(axis.extent for axis in (*kernel.axes, *whole.depth))
+    steps = product(axis.extent for axis in (*kernel.axes, *whole.k))
     return writer, writer.grid(index.floordiv(steps, const(4)))
 
 
@@ -70,36 +70,36 @@ class _Product:
         words = int_dot.in_words(tiling.product, target)
         self._tiling, self._whole = tiling, words or tiling.product
         whole, column = self._whole, tiling.column
-        self._outer = [axis for axis in kernel.axes if axis not in (*whole.rows, column)]
-        self._length = product(var.extent for var in whole.depth)
+        self._outer = [axis for axis in kernel.axes if axis not in (*whole.m, column)]
+        self._length = product(var.extent for var in whole.k)
         self._pitch = add(self._length, 1)  # so panels start in different sets of the cache
-        self._packed = build.unwidened(whole.right) if whole.weighted else whole.right
+        self._packed = build.unwidened(whole.b) if whole.is_prepacked else whole.b
         self._panel = Buffer(-1, self._packed.dtype)
-        depth = index.offset(whole.depth, index.strides([var.extent for var in whole.depth]))
+        depth = index.offset(whole.k, index.strides([var.extent for var in whole.k]))
         # The panel's pointer is set back by its first column, so the column itself indexes it.
         self._place = add(mul(depth, tiling.width), column)
-        right = build.cast(Load(self._panel, (self._place,), TRUE), whole.right.dtype)
-        term = build.apply("mul", whole.left, right)
-        roots = rewrite(kernel.roots, done={tiling.product.total: Reduce("add", whole.depth, term)})
-        self._row = Var(next(serials), product(axis.extent for axis in whole.rows))
-        rows = index.unravel(self._row, [axis.extent for axis in whole.rows])
-        roots = substitute(roots, dict(zip(whole.rows, rows, strict=True)))
+        right = build.cast(Load(self._panel, (self._place,), TRUE), whole.b.dtype)
+        term = build.apply("mul", whole.a, right)
+        roots = rewrite(kernel.roots, done={tiling.product.reduction: Reduce("add", whole.k, term)})
+        self._row = Var(next(serials), product(axis.extent for axis in whole.m))
+        rows = index.unravel(self._row, [axis.extent for axis in whole.m])
+        roots = substitute(roots, dict(zip(whole.m, rows, strict=True)))
         self._kernel = loops.merge_reductions(kernel.with_roots(roots))
-        self._writer = _TileWriter(kernel, [*self._kernel.roots, whole.right], target)
+        self._writer = _TileWriter(kernel, [*self._kernel.roots, whole.b], target)
         self._writer.strands = gemm_config.strands_for(tiling, target)
         if words:
             int_dot.prepare(self._writer, tiling.product, target)
 
     def write(self) -> TaskWriter:
-        writer, tiling, itemsize = self._writer, self._tiling, self._whole.left.dtype.itemsize
+        writer, tiling, itemsize = self._writer, self._tiling, self._whole.a.dtype.itemsize
         rank, column, width = len(self._outer), tiling.column, tiling.width
-        budget = _LEFT_BYTES if self._whole.weighted else _LEFT_BYTES_REPACKING
+        budget = _LEFT_BYTES if self._whole.is_prepacked else _LEFT_BYTES_REPACKING
         rows = Axis(self._row.extent, tiling.rows, mul(self._length, itemsize), budget)
         bounds = writer.share("m", rows, rank)
         with ExitStack() as nest:
             for n, axis in enumerate(self._outer):
                 nest.enter_context(writer.over(axis, "i", rank=n))
-            if self._whole.weighted:
+            if self._whole.is_prepacked:
                 self._find_panel(nest.enter_context(writer.over(column, "j", width, rank + 1)))
             else:
                 nest.enter_context(
@@ -115,7 +115,7 @@ class _Product:
         """A loop over panels. They are packed in groups, so that each read takes a few lines."""
         writer, function, whole = self._writer, self._writer.function, self._whole
         column, width = self._tiling.column, self._tiling.width
-        is_along = all(vectorize.access_cost(x.index[0], column) < 1 for x in loads(whole.right))
+        is_along = all(vectorize.access_cost(x.index[0], column) < 1 for x in loads(whole.b))
         size = index.maximum(mul(self._length, width * self._panel.dtype.itemsize), ONE)
         fitting = index.maximum(index.floordiv(const(_GROUP_BYTES), size), ONE)
         group = mul(index.minimum(fitting, const(_MOST_PANELS)) if is_along else ONE, width)
@@ -137,7 +137,7 @@ class _Product:
 
     def _pack(self, is_along: bool) -> None:
         """Fills the group's panels; by bands, if the columns lie side by side in memory."""
-        writer, (*outer, last) = self._writer, self._whole.depth
+        writer, (*outer, last) = self._writer, self._whole.k
         with ExitStack() as nest:
             shift = "" if is_along else nest.enter_context(self._panels("n"))
             for var in outer:
@@ -145,12 +145,12 @@ class _Product:
             if is_along:
                 nest.enter_context(writer.down(last, "k", column_reduce.BAND))
                 shift = nest.enter_context(self._panels("n"))
-            elif vectorize.turns(loads(self._whole.right), self._tiling.column, last):
+            elif vectorize.turns(loads(self._whole.b), self._tiling.column, last):
                 nest.enter_context(writer.down(last, "k", vectorize.TURN))
             else:
                 nest.enter_context(writer.over(last, "k"))
             place = add(self._place, writer.bound(shift, ONE))
-            writer.store(Store(self._panel, (place,), self._whole.right))
+            writer.store(Store(self._panel, (place,), self._whole.b))
 
     def _find_panel(self, first: str) -> None:
         """Points at this panel of the weights, and has the next one fetched while it is in use."""
@@ -159,10 +159,10 @@ class _Product:
         panels = index.variable(index.ceildiv(column.extent, width))
         lane = index.variable(const(width))
         wanted = index.minimum(add(mul(panels, width), lane), add(column.extent, -1))
-        outer = [var for var in (*self._kernel.counters, *self._outer) if var in whole.right.free]
+        outer = [var for var in (*self._kernel.counters, *self._outer) if var in whole.b.free]
         [body] = substitute([self._packed], {column: wanted})
         table = function.pointer(
-            PackedConstant((*outer, panels, *whole.depth, lane), body), dtype, "weights"
+            PackedConstant((*outer, panels, *whole.k, lane), body), dtype, "weights"
         )
         sizes = [*(axis.extent for axis in outer), build.extent(panels), self._length, const(width)]
         start = index.offset(outer, index.strides(sizes)[: len(outer)])

@@ -44,19 +44,23 @@ def waste(length: Expr, step: int) -> float:
 
 def _options(kernel: Kernel, whole: Contraction, target: Target) -> list[Tiling]:
     """Every choice, with its cycles for each vector multiply-add, roughly."""
-    register, found = target.lanes(whole.total.dtype.itemsize), []
-    depth = estimate(*(var.extent for var in whole.depth))
-    for product_ in (whole,) if whole.weighted or int_dot.suit(whole) else (whole, whole.swapped()):
-        height = product(axis.extent for axis in product_.rows)
-        for column in product_.columns:
+    register, found = target.lanes(whole.reduction.dtype.itemsize), []
+    depth = estimate(*(var.extent for var in whole.k))
+    for product_ in (
+        (whole,) if whole.is_prepacked or int_dot.suit(whole) else (whole, whole.swapped())
+    ):
+        height = product(axis.extent for axis in product_.m)
+        for column in product_.n:
             steps = [polynomials.stride(store.index[0], column) for store in kernel.stores]
             if not all(step is not None and step.is_size for step in steps):
                 continue
             storing = (
                 sum(vectorize.access_cost(s.index[0], column) for s in kernel.stores) * register
             )
-            packing = sum(vectorize.access_cost(x.index[0], column) for x in loads(product_.right))
-            extra = storing / depth + (not whole.weighted) * packing * register / estimate(height)
+            packing = sum(vectorize.access_cost(x.index[0], column) for x in loads(product_.b))
+            extra = storing / depth + (not whole.is_prepacked) * packing * register / estimate(
+                height
+            )
             # The width follows from the columns alone, so that all plans share the packed weights.
             vectors = vectors_for(column.extent, register, target)
             extra += _jumps(product_)
@@ -82,7 +86,7 @@ def rows_for(height: Expr, vectors: int, target: Target) -> int:
 
 def strands_for(tiling: Tiling, target: Target) -> int:
     """How many sums each element takes, so that a small tile does not wait for its own results."""
-    sums = tiling.rows * tiling.width // target.lanes(tiling.product.total.dtype.itemsize)
+    sums = tiling.rows * tiling.width // target.lanes(tiling.product.reduction.dtype.itemsize)
     return min(1 << max(_IN_FLIGHT // sums, 1).bit_length() - 1, 4)
 
 
@@ -94,9 +98,9 @@ def _heights(height: Expr, vectors: int, target: Target) -> range:
 def _jumps(product: Contraction) -> float:
     """The cost of a left operand that no summed axis runs along: a cache line for each step."""
     costs = (
-        min(vectorize.access_cost(x.index[0], k) for k in product.depth if k in x.free)
-        for x in loads(product.left)
-        if not x.free.isdisjoint(product.depth)
+        min(vectorize.access_cost(x.index[0], k) for k in product.k if k in x.free)
+        for x in loads(product.a)
+        if not x.free.isdisjoint(product.k)
     )
     return 0.15 * any(cost > 1 for cost in costs)
 

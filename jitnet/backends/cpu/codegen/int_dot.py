@@ -26,8 +26,8 @@ _WORDS = Buffer(-2, INT32)
 
 def suit(whole: Contraction) -> bool:
     """Whether the sum is in int32, and both factors fit in int16."""
-    narrow = {build.unwidened(factor).dtype for factor in (whole.left, whole.right)}
-    return whole.total.dtype == INT32 and narrow <= {INT8, UINT8, INT16}
+    narrow = {build.unwidened(factor).dtype for factor in (whole.a, whole.b)}
+    return whole.reduction.dtype == INT32 and narrow <= {INT8, UINT8, INT16}
 
 
 def repacking(whole: Contraction, left: Operand, target: Target) -> Repacking | None:
@@ -37,7 +37,7 @@ def repacking(whole: Contraction, left: Operand, target: Target) -> Repacking | 
     is_aligned = load.dtype == INT16 or index.is_multiple(sub(offset, inner), 4)
     if is_dense and is_aligned and load.dtype == _part_type(whole, inner, target):
         return None
-    last = [inner, *(axis for axis in whole.depth if axis in load.index[1:])][-1]
+    last = [inner, *(axis for axis in whole.k if axis in load.index[1:])][-1]
     if index.is_multiple(inner.extent, 2) and not index.is_multiple(last.extent, 2):
         return Repacking(INT16, inner)  # an image's three channels make no pairs, but taps may
     return Repacking(_part_type(whole, last, target))
@@ -51,7 +51,7 @@ def _part_type(whole: Contraction, inner: Var, target: Target) -> DType:
 
 def _for_bytes(whole: Contraction, target: Target) -> str | None:
     """The function that multiplies and adds the factors exactly as bytes, if there is one."""
-    left, right = map(build.unwidened, (whole.left, whole.right))
+    left, right = map(build.unwidened, (whole.a, whole.b))
     if (left.dtype, right.dtype) != (UINT8, INT8):
         return None
     match target.vector_bytes, right:
@@ -66,7 +66,7 @@ def _for_bytes(whole: Contraction, target: Target) -> str | None:
 
 def in_words(whole: Contraction, target: Target) -> Contraction | None:
     """`whole` over words, if the left operand's parts lie in memory as those of words do."""
-    load, inner = build.unwidened(whole.left), whole.depth[-1]
+    load, inner = build.unwidened(whole.a), whole.k[-1]
     if not (suit(whole) and isinstance(load, Load)) or inner in load.mask.free:
         return None
     is_dense = polynomials.stride(load.index[0], inner) is ONE
@@ -81,10 +81,10 @@ def in_words(whole: Contraction, target: Target) -> Contraction | None:
         return None
     left = Load(_WORDS, (word,), load.mask)
     right = _joined(
-        [substitute([whole.right], {inner: add(mul(step, parts), n)})[0] for n in range(parts)]
+        [substitute([whole.b], {inner: add(mul(step, parts), n)})[0] for n in range(parts)]
     )
-    total = Reduce("add", (*whole.depth[:-1], step), build.apply("mul", left, right))
-    return Contraction(total, left, right, whole.rows, whole.columns)
+    total = Reduce("add", (*whole.k[:-1], step), build.apply("mul", left, right))
+    return Contraction(total, left, right, whole.m, whole.n)
 
 
 def _joined(parts: list[Expr]) -> Expr:
@@ -99,6 +99,6 @@ def _joined(parts: list[Expr]) -> Expr:
 
 def prepare(writer: TaskWriter, whole: Contraction, target: Target) -> None:
     """Has `writer` read the left operand of `whole` as words, and multiply them part by part."""
-    parts = loads(whole.left)[-1].source
+    parts = loads(whole.a)[-1].source
     writer.pointers[_WORDS] = writer.function.assign("words", f"as_words({writer.pointer(parts)})")
     writer.multiply_add = _for_bytes(whole, target) or "add_pairs"

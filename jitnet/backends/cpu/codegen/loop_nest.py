@@ -29,15 +29,17 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
     """The writer that holds the source, and the grid of tasks."""
     kernel, tables = _tabulated(kernel)
     kernel = column_reduce.banded(loops.merge_reductions(kernel))
-    across, rows = _across(kernel), loops.rows_of(kernel)
+    across, rows = _across(kernel), loops.row_axes(kernel)
     if kernel.sorts:
         order = rows
     else:
-        order = sorted(kernel.axes, key=lambda a: (not (kernel.ordered or a in rows), a is across))
+        order = sorted(
+            kernel.axes, key=lambda a: (not (kernel.sequential or a in rows), a is across)
+        )
     for special in (depthwise, transpose) if order[-1:] == [across] and not tables else ():
         if tiled := special.written(kernel, order, target):
             return tiled, tiled.grid(_work(kernel))
-    has_rows = not kernel.ordered and len(rows) < len(order)
+    has_rows = not kernel.sequential and len(rows) < len(order)
     if has_rows and len(order) == len(rows) + 1:
         kernel = _along_one_variable(kernel, order[-1])
     kept = _worth_keeping(kernel, order[-1]) if has_rows and across not in rows else {}
@@ -147,7 +149,7 @@ def _along_one_variable(kernel: Kernel, along: Var) -> Kernel:
 
 def _worth_keeping(kernel: Kernel, along: Var) -> dict[Expr, Var]:
     """The costly values that more than one pass over a row computes."""
-    reductions = (p for p in loops.moving_parts(kernel.roots) if isinstance(p, Reduce))
+    reductions = (p for p in loops.subexpressions(kernel.roots) if isinstance(p, Reduce))
     passes = [kernel.roots, *([r.body] for r in reductions if r.over == (along,))]
     outside = {*kernel.axes, *kernel.counters}
     found = Counter(
@@ -161,7 +163,7 @@ def _worth_keeping(kernel: Kernel, along: Var) -> dict[Expr, Var]:
 
 def _work(kernel: Kernel) -> Expr:
     """Rough simple operations for the whole kernel."""
-    parts = [part for part in loops.moving_parts(kernel.roots) if part.reads]
+    parts = [part for part in loops.subexpressions(kernel.roots) if part.reads]
 
     def steps(over: Iterable[Expr]) -> Expr:
         lengths = [v.extent for v in over if isinstance(v, Var) and v not in kernel.counters]

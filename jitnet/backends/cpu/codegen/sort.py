@@ -28,7 +28,7 @@ while run < {length}:
 
 def write(writer: TaskWriter, kernel: Kernel) -> None:
     """Writes the sort of the line that the open loops select."""
-    function, [along], [result] = writer.function, kernel.ordered, kernel.stores
+    function, [along], [result] = writer.function, kernel.sequential, kernel.stores
     length, items = polynomials.mul(along.extent, 2), Buffer(-1, INT64)
     halves = (function.temporary("half", INT64, length) for _ in range(2))
     function.line(f"items, merged = {', '.join(halves)}")

@@ -25,16 +25,16 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
     """The writer, if what lies far apart along the last axis of `order` is close along another."""
     *others, across = order
     width = vectorize.width(kernel.roots, across, target, 1)
-    if width < vectorize.TURN or loops.points(order) < _LEAST or not _can_repeat(kernel):
+    if width < vectorize.TURN or loops.trip_count(order) < _LEAST or not _can_repeat(kernel):
         return None
     accesses = [*loads(*kernel.roots), *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
     down = next((axis for axis in others if vectorize.turns(accesses, across, axis)), None)
     if down is None:
         return None
     others.remove(down)
-    parts = (part for part in loops.moving_parts(kernel.roots) if part.reads)
+    parts = (part for part in loops.subexpressions(kernel.roots) if part.reads)
     is_simple, side = sum(vectorize.cost(part, None) for part in parts) <= _SIMPLE, target.lanes(4)
-    rows = side if is_simple and loops.points([down]) >= side else vectorize.TURN
+    rows = side if is_simple and loops.trip_count([down]) >= side else vectorize.TURN
     is_turned = vectorize.access_cost(kernel.stores[0].index[0], across) > 1
     writer = TaskWriter(kernel, kernel.roots, target)
     with ExitStack() as nest:
@@ -54,5 +54,5 @@ def _can_repeat(kernel: Kernel) -> bool:
     """Whether it is a plain map, whose last tile may step back and store some rows again."""
     is_plain = all(s.mask is TRUE and not s.combine for s in kernel.stores)
     read = {load.source for load in loads(*kernel.roots)}
-    is_map = loops.structure_of(kernel) == "map"
+    is_map = loops.schedule_name(kernel) == "map"
     return is_map and is_plain and read.isdisjoint(s.target for s in kernel.stores)

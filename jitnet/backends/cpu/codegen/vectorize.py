@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jitnet.backends.codegen.vectorization import bound_by
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis.loops import moving_parts
+from jitnet.compiler.analysis.loops import subexpressions
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Load, Var, variables
 from jitnet.compiler.passes.canonicalize import is_costly
@@ -46,7 +46,7 @@ def cheapest(roots: Sequence[Expr], options: Sequence[Var | None]) -> Var | None
 
     An inner loop that does not depend on the chosen variable is taken to have lanes of its own.
     """
-    parts = moving_parts(roots)
+    parts = subexpressions(roots)
     inner = {v for part in parts for v in bound_by(part)}
     totals = dict.fromkeys(options, 0.0)
     for part in (part for part in parts if part.reads):
@@ -69,7 +69,7 @@ def cost(expr: Expr, var: Var | None) -> float:
 
 def width(roots: Sequence[Expr], var: Var, target: Target, registers: int) -> int:
     """How many lanes `var` takes: up to `registers` full ones, if its length fills them."""
-    parts = [part for part in moving_parts(roots) if var in part.free]
+    parts = [part for part in subexpressions(roots) if var in part.free]
     lanes = target.lanes(max([4, *(part.dtype.itemsize for part in parts if part.reads)]))
     scattered = any(isinstance(p, Load) and access_cost(p.index[0], var) > 1 for p in parts)
     if scattered or sum(map(is_costly, parts)) > 1 or len(parts) > 48:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from jitnet.backends.cuda.targets import VECTOR
-from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var, loads, variables
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import index, polynomials
@@ -19,7 +19,7 @@ def accesses(kernel: Kernel) -> list[Load]:
 
 
 def _bytes(access: Load) -> int:
-    return points(variables(access)) * access.dtype.itemsize
+    return trip_count(variables(access)) * access.dtype.itemsize
 
 
 def _along(found: Iterable[Load], var: Var) -> list[Load]:

@@ -54,7 +54,9 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
         return None
     lanes = min(coalescing.width(found, across), _MOST_LANES) if across else 1
     unrolled = _unrolled(total, tap)
-    count = _neighbours(place, loops.points(unrolled.over[-1:]), loops.points(kernel.axes) // lanes)
+    count = _neighbours(
+        place, loops.trip_count(unrolled.over[-1:]), loops.trip_count(kernel.axes) // lanes
+    )
     if count == 1:
         return None
     kernel = kernel.with_roots(rewrite(kernel.roots, done={total: unrolled}))
@@ -64,7 +66,7 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
 
 
 def _weighted_sum(kernel: Kernel) -> Reduce | None:
-    if kernel.ordered or any(s.mask is not TRUE or s.combine for s in kernel.stores):
+    if kernel.sequential or any(s.mask is not TRUE or s.combine for s in kernel.stores):
         return None
     match loops.inner_loops(kernel):
         case [Reduce("add", over, Apply("mul")) as total] if total.free >= {*kernel.axes}:
@@ -99,7 +101,7 @@ def _slides(total: Reduce, places: list[Var]) -> Iterator[tuple[int, Var, Var]]:
 
 def _unrolled(total: Reduce, tap: Var) -> Reduce:
     """`total`, with `tap` innermost, or as much of it as can be unrolled."""
-    length, others = loops.points([tap]), [var for var in total.over if var is not tap]
+    length, others = loops.trip_count([tap]), [var for var in total.over if var is not tap]
     if length <= _MOST_UNROLLED:
         return Reduce(total.op, (*others, tap), total.body)
     inner = next(n for n in range(_MOST_UNROLLED, 0, -1) if length % n == 0)
@@ -110,7 +112,7 @@ def _unrolled(total: Reduce, tap: Var) -> Reduce:
 
 def _neighbours(place: Var, taps: int, vectors: int) -> int:
     """As many as make the fewest loads, while there are threads enough."""
-    length = loops.points([place])
+    length = loops.trip_count([place])
     counts = range(1, min(length, _MOST_NEIGHBOURS, max(vectors // _ENOUGH, 1)) + 1)
     return min(counts, key=lambda count: -(-length // count) * (count + 2 * taps - 1))
 

@@ -32,11 +32,11 @@ _PATCH = 16  # elements that neighbouring threads store side by side in a transp
 def schedule(kernel: Kernel) -> ThreadWriter:
     """The writer that holds the source."""
     kernel = _in_patches(loops.merge_reductions(kernel))
-    rows = loops.rows_of(kernel)
+    rows = loops.row_axes(kernel)
     team = thread_groups.choose(kernel, rows)
     rest = [axis for axis in kernel.axes if axis not in rows]
     writer = _TeamWriter(kernel, team, coalescing.ending_in(team.across, rows))
-    if kernel.ordered:
+    if kernel.sequential:
         with ExitStack() as nest:
             for axis in rest:
                 nest.enter_context(writer.loop(axis, writer.function.fresh("k")))
@@ -48,7 +48,7 @@ def schedule(kernel: Kernel) -> ThreadWriter:
 
 def _in_patches(kernel: Kernel) -> Kernel:
     """A map that reads along one axis and writes along another, with a warp on a patch of both."""
-    if kernel.ordered or loops.inner_loops(kernel):
+    if kernel.sequential or loops.inner_loops(kernel):
         return kernel
     stored = coalescing.contiguous(coalescing.accesses(kernel)[:1], kernel.axes)
     read = coalescing.contiguous(loads(*kernel.roots), kernel.axes)
@@ -173,7 +173,7 @@ class _TeamWriter(ThreadWriter):
         """Whether one thread takes all of `total`, and in a loop of its own."""
         is_short = (
             all(isinstance(x.extent, Const) for x in total.over)
-            and loops.points(total.over) <= _SHORT
+            and loops.trip_count(total.over) <= _SHORT
         )
         has_company = total in self._parts or (is_short and self._joining(total))
         return self._team.interleaved and self._team.size == 1 and not has_company

@@ -20,7 +20,7 @@ from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
-from jitnet.compiler.passes.hoist_checks import checks_of, unchecked
+from jitnet.compiler.passes.hoist_checks import asserts_in, without_asserts
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
@@ -52,26 +52,28 @@ _BIT = "shr({}, u32(n)) & u32(1) != u32(0)"
 
 def schedule(kernel: Kernel) -> ThreadWriter | None:
     """The writer that holds the source; None unless the kernel is a long and simple scatter."""
-    [store, *others], lines = kernel.stores, loops.rows_of(kernel)
+    [store, *others], lines = kernel.stores, loops.row_axes(kernel)
     recurs = any(load.source == store.target for load in loads(*kernel.roots))
     if others or recurs or kernel.sorts or loops.inner_loops(kernel):
         return None
-    if (updates := loops.points(kernel.ordered)) < _LONG:
+    if (updates := loops.trip_count(kernel.sequential)) < _LONG:
         return None
-    wanted = min(_ENOUGH // loops.points(lines), updates // (2 * _AT_ONCE))
+    wanted = min(_ENOUGH // loops.trip_count(lines), updates // (2 * _AT_ONCE))
     if not wanted:  # there are lines enough for a thread each
         return None
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
-    by_rows = loops.points(lines) >= WARP and _moves_rows(kernel, lines)
+    by_rows = loops.trip_count(lines) >= WARP and _moves_rows(kernel, lines)
     return (_by_warps if by_rows else _by_threads)(kernel, owner, lines)
 
 
 def _moves_rows(kernel: Kernel, lines: Sequence[Var]) -> bool:
     """Whether all lines agree on where an update goes, on whether it does, and on its checks."""
     [store] = kernel.stores
-    shared = [store.mask, *(check.holds for check in checks_of(kernel))]
+    shared = [store.mask, *(check.holds for check in asserts_in(kernel))]
     along = _row_and_column(store, lines)[1]
-    return along.free.isdisjoint(kernel.ordered) and all(x.free.isdisjoint(lines) for x in shared)
+    return along.free.isdisjoint(kernel.sequential) and all(
+        x.free.isdisjoint(lines) for x in shared
+    )
 
 
 def _row_and_column(store: Store, lines: Sequence[Var]) -> tuple[Expr, Expr]:
@@ -82,7 +84,7 @@ def _row_and_column(store: Store, lines: Sequence[Var]) -> tuple[Expr, Expr]:
 
 def _by_warps(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
     """Each thread of a warp looks at one update. Then all apply them, a row at a time."""
-    [store], width = unchecked(kernel).stores, coalescing.vectors(lines)
+    [store], width = without_asserts(kernel).stores, coalescing.vectors(lines)
     shape = owner.extent, index.ceildiv(width, WARP), const(WARP)
     count = polynomials.product(shape)
     writer = ThreadWriter(kernel, _THREADS, index.ceildiv(count, _THREADS))
@@ -93,9 +95,9 @@ def _by_warps(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
     own, warp, member = (writer.named("i", digit, length) for digit, length in digits)
     line, (row, column) = add(mul(warp, WARP), member), _row_and_column(store, lines)
     pending, is_real = _pending(kernel, store, row, owner), index.at_least(sub(width, 1), line)
-    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.ordered), WARP))
+    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.sequential), WARP))
     with writer.loop(step, function.fresh("step")):
-        updates = Span(kernel.ordered, mul(step, WARP), WARP)
+        updates = Span(kernel.sequential, mul(step, WARP), WARP)
         values, real = updates.at(member)
         writer.expect([pending := substitute_where(pending, values | {owner: own}, real)])
         function.lines(_NEXT_ROW.format(writer.value(pending)))
@@ -114,7 +116,7 @@ def _pending(kernel: Kernel, store: Store, row: Expr, owner: Var) -> Expr:
     """One past the start of an update's row if `owner` is to apply it, and else zero."""
     wanted = build.all_of([store.mask, _is_owned(row, kernel, owner)])
     pending = build.apply("where", wanted, add(row, 1), ZERO)
-    for check in checks_of(kernel):
+    for check in asserts_in(kernel):
         pending = build.require(check.holds, pending, check.message)
     return pending
 
@@ -144,9 +146,9 @@ def _by_threads(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWrite
     writer.leave_unless_below(number, count)
     line, row = writer.position("i", [owner, *lines], number), writer.row(_AT_ONCE)
     function.line(f"place, held = -1, {writer.value(const(0, store.value.dtype))}")
-    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.ordered), _AT_ONCE))
+    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.sequential), _AT_ONCE))
     with writer.loop(step, function.fresh("step")):
-        values, real = Span(kernel.ordered, mul(step, _AT_ONCE), _AT_ONCE).at(row)
+        values, real = Span(kernel.sequential, mul(step, _AT_ONCE), _AT_ONCE).at(row)
         values |= line
         is_own = substitute_where(_is_owned(store.index[0], kernel, owner), values, real)
         writer.expect([is_own])
@@ -154,7 +156,7 @@ def _by_threads(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWrite
         with function.block(f"if maximum_lanes({own})"):
             # The value's range check counts even where the mask fails, so only its owner gates it.
             now = writer.bound(function.assign("now", writer.value(step)), step.extent)
-            values, _ = Span(kernel.ordered, mul(now, _AT_ONCE), _AT_ONCE).at(row)
+            values, _ = Span(kernel.sequential, mul(now, _AT_ONCE), _AT_ONCE).at(row)
             gate = writer.tile("own", own, BOOL, like=row)
             formulas = {"places": store.index[0], "owned": store.mask, "updates": store.value}
             _apply(
@@ -184,7 +186,7 @@ def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:
     moving = {
         monomial: factor
         for monomial, factor in polynomials.terms(offset).items()
-        if any(not atom.free.isdisjoint(kernel.ordered) for atom in monomial)
+        if any(not atom.free.isdisjoint(kernel.sequential) for atom in monomial)
     }
     sizes = set.intersection(*({a for a in m if a.is_size} for m in moving)) if moving else ()
     unit = mul(math.gcd(*moving.values()) or 1, *sizes)

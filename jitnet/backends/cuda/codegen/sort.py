@@ -34,8 +34,8 @@ barrier()"""
 
 def schedule(kernel: Kernel) -> ThreadWriter:
     """The writer that holds the source."""
-    [along], [result], lines = kernel.ordered, kernel.stores, loops.rows_of(kernel)
-    threads = next((n for n in (32, 128, 512) if loops.points([along]) < 2 * n), 1024)
+    [along], [result], lines = kernel.sequential, kernel.stores, loops.row_axes(kernel)
+    threads = next((n for n in (32, 128, 512) if loops.trip_count([along]) < 2 * n), 1024)
     writer = ThreadWriter(kernel, threads, coalescing.vectors(lines))
     function, items, half = writer.function, Buffer(-1, INT64), mul(along.extent, 2)
     scratch = function.temporary("scratch", INT64, mul(writer.blocks, half, 2))

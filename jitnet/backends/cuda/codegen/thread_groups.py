@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jitnet.backends.codegen.vectorization import can_store_across
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.targets import PROCESSORS, WARP
-from jitnet.compiler.analysis.loops import inner_loops, points
+from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.expr import Const, Reduce, Var
 from jitnet.compiler.ir.kernel import Kernel
 
@@ -58,22 +58,24 @@ def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
     """The team for each of `rows`, so that neighbouring threads touch neighbouring memory."""
     found, shares = coalescing.accesses(kernel), _shareable(kernel, rows)
     across = coalescing.contiguous(found, [axis for axis in rows if can_store_across(kernel, axis)])
-    runs = [var for loops in shares for var in loops if points([var]) >= _SHORTEST_RUN]
-    along, length = coalescing.contiguous(found, runs), max(map(points, shares), default=1)
+    runs = [var for loops in shares for var in loops if trip_count([var]) >= _SHORTEST_RUN]
+    along, length = coalescing.contiguous(found, runs), max(map(trip_count, shares), default=1)
     if shares and (
         not rows or coalescing.traffic(found, along) > coalescing.traffic(found, across)
     ):
         steps = length // (coalescing.width(found, along) if along else 1)
         varies = not all(isinstance(var.extent, Const) for var in runs)
-        return _side_by_side(points(rows), steps, varies and points(rows) < PROCESSORS)
+        return _side_by_side(trip_count(rows), steps, varies and trip_count(rows) < PROCESSORS)
     short = coalescing.contiguous(found, [var for loops in shares for var in loops])
     if length >= _LONG and coalescing.traffic(found, short) > coalescing.traffic(found, across):
-        return _interleaved(points(rows), length, coalescing.vector_bytes(found, short))
-    if across is None or (kernel.ordered and points(rows) < _ENOUGH):
+        return _interleaved(trip_count(rows), length, coalescing.vector_bytes(found, short))
+    if across is None or (kernel.sequential and trip_count(rows) < _ENOUGH):
         lanes = 1
     else:
         lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
-    team = _interleaved(-(-points(rows) // lanes), length, coalescing.vector_bytes(found, across))
+    team = _interleaved(
+        -(-trip_count(rows) // lanes), length, coalescing.vector_bytes(found, across)
+    )
     return team._replace(across=across, lanes=lanes)
 
 
@@ -91,7 +93,7 @@ def _interleaved(rows: int, steps: int, vector: int) -> Team:
 
 def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
     """The nests of loops that a row's threads could divide among them."""
-    if kernel.ordered or any(store.combine for store in kernel.stores):
+    if kernel.sequential or any(store.combine for store in kernel.stores):
         return []
     outside = {*rows, *kernel.counters}
     totals = [x for x in inner_loops(kernel) if isinstance(x, Reduce) and x.free <= outside]

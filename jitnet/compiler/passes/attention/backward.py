@@ -18,9 +18,9 @@ from jitnet.compiler.analysis.attention import (
     Attention,
     Statistic,
     as_attention,
-    as_chain,
-    is_product,
-    leading_to,
+    as_back_to_back,
+    is_gemm,
+    path_from_gemm,
     variables_of,
 )
 from jitnet.compiler.autodiff.builder import GraphBuilder, read, renamed
@@ -30,7 +30,7 @@ from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, load
 from jitnet.compiler.ir.graph import Compute, Node, Precision
 from jitnet.compiler.ir.kernel import Store
 from jitnet.compiler.passes.attention.softmax import SLOPES, Softmax, Unlike
-from jitnet.compiler.passes.mixed_precision import half_of
+from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rewrite, substitute
 from jitnet.compiler.target import CostModel
@@ -92,11 +92,11 @@ def _is_peak(node: Node) -> bool:
 
 def _around(peak: Compute, consumers: Consumers) -> tuple[Softmax, list[Compute]]:
     """The softmax that `peak` is of, and the products in which all that follows it ends."""
-    starts = leading_to(peak)[:1]
+    starts = path_from_gemm(peak)[:1]
     inside, ends = _following(starts, consumers)
     sources = (_before_maps(source) for node in inside for source in node.sources)
     slopes = {x for x in sources if isinstance(x, Compute) and x.serial > peak.serial}
-    starts += [node for node in slopes if is_product(node) and node not in ends]
+    starts += [node for node in slopes if is_gemm(node) and node not in ends]
     if len(starts) + len(ends) < 3:  # fusion finds a lone attention by itself
         raise Unlike
     inside, ends = _following(starts, consumers)
@@ -114,7 +114,7 @@ def _following(
     for reader in (reader for node in inside for reader in consumers[node]):
         if not isinstance(reader, Compute) or len(inside) > _MOST_INSIDE:
             raise Unlike
-        if is_product(reader):
+        if is_gemm(reader):
             ends.add(reader)
         elif reader not in inside:
             inside.append(reader)
@@ -192,7 +192,7 @@ class _Linking:
         whole = as_attention(total, variables_of(product))
         if not (whole and self._cost_model.supports_flash_attention(whole, _precision(product))):
             return None
-        outer = [axis for axis in variables_of(product) if axis not in whole.mixing.columns]
+        outer = [axis for axis in variables_of(product) if axis not in whole.pv.n]
         if Counter(row) != Counter(outer) or tuple(map(build.extent, row)) != peak.shape:
             return None
         forward = _Forward(product, link, whole, dict(zip(row, peak.axes, strict=True)))
@@ -200,15 +200,15 @@ class _Linking:
 
     def _gives_slopes(self, forward: _Forward) -> bool:
         """Whether the sum of the slopes follows from the result of `forward`."""
-        slopes, mixing = self._softmax.slopes, forward.whole.mixing
+        slopes, mixing = self._softmax.slopes, forward.whole.pv
         if slopes is None:
             return True
-        own, theirs = (*mixing.depth, *mixing.columns), (self._softmax.key, *slopes.depth)
+        own, theirs = (*mixing.k, *mixing.n), (self._softmax.key, *slopes.k)
         if [var.extent for var in own] != [var.extent for var in theirs]:
             return False
         place = forward.place | dict(zip(own, theirs, strict=True))
-        is_same = substitute([mixing.right], place) == [slopes.right]
-        return is_same and _is_reciprocal(forward.whole.factor)
+        is_same = substitute([mixing.b], place) == [slopes.b]
+        return is_same and _is_reciprocal(forward.whole.normalizer)
 
     def _own_forward(self, first: Compute) -> _Forward:
         """An attention that only gives the statistics, where nothing needs the true result."""
@@ -220,7 +220,7 @@ class _Linking:
             GraphBuilder(peak.origin, peak.scope),
             Formula(power) / Formula(ROW_SUM).maximum(1),
         )
-        (step, column), (weight, value) = renamed([key, *slopes.depth], share.expr, slopes.right)
+        (step, column), (weight, value) = renamed([key, *slopes.k], share.expr, slopes.b)
         weights = make.over((*peak.axes, step), softmax.spelled_out(weight))
         term = build.apply("mul", build.load(weights, weights.axes), value)
         product = make.over((*peak.axes, column), build.reduce("add", [step], term))
@@ -231,11 +231,11 @@ class _Linking:
         return forward
 
     def _chain(self, product: Compute) -> Link:
-        weights, half = self._weights(product), half_of(_precision(self._forward.product))
-        stored = functools.partial(self._statistic, half=half_of(_precision(product)))
+        weights, half = self._weights(product), storage_type(_precision(self._forward.product))
+        stored = functools.partial(self._statistic, half=storage_type(_precision(product)))
         formula = self._softmax.recomputed(weights.body, half, stored)
         link = Link(weights, formula, tuple(self._added))
-        chain = as_chain(_written_into(product, link)[0], variables_of(product))
+        chain = as_back_to_back(_written_into(product, link)[0], variables_of(product))
         if not (chain and self._cost_model.supports_flash_attention(chain, _precision(product))):
             raise Unlike
         return link
@@ -260,13 +260,13 @@ class _Linking:
         peak, slopes = self._softmax.peak, self._softmax.slopes
         product, _, whole, place = self._forward
         assert slopes is not None
-        place = place | dict(zip(whole.mixing.columns, slopes.depth, strict=True))
-        mixed, seed = read(self._result, substitute(product.axes, place)), slopes.left
+        place = place | dict(zip(whole.pv.n, slopes.k, strict=True))
+        mixed, seed = read(self._result, substitute(product.axes, place)), slopes.a
         if half is not None and build.unwidened(seed) is seed:
             seed = build.cast(build.cast(seed, half), FLOAT32)
-        total = build.reduce("add", slopes.depth, build.apply("mul", seed, mixed))
+        total = build.reduce("add", slopes.k, build.apply("mul", seed, mixed))
         self._added.append(sums := GraphBuilder(peak.origin, peak.scope).over(peak.axes, total))
-        unweighted = build.apply("div", build.load(sums, peak.axes), whole.factor)
+        unweighted = build.apply("div", build.load(sums, peak.axes), whole.normalizer)
         [formula] = substitute([formula], {SLOPES: unweighted})
         states = (state for state in (ROW_MAX, ROW_SUM) if state in formula.free)
         known: dict[Expr, Expr] = {x: build.load(self._statistic(x), peak.axes) for x in states}

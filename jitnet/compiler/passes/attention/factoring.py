@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler.analysis.attention import unrounded
+from jitnet.compiler.analysis.attention import strip_casts
 from jitnet.compiler.autodiff.scalar import scaled_expanded
 from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, const
 from jitnet.compiler.symbolic import build
@@ -12,7 +12,7 @@ from jitnet.compiler.symbolic import build
 
 def factor_of(x: Carry, expr: Expr) -> Expr | None:
     """What `expr` multiplies `x` by, if it does nothing else with it but round."""
-    match expr := unrounded(expr):
+    match expr := strip_casts(expr):
         case Carry() if expr is x:
             return const(1, x.dtype)
         case Const(value=0):

@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import (
-    POWER,
+    EXP_SCORE,
     ROW_MAX,
     ROW_SUM,
+    as_plain_gemm,
+    inline_nodes,
     loops_in,
-    opened,
-    product_of,
+    split_scale,
     strip_masks,
-    unscaled,
     variables_of,
 )
 from jitnet.compiler.analysis.contraction import Contraction
@@ -76,7 +76,7 @@ class Softmax:
             for node, state in self._meanings.items()
             if state in (ROW_MAX, ROW_SUM)
         }
-        return opened(substitute([formula], sums)[0], self.inside)
+        return inline_nodes(substitute([formula], sums)[0], self.inside)
 
     def recomputed(self, weight: Expr, half: DType | None, stored: Callable[[Expr], Node]) -> Expr:
         """`weight` with no sums along the keys. `stored` gives a node for a formula of a row.
@@ -101,7 +101,7 @@ class Softmax:
         return rewrite([weight], done={_SLOPE: term.slope or _SLOPE, dot: _rounded(dot, half)})[0]
 
     def _term(self, expr: Expr) -> _Term:
-        expr = opened(expr, self._plain)
+        expr = inline_nodes(expr, self._plain)
         sums = [load for load in loads(expr) if load.source in self.inside]
         if len({load.args for load in sums}) != 1 or sums[0].mask is not TRUE:
             raise Unlike
@@ -110,8 +110,8 @@ class Softmax:
         slopes = [loop for loop in loops_in(expr) if powers and loop not in loops_in(powers[0])]
         if len(powers) != 1 or len(slopes) > 1:
             raise Unlike
-        states: dict[Expr, Expr] = {powers[0]: POWER, **dict.fromkeys(slopes, _SLOPE)}
-        if (factor := factor_of(POWER, *rewrite([expr], _tested_by_row, done=states))) is None:
+        states: dict[Expr, Expr] = {powers[0]: EXP_SCORE, **dict.fromkeys(slopes, _SLOPE)}
+        if (factor := factor_of(EXP_SCORE, *rewrite([expr], _tested_by_row, done=states))) is None:
             raise Unlike
         return _Term(factor, powers[0], next(iter(slopes), None), sums[0].index)
 
@@ -131,8 +131,8 @@ class Softmax:
         factor = factor_of(_SLOPE, term.factor)
         if not (slope and factor and factor.free <= _OF_A_ROW and power is self.power):
             raise Unlike
-        slopes = product_of(slope[0], (*variables_of(self.peak), self.key), left=self.key)
-        if not (slopes and len(slopes.depth) == 1 and self.key in slopes.columns):
+        slopes = as_plain_gemm(slope[0], (*variables_of(self.peak), self.key), left=self.key)
+        if not (slopes and len(slopes.k) == 1 and self.key in slopes.n):
             raise Unlike
         if self.slopes not in (None, slopes):
             raise Unlike
@@ -155,14 +155,14 @@ def _is_nan_test(expr: Expr) -> bool:
 def _tested_by_row(old: Expr, args: list[Expr]) -> Expr:
     """NaN fills a whole row of weights or none, so their factor tells."""
     new = rebuild(old, args)
-    if _is_nan_test(new) and (factor := factor_of(POWER, args[0])) and ROW_SUM in factor.free:
+    if _is_nan_test(new) and (factor := factor_of(EXP_SCORE, args[0])) and ROW_SUM in factor.free:
         return build.apply("ne", factor, factor)
     return new
 
 
 def _exponent(score: Expr, dot: Expr, shift: Expr, read: Callable[[Expr], Expr]) -> Expr:
     """`score - shift` in doublings. A huge bias must cancel before it is scaled."""
-    doublings, (plain, factor) = math.log2(math.e), unscaled(score, dot)
+    doublings, (plain, factor) = math.log2(math.e), split_scale(score, dot)
     if factor is None:
         return ((Formula(score) - Formula(read(shift))) * doublings).expr
     level = Formula(read((Formula(shift) * -doublings).expr))

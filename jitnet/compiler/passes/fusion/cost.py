@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from jitnet.compiler.analysis.contraction import as_contraction
-from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -40,7 +40,7 @@ def _parts(node: Compute) -> list[Expr]:
 
 
 def _steps(node: Compute) -> int:
-    return points(node.body.over) if isinstance(node.body, Reduce) else 1
+    return trip_count(node.body.over) if isinstance(node.body, Reduce) else 1
 
 
 def _has_loops(parts: Sequence[Expr]) -> bool:
@@ -71,7 +71,7 @@ def host_for(node: Compute, readers: Readers) -> Draft | None:
         return None
     [load], parts, kernel = readers[draft], _parts(node), draft.kernel
     plain = all(store.mask is TRUE and not store.combine for store in kernel.stores)
-    if kernel.ordered or not plain or len(kernel.stores) >= _MOST_STORES:
+    if kernel.sequential or not plain or len(kernel.stores) >= _MOST_STORES:
         return None
     whole = load.free >= set(kernel.axes) and not draft.around
     if not (whole or _has_loops(parts)) or not _covers_once(load, node, draft):
@@ -151,10 +151,10 @@ def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) 
     if draft.is_long:
         return "its reader is summed in parts"
     is_nested = not enclosing.isdisjoint(draft.around) and _steps(node) > _SHORT
-    if draft.cost_model.is_simt and (is_nested or kernel.ordered):
+    if draft.cost_model.is_simt and (is_nested or kernel.sequential):
         return "one thread of its reader would have to sum it"
     if as_contraction(node.body, node.axes):
-        if draft.around or kernel.ordered or not load.free >= axes or len(kernel.stores) > 2:
+        if draft.around or kernel.sequential or not load.free >= axes or len(kernel.stores) > 2:
             return "a contraction fuses only with a little elementwise work"
         if not as_contraction(inline(node, load.index), kernel.axes):
             return "its reader mixes its rows and columns"
@@ -162,7 +162,7 @@ def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) 
         return "it is long enough to be summed in parts"
     elif not enclosing >= axes:
         rows = enclosing & axes
-        if kernel.ordered or draft.rows not in (None, rows):
+        if kernel.sequential or draft.rows not in (None, rows):
             return "its reader runs along other rows"
         if draft.cost_model.underutilizes(draft.count(rows), draft.count(axes - rows)):
             return "its rows are too few to share among threads"

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.attention import as_attention, spelled_out
+from jitnet.compiler.analysis.attention import as_attention, inline_weights
 from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Expr, Load, Var, loads
 from jitnet.compiler.ir.graph import (
     Compute,
@@ -141,7 +141,7 @@ class _Fusion:
         [(draft, [load, *again]), *others] = readers.items()
         if again or others or not draft.product or draft.scope is not node.scope:
             return False
-        if (weight := spelled_out(load, self._consumers)) is None:
+        if (weight := inline_weights(load, self._consumers)) is None:
             return False
         [total] = rewrite([draft.product], done={load: weight})
         whole, precision = (

@@ -92,4 +92,4 @@ def sorting(node: Sort) -> Kernel:
     if node.shape[-1] is ONE:
         return _kernel(keys.axes, Store(node, keys.axes, ZERO))
     kernel = _kernel(keys.axes, Store(node, keys.axes, keys.body), ordered=keys.axes[-1:])
-    return Kernel(kernel.axes, kernel.stores, kernel.ordered, sorts=True)
+    return Kernel(kernel.axes, kernel.stores, kernel.sequential, sorts=True)

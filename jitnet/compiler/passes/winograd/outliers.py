@@ -14,11 +14,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3
 from jitnet.compiler.ir.dtypes import FLOAT32, INT32, INT64
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Source, Var, const
 from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
-from jitnet.compiler.passes.winograd.rewrite import TAPS, Conv3x3
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
@@ -40,17 +40,17 @@ class Check(NamedTuple):
 
 def check(kernel: Kernel, conv: Conv3x3, tile: int) -> Check:
     """The check for the convolution `conv` of `kernel`, in tiles of side `tile`."""
-    product = conv.product
-    groups = [axis for axis in kernel.axes if axis not in (*product.rows, *product.columns)]
-    images, kernels, unsafe = [*groups, *conv.items], list[Kernel](), list[Expr]()
+    product = conv.gemm
+    groups = [axis for axis in kernel.axes if axis not in (*product.m, *product.n)]
+    images, kernels, unsafe = [*groups, *conv.samples], list[Kernel](), list[Expr]()
     operands = [(functools.partial(_input, conv), conv.channels)]
-    if conv.gives_taps:
-        operands.append((functools.partial(_cotangent, conv), list(product.columns)))
+    if conv.is_wgrad:
+        operands.append((functools.partial(_cotangent, conv), list(product.n)))
         weight: Expr = const(1, FLOAT32)
     else:  # a channel counts by its largest weight, so that its unit does not matter
-        over = [*product.columns, *conv.taps]
-        weight = build.reduce("maximum", over, build.apply("abs", conv.factor))
-        if not product.weighted:
+        over = [*product.n, *conv.offsets]
+        weight = build.reduce("maximum", over, build.apply("abs", conv.other))
+        if not product.is_prepacked:
             weighing, weight = _stored([*groups, *conv.channels], weight)
             kernels.append(weighing)
     for element, channels in operands:
@@ -80,9 +80,9 @@ def _clamped(position: Expr, length: Expr) -> Expr:
 
 def _input(conv: Conv3x3, pixel: Mapping[Var, Expr]) -> Expr:
     """The input at a pixel of the padded image. Padding takes the nearest pixel's value."""
-    source, moving = source_of(conv.load), {*conv.places}
-    place: dict[Expr, Expr] = {v: _clamped(pixel[v], add(v.extent, TAPS - 1)) for v in pixel}
-    moved = substitute(conv.load.index, place | dict.fromkeys(conv.taps, ZERO))
+    source, moving = source_of(conv.load), {*conv.pixels}
+    place: dict[Expr, Expr] = {v: _clamped(pixel[v], add(v.extent, WINDOW - 1)) for v in pixel}
+    moved = substitute(conv.load.index, place | dict.fromkeys(conv.offsets, ZERO))
     if conv.load.mask is TRUE:
         return build.load(source, tuple(moved))
     position, others = [], []
@@ -94,7 +94,7 @@ def _input(conv: Conv3x3, pixel: Mapping[Var, Expr]) -> Expr:
 
 def _cotangent(conv: Conv3x3, pixel: Mapping[Var, Expr]) -> Expr:
     """The other operand of a weight gradient, at the output whose window centres on `pixel`."""
-    return substitute([conv.factor], {v: _clamped(sub(pixel[v], 1), v.extent) for v in pixel})[0]
+    return substitute([conv.other], {v: _clamped(sub(pixel[v], 1), v.extent) for v in pixel})[0]
 
 
 def _block_peaks(
@@ -106,12 +106,12 @@ def _block_peaks(
     weight: Expr,
 ) -> tuple[Kernel, Load]:
     """The bits of the largest weighted magnitude in each block, over all channels."""
-    counts = (add(mul(index.ceildiv(v.extent, tile), tile // _BLOCK), 1) for v in conv.places)
+    counts = (add(mul(index.ceildiv(v.extent, tile), tile // _BLOCK), 1) for v in conv.pixels)
     blocks = [index.variable(count) for count in counts]
     magnitudes = []
     for steps in ((0, 0), (0, 1), (1, 0), (1, 1)):
         pixel = map(add, (mul(block, _BLOCK) for block in blocks), steps)
-        value = element(dict(zip(conv.places, pixel, strict=True)))
+        value = element(dict(zip(conv.pixels, pixel, strict=True)))
         value = build.apply("mul", build.apply("mul", value, const(_GROWTH, FLOAT32)), weight)
         magnitudes.append(build.apply("bitcast", build.apply("abs", value), dtype=INT32))
     peak = _combined("maximum", magnitudes)
@@ -120,7 +120,7 @@ def _block_peaks(
 
 def _has_uneven_patch(conv: Conv3x3, tile: int, images: Sequence[Var], peaks: Source) -> Expr:
     """One if some tile's patch holds an outlier or is not finite, and otherwise zero."""
-    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in conv.places]
+    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in conv.pixels]
     rows, columns = (
         [add(mul(t, tile // _BLOCK), n) for n in range(tile // _BLOCK + 1)] for t in tiles
     )

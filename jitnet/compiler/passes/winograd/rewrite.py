@@ -11,91 +11,30 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Var, const
 from jitnet.compiler.ir.graph import Constant, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.winograd.transforms import MAPS, Matrix, mapped, transposed
-from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import estimate
 
-TAPS = 3
-TILES = tuple(MAPS)
 TABLES = {
-    tile: Constant((const(tile + TAPS - 1), const(TAPS)), FLOAT32, np.array(maps.weights, FLOAT32))
+    tile: Constant(
+        (const(tile + WINDOW - 1), const(WINDOW)), FLOAT32, np.array(maps.weights, FLOAT32)
+    )
     for tile, maps in MAPS.items()
 }
 
 _Place = dict[Expr, Expr]
-
-
-@dataclass(frozen=True)
-class Conv3x3:
-    """`product` as a sum of `load * factor`, where `load` reads at `place + tap` along two axes."""
-
-    product: Contraction
-    load: Load
-    factor: Expr
-    places: tuple[Var, ...]
-    taps: tuple[Var, ...]
-
-    @property
-    def gives_taps(self) -> bool:
-        """Whether it sums over the places, as the gradient of a filter's weights does."""
-        return self.taps[0] in self.product.rows
-
-    @property
-    def is_backward(self) -> bool:
-        """Whether it has the form of a gradient: that one, or a window that runs backwards."""
-        return self.gives_taps or self.load is not self.product.left
-
-    @property
-    def channels(self) -> list[Var]:
-        """The axes beside the taps."""
-        return _others(self.product.rows if self.gives_taps else self.product.depth, self.taps)
-
-    @property
-    def items(self) -> list[Var]:
-        """The axes beside the places."""
-        return _others(self.product.depth if self.gives_taps else self.product.rows, self.places)
-
-
-def _others(axes: Iterable[Var], known: Sequence[Var]) -> list[Var]:
-    return [axis for axis in axes if axis not in known]
-
-
-def filter_of(product: Contraction) -> Conv3x3 | None:
-    """`product` as a filter, if a window slides over a plain or padded read of float32."""
-    load = product.left
-    if not (isinstance(load, Load) and load.dtype == FLOAT32) or any(i.reads for i in load.index):
-        return None
-    if load.mask not in (TRUE, build.inside(load.index, source_of(load).shape)):
-        return None
-    rows, depth = product.rows, product.depth
-    for places, taps, sign in (rows, depth, 1), (rows, depth, -1), (depth, rows, 1):
-        pairs = [pair for pair in itertools.product(places, taps) if _slides(load, *pair, sign)]
-        if len(pairs) == 2 and len({*pairs[0], *pairs[1]}) == 4:
-            turns: _Place = {tap: sub(TAPS - 1, tap) for _, tap in pairs if sign < 0}
-            left, right = substitute([load, product.right], turns)
-            assert isinstance(left, Load)
-            return Conv3x3(product, left, right, *zip(*pairs, strict=True))
-    return None
-
-
-def _slides(load: Load, place: Var, tap: Var, sign: int) -> bool:
-    """Whether `load` depends on the two only through `place + sign * tap`."""
-    if tap.extent is not const(TAPS):
-        return False
-    steps = ((polynomials.stride(i, place), polynomials.stride(i, tap)) for i in load.index)
-    return all(a is not None and a.is_size and mul(a, sign) is b for a, b in steps)
 
 
 class Stages(NamedTuple):
@@ -109,32 +48,32 @@ class Stages(NamedTuple):
 
 def stages(kernel: Kernel, whole: Conv3x3, tile: int) -> Stages:
     """`kernel`, with `whole` worked out in tiles."""
-    maps, product = MAPS[tile], whole.product
-    groups = _others(kernel.axes, (*product.rows, *product.columns))
-    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in whole.places]
-    point = [index.variable(const(tile + TAPS - 1)) for _ in range(2)]
-    starts, outer = [mul(number, tile) for number in tiles], [*groups, *whole.items, *tiles]
-    places = _square(whole.places, starts, tile)
-    taps = _square(whole.taps, [ZERO, ZERO], TAPS)
-    patch = [_input(whole, place) for place in _square(whole.places, starts, tile + TAPS - 1)]
+    maps, product = MAPS[tile], whole.gemm
+    groups = [axis for axis in kernel.axes if axis not in (*product.m, *product.n)]
+    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in whole.pixels]
+    point = [index.variable(const(tile + WINDOW - 1)) for _ in range(2)]
+    starts, outer = [mul(number, tile) for number in tiles], [*groups, *whole.samples, *tiles]
+    places = _square(whole.pixels, starts, tile)
+    taps = _square(whole.offsets, [ZERO, ZERO], WINDOW)
+    patch = [_input(whole, place) for place in _square(whole.pixels, starts, tile + WINDOW - 1)]
     spreading, left = _spread(mapped(maps.inputs, patch), point, [*outer, *whole.channels])
-    kernels, own = [spreading], [*groups, *whole.channels, *product.columns]
-    if whole.gives_taps:
-        values = mapped(transposed(maps.products), [_within(whole.factor, x) for x in places])
-        spreading, right = _spread(values, point, [*outer, *product.columns])
-        total = build.reduce("add", [*whole.items, *tiles], build.apply("mul", left, right))
+    kernels, own = [spreading], [*groups, *whole.channels, *product.n]
+    if whole.is_wgrad:
+        values = mapped(transposed(maps.products), [_within(whole.other, x) for x in places])
+        spreading, right = _spread(values, point, [*outer, *product.n])
+        total = build.reduce("add", [*whole.samples, *tiles], build.apply("mul", left, right))
         back = transposed(maps.weights)
         return Stages(
             [*kernels, spreading], *_gathered(kernel, whole, total, point, own, back, taps)
         )
-    if product.weighted:
+    if product.is_prepacked:
         right = _weight(whole, TABLES[tile], point)
     else:
-        values = mapped(maps.weights, [substitute([whole.factor], tap)[0] for tap in taps])
+        values = mapped(maps.weights, [substitute([whole.other], tap)[0] for tap in taps])
         spreading, right = _spread(values, point, own)
         kernels.append(spreading)
     total = build.reduce("add", whole.channels, build.apply("mul", left, right))
-    axes = [*outer, *product.columns]
+    axes = [*outer, *product.n]
     return Stages(kernels, *_gathered(kernel, whole, total, point, axes, maps.products, places))
 
 
@@ -176,7 +115,7 @@ def _gathered(
 ) -> tuple[Kernel, Kernel]:
     """A kernel that stores `total` at each point, and one that maps those `back` to `places`."""
     load, every = _buffer(point, axes)
-    finish = functools.partial(_finished, kernel, whole.product.total)
+    finish = functools.partial(_finished, kernel, whole.gemm.reduction)
     return (
         _kernel(load.index, [Store(load.source, load.index, total)]),
         _kernel(axes, itertools.chain(*map(finish, places, mapped(back, every)))),
@@ -196,18 +135,18 @@ def _within(value: Expr, place: _Place) -> Expr:
 def _input(whole: Conv3x3, place: _Place) -> Expr:
     """An element of a patch; zero where no window reaches, since a tile may overhang."""
     source = source_of(whole.load)
-    position = substitute(whole.load.index, place | dict.fromkeys(whole.taps, ZERO))
-    mask = build.all_of([build.inside(position, source.shape), _real(place, TAPS - 1)])
+    position = substitute(whole.load.index, place | dict.fromkeys(whole.offsets, ZERO))
+    mask = build.all_of([build.inside(position, source.shape), _real(place, WINDOW - 1)])
     return build.load(source, tuple(position), mask)
 
 
 def _weight(whole: Conv3x3, table: Constant, point: Sequence[Expr]) -> Expr:
     """A constant weight at `point`, which is worked out when it is packed."""
-    weight = whole.factor
-    for tap, row in zip(whole.taps, point, strict=True):
+    weight = whole.other
+    for tap, row in zip(whole.offsets, point, strict=True):
         terms = (
             build.apply("mul", Load(table, (row, step), TRUE), *substitute([weight], {tap: step}))
-            for step in map(const, range(TAPS))
+            for step in map(const, range(WINDOW))
         )
         weight = functools.reduce(functools.partial(build.apply, "add"), terms)
     return weight

@@ -18,7 +18,7 @@ from jitnet.backends.cuda.codegen.gemm.config import (
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.analysis.loops import points
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import DType, short_name
 from jitnet.compiler.ir.expr import Const, loads, variables
 from jitnet.compiler.ir.graph import Precision
@@ -110,48 +110,48 @@ class Blocking(NamedTuple):
 
 def factor_types(whole: BackToBackGemm, precision: Precision, target: Target) -> list[DType]:
     """The half for each dot of `whole`, then for its values; none if it is not to run in blocks."""
-    mixing = whole.mixing
-    heads = map(coalescing.vectors, (*(dot.depth for dot in whole.dots), mixing.columns))
+    mixing = whole.pv
+    heads = map(coalescing.vectors, (*(dot.k for dot in whole.inner), mixing.n))
     fits = all(isinstance(head, Const) and head.value <= _COLUMNS[-1] for head in heads)
-    fills = points(whole.queries) * points(mixing.depth) * SPARSEST >= _QUERIES * _KEYS
+    fills = trip_count(whole.queries) * trip_count(mixing.k) * SPARSEST >= _QUERIES * _KEYS
     if isinstance(whole, Attention):
-        factors = whole.scoring.left, whole.scoring.right, mixing.right
+        factors = whole.qk.a, whole.qk.b, mixing.b
         halves = [common_half(precision, *factors)] * 2
     else:  # scores that are worked out again keep the half that they first had
-        pairs = [(dot.left, dot.right) for dot in whole.dots]
+        pairs = [(dot.a, dot.b) for dot in whole.inner]
         halves = [common_half(None, *pair) or common_half(precision, *pair) for pair in pairs]
-        halves.append(common_half(precision, mixing.right))
+        halves.append(common_half(precision, mixing.b))
     found = [half for half in halves if half is not None]
     return found if target.has_warpgroups and fits and fills and len(found) == len(halves) else []
 
 
 def is_worth_it(whole: BackToBackGemm) -> bool:
     """Whether a chain has blocks enough or steps few enough, as its keys cannot be shared out."""
-    mixing = whole.mixing
-    rows = points(var for var in variables(mixing.total) if var not in mixing.columns)
-    return rows >= _FEWEST_BLOCKS * _QUERIES or points(mixing.depth) <= _MOST_STEPS * _KEYS
+    mixing = whole.pv
+    rows = trip_count(var for var in variables(mixing.reduction) if var not in mixing.n)
+    return rows >= _FEWEST_BLOCKS * _QUERIES or trip_count(mixing.k) <= _MOST_STEPS * _KEYS
 
 
 def _is_value(dot: Contraction, mixing: Contraction, types: Sequence[DType]) -> bool:
     """Whether the keys of `dot` are the very values of `mixing`, once both have their `types`."""
-    if len(dot.depth) != 1 or [var.extent for var in mixing.columns] != [dot.depth[0].extent]:
+    if len(dot.k) != 1 or [var.extent for var in mixing.n] != [dot.k[0].extent]:
         return False
-    [keys] = substitute([dot.right], {dot.depth[0]: mixing.columns[0]})
-    return build.cast(keys, types[0]) is build.cast(mixing.right, types[1])
+    [keys] = substitute([dot.b], {dot.k[0]: mixing.n[0]})
+    return build.cast(keys, types[0]) is build.cast(mixing.b, types[1])
 
 
 def _reads_keys(whole: BackToBackGemm) -> bool:
     """Whether the weights of a gradient read more for each key than their dots do."""
-    own = set(loads(whole.mixing.left)).difference(loads(*(dot.total for dot in whole.dots)))
-    return not isinstance(whole, Attention) and any(whole.mixing.depth[0] in x.free for x in own)
+    own = set(loads(whole.pv.a)).difference(loads(*(dot.reduction for dot in whole.inner)))
+    return not isinstance(whole, Attention) and any(whole.pv.k[0] in x.free for x in own)
 
 
 def choose(whole: BackToBackGemm, types: Sequence[DType]) -> Blocking:
     """The blocks for `whole`. One that would have a multiprocessor to itself takes fewer keys."""
-    pairs, dtype = list(zip(whole.dots, types, strict=False)), types[-1]
-    dots = tuple((short_name(half), -(-points(dot.depth) // 16) * 16) for dot, half in pairs)
-    columns = next(n for n in _COLUMNS if n >= points(whole.mixing.columns))
-    shared = [_is_value(dot, whole.mixing, (half, dtype)) for dot, half in pairs]
+    pairs, dtype = list(zip(whole.inner, types, strict=False)), types[-1]
+    dots = tuple((short_name(half), -(-trip_count(dot.k) // 16) * 16) for dot, half in pairs)
+    columns = next(n for n in _COLUMNS if n >= trip_count(whole.pv.n))
+    shared = [_is_value(dot, whole.pv, (half, dtype)) for dot, half in pairs]
     values, spare = [*shared, True].index(True), _SPARE_REGISTERS + _READING * _reads_keys(whole)
     blocking = Blocking(short_name(dtype), _QUERIES, _KEYS, dots, columns, values, spare)
     return blocking if blocking.resident > 1 else blocking._replace(keys=_KEYS // 2)

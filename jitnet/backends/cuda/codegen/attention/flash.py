@@ -20,8 +20,8 @@ from jitnet.compiler.analysis.attention import (
     ROW_SUM,
     Attention,
     match_back_to_back,
+    split_scale,
     strip_masks,
-    unscaled,
 )
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
 from jitnet.compiler.ir.expr import ZERO, Expr, const
@@ -68,7 +68,7 @@ class _AttentionWriter(ChainWriter):
     ) -> None:
         self._attention = whole
         self._conditions, score = strip_masks(whole.score)
-        plain, factor = unscaled(score, whole.scoring.total)
+        plain, factor = split_scale(score, whole.qk.reduction)
         # A huge bias must cancel before it is scaled; plain scores can do both at once.
         self._score, self._gain = (plain, factor) if factor else (score, 1.0)
         doublings = math.log2(math.e)
@@ -94,7 +94,7 @@ class _AttentionWriter(ChainWriter):
         self._fill_in(_SETTLE)
         texts, rows = {ROW_MAX: "peak", ROW_SUM: "row_totals(total) * fade"}, self.row(2)
         states: dict[Expr, Expr] = {x: self.tile("whole", texts[x], FLOAT32, rows) for x in texts}
-        [factor] = substitute([self._attention.factor], states)
+        [factor] = substitute([self._attention.normalizer], states)
         self.expect([factor])
         self.function.line(f"sums = normalised(sums, fade * {self.operand(factor)})")
         if kept:

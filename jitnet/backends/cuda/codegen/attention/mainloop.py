@@ -33,40 +33,40 @@ class ChainWriter(TileWriter):
     def __init__(
         self, kernel: Kernel, whole: BackToBackGemm, types: Sequence[DType], target: Target
     ) -> None:
-        mixing = replace(whole.mixing, rows=whole.queries)
-        kept = [store for store in kernel.stores if store.index[0].free.isdisjoint(mixing.columns)]
+        mixing = replace(whole.pv, m=whole.queries)
+        kept = [store for store in kernel.stores if store.index[0].free.isdisjoint(mixing.n)]
         kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s not in kept))
-        batch = [axis for axis in kernel.axes if axis not in (*mixing.rows, *mixing.columns)]
+        batch = [axis for axis in kernel.axes if axis not in (*mixing.m, *mixing.n)]
         blocking = self._blocking = config.choose(whole, types)
-        tiles = index.ceildiv(coalescing.vectors(mixing.rows), blocking.rows)
+        tiles = index.ceildiv(coalescing.vectors(mixing.m), blocking.rows)
         tiling = blocking.tiling._replace(turned=(False, False, _is_turned(kernel, mixing)))
-        tiling = for_result(tiling, kernel, mixing.total)
+        tiling = for_result(tiling, kernel, mixing.reduction)
         super().__init__(kernel, tiling, mul(coalescing.vectors(batch), tiles), target)
         self.settings |= {"RESIDENT": blocking.resident, "BLOCKING": blocking}
         self.shared_bytes = blocking.shared_bytes
 
-        self._whole, self._types, [self._key] = whole, types, mixing.depth
+        self._whole, self._types, [self._key] = whole, types, mixing.k
         self._seen, self._formula = self.formula()
         number, tile = index.unravel(self.block, [coalescing.vectors(batch), tiles])
         self.batch = self.position("i", batch, number)
         if not self._bounds(ONE):  # under a causal mask, the longest tiles go first
             tile = sub(sub(tiles, 1), tile)
         tile = self.named("down", tile, tiles)
-        self.queries = Span(mixing.rows, mul(tile, blocking.rows), blocking.rows)
-        self._columns = Span(_along(mixing.right, mixing.columns), ZERO, blocking.columns)
+        self.queries = Span(mixing.m, mul(tile, blocking.rows), blocking.rows)
+        self._columns = Span(_along(mixing.b, mixing.n), ZERO, blocking.columns)
         self._features = [
-            Span(_along(dot.left, dot.depth), ZERO, features)
-            for dot, (_, features) in zip(whole.dots, blocking.dots, strict=True)
+            Span(_along(dot.a, dot.k), ZERO, features)
+            for dot, (_, features) in zip(whole.inner, blocking.dots, strict=True)
         ]
         self._all_steps = index.maximum(index.ceildiv(self._key.extent, blocking.keys), ONE)
         self._first, steps = self._needed_steps()
         self._attend(steps)
         self.end(kept)
-        self.finish(kernel, mixing.total, self.queries, self._columns)
+        self.finish(kernel, mixing.reduction, self.queries, self._columns)
 
     def formula(self) -> tuple[list[Expr], Expr]:
         """The comparisons of indices outside which a key is hidden, and its score within them."""
-        return strip_masks(self._whole.mixing.left, self.hidden)
+        return strip_masks(self._whole.pv.a, self.hidden)
 
     def begin(self) -> None:
         """Writes what the first step starts from: zeros, which ptxas must not see through.
@@ -126,10 +126,10 @@ class ChainWriter(TileWriter):
         return first, sub(steps, first)
 
     def _attend(self, steps: Expr) -> None:
-        function, blocking, dots = self.function, self._blocking, self._whole.dots
+        function, blocking, dots = self.function, self._blocking, self._whole.inner
         for n, dot in enumerate(dots):
             start = const(blocking.query_start(n))
-            self.fetch(build.cast(dot.left, self._types[n]), start, self.queries, self._features[n])
+            self.fetch(build.cast(dot.a, self._types[n]), start, self.queries, self._features[n])
         self._fetch_step(ZERO)
         query, key = self._own_scores()
         self.begin()
@@ -142,7 +142,7 @@ class ChainWriter(TileWriter):
             started = [function.assign("started", text) for text in texts]
             self._fetch_next(step, steps)
             found: dict[Expr, Expr] = {
-                dot.total: self.tile("dots", f"in_pairs(awaited({name}))", FLOAT32, key)
+                dot.reduction: self.tile("dots", f"in_pairs(awaited({name}))", FLOAT32, key)
                 for dot, name in zip(dots, started, strict=True)
             }
             [formula] = rewrite([self._formula], done=found)
@@ -168,8 +168,8 @@ class ChainWriter(TileWriter):
         blocking, whole = self._blocking, self._whole
         stage = mul(index.mod(step, const(config.STAGES)), blocking.stage_bytes)
         lines = Span([self._key], mul(self._taken(step), blocking.keys), blocking.keys)
-        factors = [dot.right for dot in whole.dots]
-        factors += [whole.mixing.right] * (blocking.values == len(factors))
+        factors = [dot.b for dot in whole.inner]
+        factors += [whole.pv.b] * (blocking.values == len(factors))
         spans = [*self._features, self._columns]
         for n, factor in enumerate(factors):
             start = add(stage, blocking.key_start(n))
@@ -214,7 +214,7 @@ class ChainWriter(TileWriter):
 def _is_turned(kernel: Kernel, mixing: Contraction) -> bool:
     """Whether the memory of the results runs along the queries."""
     stored = coalescing.accesses(kernel)[: len(kernel.stores)]
-    return coalescing.contiguous(stored, [mixing.rows[-1], *mixing.columns]) in mixing.rows
+    return coalescing.contiguous(stored, [mixing.m[-1], *mixing.n]) in mixing.m
 
 
 def _along(factor: Expr, loops: Sequence[Var]) -> list[Var]:

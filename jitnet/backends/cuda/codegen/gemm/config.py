@@ -13,7 +13,7 @@ from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, loads, walk
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.passes.canonicalize import is_costly
-from jitnet.compiler.passes.mixed_precision import half_of
+from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
 
@@ -122,15 +122,15 @@ _RATES = {"threads": 128 * 4, "warps": 1280 * 2, "warpgroups": 2048 * 2}
 def common_half(precision: Precision, *factors: Expr) -> DType | None:
     """The half that `precision` asks for, or else that all `factors` are."""
     [dtype, *others] = {build.unwidened(factor).dtype for factor in factors}
-    return half_of(precision) or (dtype if is_half(dtype) and not others else None)
+    return storage_type(precision) or (dtype if is_half(dtype) and not others else None)
 
 
 def factor_type(kernel: Kernel, product: Contraction, target: Target) -> tuple[str, DType]:
     """The engine for `product`, and the type in which it takes the factors."""
-    dtype = product.total.dtype
+    dtype = product.reduction.dtype
     if not target.has_tensor_cores or dtype != FLOAT32:
         return "threads", dtype
-    if half := common_half(kernel.precision, product.left, product.right):
+    if half := common_half(kernel.precision, product.a, product.b):
         return "warpgroups" if target.has_warpgroups else "warps", half
     return "warps" if kernel.precision == "tf32" else "threads", dtype
 
@@ -148,10 +148,10 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, kernel: Kernel, product: Contraction, symbol: int = SIZE_HINT) -> Problem:
         """The lengths of `product`, with each symbol counting as `symbol`."""
-        batch = (axis for axis in kernel.axes if axis not in (*product.rows, *product.columns))
-        after = walk(kernel.roots, lambda part: () if part is product.total else part.args)
+        batch = (axis for axis in kernel.axes if axis not in (*product.m, *product.n))
+        after = walk(kernel.roots, lambda part: () if part is product.reduction else part.args)
         heavy = sum(is_costly(x) or (isinstance(x, Load) and len(x.free) > 1) for x in after)
-        nests = batch, product.rows, product.columns, product.depth
+        nests = batch, product.m, product.n, product.k
         lengths = (estimate(*(var.extent for var in nest), symbol=symbol) for nest in nests)
         return cls._make([*lengths, heavy])
 
@@ -187,7 +187,7 @@ class Problem(NamedTuple):
 
 def is_plain(product: Contraction) -> bool:
     """Whether it has one summed axis and no masks."""
-    return len(product.depth) == 1 and all(x.mask is TRUE for x in loads(product.total))
+    return len(product.k) == 1 and all(x.mask is TRUE for x in loads(product.reduction))
 
 
 def options(
@@ -199,11 +199,11 @@ def options(
     """
     engine, dtype = factor_type(kernel, product, target)
     problem = Problem.of(kernel, product)
-    if product.total.dtype.itemsize < 4 or problem.rows * problem.columns * SPARSEST < 32 * 32:
+    if product.reduction.dtype.itemsize < 4 or problem.rows * problem.columns * SPARSEST < 32 * 32:
         return
     if problem.is_skinny_gemm:
         return
-    is_known = all(isinstance(var.extent, Const) for var in product.depth)
+    is_known = all(isinstance(var.extent, Const) for var in product.k)
     for shape in SHAPES[engine]:
         tiling = Tiling(engine, short_name(dtype), *shape)
         useful = max(problem.steps(tiling) + 1, 2) if is_known else tiling.stages

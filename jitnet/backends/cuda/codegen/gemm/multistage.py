@@ -73,7 +73,7 @@ def _costs(
     """The cycles of each way to run the product, with each symbol counting as `symbol`."""
 
     def fitted(tiling: Tiling, matrices: Matrices) -> Tiling:
-        return for_result(tiling._replace(turned=matrices.turns), kernel, whole.total)
+        return for_result(tiling._replace(turned=matrices.turns), kernel, whole.reduction)
 
     problem, upright = Problem.of(kernel, whole, symbol), matrices.upright()
     options = list(config.options(kernel, whole, target, matrices.turns))

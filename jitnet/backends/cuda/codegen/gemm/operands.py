@@ -48,23 +48,21 @@ class Matrices(NamedTuple):
     def of(cls, kernel: Kernel, whole: Contraction, dtype: DType) -> Matrices:
         """The matrices of `whole`."""
         stored = coalescing.accesses(kernel)[: len(kernel.stores)]
-        read = loads(whole.left), [] if whole.weighted else loads(whole.right)
-        inner = coalescing.contiguous(read[0], whole.depth) or coalescing.contiguous(
-            read[1], whole.depth
-        )
+        read = loads(whole.a), [] if whole.is_prepacked else loads(whole.b)
+        inner = coalescing.contiguous(read[0], whole.k) or coalescing.contiguous(read[1], whole.k)
 
         def factor(value: Expr, found: list[Load], own: Sequence[Var]) -> Factor:
             along = coalescing.contiguous(found, own)
             turned = coalescing.traffic(found, along) > coalescing.traffic(found, inner)
             own = coalescing.ending_in(along if turned else coalescing.contiguous(stored, own), own)
-            depth = coalescing.ending_in(inner, whole.depth)
+            depth = coalescing.ending_in(inner, whole.k)
             return Factor(build.cast(value, dtype), own, depth, turned)
 
-        left, right = map(factor, (whole.left, whole.right), read, (whole.rows, whole.columns))
+        left, right = map(factor, (whole.a, whole.b), read, (whole.m, whole.n))
         batch = [axis for axis in kernel.axes if axis not in (*left.own, *right.own)]
-        right = _packed(right, [*kernel.counters, *batch]) if whole.weighted else right
+        right = _packed(right, [*kernel.counters, *batch]) if whole.is_prepacked else right
         along = coalescing.contiguous(stored, [*left.own[-1:], right.own[-1]])
-        return cls(whole.total, batch, left, right, along in left.own)
+        return cls(whole.reduction, batch, left, right, along in left.own)
 
     @property
     def turns(self) -> tuple[bool, bool, bool]:
