@@ -12,11 +12,11 @@ import numpy as np
 
 import jitnet.lang as jl
 from jitnet.eager.ops import arrays
-from jitnet.eager.ops.convert import WHOLE, as_tensor_like, operation
+from jitnet.eager.ops.convert import TENSOR_LIKE_TYPES, as_tensor_like, operation
 from jitnet.errors import BoundsError
 from jitnet.kernels import indexing, movement
-from jitnet.kernels.axes import always_equal
-from jitnet.kernels.shapes import Span, span_of
+from jitnet.kernels.utils.axes import always_equal
+from jitnet.kernels.utils.shapes import SliceRange, resolve_slice
 from jitnet.lang import Value
 from jitnet.lang.values import array_of
 
@@ -42,7 +42,7 @@ def is_element(key: Any, ndim: int) -> bool:
 def subscript(x: Any, key: Any) -> Any:
     """What `x[key]` gives in numpy."""
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    spans: list[Span] = []
+    spans: list[SliceRange] = []
     shape: list[int] = []
     coordinates: dict[int, Any] = {}
     for item in _with_every_axis(items, x.shape):
@@ -50,15 +50,15 @@ def subscript(x: Any, key: Any) -> Any:
         if item is None:
             shape.append(1)
         elif isinstance(item, slice):
-            spans.append(span_of(item, x.shape[axis]))
+            spans.append(resolve_slice(item, x.shape[axis]))
             shape.append(spans[-1].length)
-        elif isinstance(item, WHOLE):
+        elif isinstance(item, TENSOR_LIKE_TYPES):
             sizes = x.shape[axis : axis + _axes_taken(item)]
-            spans += [Span(0, size) for size in sizes]
+            spans += [SliceRange(0, size) for size in sizes]
             coordinates[len(shape)] = _positions(item, sizes, x.device)
             shape.append(math.prod(sizes))
         else:
-            spans.append(Span(_position(item, x.shape[axis], axis), 1))
+            spans.append(SliceRange(_position(item, x.shape[axis], axis), 1))
     part = arrays.reshape(_cut(x, spans), tuple(shape))
     if not coordinates:
         return part
@@ -80,7 +80,9 @@ def put(x: Value, positions: Value, values: Value) -> Value:
 def with_subscript(x: Any, key: Any, value: Any) -> Any:
     """What `x` holds after numpy's `x[key] = value`."""
     positions = arrays.reshape(arrays.arange(x.size, device=x.device), x.shape)
-    values = value if isinstance(value, (*WHOLE, jl.Scalar)) else array_of(value, x.dtype)
+    values = (
+        value if isinstance(value, (*TENSOR_LIKE_TYPES, jl.Scalar)) else array_of(value, x.dtype)
+    )
     return put(x, subscript(positions, key), values)
 
 
@@ -92,7 +94,7 @@ def _item(item: Any) -> Any:
         return slice(
             *(None if x is None else _integer(x) for x in (item.start, item.stop, item.step))
         )
-    if not isinstance(item, (*WHOLE, list, tuple, range, bool, np.bool_)):
+    if not isinstance(item, (*TENSOR_LIKE_TYPES, list, tuple, range, bool, np.bool_)):
         return _integer(item)
     array = as_tensor_like(item)
     if isinstance(item, Sequence) and not array.size:
@@ -115,7 +117,7 @@ def _integer(item: Any) -> Any:
 def _axes_taken(item: Any) -> int:
     if item is None or item is Ellipsis:
         return 0
-    return item.ndim if isinstance(item, WHOLE) and item.dtype == bool else 1
+    return item.ndim if isinstance(item, TENSOR_LIKE_TYPES) and item.dtype == bool else 1
 
 
 def _with_every_axis(items: list[Any], shape: jl.Shape) -> list[Any]:
@@ -148,18 +150,20 @@ def _positions(item: Any, sizes: jl.Shape, device: str) -> Any:
     return arrays.flatnonzero(item, device=device)
 
 
-def _cut(x: Any, spans: list[Span]) -> Any:
+def _cut(x: Any, spans: list[SliceRange]) -> Any:
     if all(map(_is_whole, spans, x.shape)):
         return x
     window = _dense_window if all(span.step == 1 for span in spans) else _strided_window
     return window(x, *zip(*spans, strict=True))
 
 
-def _is_whole(span: Span, size: int) -> bool:
+def _is_whole(span: SliceRange, size: int) -> bool:
     return always_equal(span.start, 0) and always_equal(span.length, size)
 
 
 def _stand_together(items: list[Any]) -> bool:
     """Whether only arrays and integers lie between them. If not, their shape goes first."""
-    places = [k for k, item in enumerate(items) if isinstance(item, (*WHOLE, int, jl.Scalar))]
+    places = [
+        k for k, item in enumerate(items) if isinstance(item, (*TENSOR_LIKE_TYPES, int, jl.Scalar))
+    ]
     return places[-1] - places[0] == len(places) - 1

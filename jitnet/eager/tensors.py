@@ -16,7 +16,7 @@ from jitnet.eager.base import RetraceWithVariables, TensorBase
 from jitnet.eager.indexing import is_element, subscript
 from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.ops import arrays, elementwise, nn
-from jitnet.eager.ops.convert import WHOLE, as_operand
+from jitnet.eager.ops.convert import TENSOR_LIKE_TYPES, as_operand
 from jitnet.eager.ops.elementwise import OPERATORS
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.operators import Operators
@@ -185,7 +185,7 @@ class Tensor(TensorBase, Operators):
 
 
 _READY = frozenset({Tensor, float, int, bool, np.ndarray})
-_CONVERTIBLE = (*WHOLE, int, float, complex, np.generic, list, tuple, jl.Scalar)
+_CONVERTIBLE = (*TENSOR_LIKE_TYPES, int, float, complex, np.generic, list, tuple, jl.Scalar)
 
 
 def _in_numpy(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from jitnet.graph.execution.executor import Settings
 from jitnet.graph.io.importer import read_graph
 from jitnet.graph.io.proto import ModelSource, ParsedModel
 from jitnet.graph.model import Model
-from jitnet.graph.ops.support import Converters
+from jitnet.graph.ops.resolver import Converters
 from jitnet.graph.training.named_copies import separate_merged
 from jitnet.graph.training.parameters import ParameterStore
 from jitnet.graph.training.untying import untie

@@ -6,10 +6,10 @@ import math
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError
-from jitnet.kernels.axes import Axes
 from jitnet.kernels.movement import split
-from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import amax, argmax, sum
+from jitnet.kernels.utils.axes import Axes
+from jitnet.kernels.utils.precision import float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
 SELU_ALPHA = 1.6732632423543772

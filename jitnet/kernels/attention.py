@@ -6,8 +6,8 @@ import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels import reductions
 from jitnet.kernels.contractions import matmul
-from jitnet.kernels.precision import float_type
 from jitnet.kernels.reductions import amax
+from jitnet.kernels.utils.precision import float_type
 from jitnet.lang import Operand, Scalar, Value
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import DTypeError
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Complex, Operand, Value
 
 Function: TypeAlias = Callable[..., Any]

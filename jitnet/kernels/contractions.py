@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import points
+from jitnet.kernels.utils.axes import ndrange
 from jitnet.lang import Scalar, Value
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -106,7 +106,7 @@ def _contract(
         return functools.reduce(operator.mul, (jl.cast(factor, dtype) for factor in factors))
 
     def process(*index: Scalar) -> Scalar:
-        return jl.sum(product(*index, *rest) for rest in points([sizes[a] for a in summed]))
+        return jl.sum(product(*index, *rest) for rest in ndrange([sizes[a] for a in summed]))
 
     return _Term(jl.compute([sizes[label] for label in kept], process, dtype), kept)
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import points
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import reshape
-from jitnet.kernels.windows import (
+from jitnet.kernels.utils.axes import ndrange
+from jitnet.kernels.utils.windows import (
     Padding,
     PerAxis,
+    output_sizes,
     padding_pairs,
     per_axis,
-    places,
     slide,
     spatial_shape,
     taps,
@@ -48,7 +48,7 @@ def conv(
         )
         return total if bias is None else total + bias[f]
 
-    return jl.compute((x.shape[0], filters, *places(windows)), process)
+    return jl.compute((x.shape[0], filters, *output_sizes(windows)), process)
 
 
 @jl.define
@@ -93,7 +93,7 @@ def fold(
 ) -> Value:
     """Windows laid out as (batch, channels * taps, places), added back into images."""
     windows = slide(full((1, 1, *output_size), 0), kernel_size, stride, padding, dilation)
-    kernel, counts = [window.taps for window in windows], places(windows)
+    kernel, counts = [window.taps for window in windows], output_sizes(windows)
     if x.ndim != 3 or x.shape[1] % math.prod(kernel) != 0 or x.shape[2] != math.prod(counts):
         raise ShapeError(
             f"windows {kernel} at {counts} places need the shape "
@@ -152,7 +152,7 @@ def _sources(
     axes: Sequence[_Spread], place: Sequence[Scalar]
 ) -> Iterator[tuple[tuple[Scalar, ...], tuple[Scalar, ...]]]:
     """For a reduction: each tap that can reach `place`, and the position that it comes from."""
-    for steps in points([axis.steps for axis in axes]):
+    for steps in ndrange([axis.steps for axis in axes]):
         position, tap = zip(*map(_Spread.source, axes, place, steps), strict=True)
         yield tap, position
 

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError
-from jitnet.kernels.axes import as_shape
 from jitnet.kernels.movement import broadcast_to
-from jitnet.kernels.precision import element
+from jitnet.kernels.utils.axes import as_shape
+from jitnet.kernels.utils.precision import element
 from jitnet.lang import Operand, Scalar, Value
 
 _FLOAT64 = jl.as_dtype("float64")

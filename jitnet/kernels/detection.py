@@ -10,8 +10,8 @@ from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels.dynamic_shapes import non_max_suppression
 from jitnet.kernels.grid_sampling import shares, taps_around
 from jitnet.kernels.movement import expand_dims
-from jitnet.kernels.precision import element, float_type, widened
-from jitnet.kernels.windows import PerAxis, per_axis
+from jitnet.kernels.utils.precision import element, float_type, widened
+from jitnet.kernels.utils.windows import PerAxis, per_axis
 from jitnet.lang import Operand, Scalar, Value
 
 

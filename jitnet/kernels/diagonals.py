@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.kernels.movement import moveaxis
-from jitnet.kernels.precision import element
+from jitnet.kernels.utils.precision import element
 from jitnet.lang import Operand, Scalar, Value
 
 

@@ -10,9 +10,9 @@ from jitnet.kernels import indexing
 from jitnet.kernels.creation import full
 from jitnet.kernels.indexing import take
 from jitnet.kernels.movement import flatten, moveaxis, ravel, stack
-from jitnet.kernels.precision import widened
 from jitnet.kernels.reductions import amax, argmax, count_nonzero, cumsum
 from jitnet.kernels.sorting import argsort
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Operand, Scalar, Value
 
 

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
-from jitnet.kernels.axes import integers
 from jitnet.kernels.movement import moveaxis, narrow, reshape, stack, unstack
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.axes import integers
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Complex, Scalar, Value
 
 _RADIX = 32

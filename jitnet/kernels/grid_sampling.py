@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import as_shape
 from jitnet.kernels.convolution import check_weight, conv
 from jitnet.kernels.movement import reshape
-from jitnet.kernels.precision import widened
 from jitnet.kernels.resampling import RADII, Sampler
-from jitnet.kernels.windows import Padding, PerAxis, places, slide, spatial_shape
+from jitnet.kernels.utils.axes import as_shape
+from jitnet.kernels.utils.precision import widened
+from jitnet.kernels.utils.windows import Padding, PerAxis, output_sizes, slide, spatial_shape
 from jitnet.lang import Scalar, Value
 
 Taps: TypeAlias = list[tuple[Scalar, Any]]
@@ -168,7 +168,7 @@ def deform_conv(
     check_weight(x, weight, bias, groups)
     (batch, channels, *lengths), (filters, depth, *kernel) = x.shape, weight.shape
     windows, rank = slide(x, kernel, stride, padding, dilation), len(kernel)
-    count, shape, source = math.prod(kernel), places(windows), widened(x)
+    count, shape, source = math.prod(kernel), output_sizes(windows), widened(x)
     if offset_groups < 1 or channels % offset_groups != 0:
         raise ArgumentError(f"offset_groups must divide {channels} channels, not {offset_groups}")
     for name, given, width in (("offset", offset, rank), ("mask", mask, 1)):

@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
-from jitnet.kernels.axes import as_shape, normalize_axes, replaced
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import broadcast_to, ravel
 from jitnet.kernels.reductions import cumsum
+from jitnet.kernels.utils.axes import as_shape, normalize_axes, replaced
 from jitnet.lang import Operand, Scalar, Value
 
 

@@ -7,9 +7,9 @@ from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.kernels.activations import log_softmax, logsigmoid
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import broadcast_to, moveaxis
-from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import mean, sum
 from jitnet.kernels.subgradients import absolute_power
+from jitnet.kernels.utils.precision import float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
 REDUCTIONS = ("mean", "sum", "none")

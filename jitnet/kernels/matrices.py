@@ -5,8 +5,8 @@ from __future__ import annotations
 import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.kernels.creation import full
-from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import argmax
+from jitnet.kernels.utils.precision import float_type, widened
 from jitnet.lang import Scalar, Value
 
 

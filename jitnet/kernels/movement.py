@@ -9,13 +9,20 @@ from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import Axes, always_equal, as_shape, integers, normalize_axes, replaced
-from jitnet.kernels.precision import element
-from jitnet.kernels.shapes import (
+from jitnet.kernels.utils.axes import (
+    Axes,
+    always_equal,
+    as_shape,
+    integers,
+    normalize_axes,
+    replaced,
+)
+from jitnet.kernels.utils.precision import element
+from jitnet.kernels.utils.shapes import (
     expanded_shape,
     flattened_shape,
     resolve_shape,
-    span_of,
+    resolve_slice,
     surviving_axes,
 )
 from jitnet.lang import Operand, Scalar, Shape, Value
@@ -129,7 +136,7 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
     if len(slices) > x.ndim:
         raise ShapeError(f"{len(slices)} slices are too many for the shape {x.shape}")
     parts = itertools.chain(slices, itertools.repeat(slice(None)))
-    spans = list(map(span_of, parts, x.shape))
+    spans = list(map(resolve_slice, parts, x.shape))
     return window(x, [s.start for s in spans], [s.length for s in spans], [s.step for s in spans])
 
 
@@ -194,7 +201,7 @@ def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
     length, cuts = x.shape[axis], integers(indices_or_sections, "indices_or_sections")
     if isinstance(indices_or_sections, Sequence):
         parts = itertools.starmap(slice, itertools.pairwise([None, *cuts, None]))
-        return [narrow(x, axis, *span_of(part, length)[:2]) for part in parts]
+        return [narrow(x, axis, *resolve_slice(part, length)[:2]) for part in parts]
     if cuts[0] < 1 or length % cuts[0]:
         raise ShapeError(f"axis {axis} of {x.shape} does not split into {cuts[0]} equal pieces")
     return split_sizes(x, [length // cuts[0]] * cuts[0], axis)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import reductions
-from jitnet.kernels.axes import as_shape, points
 from jitnet.kernels.movement import reshape
-from jitnet.kernels.precision import float_type, widened
 from jitnet.kernels.reductions import amax, mean
 from jitnet.kernels.subgradients import absolute_power, clamp, root
-from jitnet.kernels.windows import spatial_shape
+from jitnet.kernels.utils.axes import as_shape, ndrange
+from jitnet.kernels.utils.precision import float_type, widened
+from jitnet.kernels.utils.windows import spatial_shape
 from jitnet.lang import Scalar, Value
 
 
@@ -68,7 +68,7 @@ def standardize_batch(
 
     def average(term: Callable[[Scalar, Scalar], Scalar], samples: int = batch) -> Value:
         def process(c: Scalar) -> Scalar:
-            total = jl.sum(term(c, wide[n, c, *at]) for n, *at in points([samples, *plane]))
+            total = jl.sum(term(c, wide[n, c, *at]) for n, *at in ndrange([samples, *plane]))
             return total / (samples * math.prod(plane))
 
         return jl.compute(channels, process)

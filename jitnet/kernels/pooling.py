@@ -11,15 +11,15 @@ from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import points
 from jitnet.kernels.creation import full
 from jitnet.kernels.subgradients import Tap, absolute_power, first_maxima, root
-from jitnet.kernels.windows import (
+from jitnet.kernels.utils.axes import ndrange
+from jitnet.kernels.utils.windows import (
     Padding,
     PerAxis,
     Window,
+    output_sizes,
     per_axis,
-    places,
     slide,
     spatial_shape,
     taps,
@@ -50,7 +50,7 @@ def max_pool(
             number = jl.ravel(offset, [w.taps for w in windows])
             yield Tap(number, _is_inside(at, x.shape[2:]), jl.load(x, (n, c, *at), other=least))
 
-    return first_maxima((*x.shape[:2], *places(whole)), window, x.dtype)
+    return first_maxima((*x.shape[:2], *output_sizes(whole)), window, x.dtype)
 
 
 @jl.define
@@ -104,7 +104,7 @@ def avg_pool(
         total = jl.sum(jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
         return total / jl.maximum(math.prod(map(counted, windows, place)), 1)
 
-    return jl.compute((*x.shape[:2], *places(windows)), process)
+    return jl.compute((*x.shape[:2], *output_sizes(windows)), process)
 
 
 def sum_pool(
@@ -116,7 +116,7 @@ def sum_pool(
     def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
         return jl.sum(jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
 
-    return jl.compute((*x.shape[:2], *places(windows)), process)
+    return jl.compute((*x.shape[:2], *output_sizes(windows)), process)
 
 
 @jl.define
@@ -140,7 +140,7 @@ def lp_pool(
         total = jl.sum(absolute_power(element * 1.0, norm_type) for element in elements)
         return root(total, norm_type)
 
-    return jl.compute((*x.shape[:2], *places(windows)), process)
+    return jl.compute((*x.shape[:2], *output_sizes(windows)), process)
 
 
 @jl.define
@@ -187,7 +187,7 @@ def _cell(x: Value, shape: jl.Shape, index: Sequence[Scalar]) -> tuple[list[Any]
 
 def _cell_taps(x: Value, shape: jl.Shape, *index: Scalar) -> Iterator[Tap]:
     starts, extents = _cell(x, shape, index)
-    for offset in points(extents):
+    for offset in ndrange(extents):
         at = [start + i for start, i in zip(starts, offset, strict=True)]
         yield Tap(jl.ravel(at, x.shape[2:]), True, jl.load(x, (*index[:2], *at)))
 

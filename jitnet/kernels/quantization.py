@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, DTypeError
 from jitnet.kernels.movement import reshape
-from jitnet.kernels.precision import widened
 from jitnet.kernels.reductions import amax, amin
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Operand, Scalar, Value
 
 POWERS_OF_TWO = "float8_e8m0fnu"

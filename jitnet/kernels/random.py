@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels.activations import softmax
-from jitnet.kernels.precision import element, float_type, widened
 from jitnet.kernels.reductions import cumsum
+from jitnet.kernels.utils.precision import element, float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
 _DRAW = jl.as_dtype("float32")

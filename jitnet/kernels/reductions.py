@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.kernels.axes import Axes, normalize_axes, points, replaced
 from jitnet.kernels.movement import flip, ravel, squeeze
-from jitnet.kernels.precision import element, float_type, widened
 from jitnet.kernels.subgradients import root
+from jitnet.kernels.utils.axes import Axes, ndrange, normalize_axes, replaced
+from jitnet.kernels.utils.precision import element, float_type, widened
 from jitnet.lang import Scalar, Value
 
 
@@ -25,7 +25,7 @@ def reduce(
     shown = [k for k in range(x.ndim) if keepdims or k not in axes]
 
     def elements(index: tuple[Scalar, ...]) -> Iterator[Scalar]:
-        for point in points([x.shape[k] for k in axes]):
+        for point in ndrange([x.shape[k] for k in axes]):
             position = dict(zip(shown, index, strict=True)) | dict(zip(axes, point, strict=True))
             yield x[[position[k] for k in range(x.ndim)]]
 

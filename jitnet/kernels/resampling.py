@@ -17,9 +17,9 @@ import numpy as np
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import always_equal, replaced
-from jitnet.kernels.precision import widened
-from jitnet.kernels.windows import PerAxis, per_axis, spatial_shape
+from jitnet.kernels.utils.axes import always_equal, replaced
+from jitnet.kernels.utils.precision import widened
+from jitnet.kernels.utils.windows import PerAxis, per_axis, spatial_shape
 from jitnet.lang import Scalar, Value
 
 Ratio: TypeAlias = tuple[Any, Any]
@@ -27,7 +27,7 @@ Ratio: TypeAlias = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AxisResize:
     """One axis going from `old` elements to `new`, under a scale of `up / down`."""
 
     axis: int
@@ -39,14 +39,14 @@ class Stretch:
     """Where the result starts and ends, as fractions of the input."""
 
     @classmethod
-    def to_size(cls, x: Value, axis: int, size: int) -> Stretch:
+    def to_size(cls, x: Value, axis: int, size: int) -> AxisResize:
         """The stretch that gives `size` elements."""
         if size < 0 or (x.shape[axis] == 0 and size != 0):
             raise ShapeError(f"cannot resize axis {axis} of shape {x.shape} to {size} elements")
         return cls(axis, x.shape[axis], size, *((size, x.shape[axis]) if size != 0 else (0, 1)))
 
     @classmethod
-    def by_scale(cls, x: Value, axis: int, scale: float) -> Stretch:
+    def by_scale(cls, x: Value, axis: int, scale: float) -> AxisResize:
         """The stretch by `scale`, taken as the simplest fraction with the same float32 value."""
         if not 0 < scale < jl.inf:
             raise ArgumentError(f"a scale must be positive and finite, not {scale}")
@@ -56,22 +56,22 @@ class Stretch:
         return cls(axis, x.shape[axis], x.shape[axis] * up // down, up, down)
 
 
-def _half_pixel(o: Scalar, s: Stretch) -> Ratio:
+def _half_pixel(o: Scalar, s: AxisResize) -> Ratio:
     return (2 * o + 1) * s.down - s.up, 2 * s.up
 
 
-def _symmetric(o: Scalar, s: Stretch) -> Ratio:
+def _symmetric(o: Scalar, s: AxisResize) -> Ratio:
     """The centres of input and output coincide, even where the new size was rounded."""
     return (2 * o + 1 - s.new) * s.down + (s.old - 1) * s.up, 2 * s.up
 
 
-def _cropped(o: Scalar, s: Stretch) -> Ratio:
+def _cropped(o: Scalar, s: AxisResize) -> Ratio:
     start, end = s.crop or (0.0, 1.0)
     step, steps = (o, s.new - 1) if s.new > 1 else (1, 2)
     return (start * (steps - step) + end * step) * (s.old - 1), steps
 
 
-COORDINATES: dict[str, Callable[[Scalar, Stretch], Ratio]] = {
+COORDINATES: dict[str, Callable[[Scalar, AxisResize], Ratio]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda o, s: _half_pixel(o, s) if s.new > 1 else (o, 1),
@@ -156,10 +156,10 @@ def interpolate(
     rank = len(spatial_shape(x))
     if size is None:
         scales = per_axis("scale_factor", scale_factor, rank)
-        stretches = [Stretch.by_scale(x, axis, scale) for axis, scale in enumerate(scales, 2)]
+        stretches = [AxisResize.by_scale(x, axis, scale) for axis, scale in enumerate(scales, 2)]
     else:
         sizes = per_axis("size", size, rank, least=0)
-        stretches = [Stretch.to_size(x, axis, new) for axis, new in enumerate(sizes, 2)]
+        stretches = [AxisResize.to_size(x, axis, new) for axis, new in enumerate(sizes, 2)]
     if mode == "nearest":
         return resample(x, stretches, Sampler(coordinates="asymmetric", rounding="floor"))
     if mode == "nearest-exact":
@@ -175,7 +175,7 @@ def interpolate(
 
 
 @jl.define
-def resample(x: Value, stretches: Sequence[Stretch], sampler: Sampler) -> Value:
+def resample(x: Value, stretches: Sequence[AxisResize], sampler: Sampler) -> Value:
     """`x` under each of `stretches`. Integers are interpolated as floats, and then rounded."""
     stretches = [s for s in stretches if s.crop is not None or not always_equal(s.up, s.down)]
     exact = sampler.mode == "nearest" or not stretches
@@ -189,7 +189,7 @@ def resample(x: Value, stretches: Sequence[Stretch], sampler: Sampler) -> Value:
     return jl.cast(y, x.dtype)
 
 
-def _along(x: Value, stretch: Stretch, process: Callable[..., Scalar]) -> Value:
+def _along(x: Value, stretch: AxisResize, process: Callable[..., Scalar]) -> Value:
     """The value of `process(o, read)` on the new axis, where `read(i)` repeats the edges."""
     axis = stretch.axis
 
@@ -202,12 +202,12 @@ def _along(x: Value, stretch: Stretch, process: Callable[..., Scalar]) -> Value:
     return jl.compute(replaced(x.shape, axis, stretch.new), element)
 
 
-def _nearest(x: Value, stretch: Stretch, sampler: Sampler) -> Value:
+def _nearest(x: Value, stretch: AxisResize, sampler: Sampler) -> Value:
     source, rounded = COORDINATES[sampler.coordinates], ROUNDINGS[sampler.rounding]
     return _along(x, stretch, lambda o, read: read(jl.cast(rounded(*source(o, stretch)), "int64")))
 
 
-def _filtered(x: Value, stretch: Stretch, sampler: Sampler) -> Value:
+def _filtered(x: Value, stretch: AxisResize, sampler: Sampler) -> Value:
     if stretch.new == 0:
         return _nearest(x, stretch, sampler)
     radius, spread = RADII[sampler.mode], sampler.antialias and stretch.up < stretch.down
@@ -235,7 +235,7 @@ def _filtered(x: Value, stretch: Stretch, sampler: Sampler) -> Value:
     return _along(x, stretch, lambda o, read: total(lambda t: weights[t, o] * read(sample(o, t))))
 
 
-def _filled_outside(x: Value, stretch: Stretch, fill: float) -> Value:
+def _filled_outside(x: Value, stretch: AxisResize, fill: float) -> Value:
     def process(*index: Scalar) -> Scalar:
         numerator, denominator = _cropped(index[stretch.axis], stretch)
         inside = (numerator >= 0) & (numerator <= (stretch.old - 1) * denominator)

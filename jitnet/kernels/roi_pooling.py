@@ -16,9 +16,9 @@ import jitnet.lang as jl
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.kernels.grid_sampling import Taps, shares, taps_around
 from jitnet.kernels.movement import stack
-from jitnet.kernels.precision import widened
 from jitnet.kernels.reductions import amax
-from jitnet.kernels.windows import PerAxis, per_axis
+from jitnet.kernels.utils.precision import widened
+from jitnet.kernels.utils.windows import PerAxis, per_axis
 from jitnet.lang import Scalar, Value
 
 Steps: TypeAlias = Callable[[int, Scalar, Scalar], Iterable[Scalar]]

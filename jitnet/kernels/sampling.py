@@ -6,9 +6,9 @@ import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import reductions
 from jitnet.kernels.movement import expand_dims, squeeze
-from jitnet.kernels.precision import widened
 from jitnet.kernels.random import categorical
 from jitnet.kernels.sorting import topk
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Scalar, Value
 
 

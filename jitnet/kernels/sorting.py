@@ -6,8 +6,8 @@ import math
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError
-from jitnet.kernels.axes import replaced
 from jitnet.kernels.movement import narrow, ravel
+from jitnet.kernels.utils.axes import replaced
 from jitnet.lang import Scalar, Value
 
 _BLOCK = 32  # elements, whose best stands for them all in a first round

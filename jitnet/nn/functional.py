@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from jitnet.eager.ops.convert import WHOLE, as_tensor_like, operation
+from jitnet.eager.ops.convert import TENSOR_LIKE_TYPES, as_tensor_like, operation
 from jitnet.eager.ops.sampling import key_on
 from jitnet.errors import ArgumentError
 from jitnet.kernels import losses, random
@@ -26,7 +26,9 @@ _dropout = operation(random.dropout)
 def _penalty(tensors: Any, p: float) -> Any:
     if isinstance(tensors, Module):
         raise ArgumentError("a penalty takes tensors: pass module.parameters(), not the module")
-    terms = [power_sum(x, p) for x in ([tensors] if isinstance(tensors, WHOLE) else tensors)]
+    terms = [
+        power_sum(x, p) for x in ([tensors] if isinstance(tensors, TENSOR_LIKE_TYPES) else tensors)
+    ]
     if not terms:
         raise ArgumentError("a penalty needs at least one tensor, but got none")
     return sum(terms[1:], terms[0])
@@ -54,7 +56,7 @@ def dropout(x: Any, p: Any = 0.5, training: bool = True) -> Any:
 
     `p` is a number or a 0-d tensor. Each call draws a new mask, and so does each replay.
     """
-    x, p = as_tensor_like(x), p if isinstance(p, WHOLE) else probability(p)
+    x, p = as_tensor_like(x), p if isinstance(p, TENSOR_LIKE_TYPES) else probability(p)
     if not training or (isinstance(p, float) and p == 0):
         return x
     return _dropout(x, key_on(x.device), p)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.eager.ops.sampling import symmetric
 from jitnet.eager.variables import Variable
-from jitnet.kernels.axes import as_shape
+from jitnet.kernels.utils.axes import as_shape
 
 
 def uniform(shape: Sequence[int], fan_in: float, device: str, dtype: DTypeLike) -> Variable:

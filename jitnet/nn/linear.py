@@ -13,7 +13,7 @@ from jitnet.eager.ops.elementwise import equal, where
 from jitnet.eager.ops.sampling import randn
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
-from jitnet.kernels.windows import Padding, PerAxis, per_axis
+from jitnet.kernels.utils.windows import Padding, PerAxis, per_axis
 from jitnet.nn.init import uniform
 from jitnet.nn.module import Module
 

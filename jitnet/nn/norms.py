@@ -15,8 +15,8 @@ from jitnet.eager.ops.convert import as_tensor_like, operation
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import normalization
-from jitnet.kernels.axes import as_shape
-from jitnet.kernels.precision import element, widened
+from jitnet.kernels.utils.axes import as_shape
+from jitnet.kernels.utils.precision import element, widened
 from jitnet.lang import Value
 from jitnet.nn.init import filled
 from jitnet.nn.module import Module

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from jitnet.eager.ops import nn
-from jitnet.kernels.windows import Padding, PerAxis, per_axis
+from jitnet.kernels.utils.windows import Padding, PerAxis, per_axis
 from jitnet.nn.module import Module
 
 

@@ -12,7 +12,7 @@ from jitnet.eager.jit.watching import watch
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 from jitnet.optim.optimizer import Group, Optimizer
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import onnx
 
 from jitnet.graph.ir.graph import OnnxNode
-from jitnet.graph.ops import registry, steps
-from jitnet.graph.ops.support import OLDEST_OPSET, Converters
+from jitnet.graph.ops import registry, scan_steps
+from jitnet.graph.ops.resolver import OLDEST_OPSET, Converters
 
 from . import samples, slopes
 from .cases import node_cases
@@ -66,7 +66,7 @@ def opsets(domain, op_type):
 
 def node_types():
     """Every domain and type that the standard or the table of converters has."""
-    return sorted(kind for kind in {*SCHEMAS, *registry.CONVERTERS} if kind[0] != steps.DOMAIN)
+    return sorted(kind for kind in {*SCHEMAS, *registry.CONVERTERS} if kind[0] != scan_steps.DOMAIN)
 
 
 def _examples():

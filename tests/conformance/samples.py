@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from jitnet.graph.ops.support import NEWEST_OPSET
+from jitnet.graph.ops.resolver import NEWEST_OPSET
 
 _DOMAINS = {"": "", "ml": "ai.onnx.ml", "ms": "com.microsoft", "train": "ai.onnx.preview.training"}
 _RANDOM = np.random.default_rng(0)

@@ -20,10 +20,10 @@ from jitnet.kernels import (
     indexing,
     movement,
     reductions,
-    shapes,
     sorting,
 )
-from jitnet.kernels.axes import Axes, integers
+from jitnet.kernels.utils import shapes
+from jitnet.kernels.utils.axes import Axes, integers
 
 Sizes = int | Sequence[int]
 

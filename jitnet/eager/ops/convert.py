@@ -25,13 +25,13 @@ _UNTYPED = (np.float64, np.int64, np.bool_, np.complex128)
 """The numpy scalars that count as Python's own."""
 _FROM_PYTORCH = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}
 
-WHOLE = (*_CONCRETE, jl.Value, jl.Complex)
+TENSOR_LIKE_TYPES = (*_CONCRETE, jl.Value, jl.Complex)
 """The types that are operands as they are."""
 
 
 def as_tensor_like(x: Any) -> Any:
     """`x` as something with a shape."""
-    if isinstance(x, WHOLE):
+    if isinstance(x, TENSOR_LIKE_TYPES):
         return x
     if isinstance(x, jl.Scalar):
         return jl.as_value(x)
@@ -44,7 +44,7 @@ def as_tensor_like(x: Any) -> Any:
 
 def as_operand(x: Any) -> Any:
     """`x` as something with a shape, or as a number that adopts the other operands' type."""
-    if isinstance(x, WHOLE):
+    if isinstance(x, TENSOR_LIKE_TYPES):
         return x
     if isinstance(x, _UNTYPED):
         return x.item()

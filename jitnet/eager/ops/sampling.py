@@ -12,7 +12,7 @@ from jitnet.eager.ops.arrays import Sizes, reshape
 from jitnet.eager.ops.convert import as_setting, as_tensor_like, operation
 from jitnet.eager.ops.rng import next_key
 from jitnet.kernels import random, sampling
-from jitnet.kernels.axes import as_shape
+from jitnet.kernels.utils.axes import as_shape
 from jitnet.lang.tracing import ACTIVE
 
 _uniform = operation(random.uniform, "count")

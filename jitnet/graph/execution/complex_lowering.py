@@ -18,9 +18,9 @@ from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.signature import Route
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
 from jitnet.graph.ir.schemas import schema_of
+from jitnet.graph.ops.resolver import is_control
 from jitnet.graph.ops.scan import as_loops
-from jitnet.graph.ops.steps import DOMAIN
-from jitnet.graph.ops.support import is_control
+from jitnet.graph.ops.scan_steps import DOMAIN
 from jitnet.lang.complexes import Paired, paired
 from jitnet.runtime.plan import Plan
 

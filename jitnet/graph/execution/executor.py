@@ -21,7 +21,7 @@ from jitnet.graph.execution.interpreter import Interpreter
 from jitnet.graph.execution.partition import Cut, Replay, Segment
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
 from jitnet.graph.ir.values import to_device, transfer
-from jitnet.graph.ops.support import Converters, is_control, named_results
+from jitnet.graph.ops.resolver import Converters, is_control, named_results
 from jitnet.runtime.devices import backend_of
 from jitnet.runtime.plan import Plan
 
@@ -91,7 +91,7 @@ class Executor:
         if renames and node.inputs[0] in self._constants:  # it stays a constant beyond any cut
             self._constants[node.outputs[0]] = self._constants[node.inputs[0]]
         else:
-            self._nodes += self._settings.converters.parts(node)
+            self._nodes += self._settings.converters.desugar(node)
 
     def _divide(self) -> None:
         """Makes the parts that the settings ask for."""

@@ -17,7 +17,7 @@ from jitnet.graph.execution import strings
 from jitnet.graph.io.tensors import empty_stack
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
 from jitnet.graph.ir.values import ShapeTensor, to_device, to_host
-from jitnet.graph.ops.support import Converters, blaming
+from jitnet.graph.ops.resolver import Converters, error_context
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class Interpreter:
         if self.node.kind in _ON_LISTS and isinstance(inputs[0], list):
             return [_ON_LISTS[self.node.kind](self, *inputs)]
         arrays = to_host(list(inputs), self.backend)
-        if hosted := self.converters.hosted(self.node):
+        if hosted := self.converters.host_function(self.node):
             results = self._in_python(hosted, arrays)
         else:
             results = strings.run_encoded(self.node, arrays, self._in_kernels)
         return list(to_device(results, self.backend))
 
     def _in_python(self, function: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
-        with blaming(self.node):
+        with error_context(self.node):
             result = function(*arrays, **self.node.attributes)
         return list(result) if isinstance(result, tuple) else [result]
 

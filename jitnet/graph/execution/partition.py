@@ -18,7 +18,7 @@ from jitnet.graph.execution.interpreter import only_rearranges
 from jitnet.graph.execution.tracer import Irregular, Tracer
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
 from jitnet.graph.ir.values import ShapeTensor, has_strings
-from jitnet.graph.ops.support import Converters
+from jitnet.graph.ops.resolver import Converters
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import GraphBreak, static_value
 from jitnet.lang.tracing import current
@@ -123,7 +123,7 @@ class Segment:
         tracer = Tracer(self.converters, given, self.constants)
         for position, node in enumerate(self.nodes):
             read = [given.get(name, self.constants.get(name)) for name in node.reads]
-            if has_strings(read) or self.converters.makes_text(node):
+            if has_strings(read) or self.converters.needs_host(node):
                 raise Cut(position, interpreted=True)
             # A trace is good for one length only, so a list from outside is left to Python.
             rearranges = only_rearranges(node) and not self.converters.is_custom(node)

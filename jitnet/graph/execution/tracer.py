@@ -11,8 +11,8 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.graph import Origin
 from jitnet.errors import DTypeError, ShapeError, TraceError, UnsupportedError
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, given_inputs, loop_header
+from jitnet.graph.ops.resolver import Converters, error_context, is_control, named_results
 from jitnet.graph.ops.scan import as_loops
-from jitnet.graph.ops.support import Converters, blaming, is_control, named_results
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import element, static_value
 from jitnet.lang.tracing import name_scope
@@ -48,7 +48,7 @@ class Tracer:
                 self._values.setdefault(name, result)
 
     def _results(self, node: OnnxNode) -> Sequence[Any]:
-        with blaming(node):
+        with error_context(node):
             if not is_control(node):
                 return self._convert(node)
             return self._branch(node) if node.op_type == "If" else self._loop(node)

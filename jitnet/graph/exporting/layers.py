@@ -15,9 +15,9 @@ from jitnet.compiler.symbolic.polynomials import product
 from jitnet.graph.exporting.builder import Wire
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain, node_of
 from jitnet.kernels import activations, convolution, normalization, pooling, resampling
-from jitnet.kernels.axes import Axes, always_equal, as_shape, normalize_axes
-from jitnet.kernels.resampling import Sampler, Stretch
-from jitnet.kernels.windows import Window, padding_pairs, per_axis, slide
+from jitnet.kernels.resampling import AxisResize, Sampler
+from jitnet.kernels.utils.axes import Axes, always_equal, as_shape, normalize_axes
+from jitnet.kernels.utils.windows import Window, padding_pairs, per_axis, slide
 from jitnet.lang import Value
 
 _SMOOTH_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
@@ -192,7 +192,7 @@ def _silu(writer: Writer, x: Value, alpha: float) -> Wire | None:
 
 
 def _resample(
-    writer: Writer, x: Value, stretches: Sequence[Stretch], sampler: Sampler
+    writer: Writer, x: Value, stretches: Sequence[AxisResize], sampler: Sampler
 ) -> Wire | None:
     """Resize works out its coordinates in floats, so it is used where rounding cannot matter."""
     moved = {s.axis: s for s in stretches if not always_equal(s.up, s.down) or s.crop}
@@ -218,7 +218,7 @@ def _resample(
     return None
 
 
-def _exact_scale(stretch: Stretch) -> int:
+def _exact_scale(stretch: AxisResize) -> int:
     """The scale if it is a whole number, and otherwise zero."""
     whole = are_plain(stretch.up, stretch.down) and stretch.up % stretch.down == 0
     return stretch.up // stretch.down if whole else 0

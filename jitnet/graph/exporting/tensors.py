@@ -18,7 +18,7 @@ from jitnet.graph.exporting.builder import Wire, carrier, signed_carrier
 from jitnet.graph.exporting.fields import Rule, Writer, are_plain, node_of
 from jitnet.graph.exporting.operations import convert
 from jitnet.kernels import contractions, indexing, movement, quantization, reductions, sorting
-from jitnet.kernels.axes import Axes, normalize_axes
+from jitnet.kernels.utils.axes import Axes, normalize_axes
 from jitnet.lang import Value
 
 _UINT8: DType = np.dtype("uint8")

@@ -18,7 +18,7 @@ from jitnet.graph.io.proto import ModelSource, ParsedModel, nested_nodes
 from jitnet.graph.io.tensors import constant_array, sparse_array, tensor_info
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
 from jitnet.graph.ir.schemas import check_attribute_types, without_omitted_outputs
-from jitnet.graph.ops.support import Converters, is_too_new
+from jitnet.graph.ops.resolver import Converters, is_too_new
 
 _DEEPEST = 64  # levels of subgraphs and of function calls
 _MOST_INLINED = 1_000_000  # nodes

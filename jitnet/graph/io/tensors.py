@@ -9,19 +9,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jitnet.compiler.ir.dtypes import (
-    FLOAT32,
-    INT64,
-    PART_TYPES,
-    TYPE_NAMES,
-    Array,
-    DType,
-    bit_width,
-)
+from jitnet.compiler.ir.dtypes import FLOAT32, INT64, Array, DType, bit_width
 from jitnet.errors import ModelError, UnsupportedError, out_of_memory
 from jitnet.graph.io.loader import Weights
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
-from jitnet.graph.ir.values import STRING
+from jitnet.graph.ir.values import STRING, is_supported
 
 _UNNAMED = ("", "?", "None", "-1")  # how exporters write a dynamic axis that has no name
 _CONSTANT_TYPES = {
@@ -34,11 +26,6 @@ _CONSTANT_TYPES = {
     "value_string": STRING,
     "value_strings": STRING,
 }
-
-
-def is_supported(dtype: DType) -> bool:
-    """Whether a model may hold tensors of `dtype`."""
-    return dtype.name in TYPE_NAMES or dtype in PART_TYPES or dtype == STRING
 
 
 def zeros(shape: Sequence[int], dtype: DType) -> Array:

@@ -6,7 +6,7 @@ import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import activations, movement
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 
 converts("Relu")(activations.relu)

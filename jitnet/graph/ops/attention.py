@@ -20,7 +20,7 @@ from jitnet.kernels.attention import (
 from jitnet.kernels.creation import full
 from jitnet.kernels.indexing import take
 from jitnet.kernels.movement import concatenate, expand_dims, repeat, reshape, swapaxes, transpose
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Operand, Value
 
 _UPDATE_RULES = {

@@ -11,8 +11,8 @@ from jitnet.kernels import convolution
 from jitnet.kernels.activations import silu
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import concatenate, narrow
-from jitnet.kernels.precision import widened
-from jitnet.kernels.windows import Padding, halves, per_axis, spatial_shape
+from jitnet.kernels.utils.precision import widened
+from jitnet.kernels.utils.windows import Padding, per_axis, spatial_shape, split_padding
 from jitnet.lang import Value
 
 AUTO_PADS: dict[str, Padding] = {
@@ -79,7 +79,7 @@ def conv_transpose(
         axes = zip(lengths, kernel, stride, dilation, extra, wanted, strict=True)
         totals = [(n - 1) * s + (k - 1) * d + 1 + more - out for n, k, s, d, more, out in axes]
         # A result that is asked to be longer than the full one grows at its end.
-        padding = [halves(t, padding == "same") if t >= 0 else (0, t) for t in totals]
+        padding = [split_padding(t, padding == "same") if t >= 0 else (0, t) for t in totals]
     return convolution.conv_transpose(x, w, b, stride, padding, extra, group, dilation)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 import jitnet.lang as jl
-from jitnet.graph.ops.hosted import refuse_trace
+from jitnet.graph.ops.host_op import refuse_trace
 from jitnet.graph.ops.operands import ELEMENT_TYPES, single
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import subgradients

@@ -9,7 +9,7 @@ from jitnet.graph.ops.operands import number, single
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import indexing, movement
 from jitnet.kernels.creation import full
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Operand, Value
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")

@@ -6,7 +6,7 @@ import jitnet.lang as jl
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.activations import log_softmax
 from jitnet.kernels.losses import REDUCTIONS, nll_loss
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 
 

@@ -11,7 +11,7 @@ from jitnet.errors import ArgumentError, AxisError, ShapeError
 from jitnet.graph.ops.operands import numbers, single
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import diagonals, indexing, movement, pixel_shuffle
-from jitnet.kernels.axes import normalize_axes
+from jitnet.kernels.utils.axes import normalize_axes
 from jitnet.lang import Operand, Value
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from jitnet.graph.ops.registry import converts
 from jitnet.kernels import normalization
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.normalization import moments
-from jitnet.kernels.precision import widened
 from jitnet.kernels.subgradients import root
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 
 

@@ -10,7 +10,7 @@ from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import pooling
 from jitnet.kernels.movement import reshape
-from jitnet.kernels.windows import padding_pairs, per_axis, spatial_shape
+from jitnet.kernels.utils.windows import padding_pairs, per_axis, spatial_shape
 from jitnet.lang import Scalar, Value
 
 

@@ -9,13 +9,13 @@ from jitnet.errors import DTypeError, ShapeError
 from jitnet.graph.ops.convolution import AUTO_PADS, conv
 from jitnet.graph.ops.operands import ELEMENT_TYPES, FLOAT_TYPES
 from jitnet.graph.ops.registry import converts
-from jitnet.kernels.axes import replaced
 from jitnet.kernels.contractions import matmul
 from jitnet.kernels.gguf import FORMATS, decode_blocks
 from jitnet.kernels.movement import reshape
-from jitnet.kernels.precision import widened
 from jitnet.kernels.quantization import centered, dequantize, quantize, quantize_dynamic
 from jitnet.kernels.reductions import sum
+from jitnet.kernels.utils.axes import replaced
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 from jitnet.lang.values import node_of
 

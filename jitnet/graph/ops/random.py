@@ -16,15 +16,15 @@ from onnx import TensorProto
 import jitnet.lang as jl
 from jitnet.graph.ops.operands import ELEMENT_TYPES, FLOAT_TYPES, single
 from jitnet.graph.ops.registry import F, converts
-from jitnet.graph.ops.steps import DOMAIN
+from jitnet.graph.ops.scan_steps import DOMAIN
 from jitnet.kernels import random
-from jitnet.kernels.axes import as_shape
 from jitnet.kernels.creation import full_like
 from jitnet.kernels.movement import reshape
+from jitnet.kernels.utils.axes import as_shape
 from jitnet.lang import Operand, Value
 from jitnet.lang.shapes import element
 
-DRAWING = {f"{DOMAIN}::Dropping"}
+RANDOM_OPS = {f"{DOMAIN}::Dropping"}
 """The kinds of node that take a key."""
 
 _SPREAD = 0x5851F42D4C957F2D  # odd, so that keys that differ still do once multiplied by it
@@ -34,7 +34,7 @@ def draws(op_type: str, since: int = 1, **choices: Collection[Any]) -> Callable[
     """Registers a function twice: without its key for the check at load, and with it to be run."""
 
     def register(function: F) -> F:
-        DRAWING.add(op_type)
+        RANDOM_OPS.add(op_type)
         converts(op_type, since, "", **choices)(functools.partial(function, None))
         return converts(op_type, domain=DOMAIN)(function)
 

@@ -8,10 +8,10 @@ import jitnet.lang as jl
 from jitnet.graph.ops.operands import number, numbers
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import reductions, sorting
-from jitnet.kernels.axes import Axes
 from jitnet.kernels.movement import flip
-from jitnet.kernels.precision import widened
 from jitnet.kernels.subgradients import root
+from jitnet.kernels.utils.axes import Axes
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 
 Reduction = Callable[..., Value]

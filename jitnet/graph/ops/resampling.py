@@ -9,7 +9,7 @@ from typing import Any
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError
 from jitnet.graph.ops.registry import converts
-from jitnet.kernels.resampling import COORDINATES, RADII, ROUNDINGS, Sampler, Stretch, resample
+from jitnet.kernels.resampling import COORDINATES, RADII, ROUNDINGS, AxisResize, Sampler, resample
 from jitnet.lang import Value
 
 _OLD_MODES = ("nearest", "linear")
@@ -47,7 +47,9 @@ def resize(
             f"but got {len(factors)} scales and {len(lengths)} sizes"
         )
     stretches = [_by_scale(x, axis, scale) for axis, scale in zip(axes, factors, strict=False)]
-    stretches += [Stretch.to_size(x, axis, size) for axis, size in zip(axes, lengths, strict=False)]
+    stretches += [
+        AxisResize.to_size(x, axis, size) for axis, size in zip(axes, lengths, strict=False)
+    ]
     if lengths and keep_aspect_ratio_policy != "stretch":
         stretches = _in_proportion(stretches, least=keep_aspect_ratio_policy == "not_larger")
     if coordinate_transformation_mode == "tf_crop_and_resize":
@@ -75,17 +77,17 @@ def upsample_7(x: Value, *, scales: Sequence[float], mode: str = "nearest") -> V
     )
 
 
-def _by_scale(x: Value, axis: int, scale: Any) -> Stretch:
+def _by_scale(x: Value, axis: int, scale: Any) -> AxisResize:
     """Exporters write a target size as the scale `size / length`, and that stays symbolic."""
     if isinstance(scale, jl.Scalar):
         length = jl.cast(x.shape[axis], "float32")
         size: Any = jl.cast(jl.round(length * scale), "int64")
         if jl.cast(size, "float32") / length == scale:
-            return Stretch.to_size(x, axis, jl.known(jl.vector([size]))[0])
-    return Stretch.by_scale(x, axis, float(scale))
+            return AxisResize.to_size(x, axis, jl.known(jl.vector([size]))[0])
+    return AxisResize.by_scale(x, axis, float(scale))
 
 
-def _in_proportion(stretches: list[Stretch], least: bool) -> list[Stretch]:
+def _in_proportion(stretches: list[AxisResize], least: bool) -> list[AxisResize]:
     """All axes under the least or the greatest of their scales, with sizes rounded half up."""
     up, down = stretches[0].up, stretches[0].down
     for s in stretches[1:]:
@@ -96,7 +98,7 @@ def _in_proportion(stretches: list[Stretch], least: bool) -> list[Stretch]:
     ]
 
 
-def _cropped(stretches: list[Stretch], roi: Value | None) -> list[Stretch]:
+def _cropped(stretches: list[AxisResize], roi: Value | None) -> list[AxisResize]:
     count = len(stretches)
     if roi is None or roi.shape != (2 * count,):
         raise ArgumentError(f"tf_crop_and_resize needs a roi of {count} starts and {count} ends")

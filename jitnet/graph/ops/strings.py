@@ -13,9 +13,9 @@ import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import DTypeError, ShapeError, UnsupportedError
 from jitnet.graph.ir.values import STRING, has_strings, map_elements
-from jitnet.graph.ops.hosted import Hosted
+from jitnet.graph.ops.host_op import HostOp
 from jitnet.graph.ops.registry import converts
-from jitnet.graph.ops.steps import DOMAIN
+from jitnet.graph.ops.scan_steps import DOMAIN
 from jitnet.graph.ops.string_tables import Table
 
 _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
@@ -29,14 +29,14 @@ def _text(x: Array) -> Array:
 
 
 @converts("StringConcat", since=20)
-@Hosted
+@HostOp
 def string_concat(a: Array, b: Array) -> Array:
     jl.broadcast_shapes(a.shape, b.shape)
     return map_elements(operator.add, _text(a), _text(b))
 
 
 @converts("StringSplit", since=20)
-@Hosted
+@HostOp
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
     texts: list[str] = _text(x).ravel().tolist()
     rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts]
@@ -47,7 +47,7 @@ def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[
 
 
 @converts("StringNormalizer", since=10, case_change_action=_CASES)
-@Hosted
+@HostOp
 def string_normalizer(
     x: Array,
     *,
@@ -68,7 +68,7 @@ def string_normalizer(
 
 
 @converts("RegexFullMatch", since=20)
-@Hosted
+@HostOp
 def regex_full_match(x: Array, *, pattern: str = "") -> Array:
     """Python's syntax stands in for RE2's, in which \\d, \\s and \\w are ASCII too."""
     try:
@@ -81,7 +81,7 @@ def regex_full_match(x: Array, *, pattern: str = "") -> Array:
 
 
 @converts("Lookup", domain=DOMAIN)
-@Hosted
+@HostOp
 def lookup(x: Array, *, of_strings: Table | None = None, of_numbers: Table | None = None) -> Array:
     """The loader's own node, which applies the table for the type of `x`."""
     table, wanted = (of_strings, "numbers") if has_strings(x) else (of_numbers, "strings")
@@ -92,7 +92,7 @@ def lookup(x: Array, *, of_strings: Table | None = None, of_numbers: Table | Non
 
 
 @converts("ImageDecoder", since=20, pixel_format=("RGB", "BGR", "Grayscale"))
-@Hosted
+@HostOp
 def image_decoder(stream: Array, *, pixel_format: str = "RGB") -> Array:
     """The pixels as (height, width, channels); none, if the stream cannot be decoded."""
     try:

@@ -13,9 +13,9 @@ from jitnet.errors import TraceError, UnsupportedError
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, with_subgraphs
 from jitnet.graph.ops.normalization import batch_normalization
 from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.resolver import Converters
 from jitnet.graph.ops.scan import as_loops
-from jitnet.graph.ops.steps import DOMAIN
-from jitnet.graph.ops.support import Converters
+from jitnet.graph.ops.scan_steps import DOMAIN
 from jitnet.lang.tracing import current
 
 SWITCHED = ("BatchNormalization", "Dropout")

@@ -17,10 +17,10 @@ from jitnet.compiler.ir.dtypes import INT64, Array
 from jitnet.eager.ops.rng import advanced, next_key
 from jitnet.eager.variables import Variable
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
-from jitnet.graph.ops.random import DRAWING
+from jitnet.graph.ops.random import RANDOM_OPS
+from jitnet.graph.ops.resolver import Converters
 from jitnet.graph.ops.scan import as_loops
-from jitnet.graph.ops.steps import DOMAIN
-from jitnet.graph.ops.support import Converters
+from jitnet.graph.ops.scan_steps import DOMAIN
 
 _FRESH, _RUN = "jitnet#key", "jitnet#run"
 """The inputs that keys are made from."""
@@ -54,7 +54,7 @@ def _source(node: OnnxNode, constants: Mapping[str, Array]) -> str | None:
         mode = "".join(node.inputs[2:3])
         if not mode or (mode in constants and not constants[mode].any()):
             return None
-    if node.kind not in DRAWING:
+    if node.kind not in RANDOM_OPS:
         return None
     return _RUN if "seed" in node.attributes else _FRESH
 

@@ -29,7 +29,7 @@ from jitnet.kernels.movement import (
     unstack,
 )
 from jitnet.kernels.normalization import rms_norm
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Scalar, Value
 
 _HIDDEN = -10000.0  # what a padding mask adds to a score, unless the node says otherwise

@@ -18,7 +18,7 @@ from jitnet.kernels.creation import full
 from jitnet.kernels.indexing import embedding
 from jitnet.kernels.movement import moveaxis, split, swapaxes
 from jitnet.kernels.normalization import layer_norm, rms_norm
-from jitnet.kernels.precision import widened
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 
 MICROSOFT = "com.microsoft"

@@ -16,7 +16,6 @@ from jitnet.graph.ops.quantization import matmul_integer, spread
 from jitnet.graph.ops.recurrent import lstm
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.activations import leaky_relu, softmax
-from jitnet.kernels.axes import replaced
 from jitnet.kernels.contractions import linear
 from jitnet.kernels.creation import full
 from jitnet.kernels.indexing import take
@@ -29,9 +28,10 @@ from jitnet.kernels.movement import (
     transpose,
 )
 from jitnet.kernels.pooling import avg_pool, sum_pool
-from jitnet.kernels.precision import widened
 from jitnet.kernels.quantization import dequantize, quantize, quantize_dynamic, unpack
 from jitnet.kernels.reductions import mean
+from jitnet.kernels.utils.axes import replaced
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Operand, Value
 
 

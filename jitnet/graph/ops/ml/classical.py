@@ -14,7 +14,7 @@ import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.graph.ir.values import MapSequence, has_strings
-from jitnet.graph.ops.hosted import Hosted, refuse_strings
+from jitnet.graph.ops.host_op import HostOp, refuse_strings
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.string_tables import ML, encoder_table
 from jitnet.kernels.activations import softmax
@@ -213,7 +213,7 @@ def linear_classifier(
 
 
 @converts("ZipMap", domain=ML)
-@Hosted
+@HostOp
 def zip_map(
     x: Array, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
 ) -> MapSequence:

@@ -14,12 +14,11 @@ import numpy as np
 import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ModelError
-from jitnet.graph.ops.hosted import refuse_strings
+from jitnet.graph.ops.host_op import refuse_strings
 from jitnet.graph.ops.ml.classical import TRANSFORMS, as_rows, classified
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.string_tables import ML
 from jitnet.kernels.movement import concatenate
-from jitnet.kernels.precision import widened
 from jitnet.kernels.tree_ensembles import (
     EQUAL,
     GREATER,
@@ -30,6 +29,7 @@ from jitnet.kernels.tree_ensembles import (
     leaves,
     votes,
 )
+from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 
 Attributes: TypeAlias = Mapping[str, Any]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import integers, points
+from jitnet.kernels.utils.axes import integers, ndrange
 from jitnet.lang import Scalar, Shape, Value
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -58,11 +58,13 @@ class Window:
     def padded_to_same(self, padding: str) -> Window:
         """The window with just enough padding to take one place for each stride."""
         last = (self.length - 1) // self.stride * self.stride
-        before, after = halves(jl.maximum(last + self.span - self.length, 0), padding == "same")
+        before, after = split_padding(
+            jl.maximum(last + self.span - self.length, 0), padding == "same"
+        )
         return replace(self, before=before, after=after, ceil_mode=False)
 
 
-def halves(total: Any, odd_last: bool) -> tuple[int, int]:
+def split_padding(total: Any, odd_last: bool) -> tuple[int, int]:
     """`total` split into padding before and after."""
     small = total // 2
     return (small, total - small) if odd_last else (total - small, small)
@@ -127,7 +129,7 @@ def slide(
     return windows
 
 
-def places(windows: Sequence[Window]) -> Shape:
+def output_sizes(windows: Sequence[Window]) -> Shape:
     """The spatial shape of the result."""
     return tuple(window.count for window in windows)
 
@@ -136,5 +138,5 @@ def taps(
     windows: Sequence[Window], place: Sequence[Scalar]
 ) -> Iterator[tuple[tuple[Scalar, ...], tuple[Scalar, ...]]]:
     """For a reduction: each tap of the windows at `place`, and the position that it reads."""
-    for tap in points([window.taps for window in windows]):
+    for tap in ndrange([window.taps for window in windows]):
         yield tap, tuple(w.position(p, t) for w, p, t in zip(windows, place, tap, strict=True))

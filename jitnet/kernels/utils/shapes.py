@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.axes import Axes, always_equal, integers, normalize_axes, replaced
+from jitnet.kernels.utils.axes import Axes, always_equal, integers, normalize_axes, replaced
 from jitnet.lang import Shape
 
 
@@ -62,7 +62,7 @@ def surviving_axes(shape: Shape, axis: Axes) -> list[int]:
     return [k for k in range(len(shape)) if k not in axes]
 
 
-class Span(NamedTuple):
+class SliceRange(NamedTuple):
     """The positions that a slice selects on one axis."""
 
     start: int
@@ -70,7 +70,7 @@ class Span(NamedTuple):
     step: int = 1
 
 
-def span_of(part: slice, size: int) -> Span:
+def resolve_slice(part: slice, size: int) -> SliceRange:
     """What `part` selects from `size` elements, by Python's rules.
 
     Bounds are clamped by comparing, not by `jl.minimum`: the guards change only where a slice
@@ -92,5 +92,5 @@ def span_of(part: slice, size: int) -> Span:
     stop = clamped(part.stop, high if step > 0 else low)
     distance = stop - start if step > 0 else start - stop
     if distance <= 0:
-        return Span(0, 0)
-    return Span(start, (distance - 1) // abs(step) + 1, step)
+        return SliceRange(0, 0)
+    return SliceRange(start, (distance - 1) // abs(step) + 1, step)

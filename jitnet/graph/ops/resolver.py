@@ -17,7 +17,7 @@ from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
 from jitnet.graph.ir.values import has_strings
 from jitnet.graph.ops import registry
 from jitnet.graph.ops.contrib.fused import MICROSOFT
-from jitnet.graph.ops.hosted import Hosted
+from jitnet.graph.ops.host_op import HostOp
 from jitnet.graph.ops.optimizers import TRAINING
 from jitnet.graph.ops.registry import Converter
 from jitnet.graph.ops.scan import as_loops
@@ -49,7 +49,7 @@ def is_too_new(node: OnnxNode) -> bool:
 
 
 @contextmanager
-def blaming(node: OnnxNode) -> Iterator[None]:
+def error_context(node: OnnxNode) -> Iterator[None]:
     """Reports what goes wrong in a block as the fault of `node`."""
     try:
         yield
@@ -88,11 +88,11 @@ class Converters:
         opset = node.opset if node.domain else max(node.opset, OLDEST_OPSET)
         return self._custom.get(node.kind) or registry.find(node.domain, node.op_type, opset)
 
-    def hosted(self, node: OnnxNode) -> Callable[..., Any] | None:
+    def host_function(self, node: OnnxNode) -> Callable[..., Any] | None:
         """The Python function that computes `node` from arrays, if no kernel does."""
         converter = self.find(node)
         function = converter and converter.function
-        return function.run if isinstance(function, Hosted) else None
+        return function.run if isinstance(function, HostOp) else None
 
     def parts(self, node: OnnxNode) -> list[OnnxNode]:
         """The nodes that the executor runs for `node`."""
@@ -100,13 +100,13 @@ class Converters:
             return [node]
         return [part for loop in as_loops(node) for part in with_lookups(loop)]
 
-    def makes_text(self, node: OnnxNode) -> bool:
+    def needs_host(self, node: OnnxNode) -> bool:
         """Whether `node` or one inside it needs the host, even if all its inputs are numbers."""
-        if self.hosted(node) or (node.kind == "Cast" and node.attributes["to"] == _STRING):
+        if self.host_function(node) or (node.kind == "Cast" and node.attributes["to"] == _STRING):
             return True
         return any(
             any(map(has_strings, graph.constants.values()))
-            or any(self.makes_text(part) for inner in graph.nodes for part in self.parts(inner))
+            or any(self.needs_host(part) for inner in graph.nodes for part in self.parts(inner))
             for graph in node.subgraphs
         )
 
@@ -199,7 +199,7 @@ def _table_mismatches(node: OnnxNode) -> list[str]:
     schema = schema_of(node) if node.domain == ML else None
     if schema and (mismatches := attribute_mismatches(node, schema)):
         return mismatches
-    with blaming(node):
+    with error_context(node):
         with_lookups(node)
     return []
 

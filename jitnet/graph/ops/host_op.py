@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from jitnet.errors import TraceError
 
 
-class Hosted:
+class HostOp:
     """A converter that takes and gives numpy arrays, through `run`. No trace can hold it."""
 
     def __init__(self, run: Callable[..., Any]) -> None:

@@ -50,11 +50,11 @@ def always_equal(size: int, other: int) -> bool:
     return type(difference) is int and difference == 0
 
 
-def points(shape: Sequence[int]) -> Iterator[tuple[jl.Scalar, ...]]:
+def ndrange(shape: Sequence[int]) -> Iterator[tuple[jl.Scalar, ...]]:
     """Every index of `shape`, for a reduction's generator: nested `jl.range`s of any depth."""
     if not shape:
         yield ()
         return
     for first in jl.range(shape[0]):
-        for rest in points(shape[1:]):
+        for rest in ndrange(shape[1:]):
             yield (first, *rest)

@@ -1,0 +1,1 @@
+"""Helpers that the op families share: axes, shapes, compute dtypes and sliding windows."""
