@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend
-from jitnet.compiler.ir.dtypes import Array, DType
+from jitnet.compiler.ir.dtypes import PART_TYPES, TYPE_NAMES, Array, DType
 
 STRING: DType = np.dtype(object)
 
@@ -34,6 +34,11 @@ class MapSequence:
     values: Array
     dtype = STRING
     shape = ()
+
+
+def is_supported(dtype: DType) -> bool:
+    """Whether a model may hold tensors of `dtype`."""
+    return dtype.name in TYPE_NAMES or dtype in PART_TYPES or dtype == STRING
 
 
 def has_strings(value: Any) -> bool:

@@ -11,10 +11,9 @@ from typing import Any
 import onnx
 
 from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedError
-from jitnet.graph.io.tensors import is_supported
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, given_inputs
 from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
-from jitnet.graph.ir.values import has_strings
+from jitnet.graph.ir.values import has_strings, is_supported
 from jitnet.graph.ops import registry
 from jitnet.graph.ops.contrib.fused import MICROSOFT
 from jitnet.graph.ops.host_op import HostOp
@@ -94,7 +93,7 @@ class Converters:
         function = converter and converter.function
         return function.run if isinstance(function, HostOp) else None
 
-    def parts(self, node: OnnxNode) -> list[OnnxNode]:
+    def desugar(self, node: OnnxNode) -> list[OnnxNode]:
         """The nodes that the executor runs for `node`."""
         if self.is_custom(node):
             return [node]
@@ -106,7 +105,7 @@ class Converters:
             return True
         return any(
             any(map(has_strings, graph.constants.values()))
-            or any(self.needs_host(part) for inner in graph.nodes for part in self.parts(inner))
+            or any(self.needs_host(part) for inner in graph.nodes for part in self.desugar(inner))
             for graph in node.subgraphs
         )
 
