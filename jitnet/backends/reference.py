@@ -25,7 +25,7 @@ from jitnet.compiler.interpreter import Interpreter
 from jitnet.compiler.ir.dtypes import INT64, Array, DType
 from jitnet.compiler.ir.expr import Assert, Source, loads, walk
 from jitnet.compiler.ir.kernel import Kernel, Store
-from jitnet.compiler.ir.primitives import OPERATIONS
+from jitnet.compiler.ir.primitives import PRIMITIVES
 from jitnet.compiler.ir.printer import describe
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError, DeviceError
@@ -136,4 +136,4 @@ def _write(store: Store, memory: Array, value: Array, mask: Array, offset: Array
         memory[offset[mask]] = value[mask]
     else:
         with np.errstate(all="ignore"):
-            OPERATIONS[store.combine].meaning.at(memory, offset[mask], value[mask])  # type: ignore[attr-defined]
+            PRIMITIVES[store.combine].impl.at(memory, offset[mask], value[mask])  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.cli import files
-from jitnet.compiler.ir.dtypes import Array, arithmetic_type, narrow_form
+from jitnet.compiler.ir.dtypes import Array, arithmetic_type, sub_byte_format
 from jitnet.errors import ArgumentError, InputError
 
 # What zipfile and numpy raise for a file that is damaged, encrypted or of another format.
@@ -76,5 +76,5 @@ def _storable(item: Array | dict[Any, float]) -> Array:
         return np.array(list(item.values()), np.float32)
     if item.dtype.hasobject:
         return item.astype(str)
-    is_foreign = item.dtype.name == "bfloat16" or narrow_form(item.dtype)
+    is_foreign = item.dtype.name == "bfloat16" or sub_byte_format(item.dtype)
     return item.astype(arithmetic_type(item.dtype)) if is_foreign else item

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.compiler.interpreter import tabulate
+from jitnet.compiler.interpreter import evaluate_into
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.compiler.ir.expr import Apply, Expr, Source, Symbol, Var, const, loads, walk
 from jitnet.compiler.ir.graph import Constant
@@ -56,7 +56,9 @@ def array_of(source: Source) -> Array:
     return source.array
 
 
-def derive(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = array_of) -> Array:
+def fold_constant(
+    axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = array_of
+) -> Array:
     """`body` over `axes` as a row-major array, shared for as long as any plan holds it.
 
     `read` must give the same object for the same constant each time.
@@ -69,7 +71,7 @@ def derive(axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = a
         shape = [ShapeEnv(())[build.extent(axis)] for axis in axes]
         array = aligned_empty(shape, body.dtype)
         for part, part_axes, part_body in _stretches(axes, body):
-            tabulate(part_axes, part_body, read, array[part])
+            evaluate_into(part_axes, part_body, read, array[part])
         _DERIVED[key] = array
         for source in names.buffers:
             drop_pages(read(source))

@@ -26,7 +26,7 @@ from jitnet.compiler.ir.expr import (
     loads,
     walk,
 )
-from jitnet.compiler.ir.primitives import OPERATIONS, calculate, identity
+from jitnet.compiler.ir.primitives import PRIMITIVES, calculate, identity
 from jitnet.compiler.symbolic import polynomials
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
@@ -151,7 +151,7 @@ class Interpreter:
         return self._combine(expr, expr.over, wide).astype(expr.dtype)
 
     def _combine(self, expr: Reduce, over: tuple[Var, ...], wide: DType) -> Array:
-        combine = OPERATIONS[expr.op].meaning
+        combine = PRIMITIVES[expr.op].impl
         total = np.asarray(identity(expr.op, expr.dtype), wide)
         with np.errstate(all="ignore"):
             if self._fits_at_once(expr, over):
@@ -167,7 +167,7 @@ class Interpreter:
 
     def _along_front(self, expr: Reduce, count: int, nothing: Array) -> Array:
         """The body of `expr`, combined along the first `count` axes of the grid."""
-        body, combine = self.value(expr.body), OPERATIONS[expr.op].meaning
+        body, combine = self.value(expr.body), PRIMITIVES[expr.op].impl
         rest = (1,) * (len(self.grid) - body.ndim) + body.shape
         body = np.broadcast_to(body, self.grid[:count] + rest[count:])
         return np.asarray(combine.reduce(body, tuple(range(count)), nothing.dtype, initial=nothing))  # type: ignore[attr-defined]
@@ -201,12 +201,12 @@ class Interpreter:
         states = self.values(fold.initial)
         for inner in self._steps(fold.counter):
             following = inner.given(dict(zip(fold.states, states, strict=True)))
-            pairs = zip(following.values(fold.following), states, strict=True)
+            pairs = zip(following.values(fold.yields), states, strict=True)
             states = [np.where(inner.active, new, old) for new, old in pairs]
         return states
 
 
-def tabulate(
+def evaluate_into(
     axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array], into: Array
 ) -> None:
     """Writes `body` at each value of the static `axes`, in slices that stay in the cache."""

@@ -15,7 +15,7 @@ from jitnet.compiler.ir.graph import Input, ancestors
 from jitnet.eager.autograd.tape import RECORDING, Edge, TapeNode
 from jitnet.eager.interop import exporting
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
-from jitnet.lang.complexes import paired
+from jitnet.lang.complexes import as_complex
 from jitnet.lang.functions import stop_gradient
 from jitnet.lang.tracing import ACTIVE, current, depend_on, trace_error
 from jitnet.lang.values import Value, as_constant, node_of
@@ -88,7 +88,7 @@ class TensorBase:
         """A tensor that takes over `array`; if `shared`, someone else may still write to it."""
         if array.dtype.kind == "c":
             parts = (cls._concrete._of_array(x.copy(), device) for x in (array.real, array.imag))
-            return paired(*parts)  # type: ignore[no-any-return]
+            return as_complex(*parts)  # type: ignore[no-any-return]
         as_dtype(array.dtype)
         return cls(backend_of(device).write(array), canonical_device(device), shared)
 

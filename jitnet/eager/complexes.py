@@ -10,7 +10,7 @@ from jitnet.eager.ops.convert import operation
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels import complexes, fourier
-from jitnet.lang.complexes import Paired, paired
+from jitnet.lang.complexes import PlanarComplex, as_complex
 from jitnet.lang.values import Value
 
 complex = operation(complexes.complex)
@@ -25,7 +25,7 @@ rfft = operation(fourier.rfft)
 irfft = operation(fourier.irfft)
 
 
-class ComplexTensor(Paired, Tensor):
+class ComplexTensor(PlanarComplex, Tensor):
     """A tensor of complex numbers. Calls, traces and the tape see only `real` and `imag`."""
 
     __slots__ = _guarded_fields = ("imag", "real")
@@ -43,7 +43,7 @@ class ComplexTensor(Paired, Tensor):
         raise AttributeError(f"a tensor has no attribute {name!r}")
 
     def _host(self) -> Array:
-        array: Array = paired(self.real._host(), self.imag._host())
+        array: Array = as_complex(self.real._host(), self.imag._host())
         return array
 
     def _may_be_variable(self) -> bool:
@@ -97,4 +97,4 @@ class ComplexTensor(Paired, Tensor):
         return repr(self.real) if self.real._bytes is None else self._listing()
 
 
-paired.register(TensorBase, ComplexTensor)
+as_complex.register(TensorBase, ComplexTensor)

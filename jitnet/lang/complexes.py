@@ -20,7 +20,7 @@ from jitnet.utils import pytree
 _MOST_FACTORS = 4  # a whole power up to this one is multiplied out
 
 
-class Paired(pytree.Composite):
+class PlanarComplex(pytree.CustomNode):
     """Something complex that is held as its two parts, which have one shape and one type."""
 
     __slots__ = ()
@@ -52,7 +52,7 @@ class Paired(pytree.Composite):
 
 
 @dataclass(frozen=True, eq=False)
-class Complex(Paired, Operators):
+class Complex(PlanarComplex, Operators):
     """A traced complex value or scalar. Operators work as on its parts, and `z[i]` reads both."""
 
     real: Any
@@ -61,7 +61,7 @@ class Complex(Paired, Operators):
     @classmethod
     def of(cls, x: Any) -> Complex:
         """`x`, which may be real."""
-        return cls(x.real, x.imag) if isinstance(x, Paired | complex) else cls(x, 0.0)
+        return cls(x.real, x.imag) if isinstance(x, PlanarComplex | complex) else cls(x, 0.0)
 
     def __getitem__(self, position: Any) -> Complex:
         return self.map(lambda part: part[position])
@@ -100,12 +100,12 @@ class Complex(Paired, Operators):
 
 
 @functools.singledispatch
-def paired(first: Any, second: Any) -> Any:
+def as_complex(first: Any, second: Any) -> Any:
     """The complex form of two parts: of values a `Complex`, and of arrays or tensors another."""
     return Complex(first, second)
 
 
-@paired.register(np.ndarray)
+@as_complex.register(np.ndarray)
 def _paired_arrays(first: Array, second: Array) -> Array:
     array = np.empty(first.shape, complex_type(first.dtype))
     array.real, array.imag = first, second
@@ -113,11 +113,11 @@ def _paired_arrays(first: Array, second: Array) -> Array:
 
 
 def _rejoined(parts: list[Any]) -> Any:
-    return paired(*parts)
+    return as_complex(*parts)
 
 
 def _is_real(x: Any) -> bool:
-    return not isinstance(x, Paired | complex)
+    return not isinstance(x, PlanarComplex | complex)
 
 
 def _is_zero(z: Complex) -> Any:

@@ -16,7 +16,7 @@ from jitnet.compiler.ir.dtypes import (
     is_float,
     is_half,
     limits,
-    narrow_form,
+    sub_byte_format,
 )
 from jitnet.compiler.ir.expr import TRUE, Carry, Expr, const
 from jitnet.compiler.ir.graph import (
@@ -85,12 +85,12 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
     dtype = base.dtype
     accumulates = is_half(dtype) and combine in ("add", "mul")
     # Of a narrow type, a backend could only combine the bytes.
-    if accumulates or (narrow_form(dtype) and combine != "set"):
+    if accumulates or (sub_byte_format(dtype) and combine != "set"):
         base = cast(base, arithmetic_type(dtype))
     position, element = position_in(base, update[0]), as_scalar(update[1])._stored(base.dtype)
     wanted = as_scalar(update[2])._stored(BOOL) if len(update) == 3 else TRUE
     holds = bounds_checks.unproven(position, node_of(base).shape, trace.guards)
-    parts = [build.require(holds, element, out_of_range(base)), *position]
+    parts = [build.asserted(holds, element, out_of_range(base)), *position]
     parts = [build.apply("where", wanted, part, const(0, part.dtype)) for part in parts]
     element = checked(parts, axes)[0]  # it carries the checks of the index too
     mask, *target = bounds_checks.gather_checks([build.all_of([wanted, holds]), *position])[0]

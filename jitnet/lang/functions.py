@@ -14,7 +14,7 @@ from jitnet.compiler.ir.dtypes import is_float
 from jitnet.lang.naming import named
 from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
 from jitnet.lang.tracing import trace_error
-from jitnet.lang.values import Operand, Value, lifted
+from jitnet.lang.values import Operand, Value, map_scalars
 
 
 class Unary(Protocol):
@@ -61,7 +61,7 @@ def _formula(name: str, formula: Callable[..., Any], parameters: str = "x", give
         if len(operands) != count:
             takes = f"{count} operand{'s' * (count > 1)}"
             raise trace_error(f"jl.{name} takes {takes}, not {len(operands)}")
-        return lifted(lambda *xs: formula(*map(as_scalar, xs)), *operands)
+        return map_scalars(lambda *xs: formula(*map(as_scalar, xs)), *operands)
 
     summary = f"{gives or f'`math.{name}`'}, for scalars or for each element of whole values."
     return named(function, name, summary, parameters)
@@ -76,7 +76,7 @@ def _rounding(op: str, gives: str = "") -> Any:
 
 
 def _conversion(name: str, change: Callable[[Any, DTypeLike], Scalar], summary: str) -> Any:
-    return named(lambda value, dtype: lifted(lambda x: change(x, dtype), value), name, summary)
+    return named(lambda value, dtype: map_scalars(lambda x: change(x, dtype), value), name, summary)
 
 
 cast: Conversion = _conversion("cast", convert, "`value` in the type `dtype`.")

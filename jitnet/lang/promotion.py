@@ -18,7 +18,7 @@ from jitnet.compiler.ir.dtypes import (
     is_half,
 )
 from jitnet.compiler.ir.expr import Apply, Expr
-from jitnet.compiler.ir.primitives import OPERATIONS, Rule
+from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.errors import DTypeError
@@ -60,7 +60,7 @@ def promote(types: Iterable[Type]) -> Type:
 
 def operand_type(op: str, common: Type) -> Type:
     """The type in which `op` runs on operands that meet in `common`."""
-    rule, dtype = OPERATIONS[op].rule, common.dtype
+    rule, dtype = PRIMITIVES[op].rule, common.dtype
     if rule is Rule.FLOAT and not is_float(dtype):
         return Type(FLOAT32, common.weak)
     if rule in (Rule.NUMBER, Rule.INTEGER) and dtype == BOOL:

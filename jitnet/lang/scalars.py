@@ -31,7 +31,7 @@ from jitnet.compiler.ir.dtypes import (
     limits,
 )
 from jitnet.compiler.ir.expr import Const, Expr, const
-from jitnet.compiler.ir.primitives import OPERATIONS, Rule
+from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
 from jitnet.compiler.symbolic import build, index
 from jitnet.errors import DTypeError, JitnetError, TraceError
 from jitnet.lang.operators import Operators
@@ -124,7 +124,7 @@ class Scalar(Traced):
         if not self._expr.is_size:
             raise trace_error(advice)
         guards = current().guards
-        return guards.decide(self._expr) if self.dtype == BOOL else guards.pin(self._expr)
+        return guards.decide(self._expr) if self.dtype == BOOL else guards.specialize(self._expr)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         advice = "numpy cannot take a traced value: index an array through jl.constant(array)"
@@ -371,7 +371,7 @@ def operate(op: str, *operands: Any) -> Scalar:
     common = promote(x._type for x in values)
     if not _may_wrap(op, common, scalars):
         return _applied(op, scalars, common)
-    result = Type(BOOL) if OPERATIONS[op].predicate else common
+    result = Type(BOOL) if PRIMITIVES[op].predicate else common
     condition = [x._unwrapped or x._expr for x in scalars[: op == "where"]]
     args = [*(build.cast(x, BOOL) for x in condition), *(x._in_index() for x in values)]
     if common.dtype == BOOL:
@@ -389,14 +389,14 @@ def operate(op: str, *operands: Any) -> Scalar:
 
 def _may_wrap(op: str, common: Type, scalars: list[Scalar]) -> bool:
     """Whether `op` could give another integer or condition, were all of its formula in int64."""
-    rule, follows = OPERATIONS[op].rule, any(x._unwrapped or x._is_widened for x in scalars)
+    rule, follows = PRIMITIVES[op].rule, any(x._unwrapped or x._is_widened for x in scalars)
     if common.dtype == BOOL:
         return follows and op in ("and", "or", "xor", "not", "where")
     if rule is Rule.FLOAT or op == "not" or common.dtype == UINT64 or not is_integer(common.dtype):
         return False
     if any(x._expr.dtype == UINT64 for x in scalars):
         return False
-    return follows or (common.dtype != INT64 and not OPERATIONS[op].predicate)
+    return follows or (common.dtype != INT64 and not PRIMITIVES[op].predicate)
 
 
 def _meets_index(op: str, common: Type, values: list[Scalar]) -> bool:
@@ -415,14 +415,14 @@ def _applied(op: str, scalars: list[Scalar], common: Type) -> Scalar:
         return _select(*scalars)
     if common == (BOOL, False):
         op = _ON_BOOLEANS.get(op, op)
-    if OPERATIONS[op].predicate:
+    if PRIMITIVES[op].predicate:
         return Scalar(_compared(op, scalars, common), Type(BOOL, common.weak))
     if op == "pow" and common == INDEX and _is_negative(scalars[1]._expr):
         common = Type(FLOAT32, weak=True)  # as in Python, 2 ** -1 is a half
     common = operand_type(op, common)
     args = [_fitted(x, common) for x in scalars]
     if op in ("floordiv", "mod") and common == INDEX and _is_positive_size(args[1]):
-        op = "quotient" if op == "floordiv" else "residue"
+        op = "index_div" if op == "floordiv" else "index_mod"
     return wrap(build.apply(op, *args), common)
 
 

@@ -77,17 +77,17 @@ class Value(Traced):
         holds = bounds_checks.unproven(indices, node.shape, self._trace.guards)
         element = build.load(node, indices, holds)
         if holds is not TRUE:
-            element = build.require(holds, element, out_of_range(self))
+            element = build.asserted(holds, element, out_of_range(self))
         return Scalar(element)
 
     def __setitem__(self, position: Any, value: Any) -> NoReturn:
         raise trace_error("values cannot be written to: return the element, or use jl.scatter")
 
     def _operate(self, op: str, *operands: Any) -> Self:
-        foreign = (pytree.Composite, str, NoneType) if op in ("eq", "ne") else pytree.Composite
+        foreign = (pytree.CustomNode, str, NoneType) if op in ("eq", "ne") else pytree.CustomNode
         if any(isinstance(x, foreign) for x in operands):
             return NotImplemented  # type: ignore[no-any-return]
-        return typing.cast(Self, lifted(lambda *scalars: operate(op, *scalars), *operands))
+        return typing.cast(Self, map_scalars(lambda *scalars: operate(op, *scalars), *operands))
 
     def _traced(self) -> Value:
         return self
@@ -227,7 +227,7 @@ def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] =
                 place = f"in {trace.origin}, " if trace.origin else ""
                 raise BoundsError(place + check.message)
     (first, *others), holds, message = bounds_checks.gather_checks(roots)
-    return [build.require(holds, first, message), *others]
+    return [build.asserted(holds, first, message), *others]
 
 
 def _runs(axis: Expr, trace: Trace) -> bool:
@@ -302,7 +302,7 @@ def _is_scalar(x: Any) -> bool:
     return isinstance(x, Scalar | numbers.Real | np.generic)
 
 
-def lifted(function: Callable[..., Scalar], *operands: Any) -> Any:
+def map_scalars(function: Callable[..., Scalar], *operands: Any) -> Any:
     """`function` of scalars, or of each element where an operand is a whole value."""
     whole = [as_value(x) for x in operands if not _is_scalar(x)]
     indexed = any(isinstance(x, Scalar) and not x._expr.is_size for x in operands)

@@ -33,11 +33,11 @@ def lifetimes(steps: Sequence[Step], joiners: Collection[Launch]) -> dict[Node, 
             else:
                 loop = step.loop
                 now, inner = visit(step.steps, now)
-                pairs.extend(zip(loop.carried, loop.following, strict=True))
+                pairs.extend(zip(loop.carried, loop.yields, strict=True))
                 outer = (node for node in inner if node.scope is not loop.body)
                 used = [node for node in outer if not isinstance(node, Temporary)]
-                used += [*loop.carried, *loop.following]
-                used += [node for node in (loop.count, loop.proceed) if isinstance(node, Node)]
+                used += [*loop.carried, *loop.yields]
+                used += [node for node in (loop.count, loop.condition) if isinstance(node, Node)]
             for node in used:
                 touch(node, start, now)
             touched.update(used)

@@ -86,7 +86,7 @@ class Plan:
     def _add_slots(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, HostLoop):
-                for item in (step.loop, *step.loop.carried, *step.loop.following):
+                for item in (step.loop, *step.loop.carried, *step.loop.yields):
                     self._slots[item] = ARENA + 1 + len(self._slots)
                 self._slots.setdefault(step.loop.body.counter, self._slots[step.loop])
                 self._add_slots(step.steps)
@@ -130,7 +130,7 @@ class Plan:
 
     def _operand(self, launch: Launch, operand: int | PackedConstant) -> Node | Storage:
         if isinstance(operand, PackedConstant):
-            table = constants.derive(
+            table = constants.fold_constant(
                 *operand, lambda b: constants.array_of(launch.operands[b.serial])
             )
             return self.backend.constant(table)
@@ -191,12 +191,12 @@ class Plan:
             if isinstance(step, Launch):
                 return call(step, self.routines[self._operands[step][0]])
             loop = step.loop
-            pairs = zip(loop.carried, loop.following, strict=True)
+            pairs = zip(loop.carried, loop.yields, strict=True)
             return LoopCommand(
                 address(loop.count) if isinstance(loop.count, Node) else loop.count,
                 self._slots[loop],
                 tuple((self._slots[state], self._slots[following]) for state, following in pairs),
-                None if loop.proceed is None else address(loop.proceed),
+                None if loop.condition is None else address(loop.condition),
                 tuple(map(bind, step.steps)),
             )
 

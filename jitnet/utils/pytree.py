@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-Structure: TypeAlias = (
-    tuple[Callable[..., Any], tuple[Hashable, ...] | None, tuple[Any, ...]] | None
-)
+TreeDef: TypeAlias = tuple[Callable[..., Any], tuple[Hashable, ...] | None, tuple[Any, ...]] | None
 """A container's type, its keys if it has any, and its items' structures; None for a leaf."""
 
 
-class Composite:
+class CustomNode:
     """One thing to its user that is several leaves to a tree, as a complex tensor is."""
 
     __slots__ = ()
@@ -21,18 +19,18 @@ class Composite:
         raise NotImplementedError
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any) -> tuple[list[Any], TreeDef]:
     """The leaves of `tree`, and a hashable description of the rest."""
     leaves: list[Any] = []
     return leaves, _describe(tree, leaves)
 
 
-def _describe(tree: Any, leaves: list[Any]) -> Structure:
+def _describe(tree: Any, leaves: list[Any]) -> TreeDef:
     if isinstance(tree, list | tuple):
         return type(tree), None, tuple([_describe(item, leaves) for item in tree])
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple([_describe(item, leaves) for item in tree.values()])
-    if isinstance(tree, Composite):
+    if isinstance(tree, CustomNode):
         join, parts = tree._leaves()
         leaves += parts
         return join, None, (None,) * len(parts)
@@ -40,12 +38,12 @@ def _describe(tree: Any, leaves: list[Any]) -> Structure:
     return None
 
 
-def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: TreeDef, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`."""
     return _assemble(structure, iter(leaves))
 
 
-def _assemble(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _assemble(structure: TreeDef, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, parts = structure

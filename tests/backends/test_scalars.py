@@ -6,14 +6,14 @@ from devices import COMPILED, on_each_device, runner
 
 import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import SHORT_NAMES, as_dtype, is_float, is_half, limits
-from jitnet.compiler.ir.primitives import OPERATIONS, Rule
+from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
 from jitnet.lang.scalars import operate
 
 BINARY = {"add", "sub", "mul", "div", "floordiv", "mod", "truncdiv", "fmod", "pow", "minimum"}
 BINARY |= {"maximum", "lt", "le", "eq", "ne", "and", "or", "xor", "shl", "shr", "copysign"}
 BINARY |= {"nextafter", "hypot", "atan2", "mul_no_nan", "straight_through"}
-ARITY = dict.fromkeys(OPERATIONS, 1) | dict.fromkeys(BINARY, 2) | {"fma": 3, "where": 3}
-ELSEWHERE = {"cast", "bitcast", "quotient", "residue", "nonnegative"}
+ARITY = dict.fromkeys(PRIMITIVES, 1) | dict.fromkeys(BINARY, 2) | {"fma": 3, "where": 3}
+ELSEWHERE = {"cast", "bitcast", "index_div", "index_mod", "nonnegative"}
 KINDS = {
     Rule.ANY: "biuf",
     Rule.NUMBER: "iuf",
@@ -39,7 +39,7 @@ def edge_values(dtype):
 
 def operations_on(dtype):
     kind = "f" if is_float(dtype) else dtype.kind
-    found = [op for op, row in OPERATIONS.items() if kind in KINDS[row.rule]]
+    found = [op for op, row in PRIMITIVES.items() if kind in KINDS[row.rule]]
     return [op for op in found if op not in ELSEWHERE]
 
 
@@ -88,7 +88,7 @@ def test_every_operation_on_edge_values(name):
     dtype = as_dtype(name)
 
     def ulps(op):
-        return (OPERATIONS[op].costly or op == "fma") * (1 if is_half(dtype) else ULPS)
+        return (PRIMITIVES[op].costly or op == "fma") * (1 if is_half(dtype) else ULPS)
 
     formulas = {op: lambda *xs, op=op: operate(op, *xs[: ARITY[op]]) for op in operations_on(dtype)}
     assert differences(formulas, dtype, all_pairs(dtype), ulps) == {}
@@ -99,7 +99,7 @@ def test_a_literal_may_stand_on_either_side(name):
     dtype = as_dtype(name)
     formulas, values = {}, edge_values(dtype)
     for op in sorted(BINARY.intersection(operations_on(dtype)) - {"minimum", "maximum"}):
-        if not OPERATIONS[op].costly:
+        if not PRIMITIVES[op].costly:
             formulas[f"{op}, left"] = lambda x, op=op: operate(op, values[-1].item(), x)
             formulas[f"{op}, right"] = lambda x, op=op: operate(op, x, values[0].item())
     assert differences(formulas, dtype, [values]) == {}

@@ -105,7 +105,7 @@ def placed_apart(plan, sizes, usual=plans.Plan.placement):
         return placement
     script, steering = plan._script(placement.rooms), set(plan._slots)
     for loop in (item for item in plan._slots if hasattr(item, "proceed")):
-        steering |= {loop.count, loop.proceed}
+        steering |= {loop.count, loop.condition}
     inner = (node for node in plan._inner if node not in steering)
     apart = {id(node): plan.backend.empty(sizes.shape(node.shape), node.dtype) for node in inner}
 

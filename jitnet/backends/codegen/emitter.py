@@ -138,12 +138,12 @@ class Emitter(Accesses):
             function.assign("state", self._shaped(self.value(first), 1, width))
             for first in fold.initial
         ]
-        self.hoist(fold.following)
+        self.hoist(fold.yields)
         with self.loop(fold.counter, function.fresh("k")):
             block = function.blocks[-1]
             block.bound.update(fold.states)
             block.values.update(zip(fold.states, names, strict=True))
             block.lanes.update(dict.fromkeys(fold.states, lanes) if lanes else {})
-            following = [self._shaped(self.value(expr), 1, width) for expr in fold.following]
+            following = [self._shaped(self.value(expr), 1, width) for expr in fold.yields]
             function.line(f"{', '.join(names)} = {', '.join(following)}")
         return function.blocks[-1].values.setdefault(fold, " ".join(names))

@@ -156,8 +156,8 @@ class Expressions:
             return f"{grouped(args[0])} {_INFIX[op]} {grouped(args[1])}"
         if op in _PREFIX:
             return f"{_PREFIX[op]}{grouped(args[0])}"
-        if op in ("quotient", "residue"):
-            op = self._divisions(*expr.args)[op == "residue"]
+        if op in ("index_div", "index_mod"):
+            op = self._divisions(*expr.args)[op == "index_mod"]
         elif "cast" in op:
             op = "as_" * (op == "bitcast") + short_name(expr.dtype)
         return f"{_RENAMED.get(op, op)}({', '.join(args)})"

@@ -93,7 +93,7 @@ def _divisible(kernel: Kernel) -> set[Var]:
 def division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, Var] | None:
     """One of `loops` that `roots` divide by a factor of its length, and two loops in its place."""
     for part in subexpressions(roots):
-        if not (isinstance(part, Apply) and part.op in ("quotient", "residue")) or part.reads:
+        if not (isinstance(part, Apply) and part.op in ("index_div", "index_mod")) or part.reads:
             continue
         value, divisor = part.args
         for var in variables(value):

@@ -23,7 +23,7 @@ def read(node: Node, position: Sequence[Expr]) -> Expr:
     return widened(build.load(node, tuple(position)))
 
 
-def only(condition: Expr, value: Expr) -> Expr:
+def masked(condition: Expr, value: Expr) -> Expr:
     """`value` where `condition` holds, and zero elsewhere."""
     return build.apply("where", condition, value, const(0, value.dtype))
 
@@ -33,7 +33,7 @@ def summed(terms: Iterable[Expr]) -> Expr:
     return functools.reduce(functools.partial(build.apply, "add"), terms)
 
 
-def renamed(loops: Sequence[Expr], *roots: Expr) -> tuple[list[Expr], list[Expr]]:
+def freshen(loops: Sequence[Expr], *roots: Expr) -> tuple[list[Expr], list[Expr]]:
     """New variables for `loops`, and `roots` in terms of them.
 
     A gradient sums over what was an axis, and keeps what was summed. Were the variables the same,

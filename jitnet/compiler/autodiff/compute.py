@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from jitnet.compiler.autodiff.builder import GraphBuilder, only, read, renamed
+from jitnet.compiler.autodiff.builder import GraphBuilder, freshen, masked, read
 from jitnet.compiler.autodiff.prod import other_factors
 from jitnet.compiler.autodiff.scalar import Formula, adjoints, scaled
 from jitnet.compiler.autodiff.transpose import transposed
@@ -44,9 +44,9 @@ def _terms(
             share = scaled(seed, Formula(other_factors(axes, total.over, total.body, make)))
         case _:  # terms that tie share equally
             ties = build.all_of([_is_term(total), build.apply("eq", total.body, result)])
-            over, [tie] = renamed(total.over, build.cast(ties, seed.dtype))
+            over, [tie] = freshen(total.over, build.cast(ties, seed.dtype))
             count = make.stored(axes, build.reduce("add", over, tie))
-            share = only(ties, make.stored(axes, build.apply("div", seed, count)))
+            share = masked(ties, make.stored(axes, build.apply("div", seed, count)))
     return [(total.body, share)]
 
 

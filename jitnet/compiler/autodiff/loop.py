@@ -40,7 +40,7 @@ class _Carry(NamedTuple):
     source: Node
     state: Node
     initial: Node
-    following: Node
+    yields: Node
 
 
 def loop_gradients(
@@ -51,17 +51,17 @@ def loop_gradients(
     differentiate: Differentiate,
 ) -> Iterator[tuple[Node, Node]]:
     """Each active node that `loop` reads, with a share of its gradient."""
-    if not isinstance(loop.count, Expr) or loop.proceed is not None:
+    if not isinstance(loop.count, Expr) or loop.condition is not None:
         raise GradientError(_ENDED_BY_DATA)
     floats = [n for n, state in enumerate(loop.carried) if is_float(state.dtype)]
     stacks = {result: g for result, g in gradients.items() if isinstance(result, ScanOutput)}
     final = {result.position: g for result, g in gradients.items() if isinstance(result, GetResult)}
-    roots = [*(loop.following[n] for n in floats), *(stack.of for stack in stacks)]
+    roots = [*(loop.yields[n] for n in floats), *(stack.element for stack in stacks)]
     redo = _Redo(loop, loop.count, roots, active, outer)
 
     states = [redo.carried(loop.carried[n]) for n in floats]
-    seeds = {redo.twin(loop.following[n]): state for n, state in zip(floats, states, strict=True)}
-    seeds |= {redo.twin(stack.of): redo.row(g, stack.of) for stack, g in stacks.items()}
+    seeds = {redo.twin(loop.yields[n]): state for n, state in zip(floats, states, strict=True)}
+    seeds |= {redo.twin(stack.element): redo.row(g, stack.element) for stack, g in stacks.items()}
     before = [redo.nodes[loop.carried[n]] for n in floats]
     found = differentiate(seeds, [*before, *redo.slices, *redo.outside], redo.make)
 
@@ -71,7 +71,7 @@ def loop_gradients(
             source=loop.initial[n],
             state=state,
             initial=final.get(n) or outer.zeros_like(state),
-            following=found.get(node) or redo.make.zeros_like(state),
+            yields=found.get(node) or redo.make.zeros_like(state),
         )
         for n, state, node in zip(floats, states, before, strict=True)
     ]
@@ -91,7 +91,7 @@ def _backward_loop(
 ) -> Loop:
     states = tuple(carry.state for carry in carries)
     initial = tuple(carry.initial for carry in carries)
-    following = tuple(carry.following for carry in carries)
+    following = tuple(carry.yields for carry in carries)
     parts = body, count, states, initial, following
     return Loop((), BOOL, *parts, None, origin=outer.origin, scope=outer.scope)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from jitnet.compiler.autodiff.builder import GraphBuilder, renamed
+from jitnet.compiler.autodiff.builder import GraphBuilder, freshen
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     FALSE,
@@ -87,9 +87,9 @@ def _lifted(root: Expr, domain: tuple[Expr, ...], make: GraphBuilder) -> Expr:
 
 
 def _as_scan(fold: Fold, axes: list[Var], make: GraphBuilder) -> Scan:
-    wider, within = _bounded(fold.counter, list(fold.following))
-    steps = substitute(fold.following, {fold.counter: wider})
-    [counter], (within, *steps) = renamed([wider], within, *steps)
+    wider, within = _bounded(fold.counter, list(fold.yields))
+    steps = substitute(fold.yields, {fold.counter: wider})
+    [counter], (within, *steps) = freshen([wider], within, *steps)
     following = tuple(
         _guarded(within, step, state) for step, state in zip(steps, fold.states, strict=True)
     )
@@ -132,7 +132,7 @@ def _bounded(var: Var, bodies: list[Expr]) -> tuple[Expr, Expr]:
             raise GradientError(_NO_BOUND)
     wider = index.variable(index.maximum(most, ZERO))
     within = index.at_least(var.extent, polynomials.add(wider, 1))
-    return wider, build.require(covered, within, _NO_BOUND)
+    return wider, build.asserted(covered, within, _NO_BOUND)
 
 
 def _lengths_along(var: Var, bodies: list[Expr]) -> list[Expr]:

@@ -82,7 +82,7 @@ def _differentiate(
         if node in leaves:
             found[node] = make.total(shares[node])
         elif isinstance(node, GetResult | ScanOutput):
-            results[node.whole][node] = make.total(shares[node])
+            results[node.producer][node] = make.total(shares[node])
         else:
             try:
                 for source, share in _shares(node, shares[node], results[node], active, make):

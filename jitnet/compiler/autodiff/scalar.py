@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.compiler.autodiff.builder import only, widened
+from jitnet.compiler.autodiff.builder import masked, widened
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT64, is_float
 from jitnet.compiler.ir.expr import Apply, Assert, Const, Expr, Load, const, loads, walk
-from jitnet.compiler.ir.primitives import OPERATIONS
+from jitnet.compiler.ir.primitives import PRIMITIVES
 from jitnet.compiler.symbolic import build
 
 
@@ -84,13 +84,13 @@ def _float_parts(expr: Expr) -> list[Expr]:
 def _shares(expr: Expr, seed: Expr, result: Expr, live: set[Expr]) -> Iterator[tuple[Expr, Expr]]:
     match expr:
         case Assert(holds, value, message):
-            yield value, build.require(holds, seed, message)
+            yield value, build.asserted(holds, seed, message)
         case Apply("cast", (value,)):
             yield value, build.cast(seed, widened(value).dtype)
         case Apply("mul_no_nan", (left, right)):
             shares = _masked_product_shares(Formula(seed), Formula(left), Formula(right))
             yield from (pair for pair in zip(expr.args, shares, strict=True) if pair[0] in live)
-        case Apply(op, args) if derivative := OPERATIONS[op].derivative:
+        case Apply(op, args) if derivative := PRIMITIVES[op].derivative:
             operands = [Formula(widened(x), x not in live and _is_number(x)) for x in args]
             slopes = derivative(Formula(widened(result)), *operands)
             for arg, slope in zip(args, slopes, strict=False):
@@ -117,7 +117,7 @@ def scaled(seed: Expr, slope: Formula | float) -> Expr:
     This is `mul_no_nan` and not a `where`, whose derivative by a zero seed would be zero.
     """
     if isinstance(slope, Formula) and slope.expr.dtype == BOOL:
-        return only(slope.expr, seed)
+        return masked(slope.expr, seed)
     factor = slope.expr if isinstance(slope, Formula) else const(slope, FLOAT64)
     if isinstance(factor, Const) and math.isfinite(factor.value):
         return (Formula(seed) * slope).expr

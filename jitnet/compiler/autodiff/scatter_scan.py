@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
-from jitnet.compiler.autodiff.builder import GraphBuilder, only, read, summed, widened
+from jitnet.compiler.autodiff.builder import GraphBuilder, masked, read, summed, widened
 from jitnet.compiler.autodiff.prod import other_factors_by_key
 from jitnet.compiler.autodiff.scalar import Formula, scaled
 from jitnet.compiler.ir.dtypes import is_float
@@ -58,13 +58,13 @@ def scatter_seeds(node: Scatter, gradient: Node, make: GraphBuilder) -> dict[Nod
         shares = [scaled(t.at(gradient), Formula(x)) for t, x in zip(terms, slopes, strict=True)]
     elif node.combine is None:
         last = merged("maximum", lambda term: term.turn)
-        shares = [only(build.apply("eq", t.at(last), t.turn), t.at(gradient)) for t in terms]
+        shares = [masked(build.apply("eq", t.at(last), t.turn), t.at(gradient)) for t in terms]
     else:
         ties = {term: build.apply("eq", term.value, term.at(node)) for term in terms}
         count = merged("add", lambda term: build.cast(ties[term], dtype))
-        shares = [only(ties[t], build.apply("div", t.at(gradient), t.at(count))) for t in terms]
+        shares = [masked(ties[t], build.apply("div", t.at(gradient), t.at(count))) for t in terms]
     return {
-        make.over(term.axes, term.value): make.over(term.axes, only(term.mask, share))
+        make.over(term.axes, term.value): make.over(term.axes, masked(term.mask, share))
         for term, share in zip(terms, shares, strict=True)
     }
 
@@ -108,7 +108,7 @@ def _steps(scan: Scan, make: GraphBuilder) -> tuple[list[Node], list[Node]]:
         before = build.load(part, _moved(scan, sub(along, 1)), later)
         previous.append(make.over(scan.axes, build.apply("where", later, before, first)))
         states[state] = build.load(previous[-1], scan.axes)
-    return previous, [make.over(scan.axes, body) for body in substitute(scan.following, states)]
+    return previous, [make.over(scan.axes, body) for body in substitute(scan.yields, states)]
 
 
 def _moved(scan: Scan, step: Expr) -> tuple[Expr, ...]:

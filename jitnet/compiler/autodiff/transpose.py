@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from jitnet.compiler.autodiff.builder import GraphBuilder, only, renamed, widened
+from jitnet.compiler.autodiff.builder import GraphBuilder, freshen, masked, widened
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Const, Expr, Load, Var, variables, walk
 from jitnet.compiler.ir.graph import Node, source_of
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
@@ -30,7 +30,7 @@ class _NotInvertible(Exception):
 def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: GraphBuilder) -> Node:
     """For each element of the load's source, the sum of `value` over the points that read it."""
     source = source_of(load)
-    domain, (value, mask, *position) = renamed(domain, value, load.mask, *load.index)
+    domain, (value, mask, *position) = freshen(domain, value, load.mask, *load.index)
     loops = [var for var in domain if isinstance(var, Var)]
     axes = tuple(map(index.variable, source.shape))
     implied = build.conjuncts(build.inside(position, source.shape))
@@ -43,7 +43,7 @@ def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: GraphBuild
             systems.insert(0, (flat, [index.offset(axes, steps)], [product(source.shape)]))
     for positions, targets, sizes in systems:
         with contextlib.suppress(_NotInvertible):
-            body = _Solver(loops, positions, only(extra, value)).solve(targets, sizes, make)
+            body = _Solver(loops, positions, masked(extra, value)).solve(targets, sizes, make)
             return make.over(axes, body, source.dtype)
     moving = tuple(var for var in loops if any(var in part.free for part in (mask, *position)))
     value = build.reduce("add", (var for var in loops if var not in moving), value)
@@ -54,7 +54,7 @@ def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: GraphBuild
 
 def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
     found = (part for part in walk(positions) if isinstance(part, Apply))
-    return [p for p in found if p.op in ("quotient", "residue") and not p.free.isdisjoint(loops)]
+    return [p for p in found if p.op in ("index_div", "index_mod") and not p.free.isdisjoint(loops)]
 
 
 class _Solver:

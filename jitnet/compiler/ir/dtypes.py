@@ -32,7 +32,7 @@ SHORT_NAMES = {
 """The types that backends know."""
 
 
-class Narrow(NamedTuple):
+class SubByteFormat(NamedTuple):
     """A type of at most eight bits that is only stored: one a byte, in the byte's low bits."""
 
     bits: int
@@ -45,27 +45,27 @@ class Narrow(NamedTuple):
     """The code of NaN, if there is one."""
 
 
-NARROW = {
-    "int2": Narrow(2, -2, 1),
-    "uint2": Narrow(2, 0, 3),
-    "int4": Narrow(4, -8, 7),
-    "uint4": Narrow(4, 0, 15),
-    "float4_e2m1fn": Narrow(4, -6.0, 6.0, mantissa=1, bias=1),
-    "float6_e2m3fn": Narrow(6, -7.5, 7.5, mantissa=3, bias=1),
-    "float6_e3m2fn": Narrow(6, -28.0, 28.0, mantissa=2, bias=3),
-    "float8_e4m3fn": Narrow(8, -448.0, 448.0, mantissa=3, bias=7, nan=0x7F),
-    "float8_e4m3fnuz": Narrow(8, -240.0, 240.0, mantissa=3, bias=8, nan=0x80),
-    "float8_e5m2": Narrow(8, -57344.0, 57344.0, mantissa=2, bias=15, nan=0x7E),
-    "float8_e5m2fnuz": Narrow(8, -57344.0, 57344.0, mantissa=2, bias=16, nan=0x80),
-    "float8_e8m0fnu": Narrow(8, 2.0**-127, 2.0**127, mantissa=0, bias=127, nan=0xFF),
+SUB_BYTE = {
+    "int2": SubByteFormat(2, -2, 1),
+    "uint2": SubByteFormat(2, 0, 3),
+    "int4": SubByteFormat(4, -8, 7),
+    "uint4": SubByteFormat(4, 0, 15),
+    "float4_e2m1fn": SubByteFormat(4, -6.0, 6.0, mantissa=1, bias=1),
+    "float6_e2m3fn": SubByteFormat(6, -7.5, 7.5, mantissa=3, bias=1),
+    "float6_e3m2fn": SubByteFormat(6, -28.0, 28.0, mantissa=2, bias=3),
+    "float8_e4m3fn": SubByteFormat(8, -448.0, 448.0, mantissa=3, bias=7, nan=0x7F),
+    "float8_e4m3fnuz": SubByteFormat(8, -240.0, 240.0, mantissa=3, bias=8, nan=0x80),
+    "float8_e5m2": SubByteFormat(8, -57344.0, 57344.0, mantissa=2, bias=15, nan=0x7E),
+    "float8_e5m2fnuz": SubByteFormat(8, -57344.0, 57344.0, mantissa=2, bias=16, nan=0x80),
+    "float8_e8m0fnu": SubByteFormat(8, 2.0**-127, 2.0**127, mantissa=0, bias=127, nan=0xFF),
 }
 """The types that the compiler turns into bytes, so that no backend meets them."""
 
 PART_TYPES: dict[DType, DType] = {np.dtype("complex64"): FLOAT32, np.dtype("complex128"): FLOAT64}
 """The complex types. A tensor of one is two real tensors, so `as_dtype` refuses them."""
 
-TYPE_NAMES = (*SHORT_NAMES, *NARROW)
-_FROM_ML_DTYPES = frozenset({"bfloat16", *NARROW})
+TYPE_NAMES = (*SHORT_NAMES, *SUB_BYTE)
+_FROM_ML_DTYPES = frozenset({"bfloat16", *SUB_BYTE})
 
 
 def as_dtype(spelling: DTypeLike) -> DType:
@@ -110,20 +110,20 @@ def short_name(dtype: DType) -> str:
 
 
 @functools.cache
-def narrow_form(dtype: DType) -> Narrow | None:
+def sub_byte_format(dtype: DType) -> SubByteFormat | None:
     """How `dtype` is encoded, if it is a narrow type."""
-    return NARROW.get(dtype.name)
+    return SUB_BYTE.get(dtype.name)
 
 
 def bit_width(dtype: DType) -> int:
     """The number of bits that hold a value of `dtype`."""
-    return form.bits if (form := narrow_form(dtype)) else 8 * dtype.itemsize
+    return form.bits if (form := sub_byte_format(dtype)) else 8 * dtype.itemsize
 
 
 @functools.cache
 def is_integer(dtype: DType) -> bool:
     """Whether `dtype` is a signed or unsigned integer."""
-    return dtype.kind in "iu" or (dtype.name in NARROW and NARROW[dtype.name].mantissa is None)
+    return dtype.kind in "iu" or (dtype.name in SUB_BYTE and SUB_BYTE[dtype.name].mantissa is None)
 
 
 @functools.cache
@@ -142,14 +142,14 @@ def arithmetic_type(dtype: DType) -> DType:
     """The type in which values of `dtype` are computed: itself, unless it is only stored."""
     if is_half(dtype):
         return FLOAT32
-    return dtype if not (form := narrow_form(dtype)) else INT8 if form.least < 0 else UINT8
+    return dtype if not (form := sub_byte_format(dtype)) else INT8 if form.least < 0 else UINT8
 
 
 @functools.cache
 def limits(dtype: DType) -> tuple[float, float]:
     """The least and the greatest value of `dtype`."""
     if is_integer(dtype):
-        if form := narrow_form(dtype):
+        if form := sub_byte_format(dtype):
             return form.least, form.greatest
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     return (0, 1) if dtype == BOOL else (-np.inf, np.inf)
@@ -169,7 +169,7 @@ def finfo(dtype: DTypeLike = "float32") -> FloatInfo:
     dtype = as_dtype(dtype)
     if not is_float(dtype):
         raise DTypeError(f"finfo takes a float type, not {dtype}")
-    if form := narrow_form(dtype):
+    if form := sub_byte_format(dtype):
         return FloatInfo(form.bits, 2.0 ** -(form.mantissa or 0), form.greatest)
     if dtype.name == "bfloat16":
         return FloatInfo(16, 2.0**-7, (2 - 2.0**-7) * 2.0**127)

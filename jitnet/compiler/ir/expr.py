@@ -131,6 +131,9 @@ class Poly(Expr):
         self._derive(INT64, atoms, 3, shape)
 
 
+_SORTS_AS = {"index_div": "q", "index_mod": "r"}  # divisions come after clamps and conditions
+
+
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
     """A row of `scalars.OPERATIONS`, applied."""
@@ -140,7 +143,7 @@ class Apply(Expr):
     dtype: DType
 
     def __post_init__(self) -> None:
-        self._derive(self.dtype, self.args, 4, self.op, self.dtype.char)
+        self._derive(self.dtype, self.args, 4, _SORTS_AS.get(self.op, self.op), self.dtype.char)
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,15 +189,15 @@ class Carry(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Fold(Expr):
-    """`states` start at `initial` and become `following` for each `counter`."""
+    """`states` start at `initial` and become `yields` for each `counter`."""
 
     counter: Var
     states: tuple[Carry, ...]
     initial: tuple[Expr, ...]
-    following: tuple[Expr, ...]
+    yields: tuple[Expr, ...]
 
     def __post_init__(self) -> None:
-        self._derive(BOOL, (self.counter, *self.initial, *self.following), 8, reads=True)
+        self._derive(BOOL, (self.counter, *self.initial, *self.yields), 8, reads=True)
         vars(self)["free"] = self.free.difference(self.states, [self.counter])
 
 

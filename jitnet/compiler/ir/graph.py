@@ -141,16 +141,16 @@ class Sort(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Node):
-    """States that start at `initial` and become `following` along one axis. Read by `GetResult`."""
+    """States that start at `initial` and become `yields` along one axis. Read by `GetResult`."""
 
     axes: tuple[Expr, ...]
     axis: int
     states: tuple[Carry, ...]
     initial: tuple[Expr, ...]
-    following: tuple[Expr, ...]
+    yields: tuple[Expr, ...]
 
     def _sources(self) -> Iterable[Node]:
-        return _read_by(*self.initial, *self.following)
+        return _read_by(*self.initial, *self.yields)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -172,35 +172,35 @@ class Loop(Node):
     """A size, or a node that holds one int64."""
     carried: tuple[Node, ...]
     initial: tuple[Node, ...]
-    following: tuple[Node, ...]
-    proceed: Node | None
+    yields: tuple[Node, ...]
+    condition: Node | None
     """One int64; a round that leaves it zero is the last."""
 
     def _sources(self) -> Iterable[Node]:
-        controls = [node for node in (self.count, self.proceed) if isinstance(node, Node)]
-        return *controls, *self.carried, *self.initial, *self.following
+        controls = [node for node in (self.count, self.condition) if isinstance(node, Node)]
+        return *controls, *self.carried, *self.initial, *self.yields
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GetResult(Node):
     """One result of a scan, a loop, or an op with a gradient of its own."""
 
-    whole: Node
+    producer: Node
     position: int
 
     def _sources(self) -> Iterable[Node]:
-        return (self.whole,)
+        return (self.producer,)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ScanOutput(Node):
     """The value that a node of a loop's body had in each round, along a new first axis."""
 
-    whole: Loop
-    of: Node
+    producer: Loop
+    element: Node
 
     def _sources(self) -> Iterable[Node]:
-        return self.whole, self.of
+        return self.producer, self.element
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -38,11 +38,11 @@ class Rule(Enum):
 
 
 @dataclass(frozen=True)
-class Operation:
+class Primitive:
     """A row of the table."""
 
     rule: Rule
-    meaning: Callable[..., Any]
+    impl: Callable[..., Any]
     derivative: Callable[..., tuple[Any, ...]] | None = None
     """From the result and the operands, as `gradients.formulas.Formula`s, to a slope for each
     operand: a formula, a number, a condition under which it is one, or None. No rule means zero."""
@@ -100,8 +100,8 @@ def _from_math(function: Callable[[float], float], pole: Callable[[float], float
     return lambda x: np.asarray(each(x), np.float64).astype(x.dtype)
 
 
-def _costly(meaning: Callable[..., Any], derivative: Callable[..., Any]) -> Operation:
-    return Operation(Rule.FLOAT, meaning, derivative, costly=True)
+def _costly(meaning: Callable[..., Any], derivative: Callable[..., Any]) -> Primitive:
+    return Primitive(Rule.FLOAT, meaning, derivative, costly=True)
 
 
 def _chosen(y: Any, a: Any, b: Any) -> tuple[Any, ...]:
@@ -149,39 +149,39 @@ def _digamma(x: Any) -> Any:
 _GAUSSIAN = 2 / math.sqrt(math.pi)
 _GAMMA = _from_math(math.gamma, _gamma_at_pole)
 
-OPERATIONS: dict[str, Operation] = {
-    "add": Operation(Rule.NUMBER, np.add, lambda y, a, b: (1, 1)),
-    "sub": Operation(Rule.NUMBER, np.subtract, lambda y, a, b: (1, -1)),
-    "mul": Operation(Rule.NUMBER, np.multiply, lambda y, a, b: (b, a)),
-    "div": Operation(Rule.FLOAT, np.divide, lambda y, a, b: (1 / b, -y * (1 / b))),
-    "fma": Operation(Rule.FLOAT, _fused, lambda y, a, b, c: (b, a, 1)),
-    "floordiv": Operation(Rule.NUMBER, np.floor_divide),
-    "mod": Operation(Rule.NUMBER, np.remainder, lambda y, a, b: (1, -a.floordiv(b))),
-    "truncdiv": Operation(Rule.INTEGER, _truncated_quotient),
-    "fmod": Operation(Rule.NUMBER, np.fmod, lambda y, a, b: (1, -(a / b).trunc())),
-    "pow": Operation(Rule.NUMBER, _power, _power_slopes, costly=True),
-    "neg": Operation(Rule.NUMBER, np.negative, lambda y, x: (-1,)),
-    "abs": Operation(Rule.ANY, np.abs, lambda y, x: (_sign(x),)),
-    "minimum": Operation(Rule.ANY, np.minimum, _chosen),
-    "maximum": Operation(Rule.ANY, np.maximum, _chosen),
-    "lt": Operation(Rule.ANY, np.less, predicate=True),
-    "le": Operation(Rule.ANY, np.less_equal, predicate=True),
-    "eq": Operation(Rule.ANY, np.equal, predicate=True),
-    "ne": Operation(Rule.ANY, np.not_equal, predicate=True),
-    "and": Operation(Rule.BITS, np.bitwise_and),
-    "or": Operation(Rule.BITS, np.bitwise_or),
-    "xor": Operation(Rule.BITS, np.bitwise_xor),
-    "not": Operation(Rule.BITS, np.invert),
-    "shl": Operation(Rule.INTEGER, np.left_shift),
-    "shr": Operation(Rule.INTEGER, np.right_shift),
-    "where": Operation(Rule.ANY, np.where, lambda y, c, a, b: (None, c, ~c)),
-    "floor": Operation(Rule.FLOAT, np.floor),
-    "ceil": Operation(Rule.FLOAT, np.ceil),
-    "trunc": Operation(Rule.FLOAT, np.trunc),
-    "round": Operation(Rule.FLOAT, np.rint),
-    "sqrt": Operation(Rule.FLOAT, np.sqrt, lambda y, x: (0.5 / y,)),
-    "copysign": Operation(Rule.FLOAT, np.copysign, lambda y, a, b: (_sign(a) * _sign(y),)),
-    "nextafter": Operation(Rule.FLOAT, np.nextafter, lambda y, a, b: (1,)),
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive(Rule.NUMBER, np.add, lambda y, a, b: (1, 1)),
+    "sub": Primitive(Rule.NUMBER, np.subtract, lambda y, a, b: (1, -1)),
+    "mul": Primitive(Rule.NUMBER, np.multiply, lambda y, a, b: (b, a)),
+    "div": Primitive(Rule.FLOAT, np.divide, lambda y, a, b: (1 / b, -y * (1 / b))),
+    "fma": Primitive(Rule.FLOAT, _fused, lambda y, a, b, c: (b, a, 1)),
+    "floordiv": Primitive(Rule.NUMBER, np.floor_divide),
+    "mod": Primitive(Rule.NUMBER, np.remainder, lambda y, a, b: (1, -a.floordiv(b))),
+    "truncdiv": Primitive(Rule.INTEGER, _truncated_quotient),
+    "fmod": Primitive(Rule.NUMBER, np.fmod, lambda y, a, b: (1, -(a / b).trunc())),
+    "pow": Primitive(Rule.NUMBER, _power, _power_slopes, costly=True),
+    "neg": Primitive(Rule.NUMBER, np.negative, lambda y, x: (-1,)),
+    "abs": Primitive(Rule.ANY, np.abs, lambda y, x: (_sign(x),)),
+    "minimum": Primitive(Rule.ANY, np.minimum, _chosen),
+    "maximum": Primitive(Rule.ANY, np.maximum, _chosen),
+    "lt": Primitive(Rule.ANY, np.less, predicate=True),
+    "le": Primitive(Rule.ANY, np.less_equal, predicate=True),
+    "eq": Primitive(Rule.ANY, np.equal, predicate=True),
+    "ne": Primitive(Rule.ANY, np.not_equal, predicate=True),
+    "and": Primitive(Rule.BITS, np.bitwise_and),
+    "or": Primitive(Rule.BITS, np.bitwise_or),
+    "xor": Primitive(Rule.BITS, np.bitwise_xor),
+    "not": Primitive(Rule.BITS, np.invert),
+    "shl": Primitive(Rule.INTEGER, np.left_shift),
+    "shr": Primitive(Rule.INTEGER, np.right_shift),
+    "where": Primitive(Rule.ANY, np.where, lambda y, c, a, b: (None, c, ~c)),
+    "floor": Primitive(Rule.FLOAT, np.floor),
+    "ceil": Primitive(Rule.FLOAT, np.ceil),
+    "trunc": Primitive(Rule.FLOAT, np.trunc),
+    "round": Primitive(Rule.FLOAT, np.rint),
+    "sqrt": Primitive(Rule.FLOAT, np.sqrt, lambda y, x: (0.5 / y,)),
+    "copysign": Primitive(Rule.FLOAT, np.copysign, lambda y, a, b: (_sign(a) * _sign(y),)),
+    "nextafter": Primitive(Rule.FLOAT, np.nextafter, lambda y, a, b: (1,)),
     "exp": _costly(np.exp, lambda y, x: (y,)),
     "exp2": _costly(np.exp2, lambda y, x: (y * math.log(2),)),
     "expm1": _costly(np.expm1, lambda y, x: (x.exp(),)),
@@ -209,18 +209,18 @@ OPERATIONS: dict[str, Operation] = {
     "lgamma": _costly(_from_math(math.lgamma, lambda _: math.inf), lambda y, x: (_digamma(x),)),
     "gamma": _costly(_GAMMA, lambda y, x: (y * _digamma(x),)),
     # These exist for their derivatives. Simplification expands them, by `build.EXPANSIONS`.
-    "stop_gradient": Operation(Rule.ANY, np.asarray),
-    "straight_through": Operation(Rule.ANY, lambda a, b: a, lambda y, a, b: (None, 1)),
+    "stop_gradient": Primitive(Rule.ANY, np.asarray),
+    "straight_through": Primitive(Rule.ANY, lambda a, b: a, lambda y, a, b: (None, 1)),
     "sigmoid": _costly(lambda x: 1 / (1 + np.exp(-x)), _sigmoid_slope),
     # Its VJP must see the cotangent, and so is in `gradients.formulas`.
-    "mul_no_nan": Operation(Rule.FLOAT, lambda a, b: np.where(a != 0, a * b, 0)),
+    "mul_no_nan": Primitive(Rule.FLOAT, lambda a, b: np.where(a != 0, a * b, 0)),
     # These two take their result type from the expression.
-    "cast": Operation(Rule.ANY, convert),
-    "bitcast": Operation(Rule.ANY, lambda value, dtype: value.view(dtype)),
+    "cast": Primitive(Rule.ANY, convert),
+    "bitcast": Primitive(Rule.ANY, lambda value, dtype: value.view(dtype)),
     # These three belong to the index algebra, whose divisors are positive.
-    "quotient": Operation(Rule.INTEGER, np.floor_divide),
-    "residue": Operation(Rule.INTEGER, np.remainder),
-    "nonnegative": Operation(Rule.INTEGER, lambda value: value >= 0, predicate=True),
+    "index_div": Primitive(Rule.INTEGER, np.floor_divide),
+    "index_mod": Primitive(Rule.INTEGER, np.remainder),
+    "nonnegative": Primitive(Rule.INTEGER, lambda value: value >= 0, predicate=True),
 }
 
 
@@ -228,7 +228,7 @@ def calculate(op: str, operands: list[Array], dtype: DType) -> Array:
     """The result of `op` in numpy."""
     extra = (dtype,) if op in ("cast", "bitcast") else ()
     with np.errstate(all="ignore"):
-        return np.asarray(OPERATIONS[op].meaning(*operands, *extra), dtype)
+        return np.asarray(PRIMITIVES[op].impl(*operands, *extra), dtype)
 
 
 def identity(op: str, dtype: DType) -> float:

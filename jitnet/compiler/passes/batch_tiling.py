@@ -115,5 +115,5 @@ def _repeated(run: Sequence[Launch], inner: Sequence[Node]) -> HostLoop:
         axes = tuple(axis for axis in kernel.axes if axis is not item)
         return replace(launch, kernel=replace(kernel, axes=axes, stores=tuple(stores)))
 
-    loop = Loop((), count.dtype, body, count, carried=(), initial=(), following=(), proceed=None)
+    loop = Loop((), count.dtype, body, count, carried=(), initial=(), yields=(), condition=None)
     return HostLoop(loop, tuple(map(for_one, run)))

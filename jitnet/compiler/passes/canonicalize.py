@@ -44,7 +44,7 @@ from jitnet.compiler.ir.graph import (
     source_of,
     static_shape,
 )
-from jitnet.compiler.ir.primitives import OPERATIONS
+from jitnet.compiler.ir.primitives import PRIMITIVES
 from jitnet.compiler.passes.reindexing import Reindexed, in_groups, without_repeats
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import product
@@ -86,7 +86,7 @@ def copy(node: Node, scope: Scope | None = None) -> Compute:
 def _can_own(node: Node) -> bool:
     """Whether `node` is written once, into memory that can be handed to the caller."""
     if isinstance(node, GetResult):
-        return not isinstance(node.whole, Loop)
+        return not isinstance(node.producer, Loop)
     return isinstance(node, Compute | Scatter | Sort | ScanOutput)
 
 
@@ -116,7 +116,7 @@ def is_view(node: Compute) -> bool:
 
 def is_costly(expr: Expr) -> bool:
     """Whether `expr` itself, apart from its arguments, is too dear to compute twice."""
-    return isinstance(expr, Apply) and OPERATIONS[expr.op].costly and not expr.is_size
+    return isinstance(expr, Apply) and PRIMITIVES[expr.op].costly and not expr.is_size
 
 
 class _Graph:
@@ -134,7 +134,7 @@ class _Graph:
         match old:
             case CustomVJP():
                 return
-            case GetResult(whole=CustomVJP(outputs=outputs), position=position):
+            case GetResult(producer=CustomVJP(outputs=outputs), position=position):
                 self.nodes[old] = self.nodes[outputs[position]]
                 return
         node = clone_node(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
@@ -143,7 +143,7 @@ class _Graph:
         elif isinstance(node, Constant):
             self._note_if_idle(node)
         elif isinstance(node, GetResult):  # backward names a scan's results a second time
-            node = self._parts.setdefault((node.whole, node.position), node)
+            node = self._parts.setdefault((node.producer, node.position), node)
         self.nodes[old] = _with_own_buffers(node) if isinstance(node, Loop) else node
 
     def _scope(self, scope: Scope) -> Scope:
@@ -200,7 +200,7 @@ class _Graph:
         if is_view(node):
             self._views[node] = node
         elif _is_worth_folding(node):
-            folded = Constant(node.shape, node.dtype, constants.derive(node.axes, node.body))
+            folded = Constant(node.shape, node.dtype, constants.fold_constant(node.axes, node.body))
             self._note_if_idle(folded)
             return folded
         elif ZERO not in node.shape and (lean := without_repeats(node)):
@@ -232,8 +232,8 @@ def _with_own_buffers(loop: Loop) -> Loop:
     return replace(
         loop,
         count=own(loop.count, loop.scope) if isinstance(loop.count, Node) else loop.count,
-        following=tuple(own(node, loop.body) for node in loop.following),
-        proceed=loop.proceed and own(loop.proceed, loop.body),
+        yields=tuple(own(node, loop.body) for node in loop.yields),
+        condition=loop.condition and own(loop.condition, loop.body),
     )
 
 

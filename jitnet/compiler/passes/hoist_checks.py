@@ -55,7 +55,7 @@ def _alone(check: Assert, launch: Launch) -> Launch:
         (*launch.operands, Temporary(shape, BOOL)),
         index.offset(axes, index.strides(shape)),
     )
-    value = build.require(check.holds, TRUE, check.message)
+    value = build.asserted(check.holds, TRUE, check.message)
     store = Store(Buffer(len(launch.operands), BOOL), (place,), value)
     kernel = (names := Renaming()).kernel(Kernel(axes, (store,)))
     operands = tuple(nodes[buffer.serial] for buffer in names.buffers)

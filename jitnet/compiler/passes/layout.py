@@ -50,8 +50,8 @@ def lay_out(
 
 def storage(node: Node) -> Node:
     """The node whose memory holds `node`: a loop's final state lies where it was carried."""
-    if isinstance(node, GetResult) and isinstance(node.whole, Loop):
-        return node.whole.carried[node.position]
+    if isinstance(node, GetResult) and isinstance(node.producer, Loop):
+        return node.producer.carried[node.position]
     return node
 
 
@@ -68,7 +68,7 @@ class _Layouts:
     def steps(self, steps: Sequence[Step]) -> Iterator[Step]:
         for step in steps:
             if isinstance(step, HostLoop):
-                self._fix([*step.loop.carried, *step.loop.following])
+                self._fix([*step.loop.carried, *step.loop.yields])
             elif chain := _gradient_chain(step.kernel):
                 self._features_last(chain)
         for step, following in itertools.zip_longest(steps, steps[1:]):
@@ -305,9 +305,7 @@ def _conditional(launch: Launch) -> Step:
     if launch.condition is None:
         return launch
     body = Scope(index.variable(const(1)), exact=False, parent=None)
-    loop = Loop(
-        (), BOOL, body, launch.condition, carried=(), initial=(), following=(), proceed=None
-    )
+    loop = Loop((), BOOL, body, launch.condition, carried=(), initial=(), yields=(), condition=None)
     return HostLoop(loop, (launch,))
 
 
@@ -344,6 +342,6 @@ def _turned(
         return source, position
     order = sorted(range(len(position)), key=moving.__contains__)
     axes = tuple(map(index.variable, source.shape))
-    array = constants.derive([axes[axis] for axis in order], Load(source, axes, TRUE))
+    array = constants.fold_constant([axes[axis] for axis in order], Load(source, axes, TRUE))
     shape = tuple(source.shape[axis] for axis in order)
     return Constant(shape, source.dtype, array), [position[axis] for axis in order]

@@ -17,9 +17,9 @@ from jitnet.compiler.ir.dtypes import (
     INT32,
     UINT8,
     DType,
-    Narrow,
+    SubByteFormat,
     arithmetic_type,
-    narrow_form,
+    sub_byte_format,
 )
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, Source, const, walk
 from jitnet.compiler.ir.kernel import Buffer, Kernel
@@ -34,7 +34,7 @@ _HALF = 1 << _FRACTION - 1
 
 def legalize_dtypes(kernel: Kernel) -> Kernel:
     """`kernel`, with uint8 for each narrow type in its buffers and expressions."""
-    if not any(narrow_form(expr.dtype) for expr in walk(kernel.roots)):
+    if not any(sub_byte_format(expr.dtype) for expr in walk(kernel.roots)):
         return kernel
     kernel = kernel.with_roots(rewrite(kernel.roots, _lowered))
     stores = (replace(store, target=_carrier(store.target)) for store in kernel.stores)
@@ -42,7 +42,7 @@ def legalize_dtypes(kernel: Kernel) -> Kernel:
 
 
 def _held_as(dtype: DType) -> DType:
-    return UINT8 if narrow_form(dtype) else dtype
+    return UINT8 if sub_byte_format(dtype) else dtype
 
 
 def _carrier(buffer: Source) -> Buffer:
@@ -50,7 +50,7 @@ def _carrier(buffer: Source) -> Buffer:
 
 
 def _lowered(old: Expr, args: list[Expr]) -> Expr:
-    if not any(narrow_form(expr.dtype) for expr in (old, *old.args)):
+    if not any(sub_byte_format(expr.dtype) for expr in (old, *old.args)):
         return rebuild(old, args)
     match old:
         case Const():
@@ -67,7 +67,7 @@ def _lowered(old: Expr, args: list[Expr]) -> Expr:
 
 def _decoded(byte: Expr, dtype: DType) -> Expr:
     """The number that `byte` stands for, if `dtype` is narrow."""
-    if (form := narrow_form(dtype)) is None:
+    if (form := sub_byte_format(dtype)) is None:
         return byte
     code = build.cast(byte, INT32)
     if form.mantissa is None:
@@ -79,7 +79,7 @@ def _decoded(byte: Expr, dtype: DType) -> Expr:
     return _decoded_float(code, form, form.mantissa)
 
 
-def _decoded_float(code: Expr, form: Narrow, mantissa: int) -> Expr:
+def _decoded_float(code: Expr, form: SubByteFormat, mantissa: int) -> Expr:
     sign = 1 << form.bits - 1
     magnitude = _of("and", code, sign - 1)
     rebased = _of("add", magnitude, _BIAS - form.bias << mantissa)
@@ -98,7 +98,7 @@ def _decoded_float(code: Expr, form: Narrow, mantissa: int) -> Expr:
 
 def _encoded(value: Expr, dtype: DType) -> Expr:
     """`value` as the type `dtype`, or as its byte if that is narrow."""
-    if (form := narrow_form(dtype)) is None:
+    if (form := sub_byte_format(dtype)) is None:
         return build.cast(value, dtype)
     if form.mantissa is None:
         code = _of("and", build.cast(value, INT32), 2**form.bits - 1)
@@ -116,7 +116,7 @@ def _power_code(x: Expr) -> Expr:
     return _of("where", _of("lt", 0, x), code, 0xFF)
 
 
-def _float_code(x: Expr, form: Narrow, mantissa: int) -> Expr:
+def _float_code(x: Expr, form: SubByteFormat, mantissa: int) -> Expr:
     sign, dropped, size = 1 << form.bits - 1, _FRACTION - mantissa, _of("abs", x)
     odd = _of("and", _of("shr", _bits(size), dropped), 1)
     rounded = _of("shr", _of("add", _of("add", _bits(size), odd), (1 << dropped - 1) - 1), dropped)
@@ -131,7 +131,7 @@ def _float_code(x: Expr, form: Narrow, mantissa: int) -> Expr:
     return _of("where", _of("lt", _bits(x), 0), signed, code)
 
 
-def _overflow(form: Narrow, mantissa: int) -> int:
+def _overflow(form: SubByteFormat, mantissa: int) -> int:
     """The code for what is too large: the one after the greatest value's, if there is one."""
     fraction, exponent = math.frexp(form.greatest)
     greatest = (exponent + form.bias - 2 << mantissa) + int(fraction * 2 ** (mantissa + 1))

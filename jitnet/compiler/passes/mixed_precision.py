@@ -75,7 +75,7 @@ def _precision(launch: Launch) -> Precision:
 def _carried(steps: Sequence[Step]) -> Iterator[Node]:
     for step in steps:
         if isinstance(step, HostLoop):
-            yield from step.loop.following
+            yield from step.loop.yields
             yield from _carried(step.steps)
 
 

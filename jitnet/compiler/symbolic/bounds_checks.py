@@ -131,7 +131,7 @@ def _faults(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Expr]
             assert isinstance(fold, Fold)
             during = _either([seen, *_joined(inner[len(states) + 1 :])])
             watched = Fold(
-                fold.counter, (*states, seen), (*fold.initial, FALSE), (*fold.following, during)
+                fold.counter, (*states, seen), (*fold.initial, FALSE), (*fold.yields, during)
             )
             return _joined([*inner[: len(states) + 1], [FoldResult(watched, len(states))]])
     return _joined(inner)

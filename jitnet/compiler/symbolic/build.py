@@ -32,7 +32,7 @@ from jitnet.compiler.ir.expr import (
     const,
 )
 from jitnet.compiler.ir.graph import Constant, Node
-from jitnet.compiler.ir.primitives import OPERATIONS, calculate, identity
+from jitnet.compiler.ir.primitives import PRIMITIVES, calculate, identity
 from jitnet.compiler.symbolic import index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 
@@ -42,7 +42,7 @@ _MOST_TERMS = 32
 def apply(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
     """`op` of `args`. Only the two casts need `dtype`."""
     if dtype is None:
-        dtype = BOOL if OPERATIONS[op].predicate else args[-1].dtype
+        dtype = BOOL if PRIMITIVES[op].predicate else args[-1].dtype
     if op in EXPANSIONS and not any(arg.reads for arg in args):  # no gradient can pass
         return EXPANSIONS[op](*args)
     if all(isinstance(arg, Const) for arg in args):
@@ -87,8 +87,8 @@ def _is_bounded(atom: Expr) -> bool:
 
 def _index_operation(op: str, args: tuple[Expr, ...]) -> Expr | None:
     match op, args:
-        case "quotient" | "residue", (value, divisor):
-            return (index.floordiv if op == "quotient" else index.mod)(value, divisor)
+        case "index_div" | "index_mod", (value, divisor):
+            return (index.floordiv if op == "index_div" else index.mod)(value, divisor)
         case "nonnegative", (value,):
             return index.at_least(value, 0)
         case _ if not all(map(_is_index, args)):
@@ -100,7 +100,7 @@ def _index_operation(op: str, args: tuple[Expr, ...]) -> Expr | None:
         case "floordiv" | "mod" | "truncdiv" | "fmod", (value, divisor):
             floors = op in ("floordiv", "mod") or intervals.nonnegative(value)
             if floors and divisor.is_size and intervals.nonnegative(sub(divisor, 1)):
-                return apply("quotient" if op.endswith("div") else "residue", value, divisor)
+                return apply("index_div" if op.endswith("div") else "index_mod", value, divisor)
         case _, (left, right) if op in _INDEX_PAIRS:
             return _INDEX_PAIRS[op](left, right)
     return None
@@ -263,7 +263,7 @@ def reduce(op: str, over: Iterable[Expr], body: Expr) -> Expr:
     return Reduce(op, kept, body) if kept else body
 
 
-def require(holds: Expr, value: Expr, message: str) -> Expr:
+def asserted(holds: Expr, value: Expr, message: str) -> Expr:
     """`value`, with an IndexError where `holds` does not."""
     return value if holds is TRUE else Assert(holds, value, message)
 

@@ -65,7 +65,7 @@ def _divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 
 
 def _plain_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    return Apply("quotient", (value, divisor), INT64), Apply("residue", (value, divisor), INT64)
+    return Apply("index_div", (value, divisor), INT64), Apply("index_mod", (value, divisor), INT64)
 
 
 def _nested_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
@@ -73,9 +73,9 @@ def _nested_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     high_part, low_part = _plain_divmod(value, divisor)
     offset = terms(value).get((), 0)
     match sub(value, offset):
-        case Apply("quotient", (inner, first)):
+        case Apply("index_div", (inner, first)):
             high_part = floordiv(add(inner, mul(first, offset)), mul(first, divisor))
-        case Apply("residue", (inner, period)) if not offset:
+        case Apply("index_mod", (inner, period)) if not offset:
             times, left = divide(period, divisor)
             if left is ZERO:
                 high_part, low_part = _divmod(inner, divisor)
@@ -108,7 +108,7 @@ def recombine(value: Expr) -> Expr:
         return value
     for atom in atoms(value):
         match atom, linear(value, atom):
-            case Apply("residue", (inner, divisor)), (slope, rest):
+            case Apply("index_mod", (inner, divisor)), (slope, rest):
                 spelled = add(rest, mul(slope, sub(inner, mul(divisor, floordiv(inner, divisor)))))
                 if _divisions(spelled) < _divisions(value):
                     return recombine(spelled)

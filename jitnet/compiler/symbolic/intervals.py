@@ -45,12 +45,12 @@ def _interval(expr: Expr, depth: int) -> tuple[float, float]:
             if expr.reads and max(-low, high) >= 2**63:
                 return _ANYTHING  # data may overflow, and then it wraps
             return low, high
-        case Apply("quotient", (value, divisor)):
+        case Apply("index_div", (value, divisor)):
             (low, high), (least, most) = of(value), of(divisor)
             least = max(least, 1)
             ends = [x if math.isinf(x) else x // d for x in (low, high) for d in (least, most)]
             return min(ends), max(ends)
-        case Apply("residue", (_, divisor)):
+        case Apply("index_mod", (_, divisor)):
             return 0, of(divisor)[1] - 1
         case Apply("minimum" | "maximum" as op, (left, right)):
             pick = min if op == "minimum" else max
@@ -121,9 +121,9 @@ def _end(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Exp
         return symbolic_bound(part, upper=upper, is_nonnegative=is_nonnegative)
 
     match atom:
-        case Var(extent=size) | Apply("residue", (_, size)):
+        case Var(extent=size) | Apply("index_mod", (_, size)):
             return sub(size, 1) if upper else ZERO
-        case Apply("quotient", (value, divisor)) if not value.reads:
+        case Apply("index_div", (value, divisor)) if not value.reads:
             end = of(value)
             return end and _divided(end, divisor)
         case Apply("minimum" | "maximum" | "where" as op, (*_, left, right)):
@@ -147,4 +147,4 @@ def _divided(size: Expr, divisor: Expr) -> Expr:
         whole, rest = divide(add(size, short), divisor)
         if rest is ZERO:
             return sub(whole, short)
-    return Apply("quotient", (size, divisor), INT64)
+    return Apply("index_div", (size, divisor), INT64)

@@ -55,7 +55,7 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             assert isinstance(args[0], Fold)
             return FoldResult(args[0], position)
         case Assert(_, _, message):
-            return build.require(args[0], args[1], message)
+            return build.asserted(args[0], args[1], message)
     raise AssertionError(expr)
 
 
@@ -105,7 +105,7 @@ def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
                 return build.load(source, tuple(args[:-1]), build.all_of([args[-1], mask]))
             case Assert(message=message):
                 excused = build.apply("or", build.apply("not", mask), args[0])
-                return build.require(excused, args[1], message)
+                return build.asserted(excused, args[1], message)
         return rebuild(part, args)
 
     [guarded] = rewrite([expr], guard, enter=lambda part: part.reads, done={v: v for v in spared})

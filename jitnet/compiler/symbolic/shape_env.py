@@ -21,8 +21,8 @@ SIZE_HINT = 128
 """What a symbol counts as when costs are weighed, so that no choice depends on a first call."""
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
-    "quotient": lambda value, divisor: divisor and value // divisor,
-    "residue": lambda value, divisor: divisor and value % divisor,
+    "index_div": lambda value, divisor: divisor and value // divisor,
+    "index_mod": lambda value, divisor: divisor and value % divisor,
     "nonnegative": lambda value: value >= 0,
     "and": operator.and_,
     "or": operator.or_,
@@ -32,18 +32,18 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 
 
 class ShapeEnv(dict[Expr, Any]):
-    """The value of every size expression, given `numbers` for the symbols, or else `typical`."""
+    """The value of every size expression, given `numbers` for the symbols, or else `hint`."""
 
-    def __init__(self, numbers: Sequence[int] | None, typical: int = SIZE_HINT) -> None:
+    def __init__(self, numbers: Sequence[int] | None, hint: int = SIZE_HINT) -> None:
         super().__init__()
-        self.numbers, self._typical = numbers, typical
+        self.numbers, self._hint = numbers, hint
 
     def __missing__(self, size: Expr) -> Any:
         match size:
             case Const():
                 value = size.value
             case Symbol(number):
-                value = self._typical if self.numbers is None else self.numbers[number]
+                value = self._hint if self.numbers is None else self.numbers[number]
             case Poly(terms):
                 value = sum(k * math.prod(map(self.__getitem__, m)) for m, k in terms)
             case Apply(op, args, dtype) if op in _ON_INTEGERS and not is_float(dtype):
@@ -129,7 +129,7 @@ class ShapeGuards:
             self.equalities.append(polynomials.sub(left, right))
         return holds
 
-    def pin(self, size: Expr) -> Any:
+    def specialize(self, size: Expr) -> Any:
         """The present value of `size`, which the plan then holds for good."""
         value = self.present[size]
         pinned = const(value, size.dtype)

@@ -16,7 +16,7 @@ from jitnet.eager.autograd.tape import RECORDING
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.kinds import constant_key, is_constant, is_structural
 from jitnet.errors import DeviceError
-from jitnet.lang.complexes import Paired, paired
+from jitnet.lang.complexes import PlanarComplex, as_complex
 from jitnet.lang.promotion import Type
 from jitnet.lang.scalars import Scalar
 from jitnet.utils import pytree
@@ -45,7 +45,7 @@ class Arguments:
     def take(self, value: Any, role: str) -> Any:
         """Notes the operands and sizes in one argument, and returns the key for what is left."""
         if isinstance(value, TensorBase):
-            if isinstance(value, Paired):
+            if isinstance(value, PlanarComplex):
                 return self._take_parts(value, role)
             if value.device != (self.device or value.device):
                 raise DeviceError(
@@ -97,7 +97,7 @@ class Arguments:
         return any(n in positions and hasattr(x, "_version") for n, x in enumerate(self.operands))
 
     def _take_parts(self, value: Any, role: str) -> Any:
-        return Paired, self.take(value.real, role), self.take(value.imag, role)
+        return PlanarComplex, self.take(value.real, role), self.take(value.imag, role)
 
     def _is_scalar(self, value: Any) -> bool:
         """Whether a number can be passed at run time. One that overflows is left to be refused."""
@@ -126,7 +126,7 @@ def plain_form(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 def is_operand(key: Any) -> bool:
     """Whether `Arguments.take` made `key` of a tensor or an array."""
-    return isinstance(key, tuple) and (isinstance(key[0], np.dtype) or key[0] is Paired)
+    return isinstance(key, tuple) and (isinstance(key[0], np.dtype) or key[0] is PlanarComplex)
 
 
 def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int]) -> Any:
@@ -137,8 +137,8 @@ def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int])
         restored = [restore(v, k, operands, sizes) for v, k in zip(items, keys, strict=True)]
         names = tuple(value) if isinstance(value, dict) else None
         return pytree.unflatten((type(value), names, (None,) * len(restored)), restored)
-    if isinstance(key, tuple) and key[0] is Paired:
-        return paired(*(restore(None, part, operands, sizes) for part in key[1:]))
+    if isinstance(key, tuple) and key[0] is PlanarComplex:
+        return as_complex(*(restore(None, part, operands, sizes) for part in key[1:]))
     if key is SIZE:
         return next(sizes)
     if isinstance(key, tuple) and key[0] is SCALAR:

@@ -34,7 +34,7 @@ from jitnet.eager.jit.retraces import Retraces
 from jitnet.eager.jit.specialization import Body, Family, Guarded
 from jitnet.eager.jit.variants import Numbers, assemble
 from jitnet.errors import ArgumentError, DeviceError, GradientError
-from jitnet.lang.complexes import paired
+from jitnet.lang.complexes import as_complex
 from jitnet.lang.tracing import ACTIVE, OpCall, current, name_scope
 from jitnet.lang.values import Value, as_value, node_of
 from jitnet.runtime.devices import backend_of, canonical_device
@@ -267,7 +267,7 @@ class Op:
 def _for_whole(function: Callable[[Any], Any], tree: Any) -> Any:
     def changed(x: Any) -> Any:
         if isinstance(x, np.ndarray) and x.dtype.kind == "c":
-            return paired(function(x.real), function(x.imag))
+            return as_complex(function(x.real), function(x.imag))
         return function(x) if isinstance(x, TensorBase | np.ndarray | Value) else x
 
     return pytree.map_leaves(changed, tree)

@@ -109,6 +109,6 @@ def _buffers(plan: Plan) -> dict[Node, BufferInfo]:
         sizes = ",".join(show(size).replace(" ", "") for size in outputs.get(node, node.shape))
         buffers[node] = BufferInfo(role, f"{short_name(node.dtype)}[{sizes}]")
     for loop in (node for node in ancestors(outputs) if isinstance(node, Loop)):
-        pairs = zip(loop.carried, loop.following, strict=True)  # which swap after each round
+        pairs = zip(loop.carried, loop.yields, strict=True)  # which swap after each round
         buffers |= {following: buffers[state] for state, following in pairs if state in buffers}
     return buffers

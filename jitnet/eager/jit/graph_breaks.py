@@ -83,7 +83,9 @@ def _shared(first: Sequence[Node], second: Sequence[Node]) -> list[Node]:
     early = set(ancestors(first))
     # A loop or a scan runs once, so all of its results are made together.
     parts = [
-        n for n in ancestors(second) if isinstance(n, GetResult | ScanOutput) and n.whole in early
+        n
+        for n in ancestors(second)
+        if isinstance(n, GetResult | ScanOutput) and n.producer in early
     ]
     early.update(parts)
     reached = ancestors(second, lambda node: node not in early)

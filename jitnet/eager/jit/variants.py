@@ -105,7 +105,7 @@ class Variant:
     conditions: tuple[Expr, ...]
     guard: Guard | None
     watches: tuple[tuple[Callable[[], Any], Any], ...]
-    structure: pytree.Structure
+    structure: pytree.TreeDef
     leaves: list[Any]
     sequels: LRUCache[Hashable, Any] | None
     """If the plan only computes a value that the trace must read: what goes on from there."""

@@ -17,7 +17,7 @@ from jitnet.kernels.complexes import extended
 from jitnet.lang import Operand, Scalar, Value
 from jitnet.lang.naming import named
 from jitnet.lang.scalars import as_scalars, operate
-from jitnet.lang.values import lifted
+from jitnet.lang.values import map_scalars
 
 Function = Callable[..., Any]
 
@@ -30,7 +30,7 @@ def _compiled(name: str, formula: Function, arity: int, scalars: str = "abc") ->
     """`formula` as an op. Numbers given for the parameters in `scalars` may change at no cost."""
 
     def apply(*operands: Any) -> Any:
-        return lifted(lambda *xs: formula(*as_scalars(xs)), *operands)
+        return map_scalars(lambda *xs: formula(*as_scalars(xs)), *operands)
 
     spellings: list[Function] = [
         lambda a: apply(a),

@@ -21,7 +21,7 @@ from jitnet.graph.ir.schemas import schema_of
 from jitnet.graph.ops.resolver import is_control
 from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.scan_steps import DOMAIN
-from jitnet.lang.complexes import Paired, paired
+from jitnet.lang.complexes import PlanarComplex, as_complex
 from jitnet.runtime.plan import Plan
 
 _REAL, _IMAGINARY = attrgetter("real"), attrgetter("imag")
@@ -195,11 +195,11 @@ def _split(info: TensorInfo, value: Any) -> tuple[Any, Any]:
     if info.sequence and isinstance(value, list | tuple):
         pairs = [_split(TensorInfo(info.name, info.dtype), item) for item in value]
         return [real for real, _ in pairs], [imaginary for _, imaginary in pairs]
-    whole = value if isinstance(value, Paired) else validation.to_array(info, value)
+    whole = value if isinstance(value, PlanarComplex) else validation.to_array(info, value)
     return (None, None) if whole is None else (whole.real, whole.imag)
 
 
 def _joined(real: Any, imaginary: Any) -> Any:
     if isinstance(imaginary, list):
-        return list(map(paired, real, imaginary))
-    return real if imaginary is None else paired(real, imaginary)
+        return list(map(as_complex, real, imaginary))
+    return real if imaginary is None else as_complex(real, imaginary)

@@ -18,14 +18,14 @@ from jitnet.compiler.ir.dtypes import (
     is_float,
     is_integer,
     limits,
-    narrow_form,
     part_type,
+    sub_byte_format,
 )
 from jitnet.compiler.ir.primitives import convert
 from jitnet.errors import DTypeError, InputError, JitnetError, ShapeError
 from jitnet.graph.ir.graph import TensorInfo
 from jitnet.graph.ir.values import STRING, map_elements
-from jitnet.lang.complexes import paired
+from jitnet.lang.complexes import as_complex
 
 
 def to_array(info: TensorInfo, value: Any) -> Any:
@@ -78,7 +78,7 @@ def _array(info: TensorInfo, value: Any) -> Array:
     if typed or not (array.size == 0 or (is_integer(given) and is_float(dtype))):
         _check_kind(info.name, given, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        result = convert(array, dtype) if narrow_form(given) else array.astype(dtype)
+        result = convert(array, dtype) if sub_byte_format(given) else array.astype(dtype)
     if _overflowed(array, result):
         raise DTypeError(
             f"the input {info.name!r} must be {dtype}, and its {given} values overflow that"
@@ -94,7 +94,7 @@ def _complex(info: TensorInfo, value: Any) -> Array:
         whole = np.asarray(value, None if hasattr(value, "dtype") else np.complex128)
     except (ValueError, TypeError) as error:
         raise DTypeError(f"the input {info.name!r} is not an array of numbers: {error}") from None
-    array: Array = paired(_array(part, whole.real), _array(part, whole.imag))
+    array: Array = as_complex(_array(part, whole.real), _array(part, whole.imag))
     return array
 
 
@@ -122,7 +122,7 @@ def _check_kind(name: str, given: DType, wanted: DType) -> None:
 def _overflowed(array: Array, result: Array) -> bool:
     if is_float(result.dtype):
         beyond = np.isinf(result)
-        if narrow_form(result.dtype):  # it may have no infinity to show an overflow by
+        if sub_byte_format(result.dtype):  # it may have no infinity to show an overflow by
             beyond = np.abs(array.astype(float)) > finfo(result.dtype).max
         return bool(np.any(beyond & np.isfinite(array)))
     low, high = limits(result.dtype)

@@ -21,7 +21,7 @@ from jitnet.compiler.ir.dtypes import (
     Array,
     DType,
     is_half,
-    narrow_form,
+    sub_byte_format,
 )
 from jitnet.errors import UnsupportedError
 from jitnet.graph.io.proto import nested_nodes
@@ -124,7 +124,7 @@ class Wire:
 
 def element_type(dtype: DType) -> int:
     """ONNX's number for `dtype`."""
-    if narrow_form(dtype):
+    if sub_byte_format(dtype):
         raise UnsupportedError(f"export does not write {dtype}; a loaded model has `save` for that")
     return helper.np_dtype_to_tensor_dtype(dtype)
 

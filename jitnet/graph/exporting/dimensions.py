@@ -18,7 +18,7 @@ from jitnet.graph.exporting.recording import Subject
 Check: TypeAlias = tuple[Wire, str]
 """A condition on the sizes, and how it reads in a message."""
 
-_INFIX = {"quotient": "//", "residue": "%", "and": "and", "or": "or"}
+_INFIX = {"index_div": "//", "index_mod": "%", "and": "and", "or": "or"}
 
 
 def read_sizes(

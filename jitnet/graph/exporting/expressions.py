@@ -98,7 +98,7 @@ def _idiom(writer: Writer, expr: Apply) -> Field | None:
         return Field(wire.apply(op, *numbers), axes)
 
     match expr.op, expr.args:
-        case "quotient", (value, Const(value=divisor)) if intervals.nonnegative(value):
+        case "index_div", (value, Const(value=divisor)) if intervals.nonnegative(value):
             return single("Div", value, divisor)
         case _ if not is_float(expr.dtype):
             return None

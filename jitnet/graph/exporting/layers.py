@@ -157,7 +157,7 @@ def _group_norm(
     if not (are_plain(num_groups, eps) and _are_shaped(x.shape[1:2], weight, bias)):
         return None
     batch, channels, *spatial = node_of(x).shape
-    members = product([build.apply("quotient", channels, const(num_groups)), *spatial])
+    members = product([build.apply("index_div", channels, const(num_groups)), *spatial])
     groups = writer.reshape(writer[x].cast(FLOAT32), [batch, const(num_groups), members])
     y = _normalized(writer, "InstanceNormalization", groups, [num_groups], [None, None], eps)
     assert y is not None

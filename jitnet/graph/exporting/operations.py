@@ -184,8 +184,8 @@ TRANSLATIONS: dict[str, Callable[..., Wire]] = {
     "hypot": _hypot,
     "atan2": _atan2,
     "erfc": _erfc,
-    "quotient": _total(lambda a, b: (a - _residue(a, b)) / b),
-    "residue": _total(_residue),
+    "index_div": _total(lambda a, b: (a - _residue(a, b)) / b),
+    "index_mod": _total(_residue),
     "nonnegative": lambda x: x >= 0,
 }
 

@@ -45,8 +45,8 @@ def loop(writer: Writer, node: Loop, stacked: Sequence[Node]) -> list[Wire]:
 
     def step(states: list[Wire]) -> tuple[Wire | None, list[Wire]]:
         writer.wires.update(zip(node.carried, states, strict=True))
-        proceed = None if node.proceed is None else writer.wire(node.proceed).cast(BOOL)
-        return proceed, [writer.wire(result) for result in (*node.following, *stacked)]
+        proceed = None if node.condition is None else writer.wire(node.condition).cast(BOOL)
+        return proceed, [writer.wire(result) for result in (*node.yields, *stacked)]
 
     count = writer.wire(node.count) if isinstance(node.count, Node) else writer.scalar(node.count)
     return _repeat(writer, node.body.counter, count, list(map(writer.wire, node.initial)), step)
@@ -62,7 +62,7 @@ def _recur(
 
     def step(wires: list[Wire]) -> tuple[None, list[Wire]]:
         writer.bound.update(zip(recurrence.states, (Field(w, axes) for w in wires), strict=True))
-        return None, everywhere(recurrence.following) * copies
+        return None, everywhere(recurrence.yields) * copies
 
     count = writer.scalar(build.extent(counter))
     return _repeat(writer, counter, count, everywhere(recurrence.initial), step)
@@ -72,7 +72,7 @@ def fold(writer: Writer, expr: Fold) -> list[Field]:
     """The final states of a fold."""
     axes, even = writer.axes_of(expr), expr
     if is_ragged(writer, expr.counter):
-        step, pairs = longest(writer, expr.counter), zip(expr.following, expr.states, strict=True)
+        step, pairs = longest(writer, expr.counter), zip(expr.yields, expr.states, strict=True)
         following = tuple(within(expr.counter, step, new, old) for new, old in pairs)
         even = Fold(step, expr.states, expr.initial, following)
     finals = writer.once(expr, lambda: _recur(writer, even, even.counter, axes, copies=1))

@@ -46,7 +46,7 @@ class Translator(Writer):
         self._stacks: dict[Loop, list[ScanOutput]] = {}
         for node in ancestors(outputs):
             if isinstance(node, ScanOutput):
-                self._stacks.setdefault(node.whole, []).append(node)
+                self._stacks.setdefault(node.producer, []).append(node)
         self._open: list[Loop] = []
 
     def field(self, expr: Expr) -> Field:
@@ -114,18 +114,18 @@ class Translator(Writer):
                 return ordered.scatter(self, node)
             case Sort():
                 return ordered.sort(self, node)
-            case GetResult(whole=CustomVJP(outputs=outputs), position=position):
+            case GetResult(producer=CustomVJP(outputs=outputs), position=position):
                 return self.wire(outputs[position])
-            case GetResult(whole=Scan() | Loop() as whole, position=position):
+            case GetResult(producer=Scan() | Loop() as whole, position=position):
                 return self._results(whole)[position]
-            case ScanOutput(whole=whole):
+            case ScanOutput(producer=whole):
                 return self._results(whole)[len(whole.carried) + self._stacks[whole].index(node)]
         raise Inexpressible(f"ONNX has nothing like {node}")
 
     def _results(self, whole: Loop | Scan) -> list[Wire]:
         if isinstance(whole, Scan):
             return self.once(whole, lambda: ordered.scan(self, whole))
-        stacked = [stack.of for stack in self._stacks.get(whole, ())]
+        stacked = [stack.element for stack in self._stacks.get(whole, ())]
         self._open.append(whole)
         results = self.once(whole, lambda: ordered.loop(self, whole, stacked))
         self._open.pop()

@@ -10,12 +10,12 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.compiler.ir.dtypes import NARROW, narrow_form
+from jitnet.compiler.ir.dtypes import SUB_BYTE, sub_byte_format
 from jitnet.compiler.ir.expr import walk
 from jitnet.eager.jit.explain import plans_of
 
-FLOATS = [name for name in NARROW if name.startswith("float")]
-INTEGERS = [name for name in NARROW if name not in FLOATS]
+FLOATS = [name for name in SUB_BYTE if name.startswith("float")]
+INTEGERS = [name for name in SUB_BYTE if name not in FLOATS]
 BYTES = np.arange(256, dtype=np.uint8)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -37,7 +37,7 @@ def every_rounding():
 
 
 @on_each_device
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", SUB_BYTE)
 def test_every_byte_decodes(name, device):
     x = BYTES.view(getattr(ml_dtypes, name))
     actual, expected = cast(x, "float32", device), x.astype(np.float32)
@@ -61,7 +61,7 @@ def test_integers_truncate_and_wrap(name, device):
     assert_same_bytes(cast(x, name, device), np.int32(x).astype(getattr(ml_dtypes, name)))
 
 
-ANY_TYPE = st.sampled_from([*NARROW, "bool", "uint8", "int64", "float16", "bfloat16", "float64"])
+ANY_TYPE = st.sampled_from([*SUB_BYTE, "bool", "uint8", "int64", "float16", "bfloat16", "float64"])
 
 
 @settings(max_examples=80, derandomize=True, deadline=None)
@@ -132,7 +132,7 @@ def test_no_backend_meets_a_narrow_type():
     [plan] = plans_of(op, jn.tensor([1, -2], "int4"))
     [kernel] = [launch.kernel for launch in plan.launches]
     assert not any(
-        narrow_form(part.dtype) for part in (*walk(kernel.roots), kernel.stores[0].target)
+        sub_byte_format(part.dtype) for part in (*walk(kernel.roots), kernel.stores[0].target)
     )
 
 

@@ -27,8 +27,8 @@ POSITIVE = [
 ]
 
 MEANINGS = {
-    "quotient": operator.floordiv,
-    "residue": operator.mod,
+    "index_div": operator.floordiv,
+    "index_mod": operator.mod,
     "floordiv": operator.floordiv,
     "mod": operator.mod,
     "minimum": min,

@@ -9,7 +9,7 @@ import user_ops
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.compiler.ir.primitives import OPERATIONS
+from jitnet.compiler.ir.primitives import PRIMITIVES
 from jitnet.graph.exporting.operations import TRANSLATIONS
 
 
@@ -153,7 +153,7 @@ BINARY = "minimum maximum pow fmod atan2 hypot copysign"
 
 
 def test_every_scalar_operation_is_accounted_for():
-    assert set(OPERATIONS) == {*TRANSLATIONS, *WITHOUT_NODES, "cast", "straight_through"}
+    assert set(PRIMITIVES) == {*TRANSLATIONS, *WITHOUT_NODES, "cast", "straight_through"}
 
 
 def test_functions_of_floats(exported):

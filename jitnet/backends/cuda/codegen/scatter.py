@@ -117,7 +117,7 @@ def _pending(kernel: Kernel, store: Store, row: Expr, owner: Var) -> Expr:
     wanted = build.all_of([store.mask, _is_owned(row, kernel, owner)])
     pending = build.apply("where", wanted, add(row, 1), ZERO)
     for check in asserts_in(kernel):
-        pending = build.require(check.holds, pending, check.message)
+        pending = build.asserted(check.holds, pending, check.message)
     return pending
 
 

@@ -23,7 +23,7 @@ from jitnet.compiler.analysis.attention import (
     path_from_gemm,
     variables_of,
 )
-from jitnet.compiler.autodiff.builder import GraphBuilder, read, renamed
+from jitnet.compiler.autodiff.builder import GraphBuilder, freshen, read
 from jitnet.compiler.autodiff.scalar import Formula
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads
@@ -220,7 +220,7 @@ class _Linking:
             GraphBuilder(peak.origin, peak.scope),
             Formula(power) / Formula(ROW_SUM).maximum(1),
         )
-        (step, column), (weight, value) = renamed([key, *slopes.k], share.expr, slopes.b)
+        (step, column), (weight, value) = freshen([key, *slopes.k], share.expr, slopes.b)
         weights = make.over((*peak.axes, step), softmax.spelled_out(weight))
         term = build.apply("mul", build.load(weights, weights.axes), value)
         product = make.over((*peak.axes, column), build.reduce("add", [step], term))

@@ -22,7 +22,7 @@ from jitnet.compiler.analysis.attention import (
     variables_of,
 )
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.autodiff.builder import only
+from jitnet.compiler.autodiff.builder import masked
 from jitnet.compiler.autodiff.scalar import Formula, scaled_expanded
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
 from jitnet.compiler.ir.expr import TRUE, Apply, Carry, Expr, Reduce, const, loads, walk
@@ -93,11 +93,11 @@ class Softmax:
         [dot] = loops_in(score)
         exponent = _exponent(score, dot, shift, read)
         if any(map(_is_nan_test, walk([term.factor]))):  # a factor of zero is to clear the row
-            exponent = only(build.apply("lt", exponent, const(0, FLOAT32)), exponent)
+            exponent = masked(build.apply("lt", exponent, const(0, FLOAT32)), exponent)
         [factor] = rewrite([term.factor], done=dict.fromkeys(conditions, TRUE))
         weight = build.apply("mul", build.apply("exp2", exponent), _by_rows(factor, read))
         for condition in conditions:
-            weight = only(condition, weight)
+            weight = masked(condition, weight)
         return rewrite([weight], done={_SLOPE: term.slope or _SLOPE, dot: _rounded(dot, half)})[0]
 
     def _term(self, expr: Expr) -> _Term:

@@ -59,7 +59,7 @@ def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
         for load in (load for load in loads(node.body) if load.source in found):
             for position, i in enumerate(load.index):
                 match i:
-                    case Apply("quotient", (Var() as axis, size)) if axis in node.axes:
+                    case Apply("index_div", (Var() as axis, size)) if axis in node.axes:
                         groups[node.axes.index(axis)] = size
                     case Var() if i in node.axes and position in found[source_of(load)]:
                         groups[node.axes.index(i)] = found[source_of(load)][position]
@@ -105,10 +105,10 @@ class _Fusion:
                 self._start(lower.scattering(node), node, node.scope, "it is a scatter")
             case Sort():
                 self._start([lower.sorting(node)], node, node.scope, "it is a sort")
-            case ScanOutput(whole=Loop(body=body), of=element):
+            case ScanOutput(producer=Loop(body=body), element=element):
                 kernels = lower.writing(node, copy(element), (body.counter,))
                 self._start(kernels, node, body, "a loop stacks it")
-            case GetResult(whole=whole, position=position):
+            case GetResult(producer=whole, position=position):
                 self._parts[whole][position] = node
             case Scan(states=states):
                 used = self._parts[node]
@@ -167,7 +167,7 @@ class _Fusion:
         self._backwards[loop.scope].append(loop)
         for state, first in zip(loop.carried, loop.initial, strict=True):
             self._start(lower.writing(state, copy(first)), loop, loop.scope, reason)
-        for needed in (*loop.following, loop.count, loop.proceed):
+        for needed in (*loop.yields, loop.count, loop.condition):
             if isinstance(needed, Node):
                 self._required[needed] = reason
         if isinstance(loop.count, Node):

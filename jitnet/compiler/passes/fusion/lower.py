@@ -81,7 +81,7 @@ def scanning(node: Scan, parts: Sequence[Node]) -> Kernel:
         state: build.apply("where", later, build.load(part, before, later), first)
         for state, part, first in zip(node.states, parts, node.initial, strict=True)
     }
-    values = substitute(node.following, previous)
+    values = substitute(node.yields, previous)
     stores = (Store(part, node.axes, value) for part, value in zip(parts, values, strict=True))
     return _kernel(node.axes, *stores, ordered=[along])
 
