@@ -14,10 +14,10 @@ from jitnet.backends.cpu.targets import host
 _SUMS, _STEPS = 12, 20_000_000
 _LOOP = """\
 def kernel(x: "f32*"):
-    total, factor = load(at(x, down(0, {sums}) * {lanes}), 0, {lanes}), load(x, 0, {lanes})
+    total, factor = load(at(x, row_iota(0, {sums}) * {lanes}), 0, {lanes}), load(x, 0, {lanes})
     for step in range({steps}):
         total = fma(total, factor, factor)
-    store(at(x, down(0, {sums}) * {lanes}), 0, total, {lanes})
+    store(at(x, row_iota(0, {sums}) * {lanes}), 0, total, {lanes})
 """
 
 

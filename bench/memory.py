@@ -37,7 +37,7 @@ def measure_drift(paths: dict[str, Path], runs: int) -> None:
 def arena_of(model: jn.Model, inputs: harness.Arrays) -> tuple[int, int]:
     """The bytes of a new model's arena, and the most that are alive in it at once."""
     plans, sizes = plans_of(model, **inputs), ShapeEnv([])  # a first plan has no symbolic sizes
-    arena = max(plan.placement(sizes).arena for plan in plans)
+    arena = max(plan.assign_buffers(sizes).arena for plan in plans)
     return arena, max(plan.largest_live_set(sizes) for plan in plans)
 
 

@@ -89,7 +89,7 @@ def training_row(length: int, features: int, causal: bool, rounds: int) -> tuple
         timing.checked_error("a gradient", torch.from_dlpack(actual)[-1, -2:], expected, 1e-3)
     own, other, peer = race(ours, theirs, rounds)
     [plan] = plans_of(step, *ours.args)
-    peak = plan.placement(ShapeEnv([])).arena + sum(
+    peak = plan.assign_buffers(ShapeEnv([])).arena + sum(
         x.nbytes for x in given
     )  # as large as its results
     with sdpa_kernel(PEERS[peer]):

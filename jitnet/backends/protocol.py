@@ -35,13 +35,13 @@ class ScheduledKernel:
     """Names the compiled code in the cache. Empty where there is nothing to compile."""
     operands: tuple[int | PackedConstant, ...]
     """What each pointer that it takes is: a buffer of the kernel, by number, or a table."""
-    faults: tuple[str, ...]
+    errors: tuple[str, ...]
     """The message for each range check that can fail."""
     scratch: tuple[Expr, ...] = field(default=(), kw_only=True)
     """The bytes of each temporary."""
-    uniforms: tuple[Expr, ...] = field(default=(), kw_only=True)
+    scalar_args: tuple[Expr, ...] = field(default=(), kw_only=True)
     """The sizes that it takes as arguments."""
-    alternative: ScheduledKernel | None = field(default=None, kw_only=True)
+    small_version: ScheduledKernel | None = field(default=None, kw_only=True)
     """The same kernel, for sizes at which this one is slow. The two are compiled together."""
 
 
@@ -59,7 +59,7 @@ ARENA = 0
 class LaunchCommand(NamedTuple):
     """One launch, with everything but the slots decided."""
 
-    routine: ScheduledKernel
+    scheduled: ScheduledKernel
     code: Any
     """What `Backend.load` gave."""
     operands: tuple[Address | Storage, ...]
@@ -67,11 +67,11 @@ class LaunchCommand(NamedTuple):
     """The slots of the loop counters that the kernel reads."""
     number: int
     """Names the launch in timings."""
-    faults: tuple[str, ...]
+    errors: tuple[str, ...]
     """The whole message for each of the routine's range checks."""
-    joins: bool
+    same_level: bool
     """Whether it is in one wave with the launch before, so that they may run side by side."""
-    alternative: LaunchCommand | None = None
+    small_version: LaunchCommand | None = None
     """The same launch with the routine's alternative. The backend runs one of the two."""
 
 
@@ -81,7 +81,7 @@ class LoopCommand(NamedTuple):
     limit: Expr | Address
     counter: int
     swaps: tuple[tuple[int, int], ...]
-    proceed: Address | None
+    condition: Address | None
     body: Steps
 
 
@@ -98,10 +98,10 @@ class CommandList:
     operands: int
     """How many inputs and outputs a run is given."""
     slots: int
-    movable: dict[int, int]
+    loop_slots: dict[int, int]
     """The slots that loops swap, each with the offset in the arena at which it starts."""
-    support: Sequence[Any]
-    """The loaded code of the backend's `support`."""
+    runtime_library: Sequence[Any]
+    """The loaded code of the backend's `runtime_library`."""
 
 
 Runner: TypeAlias = Callable[[Sequence[Storage], "Array | None"], int]
@@ -122,7 +122,7 @@ class Backend(Protocol):
         """What fusion and layout should know of it."""
 
     @property
-    def support(self) -> Sequence[ScheduledKernel]:
+    def runtime_library(self) -> Sequence[ScheduledKernel]:
         """Code of its own that every plan needs. It is compiled and cached as kernels are."""
 
     def write(self, array: Array) -> Storage:

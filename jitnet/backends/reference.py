@@ -36,7 +36,7 @@ class ReferenceBackend(HostStorage):
 
     target = "reference"
     cost_model = CpuCostModel(ARCHITECTURES["avx2"], tiles=(), attends=False, cache=1 << 62)
-    support: Sequence[ScheduledKernel] = ()
+    runtime_library: Sequence[ScheduledKernel] = ()
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """The kernel itself, with its formula for source."""
@@ -73,7 +73,7 @@ class _Run:
             *(a.reshape(-1).view(np.uint8) for a in operands),
         ]
         self._slots: dict[int, Any] = dict(enumerate(memory, ARENA))
-        self._slots.update({slot: memory[0][start:] for slot, start in script.movable.items()})
+        self._slots.update({slot: memory[0][start:] for slot, start in script.loop_slots.items()})
 
     def steps(self, steps: Sequence[LaunchCommand | LoopCommand]) -> int:
         return sum(
@@ -97,7 +97,7 @@ class _Run:
             launches += self.steps(loop.body)
             for first, second in loop.swaps:
                 slots[first], slots[second] = slots[second], slots[first]
-            if loop.proceed and not self._memory(loop.proceed, INT64)[0]:
+            if loop.condition and not self._memory(loop.condition, INT64)[0]:
                 break
         return launches
 
@@ -105,13 +105,13 @@ class _Run:
         def read(buffer: Source) -> Array:
             return self._memory(call.operands[buffer.serial], buffer.dtype)
 
-        kernel, start = call.routine.kernel, time.perf_counter_ns()
+        kernel, start = call.scheduled.kernel, time.perf_counter_ns()
         counters = zip(kernel.counters, call.counters, strict=True)
         bound = {var: np.asarray(self._slots[slot]) for var, slot in counters}
         try:
             _interpret(kernel, Interpreter(read, self._sizes, dict(bound.items())))
         except BoundsError as error:
-            raise BoundsError(call.faults[call.routine.faults.index(str(error))]) from None
+            raise BoundsError(call.errors[call.scheduled.errors.index(str(error))]) from None
         if self._timings is not None:
             self._timings[call.number] += time.perf_counter_ns() - start, 1
         return 1

@@ -23,13 +23,15 @@ def fetch(backend: Backend, routines: Sequence[ScheduledKernel]) -> list[Any]:
     wanted = {routine.digest: routine for routine in routines if routine.digest}
     found = {digest: _cached(backend, routine) for digest, routine in wanted.items()}
     missing = [wanted[digest] for digest, loaded in found.items() if loaded is None]
-    COUNTERS.cache_hits += sum(x not in backend.support for x in {*wanted.values()} - {*missing})
+    COUNTERS.cache_hits += sum(
+        x not in backend.runtime_library for x in {*wanted.values()} - {*missing}
+    )
     if missing:
         with locks.COMPILE:  # another thread may have compiled some of them meanwhile
             found |= {routine.digest: _cached(backend, routine) for routine in missing}
             missing = [routine for routine in missing if found[routine.digest] is None]
             for routine, code in _with_progress(backend.compile(missing), len(missing)):
-                COUNTERS.compiles += routine not in backend.support
+                COUNTERS.compiles += routine not in backend.runtime_library
                 disk_cache.write(routine.digest, code)
                 found[routine.digest] = _load(backend, routine, code)
     return [found.get(routine.digest) for routine in routines]

@@ -43,10 +43,10 @@ _LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
 _MOST_NAMES = 6
 
 
-class _Placement(NamedTuple):
-    """A plan whose inner buffers have been given `rooms` bytes each."""
+class BufferAssignment(NamedTuple):
+    """A plan whose inner buffers have been given `capacities` bytes each."""
 
-    rooms: list[int]
+    capacities: list[int]
     arena: int
     runner_at: Callable[[ShapeEnv], Runner]
 
@@ -66,9 +66,9 @@ class Plan:
         for launch in self.launches:
             if launch.kernel not in scheduled:
                 scheduled[launch.kernel] = backend.schedule(launch.kernel)
-        self.routines = [scheduled[launch.kernel] for launch in self.launches]
+        self.kernels = [scheduled[launch.kernel] for launch in self.launches]
 
-        self.can_fail = any(routine.faults for routine in self.routines)
+        self.can_fail = any(routine.errors for routine in self.kernels)
 
         self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
         spans = arena.lifetimes(self._steps, self._joiners)
@@ -79,7 +79,7 @@ class Plan:
         self._needs: list[int] = []
         self._operands: Any = None
         """For each launch: its number, and its kernels' operands with the constants in place."""
-        self._placed: _Placement | None = None
+        self._placed: BufferAssignment | None = None
         self._visible = len(visible)
         self._add_slots(self._steps)
 
@@ -93,7 +93,7 @@ class Plan:
 
     def key(self, number: int) -> str:
         """The compilation-info string of one launch."""
-        launch, routine = self.launches[number], self.routines[number]
+        launch, routine = self.launches[number], self.kernels[number]
         names = list(dict.fromkeys(origin.op for origin in launch.origins)) or ["map"]
         names[_MOST_NAMES:] = ["…"] * (len(names) > _MOST_NAMES)
         written = {store.target.serial for store in launch.kernel.stores}
@@ -111,21 +111,21 @@ class Plan:
 
     def record(self, number: int) -> profiling.KernelTime:
         """A blank record of one launch, for a profile."""
-        schedule = self.routines[number].schedule
+        schedule = self.kernels[number].schedule
         return profiling.KernelTime(self.key(number), self.nodes(number), schedule)
 
     def compile(self) -> None:
         """Compiles or loads the kernels, and packs their constants, unless that has been done."""
         if self._operands is not None:
             return
-        routines = [*self.backend.support, *(x for own in self.routines for x in _ways(own))]
+        routines = [*self.backend.runtime_library, *(x for own in self.kernels for x in _ways(own))]
         self._codes = dict(zip(routines, kernel_cache.fetch(self.backend, routines), strict=True))
         if os.environ.get("JITNET_DEBUG"):
-            for number, routine in enumerate(self.routines):
+            for number, routine in enumerate(self.kernels):
                 print(f"# {self.key(number)}\n{routine.source}\n", file=sys.stderr)
         self._operands = {
             launch: (n, {x: [self._operand(launch, o) for o in x.operands] for x in _ways(own)})
-            for n, (launch, own) in enumerate(zip(self.launches, self.routines, strict=True))
+            for n, (launch, own) in enumerate(zip(self.launches, self.kernels, strict=True))
         }
 
     def _operand(self, launch: Launch, operand: int | PackedConstant) -> Node | Storage:
@@ -150,23 +150,23 @@ class Plan:
             changes += [(first, self._bytes(node, sizes)), (last + 1, -self._bytes(node, sizes))]
         return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
-    def placement(self, sizes: ShapeEnv) -> _Placement:
+    def assign_buffers(self, sizes: ShapeEnv) -> BufferAssignment:
         """Places for the inner buffers that suit `sizes`."""
         for node, _ in self.graph.outputs:
             self._bytes(node, sizes)
         needs = [self._bytes(node, sizes) for node in self._inner]
         self.compile()
         with locks.BIND:
-            if self._placed is None or not arena.suits(self._placed.rooms, needs):
+            if self._placed is None or not arena.suits(self._placed.capacities, needs):
                 # A size that creeps up, as in decoding, then seldom moves the buffers.
                 grown = zip(needs, self._needs or needs, strict=True)
                 rooms = [need if need <= last else need + need // 8 for need, last in grown]
-                script = self._script(rooms)
-                self._placed = _Placement(rooms, script.arena, self.backend.prepare(script))
+                script = self._command_list(rooms)
+                self._placed = BufferAssignment(rooms, script.arena, self.backend.prepare(script))
             self._needs = needs
             return self._placed
 
-    def _script(self, rooms: Sequence[int]) -> CommandList:
+    def _command_list(self, rooms: Sequence[int]) -> CommandList:
         offsets, total = arena.place(rooms, self._neighbours)
         starts = dict(zip(self._inner, offsets, strict=True))
 
@@ -184,12 +184,12 @@ class Plan:
                 number,
                 _messages(launch, routine),
                 launch in self._joiners,
-                call(launch, routine.alternative) if routine.alternative else None,
+                call(launch, routine.small_version) if routine.small_version else None,
             )
 
         def bind(step: Step) -> LaunchCommand | LoopCommand:
             if isinstance(step, Launch):
-                return call(step, self.routines[self._operands[step][0]])
+                return call(step, self.kernels[self._operands[step][0]])
             loop = step.loop
             pairs = zip(loop.carried, loop.yields, strict=True)
             return LoopCommand(
@@ -203,17 +203,20 @@ class Plan:
         movable = {
             self._slots[node]: start for node, start in starts.items() if node in self._slots
         }
-        steps, support = tuple(map(bind, self._steps)), [codes[x] for x in self.backend.support]
+        steps, support = (
+            tuple(map(bind, self._steps)),
+            [codes[x] for x in self.backend.runtime_library],
+        )
         return CommandList(steps, total, self._visible, len(self._slots) + 1, movable, support)
 
 
 def _ways(routine: ScheduledKernel) -> list[ScheduledKernel]:
-    return [routine, routine.alternative] if routine.alternative else [routine]
+    return [routine, routine.small_version] if routine.small_version else [routine]
 
 
 def _messages(launch: Launch, routine: ScheduledKernel) -> tuple[str, ...]:
-    ops = dict.fromkeys(map(str, launch.origins)) if routine.faults else ()
-    return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in routine.faults)
+    ops = dict.fromkeys(map(str, launch.origins)) if routine.errors else ()
+    return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in routine.errors)
 
 
 class Executable:
@@ -221,7 +224,7 @@ class Executable:
 
     def __init__(self, plan: Plan, sizes: ShapeEnv) -> None:
         self.plan, self.sizes = plan, sizes
-        _, self.arena_bytes, runner_at = plan.placement(sizes)
+        _, self.arena_bytes, runner_at = plan.assign_buffers(sizes)
         with locks.BIND:
             self._run, self._empty = runner_at(sizes), plan.backend.empty
         self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.graph.outputs]

@@ -21,7 +21,7 @@ TOOLCHAIN = Toolchain("jitnet.backends.cpu.llvm.toolchain", host())
 def routines():
     """Enough kernels for two workers."""
     plans = [plans_of(jn.op(lambda x: x * x), whole(n))[0] for n in range(2, 10)]
-    return [routine for plan in plans for routine in plan.routines]
+    return [routine for plan in plans for routine in plan.kernels]
 
 
 @pytest.fixture

@@ -74,6 +74,6 @@ def object_code(source, target):
     kernel.linkage, module.triple = "internal", host().triple
     machine = numba_frontend.machine_for(*host()[:3])
     text = str(module).replace("__nv_", "").replace("llvm.nvvm.rcp.approx.ftz.f", "reciprocal")
-    module = numba_frontend.parsed(text, machine)
+    module = numba_frontend.parse(text, machine)
     numba_frontend.optimise(module, machine, unroll=False)
     return machine.emit_object(module)

@@ -98,12 +98,12 @@ class GuardedGpu(Guarded, CudaBackend):
         return DeviceArray(self.memory, shape, dtype, block.address + start, block)
 
 
-def placed_apart(plan, sizes, usual=plans.Plan.placement):
+def placed_apart(plan, sizes, usual=plans.Plan.assign_buffers):
     """`Plan.placement`, with only the buffers that steer a loop left in the arena."""
     placement = usual(plan, sizes)
     if not isinstance(plan.backend, Guarded):
         return placement
-    script, steering = plan._script(placement.rooms), set(plan._slots)
+    script, steering = plan._command_list(placement.capacities), set(plan._slots)
     for loop in (item for item in plan._slots if hasattr(item, "proceed")):
         steering |= {loop.count, loop.condition}
     inner = (node for node in plan._inner if node not in steering)
@@ -113,12 +113,12 @@ def placed_apart(plan, sizes, usual=plans.Plan.placement):
         if isinstance(step, LoopCommand):
             return step._replace(body=tuple(map(moved, step.body)))
         _, nodes = plan._operands[plan.launches[step.number]]
-        pairs = zip(nodes[step.routine], step.operands, strict=True)
+        pairs = zip(nodes[step.scheduled], step.operands, strict=True)
         operands = tuple(apart.get(id(n), old) for n, old in pairs)
-        alternative = step.alternative and moved(step.alternative)
-        return step._replace(operands=operands, alternative=alternative)
+        alternative = step.small_version and moved(step.small_version)
+        return step._replace(operands=operands, small_version=alternative)
 
-    arena = script.arena if script.movable or steering & {*plan._inner} else 0
+    arena = script.arena if script.loop_slots or steering & {*plan._inner} else 0
     steps = tuple(map(moved, script.steps))
     runner_at = plan.backend.prepare(dataclasses.replace(script, steps=steps, arena=arena))
     return placement._replace(runner_at=lambda sizes: Holding(runner_at(sizes), apart))
@@ -147,6 +147,6 @@ def guarded(device, at_end=True):
         jn.register_backend(name, kind(backend_of(device)))
     backend = backend_of(name)
     backend.at_end, backend.blocks = at_end, []
-    with mock.patch.object(plans.Plan, "placement", placed_apart):
+    with mock.patch.object(plans.Plan, "assign_buffers", placed_apart):
         yield name
     backend.check_margins()

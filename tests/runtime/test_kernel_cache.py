@@ -43,7 +43,7 @@ def compiles(monkeypatch):
     def run():
         [plan] = plans_of(op := jn.op(lambda x: x + number), whole(3))
         remembered = LRUCache(8)
-        for routine in plan.backend.support:
+        for routine in plan.backend.runtime_library:
             [code] = kernel_cache.fetch(plan.backend, [routine])
             remembered.put((plan.backend, routine.digest), code)
         with monkeypatch.context() as patch, counted() as cost:

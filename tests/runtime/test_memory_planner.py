@@ -50,5 +50,7 @@ def test_a_deep_function_reuses_its_arena():
 
     [plan] = plans_of(jn.jit(deep), whole(32, 32), whole(32, 32))
     assert (
-        plan.placement(ShapeEnv(())).arena == plan.largest_live_set(ShapeEnv(())) == 2 * 32 * 32 * 4
+        plan.assign_buffers(ShapeEnv(())).arena
+        == plan.largest_live_set(ShapeEnv(()))
+        == 2 * 32 * 32 * 4
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jitnet.backends.codegen.expressions import Expressions, grouped
+from jitnet.backends.codegen.expressions import Expressions, parenthesized
 from jitnet.backends.codegen.source import Lanes
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
 from jitnet.compiler.ir.expr import ONE, TRUE, Assert, Expr, Load, Source, Var
@@ -26,7 +26,7 @@ class Accesses(Expressions):
         self._targets = {store.target for store in kernel.stores}
         self._is_unrolled = len(kernel.stores) >= _UNROLLED
         for counter in kernel.counters:
-            self.function.counters.append(name := self.function.fresh("round"))
+            self.function.counters.append(name := self.function.fresh("iteration"))
             self.function.blocks[0].values[counter] = name
 
     def pointer(self, buffer: Source) -> str:
@@ -34,24 +34,24 @@ class Accesses(Expressions):
         stem = "out" if buffer in self._targets else "x"
         return self.pointers.get(buffer) or self.function.pointer(buffer.serial, buffer.dtype, stem)
 
-    def _write(self, expr: Expr) -> str:
+    def _emit(self, expr: Expr) -> str:
         if isinstance(expr, Load):
             return self._load(expr)
         if isinstance(expr, Assert):
-            faults, holds = self.function.faults, self.operand(expr.holds)
-            if (lanes := self.function.lanes(expr.holds.free)) and lanes.left:
-                holds += f" | ~first({lanes.left}, {lanes.width})"
+            faults, holds = self.function.errors, self.operand(expr.holds)
+            if (lanes := self.function.lanes(expr.holds.free)) and lanes.remaining:
+                holds += f" | ~tail_mask({lanes.remaining}, {lanes.width})"
             number = faults.setdefault(expr.message, len(faults) + 1)
-            self.function.line(f"require(fault, {holds}, {number})")
+            self.function.line(f"require(error, {holds}, {number})")
             return self.value(expr.value)
-        return super()._write(expr)
+        return super()._emit(expr)
 
     def _load(self, load: Load) -> str:
         function, [offset] = self.function, load.index
         lanes = function.lanes(load.free)
         if lanes is None:
             return f"load({self._place(load.source, offset, load.mask, None)})"
-        if (step := self.steady(offset, lanes)) is not None:
+        if (step := self.lane_stride(offset, lanes)) is not None:
             if function.lanes(load.mask.free) is None and (step is ONE or load.mask is TRUE):
                 place = self._place(load.source, offset, load.mask, lanes)
                 extent = self._extent(load.source, lanes, step)
@@ -68,17 +68,17 @@ class Accesses(Expressions):
 
     def _active(self, mask: Expr, lanes: Lanes) -> str:
         """`mask`, in the lanes that lie within the loop."""
-        if lanes.left is None:
+        if lanes.remaining is None:
             return self.value(mask)
-        within = f"first({lanes.left}, {lanes.width})"
+        within = f"tail_mask({lanes.remaining}, {lanes.width})"
         return within if mask is TRUE else f"{self.operand(mask)} & {within}"
 
     def _extent(self, buffer: Source, lanes: Lanes, step: Expr) -> str:
         if step is not ONE:
-            return f"{lanes.width}, {lanes.left or lanes.width}, {self.value(step)}"
+            return f"{lanes.width}, {lanes.remaining or lanes.width}, {self.value(step)}"
         return (
-            f"{lanes.width}, {lanes.left}"
-            if lanes.left and buffer not in self.padded
+            f"{lanes.width}, {lanes.remaining}"
+            if lanes.remaining and buffer not in self.padded
             else str(lanes.width)
         )
 
@@ -104,20 +104,20 @@ class Accesses(Expressions):
         with function.within(depth):
             parts = [
                 pointer,
-                self.sum({m: k for m, k in terms.items() if m not in inner}, first_lane),
+                self.poly({m: k for m, k in terms.items() if m not in inner}, first_lane),
             ]
             if mask is not TRUE:
                 parts += [self.value(mask), str(int(high) + (lanes.width if lanes else 1))]
             base = f"at({', '.join(parts)})"
             base = function.assign("p", base) if inner else base
-        return f"{base}, {self.sum(inner, first_lane)}"
+        return f"{base}, {self.poly(inner, first_lane)}"
 
     def _offset(self, terms: Terms, first_lane: Var | None) -> str:
         """Unrolled kernels name what their many offsets share, which spares numba half its work."""
         if not self._is_unrolled or len(terms) < 2:
-            return self.sum(terms, first_lane)
+            return self.poly(terms, first_lane)
         distance, function = terms.pop((), 0), self.function
-        if not (name := function.find(text := self.sum(terms, first_lane))):
+        if not (name := function.find(text := self.poly(terms, first_lane))):
             name = function.blocks[-1].values[text] = function.assign("start", text)
         return f"{name} {'+-'[distance < 0]} {abs(distance)}" if distance else name
 
@@ -130,18 +130,18 @@ class Accesses(Expressions):
                 self.store(Store(store.target, store.index, value, TRUE, store.combine))
             return
         lanes = function.lanes(offset.free)
-        step = lanes and self.steady(offset, lanes)
+        step = lanes and self.lane_stride(offset, lanes)
         extent = f", {self._extent(store.target, lanes, step)}" if lanes and step else ""
         place, text = self._place(store.target, offset, TRUE, lanes), self.value(value)
         if store.combine is not None:
-            text = combined(store.combine, f"load({place}{extent})", text, value.dtype)
+            text = combine_text(store.combine, f"load({place}{extent})", text, value.dtype)
         verb = self._access("store", store.target, offset, lanes)
         function.line(f"{verb}({place}, {text}{extent})")
 
 
-def combined(op: str, left: str, right: str, dtype: DType) -> str:
+def combine_text(op: str, left: str, right: str, dtype: DType) -> str:
     """The text for `left` and `right` merged by a reduction's operation."""
     if is_half(dtype):
-        return f"{short_name(dtype)}({combined(op, f'f32({left})', f'f32({right})', FLOAT32)})"
+        return f"{short_name(dtype)}({combine_text(op, f'f32({left})', f'f32({right})', FLOAT32)})"
     symbol = {"add": "+", "mul": "*"}.get(op)
-    return f"{left} {symbol} {grouped(right)}" if symbol else f"{op}({left}, {right})"
+    return f"{left} {symbol} {parenthesized(right)}" if symbol else f"{op}({left}, {right})"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from jitnet.backends.codegen.accesses import Accesses, combined
+from jitnet.backends.codegen.accesses import Accesses, combine_text
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     Apply,
@@ -52,29 +52,29 @@ class Emitter(Accesses):
             if isinstance(expr, Reduce | FoldResult) and expr.free <= bound:
                 self.value(expr)
 
-    def _write(self, expr: Expr) -> str:
+    def _emit(self, expr: Expr) -> str:
         match expr:
             case Reduce():
                 return self._reduce(expr)
             case FoldResult(fold, position):
                 return (self.function.find(fold) or self._fold(fold)).split()[position]
-        return super()._write(expr)
+        return super()._emit(expr)
 
-    def _shaped(self, text: str, rows: int, width: int) -> str:
+    def _broadcast(self, text: str, rows: int, width: int) -> str:
         return text if rows == width == 1 else f"tile({text}, {rows}, {width})"
 
     def _reduce(self, total: Reduce, own: int = 1) -> str:
         """The text for `total`, whose innermost loop takes `own` lanes."""
-        zero = self._nothing(total, own)
-        result = self.function.assign("total", zero)
+        zero = self._identity(total, own)
+        result = self.function.assign("acc", zero)
         self._accumulate(total, total.over, own, result, zero)
         return result if own == 1 else self.function.assign("v", f"{total.op}_lanes({result})")
 
-    def _nothing(self, total: Reduce, own: int) -> str:
+    def _identity(self, total: Reduce, own: int) -> str:
         """The text for what `total` starts from."""
         outer, rows = self.function.lanes(total.free), self.function.rows(total.free)
         zero = self.value(const(identity(total.op, total.dtype), total.dtype))
-        return self._shaped(zero, rows, outer.width if outer else own)
+        return self._broadcast(zero, rows, outer.width if outer else own)
 
     def _accumulate(
         self, total: Reduce, over: Sequence[Var], width: int, into: str, zero: str
@@ -110,15 +110,19 @@ class Emitter(Accesses):
             case Reduce("add", _, Apply("mul", (left, right))):
                 text = f"{self.multiply_add}({self.value(left)}, {self.value(right)}, {into})"
             case _:
-                text = combined(total.op, into, self.value(total.body), total.dtype)
+                text = combine_text(total.op, into, self.value(total.body), total.dtype)
         lanes = self.function.blocks[-1].lanes.get(total.over[-1])
-        text = f"keep({text}, {into}, {lanes.left})" if lanes and lanes.left else text
+        text = (
+            f"masked_update({text}, {into}, {lanes.remaining})"
+            if lanes and lanes.remaining
+            else text
+        )
         self.function.line(f"{into} = {text}")
 
-    def side_by_side(self, totals: Sequence[Reduce]) -> None:
+    def unroll_and_jam(self, totals: Sequence[Reduce]) -> None:
         """Writes sums with the same loops as one nest, whose innermost loop is unrolled."""
         function, (*outer, last) = self.function, totals[0].over
-        sums = [function.assign("total", self._nothing(total, 1)) for total in totals]
+        sums = [function.assign("acc", self._identity(total, 1)) for total in totals]
         bodies = [total.body for total in totals]
         terms = [substitute(bodies, {last: const(step)}) for step in range(estimate(last.extent))]
         self.expect([term for step in terms for term in step])
@@ -135,7 +139,7 @@ class Emitter(Accesses):
         lanes = function.lanes(fold.free)
         width = lanes.width if lanes else 1
         names = [
-            function.assign("state", self._shaped(self.value(first), 1, width))
+            function.assign("state", self._broadcast(self.value(first), 1, width))
             for first in fold.initial
         ]
         self.hoist(fold.yields)
@@ -144,6 +148,6 @@ class Emitter(Accesses):
             block.bound.update(fold.states)
             block.values.update(zip(fold.states, names, strict=True))
             block.lanes.update(dict.fromkeys(fold.states, lanes) if lanes else {})
-            following = [self._shaped(self.value(expr), 1, width) for expr in fold.yields]
+            following = [self._broadcast(self.value(expr), 1, width) for expr in fold.yields]
             function.line(f"{', '.join(names)} = {', '.join(following)}")
         return function.blocks[-1].values.setdefault(fold, " ".join(names))

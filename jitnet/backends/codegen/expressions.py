@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from jitnet.backends.codegen.source import Function, Lanes
+from jitnet.backends.codegen.source import FunctionBuilder, Lanes
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT64, is_half, short_name
 from jitnet.compiler.ir.expr import ONE, Apply, Const, Expr, Poly, Var, const, walk
 from jitnet.compiler.ir.printer import polynomial
@@ -38,7 +38,7 @@ class Expressions:
     """Turns scalar operations into text. Subclasses add memory and inner loops."""
 
     def __init__(self) -> None:
-        self.function = Function()
+        self.function = FunctionBuilder()
         self._uses: Counter[Expr] = Counter()
         self._expected: set[Expr] = set()
 
@@ -51,26 +51,26 @@ class Expressions:
     def value(self, root: Expr) -> str:
         """Text that gives `root` in the innermost block."""
         function = self.function
-        for expr in walk([root], self._unwritten):
+        for expr in walk([root], self._pending):
             if not _is_leaf(expr) and function.find(expr) is None:
                 with function.within(function.depth(expr.free)):
-                    text = self._write(expr)
+                    text = self._emit(expr)
                     if self._uses[expr] > 1 or len(text) > _LONGEST:
                         text = self._name(text)
                     function.blocks[-1].values[expr] = text
-        return self._written(root)
+        return self._emitted(root)
 
-    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
+    def _pending(self, expr: Expr) -> Iterable[Expr]:
         """The parts that are written before `expr`; those of other kinds see to their own."""
         plain = isinstance(expr, Apply) and expr.op != "nonnegative" and not _is_leaf(expr)
         return expr.args if plain and self.function.find(expr) is None else ()
 
-    def _written(self, expr: Expr) -> str:
+    def _emitted(self, expr: Expr) -> str:
         function = self.function
         if isinstance(expr, Const):
             return _typed_literal(expr)
         if _is_leaf(expr):
-            return function.uniform(expr)
+            return function.scalar_arg(expr)
         text, home = function.find(expr), function.depth(expr.free)
         assert text is not None
         if home < len(function.blocks) - 1:  # it is worked out once, outside this loop
@@ -83,16 +83,16 @@ class Expressions:
 
     def operand(self, expr: Expr) -> str:
         """Like `value`, in parentheses where an operator could split it."""
-        return grouped(self.value(expr))
+        return parenthesized(self.value(expr))
 
-    def _write(self, expr: Expr) -> str:
+    def _emit(self, expr: Expr) -> str:
         match expr:
             case Var():  # a scalar one is bound by its loop, so this one runs across lanes
                 lanes = self.function.lanes(expr.free)
                 assert lanes is not None
-                return f"across({self.start(expr)}, {lanes.width})"
+                return f"lane_iota({self.start(expr)}, {lanes.width})"
             case Poly():
-                return self.sum(polynomials.terms(expr))
+                return self.poly(polynomials.terms(expr))
             case Apply("nonnegative", (gap,)):
                 return self._comparison(gap)
             case Apply():
@@ -105,7 +105,7 @@ class Expressions:
         assert name is not None
         return name
 
-    def sum(self, terms: Terms, first_lane: Var | None = None) -> str:
+    def poly(self, terms: Terms, first_lane: Var | None = None) -> str:
         """A polynomial, with each factor that is a size passed in whole as one uniform."""
         factors: dict[tuple[Expr, ...], Terms] = {}
         for monomial, number in terms.items():
@@ -123,7 +123,7 @@ class Expressions:
 
         return polynomial(merged, name) if merged else "0"
 
-    def steady(self, expr: Expr, lanes: Lanes) -> Expr | None:
+    def lane_stride(self, expr: Expr, lanes: Lanes) -> Expr | None:
         """How far `expr` moves from each lane to the next, if that is the same for all."""
         others = expr.free - {lanes.var}
         step = None if self.function.lanes(others) else polynomials.stride(expr, lanes.var)
@@ -131,31 +131,31 @@ class Expressions:
 
     def _comparison(self, gap: Expr) -> str:
         lanes = self.function.lanes(gap.free)
-        step = lanes and not gap.reads and self.steady(gap, lanes)
+        step = lanes and not gap.reads and self.lane_stride(gap, lanes)
         if lanes and step in (ONE, const(-1)):  # it holds up to, or from, one lane
             count = polynomials.sub(0, gap) if step is ONE else polynomials.add(gap, 1)
-            text = f"first({self.sum(polynomials.terms(count), lanes.var)}, {lanes.width})"
+            text = f"tail_mask({self.poly(polynomials.terms(count), lanes.var)}, {lanes.width})"
             return f"~{text}" if step is ONE else text
         terms = polynomials.terms(gap)
         if gap.reads:  # data may wrap, so its terms must stay on one side
-            return f"{self.sum(terms)} >= 0"
+            return f"{self.poly(terms)} >= 0"
         lower = {monomial: -number for monomial, number in terms.items() if number < 0}
         upper = {monomial: number for monomial, number in terms.items() if number > 0}
-        return f"{self.sum(lower)} <= {self.sum(upper)}"
+        return f"{self.poly(lower)} <= {self.poly(upper)}"
 
     def _operation(self, expr: Apply) -> str:
         op, values = expr.op, expr.args[expr.op == "where" :]
         # A bare literal takes the type of the operand beside it.
         bare = not all(isinstance(arg, Const) for arg in values) and not is_half(values[0].dtype)
         args = [
-            _literal(a) if isinstance(a, Const) and bare else self._written(a) for a in expr.args
+            _literal(a) if isinstance(a, Const) and bare else self._emitted(a) for a in expr.args
         ]
         if values[0].dtype == BOOL and op in ("lt", "le"):
             args = [f"u8({arg})" for arg in args]
         if op in _INFIX:
-            return f"{grouped(args[0])} {_INFIX[op]} {grouped(args[1])}"
+            return f"{parenthesized(args[0])} {_INFIX[op]} {parenthesized(args[1])}"
         if op in _PREFIX:
-            return f"{_PREFIX[op]}{grouped(args[0])}"
+            return f"{_PREFIX[op]}{parenthesized(args[0])}"
         if op in ("index_div", "index_mod"):
             op = self._divisions(*expr.args)[op == "index_mod"]
         elif "cast" in op:
@@ -183,7 +183,7 @@ class Expressions:
                 block.values[var] = name
             else:
                 even = polynomials.divide(var.extent, const(width))[1] is const(0)
-                count = None if even else function.assign("left", f"{grouped(stop)} - {name}")
+                count = None if even else function.assign("left", f"{parenthesized(stop)} - {name}")
                 block.lanes[var] = Lanes(var, width, count)
             yield
 
@@ -192,7 +192,7 @@ def _is_leaf(expr: Expr) -> bool:
     return isinstance(expr, Const) or (expr.is_size and expr.dtype == INT64)
 
 
-def grouped(text: str) -> str:
+def parenthesized(text: str) -> str:
     """`text`, in parentheses if an operator stands outside all of its own."""
     depth = 0
     for character in text:

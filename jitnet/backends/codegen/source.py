@@ -21,12 +21,12 @@ class Lanes(NamedTuple):
 
     var: Var
     width: int
-    left: str | None
+    remaining: str | None
     """The name of how many steps are left, if the last round may be short."""
 
 
 @dataclass(eq=False)
-class Block:
+class CodeBlock:
     """The body of one loop, or of the kernel."""
 
     lines: list[str] = field(default_factory=list)
@@ -39,16 +39,16 @@ class Block:
     """For the variables that differ from row to row of a tile, the number of rows."""
 
 
-class Function:
+class FunctionBuilder:
     """Collects lines, each in the outermost block that it can stand in."""
 
     def __init__(self) -> None:
-        self.blocks = [Block()]
+        self.blocks = [CodeBlock()]
         self.operands: dict[int | PackedConstant, tuple[str, DType]] = {}
         self.scratch: dict[str, tuple[DType, Expr]] = {}
-        self.uniforms: dict[Expr, str] = {}
+        self.scalar_args: dict[Expr, str] = {}
         self.counters: list[str] = []
-        self.faults: dict[str, int] = {}
+        self.errors: dict[str, int] = {}
         self._names: Counter[str] = Counter()
 
     def fresh(self, stem: str) -> str:
@@ -68,9 +68,9 @@ class Function:
         self.scratch[name] = dtype, polynomials.mul(length, dtype.itemsize)
         return name
 
-    def uniform(self, size: Expr) -> str:
+    def scalar_arg(self, size: Expr) -> str:
         """The parameter for a size. The host works it out, so equal code serves any formula."""
-        return self.uniforms.setdefault(size, f"n{len(self.uniforms)}")
+        return self.scalar_args.setdefault(size, f"n{len(self.scalar_args)}")
 
     def find(self, key: object) -> str | None:
         """The text for `key`, if an open block has it."""
@@ -116,18 +116,18 @@ class Function:
         self.blocks += hidden
 
     @contextmanager
-    def block(self, header: str) -> Iterator[Block]:
+    def block(self, header: str) -> Iterator[CodeBlock]:
         """Opens a `for` or an `if`."""
-        self.blocks.append(inner := Block())
+        self.blocks.append(inner := CodeBlock())
         yield inner
         self.blocks.pop()
         self.blocks[-1].lines += [f"{header}:", *(f"    {line}" for line in inner.lines)]
 
-    def either(self, condition: str, write: Callable[[bool], None]) -> None:
+    def if_else(self, condition: str, write: Callable[[bool], None]) -> None:
         """An `if` and its `else`. What either of them hoists comes before both."""
         lines = []
         for holds in (True, False):
-            self.blocks.append(Block())
+            self.blocks.append(CodeBlock())
             write(holds)
             lines += [f"if {condition}:" if holds else "else:"]
             lines += [f"    {line}" for line in self.blocks.pop().lines]
@@ -137,9 +137,9 @@ class Function:
         """What the host must supply, as the fields of a `Routine`."""
         return {
             "operands": tuple(self.operands),
-            "faults": tuple(self.faults),
+            "errors": tuple(self.errors),
             "scratch": tuple(size for _, size in self.scratch.values()),
-            "uniforms": tuple(self.uniforms),
+            "scalar_args": tuple(self.scalar_args),
         }
 
     def text(self, own: Iterable[str]) -> str:
@@ -148,8 +148,11 @@ class Function:
         parameters += [
             f'{name}: "{short_name(dtype)}[]"' for name, (dtype, _) in self.scratch.items()
         ]
-        parameters += [*self.uniforms.values(), *(f'{name}: "counter"' for name in self.counters)]
-        parameters += [*['fault: "i64*"'] * bool(self.faults), *own]
+        parameters += [
+            *self.scalar_args.values(),
+            *(f'{name}: "counter"' for name in self.counters),
+        ]
+        parameters += [*['error: "i64*"'] * bool(self.errors), *own]
         lines = ["def kernel("]
         for parameter in parameters:
             if len(lines[-1]) + len(parameter) > _WIDTH:

@@ -17,15 +17,20 @@ def bound_by(expr: Expr) -> Sequence[Var]:
     return (expr.counter,) if isinstance(expr, Fold) else ()
 
 
-def can_span(roots: Sequence[Expr], var: Var) -> bool:
+def has_uniform_bounds(roots: Sequence[Expr], var: Var) -> bool:
     """Whether `var` can run across lanes: no inner loop's length may differ between them."""
     lengths = (inner.extent for part in subexpressions(roots) for inner in bound_by(part))
     return not any(free is var or isinstance(free, Carry) for n in lengths for free in n.free)
 
 
-def can_store_across(kernel: Kernel, axis: Var) -> bool:
+def can_vectorize(kernel: Kernel, axis: Var) -> bool:
     """Whether an axis can run across lanes: they must also be stored alike, and evenly spaced."""
     steps = (polynomials.stride(store.index[0], axis) for store in kernel.stores)
     steady = all(step is not None and step.is_size for step in steps)
     masked = any(axis in store.mask.free for store in kernel.stores)
-    return steady and not masked and axis not in kernel.sequential and can_span(kernel.roots, axis)
+    return (
+        steady
+        and not masked
+        and axis not in kernel.sequential
+        and has_uniform_bounds(kernel.roots, axis)
+    )

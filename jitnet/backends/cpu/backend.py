@@ -34,7 +34,7 @@ class CpuBackend(HostStorage):
         self._toolchain = Toolchain("jitnet.backends.cpu.llvm.toolchain", self._machine)
 
     @cached_property
-    def support(self) -> Sequence[ScheduledKernel]:
+    def runtime_library(self) -> Sequence[ScheduledKernel]:
         """The runner."""
         digest = self._toolchain.digest(RUNNER)
         return [ScheduledKernel(Kernel((), ()), "", RUNNER, digest, (), ())]

@@ -35,7 +35,7 @@ from jitnet.utils.identity import IdentityKey
 class CudaBackend:
     """Generates kernels for a generation of GPU, and runs them if it is `on` one."""
 
-    support: Sequence[ScheduledKernel] = ()
+    runtime_library: Sequence[ScheduledKernel] = ()
     memory: Memory
 
     def __init__(self, machine: Target) -> None:
@@ -103,14 +103,14 @@ class CudaBackend:
         return self._routine(kernel, *_scheduled(kernel, self._machine))
 
     def _routine(self, kernel: Kernel, name: str, writer: ThreadWriter) -> CudaRoutine:
-        source, other = writer.text(), writer.alternative
+        source, other = writer.text(), writer.small_version
         return CudaRoutine(
             kernel,
             name,
             source,
             self._toolchain.digest(source),
             **writer.function.needs(),
-            alternative=self._routine(kernel, name, other) if other else None,
+            small_version=self._routine(kernel, name, other) if other else None,
             blocks=writer.blocks,
             threads=writer.threads,
             shared_bytes=writer.shared_bytes,

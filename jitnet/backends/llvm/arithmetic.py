@@ -8,7 +8,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from jitnet.backends.llvm import float16
-from jitnet.backends.llvm.vectors import HALVES, Vector, bits, library
+from jitnet.backends.llvm.vectors import FLOAT16_TYPES, Vector, bits, library
 
 
 def _extremum(symbol: str, name: str) -> Callable[[Vector, Vector], Vector]:
@@ -104,9 +104,9 @@ def cast(x: Vector, dtype: str) -> Vector:
     """`x` converted to `dtype`. Halves convert only to and from float32."""
     if x.dtype == dtype:
         return x
-    if x.dtype in HALVES:
+    if x.dtype in FLOAT16_TYPES:
         return _widened(x)
-    if dtype in HALVES:
+    if dtype in FLOAT16_TYPES:
         return _halved(cast(x, "f32"), dtype)
     if dtype == "b8":
         return x.compare("!=", 0)

@@ -13,11 +13,11 @@ from jitnet.backends.llvm.tiles import Argument, TileType, add, first_lanes, int
 from jitnet.backends.llvm.vectors import (
     I32,
     Vector,
-    assembled,
     bits,
+    build_vector,
     call,
-    either,
     element_type,
+    if_else,
     mangled,
     vector_type,
 )
@@ -28,22 +28,22 @@ def _stored_as(pointer: Vector) -> str:
     return pointer.dtype[:-1].replace("b8", "u8")
 
 
-def moved(pointer: Vector, offset: Vector) -> Vector:
+def advance(pointer: Vector, offset: Vector) -> Vector:
     """`pointer`, `offset` elements further on."""
     element = element_type(_stored_as(pointer))
     return pointer.like(pointer.builder.gep(pointer.value, [offset.value], source_etype=element))
 
 
 def _places(pointer: Argument, offset: Argument, rows: int) -> list[Vector]:
-    bases, offsets = (arg.rows * (rows // arg.form.rows) for arg in (pointer, offset))
-    return [moved(*pair) for pair in zip(bases, offsets, strict=True)]
+    bases, offsets = (arg.rows * (rows // arg.type.rows) for arg in (pointer, offset))
+    return [advance(*pair) for pair in zip(bases, offsets, strict=True)]
 
 
 def _loaded(
     pointer: Argument, offset: Argument, lanes: Argument | None = None, *_: Any
 ) -> TileType:
-    rows = max(pointer.form.rows, offset.form.rows)
-    return TileType(pointer.form.dtype[:-1], rows, lanes.literal if lanes else 1)
+    rows = max(pointer.type.rows, offset.type.rows)
+    return TileType(pointer.type.dtype[:-1], rows, lanes.literal if lanes else 1)
 
 
 def _alignment(place: Vector, lanes: int) -> int:
@@ -75,7 +75,7 @@ def _by_count(
     """`whole()` where all lanes count, as they do everywhere but at the end of an axis."""
     if count is None or (count.literal or 0) >= lanes:
         return whole()
-    return either(count.builder, (count.scalar >= lanes).value, whole, lambda: part(count.scalar))
+    return if_else(count.builder, (count.scalar >= lanes).value, whole, lambda: part(count.scalar))
 
 
 def _typed(place: Vector, value: Any) -> Vector:
@@ -96,13 +96,13 @@ def _or_zeros(place: Vector, mask: Vector, length: int) -> Vector:
     return place.like(place.builder.select(mask.value, place.value, _zeros(place, length)))
 
 
-@intrinsic(lambda *args: TileType(args[0].form.dtype, max(arg.form.rows for arg in args)))
+@intrinsic(lambda *args: TileType(args[0].type.dtype, max(arg.type.rows for arg in args)))
 def at(form: TileType, pointer: Argument, offset: Argument, *guard: Argument) -> list[Vector]:
     """`at(p, offset[, mask, length])`: a pointer a row; where `mask` fails, to `length` zeros."""
     places = _places(pointer, offset, form.rows)
     if not guard:
         return places
-    masks = guard[0].spread(TileType("b8", form.rows))
+    masks = guard[0].broadcast(TileType("b8", form.rows))
     return [_or_zeros(*pair, guard[1].literal) for pair in zip(places, masks, strict=True)]
 
 
@@ -122,7 +122,7 @@ def _load(
     def strided(place: Vector, step: Vector, last: Vector | None) -> Any:
         numbers = [step.lift(lane) for lane in range(lanes)]
         numbers = [arithmetic.minimum(last, n) for n in numbers] if last else numbers
-        return assembled([place.like(_read(moved(place, n * step), 1)) for n in numbers]).value
+        return build_vector([place.like(_read(advance(place, n * step), 1)) for n in numbers]).value
 
     def row(place: Vector) -> Vector:
         if stride is not None and count is not None:
@@ -140,14 +140,14 @@ def _load(
 
 
 def _masked_form(pointer: Argument, offset: Argument, mask: Argument) -> TileType:
-    rows = max(pointer.form.rows, offset.form.rows, mask.form.rows)
-    return TileType(pointer.form.dtype[:-1], rows, max(offset.form.lanes, mask.form.lanes))
+    rows = max(pointer.type.rows, offset.type.rows, mask.type.rows)
+    return TileType(pointer.type.dtype[:-1], rows, max(offset.type.lanes, mask.type.lanes))
 
 
 @intrinsic(_masked_form)
 def load_where(form: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
     """`load_where(p, offset, mask)`: consecutive elements in the lanes of `mask`, else zeros."""
-    masks = mask.spread(form._replace(dtype="b8"))
+    masks = mask.broadcast(form._replace(dtype="b8"))
     pairs = zip(_places(pointer, offset, form.rows), masks, strict=True)
     return [_typed(place, _masked("load", place, row)) for place, row in pairs]
 
@@ -156,12 +156,12 @@ def load_where(form: TileType, pointer: Argument, offset: Argument, mask: Argume
 def gather(form: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
     """`gather(p, offsets, mask)`: one element for each lane where `mask` holds, else zero."""
     base, rows = pointer.scalar, []
-    masks = mask.spread(form._replace(dtype="b8"))
-    for offsets, holds in zip(offset.spread(form._replace(dtype="i64")), masks, strict=True):
-        places = [moved(base, offsets.part([lane])) for lane in range(form.lanes)]
+    masks = mask.broadcast(form._replace(dtype="b8"))
+    for offsets, holds in zip(offset.broadcast(form._replace(dtype="i64")), masks, strict=True):
+        places = [advance(base, offsets.extract([lane])) for lane in range(form.lanes)]
         if mask.literal is not True:
-            places = [_or_zeros(p, holds.part([lane]), 1) for lane, p in enumerate(places)]
-        rows.append(_typed(base, assembled([p.like(_read(p, 1)) for p in places]).value))
+            places = [_or_zeros(p, holds.extract([lane]), 1) for lane, p in enumerate(places)]
+        rows.append(_typed(base, build_vector([p.like(_read(p, 1)) for p in places]).value))
     return rows
 
 
@@ -179,7 +179,7 @@ def _store(
     """`store(p, offset, value[, lanes[, count[, stride]]])`: the inverse of `load`."""
     form, builder = _loaded(pointer, offset, width), pointer.builder
     dtype, lanes = _stored_as(pointer.scalar), form.lanes
-    rows = [arithmetic.cast(row, dtype) for row in value.spread(form)]
+    rows = [arithmetic.cast(row, dtype) for row in value.broadcast(form)]
     pairs = list(zip(_places(pointer, offset, form.rows), rows, strict=True))
 
     def whole() -> None:
@@ -197,7 +197,7 @@ def _store(
     for lane in reversed(range(lanes)):  # a lane past the count lands on the last, which follows
         step = arithmetic.minimum(count.scalar - 1, count.scalar.lift(lane)) * stride.scalar
         for place, row in pairs:
-            builder.store(row.part([lane]).value, moved(place, step).value)
+            builder.store(row.extract([lane]).value, advance(place, step).value)
 
 
 # The aligned twins promise that each row starts at a multiple of its lanes.
@@ -206,13 +206,13 @@ for _suffix in ("", "_aligned"):
     add(f"store{_suffix}", lambda *_: None, functools.partial(_store, aligned=bool(_suffix)))
 
 
-@intrinsic(lambda pointer, *_: pointer.form)
+@intrinsic(lambda pointer, *_: pointer.type)
 def prefetch(_: TileType, pointer: Argument, offset: Argument, pace: Argument) -> list[Vector]:
     """`prefetch(p, offset, pace)`: asks for a line, and gives `p` moved on by `pace` elements."""
     hints = I32(0), I32(2), I32(1)  # to be read; into the second-level cache; data
-    place = moved(pointer.scalar, offset.scalar)
+    place = advance(pointer.scalar, offset.scalar)
     call(pointer.builder, "llvm.prefetch.p0", ir.VoidType(), place.value, *hints)
-    return [moved(pointer.scalar, pace.scalar)]
+    return [advance(pointer.scalar, pace.scalar)]
 
 
 @intrinsic(lambda *_: None)

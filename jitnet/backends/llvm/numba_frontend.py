@@ -152,12 +152,12 @@ def evaluate(source: str, **names: Any) -> dict[str, Any]:
     return scope
 
 
-def notes_of(kernel: Callable[..., Any]) -> list[str]:
+def annotations_of(kernel: Callable[..., Any]) -> list[str]:
     """Each parameter's annotation: "f32*" is a pointer, "f32[]" scratch, all else an integer."""
     return [kernel.__annotations__.get(name, "") for name in inspect.signature(kernel).parameters]
 
 
-def form_of(note: str) -> TileType:
+def parameter_type(note: str) -> TileType:
     """The form of a parameter."""
     return TileType(note.replace("[]", "*") if note.endswith(("*", "[]")) else "i64")
 
@@ -175,7 +175,7 @@ def forward(builder: Any, lowered: Any, args: Sequence[Any]) -> Any:
     return result
 
 
-def parsed(module: Any, machine: Any) -> Any:
+def parse(module: Any, machine: Any) -> Any:
     """A module from `lower`, as LLVM's own."""
     # numba promises LLVM that signed arithmetic never overflows; ours wraps. Its environment
     # pointer is never read.

@@ -18,7 +18,7 @@ from numba.core.typing import templates
 from numba.extending import models, register_model
 
 from jitnet.backends.llvm import arithmetic, transcendental
-from jitnet.backends.llvm.vectors import Vector, call, either, mangled, vector_type
+from jitnet.backends.llvm.vectors import Vector, call, if_else, mangled, vector_type
 from jitnet.compiler.ir.dtypes import SHORT_NAMES
 
 INTRINSICS: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
@@ -37,7 +37,7 @@ class Tile(types.Type):  # type: ignore[misc]
     """The numba type of a tile."""
 
     def __init__(self, form: TileType) -> None:
-        self.form = form
+        self.type = form
         super().__init__(name=f"{form.dtype}[{form.rows}x{form.lanes}]")
 
 
@@ -48,7 +48,7 @@ def _row_type(form: TileType) -> Any:
 @register_model(Tile)
 class _TileModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, tile: Tile) -> None:
-        super().__init__(manager, tile, ir.ArrayType(_row_type(tile.form), tile.form.rows))
+        super().__init__(manager, tile, ir.ArrayType(_row_type(tile.type), tile.type.rows))
 
 
 def numba_type(form: TileType) -> Any:
@@ -63,20 +63,20 @@ class Argument:
         self.literal: Any = getattr(kind, "literal_value", None)
         self.is_tile = isinstance(kind, Tile)
         plain = {types.boolean: "b8", types.float64: "f64"}
-        self.form = kind.form if self.is_tile else TileType(plain.get(types.unliteral(kind), "i64"))
+        self.type = kind.type if self.is_tile else TileType(plain.get(types.unliteral(kind), "i64"))
         self.builder, self._value = builder, value
 
     @functools.cached_property
     def rows(self) -> list[Vector]:
         """The LLVM value of each row."""
-        builder, dtype = self.builder, self.form.dtype
+        builder, dtype = self.builder, self.type.dtype
         if self.literal is not None:
             return [Vector(builder, vector_type(dtype, 1)(self.literal), dtype)]
         if not self.is_tile:
             return [Vector(builder, self._value, dtype)]
         return [
             Vector(builder, builder.extract_value(self._value, r), dtype)
-            for r in range(self.form.rows)
+            for r in range(self.type.rows)
         ]
 
     @property
@@ -84,21 +84,21 @@ class Argument:
         """The only row."""
         return self.rows[0]
 
-    def spread(self, form: TileType) -> list[Vector]:
+    def broadcast(self, form: TileType) -> list[Vector]:
         """The rows, broadcast to the shape of `form`. A literal takes its type as well."""
         rows = self.rows
-        if not self.is_tile and self.form.dtype != "b8":
+        if not self.is_tile and self.type.dtype != "b8":
             rows = [arithmetic.cast(rows[0], form.dtype)]
         rows = [row.splat(form.lanes) for row in rows]
-        if not self.is_tile and self.form.dtype == "f64":
+        if not self.is_tile and self.type.dtype == "f64":
             rows = [Vector(self.builder, rows[0].value, form.dtype, literal=True)]
         return rows * (form.rows // len(rows))
 
 
 def common(args: Sequence[Argument]) -> TileType:
     """The form that `args` broadcast to. Its type is the last tile's that is not a condition."""
-    typed = sorted(args, key=lambda arg: (arg.form.dtype != "b8", arg.is_tile))[-1].form.dtype
-    return TileType(typed, max(a.form.rows for a in args), max(a.form.lanes for a in args))
+    typed = sorted(args, key=lambda arg: (arg.type.dtype != "b8", arg.is_tile))[-1].type.dtype
+    return TileType(typed, max(a.type.rows for a in args), max(a.type.lanes for a in args))
 
 
 def define(key: Any, typer: Callable[..., TileType | None], emit: Callable[..., Any]) -> Any:
@@ -154,7 +154,7 @@ def elementwise(key: Any, function: Callable[..., Vector], dtype: str | None = N
 
     def emit(_: TileType, *args: Argument) -> list[Vector]:
         form = common(args)
-        return [function(*row) for row in zip(*(arg.spread(form) for arg in args), strict=True)]
+        return [function(*row) for row in zip(*(arg.broadcast(form) for arg in args), strict=True)]
 
     add(key, lambda *args: common(args)._replace(dtype=dtype or common(args).dtype), emit)
 
@@ -173,21 +173,21 @@ def intrinsic(typer: Callable[..., TileType | None]) -> Callable[[Callable[..., 
     return lambda emit: add(emit.__name__, typer, emit)
 
 
-@intrinsic(lambda value, rows, lanes: TileType(value.form.dtype, rows.literal, lanes.literal))
+@intrinsic(lambda value, rows, lanes: TileType(value.type.dtype, rows.literal, lanes.literal))
 def tile(form: TileType, value: Argument, *_: Argument) -> list[Vector]:
     """`tile(value, rows, lanes)`: `value`, broadcast."""
-    return value.spread(form)
+    return value.broadcast(form)
 
 
 @intrinsic(lambda start, rows: TileType("i64", rows.literal))
-def down(form: TileType, start: Argument, _: Argument) -> list[Vector]:
-    """`down(start, rows)`: consecutive integers, one a row."""
+def row_iota(form: TileType, start: Argument, _: Argument) -> list[Vector]:
+    """`row_iota(start, rows)`: consecutive integers, one a row."""
     return [start.scalar + row for row in range(form.rows)]
 
 
-@intrinsic(lambda value, _: value.form._replace(rows=1))
-def pick(_: TileType, value: Argument, number: Argument) -> list[Vector]:
-    """`pick(value, n)`: one row."""
+@intrinsic(lambda value, _: value.type._replace(rows=1))
+def extract_row(_: TileType, value: Argument, number: Argument) -> list[Vector]:
+    """`extract_row(value, n)`: one row."""
     chosen, *others = value.rows
     for position, row in enumerate(others, 1):
         chosen = number.scalar.compare("==", position).select(row, chosen)
@@ -200,8 +200,8 @@ def lane_numbers(like: Vector, lanes: int, dtype: str) -> Vector:
 
 
 @intrinsic(lambda start, lanes: TileType("i64", 1, lanes.literal))
-def across(form: TileType, start: Argument, _: Argument) -> list[Vector]:
-    """`across(start, lanes)`: consecutive integers, one a lane."""
+def lane_iota(form: TileType, start: Argument, _: Argument) -> list[Vector]:
+    """`lane_iota(start, lanes)`: consecutive integers, one a lane."""
     return [start.scalar.splat(form.lanes) + lane_numbers(start.scalar, form.lanes, "i64")]
 
 
@@ -211,21 +211,21 @@ def first_lanes(count: Vector, lanes: int) -> Vector:
     return lane_numbers(count, lanes, "i32") < arithmetic.cast(count, "i32").splat(lanes)
 
 
-@intrinsic(lambda count, lanes: TileType("b8", count.form.rows, lanes.literal))
-def first(form: TileType, count: Argument, _: Argument) -> list[Vector]:
-    """`first(count, lanes)`: a condition that holds in the first `count` lanes."""
+@intrinsic(lambda count, lanes: TileType("b8", count.type.rows, lanes.literal))
+def tail_mask(form: TileType, count: Argument, _: Argument) -> list[Vector]:
+    """`tail_mask(count, lanes)`: a condition that holds in the first `count` lanes."""
     return [first_lanes(row, form.lanes) for row in count.rows]
 
 
-@intrinsic(lambda new, old, count: old.form)
-def keep(form: TileType, new: Argument, old: Argument, count: Argument) -> list[Vector]:
-    """`keep(new, old, count)`: `new` in the first `count` lanes, which are usually all of them."""
-    [fresh], stale, full = new.spread(form), old.scalar, (count.scalar >= form.lanes).value
+@intrinsic(lambda new, old, count: old.type)
+def masked_update(form: TileType, new: Argument, old: Argument, count: Argument) -> list[Vector]:
+    """`masked_update(new, old, count)`: `new` in the first `count` lanes, usually all of them."""
+    [fresh], stale, full = new.broadcast(form), old.scalar, (count.scalar >= form.lanes).value
 
     def mixed() -> Any:
         return first_lanes(count.scalar, form.lanes).select(fresh, stale).value
 
-    return [fresh.like(either(new.builder, full, lambda: fresh.value, mixed))]
+    return [fresh.like(if_else(new.builder, full, lambda: fresh.value, mixed))]
 
 
 COMBINERS: dict[str, Callable[[Vector, Vector], Vector]] = {
@@ -244,13 +244,13 @@ def _horizontal(combine: Callable[[Vector, Vector], Vector], _: TileType, value:
         name = f"llvm.vector.reduce.add.{mangled(row.value.type)}"
         return [row.like(call(row.builder, name, row.value.type.element, row.value))]
     while (half := row.lanes // 2) > 0:
-        row = combine(row.part(range(half)), row.part(range(half, 2 * half)))
+        row = combine(row.extract(range(half)), row.extract(range(half, 2 * half)))
     return [row]
 
 
 for _name, _function in COMBINERS.items():
     add(
         f"{_name}_lanes",
-        lambda x: TileType(x.form.dtype),
+        lambda x: TileType(x.type.dtype),
         functools.partial(_horizontal, _function),
     )

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from jitnet.backends.llvm.arithmetic import absolute, cast, maximum, minimum
-from jitnet.backends.llvm.vectors import Vector, assembled, call, either, library
+from jitnet.backends.llvm.vectors import Vector, build_vector, call, if_else, library
 
 _EXP = (0.5, 0.16666526, 0.04166691, 0.008368322, 0.001390568)  # (exp(r) - 1 - r) / r**2
 _LOG = (0.66666687, 0.39988703, 0.29583064)  # (2 * atanh(s) - 2 * s) / s**3, in s**2
@@ -106,9 +106,9 @@ def _log1p(x: Vector) -> Vector:
 
 def approximate_reciprocal(x: Vector) -> Vector:
     """A GPU's own, which is right to a unit in the last place and flushes subnormals."""
-    lanes = (x.part([lane]).value for lane in range(x.lanes))
+    lanes = (x.extract([lane]).value for lane in range(x.lanes))
     name = "llvm.nvvm.rcp.approx.ftz.f"
-    return assembled([x.like(call(x.builder, name, lane.type, lane)) for lane in lanes])
+    return build_vector([x.like(call(x.builder, name, lane.type, lane)) for lane in lanes])
 
 
 def _clamped_ratio(x: Vector, fit: Sequence[Sequence[float]], limit: float) -> Vector:
@@ -150,7 +150,7 @@ def _circular(name: str, quarter_turns: int) -> Callable[[Vector], Vector]:
     def function(x: Vector) -> Vector:
         value, huge = reduced(x), absolute(x) > 2.0**30
         exact = lambda: huge.select(library(name, x), value).value  # noqa: E731
-        return x.like(either(x.builder, x.builder.not_(huge.any()), lambda: value.value, exact))
+        return x.like(if_else(x.builder, x.builder.not_(huge.any()), lambda: value.value, exact))
 
     return function
 

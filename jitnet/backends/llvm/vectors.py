@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-HALVES = ("f16", "bf16")
+FLOAT16_TYPES = ("f16", "bf16")
 
 Operand: TypeAlias = "Vector | float"
 
@@ -119,7 +119,7 @@ class Vector:
         first = self.builder.insert_element(kind(ir.Undefined), self.value, I32(0))
         return self.like(self.builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None)))
 
-    def part(self, positions: Sequence[int]) -> Vector:
+    def extract(self, positions: Sequence[int]) -> Vector:
         """Some of the lanes."""
         if self.lanes == 1:
             return self
@@ -128,7 +128,7 @@ class Vector:
         mask = ir.VectorType(I32, len(positions))(list(positions))
         return self.like(self.builder.shuffle_vector(self.value, self.value, mask))
 
-    def beside(self, other: Vector) -> Vector:
+    def concat(self, other: Vector) -> Vector:
         """These lanes, and then those of `other`."""
         mask = ir.VectorType(I32, 2 * self.lanes)(list(range(2 * self.lanes)))
         return self.like(self.builder.shuffle_vector(self.value, other.value, mask))
@@ -193,7 +193,7 @@ class Vector:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
 
 
-def assembled(scalars: Sequence[Vector]) -> Vector:
+def build_vector(scalars: Sequence[Vector]) -> Vector:
     """The vector whose lanes are `scalars`."""
     first = scalars[0]
     if len(scalars) == 1:
@@ -204,7 +204,7 @@ def assembled(scalars: Sequence[Vector]) -> Vector:
     return first.like(value)
 
 
-def either(builder: Any, usual: Any, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
+def if_else(builder: Any, usual: Any, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
     """The value of `fast()` where the bit `usual` is set, and else of `slow()`, by a branch."""
     results = []
     with builder.if_else(usual, likely=True) as branches:
@@ -223,5 +223,7 @@ def library(name: str, *args: Vector) -> Vector:
     """A function of the C library, or of its twin on a GPU, called once a lane."""
     x = args[0]
     name = "__nv_" * x.on_gpu + name + "f" * (x.dtype == "f32")
-    lanes = ([arg.part([lane]).value for arg in args] for lane in range(x.lanes))
-    return assembled([x.like(call(x.builder, name, element_type(x.dtype), *one)) for one in lanes])
+    lanes = ([arg.extract([lane]).value for arg in args] for lane in range(x.lanes))
+    return build_vector(
+        [x.like(call(x.builder, name, element_type(x.dtype), *one)) for one in lanes]
+    )

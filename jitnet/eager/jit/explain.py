@@ -86,7 +86,7 @@ def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list
 
 def _kernels(plan: Plan) -> Iterator[KernelInfo]:
     buffers = _buffers(plan)
-    for number, (launch, routine) in enumerate(zip(plan.launches, plan.routines, strict=True)):
+    for number, (launch, routine) in enumerate(zip(plan.launches, plan.kernels, strict=True)):
         written = {launch.operands[store.target.serial] for store in launch.kernel.stores}
         yield KernelInfo(
             plan.key(number),

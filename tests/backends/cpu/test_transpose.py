@@ -50,5 +50,5 @@ def test_lanes_never_store_into_one_set_of_the_cache():
         return jn.explain(jn.jit(lambda x: jn.cumsum(x, 1)), whole(32, length))[0].source
 
     near, crowded = source(500), source(512)
-    assert "across(" in near
-    assert "across(" not in crowded
+    assert "lane_iota(" in near
+    assert "lane_iota(" not in crowded

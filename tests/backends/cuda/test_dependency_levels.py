@@ -98,7 +98,7 @@ def test_independent_work_does_not_all_come_alive_at_once():
 
     with mock.patch.object(dependency_levels, "_ROOM", size := whole(32, 32).nbytes):
         [plan] = plans_of(jn.jit(sums), on_gpu(whole(32, 32)))
-    assert plan.placement(ShapeEnv(())).arena <= 4 * size
+    assert plan.assign_buffers(ShapeEnv(())).arena <= 4 * size
 
 
 def test_a_long_step_checks_its_inputs_first_and_commits_nothing_if_they_fail():
@@ -106,7 +106,7 @@ def test_a_long_step_checks_its_inputs_first_and_commits_nothing_if_they_fail():
     step = jn.jit(lambda i: table.assign(table + jn.take(table.cumsum(0).cumsum(1), i, 0).sum(0)))
     with mock.patch.object(hoist_checks, "_LONG", 1):
         [plan] = plans_of(step, on_gpu(good))
-    assert [number for number, routine in enumerate(plan.routines) if routine.faults] == [0]
+    assert [number for number, routine in enumerate(plan.kernels) if routine.errors] == [0]
     expected = whole(5, 3)
     for _ in range(3):
         step(on_gpu(good))

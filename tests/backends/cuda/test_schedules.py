@@ -207,7 +207,7 @@ def test_few_rows_take_small_tiles_without_a_compile():
             ) as spy,
         ):
             assert_array_equal(layer(jn.tensor(x, device=gpu())).numpy(), x @ weights)
-        threads[batch] = spy.call_args.args[1].routine.threads
+        threads[batch] = spy.call_args.args[1].scheduled.threads
         assert batch in (2, 3) or moved.compiles == 0
     assert threads[1] < threads[70]
 
@@ -247,7 +247,7 @@ def test_a_thread_takes_neighbours_in_a_depthwise_convolution_and_its_gradients(
     shapes = (2, 16, *plane), (12, 16, *[1] * len(plane)), (12, 1, *taps)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
     with mock.patch.object(depthwise, "_ENOUGH", 1):
-        actual = run(everything, *operands, schedule="row", showing="total2 = fma")
+        actual = run(everything, *operands, schedule="row", showing="acc2 = fma")
     assert_array_equal(actual, on_reference(everything, *operands))
 
 
@@ -292,7 +292,7 @@ def test_groups_of_a_few_channels_run_side_by_side():
     shapes = (2, 16, 9, 10), (32, 16, 1, 1), (32, 4, 3, 3)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
     with mock.patch.object(depthwise, "_ENOUGH", 1):
-        actual = run(everything, *operands, schedule="row", showing="total2 = fma")
+        actual = run(everything, *operands, schedule="row", showing="acc2 = fma")
     assert_array_equal(actual, on_reference(everything, *operands))
 
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cpu.codegen import gemm_config, vectorize
 from jitnet.backends.cpu.codegen.emitter import TaskWriter
 from jitnet.backends.cpu.codegen.tasks import Grid
@@ -42,7 +42,7 @@ base, total = where(peak == -inf, 0.0, peak), tile(f32(0), 1, {width})
 for chunk in range(0, {keys}, 1024):
     part = tile(f32(0), 1, {width})
     for key in range(chunk, minimum(chunk + 1024, {keys}), 2):
-        places = at({scores}, {first} + down(key, 2) * {width})
+        places = at({scores}, {first} + row_iota(key, 2) * {width})
         powers = powers_of(load(places, 0, {width}) - base)
         store(places, 0, powers, {width})
         part = added(part, powers)
@@ -54,7 +54,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid] | None:
     """The writer that holds the source, and the grid of tasks; None unless this is attention."""
     if (whole := match_attention(kernel)) is None:
         return None
-    options = [axis for axis in whole.queries if can_store_across(kernel, axis)]
+    options = [axis for axis in whole.queries if can_vectorize(kernel, axis)]
     if (query := max(options, key=lambda axis: estimate(axis.extent), default=None)) is None:
         return None
     writer = _AttentionWriter(kernel, whole, query, target)

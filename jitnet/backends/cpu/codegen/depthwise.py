@@ -51,7 +51,7 @@ def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter 
         width = vectorize.width(kernel.roots, across, target, _REGISTERS)
         rank = len(outer) + 1 if estimate(across.extent) > _LONG else None
         nest.enter_context(writer.over(across, "j", width, rank))
-        writer.side_by_side(sums)
+        writer.unroll_and_jam(sums)
         for store in (store for k in kernels for store in k.stores):
             writer.store(store)
     return writer

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
-from jitnet.backends.codegen.vectorization import can_span
+from jitnet.backends.codegen.vectorization import has_uniform_bounds
 from jitnet.backends.cpu.codegen import vectorize as lanes
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.codegen.vectorize import TURN, turns
@@ -55,16 +55,16 @@ class TaskWriter(Emitter):
         start, stop = bounds or ("0", self.operand(var.extent))
         with self.function.block(f"for {name} in range({start}, {stop}, {rows})") as block:
             if index.is_multiple(var.extent, rows):
-                numbers = f"down({name}, {rows})"
+                numbers = f"row_iota({name}, {rows})"
             elif intervals.nonnegative(last := add(var.extent, -rows)):
-                numbers = f"down(minimum({name}, {self.value(last)}), {rows})"
+                numbers = f"row_iota(minimum({name}, {self.value(last)}), {rows})"
             else:
-                numbers = f"minimum(down({name}, {rows}), {stop} - 1)"
+                numbers = f"minimum(row_iota({name}, {rows}), {stop} - 1)"
             if var.extent is not ONE:
                 block.values[var] = self.function.assign("rows", numbers)
             block.bound.add(var)
             block.rows[var] = rows
-            self._consecutive = var if numbers.startswith("down") else None
+            self._consecutive = var if numbers.startswith("row_iota") else None
             yield
             self._consecutive = None
 
@@ -103,6 +103,6 @@ class TaskWriter(Emitter):
 
 
 def _is_worth_lanes(body: Expr, var: Var) -> bool:
-    if (var.extent.is_size and estimate(var.extent) < 4) or not can_span([body], var):
+    if (var.extent.is_size and estimate(var.extent) < 4) or not has_uniform_bounds([body], var):
         return False
     return lanes.cheapest([body], [var, None]) is var

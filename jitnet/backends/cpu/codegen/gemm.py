@@ -52,13 +52,13 @@ class _TileWriter(TaskWriter):
         is_short = isinstance(var.extent, Const) and var.extent.value < self.chunks[1]
         if count == 1 or inner or not (is_short and index.is_multiple(var.extent, count)):
             return super()._reduce(total, own)
-        sums = [function.assign("total", self._nothing(total, 1)) for _ in range(count)]
+        sums = [function.assign("acc", self._identity(total, 1)) for _ in range(count)]
         turn = Var(next(serials), index.floordiv(var.extent, const(count)))
         with self.over(turn, "k"):
             for number, into in enumerate(sums):
                 self.expect(term := substitute([total.body], {var: add(mul(turn, count), number)}))
                 self._step(Reduce(total.op, (turn,), *term), into)
-        return function.assign("total", " + ".join(sums))
+        return function.assign("acc", " + ".join(sums))
 
     def _step(self, total: Reduce, into: str) -> None:
         super()._step(total, into)
@@ -167,7 +167,7 @@ class _Product:
         sizes = [*(axis.extent for axis in outer), build.extent(panels), self._length, const(width)]
         start = index.offset(outer, index.strides(sizes)[: len(outer)])
         start = add(start, mul(column, add(self._length, -1)))
-        place = writer.sum(polynomials.terms(start), column)
+        place = writer.poly(polynomials.terms(start), column)
         panel = writer.pointers[self._panel] = function.assign("panel", f"at({table}, {place})")
         writer.padded.add(self._panel)
         if estimate(*sizes) * dtype.itemsize > _STREAMED:

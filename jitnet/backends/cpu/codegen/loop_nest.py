@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
-from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpose, vectorize
 from jitnet.backends.cpu.codegen.emitter import TaskWriter
 from jitnet.backends.cpu.codegen.tasks import Grid
@@ -89,15 +89,15 @@ class _RowWriter(TaskWriter):
         super().__init__(kernel, kernel.roots, target)
         self._kept, self._rows = kept, dict[Expr, Load]()
 
-    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
-        return () if expr in self._rows else super()._unwritten(expr)
+    def _pending(self, expr: Expr) -> Iterable[Expr]:
+        return () if expr in self._rows else super()._pending(expr)
 
-    def _write(self, expr: Expr) -> str:
+    def _emit(self, expr: Expr) -> str:
         if expr in self._rows or expr not in self._kept:
-            return super()._write(self._rows.get(expr, expr))
+            return super()._emit(self._rows.get(expr, expr))
         function, var = self.function, self._kept[expr]
         row = Buffer(-1 - len(self.pointers), expr.dtype)
-        name = function.blocks[-1].values[expr] = function.assign("v", super()._write(expr))
+        name = function.blocks[-1].values[expr] = function.assign("v", super()._emit(expr))
         self.pointers[row] = function.temporary("row", expr.dtype, var.extent)
         self.store(Store(row, (var,), expr))
         self._rows[expr] = Load(row, (var,), TRUE)
@@ -120,7 +120,7 @@ def _across(kernel: Kernel) -> Var | None:
     candidates = [
         axis
         for axis in reversed(kernel.axes)
-        if not kernel.sorts and can_store_across(kernel, axis) and not _is_crowded(kernel, axis)
+        if not kernel.sorts and can_vectorize(kernel, axis) and not _is_crowded(kernel, axis)
     ]
     return vectorize.cheapest(roots, [*candidates, None])
 

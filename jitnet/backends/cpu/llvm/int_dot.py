@@ -9,7 +9,7 @@ from jitnet.backends.llvm.tiles import Argument, TileType, elementwise, intrinsi
 from jitnet.backends.llvm.vectors import Vector, bits, call, vector_type
 
 
-@intrinsic(lambda pointer: pointer.form._replace(dtype="i32*"))
+@intrinsic(lambda pointer: pointer.type._replace(dtype="i32*"))
 def as_words(_: TileType, pointer: Argument) -> list[Vector]:
     """`as_words(p)`: the same address, for reading words."""
     return pointer.rows
@@ -24,7 +24,7 @@ def _add_pairs(left: Vector, right: Vector, total: Vector) -> Vector:
     """Spelled so that LLVM finds `pmaddwd`, or VNNI's `vpdpwssd`."""
     left, right = (_parts(x, "i16").instruction("sext", "i32") for x in (left, right))
     products = left * right
-    even, odd = (products.part(range(first, products.lanes, 2)) for first in (0, 1))
+    even, odd = (products.extract(range(first, products.lanes, 2)) for first in (0, 1))
     return total + (even + odd)
 
 
@@ -50,8 +50,10 @@ def _by_registers(function: Callable[..., Vector], lanes: int, *rows: Vector) ->
     if (count := rows[0].lanes) <= lanes:
         return function(*rows)
     halves = range(count // 2), range(count // 2, count)
-    low, high = (_by_registers(function, lanes, *(x.part(half) for x in rows)) for half in halves)
-    return low.beside(high)
+    low, high = (
+        _by_registers(function, lanes, *(x.extract(half) for x in rows)) for half in halves
+    )
+    return low.concat(high)
 
 
 elementwise("add_pairs", _add_pairs)

@@ -36,8 +36,8 @@ def _kernel_module(source: str, target: Target) -> Any:
     A parameter marked "bound n" is a word of the box, and a thread's scratch lies behind that.
     """
     kernel = numba_frontend.evaluate(source)["kernel"]
-    notes = numba_frontend.notes_of(kernel)
-    forms = list(map(numba_frontend.form_of, notes))
+    notes = numba_frontend.annotations_of(kernel)
+    forms = list(map(numba_frontend.parameter_type, notes))
     module, lowered = numba_frontend.lower(kernel, forms, target.triple, target.missing)
     builder = _entry(module, "kernel", 2)
     table, box = builder.function.args
@@ -47,7 +47,7 @@ def _kernel_module(source: str, target: Target) -> Any:
         value = builder.load(builder.gep(builder.inttoptr(base, I64.as_pointer()), [I64(number)]))
         if note.endswith("[]"):
             value = builder.add(value, builder.add(box, I64(8 * opcodes.BOX)))
-        is_pointer = numba_frontend.form_of(note).dtype.endswith("*")
+        is_pointer = numba_frontend.parameter_type(note).dtype.endswith("*")
         return builder.inttoptr(value, ir.PointerType()) if is_pointer else value
 
     numba_frontend.forward(builder, lowered, [argument(*pair) for pair in enumerate(notes)])
@@ -83,7 +83,7 @@ def _optimised(source: str, target: Target) -> tuple[Any, Any]:
     triple = target.triple
     machine = numba_frontend.machine_for(triple, target.cpu, target.features)
     parts = _runner_modules(triple) if source == RUNNER else [_kernel_module(source, target)]
-    module, *others = (numba_frontend.parsed(part, machine) for part in parts)
+    module, *others = (numba_frontend.parse(part, machine) for part in parts)
     for other in others:
         module.link_in(other)
     numba_frontend.optimise(module, machine, unroll=False)

@@ -8,31 +8,31 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from jitnet.backends.llvm import arithmetic
-from jitnet.backends.llvm.memory import moved
+from jitnet.backends.llvm.memory import advance
 from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
 from jitnet.backends.llvm.vectors import Vector, vector_type
 
 
 def _form(pointer: Argument, lanes: Argument) -> TileType:
-    return TileType(pointer.form.dtype[:-1], pointer.form.rows, lanes.literal)
+    return TileType(pointer.type.dtype[:-1], pointer.type.rows, lanes.literal)
 
 
 def _blocks(
     pointer: Argument, offset: Argument, lanes: int, count: Argument, stride: Argument
 ) -> Iterator[tuple[int, list[Vector]]]:
     """The first of every four rows, and its place in each lane. The last four may step back."""
-    start, step, rows = moved(pointer.scalar, offset.scalar), stride.scalar, pointer.form.rows
+    start, step, rows = advance(pointer.scalar, offset.scalar), stride.scalar, pointer.type.rows
     numbers = [step.lift(lane) for lane in range(lanes)]
     if (count.literal or 0) < lanes:  # a lane past the count falls on the last
         numbers = [arithmetic.minimum(count.scalar - 1, number) for number in numbers]
-    places = [moved(start, number * step) for number in numbers]
+    places = [advance(start, number * step) for number in numbers]
     for first in (min(row, rows - 4) for row in range(0, rows, 4)):
-        yield first, [moved(place, step.lift(first)) for place in places]
+        yield first, [advance(place, step.lift(first)) for place in places]
 
 
 def _joined(parts: Sequence[Vector]) -> Vector:
     half = len(parts) // 2
-    return _joined(parts[:half]).beside(_joined(parts[half:])) if half else parts[0]
+    return _joined(parts[:half]).concat(_joined(parts[half:])) if half else parts[0]
 
 
 def _turned(four: Sequence[Vector]) -> list[Vector]:
@@ -40,7 +40,7 @@ def _turned(four: Sequence[Vector]) -> list[Vector]:
     lanes = four[0].lanes
 
     def mixed(left: Vector, right: Vector, *picks: int) -> Vector:
-        return left.beside(right).part([b + pick for b in range(0, lanes, 4) for pick in picks])
+        return left.concat(right).extract([b + pick for b in range(0, lanes, 4) for pick in picks])
 
     a, b, c, d = four
     pairs = [
@@ -79,10 +79,10 @@ def store_turned(
 ) -> None:
     """`store_turned(p, offset, value, lanes, count, stride)`: the inverse of `load_turned`."""
     form = _form(pointer, lanes)
-    rows = [arithmetic.cast(row, form.dtype) for row in value.spread(form)]
+    rows = [arithmetic.cast(row, form.dtype) for row in value.broadcast(form)]
     for first, places in _blocks(pointer, offset, form.lanes, count, stride):
         turned = _turned(rows[first : first + 4])
         for lane in reversed(range(form.lanes)):  # the last one overwrites those past the count
             block = lane - lane % 4
-            four = turned[lane % 4].part(range(block, block + 4))
+            four = turned[lane % 4].extract(range(block, block + 4))
             pointer.builder.store(four.value, places[lane].value, align=1)

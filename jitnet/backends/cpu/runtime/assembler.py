@@ -41,7 +41,7 @@ class CpuRoutine(ScheduledKernel):
     @cached_property
     def _sizes(self) -> tuple[Expr, ...]:
         axes = (size for axis in self.grid.axes for size in (axis.length, axis.footprint) if size)
-        return *self.scratch, *self.uniforms, self.grid.work, *axes
+        return *self.scratch, *self.scalar_args, self.grid.work, *axes
 
     def filled(self, sizes: ShapeEnv, threads: int) -> tuple[Array, int]:
         """The words for a template's blanks, and the bytes of scratch that a thread needs.
@@ -55,7 +55,7 @@ class CpuRoutine(ScheduledKernel):
             tasks = math.prod(count for _, _, count in blocks)
             grid = [word for block in reversed(blocks) for word in block]
             wave = max(-(-tasks // self.grid.waves(sizes)), threads)
-            words = [tasks, wave, *ends[:-1], *sizes.shape(self.uniforms), *grid]
+            words = [tasks, wave, *ends[:-1], *sizes.shape(self.scalar_args), *grid]
             self._last.clear()
             found = self._last[key] = np.array(words, np.int64), ends[-1]
         return found
@@ -71,12 +71,12 @@ class Template:
     def __init__(self, script: CommandList) -> None:
         self.script = script  # it holds the code and the constants that the words point at
         self.spare, self.arguments = w.SLOTS + script.slots, 0
-        self.faults: dict[int, tuple[str, ...]] = {}
+        self.errors: dict[int, tuple[str, ...]] = {}
         self._words = [0] * w.FIRST
         self._blanks: defaultdict[CpuRoutine | Expr, list[list[int]]] = defaultdict(list)
         for slot in range(w.SLOTS + ARENA + 1, w.SLOTS + ARENA + 1 + script.operands):
             self._words += w.FETCH, slot, slot, _DATA_POINTER
-        for slot, offset in script.movable.items():
+        for slot, offset in script.loop_slots.items():
             self._words += w.SET, w.SLOTS + slot, w.SLOTS + ARENA, offset
         self._add(script.steps)
         self.words = np.array([*self._words, w.END, 0, 0, 0], np.int64)
@@ -98,8 +98,8 @@ class Template:
         self._add(loop.body)
         for first, second in loop.swaps:
             words += w.SWAP, w.SLOTS + first, w.SLOTS + second, 0
-        if loop.proceed is not None:
-            exits.append(self._leave_unless_below(w.ZERO, loop.proceed))
+        if loop.condition is not None:
+            exits.append(self._leave_unless_below(w.ZERO, loop.condition))
         words += w.SET, counter, counter, 1, w.BRANCH, w.ZERO, w.ZERO, top
         for place in exits:
             words[place] = len(words)
@@ -115,7 +115,7 @@ class Template:
         return len(self._words) - 1
 
     def _call(self, call: LaunchCommand) -> None:
-        routine, start = call.routine, len(self._words)
+        routine, start = call.scheduled, len(self._words)
         assert isinstance(routine, CpuRoutine)
         arguments = [
             (w.SLOTS + place.slot, place.offset)
@@ -124,11 +124,11 @@ class Template:
             for place in call.operands
         ]
         first = start + w.HEADER + 2 * len(arguments)
-        sized = len(routine.scratch) + len(routine.uniforms)
+        sized = len(routine.scratch) + len(routine.scalar_args)
         arguments += [(w.ZERO, 0)] * sized + [(w.SLOTS + slot, 0) for slot in call.counters]
-        if routine.faults:
+        if routine.errors:
             arguments.append((w.FRAME, 8 * w.FAULT))
-            self.faults[call.number] = call.faults
+            self.errors[call.number] = call.errors
         self.arguments, axes = max(self.arguments, len(arguments)), len(routine.grid.axes)
         self._words += w.CALL, call.code["kernel"], call.number, len(arguments), axes, 0, 0
         self._words += [word for argument in arguments for word in argument]

@@ -47,7 +47,7 @@ class Execution:
 
     def __init__(self, template: Template, sizes: ShapeEnv) -> None:
         self._template, self._sizes, script = template, sizes, template.script
-        self._run, self._serve = _entries(script.support[0])
+        self._run, self._serve = _entries(script.runtime_library[0])
         self._program = Program(template, sizes, threads.pool())
         self._fill = struct.Struct(f"{w.SLOTS + ARENA + 1 + script.operands}q").pack_into
 
@@ -75,5 +75,5 @@ class Execution:
         _, _, counter, launches, fault = _STATE.unpack_from(space.view)
         IDLE.append(space)
         if status == w.FAULTED:
-            raise BoundsError(self._template.faults[counter][fault - 1])
+            raise BoundsError(self._template.errors[counter][fault - 1])
         return launches  # type: ignore[no-any-return]

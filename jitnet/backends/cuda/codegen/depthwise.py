@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.targets import PROCESSORS
@@ -47,7 +47,7 @@ def schedule(kernel: Kernel) -> ThreadWriter | None:
     if (total := _weighted_sum(kernel)) is None:
         return None
     found = coalescing.accesses(kernel)
-    across = coalescing.contiguous(found, [x for x in kernel.axes if can_store_across(kernel, x)])
+    across = coalescing.contiguous(found, [x for x in kernel.axes if can_vectorize(kernel, x)])
     places = [axis for axis in kernel.axes if axis is not across]
     _, place, tap = min(_slides(total, places), key=lambda x: x[0], default=(0, None, None))
     if place is None or tap is None:
@@ -134,6 +134,6 @@ def _written(kernel: Kernel, place: Var, count: int, lanes: int) -> ThreadWriter
         return None
     kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
     writer.expect([root for k in kernels for root in k.roots])
-    writer.side_by_side(sums)
+    writer.unroll_and_jam(sums)
     writer.store_all([store for k in kernels for store in k.stores], {})
     return writer

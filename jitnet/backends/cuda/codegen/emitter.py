@@ -34,7 +34,7 @@ class ThreadWriter(Emitter):
 
     own_parameters: tuple[str, ...] = "thread", "block"
     """Those that the toolchain supplies."""
-    alternative: ThreadWriter | None = None
+    small_version: ThreadWriter | None = None
     """The same kernel for small sizes, which runs while it has at most its `most_blocks`."""
     most_blocks = 0
 
@@ -67,7 +67,7 @@ class ThreadWriter(Emitter):
         """A variable that counts the rows of a thread's tiles."""
         if count == 1:
             return ZERO
-        return self.bound(self.function.assign("row", f"down(0, {count})"), const(count), count)
+        return self.bound(self.function.assign("row", f"row_iota(0, {count})"), const(count), count)
 
     def lane(self, count: int, left: Expr | None = None) -> Expr:
         """A variable that counts the lanes of a thread's tiles, of which `left` may be real."""
@@ -139,13 +139,13 @@ class ThreadWriter(Emitter):
         for store in kernel.stores:
             self.store(store)
 
-    def sum(self, terms: Terms, first_lane: Var | None = None) -> str:
+    def poly(self, terms: Terms, first_lane: Var | None = None) -> str:
         """A polynomial. The first lane is always zero here."""
-        return super().sum({m: k for m, k in terms.items() if first_lane not in m})
+        return super().poly({m: k for m, k in terms.items() if first_lane not in m})
 
     def is_aligned(self, offset: Expr, lanes: Lanes) -> bool:
         """Whether `lanes` lie side by side at `offset`, from a multiple of their number on."""
-        steady = self.steady(offset, lanes) is ONE
+        steady = self.lane_stride(offset, lanes) is ONE
         return steady and index.is_multiple(sub(offset, lanes.var), lanes.width)
 
     def _gate(self, expr: Expr) -> Apply | None:
@@ -153,14 +153,14 @@ class ThreadWriter(Emitter):
         call = fast_math.call_within(expr) if self._may_be_rough else None
         return call if call and self._uses[call] <= 1 else None
 
-    def _unwritten(self, expr: Expr) -> Iterable[Expr]:
-        parts, call = super()._unwritten(expr), self._gate(expr)
+    def _pending(self, expr: Expr) -> Iterable[Expr]:
+        parts, call = super()._pending(expr), self._gate(expr)
         return call.args if parts and call else parts
 
-    def _write(self, expr: Expr) -> str:
+    def _emit(self, expr: Expr) -> str:
         if call := self._gate(expr):
-            return f"{call.op}_gate({self._written(call.args[0])})"
-        return super()._write(expr)
+            return f"{call.op}_gate({self._emitted(call.args[0])})"
+        return super()._emit(expr)
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from jitnet.backends.codegen.vectorization import can_span, can_store_across
+from jitnet.backends.codegen.vectorization import can_vectorize, has_uniform_bounds
 from jitnet.backends.cuda.codegen import coalescing, thread_groups
 from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.targets import WARP
@@ -108,7 +108,7 @@ class _TeamWriter(ThreadWriter):
                 self.store_all(others, values)
 
     def _lanes(self, kernel: Kernel, along: Var | None) -> int:
-        if along is None or not self._team.runs_along or not can_store_across(kernel, along):
+        if along is None or not self._team.runs_along or not can_vectorize(kernel, along):
             return 1
         return coalescing.width(coalescing.accesses(kernel), along)
 
@@ -157,7 +157,9 @@ class _TeamWriter(ThreadWriter):
     def _reduce(self, total: Reduce, own: int = 1) -> str:
         function, team = self.function, self._team
         if total in self._tiles:
-            part = f"{total.op}_lanes({self._shaped(self.value(total.body), *self._tiles[total])})"
+            part = (
+                f"{total.op}_lanes({self._broadcast(self.value(total.body), *self._tiles[total])})"
+            )
         elif len(function.blocks) > 1 or self._is_plain(total):
             return super()._reduce(total)
         elif all(var.extent.is_size for var in total.over[1:]):
@@ -167,7 +169,7 @@ class _TeamWriter(ThreadWriter):
         if team.size * team.spacing > WARP and team.size > 1:
             self.shared_bytes = team.threads * team.lanes * 8
         text = f"team_{total.op}({part}, {team.size}, {team.spacing})" if team.size > 1 else part
-        return function.assign("total", text)
+        return function.assign("acc", text)
 
     def _is_plain(self, total: Reduce) -> bool:
         """Whether one thread takes all of `total`, and in a loop of its own."""
@@ -186,9 +188,9 @@ class _TeamWriter(ThreadWriter):
         ]
         found, movable = loads(*bodies), total.over[0].extent.is_size
         along = coalescing.contiguous(found, total.over if movable else total.over[-1:])
-        wide = along and self._team.runs_along and can_span(bodies, along)
+        wide = along and self._team.runs_along and has_uniform_bounds(bodies, along)
         lanes = coalescing.width(found, along) if along and wide else 1
-        parts = [self.function.assign("part", self._nothing(x, lanes)) for x in totals]
+        parts = [self.function.assign("part", self._identity(x, lanes)) for x in totals]
         with self._share(coalescing.ending_in(along, total.over), lanes) as values:
             self.expect(bodies := substitute(bodies, values))
             for each, body, part in zip(totals, bodies, parts, strict=True):

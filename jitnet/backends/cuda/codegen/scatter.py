@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from jitnet.backends.codegen.accesses import combined
-from jitnet.backends.codegen.expressions import grouped
+from jitnet.backends.codegen.accesses import combine_text
+from jitnet.backends.codegen.expressions import parenthesized
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import Span
@@ -34,11 +34,11 @@ _RESIDENT = 4  # blocks: few, or the assembler saves registers by waiting for ea
 # wait for memory.
 _APPLYING = """\
 for n in range({count}):
-    if pick(owned, n):
-        if pick(places, n) != place:
+    if extract_row(owned, n):
+        if extract_row(places, n) != place:
             if place >= 0:
                 store({out}, place, held)
-            place = pick(places, n)
+            place = extract_row(places, n)
             held = load({out}, place)
         held = {merged}"""
 _NEXT_ROW = f"pending = {{}}\nrow = team_maximum(pending, {WARP}, 1)"
@@ -126,7 +126,7 @@ def _apply_chosen(
 ) -> None:
     """The first update is loaded in place of those not chosen, so no branch parts the loads."""
     function, out = writer.function, writer.pointer(store.target)
-    function.line(f"place = row - 1 + {grouped(writer.value(column))}")
+    function.line(f"place = row - 1 + {parenthesized(writer.value(column))}")
     function.line(f"held = load({out}, place)")
     with function.block(f"for n in range({WARP})"):
         name = function.assign("k", f"where({_BIT.format('chosen')}, n, 0)")
@@ -173,12 +173,14 @@ def _apply(writer: ThreadWriter, store: Store, tiles: dict[str, Expr]) -> None:
     writer.expect(list(tiles.values()))
     for name, formula in tiles.items():
         writer.function.line(f"{name} = {writer.value(formula)}")
-    out, merged = writer.pointer(store.target), _merged(store, "pick(updates, n)")
+    out, merged = writer.pointer(store.target), _merged(store, "extract_row(updates, n)")
     writer.function.lines(_APPLYING.format(count=_AT_ONCE, out=out, merged=merged))
 
 
 def _merged(store: Store, update: str) -> str:
-    return combined(store.combine, "held", update, store.value.dtype) if store.combine else update
+    return (
+        combine_text(store.combine, "held", update, store.value.dtype) if store.combine else update
+    )
 
 
 def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:

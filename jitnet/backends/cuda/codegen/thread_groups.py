@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.targets import PROCESSORS, WARP
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
@@ -57,7 +57,7 @@ def _block(threads: int) -> int:
 def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
     """The team for each of `rows`, so that neighbouring threads touch neighbouring memory."""
     found, shares = coalescing.accesses(kernel), _shareable(kernel, rows)
-    across = coalescing.contiguous(found, [axis for axis in rows if can_store_across(kernel, axis)])
+    across = coalescing.contiguous(found, [axis for axis in rows if can_vectorize(kernel, axis)])
     runs = [var for loops in shares for var in loops if trip_count([var]) >= _SHORTEST_RUN]
     along, length = coalescing.contiguous(found, runs), max(map(trip_count, shares), default=1)
     if shares and (

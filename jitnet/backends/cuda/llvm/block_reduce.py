@@ -57,4 +57,4 @@ def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
 
 
 for _name, _combine in tiles.COMBINERS.items():
-    tiles.add(f"team_{_name}", lambda x, *_: x.form, functools.partial(_over_team, _combine))
+    tiles.add(f"team_{_name}", lambda x, *_: x.type, functools.partial(_over_team, _combine))

@@ -15,7 +15,7 @@ from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.tiles import Argument, TileType
-from jitnet.backends.llvm.vectors import Vector, assembled, bits
+from jitnet.backends.llvm.vectors import Vector, bits, build_vector
 
 
 @functools.cache
@@ -25,10 +25,10 @@ def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
     sums = TileType(pipeline.total, tiling.rows * tiling.columns // tiling.threads)
 
     def spilled(line: Argument, start: Argument, lanes: Argument) -> TileType:
-        return TileType(pipeline.result, line.form.rows, lanes.literal)
+        return TileType(pipeline.result, line.type.rows, lanes.literal)
 
     table: dict[str, Any] = {
-        "swizzled": (lambda line, _: TileType("u32", line.form.rows), pipeline.swizzled),
+        "swizzled": (lambda line, _: TileType("u32", line.type.rows), pipeline.swizzled),
         "no_sums": (lambda: sums, pipeline.no_sums),
         "multiply": (lambda *_: sums, pipeline.multiply),
         "spilled": (spilled, pipeline.spilled),
@@ -48,7 +48,7 @@ def vocabulary(tiling: Tiling, target: Target) -> dict[str, Any]:
 
 def _narrowed(arg: Argument, rows: int = 1) -> list[Vector]:
     """An integer argument in 32 bits, which is all that a place in a tile needs."""
-    return [cast(row, "u32") for row in arg.spread(TileType("i64", rows))]
+    return [cast(row, "u32") for row in arg.broadcast(TileType("i64", rows))]
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,15 @@ class _Pipeline:
 
     def copy(self, _: None, place: Argument, pointer: Argument, mask: Argument) -> None:
         """`copy(place, pointer, mask)`: starts to fetch a vector, or zeros."""
-        rows = place.form.rows
-        pointers = pointer.rows * (rows // pointer.form.rows)
-        for row in zip(place.rows, pointers, mask.spread(TileType("b8", rows)), strict=True):
+        rows = place.type.rows
+        pointers = pointer.rows * (rows // pointer.type.rows)
+        for row in zip(place.rows, pointers, mask.broadcast(TileType("b8", rows)), strict=True):
             ptx.copy(*row)
 
     def put(self, _: None, place: Argument, value: Argument) -> None:
         """`put(place, value)`: stores a vector that the thread has worked out."""
-        form = TileType(self.tiling.dtype, place.form.rows, VECTOR // self.tiling.itemsize)
-        for row in zip(place.rows, value.spread(form), strict=True):
+        form = TileType(self.tiling.dtype, place.type.rows, VECTOR // self.tiling.itemsize)
+        for row in zip(place.rows, value.broadcast(form), strict=True):
             ptx.write(*row)
 
     def commit(self, _: None, context: Argument) -> None:
@@ -136,7 +136,7 @@ class _Pipeline:
             pairs[down, across & -2].append(value)  # an odd one always follows its neighbour
         for (down, across), pair in pairs.items():
             place = self._spill_place(line + down, along + across)
-            ptx.write(place, cast(assembled(pair), self.result))
+            ptx.write(place, cast(build_vector(pair), self.result))
         ptx.barrier(builder)
 
     def spilled(self, form: TileType, line: Argument, start: Argument, _: Argument) -> list[Vector]:

@@ -89,7 +89,9 @@ class Threads(Engine):
                 address = self.place(side, step, first + own, part * depth + deep)
                 vector = ptx.read(address, tiling.dtype, lanes)
                 for n in range(lanes):
-                    found[(own + n, deep) if tiling.turned[side] else (own, n)] = vector.part([n])
+                    found[(own + n, deep) if tiling.turned[side] else (own, n)] = vector.extract(
+                        [n]
+                    )
         return found
 
     def multiply(self, sums: list[Vector], step: Vector, *part: Vector) -> list[Vector]:

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.llvm.arithmetic import cast
-from jitnet.backends.llvm.vectors import I32, I64, Vector, assembled, bits, vector_type
+from jitnet.backends.llvm.vectors import I32, I64, Vector, bits, build_vector, vector_type
 
 _CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f"}
 
@@ -41,7 +41,7 @@ def rough_exp2(x: Vector) -> Vector:
         text = "ex2.approx.ftz.f32 $0, $1;"
         return lane.like(*ptx(x.builder, text, [lane.value], [ir.FloatType()]))
 
-    return assembled([power(x.part([n])) for n in range(x.lanes)])
+    return build_vector([power(x.extract([n])) for n in range(x.lanes)])
 
 
 def special(builder: Any, name: str, axis: str = "x") -> Vector:
@@ -95,12 +95,12 @@ def words(x: Vector) -> list[Vector]:
     """The bits of `x`, in pieces of 32."""
     count = x.lanes * bits(x.dtype) // 32
     whole = x.like(x.builder.bitcast(x.value, vector_type("u32", count)), "u32")
-    return [whole.part([n]) for n in range(count)]
+    return [whole.extract([n]) for n in range(count)]
 
 
 def from_words(pieces: Sequence[Vector], dtype: str) -> Vector:
     """The inverse of `words`."""
-    whole, kind = assembled(pieces), vector_type(dtype, len(pieces) * 32 // bits(dtype))
+    whole, kind = build_vector(pieces), vector_type(dtype, len(pieces) * 32 // bits(dtype))
     return whole.like(whole.builder.bitcast(whole.value, kind), dtype)
 
 

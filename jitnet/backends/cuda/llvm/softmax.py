@@ -17,7 +17,7 @@ from jitnet.backends.cuda.llvm.mma import swizzle
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast, maximum
 from jitnet.backends.llvm.tiles import Argument, TileType
-from jitnet.backends.llvm.vectors import Vector, assembled
+from jitnet.backends.llvm.vectors import Vector, build_vector
 
 _QUERIES = TileType("f32", 2)
 
@@ -29,12 +29,12 @@ def vocabulary(blocking: Blocking) -> dict[str, Any]:
     typers: dict[Any, Callable[..., TileType]] = {
         words.held_queries: lambda *_: TileType("u32", blocking.query_registers or 1),
         words.compare: lambda *_: TileType("f32", blocking.keys // 2),
-        in_pairs: lambda dots, *_: TileType("f32", dots.form.rows // 2, 2),
-        words.halved: lambda pairs, *_: TileType("u32", pairs.form.rows),
+        in_pairs: lambda dots, *_: TileType("f32", dots.type.rows // 2, 2),
+        words.halved: lambda pairs, *_: TileType("u32", pairs.type.rows),
         either: lambda *_: TileType("b8", 1),
     }
     for keeps_form in (words.mix, awaited, scaled, normalised, rough_exp2):
-        typers[keeps_form] = lambda x, *_: x.form
+        typers[keeps_form] = lambda x, *_: x.type
     for per_query in (peaks, row_sums, row_totals):
         typers[per_query] = lambda *_: _QUERIES
     return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
@@ -112,12 +112,12 @@ def awaited(_: TileType, sums: Argument) -> list[Vector]:
 
 def in_pairs(_: TileType, dots: Argument) -> list[Vector]:
     """`in_pairs(dots)`: with neighbouring keys in the two lanes of a row."""
-    return [assembled(dots.rows[n : n + 2]) for n in range(0, dots.form.rows, 2)]
+    return [build_vector(dots.rows[n : n + 2]) for n in range(0, dots.type.rows, 2)]
 
 
 def _by_query(combine: Callable[[Vector, Vector], Vector], pairs: Argument) -> list[Vector]:
     rows = (functools.reduce(combine, pairs.rows[query::2]) for query in (0, 1))
-    return [combine(row.part([0]), row.part([1])) for row in rows]
+    return [combine(row.extract([0]), row.extract([1])) for row in rows]
 
 
 def _over_quad(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:

@@ -25,7 +25,7 @@ from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.tiles import Argument, TileType
-from jitnet.backends.llvm.vectors import I64, Vector, assembled, bits
+from jitnet.backends.llvm.vectors import I64, Vector, bits, build_vector
 
 _FULL, _EMPTY = 0, 1
 
@@ -36,7 +36,7 @@ def vocabulary(conveyor: Conveyor) -> dict[str, Any]:
     belt, sums = _Belt(conveyor), TileType("f32", conveyor.tiling.sums)
     typers: dict[Any, Callable[..., TileType | None]] = {
         belt.describe: lambda *_: TileType("u32"),
-        belt.spilled: lambda *args: TileType(belt.result, args[2].form.rows, args[4].literal),
+        belt.spilled: lambda *args: TileType(belt.result, args[2].type.rows, args[4].literal),
     }
     typers |= dict.fromkeys((belt.begin, belt.multiply, belt.awaited), lambda *_: sums)
     roles = belt.set_up, lend_registers, belt.claim_registers, await_kernels, admit_kernels
@@ -179,7 +179,7 @@ class _Belt:
         for pair in range(WIDTH // 4):  # the thread has two in each strip, eight lines apart
             strip, lower = divmod(pair, 2)
             offset = strip * self.conveyor.strip_bytes + lower * STRIP * bits(self.result)
-            value = cast(assembled(values[2 * pair : 2 * pair + 2]), self.result)
+            value = cast(build_vector(values[2 * pair : 2 * pair + 2]), self.result)
             ptx.write(place, value, offset)
         ptx.warp_barrier(builder)
         places = (self._place(cast(line, "u32"), _word(start)) for line in lines.rows)

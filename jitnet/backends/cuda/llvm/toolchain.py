@@ -26,7 +26,7 @@ from jitnet.backends.cuda.llvm import (
 from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.targets import Target
 from jitnet.backends.llvm import numba_frontend
-from jitnet.backends.llvm.vectors import I32, I64, either
+from jitnet.backends.llvm.vectors import I32, I64, if_else
 from jitnet.errors import CompileError, DeviceError
 
 _TRIPLE = "nvptx64-nvidia-cuda"
@@ -44,9 +44,9 @@ def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
         scope |= softmax.vocabulary(scope["BLOCKING"])
     if "CONVEYOR" in scope:
         scope |= tma_pipeline.vocabulary(scope["CONVEYOR"])
-    notes = numba_frontend.notes_of(scope["kernel"])
+    notes = numba_frontend.annotations_of(scope["kernel"])
     module, lowered = numba_frontend.lower(
-        scope["kernel"], list(map(numba_frontend.form_of, notes)), _TRIPLE
+        scope["kernel"], list(map(numba_frontend.parameter_type, notes)), _TRIPLE
     )
     signature = ir.FunctionType(ir.VoidType(), [I64] * (sum(n not in _OWN for n in notes) + 1))
     builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
@@ -83,7 +83,7 @@ def _given(builder: Any, note: str, word: Any) -> Any:
     copy = builder.zext(ptx.special(builder, "ctaid", "y").value, I64)
     place = builder.gep(builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1)), [copy])
     is_even = builder.not_(builder.trunc(word, ir.IntType(1)))
-    value = either(builder, is_even, lambda: word, lambda: builder.load(place))
+    value = if_else(builder, is_even, lambda: word, lambda: builder.load(place))
     if note == "counter":
         return builder.lshr(value, I64(1))
     return builder.addrspacecast(
@@ -116,7 +116,7 @@ def _ptx(source: str, target: Target, library: bytes | None) -> str:
         if limit:
             note = [unparsed.globals["kernel"], name, I32(limit)]
             unparsed.add_named_metadata("nvvm.annotations", note)
-    module = numba_frontend.parsed(unparsed, machine)
+    module = numba_frontend.parse(unparsed, machine)
     if library is not None:
         _link_math(module, library)
     numba_frontend.optimise(module, machine, unroll=True)

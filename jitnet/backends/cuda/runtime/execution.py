@@ -106,24 +106,31 @@ class Execution:
     def __init__(
         self, memory: Memory, overlaps: bool, script: CommandList, sizes: ShapeEnv
     ) -> None:
-        self._memory, self._overlaps, self._script, self._sizes = memory, overlaps, script, sizes
+        self._memory, self._overlaps, self._command_list, self._sizes = (
+            memory,
+            overlaps,
+            script,
+            sizes,
+        )
         self._bytes = script.arena
         with memory.driver:
             self._steps = list(self._prepared(script.steps))
 
     def _prepared(self, steps: Steps) -> Iterator[_Stretch | _Loop]:
         launches: list[Launch] = []
-        wave, scratch = 0, self._script.arena
+        wave, scratch = 0, self._command_list.arena
         for step in steps:
             if isinstance(step, LoopCommand):
                 yield from self._stretches(launches)
                 yield _Loop(step, list(self._prepared(step.body)))
                 launches = []
                 continue
-            if not step.joins:  # a wave's temporaries lie side by side, behind the inner buffers
-                wave, scratch = wave + 1, self._script.arena
+            if (
+                not step.same_level
+            ):  # a wave's temporaries lie side by side, behind the inner buffers
+                wave, scratch = wave + 1, self._command_list.arena
             if self._has_work(call := self._quicker(step)):
-                lengths = map(_padded, self._sizes.shape(call.routine.scratch))
+                lengths = map(_padded, self._sizes.shape(call.scheduled.scratch))
                 *starts, scratch = itertools.accumulate(lengths, initial=scratch)
                 self._bytes = max(self._bytes, scratch)
                 launches.append(self._launch(call, wave, starts))
@@ -136,38 +143,38 @@ class Execution:
         return [_Stretch(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
 
     def _quicker(self, call: LaunchCommand) -> LaunchCommand:
-        if (other := call.alternative) is None:
+        if (other := call.small_version) is None:
             return call
-        assert isinstance(other.routine, CudaRoutine)
-        return other if self._sizes[other.routine.blocks] <= other.routine.most_blocks else call
+        assert isinstance(other.scheduled, CudaRoutine)
+        return other if self._sizes[other.scheduled.blocks] <= other.scheduled.most_blocks else call
 
     def _has_work(self, call: LaunchCommand) -> bool:
-        return all(self._sizes[axis.extent] > 0 for axis in call.routine.kernel.axes)
+        return all(self._sizes[axis.extent] > 0 for axis in call.scheduled.kernel.axes)
 
     def _launch(self, call: LaunchCommand, wave: int, scratch: list[int]) -> Launch:
-        routine, sizes = call.routine, self._sizes
+        routine, sizes = call.scheduled, self._sizes
         assert isinstance(routine, CudaRoutine)
         arguments = [x if isinstance(x, Address) else (ZERO_SLOT, x.address) for x in call.operands]
         arguments += [(ARENA, start) for start in scratch]
-        uniforms = sizes.shape(routine.uniforms)
+        uniforms = sizes.shape(routine.scalar_args)
         arguments += [(ZERO_SLOT, size) for size in uniforms]
         arguments += [(slot, 0) for slot in call.counters]
-        if call.faults:
-            arguments.append((ZERO_SLOT, self._memory.flag(call.faults)))
+        if call.errors:
+            arguments.append((ZERO_SLOT, self._memory.flag(call.errors)))
         if (blocks := sizes[routine.blocks]) > _MOST_BLOCKS:
             raise ShapeError(f"a kernel needs {blocks} blocks, and CUDA allows {_MOST_BLOCKS}")
         shape = Shape(blocks, routine.threads, routine.shared_bytes, self._overlaps)
-        return Launch(call.code, shape, arguments, uniforms, call.number, wave, bool(call.faults))
+        return Launch(call.code, shape, arguments, uniforms, call.number, wave, bool(call.errors))
 
     def __call__(self, operands: Sequence[DeviceArray], timings: Array | None) -> int:
-        script, driver = self._script, self._memory.driver
+        script, driver = self._command_list, self._memory.driver
         # Only memory that is shared with another library can be unaligned.
         operands = [x.copy() if x.address % VECTOR else x for x in operands]
         with driver.fenced() if any(map(_ON_SIDE_STREAM, operands)) else driver:
             arena = self._memory.arena(self._bytes)
             slots = [arena.address, *[x.address for x in operands]]
             slots += [0] * (script.slots + 1 - len(slots))
-            for slot, offset in script.movable.items():
+            for slot, offset in script.loop_slots.items():
                 slots[slot] = arena.address + offset
             return self._run(self._steps, slots, timings)
 

@@ -34,7 +34,7 @@ class Launch(NamedTuple):
     code: Handle
     shape: Shape
     arguments: list[Argument]
-    uniforms: tuple[int, ...]
+    scalar_args: tuple[int, ...]
     """The sizes among the arguments, which a kernel cannot look up."""
     number: int
     wave: int
@@ -83,6 +83,6 @@ class Recording:
 def _bundles(wave: Iterable[Launch]) -> Iterator[list[Launch]]:
     alike = defaultdict[Hashable, list[Launch]](list)
     for launch in wave:
-        alike[launch.code, launch.shape, launch.uniforms].append(launch)
+        alike[launch.code, launch.shape, launch.scalar_args].append(launch)
     for group in alike.values():
         yield from (group[n : n + _MOST_COPIES] for n in range(0, len(group), _MOST_COPIES))

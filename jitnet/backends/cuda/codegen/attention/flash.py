@@ -111,7 +111,7 @@ class _AttentionWriter(ChainWriter):
             with self.function.block(f"if {self.value(writes)}"):
                 values = {**self.batch, **self.position("query", loops, number)}
                 for state, both in states.items():
-                    text = f"pick({self.value(both)}, {self.value(which)})"
+                    text = f"extract_row({self.value(both)}, {self.value(which)})"
                     values[state] = self.tile("own", text, FLOAT32, ZERO)
                 values[ROW_MAX] = build.apply("mul", values[ROW_MAX], const(self._gain, FLOAT32))
                 self.store_all(kernel.stores, values)

@@ -208,7 +208,7 @@ class ChainWriter(TileWriter):
         if (plain := build.all_of(tests)) is TRUE:
             write(True)
         else:
-            function.either(self.value(plain), write)
+            function.if_else(self.value(plain), write)
 
 
 def _is_turned(kernel: Kernel, mixing: Contraction) -> bool:

@@ -39,7 +39,7 @@ def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
     usual = min(costs, key=costs.__getitem__)
     writer = _writer(kernel, matrices, usual, target)
     if Problem.of(kernel, whole, 1) != Problem.of(kernel, whole):
-        writer.alternative = _for_small_sizes(kernel, whole, matrices, usual, target)
+        writer.small_version = _for_small_sizes(kernel, whole, matrices, usual, target)
     return writer
 
 

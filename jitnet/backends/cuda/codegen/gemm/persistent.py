@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.codegen.gemm.operands import Factor, Matrices
@@ -74,9 +74,7 @@ def _map_of(factor: Factor, batch: Sequence[Var]) -> _Map | None:
 
 
 def _lanes(kernel: Kernel, last: Var) -> int:
-    return (
-        coalescing.width(coalescing.accesses(kernel), last) if can_store_across(kernel, last) else 1
-    )
+    return coalescing.width(coalescing.accesses(kernel), last) if can_vectorize(kernel, last) else 1
 
 
 def suits(kernel: Kernel, matrices: Matrices) -> bool:
@@ -225,6 +223,6 @@ class ConveyorWriter(ThreadWriter):
             place = f"{number}, {self.value(piece.line)}, {self.value(piece.start)}"
             total = rounded(kernel, total) if self._tiling.rounds else total
             like = add(piece.line, piece.values[self._matrices.right.own[-1]])
-            found = self.tile("total", f"spilled(sums, {place}, {self._lanes})", total.dtype, like)
+            found = self.tile("acc", f"spilled(sums, {place}, {self._lanes})", total.dtype, like)
             roots = rewrite(kernel.roots, done={total: found})
             self.store_all(kernel.with_roots(roots).stores, piece.values)

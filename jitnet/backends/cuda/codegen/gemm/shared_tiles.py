@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from jitnet.backends.codegen.vectorization import can_store_across
+from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import ThreadWriter
 from jitnet.backends.cuda.codegen.gemm.config import LINE, Tiling
@@ -120,7 +120,7 @@ class TileWriter(ThreadWriter):
         self.expect([value])
         place = places if offset is ZERO else f"{places} + {self.operand(offset)}"
         if self._copies and isinstance(value, Load) and self._is_whole_vector(value):
-            start = self.sum(terms(sub(value.index[0], self._lane)))
+            start = self.poly(terms(sub(value.index[0], self._lane)))
             source = f"at({self.pointer(value.source)}, {start})"
             self.function.line(f"copy({place}, {source}, {self.value(value.mask)})")
         else:
@@ -138,7 +138,7 @@ class TileWriter(ThreadWriter):
         last, width = along.loops[-1], along.size & -along.size
         lanes = (
             coalescing.width(coalescing.accesses(kernel), last)
-            if can_store_across(kernel, last)
+            if can_vectorize(kernel, last)
             else 1
         )
         lanes = min(lanes, lines.size * width // self.threads)
@@ -158,7 +158,7 @@ class TileWriter(ThreadWriter):
             values |= self.position("i", lines.loops, add(lines.first, line))
             text = f"spilled({self.value(line)}, {self.value(mul(chunk, lanes))}, {lanes})"
             total = rounded(kernel, total) if self.tiling.rounds else total
-            found = self.tile("total", text, total.dtype, like=add(line, values[last]))
+            found = self.tile("acc", text, total.dtype, like=add(line, values[last]))
             roots = rewrite(kernel.roots, done={total: found})
             self.store_all(kernel.with_roots(roots).stores, values)
 
