@@ -49,7 +49,7 @@ class Driver:
 
     def __init__(self, capability):
         self.capability, self.capacity, self.replays = capability, CAPACITY, 0
-        self._library, self._blocks, self._recorded = _library(), {}, None
+        self._library, self._blocks, self._captured = _library(), {}, None
 
     def __enter__(self):
         _RUNNING.acquire()
@@ -60,7 +60,7 @@ class Driver:
     def synchronize(self):
         """All work is done at once."""
 
-    note = await_note = wait_for_others = make_others_wait = synchronize
+    record_event = wait_event = wait_for_others = make_others_wait = synchronize
     current, fenced = contextlib.nullcontext, driver.Driver.fenced
 
     def order(self, first, second):
@@ -90,12 +90,12 @@ class Driver:
 
     def _start(self, action, waits=True):
         """What does not wait goes ahead of its whole wave, so that a missed dependency shows."""
-        if self._recorded is None:
+        if self._captured is None:
             action()
         elif waits:
-            self._recorded.append([action])
+            self._captured.append([action])
         else:
-            self._recorded[-1].insert(0, action)
+            self._captured[-1].insert(0, action)
 
     def launch(self, kernel, shape, words):
         assert shape.blocks > 0
@@ -109,10 +109,10 @@ class Driver:
         """Whether `word` says where an argument is kept."""
         return word % 2 and any(0 < word - at < len(block) for at, block in self._blocks.items())
 
-    def record(self, work):
-        self._recorded = []
+    def capture(self, work):
+        self._captured = []
         work()
-        graph, self._recorded = Handle(self._recorded), None
+        graph, self._captured = Handle(self._captured), None
         return graph
 
     def replay(self, graph):
@@ -120,10 +120,10 @@ class Driver:
         for action in itertools.chain(*graph.value):
             action()
 
-    def mark(self):
-        mark = Handle(None)
-        self._start(lambda: setattr(mark, "value", time.perf_counter_ns()))
-        return mark
+    def timing_event(self):
+        timing_event = Handle(None)
+        self._start(lambda: setattr(timing_event, "value", time.perf_counter_ns()))
+        return timing_event
 
     def nanoseconds(self, start, stop):
         return stop.value - start.value

@@ -58,18 +58,18 @@ def special(builder, name, axis="x"):
 
 
 def object_code(source, target):
-    stand_ins = {
+    replacements = {
         "ptx": ptx,
         "special": special,
         "shared_memory": lambda builder: Vector(builder, I32(1024), "u32"),
     }
-    with mock.patch.multiple(instructions, **stand_ins):
+    with mock.patch.multiple(instructions, **replacements):
         module, _ = toolchain.kernel_module(source, target)
     kernel = module.globals["kernel"]
     start = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "start")
     builder = ir.IRBuilder(start.append_basic_block())
-    places = [builder.gep(start.args[0], [I32(n)]) for n in range(len(kernel.args))]
-    builder.call(kernel, [builder.load(place) for place in places])
+    slots = [builder.gep(start.args[0], [I32(n)]) for n in range(len(kernel.args))]
+    builder.call(kernel, [builder.load(slot) for slot in slots])
     builder.ret_void()
     kernel.linkage, module.triple = "internal", host().triple
     machine = numba_frontend.machine_for(*host()[:3])

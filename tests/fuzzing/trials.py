@@ -195,12 +195,12 @@ def circumstances(seed, device):
         stack.enter_context(mock.patch.dict(config.SHAPES, tiles))
         if is_keen:
             stack.enter_context(
-                mock.patch.object(persistent_config.Conveyor, "cycles", lambda *_: 0)
+                mock.patch.object(persistent_config.PersistentConfig, "cycles", lambda *_: 0)
             )
             stack.enter_context(
                 mock.patch.object(persistent_config, "SHAPES", [pick(persistent_config.SHAPES)])
             )
-            stack.enter_context(mock.patch.object(persistent, "PROCESSORS", pick([1, 3])))
+            stack.enter_context(mock.patch.object(persistent, "SM_COUNT", pick([1, 3])))
         if (
             isinstance(cost_model := backend_of(device).cost_model, cpu_cost_model.CpuCostModel)
             and device != "reference"

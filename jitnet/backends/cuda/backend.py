@@ -12,14 +12,14 @@ import numpy as np
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cuda.codegen import depthwise, loop_nest, scatter, sort
 from jitnet.backends.cuda.codegen.attention import flash
-from jitnet.backends.cuda.codegen.emitter import ThreadWriter
+from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm import multistage
 from jitnet.backends.cuda.cost_model import CudaCostModel
 from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.runtime.driver import Driver
-from jitnet.backends.cuda.runtime.execution import CudaRoutine, Execution
-from jitnet.backends.cuda.runtime.memory import Memory
+from jitnet.backends.cuda.runtime.execution import CudaExecution, CudaKernel
+from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 from jitnet.backends.host import plain
 from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
@@ -36,7 +36,7 @@ class CudaBackend:
     """Generates kernels for a generation of GPU, and runs them if it is `on` one."""
 
     runtime_library: Sequence[ScheduledKernel] = ()
-    memory: Memory
+    memory: DeviceMemory
 
     def __init__(self, machine: Target) -> None:
         self._machine, self.cost_model = machine, CudaCostModel(machine)
@@ -52,7 +52,7 @@ class CudaBackend:
         if driver.capability < min(target.capability for target in ARCHITECTURES.values()):
             raise DeviceError(f"this GPU is sm_{driver.capability}; the oldest that works is sm_60")
         backend = cls(machine or Target(driver.capability))
-        backend.memory = Memory(driver)
+        backend.memory = DeviceMemory(driver)
         return backend
 
     def write(self, array: Array) -> DeviceArray:
@@ -100,50 +100,50 @@ class CudaBackend:
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Picks the schedule from the kernel's structure, and writes its source."""
-        return self._routine(kernel, *_scheduled(kernel, self._machine))
+        return self._package(kernel, *_select_schedule(kernel, self._machine))
 
-    def _routine(self, kernel: Kernel, name: str, writer: ThreadWriter) -> CudaRoutine:
-        source, other = writer.text(), writer.small_version
-        return CudaRoutine(
+    def _package(self, kernel: Kernel, name: str, emitter: CudaEmitter) -> CudaKernel:
+        source, other = emitter.text(), emitter.small_version
+        return CudaKernel(
             kernel,
             name,
             source,
             self._toolchain.digest(source),
-            **writer.function.needs(),
-            small_version=self._routine(kernel, name, other) if other else None,
-            blocks=writer.blocks,
-            threads=writer.threads,
-            shared_bytes=writer.shared_bytes,
-            most_blocks=writer.most_blocks,
+            **emitter.function.needs(),
+            small_version=self._package(kernel, name, other) if other else None,
+            blocks=emitter.blocks,
+            threads=emitter.threads,
+            shared_bytes=emitter.shared_bytes,
+            max_blocks=emitter.max_blocks,
         )
 
     def compile(
-        self, routines: Sequence[ScheduledKernel]
+        self, kernels: Sequence[ScheduledKernel]
     ) -> Iterator[tuple[ScheduledKernel, bytes]]:
         """The cubin of each routine."""
-        return self._toolchain.compile(routines)
+        return self._toolchain.compile(kernels)
 
-    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
+    def load(self, scheduled: ScheduledKernel, code: bytes) -> Any:
         """Loads a cubin onto the GPU."""
-        assert isinstance(routine, CudaRoutine)
+        assert isinstance(scheduled, CudaKernel)
         with self.memory.driver:
-            return self.memory.driver.load(code, routine.shared_bytes)
+            return self.memory.driver.load(code, scheduled.shared_bytes)
 
-    def assembly(self, routine: ScheduledKernel) -> str:
+    def assembly(self, scheduled: ScheduledKernel) -> str:
         """The routine's PTX."""
-        return self._toolchain.assembly(routine.source)
+        return self._toolchain.assembly(scheduled.source)
 
-    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
+    def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
         """The script as launches."""
-        return functools.partial(Execution, self.memory, self._machine.overlaps_launches, script)
+        return functools.partial(CudaExecution, self.memory, self._machine.has_pdl, commands)
 
 
-def _scheduled(kernel: Kernel, target: Target) -> tuple[str, ThreadWriter]:
+def _select_schedule(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
     """The name of the first schedule that takes `kernel`, and its writer."""
-    if writer := multistage.schedule(kernel, target):
-        return "contraction", writer
-    if writer := flash.schedule(kernel, target):
-        return "attention", writer
+    if emitter := multistage.schedule(kernel, target):
+        return "contraction", emitter
+    if emitter := flash.schedule(kernel, target):
+        return "attention", emitter
     if kernel.sorts:
         return "ordered", sort.schedule(kernel)
     special = scatter.schedule(kernel) or depthwise.schedule(kernel)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 WARP = 32
 VECTOR = 16
 """The bytes that a thread can load or store at once. Every buffer starts on a multiple of it."""
-PROCESSORS = 132
+SM_COUNT = 132
 """Schedules aim to fill this many multiprocessors on any card, so bits follow from shapes alone."""
 
 _SHARED_KILOBYTES = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99}
@@ -23,7 +23,7 @@ class Target(NamedTuple):
     @property
     def name(self) -> str:
         """What ptxas calls it. The suffix unlocks Hopper's own instructions."""
-        return f"sm_{self.capability}{'a' * self.has_warpgroups}"
+        return f"sm_{self.capability}{'a' * self.has_wgmma}"
 
     @property
     def ptx_name(self) -> str:
@@ -42,12 +42,12 @@ class Target(NamedTuple):
         return self.capability >= 80
 
     @property
-    def has_warpgroups(self) -> bool:
+    def has_wgmma(self) -> bool:
         """Whether it has `wgmma`."""
         return self.capability == 90
 
     @property
-    def overlaps_launches(self) -> bool:
+    def has_pdl(self) -> bool:
         """Whether a kernel can be set up while the one before it is still running."""
         return self.capability >= 90
 

@@ -32,17 +32,17 @@ def api(monkeypatch):
 def test_a_failed_capture_raises_the_drivers_error(api):
     api.cuStreamEndCapture.return_value = Status.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, None
     with pytest.raises(jn.DeviceError, match="CAPTURE_INVALIDATED"):
-        driver.Driver(0).record(lambda: None)
+        driver.Driver(0).capture(lambda: None)
     api.cuGraphDestroy.assert_not_called()
 
 
 def test_an_error_during_a_capture_ends_it_and_frees_its_graph(api):
     with pytest.raises(ZeroDivisionError):
-        driver.Driver(0).record(lambda: 1 / 0)
+        driver.Driver(0).capture(lambda: 1 / 0)
     api.cuGraphDestroy.assert_called_once()
 
 
-@pytest.mark.parametrize(("bindings", "ptxas"), [(13000, "12.9"), (12090, "13.0")])
+@pytest.timing_event.parametrize(("bindings", "ptxas"), [(13000, "12.9"), (12090, "13.0")])
 def test_a_driver_older_than_the_packages_gets_advice(api, monkeypatch, bindings, ptxas):
     api.CUDA_VERSION = bindings
     monkeypatch.setattr(packages, "fingerprint", lambda: f"release {ptxas}")

@@ -30,7 +30,7 @@ def test_a_gate_is_within_a_millionth(name):
         x,
         np.float32(exact(x.astype(float))),
     )
-    assert f"{name}_gate(" in source
+    assert f"{name}_activation(" in source
     assert abs(millionths).max() < 1
 
 
@@ -40,7 +40,7 @@ def test_a_gated_half_is_within_a_unit_in_its_last_place(name):
     x = np.float32([*x, *-x])
     actual, source = result_and_source(lambda x: (x * gate(x)).astype("float16"), x)
     expected = x * exact(x.astype(float))
-    assert f"{name}_gate(" in source
+    assert f"{name}_activation(" in source
     assert (abs(actual - expected) <= np.spacing(abs(actual))).all()
 
 
@@ -48,7 +48,7 @@ def test_a_gated_half_is_within_a_unit_in_its_last_place(name):
 def test_a_gate_is_exact_at_zero_and_at_its_ends(name):
     (gate, exact), x = GATES[name], np.float32([-np.inf, -200, -0.0, 0, 200, np.inf, np.nan])
     actual, source = result_and_source(lambda x: gate(x).astype("float16"), x)
-    assert f"{name}_gate(" in source
+    assert f"{name}_activation(" in source
     assert_array_equal(actual, exact(x.astype(float)))
 
 
@@ -56,7 +56,7 @@ def test_a_gate_is_exact_at_zero_and_at_its_ends(name):
 def test_a_float32_result_keeps_the_long_form(name):
     (gate, exact), x = GATES[name], normal(100)
     actual, source = result_and_source(gate, x)
-    assert "_gate(" not in source
+    assert "_activation(" not in source
     assert_allclose(actual, exact(x.astype(float)), atol=4e-7)
 
 
@@ -64,5 +64,5 @@ def test_a_function_that_is_needed_anyway_is_not_computed_twice():
     actual, source = result_and_source(
         lambda x: ((1 + jn.tanh(x)) * jn.tanh(x)).astype("float16"), x := normal(100)
     )
-    assert "_gate(" not in source
+    assert "_activation(" not in source
     assert_allclose(actual, (1 + np.tanh(x)) * np.tanh(x), rtol=1e-3, atol=1e-6)

@@ -17,8 +17,8 @@ from jitnet.backends.cuda.codegen.gemm import persistent, persistent_config
 def always():
     """Whatever suits a conveyor gets one, and two blocks share all the tiles."""
     with (
-        mock.patch.object(persistent_config.Conveyor, "cycles", lambda *_: 0),
-        mock.patch.object(persistent, "PROCESSORS", 2),
+        mock.patch.object(persistent_config.PersistentConfig, "cycles", lambda *_: 0),
+        mock.patch.object(persistent, "SM_COUNT", 2),
     ):
         yield
 
@@ -28,7 +28,7 @@ def halves(*shape):
 
 
 def conveyed(kernels):
-    return ["CONVEYOR" in kernel.source for kernel in kernels]
+    return ["PERSISTENT_CONFIG" in kernel.source for kernel in kernels]
 
 
 def run(function, *arrays, precision=32, expected=True):

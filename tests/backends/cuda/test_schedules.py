@@ -52,7 +52,7 @@ def test_rows_of_every_length(shape):
 )
 def test_reductions_across_and_along_memory(shape, axes, dtype):
     x = abs(whole(*shape, dtype="int8")).astype(dtype)
-    actual = run(lambda x: x.sum(axes) + x.max(axes), x, schedule="row", showing="team_")
+    actual = run(lambda x: x.sum(axes) + x.max(axes), x, schedule="row", showing="group_")
     assert_array_equal(actual, x.sum(axes) + x.max(axes))
 
 
@@ -109,54 +109,50 @@ def test_scattered_rows_are_merged_in_order_and_checked(merge, dtype):
         run(scattered, base, x, places)
 
 
-ENGINES = [
-    (90, "float16", 32, "warpgroups"),
-    (90, "bfloat16", 32, "warpgroups"),
-    (80, "float16", 32, "warps"),
-    (80, "float32", "bf16", "warps"),
-    (90, "float32", "tf32", "warps"),
-    (90, "float32", 32, "threads"),
-    (90, "float64", 32, "threads"),
-    (90, "int32", 32, "threads"),
-    (75, "float16", 32, "threads"),
+ATOMS = [
+    (90, "float16", 32, "wgmma"),
+    (90, "bfloat16", 32, "wgmma"),
+    (80, "float16", 32, "mma.sync"),
+    (80, "float32", "bf16", "mma.sync"),
+    (90, "float32", "tf32", "mma.sync"),
+    (90, "float32", 32, "fma"),
+    (90, "float64", 32, "fma"),
+    (90, "int32", 32, "fma"),
+    (75, "float16", 32, "fma"),
 ]
-on_each_engine = pytest.mark.parametrize(("capability", "dtype", "precision", "engine"), ENGINES)
+on_each_atom = pytest.mark.parametrize(("capability", "dtype", "precision", "atom"), ATOMS)
 
 
-def check_product(subscripts, shapes, capability, dtype, precision, engine):
+def check_gemm(subscripts, shapes, capability, dtype, precision, atom):
     a, b = (whole(*shape).clip(-1, 2 - n) for n, shape in enumerate(shapes))
     typed = [jn.tensor(x, dtype).numpy() for x in (a, b)]
-    how = {"capability": capability, "precision": precision, "showing": f"'{engine}'"}
+    how = {"capability": capability, "precision": precision, "showing": f"'{atom}'"}
     actual = run(functools.partial(jn.einsum, subscripts), *typed, schedule="contraction", **how)
     assert_array_equal(actual, np.einsum(subscripts, a, b).astype(actual.dtype))
 
 
-@on_each_engine
+@on_each_atom
 @pytest.mark.parametrize(
     ("subscripts", "shapes"),
     [("bki,bkj->bji", [(2, 200, 136), (2, 200, 72)]), ("ik,jk->ij", [(67, 131), (45, 131)])],
     ids=["turned", "odd"],
 )
-def test_products_on_each_engine(subscripts, shapes, capability, dtype, precision, engine):
-    with mock.patch.dict(
-        config.SHAPES, {engine: [(64, 64, 256 if engine == "threads" else 128, 3)]}
-    ):
-        check_product(subscripts, shapes, capability, dtype, precision, engine)
+def test_products_on_each_engine(subscripts, shapes, capability, dtype, precision, atom):
+    with mock.patch.dict(config.SHAPES, {atom: [(64, 64, 256 if atom == "fma" else 128, 3)]}):
+        check_gemm(subscripts, shapes, capability, dtype, precision, atom)
 
 
-TILES = [
-    (e, tile) for e in ENGINES[:1] + ENGINES[2:6:2] + ENGINES[5:6] for tile in config.SHAPES[e[3]]
-]
+TILES = [(e, tile) for e in ATOMS[:1] + ATOMS[2:6:2] + ATOMS[5:6] for tile in config.SHAPES[e[3]]]
 
 
-@pytest.mark.parametrize(("engine", "tile"), TILES if HAS_GPU else TILES[::3], ids=str)
+@pytest.mark.parametrize(("atom", "tile"), TILES if HAS_GPU else TILES[::3], ids=str)
 @pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,jk->ij"][: 1 + HAS_GPU])
-def test_products_in_each_tile(subscripts, engine, tile):
+def test_products_in_each_tile(subscripts, atom, tile):
     subscripts = subscripts if min(tile[:2]) >= 64 else "ik,jk->ij"  # too narrow to be turned
     sizes = {"i": 136, "j": 264, "k": 600}
     shapes = [[sizes[letter] for letter in term] for term in subscripts[:5].split(",")]
-    with mock.patch.dict(config.SHAPES, {engine[3]: [tile]}):
-        check_product(subscripts, shapes, *engine)
+    with mock.patch.dict(config.SHAPES, {atom[3]: [tile]}):
+        check_gemm(subscripts, shapes, *atom)
 
 
 @pytest.mark.parametrize("precision", [32, 16])
@@ -199,11 +195,11 @@ def test_few_rows_take_small_tiles_without_a_compile():
     weights = whole(128, 96, dtype="float16").clip(-1, 1)
     layer, threads = jn.jit(lambda x: x @ jn.tensor(weights)), {}
     for batch in (2, 3, 1, 70):
-        x, launch = whole(batch, 200, 128, dtype="float16"), execution.Execution._launch
+        x, launch = whole(batch, 200, 128, dtype="float16"), execution.CudaExecution._launch
         with (
             counted() as moved,
             mock.patch.object(
-                execution.Execution, "_launch", autospec=True, side_effect=launch
+                execution.CudaExecution, "_launch", autospec=True, side_effect=launch
             ) as spy,
         ):
             assert_array_equal(layer(jn.tensor(x, device=gpu())).numpy(), x @ weights)
@@ -258,7 +254,7 @@ def test_a_grouped_convolution_runs_on_tensor_cores_with_its_epilogue(stride):
 
     x, w = whole(2, 48, 9, 10).clip(-1, 1), whole(48, 16, 3, 3).clip(-1, 1)
     last = jn.explain(jn.jit(layer, 16), x, w, arch="sm_90")[-1]
-    assert last.key.startswith("conv+relu") and "'warpgroups'" in last.source
+    assert last.key.startswith("conv+relu") and "'wgmma'" in last.source
     everything = with_gradients(layer)
     assert_array_equal(run(everything, x, w, precision=16), on_reference(everything, x, w))
 
@@ -301,5 +297,5 @@ def test_a_norm_across_memory_takes_a_team_of_several_warps():
         return jn.group_norm(x.transpose(0, 3, 1, 2), 8).transpose(0, 2, 3, 1)
 
     x = normal(8, 32, 33, 32)
-    actual = run(norm, x, schedule="row", showing="team_add(part0, 64, 4)")
+    actual = run(norm, x, schedule="row", showing="group_add(part0, 64, 4)")
     assert_allclose(actual, on_reference(norm, x), atol=1e-5)

@@ -29,20 +29,20 @@ from jitnet.compiler.symbolic.polynomials import Terms, add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 
 
-class ThreadWriter(Emitter):
+class CudaEmitter(Emitter):
     """Positions are expressions of the thread and its block, which replace a kernel's own loops."""
 
     own_parameters: tuple[str, ...] = "thread", "block"
     """Those that the toolchain supplies."""
-    small_version: ThreadWriter | None = None
-    """The same kernel for small sizes, which runs while it has at most its `most_blocks`."""
-    most_blocks = 0
+    small_version: CudaEmitter | None = None
+    """The same kernel for small sizes, which runs while it has at most its `max_blocks`."""
+    max_blocks = 0
 
     def __init__(self, kernel: Kernel, threads: int, blocks: Expr) -> None:
         super().__init__(kernel)
         self.threads, self.blocks = threads, blocks
         self.shared_bytes = 0
-        self._may_be_rough = fast_math.may_be_rough(kernel)
+        self._fast_math = fast_math.allows_fast_math(kernel)
         self.settings: dict[str, object] = {"THREADS": threads}
         """Constants for the toolchain, which head the source."""
         self.thread = self.bound("thread", const(threads))
@@ -123,7 +123,7 @@ class ThreadWriter(Emitter):
             with function.block(f"if {self.value(below)}"):
                 yield self.bound(function.assign("later", self.value(step)), count)
 
-    def leave_unless_below(self, value: Expr, limit: Expr) -> None:
+    def exit_unless_below(self, value: Expr, limit: Expr) -> None:
         """Ends the threads that have no work. No barrier may follow."""
         if index.at_least(limit, add(value, 1)) is not TRUE:
             with self.function.block(f"if {self.value(index.at_least(value, limit))}"):
@@ -145,21 +145,21 @@ class ThreadWriter(Emitter):
 
     def is_aligned(self, offset: Expr, lanes: Lanes) -> bool:
         """Whether `lanes` lie side by side at `offset`, from a multiple of their number on."""
-        steady = self.lane_stride(offset, lanes) is ONE
-        return steady and index.is_multiple(sub(offset, lanes.var), lanes.width)
+        is_unit = self.lane_stride(offset, lanes) is ONE
+        return is_unit and index.is_multiple(sub(offset, lanes.var), lanes.width)
 
-    def _gate(self, expr: Expr) -> Apply | None:
+    def _activation(self, expr: Expr) -> Apply | None:
         """The call that a short form of `expr` would spare."""
-        call = fast_math.call_within(expr) if self._may_be_rough else None
+        call = fast_math.match_activation(expr) if self._fast_math else None
         return call if call and self._uses[call] <= 1 else None
 
     def _pending(self, expr: Expr) -> Iterable[Expr]:
-        parts, call = super()._pending(expr), self._gate(expr)
+        parts, call = super()._pending(expr), self._activation(expr)
         return call.args if parts and call else parts
 
     def _emit(self, expr: Expr) -> str:
-        if call := self._gate(expr):
-            return f"{call.op}_gate({self._emitted(call.args[0])})"
+        if call := self._activation(expr):
+            return f"{call.op}_activation({self._emitted(call.args[0])})"
         return super()._emit(expr)
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:

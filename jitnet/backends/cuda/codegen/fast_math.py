@@ -11,22 +11,22 @@ from jitnet.compiler.ir.expr import Apply, Const, Expr
 from jitnet.compiler.ir.kernel import Kernel
 
 
-def may_be_rough(kernel: Kernel) -> bool:
+def allows_fast_math(kernel: Kernel) -> bool:
     """Whether all that `kernel` stores is far coarser than the error of a short form."""
     return all(is_half(store.value.dtype) for store in kernel.stores)
 
 
-def call_within(expr: Expr) -> Apply | None:
+def match_activation(expr: Expr) -> Apply | None:
     """The call of `exp`, `tanh` or `erf` in `expr`, if that is a gate."""
     match expr:
-        case Apply("div", (Const(value=1), below)):
-            call, names = _beside_one(below), ["exp"]
+        case Apply("div", (Const(value=1), denominator)):
+            call, names = _one_plus(denominator), ["exp"]
         case _:
-            call, names = _beside_one(expr), ["tanh", "erf"]
+            call, names = _one_plus(expr), ["tanh", "erf"]
     return call if isinstance(call, Apply) and call.op in names else None
 
 
-def _beside_one(expr: Expr) -> Expr | None:
+def _one_plus(expr: Expr) -> Expr | None:
     """What `expr` adds to one, in float32."""
     match expr:
         case Apply("add", (Const(value=1), x) | (x, Const(value=1))) if expr.dtype == FLOAT32:

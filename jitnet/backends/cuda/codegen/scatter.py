@@ -13,9 +13,9 @@ from contextlib import nullcontext
 from jitnet.backends.codegen.accesses import combine_text
 from jitnet.backends.codegen.expressions import parenthesized
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.emitter import ThreadWriter
-from jitnet.backends.cuda.codegen.gemm.shared_tiles import Span
-from jitnet.backends.cuda.targets import PROCESSORS, WARP
+from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
+from jitnet.backends.cuda.targets import SM_COUNT, WARP
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const, loads, serials
@@ -27,89 +27,89 @@ from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
 
 _THREADS = 128
 _AT_ONCE = 8  # updates whose loads are in flight together
-_LONG, _ENOUGH = 64, PROCESSORS * 256  # updates, and threads
-_RESIDENT = 4  # blocks: few, or the assembler saves registers by waiting for each load in turn
+_LONG, _ENOUGH = 64, SM_COUNT * 256  # updates, and threads
+_OCCUPANCY = 4  # blocks: few, or the assembler saves registers by waiting for each load in turn
 
 # A thread holds on to the place that it updated last, so a run of updates to one place does not
 # wait for memory.
 _APPLYING = """\
 for n in range({count}):
     if extract_row(owned, n):
-        if extract_row(places, n) != place:
-            if place >= 0:
-                store({out}, place, held)
-            place = extract_row(places, n)
-            held = load({out}, place)
+        if extract_row(offsets, n) != offset:
+            if offset >= 0:
+                store({out}, offset, held)
+            offset = extract_row(offsets, n)
+            held = load({out}, offset)
         held = {merged}"""
-_NEXT_ROW = f"pending = {{}}\nrow = team_maximum(pending, {WARP}, 1)"
+_NEXT_ROW = f"pending = {{}}\nrow = group_maximum(pending, {WARP}, 1)"
 # A bit for each update. With one word for both its load and its use, each load in flight would
 # hold one of the seven predicates.
 _CHOOSING = f"""\
-chosen = team_add(shl(u32(pending == row), u32({{member}})), {WARP}, 1)
-others = team_add(shl(u32(pending != row), u32({{member}})), {WARP}, 1)"""
+chosen = group_add(shl(u32(pending == row), u32({{lane}})), {WARP}, 1)
+others = group_add(shl(u32(pending != row), u32({{lane}})), {WARP}, 1)"""
 _BIT = "shr({}, u32(n)) & u32(1) != u32(0)"
 
 
-def schedule(kernel: Kernel) -> ThreadWriter | None:
+def schedule(kernel: Kernel) -> CudaEmitter | None:
     """The writer that holds the source; None unless the kernel is a long and simple scatter."""
-    [store, *others], lines = kernel.stores, loops.row_axes(kernel)
+    [store, *others], columns = kernel.stores, loops.row_axes(kernel)
     recurs = any(load.source == store.target for load in loads(*kernel.roots))
     if others or recurs or kernel.sorts or loops.inner_loops(kernel):
         return None
     if (updates := loops.trip_count(kernel.sequential)) < _LONG:
         return None
-    wanted = min(_ENOUGH // loops.trip_count(lines), updates // (2 * _AT_ONCE))
+    wanted = min(_ENOUGH // loops.trip_count(columns), updates // (2 * _AT_ONCE))
     if not wanted:  # there are lines enough for a thread each
         return None
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
-    by_rows = loops.trip_count(lines) >= WARP and _moves_rows(kernel, lines)
-    return (_by_warps if by_rows else _by_threads)(kernel, owner, lines)
+    by_rows = loops.trip_count(columns) >= WARP and _moves_rows(kernel, columns)
+    return (_by_warps if by_rows else _by_threads)(kernel, owner, columns)
 
 
-def _moves_rows(kernel: Kernel, lines: Sequence[Var]) -> bool:
+def _moves_rows(kernel: Kernel, columns: Sequence[Var]) -> bool:
     """Whether all lines agree on where an update goes, on whether it does, and on its checks."""
     [store] = kernel.stores
     shared = [store.mask, *(check.holds for check in asserts_in(kernel))]
-    along = _row_and_column(store, lines)[1]
+    along = _row_and_column(store, columns)[1]
     return along.free.isdisjoint(kernel.sequential) and all(
-        x.free.isdisjoint(lines) for x in shared
+        x.free.isdisjoint(columns) for x in shared
     )
 
 
-def _row_and_column(store: Store, lines: Sequence[Var]) -> tuple[Expr, Expr]:
+def _row_and_column(store: Store, columns: Sequence[Var]) -> tuple[Expr, Expr]:
     """The offset of the first line, and how far from that each lies."""
-    [row] = substitute(store.index, dict.fromkeys(lines, ZERO))
+    [row] = substitute(store.index, dict.fromkeys(columns, ZERO))
     return row, sub(store.index[0], row)
 
 
-def _by_warps(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
+def _by_warps(kernel: Kernel, owner: Var, columns: Sequence[Var]) -> CudaEmitter:
     """Each thread of a warp looks at one update. Then all apply them, a row at a time."""
-    [store], width = without_asserts(kernel).stores, coalescing.vectors(lines)
+    [store], width = without_asserts(kernel).stores, coalescing.vectors(columns)
     shape = owner.extent, index.ceildiv(width, WARP), const(WARP)
     count = polynomials.product(shape)
-    writer = ThreadWriter(kernel, _THREADS, index.ceildiv(count, _THREADS))
-    writer.settings["RESIDENT"] = _RESIDENT
-    function, number = writer.function, add(mul(writer.block, _THREADS), writer.thread)
-    writer.leave_unless_below(number, count)
-    digits = zip(index.unravel(writer.named("i", number, count), shape), shape, strict=True)
-    own, warp, member = (writer.named("i", digit, length) for digit, length in digits)
-    line, (row, column) = add(mul(warp, WARP), member), _row_and_column(store, lines)
+    emitter = CudaEmitter(kernel, _THREADS, index.ceildiv(count, _THREADS))
+    emitter.settings["OCCUPANCY"] = _OCCUPANCY
+    function, number = emitter.function, add(mul(emitter.block, _THREADS), emitter.thread)
+    emitter.exit_unless_below(number, count)
+    digits = zip(index.unravel(emitter.named("i", number, count), shape), shape, strict=True)
+    own, warp, lane = (emitter.named("i", digit, length) for digit, length in digits)
+    line, (row, column) = add(mul(warp, WARP), lane), _row_and_column(store, columns)
     pending, is_real = _pending(kernel, store, row, owner), index.at_least(sub(width, 1), line)
     step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.sequential), WARP))
-    with writer.loop(step, function.fresh("step")):
-        updates = Span(kernel.sequential, mul(step, WARP), WARP)
-        values, real = updates.at(member)
-        writer.expect([pending := substitute_where(pending, values | {owner: own}, real)])
-        function.lines(_NEXT_ROW.format(writer.value(pending)))
+    with emitter.loop(step, function.fresh("step")):
+        updates = TileRange(kernel.sequential, mul(step, WARP), WARP)
+        values, real = updates.at(lane)
+        emitter.expect([pending := substitute_where(pending, values | {owner: own}, real)])
+        function.lines(_NEXT_ROW.format(emitter.value(pending)))
         with function.block("while row > 0"):
-            function.lines(_CHOOSING.format(member=writer.value(member)))
+            function.lines(_CHOOSING.format(lane=emitter.value(lane)))
             with (
-                nullcontext() if is_real is TRUE else function.block(f"if {writer.value(is_real)}")
+                nullcontext() if is_real is TRUE else function.block(f"if {emitter.value(is_real)}")
             ):
-                place = writer.position("j", lines, index.minimum(line, sub(width, 1)))
-                _apply_chosen(writer, store, updates, place, substitute([column], place)[0])
+                at = emitter.position("j", columns, index.minimum(line, sub(width, 1)))
+                _apply_chosen(emitter, store, updates, at, substitute([column], at)[0])
             function.lines(_NEXT_ROW.format("where(pending == row, 0, pending)"))
-    return writer
+    return emitter
 
 
 def _pending(kernel: Kernel, store: Store, row: Expr, owner: Var) -> Expr:
@@ -122,59 +122,59 @@ def _pending(kernel: Kernel, store: Store, row: Expr, owner: Var) -> Expr:
 
 
 def _apply_chosen(
-    writer: ThreadWriter, store: Store, updates: Span, line: dict[Expr, Expr], column: Expr
+    emitter: CudaEmitter, store: Store, updates: TileRange, line: dict[Expr, Expr], column: Expr
 ) -> None:
     """The first update is loaded in place of those not chosen, so no branch parts the loads."""
-    function, out = writer.function, writer.pointer(store.target)
-    function.line(f"place = row - 1 + {parenthesized(writer.value(column))}")
-    function.line(f"held = load({out}, place)")
+    function, out = emitter.function, emitter.pointer(store.target)
+    function.line(f"offset = row - 1 + {parenthesized(emitter.value(column))}")
+    function.line(f"held = load({out}, offset)")
     with function.block(f"for n in range({WARP})"):
         name = function.assign("k", f"where({_BIT.format('chosen')}, n, 0)")
-        number = writer.bound(name, const(WARP))
-        writer.expect(update := substitute([store.value], updates.at(number)[0] | line))
-        merged = _merged(store, writer.value(*update))
+        number = emitter.bound(name, const(WARP))
+        emitter.expect(update := substitute([store.value], updates.at(number)[0] | line))
+        merged = _merged(store, emitter.value(*update))
         function.line(f"held = where({_BIT.format('others')}, held, {merged})")
-    function.line(f"store({out}, place, held)")
+    function.line(f"store({out}, offset, held)")
 
 
-def _by_threads(kernel: Kernel, owner: Var, lines: Sequence[Var]) -> ThreadWriter:
+def _by_threads(kernel: Kernel, owner: Var, columns: Sequence[Var]) -> CudaEmitter:
     """Each thread looks at all updates, several at once."""
-    [store], count = kernel.stores, coalescing.vectors([owner, *lines])
-    writer = ThreadWriter(kernel, _THREADS, index.ceildiv(count, _THREADS))
-    function, out = writer.function, writer.pointer(store.target)
-    number = add(mul(writer.block, _THREADS), writer.thread)
-    writer.leave_unless_below(number, count)
-    line, row = writer.position("i", [owner, *lines], number), writer.row(_AT_ONCE)
-    function.line(f"place, held = -1, {writer.value(const(0, store.value.dtype))}")
+    [store], count = kernel.stores, coalescing.vectors([owner, *columns])
+    emitter = CudaEmitter(kernel, _THREADS, index.ceildiv(count, _THREADS))
+    function, out = emitter.function, emitter.pointer(store.target)
+    number = add(mul(emitter.block, _THREADS), emitter.thread)
+    emitter.exit_unless_below(number, count)
+    line, row = emitter.position("i", [owner, *columns], number), emitter.row(_AT_ONCE)
+    function.line(f"offset, held = -1, {emitter.value(const(0, store.value.dtype))}")
     step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.sequential), _AT_ONCE))
-    with writer.loop(step, function.fresh("step")):
-        values, real = Span(kernel.sequential, mul(step, _AT_ONCE), _AT_ONCE).at(row)
+    with emitter.loop(step, function.fresh("step")):
+        values, real = TileRange(kernel.sequential, mul(step, _AT_ONCE), _AT_ONCE).at(row)
         values |= line
         is_own = substitute_where(_is_owned(store.index[0], kernel, owner), values, real)
-        writer.expect([is_own])
-        own = function.assign("own", writer.value(is_own))
+        emitter.expect([is_own])
+        own = function.assign("own", emitter.value(is_own))
         with function.block(f"if maximum_lanes({own})"):
             # The value's range check counts even where the mask fails, so only its owner gates it.
-            now = writer.bound(function.assign("now", writer.value(step)), step.extent)
-            values, _ = Span(kernel.sequential, mul(now, _AT_ONCE), _AT_ONCE).at(row)
-            gate = writer.tile("own", own, BOOL, like=row)
-            formulas = {"places": store.index[0], "owned": store.mask, "updates": store.value}
+            now = emitter.bound(function.assign("now", emitter.value(step)), step.extent)
+            values, _ = TileRange(kernel.sequential, mul(now, _AT_ONCE), _AT_ONCE).at(row)
+            guard = emitter.tile("own", own, BOOL, like=row)
+            formulas = {"offsets": store.index[0], "owned": store.mask, "updates": store.value}
             _apply(
-                writer,
+                emitter,
                 store,
-                {n: substitute_where(x, values | line, gate) for n, x in formulas.items()},
+                {n: substitute_where(x, values | line, guard) for n, x in formulas.items()},
             )
-    with function.block("if place >= 0"):
-        function.line(f"store({out}, place, held)")
-    return writer
+    with function.block("if offset >= 0"):
+        function.line(f"store({out}, offset, held)")
+    return emitter
 
 
-def _apply(writer: ThreadWriter, store: Store, tiles: dict[str, Expr]) -> None:
-    writer.expect(list(tiles.values()))
+def _apply(emitter: CudaEmitter, store: Store, tiles: dict[str, Expr]) -> None:
+    emitter.expect(list(tiles.values()))
     for name, formula in tiles.items():
-        writer.function.line(f"{name} = {writer.value(formula)}")
-    out, merged = writer.pointer(store.target), _merged(store, "extract_row(updates, n)")
-    writer.function.lines(_APPLYING.format(count=_AT_ONCE, out=out, merged=merged))
+        emitter.function.line(f"{name} = {emitter.value(formula)}")
+    out, merged = emitter.pointer(store.target), _merged(store, "extract_row(updates, n)")
+    emitter.function.lines(_APPLYING.format(count=_AT_ONCE, out=out, merged=merged))
 
 
 def _merged(store: Store, update: str) -> str:
@@ -186,8 +186,8 @@ def _merged(store: Store, update: str) -> str:
 def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:
     """Whether `owner` has the place `offset`, going by the part of it that differs along a line."""
     moving = {
-        monomial: factor
-        for monomial, factor in polynomials.terms(offset).items()
+        monomial: k
+        for monomial, k in polynomials.terms(offset).items()
         if any(not atom.free.isdisjoint(kernel.sequential) for atom in monomial)
     }
     sizes = set.intersection(*({a for a in m if a.is_size} for m in moving)) if moving else ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.emitter import ThreadWriter
+from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import TRUE, Load, Var, serials
@@ -17,41 +17,41 @@ _MERGE = """\
 run = 1
 while run < {length}:
     barrier()
-    for place in range(thread, {length}, THREADS):
-        key, later = load(items, place * 2), (place & run) != 0
-        other = minimum((place & -run) ^ run, {length})
+    for slot in range(thread, {length}, THREADS):
+        key, later = load(entries, slot * 2), (slot & run) != 0
+        other = minimum((slot & -run) ^ run, {length})
         low, high = other, minimum(other + run, {length})
         while low < high:
             middle = (low + high) >> 1
-            probe = load(items, middle * 2)
+            probe = load(entries, middle * 2)
             ahead = (probe < key) | (later & (probe == key))
             low, high = where(ahead, middle + 1, low), where(ahead, high, middle)
-        rank = (place & ~run) + low - other
-        store_aligned(merged, rank * 2, load_aligned(items, place * 2, 2), 2)
-    items, merged, run = merged, items, run * 2
+        rank = (slot & ~run) + low - other
+        store_aligned(merged, rank * 2, load_aligned(entries, slot * 2, 2), 2)
+    entries, merged, run = merged, entries, run * 2
 barrier()"""
 
 
-def schedule(kernel: Kernel) -> ThreadWriter:
+def schedule(kernel: Kernel) -> CudaEmitter:
     """The writer that holds the source."""
-    [along], [result], lines = kernel.sequential, kernel.stores, loops.row_axes(kernel)
+    [along], [result], rows = kernel.sequential, kernel.stores, loops.row_axes(kernel)
     threads = next((n for n in (32, 128, 512) if loops.trip_count([along]) < 2 * n), 1024)
-    writer = ThreadWriter(kernel, threads, coalescing.vectors(lines))
-    function, items, half = writer.function, Buffer(-1, INT64), mul(along.extent, 2)
-    scratch = function.temporary("scratch", INT64, mul(writer.blocks, half, 2))
-    function.line(f"items = at({scratch}, {writer.value(mul(writer.block, half, 2))})")
-    function.line(f"merged = at(items, {writer.value(half)})")
-    writer.pointers[items] = "items"
-    line = writer.position("i", lines, writer.block)
+    emitter = CudaEmitter(kernel, threads, coalescing.vectors(rows))
+    function, entries, half = emitter.function, Buffer(-1, INT64), mul(along.extent, 2)
+    scratch = function.temporary("scratch", INT64, mul(emitter.blocks, half, 2))
+    function.line(f"entries = at({scratch}, {emitter.value(mul(emitter.block, half, 2))})")
+    function.line(f"merged = at(entries, {emitter.value(half)})")
+    emitter.pointers[entries] = "entries"
+    row = emitter.position("i", rows, emitter.block)
 
-    def for_each_item(*stores: Store) -> None:
-        step = Var(next(serials), index.ceildiv(sub(along.extent, writer.thread), threads))
-        with writer.loop(step, function.fresh("step")):
-            place = writer.position("k", [along], add(mul(step, threads), writer.thread))
-            writer.store_all(stores, line | place)
+    def for_each_entry(*stores: Store) -> None:
+        step = Var(next(serials), index.ceildiv(sub(along.extent, emitter.thread), threads))
+        with emitter.loop(step, function.fresh("step")):
+            slot = emitter.position("k", [along], add(mul(step, threads), emitter.thread))
+            emitter.store_all(stores, row | slot)
 
     key, position = (mul(along, 2),), (add(mul(along, 2), 1),)
-    for_each_item(Store(items, key, result.value), Store(items, position, along))
-    function.lines(_MERGE.format(length=writer.value(along.extent)))
-    for_each_item(Store(result.target, result.index, Load(items, position, TRUE)))
-    return writer
+    for_each_entry(Store(entries, key, result.value), Store(entries, position, along))
+    function.lines(_MERGE.format(length=emitter.value(along.extent)))
+    for_each_entry(Store(result.target, result.index, Load(entries, position, TRUE)))
+    return emitter

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.targets import PROCESSORS, WARP
+from jitnet.backends.cuda.targets import SM_COUNT, WARP
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.expr import Const, Reduce, Var
 from jitnet.compiler.ir.kernel import Kernel
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
-_ENOUGH = PROCESSORS * 1024  # threads that hide the latency of memory
+_ENOUGH = SM_COUNT * 1024  # threads that hide the latency of memory
 _STEPS = 4  # loads that each thread should have in flight
 _SECTOR = 32  # bytes that the cache reads at once
 _LONG = 1024  # steps of a row that takes even a short run, such as a group's channels, as a vector
@@ -21,7 +21,7 @@ _LASTING = 256  # steps of a row at which too few blocks cost more than a small 
 _SHORTEST_RUN = 8  # steps along memory that are worth spreading over threads
 
 
-class Team(NamedTuple):
+class ThreadGroup(NamedTuple):
     """The threads of one row. Their block holds as many teams as fit."""
 
     size: int
@@ -51,10 +51,10 @@ def _power_of_two(count: int) -> int:
 
 def _block(threads: int) -> int:
     """Smaller blocks spread a small kernel over more of the GPU."""
-    return _BLOCK if threads >= PROCESSORS * _BLOCK else _BLOCK // 2
+    return _BLOCK if threads >= SM_COUNT * _BLOCK else _BLOCK // 2
 
 
-def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
+def choose(kernel: Kernel, rows: Sequence[Var]) -> ThreadGroup:
     """The team for each of `rows`, so that neighbouring threads touch neighbouring memory."""
     found, shares = coalescing.accesses(kernel), _shareable(kernel, rows)
     across = coalescing.contiguous(found, [axis for axis in rows if can_vectorize(kernel, axis)])
@@ -65,7 +65,7 @@ def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
     ):
         steps = length // (coalescing.width(found, along) if along else 1)
         varies = not all(isinstance(var.extent, Const) for var in runs)
-        return _side_by_side(trip_count(rows), steps, varies and trip_count(rows) < PROCESSORS)
+        return _contiguous_group(trip_count(rows), steps, varies and trip_count(rows) < SM_COUNT)
     short = coalescing.contiguous(found, [var for loops in shares for var in loops])
     if length >= _LONG and coalescing.traffic(found, short) > coalescing.traffic(found, across):
         return _interleaved(trip_count(rows), length, coalescing.vector_bytes(found, short))
@@ -73,13 +73,13 @@ def choose(kernel: Kernel, rows: Sequence[Var]) -> Team:
         lanes = 1
     else:
         lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
-    team = _interleaved(
+    group = _interleaved(
         -(-trip_count(rows) // lanes), length, coalescing.vector_bytes(found, across)
     )
-    return team._replace(across=across, lanes=lanes)
+    return group._replace(across=across, lanes=lanes)
 
 
-def _interleaved(rows: int, steps: int, vector: int) -> Team:
+def _interleaved(rows: int, steps: int, vector: int) -> ThreadGroup:
     """A team for rows that lie `vector` bytes apart. A block's rows fill at least a sector."""
     together = max(_SECTOR // vector, 1)
     most = max(WARP, min(steps // (2 * _STEPS), 2 * _BLOCK // together))
@@ -87,8 +87,8 @@ def _interleaved(rows: int, steps: int, vector: int) -> Team:
     if size == 2 and steps >= _LASTING:
         size = 4
     if size <= 2:
-        return Team(1, _block(rows))
-    return Team(size, max(_BLOCK, size * together) if size > WARP else _BLOCK)
+        return ThreadGroup(1, _block(rows))
+    return ThreadGroup(size, max(_BLOCK, size * together) if size > WARP else _BLOCK)
 
 
 def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
@@ -96,15 +96,15 @@ def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
     if kernel.sequential or any(store.combine for store in kernel.stores):
         return []
     outside = {*rows, *kernel.counters}
-    totals = [x for x in inner_loops(kernel) if isinstance(x, Reduce) and x.free <= outside]
+    reductions = [x for x in inner_loops(kernel) if isinstance(x, Reduce) and x.free <= outside]
     rest = [axis for axis in kernel.axes if axis not in rows]
-    return [*(total.over for total in totals), *([rest] if rest else [])]
+    return [*(reduction.over for reduction in reductions), *([rest] if rest else [])]
 
 
-def _side_by_side(rows: int, steps: int, may_be_long: bool) -> Team:
+def _contiguous_group(rows: int, steps: int, may_be_long: bool) -> ThreadGroup:
     """A team of neighbouring threads, for rows of `steps` vectors."""
     least = _power_of_two(2 * -(-steps // _STEPS) - 1)
     filling = min(_ENOUGH // rows, steps)
     size = max(least, _power_of_two(filling), _power_of_two(min(steps, _SHORTEST_RUN)))
     size = min(max(size, _BLOCK * may_be_long), _LARGEST_BLOCK)
-    return Team(size, max(size, _block(rows * size)), interleaved=False)
+    return ThreadGroup(size, max(size, _block(rows * size)), interleaved=False)

@@ -20,19 +20,19 @@ def barrier(_: None, context: Argument) -> None:
     ptx.barrier(context.builder)
 
 
-def _over_team(
+def _group_reduce(
     combine: Callable[[Vector, Vector], Vector],
     form: TileType,
     value: Argument,
     size: Argument,
     spacing: Argument,
 ) -> list[Vector]:
-    """`team_add(value, size, spacing)` and its like: every member gets the very same bits."""
+    """`group_add(value, size, spacing)` and its like: every member gets the very same bits."""
     x = value.scalar if bits(form.dtype) >= 32 else cast(value.scalar, "i32")
     distances = [spacing.literal << n for n in range(size.literal.bit_length() - 1)]
     for distance in distances:
         if distance < WARP:
-            other = from_words([ptx.exchange(w, distance) for w in words(x)], x.dtype)
+            other = from_words([ptx.shuffle_xor(w, distance) for w in words(x)], x.dtype)
             x = combine(x, other)
     if far := [distance for distance in distances if distance >= WARP]:
         x = functools.reduce(combine, _of_each_warp(x, far))
@@ -44,17 +44,17 @@ def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
     builder, pieces = x.builder, words(x)
     thread, memory = ptx.special(builder, "tid"), ptx.shared_memory(builder)
 
-    def place(owner: Vector, piece: int) -> Vector:
+    def address(owner: Vector, piece: int) -> Vector:
         return memory + (owner * len(pieces) + piece) * 4
 
     for piece, word in enumerate(pieces):
-        ptx.write(place(thread, piece), word)
+        ptx.write(address(thread, piece), word)
     ptx.barrier(builder)
     first, steps = thread & ~sum(distances), range(0, sum(distances) + 1, distances[0])
-    found = [ptx.read(place(first + step, 0), x.dtype, x.lanes) for step in steps]
+    found = [ptx.read(address(first + step, 0), x.dtype, x.lanes) for step in steps]
     ptx.barrier(builder)
     return found
 
 
 for _name, _combine in tiles.COMBINERS.items():
-    tiles.add(f"team_{_name}", lambda x, *_: x.type, functools.partial(_over_team, _combine))
+    tiles.add(f"group_{_name}", lambda x, *_: x.type, functools.partial(_group_reduce, _combine))

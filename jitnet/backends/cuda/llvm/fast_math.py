@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from jitnet.backends.cuda.llvm.ptx import rough_exp2
+from jitnet.backends.cuda.llvm.ptx import approx_exp2
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import absolute
 from jitnet.backends.llvm.transcendental import approximate_reciprocal, polynomial
@@ -16,22 +16,22 @@ _LOG2_E = 1 / math.log(2)
 _ERFC = (-1.6279409, -0.9179764, -0.15038127, 0.03190796, -0.004324017, 0.00031222685, -1e-5)
 
 
-def exp_gate(x: Vector) -> Vector:
+def exp_activation(x: Vector) -> Vector:
     """`1 / (1 + exp(x))`."""
-    return approximate_reciprocal(rough_exp2(x * _LOG2_E) + 1.0)
+    return approximate_reciprocal(approx_exp2(x * _LOG2_E) + 1.0)
 
 
-def tanh_gate(x: Vector) -> Vector:
+def tanh_activation(x: Vector) -> Vector:
     """`1 + tanh(x)`."""
-    return approximate_reciprocal(rough_exp2(x * (-2 * _LOG2_E)).fma(0.5, 0.5))
+    return approximate_reciprocal(approx_exp2(x * (-2 * _LOG2_E)).fma(0.5, 0.5))
 
 
-def erf_gate(x: Vector) -> Vector:
+def erf_activation(x: Vector) -> Vector:
     """`1 + erf(x)`."""
     size = absolute(x)
-    tail = rough_exp2(polynomial(size, _ERFC) * size)
+    tail = approx_exp2(polynomial(size, _ERFC) * size)
     return (x < 0.0).select(tail, x.lift(2.0) - tail)
 
 
-for _gate in exp_gate, tanh_gate, erf_gate:
-    tiles.elementwise(_gate.__name__, _gate)
+for _function in exp_activation, tanh_activation, erf_activation:
+    tiles.elementwise(_function.__name__, _function)

@@ -12,42 +12,42 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.backends.cuda.codegen.gemm.config import LINE, Tiling
+from jitnet.backends.cuda.codegen.gemm.config import SMEM_LINE, TileConfig
 from jitnet.backends.cuda.llvm import ptx
 from jitnet.backends.cuda.targets import VECTOR, WARP
 from jitnet.backends.llvm.vectors import Vector
 
-LEFT, RIGHT = 0, 1
+A, B = 0, 1
 _SIDE = 16  # plain threads form a square
 
 
 def swizzle(line: Vector, byte: Vector) -> Vector:
     """Where a byte of a line lies, from the start of line zero."""
-    return line * LINE + (byte ^ (line & 7) << 4)
+    return line * SMEM_LINE + (byte ^ (line & 7) << 4)
 
 
 @dataclass(frozen=True)
-class Engine:
+class MmaAtom:
     """A thread's view of the tile."""
 
-    tiling: Tiling
+    tiling: TileConfig
     thread: Vector
 
-    def place(self, side: int, step: Vector, own: Vector, deep: Vector) -> Vector:
+    def address(self, side: int, step: Vector, mn: Vector, k: Vector) -> Vector:
         """The address of a factor's element, by its row or column and its depth within `step`."""
-        tiling, line, along = self.tiling, own, deep
-        if tiling.turned[side]:
-            line, along = (own & -tiling.depth) + deep, own & tiling.depth - 1
+        tiling, line, along = self.tiling, mn, k
+        if tiling.transposed[side]:
+            line, along = (mn & -tiling.k) + k, mn & tiling.k - 1
         return self.start(side, step) + swizzle(line, along * tiling.itemsize)
 
     def start(self, side: int, step: Vector) -> Vector:
         """The address of a factor's part of the stage that holds `step`."""
         tiling, builder = self.tiling, step.builder
         stage = step.like(builder.urem(step.value, step.lift(tiling.stages).value))
-        offset = stage * tiling.stage_bytes + side * tiling.rows * LINE
+        offset = stage * tiling.stage_bytes + side * tiling.m * SMEM_LINE
         return ptx.shared_memory(builder) + offset
 
-    def corner(self) -> tuple[Vector, Vector]:
+    def origin(self) -> tuple[Vector, Vector]:
         """The row and column of the thread's first sum."""
         raise NotImplementedError
 
@@ -55,70 +55,68 @@ class Engine:
         """How far from the corner each of its sums lies."""
         raise NotImplementedError
 
-    def multiply(self, sums: list[Vector], step: Vector, *part: Vector) -> list[Vector]:
-        """`sums` plus the products of a step, or of one part of it."""
+    def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
+        """`acc` plus the products of a step, or of one part of it."""
         raise NotImplementedError
 
 
-class Threads(Engine):
+class Fma(MmaAtom):
     """Plain arithmetic, in any type. A part is 16 bytes deep."""
 
     def _run(self, side: int) -> int:
         """How many neighbouring rows or columns a thread takes: in a turned factor, a vector."""
         tiling = self.tiling
-        count = (tiling.rows, tiling.columns)[side] // _SIDE
-        return min(count, VECTOR // tiling.itemsize) if tiling.turned[side] else 1
+        count = (tiling.m, tiling.n)[side] // _SIDE
+        return min(count, VECTOR // tiling.itemsize) if tiling.transposed[side] else 1
 
-    def _own(self, side: int) -> list[int]:
-        size, run = (self.tiling.rows, self.tiling.columns)[side], self._run(side)
+    def _mn_offsets(self, side: int) -> list[int]:
+        size, run = (self.tiling.m, self.tiling.n)[side], self._run(side)
         return [start + n for start in range(0, size, _SIDE * run) for n in range(run)]
 
-    def corner(self) -> tuple[Vector, Vector]:
-        return (self.thread >> 4) * self._run(LEFT), (self.thread & 15) * self._run(RIGHT)
+    def origin(self) -> tuple[Vector, Vector]:
+        return (self.thread >> 4) * self._run(A), (self.thread & 15) * self._run(B)
 
     def offsets(self) -> Iterator[tuple[int, int]]:
-        return itertools.product(self._own(LEFT), self._own(RIGHT))
+        return itertools.product(self._mn_offsets(A), self._mn_offsets(B))
 
-    def _elements(self, side: int, step: Vector, part: Vector) -> dict[tuple[int, int], Vector]:
+    def _elements(self, side: int, step: Vector, k_block: Vector) -> dict[tuple[int, int], Vector]:
         """The thread's elements of a factor, by offset and depth."""
-        tiling, first, run = self.tiling, self.corner()[side], self._run(side)
+        tiling, first, run = self.tiling, self.origin()[side], self._run(side)
         depth = VECTOR // tiling.itemsize
-        lanes, found = (run if tiling.turned[side] else depth), {}
-        for own in self._own(side)[::run]:
-            for deep in range(depth if tiling.turned[side] else 1):
-                address = self.place(side, step, first + own, part * depth + deep)
-                vector = ptx.read(address, tiling.dtype, lanes)
+        lanes, found = (run if tiling.transposed[side] else depth), {}
+        for mn in self._mn_offsets(side)[::run]:
+            for k in range(depth if tiling.transposed[side] else 1):
+                at = self.address(side, step, first + mn, k_block * depth + k)
+                vector = ptx.read(at, tiling.dtype, lanes)
                 for n in range(lanes):
-                    found[(own + n, deep) if tiling.turned[side] else (own, n)] = vector.extract(
-                        [n]
-                    )
+                    found[(mn + n, k) if tiling.transposed[side] else (mn, n)] = vector.extract([n])
         return found
 
-    def multiply(self, sums: list[Vector], step: Vector, *part: Vector) -> list[Vector]:
-        left, right = (self._elements(side, step, *part) for side in (LEFT, RIGHT))
-        for deep in range(VECTOR // self.tiling.itemsize):
-            pairs = zip(self.offsets(), sums, strict=True)
-            sums = [left[i, deep].fma(right[j, deep], total) for (i, j), total in pairs]
-        return sums
+    def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
+        left, right = (self._elements(side, step, *k_block) for side in (A, B))
+        for k in range(VECTOR // self.tiling.itemsize):
+            pairs = zip(self.offsets(), acc, strict=True)
+            acc = [left[i, k].fma(right[j, k], x) for (i, j), x in pairs]
+        return acc
 
 
-class Warps(Engine):
+class MmaSync(MmaAtom):
     """`mma.sync`. Each warp has a rectangle of 16 by 8 fragments. A part is 32 bytes deep."""
 
     @property
     def _shape(self) -> tuple[int, int]:
         """The rows and columns of a warp."""
         tiling = self.tiling
-        down = 4 if tiling.threads > 4 * WARP and tiling.rows > tiling.columns else 2
-        return tiling.rows // down, tiling.columns * down * WARP // tiling.threads
+        down = 4 if tiling.threads > 4 * WARP and tiling.m > tiling.n else 2
+        return tiling.m // down, tiling.n * down * WARP // tiling.threads
 
-    def _origin(self) -> tuple[Vector, Vector]:
+    def _warp_origin(self) -> tuple[Vector, Vector]:
         (rows, columns), warp = self._shape, self.thread >> 5
-        across = self.tiling.columns // columns
+        across = self.tiling.n // columns
         return (warp >> across.bit_length() - 1) * rows, (warp & across - 1) * columns
 
-    def corner(self) -> tuple[Vector, Vector]:
-        row, column = self._origin()
+    def origin(self) -> tuple[Vector, Vector]:
+        row, column = self._warp_origin()
         return row + (self.thread >> 2 & 7), column + (self.thread & 3) * 2
 
     def offsets(self) -> Iterator[tuple[int, int]]:
@@ -126,59 +124,63 @@ class Warps(Engine):
         for row, column in itertools.product(range(0, rows, 16), range(0, columns, 8)):
             yield from itertools.product((row, row + 8), (column, column + 1))
 
-    def _fragments(self, side: int, step: Vector, part: Vector) -> Iterator[Sequence[Any]]:
+    def _fragments(self, side: int, step: Vector, k_block: Vector) -> Iterator[Sequence[Any]]:
         """Four registers for each 16 rows or columns: both eights, for each half of the depth."""
-        tiling, thread, turned = self.tiling, self.thread, self.tiling.turned[side]
+        tiling, thread, transposed = self.tiling, self.thread, self.tiling.transposed[side]
         half = VECTOR // tiling.itemsize
         for start in range(0, self._shape[side], 16):
-            own, deep = self._origin()[side] + start, part * (2 * half)
-            if turned and tiling.dtype == "f32":  # only halves can be turned as they are loaded
-                own, deep = own + (thread >> 2 & 7), deep + (thread & 3)
-                places = (self.place(side, step, own + i, deep + k) for k in (0, 4) for i in (0, 8))
-                found = [ptx.read(place, "u32").value for place in places]
+            mn, k = self._warp_origin()[side] + start, k_block * (2 * half)
+            if transposed and tiling.dtype == "f32":  # only halves can be turned as they are loaded
+                mn, k = mn + (thread >> 2 & 7), k + (thread & 3)
+                addresses = (
+                    self.address(side, step, mn + i, k + j) for j in (0, 4) for i in (0, 8)
+                )
+                found = [ptx.read(address, "u32").value for address in addresses]
             else:
-                own += thread & (8 if turned else 15)
-                deep += (thread >> 4 & 1) * half + (thread & 7 * turned)
-                found = ptx.matrices(self.place(side, step, own, deep), turned)
+                mn += thread & (8 if transposed else 15)
+                k += (thread >> 4 & 1) * half + (thread & 7 * transposed)
+                found = ptx.ldmatrix(self.address(side, step, mn, k), transposed)
             if tiling.dtype == "f32":
                 found = [ptx.to_tf32(step.builder, word) for word in found]
             yield found
 
-    def multiply(self, sums: list[Vector], step: Vector, *part: Vector) -> list[Vector]:
-        left = list(self._fragments(LEFT, step, *part))
-        right = [found[n::2] for found in self._fragments(RIGHT, step, *part) for n in (0, 1)]
+    def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
+        left = list(self._fragments(A, step, *k_block))
+        right = [found[n::2] for found in self._fragments(B, step, *k_block) for n in (0, 1)]
         results: list[Any] = []
         for a, b in itertools.product(left, right):
-            old = [total.value for total in sums[len(results) : len(results) + 4]]
-            results += ptx.warp_product(step.builder, self.tiling.dtype, old, [*a, *b])
-        return list(map(sums[0].like, results))
+            old = [x.value for x in acc[len(results) : len(results) + 4]]
+            results += ptx.mma_sync(step.builder, self.tiling.dtype, old, [*a, *b])
+        return list(map(acc[0].like, results))
 
 
-class Warpgroups(Warps):
+class Wgmma(MmaSync):
     """`wgmma`. Four warps take 64 whole rows, straight from shared memory, a step at once."""
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return 16, self.tiling.columns
+        return 16, self.tiling.n
 
-    def _origin(self) -> tuple[Vector, Vector]:
+    def _warp_origin(self) -> tuple[Vector, Vector]:
         return (self.thread >> 5) * 16, self.thread.lift(0)
 
-    def multiply(self, sums: list[Vector], step: Vector, *part: Vector) -> list[Vector]:
-        """With no `sums`, the products alone."""
-        tiling, panel = self.tiling, 64 * LINE
-        starts = self.start(LEFT, step) + (self.thread >> 7) * panel, self.start(RIGHT, step)
+    def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
+        """With no `acc`, the products alone."""
+        tiling, panel = self.tiling, 64 * SMEM_LINE
+        starts = self.start(A, step) + (self.thread >> 7) * panel, self.start(B, step)
         left, right = (ptx.descriptor(start, panel) for start in starts)
-        paces = [(16 * LINE if turned else 32) >> 4 for turned in tiling.turned[:2]]
-        pairs = [([left + n * paces[0]], right + n * paces[1]) for n in range(4)]
-        old = [total.value for total in sums] or tiling.sums
-        new = ptx.warpgroup_product(tiling.dtype, old, pairs, tiling.turned[:2])
-        return [step.like(total, "f32") for total in new]
+        strides = [
+            (16 * SMEM_LINE if transposed else 32) >> 4 for transposed in tiling.transposed[:2]
+        ]
+        pairs = [([left + n * strides[0]], right + n * strides[1]) for n in range(4)]
+        old = [x.value for x in acc] or tiling.accumulators
+        new = ptx.wgmma(tiling.dtype, old, pairs, tiling.transposed[:2])
+        return [step.like(x, "f32") for x in new]
 
 
-ENGINES: dict[str, tuple[type[Engine], int]] = {
-    "threads": (Threads, 8),
-    "warps": (Warps, 4),
-    "warpgroups": (Warpgroups, 1),
+ATOMS: dict[str, tuple[type[MmaAtom], int]] = {
+    "fma": (Fma, 8),
+    "mma.sync": (MmaSync, 4),
+    "wgmma": (Wgmma, 1),
 }
 """Each with the parts in which it takes a step."""

@@ -34,7 +34,7 @@ def ptx(
     return [value] * len(results)
 
 
-def rough_exp2(x: Vector) -> Vector:
+def approx_exp2(x: Vector) -> Vector:
     """The hardware's power of two, which flushes subnormals."""
 
     def power(lane: Vector) -> Vector:
@@ -51,7 +51,7 @@ def special(builder: Any, name: str, axis: str = "x") -> Vector:
     return Vector(builder, builder.call(function, []), "u32")
 
 
-def processor(builder: Any) -> Vector:
+def sm_id(builder: Any) -> Vector:
     """The number of the multiprocessor that the thread is on just now."""
     return Vector(builder, ptx(builder, "mov.u32 $0, %smid;", (), [I32])[0], "u32")
 
@@ -80,31 +80,31 @@ def warp_barrier(builder: Any) -> None:
     ptx(builder, "bar.warp.sync -1;")
 
 
-def await_kernels(builder: Any, condition: Any) -> None:
+def pdl_wait(builder: Any, condition: Any) -> None:
     """Waits for the end of the kernels before this one, if the bit `condition` is set."""
     with builder.if_then(condition):
         ptx(builder, "griddepcontrol.wait;")
 
 
-def admit_kernels(builder: Any) -> None:
-    """Lets the next kernel start, up to its `await_kernels`."""
+def pdl_trigger(builder: Any) -> None:
+    """Lets the next kernel start, up to its `pdl_wait`."""
     ptx(builder, "griddepcontrol.launch_dependents;")
 
 
 def words(x: Vector) -> list[Vector]:
     """The bits of `x`, in pieces of 32."""
     count = x.lanes * bits(x.dtype) // 32
-    whole = x.like(x.builder.bitcast(x.value, vector_type("u32", count)), "u32")
-    return [whole.extract([n]) for n in range(count)]
+    packed = x.like(x.builder.bitcast(x.value, vector_type("u32", count)), "u32")
+    return [packed.extract([n]) for n in range(count)]
 
 
 def from_words(pieces: Sequence[Vector], dtype: str) -> Vector:
     """The inverse of `words`."""
-    whole, kind = build_vector(pieces), vector_type(dtype, len(pieces) * 32 // bits(dtype))
-    return whole.like(whole.builder.bitcast(whole.value, kind), dtype)
+    packed, kind = build_vector(pieces), vector_type(dtype, len(pieces) * 32 // bits(dtype))
+    return packed.like(packed.builder.bitcast(packed.value, kind), dtype)
 
 
-def exchange(word: Vector, distance: int) -> Vector:
+def shuffle_xor(word: Vector, distance: int) -> Vector:
     """`word` as that thread of the warp has it whose number differs in the bit `distance`."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
     return word.like(*ptx(word.builder, text, [word.value], [I32]))
@@ -131,7 +131,7 @@ def write(address: Vector, x: Vector, offset: int = 0) -> None:
     ptx(x.builder, text, [address.value, *pieces])
 
 
-def copy(address: Vector, pointer: Vector, mask: Vector) -> None:
+def cp_async(address: Vector, pointer: Vector, mask: Vector) -> None:
     """Starts to copy 16 bytes into shared memory; zeros where `mask` fails, with no read."""
     size = mask.select(address.lift(VECTOR), 0)
     source = address.builder.ptrtoint(pointer.value, I64)
@@ -139,9 +139,11 @@ def copy(address: Vector, pointer: Vector, mask: Vector) -> None:
     ptx(address.builder, text, [address.value, source, size.value])
 
 
-def matrices(address: Vector, turned: bool) -> list[Any]:
+def ldmatrix(address: Vector, transposed: bool) -> list[Any]:
     """Four 8 by 16-byte matrices as a warp's registers. Each thread gives the address of a line."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16 {operands(0, 4)}, [$4];"
+    text = (
+        f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operands(0, 4)}, [$4];"
+    )
     return ptx(address.builder, text, [address.value], [I32] * 4)
 
 
@@ -150,14 +152,12 @@ def to_tf32(builder: Any, word: Any) -> Any:
     return ptx(builder, "cvt.rna.tf32.f32 $0, $1;", [word], [I32])[0]
 
 
-def warp_product(
-    builder: Any, dtype: str, sums: Sequence[Any], factors: Sequence[Any]
-) -> list[Any]:
-    """16 by 8 `sums` plus a product 32 bytes deep: four registers of left, then two of right."""
-    depth, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
+def mma_sync(builder: Any, dtype: str, acc: Sequence[Any], fragments: Sequence[Any]) -> list[Any]:
+    """16 by 8 `acc` plus a product 32 bytes deep: four registers of left, then two of right."""
+    k, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
     lists = ", ".join([operands(0, 4), operands(8, 4), operands(12, 2), operands(0, 4)])
-    text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {lists};"
-    return ptx(builder, text, [*sums, *factors], [ir.FloatType()] * 4, updates=True)
+    text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {lists};"
+    return ptx(builder, text, [*acc, *fragments], [ir.FloatType()] * 4, updates=True)
 
 
 def descriptor(address: Vector, panel_bytes: int) -> Vector:
@@ -166,35 +166,35 @@ def descriptor(address: Vector, panel_bytes: int) -> Vector:
     return cast((address & 0x3FFFF) >> 4, "u64") | layout
 
 
-def warpgroup_product(
+def wgmma(
     dtype: str,
-    sums: Sequence[Any] | int,
+    acc: Sequence[Any] | int,
     pairs: Sequence[tuple[Sequence[Vector], Vector]],
-    turned: Sequence[bool],
+    transposed: Sequence[bool],
 ) -> list[Any]:
-    """Starts to add to 64 rows of `sums`, or to so many zeros, a product for each pair.
+    """Starts to add to 64 rows of `acc`, or to so many zeros, a product for each pair.
 
     A left factor is one descriptor or four registers, and a right one a descriptor. Each is
     32 bytes deep.
     """
-    count, args = (sums, []) if isinstance(sums, int) else (len(sums), list(sums))
-    depth, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.f32.{kind}.{kind}"
-    flags = "".join(f", {flag:d}" for flag in turned if kind != "tf32")  # only halves can be turned
+    count, args = (acc, []) if isinstance(acc, int) else (len(acc), list(acc))
+    k, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{k}.f32.{kind}.{kind}"
+    flags = "".join(
+        f", {flag:d}" for flag in transposed if kind != "tf32"
+    )  # only halves can be turned
     lines = ["wgmma.fence.sync.aligned;"]
-    for left, right in pairs:
+    for a, b in pairs:
         first, adds = count + len(args), int(len(args) > 0)
-        source = operands(first, 4) if len(left) > 1 else f"${first}"
-        lines += [
-            f"{name} {operands(0, count)}, {source}, ${first + len(left)}, {adds}, 1, 1{flags};"
-        ]
-        args += [operand.value for operand in (*left, right)]
+        source = operands(first, 4) if len(a) > 1 else f"${first}"
+        lines += [f"{name} {operands(0, count)}, {source}, ${first + len(a)}, {adds}, 1, 1{flags};"]
+        args += [operand.value for operand in (*a, b)]
     text = "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
-    updates = not isinstance(sums, int)
+    updates = not isinstance(acc, int)
     return ptx(pairs[0][1].builder, text, args, [ir.FloatType()] * count, updates)
 
 
-def await_products(builder: Any, running: int, sums: Sequence[Any] = ()) -> list[Any]:
-    """Waits until at most `running` groups of products are left. Only then can `sums` be read."""
-    text = f"wgmma.wait_group.sync.aligned {running};"
-    return ptx(builder, text, sums, [ir.FloatType()] * len(sums), updates=True)
+def wgmma_wait(builder: Any, in_flight: int, acc: Sequence[Any] = ()) -> list[Any]:
+    """Waits until at most `in_flight` groups of products are left. Only then can `acc` be read."""
+    text = f"wgmma.wait_group.sync.aligned {in_flight};"
+    return ptx(builder, text, acc, [ir.FloatType()] * len(acc), updates=True)

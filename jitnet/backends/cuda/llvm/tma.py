@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from jitnet.backends.cuda.codegen.gemm.persistent_config import MAP_BYTES
+from jitnet.backends.cuda.codegen.gemm.persistent_config import TENSOR_MAP_BYTES
 from jitnet.backends.cuda.llvm import ptx
 from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.vectors import I32, I64, Vector, bits
 
 _TYPES = {"f16": 6, "bf16": 10, "f32": 11}  # a float32 is rounded to tf32 on its way
-_SWIZZLED_LINES = 3
+_SWIZZLE_128B = 3
 _SLOTS = 2 * 144  # for the two maps of a block, on as many multiprocessors as the chip can have
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """An array in global memory, with the axis that runs along it first."""
 
     dtype: str
@@ -36,7 +36,7 @@ def _lane(builder: Any) -> Vector:
     return ptx.special(builder, "tid") & WARP - 1
 
 
-def make_barrier(barrier: Vector, arrivals: int) -> None:
+def init_barrier(barrier: Vector, arrivals: int) -> None:
     """A barrier whose round ends after so many arrivals, and all the bytes that they expect."""
     text = "mbarrier.init.shared::cta.b64 [$0], $1; fence.mbarrier_init.release.cluster;"
     _statement(text, barrier, barrier.lift(arrivals))
@@ -49,7 +49,7 @@ def arrive(barrier: Vector) -> None:
     _statement(text, barrier, _lane(barrier.builder))
 
 
-def expect(barrier: Vector, size: int) -> None:
+def arrive_expect_tx(barrier: Vector, size: int) -> None:
     """An arrival that keeps the round open until `size` more bytes have been copied."""
     _statement(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, barrier.lift(size)
@@ -78,7 +78,7 @@ def claim_slot(builder: Any, side: int) -> Vector:
     Launches overlap, so a block cannot go by its number. Its multiprocessor's slot is free unless
     the driver has moved a block that was running.
     """
-    first, before = ptx.processor(builder) * 2 + side, builder.block
+    first, before = ptx.sm_id(builder) * 2 + side, builder.block
     builder.branch(search := builder.append_basic_block("search"))
     builder.position_at_end(search)
     slot = first.like(builder.urem((tried := builder.phi(I32)), I32(_SLOTS)))
@@ -100,26 +100,26 @@ def free_slot(slot: Vector) -> None:
     _statement("st.relaxed.gpu.global.b32 [$0], 0;", _pool(slot, "taken", 4))
 
 
-def draft_map(draft: Vector, layout: Layout, box: tuple[int, int]) -> None:
+def build_map(staging: Vector, layout: TensorLayout, box: tuple[int, int]) -> None:
     """A whole warp makes a tensor map in shared memory.
 
     A copy then takes a `box` of the first two axes, with zeros for what lies outside them.
     """
-    builder, lane = draft.builder, _lane(draft.builder)
+    builder, lane = staging.builder, _lane(staging.builder)
 
     def replace(field: str, value: Vector | int, *axis: int) -> None:
         args = [value] if isinstance(value, Vector) else []
         name = f"tensormap.replace.tile.{field}.shared::cta.b1024"
         operands = ", ".join(map(str, ("[$0]", *axis, "$1" if args else value)))
-        _statement(f"{name}.b{bits(args[0].dtype) if args else 32} {operands};", draft, *args)
+        _statement(f"{name}.b{bits(args[0].dtype) if args else 32} {operands};", staging, *args)
 
-    ptx.write(draft + lane * 4, lane.lift(0))
+    ptx.write(staging + lane * 4, lane.lift(0))
     ptx.warp_barrier(builder)
     with builder.if_then((lane < 1).value):
         replace("global_address", layout.address)
         replace("rank", len(layout.extents) - 1)
         replace("elemtype", _TYPES[layout.dtype])
-        replace("swizzle_mode", _SWIZZLED_LINES)
+        replace("swizzle_mode", _SWIZZLE_128B)
         for axis, extent in enumerate(layout.extents):
             replace("global_dim", extent, axis)
             replace("box_dim", box[axis] if axis < 2 else 1, axis)
@@ -129,20 +129,20 @@ def draft_map(draft: Vector, layout: Layout, box: tuple[int, int]) -> None:
     ptx.warp_barrier(builder)
 
 
-def publish_map(slot: Vector, draft: Vector) -> None:
-    """The warp puts its `draft` where the copy engine can read it."""
-    place = _pool(slot, "maps", MAP_BYTES)
+def publish_map(slot: Vector, staging: Vector) -> None:
+    """The warp puts its `staging` where the copy engine can read it."""
+    address = _pool(slot, "maps", TENSOR_MAP_BYTES)
     name = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
-    _statement(f"{name} [$0], [$1], {MAP_BYTES};", place, draft)
-    _statement(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};", place)
+    _statement(f"{name} [$0], [$1], {TENSOR_MAP_BYTES};", address, staging)
+    _statement(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {TENSOR_MAP_BYTES};", address)
     # Some versions of ptxas let a copy overtake that fence, but not this wait.
     ptx.ptx(slot.builder, "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
-    _statement("prefetch.tensormap [$0];", place)
+    _statement("prefetch.tensormap [$0];", address)
 
 
-def copy(target: Vector, slot: Vector, corner: Sequence[Vector], barrier: Vector) -> None:
-    """Starts to copy the box at `corner` into shared memory. `barrier` counts its bytes."""
-    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
-    text = f"[$0], [$1, {ptx.operands(3, len(corner))}], [$2];"
-    args = target, _pool(slot, "maps", MAP_BYTES), barrier, *corner
+def load(target: Vector, slot: Vector, origin: Sequence[Vector], barrier: Vector) -> None:
+    """Starts to copy the box at `origin` into shared memory. `barrier` counts its bytes."""
+    name = f"cp.async.bulk.tensor.{len(origin)}d.shared::cluster.global"
+    text = f"[$0], [$1, {ptx.operands(3, len(origin))}], [$2];"
+    args = target, _pool(slot, "maps", TENSOR_MAP_BYTES), barrier, *origin
     _statement(f"{name}.mbarrier::complete_tx::bytes {text}", *args)

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.backends.cuda.codegen.gemm.config import LINE
+from jitnet.backends.cuda.codegen.gemm.config import SMEM_LINE
 from jitnet.backends.cuda.codegen.gemm.persistent_config import (
-    MAP_BYTES,
+    EPI_N,
     PRODUCER_REGISTERS,
     STRIP,
-    WIDTH,
-    Conveyor,
+    TENSOR_MAP_BYTES,
+    PersistentConfig,
 )
 from jitnet.backends.cuda.llvm import ptx, tma
-from jitnet.backends.cuda.llvm.mma import Warpgroups
+from jitnet.backends.cuda.llvm.mma import Wgmma
 from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
@@ -31,16 +31,16 @@ _FULL, _EMPTY = 0, 1
 
 
 @functools.cache
-def vocabulary(conveyor: Conveyor) -> dict[str, Any]:
-    """The names that a kernel with `conveyor` may use."""
-    belt, sums = _Belt(conveyor), TileType("f32", conveyor.tiling.sums)
+def intrinsics(config: PersistentConfig) -> dict[str, Any]:
+    """The names that a kernel with `config` may use."""
+    pipe, acc = _TmaPipeline(config), TileType("f32", config.tiling.accumulators)
     typers: dict[Any, Callable[..., TileType | None]] = {
-        belt.describe: lambda *_: TileType("u32"),
-        belt.spilled: lambda *args: TileType(belt.result, args[2].type.rows, args[4].literal),
+        pipe.make_tensor_map: lambda *_: TileType("u32"),
+        pipe.stage_subtile: lambda *args: TileType(pipe.result, args[2].type.rows, args[4].literal),
     }
-    typers |= dict.fromkeys((belt.begin, belt.multiply, belt.awaited), lambda *_: sums)
-    roles = belt.set_up, lend_registers, belt.claim_registers, await_kernels, admit_kernels
-    typers |= dict.fromkeys((*roles, belt.request, belt.vacate), lambda *_: None)
+    typers |= dict.fromkeys((pipe.first_mma, pipe.mma, pipe.mma_tail), lambda *_: acc)
+    roles = pipe.init_barriers, dealloc_registers, pipe.alloc_registers, pdl_wait, pdl_trigger
+    typers |= dict.fromkeys((*roles, pipe.tma_load, pipe.producer_tail), lambda *_: None)
     return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
 
 
@@ -52,135 +52,142 @@ def _address(pointer: Argument) -> Vector:
     return pointer.scalar.like(pointer.builder.ptrtoint(pointer.scalar.value, I64), "u64")
 
 
-def await_kernels(_: None, waits: Argument) -> None:
-    """`await_kernels(waits)`: waits for the end of the kernels before this one, if it must."""
-    ptx.await_kernels(waits.builder, (waits.scalar > 0).value)
+def pdl_wait(_: None, waits: Argument) -> None:
+    """`pdl_wait(waits)`: waits for the end of the kernels before this one, if it must."""
+    ptx.pdl_wait(waits.builder, (waits.scalar > 0).value)
 
 
-def admit_kernels(_: None, context: Argument) -> None:
-    """`admit_kernels()`: lets the next one be set up."""
-    ptx.admit_kernels(context.builder)
+def pdl_trigger(_: None, context: Argument) -> None:
+    """`pdl_trigger()`: lets the next one be set up."""
+    ptx.pdl_trigger(context.builder)
 
 
-def lend_registers(_: None, context: Argument) -> None:
-    """`lend_registers()`: the producers keep only a few."""
+def dealloc_registers(_: None, context: Argument) -> None:
+    """`dealloc_registers()`: the producers keep only a few."""
     ptx.ptx(context.builder, f"setmaxnreg.dec.sync.aligned.u32 {PRODUCER_REGISTERS};")
 
 
 @dataclass(frozen=True)
-class _Belt:
+class _TmaPipeline:
     """Each method lowers the function of its name, and is first given the form of its result."""
 
-    conveyor: Conveyor
+    config: PersistentConfig
 
     @property
     def result(self) -> str:
-        tiling = self.conveyor.tiling
-        return tiling.dtype if tiling.rounds else "f32"
+        tiling = self.config.tiling
+        return tiling.dtype if tiling.downcasts else "f32"
 
-    def _engine(self, builder: Any) -> Warpgroups:
-        return Warpgroups(self.conveyor.tiling, ptx.special(builder, "tid"))
+    def _atom(self, builder: Any) -> Wgmma:
+        return Wgmma(self.config.tiling, ptx.special(builder, "tid"))
 
-    def _draft(self, builder: Any, side: int) -> Vector:
+    def _map_staging(self, builder: Any, side: int) -> Vector:
         """Where a factor's map is made. The barriers lie behind both, in pairs."""
-        start = self.conveyor.bookkeeping_start + side * MAP_BYTES
+        start = self.config.bookkeeping_start + side * TENSOR_MAP_BYTES
         return ptx.shared_memory(builder) + start
 
     def _barrier(self, kind: int, step: Vector) -> tuple[Vector, Vector]:
         """One of the barriers of a step's stage, and the parity of its round."""
-        stages = step.lift(self.conveyor.tiling.stages)
-        rounds = step.like(step.builder.udiv(step.value, stages.value))
-        return self._draft(step.builder, 2) + (step - rounds * stages) * 16 + kind * 8, rounds & 1
+        stages = step.lift(self.config.tiling.stages)
+        phase = step.like(step.builder.udiv(step.value, stages.value))
+        return self._map_staging(step.builder, 2) + (
+            step - phase * stages
+        ) * 16 + kind * 8, phase & 1
 
-    def set_up(self, _: None, context: Argument) -> None:
-        """`set_up()`: makes the barriers. Two producers fill a stage, and all warps empty it."""
-        builder, tiling = context.builder, self.conveyor.tiling
+    def init_barriers(self, _: None, context: Argument) -> None:
+        """`init_barriers()`: a full barrier counts both producers, an empty one all consumers."""
+        builder, tiling = context.builder, self.config.tiling
         thread = ptx.special(builder, "tid")
         with builder.if_then((thread < tiling.stages).value):
             for kind, arrivals in ((_FULL, 2), (_EMPTY, tiling.threads // WARP)):
-                tma.make_barrier(self._barrier(kind, thread)[0], arrivals)
+                tma.init_barrier(self._barrier(kind, thread)[0], arrivals)
         ptx.barrier(builder)
 
-    def claim_registers(self, _: None, context: Argument) -> None:
-        """`claim_registers()`: the consumers take those that the producers lend."""
-        text = f"setmaxnreg.inc.sync.aligned.u32 {self.conveyor.registers};"
+    def alloc_registers(self, _: None, context: Argument) -> None:
+        """`alloc_registers()`: the consumers take those that the producers lend."""
+        text = f"setmaxnreg.inc.sync.aligned.u32 {self.config.registers};"
         ptx.ptx(context.builder, text)
 
     def _panels(self, side: int) -> tuple[int, int]:
         """How many a factor's part of a stage has, and the lines of each."""
-        tiling = self.conveyor.tiling
-        size = (tiling.rows, tiling.columns)[side]
-        return (size // tiling.depth, tiling.depth) if tiling.turned[side] else (1, size)
+        tiling = self.config.tiling
+        size = (tiling.m, tiling.n)[side]
+        return (size // tiling.k, tiling.k) if tiling.transposed[side] else (1, size)
 
-    def describe(
+    def make_tensor_map(
         self, _: TileType, side: Argument, base: Argument, *sizes: Argument
     ) -> list[Vector]:
-        """`describe(side, base, *extents, *strides)`: the slot of a new map of a factor."""
-        builder, tiling, rank = side.builder, self.conveyor.tiling, (len(sizes) + 1) // 2
+        """`make_tensor_map(side, base, *extents, *strides)`: builds one, and returns its slot."""
+        builder, tiling, rank = side.builder, self.config.tiling, (len(sizes) + 1) // 2
         strides = [size.scalar * tiling.itemsize for size in sizes[rank:]]
-        layout = tma.Layout(tiling.dtype, _address(base), list(map(_word, sizes[:rank])), strides)
-        slot, draft = tma.claim_slot(builder, side.literal), self._draft(builder, side.literal)
-        tma.draft_map(draft, layout, (tiling.depth, self._panels(side.literal)[1]))
-        tma.publish_map(slot, draft)
+        layout = tma.TensorLayout(
+            tiling.dtype, _address(base), list(map(_word, sizes[:rank])), strides
+        )
+        slot, staging = (
+            tma.claim_slot(builder, side.literal),
+            self._map_staging(builder, side.literal),
+        )
+        tma.build_map(staging, layout, (tiling.k, self._panels(side.literal)[1]))
+        tma.publish_map(slot, staging)
         return [slot]
 
-    def request(self, _: None, side: Argument, slot: Argument, *numbers: Argument) -> None:
-        """`request(side, slot, step, *corner)`: has a factor's step copied, once there is room."""
+    def tma_load(self, _: None, side: Argument, slot: Argument, *numbers: Argument) -> None:
+        """`tma_load(side, slot, step, *origin)`: acquires a stage, and starts the copy into it."""
         step, along, *others = map(_word, numbers)
-        (panels, lines), depth = self._panels(side.literal), self.conveyor.tiling.depth
+        (panels, lines), depth = self._panels(side.literal), self.config.tiling.k
         (full, parity), empty = self._barrier(_FULL, step), self._barrier(_EMPTY, step)[0]
         tma.wait(empty, parity ^ 1)  # the round before the first counts as over
-        tma.expect(full, panels * lines * LINE)
-        start = self._engine(side.builder).start(side.literal, step)
+        tma.arrive_expect_tx(full, panels * lines * SMEM_LINE)
+        start = self._atom(side.builder).start(side.literal, step)
         for panel in range(panels):
-            corner = [along + panel * depth, *others]
-            tma.copy(start + panel * lines * LINE, slot.scalar, corner, full)
+            origin = [along + panel * depth, *others]
+            tma.load(start + panel * lines * SMEM_LINE, slot.scalar, origin, full)
 
-    def vacate(self, _: None, slot: Argument, last: Argument) -> None:
-        """`vacate(slot, last)`: gives `slot` back, once the `last` step has been used."""
+    def producer_tail(self, _: None, slot: Argument, last: Argument) -> None:
+        """`producer_tail(slot, last)`: gives `slot` back, once the `last` step has been used."""
         tma.wait(*self._barrier(_EMPTY, _word(last)))
         tma.free_slot(slot.scalar)
 
-    def _started(self, sums: list[Vector], step: Vector) -> list[Vector]:
+    def _issue(self, acc: list[Vector], step: Vector) -> list[Vector]:
         tma.wait(*self._barrier(_FULL, step))
-        return self._engine(step.builder).multiply(sums, step)
+        return self._atom(step.builder).mma(acc, step)
 
-    def begin(self, _: TileType, step: Argument) -> list[Vector]:
-        """`begin(step)`: starts on the products of a tile's first step, once that has arrived."""
-        return self._started([], _word(step))
+    def first_mma(self, _: TileType, step: Argument) -> list[Vector]:
+        """`first_mma(step)`: waits for a tile's first stage, and issues its `wgmma`."""
+        return self._issue([], _word(step))
 
-    def multiply(self, _: TileType, sums: Argument, step: Argument) -> list[Vector]:
-        """`multiply(sums, step)`: starts to add another's, and frees the stage before it."""
-        started = self._started(sums.rows, _word(step))
-        ptx.await_products(step.builder, 1)
+    def mma(self, _: TileType, acc: Argument, step: Argument) -> list[Vector]:
+        """`mma(acc, step)`: starts to add another's, and frees the stage before it."""
+        started = self._issue(acc.rows, _word(step))
+        ptx.wgmma_wait(step.builder, 1)
         tma.arrive(self._barrier(_EMPTY, _word(step) - 1)[0])
         return started
 
-    def awaited(self, _: TileType, sums: Argument, last: Argument) -> list[Vector]:
-        """`awaited(sums, last)`: `sums` after the `last` step, whose stage is then freed."""
-        finished = ptx.await_products(sums.builder, 0, [x.value for x in sums.rows])
+    def mma_tail(self, _: TileType, acc: Argument, last: Argument) -> list[Vector]:
+        """`mma_tail(acc, last)`: `acc` after the `last` step, whose stage is then freed."""
+        finished = ptx.wgmma_wait(acc.builder, 0, [x.value for x in acc.rows])
         tma.arrive(self._barrier(_EMPTY, _word(last))[0])
-        return list(map(sums.scalar.like, finished))
+        return list(map(acc.scalar.like, finished))
 
-    def _place(self, line: Vector, column: Vector) -> Vector:
+    def _staged_address(self, line: Vector, column: Vector) -> Vector:
         """Where an element of the warp's piece lies."""
-        builder, conveyor, tiling = line.builder, self.conveyor, self.conveyor.tiling
-        piece = (ptx.special(builder, "tid") >> 5) * conveyor.piece_bytes
-        strip = piece + (column >> 3) * conveyor.strip_bytes + tiling.stages * tiling.stage_bytes
+        builder, config, tiling = line.builder, self.config, self.config.tiling
+        subtile = (ptx.special(builder, "tid") >> 5) * config.subtile_bytes
+        strip = subtile + (column >> 3) * config.strip_bytes + tiling.stages * tiling.stage_bytes
         within = (line * STRIP + (column & STRIP - 1)) * (bits(self.result) // 8)
         return ptx.shared_memory(builder) + strip + within
 
-    def spilled(self, form: TileType, sums: Argument, *where: Argument) -> list[Vector]:
-        """`spilled(sums, piece, line, start, lanes)`: stretches of the lines of a piece."""
-        builder, (piece, lines, start, _) = sums.builder, where
-        thread, values = self._engine(builder).thread, sums.rows[piece.literal * WIDTH // 2 :]
-        place = self._place(thread >> 2 & 7, (thread & 3) * 2)
+    def stage_subtile(self, form: TileType, acc: Argument, *where: Argument) -> list[Vector]:
+        """`stage_subtile(acc, subtile, line, start, lanes)`: rows of it, via shared memory."""
+        builder, (subtile, lines, start, _) = acc.builder, where
+        thread, values = self._atom(builder).thread, acc.rows[subtile.literal * EPI_N // 2 :]
+        address = self._staged_address(thread >> 2 & 7, (thread & 3) * 2)
         ptx.warp_barrier(builder)
-        for pair in range(WIDTH // 4):  # the thread has two in each strip, eight lines apart
+        for pair in range(EPI_N // 4):  # the thread has two in each strip, eight lines apart
             strip, lower = divmod(pair, 2)
-            offset = strip * self.conveyor.strip_bytes + lower * STRIP * bits(self.result)
+            offset = strip * self.config.strip_bytes + lower * STRIP * bits(self.result)
             value = cast(build_vector(values[2 * pair : 2 * pair + 2]), self.result)
-            ptx.write(place, value, offset)
+            ptx.write(address, value, offset)
         ptx.warp_barrier(builder)
-        places = (self._place(cast(line, "u32"), _word(start)) for line in lines.rows)
-        return [ptx.read(place, form.dtype, form.lanes) for place in places]
+        addresses = (self._staged_address(cast(line, "u32"), _word(start)) for line in lines.rows)
+        return [ptx.read(address, form.dtype, form.lanes) for address in addresses]

@@ -12,9 +12,9 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jitnet.backends.cuda.codegen.attention.config import Blocking
-from jitnet.backends.cuda.codegen.gemm.config import Tiling
-from jitnet.backends.cuda.codegen.gemm.persistent_config import Conveyor
+from jitnet.backends.cuda.codegen.attention.config import FlashConfig
+from jitnet.backends.cuda.codegen.gemm.config import TileConfig
+from jitnet.backends.cuda.codegen.gemm.persistent_config import PersistentConfig
 from jitnet.backends.cuda.llvm import (
     block_reduce,  # noqa: F401
     cp_async,
@@ -37,13 +37,15 @@ _PTX_VERSIONS = {"sm_88": "+ptx90", "sm_90a": "+ptx86"}
 
 def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
     """The kernel behind its entry, and what else the source defines."""
-    scope = numba_frontend.evaluate(source, Tiling=Tiling, Blocking=Blocking, Conveyor=Conveyor)
-    if "TILING" in scope:
-        scope |= cp_async.vocabulary(scope["TILING"], target)
-    if "BLOCKING" in scope:
-        scope |= softmax.vocabulary(scope["BLOCKING"])
-    if "CONVEYOR" in scope:
-        scope |= tma_pipeline.vocabulary(scope["CONVEYOR"])
+    scope = numba_frontend.evaluate(
+        source, TileConfig=TileConfig, FlashConfig=FlashConfig, PersistentConfig=PersistentConfig
+    )
+    if "TILE_CONFIG" in scope:
+        scope |= cp_async.intrinsics(scope["TILE_CONFIG"], target)
+    if "FLASH_CONFIG" in scope:
+        scope |= softmax.intrinsics(scope["FLASH_CONFIG"])
+    if "PERSISTENT_CONFIG" in scope:
+        scope |= tma_pipeline.intrinsics(scope["PERSISTENT_CONFIG"])
     notes = numba_frontend.annotations_of(scope["kernel"])
     module, lowered = numba_frontend.lower(
         scope["kernel"], list(map(numba_frontend.parameter_type, notes)), _TRIPLE
@@ -51,15 +53,15 @@ def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
     signature = ir.FunctionType(ir.VoidType(), [I64] * (sum(n not in _OWN for n in notes) + 1))
     builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
     words, own = iter(builder.function.args), _own(builder, scope["THREADS"])
-    args = [own[n] if n in _OWN else _given(builder, n, next(words)) for n in notes]
+    args = [own[n] if n in _OWN else _argument(builder, n, next(words)) for n in notes]
     # Nothing above reads what the kernel before this one writes. One that takes `waits` has more
     # such work, and then does this itself.
-    if target.overlaps_launches and "waits" not in notes:
-        ptx.await_kernels(builder, builder.trunc(own["waits"], ir.IntType(1)))
-        ptx.admit_kernels(builder)
+    if target.has_pdl and "waits" not in notes:
+        ptx.pdl_wait(builder, builder.trunc(own["waits"], ir.IntType(1)))
+        ptx.pdl_trigger(builder)
     numba_frontend.forward(builder, lowered, args)
-    if target.overlaps_launches:  # even a kernel that did not wait ends after those before it
-        ptx.await_kernels(builder, builder.icmp_unsigned("==", own["block"], I64(0)))
+    if target.has_pdl:  # even a kernel that did not wait ends after those before it
+        ptx.pdl_wait(builder, builder.icmp_unsigned("==", own["block"], I64(0)))
     builder.ret_void()
     return module, scope
 
@@ -68,11 +70,11 @@ def _own(builder: Any, threads: int) -> dict[str, Any]:
     """Where the thread is, and the last word: whether to wait for the kernels before this one."""
     thread = ptx.special(builder, "tid") & (1 << (threads - 1).bit_length()) - 1
     block = ptx.special(builder, "ctaid") & 2**31 - 1
-    places = (builder.zext(place.value, I64) for place in (thread, block))
-    return dict(zip(_OWN, (*places, builder.function.args[-1]), strict=True))
+    ids = (builder.zext(entry.value, I64) for entry in (thread, block))
+    return dict(zip(_OWN, (*ids, builder.function.args[-1]), strict=True))
 
 
-def _given(builder: Any, note: str, word: Any) -> Any:
+def _argument(builder: Any, note: str, word: Any) -> Any:
     """An argument. A pointer, or twice a counter, is even; an odd word says where one is kept.
 
     That lets a graph's launches stay as they are while its operands move. The copies of a grid
@@ -81,9 +83,9 @@ def _given(builder: Any, note: str, word: Any) -> Any:
     if not note:
         return word
     copy = builder.zext(ptx.special(builder, "ctaid", "y").value, I64)
-    place = builder.gep(builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1)), [copy])
+    entry = builder.gep(builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1)), [copy])
     is_even = builder.not_(builder.trunc(word, ir.IntType(1)))
-    value = if_else(builder, is_even, lambda: word, lambda: builder.load(place))
+    value = if_else(builder, is_even, lambda: word, lambda: builder.load(entry))
     if note == "counter":
         return builder.lshr(value, I64(1))
     return builder.addrspacecast(
@@ -111,7 +113,7 @@ def _ptx(source: str, target: Target, library: bytes | None) -> str:
     version = _PTX_VERSIONS.get(target.ptx_name, "+ptx80" if target.capability < 90 else "")
     machine = numba_frontend.machine_for(_TRIPLE, target.ptx_name, version)
     unparsed, scope = kernel_module(source, target)
-    limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("RESIDENT")}
+    limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("OCCUPANCY")}
     for name, limit in limits.items():
         if limit:
             note = [unparsed.globals["kernel"], name, I32(limit)]

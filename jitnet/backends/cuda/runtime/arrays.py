@@ -11,7 +11,7 @@ import numpy as np
 
 from jitnet.backends import dlpack
 from jitnet.backends.cuda.runtime.driver import DEFAULT_STREAMS, STREAM
-from jitnet.backends.cuda.runtime.memory import Block, Memory
+from jitnet.backends.cuda.runtime.memory import Allocation, DeviceMemory
 from jitnet.compiler.ir.dtypes import Array, DType
 
 _NO_SYNCHRONIZATION = -1  # as a consumer's stream, in DLPack
@@ -26,7 +26,7 @@ class DeviceArray:
 
     def __init__(
         self,
-        memory: Memory,
+        memory: DeviceMemory,
         shape: tuple[int, ...],
         dtype: DType,
         address: int = 0,
@@ -62,14 +62,14 @@ class DeviceArray:
 
     def is_aliased(self) -> bool:
         """Whether another array, of any library, may refer to the same memory."""
-        return not isinstance(self.owner, Block) or sys.getrefcount(self.owner) > 2
+        return not isinstance(self.owner, Allocation) or sys.getrefcount(self.owner) > 2
 
     def _lend(self, stream: int | None) -> dict[str, Any]:
         """Notes that a consumer on `stream` (None if unknown) has it, and describes the memory."""
         with self.memory.driver:
             self.memory.check()  # the consumer would never learn that an index was out of range
         self.on_side_stream |= stream not in DEFAULT_STREAMS
-        if isinstance(self.owner, Block):
+        if isinstance(self.owner, Allocation):
             self.memory.lend(self.owner)
         data = self.address, False
         return {"shape": self.shape, "typestr": self.dtype.str, "strides": None, "data": data}
@@ -97,11 +97,11 @@ class DeviceArray:
             with driver:
                 driver.order(STREAM, stream)
         interface = array._lend(stream) | {"typestr": f"<u{self.dtype.itemsize}"}
-        described = stand_in(interface, array).view(self.dtype)
+        described = descriptor_array(interface, array).view(self.dtype)
         return dlpack.pack(described, self.__dlpack_device__(), max_version=max_version)
 
 
-def stand_in(interface: dict[str, Any], owner: object) -> Array:
+def descriptor_array(interface: dict[str, Any], owner: object) -> Array:
     """A numpy array that describes device memory and holds `owner`. It must never be read."""
     described = {key: interface.get(key) for key in ("shape", "typestr", "strides", "data")}
     return np.asarray(SimpleNamespace(__array_interface__=described | {"version": 3}, owner=owner))

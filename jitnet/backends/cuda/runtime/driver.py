@@ -25,7 +25,7 @@ DEFAULT_STREAMS = 0, STREAM
 """Its spellings: PyTorch gives the null handle."""
 
 _CONTEXT_EVENTS = 12050  # the first driver version with cuCtxRecordEvent and cuCtxWaitEvent
-_MOST_ARGUMENTS = 512
+_MAX_ARGUMENTS = 512
 _OUT_OF_MEMORY = 2
 
 
@@ -62,20 +62,20 @@ class Handle:
         self.value = value
 
 
-class Shape(NamedTuple):
+class LaunchConfig(NamedTuple):
     """How a kernel is launched."""
 
     blocks: int
     threads: int
     shared_bytes: int
-    early: bool
+    pdl: bool
     """Whether it may start before the kernel ahead has ended, since it waits for that itself."""
     copies: int = 1
     """How many times all blocks run, each time with another number along the grid's y."""
 
 
 @functools.lru_cache(maxsize=4096)
-def _configuration(shape: Shape, stream: int) -> Any:
+def _configuration(shape: LaunchConfig, stream: int) -> Any:
     api = _driver()
     overlap, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
     overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -83,7 +83,7 @@ def _configuration(shape: Shape, stream: int) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, shape.copies, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
     config.sharedMemBytes, config.hStream = shape.shared_bytes, stream
-    config.attrs, config.numAttrs = [overlap], int(shape.early)
+    config.attrs, config.numAttrs = [overlap], int(shape.pdl)
     return config
 
 
@@ -102,10 +102,10 @@ class Driver:
         self._has_context_events = _checked(api.cuDriverGetVersion()) >= _CONTEXT_EVENTS
         self._stream = api.CUstream(STREAM)
         self._dropped: list[tuple[Callable[[Any], Any], Any]] = []
-        self._words = (ctypes.c_int64 * _MOST_ARGUMENTS)()
+        self._words = (ctypes.c_int64 * _MAX_ARGUMENTS)()
         start = ctypes.addressof(self._words)
-        self._places = (ctypes.c_int64 * _MOST_ARGUMENTS)(
-            *range(start, start + 8 * _MOST_ARGUMENTS, 8)
+        self._pointers = (ctypes.c_int64 * _MAX_ARGUMENTS)(
+            *range(start, start + 8 * _MAX_ARGUMENTS, 8)
         )
 
     def __enter__(self) -> None:
@@ -168,29 +168,32 @@ class Driver:
         _checked(api.cuFuncSetAttribute(function, limit, shared_bytes))
         return self._handle(function, api.cuModuleUnload, module)
 
-    def launch(self, kernel: Handle, shape: Shape, words: Sequence[int]) -> None:
+    def launch(self, kernel: Handle, shape: LaunchConfig, words: Sequence[int]) -> None:
         """Starts `kernel`."""
         struct.pack_into(f"{len(words)}q", self._words, 0, *words)
-        config, places = _configuration(shape, int(self._stream)), ctypes.addressof(self._places)
-        _checked(self._api.cuLaunchKernelEx(config, kernel.value, places, 0))
+        config, pointers = (
+            _configuration(shape, int(self._stream)),
+            ctypes.addressof(self._pointers),
+        )
+        _checked(self._api.cuLaunchKernelEx(config, kernel.value, pointers, 0))
 
     @functools.cached_property
     def _event(self) -> Any:
         return _checked(self._api.cuEventCreate(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
-    def note(self) -> None:
+    def record_event(self) -> None:
         """Notes how far the work that has been started goes."""
         _checked(self._api.cuEventRecord(self._event, self._stream))
 
-    def await_note(self) -> None:
-        """Waits for the work up to the last `note`."""
+    def wait_event(self) -> None:
+        """Waits for the work up to the last `record_event`."""
         _checked(self._api.cuEventSynchronize(self._event))
 
     @functools.cached_property
     def _side_stream(self) -> Any:
         return _checked(self._api.cuStreamCreate(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
-    def record(self, work: Callable[[], object]) -> Handle:
+    def capture(self, work: Callable[[], object]) -> Handle:
         """The launches and marks that `work` makes, as a graph. They do not run now."""
         api, usual = self._api, self._stream
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -211,7 +214,7 @@ class Driver:
         """Starts a graph."""
         _checked(self._api.cuGraphLaunch(graph.value, self._stream))
 
-    def mark(self) -> Handle:
+    def timing_event(self) -> Handle:
         """An event in the graph that is being recorded."""
         api, event = self._api, _checked(self._api.cuEventCreate(0))
         flag = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL

@@ -12,9 +12,9 @@ import numpy as np
 
 from jitnet.backends import cancellation
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
-from jitnet.backends.cuda.runtime.driver import Handle, Shape
-from jitnet.backends.cuda.runtime.graphs import WAITS, ZERO_SLOT, Launch, Recording
-from jitnet.backends.cuda.runtime.memory import Memory
+from jitnet.backends.cuda.runtime.driver import Handle, LaunchConfig
+from jitnet.backends.cuda.runtime.graphs import WAITS, ZERO_SLOT, CudaGraph, KernelLaunch
+from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import (
     ARENA,
@@ -30,168 +30,170 @@ from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import ShapeError
 
-_RUNS_BEFORE_RECORDING = 2
+_RUNS_BEFORE_CAPTURE = 2
 _LONG_REST = 200  # launches
-_MOST_BLOCKS = 2**31 - 1
+_MAX_BLOCKS = 2**31 - 1
 _ON_SIDE_STREAM = operator.attrgetter("on_side_stream")
 
 
 @dataclass(frozen=True, eq=False)
-class CudaRoutine(ScheduledKernel):
+class CudaKernel(ScheduledKernel):
     """A routine, with what the host works out for it."""
 
     blocks: Expr
     threads: int
     shared_bytes: int
-    most_blocks: int
+    max_blocks: int
     """If it is an alternative: up to how many blocks it is the quicker one."""
 
 
-class _Stretch:
+class _Segment:
     """Launches that follow each other with no decision between them."""
 
-    def __init__(self, memory: Memory, launches: list[Launch]) -> None:
+    def __init__(self, memory: DeviceMemory, launches: list[KernelLaunch]) -> None:
         self._memory, self._driver, self._launches = memory, memory.driver, launches
         self._can_fail = any(launch.can_fail for launch in launches)
         self._runs = 0
-        self._recording: Recording | None = None
+        self._graph: CudaGraph | None = None
 
     def run(self, slots: list[int], timings: Array | None) -> int:
         self._runs += 1
         if timings is not None:
             self._time(slots, timings)
-        elif self._runs > _RUNS_BEFORE_RECORDING and len(self._launches) > 1:
+        elif self._runs > _RUNS_BEFORE_CAPTURE and len(self._launches) > 1:
             self._replay(slots)
         else:
             self._start(self._launches, slots)
         if self._can_fail:
-            self._driver.note()
+            self._driver.record_event()
         return len(self._launches)
 
-    def _start(self, launches: Sequence[Launch], slots: Sequence[int]) -> None:
+    def _start(self, launches: Sequence[KernelLaunch], slots: Sequence[int]) -> None:
         for launch in launches:
             words = [slots[slot] + offset for slot, offset in launch.arguments]
             self._driver.launch(launch.code, launch.shape, [*words, WAITS])
 
     def _replay(self, slots: list[int]) -> None:
-        if self._recording is None or self._recording.arena != slots[ARENA]:
-            self._recording = Recording(self._memory, self._launches, slots[ARENA])
-        self._recording.replay(slots)
+        if self._graph is None or self._graph.arena != slots[ARENA]:
+            self._graph = CudaGraph(self._memory, self._launches, slots[ARENA])
+        self._graph.replay(slots)
 
     def _time(self, slots: list[int], timings: Array) -> None:
         """Runs as a graph with an event after each launch, so that no wait for the host counts."""
-        driver, marks = self._driver, list[Handle]()
+        driver, events = self._driver, list[Handle]()
 
-        def marked() -> None:
-            marks.append(driver.mark())
+        def timed() -> None:
+            events.append(driver.timing_event())
             for launch in self._launches:
                 self._start([launch], slots)
-                marks.append(driver.mark())
+                events.append(driver.timing_event())
 
-        driver.replay(graph := driver.record(marked))
+        driver.replay(graph := driver.capture(timed))
         driver.synchronize()
         del graph
-        for launch, pair in zip(self._launches, itertools.pairwise(marks), strict=True):
+        for launch, pair in zip(self._launches, itertools.pairwise(events), strict=True):
             timings[launch.number] += driver.nanoseconds(*pair), 1
 
 
 class _Loop(NamedTuple):
-    rounds: LoopCommand
-    body: list[_Stretch | _Loop]
+    command: LoopCommand
+    body: list[_Segment | _Loop]
 
 
-class Execution:
+class CudaExecution:
     """Runs one script at definite sizes. Loops are counted on the host."""
 
     def __init__(
-        self, memory: Memory, overlaps: bool, script: CommandList, sizes: ShapeEnv
+        self, memory: DeviceMemory, pdl: bool, commands: CommandList, sizes: ShapeEnv
     ) -> None:
-        self._memory, self._overlaps, self._command_list, self._sizes = (
+        self._memory, self._pdl, self._command_list, self._sizes = (
             memory,
-            overlaps,
-            script,
+            pdl,
+            commands,
             sizes,
         )
-        self._bytes = script.arena
+        self._bytes = commands.arena
         with memory.driver:
-            self._steps = list(self._prepared(script.steps))
+            self._steps = list(self._prepared(commands.steps))
 
-    def _prepared(self, steps: Steps) -> Iterator[_Stretch | _Loop]:
-        launches: list[Launch] = []
-        wave, scratch = 0, self._command_list.arena
+    def _prepared(self, steps: Steps) -> Iterator[_Segment | _Loop]:
+        launches: list[KernelLaunch] = []
+        level, scratch = 0, self._command_list.arena
         for step in steps:
             if isinstance(step, LoopCommand):
-                yield from self._stretches(launches)
+                yield from self._segments(launches)
                 yield _Loop(step, list(self._prepared(step.body)))
                 launches = []
                 continue
             if (
                 not step.same_level
             ):  # a wave's temporaries lie side by side, behind the inner buffers
-                wave, scratch = wave + 1, self._command_list.arena
-            if self._has_work(call := self._quicker(step)):
+                level, scratch = level + 1, self._command_list.arena
+            if self._has_work(call := self._select_version(step)):
                 lengths = map(_padded, self._sizes.shape(call.scheduled.scratch))
                 *starts, scratch = itertools.accumulate(lengths, initial=scratch)
                 self._bytes = max(self._bytes, scratch)
-                launches.append(self._launch(call, wave, starts))
-        yield from self._stretches(launches)
+                launches.append(self._launch(call, level, starts))
+        yield from self._segments(launches)
 
-    def _stretches(self, launches: list[Launch]) -> list[_Stretch]:
+    def _segments(self, launches: list[KernelLaunch]) -> list[_Segment]:
         """A training step waits for its last range check, so a long rest goes apart from that."""
         cut = max((n for n, launch in enumerate(launches, 1) if launch.can_fail), default=0)
         cut *= len(launches) - cut >= _LONG_REST
-        return [_Stretch(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
+        return [_Segment(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
 
-    def _quicker(self, call: LaunchCommand) -> LaunchCommand:
+    def _select_version(self, call: LaunchCommand) -> LaunchCommand:
         if (other := call.small_version) is None:
             return call
-        assert isinstance(other.scheduled, CudaRoutine)
-        return other if self._sizes[other.scheduled.blocks] <= other.scheduled.most_blocks else call
+        assert isinstance(other.scheduled, CudaKernel)
+        return other if self._sizes[other.scheduled.blocks] <= other.scheduled.max_blocks else call
 
     def _has_work(self, call: LaunchCommand) -> bool:
         return all(self._sizes[axis.extent] > 0 for axis in call.scheduled.kernel.axes)
 
-    def _launch(self, call: LaunchCommand, wave: int, scratch: list[int]) -> Launch:
-        routine, sizes = call.scheduled, self._sizes
-        assert isinstance(routine, CudaRoutine)
+    def _launch(self, call: LaunchCommand, level: int, scratch: list[int]) -> KernelLaunch:
+        kernel, sizes = call.scheduled, self._sizes
+        assert isinstance(kernel, CudaKernel)
         arguments = [x if isinstance(x, Address) else (ZERO_SLOT, x.address) for x in call.operands]
         arguments += [(ARENA, start) for start in scratch]
-        uniforms = sizes.shape(routine.scalar_args)
+        uniforms = sizes.shape(kernel.scalar_args)
         arguments += [(ZERO_SLOT, size) for size in uniforms]
         arguments += [(slot, 0) for slot in call.counters]
         if call.errors:
             arguments.append((ZERO_SLOT, self._memory.flag(call.errors)))
-        if (blocks := sizes[routine.blocks]) > _MOST_BLOCKS:
-            raise ShapeError(f"a kernel needs {blocks} blocks, and CUDA allows {_MOST_BLOCKS}")
-        shape = Shape(blocks, routine.threads, routine.shared_bytes, self._overlaps)
-        return Launch(call.code, shape, arguments, uniforms, call.number, wave, bool(call.errors))
+        if (blocks := sizes[kernel.blocks]) > _MAX_BLOCKS:
+            raise ShapeError(f"a kernel needs {blocks} blocks, and CUDA allows {_MAX_BLOCKS}")
+        shape = LaunchConfig(blocks, kernel.threads, kernel.shared_bytes, self._pdl)
+        return KernelLaunch(
+            call.code, shape, arguments, uniforms, call.number, level, bool(call.errors)
+        )
 
     def __call__(self, operands: Sequence[DeviceArray], timings: Array | None) -> int:
-        script, driver = self._command_list, self._memory.driver
+        commands, driver = self._command_list, self._memory.driver
         # Only memory that is shared with another library can be unaligned.
         operands = [x.copy() if x.address % VECTOR else x for x in operands]
         with driver.fenced() if any(map(_ON_SIDE_STREAM, operands)) else driver:
             arena = self._memory.arena(self._bytes)
             slots = [arena.address, *[x.address for x in operands]]
-            slots += [0] * (script.slots + 1 - len(slots))
-            for slot, offset in script.loop_slots.items():
+            slots += [0] * (commands.slots + 1 - len(slots))
+            for slot, offset in commands.loop_slots.items():
                 slots[slot] = arena.address + offset
             return self._run(self._steps, slots, timings)
 
-    def _run(self, steps: list[_Stretch | _Loop], slots: list[int], timings: Array | None) -> int:
+    def _run(self, steps: list[_Segment | _Loop], slots: list[int], timings: Array | None) -> int:
         launches = 0
         for step in steps:
-            if isinstance(step, _Stretch):
+            if isinstance(step, _Segment):
                 launches += step.run(slots, timings)
                 continue
-            limit, counter, swaps, proceed, _ = step.rounds
+            limit, counter, swaps, condition, _ = step.command
             for count in range(self._number(limit, slots)):
                 cancellation.check()
                 slots[counter] = 2 * count
                 launches += self._run(step.body, slots, timings)
                 for first, second in swaps:
                     slots[first], slots[second] = slots[second], slots[first]
-                if proceed and self._number(proceed, slots) <= 0:
+                if condition and self._number(condition, slots) <= 0:
                     break
         return launches
 

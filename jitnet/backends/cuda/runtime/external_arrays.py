@@ -6,9 +6,9 @@ import sys
 from typing import Any, NamedTuple
 
 from jitnet.backends import dlpack
-from jitnet.backends.cuda.runtime.arrays import DeviceArray, stand_in
+from jitnet.backends.cuda.runtime.arrays import DeviceArray, descriptor_array
 from jitnet.backends.cuda.runtime.driver import DEFAULT_STREAMS, STREAM, ordinal_of
-from jitnet.backends.cuda.runtime.memory import Memory
+from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.compiler.ir.dtypes import Array, as_dtype
 
 
@@ -30,7 +30,7 @@ def device_of(source: Any) -> int:
     return ordinal_of(address) if address else 0
 
 
-def imported(source: Any, memory: Memory) -> Imported:
+def imported(source: Any, memory: DeviceMemory) -> Imported:
     """The memory of `source`, with our stream waiting for its pending writes."""
     with memory.driver.current():  # a producer orders the current stream of the current device
         array, stream = _exported(source, memory)
@@ -44,14 +44,14 @@ def imported(source: Any, memory: Memory) -> Imported:
     if any(stride % dtype.itemsize for stride in array.strides):
         raise BufferError(f"its strides {array.strides} are not multiples of its element size")
     strides = tuple(stride // dtype.itemsize for stride in array.strides)
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
-    offset, length = -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + 1
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
+    offset, length = -sum(x for x in spans if x < 0), sum(map(abs, spans)) + 1
     start = address - offset * dtype.itemsize
     span = DeviceArray(memory, (length,), dtype, start, array, on_side_stream)
     return Imported(span, array.shape, strides, offset)
 
 
-def _exported(source: Any, memory: Memory) -> tuple[Array, int | None]:
+def _exported(source: Any, memory: DeviceMemory) -> tuple[Array, int | None]:
     """A stand-in for `source`, and the stream that its library works on, if it tells."""
     torch = sys.modules.get("torch")
     if torch and isinstance(source, torch.Tensor):
@@ -68,4 +68,4 @@ def _exported(source: Any, memory: Memory) -> tuple[Array, int | None]:
     if (stream := interface.get("stream")) not in (None, *DEFAULT_STREAMS):
         with memory.driver:
             memory.driver.order(stream, STREAM)
-    return stand_in(interface, source), stream
+    return descriptor_array(interface, source), stream

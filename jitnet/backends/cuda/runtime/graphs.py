@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jitnet.backends.cuda.runtime.driver import Handle, Shape
-from jitnet.backends.cuda.runtime.memory import Memory
+from jitnet.backends.cuda.runtime.driver import Handle, LaunchConfig
+from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.protocol import ARENA
 
 ZERO_SLOT = -1
@@ -22,43 +22,43 @@ ZERO_SLOT = -1
 WAITS = True
 """A kernel's last argument, if it must wait for the kernels before it."""
 
-_MOST_COPIES = 2**16 - 1
+_MAX_COPIES = 2**16 - 1
 
 Argument: TypeAlias = tuple[int, int]
 """A slot, and what is added to it."""
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     """A kernel at definite sizes."""
 
     code: Handle
-    shape: Shape
+    shape: LaunchConfig
     arguments: list[Argument]
     scalar_args: tuple[int, ...]
     """The sizes among the arguments, which a kernel cannot look up."""
     number: int
-    wave: int
+    level: int
     can_fail: bool
 
 
-class Recording:
+class CudaGraph:
     """A graph for one arena. What else may move, its kernels look up in a table."""
 
-    def __init__(self, memory: Memory, launches: Sequence[Launch], arena: int) -> None:
+    def __init__(self, memory: DeviceMemory, launches: Sequence[KernelLaunch], arena: int) -> None:
         self._memory, self.arena = memory, arena
         self._table = memory.block(8 * sum(len(launch.arguments) for launch in launches))
         self._entries: list[Argument] = []
         self._starts: dict[tuple[Argument, ...], int] = {}
         self._uploaded: list[int] = []
-        self._graph = memory.driver.record(lambda: self._start(launches))
+        self._graph = memory.driver.capture(lambda: self._start(launches))
 
-    def _start(self, launches: Sequence[Launch]) -> None:
-        for _, wave in itertools.groupby(launches, lambda launch: launch.wave):
-            for place, bundle in enumerate(_bundles(wave)):
-                columns = zip(*(launch.arguments for launch in bundle), strict=True)
-                words = [*map(self._word, columns), place == 0]
-                shape = bundle[0].shape._replace(copies=len(bundle))
-                self._memory.driver.launch(bundle[0].code, shape, words)
+    def _start(self, launches: Sequence[KernelLaunch]) -> None:
+        for _, level in itertools.groupby(launches, lambda launch: launch.level):
+            for n, merged in enumerate(_merge_equal(level)):
+                columns = zip(*(launch.arguments for launch in merged), strict=True)
+                words = [*map(self._word, columns), n == 0]
+                shape = merged[0].shape._replace(copies=len(merged))
+                self._memory.driver.launch(merged[0].code, shape, words)
 
     def _word(self, column: tuple[Argument, ...]) -> int:
         """What stands for an argument of all copies: itself, or its place in the table plus one."""
@@ -80,9 +80,9 @@ class Recording:
         self._memory.driver.replay(self._graph)
 
 
-def _bundles(wave: Iterable[Launch]) -> Iterator[list[Launch]]:
-    alike = defaultdict[Hashable, list[Launch]](list)
-    for launch in wave:
+def _merge_equal(level: Iterable[KernelLaunch]) -> Iterator[list[KernelLaunch]]:
+    alike = defaultdict[Hashable, list[KernelLaunch]](list)
+    for launch in level:
         alike[launch.code, launch.shape, launch.scalar_args].append(launch)
     for group in alike.values():
-        yield from (group[n : n + _MOST_COPIES] for n in range(0, len(group), _MOST_COPIES))
+        yield from (group[n : n + _MAX_COPIES] for n in range(0, len(group), _MAX_COPIES))

@@ -28,7 +28,7 @@ def _rounded(size: int) -> int:
     return -(-size // grain) * grain or _GRAIN
 
 
-class Block:
+class Allocation:
     """Device memory that goes back to its pool when it is dropped."""
 
     __slots__ = ("address", "pool", "size")
@@ -40,7 +40,7 @@ class Block:
         self.pool.append(self.address)
 
 
-class Memory:
+class DeviceMemory:
     """All but `block` and `lend` is called inside `with driver:`."""
 
     def __init__(self, driver: Driver) -> None:
@@ -48,7 +48,7 @@ class Memory:
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._returned: defaultdict[int, list[int]] = defaultdict(list)
         """Blocks that were lent and have been dropped, by size."""
-        self._arena: Block | None = None
+        self._arena: Allocation | None = None
         with driver:
             self._staging, self._staged = driver.pinned(_STAGING), 0
             self._flags_at = driver.pinned(8 * _FLAGS)
@@ -56,21 +56,21 @@ class Memory:
         self._flags[:] = 0
         self._checks: dict[tuple[str, ...], int] = {}
 
-    def block(self, size: int) -> Block:
+    def block(self, size: int) -> Allocation:
         """At least `size` bytes, and at most an eighth more."""
         idle = self._idle[size := _rounded(size)]
         try:
-            return Block(idle.pop(), size, idle)
+            return Allocation(idle.pop(), size, idle)
         except IndexError:
             with self.driver:
                 if not (returned := self._returned[size]):
-                    return Block(self._fresh(size), size, idle)
+                    return Allocation(self._fresh(size), size, idle)
                 address, *others = [returned.pop() for _ in range(len(returned))]
                 self.driver.wait_for_others()
                 idle += others
-                return Block(address, size, idle)
+                return Allocation(address, size, idle)
 
-    def lend(self, block: Block) -> None:
+    def lend(self, block: Allocation) -> None:
         """Notes that another library uses `block`."""
         block.pool = self._returned[block.size]
 
@@ -99,7 +99,7 @@ class Memory:
             while idle:
                 self.driver.free(idle.pop())
 
-    def arena(self, size: int) -> Block:
+    def arena(self, size: int) -> Allocation:
         """The block for a run's inner buffers. All plans share it, so it follows the largest."""
         if self._arena is None or self._arena.size < size:
             if self._arena is not None:
@@ -137,14 +137,14 @@ class Memory:
         """Waits for all work, and raises if a range check has failed since the last time."""
         self.driver.synchronize()
         self._staged = 0
-        self._raise_faults()
+        self._raise_errors()
 
     def check(self) -> None:
-        """The same, but it waits only for the driver's last `note`."""
-        self.driver.await_note()
-        self._raise_faults()
+        """The same, but it waits only for the driver's last `record_event`."""
+        self.driver.wait_event()
+        self._raise_errors()
 
-    def _raise_faults(self) -> None:
+    def _raise_errors(self) -> None:
         flags = self._flags[: len(self._checks)]
         if flags.any():
             raised = ((flags[n % _FLAGS], messages) for messages, n in self._checks.items())

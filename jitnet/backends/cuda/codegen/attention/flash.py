@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.attention import config
-from jitnet.backends.cuda.codegen.attention.mainloop import ChainWriter
-from jitnet.backends.cuda.codegen.emitter import ThreadWriter
+from jitnet.backends.cuda.codegen.attention.mainloop import MainloopEmitter
+from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.attention import (
     LOWEST,
@@ -32,75 +32,81 @@ from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 # A tile of two rows, one a query, broadcasts over the thread's pairs of scores. The level starts at
 # the lowest finite number, so that a hidden score never meets another infinity.
-_START = """\
-peak, total = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)
-level, sums = tile(f32(-3.4028234663852886e38), 2, 1), no_sums()"""
-_SOFTEN = """\
-peak = peaks(scores, peak)
-lag = (level - peak * {before}) * {after}
-risen = lag < -{slack}
-if either(risen):
-    fade = where(risen, rough_exp2(lag), 1.0)
-    level, total, sums = where(risen, peak * {before}, level), total * fade, scaled(sums, fade)
-powers = rough_exp2(fma(scores, {before}, -level) * {after})
-total = total + row_sums(powers)"""
-_SETTLE = """\
-lag = (level - peak * {before}) * {after}
-fade = where(lag < 0.0, rough_exp2(lag), 1.0)"""
-_SLACK = 8.0  # doublings by which a weight may exceed one, well within the range of a half
+_PROLOGUE = """\
+true_max, l = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)
+stale_max, acc = tile(f32(-3.4028234663852886e38), 2, 1), zero_acc()"""
+_ONLINE_SOFTMAX = """\
+true_max = row_max(scores, true_max)
+gap = (stale_max - true_max * {before}) * {after}
+grew = gap < -{threshold}
+if any_row(grew):
+    alpha = where(grew, approx_exp2(gap), 1.0)
+    stale_max, l, acc = where(grew, true_max * {before}, stale_max), l * alpha, rescale(acc, alpha)
+p = approx_exp2(fma(scores, {before}, -stale_max) * {after})
+l = l + partial_row_sum(p)"""
+_FINAL_RESCALE = """\
+gap = (stale_max - true_max * {before}) * {after}
+alpha = where(gap < 0.0, approx_exp2(gap), 1.0)"""
+_RESCALE_THRESHOLD = (
+    8.0  # doublings by which a weight may exceed one, well within the range of a half
+)
 
 
-def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
+def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     """The writer that holds the source; None unless this is a chain that suits blocks."""
-    whole = match_back_to_back(kernel)
-    if not (whole and (types := config.factor_types(whole, kernel.precision, target))):
+    match = match_back_to_back(kernel)
+    if not (match and (types := config.operand_types(match, kernel.precision, target))):
         return None
-    if isinstance(whole, Attention):
-        return _AttentionWriter(kernel, whole, types, target)
-    return ChainWriter(kernel, whole, types, target)
+    if isinstance(match, Attention):
+        return _FlashEmitter(kernel, match, types, target)
+    return MainloopEmitter(kernel, match, types, target)
 
 
-class _AttentionWriter(ChainWriter):
-    hidden = LOWEST
+class _FlashEmitter(MainloopEmitter):
+    masked = LOWEST
 
     def __init__(
-        self, kernel: Kernel, whole: Attention, types: Sequence[DType], target: Target
+        self, kernel: Kernel, match: Attention, types: Sequence[DType], target: Target
     ) -> None:
-        self._attention = whole
-        self._conditions, score = strip_masks(whole.score)
-        plain, factor = split_scale(score, whole.qk.reduction)
+        self._attention = match
+        self._conditions, score = strip_masks(match.score)
+        plain, scale = split_scale(score, match.qk.reduction)
         # A huge bias must cancel before it is scaled; plain scores can do both at once.
-        self._score, self._gain = (plain, factor) if factor else (score, 1.0)
-        doublings = math.log2(math.e)
-        self._scales = (doublings * factor, 1.0) if factor else (1.0, doublings)
-        super().__init__(kernel, whole, types, target)
+        self._score, self._gain = (plain, scale) if scale else (score, 1.0)
+        log2_e = math.log2(math.e)
+        self._scales = (log2_e * scale, 1.0) if scale else (1.0, log2_e)
+        super().__init__(kernel, match, types, target)
 
     def formula(self) -> tuple[list[Expr], Expr]:
         return self._conditions, self._score
 
-    def _fill_in(self, template: str) -> None:
+    def _emit_template(self, template: str) -> None:
         before, after = self._scales
-        self.function.lines(template.format(slack=_SLACK, before=before, after=after))
+        self.function.lines(
+            template.format(threshold=_RESCALE_THRESHOLD, before=before, after=after)
+        )
 
-    def begin(self) -> None:
-        self._fill_in(_START)
+    def prologue(self) -> None:
+        self._emit_template(_PROLOGUE)
 
     def weights(self) -> str:
-        self._fill_in(_SOFTEN)
-        return "powers"
+        self._emit_template(_ONLINE_SOFTMAX)
+        return "p"
 
-    def end(self, kept: Sequence[Store]) -> None:
+    def finalize(self, statistics: Sequence[Store]) -> None:
         """The factor may be any formula of the total, which must first fade to the true peak."""
-        self._fill_in(_SETTLE)
-        texts, rows = {ROW_MAX: "peak", ROW_SUM: "row_totals(total) * fade"}, self.row(2)
-        states: dict[Expr, Expr] = {x: self.tile("whole", texts[x], FLOAT32, rows) for x in texts}
-        [factor] = substitute([self._attention.normalizer], states)
-        self.expect([factor])
-        self.function.line(f"sums = normalised(sums, fade * {self.operand(factor)})")
-        if kept:
-            self._keep(kept, states)
+        self._emit_template(_FINAL_RESCALE)
+        texts, rows = {ROW_MAX: "true_max", ROW_SUM: "row_sum(l) * alpha"}, self.row(2)
+        states: dict[Expr, Expr] = {
+            x: self.tile("statistic", texts[x], FLOAT32, rows) for x in texts
+        }
+        [scale] = substitute([self._attention.normalizer], states)
+        self.expect([scale])
+        self.function.line(f"acc = normalize(acc, alpha * {self.operand(scale)})")
+        if statistics:
+            self._store_statistics(statistics, states)
 
-    def _keep(self, stores: Sequence[Store], states: dict[Expr, Expr]) -> None:
+    def _store_statistics(self, stores: Sequence[Store], states: dict[Expr, Expr]) -> None:
         """Writes the statistics of each real query, by the first of the threads that share it."""
         kernel, loops = Kernel((), tuple(stores)), self.queries.loops
         kernel = kernel.with_roots(rewrite(kernel.roots, done=dict(self._attention.statistics)))

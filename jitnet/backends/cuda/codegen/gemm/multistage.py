@@ -7,13 +7,17 @@ import itertools
 from typing import TypeAlias
 
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.emitter import ThreadWriter
+from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm import config, persistent, persistent_config
-from jitnet.backends.cuda.codegen.gemm.config import LINE, Problem, Tiling
-from jitnet.backends.cuda.codegen.gemm.operands import Matrices
-from jitnet.backends.cuda.codegen.gemm.persistent_config import Conveyor
-from jitnet.backends.cuda.codegen.gemm.shared_tiles import Span, TileWriter, for_result
-from jitnet.backends.cuda.targets import PROCESSORS, Target
+from jitnet.backends.cuda.codegen.gemm.config import SMEM_LINE, Problem, TileConfig
+from jitnet.backends.cuda.codegen.gemm.operands import GemmOperands
+from jitnet.backends.cuda.codegen.gemm.persistent_config import PersistentConfig
+from jitnet.backends.cuda.codegen.gemm.shared_tiles import (
+    TileEmitter,
+    TileRange,
+    with_epilogue_type,
+)
+from jitnet.backends.cuda.targets import SM_COUNT, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction
 from jitnet.compiler.ir.expr import Expr, const
@@ -22,105 +26,111 @@ from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
 
-Way: TypeAlias = Tiling | Conveyor
+Config: TypeAlias = TileConfig | PersistentConfig
 
 _SMALL_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
-_WORTH_A_KERNEL = 1.3  # times as quick
+_MIN_SPEEDUP = 1.3  # times as quick
 
 
-def schedule(kernel: Kernel, target: Target) -> ThreadWriter | None:
+def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     """The writer that holds the source; None unless this is a contraction that suits tiles."""
     kernel = loops.merge_reductions(kernel)
-    if (whole := match_contraction(kernel)) is None:
+    if (gemm := match_contraction(kernel)) is None:
         return None
-    matrices = Matrices.of(kernel, whole, config.factor_type(kernel, whole, target)[1])
-    if not (costs := _costs(kernel, whole, matrices, target)):
+    operands = GemmOperands.of(kernel, gemm, config.select_atom(kernel, gemm, target)[1])
+    if not (costs := _costs(kernel, gemm, operands, target)):
         return None
     usual = min(costs, key=costs.__getitem__)
-    writer = _writer(kernel, matrices, usual, target)
-    if Problem.of(kernel, whole, 1) != Problem.of(kernel, whole):
-        writer.small_version = _for_small_sizes(kernel, whole, matrices, usual, target)
-    return writer
+    emitter = _emitter(kernel, operands, usual, target)
+    if Problem.of(kernel, gemm, 1) != Problem.of(kernel, gemm):
+        emitter.small_version = _for_small_sizes(kernel, gemm, operands, usual, target)
+    return emitter
 
 
-def _writer(kernel: Kernel, matrices: Matrices, way: Way, target: Target) -> ThreadWriter:
-    if isinstance(way, Conveyor):
-        return persistent.ConveyorWriter(kernel, matrices.upright(), way)
-    return _ProductWriter(kernel, matrices, way, target)
+def _emitter(kernel: Kernel, operands: GemmOperands, chosen: Config, target: Target) -> CudaEmitter:
+    if isinstance(chosen, PersistentConfig):
+        return persistent.PersistentEmitter(kernel, operands.row_major(), chosen)
+    return _MultistageEmitter(kernel, operands, chosen, target)
 
 
 def _for_small_sizes(
-    kernel: Kernel, whole: Contraction, matrices: Matrices, usual: Way, target: Target
-) -> ThreadWriter | None:
+    kernel: Kernel, gemm: Contraction, operands: GemmOperands, usual: Config, target: Target
+) -> CudaEmitter | None:
     """Tiles that suit a typical size would leave most of the GPU idle at a small one."""
-    costs = functools.cache(functools.partial(_costs, kernel, whole, matrices, target))
-    small = min((x for x in costs(1) if isinstance(x, Tiling)), key=costs(1).__getitem__)
-    if costs(1)[usual] < _WORTH_A_KERNEL * costs(1)[small]:
+    costs = functools.cache(functools.partial(_costs, kernel, gemm, operands, target))
+    small = min((x for x in costs(1) if isinstance(x, TileConfig)), key=costs(1).__getitem__)
+    if costs(1)[usual] < _MIN_SPEEDUP * costs(1)[small]:
         return None
     wins = [*itertools.takewhile(lambda n: costs(n)[small] < costs(n)[usual], _SMALL_SIZES)]
-    writer = _ProductWriter(kernel, matrices, small, target)
-    writer.most_blocks = max(estimate(writer.blocks, symbol=wins[-1]), PROCESSORS)
-    return writer
+    emitter = _MultistageEmitter(kernel, operands, small, target)
+    emitter.max_blocks = max(estimate(emitter.blocks, symbol=wins[-1]), SM_COUNT)
+    return emitter
 
 
 def _costs(
     kernel: Kernel,
-    whole: Contraction,
-    matrices: Matrices,
+    gemm: Contraction,
+    operands: GemmOperands,
     target: Target,
     symbol: int = SIZE_HINT,
-) -> dict[Way, float]:
+) -> dict[Config, float]:
     """The cycles of each way to run the product, with each symbol counting as `symbol`."""
 
-    def fitted(tiling: Tiling, matrices: Matrices) -> Tiling:
-        return for_result(tiling._replace(turned=matrices.turns), kernel, whole.reduction)
+    def fitted(tiling: TileConfig, operands: GemmOperands) -> TileConfig:
+        return with_epilogue_type(
+            tiling._replace(transposed=operands.transposes), kernel, gemm.reduction
+        )
 
-    problem, upright = Problem.of(kernel, whole, symbol), matrices.upright()
-    options = list(config.options(kernel, whole, target, matrices.turns))
-    costs: dict[Way, float] = {fitted(x, matrices): problem.cycles(x) for x in options}
-    if options and persistent.suits(kernel, upright):
-        oriented = whole.swapped() if matrices.turned else whole
+    problem, row_major = Problem.of(kernel, gemm, symbol), operands.row_major()
+    options = list(config.options(kernel, gemm, target, operands.transposes))
+    costs: dict[Config, float] = {fitted(x, operands): problem.cycles(x) for x in options}
+    if options and persistent.is_supported(kernel, row_major):
+        oriented = gemm.swapped() if operands.transposed else gemm
         found = persistent_config.options(
-            Problem.of(kernel, oriented), fitted(options[0], upright), target
+            Problem.of(kernel, oriented), fitted(options[0], row_major), target
         )
         problem = Problem.of(kernel, oriented, symbol)
-        costs.update((conveyor, conveyor.cycles(problem)) for conveyor in found)
+        costs.update((x, x.cycles(problem)) for x in found)
     return costs
 
 
-class _ProductWriter(TileWriter):
-    def __init__(self, kernel: Kernel, matrices: Matrices, tiling: Tiling, target: Target) -> None:
-        super().__init__(kernel, tiling, mul(*matrices.grid(tiling.rows, tiling.columns)), target)
-        matrices.bind_tables(self)
-        self.batch, row, column = matrices.corner(self, self.block, tiling.rows, tiling.columns)
-        self._factors = left, right = matrices.left, matrices.right
-        self._spans = Span(left.own, row, tiling.rows), Span(right.own, column, tiling.columns)
-        self._multiply(index.ceildiv(coalescing.vectors(left.depth), tiling.depth))
-        self.finish(kernel, matrices.total, *self._spans)
+class _MultistageEmitter(TileEmitter):
+    def __init__(
+        self, kernel: Kernel, operands: GemmOperands, tiling: TileConfig, target: Target
+    ) -> None:
+        super().__init__(kernel, tiling, mul(*operands.grid(tiling.m, tiling.n)), target)
+        operands.bind_packed(self)
+        self.batch, row, column = operands.origin(self, self.block, tiling.m, tiling.n)
+        self._operands = a, b = operands.a, operands.b
+        self._ranges = TileRange(a.mn, row, tiling.m), TileRange(b.mn, column, tiling.n)
+        self._mainloop(index.ceildiv(coalescing.vectors(a.k), tiling.k))
+        self.epilogue(kernel, operands.total, *self._ranges)
 
-    def _multiply(self, steps: Expr) -> None:
+    def _mainloop(self, steps: Expr) -> None:
         """Writes the pipeline: the first steps are fetched, then one more for each that runs."""
         function, tiling = self.function, self.tiling
-        with self.steps(const(tiling.ahead)) as step:
-            self._fetch_step(step, steps)
-        function.line("sums = no_sums()")
+        with self.steps(const(tiling.lookahead)) as step:
+            self._load_stage(step, steps)
+        function.line("acc = zero_acc()")
         with self.steps(steps) as step:
-            function.line("arrive()")
-            if tiling.engine == "warpgroups":  # they work while the threads go on
-                function.line(f"sums = multiply(sums, {self.value(step)})")
-                self._fetch_step(add(step, tiling.ahead), steps)
-                function.line("retire()")
+            function.line("cp_async_wait()")
+            if tiling.atom == "wgmma":  # they work while the threads go on
+                function.line(f"acc = mma(acc, {self.value(step)})")
+                self._load_stage(add(step, tiling.lookahead), steps)
+                function.line("wgmma_wait()")
             else:
-                self._fetch_step(add(step, tiling.ahead), steps)
-                with function.block("for part in range(PARTS)"):
-                    function.line(f"sums = multiply(sums, {self.value(step)}, part)")
+                self._load_stage(add(step, tiling.lookahead), steps)
+                with function.block("for k_block in range(K_BLOCKS)"):
+                    function.line(f"acc = mma(acc, {self.value(step)}, k_block)")
 
-    def _fetch_step(self, wanted: Expr, steps: Expr) -> None:
+    def _load_stage(self, wanted: Expr, steps: Expr) -> None:
         tiling = self.tiling
         for step in self.if_below(wanted, steps):
             offset = mul(index.mod(step, const(tiling.stages)), tiling.stage_bytes)
-            for factor, own in zip(self._factors, self._spans, strict=True):
-                deep = Span(factor.depth, mul(step, tiling.depth), tiling.depth)
-                self.fetch(factor.value, offset, *((deep, own) if factor.turned else (own, deep)))
-                offset = add(offset, own.size * LINE)
-        self.function.line("commit()")
+            for operand, mn in zip(self._operands, self._ranges, strict=True):
+                k_range = TileRange(operand.k, mul(step, tiling.k), tiling.k)
+                self.load_tile(
+                    operand.value, offset, *((k_range, mn) if operand.transposed else (mn, k_range))
+                )
+                offset = add(offset, mn.size * SMEM_LINE)
+        self.function.line("cp_async_commit()")

@@ -9,20 +9,20 @@ from typing import NamedTuple
 from jitnet.backends.cuda.codegen.gemm.config import (
     REGISTERS,
     Problem,
-    Tiling,
-    factor_type,
+    TileConfig,
     is_plain,
+    select_atom,
 )
-from jitnet.backends.cuda.targets import PROCESSORS, VECTOR, WARP, Target
+from jitnet.backends.cuda.targets import SM_COUNT, VECTOR, WARP, Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.kernel import Kernel
 
 PRODUCERS, PRODUCER_REGISTERS = 128, 24
 """A warpgroup behind the tiling's threads. Two of its warps each fetch one factor."""
-HEIGHT, WIDTH, STRIP = 16, 64, 8
+EPI_M, EPI_N, STRIP = 16, 64, 8
 """The rows and columns of a piece of the finished tile, and the columns of a strip of that."""
-MAP_BYTES = 128
+TENSOR_MAP_BYTES = 128
 """The size and the alignment of a tensor map, which tells the copy engine of a factor."""
 _BOOKKEEPING = 512  # bytes for the maps while they are made, and for the barriers
 _WORKING_REGISTERS = 56  # of a consumer, for addresses and for the piece in hand
@@ -30,20 +30,20 @@ _HEAVY_REGISTERS = 16  # and those without which a heavy epilogue spills
 
 SHAPES = [(128, 256), (128, 192), (128, 128), (192, 192), (192, 128)]
 """The rows and columns to choose from. A warpgroup takes 64 rows."""
-_MOST_STAGES = 8
+_MAX_STAGES = 8
 
 # These are fitted to an H100's times, as those of `Problem.cycles` are.
-_FETCHED = 49  # bytes a cycle
-_START, _TURN = 2000, 460  # cycles for a launch, and for each tile
-_FINISH = 0.85  # of the time that a tiling's epilogue takes
+_L2_BANDWIDTH = 49  # bytes a cycle
+_START, _PER_TILE = 2000, 460  # cycles for a launch, and for each tile
+_EPILOGUE = 0.85  # of the time that a tiling's epilogue takes
 _SLACK = 1 / 3  # of an idle multiprocessor's share, which the others gain in power and bandwidth
 _LONG_SIDE, _LARGE = 512, 1 << 30  # from where a factor is worth turning
 
 
-class Conveyor(NamedTuple):
+class PersistentConfig(NamedTuple):
     """What a conveyor computes at once. The generated source starts with it."""
 
-    tiling: Tiling
+    tiling: TileConfig
     """Its threads are the consumers."""
 
     @property
@@ -56,23 +56,23 @@ class Conveyor(NamedTuple):
     @property
     def spare_registers(self) -> int:
         """Those that can hold what the finished tile will be combined with."""
-        return self.registers - self.tiling.sums - _WORKING_REGISTERS
+        return self.registers - self.tiling.accumulators - _WORKING_REGISTERS
 
     @property
     def strip_bytes(self) -> int:
         """The shared memory for a strip, and for a vector that staggers the banks."""
-        return HEIGHT * STRIP * (2 if self.tiling.rounds else 4) + VECTOR
+        return EPI_M * STRIP * (2 if self.tiling.downcasts else 4) + VECTOR
 
     @property
-    def piece_bytes(self) -> int:
+    def subtile_bytes(self) -> int:
         """That for a piece. Each warp has one, behind the stages."""
-        return WIDTH // STRIP * self.strip_bytes
+        return EPI_N // STRIP * self.strip_bytes
 
     @property
     def bookkeeping_start(self) -> int:
         """Where the pieces end."""
         tiling = self.tiling
-        return tiling.stages * tiling.stage_bytes + tiling.threads // WARP * self.piece_bytes
+        return tiling.stages * tiling.stage_bytes + tiling.threads // WARP * self.subtile_bytes
 
     @property
     def shared_bytes(self) -> int:
@@ -82,33 +82,35 @@ class Conveyor(NamedTuple):
     def cycles(self, problem: Problem) -> float:
         """Roughly, how long `problem` takes."""
         tiling, tiles = self.tiling, problem.tiles(self.tiling)
-        step = max(tiling.step_cycles, tiling.stage_bytes / _FETCHED)
-        finish = _FINISH * tiling.rows * tiling.columns * problem.epilogue
-        most, mean = -(-tiles // PROCESSORS), max(tiles / PROCESSORS, 1)
-        turns = most - _SLACK * (most - mean)
-        return _START + turns * (problem.steps(tiling) * step + finish + _TURN)
+        step = max(tiling.step_cycles, tiling.stage_bytes / _L2_BANDWIDTH)
+        epilogue = _EPILOGUE * tiling.m * tiling.n * problem.epilogue
+        most, mean = -(-tiles // SM_COUNT), max(tiles / SM_COUNT, 1)
+        tiles_per_sm = most - _SLACK * (most - mean)
+        return _START + tiles_per_sm * (problem.steps(tiling) * step + epilogue + _PER_TILE)
 
 
-def options(problem: Problem, like: Tiling, target: Target) -> Iterator[Conveyor]:
+def options(problem: Problem, like: TileConfig, target: Target) -> Iterator[PersistentConfig]:
     """The conveyors that `target` has for a product with the types and turns of `like`.
 
     There are none for a single step, or for float32 that is turned, which `wgmma` cannot read.
     """
-    if not target.has_warpgroups or like.engine == "threads" or problem.steps(like) < 2:
+    if not target.has_wgmma or like.atom == "fma" or problem.steps(like) < 2:
         return
-    if like.itemsize > 2 and any(like.turned[:2]):
+    if like.itemsize > 2 and any(like.transposed[:2]):
         return
-    for rows, columns in SHAPES:
-        tiling = like._replace(engine="warpgroups", rows=rows, columns=columns, threads=2 * rows)
-        room = target.shared_bytes - Conveyor(tiling._replace(stages=0)).shared_bytes
-        conveyor = Conveyor(tiling._replace(stages=min(room // tiling.stage_bytes, _MOST_STAGES)))
-        if conveyor.spare_registers >= _HEAVY_REGISTERS or not problem.heavy:
-            yield conveyor
+    for m, n in SHAPES:
+        tiling = like._replace(atom="wgmma", m=m, n=n, threads=2 * m)
+        free = target.shared_bytes - PersistentConfig(tiling._replace(stages=0)).shared_bytes
+        config = PersistentConfig(
+            tiling._replace(stages=min(free // tiling.stage_bytes, _MAX_STAGES))
+        )
+        if config.spare_registers >= _HEAVY_REGISTERS or not problem.costly_ops:
+            yield config
 
 
-def wants_depth_last(kernel: Kernel, product: Contraction, target: Target) -> bool:
+def wants_k_major(kernel: Kernel, gemm: Contraction, target: Target) -> bool:
     """Whether a conveyor would repay copying the factors so that memory runs along the depth."""
-    problem = Problem.of(kernel, product)
-    is_tf32 = factor_type(kernel, product, target) == ("warps", FLOAT32)
-    is_large = min(problem.rows, problem.columns) >= _LONG_SIDE and math.prod(problem[:4]) >= _LARGE
-    return target.has_warpgroups and is_tf32 and is_large and is_plain(product)
+    problem = Problem.of(kernel, gemm)
+    is_tf32 = select_atom(kernel, gemm, target) == ("mma.sync", FLOAT32)
+    is_large = min(problem.m, problem.n) >= _LONG_SIDE and math.prod(problem[:4]) >= _LARGE
+    return target.has_wgmma and is_tf32 and is_large and is_plain(gemm)

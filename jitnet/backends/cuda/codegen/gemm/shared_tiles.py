@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.emitter import ThreadWriter
-from jitnet.backends.cuda.codegen.gemm.config import LINE, Tiling
+from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.gemm.config import SMEM_LINE, TileConfig
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.compiler.ir.dtypes import is_half, short_name
 from jitnet.compiler.ir.expr import (
@@ -33,11 +33,11 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub, terms
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute_where
 
-_CHUNKS = LINE // VECTOR
+_CHUNKS = SMEM_LINE // VECTOR
 _STORED_AT_ONCE = 4  # vectors of the result that a thread has in flight
 
 
-class Span(NamedTuple):
+class TileRange(NamedTuple):
     """A stretch of a nest of loops, by flat position. It may overhang."""
 
     loops: Sequence[Var]
@@ -59,7 +59,7 @@ class Span(NamedTuple):
         return values, build.inside([number], [product(shape)])
 
 
-def rounded(kernel: Kernel, total: Expr) -> Expr:
+def downcast(kernel: Kernel, total: Expr) -> Expr:
     """The one thing that `kernel` does with `total`, if that is to round it; else `total`."""
     uses = [part for part in walk(kernel.roots) if total in part.args]
     match uses:
@@ -68,20 +68,20 @@ def rounded(kernel: Kernel, total: Expr) -> Expr:
     return total
 
 
-def for_result(tiling: Tiling, kernel: Kernel, total: Expr) -> Tiling:
+def with_epilogue_type(tiling: TileConfig, kernel: Kernel, total: Expr) -> TileConfig:
     """`tiling`, with its finished tile in halves if the kernel needs no more of it than that."""
-    kept = rounded(kernel, total).dtype
-    rounds = is_half(kept) and short_name(kept) == tiling.dtype and not tiling.turned[2]
-    return tiling._replace(rounds=rounds)
+    kept = downcast(kernel, total).dtype
+    downcasts = is_half(kept) and short_name(kept) == tiling.dtype and not tiling.transposed[2]
+    return tiling._replace(downcasts=downcasts)
 
 
-class TileWriter(ThreadWriter):
+class TileEmitter(CudaEmitter):
     """Writes a kernel whose blocks each compute a tile."""
 
-    def __init__(self, kernel: Kernel, tiling: Tiling, blocks: Expr, target: Target) -> None:
+    def __init__(self, kernel: Kernel, tiling: TileConfig, blocks: Expr, target: Target) -> None:
         super().__init__(kernel, tiling.threads, blocks)
-        self.tiling, self._copies = tiling, target.has_tensor_cores
-        self.settings |= {"RESIDENT": tiling.resident, "TILING": tiling}
+        self.tiling, self._has_cp_async = tiling, target.has_tensor_cores
+        self.settings |= {"OCCUPANCY": tiling.occupancy, "TILE_CONFIG": tiling}
         self.shared_bytes = tiling.shared_bytes
         self.batch: Mapping[Expr, Expr] = {}
         """The values of the axes that are neither rows nor columns."""
@@ -99,42 +99,42 @@ class TileWriter(ThreadWriter):
                     panel, line = index.unravel(number, [const(panels), const(count)])
                 else:  # a warp then reads one long stretch of memory
                     line, panel = index.unravel(number, [const(count), const(panels)])
-                place = self.value(add(mul(panel, count), line))
-                text = f"swizzled({place}, {self.value(self._chunk)})"
-                self._lines[panels, count] = panel, line, self.function.assign("places", text)
+                address = self.value(add(mul(panel, count), line))
+                text = f"swizzled({address}, {self.value(self._chunk)})"
+                self._lines[panels, count] = panel, line, self.function.assign("addresses", text)
         return self._lines[panels, count]
 
-    def fetch(self, factor: Expr, offset: Expr, lines: Span, along: Span) -> None:
+    def load_tile(self, operand: Expr, offset: Expr, lines: TileRange, along: TileRange) -> None:
         """Writes the thread's share of a factor to shared memory, from the byte `offset` on.
 
         It becomes a panel of all `lines` for each 128 bytes `along` them, with zeros past its ends.
         """
-        depth, lanes = self.tiling.depth, VECTOR // self.tiling.itemsize
-        panel, line, places = self._line(-(-along.size // depth), lines.size)
+        depth, lanes = self.tiling.k, VECTOR // self.tiling.itemsize
+        panel, line, addresses = self._line(-(-along.size // depth), lines.size)
         down, is_line = lines.at(line)
         across, is_chunk = along.at(
             add(mul(panel, depth), mul(self._chunk, lanes)), self._lane, lanes
         )
         real = build.all_of([is_line, is_chunk])
-        value = substitute_where(factor, {**self.batch, **down, **across}, real)
+        value = substitute_where(operand, {**self.batch, **down, **across}, real)
         self.expect([value])
-        place = places if offset is ZERO else f"{places} + {self.operand(offset)}"
-        if self._copies and isinstance(value, Load) and self._is_whole_vector(value):
+        address = addresses if offset is ZERO else f"{addresses} + {self.operand(offset)}"
+        if self._has_cp_async and isinstance(value, Load) and self._is_whole_vector(value):
             start = self.poly(terms(sub(value.index[0], self._lane)))
             source = f"at({self.pointer(value.source)}, {start})"
-            self.function.line(f"copy({place}, {source}, {self.value(value.mask)})")
+            self.function.line(f"cp_async({address}, {source}, {self.value(value.mask)})")
         else:
-            self.function.line(f"put({place}, {self.value(value)})")
+            self.function.line(f"st_shared({address}, {self.value(value)})")
 
     def _is_whole_vector(self, load: Load) -> bool:
         lanes = self.function.lanes(load.free)
         uniform = self.function.lanes(load.mask.free) is None
         return lanes is not None and uniform and self.is_aligned(load.index[0], lanes)
 
-    def finish(self, kernel: Kernel, total: Expr, rows: Span, columns: Span) -> None:
+    def epilogue(self, kernel: Kernel, total: Expr, rows: TileRange, columns: TileRange) -> None:
         """Writes the stores, as a map over the finished tile that runs along their memory."""
-        self.function.line("spill(sums)")
-        lines, along = (columns, rows) if self.tiling.turned[2] else (rows, columns)
+        self.function.line("stage_acc(acc)")
+        lines, along = (columns, rows) if self.tiling.transposed[2] else (rows, columns)
         last, width = along.loops[-1], along.size & -along.size
         lanes = (
             coalescing.width(coalescing.accesses(kernel), last)
@@ -152,18 +152,18 @@ class TileWriter(ThreadWriter):
                 nest.enter_context(self.loop(panel, self.function.fresh("panel")))
                 chunk = add(mul(panel, width // lanes), chunk)
             number = add(index.floordiv(along.first, const(lanes)), chunk)
-            self.leave_unless_below(number, coalescing.vectors(along.loops, lanes))
+            self.exit_unless_below(number, coalescing.vectors(along.loops, lanes))
             values = {**self.batch, **self.position("j", along.loops, number, lanes)}
-            line = nest.enter_context(self._finished_lines(lines, line, together))
+            line = nest.enter_context(self._epilogue_lines(lines, line, together))
             values |= self.position("i", lines.loops, add(lines.first, line))
-            text = f"spilled({self.value(line)}, {self.value(mul(chunk, lanes))}, {lanes})"
-            total = rounded(kernel, total) if self.tiling.rounds else total
+            text = f"load_staged({self.value(line)}, {self.value(mul(chunk, lanes))}, {lanes})"
+            total = downcast(kernel, total) if self.tiling.downcasts else total
             found = self.tile("acc", text, total.dtype, like=add(line, values[last]))
             roots = rewrite(kernel.roots, done={total: found})
             self.store_all(kernel.with_roots(roots).stores, values)
 
     @contextmanager
-    def _finished_lines(self, lines: Span, own: Expr, together: int) -> Iterator[Expr]:
+    def _epilogue_lines(self, lines: TileRange, own: Expr, together: int) -> Iterator[Expr]:
         """A loop over the thread's lines of the tile, a few at once. The last real one repeats."""
         height = min(lines.size // together, _STORED_AT_ONCE)
         real = index.minimum(const(lines.size), sub(coalescing.vectors(lines.loops), lines.first))
