@@ -159,7 +159,7 @@ class TensorBase:
         if type(self._data) is not Value and (
             self._tracked or self.device not in ("cpu", trace.device)
         ):
-            trace.homes.add(self.device)
+            trace.source_devices.add(self.device)
 
     def _reshaped(self, shape: tuple[int, ...]) -> Any:
         """The same memory under `shape`, which costs no kernel; None where that will not do."""

@@ -23,9 +23,9 @@ from jitnet.errors import InputError, ModelError
 from jitnet.graph import saving
 from jitnet.graph.execution import binding
 from jitnet.graph.execution.binding import Shapes
-from jitnet.graph.execution.complex_lowering import route_through
+from jitnet.graph.execution.complex_lowering import prepare_run
 from jitnet.graph.execution.executor import Settings
-from jitnet.graph.execution.signature import Route
+from jitnet.graph.execution.prepared import PreparedRun
 from jitnet.graph.ir import subgraph
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, quoted_names
 from jitnet.graph.training.modes import in_training
@@ -39,7 +39,7 @@ from jitnet.utils import pytree
 from jitnet.utils.atomic import Sources
 from jitnet.utils.lru import LRUCache
 
-_MOST_ROUTES = 32
+_MOST_RUNS = 32
 
 
 class Model(Module):
@@ -53,7 +53,7 @@ class Model(Module):
     ) -> None:
         self._contents: LiftedGraph | None = LiftedGraph(graph, store)
         self._settings, self._pruned, self._training = settings, pruned, False
-        self._routes: LRUCache[tuple[Any, ...], Route] = LRUCache(_MOST_ROUTES)
+        self._runs: LRUCache[tuple[Any, ...], PreparedRun] = LRUCache(_MOST_RUNS)
 
     @property
     def _lifted(self) -> LiftedGraph:
@@ -122,12 +122,12 @@ class Model(Module):
     def _own_origins(self) -> dict[str, str]:
         return {w.name: w.origin for w in self._lifted.weights if w.origin}
 
-    def _route(
+    def _prepared(
         self,
         inputs: Mapping[str, Any],
         outputs: Iterable[str] | None = None,
         training: bool = False,
-    ) -> tuple[Route, Mapping[str, Any]]:
+    ) -> tuple[PreparedRun, Mapping[str, Any]]:
         """The way to `outputs`, and all that it is fed."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(
@@ -136,21 +136,21 @@ class Model(Module):
             )
         if outputs is not None:
             outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-        lifted, routes, fed = self._lifted, self._routes, inputs
+        lifted, runs, fed = self._lifted, self._runs, inputs
         if varies := training or lifted.varies():
             fed = {**lifted.variables, **inputs}
         if keys := lifted.keys.for_a_run(training and "Dropout" in lifted.switches):
             fed = {**fed, **keys}
         key = tuple(inputs), outputs, varies, training
-        if (route := routes.lookup(key)) is None:
+        if (prepared := runs.lookup(key)) is None:
             for name in (*inputs, *(outputs or ())):
                 self.graph.require(name)
             graph = lifted.graph if varies else self.graph
             if training:
                 graph = in_training(graph, lifted.variables, self._settings.converters)
             graph = with_keys(graph, self._settings.converters) if keys else graph
-            route = routes.put(key, route_through(graph, tuple(fed), outputs, self._settings))
-        return route, fed
+            prepared = runs.put(key, prepare_run(graph, tuple(fed), outputs, self._settings))
+        return prepared, fed
 
     def run(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
@@ -159,8 +159,8 @@ class Model(Module):
 
         Any tensor can be fed or fetched; only the nodes between run.
         """
-        route, fed = self._route(inputs, outputs)
-        return route.run(fed)
+        prepared, fed = self._prepared(inputs, outputs)
+        return prepared.run(fed)
 
     async def run_async(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
@@ -183,8 +183,8 @@ class Model(Module):
         elif self._is_switched() or self._needs_gradients(inputs):
             results = self._jitted(binding.operands(self.graph, inputs, self.device))
         else:
-            route, fed = self._route(inputs)
-            results = list(route.run(fed, as_tensors=True).values())
+            prepared, fed = self._prepared(inputs)
+            results = list(prepared.run(fed, as_tensors=True).values())
         return results[0] if len(results) == 1 else tuple(results)
 
     def _is_switched(self) -> bool:
@@ -198,12 +198,12 @@ class Model(Module):
         trace, training = current(), self._is_switched()
         if not training:
             watch(self._lifted.varies)
-        route, fed = self._route(inputs, training=training)
+        prepared, fed = self._prepared(inputs, training=training)
         watch(lambda: self._contents is None)
         if watch(lambda: self.device) != "cpu":
-            trace.homes.add(self.device)
+            trace.source_devices.add(self.device)
         with at_precision(self._settings.precision), observing(False):
-            results = route.trace(fed)
+            results = prepared.trace(fed)
         # Inside an op a model gives values, as another op would.
         return results if trace.origin else binding.as_tensors(results, Tensor, trace.device)
 
@@ -214,8 +214,8 @@ class Model(Module):
 
     def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that `run` would take for these inputs, for `explain`."""
-        route, fed = self._route(binding.by_name(self.graph, args, kwargs))
-        return route.plans(fed)
+        prepared, fed = self._prepared(binding.by_name(self.graph, args, kwargs))
+        return prepared.plans(fed)
 
     def prepare(self, shapes: Shapes | Iterable[Shapes] | None = None) -> None:
         """Compiles ahead for inputs of `shapes`, a dict by name; or for each of a list of dicts.
@@ -224,8 +224,8 @@ class Model(Module):
         axis prepare for all sizes. Where the model's course depends on data, zeros decide it.
         """
         for inputs in binding.stand_ins(self.graph, shapes):
-            route, fed = self._route(inputs)
-            route.plans(fed, compiled=True)
+            prepared, fed = self._prepared(inputs)
+            prepared.plans(fed, compiled=True)
 
     def prune(self, outputs: Iterable[str], inputs: Iterable[str] | None = None) -> Model:
         """The model from `inputs` to `outputs`, sharing this one's weights.
@@ -242,15 +242,15 @@ class Model(Module):
     def to(self, device: str) -> Self:
         """Moves the model to `device`, and returns it."""
         backend_of(device := canonical_device(device))
-        self._settings, self._routes = (
+        self._settings, self._runs = (
             replace(self._settings, device=device),
-            LRUCache(_MOST_ROUTES),
+            LRUCache(_MOST_RUNS),
         )
         return super().to(device)
 
     def release(self) -> None:
         """Frees the weights and the plans. The model cannot be used afterwards."""
-        self._contents, self._routes = None, LRUCache(_MOST_ROUTES)
+        self._contents, self._runs = None, LRUCache(_MOST_RUNS)
         vars(self).pop("_jitted", None)
         gc.collect()  # a plan's graph of nodes has cycles
         backend_of(self.device).trim()

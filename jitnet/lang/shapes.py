@@ -34,9 +34,9 @@ def known(x: Any) -> list[Any]:
         return elements
     if trace.scope is not None:
         raise trace_error("inside a loop, a shape or setting cannot depend on a tensor's contents")
-    if not trace.answers:
+    if not trace.read_back:
         raise GraphBreak(x)
-    return trace.answers.pop(0)
+    return trace.read_back.pop(0)
 
 
 def static_value(x: Value) -> list[Any] | None:

@@ -92,10 +92,10 @@ class Trace:
     """The nodes that a `backward()` has gone through and not retained."""
     device: str = "cpu"
     """What the tensors of a jitted function report as theirs."""
-    homes: set[str] = field(default_factory=set)
+    source_devices: set[str] = field(default_factory=set)
     """The devices of the Variables, tensors and models that it has read from outside."""
     precision: Precision = None
-    answers: list[list[Any]] = field(default_factory=list)
+    read_back: list[list[Any]] = field(default_factory=list)
     """The elements that earlier plans of this call have read from data, for `known` to hand out."""
     modes: dict[IdentityKey, bool] | None = None
     """In an export, the training modes that the net itself has set. Other modules are in eval."""

@@ -107,7 +107,7 @@ class Arguments:
         return all(limits(dtype)[0] <= value <= limits(dtype)[1] for dtype in dtypes)
 
 
-def plain_form(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def fast_path_key(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """A quick key for arguments that are all floats, arrays, or tensors with no history."""
     form: tuple[Any, ...] = ()
     for x in args:

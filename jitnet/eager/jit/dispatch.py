@@ -22,17 +22,17 @@ from jitnet.eager.jit.cache_key import (
     SIZE,
     STATIC,
     Arguments,
+    fast_path_key,
     is_operand,
-    plain_form,
     positional_names,
     restore,
     roles_by_place,
 )
 from jitnet.eager.jit.commits import now, overtaken
+from jitnet.eager.jit.entries import Numbers, assemble
 from jitnet.eager.jit.epilogue import finish
 from jitnet.eager.jit.retraces import Retraces
 from jitnet.eager.jit.specialization import Body, Family, Guarded
-from jitnet.eager.jit.variants import Numbers, assemble
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import as_complex
 from jitnet.lang.tracing import ACTIVE, OpCall, current, name_scope
@@ -114,7 +114,7 @@ class Op:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get() is not None:
             return self._nested(args, kwargs)
-        tensor, form = TensorBase._concrete, None if kwargs else plain_form(args)
+        tensor, form = TensorBase._concrete, None if kwargs else fast_path_key(args)
         if form is not None and self._is_users:
             form += (RECORDING.get(),)
         if replay := self._replays.get(form):
@@ -200,7 +200,7 @@ class Op:
 
         def body(values: list[Value], sizes: list[int]) -> Any:
             result = self._trace(args, kwargs, _Key(*key), values, sizes)
-            _check_device(current().homes, key[0], given=call.device is not None)
+            _check_device(current().source_devices, key[0], given=call.device is not None)
             return result
 
         return call, family, (*numbers, *call.sizes), inputs, body

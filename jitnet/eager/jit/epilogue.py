@@ -10,7 +10,7 @@ from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.observation import resolved
 from jitnet.eager.jit.cache_key import Arguments
 from jitnet.eager.jit.commits import commit
-from jitnet.eager.jit.variants import Objects, Result, Variant, assemble
+from jitnet.eager.jit.entries import Objects, Result, Variant, assemble
 from jitnet.runtime.devices import backend_of
 from jitnet.runtime.plan import Executable
 

@@ -19,8 +19,8 @@ from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, compile_shape_function
 from jitnet.eager.autograd.vjp import storage_of
 from jitnet.eager.guards.observation import Observation, RetraceWithIntegers, resolved
+from jitnet.eager.jit.entries import Numbers, Objects, Variant, variant_of
 from jitnet.eager.jit.graph_breaks import Relay
-from jitnet.eager.jit.variants import Numbers, Objects, Variant, variant_of
 from jitnet.lang.scalars import from_expr
 from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import tracing
@@ -62,7 +62,7 @@ class Family:
     guarded: Guarded | None = None
     earlier: tuple[Const | Symbol, ...] = ()
     """The sizes that the plan before this one was traced with."""
-    answers: tuple[int | tuple[Any, ...], ...] = ()
+    read_back: tuple[int | tuple[Any, ...], ...] = ()
     """For each value read from data so far: how many integers it had, or its other elements."""
     variants: list[Variant] = field(default_factory=list)
     bindings: LRUCache[Numbers, list[tuple[Variant, Executable]]] = field(
@@ -132,7 +132,7 @@ class Family:
                 self.arguments,
                 guarded=self.guarded,
                 earlier=variant.sizes,
-                answers=(*self.answers, answer),
+                read_back=(*self.read_back, answer),
             ),
         )
         return family, numbers + elements if counted else numbers
@@ -216,9 +216,9 @@ class Family:
                 for dtype, rank in self.operands
             ]
             arguments = [from_expr(next(pending)) for _ in range(self.arguments)]
-            trace.answers = [
+            trace.read_back = [
                 [from_expr(next(pending)) for _ in range(a)] if isinstance(a, int) else list(a)
-                for a in self.answers
+                for a in self.read_back
             ]
             observation = self.guarded and Observation(
                 trace, zip(self.guarded.names, roots, strict=True)

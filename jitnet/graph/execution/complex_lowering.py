@@ -15,7 +15,7 @@ from jitnet.compiler.ir.dtypes import PART_TYPES, Array
 from jitnet.errors import UnsupportedError
 from jitnet.graph.execution import validation
 from jitnet.graph.execution.executor import Settings
-from jitnet.graph.execution.signature import Route
+from jitnet.graph.execution.prepared import PreparedRun
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
 from jitnet.graph.ir.schemas import schema_of
 from jitnet.graph.ops.resolver import is_control
@@ -145,14 +145,14 @@ def _with_twins(graph: OnnxGraph, names: Set[str]) -> OnnxGraph:
     )
 
 
-def route_through(
+def prepare_run(
     graph: OnnxGraph, fed: tuple[str, ...], fetched: tuple[str, ...] | None, settings: Settings
-) -> Route:
+) -> PreparedRun:
     """The route from `fed` to `fetched`, of the kind that `graph` needs."""
-    return (_ComplexRoute if complex_names(graph) else Route)(graph, fed, fetched, settings)
+    return (_ComplexRun if complex_names(graph) else PreparedRun)(graph, fed, fetched, settings)
 
 
-class _ComplexRoute(Route):
+class _ComplexRun(PreparedRun):
     """Takes complex feeds apart, and puts complex fetches together."""
 
     def __init__(

@@ -18,7 +18,7 @@ from jitnet.compiler.ir.graph import Precision
 from jitnet.errors import out_of_memory
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.execution.interpreter import Interpreter
-from jitnet.graph.execution.partition import Cut, Replay, Segment
+from jitnet.graph.execution.partition import Partition, Replay, Split
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
 from jitnet.graph.ir.values import to_device, transfer
 from jitnet.graph.ops.resolver import Converters, is_control, named_results
@@ -56,7 +56,7 @@ class _Part:
     outputs: tuple[str, ...]
     spent: tuple[str, ...]
     """The inputs that nothing reads afterwards."""
-    segment: Segment | None = None
+    segment: Partition | None = None
     bodies: dict[OnnxGraph, Executor] = field(default_factory=dict)
 
 
@@ -132,10 +132,10 @@ class Executor:
             declared = [self._graph.info(name) for name in inputs]
             converters, backend = self._settings.converters, backend_of(part.device)
             how = converters, backend, self._settings.precision
-            part.segment = Segment(nodes, declared, outputs, self._constants, *how)
+            part.segment = Partition(nodes, declared, outputs, self._constants, *how)
         self._parts[start] = part
 
-    def _cut(self, part: _Part, cut: Cut) -> None:
+    def _cut(self, part: _Part, cut: Split) -> None:
         """Replaces `part` by its pieces, last first: another thread must find what follows each."""
         position = part.start + cut.position
         rest = position + 1 if cut.interpreted else position
@@ -165,7 +165,7 @@ class Executor:
                 continue
             try:
                 return [*plans, *part.segment.plans(self._arguments(part, values), compiled)]
-            except Cut as cut:
+            except Split as cut:
                 self._cut(part, cut)
         return list(plans)
 
@@ -190,7 +190,7 @@ class Executor:
                 if plans is not None:
                     plans.update(dict.fromkeys(part.segment.plans(arguments)))
                 results = part.segment.run(arguments)
-        except Cut as cut:
+        except Split as cut:
             self._cut(part, cut)
             return part.start
         except MemoryError as error:  # a model's numbers size the tables that tracing makes, too

@@ -12,8 +12,8 @@ import jitnet.lang as jl
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import Array, is_integer
 from jitnet.compiler.ir.graph import Precision
+from jitnet.eager.jit.entries import Numbers, Variant, assemble
 from jitnet.eager.jit.specialization import Body, Family
-from jitnet.eager.jit.variants import Numbers, Variant, assemble
 from jitnet.graph.execution.interpreter import only_rearranges
 from jitnet.graph.execution.tracer import Irregular, Tracer
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
@@ -30,7 +30,7 @@ _MOST_NUMBERS = 16  # a longer vector of integers is data, even if it is known
 _MOST_FAMILIES = 256
 
 
-class Cut(BaseException):  # not an Exception, so that no handler on the way swallows it
+class Split(BaseException):  # not an Exception, so that no handler on the way swallows it
     """The node `position` cannot be traced until those before it have run; or not at all."""
 
     def __init__(self, position: int, interpreted: bool) -> None:
@@ -52,7 +52,7 @@ class _Passed:
 
 
 @dataclass(eq=False)
-class Segment:
+class Partition:
     """Nodes, what they take from earlier ones, and the names of what later ones need."""
 
     nodes: Sequence[OnnxNode]
@@ -124,19 +124,19 @@ class Segment:
         for position, node in enumerate(self.nodes):
             read = [given.get(name, self.constants.get(name)) for name in node.reads]
             if has_strings(read) or self.converters.needs_host(node):
-                raise Cut(position, interpreted=True)
+                raise Split(position, interpreted=True)
             # A trace is good for one length only, so a list from outside is left to Python.
             rearranges = only_rearranges(node) and not self.converters.is_custom(node)
             if rearranges and isinstance(given.get(node.inputs[0]), list):
-                raise Cut(position, interpreted=True)
+                raise Split(position, interpreted=True)
             try:
                 tracer.add(node)
             except Irregular:
-                raise Cut(position, interpreted=True) from None
+                raise Split(position, interpreted=True) from None
             except GraphBreak:
                 if position == 0 and node.kind != "If":
                     raise  # nothing lies before it: the family reads the value, and comes back
-                raise Cut(position, interpreted=node.kind == "If") from None
+                raise Split(position, interpreted=node.kind == "If") from None
         passed = {node_of(operand): _Passed(number) for number, operand in enumerate(operands)}
         return [_leaving(tracer[name], passed) for name in self.outputs]
 

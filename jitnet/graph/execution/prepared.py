@@ -13,7 +13,7 @@ from jitnet.backends.protocol import Storage
 from jitnet.eager.autograd.vjp import storage_of
 from jitnet.eager.base import TensorBase
 from jitnet.eager.interop.importing import from_dlpack
-from jitnet.eager.jit.cache_key import plain_form
+from jitnet.eager.jit.cache_key import fast_path_key
 from jitnet.eager.tensors import Tensor
 from jitnet.errors import InputError
 from jitnet.graph.analysis import execution_subgraph
@@ -32,7 +32,7 @@ _Finish = Callable[[Storage], Any]
 _MOST_REPLAYS = 16
 
 
-class Route:
+class PreparedRun:
     """Its methods take a value for each of the tensors `fed`, in that order."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Route:
     def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
         """The fetches by name, as arrays or tensors that share memory with no input."""
         # Operands of shapes and types that have passed the checks go straight to their plan.
-        key, finish = plain_form(tuple(inputs.values())), self._finishes[as_tensors]
+        key, finish = fast_path_key(tuple(inputs.values())), self._finishes[as_tensors]
         replay = self._replays.get(key)
         if replay is None:
             return self._run_checked(inputs, key, finish)
