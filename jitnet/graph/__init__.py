@@ -1,8 +1,7 @@
-"""ONNX models: reading them, asking about their graphs, and running them."""
+"""ONNX models: loading, graph analysis, execution, training and export."""
 
 from jitnet.graph import backend
 from jitnet.graph.analysis import (
-    Subgraph,
     execution_subgraph,
     is_control_flow,
     is_dynamic_shape,
@@ -13,8 +12,8 @@ from jitnet.graph.analysis import (
 from jitnet.graph.exporting import export
 from jitnet.graph.ir.graph import OnnxNode as Node
 from jitnet.graph.ir.graph import TensorInfo
-from jitnet.graph.loading import load
-from jitnet.graph.model import Model
+from jitnet.graph.ir.subgraph import Subgraph
+from jitnet.graph.model import Model, load
 
 __all__ = [
     "Model",

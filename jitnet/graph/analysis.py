@@ -1,29 +1,14 @@
-"""Questions about a graph, as pure functions. Each takes a model, its graph, or a ModelProto."""
+"""Public graph analyses, as pure functions. Each takes a model, its graph, or a ModelProto."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from jitnet.graph.io.importer import read_graph
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """The least part of a graph that computes `outputs` from `inputs`."""
-
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    nodes: tuple[OnnxNode, ...]
-    """In an order in which they can run."""
-    missing_inputs: tuple[str, ...]
-    """What is needed, and is neither fed, constant nor computed."""
-    dynamic_node: OnnxNode | None
-    """The first node whose shapes or control flow depend on data."""
-    sync_inputs: tuple[str, ...]
-    """The tensors to feed instead, so that `dynamic_node` need not run."""
+from jitnet.graph.ir.subgraph import Subgraph, backward_slice
 
 
 def _graph(source: Any) -> OnnxGraph:
@@ -40,31 +25,28 @@ def _names(names: str | Iterable[str] | None, default: Iterable[Any]) -> tuple[s
 def execution_subgraph(
     graph: Any, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None
 ) -> Subgraph:
-    """What must run between the tensors `inputs` and `outputs`; by default, the graph's own."""
+    """Finds the nodes between the tensors `inputs` and `outputs`; by default, the graph's own."""
     graph = _graph(graph)
     fed, wanted = _names(inputs, graph.inputs), _names(outputs, graph.outputs)
     for name in (*fed, *wanted):
         graph.require(name)
-    given = {*fed, *graph.constants}
-    needed, used = dict.fromkeys(name for name in wanted if name not in given), []
-    for node in reversed(graph.nodes):
-        if any(name in needed for name in node.outputs):
-            used.append(node)
-            needed.update((name, None) for name in node.reads if name not in given)
-    used.reverse()
-    missing = tuple(name for name in reversed(needed) if name not in graph.producers)
+    needed = backward_slice(wanted, {*fed, *graph.constants}, graph.producers, attrgetter("reads"))
+    used = tuple(filter(set(needed.values()).__contains__, graph.nodes))
+    # The order of the walk means nothing to a user, so these are listed by their last use.
+    backwards = dict.fromkeys((*wanted, *(name for node in used[::-1] for name in node.reads)))
+    missing = tuple(name for name in reversed(backwards) if name in needed and not needed[name])
     dynamic = next((n for n in used if is_control_flow(n) or is_dynamic_shape(n)), None)
     instead = tuple(name for name in dynamic.outputs if name in needed) if dynamic else ()
-    return Subgraph(fed, wanted, tuple(used), missing, dynamic, instead)
+    return Subgraph(fed, wanted, used, missing, dynamic, instead)
 
 
 def topological_order(graph: Any) -> list[OnnxNode]:
-    """The nodes of a graph or subgraph, each after all that it reads."""
+    """The nodes of a graph or subgraph, producers before consumers."""
     return list((graph if isinstance(graph, Subgraph) else _graph(graph)).nodes)
 
 
 def live_until(graph: Any) -> dict[str, OnnxNode]:
-    """For each inner tensor of a graph or subgraph, the node after which it can be freed."""
+    """Liveness: maps each intermediate tensor to the node after which it can be freed."""
     part = graph if isinstance(graph, Subgraph) else execution_subgraph(graph)
     kept, last = {"", *part.inputs, *part.outputs}, {}
     for node in part.nodes:

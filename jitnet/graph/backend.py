@@ -12,8 +12,7 @@ from onnx.backend import base
 from jitnet.errors import DeviceError, InputError, UnsupportedError
 from jitnet.graph.execution.validation import check_names
 from jitnet.graph.ir.graph import quoted_names
-from jitnet.graph.loading import load
-from jitnet.graph.model import Model
+from jitnet.graph.model import Model, load
 from jitnet.runtime.devices import backend_of
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -29,7 +28,7 @@ class PreparedModel(base.BackendRep):
         self._outputs = base.namedtupledict("Outputs", self._names)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """The outputs, by position and by name. `inputs` are a list, a dict, or the only one."""
+        """Returns the outputs as a named tuple. `inputs` is a list, a dict, or the only input."""
         results = self.model.run(self._named(inputs), **kwargs)
         return self._outputs(*(results[name] for name in self._names))
 
@@ -49,7 +48,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **settings: Any) -> Pre
     """Loads `model` for "CPU", "CUDA" or any device of jitnet's. `settings` are those of `load`."""
     for tolerance in ("rtol", "atol"):  # onnx's test runner passes its own settings along
         settings.pop(tolerance, None)
-    return PreparedModel(load(model, _own_name(device), **settings))
+    return PreparedModel(load(model, _device_name(device), **settings))
 
 
 def run_model(
@@ -67,7 +66,7 @@ def run_node(
     opset_version: int | None = None,
     **settings: Any,
 ) -> tuple[Any, ...]:
-    """Runs one node, by default at the newest opset. Tracing makes `outputs_info` needless."""
+    """Runs one node, by default at the newest opset. `outputs_info` is not needed."""
     names = [name for name in node.input if name]
     if not isinstance(inputs, Mapping):
         if len(inputs) != len(names):
@@ -83,7 +82,7 @@ def run_node(
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **settings: Any) -> bool:
-    """Whether `device` is here, and all that `model` uses is implemented."""
+    """Whether `device` is available, and all that `model` uses is implemented."""
     try:
         prepare(model, device, **settings)
     except (UnsupportedError, DeviceError):
@@ -94,19 +93,19 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **settings: Any) 
 def supports_device(device: str) -> bool:
     """Whether `device` can be used on this machine."""
     try:
-        backend_of(_own_name(device))
+        backend_of(_device_name(device))
     except DeviceError:
         return False
     return True
 
 
-def _own_name(device: str) -> str:
+def _device_name(device: str) -> str:
     """onnx writes "CUDA:1" for jitnet's "cuda:1", and may number the only CPU."""
     return device.lower().removesuffix(":0") if device.isupper() else device
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
-    """An input of whatever type it is fed; only a sequence must be declared as one."""
+    """Declares an input of any type; only a sequence must be declared as such."""
     if isinstance(value, list):
         return helper.make_tensor_sequence_value_info(name, onnx.TensorProto.UNDEFINED, None)
     return helper.make_empty_tensor_value_info(name)

@@ -1,4 +1,4 @@
-"""A loaded model."""
+"""`Model`, an ONNX graph that can be run, trained and saved, and `load`, which makes one."""
 
 from __future__ import annotations
 
@@ -7,33 +7,41 @@ import copy
 import gc
 import os
 import threading
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 from jitnet.backends import cancellation
 from jitnet.compiler.ir.dtypes import Array
+from jitnet.compiler.passes.mixed_precision import as_precision
 from jitnet.eager.autograd.tape import RECORDING
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.decorator import Jit
 from jitnet.eager.jit.watching import watch
 from jitnet.eager.tensors import Tensor
-from jitnet.errors import InputError, ModelError
+from jitnet.errors import ArgumentError, InputError, ModelError
 from jitnet.graph import saving
+from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.execution import binding
 from jitnet.graph.execution.binding import Shapes
-from jitnet.graph.execution.complex_lowering import prepare_run
+from jitnet.graph.execution.complex_lowering import complex_names, prepare_run
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.prepared import PreparedRun
+from jitnet.graph.io.importer import read_graph
+from jitnet.graph.io.proto import ModelSource, ParsedModel
 from jitnet.graph.ir import subgraph
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, quoted_names
-from jitnet.graph.training.modes import in_training
+from jitnet.graph.ops.resolver import Converters
+from jitnet.graph.training.modes import for_training
 from jitnet.graph.training.parameters import LiftedGraph, ParameterStore
 from jitnet.graph.training.prng_keys import with_keys
+from jitnet.graph.training.untying import untie, untie_named
 from jitnet.lang.tracing import ACTIVE, at_precision, current
 from jitnet.nn.module import Module, Named
 from jitnet.runtime.devices import backend_of, canonical_device
+from jitnet.runtime.memory_stats import USAGE
 from jitnet.runtime.plan import Plan
 from jitnet.utils import pytree
 from jitnet.utils.atomic import Sources
@@ -63,31 +71,31 @@ class Model(Module):
 
     @property
     def graph(self) -> OnnxGraph:
-        """What was loaded, for the functions of `jitnet.graph`. Its members are not public."""
+        """The loaded graph, for the functions of `jitnet.graph`. Its members are not public."""
         return self._lifted.original
 
     @property
     def device(self) -> str:
-        """Where it runs."""
+        """The device that it runs on."""
         return self._settings.device
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """What must be fed."""
+        """The tensors that must be fed."""
         return list(self.graph.inputs)
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        """What is fetched, unless others are asked for."""
+        """The tensors that a run returns by default."""
         return list(self.graph.outputs)
 
     @property
     def nodes(self) -> list[OnnxNode]:
-        """All nodes, in the order in which they run. Those that hold a constant are constants."""
+        """All nodes in execution order. Constant nodes become constants, and are not listed."""
         return list(self.graph.nodes)
 
     def producer(self, tensor: str) -> OnnxNode | None:
-        """The node that makes a tensor; None for an input or a constant."""
+        """The node that produces a tensor; None for an input or a constant."""
         self.graph.require(tensor)
         return self.graph.producers.get(tensor)
 
@@ -116,8 +124,7 @@ class Model(Module):
         return [(alias, w.variable) for w in self._lifted.weights for alias in w.aliases]
 
     def _source_files(self) -> Sources:
-        """The files that it was loaded from."""
-        return self._contents.store.document.sources if self._contents else {}
+        return self._contents.store.parsed.sources if self._contents else {}
 
     def _own_origins(self) -> dict[str, str]:
         return {w.name: w.origin for w in self._lifted.weights if w.origin}
@@ -128,7 +135,7 @@ class Model(Module):
         outputs: Iterable[str] | None = None,
         training: bool = False,
     ) -> tuple[PreparedRun, Mapping[str, Any]]:
-        """The way to `outputs`, and all that it is fed."""
+        """Returns the cached callable for these feeds and fetches, and all of its feeds."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(
                 f"inputs are a dict with the keys {quoted_names(self.graph.inputs)}, "
@@ -137,17 +144,17 @@ class Model(Module):
         if outputs is not None:
             outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
         lifted, runs, fed = self._lifted, self._runs, inputs
-        if varies := training or lifted.varies():
+        if is_lifted := training or lifted.reads_variables():
             fed = {**lifted.variables, **inputs}
-        if keys := lifted.keys.for_a_run(training and "Dropout" in lifted.switches):
+        if keys := lifted.keys.next_inputs(training and "Dropout" in lifted.mode_dependent):
             fed = {**fed, **keys}
-        key = tuple(inputs), outputs, varies, training
+        key = tuple(inputs), outputs, is_lifted, training
         if (prepared := runs.lookup(key)) is None:
             for name in (*inputs, *(outputs or ())):
                 self.graph.require(name)
-            graph = lifted.graph if varies else self.graph
+            graph = lifted.graph if is_lifted else self.graph
             if training:
-                graph = in_training(graph, lifted.variables, self._settings.converters)
+                graph = for_training(graph, lifted.variables, self._settings.converters)
             graph = with_keys(graph, self._settings.converters) if keys else graph
             prepared = runs.put(key, prepare_run(graph, tuple(fed), outputs, self._settings))
         return prepared, fed
@@ -155,9 +162,9 @@ class Model(Module):
     def run(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        """The tensors `outputs` by name, with the present weights and always as in `eval()`.
+        """Computes the tensors `outputs`, with the current weights and always as in `eval()`.
 
-        Any tensor can be fed or fetched; only the nodes between run.
+        Returns them by name. Any tensor can be fed or fetched; only the nodes between run.
         """
         prepared, fed = self._prepared(inputs, outputs)
         return prepared.run(fed)
@@ -180,24 +187,24 @@ class Model(Module):
         inputs = binding.by_name(self.graph, args, kwargs)
         if ACTIVE.get() is not None:
             results = self._traced(inputs)
-        elif self._is_switched() or self._needs_gradients(inputs):
+        elif self._in_training_mode() or self._needs_gradients(inputs):
             results = self._jitted(binding.operands(self.graph, inputs, self.device))
         else:
             prepared, fed = self._prepared(inputs)
             results = list(prepared.run(fed, as_tensors=True).values())
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _is_switched(self) -> bool:
-        return self.training and bool(self._lifted.switches)
+    def _in_training_mode(self) -> bool:
+        return self.training and bool(self._lifted.mode_dependent)
 
     def _needs_gradients(self, inputs: dict[str, Any]) -> bool:
         operands = *pytree.flatten(inputs)[0], *self._lifted.variables.values()
         return RECORDING.get() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
 
     def _traced(self, inputs: Mapping[str, Any]) -> Any:
-        trace, training = current(), self._is_switched()
+        trace, training = current(), self._in_training_mode()
         if not training:
-            watch(self._lifted.varies)
+            watch(self._lifted.reads_variables)
         prepared, fed = self._prepared(inputs, training=training)
         watch(lambda: self._contents is None)
         if watch(lambda: self.device) != "cpu":
@@ -209,7 +216,7 @@ class Model(Module):
 
     @cached_property
     def _jitted(self) -> Jit:
-        """The whole graph as one call, and so as one entry of the tape."""
+        """The whole graph as one call, and so as one node of the autograd tape."""
         return Jit(self._traced)
 
     def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
@@ -221,31 +228,31 @@ class Model(Module):
         """Compiles ahead for inputs of `shapes`, a dict by name; or for each of a list of dicts.
 
         An input whose declared shape is fixed may be left out. Two dicts that differ in a dynamic
-        axis prepare for all sizes. Where the model's course depends on data, zeros decide it.
+        axis prepare for all sizes. Data-dependent control flow is decided by inputs of zeros.
         """
-        for inputs in binding.stand_ins(self.graph, shapes):
+        for inputs in binding.dummy_inputs(self.graph, shapes):
             prepared, fed = self._prepared(inputs)
             prepared.plans(fed, compiled=True)
 
     def prune(self, outputs: Iterable[str], inputs: Iterable[str] | None = None) -> Model:
-        """The model from `inputs` to `outputs`, sharing this one's weights.
+        """Extracts the model from `inputs` to `outputs`, sharing this one's weights.
 
         Those of this model's inputs that are still needed are kept.
         """
-        smaller = subgraph.pruned(self.graph, inputs or (), outputs)
+        smaller = subgraph.as_graph(
+            execution_subgraph(self.graph, inputs or (), outputs), self.graph
+        )
         return Model(smaller, self._settings, self._lifted.store, pruned=True).train(self.training)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model's file with the present weights, and all else as it was loaded."""
+        """Writes the model's file with the current weights, and all else as it was loaded."""
         saving.save(path, self._lifted.store, self.graph if self._pruned else None)
 
     def to(self, device: str) -> Self:
         """Moves the model to `device`, and returns it."""
         backend_of(device := canonical_device(device))
-        self._settings, self._runs = (
-            replace(self._settings, device=device),
-            LRUCache(_MOST_RUNS),
-        )
+        self._settings = replace(self._settings, device=device)
+        self._runs = LRUCache(_MOST_RUNS)
         return super().to(device)
 
     def release(self) -> None:
@@ -264,3 +271,45 @@ class Model(Module):
             return "<released jitnet model>"
         sides = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<jitnet model on {self.device}: {' -> '.join(sides)}>"
+
+
+def load(
+    source: ModelSource,
+    device: str = "cpu",
+    mode: str = "inference",
+    precision: int | str = 32,
+    *,
+    optimize: bool = True,
+    keep_on_cpu: Iterable[str] = (),
+    ops: Mapping[str, Callable[..., Any]] | None = None,
+) -> Model:
+    """Loads an ONNX model from a path, from bytes or from a ModelProto.
+
+    `mode="train"` makes its weights Variables. `precision` is as in `jit`.
+    `optimize=False` runs it node by node, unfused.
+    `keep_on_cpu` names nodes or constants that stay on the host. `ops` maps "domain::Name" to the
+    op for a custom node.
+    """
+    if mode not in ("inference", "train"):
+        raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
+    low_precision, device = as_precision(precision), canonical_device(device)
+    backend_of(device)  # refuses an unknown device before a large file is read
+    converters = Converters(ops or {})
+    parsed, trains = ParsedModel(source), mode == "train"
+    if trains:
+        untie_named(parsed)
+    graph = read_graph(parsed, converters)
+    converters.check(graph)
+    if untied := untie(parsed, graph) if trains else []:
+        graph = read_graph(parsed, converters)
+    complex_names(graph)  # refuses a node that cannot take its complex input
+    pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
+    if pinned and (unknown := sorted(pinned - graph.labels)):
+        raise InputError(
+            f"keep_on_cpu names {unknown}, which are no nodes or constants of the model"
+        )
+    for array in (array for inner in graph.all_graphs() for array in inner.constants.values()):
+        USAGE.add(array.nbytes)
+        weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
+    settings = Settings(device, converters, optimize, pinned, low_precision)
+    return Model(graph, settings, ParameterStore(parsed, graph, device, trains, untied))

@@ -1,4 +1,4 @@
-"""onnxruntime's interface to a model, so that its programs run after `import jitnet as ort`."""
+"""onnxruntime's Python API over a `Model`, so its programs run after `import jitnet as ort`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jitnet.errors import ArgumentError
 from jitnet.graph.execution.validation import check_names
 from jitnet.graph.io.proto import ModelSource
 from jitnet.graph.io.tensors import tensor_info
-from jitnet.graph.loading import load
+from jitnet.graph.model import load
 from jitnet.runtime.devices import devices, gpu_name
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -26,7 +26,7 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class GraphOptimizationLevel(enum.IntEnum):
-    """The first runs a model node by node. All others fuse it."""
+    """ORT_DISABLE_ALL runs a model node by node. All other levels fuse it."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -36,7 +36,7 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 
 class ExecutionMode(enum.IntEnum):
-    """Either way, kernels run one after another, each on all threads."""
+    """Has no effect: kernels run one after another, each on all threads."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
@@ -47,7 +47,7 @@ class SessionOptions:
     """Only the first two settings have an effect. The others tune what jitnet does not have."""
 
     intra_op_num_threads: int = 0
-    """Unless it is 0, the threads of the whole process."""
+    """Unless it is 0, sets the thread count of the whole process."""
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -64,11 +64,11 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Notes a setting of onnxruntime's."""
+        """Stores an onnxruntime setting, which has no effect."""
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        """A setting that has been noted."""
+        """Returns a stored setting."""
         if key not in self._entries:
             raise ArgumentError(f"these options have no entry {key!r}")
         return self._entries[key]
@@ -91,7 +91,7 @@ class RunOptions:
 
 
 class NodeArg(NamedTuple):
-    """An input or an output."""
+    """The declaration of an input or an output."""
 
     name: str
     type: str | None
@@ -100,7 +100,7 @@ class NodeArg(NamedTuple):
 
 
 class ModelMetadata(NamedTuple):
-    """What a file says about itself."""
+    """The metadata fields of a model file."""
 
     producer_name: str
     graph_name: str
@@ -112,7 +112,7 @@ class ModelMetadata(NamedTuple):
 
 
 class InferenceSession:
-    """A model on the first of `providers` that there is; by default, on the CPU."""
+    """A model on the first available of `providers`; by default, on the CPU."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class InferenceSession:
                 warnings.warn(f"jitnet writes no file for {setting}", stacklevel=2)
         optimize = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
         self.model = load(path_or_bytes, _device(providers, provider_options), optimize=optimize)
-        """The model itself, with all that jitnet can do with it."""
+        """The underlying `Model`."""
         self._feedable = dict.fromkeys(value.name for value in self._proto.graph.input)
         if options.intra_op_num_threads:
             set_threads(options.intra_op_num_threads)
@@ -150,21 +150,21 @@ class InferenceSession:
         return [results[name] for name in names]
 
     def get_inputs(self) -> list[NodeArg]:
-        """What must be fed."""
+        """The inputs that must be fed."""
         constants = self.model.graph.constants
-        return [_argument(x) for x in self._proto.graph.input if x.name not in constants]
+        return [_node_arg(x) for x in self._proto.graph.input if x.name not in constants]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
         constants = self.model.graph.constants
-        return [_argument(x) for x in self._proto.graph.input if x.name in constants]
+        return [_node_arg(x) for x in self._proto.graph.input if x.name in constants]
 
     def get_outputs(self) -> list[NodeArg]:
-        """What a run gives."""
-        return list(map(_argument, self._proto.graph.output))
+        """The model's outputs."""
+        return list(map(_node_arg, self._proto.graph.output))
 
     def get_modelmeta(self) -> ModelMetadata:
-        """What the file says about itself."""
+        """The file's metadata."""
         proto = self._proto
         return ModelMetadata(
             proto.producer_name,
@@ -181,7 +181,7 @@ class InferenceSession:
         return self._options
 
     def get_providers(self) -> list[str]:
-        """The provider in use, and those behind it."""
+        """The provider in use, followed by its fallbacks."""
         return [_CPU] if self.model.device == "cpu" else [_CUDA, _CPU]
 
     def set_providers(
@@ -189,20 +189,20 @@ class InferenceSession:
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Moves the model."""
+        """Moves the model to the first available of `providers`."""
         self.model.to(_device(providers, provider_options))
 
     @property
     def _proto(self) -> onnx.ModelProto:
-        return self.model._lifted.store.document.proto
+        return self.model._lifted.store.parsed.proto
 
 
 def _device(providers: Sequence[Provider] | None, options: Sequence[Any] | None) -> str:
-    """The device of the first provider that there is. Those before it get a warning."""
+    """The device of the first available provider. Warns of each unavailable one before it."""
     if isinstance(providers, str) or (options and len(options) != len(providers or ())):
         raise ArgumentError("providers must be a list, and provider_options as long as it is")
-    for place, provider in enumerate(providers or ()):
-        given = options[place] if options else {}
+    for position, provider in enumerate(providers or ()):
+        given = options[position] if options else {}
         name, settings = (provider, given) if isinstance(provider, str) else provider
         if name == _CPU:
             break
@@ -212,14 +212,14 @@ def _device(providers: Sequence[Provider] | None, options: Sequence[Any] | None)
     return "cpu"
 
 
-def _argument(value: onnx.ValueInfoProto) -> NodeArg:
+def _node_arg(value: onnx.ValueInfoProto) -> NodeArg:
     info = tensor_info(value.name, value.type)
     shape = () if info.sequence else info.shape or ()
-    return NodeArg(value.name, _spelled(value.type), list(shape))
+    return NodeArg(value.name, _type_name(value.type), list(shape))
 
 
-def _spelled(kind: onnx.TypeProto) -> str | None:
-    """A type as onnxruntime writes it."""
+def _type_name(kind: onnx.TypeProto) -> str | None:
+    """Formats a type as onnxruntime does."""
 
     def element(number: int) -> str:
         return onnx.TensorProto.DataType.Name(number).lower()
@@ -228,11 +228,11 @@ def _spelled(kind: onnx.TypeProto) -> str | None:
         case "tensor_type":
             return f"tensor({element(kind.tensor_type.elem_type)})"
         case "sequence_type":
-            return f"seq({_spelled(kind.sequence_type.elem_type)})"
+            return f"seq({_type_name(kind.sequence_type.elem_type)})"
         case "optional_type":
-            return f"optional({_spelled(kind.optional_type.elem_type)})"
+            return f"optional({_type_name(kind.optional_type.elem_type)})"
         case "map_type":
-            return f"map({element(kind.map_type.key_type)},{_spelled(kind.map_type.value_type)})"
+            return f"map({element(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
     return None
 
 
@@ -242,5 +242,5 @@ def get_available_providers() -> list[str]:
 
 
 def get_device() -> str:
-    """Whether there is a "GPU", or only the "CPU"."""
+    """Returns "GPU" if there is one, and otherwise "CPU"."""
     return "GPU" if _CUDA in get_available_providers() else "CPU"

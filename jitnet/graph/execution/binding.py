@@ -1,4 +1,4 @@
-"""A model's inputs by name: from the arguments of a call, or from shapes alone."""
+"""Input binding: a model's inputs by name, from the arguments of a call or from shapes alone."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
 def by_name(graph: OnnxGraph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The inputs of a call, which come by position, by name, or as one dict."""
+    """Binds a call's inputs, which come by position, by name, or as one dict."""
     names = [info.name for info in graph.inputs]
     if len(args) == 1 and isinstance(args[0], Mapping):
         return {**args[0], **kwargs}
@@ -32,7 +32,7 @@ def by_name(graph: OnnxGraph, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def operands(graph: OnnxGraph, inputs: Mapping[str, Any], device: str) -> dict[str, Any]:
-    """`inputs` as tensors on `device`, with whatever history they have."""
+    """Converts `inputs` to tensors on `device`, keeping their autograd history."""
 
     def operand(name: str, value: Any) -> Any:
         graph.require(name)
@@ -46,7 +46,7 @@ def operands(graph: OnnxGraph, inputs: Mapping[str, Any], device: str) -> dict[s
 
 
 def as_tensors(tree: Any, make: Callable[[Any, str], Any], device: str) -> Any:
-    """`tree`, with tensors for its arrays of numbers."""
+    """Replaces each numeric array in the pytree `tree` by `make(array, device)`."""
 
     def converted(x: Any) -> Any:
         return make(x, device) if hasattr(x, "dtype") and not has_strings(x) else x
@@ -58,25 +58,25 @@ def _copy_on(array: Array, device: str) -> Tensor:
     return tensor(array, device=device)
 
 
-def stand_ins(
+def dummy_inputs(
     graph: OnnxGraph, shapes: Shapes | Iterable[Shapes] | None
 ) -> Iterator[dict[str, Any]]:
-    """Inputs of zeros for each dict of shapes, which may leave out those that are fixed."""
-    fixed = {info.name: info.shape for info in graph.inputs if _is_fixed(info)}
+    """Yields zero inputs for each dict of shapes. Inputs with static shapes may be left out."""
+    fixed = {info.name: info.shape for info in graph.inputs if _is_static(info)}
     for given in [shapes or {}] if shapes is None or isinstance(shapes, Mapping) else shapes:
         if not isinstance(given, Mapping):
             raise InputError(f"shapes are a dict by the input's name, not {given!r}")
         yield {name: _zeros(graph.info(name), shape) for name, shape in {**fixed, **given}.items()}
 
 
-def _is_fixed(info: TensorInfo) -> bool:
+def _is_static(info: TensorInfo) -> bool:
     if info.shape is None or info.sequence:
         return False
     return all(isinstance(size, int) for size in info.shape)
 
 
 def _zeros(info: TensorInfo, shape: Any) -> Any:
-    """A stand-in for an input. That of a sequence is given by a list of shapes."""
+    """A dummy input. For a sequence, `shape` is a list of shapes."""
     try:
         if info.sequence:
             return [zeros(item, info.dtype or FLOAT32) for item in shape]

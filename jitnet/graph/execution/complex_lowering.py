@@ -1,7 +1,9 @@
-"""Graphs with complex tensors, run as graphs of real ones.
+"""Complex-to-real lowering: running a graph with complex tensors as a graph of real ones.
 
-ONNX has no arithmetic on complex numbers: its nodes only move them. So a complex tensor's name
-comes to stand for its real part, and each node that makes one gets a twin for the imaginary part.
+A complex tensor's name comes to mean its real part, and each node that produces one is cloned for
+the imaginary part. That is valid for nodes that only move data, and the others are refused.
+
+    y = Transpose(z)  ->  y = Transpose(z); y#imag = Transpose(z#imag)
 """
 
 from __future__ import annotations
@@ -25,16 +27,16 @@ from jitnet.lang.complexes import PlanarComplex, as_complex
 from jitnet.runtime.plan import Plan
 
 _REAL, _IMAGINARY = attrgetter("real"), attrgetter("imag")
-_MEASURING = frozenset({
+_SHAPE_ONLY = frozenset({
     "OptionalHasElement", "RandomNormalLike", "RandomUniformLike", "SequenceLength", "Shape",
     "Size", "StepCount",
 })  # fmt: skip
 """The node types that read only the shape of a tensor."""
 _MIXING = frozenset({"BitCast", "Gradient", "NonZero", "Unique"})
-"""Those that the standard lets take complex tensors, but that need both parts at once."""
+"""The node types that may take complex tensors by their schema, but need both parts at once."""
 
 
-def _twin(name: str) -> str:
+def _imag(name: str) -> str:
     return f"{name}#imag"
 
 
@@ -45,36 +47,36 @@ def _declared_complex(graph: OnnxGraph) -> set[str]:
 
 
 def complex_names(graph: OnnxGraph) -> set[str]:
-    """The complex tensors of `graph`. A node that cannot take one is refused."""
-    return _spread(graph, set()) if any(map(_declared_complex, graph.all_graphs())) else set()
+    """The complex tensors of `graph`. Raises UnsupportedError if a node cannot take one."""
+    return _propagate(graph, set()) if any(map(_declared_complex, graph.all_graphs())) else set()
 
 
-def _spread(graph: OnnxGraph, given: Set[str]) -> set[str]:
+def _propagate(graph: OnnxGraph, given: Set[str]) -> set[str]:
     names = {*given, *_declared_complex(graph)}
-    for node in (part for whole in graph.nodes for part in as_loops(whole)):
+    for node in (part for original in graph.nodes for part in as_loops(original)):
         names.update(filter(None, _complex_outputs(node, names)))
     return names
 
 
 def _complex_outputs(node: OnnxNode, names: Set[str]) -> list[str]:
     if is_control(node):
-        return [name for graph in node.subgraphs for name in _given_back(node, graph, names)]
+        return [name for graph in node.subgraphs for name in _complex_results(node, graph, names)]
     reads = node.inputs[:1] if node.op_type == "AllSteps" else node.reads
-    if node.op_type in _MEASURING or names.isdisjoint(reads):
+    if node.op_type in _SHAPE_ONLY or names.isdisjoint(reads):
         return []
     if not _only_moves(node):
         raise UnsupportedError(f"{node} cannot take the complex {sorted(names & set(reads))}")
     return list(node.outputs)
 
 
-def _given_back(node: OnnxNode, graph: OnnxGraph, names: Set[str]) -> list[str]:
+def _complex_results(node: OnnxNode, graph: OnnxGraph, names: Set[str]) -> list[str]:
     """The outputs of an If or a Loop that are complex in its subgraph `graph`."""
     inputs = [info.name for info in graph.inputs]
     results = [info.name for info in graph.outputs[node.kind == "Loop" :]]  # after the condition
     given = {inner for outer, inner in zip(node.inputs, inputs, strict=False) if outer in names}
     given.update(name for name in graph.captured if name in names)
-    while True:  # a list that starts empty is complex only from the second round on
-        inside = _spread(graph, given)
+    while True:  # a list that starts empty is complex only from the second iteration on
+        inside = _propagate(graph, given)
         states = {old for old, new in zip(inputs[2:], results, strict=False) if new in inside}
         if states <= inside:
             return [out for out, new in zip(node.outputs, results, strict=False) if new in inside]
@@ -92,7 +94,7 @@ def _only_moves(node: OnnxNode) -> bool:
 
 
 def _part_of(graph: OnnxGraph, part: Callable[[Array], Array]) -> OnnxGraph:
-    """`graph` on one part of each complex constant."""
+    """`graph` with real types, and each complex constant replaced by `part` of it."""
 
     def real(info: TensorInfo) -> TensorInfo:
         return replace(info, dtype=PART_TYPES[info.dtype]) if info.dtype in PART_TYPES else info
@@ -112,48 +114,48 @@ def _part_of(graph: OnnxGraph, part: Callable[[Array], Array]) -> OnnxGraph:
     )
 
 
-def _twin_node(node: OnnxNode, names: Set[str]) -> OnnxNode:
-    """`node` on imaginary parts. In its subgraphs they take over the names of the outer tensors."""
+def _imag_node(node: OnnxNode, names: Set[str]) -> OnnxNode:
+    """Clones `node` for imaginary parts. In its subgraphs they shadow the captured tensors."""
 
     def shadowed(graph: OnnxGraph) -> OnnxGraph:
         captured = (name for name in graph.captured if name in names)
-        aliases = (OnnxNode("Identity", (_twin(name),), (name,), opset=21) for name in captured)
+        aliases = (OnnxNode("Identity", (_imag(name),), (name,), opset=21) for name in captured)
         return replace(graph, nodes=(*aliases, *graph.nodes))
 
-    inputs = tuple(_twin(name) if name in names else name for name in node.inputs)
-    outputs = tuple(_twin(name) if name in names else "" for name in node.outputs)
+    inputs = tuple(_imag(name) if name in names else name for name in node.inputs)
+    outputs = tuple(_imag(name) if name in names else "" for name in node.outputs)
     return replace(with_subgraphs(node, shadowed), inputs=inputs, outputs=outputs)
 
 
-def _with_twins(graph: OnnxGraph, names: Set[str]) -> OnnxGraph:
+def _lowered(graph: OnnxGraph, names: Set[str]) -> OnnxGraph:
     real, imaginary = _part_of(graph, _REAL), _part_of(graph, _IMAGINARY)
 
-    def twins(infos: Iterable[TensorInfo]) -> list[TensorInfo]:
-        return [replace(info, name=_twin(info.name)) for info in infos if info.name in names]
+    def imag_infos(infos: Iterable[TensorInfo]) -> list[TensorInfo]:
+        return [replace(info, name=_imag(info.name)) for info in infos if info.name in names]
 
     nodes = []
     for node, other in zip(real.nodes, imaginary.nodes, strict=True):
-        nodes += [node] if names.isdisjoint(node.outputs) else [node, _twin_node(other, names)]
-    constants = {_twin(name): array for name, array in imaginary.constants.items() if name in names}
+        nodes += [node] if names.isdisjoint(node.outputs) else [node, _imag_node(other, names)]
+    constants = {_imag(name): array for name, array in imaginary.constants.items() if name in names}
     return OnnxGraph(
         tuple(nodes),
         # Only a tensor's own name is to be reported as missing.
-        (*real.inputs, *(replace(info, optional=True) for info in twins(real.inputs))),
+        (*real.inputs, *(replace(info, optional=True) for info in imag_infos(real.inputs))),
         real.outputs,
         {**real.constants, **constants},
-        {**real.declared, **{info.name: info for info in twins(real.declared.values())}},
+        {**real.declared, **{info.name: info for info in imag_infos(real.declared.values())}},
     )
 
 
 def prepare_run(
     graph: OnnxGraph, fed: tuple[str, ...], fetched: tuple[str, ...] | None, settings: Settings
 ) -> PreparedRun:
-    """The route from `fed` to `fetched`, of the kind that `graph` needs."""
+    """The callable from `fed` to `fetched`, with complex lowering if `graph` needs it."""
     return (_ComplexRun if complex_names(graph) else PreparedRun)(graph, fed, fetched, settings)
 
 
 class _ComplexRun(PreparedRun):
-    """Takes complex feeds apart, and puts complex fetches together."""
+    """Splits complex feeds into their parts, and joins the parts of complex fetches."""
 
     def __init__(
         self,
@@ -162,41 +164,43 @@ class _ComplexRun(PreparedRun):
         fetched: tuple[str, ...] | None,
         settings: Settings,
     ) -> None:
-        self._whole, self._complex = graph, complex_names(graph)
+        self._original, self._complex = graph, complex_names(graph)
         outputs = (info.name for info in graph.outputs)
         self._fetched = tuple(dict.fromkeys(outputs if fetched is None else fetched))
-        real = _with_twins(graph, self._complex)
-        super().__init__(real, self._doubled(fed), self._doubled(self._fetched), settings)
+        real = _lowered(graph, self._complex)
+        super().__init__(real, self._with_imag(fed), self._with_imag(self._fetched), settings)
 
-    def _doubled(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        return *names, *(_twin(name) for name in names if name in self._complex)
+    def _with_imag(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return *names, *(_imag(name) for name in names if name in self._complex)
 
-    def _apart(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _split_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         parts = dict(inputs)
         for name in filter(self._complex.__contains__, inputs):
-            parts[name], parts[_twin(name)] = _split(self._whole.info(name), inputs[name])
+            parts[name], parts[_imag(name)] = _split(self._original.info(name), inputs[name])
         return parts
 
-    def _together(self, results: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: _joined(results[name], results.get(_twin(name))) for name in self._fetched}
+    def _join_outputs(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _joined(results[name], results.get(_imag(name))) for name in self._fetched}
 
     def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
-        return self._together(super().run(self._apart(inputs), as_tensors))
+        return self._join_outputs(super().run(self._split_inputs(inputs), as_tensors))
 
     def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
-        return super().plans(self._apart(inputs), compiled)
+        return super().plans(self._split_inputs(inputs), compiled)
 
     def trace(self, inputs: Mapping[str, Any]) -> list[Any]:
-        results = zip(self._doubled(self._fetched), super().trace(self._apart(inputs)), strict=True)
-        return list(self._together(dict(results)).values())
+        results = zip(
+            self._with_imag(self._fetched), super().trace(self._split_inputs(inputs)), strict=True
+        )
+        return list(self._join_outputs(dict(results)).values())
 
 
 def _split(info: TensorInfo, value: Any) -> tuple[Any, Any]:
     if info.sequence and isinstance(value, list | tuple):
         pairs = [_split(TensorInfo(info.name, info.dtype), item) for item in value]
         return [real for real, _ in pairs], [imaginary for _, imaginary in pairs]
-    whole = value if isinstance(value, PlanarComplex) else validation.to_array(info, value)
-    return (None, None) if whole is None else (whole.real, whole.imag)
+    z = value if isinstance(value, PlanarComplex) else validation.to_array(info, value)
+    return (None, None) if z is None else (z.real, z.imag)
 
 
 def _joined(real: Any, imaginary: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Strings in the nodes that are written for numbers, such as Gather, Equal and Cast.
+"""Dictionary encoding, so that numeric nodes such as Gather, Equal and Cast can take strings.
 
-Each string is replaced by its position in a table. The node runs on those codes as on any
-integers, and the codes among its results are looked up again.
+Each string is replaced by its index in a table. The node runs on those codes as on any integers,
+and the codes among its results are decoded again.
 """
 
 from __future__ import annotations
@@ -29,26 +29,26 @@ OnNumbers: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 _CODE: DType = np.dtype("uint32")  # no node that takes strings gives this type for anything else
 _COMPARING = ("Equal", "Unique", "NonZero")
-_ALONE: weakref.WeakKeyDictionary[OnnxNode, OnnxGraph] = weakref.WeakKeyDictionary()
+_GRAPHS: weakref.WeakKeyDictionary[OnnxNode, OnnxGraph] = weakref.WeakKeyDictionary()
 
 
 def single_node_graph(node: OnnxNode) -> OnnxGraph:
-    """A graph of `node` only, with an input for each place, be that left out or a repeat.
+    """A graph of only `node`, with an input for each position, even an omitted or repeated one.
 
-    It is the same graph each time, so that its plans are found again.
+    It is cached, so that its plans are reused.
     """
-    if node in _ALONE:
-        return _ALONE[node]
-    inputs = tuple(f"input {place}" for place in range(len(node.inputs)))
-    outputs = tuple(f"output {place}" for place in range(len(node.outputs)))
+    if node in _GRAPHS:
+        return _GRAPHS[node]
+    inputs = tuple(f"input {position}" for position in range(len(node.inputs)))
+    outputs = tuple(f"output {position}" for position in range(len(node.outputs)))
     named = tuple(new if old else "" for old, new in zip(node.inputs, inputs, strict=True))
     only = replace(node, inputs=named, outputs=outputs, name=node.label)
     graph = OnnxGraph((only,), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
-    return _ALONE.setdefault(node, graph)
+    return _GRAPHS.setdefault(node, graph)
 
 
 def run_encoded(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
-    """The results of `node` for `inputs`, among which there may be strings."""
+    """Runs `node` on `inputs` through `run`, encoding and decoding any strings."""
     if node.kind in ("Cast", "CastLike"):
         return _cast(node, inputs, run)
     leaves, structure = pytree.flatten(list(inputs))
@@ -59,8 +59,8 @@ def run_encoded(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[A
     codes = np.arange(len(table))
     if node.kind in _COMPARING:  # the codes must then be equal and ordered as the strings are
         table, codes = np.unique(table, return_inverse=True)
-    pieces = iter(np.split(codes[1:].astype(_CODE), np.cumsum([x.size for x in strings])))
-    coded = (next(pieces).reshape(x.shape) if has_strings(x) else x for x in leaves)
+    parts = iter(np.split(codes[1:].astype(_CODE), np.cumsum([x.size for x in strings])))
+    coded = (next(parts).reshape(x.shape) if has_strings(x) else x for x in leaves)
 
     def decoded(y: Array | None) -> Array | None:
         return table[y.ravel()].reshape(y.shape) if y is not None and y.dtype == _CODE else y
@@ -69,13 +69,13 @@ def run_encoded(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[A
 
 
 def _check(node: OnnxNode, inputs: Sequence[Any]) -> None:
-    """Refuses strings where the standard has numbers, and a mixture where it has one type."""
+    """Refuses strings where the schema has numbers, and a mixture where it has one type."""
     schema = schema_of(node)
     if schema is None or node.attributes.get("reduction", "none") != "none":
         raise DTypeError(f"{node} does not take strings")
     kinds: defaultdict[str, set[bool]] = defaultdict(set)
-    for place, x in enumerate(inputs):
-        formal = schema.inputs[min(place, len(schema.inputs) - 1)]
+    for position, x in enumerate(inputs):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
         if has_strings(x) and not any("string" in name for name in formal.types):
             raise DTypeError(f"{node} does not take strings as its input {formal.name!r}")
         if isinstance(x, np.ndarray):
@@ -85,27 +85,27 @@ def _check(node: OnnxNode, inputs: Sequence[Any]) -> None:
 
 
 def _cast(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
-    x, *model = inputs
-    if has_strings(model) or node.attributes.get("to") == TensorProto.STRING:
+    x, *like = inputs
+    if has_strings(like) or node.attributes.get("to") == TensorProto.STRING:
         return [
             x
             if has_strings(x)
             else map_elements(_printed, x.astype(float) if is_float(x.dtype) else x)
         ]
     if has_strings(x):
-        dtype = model[0].dtype if model else as_dtype(ELEMENT_TYPES[node.attributes["to"]])
+        dtype = like[0].dtype if like else as_dtype(ELEMENT_TYPES[node.attributes["to"]])
         try:
             x = _parsed(x, dtype)
         except (OverflowError, ValueError) as error:
             raise DTypeError(f"{node} cannot read a string as {dtype}: {error}") from None
-    return run([x, *model])
+    return run([x, *like])
 
 
 def _parsed(x: Array, dtype: DType) -> Array:
-    """The numbers that `x` spells, in the widest type of the kind of `dtype`."""
+    """Parses strings as numbers, in the widest type of the kind of `dtype`."""
     if not is_integer(dtype):
         return map_elements(float, x, dtype="float64")
-    return map_elements(_whole, x, dtype="uint64" if dtype == "uint64" else "int64")
+    return map_elements(_parse_integer, x, dtype="uint64" if dtype == "uint64" else "int64")
 
 
 def _printed(number: float) -> str:
@@ -114,7 +114,7 @@ def _printed(number: float) -> str:
     return "NaN" if math.isnan(number) else f"{number:.8g}".replace("inf", "INF")
 
 
-def _whole(text: str) -> int:
+def _parse_integer(text: str) -> int:
     """Integers stay exact, and a fraction is truncated."""
     try:
         return int(text)

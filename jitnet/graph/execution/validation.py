@@ -1,4 +1,4 @@
-"""Checking a call's inputs against what the model declares."""
+"""Input validation: converting a call's inputs to the declared types, and checking their shapes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from jitnet.lang.complexes import as_complex
 
 
 def to_array(info: TensorInfo, value: Any) -> Any:
-    """`value` as an array of the declared type; a list of them for a sequence."""
+    """Converts `value` to an array of the declared type, or a list of them for a sequence."""
     if value is None:
         if not info.optional:
             raise InputError(f"the input {info.name!r} is None, but it is not optional")
@@ -42,7 +42,7 @@ def to_array(info: TensorInfo, value: Any) -> Any:
 
 
 def to_value(info: TensorInfo, value: Any) -> Any:
-    """What `to_array` is to a run, for a call inside a trace."""
+    """Like `to_array`, for a call inside a trace: converts to traced values."""
     if info.sequence and isinstance(value, list | tuple):
         return [to_value(TensorInfo(info.name, info.dtype), item) for item in value]
     if info.sequence or not hasattr(value, "dtype"):
@@ -91,10 +91,10 @@ def _complex(info: TensorInfo, value: Any) -> Array:
     if hasattr(value, "dtype") and not np.iscomplexobj(value):
         raise DTypeError(f"the input {info.name!r} must be {info.dtype}, but it is {value.dtype}")
     try:
-        whole = np.asarray(value, None if hasattr(value, "dtype") else np.complex128)
+        numbers = np.asarray(value, None if hasattr(value, "dtype") else np.complex128)
     except (ValueError, TypeError) as error:
         raise DTypeError(f"the input {info.name!r} is not an array of numbers: {error}") from None
-    array: Array = as_complex(_array(part, whole.real), _array(part, whole.imag))
+    array: Array = as_complex(_array(part, numbers.real), _array(part, numbers.imag))
     return array
 
 
@@ -130,7 +130,7 @@ def _overflowed(array: Array, result: Array) -> bool:
 
 
 def check_names(inputs: Any, known: Collection[str]) -> None:
-    """Refuses a dict with a key that is not `known`. Whatever is no dict is left to the run."""
+    """Raises InputError if `inputs` is a dict with a key that is not `known`."""
     for name in inputs if isinstance(inputs, Mapping) else ():
         if name not in known:
             listed = ", ".join(map(repr, known)) or "none"
@@ -138,7 +138,7 @@ def check_names(inputs: Any, known: Collection[str]) -> None:
 
 
 def check_shapes(infos: Iterable[TensorInfo], values: Iterable[Any]) -> None:
-    """Refuses a wrong rank or fixed size."""
+    """Raises ShapeError for a wrong rank or a wrong static size."""
     for info, declared, shape in _shaped(infos, values):
         if len(shape) != len(declared):
             raise ShapeError(
@@ -148,13 +148,13 @@ def check_shapes(infos: Iterable[TensorInfo], values: Iterable[Any]) -> None:
         for axis, (size, wanted) in enumerate(zip(shape, declared, strict=True)):
             if isinstance(wanted, int) and size != wanted:
                 raise ShapeError(
-                    f"{_place(axis, info)} must be {wanted}, as in {_shape(info)}, but it is {size}"
+                    f"{_axis(axis, info)} must be {wanted}, as in {_shape(info)}, but it is {size}"
                 )
 
 
 @contextmanager
 def reporting_axes(infos: Iterable[TensorInfo], values: Iterable[Any]) -> Iterator[None]:
-    """Adds to an error in the block the input axes that share a name but differ in length.
+    """Adds to an error raised in the block the input axes that share a name but differ in size.
 
     An axis name is only a label, so a difference is no error by itself.
     """
@@ -170,7 +170,7 @@ def reporting_axes(infos: Iterable[TensorInfo], values: Iterable[Any]) -> Iterat
     except JitnetError as error:
         if differing:
             lines = "".join(
-                f"\n  {name!r} is {a[0]} on {_place(*a[1:])}, but {b[0]} on {_place(*b[1:])}"
+                f"\n  {name!r} is {a[0]} on {_axis(*a[1:])}, but {b[0]} on {_axis(*b[1:])}"
                 for name, a, b in differing
             )
             error.args = (f"{error}\nAxes that share a name differ in length:{lines}",)
@@ -190,5 +190,5 @@ def _shape(info: TensorInfo) -> str:
     return f"[{', '.join('?' if size is None else str(size) for size in info.shape or ())}]"
 
 
-def _place(axis: int, info: TensorInfo) -> str:
+def _axis(axis: int, info: TensorInfo) -> str:
     return f"axis {axis} of the input {info.name!r}"

@@ -1,4 +1,4 @@
-"""ONNX's external data: finding a tensor's bytes in a file beside its model, and writing them."""
+"""ONNX external data: locating and writing the tensors stored in a file beside the model."""
 
 from __future__ import annotations
 
@@ -18,33 +18,32 @@ from jitnet.graph.io.snapshots import ByteRange
 from jitnet.utils.atomic import is_blob
 
 SMALL = 1024
-"""Bytes of a tensor that stays inside: shapes and axes are read from the model alone."""
+"""Tensors under this many bytes stay inline, so that shapes and axes need no data file."""
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf stops at 2 GiB, and the weights' names need room too
 _CONTENTS = ("raw_data", "float_data", "double_data", "int32_data", "external_data")
 
 
 class Reference(NamedTuple):
-    """What a tensor says about its external data."""
+    """A tensor's `external_data` entries."""
 
     location: str
     offset: str
     length: str
     needed: int
-    """No more bytes than these belong to the tensor, whatever `length` says."""
+    """An upper bound on the tensor's bytes, from its shape, whatever `length` says."""
 
 
 def reference(tensor: onnx.TensorProto) -> Reference:
-    """Where the external `tensor` says that its elements lie."""
-    place = {entry.key: str(entry.value) for entry in tensor.external_data}
+    """Reads the `external_data` entries of `tensor`."""
+    entries = {entry.key: str(entry.value) for entry in tensor.external_data}
     known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
     width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize if known else 0
-    location, offset, length = (place.get(key, "") for key in ("location", "offset", "length"))
+    location, offset, length = (entries.get(key, "") for key in ("location", "offset", "length"))
     return Reference(location, offset, length, max(0, math.prod(tensor.dims) * width))
 
 
 def _all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor that `model` holds anywhere."""
     yield from _in_graph(model.graph)
     for function in model.functions:
         yield from _in_attributes(function.attribute_proto)
@@ -72,18 +71,18 @@ def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.T
 
 
 def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The tensors of `model` whose elements lie in another file."""
+    """The tensors of `model` whose data is in another file."""
     return (tensor for tensor in _all_tensors(model) if tensor.data_location == tensor.EXTERNAL)
 
 
 def candidates(model: Path, location: str) -> list[Path]:
-    """Where `location` may lie: beside `model`, or else beside the file that it is a link to."""
+    """The paths that `location` may mean: beside `model`, or beside its symlink's target."""
     folders = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
     return [Path(os.path.normpath(Path(folder, location.replace("\0", "")))) for folder in folders]
 
 
 def locate(model: Path, location: str, name: str) -> Path:
-    """The real path of the data file `location`, in which the tensor `name` lies."""
+    """Resolves the data file of the tensor `name`, refusing one outside the model's folder."""
     beside_link, beside_file = candidates(model, location)
     follows = not os.path.lexists(beside_link) and os.path.lexists(beside_file)
     named, home = beside_file if follows else beside_link, model.resolve().parent
@@ -99,13 +98,13 @@ def locate(model: Path, location: str, name: str) -> Path:
     return real
 
 
-def byte_range(path: Path, place: Reference, name: str) -> ByteRange:
-    """The bytes of the tensor `name` in the data file at `path`."""
+def byte_range(path: Path, entries: Reference, name: str) -> ByteRange:
+    """The validated byte range of the tensor `name` in the data file at `path`."""
     try:
         with path.open("rb") as file:
             head, size = file.read(file_formats.HEAD), os.fstat(file.fileno()).st_size
-        start = int(place.offset or 0)
-        stop = start + int(place.length) if place.length else size
+        start = int(entries.offset or 0)
+        stop = start + int(entries.length) if entries.length else size
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the external data of {name!r}: {error}") from None
     if pointer := file_formats.pointer_in(head):
@@ -115,44 +114,44 @@ def byte_range(path: Path, place: Reference, name: str) -> ByteRange:
             f"the external data of {name!r} lies at bytes {start} to {stop}, "
             f"but {path.name!r} has {size}; is it truncated?"
         )
-    return ByteRange(path, start, min(stop - start, place.needed))
+    return ByteRange(path, start, min(stop - start, entries.needed))
 
 
 def is_needed(model: onnx.ModelProto, arrays: Iterable[Array]) -> bool:
-    """Whether `model` would be too large for one file once it held `arrays` as well."""
+    """Whether `model` would exceed protobuf's size limit once it held `arrays` as well."""
     size: int = model.ByteSize() + sum(array.nbytes for array in arrays)
     return size > _LARGEST_FILE
 
 
 def bytes_of(array: Array) -> memoryview:
-    """The elements of `array` in row-major order, with no copy if they lie so."""
+    """The bytes of `array` in row-major order, with no copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def clear(tensor: onnx.TensorProto) -> None:
-    """Leaves `tensor` its name, type and shape, and no elements."""
+    """Removes the data of `tensor`, keeping its name, type and shape."""
     for name in (*_CONTENTS, "data_location"):
         tensor.ClearField(name)
 
 
-def point(tensor: onnx.TensorProto, **place: object) -> None:
-    """Makes `tensor` say that its elements lie at `place`."""
+def set_external(tensor: onnx.TensorProto, **entries: object) -> None:
+    """Marks `tensor` as external, with the given `external_data` entries."""
     clear(tensor)
     tensor.data_location = tensor.EXTERNAL
-    for key, value in place.items():
+    for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))
 
 
 def relocate(tensor: onnx.TensorProto, location: str) -> None:
-    """Makes the external `tensor` know its data file by another name."""
+    """Changes the file name in the external `tensor`."""
     old = reference(tensor)
-    point(tensor, location=location, offset=old.offset, length=old.length)
+    set_external(tensor, location=location, offset=old.offset, length=old.length)
 
 
 def append(
     tensor: onnx.TensorProto, array: Array, file: BinaryIO, location: str, alignment: int
 ) -> None:
-    """Writes `array` at the end of `file`, which the model knows as `location`, for `tensor`."""
+    """Appends `array` to `file`, whose name is `location`, and points `tensor` at it."""
     file.write(bytes(-file.tell() % alignment))
-    point(tensor, location=location, offset=file.tell(), length=array.nbytes)
+    set_external(tensor, location=location, offset=file.tell(), length=array.nbytes)
     file.write(bytes_of(array))

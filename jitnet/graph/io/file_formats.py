@@ -1,11 +1,11 @@
-"""Telling what a file is, when it is not what it was given as."""
+"""Format sniffing by magic bytes, to say what a file is when it is not the expected format."""
 
 from __future__ import annotations
 
 import re
 
 HEAD = 64
-"""The bytes at the start of a file that are enough to tell."""
+"""How many leading bytes of a file are needed to identify it."""
 
 _START = rb"(\xef\xbb\xbf)?\s*"
 _LFS = rb"version https://git-lfs"
@@ -25,7 +25,7 @@ _KINDS = {
 
 
 def identify(head: bytes) -> str | None:
-    """What a file that starts with `head` is, and what to do about it; None if that is unknown."""
+    """Describes the format of a file that starts with `head`, with advice; None if unknown."""
     return next((kind for magic, kind in _KINDS.items() if re.match(magic, head, re.DOTALL)), None)
 
 
@@ -35,5 +35,5 @@ def looks_like_json(head: bytes) -> bool:
 
 
 def pointer_in(head: bytes) -> str | None:
-    """`identify` for raw weights, which may start with any short magic by chance."""
+    """Detects only a Git LFS pointer, since raw weights may match a short magic by chance."""
     return _KINDS[_LFS] if head.startswith(_LFS) else None

@@ -1,10 +1,10 @@
-"""The bodies by which the ONNX standard defines some node types in terms of other nodes."""
+"""Function bodies to inline: those by which ONNX defines an op, and the subgraph of a Gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import onnx
@@ -15,6 +15,7 @@ from jitnet.errors import ModelError
 from jitnet.graph.io.proto import subgraphs
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
 from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
+from jitnet.graph.ir.subgraph import backward_slice
 from jitnet.graph.ops.optimizers import TRAINING
 
 Schema: TypeAlias = Any  # onnx's type stubs leave out an OpSchema's function bodies
@@ -22,8 +23,8 @@ _GRADIENT = f"{TRAINING}::Gradient"
 _HIGHEST_ORDER = 8  # each order of a derivative multiplies the work
 
 
-class Expansions:
-    """Finds the bodies for the nodes of one model. Most models need none, so it is lazy."""
+class FunctionBodies:
+    """Finds the standard's function bodies for one model, running type inference only if needed."""
 
     def __init__(self, model: Callable[[], onnx.ModelProto]) -> None:
         self._model = model
@@ -33,7 +34,7 @@ class Expansions:
         schema = schema_of(node)
         if schema is None or attribute_mismatches(node, schema):
             return None
-        encoded = _fixed(schema, node.opset) or self._tailored(schema, node, proto.input)
+        encoded = _generic(schema, node.opset) or self._specialized(schema, node, proto.input)
         if not encoded:
             return None
         function: onnx.FunctionProto = onnx.FunctionProto.FromString(encoded)
@@ -41,8 +42,8 @@ class Expansions:
         function.attribute_proto.extend(default for default in defaults if default.name)
         return function
 
-    def within(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> Expansions:
-        """The expansions for the nodes of `function`, where `call` calls it."""
+    def within(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> FunctionBodies:
+        """The finder for the nodes of `function`, typed by its call site `call`."""
 
         def model() -> onnx.ModelProto:
             names = zip(function.input, call.input, strict=False)
@@ -51,10 +52,10 @@ class Expansions:
             graph = helper.make_graph(function.node, function.name, inputs, [])
             return helper.make_model(graph, opset_imports=function.opset_import)
 
-        return Expansions(model)
+        return FunctionBodies(model)
 
-    def _tailored(self, schema: Schema, node: OnnxNode, inputs: Sequence[str]) -> bytes:
-        """A body that is built for the node's attributes and types; empty if a type is unknown."""
+    def _specialized(self, schema: Schema, node: OnnxNode, inputs: Sequence[str]) -> bytes:
+        """The body built for the node's attributes and input types; empty if a type is unknown."""
         versions = [n for n in schema.context_dependent_function_opset_versions if n <= node.opset]
         if not versions or not all(name in self._types for name in inputs):
             return b""
@@ -75,14 +76,16 @@ class Expansions:
         except (InferenceError, onnx.checker.ValidationError, ValueError):
             graph = model.graph
         types = dict(typed := list(_typed(graph)))
-        unsure = {name for name, kind in typed if _element(kind) != _element(types[name])}
-        return {name: types[name] for name in types.keys() - unsure} | {"": onnx.TypeProto()}
+        ambiguous = {
+            name for name, kind in typed if _element_type(kind) != _element_type(types[name])
+        }
+        return {name: types[name] for name in types.keys() - ambiguous} | {"": onnx.TypeProto()}
 
 
 def _typed(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProto]]:
-    """The tensors of `graph` and of the graphs in it, where their types are known."""
+    """Yields the names and known types of the tensors of `graph` and its subgraphs."""
     values = (*graph.input, *graph.value_info, *graph.output)
-    yield from ((value.name, value.type) for value in values if _element(value.type))
+    yield from ((value.name, value.type) for value in values if _element_type(value.type))
     for tensor in graph.initializer:
         yield tensor.name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
     for node in graph.node:
@@ -90,39 +93,36 @@ def _typed(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProto]]:
             yield from _typed(inner)
 
 
-def _element(kind: onnx.TypeProto) -> int:
+def _element_type(kind: onnx.TypeProto) -> int:
     return kind.tensor_type.elem_type
 
 
-def _fixed(schema: Schema, opset: int) -> bytes:
+def _generic(schema: Schema, opset: int) -> bytes:
     versions = [version for version in schema.function_opset_versions if version <= opset]
     return schema.get_function_with_opset_version(max(versions)) if versions else b""
 
 
 def with_gradient_bodies(nodes: Sequence[OnnxNode]) -> tuple[OnnxNode, ...]:
-    """`nodes`, where each Gradient has the part of the graph that it differentiates as its body."""
+    """Gives each Gradient node the subgraph that it differentiates, as the attribute "body"."""
     if all(node.kind != _GRADIENT for node in nodes):
         return tuple(nodes)
-    makers = {name: node for node in nodes for name in node.outputs if name}
-    return sort_nodes([_with_body(node, makers, waiting=()) for node in nodes])
+    producers = {name: node for node in nodes for name in node.outputs if name}
+    return sort_nodes([_with_body(node, producers, enclosing=()) for node in nodes])
 
 
 def _with_body(
-    node: OnnxNode, makers: Mapping[str, OnnxNode], waiting: tuple[OnnxNode, ...]
+    node: OnnxNode, producers: Mapping[str, OnnxNode], enclosing: tuple[OnnxNode, ...]
 ) -> OnnxNode:
-    """`waiting` are the Gradient nodes whose bodies hold this one."""
+    """`enclosing` are the enclosing Gradient nodes."""
     if node.kind != _GRADIENT or not {"xs", "y"} <= node.attributes.keys():
         return node
     given, y = [*node.attributes["xs"], *node.attributes.get("zs", ())], node.attributes["y"]
-    if node in waiting or len(given) != len(node.inputs):
+    if node in enclosing or len(given) != len(node.inputs):
         raise ModelError(f"{node} needs an input for each of {given}, and a y that precedes it")
-    if len(waiting) >= _HIGHEST_ORDER:
+    if len(enclosing) >= _HIGHEST_ORDER:
         raise ModelError(f"Gradient nodes nest over {_HIGHEST_ORDER} deep, down to {node}")
-    found, pending = dict[OnnxNode, OnnxNode](), [y]
-    while pending:
-        name = pending.pop()
-        if name not in given and (maker := makers.get(name)) and maker not in found:
-            found[maker] = _with_body(maker, makers, (*waiting, node))
-            pending += found[maker].reads
-    body = OnnxGraph(sort_nodes([*found.values()]), tuple(map(TensorInfo, given)), (TensorInfo(y),))
+    expanded = cache(lambda inner: _with_body(inner, producers, (*enclosing, node)))
+    needed = backward_slice([y], given, producers, lambda inner: expanded(inner).reads)
+    nodes = sort_nodes([expanded(inner) for inner in dict.fromkeys(needed.values()) if inner])
+    body = OnnxGraph(nodes, tuple(map(TensorInfo, given)), (TensorInfo(y),))
     return replace(node, attributes={**node.attributes, "body": body})

@@ -1,4 +1,4 @@
-"""From ONNX's protobuf to a `OnnxGraph`: functions inlined, constants gathered, nodes sorted."""
+"""The ONNX importer: ModelProto to `OnnxGraph`, with functions inlined and nodes sorted."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from onnx import AttributeProto, helper
 
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ModelError
-from jitnet.graph.io.functions import Expansions, with_gradient_bodies
+from jitnet.graph.io.functions import FunctionBodies, with_gradient_bodies
 from jitnet.graph.io.proto import ModelSource, ParsedModel, nested_nodes
 from jitnet.graph.io.tensors import constant_array, sparse_array, tensor_info
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
 from jitnet.graph.ir.schemas import check_attribute_types, without_omitted_outputs
 from jitnet.graph.ops.resolver import Converters, is_too_new
 
-_DEEPEST = 64  # levels of subgraphs and of function calls
-_MOST_INLINED = 1_000_000  # nodes
+_MAX_DEPTH = 64  # levels of subgraphs and of function calls
+_MAX_INLINED = 1_000_000  # nodes
 
 _FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -29,17 +29,20 @@ _FunctionKey: TypeAlias = tuple[str, str, str]
 def read_graph(
     source: ModelSource | ParsedModel, converters: Converters | None = None
 ) -> OnnxGraph:
-    """The graph of a model that is given as a path, as bytes, or parsed.
+    """Imports the graph of a model, given as a path, as bytes, or parsed.
 
-    A node that `converters` cannot take gives way to its definition in the standard, if any.
+    A node that `converters` do not support is replaced by its function body in the standard, if
+    any.
     """
-    document = source if isinstance(source, ParsedModel) else ParsedModel(source)
-    model = document.proto
+    parsed = source if isinstance(source, ParsedModel) else ParsedModel(source)
+    model = parsed.proto
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-    if functions and _inlined_count(model.graph.node, functions, {}) > _MOST_INLINED:
-        raise ModelError(f"the model's functions expand to over {_MOST_INLINED:,} nodes")
-    reader = _Reader(document, functions, converters, Expansions(lambda: model), _opsets(model))
-    graph = reader.graph(model.graph)
+    if functions and _inlined_count(model.graph.node, functions, {}) > _MAX_INLINED:
+        raise ModelError(f"the model's functions expand to over {_MAX_INLINED:,} nodes")
+    importer = _Importer(
+        parsed, functions, converters, FunctionBodies(lambda: model), _opsets(model)
+    )
+    graph = importer.graph(model.graph)
     if graph.captured:
         raise ModelError(f"nothing in the model defines {', '.join(map(repr, graph.captured))}")
     return graph
@@ -51,7 +54,7 @@ def _inlined_count(
     counts: dict[_FunctionKey, int],
     depth: int = 0,
 ) -> int:
-    """How many nodes the calls among `nodes` stand for. A few lines can stand for billions."""
+    """How many nodes inlining the calls among `nodes` makes. A small file can make billions."""
     _check_depth(depth)
     keys = ((_domain(node.domain), node.op_type, node.overload) for node in nested_nodes(nodes))
     total = 0
@@ -65,8 +68,8 @@ def _inlined_count(
 
 
 def _check_depth(depth: int) -> None:
-    if depth > _DEEPEST:
-        raise ModelError(f"functions or subgraphs nest over {_DEEPEST} deep, or call themselves")
+    if depth > _MAX_DEPTH:
+        raise ModelError(f"functions or subgraphs nest over {_MAX_DEPTH} deep, or call themselves")
 
 
 def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -78,13 +81,13 @@ def _domain(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """Reads the model's own graph, or one call of a function."""
+class _Importer:
+    """Imports the model's own graph, or one call of a function."""
 
-    document: ParsedModel
+    parsed: ParsedModel
     functions: Mapping[_FunctionKey, onnx.FunctionProto]
     converters: Converters | None
-    expansions: Expansions
+    bodies: FunctionBodies
     opsets: Mapping[str, int]
     rename: Callable[[str], str] = str
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -110,21 +113,20 @@ class _Reader:
         return OnnxGraph(with_gradient_bodies(nodes), inputs, outputs, constants, declared)
 
     def _initializers(self, proto: onnx.GraphProto) -> dict[str, Array]:
-        arrays = {tensor.name: self.document.array(tensor) for tensor in proto.initializer}
-        arrays |= {
-            s.values.name: sparse_array(s, self.document.weights) for s in proto.sparse_initializer
-        }
+        arrays = {tensor.name: self.parsed.array(tensor) for tensor in proto.initializer}
+        for sparse in proto.sparse_initializer:
+            arrays[sparse.values.name] = sparse_array(sparse, self.parsed.weights)
         return {self.rename(name): array for name, array in arrays.items()}
 
     def _info(self, value: onnx.ValueInfoProto) -> TensorInfo:
         return tensor_info(self.rename(value.name), value.type)
 
-    def _deeper(self, **changes: Any) -> _Reader:
+    def _deeper(self, **changes: Any) -> _Importer:
         _check_depth(self.depth + 1)
         return replace(self, depth=self.depth + 1, **changes)
 
     def _nodes(self, proto: onnx.NodeProto) -> list[OnnxNode]:
-        """The node itself, or the body of the function that it calls."""
+        """Imports one node, or the inlined body of the function that it calls."""
         node, converters = self._node(proto), self.converters
         if converters and converters.is_custom(node):
             return [node]
@@ -134,7 +136,7 @@ class _Reader:
         node = without_omitted_outputs(node)
         if not converters or is_too_new(node) or converters.fits(node):
             return [node]
-        function = self.expansions.body(node, proto)
+        function = self.bodies.body(node, proto)
         body = self._inlined(node, proto, function) if function else [node]
         return body if all(map(converters.fits, body)) else [node]
 
@@ -164,7 +166,7 @@ class _Reader:
         defaults = {default.name: self._attribute(default) for default in function.attribute_proto}
         inner = self._deeper(
             opsets={**self.opsets, **_opsets(function)},
-            expansions=self.expansions.within(function, proto),
+            bodies=self.bodies.within(function, proto),
             rename=lambda name: name and given.get(name, prefix + name),
             arguments={**defaults, **call.attributes},
         )
@@ -181,9 +183,9 @@ class _Reader:
             case AttributeProto.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
             case AttributeProto.TENSOR:
-                return self.document.array(attribute.t)
+                return self.parsed.array(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
-                return sparse_array(attribute.sparse_tensor, self.document.weights)
+                return sparse_array(attribute.sparse_tensor, self.parsed.weights)
             case AttributeProto.GRAPH:
                 return self._deeper().graph(attribute.g)
             case AttributeProto.UNDEFINED:

@@ -1,4 +1,8 @@
-"""Reading an ONNX file and its external data, so that each weight is held once."""
+"""Reading an ONNX file and its external data without copying the weights through protobuf.
+
+A scan of the wire format replaces each large `raw_data` by a short token before the model is
+parsed. The bytes are copied once, by `snapshots`, and `Weights` finds them again by their token.
+"""
 
 from __future__ import annotations
 
@@ -24,29 +28,29 @@ _MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08]")  # the field ir_version, a
 
 
 class Weights:
-    """The bytes of the tensors that a parsed model does not hold itself."""
+    """The bytes of the tensors that are kept outside a parsed model."""
 
     def __init__(self, outline: bool = False) -> None:
-        """For an `outline`, large tensors are not read, and come out as zeros."""
+        """With `outline`, large tensors are not read, and come out as zeros."""
         self.data_files: list[Path] = []
         self._outline = outline
         self._marked: list[ByteRange] = []
-        self._lifted: list[Array] = []
+        self._inline: list[Array] = []
         self._external: dict[external_data.Reference, Array] = {}
 
     def mark(self, part: ByteRange) -> bytes:
-        """Notes a part of the model's file, and returns the token that stands for it."""
+        """Records a byte range of the model's file, and returns its placeholder token."""
         self._marked.append(part)
         return self._token(len(self._marked) - 1)
 
-    def lift(self) -> None:
-        """Copies the marked parts."""
-        self._lifted, self._marked = self._copies(self._marked), []
+    def read_marked(self) -> None:
+        """Copies the marked ranges out of the file."""
+        self._inline, self._marked = self._copies(self._marked), []
 
-    def lift_external(self, model: onnx.ModelProto, path: Path) -> None:
-        """Copies the external data of the model at `path`. Raises EOFError if it changes."""
+    def read_external(self, model: onnx.ModelProto, path: Path) -> None:
+        """Copies the external data of the model at `path`. Raises EOFError if a file changes."""
         names = {external_data.reference(x): x.name for x in external_data.external_tensors(model)}
-        readers = {place.location: name for place, name in reversed(names.items())}
+        readers = {reference.location: name for reference, name in reversed(names.items())}
         paths = {at: external_data.locate(path, at, name) for at, name in readers.items()}
         before = {file: stamp(file.stat()) for file in paths.values()}
         parts = [external_data.byte_range(paths[x.location], x, name) for x, name in names.items()]
@@ -62,27 +66,27 @@ class Weights:
         return [next(small) if x.length < _LARGE else np.zeros(x.length, np.uint8) for x in parts]
 
     def _token(self, number: int) -> bytes:
-        return b"lifted %x:%d" % (id(self), number)
+        return b"marked %x:%d" % (id(self), number)
 
     def raw(self, tensor: onnx.TensorProto) -> Array | None:
         """The bytes of `tensor`, unless it keeps its numbers in a typed field."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            if (place := external_data.reference(tensor)) not in self._external:
+            if (reference := external_data.reference(tensor)) not in self._external:
                 raise ModelError(
-                    f"{tensor.name!r} is in the external file {place.location!r}: "
+                    f"{tensor.name!r} is in the external file {reference.location!r}: "
                     "load the model by path"
                 )
-            return self._external[place]
+            return self._external[reference]
         if not tensor.HasField("raw_data"):
             return None
         data, prefix = tensor.raw_data, self._token(0)[:-1]
-        if self._lifted and data.startswith(prefix):
-            return self._lifted[int(data.removeprefix(prefix))]
+        if self._inline and data.startswith(prefix):
+            return self._inline[int(data.removeprefix(prefix))]
         return np.frombuffer(data, np.uint8)
 
 
 def parse(content: bytes, what: str) -> onnx.ModelProto:
-    """The model that `content` encodes."""
+    """Parses a ModelProto. `what` names its source in an error."""
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(content)
         # The opsets come behind the graph, so a file may be cut between the two.
@@ -104,14 +108,14 @@ def _not_a_model(content: bytes, what: str) -> ModelError:
 
 
 def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weights]:
-    """The model at `path`. Its large weights bypass protobuf, which would copy them twice."""
+    """Reads the model at `path`, and raises ModelError if its files change meanwhile."""
     weights = Weights(outline)
     try:
         with path.open("rb") as file:
             before = os.fstat(file.fileno())
-            model = _skeleton(file, before.st_size, str(path), weights)
-            weights.lift()
-            weights.lift_external(model, path)
+            model = _parse_marking(file, before.st_size, str(path), weights)
+            weights.read_marked()
+            weights.read_external(model, path)
             # Data files are opened by name, so they belong to the model that has the name now.
             after = path.stat() if weights.data_files else os.fstat(file.fileno())
             if before.st_size and stamp(after) != stamp(before):  # a pipe has no size
@@ -125,22 +129,22 @@ def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weigh
 
 
 def read_buffer(content: bytes) -> tuple[onnx.ModelProto, Weights]:
-    """What `read_file` gives for a file of `content`."""
+    """Reads a model from bytes."""
     weights = Weights()
-    model = _skeleton(io.BytesIO(content), len(content), "the buffer", weights)
-    weights.lift()
+    model = _parse_marking(io.BytesIO(content), len(content), "the buffer", weights)
+    weights.read_marked()
     return model, weights
 
 
 def data_files(path: Path) -> set[Path]:
-    """The real paths that the model at `path` may read its data from; none if it is no model."""
+    """The real paths that the model at `path` may read external data from; none if no model."""
     if not path.is_file():
         return set()
     with path.open("rb") as file:
         if not _MODEL_START.match(file.peek(3)):
             return set()
         try:
-            model = _skeleton(file, os.fstat(file.fileno()).st_size, str(path), Weights())
+            model = _parse_marking(file, os.fstat(file.fileno()).st_size, str(path), Weights())
         except ModelError:
             return set()
     locations = {external_data.reference(x).location for x in external_data.external_tensors(model)}
@@ -149,8 +153,8 @@ def data_files(path: Path) -> set[Path]:
     }
 
 
-def _skeleton(file: BinaryIO, size: int, what: str, weights: Weights) -> onnx.ModelProto:
-    """The model in `file`, with its large weights only marked in `weights`."""
+def _parse_marking(file: BinaryIO, size: int, what: str, weights: Weights) -> onnx.ModelProto:
+    """Parses the model in `file`, with its large weights only marked in `weights`."""
     if size < _LARGE:
         return parse(file.read(), what)
     try:
@@ -162,18 +166,18 @@ def _skeleton(file: BinaryIO, size: int, what: str, weights: Weights) -> onnx.Mo
 
 
 def _without_weights(file: BinaryIO, size: int, level: int, weights: Weights) -> Iterator[bytes]:
-    """The fields of the next protobuf message, with each large `raw_data` replaced by a token."""
+    """Re-encodes the next protobuf message, with each large `raw_data` replaced by a token."""
     while size:
-        tag, header = _varint(file)
+        tag, header = _read_varint(file)
         number, kind = divmod(tag, 8)
         if not number or kind not in (0, 1, 2, 5):
             raise ValueError(tag)
-        value, spelled = _varint(file) if kind in (0, 2) else (0, b"")
+        value, encoded = _read_varint(file) if kind in (0, 2) else (0, b"")
         length = {0: 0, 1: 8, 2: value, 5: 4}[kind]
-        if (size := size - len(header) - len(spelled) - length) < 0:
+        if (size := size - len(header) - len(encoded) - length) < 0:
             raise IndexError(size)
         if length < _LARGE or number != _RAW_DATA_PATH[level]:
-            yield header + spelled
+            yield header + encoded
             yield file.read(length)
             continue
         if level + 1 == len(_RAW_DATA_PATH):
@@ -181,21 +185,21 @@ def _without_weights(file: BinaryIO, size: int, level: int, weights: Weights) ->
             file.seek(length, os.SEEK_CUR)
         else:
             inner = b"".join(_without_weights(file, length, level + 1, weights))
-        yield header + _encoded(len(inner)) + inner
+        yield header + _encode_varint(len(inner)) + inner
 
 
-def _varint(file: BinaryIO) -> tuple[int, bytes]:
-    """The next number, and its bytes."""
-    value, spelled = 0, b""
+def _read_varint(file: BinaryIO) -> tuple[int, bytes]:
+    """Reads a protobuf varint, and returns its value and its encoding."""
+    value, encoded = 0, b""
     for count in range(10):
-        spelled += file.read(1)
-        value |= (spelled[count] & 0x7F) << 7 * count
-        if spelled[count] < 0x80:
-            return value, spelled
-    raise ValueError(spelled)
+        encoded += file.read(1)
+        value |= (encoded[count] & 0x7F) << 7 * count
+        if encoded[count] < 0x80:
+            return value, encoded
+    raise ValueError(encoded)
 
 
-def _encoded(number: int) -> bytes:
+def _encode_varint(number: int) -> bytes:
     if number < 0x80:
         return bytes([number])
-    return bytes([number & 0x7F | 0x80]) + _encoded(number >> 7)
+    return bytes([number & 0x7F | 0x80]) + _encode_varint(number >> 7)

@@ -1,4 +1,4 @@
-"""The file behind a model, kept without its large weights so that it can be written again."""
+"""A model's parsed ModelProto, kept so that it can be saved again, and traversals of protos."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError, ModelError
 from jitnet.graph.io import loader, ppljs
 from jitnet.graph.io.tensors import dense_array
+from jitnet.graph.ir.subgraph import backward_slice
 from jitnet.utils.atomic import Sources
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
@@ -23,16 +24,16 @@ MODEL_FILE = "the file that the model was loaded from"
 
 
 class ParsedModel:
-    """A parsed model. Each of its tensors is one array, however many times it is read."""
+    """A ModelProto with its weights. Each tensor maps to one array, however often it is read."""
 
     def __init__(self, source: ModelSource, outline: bool = False) -> None:
-        """An `outline` is for names, types and shapes: it may hold zeros for large tensors."""
+        """With `outline`, only names, types and shapes are valid: large tensors may be zeros."""
         self.proto, self.weights, self.sources = _opened(source, outline)
         # Holding a tensor keeps protobuf from making another Python object for it.
         self._arrays: dict[int, tuple[onnx.TensorProto, weakref.ref[Array]]] = {}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
-        """The elements of one of its tensors."""
+        """Deserializes one of its tensors."""
         array = self._arrays[id(tensor)][1]() if id(tensor) in self._arrays else None
         if array is None:
             array = dense_array(tensor, self.weights)
@@ -75,7 +76,7 @@ def _in_memory(source: bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, loader
 
 
 def copied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A model that shares nothing with `model`."""
+    """A deep copy of `model`."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
@@ -94,8 +95,22 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def needed_tensors(
+    nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], inputs: Iterable[str] = ()
+) -> set[str]:
+    """The names of `outputs` and of all that they depend on, stopping short of `inputs`."""
+
+    def reads(node: onnx.NodeProto) -> Iterator[str]:
+        for inner in nested_nodes([node]):
+            yield from inner.input
+            yield from (info.name for graph in subgraphs(inner) for info in graph.output)
+
+    producers = {name: node for node in nodes for name in node.output}
+    return set(backward_slice(outputs, {"", *inputs}, producers, reads))
+
+
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The dense tensors of all graphs and functions, in an order that a copy shares."""
+    """The dense tensors of all graphs and functions, in the same order for a copy."""
     yield from model.graph.initializer
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
         for node in nested_nodes(nodes):

@@ -1,51 +1,34 @@
-"""Cutting a model's protobuf down to a part of its graph, so that a pruned model can be saved."""
+"""Subgraph extraction on a ModelProto, so that a pruned model can be saved."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx
 from onnx import helper
 
 from jitnet.errors import UnsupportedError
-from jitnet.graph.io.proto import copied, nested_nodes, subgraphs
+from jitnet.graph.io.proto import copied, needed_tensors
 from jitnet.graph.ir.graph import OnnxGraph
 
 
 def trim(model: onnx.ModelProto, part: OnnxGraph) -> None:
-    """Cuts `model` down to what lies between the inputs and the outputs of `part`."""
+    """Cuts `model` down, in place, to the nodes between the inputs and the outputs of `part`."""
     graph = model.graph
     fed, fetched = ([info.name for info in side] for side in (part.inputs, part.outputs))
     inputs, outputs = _declarations(model, fed), _declarations(model, fetched)
-    inner = _between(graph, fed, fetched)
+    inner = needed_tensors(graph.node, fetched, fed)
     _keep(graph.node, lambda node: not inner.isdisjoint(node.output))
     _keep(graph.initializer, lambda tensor: tensor.name in inner)
     _keep(graph.sparse_initializer, lambda sparse: sparse.values.name in inner)
     _keep(graph.value_info, lambda info: info.name in inner and info.name not in fetched)
-    for node in graph.node:  # one that makes several tensors may have had some of them fed
+    for node in graph.node:  # some outputs of a multi-output node may now be fed
         node.output[:] = [f"{name}#unused" if name in fed else name for name in node.output]
     defaults = [info for info in graph.input if info.name in inner]  # old files list their weights
     for side, infos in ((graph.input, [*inputs, *defaults]), (graph.output, outputs)):
         del side[:]
         side.extend(infos)
-
-
-def _between(graph: onnx.GraphProto, fed: Collection[str], fetched: Collection[str]) -> set[str]:
-    """The tensors that `fetched` are made from, back to those that are `fed` and without them."""
-    makers = {name: node for node in graph.node for name in node.output if name}
-    needed, pending = set(fed), list(fetched)
-    while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            pending += _reads(makers[name]) if name in makers else ()
-    return needed.difference(fed, [""])
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    for inner in nested_nodes([node]):
-        yield from inner.input
-        yield from (info.name for graph in subgraphs(inner) for info in graph.output)
 
 
 def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
@@ -55,7 +38,7 @@ def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
 
 
 def _declarations(model: onnx.ModelProto, names: Sequence[str]) -> list[onnx.ValueInfoProto]:
-    """The types of tensors. Those of inner ones are inferred, as exporters leave stale shapes."""
+    """The types of `names`. Intermediate ones are inferred again: exporters leave stale shapes."""
     fresh, graph = copied(model), model.graph
     del fresh.graph.value_info[:]
     inferred = onnx.shape_inference.infer_shapes(fresh, data_prop=True).graph.value_info

@@ -1,7 +1,8 @@
 """Private copies of weights, so that nothing depends on a model's files once it is loaded.
 
-A mapping of the user's own file would show later writes, and raise SIGBUS after a truncation. The
-copies lie in an unlinked temporary file, so the system can evict a weight that has been packed.
+An mmap of the user's own file would show later writes, and raise SIGBUS after a truncation. The
+copies are mapped from an unlinked temporary file, so the OS can evict a weight once it is
+prepacked.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _CHUNK = 1 << 18  # bytes copied at a time; they stay in the L2 cache
 
 
 class ByteRange(NamedTuple):
-    """A part of a file, which is open or is given by its path."""
+    """A range of a file, which is open or is given by its path."""
 
     file: BinaryIO | Path
     start: int
@@ -31,12 +32,12 @@ class ByteRange(NamedTuple):
 
 
 def stamp(status: os.stat_result) -> tuple[int, ...]:
-    """What changes when a file is written to or replaced."""
+    """A fingerprint that changes when a file is written to or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def copies(ranges: Sequence[ByteRange]) -> list[Array]:
-    """The bytes of each range, aligned. Raises EOFError if a file has become too short."""
+    """Copies each range to aligned memory. Raises EOFError if a file has been truncated."""
     if any(part.length for part in ranges):
         try:
             return _in_temporary_file(ranges)
@@ -46,15 +47,15 @@ def copies(ranges: Sequence[ByteRange]) -> list[Array]:
 
 
 def _in_temporary_file(ranges: Sequence[ByteRange]) -> list[Array]:
-    places = []
+    slices = []
     with tempfile.TemporaryFile(prefix="jitnet-weights-") as private:
         for part in ranges:
             private.write(bytes(-private.tell() % ALIGNMENT))
-            places.append(slice(private.tell(), private.tell() + part.length))
+            slices.append(slice(private.tell(), private.tell() + part.length))
             private.writelines(_chunks(part))
         private.flush()
-        whole = np.asarray(np.memmap(private, _BYTE, "r"))
-    return [whole[place] for place in places]
+        mapped = np.asarray(np.memmap(private, _BYTE, "r"))
+    return [mapped[span] for span in slices]
 
 
 def _in_memory(part: ByteRange) -> Array:

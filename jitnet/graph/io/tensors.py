@@ -1,4 +1,4 @@
-"""ONNX's tensors and type declarations, as read-only arrays and `TensorInfo`."""
+"""Tensor deserialization: TensorProto to a read-only array, and TypeProto to `TensorInfo`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def zeros(shape: Sequence[int], dtype: DType) -> Array:
 
 
 def empty_stack(declared: TensorInfo) -> Array:
-    """What a loop stacks in no rounds. Only the declaration of one round's output has its form."""
+    """The scan output of a loop with no iterations, shaped by the declaration of one element."""
     shape = [size if isinstance(size, int) else 0 for size in declared.shape or ()]
     return np.empty((0, *shape), declared.dtype or FLOAT32)
 
@@ -52,7 +52,7 @@ def _read_only(array: Array) -> Array:
 
 
 def tensor_info(name: str, kind: onnx.TypeProto) -> TensorInfo:
-    """What the type `kind` declares."""
+    """Converts the declared type `kind`."""
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
     if sequence := kind.HasField("sequence_type"):
@@ -71,7 +71,7 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 
 def dense_array(tensor: onnx.TensorProto, weights: Weights) -> Array:
-    """The elements of `tensor`, shared with the file where they can be."""
+    """Deserializes `tensor`, without a copy where possible."""
     dtype, shape = _dtype(tensor.data_type, tensor.name), tuple(tensor.dims)
     raw = weights.raw(tensor)
     if not is_supported(dtype):
@@ -82,9 +82,8 @@ def dense_array(tensor: onnx.TensorProto, weights: Weights) -> Array:
         array = _elements(tensor, dtype, raw)
         return _read_only(np.require(array.reshape(shape), requirements="A"))
     except ValueError as error:
-        raise ModelError(
-            f"{tensor.name!r} is no {dtype} tensor of shape {shape}: {error}"
-        ) from None
+        message = f"{tensor.name!r} is no {dtype} tensor of shape {shape}: {error}"
+        raise ModelError(message) from None
 
 
 def _elements(tensor: onnx.TensorProto, dtype: DType, raw: Array | None) -> Array:
@@ -103,14 +102,14 @@ def _elements(tensor: onnx.TensorProto, dtype: DType, raw: Array | None) -> Arra
 
 
 def as_stored(array: Array) -> Array:
-    """An array with the bytes that a file holds for `array`, in which narrow types are packed."""
+    """The serialized form of `array`, in which sub-byte types are packed."""
     if bit_width(array.dtype) >= 8:
         return array
     return np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
 
 
 def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
-    """The elements of `sparse`, with its zeros spelled out."""
+    """Deserializes `sparse` to a dense array."""
     values, positions = dense_array(sparse.values, weights), dense_array(sparse.indices, weights)
     try:
         dense = zeros(tuple(sparse.dims), values.dtype)
@@ -128,7 +127,7 @@ def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
 
 
 def constant_array(node: OnnxNode) -> Array:
-    """What a Constant node holds."""
+    """The value of a Constant node."""
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise ModelError(
             f"{node} must have one value and one output; it has {list(node.attributes)}"

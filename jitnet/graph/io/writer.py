@@ -1,6 +1,6 @@
-"""Putting a model and its data file on disk, so that every model in the folder stays whole.
+"""Writing a model and its external data atomically, so that no model in the folder is corrupted.
 
-No data file is overwritten. New data goes under a free name, and one rename of the model's file
+No data file is overwritten. New data goes under an unused name, and one rename of the model's file
 switches from the old weights to the new. The old data is then removed unless another model reads
 it, which frees its name for the new.
 """
@@ -25,12 +25,12 @@ from jitnet.graph.io.proto import MODEL_FILE, is_layer_list
 from jitnet.graph.io.snapshots import stamp
 from jitnet.utils.atomic import Sources, check_spares, destination, replacing
 
-Outside: TypeAlias = Sequence[tuple[onnx.TensorProto, Array]]
-"""Tensors of a model, with the elements that go to its data file."""
+ExternalTensors: TypeAlias = Sequence[tuple[onnx.TensorProto, Array]]
+"""Tensors of a model, each with the array to write to the external data file."""
 
 
 def check_target(path: str | os.PathLike[str], sources: Sources) -> None:
-    """Refuses a path where an ONNX file would not load, or would replace a part of a source."""
+    """Refuses a path that would not load as ONNX, or that is one of the model's other files."""
     if is_layer_list(Path(path)):
         raise ArgumentError(
             f"cannot write an ONNX file to {os.fspath(path)!r}: "
@@ -43,13 +43,13 @@ def write_model(
     path: str | os.PathLike[str],
     model: onnx.ModelProto,
     sources: Sources,
-    outside: Outside = (),
+    external: ExternalTensors = (),
     suffix: str = ".data",
     alignment: int = 1,
 ) -> None:
-    """Writes `model`, and the tensors `outside` to a file named as it is plus `suffix`.
+    """Writes `model` to `path`, and the tensors `external` to `path` + `suffix`.
 
-    If another model has that name, 16 random hexadecimal digits make a free one.
+    If another model uses that name, one with 16 random hexadecimal digits is used.
     """
     target, seen_from = destination(path), Path(path).parent.resolve()
     folders = {target.parent, seen_from, *(file.parent for file in sources)}
@@ -62,27 +62,29 @@ def write_model(
 
     with _locked(target.parent):
         old = {file for file in _data_of(target) if file.parent == target.parent and file.is_file()}
-        old = {file for file in old if numbered.fullmatch(file.name) or (outside and file == usual)}
-        if not outside:
+        old = {
+            file for file in old if numbered.fullmatch(file.name) or (external and file == usual)
+        }
+        if not external:
             _write_graph(path, model)
             _remove_unused(old, folders)
             return
-        spare = target.with_name(f"{target.name}.{os.urandom(8).hex()}.data")
-        data = usual if is_free(usual) else spare
+        temporary = target.with_name(f"{target.name}.{os.urandom(8).hex()}.data")
+        data = usual if is_free(usual) else temporary
         with _undone_on_failure(data, target), replacing(path) as partial:
-            _write_data(data, outside, alignment)
+            _write_data(data, external, alignment)
             for file in old:
                 shutil.copymode(file, data)
             partial.write_bytes(model.SerializeToString())
         _remove_unused(old, folders)
         if is_free(usual):
-            with suppress(OSError):  # where there are no hard links, the model is whole as it is
-                os.link(spare, usual)
+            with suppress(OSError):  # without hard links, the random name stays
+                os.link(temporary, usual)
                 with _undone_on_failure(usual, target):
-                    for tensor, _ in outside:
+                    for tensor, _ in external:
                         external_data.relocate(tensor, usual.name)
                     _write_graph(path, model)
-                spare.unlink()
+                temporary.unlink()
 
 
 @contextmanager
@@ -107,15 +109,15 @@ def _write_graph(path: str | os.PathLike[str], model: onnx.ModelProto) -> None:
         partial.write_bytes(model.SerializeToString())
 
 
-def _write_data(path: Path, outside: Outside, alignment: int) -> None:
+def _write_data(path: Path, external: ExternalTensors, alignment: int) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
-        for tensor, array in outside:
+        for tensor, array in external:
             external_data.append(tensor, array, file, path.name, alignment)
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Makes writers of models take turns in `folder`, if its file system has locks."""
+    """Holds an exclusive lock on `folder`, if its file system has locks."""
     with ExitStack() as stack:
         with suppress(OSError):
             stack.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
@@ -125,7 +127,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _data_of(model: Path) -> set[Path]:
-    """The data files of `model`; none if it is absent, not ours to read, or no model."""
+    """The data files of `model`; none if it is absent, unreadable, or not a model."""
     try:
         return loader.data_files(model)
     except (FileNotFoundError, PermissionError):
@@ -133,7 +135,7 @@ def _data_of(model: Path) -> set[Path]:
 
 
 def _remove_unused(data: set[Path], folders: Iterable[Path]) -> None:
-    """Removes the files among `data` that no model in `folders` reads, whatever it is called."""
+    """Removes the files among `data` that no model in `folders` refers to."""
     with suppress(OSError):  # what cannot be shown to be unused stays
         for folder in filter(Path.exists, folders if data else ()):
             for file in folder.iterdir():

@@ -1,4 +1,4 @@
-"""A model's graph as plain data, with nothing of protobuf left in it."""
+"""The ONNX graph IR: immutable nodes and graphs, independent of protobuf."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jitnet.errors import InputError, ModelError
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What a model declares about a tensor. Whatever it leaves open is None."""
+    """A tensor's declared type and shape. Whatever the model leaves open is None."""
 
     name: str
     dtype: DType | None = None
@@ -27,7 +27,7 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False)
 class OnnxNode:
-    """One operation. An input or output that is left out has the empty name."""
+    """One operation. An omitted optional input or output has the empty name."""
 
     op_type: str
     inputs: tuple[str, ...]
@@ -44,12 +44,12 @@ class OnnxNode:
 
     @property
     def kind(self) -> str:
-        """Its type, behind its domain if it has one."""
+        """The op type, qualified as "domain::Type" outside the default domain."""
         return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
 
     @property
     def subgraphs(self) -> list[OnnxGraph]:
-        """The branches or the body."""
+        """Its graph-valued attributes: an If's branches or a loop's body."""
         return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
     @cached_property
@@ -64,18 +64,18 @@ class OnnxNode:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OnnxGraph:
-    """Nodes in an order in which they can run, with the constants that they read."""
+    """Nodes in topological order, with the constants that they read."""
 
     nodes: tuple[OnnxNode, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     constants: Mapping[str, Array] = field(default_factory=dict)
     declared: Mapping[str, TensorInfo] = field(default_factory=dict)
-    """What is known of inner tensors."""
+    """The declared types, those of intermediate tensors included."""
 
     @cached_property
     def producers(self) -> dict[str, OnnxNode]:
-        """The node that makes each tensor."""
+        """The node that produces each tensor."""
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     @cached_property
@@ -94,7 +94,7 @@ class OnnxGraph:
 
     @cached_property
     def captured(self) -> Collection[str]:
-        """The tensors that it reads from the graphs around it."""
+        """Its free variables: the tensors that it reads from enclosing graphs."""
         read = [name for node in self.nodes for name in node.reads]
         read += [info.name for info in self.outputs]
         return dict.fromkeys(name for name in read if name not in self.names)
@@ -111,7 +111,7 @@ class OnnxGraph:
         return {info.name: info for info in self.inputs}
 
     def info(self, name: str) -> TensorInfo:
-        """What a value that is fed as the tensor `name` must be like."""
+        """The declaration that a value fed as the tensor `name` must match."""
         if name in self._inputs:
             return self._inputs[name]
         if name in self.constants:
@@ -120,7 +120,7 @@ class OnnxGraph:
         return replace(self.declared.get(name, TensorInfo(name)), shape=None)
 
     def require(self, name: str) -> None:
-        """Refuses a name that is no tensor's."""
+        """Raises InputError unless `name` is a tensor of the graph."""
         if name not in self.names and name not in self.captured:
             raise InputError(
                 f"the model has no tensor {name!r}; its inputs are {quoted_names(self.inputs)}, "
@@ -139,41 +139,41 @@ class OnnxGraph:
 
 
 def quoted_names(infos: Sequence[TensorInfo]) -> str:
-    """The names of some tensors, for a message."""
+    """Formats the tensors' names for an error message."""
     return ", ".join(repr(info.name) for info in infos) or "none"
 
 
 def given_inputs(node: OnnxNode) -> tuple[str, ...]:
-    """The inputs of `node`, without those that are left out at the end."""
+    """The inputs of `node`, without trailing omitted ones."""
     count = max((n for n, name in enumerate(node.inputs, 1) if name), default=0)
     return node.inputs[:count]
 
 
 def with_subgraphs(node: OnnxNode, change: Callable[[OnnxGraph], OnnxGraph]) -> OnnxNode:
-    """`node`, with `change` made to its branches or its body."""
+    """Returns `node` with `change` applied to each of its subgraphs."""
     changed = {k: change(v) for k, v in node.attributes.items() if isinstance(v, OnnxGraph)}
     return replace(node, attributes={**node.attributes, **changed}) if changed else node
 
 
 def loop_header(body: OnnxGraph) -> list[tuple[int, ...]]:
-    """The shapes of a round's number and condition: scalars, unless the body asks for vectors."""
+    """Shapes of a Loop body's iteration number and condition: (), unless declared as (1,)."""
     return [(1,) if info.shape == (1,) else () for info in body.inputs[:2]]
 
 
 def sort_nodes(nodes: Sequence[OnnxNode], given: Collection[str] = ()) -> tuple[OnnxNode, ...]:
-    """`nodes` with each after those that it reads, and otherwise in the order that they had."""
-    maker: dict[str, int] = {}
+    """Stable topological sort. Raises ModelError for a cycle or a tensor defined twice."""
+    producer: dict[str, int] = {}
     for number, node in enumerate(nodes):
         for name in filter(None, node.outputs):
-            if name in given or name in maker:
+            if name in given or name in producer:
                 raise ModelError(f"the tensor {name!r} is defined twice, last by {node}")
-            maker[name] = number
-    waiting = [{maker[name] for name in node.reads if name in maker} for node in nodes]
+            producer[name] = number
+    waiting = [{producer[name] for name in node.reads if name in producer} for node in nodes]
     readers: list[list[int]] = [[] for _ in nodes]
-    for number, makers in enumerate(waiting):
-        for earlier in makers:
+    for number, producers in enumerate(waiting):
+        for earlier in producers:
             readers[earlier].append(number)
-    ready, order = [number for number, makers in enumerate(waiting) if not makers], []
+    ready, order = [number for number, producers in enumerate(waiting) if not producers], []
     while ready:
         number = heapq.heappop(ready)
         order.append(nodes[number])
@@ -182,6 +182,6 @@ def sort_nodes(nodes: Sequence[OnnxNode], given: Collection[str] = ()) -> tuple[
             if not waiting[reader]:
                 heapq.heappush(ready, reader)
     if len(order) < len(nodes):
-        stuck = next(node for node, makers in zip(nodes, waiting, strict=True) if makers)
+        stuck = next(node for node, producers in zip(nodes, waiting, strict=True) if producers)
         raise ModelError(f"the graph has a cycle: {stuck} waits for one")
     return tuple(order)

@@ -1,4 +1,4 @@
-"""What the ONNX standard says of a node's type, and where a node's attributes differ from that."""
+"""Looking up ONNX operator schemas, and validating a node's attributes against them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jitnet.graph.ir.graph import OnnxNode
 
 
 def schema_of(node: OnnxNode, opset: int | None = None) -> onnx.defs.OpSchema | None:
-    """What the standard says of the node's type, at its own opset or at another."""
+    """The schema of the node's type, at `opset` or else at its own; None if there is none."""
     try:
         return onnx.defs.get_schema(node.op_type, opset or node.opset, node.domain)
     except (onnx.defs.SchemaError, TypeError):  # the second is an opset beyond 32 bits
@@ -21,7 +21,7 @@ def schema_of(node: OnnxNode, opset: int | None = None) -> onnx.defs.OpSchema | 
 
 
 def without_omitted_outputs(node: OnnxNode) -> OnnxNode:
-    """`node` without the optional outputs at its end whose names are empty."""
+    """Drops the trailing optional outputs whose names are empty."""
     if not node.outputs or node.outputs[-1] or (schema := schema_of(node)) is None:
         return node
     if schema.outputs[-1].option != onnx.defs.OpSchema.FormalParameterOption.Optional:
@@ -31,7 +31,7 @@ def without_omitted_outputs(node: OnnxNode) -> OnnxNode:
 
 
 def check_attribute_types(node: OnnxNode, proto: onnx.NodeProto) -> None:
-    """Refuses an attribute of another type than the standard gives it. An integer is a float."""
+    """Raises ModelError if an attribute's type is not the schema's. INT passes for FLOAT."""
     wanted = _attribute_types(node.op_type, node.domain, node.opset)
     for attribute in proto.attribute:
         expected, given = wanted.get(attribute.name), attribute.AttributeType.Name(attribute.type)
@@ -47,7 +47,7 @@ def _attribute_types(op_type: str, domain: str, opset: int) -> dict[str, str]:
 
 
 def attribute_mismatches(node: OnnxNode, schema: onnx.defs.OpSchema) -> list[str]:
-    """Where the node's attributes differ from the standard's."""
+    """Describes each attribute that is unknown to `schema`, or required and missing."""
     known, given = schema.attributes, node.attributes
     missing = (name for name in known if known[name].required and name not in given)
     return [

@@ -1,6 +1,7 @@
-"""What the executor holds between plans: a storage, a list of them, None, `ShapeTensor` or `MapSequence`.
+"""Run-time values passed between graph partitions, and their transfer between devices.
 
-Strings are numpy arrays of Python objects. They stay on the host, whatever the device is.
+A value is a device tensor, a list of them (a sequence), None (an empty optional), a `ShapeTensor`
+or a `MapSequence`. String tensors are numpy object arrays, and always stay on the host.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ STRING: DType = np.dtype(object)
 
 
 class ShapeTensor(NamedTuple):
-    """Integers that follow from shapes. They stay on the host, for later plans to take as sizes."""
+    """An integer tensor computed from shapes, kept on the host to give later plans sizes."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -28,7 +29,7 @@ class ShapeTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class MapSequence:
-    """A sequence of maps with the same keys, and a row of `values` for each."""
+    """ZipMap's result: a sequence of maps that share `keys`, with one row of `values` each."""
 
     keys: Sequence[int | str]
     values: Array
@@ -42,19 +43,19 @@ def is_supported(dtype: DType) -> bool:
 
 
 def has_strings(value: Any) -> bool:
-    """Whether `value`, be it held or traced, has strings or maps in it."""
+    """Whether a run-time or traced value holds strings or maps."""
     if type(value) is list:
         return any(map(has_strings, value))
     return value is not None and bool(value.dtype.hasobject)
 
 
 def map_elements(function: Callable[..., Any], *arrays: Array, dtype: DTypeLike = STRING) -> Array:
-    """`function` of the arrays' elements as Python objects, with broadcasting."""
+    """Applies a Python function elementwise, with broadcasting."""
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype)
 
 
 def to_host(value: Any, backend: Backend) -> Any:
-    """`value` as numpy arrays, which may be shared."""
+    """Converts a run-time value to numpy arrays, which may alias its storage."""
     if value is None:
         return None
     if type(value) is list:
@@ -74,7 +75,7 @@ def to_device(value: Any, backend: Backend) -> Any:
 
 
 def transfer(value: Any, source: Backend, target: Backend) -> Any:
-    """`value`, which is on `source`, on `target`."""
+    """Copies `value` from one backend to another, unless it is host-side."""
     if source is target or type(value) in (ShapeTensor, MapSequence):
         return value
     if type(value) is list:

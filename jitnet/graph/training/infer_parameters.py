@@ -1,7 +1,7 @@
-"""Telling a model's weights from its other constants, by how the graph uses them.
+"""Parameter inference: telling a model's weights from its other constants by how they are used.
 
-A file does not mark its parameters. A constant is taken for one if it fills a layer's slot for a
-weight, or if a gradient could reach it and it looks like neither a scalar nor a mask.
+A file does not mark its parameters. A constant counts as one if it is the weight input of a layer,
+or if a gradient could reach it and it looks like neither a scalar nor a mask.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from jitnet.utils.identity import IdentityKey
 
 
 class Role(IntEnum):
-    """What a tensor is used as. Of several uses, the greatest counts."""
+    """What a tensor is used as. Among several uses, the greatest wins."""
 
     SETTING = 0
     OPERAND = 1
@@ -30,7 +30,7 @@ class Role(IntEnum):
 
 
 def _each(kinds: str, *slots: int, domain: str = "") -> dict[str, Collection[int]]:
-    """Rows of a table, which give the same inputs for each of some node types."""
+    """Table rows that give the same input positions to several node types."""
     return {f"{domain}::{kind}" if domain else kind: slots for kind in kinds.split()}
 
 
@@ -59,39 +59,41 @@ _GRADIENT_SLOTS = {
     **_each("MultiHeadAttention", 0, 1, 2, 3, 6, 7, domain=MICROSOFT),
     **_each("RotaryEmbedding", 0, domain=MICROSOFT),
 }
-"""The only inputs that can be learned, for the node types whose others are settings."""
+"""The differentiable inputs of the node types that also have non-differentiable ones."""
 _MOVES = {
     **_each("Cast CastLike Expand Flatten Identity Reshape Slice Split Squeeze Tile", 0),
     **_each("Transpose Unsqueeze", 0),
     "Concat": range(1 << 30),
 }
-"""The inputs that exporters rearrange a weight through, on the way to its layer."""
+"""The inputs through which exporters rearrange a weight on the way to its layer."""
 _MASKED = 1e4  # what is added to a score to hide it is at least this large
 
 
 @dataclass
 class Use:
-    """All that a graph does with one tensor."""
+    """The merged uses of one tensor."""
 
     role: Role = Role.SETTING
     readers: dict[str, None] = field(default_factory=dict)
     """The names of the nodes that read it, directly or once it has been rearranged."""
 
     def join(self, other: Use) -> None:
-        """Adds the uses `other`."""
+        """Merges in the uses `other`."""
         self.role = max(self.role, other.role)
         self.readers |= other.readers
 
 
 def uses_of_constants(graph: OnnxGraph) -> dict[IdentityKey, Use]:
-    """How each constant array is used, in `graph` and the graphs in it."""
+    """How each constant array is used, in `graph` and its subgraphs."""
     found: defaultdict[IdentityKey, Use] = defaultdict(Use)
-    _follow(graph, Role.OPERAND, found)
+    _propagate(graph, Role.OPERAND, found)
     return found
 
 
-def _follow(graph: OnnxGraph, role: Role, found: defaultdict[IdentityKey, Use]) -> dict[str, Use]:
-    """Goes back from the outputs, which have `role`. Returns the uses of what is captured."""
+def _propagate(
+    graph: OnnxGraph, role: Role, found: defaultdict[IdentityKey, Use]
+) -> dict[str, Use]:
+    """Propagates roles backwards from the outputs' `role`. Returns the captured tensors' uses."""
     uses = defaultdict(Use, {info.name: Use(role) for info in graph.outputs})
     for node in reversed(graph.nodes):
         after = Use()
@@ -102,7 +104,7 @@ def _follow(graph: OnnxGraph, role: Role, found: defaultdict[IdentityKey, Use]) 
                 uses[name].join(after)
             uses[name].join(Use(_role(graph, node, slot, after.role), {node.name: None}))
         for inner in node.subgraphs:
-            for name, use in _follow(inner, min(after.role, Role.OPERAND), found).items():
+            for name, use in _propagate(inner, min(after.role, Role.OPERAND), found).items():
                 uses[name].join(use)
     for name, array in graph.constants.items():
         found[IdentityKey(array)].join(uses[name])
@@ -110,7 +112,7 @@ def _follow(graph: OnnxGraph, role: Role, found: defaultdict[IdentityKey, Use]) 
 
 
 def _role(graph: OnnxGraph, node: OnnxNode, slot: int, result: Role) -> Role:
-    """What `node` uses its input `slot` as, given the role of its result."""
+    """The role of the input `slot` of `node`, given the role of its result."""
     if node.kind == "BatchNormalization" and slot >= 3:
         return Role.STATISTIC
     if result is Role.SETTING or slot not in _GRADIENT_SLOTS.get(node.kind, (slot,)):
@@ -138,7 +140,7 @@ def is_uniform(array: Array) -> bool:
 
 
 def is_parameter(array: Array, role: Role, initializer: bool) -> bool:
-    """Whether a constant with `role` is to be trained. An `initializer` is likelier to be."""
+    """Whether to train a constant with `role`. An `initializer` counts even if it is uniform."""
     is_quantized = not is_float(array.dtype) or array.dtype.itemsize == 1
     if is_quantized or array.ndim == 0 or array.size == 0:
         return False
@@ -151,20 +153,21 @@ def _is_mask(array: Array) -> bool:
     low, high = float(array.min()), float(array.max())
     if not (np.isfinite(low) and np.isfinite(high)):
         return True
-    telling = (low, high) == (0, 1) or low <= -_MASKED
-    return telling and bool(np.all((array == low) | (array == high)))
+    has_mask_values = (low, high) == (0, 1) or low <= -_MASKED
+    return has_mask_values and bool(np.all((array == low) | (array == high)))
 
 
 def transposed_copies(arrays: Collection[Array]) -> Iterator[tuple[Array, Array]]:
-    """Each matrix that is the transpose of an earlier one, with that one.
+    """Yields (copy, original) for each matrix that is the transpose of an earlier one.
 
-    Exporters store a tied weight so. One that could be equal by chance does not count.
+    Exporters store tied weights so. Uniform and symmetric matrices, which could match by chance, do
+    not count.
     """
-    alike: defaultdict[object, list[Array]] = defaultdict(list)
+    buckets: defaultdict[object, list[Array]] = defaultdict(list)
     for array in (array for array in arrays if array.ndim == 2 and min(array.shape) > 1):
-        earlier = alike[array.dtype, array.size, float(array[0, 0]), float(array[-1, -1])]
-        twins = (other for other in earlier if np.array_equal(other, array.T))
-        original = next(twins, None)
+        earlier = buckets[array.dtype, array.size, float(array[0, 0]), float(array[-1, -1])]
+        matches = (other for other in earlier if np.array_equal(other, array.T))
+        original = next(matches, None)
         if original is None or is_uniform(array) or np.array_equal(original, array):
             earlier.append(array)
         else:

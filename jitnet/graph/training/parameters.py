@@ -1,4 +1,4 @@
-"""The Variables that stand for a model's constants, and its graph with those as inputs."""
+"""Parameter lifting: Variables for a model's weights, and its graph with those as inputs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from jitnet.graph.training.infer_parameters import (
     transposed_copies,
     uses_of_constants,
 )
-from jitnet.graph.training.modes import SWITCHED, in_evaluation
+from jitnet.graph.training.modes import MODE_DEPENDENT, for_evaluation
 from jitnet.graph.training.prng_keys import KeySource
 from jitnet.graph.training.untying import Untied
 from jitnet.utils.identity import IdentityKey
@@ -30,10 +30,10 @@ _VERSION = attrgetter("_version")
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """What one constant of the file has become."""
+    """A constant of the file that has become a Variable."""
 
     name: str
-    """The name of the Variable. That is the file's, numbered if several graphs use it."""
+    """The file's name for it, with a number added if several graphs define that name."""
     variable: Variable
     is_statistic: bool = False
     aliases: tuple[str, ...] = ()
@@ -44,31 +44,31 @@ class Weight:
     """The name of the weight that it was untied from."""
 
     def array(self) -> Array:
-        """The present elements, as the file lays them out."""
+        """The current value, in the file's layout."""
         array = self.variable.__array__()
         return array.T if self.transposed else array
 
 
 class ParameterStore:
-    """The weights of one loaded file. Models that are pruned from it share them."""
+    """The weights of one loaded file, shared by the models pruned from it."""
 
     def __init__(
         self,
-        document: ParsedModel,
+        parsed: ParsedModel,
         graph: OnnxGraph,
         device: str,
         trains: bool,
         untied: list[Untied],
     ) -> None:
-        """Unless it `trains`, only running statistics can change."""
-        self.document, self.trains = document, trains
+        """Unless `trains` is set, only running statistics become Variables."""
+        self.parsed, self.trains = parsed, trains
         self._weights: dict[IdentityKey, Weight] = {}
         kinds = {node.kind for inner in graph.all_graphs() for node in inner.nodes}
         if trains or "BatchNormalization" in kinds:
             self._find(graph, device, untied)
 
     def weight(self, array: Array) -> Weight | None:
-        """What has become of the constant `array`, unless it stays one."""
+        """The weight made from the constant `array`; None if it stays a constant."""
         return self._weights.get(IdentityKey(array))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParameterStore:
@@ -82,8 +82,8 @@ class ParameterStore:
 
     def _find(self, graph: OnnxGraph, device: str, untied: list[Untied]) -> None:
         uses, constants = uses_of_constants(graph), _constants(graph)
-        tensors = stored_tensors(self.document.proto)
-        stored = {IdentityKey(self.document.array(tensor)): tensor.name for tensor in tensors}
+        tensors = stored_tensors(self.parsed.proto)
+        stored = {IdentityKey(self.parsed.array(tensor)): tensor.name for tensor in tensors}
         parameters = []
         for key, (name, own_name, array) in constants.items():
             if key not in stored:  # it could not be saved
@@ -95,7 +95,7 @@ class ParameterStore:
                 variable = Variable(array, requires_grad=False, device=device)
                 self._weights[key] = Weight(name, variable, is_statistic=True)
         originals = {
-            IdentityKey(twin): original for twin, original in transposed_copies(parameters)
+            IdentityKey(tied): original for tied, original in transposed_copies(parameters)
         }
         for key in map(IdentityKey, parameters):
             name, own_name, array = constants[key]
@@ -107,20 +107,20 @@ class ParameterStore:
                 self._weights[key] = Weight(name, Variable(array, device=device), aliases=aliases)
             drop_pages(array)
         for pair in untied:
-            key, origin = (IdentityKey(self.document.array(tensor)) for tensor in pair)
+            key, origin = (IdentityKey(self.parsed.array(tensor)) for tensor in pair)
             if key in self._weights:
                 self._weights[key] = replace(self._weights[key], origin=constants[origin].name)
 
 
 class _Constant(NamedTuple):
     name: str
-    """One that no other tensor has, in any graph."""
+    """Unique across all graphs."""
     own_name: str
     array: Array
 
 
 def _constants(graph: OnnxGraph) -> dict[IdentityKey, _Constant]:
-    """The constants of `graph` and of the graphs in it, each array once."""
+    """The constants of `graph` and its subgraphs, each array once."""
     graphs = list(graph.all_graphs())
     definitions = Counter(name for inner in graphs for name in inner.names)
     found: dict[IdentityKey, _Constant] = {}
@@ -133,42 +133,42 @@ def _constants(graph: OnnxGraph) -> dict[IdentityKey, _Constant]:
 
 @dataclass(frozen=True)
 class LiftedGraph:
-    """One model's share of a store."""
+    """One model's graph, with the weights of `store` that it reads lifted to inputs."""
 
     original: OnnxGraph
     store: ParameterStore
 
     @cached_property
     def weights(self) -> list[Weight]:
-        """Those that the graph reads."""
+        """The weights that the graph reads."""
         arrays = (a for graph in self.original.all_graphs() for a in graph.constants.values())
         return list(dict.fromkeys(filter(None, map(self.store.weight, arrays))))
 
     @cached_property
     def variables(self) -> dict[str, Variable]:
-        """What to feed `graph`, besides the model's inputs."""
+        """The extra feeds of the lifted graph."""
         return {weight.name: weight.variable for weight in self.weights}
 
     @cached_property
-    def switches(self) -> frozenset[str]:
-        """The types of its nodes that act otherwise in training."""
+    def mode_dependent(self) -> frozenset[str]:
+        """The types of its nodes that behave differently in training."""
         kinds = (node.kind for graph in self.original.all_graphs() for node in graph.nodes)
-        return frozenset(SWITCHED).intersection(kinds)
+        return frozenset(MODE_DEPENDENT).intersection(kinds)
 
     @cached_property
     def keys(self) -> KeySource:
-        """What its random nodes draw from."""
+        """The source of PRNG keys for its random nodes."""
         return KeySource(self.graph)
 
-    def varies(self) -> bool:
-        """Whether the Variables must be read, since the file's constants will not do."""
+    def reads_variables(self) -> bool:
+        """Whether the Variables may differ from the file's constants, and so must be read."""
         return self.store.trains or any(map(_VERSION, self.variables.values()))
 
     @cached_property
     def graph(self) -> OnnxGraph:
-        """The graph in which each Variable is an input."""
+        """The lifted graph, in which each Variable is an input."""
         graph = self._without_weights(self.original)
-        graph = in_evaluation(graph) if self.store.trains else graph
+        graph = for_evaluation(graph) if self.store.trains else graph
         fed = (TensorInfo(name, v.dtype, v.shape) for name, v in self.variables.items())
         return replace(graph, inputs=(*graph.inputs, *fed))
 

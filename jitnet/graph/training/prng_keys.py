@@ -1,7 +1,9 @@
-"""Giving each node that draws random numbers a key, which is new at every run and every round.
+"""PRNG key threading: each random node gets a key input, new in every run and loop iteration.
 
-A node with no seed follows `jn.seed`. One with a seed follows that and the number of the run, so
-a model gives the same series of draws each time that it is loaded.
+    y = RandomNormal()  ->  key = Key(source, *loop counters); y = RandomNormal(key)
+
+A node with no seed follows `jn.seed`. The key of one with a seed comes from that seed and a run
+counter, so a model gives the same series of draws each time that it is loaded.
 """
 
 from __future__ import annotations
@@ -23,19 +25,19 @@ from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.scan_steps import DOMAIN
 
 _FRESH, _RUN = "jitnet#key", "jitnet#run"
-"""The inputs that keys are made from."""
+"""The graph inputs that keys derive from: a fresh key, and the run counter."""
 
 
 class KeySource:
-    """Makes the inputs that `with_keys` adds to a graph. One that draws nothing needs none."""
+    """Supplies the inputs that `with_keys` adds to a graph; none if it has no random node."""
 
     def __init__(self, graph: OnnxGraph) -> None:
         self._sources = frozenset(_sources(graph, {}))
         seeded = _RUN in self._sources
         self._run = Variable(np.array(0, INT64), requires_grad=False) if seeded else None
 
-    def for_a_run(self, dropping: bool) -> dict[str, Any]:
-        """The inputs by name. If `dropping`, the graph's Dropout nodes are in training."""
+    def next_inputs(self, dropping: bool) -> dict[str, Any]:
+        """The key inputs for the next run. `dropping` says that Dropout is in training mode."""
         fed = {_FRESH: next_key()} if dropping or _FRESH in self._sources else {}
         if self._run is not None:
             fed[_RUN] = advanced(self._run)
@@ -43,13 +45,13 @@ class KeySource:
 
 
 def with_keys(graph: OnnxGraph, converters: Converters) -> OnnxGraph:
-    """`graph` with a key as the first input of each node that draws."""
-    keyed = _Keying(converters).graph(graph, {}, ())
+    """Rewrites `graph` so that each random node takes a key as its first input."""
+    keyed = _KeyThreading(converters).graph(graph, {}, ())
     return replace(keyed, inputs=(*graph.inputs, *(TensorInfo(n, INT64) for n in (_FRESH, _RUN))))
 
 
 def _source(node: OnnxNode, constants: Mapping[str, Array]) -> str | None:
-    """The input that the node's key is made from; None if it draws nothing."""
+    """The input that the node's key derives from; None if the node is not random."""
     if node.kind == "Dropout":
         mode = "".join(node.inputs[2:3])
         if not mode or (mode in constants and not constants[mode].any()):
@@ -69,17 +71,17 @@ def _sources(graph: OnnxGraph, outer: Mapping[str, Array]) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class _Keying:
+class _KeyThreading:
     converters: Converters
     sites: dict[OnnxNode, int] = field(default_factory=dict)
-    """A number for each node. A Gradient's body shares its nodes, and so repeats their draws."""
+    """Numbers the nodes. A Gradient's body shares its nodes, and so repeats their draws."""
 
     def graph(
         self, graph: OnnxGraph, outer: Mapping[str, Array], counters: tuple[str, ...]
     ) -> OnnxGraph:
-        """`counters` name the rounds of the loops around `graph`."""
+        """`counters` name the iteration numbers of the enclosing loops."""
         constants = {**outer, **graph.constants}
-        parts = (part for whole in graph.nodes for part in as_loops(whole))
+        parts = (part for original in graph.nodes for part in as_loops(original))
         nodes = (keyed for node in parts for keyed in self._nodes(node, constants, counters))
         return replace(graph, nodes=tuple(nodes))
 
@@ -97,5 +99,5 @@ class _Keying:
         if source == _RUN:
             [salt] = struct.unpack("<q", struct.pack("<d", node.attributes["seed"]))
         key = f"{_FRESH}{site}"
-        maker = OnnxNode("Key", (source, *counters), (key,), {"salt": salt}, node.name, DOMAIN)
-        return [maker, replace(node, domain=DOMAIN, inputs=(key, *node.inputs))]
+        derive = OnnxNode("Key", (source, *counters), (key,), {"salt": salt}, node.name, DOMAIN)
+        return [derive, replace(node, domain=DOMAIN, inputs=(key, *node.inputs))]

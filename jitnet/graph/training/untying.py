@@ -1,29 +1,34 @@
-"""Untying the weights that an exporter merged because their elements are all equal.
+"""Untying the weights that an exporter deduplicated because their elements are all equal.
 
-Fresh norms are all ones and fresh LoRA matrices all zeros, so exporters store each kind once. Every
-node that reads such a weight gets a copy of its own, in the protobuf, so that it is saved too.
+Untrained norms are all ones and fresh LoRA matrices all zeros, so exporters store each such tensor
+once, and training it would tie unrelated layers. Each reader gets its own copy, in the protobuf, so
+that it is saved too. `untie_named` restores the original names, and `untie` numbers the rest:
+
+    Mul(a, w), Mul(b, w)  ->  Mul(a, w), Mul(b, w.1)
 """
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import onnx
 
+from jitnet.compiler.ir.dtypes import Array, is_float
+from jitnet.graph.io.builder import unique_name
 from jitnet.graph.io.proto import ParsedModel, nested_nodes, subgraphs
 from jitnet.graph.ir.graph import OnnxGraph
 from jitnet.graph.training.infer_parameters import is_parameter, is_uniform, uses_of_constants
-from jitnet.graph.training.named_copies import add_initializer
 from jitnet.utils.identity import IdentityKey
 
 _Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 _VIEWS = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-"""The nodes between a weight and its layer, which an exporter merges along with the weight."""
+"""Nodes between a weight and its layer, which an exporter deduplicates along with the weight."""
 _SHAPE_READERS = ("Shape", "Size")
+_LONGEST_VECTOR = 1 << 13  # elements; what starts out uniform is a bias or a norm's vector
+_STATISTICS = {3: "running_mean", 4: "running_var"}  # by input position in BatchNormalization
 
 
 class Untied(NamedTuple):
@@ -40,10 +45,11 @@ class _Use(NamedTuple):
     slots: list[int]
 
 
-def untie(document: ParsedModel, graph: OnnxGraph) -> list[Untied]:
-    """Unties the uniform parameters of `document`, in place. `graph` is what it reads as now."""
+def untie(parsed: ParsedModel, graph: OnnxGraph) -> list[Untied]:
+    """Unties the uniform parameters of `parsed`, in place. `graph` is its import so far."""
     roles, untied = uses_of_constants(graph), list[Untied]()
-    bodies = list(_bodies(document.proto))
+    tops: list[_Body] = [parsed.proto.graph, *parsed.proto.functions]
+    bodies = [body for top in tops for body in _within(top)]
     names = {name for body in bodies for name in _defined(body)}
     names |= {node.name for body in bodies for node in body.node}
     for body in bodies:
@@ -51,11 +57,48 @@ def untie(document: ParsedModel, graph: OnnxGraph) -> list[Untied]:
         for name, tensor, constant in list(_stored(body)):
             if not editor.is_shared(name):
                 continue
-            array = document.array(tensor)
+            array = parsed.array(tensor)
             role = roles[IdentityKey(array)].role
             if is_parameter(array, role, constant is None) and is_uniform(array):
                 untied += (Untied(copy, tensor) for copy in editor.untie(name, tensor, constant))
     return untied
+
+
+def untie_named(parsed: ParsedModel) -> None:
+    """Unties, in place, the uniform vectors whose original names can be told from the graph."""
+    graph = parsed.proto.graph
+    uniform = {t.name: t for t in graph.initializer if _is_uniform_vector(parsed.array(t))}
+    # One exporter keeps each merged weight's name as the output of an Identity node.
+    for position, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Identity" and not node.domain and "".join(node.input) in uniform:
+            _add_initializer(graph, uniform[node.input[0]], node.output[0], len(graph.initializer))
+            del graph.node[position]
+    # Running statistics are named after their node's output.
+    readers = Counter(name for node in graph.node for name in node.input)
+    for node in (node for node in graph.node if node.op_type == "BatchNormalization"):
+        for slot, name in enumerate(node.input):
+            if slot in _STATISTICS and name in uniform and readers[name] > 1:
+                readers[name] -= 1
+                node.input[slot] = f"{node.output[0]}.{_STATISTICS[slot]}"
+                _add_initializer(graph, uniform[name], node.input[slot], len(graph.initializer))
+
+
+def _is_uniform_vector(array: Array) -> bool:
+    is_vector = array.ndim == 1 and array.size <= _LONGEST_VECTOR
+    return is_vector and is_float(array.dtype) and is_uniform(array)
+
+
+def _add_initializer(
+    graph: onnx.GraphProto, original: onnx.TensorProto, name: str, position: int
+) -> onnx.TensorProto:
+    """Inserts a copy of `original` under `name`, and lists it as an input if `original` is."""
+    for info in [info for info in graph.input if info.name == original.name]:
+        graph.input.append(info)  # as files before IR version 4 must
+        graph.input[-1].name = name
+    graph.initializer.insert(position, original)
+    copy: onnx.TensorProto = graph.initializer[position]
+    copy.name = name
+    return copy
 
 
 class _Editor:
@@ -72,9 +115,9 @@ class _Editor:
     def untie(
         self, name: str, tensor: onnx.TensorProto, constant: onnx.NodeProto | None
     ) -> Iterator[onnx.TensorProto]:
-        """The copies of `tensor`, an initializer or the value of the node `constant`.
+        """Yields new copies of `tensor`, an initializer or the value of the node `constant`.
 
-        They follow it directly, so that a checkpoint of the tied form has the same order.
+        They are inserted right after it, so that a checkpoint of the tied form has the same order.
         """
         for new in reversed(list(map(self._absorb_identity, self._separate(name)))):
             if constant is not None:
@@ -82,13 +125,13 @@ class _Editor:
             else:
                 assert isinstance(self._body, onnx.GraphProto)
                 position = _position(self._body.initializer, tensor) + 1
-                yield add_initializer(self._body, tensor, new, position)
+                yield _add_initializer(self._body, tensor, new, position)
 
     def _views(self, name: str) -> list[onnx.NodeProto]:
         return [node for node, slots in self._uses[name] if node.op_type in _VIEWS and slots == [0]]
 
     def _separate(self, name: str) -> list[str]:
-        """Has all uses of `name` but the first read new names, which are still to be defined."""
+        """Points all uses of `name` but the first at new names, which the caller must define."""
         for view in self._views(name):
             for output in self._separate(view.output[0]):
                 owner = next(b for b in _within(self._body) if any(n is view for n in b.node))
@@ -102,7 +145,7 @@ class _Editor:
         return names
 
     def _absorb_identity(self, name: str) -> str:
-        """The name for the copy `name`. An Identity node that reads it knows the weight's own."""
+        """Returns the final name of the copy `name`: that of an Identity that reads it, if any."""
         [(node, _)] = self._uses[name]
         if node.op_type != "Identity" or not any(node is other for other in self._body.node):
             return name
@@ -118,13 +161,11 @@ class _Editor:
         return copy
 
     def _fresh(self, name: str) -> str:
-        numbered = (f"{name}.{number}" for number in itertools.count(1))
-        self._names.add(fresh := next(n for n in numbered if n not in self._names))
-        return fresh
+        return unique_name(name, self._names, ".")
 
 
 def _uses(body: _Body) -> defaultdict[str, list[_Use]]:
-    """The uses of each name in `body`, and in the subgraphs that do not define it again."""
+    """The uses of each name in `body`, and in the subgraphs that do not shadow it."""
     uses = defaultdict[str, list[_Use]](list)
     for node in (node for node in body.node if node.op_type not in _SHAPE_READERS):
         if len(node.input) == 2 and len(set(node.input)) == 1 and node.op_type != "Concat":
@@ -137,10 +178,6 @@ def _uses(body: _Body) -> defaultdict[str, list[_Use]]:
             for name in inner.keys() - _defined(graph):
                 uses[name] += inner[name]
     return uses
-
-
-def _bodies(model: onnx.ModelProto) -> Iterator[_Body]:
-    return itertools.chain(_within(model.graph), *map(_within, model.functions))
 
 
 def _within(body: _Body) -> list[_Body]:
