@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from jitnet.compiler.ir.dtypes import (
     limits,
     sub_byte_format,
 )
-from jitnet.compiler.ir.expr import TRUE, Carry, Expr, const
+from jitnet.compiler.ir.expr import TRUE, ZERO, Carry, Expr, const
 from jitnet.compiler.ir.graph import (
+    Cond,
     GetResult,
     Loop,
     LoopCarried,
@@ -196,6 +197,26 @@ def loop(
 def unfold(n: int, state: Any, body: Callable[[Scalar, Any], tuple[Any, Any]]) -> tuple[Any, Any]:
     """A `loop` whose body returns `(state, outputs)`; the outputs stack along a new first axis."""
     return _repeat(build.extent(domain_of(n)[0]), state, body, None)
+
+
+def cond(predicate: Value, *branches: Callable[[], Sequence[Value]]) -> list[Value]:
+    """What the first of two `branches` returns if the 0-d `predicate` holds, else the second.
+
+    Both are traced, and must agree in shapes and types. Only the one that is taken runs.
+    """
+    trace, test = current(), node_of(cast(predicate, BOOL))
+    scopes, yields = tuple(Scope(ZERO, False, trace.scope) for _ in branches), []
+    for scope, branch in zip(scopes, branches, strict=True):
+        trace.scope = scope
+        try:
+            yields.append(tuple(map(node_of, branch())))
+        finally:
+            trace.scope = scope.parent
+    first, second = ([(x.dtype, x.ndim, x.shape) for x in map(Value, own)] for own in yields)
+    if first != second:
+        raise trace_error("both branches must give the same shapes and types")
+    node, place = Cond((), BOOL, test, scopes, tuple(yields), **trace.place()), trace.place()
+    return [Value(GetResult(x.shape, x.dtype, node, i, **place)) for i, x in enumerate(yields[0])]
 
 
 def _takes_two(body: Callable[..., Any]) -> bool:

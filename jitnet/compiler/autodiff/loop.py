@@ -11,9 +11,10 @@ from jitnet.compiler.autodiff.scatter_scan import Differentiate
 from jitnet.compiler.autodiff.transpose import transposed
 from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import BOOL, arithmetic_type, is_float
-from jitnet.compiler.ir.expr import Expr, Load, variables
+from jitnet.compiler.ir.expr import ONE, Expr, Load, variables
 from jitnet.compiler.ir.graph import (
     Compute,
+    Cond,
     GetResult,
     Loop,
     LoopCarried,
@@ -84,6 +85,28 @@ def loop_gradients(
     for piece in redo.slices:
         if piece in found:
             yield _sent_back(piece, found[piece], back, outer)
+
+
+def cond_gradients(
+    cond: Cond,
+    cotangents: Mapping[int, Node],
+    active: Collection[Node],
+    outer: GraphBuilder,
+    differentiate: Differentiate,
+) -> Iterator[tuple[Node, Node]]:
+    """The VJP of `cond`: a second `Cond`, which rematerializes and differentiates each branch."""
+    branches, found = [], []
+    for branch, results in zip(cond.branches, cond.yields, strict=True):
+        once = Loop((), BOOL, branch, ONE, (), (), (), None)
+        body = _Redo(once, ONE, [results[n] for n in cotangents], active, outer)
+        seeds = {body.twin(results[n]): cotangent for n, cotangent in cotangents.items()}
+        branches.append(body.scope)
+        found.append(differentiate(seeds, body.outside, body.make))
+    sources = list(found[0] | found[1])
+    yields = tuple(tuple(own.get(x) or outer.zeros_like(x) for x in sources) for own in found)
+    back = Cond((), BOOL, cond.predicate, tuple(branches), yields, scope=outer.scope)
+    for position, x in enumerate(sources):
+        yield x, GetResult(x.shape, x.dtype, back, position, scope=outer.scope)
 
 
 def _backward_loop(

@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterable, Mapping
 from jitnet.compiler.autodiff import outline, scatter_scan
 from jitnet.compiler.autodiff.builder import GraphBuilder
 from jitnet.compiler.autodiff.compute import element_gradients
-from jitnet.compiler.autodiff.loop import loop_gradients
+from jitnet.compiler.autodiff.loop import cond_gradients, loop_gradients
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import ZERO, Apply
 from jitnet.compiler.ir.graph import (
     Compute,
+    Cond,
     CustomVJP,
     GetResult,
     Loop,
@@ -50,7 +51,7 @@ def _active(nodes: Iterable[Node], leaves: Collection[Node], after: int) -> Coll
     """Those of `nodes` that vary with `leaves`, in the order given."""
     active: dict[Node, None] = {}
     for node in nodes:
-        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | CustomVJP)
+        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Cond | CustomVJP)
         follows = node.serial > after and any(source in active for source in node.sources)
         if carries and (node in leaves or (follows and not _stops(node))):
             active[node] = None
@@ -116,6 +117,8 @@ def _shares(
             twins = scatter_scan.scan_seeds(node, _by_position(results, make), make, inner)
         case Loop():
             return loop_gradients(node, results, active, make, inner)
+        case Cond():
+            return cond_gradients(node, _by_position(results, make), active, make, inner)
         case CustomVJP(inputs=inputs, outputs=outputs, rule=rule):
             given = _by_position(results, make)
             seeds = [given.get(n) or make.zeros_like(output) for n, output in enumerate(outputs)]

@@ -182,6 +182,20 @@ class Loop(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Cond(Node):
+    """Runs the first of two branches if `predicate` holds, else the second. Read by `GetResult`."""
+
+    predicate: Node
+    """One bool."""
+    branches: tuple[Scope, ...]
+    yields: tuple[tuple[Node, ...], ...]
+    """The results of each branch. They agree in shape and type, and may be outer nodes."""
+
+    def _sources(self) -> Iterable[Node]:
+        return self.predicate, *self.yields[0], *self.yields[1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class GetResult(Node):
     """One result of a scan, a loop, or an op with a gradient of its own."""
 

@@ -17,7 +17,7 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.graph import Precision
 from jitnet.errors import out_of_memory
 from jitnet.graph.analysis import execution_subgraph
-from jitnet.graph.execution.interpreter import Interpreter
+from jitnet.graph.execution.interpreter import NodeInterpreter
 from jitnet.graph.execution.partition import Partition, Replay, Split
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
 from jitnet.graph.ir.values import to_device, transfer
@@ -228,7 +228,7 @@ class Executor:
             values[name] if name in values else to_device(self._constants[name], backend)
             for name in node.inputs
         ]
-        interpreter = Interpreter(node, backend, self._settings.converters, call)
+        interpreter = NodeInterpreter(node, backend, self._settings.converters, call)
         found = named_results(node, interpreter.run(inputs))
         results = dict(zip(node.outputs, found, strict=False))
         return [results[name] for name in part.outputs]

@@ -1,4 +1,4 @@
-"""Nodes that run from Python: branches on data, irregular loops, and those on lists or strings."""
+"""The fallback interpreter: control flow that cannot be traced, sequences and strings."""
 
 from __future__ import annotations
 
@@ -11,18 +11,59 @@ import numpy as np
 
 from jitnet.backends import cancellation
 from jitnet.backends.protocol import Backend
-from jitnet.compiler.ir.dtypes import INT64, Array
+from jitnet.compiler.ir.dtypes import INT64
 from jitnet.errors import BoundsError, ModelError, ShapeError
 from jitnet.graph.execution import strings
 from jitnet.graph.io.tensors import empty_stack
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
-from jitnet.graph.ir.values import ShapeTensor, to_device, to_host
+from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
 from jitnet.graph.ops.resolver import Converters, error_context
+
+_STACKED_AT_ONCE = 8
+_STACK = OnnxGraph(
+    (
+        OnnxNode("ConcatFromSequence", ("items",), ("padded",), {"axis": 0, "new_axis": 1}),
+        OnnxNode("Slice", ("padded", "zero", "count"), ("stack",)),
+    ),
+    inputs=(TensorInfo("items"), TensorInfo("count")),
+    outputs=(TensorInfo("stack"),),
+    constants={"zero": np.zeros(1, INT64)},
+)
+_CONCAT = OnnxGraph(
+    (OnnxNode("ConcatFromSequence", ("items",), ("stack",), {"axis": 0}),),
+    inputs=(TensorInfo("items"),),
+    outputs=(TensorInfo("stack"),),
+)
+
+
+def run_loop(
+    body: OnnxGraph,
+    inputs: Sequence[Any],
+    read: Callable[[Any, str], Any],
+    step: Callable[[int, list[Any]], list[Any]],
+    stack: Callable[[TensorInfo, list[Any]], Any],
+) -> list[Any]:
+    """Drives an ONNX Loop from Python, over traced values or run-time ones.
+
+    `read(value, role)` gives a number, `step(k, states)` gives the body's outputs, and `stack`
+    joins one scan output.
+    """
+    count, condition = (*inputs, None, None)[:2]
+    going, states, history = condition, list(inputs[2:]), []
+    for k in itertools.count() if count is None else range(read(count, "count")):
+        if condition is not None and not read(going, "condition"):
+            break
+        cancellation.check()
+        going, *results = step(k, states)
+        states = results[: len(states)]
+        history.append(results[len(states) :])
+    declared = enumerate(body.outputs[1 + len(states) :])
+    return [*states, *(stack(info, [outputs[n] for outputs in history]) for n, info in declared)]
 
 
 @dataclass(frozen=True)
-class Interpreter:
-    """Runs one node on what the executor holds."""
+class NodeInterpreter:
+    """Runs one ONNX node from Python, on the executor's run-time values."""
 
     node: OnnxNode
     backend: Backend
@@ -33,9 +74,10 @@ class Interpreter:
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The node's results."""
         if self.node.kind == "If":
-            return self._branch(*inputs)
+            taken = "then_branch" if self._number(inputs[0], "condition") else "else_branch"
+            return self.call(self.node.attributes[taken], ())
         if self.node.kind == "Loop":
-            return self._loop(*inputs)
+            return self._loop(inputs)
         if self.node.kind == "Identity":
             return list(inputs)
         if self.node.kind in _ON_LISTS and isinstance(inputs[0], list):
@@ -65,74 +107,69 @@ class Interpreter:
             raise ShapeError(f"the {role} of {self.node} must be one element; its shape is {shape}")
         return array.item()
 
-    def _branch(self, condition: Any) -> list[Any]:
-        taken = "then_branch" if self._number(condition, "condition") else "else_branch"
-        return self.call(self.node.attributes[taken], ())
-
-    def _loop(self, count: Any = None, condition: Any = None, *states: Any) -> list[Any]:
+    def _loop(self, inputs: Sequence[Any]) -> list[Any]:
         body: OnnxGraph = self.node.attributes["body"]
-        carried, (counter_shape, condition_shape) = len(states), loop_header(body)
-        stacks: list[tuple[TensorInfo, list[Array]]] = [
-            (info, []) for info in body.outputs[1 + carried :]
-        ]
-        true, going = self.backend.write(np.full(condition_shape, True)), condition
-        for k in itertools.count() if count is None else range(self._number(count, "count")):
-            if condition is not None and not self._number(going, "condition"):
-                break
-            cancellation.check()
-            going, *results = self.call(
-                body, [ShapeTensor(INT64, counter_shape, (k,)), true, *states]
-            )
-            states = tuple(results[:carried])
-            for (_, stack), output in zip(stacks, results[carried:], strict=True):
-                stack.append(to_host(output, self.backend))
-        return [*states, *(to_device(self._stacked(*stack), self.backend) for stack in stacks)]
+        counter_shape, condition_shape = loop_header(body)
+        true = self.backend.write(np.full(condition_shape, True))
 
-    def _stacked(self, declared: TensorInfo, outputs: list[Array]) -> Array:
-        """The outputs of all rounds, joined."""
+        def step(k: int, states: list[Any]) -> list[Any]:
+            return self.call(body, [ShapeTensor(INT64, counter_shape, (k,)), true, *states])
+
+        return run_loop(body, inputs, self._number, step, self._stacked)
+
+    def _stacked(self, declared: TensorInfo, outputs: list[Any]) -> Any:
+        """Stacks padded groups, then joins those in pairs, so few kernels serve any trip count."""
         if not outputs:
-            return empty_stack(declared)
-        if not all(isinstance(output, np.ndarray) for output in outputs):
+            return to_device(empty_stack(declared), self.backend)
+        if any(x is None or type(x) in (list, MapSequence) for x in outputs):
             raise ModelError(f"{self.node} can stack only tensors, and {declared.name!r} is none")
         if len(shapes := {output.shape for output in outputs}) > 1:
-            raise ShapeError(
-                f"the rounds of {self.node} give {declared.name!r} in several shapes: {shapes}"
-            )
-        return np.stack(outputs)
+            raise ShapeError(f"{self.node} gives {declared.name!r} in several shapes: {shapes}")
+        if has_strings(outputs) or any(type(x) is ShapeTensor for x in outputs):  # on the host
+            return to_device(np.stack(to_host(outputs, self.backend)), self.backend)
+        blocks = []
+        for start in range(0, len(outputs), _STACKED_AT_ONCE):
+            group = outputs[start : start + _STACKED_AT_ONCE]
+            padded = group + group[:1] * (_STACKED_AT_ONCE - len(group))
+            blocks += self.call(_STACK, [padded, ShapeTensor(INT64, (1,), (len(group),))])
+        while len(blocks) > 1:
+            pairs = [blocks[start : start + 2] for start in range(0, len(blocks), 2)]
+            blocks = [self.call(_CONCAT, [pair])[0] if pair[1:] else pair[0] for pair in pairs]
+        return blocks[0]
 
-    def _place(self, items: list[Any], position: Any, last: int) -> int:
+    def _index(self, items: list[Any], position: Any, last: int) -> int:
         """`position` counted from the front. It may be at most `last`, its default."""
-        place: int = last if position is None else self._number(position, "position")
-        if not -len(items) <= place <= last:
+        index: int = last if position is None else self._number(position, "position")
+        if not -len(items) <= index <= last:
             raise BoundsError(
-                f"in {self.node}: position {place} is out of range for a sequence of {len(items)}"
+                f"in {self.node}: position {index} is out of range for a sequence of {len(items)}"
             )
-        return place + len(items) if place < 0 else place
+        return index + len(items) if index < 0 else index
 
     def _length(self, items: list[Any]) -> ShapeTensor:
         return ShapeTensor(INT64, (), (len(items),))
 
     def _at(self, items: list[Any], position: Any) -> Any:
-        return items[self._place(items, position, last=len(items) - 1)]
+        return items[self._index(items, position, last=len(items) - 1)]
 
     def _insert(self, items: list[Any], item: Any, position: Any = None) -> list[Any]:
-        place = self._place(items, position, last=len(items))
-        return [*items[:place], item, *items[place:]]
+        index = self._index(items, position, last=len(items))
+        return [*items[:index], item, *items[index:]]
 
     def _erase(self, items: list[Any], position: Any = None) -> list[Any]:
-        place = self._place(items, position, last=len(items) - 1)
-        return [*items[:place], *items[place + 1 :]]
+        index = self._index(items, position, last=len(items) - 1)
+        return [*items[:index], *items[index + 1 :]]
 
 
 _ON_LISTS: dict[str, Callable[..., Any]] = {
-    "SequenceLength": Interpreter._length,
-    "SequenceAt": Interpreter._at,
-    "SequenceInsert": Interpreter._insert,
-    "SequenceErase": Interpreter._erase,
-    "jitnet::Item": Interpreter._at,
+    "SequenceLength": NodeInterpreter._length,
+    "SequenceAt": NodeInterpreter._at,
+    "SequenceInsert": NodeInterpreter._insert,
+    "SequenceErase": NodeInterpreter._erase,
+    "jitnet::Item": NodeInterpreter._at,
 }
 
 
 def only_rearranges(node: OnnxNode) -> bool:
-    """Whether `node`, given a sequence, touches none of the elements of its items."""
+    """Whether `node`, given a sequence, only moves its tensors, and reads none of them."""
     return node.kind in _ON_LISTS or node.kind == "Identity"

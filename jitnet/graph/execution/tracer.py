@@ -1,9 +1,10 @@
-"""Tracing ONNX nodes: each becomes calls of the op library, and a loop becomes a native one."""
+"""Tracing ONNX nodes into calls of the op library, with If as `Cond` and Loop as `Loop`."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jitnet.lang as jl
@@ -14,20 +15,26 @@ from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, given_inputs, loop_header
 from jitnet.graph.ops.resolver import Converters, error_context, is_control, named_results
 from jitnet.graph.ops.scan import as_loops
 from jitnet.kernels.movement import reshape
+from jitnet.lang.control import cond
 from jitnet.lang.shapes import element, static_value
-from jitnet.lang.tracing import name_scope
-from jitnet.lang.values import as_constant
+from jitnet.lang.tracing import current, name_scope
+from jitnet.lang.values import as_constant, node_of
 
 _FOREVER = 2**63 - 1
 _MOST_STACKED = 2**31  # a larger count is an exporter's way to say "no limit"
 
+# A `Cond` compiles both branches and packs the weights of both, to save a return to Python. An If
+# that is larger than this ends the plan instead, and so prepares a branch only when it is taken.
+_MOST_COND_NODES = 32
+_MOST_COND_WEIGHTS = 1 << 20  # elements
+
 
 class Irregular(TraceError):
-    """A loop's rounds differ in their shapes or their branches, so it cannot be traced once."""
+    """Control flow cannot be traced into one node, as when a loop's state changes its shape."""
 
 
 class Tracer:
-    """The values of one graph in a trace. A constant enters when it is first read."""
+    """The traced values of one graph, by name. A constant is traced when it is first read."""
 
     def __init__(
         self, converters: Converters, given: Mapping[str, Any], constants: Mapping[str, Array]
@@ -41,7 +48,7 @@ class Tracer:
         return self._values[name]
 
     def add(self, node: OnnxNode) -> None:
-        """Traces `node`. What was fed keeps its value."""
+        """Traces `node`. An output that was fed keeps the fed value."""
         for part in as_loops(node):
             results = named_results(part, self._results(part))
             for name, result in zip(part.outputs, results, strict=False):
@@ -51,7 +58,7 @@ class Tracer:
         with error_context(node):
             if not is_control(node):
                 return self._convert(node)
-            return self._branch(node) if node.op_type == "If" else self._loop(node)
+            return self._if(node) if node.op_type == "If" else self._loop(node)
 
     def _convert(self, node: OnnxNode) -> Sequence[Any]:
         converter = self._converters.find(node)
@@ -70,7 +77,7 @@ class Tracer:
         return results
 
     def _body(self, graph: OnnxGraph, inputs: Sequence[Any]) -> list[Any]:
-        """A graph that a converter calls, which leaves no node to an interpreter."""
+        """Traces a subgraph for a converter, which cannot fall back on the interpreter."""
         try:
             return self._graph(graph, inputs)
         except Irregular as error:
@@ -84,9 +91,36 @@ class Tracer:
             inner.add(node)
         return [inner[info.name] for info in graph.outputs]
 
-    def _branch(self, node: OnnxNode) -> list[Any]:
-        [taken] = jl.known(_single(self[node.inputs[0]], "condition"))
-        return self._graph(node.attributes["then_branch" if taken else "else_branch"], ())
+    def _if(self, node: OnnxNode) -> list[Any]:
+        """One `Cond` if possible. Otherwise the taken branch, at the price of a graph break."""
+        condition = _single(self[node.inputs[0]], "condition")
+        branches = node.attributes["then_branch"], node.attributes["else_branch"]
+        if static_value(condition) is None and self._suits_cond(node):
+            # An If often guards a branch that is invalid for these shapes. If the branch that
+            # fails is the one taken, it fails again below.
+            with suppress(Exception):
+                traced = (functools.partial(self._tensors, branch, ()) for branch in branches)
+                return cond(reshape(condition, ()), *traced)
+        [taken] = jl.known(condition)
+        return self._graph(branches[not taken], ())
+
+    def _suits_cond(self, node: OnnxNode) -> bool:
+        reads = [self[name] for name in node.reads]
+        if any(isinstance(x, list) for x in reads):  # it would be traced again for each length
+            return False
+        if current().modes is not None:  # an export has no other way
+            return True
+        graphs = nested_graphs(node)
+        weights = [x.size for x in reads if x is not None and node_of(x).constant]
+        weights += [array.size for graph in graphs for array in graph.constants.values()]
+        nodes = sum(len(graph.nodes) for graph in graphs)
+        return nodes <= _MOST_COND_NODES and sum(weights) <= _MOST_COND_WEIGHTS
+
+    def _tensors(self, graph: OnnxGraph, inputs: Sequence[Any]) -> list[jl.Value]:
+        results = self._graph(graph, inputs)
+        if not all(isinstance(result, jl.Value) for result in results):
+            raise Irregular("a subgraph gives a sequence or an optional")
+        return results
 
     def _loop(self, node: OnnxNode) -> list[Any]:
         count, going = (self[name] for name in (*node.inputs, "", "")[:2])
@@ -95,44 +129,47 @@ class Tracer:
         stacks = len(body.outputs) > len(states) + 1
         if not all(isinstance(state, jl.Value) for state in states):
             raise Irregular("a loop that carries a sequence or an optional cannot be traced")
-        rounds = _rounds(count, going, on_host=stacks)
+        trips = _trip_count(count, going, on_host=stacks)
         try:
-            repeat = self._stacking if stacks else self._carrying
-            return repeat(body, rounds, states, conditional=going is not None)
+            repeat = self._scan_loop if stacks else self._while_loop
+            return repeat(body, trips, states, conditional=going is not None)
         except (TraceError, ShapeError, DTypeError) as error:
             raise Irregular(f"the loop cannot be traced as a whole: {error}") from None
 
-    def _round(self, body: OnnxGraph, k: jl.Scalar, states: Sequence[jl.Value]) -> list[jl.Value]:
-        """The condition for another round, the next states, and the outputs to stack."""
+    def _step(self, body: OnnxGraph, k: jl.Scalar, states: Sequence[jl.Value]) -> list[jl.Value]:
+        """Traces the body: the condition to go on, the next states, and the scan outputs."""
         header = map(reshape, (jl.as_value(k), jl.as_value(True)), loop_header(body))
-        going, *results = self._graph(body, [*header, *states])
-        if not all(isinstance(result, jl.Value) for result in results):
-            raise Irregular("a round gives a sequence or an optional")
+        going, *results = self._tensors(body, [*header, *states])
         return [_single(going, "condition"), *results]
 
-    def _carrying(
-        self, body: OnnxGraph, rounds: Any, states: list[jl.Value], conditional: bool
+    def _while_loop(
+        self, body: OnnxGraph, trips: Any, states: list[jl.Value], conditional: bool
     ) -> list[jl.Value]:
         def step(k: jl.Scalar, state: Sequence[jl.Value]) -> list[jl.Value]:
-            going, *following = self._round(body, k, state[1:])
-            return [jl.as_value(element(going) if conditional else True), *following]
+            going, *updated = self._step(body, k, state[1:])
+            return [jl.as_value(element(going) if conditional else True), *updated]
 
-        _, *final = jl.loop(rounds, [jl.as_value(True), *states], step, proceed=lambda s: s[0])
+        _, *final = jl.loop(trips, [jl.as_value(True), *states], step, proceed=lambda s: s[0])
         return list(final)
 
-    def _stacking(
-        self, body: OnnxGraph, rounds: int, states: list[jl.Value], conditional: bool
+    def _scan_loop(
+        self, body: OnnxGraph, trips: int, states: list[jl.Value], conditional: bool
     ) -> list[jl.Value]:
         def step(k: jl.Scalar, state: Sequence[jl.Value]) -> tuple[Any, Any]:
-            going, *results = self._round(body, k, state)
+            going, *results = self._step(body, k, state)
             if conditional and static_value(going) != [True]:
                 raise Irregular("the length of its stacked outputs depends on data")
             return results[: len(states)], results[len(states) :]
 
-        if rounds >= _MOST_STACKED:
+        if trips >= _MOST_STACKED:
             raise Irregular("it stacks outputs for as long as its condition holds")
-        final, stacked = jl.unfold(rounds, states, step)
+        final, stacked = jl.unfold(trips, states, step)
         return [*final, *stacked]
+
+
+def nested_graphs(node: OnnxNode) -> list[OnnxGraph]:
+    """The subgraphs of `node`, at every depth."""
+    return [graph for subgraph in node.subgraphs for graph in subgraph.all_graphs()]
 
 
 def _single(x: Any, role: str) -> jl.Value:
@@ -141,16 +178,16 @@ def _single(x: Any, role: str) -> jl.Value:
     return x
 
 
-def _rounds(count: jl.Value | None, going: jl.Value | None, on_host: bool) -> Any:
-    """The most rounds that a loop can make. If that is to be a size, it must be `on_host`."""
+def _trip_count(count: jl.Value | None, going: jl.Value | None, on_host: bool) -> Any:
+    """A loop's greatest trip count. To serve as a size, it must be read `on_host`."""
 
     def number(x: jl.Value, role: str) -> Any:
         x = _single(x, role)
         [only] = jl.known(x) if on_host else static_value(x) or [element(x)]
         return only
 
-    rounds = _FOREVER if count is None else jl.maximum(number(count, "count"), 0)
+    trips = _FOREVER if count is None else jl.maximum(number(count, "count"), 0)
     first = True if going is None else number(going, "condition")
     if isinstance(first, jl.Scalar) and not on_host:
-        return jl.where(first, rounds, 0)
-    return rounds if first else 0
+        return jl.where(first, trips, 0)
+    return trips if first else 0

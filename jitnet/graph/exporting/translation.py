@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from jitnet.compiler.ir.expr import ZERO, Expr, Load, walk
 from jitnet.compiler.ir.graph import (
     Compute,
+    Cond,
     Constant,
     CustomVJP,
     GetResult,
@@ -16,13 +18,14 @@ from jitnet.compiler.ir.graph import (
     Scan,
     ScanOutput,
     Scatter,
+    Scope,
     Sort,
     ancestors,
     source_of,
 )
 from jitnet.errors import UnsupportedError
 from jitnet.graph.exporting import expressions, layers, ordered, recurrent, tensors
-from jitnet.graph.exporting.builder import Builder, Inexpressible, Wire
+from jitnet.graph.exporting.builder import Builder, Inexpressible, Wire, declared
 from jitnet.graph.exporting.fields import Field, Writer, node_of
 from jitnet.lang.tracing import OpCall
 from jitnet.lang.values import Value
@@ -47,7 +50,7 @@ class Translator(Writer):
         for node in ancestors(outputs):
             if isinstance(node, ScanOutput):
                 self._stacks.setdefault(node.producer, []).append(node)
-        self._open: list[Loop] = []
+        self._open: list[Scope | None] = [None]
 
     def field(self, expr: Expr) -> Field:
         return expressions.evaluate(self, expr)
@@ -66,10 +69,8 @@ class Translator(Writer):
             if node not in needed and node not in self.wires:
                 needed.add(node)
                 pending += self._needs(node)
-        scopes = [None, *(loop.body for loop in self._open)]
-        here = (
-            n for n in needed if n.scope in scopes and not isinstance(n, Loop | Scan | CustomVJP)
-        )
+        regions = Loop | Cond | Scan | CustomVJP
+        here = (n for n in needed if n.scope in self._open and not isinstance(n, regions))
         return sorted(here, key=lambda node: node.serial)
 
     def _needs(self, node: Node) -> Sequence[Node]:
@@ -118,6 +119,8 @@ class Translator(Writer):
                 return self.wire(outputs[position])
             case GetResult(producer=Scan() | Loop() as whole, position=position):
                 return self._results(whole)[position]
+            case GetResult(producer=Cond() as cond, position=position):
+                return self.once(cond, lambda: self._if(cond))[position]
             case ScanOutput(producer=whole):
                 return self._results(whole)[len(whole.carried) + self._stacks[whole].index(node)]
         raise Inexpressible(f"ONNX has nothing like {node}")
@@ -126,10 +129,21 @@ class Translator(Writer):
         if isinstance(whole, Scan):
             return self.once(whole, lambda: ordered.scan(self, whole))
         stacked = [stack.element for stack in self._stacks.get(whole, ())]
-        self._open.append(whole)
+        self._open.append(whole.body)
         results = self.once(whole, lambda: ordered.loop(self, whole, stacked))
         self._open.pop()
         return results
+
+    def _if(self, cond: Cond) -> list[Wire]:
+        graph, branches = self.graph, dict[str, Any]()
+        for name, scope, results in zip(("then", "else"), cond.branches, cond.yields, strict=True):
+            self._open.append(scope)
+            with self.nested():
+                outputs = [declared(graph.fresh(name, result.dtype)) for result in results]
+                branches[f"{name}_branch"] = graph.finish([], outputs, [*map(self.wire, results)])
+            self._open.pop()
+        dtypes = [result.dtype for result in cond.yields[0]]
+        return graph.results("If", [self.wire(cond.predicate)], dtypes, **branches)
 
 
 def _nodes(tree: object) -> list[Node]:

@@ -3,10 +3,12 @@
 import numpy as np
 import onnx
 import pytest
+from devices import counted as counting
 from devices import on_each_device
 from onnx_models import assert_same, normal, oracle
 
 import jitnet as jn
+from jitnet.eager.jit.explain import plans_of
 
 
 def parsed(text, opset=21):
@@ -110,11 +112,11 @@ def test_control_flow_on_the_reference_device(name, optimize):
 
 
 @pytest.mark.parametrize("name", ["CARRYING", "STACKING", "GROWING"])
-def test_a_negative_count_makes_no_rounds(name):
+def test_a_negative_count_makes_no_iterations(name):
     check(MODELS[name], counted((3, 2), (3, -2)), device="reference")
 
 
-@pytest.mark.parametrize("name", ["CARRYING", "STACKING", "WHILE", "TRIANGLE"])
+@pytest.mark.parametrize("name", ["CARRYING", "STACKING", "WHILE", "TRIANGLE", "BRANCHING"])
 def test_a_regular_loop_stays_out_of_python(name):
     model = check(MODELS[name], counted((3, 50)), device="reference")
     before = jn.stats().cache_hits
@@ -141,6 +143,158 @@ def test_a_condition_is_one_element():
         else_branch = b () => (bool[N] r) { r = Identity(c) }> }""")
     with pytest.raises(jn.ShapeError, match=r"condition.* one element"):
         jn.load(proto, device="reference").run({"c": [True, False]})
+
+
+def branching(then, otherwise, outputs="float[?] y"):
+    """An If on `c`, whose branches make `r` of the vector `x` and the index `k`."""
+    return parsed(f"""g (float[N] x, int64 k, bool c) => ({outputs}) {{ y = If(c) <
+        then_branch = a () => ({outputs[:-1]} r) {{ {then} }},
+        else_branch = b () => ({outputs[:-1]} r) {{ {otherwise} }}> }}""")
+
+
+def choice(c, length=4, k=1):
+    return {"x": normal(length), "k": np.array(k), "c": np.array(c)}
+
+
+def jitted(model):
+    return jn.jit(lambda *inputs: model(*inputs))
+
+
+GATHERING = branching("item = Gather(x, k)  r = Mul(x, item)", "r = Identity(x)")
+LAYERED = parsed("""g (float[N] x, int64 n) => (float[N] y) <int64 two = {2}, float zero = {0}> {
+    sum = ReduceSum <keepdims = 0> (x)  up = Greater(sum, zero)  wave = Sin(x)
+    y = Loop(n, "", x) <body = b (int64 i, bool c, float[N] s) => (bool d, float[N] t) {
+        d = Identity(c)  r = Mod(i, two)  odd = Cast <to = 9> (r)
+        t = If(odd) <then_branch = p () => (float[N] u) { u = Mul(s, wave) },
+            else_branch = q () => (float[N] u) { u = If(up) <
+                then_branch = e () => (float[N] v) { root = Sqrt(sum)  v = Mul(s, root) },
+                else_branch = f () => (float[N] v) { v = Identity(wave) }> }> }> }""")
+LOOP_IN_IF = """g (float[N] x, int64 n) => (float[N] y) <int64 one = {1}> { many = Greater(n, one)
+    y = If(many) <else_branch = q () => (float[N] u) { u = Sin(x) },
+        then_branch = p () => (float[N] u) {
+        u = Loop(n, "", x) <body = b (int64 i, bool c, float[N] s) => (bool d, float[N] t) {
+            d = Identity(c)  t = Mul(s, x) }> }> }"""
+SIGNED = [{"x": np.float32([1, 2, -1]) * s, "n": np.array(n)} for s in (1, -1) for n in (1, 4)]
+
+
+@on_each_device
+def test_an_if_on_data_is_one_plan_that_runs_only_the_branch_taken(device):
+    model = jn.load(GATHERING, device)
+    with counting() as moved:
+        for feed in (choice(True), choice(False), choice(False, k=99)):
+            assert_all_same(model.run(feed).values(), oracle(GATHERING, feed))
+    assert moved.traces == 1
+    assert moved.launches == 3 * 2  # one chooses, and the branch writes the output itself
+    with pytest.raises(jn.BoundsError, match="gather"):
+        model.run(choice(True, k=99))
+
+
+@on_each_device
+@pytest.mark.parametrize("proto", [LAYERED, parsed(LOOP_IN_IF)], ids=["layered", "loop in if"])
+def test_nested_ifs_and_loops_are_one_plan(proto, device):
+    with counting() as moved:
+        model = check(proto, SIGNED, device=device)
+    assert moved.traces == 1
+    for feed in SIGNED:
+        assert len(plans_of(jitted(model), *feed.values())) == 1
+        assert_all_same([jitted(model)(*feed.values()).numpy()], oracle(proto, feed))
+
+
+def test_an_if_with_unused_empty_and_repeated_results():
+    proto = parsed("""g (float[N] x, int64 k, bool c) => (float[N] y, float[N] z) {
+        y, unused, z = If(c) <then_branch = a () => (float[N] p, float q, float[N] r) {
+            p = Exp(x)  q = ReduceSum <keepdims = 0> (x)  r = Identity(p) },
+        else_branch = b () => (float[N] p, float q, float[N] r) <float[1] one = {1}> {
+            shape = Shape(x)  p = Expand(one, shape)  q = Cast <to = 1> (k)  r = Neg(x) }> }""")
+    check(proto, [choice(c, length) for length in (3, 0, 5) for c in (True, False)])
+
+
+def test_a_condition_that_follows_from_shapes_leaves_no_branch():
+    proto = parsed("""g (float[N] x) => (float[N] y) <int64 two = {2}> {
+        n = Size(x)  c = Greater(n, two)
+        y = If(c) <then_branch = a () => (float[N] r) { r = Neg(x) },
+                   else_branch = b () => (float[N] r) { r = Exp(x) }> }""")
+    with counting() as moved:
+        check(proto, [{"x": normal(3)}, {"x": normal(1)}], device="reference")
+    assert moved.launches == 2
+
+
+CHAIN = " ".join(f"v{n + 1} = Sin(v{n})" for n in range(40))
+NOT_FOR_COND = {
+    "another shape": "r = Concat <axis = 0> (x, x)",
+    "a graph break": "w = NonZero(x)  v = Cast <to = 1> (w)  s = ReduceSum <keepdims = 0> (v)"
+    "  r = Mul(x, s)",
+    "strings": "w = Cast <to = 8> (k)  v = Cast <to = 1> (w)  r = Mul(x, v)",
+    "many nodes": f"v0 = Neg(x)  {CHAIN}  r = Neg(v40)",
+}
+
+
+@pytest.mark.parametrize("name", NOT_FOR_COND)
+def test_other_branches_are_prepared_only_when_taken(name):
+    proto = branching(NOT_FOR_COND[name], "r = Exp(x)")
+    model = check(proto, [choice(False)], device="reference")
+    assert len(jn.explain(model, *choice(False).values())) == 1
+    assert_all_same(model.run(choice(True)).values(), oracle(proto, choice(True)))
+
+
+def test_a_branch_with_large_weights_is_prepared_only_when_taken():
+    proto = branching("r = MatMul(x, w)", "r = Exp(x)")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1025, 1025), "f"), "w"))
+    model = jn.load(proto, "reference")
+    assert len(jn.explain(model, *choice(False, 1025).values())) == 1
+
+
+def test_an_if_may_guard_a_branch_that_is_invalid_for_these_shapes():
+    proto = branching("s = Constant <value_ints = [4]> ()  r = Reshape(x, s)", "r = Exp(x)")
+    model = check(proto, [choice(True), choice(False, 5), choice(True)], device="reference")
+    assert_same(jitted(model)(*choice(False, 5).values()).numpy(), np.exp(normal(5)))
+    with pytest.raises(jn.ShapeError, match="Reshape"):
+        model.run(choice(True, 5))
+
+
+@pytest.mark.parametrize("transform", [jn.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("proto", [LAYERED, parsed(LOOP_IN_IF)], ids=["layered", "loop in if"])
+def test_branches_have_gradients_to_second_order(proto, transform):
+    model, step = jn.load(proto, "reference"), np.float32([1e-2, 0, 0])
+    first = jn.grad(lambda x, n: model(x, n).sum())
+    both = transform(lambda x, n: (first(x, n), jn.grad(lambda x: first(x, n)[0])(x)))
+    for feed in SIGNED:  # the square root in an untaken branch is NaN for half of them
+        x, n = feed.values()
+        low, here, high = (oracle(proto, {"x": x + k * step, "n": n})[0].sum() for k in (-1, 0, 1))
+        slope, curvature = (g.numpy() for g in both(jn.tensor(x, device="reference"), n))
+        assert np.isfinite(slope + curvature).all()
+        assert slope[0] == pytest.approx((high - low) / 2e-2, rel=1e-2, abs=1e-2)
+        assert curvature[0] == pytest.approx((high - 2 * here + low) / 1e-4, rel=2e-2, abs=5e-2)
+
+
+@on_each_device
+def test_the_gradient_of_an_if_is_in_the_same_plan(device):
+    model = jn.load(GATHERING, device)
+    gradient = jn.jit(jn.grad(lambda x, k, c: model(x, k, c).sum()))
+    x = normal(4)
+    assert_same(gradient(*choice(False, k=99).values()).numpy(), np.ones_like(x))
+    expected = x[1] + x.sum() * np.float32([0, 1, 0, 0])
+    assert_same(gradient(*choice(True).values()).numpy(), expected)
+    assert len(plans_of(gradient, *choice(True).values())) == 1
+
+
+@pytest.mark.parametrize("proto", [LAYERED, parsed(LOOP_IN_IF)], ids=["layered", "loop in if"])
+def test_an_if_on_data_is_exported_as_an_if(proto, tmp_path):
+    jn.export(jn.load(proto, "reference"), path := tmp_path / "if.onnx", *SIGNED[0].values())
+    onnx.checker.check_model(exported := onnx.load(path))
+    assert 'op_type: "If"' in str(exported)
+    names = [info.name for info in exported.graph.input]
+    for feed in SIGNED:
+        renamed = dict(zip(names, feed.values(), strict=True))
+        assert_all_same(oracle(exported, renamed), oracle(proto, feed))
+
+
+def test_an_interpreted_loop_stacks_any_number_of_outputs_with_few_traces():
+    text = WHILE_STACKING.replace("int64[?] z", "float[?, N] z").replace("int64 o", "float[N] o")
+    proto = parsed(text.replace("o = Mul(i, i)", "o = Neg(t)"))
+    with counting() as moved:
+        check(proto, counted(*((3, n) for n in range(0, 70, 3))), device="reference")
+    assert moved.traces < 15
 
 
 def test_a_body_that_does_not_fit_its_loop_is_refused_at_load():

@@ -14,9 +14,11 @@ from collections.abc import Iterable, Sequence
 
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import as_attention, inline_weights
+from jitnet.compiler.ir.dtypes import BOOL, INT64
 from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Expr, Load, Var, loads
 from jitnet.compiler.ir.graph import (
     Compute,
+    Cond,
     GetResult,
     Loop,
     Node,
@@ -25,15 +27,16 @@ from jitnet.compiler.ir.graph import (
     Scatter,
     Scope,
     Sort,
+    Temporary,
     ancestors,
     source_of,
 )
-from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step, Store
 from jitnet.compiler.passes.attention.backward import links, with_added
 from jitnet.compiler.passes.canonicalize import copy
 from jitnet.compiler.passes.fusion import cost, lower
 from jitnet.compiler.passes.fusion.group import Draft
-from jitnet.compiler.symbolic import index, polynomials
+from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.compiler.target import CostModel
@@ -108,6 +111,12 @@ class _Fusion:
             case ScanOutput(producer=Loop(body=body), element=element):
                 kernels = lower.writing(node, copy(element), (body.counter,))
                 self._start(kernels, node, body, "a loop stacks it")
+            case GetResult(producer=Cond(branches=branches, yields=yields), position=position):
+                for branch, results in zip(branches, yields, strict=True):
+                    kernels = lower.writing(node, copy(results[position]))
+                    self._start(kernels, node, branch, "it is the result of a branch")
+            case Cond():
+                self._lower_cond(node)
             case GetResult(producer=whole, position=position):
                 self._parts[whole][position] = node
             case Scan(states=states):
@@ -172,6 +181,16 @@ class _Fusion:
                 self._required[needed] = reason
         if isinstance(loop.count, Node):
             self._alone.add(loop.count)  # the loop needs it before any kernel that reads it
+
+    def _lower_cond(self, cond: Cond) -> None:
+        """Makes each branch a loop of zero iterations or one. Both write the same results."""
+        taken, stores = build.load(cond.predicate, ()), []
+        for branch, runs in zip(cond.branches, (taken, build.apply("not", taken)), strict=True):
+            count = Temporary((), INT64)
+            stores.append(Store(count, (), build.cast(runs, INT64)))
+            loop = Loop((), BOOL, branch, count, (), (), (), None, scope=cond.scope)
+            self._backwards[cond.scope].append(loop)
+        self._start([Kernel((), tuple(stores))], cond, cond.scope, "it chooses a branch")
 
     def _start(self, kernels: list[Kernel], node: Node, scope: Scope | None, reason: str) -> None:
         for kernel in reversed(kernels):
