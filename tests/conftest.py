@@ -14,7 +14,7 @@ if "JITNET_CACHE_DIR" not in os.environ:  # a test run neither reads nor fills t
     os.environ["JITNET_CACHE_DIR"] = _CACHE.name
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # every core is busy, so more compilers would only cost
-    importlib.import_module("jitnet.backends.compilation")._MOST_WORKERS = 1
+    importlib.import_module("jitnet.backends.compilation")._MAX_WORKERS = 1
 
 if capability := os.environ.get("EMULATED_GPU"):  # such as 90: "cuda" is then a GPU on the host
     jitnet, emulation = map(importlib.import_module, ("jitnet", "emulation"))

@@ -1,1 +1,1 @@
-"""Devices: one small protocol, and its implementations."""
+"""The backend protocol, and its implementations for each device."""

@@ -1,4 +1,4 @@
-"""Stopping a long run from another thread, as Ctrl-C stops one on the main thread."""
+"""A cancellation token: stops a long run from another thread, as Ctrl-C does on the main one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 
 
 def check() -> None:
-    """Raises if the run has been told to stop."""
+    """Raises `CancelledError` if the current run has been cancelled."""
     stop = STOP.get()
     if stop is not None and stop.is_set():
         raise CancelledError

@@ -1,4 +1,4 @@
-"""Getting source compiled: here if there is little of it, and otherwise by several processes."""
+"""Compiles kernel source to object code, in this process or in a pool of worker processes."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ from jitnet.backends.fingerprint import generator_digest
 from jitnet.backends.protocol import ScheduledKernel
 from jitnet.errors import CompileError, JitnetError
 
-_KERNELS_A_WORKER = 4  # fewer would not pay for starting a process
-_MOST_WORKERS = 16
+_KERNELS_PER_WORKER = 4  # fewer would not pay for starting a process
+_MAX_WORKERS = 16
+_START = "import sys; sys.path[:] = sys.argv[1:]; from jitnet.backends.worker import main; main()"
 _BROKEN_PIPES = OSError, EOFError, pickle.UnpicklingError
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    """A module with `object_code(source, target)` and `assembly(source, target)`, and a target.
+    """A target, and a module with `object_code(source, target)` and `assembly(source, target)`.
 
-    Importing the module imports numba, which a warm start never does.
+    The module is imported lazily because it imports numba, which a warm start never needs.
     """
 
     module: str
@@ -38,27 +39,27 @@ class Toolchain:
     """Identifies the external tools that the module runs."""
 
     def digest(self, source: str) -> str:
-        """A name for the code of `source` that changes whenever that code could."""
+        """The cache key of `source`, which changes whenever its object code could."""
         text = repr((source, self)).encode()
         return hashlib.sha256(generator_digest() + text).hexdigest()[:32]
 
     def assembly(self, source: str) -> str:
-        """The instructions for `source`, as text."""
+        """The assembly text of `source`."""
         return str(importlib.import_module(self.module).assembly(source, self.target))
 
     def compile(
-        self, routines: Sequence[ScheduledKernel]
+        self, kernels: Sequence[ScheduledKernel]
     ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """The object code of each routine, as it is finished."""
-        pending = dict(enumerate(sorted(routines, key=lambda routine: len(routine.source))))
-        workers = min(cores(), len(routines) // _KERNELS_A_WORKER, _MOST_WORKERS)
+        """Yields each kernel with its object code, in order of completion."""
+        pending = dict(enumerate(sorted(kernels, key=lambda kernel: len(kernel.source))))
+        workers = min(cores(), len(kernels) // _KERNELS_PER_WORKER, _MAX_WORKERS)
         if workers > 1 and sys.executable and not getattr(sys, "frozen", False):
             yield from _in_workers(self, pending, workers)
-        for routine in pending.values():  # with whatever a worker failed at, for its error
-            yield routine, self.object_code(routine.source)
+        for kernel in pending.values():  # includes what failed in a worker, to raise its error
+            yield kernel, self.object_code(kernel.source)
 
     def object_code(self, source: str) -> bytes:
-        """`source`, compiled in this process."""
+        """Compiles `source` in this process."""
         try:
             return bytes(importlib.import_module(self.module).object_code(source, self.target))
         except JitnetError:
@@ -70,12 +71,9 @@ class Toolchain:
 def _in_workers(
     toolchain: Toolchain, pending: dict[int, ScheduledKernel], count: int
 ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-    """Empties `pending` from its end, in fresh interpreters that never import the user's script."""
-    start = (
-        "import sys; sys.path[:] = sys.argv[1:]; from jitnet.backends.worker import main; main()"
-    )
+    """Compiles and pops `pending`, last first, in interpreters that never import `__main__`."""
     home = Path(__file__).parents[__name__.count(".")]  # a folder or a zip archive
-    command = [sys.executable, "-c", start, str(home), *map(str, sys.path)]
+    command = [sys.executable, "-c", _START, str(home), *map(str, sys.path)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     queue = list(pending)
 
@@ -95,8 +93,8 @@ def _in_workers(
             assign(worker)
         while busy.get_map():
             for key, _ in busy.select():
-                worker, position = busy.unregister(key.fileobj).data
+                worker, number = busy.unregister(key.fileobj).data
                 code = pickle.load(worker.stdout)
                 assign(worker)
                 if code is not None:
-                    yield pending.pop(position), code
+                    yield pending.pop(number), code

@@ -1,4 +1,4 @@
-"""How much of the machine this process may use."""
+"""Counts the cores that this process may use."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ _QUOTAS = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def cores() -> int:
-    """How many cores this process may use, by its affinity and its control groups' quotas."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    """The number of usable cores, from the CPU affinity and the cgroup quotas."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    count = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     for controller, names in _QUOTAS.items():
         own = _own_group(controller)
         for folder in (_GROUPS / controller / group for group in (own, *own.parents)):
@@ -28,11 +27,10 @@ def cores() -> int:
 
 
 def _own_group(controller: str) -> Path:
-    """The group of this process, such as a service's or a batch job's, below the root."""
+    """The cgroup of this process, relative to the root."""
     with contextlib.suppress(OSError, ValueError):
-        for _, controllers, group in (
-            x.split(":", 2) for x in _MEMBERSHIPS.read_text().splitlines()
-        ):
+        for entry in _MEMBERSHIPS.read_text().splitlines():
+            _, controllers, group = entry.split(":", 2)
             if controller in controllers.split(","):
                 return Path(group.lstrip("/"))
     return Path()

@@ -1,7 +1,7 @@
-"""Packing and unpacking DLPack capsules, for memory on any device.
+"""Packs and unpacks DLPack capsules, for memory on any device.
 
-numpy does the work, around an array whose memory it need not touch. This module only rewrites the
-two fields that numpy would refuse: the device, and a dtype such as bfloat16.
+numpy builds and reads the capsules, without touching the memory. This module only rewrites the two
+fields that numpy would refuse: the device, and a dtype such as bfloat16.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A digest of the code that turns a kernel's source into object code, for the cache's keys.
+"""Hashes the code that turns a kernel's source into object code, for the kernel cache's keys.
 
 Modules are read through their loaders and none is imported, so this works from a zip archive or
 a bundle without sources, and a warm start never imports numba.

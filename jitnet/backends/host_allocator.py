@@ -1,52 +1,64 @@
-"""Host memory that is handed out again, since fresh pages cost more than filling them does."""
+"""A caching allocator for host results, since faulting pages in costs more than filling them."""
 
 from __future__ import annotations
 
-import sys
 import threading
+import weakref
 from collections import deque
 
 import numpy as np
 
-from jitnet.compiler.ir.dtypes import Array
+from jitnet.compiler.constants import ALIGNMENT, aligned_empty
+from jitnet.compiler.ir.dtypes import Array, DType
 
 SMALLEST, LARGEST = 1 << 16, 1 << 22
-"""The sizes that are worth it. Smaller ones malloc keeps itself, and larger ones get huge pages."""
+"""The bytes worth caching. malloc reuses smaller blocks itself, and larger ones get huge pages."""
 
-_MOST_BLOCKS = 64
-_MOST_BYTES = 1 << 25
+_MAX_BLOCKS, _MAX_BYTES = 64, 1 << 25
 
 
-class Recycler:
-    """The blocks that were given out last. One that no array refers to any more is free."""
+class CachedBlock(np.ndarray):
+    """Bytes that are lent to one array at a time, and are free once that array is finalized.
+
+    numpy collapses a chain of `base`s only between arrays of one type. So each view of the
+    borrower refers to the borrower, not to this subclass, and keeps it alive.
+    """
+
+    __slots__ = ("borrower", "start")
+    borrower: weakref.ref[Array]
+    start: int
+
+
+class CachingAllocator:
+    """Keeps the most recently allocated blocks, and reuses those that are free."""
 
     def __init__(self) -> None:
-        self._blocks: deque[Array] = deque([np.empty(0, np.uint8)])
-        self._unused = sys.getrefcount(self._blocks[0])
-        self._bytes, self._lock = 0, threading.Lock()
+        self._blocks, self._bytes, self._lock = deque[CachedBlock](), 0, threading.Lock()
 
-    def block(self, size: int) -> Array:
-        """At least `size` bytes, and at most a quarter more."""
-        if not self._lock.acquire(blocking=False):  # waiting could outlast a fork
-            return np.empty(size, np.uint8)
+    def empty(self, shape: tuple[int, ...], dtype: DType, size: int) -> Array:
+        """An aligned array of `size` bytes, in a block that is at most a quarter larger."""
+        if not self._lock.acquire(blocking=False):  # after a fork, it might never be released
+            return aligned_empty(shape, dtype)
         try:
-            return self._free_block(size)
+            size += ALIGNMENT
+            for block in self._blocks:
+                if size <= len(block) <= size * 1.25 and block.borrower() is None:
+                    return _lend(block, shape, dtype)
+            # A size that keeps growing, as in decoding, gets room for the next steps.
+            is_growing = any(size - size // 8 <= len(block) < size for block in self._blocks)
+            block = CachedBlock(size + size // 8 * is_growing, np.uint8)
+            block.start = -block.ctypes.data % ALIGNMENT
+            array = _lend(block, shape, dtype)
+            self._blocks.append(block)
+            self._bytes += len(block)
+            while len(self._blocks) > _MAX_BLOCKS or self._bytes > _MAX_BYTES:
+                self._bytes -= len(self._blocks.popleft())
+            return array
         finally:
             self._lock.release()
 
-    def holds(self, block: Array) -> bool:
-        """Whether it keeps a reference to `block`."""
-        return id(block) in map(id, tuple(self._blocks))
 
-    def _free_block(self, size: int) -> Array:
-        blocks = self._blocks
-        for n in range(len(blocks)):
-            if size <= len(blocks[n]) <= size * 1.25 and sys.getrefcount(blocks[n]) == self._unused:
-                return blocks[n]
-        room = size // 8
-        is_growing = any(size - room <= len(earlier) < size for earlier in blocks)
-        blocks.append(block := np.empty(size + room * is_growing, np.uint8))
-        self._bytes += len(block)
-        while len(blocks) > _MOST_BLOCKS or self._bytes > _MOST_BYTES:
-            self._bytes -= len(blocks.popleft())
-        return block
+def _lend(block: CachedBlock, shape: tuple[int, ...], dtype: DType) -> Array:
+    array: Array = np.ndarray(shape, dtype, block, block.start)
+    block.borrower = weakref.ref(array)
+    return array

@@ -1,4 +1,4 @@
-"""What a device must offer: storage, compilation, and the running of a script of launches."""
+"""The interface that a device implements: storage, compilation, and running a command list."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Storage: TypeAlias = Any
 
 
 class PackedConstant(NamedTuple):
-    """A table that the runtime makes once from a kernel's constant buffers."""
+    """`body` evaluated over `axes` once, from a kernel's constants, as in weight prepacking."""
 
     axes: tuple[Expr, ...]
     body: Expr
@@ -25,58 +25,58 @@ class PackedConstant(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ScheduledKernel:
-    """A kernel as one device will run it."""
+    """A kernel with its schedule and generated source for one device."""
 
     kernel: Kernel
     schedule: str
-    """The structure that was recognised: map, row, contraction, fallback, attention or ordered."""
+    """The schedule's name: map, row, contraction, fallback, attention or ordered."""
     source: str
     digest: str
-    """Names the compiled code in the cache. Empty where there is nothing to compile."""
+    """The key of its object code in the kernel cache. Empty if there is nothing to compile."""
     operands: tuple[int | PackedConstant, ...]
-    """What each pointer that it takes is: a buffer of the kernel, by number, or a table."""
+    """For each pointer parameter: the number of a buffer of the kernel, or a packed constant."""
     errors: tuple[str, ...]
-    """The message for each range check that can fail."""
+    """The message of each bounds check. The error flag holds a failed one's index plus one."""
     scratch: tuple[Expr, ...] = field(default=(), kw_only=True)
     """The bytes of each temporary."""
     scalar_args: tuple[Expr, ...] = field(default=(), kw_only=True)
-    """The sizes that it takes as arguments."""
+    """The symbolic sizes that are passed at launch."""
     small_version: ScheduledKernel | None = field(default=None, kw_only=True)
-    """The same kernel, for sizes at which this one is slow. The two are compiled together."""
+    """Multiversioning: the same kernel scheduled for small sizes. Both are compiled."""
 
 
 class Address(NamedTuple):
-    """A place in memory: some bytes into what a slot of the run points at."""
+    """A byte offset from a slot. A slot is a register of the run, for a pointer or a counter."""
 
     slot: int
     offset: int = 0
 
 
 ARENA = 0
-"""The slot of the memory that holds all inner buffers. A run's inputs and outputs follow it."""
+"""The slot that points at all intermediate buffers. Those of the inputs and outputs follow it."""
 
 
 class LaunchCommand(NamedTuple):
-    """One launch, with everything but the slots decided."""
+    """One kernel launch, with its operands resolved to addresses."""
 
     scheduled: ScheduledKernel
     code: Any
-    """What `Backend.load` gave."""
+    """The result of `Backend.load`."""
     operands: tuple[Address | Storage, ...]
     counters: tuple[int, ...]
     """The slots of the loop counters that the kernel reads."""
     number: int
-    """Names the launch in timings."""
+    """The launch's row in the table of timings."""
     errors: tuple[str, ...]
-    """The whole message for each of the routine's range checks."""
+    """The message of each bounds check, with the ops that it belongs to."""
     same_level: bool
-    """Whether it is in one wave with the launch before, so that they may run side by side."""
+    """Whether it is in the previous launch's dependency level, so both may run concurrently."""
     small_version: LaunchCommand | None = None
-    """The same launch with the routine's alternative. The backend runs one of the two."""
+    """The launch of the kernel's `small_version`. The backend runs one of the two."""
 
 
 class LoopCommand(NamedTuple):
-    """A loop. After each round the slots of each pair swap."""
+    """A host loop. After each iteration, the slots of each pair in `swaps` are exchanged."""
 
     limit: Expr | Address
     counter: int
@@ -90,24 +90,24 @@ Steps: TypeAlias = tuple[LaunchCommand | LoopCommand, ...]
 
 @dataclass(frozen=True)
 class CommandList:
-    """A plan whose buffers have their places. It serves all sizes that fit into those."""
+    """A plan after buffer assignment. It serves all sizes that fit into the assigned buffers."""
 
     steps: Steps
     arena: int
-    """Bytes."""
+    """The arena's size in bytes."""
     operands: int
     """How many inputs and outputs a run is given."""
     slots: int
     loop_slots: dict[int, int]
-    """The slots that loops swap, each with the offset in the arena at which it starts."""
+    """The slots that loops swap, each with its initial offset in the arena."""
     runtime_library: Sequence[Any]
-    """The loaded code of the backend's `runtime_library`."""
+    """The loaded code of `Backend.runtime_library`."""
 
 
 Runner: TypeAlias = Callable[[Sequence[Storage], "Array | None"], int]
-"""Runs a script on its inputs and outputs, and returns how many kernels it launched.
+"""Runs a command list on its inputs and outputs, and returns the number of launches.
 
-Given a table, it adds each launch's nanoseconds and runs to the row of its number.
+Given a table of timings, it adds each launch's nanoseconds and run count to that launch's row.
 """
 
 
@@ -115,50 +115,50 @@ class Backend(Protocol):
     """A device. This protocol is provisional, and may change between releases."""
 
     target: str
-    """The hardware, as keys name it."""
+    """The hardware's name, as it appears in kernel keys."""
 
     @property
     def cost_model(self) -> CostModel:
-        """What fusion and layout should know of it."""
+        """The target hooks for fusion and layout."""
 
     @property
     def runtime_library(self) -> Sequence[ScheduledKernel]:
-        """Code of its own that every plan needs. It is compiled and cached as kernels are."""
+        """Native code that every plan needs. It is compiled and cached like a kernel."""
 
     def write(self, array: Array) -> Storage:
-        """`array` on the device. It may be shared, and is never written to."""
+        """Moves `array` to the device. The result may share its memory, and is never written to."""
 
     def constant(self, array: Array) -> Storage:
-        """`write` for an array that never changes, so that all who ask can share one copy."""
+        """Like `write`, for an array that never changes, so all callers can share one copy."""
 
     def read(self, storage: Storage) -> Array:
-        """`storage` on the host. It may be shared."""
+        """Moves `storage` to the host. The result may share its memory."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Storage:
-        """Fresh memory."""
+        """Allocates uninitialized storage."""
 
     def trim(self) -> None:
-        """Gives back the memory that is only kept for reuse."""
+        """Frees memory that is only cached for reuse."""
 
     def synchronize(self) -> None:
-        """Waits for all work that has been started, and raises if a range check failed in it."""
+        """Waits for all launched work, and raises if a bounds check failed in it."""
 
     def check(self) -> None:
-        """Raises if a range check fails in the work that has been started."""
+        """Raises if a bounds check fails in the work launched so far."""
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
-        """Decides how `kernel` runs, and writes its source."""
+        """Chooses a schedule for `kernel`, and generates its source."""
 
     def compile(
-        self, routines: Sequence[ScheduledKernel]
+        self, kernels: Sequence[ScheduledKernel]
     ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """The object code of each routine, in any order."""
+        """Yields each kernel with its object code, in any order."""
 
-    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
-        """Makes object code ready to launch, for as long as the result is held."""
+    def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
+        """Loads object code. It stays loaded for as long as the result is referenced."""
 
-    def assembly(self, routine: ScheduledKernel) -> str:
-        """The routine's instructions, as text."""
+    def assembly(self, kernel: ScheduledKernel) -> str:
+        """The kernel's assembly text."""
 
-    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
-        """Makes `script` ready to run at given sizes, any number of times and from any thread."""
+    def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
+        """Returns a function from concrete sizes to a reusable, thread-safe runner."""

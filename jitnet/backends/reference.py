@@ -1,4 +1,4 @@
-"""The `reference` device: kernels interpreted in numpy. Slow, and the standard for the others."""
+"""The `reference` device, which interprets kernels in numpy. The others are tested against it."""
 
 from __future__ import annotations
 
@@ -32,67 +32,63 @@ from jitnet.errors import BoundsError, DeviceError
 
 
 class ReferenceBackend(HostStorage):
-    """Interprets each kernel as it stands."""
+    """Interprets kernels without scheduling or compiling them."""
 
     target = "reference"
     cost_model = CpuCostModel(ARCHITECTURES["avx2"], tiles=(), attends=False, cache=1 << 62)
     runtime_library: Sequence[ScheduledKernel] = ()
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
-        """The kernel itself, with its formula for source."""
+        """Wraps the kernel, with its printed IR as the source."""
         sources = [load.source for load in loads(*kernel.roots)] + [s.target for s in kernel.stores]
         operands = tuple(range(max(source.serial for source in sources) + 1))
-        faults = tuple(part.message for part in walk(kernel.roots) if isinstance(part, Assert))
-        return ScheduledKernel(kernel, "interpreted", describe(kernel), "", operands, faults)
+        errors = tuple(part.message for part in walk(kernel.roots) if isinstance(part, Assert))
+        return ScheduledKernel(kernel, "interpreted", describe(kernel), "", operands, errors)
 
     def compile(
-        self, routines: Sequence[ScheduledKernel]
+        self, kernels: Sequence[ScheduledKernel]
     ) -> Iterator[tuple[ScheduledKernel, bytes]]:
         """Nothing is compiled."""
         return iter(())
 
-    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
+    def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
         """Nothing is loaded."""
 
-    def assembly(self, routine: ScheduledKernel) -> str:
-        """There is none."""
+    def assembly(self, kernel: ScheduledKernel) -> str:
+        """Raises, since nothing is compiled."""
         raise DeviceError("the reference device interprets kernels, so it has no assembly")
 
-    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
-        """Functions that interpret `script`."""
-        return lambda sizes: lambda *given: _Run(script, sizes, *given).steps(script.steps)
+    def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
+        """Returns runners that interpret `commands`."""
+        return lambda sizes: lambda *given: _Run(commands, sizes, *given).steps(commands.steps)
 
 
 class _Run:
     def __init__(
-        self, script: CommandList, sizes: ShapeEnv, operands: Sequence[Array], timings: Array | None
+        self,
+        commands: CommandList,
+        sizes: ShapeEnv,
+        operands: Sequence[Array],
+        timings: Array | None,
     ) -> None:
         self._sizes, self._timings = sizes, timings
-        memory = [
-            np.zeros(script.arena, np.uint8),
-            *(a.reshape(-1).view(np.uint8) for a in operands),
-        ]
+        arena = np.zeros(commands.arena, np.uint8)
+        memory = [arena, *(x.reshape(-1).view(np.uint8) for x in operands)]
         self._slots: dict[int, Any] = dict(enumerate(memory, ARENA))
-        self._slots.update({slot: memory[0][start:] for slot, start in script.loop_slots.items()})
+        self._slots.update({slot: arena[start:] for slot, start in commands.loop_slots.items()})
 
     def steps(self, steps: Sequence[LaunchCommand | LoopCommand]) -> int:
-        return sum(
-            self._call(s) if isinstance(s, LaunchCommand) else self._rounds(s) for s in steps
-        )
+        return sum(self._call(s) if isinstance(s, LaunchCommand) else self._loop(s) for s in steps)
 
-    def _memory(self, place: Address | Array, dtype: DType) -> Array:
-        if not isinstance(place, Address):
-            return place.reshape(-1)
-        raw: Array = self._slots[place.slot][place.offset :]
+    def _memory(self, operand: Address | Array, dtype: DType) -> Array:
+        if not isinstance(operand, Address):
+            return operand.reshape(-1)
+        raw: Array = self._slots[operand.slot][operand.offset :]
         return raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
 
-    def _rounds(self, loop: LoopCommand) -> int:
-        slots, launches = self._slots, 0
-        count = (
-            self._memory(loop.limit, INT64)[0]
-            if isinstance(loop.limit, Address)
-            else self._sizes[loop.limit]
-        )
+    def _loop(self, loop: LoopCommand) -> int:
+        slots, limit, launches = self._slots, loop.limit, 0
+        count = self._memory(limit, INT64)[0] if isinstance(limit, Address) else self._sizes[limit]
         for slots[loop.counter] in range(count):
             launches += self.steps(loop.body)
             for first, second in loop.swaps:

@@ -1,4 +1,4 @@
-"""A process that compiles for its parent, over a pair of pipes, until its input ends."""
+"""A compiler process: reads requests from stdin and writes object code to stdout, until EOF."""
 
 import gc
 import pickle
@@ -8,7 +8,7 @@ from jitnet.errors import JitnetError
 
 
 def main() -> None:
-    """Answers each request with the object code, or with None for the parent to try itself."""
+    """Answers each request with object code, or with None if the parent should retry it."""
     gc.set_threshold(100_000)  # numba makes many objects, and little garbage
     requests, replies, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
     while requests.peek(1):  # type: ignore[union-attr]

@@ -34,11 +34,6 @@ def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
         raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     except MemoryError as error:
         raise out_of_memory(error) from None
-    return aligned_in(raw, shape, dtype)
-
-
-def aligned_in(raw: Array, shape: Sequence[int], dtype: DType) -> Array:
-    """An array in the bytes `raw`, from their first whole cache line on."""
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
 

@@ -28,7 +28,7 @@ def routines():
 def compiled_here(monkeypatch):
     """The sources that this process compiles itself, with two workers at hand."""
     monkeypatch.setattr(compilation, "cores", lambda: 2)
-    monkeypatch.setattr(compilation, "_MOST_WORKERS", 2)
+    monkeypatch.setattr(compilation, "_MAX_WORKERS", 2)
     sources, object_code = [], Toolchain.object_code
 
     def noted(self, source):

@@ -1,27 +1,52 @@
 """Results share no memory while anything can still see them."""
 
 import numpy as np
+import pytest
 
 import jitnet as jn
-from jitnet.backends.host_allocator import LARGEST, SMALLEST, Recycler
+from jitnet.backends import host
+from jitnet.backends.host_allocator import LARGEST, SMALLEST, CachingAllocator
+
+VIEWS = {
+    "slice": lambda x: x[5:].reshape(1, -1).T,
+    "dtype": lambda x: x.view(np.int8),
+    "subclass": lambda x: x.view(np.recarray).view(np.ndarray),
+    "buffer": lambda x: np.ndarray(4, np.uint8, x),
+    "memoryview": lambda x: np.frombuffer(memoryview(x[1:]), np.uint8),
+    "dlpack": np.from_dlpack,
+}
 
 
-def test_a_block_is_reused_only_once_every_view_is_gone():
-    recycler = Recycler()
-    first = np.ndarray((SMALLEST,), np.uint8, recycler.block(SMALLEST))
-    address, view = first.ctypes.data, first[5:].reshape(1, -1).T
+def allocate(allocator, size=SMALLEST):
+    return allocator.empty((size,), np.dtype(np.uint8), size)
+
+
+@pytest.mark.parametrize("view_of", VIEWS.values(), ids=VIEWS)
+def test_a_block_is_reused_only_once_every_view_is_gone(view_of):
+    first = allocate(allocator := CachingAllocator())
+    address, view = first.ctypes.data, view_of(first)
     del first
-    assert recycler.block(SMALLEST).ctypes.data != address
+    assert allocate(allocator).ctypes.data != address
     del view
-    assert recycler.block(SMALLEST).ctypes.data == address
+    assert allocate(allocator).ctypes.data == address
 
 
 def test_only_a_growing_result_is_given_spare_room():
-    recycler = Recycler()
-    steady = [recycler.block(SMALLEST) for _ in range(3)]
-    assert [len(block) for block in steady] == [SMALLEST] * 3
-    address = recycler.block(SMALLEST + 100).ctypes.data
-    assert recycler.block(SMALLEST + 200).ctypes.data == address
+    allocator = CachingAllocator()
+    equal = [allocate(allocator) for _ in range(3)]
+    assert [len(array.base) for array in equal] == [SMALLEST + 64] * 3
+    address = allocate(allocator, SMALLEST + 100).ctypes.data
+    assert allocate(allocator, SMALLEST + 200).ctypes.data == address
+
+
+def test_a_view_of_a_cached_result_is_aliased_while_anything_else_sees_the_memory():
+    result = allocate(CachingAllocator())
+    view, other = result.reshape(2, -1), result[1:]
+    assert not host.is_aliased(result)  # its views are counted as references to it
+    del result
+    assert host.is_aliased(view)
+    del other
+    assert not host.is_aliased(view)
 
 
 def test_results_that_are_kept_never_change():

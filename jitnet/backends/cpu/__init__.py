@@ -1,1 +1,1 @@
-"""The CPU: kernels as numba source over vector tiles, run by a native pool of threads."""
+"""The CPU backend: kernels as numba source over vector tiles, run by a native thread pool."""

@@ -1,4 +1,4 @@
-"""The CPU as a backend."""
+"""Implements the backend protocol for CPUs."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from jitnet.backends.cpu.codegen.emitter import TaskWriter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.cost_model import CpuCostModel
 from jitnet.backends.cpu.runtime import linking
-from jitnet.backends.cpu.runtime.assembler import CpuRoutine, Template
-from jitnet.backends.cpu.runtime.execution import Execution
+from jitnet.backends.cpu.runtime.assembler import Bytecode, CpuKernel
+from jitnet.backends.cpu.runtime.execution import CpuRunner
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
@@ -25,7 +25,7 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 
 class CpuBackend(HostStorage):
-    """Generates kernels for a processor: by default, this machine's."""
+    """Generates and runs kernels for a CPU, by default this machine's."""
 
     def __init__(self, machine: Target | None = None) -> None:
         self._machine = machine or targets.host()
@@ -35,22 +35,15 @@ class CpuBackend(HostStorage):
 
     @cached_property
     def runtime_library(self) -> Sequence[ScheduledKernel]:
-        """The runner."""
+        """The native plan runner."""
         digest = self._toolchain.digest(RUNNER)
         return [ScheduledKernel(Kernel((), ()), "", RUNNER, digest, (), ())]
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
-        """Picks the schedule from the kernel's structure, and writes its source."""
+        """Picks a schedule from the kernel's structure, and emits its source."""
         name, (writer, grid) = self._written(kernel)
-        source = writer.text()
-        return CpuRoutine(
-            kernel,
-            name,
-            source,
-            self._toolchain.digest(source),
-            **writer.function.needs(),
-            grid=grid,
-        )
+        source, needs = writer.text(), writer.function.needs()
+        return CpuKernel(kernel, name, source, self._toolchain.digest(source), **needs, grid=grid)
 
     def _written(self, kernel: Kernel) -> tuple[str, tuple[TaskWriter, Grid]]:
         if blocked := attention.schedule(kernel, self._machine):
@@ -61,20 +54,20 @@ class CpuBackend(HostStorage):
         return schedule_name(kernel), loop_nest.schedule(kernel, self._machine)
 
     def compile(
-        self, routines: Sequence[ScheduledKernel]
+        self, kernels: Sequence[ScheduledKernel]
     ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """The object code of each routine."""
-        return self._toolchain.compile(routines)
+        """Yields each kernel with its object code."""
+        return self._toolchain.compile(kernels)
 
-    def load(self, routine: ScheduledKernel, code: bytes) -> Any:
+    def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
         """Links the code into this process."""
-        symbols = ("jitnet_run", "jitnet_serve") if routine.source == RUNNER else ("kernel",)
+        symbols = ("jitnet_run", "jitnet_serve") if kernel.source == RUNNER else ("kernel",)
         return linking.link(code, *symbols)
 
-    def assembly(self, routine: ScheduledKernel) -> str:
-        """The routine's instructions."""
-        return self._toolchain.assembly(routine.source)
+    def assembly(self, kernel: ScheduledKernel) -> str:
+        """The kernel's assembly text."""
+        return self._toolchain.assembly(kernel.source)
 
-    def prepare(self, script: CommandList) -> Callable[[ShapeEnv], Runner]:
-        """The script as a table for the native runner."""
-        return partial(Execution, Template(script))
+    def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
+        """Assembles `commands` into bytecode for the plan runner."""
+        return partial(CpuRunner, Bytecode(commands))

@@ -1,4 +1,4 @@
-"""The processors that kernels are written for."""
+"""The CPUs that kernels are generated for."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 RUNNER = "# the plan runner"
-"""Stands for the runner's code where a kernel's source is expected."""
+"""A placeholder source that makes the toolchain compile the plan runner."""
 
 
 class Target(NamedTuple):
-    """What LLVM must be told of a processor, and what the schedules take from it."""
+    """A CPU as LLVM names it, and its vector registers' size and number."""
 
     triple: str
     cpu: str
@@ -26,12 +26,12 @@ class Target(NamedTuple):
 
     @property
     def missing(self) -> frozenset[str]:
-        """Which of "fma" and "f16c" it lacks. Only x86 can: LLVM would call a library for those."""
+        """Which of "fma" and "f16c" an x86 lacks. LLVM would emit library calls for them."""
         optional = ("fma", "f16c") if self.triple.startswith("x86") else ()
         return frozenset(feature for feature in optional if not self.has(feature))
 
     def lanes(self, itemsize: int) -> int:
-        """The elements in one register. Narrow types are counted as if they were float32."""
+        """The elements in one register. Types under four bytes count as float32."""
         return self.vector_bytes // max(itemsize, 4)
 
 

@@ -1,1 +1,1 @@
-"""From generated source to LLVM IR. Only `native` packages import numba, and only to compile."""
+"""Lowers generated source to LLVM IR. Only `llvm` packages import numba, and only to compile."""

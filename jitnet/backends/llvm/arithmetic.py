@@ -1,4 +1,4 @@
-"""The scalar operations over vectors, with the meanings of `compiler.scalars`. None can trap."""
+"""Lowers the primitives of `compiler.ir.primitives` to vector instructions. None can trap."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from jitnet.backends.llvm import float16
-from jitnet.backends.llvm.vectors import FLOAT16_TYPES, Vector, bits, library
+from jitnet.backends.llvm.vectors import FLOAT16_TYPES, Vector, bits, comparison, library
 
 
 def _extremum(symbol: str, name: str) -> Callable[[Vector, Vector], Vector]:
     def pick(left: Vector, right: Vector) -> Vector:
-        if left.on_gpu and left.dtype == "f32":  # which has an instruction that passes NaN on
+        if left.on_gpu and left.dtype == "f32":  # its instruction propagates NaN
             return left.intrinsic(name, right)
         if right.is_constant:
             left, right = right, left
@@ -39,11 +39,9 @@ def _truncating(left: Vector, right: Vector) -> tuple[Vector, Vector]:
     builder, zero = left.builder, right.compare("==", 0)
     negates = right.compare("==", -1) if left.is_signed else zero
     safe = (zero | negates).select(1, right).value
-    divide, remain = (
-        (builder.sdiv, builder.srem) if left.is_signed else (builder.udiv, builder.urem)
-    )
+    divide, rem = (builder.sdiv, builder.srem) if left.is_signed else (builder.udiv, builder.urem)
     quotient = zero.select(0, negates.select(-left, left.like(divide(left.value, safe))))
-    return quotient, left.like(remain(left.value, safe))
+    return quotient, left.like(rem(left.value, safe))
 
 
 def _fmod(left: Vector, right: Vector) -> Vector:
@@ -51,7 +49,7 @@ def _fmod(left: Vector, right: Vector) -> Vector:
 
 
 def _overshoots(remainder: Vector, right: Vector) -> Vector:
-    """Whether truncating division went past the floor."""
+    """Whether the truncated quotient is one more than the floored one."""
     return remainder.compare("!=", 0) & ((remainder < 0) ^ (right < 0))
 
 
@@ -79,11 +77,11 @@ def _power(base: Vector, exponent: Vector) -> Vector:
     starts = base.lift(1), base, negative.select(exponent & 1, exponent)
     builder.branch(loop := builder.append_basic_block("square"))
     builder.position_at_end(loop)
-    result, factor, left = [base.like(builder.phi(base.value.type)) for _ in starts]
-    nexts = (left & 1).compare("!=", 0).select(result * factor, result), factor * factor, left >> 1
-    for state, start, following in zip((result, factor, left), starts, nexts, strict=True):
+    result, square, left = [base.like(builder.phi(base.value.type)) for _ in starts]
+    nexts = (left & 1).compare("!=", 0).select(result * square, result), square * square, left >> 1
+    for state, start, update in zip((result, square, left), starts, nexts, strict=True):
         state.value.add_incoming(start.value, before)
-        state.value.add_incoming(following.value, loop)
+        state.value.add_incoming(update.value, loop)
     done = builder.append_basic_block("squared")
     builder.cbranch(nexts[2].compare("!=", 0).any(), loop, done)
     builder.position_at_end(done)
@@ -101,13 +99,13 @@ def _shift(op: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector],
 
 
 def cast(x: Vector, dtype: str) -> Vector:
-    """`x` converted to `dtype`. Halves convert only to and from float32."""
+    """Converts `x` to `dtype`. float16 and bfloat16 convert only to and from float32."""
     if x.dtype == dtype:
         return x
     if x.dtype in FLOAT16_TYPES:
-        return _widened(x)
+        return _from_16_bits(x)
     if dtype in FLOAT16_TYPES:
-        return _halved(cast(x, "f32"), dtype)
+        return _to_16_bits(cast(x, "f32"), dtype)
     if dtype == "b8":
         return x.compare("!=", 0)
     wider = bits(dtype) > bits(x.dtype) or x.dtype == "b8"
@@ -125,8 +123,8 @@ def _saturated(x: Vector, dtype: str) -> Vector:
     end = 2 ** (bits(dtype) - signed)
     low = -end if signed else 0
     inside = ((x > float(low)) & (x < float(end))).select(x, 0.0)
-    whole = inside.instruction("fptosi" if signed else "fptoui", dtype)
-    return (x >= float(end)).select(end - 1, (x <= float(low)).select(low, whole))
+    integer = inside.instruction("fptosi" if signed else "fptoui", dtype)
+    return (x >= float(end)).select(end - 1, (x <= float(low)).select(low, integer))
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -134,31 +132,31 @@ class _BFloat(ir.Type):  # type: ignore[misc]
         return "bfloat"
 
 
-def _half_type(x: Vector, dtype: str = "f16") -> ir.Type:
+def _float16_type(x: Vector, dtype: str = "f16") -> ir.Type:
     element = ir.HalfType() if dtype == "f16" else _BFloat()
     return element if x.lanes == 1 else ir.VectorType(element, x.lanes)
 
 
-def _widened(x: Vector) -> Vector:
+def _from_16_bits(x: Vector) -> Vector:
     if x.dtype == "bf16":
         return (x.instruction("zext", "u32") << 16).bitcast("f32")
     if x.lacks("f16c"):
         return float16.decoded(x)
-    return x.like(x.builder.bitcast(x.value, _half_type(x))).instruction("fpext", "f32")
+    return x.like(x.builder.bitcast(x.value, _float16_type(x))).instruction("fpext", "f32")
 
 
-def _halved(x: Vector, dtype: str) -> Vector:
+def _to_16_bits(x: Vector, dtype: str) -> Vector:
     if dtype == "f16" and x.lacks("f16c"):
         return float16.encoded(x)
     if dtype == "f16" or x.on_gpu:
-        return x.like(x.builder.fptrunc(x.value, _half_type(x, dtype))).bitcast(dtype)
+        return x.like(x.builder.fptrunc(x.value, _float16_type(x, dtype))).bitcast(dtype)
     raw = x.bitcast("u32")
     rounded = (raw + 0x7FFF + (raw >> 16 & 1)) >> 16  # to nearest, ties to even
     return x.compare("!=", x).select(0x7FC0, rounded).instruction("trunc", dtype)
 
 
 def _fused(left: Vector, right: Vector, addend: Vector) -> Vector:
-    """`jl.fma`, whose product is exact on any target. Without FMA, float64 calls the C library."""
+    """`jl.fma`, with no rounding of `left * right`. Without FMA, float64 calls the C library."""
     if left.dtype == "f32" and left.lacks("fma"):
         return cast(cast(left, "f64") * cast(right, "f64") + cast(addend, "f64"), "f32")
     return left.intrinsic("fma", right, addend) if left.is_float else left * right + addend
@@ -169,15 +167,11 @@ def _intrinsic(name: str) -> Callable[..., Vector]:
 
 
 def _in_32_bits(name: str) -> Callable[[Vector, Vector], Vector]:
-    def narrow(left: Vector, right: Vector) -> Vector:
+    def apply(left: Vector, right: Vector) -> Vector:
         result = getattr(left.builder, name)(cast(left, "u32").value, cast(right, "u32").value)
         return cast(left.like(result, "u32"), left.dtype)
 
-    return narrow
-
-
-def _comparison(symbol: str) -> Callable[[Vector, Vector], Vector]:
-    return lambda left, right: left.compare(symbol, right)
+    return apply
 
 
 FUNCTIONS: dict[str, Callable[..., Vector]] = {
@@ -196,23 +190,16 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "shr": _shift(operator.rshift),
     "rint": _intrinsic("roundeven"),
     **{name: _intrinsic(name) for name in ("floor", "ceil", "trunc", "sqrt", "copysign")},
-    # These divide what is not negative by what is positive.
+    # These need a non-negative dividend and a positive divisor.
     "udiv": lambda left, right: left.like(left.builder.udiv(left.value, right.value)),
     "urem": lambda left, right: left.like(left.builder.urem(left.value, right.value)),
     "udiv32": _in_32_bits("udiv"),
     "urem32": _in_32_bits("urem"),
 }
 
+_OVERLOADED = "add", "sub", "mul", "truediv", "and_", "or_", "xor", "neg", "invert"
+_COMPARISONS = {"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!="}
 OPERATORS: dict[Callable[..., object], Callable[..., Vector]] = {
-    **{
-        getattr(operator, name): getattr(operator, name)
-        for name in ("add", "sub", "mul", "truediv")
-    },
-    **{getattr(operator, name): getattr(operator, name) for name in ("and_", "or_", "xor")},
-    **{getattr(operator, name): getattr(operator, name) for name in ("neg", "invert")},
-    operator.lt: _comparison("<"),
-    operator.le: _comparison("<="),
-    operator.ge: _comparison(">="),
-    operator.eq: _comparison("=="),
-    operator.ne: _comparison("!="),
+    **{getattr(operator, name): getattr(operator, name) for name in _OVERLOADED},
+    **{getattr(operator, name): comparison(symbol) for name, symbol in _COMPARISONS.items()},
 }

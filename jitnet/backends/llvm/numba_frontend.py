@@ -1,11 +1,14 @@
-"""Generated source to LLVM IR, through as little of numba as that takes."""
+"""Lowers generated source to LLVM IR with numba's front end, and optimizes it with LLVM.
+
+numba translates the bytecode, infers types, and lowers control flow and scalar arithmetic. Its
+arrays, runtime, optimizer, linker and cache are not used.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,15 +21,12 @@ from numba.core.lowering import Lower
 from numba.core.typing.context import BaseContext
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
 
-from jitnet.backends.llvm import (
-    memory,  # noqa: F401 (memory adds vocabulary)
-    tiles,
-)
-from jitnet.backends.llvm.tiles import INTRINSICS, TileType
+from jitnet.backends.llvm import memory  # noqa: F401 (registers intrinsics)
+from jitnet.backends.llvm.tiles import INTRINSICS, TileType, numba_type
 
 
 class _Modules(list[Any]):
-    """Stands in for numba's code library, which would optimise and link all that it is given."""
+    """Replaces numba's code library, which would optimize and link every module added to it."""
 
     recorded_timings = None
     has_dynamic_globals = False
@@ -47,7 +47,7 @@ class _Modules(list[Any]):
 
 
 class _Context(cpu.CPUContext):  # type: ignore[misc]
-    """numba's CPU target without arrays, containers or its runtime, which take long to load."""
+    """numba's CPU target without arrays, containers or its runtime, which are slow to load."""
 
     def load_additional_registries(self) -> None:
         pass
@@ -57,7 +57,7 @@ class _Context(cpu.CPUContext):  # type: ignore[misc]
 
 
 class _Typing(BaseContext):  # type: ignore[misc]
-    """numba would try every template again for each call, and kernels make the same few calls."""
+    """Memoizes overload resolution. numba would retry every template at each call site."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class _Typing(BaseContext):  # type: ignore[misc]
 
 @functools.cache
 def _without_attributes(registry: Any) -> Any:
-    """Kernels read no attribute, and numba's would load its arrays."""
+    """Drops attribute templates: kernels use none, and they would load numba's array support."""
     view = copy.copy(registry)
     view.attributes = []
     return view
@@ -84,7 +84,7 @@ def _without_attributes(registry: Any) -> Any:
 
 class _Lower(Lower):  # type: ignore[misc]
     def lower_binop(self, kind: Any, expr: Any, op: Any) -> Any:
-        """numba would type each operator a second time."""
+        """Reuses the inferred signature. numba would type each operator a second time."""
         context, signature = self.context, self.fndesc.calltypes[expr]
         operands = [
             context.cast(self.builder, self.loadvar(x.name), self.typeof(x.name), wanted)
@@ -106,7 +106,7 @@ def _contexts() -> tuple[Any, Any]:
 
 
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
-    """The few of numba's passes that straight loops over tiles need."""
+    """The five numba passes that kernels need."""
 
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("kernel")
@@ -124,16 +124,16 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
 
 def lower(
     function: Callable[..., Any],
-    forms: Sequence[TileType],
+    types: Sequence[TileType],
     triple: str,
     missing: frozenset[str] = frozenset(),
 ) -> tuple[Any, Any]:
-    """The LLVM module for `function`, and the function in it. It avoids the `missing` features."""
+    """Returns an llvmlite module and `function` in it, using no `missing` target feature."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"  # Python's would raise, and so need numba's runtime
     modules, contexts = _Modules(triple, missing), _contexts()
-    kinds = tuple(map(tiles.numba_type, forms))
+    kinds = tuple(map(numba_type, types))
     with global_compiler_lock:
         result = compiler.compile_extra(
             *contexts, function, kinds, None, flags, {}, modules, _Pipeline
@@ -142,11 +142,16 @@ def lower(
     lowered = module.globals[result.fndesc.llvm_func_name]
     lowered.linkage = "internal"
     lowered.attributes.add("alwaysinline")
+    # numba promises LLVM that signed arithmetic never overflows, but a kernel's wraps.
+    for instruction in (x for block in lowered.blocks for x in block.instructions):
+        if "nsw" in instruction.flags:
+            instruction.flags.remove("nsw")
+    del module.globals[result.fndesc.env_name]  # numba's environment pointer, which is never read
     return module, lowered
 
 
 def evaluate(source: str, **names: Any) -> dict[str, Any]:
-    """What generated `source` defines."""
+    """Executes generated `source` with the intrinsics in scope, and returns its globals."""
     scope = INTRINSICS | names
     exec(compile(source, "<kernel>", "exec", dont_inherit=True), scope)
     return scope
@@ -157,13 +162,13 @@ def annotations_of(kernel: Callable[..., Any]) -> list[str]:
     return [kernel.__annotations__.get(name, "") for name in inspect.signature(kernel).parameters]
 
 
-def parameter_type(note: str) -> TileType:
-    """The form of a parameter."""
-    return TileType(note.replace("[]", "*") if note.endswith(("*", "[]")) else "i64")
+def parameter_type(annotation: str) -> TileType:
+    """The type of a parameter with this annotation."""
+    return TileType(annotation.replace("[]", "*") if annotation.endswith(("*", "[]")) else "i64")
 
 
 def forward(builder: Any, lowered: Any, args: Sequence[Any]) -> Any:
-    """Calls a function by numba's convention, and gives the pointer to its result."""
+    """Calls `lowered` by numba's calling convention, and returns the pointer to its result."""
 
     def passed(value: Any) -> Any:  # a pointer is a tile of one row
         if not value.type.is_pointer:
@@ -176,16 +181,13 @@ def forward(builder: Any, lowered: Any, args: Sequence[Any]) -> Any:
 
 
 def parse(module: Any, machine: Any) -> Any:
-    """A module from `lower`, as LLVM's own."""
-    # numba promises LLVM that signed arithmetic never overflows; ours wraps. Its environment
-    # pointer is never read.
-    text = re.sub(r'(?m)^@"_ZN08NumbaEnv.*$', "", str(module).replace(" nsw ", " "))
+    """Converts a module from `lower` to a native LLVM module with the data layout of `machine`."""
     layout = f'target datalayout = "{machine.target_data}"'
-    return llvm.parse_assembly(text.replace('target datalayout = ""', layout))
+    return llvm.parse_assembly(str(module).replace('target datalayout = ""', layout))
 
 
 def optimise(module: Any, machine: Any, unroll: bool) -> None:
-    """Runs LLVM's passes, without those that would vectorise what the schedule already has."""
+    """Runs LLVM's -O2 passes without the vectorizers, since the schedule has already vectorized."""
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False

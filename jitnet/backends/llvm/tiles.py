@@ -1,7 +1,7 @@
-"""Tiles: blocks of registers that numba sees as one value, so that a statement covers them all.
+"""The tile type, a 2-D block of registers that numba sees as one value, and its basic intrinsics.
 
-A tile has rows, and lanes along each row; either may be one, and then broadcasts. A single int64
-or bool is numba's own scalar, and a Python literal takes the type of the tile that it meets.
+A tile has rows, and each row is a vector of lanes. An axis of length one broadcasts. A single int64
+or bool is numba's own scalar, and a Python literal takes the dtype of the tile that it meets.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ INTRINSICS: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
 
 
 class TileType(NamedTuple):
-    """The element type and the shape of a value. A pointer's type ends in a star."""
+    """The dtype and shape of a value. A pointer's dtype ends in a star, as in "f32*"."""
 
     dtype: str
     rows: int = 1
@@ -36,13 +36,13 @@ class TileType(NamedTuple):
 class Tile(types.Type):  # type: ignore[misc]
     """The numba type of a tile."""
 
-    def __init__(self, form: TileType) -> None:
-        self.type = form
-        super().__init__(name=f"{form.dtype}[{form.rows}x{form.lanes}]")
+    def __init__(self, tile: TileType) -> None:
+        self.type = tile
+        super().__init__(name=f"{tile.dtype}[{tile.rows}x{tile.lanes}]")
 
 
-def _row_type(form: TileType) -> Any:
-    return ir.PointerType() if form.dtype.endswith("*") else vector_type(form.dtype, form.lanes)
+def _row_type(tile: TileType) -> Any:
+    return ir.PointerType() if tile.dtype.endswith("*") else vector_type(tile.dtype, tile.lanes)
 
 
 @register_model(Tile)
@@ -51,13 +51,13 @@ class _TileModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, tile, ir.ArrayType(_row_type(tile.type), tile.type.rows))
 
 
-def numba_type(form: TileType) -> Any:
-    """The type under which numba knows values of `form`."""
-    return {TileType("i64"): types.int64, TileType("b8"): types.boolean}.get(form) or Tile(form)
+def numba_type(tile: TileType) -> Any:
+    """The numba type for values of type `tile`."""
+    return {TileType("i64"): types.int64, TileType("b8"): types.boolean}.get(tile) or Tile(tile)
 
 
 class Argument:
-    """What an intrinsic is given: a form while it is typed, and the rows too when it is lowered."""
+    """An intrinsic's argument: a type during inference, and also LLVM values during lowering."""
 
     def __init__(self, kind: Any, builder: Any = None, value: Any = None) -> None:
         self.literal: Any = getattr(kind, "literal_value", None)
@@ -74,58 +74,55 @@ class Argument:
             return [Vector(builder, vector_type(dtype, 1)(self.literal), dtype)]
         if not self.is_tile:
             return [Vector(builder, self._value, dtype)]
-        return [
-            Vector(builder, builder.extract_value(self._value, r), dtype)
-            for r in range(self.type.rows)
-        ]
+        values = (builder.extract_value(self._value, row) for row in range(self.type.rows))
+        return [Vector(builder, value, dtype) for value in values]
 
     @property
     def scalar(self) -> Vector:
-        """The only row."""
+        """The first row, for an argument that has only one."""
         return self.rows[0]
 
-    def broadcast(self, form: TileType) -> list[Vector]:
-        """The rows, broadcast to the shape of `form`. A literal takes its type as well."""
+    def broadcast(self, out: TileType) -> list[Vector]:
+        """The rows, broadcast to the shape of `out`. A literal is also cast to its dtype."""
         rows = self.rows
         if not self.is_tile and self.type.dtype != "b8":
-            rows = [arithmetic.cast(rows[0], form.dtype)]
-        rows = [row.splat(form.lanes) for row in rows]
+            rows = [arithmetic.cast(rows[0], out.dtype)]
+        rows = [row.splat(out.lanes) for row in rows]
         if not self.is_tile and self.type.dtype == "f64":
-            rows = [Vector(self.builder, rows[0].value, form.dtype, literal=True)]
-        return rows * (form.rows // len(rows))
+            rows = [Vector(self.builder, rows[0].value, out.dtype, literal=True)]
+        return rows * (out.rows // len(rows))
 
 
 def common(args: Sequence[Argument]) -> TileType:
-    """The form that `args` broadcast to. Its type is the last tile's that is not a condition."""
+    """The type that `args` broadcast to. Its dtype is that of the last non-boolean tile."""
     typed = sorted(args, key=lambda arg: (arg.type.dtype != "b8", arg.is_tile))[-1].type.dtype
     return TileType(typed, max(a.type.rows for a in args), max(a.type.lanes for a in args))
 
 
 def define(key: Any, typer: Callable[..., TileType | None], emit: Callable[..., Any]) -> Any:
-    """Teaches numba a name or operator: `typer(*args)` types it, `emit(form, *args)` lowers it.
+    """Registers a name or operator with numba, and returns the function that source calls.
 
-    Returns the function that source calls.
+    `typer(*args)` gives the result type `out`, or None for no result. `emit(out, *args)` builds the
+    IR, and returns the result's rows.
     """
     is_operator = not isinstance(key, str)
 
     def generic(self: Any, args: Sequence[Any], keywords: Any) -> Any:
         if is_operator and not any(isinstance(arg, Tile) for arg in args):
             return None
-        form = typer(*map(Argument, args))
-        return templates.signature(numba_type(form) if form else types.none, *args)
+        out = typer(*map(Argument, args))
+        return templates.signature(numba_type(out) if out else types.none, *args)
 
     def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        args = [
-            Argument(kind, builder, value)
-            for kind, value in zip(signature.args, values, strict=True)
-        ]
-        form = typer(*args)
-        rows = emit(form, *args or [Argument(types.none, builder)])  # it needs the builder
-        if form is None:
+        pairs = zip(signature.args, values, strict=True)
+        args = [Argument(kind, builder, value) for kind, value in pairs]
+        out = typer(*args)
+        rows = emit(out, *args or [Argument(types.none, builder)])  # it needs the builder
+        if out is None:
             return context.get_dummy_value()
         if not isinstance(signature.return_type, Tile):
             return rows[0].value
-        packed = ir.ArrayType(_row_type(form), form.rows)(ir.Undefined)
+        packed = ir.ArrayType(_row_type(out), out.rows)(ir.Undefined)
         for position, row in enumerate(rows):
             packed = builder.insert_value(packed, row.value, position)
         return packed
@@ -143,18 +140,18 @@ def define(key: Any, typer: Callable[..., TileType | None], emit: Callable[..., 
 
 
 def add(key: Any, typer: Callable[..., TileType | None], emit: Callable[..., Any]) -> None:
-    """`define`, for all generated source."""
+    """Calls `define`, and makes the intrinsic visible to all generated source."""
     function = define(key, typer, emit)
     if isinstance(key, str):
         INTRINSICS[key] = function
 
 
 def elementwise(key: Any, function: Callable[..., Vector], dtype: str | None = None) -> None:
-    """Adds a function of rows that broadcast. Its result has their type, unless `dtype` is set."""
+    """Adds a broadcasting intrinsic. The result has the arguments' dtype, or else `dtype`."""
 
     def emit(_: TileType, *args: Argument) -> list[Vector]:
-        form = common(args)
-        return [function(*row) for row in zip(*(arg.broadcast(form) for arg in args), strict=True)]
+        out = common(args)
+        return [function(*row) for row in zip(*(arg.broadcast(out) for arg in args), strict=True)]
 
     add(key, lambda *args: common(args)._replace(dtype=dtype or common(args).dtype), emit)
 
@@ -169,61 +166,61 @@ for _dtype in SHORT_NAMES.values():
 
 
 def intrinsic(typer: Callable[..., TileType | None]) -> Callable[[Callable[..., Any]], None]:
-    """Adds the decorated function to the vocabulary, under its own name."""
+    """Adds the decorated function as an intrinsic of the same name."""
     return lambda emit: add(emit.__name__, typer, emit)
 
 
 @intrinsic(lambda value, rows, lanes: TileType(value.type.dtype, rows.literal, lanes.literal))
-def tile(form: TileType, value: Argument, *_: Argument) -> list[Vector]:
+def tile(out: TileType, value: Argument, *_: Argument) -> list[Vector]:
     """`tile(value, rows, lanes)`: `value`, broadcast."""
-    return value.broadcast(form)
+    return value.broadcast(out)
 
 
 @intrinsic(lambda start, rows: TileType("i64", rows.literal))
-def row_iota(form: TileType, start: Argument, _: Argument) -> list[Vector]:
-    """`row_iota(start, rows)`: consecutive integers, one a row."""
-    return [start.scalar + row for row in range(form.rows)]
+def row_iota(out: TileType, start: Argument, _: Argument) -> list[Vector]:
+    """`row_iota(start, rows)`: consecutive integers, one in each row."""
+    return [start.scalar + row for row in range(out.rows)]
 
 
 @intrinsic(lambda value, _: value.type._replace(rows=1))
 def extract_row(_: TileType, value: Argument, number: Argument) -> list[Vector]:
-    """`extract_row(value, n)`: one row."""
+    """`extract_row(value, n)`: row `n`, which may be chosen at run time."""
     chosen, *others = value.rows
     for position, row in enumerate(others, 1):
         chosen = number.scalar.compare("==", position).select(row, chosen)
     return [chosen]
 
 
-def lane_numbers(like: Vector, lanes: int, dtype: str) -> Vector:
+def _iota(like: Vector, lanes: int, dtype: str) -> Vector:
     """0, 1, 2 and so on."""
     return like.like(vector_type(dtype, lanes)(list(range(lanes))), dtype)
 
 
 @intrinsic(lambda start, lanes: TileType("i64", 1, lanes.literal))
-def lane_iota(form: TileType, start: Argument, _: Argument) -> list[Vector]:
-    """`lane_iota(start, lanes)`: consecutive integers, one a lane."""
-    return [start.scalar.splat(form.lanes) + lane_numbers(start.scalar, form.lanes, "i64")]
+def lane_iota(out: TileType, start: Argument, _: Argument) -> list[Vector]:
+    """`lane_iota(start, lanes)`: consecutive integers, one in each lane."""
+    return [start.scalar.splat(out.lanes) + _iota(start.scalar, out.lanes, "i64")]
 
 
 def first_lanes(count: Vector, lanes: int) -> Vector:
-    """A condition that holds in the first `count` lanes."""
+    """A mask of the first `count` lanes."""
     count = arithmetic.minimum(arithmetic.maximum(count, count.lift(0)), count.lift(lanes))
-    return lane_numbers(count, lanes, "i32") < arithmetic.cast(count, "i32").splat(lanes)
+    return _iota(count, lanes, "i32") < arithmetic.cast(count, "i32").splat(lanes)
 
 
 @intrinsic(lambda count, lanes: TileType("b8", count.type.rows, lanes.literal))
-def tail_mask(form: TileType, count: Argument, _: Argument) -> list[Vector]:
-    """`tail_mask(count, lanes)`: a condition that holds in the first `count` lanes."""
-    return [first_lanes(row, form.lanes) for row in count.rows]
+def tail_mask(out: TileType, count: Argument, _: Argument) -> list[Vector]:
+    """`tail_mask(count, lanes)`: a mask of the first `count` lanes."""
+    return [first_lanes(row, out.lanes) for row in count.rows]
 
 
 @intrinsic(lambda new, old, count: old.type)
-def masked_update(form: TileType, new: Argument, old: Argument, count: Argument) -> list[Vector]:
-    """`masked_update(new, old, count)`: `new` in the first `count` lanes, usually all of them."""
-    [fresh], stale, full = new.broadcast(form), old.scalar, (count.scalar >= form.lanes).value
+def masked_update(out: TileType, new: Argument, old: Argument, count: Argument) -> list[Vector]:
+    """`masked_update(new, old, count)`: `new` in the first `count` lanes, and else `old`."""
+    [fresh], stale, full = new.broadcast(out), old.scalar, (count.scalar >= out.lanes).value
 
     def mixed() -> Any:
-        return first_lanes(count.scalar, form.lanes).select(fresh, stale).value
+        return first_lanes(count.scalar, out.lanes).select(fresh, stale).value
 
     return [fresh.like(if_else(new.builder, full, lambda: fresh.value, mixed))]
 
@@ -237,10 +234,10 @@ COMBINERS: dict[str, Callable[[Vector, Vector], Vector]] = {
 
 
 def _horizontal(combine: Callable[[Vector, Vector], Vector], _: TileType, value: Argument) -> Any:
-    """`add_lanes(value)` and its like: all rows and lanes, combined into one scalar."""
+    """`add_lanes(value)` and the like: reduces all rows and lanes to one scalar."""
     row = functools.reduce(combine, value.rows)
     if combine is Vector.__add__ and row.lanes > 1 and not (row.is_float or row.on_gpu):
-        # LLVM 22 takes a halving sum of bytes for a `vpdpbusd` or `psadbw`, and drops lanes.
+        # LLVM 22 mistakes a tree sum of bytes for a `vpdpbusd` or `psadbw`, and drops lanes.
         name = f"llvm.vector.reduce.add.{mangled(row.value.type)}"
         return [row.like(call(row.builder, name, row.value.type.element, row.value))]
     while (half := row.lanes // 2) > 0:
@@ -249,8 +246,5 @@ def _horizontal(combine: Callable[[Vector, Vector], Vector], _: TileType, value:
 
 
 for _name, _function in COMBINERS.items():
-    add(
-        f"{_name}_lanes",
-        lambda x: TileType(x.type.dtype),
-        functools.partial(_horizontal, _function),
-    )
+    _emit = functools.partial(_horizontal, _function)
+    add(f"{_name}_lanes", lambda x: TileType(x.type.dtype), _emit)

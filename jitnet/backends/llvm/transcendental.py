@@ -1,7 +1,7 @@
-"""exp, log, tanh, erf and their kin: vector polynomials in float32, the C library elsewhere.
+"""Transcendental functions: vectorized polynomial approximations in float32, and libm otherwise.
 
-The coefficients are minimax fits of relative error, lowest degree first. The tests hold each
-function to a bound in units in the last place.
+The coefficients are minimax fits of the relative error, lowest degree first. The tests bound each
+function's error in ULPs.
 """
 
 from __future__ import annotations
@@ -29,14 +29,14 @@ _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
 _HALF_PI = (math.pi / 2, 6.123233995736766e-17)  # as a sum, for Cody-Waite reduction
 _SHORT_HALF_PI = (1.570796251296997, 7.549789415861596e-08, 5.390302858158119e-15)
-"""The same without FMA: 23 bits in each leading part, so that 2**30 times it is exact."""
-_BIASED = 1.5 * 2**23 + 254  # adding it leaves a whole number and two biases in the low bits
+"""The same without FMA: 23 bits in each leading term, so that 2**30 times it is exact."""
+_BIASED = 1.5 * 2**23 + 254  # adding it leaves an integer and two exponent biases in the low bits
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
-    """Its value at `x`, by Horner's rule."""
+    """Evaluates a polynomial at `x` by Horner's rule."""
     *lower, highest = coefficients
-    return functools.reduce(lambda total, c: total.fma(x, c), reversed(lower), x.lift(highest))
+    return functools.reduce(lambda acc, c: acc.fma(x, c), reversed(lower), x.lift(highest))
 
 
 def _small_expm1(r: Vector) -> Vector:
@@ -45,9 +45,9 @@ def _small_expm1(r: Vector) -> Vector:
 
 
 def _scaled(fraction: Vector, biased: Vector) -> Vector:
-    """`fraction * 2**n`, where `biased` is `n + _BIASED`. Two factors reach subnormals and inf.
+    """`fraction * 2**n`, where `biased` is `n + _BIASED`. Two steps reach subnormals and inf.
 
-    At the least `n` both are zero, so a masked score never takes the slow path of an underflow.
+    At the lowest `n` both scales are zero, so a masked score never takes the slow underflow path.
     """
     both = biased.bitcast("i32")
     first = both << 22 & 0x7F800000
@@ -68,8 +68,8 @@ def _exp2(x: Vector) -> Vector:
     return _scaled(_small_expm1((clamped - (biased - _BIASED)) * _LN2) + 1.0, biased)
 
 
-def faded(x: Vector) -> Vector:
-    """A quicker `exp`, for `x` of at most zero. What would be subnormal is zero."""
+def fast_exp(x: Vector) -> Vector:
+    """A faster `exp` for `x <= 0`, which flushes subnormal results to zero."""
     clamped = maximum(x, x.lift(-88.0))
     biased = clamped.fma(1 / _LN2, _BIASED - 127)
     n = biased - (_BIASED - 127)
@@ -105,7 +105,7 @@ def _log1p(x: Vector) -> Vector:
 
 
 def approximate_reciprocal(x: Vector) -> Vector:
-    """A GPU's own, which is right to a unit in the last place and flushes subnormals."""
+    """The GPU's `rcp.approx.ftz`, which is accurate to 1 ULP and flushes subnormals."""
     lanes = (x.extract([lane]).value for lane in range(x.lanes))
     name = "llvm.nvvm.rcp.approx.ftz.f"
     return build_vector([x.like(call(x.builder, name, lane.type, lane)) for lane in lanes])
@@ -120,7 +120,7 @@ def _clamped_ratio(x: Vector, fit: Sequence[Sequence[float]], limit: float) -> V
 
 
 def _saturating(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Vector], Vector]:
-    """An odd function that is a ratio of polynomials up to `limit`, and one from there on."""
+    """An odd function: a rational approximation up to `limit`, and one beyond it."""
 
     def function(x: Vector) -> Vector:
         if x.on_gpu:
@@ -167,7 +167,7 @@ _IN_FLOAT32: dict[str, Callable[[Vector], Vector]] = {
     "sin": _circular("sin", 0),
     "cos": _circular("cos", 1),
 }
-_ON_GPU = "tanh", "erf"  # for the others, its own library has the hardware's help
+_ON_GPU = "tanh", "erf"  # for the others, libdevice uses the special function unit
 _FROM_LIBRARY = (
     *("log10", "cbrt", "hypot", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh"),
     *("asinh", "acosh", "atanh", "erfc", "lgamma", "tgamma", "nextafter"),

@@ -1,7 +1,7 @@
 """Typed LLVM values with Python's operators: one row of a tile, or a single scalar.
 
-A vector may be wider than the machine's. LLVM splits it into registers, which is how one
-generator serves AVX2, AVX-512 and NEON.
+A vector may be wider than the machine's. LLVM splits it into registers, so one code generator
+serves AVX2, AVX-512 and NEON.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ Operand: TypeAlias = "Vector | float"
 
 
 def element_type(dtype: str) -> Any:
-    """The LLVM type of one element in a register. Halves are held as their bits."""
+    """The LLVM type of one element in a register. 16-bit floats are held as integers."""
     if dtype in ("f32", "f64"):
         return ir.FloatType() if dtype == "f32" else ir.DoubleType()
     return ir.IntType(1 if dtype == "b8" else bits(dtype))
@@ -36,7 +36,7 @@ def bits(dtype: str) -> int:
 
 
 def mangled(kind: Any) -> str:
-    """A type as the names of LLVM's intrinsics spell it."""
+    """The suffix for `kind` in the name of an LLVM intrinsic, such as "v8f32"."""
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{mangled(kind.element)}"
     return "p0" if kind.is_pointer else str(kind.intrinsic_name)
@@ -46,9 +46,8 @@ def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     """Calls an LLVM intrinsic, or a function of the C library."""
     function = builder.module.globals.get(name)
     if function is None:
-        function = ir.Function(
-            builder.module, ir.FunctionType(result, [a.type for a in args]), name
-        )
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        function = ir.Function(builder.module, signature, name)
     return builder.call(function, args)
 
 
@@ -60,13 +59,14 @@ def _arithmetic(integer: str, floating: str = "") -> Callable[[Vector, Operand],
     return apply
 
 
-def _comparison(symbol: str) -> Callable[[Vector, Operand], Vector]:
+def comparison(symbol: str) -> Callable[[Vector, Operand], Vector]:
+    """The method that compares two vectors by the operator `symbol`."""
     return lambda self, other: self.compare(symbol, other)
 
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """An LLVM value, and the element type that it is taken as."""
+    """An LLVM value and its dtype, which also says whether an integer is signed."""
 
     builder: Any
     value: Any
@@ -103,14 +103,14 @@ class Vector:
         return Vector(self.builder, value, dtype or self.dtype)
 
     def lift(self, other: Operand, dtype: str | None = None) -> Vector:
-        """A number as a constant with this vector's lanes, and by default its type."""
+        """Makes a number a constant vector with this one's lanes, and by default its dtype."""
         if isinstance(other, Vector):
             return other
         dtype = dtype or self.dtype
         return self.like(ir.Constant(element_type(dtype), other), dtype).splat(self.lanes)
 
     def splat(self, lanes: int) -> Vector:
-        """A scalar in each of `lanes` lanes."""
+        """Broadcasts a scalar to `lanes` lanes."""
         if self.lanes == lanes:
             return self
         kind = vector_type(self.dtype, lanes)
@@ -120,7 +120,7 @@ class Vector:
         return self.like(self.builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None)))
 
     def extract(self, positions: Sequence[int]) -> Vector:
-        """Some of the lanes."""
+        """The lanes at `positions`, by a shuffle."""
         if self.lanes == 1:
             return self
         if len(positions) == 1:
@@ -140,7 +140,7 @@ class Vector:
         return self.like(call(self.builder, f"llvm.{name}.{mangled(kind)}", kind, *args))
 
     def instruction(self, name: str, dtype: str) -> Vector:
-        """One of LLVM's conversions."""
+        """Applies the LLVM conversion `name`, such as "zext"."""
         kind = vector_type(dtype, self.lanes)
         return self.like(getattr(self.builder, name)(self.value, kind), dtype)
 
@@ -148,31 +148,29 @@ class Vector:
         return self.instruction("bitcast", dtype)
 
     def compare(self, symbol: str, other: Operand) -> Vector:
-        """A comparison as Python means it: only `!=` holds for NaN."""
+        """Compares as Python does: only `!=` is true of NaN."""
         if self.is_float:
             name = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         else:
             name = "icmp_signed" if self.is_signed else "icmp_unsigned"
-        return self.like(
-            getattr(self.builder, name)(symbol, self.value, self.lift(other).value), "b8"
-        )
+        mask = getattr(self.builder, name)(symbol, self.value, self.lift(other).value)
+        return self.like(mask, "b8")
 
     def select(self, left: Operand, right: Operand) -> Vector:
         """`left` in the lanes where this condition holds, and `right` in the others."""
         typed = left if isinstance(left, Vector) else right
         assert isinstance(typed, Vector)
-        return typed.like(
-            self.builder.select(self.value, typed.lift(left).value, typed.lift(right).value)
-        )
+        choices = typed.lift(left).value, typed.lift(right).value
+        return typed.like(self.builder.select(self.value, *choices))
 
-    def fma(self, factor: Operand, addend: Operand) -> Vector:
-        """`self * factor + addend`, rounded once if the target has FMA, and otherwise twice."""
+    def fma(self, scale: Operand, addend: Operand) -> Vector:
+        """`self * scale + addend`, rounded once if the target has FMA, and otherwise twice."""
         if self.is_float and not self.lacks("fma"):
-            return self.intrinsic("fma", factor, addend)
-        return self * factor + addend
+            return self.intrinsic("fma", scale, addend)
+        return self * scale + addend
 
     def any(self) -> Any:
-        """Whether the condition holds in some lane, as one LLVM bit."""
+        """Whether any lane of this mask is set, as an LLVM i1."""
         packed = self.builder.bitcast(self.value, ir.IntType(self.lanes))
         return self.builder.icmp_unsigned("!=", packed, packed.type(0))
 
@@ -190,7 +188,7 @@ class Vector:
     __mul__, __truediv__ = _arithmetic("mul", "fmul"), _arithmetic("", "fdiv")
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__ = _arithmetic("shl")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __lt__, __le__, __gt__, __ge__ = map(comparison, ("<", "<=", ">", ">="))
 
 
 def build_vector(scalars: Sequence[Vector]) -> Vector:
@@ -205,7 +203,7 @@ def build_vector(scalars: Sequence[Vector]) -> Vector:
 
 
 def if_else(builder: Any, usual: Any, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
-    """The value of `fast()` where the bit `usual` is set, and else of `slow()`, by a branch."""
+    """Branches on the likely condition `usual`, and merges `fast()` and `slow()` with a phi."""
     results = []
     with builder.if_else(usual, likely=True) as branches:
         for branch, make in zip(branches, (fast, slow), strict=True):
@@ -220,7 +218,7 @@ def if_else(builder: Any, usual: Any, fast: Callable[[], Any], slow: Callable[[]
 
 
 def library(name: str, *args: Vector) -> Vector:
-    """A function of the C library, or of its twin on a GPU, called once a lane."""
+    """Calls a function of libm, or of libdevice on a GPU, once for each lane."""
     x = args[0]
     name = "__nv_" * x.on_gpu + name + "f" * (x.dtype == "f32")
     lanes = ([arg.extract([lane]).value for arg in args] for lane in range(x.lanes))

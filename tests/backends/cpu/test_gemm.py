@@ -32,7 +32,7 @@ def sources(function, *operands):
 def test_small_integers_multiply_in_pairs_and_never_saturate(types, depth):
     a, b = extremes(types[0], 7, depth), extremes(types[1], depth, 37)
     product = jn.jit(widened_product)
-    assert bool(re.search("add_pairs|vnni", sources(product, a, b))) == (depth % 2 == 0)
+    assert bool(re.search("dot2_i16|vnni", sources(product, a, b))) == (depth % 2 == 0)
     np.testing.assert_array_equal(product(a, b), widened_product(a, b))
 
 
@@ -59,7 +59,7 @@ def test_pairs_that_start_at_odd_places_are_right_too():
 def test_a_padded_convolution_of_bytes_runs_in_pairs():
     convolve = jn.jit(lambda x, w: jn.conv(x.astype("int32"), w.astype("int32"), padding=1))
     x, w = extremes("u1", 2, 6, 7, 5), extremes("i1", 19, 6, 3, 3)
-    assert "add_pairs" in sources(convolve, x, w)
+    assert "dot2_i16" in sources(convolve, x, w)
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]).astype(int)
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
     np.testing.assert_array_equal(convolve(x, w), np.einsum("ncijrs,fcrs->nfij", windows, w))
@@ -93,7 +93,7 @@ def test_windows_over_a_few_channels_of_bytes_still_make_words(channels, taps, s
     x = extremes("u1", 1, channels, 24, 24)
     w = jn.tensor(extremes("i1", 32, channels, taps, taps).clip(-most, most))
     filtered = jn.jit(lambda x: jn.conv(x.astype("i4"), w.astype("i4"), stride=stride))
-    assert re.search("add_pairs|add_fours", jn.explain(filtered, x, arch="avx2")[-1].source)
+    assert re.search("dot2_i16|dot4_i8", jn.explain(filtered, x, arch="avx2")[-1].source)
     exact = jn.conv(jn.tensor(x, "f8", "reference"), w.numpy().astype("f8"), stride=stride)
     np.testing.assert_array_equal(filtered(x), exact)
 
@@ -112,7 +112,7 @@ def test_vnni_takes_any_bytes(arch, feature, monkeypatch):
     [kernel] = jn.explain(jn.jit(widened_product), a, b, arch=feature)
     assert "vpdpbusd" in kernel.assembly
     [*_, kernel] = jn.explain(jn.jit(widened_product), a[:, :4], b[:4], arch=feature)
-    assert "add_pairs" in kernel.source  # a single word would leave no loop
+    assert "dot2_i16" in kernel.source  # a single word would leave no loop
 
 
 @pytest.mark.parametrize("rows", [1, 5])

@@ -13,7 +13,7 @@ each_width = pytest.mark.parametrize("arch", ["avx2", "avx512", "neon"])
 def check(function, arch, *arrays):
     """It turns blocks, gives numpy's result, and reads nothing past the end of an operand."""
     jitted = jn.jit(function)
-    assert any("_turned(" in kernel.source for kernel in jn.explain(jitted, *arrays, arch=arch))
+    assert any("_transposed(" in kernel.source for kernel in jn.explain(jitted, *arrays, arch=arch))
     with guarded(with_vectors_of(arch)) as device:
         result = jitted(*(jn.tensor(x, device=device) for x in arrays)).numpy()
     np.testing.assert_array_equal(result, function(*arrays))

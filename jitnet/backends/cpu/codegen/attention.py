@@ -34,8 +34,8 @@ from jitnet.compiler.symbolic.shape_env import estimate
 _QUERIES, _SCORES, _VALUES = (Buffer(-number, FLOAT32) for number in (1, 2, 3))
 _STRIP = 8  # columns
 
-# Keys go two at a time, so one more follows the last. `raised` has passed over any NaN, and the
-# peak learns of it from the total.
+# Keys go two at a time, so a -inf row pads the scores. `running_max` ignores NaN, so the
+# last line copies any NaN from the row sum into the row max.
 _SOFTMAX = """\
 store({scores}, {first} + {keys} * {width}, f32(-inf), {width})
 base, total = where(peak == -inf, 0.0, peak), tile(f32(0), 1, {width})
@@ -43,9 +43,9 @@ for chunk in range(0, {keys}, 1024):
     part = tile(f32(0), 1, {width})
     for key in range(chunk, minimum(chunk + 1024, {keys}), 2):
         places = at({scores}, {first} + row_iota(key, 2) * {width})
-        powers = powers_of(load(places, 0, {width}) - base)
+        powers = softmax_exp(load(places, 0, {width}) - base)
         store(places, 0, powers, {width})
-        part = added(part, powers)
+        part = running_sum(part, powers)
     total = total + part
 peak = peak + 0.0 * total"""
 
@@ -147,7 +147,7 @@ class _AttentionWriter(TaskWriter):
         line(f"peak = tile(f32(-inf), 1, {self._width})")
         with self.down(seen, "n", self._height(self._key.extent)):
             self.store(Store(_SCORES, self._in_panel(_SCORES, seen).index, score))
-            line(f"peak = raised(peak, {self.value(score)})")
+            line(f"peak = running_max(peak, {self.value(score)})")
 
     def _soften(self, seen: Var) -> None:
         """Turns the scores into powers, and binds the peak and the total of each query."""

@@ -92,7 +92,9 @@ class TaskWriter(Emitter):
         var = self._consecutive
         if var is None or lanes is None or min(self.function.rows(offset.free), lanes.width) < TURN:
             return verb
-        return f"{verb}_turned" if turns([Load(buffer, (offset,), TRUE)], lanes.var, var) else verb
+        return (
+            f"{verb}_transposed" if turns([Load(buffer, (offset,), TRUE)], lanes.var, var) else verb
+        )
 
     def _reduce(self, total: Reduce, own: int = 1) -> str:
         function, last = self.function, total.over[-1]

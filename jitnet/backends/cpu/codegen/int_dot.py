@@ -60,7 +60,7 @@ def _for_bytes(whole: Contraction, target: Target) -> str | None:
         case 32, _ if target.has("avxvnni"):
             return "vnni256"
         case 32, Load(source) if target.has("avx2") and source.is_reduced_range:
-            return "add_fours"
+            return "dot4_i8"
     return None
 
 
@@ -100,5 +100,7 @@ def _joined(parts: list[Expr]) -> Expr:
 def prepare(writer: TaskWriter, whole: Contraction, target: Target) -> None:
     """Has `writer` read the left operand of `whole` as words, and multiply them part by part."""
     parts = loads(whole.a)[-1].source
-    writer.pointers[_WORDS] = writer.function.assign("words", f"as_words({writer.pointer(parts)})")
-    writer.multiply_add = _for_bytes(whole, target) or "add_pairs"
+    writer.pointers[_WORDS] = writer.function.assign(
+        "words", f"as_i32_pointer({writer.pointer(parts)})"
+    )
+    writer.multiply_add = _for_bytes(whole, target) or "dot2_i16"

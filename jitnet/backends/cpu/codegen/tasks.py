@@ -35,14 +35,14 @@ class Grid:
     work: Expr
     """In simple operations."""
 
-    def waves(self, sizes: ShapeEnv) -> int:
+    def time_slices(self, sizes: ShapeEnv) -> int:
         """In how many goes the tasks run, so that a long kernel can be interrupted."""
         return min(max(int(sizes[self.work]) // _WAVE, 1), _MOST_WAVES)
 
     def blocks(self, sizes: ShapeEnv, threads: int) -> list[tuple[int, int, int]]:
         """For each axis: its length, the length of a block, and the number of blocks."""
         wave = _TASKS_A_THREAD * threads if threads > 1 else 1
-        wanted = max(1, min(sizes[self.work] // _LEAST_WORK, wave * self.waves(sizes)))
+        wanted = max(1, min(sizes[self.work] // _LEAST_WORK, wave * self.time_slices(sizes)))
         steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
         if min(steps, default=1) <= 0:  # a gradient's bound on a dependent range can be empty
             return [(0, 1, 0)] * len(steps)

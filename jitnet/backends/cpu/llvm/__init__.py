@@ -1,1 +1,1 @@
-"""From generated source to object code for a processor, and the runner."""
+"""Compiles generated source and the plan runner to CPU object code."""

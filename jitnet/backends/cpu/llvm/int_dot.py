@@ -1,4 +1,4 @@
-"""The vocabulary for small integers, two or four of which are held in each 32-bit word."""
+"""Integer dot-product intrinsics on 32-bit words that pack two int16s or four bytes."""
 
 from __future__ import annotations
 
@@ -10,53 +10,49 @@ from jitnet.backends.llvm.vectors import Vector, bits, call, vector_type
 
 
 @intrinsic(lambda pointer: pointer.type._replace(dtype="i32*"))
-def as_words(_: TileType, pointer: Argument) -> list[Vector]:
-    """`as_words(p)`: the same address, for reading words."""
+def as_i32_pointer(_: TileType, pointer: Argument) -> list[Vector]:
+    """`as_i32_pointer(p)`: reinterprets a pointer, to load packed words."""
     return pointer.rows
 
 
-def _parts(words: Vector, dtype: str) -> Vector:
+def _unpack(words: Vector, dtype: str) -> Vector:
     kind = vector_type(dtype, words.lanes * 32 // bits(dtype))
     return words.like(words.builder.bitcast(words.value, kind), dtype)
 
 
-def _add_pairs(left: Vector, right: Vector, total: Vector) -> Vector:
-    """Spelled so that LLVM finds `pmaddwd`, or VNNI's `vpdpwssd`."""
-    left, right = (_parts(x, "i16").instruction("sext", "i32") for x in (left, right))
-    products = left * right
-    even, odd = (products.extract(range(first, products.lanes, 2)) for first in (0, 1))
-    return total + (even + odd)
+def _pmaddwd(left: Vector, right: Vector, acc: Vector) -> Vector:
+    """Written as the pattern that LLVM matches to `pmaddwd`, or to VNNI's `vpdpwssd`."""
+    left, right = (_unpack(x, "i16").instruction("sext", "i32") for x in (left, right))
+    terms = left * right
+    even, odd = (terms.extract(range(first, terms.lanes, 2)) for first in (0, 1))
+    return acc + (even + odd)
 
 
-def _add_fours(left: Vector, right: Vector, total: Vector) -> Vector:
-    """`pmaddubsw`, whose sums of two products saturate, and then `pmaddwd` by ones."""
-    factors, kind = (_parts(x, "i8").value for x in (left, right)), _parts(total, "i16").value.type
-    pairs = total.like(call(total.builder, "llvm.x86.avx2.pmadd.ub.sw", kind, *factors), "i16")
-    ones, kind = pairs.lift(1).value, total.value.type
-    return total + total.like(
-        call(total.builder, "llvm.x86.avx2.pmadd.wd", kind, pairs.value, ones)
-    )
+def _pmaddubsw(left: Vector, right: Vector, acc: Vector) -> Vector:
+    """`pmaddubsw`, whose pairwise sums saturate at 16 bits, and then `pmaddwd` by ones."""
+    operands, kind = (_unpack(x, "i8").value for x in (left, right)), _unpack(acc, "i16").value.type
+    pairs = acc.like(call(acc.builder, "llvm.x86.avx2.pmadd.ub.sw", kind, *operands), "i16")
+    ones, kind = pairs.lift(1).value, acc.value.type
+    return acc + acc.like(call(acc.builder, "llvm.x86.avx2.pmadd.wd", kind, pairs.value, ones))
 
 
-def _vnni(left: Vector, right: Vector, total: Vector) -> Vector:
-    """`vpdpbusd`."""
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
-    factors = (_parts(x, "i8").value for x in (left, right))
-    return total.like(call(total.builder, name, total.value.type, total.value, *factors))
+def _vnni(left: Vector, right: Vector, acc: Vector) -> Vector:
+    """`vpdpbusd`: adds the dot product of four uint8s and four int8s to each lane."""
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * acc.lanes}"
+    operands = (_unpack(x, "i8").value for x in (left, right))
+    return acc.like(call(acc.builder, name, acc.value.type, acc.value, *operands))
 
 
 def _by_registers(function: Callable[..., Vector], lanes: int, *rows: Vector) -> Vector:
-    """`function` on each register of `rows`. LLVM cannot split one processor's own instruction."""
+    """Applies `function` to each register of `rows`. LLVM cannot split a target intrinsic."""
     if (count := rows[0].lanes) <= lanes:
         return function(*rows)
-    halves = range(count // 2), range(count // 2, count)
-    low, high = (
-        _by_registers(function, lanes, *(x.extract(half) for x in rows)) for half in halves
-    )
+    sides = range(count // 2), range(count // 2, count)
+    low, high = (_by_registers(function, lanes, *(x.extract(side) for x in rows)) for side in sides)
     return low.concat(high)
 
 
-elementwise("add_pairs", _add_pairs)
-elementwise("add_fours", partial(_by_registers, _add_fours, 8))
+elementwise("dot2_i16", _pmaddwd)
+elementwise("dot4_i8", partial(_by_registers, _pmaddubsw, 8))
 elementwise("vnni256", partial(_by_registers, _vnni, 8))
 elementwise("vnni512", partial(_by_registers, _vnni, 16))

@@ -1,4 +1,4 @@
-"""Compiling for a processor: the entry of a kernel, the runner, and object code."""
+"""Compiles a kernel, or the plan runner, to object code for a CPU."""
 
 from __future__ import annotations
 
@@ -8,12 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.cpu.llvm import (
-    int_dot,  # noqa: F401
-    runner,
-    softmax,  # noqa: F401
-    transpose,  # noqa: F401
-)
+from jitnet.backends.cpu.llvm import int_dot, runner, softmax, transpose  # noqa: F401
 from jitnet.backends.cpu.runtime import opcodes
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.llvm import numba_frontend, tiles
@@ -24,39 +19,39 @@ _RUNNER_FUNCTIONS = ("perform", "work", "launch", "run", "serve")
 
 
 def _entry(module: Any, name: str, arity: int) -> Any:
-    """A builder at the start of a new C function from words to a word."""
+    """Starts a C function of `arity` int64s that returns an int64."""
     entry = ir.Function(module, ir.FunctionType(I64, [I64] * arity), name)
     entry.attributes.add("nounwind")
     return ir.IRBuilder(entry.append_basic_block())
 
 
 def _kernel_module(source: str, target: Target) -> Any:
-    """The kernel, behind an entry that takes the address of its arguments and of its task's box.
+    """Lowers a kernel, behind the entry point `kernel(arguments, bounds)`.
 
-    A parameter marked "bound n" is a word of the box, and a thread's scratch lies behind that.
+    A parameter annotated "bound n" is word `n` of the task's bounds. Scratch follows the bounds.
     """
     kernel = numba_frontend.evaluate(source)["kernel"]
-    notes = numba_frontend.annotations_of(kernel)
-    forms = list(map(numba_frontend.parameter_type, notes))
-    module, lowered = numba_frontend.lower(kernel, forms, target.triple, target.missing)
+    annotations = numba_frontend.annotations_of(kernel)
+    kinds = list(map(numba_frontend.parameter_type, annotations))
+    module, lowered = numba_frontend.lower(kernel, kinds, target.triple, target.missing)
     builder = _entry(module, "kernel", 2)
-    table, box = builder.function.args
+    table, bounds = builder.function.args
 
-    def argument(position: int, note: str) -> Any:
-        base, number = (box, int(note.split()[1])) if "bound" in note else (table, position)
-        value = builder.load(builder.gep(builder.inttoptr(base, I64.as_pointer()), [I64(number)]))
-        if note.endswith("[]"):
-            value = builder.add(value, builder.add(box, I64(8 * opcodes.BOX)))
-        is_pointer = numba_frontend.parameter_type(note).dtype.endswith("*")
+    def argument(arg: int, annotation: str) -> Any:
+        base, n = (bounds, int(annotation.split()[1])) if "bound" in annotation else (table, arg)
+        value = builder.load(builder.gep(builder.inttoptr(base, I64.as_pointer()), [I64(n)]))
+        if annotation.endswith("[]"):
+            value = builder.add(value, builder.add(bounds, I64(8 * opcodes.BOUNDS)))
+        is_pointer = numba_frontend.parameter_type(annotation).dtype.endswith("*")
         return builder.inttoptr(value, ir.PointerType()) if is_pointer else value
 
-    numba_frontend.forward(builder, lowered, [argument(*pair) for pair in enumerate(notes)])
+    numba_frontend.forward(builder, lowered, [argument(*pair) for pair in enumerate(annotations)])
     builder.ret(I64(0))
     return module
 
 
 def _runner_modules(triple: str) -> list[Any]:
-    """Each function of the runner as a C function, which those after it call by name."""
+    """Lowers each function of the runner to a C function, which later ones call by name."""
     modules, scope = [], dict(vars(runner))
     for name in _RUNNER_FUNCTIONS:
         function = types.FunctionType(getattr(runner, name).__code__, scope)
@@ -79,7 +74,6 @@ def _linked(symbol: str) -> Any:
 
 
 def _optimised(source: str, target: Target) -> tuple[Any, Any]:
-    """The module, and the machine that emits it."""
     triple = target.triple
     machine = numba_frontend.machine_for(triple, target.cpu, target.features)
     parts = _runner_modules(triple) if source == RUNNER else [_kernel_module(source, target)]
@@ -97,6 +91,6 @@ def object_code(source: str, target: Target) -> bytes:
 
 
 def assembly(source: str, target: Target) -> str:
-    """The same code as text."""
+    """The assembly text of `source` for `target`."""
     module, machine = _optimised(source, target)
     return str(machine.emit_assembly(module))

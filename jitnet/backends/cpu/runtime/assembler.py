@@ -1,4 +1,4 @@
-"""A script as the table of words that the native runner reads."""
+"""Assembles a command list into the plan runner's bytecode, and patches it for concrete sizes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from jitnet.backends.cpu.codegen.tasks import Grid
-from jitnet.backends.cpu.runtime import opcodes as w
+from jitnet.backends.cpu.runtime import opcodes as bc
 from jitnet.backends.cpu.runtime.threads import Pool
 from jitnet.backends.protocol import (
     ARENA,
@@ -28,12 +28,21 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
-_DATA_POINTER = object.__basicsize__  # where numpy's C struct keeps it; quicker than `.ctypes`
+_DATA_POINTER = object.__basicsize__
+"""The offset of `data` in numpy's C struct. Reading it there is much faster than `.ctypes`."""
+
+
+def _address(array: Array) -> int:
+    return ctypes.c_int64.from_address(id(array) + _DATA_POINTER).value
+
+
+if _address(_probe := np.empty(1)) != _probe.ctypes.data:
+    raise ImportError("jitnet does not support the array layout of this Python or numpy")
 
 
 @dataclass(frozen=True, eq=False)
-class CpuRoutine(ScheduledKernel):
-    """A routine, with what the host works out for it."""
+class CpuKernel(ScheduledKernel):
+    """A scheduled kernel with its grid of tasks."""
 
     grid: Grid
     _last: dict[tuple[int, ...], tuple[Array, int]] = field(default_factory=dict)
@@ -43,120 +52,117 @@ class CpuRoutine(ScheduledKernel):
         axes = (size for axis in self.grid.axes for size in (axis.length, axis.footprint) if size)
         return *self.scratch, *self.scalar_args, self.grid.work, *axes
 
-    def filled(self, sizes: ShapeEnv, threads: int) -> tuple[Array, int]:
-        """The words for a template's blanks, and the bytes of scratch that a thread needs.
+    def relocate(self, sizes: ShapeEnv, threads: int) -> tuple[Array, int]:
+        """Returns the values of this kernel's relocations, and its bytes of scratch per thread.
 
-        Most kernels do not depend on the size that has changed, so the last answer is kept.
+        The last result is cached, since most kernels do not depend on the size that changed.
         """
         key = (threads, *sizes.shape(self._sizes))
         if (found := self._last.get(key)) is None:
             blocks = self.grid.blocks(sizes, threads)
-            ends = [0, *itertools.accumulate(_rounded(sizes[size]) for size in self.scratch)]
+            ends = [0, *itertools.accumulate(_aligned(sizes[size]) for size in self.scratch)]
             tasks = math.prod(count for _, _, count in blocks)
             grid = [word for block in reversed(blocks) for word in block]
-            wave = max(-(-tasks // self.grid.waves(sizes)), threads)
-            words = [tasks, wave, *ends[:-1], *sizes.shape(self.scalar_args), *grid]
+            per_slice = max(-(-tasks // self.grid.time_slices(sizes)), threads)
+            words = [tasks, per_slice, *ends[:-1], *sizes.shape(self.scalar_args), *grid]
             self._last.clear()
             found = self._last[key] = np.array(words, np.int64), ends[-1]
         return found
 
 
-def _rounded(size: int) -> int:
+def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class Template:
-    """A script's words, with blanks for those that follow from the sizes."""
+class Bytecode:
+    """An assembled command list, with relocations for the words that depend on sizes."""
 
-    def __init__(self, script: CommandList) -> None:
-        self.script = script  # it holds the code and the constants that the words point at
-        self.spare, self.arguments = w.SLOTS + script.slots, 0
+    def __init__(self, commands: CommandList) -> None:
+        self.commands = commands  # keeps alive the code and constants that the words point at
+        self.spare, self.arguments = bc.SLOTS + commands.slots, 0
         self.errors: dict[int, tuple[str, ...]] = {}
-        self._words = [0] * w.FIRST
-        self._blanks: defaultdict[CpuRoutine | Expr, list[list[int]]] = defaultdict(list)
-        for slot in range(w.SLOTS + ARENA + 1, w.SLOTS + ARENA + 1 + script.operands):
-            self._words += w.FETCH, slot, slot, _DATA_POINTER
-        for slot, offset in script.loop_slots.items():
-            self._words += w.SET, w.SLOTS + slot, w.SLOTS + ARENA, offset
-        self._add(script.steps)
-        self.words = np.array([*self._words, w.END, 0, 0, 0], np.int64)
-        self.blanks = {owner: np.array(places) for owner, places in self._blanks.items()}
-        """For each routine and each loop's count: a row of positions for each of its uses."""
+        self._words = [0] * bc.FIRST
+        self._relocations: defaultdict[CpuKernel | Expr, list[list[int]]] = defaultdict(list)
+        for slot in range(bc.SLOTS + ARENA + 1, bc.SLOTS + ARENA + 1 + commands.operands):
+            self._words += bc.FETCH, slot, slot, _DATA_POINTER
+        for slot, offset in commands.loop_slots.items():
+            self._words += bc.SET, bc.SLOTS + slot, bc.SLOTS + ARENA, offset
+        self._add(commands.steps)
+        self.words = np.array([*self._words, bc.END, 0, 0, 0], np.int64)
+        self.relocations = {owner: np.array(uses) for owner, uses in self._relocations.items()}
+        """For each kernel and each loop's trip count: a row of word indices for each use."""
 
     def _add(self, steps: Steps) -> None:
         for step in steps:
             if isinstance(step, LaunchCommand):
                 self._call(step)
             else:
-                self._rounds(step)
+                self._loop(step)
 
-    def _rounds(self, loop: LoopCommand) -> None:
-        words, counter = self._words, w.SLOTS + loop.counter
-        words += w.SET, counter, w.ZERO, 0
+    def _loop(self, loop: LoopCommand) -> None:
+        words, counter = self._words, bc.SLOTS + loop.counter
+        words += bc.SET, counter, bc.ZERO, 0
         top = len(words)
-        exits = [self._leave_unless_below(counter, loop.limit)]
+        exits = [self._exit_unless_below(counter, loop.limit)]
         self._add(loop.body)
         for first, second in loop.swaps:
-            words += w.SWAP, w.SLOTS + first, w.SLOTS + second, 0
+            words += bc.SWAP, bc.SLOTS + first, bc.SLOTS + second, 0
         if loop.condition is not None:
-            exits.append(self._leave_unless_below(w.ZERO, loop.condition))
-        words += w.SET, counter, counter, 1, w.BRANCH, w.ZERO, w.ZERO, top
-        for place in exits:
-            words[place] = len(words)
+            exits.append(self._exit_unless_below(bc.ZERO, loop.condition))
+        words += bc.SET, counter, counter, 1, bc.BRANCH, bc.ZERO, bc.ZERO, top
+        for target in exits:
+            words[target] = len(words)
 
-    def _leave_unless_below(self, slot: int, limit: Expr | Address) -> int:
-        """Adds a test, and gives the position of the word that says where it leaves to."""
+    def _exit_unless_below(self, slot: int, limit: Expr | Address) -> int:
+        """Emits a conditional branch, and returns the index of its target, to patch later."""
         if isinstance(limit, Address):
-            self._words += w.FETCH, self.spare, w.SLOTS + limit.slot, limit.offset
+            self._words += bc.FETCH, self.spare, bc.SLOTS + limit.slot, limit.offset
         else:
-            self._words += w.SET, self.spare, w.ZERO, 0
-            self._blanks[limit].append([len(self._words) - 1])
-        self._words += w.BRANCH, slot, self.spare, 0
+            self._words += bc.SET, self.spare, bc.ZERO, 0
+            self._relocations[limit].append([len(self._words) - 1])
+        self._words += bc.BRANCH, slot, self.spare, 0
         return len(self._words) - 1
 
     def _call(self, call: LaunchCommand) -> None:
-        routine, start = call.scheduled, len(self._words)
-        assert isinstance(routine, CpuRoutine)
+        kernel, start = call.scheduled, len(self._words)
+        assert isinstance(kernel, CpuKernel)
         arguments = [
-            (w.SLOTS + place.slot, place.offset)
-            if isinstance(place, Address)
-            else (w.ZERO, ctypes.c_int64.from_address(id(place) + _DATA_POINTER).value)
-            for place in call.operands
+            (bc.SLOTS + x.slot, x.offset) if isinstance(x, Address) else (bc.ZERO, _address(x))
+            for x in call.operands
         ]
-        first = start + w.HEADER + 2 * len(arguments)
-        sized = len(routine.scratch) + len(routine.scalar_args)
-        arguments += [(w.ZERO, 0)] * sized + [(w.SLOTS + slot, 0) for slot in call.counters]
-        if routine.errors:
-            arguments.append((w.FRAME, 8 * w.FAULT))
+        first = start + bc.HEADER + 2 * len(arguments)
+        sized = len(kernel.scratch) + len(kernel.scalar_args)
+        arguments += [(bc.ZERO, 0)] * sized + [(bc.SLOTS + slot, 0) for slot in call.counters]
+        if kernel.errors:
+            arguments.append((bc.FRAME, 8 * bc.ERROR))
             self.errors[call.number] = call.errors
-        self.arguments, axes = max(self.arguments, len(arguments)), len(routine.grid.axes)
-        self._words += w.CALL, call.code["kernel"], call.number, len(arguments), axes, 0, 0
+        self.arguments, axes = max(self.arguments, len(arguments)), len(kernel.grid.axes)
+        self._words += bc.CALL, call.code["kernel"], call.number, len(arguments), axes, 0, 0
         self._words += [word for argument in arguments for word in argument]
         grid = range(len(self._words), len(self._words) + 3 * axes)
         self._words += [0] * len(grid)
-        self._blanks[routine].append(
-            [start + w.TASKS, start + w.WAVE, *range(first + 1, first + 2 * sized, 2), *grid]
-        )
+        offsets = range(first + 1, first + 2 * sized, 2)
+        self._relocations[kernel].append([start + bc.TASKS, start + bc.PER_SLICE, *offsets, *grid])
 
 
 class Program:
-    """A template filled in for some sizes and one pool of threads."""
+    """Bytecode relocated for concrete sizes and one thread pool."""
 
-    def __init__(self, template: Template, sizes: ShapeEnv, pool: Pool) -> None:
-        self.pool, self.table = pool, template.words.copy()
+    def __init__(self, bytecode: Bytecode, sizes: ShapeEnv, pool: Pool) -> None:
+        self.pool, self.table = pool, bytecode.words.copy()
         most_tasks = most_scratch = 0
-        for owner, places in template.blanks.items():
+        for owner, indices in bytecode.relocations.items():
             if isinstance(owner, Expr):
-                self.table[places] = sizes[owner]
+                self.table[indices] = sizes[owner]
             else:
-                self.table[places], scratch = owner.filled(sizes, pool.threads)
-                most_tasks = max(most_tasks, self.table[places[0, 0]])
+                self.table[indices], scratch = owner.relocate(sizes, pool.threads)
+                most_tasks = max(most_tasks, self.table[indices[0, 0]])
                 most_scratch = max(most_scratch, scratch)
         self.parallel = bool(most_tasks > 1 and pool.threads > 1)
-        arguments = _rounded(8 * (template.spare + 1))
-        scratch, each = arguments + _rounded(8 * template.arguments), 8 * w.BOX + most_scratch
-        self.table[: w.FIRST] = arguments, scratch, each
+        arguments = _aligned(8 * (bytecode.spare + 1))
+        scratch, each = arguments + _aligned(8 * bytecode.arguments), 8 * bc.BOUNDS + most_scratch
+        self.table[: bc.FIRST] = arguments, scratch, each
         self.address = self.table.ctypes.data
         self.arena = scratch + each * (pool.threads if self.parallel else 1)
-        """Where the arena starts, in bytes from the frame."""
-        self.size = self.arena + template.script.arena
+        """The arena's offset from the frame, in bytes."""
+        self.size = self.arena + bytecode.commands.arena

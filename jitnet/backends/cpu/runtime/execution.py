@@ -1,4 +1,4 @@
-"""Running a script: a workspace for each call, and returns to Python for signals."""
+"""Runs bytecode on the native plan runner, which returns to Python between time slices."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends import cancellation
-from jitnet.backends.cpu.runtime import opcodes as w
+from jitnet.backends.cpu.runtime import opcodes as bc
 from jitnet.backends.cpu.runtime import threads
-from jitnet.backends.cpu.runtime.assembler import Program, Template
+from jitnet.backends.cpu.runtime.assembler import Bytecode, Program
 from jitnet.backends.protocol import ARENA
 from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
 
-_STATE = struct.Struct(f"{w.FAULT + 1}q")
+_STATE = struct.Struct(f"{bc.ERROR + 1}q")
 
 
 class _Workspace:
@@ -32,7 +32,7 @@ class _Workspace:
 
 
 IDLE: list[_Workspace] = []
-"""Workspaces that no run is using. All plans share them, so memory follows the largest."""
+"""Free workspaces. All plans share them, so memory use follows the largest plan."""
 
 
 @functools.cache  # which also keeps the code loaded for as long as a thread may be inside it
@@ -42,19 +42,19 @@ def _entries(runner: Any) -> tuple[Any, Any]:
     return run(runner["jitnet_run"]), serve(runner["jitnet_serve"])
 
 
-class Execution:
-    """Runs one script. Each call has a workspace to itself."""
+class CpuRunner:
+    """Runs one command list at concrete sizes. Each call has its own workspace."""
 
-    def __init__(self, template: Template, sizes: ShapeEnv) -> None:
-        self._template, self._sizes, script = template, sizes, template.script
-        self._run, self._serve = _entries(script.runtime_library[0])
-        self._program = Program(template, sizes, threads.pool())
-        self._fill = struct.Struct(f"{w.SLOTS + ARENA + 1 + script.operands}q").pack_into
+    def __init__(self, bytecode: Bytecode, sizes: ShapeEnv) -> None:
+        self._bytecode, self._sizes, commands = bytecode, sizes, bytecode.commands
+        self._run, self._serve = _entries(commands.runtime_library[0])
+        self._program = Program(bytecode, sizes, threads.pool())
+        self._fill = struct.Struct(f"{bc.SLOTS + ARENA + 1 + commands.operands}q").pack_into
 
     def __call__(self, operands: Sequence[Array], timings: Array | None) -> int:
         program = self._program
         if program.pool.retired:
-            program = self._program = Program(self._template, self._sizes, threads.pool())
+            program = self._program = Program(self._bytecode, self._sizes, threads.pool())
         try:
             space = IDLE.pop()
         except IndexError:
@@ -64,16 +64,16 @@ class Execution:
             space = _Workspace(program.size)
         frame, pool = space.address, program.pool.address * program.parallel
         table = 0 if timings is None else timings.ctypes.data
-        header = pool, program.address, w.FIRST, 0, 0, table, 0, 0, 0, frame, 0
+        header = pool, program.address, bc.FIRST, 0, 0, table, 0, 0, 0, frame, 0
         self._fill(space.view, 0, *header, frame + program.arena, *map(id, operands))
         while True:
             if pool:
                 program.pool.wake(self._serve)
-            if (status := self._run(frame)) != w.PAUSED:
+            if (status := self._run(frame)) != bc.PAUSED:
                 break
             cancellation.check()
-        _, _, counter, launches, fault = _STATE.unpack_from(space.view)
+        _, _, counter, launches, error = _STATE.unpack_from(space.view)
         IDLE.append(space)
-        if status == w.FAULTED:
-            raise BoundsError(self._template.errors[counter][fault - 1])
+        if status == bc.FAILED:
+            raise BoundsError(self._bytecode.errors[counter][error - 1])
         return launches  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Loading object code into this process, with llvmlite alone."""
+"""Loads object code into this process with llvmlite, so that a warm start never imports numba."""
 
 from __future__ import annotations
 

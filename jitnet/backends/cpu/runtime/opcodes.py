@@ -1,14 +1,14 @@
-"""The tables that Python writes and the native runner reads, as positions of 64-bit words."""
+"""The plan runner's bytecode and data structures. Offsets count 64-bit words."""
 
-LINE = 16
-"""Words that two threads write lie this far apart, on separate pairs of cache lines."""
+PADDING = 16
+"""The distance between words that different threads write, which avoids false sharing."""
 
-# A frame holds one run's state, and then its slots. TASK is the first that the present launch has
-# yet to run, and ZERO is a slot that is always zero.
-POOL, PROGRAM, COUNTER, LAUNCHES, FAULT, TIMINGS, CLOCK, _, TASK, FRAME, ZERO, SLOTS = range(12)
+# A frame holds one run's state, and then its slots. TASK is the next task of the current launch,
+# and ZERO is a slot that is always zero.
+POOL, PROGRAM, COUNTER, LAUNCHES, ERROR, TIMINGS, CLOCK, _, TASK, FRAME, ZERO, SLOTS = range(12)
 
-# A program starts with where, in bytes from the frame, a kernel's arguments and the threads'
-# scratch memory lie, and how much scratch each has. Its instructions follow.
+# A program's header: the byte offsets, from the frame, of the kernel arguments and of the threads'
+# scratch, and the bytes of scratch per thread. Instructions start at FIRST.
 ARGUMENTS, SCRATCH, SCRATCH_SIZE, FIRST = range(4)
 
 END = 0
@@ -21,19 +21,19 @@ SWAP = 3
 BRANCH = 4
 """`BRANCH, slot, other, target`: go to target unless slot < other."""
 CALL = 5
-"""A launch. After its header: a slot and an offset for each argument, and then for each axis
-of its grid, from the fastest, a length, a block size and a number of blocks. Its tasks run in
-waves, between which the run may pause."""
-FUNCTION, NUMBER, ARGUMENT_COUNT, AXES, TASKS, WAVE, HEADER = range(1, 8)
+"""A launch. Its header is followed by (slot, offset) for each argument, and then by (length, block
+size, blocks) for each grid axis, fastest first. The run may pause after every PER_SLICE tasks.
+"""
+FUNCTION, NUMBER, ARGUMENT_COUNT, AXES, TASKS, PER_SLICE, HEADER = range(1, 8)
 
-BOX = 64
-"""The words at the start of a thread's scratch that hold the bounds of its task."""
+BOUNDS = 64
+"""The number of words at the start of a thread's scratch that hold its task's bounds."""
 
-# The pool: how many threads it has, whose run it serves, and the launch that is being shared.
+# The thread pool: its size, the frame that owns it, and the launch that is running.
 THREADS, OWNER = 0, 1
-EPOCH, JOB_FRAME, JOB_STEP = LINE, LINE + 1, LINE + 2
-DONE = 2 * LINE
-SHARES = 3 * LINE
-"""A line for each thread. Its first word has that thread's next task and, below it, the end."""
+EPOCH, JOB_FRAME, JOB_STEP = PADDING, PADDING + 1, PADDING + 2
+DONE = 2 * PADDING
+QUEUES = 3 * PADDING
+"""One per thread, PADDING apart: the next task in a word's high 32 bits, the end in the low."""
 
-FINISHED, PAUSED, FAULTED = range(3)
+FINISHED, PAUSED, FAILED = range(3)

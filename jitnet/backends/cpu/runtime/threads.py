@@ -1,4 +1,4 @@
-"""The pool: threads that sleep in Python, and while awake spin in the native runner."""
+"""The thread pool. Workers sleep on a semaphore in Python, and spin in native code when awake."""
 
 from __future__ import annotations
 
@@ -13,56 +13,52 @@ from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.errors import ArgumentError
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
-def _checked(count: object, what: str) -> int:
-    if not str(count).isdecimal() or not 1 <= int(str(count)) <= _MOST_THREADS:
-        raise ArgumentError(
-            f"{what} must be a whole number from 1 to {_MOST_THREADS}, not {count!r}"
-        )
+def _checked(count: object, of: str) -> int:
+    if not str(count).isdecimal() or not 1 <= int(str(count)) <= _MAX_THREADS:
+        raise ArgumentError(f"{of} must be a whole number from 1 to {_MAX_THREADS}, not {count!r}")
     return int(str(count))
 
 
 class Pool:
-    """A number of threads, counting the caller's. They start when they are first needed."""
+    """A pool of `threads` threads, counting the caller's. Workers start on first use."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._table = aligned_empty((opcodes.SHARES + threads * opcodes.LINE,), INT64)
+        self._table = aligned_empty((opcodes.QUEUES + threads * opcodes.PADDING,), INT64)
         self._table[:] = 0
         self._table[opcodes.THREADS] = threads
         self.address = self._table.ctypes.data
-        self._bells: list[threading.Lock] = []
+        self._semaphores: list[threading.Lock] = []
         self._starting = threading.Lock()
         self.retired = False
 
     def wake(self, serve: Callable[[int, int], int]) -> None:
-        """Has every thread look for work. One that is awake already will look once more."""
-        if not self._bells:
+        """Makes every worker look for tasks. One that is already awake looks once more."""
+        if not self._semaphores:
             self._start(serve)
-        for bell in self._bells:
-            if bell.locked():
-                with contextlib.suppress(RuntimeError):  # another caller rang it first
-                    bell.release()
+        for semaphore in self._semaphores:
+            if semaphore.locked():
+                with contextlib.suppress(RuntimeError):  # another caller released it first
+                    semaphore.release()
 
     def _start(self, serve: Callable[[int, int], int]) -> None:
-        def live(bell: threading.Lock, number: int) -> None:
-            while bell.acquire() and not self.retired:
+        def live(semaphore: threading.Lock, number: int) -> None:
+            while semaphore.acquire() and not self.retired:
                 serve(self.address, number)
 
-        with self._starting, contextlib.suppress(RuntimeError):  # fewer threads do as well
-            for number in range(len(self._bells) + 1, self.threads):
-                bell = threading.Lock()
-                threading.Thread(
-                    target=live, args=(bell, number), name="jitnet", daemon=True
-                ).start()
-                self._bells.append(bell)
+        with self._starting, contextlib.suppress(RuntimeError):  # fewer threads also work
+            for number in range(len(self._semaphores) + 1, self.threads):
+                semaphore = threading.Lock()
+                threading.Thread(None, live, "jitnet", (semaphore, number), daemon=True).start()
+                self._semaphores.append(semaphore)
 
     def retire(self) -> None:
-        """Ends the threads."""
+        """Stops the workers."""
         self.retired = True
-        if self._bells:
+        if self._semaphores:
             self.wake(lambda *_: 0)
 
 
