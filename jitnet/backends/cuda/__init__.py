@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: schedules over threads, and the driver that runs them."""
+"""The CUDA backend: `codegen` emits kernels, `llvm` compiles them, and `runtime` launches them."""

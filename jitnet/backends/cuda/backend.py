@@ -1,4 +1,4 @@
-"""A GPU as a backend."""
+"""The backend protocol for NVIDIA GPUs, and the choice of a schedule for each kernel."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from jitnet.utils.identity import IdentityKey
 
 
 class CudaBackend:
-    """Generates kernels for a generation of GPU, and runs them if it is `on` one."""
+    """Generates kernels for one compute capability. If made by `on`, it also runs them."""
 
     runtime_library: Sequence[ScheduledKernel] = ()
     memory: DeviceMemory
@@ -41,9 +41,8 @@ class CudaBackend:
     def __init__(self, machine: Target) -> None:
         self._machine, self.cost_model = machine, CudaCostModel(machine)
         self.target = f"cuda:sm_{machine.capability}"
-        self._toolchain = Toolchain(
-            "jitnet.backends.cuda.llvm.toolchain", machine, packages.fingerprint()
-        )
+        module = "jitnet.backends.cuda.llvm.toolchain"
+        self._toolchain = Toolchain(module, machine, packages.fingerprint())
         self._constants = weakref.WeakValueDictionary[IdentityKey, DeviceArray]()
 
     @classmethod
@@ -56,7 +55,6 @@ class CudaBackend:
         return backend
 
     def write(self, array: Array) -> DeviceArray:
-        """A copy of `array`."""
         array = plain(array)
         storage = self.empty(array.shape, array.dtype)
         with self.memory.driver:
@@ -64,14 +62,13 @@ class CudaBackend:
         return storage
 
     def constant(self, array: Array) -> DeviceArray:
-        """The one copy of `array`."""
+        """Uploads `array` once, and returns the same storage while that is alive."""
         if (storage := self._constants.get(IdentityKey(array))) is None:
             storage = self._constants[IdentityKey(array)] = self.write(array)
             drop_pages(array)
         return storage
 
     def read(self, storage: DeviceArray) -> Array:
-        """A copy of `storage`."""
         array = np.empty(storage.shape, storage.dtype)
         with self.memory.driver:
             if storage.on_side_stream:
@@ -80,7 +77,6 @@ class CudaBackend:
         return array
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        """Memory from the pool."""
         return DeviceArray(self.memory, shape, dtype)
 
     def trim(self) -> None:
@@ -89,17 +85,16 @@ class CudaBackend:
             self.memory.release()
 
     def synchronize(self) -> None:
-        """Waits for the GPU."""
         with self.memory.driver:
             self.memory.synchronize()
 
     def check(self) -> None:
-        """Waits only for the last kernel that has a range check."""
+        """Raises a failed bounds check, waiting only for the last kernel that has one."""
         with self.memory.driver:
             self.memory.check()
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
-        """Picks the schedule from the kernel's structure, and writes its source."""
+        """Picks a schedule for `kernel`, and emits its source."""
         return self._package(kernel, *_select_schedule(kernel, self._machine))
 
     def _package(self, kernel: Kernel, name: str, emitter: CudaEmitter) -> CudaKernel:
@@ -120,26 +115,24 @@ class CudaBackend:
     def compile(
         self, kernels: Sequence[ScheduledKernel]
     ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """The cubin of each routine."""
+        """Yields the cubin of each kernel."""
         return self._toolchain.compile(kernels)
 
     def load(self, scheduled: ScheduledKernel, code: bytes) -> Any:
-        """Loads a cubin onto the GPU."""
         assert isinstance(scheduled, CudaKernel)
         with self.memory.driver:
             return self.memory.driver.load(code, scheduled.shared_bytes)
 
     def assembly(self, scheduled: ScheduledKernel) -> str:
-        """The routine's PTX."""
+        """Returns the kernel's PTX."""
         return self._toolchain.assembly(scheduled.source)
 
     def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
-        """The script as launches."""
         return functools.partial(CudaExecution, self.memory, self._machine.has_pdl, commands)
 
 
 def _select_schedule(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
-    """The name of the first schedule that takes `kernel`, and its writer."""
+    """Returns the name and the emitter of the first schedule that accepts `kernel`."""
     if emitter := multistage.schedule(kernel, target):
         return "contraction", emitter
     if emitter := flash.schedule(kernel, target):

@@ -1,4 +1,4 @@
-"""How a GPU likes its work to be cut: into very many pieces, each read in whole vectors."""
+"""The GPU's answers to the compiler's passes: when to split reductions and to repack operands."""
 
 from __future__ import annotations
 
@@ -20,25 +20,25 @@ from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.target import Operand, Repacking
 
-_LONG, _LARGE = 1 << 10, 1 << 17  # steps of one sum, and of all, from which parts can pay
-_ENOUGH_ROWS = 256  # each takes a block
-_ENOUGH_COLUMNS = 1 << 14  # each takes one lane of a thread
+_LONG, _LARGE = 1 << 10, 1 << 17  # trip counts of one reduction and of all, to be worth a split
+_ENOUGH_ROWS = 256  # to fill the GPU, at one block each
+_ENOUGH_COLUMNS = 1 << 14  # to fill the GPU, at one lane of a thread each
 _MIN_SPLIT, _MAX_SPLITS, _MAX_PARTIALS = 128, 2048, 1 << 18
-_MIN_DEPTHWISE_SPLIT, _DEPTHWISE_PARTIALS = 32, 1 << 20  # a thread takes many of those at once
-_DYNAMIC_SPLIT = 1 << 13  # steps of a part, where the whole is not known until run time
+_MIN_DEPTHWISE_SPLIT, _DEPTHWISE_PARTIALS = 32, 1 << 20  # a thread computes many at once
+_DYNAMIC_SPLIT = 1 << 13  # the length of a split, where the trip count is symbolic
 _LAUNCH = 4000  # cycles that one more kernel costs
-_WORTH_A_COPY = 1 << 20  # elements that tiles would otherwise gather or convert
+_WORTH_A_COPY = 1 << 20  # elements that the mainloop would otherwise gather or convert
 
 
 @dataclass
 class CudaCostModel:
-    """See `compiler.cost_model`."""
+    """Implements the protocol in `compiler.target`."""
 
     target: Target
     is_simt = has_flash_backward = True
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
-        """A long reduction with few results. One that does not follow memory needs more of them."""
+        """True for a long reduction with few outputs. A strided one needs more outputs."""
         if not isinstance(reduction, Reduce):
             return False
         steps = trip_count(reduction.over)
@@ -48,51 +48,51 @@ class CudaCostModel:
         return steps >= _LONG and outputs < enough and outputs * steps >= _LARGE
 
     def underutilizes(self, rows: int, length: int) -> bool:
-        """A row gets one block at most."""
+        """True for a few long rows, since a row gets at most one block."""
         return rows < _ENOUGH_ROWS // 4 and length >= _LARGE // 2
 
-    def exceeds_llc(self, item: int, batch: int) -> bool:
-        """It takes a whole batch to fill the device."""
+    def exceeds_llc(self, sample: int, batch: int) -> bool:
+        """Always False: batch tiling would leave SMs idle."""
         return False
 
-    def supports_flash_attention(self, whole: BackToBackGemm, precision: Precision) -> bool:
-        """In half, on warpgroups."""
-        is_profitable = isinstance(whole, Attention) or config.is_profitable(whole)
-        return is_profitable and bool(config.operand_types(whole, precision, self.target))
+    def supports_flash_attention(self, match: BackToBackGemm, precision: Precision) -> bool:
+        """True for 16-bit operands on a target with `wgmma`."""
+        is_profitable = isinstance(match, Attention) or config.is_profitable(match)
+        return is_profitable and bool(config.operand_types(match, precision, self.target))
 
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
-        """As in a convolution whose groups have a few channels each."""
+        """True for many tiny GEMMs, as in a convolution with a few channels per group."""
         return Problem.of(kernel, gemm).is_skinny_gemm
 
-    def winograd_tile(self, whole: Conv3x3) -> int | None:
-        """Arithmetic is cheaper here than the passes over memory that would spare it."""
+    def winograd_tile(self, conv: Conv3x3) -> int | None:
+        """Always None: the transforms' memory traffic costs more than the FLOPs that they save."""
         return None
 
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
-        """A factor that tiles read often and cannot copy as it is, if they could copy it then."""
-        load, offset, inner, is_left = operand
+        """Repacks a heavily reused operand, if that lets `cp.async` or TMA load it."""
+        load, offset, inner, is_a = operand
         options = list(tilings.options(kernel, gemm, self.target))
-        if not options or (gemm.is_prepacked and not is_left) or not self.target.has_tensor_cores:
+        if not options or (gemm.is_prepacked and not is_a) or not self.target.has_tensor_cores:
             return None
         _, dtype = tilings.select_atom(kernel, gemm, self.target)
-        lanes, own = VECTOR // dtype.itemsize, gemm.m if is_left else gemm.n
-        whole = [var for var in (inner, *reversed(own)) if index.is_multiple(var.extent, lanes)]
-        if inner in whole and persistent_config.wants_k_major(kernel, gemm, self.target):
-            whole = [inner]
-        present = [var for var in whole if _is_vectorized(offset, var, lanes, load.mask)]
-        if not whole or (present and load.dtype == dtype):
+        lanes, mn = VECTOR // dtype.itemsize, gemm.m if is_a else gemm.n
+        aligned = [var for var in (inner, *reversed(mn)) if index.is_multiple(var.extent, lanes)]
+        if inner in aligned and persistent_config.wants_k_major(kernel, gemm, self.target):
+            aligned = [inner]
+        present = [var for var in aligned if _is_vectorized(offset, var, lanes, load.mask)]
+        if not aligned or (present and load.dtype == dtype):
             return None
         problem = Problem.of(kernel, gemm)
         tiling = min(options, key=problem.cycles)
-        read = problem.tiles(tiling) * problem.k * (tiling.m if is_left else tiling.n)
+        read = problem.tiles(tiling) * problem.k * (tiling.m if is_a else tiling.n)
         is_reused = load.mask is not TRUE or read >= 2 * trip_count(variables(load))
         is_profitable = is_reused and read >= _WORTH_A_COPY
-        return Repacking(dtype, (present or whole)[0]) if is_profitable else None
+        return Repacking(dtype, (present or aligned)[0]) if is_profitable else None
 
     def split_length(
         self, kernel: Kernel, reduction: Reduce, gemm: Contraction | None, stride: int
     ) -> int | None:
-        """Parts that give every multiprocessor something to do."""
+        """Returns the length of each split (split-K, for a GEMM) that fills the SMs, or None."""
         steps, outputs = trip_count(reduction.over), trip_count(kernel.axes)
         if gemm and (options := list(tilings.options(kernel, gemm, self.target))):
             splits = _split_k_factor(Problem.of(kernel, gemm), options)
@@ -111,14 +111,14 @@ def _is_vectorized(offset: Expr, var: Var, lanes: int, mask: Expr) -> bool:
 
 
 def _depthwise_split(steps: int, outputs: int) -> int | None:
-    """The steps in each part of a window's long sum, as in the gradient of its weights."""
+    """The split length for a long depthwise reduction, as in the gradient of the weights."""
     length = max(steps // _MAX_SPLITS, steps * outputs // _DEPTHWISE_PARTIALS, _MIN_DEPTHWISE_SPLIT)
     length = min(length, depthwise.MAX_REDUCTION)
     return length if 2 * length <= steps or steps > depthwise.MAX_REDUCTION else None
 
 
 def _split_k_factor(problem: Problem, options: list[tilings.TileConfig]) -> int:
-    """Into how many parts the depth is best cut, counting the kernel that adds them up."""
+    """The number of K splits with the fewest cycles, counting the kernel that adds them up."""
 
     def cycles(splits: int) -> float:
         cut = problem._replace(batch=problem.batch * splits, k=problem.k // splits)

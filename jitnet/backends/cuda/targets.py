@@ -1,4 +1,4 @@
-"""The GPUs that kernels are written for."""
+"""Compute capabilities, and the hardware features that the schedules depend on."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ WARP = 32
 VECTOR = 16
 """The bytes that a thread can load or store at once. Every buffer starts on a multiple of it."""
 SM_COUNT = 132
-"""Schedules aim to fill this many multiprocessors on any card, so bits follow from shapes alone."""
+"""An H100's. Schedules assume it on every card, so that results depend on shapes alone."""
 
 _SHARED_KILOBYTES = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 88: 99, 89: 99}
 _SHARED_KILOBYTES |= {90: 227, 100: 227, 103: 227, 107: 227, 110: 227, 120: 99, 121: 99}
@@ -16,18 +16,18 @@ _LLVM_CAPABILITIES = _SHARED_KILOBYTES.keys() - {107}
 
 
 class Target(NamedTuple):
-    """A generation of GPU."""
+    """A compute capability: 90 for sm_90."""
 
     capability: int
 
     @property
     def name(self) -> str:
-        """What ptxas calls it. The suffix unlocks Hopper's own instructions."""
+        """The name for ptxas. The suffix "a" enables Hopper's own instructions."""
         return f"sm_{self.capability}{'a' * self.has_wgmma}"
 
     @property
     def ptx_name(self) -> str:
-        """The latest generation up to this one that LLVM knows. Its PTX assembles for this one."""
+        """The newest target up to this one that LLVM knows. Its PTX assembles for this one."""
         known = max(number for number in _LLVM_CAPABILITIES if number <= self.capability)
         return self.name if known == self.capability else f"sm_{known}"
 
@@ -38,17 +38,17 @@ class Target(NamedTuple):
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Whether it has `mma.sync` for all three input types, and asynchronous copies."""
+        """Whether it has `cp.async`, and `mma.sync` for float16, bfloat16 and tf32."""
         return self.capability >= 80
 
     @property
     def has_wgmma(self) -> bool:
-        """Whether it has `wgmma`."""
+        """Whether it has `wgmma` and TMA."""
         return self.capability == 90
 
     @property
     def has_pdl(self) -> bool:
-        """Whether a kernel can be set up while the one before it is still running."""
+        """Whether it has programmatic dependent launch, which overlaps consecutive kernels."""
         return self.capability >= 90
 
 

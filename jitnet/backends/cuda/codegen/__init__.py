@@ -1,1 +1,1 @@
-"""The GPU's schedules. Each emits the source of one thread."""
+"""The GPU's schedules. Each emits the source that one thread runs."""

@@ -1,9 +1,10 @@
-"""Which loop runs along memory, and how many of its steps a thread takes at once."""
+"""Coalescing analysis: which loop has unit stride in memory, and its vector width."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var, loads, variables
@@ -27,12 +28,12 @@ def _along(found: Iterable[Load], var: Var) -> list[Load]:
 
 
 def traffic(found: Sequence[Load], var: Var | None) -> int:
-    """The bytes that `found` move with `var` running along memory."""
+    """The bytes that those accesses move which have unit stride along `var`."""
     return 0 if var is None else sum(map(_bytes, _along(found, var)))
 
 
 def contiguous(found: Sequence[Load], loops: Sequence[Var]) -> Var | None:
-    """The one of `loops` that runs along most of the memory, if any does."""
+    """The loop with the most unit-stride traffic, or None if there is none."""
     return max([None, *reversed(loops)], key=lambda var: traffic(found, var))
 
 
@@ -42,12 +43,17 @@ def ending_in(last: Var | None, loops: Sequence[Var]) -> list[Var]:
 
 
 def width(found: Sequence[Load], var: Var, ragged: bool = False) -> int:
-    """The lanes for `var`. Unless its end may be `ragged`, they divide its length."""
+    """The vector width along `var`. It divides the extent, unless the tail may be `ragged`."""
     heaviest = max(_along(found, var), key=_bytes, default=None)
     lanes = 1 if heaviest is None else min(VECTOR // heaviest.dtype.itemsize, _WIDEST)
     while not (ragged or index.is_multiple(var.extent, lanes)):
         lanes //= 2
     return lanes
+
+
+def store_width(kernel: Kernel, var: Var) -> int:
+    """The vector width at which the stores of `kernel` can run along `var`."""
+    return width(accesses(kernel), var) if can_vectorize(kernel, var) else 1
 
 
 def vector_bytes(found: Sequence[Load], var: Var | None) -> int:
@@ -57,7 +63,7 @@ def vector_bytes(found: Sequence[Load], var: Var | None) -> int:
 
 
 def vector_shape(loops: Sequence[Var], lanes: int = 1) -> list[Expr]:
-    """The lengths of `loops`, when the last takes `lanes` steps at once."""
+    """The extents of `loops`, with the last counted in vectors of `lanes`."""
     shape = [index.maximum(var.extent, ZERO) for var in loops]
     return [*shape[:-1], *(index.ceildiv(length, lanes) for length in shape[-1:])]
 

@@ -1,7 +1,7 @@
-"""A row schedule for a weighted window that is no contraction, such as a depthwise convolution.
+"""The schedule for depthwise convolutions, and other sliding windows that are not GEMMs.
 
-A thread takes several neighbours along the sliding axis, which share each weight and most inputs.
-In the gradient of the weights, the neighbours are the taps, and the sum runs along the image.
+A thread computes several adjacent outputs along the sliding axis, which share each weight and most
+inputs. In the weight gradient the outputs are the taps, and the image is reduced.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import SM_COUNT
-from jitnet.compiler.analysis import loops
+from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.expr import (
     TRUE,
     ZERO,
@@ -33,17 +33,16 @@ from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 _THREADS = 128
-_ENOUGH = SM_COUNT * 128  # threads; where there would be fewer, each takes fewer neighbours
-_MAX_OUTPUTS, _MAX_LANES = 8, 4
-_MAX_UNROLL = 8
-_MAX_STRIDE = 4  # steps of one loop, for one step of the loop that it slides with
+_ENOUGH = SM_COUNT * 128  # threads to fill the GPU; below that, each computes fewer outputs
+_MAX_OUTPUTS, _MAX_LANES, _MAX_UNROLL = 8, 4, 8
+_MAX_STRIDE = 4  # the largest stride or dilation of the window
 
 MAX_REDUCTION = 1024
-"""Of one sum. A longer one would need parts for its accuracy."""
+"""The longest reduction. A longer one needs partial sums to stay accurate."""
 
 
 def schedule(kernel: Kernel) -> CudaEmitter | None:
-    """The writer that holds the source; None unless a window slides, at places enough."""
+    """Emits the kernel, or returns None unless it is a sliding window with enough outputs."""
     if (reduction := _weighted_sum(kernel)) is None:
         return None
     found = coalescing.accesses(kernel)
@@ -54,21 +53,19 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
         return None
     lanes = min(coalescing.width(found, across), _MAX_LANES) if across else 1
     unrolled = _unrolled(reduction, tap)
-    count = _outputs_per_thread(
-        axis, loops.trip_count(unrolled.over[-1:]), loops.trip_count(kernel.axes) // lanes
-    )
+    taps, vectors = trip_count(unrolled.over[-1:]), trip_count(kernel.axes) // lanes
+    count = _outputs_per_thread(axis, taps, vectors)
     if count == 1:
         return None
     kernel = kernel.with_roots(rewrite(kernel.roots, done={reduction: unrolled}))
-    return _emit(
-        replace(kernel, axes=tuple(coalescing.ending_in(across, kernel.axes))), axis, count, lanes
-    )
+    kernel = replace(kernel, axes=tuple(coalescing.ending_in(across, kernel.axes)))
+    return _emit(kernel, axis, count, lanes)
 
 
 def _weighted_sum(kernel: Kernel) -> Reduce | None:
     if kernel.sequential or any(s.mask is not TRUE or s.combine for s in kernel.stores):
         return None
-    match loops.inner_loops(kernel):
+    match inner_loops(kernel):
         case [Reduce("add", over, Apply("mul")) as reduction] if reduction.free >= {*kernel.axes}:
             is_bounded = all(var.extent.free <= {*kernel.axes} for var in over)
             steps = math.prod(intervals.interval(var.extent)[1] for var in over)
@@ -77,9 +74,9 @@ def _weighted_sum(kernel: Kernel) -> Reduce | None:
 
 
 def _slides(reduction: Reduce, outputs: list[Var]) -> Iterator[tuple[int, Var, Var]]:
-    """The axes and summed loops that move a read alike, each pair after the ratio of its steps.
+    """Yields (stride ratio, output axis, tap) for each two loops that slide the same load.
 
-    One factor must stay in place along the axis.
+    One operand of the multiplication, the weight, must not depend on the output axis.
     """
     lengths = {var for loop in reduction.over for var in loop.extent.free}
     fixed = [x for x in (*reversed(outputs), *reduction.over) if isinstance(x.extent, Const)]
@@ -91,17 +88,14 @@ def _slides(reduction: Reduce, outputs: list[Var]) -> Iterator[tuple[int, Var, V
             for tap in (var for var in moving if var in reduction.over):
                 for pair in ((axis, tap), (tap, axis)):
                     ratio, uneven = polynomials.divide(*(moving[var] for var in pair))
-                    if (
-                        uneven is ZERO
-                        and isinstance(ratio, Const)
-                        and abs(ratio.value) <= _MAX_STRIDE
-                    ):
+                    is_exact = uneven is ZERO
+                    if is_exact and isinstance(ratio, Const) and abs(ratio.value) <= _MAX_STRIDE:
                         yield abs(ratio.value), axis, tap
 
 
 def _unrolled(reduction: Reduce, tap: Var) -> Reduce:
     """`reduction`, with `tap` innermost, or as much of it as can be unrolled."""
-    length, others = loops.trip_count([tap]), [var for var in reduction.over if var is not tap]
+    length, others = trip_count([tap]), [var for var in reduction.over if var is not tap]
     if length <= _MAX_UNROLL:
         return Reduce(reduction.op, (*others, tap), reduction.body)
     inner = next(n for n in range(_MAX_UNROLL, 0, -1) if length % n == 0)
@@ -111,8 +105,8 @@ def _unrolled(reduction: Reduce, tap: Var) -> Reduce:
 
 
 def _outputs_per_thread(axis: Var, taps: int, vectors: int) -> int:
-    """As many as make the fewest loads, while there are threads enough."""
-    length = loops.trip_count([axis])
+    """The count that minimizes loads, while leaving enough threads."""
+    length = trip_count([axis])
     counts = range(1, min(length, _MAX_OUTPUTS, max(vectors // _ENOUGH, 1)) + 1)
     return min(counts, key=lambda count: -(-length // count) * (count + 2 * taps - 1))
 
@@ -120,17 +114,15 @@ def _outputs_per_thread(axis: Var, taps: int, vectors: int) -> int:
 def _emit(kernel: Kernel, axis: Var, count: int, lanes: int) -> CudaEmitter | None:
     tile = Var(next(serials), index.ceildiv(axis.extent, count))
     axes = [tile if x is axis else x for x in kernel.axes]
-    threads = coalescing.vectors(axes, lanes)
-    emitter = CudaEmitter(kernel, _THREADS, index.ceildiv(threads, _THREADS))
-    emitter.exit_unless_below(number := add(mul(emitter.block, _THREADS), emitter.thread), threads)
+    emitter, number = CudaEmitter.flat(kernel, _THREADS, coalescing.vectors(axes, lanes))
     values = emitter.position("i", axes, number, lanes)
-    last = add(axis.extent, -count)  # where the last tile steps back to
+    last = add(axis.extent, -count)  # the last tile overlaps its neighbour, to stay in bounds
     first = emitter.named("first", index.minimum(mul(values[tile], count), last), add(last, 1))
     moves: list[dict[Expr, Expr]] = [values | {axis: add(first, n)} for n in range(count)]
-    [reduction] = (x for x in loops.inner_loops(kernel) if isinstance(x, Reduce))
+    [reduction] = (x for x in inner_loops(kernel) if isinstance(x, Reduce))
     clones = [substitute([reduction], move)[0] for move in moves]
     reductions = [x for x in clones if isinstance(x, Reduce) and len(x.over) == len(reduction.over)]
-    if len(set(reductions)) < count:  # the padding has swallowed one
+    if len(set(reductions)) < count:  # one lies wholly in the padding, and was folded away
         return None
     kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
     emitter.expect([root for k in kernels for root in k.roots])

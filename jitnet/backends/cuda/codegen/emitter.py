@@ -1,9 +1,9 @@
-"""The writer for a GPU. Its function is one thread's, and finds its own place in the work."""
+"""The base emitter for GPU kernels: thread and block indices, register tiles, and stores."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
@@ -30,32 +30,37 @@ from jitnet.compiler.symbolic.rewriting import substitute
 
 
 class CudaEmitter(Emitter):
-    """Positions are expressions of the thread and its block, which replace a kernel's own loops."""
+    """Emits one thread's code, with the kernel's axes replaced by functions of its indices."""
 
     own_parameters: tuple[str, ...] = "thread", "block"
-    """Those that the toolchain supplies."""
+    """The parameters that the toolchain supplies."""
     small_version: CudaEmitter | None = None
-    """The same kernel for small sizes, which runs while it has at most its `max_blocks`."""
+    """A version for small sizes, which runs when its grid has at most `max_blocks`."""
     max_blocks = 0
 
     def __init__(self, kernel: Kernel, threads: int, blocks: Expr) -> None:
         super().__init__(kernel)
-        self.threads, self.blocks = threads, blocks
-        self.shared_bytes = 0
+        self.threads, self.blocks, self.shared_bytes = threads, blocks, 0
         self._fast_math = fast_math.allows_fast_math(kernel)
         self.settings: dict[str, object] = {"THREADS": threads}
-        """Constants for the toolchain, which head the source."""
+        """Constants at the top of the source, which the toolchain reads."""
         self.thread = self.bound("thread", const(threads))
         self.block = self.bound("block", blocks)
 
+    @staticmethod
+    def flat(kernel: Kernel, threads: int, count: Expr) -> tuple[CudaEmitter, Expr]:
+        """An emitter for a 1-D grid of `count` threads, and the global thread index."""
+        emitter = CudaEmitter(kernel, threads, index.ceildiv(count, threads))
+        emitter.exit_unless_below(number := add(mul(emitter.block, threads), emitter.thread), count)
+        return emitter, number
+
     def text(self) -> str:
-        """The whole source."""
         settings = "".join(f"{name} = {value}\n" for name, value in self.settings.items())
         own = (f'{name}: "{name}"' for name in self.own_parameters)
         return f"{settings}\n\n{self.function.text(own)}"
 
     def named(self, stem: str, value: Expr, extent: Expr) -> Expr:
-        """A variable that holds `value`, which must lie below `extent` wherever it is used."""
+        """Assigns `value` to a variable. It must be below `extent` wherever it is used."""
         if extent is ONE or isinstance(value, Const | Var):
             return ZERO if extent is ONE else value
         function = self.function
@@ -64,13 +69,13 @@ class CudaEmitter(Emitter):
             return self.bound(name, extent, function.rows(value.free))
 
     def row(self, count: int) -> Expr:
-        """A variable that counts the rows of a thread's tiles."""
+        """An iota over the `count` rows of a register tile."""
         if count == 1:
             return ZERO
         return self.bound(self.function.assign("row", f"row_iota(0, {count})"), const(count), count)
 
     def lane(self, count: int, left: Expr | None = None) -> Expr:
-        """A variable that counts the lanes of a thread's tiles, of which `left` may be real."""
+        """An iota over the `count` lanes of a register tile, of which `left` are in bounds."""
         if count == 1:
             return ZERO
         var, block = Var(next(serials), const(count)), self.function.blocks[-1]
@@ -81,12 +86,9 @@ class CudaEmitter(Emitter):
         return var
 
     def tile(self, stem: str, text: str, dtype: DType, like: Expr) -> Carry:
-        """A value of the innermost block, with the rows and lanes that `like` has."""
-        function, block, state = (
-            self.function,
-            self.function.blocks[-1],
-            Carry(next(serials), dtype),
-        )
+        """Binds `text` in the innermost block, as a tile with the rows and lanes of `like`."""
+        function, state = self.function, Carry(next(serials), dtype)
+        block = function.blocks[-1]
         block.bound.add(state)
         block.values[state] = text if text.isidentifier() else function.assign(stem, text)
         block.rows[state] = function.rows(like.free)
@@ -97,7 +99,7 @@ class CudaEmitter(Emitter):
     def position(
         self, stem: str, loops: Sequence[Var], number: Expr, lanes: int = 1
     ) -> dict[Expr, Expr]:
-        """The values of `loops` in their vector `number`, where the last takes `lanes` steps."""
+        """Unravels the flat vector index `number` to values of `loops`, the last vectorized."""
         shape = coalescing.vector_shape(loops, lanes)
         number = self.named(stem, number, polynomials.product(shape))
         digits = zip(index.unravel(number, shape), shape, strict=True)
@@ -110,12 +112,17 @@ class CudaEmitter(Emitter):
 
     @contextmanager
     def steps(self, count: Expr, stem: str = "step") -> Iterator[Var]:
-        """A loop of `count` steps."""
+        """Emits a loop of `count` iterations, and yields its variable."""
         with self.loop(step := Var(next(serials), count), self.function.fresh(stem)):
             yield step
 
+    def only_if(self, condition: Expr) -> AbstractContextManager[object]:
+        """An `if` block, or none where `condition` always holds."""
+        is_needed = condition is not TRUE
+        return self.function.block(f"if {self.value(condition)}") if is_needed else nullcontext()
+
     def if_below(self, step: Expr, count: Expr) -> Iterator[Expr]:
-        """Yields `step` in a block that runs if it is below `count`, unless it never is."""
+        """Yields `step` once, inside `if step < count`; or not at all, if that never holds."""
         function, below = self.function, index.at_least(count, add(step, 1))
         if below is TRUE:
             yield step
@@ -124,13 +131,13 @@ class CudaEmitter(Emitter):
                 yield self.bound(function.assign("later", self.value(step)), count)
 
     def exit_unless_below(self, value: Expr, limit: Expr) -> None:
-        """Ends the threads that have no work. No barrier may follow."""
+        """Emits an early return for threads without work. No barrier may follow."""
         if index.at_least(limit, add(value, 1)) is not TRUE:
             with self.function.block(f"if {self.value(index.at_least(value, limit))}"):
                 self.function.line("return")
 
     def store_all(self, stores: Sequence[Store], values: Mapping[Expr, Expr]) -> None:
-        """Writes `stores`, with `values` for their loops."""
+        """Emits `stores`, with `values` substituted for their loop variables."""
         kernel = Kernel((), tuple(stores))
         kernel = kernel.with_roots(substitute(kernel.roots, values))
         self.expect(kernel.roots)
@@ -140,16 +147,16 @@ class CudaEmitter(Emitter):
             self.store(store)
 
     def poly(self, terms: Terms, first_lane: Var | None = None) -> str:
-        """A polynomial. The first lane is always zero here."""
+        """Emits a polynomial. On a GPU the first lane's index is always zero."""
         return super().poly({m: k for m, k in terms.items() if first_lane not in m})
 
     def is_aligned(self, offset: Expr, lanes: Lanes) -> bool:
-        """Whether `lanes` lie side by side at `offset`, from a multiple of their number on."""
+        """Whether `offset` has unit stride over `lanes`, from a multiple of their width."""
         is_unit = self.lane_stride(offset, lanes) is ONE
         return is_unit and index.is_multiple(sub(offset, lanes.var), lanes.width)
 
     def _activation(self, expr: Expr) -> Apply | None:
-        """The call that a short form of `expr` would spare."""
+        """The call in `expr` that fast math would replace, if nothing else uses it."""
         call = fast_math.match_activation(expr) if self._fast_math else None
         return call if call and self._uses[call] <= 1 else None
 

@@ -1,7 +1,7 @@
-"""Finding the gates of activations, which have short forms where the result is rounded to half.
+"""Matches the sigmoid, tanh and erf of activations, for fast math in kernels with 16-bit outputs.
 
-Those are `1 / (1 + exp(x))`, `1 + tanh(x)` and `1 + erf(x)`. In a product's epilogue their exact
-forms take a third of the kernel's time.
+The patterns are `1 / (1 + exp(x))`, `1 + tanh(x)` and `1 + erf(x)`. In a GEMM's epilogue their
+exact forms take a third of the kernel's time.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from jitnet.compiler.ir.kernel import Kernel
 
 
 def allows_fast_math(kernel: Kernel) -> bool:
-    """Whether all that `kernel` stores is far coarser than the error of a short form."""
+    """Whether every store is rounded far more coarsely than the approximations' error."""
     return all(is_half(store.value.dtype) for store in kernel.stores)
 
 
 def match_activation(expr: Expr) -> Apply | None:
-    """The call of `exp`, `tanh` or `erf` in `expr`, if that is a gate."""
+    """Returns the call of `exp`, `tanh` or `erf` if `expr` is one of the patterns."""
     match expr:
         case Apply("div", (Const(value=1), denominator)):
             call, names = _one_plus(denominator), ["exp"]
@@ -27,7 +27,7 @@ def match_activation(expr: Expr) -> Apply | None:
 
 
 def _one_plus(expr: Expr) -> Expr | None:
-    """What `expr` adds to one, in float32."""
+    """Returns `x` if `expr` is `1 + x` in float32."""
     match expr:
         case Apply("add", (Const(value=1), x) | (x, Const(value=1))) if expr.dtype == FLOAT32:
             return x

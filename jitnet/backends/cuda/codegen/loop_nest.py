@@ -1,7 +1,7 @@
-"""The map, row and ordered schedules: a team of threads for each row, often a team of one.
+"""The generic schedules ("map", "row", "ordered"): a thread group per row, often of one thread.
 
-A row that fits into its team's registers is loaded once, as one tile a thread. A longer one is
-passed over for each reduction, or once for those that need nothing of each other.
+A row that fits in the group's registers is loaded once. A longer one is read again for each
+reduction, but independent reductions share a pass.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from jitnet.backends.codegen.vectorization import can_vectorize, has_uniform_bounds
-from jitnet.backends.cuda.codegen import coalescing, thread_groups
+from jitnet.backends.codegen.vectorization import has_uniform_bounds
+from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.thread_groups import ThreadGroup, choose_group
 from jitnet.backends.cuda.targets import WARP
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import loops_in
@@ -25,15 +26,15 @@ from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
-_SHORT = 1024  # steps of a sum that needs no parts for its accuracy
-_TRANSPOSE_TILE = 16  # elements that neighbouring threads store side by side in a transposition
+_SHORT = 1024  # the longest reduction that is accurate without partial sums
+_TRANSPOSE_TILE = 16  # contiguous elements that adjacent threads store in a transpose
 
 
 def schedule(kernel: Kernel) -> CudaEmitter:
-    """The writer that holds the source."""
+    """Emits any kernel."""
     kernel = _tile_transpose(loops.merge_reductions(kernel))
     rows = loops.row_axes(kernel)
-    group = thread_groups.choose(kernel, rows)
+    group = choose_group(kernel, rows)
     rest = [axis for axis in kernel.axes if axis not in rows]
     emitter = _GroupEmitter(kernel, group, coalescing.ending_in(group.across, rows))
     if kernel.sequential:
@@ -47,7 +48,7 @@ def schedule(kernel: Kernel) -> CudaEmitter:
 
 
 def _tile_transpose(kernel: Kernel) -> Kernel:
-    """A map that reads along one axis and writes along another, with a warp on a patch of both."""
+    """Tiles a pointwise kernel that transposes, so that both its loads and stores coalesce."""
     if kernel.sequential or loops.inner_loops(kernel):
         return kernel
     stored = coalescing.contiguous(coalescing.accesses(kernel)[:1], kernel.axes)
@@ -59,25 +60,22 @@ def _tile_transpose(kernel: Kernel) -> Kernel:
     if 1 < tile < length:
         coarse, fine = (Var(next(serials), const(n)) for n in (length // tile, tile))
         kernel, stored = loops.reindexed(kernel, {stored: add(mul(coarse, tile), fine)}), fine
-    return replace(
-        kernel, axes=tuple(coalescing.ending_in(stored, coalescing.ending_in(read, kernel.axes)))
-    )
+    axes = coalescing.ending_in(stored, coalescing.ending_in(read, kernel.axes))
+    return replace(kernel, axes=tuple(axes))
 
 
 class _GroupEmitter(CudaEmitter):
-    """The outermost block belongs to a row, and all of its team pass through all of it."""
+    """Emits one row. Every thread of the group runs all of the outermost block."""
 
-    def __init__(
-        self, kernel: Kernel, group: thread_groups.ThreadGroup, rows: Sequence[Var]
-    ) -> None:
+    def __init__(self, kernel: Kernel, group: ThreadGroup, rows: Sequence[Var]) -> None:
         count, together = coalescing.vectors(rows, group.lanes), group.threads // group.size
         super().__init__(kernel, group.threads, index.ceildiv(count, together))
         self._group = group
         self._tiles: dict[Expr, tuple[int, int]] = {}
-        """The reductions over a tile that the thread holds, each with the tile's shape."""
+        """The reductions over a register tile, each with that tile's rows and lanes."""
         self._reductions: list[Reduce] = []
         self._parts: dict[Expr, str] = {}
-        """The text for this member's part of each of those totals that it has passed over."""
+        """The source of this thread's partial result, for each reduction already emitted."""
         shape = const(group.size), const(together)
         if group.interleaved:
             rank, slot = index.unravel(self.thread, shape)
@@ -87,13 +85,13 @@ class _GroupEmitter(CudaEmitter):
         number = add(mul(self.block, together), slot if together > 1 else ZERO)
         if group.size == 1:
             self.exit_unless_below(number, count)
-        else:  # spare teams must reach the barriers too, so they repeat the last row
+        else:  # spare groups must reach the barriers too, so they repeat the last row
             number = index.minimum(number, sub(count, 1))
         self.rows = self.position("i", rows, number, group.lanes)
         """The values of the axes that pick the row."""
 
     def emit_row(self, kernel: Kernel, rest: Sequence[Var]) -> None:
-        """Writes the row's reductions, and then the stores along the axes `rest`."""
+        """Emits the row's reductions, and then the stores along the axes `rest`."""
         kernel = kernel.with_roots(substitute(kernel.roots, self.rows))
         if held := self._in_registers(kernel, rest):
             kernel, rest = held, ()
@@ -110,12 +108,10 @@ class _GroupEmitter(CudaEmitter):
                 self.store_all(others, values)
 
     def _lanes(self, kernel: Kernel, along: Var | None) -> int:
-        if along is None or not self._group.runs_along or not can_vectorize(kernel, along):
-            return 1
-        return coalescing.width(coalescing.accesses(kernel), along)
+        return coalescing.store_width(kernel, along) if along and self._group.runs_along else 1
 
     def _in_registers(self, kernel: Kernel, rest: Sequence[Var]) -> Kernel | None:
-        """`kernel` over one tile a thread, if all its loops run along one short row."""
+        """Rewrites `kernel` over one register tile per thread, if it has just one short row."""
         inner, group = loops.inner_loops(kernel), self._group
         reductions = [x for x in inner if isinstance(x, Reduce) and len(x.over) == 1]
         along = [*rest, *(reduction.over[0] for reduction in reductions)]
@@ -138,9 +134,8 @@ class _GroupEmitter(CudaEmitter):
         def over_tile(old: Expr, args: list[Expr]) -> Expr:
             if not isinstance(old, Reduce):
                 return rebuild(old, args)
-            term = build.apply(
-                "where", real, args[-1], const(identity(old.op, old.dtype), old.dtype)
-            )
+            neutral = const(identity(old.op, old.dtype), old.dtype)
+            term = build.apply("where", real, args[-1], neutral)
             self._tiles[reduction := Reduce(old.op, within, term)] = steps, lanes
             return reduction
 
@@ -152,14 +147,14 @@ class _GroupEmitter(CudaEmitter):
     def _strided_loop(self, nest: Sequence[Var], lanes: int) -> Iterator[dict[Expr, Expr]]:
         """Loops over this thread's share of `nest`, and yields the values of its variables."""
         size, count = self._group.size, coalescing.vectors(nest, lanes)
-        step = Var(next(serials), index.ceildiv(sub(count, self._rank), size))
-        with self.loop(step, self.function.fresh("step")):
+        with self.steps(index.ceildiv(sub(count, self._rank), size)) as step:
             yield self.position("k", nest, add(mul(step, size), self._rank), lanes)
 
     def _reduce(self, reduction: Reduce, own: int = 1) -> str:
         function, group = self.function, self._group
         if reduction in self._tiles:
-            part = f"{reduction.op}_lanes({self._broadcast(self.value(reduction.body), *self._tiles[reduction])})"
+            tile = self._broadcast(self.value(reduction.body), *self._tiles[reduction])
+            part = f"{reduction.op}_lanes({tile})"
         elif len(function.blocks) > 1 or self._is_plain(reduction):
             return super()._reduce(reduction)
         elif all(var.extent.is_size for var in reduction.over[1:]):
@@ -168,38 +163,29 @@ class _GroupEmitter(CudaEmitter):
             return super()._reduce(reduction)
         if group.size * group.spacing > WARP and group.size > 1:
             self.shared_bytes = group.threads * group.lanes * 8
-        text = (
-            f"group_{reduction.op}({part}, {group.size}, {group.spacing})"
-            if group.size > 1
-            else part
-        )
-        return function.assign("acc", text)
+        combined = f"group_{reduction.op}({part}, {group.size}, {group.spacing})"
+        return function.assign("acc", combined if group.size > 1 else part)
 
     def _is_plain(self, reduction: Reduce) -> bool:
-        """Whether one thread takes all of `reduction`, and in a loop of its own."""
-        is_short = (
-            all(isinstance(x.extent, Const) for x in reduction.over)
-            and loops.trip_count(reduction.over) <= _SHORT
-        )
+        """Whether a single thread computes `reduction`, in a loop that it shares with none."""
+        is_static = all(isinstance(x.extent, Const) for x in reduction.over)
+        is_short = is_static and loops.trip_count(reduction.over) <= _SHORT
         is_fused = reduction in self._parts or (is_short and self._fusable(reduction))
         return self._group.interleaved and self._group.size == 1 and not is_fused
 
     def _partial(self, reduction: Reduce) -> str:
         """Emits this thread's partial result, in one pass with the reductions that can share it."""
-        reductions = [reduction, *self._fusable(reduction)]
-        bodies = [
-            substitute([x.body], dict(zip(x.over, reduction.over, strict=True)))[0]
-            for x in reductions
-        ]
-        found, movable = loads(*bodies), reduction.over[0].extent.is_size
-        along = coalescing.contiguous(found, reduction.over if movable else reduction.over[-1:])
+        reductions, over = [reduction, *self._fusable(reduction)], reduction.over
+        bodies = [substitute([x.body], dict(zip(x.over, over, strict=True)))[0] for x in reductions]
+        found = loads(*bodies)
+        along = coalescing.contiguous(found, over if over[0].extent.is_size else over[-1:])
         wide = along and self._group.runs_along and has_uniform_bounds(bodies, along)
         lanes = coalescing.width(found, along) if along and wide else 1
         parts = [self.function.assign("part", self._identity(x, lanes)) for x in reductions]
-        with self._strided_loop(coalescing.ending_in(along, reduction.over), lanes) as values:
+        with self._strided_loop(coalescing.ending_in(along, over), lanes) as values:
             self.expect(bodies := substitute(bodies, values))
             for each, body, part in zip(reductions, bodies, parts, strict=True):
-                self._step(Reduce(each.op, reduction.over, body), part)
+                self._step(Reduce(each.op, over, body), part)
                 self._parts[each] = f"{each.op}_lanes({part})" if lanes > 1 else part
         return self._parts[reduction]
 

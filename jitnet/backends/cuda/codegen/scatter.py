@@ -1,14 +1,13 @@
-"""A long scatter: every owner looks at all updates, and applies those to its own places.
+"""The owner-computes scatter: each owner scans all updates, and applies those to its own targets.
 
-A place has one owner, so its updates keep their order and need no atomics. Where whole rows are
-scattered, as in an embedding's gradient, the threads of a warp share the looking.
+A target has one owner, so its updates keep their order and need no atomics. Where whole rows are
+scattered, as in an embedding's gradient, the lanes of a warp share the scan.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from jitnet.backends.codegen.accesses import combine_text
 from jitnet.backends.codegen.expressions import parenthesized
@@ -18,7 +17,7 @@ from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
 from jitnet.backends.cuda.targets import SM_COUNT, WARP
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const, loads, serials
+from jitnet.compiler.ir.expr import ZERO, Expr, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.hoist_checks import asserts_in, without_asserts
 from jitnet.compiler.symbolic import build, index, polynomials
@@ -27,11 +26,10 @@ from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
 
 _THREADS = 128
 _AT_ONCE = 8  # updates whose loads are in flight together
-_LONG, _ENOUGH = 64, SM_COUNT * 256  # updates, and threads
-_OCCUPANCY = 4  # blocks: few, or the assembler saves registers by waiting for each load in turn
+_LONG, _ENOUGH = 64, SM_COUNT * 256  # the fewest updates, and the threads that fill the GPU
+_OCCUPANCY = 4  # low, or ptxas saves registers by serializing the loads
 
-# A thread holds on to the place that it updated last, so a run of updates to one place does not
-# wait for memory.
+# A thread keeps its last target in a register, so repeated updates do not wait for memory.
 _APPLYING = """\
 for n in range({count}):
     if extract_row(owned, n):
@@ -42,8 +40,8 @@ for n in range({count}):
             held = load({out}, offset)
         held = {merged}"""
 _NEXT_ROW = f"pending = {{}}\nrow = group_maximum(pending, {WARP}, 1)"
-# A bit for each update. With one word for both its load and its use, each load in flight would
-# hold one of the seven predicates.
+# Ballots, with a bit per update. With one mask for both its load and its use, each load in flight
+# would hold one of the seven predicate registers.
 _CHOOSING = f"""\
 chosen = group_add(shl(u32(pending == row), u32({{lane}})), {WARP}, 1)
 others = group_add(shl(u32(pending != row), u32({{lane}})), {WARP}, 1)"""
@@ -51,7 +49,7 @@ _BIT = "shr({}, u32(n)) & u32(1) != u32(0)"
 
 
 def schedule(kernel: Kernel) -> CudaEmitter | None:
-    """The writer that holds the source; None unless the kernel is a long and simple scatter."""
+    """Emits the kernel, or returns None unless it is a single scatter of many updates."""
     [store, *others], columns = kernel.stores, loops.row_axes(kernel)
     recurs = any(load.source == store.target for load in loads(*kernel.roots))
     if others or recurs or kernel.sorts or loops.inner_loops(kernel):
@@ -59,7 +57,7 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
     if (updates := loops.trip_count(kernel.sequential)) < _LONG:
         return None
     wanted = min(_ENOUGH // loops.trip_count(columns), updates // (2 * _AT_ONCE))
-    if not wanted:  # there are lines enough for a thread each
+    if not wanted:  # the columns alone fill the GPU
         return None
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
     by_rows = loops.trip_count(columns) >= WARP and _moves_rows(kernel, columns)
@@ -67,45 +65,40 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
 
 
 def _moves_rows(kernel: Kernel, columns: Sequence[Var]) -> bool:
-    """Whether all lines agree on where an update goes, on whether it does, and on its checks."""
+    """Whether an update's row, mask and bounds checks are the same in every column."""
     [store] = kernel.stores
     shared = [store.mask, *(check.holds for check in asserts_in(kernel))]
     along = _row_and_column(store, columns)[1]
-    return along.free.isdisjoint(kernel.sequential) and all(
-        x.free.isdisjoint(columns) for x in shared
-    )
+    is_uniform = all(x.free.isdisjoint(columns) for x in shared)
+    return is_uniform and along.free.isdisjoint(kernel.sequential)
 
 
 def _row_and_column(store: Store, columns: Sequence[Var]) -> tuple[Expr, Expr]:
-    """The offset of the first line, and how far from that each lies."""
+    """Splits the store's offset into that of column zero, and the rest."""
     [row] = substitute(store.index, dict.fromkeys(columns, ZERO))
     return row, sub(store.index[0], row)
 
 
 def _by_warps(kernel: Kernel, owner: Var, columns: Sequence[Var]) -> CudaEmitter:
-    """Each thread of a warp looks at one update. Then all apply them, a row at a time."""
+    """Each lane of a warp inspects one update. Then all apply them, one target row at a time."""
     [store], width = without_asserts(kernel).stores, coalescing.vectors(columns)
     shape = owner.extent, index.ceildiv(width, WARP), const(WARP)
     count = polynomials.product(shape)
-    emitter = CudaEmitter(kernel, _THREADS, index.ceildiv(count, _THREADS))
+    emitter, number = CudaEmitter.flat(kernel, _THREADS, count)
     emitter.settings["OCCUPANCY"] = _OCCUPANCY
-    function, number = emitter.function, add(mul(emitter.block, _THREADS), emitter.thread)
-    emitter.exit_unless_below(number, count)
+    function = emitter.function
     digits = zip(index.unravel(emitter.named("i", number, count), shape), shape, strict=True)
     own, warp, lane = (emitter.named("i", digit, length) for digit, length in digits)
     line, (row, column) = add(mul(warp, WARP), lane), _row_and_column(store, columns)
     pending, is_real = _pending(kernel, store, row, owner), index.at_least(sub(width, 1), line)
-    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.sequential), WARP))
-    with emitter.loop(step, function.fresh("step")):
+    with emitter.steps(index.ceildiv(coalescing.vectors(kernel.sequential), WARP)) as step:
         updates = TileRange(kernel.sequential, mul(step, WARP), WARP)
         values, real = updates.at(lane)
         emitter.expect([pending := substitute_where(pending, values | {owner: own}, real)])
         function.lines(_NEXT_ROW.format(emitter.value(pending)))
         with function.block("while row > 0"):
             function.lines(_CHOOSING.format(lane=emitter.value(lane)))
-            with (
-                nullcontext() if is_real is TRUE else function.block(f"if {emitter.value(is_real)}")
-            ):
+            with emitter.only_if(is_real):
                 at = emitter.position("j", columns, index.minimum(line, sub(width, 1)))
                 _apply_chosen(emitter, store, updates, at, substitute([column], at)[0])
             function.lines(_NEXT_ROW.format("where(pending == row, 0, pending)"))
@@ -113,7 +106,7 @@ def _by_warps(kernel: Kernel, owner: Var, columns: Sequence[Var]) -> CudaEmitter
 
 
 def _pending(kernel: Kernel, store: Store, row: Expr, owner: Var) -> Expr:
-    """One past the start of an update's row if `owner` is to apply it, and else zero."""
+    """The offset of an update's row plus one if `owner` applies it, and else zero."""
     wanted = build.all_of([store.mask, _is_owned(row, kernel, owner)])
     pending = build.apply("where", wanted, add(row, 1), ZERO)
     for check in asserts_in(kernel):
@@ -124,7 +117,7 @@ def _pending(kernel: Kernel, store: Store, row: Expr, owner: Var) -> Expr:
 def _apply_chosen(
     emitter: CudaEmitter, store: Store, updates: TileRange, line: dict[Expr, Expr], column: Expr
 ) -> None:
-    """The first update is loaded in place of those not chosen, so no branch parts the loads."""
+    """Updates one row. Unchosen updates load update 0, so that no branch separates the loads."""
     function, out = emitter.function, emitter.pointer(store.target)
     function.line(f"offset = row - 1 + {parenthesized(emitter.value(column))}")
     function.line(f"held = load({out}, offset)")
@@ -138,53 +131,42 @@ def _apply_chosen(
 
 
 def _by_threads(kernel: Kernel, owner: Var, columns: Sequence[Var]) -> CudaEmitter:
-    """Each thread looks at all updates, several at once."""
+    """Each thread inspects all updates, `_AT_ONCE` at a time."""
     [store], count = kernel.stores, coalescing.vectors([owner, *columns])
-    emitter = CudaEmitter(kernel, _THREADS, index.ceildiv(count, _THREADS))
+    emitter, number = CudaEmitter.flat(kernel, _THREADS, count)
     function, out = emitter.function, emitter.pointer(store.target)
-    number = add(mul(emitter.block, _THREADS), emitter.thread)
-    emitter.exit_unless_below(number, count)
     line, row = emitter.position("i", [owner, *columns], number), emitter.row(_AT_ONCE)
     function.line(f"offset, held = -1, {emitter.value(const(0, store.value.dtype))}")
-    step = Var(next(serials), index.ceildiv(coalescing.vectors(kernel.sequential), _AT_ONCE))
-    with emitter.loop(step, function.fresh("step")):
+    with emitter.steps(index.ceildiv(coalescing.vectors(kernel.sequential), _AT_ONCE)) as step:
         values, real = TileRange(kernel.sequential, mul(step, _AT_ONCE), _AT_ONCE).at(row)
         values |= line
         is_own = substitute_where(_is_owned(store.index[0], kernel, owner), values, real)
         emitter.expect([is_own])
         own = function.assign("own", emitter.value(is_own))
         with function.block(f"if maximum_lanes({own})"):
-            # The value's range check counts even where the mask fails, so only its owner gates it.
+            # The value's bounds check applies even where masked off, so guard by ownership alone.
             now = emitter.bound(function.assign("now", emitter.value(step)), step.extent)
             values, _ = TileRange(kernel.sequential, mul(now, _AT_ONCE), _AT_ONCE).at(row)
             guard = emitter.tile("own", own, BOOL, like=row)
             formulas = {"offsets": store.index[0], "owned": store.mask, "updates": store.value}
-            _apply(
-                emitter,
-                store,
-                {n: substitute_where(x, values | line, guard) for n, x in formulas.items()},
-            )
+            tiles = {n: substitute_where(x, values | line, guard) for n, x in formulas.items()}
+            emitter.expect(list(tiles.values()))
+            for name, formula in tiles.items():
+                function.line(f"{name} = {emitter.value(formula)}")
+            merged = _merged(store, "extract_row(updates, n)")
+            function.lines(_APPLYING.format(count=_AT_ONCE, out=out, merged=merged))
     with function.block("if offset >= 0"):
         function.line(f"store({out}, offset, held)")
     return emitter
 
 
-def _apply(emitter: CudaEmitter, store: Store, tiles: dict[str, Expr]) -> None:
-    emitter.expect(list(tiles.values()))
-    for name, formula in tiles.items():
-        emitter.function.line(f"{name} = {emitter.value(formula)}")
-    out, merged = emitter.pointer(store.target), _merged(store, "extract_row(updates, n)")
-    emitter.function.lines(_APPLYING.format(count=_AT_ONCE, out=out, merged=merged))
-
-
 def _merged(store: Store, update: str) -> str:
-    return (
-        combine_text(store.combine, "held", update, store.value.dtype) if store.combine else update
-    )
+    combine = store.combine
+    return combine_text(combine, "held", update, store.value.dtype) if combine else update
 
 
 def _is_owned(offset: Expr, kernel: Kernel, owner: Var) -> Expr:
-    """Whether `owner` has the place `offset`, going by the part of it that differs along a line."""
+    """Whether `owner` owns `offset`, by the low bits of the part that varies between updates."""
     moving = {
         monomial: k
         for monomial, k in polynomials.terms(offset).items()

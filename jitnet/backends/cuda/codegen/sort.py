@@ -1,4 +1,4 @@
-"""The schedule that sorts: a block for each line, and a stable merge sort in scratch memory."""
+"""The sort schedule: one block per row runs a stable merge sort in scratch memory."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.dtypes import INT64
-from jitnet.compiler.ir.expr import TRUE, Load, Var, serials
+from jitnet.compiler.ir.expr import TRUE, Load
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
 from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 
-# Each item is a key and its position, side by side. Runs of doubling length merge from one half
-# of the scratch into the other: each item finds its own place, by a search of the other run.
+# An entry is a (key, index) pair. Runs of doubling length merge from one half of the scratch into
+# the other: each entry finds its rank by a binary search of the other run.
 _MERGE = """\
 run = 1
 while run < {length}:
@@ -33,7 +33,7 @@ barrier()"""
 
 
 def schedule(kernel: Kernel) -> CudaEmitter:
-    """The writer that holds the source."""
+    """Emits a kernel that sorts."""
     [along], [result], rows = kernel.sequential, kernel.stores, loops.row_axes(kernel)
     threads = next((n for n in (32, 128, 512) if loops.trip_count([along]) < 2 * n), 1024)
     emitter = CudaEmitter(kernel, threads, coalescing.vectors(rows))
@@ -45,8 +45,7 @@ def schedule(kernel: Kernel) -> CudaEmitter:
     row = emitter.position("i", rows, emitter.block)
 
     def for_each_entry(*stores: Store) -> None:
-        step = Var(next(serials), index.ceildiv(sub(along.extent, emitter.thread), threads))
-        with emitter.loop(step, function.fresh("step")):
+        with emitter.steps(index.ceildiv(sub(along.extent, emitter.thread), threads)) as step:
             slot = emitter.position("k", [along], add(mul(step, threads), emitter.thread))
             emitter.store_all(stores, row | slot)
 

@@ -1,4 +1,4 @@
-"""How many threads share a row, and how they lie in their block."""
+"""Chooses how many threads reduce one row, and their layout in the block."""
 
 from __future__ import annotations
 
@@ -16,36 +16,35 @@ _BLOCK, _LARGEST_BLOCK = 256, 1024
 _ENOUGH = SM_COUNT * 1024  # threads that hide the latency of memory
 _STEPS = 4  # loads that each thread should have in flight
 _SECTOR = 32  # bytes that the cache reads at once
-_LONG = 1024  # steps of a row that takes even a short run, such as a group's channels, as a vector
-_LASTING = 256  # steps of a row at which too few blocks cost more than a small team's sum does
-_SHORTEST_RUN = 8  # steps along memory that are worth spreading over threads
+_LONG = 1024  # row length from which even a short run (a group's channels) is vectorized
+_LASTING = 256  # row length from which too few blocks cost more than a group reduction
+_SHORTEST_RUN = 8  # the shortest unit-stride loop worth spreading over threads
 
 
 class ThreadGroup(NamedTuple):
-    """The threads of one row. Their block holds as many teams as fit."""
+    """The `size` threads that share a row, in a block of `threads`."""
 
     size: int
     threads: int
-    """In a block."""
     interleaved: bool = True
-    """Whether neighbouring threads have neighbouring rows, and not parts of the same one."""
+    """Whether adjacent threads have adjacent rows, rather than parts of the same row."""
     across: Var | None = None
-    """The axis along which a thread takes several rows at once."""
+    """The axis along which a thread takes `lanes` rows at once."""
     lanes: int = 1
 
     @property
     def runs_along(self) -> bool:
-        """Whether a thread's lanes are free to take several steps of its row at once."""
+        """Whether a thread's lanes are free to vectorize along its row."""
         return not self.interleaved or (self.size > 1 and self.across is None)
 
     @property
     def spacing(self) -> int:
-        """How far apart its members lie."""
+        """The difference in thread index between consecutive threads of a group."""
         return self.threads // self.size if self.interleaved else 1
 
 
 def _power_of_two(count: int) -> int:
-    """The greatest that is at most `count`."""
+    """Rounds `count` down to a power of two."""
     return 1 << max(count, 1).bit_length() - 1
 
 
@@ -54,33 +53,30 @@ def _block(threads: int) -> int:
     return _BLOCK if threads >= SM_COUNT * _BLOCK else _BLOCK // 2
 
 
-def choose(kernel: Kernel, rows: Sequence[Var]) -> ThreadGroup:
-    """The team for each of `rows`, so that neighbouring threads touch neighbouring memory."""
+def choose_group(kernel: Kernel, rows: Sequence[Var]) -> ThreadGroup:
+    """Returns the group for each of `rows` that makes the accesses coalesce."""
     found, shares = coalescing.accesses(kernel), _shareable(kernel, rows)
     across = coalescing.contiguous(found, [axis for axis in rows if can_vectorize(kernel, axis)])
     runs = [var for loops in shares for var in loops if trip_count([var]) >= _SHORTEST_RUN]
     along, length = coalescing.contiguous(found, runs), max(map(trip_count, shares), default=1)
-    if shares and (
-        not rows or coalescing.traffic(found, along) > coalescing.traffic(found, across)
-    ):
+    count, by_rows = trip_count(rows), coalescing.traffic(found, across)
+    if shares and (not rows or coalescing.traffic(found, along) > by_rows):
         steps = length // (coalescing.width(found, along) if along else 1)
         varies = not all(isinstance(var.extent, Const) for var in runs)
-        return _contiguous_group(trip_count(rows), steps, varies and trip_count(rows) < SM_COUNT)
+        return _contiguous_group(count, steps, varies and count < SM_COUNT)
     short = coalescing.contiguous(found, [var for loops in shares for var in loops])
-    if length >= _LONG and coalescing.traffic(found, short) > coalescing.traffic(found, across):
-        return _interleaved(trip_count(rows), length, coalescing.vector_bytes(found, short))
-    if across is None or (kernel.sequential and trip_count(rows) < _ENOUGH):
+    if length >= _LONG and coalescing.traffic(found, short) > by_rows:
+        return _interleaved(count, length, coalescing.vector_bytes(found, short))
+    if across is None or (kernel.sequential and count < _ENOUGH):
         lanes = 1
     else:
         lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
-    group = _interleaved(
-        -(-trip_count(rows) // lanes), length, coalescing.vector_bytes(found, across)
-    )
+    group = _interleaved(-(-count // lanes), length, coalescing.vector_bytes(found, across))
     return group._replace(across=across, lanes=lanes)
 
 
 def _interleaved(rows: int, steps: int, vector: int) -> ThreadGroup:
-    """A team for rows that lie `vector` bytes apart. A block's rows fill at least a sector."""
+    """A group for rows that lie `vector` bytes apart. A block's rows fill at least a sector."""
     together = max(_SECTOR // vector, 1)
     most = max(WARP, min(steps // (2 * _STEPS), 2 * _BLOCK // together))
     size = _power_of_two(min(_ENOUGH // rows, steps // _STEPS, most))
@@ -92,7 +88,7 @@ def _interleaved(rows: int, steps: int, vector: int) -> ThreadGroup:
 
 
 def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
-    """The nests of loops that a row's threads could divide among them."""
+    """The loop nests that a row's threads could divide among them."""
     if kernel.sequential or any(store.combine for store in kernel.stores):
         return []
     outside = {*rows, *kernel.counters}
@@ -102,7 +98,7 @@ def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
 
 
 def _contiguous_group(rows: int, steps: int, may_be_long: bool) -> ThreadGroup:
-    """A team of neighbouring threads, for rows of `steps` vectors."""
+    """A group of adjacent threads, for rows of `steps` vectors."""
     least = _power_of_two(2 * -(-steps // _STEPS) - 1)
     filling = min(_ENOUGH // rows, steps)
     size = max(least, _power_of_two(filling), _power_of_two(min(steps, _SHORTEST_RUN)))

@@ -1,4 +1,4 @@
-"""The shape of the blocks in which attention runs."""
+"""Tile sizes, shared-memory layout and occupancy of the FlashAttention kernels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jitnet.backends.cuda.codegen.gemm.config import (
     SMEM_LINE,
     SPARSEST,
     TileConfig,
-    common_16bit_type,
+    mma_type,
 )
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
@@ -25,86 +25,83 @@ from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import substitute
 
-# A multiprocessor holds several small blocks, so that one's products hide another's exponentials.
+# Tiles are small so that an SM holds several blocks: one's MMAs overlap another's softmax.
 _BLOCK_M = _BLOCK_N = 64
 _V_DIMS = 32, 64, 128, 192, 256
-_MAX_Q_IN_REGISTERS = 192  # features of a query
+_MAX_Q_IN_REGISTERS = 192  # head dimension
 _SPARE_REGISTERS = 24
-_LOAD_REGISTERS = 16  # more of them, so that the loads of a step can be under way together
+_LOAD_REGISTERS = 16  # extra, to keep all of a step's loads in flight
 _MIN_BLOCKS, _MAX_STEPS = 16, 64
 
 STAGES = 2
-"""A third would take the shared memory of another block, which hides more."""
+"""A third stage would cost a block of occupancy, which hides more latency."""
 
 
 class FlashConfig(NamedTuple):
-    """What a block of attention, or of any other chain, computes at once on warpgroups."""
+    """The tile of attention or another back-to-back GEMM: `block_m` queries by `block_n` keys."""
 
     dtype: str
-    """Of the weights and the values."""
+    """The type of P and V."""
     block_m: int
     block_n: int
-    """In one step."""
     qk: tuple[tuple[str, int], ...]
-    """For each, the type and the features of its queries and keys, rounded up to 16."""
+    """The type and head dimension, rounded up to 16, of each inner GEMM (QK^T; also dO V^T)."""
     v_dim: int
-    """Of a value, rounded up to a tile's."""
+    """The head dimension of V, rounded up to one of `_V_DIMS`."""
     v_index: int
-    """The dot whose keys are the values too; else one more than the last."""
+    """The inner GEMM whose K tile is also V; `len(qk)` if V is loaded separately."""
     spare: int
-    """The registers that a thread needs beside its tiles and their addresses."""
+    """The registers that a thread needs besides its tiles and their addresses."""
 
     @property
     def tiling(self) -> TileConfig:
-        """The tile of the result."""
+        """The tile of the output."""
         return TileConfig("wgmma", self.dtype, self.block_m, self.v_dim, 2 * self.block_m, STAGES)
 
     @property
     def q_in_registers(self) -> bool:
-        """Whether they stay in registers, which spares shared memory their room and their reads.
+        """Whether Q stays in registers, which saves shared memory and its bandwidth.
 
-        The widest would crowd out the scores, and two dots gain nothing. And where both products
-        have one shape, ptxas 13.0 overwrites held queries with the weights.
+        The widest Q would crowd out the scores, and two inner GEMMs gain nothing. Where QK^T and PV
+        have one shape, ptxas 13.0 overwrites Q's registers with P.
         """
         [(_, head_dim), *others] = self.qk
-        return (
-            not others and _BLOCK_N < head_dim <= _MAX_Q_IN_REGISTERS and self.v_dim != self.block_n
-        )
+        fits = _BLOCK_N < head_dim <= _MAX_Q_IN_REGISTERS
+        return fits and not others and self.v_dim != self.block_n
 
     @property
     def q_registers(self) -> int:
-        """Those in which a thread holds them, if it does."""
+        """The registers per thread that hold Q."""
         return self.qk[0][1] // 4 * self.q_in_registers
 
     def _line_bytes(self, count: int) -> int:
-        """The shared memory for a line of each of the first `count` dots, and then for a value."""
+        """The bytes for one row of each of the first `count` tiles: each K, and then V."""
         lengths = [*(head_dim for _, head_dim in self.qk), self.v_dim]
         return sum(-(-length // 64) * SMEM_LINE for length in lengths[:count])
 
     def k_offset(self, qk: int) -> int:
-        """Where the keys of `qk` lie in a stage."""
+        """The offset in a stage of the K tile of inner GEMM `qk`."""
         return self.block_n * self._line_bytes(qk)
 
     @property
     def stage_bytes(self) -> int:
-        """The shared memory for a step's keys and values. The stages lie first."""
+        """The size of a stage: one step's K and V. The stages start at offset zero."""
         return self.k_offset(max(len(self.qk), self.v_index + 1))
 
     def q_offset(self, qk: int) -> int:
-        """Where the queries of `qk` lie. On their way to registers they borrow the last stage."""
-        return (STAGES - self.q_in_registers) * self.stage_bytes + self.block_m * self._line_bytes(
-            qk
-        )
+        """The offset of a Q tile. On its way to registers it borrows the last stage."""
+        start = (STAGES - self.q_in_registers) * self.stage_bytes
+        return start + self.block_m * self._line_bytes(qk)
 
     @property
     def shared_bytes(self) -> int:
-        """All the shared memory, which then holds the finished tile, either way round."""
+        """All shared memory. The epilogue reuses it for the output, transposed or not."""
         result = (self.block_m + PADDING) * (self.v_dim + PADDING) * 4
         return max(STAGES * self.stage_bytes, self.q_offset(len(self.qk)), result)
 
     @property
     def occupancy(self) -> int:
-        """The blocks that should fit on a multiprocessor."""
+        """The blocks that should fit on an SM."""
         held = (self.v_dim + self.block_n * len(self.qk)) // 2 + self.q_registers
         threads = self.tiling.threads
         addresses = self.stage_bytes // (threads * VECTOR)
@@ -113,33 +110,31 @@ class FlashConfig(NamedTuple):
 
 
 def operand_types(match: BackToBackGemm, precision: Precision, target: Target) -> list[DType]:
-    """The half for each dot of `match`, then for its values; none if it is not to run in blocks."""
+    """The 16-bit type of each inner GEMM and then of PV; empty if the kernel is unsupported."""
     pv = match.pv
     heads = map(coalescing.vectors, (*(qk.k for qk in match.inner), pv.n))
     fits = all(isinstance(head, Const) and head.value <= _V_DIMS[-1] for head in heads)
     fills = trip_count(match.queries) * trip_count(pv.k) * SPARSEST >= _BLOCK_M * _BLOCK_N
     if isinstance(match, Attention):
         operands = match.qk.a, match.qk.b, pv.b
-        types = [common_16bit_type(precision, *operands)] * 2
-    else:  # scores that are worked out again keep the half that they first had
+        types = [mma_type(precision, *operands)] * 2
+    else:  # recomputed scores keep the type that the forward pass gave them
         pairs = [(qk.a, qk.b) for qk in match.inner]
-        types = [
-            common_16bit_type(None, *pair) or common_16bit_type(precision, *pair) for pair in pairs
-        ]
-        types.append(common_16bit_type(precision, pv.b))
+        types = [mma_type(None, *pair) or mma_type(precision, *pair) for pair in pairs]
+        types.append(mma_type(precision, pv.b))
     found = [low for low in types if low is not None]
     return found if target.has_wgmma and fits and fills and len(found) == len(types) else []
 
 
 def is_profitable(match: BackToBackGemm) -> bool:
-    """Whether a chain has blocks enough or steps few enough, as its keys cannot be shared out."""
+    """Whether there are enough blocks or few enough steps, since the keys are never split."""
     pv = match.pv
     rows = trip_count(var for var in variables(pv.reduction) if var not in pv.n)
     return rows >= _MIN_BLOCKS * _BLOCK_M or trip_count(pv.k) <= _MAX_STEPS * _BLOCK_N
 
 
 def _is_value(qk: Contraction, pv: Contraction, types: Sequence[DType]) -> bool:
-    """Whether the keys of `qk` are the very values of `pv`, once both have their `types`."""
+    """Whether the K of `qk` is the V of `pv`, once both are cast to their `types`."""
     if len(qk.k) != 1 or [var.extent for var in pv.n] != [qk.k[0].extent]:
         return False
     [keys] = substitute([qk.b], {qk.k[0]: pv.n[0]})
@@ -147,20 +142,18 @@ def _is_value(qk: Contraction, pv: Contraction, types: Sequence[DType]) -> bool:
 
 
 def _reads_keys(match: BackToBackGemm) -> bool:
-    """Whether the weights of a gradient read more for each key than their dots do."""
+    """Whether a backward kernel's P loads per-key values that its inner GEMMs do not."""
     own = set(loads(match.pv.a)).difference(loads(*(qk.reduction for qk in match.inner)))
     return not isinstance(match, Attention) and any(match.pv.k[0] in x.free for x in own)
 
 
 def choose(match: BackToBackGemm, types: Sequence[DType]) -> FlashConfig:
-    """The blocks for `match`. One that would have a multiprocessor to itself takes fewer keys."""
+    """Returns the configuration for `match`. At an occupancy of one it halves `block_n`."""
     pairs, dtype = list(zip(match.inner, types, strict=False)), types[-1]
-    dots = tuple((short_name(low), -(-trip_count(qk.k) // 16) * 16) for qk, low in pairs)
-    columns = next(n for n in _V_DIMS if n >= trip_count(match.pv.n))
+    qk_types = tuple((short_name(low), -(-trip_count(qk.k) // 16) * 16) for qk, low in pairs)
+    v_dim = next(n for n in _V_DIMS if n >= trip_count(match.pv.n))
     shared = [_is_value(qk, match.pv, (low, dtype)) for qk, low in pairs]
-    values, spare = (
-        [*shared, True].index(True),
-        _SPARE_REGISTERS + _LOAD_REGISTERS * _reads_keys(match),
-    )
-    config = FlashConfig(short_name(dtype), _BLOCK_M, _BLOCK_N, dots, columns, values, spare)
+    v_index = [*shared, True].index(True)
+    spare = _SPARE_REGISTERS + _LOAD_REGISTERS * _reads_keys(match)
+    config = FlashConfig(short_name(dtype), _BLOCK_M, _BLOCK_N, qk_types, v_dim, v_index, spare)
     return config if config.occupancy > 1 else config._replace(block_n=_BLOCK_N // 2)

@@ -1,7 +1,7 @@
-"""The attention schedule: a chain whose weights are a softmax, which it works out as it goes.
+"""The FlashAttention forward kernel: online softmax with lazy rescaling.
 
-Powers are taken from a *level* that trails a row's greatest score. Only when that has risen far
-does the level follow, and the sums so far fade.
+Exponentials use a stale row maximum. It is updated, and the accumulators and the row sum `l`
+rescaled by `alpha`, only when the true maximum exceeds it by more than `_MAX_GAP`.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
-# A tile of two rows, one a query, broadcasts over the thread's pairs of scores. The level starts at
-# the lowest finite number, so that a hidden score never meets another infinity.
+# The statistics have a row for each of the thread's two queries. The stale maximum starts at the
+# lowest finite number, so that a masked score never gives inf - inf.
 _PROLOGUE = """\
 true_max, l = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)
 stale_max, acc = tile(f32(-3.4028234663852886e38), 2, 1), zero_acc()"""
@@ -47,13 +47,11 @@ l = l + partial_row_sum(p)"""
 _FINAL_RESCALE = """\
 gap = (stale_max - true_max * {before}) * {after}
 alpha = where(gap < 0.0, approx_exp2(gap), 1.0)"""
-_RESCALE_THRESHOLD = (
-    8.0  # doublings by which a weight may exceed one, well within the range of a half
-)
+_MAX_GAP = 8.0  # in log2, so P stays below 256, well within the range of float16
 
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
-    """The writer that holds the source; None unless this is a chain that suits blocks."""
+    """Emits the kernel, or returns None unless it is a supported back-to-back GEMM."""
     match = match_back_to_back(kernel)
     if not (match and (types := config.operand_types(match, kernel.precision, target))):
         return None
@@ -82,9 +80,7 @@ class _FlashEmitter(MainloopEmitter):
 
     def _emit_template(self, template: str) -> None:
         before, after = self._scales
-        self.function.lines(
-            template.format(threshold=_RESCALE_THRESHOLD, before=before, after=after)
-        )
+        self.function.lines(template.format(threshold=_MAX_GAP, before=before, after=after))
 
     def prologue(self) -> None:
         self._emit_template(_PROLOGUE)
@@ -94,12 +90,10 @@ class _FlashEmitter(MainloopEmitter):
         return "p"
 
     def finalize(self, statistics: Sequence[Store]) -> None:
-        """The factor may be any formula of the total, which must first fade to the true peak."""
+        """Rescales to the true maximum, and then applies the normalizer, any formula of `l`."""
         self._emit_template(_FINAL_RESCALE)
         texts, rows = {ROW_MAX: "true_max", ROW_SUM: "row_sum(l) * alpha"}, self.row(2)
-        states: dict[Expr, Expr] = {
-            x: self.tile("statistic", texts[x], FLOAT32, rows) for x in texts
-        }
+        states: dict[Expr, Expr] = {x: self.tile("stat", texts[x], FLOAT32, rows) for x in texts}
         [scale] = substitute([self._attention.normalizer], states)
         self.expect([scale])
         self.function.line(f"acc = normalize(acc, alpha * {self.operand(scale)})")
@@ -107,7 +101,7 @@ class _FlashEmitter(MainloopEmitter):
             self._store_statistics(statistics, states)
 
     def _store_statistics(self, stores: Sequence[Store], states: dict[Expr, Expr]) -> None:
-        """Writes the statistics of each real query, by the first of the threads that share it."""
+        """Stores the softmax statistics of each query in bounds, from its quad's first thread."""
         kernel, loops = Kernel((), tuple(stores)), self.queries.loops
         kernel = kernel.with_roots(rewrite(kernel.roots, done=dict(self._attention.statistics)))
         with self.steps(const(2)) as which:

@@ -1,8 +1,8 @@
-"""The schedule of a chain: a block for each tile of queries, whose weights never leave registers.
+"""The mainloop of a back-to-back GEMM: one block per tile of queries, with P kept in registers.
 
-Each step compares the queries with a tile of keys, and mixes their values. The products take turns,
-so the weights reuse the registers of the dots and more blocks fit. In the gradients of attention's
-keys and values, its keys play the queries.
+Each step computes S = QK^T for a tile of keys, P from S, and then O += PV. The two GEMMs do not
+overlap, so P reuses the registers of S and occupancy is higher. In the kernels for dK and dV,
+attention's keys take the role of the queries.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from jitnet.backends.cuda.codegen.attention.config import STAGES, choose
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import (
     TileEmitter,
     TileRange,
-    with_epilogue_type,
+    for_epilogue,
 )
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis.attention import BackToBackGemm, strip_masks
@@ -29,10 +29,10 @@ from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_w
 
 
 class MainloopEmitter(TileEmitter):
-    """The weights are a formula of the dots. A subclass may make more of that formula's scores."""
+    """Emits a kernel whose P is a pointwise formula of S. A subclass adds the softmax."""
 
     masked: Expr = const(0, FLOAT32)
-    """The score of a key that a query does not see."""
+    """The score of a masked key."""
 
     def __init__(
         self, kernel: Kernel, match: BackToBackGemm, types: Sequence[DType], target: Target
@@ -44,7 +44,7 @@ class MainloopEmitter(TileEmitter):
         config = self._config = choose(match, types)
         tiles = index.ceildiv(coalescing.vectors(pv.m), config.block_m)
         tiling = config.tiling._replace(transposed=(False, False, _is_transposed(kernel, pv)))
-        tiling = with_epilogue_type(tiling, kernel, pv.reduction)
+        tiling = for_epilogue(tiling, kernel, pv.reduction)
         super().__init__(kernel, tiling, mul(coalescing.vectors(batch), tiles), target)
         self.settings |= {"OCCUPANCY": config.occupancy, "FLASH_CONFIG": config}
         self.shared_bytes = config.shared_bytes
@@ -55,10 +55,10 @@ class MainloopEmitter(TileEmitter):
         self.batch = self.position("i", batch, number)
         if not self._bounds(ONE):  # under a causal mask, the longest tiles go first
             tile = sub(sub(tiles, 1), tile)
-        tile = self.named("down", tile, tiles)
+        tile = self.named("tile_m", tile, tiles)
         self.queries = TileRange(pv.m, mul(tile, config.block_m), config.block_m)
-        self._columns = TileRange(_along(pv.b, pv.n), ZERO, config.v_dim)
-        self._head_dims = [
+        self._v_range = TileRange(_along(pv.b, pv.n), ZERO, config.v_dim)
+        self._d_ranges = [
             TileRange(_along(qk.a, qk.k), ZERO, head_dim)
             for qk, (_, head_dim) in zip(match.inner, config.qk, strict=True)
         ]
@@ -66,44 +66,44 @@ class MainloopEmitter(TileEmitter):
         self._first, steps = self._needed_steps()
         self._mainloop(steps)
         self.finalize(statistics)
-        self.epilogue(kernel, pv.reduction, self.queries, self._columns)
+        self.epilogue(kernel, pv.reduction, self.queries, self._v_range)
 
     def formula(self) -> tuple[list[Expr], Expr]:
-        """The comparisons of indices outside which a key is hidden, and its score within them."""
+        """Returns the index comparisons that hold for an unmasked key, and its score."""
         return strip_masks(self._match.pv.a, self.masked)
 
     def prologue(self) -> None:
-        """Writes what the first step starts from: zeros, which ptxas must not see through.
+        """Zeroes the accumulators, in a way that ptxas cannot constant-fold.
 
-        Where it knows that some weights are zero too, 13.0 copies them from the running sums.
+        Where ptxas 13.0 knows that part of P is zero too, it copies that from the accumulators.
         """
         self.function.line("acc = zero_acc() + approx_exp2(f32(-inf))")
 
     def weights(self) -> str:
-        """Writes a step's weights from its `scores`, and gives their name."""
+        """Emits P from the step's `scores`, and returns its name."""
         return "scores"
 
     def finalize(self, statistics: Sequence[Store]) -> None:
-        """Writes what follows the last step, with the stores `statistics` that are one a query."""
+        """Emits what follows the mainloop, with the per-query stores `statistics`."""
         assert not statistics
 
     def own_query(self, which: Expr) -> tuple[Expr, Expr]:
-        """One of the thread's two queries, and the thread's place among the four that share it."""
+        """Returns one of the thread's two queries, and its rank in the quad that shares it."""
         shape = [const(n) for n in (self.threads // WARP, 8, 4)]
         warp, line, pair = index.unravel(self.thread, shape)
         return add(self.queries.first, mul(warp, 16), mul(which, 8), line), pair
 
     def _operation(self, expr: Apply) -> str:
-        """A weight is rounded to a half, so the hardware's own power will do for it."""
+        """P is rounded to 16 bits, so `ex2.approx` is accurate enough."""
         text = super()._operation(expr)
         return f"approx_{text}" if expr.op == "exp2" and expr.dtype == FLOAT32 else text
 
     def _bounds(self, stride: Expr) -> list[Expr]:
-        """The conditions that come true as the keys go on, or with a `stride` of -1 turn false."""
+        """The mask conditions that bound the keys from below (`stride` 1) or above (-1)."""
         return [x for x in self._unmasked if polynomials.stride(x.args[0], self._key) is stride]
 
     def _gap_bound(self, condition: Expr, keys: Expr, least: bool) -> Expr | None:
-        """The least or greatest gap of `condition` over the block's queries and a step's `keys`."""
+        """Bounds `gap` in the condition `gap >= 0`, over the block's queries and a step's keys."""
         gap, [*others, query], rows = condition.args[0], self.queries.loops, self.queries.size
         if others and not index.is_multiple(query.extent, rows):
             return None
@@ -116,7 +116,7 @@ class MainloopEmitter(TileEmitter):
         return substitute([gap], values)[0]
 
     def _needed_steps(self) -> tuple[Expr, Expr]:
-        """The first step with a key that one of the block's queries sees, and how many it takes."""
+        """Returns the first step and the number of steps, skipping wholly masked tiles of keys."""
         start, stop, keys = ZERO, self._key.extent, self._config.block_n
         for condition in self._bounds(const(-1)):
             if gap := self._gap_bound(condition, ZERO, least=False):
@@ -130,26 +130,24 @@ class MainloopEmitter(TileEmitter):
         return first, sub(steps, first)
 
     def _mainloop(self, steps: Expr) -> None:
-        function, config, dots = self.function, self._config, self._match.inner
-        for n, qk in enumerate(dots):
-            start = const(config.q_offset(n))
-            self.load_tile(
-                build.cast(qk.a, self._types[n]), start, self.queries, self._head_dims[n]
-            )
+        function, config, gemms = self.function, self._config, self._match.inner
+        for n, qk in enumerate(gemms):
+            operand = build.cast(qk.a, self._types[n])
+            self.load_tile(operand, const(config.q_offset(n)), self.queries, self._d_ranges[n])
         self._load_stage(ZERO)
         query, key = self._own_scores()
         self.prologue()
         if config.q_in_registers:
             function.line("cp_async_wait()")
-        q = [function.assign("queries", f"load_q({n})") for n in range(len(dots))]
+        q = [function.assign("queries", f"load_q({n})") for n in range(len(gemms))]
         with self.steps(steps) as step:
             function.line("cp_async_wait()")
             texts = (f"qk_mma({x}, {self.value(step)}, {n})" for n, x in enumerate(q))
             started = [function.assign("started", text) for text in texts]
             self._load_next(step, steps)
             found: dict[Expr, Expr] = {
-                qk.reduction: self.tile("dots", f"in_pairs(wait_acc({name}))", FLOAT32, key)
-                for qk, name in zip(dots, started, strict=True)
+                qk.reduction: self.tile("s", f"in_pairs(wait_acc({name}))", FLOAT32, key)
+                for qk, name in zip(gemms, started, strict=True)
             }
             [formula] = rewrite([self._formula], done=found)
             self._emit_scores(formula, self._taken(step), query, key)
@@ -157,7 +155,7 @@ class MainloopEmitter(TileEmitter):
             function.line(f"acc = wait_acc(pv_mma(acc, {weights}, {self.value(step)}))")
 
     def _taken(self, step: Expr) -> Expr:
-        """Which of all steps the block's own `step` is."""
+        """The index of the tile of keys that the block's `step` reads."""
         return self.named("taken", add(self._first, step), self._all_steps)
 
     def _load_next(self, step: Expr, steps: Expr) -> None:
@@ -165,7 +163,7 @@ class MainloopEmitter(TileEmitter):
         if isinstance(steps, Const):
             for later in self.if_below(following, steps):
                 self._load_stage(later)
-        else:  # from a `<`, LLVM would foresee the second of two steps, and spill its addresses
+        else:  # given a `<`, LLVM would peel the second of two steps, and spill its addresses
             name = function.assign("later", self.value(following))
             with function.block(f"if {name} != {self.value(steps)}"):
                 self._load_stage(self.bound(name, steps))
@@ -176,7 +174,7 @@ class MainloopEmitter(TileEmitter):
         lines = TileRange([self._key], mul(self._taken(step), config.block_n), config.block_n)
         operands = [qk.b for qk in match.inner]
         operands += [match.pv.b] * (config.v_index == len(operands))
-        ranges = [*self._head_dims, self._columns]
+        ranges = [*self._d_ranges, self._v_range]
         for n, operand in enumerate(operands):
             start = add(stage, config.k_offset(n))
             self.load_tile(build.cast(operand, self._types[n]), start, lines, ranges[n])
@@ -191,7 +189,7 @@ class MainloopEmitter(TileEmitter):
         return self.position("query", self.queries.loops, number), key
 
     def _emit_scores(self, formula: Expr, step: Expr, query: dict[Expr, Expr], key: Expr) -> None:
-        """Writes the step's scores, with masks only in the steps that need them."""
+        """Emits the step's scores, applying masks only in the steps that need them."""
         function, keys = self.function, self._config.block_n
         first, tests = mul(step, keys), []
         for condition in self._unmasked:
@@ -205,9 +203,8 @@ class MainloopEmitter(TileEmitter):
             position = add(mul(self.bound(now, self._all_steps), keys), key)
             values = {**self.batch, **query, self._key: position}
             is_real = TRUE if is_plain else index.at_least(self._key.extent, add(position, 1))
-            unmasked = (
-                TRUE if is_plain else build.all_of([*substitute(self._unmasked, values), is_real])
-            )
+            masks = [] if is_plain else substitute(self._unmasked, values)
+            unmasked = build.all_of([*masks, is_real])
             score = substitute_where(formula, values, is_real)
             score = build.apply("where", unmasked, score, self.masked)
             self.expect([score])
@@ -220,7 +217,7 @@ class MainloopEmitter(TileEmitter):
 
 
 def _is_transposed(kernel: Kernel, pv: Contraction) -> bool:
-    """Whether the memory of the results runs along the queries."""
+    """Whether the output has unit stride along the queries."""
     stored = coalescing.accesses(kernel)[: len(kernel.stores)]
     return coalescing.contiguous(stored, [pv.m[-1], *pv.n]) in pv.m
 

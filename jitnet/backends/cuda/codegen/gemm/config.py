@@ -1,4 +1,4 @@
-"""The shape of a contraction's tile, and the unit that multiplies it."""
+"""Tile configurations for the multistage GEMM, the choice of MMA atom, and their cost model."""
 
 from __future__ import annotations
 
@@ -18,90 +18,86 @@ from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
 
 SMEM_LINE = 128
-"""The bytes along the depth that one step takes of each row and each column."""
+"""The bytes in a line of swizzled shared memory, and so along K in one step of the mainloop."""
 PADDING = 8
-"""Elements behind each line of the finished tile, which keep lines out of each other's banks."""
+"""Elements after each line of the staged output tile, against bank conflicts."""
 
 SHARED, REGISTERS = 226 << 10, 1 << 16
-"""The bytes and the registers that the blocks on a multiprocessor share."""
+"""The bytes of shared memory and the registers of an SM."""
 SPARSEST = 64
-"""A tile that is emptier than one part in this loses to plain loops."""
+"""A tile less than 1 / SPARSEST full is slower than plain loops."""
 
-_SKINNY_N, _SKINNY_K, _SKINNY_BATCH = 4, 128, 8  # columns, depth and items
-_L2_BANDWIDTH = 60  # bytes a cycle that each multiprocessor gets from the second-level cache
-_LATENCY = 1700  # cycles from a fetch to its use, while all multiprocessors are fetching
-_START = 580  # cycles for which a new block has nothing of its own to do
-_STEP_ISSUE, _STEP_STALL = (
-    90,
-    105,
-)  # cycles that a step takes from all blocks, and from its own alone
+_SKINNY_N, _SKINNY_K, _SKINNY_BATCH = 4, 128, 8
+_L2_BANDWIDTH = 60  # bytes per cycle and SM
+_LATENCY = 1700  # cycles from a global load to its use, while all SMs are loading
+_START = 580  # cycles before a new block has data to work on
+_STEP_ISSUE, _STEP_STALL = 90, 105  # cycles per step that cost the whole SM, and only the block
 
 
 class TileConfig(NamedTuple):
-    """What a block computes at once. The generated source starts with it."""
+    """An `m` x `n` x `k` block tile and its pipeline. It heads the generated source."""
 
     atom: str
-    """Who multiplies: "fma" by plain arithmetic, "mma.sync" or "wgmma" on tensor cores."""
+    """The MMA atom: "fma" on CUDA cores, or "mma.sync" or "wgmma" on tensor cores."""
     dtype: str
     m: int
     n: int
     threads: int
     stages: int
-    """Steps that fit into shared memory together."""
+    """The depth of the shared-memory pipeline."""
     transposed: tuple[bool, bool, bool] = (False, False, False)
-    """Whether memory runs along the rows of left, the columns of right, the rows of the result."""
+    """Whether A is M-major, B is N-major, and the output is M-major."""
     downcasts: bool = False
-    """Whether the finished tile is rounded to the factors' half on its way to shared memory."""
+    """Whether the epilogue stages the accumulators in the operands' 16-bit type."""
 
     @property
     def itemsize(self) -> int:
-        """The bytes of a factor's element."""
+        """The bytes of an operand's element."""
         return int(self.dtype[-2:]) // 8
 
     @property
     def k(self) -> int:
-        """The elements that one step takes along the depth."""
+        """The elements along K in one step."""
         return SMEM_LINE // self.itemsize
 
     @property
     def stage_bytes(self) -> int:
-        """The shared memory for one step of both factors."""
+        """The size of a stage: one step's tiles of A and B."""
         return (self.m + self.n) * SMEM_LINE
 
     @property
     def shared_bytes(self) -> int:
-        """The stages, whose memory then holds the finished tile."""
+        """All shared memory. The epilogue reuses the stages for the output tile."""
         lines, length = (self.n, self.m) if self.transposed[2] else (self.m, self.n)
         result = lines * (length + PADDING) * (2 if self.downcasts else max(self.itemsize, 4))
         return max(self.stages * self.stage_bytes, result)
 
     @property
     def step_cycles(self) -> float:
-        """How long the arithmetic of a step takes at its full rate."""
+        """The cycles that a step's MMAs take at peak rate."""
         return self.m * self.n * SMEM_LINE / _RATES[self.atom]
 
     @property
     def in_flight(self) -> int:
-        """The steps that the tensor cores may still be at when the next begins."""
+        """The `wgmma` groups that may still be running when the next step begins."""
         return int(self.atom == "wgmma" and self.stages > 3)
 
     @property
     def lookahead(self) -> int:
-        """How many steps ahead of their use the factors are fetched."""
+        """How many steps ahead of their use the operands are loaded."""
         return self.stages - 1 - self.in_flight
 
     @property
     def accumulators(self) -> int:
-        """The registers in which a thread holds its part of the tile."""
+        """The accumulator registers per thread."""
         return self.m * self.n // self.threads * max(self.itemsize, 4) // 4
 
     @property
     def occupancy(self) -> int:
-        """The blocks that should fit on a multiprocessor, which limits a thread's registers."""
-        spare = {"fma": self.accumulators + 64, "mma.sync": self.accumulators, "wgmma": 32}[
-            self.atom
-        ]
-        registers = self.threads * max(self.accumulators + spare, 128)
+        """The blocks that should fit on an SM, which limits a thread's registers."""
+        acc = self.accumulators
+        spare = {"fma": acc + 64, "mma.sync": acc, "wgmma": 32}[self.atom]
+        registers = self.threads * max(acc + spare, 128)
         return max(1, min(SHARED // (self.stages * self.stage_bytes), REGISTERS // registers))
 
 
@@ -119,40 +115,40 @@ SHAPES = {
         (64, 128, 128, 4), (64, 64, 128, 6), (64, 32, 128, 8),
     ],
 }  # fmt: skip
-"""For each engine, the rows, columns, threads and stages to choose from."""
+"""The candidate (m, n, threads, stages) for each atom."""
 _RATES = {"fma": 128 * 4, "mma.sync": 1280 * 2, "wgmma": 2048 * 2}
-"""Multiply-adds a cycle on one multiprocessor, times the bytes of an element."""
+"""FMAs per cycle and SM, times the bytes of an element."""
 
 
-def common_16bit_type(precision: Precision, *operands: Expr) -> DType | None:
-    """The half that `precision` asks for, or else that all `operands` are."""
+def mma_type(precision: Precision, *operands: Expr) -> DType | None:
+    """The 16-bit type that `precision` asks for, or else that all `operands` have, or None."""
     [dtype, *others] = {build.unwidened(operand).dtype for operand in operands}
     return storage_type(precision) or (dtype if is_half(dtype) and not others else None)
 
 
 def select_atom(kernel: Kernel, gemm: Contraction, target: Target) -> tuple[str, DType]:
-    """The engine for `gemm`, and the type in which it takes the factors."""
+    """Returns the MMA atom for `gemm`, and the type of its operands."""
     dtype = gemm.reduction.dtype
     if not target.has_tensor_cores or dtype != FLOAT32:
         return "fma", dtype
-    if low := common_16bit_type(kernel.precision, gemm.a, gemm.b):
+    if low := mma_type(kernel.precision, gemm.a, gemm.b):
         return "wgmma" if target.has_wgmma else "mma.sync", low
     return "mma.sync" if kernel.precision == "tf32" else "fma", dtype
 
 
 class Problem(NamedTuple):
-    """The typical lengths of a contraction."""
+    """The problem size of a batched GEMM."""
 
     batch: int
     m: int
     n: int
     k: int
     costly_ops: int
-    """The costly functions and the reads of whole tiles that follow the sum."""
+    """The transcendental functions and full-tile loads in the epilogue."""
 
     @classmethod
     def of(cls, kernel: Kernel, gemm: Contraction, symbol: int = SIZE_HINT) -> Problem:
-        """The lengths of `gemm`, with each symbol counting as `symbol`."""
+        """The size of `gemm`, with each symbolic dimension taken as `symbol`."""
         batch = (axis for axis in kernel.axes if axis not in (*gemm.m, *gemm.n))
         after = walk(kernel.roots, lambda part: () if part is gemm.reduction else part.args)
         costly_ops = sum(is_costly(x) or (isinstance(x, Load) and len(x.free) > 1) for x in after)
@@ -162,28 +158,26 @@ class Problem(NamedTuple):
 
     @property
     def is_skinny_gemm(self) -> bool:
-        """Whether it is many shallow products, which would each fill a sliver of their tiles."""
+        """Whether it is a batch of GEMMs that would each fill only a sliver of a tile."""
         return self.n <= _SKINNY_N and self.k <= _SKINNY_K and self.batch >= _SKINNY_BATCH
 
     @property
     def epilogue(self) -> float:
-        """The cycles for each element of a tile, once it is summed."""
+        """The epilogue's cycles per output element."""
         return 0.15 + 0.12 * self.costly_ops
 
     def steps(self, tiling: TileConfig) -> int:
-        """How many each tile takes."""
+        """The mainloop's trip count."""
         return -(-self.k // tiling.k)
 
     def tiles(self, tiling: TileConfig) -> int:
-        """How many it has."""
+        """The number of output tiles."""
         return self.batch * -(-self.m // tiling.m) * -(-self.n // tiling.n)
 
     def cycles(self, tiling: TileConfig) -> float:
-        """Roughly, how long it takes. The constants are fitted to an H100's times."""
-        steps, step = (
-            self.steps(tiling),
-            max(tiling.step_cycles, tiling.stage_bytes / _L2_BANDWIDTH),
-        )
+        """Estimates the run time. The constants are fitted to an H100."""
+        steps = self.steps(tiling)
+        step = max(tiling.step_cycles, tiling.stage_bytes / _L2_BANDWIDTH)
         if tiling.atom == "fma":  # a small tile reads shared memory more often
             step *= 1 + 24 / tiling.m + 24 / tiling.n
         step += _STEP_ISSUE
@@ -194,22 +188,21 @@ class Problem(NamedTuple):
 
 
 def is_plain(gemm: Contraction) -> bool:
-    """Whether it has one summed axis and no masks."""
+    """Whether it has a single K axis and no masked loads, unlike an implicit GEMM."""
     return len(gemm.k) == 1 and all(x.mask is TRUE for x in loads(gemm.reduction))
 
 
 def options(
     kernel: Kernel, gemm: Contraction, target: Target, transposed: Sequence[bool] = ()
 ) -> Iterator[TileConfig]:
-    """The tilings that `target` can run; none for a type or a shape that does not suit tiles.
+    """Yields the configurations that `target` can run; none if `gemm` does not suit tiles.
 
-    A factor that is `transposed` must fill whole lines.
+    The tile of a `transposed` operand must fill whole lines of shared memory.
     """
     atom, dtype = select_atom(kernel, gemm, target)
     problem = Problem.of(kernel, gemm)
-    if gemm.reduction.dtype.itemsize < 4 or problem.m * problem.n * SPARSEST < 32 * 32:
-        return
-    if problem.is_skinny_gemm:
+    is_tiny = problem.m * problem.n * SPARSEST < 32 * 32
+    if gemm.reduction.dtype.itemsize < 4 or is_tiny or problem.is_skinny_gemm:
         return
     is_known = all(isinstance(var.extent, Const) for var in gemm.k)
     for shape in SHAPES[atom]:
@@ -223,10 +216,8 @@ def options(
 
 
 def _fits(tiling: TileConfig, target: Target, plain: bool) -> bool:
-    """Whether there are the memory and the registers. Factors that are not plain take more."""
-    either_way = (
-        tiling._replace(transposed=(False, False, transposed)) for transposed in (False, True)
-    )
+    """Whether shared memory and registers suffice. An implicit GEMM needs more registers."""
+    either_way = (tiling._replace(transposed=(False, False, flag)) for flag in (False, True))
     if tiling.stages < 2 or max(x.shared_bytes for x in either_way) > target.shared_bytes:
         return False
     registers = min(REGISTERS // (tiling.threads * tiling.occupancy), 255)

@@ -1,4 +1,4 @@
-"""The contraction schedule: a block for each tile, and a pipeline along the depth."""
+"""The "contraction" schedule: picks a GEMM configuration, and emits the multistage kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jitnet.backends.cuda.codegen.gemm.persistent_config import PersistentConfig
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import (
     TileEmitter,
     TileRange,
-    with_epilogue_type,
+    for_epilogue,
 )
 from jitnet.backends.cuda.targets import SM_COUNT, Target
 from jitnet.compiler.analysis import loops
@@ -29,34 +29,32 @@ from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
 Config: TypeAlias = TileConfig | PersistentConfig
 
 _SMALL_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
-_MIN_SPEEDUP = 1.3  # times as quick
+_MIN_SPEEDUP = 1.3  # that a second version for small sizes must give
 
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
-    """The writer that holds the source; None unless this is a contraction that suits tiles."""
+    """Emits the kernel, or returns None unless it is a GEMM that suits tiles."""
     kernel = loops.merge_reductions(kernel)
     if (gemm := match_contraction(kernel)) is None:
         return None
     operands = GemmOperands.of(kernel, gemm, config.select_atom(kernel, gemm, target)[1])
-    if not (costs := _costs(kernel, gemm, operands, target)):
+    if not (costs := _costs(kernel, gemm, operands, target, SIZE_HINT)):
         return None
     usual = min(costs, key=costs.__getitem__)
-    emitter = _emitter(kernel, operands, usual, target)
+    emitter: CudaEmitter
+    if isinstance(usual, PersistentConfig):
+        emitter = persistent.PersistentEmitter(kernel, operands.row_major(), usual)
+    else:
+        emitter = _MultistageEmitter(kernel, operands, usual, target)
     if Problem.of(kernel, gemm, 1) != Problem.of(kernel, gemm):
         emitter.small_version = _for_small_sizes(kernel, gemm, operands, usual, target)
     return emitter
 
 
-def _emitter(kernel: Kernel, operands: GemmOperands, chosen: Config, target: Target) -> CudaEmitter:
-    if isinstance(chosen, PersistentConfig):
-        return persistent.PersistentEmitter(kernel, operands.row_major(), chosen)
-    return _MultistageEmitter(kernel, operands, chosen, target)
-
-
 def _for_small_sizes(
     kernel: Kernel, gemm: Contraction, operands: GemmOperands, usual: Config, target: Target
 ) -> CudaEmitter | None:
-    """Tiles that suit a typical size would leave most of the GPU idle at a small one."""
+    """A version with smaller tiles, if the usual ones would leave SMs idle at small sizes."""
     costs = functools.cache(functools.partial(_costs, kernel, gemm, operands, target))
     small = min((x for x in costs(1) if isinstance(x, TileConfig)), key=costs(1).__getitem__)
     if costs(1)[usual] < _MIN_SPEEDUP * costs(1)[small]:
@@ -68,27 +66,20 @@ def _for_small_sizes(
 
 
 def _costs(
-    kernel: Kernel,
-    gemm: Contraction,
-    operands: GemmOperands,
-    target: Target,
-    symbol: int = SIZE_HINT,
+    kernel: Kernel, gemm: Contraction, operands: GemmOperands, target: Target, symbol: int
 ) -> dict[Config, float]:
-    """The cycles of each way to run the product, with each symbol counting as `symbol`."""
+    """The cycles of each configuration, with each symbolic dimension taken as `symbol`."""
 
     def fitted(tiling: TileConfig, operands: GemmOperands) -> TileConfig:
-        return with_epilogue_type(
-            tiling._replace(transposed=operands.transposes), kernel, gemm.reduction
-        )
+        return for_epilogue(tiling._replace(transposed=operands.transposes), kernel, gemm.reduction)
 
     problem, row_major = Problem.of(kernel, gemm, symbol), operands.row_major()
     options = list(config.options(kernel, gemm, target, operands.transposes))
     costs: dict[Config, float] = {fitted(x, operands): problem.cycles(x) for x in options}
     if options and persistent.is_supported(kernel, row_major):
         oriented = gemm.swapped() if operands.transposed else gemm
-        found = persistent_config.options(
-            Problem.of(kernel, oriented), fitted(options[0], row_major), target
-        )
+        like = fitted(options[0], row_major)
+        found = persistent_config.options(Problem.of(kernel, oriented), like, target)
         problem = Problem.of(kernel, oriented, symbol)
         costs.update((x, x.cycles(problem)) for x in found)
     return costs
@@ -104,17 +95,17 @@ class _MultistageEmitter(TileEmitter):
         self._operands = a, b = operands.a, operands.b
         self._ranges = TileRange(a.mn, row, tiling.m), TileRange(b.mn, column, tiling.n)
         self._mainloop(index.ceildiv(coalescing.vectors(a.k), tiling.k))
-        self.epilogue(kernel, operands.total, *self._ranges)
+        self.epilogue(kernel, operands.result, *self._ranges)
 
     def _mainloop(self, steps: Expr) -> None:
-        """Writes the pipeline: the first steps are fetched, then one more for each that runs."""
+        """Emits the software pipeline: `lookahead` stages are loaded, then one more per step."""
         function, tiling = self.function, self.tiling
         with self.steps(const(tiling.lookahead)) as step:
             self._load_stage(step, steps)
         function.line("acc = zero_acc()")
         with self.steps(steps) as step:
             function.line("cp_async_wait()")
-            if tiling.atom == "wgmma":  # they work while the threads go on
+            if tiling.atom == "wgmma":  # it is asynchronous, so the loads overlap it
                 function.line(f"acc = mma(acc, {self.value(step)})")
                 self._load_stage(add(step, tiling.lookahead), steps)
                 function.line("wgmma_wait()")
@@ -129,8 +120,7 @@ class _MultistageEmitter(TileEmitter):
             offset = mul(index.mod(step, const(tiling.stages)), tiling.stage_bytes)
             for operand, mn in zip(self._operands, self._ranges, strict=True):
                 k_range = TileRange(operand.k, mul(step, tiling.k), tiling.k)
-                self.load_tile(
-                    operand.value, offset, *((k_range, mn) if operand.transposed else (mn, k_range))
-                )
+                ranges = (k_range, mn) if operand.transposed else (mn, k_range)
+                self.load_tile(operand.value, offset, *ranges)
                 offset = add(offset, mn.size * SMEM_LINE)
         self.function.line("cp_async_commit()")

@@ -1,4 +1,4 @@
-"""A contraction as two matrices for each item of a batch, and the order of its tiles."""
+"""A contraction as the operands A and B of a batched GEMM, and the rasterization of its tiles."""
 
 from __future__ import annotations
 
@@ -18,35 +18,34 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import substitute_where
 
-_GROUP_M = 8  # tiles down a column that run together, and so share its factor in the cache
+_GROUP_M = 8  # tiles along M that run together, and so share their tile of B in L2
 
 
 class GemmOperand(NamedTuple):
-    """One of the matrices. Each nest of loops counts as one flat index."""
+    """A or B. Each nest of loops counts as one flat index."""
 
     value: Expr
     mn: Sequence[Var]
-    """The rows or the columns."""
+    """The loops of M for A, or of N for B."""
     k: Sequence[Var]
     transposed: bool
-    """Whether memory runs along `mn`."""
+    """Whether it is MN-major rather than K-major."""
     packed: PackedConstant | None = None
-    """What `value` reads, if that is made once from constants."""
+    """The prepacked weights that `value` reads, if it is constant."""
 
 
 class GemmOperands(NamedTuple):
-    """The factors in the type that multiplies them, with each nest ending along memory."""
+    """A and B in the MMA's type, with the unit-stride loop of each nest innermost."""
 
-    total: Expr
+    result: Expr
     batch: Sequence[Var]
     a: GemmOperand
     b: GemmOperand
     transposed: bool
-    """Whether the result's memory runs along the rows."""
+    """Whether the output is M-major."""
 
     @classmethod
     def of(cls, kernel: Kernel, gemm: Contraction, dtype: DType) -> GemmOperands:
-        """The matrices of `gemm`."""
         stored = coalescing.accesses(kernel)[: len(kernel.stores)]
         read = loads(gemm.a), [] if gemm.is_prepacked else loads(gemm.b)
         inner = coalescing.contiguous(read[0], gemm.k) or coalescing.contiguous(read[1], gemm.k)
@@ -54,10 +53,8 @@ class GemmOperands(NamedTuple):
         def operand(value: Expr, found: list[Load], mn: Sequence[Var]) -> GemmOperand:
             along = coalescing.contiguous(found, mn)
             transposed = coalescing.traffic(found, along) > coalescing.traffic(found, inner)
-            mn = coalescing.ending_in(
-                along if transposed else coalescing.contiguous(stored, mn), mn
-            )
-            k = coalescing.ending_in(inner, gemm.k)
+            last = along if transposed else coalescing.contiguous(stored, mn)
+            mn, k = coalescing.ending_in(last, mn), coalescing.ending_in(inner, gemm.k)
             return GemmOperand(build.cast(value, dtype), mn, k, transposed)
 
         a, b = map(operand, (gemm.a, gemm.b), read, (gemm.m, gemm.n))
@@ -68,22 +65,22 @@ class GemmOperands(NamedTuple):
 
     @property
     def transposes(self) -> tuple[bool, bool, bool]:
-        """What a tiling calls `transposed`."""
+        """The value for `TileConfig.transposed`."""
         return self.a.transposed, self.b.transposed, self.transposed
 
     def row_major(self) -> GemmOperands:
-        """The same product, with rows for columns if the result's memory runs along the rows."""
+        """The same GEMM with an N-major output, swapping A and B if need be."""
         swapped = self._replace(a=self.b, b=self.a, transposed=False)
         return swapped if self.transposed else self
 
     def grid(self, m: int, n: int) -> tuple[Expr, Expr, Expr]:
-        """How many items there are, and how many tiles of this shape down and across each."""
+        """The batch size, and the number of `m` x `n` tiles along M and along N."""
         m_tiles = index.ceildiv(coalescing.vectors(self.a.mn), m)
         n_tiles = index.ceildiv(coalescing.vectors(self.b.mn), n)
         return coalescing.vectors(self.batch), m_tiles, n_tiles
 
     def bind_packed(self, emitter: CudaEmitter) -> None:
-        """Gives the kernel a parameter for each table."""
+        """Adds a kernel parameter for each prepacked operand."""
         for value, *_, packed in (self.a, self.b):
             if packed and isinstance(value, Load):
                 name = emitter.function.pointer(packed, value.dtype, "weights")
@@ -92,7 +89,7 @@ class GemmOperands(NamedTuple):
     def origin(
         self, emitter: CudaEmitter, tile: Expr, m: int, n: int
     ) -> tuple[dict[Expr, Expr], Expr, Expr]:
-        """The batch's values in the tile of number `tile`, and its first row and column."""
+        """Maps a tile's index to its batch indices, row and column: grouped rasterization."""
         samples, m_tiles, n_tiles = self.grid(m, n)
         group = next(x for x in range(_GROUP_M, 0, -1) if index.is_multiple(m_tiles, x))
         shape = [samples, index.floordiv(m_tiles, const(group)), n_tiles, const(group)]
@@ -103,7 +100,7 @@ class GemmOperands(NamedTuple):
 
 
 def _packed(operand: GemmOperand, batch: Sequence[Var]) -> GemmOperand:
-    """`operand` read from a table in which each column is whole vectors."""
+    """Prepacks a constant operand K-major, with K padded to whole vectors."""
     value, mn, k, *_ = operand
     lanes, length = VECTOR // value.dtype.itemsize, coalescing.vectors(k)
     flat = Var(next(serials), mul(index.ceildiv(length, lanes), lanes))
@@ -111,9 +108,8 @@ def _packed(operand: GemmOperand, batch: Sequence[Var]) -> GemmOperand:
     if flat.extent is length:
         packed = PackedConstant((*outer, *k), value)
     else:
-        packed = PackedConstant(
-            (*outer, flat), substitute_where(value, *TileRange(k, ZERO, 0).at(flat))
-        )
+        padded = substitute_where(value, *TileRange(k, ZERO, 0).at(flat))
+        packed = PackedConstant((*outer, flat), padded)
     axes = [*outer, flat]
     offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
     return GemmOperand(Load(Buffer(-1, value.dtype), (offset,), TRUE), mn, [flat], False, packed)

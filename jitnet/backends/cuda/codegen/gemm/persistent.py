@@ -1,19 +1,18 @@
-"""The contraction schedule on sm_90, for large products of factors that are plain strided reads.
+"""The persistent, warp-specialized sm_90 GEMM, for large operands that TMA can load.
 
-Each block stays for many tiles. Two *producer* warps have the copy engine fill the stages, and run
-ahead into the next tile while this one is finished. The *consumers* only multiply and finish: each
-warp passes its sums through shared memory piece by piece, so that what follows them is an ordinary
-map. What else that map reads is on its way to registers while the tensor cores work.
+Each block loops over many tiles. Two producer warps fill the stages by TMA, and run ahead into the
+next tile during this one's epilogue. The consumer warps run `wgmma` and the epilogue: each stages
+its accumulators through shared memory a subtile at a time, so that the epilogue is ordinary
+pointwise code. Its other inputs are prefetched to registers during the mainloop.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm.operands import GemmOperand, GemmOperands
@@ -32,23 +31,23 @@ from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 _MIN_LANES, _MAX_RANK = 4, 5
-_MAX_EXTENT = 2**31  # steps along an axis of a map
-_WIDE_STRIDE = 128  # bytes of a stride that no card has room for so many times
+_MAX_EXTENT = 2**31  # of an axis of a tensor map
+_WIDE_STRIDE = 128  # bytes; at this stride, `_MAX_EXTENT` elements fit on no card
 
 
 class _TensorMap(NamedTuple):
-    """A factor as the copy engine sees it: axes from the one that runs along memory outwards."""
+    """An operand as TMA sees it, with the unit-stride axis first."""
 
     source: Source
     start: Expr
     extents: list[Expr]
     strides: list[Expr]
     batch: list[Var]
-    """The axes behind the matrix's two."""
+    """The axes after the matrix's two."""
 
 
 def _flat_stride(offset: Expr, loops: Sequence[Var]) -> Expr | None:
-    """How far `offset` moves for each step of `loops` as one flat index, if that is steady."""
+    """The stride of `offset` along `loops` taken as one flat index, or None if not affine."""
     step = polynomials.stride(offset, loops[-1]) if loops else None
     if step is None or not step.is_size:
         return None
@@ -58,7 +57,7 @@ def _flat_stride(offset: Expr, loops: Sequence[Var]) -> Expr | None:
 
 
 def _tensor_map(operand: GemmOperand, batch: Sequence[Var]) -> _TensorMap | None:
-    """The map of `operand`, if it is a plain read whose lines all start on whole vectors."""
+    """Describes `operand` for TMA, if it is an unmasked affine load with 16-byte alignment."""
     load, mn, k, transposed, _ = operand
     if not isinstance(load, Load) or load.mask is not TRUE or load.index[0].reads:
         return None
@@ -78,40 +77,35 @@ def _tensor_map(operand: GemmOperand, batch: Sequence[Var]) -> _TensorMap | None
     return _TensorMap(load.source, start, extents, strides, batch) if is_aligned else None
 
 
-def _lanes(kernel: Kernel, last: Var) -> int:
-    return coalescing.width(coalescing.accesses(kernel), last) if can_vectorize(kernel, last) else 1
-
-
 def is_supported(kernel: Kernel, operands: GemmOperands) -> bool:
-    """Whether the copy engine can read both factors, and the columns are stored in vectors."""
+    """Whether TMA can load both operands, and the stores vectorize along N."""
     _, batch, a, b, _ = operands
     has_maps = all(_tensor_map(operand, batch) for operand in (a, b))
-    return has_maps and _lanes(kernel, b.mn[-1]) >= _MIN_LANES
+    return has_maps and coalescing.store_width(kernel, b.mn[-1]) >= _MIN_LANES
 
 
 class _Tile(NamedTuple):
-    """One of a block's tiles."""
+    """An output tile. Steps are numbered consecutively across all of a block's tiles."""
 
     first_step: Expr
-    """The steps of all of them are counted through."""
     batch: Mapping[Expr, Expr]
     row: Expr
     column: Expr
 
 
 class _Subtile(NamedTuple):
-    """What a thread finishes of a piece of the tile: a vector in each of a few rows."""
+    """A thread's share of an epilogue subtile: one vector in each of a few rows."""
 
     is_real: Expr
     values: Mapping[Expr, Expr]
-    """Those of the kernel's axes. Past an edge, the last row and the last vector repeat."""
+    """The values of the kernel's axes. Past an edge, the last row and the last vector repeat."""
     line: Expr
     start: Expr
-    """Where they lie within the piece."""
+    """With `line`, the thread's column and rows within the subtile."""
 
 
 class PersistentEmitter(CudaEmitter):
-    """Writes a kernel that `is_supported`."""
+    """Emits a kernel that `is_supported`."""
 
     own_parameters = "thread", "block", "waits"
 
@@ -125,13 +119,13 @@ class PersistentEmitter(CudaEmitter):
         self.shared_bytes = config.shared_bytes
         operands.bind_packed(self)
         self._steps = index.ceildiv(coalescing.vectors(operands.a.k), tiling.k)
-        self._lanes = _lanes(kernel, operands.b.mn[-1])
+        self._lanes = coalescing.store_width(kernel, operands.b.mn[-1])
         count = index.ceildiv(sub(self._tiles, self.block), SM_COUNT)
         self._own_tiles = self.named("count", count, add(index.ceildiv(self._tiles, SM_COUNT), 1))
-        self._write_roles()
+        self._specialize_warps()
 
-    def _write_roles(self) -> None:
-        """The consumers' is the outermost block, so that no read is hoisted above their wait."""
+    def _specialize_warps(self) -> None:
+        """Consumers run in the outermost block, so that no load is hoisted above `pdl_wait`."""
         function, consumers = self.function, self._tiling.threads
         function.line("init_barriers()")
         with function.block(f"if thread >= {consumers}"):
@@ -152,7 +146,7 @@ class PersistentEmitter(CudaEmitter):
             yield _Tile(mul(iteration, self._steps), *origin)
 
     def _produce(self, side: int, operand: GemmOperand) -> None:
-        """Writes what a producer does. A table is older than any kernel that may still run."""
+        """Emits a producer warp. No kernel writes prepacked weights, so they need no wait."""
         function, found = self.function, _tensor_map(operand, self._operands.batch)
         assert found is not None
         base = f"at({self.pointer(found.source)}, {self.value(found.start)})"
@@ -167,9 +161,8 @@ class PersistentEmitter(CudaEmitter):
                 origin += [tile.batch[axis] for axis in found.batch]
                 numbers = ", ".join(map(self.value, (add(tile.first_step, step), *origin)))
                 function.line(f"tma_load({side}, slot, {numbers})")
-            function.line(
-                f"producer_tail(slot, {self.value(sub(mul(self._own_tiles, self._steps), 1))})"
-            )
+            last = sub(mul(self._own_tiles, self._steps), 1)
+            function.line(f"producer_tail(slot, {self.value(last)})")
 
     def _consume(self, tile: _Tile) -> None:
         function, first = self.function, tile.first_step
@@ -184,7 +177,7 @@ class PersistentEmitter(CudaEmitter):
             self._epilogue(number, subtile)
 
     def _subtiles(self, tile: _Tile) -> Iterator[_Subtile]:
-        """The pieces of the warp's rows, from left to right."""
+        """Yields the subtiles of the warp's rows, in order along N."""
         rows, columns, lanes = self._operands.a.mn, self._operands.b.mn, self._lanes
         length, width = coalescing.vectors(rows), coalescing.vectors(columns, lanes)
         together, threads = WARP * lanes // EPI_N, self._tiling.threads
@@ -202,14 +195,14 @@ class PersistentEmitter(CudaEmitter):
             yield _Subtile(is_real, values, line, mul(sub(vector, left), lanes))
 
     def _epilogue_loads(self, subtile: _Subtile) -> list[Expr]:
-        """The plain reads that finishing `subtile` takes."""
-        total = self._operands.total
-        after = walk(self._kernel.roots, lambda part: () if part is total else part.args)
+        """The epilogue's loads for `subtile`, except for those with data-dependent addresses."""
+        result = self._operands.result
+        after = walk(self._kernel.roots, lambda part: () if part is result else part.args)
         plain = [x for x in after if isinstance(x, Load) and not any(arg.reads for arg in x.args)]
         return substitute(plain, subtile.values)
 
     def _prefetch(self, subtiles: Sequence[_Subtile], registers: float) -> None:
-        """Starts on the reads for `subtiles`, as far as there are `registers` for them."""
+        """Issues the epilogue's loads for `subtiles` early, as far as `registers` allow."""
         function = self.function
         for load in (load for subtile in subtiles for load in self._epilogue_loads(subtile)):
             if function.find(load) is None:
@@ -221,17 +214,15 @@ class PersistentEmitter(CudaEmitter):
                 self.value(load)
 
     def _epilogue(self, number: int, subtile: _Subtile) -> None:
-        """Writes the stores, as a map over a piece."""
-        function, kernel, total = self.function, self._kernel, self._operands.total
+        """Emits the pointwise epilogue and the stores for one subtile."""
+        result = self._operands.result
         self._prefetch([subtile], math.inf)
-        with ExitStack() as nest:
-            if subtile.is_real is not TRUE:
-                nest.enter_context(function.block(f"if {self.value(subtile.is_real)}"))
+        with self.only_if(subtile.is_real):
             where = f"{number}, {self.value(subtile.line)}, {self.value(subtile.start)}"
-            total = downcast(kernel, total) if self._tiling.downcasts else total
+            result = downcast(self._kernel, result) if self._tiling.downcasts else result
             like = add(subtile.line, subtile.values[self._operands.b.mn[-1]])
-            found = self.tile(
-                "acc", f"stage_subtile(acc, {where}, {self._lanes})", total.dtype, like
+            acc = self.tile(
+                "acc", f"stage_subtile(acc, {where}, {self._lanes})", result.dtype, like
             )
-            roots = rewrite(kernel.roots, done={total: found})
-            self.store_all(kernel.with_roots(roots).stores, subtile.values)
+            roots = rewrite(self._kernel.roots, done={result: acc})
+            self.store_all(self._kernel.with_roots(roots).stores, subtile.values)

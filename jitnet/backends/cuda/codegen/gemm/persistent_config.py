@@ -1,4 +1,4 @@
-"""The shape of a conveyor: a block that stays on its multiprocessor and takes tile after tile."""
+"""Tile sizes, register budget and cost model of the persistent, warp-specialized sm_90 GEMM."""
 
 from __future__ import annotations
 
@@ -19,68 +19,67 @@ from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.kernel import Kernel
 
 PRODUCERS, PRODUCER_REGISTERS = 128, 24
-"""A warpgroup behind the tiling's threads. Two of its warps each fetch one factor."""
+"""The producer warpgroup follows the consumers. Two of its warps each load one operand."""
 EPI_M, EPI_N, STRIP = 16, 64, 8
-"""The rows and columns of a piece of the finished tile, and the columns of a strip of that."""
+"""A warp's epilogue subtile. In shared memory it lies in strips of `STRIP` columns."""
 TENSOR_MAP_BYTES = 128
-"""The size and the alignment of a tensor map, which tells the copy engine of a factor."""
-_BOOKKEEPING = 512  # bytes for the maps while they are made, and for the barriers
-_WORKING_REGISTERS = 56  # of a consumer, for addresses and for the piece in hand
-_HEAVY_REGISTERS = 16  # and those without which a heavy epilogue spills
+"""The size and the alignment of a TMA descriptor."""
+_BOOKKEEPING = 512  # bytes for building the tensor maps, and for the mbarriers
+_WORKING_REGISTERS = 56  # of a consumer, for addresses and the current subtile
+_HEAVY_REGISTERS = 16  # extra, without which a costly epilogue spills
 
 SHAPES = [(128, 256), (128, 192), (128, 128), (192, 192), (192, 128)]
-"""The rows and columns to choose from. A warpgroup takes 64 rows."""
+"""The candidate (m, n). Each consumer warpgroup takes 64 rows."""
 _MAX_STAGES = 8
 
 # These are fitted to an H100's times, as those of `Problem.cycles` are.
-_L2_BANDWIDTH = 49  # bytes a cycle
+_L2_BANDWIDTH = 49  # bytes per cycle and SM
 _START, _PER_TILE = 2000, 460  # cycles for a launch, and for each tile
-_EPILOGUE = 0.85  # of the time that a tiling's epilogue takes
-_SLACK = 1 / 3  # of an idle multiprocessor's share, which the others gain in power and bandwidth
-_LONG_SIDE, _LARGE = 512, 1 << 30  # from where a factor is worth turning
+_EPILOGUE = 0.85  # relative to the multistage kernel's
+_SLACK = 1 / 3  # of an idle SM's share, which the others gain in power and bandwidth
+_LONG_SIDE, _LARGE = 512, 1 << 30  # sides and FMAs from which a transpose pays
 
 
 class PersistentConfig(NamedTuple):
-    """What a conveyor computes at once. The generated source starts with it."""
+    """The configuration of a persistent GEMM. It heads the generated source."""
 
     tiling: TileConfig
-    """Its threads are the consumers."""
+    """Its `threads` are the consumers."""
 
     @property
     def registers(self) -> int:
-        """Those of a consumer, once the producers have given theirs up."""
+        """The registers per consumer thread, after `setmaxnreg` has taken the producers'."""
         threads = self.tiling.threads + PRODUCERS
         given = REGISTERS // threads // 8 * 8 * threads
         return (given - PRODUCERS * PRODUCER_REGISTERS) // self.tiling.threads // 8 * 8
 
     @property
     def spare_registers(self) -> int:
-        """Those that can hold what the finished tile will be combined with."""
+        """The registers left over for prefetching the epilogue's inputs."""
         return self.registers - self.tiling.accumulators - _WORKING_REGISTERS
 
     @property
     def strip_bytes(self) -> int:
-        """The shared memory for a strip, and for a vector that staggers the banks."""
+        """The shared memory for a strip, padded by a vector against bank conflicts."""
         return EPI_M * STRIP * (2 if self.tiling.downcasts else 4) + VECTOR
 
     @property
     def subtile_bytes(self) -> int:
-        """That for a piece. Each warp has one, behind the stages."""
+        """The shared memory for a subtile. Each consumer warp has one, after the stages."""
         return EPI_N // STRIP * self.strip_bytes
 
     @property
     def bookkeeping_start(self) -> int:
-        """Where the pieces end."""
+        """The offset of the tensor maps and mbarriers, after the subtiles."""
         tiling = self.tiling
         return tiling.stages * tiling.stage_bytes + tiling.threads // WARP * self.subtile_bytes
 
     @property
     def shared_bytes(self) -> int:
-        """All the shared memory."""
         return self.bookkeeping_start + _BOOKKEEPING
 
     def cycles(self, problem: Problem) -> float:
-        """Roughly, how long `problem` takes."""
+        """Estimates the run time of `problem`."""
         tiling, tiles = self.tiling, problem.tiles(self.tiling)
         step = max(tiling.step_cycles, tiling.stage_bytes / _L2_BANDWIDTH)
         epilogue = _EPILOGUE * tiling.m * tiling.n * problem.epilogue
@@ -90,9 +89,9 @@ class PersistentConfig(NamedTuple):
 
 
 def options(problem: Problem, like: TileConfig, target: Target) -> Iterator[PersistentConfig]:
-    """The conveyors that `target` has for a product with the types and turns of `like`.
+    """Yields the configurations that `target` can run, with the type and layouts of `like`.
 
-    There are none for a single step, or for float32 that is turned, which `wgmma` cannot read.
+    There are none for a single step, or for MN-major tf32, which `wgmma` cannot read.
     """
     if not target.has_wgmma or like.atom == "fma" or problem.steps(like) < 2:
         return
@@ -101,15 +100,14 @@ def options(problem: Problem, like: TileConfig, target: Target) -> Iterator[Pers
     for m, n in SHAPES:
         tiling = like._replace(atom="wgmma", m=m, n=n, threads=2 * m)
         free = target.shared_bytes - PersistentConfig(tiling._replace(stages=0)).shared_bytes
-        config = PersistentConfig(
-            tiling._replace(stages=min(free // tiling.stage_bytes, _MAX_STAGES))
-        )
+        stages = min(free // tiling.stage_bytes, _MAX_STAGES)
+        config = PersistentConfig(tiling._replace(stages=stages))
         if config.spare_registers >= _HEAVY_REGISTERS or not problem.costly_ops:
             yield config
 
 
 def wants_k_major(kernel: Kernel, gemm: Contraction, target: Target) -> bool:
-    """Whether a conveyor would repay copying the factors so that memory runs along the depth."""
+    """Whether a tf32 GEMM is large enough to repay transposing its operands for `wgmma`."""
     problem = Problem.of(kernel, gemm)
     is_tf32 = select_atom(kernel, gemm, target) == ("mma.sync", FLOAT32)
     is_large = min(problem.m, problem.n) >= _LONG_SIDE and math.prod(problem[:4]) >= _LARGE

@@ -1,9 +1,8 @@
-"""What the tiled schedules share: factors on their way into shared memory, and results out of it.
+"""Mainloop loads and the epilogue, shared by the multistage GEMM and attention.
 
-Rows, columns and depth are each taken as one flat index, so a convolution is a product whose left
-factor is never written out. A factor that lies in whole vectors is copied asynchronously; any other
-expression is worked out on its way. The finished tile passes through shared memory, so that what
-follows it is an ordinary map.
+M, N and K are each one flat index, so a convolution is an implicit GEMM. An operand in aligned
+vectors is loaded by `cp.async`; any other expression is computed on its way to shared memory. The
+accumulators are staged through shared memory, so that the epilogue is ordinary pointwise code.
 """
 
 from __future__ import annotations
@@ -12,22 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm.config import SMEM_LINE, TileConfig
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.compiler.ir.dtypes import is_half, short_name
-from jitnet.compiler.ir.expr import (
-    ZERO,
-    Apply,
-    Expr,
-    Load,
-    Var,
-    const,
-    serials,
-    walk,
-)
+from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Load, Var, const, serials, walk
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub, terms
@@ -38,45 +27,43 @@ _STORED_AT_ONCE = 4  # vectors of the result that a thread has in flight
 
 
 class TileRange(NamedTuple):
-    """A stretch of a nest of loops, by flat position. It may overhang."""
+    """`size` flat indices of a loop nest, from `first` on. They may run past its end."""
 
     loops: Sequence[Var]
     first: Expr
     size: int
 
     def at(self, start: Expr, lane: Expr = ZERO, lanes: int = 1) -> tuple[dict[Expr, Expr], Expr]:
-        """The loops' values `start + lane` steps into the span, and whether they are real."""
+        """The loops' values at index `start + lane` of the range, and whether that is in bounds."""
         start = add(self.first, start)
         if lanes > 1 and not (self.loops and index.is_multiple(self.loops[-1].extent, lanes)):
             start, lane, lanes = add(start, lane), ZERO, 1
-        shape, number = (
-            coalescing.vector_shape(self.loops, lanes),
-            index.floordiv(start, const(lanes)),
-        )
+        shape = coalescing.vector_shape(self.loops, lanes)
+        number = index.floordiv(start, const(lanes))
         digits = list(index.unravel(number, shape))
         digits[-1:] = [add(mul(digit, lanes), lane) for digit in digits[-1:]]
         values = dict[Expr, Expr](zip(self.loops, digits, strict=True))
         return values, build.inside([number], [product(shape)])
 
 
-def downcast(kernel: Kernel, total: Expr) -> Expr:
-    """The one thing that `kernel` does with `total`, if that is to round it; else `total`."""
-    uses = [part for part in walk(kernel.roots) if total in part.args]
+def downcast(kernel: Kernel, result: Expr) -> Expr:
+    """The cast of `result` to a low-precision float, if that is its only use; else `result`."""
+    uses = [part for part in walk(kernel.roots) if result in part.args]
     match uses:
-        case [Apply("cast", _, dtype) as cast] if is_half(dtype) and total not in kernel.roots:
+        case [Apply("cast", _, dtype) as cast] if is_half(dtype) and result not in kernel.roots:
             return cast
-    return total
+    return result
 
 
-def with_epilogue_type(tiling: TileConfig, kernel: Kernel, total: Expr) -> TileConfig:
-    """`tiling`, with its finished tile in halves if the kernel needs no more of it than that."""
-    kept = downcast(kernel, total).dtype
+def for_epilogue(tiling: TileConfig, kernel: Kernel, result: Expr) -> TileConfig:
+    """Sets `tiling.downcasts` if the epilogue needs the accumulators only in 16 bits."""
+    kept = downcast(kernel, result).dtype
     downcasts = is_half(kept) and short_name(kept) == tiling.dtype and not tiling.transposed[2]
     return tiling._replace(downcasts=downcasts)
 
 
 class TileEmitter(CudaEmitter):
-    """Writes a kernel whose blocks each compute a tile."""
+    """Emits a kernel in which each block computes one output tile."""
 
     def __init__(self, kernel: Kernel, tiling: TileConfig, blocks: Expr, target: Target) -> None:
         super().__init__(kernel, tiling.threads, blocks)
@@ -84,20 +71,20 @@ class TileEmitter(CudaEmitter):
         self.settings |= {"OCCUPANCY": tiling.occupancy, "TILE_CONFIG": tiling}
         self.shared_bytes = tiling.shared_bytes
         self.batch: Mapping[Expr, Expr] = {}
-        """The values of the axes that are neither rows nor columns."""
+        """The values of the batch axes."""
         self._lane = self.lane(VECTOR // tiling.itemsize)
         self._chunk = self.named("chunk", index.mod(self.thread, const(_CHUNKS)), const(_CHUNKS))
         self._lines: dict[tuple[int, int], tuple[Expr, Expr, str]] = {}
 
     def _line(self, panels: int, count: int) -> tuple[Expr, Expr, str]:
-        """The panels and lines of which the thread fills a chunk, and the name of those places."""
+        """The panels and lines in which the thread fills a 16-byte chunk, and their addresses."""
         if (panels, count) not in self._lines:
             with self.function.within(0):
                 together, own = self.threads // _CHUNKS, index.floordiv(self.thread, const(_CHUNKS))
                 number = add(mul(self.row(panels * count // together), together), own)
                 if together % panels:
                     panel, line = index.unravel(number, [const(panels), const(count)])
-                else:  # a warp then reads one long stretch of memory
+                else:  # a warp then reads one contiguous range
                     line, panel = index.unravel(number, [const(count), const(panels)])
                 address = self.value(add(mul(panel, count), line))
                 text = f"swizzled({address}, {self.value(self._chunk)})"
@@ -105,16 +92,16 @@ class TileEmitter(CudaEmitter):
         return self._lines[panels, count]
 
     def load_tile(self, operand: Expr, offset: Expr, lines: TileRange, along: TileRange) -> None:
-        """Writes the thread's share of a factor to shared memory, from the byte `offset` on.
+        """Emits the thread's share of loading an operand tile, to byte `offset` of shared memory.
 
-        It becomes a panel of all `lines` for each 128 bytes `along` them, with zeros past its ends.
+        It becomes one panel of all `lines` for each 128 bytes `along` them, zero-filled out of
+        bounds.
         """
-        depth, lanes = self.tiling.k, VECTOR // self.tiling.itemsize
-        panel, line, addresses = self._line(-(-along.size // depth), lines.size)
+        k, lanes = self.tiling.k, VECTOR // self.tiling.itemsize
+        panel, line, addresses = self._line(-(-along.size // k), lines.size)
         down, is_line = lines.at(line)
-        across, is_chunk = along.at(
-            add(mul(panel, depth), mul(self._chunk, lanes)), self._lane, lanes
-        )
+        first = add(mul(panel, k), mul(self._chunk, lanes))
+        across, is_chunk = along.at(first, self._lane, lanes)
         real = build.all_of([is_line, is_chunk])
         value = substitute_where(operand, {**self.batch, **down, **across}, real)
         self.expect([value])
@@ -131,25 +118,19 @@ class TileEmitter(CudaEmitter):
         uniform = self.function.lanes(load.mask.free) is None
         return lanes is not None and uniform and self.is_aligned(load.index[0], lanes)
 
-    def epilogue(self, kernel: Kernel, total: Expr, rows: TileRange, columns: TileRange) -> None:
-        """Writes the stores, as a map over the finished tile that runs along their memory."""
+    def epilogue(self, kernel: Kernel, result: Expr, rows: TileRange, columns: TileRange) -> None:
+        """Stages the accumulators, and emits the pointwise epilogue with coalesced stores."""
         self.function.line("stage_acc(acc)")
         lines, along = (columns, rows) if self.tiling.transposed[2] else (rows, columns)
         last, width = along.loops[-1], along.size & -along.size
-        lanes = (
-            coalescing.width(coalescing.accesses(kernel), last)
-            if can_vectorize(kernel, last)
-            else 1
-        )
-        lanes = min(lanes, lines.size * width // self.threads)
+        lanes = min(coalescing.store_width(kernel, last), lines.size * width // self.threads)
         while width // lanes > self.threads:
             width //= 2
         together = self.threads * lanes // width
         line, chunk = index.unravel(self.thread, [const(together), const(width // lanes)])
         with ExitStack() as nest:
             if width < along.size:
-                panel = Var(next(serials), const(along.size // width))
-                nest.enter_context(self.loop(panel, self.function.fresh("panel")))
+                panel = nest.enter_context(self.steps(const(along.size // width), "panel"))
                 chunk = add(mul(panel, width // lanes), chunk)
             number = add(index.floordiv(along.first, const(lanes)), chunk)
             self.exit_unless_below(number, coalescing.vectors(along.loops, lanes))
@@ -157,14 +138,14 @@ class TileEmitter(CudaEmitter):
             line = nest.enter_context(self._epilogue_lines(lines, line, together))
             values |= self.position("i", lines.loops, add(lines.first, line))
             text = f"load_staged({self.value(line)}, {self.value(mul(chunk, lanes))}, {lanes})"
-            total = downcast(kernel, total) if self.tiling.downcasts else total
-            found = self.tile("acc", text, total.dtype, like=add(line, values[last]))
-            roots = rewrite(kernel.roots, done={total: found})
+            result = downcast(kernel, result) if self.tiling.downcasts else result
+            found = self.tile("acc", text, result.dtype, like=add(line, values[last]))
+            roots = rewrite(kernel.roots, done={result: found})
             self.store_all(kernel.with_roots(roots).stores, values)
 
     @contextmanager
     def _epilogue_lines(self, lines: TileRange, own: Expr, together: int) -> Iterator[Expr]:
-        """A loop over the thread's lines of the tile, a few at once. The last real one repeats."""
+        """Loops over the thread's lines of the tile, a few at once. The last in bounds repeats."""
         height = min(lines.size // together, _STORED_AT_ONCE)
         real = index.minimum(const(lines.size), sub(coalescing.vectors(lines.loops), lines.first))
         part, row = Var(next(serials), index.ceildiv(real, height * together)), self.row(height)
