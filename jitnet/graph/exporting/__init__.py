@@ -1,4 +1,4 @@
-"""Writing a module, a model, an op or any function of tensors as a standard ONNX file."""
+"""ONNX export: tracing a module, an op or any function of tensors, and writing standard nodes."""
 
 from jitnet.graph.exporting.exporter import export
 

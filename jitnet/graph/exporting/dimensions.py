@@ -1,4 +1,4 @@
-"""The dynamic sizes of a file: read from its inputs, checked as it runs, and spelled out."""
+"""Dynamic sizes in an exported file: reading them from the inputs, checking and naming them."""
 
 from __future__ import annotations
 
@@ -10,70 +10,72 @@ from jitnet.compiler.ir import printer
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Poly, Symbol
 from jitnet.compiler.ir.graph import Node
-from jitnet.graph.exporting.builder import Wire
-from jitnet.graph.exporting.fields import Field, Writer
-from jitnet.graph.exporting.interface import Axis
-from jitnet.graph.exporting.recording import Subject
+from jitnet.graph.exporting.builder import OnnxValue
+from jitnet.graph.exporting.context import Broadcast, Context
+from jitnet.graph.exporting.interface import InputAxis
+from jitnet.graph.exporting.net_tracer import NetTracer
 
-Check: TypeAlias = tuple[Wire, str]
-"""A condition on the sizes, and how it reads in a message."""
+Check: TypeAlias = tuple[OnnxValue, str]
+"""A run-time condition on the sizes, and its text for the error message."""
 
 _INFIX = {"index_div": "//", "index_mod": "%", "and": "and", "or": "or"}
 
 
 def read_sizes(
-    writer: Writer, subject: Subject, inputs: Mapping[str, Node], guards: Iterable[Expr]
+    ctx: Context, tracer: NetTracer, inputs: Mapping[str, Node], guards: Iterable[Expr]
 ) -> list[Check]:
-    """Reads each symbol from its first axis. The other axes and `guards` are left to check."""
+    """Binds each symbol to its first axis. Returns checks of the other axes and of `guards`."""
 
-    def measured(axis: Axis) -> Wire:
+    def measured(axis: InputAxis) -> OnnxValue:
         span = {"start": axis.number, "end": axis.number + 1}
-        x = writer.wire(inputs[axis.input])
-        return writer.squeeze(writer.graph.node("Shape", x, dtype=INT64, **span), [0])
+        x = ctx.value(inputs[axis.input])
+        return ctx.squeeze(ctx.graph.node("Shape", x, dtype=INT64, **span), [0])
 
     others = {}
-    for axis, size in subject.sizes.items():
-        if isinstance(size, Symbol) and size not in writer.fields:
-            writer.fields[size] = Field(measured(axis))
+    for axis, size in tracer.sizes.items():
+        if isinstance(size, Symbol) and size not in ctx.exprs:
+            ctx.exprs[size] = Broadcast(measured(axis))
         elif not isinstance(size, Const):
             others[axis] = size
     checks = [
-        (measured(axis).equals(writer.scalar(size)), f"{axis} == {_spelled(size, subject)}")
+        (measured(axis).equals(ctx.scalar(size)), f"{axis} == {_format(size, tracer)}")
         for axis, size in others.items()
     ]
-    return checks + [(writer.field(guard).wire, _spelled(guard, subject)) for guard in guards]
+    return checks + [(ctx.evaluate(guard).value, _format(guard, tracer)) for guard in guards]
 
 
-def if_sizes_fit(writer: Writer, results: list[Wire], checks: Sequence[Check]) -> list[Wire]:
-    """`results`, in a graph whose run fails unless all `checks` hold."""
+def if_sizes_fit(
+    ctx: Context, results: list[OnnxValue], checks: Sequence[Check]
+) -> list[OnnxValue]:
+    """Makes `results` depend on `checks`, so that a run fails unless all of them hold."""
     if not checks:
         return results
-    each = (writer.checked(holds, holds, f"this file needs {text}") for holds, text in checks)
-    fitting = functools.reduce(Wire.__and__, each)
-    return [writer.checked(result, fitting, "the sizes fit") for result in results]
+    each = (ctx.checked(holds, holds, f"this file needs {text}") for holds, text in checks)
+    fitting = functools.reduce(OnnxValue.__and__, each)
+    return [ctx.checked(result, fitting, "the sizes fit") for result in results]
 
 
-def declared_shape(node: Node, subject: Subject) -> list[int | str]:
+def declared_shape(node: Node, tracer: NetTracer) -> list[int | str]:
     """The shape of an input or an output, with a formula for each dynamic axis."""
-    return [n.value if isinstance(n, Const) else _spelled(n, subject) for n in node.shape]
+    return [n.value if isinstance(n, Const) else _format(n, tracer) for n in node.shape]
 
 
-def _spelled(size: Expr, subject: Subject) -> str:
-    """A size, or a condition on sizes, in the names of the dynamic axes."""
+def _format(size: Expr, tracer: NetTracer) -> str:
+    """Formats a size, or a condition on sizes, with the names of the dynamic axes."""
 
     def part(expr: Expr) -> str:
-        text = _spelled(expr, subject)
+        text = _format(expr, tracer)
         return text if isinstance(expr, Const | Symbol) else f"({text})"
 
     match size:
         case Symbol(number):
-            return subject.names[number]
+            return tracer.names[number]
         case Poly(terms):
             return printer.polynomial(terms, part)
         case Apply("nonnegative", (gap,)):
-            return f"{_spelled(gap, subject)} >= 0"
+            return f"{_format(gap, tracer)} >= 0"
         case Apply(op, (left, right)) if op in _INFIX:
             return f"{part(left)} {_INFIX[op]} {part(right)}"
         case Apply(op, args):
-            return f"{op}({', '.join(_spelled(arg, subject) for arg in args)})"
+            return f"{op}({', '.join(_format(arg, tracer) for arg in args)})"
     return printer.show(size)

@@ -1,7 +1,8 @@
-"""`export`: from a net and its examples to a file."""
+"""`jn.export`: traces a net on its examples, translates the trace, and writes the ONNX file."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,20 +14,24 @@ from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Constant, Input, Node, ancestors
 from jitnet.eager.ops import rng
 from jitnet.errors import ArgumentError, UnsupportedError
-from jitnet.graph.exporting import interface, owners
-from jitnet.graph.exporting.builder import Builder, Wire, declared, names_read
+from jitnet.graph.exporting import captures, interface
+from jitnet.graph.exporting.builder import ExportBuilder, OnnxValue, declared
 from jitnet.graph.exporting.dimensions import declared_shape, if_sizes_fit, read_sizes
 from jitnet.graph.exporting.interface import DynamicAxes
-from jitnet.graph.exporting.recording import Recording, Subject
+from jitnet.graph.exporting.net_tracer import NetTracer, OpenTrace
 from jitnet.graph.exporting.translation import Translator
-from jitnet.graph.exporting.writing import write
-from jitnet.graph.io.writer import check_target
+from jitnet.graph.io import external_data
+from jitnet.graph.io.proto import nested_nodes
+from jitnet.graph.io.writer import check_target, write_model
 from jitnet.lang.scalars import Scalar
 from jitnet.lang.tracing import Trace
 from jitnet.lang.values import Value, node_of
 from jitnet.nn.checkpoints import sources_of
 from jitnet.nn.module import Module
 from jitnet.runtime.devices import backend_of
+from jitnet.utils.atomic import Sources
+
+_ALIGNMENT = 1 << 16  # so that a runtime may mmap each weight
 
 
 def export(
@@ -44,54 +49,70 @@ def export(
         raise ArgumentError(f"export takes a module, an op or a function, not {type(net).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"export takes the path before the examples, not {type(path).__name__}")
-    inputs, held = interface.inputs_of(net, examples), owners.owners_of(net)
-    sources = sources_of(owner for _, owner in held if isinstance(owner, Module))
+    inputs, captured = interface.inputs_of(net, examples), captures.find(net)
+    sources = sources_of(owner for _, owner in captured if isinstance(owner, Module))
     check_target(path, sources)
-    subject = Subject(net, examples, inputs, interface.dynamic_labels(inputs, dynamic_axes))
-    names = owners.weight_names(held)
-    with owners.evaluating(held):
-        subject.settle(insist=dynamic_axes is not None)
-        nonempty = subject.nonempty_conditions()
-        with subject.recorded(subject.numbers) as recording:
-            graph, arrays = _translate(subject, recording, names, nonempty)
-    write(path, graph, arrays, sources)
+    tracer = NetTracer(net, examples, inputs, interface.dynamic_labels(inputs, dynamic_axes))
+    names = captures.weight_names(captured)
+    with captures.eval_mode(captured):
+        tracer.resolve_axes(strict=dynamic_axes is not None)
+        nonempty = tracer.nonempty_conditions()
+        with tracer.trace(tracer.numbers) as opened:
+            builder, graph = _translate(tracer, opened, names, nonempty)
+    _write(path, builder, graph, sources)
+
+
+def _write(
+    path: str | os.PathLike[str], builder: ExportBuilder, graph: onnx.GraphProto, sources: Sources
+) -> None:
+    """Weights that exceed protobuf's limit go to a data file named by a hash of its contents."""
+    arrays = builder.arrays
+    too_large = external_data.is_needed(graph, arrays.values())
+    large = {name: a for name, a in arrays.items() if too_large and a.nbytes > external_data.SMALL}
+    digest = hashlib.sha256(repr([array.nbytes for array in large.values()]).encode())
+    for array in large.values():
+        digest.update(external_data.bytes_of(array))
+    model = builder.model(graph, external=large)
+    pending = [(x, large[x.name]) for x in model.graph.initializer if x.name in large]
+    write_model(path, model, sources, pending, f".{digest.hexdigest()[:16]}.data", _ALIGNMENT)
 
 
 def _translate(
-    subject: Subject, recording: Recording, names: Mapping[int, str], nonempty: list[Expr]
-) -> tuple[onnx.GraphProto, dict[str, Array]]:
-    trace, outputs = recording.trace, _outputs(subject, recording.result)
+    tracer: NetTracer, opened: OpenTrace, names: Mapping[int, str], nonempty: list[Expr]
+) -> tuple[ExportBuilder, onnx.GraphProto]:
+    trace, outputs = opened.trace, _outputs(tracer, opened.result)
     conditions = [*trace.guards.conditions, *nonempty]
     _refuse_writes(trace, names)
-    inputs = {x.name: node for x, node in zip(subject.inputs, recording.inputs, strict=True)}
+    inputs = {x.name: node for x, node in zip(tracer.inputs, opened.inputs, strict=True)}
     names = dict(zip(names, interface.distinct(names.values(), [*inputs, *outputs]), strict=True))
-    builder = Builder([*inputs, *outputs, *names.values()])
-    writer = Translator(builder, list(outputs.values()), trace.calls)
-    writer.wires.update({node: Wire(builder, name, node.dtype) for name, node in inputs.items()})
+    builder = ExportBuilder([*inputs, *outputs, *names.values()])
+    ctx = Translator(builder, list(outputs.values()), trace.calls)
+    ctx.values.update({node: OnnxValue(builder, name, node.dtype) for name, node in inputs.items()})
     for node, owner, array in _weights(trace, list(outputs.values())):
-        writer.wires[node] = builder.constant(array, name=names.get(id(owner)))
-    checks = read_sizes(writer, subject, inputs, conditions)
-    results = if_sizes_fit(writer, [writer.wire(node) for node in outputs.values()], checks)
+        ctx.values[node] = builder.constant(array, name=names.get(id(owner)))
+    checks = read_sizes(ctx, tracer, inputs, conditions)
+    results = if_sizes_fit(ctx, [ctx.value(node) for node in outputs.values()], checks)
 
     def described(nodes: Mapping[str, Node]) -> list[onnx.ValueInfoProto]:
         return [
-            declared(Wire(builder, name, node.dtype), declared_shape(node, subject))
+            declared(OnnxValue(builder, name, node.dtype), declared_shape(node, tracer))
             for name, node in nodes.items()
         ]
 
     graph = builder.finish(described(inputs), described(outputs), results)
-    read = set(names_read(graph.node))
-    return graph, {name: array for name, array in builder.arrays.items() if name in read}
+    read = {name for node in nested_nodes(graph.node) for name in node.input}
+    builder.arrays = {name: array for name, array in builder.arrays.items() if name in read}
+    return builder, graph
 
 
-def _outputs(subject: Subject, result: Any) -> dict[str, Node]:
-    named = interface.outputs_of(subject.net, result)
+def _outputs(tracer: NetTracer, result: Any) -> dict[str, Node]:
+    named = interface.outputs_of(tracer.net, result)
     for name, leaf in named:
         if not (interface.is_tensor(leaf) or isinstance(leaf, Value | Scalar | int | float)):
             raise ArgumentError(f"the net must return tensors, but {name} is {type(leaf).__name__}")
     if not named:
         raise ArgumentError("the net must return at least one tensor; is a `return` missing?")
-    names = interface.distinct((name for name, _ in named), (x.name for x in subject.inputs))
+    names = interface.distinct((name for name, _ in named), (x.name for x in tracer.inputs))
     return {name: node_of(leaf) for name, (_, leaf) in zip(names, named, strict=True)}
 
 
@@ -109,7 +130,7 @@ def _refuse_writes(trace: Trace, names: Mapping[int, str]) -> None:
 
 
 def _weights(trace: Trace, outputs: list[Node]) -> Iterator[tuple[Node, Any, Array]]:
-    """Each node that holds numbers from outside, the object that they are from, and the numbers."""
+    """Yields each constant or captured node, with the object that it came from and its data."""
     host, captured = backend_of("cpu"), {node: owner for owner, node in trace.captured.values()}
     for node in ancestors(outputs):
         if isinstance(node, Constant):

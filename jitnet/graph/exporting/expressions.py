@@ -1,4 +1,4 @@
-"""Translating a scalar expression, from its leaves up."""
+"""Translating a scalar expression to a `Broadcast` tensor, bottom up."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from jitnet.compiler.ir.expr import (
     walk,
 )
 from jitnet.compiler.symbolic import intervals
-from jitnet.graph.exporting import ordered, reads, reductions
-from jitnet.graph.exporting.builder import Wire
-from jitnet.graph.exporting.fields import Field, Writer
-from jitnet.graph.exporting.operations import operate
+from jitnet.graph.exporting import control, loads, reductions
+from jitnet.graph.exporting.builder import OnnxValue
+from jitnet.graph.exporting.context import Broadcast, Context
+from jitnet.graph.exporting.primitives import apply_primitive
 
 
 def forward_arguments(expr: Expr) -> Iterable[Expr]:
@@ -32,74 +32,74 @@ def forward_arguments(expr: Expr) -> Iterable[Expr]:
     return expr.args[:1] if isinstance(expr, Apply) and expr.op == "straight_through" else expr.args
 
 
-def evaluate(writer: Writer, root: Expr) -> Field:
-    """The field of `root`. It is remembered, as are those of its parts."""
+def evaluate(ctx: Context, root: Expr) -> Broadcast:
+    """Translates `root`, memoizing it and its subexpressions in `ctx`."""
 
     def parts(expr: Expr) -> Iterable[Expr]:
-        is_open = isinstance(expr, Apply | Poly) and expr not in writer.fields
+        is_open = isinstance(expr, Apply | Poly) and expr not in ctx.exprs
         return forward_arguments(expr) if is_open else ()
 
     for expr in walk([root], parts):
-        if expr not in writer.fields:
-            writer.fields[expr] = writer.bound.get(expr) or _translate(writer, expr)
-    return writer.fields[root]
+        if expr not in ctx.exprs:
+            ctx.exprs[expr] = ctx.bound.get(expr) or _translate(ctx, expr)
+    return ctx.exprs[root]
 
 
-def _translate(writer: Writer, expr: Expr) -> Field:
-    graph = writer.graph
+def _translate(ctx: Context, expr: Expr) -> Broadcast:
+    graph = ctx.graph
     match expr:
         case Const():
-            return Field(graph.constant(expr.value, expr.dtype))
+            return Broadcast(graph.constant(expr.value, expr.dtype))
         case Var(_, extent):
-            steps = graph.node("Range", graph.integers(0), writer.scalar(extent), graph.integers(1))
-            return Field(steps, (expr,))
+            iota = graph.node("Range", graph.integers(0), ctx.scalar(extent), graph.integers(1))
+            return Broadcast(iota, (expr,))
         case Poly():
-            return _polynomial(writer, expr)
-        case Apply("straight_through", (value, _)):
-            return writer.field(value)
+            return _polynomial(ctx, expr)
+        case Apply("straight_through", (x, _)):
+            return ctx.evaluate(x)
         case Apply():
-            return _idiom(writer, expr) or _application(writer, expr)
+            return _idiom(ctx, expr) or _application(ctx, expr)
         case Load():
-            return reads.read(writer, expr)
+            return loads.translate(ctx, expr)
         case Reduce():
-            return reductions.reduce(writer, expr)
+            return reductions.reduce(ctx, expr)
         case FoldResult(fold, position):
-            return ordered.fold(writer, fold)[position]
-        case Assert(holds, value, message):
-            wire, axes = writer.field(value)
+            return control.fold(ctx, fold)[position]
+        case Assert(holds, x, message):
+            value, axes = ctx.evaluate(x)
             summary, *_ = message.splitlines()  # the rest is a path on the author's machine
-            return Field(writer.checked(wire, writer.field(holds).wire, summary), axes)
+            return Broadcast(ctx.checked(value, ctx.evaluate(holds).value, summary), axes)
     raise AssertionError(expr)
 
 
-def _application(writer: Writer, expr: Apply) -> Field:
-    operands, axes = writer.align([writer.field(arg) for arg in expr.args])
-    return Field(operate(expr.op, operands, expr.dtype), axes)
+def _application(ctx: Context, expr: Apply) -> Broadcast:
+    operands, axes = ctx.align([ctx.evaluate(arg) for arg in expr.args])
+    return Broadcast(apply_primitive(expr.op, operands, expr.dtype), axes)
 
 
-def _polynomial(writer: Writer, expr: Poly) -> Field:
-    atoms, axes = writer.align([writer.field(atom) for atom in expr.args])
-    wires = dict(zip(expr.args, atoms, strict=True))
+def _polynomial(ctx: Context, expr: Poly) -> Broadcast:
+    atoms, axes = ctx.align([ctx.evaluate(atom) for atom in expr.args])
+    values = dict(zip(expr.args, atoms, strict=True))
 
-    def term(monomial: tuple[Expr, ...], factor: int) -> Wire:
-        wrapped = (factor + 2**63) % 2**64 - 2**63
-        scale = [writer.graph.integers(wrapped)] if factor != 1 or not monomial else []
-        return functools.reduce(operator.mul, [*map(wires.__getitem__, monomial), *scale])
+    def term(monomial: tuple[Expr, ...], coefficient: int) -> OnnxValue:
+        wrapped = (coefficient + 2**63) % 2**64 - 2**63
+        scale = [ctx.graph.integers(wrapped)] if coefficient != 1 or not monomial else []
+        return functools.reduce(operator.mul, [*map(values.__getitem__, monomial), *scale])
 
     terms = (term(*pair) for pair in reversed(expr.terms))  # the smallest tensors meet first
-    return Field(functools.reduce(operator.add, terms), axes)
+    return Broadcast(functools.reduce(operator.add, terms), axes)
 
 
-def _idiom(writer: Writer, expr: Apply) -> Field | None:
-    """The usual spelling of a formula, which is one that runtimes fuse with its neighbours."""
+def _idiom(ctx: Context, expr: Apply) -> Broadcast | None:
+    """Matches a formula that has a standard node, which runtimes fuse with its neighbours."""
 
-    def single(op: str, x: Expr, *numbers: float) -> Field:
-        wire, axes = writer.field(x)
-        return Field(wire.apply(op, *numbers), axes)
+    def single(op: str, x: Expr, *numbers: float) -> Broadcast:
+        value, axes = ctx.evaluate(x)
+        return Broadcast(value.apply(op, *numbers), axes)
 
     match expr.op, expr.args:
-        case "index_div", (value, Const(value=divisor)) if intervals.nonnegative(value):
-            return single("Div", value, divisor)
+        case "index_div", (x, Const(value=divisor)) if intervals.nonnegative(x):
+            return single("Div", x, divisor)
         case _ if not is_float(expr.dtype):
             return None
         case "maximum", (x, Const(value=0)):

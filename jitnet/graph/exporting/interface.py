@@ -1,4 +1,4 @@
-"""The file's inputs and outputs: what they are called, and which of their axes are dynamic."""
+"""An exported file's inputs and outputs: their names, and which of their axes are dynamic."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import DType, as_dtype, part_type
 from jitnet.eager.base import TensorBase
 from jitnet.errors import ArgumentError, AxisError, ShapeError, UnsupportedError
+from jitnet.graph.io.builder import unique_name
 from jitnet.graph.model import Model
 from jitnet.nn.module import Module
 from jitnet.utils import pytree
@@ -29,7 +30,7 @@ class Example:
     shape: tuple[int, ...]
 
 
-class Axis(NamedTuple):
+class InputAxis(NamedTuple):
     """An axis of an input."""
 
     input: str
@@ -40,7 +41,7 @@ class Axis(NamedTuple):
 
 
 def is_tensor(leaf: Any) -> bool:
-    """Whether an example becomes an input. Anything else is a setting, and is built in."""
+    """Whether an example becomes an input. Anything else is a static argument."""
     return isinstance(leaf, TensorBase | np.ndarray)
 
 
@@ -71,12 +72,12 @@ def _parameters(net: Any) -> Iterator[str]:
     else:
         listed = inspect.signature(net.forward if isinstance(net, Module) else net).parameters
         names = [n for n, p in listed.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    spare = (f"input_{place}" if place else "input" for place in itertools.count(len(names)))
+    spare = (f"input_{n}" if n else "input" for n in itertools.count(len(names)))
     return itertools.chain(names, spare)
 
 
 def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    """The leaves, in the order of `trees.flatten`."""
+    """Yields the named leaves, in the order of `pytree.flatten`."""
     if part_type(getattr(tree, "dtype", None)):
         raise UnsupportedError(
             f"cannot export the complex {name!r}, since no ONNX node joins or separates its parts; "
@@ -88,30 +89,28 @@ def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
         for key, item in tree.items():
             yield from _leaves(str(key), item)
     else:
-        keys = getattr(tree, "_fields", None) or (f"{name}_{place}" for place in range(len(tree)))
+        keys = getattr(tree, "_fields", None) or (f"{name}_{n}" for n in range(len(tree)))
         for key, item in zip(keys, tree, strict=True):
             yield from _leaves(key, item)
 
 
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """`names`, with a number added to each that is already in use."""
-    used, chosen = {"", *taken}, []
-    for name in names:
-        candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
-        chosen.append(next(candidate for candidate in candidates if candidate not in used))
-        used.add(chosen[-1])
-    return chosen
+    used = {"", *taken}
+    return [unique_name(name, used, "_") for name in names]
 
 
-def dynamic_labels(inputs: Sequence[Example], given: DynamicAxes | None) -> dict[Axis, str]:
+def dynamic_labels(inputs: Sequence[Example], given: DynamicAxes | None) -> dict[InputAxis, str]:
     """The name of each dynamic axis. Axes with one name have one size."""
     if given is None:
         batched = [x for x in inputs if x.shape]
-        return {Axis(x.name, 0): f"{x.name}_batch" if n else "batch" for n, x in enumerate(batched)}
+        return {
+            InputAxis(x.name, 0): f"{x.name}_batch" if n else "batch" for n, x in enumerate(batched)
+        }
     if not isinstance(given, Mapping):
         raise ArgumentError(f"dynamic_axes is a dict by the input's name, not {given!r}")
     known: dict[str | int, Example] = {**dict(enumerate(inputs)), **{x.name: x for x in inputs}}
-    labels: dict[Axis, str] = {}
+    labels: dict[InputAxis, str] = {}
     sizes: dict[str, int] = {}
     for key, axes in given.items():
         if key not in known:
@@ -127,7 +126,7 @@ def dynamic_labels(inputs: Sequence[Example], given: DynamicAxes | None) -> dict
     return labels
 
 
-def _labelled(example: Example, axes: Any) -> Iterator[tuple[Axis, str]]:
+def _labelled(example: Example, axes: Any) -> Iterator[tuple[InputAxis, str]]:
     if not isinstance(axes, Mapping | list | tuple) or not all(type(n) is int for n in axes):
         raise ArgumentError(
             f"the dynamic axes of {example.name!r} are a list of axes or a dict from axis to name, "
@@ -140,4 +139,4 @@ def _labelled(example: Example, axes: Any) -> Iterator[tuple[Axis, str]]:
         label = axes[number] if isinstance(axes, Mapping) else f"{example.name}_{number % rank}"
         if not (isinstance(label, str) and label):
             raise ArgumentError(f"a dynamic axis is named by a string, not by {label!r}")
-        yield Axis(example.name, number % rank), label
+        yield InputAxis(example.name, number % rank), label

@@ -1,4 +1,4 @@
-"""Recurrent layers of the usual kind as RNN, GRU and LSTM nodes. Any other becomes a Loop."""
+"""Rules for standard recurrent layers: RNN, GRU and LSTM nodes. Any other kind becomes a Loop."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.graph import Compute, Input
-from jitnet.graph.exporting.builder import Wire
-from jitnet.graph.exporting.fields import Rule, Writer, are_plain
+from jitnet.graph.exporting.builder import OnnxValue
+from jitnet.graph.exporting.context import Context, Rule, are_static
 from jitnet.kernels import recurrent
 from jitnet.kernels.activations import relu
 from jitnet.kernels.recurrent import Activation
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Activation] = {"Sigmoid": jl.sigmoid, "Tanh": jl.tanh, "
 
 
 def _name_of(activation: Activation) -> str | None:
-    """ONNX's name for a function, which is known by the formula that it traces to."""
+    """ONNX's name for an activation, recognized by the expression that it traces to."""
     probe = Value(Input((), FLOAT32))
 
     def formula(function: Activation) -> object:
@@ -34,61 +34,61 @@ def _name_of(activation: Activation) -> str | None:
 
 
 def _layer(
-    writer: Writer,
+    ctx: Context,
     op: str,
     gates: Sequence[int],
     states: Sequence[Value | None],
     given: dict[str, Any],
     **attributes: Any,
-) -> list[Wire] | None:
-    """One direction, whose weights hold ONNX's gates at the places `gates`."""
-    graph, hidden = writer.graph, given["weight_hh"].shape[1]
+) -> list[OnnxValue] | None:
+    """Emits one direction. `gates` gives the position in the weights of each of ONNX's gates."""
+    graph, hidden = ctx.graph, given["weight_hh"].shape[1]
     parameters = [given[name] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
     operands = [x for x in (given["x"], *parameters, *states) if x is not None]
     names = list(map(_name_of, given["activations"]))
-    if given["lengths"] is not None or None in names or not are_plain(hidden):
+    if given["lengths"] is not None or None in names or not are_static(hidden):
         return None
     if any(x.dtype != FLOAT32 for x in operands):
         return None
-    w, r, *biases = (_regated(writer, x, gates, hidden) for x in parameters)
-    first = [None if state is None else writer.unsqueeze(writer[state], [0]) for state in states]
+    w, r, *biases = (_onnx_weight(ctx, x, gates, hidden) for x in parameters)
+    first = [None if state is None else ctx.unsqueeze(ctx[state], [0]) for state in states]
     y, *finals = graph.results(
         op,
-        [writer[given["x"]], w, r, graph.node("Concat", *biases, axis=1), None, *first],
+        [ctx[given["x"]], w, r, graph.node("Concat", *biases, axis=1), None, *first],
         [FLOAT32] * (1 + len(states)),
         hidden_size=hidden,
         direction="reverse" if given["reverse"] else "forward",
         activations=names,
         **attributes,
     )
-    return [writer.squeeze(y, [1]), *(writer.squeeze(final, [0]) for final in finals)]
+    return [ctx.squeeze(y, [1]), *(ctx.squeeze(final, [0]) for final in finals)]
 
 
-def _regated(writer: Writer, x: Value | None, gates: Sequence[int], hidden: int) -> Wire:
-    """A weight, or zeros for a missing bias, with its gates in ONNX's order, as one direction."""
-    graph = writer.graph
-    wire = graph.constant(np.zeros(len(gates) * hidden, FLOAT32)) if x is None else writer[x]
+def _onnx_weight(ctx: Context, x: Value | None, gates: Sequence[int], hidden: int) -> OnnxValue:
+    """Reorders the gates of a weight (zeros for a missing bias), and adds the direction axis."""
+    graph = ctx.graph
+    value = graph.constant(np.zeros(len(gates) * hidden, FLOAT32)) if x is None else ctx[x]
     if list(gates) != sorted(gates):
         rows = [gate * hidden + row for gate in gates for row in range(hidden)]
-        wire = graph.node("Gather", wire, graph.integers(rows))
-    return writer.unsqueeze(wire, [0])
+        value = graph.node("Gather", value, graph.integers(rows))
+    return ctx.unsqueeze(value, [0])
 
 
-def _rnn(writer: Writer, state: Value | None, **given: Any) -> list[Wire] | None:
-    return _layer(writer, "RNN", [0], [state], given)
+def _rnn(ctx: Context, state: Value | None, **given: Any) -> list[OnnxValue] | None:
+    return _layer(ctx, "RNN", [0], [state], given)
 
 
 def _gru(
-    writer: Writer, state: Value | None, order: str, reset_after: bool, **given: Any
-) -> list[Wire] | None:
+    ctx: Context, state: Value | None, order: str, reset_after: bool, **given: Any
+) -> list[OnnxValue] | None:
     gates = list(map(order.index, "zrn"))
-    return _layer(writer, "GRU", gates, [state], given, linear_before_reset=int(reset_after))
+    return _layer(ctx, "GRU", gates, [state], given, linear_before_reset=int(reset_after))
 
 
-def _lstm(writer: Writer, state: Any, order: str, **given: Any) -> list[Wire] | None:
+def _lstm(ctx: Context, state: Any, order: str, **given: Any) -> list[OnnxValue] | None:
     if given["peepholes"] is not None or given["coupled"]:
         return None
-    return _layer(writer, "LSTM", list(map(order.index, "iofg")), state or [None, None], given)
+    return _layer(ctx, "LSTM", list(map(order.index, "iofg")), state or [None, None], given)
 
 
 RULES: dict[Callable[..., Any], Rule] = {

@@ -1,4 +1,4 @@
-"""Reductions as Reduce nodes, and sums of products as MatMul, which never stores the products."""
+"""Translating reductions to Reduce nodes, and contractions to MatMul, which needs no temporary."""
 
 from __future__ import annotations
 
@@ -10,95 +10,97 @@ from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.symbolic import build, intervals
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
-from jitnet.graph.exporting.builder import Inexpressible, Wire, signed_carrier
-from jitnet.graph.exporting.fields import Axes, Field, Writer, extents, oldest_first
+from jitnet.graph.exporting.builder import Inexpressible, OnnxValue, signed_type
+from jitnet.graph.exporting.context import Axes, Broadcast, Context, extents, oldest_first
 
 _NODES = {"add": "ReduceSum", "mul": "ReduceProd", "maximum": "ReduceMax", "minimum": "ReduceMin"}
 _SHORT = 256  # a proven bound up to this is used as it is; any other is measured
 
 
-def reduce(writer: Writer, expr: Reduce) -> Field:
-    """The result of a reduction, for each value of the indices around it."""
-    if ragged := [var for var in expr.over if is_ragged(writer, var)]:
-        return writer.field(_squared_off(writer, expr, ragged[0]))
+def reduce(ctx: Context, expr: Reduce) -> Broadcast:
+    """Translates a reduction, for each value of the enclosing index variables."""
+    if ragged := [var for var in expr.over if is_ragged(ctx, var)]:
+        return ctx.evaluate(_padded(ctx, expr, ragged[0]))
     if expr.dtype == BOOL:  # the extremes of no integers are far from zero and one
-        counted = writer.field(Reduce(expr.op, expr.over, build.cast(expr.body, INT32)))
-        return Field(counted.wire >= 1, counted.axes)
+        counted = ctx.evaluate(Reduce(expr.op, expr.over, build.cast(expr.body, INT32)))
+        return Broadcast(counted.value >= 1, counted.axes)
     if expr.dtype == "uint64" and expr.op in ("maximum", "minimum"):
         raise Inexpressible(f"onnxruntime cannot take the {expr.op} of uint64")
-    factors = _factors(writer, expr.body) if expr.op == "add" else [expr.body]
-    fields = [writer.field(factor) for factor in factors]
-    if unread := tuple(var for var in expr.over if all(var not in f.axes for f in fields)):
-        axes = fields[0].axes + unread
-        fields[0] = Field(writer.spread(fields[0], axes), axes)
-    total, *others = (Field(f.wire.cast(signed_carrier(expr.dtype)), f.axes) for f in fields)
+    operands = _operands(ctx, expr.body) if expr.op == "add" else [expr.body]
+    tensors = [ctx.evaluate(operand) for operand in operands]
+    if unread := tuple(var for var in expr.over if all(var not in f.axes for f in tensors)):
+        axes = tensors[0].axes + unread
+        tensors[0] = Broadcast(ctx.expand(tensors[0], axes), axes)
+    result, *others = (Broadcast(f.value.cast(signed_type(expr.dtype)), f.axes) for f in tensors)
     while others:
-        factor = others.pop(0)
-        later = {axis for field in others for axis in field.axes}
-        total = _contract(writer, total, factor, [var for var in expr.over if var not in later])
-    if left := [place for place, axis in enumerate(total.axes) if axis in expr.over]:
-        combined = writer.graph.node(_NODES[expr.op], total.wire, writer.graph.integers(left))
+        operand = others.pop(0)
+        later = {axis for other in others for axis in other.axes}
+        result = _contract(ctx, result, operand, [var for var in expr.over if var not in later])
+    if remaining := [position for position, axis in enumerate(result.axes) if axis in expr.over]:
+        combined = ctx.graph.node(_NODES[expr.op], result.value, ctx.graph.integers(remaining))
         if expr.op in ("maximum", "minimum") and is_float(expr.dtype):  # a runtime may skip NaN
-            combined -= writer.graph.node(
-                "ReduceSum", total.wire.nans(), writer.graph.integers(left)
+            combined -= ctx.graph.node(
+                "ReduceSum", result.value.nans(), ctx.graph.integers(remaining)
             )
-        total = Field(combined, tuple(ZERO if axis in expr.over else axis for axis in total.axes))
-    return Field(total.wire.cast(expr.dtype), total.axes)
+        result = Broadcast(
+            combined, tuple(ZERO if axis in expr.over else axis for axis in result.axes)
+        )
+    return Broadcast(result.value.cast(expr.dtype), result.axes)
 
 
-def _factors(writer: Writer, body: Expr) -> list[Expr]:
-    """`body` as a product, split wherever the product is larger than each of its parts."""
+def _operands(ctx: Context, body: Expr) -> list[Expr]:
+    """Splits a multiplication into contraction operands, if it has more axes than each of them."""
     if isinstance(body, Apply) and body.op == "mul":
-        parts = [part for arg in body.args for part in _factors(writer, arg)]
-        if all(writer.axes_of(part) != writer.axes_of(body) for part in parts):
+        parts = [part for arg in body.args for part in _operands(ctx, arg)]
+        if all(ctx.axes_of(part) != ctx.axes_of(body) for part in parts):
             return parts
     return [body]
 
 
-def _contract(writer: Writer, a: Field, b: Field, over: Sequence[Var]) -> Field:
-    """The product of two fields, summed over those of `over` that both have."""
+def _contract(ctx: Context, a: Broadcast, b: Broadcast, over: Sequence[Var]) -> Broadcast:
+    """Contracts `a` and `b` over the axes of `over` that both have, as a batched MatMul."""
     shared = tuple(axis for axis in oldest_first(a.axes) if axis in b.axes)
-    depth = tuple(axis for axis in shared if axis in over)
+    k = tuple(axis for axis in shared if axis in over)
     batch = tuple(axis for axis in shared if axis not in over)
-    rows = tuple(axis for axis in oldest_first(a.axes) if axis not in shared)
-    columns = tuple(axis for axis in oldest_first(b.axes) if axis not in shared)
+    m = tuple(axis for axis in oldest_first(a.axes) if axis not in shared)
+    n = tuple(axis for axis in oldest_first(b.axes) if axis not in shared)
 
-    def matrices(x: Field, down: Axes, across: Axes) -> Wire:
-        wire = writer.spread(x, batch + down + across)
-        shape = *extents(batch), product(extents(down)), product(extents(across))
-        return wire if len(down) == len(across) == 1 else writer.reshape(wire, shape)
+    def matrices(x: Broadcast, rows: Axes, columns: Axes) -> OnnxValue:
+        value = ctx.expand(x, batch + rows + columns)
+        shape = *extents(batch), product(extents(rows)), product(extents(columns))
+        return value if len(rows) == len(columns) == 1 else ctx.reshape(value, shape)
 
-    y = writer.graph.node("MatMul", matrices(a, rows, depth), matrices(b, depth, columns))
-    axes = batch + rows + columns
-    return Field(y if len(rows) == len(columns) == 1 else writer.reshape(y, extents(axes)), axes)
-
-
-def _squared_off(writer: Writer, expr: Reduce, var: Var) -> Expr:
-    """`expr` with `var` running to the greatest of its bounds, and the extra terms masked."""
-    place, step = expr.over.index(var), longest(writer, var)
-    inner = build.reduce(expr.op, expr.over[place + 1 :], expr.body)
-    nothing = const(identity(expr.op, expr.dtype), expr.dtype)
-    return build.reduce(expr.op, (*expr.over[:place], step), within(var, step, inner, nothing))
+    y = ctx.graph.node("MatMul", matrices(a, m, k), matrices(b, k, n))
+    axes = batch + m + n
+    return Broadcast(y if len(m) == len(n) == 1 else ctx.reshape(y, extents(axes)), axes)
 
 
-def is_ragged(writer: Writer, var: Var) -> bool:
-    """Whether the bound of `var` depends on data or on other indices."""
-    return var.extent.reads or bool(writer.axes_of(var.extent))
+def _padded(ctx: Context, expr: Reduce, var: Var) -> Expr:
+    """Pads the ragged `var` of `expr` to its greatest extent, and masks the extra terms."""
+    position, step = expr.over.index(var), padded_var(ctx, var)
+    inner = build.reduce(expr.op, expr.over[position + 1 :], expr.body)
+    neutral = const(identity(expr.op, expr.dtype), expr.dtype)
+    return build.reduce(expr.op, (*expr.over[:position], step), masked(var, step, inner, neutral))
 
 
-def longest(writer: Writer, var: Var) -> Var:
-    """An index that runs as far as a ragged `var` ever does."""
+def is_ragged(ctx: Context, var: Var) -> bool:
+    """Whether the extent of `var` depends on data or on other index variables."""
+    return var.extent.reads or bool(ctx.axes_of(var.extent))
+
+
+def padded_var(ctx: Context, var: Var) -> Var:
+    """A new index variable, whose extent is the greatest that the ragged `var` can have."""
     _, most = intervals.interval(var.extent)
     if most <= _SHORT and not var.extent.reads:
         return Var(next(serials), const(max(most, 0)))
-    greatest = build.reduce("maximum", writer.axes_of(var.extent), var.extent)
+    greatest = build.reduce("maximum", ctx.axes_of(var.extent), var.extent)
     bound = Symbol(next(serials), 0)  # opaque, so that masking the body leaves its reads alone
-    writer.fields[bound] = writer.field(build.apply("maximum", greatest, ZERO))
+    ctx.exprs[bound] = ctx.evaluate(build.apply("maximum", greatest, ZERO))
     return Var(next(serials), bound)
 
 
-def within(var: Var, step: Var, expr: Expr, other: Expr) -> Expr:
-    """`expr` at `step` while that is in the range of `var`, and `other` after it."""
+def masked(var: Var, step: Var, expr: Expr, other: Expr) -> Expr:
+    """`expr` with `step` for `var` while that is in the range of `var`, and `other` beyond."""
     inside = build.apply("lt", step, var.extent)
     [moved] = substitute([expr], {var: step})
     return build.apply("where", inside, substitute_where(moved, {}, inside), other)

@@ -117,7 +117,7 @@ def byte_range(path: Path, entries: Reference, name: str) -> ByteRange:
     return ByteRange(path, start, min(stop - start, entries.needed))
 
 
-def is_needed(model: onnx.ModelProto, arrays: Iterable[Array]) -> bool:
+def is_needed(model: onnx.ModelProto | onnx.GraphProto, arrays: Iterable[Array]) -> bool:
     """Whether `model` would exceed protobuf's size limit once it held `arrays` as well."""
     size: int = model.ByteSize() + sum(array.nbytes for array in arrays)
     return size > _LARGEST_FILE

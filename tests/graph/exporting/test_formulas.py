@@ -10,7 +10,7 @@ import user_ops
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.compiler.ir.primitives import PRIMITIVES
-from jitnet.graph.exporting.operations import TRANSLATIONS
+from jitnet.graph.exporting.primitives import TRANSLATIONS
 
 
 @jn.op

@@ -1,4 +1,4 @@
-"""Layer lists: a JSON file of Caffe-like layers beside a file of weights, read as an ONNX model."""
+"""The ppljs importer: a layer list (JSON of Caffe-like layers, plus a weights file) to ONNX."""
 
 from jitnet.graph.io.ppljs.translation import translate
 

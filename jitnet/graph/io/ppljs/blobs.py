@@ -1,4 +1,4 @@
-"""Finding a layer list's file of weights, and each layer's blobs in it."""
+"""Finding a layer list's weights file, and each layer's blobs (float32 arrays) in it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from jitnet.graph.io.ppljs.parsing import Layer, in_role_order
 _SUFFIXES = (".bin", ".dat", ".data", ".weights")
 _FLOAT = np.dtype("<f4")
 _UNITS = ((4, 4), (1, 4), (1, 1))
-"""The bytes that an offset and a size may count in. Only one pair can end where the file does."""
+"""Candidate units, in bytes, of (offset, size). Only one pair can end where the file does."""
 
 
 def read_blobs(source: Path | None, path: Path, layers: Sequence[Layer]) -> list[dict[str, Array]]:
-    """The blobs in `source` of each layer of the list at `path`, as flat arrays."""
+    """Reads each layer's blobs from `source`, as flat arrays. `path` is the layer list's."""
     if source is None:
         return [{} for _ in layers]
     try:
@@ -44,7 +44,7 @@ def read_blobs(source: Path | None, path: Path, layers: Sequence[Layer]) -> list
 
 
 def weights_beside(path: Path) -> Path:
-    """The file that is named as the list is; or else the only one that no other model owns."""
+    """Finds the weights file named like the list; or else the only one that no other model owns."""
     neighbours = sorted(filter(os.path.isfile, path.parent.iterdir()))
     models = [file for file in neighbours if file.suffix.lower() in (".json", ".onnx")]
     owned = {file.name for file in models} | {f.stem for f in models if f.suffix.lower() == ".json"}

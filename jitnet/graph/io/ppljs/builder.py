@@ -1,8 +1,7 @@
-"""The ONNX graph that a layer list becomes, with the shape of every tensor known as it grows."""
+"""The ppljs importer's graph builder, which infers each tensor's shape as nodes are added."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,26 +12,24 @@ from onnx import helper, numpy_helper, shape_inference
 
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ModelError
+from jitnet.graph.io.builder import OnnxBuilder, element_type, unique_name
 from jitnet.graph.io.ppljs.parsing import Shape
 
-OPSET = 22
-_IR_VERSION = 10
 
-
-class Wire(NamedTuple):
-    """A tensor of the graph."""
+class Shaped(NamedTuple):
+    """A float32 tensor of the graph, with its inferred shape."""
 
     name: str
     shape: Shape
 
     def axis(self, axis: int) -> int:
-        """`axis` counted from the front."""
+        """Normalizes a possibly negative `axis`."""
         if not -len(self.shape) <= axis < len(self.shape):
             raise ModelError(f"axis {axis} is out of range for the shape {self.shape}")
         return axis % len(self.shape)
 
     def sizes(self, start: int, stop: int | None = None) -> list[int]:
-        """The sizes of some axes, which the layer must know."""
+        """The sizes of a range of axes, which must be static."""
         sizes = self.shape[self.axis(start) : stop]
         if None in sizes:
             raise ModelError(f"the shape {self.shape} leaves open a size that the layer must know")
@@ -44,39 +41,34 @@ class Wire(NamedTuple):
         return self.sizes(1, 2)[0]
 
 
-class Builder:
-    """Takes the nodes and weights of one layer after another."""
+class Net(OnnxBuilder):
+    """The graph under construction. Names derive from the current layer's."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        """No tensor that it names itself will have one of `names`."""
-        self._model = helper.make_model(
-            helper.make_graph([], "layers", [], []),
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            ir_version=_IR_VERSION,
-            producer_name="jitnet",
-        )
-        self._graph, self._taken = self._model.graph, set(names)
+    opset, ir_version = 22, 10
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        super().__init__(reserved)
+        self._inputs: list[onnx.ValueInfoProto] = []
         self._node_names: set[str] = set()
         self._types: dict[str, onnx.TypeProto] = {}
-        self._settings: dict[str, onnx.TensorProto] = {}
         self._layer = ""
         self.blobs: list[tuple[str, Array]] = []
-        """Those of the present layer that it has not taken yet."""
+        """The current layer's blobs that it has not consumed yet."""
         self.outputs = 1
-        """How many outputs the present layer has."""
+        """How many outputs the current layer has."""
 
     def begin(self, layer: str, blobs: dict[str, Array], outputs: int) -> None:
-        """Starts on a layer."""
+        """Makes `layer` the current layer."""
         self._layer, self.blobs, self.outputs = layer, list(blobs.items()), outputs
 
-    def input(self, name: str, shape: Shape) -> Wire:
-        """An input of the model."""
-        self._graph.input.append(_declared(name, shape))
-        self._types[name] = self._graph.input[-1].type
-        return Wire(name, shape)
+    def input(self, name: str, shape: Shape) -> Shaped:
+        """Adds an input of the model."""
+        self._inputs.append(_declared(name, shape))
+        self._types[name] = self._inputs[-1].type
+        return Shaped(name, shape)
 
     def blob(self, role: str, *shape: int) -> Array:
-        """The layer's next blob. One size may be -1."""
+        """Consumes the layer's next blob. One size may be -1."""
         if not self.blobs:
             raise ModelError(f"its data has no blob for the {role}")
         name, array = self.blobs.pop(0)
@@ -88,66 +80,55 @@ class Builder:
             )
         return array.reshape(shape)
 
-    def stored(self, role: str, array: Array) -> Wire:
-        """An initializer that is named for its layer."""
-        tensor = numpy_helper.from_array(array, _fresh(f"{self._layer}.{role}", self._taken))
-        self._graph.initializer.append(tensor)
-        self._types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, array.shape)
-        if array.dtype.kind == "i":
-            self._settings[tensor.name] = tensor
-        return Wire(tensor.name, array.shape)
+    def stored(self, role: str, array: Array) -> Shaped:
+        """Adds an initializer that is named after its layer."""
+        self.arrays[name := self.fresh_name(f"{self._layer}.{role}")] = array
+        self._types[name] = helper.make_tensor_type_proto(element_type(array.dtype), array.shape)
+        return Shaped(name, array.shape)
 
-    def weight(self, role: str, *shape: int) -> Wire:
-        """The layer's next blob, as an initializer."""
+    def weight(self, role: str, *shape: int) -> Shaped:
+        """Consumes the layer's next blob, as an initializer."""
         return self.stored(role, self.blob(role, *shape))
 
-    def node(self, op_type: str, *inputs: Any, **attributes: Any) -> Wire:
-        """The result of a new node. Among `inputs`, a number is a float and a list holds int64."""
+    def node(self, op_type: str, *inputs: Any, **attributes: Any) -> Shaped:
+        """Adds a node. Among `inputs`, a number becomes float32, and a list int64."""
         return self.results(op_type, 1, *inputs, **attributes)[0]
 
-    def results(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Wire]:
+    def results(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Shaped]:
         """`node`, for one with `count` outputs."""
         names = list(map(self._operand, inputs))
-        outputs = [_fresh(f"{self._layer}/{op_type}", self._taken) for _ in range(count)]
-        label = _fresh(self._layer, self._node_names)
+        outputs = [self.fresh_name(f"{self._layer}/{op_type}") for _ in range(count)]
+        label = unique_name(self._layer, self._node_names, "#")
         node = helper.make_node(op_type, names, outputs, label, **attributes)
-        schema, types = (
-            onnx.defs.get_schema(op_type, OPSET),
-            {n: self._types[n] for n in names if n},
-        )
-        settings = {name: self._settings[name] for name in names if name in self._settings}
+        schema = onnx.defs.get_schema(op_type, self.opset)
+        types = {name: self._types[name] for name in names if name}
+        integers = (n for n in names if n in self.arrays and self.arrays[n].dtype.kind == "i")
+        settings = {name: numpy_helper.from_array(self.arrays[name], name) for name in integers}
         try:
             self._types |= shape_inference.infer_node_outputs(schema, node, types, settings)
         except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            shapes = " and ".join(str(x.shape) for x in inputs if isinstance(x, Wire))
+            shapes = " and ".join(str(x.shape) for x in inputs if isinstance(x, Shaped))
             raise ModelError(f"it does not fit the shapes {shapes}: {error}") from None
-        self._graph.node.append(node)
-        return [Wire(name, _shape_of(self._types[name])) for name in outputs]
+        self.nodes.append(node)
+        return [Shaped(name, _shape_of(self._types[name])) for name in outputs]
 
     def _operand(self, x: Any) -> str:
-        if x is None or isinstance(x, Wire):
+        if x is None or isinstance(x, Shaped):
             return "" if x is None else x.name
-        return self.stored(
-            "setting", np.array(x, "int64" if isinstance(x, list) else "float32")
-        ).name
+        dtype = "int64" if isinstance(x, list) else "float32"
+        return self.stored("setting", np.array(x, dtype)).name
 
-    def named(self, wire: Wire, name: str) -> Wire:
-        """A result of the last node, under the name that the file gives it."""
-        results = self._graph.node[-1].output
-        results[list(results).index(wire.name)] = name
-        self._types[name] = self._types.pop(wire.name)
-        return wire._replace(name=name)
+    def named(self, value: Shaped, name: str) -> Shaped:
+        """Renames an output of the last node."""
+        results = self.nodes[-1].output
+        results[list(results).index(value.name)] = name
+        self._types[name] = self._types.pop(value.name)
+        return value._replace(name=name)
 
-    def model(self, outputs: Sequence[Wire]) -> onnx.ModelProto:
-        """The finished model."""
-        self._graph.output.extend(itertools.starmap(_declared, outputs))
-        return self._model
-
-
-def _fresh(stem: str, taken: set[str]) -> str:
-    names = itertools.chain([stem], (f"{stem}#{number}" for number in itertools.count(1)))
-    taken.add(name := next(name for name in names if name not in taken))
-    return name
+    def finish(self, outputs: Sequence[Shaped]) -> onnx.ModelProto:
+        """Returns the model with these outputs."""
+        declared = [_declared(*output) for output in outputs]
+        return self.model(helper.make_graph(self.nodes, "layers", self._inputs, declared))
 
 
 def _declared(name: str, shape: Shape) -> onnx.ValueInfoProto:

@@ -16,7 +16,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from jitnet.errors import ModelError, UnsupportedError
-from jitnet.graph.io.ppljs.builder import Builder, Wire
+from jitnet.graph.io.ppljs.builder import Net, Shaped
 
 Count: TypeAlias = int
 Choice: TypeAlias = int | str
@@ -25,7 +25,7 @@ _MOST_SHUFFLED = 1 << 20  # channels; their order is a table
 
 
 def _chosen(attribute: str, given: Choice, *options: str) -> str:
-    """The first of the option's names. One is given by any name, or by its place among them."""
+    """Resolves an enum given by name or by index. An option lists its main name first."""
     for number, option in enumerate(options):
         if str(given).lower() in (str(number), *option.split()):
             return option.split()[0]
@@ -35,8 +35,8 @@ def _chosen(attribute: str, given: Choice, *options: str) -> str:
     raise UnsupportedError(f"{attribute} must be one of {listed}, not {given!r}")
 
 
-def _spatial(x: Wire, attribute: str, given: Sequence[int], sides: int = 1) -> list[int]:
-    """A setting for each spatial axis of `x`, or for the start of each and then the end of each."""
+def _spatial(x: Shaped, attribute: str, given: Sequence[int], sides: int = 1) -> list[int]:
+    """Expands a setting to each spatial axis of `x`; with `sides=2`, to starts and then ends."""
     rank = len(x.shape) - 2
     if rank < 1:
         raise ModelError(f"it takes batch, channels and spatial axes, not the shape {x.shape}")
@@ -45,7 +45,7 @@ def _spatial(x: Wire, attribute: str, given: Sequence[int], sides: int = 1) -> l
     return list(given) * (sides * rank // len(given))
 
 
-def _image(x: Wire) -> Wire:
+def _image(x: Shaped) -> Shaped:
     if len(x.shape) != 4:
         raise ModelError(f"it takes batch, channels, height and width, not the shape {x.shape}")
     return x
@@ -57,14 +57,14 @@ def _divided(size: int, parts: int, what: str) -> int:
     return size // parts
 
 
-def _bias(net: Builder, wanted: bool | None, *shape: int) -> Wire | None:
+def _bias(net: Net, wanted: bool | None, *shape: int) -> Shaped | None:
     """Where the file does not say, a layer has a bias if it has a blob left."""
     return net.weight("bias", *shape) if wanted or (wanted is None and net.blobs) else None
 
 
 def convolution(
-    net: Builder,
-    x: Wire,
+    net: Net,
+    x: Shaped,
     *,
     kernel_shape: Sequence[Count],
     strides: Sequence[Count] = (1,),
@@ -73,7 +73,7 @@ def convolution(
     group: Count = 1,
     bias_term: bool | None = None,
     reluFuseType: Choice = "none",
-) -> Wire:
+) -> Shaped:
     kernel = _spatial(x, "kernel_shape", kernel_shape)
     weight = net.weight("weight", -1, _divided(x.channels, group, "channels"), *kernel)
     [filters] = weight.sizes(0, 1)
@@ -93,8 +93,8 @@ def convolution(
 
 
 def pooling(
-    net: Builder,
-    x: Wire,
+    net: Net,
+    x: Shaped,
     *,
     window: Sequence[int] = (0,),
     stride: Sequence[int] = (1,),
@@ -102,7 +102,7 @@ def pooling(
     global_pooling: bool = False,
     pooling_mode: Choice = "max",
     ceil_mode: bool = True,
-) -> Wire:
+) -> Shaped:
     averages = _chosen("pooling_mode", pooling_mode, "max", "ave avg average") == "ave"
     op_type, kernel = "AveragePool" if averages else "MaxPool", _spatial(x, "window", window)
     if global_pooling:
@@ -118,8 +118,8 @@ def pooling(
 
 
 def fully_connected(
-    net: Builder, x: Wire, *, num_output: Count, axis: int = 1, bias_term: bool | None = None
-) -> Wire:
+    net: Net, x: Shaped, *, num_output: Count, axis: int = 1, bias_term: bool | None = None
+) -> Shaped:
     features = math.prod(x.sizes(axis))
     weight = net.weight("weight", num_output, features)
     bias, rows = _bias(net, bias_term, num_output), x.axis(axis)
@@ -131,13 +131,13 @@ def fully_connected(
 
 
 def batch_norm(
-    net: Builder,
-    x: Wire,
+    net: Net,
+    x: Shaped,
     *,
     use_global: bool = True,
     moving_average_fraction: float = 0.999,
     eps: float = 1e-5,
-) -> Wire:
+) -> Shaped:
     if not use_global:
         net.blobs.clear()
         others = [axis for axis in range(len(x.shape)) if axis != x.axis(1)]
@@ -157,16 +157,16 @@ def batch_norm(
 
 
 def scale(
-    net: Builder,
-    x: Wire,
-    factor: Wire | None = None,
+    net: Net,
+    x: Shaped,
+    multiplier: Shaped | None = None,
     *,
     axis: int = 1,
     num_axis: int = 1,
     bias: bool | None = None,
-) -> Wire:
+) -> Shaped:
     first, rank = x.axis(axis), len(x.shape)
-    count = len(factor.shape) if factor else rank - first if num_axis == -1 else num_axis
+    count = len(multiplier.shape) if multiplier else rank - first if num_axis == -1 else num_axis
     if not 0 <= count <= rank - first:
         raise ModelError(f"the shape {x.shape} has no {count} axes from axis {axis} on")
     trailing = list(range(count, rank - first))
@@ -174,53 +174,55 @@ def scale(
     def shape() -> list[int]:
         return x.sizes(first, first + count) + [1] * len(trailing)
 
-    if factor is None:
-        factor = net.weight("scale", *shape())
+    if multiplier is None:
+        multiplier = net.weight("scale", *shape())
     elif trailing:
-        factor = net.node("Unsqueeze", factor, trailing)
-    y = net.node("Mul", x, factor)
+        multiplier = net.node("Unsqueeze", multiplier, trailing)
+    y = net.node("Mul", x, multiplier)
     shift = _bias(net, bias, *shape()) if bias or net.blobs else None
     return y if shift is None else net.node("Add", y, shift)
 
 
 def elementwise(
-    net: Builder, first: Wire, *others: Wire, mode: Choice = "sum", coeff: Sequence[float] = ()
-) -> Wire:
+    net: Net, first: Shaped, *others: Shaped, mode: Choice = "sum", coeff: Sequence[float] = ()
+) -> Shaped:
     inputs, operation = [first, *others], _chosen("mode", mode, "prod mul", "sum add", "max")
     if coeff and len(coeff) != len(inputs):
         raise ModelError(f"its {len(inputs)} inputs need as many numbers in coeff, not {coeff}")
     if set(coeff) - {1}:
         if operation != "sum":
             raise ModelError(f"only a sum takes coefficients, but the mode is {operation!r}")
-        inputs = [net.node("Mul", x, factor) for x, factor in zip(inputs, coeff, strict=True)]
+        inputs = [
+            net.node("Mul", x, multiplier) for x, multiplier in zip(inputs, coeff, strict=True)
+        ]
     if operation == "prod" and others:
         return functools.reduce(functools.partial(net.node, "Mul"), inputs)
     return net.node("Max" if operation == "max" else "Sum", *inputs)
 
 
-def softmax(net: Builder, x: Wire, *, axis: int = 1) -> Wire:
+def softmax(net: Net, x: Shaped, *, axis: int = 1) -> Shaped:
     return net.node("Softmax", x, axis=x.axis(axis))
 
 
-def prelu(net: Builder, x: Wire, *, channel_shared: bool = False) -> Wire:
+def prelu(net: Net, x: Shaped, *, channel_shared: bool = False) -> Shaped:
     shape = [1] if channel_shared else [x.channels, *[1] * (len(x.shape) - 2)]
     return net.node("PRelu", x, net.weight("slope", *shape))
 
 
-def clip(net: Builder, x: Wire, *, min: float | None = None, max: float | None = None) -> Wire:
+def clip(net: Net, x: Shaped, *, min: float | None = None, max: float | None = None) -> Shaped:
     return net.node("Clip", x, min, max)
 
 
 def logarithm(
-    net: Builder, x: Wire, *, base: float = -1, scale: float = 1, shift: float = 0
-) -> Wire:
+    net: Net, x: Shaped, *, base: float = -1, scale: float = 1, shift: float = 0
+) -> Shaped:
     if base == 1 or (base <= 0 and base != -1):
         raise ModelError(f"base must be positive and not 1, or -1 for e, but it is {base}")
     y = net.node("Log", net.node("Add", net.node("Mul", x, scale), shift))
     return y if base == -1 else net.node("Div", y, math.log(base))
 
 
-def concat(net: Builder, first: Wire, *others: Wire, axis: int = 1, concat_dim: int = 1) -> Wire:
+def concat(net: Net, first: Shaped, *others: Shaped, axis: int = 1, concat_dim: int = 1) -> Shaped:
     named = {first.axis(given) for given in (axis, concat_dim) if given != 1}
     if len(named) > 1:
         raise ModelError(f"axis is {axis}, but its other name concat_dim is {concat_dim}")
@@ -228,8 +230,8 @@ def concat(net: Builder, first: Wire, *others: Wire, axis: int = 1, concat_dim: 
 
 
 def slices(
-    net: Builder, x: Wire, *, slice_point: Sequence[Count] = (), axis: int = 1
-) -> list[Wire]:
+    net: Net, x: Shaped, *, slice_point: Sequence[Count] = (), axis: int = 1
+) -> list[Shaped]:
     [length] = x.sizes(axis, x.axis(axis) + 1)
     if not slice_point:
         step = _divided(length, net.outputs, "elements")
@@ -240,12 +242,12 @@ def slices(
     return net.results("Split", len(lengths), x, lengths, axis=axis)
 
 
-def tile(net: Builder, x: Wire, *, tiles: Count, axis: int = 1) -> Wire:
+def tile(net: Net, x: Shaped, *, tiles: Count, axis: int = 1) -> Shaped:
     along = x.axis(axis)
     return net.node("Tile", x, [tiles if k == along else 1 for k in range(len(x.shape))])
 
 
-def channel_shuffle(net: Builder, x: Wire, *, group: Count = 1) -> Wire:
+def channel_shuffle(net: Net, x: Shaped, *, group: Count = 1) -> Shaped:
     if x.channels > _MOST_SHUFFLED:
         raise ModelError(
             f"it can reorder {_MOST_SHUFFLED:,} channels, but there are {x.channels:,}"
@@ -254,19 +256,19 @@ def channel_shuffle(net: Builder, x: Wire, *, group: Count = 1) -> Wire:
     return net.node("Gather", x, groups.T.ravel().tolist(), axis=1)
 
 
-def subpixel_up(net: Builder, x: Wire, *, upsample: Count) -> Wire:
+def subpixel_up(net: Net, x: Shaped, *, upsample: Count) -> Shaped:
     _divided(_image(x).channels, upsample**2, "channels")
     return net.node("DepthToSpace", x, blocksize=upsample, mode="CRD")
 
 
-def subpixel_down(net: Builder, x: Wire, *, downsample: Count) -> Wire:
+def subpixel_down(net: Net, x: Shaped, *, downsample: Count) -> Shaped:
     for size in filter(None, _image(x).shape[2:]):
         _divided(size, downsample, "pixels")
     blocks_first = net.node("SpaceToDepth", x, blocksize=downsample)
     return channel_shuffle(net, blocks_first, group=downsample**2)
 
 
-def reflection_pad(net: Builder, x: Wire, *, pad_h: int = 0, pad_w: int = 0) -> Wire:
+def reflection_pad(net: Net, x: Shaped, *, pad_h: int = 0, pad_w: int = 0) -> Shaped:
     for pad, size in zip((pad_h, pad_w), _image(x).shape[2:], strict=True):
         if not 0 <= pad < (size or math.inf):
             raise ModelError(f"an axis of {size} pixels cannot be mirrored by {pad}")
@@ -274,8 +276,8 @@ def reflection_pad(net: Builder, x: Wire, *, pad_h: int = 0, pad_w: int = 0) -> 
 
 
 def interpolation(
-    net: Builder,
-    x: Wire,
+    net: Net,
+    x: Shaped,
     *,
     interp_height: int = 0,
     interp_width: int = 0,
@@ -285,7 +287,7 @@ def interpolation(
     pad_end: int = 0,
     align_corners: bool = True,
     mode: Choice = "bilinear",
-) -> Wire:
+) -> Shaped:
     if max(pad_beg, pad_end) > 0:
         raise ModelError(f"pad_beg and pad_end can only crop, but are {pad_beg} and {pad_end}")
     if pad_beg or pad_end:

@@ -1,4 +1,4 @@
-"""The JSON of a layer list as plain data, with each tensor named once and the layers in order."""
+"""Parsing a layer list's JSON into `Layer`s, in SSA form and in topological order."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from jitnet.graph.ir.graph import OnnxNode, sort_nodes
 
 T = TypeVar("T")
 Shape: TypeAlias = tuple[int | None, ...]
-"""None is a size that is left open."""
+"""None is a dynamic size."""
 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 _NOT_FLOAT32 = re.compile(r"8|16|64|half|double|int", re.IGNORECASE)
 
 
 class Port(NamedTuple):
-    """A tensor that a layer reads or makes, with the shape that the file gives it there."""
+    """An input or output of a layer, with the shape that the file declares for it there."""
 
     name: str
     shape: Shape | None
@@ -40,14 +40,14 @@ class Layer:
     outputs: tuple[Port, ...]
     offset: int
     blobs: Mapping[str, int]
-    """The size of each, in the order in which they lie from `offset` on."""
+    """The size of each blob, in storage order from `offset` on."""
 
     def __str__(self) -> str:
         return f"{self.type} layer {self.name!r}"
 
 
 def read_layers(path: Path) -> list[Layer]:
-    """The layers in the file at `path`, each after those that it reads."""
+    """Parses the file at `path`, and sorts its layers topologically."""
     try:
         content = json.loads(text := path.read_bytes(), parse_float=_number)
     except OSError as error:
@@ -61,7 +61,7 @@ def read_layers(path: Path) -> list[Layer]:
     entries = _field(content, "ops", list, f"the layer list {path}")
     if not entries:
         raise ModelError(f"the layer list {path} has no layers")
-    return _in_order(_versioned([_layer(entry, n) for n, entry in enumerate(entries)]))
+    return _in_order(_to_ssa([_layer(entry, n) for n, entry in enumerate(entries)]))
 
 
 def _number(text: str) -> float:
@@ -69,70 +69,70 @@ def _number(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number
 
 
-def _field(owner: Any, key: str, kind: type, place: str, default: Any = None) -> Any:
+def _field(owner: Any, key: str, kind: type, where: str, default: Any = None) -> Any:
     """`owner[key]`, which must be of `kind`, and must be there unless it has a `default`."""
     if not isinstance(owner, dict):
-        raise ModelError(f"{place} must be a JSON object, not {owner!r:.40}")
+        raise ModelError(f"{where} must be a JSON object, not {owner!r:.40}")
     value = default if owner.get(key) is None else owner[key]
     if value is None:
-        raise ModelError(f"{place} has no {key!r}")
+        raise ModelError(f"{where} has no {key!r}")
     if type(value) is not kind:
-        raise ModelError(f"{key!r} of {place} must be {_JSON_NAMES[kind]}, not {value!r:.40}")
+        raise ModelError(f"{key!r} of {where} must be {_JSON_NAMES[kind]}, not {value!r:.40}")
     return value
 
 
 def _layer(entry: Any, number: int) -> Layer:
-    place = f"ops[{number}]"
-    properties = _field(entry, "props", dict, place)
-    kind = _field(properties, "type", str, f"{place}.props")
-    name = _field(properties, "name", str, f"{place}.props", "") or place
+    where = f"ops[{number}]"
+    properties = _field(entry, "props", dict, where)
+    kind = _field(properties, "type", str, f"{where}.props")
+    name = _field(properties, "name", str, f"{where}.props", "") or where
     if not kind.isprintable():
-        raise ModelError(f"{place} has {kind!r} for a type")
-    place = f"the {kind} layer {name!r}"
+        raise ModelError(f"{where} has {kind!r} for a type")
+    where = f"the {kind} layer {name!r}"
     inputs, outputs = (
         tuple(
-            _port(item, f"one of the {side} of {place}")
-            for item in _field(entry, side, list, place)
+            _port(item, f"one of the {side} of {where}")
+            for item in _field(entry, side, list, where)
         )
         for side in ("inputs", "outputs")
     )
     if not inputs or not outputs:
-        raise ModelError(f"{place} needs at least one input and one output")
-    given = _field(entry, "attrs", dict, place, {})
+        raise ModelError(f"{where} needs at least one input and one output")
+    given = _field(entry, "attrs", dict, where, {})
     attributes = {key: value for key, value in given.items() if value not in (None, [])}
-    blobs = _blobs(entry, place)
-    offset = _field(entry, "hostDataOffset", int, place) if blobs else 0
+    blobs = _blobs(entry, where)
+    offset = _field(entry, "hostDataOffset", int, where) if blobs else 0
     if min((offset, *blobs.values())) < 0:
-        raise ModelError(f"the hostDataOffset and the blob sizes of {place} cannot be negative")
+        raise ModelError(f"the hostDataOffset and the blob sizes of {where} cannot be negative")
     return Layer(kind, name, attributes, inputs, outputs, offset, blobs)
 
 
-def _port(item: Any, place: str) -> Port:
-    info = _field(item, "tensorInfo", dict, place, {})
-    name = _field(info, "name", str, place, "") or _field(item, "name", str, place)
-    sizes = _field(info, "shape", list, place, [])
+def _port(item: Any, where: str) -> Port:
+    info = _field(item, "tensorInfo", dict, where, {})
+    name = _field(info, "name", str, where, "") or _field(item, "name", str, where)
+    sizes = _field(info, "shape", list, where, [])
     if not name or not all(n is None or (type(n) is int and n < 2**63) for n in sizes):
-        raise ModelError(f"{place} needs a name and a shape of integers, not {name!r} and {sizes}")
+        raise ModelError(f"{where} needs a name and a shape of integers, not {name!r} and {sizes}")
     return Port(name, tuple(size if size and size > 0 else None for size in sizes) or None)
 
 
-def _blobs(entry: dict[str, Any], place: str) -> dict[str, int]:
+def _blobs(entry: dict[str, Any], where: str) -> dict[str, int]:
     if isinstance(listed := entry.get("data"), list):
-        named = {_field(blob, "name", str, f"a blob of {place}"): blob for blob in listed}
+        named = {_field(blob, "name", str, f"a blob of {where}"): blob for blob in listed}
     else:
-        named = in_role_order(_field(entry, "data", dict, place, {}))  # its keys have no order
+        named = in_role_order(_field(entry, "data", dict, where, {}))  # its keys have no order
     sizes = {}
     for name, blob in named.items():
-        where = f"the blob {name!r} of {place}"
-        if size := _field(blob, "size", int, where):
+        what = f"the blob {name!r} of {where}"
+        if size := _field(blob, "size", int, what):
             sizes[name] = size
         if _NOT_FLOAT32.search(str(blob.get("precision"))):
-            raise UnsupportedError(f"{where} must be float32, not {blob['precision']!r}")
+            raise UnsupportedError(f"{what} must be float32, not {blob['precision']!r}")
     return sizes
 
 
 def in_role_order(blobs: dict[str, T]) -> dict[str, T]:
-    """`blobs` as Caffe orders them, as far as their names tell."""
+    """Sorts `blobs` into Caffe's order, as far as their names tell: mean, variance, bias last."""
 
     def rank(name: str) -> tuple[bool, ...]:
         return "bias" in name or name in ("b", "beta"), "mean" not in name, "var" not in name
@@ -140,10 +140,10 @@ def in_role_order(blobs: dict[str, T]) -> dict[str, T]:
     return {name: blobs[name] for name in sorted(blobs, key=lambda name: rank(name.lower()))}
 
 
-def _versioned(layers: Sequence[Layer]) -> list[Layer]:
-    """`layers` with a name of its own for each state of a tensor that is changed in place.
+def _to_ssa(layers: Sequence[Layer]) -> list[Layer]:
+    """Converts to SSA form, numbering the versions of each tensor that is updated in place.
 
-    The last state keeps the name, unless the first is an input of the model.
+    The last version keeps the name, unless the first is an input of the model.
     """
     made, changes = set[str](), Counter[str]()
     for layer in layers:
@@ -152,16 +152,16 @@ def _versioned(layers: Sequence[Layer]) -> list[Layer]:
         changes.update(written & read)
     done = Counter[str]()
 
-    def present(port: Port) -> Port:
+    def current(port: Port) -> Port:
         keeper = changes[port.name] if port.name in made else 0
         state = done[port.name]
         return port if state == keeper else port._replace(name=f"{port.name}#{state}")
 
     renamed = []
     for layer in layers:
-        inputs = tuple(map(present, layer.inputs))
+        inputs = tuple(map(current, layer.inputs))
         done.update({port.name for port in layer.inputs} & {port.name for port in layer.outputs})
-        renamed.append(replace(layer, inputs=inputs, outputs=tuple(map(present, layer.outputs))))
+        renamed.append(replace(layer, inputs=inputs, outputs=tuple(map(current, layer.outputs))))
     return renamed
 
 

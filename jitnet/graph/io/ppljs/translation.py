@@ -1,4 +1,4 @@
-"""From a layer list to an ONNX model, checking each layer against its function and its shapes."""
+"""Translating a layer list to ONNX, validating each layer's attributes and shapes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx
 
 from jitnet.errors import ModelError, UnsupportedError
 from jitnet.graph.io.ppljs.blobs import read_blobs, weights_beside
-from jitnet.graph.io.ppljs.builder import Builder, Wire
+from jitnet.graph.io.ppljs.builder import Net, Shaped
 from jitnet.graph.io.ppljs.layers import LAYERS
 from jitnet.graph.io.ppljs.parsing import Layer, Port, Shape, read_layers
 
@@ -33,28 +33,28 @@ _KINDS: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     "bool": ("true or false", lambda x: x in (0, 1), bool),
     "Choice": ("a name or a number", lambda x: isinstance(x, int | str), lambda x: x),
 }
-"""For each annotation of an attribute: what it asks for, the test of that, and the conversion."""
+"""For each annotation of an attribute: its description, its check, and its conversion."""
 
 
 def translate(path: Path) -> tuple[onnx.ModelProto, Path | None]:
-    """The ONNX model that computes what the layer list at `path` does, and its file of weights."""
+    """Returns the ONNX model for the layer list at `path`, and the path of its weights."""
     layers = read_layers(path)
     if unknown := sorted({layer.type for layer in layers if layer.type.lower() not in _FUNCTIONS}):
         raise UnsupportedError(f"the layer types {unknown} are none of {', '.join(LAYERS)}")
     read = [port for layer in layers for port in layer.inputs]
     made = [port.name for layer in layers for port in layer.outputs]
-    net = Builder([*made, *(port.name for port in read)])
-    wires = {name: net.input(name, shape) for name, shape in _inputs(read, set(made)).items()}
+    net = Net([*made, *(port.name for port in read)])
+    values = {name: net.input(name, shape) for name, shape in _inputs(read, set(made)).items()}
     source = weights_beside(path) if any(layer.blobs for layer in layers) else None
     for layer, blobs in zip(layers, read_blobs(source, path, layers), strict=True):
         net.begin(layer.name, blobs, len(layer.outputs))
         try:
-            results = _results(net, layer, [_checked(wires[p.name], p) for p in layer.inputs])
+            results = _results(net, layer, [_checked(values[p.name], p) for p in layer.inputs])
         except ModelError as error:
             raise type(error)(f"in the {layer}: {error}") from None
-        wires.update((wire.name, wire) for wire in results)
+        values.update((value.name, value) for value in results)
     consumed = {port.name for port in read}
-    return net.model([wires[name] for name in made if name not in consumed]), source
+    return net.finish([values[name] for name in made if name not in consumed]), source
 
 
 def _inputs(read: Sequence[Port], made: set[str]) -> dict[str, Shape]:
@@ -64,7 +64,7 @@ def _inputs(read: Sequence[Port], made: set[str]) -> dict[str, Shape]:
     return shapes
 
 
-def _results(net: Builder, layer: Layer, inputs: list[Wire]) -> list[Wire]:
+def _results(net: Net, layer: Layer, inputs: list[Shaped]) -> list[Shaped]:
     function = _FUNCTIONS[layer.type.lower()]
     signature = inspect.signature(function)
     kinds = {
@@ -90,7 +90,7 @@ def _results(net: Builder, layer: Layer, inputs: list[Wire]) -> list[Wire]:
 
 
 def _converted(name: str, value: Any, annotation: str) -> Any:
-    """An attribute as its parameter takes it. One number stands for a list of one."""
+    """Converts an attribute by its parameter's annotation. One number passes for a list."""
     if annotation.startswith("Sequence["):
         items = value if isinstance(value, list) else [value]
         return [_converted(name, item, annotation.removeprefix("Sequence[")[:-1]) for item in items]
@@ -100,17 +100,19 @@ def _converted(name: str, value: Any, annotation: str) -> Any:
     return convert(value)
 
 
-def _widened(net: Builder, wire: Wire, port: Port) -> Wire:
-    """`wire` with the trailing ones by which a file may give every tensor four axes."""
-    declared, rank = port.shape or (), len(wire.shape)
+def _widened(net: Net, value: Shaped, port: Port) -> Shaped:
+    """Appends axes of size 1 to `value`, since a file may declare every tensor with four axes."""
+    declared, rank = port.shape or (), len(value.shape)
     if set(declared[rank:]) != {1} or net.outputs > 1:
-        return wire
-    return net.node("Unsqueeze", wire, list(range(rank, len(declared))))
+        return value
+    return net.node("Unsqueeze", value, list(range(rank, len(declared))))
 
 
-def _checked(wire: Wire, port: Port) -> Wire:
-    declared = port.shape or wire.shape
-    pairs = zip(wire.shape, declared, strict=False)
-    if len(declared) != len(wire.shape) or any(a and b and a != b for a, b in pairs):
-        raise ModelError(f"{wire.name!r} has the shape {wire.shape}, but is declared as {declared}")
-    return wire
+def _checked(value: Shaped, port: Port) -> Shaped:
+    declared = port.shape or value.shape
+    pairs = zip(value.shape, declared, strict=False)
+    if len(declared) != len(value.shape) or any(a and b and a != b for a, b in pairs):
+        raise ModelError(
+            f"{value.name!r} has the shape {value.shape}, but is declared as {declared}"
+        )
+    return value

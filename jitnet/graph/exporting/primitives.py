@@ -1,4 +1,4 @@
-"""The scalar operations as ONNX nodes: one row each, a node or a formula of several."""
+"""The table of scalar primitives in ONNX: each is one node, or a formula of several."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jitnet.compiler.ir.dtypes import FLOAT64, INT32, DType, is_float, is_integer, limits
-from jitnet.graph.exporting.builder import Inexpressible, Wire, carrier, signed_carrier
+from jitnet.graph.exporting.builder import Inexpressible, OnnxValue, compute_type, signed_type
 
 _UINT64: DType = np.dtype("uint64")
 _WITHOUT_FLOAT64 = {
@@ -18,14 +18,16 @@ _WITHOUT_FLOAT64 = {
 """onnxruntime has the nodes of these in float32 alone."""
 
 
-def _node(op: str) -> Callable[..., Wire]:
+def _node(op: str) -> Callable[..., OnnxValue]:
     return lambda x, *others: x.apply(op, *others)
 
 
-def _total(divide: Callable[[Wire, Wire], Wire]) -> Callable[[Wire, Wire], Wire]:
-    """An integer division that gives zero for a zero divisor, where a runtime would trap."""
+def _guarded(
+    divide: Callable[[OnnxValue, OnnxValue], OnnxValue],
+) -> Callable[[OnnxValue, OnnxValue], OnnxValue]:
+    """Makes an integer division give zero for a zero divisor, where a runtime would trap."""
 
-    def guarded(a: Wire, b: Wire) -> Wire:
+    def guarded(a: OnnxValue, b: OnnxValue) -> OnnxValue:
         if b.name in b.graph.arrays and b.graph.arrays[b.name].all():
             return divide(a, b)
         return b.equals(0).select(0, divide(a, b.equals(0).select(1, b)))
@@ -33,94 +35,94 @@ def _total(divide: Callable[[Wire, Wire], Wire]) -> Callable[[Wire, Wire], Wire]
     return guarded
 
 
-def _residue(a: Wire, b: Wire) -> Wire:
+def _int_mod(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     return a.apply("Mod", b)
 
 
-def _quotient(a: Wire, b: Wire) -> Wire:
+def _int_floordiv(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     exact = a / b
     return exact - (~(exact * b).equals(a) & ((a < 0) ^ (b < 0))).cast(a.dtype)
 
 
-def _fmod(a: Wire, b: Wire) -> Wire:
+def _fmod(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     if is_float(a.dtype):
         return a.apply("Mod", b, fmod=1)
-    return _total(lambda a, b: a - a / b * b)(a, b)
+    return _guarded(lambda a, b: a - a / b * b)(a, b)
 
 
-def _floor_is_lower(rest: Wire, divisor: Wire) -> Wire:
-    """Where a truncated division, which left `rest`, has rounded up."""
-    return ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
+def _floor_is_lower(remainder: OnnxValue, divisor: OnnxValue) -> OnnxValue:
+    """Where a truncated division, which left `remainder`, has rounded up."""
+    return ~remainder.equals(0) & ((remainder < 0) ^ (divisor < 0))
 
 
-def _mod(a: Wire, b: Wire) -> Wire:
+def _mod(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     if not is_float(a.dtype):
-        return _total(_residue)(a, b)
-    rest = _fmod(a, b)
-    return _floor_is_lower(rest, b).select(rest + b, rest)
+        return _guarded(_int_mod)(a, b)
+    remainder = _fmod(a, b)
+    return _floor_is_lower(remainder, b).select(remainder + b, remainder)
 
 
-def _floordiv(a: Wire, b: Wire) -> Wire:
+def _floordiv(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     if not is_float(a.dtype):
-        return _total(_quotient)(a, b)
-    rest = _fmod(a, b)
-    floor = ((a - rest) / b).apply("Round") - _floor_is_lower(rest, b).cast(a.dtype)
+        return _guarded(_int_floordiv)(a, b)
+    remainder = _fmod(a, b)
+    floor = ((a - remainder) / b).apply("Round") - _floor_is_lower(remainder, b).cast(a.dtype)
     return b.equals(0).select(a / b, floor)
 
 
-def _power(a: Wire, b: Wire) -> Wire:
-    wide = signed_carrier(a.dtype)
+def _power(a: OnnxValue, b: OnnxValue) -> OnnxValue:
+    wide = signed_type(a.dtype)
     return a.cast(wide).apply("Pow", b.cast(wide)).cast(a.dtype)
 
 
-def _shift(x: Wire, count: Wire, direction: str) -> Wire:
+def _shift(x: OnnxValue, count: OnnxValue, direction: str) -> OnnxValue:
     """BitShift takes only unsigned types, and is undefined for a count past their width."""
     bits, count = x.cast(_UINT64), count.cast(_UINT64)
     shifted = bits.apply("BitShift", count.apply("Min", 63), direction=direction)
     return (shifted * (count < 8 * x.dtype.itemsize).cast(_UINT64)).cast(x.dtype)
 
 
-def _shift_right(x: Wire, count: Wire) -> Wire:
+def _shift_right(x: OnnxValue, count: OnnxValue) -> OnnxValue:
     if x.dtype.kind == "u":
         return _shift(x, count, "RIGHT")
     sign = -(x < 0).cast(x.dtype)
     return _shift(x ^ sign, count, "RIGHT") ^ sign
 
 
-def _has_sign(x: Wire) -> Wire:
+def _has_sign(x: OnnxValue) -> OnnxValue:
     return (x < 0) | (x.like(1) / x < 0)  # the second finds -0.0
 
 
-def _copysign(x: Wire, sign: Wire) -> Wire:
+def _copysign(x: OnnxValue, sign: OnnxValue) -> OnnxValue:
     return abs(x) * _has_sign(sign).select(x.like(-1), 1)
 
 
-def _expm1(x: Wire) -> Wire:
+def _expm1(x: OnnxValue) -> OnnxValue:
     power = x.apply("Exp")
     return (abs(x) < 0.5).select((x * 0.5).apply("Tanh") * (power + 1), power - 1)
 
 
-def _log1p(x: Wire) -> Wire:
-    """The last factor undoes the rounding of `1 + x`."""
+def _log1p(x: OnnxValue) -> OnnxValue:
+    """`x / (rounded - 1)` corrects for the rounding of `1 + x`."""
     rounded = x + 1
     exact = rounded.equals(1) | x.equals(math.inf)
     return exact.select(x, rounded.apply("Log") * (x / (rounded - 1)))
 
 
-def _hypot(a: Wire, b: Wire) -> Wire:
+def _hypot(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     large, small = abs(a).apply("Max", abs(b)), abs(a).apply("Min", abs(b))
     ratio = large.equals(small).select(1, small / large)
     infinite = abs(a).equals(math.inf) | abs(b).equals(math.inf)  # even beside a NaN
     return infinite.select(math.inf, large * (ratio * ratio + 1).apply("Sqrt"))
 
 
-def _atan2(y: Wire, x: Wire) -> Wire:
+def _atan2(y: OnnxValue, x: OnnxValue) -> OnnxValue:
     slope = abs(y).equals(abs(x)).select((~y.equals(0)).cast(y.dtype), abs(y / x))
     angle = slope.apply("Atan")
     return _copysign(_has_sign(x).select(x.like(math.pi) - angle, angle), y)
 
 
-def _erfc(x: Wire) -> Wire:
+def _erfc(x: OnnxValue) -> OnnxValue:
     """`1 - erf` cancels in the tail, so that uses the even part of Laplace's continued fraction."""
     far = x.cast(FLOAT64).apply("Min", 30)  # the result is zero by then
     square = far * far
@@ -131,11 +133,11 @@ def _erfc(x: Wire) -> Wire:
     return (x >= 1.25).select(tail.cast(x.dtype), x.like(1) - x.apply("Erf"))
 
 
-def convert(x: Wire, dtype: DType) -> Wire:
+def convert(x: OnnxValue, dtype: DType) -> OnnxValue:
     """`jl.cast`. A float saturates, with NaN as zero, where ONNX leaves Cast undefined."""
     if not (is_float(x.dtype) and is_integer(dtype)):
         return x.cast(dtype)
-    x, wide = x.cast(carrier(x.dtype)), dtype if dtype.itemsize >= 4 else INT32
+    x, wide = x.cast(compute_type(x.dtype)), dtype if dtype.itemsize >= 4 else INT32
     low, high = limits(wide)
     above = x >= high + 1.0
     inside = (x.equals(x) & ~above).select(x, 0).apply("Max", low)
@@ -148,28 +150,28 @@ _SAME_NAME = (
     *("asinh", "acosh", "atanh"),
 )
 
-TRANSLATIONS: dict[str, Callable[..., Wire]] = {
+TRANSLATIONS: dict[str, Callable[..., OnnxValue]] = {
     **{name: _node(name.capitalize()) for name in _SAME_NAME},
     "fma": lambda a, b, c: a * b + c,
     "floordiv": _floordiv,
     "mod": _mod,
-    "truncdiv": _total(Wire.__truediv__),
+    "truncdiv": _guarded(OnnxValue.__truediv__),
     "fmod": _fmod,
     "pow": _power,
-    "neg": Wire.__neg__,
+    "neg": OnnxValue.__neg__,
     "minimum": _node("Min"),
     "maximum": _node("Max"),
-    "lt": Wire.__lt__,
-    "le": Wire.__le__,
-    "eq": Wire.equals,
+    "lt": OnnxValue.__lt__,
+    "le": OnnxValue.__le__,
+    "eq": OnnxValue.equals,
     "ne": lambda a, b: ~a.equals(b),
-    "and": Wire.__and__,
-    "or": Wire.__or__,
-    "xor": Wire.__xor__,
-    "not": Wire.__invert__,
+    "and": OnnxValue.__and__,
+    "or": OnnxValue.__or__,
+    "xor": OnnxValue.__xor__,
+    "not": OnnxValue.__invert__,
     "shl": lambda x, count: _shift(x, count, "LEFT"),
     "shr": _shift_right,
-    "where": Wire.select,
+    "where": OnnxValue.select,
     "stop_gradient": lambda x: x,
     "mul_no_nan": lambda a, b: a.equals(0).select(0, a * b),
     "sigmoid": lambda x: x.like(1) / ((-x).apply("Exp") + 1),
@@ -184,14 +186,14 @@ TRANSLATIONS: dict[str, Callable[..., Wire]] = {
     "hypot": _hypot,
     "atan2": _atan2,
     "erfc": _erfc,
-    "index_div": _total(lambda a, b: (a - _residue(a, b)) / b),
-    "index_mod": _total(_residue),
+    "index_div": _guarded(lambda a, b: (a - _int_mod(a, b)) / b),
+    "index_mod": _guarded(_int_mod),
     "nonnegative": lambda x: x >= 0,
 }
 
 
-def operate(op: str, operands: list[Wire], dtype: DType) -> Wire:
-    """A scalar operation on tensors that broadcast together, with a result of `dtype`."""
+def apply_primitive(op: str, operands: list[OnnxValue], dtype: DType) -> OnnxValue:
+    """Applies a primitive to tensors that broadcast together, with a result of `dtype`."""
     if op == "cast":
         return convert(operands[0], dtype)
     if op not in TRANSLATIONS:

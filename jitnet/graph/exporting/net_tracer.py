@@ -1,4 +1,4 @@
-"""Tracing a net with symbolic sizes, and finding out which sizes the trace is right for."""
+"""Tracing a net with symbolic sizes, and finding the sizes for which the trace is valid."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv, ShapeGuards
 from jitnet.eager.autograd.tape import no_grad
 from jitnet.eager.base import RetraceWithVariables, TensorBase
 from jitnet.errors import ShapeError, UnsupportedError
-from jitnet.graph.exporting.interface import Axis, Example, is_tensor
+from jitnet.graph.exporting.interface import Example, InputAxis, is_tensor
 from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import Trace, tracing
 from jitnet.lang.values import Value, node_of
@@ -27,8 +27,8 @@ from jitnet.utils import pytree
 _TRIED_SIZES = (*range(1, 1026), *(2**power + 1 for power in range(11, 21)))
 
 
-class Recording(NamedTuple):
-    """A trace that is still open."""
+class OpenTrace(NamedTuple):
+    """A trace that is still open, with the net's inputs and its result."""
 
     trace: Trace
     inputs: list[Input]
@@ -36,26 +36,26 @@ class Recording(NamedTuple):
 
 
 @dataclass
-class Subject:
-    """A net, its examples, and the size that stands for each dynamic axis."""
+class NetTracer:
+    """A net, its examples, and the symbolic size of each dynamic axis."""
 
     net: Callable[..., Any]
     examples: Sequence[Any]
     inputs: Sequence[Example]
-    labels: Mapping[Axis, str]
+    labels: Mapping[InputAxis, str]
 
     def __post_init__(self) -> None:
         shapes = {x.name: x.shape for x in self.inputs}
-        present = {label: shapes[axis.input][axis.number] for axis, label in self.labels.items()}
-        self.names, self.numbers = list(present), list(present.values())
-        self.sizes: dict[Axis, Expr] = {
-            axis: Symbol(self.names.index(label), 1) if present[label] else const(0)
+        example = {label: shapes[axis.input][axis.number] for axis, label in self.labels.items()}
+        self.names, self.numbers = list(example), list(example.values())
+        self.sizes: dict[InputAxis, Expr] = {
+            axis: Symbol(self.names.index(label), 1) if example[label] else const(0)
             for axis, label in self.labels.items()
         }
 
     @contextmanager
-    def recorded(self, numbers: Sequence[int]) -> Iterator[Recording]:
-        """Calls the net in a trace in which the symbols have the present values `numbers`."""
+    def trace(self, numbers: Sequence[int]) -> Iterator[OpenTrace]:
+        """Traces the net, with `numbers` as the concrete values of the symbols."""
         leaves, structure = pytree.flatten(tuple(self.examples))
         with tracing(numbers) as trace, no_grad():
             trace.device = next((x.device for x in leaves if isinstance(x, TensorBase)), "cpu")
@@ -65,26 +65,31 @@ class Subject:
             arguments = (next(traced) if is_tensor(leaf) else leaf for leaf in leaves)
             try:
                 result = self.net(*pytree.unflatten(structure, arguments))
-            except GraphBreak as unknown:
-                place = node_of(unknown.value).origin or "this net"
+            except GraphBreak as graph_break:
+                origin = node_of(graph_break.value).origin or "this net"
                 raise UnsupportedError(
-                    f"cannot export {place}: a shape or a branch depends on the contents of a "
+                    f"cannot export {origin}: a shape or a branch depends on the contents of a "
                     "tensor there"
                 ) from None
             except RetraceWithVariables:
                 raise UnsupportedError(
                     "cannot export a net that writes to an input, or uses one as a Variable"
                 ) from None
-            yield Recording(trace, nodes, result)
+            yield OpenTrace(trace, nodes, result)
 
     def _shape(self, x: Example) -> tuple[Expr, ...]:
-        return tuple(self.sizes.get(Axis(x.name, n), const(size)) for n, size in enumerate(x.shape))
+        return tuple(
+            self.sizes.get(InputAxis(x.name, n), const(size)) for n, size in enumerate(x.shape)
+        )
 
-    def settle(self, *, insist: bool) -> None:
-        """Ties together the axes that the net needs equal, and fixes those that it pins."""
+    def resolve_axes(self, *, strict: bool) -> None:
+        """Unifies the axes that the guards need equal, and specializes those that they pin.
+
+        A specialized axis is an error if `strict`, and otherwise a warning.
+        """
         while True:
-            with self.recorded(self.numbers) as recording:
-                guards = recording.trace.guards
+            with self.trace(self.numbers) as opened:
+                guards = opened.trace.guards
                 forced = dict(guards.solution() or self._pinned(guards))
                 sizes = rewrite(self.sizes.values(), done=dict(forced))
             if not forced:
@@ -92,7 +97,7 @@ class Subject:
             self.sizes = dict(zip(self.sizes, sizes, strict=True))
         for axis, size in self.sizes.items():
             if isinstance(size, Const):
-                _report_fixed(axis, size.value, insist)
+                _report_fixed(axis, size.value, strict)
         if refused := self._wrongly_refused(guards):
             warnings.warn(
                 f"the net takes another course at {refused} than for the example, so the file "
@@ -102,7 +107,7 @@ class Subject:
             )
 
     def nonempty_conditions(self) -> list[Expr]:
-        """`size - 1 >= 0` for each symbol at whose zero the trace may be wrong.
+        """Returns `size - 1 >= 0` for each symbol for which the trace may be wrong at zero.
 
         They are not simplified, since the algebra takes every symbol to be at least 1.
         """
@@ -110,8 +115,8 @@ class Subject:
         return [Apply("nonnegative", (build.apply("sub", s, const(1)),), BOOL) for s in unsafe]
 
     def _may_be_zero(self, symbol: Symbol) -> bool:
-        """Whether all outputs are then empty, and of the shapes that the net itself gives."""
-        numbers, empty = self._varied(symbol, 0), copy.copy(self)
+        """Whether a zero makes all outputs empty, in the shapes that the net itself gives."""
+        numbers, empty = self._with_size(symbol, 0), copy.copy(self)
         shapes = self._output_shapes(numbers)
         if not all(0 in shape for shape in shapes):
             return False
@@ -124,8 +129,8 @@ class Subject:
 
     def _output_shapes(self, numbers: Sequence[int]) -> list[list[int]]:
         """The shapes that the example's trace gives when the symbols have the values `numbers`."""
-        with self.recorded(self.numbers) as recording:
-            leaves, values = pytree.flatten(recording.result)[0], ShapeEnv(list(numbers))
+        with self.trace(self.numbers) as opened:
+            leaves, values = pytree.flatten(opened.result)[0], ShapeEnv(list(numbers))
             shapes = (
                 node_of(x).shape if is_tensor(x) or isinstance(x, Value) else ()
                 for x in leaves
@@ -136,43 +141,45 @@ class Subject:
     def _symbols(self) -> list[Symbol]:
         return [size for size in dict.fromkeys(self.sizes.values()) if isinstance(size, Symbol)]
 
-    def _varied(self, symbol: Symbol, size: int) -> list[int]:
-        return [size if place == symbol.number else n for place, n in enumerate(self.numbers)]
+    def _with_size(self, symbol: Symbol, size: int) -> list[int]:
+        return [size if k == symbol.number else n for k, n in enumerate(self.numbers)]
 
-    def _others(self, symbol: Symbol, guards: ShapeGuards, *, fitting: bool) -> Iterator[int]:
-        """The sizes but the example's at which the guards hold, or those at which they do not."""
+    def _sample_sizes(self, symbol: Symbol, guards: ShapeGuards, *, fitting: bool) -> Iterator[int]:
+        """Yields the sizes, other than the example's, at which the guards hold (or fail)."""
         for size in _TRIED_SIZES:
-            values = ShapeEnv(self._varied(symbol, size))
+            values = ShapeEnv(self._with_size(symbol, size))
             holds = all(values[condition] for condition in guards.conditions)
             if holds == fitting and size != self.numbers[symbol.number]:
                 yield size
 
     def _pinned(self, guards: ShapeGuards) -> dict[Expr, Expr]:
-        alone = (s for s in self._symbols() if not any(self._others(s, guards, fitting=True)))
-        return {symbol: const(self.numbers[symbol.number]) for symbol in alone}
+        pinned = (
+            s for s in self._symbols() if not any(self._sample_sizes(s, guards, fitting=True))
+        )
+        return {symbol: const(self.numbers[symbol.number]) for symbol in pinned}
 
     def _wrongly_refused(self, guards: ShapeGuards) -> str | None:
-        """A size next to those that the guards allow, at which the net itself would work."""
+        """Finds a size just outside the guards at which the net itself would work."""
         for symbol in self._symbols():
-            refused = list(self._others(symbol, guards, fitting=False))
-            present = self.numbers[symbol.number]
-            below, above = [n for n in refused if n < present], [n for n in refused if n > present]
+            refused = list(self._sample_sizes(symbol, guards, fitting=False))
+            example = self.numbers[symbol.number]
+            below, above = [n for n in refused if n < example], [n for n in refused if n > example]
             for size in below[-1:] + above[:1]:
-                if self._accepts(self._varied(symbol, size)):
+                if self._accepts(self._with_size(symbol, size)):
                     return f"{self.names[symbol.number]} = {size}"
         return None
 
     def _accepts(self, numbers: Sequence[int]) -> bool:
         try:
-            with self.recorded(numbers):
+            with self.trace(numbers):
                 return True
         except Exception:  # a net may refuse a size with any error
             return False
 
 
-def _report_fixed(axis: Axis, size: int, insist: bool) -> None:
+def _report_fixed(axis: InputAxis, size: int, strict: bool) -> None:
     cause = f"the net is traced for a size of {size} only" if size else "its example is empty"
-    if insist:
+    if strict:
         raise ShapeError(f"{axis} cannot be dynamic: {cause}")
     warnings.warn(
         f"{axis} is fixed in the file: {cause}; give dynamic_axes to choose the axes yourself",

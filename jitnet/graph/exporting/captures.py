@@ -1,4 +1,7 @@
-"""The modules, models and tensors that a net holds, and their names."""
+"""The modules and tensors that a net captures, which give an export its weights' names.
+
+The weights themselves come from the trace, so one that this search misses is only left unnamed.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +20,14 @@ from jitnet.eager.jit.dispatch import Op
 from jitnet.graph.model import Model
 from jitnet.nn.module import Module, first_names
 
-Owners: TypeAlias = list[tuple[str, Any]]
+Captures: TypeAlias = list[tuple[str, Any]]
 
-_DEEPEST = 4
+_MAX_DEPTH = 4  # references followed from the net
 
 
-def owners_of(net: Any) -> Owners:
-    """`net` itself, or else what a function reaches through its closure and its globals."""
-    return first_names(_reach("", net, _DEEPEST))
+def find(net: Any) -> Captures:
+    """Lists `net` itself, or what it reaches through closures, globals and attributes."""
+    return first_names(_reach("", net, _MAX_DEPTH))
 
 
 def _reach(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
@@ -44,9 +47,9 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
         case functools.partial():
             return [(name, value.func), (name, value.args), *value.keywords.items()]
         case types.FunctionType() if not (value.__module__ or "").startswith(("jitnet.", "numpy")):
-            return _from_outside(value)
+            return _free_variables(value)
         case list() | tuple():
-            return [(_dotted(name, place), item) for place, item in enumerate(value)]
+            return [(_dotted(name, n), item) for n, item in enumerate(value)]
         case Mapping():
             return [(_dotted(name, key), item) for key, item in value.items()]
         case type() | types.ModuleType() | types.FunctionType():
@@ -54,8 +57,8 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
     return [(_dotted(name, key), item) for key, item in getattr(value, "__dict__", {}).items()]
 
 
-def _from_outside(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """What `function` reads from its closure and its module, also in the functions within it."""
+def _free_variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yields the closure variables of `function`, and the globals that its code loads."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is not assigned yet
             yield name, cell.cell_contents
@@ -74,31 +77,31 @@ def _dotted(prefix: str, name: object) -> str:
     return f"{prefix}.{name}" if prefix else str(name)
 
 
-def weight_names(owners: Owners) -> dict[int, str]:
-    """The first name of each weight, by identity. Among several modules, each gives a prefix."""
-    several = sum(isinstance(owner, Module) for _, owner in owners) > 1
+def weight_names(captures: Captures) -> dict[int, str]:
+    """Maps each weight's id to its first name, prefixed by its module's if there are several."""
+    several = sum(isinstance(item, Module) for _, item in captures) > 1
     names: dict[int, str] = {}
-    for name, owner in owners:
-        if isinstance(owner, Module):
-            for own, weight in _weights(owner):
+    for name, item in captures:
+        if isinstance(item, Module):
+            for own, weight in _weights(item):
                 names.setdefault(id(weight), _dotted(name if several else "", own))
-    return {id(owner): name for name, owner in owners if hasattr(owner, "dtype")} | names
+    return {id(item): name for name, item in captures if hasattr(item, "dtype")} | names
 
 
-def _weights(owner: Module) -> Iterator[tuple[str, Any]]:
-    yield from (*owner.named_parameters(), *owner.named_buffers())
-    for prefix, part in owner.named_modules():
+def _weights(item: Module) -> Iterator[tuple[str, Any]]:
+    yield from (*item.named_parameters(), *item.named_buffers())
+    for prefix, part in item.named_modules():
         if isinstance(part, Model):
             yield from ((_dotted(prefix, n), array) for n, array in part.graph.constants.items())
 
 
 @contextlib.contextmanager
-def evaluating(owners: Owners) -> Iterator[None]:
-    """Calls `eval()` for a block, since a module may override `train`, and then restores each mode.
+def eval_mode(captures: Captures) -> Iterator[None]:
+    """Calls `eval()` for a block, since a module may override `train`, then restores each mode.
 
-    Modules that are not among `owners` still read `training` as False in an export's trace.
+    Modules that are not among `captures` still read `training` as False in an export's trace.
     """
-    roots = [owner for _, owner in owners if isinstance(owner, Module)]
+    roots = [item for _, item in captures if isinstance(item, Module)]
     modes = [(module, module.training) for root in roots for module in root.modules()]
     try:
         for root in roots:
