@@ -52,7 +52,7 @@ def wrap(op: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
-    """An entry on torch's tape for a call that is on jitnet's."""
+    """The node on torch's tape for a call that is on jitnet's."""
 
     @staticmethod
     def forward(context: Any, inputs: list[Tensor], outputs: list[Tensor], *operands: Any) -> Any:
@@ -70,12 +70,12 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled():
             raise GradientError("a wrapped op has first derivatives only, so no create_graph=True")
         pairs = zip(context.outputs, seeds, strict=True)
-        _pull({made: _borrowed(seed) for made, seed in pairs if made and seed is not None})
+        _backward({made: _borrowed(seed) for made, seed in pairs if made and seed is not None})
         return None, None, *map(_taken_gradient, context.inputs)
 
 
-def _pull(seeds: dict[Edge, Tensor]) -> None:
-    """One backward pass from several results at once, as if a number had been made of them."""
+def _backward(seeds: dict[Edge, Tensor]) -> None:
+    """Run one backward pass from several outputs, through a dummy scalar root."""
     root = Tensor(np.zeros((), np.float32), "cpu")
     root._edge = Edge(TapeNode(lambda _: list(seeds.values()), list(seeds), root.device), 0)
     root._tracked = True

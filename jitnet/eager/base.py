@@ -1,4 +1,4 @@
-"""What a tensor is, apart from its operations: storage on a device, or a value in a trace."""
+"""`TensorBase`: a tensor without its operations. It holds device storage or a traced value."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.memory_stats import USAGE
 
 OPERAND = object()
-"""Stands in `Trace.leaves` for whichever tensor a call passes at that place."""
+"""Marks a leaf of `Trace.leaves` that is an operand, and so differs between calls."""
 
 
 class RetraceWithVariables(BaseException):
-    """A jitted function uses an operand as a Variable, so it must be traced on that very one."""
+    """A jitted function uses an operand as a Variable, so it must capture that Variable."""
 
 
 class RetraceOnDevice(BaseException):
@@ -43,7 +43,7 @@ def stopped(value: Value) -> Value:
 
 
 class _Disposed:
-    """Takes the place of a disposed tensor's storage, and refuses every use."""
+    """Replaces a disposed tensor's storage, and refuses every use."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise ArgumentError("this tensor has been disposed of")
@@ -64,7 +64,7 @@ class TensorBase:
     )
 
     _concrete: ClassVar[type[Any]]
-    """The class of results. Ops need it and it needs them, so it announces itself here."""
+    """`Tensor`. It imports the ops that return it, so it registers itself here."""
 
     def __init_subclass__(cls) -> None:
         if not hasattr(TensorBase, "_concrete"):
@@ -154,7 +154,7 @@ class TensorBase:
         return stopped(value) if trace.leaves and not RECORDING.get() else value
 
     def _claim_device(self) -> None:
-        """Has the trace run where this tensor is. Plain data on the CPU goes where it is needed."""
+        """Require the trace to run on this tensor's device. Untracked CPU data is copied."""
         trace = current()
         if type(self._data) is not Value and (
             self._tracked or self.device not in ("cpu", trace.device)
@@ -162,7 +162,7 @@ class TensorBase:
             trace.source_devices.add(self.device)
 
     def _reshaped(self, shape: tuple[int, ...]) -> Any:
-        """The same memory under `shape`, which costs no kernel; None where that will not do."""
+        """A view with `shape`, which needs no kernel; None if it is shared, recorded or traced."""
         if self._shared or (self._tracked and RECORDING.get()) or ACTIVE.get() is not None:
             return None
         return self._concrete(self._storage().reshape(shape), self.device)

@@ -34,7 +34,7 @@ class ComplexTensor(PlanarComplex, Tensor):
         self.real, self.imag, self.device = real, imag, real.device
 
     def __getattr__(self, name: str) -> NoReturn:
-        """It leaves the slots of a real tensor empty, so code that needs one of those ends here."""
+        """Reached when code reads a slot of a real tensor, which a complex one leaves empty."""
         if name in ("_data", "_edge", "_shared", "_tracked"):
             raise DTypeError(
                 f"expected a real tensor, not {self.dtype}: use .real and .imag, and join the "
@@ -58,7 +58,7 @@ class ComplexTensor(PlanarComplex, Tensor):
         return bool(self.real.requires_grad or self.imag.requires_grad)
 
     def backward(self, grad: Any = None, *, retain_graph: bool = False) -> None:
-        """The parts of `grad` weigh the parts of this tensor."""
+        """Backpropagate the real and imaginary parts of `grad` through those of this tensor."""
         if grad is None:
             raise DTypeError("backward() needs a real loss, or else a gradient for a complex one")
         weights = grad if isinstance(grad, TensorBase) else tensor(grad, self.dtype, self.device)
@@ -80,7 +80,7 @@ class ComplexTensor(PlanarComplex, Tensor):
         self.imag.dispose()
 
     def __dlpack__(self, **options: Any) -> Any:
-        """A copy, since the parts lie apart."""
+        """Export a copy, since the layout here is planar."""
         if options.get("copy") is False:
             raise BufferError("a complex tensor is exported as a copy; share .real and .imag")
         return self._host().__dlpack__(**options)

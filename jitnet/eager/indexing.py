@@ -1,4 +1,4 @@
-"""numpy's indexing: a window that slices and integers cut, and then a gather by arrays."""
+"""numpy's indexing: basic indexing as a strided slice, and then advanced indexing as a gather."""
 
 from __future__ import annotations
 
@@ -20,14 +20,16 @@ from jitnet.kernels.utils.shapes import SliceRange, resolve_slice
 from jitnet.lang import Value
 from jitnet.lang.values import array_of
 
-_dense_window = operation(movement.window, "starts", "shape")  # static steps of one read vectors
+_dense_window = operation(
+    movement.window, "starts", "shape"
+)  # a constant step of 1 allows vector loads
 _strided_window = operation(movement.window, "starts", "shape", "steps")
 
 
 @operation
 @jl.define
 def take_moved(x: Value, coordinates: Sequence[Value], axes: Sequence[int], place: int) -> Value:
-    """`x` at `coordinates` along `axes`, whose shape then begins at axis `place` of the result."""
+    """Gather `x` at `coordinates` along `axes`. Their shape starts at result axis `place`."""
     moved = movement.moveaxis(x, axes, range(place, place + len(axes)))
     return indexing.take_points(moved, coordinates, place)
 
@@ -62,7 +64,7 @@ def subscript(x: Any, key: Any) -> Any:
     part = arrays.reshape(_cut(x, spans), tuple(shape))
     if not coordinates:
         return part
-    place = min(coordinates) if _stand_together(items) else 0
+    place = min(coordinates) if _are_adjacent(items) else 0
     return take_moved(part, list(coordinates.values()), tuple(coordinates), place)
 
 
@@ -121,7 +123,7 @@ def _axes_taken(item: Any) -> int:
 
 
 def _with_every_axis(items: list[Any], shape: jl.Shape) -> list[Any]:
-    """`items` with whole slices in the place of the ellipsis, or else at the end."""
+    """Expand the ellipsis in `items` to full slices, or else append those."""
     ellipses = [k for k, item in enumerate(items) if item is Ellipsis]
     taken = sum(map(_axes_taken, items))
     if len(ellipses) > 1:
@@ -161,8 +163,8 @@ def _is_whole(span: SliceRange, size: int) -> bool:
     return always_equal(span.start, 0) and always_equal(span.length, size)
 
 
-def _stand_together(items: list[Any]) -> bool:
-    """Whether only arrays and integers lie between them. If not, their shape goes first."""
+def _are_adjacent(items: list[Any]) -> bool:
+    """Whether the advanced indices are adjacent. If not, numpy puts their axes first."""
     places = [
         k for k, item in enumerate(items) if isinstance(item, (*TENSOR_LIKE_TYPES, int, jl.Scalar))
     ]

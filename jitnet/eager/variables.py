@@ -1,4 +1,4 @@
-"""Variables: the only tensors that change, and the ones that gradients are kept for."""
+"""`Variable`: the only mutable tensor, and the leaf that accumulates gradients."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Variable(Tensor):
         """How many times it has been assigned to."""
         self._last_write = now()
         self._tracked = self._can_track(requires_grad)
-        if ACTIVE.get() is not None:  # a replay would go on from what the last call wrote to it
+        if ACTIVE.get() is not None:  # a later call would start from what the last call wrote to it
             watch(lambda: self._version)
 
     @property
@@ -64,7 +64,7 @@ class Variable(Tensor):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        # A step that freezes and thaws it must watch how it was at first, not what it set itself.
+        # Guard on the value at the start of the call, and not on what the step sets.
         watch(lambda: self._tracked, (id(self), "tracked"))
         self._tracked = tracked = self._can_track(wanted)
         if ACTIVE.get() is not None:

@@ -1,4 +1,4 @@
-"""Shape arithmetic: between small values, the numbers in them, and flat positions."""
+"""Shape arithmetic: converts between small tensors, Python numbers and flat offsets."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class GraphBreak(BaseException):  # not an Exception, so that no handler in an o
 def known(x: Any) -> list[Any]:
     """The elements of `x` as a flat list of numbers and sizes, for use in shapes.
 
-    What follows from constants and sizes costs nothing. Otherwise the plan ends here, the
-    elements are read, and another plan goes on with them.
+    What follows from constants and sizes costs nothing. Otherwise this is a graph break: the
+    plan ends here, the elements are read back, and another plan goes on with them.
     """
     trace, x = current(), as_value(x)
     if (elements := static_value(x)) is not None:
@@ -36,6 +36,7 @@ def known(x: Any) -> list[Any]:
         raise trace_error("inside a loop, a shape or setting cannot depend on a tensor's contents")
     if not trace.read_back:
         raise GraphBreak(x)
+    trace.breaks.append(node_of(x))
     return trace.read_back.pop(0)
 
 

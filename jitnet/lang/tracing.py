@@ -1,4 +1,4 @@
-"""The trace in progress: what it has assumed, what it has captured, and who is calling."""
+"""The trace in progress: its guards, what it has captured, its effects, and its name scope."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class OpCall(NamedTuple):
 
 
 class HostCall(NamedTuple):
-    """A call of Python in the middle of a run, which turns the values `sent` into `received`."""
+    """A host callback in the middle of a run, which maps the values `sent` to `received`."""
 
     function: Callable[..., Any]
     sent: list[Node]
@@ -96,7 +96,9 @@ class Trace:
     """The devices of the Variables, tensors and models that it has read from outside."""
     precision: Precision = None
     read_back: list[list[Any]] = field(default_factory=list)
-    """The elements that earlier plans of this call have read from data, for `known` to hand out."""
+    """The elements that this call has read back at earlier graph breaks, for `known` to return."""
+    breaks: list[Node] = field(default_factory=list)
+    """The tensors whose elements those were."""
     modes: dict[IdentityKey, bool] | None = None
     """In an export, the training modes that the net itself has set. Other modules are in eval."""
 
@@ -111,7 +113,7 @@ class Trace:
         return {node: owner for owner, node in self.captured.values() if isinstance(node, Input)}
 
     def place(self) -> dict[str, Any]:
-        """The keywords that place a new node."""
+        """The `origin` and `scope` keywords for a new node."""
         return {"origin": self.origin, "scope": self.scope}
 
     def scopes(self) -> Iterator[Scope]:
@@ -147,7 +149,7 @@ def tracing(numbers: Sequence[int] = ()) -> Iterator[Trace]:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """Runs a block at once, even in the middle of a trace."""
+    """Run a block eagerly, even in the middle of a trace."""
     token = ACTIVE.set(None)
     try:
         yield
@@ -157,7 +159,7 @@ def untraced() -> Iterator[None]:
 
 @contextmanager
 def name_scope(origin: Origin) -> Iterator[None]:
-    """Credits the nodes of a block to `origin`, unless an enclosing op already has the credit."""
+    """Label the nodes of a block with `origin`, unless an enclosing op labels them."""
     trace = current()
     outer = trace.origin
     trace.origin = outer or origin
@@ -171,7 +173,7 @@ def name_scope(origin: Origin) -> Iterator[None]:
 
 @contextmanager
 def at_precision(precision: Precision) -> Iterator[None]:
-    """Has the ops of a block run at `precision`; if that is None, at the one around them."""
+    """Run the ops of a block at `precision`; None keeps the enclosing one."""
     trace = current()
     outer = trace.precision
     trace.precision = precision or outer

@@ -15,6 +15,7 @@ from onnx_texts import parsed_with
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.backends import cores
+from jitnet.utils import locks
 
 ENDLESS = """g (float x, int64 n) => (float y) {
     y = Loop(n, "", x) <body = b (int64 i, bool c, float s) => (bool d, float t) {
@@ -191,3 +192,27 @@ def test_training_gives_the_same_bits_cold_and_warm_at_any_number_of_threads(tmp
         for n in (1, 3)
     )
     assert (cold[1], warm) == ("True", [cold[0], "False"])
+
+
+def test_a_compiled_step_runs_while_another_thread_traces_or_compiles():
+    w = jn.Variable(np.ones(3, np.float32), device="reference")
+    optimizer = jn.optim.SGD([w], lr=0.1)
+
+    @jn.jit
+    def step(x):
+        optimizer.zero_grad()
+        (x * w).sum().backward()
+        optimizer.step()
+
+    def work(rows):
+        x = jn.rand((rows, 3), device="reference")
+        step(x)
+        (x * w).sum().backward()
+
+    for rows in 2, 3, 4:
+        work(rows)
+    worker = threading.Thread(target=work, args=(17,), daemon=True)
+    with locks.TRACE, locks.COMPILE:
+        worker.start()
+        worker.join(60)
+        assert not worker.is_alive()

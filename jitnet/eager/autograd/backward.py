@@ -1,4 +1,4 @@
-"""Finding gradients: along the tape, or, inside a trace, through the traced graph."""
+"""The two autodiff drivers: one walks the eager tape, and one differentiates a traced graph."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ _NO_VARIABLE = (
 
 
 @builtin
-def accumulate(total: Value, share: Value) -> Value:
+def accumulate(total: Value, cotangent: Value) -> Value:
     """The sum of two gradients."""
-    return total + share
+    return total + cotangent
 
 
 @builtin
@@ -42,7 +42,7 @@ def cast_to(gradient: Value, dtype: Any) -> Value:
 
 
 def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
-    """The gradient that a backward pass starts from."""
+    """The cotangent that a backward pass starts from: `gradient`, or 1 for a scalar."""
     tensor = TensorBase._concrete
     if gradient is None:
         if output.size != 1:
@@ -63,37 +63,37 @@ def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
 def along_tape(
     output: TensorBase, seed: TensorBase, *, retain: bool, after: int = 0
 ) -> dict[Any, TensorBase]:
-    """The gradient of each variable that `output` leads back to. The tape is freed unless kept.
+    """Backpropagate from `output`, and return each Variable's gradient. Frees the tape by default.
 
-    The walk also ends at the results of entries that are no newer than the serial `after`.
+    The walk also stops at the outputs of tape nodes that are no newer than the serial `after`.
     """
     found: dict[Any, TensorBase] = {}
     waiting: dict[TapeNode, dict[int, TensorBase]] = {}
     newest: list[tuple[int, TapeNode]] = []
 
-    def send(target: Any, share: TensorBase) -> None:
+    def send(target: Any, cotangent: TensorBase) -> None:
         table, key = found, target
-        if isinstance(target, Edge) and target.entry.serial > after:
-            if target.entry not in waiting:
-                heapq.heappush(newest, (-target.entry.serial, target.entry))
-            table, key = waiting.setdefault(target.entry, {}), target.number
-        share = share.to((target.entry if isinstance(target, Edge) else target).device)
-        table[key] = accumulate(table[key], share) if key in table else share
+        if isinstance(target, Edge) and target.node.serial > after:
+            if target.node not in waiting:
+                heapq.heappush(newest, (-target.node.serial, target.node))
+            table, key = waiting.setdefault(target.node, {}), target.number
+        cotangent = cotangent.to((target.node if isinstance(target, Edge) else target).device)
+        table[key] = accumulate(table[key], cotangent) if key in table else cotangent
 
     send(output._edge or output, seed.detach())
     while newest:
         _, entry = heapq.heappop(newest)
-        pull, parents = entry.pull, entry.parents
-        if pull is None:
+        vjp, parents = entry.vjp, entry.parents
+        if vjp is None:
             raise GradientError(
                 "this graph was freed by an earlier backward(); compute the tensor again, or "
                 "pass retain_graph=True the first time"
             )
-        for parent, share in zip(parents, pull(waiting.pop(entry)), strict=True):
-            if share is not None:
-                send(parent, share)
+        for parent, cotangent in zip(parents, vjp(waiting.pop(entry)), strict=True):
+            if cotangent is not None:
+                send(parent, cotangent)
         if not retain:
-            entry.pull, entry.parents = None, ()
+            entry.vjp, entry.parents = None, ()
     return found
 
 
@@ -115,13 +115,13 @@ def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
             found = along_tape(output, seed, retain=retain)
         else:
             found = _of_traced_variables(output, seed, retain)
-        for variable, share in found.items():
+        for variable, cotangent in found.items():
             if variable.requires_grad:
-                update(variable, "grad", functools.partial(_added, variable, share))
+                update(variable, "grad", functools.partial(_added, variable, cotangent))
 
 
-def _added(variable: Any, share: TensorBase) -> Any:
-    return share if (old := variable.grad) is None else accumulate(old, share)
+def _added(variable: Any, cotangent: TensorBase) -> Any:
+    return cotangent if (old := variable.grad) is None else accumulate(old, cotangent)
 
 
 def _of_traced_variables(
@@ -136,7 +136,7 @@ def _of_traced_variables(
         current().freed |= set(dependents(list(ancestors([root])), owners)) - owners.keys()
     found = through_trace(output, seed, owners)
     read = set(ancestors(found.values()))
-    shares: dict[Any, TensorBase] = {}
+    cotangents: dict[Any, TensorBase] = {}
     for leaf, gradient in found.items():
         owner = owners[leaf]
         if owner is OPERAND:
@@ -147,6 +147,8 @@ def _of_traced_variables(
             )
         if leaf in read and node_of(owner._present()) is not leaf:
             raise overwritten(owner)
-        share = TensorBase._concrete(Value(gradient), owner.device)
-        shares[owner] = accumulate(shares[owner], share) if owner in shares else share
-    return shares
+        cotangent = TensorBase._concrete(Value(gradient), owner.device)
+        cotangents[owner] = (
+            accumulate(cotangents[owner], cotangent) if owner in cotangents else cotangent
+        )
+    return cotangents

@@ -1,4 +1,4 @@
-"""Hand-written gradients: marking an op's traced results so that a rule replaces derivation."""
+"""Custom VJPs: wraps an op's traced results in a node whose gradient is the user's rule."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def with_gradient(
     """The `result` of `call`, whose gradient is `gradient(grad, out, *inputs, **statics)`."""
     arguments = _Template(_arguments_for(gradient, call, name))
     pin([gradient, *arguments.statics])
-    results = _Template(pytree.map_leaves(_whole, result))
+    results = _Template(pytree.map_leaves(_as_result, result))
     inside = ancestors(results.nodes, lambda node: node not in arguments.nodes)
     if any(node in current().leaves and node not in arguments.nodes for node in inside):
         raise GradientError(
@@ -41,21 +41,23 @@ def with_gradient(
         guard_as_roots([gradient, *arguments.statics])
         try:
             with name_scope(Origin(f"{name}_grad")), observing(True):
-                shares = gradient(results.filled(seeds), results.filled(outputs), *args, **statics)
-                return _checked(_for_operands(shares, args, len(inputs)), inputs, name)
+                cotangents = gradient(
+                    results.filled(seeds), results.filled(outputs), *args, **statics
+                )
+                return _checked(_for_operands(cotangents, args, len(inputs)), inputs, name)
         except GraphBreak:
             raise GradientError(f"the gradient of {name} cannot read a size from data") from None
         finally:
             trace.scope = outer
 
     place = current().place()
-    whole = CustomVJP((), BOOL, arguments.nodes, results.nodes, rule, **place)
-    parts = [GetResult(n.shape, n.dtype, whole, i, **place) for i, n in enumerate(results.nodes)]
+    custom = CustomVJP((), BOOL, arguments.nodes, results.nodes, rule, **place)
+    parts = [GetResult(n.shape, n.dtype, custom, i, **place) for i, n in enumerate(results.nodes)]
     return results.filled(parts)
 
 
-def _whole(result: Any) -> Any:
-    """A result that is one element, as the value that the caller gets."""
+def _as_result(result: Any) -> Any:
+    """Convert a scalar result to the 0-d value that the caller gets."""
     is_element = isinstance(result, Scalar) and not isinstance(result, Symbolic)
     return as_value(result) if is_element else result
 
@@ -69,7 +71,7 @@ def _arguments_for(
     call.apply_defaults()
     args, keywords = list(call.args), dict(call.kwargs)
     if not any(p.kind == p.VAR_POSITIONAL for p in call.signature.parameters.values()):
-        # The statics for which the gradient has no place go by name.
+        # Statics that the gradient has no positional parameter for go by keyword.
         places = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) - 2
         names = list(call.signature.parameters)
         while len(args) > max(places, 0) and not _Template(args[-1]).nodes:
@@ -89,7 +91,7 @@ def _arguments_for(
 
 
 class _Template:
-    """A tree whose values can be swapped for others."""
+    """A pytree whose traced values can be replaced."""
 
     def __init__(self, tree: Any) -> None:
         leaves, self._structure = pytree.flatten(tree)
@@ -103,40 +105,40 @@ class _Template:
         return pytree.unflatten(self._structure, leaves)
 
 
-def _for_operands(shares: Any, args: tuple[Any, ...], count: int) -> list[Any]:
+def _for_operands(cotangents: Any, args: tuple[Any, ...], count: int) -> list[Any]:
     """One gradient for each operand, from one for each operand or for each argument."""
-    several = list(shares) if isinstance(shares, tuple | list) else [shares]
+    several = list(cotangents) if isinstance(cotangents, tuple | list) else [cotangents]
     while len(several) > len(args) and several[-1] is None:  # for statics that went by name
         several.pop()
     found = _aligned(several, args)
-    return found if len(found) == count else pytree.flatten(shares)[0]
+    return found if len(found) == count else pytree.flatten(cotangents)[0]
 
 
-def _aligned(shares: Any, like: Any) -> list[Any]:
+def _aligned(cotangents: Any, like: Any) -> list[Any]:
     """The gradients of the operands within `like`. One None stands for a whole container."""
-    if shares is None:
+    if cotangents is None:
         return [None] * len(_Template(like).nodes)
-    if isinstance(shares, dict) and isinstance(like, dict) and shares.keys() == like.keys():
-        shares, like = [shares[key] for key in like], list(like.values())
+    if isinstance(cotangents, dict) and isinstance(like, dict) and cotangents.keys() == like.keys():
+        cotangents, like = [cotangents[key] for key in like], list(like.values())
     if (
         isinstance(like, tuple | list)
-        and isinstance(shares, tuple | list)
-        and len(shares) == len(like)
+        and isinstance(cotangents, tuple | list)
+        and len(cotangents) == len(like)
     ):
-        return [leaf for pair in zip(shares, like, strict=True) for leaf in _aligned(*pair)]
-    return pytree.flatten(shares)[0]
+        return [leaf for pair in zip(cotangents, like, strict=True) for leaf in _aligned(*pair)]
+    return pytree.flatten(cotangents)[0]
 
 
-def _checked(shares: Sequence[Any], inputs: Sequence[Node], name: str) -> list[Node | None]:
-    """`shares` in the types of their operands, once their count and shapes are seen to be right."""
-    if len(shares) != len(inputs):
+def _checked(cotangents: Sequence[Any], inputs: Sequence[Node], name: str) -> list[Node | None]:
+    """Check the count and the shapes of `cotangents`, and cast each to its operand's type."""
+    if len(cotangents) != len(inputs):
         raise GradientError(
             f"the gradient of {name} must return {len(inputs)} values, one for each operand "
-            f"(None for none), but it returned {len(shares)}"
+            f"(None for none), but it returned {len(cotangents)}"
         )
     nodes: list[Node | None] = []
-    for number, (share, operand) in enumerate(zip(shares, map(Value, inputs), strict=True)):
-        value = None if share is None else as_value(share)
+    for number, (cotangent, operand) in enumerate(zip(cotangents, map(Value, inputs), strict=True)):
+        value = None if cotangent is None else as_value(cotangent)
         if value is not None and value.shape != operand.shape:
             raise GradientError(
                 f"the gradient of {name} gives operand {number} the shape {value.shape}, "

@@ -1,4 +1,4 @@
-"""Putting a call that has just run on the tape."""
+"""Adds a call that has just run to the tape, with its inputs saved for the backward pass."""
 
 from __future__ import annotations
 
@@ -26,20 +26,20 @@ class _Saved(NamedTuple):
 def record(
     pullback: Pullback, numbers: Sequence[int], owners: Sequence[Any], results: Sequence[TensorBase]
 ) -> None:
-    """Makes `results` lead back to `owners`: the tensors and arrays behind the call's inputs."""
+    """Link `results` on the tape to `owners`: the tensors and arrays behind the call's inputs."""
     _Call(pullback, numbers, [_saved(owner, pullback.backend) for owner in owners]).enter(results)
 
 
 def refuse_gradient(result: TensorBase, reason: str) -> None:
     """Makes a backward pass that reaches `result` raise, rather than miss a gradient."""
 
-    def pull(seeds: dict[int, TensorBase]) -> NoReturn:
+    def vjp(seeds: dict[int, TensorBase]) -> NoReturn:
         raise GradientError(
             f"backward() cannot go through this jitted function, because {reason}: do that "
             "outside the function, or call backward() inside it"
         )
 
-    result._edge, result._tracked = Edge(TapeNode(pull, (), result.device), 0), True
+    result._edge, result._tracked = Edge(TapeNode(vjp, (), result.device), 0), True
 
 
 def _saved(owner: Any, backend: Backend) -> _Saved:
@@ -61,24 +61,24 @@ class _Call:
 
     def enter(self, results: Sequence[TensorBase]) -> None:
         parents = [self.inputs[n].parent for n in self.pullback.tracked]
-        entry = TapeNode(self.pull, parents, results[0].device)
+        entry = TapeNode(self.vjp, parents, results[0].device)
         for number in self.pullback.differentiable:
             results[number]._edge, results[number]._tracked = Edge(entry, number), True
 
-    def pull(self, seeds: dict[int, TensorBase]) -> list[TensorBase | None]:
-        backward, binding, captured = self.pullback.bind(self.numbers, tuple(sorted(seeds)))
+    def vjp(self, seeds: dict[int, TensorBase]) -> list[TensorBase | None]:
+        backward, executable, captured = self.pullback.bind(self.numbers, tuple(sorted(seeds)))
         for n in backward.needed.intersection(self.pullback.tracked):
             _, parent, version = self.inputs[n]
             if version is not None and parent._version != version:
                 raise overwritten(parent)
         given = [*(seeds[n] for n in backward.seeded), *captured]
         inputs = self.inputs + [_saved(owner, self.pullback.backend) for owner in given]
-        outputs = binding([saved.storage for saved in inputs])
-        shares = [TensorBase._concrete(output, given[0].device) for output in outputs]
-        if shares and RECORDING.get():
+        outputs = executable([saved.storage for saved in inputs])
+        cotangents = [TensorBase._concrete(output, given[0].device) for output in outputs]
+        if cotangents and RECORDING.get():
             tracked = tuple(n for n, saved in enumerate(inputs) if saved.parent is not None)
-            _Call(backward.pullback(tracked), self.numbers, inputs).enter(shares)
-        by_input = dict(zip(backward.reached, shares, strict=True))
+            _Call(backward.pullback(tracked), self.numbers, inputs).enter(cotangents)
+        by_input = dict(zip(backward.reached, cotangents, strict=True))
         return [by_input.get(n) for n in self.pullback.tracked]
 
 

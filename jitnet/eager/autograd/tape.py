@@ -1,4 +1,4 @@
-"""The tape: one entry for each eager call that gradients may later flow through."""
+"""The autograd tape: one node for each eager call that gradients may flow through."""
 
 from __future__ import annotations
 
@@ -30,19 +30,19 @@ def no_grad(function: Callable[..., Any] | None = None) -> Any:
 
 @dataclass(eq=False, slots=True)
 class TapeNode:
-    """One call. It is newer than the calls that made its operands."""
+    """One call, like PyTorch's `grad_fn`. Its serial is above those of its operands' nodes."""
 
-    pull: Callable[[dict[int, Any]], Sequence[Any]] | None
-    """From the gradients of some results to those of `parents`, as tensors or None. While
-    recording is on, it goes on the tape itself. None once it has been freed."""
+    vjp: Callable[[dict[int, Any]], Sequence[Any]] | None
+    """Maps the cotangents of some outputs to those of `parents`. While recording is on, it is
+    recorded itself, for higher derivatives. None once it has been freed."""
     parents: Sequence[Any]
-    """For each operand that needs a gradient: where it was made, or the variable that it is."""
+    """For each operand that needs a gradient: its `Edge`, or the Variable itself."""
     device: str
     serial: int = field(default_factory=serials.__next__)
 
 
 class Edge(NamedTuple):
-    """The result `number` of an entry."""
+    """The output `number` of a tape node."""
 
-    entry: TapeNode
+    node: TapeNode
     number: int

@@ -1,4 +1,4 @@
-"""Gradients of functions, with no Variables in sight."""
+"""`grad` and `value_and_grad`: gradients as function transforms, as in JAX."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
             return _one_float(output)
 
         differentiate = _eagerly if ACTIVE.get() is None else _in_trace
-        output, shares = differentiate(call, leaves)
-        found = pytree.unflatten(structure, shares)
+        output, cotangents = differentiate(call, leaves)
+        found = pytree.unflatten(structure, cotangents)
         return output, found[0] if isinstance(argnums, int) else tuple(found)
 
     return differentiated
@@ -108,12 +108,12 @@ def _eagerly(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list
     with recording(nested):
         if output._tracked:
             found = along_tape(output, seed_for(output, None), retain=True, after=start)
-    shares = [found[x._edge] if x._edge in found else zeros_like(x.detach()) for x in marks]
-    return output if nested else output.detach(), shares
+    cotangents = [found[x._edge] if x._edge in found else zeros_like(x.detach()) for x in marks]
+    return output if nested else output.detach(), cotangents
 
 
 def _marked(x: TensorBase) -> Any:
-    """`x` as the result of an entry of its own, which tells this use of it from all others."""
+    """`x` behind an identity node of its own, which avoids perturbation confusion."""
     parents = [x._edge or x] if x._tracked else []
     mark = x.detach()
     mark._edge = Edge(TapeNode(lambda seeds: [seeds[0] for _ in parents], parents, x.device), 0)
@@ -122,20 +122,20 @@ def _marked(x: TensorBase) -> Any:
 
 
 def _ends(output: TensorBase, after: int) -> set[Any]:
-    """The variables, and the results no newer than the serial `after`, that `output` leads to."""
+    """The Variables, and the edges no newer than the serial `after`, that `output` depends on."""
     pending, seen, ends = [output._edge or output], set(), set()
     while pending:
         target = pending.pop()
-        if not isinstance(target, Edge) or target.entry.serial <= after:
+        if not isinstance(target, Edge) or target.node.serial <= after:
             ends.add(target)
-        elif target.entry not in seen:
-            seen.add(target.entry)
-            pending += target.entry.parents
+        elif target.node not in seen:
+            seen.add(target.node)
+            pending += target.node.parents
     return ends
 
 
 def _refuse_direct_use(leaves: Sequence[Any], output: TensorBase, start: int) -> None:
-    """Raises if a node newer than `start` reads one of the Variables `leaves` but for its mark."""
+    """Raise if a node newer than `start` reads one of the Variables in `leaves` directly."""
     trace = current()
     with recording(True):
         root = node_of(output)
@@ -145,7 +145,7 @@ def _refuse_direct_use(leaves: Sequence[Any], output: TensorBase, start: int) ->
     used = {id(owners[node]) for node in sources if node in owners}
     if used & set(map(id, leaves)):
         raise GradientError(_USED_DIRECTLY)
-    if used:  # a jitted function's operand may be one of them, which only its Variable can tell
+    if used:  # an operand of a jitted function may be one of those Variables
         trace.as_variables.update(node_of(x) for x in leaves if x._may_be_variable())
 
 
@@ -162,5 +162,7 @@ def _in_trace(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, lis
     finally:
         for node in nodes:
             del trace.leaves[node]
-    shares = {node: Tensor(Value(share), trace.device) for node, share in found.items()}
-    return output, [shares[n] if n in shares else zeros_like(mark) for n, mark in marks.items()]
+    cotangents = {node: Tensor(Value(cotangent), trace.device) for node, cotangent in found.items()}
+    return output, [
+        cotangents[n] if n in cotangents else zeros_like(mark) for n, mark in marks.items()
+    ]

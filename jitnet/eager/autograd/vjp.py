@@ -1,4 +1,4 @@
-"""The backward plans of one trace. They redo what they need of it, from its inputs alone."""
+"""The VJP cache of one trace. A backward plan rematerializes what it needs from the inputs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from jitnet.runtime.plan import Executable, Plan
 from jitnet.utils.lru import LRUCache
 
 _MOST_PLANS = 32
-_MOST_BINDINGS = 64
+_MOST_EXECUTABLES = 64
 
 
 def storage_of(owner: Any, backend: Backend) -> Storage:
@@ -30,9 +30,9 @@ def storage_of(owner: Any, backend: Backend) -> Storage:
 
 
 class Backward:
-    """The plan from the gradients of the outputs `seeded` to those of the inputs `reached`.
+    """The plan from the cotangents of the outputs `seeded` to those of the inputs `reached`.
 
-    It takes the inputs of the forward plan, then those gradients, then what it has `captured`.
+    It takes the inputs of the forward plan, then those cotangents, then what it has captured.
     """
 
     def __init__(self, forward: Pullback, seeded: tuple[int, ...], trace: Trace) -> None:
@@ -78,7 +78,7 @@ class Backward:
 
 @dataclass(eq=False)
 class Pullback:
-    """A traced graph, kept for its gradients."""
+    """A traced graph, from which backward plans are derived on demand."""
 
     inputs: Sequence[Node]
     outputs: Sequence[Node]
@@ -89,13 +89,13 @@ class Pullback:
     among: Collection[int] | None = None
     """The outputs that may have gradients, if not all."""
     _plans: list[Backward] = field(default_factory=list)
-    _bindings: LRUCache[Any, tuple[Backward, Executable]] = field(
-        default_factory=lambda: LRUCache(_MOST_BINDINGS)
+    _executables: LRUCache[Any, tuple[Backward, Executable]] = field(
+        default_factory=lambda: LRUCache(_MOST_EXECUTABLES)
     )
 
     @cached_property
     def differentiable(self) -> Collection[int]:
-        """The outputs that lead back to a tracked input."""
+        """The outputs that depend on a tracked input."""
         found = dependents(self.outputs, [self.inputs[n] for n in self.tracked])
         among = range(len(self.outputs)) if self.among is None else self.among
         return [n for n in among if self.outputs[n] in found]
@@ -104,7 +104,7 @@ class Pullback:
         self, numbers: Sequence[int], seeded: tuple[int, ...]
     ) -> tuple[Backward, Executable, list[Any]]:
         """The plan for the gradients of the outputs `seeded`, and what it has captured."""
-        bound = self._bindings.lookup((numbers, seeded))
+        bound = self._executables.lookup((numbers, seeded))
         if bound and (captured := bound[0].captured()) is not None:
             return *bound, captured
         sizes = ShapeEnv(numbers)
@@ -115,7 +115,7 @@ class Pullback:
             backward = self._derive(numbers, seeded)
             captured = backward.first_captured
         bound = backward, Executable(backward.plan, sizes)
-        return *self._bindings.put((numbers, seeded), bound), captured
+        return *self._executables.put((numbers, seeded), bound), captured
 
     def _derive(self, numbers: Sequence[int], seeded: tuple[int, ...]) -> Backward:
         with tracing(numbers) as trace, recording(True):  # hand-written gradients are traced now

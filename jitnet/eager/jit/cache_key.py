@@ -1,4 +1,4 @@
-"""Sorting a call's arguments into operands, sizes, and a key for all the rest; and back again."""
+"""Flattens a call's arguments into operands, size arguments and a cache key, and restores them."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ from jitnet.utils import pytree
 from jitnet.utils.identity import IdentityKey
 
 STATIC, SIZE, SCALAR = "static", "size", "scalar"
-"""What a number in an argument can be taken as."""
+"""The kinds of a numeric argument: part of the key, a size that may be symbolic, or an operand."""
 
 
 class Arguments:
-    """What one call passes."""
+    """The operands, sizes and static objects of one call."""
 
-    __slots__ = ("_pins", "device", "operands", "sizes", "statics", "tracked")
+    __slots__ = ("_captures_variables", "device", "operands", "sizes", "statics", "tracked")
 
-    def __init__(self, pins: bool, statics: list[Any] | None = None) -> None:
-        """With `pins`, a Variable is no operand: the trace captures that very one."""
-        self._pins = pins
+    def __init__(self, captures_variables: bool, statics: list[Any] | None = None) -> None:
+        """With `captures_variables`, a Variable is part of the key, and is no operand."""
+        self._captures_variables = captures_variables
         self.statics = statics
         """For a user's function: the objects among its arguments, which its guards take."""
         self.operands: list[Any] = []
@@ -42,18 +42,18 @@ class Arguments:
         """The operands that need gradients."""
         self.device: str | None = None
 
-    def take(self, value: Any, role: str) -> Any:
-        """Notes the operands and sizes in one argument, and returns the key for what is left."""
+    def take(self, value: Any, kind: str) -> Any:
+        """Collect the operands and sizes in one argument, and return its cache key."""
         if isinstance(value, TensorBase):
             if isinstance(value, PlanarComplex):
-                return self._take_parts(value, role)
+                return self._take_parts(value, kind)
             if value.device != (self.device or value.device):
                 raise DeviceError(
                     f"operands are on different devices, {self.device} and {value.device}; "
                     "move one with .to()"
                 )
             self.device, storage = value.device, value._storage()
-            if self._pins and hasattr(value, "_version"):
+            if self._captures_variables and hasattr(value, "_version"):
                 return IdentityKey(value)
             if value._tracked and RECORDING.get():
                 self.tracked += (len(self.operands),)
@@ -61,25 +61,25 @@ class Arguments:
             return storage.dtype, len(storage.shape)
         if isinstance(value, np.ndarray):
             if value.dtype.kind == "c":
-                return self._take_parts(value, role)
+                return self._take_parts(value, kind)
             self.operands.append(value)
             return as_dtype(value.dtype), value.ndim
         if isinstance(value, tuple | list):
-            return type(value), *[self.take(item, role) for item in value]
+            return type(value), *[self.take(item, kind) for item in value]
         if isinstance(value, dict):
-            return dict, *[(name, self.take(item, role)) for name, item in value.items()]
-        if role is SIZE and isinstance(value, int | np.integer) and not isinstance(value, bool):
+            return dict, *[(name, self.take(item, kind)) for name, item in value.items()]
+        if kind is SIZE and isinstance(value, int | np.integer) and not isinstance(value, bool):
             self.sizes.append(int(value))
             return SIZE
-        if role is SCALAR and self._is_scalar(value):
+        if kind is SCALAR and self._is_scalar(value):
             self.operands.append(np.array(value))
             return SCALAR, type(value)
-        if role is SCALAR and type(value) is complex:
-            return self._take_parts(value, role)
+        if kind is SCALAR and type(value) is complex:
+            return self._take_parts(value, kind)
         if not isinstance(value, type) and is_on_gpu(value):
-            return self.take(TensorBase._concrete._sharing(value), role)
+            return self.take(TensorBase._concrete._sharing(value), kind)
         if hasattr(value, "__dlpack__") and not isinstance(value, type):
-            return self.take(dlpack.unpack(value), role)
+            return self.take(dlpack.unpack(value), kind)
         return self._take_static(value)
 
     def _take_static(self, value: Any) -> Any:
@@ -96,8 +96,8 @@ class Arguments:
         """Whether a Variable is among the operands at `positions`."""
         return any(n in positions and hasattr(x, "_version") for n, x in enumerate(self.operands))
 
-    def _take_parts(self, value: Any, role: str) -> Any:
-        return PlanarComplex, self.take(value.real, role), self.take(value.imag, role)
+    def _take_parts(self, value: Any, kind: str) -> Any:
+        return PlanarComplex, self.take(value.real, kind), self.take(value.imag, kind)
 
     def _is_scalar(self, value: Any) -> bool:
         """Whether a number can be passed at run time. One that overflows is left to be refused."""
@@ -108,20 +108,20 @@ class Arguments:
 
 
 def fast_path_key(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """A quick key for arguments that are all floats, arrays, or tensors with no history."""
-    form: tuple[Any, ...] = ()
+    """The fast path's key, if the arguments are all floats, arrays, or tensors with no history."""
+    key: tuple[Any, ...] = ()
     for x in args:
-        kind = type(x)
-        if kind is TensorBase._concrete and not x._tracked:
+        cls = type(x)
+        if cls is TensorBase._concrete and not x._tracked:
             data = x._data
-            form += (type(data), x.device, data.shape, data.dtype)
-        elif kind is np.ndarray:
-            form += (kind, x.shape, x.dtype)
-        elif kind is float:
-            form += (kind,)
+            key += (type(data), x.device, data.shape, data.dtype)
+        elif cls is np.ndarray:
+            key += (cls, x.shape, x.dtype)
+        elif cls is float:
+            key += (cls,)
         else:
             return None
-    return form
+    return key
 
 
 def is_operand(key: Any) -> bool:
@@ -154,14 +154,14 @@ def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     return names + [f"argument {n + 1}" for n in range(len(names), count)]
 
 
-def roles_by_place(function: Callable[..., Any], roles: dict[str, str]) -> dict[Any, str]:
-    """`roles` by name and by position, with that of `*args` under "*"."""
-    places: dict[Any, str] = dict(roles)
-    parameters = inspect.signature(function).parameters.values() if roles else ()
-    for place, parameter in enumerate(parameters):
-        role = roles.get(parameter.name, STATIC)
+def kinds_by_position(function: Callable[..., Any], kinds: dict[str, str]) -> dict[Any, str]:
+    """`kinds` by name and by position, with that of `*args` under "*"."""
+    by_position: dict[Any, str] = dict(kinds)
+    parameters = inspect.signature(function).parameters.values() if kinds else ()
+    for position, parameter in enumerate(parameters):
+        kind = kinds.get(parameter.name, STATIC)
         if parameter.kind == parameter.VAR_POSITIONAL:
-            places["*"] = role
+            by_position["*"] = kind
         elif parameter.kind != parameter.KEYWORD_ONLY:
-            places[place] = role
-    return places
+            by_position[position] = kind
+    return by_position

@@ -1,4 +1,4 @@
-"""Storing what a step wrote to Variables: all of it or none, and never over another thread's."""
+"""Optimistic transactions on Variables: a step commits all of its writes or none."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from jitnet.backends.protocol import Storage
 from jitnet.lang.tracing import ACTIVE
 from jitnet.utils import locks
 
-Moment: TypeAlias = tuple[int, int]
+Timestamp: TypeAlias = tuple[int, int]
 """A tick of a clock that all threads share, and the thread that took it."""
 
 _TICKS = itertools.count()
 
 
-def now() -> Moment:
-    """A moment that comes after all earlier ones."""
+def now() -> Timestamp:
+    """A timestamp that comes after all earlier ones."""
     return next(_TICKS), threading.get_ident()
 
 
-def overtaken(variables: Iterable[Any], began: Moment) -> bool:
+def has_conflict(variables: Iterable[Any], began: Timestamp) -> bool:
     """Whether another thread has written to one of `variables` since `began`."""
     return any(x._last_write > began and x._last_write[1] != began[1] for x in variables)
 

@@ -1,4 +1,4 @@
-"""`jit`: a function of tensors, called as an op is and so fused as a whole."""
+"""The `jit` decorator: an op whose function takes tensors, and is fused as a whole."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ def jit(function: Callable[..., Any], precision: int | str = 32) -> Jit: ...
 @overload
 def jit(*, precision: int | str) -> Callable[[Callable[..., Any]], Jit]: ...
 def jit(function: Callable[..., Any] | None = None, precision: int | str = 32) -> Any:
-    """Fuses a whole function of tensors. Its Python side effects happen only while it is traced.
+    """Trace a function of tensors once, and fuse it. It is traced again if what it reads changes.
 
-    With `precision` 16 or "bf16", products take halves and accumulate in float32; "tf32" allows
-    that mode of a GPU's tensor cores. Arguments, results and Variables keep their types.
+    With `precision` 16 or "bf16", GEMMs take 16-bit operands and accumulate in float32; "tf32"
+    allows that mode of a GPU's tensor cores. Arguments, results and Variables keep their types.
     """
     make = functools.partial(Jit, precision=as_precision(precision))
     return make if function is None else make(function)

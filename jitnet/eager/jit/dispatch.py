@@ -1,12 +1,12 @@
-"""Calling a traced function: `op`, `jit`, and the built-in operations all come through here."""
+"""`Op`: calls a compiled function on tensors. It serves `op`, `jit` and the built-in operations."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import types
-from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,68 +24,110 @@ from jitnet.eager.jit.cache_key import (
     Arguments,
     fast_path_key,
     is_operand,
+    kinds_by_position,
     positional_names,
     restore,
-    roles_by_place,
 )
-from jitnet.eager.jit.commits import now, overtaken
-from jitnet.eager.jit.entries import Numbers, assemble
+from jitnet.eager.jit.commits import has_conflict, now
+from jitnet.eager.jit.compiled import CompiledFunction, FastPath
+from jitnet.eager.jit.entries import Numbers
 from jitnet.eager.jit.epilogue import finish
 from jitnet.eager.jit.retraces import Retraces
-from jitnet.eager.jit.specialization import Body, Family, Guarded
+from jitnet.eager.jit.specialization import Signature
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import as_complex
 from jitnet.lang.tracing import ACTIVE, OpCall, current, name_scope
 from jitnet.lang.values import Value, as_value, node_of
 from jitnet.runtime.devices import backend_of, canonical_device
-from jitnet.runtime.plan import Executable, Plan
-from jitnet.runtime.stats import COUNTERS
+from jitnet.runtime.plan import Plan
 from jitnet.utils import locks, pytree
 from jitnet.utils.lru import LRUCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MOST_FAMILIES = 512
-_MOST_REPLAYS = 256
+_MOST_FAST_PATHS = 256
 
 
-class _Key(NamedTuple):
-    """All that sets a call apart from others, but for its numbers."""
+class _OpCall(Arguments):
+    """One call of an op, flattened for its `CompiledFunction`."""
 
-    device: str
-    recording: bool
-    """For a user's function: whether gradients are recorded."""
-    tracked: tuple[int, ...]
-    positional: tuple[Hashable, ...]
-    keywords: tuple[tuple[str, Hashable], ...]
+    __slots__ = ("args", "inputs", "key", "kwargs", "numbers", "op", "roots")
+
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_users, kinds = op._is_users, op._argument_kinds
+        super().__init__(op._captures_variables, [op._function] if is_users else None)
+        if kwargs and not is_users:
+            self.device = canonical_device(kwargs.pop("device", None))
+        take, other = self.take, kinds.get("*", STATIC)
+        positional = tuple([take(value, kinds.get(n, other)) for n, value in enumerate(args)])
+        named = (
+            tuple([(k, take(v, kinds.get(k, STATIC))) for k, v in kwargs.items()]) if kwargs else ()
+        )
+        device = self.device or op._default_device
+        self.key: Any = device, positional, named, self.tracked, is_users and RECORDING.get()
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.roots: Sequence[Any] = self.statics or ()
+        self.inputs: list[Storage] = []
+        numbers: Numbers = ()
+        for x in self.operands:
+            self.inputs.append(
+                data := x._data if isinstance(x, TensorBase) else backend_of(device).write(x)
+            )
+            numbers += data.shape
+        self.numbers: Numbers = (*numbers, *self.sizes)
+
+    def signature(self) -> Signature:
+        op, (device, positional, named, *_) = self.op, self.key
+        operands = [(as_dtype(x.dtype), len(x.shape)) for x in self.operands]
+        sizes = frozenset(range(len(self.numbers) - len(self.sizes), len(self.numbers)))
+        signature = Signature(backend_of(device), operands, len(self.sizes), sizes)
+        if not op._is_users:
+            return signature
+        names = positional_names(op._function, len(self.args))
+        for name, key in (*zip(names, positional, strict=True), *named):
+            if not is_operand(key):
+                op._retraces.count(name, key)
+        arguments = *zip(names, self.args, strict=True), *self.kwargs.items()
+        spelled = {id(leaf): name for name, x in arguments for leaf in pytree.flatten(x)[0]}
+        roots = tuple(spelled.get(id(x), op._name) for x in self.roots)
+        return signature._replace(root_names=roots, on_retrace=op._retraces.count_change)
+
+    def trace(self, operands: list[Value], sizes: list[int]) -> Any:
+        op, trace, (device, positional, named, *_) = self.op, current(), self.key
+        trace.device = device
+        trace.leaves.update({node_of(operands[n]): OPERAND for n in self.tracked})
+        pending = map(op._operand, operands), iter(sizes)
+        args = tuple(restore(*pair, *pending) for pair in zip(self.args, positional, strict=True))
+        result = op._invoke(args, {k: restore(self.kwargs[k], key, *pending) for k, key in named})
+        op._as_variables |= {n for n, x in enumerate(operands) if node_of(x) in trace.as_variables}
+        _check_device(trace.source_devices, device, given=self.device is not None)
+        return result
 
 
 class Op:
-    """A function of whole values that runs as a plan. It is traced once for each kind of call."""
+    """A function of whole tensors that is traced once for each signature, and runs as a plan."""
 
     _guarded_fields = ("_function", "_gradient", "_precision")
     _precision: Precision = None
 
-    def __init__(self, function: Callable[..., Any], roles: dict[str, str] | None = None) -> None:
-        """Only the library's own functions have `roles`, and they read nothing from outside."""
+    def __init__(self, function: Callable[..., Any], kinds: dict[str, str] | None = None) -> None:
+        """Only built-in ops have argument `kinds`. They read no outside state."""
         if not callable(function):
             raise ArgumentError(f"expected a function, but got a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name: str = getattr(function, "__name__", type(function).__name__)
-        self._families: LRUCache[Hashable, Family] = LRUCache(_MOST_FAMILIES)
-        self._is_users = roles is None
-        self._roles = roles_by_place(function, roles or {})
+        self._compiled = CompiledFunction()
+        self._fast_paths: LRUCache[Hashable, tuple[FastPath, str]] = LRUCache(_MOST_FAST_PATHS)
+        self._is_users = kinds is None
+        self._argument_kinds = kinds_by_position(function, kinds or {})
         self._gradient: Callable[..., Any] | None = None
-        self._pins = False
+        self._captures_variables = False
+        """Whether a Variable among the arguments is captured by identity, and is no operand."""
         self._as_variables: set[int] = set()
-        """The positions of the operands that a trace would treat otherwise as Variables."""
-        self._replays: LRUCache[Hashable, tuple[Executable, Any, str, Any]] = LRUCache(
-            _MOST_REPLAYS
-        )
-        """The short way for calls that pass nothing but operands, and get one result."""
+        """The positions of the operands that a trace would treat differently as Variables."""
         self._retraces = Retraces(self._name)
-        self._home = "cpu"
+        self._default_device = "cpu"
         """The device for a call that is given no tensor."""
 
     def gradient(self, rule: F) -> F:
@@ -93,9 +135,8 @@ class Op:
 
         It is written in `jitnet.lang`, and returns a gradient, or None, for each operand.
         """
-        self._gradient = rule
-        self._families.clear()
-        self._replays.clear()
+        self._gradient, self._compiled = rule, CompiledFunction()
+        self._fast_paths.clear()
         return rule
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -114,136 +155,62 @@ class Op:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get() is not None:
             return self._nested(args, kwargs)
-        tensor, form = TensorBase._concrete, None if kwargs else fast_path_key(args)
-        if form is not None and self._is_users:
-            form += (RECORDING.get(),)
-        if replay := self._replays.get(form):
-            binding, write, device, check = replay
-            if check is None or type(check(self._function)) is tuple:
-                COUNTERS.cache_hits += 1
-                inputs = [x._data if type(x) is tensor else write(np.asarray(x)) for x in args]
-                return tensor(binding(inputs)[0], device)
-        return self._call(args, kwargs, form)
+        key = None if kwargs else fast_path_key(args)
+        if key is not None and self._is_users:
+            key += (RECORDING.get(),)
+        if (fast := self._fast_paths.get(key)) and (outputs := fast[0].run(args)):
+            return TensorBase._concrete(outputs[0], fast[1])
+        return self._call(args, kwargs, key)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], form: Hashable) -> Any:
-        began = now()
-        call, family, numbers, inputs, body = self._resolve(args, kwargs)
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
+        began, call = now(), _OpCall(self, args, kwargs)
         try:
-            variant, binding, outputs, found = family.run(numbers, inputs, body, call.statics or ())
-            if variant.writes and {id(x) for x, _, _ in variant.writes} & {*map(id, call.operands)}:
+            entry, executable, _, outputs = run = self._compiled.run(call)
+            if entry.writes and {id(x) for x, _, _ in entry.writes} & {*map(id, call.operands)}:
                 raise RetraceWithVariables  # it wrote to an operand under another name
             if self._as_variables and call.has_variable_at(self._as_variables):
                 raise RetraceWithVariables
-        except (RetraceWithVariables, RetraceOnDevice) as need:
-            self._adapt(need)
+        except (RetraceWithVariables, RetraceOnDevice) as signal:
+            self._adapt(signal)
             return self(*args, **kwargs)
-        device = call.device or self._home
-        if variant.writes:
-            with locks.STATE:  # a step that has to be redone cannot be overtaken again
-                written = (variable for variable, _, _ in variant.writes)
-                if not variant.compiled.legs and overtaken(
-                    written, began
-                ):  # a call of the host is final
-                    return self._call(args, kwargs, form)
-                return finish(variant, binding, call, outputs, found, device)
-        if variant.has_effects:
-            return finish(variant, binding, call, outputs, found, device)
-        direct = form and len(inputs) == len(args) and variant in family.variants
-        if direct and variant.is_plain:
-            check = variant.guard and (variant.accept if variant.program else variant.guard.check)
-            self._replays.put(form, (binding, family.backend.write, device, check))
-        return assemble(variant, binding, [TensorBase._concrete(x, device) for x in outputs])
+        device = call.key[0]
+        if entry.writes:
+            with locks.STATE:  # held for the retry too, which therefore cannot conflict again
+                written = (variable for variable, _, _ in entry.writes)
+                if not entry.lowered.callbacks and has_conflict(written, began):
+                    return self._call(args, kwargs, key)
+                return finish(run, call.operands, device)
+        if entry.has_effects:
+            return finish(run, call.operands, device)
+        is_simple = key and entry.structure is None and len(call.inputs) == len(args)
+        if is_simple and not entry.lowered.captured and (fast := self._compiled.fast_path(call)):
+            self._fast_paths.put(key, (fast, device))
+        return entry.result(executable.sizes, [TensorBase._concrete(x, device) for x in outputs])
 
     def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """The plans that a call with these arguments would run."""
-        call, family, numbers, inputs, body = self._resolve(args, kwargs)
+        plans: list[Plan] = []
         try:
-            return family.plans(numbers, inputs, body, call.statics or ())
-        except (RetraceWithVariables, RetraceOnDevice) as need:
-            self._adapt(need)
+            self._compiled.run(_OpCall(self, args, kwargs), plans, last="lower")
+        except (RetraceWithVariables, RetraceOnDevice) as signal:
+            self._adapt(signal)
             return self._plans(*args, **kwargs)
+        return plans
 
-    def _adapt(self, need: RetraceWithVariables | RetraceOnDevice) -> None:
-        """Changes how the function is called, so that its next trace gets further."""
-        if isinstance(need, RetraceOnDevice):
-            self._home = need.device
-            return
-        if self._pins:
+    def _adapt(self, signal: RetraceWithVariables | RetraceOnDevice) -> None:
+        """Change how the function is called, so that its next trace succeeds."""
+        if isinstance(signal, RetraceOnDevice):
+            self._default_device = signal.device
+        elif self._captures_variables:
             raise GradientError(
                 f"{self._name} uses an operand as a Variable (its .grad, a write to it, or a "
                 "backward() that reaches it), but that operand is not one"
             ) from None
-        self._pins = True
-
-    def _resolve(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Arguments, Family, Numbers, list[Storage], Body]:
-        is_users, roles = self._is_users, self._roles
-        call = Arguments(self._pins, [self._function] if is_users else None)
-        if kwargs and not is_users:
-            call.device = canonical_device(kwargs.pop("device", None))
-        take, other = call.take, roles.get("*", STATIC)
-        positional = tuple([take(value, roles.get(n, other)) for n, value in enumerate(args)])
-        keywords = (
-            tuple([(k, take(v, roles.get(k, STATIC))) for k, v in kwargs.items()]) if kwargs else ()
-        )
-        recording = is_users and RECORDING.get()
-        key = call.device or self._home, recording, call.tracked, positional, keywords
-        family = self._families.lookup(key) or self._new_family(_Key(*key), call, args, kwargs)
-        numbers: Numbers = ()
-        inputs, write = [], family.backend.write
-        for operand in call.operands:
-            inputs.append(
-                storage := operand._data if isinstance(operand, TensorBase) else write(operand)
-            )
-            numbers += storage.shape
-
-        def body(values: list[Value], sizes: list[int]) -> Any:
-            result = self._trace(args, kwargs, _Key(*key), values, sizes)
-            _check_device(current().source_devices, key[0], given=call.device is not None)
-            return result
-
-        return call, family, (*numbers, *call.sizes), inputs, body
-
-    def _new_family(
-        self, key: _Key, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Family:
-        operands = [(as_dtype(x.dtype), len(x.shape)) for x in call.operands]
-        axes = sum(rank for _, rank in operands)
-        together = frozenset(range(axes, axes + len(call.sizes)))
-        guarded = None
-        if call.statics is not None:
-            names = positional_names(self._function, len(args))
-            for name, part in (*zip(names, key.positional, strict=True), *key.keywords):
-                if not is_operand(part):
-                    self._retraces.count(name, part)
-            named = (*zip(names, args, strict=True), *kwargs.items())
-            spelled = {id(leaf): name for name, x in named for leaf in pytree.flatten(x)[0]}
-            roots = tuple(spelled.get(id(x), self._name) for x in call.statics)
-            guarded = Guarded(roots, self._retraces.count_change)
-        family = Family(backend_of(key.device), operands, len(call.sizes), together, guarded)
-        return self._families.put(key, family)
-
-    def _trace(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        key: _Key,
-        values: list[Value],
-        sizes: list[int],
-    ) -> Any:
-        trace = current()
-        trace.device = key.device
-        trace.leaves.update({node_of(values[n]): OPERAND for n in key.tracked})
-        pending = map(self._operand, values), iter(sizes)
-        args = tuple(restore(*pair, *pending) for pair in zip(args, key.positional, strict=True))
-        kwargs = {name: restore(kwargs[name], part, *pending) for name, part in key.keywords}
-        result = self._invoke(args, kwargs)
-        self._as_variables |= {n for n, x in enumerate(values) if node_of(x) in trace.as_variables}
-        return result
+        else:
+            self._captures_variables = True
 
     def _operand(self, x: Any) -> Any:
-        """A tensor, array or value as this function sees its operands."""
+        """Convert a tensor, an array or a value to the form in which the function takes it."""
         return as_value(x)
 
     def _invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -257,14 +224,16 @@ class Op:
         return result
 
     def _nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call inside a trace. Under `jit` it gives tensors, and inside an op values."""
+        """Inline a call into the trace in progress."""
         if not self._is_users:
             kwargs.pop("device", None)
         with observing(self._is_users):
-            return _for_whole(for_caller, self._invoke(*_for_whole(self._operand, (args, kwargs))))
+            return _map_tensors(
+                for_caller, self._invoke(*_map_tensors(self._operand, (args, kwargs)))
+            )
 
 
-def _for_whole(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     def changed(x: Any) -> Any:
         if isinstance(x, np.ndarray) and x.dtype.kind == "c":
             return as_complex(function(x.real), function(x.imag))
@@ -281,15 +250,15 @@ def for_caller(x: Any) -> Any:
     return x if isinstance(x, TensorBase) else TensorBase._concrete(as_value(x), trace.device)
 
 
-def _check_device(homes: set[str], device: str, given: bool) -> None:
-    """Makes sure that a trace for `device` has read nothing that lives on another."""
-    if len(involved := homes | {device} if given else homes) > 1:
+def _check_device(sources: set[str], device: str, given: bool) -> None:
+    """Check that a trace for `device` has read nothing that lives on another."""
+    if len(involved := sources | {device} if given else sources) > 1:
         raise DeviceError(
             "a function's operands and the Variables or models that it uses are on different "
             f"devices, {' and '.join(sorted(involved))}; move some with .to()"
         )
-    if homes - {device}:
-        raise RetraceOnDevice(*homes)
+    if sources - {device}:
+        raise RetraceOnDevice(*sources)
 
 
 def op(function: Callable[..., Any]) -> Op:

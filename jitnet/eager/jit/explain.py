@@ -1,4 +1,4 @@
-"""Listing the kernels that a call would run, without running or compiling them."""
+"""`explain`: lists the kernels that a call would run, without running or compiling them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from jitnet.utils import locks
 
 @dataclass(frozen=True, eq=False)
 class BufferInfo:
-    """A tensor that is stored. The kernels of a plan that share one list the same object."""
+    """A materialized tensor. The kernels of a plan that share one list the same object."""
 
     role: str
     """What it is to its plan: "input", "output", "constant" or "inner"."""
@@ -36,7 +36,7 @@ class KernelInfo:
     schedule: str
     """Its structure: map, row, contraction, fallback, attention or ordered."""
     reason: str
-    """Why its result is stored, and not fused into what reads it."""
+    """Why its result is materialized, and not fused into its consumers."""
     nodes: tuple[str, ...]
     """The model's nodes that it computes."""
     reads: tuple[BufferInfo, ...] = field(repr=False, compare=False)
@@ -51,7 +51,7 @@ class KernelInfo:
 
     @property
     def source(self) -> str:
-        """The generated numba code."""
+        """The generated Python source, which calls jitnet's intrinsics."""
         return self._routine.source
 
     @cached_property

@@ -1,25 +1,30 @@
-"""Calling Python in the middle of a jitted function.
+"""Graph breaks: points where a plan ends so that Python can act, and another plan goes on.
 
-The function is traced once, and its graph is cut at each such call. What one plan has computed
-and a later one needs is handed on, so nothing is computed twice. Only the last plan gives results
-and writes, so a call that raises on the way still commits nothing.
+There are two causes. A host callback, such as an all-reduce, splits one traced graph. A shape that
+depends on data ends the trace, and the function is traced again with that value known. Either way
+the earlier plan hands on its expensive results, so that no reduction or GEMM runs twice, and the
+later one recomputes the elementwise work in between. Only the last plan has effects.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.compiler.ir.expr import Expr, Load
+from jitnet.compiler.ir.expr import Expr, Fold, Load, Reduce, walk
 from jitnet.compiler.ir.graph import (
+    Compute,
     Constant,
+    CustomVJP,
     GetResult,
     Input,
     Node,
     ScanOutput,
+    Scatter,
+    Sort,
     ancestors,
     source_of,
 )
@@ -36,9 +41,9 @@ OnArrays = Callable[[list[Array]], Sequence[Array]]
 
 
 def host_callback(function: OnArrays, tensors: Sequence[TensorBase]) -> list[Any]:
-    """What `function` makes of the tensors' elements, with no history. Under `jit`, at each call.
+    """Apply `function` to the tensors' elements; under `jit`, at each call. No gradient flows.
 
-    It must not write to the arrays that it gets, and gives one of the same form for each.
+    It must not write to its arrays, and must return one of the same shape and type for each.
     """
     tensor = TensorBase._concrete
     if (trace := ACTIVE.get()) is None:
@@ -52,49 +57,30 @@ def host_callback(function: OnArrays, tensors: Sequence[TensorBase]) -> list[Any
     return [tensor(Value(node), trace.device) for node in received]
 
 
-class Leg(NamedTuple):
-    """A plan whose first `sent` outputs go through `function`. All then join the inputs."""
-
-    plan: Plan
-    function: OnArrays
-    sent: int
+def expensive_ancestors(roots: Sequence[Node]) -> list[Node]:
+    """The tensors on the way to `roots` that are worth handing on, in the order of the trace."""
+    return [node for node in ancestors(roots) if node.scope is None and _is_expensive(node)]
 
 
-def legs_of(
-    host_calls: Sequence[HostCall],
-    guards: ShapeGuards,
-    inputs: Sequence[Node],
-    outputs: Sequence[Node],
-    backend: Backend,
-) -> tuple[list[Leg], Plan]:
-    """The plans that lead up to each of a trace's host calls, and the one that ends it."""
-    legs, waiting = [], [*(node for call in host_calls for node in call.sent), *outputs]
-    for call in host_calls:
-        sent, waiting = waiting[: len(call.sent)], waiting[len(call.sent) :]
-        handed = {node: Input(node.shape, node.dtype) for node in _shared(sent, waiting)}
-        plan = Plan(graph_of(inputs, [*sent, *handed], guards), backend)
-        legs.append(Leg(plan, call.function, len(sent)))
-        inputs, waiting = [*inputs, *call.received, *handed.values()], substituted(handed, waiting)
-    return legs, Plan(graph_of(inputs, waiting, guards), backend)
+def _is_expensive(node: Node) -> bool:
+    if isinstance(node, Compute):
+        return any(isinstance(expr, Reduce | Fold) for expr in walk([node.body]))
+    if isinstance(node, GetResult):
+        return not isinstance(node.sources[0], CustomVJP)
+    return isinstance(node, Scatter | Sort | ScanOutput)
 
 
-def _shared(first: Sequence[Node], second: Sequence[Node]) -> list[Node]:
-    """The values that are computed on the way to `first`, and from which `second` goes on."""
-    early = set(ancestors(first))
-    # A loop or a scan runs once, so all of its results are made together.
-    parts = [
-        n
-        for n in ancestors(second)
-        if isinstance(n, GetResult | ScanOutput) and n.producer in early
-    ]
-    early.update(parts)
-    reached = ancestors(second, lambda node: node not in early)
-    return [node for node in reached if node in early and not isinstance(node, Input | Constant)]
+def placeholders(available: Collection[Node], roots: Sequence[Node]) -> dict[Node, Node]:
+    """A new input for each of the `available` nodes at which the computation of `roots` starts."""
+    reached = ancestors(roots, lambda node: node not in available)
+    return {node: Input(node.shape, node.dtype) for node in reached if node in available}
 
 
-def substituted(stand_ins: Mapping[Node, Node], roots: Sequence[Node]) -> list[Node]:
-    """Copies of `roots` that read `stand_ins` in place of the nodes that those stand for."""
-    new: dict[Node, Node] = dict(stand_ins)
+def substituted(replacements: Mapping[Node, Node], roots: Sequence[Node]) -> list[Node]:
+    """Clones of `roots` that read each replacement in place of its key."""
+    if not replacements:
+        return list(roots)
+    new: dict[Node, Node] = dict(replacements)
     done: dict[Expr, Expr] = {}
 
     def change(old: Expr, args: list[Expr]) -> Expr:
@@ -105,26 +91,54 @@ def substituted(stand_ins: Mapping[Node, Node], roots: Sequence[Node]) -> list[N
     def rewritten(expr: Expr) -> Expr:
         return rewrite([expr], change, enter=lambda part: part.reads, done=done)[0]
 
-    for node in ancestors(roots, lambda node: node not in stand_ins):
+    for node in ancestors(roots, lambda node: node not in replacements):
         if isinstance(node, Input | Constant):
             new.setdefault(node, node)
-        elif node not in stand_ins:
+        elif node not in replacements:
             new[node] = clone_node(node, rewritten, new.__getitem__, lambda scope: scope)
     return [new[root] for root in roots]
 
 
-class Relay(Executable):
-    """A binding that first runs the legs that lead up to its plan."""
+class Callback(NamedTuple):
+    """A plan whose first `sent` outputs go through `function`. All become inputs of later plans."""
 
-    def __init__(self, legs: Sequence[Leg], plan: Plan, sizes: ShapeEnv) -> None:
-        self._legs = [(leg, Executable(leg.plan, sizes)) for leg in legs]
+    plan: Plan
+    function: OnArrays
+    sent: int
+
+
+def split_at_callbacks(
+    host_calls: Sequence[HostCall],
+    guards: ShapeGuards,
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    backend: Backend,
+) -> tuple[list[Callback], Plan]:
+    """The plan that leads up to each host call, and the plan that computes `outputs`."""
+    callbacks, rest = [], [*(node for call in host_calls for node in call.sent), *outputs]
+    for call in host_calls:
+        sent, rest = rest[: len(call.sent)], rest[len(call.sent) :]
+        before = set(ancestors(sent))  # a loop or a scan runs once, and makes all of its results
+        results = (n for n in expensive_ancestors(rest) if isinstance(n, GetResult | ScanOutput))
+        available = {*expensive_ancestors(sent), *(n for n in results if n.sources[0] in before)}
+        handed = placeholders(available, rest)
+        plan = Plan(graph_of(inputs, [*sent, *handed], guards), backend)
+        callbacks.append(Callback(plan, call.function, len(sent)))
+        inputs, rest = [*inputs, *call.received, *handed.values()], substituted(handed, rest)
+    return callbacks, Plan(graph_of(inputs, rest, guards), backend)
+
+
+class WithCallbacks(Executable):
+    """An executable that first runs the plans and host callbacks that precede its own plan."""
+
+    def __init__(self, callbacks: Sequence[Callback], plan: Plan, sizes: ShapeEnv) -> None:
+        self._callbacks = [(callback, Executable(callback.plan, sizes)) for callback in callbacks]
         super().__init__(plan, sizes)
 
     def __call__(self, inputs: list[Storage]) -> list[Storage]:
         backend = self.plan.backend
-        for leg, binding in self._legs:
-            outputs = binding(inputs)
-            arrays = leg.function([backend.read(x) for x in outputs[: leg.sent]])
-            outputs[: leg.sent] = map(backend.write, arrays)
+        for (_, function, sent), executable in self._callbacks:
+            outputs = executable(inputs)
+            outputs[:sent] = map(backend.write, function([backend.read(x) for x in outputs[:sent]]))
             inputs = inputs + outputs
         return super().__call__(inputs)

@@ -1,31 +1,31 @@
-"""Finding the plan for a call's sizes: exact at first, symbolic once a size has changed.
+"""Specialization on shapes and Python state: exact sizes at first, symbolic once one has changed.
 
-Every integer that a call may vary (the lengths of its operands' axes, then its size arguments,
-then what was read from data) has a position in one vector, and that position is its symbol.
+Every integer that a call may vary has a position in one vector, `Numbers`, and that position is
+the number of its symbol.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.ir.dtypes import is_integer
+from jitnet.compiler.ir.dtypes import DType, is_integer
 from jitnet.compiler.ir.expr import Const, Symbol, const
 from jitnet.compiler.ir.graph import Input, Node
 from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, compile_shape_function
-from jitnet.eager.autograd.vjp import storage_of
-from jitnet.eager.guards.observation import Observation, RetraceWithIntegers, resolved
-from jitnet.eager.jit.entries import Numbers, Objects, Variant, variant_of
-from jitnet.eager.jit.graph_breaks import Relay
+from jitnet.eager.guards.observation import Observation, RetraceWithIntegers
+from jitnet.eager.jit.entries import CacheEntry, Numbers, Objects, entry_of
+from jitnet.eager.jit.graph_breaks import WithCallbacks
+from jitnet.eager.jit.programs import TracedProgram
 from jitnet.lang.scalars import from_expr
 from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import tracing
 from jitnet.lang.values import Value
-from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.plan import Executable
 from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import locks
 from jitnet.utils.lru import LRUCache
@@ -33,203 +33,160 @@ from jitnet.utils.lru import LRUCache
 Body: TypeAlias = Callable[[list[Value], list[int]], Any]
 """Traces a function, given its operands and its size arguments."""
 
-_MOST_PLANS = 32
-_MOST_BINDINGS = 256
-_MOST_STATES = 128  # of Python's state, for the same sizes
-_FEW_BINDINGS = 2  # beyond these, sizes are taken to keep changing
+_MOST_ENTRIES = 32
+_MOST_SHAPES = 256
+_MOST_STATES = 128  # executables for one set of sizes, which differ in Python state
+_FEW_SHAPES = 2  # beyond these, compiling the shape function pays
 
 
-class Guarded(NamedTuple):
-    """What a family needs in order to guard a user's function."""
+class Signature(NamedTuple):
+    """What all calls with one cache key have in common."""
 
-    names: tuple[str, ...]
-    """Those of the roots: the function, and then the static arguments that are objects."""
-    on_retrace: Callable[[str], None]
-    """Is told the name of what has changed."""
+    backend: Backend
+    operands: Sequence[tuple[DType, int]]
+    """The type and rank of each operand."""
+    size_arguments: int
+    linked: frozenset[int]
+    """Positions that all become symbolic as soon as one does."""
+    root_names: tuple[str, ...] = ()
+    """For a user's function: names for it and for the static arguments that its guards take."""
+    on_retrace: Callable[[str], None] | None = None
+    """Called with the name of the Python state that has caused a new trace."""
 
 
 @dataclass(eq=False)
-class Family:
-    """The plans for calls that differ only in their numbers and in the Python state they read."""
+class TraceCache:
+    """The traces for one signature, and their executables by size."""
 
-    backend: Backend
-    operands: Sequence[tuple[Any, int]]
-    """The type and rank of each operand."""
-    arguments: int
-    """How many size arguments there are."""
-    together: frozenset[int] = frozenset()
-    """Positions that all turn symbolic as soon as one does."""
-    guarded: Guarded | None = None
-    earlier: tuple[Const | Symbol, ...] = ()
-    """The sizes that the plan before this one was traced with."""
+    signature: Signature
+    earlier: tuple[TracedProgram, ...] = ()
+    """After graph breaks: the programs that ended at each."""
+    earlier_sizes: tuple[Const | Symbol, ...] = ()
     read_back: tuple[int | tuple[Any, ...], ...] = ()
-    """For each value read from data so far: how many integers it had, or its other elements."""
-    variants: list[Variant] = field(default_factory=list)
-    bindings: LRUCache[Numbers, list[tuple[Variant, Executable]]] = field(
-        default_factory=lambda: LRUCache(_MOST_BINDINGS)
+    """For each of those breaks: the count of the integers read back, or else the elements."""
+    entries: list[CacheEntry] = field(default_factory=list)
+    executables: LRUCache[Numbers, list[tuple[CacheEntry, Executable]]] = field(
+        default_factory=lambda: LRUCache(_MOST_SHAPES)
     )
     _first: Numbers | None = None
-    _turned: set[int] = field(default_factory=set)
-    _is_exact: bool = False
-    """Whether the function needs its sizes as Python's own integers."""
+    _dynamic: frozenset[int] = frozenset()
+    _needs_integers: bool = False
 
-    def run(
-        self, numbers: Numbers, inputs: list[Storage], body: Body, roots: Sequence[Any] = ()
-    ) -> tuple[Variant, Executable, list[Storage], Objects]:
-        """Runs the function. Gives the last plan that it took, its outputs and outside objects."""
-        family = self
-        while True:
-            for variant, binding in family.bindings.lookup(numbers) or ():  # noqa: B007
-                found = variant.accept(*roots) if roots or variant.watches else ()
-                if found is not None:
-                    COUNTERS.cache_hits += 1
+    def entry(
+        self, numbers: Numbers, body: Body, roots: Sequence[Any]
+    ) -> tuple[CacheEntry, ShapeEnv, Objects]:
+        """The first entry whose guards hold, or else a new one. Only the latter takes a lock."""
+        for entry in self.entries:
+            sizes = entry.shape_env(numbers)
+            if sizes is not None and (found := entry.accept(*roots)) is not None:
+                return entry, sizes, found
+        with locks.TRACE:
+            for entry in self.entries:
+                if (
+                    entry.shape_env(numbers) is not None
+                    and (found := entry.find(*roots)) is not None
+                ):
+                    if entry.accept(*roots) is None:
+                        entry = self.relower(entry, found)
                     break
             else:
-                variant, binding, found = family.bind(numbers, body, roots)
-            if variant.compiled.captured:
-                outputs = binding(inputs + self._captured(variant, found))
-            else:
-                outputs = binding(inputs)
-            if variant.sequels is None:
-                return variant, binding, outputs, found
-            family, numbers = family._sequel(variant, numbers, outputs[0])
+                entry, found = self._add_trace(numbers, body, roots)
+        return entry, ShapeEnv(numbers), found
 
-    def _captured(self, variant: Variant, found: Objects) -> list[Storage]:
-        owners = resolved(variant.compiled.captured, found) if found else variant.compiled.captured
-        return [storage_of(owner, self.backend) for owner in owners]
+    def bind(self, entry: CacheEntry, sizes: ShapeEnv, numbers: Numbers) -> Executable:
+        """Compile the entry's plans if need be, and cache their executable for `numbers`."""
+        callbacks, plan = entry.lowered[:2]
+        executable = WithCallbacks(callbacks, plan, sizes) if callbacks else Executable(plan, sizes)
+        if entry.shape_function is ShapeEnv and len(self.executables) > _FEW_SHAPES:
+            entry.shape_function = compile_shape_function(sizes)
+        others = [pair for pair in self.executables.get(numbers, ()) if pair[0] is not entry]
+        self.executables.put(numbers, [(entry, executable), *others[: _MOST_STATES - 1]])
+        return executable
 
-    def plans(
-        self,
-        numbers: Numbers,
-        inputs: list[Storage],
-        body: Body,
-        roots: Sequence[Any] = (),
-        compiled: bool = False,
-    ) -> list[Plan]:
-        """The plans that `run` would take. Only those whose results the trace reads are run."""
+    def relower(self, entry: CacheEntry, found: Objects, gives: Collection[int] = ()) -> CacheEntry:
+        """Replace `entry` by `entry.relowered(found, gives)`."""
         with locks.TRACE:
-            variant, sizes, found = self._variant(numbers, body, roots)
-        if variant.sequels is None and not compiled:
-            return variant.plans
-        binding = self._bound(variant, sizes, numbers)
-        if variant.sequels is None:
-            return variant.plans
-        [read] = binding(inputs + self._captured(variant, found))
-        family, numbers = self._sequel(variant, numbers, read)
-        return [*variant.plans, *family.plans(numbers, inputs, body, roots, compiled)]
+            self._add(new := entry.relowered(found, gives), lambda other: other is entry)
+        return new
 
-    def _sequel(self, variant: Variant, numbers: Numbers, read: Storage) -> tuple[Family, Numbers]:
-        assert variant.sequels is not None
-        elements = tuple(self.backend.read(read).reshape(-1).tolist())
-        counted = is_integer(read.dtype)
-        answer = len(elements) if counted else elements
-        key = repr(answer)  # tells 0.0 from -0.0, and finds a NaN again
-        family = variant.sequels.lookup(key) or variant.sequels.put(
-            key,
-            Family(
-                self.backend,
-                self.operands,
-                self.arguments,
-                guarded=self.guarded,
-                earlier=variant.sizes,
-                read_back=(*self.read_back, answer),
-            ),
-        )
-        return family, numbers + elements if counted else numbers
+    def continuation(
+        self, entry: CacheEntry, numbers: Numbers, value: Storage
+    ) -> tuple[TraceCache, Numbers]:
+        """The cache and the sizes for what follows a graph break that has read back `value`."""
+        assert entry.continuations is not None and entry.program is not None
+        elements = tuple(self.signature.backend.read(value).reshape(-1).tolist())
+        are_sizes = is_integer(value.dtype)
+        read = len(elements) if are_sizes else elements
+        key: Hashable = repr(read)  # tells 0.0 from -0.0, and finds a NaN again
+        if (cache := entry.continuations.lookup(key)) is None:
+            earlier = (*self.earlier, entry.program), entry.sizes, (*self.read_back, read)
+            cache = entry.continuations.put(key, TraceCache(self.signature, *earlier))
+        return cache, numbers + elements if are_sizes else numbers
 
-    def bind(
+    def _add_trace(
         self, numbers: Numbers, body: Body, roots: Sequence[Any]
-    ) -> tuple[Variant, Executable, Objects]:
-        """The plan for `numbers`, compiled and ready."""
-        with locks.TRACE:
-            variant, sizes, found = self._variant(numbers, body, roots)
-        return variant, self._bound(variant, sizes, numbers), found
-
-    def _bound(self, variant: Variant, sizes: ShapeEnv, numbers: Numbers) -> Executable:
-        legs, plan = variant.compiled.legs, variant.plan
-        binding = Relay(legs, plan, sizes) if legs else Executable(plan, sizes)
-        if variant.sizes_at is ShapeEnv and len(self.bindings) > _FEW_BINDINGS:
-            variant.sizes_at = compile_shape_function(sizes)
-        others = [pair for pair in self.bindings.get(numbers, ()) if pair[0] is not variant]
-        self.bindings.put(numbers, [(variant, binding), *others[: _MOST_STATES - 1]])
-        return binding
-
-    def _variant(
-        self, numbers: Numbers, body: Body, roots: Sequence[Any]
-    ) -> tuple[Variant, ShapeEnv, Objects]:
-        """The trace for `numbers`: the first that fits, or else a new one."""
-        for variant in self.variants:
-            if (sizes := variant.fitted(numbers)) is None or (
-                found := variant.find(*roots)
-            ) is None:
-                continue
-            if (unfolded := variant.unfolded(found)) is not variant:
-                self._replace(lambda other: other is variant, unfolded)  # noqa: B023
-                return unfolded, ShapeEnv(numbers), found
-            return variant, sizes, found
-        first = self._first or numbers
-        if changed := self._changed_state(roots):
-            first = numbers  # other state may well come with other sizes
-        turned = self._turned | {p for p, number in enumerate(numbers) if number != first[p]}
-        turned |= self.together if turned & self.together else set()
-        variant, found = self._trace(numbers, turned, body, roots)
-        self._first, self._turned = first, turned  # a call that was refused leaves no mark
-        self._replace(lambda other: other.guard is not None and other.guard.is_dead, variant)
-        if changed and self.guarded:
-            self.guarded.on_retrace(changed)
-        return variant, ShapeEnv(numbers), found
+    ) -> tuple[CacheEntry, Objects]:
+        changed, linked = self._changed_state(roots), self.signature.linked
+        first = numbers if changed else self._first or numbers  # new state may bring new sizes
+        dynamic = self._dynamic | {p for p, number in enumerate(numbers) if number != first[p]}
+        dynamic |= linked if dynamic & linked else frozenset()
+        entry, found = self._trace(numbers, dynamic, body, roots)
+        self._first, self._dynamic = first, dynamic  # only now, so that a failed call has no effect
+        self._add(entry, lambda other: other.guard is not None and other.guard.is_dead)
+        if changed and self.signature.on_retrace:
+            self.signature.on_retrace(changed)
+        return entry, found
 
     def _changed_state(self, roots: Sequence[Any]) -> str | None:
-        """If no trace has seen the present Python state: what differs from the newest trace."""
+        """If every entry's guard on Python state fails: the name of what fails the newest."""
         changed = None
-        for guard in (variant.guard for variant in self.variants if variant.guard):
+        for guard in (entry.guard for entry in self.entries if entry.guard):
             if isinstance(line := guard.check(*roots), tuple):
                 return None
             changed = guard.subjects[line]
         return changed
 
-    def _replace(self, is_stale: Callable[[Variant], bool], new: Variant) -> None:
-        """Adds a variant, and lets go of the stale ones with all that they hold."""
-        self.variants = [*(x for x in self.variants[1 - _MOST_PLANS :] if not is_stale(x)), new]
-        for pairs in list(self.bindings.values()):
+    def _add(self, new: CacheEntry, is_stale: Callable[[CacheEntry], bool]) -> None:
+        """Add an entry, and drop the stale ones with all that they keep alive."""
+        self.entries = [*(x for x in self.entries[1 - _MOST_ENTRIES :] if not is_stale(x)), new]
+        for pairs in list(self.executables.values()):
             pairs[:] = [pair for pair in pairs if not is_stale(pair[0])]
 
-    def _symbols(self, numbers: Numbers, turned: set[int]) -> tuple[Const | Symbol, ...]:
-        if self._is_exact:
+    def _symbols(self, numbers: Numbers, dynamic: frozenset[int]) -> tuple[Const | Symbol, ...]:
+        if self._needs_integers:
             return tuple(map(const, numbers))
-        axes, sizes = sum(rank for _, rank in self.operands), list(self.earlier)
+        axes, sizes = sum(rank for _, rank in self.signature.operands), list(self.earlier_sizes)
         for position in range(len(sizes), len(numbers)):
             low = int(position < axes)  # an empty tensor always gets a plan of its own
-            symbolic = position in turned and low <= numbers[position] < LARGEST_SIZE
+            symbolic = position in dynamic and low <= numbers[position] < LARGEST_SIZE
             sizes.append(Symbol(position, low) if symbolic else const(numbers[position]))
         return tuple(sizes)
 
     def _trace(
-        self, numbers: Numbers, turned: set[int], body: Body, roots: Sequence[Any]
-    ) -> tuple[Variant, Objects]:
+        self, numbers: Numbers, dynamic: frozenset[int], body: Body, roots: Sequence[Any]
+    ) -> tuple[CacheEntry, Objects]:
         COUNTERS.traces += 1
-        sizes = self._symbols(numbers, turned)
+        sizes, (backend, operands, size_arguments, _, names, _) = (
+            self._symbols(numbers, dynamic),
+            self.signature,
+        )
         with tracing(numbers) as trace:
             pending = iter(sizes)
             inputs: list[Node] = [
-                Input(tuple(next(pending) for _ in range(rank)), dtype)
-                for dtype, rank in self.operands
+                Input(tuple(next(pending) for _ in range(rank)), dtype) for dtype, rank in operands
             ]
-            arguments = [from_expr(next(pending)) for _ in range(self.arguments)]
+            arguments = [from_expr(next(pending)) for _ in range(size_arguments)]
             trace.read_back = [
-                [from_expr(next(pending)) for _ in range(a)] if isinstance(a, int) else list(a)
-                for a in self.read_back
+                [from_expr(next(pending)) for _ in range(x)] if isinstance(x, int) else list(x)
+                for x in self.read_back
             ]
-            observation = self.guarded and Observation(
-                trace, zip(self.guarded.names, roots, strict=True)
-            )
+            observation = Observation(trace, zip(names, roots, strict=True)) if names else None
             call = functools.partial(body, [Value(node) for node in inputs], arguments)
-            sequels: LRUCache[Hashable, Family] | None = None
             try:
                 result = observation.run(call) if observation else call()
-            except GraphBreak as unknown:
-                result, sequels = unknown.value, LRUCache(_MOST_PLANS)
+            except GraphBreak as graph_break:
+                result = graph_break.with_traceback(None)
             except RetraceWithIntegers:
-                self._is_exact = True
-                return self._trace(numbers, turned, body, roots)
-            return variant_of(trace, observation, inputs, sizes, result, sequels, self.backend)
+                self._needs_integers = True
+                return self._trace(numbers, dynamic, body, roots)
+            return entry_of(trace, observation, inputs, sizes, result, self.earlier, backend)

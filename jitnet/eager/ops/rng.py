@@ -1,4 +1,4 @@
-"""The random state: a seed and a count of draws, held in a variable so that replays advance it."""
+"""The random state: a seed and a count of draws, held in a Variable so that jit advances it."""
 
 from __future__ import annotations
 
@@ -49,5 +49,5 @@ def get_state() -> Array:
 
 
 def set_state(state: Array) -> None:
-    """Goes on from a state that `get_state` gave."""
+    """Restore a state that `get_state` returned."""
     KEY.assign(state)

@@ -1,19 +1,18 @@
-"""A stretch of a graph that is traced as one function, and so runs as one plan."""
+"""A partition: consecutive nodes of an ONNX graph that are traced as one compiled function."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import Array, is_integer
 from jitnet.compiler.ir.graph import Precision
-from jitnet.eager.jit.entries import Numbers, Variant, assemble
-from jitnet.eager.jit.specialization import Body, Family
+from jitnet.eager.jit.compiled import CompiledFunction, FastPath
+from jitnet.eager.jit.specialization import Signature
 from jitnet.graph.execution.interpreter import only_rearranges
 from jitnet.graph.execution.tracer import Irregular, Tracer
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
@@ -23,37 +22,28 @@ from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import GraphBreak, static_value
 from jitnet.lang.tracing import current
 from jitnet.lang.values import node_of
-from jitnet.runtime.plan import Executable, Plan
-from jitnet.utils.lru import LRUCache
+from jitnet.runtime.plan import Plan
 
-_MOST_NUMBERS = 16  # a longer vector of integers is data, even if it is known
-_MOST_FAMILIES = 256
+_LONGEST_SHAPE = 16  # a longer vector of integers is data, even if it is known
 
 
 class Split(BaseException):  # not an Exception, so that no handler on the way swallows it
-    """The node `position` cannot be traced until those before it have run; or not at all."""
+    """Splits a partition at the node `position`, which needs computed data or the interpreter."""
 
     def __init__(self, position: int, interpreted: bool) -> None:
         self.position, self.interpreted = position, interpreted
 
 
-class Replay(NamedTuple):
-    """A plan at definite sizes that gives a segment's outputs from the tensors `inputs`."""
-
-    inputs: tuple[str, ...]
-    binding: Executable
-
-
 @dataclass(frozen=True)
 class _Passed:
-    """Stands for an output that is simply the operand `number`."""
+    """An output that is the operand `number` itself."""
 
     number: int
 
 
 @dataclass(eq=False)
 class Partition:
-    """Nodes, what they take from earlier ones, and the names of what later ones need."""
+    """Nodes, the tensors that they read from earlier nodes, and those that later nodes read."""
 
     nodes: Sequence[OnnxNode]
     inputs: Sequence[TensorInfo]
@@ -62,70 +52,35 @@ class Partition:
     converters: Converters
     backend: Backend
     precision: Precision
-    _families: LRUCache[Hashable, Family] = field(default_factory=lambda: LRUCache(_MOST_FAMILIES))
+    _compiled: CompiledFunction = field(default_factory=CompiledFunction)
 
-    def run(self, values: Sequence[Any]) -> list[Any]:
-        """The outputs for `values`, both in the forms that the executor holds."""
-        family, numbers, operands, body = self._resolve(values)
-        variant, binding, outputs, _ = family.run(numbers, operands, body)
-        if self._is_plain(variant):
-            return outputs
-        return [_resolved(result, operands) for result in assemble(variant, binding, outputs)]
+    def run(self, values: Sequence[Any], plans: list[Plan] | None = None, last: str = "run") -> Any:
+        """Compute the outputs from the inputs `values`. See `CompiledFunction.run` for the rest."""
+        call = _PartitionCall(self, values)
+        entry, executable, _, outputs = self._compiled.run(call, plans, last)
+        return (
+            _resolved(entry.result(executable.sizes, outputs), call.inputs) if last == "run" else []
+        )
 
-    def plans(self, values: Sequence[Any], compiled: bool = False) -> list[Plan]:
-        """The plans that `run` would take."""
-        family, numbers, operands, body = self._resolve(values)
-        return family.plans(numbers, operands, body, compiled=compiled)
+    def fast_path(self, values: Sequence[Any], positions: Sequence[int]) -> FastPath | None:
+        """The fast path for `values`, if they and all outputs are plain tensors."""
+        call = _PartitionCall(self, values)
+        fast = (
+            self._compiled.fast_path(call, positions) if len(call.inputs) == len(values) else None
+        )
+        return (
+            fast if fast and fast.structure == (list, None, (None,) * len(self.outputs)) else None
+        )
 
-    def replay(self, values: Sequence[Any]) -> Replay | None:
-        """The plan that `run` took for the tensors `values`, if that was all that it did."""
-        family, numbers, operands, _ = self._resolve(values)
-        found = family.bindings.lookup(numbers)
-        if not found or len(operands) != len(values):
-            return None
-        variant, binding = found[0]
-        if variant.sequels is not None or variant.compiled.captured or not self._is_plain(variant):
-            return None
-        return Replay(tuple(info.name for info in self.inputs), binding)
-
-    def _is_plain(self, variant: Variant) -> bool:
-        """Whether the segment's outputs are just those of the plan."""
-        flat = variant.structure == (list, None, (None,) * len(self.outputs))
-        return flat and len(variant.plan.graph.outputs) == len(self.outputs)
-
-    def _resolve(self, values: Sequence[Any]) -> tuple[Family, Numbers, list[Storage], Body]:
-        operands: list[Storage] = []
-        sizes: list[int] = []
-        key = tuple([_take(value, operands, sizes) for value in values])
-        family = self._families.lookup(key)
-        if family is None:
-            types = [(operand.dtype, len(operand.shape)) for operand in operands]
-            family = Family(self.backend, types, len(sizes), frozenset(self._dynamic(values)))
-            self._families.put(key, family)
-        lengths = [length for operand in operands for length in operand.shape]
-        return family, (*lengths, *sizes), operands, functools.partial(self._trace, key)
-
-    def _dynamic(self, values: Sequence[Any]) -> Iterator[int]:
-        """The positions, among the axes of all operands, of those that are declared dynamic."""
-        start = 0
-        for info, value in zip(self.inputs, values, strict=True):
-            operands: list[Storage] = []
-            _take(value, operands, [])
-            for operand in operands:
-                declared = enumerate((info.shape or ())[: len(operand.shape)], start)
-                yield from (position for position, size in declared if not isinstance(size, int))
-                start += len(operand.shape)
-
-    def _trace(self, key: tuple[Any, ...], operands: list[jl.Value], sizes: list[int]) -> list[Any]:
-        current().precision, pending = self.precision, (iter(operands), iter(sizes))
-        forms = zip(self.inputs, key, strict=True)
-        given = {info.name: _restore(form, *pending) for info, form in forms}
+    def trace(self, given: Mapping[str, Any], operands: list[jl.Value]) -> list[Any]:
+        """Trace the nodes on the inputs `given`, whose tensors are `operands`."""
+        current().precision = self.precision
         tracer = Tracer(self.converters, given, self.constants)
         for position, node in enumerate(self.nodes):
             read = [given.get(name, self.constants.get(name)) for name in node.reads]
             if has_strings(read) or self.converters.needs_host(node):
                 raise Split(position, interpreted=True)
-            # A trace is good for one length only, so a list from outside is left to Python.
+            # A trace holds for one length only, so sequence ops on an input are interpreted.
             rearranges = only_rearranges(node) and not self.converters.is_custom(node)
             if rearranges and isinstance(given.get(node.inputs[0]), list):
                 raise Split(position, interpreted=True)
@@ -135,18 +90,50 @@ class Partition:
                 raise Split(position, interpreted=True) from None
             except GraphBreak:
                 if position == 0 and node.kind != "If":
-                    raise  # nothing lies before it: the family reads the value, and comes back
+                    raise  # there is nothing to split off, so the compiled function breaks here
                 raise Split(position, interpreted=node.kind == "If") from None
         passed = {node_of(operand): _Passed(number) for number, operand in enumerate(operands)}
-        return [_leaving(tracer[name], passed) for name in self.outputs]
+        return [_as_output(tracer[name], passed) for name in self.outputs]
 
 
-def _take(value: Any, operands: list[Storage], sizes: list[int]) -> Hashable:
-    """Notes the operands and sizes in `value`, and returns a key for its form."""
+class _PartitionCall:
+    """The inputs of a partition, flattened for its `CompiledFunction`."""
+
+    roots: Sequence[Any] = ()
+
+    def __init__(self, partition: Partition, values: Sequence[Any]) -> None:
+        self._partition, self._values = partition, values
+        self.inputs: list[Storage] = []
+        self._sizes: list[int] = []
+        self.key: Any = tuple([_flatten(value, self.inputs, self._sizes) for value in values])
+        self.numbers = (*[length for x in self.inputs for length in x.shape], *self._sizes)
+
+    def signature(self) -> Signature:
+        """All axes that the graph declares dynamic become symbolic together."""
+        declared: list[bool] = []
+        for info, value in zip(self._partition.inputs, self._values, strict=True):
+            operands: list[Storage] = []
+            _flatten(value, operands, [])
+            dynamic = {n for n, size in enumerate(info.shape or ()) if not isinstance(size, int)}
+            declared += [axis in dynamic for x in operands for axis in range(len(x.shape))]
+        types = [(x.dtype, len(x.shape)) for x in self.inputs]
+        linked = frozenset(position for position, is_dynamic in enumerate(declared) if is_dynamic)
+        return Signature(self._partition.backend, types, len(self._sizes), linked)
+
+    def trace(self, operands: list[jl.Value], sizes: list[int]) -> list[Any]:
+        pending, keys = (
+            (iter(operands), iter(sizes)),
+            zip(self._partition.inputs, self.key, strict=True),
+        )
+        return self._partition.trace({x.name: _restore(key, *pending) for x, key in keys}, operands)
+
+
+def _flatten(value: Any, operands: list[Storage], sizes: list[int]) -> Hashable:
+    """Collect the operands and sizes in `value`, and return its cache key."""
     if value is None:
         return None
     if type(value) is list:
-        return list, *[_take(item, operands, sizes) for item in value]
+        return list, *[_flatten(item, operands, sizes) for item in value]
     if type(value) is ShapeTensor:
         sizes += value.numbers
         return ShapeTensor, value.dtype, value.shape
@@ -155,7 +142,7 @@ def _take(value: Any, operands: list[Storage], sizes: list[int]) -> Hashable:
 
 
 def _restore(key: Any, operands: Iterator[jl.Value], sizes: Iterator[int]) -> Any:
-    """The traced form of what `_take` made `key` of."""
+    """The traced form of what `_flatten` made `key` of."""
     if key is None:
         return None
     if key[0] is list:
@@ -166,13 +153,13 @@ def _restore(key: Any, operands: Iterator[jl.Value], sizes: Iterator[int]) -> An
     return next(operands)
 
 
-def _leaving(value: Any, passed: Mapping[Any, _Passed]) -> Any:
-    """An output in the form that costs least: no kernel copies an operand or spells out a shape."""
+def _as_output(value: Any, passed: Mapping[Any, _Passed]) -> Any:
+    """The cheapest form of an output: no kernel copies an operand or materializes a shape."""
     if value is None:
         return None
     if isinstance(value, list):
-        return [_leaving(item, passed) for item in value]
-    small = all(type(size) is int for size in value.shape) and value.size <= _MOST_NUMBERS
+        return [_as_output(item, passed) for item in value]
+    small = all(type(size) is int for size in value.shape) and value.size <= _LONGEST_SHAPE
     if small and is_integer(value.dtype) and (numbers := static_value(value)) is not None:
         return ShapeTensor(value.dtype, value.shape, tuple(numbers))
     return passed.get(node_of(value), value)

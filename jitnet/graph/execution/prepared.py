@@ -1,4 +1,4 @@
-"""The way from one set of feeds to one list of fetches: checks, the run, and owned results."""
+"""A graph prepared for one set of feeds and fetches: validates, runs, and copies results."""
 
 from __future__ import annotations
 
@@ -10,30 +10,28 @@ import numpy as np
 
 from jitnet.backends.cuda.runtime.arrays import is_on_gpu
 from jitnet.backends.protocol import Storage
-from jitnet.eager.autograd.vjp import storage_of
 from jitnet.eager.base import TensorBase
 from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.jit.cache_key import fast_path_key
+from jitnet.eager.jit.compiled import FastPath
 from jitnet.eager.tensors import Tensor
 from jitnet.errors import InputError
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.execution import validation
 from jitnet.graph.execution.executor import Executor, Settings
-from jitnet.graph.execution.partition import Replay
 from jitnet.graph.execution.unrolling import UnrollingTracer
 from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
 from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
 from jitnet.runtime.plan import Plan
-from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import pytree
 from jitnet.utils.lru import LRUCache
 
 _Finish = Callable[[Storage], Any]
-_MOST_REPLAYS = 16
+_MOST_FAST_PATHS = 16
 
 
 class PreparedRun:
-    """Its methods take a value for each of the tensors `fed`, in that order."""
+    """Runs the subgraph from `fed` to `fetched`. Its methods take the feeds in that order."""
 
     def __init__(
         self,
@@ -43,27 +41,24 @@ class PreparedRun:
         settings: Settings,
     ) -> None:
         self._graph, self._converters = graph, settings.converters
-        self._part = part = execution_subgraph(graph, fed, fetched)
-        if missing := [name for name in part.missing_inputs if not graph.info(name).optional]:
+        self._subgraph = subgraph = execution_subgraph(graph, fed, fetched)
+        if missing := [name for name in subgraph.missing_inputs if not graph.info(name).optional]:
             noun = "inputs" if len(missing) > 1 else "input"
             raise InputError(f"missing {noun} {', '.join(map(repr, missing))}")
         self._infos = [graph.info(name) for name in fed]
-        self._executor = Executor(graph, fed + part.missing_inputs, part.outputs, settings)
-        self._backend = self._executor.backend
+        self._executor = Executor(graph, fed + subgraph.missing_inputs, subgraph.outputs, settings)
+        self._backend, self._device = self._executor.backend, settings.device
         tensor = functools.partial(Tensor, device=settings.device)
         self._finishes: tuple[_Finish, _Finish] = self._backend.read, tensor
-        self._replays: LRUCache[Hashable, Replay] = LRUCache(_MOST_REPLAYS)
+        self._fast_paths: LRUCache[Hashable, FastPath] = LRUCache(_MOST_FAST_PATHS)
 
     def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
         """The fetches by name, as arrays or tensors that share memory with no input."""
-        # Operands of shapes and types that have passed the checks go straight to their plan.
-        key, finish = fast_path_key(tuple(inputs.values())), self._finishes[as_tensors]
-        replay = self._replays.get(key)
-        if replay is None:
-            return self._run_checked(inputs, key, finish)
-        COUNTERS.cache_hits += 1
-        results = replay.binding([storage_of(inputs[n], self._backend) for n in replay.inputs])
-        return {name: finish(results[n]) for n, name in enumerate(self._part.outputs)}
+        values = tuple(inputs.values())
+        key, finish = fast_path_key(values), self._finishes[as_tensors]
+        if (fast := self._fast_paths.get(key)) and (results := fast.run(values)):
+            return {name: finish(results[n]) for n, name in enumerate(self._subgraph.outputs)}
+        return self._run_checked(inputs, key, finish)
 
     def _run_checked(
         self, inputs: Mapping[str, Any], key: Hashable, finish: _Finish
@@ -76,11 +71,12 @@ class PreparedRun:
             key
             and not any(info.sequence for info in self._infos)
             and all(hasattr(x, "dtype") and x.dtype == fed.dtype for x, fed in pairs)
+            and all(x.device == self._device for x in inputs.values() if type(x) is Tensor)
         )
-        if unconverted and (replay := self._executor.replay(arguments)):
-            self._replays.put(key, replay)
+        if unconverted and (fast := self._executor.fast_path(arguments)):
+            self._fast_paths.put(key, fast)
         taken = set(map(id, pytree.flatten(arguments)[0])) | set(map(id, inputs.values()))
-        return dict(zip(self._part.outputs, self._owned(results, taken, finish), strict=True))
+        return dict(zip(self._subgraph.outputs, self._owned(results, taken, finish), strict=True))
 
     def _owned(self, value: Any, taken: set[int], finish: _Finish) -> Any:
         """`value` for the caller, copied wherever it is an input, a constant or a repeat."""
@@ -105,18 +101,20 @@ class PreparedRun:
         """The fetches as values of the trace in progress."""
         values = list(map(validation.to_value, self._infos, inputs.values()))
         validation.check_shapes(self._infos, values)
-        given = dict.fromkeys(self._part.missing_inputs) | dict(zip(inputs, values, strict=True))
+        given = dict.fromkeys(self._subgraph.missing_inputs) | dict(
+            zip(inputs, values, strict=True)
+        )
         tracer = UnrollingTracer(self._converters, given, self._graph.constants)
         with validation.reporting_axes(self._infos, values):
-            for node in self._part.nodes:
+            for node in self._subgraph.nodes:
                 tracer.add(node)
-        return [tracer[name] for name in self._part.outputs]
+        return [tracer[name] for name in self._subgraph.outputs]
 
     def _arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
         """`inputs` checked, converted and on the device, and then the optionals left out."""
         arguments = list(map(self._argument, self._infos, inputs.values()))
         validation.check_shapes(self._infos, arguments)
-        return arguments + [None] * len(self._part.missing_inputs)
+        return arguments + [None] * len(self._subgraph.missing_inputs)
 
     def _argument(self, info: TensorInfo, value: Any) -> Any:
         as_declared = type(value) is np.ndarray and value.dtype is info.dtype

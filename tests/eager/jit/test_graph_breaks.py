@@ -128,3 +128,47 @@ def test_a_loop_cannot_call_the_host():
     looped = jn.op(lambda x: jl.loop(3, x, lambda _, state: host_callback(doubled, [state])[0]))
     with pytest.raises(jn.TraceError, match=r"inside jl\.loop"):
         looped(normal(2))
+
+
+def gemms(function, *args):
+    kernels = jn.explain(function, *args)
+    return sum(kernel.schedule == "contraction" for kernel in kernels)
+
+
+def test_a_shape_from_data_does_not_repeat_the_gemm_before_it():
+    @jn.jit
+    def positive(x, w):
+        y = jn.tanh(x @ w)
+        kept = y[y > 0]
+        return kept, y[y < -0.5].sum() + (x * 2).sum()
+
+    for rows in 20, 20, 24, 28:
+        x, w = normal(rows, 32) + rows / 100, normal(32, 48)
+        y = np.tanh(x @ w)
+        kept, total = positive(x, w)
+        np.testing.assert_allclose(kept, y[y > 0], atol=1e-4)
+        np.testing.assert_allclose(total, y[y < -0.5].sum() + 2 * x.sum(), 1e-4)
+        assert gemms(positive, x, w) == 1
+
+
+def test_continuations_that_need_different_values_each_get_them():
+    @jn.op
+    def branch(x):
+        rows = jl.compute(x.shape[:1], lambda i: jl.sum(x[i, k] for k in jl.range(3)))
+        columns = jl.compute((3,), lambda k: jl.max(x[i, k] for i in jl.range(x.shape[0])))
+        [is_large] = jl.known(jl.compute((), lambda: rows[0] > columns[0]))
+        return rows if is_large else columns
+
+    for sign in 1, -1, 1, -1:
+        x = sign * (1 + abs(normal(1, 3)))
+        expected = x.sum(1) if sign > 0 else x.max(0)
+        np.testing.assert_allclose(branch(jn.tensor(x, device="reference")), expected, 1e-6)
+
+
+def test_gradients_flow_through_a_value_that_was_handed_on():
+    w, x = jn.Variable(normal(4, 3), device="reference"), normal(5, 4)
+    positive = jn.jit(lambda x: (y := x @ w)[y > 0].sum())
+    for _ in range(2):
+        w.grad = None
+        positive(x).backward()
+        np.testing.assert_allclose(w.grad, x.T @ (x @ normal(4, 3) > 0), 1e-5)
