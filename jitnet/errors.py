@@ -1,4 +1,4 @@
-"""The errors that jitnet raises. Each is also the builtin that a Python user would catch."""
+"""jitnet's exceptions. Each also derives from the builtin that a Python user would catch."""
 
 
 class JitnetError(Exception):
@@ -34,7 +34,7 @@ class BoundsError(JitnetError, IndexError):
 
 
 class GradientError(JitnetError, RuntimeError):
-    """A gradient cannot be derived, or its record is gone or out of date."""
+    """A gradient cannot be derived, or its tape was freed or is out of date."""
 
 
 class DeviceError(JitnetError, ValueError):
@@ -46,7 +46,7 @@ class OutOfMemoryError(DeviceError, MemoryError):
 
 
 class CompileError(JitnetError, RuntimeError):
-    """A generated kernel did not compile, which is a fault in jitnet or in its installation."""
+    """A generated kernel did not compile: a bug in jitnet, or a broken installation."""
 
 
 class DistributedError(JitnetError, RuntimeError):
@@ -70,7 +70,7 @@ class InputError(JitnetError, ValueError):
 
 
 def out_of_memory(error: MemoryError) -> OutOfMemoryError:
-    """Python's or numpy's `error` as jitnet's own."""
+    """Convert Python's or numpy's MemoryError to jitnet's."""
     if isinstance(error, OutOfMemoryError):
         return error
     return OutOfMemoryError(f"the host is out of memory. {error}".strip())

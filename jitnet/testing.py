@@ -1,4 +1,4 @@
-"""Checking results: one against another, and gradients against finite differences."""
+"""Test helpers: comparing two results, and checking gradients against finite differences."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Difference(NamedTuple):
     """How far a result lies from the expected one. A NaN on one side alone is infinitely far."""
 
     relative: float
-    """The norm of the difference over the norm of what was expected."""
+    """`norm(actual - expected) / norm(expected)`."""
     largest: float
     position: tuple[int, ...] | None
     """Where the largest difference is; None if there are no elements."""
@@ -63,19 +63,19 @@ def check_gradients(
     """
     total = _WeightedSum(f, args, statics)
     for number, derived in total.gradients().items():
-        for direction, place in _directions(derived.shape):
-            ahead, behind = (total.moved(number, s * direction) for s in (step, -step))
+        for direction, label in _directions(derived.shape):
+            ahead, behind = (total.perturbed(number, s * direction) for s in (step, -step))
             expected = (ahead - behind) / (2 * step)
             got = float(np.sum(derived * direction, where=direction != 0))
             if not abs(got - expected) <= atol + rtol * abs(expected):
                 raise AssertionError(
-                    f"the gradient of operand {number} is {got:.9g} {place}, "
+                    f"the gradient of operand {number} is {got:.9g} {label}, "
                     f"but finite differences give {expected:.9g}"
                 )
 
 
 def _directions(shape: tuple[int, ...]) -> Iterator[tuple[Array, str]]:
-    """The ways in which to move an operand, each with its description."""
+    """The directions in which to perturb an operand, each with its description."""
     if np.prod(shape) > _EACH_ELEMENT:
         for direction in np.random.default_rng(1).standard_normal((_DIRECTIONS, *shape)):
             yield direction, "along a random direction"
@@ -98,10 +98,10 @@ class _WeightedSum:
         self._leaves, self._structure = pytree.flatten(args)
         devices = (x.device for x in self._leaves if isinstance(x, TensorBase))
         self._device = next(devices, "cpu")
-        self._points = {
+        self._primals = {
             n: np.array(x, np.float64) for n, x in enumerate(self._leaves) if _is_float(x)
         }
-        if not self._points:
+        if not self._primals:
             raise ArgumentError("check_gradients needs a float array or tensor among the arguments")
         random = np.random.default_rng(0)
         with no_grad():
@@ -111,8 +111,8 @@ class _WeightedSum:
         self._weights = [np.asarray(random.standard_normal(y.shape), y.dtype) for y in results]
 
     def gradients(self) -> dict[int, Array]:
-        """The derived gradient of each float operand."""
-        totals = {n: np.zeros_like(point) for n, point in self._points.items()}
+        """The autodiff gradient for each float operand."""
+        totals = {n: np.zeros_like(primal) for n, primal in self._primals.items()}
         variables = {n: Variable(x) for n, x in self._operands().items()}
         with recording(True):
             results = self._results(variables)
@@ -124,16 +124,16 @@ class _WeightedSum:
                     totals[n] += np.asarray(found.get(variable, 0))
         return totals
 
-    def moved(self, number: int, change: Array) -> float:
+    def perturbed(self, number: int, change: Array) -> float:
         """The sum, with `change` added to one operand."""
         operands = self._operands()
-        operands[number] = tensor(self._points[number] + change, np.float64, self._device)
+        operands[number] = tensor(self._primals[number] + change, np.float64, self._device)
         with no_grad():
             pairs = zip(self._results(operands), self._weights, strict=True)
         return sum(float(np.sum(np.asarray(result) * weight)) for result, weight in pairs)
 
     def _operands(self) -> dict[int, Any]:
-        return {n: tensor(point, np.float64, self._device) for n, point in self._points.items()}
+        return {n: tensor(primal, np.float64, self._device) for n, primal in self._primals.items()}
 
     def _results(self, operands: dict[int, Any]) -> list[Any]:
         leaves = [operands.get(n, leaf) for n, leaf in enumerate(self._leaves)]

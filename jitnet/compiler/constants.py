@@ -1,4 +1,4 @@
-"""Arrays derived from constants: folded values and packed weights, made once for all plans."""
+"""Constant folding and weight prepacking, in numpy. Results are shared between plans."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from jitnet.utils.identity import IdentityKey
 ALIGNMENT = 64
 """Buffers start on a cache line."""
 
-_DERIVED: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+_FOLDED: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
@@ -38,7 +38,7 @@ def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
 
 
 def is_constant(expr: Expr, axes: Sequence[Expr]) -> bool:
-    """Whether `expr` can be tabulated over `axes` now: it reads constants, and nothing else."""
+    """Whether `expr` can be folded over `axes`: it reads only constants, and has no symbols."""
     read = loads(expr)
     if not read or not all(load.source.constant for load in read) or not expr.free <= set(axes):
         return False
@@ -54,29 +54,29 @@ def array_of(source: Source) -> Array:
 def fold_constant(
     axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array] = array_of
 ) -> Array:
-    """`body` over `axes` as a row-major array, shared for as long as any plan holds it.
+    """Evaluate `body` over `axes` into a row-major array, memoized while any plan holds it.
 
-    `read` must give the same object for the same constant each time.
+    `read` must return the same object for the same constant each time.
     """
     names = Renaming()
     names.variables(axis for axis in axes if isinstance(axis, Var))
     key = (*names.exprs([*axes, body]), *(IdentityKey(read(s)) for s in names.buffers))
-    array = _DERIVED.get(key)
+    array = _FOLDED.get(key)
     if array is None:
         shape = [ShapeEnv(())[build.extent(axis)] for axis in axes]
         array = aligned_empty(shape, body.dtype)
-        for part, part_axes, part_body in _stretches(axes, body):
+        for part, part_axes, part_body in _peel_clamped(axes, body):
             evaluate_into(part_axes, part_body, read, array[part])
-        _DERIVED[key] = array
+        _FOLDED[key] = array
         for source in names.buffers:
             drop_pages(read(source))
     return array
 
 
-def _stretches(axes: Sequence[Expr], body: Expr) -> Iterator[tuple[Any, list[Expr], Expr]]:
-    """The table, with the last step of an axis apart if only that needs a clamp.
+def _peel_clamped(axes: Sequence[Expr], body: Expr) -> Iterator[tuple[Any, list[Expr], Expr]]:
+    """Peel the last iteration off a clamped axis. Yields (output slice, axes, body) for each part.
 
-    The rest is then a strided copy, many times quicker than a gather.
+    The main part is then a strided copy, many times quicker than a gather.
     """
     clamps = (part for part in walk([body]) if isinstance(part, Apply) and part.op == "minimum")
     clamped = {var for clamp in clamps if not clamp.reads for var in clamp.free}
@@ -93,11 +93,11 @@ def _stretches(axes: Sequence[Expr], body: Expr) -> Iterator[tuple[Any, list[Exp
 
 
 def drop_pages(array: Array) -> None:
-    """Lets go of a mapped weight's memory, now that it is packed. It is read again on demand."""
-    whole: Any = array
-    while isinstance(whole, np.ndarray | memoryview):
-        whole = whole.base if isinstance(whole, np.ndarray) else whole.obj
-    if isinstance(whole, mmap.mmap) and memoryview(whole).readonly and array.nbytes > mmap.PAGESIZE:
-        start = array.ctypes.data - np.frombuffer(whole, np.uint8).ctypes.data
+    """Release a memory-mapped weight's pages once it is packed. They are read again on demand."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and array.nbytes > mmap.PAGESIZE:
+        start = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
         spare = start % mmap.PAGESIZE
-        whole.madvise(mmap.MADV_DONTNEED, start - spare, array.nbytes + spare)
+        owner.madvise(mmap.MADV_DONTNEED, start - spare, array.nbytes + spare)

@@ -1,4 +1,4 @@
-"""What expressions mean, in numpy. It folds constants, and it is the `reference` device."""
+"""Evaluates expressions in numpy, for constant folding and the `reference` device."""
 
 from __future__ import annotations
 
@@ -31,20 +31,20 @@ from jitnet.compiler.symbolic import polynomials
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
 
-_SLICE = 1 << 18  # elements of a table that are worked out at once
+_SLICE = 1 << 18  # elements that are evaluated at once
 _LARGEST_GRID = 1 << 22  # a larger reduction takes its outer variables a few steps at a time
 
 
 @dataclass(frozen=True)
 class Interpreter:
-    """Evaluates over a grid of indices. Each variable takes a new leading numpy axis."""
+    """Evaluates expressions over a grid of indices. Each variable adds a leading numpy axis."""
 
     read: Callable[[Source], Array]
     sizes: ShapeEnv
     bound: Mapping[Expr, Array]
     grid: tuple[int, ...] = ()
     active: Array | bool = True
-    """Which points of the grid lie inside loops whose lengths differ from point to point."""
+    """The mask of grid points that are still inside their ragged loops."""
 
     def over(self, axes: Sequence[Expr]) -> Interpreter:
         """An interpreter whose grid has `axes` in front."""
@@ -57,7 +57,7 @@ class Interpreter:
         return inner
 
     def given(self, values: Mapping[Expr, Array]) -> Interpreter:
-        """An interpreter that also knows `values`."""
+        """An interpreter with `values` bound as well."""
         return replace(self, bound={**self.bound, **values})
 
     def value(self, expr: Expr) -> Array:
@@ -65,7 +65,7 @@ class Interpreter:
         return self.values([expr])[0]
 
     def values(self, roots: Sequence[Expr]) -> list[Array]:
-        """Several expressions, sharing their common parts."""
+        """Evaluate several expressions, sharing common subexpressions."""
         known = dict(self.bound)
         folds: dict[Expr, list[Array]] = {}
         for expr in walk(roots, self._parts):
@@ -103,7 +103,7 @@ class Interpreter:
         raise AssertionError(expr)
 
     def _array(self, load: Load) -> Array:
-        array = self.read(load.source).view(load.dtype)  # a kernel reads a narrow type as bytes
+        array = self.read(load.source).view(load.dtype)  # a kernel reads sub-byte types as bytes
         return array if array.ndim == len(load.index) else array.reshape(-1)
 
     def _gather(self, array: Array, args: list[Array]) -> Array:
@@ -124,7 +124,7 @@ class Interpreter:
         return affine and not any(i.reads for i in load.index)
 
     def _strided(self, load: Load) -> Array:
-        """An affine load as a view, which spares folding and packing a gather."""
+        """An affine load as a strided view, which is far quicker than a gather."""
         array = self._array(load)
         corner = Interpreter(self.read, self.sizes, {v: self.bound[v].flat[0] for v in load.free})
         origin: Any = (*(slice(int(i), None) for i in corner.values(load.index)), ...)
@@ -152,56 +152,56 @@ class Interpreter:
 
     def _combine(self, expr: Reduce, over: tuple[Var, ...], wide: DType) -> Array:
         combine = PRIMITIVES[expr.op].impl
-        total = np.asarray(identity(expr.op, expr.dtype), wide)
+        result = np.asarray(identity(expr.op, expr.dtype), wide)
         with np.errstate(all="ignore"):
             if self._fits_at_once(expr, over):
-                return self.over(over)._along_front(expr, len(over), total)
-            outer, count = self._hoisted(expr.body, over), _SLICE // max(self._points(expr), 1)
+                return self.over(over)._reduce_leading(expr, len(over), result)
+            outer, count = self._hoisted(expr.body, over), _SLICE // max(self._grid_size(expr), 1)
             if count > 1 and len(over) == 1 and over[0].extent.is_size:
-                parts = (x._along_front(expr, 1, total) for x in outer._slices(over[0], count))
+                parts = (x._reduce_leading(expr, 1, result) for x in outer._slices(over[0], count))
                 return functools.reduce(combine, parts)
             for inner in outer._steps(over[0]):
                 part = inner._combine(expr, over[1:], wide)
-                total = np.where(inner.active, combine(total, part), total)
-        return total
+                result = np.where(inner.active, combine(result, part), result)
+        return result
 
-    def _along_front(self, expr: Reduce, count: int, nothing: Array) -> Array:
-        """The body of `expr`, combined along the first `count` axes of the grid."""
+    def _reduce_leading(self, expr: Reduce, count: int, initial: Array) -> Array:
+        """Reduce the body of `expr` along the first `count` axes of the grid."""
         body, combine = self.value(expr.body), PRIMITIVES[expr.op].impl
         rest = (1,) * (len(self.grid) - body.ndim) + body.shape
         body = np.broadcast_to(body, self.grid[:count] + rest[count:])
-        return np.asarray(combine.reduce(body, tuple(range(count)), nothing.dtype, initial=nothing))  # type: ignore[attr-defined]
+        return np.asarray(combine.reduce(body, tuple(range(count)), initial.dtype, initial=initial))  # type: ignore[attr-defined]
 
     def _slices(self, var: Var, count: int) -> Iterable[Interpreter]:
-        """Interpreters whose grids have `count` values of `var` in front, until all have come."""
-        whole = self.over([var])
-        for start in range(0, whole.grid[0], count):
-            positions = whole.bound[var][start : start + count]
-            yield replace(whole.given({var: positions}), grid=(len(positions), *self.grid))
+        """Interpreters that cover `var` in chunks of `count`, each as a new leading axis."""
+        full = self.over([var])
+        for start in range(0, full.grid[0], count):
+            positions = full.bound[var][start : start + count]
+            yield replace(full.given({var: positions}), grid=(len(positions), *self.grid))
 
     def _hoisted(self, body: Expr, over: tuple[Var, ...]) -> Interpreter:
-        """An interpreter that knows the reductions in `body` which the loops `over` leave alone."""
+        """An interpreter with the reductions in `body` that are invariant in `over` precomputed."""
         if not all(var.extent.is_size and self.sizes[var.extent] > 0 for var in over):
             return self
         inner = (part for part in walk([body], self._parts) if isinstance(part, Reduce))
-        steady = [part for part in inner if part.free.isdisjoint(over)]
-        return self.given(dict(zip(steady, self.values(steady), strict=True)))
+        invariant = [part for part in inner if part.free.isdisjoint(over)]
+        return self.given(dict(zip(invariant, self.values(invariant), strict=True)))
 
     def _fits_at_once(self, expr: Reduce, over: tuple[Var, ...]) -> bool:
         if not all(var.extent.is_size for var in over):
             return False
-        points, steps = self._points(expr), math.prod(self.sizes[var.extent] for var in over)
-        return not over or points * steps <= _LARGEST_GRID or (len(over) == 1 and points < 64)
+        size, steps = self._grid_size(expr), math.prod(self.sizes[var.extent] for var in over)
+        return not over or size * steps <= _LARGEST_GRID or (len(over) == 1 and size < 64)
 
-    def _points(self, expr: Expr) -> int:
+    def _grid_size(self, expr: Expr) -> int:
         spanned = [self.active, *(self.bound[var] for var in expr.free)]
         return math.prod(np.broadcast_shapes(*map(np.shape, spanned)))
 
     def _fold(self, fold: Fold) -> list[Array]:
         states = self.values(fold.initial)
         for inner in self._steps(fold.counter):
-            following = inner.given(dict(zip(fold.states, states, strict=True)))
-            pairs = zip(following.values(fold.yields), states, strict=True)
+            current = inner.given(dict(zip(fold.states, states, strict=True)))
+            pairs = zip(current.values(fold.yields), states, strict=True)
             states = [np.where(inner.active, new, old) for new, old in pairs]
         return states
 
@@ -209,16 +209,16 @@ class Interpreter:
 def evaluate_into(
     axes: Sequence[Expr], body: Expr, read: Callable[[Source], Array], into: Array
 ) -> None:
-    """Writes `body` at each value of the static `axes`, in slices that stay in the cache."""
-    whole = Interpreter(read, ShapeEnv(()), {}).over(axes)
+    """Write `body` at each value of the static `axes` to `into`, in cache-sized chunks."""
+    full = Interpreter(read, ShapeEnv(()), {}).over(axes)
     largest = max(loads(body), key=lambda load: read(load.source).size, default=body)
     cuts = (n for n, axis in enumerate(axes) if axis in largest.free and into.shape[n] > 1)
     if into.size <= _SLICE or (cut := next(cuts, None)) is None:
-        into[...] = whole.value(body)
+        into[...] = full.value(body)
         return
     np.empty(32 * _SLICE, np.uint8)  # glibc keeps as much as it has seen freed: no page faults
     step = max(_SLICE * into.shape[cut] // into.size, 1)
     for start in range(0, into.shape[cut], step):
         part = into[(*[slice(None)] * cut, slice(start, start + step))]
-        positions = whole.bound[axes[cut]][start : start + step]
-        part[...] = replace(whole.given({axes[cut]: positions}), grid=part.shape).value(body)
+        positions = full.bound[axes[cut]][start : start + step]
+        part[...] = replace(full.given({axes[cut]: positions}), grid=part.shape).value(body)

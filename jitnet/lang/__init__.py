@@ -1,4 +1,4 @@
-"""What an index function may use: `import jitnet.lang as jl`."""
+"""The language of index functions: `import jitnet.lang as jl`."""
 
 from math import e, inf, nan, pi, tau
 

@@ -1,4 +1,4 @@
-"""Complex numbers as pairs of reals. No node has a complex type, so no backend meets one."""
+"""Planar complex numbers: pairs of real tensors. No IR node has a complex type."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from jitnet.lang.operators import Operators
 from jitnet.lang.values import Shape
 from jitnet.utils import pytree
 
-_MOST_FACTORS = 4  # a whole power up to this one is multiplied out
+_MAX_UNROLLED_POWER = 4  # an integer power up to this one is multiplied out
 
 
 class PlanarComplex(pytree.CustomNode):
-    """Something complex that is held as its two parts, which have one shape and one type."""
+    """A complex tensor held as its real and imaginary parts, of one shape and type."""
 
     __slots__ = ()
     real: Any
     imag: Any
 
     def _leaves(self) -> tuple[Callable[[list[Any]], Any], Sequence[Any]]:
-        return _rejoined, (self.real, self.imag)
+        return _from_leaves, (self.real, self.imag)
 
     @property
     def shape(self) -> Shape:
@@ -76,7 +76,7 @@ class Complex(PlanarComplex, Operators):
 
     def exp(self) -> Complex:
         """The exponential."""
-        return _product(Complex(real.cos(self.imag), real.sin(self.imag)), real.exp(self.real))
+        return _mul(Complex(real.cos(self.imag), real.sin(self.imag)), real.exp(self.real))
 
     def log(self) -> Complex:
         """The principal logarithm."""
@@ -84,7 +84,7 @@ class Complex(PlanarComplex, Operators):
 
     def sqrt(self) -> Complex:
         """The principal square root. The lesser part comes by division, where it cannot cancel."""
-        # No `abs` of a part appears: its slope is zero on the axes, where the root is smooth.
+        # No `abs` of a part appears: its derivative is zero on the axes, where the root is smooth.
         left = self.real < 0
         greater = real.sqrt(_modulus(self) / 2 + real.where(left, -self.real, self.real) / 2)
         lesser = real.where(greater == 0, self.imag * 0, self.imag / (2 * greater))
@@ -101,18 +101,18 @@ class Complex(PlanarComplex, Operators):
 
 @functools.singledispatch
 def as_complex(first: Any, second: Any) -> Any:
-    """The complex form of two parts: of values a `Complex`, and of arrays or tensors another."""
+    """Join two parts: traced values into a `Complex`, arrays or tensors into their own kind."""
     return Complex(first, second)
 
 
 @as_complex.register(np.ndarray)
-def _paired_arrays(first: Array, second: Array) -> Array:
+def _complex_array(first: Array, second: Array) -> Array:
     array = np.empty(first.shape, complex_type(first.dtype))
     array.real, array.imag = first, second
     return array
 
 
-def _rejoined(parts: list[Any]) -> Any:
+def _from_leaves(parts: list[Any]) -> Any:
     return as_complex(*parts)
 
 
@@ -124,24 +124,24 @@ def _is_zero(z: Complex) -> Any:
     return (z.real == 0) & (z.imag == 0)
 
 
-def _on_pairs(formula: Callable[..., Any]) -> Callable[..., Any]:
+def _coerced(formula: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: formula(*map(Complex.of, operands))
 
 
-def _product(a: Any, b: Any) -> Complex:
+def _mul(a: Any, b: Any) -> Complex:
     if _is_real(a) or _is_real(b):
         factor, z = (a, b) if _is_real(a) else (b, a)
         return Complex.of(z).map(lambda part: part * factor)
     return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
 
 
-def _quotient(a: Any, b: Any) -> Complex:
+def _div(a: Any, b: Any) -> Complex:
     if _is_real(b):
         return Complex.of(a).map(lambda part: part / b)
     # Dividing by the greater part first keeps the squares from overflowing.
     scale = real.stop_gradient(real.maximum(abs(b.real), abs(b.imag)))
-    unit = _quotient(b, scale)
-    return _quotient(_quotient(_product(a, unit.conj()), unit.real**2 + unit.imag**2), scale)
+    unit = _div(b, scale)
+    return _div(_div(_mul(a, unit.conj()), unit.real**2 + unit.imag**2), scale)
 
 
 def _modulus(z: Complex) -> Any:
@@ -149,29 +149,29 @@ def _modulus(z: Complex) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Complex:
-    if isinstance(exponent, int | float) and abs(exponent) in range(1, _MOST_FACTORS + 1):
-        product = functools.reduce(_product, [base] * int(abs(exponent)))
-        return Complex.of(product) if exponent > 0 else _quotient(1, product)
+    if isinstance(exponent, int | float) and abs(exponent) in range(1, _MAX_UNROLLED_POWER + 1):
+        product = functools.reduce(_mul, [base] * int(abs(exponent)))
+        return Complex.of(product) if exponent > 0 else _div(1, product)
     z, w = Complex.of(base), Complex.of(exponent)
-    power, of_zero = _product(z.log(), w).exp(), _is_zero(z)
+    power, of_zero = _mul(z.log(), w).exp(), _is_zero(z)
     at_zero = Complex(real.where(_is_zero(w), 1, real.where(w.real > 0, 0, math.nan)), 0)
-    for count in range(1, _MOST_FACTORS + 1):  # zero as well, but with derivatives that are not
-        at_zero = _selected((w.real == count) & (w.imag == 0), _power(z, count), at_zero)
-    return _selected(of_zero, at_zero, power)
+    for count in range(1, _MAX_UNROLLED_POWER + 1):  # also zero, but their derivatives are not
+        at_zero = _where((w.real == count) & (w.imag == 0), _power(z, count), at_zero)
+    return _where(of_zero, at_zero, power)
 
 
-def _selected(condition: Any, a: Complex, b: Complex) -> Complex:
+def _where(condition: Any, a: Complex, b: Complex) -> Complex:
     return Complex(real.where(condition, a.real, b.real), real.where(condition, a.imag, b.imag))
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": _on_pairs(lambda a, b: Complex(a.real + b.real, a.imag + b.imag)),
-    "sub": _on_pairs(lambda a, b: Complex(a.real - b.real, a.imag - b.imag)),
-    "eq": _on_pairs(lambda a, b: (a.real == b.real) & (a.imag == b.imag)),
-    "ne": _on_pairs(lambda a, b: (a.real != b.real) | (a.imag != b.imag)),
+    "add": _coerced(lambda a, b: Complex(a.real + b.real, a.imag + b.imag)),
+    "sub": _coerced(lambda a, b: Complex(a.real - b.real, a.imag - b.imag)),
+    "eq": _coerced(lambda a, b: (a.real == b.real) & (a.imag == b.imag)),
+    "ne": _coerced(lambda a, b: (a.real != b.real) | (a.imag != b.imag)),
     "neg": lambda z: Complex(-z.real, -z.imag),
-    "mul": _product,
-    "div": _quotient,
+    "mul": _mul,
+    "div": _div,
     "pow": _power,
     "abs": _modulus,
 }

@@ -1,4 +1,4 @@
-"""What one element's formula cannot say: scatter, scan, sort, and loops over whole values."""
+"""Ops that no formula for one element can express: scatter, scan, sort, and control flow."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
 from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from jitnet.lang.functions import bitcast, cast, clip, isnan, maximum, where
 from jitnet.lang.promotion import Type, promote
-from jitnet.lang.reductions import settle
+from jitnet.lang.reductions import trace_recurrence
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.shapes import known
 from jitnet.lang.tracing import current, trace_error, user_line
@@ -85,7 +85,7 @@ def scatter(base: Any, domain: Any, step: Callable[..., Any], combine: str = "ad
     base = _promoted(base, as_scalar(update[1]))
     dtype = base.dtype
     accumulates = is_half(dtype) and combine in ("add", "mul")
-    # Of a narrow type, a backend could only combine the bytes.
+    # A backend sees a sub-byte type only as bytes, which it cannot combine.
     if accumulates or (sub_byte_format(dtype) and combine != "set"):
         base = cast(base, arithmetic_type(dtype))
     position, element = position_in(base, update[0]), as_scalar(update[1])._stored(base.dtype)
@@ -123,14 +123,12 @@ def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:
     axis = normalize_axis(axis, len(axes))
     if callable(init):
         init = call_with(init, axes[:axis] + axes[axis + 1 :])
-    states, initial, following = settle(init, lambda state: call_with(step, axes, state))
-    holders = tuple(state._expr for state in states if isinstance(state._expr, Carry))
-    initial, following = checked(initial, axes), checked(following, axes, holders)
+    states, initial, yields = trace_recurrence(init, lambda state: call_with(step, axes, state))
+    carries = tuple(state._expr for state in states if isinstance(state._expr, Carry))
+    initial, yields = checked(initial, axes), checked(yields, axes, carries)
     sizes = tuple(map(build.extent, axes))
-    whole = Scan(
-        sizes, BOOL, axes, axis, holders, tuple(initial), tuple(following), **trace.place()
-    )
-    parts = (GetResult(sizes, s.dtype, whole, i, **trace.place()) for i, s in enumerate(holders))
+    node = Scan(sizes, BOOL, axes, axis, carries, tuple(initial), tuple(yields), **trace.place())
+    parts = (GetResult(sizes, s.dtype, node, i, **trace.place()) for i, s in enumerate(carries))
     results = [cast(Value(part), s.dtype) for part, s in zip(parts, states, strict=True)]
     return pytree.unflatten(pytree.flatten(init)[1], results)
 
@@ -173,11 +171,11 @@ def _rank(x: Scalar) -> Scalar:
 def loop(
     n: Any, state: Any, body: Callable[..., Any], *, proceed: Callable[[Any], Any] | None = None
 ) -> Any:
-    """The state after `n` rounds of `body(k, state)`, which repeat natively.
+    """The state after `n` iterations of `body(k, state)`, which run in native code.
 
     `n` is an integer, a size or a 0-d value. A state is a value, or a tuple, list or dict of
     them, and keeps its shapes and types. `body` may also take the state alone. The loop ends
-    early after a round whose new state makes `proceed(state)` false.
+    early after an iteration whose new state makes `proceed(state)` false.
     """
     step: Callable[..., Any] = body if _takes_two(body) else lambda _, state: body(state)
     trace, fixed = current(), proceed is None and as_index(n, "a count").is_size
@@ -185,7 +183,7 @@ def loop(
     if fixed or not trace.leaves or trace.scope is not None:
         return final
 
-    # Backward stacks the state of each round, so the rounds are first counted and then fixed.
+    # The VJP stacks each iteration's state, so count the iterations first, then run that many.
     def counting(k: Scalar, pair: tuple[Any, Value]) -> tuple[Any, Any]:
         return (step(k, pair[0]), pair[1] + 1), ()
 
@@ -229,31 +227,29 @@ def _repeat(
     n: Any, state: Any, body: Callable[..., tuple[Any, Any]], proceed: Callable[[Any], Any] | None
 ) -> tuple[Any, Any]:
     trace = current()
-    rounds = n if isinstance(n, Expr) else as_index(n, "a count")
-    count = rounds if rounds.is_size else node_of(Scalar(rounds))
+    trips = n if isinstance(n, Expr) else as_index(n, "a count")
+    count = trips if trips.is_size else node_of(Scalar(trips))
     leaves, structure = pytree.flatten(state)
     initial = [node_of(leaf) for leaf in leaves]
-    exact = rounds.is_size and proceed is None
-    counter = index.variable(rounds if rounds.is_size else const(LARGEST_SIZE))
+    exact = trips.is_size and proceed is None
+    counter = index.variable(trips if trips.is_size else const(LARGEST_SIZE))
     scope = trace.scope = Scope(counter, exact, trace.scope)
     try:
         carried = [LoopCarried(node.shape, node.dtype, **trace.place()) for node in initial]
-        after, outputs = body(
-            Scalar(scope.counter, INDEX), pytree.unflatten(structure, map(Value, carried))
-        )
-        following = _like(pytree.flatten(after)[0], carried)
+        before = pytree.unflatten(structure, map(Value, carried))
+        after, outputs = body(Scalar(scope.counter, INDEX), before)
+        yields = _like(pytree.flatten(after)[0], carried)
         kept, kept_structure = pytree.flatten(outputs)
         stacked = [node_of(output) for output in kept]
         test = proceed and node_of(cast(cast(as_value(proceed(after)), BOOL), INT64))
     finally:
         trace.scope = scope.parent
-    parts = tuple(carried), tuple(initial), tuple(following)
-    whole = Loop((), BOOL, scope, count, *parts, test, **trace.place())
-    final = [GetResult(n.shape, n.dtype, whole, i, **trace.place()) for i, n in enumerate(initial)]
-    stacks = [ScanOutput((rounds, *n.shape), n.dtype, whole, n, **trace.place()) for n in stacked]
-    return pytree.unflatten(structure, map(Value, final)), pytree.unflatten(
-        kept_structure, map(Value, stacks)
-    )
+    parts = tuple(carried), tuple(initial), tuple(yields)
+    node = Loop((), BOOL, scope, count, *parts, test, **trace.place())
+    final = [GetResult(n.shape, n.dtype, node, i, **trace.place()) for i, n in enumerate(initial)]
+    stacks = [ScanOutput((trips, *n.shape), n.dtype, node, n, **trace.place()) for n in stacked]
+    state = pytree.unflatten(structure, map(Value, final))
+    return state, pytree.unflatten(kept_structure, map(Value, stacks))
 
 
 def _like(results: list[Any], carried: list[LoopCarried]) -> list[Node]:

@@ -1,4 +1,4 @@
-"""The functions of `math`, and a few more. Each takes scalars, or whole values elementwise."""
+"""The functions of `math`, and a few more. Each takes scalars, or tensors elementwise."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Conversion(Protocol):
 
 
 def _formula(name: str, formula: Callable[..., Any], parameters: str = "x", gives: str = "") -> Any:
-    """`formula` of scalars as the function `name`, which by default means what `math`'s does."""
+    """Wrap a `formula` of scalars as `jl.<name>`, documented by `gives` or else as `math`'s."""
     count = len(parameters.split())
 
     def function(*operands: Any) -> Any:
@@ -63,11 +63,11 @@ def _formula(name: str, formula: Callable[..., Any], parameters: str = "x", give
             raise trace_error(f"jl.{name} takes {takes}, not {len(operands)}")
         return map_scalars(lambda *xs: formula(*map(as_scalar, xs)), *operands)
 
-    summary = f"{gives or f'`math.{name}`'}, for scalars or for each element of whole values."
+    summary = f"{gives or f'`math.{name}`'}, for scalars or for each element of tensors."
     return named(function, name, summary, parameters)
 
 
-def _row(op: str, parameters: str = "x", gives: str = "") -> Any:
+def _primitive(op: str, parameters: str = "x", gives: str = "") -> Any:
     return _formula(op, functools.partial(operate, op), parameters, gives)
 
 
@@ -82,45 +82,45 @@ def _conversion(name: str, change: Callable[[Any, DTypeLike], Scalar], summary: 
 cast: Conversion = _conversion("cast", convert, "`value` in the type `dtype`.")
 bitcast: Conversion = _conversion("bitcast", reinterpret, "The bits of `value`, read as `dtype`.")
 
-where: Ternary = _row("where", "condition x y", "`x` if `condition` holds and `y` otherwise")
-fma: Ternary = _row("fma", "x y z", "`x * y + z`")
-minimum: Binary = _row("minimum", "x y", "The lesser, or NaN if either is")
-maximum: Binary = _row("maximum", "x y", "The greater, or NaN if either is")
-pow: Binary = _row("pow", "x y", "`x ** y`")
-fmod: Binary = _row("fmod", "x y")
-truncdiv: Binary = _row("truncdiv", "x y", "The quotient of integers, rounded towards zero")
-atan2: Binary = _row("atan2", "y x")
-hypot: Binary = _row("hypot", "x y")
-copysign: Binary = _row("copysign", "x y")
-nextafter: Binary = _row("nextafter", "x y")
-stop_gradient: Unary = _row("stop_gradient", gives="`x`, with no gradient flowing back through it")
-straight_through: Binary = _row("straight_through", "x y", "`x`, with the derivatives of `y`")
-abs: Unary = _row("abs", gives="The absolute value")
-sqrt: Unary = _row("sqrt")
-cbrt: Unary = _row("cbrt")
-exp: Unary = _row("exp")
-exp2: Unary = _row("exp2")
-expm1: Unary = _row("expm1")
-log: Unary = _row("log")
-log2: Unary = _row("log2")
-log10: Unary = _row("log10")
-log1p: Unary = _row("log1p")
-sin: Unary = _row("sin")
-cos: Unary = _row("cos")
-tan: Unary = _row("tan")
-asin: Unary = _row("asin")
-acos: Unary = _row("acos")
-atan: Unary = _row("atan")
-sinh: Unary = _row("sinh")
-cosh: Unary = _row("cosh")
-tanh: Unary = _row("tanh")
-asinh: Unary = _row("asinh")
-acosh: Unary = _row("acosh")
-atanh: Unary = _row("atanh")
-erf: Unary = _row("erf")
-erfc: Unary = _row("erfc")
-gamma: Unary = _row("gamma")
-lgamma: Unary = _row("lgamma")
+where: Ternary = _primitive("where", "condition x y", "`x` if `condition` holds, else `y`")
+fma: Ternary = _primitive("fma", "x y z", "`x * y + z`")
+minimum: Binary = _primitive("minimum", "x y", "The lesser, or NaN if either is")
+maximum: Binary = _primitive("maximum", "x y", "The greater, or NaN if either is")
+pow: Binary = _primitive("pow", "x y", "`x ** y`")
+fmod: Binary = _primitive("fmod", "x y")
+truncdiv: Binary = _primitive("truncdiv", "x y", "The quotient of integers, rounded towards zero")
+atan2: Binary = _primitive("atan2", "y x")
+hypot: Binary = _primitive("hypot", "x y")
+copysign: Binary = _primitive("copysign", "x y")
+nextafter: Binary = _primitive("nextafter", "x y")
+stop_gradient: Unary = _primitive("stop_gradient", gives="`x`, with no gradient flowing back")
+straight_through: Binary = _primitive("straight_through", "x y", "`x`, with `y`'s derivatives")
+abs: Unary = _primitive("abs", gives="The absolute value")
+sqrt: Unary = _primitive("sqrt")
+cbrt: Unary = _primitive("cbrt")
+exp: Unary = _primitive("exp")
+exp2: Unary = _primitive("exp2")
+expm1: Unary = _primitive("expm1")
+log: Unary = _primitive("log")
+log2: Unary = _primitive("log2")
+log10: Unary = _primitive("log10")
+log1p: Unary = _primitive("log1p")
+sin: Unary = _primitive("sin")
+cos: Unary = _primitive("cos")
+tan: Unary = _primitive("tan")
+asin: Unary = _primitive("asin")
+acos: Unary = _primitive("acos")
+atan: Unary = _primitive("atan")
+sinh: Unary = _primitive("sinh")
+cosh: Unary = _primitive("cosh")
+tanh: Unary = _primitive("tanh")
+asinh: Unary = _primitive("asinh")
+acosh: Unary = _primitive("acosh")
+atanh: Unary = _primitive("atanh")
+erf: Unary = _primitive("erf")
+erfc: Unary = _primitive("erfc")
+gamma: Unary = _primitive("gamma")
+lgamma: Unary = _primitive("lgamma")
 floor: Unary = _rounding("floor")
 ceil: Unary = _rounding("ceil")
 trunc: Unary = _rounding("trunc")
@@ -132,7 +132,7 @@ clip: Ternary = _formula(
 ldexp: Binary = _formula("ldexp", lambda x, n: x * 1.0 * exp2(cast(n, (x * 1.0).dtype)), "x n")
 fabs: Unary = _formula("fabs", lambda x: abs(x * 1.0))
 rsqrt: Unary = _formula("rsqrt", lambda x: 1 / sqrt(x), gives="`1 / sqrt(x)`")
-sigmoid: Unary = _row("sigmoid", gives="The logistic function")
+sigmoid: Unary = _primitive("sigmoid", gives="The logistic function")
 degrees: Unary = _formula("degrees", lambda x: x * (180 / math.pi))
 radians: Unary = _formula("radians", lambda x: x * (math.pi / 180))
 isnan: Unary = _formula("isnan", lambda x: operate("ne", x, x))

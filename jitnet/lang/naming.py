@@ -1,4 +1,4 @@
-"""Giving a function that is made from a table the name, parameters and help of a written one."""
+"""Sets the name, signature and docstring of a generated function."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def _signature(parameters: str) -> inspect.Signature:
 
 
 def named(function: F, name: str, summary: str, parameters: str | None = None) -> F:
-    """`function` as `help` and pickle are to see it. One of `*operands` lists its `parameters`."""
+    """Label `function` for `help` and pickle. `parameters` names its `*operands`, if any."""
     changed: Any = function
     changed.__name__, changed.__qualname__, changed.__doc__ = name, name, summary
     if parameters is not None:

@@ -1,4 +1,4 @@
-"""Python's operators, spelled once for scalars, whole values and tensors."""
+"""A mixin with Python's operators, shared by scalars, traced values and tensors."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _reflected(op: str) -> Callable[[T, Any], T]:
 
 
 class Operators:
-    """Sends each operator to `_operate`, under its name in the table of scalar operations."""
+    """Dispatches each operator to `_operate`, under the name of its primitive."""
 
     __slots__ = ()
 
@@ -49,11 +49,11 @@ class Operators:
         raise NotImplementedError
 
     def _foreign_ufunc(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        """Answers for a numpy function that is not an operator."""
+        """Handle a numpy ufunc that is not an operator."""
         raise NotImplementedError
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        """Lets a numpy array or scalar stand on an operator's left."""
+        """Let a numpy array or scalar be an operator's left operand."""
         if method == "__call__" and not options and ufunc.__name__ in _UFUNCS:
             return self._operate(_UFUNCS[ufunc.__name__], *operands)
         return self._foreign_ufunc(ufunc, method, *operands, **options)

@@ -1,4 +1,4 @@
-"""The type rules: numpy 2's, except that float64 appears only when it is asked for."""
+"""Type promotion: numpy 2's rules, except that float64 appears only when it is asked for."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Type(NamedTuple):
     def arithmetic(self) -> DType:
         """The type that expressions of this type compute in.
 
-        A half or a narrow type is rounded only when it is stored or cast. A weak float is kept
-        in float64 until it is known which tensor it meets.
+        A low-precision or sub-byte type is rounded only when it is stored or cast. A weak float
+        stays in float64 until it is combined with a tensor.
         """
         if self.weak and is_float(self.dtype):
             return FLOAT64
@@ -43,7 +43,7 @@ class Type(NamedTuple):
 
 
 def promote(types: Iterable[Type]) -> Type:
-    """The type in which operands of `types` meet."""
+    """The common type of operands of `types`."""
     types = list(types)
     strong = list({t.dtype: None for t in types if not t.weak})
     weak = {t.dtype for t in types if t.weak}
@@ -59,7 +59,7 @@ def promote(types: Iterable[Type]) -> Type:
 
 
 def operand_type(op: str, common: Type) -> Type:
-    """The type in which `op` runs on operands that meet in `common`."""
+    """The type in which `op` runs on operands whose common type is `common`."""
     rule, dtype = PRIMITIVES[op].rule, common.dtype
     if rule is Rule.FLOAT and not is_float(dtype):
         return Type(FLOAT32, common.weak)
@@ -72,10 +72,10 @@ def operand_type(op: str, common: Type) -> Type:
     return common
 
 
-def narrowed(expr: Expr) -> Expr:
-    """A weak float, recomputed in float32. What the host works out is only rounded."""
+def demoted(expr: Expr) -> Expr:
+    """Recompute a weak float in float32. Parts that the host evaluates are only rounded."""
 
-    def narrow(part: Expr, args: list[Expr]) -> Expr:
+    def demote(part: Expr, args: list[Expr]) -> Expr:
         if not isinstance(part, Apply):
             return rounded(part)
         if part.op == "cast":
@@ -85,5 +85,5 @@ def narrowed(expr: Expr) -> Expr:
     def rounded(part: Expr) -> Expr:
         return build.cast(part, FLOAT32) if part.dtype == FLOAT64 else part
 
-    [result] = rewrite([expr], narrow, enter=lambda e: e.dtype == FLOAT64 and not e.is_size)
+    [result] = rewrite([expr], demote, enter=lambda e: e.dtype == FLOAT64 and not e.is_size)
     return rounded(result)

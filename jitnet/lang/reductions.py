@@ -1,19 +1,19 @@
-"""Reductions of a generator over `range`, and `fold`."""
+"""Reductions of a generator over `jl.range`, and the scalar recurrence `jl.fold`."""
 
 from __future__ import annotations
 
 import builtins
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer
 from jitnet.compiler.ir.expr import ONE, ZERO, Carry, Expr, Fold, FoldResult, Var, const, serials
 from jitnet.compiler.ir.primitives import identity
-from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
@@ -25,6 +25,8 @@ _NOT_A_LOOP = (
     "not in a `for` statement, a list or builtin sum(). Use jl.fold to carry a value, or "
     "Python's range to unroll"
 )
+_Term: TypeAlias = tuple[tuple[Expr, ...], Scalar]
+"""A term of a reduction, after the variables of the ranges around it."""
 
 
 @dataclass
@@ -32,7 +34,7 @@ class _Reduction:
     """A reduction whose generator is running. Each range is entered once, symbolically."""
 
     over: list[Expr] = field(default_factory=list)
-    terms: list[tuple[tuple[Expr, ...], Scalar]] = field(default_factory=list)
+    terms: list[_Term] = field(default_factory=list)
     broken: bool = False
 
 
@@ -44,11 +46,9 @@ class range:
         self._start, self._step = as_index(start, "a bound"), int(step)
         if not self._step:
             raise ArgumentError("the step of jl.range must not be zero")
-        span = polynomials.mul(
-            polynomials.sub(as_index(stop, "a bound"), self._start), 1 if step > 0 else -1
-        )
+        span = mul(sub(as_index(stop, "a bound"), self._start), 1 if step > 0 else -1)
         stride = const(abs(self._step))
-        self._extent = index.floordiv(polynomials.add(span, stride, -1), stride)
+        self._extent = index.floordiv(add(span, stride, -1), stride)
         if self._extent.is_size and not current().guards.decide(index.at_least(self._extent, 1)):
             self._extent = ZERO
 
@@ -59,7 +59,7 @@ class range:
         var, before = index.variable(self._extent), len(reduction.terms)
         reduction.over.append(var)
         try:
-            yield Scalar(polynomials.add(self._start, polynomials.mul(var, self._step)), INDEX)
+            yield Scalar(add(self._start, mul(var, self._step)), INDEX)
         except GeneratorExit:
             reduction.broken = True
             raise
@@ -68,8 +68,8 @@ class range:
         reduction.over.pop()
 
 
-def _terms(generator: Iterable[Any]) -> list[tuple[tuple[Expr, ...], Scalar]]:
-    """What `generator` yields, each with the variables of the ranges that it was inside."""
+def _terms(generator: Iterable[Any]) -> list[_Term]:
+    """Run `generator` symbolically, and collect its terms."""
     if not isinstance(generator, Iterable) or hasattr(generator, "shape"):
         raise trace_error("a reduction takes a generator, as in jl.sum(x[k] for k in jl.range(n))")
     stack, reduction = current().reductions, _Reduction()
@@ -87,18 +87,18 @@ def _terms(generator: Iterable[Any]) -> list[tuple[tuple[Expr, ...], Scalar]]:
 def _combined(op: str, terms: list[tuple[tuple[Expr, ...], Expr]], type: Type) -> Scalar:
     parts = [build.reduce(op, over, body) for over, body in terms]
     parts = parts or [const(identity(op, type.arithmetic), type.arithmetic)]
-    return Scalar(functools.reduce(functools.partial(build.apply, op), parts), type)
+    return Scalar(build.combine(op, parts), type)
 
 
-def _reduced(op: str, terms: list[tuple[tuple[Expr, ...], Scalar]], common: Type) -> Scalar:
-    """The terms combined in `common`. Narrow integers follow the rules of `operate`."""
-    is_narrow = is_integer(common.dtype) and common.dtype.itemsize < 8
-    if not (is_narrow and builtins.all(is_integer(term.dtype) for _, term in terms)):
+def _reduced(op: str, terms: list[_Term], common: Type) -> Scalar:
+    """Reduce the terms in the type `common`. Small integers follow the rules of `operate`."""
+    is_small = is_integer(common.dtype) and common.dtype.itemsize < 8
+    if not (is_small and builtins.all(is_integer(term.dtype) for _, term in terms)):
         return _combined(op, [(over, term._to(common)) for over, term in terms], common)
     parts = [build.reduce(op, over, term._in_index()) for over, term in terms]
-    if op in ("maximum", "minimum") or not parts:  # an empty range gives the narrow type's limit
+    if op in ("maximum", "minimum") or not parts:  # an empty range gives the small type's limit
         parts.append(const(identity(op, common.dtype), INT64))
-    unwrapped = functools.reduce(functools.partial(build.apply, op), parts)
+    unwrapped = build.combine(op, parts)
     if builtins.any(term._is_widened for _, term in terms):
         return Scalar(unwrapped, common)
     wrapped = _combined(op, [(over, term._to(common)) for over, term in terms], common)
@@ -121,7 +121,7 @@ def _accumulated(op: str, generator: Iterable[Any], dtype: DTypeLike | None) -> 
 
 
 def sum(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
-    """The sum. Halves accumulate in float32 and small integers in int32, unless `dtype` is set."""
+    """The sum, accumulated in `dtype`, or by default in at least float32 or int32."""
     return _accumulated("add", terms, dtype)
 
 
@@ -130,7 +130,7 @@ def prod(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
     return _accumulated("mul", terms, dtype)
 
 
-def _typed(generator: Iterable[Any]) -> tuple[list[tuple[tuple[Expr, ...], Scalar]], Type]:
+def _typed(generator: Iterable[Any]) -> tuple[list[_Term], Type]:
     terms = _terms(generator)
     return terms, Type(promote([term._type for _, term in terms] or [as_scalar(0.0)._type]).dtype)
 
@@ -174,30 +174,31 @@ def _position(op: str, generator: Iterable[Any]) -> Scalar:
         raise ShapeError(f"an empty range has no position of its {op}{user_line()}")
     over = terms[0][0]
     lengths = [build.extent(var) for var in over]
-    if builtins.any(other != over for other, _ in terms) or builtins.any(
-        n.free & {*over} for n in lengths
-    ):
+    is_ragged = builtins.any(length.free & {*over} for length in lengths)
+    if is_ragged or builtins.any(other != over for other, _ in terms):
         raise trace_error(
             "jl.argmax and jl.argmin count positions in a rectangle of ranges, listed first"
         )
     best = _combined(op, terms, common)._expr
-    first = polynomials.mul(index.offset(over, index.strides(lengths)), len(terms))
-    last = polynomials.sub(polynomials.mul(*lengths, len(terms)), 1)
-    places = []
+    first = mul(index.ravel(over), len(terms))
+    last = sub(mul(*lengths, len(terms)), 1)
+    candidates = []
     for number, (_, term) in enumerate(terms):
         found = build.apply("or", build.apply("eq", term, best), build.apply("ne", term, term))
-        places.append((over, build.apply("where", found, polynomials.add(first, number), last)))
+        candidates.append((over, build.apply("where", found, add(first, number), last)))
     # The clamp changes nothing, but shows the compiler that the position is in range.
-    position = build.apply("minimum", _combined("minimum", places, Type(INT64))._expr, last)
+    position = build.apply("minimum", _combined("minimum", candidates, Type(INT64))._expr, last)
     return Scalar(build.apply("maximum", position, ZERO), INDEX)
 
 
-def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Expr], list[Expr]]:
-    """Traces a recurrence: its states, their initial values, and their next ones.
+def trace_recurrence(
+    init: Any, step: Callable[[Any], Any]
+) -> tuple[list[Scalar], list[Expr], list[Expr]]:
+    """Trace `step` until the carry types reach a fixpoint. Returns (states, initial, updates).
 
-    A state takes the type in which its initial and next values meet, so `0` can start a float.
-    One that starts as an index or a Python integer may be a position, so where it meets integers
-    of 8 or 16 bits it is still carried in int64.
+    A state takes the common type of its initial and next values, so `0` can start a float. One that
+    starts as an index or a Python integer may be used as an index, so it is carried in int64 even
+    when combined with integers of 8 or 16 bits.
     """
 
     def carrier(first: Scalar, type: Type) -> Type:
@@ -209,33 +210,27 @@ def settle(init: Any, step: Callable[[Any], Any]) -> tuple[list[Scalar], list[Ex
     types = [x._type for x in initial]
     while True:
         carriers = list(map(carrier, initial, types))
-        states = [
-            Scalar(Carry(next(serials), c.arithmetic), t)
-            for c, t in zip(carriers, types, strict=True)
-        ]
+        pairs = zip(carriers, types, strict=True)
+        states = [Scalar(Carry(next(serials), c.arithmetic), t) for c, t in pairs]
         results, _ = pytree.flatten(step(pytree.unflatten(structure, states)))
         if len(results) != len(states):
-            raise trace_error(
-                f"the step must return {len(states)} values, as many as it started with"
-            )
-        following = [as_scalar(result) for result in results]
-        met = [promote([t, x._type]) for t, x in zip(types, following, strict=True)]
-        if met == types:
-            met = [Type(t.dtype) if is_float(t.dtype) else t for t in types]
-        if met == types:
-            first, then = (
-                [x._to(t) for x, t in zip(xs, carriers, strict=True)] for xs in (initial, following)
-            )
-            return states, first, then
-        types = met
+            raise trace_error(f"the step must return {len(states)} values, as many as it was given")
+        updates = [as_scalar(result) for result in results]
+        promoted = [promote([t, x._type]) for t, x in zip(types, updates, strict=True)]
+        if promoted == types:
+            promoted = [Type(t.dtype) if is_float(t.dtype) else t for t in types]
+        if promoted == types:
+            first = list(map(Scalar._to, initial, carriers))
+            return states, first, list(map(Scalar._to, updates, carriers))
+        types = promoted
 
 
 def fold(n: Any, init: Any, step: Callable[[Scalar, Any], Any]) -> Any:
     """Carries a scalar, or a tuple of them, through `step(k, state)` for `k` in `range(n)`."""
     counter = Var(next(serials), as_index(n, "a count"))
     k = Scalar(ZERO if counter.extent is ONE else counter, INDEX)
-    states, initial, following = settle(init, lambda state: step(k, state))
-    holders = tuple(state._expr for state in states if isinstance(state._expr, Carry))
-    folded = Fold(counter, holders, tuple(initial), tuple(following))
+    states, initial, updates = trace_recurrence(init, lambda state: step(k, state))
+    carries = tuple(state._expr for state in states if isinstance(state._expr, Carry))
+    folded = Fold(counter, carries, tuple(initial), tuple(updates))
     results = [Scalar(FoldResult(folded, i), state._type) for i, state in enumerate(states)]
     return pytree.unflatten(pytree.flatten(init)[1], results)

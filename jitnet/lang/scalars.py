@@ -1,4 +1,7 @@
-"""Traced scalars, and the sizes among them that Python code can treat as integers."""
+"""Traced scalars, and their arithmetic under the type rules.
+
+`Symbolic` and `Size` are the scalars that depend only on sizes, and that act as Python numbers.
+"""
 
 from __future__ import annotations
 
@@ -35,27 +38,27 @@ from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
 from jitnet.compiler.symbolic import build, index
 from jitnet.errors import DTypeError, JitnetError, TraceError
 from jitnet.lang.operators import Operators
-from jitnet.lang.promotion import Type, narrowed, operand_type, promote
+from jitnet.lang.promotion import Type, demoted, operand_type, promote
 from jitnet.lang.tracing import ACTIVE, current, is_library, trace_error, user_line
 
 INDEX = Type(INT64, weak=True)
 UINT32: DType = np.dtype("uint32")
-_FRACTION = Type(FLOAT32, weak=True)
-_WIDEST = 2**62
+UINT64: DType = np.dtype("uint64")
+_WEAK_FLOAT = Type(FLOAT32, weak=True)
+_OVERFLOW = 2**62
 _OPERATOR_MODULES = (__name__, Operators.__module__, "abc")
 _IN_PYTHON = {"div": "truediv", "shl": "lshift", "shr": "rshift", "not": "invert"}
 """The operators whose special methods have other names."""
-UINT64: DType = np.dtype("uint64")
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
 
 
 class Traced(Operators):
-    """Something with no value yet, which tells the user what to write instead."""
+    """The base of traced objects. Asking for a concrete value raises an error with advice."""
 
     __slots__ = ()
 
-    def _present(self, advice: str) -> Any:
+    def _concretize(self, advice: str) -> Any:
         raise trace_error(advice)
 
     def __bool__(self) -> bool:
@@ -63,11 +66,11 @@ class Traced(Operators):
             "a traced value has no truth value: use jl.where instead of `if`, jl.minimum and "
             "jl.maximum instead of min() and max(), and &, | and ~ instead of and, or and not"
         )
-        return bool(self._present(advice))
+        return bool(self._concretize(advice))
 
     def __float__(self) -> float:
         try:
-            return float(self._present(""))
+            return float(self._concretize(""))
         except TraceError:
             names = re.findall(r"math\.(\w+)\(", user_line())
             fix = " and ".join(f"jl.{name} instead of math.{name}" for name in names)
@@ -75,32 +78,34 @@ class Traced(Operators):
             raise trace_error(f"a traced value is not a Python float: use {fix}") from None
 
     def __int__(self) -> int:
-        return int(self._present("a traced value is not a Python integer: use jl.cast for int()"))
+        return int(
+            self._concretize("a traced value is not a Python integer: use jl.cast for int()")
+        )
 
     def __index__(self) -> int:
         advice = (
             "a traced value is not a Python integer: use jl.range instead of range(), and pass "
             "a list or array that it indexes as an operand, or through jl.constant"
         )
-        return operator.index(self._present(advice))
+        return operator.index(self._concretize(advice))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._present("use jl.round instead of round() on a traced value"), digits)
+        return round(self._concretize("use jl.round instead of round() on a traced value"), digits)
 
     def __trunc__(self) -> int:
-        return int(self._present("use jl.trunc instead of math.trunc on a traced value"))
+        return int(self._concretize("use jl.trunc instead of math.trunc on a traced value"))
 
     def _foreign_ufunc(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         advice = f"numpy cannot compute with a traced value: use jl.{ufunc.__name__} or its kin"
-        plain = [x._present(advice) if isinstance(x, Traced) else x for x in operands]
+        plain = [x._concretize(advice) if isinstance(x, Traced) else x for x in operands]
         return getattr(ufunc, method)(*plain, **options)
 
 
 class Scalar(Traced):
     """One traced number: an index, an element, or a formula of them.
 
-    Arithmetic on narrow integers wraps in a value, but not in an index. So such a result also has
-    `_unwrapped`: the same formula in int64, which `as_index` takes in place of `_expr`.
+    Arithmetic on integers of under 64 bits wraps in a value, but not in an index. So such a result
+    also has `_unwrapped`: the same formula in int64, which `as_index` uses in place of `_expr`.
     """
 
     __slots__ = ("_expr", "_type", "_unwrapped")
@@ -120,7 +125,7 @@ class Scalar(Traced):
             return NotImplemented  # type: ignore[no-any-return]
         return typing.cast(Self, operate(op, *operands))
 
-    def _present(self, advice: str) -> Any:
+    def _concretize(self, advice: str) -> Any:
         if not self._expr.is_size:
             raise trace_error(advice)
         guards = current().guards
@@ -128,13 +133,13 @@ class Scalar(Traced):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         advice = "numpy cannot take a traced value: index an array through jl.constant(array)"
-        return np.array(self._present(advice), dtype)
+        return np.array(self._concretize(advice), dtype)
 
     def _to(self, target: Type) -> Expr:
         """The expression, in the type that `target` computes in."""
         expr, wide = self._expr, target.arithmetic
         if self._type.weak and expr.dtype == FLOAT64 and wide != FLOAT64:
-            expr = expr if expr.is_size and not is_float(wide) else narrowed(expr)
+            expr = expr if expr.is_size and not is_float(wide) else demoted(expr)
         return build.cast(expr, wide)
 
     def _stored(self, dtype: DType | None = None) -> Expr:
@@ -145,12 +150,12 @@ class Scalar(Traced):
         return build.cast(self._to(Type(dtype)), dtype)
 
     def _in_index(self) -> Expr:
-        """The integer as an index would see it: in int64, with no step wrapped."""
+        """The integer as an index: computed in int64, with no wrapping along the way."""
         return build.cast(self._unwrapped or self._expr, INT64)
 
     @property
     def _is_widened(self) -> bool:
-        """Whether this narrow integer has met an index, and so is in int64 until it is stored."""
+        """Whether this small integer was combined with an index, and is int64 until stored."""
         return self._expr.dtype == INT64 != self.dtype and self._unwrapped is None
 
     def __repr__(self) -> str:
@@ -161,7 +166,7 @@ class _DoesNotFit(DTypeError):
     """A Python integer is out of the range of the type that it adopts."""
 
 
-class _OnlyAnIndex(Scalar):
+class _IndexOnly(Scalar):
     """A formula such as `byte * 256`, which is right as an index and an error as a value."""
 
     __slots__ = ("_message",)
@@ -180,19 +185,19 @@ class _OnlyAnIndex(Scalar):
 class Symbolic(Scalar):
     """A Python number that depends on symbolic sizes.
 
-    Comparing it answers from its present value and guards the plan on that answer. Any use that
-    needs the value itself, such as `int` or `str`, pins it. So code for plain numbers stays right.
+    A comparison uses the traced value, and guards the trace on its result. Any use that needs the
+    value itself, such as `int` or `str`, specializes on it. So code for plain numbers stays right.
     """
 
     __slots__ = ("_now", "_trace")
 
-    def __init__(self, expr: Expr, type: Type = _FRACTION) -> None:
+    def __init__(self, expr: Expr, type: Type = _WEAK_FLOAT) -> None:
         super().__init__(expr, type)
         self._now: Any = current().guards.present[expr]
         self._trace = weakref.ref(current())
 
-    def _present(self, advice: str = "") -> Any:
-        return super()._present(advice) if self._is_traced() else self._now
+    def _concretize(self, advice: str = "") -> Any:
+        return super()._concretize(advice) if self._is_traced() else self._now
 
     def _is_traced(self) -> bool:
         trace = ACTIVE.get()
@@ -206,14 +211,18 @@ class Symbolic(Scalar):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._now, name):
             raise AttributeError(f"{type(self._now).__name__!r} object has no attribute {name!r}")
-        return getattr(self._present(), name)
+        return getattr(self._concretize(), name)
 
     def _operate(self, op: str, *operands: Any) -> Any:
         is_python = all(type(x) in (int, float, bool, Size, Symbolic) for x in operands)
         if any(isinstance(x, np.ndarray | complex | Fraction) for x in operands):
-            return _pinned(op, operands)
+            return _specialized(op, operands)
         if is_python and not (self._is_traced() and _is_called_by_library()):
-            return _unbounded(op, operands) if self._is_traced() else _pinned(op, operands)
+            return (
+                _python_arithmetic(op, operands)
+                if self._is_traced()
+                else _specialized(op, operands)
+            )
         return self._symbolic(op, operands, is_python)
 
     def _symbolic(self, op: str, operands: Sequence[Any], is_python: bool = True) -> Any:
@@ -225,23 +234,23 @@ class Symbolic(Scalar):
             return bool(result)
         if isinstance(result, Scalar) and isinstance(result._expr, Const) and result._type.weak:
             return from_expr(result._expr)
-        is_float_size = is_python and type(result) is Scalar and result._type == _FRACTION
+        is_float_size = is_python and type(result) is Scalar and result._type == _WEAK_FLOAT
         return Symbolic(result._expr) if is_float_size else result
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
     def __hash__(self) -> int:
-        return hash(self._present())
+        return hash(self._concretize())
 
     def __repr__(self) -> str:
-        return repr(self._present())
+        return repr(self._concretize())
 
     def __format__(self, spec: str) -> str:
-        return format(self._present(), spec)
+        return format(self._concretize(), spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._now), (self._present(),)
+        return type(self._now), (self._concretize(),)
 
 
 class Size(Symbolic):
@@ -269,41 +278,41 @@ def _in_python(op: str, numbers: Sequence[Any]) -> Any:
     return getattr(operator, f"__{_IN_PYTHON.get(op, op)}__")(*numbers)
 
 
-def _pinned(op: str, operands: Sequence[Any]) -> Any:
-    """An operation on the present values, to which it ties the plan."""
-    return _in_python(op, [x._present() if isinstance(x, Symbolic) else x for x in operands])
+def _specialized(op: str, operands: Sequence[Any]) -> Any:
+    """Apply `op` to the concrete values, and specialize the trace on them."""
+    return _in_python(op, [x._concretize() if isinstance(x, Symbolic) else x for x in operands])
 
 
-def _unbounded(op: str, operands: Sequence[Any]) -> Any:
-    """An operation on sizes. It stays symbolic where 64 bits give what Python's numbers do."""
+def _python_arithmetic(op: str, operands: Sequence[Any]) -> Any:
+    """Apply `op` to sizes, symbolically if int64 gives the same result as Python's numbers."""
     left, right = operands[0], operands[-1]
     if op in ("pow", "shl", "shr") and type(right) is int and 0 <= right < 62:
         if op == "pow":
-            return functools.reduce(functools.partial(_checked, "mul"), [left] * right, 1)
-        return _checked("mul" if op == "shl" else "floordiv", left, 2**right)
+            return functools.reduce(functools.partial(_unless_overflow, "mul"), [left] * right, 1)
+        return _unless_overflow("mul" if op == "shl" else "floordiv", left, 2**right)
     if op in ("shl", "shr") or (op == "pow" and (isinstance(right, Symbolic) or left <= 0)):
-        return _pinned(op, operands)
+        return _specialized(op, operands)
     if op in ("div", "floordiv", "mod") and right == 0:
-        return _pinned(op, operands)
-    return _checked(op, *operands)
+        return _specialized(op, operands)
+    return _unless_overflow(op, *operands)
 
 
-def _checked(op: str, *operands: Any) -> Any:
+def _unless_overflow(op: str, *operands: Any) -> Any:
     symbolic = next((x for x in operands if isinstance(x, Symbolic)), None)
-    if symbolic is None or any(type(x) is int and abs(x) >= _WIDEST for x in operands):
-        return _pinned(op, operands)
+    if symbolic is None or any(type(x) is int and abs(x) >= _OVERFLOW for x in operands):
+        return _specialized(op, operands)
     present = _in_python(op, [x._now if isinstance(x, Symbolic) else x for x in operands])
-    if type(present) is int and abs(present) >= _WIDEST:
-        return _pinned(op, operands)
+    if type(present) is int and abs(present) >= _OVERFLOW:
+        return _specialized(op, operands)
     result = symbolic._symbolic(op, operands)
-    if type(result) is Size:  # the plan is then for those sizes alone at which it still fits
-        current().guards.decide(index.at_least(result._expr, -_WIDEST))
-        current().guards.decide(index.at_least(const(_WIDEST), result._expr))
+    if type(result) is Size:  # guard against overflow at other sizes
+        current().guards.decide(index.at_least(result._expr, -_OVERFLOW))
+        current().guards.decide(index.at_least(const(_OVERFLOW), result._expr))
     return result
 
 
 def from_expr(expr: Expr) -> Any:
-    """An expression of sizes as Python code wants it: a number if it is one, else symbolic."""
+    """Wrap a size expression: as a Python number if it is constant, else as a symbolic one."""
     if isinstance(expr, Const):
         return bool(expr.value) if expr.dtype == BOOL else expr.value
     return Size(build.cast(expr, INT64)) if is_integer(expr.dtype) else Scalar(expr)
@@ -325,23 +334,16 @@ def as_scalar(x: Any) -> Scalar:
         return Scalar(const(x.item(), as_dtype(x.dtype)))
     if hasattr(x, "_traced"):
         return typing.cast(Scalar, x._traced()[()])
-    raise trace_error(f"expected a number or a traced scalar, but got {_described(x)}")
+    got = "None; is a `return` missing?" if x is None else f"a {type(x).__name__}"
+    raise trace_error(f"expected a number or a traced scalar, but got {got}")
 
 
 def as_scalars(operands: Sequence[Any]) -> list[Scalar]:
     """Operands as scalars. Beside a float, an integer that is too wide for 64 bits is a float."""
-    wide = [type(x) is int and not -(2**63) <= x < 2**64 for x in operands]
-    if any(wide):
-        others = (as_scalar(x) for x, is_wide in zip(operands, wide, strict=True) if not is_wide)
-        if any(is_float(x.dtype) for x in others):
-            operands = [
-                float(x) if is_wide else x for x, is_wide in zip(operands, wide, strict=True)
-            ]
+    wide = {n for n, x in enumerate(operands) if type(x) is int and not -(2**63) <= x < 2**64}
+    if wide and any(is_float(as_scalar(x).dtype) for n, x in enumerate(operands) if n not in wide):
+        operands = [float(x) if n in wide else x for n, x in enumerate(operands)]
     return list(map(as_scalar, operands))
-
-
-def _described(x: Any) -> str:
-    return "None; is a `return` missing?" if x is None else f"a {type(x).__name__}"
 
 
 def as_index(x: Any, what: str = "an index") -> Expr:
@@ -363,14 +365,14 @@ def wrap(expr: Expr, type: Type) -> Scalar:
 
 
 def operate(op: str, *operands: Any) -> Scalar:
-    """A row of the table of scalar operations, applied under the type rules."""
+    """Apply the primitive `op`, with type promotion."""
     scalars = as_scalars(operands)
     if op in _MIRRORED:
         op, scalars = _MIRRORED[op], scalars[::-1]
     values = scalars[op == "where" :]
     common = promote(x._type for x in values)
     if not _may_wrap(op, common, scalars):
-        return _applied(op, scalars, common)
+        return _apply(op, scalars, common)
     result = Type(BOOL) if PRIMITIVES[op].predicate else common
     condition = [x._unwrapped or x._expr for x in scalars[: op == "where"]]
     args = [*(build.cast(x, BOOL) for x in condition), *(x._in_index() for x in values)]
@@ -380,15 +382,15 @@ def operate(op: str, *operands: Any) -> Scalar:
     if _meets_index(op, common, values):
         return Scalar(unwrapped, result)
     try:
-        wrapped = _applied(op, scalars, common)
+        wrapped = _apply(op, scalars, common)
     except _DoesNotFit as error:
-        return _OnlyAnIndex(unwrapped, result, str(error))
+        return _IndexOnly(unwrapped, result, str(error))
     wrapped._unwrapped = unwrapped if unwrapped is not wrapped._expr else None
     return wrapped
 
 
 def _may_wrap(op: str, common: Type, scalars: list[Scalar]) -> bool:
-    """Whether `op` could give another integer or condition, were all of its formula in int64."""
+    """Whether `op` could give a different result if its whole formula were computed in int64."""
     rule, follows = PRIMITIVES[op].rule, any(x._unwrapped or x._is_widened for x in scalars)
     if common.dtype == BOOL:
         return follows and op in ("and", "or", "xor", "not", "where")
@@ -400,9 +402,9 @@ def _may_wrap(op: str, common: Type, scalars: list[Scalar]) -> bool:
 
 
 def _meets_index(op: str, common: Type, values: list[Scalar]) -> bool:
-    """Whether a narrow integer meets an index, other than as the count of a shift.
+    """Whether a small integer is combined with an index, other than as the count of a shift.
 
-    uint32 is the type of hashes and random bits, which rely on wrapping.
+    uint32 is exempt: it is the type of hashes and random bits, which rely on wrapping.
     """
     if common.dtype in (INT64, UINT32, BOOL):
         return False
@@ -410,13 +412,14 @@ def _meets_index(op: str, common: Type, values: list[Scalar]) -> bool:
     return any(x._is_widened or (x._type == INDEX and not x._expr.is_size) for x in operands)
 
 
-def _applied(op: str, scalars: list[Scalar], common: Type) -> Scalar:
+def _apply(op: str, scalars: list[Scalar], common: Type) -> Scalar:
     if op == "where":
-        return _select(*scalars)
+        test = scalars[0]._stored(BOOL)
+        return wrap(build.apply(op, test, *(_fitted(x, common) for x in scalars[1:])), common)
     if common == (BOOL, False):
         op = _ON_BOOLEANS.get(op, op)
     if PRIMITIVES[op].predicate:
-        return Scalar(_compared(op, scalars, common), Type(BOOL, common.weak))
+        return Scalar(_compare(op, scalars, common), Type(BOOL, common.weak))
     if op == "pow" and common == INDEX and _is_negative(scalars[1]._expr):
         common = Type(FLOAT32, weak=True)  # as in Python, 2 ** -1 is a half
     common = operand_type(op, common)
@@ -450,7 +453,7 @@ def _fitted(x: Scalar, target: Type) -> Expr:
     return x._to(target)
 
 
-def _compared(op: str, scalars: list[Scalar], common: Type) -> Expr:
+def _compare(op: str, scalars: list[Scalar], common: Type) -> Expr:
     dtypes = [x._expr.dtype for x in scalars]
     if UINT64 not in dtypes or any(map(is_float, dtypes)):
         return build.apply(op, *_comparable(scalars, common))
@@ -473,12 +476,6 @@ def _comparable(scalars: list[Scalar], common: Type) -> list[Expr]:
     except JitnetError:
         pass  # an integer outside the tensor's type still compares, and so does an index
     return [x._to(Type(INT64) if is_integer(common.dtype) else common) for x in scalars]
-
-
-def _select(condition: Scalar, left: Scalar, right: Scalar) -> Scalar:
-    common = promote([left._type, right._type])
-    test = condition._stored(BOOL)
-    return wrap(build.apply("where", test, _fitted(left, common), _fitted(right, common)), common)
 
 
 def convert(x: Any, dtype: DTypeLike) -> Scalar:

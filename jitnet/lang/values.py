@@ -1,4 +1,4 @@
-"""Traced whole values: making them with `compute`, and reading their elements."""
+"""Traced tensors: creating them with `compute`, loading their elements, and broadcasting."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _MOST_ELEMENTS = 1 << 59  # the offset of any byte then fits in 64 bits
 
 _WORTH_ALIGNING = 1 << 14  # elements
 _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}
-"""The types that Python's own numbers take, by those that numpy gives them."""
+"""Maps numpy's default types for Python numbers to jitnet's."""
 
 
 class Value(Traced):
@@ -45,7 +45,7 @@ class Value(Traced):
         self._node, self._trace = node, current()
         self.shape: Shape = tuple(map(from_expr, node.shape))
         self._retyped: Callable[[DType], Value] | None = None
-        """For a value made of Python numbers and indices alone, the same in another type."""
+        """For a value made only of Python numbers and indices: recomputes it in another type."""
 
     @property
     def dtype(self) -> DType:
@@ -130,7 +130,7 @@ def as_value(x: Any) -> Value:
 
 
 def node_of(x: Any) -> Node:
-    """The node of the program that `x` is, as a value. It may be read only where it exists."""
+    """The graph node of `x`. Raises if `x` is used outside the trace or loop that made it."""
     value = as_value(x)
     scope, trace = value._node.scope, value._trace
     if ACTIVE.get() is not trace or (scope and scope not in trace.scopes()):
@@ -162,7 +162,7 @@ def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
 
 
 def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
-    """A table that is part of the op: it is copied now, and may be folded and packed."""
+    """A constant tensor. `data` is copied now, and may be constant-folded and prepacked."""
     return as_constant(array_of(data, dtype))
 
 
@@ -183,7 +183,7 @@ def load(x: Any, index: Any, other: Any = 0) -> Scalar:
 
 
 def domain_of(shape: Any) -> tuple[Expr, ...]:
-    """One new index for each size in `shape`."""
+    """A new induction variable for each size in `shape`, which is validated."""
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     guards, extents = current().guards, [as_index(size, "a size") for size in sizes]
     if len(extents) > _MOST_AXES:
@@ -215,7 +215,7 @@ def call_with(function: Callable[..., Any], axes: Sequence[Expr], *before: Any) 
 
 
 def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] = ()) -> list[Expr]:
-    """The formulas of a node over `axes`, with their range checks raised now or gathered."""
+    """Merge the bounds checks of a node's formulas into one, or raise now if one must fail."""
     trace = current()
     loops = [*axes, *(scope.counter for scope in trace.scopes())]
     allowed = {*loops, *bound}
@@ -224,8 +224,8 @@ def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] =
     if all(_runs(axis, trace) for axis in loops) and all(s.exact for s in trace.scopes()):
         for check in bounds_checks.certain_checks(roots, trace.guards):
             if bounds_checks.must_fail(check.holds, trace.guards):
-                place = f"in {trace.origin}, " if trace.origin else ""
-                raise BoundsError(place + check.message)
+                prefix = f"in {trace.origin}, " if trace.origin else ""
+                raise BoundsError(prefix + check.message)
     (first, *others), holds, message = bounds_checks.gather_checks(roots)
     return [build.asserted(holds, first, message), *others]
 
@@ -276,7 +276,7 @@ def _is_one(size: int) -> bool:
 def broadcast_index(
     index: Sequence[Any], own: Sequence[int], shape: Sequence[int]
 ) -> tuple[Any, ...]:
-    """Where an operand of shape `own` is read for `index` of the broadcast `shape`."""
+    """The index into an operand of shape `own`, for `index` of the broadcast `shape`."""
     skip = len(shape) - len(own)
     axes = zip(index[skip:], own, shape[skip:], strict=True)
     return tuple(0 if _is_one(size) or size != full else i for i, size, full in axes)
@@ -287,13 +287,11 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Value:
     parts = [x if _is_scalar(x) else as_value(x) for x in operands]
     shape = broadcast_shapes(*(x.shape for x in parts if isinstance(x, Value)))
 
+    def element(x: Value, index: Sequence[Scalar]) -> Scalar:
+        return x[broadcast_index(index, x.shape, shape)]
+
     def process(*index: Scalar) -> Any:
-        return function(
-            *(
-                x[broadcast_index(index, x.shape, shape)] if isinstance(x, Value) else x
-                for x in parts
-            )
-        )
+        return function(*(element(x, index) if isinstance(x, Value) else x for x in parts))
 
     return compute(shape, process)
 
@@ -303,9 +301,9 @@ def _is_scalar(x: Any) -> bool:
 
 
 def map_scalars(function: Callable[..., Scalar], *operands: Any) -> Any:
-    """`function` of scalars, or of each element where an operand is a whole value."""
-    whole = [as_value(x) for x in operands if not _is_scalar(x)]
+    """Apply `function` to scalars, or elementwise if an operand is a tensor."""
+    tensors = [as_value(x) for x in operands if not _is_scalar(x)]
     indexed = any(isinstance(x, Scalar) and not x._expr.is_size for x in operands)
-    if any(x.ndim for x in whole) or (whole and not indexed):
+    if any(x.ndim for x in tensors) or (tensors and not indexed):
         return elementwise(function, *operands)
     return function(*(x if _is_scalar(x) else as_value(x)[()] for x in operands))

@@ -1,4 +1,4 @@
-"""Writing a file by rename, so that a failure leaves the old one whole, and sparing sources."""
+"""Atomic file writes, by rename, and a check against overwriting an input file."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import TypeAlias
 from jitnet.errors import ArgumentError
 
 Sources: TypeAlias = Mapping[Path, str]
-"""Files that were read, each with what it is, such as "the model's external data"."""
+"""Files that were read, each with a description, such as "the model's external data"."""
 
 
 def check_spares(path: str | os.PathLike[str], sources: Sources) -> None:
-    """Refuses to write to `path` if it is one of `sources`, under any of its names."""
+    """Raise ArgumentError if `path` is one of `sources`, under any of its names."""
     for source, role in sources.items() if os.path.isfile(path) else ():
         if os.path.exists(source) and os.path.samefile(path, source):
             raise ArgumentError(f"cannot write to {os.fspath(path)!r}: it is {role}")
@@ -37,7 +37,7 @@ def destination(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """An empty file to write, which takes the place of `path` if the block ends without error.
+    """Yield an empty temporary file, which replaces `path` if the block ends without error.
 
     As with a plain write, an old file's permissions are kept.
     """

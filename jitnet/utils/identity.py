@@ -1,4 +1,4 @@
-"""A dictionary key that stands for one object, whatever that object's `==` does."""
+"""A dictionary key that compares by object identity."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A dictionary that forgets its oldest entries."""
+"""A least-recently-used (LRU) cache."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ V = TypeVar("V")
 
 
 class LRUCache(OrderedDict[K, V]):
-    """Holds the `limit` entries that were most recently stored or recalled."""
+    """Holds the `limit` entries that were most recently put or looked up."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Reverse-mode gradients. They are again index functions, and fuse as any others do."""
+"""Reverse-mode autodiff on the graph IR. Its results are ordinary nodes, and fuse like any."""

@@ -1,4 +1,9 @@
-"""Rewriting an element's inner loops as nodes: reductions over rectangles, and scans for folds."""
+"""Loop outlining: moves the loops inside an element into nodes of their own, which have VJPs.
+
+A reduction becomes a `Compute`, and a fold a `Scan`. Ragged ranges are padded to a bound:
+
+    sum(x[k] for k < i)    becomes    sum(where(k < i, x[k], 0) for k < n)
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,8 @@ from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_w
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.errors import GradientError
 
-_LOOSE_BOUND = 2**15 - 1  # from here on, a bound may be no more than the limit of an integer type
+_LOOPS = Reduce, FoldResult
+_LOOSE_BOUND = 2**15 - 1  # a bound this large may be just the limit of an integer type
 _USELESS_BOUND = 2**31 - 1
 _NO_BOUND = (
     "a gradient needs a bound on each range whose length is read from data; "
@@ -38,13 +44,8 @@ _NO_BOUND = (
 
 def inner_loops(root: Expr) -> list[Reduce | FoldResult]:
     """The outermost loops under `root` that can carry a gradient."""
-
-    def parts(expr: Expr) -> tuple[Expr, ...]:
-        return () if isinstance(expr, Reduce | FoldResult) or not expr.reads else expr.args
-
-    return [
-        e for e in walk([root], parts) if isinstance(e, Reduce | FoldResult) and is_float(e.dtype)
-    ]
+    found = walk([root], lambda e: () if isinstance(e, _LOOPS) or not e.reads else e.args)
+    return [e for e in found if isinstance(e, _LOOPS) and is_float(e.dtype)]
 
 
 def is_elementary(node: Compute) -> bool:
@@ -55,52 +56,50 @@ def is_elementary(node: Compute) -> bool:
     return not inner_loops(body)
 
 
-def expanded(node: Compute, make: GraphBuilder) -> Compute:
-    """A twin of `node` with its outermost loops as nodes. Simplification finds them equal again."""
+def outlined(node: Compute, graph: GraphBuilder) -> Compute:
+    """Clone `node` with its outermost loops outlined. Canonicalization merges the duplicates."""
     body = node.body
     if isinstance(body, Reduce):
         over, term = _rectangular(body)
-        inner = _lifted(term, (*node.axes, *over), make)
-        return make.over(node.axes, build.reduce(body.op, over, inner))
-    return make.over(node.axes, _lifted(body, node.axes, make))
+        inner = _outline(term, (*node.axes, *over), graph)
+        return graph.over(node.axes, build.reduce(body.op, over, inner))
+    return graph.over(node.axes, _outline(body, node.axes, graph))
 
 
-def _lifted(root: Expr, domain: tuple[Expr, ...], make: GraphBuilder) -> Expr:
+def _outline(root: Expr, domain: tuple[Expr, ...], graph: GraphBuilder) -> Expr:
     done: dict[Expr, Expr] = {}
     scans: dict[Fold, Scan] = {}
     for loop in inner_loops(root):
         axes = [var for var in variables(loop) if var in domain]
         if isinstance(loop, Reduce):
-            done[loop] = make.stored(axes, loop)
+            done[loop] = graph.outline(axes, loop)
         elif intervals.interval(loop.fold.counter.extent)[1] <= 0:
-            done[loop] = _lifted(loop.fold.initial[loop.position], domain, make)
+            done[loop] = _outline(loop.fold.initial[loop.position], domain, graph)
         else:
             if loop.fold not in scans:
-                scans[loop.fold] = _as_scan(loop.fold, axes, make)
+                scans[loop.fold] = _as_scan(loop.fold, axes, graph)
             scan = scans[loop.fold]
-            part = make.state(scan, loop.position)
+            part = graph.state(scan, loop.position)
             runs = index.at_least(scan.shape[-1], 1)
             last = build.load(part, (*axes, sub(scan.shape[-1], 1)), runs)
-            start = _lifted(loop.fold.initial[loop.position], domain, make)
+            start = _outline(loop.fold.initial[loop.position], domain, graph)
             done[loop] = build.apply("where", runs, last, start)
     return rewrite([root], enter=lambda expr: expr.reads, done=done)[0]
 
 
-def _as_scan(fold: Fold, axes: list[Var], make: GraphBuilder) -> Scan:
+def _as_scan(fold: Fold, axes: list[Var], graph: GraphBuilder) -> Scan:
     wider, within = _bounded(fold.counter, list(fold.yields))
     steps = substitute(fold.yields, {fold.counter: wider})
     [counter], (within, *steps) = freshen([wider], within, *steps)
-    following = tuple(
-        _guarded(within, step, state) for step, state in zip(steps, fold.states, strict=True)
-    )
-    return make.scan((*axes, counter), len(axes), fold.states, fold.initial, following)
+    yields = tuple(_guarded(within, new, old) for new, old in zip(steps, fold.states, strict=True))
+    return graph.scan((*axes, counter), len(axes), fold.states, fold.initial, yields)
 
 
-def _rectangular(total: Reduce) -> tuple[list[Expr], Expr]:
-    """Ranges of fixed length for `total`, and a term that counts nothing beyond the true ones."""
+def _rectangular(reduction: Reduce) -> tuple[list[Expr], Expr]:
+    """Pad ragged ranges to fixed lengths. Returns them, and the body masked to the true ones."""
     over: list[Expr] = []
-    body, inside = total.body, TRUE
-    pending: list[Expr] = list(total.over)
+    body, inside = reduction.body, TRUE
+    pending: list[Expr] = list(reduction.over)
     while pending:  # outermost first, since the length of a range may depend on those around it
         var, *pending = pending
         if isinstance(var, Var):
@@ -109,8 +108,8 @@ def _rectangular(total: Reduce) -> tuple[list[Expr], Expr]:
             within = _guarded(inside, within, FALSE) if within.reads else within
             inside = build.all_of([inside, within])
             over.append(wider)
-    nothing = const(identity(total.op, total.dtype), total.dtype)
-    return over, _guarded(inside, body, nothing)
+    neutral = const(identity(reduction.op, reduction.dtype), reduction.dtype)
+    return over, _guarded(inside, body, neutral)
 
 
 def _guarded(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
@@ -119,13 +118,13 @@ def _guarded(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
 
 
 def _bounded(var: Var, bodies: list[Expr]) -> tuple[Expr, Expr]:
-    """A variable whose range is a size and covers that of `var`, and where the two agree."""
+    """A variable over a fixed range that covers `var`'s, and the mask of the true range."""
     if var.extent.is_size:
         return var, TRUE
     most, covered = intervals.symbolic_bound(var.extent, upper=True), TRUE
     if most is None or (var.extent.reads and estimate(most) >= _LOOSE_BOUND):
         if lengths := _lengths_along(var, bodies):
-            # Only a guarded read can outrun its axis, and the backward pass then raises.
+            # Only a masked load can overrun its axis, and the backward pass then raises.
             most = functools.reduce(index.maximum, lengths)
             covered = index.at_least(most, var.extent)
         elif most is None or estimate(most) >= _USELESS_BOUND:

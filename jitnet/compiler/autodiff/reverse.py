@@ -1,15 +1,20 @@
-"""The backward pass over a traced graph."""
+"""The reverse-mode driver: walks the graph backwards, and applies each node's VJP rule.
+
+A node is *active* if it varies with the leaves. Each use of it gives a *partial cotangent*, and
+their sum is its cotangent. Scatters, scans and nested loops are rewritten as simpler nodes.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
-from jitnet.compiler.autodiff import outline, scatter_scan
-from jitnet.compiler.autodiff.builder import GraphBuilder
-from jitnet.compiler.autodiff.compute import element_gradients
-from jitnet.compiler.autodiff.loop import cond_gradients, loop_gradients
+from jitnet.compiler.autodiff import outline
+from jitnet.compiler.autodiff.builder import Cotangents, GraphBuilder
+from jitnet.compiler.autodiff.compute import compute_vjp
+from jitnet.compiler.autodiff.loop import cond_vjp, loop_vjp
+from jitnet.compiler.autodiff.scatter_scan import scan_cotangents, scatter_cotangents
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import ZERO, Apply
 from jitnet.compiler.ir.graph import (
@@ -29,14 +34,14 @@ from jitnet.errors import GradientError
 
 
 def gradients(
-    seeds: Iterable[tuple[Node, Node]], leaves: Collection[Node], scope: Scope | None = None
+    cotangents: Iterable[tuple[Node, Node]], leaves: Collection[Node], scope: Scope | None = None
 ) -> dict[Node, Node]:
-    """The gradient of each leaf that the seeded nodes depend on. Nothing flows through a leaf."""
-    make, grouped = GraphBuilder(None, scope), defaultdict(list)
-    for node, seed in seeds:
-        grouped[node].append(seed)
-    totals = {node: make.total(parts) for node, parts in grouped.items()}
-    return _differentiate(totals, leaves, make)
+    """Map (output, cotangent) pairs to each reached leaf's cotangent. The walk stops at leaves."""
+    graph, grouped = GraphBuilder(None, scope), defaultdict(list)
+    for node, cotangent in cotangents:
+        grouped[node].append(cotangent)
+    totals = {node: graph.total(parts) for node, parts in grouped.items()}
+    return _differentiate(totals, leaves, graph)
 
 
 def dependents(roots: Collection[Node], leaves: Collection[Node]) -> Collection[Node]:
@@ -48,7 +53,7 @@ def dependents(roots: Collection[Node], leaves: Collection[Node]) -> Collection[
 
 
 def _active(nodes: Iterable[Node], leaves: Collection[Node], after: int) -> Collection[Node]:
-    """Those of `nodes` that vary with `leaves`, in the order given."""
+    """The nodes among `nodes` that vary with `leaves`, in the order given."""
     active: dict[Node, None] = {}
     for node in nodes:
         carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Cond | CustomVJP)
@@ -66,28 +71,28 @@ def _stops(node: Node) -> bool:
 
 
 def _differentiate(
-    seeds: Mapping[Node, Node], leaves: Collection[Node], outer: GraphBuilder, after: int = 0
+    cotangents: Cotangents, leaves: Collection[Node], outer: GraphBuilder, after: int = 0
 ) -> dict[Node, Node]:
     """Like `gradients`, looking only through nodes that are newer than the serial `after`."""
     leaves = set(leaves)
-    nodes = ancestors(seeds, lambda node: node not in leaves and node.serial > after)
+    nodes = ancestors(cotangents, lambda node: node not in leaves and node.serial > after)
     active = _active(nodes, leaves, after)
-    shares: defaultdict[Node, list[Node]] = defaultdict(list, {n: [g] for n, g in seeds.items()})
+    partials = defaultdict(list, {node: [cotangent] for node, cotangent in cotangents.items()})
     results: defaultdict[Node, dict[Node, Node]] = defaultdict(dict)
     found = {}
     for node in reversed(nodes):
-        if node not in results and (node not in shares or node not in active):
+        if node not in results and (node not in partials or node not in active):
             continue
         origin = node.origin and node.origin.backward()
-        make = GraphBuilder(outer.origin or origin, outer.scope)
+        graph = GraphBuilder(outer.origin or origin, outer.scope)
         if node in leaves:
-            found[node] = make.total(shares[node])
+            found[node] = graph.total(partials[node])
         elif isinstance(node, GetResult | ScanOutput):
-            results[node.producer][node] = make.total(shares[node])
+            results[node.producer][node] = graph.total(partials[node])
         else:
             try:
-                for source, share in _shares(node, shares[node], results[node], active, make):
-                    shares[source].append(share)
+                for source, part in _vjp(node, partials[node], results[node], active, graph):
+                    partials[source].append(part)
             except GradientError as error:
                 if outer.origin or not node.origin:
                     raise
@@ -95,44 +100,40 @@ def _differentiate(
     return found
 
 
-def _shares(
-    node: Node,
-    own: list[Node],
-    results: dict[Node, Node],
-    active: Collection[Node],
-    make: GraphBuilder,
+def _vjp(
+    node: Node, own: list[Node], results: Cotangents, active: Collection[Node], graph: GraphBuilder
 ) -> Iterable[tuple[Node, Node]]:
-    """What `node` passes on to its sources, from its own gradient or those of its results."""
+    """(source, partial cotangent) pairs for `node`, from its own partials or its results'."""
     inner = functools.partial(_differentiate, after=node.serial)
     match node:
         case _ if ZERO in node.shape:
             return ()
         case Compute() if outline.is_elementary(node):
-            return element_gradients(node, make.total(own), active, make)
+            return compute_vjp(node, graph.total(own), active, graph)
         case Compute():
-            twins: dict[Node, Node] = {outline.expanded(node, make): make.total(own)}
+            rewritten: dict[Node, Node] = {outline.outlined(node, graph): graph.total(own)}
         case Scatter():
-            twins = scatter_scan.scatter_seeds(node, make.total(own), make)
+            rewritten = scatter_cotangents(node, graph.total(own), graph)
         case Scan():
-            twins = scatter_scan.scan_seeds(node, _by_position(results, make), make, inner)
+            rewritten = scan_cotangents(node, _by_position(results, graph), graph, inner)
         case Loop():
-            return loop_gradients(node, results, active, make, inner)
+            return loop_vjp(node, results, active, graph, inner)
         case Cond():
-            return cond_gradients(node, _by_position(results, make), active, make, inner)
+            return cond_vjp(node, _by_position(results, graph), active, graph, inner)
         case CustomVJP(inputs=inputs, outputs=outputs, rule=rule):
-            given = _by_position(results, make)
-            seeds = [given.get(n) or make.zeros_like(output) for n, output in enumerate(outputs)]
-            pairs = zip(inputs, rule(seeds, outputs, inputs, make.scope), strict=True)
-            return [(source, share) for source, share in pairs if share is not None]
+            given = _by_position(results, graph)
+            cotangents = [given.get(n) or graph.zeros_like(y) for n, y in enumerate(outputs)]
+            pairs = zip(inputs, rule(cotangents, outputs, inputs, graph.scope), strict=True)
+            return [(source, part) for source, part in pairs if part is not None]
         case _:
             raise AssertionError(node)
-    return inner(twins, [source for source in node.sources if source in active], make).items()
+    return inner(rewritten, [x for x in node.sources if x in active], graph).items()
 
 
-def _by_position(results: Mapping[Node, Node], make: GraphBuilder) -> dict[int, Node]:
-    """The gradient of each result of a node. Several parts may stand for one result."""
-    shares: defaultdict[int, list[Node]] = defaultdict(list)
-    for part, gradient in results.items():
-        assert isinstance(part, GetResult)
-        shares[part.position].append(gradient)
-    return {position: make.total(parts) for position, parts in shares.items()}
+def _by_position(results: Cotangents, graph: GraphBuilder) -> dict[int, Node]:
+    """The cotangent of each result of a node. Several `GetResult`s may read the same one."""
+    partials: defaultdict[int, list[Node]] = defaultdict(list)
+    for result, cotangent in results.items():
+        assert isinstance(result, GetResult)
+        partials[result.position].append(cotangent)
+    return {position: graph.total(parts) for position, parts in partials.items()}

@@ -1,8 +1,10 @@
-"""The gradient of a read `x[f(i)]`: a gather where `f` can be inverted, and else a scatter.
+"""The transpose of a load `x[f(i)]`: a gather if the index map `f` inverts, else a scatter-add.
 
 Inverting solves `f(i) = s` for `i`, one axis of `x` at a time. A variable that `s` determines is
-*kept*, and the others are summed over. So a window's gradient is a window again, and a
-contraction's a contraction.
+*kept*, and the others are summed over. So a convolution transposes to a convolution, and a
+contraction to a contraction:
+
+    y[i] = sum(w[k] * x[i + k] for k)    gives    dx[s] = sum(w[k] * dy[s - k] for k)
 """
 
 from __future__ import annotations
@@ -20,15 +22,15 @@ from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 
 _System: TypeAlias = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
-"""For each equation: the position that is read, the index that it must equal, and its range."""
+"""For each equation: the index that is loaded, the index that it must equal, and its range."""
 
 
 class _NotInvertible(Exception):
     """The index map has a form that the solver does not know."""
 
 
-def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: GraphBuilder) -> Node:
-    """For each element of the load's source, the sum of `value` over the points that read it."""
+def transpose_load(load: Load, domain: Sequence[Expr], value: Expr, graph: GraphBuilder) -> Node:
+    """The source's cotangent: for each element, the sum of `value` over the loads of it."""
     source = source_of(load)
     domain, (value, mask, *position) = freshen(domain, value, load.mask, *load.index)
     loops = [var for var in domain if isinstance(var, Var)]
@@ -43,13 +45,13 @@ def transposed(load: Load, domain: Sequence[Expr], value: Expr, make: GraphBuild
             systems.insert(0, (flat, [index.offset(axes, steps)], [product(source.shape)]))
     for positions, targets, sizes in systems:
         with contextlib.suppress(_NotInvertible):
-            body = _Solver(loops, positions, masked(extra, value)).solve(targets, sizes, make)
-            return make.over(axes, body, source.dtype)
-    moving = tuple(var for var in loops if any(var in part.free for part in (mask, *position)))
-    value = build.reduce("add", (var for var in loops if var not in moving), value)
-    zeros = make.full(source.shape, 0, value.dtype)
-    sums = make.scatter(zeros, moving, tuple(position), value, mask, "add")
-    return make.like(source, lambda i: build.load(sums, i))
+            body = _Solver(loops, positions, masked(extra, value)).solve(targets, sizes, graph)
+            return graph.over(axes, body, source.dtype)
+    varying = tuple(var for var in loops if any(var in part.free for part in (mask, *position)))
+    value = build.reduce("add", (var for var in loops if var not in varying), value)
+    zeros = graph.full(source.shape, 0, value.dtype)
+    sums = graph.scatter(zeros, varying, tuple(position), value, mask, "add")
+    return graph.like(source, lambda i: build.load(sums, i))
 
 
 def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
@@ -58,57 +60,57 @@ def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
 
 
 class _Solver:
-    """Changes the variables of a sum until each is either summed or given by the element."""
+    """Changes the variables of a sum until each is either summed over or kept."""
 
     def __init__(self, loops: Sequence[Var], positions: Sequence[Expr], value: Expr) -> None:
         self._summed, self._positions = list(loops), list(positions)
         self._kept: dict[Expr, Expr] = {}
         self._conditions: list[Expr] = []
-        # Factors stay apart, so that a mask goes only on those that need it.
-        self._factors = [value]
+        # A multiplication's operands are kept apart, so that only those that need it are masked.
+        self._operands = [value]
         if isinstance(value, Apply) and value.op == "mul":
-            self._factors = list(value.args)
+            self._operands = list(value.args)
 
-    def solve(self, targets: Sequence[Expr], sizes: Sequence[Expr], make: GraphBuilder) -> Expr:
-        """The sum over the points whose positions equal `targets`, which lie within `sizes`."""
+    def solve(self, targets: Sequence[Expr], sizes: Sequence[Expr], graph: GraphBuilder) -> Expr:
+        """The sum over the iterations whose indices equal `targets`, which lie within `sizes`."""
         if any(position.reads for position in self._positions):
             raise _NotInvertible
         while divisions := _divisions(self._positions, self._summed):
             self._split(*divisions[0].args)
         for number, (target, size) in enumerate(zip(targets, sizes, strict=True)):
             self._equate(number, target, size)
-        value = self._factors[0] if len(self._factors) == 1 else build.apply("mul", *self._factors)
-        table = make.over(list(self._kept), build.reduce("add", self._summed, value))
+        value = build.combine("mul", self._operands)
+        sums = graph.over(list(self._kept), build.reduce("add", self._summed, value))
         position = tuple(self._kept.values())
-        mask = build.all_of([*self._conditions, build.inside(position, table.shape)])
-        return widened(build.load(table, position, mask))
+        mask = build.all_of([*self._conditions, build.inside(position, sums.shape)])
+        return widened(build.load(sums, position, mask))
 
     def _replace(self, var: Var, value: Expr, new: Sequence[Expr] = (), valid: Expr = TRUE) -> None:
-        """Puts `value` for `var`, and sums over `new` instead. Out of its range, nothing counts."""
+        """Substitute `value` for `var`, masked to its range, and sum over `new` instead."""
         valid = build.all_of([valid, build.inside([value], [var.extent])])
-        place = self._summed.index(var)
-        self._summed[place : place + 1] = [v for v in new if isinstance(v, Var)]
+        slot = self._summed.index(var)
+        self._summed[slot : slot + 1] = [v for v in new if isinstance(v, Var)]
         self._positions = substitute(self._positions, {var: value})
-        reached = [n for n, factor in enumerate(self._factors) if var in factor.free] or [0]
+        reached = [n for n, operand in enumerate(self._operands) if var in operand.free] or [0]
         for n in reached:
-            self._factors[n] = substitute_where(self._factors[n], {var: value}, valid)
+            self._operands[n] = substitute_where(self._operands[n], {var: value}, valid)
 
     def _split(self, value: Expr, divisor: Expr) -> None:
-        """Takes a variable that is divided as its quotient and its remainder."""
-        moving = [var for var in variables(value) if var in self._summed]
-        start = sub(value, moving[0])
+        """Remove a division, by splitting its variable into an outer and an inner one."""
+        varying = [var for var in variables(value) if var in self._summed]
+        start = sub(value, varying[0])
         if not start.is_size:
             raise _NotInvertible
         phase = index.mod(start, divisor)
-        count = index.floordiv(add(moving[0].extent, phase, divisor, -1), divisor)
+        count = index.floordiv(add(varying[0].extent, phase, divisor, -1), divisor)
         coarse, fine = index.variable(count), index.variable(divisor)
         before = len(_divisions(self._positions, self._summed))
-        self._replace(moving[0], sub(add(mul(coarse, divisor), fine), phase), [coarse, fine])
+        self._replace(varying[0], sub(add(mul(coarse, divisor), fine), phase), [coarse, fine])
         if len(_divisions(self._positions, self._summed)) >= before:
             raise _NotInvertible
 
     def _steps(self, number: int) -> tuple[dict[Var, Expr], Expr]:
-        """The positive stride of each summed variable in one position, and the rest of it."""
+        """The stride of each summed variable in one index, made positive, and the remainder."""
         steps: dict[Var, Expr] = {}
         for var in [var for var in self._summed if var in self._positions[number].free]:
             step = polynomials.stride(self._positions[number], var)
@@ -124,7 +126,7 @@ class _Solver:
         return steps, sub(self._positions[number], add(*map(mul, steps, steps.values())))
 
     def _equate(self, number: int, target: Expr, size: Expr) -> None:
-        """Solves one equation. Strides that leave no overlap are the digits of a number."""
+        """Solve one equation. If the strides do not overlap, it is a mixed-radix number."""
         steps, rest = self._steps(number)
         order = sorted(steps, key=lambda var: -estimate(steps[var]))
         spans = [mul(steps[var], sub(var.extent, 1)) for var in order]
@@ -132,7 +134,7 @@ class _Solver:
         if not all(map(intervals.nonnegative, gaps)):
             self._window(steps, rest, target, size)
             return
-        left = sub(target, *substitute([rest], self._kept))  # no two points read one element
+        left = sub(target, *substitute([rest], self._kept))  # the map is injective
         for var in order:
             self._summed.remove(var)
             self._kept[var] = index.floordiv(left, steps[var])
@@ -140,21 +142,21 @@ class _Solver:
         self._conditions.append(build.equal(left, ZERO))
 
     def _window(self, steps: dict[Var, Expr], rest: Expr, target: Expr, size: Expr) -> None:
-        """Windows overlap: the first variable is solved for, and the taps stay summed."""
-        (pivot, stride), *taps = steps.items()
-        if len(taps) == 1 and taps[0][1] is ONE and rest.is_size and isinstance(stride, Const):
-            # Only every stride-th tap reaches an element, so count those by the element's phase.
+        """Solve for the first variable of overlapping windows. Kernel offsets stay summed."""
+        (pivot, stride), *offsets = steps.items()
+        if list(steps.values())[1:] == [ONE] and rest.is_size and isinstance(stride, Const):
+            # Polyphase decomposition: only every stride-th offset reaches a given element.
             first, last = (index.floordiv(sub(end, rest), stride) for end in (ZERO, sub(size, 1)))
             coarse, phase = index.variable(add(sub(last, first), 1)), index.variable(stride)
-            tap = index.variable(index.floordiv(add(taps[0][0].extent, stride, -1), stride))
-            self._replace(taps[0][0], add(mul(tap, stride), phase), [tap])
-            self._replace(pivot, sub(add(coarse, first), tap))
+            offset = index.variable(index.floordiv(add(offsets[0][0].extent, stride, -1), stride))
+            self._replace(offsets[0][0], add(mul(offset, stride), phase), [offset])
+            self._replace(pivot, sub(add(coarse, first), offset))
             shifted = sub(target, rest)
             solved = {coarse: sub(index.floordiv(shifted, stride), first)}
             solved[phase] = index.mod(shifted, stride)
         else:
             here = index.variable(size)
-            left = sub(here, add(rest, *(mul(var, step) for var, step in taps)))
+            left = sub(here, add(rest, *(mul(var, step) for var, step in offsets)))
             hits = build.equal(index.mod(left, stride), ZERO)
             self._replace(pivot, index.floordiv(left, stride), valid=hits)
             solved = {here: target}

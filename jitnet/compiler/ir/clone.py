@@ -1,4 +1,4 @@
-"""Copying nodes with what they read replaced."""
+"""Cloning a graph node with its operands remapped."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def clone_node(
     source: Callable[[Node], Node],
     scope: Callable[[Scope], Scope],
 ) -> N:
-    """A new node like `node`, with each of its expressions, sources and scopes mapped."""
+    """Copy `node`, mapping each of its expressions, sources and scopes."""
 
     def mapped(part: Any) -> Any:
         match part:

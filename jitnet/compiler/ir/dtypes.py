@@ -1,4 +1,4 @@
-"""The element types that kernels compute with."""
+"""Element types: the supported numpy dtypes, their encodings, and the types they compute in."""
 
 from __future__ import annotations
 
@@ -29,20 +29,18 @@ SHORT_NAMES = {
     **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
     "bfloat16": "bf16",
 }
-"""The types that backends know."""
+"""The types that backends handle natively."""
 
 
 class SubByteFormat(NamedTuple):
-    """A type of at most eight bits that is only stored: one a byte, in the byte's low bits."""
+    """The encoding of a storage-only type of up to 8 bits, held in the low bits of one byte."""
 
     bits: int
     least: float
     greatest: float
-    mantissa: int | None = None
-    """The number of a float's fraction bits."""
+    mantissa: int | None = None  # a float's fraction bits
     bias: int = 0
-    nan: int | None = None
-    """The code of NaN, if there is one."""
+    nan: int | None = None  # the bit pattern of NaN
 
 
 SUB_BYTE = {
@@ -59,7 +57,7 @@ SUB_BYTE = {
     "float8_e5m2fnuz": SubByteFormat(8, -57344.0, 57344.0, mantissa=2, bias=16, nan=0x80),
     "float8_e8m0fnu": SubByteFormat(8, 2.0**-127, 2.0**127, mantissa=0, bias=127, nan=0xFF),
 }
-"""The types that the compiler turns into bytes, so that no backend meets them."""
+"""The types that `legalize_dtypes` lowers to bytes, so that no backend sees them."""
 
 PART_TYPES: dict[DType, DType] = {np.dtype("complex64"): FLOAT32, np.dtype("complex128"): FLOAT64}
 """The complex types. A tensor of one is two real tensors, so `as_dtype` refuses them."""
@@ -91,7 +89,7 @@ def _as_dtype(spelling: DTypeLike) -> DType:
 
 
 def part_type(dtype: DTypeLike | None) -> DType | None:
-    """The type of each part, if `dtype` names a complex type. Python's `complex` is complex64."""
+    """The real type underlying `dtype`, if it is complex. Python's `complex` is complex64."""
     try:
         return FLOAT32 if dtype is complex else PART_TYPES.get(np.dtype(dtype).newbyteorder("="))
     except TypeError:
@@ -99,19 +97,19 @@ def part_type(dtype: DTypeLike | None) -> DType | None:
 
 
 def complex_type(part: DType) -> DType:
-    """The narrowest complex type whose parts hold `part`."""
+    """The smallest complex type whose real and imaginary parts can hold `part`."""
     return np.dtype("complex128" if part == FLOAT64 else "complex64")
 
 
 @functools.cache
 def short_name(dtype: DType) -> str:
-    """`f32` for float32: the spelling of keys and generated source."""
+    """The name used in cache keys and generated source: `f32` for float32."""
     return SHORT_NAMES.get(dtype.name, dtype.name)
 
 
 @functools.cache
 def sub_byte_format(dtype: DType) -> SubByteFormat | None:
-    """How `dtype` is encoded, if it is a narrow type."""
+    """The encoding of `dtype`, if it is a float8, float6, float4, int4 or int2 type."""
     return SUB_BYTE.get(dtype.name)
 
 
@@ -133,13 +131,13 @@ def is_float(dtype: DType) -> bool:
 
 
 def is_half(dtype: DType) -> bool:
-    """Whether `dtype` is a float that is only stored: arithmetic on it runs in float32."""
+    """Whether `dtype` is a low-precision float (16 bits or fewer), which computes in float32."""
     return dtype.itemsize < 4 and is_float(dtype)
 
 
 @functools.cache
 def arithmetic_type(dtype: DType) -> DType:
-    """The type in which values of `dtype` are computed: itself, unless it is only stored."""
+    """The type in which `dtype` computes: itself, unless it is a storage-only type."""
     if is_half(dtype):
         return FLOAT32
     return dtype if not (form := sub_byte_format(dtype)) else INT8 if form.least < 0 else UINT8

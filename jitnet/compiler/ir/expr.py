@@ -1,7 +1,7 @@
-"""Scalar expressions: the value of one element, as a small immutable graph.
+"""The expression IR: the scalar value of one tensor element, as an immutable DAG.
 
-Expressions are interned, so equal ones are the same object and compare with `is`. Build them
-through `index` and `build`, which simplify; the classes here only hold data.
+Expressions are hash-consed, so equal ones are the same object and compare with `is`. The classes
+only hold data: construct them through `symbolic.build` and `symbolic.index`, which simplify.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from jitnet.compiler.ir.dtypes import BOOL, INT64, DType, is_float
 from jitnet.utils import locks
 
 serials = itertools.count(1 << 20)
-"""Numbers variables and nodes. Only their order matters, so keys do not depend on history.
-The numbers below the first are for canonical kernels."""
+"""Serial numbers for variables and nodes. Only their order matters, so cache keys do not depend on
+what was traced before. Lower numbers are reserved for alpha-renamed kernels."""
 
 _LIVING: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
@@ -33,7 +33,7 @@ class _Interned(type):
 
 
 class Source(Protocol):
-    """What a load reads: a node of the program, or a kernel's buffer."""
+    """What a `Load` reads: a graph node, or a kernel's buffer."""
 
     @property
     def dtype(self) -> DType: ...
@@ -54,7 +54,7 @@ class Expr(metaclass=_Interned):
     dtype: DType
     args: tuple[Expr, ...]
     free: frozenset[Expr]
-    """The variables and fold states that something around this expression must bind."""
+    """The free variables and carries, which an enclosing loop must bind."""
     reads: bool
     """Whether the value depends on data, and not on indices and sizes alone."""
     order: tuple[Any, ...]
@@ -73,13 +73,13 @@ class Expr(metaclass=_Interned):
 
     @property
     def is_size(self) -> bool:
-        """Whether the host can work this out from the symbols' values."""
+        """Whether this depends only on symbolic dimensions, so that the host can evaluate it."""
         return not (self.reads or self.free)
 
 
 @dataclass(frozen=True, eq=False)
 class Const(Expr):
-    """A number. A float is held as its hex string, which tells -0.0 from 0.0 and NaN from none."""
+    """A number. A float is held as its hex string, so -0.0 differs from 0.0 and NaN equals NaN."""
 
     literal: int | str
     dtype: DType
@@ -95,7 +95,7 @@ class Const(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Symbol(Expr):
-    """An integer that is at least `low`, and that each call of a plan supplies."""
+    """A symbolic dimension: an integer of at least `low`, supplied at each call of a plan."""
 
     number: int
     low: int
@@ -106,7 +106,7 @@ class Symbol(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Var(Expr):
-    """An index that runs over `range(extent)`."""
+    """An induction variable over `range(extent)`."""
 
     serial: int
     extent: Expr
@@ -121,13 +121,13 @@ Monomial: TypeAlias = tuple[Expr, ...]
 
 @dataclass(frozen=True, eq=False)
 class Poly(Expr):
-    """A sum of integer multiples of products: the normal form of indices and sizes."""
+    """A polynomial with integer coefficients: the normal form of indices and sizes."""
 
     terms: tuple[tuple[Monomial, int], ...]
 
     def __post_init__(self) -> None:
         atoms = tuple({atom: None for monomial, _ in self.terms for atom in monomial})
-        shape = tuple((factor, *map(atoms.index, monomial)) for monomial, factor in self.terms)
+        shape = tuple((k, *map(atoms.index, monomial)) for monomial, k in self.terms)
         self._derive(INT64, atoms, 3, shape)
 
 
@@ -136,7 +136,7 @@ _SORTS_AS = {"index_div": "q", "index_mod": "r"}  # divisions come after clamps 
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    """A row of `scalars.OPERATIONS`, applied."""
+    """The primitive `PRIMITIVES[op]`, applied to `args`."""
 
     op: str
     args: tuple[Expr, ...]
@@ -148,9 +148,9 @@ class Apply(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Load(Expr):
-    """One element of `source` where `mask` holds, and zero elsewhere.
+    """A predicated load: `source[index]` where `mask` holds, and zero elsewhere.
 
-    The mask alone keeps the index in range, so a load may be evaluated anywhere.
+    The mask alone keeps the index in range, so a load is safe to hoist or evaluate speculatively.
     """
 
     source: Source
@@ -177,7 +177,7 @@ class Reduce(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Carry(Expr):
-    """What a fold or scan carried over from its previous step."""
+    """A loop-carried scalar of a fold or scan. Passes also use one as a placeholder."""
 
     serial: int
     dtype: DType
@@ -189,7 +189,7 @@ class Carry(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Fold(Expr):
-    """`states` start at `initial` and become `yields` for each `counter`."""
+    """A serial loop over `counter`. `states` start as `initial`, and are updated to `yields`."""
 
     counter: Var
     states: tuple[Carry, ...]
@@ -214,7 +214,7 @@ class FoldResult(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Assert(Expr):
-    """`value`; and where `holds` does not, the run ends in an IndexError that says `message`."""
+    """`value`, with a run-time bounds check: where `holds` is false, IndexError(`message`)."""
 
     holds: Expr
     value: Expr
@@ -235,15 +235,10 @@ FALSE: Expr = const(False, BOOL)
 TRUE: Expr = const(True, BOOL)
 
 
-def arguments(expr: Expr) -> tuple[Expr, ...]:
-    """The direct parts of `expr`."""
-    return expr.args
-
-
 def walk(
-    roots: Iterable[Expr], parts: Callable[[Expr], Iterable[Expr]] = arguments
+    roots: Iterable[Expr], parts: Callable[[Expr], Iterable[Expr]] = lambda expr: expr.args
 ) -> Iterator[Expr]:
-    """Each expression under `roots` once, after its `parts`, at any depth of nesting."""
+    """Yield each expression under `roots` once, in post-order by `parts`, without recursion."""
     seen: set[Expr] = set()
     stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:

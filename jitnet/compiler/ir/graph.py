@@ -1,6 +1,6 @@
-"""Whole values: the nodes of a traced program.
+"""The graph IR: the tensors of a traced program, and the ops that produce them.
 
-A node is newer than all that it reads, so sorting by `serial` orders a program.
+A node is created after all that it reads, so sorting by `serial` is a topological sort.
 """
 
 from __future__ import annotations
@@ -15,16 +15,16 @@ from jitnet.compiler.ir.expr import Carry, Const, Expr, Load, loads, serials
 
 Shape: TypeAlias = tuple[Expr, ...]
 Precision: TypeAlias = Literal["float16", "bfloat16", "tf32"] | None
-"""What the float32 factors of a contraction may be rounded to."""
+"""The type that the float32 operands of a contraction may be rounded to."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The op call that made a node."""
+    """Source information: the op call that created a node."""
 
     op: str
     label: str | None = None
-    """The model's name for the call. It appears in messages, and never in a key or in source."""
+    """The ONNX node's name. It appears in messages, but never in cache keys or generated source."""
     precision: Precision = None
 
     def backward(self) -> Origin:
@@ -38,11 +38,11 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """The body of one loop. Its nodes run once for each value of `counter`."""
+    """A region: the body of one loop. Its nodes run once for each value of `counter`."""
 
     counter: Expr
     exact: bool
-    """Whether the counter is sure to take every value of its range."""
+    """Whether the counter is sure to take every value of its range, with no early exit."""
     parent: Scope | None
 
 
@@ -63,7 +63,7 @@ class Node:
 
     @cached_property
     def is_reduced_range(self) -> bool:
-        """Whether it is a constant of int8 within ±64, as quantizers make them on request."""
+        """Whether this is an int8 constant within ±64, as from a quantizer's `reduce_range`."""
         if not (isinstance(self, Constant) and self.dtype == INT8):
             return False
         return bool(self.array.min(initial=0) >= -64 and self.array.max(initial=0) <= 64)
@@ -81,7 +81,7 @@ class Node:
 
 
 def source_of(load: Load) -> Node:
-    """The node that a load of a program reads."""
+    """The node that `load` reads."""
     assert isinstance(load.source, Node)
     return load.source
 
@@ -104,7 +104,7 @@ class Constant(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Compute(Node):
-    """`body` at each value of `axes`. An axis of one element is the constant zero."""
+    """The tensor `out[axes] = body`. An axis of length one is the constant zero, not a `Var`."""
 
     axes: tuple[Expr, ...]
     body: Expr
@@ -123,7 +123,7 @@ class Scatter(Node):
     value: Expr
     mask: Expr
     combine: str | None
-    """The scalar operation that merges old and new; None overwrites."""
+    """The primitive that combines the old and new values; None overwrites."""
 
     def _sources(self) -> Iterable[Node]:
         return self.base, *_read_by(*self.index, self.value, self.mask)
@@ -131,7 +131,7 @@ class Scatter(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sort(Node):
-    """The positions that stably sort int64 `keys` along their last axis."""
+    """A stable argsort of int64 `keys` along their last axis."""
 
     keys: Node
 
@@ -141,7 +141,7 @@ class Sort(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Node):
-    """States that start at `initial` and become `yields` along one axis. Read by `GetResult`."""
+    """A recurrence along one axis, from `initial` by `yields`. `GetResult` reads each state."""
 
     axes: tuple[Expr, ...]
     axis: int
@@ -155,17 +155,17 @@ class Scan(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoopCarried(Node):
-    """What a loop's body takes over from its previous round."""
+    """A loop-carried tensor, as the body sees it at the start of an iteration."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Temporary(Node):
-    """What layout has one kernel hand straight to another. No loop keeps it from round to round."""
+    """A buffer that layout adds between adjacent kernels. It is never live across iterations."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop(Node):
-    """The nodes of `body`, repeated. Its parts are the final states."""
+    """Runs the nodes of `body` up to `count` times. `GetResult` reads each final state."""
 
     body: Scope
     count: Expr | Node
@@ -174,7 +174,7 @@ class Loop(Node):
     initial: tuple[Node, ...]
     yields: tuple[Node, ...]
     condition: Node | None
-    """One int64; a round that leaves it zero is the last."""
+    """One int64. The loop exits after an iteration that sets it to zero."""
 
     def _sources(self) -> Iterable[Node]:
         controls = [node for node in (self.count, self.condition) if isinstance(node, Node)]
@@ -197,7 +197,7 @@ class Cond(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GetResult(Node):
-    """One result of a scan, a loop, or an op with a gradient of its own."""
+    """One result of a multi-result node, like XLA's get-tuple-element."""
 
     producer: Node
     position: int
@@ -208,7 +208,7 @@ class GetResult(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ScanOutput(Node):
-    """The value that a node of a loop's body had in each round, along a new first axis."""
+    """The value of `element`, a node of a loop's body, in each iteration, stacked on axis 0."""
 
     producer: Loop
     element: Node
@@ -219,19 +219,19 @@ class ScanOutput(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CustomVJP(Node):
-    """`outputs` as they are, but with `rule` for their gradient. Read by `GetResult`."""
+    """The identity on `outputs`, with `rule` as their VJP. `GetResult` reads each output."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     rule: Callable[..., Sequence[Node | None]]
-    """From the outputs' gradients, the outputs, the inputs and a scope, to the inputs' own."""
+    """Maps (output cotangents, outputs, inputs, scope) to the input cotangents."""
 
     def _sources(self) -> Iterable[Node]:
         return *self.inputs, *self.outputs
 
 
 def ancestors(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
-    """`roots` and all that they read, each after its sources, stopping at what `enter` refuses."""
+    """`roots` and all they read, in topological order. Skips sources where `enter` is false."""
     pending = list(roots)
     seen = set(pending)
     while pending:

@@ -1,7 +1,7 @@
-"""The scalar operations: one row each, with its type rule, its meaning in numpy and its derivative.
+"""The table of scalar primitives: each one's type rule, numpy implementation and derivative.
 
-All operands of an operation have one type, apart from the condition of `where`. No operation
-traps: integer division by zero gives zero, and integers wrap.
+All operands of a primitive have one type, apart from the condition of `where`. No primitive traps:
+integer division by zero gives zero, and integers wrap.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from jitnet.compiler.ir.dtypes import (
 
 
 class Rule(Enum):
-    """Which types an operation takes. Its result has that type too, unless it is a predicate."""
+    """Which types a primitive takes. Its result has that type too, unless it is a predicate."""
 
     ANY = "any type"
     NUMBER = "integers or floats"
@@ -39,23 +39,23 @@ class Rule(Enum):
 
 @dataclass(frozen=True)
 class Primitive:
-    """A row of the table."""
+    """One scalar operation."""
 
     rule: Rule
     impl: Callable[..., Any]
     derivative: Callable[..., tuple[Any, ...]] | None = None
-    """From the result and the operands, as `gradients.formulas.Formula`s, to a slope for each
-    operand: a formula, a number, a condition under which it is one, or None. No rule means zero."""
+    """Maps the result and the operands, as `autodiff.scalar.Formula`s, to each operand's partial:
+    a formula, a number, a condition (1 where true), or None. No derivative means zero."""
     predicate: bool = False
     costly: bool = False
-    """Worth storing rather than computing twice."""
+    """Whether the result is worth materializing rather than recomputing."""
 
 
 def convert(value: Array, dtype: DType) -> Array:
-    """The meaning of `cast`.
+    """The numpy implementation of `cast`.
 
-    A float is truncated and saturates, with NaN as zero; integers narrower than 32 bits then
-    wrap, as they do in C. Halves convert through float32.
+    Float to integer truncates and saturates, with NaN as zero; integers of under 32 bits then wrap,
+    as they do in C. Low-precision floats convert through float32.
     """
     value = value.astype(FLOAT32 if is_half(dtype) else arithmetic_type(value.dtype), copy=False)
     if not (is_float(value.dtype) and is_integer(dtype)):
@@ -67,11 +67,11 @@ def convert(value: Array, dtype: DType) -> Array:
     return np.where((value <= low) | (value >= high + 1.0), ends, inside).astype(dtype)
 
 
-def _truncated_quotient(left: Array, right: Array) -> Any:
+def _truncdiv(left: Array, right: Array) -> Any:
     return np.floor_divide(left - np.fmod(left, right), right)
 
 
-def _fused(left: Array, right: Array, addend: Array) -> Any:
+def _fma(left: Array, right: Array, addend: Array) -> Any:
     wide = np.float64 if left.dtype == FLOAT32 else np.longdouble
     return (left.astype(wide) * right + addend).astype(left.dtype)
 
@@ -88,7 +88,7 @@ def _power(base: Array, exponent: Array) -> Any:
 
 
 def _from_math(function: Callable[[float], float], pole: Callable[[float], float] = float) -> Any:
-    """A function that numpy lacks; `pole` gives C's answer where `math` raises."""
+    """Vectorize a `math` function that numpy lacks. `pole` gives C's result where it raises."""
 
     def one(x: float) -> float:
         try:
@@ -100,19 +100,19 @@ def _from_math(function: Callable[[float], float], pole: Callable[[float], float
     return lambda x: np.asarray(each(x), np.float64).astype(x.dtype)
 
 
-def _costly(meaning: Callable[..., Any], derivative: Callable[..., Any]) -> Primitive:
-    return Primitive(Rule.FLOAT, meaning, derivative, costly=True)
+def _costly(impl: Callable[..., Any], derivative: Callable[..., Any]) -> Primitive:
+    return Primitive(Rule.FLOAT, impl, derivative, costly=True)
 
 
-def _chosen(y: Any, a: Any, b: Any) -> tuple[Any, ...]:
-    """Operands that tie share equally, except that a constant takes all: relu is flat at zero."""
+def _min_max_partials(y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    """Ties split the gradient equally, unless one is a constant, which takes all: relu'(0) = 0."""
     if a.is_constant or b.is_constant:
         return y.ne(b), y.ne(a)
     half = y.number(0.5)
     return tuple(a.eq(b).where(half, y.eq(x).where(2 * half, 0)) for x in (a, b))
 
 
-def _power_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _pow_partials(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Both are zero at 0 ** 0, as in PyTorch."""
     return b.mul_no_nan(a.pow(b - 1)), y.mul_no_nan((a.eq(0) & b.eq(0)).where(0, a.log()))
 
@@ -121,18 +121,18 @@ def _sign(x: Any) -> Any:
     return x.eq(0).where(0, x.number(1).copysign(x))
 
 
-def _hypot_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """Zero at the origin, as the slope of `abs` is."""
+def _hypot_partials(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Zero at the origin, like the derivative of `abs`."""
     return y.eq(0).where(0, a / y), y.eq(0).where(0, b / y)
 
 
-def _atan2_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _atan2_partials(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Zero at the origin. Dividing twice by the radius avoids squares that under- or overflow."""
     radius = a.hypot(b)
     return radius.eq(0).where(0, b / radius / radius), radius.eq(0).where(0, -a / radius / radius)
 
 
-def _sigmoid_slope(y: Any, x: Any) -> tuple[Any]:
+def _sigmoid_partial(y: Any, x: Any) -> tuple[Any]:
     """`y * (1 - y)`, written so that it neither cancels nor overflows in either tail."""
     return (y * (x > 0).where(y * (x * -1).exp(), 1 - y),)
 
@@ -154,16 +154,16 @@ PRIMITIVES: dict[str, Primitive] = {
     "sub": Primitive(Rule.NUMBER, np.subtract, lambda y, a, b: (1, -1)),
     "mul": Primitive(Rule.NUMBER, np.multiply, lambda y, a, b: (b, a)),
     "div": Primitive(Rule.FLOAT, np.divide, lambda y, a, b: (1 / b, -y * (1 / b))),
-    "fma": Primitive(Rule.FLOAT, _fused, lambda y, a, b, c: (b, a, 1)),
+    "fma": Primitive(Rule.FLOAT, _fma, lambda y, a, b, c: (b, a, 1)),
     "floordiv": Primitive(Rule.NUMBER, np.floor_divide),
     "mod": Primitive(Rule.NUMBER, np.remainder, lambda y, a, b: (1, -a.floordiv(b))),
-    "truncdiv": Primitive(Rule.INTEGER, _truncated_quotient),
+    "truncdiv": Primitive(Rule.INTEGER, _truncdiv),
     "fmod": Primitive(Rule.NUMBER, np.fmod, lambda y, a, b: (1, -(a / b).trunc())),
-    "pow": Primitive(Rule.NUMBER, _power, _power_slopes, costly=True),
+    "pow": Primitive(Rule.NUMBER, _power, _pow_partials, costly=True),
     "neg": Primitive(Rule.NUMBER, np.negative, lambda y, x: (-1,)),
     "abs": Primitive(Rule.ANY, np.abs, lambda y, x: (_sign(x),)),
-    "minimum": Primitive(Rule.ANY, np.minimum, _chosen),
-    "maximum": Primitive(Rule.ANY, np.maximum, _chosen),
+    "minimum": Primitive(Rule.ANY, np.minimum, _min_max_partials),
+    "maximum": Primitive(Rule.ANY, np.maximum, _min_max_partials),
     "lt": Primitive(Rule.ANY, np.less, predicate=True),
     "le": Primitive(Rule.ANY, np.less_equal, predicate=True),
     "eq": Primitive(Rule.ANY, np.equal, predicate=True),
@@ -190,14 +190,14 @@ PRIMITIVES: dict[str, Primitive] = {
     "log10": _costly(np.log10, lambda y, x: (1 / (x * math.log(10)),)),
     "log1p": _costly(np.log1p, lambda y, x: (1 / (1 + x),)),
     "cbrt": _costly(np.cbrt, lambda y, x: (1 / (3 * y * y),)),
-    "hypot": _costly(np.hypot, _hypot_slopes),
+    "hypot": _costly(np.hypot, _hypot_partials),
     "sin": _costly(np.sin, lambda y, x: (x.cos(),)),
     "cos": _costly(np.cos, lambda y, x: (-x.sin(),)),
     "tan": _costly(np.tan, lambda y, x: (1 + y * y,)),
     "asin": _costly(np.asin, lambda y, x: (1 / (1 - x * x).sqrt(),)),
     "acos": _costly(np.acos, lambda y, x: (-1 / (1 - x * x).sqrt(),)),
     "atan": _costly(np.atan, lambda y, x: (1 / (1 + x * x),)),
-    "atan2": _costly(np.atan2, _atan2_slopes),
+    "atan2": _costly(np.atan2, _atan2_partials),
     "sinh": _costly(np.sinh, lambda y, x: (x.cosh(),)),
     "cosh": _costly(np.cosh, lambda y, x: (x.sinh(),)),
     "tanh": _costly(np.tanh, lambda y, x: (1 - y * y,)),
@@ -208,16 +208,16 @@ PRIMITIVES: dict[str, Primitive] = {
     "erfc": _costly(_from_math(math.erfc), lambda y, x: (-_GAUSSIAN * (-x * x).exp(),)),
     "lgamma": _costly(_from_math(math.lgamma, lambda _: math.inf), lambda y, x: (_digamma(x),)),
     "gamma": _costly(_GAMMA, lambda y, x: (y * _digamma(x),)),
-    # These exist for their derivatives. Simplification expands them, by `build.EXPANSIONS`.
+    # These exist for their derivatives. Canonicalization expands them, by `build.EXPANSIONS`.
     "stop_gradient": Primitive(Rule.ANY, np.asarray),
     "straight_through": Primitive(Rule.ANY, lambda a, b: a, lambda y, a, b: (None, 1)),
-    "sigmoid": _costly(lambda x: 1 / (1 + np.exp(-x)), _sigmoid_slope),
-    # Its VJP must see the cotangent, and so is in `gradients.formulas`.
+    "sigmoid": _costly(lambda x: 1 / (1 + np.exp(-x)), _sigmoid_partial),
+    # Its VJP must see the cotangent, and so is in `autodiff.scalar`.
     "mul_no_nan": Primitive(Rule.FLOAT, lambda a, b: np.where(a != 0, a * b, 0)),
     # These two take their result type from the expression.
     "cast": Primitive(Rule.ANY, convert),
     "bitcast": Primitive(Rule.ANY, lambda value, dtype: value.view(dtype)),
-    # These three belong to the index algebra, whose divisors are positive.
+    # These three belong to `symbolic.index`. Unlike floordiv and mod, the divisor is positive.
     "index_div": Primitive(Rule.INTEGER, np.floor_divide),
     "index_mod": Primitive(Rule.INTEGER, np.remainder),
     "nonnegative": Primitive(Rule.INTEGER, lambda value: value >= 0, predicate=True),
@@ -225,13 +225,13 @@ PRIMITIVES: dict[str, Primitive] = {
 
 
 def calculate(op: str, operands: list[Array], dtype: DType) -> Array:
-    """The result of `op` in numpy."""
+    """Evaluate the primitive `op` in numpy."""
     extra = (dtype,) if op in ("cast", "bitcast") else ()
     with np.errstate(all="ignore"):
         return np.asarray(PRIMITIVES[op].impl(*operands, *extra), dtype)
 
 
 def identity(op: str, dtype: DType) -> float:
-    """What a reduction by `op` gives over nothing."""
+    """The identity element of a reduction by `op`."""
     low, high = limits(dtype)
     return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[op]

@@ -1,4 +1,4 @@
-"""Expressions and kernels as text, for people."""
+"""Prints expressions and kernels, for `explain`, messages and debugging."""
 
 from __future__ import annotations
 
@@ -29,15 +29,15 @@ _LONGEST = 40  # characters; a longer expression that is used twice, or is deep,
 
 
 def polynomial(terms: Iterable[tuple[Monomial, int]], name: Callable[[Expr], str]) -> str:
-    """A sum of products, such as `i * 3 - j + 1`."""
+    """Format a polynomial, as in `i * 3 - j + 1`."""
     text = ""
-    for monomial, factor in sorted(terms, key=lambda term: term[1] < 0):
-        factors = [*map(name, monomial), *([str(abs(factor))] * (abs(factor) != 1 or not monomial))]
-        text += (" - " if factor < 0 else " + ") + " * ".join(factors)
+    for monomial, k in sorted(terms, key=lambda term: term[1] < 0):
+        factors = [*map(name, monomial), *([str(abs(k))] * (abs(k) != 1 or not monomial))]
+        text += (" - " if k < 0 else " + ") + " * ".join(factors)
     return text[3:] if text.startswith(" + ") else f"-{text[3:]}"
 
 
-def _spell(expr: Expr, names: dict[Expr, str]) -> str:
+def _format(expr: Expr, names: dict[Expr, str]) -> str:
     args = [names[arg] for arg in expr.args]
     match expr:
         case Const():
@@ -61,33 +61,33 @@ def _spell(expr: Expr, names: dict[Expr, str]) -> str:
         case FoldResult(_, position):
             return f"{args[0]}[{position}]"
         case Assert():
-            return f"require({', '.join(args)})"
+            return f"assert({', '.join(args)})"
     raise AssertionError(expr)
 
 
 def show(expr: Expr) -> str:
-    """A short expression on one line."""
+    """Format a short expression on one line."""
     names: dict[Expr, str] = {}
     for part in walk([expr]):
-        names[part] = _spell(part, names)
+        names[part] = _format(part, names)
     return names[expr]
 
 
 def describe(kernel: Kernel) -> str:
-    """What `kernel` computes, before any device has scheduled it."""
+    """Format `kernel` as pseudocode, before any backend has scheduled it."""
     parts = list(walk([*kernel.axes, *kernel.roots]))
     uses = Counter(arg for part in parts for arg in part.args)
     names: dict[Expr, str] = {}
     lines: list[str] = []
     for part in parts:
-        text = names[part] = _spell(part, names)
+        text = names[part] = _format(part, names)
         if len(text) > _LONGEST * (1 if uses[part] > 1 else 2):
             names[part] = f"v{len(lines)}"
             lines.append(f"{names[part]} = {text}")
     for store in kernel.stores:
-        place = f"x{store.target.serial}[{', '.join(names[i] for i in store.index)}]"
+        target = f"x{store.target.serial}[{', '.join(names[i] for i in store.index)}]"
         value = f"argsort({names[store.value]})" if kernel.sorts else names[store.value]
         guard = "" if store.mask is TRUE else f" if {names[store.mask]}"
-        lines.append(f"{place} {store.combine or ''}= {value}{guard}")
+        lines.append(f"{target} {store.combine or ''}= {value}{guard}")
     header = ", ".join(f"{names[axis]} < {names[axis.extent]}" for axis in kernel.axes)
     return "\n    ".join([f"for {header or 'once'}:", *lines])

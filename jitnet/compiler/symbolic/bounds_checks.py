@@ -1,8 +1,14 @@
-"""Keeping reads in range: by proof, by a guard on the sizes, or by a check at run time."""
+"""Bounds-check elimination: an index is proved in range, guarded on sizes, or checked at run time.
+
+For example:
+
+    x[i]       for i < len(x)    proved
+    x[i]       for i < n         the trace is guarded on n <= len(x)
+    x[ids[i]]                    an `Assert` at run time
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from jitnet.compiler.ir.dtypes import BOOL
@@ -28,7 +34,7 @@ _MOST_CASES = 8
 
 
 def unproven(position: Sequence[Expr], shape: Sequence[Expr], guards: ShapeGuards) -> Expr:
-    """What must still be tested at run time for `position` to lie within `shape`."""
+    """The part of "`position` lies within `shape`" that is left to check at run time."""
     left = []
     for condition in build.conjuncts(build.inside(position, shape)):
         least = _least_gap(condition, guards)
@@ -51,11 +57,11 @@ def _least_gap(condition: Expr, guards: ShapeGuards) -> Expr | None:
 
 
 def must_fail(holds: Expr, guards: ShapeGuards) -> bool:
-    """Whether a range condition fails for some index, at the present sizes."""
+    """Whether the bounds condition `holds` is false for some index, at the traced sizes."""
     for condition in build.conjuncts(holds):
         if condition is FALSE:
             return True
-        # The least gap is reached, and not merely a bound, where no two atoms share a variable.
+        # The lower bound is tight only if no two atoms share a variable.
         moving = [atom for atom in polynomials.atoms(condition.args[0]) if not atom.is_size]
         if all(isinstance(atom, Var) and atom.extent.is_size for atom in moving):
             least = _least_gap(condition, guards)
@@ -65,7 +71,7 @@ def must_fail(holds: Expr, guards: ShapeGuards) -> bool:
 
 
 def certain_checks(roots: Sequence[Expr], guards: ShapeGuards) -> list[Assert]:
-    """The checks under `roots` that no condition or empty loop can excuse."""
+    """The asserts under `roots` that always run: under no condition, and in no empty loop."""
 
     def runs(var: Var) -> bool:
         return var.extent.is_size and guards.present[var.extent] > 0
@@ -86,32 +92,32 @@ def certain_checks(roots: Sequence[Expr], guards: ShapeGuards) -> list[Assert]:
 
 
 def gather_checks(roots: Sequence[Expr]) -> tuple[list[Expr], Expr, str]:
-    """`roots` without their checks, the condition that none which matters fails, and a message.
+    """Strip the asserts from `roots`. Returns the new roots, one joint condition, and its message.
 
-    A failed check matters unless a `where` discards what it feeds.
+    A failed assert counts unless a `where` discards the value that it feeds.
     """
-    faults: dict[Expr, list[Expr]] = {}
+    failures: dict[Expr, list[Expr]] = {}
     messages: dict[str, None] = {}
 
     def strip(expr: Expr, args: list[Expr]) -> Expr:
-        inner = [faults.get(arg, []) for arg in expr.args]
+        inner = [failures.get(arg, []) for arg in expr.args]
         if isinstance(expr, Assert):
             messages[expr.message] = None
             cases = [build.apply("not", part) for part in build.conjuncts(args[0])]
-            faults[expr] = _joined([*inner, cases])
+            failures[expr] = _union([*inner, cases])
             return args[1]
         clean = rebuild(expr, args)
         if any(inner):
-            faults[expr] = _faults(expr, args, inner)
+            failures[expr] = _failures(expr, args, inner)
         return clean
 
     clean = rewrite(roots, strip, enter=lambda expr: expr.reads)
-    fault = _either(_joined([faults.get(root, []) for root in roots]))
-    return clean, build.apply("not", fault), "; or ".join(messages)
+    failure = _either(_union([failures.get(root, []) for root in roots]))
+    return clean, build.apply("not", failure), "; or ".join(messages)
 
 
-def _faults(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Expr]:
-    """The cases in which `expr` is spoilt, given those of its arguments."""
+def _failures(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Expr]:
+    """The conditions under which `expr` depends on a failed assert, given its arguments' own."""
 
     def only_if(condition: Expr, cases: list[Expr]) -> list[Expr]:
         return [build.all_of([condition, case]) for case in cases]
@@ -119,32 +125,28 @@ def _faults(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Expr]
     match expr:
         case Apply("where"):
             otherwise = build.apply("not", args[0])
-            return _joined([inner[0], only_if(args[0], inner[1]), only_if(otherwise, inner[2])])
+            return _union([inner[0], only_if(args[0], inner[1]), only_if(otherwise, inner[2])])
         case Apply("and" | "or" as op) if expr.dtype == BOOL and not all(inner):
-            sound = args[0] if inner[1] else args[1]  # this side may settle the answer alone
-            return only_if(sound if op == "and" else build.apply("not", sound), _joined(inner))
+            sound = args[0] if inner[1] else args[1]  # this side may short-circuit the other
+            return only_if(sound if op == "and" else build.apply("not", sound), _union(inner))
         case Reduce():
             anywhere = build.reduce("maximum", args[:-1], _either(inner[-1]))
-            return _joined([*inner[:-1], [anywhere]])
+            return _union([*inner[:-1], [anywhere]])
         case Fold(states=states):
-            fold, seen = rebuild(expr, args), Carry(next(serials), BOOL)
+            fold, failed = rebuild(expr, args), Carry(next(serials), BOOL)
             assert isinstance(fold, Fold)
-            during = _either([seen, *_joined(inner[len(states) + 1 :])])
-            watched = Fold(
-                fold.counter, (*states, seen), (*fold.initial, FALSE), (*fold.yields, during)
+            during = _either([failed, *_union(inner[len(states) + 1 :])])
+            tracked = Fold(
+                fold.counter, (*states, failed), (*fold.initial, FALSE), (*fold.yields, during)
             )
-            return _joined([*inner[: len(states) + 1], [FoldResult(watched, len(states))]])
-    return _joined(inner)
+            return _union([*inner[: len(states) + 1], [FoldResult(tracked, len(states))]])
+    return _union(inner)
 
 
-def _joined(groups: list[list[Expr]]) -> list[Expr]:
+def _union(groups: list[list[Expr]]) -> list[Expr]:
     cases = list({case: None for group in groups for case in group if case is not FALSE})
     return cases if len(cases) <= _MOST_CASES else [_either(cases)]
 
 
 def _either(cases: list[Expr]) -> Expr:
-    return TRUE if TRUE in cases else functools.reduce(_or, [FALSE, *cases])
-
-
-def _or(left: Expr, right: Expr) -> Expr:
-    return build.apply("or", left, right)
+    return TRUE if TRUE in cases else build.combine("or", [FALSE, *cases])

@@ -1,7 +1,8 @@
-"""Constructors that simplify as they build. No rewrite here changes a result's bits."""
+"""The IR builder: constructors that fold constants and simplify, always bit-exactly."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -40,7 +41,7 @@ _MOST_TERMS = 32
 
 
 def apply(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
-    """`op` of `args`. Only the two casts need `dtype`."""
+    """Apply the primitive `op` to `args`. Only the two casts need `dtype`."""
     if dtype is None:
         dtype = BOOL if PRIMITIVES[op].predicate else args[-1].dtype
     if op in EXPANSIONS and not any(arg.reads for arg in args):  # no gradient can pass
@@ -49,7 +50,12 @@ def apply(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
         operands = [np.asarray(arg.value, arg.dtype) for arg in args]  # type: ignore[attr-defined]
         return const(calculate(op, operands, dtype).item(), dtype)
     simpler = _index_operation(op, args) if args[0].dtype == INT64 else None
-    return simpler or _identity(op, args, dtype) or Apply(op, args, dtype)
+    return simpler or _simplify(op, args, dtype) or Apply(op, args, dtype)
+
+
+def combine(op: str, operands: Iterable[Expr]) -> Expr:
+    """Join one operand or more by the binary primitive `op`, from left to right."""
+    return functools.reduce(functools.partial(apply, op), operands)
 
 
 def _mul_no_nan(left: Expr, right: Expr) -> Expr:
@@ -68,7 +74,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "mul_no_nan": _mul_no_nan,
     "sigmoid": _sigmoid,
 }
-"""Operations whose derivative is not that of their formula. No pass after autodiff sees them."""
+"""Primitives that exist only for their derivatives. No pass after autodiff sees them."""
 
 
 def _is_index(expr: Expr) -> bool:
@@ -76,8 +82,8 @@ def _is_index(expr: Expr) -> bool:
     if expr.reads or len(terms := polynomials.terms(expr)) > _MOST_TERMS:
         return False
     return all(
-        abs(factor) < 2**40 and len(monomial) <= 8 and all(map(_is_bounded, monomial))
-        for monomial, factor in terms.items()
+        abs(k) < 2**40 and len(monomial) <= 8 and all(map(_is_bounded, monomial))
+        for monomial, k in terms.items()
     )
 
 
@@ -101,8 +107,8 @@ def _index_operation(op: str, args: tuple[Expr, ...]) -> Expr | None:
             floors = op in ("floordiv", "mod") or intervals.nonnegative(value)
             if floors and divisor.is_size and intervals.nonnegative(sub(divisor, 1)):
                 return apply("index_div" if op.endswith("div") else "index_mod", value, divisor)
-        case _, (left, right) if op in _INDEX_PAIRS:
-            return _INDEX_PAIRS[op](left, right)
+        case _, (left, right) if op in _INDEX_BINARY:
+            return _INDEX_BINARY[op](left, right)
     return None
 
 
@@ -111,7 +117,7 @@ def equal(left: Expr, right: Expr) -> Expr:
     return all_of([index.at_least(left, right), index.at_least(right, left)])
 
 
-_INDEX_PAIRS: dict[str, Callable[[Expr, Expr], Expr | None]] = {
+_INDEX_BINARY: dict[str, Callable[[Expr, Expr], Expr | None]] = {
     "add": lambda a, b: index.recombine(add(a, b)),
     "sub": sub,
     "mul": lambda a, b: product if _is_index(product := mul(a, b)) else None,
@@ -124,11 +130,11 @@ _INDEX_PAIRS: dict[str, Callable[[Expr, Expr], Expr | None]] = {
 }
 
 
-def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
+def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     match op, args:
         case "cast" | "bitcast", (value,) if value.dtype == dtype:
             return value
-        case "cast", (Apply("cast", (value,), middle),) if _holds(middle, value.dtype):
+        case "cast", (Apply("cast", (value,), middle),) if _can_hold(middle, value.dtype):
             return cast(value, dtype)
         case "cast", (value,) if FLOAT32 not in (value.dtype, dtype):
             if is_half(value.dtype) or is_half(dtype):
@@ -136,7 +142,7 @@ def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
         case "cast", (Apply("cast", (value,)),) if is_half(dtype) and value.dtype == dtype:
             return value
         case "where", (condition, left, right):
-            return _selection(condition, left, right)
+            return _simplify_where(condition, left, right)
         case "and", _ if dtype == BOOL:
             return all_of(args)
         case "or", (left, right) if dtype == BOOL:
@@ -158,14 +164,12 @@ def _identity(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     return None
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    """Whether `wide` is a small integer type with every value of the integer type `narrow`."""
-    return (
-        {wide.kind, narrow.kind} <= {"i", "u"} and wide.itemsize < 4 and np.can_cast(narrow, wide)
-    )
+def _can_hold(wide: DType, small: DType) -> bool:
+    """Whether `wide` is an integer type of under 32 bits with every value of `small`."""
+    return {wide.kind, small.kind} <= {"i", "u"} and wide.itemsize < 4 and np.can_cast(small, wide)
 
 
-def _selection(condition: Expr, left: Expr, right: Expr) -> Expr | None:
+def _simplify_where(condition: Expr, left: Expr, right: Expr) -> Expr | None:
     if condition is TRUE or left is right:
         return left
     if condition is FALSE:
@@ -181,11 +185,11 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 
 def unwidened(value: Expr) -> Expr:
-    """The half, or the small integer, that `value` merely widens; or else `value` itself."""
+    """Strip a cast that only widens a low-precision float, or a small integer to int32."""
     match value:
-        case Apply("cast", (narrow,), dtype):
-            is_small = dtype == INT32 and is_integer(narrow.dtype) and narrow.dtype.itemsize < 4
-            return narrow if is_small or is_half(narrow.dtype) else value
+        case Apply("cast", (small,), dtype):
+            is_small = dtype == INT32 and is_integer(small.dtype) and small.dtype.itemsize < 4
+            return small if is_small or is_half(small.dtype) else value
     return value
 
 
@@ -231,7 +235,7 @@ def inside(position: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
 
 
 def as_index(value: Expr) -> Expr:
-    """An integer as an index: int64, with sums of data and indices opened up."""
+    """Cast an integer to int64, and expand sums of data and indices into polynomial form."""
     match value := cast(value, INT64):
         case Apply("add", (left, right)) if not (left.reads and right.reads):
             return add(as_index(left), as_index(right))
@@ -253,18 +257,18 @@ def load(source: Source, position: tuple[Expr, ...], mask: Expr = TRUE) -> Expr:
 
 
 def reduce(op: str, over: Iterable[Expr], body: Expr) -> Expr:
-    """`body` combined by `op` over those of `over` that are variables."""
+    """Reduce `body` by `op` over the variables among `over`, merging nested reductions."""
     kept = tuple(var for var in over if isinstance(var, Var))
-    nothing = const(identity(op, body.dtype), body.dtype)
-    if body is nothing or any(intervals.interval(var.extent)[1] <= 0 for var in kept):
-        return nothing
+    neutral = const(identity(op, body.dtype), body.dtype)
+    if body is neutral or any(intervals.interval(var.extent)[1] <= 0 for var in kept):
+        return neutral
     if isinstance(body, Reduce) and body.op == op and not set(kept) & set(body.over):
         kept, body = kept + body.over, body.body
     return Reduce(op, kept, body) if kept else body
 
 
 def asserted(holds: Expr, value: Expr, message: str) -> Expr:
-    """`value`, with an IndexError where `holds` does not."""
+    """`value`, with a run-time check that raises IndexError where `holds` is false."""
     return value if holds is TRUE else Assert(holds, value, message)
 
 

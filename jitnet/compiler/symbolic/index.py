@@ -1,7 +1,8 @@
 """The index simplifier: floor division, modulo, comparisons, and flat offsets.
 
-A reshape, transpose, slice or pad is only an index map, and fusion composes such maps, so what
-cancels here is what costs nothing at run time. Every divisor must be a positive size.
+A reshape, transpose, slice or pad is only an index map, and fusion composes such maps, so whatever
+cancels here costs nothing at run time: `(i * 8 + j) // 8` is `i` if `0 <= j < 8`. Every divisor
+must be a positive size.
 """
 
 from __future__ import annotations
@@ -11,23 +12,13 @@ from collections.abc import Iterator, Sequence
 
 from jitnet.compiler.ir.dtypes import BOOL, INT64
 from jitnet.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, serials
+from jitnet.compiler.symbolic import polynomials
 from jitnet.compiler.symbolic.intervals import interval, nonnegative
-from jitnet.compiler.symbolic.polynomials import (
-    add,
-    atoms,
-    divide,
-    from_terms,
-    linear,
-    mul,
-    product,
-    sub,
-    terms,
-    total,
-)
+from jitnet.compiler.symbolic.polynomials import add, atoms, divide, mul, product, sub, terms
 
 
 def variable(extent: Expr) -> Expr:
-    """A new index over `range(extent)`. Over a single element that is just zero."""
+    """A new induction variable over `range(extent)`, or the constant zero if `extent` is one."""
     return ZERO if extent is ONE else Var(next(serials), extent)
 
 
@@ -44,24 +35,24 @@ def mod(value: Expr, divisor: Expr) -> Expr:
 def _divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     if divisor is ONE or divisor is ZERO:  # zero divides only the indices of an empty tensor
         return value, ZERO
-    if value.reads and math.isinf(interval(value)[0]):  # a sum that may wrap cannot be taken apart
+    if value.reads and math.isinf(interval(value)[0]):  # a sum that may wrap cannot be split
         return _plain_divmod(value, divisor)
-    whole, rest = divide(value, divisor)
+    exact, rest = divide(value, divisor)
     if isinstance(divisor, Const):
         times = terms(rest).get((), 0) // divisor.value
         low, high = interval(rest)
         if low // divisor.value == high // divisor.value:
             times = int(low // divisor.value)
-        whole, rest = add(whole, times), sub(rest, times * divisor.value)
+        exact, rest = add(exact, times), sub(rest, times * divisor.value)
     if _within(rest, divisor):
-        return whole, rest
+        return exact, rest
     for factor in _common_factors(rest, divisor):
         coarse, fine = divide(rest, factor)
         if _within(fine, factor):
-            high_part, low_part = _divmod(coarse, divide(divisor, factor)[0])
-            return add(whole, high_part), add(mul(low_part, factor), fine)
-    high_part, low_part = _nested_divmod(rest, divisor)
-    return add(whole, high_part), low_part
+            div, rem = _divmod(coarse, divide(divisor, factor)[0])
+            return add(exact, div), add(mul(rem, factor), fine)
+    div, rem = _nested_divmod(rest, divisor)
+    return add(exact, div), rem
 
 
 def _plain_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
@@ -69,18 +60,18 @@ def _plain_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 
 
 def _nested_divmod(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """Keeps division inside modulo, and never one division inside another."""
-    high_part, low_part = _plain_divmod(value, divisor)
+    """Rewrite `x // a // b` as `x // (a * b)`, and `x % (a * b) // a` as `x // a % b`."""
+    div, rem = _plain_divmod(value, divisor)
     offset = terms(value).get((), 0)
     match sub(value, offset):
         case Apply("index_div", (inner, first)):
-            high_part = floordiv(add(inner, mul(first, offset)), mul(first, divisor))
+            div = floordiv(add(inner, mul(first, offset)), mul(first, divisor))
         case Apply("index_mod", (inner, period)) if not offset:
             times, left = divide(period, divisor)
             if left is ZERO:
-                high_part, low_part = _divmod(inner, divisor)
-                high_part = mod(high_part, times)
-    return high_part, low_part
+                div, rem = _divmod(inner, divisor)
+                div = mod(div, times)
+    return div, rem
 
 
 def _within(value: Expr, size: Expr) -> bool:
@@ -104,14 +95,14 @@ def _common_factors(value: Expr, divisor: Expr) -> Iterator[Expr]:
 
 def recombine(value: Expr) -> Expr:
     """`value` with each `x // d * d + x % d` turned back into `x`."""
-    if sum(isinstance(atom, Apply) for atom in atoms(value)) < 2:
+    if _divisions(value) < 2:
         return value
     for atom in atoms(value):
-        match atom, linear(value, atom):
+        match atom, polynomials.linear(value, atom):
             case Apply("index_mod", (inner, divisor)), (slope, rest):
-                spelled = add(rest, mul(slope, sub(inner, mul(divisor, floordiv(inner, divisor)))))
-                if _divisions(spelled) < _divisions(value):
-                    return recombine(spelled)
+                expanded = add(rest, mul(slope, sub(inner, mul(divisor, floordiv(inner, divisor)))))
+                if _divisions(expanded) < _divisions(value):
+                    return recombine(expanded)
     return value
 
 
@@ -121,15 +112,15 @@ def _divisions(value: Expr) -> int:
 
 def minimum(left: Expr, right: Expr) -> Expr:
     """The lesser index."""
-    return _ordered(left, right, "minimum", 0)
+    return _min_or_max(left, right, "minimum", 0)
 
 
 def maximum(left: Expr, right: Expr) -> Expr:
     """The greater index."""
-    return _ordered(left, right, "maximum", 1)
+    return _min_or_max(left, right, "maximum", 1)
 
 
-def _ordered(left: Expr, right: Expr, op: str, position: int) -> Expr:
+def _min_or_max(left: Expr, right: Expr, op: str, position: int) -> Expr:
     for pair in ((left, right), (right, left)):
         if nonnegative(sub(pair[1], pair[0])):
             return pair[position]
@@ -137,7 +128,7 @@ def _ordered(left: Expr, right: Expr, op: str, position: int) -> Expr:
 
 
 def at_least(left: Expr, right: Expr | int) -> Expr:
-    """The condition `left >= right`, in the one form that index comparisons take."""
+    """The condition `left >= right`, in the normal form `nonnegative(left - right)`."""
     gap = sub(left, right)
     if nonnegative(gap):
         return TRUE
@@ -145,8 +136,8 @@ def at_least(left: Expr, right: Expr | int) -> Expr:
         return FALSE
     if not gap.reads:
         parts = terms(gap)
-        common = math.gcd(*(factor for monomial, factor in parts.items() if monomial))
-        gap = from_terms({monomial: factor // common for monomial, factor in parts.items()})
+        common = math.gcd(*(k for monomial, k in parts.items() if monomial))
+        gap = polynomials.from_terms({monomial: k // common for monomial, k in parts.items()})
     return Apply("nonnegative", (gap,), BOOL)
 
 
@@ -161,12 +152,17 @@ def strides(shape: Sequence[Expr], order: Sequence[int] | None = None) -> tuple[
 
 
 def offset(index: Sequence[Expr], steps: Sequence[Expr]) -> Expr:
-    """The flat position of `index` under the strides `steps`."""
-    return recombine(total(mul(i, step) for i, step in zip(index, steps, strict=True)))
+    """The flat offset of `index` under the strides `steps`."""
+    return recombine(add(*(mul(i, step) for i, step in zip(index, steps, strict=True))))
+
+
+def ravel(axes: Sequence[Expr]) -> Expr:
+    """The row-major iteration number of the loop nest `axes`."""
+    return offset(axes, strides([x.extent if isinstance(x, Var) else ONE for x in axes]))
 
 
 def unravel(position: Expr, shape: Sequence[Expr]) -> tuple[Expr, ...]:
-    """The row-major index of a flat `position`, which must lie inside `shape`."""
+    """The row-major index of the flat offset `position`, which must lie inside `shape`."""
     index = []
     for axis, size in enumerate(shape):
         coarse = floordiv(position, product(shape[axis + 1 :]))
@@ -182,5 +178,5 @@ def is_multiple(value: Expr, factor: int) -> bool:
 
 
 def ceildiv(length: Expr, step: int) -> Expr:
-    """How many steps it takes to cover `length`."""
+    """`length / step`, rounded up."""
     return floordiv(add(length, step - 1), Const(step, INT64))

@@ -1,4 +1,4 @@
-"""What can be proved about the values that an integer expression takes."""
+"""Interval analysis and bounds inference for integer expressions."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ from jitnet.compiler.symbolic.polynomials import add, atoms, divide, linear, mul
 LARGEST_SIZE = 2**48
 """No size reaches this, so `min(size, INT64_MAX)` needs no guard."""
 
-_ANYTHING = (-math.inf, math.inf)
-_DEEPEST = 64  # data nested deeper than this is not looked into
+_UNBOUNDED = (-math.inf, math.inf)
+_MAX_DEPTH = 64  # limits the recursion into expressions that read data
 
 
 def interval(expr: Expr) -> tuple[float, float]:
-    """Numbers that `expr` stays between, both included."""
-    return _interval(expr, _DEEPEST) if expr.reads else _pure_interval(expr)
+    """Inclusive numeric bounds `(low, high)` on `expr`."""
+    return _interval(expr, _MAX_DEPTH) if expr.reads else _pure_interval(expr)
 
 
 @functools.lru_cache(maxsize=1 << 14)  # not for data: a cached load would keep its weights alive
 def _pure_interval(expr: Expr) -> tuple[float, float]:
-    return _interval(expr, _DEEPEST)
+    return _interval(expr, _MAX_DEPTH)
 
 
 def _interval(expr: Expr, depth: int) -> tuple[float, float]:
     def of(part: Expr) -> tuple[float, float]:
         return _interval(part, depth // 2) if part.reads else _pure_interval(part)
 
-    low, high = _ANYTHING
+    low, high = _UNBOUNDED
     match expr if depth else None:
         case Const(literal=int(value)):
             return value, value
@@ -43,7 +43,7 @@ def _interval(expr: Expr, depth: int) -> tuple[float, float]:
             spans = [functools.reduce(_times, map(of, m), (k, k)) for m, k in terms]  # type: ignore[arg-type]
             low, high = sum(span[0] for span in spans), sum(span[1] for span in spans)
             if expr.reads and max(-low, high) >= 2**63:
-                return _ANYTHING  # data may overflow, and then it wraps
+                return _UNBOUNDED  # data may overflow, and then it wraps
             return low, high
         case Apply("index_div", (value, divisor)):
             (low, high), (least, most) = of(value), of(divisor)
@@ -60,7 +60,7 @@ def _interval(expr: Expr, depth: int) -> tuple[float, float]:
             (a, b), (c, d) = of(left), of(right)
             return min(a, c), max(b, d)
         case Apply("cast", (value,)) if value.dtype.itemsize < 8 and expr.dtype == INT64:
-            return _ANYTHING if is_float(value.dtype) else limits(value.dtype)
+            return _UNBOUNDED if is_float(value.dtype) else limits(value.dtype)
     return low, high
 
 
@@ -74,38 +74,38 @@ def nonnegative(expr: Expr) -> bool:
     low, high = interval(expr)
     if low >= 0 or high < 0:
         return low >= 0
-    return not math.isinf(low) and (_proved if expr.reads else _proved_once)(expr)
+    return not math.isinf(low) and (_prove if expr.reads else _prove_cached)(expr)
 
 
-def _proved(expr: Expr) -> bool:
+def _prove(expr: Expr) -> bool:
     least = symbolic_bound(expr, upper=False)
     if least is not expr:
         return least is not None and nonnegative(least)
-    for atom in atoms(expr):  # only sizes are left: put one that raises the sum at its lowest
+    for atom in atoms(expr):  # only sizes are left: set one with a positive slope to its minimum
         parts, low = linear(expr, atom), interval(atom)[0]
         if parts and not math.isinf(low) and nonnegative(parts[0]):
             return nonnegative(add(mul(parts[0], int(low)), parts[1]))
     return False
 
 
-_proved_once = functools.lru_cache(maxsize=1 << 14)(_proved)
+_prove_cached = functools.lru_cache(maxsize=1 << 14)(_prove)
 
 
 def symbolic_bound(
     expr: Expr, *, upper: bool, is_nonnegative: Callable[[Expr], bool] = nonnegative
 ) -> Expr | None:
-    """A size that bounds `expr` from above or below for all indices, if one is found."""
+    """An upper or lower bound on `expr` over all its variables, as a size, or None."""
     while not expr.is_size:
-        moving = [atom for atom in atoms(expr) if not atom.is_size]
-        atom = max(moving, key=lambda atom: atom.order)
+        varying = [atom for atom in atoms(expr) if not atom.is_size]
+        atom = max(varying, key=lambda atom: atom.order)
         parts = linear(expr, atom)
         if parts is None:
             return None
         slope, rest = parts
         if is_nonnegative(slope):
-            end = _end(atom, upper, is_nonnegative)
+            end = _atom_bound(atom, upper, is_nonnegative)
         elif is_nonnegative(sub(0, slope)):
-            end = _end(atom, not upper, is_nonnegative)
+            end = _atom_bound(atom, not upper, is_nonnegative)
         else:
             return None
         if end is None:
@@ -114,7 +114,7 @@ def symbolic_bound(
     return expr
 
 
-def _end(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Expr | None:
+def _atom_bound(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Expr | None:
     """A bound on one atom, in terms of older variables and sizes."""
 
     def of(part: Expr) -> Expr | None:
@@ -125,7 +125,7 @@ def _end(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Exp
             return sub(size, 1) if upper else ZERO
         case Apply("index_div", (value, divisor)) if not value.reads:
             end = of(value)
-            return end and _divided(end, divisor)
+            return end and _floordiv(end, divisor)
         case Apply("minimum" | "maximum" | "where" as op, (*_, left, right)):
             ends = [end for end in (of(left), of(right)) if end is not None]
             either = op == ("minimum" if upper else "maximum")  # then each side is a bound
@@ -139,12 +139,12 @@ def _end(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Exp
     return None if math.isinf(number) else add(int(number))
 
 
-def _divided(size: Expr, divisor: Expr) -> Expr:
+def _floordiv(size: Expr, divisor: Expr) -> Expr:
     """`size // divisor`, simplified where `size` is a multiple or just short of one."""
     if isinstance(size, Const) and isinstance(divisor, Const):
         return add(size.value // divisor.value)
     for short in (0, 1):
-        whole, rest = divide(add(size, short), divisor)
+        exact, rest = divide(add(size, short), divisor)
         if rest is ZERO:
-            return sub(whole, short)
+            return sub(exact, short)
     return Apply("index_div", (size, divisor), INT64)

@@ -1,7 +1,7 @@
-"""Integer sums and products in normal form.
+"""Polynomials with integer coefficients: the normal form of indices and sizes.
 
-Every int64 expression is a polynomial over *atoms*: symbols, variables, and anything that is
-not a sum or a product. Sizes and indices share this algebra, since strides may be symbolic.
+Every int64 expression is a polynomial over *atoms*: symbols, variables, and anything that is not a
+sum or a product. Sizes and indices share this algebra, since strides may be symbolic.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ Integer: TypeAlias = Expr | int
 
 
 def terms(value: Integer) -> Terms:
-    """A fresh map from each monomial of `value` to its factor; `()` keys the constant."""
+    """A new dict from each monomial of `value` to its coefficient; `()` keys the constant term."""
     if isinstance(value, Poly):
         return dict(value.terms)
     if isinstance(value, Const):
@@ -28,48 +28,42 @@ def terms(value: Integer) -> Terms:
 
 
 def from_terms(parts: Terms) -> Expr:
-    """The one expression that has these terms."""
+    """The canonical expression with these terms."""
     kept = [term for term in parts.items() if term[1]]
     if not kept:
         return ZERO
     if len(kept) == 1:
-        monomial, factor = kept[0]
+        monomial, k = kept[0]
         if not monomial:
-            return Const(factor, INT64)
-        if factor == 1 and len(monomial) == 1:
+            return Const(k, INT64)
+        if k == 1 and len(monomial) == 1:
             return monomial[0]
-    return Poly(tuple(sorted(kept, key=lambda term: rank(term[0]))))
+    return Poly(tuple(sorted(kept, key=lambda term: _rank(term[0]))))
 
 
-def rank(monomial: Monomial) -> tuple[Any, ...]:
-    """Sorts monomials from the highest degree down to the constant."""
+def _rank(monomial: Monomial) -> tuple[Any, ...]:
+    """The sort key of a monomial: highest degree first, the constant last."""
     return (-len(monomial), *[atom.order for atom in monomial])
 
 
-def total(values: Iterable[Integer]) -> Expr:
+def add(*values: Integer) -> Expr:
     """The sum of `values`."""
     parts: Terms = {}
     for value in values:
-        for monomial, factor in terms(value).items():
-            parts[monomial] = parts.get(monomial, 0) + factor
+        for monomial, k in terms(value).items():
+            parts[monomial] = parts.get(monomial, 0) + k
     return from_terms(parts)
-
-
-def add(*values: Integer) -> Expr:
-    """The sum of the arguments."""
-    return total(values)
 
 
 def sub(left: Integer, right: Integer) -> Expr:
     """`left - right`."""
     parts = terms(left)
-    for monomial, factor in terms(right).items():
-        parts[monomial] = parts.get(monomial, 0) - factor
+    for monomial, k in terms(right).items():
+        parts[monomial] = parts.get(monomial, 0) - k
     return from_terms(parts)
 
 
-def multiply_terms(left: Terms, right: Terms) -> Terms:
-    """The terms of a product."""
+def _multiply(left: Terms, right: Terms) -> Terms:
     parts: Terms = {}
     for first, a in left.items():
         for second, b in right.items():
@@ -85,7 +79,7 @@ def product(values: Iterable[Integer]) -> Expr:
     parts: Terms = {(): 1}
     for value in values:
         if value is not ONE:
-            parts = multiply_terms(parts, terms(value))
+            parts = _multiply(parts, terms(value))
     return from_terms(parts)
 
 
@@ -95,7 +89,7 @@ def mul(*values: Integer) -> Expr:
 
 
 def atoms(value: Expr) -> tuple[Expr, ...]:
-    """What `value` is a polynomial of."""
+    """The atoms that `value` is a polynomial in."""
     return value.args if isinstance(value, Poly | Const) else (value,)
 
 
@@ -103,21 +97,21 @@ def linear(value: Expr, atom: Expr) -> tuple[Expr, Expr] | None:
     """`(slope, rest)` with `value == slope * atom + rest`, or None where `atom` is squared."""
     slope: Terms = {}
     rest: Terms = {}
-    for monomial, factor in terms(value).items():
+    for monomial, k in terms(value).items():
         others = tuple(other for other in monomial if other is not atom)
         if len(monomial) - len(others) > 1:
             return None
-        (rest if others == monomial else slope)[others] = factor
+        (rest if others == monomial else slope)[others] = k
     return from_terms(slope), from_terms(rest)
 
 
 def stride(value: Expr, var: Expr) -> Expr | None:
-    """How far `value` moves when `var` grows by one, or None where that is not steady."""
+    """The change in `value` when `var` grows by one, or None if `value` is not affine in `var`."""
     if var not in value.free:
         return ZERO
     if any(atom is not var and var in atom.free for atom in atoms(value)):
         return None
-    moving = {monomial: factor for monomial, factor in terms(value).items() if var in monomial}
+    moving = {monomial: k for monomial, k in terms(value).items() if var in monomial}
     if any(monomial.count(var) > 1 for monomial in moving):
         return None
     return from_terms({tuple(x for x in m if x is not var): k for m, k in moving.items()})
@@ -134,21 +128,21 @@ def without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """`(whole, rest)` with `value == whole * divisor + rest`, by long division."""
-    under = terms(divisor)
-    lead = min(under, key=rank)
-    whole: Terms = {}
+    """Polynomial long division: `(q, r)` with `value == q * divisor + r`."""
+    divisor_terms = terms(divisor)
+    lead = min(divisor_terms, key=_rank)
+    quotient: Terms = {}
     rest: Terms = {}
     left = terms(value)
     while left:
-        monomial = min(left, key=rank)
-        factor = left.pop(monomial)
+        monomial = min(left, key=_rank)
+        k = left.pop(monomial)
         times = without(monomial, lead)
-        if times is None or factor % under[lead]:
-            rest[monomial] = factor
+        if times is None or k % divisor_terms[lead]:
+            rest[monomial] = k
             continue
-        whole[times] = factor // under[lead]
-        for taken, amount in multiply_terms({times: whole[times]}, under).items():
+        quotient[times] = k // divisor_terms[lead]
+        for taken, amount in _multiply({times: quotient[times]}, divisor_terms).items():
             if taken != monomial:
                 left[taken] = left.get(taken, 0) - amount
-    return from_terms(whole), from_terms(rest)
+    return from_terms(quotient), from_terms(rest)

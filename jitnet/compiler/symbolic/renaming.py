@@ -1,4 +1,4 @@
-"""Renaming, so that equal layers become the very same expressions."""
+"""Alpha-renaming, so that equivalent kernels become identical and are compiled only once."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
 
 class Renaming:
-    """Numbers variables, states and sources in the order in which it meets them."""
+    """Numbers variables, carries and sources in order of first use."""
 
     def __init__(self) -> None:
         self.buffers: dict[Source, Buffer] = {}
@@ -20,7 +20,7 @@ class Renaming:
         self._names = 0
 
     def buffer(self, source: Source) -> Buffer:
-        """The parameter that stands for `source`."""
+        """The kernel parameter for `source`."""
         fresh = Buffer(len(self.buffers), source.dtype, source.constant, source.is_reduced_range)
         return self.buffers.setdefault(source, fresh)
 
@@ -58,6 +58,6 @@ class Renaming:
 
 
 def _is_sorted(expr: Apply) -> bool:
-    """Whether the order of its arguments follows from their names, and so must be restored."""
+    """Whether the arguments are sorted by name, and so must be sorted again after renaming."""
     is_index = expr.dtype == INT64 and not expr.reads
     return expr.op == "and" or (is_index and expr.op in ("minimum", "maximum"))

@@ -1,4 +1,4 @@
-"""Rebuilding expressions with parts replaced. Whatever is rebuilt is simplified again."""
+"""The IR mutator: bottom-up rewriting, substitution and inlining. Results are re-simplified."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             return ZERO if args[0] is ONE else Var(serial, args[0])
         case Poly(terms):
             new = dict(zip(expr.args, args, strict=True))
-            products = (polynomials.product([k, *map(new.__getitem__, m)]) for m, k in terms)
-            return index.recombine(polynomials.total(products))
+            products = (polynomials.mul(k, *map(new.__getitem__, m)) for m, k in terms)
+            return index.recombine(polynomials.add(*products))
         case Apply(op):
             return build.apply(op, *args, dtype=expr.dtype if "cast" in op else None)
         case Load(source):
             return build.load(source, tuple(args[:-1]), args[-1])
         case Reduce(op):
-            over = [v for new in args[:-1] for v in _bound_by(new)]
+            over = [v for x in args[:-1] for v in ([x] if isinstance(x, Var) else variables(x))]
             return build.reduce(op, dict.fromkeys(over), args[-1])
         case Fold(counter, states):
             # A fold of one step keeps a counter, though nothing reads it.
@@ -59,10 +59,6 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     raise AssertionError(expr)
 
 
-def _bound_by(replacement: Expr) -> list[Var]:
-    return [replacement] if isinstance(replacement, Var) else variables(replacement)
-
-
 def rewrite(
     roots: Iterable[Expr],
     change: Callable[[Expr, list[Expr]], Expr] = rebuild,
@@ -70,10 +66,10 @@ def rewrite(
     enter: Callable[[Expr], bool] = lambda _: True,
     done: dict[Expr, Expr] | None = None,
 ) -> list[Expr]:
-    """`roots`, rebuilt from the leaves up by `change(expr, new_args)`.
+    """Rewrite `roots` bottom-up, replacing each expression by `change(expr, new_args)`.
 
-    Expressions that `enter` refuses stay as they are. `done` holds replacements that are
-    already decided, and collects the new ones.
+    Subtrees for which `enter` is false are kept. `done` is the memo: it may be given replacements
+    in advance, and collects the new ones.
     """
     roots = list(roots)
     new = {} if done is None else done
@@ -97,7 +93,7 @@ def substitute(roots: Iterable[Expr], values: Mapping[Expr, Expr]) -> list[Expr]
 
 
 def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
-    """`expr` where `mask` holds and zero elsewhere, touching no memory there."""
+    """`where(mask, expr, 0)`, with `mask` also predicating each load and assert in `expr`."""
 
     def guard(part: Expr, args: list[Expr]) -> Expr:
         match part:
@@ -113,15 +109,14 @@ def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
 
 
 def substitute_where(expr: Expr, values: Mapping[Expr, Expr], mask: Expr) -> Expr:
-    """`expr` at `values` where `mask` holds; elsewhere zero, and `values` may be out of range."""
+    """`where(mask, expr at values, 0)`. Where `mask` is false, `values` may be out of range."""
     if mask is TRUE:
         return substitute([expr], values)[0]
-    # A stand-in for the mask goes in first, so that it guards the loads of `expr` and not those
-    # inside `values`.
-    gate = Carry(next(serials), BOOL)
-    return substitute([_restrict(expr, gate, values)], {**values, gate: mask})[0]
+    # Mask with a placeholder first, so that only the loads of `expr` get it, not those in `values`.
+    placeholder = Carry(next(serials), BOOL)
+    return substitute([_restrict(expr, placeholder, values)], {**values, placeholder: mask})[0]
 
 
 def inline(node: Compute, position: Sequence[Expr], mask: Expr = TRUE) -> Expr:
-    """What a load of `node` gives, as an expression over the node's own sources."""
+    """Inline the load `node[position]`: the node's body, at that index."""
     return substitute_where(node.body, dict(zip(node.axes, position, strict=True)), mask)

@@ -1,4 +1,4 @@
-"""Symbolic sizes: their values, and the guards under which a trace stays right."""
+"""The shape environment: the values of symbolic sizes, and the guards that a trace assumes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jitnet.compiler.symbolic import build, intervals, polynomials
 from jitnet.compiler.symbolic.rewriting import rewrite
 
 SIZE_HINT = 128
-"""What a symbol counts as when costs are weighed, so that no choice depends on a first call."""
+"""The value of every symbol in cost models, so that no choice depends on the first call's sizes."""
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "index_div": lambda value, divisor: divisor and value // divisor,
@@ -32,7 +32,7 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 
 
 class ShapeEnv(dict[Expr, Any]):
-    """The value of every size expression, given `numbers` for the symbols, or else `hint`."""
+    """Evaluates and memoizes sizes. Symbols take their values from `numbers`, or else `hint`."""
 
     def __init__(self, numbers: Sequence[int] | None, hint: int = SIZE_HINT) -> None:
         super().__init__()
@@ -62,9 +62,9 @@ class ShapeEnv(dict[Expr, Any]):
 
 
 def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], ShapeEnv]:
-    """A quick way to the sizes that `example` was asked for, at other numbers.
+    """Compile the sizes memoized in `example` into a function of the symbols' values.
 
-    Their formulas become one Python function, which is far quicker than walking them.
+    One generated Python function is far quicker than walking the expressions.
     """
     names: dict[Expr, str] = {}
     lines = ["def values(numbers):"]
@@ -95,25 +95,25 @@ def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], Shape
 
 
 def estimate(*sizes: Expr, symbol: int = SIZE_HINT) -> int:
-    """A typical value for the product of `sizes`, with each symbol counting as `symbol`."""
-    typical = ShapeEnv(None, symbol)
-    return math.prod(max(typical[size], 1) if size.is_size else SIZE_HINT for size in sizes)
+    """The product of `sizes` for cost models, with each symbol counting as `symbol`."""
+    hints = ShapeEnv(None, symbol)
+    return math.prod(max(hints[size], 1) if size.is_size else SIZE_HINT for size in sizes)
 
 
 @dataclass
 class ShapeGuards:
-    """What a trace has assumed about its symbols, whose present values are `numbers`."""
+    """The conditions that a trace has assumed on its symbols, whose values are `numbers`."""
 
     numbers: list[int] = field(default_factory=list)
     conditions: dict[Expr, None] = field(default_factory=dict)
     equalities: list[Expr] = field(default_factory=list)
-    """Sizes that the conditions hold at zero."""
+    """Size expressions that the conditions force to zero."""
 
     def __post_init__(self) -> None:
         self.present = ShapeEnv(self.numbers)
 
     def decide(self, condition: Expr) -> bool:
-        """The present truth of a condition on sizes, which the plan then depends on."""
+        """Evaluate a condition on sizes, and guard the trace on the result."""
         if condition is TRUE or condition is FALSE:
             return condition is TRUE
         holds = bool(self.present[condition])
@@ -121,7 +121,7 @@ class ShapeGuards:
         return holds
 
     def equal(self, left: Expr, right: Expr) -> bool:
-        """Decide whether two sizes are equal. If so, the compiler will use one for the other."""
+        """Guard on whether two sizes are equal. If so, the compiler may use one for the other."""
         if left is right:
             return True
         holds = self.decide(build.equal(left, right))
@@ -130,13 +130,13 @@ class ShapeGuards:
         return holds
 
     def specialize(self, size: Expr) -> Any:
-        """The present value of `size`, which the plan then holds for good."""
+        """Evaluate `size`, and guard the trace on that exact value."""
         value = self.present[size]
-        pinned = const(value, size.dtype)
-        if isinstance(pinned.literal, int) and size.dtype != BOOL:
+        literal = const(value, size.dtype)
+        if isinstance(literal.literal, int) and size.dtype != BOOL:
             self.equal(build.cast(size, INT64), const(value))
         else:
-            self.decide(build.apply("eq", size, pinned))
+            self.decide(build.apply("eq", size, literal))
         return value
 
     def solution(self) -> Mapping[Expr, Expr]:
@@ -151,7 +151,7 @@ class ShapeGuards:
 
 
 def _solve(zero: Expr) -> dict[Expr, Expr]:
-    """The newest symbol that `zero == 0` gives as a size within that symbol's own range."""
+    """Solve `zero == 0` for the newest symbol whose solution is a size within its range."""
     symbols = [atom for atom in polynomials.atoms(zero) if isinstance(atom, Symbol)]
     for symbol in sorted(symbols, key=lambda symbol: -symbol.number):
         match polynomials.linear(zero, symbol):

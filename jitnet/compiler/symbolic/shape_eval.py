@@ -1,4 +1,4 @@
-"""The elements of small values that follow from sizes and constants: shape arithmetic."""
+"""Partial evaluation of small tensors that depend only on sizes and constants, such as shapes."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substitute
 
 MOST_ELEMENTS = 256
-"""A value with more elements than this is data, unless it is a constant."""
+"""A larger tensor is treated as data, unless it is a constant."""
 
 
 class ShapeEvaluator:
-    """Works out elements on demand, and remembers them for the length of a trace."""
+    """Evaluates elements on demand, and memoizes them for one trace."""
 
     def __init__(self) -> None:
         self.constants: dict[Node, Callable[[], Node]] = {}
-        """For inputs that the trace may take as constants instead: how to do that."""
-        self._tables: dict[Node, dict[tuple[int, ...], Expr] | None] = {}
+        """Inputs that the trace may specialize on, each with the function that does so."""
+        self._memo: dict[Node, dict[tuple[int, ...], Expr] | None] = {}
 
     def elements(self, node: Node) -> list[Expr] | None:
         """The elements of `node` in row-major order, if each is a constant or a size."""
@@ -35,16 +35,16 @@ class ShapeEvaluator:
         while pending:
             top = pending[-1]
             sources = top.sources if _positions(top) is not None else ()
-            if waiting := [source for source in sources if source not in self._tables]:
+            if waiting := [source for source in sources if source not in self._memo]:
                 pending += waiting
-            elif pending.pop() not in self._tables:
-                self._tables[top] = self._table(top)
-        table = self._tables[node]
-        if table is None or not all(element.is_size for element in table.values()):
+            elif pending.pop() not in self._memo:
+                self._memo[top] = self._evaluate(top)
+        found = self._memo[node]
+        if found is None or not all(element.is_size for element in found.values()):
             return None
-        return list(table.values())
+        return list(found.values())
 
-    def _table(self, node: Node) -> dict[tuple[int, ...], Expr] | None:
+    def _evaluate(self, node: Node) -> dict[tuple[int, ...], Expr] | None:
         positions = _positions(node)
         if positions is None or not isinstance(node, Compute):
             return None
@@ -60,17 +60,16 @@ class ShapeEvaluator:
                 return build.load(self.constants[source_of(expr)](), position, mask)
             case Load(_, position, mask) if mask is TRUE and not expr.free:
                 numbers = tuple(i.value for i in position if isinstance(i, Const))
-                element = (self._tables.get(source_of(expr)) or {}).get(numbers)
+                element = (self._memo.get(source_of(expr)) or {}).get(numbers)
                 return element if element is not None and element.is_size else expr
             case Reduce(op, over, body) if not expr.free:
                 lengths = static_shape(tuple(var.extent for var in over))
                 if lengths is not None and math.prod(lengths) <= MOST_ELEMENTS:
-                    points = itertools.product(*(map(const, range(n)) for n in lengths))
-                    terms = [substitute([body], dict(zip(over, p, strict=True)))[0] for p in points]
-                    total, *others = self._resolve(terms)
-                    for term in others:
-                        total = build.apply(op, total, term)
-                    return total
+                    indices = itertools.product(*(map(const, range(n)) for n in lengths))
+                    terms = [
+                        substitute([body], dict(zip(over, p, strict=True)))[0] for p in indices
+                    ]
+                    return build.combine(op, self._resolve(terms))
         return expr
 
 

@@ -199,7 +199,7 @@ def test_a_range_that_outruns_what_it_reads_is_an_error():
 
 def test_an_inner_loop_that_data_ends_is_an_error():
     op = jn.op(lambda x: jl.loop(2, x, ended_by_data))
-    with pytest.raises(jn.GradientError, match="a loop that data ends"):
+    with pytest.raises(jn.GradientError, match="a data-dependent trip count"):
         slope(op, placed([1.0]))
 
 
