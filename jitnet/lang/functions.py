@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, overload
+from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import is_float
-from jitnet.lang.naming import named
 from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
 from jitnet.lang.tracing import trace_error
 from jitnet.lang.values import Operand, Value, map_scalars
+
+F = TypeVar("F")
 
 
 class Unary(Protocol):
@@ -51,6 +53,21 @@ class Conversion(Protocol):
     def __call__(self, value: Value, dtype: DTypeLike) -> Value: ...
     @overload
     def __call__(self, value: Scalar | float, dtype: DTypeLike) -> Scalar: ...
+
+
+@functools.cache
+def _signature(parameters: str) -> inspect.Signature:
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    return inspect.Signature([inspect.Parameter(name, kind) for name in parameters.split()])
+
+
+def named(function: F, name: str, summary: str, parameters: str | None = None) -> F:
+    """Label `function` for `help` and pickle. `parameters` names its `*operands`, if any."""
+    changed: Any = function
+    changed.__name__, changed.__qualname__, changed.__doc__ = name, name, summary
+    if parameters is not None:
+        changed.__signature__ = _signature(parameters)
+    return function
 
 
 def _formula(name: str, formula: Callable[..., Any], parameters: str = "x", gives: str = "") -> Any:

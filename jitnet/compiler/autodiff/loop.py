@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from jitnet.compiler.autodiff.builder import Cotangents, Differentiate, GraphBuilder, read
 from jitnet.compiler.autodiff.transpose import transpose_load
-from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import BOOL, arithmetic_type, is_float
 from jitnet.compiler.ir.expr import ONE, Expr, Load, variables
 from jitnet.compiler.ir.graph import (
@@ -25,6 +24,7 @@ from jitnet.compiler.ir.graph import (
     ScanOutput,
     Scope,
     ancestors,
+    clone_node,
     source_of,
 )
 from jitnet.compiler.symbolic import build, index

@@ -6,13 +6,14 @@ A node is created after all that it reads, so sorting by `serial` is a topologic
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from jitnet.compiler.ir.dtypes import INT8, Array, DType
 from jitnet.compiler.ir.expr import Carry, Const, Expr, Load, loads, serials
 
+N = TypeVar("N", bound="Node")
 Shape: TypeAlias = tuple[Expr, ...]
 Precision: TypeAlias = Literal["float16", "bfloat16", "tf32"] | None
 """The type that the float32 operands of a contraction may be rounded to."""
@@ -240,6 +241,29 @@ def ancestors(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: T
         seen.update(fresh)
         pending += fresh
     return sorted(seen, key=lambda node: node.serial)
+
+
+def clone_node(
+    node: N,
+    expr: Callable[[Expr], Expr],
+    source: Callable[[Node], Node],
+    scope: Callable[[Scope], Scope],
+) -> N:
+    """Copy `node`, mapping each of its expressions, sources and scopes."""
+
+    def mapped(part: Any) -> Any:
+        match part:
+            case Expr():
+                return expr(part)
+            case Node():
+                return source(part)
+            case Scope():
+                return scope(part)
+            case tuple():
+                return tuple(map(mapped, part))
+        return part
+
+    return replace(node, **{f.name: mapped(getattr(node, f.name)) for f in fields(node) if f.init})
 
 
 def static_shape(shape: Shape) -> tuple[int, ...] | None:

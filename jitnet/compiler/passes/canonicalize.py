@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import constants
-from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import BOOL, is_integer
 from jitnet.compiler.ir.expr import (
     TRUE,
@@ -41,6 +40,7 @@ from jitnet.compiler.ir.graph import (
     Shape,
     Sort,
     ancestors,
+    clone_node,
     source_of,
     static_shape,
 )

@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.compiler.ir.clone import clone_node
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import Expr, Fold, Load, Reduce, walk
 from jitnet.compiler.ir.graph import (
@@ -26,6 +25,7 @@ from jitnet.compiler.ir.graph import (
     Scatter,
     Sort,
     ancestors,
+    clone_node,
     source_of,
 )
 from jitnet.compiler.pipeline import graph_of

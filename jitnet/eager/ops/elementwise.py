@@ -15,7 +15,7 @@ from jitnet.eager.ops.convert import as_operand, as_tensor_like, check_call, ope
 from jitnet.kernels import reductions, subgradients
 from jitnet.kernels.complexes import extended
 from jitnet.lang import Operand, Scalar, Value
-from jitnet.lang.naming import named
+from jitnet.lang.functions import named
 from jitnet.lang.scalars import as_scalars, operate
 from jitnet.lang.values import map_scalars
 
