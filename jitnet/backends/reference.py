@@ -35,7 +35,7 @@ class ReferenceBackend(HostStorage):
     """Interprets kernels without scheduling or compiling them."""
 
     target = "reference"
-    cost_model = CpuCostModel(ARCHITECTURES["avx2"], tiles=(), attends=False, cache=1 << 62)
+    cost_model = CpuCostModel(ARCHITECTURES["avx2"], tiles=(), fuses_attention=False, cache=1 << 62)
     runtime_library: Sequence[ScheduledKernel] = ()
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:

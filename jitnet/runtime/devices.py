@@ -1,4 +1,4 @@
-"""The registry of devices."""
+"""The device registry, which maps names such as "cuda:1" to backends."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def gpu_name(ordinal: int) -> str:
 
 
 def canonical_device(device: Name) -> Name | str:
-    """The one name by which tensors know `device`."""
+    """The canonical name of `device`: "cuda:0" becomes "cuda"."""
     return "cuda" if device == "cuda:0" else device
 
 
@@ -70,7 +70,7 @@ def synchronize() -> None:
 
 
 def backend_for_architecture(arch: str) -> Backend:
-    """A backend that writes kernels for `arch`, whether or not this machine can run them."""
+    """A backend that generates kernels for `arch`, whether or not this machine can run them."""
     if arch in gpus.ARCHITECTURES:
         return CudaBackend(gpus.ARCHITECTURES[arch])
     if arch in processors.ARCHITECTURES:

@@ -1,4 +1,4 @@
-"""Object code on disk. Whatever is wrong with a file or the folder is simply a miss."""
+"""The on-disk cache of object code. Any problem with a file or the folder counts as a miss."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.(kernel|\w+\.partial)")
 
 
 def folder() -> Path:
-    """Where kernels are kept."""
+    """The cache's directory."""
     if chosen := os.environ.get("JITNET_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
@@ -30,7 +30,7 @@ def _checksum(digest: str, code: bytes) -> bytes:
 
 
 def read(digest: str) -> bytes | None:
-    """The code stored under `digest`, if it is there, whole, and safe from other users."""
+    """The code stored under `digest`, if it is intact and no other user can have written it."""
     try:
         with open(folder() / f"{digest}.kernel", "rb", opener=_without_waiting) as file:
             content = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
@@ -51,7 +51,7 @@ def _is_trusted(status: os.stat_result) -> bool:
 
 
 def write(digest: str, code: bytes) -> None:
-    """Stores `code` by rename, so that no reader ever sees a part of it."""
+    """Stores `code` atomically, by renaming a temporary file."""
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, partial = tempfile.mkstemp(".partial", f"{digest}.", folder())

@@ -1,4 +1,4 @@
-"""The kernel cache: from a routine to loaded code, by way of memory, disk, or the compiler."""
+"""The kernel cache: finds a kernel's code by its digest in memory or on disk, or compiles it."""
 
 from __future__ import annotations
 
@@ -12,47 +12,43 @@ from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import locks
 from jitnet.utils.lru import LRUCache
 
-_LOADED: LRUCache[tuple[Backend, str], Any] = LRUCache(
-    2048
-)  # a plan also holds the code that it uses
+_LOADED: LRUCache[tuple[Backend, str], Any] = LRUCache(2048)  # a plan also holds its own code
 _BAR = 24
 
 
-def fetch(backend: Backend, routines: Sequence[ScheduledKernel]) -> list[Any]:
-    """The loaded code of each routine. What is missing is compiled as one batch."""
-    wanted = {routine.digest: routine for routine in routines if routine.digest}
-    found = {digest: _cached(backend, routine) for digest, routine in wanted.items()}
+def fetch(backend: Backend, kernels: Sequence[ScheduledKernel]) -> list[Any]:
+    """Returns the loaded code of each kernel. Those not cached are compiled as one batch."""
+    wanted = {kernel.digest: kernel for kernel in kernels if kernel.digest}
+    found = {digest: _cached(backend, kernel) for digest, kernel in wanted.items()}
     missing = [wanted[digest] for digest, loaded in found.items() if loaded is None]
-    COUNTERS.cache_hits += sum(
-        x not in backend.runtime_library for x in {*wanted.values()} - {*missing}
-    )
+    COUNTERS.cache_hits += len({*wanted.values()} - {*missing, *backend.runtime_library})
     if missing:
         with locks.COMPILE:  # another thread may have compiled some of them meanwhile
-            found |= {routine.digest: _cached(backend, routine) for routine in missing}
-            missing = [routine for routine in missing if found[routine.digest] is None]
-            for routine, code in _with_progress(backend.compile(missing), len(missing)):
-                COUNTERS.compiles += routine not in backend.runtime_library
-                disk_cache.write(routine.digest, code)
-                found[routine.digest] = _load(backend, routine, code)
-    return [found.get(routine.digest) for routine in routines]
+            found |= {kernel.digest: _cached(backend, kernel) for kernel in missing}
+            missing = [kernel for kernel in missing if found[kernel.digest] is None]
+            for kernel, code in _with_progress(backend.compile(missing), len(missing)):
+                COUNTERS.compiles += kernel not in backend.runtime_library
+                disk_cache.write(kernel.digest, code)
+                found[kernel.digest] = _load(backend, kernel, code)
+    return [found.get(kernel.digest) for kernel in kernels]
 
 
-def _cached(backend: Backend, routine: ScheduledKernel) -> Any:
-    loaded = _LOADED.lookup((backend, routine.digest))
-    if loaded is None and (code := disk_cache.read(routine.digest)) is not None:
-        return _load(backend, routine, code)
+def _cached(backend: Backend, kernel: ScheduledKernel) -> Any:
+    loaded = _LOADED.lookup((backend, kernel.digest))
+    if loaded is None and (code := disk_cache.read(kernel.digest)) is not None:
+        return _load(backend, kernel, code)
     return loaded
 
 
-def _load(backend: Backend, routine: ScheduledKernel, code: bytes) -> Any:
+def _load(backend: Backend, kernel: ScheduledKernel, code: bytes) -> Any:
     with locks.LOAD:
-        return _LOADED.put((backend, routine.digest), backend.load(routine, code))
+        return _LOADED.put((backend, kernel.digest), backend.load(kernel, code))
 
 
 def _with_progress(
     results: Iterator[tuple[ScheduledKernel, bytes]], total: int
 ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-    """`results`, with a bar on standard error if that is a terminal and the wait is long."""
+    """Yields `results`, with a progress bar if standard error is a terminal and there are many."""
     if total < 4 or not (sys.stderr and sys.stderr.isatty()):
         yield from results
         return

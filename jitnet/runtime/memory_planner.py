@@ -1,4 +1,4 @@
-"""The memory planner: when each inner buffer is alive, and where in the arena it lies."""
+"""Buffer assignment: lifetimes of a plan's intermediate buffers, and their offsets in the arena."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import Launch, Step
 
 Lifetime = tuple[int, int]
-"""The first and the last moment that needs a buffer. The launches of a wave share one."""
+"""The first and last time step that use a buffer. One dependency level is one time step."""
 
-_MOST_NEIGHBOURS = 256  # a buffer that meets more than this gets memory of its own
+_MAX_DEGREE = 256  # a buffer that overlaps more others than this gets memory of its own
 
 
-def lifetimes(steps: Sequence[Step], joiners: Collection[Launch]) -> dict[Node, Lifetime]:
-    """The lifetime of every node that `steps` touch. `joiners` run beside the launch before."""
+def lifetimes(steps: Sequence[Step], same_level: Collection[Launch]) -> dict[Node, Lifetime]:
+    """The lifetime of each node of `steps`. A launch in `same_level` overlaps the previous one."""
     spans: dict[Node, Lifetime] = {}
     pairs: list[tuple[Node, Node]] = []
 
@@ -27,7 +27,7 @@ def lifetimes(steps: Sequence[Step], joiners: Collection[Launch]) -> dict[Node, 
     def visit(steps: Sequence[Step], now: int) -> tuple[int, set[Node]]:
         touched: set[Node] = set()
         for step in steps:
-            start = now = now - (step in joiners)
+            start = now = now - (step in same_level)
             if isinstance(step, Launch):
                 used = list(step.operands)
             else:
@@ -45,49 +45,52 @@ def lifetimes(steps: Sequence[Step], joiners: Collection[Launch]) -> dict[Node, 
         return now, touched
 
     visit(steps, 0)
-    for state, following in reversed(pairs):  # they trade places, so both must outlast either
-        touch(following, *spans[state])
-        touch(state, *spans[following])
+    for state, update in reversed(pairs):  # they are swapped, so both must outlast either
+        touch(update, *spans[state])
+        touch(state, *spans[update])
     return spans
 
 
-def neighbours(spans: Sequence[Lifetime]) -> list[list[int] | None]:
-    """For each buffer, those alive at the same time; None where it is to share with none."""
+def interference(spans: Sequence[Lifetime]) -> list[list[int] | None]:
+    """The interference graph: each buffer's overlapping buffers, or None if it shares no memory."""
     found: list[list[int] | None] = [[] for _ in spans]
     alive: list[tuple[int, int]] = []
     for buffer in sorted(range(len(spans)), key=spans.__getitem__):
         first, last = spans[buffer]
         while alive and alive[0][0] < first:
             heapq.heappop(alive)
-        if len(alive) >= _MOST_NEIGHBOURS:
+        if len(alive) >= _MAX_DEGREE:
             found[buffer] = None
             continue
         found[buffer] = [other for _, other in alive]
         for _, other in alive:
-            met = found[other]
-            assert met is not None
-            met.append(buffer)
+            edges = found[other]
+            assert edges is not None
+            edges.append(buffer)
         heapq.heappush(alive, (last, buffer))
     return found
 
 
-def place(sizes: Sequence[int], met: Sequence[list[int] | None]) -> tuple[list[int], int]:
-    """Each buffer's offset, and the arena's size.
+def assign_offsets(
+    sizes: Sequence[int], graph: Sequence[list[int] | None]
+) -> tuple[list[int], int]:
+    """Returns each buffer's offset, and the arena's size.
 
-    Filling from both ends keeps the free room in one piece, and from one end fills more holes.
+    It takes the better of two greedy packings. Filling from both ends keeps the free space in one
+    piece, and filling from one end reuses more holes.
     """
     sizes = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
-    offsets, total = min((_filled(sizes, met, ends) for ends in (1, 2)), key=lambda way: way[1])
-    for buffer in (b for b, others in enumerate(met) if others is None):
+    offsets, total = min((_pack(sizes, graph, ends) for ends in (1, 2)), key=lambda x: x[1])
+    for buffer in (b for b, others in enumerate(graph) if others is None):
         offsets[buffer], total = total, total + sizes[buffer]
     return offsets, total
 
 
-def _filled(sizes: list[int], met: Sequence[list[int] | None], ends: int) -> tuple[list[int], int]:
-    """Places the buffers that share: the largest first, each as near to an end as it fits."""
+def _pack(sizes: list[int], graph: Sequence[list[int] | None], ends: int) -> tuple[list[int], int]:
+    """Places the buffers that may share memory, largest first, as near to an end as each fits."""
     bottom, top, total = dict[int, int](), dict[int, int](), 0
     for buffer in sorted(range(len(sizes)), key=lambda b: -sizes[b]):
-        if (others := met[buffer]) is None:
+        if (others := graph[buffer]) is None:
             continue
         choices = []
         for near, far in ((bottom, top), (top, bottom))[:ends]:
@@ -104,6 +107,8 @@ def _filled(sizes: list[int], met: Sequence[list[int] | None], ends: int) -> tup
     return [bottom.get(buffer, 0) for buffer in range(len(sizes))], total
 
 
-def suits(rooms: Sequence[int], needs: Sequence[int]) -> bool:
-    """Whether buffers that were given `rooms` bytes hold `needs`, with little to spare."""
-    return all(need <= room <= need + need // 6 for room, need in zip(rooms, needs, strict=True))
+def suits(capacities: Sequence[int], needs: Sequence[int]) -> bool:
+    """Whether buffers of `capacities` bytes hold `needs`, with little to spare."""
+    return all(
+        need <= size <= need + need // 6 for size, need in zip(capacities, needs, strict=True)
+    )

@@ -1,4 +1,4 @@
-"""How much memory tensors hold."""
+"""Counts the memory that live tensors hold."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan: a graph scheduled for one device, which binds to sizes and then runs."""
+"""`Plan`, a graph lowered and scheduled for one device, and `Executable`, a plan at given sizes."""
 
 from __future__ import annotations
 
@@ -33,18 +33,17 @@ from jitnet.compiler.pipeline import lower
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import ShapeError
-from jitnet.runtime import kernel_cache, profiling
-from jitnet.runtime import memory_planner as arena
+from jitnet.runtime import kernel_cache, memory_planner, profiling
 from jitnet.runtime.roofline import Cost, cost_of
 from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import locks
 
 _LARGEST_BUFFER = 1 << 47  # bytes: the address space of a process
-_MOST_NAMES = 6
+_MAX_NAMES = 6
 
 
 class BufferAssignment(NamedTuple):
-    """A plan whose inner buffers have been given `capacities` bytes each."""
+    """A plan whose intermediate buffers have been given `capacities` bytes each."""
 
     capacities: list[int]
     arena: int
@@ -52,34 +51,33 @@ class BufferAssignment(NamedTuple):
 
 
 class Plan:
-    """Kernels over one arena. Nothing is compiled until it is first bound."""
+    """A graph's scheduled kernels and buffers. Nothing is compiled until it is first bound."""
 
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
         visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
-        self._steps, self._joiners = lower(graph, backend.cost_model), set[Launch]()
+        self._steps, self._same_level = lower(graph, backend.cost_model), set[Launch]()
         if backend.cost_model.is_simt:
             checked = checks_first(self._steps, set(graph.inputs))
-            self._steps, self._joiners = in_waves(checked, set(visible))
+            self._steps, self._same_level = in_waves(checked, set(visible))
         scheduled: dict[Kernel, ScheduledKernel] = {}
         self.launches = list(launches(self._steps))
         for launch in self.launches:
             if launch.kernel not in scheduled:
                 scheduled[launch.kernel] = backend.schedule(launch.kernel)
         self.kernels = [scheduled[launch.kernel] for launch in self.launches]
-
-        self.can_fail = any(routine.errors for routine in self.kernels)
+        self.can_fail = any(kernel.errors for kernel in self.kernels)
 
         self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
-        spans = arena.lifetimes(self._steps, self._joiners)
+        spans = memory_planner.lifetimes(self._steps, self._same_level)
         self._inner = [node for node in spans if node not in self._slots and not node.constant]
         self._spans = [spans[node] for node in self._inner]
-        self._neighbours = arena.neighbours(self._spans)
+        self._interference = memory_planner.interference(self._spans)
         self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
         self._needs: list[int] = []
         self._operands: Any = None
         """For each launch: its number, and its kernels' operands with the constants in place."""
-        self._placed: BufferAssignment | None = None
+        self._assignment: BufferAssignment | None = None
         self._visible = len(visible)
         self._add_slots(self._steps)
 
@@ -92,17 +90,17 @@ class Plan:
                 self._add_slots(step.steps)
 
     def key(self, number: int) -> str:
-        """The compilation-info string of one launch."""
-        launch, routine = self.launches[number], self.kernels[number]
+        """A launch's key in profiles and `explain`: ops, operand types, target and digest."""
+        launch, kernel = self.launches[number], self.kernels[number]
         names = list(dict.fromkeys(origin.op for origin in launch.origins)) or ["map"]
-        names[_MOST_NAMES:] = ["…"] * (len(names) > _MOST_NAMES)
+        names[_MAX_NAMES:] = ["…"] * (len(names) > _MAX_NAMES)
         written = {store.target.serial for store in launch.kernel.stores}
         types = ",".join(
             f"{short_name(node.dtype)}[{','.join(show(s).replace(' ', '') for s in node.shape)}]"
             for position, node in enumerate(launch.operands)
             if position not in written
         )
-        return f"{'+'.join(names)}|{types}|{self.backend.target}|{routine.digest}"
+        return f"{'+'.join(names)}|{types}|{self.backend.target}|{kernel.digest}"
 
     def nodes(self, number: int) -> tuple[str, ...]:
         """The model's nodes that one launch computes."""
@@ -110,7 +108,7 @@ class Plan:
         return tuple(dict.fromkeys(label for label in labels if label is not None))
 
     def record(self, number: int) -> profiling.KernelTime:
-        """A blank record of one launch, for a profile."""
+        """An empty profile record for one launch."""
         schedule = self.kernels[number].schedule
         return profiling.KernelTime(self.key(number), self.nodes(number), schedule)
 
@@ -118,22 +116,22 @@ class Plan:
         """Compiles or loads the kernels, and packs their constants, unless that has been done."""
         if self._operands is not None:
             return
-        routines = [*self.backend.runtime_library, *(x for own in self.kernels for x in _ways(own))]
-        self._codes = dict(zip(routines, kernel_cache.fetch(self.backend, routines), strict=True))
+        kernels = [*self.backend.runtime_library, *(x for k in self.kernels for x in _versions(k))]
+        self._codes = dict(zip(kernels, kernel_cache.fetch(self.backend, kernels), strict=True))
         if os.environ.get("JITNET_DEBUG"):
-            for number, routine in enumerate(self.kernels):
-                print(f"# {self.key(number)}\n{routine.source}\n", file=sys.stderr)
+            for number, kernel in enumerate(self.kernels):
+                print(f"# {self.key(number)}\n{kernel.source}\n", file=sys.stderr)
         self._operands = {
-            launch: (n, {x: [self._operand(launch, o) for o in x.operands] for x in _ways(own)})
-            for n, (launch, own) in enumerate(zip(self.launches, self.kernels, strict=True))
+            launch: (n, {x: [self._operand(launch, o) for o in x.operands] for x in _versions(k)})
+            for n, (launch, k) in enumerate(zip(self.launches, self.kernels, strict=True))
         }
 
     def _operand(self, launch: Launch, operand: int | PackedConstant) -> Node | Storage:
         if isinstance(operand, PackedConstant):
-            table = constants.fold_constant(
+            packed = constants.fold_constant(
                 *operand, lambda b: constants.array_of(launch.operands[b.serial])
             )
-            return self.backend.constant(table)
+            return self.backend.constant(packed)
         node = launch.operands[operand]
         return self.backend.constant(node.array) if isinstance(node, Constant) else node
 
@@ -144,47 +142,48 @@ class Plan:
         return int(size)
 
     def largest_live_set(self, sizes: ShapeEnv) -> int:
-        """The most bytes of inner buffers that are alive at once: the least an arena could be."""
+        """The peak bytes of live intermediate buffers, which is a lower bound on the arena."""
         changes = []
         for node, (first, last) in zip(self._inner, self._spans, strict=True):
             changes += [(first, self._bytes(node, sizes)), (last + 1, -self._bytes(node, sizes))]
         return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
     def assign_buffers(self, sizes: ShapeEnv) -> BufferAssignment:
-        """Places for the inner buffers that suit `sizes`."""
+        """A buffer assignment that suits `sizes`. The last one is reused if it still does."""
         for node, _ in self.graph.outputs:
             self._bytes(node, sizes)
         needs = [self._bytes(node, sizes) for node in self._inner]
         self.compile()
         with locks.BIND:
-            if self._placed is None or not arena.suits(self._placed.capacities, needs):
-                # A size that creeps up, as in decoding, then seldom moves the buffers.
+            found = self._assignment
+            if found is None or not memory_planner.suits(found.capacities, needs):
+                # Growing buffers, as in decoding, get spare capacity, so that they seldom move.
                 grown = zip(needs, self._needs or needs, strict=True)
-                rooms = [need if need <= last else need + need // 8 for need, last in grown]
-                script = self._command_list(rooms)
-                self._placed = BufferAssignment(rooms, script.arena, self.backend.prepare(script))
-            self._needs = needs
-            return self._placed
+                capacities = [need if need <= last else need + need // 8 for need, last in grown]
+                commands = self._command_list(capacities)
+                found = BufferAssignment(capacities, commands.arena, self.backend.prepare(commands))
+            self._assignment, self._needs = found, needs
+            return found
 
-    def _command_list(self, rooms: Sequence[int]) -> CommandList:
-        offsets, total = arena.place(rooms, self._neighbours)
+    def _command_list(self, capacities: Sequence[int]) -> CommandList:
+        offsets, total = memory_planner.assign_offsets(capacities, self._interference)
         starts = dict(zip(self._inner, offsets, strict=True))
 
-        places = {node: Address(ARENA, start) for node, start in starts.items()}
-        places |= {n: Address(slot) for n, slot in self._slots.items() if isinstance(n, Node)}
-        address, codes = places.__getitem__, self._codes
+        addresses = {node: Address(ARENA, start) for node, start in starts.items()}
+        addresses |= {n: Address(slot) for n, slot in self._slots.items() if isinstance(n, Node)}
+        address, codes = addresses.__getitem__, self._codes
 
-        def call(launch: Launch, routine: ScheduledKernel) -> LaunchCommand:
+        def call(launch: Launch, kernel: ScheduledKernel) -> LaunchCommand:
             number, operands = self._operands[launch]
             return LaunchCommand(
-                routine,
-                codes[routine],
-                tuple([address(o) if isinstance(o, Node) else o for o in operands[routine]]),
+                kernel,
+                codes[kernel],
+                tuple([address(o) if isinstance(o, Node) else o for o in operands[kernel]]),
                 tuple(map(self._slots.__getitem__, launch.counters)),
                 number,
-                _messages(launch, routine),
-                launch in self._joiners,
-                call(launch, routine.small_version) if routine.small_version else None,
+                _messages(launch, kernel),
+                launch in self._same_level,
+                call(launch, kernel.small_version) if kernel.small_version else None,
             )
 
         def bind(step: Step) -> LaunchCommand | LoopCommand:
@@ -195,32 +194,28 @@ class Plan:
             return LoopCommand(
                 address(loop.count) if isinstance(loop.count, Node) else loop.count,
                 self._slots[loop],
-                tuple((self._slots[state], self._slots[following]) for state, following in pairs),
+                tuple((self._slots[state], self._slots[update]) for state, update in pairs),
                 None if loop.condition is None else address(loop.condition),
                 tuple(map(bind, step.steps)),
             )
 
-        movable = {
-            self._slots[node]: start for node, start in starts.items() if node in self._slots
-        }
-        steps, support = (
-            tuple(map(bind, self._steps)),
-            [codes[x] for x in self.backend.runtime_library],
-        )
-        return CommandList(steps, total, self._visible, len(self._slots) + 1, movable, support)
+        swapped = {self._slots[x]: start for x, start in starts.items() if x in self._slots}
+        library = [codes[x] for x in self.backend.runtime_library]
+        steps = tuple(map(bind, self._steps))
+        return CommandList(steps, total, self._visible, len(self._slots) + 1, swapped, library)
 
 
-def _ways(routine: ScheduledKernel) -> list[ScheduledKernel]:
-    return [routine, routine.small_version] if routine.small_version else [routine]
+def _versions(kernel: ScheduledKernel) -> list[ScheduledKernel]:
+    return [kernel, kernel.small_version] if kernel.small_version else [kernel]
 
 
-def _messages(launch: Launch, routine: ScheduledKernel) -> tuple[str, ...]:
-    ops = dict.fromkeys(map(str, launch.origins)) if routine.errors else ()
-    return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in routine.errors)
+def _messages(launch: Launch, kernel: ScheduledKernel) -> tuple[str, ...]:
+    ops = dict.fromkeys(map(str, launch.origins)) if kernel.errors else ()
+    return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in kernel.errors)
 
 
 class Executable:
-    """A plan at definite sizes, ready to run from any thread."""
+    """A plan at concrete sizes, ready to run from any thread."""
 
     def __init__(self, plan: Plan, sizes: ShapeEnv) -> None:
         self.plan, self.sizes = plan, sizes
@@ -234,7 +229,7 @@ class Executable:
         return [cost_of(launch, self.sizes) for launch in self.plan.launches]
 
     def __call__(self, inputs: list[Storage]) -> list[Storage]:
-        """Fresh outputs for `inputs`."""
+        """Runs the plan on `inputs`, and returns newly allocated outputs."""
         outputs = [*itertools.starmap(self._empty, self._outputs)]
         if profiling.OPEN:
             with profiling.timed(self.plan.launches, self._costs, self.plan.record) as timings:

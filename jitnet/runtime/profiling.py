@@ -1,4 +1,4 @@
-"""Timing the kernels that run inside a `with` block."""
+"""The profiler: times the kernels that run inside a `with` block."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.kernel import Launch
 from jitnet.runtime.roofline import Cost
 
-_MOST_SPANS = 1 << 17
+_MAX_EVENTS = 1 << 17
 
 
 @dataclass
@@ -34,7 +34,7 @@ class KernelTime:
     """The least that it must read and write."""
 
 
-class _Span(NamedTuple):
+class _Event(NamedTuple):
     """One kernel in one run of its plan. Times are nanoseconds."""
 
     kernel: KernelTime
@@ -49,7 +49,7 @@ class Profile:
 
     def __init__(self) -> None:
         self._times: dict[Launch, KernelTime] = {}
-        self._spans: list[_Span] = []
+        self._events: list[_Event] = []
         self._opened = time.perf_counter_ns()
 
     @property
@@ -65,8 +65,8 @@ class Profile:
     def chrome_trace(self) -> dict[str, Any]:
         """The first 131,072 kernel runs, as the JSON that Perfetto and chrome://tracing show.
 
-        Lengths are measured. A plan's kernels are laid end to end from its start, and a kernel in
-        a loop has one span for all its rounds.
+        Durations are measured. A plan's kernels are laid end to end from its start, and a kernel in
+        a loop has one event for all its iterations.
         """
         events = [
             {
@@ -79,7 +79,7 @@ class Profile:
                 "dur": length / 1e3,
                 "args": {"key": kernel.key, "nodes": list(kernel.nodes), "launches": launches},
             }
-            for kernel, thread, start, length, launches in self._spans
+            for kernel, thread, start, length, launches in self._events
         ]
         return {"traceEvents": events, "displayTimeUnit": "ms"}
 
@@ -89,8 +89,8 @@ class Profile:
         kernel.launches += runs
         kernel.operations += runs * cost.operations
         kernel.bytes += runs * cost.bytes
-        if len(self._spans) < _MOST_SPANS:
-            self._spans.append(_Span(kernel, threading.get_native_id(), start, length, runs))
+        if len(self._events) < _MAX_EVENTS:
+            self._events.append(_Event(kernel, threading.get_native_id(), start, length, runs))
 
     def __str__(self) -> str:
         ranked = sorted(self.kernels, key=lambda kernel: -kernel.seconds)
@@ -117,9 +117,9 @@ def profile() -> Iterator[Profile]:
 def timed(
     launches: Sequence[Launch], costs: Sequence[Cost], record: Callable[[int], KernelTime]
 ) -> Iterator[Array]:
-    """A table for one run to fill, which then goes into the open profiles.
+    """Yields a table of timings for one run to fill, and then adds it to the open profiles.
 
-    `record` makes a blank record for the launch of a number.
+    `record(n)` makes an empty record for launch `n`.
     """
     timings, start = np.zeros((len(launches), 2), np.int64), time.perf_counter_ns()
     yield timings

@@ -1,4 +1,4 @@
-"""How much arithmetic and memory traffic a kernel's formula asks for."""
+"""Roofline estimates: the FLOPs and the memory traffic of a kernel's formula."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _WEIGHTS = {"fma": 2, "cast": 0, "bitcast": 0, "where": 0}  # any other operatio
 
 
 class Cost(NamedTuple):
-    """The least that one launch must do, whatever its schedule."""
+    """A lower bound on one launch's work, whatever its schedule."""
 
     operations: int
     """Arithmetic on data. A multiply-add is two, and a function such as `exp` one."""
@@ -27,10 +27,10 @@ class Cost(NamedTuple):
 
 
 def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
-    """The cost at `sizes`. A loop of varying length counts at its bound, or else as one round."""
+    """The cost at `sizes`. A data-dependent loop counts at its bound, or else as one iteration."""
     kernel = launch.kernel
 
-    def points(loops: Iterable[Expr]) -> int:
+    def trip_count(loops: Iterable[Expr]) -> int:
         own = (var for var in loops if isinstance(var, Var) and var not in kernel.counters)
         bounds = (symbolic_bound(var.extent, upper=True) for var in own)
         return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)
@@ -38,22 +38,22 @@ def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
     attention = match_attention(kernel)
 
     def parts(expr: Expr) -> Iterable[Expr]:
-        """The formula of attention spells its scores out again for their peak and their total."""
-        products = (attention.qk.reduction, attention.pv.reduction) if attention else (expr,)
-        return () if isinstance(expr, Reduce) and expr not in products else expr.args
+        """Counts attention's two GEMMs once, though its row max and row sum repeat the scores."""
+        gemms = (attention.qk.reduction, attention.pv.reduction) if attention else (expr,)
+        return () if isinstance(expr, Reduce) and expr not in gemms else expr.args
 
     operations, touched = 0, Counter[int]()
     for expr in walk(kernel.roots, parts):
         match expr:
             case Load(source):
-                touched[source.serial] += points(expr.free)
+                touched[source.serial] += trip_count(expr.free)
             case Reduce(_, over):
-                operations += points({*expr.free, *over})
+                operations += trip_count({*expr.free, *over})
             case Apply(op, _, dtype) if expr.reads and dtype != BOOL:
-                operations += _WEIGHTS.get(op, 1) * points(expr.free)
+                operations += _WEIGHTS.get(op, 1) * trip_count(expr.free)
     for store in kernel.stores:
-        touched[store.target.serial] += points(kernel.axes)
-        operations += points(kernel.axes) if store.combine else 0
+        touched[store.target.serial] += trip_count(kernel.axes)
+        operations += trip_count(kernel.axes) if store.combine else 0
     traffic = (
         min(touched[number], math.prod(sizes.shape(node.shape))) * node.dtype.itemsize
         for number, node in enumerate(launch.operands)

@@ -1,4 +1,4 @@
-"""What jitnet has done in this process so far."""
+"""Process-wide counters of compilations, cache hits, launches and traces."""
 
 from __future__ import annotations
 

@@ -212,9 +212,7 @@ def circumstances(seed, device):
                 stack.enter_context(mock.patch.object(cost_model, "winograd_tile", lambda _: 2))
                 stack.enter_context(mock.patch.multiple(column_reduce, FAR=8, PART=16))
                 stack.enter_context(mock.patch.object(transpose, "_LEAST", 0))
-                stack.enter_context(
-                    mock.patch.multiple(cpu_cost_model, _LARGE=0, _DEEPEST_PRODUCT=96)
-                )
+                stack.enter_context(mock.patch.multiple(cpu_cost_model, _LARGE=0, _MAX_K=96))
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
         if guard and device != "reference":

@@ -17,7 +17,7 @@ BUFFERS = st.tuples(st.integers(0, 12), st.integers(0, 6), st.integers(0, 1000))
 
 
 def assert_apart(spans, sizes):
-    offsets, total = memory_planner.place(sizes, memory_planner.neighbours(spans))
+    offsets, total = memory_planner.assign_offsets(sizes, memory_planner.interference(spans))
     ends = [offset + size for offset, size in zip(offsets, sizes, strict=True)]
     assert all(offset >= 0 and offset % ALIGNMENT == 0 for offset in offsets)
     assert max(ends, default=0) <= total <= sum(sizes) + ALIGNMENT * len(sizes)
@@ -39,7 +39,7 @@ def test_hundreds_of_live_buffers_never_overlap():
 
 def test_a_chain_needs_room_for_two_links():
     spans = [(step, step + 1) for step in range(50)]
-    assert memory_planner.place([1024] * 50, memory_planner.neighbours(spans))[1] == 2048
+    assert memory_planner.assign_offsets([1024] * 50, memory_planner.interference(spans))[1] == 2048
 
 
 def test_a_deep_function_reuses_its_arena():

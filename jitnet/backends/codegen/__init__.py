@@ -1,1 +1,1 @@
-"""Printing a kernel as Python over tiles: what the schedules of all devices share."""
+"""The code generator that all devices share: kernel IR to Python source over tiles."""

@@ -1,28 +1,28 @@
-"""Writing loads and stores: as whole vectors where the offsets allow it, else lane by lane."""
+"""Emits loads, stores and bounds checks. Affine accesses are vectors, and others are gathers."""
 
 from __future__ import annotations
 
-from jitnet.backends.codegen.expressions import Expressions, parenthesized
-from jitnet.backends.codegen.source import Lanes
+from jitnet.backends.codegen.expressions import ExprEmitter
+from jitnet.backends.codegen.source import Lanes, parenthesized
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
 from jitnet.compiler.ir.expr import ONE, TRUE, Assert, Expr, Load, Source, Var
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import Terms
 
-_MOST_ZEROS = 1 << 13  # elements that a masked row may be pointed at instead
-_UNROLLED = 16  # stores
+_MAX_ZEROS = 1 << 13  # elements in the block of zeros that a masked-out row points at
+_UNROLLED = 16  # stores, from which a kernel counts as unrolled
 
 
-class Accesses(Expressions):
-    """Adds memory and range checks to the expressions."""
+class MemoryEmitter(ExprEmitter):
+    """Adds memory accesses and bounds checks to `ExprEmitter`."""
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self.pointers: dict[Source, str] = {}
-        """The names of buffers that are no operands of the kernel, such as packed panels."""
+        """Variables for buffers that are not operands of the kernel, such as packed panels."""
         self.padded: set[Source] = set()
-        """Buffers that have room for whole vectors, even at the end of an axis."""
+        """Buffers that are padded to whole vectors, and need no tail mask."""
         self._targets = {store.target for store in kernel.stores}
         self._is_unrolled = len(kernel.stores) >= _UNROLLED
         for counter in kernel.counters:
@@ -30,7 +30,7 @@ class Accesses(Expressions):
             self.function.blocks[0].values[counter] = name
 
     def pointer(self, buffer: Source) -> str:
-        """The name of a buffer."""
+        """The variable that points at `buffer`."""
         stem = "out" if buffer in self._targets else "x"
         return self.pointers.get(buffer) or self.function.pointer(buffer.serial, buffer.dtype, stem)
 
@@ -38,10 +38,10 @@ class Accesses(Expressions):
         if isinstance(expr, Load):
             return self._load(expr)
         if isinstance(expr, Assert):
-            faults, holds = self.function.errors, self.operand(expr.holds)
+            errors, holds = self.function.errors, self.operand(expr.holds)
             if (lanes := self.function.lanes(expr.holds.free)) and lanes.remaining:
                 holds += f" | ~tail_mask({lanes.remaining}, {lanes.width})"
-            number = faults.setdefault(expr.message, len(faults) + 1)
+            number = errors.setdefault(expr.message, len(errors) + 1)
             self.function.line(f"require(error, {holds}, {number})")
             return self.value(expr.value)
         return super()._emit(expr)
@@ -50,24 +50,24 @@ class Accesses(Expressions):
         function, [offset] = self.function, load.index
         lanes = function.lanes(load.free)
         if lanes is None:
-            return f"load({self._place(load.source, offset, load.mask, None)})"
+            return f"load({self._address(load.source, offset, load.mask, None)})"
         if (step := self.lane_stride(offset, lanes)) is not None:
             if function.lanes(load.mask.free) is None and (step is ONE or load.mask is TRUE):
-                place = self._place(load.source, offset, load.mask, lanes)
+                address = self._address(load.source, offset, load.mask, lanes)
                 extent = self._extent(load.source, lanes, step)
-                return f"{self._access('load', load.source, offset, lanes)}({place}, {extent})"
+                return f"{self._access('load', load.source, offset, lanes)}({address}, {extent})"
             if step is ONE:
-                place = self._place(load.source, offset, TRUE, lanes)
-                return f"load_where({place}, {self._active(load.mask, lanes)})"
+                address = self._address(load.source, offset, TRUE, lanes)
+                return f"load_where({address}, {self._active(load.mask, lanes)})"
         offsets, mask = self.value(offset), self._active(load.mask, lanes)
         return f"gather({self.pointer(load.source)}, {offsets}, {mask})"
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
-        """The function that loads or stores at `offset`."""
+        """The intrinsic that loads or stores at `offset`. Devices override this."""
         return verb
 
     def _active(self, mask: Expr, lanes: Lanes) -> str:
-        """`mask`, in the lanes that lie within the loop."""
+        """`mask`, combined with the loop's tail mask."""
         if lanes.remaining is None:
             return self.value(mask)
         within = f"tail_mask({lanes.remaining}, {lanes.width})"
@@ -76,36 +76,31 @@ class Accesses(Expressions):
     def _extent(self, buffer: Source, lanes: Lanes, step: Expr) -> str:
         if step is not ONE:
             return f"{lanes.width}, {lanes.remaining or lanes.width}, {self.value(step)}"
-        return (
-            f"{lanes.width}, {lanes.remaining}"
-            if lanes.remaining and buffer not in self.padded
-            else str(lanes.width)
-        )
+        has_tail = lanes.remaining and buffer not in self.padded
+        return f"{lanes.width}, {lanes.remaining}" if has_tail else str(lanes.width)
 
-    def _place(self, buffer: Source, offset: Expr, mask: Expr, lanes: Lanes | None) -> str:
-        """A pointer and an offset from it.
+    def _address(self, buffer: Source, offset: Expr, mask: Expr, lanes: Lanes | None) -> str:
+        """Splits an address into the text "pointer, offset".
 
-        What differs between rows, and what the mask depends on, goes into the pointer. A masked
-        row points at zeros, so the loops inside need no test.
+        Terms that vary by row, or that the mask depends on, go into the pointer. A masked-out row
+        points at zeros, so the loops inside need no test.
         """
         function, pointer = self.function, self.pointer(buffer)
         first_lane = lanes and lanes.var
         if mask is TRUE and function.rows(offset.free) == 1:
             return f"{pointer}, {self._offset(polynomials.terms(offset), first_lane)}"
-        tall = [atom for atom in polynomials.atoms(offset) if function.rows(atom.free) > 1]
-        depth = function.depth(mask.free.union(*(atom.free for atom in tall)))
+        by_row = [atom for atom in polynomials.atoms(offset) if function.rows(atom.free) > 1]
+        depth = function.depth(mask.free.union(*(atom.free for atom in by_row)))
         terms = polynomials.terms(offset)
         inner = {
             m: k for m, k in terms.items() if function.depth(v for a in m for v in a.free) > depth
         }
         low, high = intervals.interval(polynomials.from_terms(inner))
-        if mask is not TRUE and not 0 <= low <= high < _MOST_ZEROS:
+        if mask is not TRUE and not 0 <= low <= high < _MAX_ZEROS:
             inner, high, depth = {}, 0, len(function.blocks) - 1
         with function.within(depth):
-            parts = [
-                pointer,
-                self.poly({m: k for m, k in terms.items() if m not in inner}, first_lane),
-            ]
+            outer = {m: k for m, k in terms.items() if m not in inner}
+            parts = [pointer, self.poly(outer, first_lane)]
             if mask is not TRUE:
                 parts += [self.value(mask), str(int(high) + (lanes.width if lanes else 1))]
             base = f"at({', '.join(parts)})"
@@ -113,7 +108,7 @@ class Accesses(Expressions):
         return f"{base}, {self.poly(inner, first_lane)}"
 
     def _offset(self, terms: Terms, first_lane: Var | None) -> str:
-        """Unrolled kernels name what their many offsets share, which spares numba half its work."""
+        """In an unrolled kernel, offsets share a named base, which halves numba's compile time."""
         if not self._is_unrolled or len(terms) < 2:
             return self.poly(terms, first_lane)
         distance, function = terms.pop((), 0), self.function
@@ -122,25 +117,25 @@ class Accesses(Expressions):
         return f"{name} {'+-'[distance < 0]} {abs(distance)}" if distance else name
 
     def store(self, store: Store) -> None:
-        """Writes `store` in the innermost block. Its mask must be the same in all lanes."""
+        """Emits `store` in the innermost block. Its mask must be the same in all lanes."""
         function, [offset], value = self.function, store.index, store.value
         if store.mask is not TRUE:
-            self.value(value)  # its range check counts even where nothing is stored
+            self.value(value)  # its bounds check runs even where nothing is stored
             with function.block(f"if {self.value(store.mask)}"):
                 self.store(Store(store.target, store.index, value, TRUE, store.combine))
             return
         lanes = function.lanes(offset.free)
         step = lanes and self.lane_stride(offset, lanes)
         extent = f", {self._extent(store.target, lanes, step)}" if lanes and step else ""
-        place, text = self._place(store.target, offset, TRUE, lanes), self.value(value)
+        address, text = self._address(store.target, offset, TRUE, lanes), self.value(value)
         if store.combine is not None:
-            text = combine_text(store.combine, f"load({place}{extent})", text, value.dtype)
+            text = combine_text(store.combine, f"load({address}{extent})", text, value.dtype)
         verb = self._access("store", store.target, offset, lanes)
-        function.line(f"{verb}({place}, {text}{extent})")
+        function.line(f"{verb}({address}, {text}{extent})")
 
 
 def combine_text(op: str, left: str, right: str, dtype: DType) -> str:
-    """The text for `left` and `right` merged by a reduction's operation."""
+    """The text that combines `left` and `right` by the reduction operator `op`."""
     if is_half(dtype):
         return f"{short_name(dtype)}({combine_text(op, f'f32({left})', f'f32({right})', FLOAT32)})"
     symbol = {"add": "+", "mul": "*"}.get(op)

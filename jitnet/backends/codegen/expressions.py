@@ -1,4 +1,8 @@
-"""Writing expressions as statements over tiles, each in the outermost loop that it can be in."""
+"""Emits scalar expressions as statements over tiles.
+
+Each is emitted once, in the outermost loop that binds its variables. That is common-subexpression
+elimination and loop-invariant code motion in one.
+"""
 
 from __future__ import annotations
 
@@ -9,33 +13,22 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from jitnet.backends.codegen.source import FunctionBuilder, Lanes
+from jitnet.backends.codegen.source import FunctionBuilder, Infix, Lanes, parenthesized
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT64, is_half, short_name
 from jitnet.compiler.ir.expr import ONE, Apply, Const, Expr, Poly, Var, const, walk
 from jitnet.compiler.ir.printer import polynomial
 from jitnet.compiler.symbolic import intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import Terms
 
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "lt": "<",
-    "le": "<=",
-    "eq": "==",
-    "ne": "!=",
-}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _PREFIX = {"neg": "-", "not": "~"}
 _RENAMED = {"abs": "absolute", "pow": "power", "round": "rint", "gamma": "tgamma"}
-_LONGEST = 56  # characters of an expression that is left without a name
+_MAX_INLINE = 56  # characters; a longer expression gets its own line, for readability
 
 
-class Expressions:
-    """Turns scalar operations into text. Subclasses add memory and inner loops."""
+class ExprEmitter:
+    """Emits scalar operations. Subclasses add memory accesses and inner loops."""
 
     def __init__(self) -> None:
         self.function = FunctionBuilder()
@@ -43,25 +36,25 @@ class Expressions:
         self._expected: set[Expr] = set()
 
     def expect(self, roots: Sequence[Expr]) -> None:
-        """Counts the uses within `roots`, so that what they need twice gets a name."""
+        """Counts the uses within `roots`, so that a value used twice gets a variable."""
         parts = [part for part in walk(roots) if part not in self._expected]
         self._expected.update(parts)
         self._uses.update([*roots, *(arg for part in parts for arg in part.args)])
 
     def value(self, root: Expr) -> str:
-        """Text that gives `root` in the innermost block."""
+        """Emits what `root` needs, and returns its text for use in the innermost block."""
         function = self.function
         for expr in walk([root], self._pending):
             if not _is_leaf(expr) and function.find(expr) is None:
                 with function.within(function.depth(expr.free)):
                     text = self._emit(expr)
-                    if self._uses[expr] > 1 or len(text) > _LONGEST:
+                    if self._uses[expr] > 1 or len(text) > _MAX_INLINE:
                         text = self._name(text)
                     function.blocks[-1].values[expr] = text
         return self._emitted(root)
 
     def _pending(self, expr: Expr) -> Iterable[Expr]:
-        """The parts that are written before `expr`; those of other kinds see to their own."""
+        """The operands to emit before `expr`. Other kinds of node emit their own."""
         plain = isinstance(expr, Apply) and expr.op != "nonnegative" and not _is_leaf(expr)
         return expr.args if plain and self.function.find(expr) is None else ()
 
@@ -73,7 +66,7 @@ class Expressions:
             return function.scalar_arg(expr)
         text, home = function.find(expr), function.depth(expr.free)
         assert text is not None
-        if home < len(function.blocks) - 1:  # it is worked out once, outside this loop
+        if home < len(function.blocks) - 1:  # loop-invariant, so compute it outside
             with function.within(home):
                 text = function.blocks[-1].values[expr] = self._name(text)
         return text
@@ -82,12 +75,13 @@ class Expressions:
         return text if text.isidentifier() else self.function.assign("v", text)
 
     def operand(self, expr: Expr) -> str:
-        """Like `value`, in parentheses where an operator could split it."""
+        """Like `value`, in parentheses if needed."""
         return parenthesized(self.value(expr))
 
     def _emit(self, expr: Expr) -> str:
+        """The text for `expr`. It must be an `Infix` if its outermost operator is binary."""
         match expr:
-            case Var():  # a scalar one is bound by its loop, so this one runs across lanes
+            case Var():  # a scalar loop binds its variable, so this one is vectorized
                 lanes = self.function.lanes(expr.free)
                 assert lanes is not None
                 return f"lane_iota({self.start(expr)}, {lanes.width})"
@@ -100,19 +94,21 @@ class Expressions:
         raise AssertionError(expr)
 
     def start(self, var: Var) -> str:
-        """The value of a loop's variable in its first lane."""
+        """The value of a loop variable in the first lane."""
         name = self.function.find(("start", var))
         assert name is not None
         return name
 
     def poly(self, terms: Terms, first_lane: Var | None = None) -> str:
-        """A polynomial, with each factor that is a size passed in whole as one uniform."""
-        factors: dict[tuple[Expr, ...], Terms] = {}
+        """Emits a polynomial. Each symbolic coefficient becomes one scalar kernel argument."""
+        coefficients: dict[tuple[Expr, ...], Terms] = {}
         for monomial, number in terms.items():
             moving = tuple(atom for atom in monomial if not atom.is_size)
-            factors.setdefault(moving, {})[polynomials.without(monomial, moving) or ()] = number
+            coefficients.setdefault(moving, {})[polynomials.without(monomial, moving) or ()] = (
+                number
+            )
         merged = []
-        for moving, size in factors.items():
+        for moving, size in coefficients.items():
             number = size.get((), 0) if set(size) == {()} else -1 if max(size.values()) < 0 else 1
             rest = polynomials.divide(polynomials.from_terms(size), const(number))[0]
             merged.append(((*moving, *[rest] * (rest is not ONE)), number))
@@ -121,10 +117,12 @@ class Expressions:
         def name(atom: Expr) -> str:
             return self.start(first_lane) if atom is first_lane else self.operand(atom)
 
-        return polynomial(merged, name) if merged else "0"
+        text = polynomial(merged, name) if merged else "0"
+        operands = sum(max(len(atoms) + (abs(number) != 1), 1) for atoms, number in merged)
+        return Infix(text) if operands > 1 else text
 
     def lane_stride(self, expr: Expr, lanes: Lanes) -> Expr | None:
-        """How far `expr` moves from each lane to the next, if that is the same for all."""
+        """The stride of `expr` from lane to lane, if it is affine."""
         others = expr.free - {lanes.var}
         step = None if self.function.lanes(others) else polynomials.stride(expr, lanes.var)
         return step if step is not None and step.is_size else None
@@ -132,16 +130,16 @@ class Expressions:
     def _comparison(self, gap: Expr) -> str:
         lanes = self.function.lanes(gap.free)
         step = lanes and not gap.reads and self.lane_stride(gap, lanes)
-        if lanes and step in (ONE, const(-1)):  # it holds up to, or from, one lane
+        if lanes and step in (ONE, const(-1)):  # a prefix or a suffix of the lanes
             count = polynomials.sub(0, gap) if step is ONE else polynomials.add(gap, 1)
             text = f"tail_mask({self.poly(polynomials.terms(count), lanes.var)}, {lanes.width})"
             return f"~{text}" if step is ONE else text
         terms = polynomials.terms(gap)
-        if gap.reads:  # data may wrap, so its terms must stay on one side
-            return f"{self.poly(terms)} >= 0"
+        if gap.reads:  # loaded values may overflow, so terms cannot change sides
+            return Infix(f"{self.poly(terms)} >= 0")
         lower = {monomial: -number for monomial, number in terms.items() if number < 0}
         upper = {monomial: number for monomial, number in terms.items() if number > 0}
-        return f"{self.poly(lower)} <= {self.poly(upper)}"
+        return Infix(f"{self.poly(lower)} <= {self.poly(upper)}")
 
     def _operation(self, expr: Apply) -> str:
         op, values = expr.op, expr.args[expr.op == "where" :]
@@ -153,7 +151,7 @@ class Expressions:
         if values[0].dtype == BOOL and op in ("lt", "le"):
             args = [f"u8({arg})" for arg in args]
         if op in _INFIX:
-            return f"{parenthesized(args[0])} {_INFIX[op]} {parenthesized(args[1])}"
+            return Infix(f" {_INFIX[op]} ".join(map(parenthesized, args)))
         if op in _PREFIX:
             return f"{_PREFIX[op]}{parenthesized(args[0])}"
         if op in ("index_div", "index_mod"):
@@ -163,19 +161,17 @@ class Expressions:
         return f"{_RENAMED.get(op, op)}({', '.join(args)})"
 
     def _divisions(self, value: Expr, divisor: Expr) -> tuple[str, str]:
-        """The cheapest functions that give an index's quotient and residue."""
+        """The cheapest intrinsics for an index's floordiv and mod."""
         return ("udiv", "urem") if intervals.nonnegative(value) else ("floordiv", "mod")
 
     @contextmanager
     def loop(
         self, var: Var, name: str, width: int = 1, bounds: tuple[str, str] | None = None
     ) -> Iterator[None]:
-        """A loop over `var`, `width` steps at a time; over a part of it, if there are `bounds`."""
+        """Opens a loop over `var`, or over `bounds`, vectorized to `width` lanes."""
         function = self.function
         start, stop = bounds or ("0", self.value(var.extent))
-        limits = (
-            stop if (start, width) == ("0", 1) else f"{start}, {stop}" + f", {width}" * (width > 1)
-        )
+        limits = f"{start}, {stop}" + f", {width}" * (width > 1) if bounds or width > 1 else stop
         with function.block(f"for {name} in range({limits})") as block:
             block.bound.add(var)
             block.values["start", var] = name
@@ -190,16 +186,6 @@ class Expressions:
 
 def _is_leaf(expr: Expr) -> bool:
     return isinstance(expr, Const) or (expr.is_size and expr.dtype == INT64)
-
-
-def parenthesized(text: str) -> str:
-    """`text`, in parentheses if an operator stands outside all of its own."""
-    depth = 0
-    for character in text:
-        depth += (character == "(") - (character == ")")
-        if character == " " and not depth:
-            return f"({text})"
-    return text
 
 
 def _literal(number: Const) -> str:
@@ -217,5 +203,5 @@ def _literal(number: Const) -> str:
 
 def _typed_literal(number: Const) -> str:
     text = _literal(number)
-    plain = number.dtype in (BOOL, INT64) or text.endswith("(nan)")
+    plain = number.dtype in (BOOL, INT64) or math.isnan(number.value)
     return text if plain else f"{short_name(number.dtype)}({text})"

@@ -1,4 +1,4 @@
-"""A kernel's source as it is being written: its parameters, and its nest of open loops."""
+"""Builds a kernel's source text: its parameters, and the stack of loops that are open."""
 
 from __future__ import annotations
 
@@ -16,13 +16,22 @@ from jitnet.compiler.symbolic import polynomials
 _WIDTH = 96
 
 
+class Infix(str):
+    """Source text whose outermost operator is binary, and that needs parentheses as an operand."""
+
+
+def parenthesized(text: str) -> str:
+    """`text` as the operand of an operator."""
+    return f"({text})" if isinstance(text, Infix) else text
+
+
 class Lanes(NamedTuple):
-    """A loop that takes several steps at once, one in each lane."""
+    """A vectorized loop, which runs `width` iterations at once, one in each lane."""
 
     var: Var
     width: int
     remaining: str | None
-    """The name of how many steps are left, if the last round may be short."""
+    """The variable that counts the iterations left, if the last vector may be partial."""
 
 
 @dataclass(eq=False)
@@ -31,16 +40,16 @@ class CodeBlock:
 
     lines: list[str] = field(default_factory=list)
     values: dict[object, str] = field(default_factory=dict)
-    """The text for each expression, or other thing, that has been worked out here."""
+    """The text of each expression already emitted here, for common-subexpression elimination."""
     bound: set[Expr] = field(default_factory=set)
     lanes: dict[Expr, Lanes] = field(default_factory=dict)
-    """For the variables and states that differ from lane to lane, the loop that they follow."""
+    """For each variable or carry that varies across lanes, its vectorized loop."""
     rows: dict[Expr, int] = field(default_factory=dict)
-    """For the variables that differ from row to row of a tile, the number of rows."""
+    """For each variable that varies across a tile's rows, the number of rows."""
 
 
 class FunctionBuilder:
-    """Collects lines, each in the outermost block that it can stand in."""
+    """Collects the lines and the parameters of one kernel function."""
 
     def __init__(self) -> None:
         self.blocks = [CodeBlock()]
@@ -52,12 +61,12 @@ class FunctionBuilder:
         self._names: Counter[str] = Counter()
 
     def fresh(self, stem: str) -> str:
-        """A name that has not been used."""
+        """A new variable name."""
         self._names[stem] += 1
         return f"{stem}{self._names[stem] - 1}"
 
     def pointer(self, operand: int | PackedConstant, dtype: DType, stem: str = "x") -> str:
-        """The parameter for one of the kernel's buffers, or for a table."""
+        """The parameter for one of the kernel's buffers, or for a packed constant."""
         if operand not in self.operands:
             self.operands[operand] = self.fresh(stem), dtype
         return self.operands[operand][0]
@@ -69,29 +78,25 @@ class FunctionBuilder:
         return name
 
     def scalar_arg(self, size: Expr) -> str:
-        """The parameter for a size. The host works it out, so equal code serves any formula."""
+        """The parameter for a size. The host evaluates it, so one binary serves any formula."""
         return self.scalar_args.setdefault(size, f"n{len(self.scalar_args)}")
 
     def find(self, key: object) -> str | None:
-        """The text for `key`, if an open block has it."""
+        """The text for `key`, if it was emitted in an open block."""
         return next((b.values[key] for b in reversed(self.blocks) if key in b.values), None)
 
     def depth(self, free: Iterable[Expr]) -> int:
-        """The outermost block in which all of `free` are bound."""
+        """The index of the outermost block in which all of `free` are bound."""
         free = frozenset(free)
-        return next(
-            (n for n in range(len(self.blocks) - 1, 0, -1) if free & self.blocks[n].bound), 0
-        )
+        return max((n for n, block in enumerate(self.blocks) if free & block.bound), default=0)
 
     def lanes(self, free: frozenset[Expr]) -> Lanes | None:
-        """The loop whose lanes an expression over `free` spans."""
-        spanned = (
-            lanes for b in reversed(self.blocks) for v, lanes in b.lanes.items() if v in free
-        )
-        return next(spanned, None)
+        """The vectorized loop, if any, that an expression with these free variables varies over."""
+        found = (lanes for b in reversed(self.blocks) for v, lanes in b.lanes.items() if v in free)
+        return next(found, None)
 
     def rows(self, free: frozenset[Expr]) -> int:
-        """The rows of an expression over `free`."""
+        """The number of tile rows of an expression with these free variables."""
         return max([1, *(n for b in self.blocks for var, n in b.rows.items() if var in free)])
 
     def line(self, text: str) -> None:
@@ -99,17 +104,17 @@ class FunctionBuilder:
         self.blocks[-1].lines.append(text)
 
     def lines(self, text: str) -> None:
-        """Adds several, from a template."""
+        """Adds the statements of a multi-line template."""
         self.blocks[-1].lines += text.splitlines()
 
     def assign(self, stem: str, text: str) -> str:
-        """Gives `text` a new name, in the innermost block."""
+        """Assigns `text` to a new variable in the innermost block, and returns its name."""
         self.line(f"{(name := self.fresh(stem))} = {text}")
         return name
 
     @contextmanager
     def within(self, depth: int) -> Iterator[None]:
-        """Writes into an outer block, ahead of the loops that are open inside it."""
+        """Emits into an outer block, ahead of the loops open inside it. This hoists invariants."""
         hidden = self.blocks[depth + 1 :]
         del self.blocks[depth + 1 :]
         yield
@@ -123,18 +128,18 @@ class FunctionBuilder:
         self.blocks.pop()
         self.blocks[-1].lines += [f"{header}:", *(f"    {line}" for line in inner.lines)]
 
-    def if_else(self, condition: str, write: Callable[[bool], None]) -> None:
-        """An `if` and its `else`. What either of them hoists comes before both."""
+    def if_else(self, condition: str, emit: Callable[[bool], None]) -> None:
+        """Emits `emit(True)` and `emit(False)` as two branches. What they hoist precedes both."""
         lines = []
         for holds in (True, False):
             self.blocks.append(CodeBlock())
-            write(holds)
+            emit(holds)
             lines += [f"if {condition}:" if holds else "else:"]
             lines += [f"    {line}" for line in self.blocks.pop().lines]
         self.blocks[-1].lines += lines
 
     def needs(self) -> dict[str, Any]:
-        """What the host must supply, as the fields of a `Routine`."""
+        """What the host must supply, as keyword arguments of `ScheduledKernel`."""
         return {
             "operands": tuple(self.operands),
             "errors": tuple(self.errors),
@@ -143,15 +148,11 @@ class FunctionBuilder:
         }
 
     def text(self, own: Iterable[str]) -> str:
-        """The whole function: the parameters that a script gives, and then the device's `own`."""
+        """The function's source, with the common parameters first and then the device's `own`."""
         parameters = [f'{name}: "{short_name(dtype)}*"' for name, dtype in self.operands.values()]
-        parameters += [
-            f'{name}: "{short_name(dtype)}[]"' for name, (dtype, _) in self.scratch.items()
-        ]
-        parameters += [
-            *self.scalar_args.values(),
-            *(f'{name}: "counter"' for name in self.counters),
-        ]
+        parameters += [f'{x}: "{short_name(dtype)}[]"' for x, (dtype, _) in self.scratch.items()]
+        parameters += self.scalar_args.values()
+        parameters += [f'{name}: "counter"' for name in self.counters]
         parameters += [*['error: "i64*"'] * bool(self.errors), *own]
         lines = ["def kernel("]
         for parameter in parameters:

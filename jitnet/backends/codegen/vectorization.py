@@ -1,4 +1,4 @@
-"""Which loops can run across the lanes of a tile."""
+"""Vectorization legality: which loops may run across the lanes of a tile."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ def bound_by(expr: Expr) -> Sequence[Var]:
 
 
 def has_uniform_bounds(roots: Sequence[Expr], var: Var) -> bool:
-    """Whether `var` can run across lanes: no inner loop's length may differ between them."""
+    """Whether every inner loop would have the same trip count in all lanes of `var`."""
     lengths = (inner.extent for part in subexpressions(roots) for inner in bound_by(part))
     return not any(free is var or isinstance(free, Carry) for n in lengths for free in n.free)
 
 
 def can_vectorize(kernel: Kernel, axis: Var) -> bool:
-    """Whether an axis can run across lanes: they must also be stored alike, and evenly spaced."""
-    steps = (polynomials.stride(store.index[0], axis) for store in kernel.stores)
-    steady = all(step is not None and step.is_size for step in steps)
+    """Whether `axis` is parallel, with uniform inner loops and store masks, and affine stores."""
+    strides = (polynomials.stride(store.index[0], axis) for store in kernel.stores)
+    affine = all(stride is not None and stride.is_size for stride in strides)
     masked = any(axis in store.mask.free for store in kernel.stores)
     return (
-        steady
+        affine
         and not masked
         and axis not in kernel.sequential
         and has_uniform_bounds(kernel.roots, axis)

@@ -9,7 +9,7 @@ from typing import Any
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu import targets
 from jitnet.backends.cpu.codegen import attention, gemm, loop_nest
-from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.cost_model import CpuCostModel
 from jitnet.backends.cpu.runtime import linking
@@ -41,15 +41,15 @@ class CpuBackend(HostStorage):
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Picks a schedule from the kernel's structure, and emits its source."""
-        name, (writer, grid) = self._written(kernel)
-        source, needs = writer.text(), writer.function.needs()
+        name, (emitter, grid) = self._emit(kernel)
+        source, needs = emitter.text(), emitter.function.needs()
         return CpuKernel(kernel, name, source, self._toolchain.digest(source), **needs, grid=grid)
 
-    def _written(self, kernel: Kernel) -> tuple[str, tuple[TaskWriter, Grid]]:
-        if blocked := attention.schedule(kernel, self._machine):
-            return "attention", blocked
-        product = match_contraction(kernel)
-        if tiled := product and gemm.schedule(kernel, product, self._machine):
+    def _emit(self, kernel: Kernel) -> tuple[str, tuple[CpuEmitter, Grid]]:
+        if emitted := attention.schedule(kernel, self._machine):
+            return "attention", emitted
+        contraction = match_contraction(kernel)
+        if tiled := contraction and gemm.schedule(kernel, contraction, self._machine):
             return "fallback" if kernel.is_fallback else "contraction", tiled
         return schedule_name(kernel), loop_nest.schedule(kernel, self._machine)
 

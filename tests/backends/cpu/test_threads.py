@@ -102,7 +102,7 @@ def test_the_number_of_threads_must_be_a_positive_integer(count):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_kernel_that_runs_in_waves_covers_its_grid_and_counts_as_one_launch(threads, monkeypatch):
-    monkeypatch.setattr(tasks, "_WAVE", 1 << 17)
+    monkeypatch.setattr(tasks, "_SLICE_WORK", 1 << 17)
     jn.set_threads(threads)
     a, b = whole(301, 70), whole(70, 500)
     with jn.profile() as profile:

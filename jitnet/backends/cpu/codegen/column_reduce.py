@@ -1,7 +1,7 @@
-"""Reducing the columns of a wide matrix band by band, as in a product with a single row.
+"""Unroll-and-jam for the column reductions of a wide matrix, as in a GEMV.
 
-A walk down a few columns would wait for memory at each step. So a few whole rows are read side by
-side, which the prefetcher can follow, and each such band is merged into the results so far.
+Walking down a few columns would miss the cache at each step. So `UNROLL` rows are streamed at once,
+which the hardware prefetcher can follow, and each such block is accumulated into the output.
 """
 
 from __future__ import annotations
@@ -17,44 +17,43 @@ from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import substitute
 
-BAND = 8
-"""The rows that are read side by side."""
-PART = 8 * BAND
-"""The rows that are best left to one task."""
+UNROLL = 8
+PART = 8 * UNROLL
+"""The best number of rows for one task."""
 FAR = 2 << 10
-"""The bytes between rows from which bands pay."""
+"""The row stride, in bytes, from which this pays."""
 
 
-def banded(kernel: Kernel) -> Kernel:
-    """`kernel` with an ordered loop over bands, if all that it does is such a reduction."""
+def unroll_rows(kernel: Kernel) -> Kernel:
+    """Rewrites a kernel that is one such reduction as a serial loop over blocks of rows."""
     match kernel.axes, kernel.stores, loops.inner_loops(kernel):
-        case [*outer, column], [store], [Reduce(over=(row,)) as total] if store.value is total:
+        case [*outer, column], [store], [Reduce(over=(row,)) as x] if store.value is x:
             is_plain = store.mask is TRUE and not (store.combine or kernel.sequential)
-            if is_plain and total.free >= {*kernel.axes} and _suits(total.body, row, column):
-                band = Var(next(serials), index.ceildiv(row.extent, BAND))
-                stores = (replace(store, value=_merged(total, band, store)),)
-                return replace(
-                    kernel, axes=(*outer, band, column), stores=stores, sequential=(band,)
-                )
+            if is_plain and x.free >= {*kernel.axes} and _suits(x.body, row, column):
+                block = Var(next(serials), index.ceildiv(row.extent, UNROLL))
+                stores = (replace(store, value=_merged(x, block, store)),)
+                axes = *outer, block, column
+                return replace(kernel, axes=axes, stores=stores, sequential=(block,))
     return kernel
 
 
-def _merged(total: Reduce, band: Var, store: Store) -> Expr:
-    """The terms of `band`, with what the bands before it have stored."""
-    [row], nothing = total.over, const(identity(total.op, total.dtype), total.dtype)
+def _merged(reduction: Reduce, block: Var, store: Store) -> Expr:
+    """The terms of `block`, combined with what the earlier blocks stored."""
+    [row], op, dtype = reduction.over, reduction.op, reduction.dtype
+    zero = const(identity(op, dtype), dtype)
     last, terms = add(row.extent, -1), []
-    for number in (add(mul(band, BAND), n) for n in range(BAND)):
-        [value] = substitute([total.body], {row: index.minimum(number, last)})
-        terms.append(build.apply("where", index.at_least(last, number), value, nothing))
+    for number in (add(mul(block, UNROLL), n) for n in range(UNROLL)):
+        [value] = substitute([reduction.body], {row: index.minimum(number, last)})
+        terms.append(build.apply("where", index.at_least(last, number), value, zero))
     so_far = Load(store.target, store.index, TRUE)
-    terms.append(build.apply("where", index.at_least(band, 1), so_far, nothing))
-    return functools.reduce(functools.partial(build.apply, total.op), terms)
+    terms.append(build.apply("where", index.at_least(block, 1), so_far, zero))
+    return functools.reduce(functools.partial(build.apply, op), terms)
 
 
 def _suits(body: Expr, row: Var, column: Var) -> bool:
-    """Whether `body` reads along far-apart rows, and they are too few to need partial sums."""
+    """Whether `body` reads rows with a long stride, too few of them for a split reduction."""
     most = intervals.interval(row.extent)[1]
-    if column in row.extent.free or row.extent.reads or not 2 * BAND <= most <= 4 * PART:
+    if column in row.extent.free or row.extent.reads or not 2 * UNROLL <= most <= 4 * PART:
         return False
 
     def is_wide(load: Load) -> bool:

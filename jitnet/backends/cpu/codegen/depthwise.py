@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from jitnet.backends.cpu.codegen import vectorize
-from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Axis
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis import loops
@@ -26,35 +26,37 @@ _LONG = 4096  # channels, which tasks then share as well
 _MOST_TAPS = 7  # along each axis
 
 
-def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter | None:
+def emit(kernel: Kernel, order: Sequence[Var], target: Target) -> CpuEmitter | None:
     """The writer, if a window slides along the last axis but one of `order`, which has lanes."""
     total = _window(kernel, order)
     if total is None:
         return None
     *outer, place, across = order
-    writer = TaskWriter(kernel, [], target)
+    emitter = CpuEmitter(kernel, [], target)
     with ExitStack() as nest:
         for number, axis in enumerate(outer):
-            nest.enter_context(writer.over(axis, "i", rank=number))
-        start, stop = writer.share("m", Axis(place.extent, _NEIGHBOURS), len(outer))
-        nest.enter_context(writer.function.block(f"for m in range({start}, {stop}, {_NEIGHBOURS})"))
+            nest.enter_context(emitter.over(axis, "i", rank=number))
+        start, stop = emitter.task_bounds("m", Axis(place.extent, _NEIGHBOURS), len(outer))
+        nest.enter_context(
+            emitter.function.block(f"for m in range({start}, {stop}, {_NEIGHBOURS})")
+        )
         last = add(place.extent, -_NEIGHBOURS)  # where the last tile steps back to
-        name = writer.function.assign("first", f"minimum(m, {writer.value(last)})")
-        first = writer.bound(name, add(last, 1))
+        name = emitter.function.assign("first", f"minimum(m, {emitter.value(last)})")
+        first = emitter.bound(name, add(last, 1))
         moves: list[dict[Expr, Expr]] = [{place: add(first, n)} for n in range(_NEIGHBOURS)]
         totals = [substitute([total], move)[0] for move in moves]
         sums = [x for x in totals if isinstance(x, Reduce) and x.over == total.over]
         if len(set(sums)) < _NEIGHBOURS:  # the padding has swallowed one
             return None
         kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
-        writer.expect([root for k in kernels for root in k.roots])
+        emitter.expect([root for k in kernels for root in k.roots])
         width = vectorize.width(kernel.roots, across, target, _REGISTERS)
         rank = len(outer) + 1 if estimate(across.extent) > _LONG else None
-        nest.enter_context(writer.over(across, "j", width, rank))
-        writer.unroll_and_jam(sums)
+        nest.enter_context(emitter.over(across, "j", width, rank))
+        emitter.unroll_and_jam(sums)
         for store in (store for k in kernels for store in k.stores):
-            writer.store(store)
-    return writer
+            emitter.store(store)
+    return emitter
 
 
 def _window(kernel: Kernel, order: Sequence[Var]) -> Reduce | None:

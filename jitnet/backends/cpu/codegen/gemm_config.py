@@ -1,7 +1,8 @@
-"""The shape of a contraction's register tile, from a small cost model."""
+"""Chooses the GEMM's register tile, from a small cost model."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jitnet.backends.cpu.codegen import int_dot, vectorize
@@ -13,104 +14,98 @@ from jitnet.compiler.symbolic import polynomials
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.shape_env import estimate
 
-CHUNKS = 1024, 8192  # a tile leaves no registers for a second sum, so it seldom takes one
+CHUNKS = 1024, 8192  # long, since a tile leaves no registers for partial sums
 
-_MOST_ROWS = 8  # each takes a general register for its pointer
-_IN_FLIGHT = 8  # multiply-adds: two units, with a latency of four
+_MAX_ROWS = 8  # each takes a general register for its pointer
+_IN_FLIGHT = 8  # FMAs: two units, with a latency of four
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """Which axis runs across the lanes, and the shape of the tile."""
+class GemmConfig:
+    """The N axis to vectorize, and a tile of `rows` x `width` accumulators."""
 
-    product: Contraction
+    gemm: Contraction
     column: Var
     rows: int
     width: int
     cost: float
 
 
-def choose(kernel: Kernel, whole: Contraction, target: Target) -> Tiling | None:
-    """The cheapest tiling; None if no axis suits lanes."""
-    return min(_options(kernel, whole, target), key=lambda tiling: tiling.cost, default=None)
+def choose(kernel: Kernel, gemm: Contraction, target: Target) -> GemmConfig | None:
+    """The cheapest configuration, or None if no axis can be vectorized."""
+    return min(_options(kernel, gemm, target), key=lambda config: config.cost, default=None)
 
 
 def waste(length: Expr, step: int) -> float:
-    """How much longer `length` gets when it is rounded up to whole steps."""
+    """The ratio by which `length` grows when rounded up to a multiple of `step`."""
     if not isinstance(length, Const):
         return 1 + step / 256
     return float(-(-length.value // step) * step / length.value)
 
 
-def _options(kernel: Kernel, whole: Contraction, target: Target) -> list[Tiling]:
-    """Every choice, with its cycles for each vector multiply-add, roughly."""
-    register, found = target.lanes(whole.reduction.dtype.itemsize), []
-    depth = estimate(*(var.extent for var in whole.k))
-    for product_ in (
-        (whole,) if whole.is_prepacked or int_dot.suit(whole) else (whole, whole.swapped())
-    ):
-        height = product(axis.extent for axis in product_.m)
-        for column in product_.n:
-            steps = [polynomials.stride(store.index[0], column) for store in kernel.stores]
-            if not all(step is not None and step.is_size for step in steps):
+def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[GemmConfig]:
+    """Every candidate, with its estimated cycles per vector FMA."""
+    register = target.lanes(given.reduction.dtype.itemsize)
+    k = estimate(*(var.extent for var in given.k))
+    can_swap = not (given.is_prepacked or int_dot.applies(given))
+    for gemm in (given, given.swapped()) if can_swap else (given,):
+        height = product(axis.extent for axis in gemm.m)
+        for column in gemm.n:
+            strides = [polynomials.stride(store.index[0], column) for store in kernel.stores]
+            if not all(stride is not None and stride.is_size for stride in strides):
                 continue
-            storing = (
-                sum(vectorize.access_cost(s.index[0], column) for s in kernel.stores) * register
-            )
-            packing = sum(vectorize.access_cost(x.index[0], column) for x in loads(product_.b))
-            extra = storing / depth + (not whole.is_prepacked) * packing * register / estimate(
-                height
-            )
-            # The width follows from the columns alone, so that all plans share the packed weights.
+            storing = sum(vectorize.access_cost(s.index[0], column) for s in kernel.stores)
+            packing = sum(vectorize.access_cost(x.index[0], column) for x in loads(gemm.b))
+            extra = storing * register / k
+            extra += (not given.is_prepacked) * packing * register / estimate(height)
+            extra += _jumps(gemm)
+            # The width depends only on N, so that all plans share the packed weights.
             vectors = vectors_for(column.extent, register, target)
-            extra += _jumps(product_)
             for rows in _heights(height, vectors, target):
                 spare = waste(height, rows) * waste(column.extent, vectors * register)
                 cost = (_rate(rows, vectors) + extra) * spare
-                found.append(Tiling(product_, column, rows, vectors * register, cost))
-    return found
+                yield GemmConfig(gemm, column, rows, vectors * register, cost)
 
 
 def vectors_for(columns: Expr, register: int, target: Target) -> int:
-    """The registers in a row of the tile. LLVM splits a vector well only into a power of two."""
-    return min(
-        (1, 2, 4), key=lambda v: _rate(_tallest(v, target), v) * waste(columns, v * register)
-    )
+    """The registers per row of the tile: a power of two, since LLVM splits only those well."""
+    costs = {v: _rate(_tallest(v, target), v) * waste(columns, v * register) for v in (1, 2, 4)}
+    return min(costs, key=costs.__getitem__)
 
 
 def rows_for(height: Expr, vectors: int, target: Target) -> int:
-    """The rows of the tile that covers `height` soonest."""
+    """The number of tile rows that covers `height` in the fewest cycles."""
     heights = _heights(height, vectors, target)
     return min(heights, key=lambda rows: _rate(rows, vectors) * waste(height, rows))
 
 
-def strands_for(tiling: Tiling, target: Target) -> int:
-    """How many sums each element takes, so that a small tile does not wait for its own results."""
-    sums = tiling.rows * tiling.width // target.lanes(tiling.product.reduction.dtype.itemsize)
-    return min(1 << max(_IN_FLIGHT // sums, 1).bit_length() - 1, 4)
+def accumulators_for(config: GemmConfig, target: Target) -> int:
+    """The accumulators per output (1, 2 or 4) that keep 8 FMAs in flight, to hide their latency."""
+    count = config.rows * config.width // target.lanes(config.gemm.reduction.dtype.itemsize)
+    return min(1 << max(_IN_FLIGHT // count, 1).bit_length() - 1, 4)
 
 
 def _heights(height: Expr, vectors: int, target: Target) -> range:
-    most = height.value if isinstance(height, Const) else _MOST_ROWS
+    most = height.value if isinstance(height, Const) else _MAX_ROWS
     return range(min(_tallest(vectors, target), most), 0, -1)
 
 
-def _jumps(product: Contraction) -> float:
-    """The cost of a left operand that no summed axis runs along: a cache line for each step."""
+def _jumps(gemm: Contraction) -> float:
+    """The penalty for an A with no contiguous K axis, which touches a cache line per step."""
     costs = (
-        min(vectorize.access_cost(x.index[0], k) for k in product.k if k in x.free)
-        for x in loads(product.a)
-        if not x.free.isdisjoint(product.k)
+        min(vectorize.access_cost(x.index[0], k) for k in gemm.k if k in x.free)
+        for x in loads(gemm.a)
+        if not x.free.isdisjoint(gemm.k)
     )
     return 0.15 * any(cost > 1 for cost in costs)
 
 
 def _tallest(vectors: int, target: Target) -> int:
-    """The rows whose sums fit in registers, beside a row of the panel and one broadcast."""
-    return min((target.registers - vectors - 1) // vectors, _MOST_ROWS)
+    """The most rows whose accumulators fit in registers, beside a row of B and a broadcast of A."""
+    return min((target.registers - vectors - 1) // vectors, _MAX_ROWS)
 
 
 def _rate(rows: int, vectors: int) -> float:
-    """Cycles for each multiply-add of a tile: bound by the units, their latency, or the loads."""
+    """A tile's cycles per FMA, bound by FMA throughput, FMA latency, or loads."""
     count = rows * vectors
     return (max(count / 2, 4.4, (rows + vectors) / 1.8) + 0.04 * rows + 0.12 * vectors) / count

@@ -1,15 +1,15 @@
-"""Contractions of small integers, two or four steps of the depth at a time.
+"""Integer GEMMs with dot-product instructions: `pmaddwd`, `pmaddubsw` and VNNI.
 
-Neighbouring factors make one 32-bit word. An instruction multiplies such words part by part, and
-adds the products up in 32 bits. For 16-bit parts that is always exact. For bytes it is so with
-VNNI; without, pairs of products saturate at 16 bits, unless the weights have only seven.
+Two int16s or four bytes that are adjacent along K are packed into a 32-bit word, and an instruction
+adds the dot product of two words to an int32. For int16 that is exact. For bytes it is exact with
+VNNI; `pmaddubsw` saturates at 16 bits, so it needs reduced-range (7-bit) weights.
 """
 
 from __future__ import annotations
 
 import functools
 
-from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import INT8, INT16, INT32, UINT8, DType
@@ -21,40 +21,40 @@ from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.compiler.target import Operand, Repacking
 
 _WORDS = Buffer(-2, INT32)
-"""The left operand's memory, read as words."""
+"""A's memory, read as packed words."""
 
 
-def suit(whole: Contraction) -> bool:
-    """Whether the sum is in int32, and both factors fit in int16."""
-    narrow = {build.unwidened(factor).dtype for factor in (whole.a, whole.b)}
-    return whole.reduction.dtype == INT32 and narrow <= {INT8, UINT8, INT16}
+def applies(gemm: Contraction) -> bool:
+    """Whether the GEMM accumulates in int32, and both operands fit in int16."""
+    dtypes = {build.unwidened(x).dtype for x in (gemm.a, gemm.b)}
+    return gemm.reduction.dtype == INT32 and dtypes <= {INT8, UINT8, INT16}
 
 
-def repacking(whole: Contraction, left: Operand, target: Target) -> Repacking | None:
-    """A copy of the left operand in which its parts make up words, unless they already do."""
-    load, offset, inner, _ = left
+def repacking(gemm: Contraction, a: Operand, target: Target) -> Repacking | None:
+    """The copy of A that makes its elements form words, or None if they already do."""
+    load, offset, inner, _ = a
     is_dense = polynomials.stride(offset, inner) is ONE and inner not in load.mask.free
     is_aligned = load.dtype == INT16 or index.is_multiple(sub(offset, inner), 4)
-    if is_dense and is_aligned and load.dtype == _part_type(whole, inner, target):
+    if is_dense and is_aligned and load.dtype == _element_type(gemm, inner, target):
         return None
-    last = [inner, *(axis for axis in whole.k if axis in load.index[1:])][-1]
+    last = [inner, *(axis for axis in gemm.k if axis in load.index[1:])][-1]
     if index.is_multiple(inner.extent, 2) and not index.is_multiple(last.extent, 2):
-        return Repacking(INT16, inner)  # an image's three channels make no pairs, but taps may
-    return Repacking(_part_type(whole, last, target))
+        return Repacking(INT16, inner)  # 3 channels cannot be paired, but kernel offsets may
+    return Repacking(_element_type(gemm, last, target))
 
 
-def _part_type(whole: Contraction, inner: Var, target: Target) -> DType:
-    """The narrowest type for the left operand's parts, if they lie along `inner`."""
+def _element_type(gemm: Contraction, inner: Var, target: Target) -> DType:
+    """The narrowest dtype for A's elements, if they are packed along `inner`."""
     fills_words = index.is_multiple(inner.extent, 4) and inner.extent is not const(4)  # two or more
-    return UINT8 if fills_words and _for_bytes(whole, target) else INT16
+    return UINT8 if fills_words and _byte_intrinsic(gemm, target) else INT16
 
 
-def _for_bytes(whole: Contraction, target: Target) -> str | None:
-    """The function that multiplies and adds the factors exactly as bytes, if there is one."""
-    left, right = map(build.unwidened, (whole.a, whole.b))
-    if (left.dtype, right.dtype) != (UINT8, INT8):
+def _byte_intrinsic(gemm: Contraction, target: Target) -> str | None:
+    """The intrinsic for an exact dot product of bytes, if the target has one."""
+    a, b = map(build.unwidened, (gemm.a, gemm.b))
+    if (a.dtype, b.dtype) != (UINT8, INT8):
         return None
-    match target.vector_bytes, right:
+    match target.vector_bytes, b:
         case 64, _ if target.has("avx512vnni"):
             return "vnni512"
         case 32, _ if target.has("avxvnni"):
@@ -64,31 +64,30 @@ def _for_bytes(whole: Contraction, target: Target) -> str | None:
     return None
 
 
-def in_words(whole: Contraction, target: Target) -> Contraction | None:
-    """`whole` over words, if the left operand's parts lie in memory as those of words do."""
-    load, inner = build.unwidened(whole.a), whole.k[-1]
-    if not (suit(whole) and isinstance(load, Load)) or inner in load.mask.free:
+def packed(gemm: Contraction, target: Target) -> Contraction | None:
+    """The same GEMM over packed words, if A's layout allows reading it so."""
+    load, inner = build.unwidened(gemm.a), gemm.k[-1]
+    if not (applies(gemm) and isinstance(load, Load)) or inner in load.mask.free:
         return None
     is_dense = polynomials.stride(load.index[0], inner) is ONE
-    if not is_dense or load.dtype != _part_type(whole, inner, target):
+    if not is_dense or load.dtype != _element_type(gemm, inner, target):
         return None
     parts = INT32.itemsize // load.dtype.itemsize
     count, spare = polynomials.divide(inner.extent, const(parts))
     step = index.variable(count)
     [offset] = substitute(load.index, {inner: mul(step, parts)})
-    word, askew = polynomials.divide(offset, const(parts))
-    if spare is not ZERO or askew is not ZERO or not isinstance(step, Var):
+    word, misaligned = polynomials.divide(offset, const(parts))
+    if spare is not ZERO or misaligned is not ZERO or not isinstance(step, Var):
         return None
-    left = Load(_WORDS, (word,), load.mask)
-    right = _joined(
-        [substitute([whole.b], {inner: add(mul(step, parts), n)})[0] for n in range(parts)]
-    )
-    total = Reduce("add", (*whole.k[:-1], step), build.apply("mul", left, right))
-    return Contraction(total, left, right, whole.m, whole.n)
+    a = Load(_WORDS, (word,), load.mask)
+    indices = (add(mul(step, parts), n) for n in range(parts))
+    b = _joined([substitute([gemm.b], {inner: k})[0] for k in indices])
+    reduction = Reduce("add", (*gemm.k[:-1], step), build.apply("mul", a, b))
+    return Contraction(reduction, a, b, gemm.m, gemm.n)
 
 
 def _joined(parts: list[Expr]) -> Expr:
-    """The word that holds the low bits of each part, the first lowest."""
+    """Packs the low bits of `parts` into one word, little-endian."""
     size = 1 << 32 // len(parts)
     fields = (
         build.apply("mul", build.apply("and", part, const(size - 1, INT32)), const(size**n, INT32))
@@ -97,10 +96,8 @@ def _joined(parts: list[Expr]) -> Expr:
     return functools.reduce(functools.partial(build.apply, "or"), fields)
 
 
-def prepare(writer: TaskWriter, whole: Contraction, target: Target) -> None:
-    """Has `writer` read the left operand of `whole` as words, and multiply them part by part."""
-    parts = loads(whole.a)[-1].source
-    writer.pointers[_WORDS] = writer.function.assign(
-        "words", f"as_i32_pointer({writer.pointer(parts)})"
-    )
-    writer.multiply_add = _for_bytes(whole, target) or "dot2_i16"
+def prepare(emitter: CpuEmitter, gemm: Contraction, target: Target) -> None:
+    """Makes `emitter` read A as words, and accumulate with the dot-product intrinsic."""
+    pointer = emitter.pointer(loads(gemm.a)[-1].source)
+    emitter.pointers[_WORDS] = emitter.function.assign("words", f"as_i32_pointer({pointer})")
+    emitter.multiply_add = _byte_intrinsic(gemm, target) or "dot2_i16"

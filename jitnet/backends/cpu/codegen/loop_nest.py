@@ -1,4 +1,4 @@
-"""The map, row and ordered schedules: a nest of loops, with one of them across the lanes."""
+"""The generic CPU schedule: a loop nest with one vectorized loop (map, row and ordered)."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpose, vectorize
-from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.protocol import PackedConstant
@@ -21,69 +21,63 @@ from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
-_SHORT = 4096  # an innermost axis up to this length is left whole, where there are others to share
-_CROWDED = 2 << 10  # bytes; lines at multiples of it fall in two sets of the first cache
+_SHORT = 4096  # an innermost axis up to this length is not split, if there are others to split
+_CROWDED = 2 << 10  # bytes; with this stride, cache lines map to two sets of L1
 
 
-def schedule(kernel: Kernel, target: Target) -> tuple[TaskWriter, Grid]:
-    """The writer that holds the source, and the grid of tasks."""
-    kernel, tables = _tabulated(kernel)
-    kernel = column_reduce.banded(loops.merge_reductions(kernel))
-    across, rows = _across(kernel), loops.row_axes(kernel)
-    if kernel.sorts:
-        order = rows
-    else:
-        order = sorted(
-            kernel.axes, key=lambda a: (not (kernel.sequential or a in rows), a is across)
-        )
-    for special in (depthwise, transpose) if order[-1:] == [across] and not tables else ():
-        if tiled := special.written(kernel, order, target):
+def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
+    """Emits `kernel`, and returns the emitter and the task grid."""
+    kernel, folded = _fold_reductions(kernel)
+    kernel = column_reduce.unroll_rows(loops.merge_reductions(kernel))
+    across, rows = _vector_axis(kernel), loops.row_axes(kernel)
+    order = sorted(kernel.axes, key=lambda a: (not (kernel.sequential or a in rows), a is across))
+    order = rows if kernel.sorts else order
+    for special in (depthwise, transpose) if order[-1:] == [across] and not folded else ():
+        if tiled := special.emit(kernel, order, target):
             return tiled, tiled.grid(_work(kernel))
     has_rows = not kernel.sequential and len(rows) < len(order)
     if has_rows and len(order) == len(rows) + 1:
         kernel = _along_one_variable(kernel, order[-1])
     kept = _worth_keeping(kernel, order[-1]) if has_rows and across not in rows else {}
-    writer = _RowWriter(kernel, target, kept)
-    for buffer, table in tables.items():
-        writer.pointers[buffer] = writer.function.pointer(table, buffer.dtype, "table")
-    ranks = {axis: rank for rank, axis in enumerate(_shared(rows))}
+    emitter = _RowEmitter(kernel, target, kept)
+    for buffer, constant in folded.items():
+        emitter.pointers[buffer] = emitter.function.pointer(constant, buffer.dtype, "table")
+    ranks = {axis: rank for rank, axis in enumerate(_grid_axes(rows))}
     waiting = list(kernel.stores)
     with ExitStack() as nest:
         for axis in order:
-            writer.hoist(kernel.roots)
+            emitter.hoist(kernel.roots)
             if has_rows and axis not in rows:  # a row's own results are stored once
                 for store in [s for s in waiting if s.index[0].free <= {*rows, *kernel.counters}]:
-                    writer.store(store)
+                    emitter.store(store)
                     waiting.remove(store)
             registers = 2 if axis in rows and len(rows) < len(order) else 4
             width = vectorize.width(kernel.roots, axis, target, registers) if axis is across else 1
-            nest.enter_context(writer.over(axis, "i", width, ranks.get(axis)))
+            nest.enter_context(emitter.over(axis, "i", width, ranks.get(axis)))
         if kernel.sorts:
-            sort.write(writer, kernel)
+            sort.emit(emitter, kernel)
         else:
             for store in waiting:
-                writer.store(store)
-    return writer, writer.grid(_work(kernel))
+                emitter.store(store)
+    return emitter, emitter.grid(_work(kernel))
 
 
-def _tabulated(kernel: Kernel) -> tuple[Kernel, dict[Buffer, PackedConstant]]:
-    """`kernel`, reading each inner reduction of constants from a table that is made once."""
-    tables: dict[Buffer, PackedConstant] = {}
+def _fold_reductions(kernel: Kernel) -> tuple[Kernel, dict[Buffer, PackedConstant]]:
+    """Replaces each inner reduction of constants by a load from a folded constant."""
+    folded: dict[Buffer, PackedConstant] = {}
     reads: dict[Expr, Expr] = {}
-    for total in loops.inner_loops(kernel)[:-1]:
-        axes = [var for var in variables(total) if isinstance(var.extent, Const)]
-        if isinstance(total, Reduce) and is_constant(total, axes):
-            buffer = Buffer(-1 - len(tables), total.dtype)
+    for inner in loops.inner_loops(kernel)[:-1]:
+        axes = [var for var in variables(inner) if isinstance(var.extent, Const)]
+        if isinstance(inner, Reduce) and is_constant(inner, axes):
+            buffer = Buffer(-1 - len(folded), inner.dtype)
             offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
-            tables[buffer], reads[total] = (
-                PackedConstant(tuple(axes), total),
-                Load(buffer, (offset,), TRUE),
-            )
-    return kernel.with_roots(rewrite(kernel.roots, done=reads)) if reads else kernel, tables
+            folded[buffer] = PackedConstant(tuple(axes), inner)
+            reads[inner] = Load(buffer, (offset,), TRUE)
+    return kernel.with_roots(rewrite(kernel.roots, done=reads)) if reads else kernel, folded
 
 
-class _RowWriter(TaskWriter):
-    """Of the loops that need a value in `kept`, the first leaves it in a scratch row."""
+class _RowEmitter(CpuEmitter):
+    """Saves each value of `kept` in a scratch row, so that later passes over the row reload it."""
 
     def __init__(self, kernel: Kernel, target: Target, kept: dict[Expr, Var]) -> None:
         super().__init__(kernel, kernel.roots, target)
@@ -104,18 +98,18 @@ class _RowWriter(TaskWriter):
         return name
 
 
-def _shared(rows: Sequence[Var]) -> list[Var]:
+def _grid_axes(rows: Sequence[Var]) -> list[Var]:
+    """The axes that are partitioned into tasks."""
     if len(rows) > 1 and isinstance(last := rows[-1].extent, Const) and last.value <= _SHORT:
         outer = [axis.extent for axis in rows[:-1]]
-        if estimate(*outer) >= 16 and (
-            last.value <= 256 or all(isinstance(n, Const) for n in outer)
-        ):
+        is_static = all(isinstance(n, Const) for n in outer)
+        if estimate(*outer) >= 16 and (last.value <= 256 or is_static):
             return list(rows[:-1])
     return list(rows)
 
 
-def _across(kernel: Kernel) -> Var | None:
-    """The axis that is cheapest to run across lanes, unless scalar code is cheaper still."""
+def _vector_axis(kernel: Kernel) -> Var | None:
+    """The cheapest axis to vectorize, or None if scalar code is cheaper."""
     roots = [*kernel.roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
     candidates = [
         axis
@@ -126,15 +120,15 @@ def _across(kernel: Kernel) -> Var | None:
 
 
 def _is_crowded(kernel: Kernel, axis: Var) -> bool:
-    """Whether lanes along `axis` would store to lines that push each other out of the cache."""
+    """Whether vectorizing `axis` would make the stores conflict in a few cache sets."""
     steps = ((polynomials.stride(s.index[0], axis), s.target.dtype.itemsize) for s in kernel.stores)
     return any(isinstance(n, Const) and n.value * size % _CROWDED == 0 for n, size in steps)
 
 
 def _along_one_variable(kernel: Kernel, along: Var) -> Kernel:
-    """`kernel` with each reduction of a row running over the row's own variable.
+    """Renames the loop variable of each reduction over a row to the row's own.
 
-    What the reductions and the stores have in common then shows as one expression.
+    Subexpressions that the reductions and the stores have in common then become one node.
     """
 
     def renamed(old: Expr, args: list[Expr]) -> Expr:
@@ -148,7 +142,7 @@ def _along_one_variable(kernel: Kernel, along: Var) -> Kernel:
 
 
 def _worth_keeping(kernel: Kernel, along: Var) -> dict[Expr, Var]:
-    """The costly values that more than one pass over a row computes."""
+    """The expensive values that more than one pass over a row computes."""
     reductions = (p for p in loops.subexpressions(kernel.roots) if isinstance(p, Reduce))
     passes = [kernel.roots, *([r.body] for r in reductions if r.over == (along,))]
     outside = {*kernel.axes, *kernel.counters}
@@ -162,7 +156,7 @@ def _worth_keeping(kernel: Kernel, along: Var) -> dict[Expr, Var]:
 
 
 def _work(kernel: Kernel) -> Expr:
-    """Rough simple operations for the whole kernel."""
+    """An estimate of the kernel's simple operations."""
     parts = [part for part in loops.subexpressions(kernel.roots) if part.reads]
 
     def steps(over: Iterable[Expr]) -> Expr:
@@ -170,5 +164,5 @@ def _work(kernel: Kernel) -> Expr:
         return polynomials.product(n if n.is_size else const(estimate(n)) for n in lengths)
 
     costs = (polynomials.mul(steps(part.free), 8 if is_costly(part) else 1) for part in parts)
-    points = polynomials.add(steps(kernel.axes), *costs)
-    return polynomials.mul(points, 32 if kernel.sorts else 1)
+    count = polynomials.add(steps(kernel.axes), *costs)
+    return polynomials.mul(count, 32 if kernel.sorts else 1)

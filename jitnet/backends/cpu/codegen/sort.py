@@ -1,15 +1,14 @@
-"""The source that ranks one line: a stable merge sort of keys and positions in scratch memory."""
+"""Emits argsort along one axis: a stable bottom-up merge sort in scratch memory."""
 
 from __future__ import annotations
 
-from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import TRUE, Load
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
 from jitnet.compiler.symbolic import polynomials
 
-# Each item is a key and its position, side by side. Runs of doubling length merge from one half
-# of the scratch into the other.
+# `items` holds (key, index) pairs. Runs of doubling length merge between two scratch buffers.
 _MERGE = """\
 run = 1
 while run < {length}:
@@ -26,17 +25,17 @@ while run < {length}:
     items, merged, run = merged, items, run * 2"""
 
 
-def write(writer: TaskWriter, kernel: Kernel) -> None:
-    """Writes the sort of the line that the open loops select."""
-    function, [along], [result] = writer.function, kernel.sequential, kernel.stores
+def emit(emitter: CpuEmitter, kernel: Kernel) -> None:
+    """Emits the sort of the 1-D slice that the open loops select."""
+    function, [along], [result] = emitter.function, kernel.sequential, kernel.stores
     length, items = polynomials.mul(along.extent, 2), Buffer(-1, INT64)
-    halves = (function.temporary("half", INT64, length) for _ in range(2))
-    function.line(f"items, merged = {', '.join(halves)}")
-    writer.pointers[items] = "items"
+    buffers = (function.temporary("half", INT64, length) for _ in range(2))
+    function.line(f"items, merged = {', '.join(buffers)}")
+    emitter.pointers[items] = "items"
     key, position = polynomials.mul(along, 2), polynomials.add(polynomials.mul(along, 2), 1)
-    with writer.over(along, "k"):
-        writer.store(Store(items, (key,), result.value))
-        writer.store(Store(items, (position,), along))
-    function.lines(_MERGE.format(length=writer.value(along.extent)))
-    with writer.over(along, "k"):
-        writer.store(Store(result.target, result.index, Load(items, (position,), TRUE)))
+    with emitter.over(along, "k"):
+        emitter.store(Store(items, (key,), result.value))
+        emitter.store(Store(items, (position,), along))
+    function.lines(_MERGE.format(length=emitter.value(along.extent)))
+    with emitter.over(along, "k"):
+        emitter.store(Store(result.target, result.index, Load(items, (position,), TRUE)))

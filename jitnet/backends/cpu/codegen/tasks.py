@@ -1,4 +1,4 @@
-"""Cutting a kernel's independent axes into tasks. No result depends on where the cuts fall."""
+"""Partitions a kernel's parallel axes into tasks. No result depends on the partition."""
 
 from __future__ import annotations
 
@@ -9,45 +9,45 @@ from typing import NamedTuple
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
-_LEAST_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
-_TASKS_A_THREAD = 8
-_WAVE, _MOST_WAVES = 1 << 30, 1 << 16  # simple operations, which take a tenth of a second or so
-_FEWEST_STEPS = 12  # in a block that is cut for the cache; fewer would starve on the other operand
+_MIN_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
+_TASKS_PER_THREAD = 8
+_SLICE_WORK, _MAX_SLICES = 1 << 30, 1 << 16  # simple operations: about a tenth of a second
+_MIN_STEPS = 12  # in a cache block; with fewer, reloading the other operand dominates
 
 
 class Axis(NamedTuple):
-    """An axis that tasks share."""
+    """One axis of the task grid."""
 
     length: Expr
     step: int = 1
-    """Blocks are whole numbers of steps."""
+    """Block sizes are multiples of this."""
     footprint: Expr | None = None
-    """The bytes for each position that should stay in cache through a task, if any."""
+    """The bytes per index that should stay in cache during a task, if any."""
     budget: int = 0
-    """How many such bytes a task may have."""
+    """The most such bytes per task."""
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The axes, in the order in which tasks run through them, and the work of the whole."""
+    """The task grid's axes, slowest first, and the kernel's total work."""
 
     axes: tuple[Axis, ...]
     work: Expr
     """In simple operations."""
 
     def time_slices(self, sizes: ShapeEnv) -> int:
-        """In how many goes the tasks run, so that a long kernel can be interrupted."""
-        return min(max(int(sizes[self.work]) // _WAVE, 1), _MOST_WAVES)
+        """The number of batches that the tasks run in, so that a long kernel can be interrupted."""
+        return min(max(int(sizes[self.work]) // _SLICE_WORK, 1), _MAX_SLICES)
 
     def blocks(self, sizes: ShapeEnv, threads: int) -> list[tuple[int, int, int]]:
-        """For each axis: its length, the length of a block, and the number of blocks."""
-        wave = _TASKS_A_THREAD * threads if threads > 1 else 1
-        wanted = max(1, min(sizes[self.work] // _LEAST_WORK, wave * self.time_slices(sizes)))
+        """For each axis: its length, the block size, and the number of blocks."""
+        per_slice = _TASKS_PER_THREAD * threads if threads > 1 else 1
+        wanted = max(1, min(sizes[self.work] // _MIN_WORK, per_slice * self.time_slices(sizes)))
         steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
         if min(steps, default=1) <= 0:  # a gradient's bound on a dependent range can be empty
             return [(0, 1, 0)] * len(steps)
         counts = [self._for_cache(axis, sizes) for axis in self.axes]
-        # An axis that fills the cache is cut last: each cut reads the other operand once more.
+        # A cache-blocked axis is split last, since each block reads the other operand again.
         for n in sorted(range(len(steps)), key=lambda n: self.axes[n].footprint is not None):
             counts[n] = min(steps[n], counts[n] * -(-wanted // math.prod(counts)))
         blocks = []
@@ -60,5 +60,5 @@ class Grid:
     def _for_cache(axis: Axis, sizes: ShapeEnv) -> int:
         if axis.footprint is None:
             return 1
-        most = max(axis.budget // max(sizes[axis.footprint], 1), _FEWEST_STEPS * axis.step)
+        most = max(axis.budget // max(sizes[axis.footprint], 1), _MIN_STEPS * axis.step)
         return int(-(-sizes[axis.length] // most))

@@ -1,7 +1,7 @@
-"""A map schedule for operands that lie in different orders, as in a transpose.
+"""The pointwise schedule for operands in different memory orders, as in a transpose.
 
-A square tile takes whole vectors from each of them, where a single row would take one element from
-each of many cache lines.
+It loads square tiles and transposes them in registers, so that every access is a whole vector. A
+single row would read one element from each of many cache lines.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from jitnet.backends.cpu.codegen import vectorize
-from jitnet.backends.cpu.codegen.emitter import TaskWriter
+from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Axis
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis import loops
@@ -18,40 +18,42 @@ from jitnet.compiler.ir.expr import TRUE, Load, Var, loads
 from jitnet.compiler.ir.kernel import Kernel
 
 _LEAST = 1 << 10  # elements that are worth the longer code
-_SIMPLE = 8  # simple operations; a longer formula gets a lower tile
+_SIMPLE = 8  # simple operations; a longer formula gets a tile of fewer rows
 
 
-def written(kernel: Kernel, order: Sequence[Var], target: Target) -> TaskWriter | None:
-    """The writer, if what lies far apart along the last axis of `order` is close along another."""
+def emit(kernel: Kernel, order: Sequence[Var], target: Target) -> CpuEmitter | None:
+    """Emits the kernel if its accesses strided along `order[-1]` are contiguous along another."""
     *others, across = order
     width = vectorize.width(kernel.roots, across, target, 1)
-    if width < vectorize.TURN or loops.trip_count(order) < _LEAST or not _can_repeat(kernel):
+    if width < vectorize.SQUARE or loops.trip_count(order) < _LEAST or not _can_repeat(kernel):
         return None
     accesses = [*loads(*kernel.roots), *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
-    down = next((axis for axis in others if vectorize.turns(accesses, across, axis)), None)
+    down = next((axis for axis in others if vectorize.can_transpose(accesses, across, axis)), None)
     if down is None:
         return None
     others.remove(down)
     parts = (part for part in loops.subexpressions(kernel.roots) if part.reads)
     is_simple, side = sum(vectorize.cost(part, None) for part in parts) <= _SIMPLE, target.lanes(4)
-    rows = side if is_simple and loops.trip_count([down]) >= side else vectorize.TURN
-    is_turned = vectorize.access_cost(kernel.stores[0].index[0], across) > 1
-    writer = TaskWriter(kernel, kernel.roots, target)
+    rows = side if is_simple and loops.trip_count([down]) >= side else vectorize.SQUARE
+    is_transposed = vectorize.access_cost(kernel.stores[0].index[0], across) > 1
+    emitter = CpuEmitter(kernel, kernel.roots, target)
     with ExitStack() as nest:
         # The innermost loop follows the stores.
-        for rank, axis in enumerate([*others, *((across, down) if is_turned else (down, across))]):
+        for rank, axis in enumerate(
+            [*others, *((across, down) if is_transposed else (down, across))]
+        ):
             if axis is down:
-                bounds = writer.share("m", Axis(down.extent, rows), rank)
-                nest.enter_context(writer.down(down, "m", rows, bounds))
+                bounds = emitter.task_bounds("m", Axis(down.extent, rows), rank)
+                nest.enter_context(emitter.row_loop(down, "m", rows, bounds))
             else:
-                nest.enter_context(writer.over(axis, "i", width if axis is across else 1, rank))
+                nest.enter_context(emitter.over(axis, "i", width if axis is across else 1, rank))
         for store in kernel.stores:
-            writer.store(store)
-    return writer
+            emitter.store(store)
+    return emitter
 
 
 def _can_repeat(kernel: Kernel) -> bool:
-    """Whether it is a plain map, whose last tile may step back and store some rows again."""
+    """Whether the kernel is idempotent and pointwise, so the last tile may overlap the previous."""
     is_plain = all(s.mask is TRUE and not s.combine for s in kernel.stores)
     read = {load.source for load in loads(*kernel.roots)}
     is_map = loops.schedule_name(kernel) == "map"

@@ -1,4 +1,4 @@
-"""Choosing which loop runs across the lanes of a vector, and how many lanes."""
+"""Chooses the loop to vectorize, and its number of lanes, from a small cost model."""
 
 from __future__ import annotations
 
@@ -15,51 +15,52 @@ from jitnet.compiler.symbolic.intervals import nonnegative
 from jitnet.compiler.symbolic.polynomials import add
 from jitnet.compiler.symbolic.shape_env import estimate
 
-TURN = 4
-"""The rows and lanes of a block that is transposed in registers."""
+SQUARE = 4
+"""The side of a block that is transposed in registers."""
 
-_COSTLY = 12  # simple operations in an exp, a tanh or their like
+_COSTLY = 12  # simple operations in a function such as exp or tanh
 
 
 def access_cost(offset: Expr, var: Var) -> float:
-    """What one lane of a load or store costs, where a scalar one costs 1."""
+    """The cost per lane of a load or store vectorized over `var`. A scalar access costs 1."""
     if var not in offset.free:
         return 0.125
     step = polynomials.stride(offset, var)
     return 0.125 if step is ONE else 1.25 if step is not None else 2.5
 
 
-def turns(accesses: Sequence[Load], across: Var, down: Var) -> bool:
-    """Whether those of `accesses` that are strided along `across` all run along `down`."""
+def can_transpose(accesses: Sequence[Load], across: Var, down: Var) -> bool:
+    """Whether there are `accesses` strided along `across`, all with unit stride along `down`."""
 
-    def is_turned(load: Load) -> bool:
+    def is_transposed(load: Load) -> bool:
         far, near = (polynomials.stride(load.index[0], var) for var in (across, down))
         is_plain = load.mask is TRUE and load.dtype != BOOL
         return is_plain and near is ONE and far is not None and far.is_size
 
-    apart = [load for load in accesses if access_cost(load.index[0], across) > 1]
-    return bool(apart) and all(map(is_turned, apart)) and nonnegative(add(down.extent, -TURN))
+    fits = nonnegative(add(down.extent, -SQUARE))
+    strided = [load for load in accesses if access_cost(load.index[0], across) > 1]
+    return bool(strided) and all(map(is_transposed, strided)) and fits
 
 
 def cheapest(roots: Sequence[Expr], options: Sequence[Var | None]) -> Var | None:
-    """The first of `options` that is best across lanes; None stands for scalar code.
+    """The cheapest of `options` to vectorize, and the first on a tie. None means scalar code.
 
-    An inner loop that does not depend on the chosen variable is taken to have lanes of its own.
+    An inner loop that does not depend on the chosen variable is assumed to be vectorized itself.
     """
     parts = subexpressions(roots)
     inner = {v for part in parts for v in bound_by(part)}
-    totals = dict.fromkeys(options, 0.0)
+    costs = dict.fromkeys(options, 0.0)
     for part in (part for part in parts if part.reads):
         free = variables(part)
         count = estimate(*(v.extent for v in free))
         apart = min(cost(part, v) for v in (None, *(v for v in free if v in inner)))
         for var in options:
-            totals[var] += (cost(part, var) if var in free else apart) * count
-    return min(options, key=totals.__getitem__)
+            costs[var] += (cost(part, var) if var in free else apart) * count
+    return min(options, key=costs.__getitem__)
 
 
 def cost(expr: Expr, var: Var | None) -> float:
-    """What one element of `expr` costs with `var` across lanes, where a scalar load costs 1."""
+    """The cost per element of `expr` when `var` is vectorized. A scalar load costs 1."""
     scalar = _COSTLY if is_costly(expr) else 1.0
     if var is None:
         return scalar
@@ -68,7 +69,7 @@ def cost(expr: Expr, var: Var | None) -> float:
 
 
 def width(roots: Sequence[Expr], var: Var, target: Target, registers: int) -> int:
-    """How many lanes `var` takes: up to `registers` full ones, if its length fills them."""
+    """The number of lanes for `var`: up to `registers` full vectors, if its extent fills them."""
     parts = [part for part in subexpressions(roots) if var in part.free]
     lanes = target.lanes(max([4, *(part.dtype.itemsize for part in parts if part.reads)]))
     scattered = any(isinstance(p, Load) and access_cost(p.index[0], var) > 1 for p in parts)

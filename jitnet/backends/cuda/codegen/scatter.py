@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from jitnet.backends.codegen.accesses import combine_text
-from jitnet.backends.codegen.expressions import parenthesized
+from jitnet.backends.codegen.source import parenthesized
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
