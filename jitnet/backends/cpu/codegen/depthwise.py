@@ -1,7 +1,7 @@
-"""A row schedule for a weighted window that is no contraction, such as a depthwise convolution.
+"""The schedule for depthwise convolutions, and other sliding windows that are not GEMMs.
 
-A tile holds several neighbours along the sliding axis. They share each weight and most inputs,
-and only the two at its ends can meet the padding.
+A tile computes several adjacent outputs along the sliding axis. They share each weight and most
+inputs, and only those at its two ends can read the padding.
 """
 
 from __future__ import annotations
@@ -9,65 +9,52 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from jitnet.backends.codegen.depthwise import unroll_outputs, weighted_sum
 from jitnet.backends.cpu.codegen import vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Axis
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis import loops
-from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Reduce, Var
+from jitnet.compiler.ir.expr import Const, Reduce, Var
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import intervals
 from jitnet.compiler.symbolic.polynomials import add
-from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
-_NEIGHBOURS, _REGISTERS = 4, 2  # with a row of weights, their sums fill sixteen registers
-_LONG = 4096  # channels, which tasks then share as well
-_MOST_TAPS = 7  # along each axis
+_OUTPUTS, _REGISTERS = 4, 2  # with a row of weights, the accumulators fill 16 registers
+_LONG = 4096  # channels, beyond which they are also split into tasks
+_MAX_TAPS = 7  # along each axis of the window
 
 
 def emit(kernel: Kernel, order: Sequence[Var], target: Target) -> CpuEmitter | None:
-    """The writer, if a window slides along the last axis but one of `order`, which has lanes."""
-    total = _window(kernel, order)
-    if total is None:
+    """Emits the kernel if a window slides along `order[-2]`. It vectorizes `order[-1]`."""
+    reduction = weighted_sum(kernel)
+    if reduction is None or len(order) < 2 or not _slides(reduction, order[-2]):
         return None
-    *outer, place, across = order
+    *outer, axis, across = order
     emitter = CpuEmitter(kernel, [], target)
     with ExitStack() as nest:
-        for number, axis in enumerate(outer):
-            nest.enter_context(emitter.over(axis, "i", rank=number))
-        start, stop = emitter.task_bounds("m", Axis(place.extent, _NEIGHBOURS), len(outer))
-        nest.enter_context(
-            emitter.function.block(f"for m in range({start}, {stop}, {_NEIGHBOURS})")
-        )
-        last = add(place.extent, -_NEIGHBOURS)  # where the last tile steps back to
+        for number, var in enumerate(outer):
+            nest.enter_context(emitter.over(var, "i", rank=number))
+        start, stop = emitter.task_bounds("m", Axis(axis.extent, _OUTPUTS), len(outer))
+        nest.enter_context(emitter.function.block(f"for m in range({start}, {stop}, {_OUTPUTS})"))
+        last = add(axis.extent, -_OUTPUTS)  # the last tile overlaps another, to stay in bounds
         name = emitter.function.assign("first", f"minimum(m, {emitter.value(last)})")
         first = emitter.bound(name, add(last, 1))
-        moves: list[dict[Expr, Expr]] = [{place: add(first, n)} for n in range(_NEIGHBOURS)]
-        totals = [substitute([total], move)[0] for move in moves]
-        sums = [x for x in totals if isinstance(x, Reduce) and x.over == total.over]
-        if len(set(sums)) < _NEIGHBOURS:  # the padding has swallowed one
+        unrolled = unroll_outputs(emitter, kernel, [{axis: add(first, n)} for n in range(_OUTPUTS)])
+        if unrolled is None:
             return None
-        kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
-        emitter.expect([root for k in kernels for root in k.roots])
         width = vectorize.width(kernel.roots, across, target, _REGISTERS)
         rank = len(outer) + 1 if estimate(across.extent) > _LONG else None
         nest.enter_context(emitter.over(across, "j", width, rank))
-        emitter.unroll_and_jam(sums)
-        for store in (store for k in kernels for store in k.stores):
+        emitter.unroll_and_jam(unrolled[0])
+        for store in unrolled[1]:
             emitter.store(store)
     return emitter
 
 
-def _window(kernel: Kernel, order: Sequence[Var]) -> Reduce | None:
-    """The kernel's one sum, if its loops are short, and one factor stays in place."""
-    if kernel.sequential or any(s.mask is not TRUE or s.combine for s in kernel.stores):
-        return None
-    match loops.inner_loops(kernel), order:
-        case [Reduce("add", over, Apply("mul", factors)) as total], [*_, place, _]:
-            is_whole = total.free >= {*order} and all(isinstance(v.extent, Const) for v in over)
-            is_small = is_whole and all(loops.trip_count([v]) <= _MOST_TAPS for v in over)
-            is_shared = any(x.reads and place not in x.free for x in factors)
-            if is_small and is_shared and intervals.nonnegative(add(place.extent, -_NEIGHBOURS)):
-                return total
-    return None
+def _slides(reduction: Reduce, axis: Var) -> bool:
+    """Whether the window is small, and one operand, the weight, does not depend on `axis`."""
+    extents = (var.extent for var in reduction.over)
+    is_small = all(isinstance(n, Const) and n.value <= _MAX_TAPS for n in extents)
+    has_weight = any(x.reads and axis not in x.free for x in reduction.body.args)
+    return is_small and has_weight and intervals.nonnegative(add(axis.extent, -_OUTPUTS))

@@ -10,23 +10,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from jitnet.backends.codegen.depthwise import unroll_outputs, weighted_sum
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import SM_COUNT
-from jitnet.compiler.analysis.loops import inner_loops, trip_count
-from jitnet.compiler.ir.expr import (
-    TRUE,
-    ZERO,
-    Apply,
-    Const,
-    Expr,
-    Reduce,
-    Var,
-    const,
-    loads,
-    serials,
-)
+from jitnet.compiler.analysis.loops import trip_count
+from jitnet.compiler.ir.expr import ZERO, Const, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
@@ -43,7 +33,7 @@ MAX_REDUCTION = 1024
 
 def schedule(kernel: Kernel) -> CudaEmitter | None:
     """Emits the kernel, or returns None unless it is a sliding window with enough outputs."""
-    if (reduction := _weighted_sum(kernel)) is None:
+    if (reduction := weighted_sum(kernel)) is None or not _is_short(reduction, kernel):
         return None
     found = coalescing.accesses(kernel)
     across = coalescing.contiguous(found, [x for x in kernel.axes if can_vectorize(kernel, x)])
@@ -62,15 +52,10 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
     return _emit(kernel, axis, count, lanes)
 
 
-def _weighted_sum(kernel: Kernel) -> Reduce | None:
-    if kernel.sequential or any(s.mask is not TRUE or s.combine for s in kernel.stores):
-        return None
-    match inner_loops(kernel):
-        case [Reduce("add", over, Apply("mul")) as reduction] if reduction.free >= {*kernel.axes}:
-            is_bounded = all(var.extent.free <= {*kernel.axes} for var in over)
-            steps = math.prod(intervals.interval(var.extent)[1] for var in over)
-            return reduction if is_bounded and steps <= MAX_REDUCTION else None
-    return None
+def _is_short(reduction: Reduce, kernel: Kernel) -> bool:
+    is_bounded = all(var.extent.free <= {*kernel.axes} for var in reduction.over)
+    steps = math.prod(intervals.interval(var.extent)[1] for var in reduction.over)
+    return is_bounded and steps <= MAX_REDUCTION
 
 
 def _slides(reduction: Reduce, outputs: list[Var]) -> Iterator[tuple[int, Var, Var]]:
@@ -118,14 +103,9 @@ def _emit(kernel: Kernel, axis: Var, count: int, lanes: int) -> CudaEmitter | No
     values = emitter.position("i", axes, number, lanes)
     last = add(axis.extent, -count)  # the last tile overlaps its neighbour, to stay in bounds
     first = emitter.named("first", index.minimum(mul(values[tile], count), last), add(last, 1))
-    moves: list[dict[Expr, Expr]] = [values | {axis: add(first, n)} for n in range(count)]
-    [reduction] = (x for x in inner_loops(kernel) if isinstance(x, Reduce))
-    clones = [substitute([reduction], move)[0] for move in moves]
-    reductions = [x for x in clones if isinstance(x, Reduce) and len(x.over) == len(reduction.over)]
-    if len(set(reductions)) < count:  # one lies wholly in the padding, and was folded away
+    outputs = [values | {axis: add(first, n)} for n in range(count)]
+    if (unrolled := unroll_outputs(emitter, kernel, outputs)) is None:
         return None
-    kernels = [kernel.with_roots(substitute(kernel.roots, move)) for move in moves]
-    emitter.expect([root for k in kernels for root in k.roots])
-    emitter.unroll_and_jam(reductions)
-    emitter.store_all([store for k in kernels for store in k.stores], {})
+    emitter.unroll_and_jam(unrolled[0])
+    emitter.store_all(unrolled[1], {})
     return emitter
