@@ -43,7 +43,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> Array:
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
-    """The arrays in `values`, under the names that they have in a file."""
+    """The arrays in `values` by their names in an archive, with sequences flattened."""
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     for name, value in values.items():
         for number, item in enumerate(value if isinstance(value, list) else ()):
@@ -61,7 +61,7 @@ def take_sequence(arrays: dict[str, Any], name: str) -> list[Array]:
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Saves `arrays`. Not by `numpy.savez`, which takes a name such as "file" for its own."""
+    """Save `arrays`. `numpy.savez` would mistake a name such as "file" for its own keyword."""
     if cut := [name for name in arrays if "\0" in name]:
         raise ArgumentError(f"an .npz file cannot hold the name {cut[0]!r}")
     with files.created(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -71,7 +71,7 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def _storable(item: Array | dict[Any, float]) -> Array:
-    """`item` in a type that the format has. A map becomes its values, in their order."""
+    """Convert `item` to a dtype that .npy supports. A map becomes its values, in order."""
     if isinstance(item, dict):
         return np.array(list(item.values()), np.float32)
     if item.dtype.hasobject:

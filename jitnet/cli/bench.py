@@ -1,4 +1,4 @@
-"""`jitnet bench`: how long a model takes, alone or beside onnxruntime."""
+"""`jitnet bench`: time a model, optionally against onnxruntime."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _COLUMNS = {
 
 @dataclass
 class _Engine:
-    """A loaded model, and the seconds that it has taken. Making it runs the model once."""
+    """A loaded model and its timings, in seconds. Construction runs the model once."""
 
     name: str
     loading: float
@@ -45,7 +45,7 @@ class _Engine:
         self.outputs, self.first = _timed(self.run)
 
     def time(self, seconds: float) -> None:
-        self.run()  # which wakes its threads, and brings its weights back into the cache
+        self.run()  # wakes its threads, and warms the cache with its weights
         end = time.perf_counter() + seconds
         self.times.append(_timed(self.run)[1])
         while time.perf_counter() < end:
@@ -63,7 +63,7 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def execute(options: argparse.Namespace) -> None:
-    """Times the engines in alternating blocks, so that a drift of the machine meets both alike."""
+    """Time the engines in alternating blocks, so that drift in machine speed affects both."""
     runtime = _onnxruntime(options.device) if options.onnxruntime else None
     before = stats().compiles
     model, loading = _timed(lambda: models.loaded(options))
@@ -102,7 +102,7 @@ def _provider(device: str) -> tuple[str, dict[str, str]]:
 
 
 def _onnxruntime(device: str) -> Any:
-    """The module, if it can run on `device`."""
+    """Import onnxruntime, and check that it supports `device`."""
     try:
         runtime = importlib.import_module("onnxruntime")
     except ImportError:

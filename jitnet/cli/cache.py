@@ -1,4 +1,4 @@
-"""`jitnet cache`: the kernels that are kept on disk."""
+"""`jitnet cache`: show or clear the on-disk kernel cache."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from jitnet.runtime import disk_cache
 
 
 def execute(options: argparse.Namespace) -> None:
-    """Counts the cache's own files, and removes them if asked. Others in its folder are spared."""
-    clears, sizes = options.action == "clear", []
+    """Count the cache's entries, and remove them if asked. Other files in its folder are kept."""
+    clears, folder, sizes = options.action == "clear", disk_cache.folder(), []
     try:
         for path in disk_cache.entries():
             with contextlib.suppress(FileNotFoundError):  # another process was quicker
@@ -21,14 +21,10 @@ def execute(options: argparse.Namespace) -> None:
                     path.unlink()
     except OSError as error:
         reason = error.strerror or error
-        raise ArgumentError(f"cannot {options.action} {disk_cache.folder()}: {reason}") from None
+        raise ArgumentError(f"cannot {options.action} {folder}: {reason}") from None
     if options.json:
-        report = {"folder": str(disk_cache.folder()), "kernels": len(sizes), "bytes": sum(sizes)}
+        report = {"folder": str(folder), "kernels": len(sizes), "bytes": sum(sizes)}
         reports.print_json(report | {"cleared": clears})
     else:
         amount = f"{len(sizes)} kernel{'s' * (len(sizes) != 1)} ({sum(sizes) / 1e6:.1f} MB)"
-        print(
-            f"Removed {amount} from {disk_cache.folder()}"
-            if clears
-            else f"{amount} in {disk_cache.folder()}"
-        )
+        print(f"Removed {amount} from {folder}" if clears else f"{amount} in {folder}")

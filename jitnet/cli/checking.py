@@ -1,4 +1,4 @@
-"""Comparing a model's run with the reference device's, and finding where the two part."""
+"""`jitnet run --check`: compare a run with the reference device, and find the first mismatch."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _BY_TYPE = {"float16": _BY_PRECISION[16], "bfloat16": _BY_PRECISION["bf16"]}
 
 
 class Verdict(NamedTuple):
-    """How a run compares with the reference. Errors are by norm."""
+    """How a run compares with the reference. Errors are relative, by norm."""
 
     passed: bool
     tolerance: float
     error: float
     """The largest among the outputs."""
     first: dict[str, Any] | None = None
-    """The first tensor that differs: its name, its node and its error, and whether only fused."""
+    """The first tensor that differs: its name, node and error, and whether only when fused."""
 
     def __str__(self) -> str:
         figures = f"error {self.error:.1e}, tolerance {self.tolerance:.1e}"
@@ -46,7 +46,7 @@ class Verdict(NamedTuple):
 def check(
     model: Model, feeds: Mapping[str, Any], results: Mapping[str, Any], options: argparse.Namespace
 ) -> Verdict:
-    """Judges the `results` of the model's first run, which followed `seed(SEED)`."""
+    """Check the `results` of the model's first run, which must have followed `seed(SEED)`."""
     reference, tolerance = load(options.model, "reference"), _tolerance(model, options)
     errors = _errors(results, _seeded(reference, feeds, list(results)))
     if (largest := max(errors.values(), default=0.0)) <= tolerance:
@@ -63,7 +63,7 @@ def check(
 
 
 def _tolerance(model: Model, options: argparse.Namespace) -> float:
-    """What was asked for, or else what suits the narrowest floats of the run."""
+    """The `--tolerance` option, or else a default for the run's lowest float precision."""
     tensors: list[Any] = [*model.graph.constants.values(), *model.graph.declared.values()]
     allowed = (_BY_TYPE.get(str(x.dtype), 0) for x in tensors)
     return float(options.tolerance or max([_BY_PRECISION[options.precision], *allowed]))
@@ -79,7 +79,7 @@ def _errors(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str,
 
 
 def error_of(actual: Any, expected: Any) -> float:
-    """The largest error by norm within two results; infinite if what must be exact is not."""
+    """The largest relative error between two results; infinite if non-float parts differ."""
     (got, structure), (wanted, other) = pytree.flatten(actual), pytree.flatten(expected)
     if structure != other:
         return math.inf

@@ -1,4 +1,4 @@
-"""`jitnet explain`: each stage from a model's nodes to the assembly of its kernels."""
+"""`jitnet explain`: print each stage from a model's nodes to the assembly of its kernels."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _TABLES = {
 
 
 def execute(options: argparse.Namespace) -> None:
-    """Prints the stages that are asked for; by default, all that the device has."""
+    """Print the requested stages; by default, all that the device has."""
     model = models.loaded(options, options.graphviz)
     with models.fed(model, options) as feeds:
         kernels = explain(model, feeds, arch=options.arch)
@@ -44,7 +44,7 @@ def execute(options: argparse.Namespace) -> None:
         nodes = [node for node in nodes if node.label in kernels[options.kernel].nodes]
     if options.graphviz:
         with files.created(options.graphviz) as file:
-            file.write(graphviz.drawn(kernels).encode())
+            file.write(graphviz.to_dot(kernels).encode())
     is_interpreted = model.device == "reference" and not options.arch
     stages = options.stage or (STAGES[:-2] if is_interpreted else STAGES)
     report = {"nodes": list(map(_node, nodes))} if "nodes" in stages else {}
@@ -60,7 +60,7 @@ def _node(node: Node) -> dict[str, Any]:
 
 
 def _kernels(kernels: dict[int, KernelInfo], texts: Sequence[str]) -> list[dict[str, Any]]:
-    """A row for each kernel. Those with one key are one kernel, whose `texts` are made once."""
+    """A row for each kernel. Launches with equal keys share their `texts`, generated once."""
     rows, firsts = [], dict[str, dict[str, Any]]()
     for number, kernel in kernels.items():
         first = firsts.get(kernel.key)

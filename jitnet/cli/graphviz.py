@@ -1,4 +1,4 @@
-"""The fused graph in Graphviz's language: a box for each kernel, an arrow for each stored value."""
+"""The fused graph as Graphviz DOT: a box for each kernel, an arrow for each materialized value."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _COLOURS = {"contraction": "lightsalmon", "row": "lightblue", "ordered": "khaki"
 _MOST_NODES = 8
 
 
-def drawn(kernels: Sequence[KernelInfo]) -> str:
+def to_dot(kernels: Sequence[KernelInfo]) -> str:
     """The text of a .dot file. Constants are left out."""
     return "\n    ".join(["digraph kernels {", *_boxes(kernels), *_arrows(kernels)]) + "\n}\n"
 

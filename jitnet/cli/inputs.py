@@ -1,4 +1,4 @@
-"""A model's inputs on the command line: from a file, or made up."""
+"""A model's inputs on the command line: read from a file, or generated at random."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def from_file(model: Model, path: Path) -> dict[str, Any]:
             f"{path} lacks the input{'s' * (len(missing) > 1)} {_listed(missing)}; "
             f"it holds {_listed(list(arrays))}"
         )
-    # A run would take any other tensor in place of the nodes that compute it.
+    # Refuse other names: a run would substitute them for intermediate tensors.
     names = [info.name for info in infos]
     defaults = model.graph.constants.keys() - {info.name for info in model.outputs}
     if extra := [name for name in arrays if name not in names and name not in defaults]:
@@ -46,7 +46,7 @@ def from_file(model: Model, path: Path) -> dict[str, Any]:
 
 
 def at_random(infos: Sequence[TensorInfo], shapes: Mapping[str, Shape]) -> dict[str, Any]:
-    """Seeded inputs. Dynamic axes of one name get one size, from `shapes` if it has any of them."""
+    """Seeded random inputs. Dynamic axes of one name share a size, from `shapes` if it has one."""
     names = [info.name for info in infos]
     if unknown := [name for name in shapes if name not in names]:
         raise InputError(f"--shape names {_listed(unknown)}, but the inputs are {_listed(names)}")

@@ -1,4 +1,4 @@
-"""`jitnet inspect`: what a model is made of, even if it cannot be run."""
+"""`jitnet inspect`: summarize a model, even one that cannot be run."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _TABLES = {
 
 
 def execute(options: argparse.Namespace) -> None:
-    """Lists the model's inputs, outputs, operators and constants, and what jitnet lacks for it."""
+    """List the model's inputs, outputs, operators and constants, and what is unsupported."""
     document, converters = ParsedModel(options.model, outline=True), Converters({})
     graph, proto = read_graph(document, converters), document.proto
     kinds = Counter(node.kind for inner in graph.all_graphs() for node in inner.nodes)
@@ -65,20 +65,19 @@ def _tensor(info: TensorInfo) -> dict[str, Any]:
 
 
 def _parameters(graph: OnnxGraph) -> list[dict[str, Any]]:
-    """The constants of each type, the largest first."""
+    """Totals of the constants by dtype, largest first."""
     arrays = {id(x): x for inner in graph.all_graphs() for x in inner.constants.values()}
     totals: dict[str, Counter[str]] = {}
     for array in arrays.values():
-        total = totals.setdefault(
-            "string" if array.dtype.hasobject else array.dtype.name, Counter()
-        )
+        dtype = "string" if array.dtype.hasobject else array.dtype.name
+        total = totals.setdefault(dtype, Counter())
         total.update(tensors=1, elements=array.size, bytes=array.nbytes)
     ranked = sorted(totals, key=lambda dtype: -totals[dtype]["bytes"])
     return [{"dtype": dtype, **totals[dtype]} for dtype in ranked]
 
 
 def _unsupported(graph: OnnxGraph, converters: Converters) -> list[str]:
-    """Why `load` would refuse the graph. Its error lists the reasons under a heading."""
+    """The reasons why `load` would refuse the graph, split out of its error message."""
     try:
         converters.check(graph)
         complex_names(graph)

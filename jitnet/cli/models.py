@@ -1,4 +1,4 @@
-"""The model that a subcommand is given, with its inputs."""
+"""Loading of the model and the inputs that a subcommand is given."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jitnet.graph import Model, load
 
 
 def loaded(options: argparse.Namespace, output: Path | None = None) -> Model:
-    """The model, on its device, for a command that will write the file `output`."""
+    """Load the model on its device, and check that the command may write `output`."""
     if options.threads:
         set_threads(options.threads)
     files.check_writable(output)
@@ -29,7 +29,7 @@ def loaded(options: argparse.Namespace, output: Path | None = None) -> Model:
 
 @contextlib.contextmanager
 def fed(model: Model, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The inputs, for a block that first uses them. If they are random, the user is told."""
+    """Yield the inputs. If they are random, say so on stderr, or in the block's error."""
     if options.inputs:
         yield inputs.from_file(model, options.inputs)
         return

@@ -73,7 +73,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "type": _precision,
         "choices": (32, 16, "bf16", "tf32"),
         "default": 32,
-        "help": "what products take (default: 32)",
+        "help": "the operand type of matmuls and convolutions (default: 32)",
     },
     "--threads": {"type": _positive(int), "metavar": "N", "help": "(default: one a core)"},
     "--json": {"action": "store_true", "help": "print JSON instead of text"},

@@ -1,4 +1,4 @@
-"""`jitnet profile`: where a model's time goes."""
+"""`jitnet profile`: the time that a model spends in each kernel."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _COLUMNS = {
 
 
 def execute(options: argparse.Namespace) -> None:
-    """Times each kernel over some runs that follow the first, and lists the slowest first."""
+    """Time each kernel over several runs after a warm-up, and list the slowest first."""
     model = models.loaded(options, options.trace)
     with models.fed(model, options) as feeds:
         model.run(feeds)

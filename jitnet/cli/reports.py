@@ -1,4 +1,4 @@
-"""Printing what a subcommand has found: as tables for people, or as JSON."""
+"""Formatting of a subcommand's results, as text tables or as JSON."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MOST_NAMES = 3
 
 
 def print_json(report: Row) -> None:
-    """Prints `report` as strict JSON, in which what is not finite is null."""
+    """Print `report` as strict JSON, with null for NaN and infinities."""
 
     def strict(leaf: Any) -> Any:
         return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
@@ -24,7 +24,7 @@ def print_json(report: Row) -> None:
 
 
 def table(rows: Sequence[Row], columns: Mapping[str, tuple[str, str]]) -> str:
-    """`rows` under headings. `columns` gives each key's heading, and the format of a number."""
+    """Format `rows` as a table. `columns` maps each key to its heading and number format."""
     cells = []
     for key, (heading, spec) in columns.items():
         texts = [heading, *(_cell(row[key], spec) for row in rows)]
@@ -41,12 +41,12 @@ def _cell(value: Any, spec: str) -> str:
 
 
 def printable(name: str) -> str:
-    """A name from a model, with nothing in it that a terminal would act on."""
+    """Escape a name from a model if it has control characters."""
     return name if name.isprintable() else repr(name)
 
 
 def described(name: str, value: Any) -> str:
-    """One input or output on a line."""
+    """A one-line description of an input or output."""
     if value is None:
         return f"{printable(name)}: none"
     if isinstance(value, list):
@@ -55,7 +55,7 @@ def described(name: str, value: Any) -> str:
 
 
 def outline(value: Any) -> Any:
-    """The same for JSON: the type and shape of an array, or of each in a sequence."""
+    """Like `described`, for JSON: the dtype and shape of an array, or of each in a sequence."""
     if isinstance(value, list):
         return {"items": list(map(outline, value))}
     if value is None or isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""`jitnet run`: a model, once."""
+"""`jitnet run`: run a model once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from jitnet.errors import ArgumentError
 
 
 def execute(options: argparse.Namespace) -> bool:
-    """Runs the model, saves and checks its outputs if asked, and lists them."""
+    """Run the model, save and check its outputs if asked, and list them."""
     if options.tolerance and not options.check:
         raise ArgumentError("--tolerance is for --check, which was not given")
     model = models.loaded(options, options.output)

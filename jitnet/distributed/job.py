@@ -1,4 +1,4 @@
-"""The MPI job that this process belongs to: joining it, and exchanging arrays in it."""
+"""The MPI job of this process: initialization and collectives (all-reduce, broadcast, barrier)."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _LEAVING = "has come to its end"
 
 
 class Job:
-    """The ranks of `mpi`'s world. Every rank must make the same calls, in the same order."""
+    """A communicator over all ranks. Every rank must make the same calls, in the same order."""
 
     def __init__(self, mpi: Any) -> None:
         self._mpi, self._process = mpi, os.getpid()
-        self._ranks = mpi.COMM_WORLD.Dup()  # so that the program's own messages never meet ours
+        self._ranks = mpi.COMM_WORLD.Dup()  # isolates our messages from the program's own
         self.rank: int = self._ranks.rank
         self.size: int = self._ranks.size
         host = self._ranks.Split_type(mpi.COMM_TYPE_SHARED)
@@ -38,13 +38,13 @@ class Job:
         atexit.register(self._leave)
 
     def _leave(self) -> None:
-        """Answers the ranks that still wait for this one, which then raise."""
+        """At exit, answer the ranks that still wait in `agree`, so that they raise and do not hang."""
         is_open = os.getpid() == self._process and not self._mpi.Is_finalized()
         while is_open and set(self._ranks.allgather(_LEAVING)) != {_LEAVING}:
             pass
 
     def agree(self, doing: str) -> None:
-        """Waits for all ranks, and raises on each of them unless they are `doing` the same."""
+        """A barrier that raises on every rank unless all of them pass the same `doing`."""
         for other, theirs in enumerate(self._ranks.allgather(doing)):
             if theirs != doing:
                 raise DistributedError(
@@ -52,21 +52,21 @@ class Job:
                     f"but rank {other} {theirs}"
                 )
 
-    def total(self, arrays: Sequence[Array], bucket_bytes: int) -> list[Array]:
-        """The sum of each array over the ranks. Small ones travel together, in buckets."""
+    def all_reduce(self, arrays: Sequence[Array], bucket_bytes: int) -> list[Array]:
+        """Sum each array over the ranks. Small arrays are sent together, in buckets."""
         totals, requests = list(arrays), []
-        for places in buckets(arrays, bucket_bytes):
-            bucket = np.concatenate([arrays[place].reshape(-1) for place in places])
-            # A bucket is under way while the next is filled.
+        for indices in buckets(arrays, bucket_bytes):
+            bucket = np.concatenate([arrays[i].reshape(-1) for i in indices])
+            # One bucket is in flight while the next is filled.
             requests += [self._ranks.Iallreduce(self._mpi.IN_PLACE, x) for x in _messages(bucket)]
-            ends = np.cumsum([arrays[place].size for place in places])
-            for place, part in zip(places, np.split(bucket, ends[:-1]), strict=True):
-                totals[place] = part.reshape(arrays[place].shape)
+            ends = np.cumsum([arrays[i].size for i in indices])
+            for i, part in zip(indices, np.split(bucket, ends[:-1]), strict=True):
+                totals[i] = part.reshape(arrays[i].shape)
         self._mpi.Request.Waitall(requests)
         return totals
 
-    def first(self, array: Array) -> Array:
-        """Rank 0's `array`."""
+    def broadcast(self, array: Array) -> Array:
+        """Return rank 0's `array`."""
         copy = np.array(array, order="C")
         for message in _messages(copy.reshape(-1).view(np.uint8)):
             self._ranks.Bcast(message)
@@ -74,19 +74,19 @@ class Job:
 
 
 def buckets(arrays: Sequence[Array], most_bytes: int) -> Iterator[list[int]]:
-    """The places of `arrays`, in groups of one type that are no larger than `most_bytes`.
+    """Group the indices of `arrays` into buckets of one dtype and at most `most_bytes`.
 
-    An array that is larger has a group to itself.
+    A larger array gets a bucket of its own.
     """
     for dtype in dict.fromkeys(array.dtype for array in arrays):
-        places, filled = list[int](), 0
-        for place in (place for place, array in enumerate(arrays) if array.dtype == dtype):
-            if places and filled + arrays[place].nbytes > most_bytes:
-                yield places
-                places, filled = [], 0
-            places.append(place)
-            filled += arrays[place].nbytes
-        yield places
+        indices, filled = list[int](), 0
+        for i in (i for i, array in enumerate(arrays) if array.dtype == dtype):
+            if indices and filled + arrays[i].nbytes > most_bytes:
+                yield indices
+                indices, filled = [], 0
+            indices.append(i)
+            filled += arrays[i].nbytes
+        yield indices
 
 
 def _messages(flat: Array) -> list[Array]:
@@ -94,7 +94,7 @@ def _messages(flat: Array) -> list[Array]:
 
 
 def _divide_cores(host: Any) -> None:
-    """Shares this rank's cores with those of `host` that may run on them, unless told a number."""
+    """Divide the cores among the ranks whose CPU affinity overlaps, unless a thread count is set."""
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     sharers = sum(not own.isdisjoint(theirs) for theirs in host.allgather(own))
     if not os.environ.get("JITNET_THREADS") and get_threads() == cores():
@@ -103,7 +103,7 @@ def _divide_cores(host: Any) -> None:
 
 @functools.cache
 def joined() -> Job | None:
-    """The job, which is joined on first use; None for a process that is alone."""
+    """The job, which is joined on first use; None if this is the only process."""
     if not launcher.may_have_peers() and "mpi4py.MPI" not in sys.modules:
         return None
     try:
@@ -122,28 +122,28 @@ def joined() -> Job | None:
 
 
 def rank() -> int:
-    """The number of this process among all, from 0."""
+    """This process's rank, from 0."""
     return job.rank if (job := joined()) else 0
 
 
 def local_rank() -> int:
-    """The number of this process among those on its machine, by which it can choose a GPU."""
+    """This process's rank among those on its machine, for choosing a GPU."""
     return job.local_rank if (job := joined()) else 0
 
 
 def size() -> int:
-    """How many processes there are."""
+    """The number of ranks (the world size)."""
     return job.size if (job := joined()) else 1
 
 
 def barrier() -> None:
-    """Waits until every rank has come here."""
+    """Wait until every rank has reached this call."""
     between_steps("barrier")
     if job := joined():
         job.agree("waits at a barrier")
 
 
 def between_steps(name: str) -> None:
-    """Refuses a trace, in which an exchange would happen once and not at each call."""
+    """Raise under a trace, where the collective would run once instead of at each call."""
     if ACTIVE.get() is not None:
         raise trace_error(f"call jn.distributed.{name} between steps, not under @jn.jit")

@@ -1,4 +1,4 @@
-"""What `mpiexec` tells a process, and having it end the job when one rank fails."""
+"""Detection of `mpiexec` from the environment, and aborting the job when one rank fails."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _RANKS = (
 )  # fmt: skip
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _LOCAL_SIZES = ("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
-_LAST_WORDS = 0.5  # seconds; an abort drops the output that the launcher has not passed on yet
+_FLUSH_DELAY = 0.5  # seconds; an abort drops output that the launcher has not yet forwarded
 
 
 def _numbers(names: tuple[str, ...]) -> list[int]:
@@ -22,17 +22,17 @@ def _numbers(names: tuple[str, ...]) -> list[int]:
 
 
 def launched_ranks() -> int:
-    """The least number of ranks that the launcher has started, by what it tells this one."""
+    """A lower bound on the number of ranks launched, from this process's environment."""
     return max([1, *(rank + 1 for rank in _numbers(_RANKS)), *_numbers(_SIZES + _LOCAL_SIZES)])
 
 
 def may_have_peers() -> bool:
-    """Whether a launcher has started this process, and has not said that it is the only one."""
+    """Whether a launcher started this process, and did not say that it is the only rank."""
     return any(name in os.environ for name in _RANKS) and set(_numbers(_SIZES)) != {1}
 
 
-class _Ending:
-    """Reports an uncaught error and ends all ranks, since the others would wait for ever."""
+class _AbortHook:
+    """An excepthook that reports the error and aborts all ranks, which would otherwise hang."""
 
     def __init__(self) -> None:
         self._report, self._process = sys.excepthook, os.getpid()
@@ -50,10 +50,10 @@ class _Ending:
 
 
 def _end_job() -> None:
-    time.sleep(_LAST_WORDS)
+    time.sleep(_FLUSH_DELAY)
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized():
-        # Of a rank that has not joined, MPICH's launcher heeds a signal but not an exit status.
+        # Before a rank has joined, MPICH's launcher reacts to a signal but not to an exit status.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     elif not mpi.Is_finalized():
@@ -61,9 +61,9 @@ def _end_job() -> None:
 
 
 def end_job_on_errors() -> None:
-    """Has an uncaught error in this process end every rank."""
-    if not isinstance(sys.excepthook, _Ending):
-        sys.excepthook = _Ending()
+    """Make an uncaught error in this process abort every rank."""
+    if not isinstance(sys.excepthook, _AbortHook):
+        sys.excepthook = _AbortHook()
 
 
 if may_have_peers():  # a rank can fail before it joins, as when its machine lacks a file

@@ -1,4 +1,4 @@
-"""Data parallelism: each rank has all the weights, and a share of each batch."""
+"""Data parallelism: each rank holds all the weights, and a shard of each batch."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ _BUCKET_BYTES = 1 << 24
 
 
 class DataParallel:
-    """An optimizer that steps by the mean of all ranks' gradients. All else is `optimizer`'s.
+    """Wraps an optimizer so that `step` first averages the gradients over all ranks.
 
-    Making it gives every rank the parameters of rank 0. Gradients travel in buckets of about
-    `bucket_bytes`.
+    Construction broadcasts rank 0's parameters. Gradients are all-reduced in buckets of about
+    `bucket_bytes`. Other attributes are forwarded to `optimizer`.
     """
 
     def __init__(self, optimizer: Optimizer, bucket_bytes: int = _BUCKET_BYTES) -> None:
@@ -55,12 +55,12 @@ class DataParallel:
         self.optimizer.lr = rate
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        """Adds "params" with settings of their own, and with the values that rank 0 has."""
+        """Add a parameter group, and broadcast its values from rank 0."""
         self.optimizer.add_param_group(param_group)
         broadcast(self.optimizer.param_groups[-1]["params"])
 
     def average_gradients(self) -> None:
-        """Replaces each gradient by its mean over the ranks."""
+        """Replace each gradient by its mean over the ranks."""
         if (job := joined()) is None:
             return
         numbered = enumerate(self.optimizer.parameters())
@@ -71,23 +71,23 @@ class DataParallel:
             parameter.grad = mean
 
     def step(self, average: bool = True) -> None:
-        """Averages the gradients, unless told that this has been done, and takes a step."""
+        """Average the gradients, unless `average` is false, and step the optimizer."""
         if average:
             self.average_gradients()
         self.optimizer.step()
 
 
 def _runs(numbers: Iterable[int]) -> str:
-    """Rising numbers in short, such as [0-3, 7]."""
+    """Format ascending numbers as ranges, such as [0-3, 7]."""
     runs: dict[int, list[int]] = {}
-    for place, number in enumerate(numbers):
-        runs.setdefault(number - place, []).append(number)
+    for i, number in enumerate(numbers):
+        runs.setdefault(number - i, []).append(number)
     spans = (f"{run[0]}-{run[-1]}" if run[1:] else f"{run[0]}" for run in runs.values())
     return f"[{', '.join(spans)}]"
 
 
-def _outline(arrays: Sequence[Any]) -> str:
-    """A few words that differ when the shapes or types of `arrays` do."""
+def _fingerprint(arrays: Sequence[Any]) -> str:
+    """A short fingerprint of the shapes and dtypes of `arrays`."""
     forms = repr([(x.dtype.name, x.shape) for x in arrays]).encode()
     return f"{sum(x.size for x in arrays)} elements, layout {zlib.crc32(forms):08x}"
 
@@ -101,12 +101,12 @@ def _means(job: Job, doing: str, tensors: Sequence[Any], bucket_bytes: int) -> l
 
 
 def _totals(job: Job, doing: str, bucket_bytes: int, arrays: list[Array]) -> list[Array]:
-    job.agree(f"{doing} ({_outline(arrays)})")
-    return job.total(arrays, bucket_bytes)
+    job.agree(f"{doing} ({_fingerprint(arrays)})")
+    return job.all_reduce(arrays, bucket_bytes)
 
 
 def average(value: Any) -> Tensor:
-    """The mean of a number or tensor over the ranks, such as a loss, with no history."""
+    """The mean of a number or tensor over the ranks, such as a loss. It has no gradient."""
     between_steps("average")
     x = value.detach() if isinstance(value, Tensor) else tensor(value)
     x = x if is_float(x.dtype) else astype(x, FLOAT32)
@@ -117,22 +117,22 @@ def average(value: Any) -> Tensor:
 
 
 def broadcast(variables: Iterable[Variable]) -> None:
-    """Gives each of `variables` the elements that it has on rank 0."""
+    """Assign to each of `variables` its value on rank 0."""
     between_steps("broadcast")
     listed = [variables] if isinstance(variables, Tensor) else list(variables)
     if strays := [type(x).__name__ for x in listed if not isinstance(x, Variable)]:
         raise ArgumentError(f"only Variables can be broadcast, not a {strays[0]}")
     if job := joined():
-        job.agree(f"broadcasts {len(listed)} Variables ({_outline(listed)})")
+        job.agree(f"broadcasts {len(listed)} Variables ({_fingerprint(listed)})")
         for variable in listed:
-            variable.assign(job.first(np.asarray(variable)))
+            variable.assign(job.broadcast(np.asarray(variable)))
 
 
 def shard(*batch: Any, drop_last: bool = False) -> Any:
-    """This rank's share of a batch: of each array or tensor, also inside lists, tuples and dicts.
+    """This rank's shard of a batch of arrays or tensors, which may be nested in containers.
 
-    Shares are equal, so that the mean of their gradients is the whole batch's. What is left over
-    is refused, unless `drop_last` is set.
+    Shards are equal in size, so that the mean of their gradients is the whole batch's. A remainder
+    is an error, unless `drop_last` is set.
     """
     leaves = pytree.flatten(batch)[0]
     if strays := [type(x).__name__ for x in leaves if not getattr(x, "shape", ())]:
@@ -140,9 +140,9 @@ def shard(*batch: Any, drop_last: bool = False) -> Any:
     lengths = [x.shape[0] for x in leaves]
     if not lengths or any(length != lengths[0] for length in lengths):
         raise ShapeError(f"the parts of a batch must have one length, but they have {lengths}")
-    share, left = lengths[0] // size(), lengths[0] % size()
-    if left and not (drop_last and share):
-        advice = "; drop_last=True leaves the rest out" if share else ""
+    count, left = lengths[0] // size(), lengths[0] % size()
+    if left and not (drop_last and count):
+        advice = "; drop_last=True leaves the rest out" if count else ""
         raise ShapeError(f"a batch of {lengths[0]} does not divide among {size()} ranks{advice}")
-    shares = pytree.map_leaves(lambda x: x[rank() * share : (rank() + 1) * share], batch)
-    return shares[0] if len(batch) == 1 else shares
+    shards = pytree.map_leaves(lambda x: x[rank() * count : (rank() + 1) * count], batch)
+    return shards[0] if len(batch) == 1 else shards

@@ -1,1 +1,1 @@
-"""The op library: pure functions of traced values, a file a family."""
+"""The op library: pure functions of traced values, with one module for each family of ops."""

@@ -1,4 +1,4 @@
-"""The nonlinearities of networks. NaN passes through each of them."""
+"""Activation functions and softmax. All of them propagate NaN."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ SELU_SCALE = 1.0507009873554805
 
 @jl.define
 def relu(x: Value) -> Value:
-    """`x` where it is positive, and zero elsewhere."""
+    """Rectified linear unit: `max(x, 0)`."""
     return jl.maximum(x, 0)
 
 
 @jl.define
 def relu6(x: Value) -> Value:
-    """`x` held between 0 and 6."""
+    """`x` clamped to [0, 6]."""
     return jl.clip(x, 0, 6)
 
 
 @jl.define
 def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
-    """`x` held between two bounds."""
+    """`x` clamped to [`min_val`, `max_val`]."""
     return jl.clip(x, min_val, max_val)
 
 
 @jl.define
 def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
-    """`x`, scaled where it is negative. A tensor of slopes broadcasts, and makes this a PReLU."""
+    """`x` if positive, else `x * negative_slope`. A tensor of slopes broadcasts (PReLU)."""
     return jl.elementwise(lambda x, slope: jl.where(x > 0, x, x * slope), x, negative_slope)
 
 
@@ -55,31 +55,31 @@ def threshold(x: Value, threshold: float, value: float = 0) -> Value:
 
 
 def _exponential_linear(x: Scalar, alpha: float) -> Scalar:
-    """At zero it has the slope of its left side and the curvature of its right, as in PyTorch."""
+    """At zero, takes the left first derivative and the right second derivative, as PyTorch does."""
     return jl.where(x < 0, alpha * jl.expm1(x), jl.where(x > 0, x, alpha * x))
 
 
 @jl.define
 def elu(x: Value, alpha: float = 1.0) -> Value:
-    """`x` where it is positive, and a curve that levels off at `-alpha` elsewhere."""
+    """Exponential linear unit: `x` if positive, else `alpha * (exp(x) - 1)`."""
     return jl.elementwise(lambda x: _exponential_linear(x, alpha), x)
 
 
 @jl.define
 def celu(x: Value, alpha: float = 1.0) -> Value:
-    """An `elu` whose slope is continuous for every `alpha`."""
+    """Continuously differentiable ELU: `x` if positive, else `alpha * (exp(x / alpha) - 1)`."""
     return jl.elementwise(lambda x: jl.where(x < 0, alpha * jl.expm1(x / alpha), x), x)
 
 
 @jl.define
 def selu(x: Value, *, alpha: float = SELU_ALPHA, scale: float = SELU_SCALE) -> Value:
-    """An `elu`, scaled so that it keeps a mean of zero and a variance of one."""
+    """Self-normalizing ELU: `scale * elu(x, alpha)`."""
     return jl.elementwise(lambda x: scale * _exponential_linear(x, alpha), x)
 
 
 @jl.define
 def gelu(x: Value, approximate: str = "none") -> Value:
-    """`x` times the normal distribution function, or its "tanh" approximation."""
+    """Gaussian error linear unit: `x` times the normal CDF of `x`, or its "tanh" approximation."""
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
 
@@ -105,7 +105,7 @@ def silu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @jl.define
 def glu(x: Value, axis: int = -1) -> Value:
-    """The first half of an axis, gated by the sigmoid of the second."""
+    """Gated linear unit: `a * sigmoid(b)`, where `x` is split in two along `axis` into `a, b`."""
     return jl.elementwise(lambda signal, gate: signal * jl.sigmoid(gate), *split(x, 2, axis))
 
 
@@ -122,7 +122,7 @@ def softplus(x: Value, beta: float = 1.0) -> Value:
 
 @jl.define
 def logsigmoid(x: Value) -> Value:
-    """The logarithm of `sigmoid`, accurate at both ends."""
+    """`log(sigmoid(x))`, accurate for large `|x|`."""
     return jl.elementwise(lambda x: -_softplus(x * -1.0), x)
 
 
@@ -140,7 +140,7 @@ def softsign(x: Value) -> Value:
 
 @jl.define
 def hardsigmoid(x: Value, *, alpha: float = 1 / 6, beta: float = 0.5) -> Value:
-    """The line `alpha * x + beta`, held between 0 and 1."""
+    """`alpha * x + beta`, clamped to [0, 1]."""
     return jl.elementwise(lambda x: jl.clip(alpha * x + beta, 0, 1), x)
 
 
@@ -159,7 +159,7 @@ def shrink(x: Value, lambd: float = 0.5, bias: float = 0.0) -> Value:
 
 
 def _shifted(x: Value, axis: Axes) -> Value:
-    """`x` less its greatest element, which keeps `exp` finite and changes no softmax."""
+    """`x - max(x)`, which keeps `exp` finite and leaves the softmax unchanged."""
     wide = widened(x)
     return wide - jl.stop_gradient(amax(wide, axis, keepdims=True))
 
@@ -175,18 +175,18 @@ def softmax(x: Value, axis: Axes = -1) -> Value:
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """The logarithm of `softmax`, accurate where that rounds to zero or to one."""
     shifted = _shifted(x, axis)
-    # A peak adds exactly one to the sum. Counted apart, it does not swallow the small terms.
-    peaks = jl.cast(shifted == 0, shifted.dtype)
-    excess = sum(jl.exp(shifted) - peaks, axis, keepdims=True)
-    excess += sum(peaks, axis, keepdims=True) - 1
+    # Each maximum adds exactly 1 to the sum. Counted separately, it cannot absorb small terms.
+    is_max = jl.cast(shifted == 0, shifted.dtype)
+    excess = sum(jl.exp(shifted) - is_max, axis, keepdims=True)
+    excess += sum(is_max, axis, keepdims=True) - 1
     return jl.cast(shifted - jl.log1p(excess), float_type(x.dtype))
 
 
 @jl.define
 def hardmax(x: Value, axis: int = -1) -> Value:
-    """One at the first greatest element along `axis`, and zero elsewhere."""
+    """One at the first maximum along `axis`, and zero elsewhere."""
     axis = jl.normalize_axis(axis, x.ndim)
     if x.size == 0:
         return x
-    places = jl.compute(x.shape, lambda *index: index[axis])
-    return jl.cast(places == argmax(x, axis, keepdims=True), x.dtype)
+    positions = jl.compute(x.shape, lambda *index: index[axis])
+    return jl.cast(positions == argmax(x, axis, keepdims=True), x.dtype)

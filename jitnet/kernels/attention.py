@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, its steps, and rotary position embedding."""
+"""Scaled dot-product attention, its building blocks, and rotary position embedding (RoPE)."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def scaled_dot_product_attention(
 ) -> Value:
     """`softmax(query @ key.T * scale + attn_mask) @ value`, over (..., heads, length, features).
 
-    A boolean mask is true where a key is seen, and a query that sees none gives zeros. Keys and
-    values may have fewer heads than queries; neighbouring query heads then share one.
+    A boolean mask is true where a query may attend, and a fully masked query gives zeros. Keys and
+    values may have fewer heads than queries (grouped-query attention): adjacent heads share one.
     """
     scores = attention_scores(query, key, scale)
     if attn_mask is not None:
@@ -35,17 +35,17 @@ def scaled_dot_product_attention(
 
 
 def attention_scores(query: Value, key: Value, scale: float | None = None) -> Value:
-    """How well each query matches each key, in at least float32."""
+    """`query @ key.T * scale`, in at least float32. `scale` defaults to `1 / sqrt(features)`."""
     if query.ndim < 2 or key.ndim < 2 or query.shape[-1] != key.shape[-1]:
         raise ShapeError(f"queries {query.shape} and keys {key.shape} need equal last axes")
-    key = _shared(key, query)
+    key = _repeat_heads(key, query)
     batch, features = jl.broadcast_shapes(query.shape[:-2], key.shape[:-2]), query.shape[-1]
-    factor = jl.rsqrt(jl.maximum(features, 1)) if scale is None else scale
+    multiplier = jl.rsqrt(jl.maximum(features, 1)) if scale is None else scale
 
     def process(*index: Scalar) -> Scalar:
         *outer, i, j = index
-        left, right = (jl.broadcast_index(outer, x.shape[:-2], batch) for x in (query, key))
-        return jl.sum(query[*left, i, d] * key[*right, j, d] for d in jl.range(features)) * factor
+        qb, kb = (jl.broadcast_index(outer, x.shape[:-2], batch) for x in (query, key))
+        return jl.sum(query[*qb, i, d] * key[*kb, j, d] for d in jl.range(features)) * multiplier
 
     dtype = "float64" if query.dtype == "float64" else "float32"
     return jl.compute((*batch, query.shape[-2], key.shape[-2]), process, dtype)
@@ -61,7 +61,7 @@ def masked(scores: Value, mask: Value) -> Value:
 def banded(
     scores: Value, before: int | None = None, after: int | None = None, offset: Operand = 0
 ) -> Value:
-    """`scores` where query i sees only the keys within `before` and `after` of `i + offset`."""
+    """Band mask: query i attends to keys from `i + offset - before` to `i + offset + after`."""
     distance = jl.compute(scores.shape[-2:], lambda i, j: j - i) - offset
     if before is not None:
         scores = masked(scores, distance >= -before)
@@ -69,20 +69,20 @@ def banded(
 
 
 def attention_weights(scores: Value) -> Value:
-    """A softmax over the keys, in which a row that is all masked gives zeros."""
-    peak = jl.stop_gradient(amax(scores, -1, keepdims=True))
-    powers = jl.exp(scores - jl.where(peak == -jl.inf, 0, peak))
-    total = reductions.sum(powers, -1, keepdims=True)
-    return powers * (1 / jl.where(total == 0, 1, total))
+    """Softmax over the keys. A fully masked row gives zeros."""
+    row_max = jl.stop_gradient(amax(scores, -1, keepdims=True))
+    exps = jl.exp(scores - jl.where(row_max == -jl.inf, 0, row_max))
+    row_sum = reductions.sum(exps, -1, keepdims=True)
+    return exps * (1 / jl.where(row_sum == 0, 1, row_sum))
 
 
 def attend(weights: Value, value: Value) -> Value:
-    """The values, mixed by `weights`."""
-    return jl.cast(matmul(weights, _shared(value, weights)), float_type(value.dtype))
+    """`weights @ value`, with the heads of `value` repeated for grouped-query attention."""
+    return jl.cast(matmul(weights, _repeat_heads(value, weights)), float_type(value.dtype))
 
 
-def _shared(x: Value, query: Value) -> Value:
-    """Keys or values, with each head repeated for the query heads that share it."""
+def _repeat_heads(x: Value, query: Value) -> Value:
+    """Repeat each key or value head for the query heads that share it (grouped-query attention)."""
     if min(x.ndim, query.ndim) < 3 or x.shape[-3] == query.shape[-3] or query.shape[-3] == 1:
         return x
     heads, own = query.shape[-3], x.shape[-3]
@@ -94,7 +94,7 @@ def _shared(x: Value, query: Value) -> Value:
 
 @jl.define
 def rotary_embedding(x: Value, cos: Value, sin: Value, *, interleaved: bool = False) -> Value:
-    """`x` with pairs of features rotated, by one angle for each item on the last axis of `cos`.
+    """Rotary position embedding: rotate feature pairs by the angles on the last axis of `cos`.
 
     A pair is two neighbours if `interleaved`, and otherwise one from each half. Features beyond
     the pairs pass through. The other axes of `cos` and `sin` broadcast to those of `x`.

@@ -1,6 +1,6 @@
-"""Making and taking apart complex values, and how the ops on reals extend to them.
+"""Complex construction and accessors, and the rules that extend real ops to complex operands.
 
-An op that is linear, as all movement is, runs once on each part. The others have a formula.
+A linear op, such as any data movement, runs once on each part. Other ops have a formula.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from jitnet.lang import Complex, Operand, Value
 
 Function: TypeAlias = Callable[..., Any]
 Rule: TypeAlias = Callable[[Function, inspect.BoundArguments], Any]
-"""Given an op on reals and a call that is complex, the result of that call."""
+"""Maps a real op and its bound complex arguments to the complex result."""
 
 
-def _joined(real: Any, imag: Any) -> Complex:
-    """Two parts in one shape, and in one type of at least float32."""
+def _make_complex(real: Any, imag: Any) -> Complex:
+    """Broadcast the two parts to one shape, and promote them to one dtype of at least float32."""
     dtype = widened(jl.as_value(jl.where(True, real, imag))).dtype
     return Complex(0, 1).map(lambda k: jl.elementwise(lambda *z: jl.cast(z[k], dtype), real, imag))
 
@@ -32,7 +32,7 @@ def _joined(real: Any, imag: Any) -> Complex:
 @jl.define
 def complex(real: Operand, imag: Operand) -> Complex:
     """`real + imag * 1j`. The parts broadcast, and give complex128 if one of them is float64."""
-    return _joined(real, imag)
+    return _make_complex(real, imag)
 
 
 @jl.define
@@ -43,7 +43,7 @@ def real(x: Value | Complex) -> Value:
 
 @jl.define
 def imag(x: Value | Complex) -> Value:
-    """The imaginary part, which of a real tensor is zero."""
+    """The imaginary part; zeros for a real tensor."""
     return x.imag if isinstance(x, Complex) else jl.compute(x.shape, lambda *_: 0, x.dtype)
 
 
@@ -62,7 +62,7 @@ def angle(x: Value | Complex) -> Value:
 
 
 def extended(op: Function) -> Function:
-    """`op`, which now also answers a call with complex operands or a complex `dtype`."""
+    """Wrap the real op `op` so that it also accepts complex operands or a complex `dtype`."""
     signature = inspect.signature(op)
     if any(p.annotation == "Value | Complex" for p in signature.parameters.values()):
         return op
@@ -79,7 +79,7 @@ def extended(op: Function) -> Function:
         if op.__name__ not in RULES:
             raise DTypeError(f"{op.__name__} does not take complex numbers; use .real and .imag")
         result = RULES[op.__name__](op, signature.bind(*args, **keywords))
-        return _joined(result.real, result.imag) if isinstance(result, Complex) else result
+        return _make_complex(result.real, result.imag) if isinstance(result, Complex) else result
 
     return on_any
 
@@ -91,15 +91,15 @@ def _holds_complex(x: Any) -> bool:
 
 
 def _parts(x: Any) -> tuple[Any, Any]:
-    """The two parts of an operand, or of each of a list of them."""
+    """The real and imaginary parts of an operand, or of each operand in a list."""
     if isinstance(x, list | tuple):
         return [_parts(item)[0] for item in x], [_parts(item)[1] for item in x]
-    z = _joined(x, 0) if isinstance(x, Value) else Complex.of(x)
+    z = _make_complex(x, 0) if isinstance(x, Value) else Complex.of(x)
     return z.real, z.imag
 
 
-def _in_real_type(op: Function, call: inspect.BoundArguments) -> None:
-    """Makes `call` ask for the type of the parts of its `dtype`."""
+def _use_part_dtype(op: Function, call: inspect.BoundArguments) -> None:
+    """Replace the call's complex `dtype` argument by the dtype of its parts."""
     if (dtype := call.arguments.get("dtype")) is not None:
         if jl.part_type(dtype) is None:
             raise DTypeError(f"{op.__name__} to {jl.as_dtype(dtype)} would drop imaginary parts")
@@ -110,7 +110,7 @@ def _linear_in(*names: str) -> Rule:
     def rule(op: Function, call: inspect.BoundArguments) -> Any:
         if call.arguments.get("combine") in ("mul", "max", "min"):
             raise DTypeError(f"complex numbers cannot be combined by {call.arguments['combine']!r}")
-        _in_real_type(op, call)
+        _use_part_dtype(op, call)
         split = {name: _parts(x) for name, x in call.arguments.items() if name in names}
 
         def on_part(k: int) -> Any:
@@ -124,21 +124,23 @@ def _linear_in(*names: str) -> Rule:
 
 
 def _real_valued(op: Function, call: inspect.BoundArguments) -> Complex:
-    _in_real_type(op, call)
+    _use_part_dtype(op, call)
     return Complex.of(op(*call.args, **call.kwargs))
 
 
 def _multilinear(op: Function, call: inspect.BoundArguments) -> Complex:
-    """A sum over each way to take one part of every factor. Each imaginary one turns it by i."""
+    """Expand over the parts of all operands. Each imaginary part multiplies its term by i."""
 
     def term(chosen: Sequence[tuple[Any, int]]) -> Complex:
         z = Complex.of(op(*(part for part, _ in chosen)))
-        for _ in range(sum(turns for _, turns in chosen)):
+        for _ in range(sum(is_imag for _, is_imag in chosen)):
             z = Complex(-z.imag, z.real)
         return z
 
-    ways = ([(x.real, 0), (x.imag, 1)] if isinstance(x, Complex) else [(x, 0)] for x in call.args)
-    return functools.reduce(operator.add, map(term, itertools.product(*ways)))
+    choices = (
+        [(x.real, 0), (x.imag, 1)] if isinstance(x, Complex) else [(x, 0)] for x in call.args
+    )
+    return functools.reduce(operator.add, map(term, itertools.product(*choices)))
 
 
 def _formula(function: Function) -> Rule:
@@ -188,4 +190,4 @@ RULES: dict[str, Rule] = {
     "matmul": _multilinear,
     "einsum": _multilinear,
 }
-"""For each op that takes complex numbers, by its name: how."""
+"""The rule of each op that accepts complex operands, by op name."""

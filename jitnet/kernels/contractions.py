@@ -1,4 +1,4 @@
-"""Sums of products: matmul, linear and einsum."""
+"""Tensor contractions: matmul, linear and einsum."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from jitnet.kernels.utils.axes import ndrange
 from jitnet.lang import Scalar, Value
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
-_TYPICAL_SIZE = 128  # what a symbolic size counts as, so that choosing an order adds no guard
+_SIZE_HINT = 128  # stands for any symbolic size, so that choosing an order adds no guard
 
 
 @jl.define
 def matmul(a: Value, b: Value) -> Value:
-    """The matrix product over the last two axes. The others broadcast, and a vector loses its."""
+    """Matrix multiplication over the last two axes, as in numpy. Batch axes broadcast."""
     if not a.ndim or not b.ndim:
         raise ShapeError(f"matmul takes no scalars, but got shapes {a.shape} and {b.shape}")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
@@ -34,10 +34,10 @@ def matmul(a: Value, b: Value) -> Value:
     def process(*index: Scalar) -> Scalar:
         outer, inner = index[: len(batch)], index[len(batch) :]
         i, j = inner[: len(rows)], inner[len(rows) :]
-        left, right = (jl.broadcast_index(outer, x.shape[:-2], batch) for x in (a, b))
-        return jl.sum(a[*left, *i, k] * b[*right, k, *j] for k in jl.range(depth))
+        a_batch, b_batch = (jl.broadcast_index(outer, x.shape[:-2], batch) for x in (a, b))
+        return jl.sum(a[*a_batch, *i, k] * b[*b_batch, k, *j] for k in jl.range(depth))
 
-    return jl.compute((*batch, *rows, *columns), process, _product_type(a, b))
+    return jl.compute((*batch, *rows, *columns), process, _result_type(a, b))
 
 
 @jl.define
@@ -70,19 +70,19 @@ class _Term(NamedTuple):
 def einsum(subscripts: str, *operands: Value) -> Value:
     """Einstein summation, as in numpy. Operands contract in pairs, smallest result first."""
     terms, output = _parse(subscripts, operands)
-    sizes, dtype = _label_sizes(terms), _product_type(*operands)
+    sizes, dtype = _label_sizes(terms), _result_type(*operands)
 
     def needed(group: Sequence[int]) -> tuple[str, ...]:
-        """The labels of a group of terms that the output or another term still has."""
+        """The group's labels that the output or a term outside the group uses."""
         inside = [label for i in group for label in terms[i].labels]
         outside = [label for i, t in enumerate(terms) if i not in group for label in t.labels]
         return tuple(label for label in dict.fromkeys(inside) if label in (*output, *outside))
 
     def result_size(group: Sequence[int]) -> int:
         lengths = (sizes[label] for label in needed(group))
-        return math.prod(n if type(n) is int else _TYPICAL_SIZE for n in lengths)
+        return math.prod(n if type(n) is int else _SIZE_HINT for n in lengths)
 
-    if len(terms) > 1:  # what only one operand has is summed first, outside any product
+    if len(terms) > 1:  # first sum out the labels that only one operand has
         terms = [_contract([term], needed([i]), sizes, dtype) for i, term in enumerate(terms)]
     while len(terms) > 2:
         pair = min(itertools.combinations(range(len(terms)), 2), key=result_size)
@@ -94,25 +94,25 @@ def einsum(subscripts: str, *operands: Value) -> Value:
 def _contract(
     terms: Sequence[_Term], kept: tuple[str, ...], sizes: Mapping[str, int], dtype: jl.DType
 ) -> _Term:
-    """The product of `terms`, summed over each label that is not `kept`."""
+    """Multiply `terms`, and sum over each label that is not in `kept`."""
     summed = list({label: None for term in terms for label in term.labels if label not in kept})
 
-    def product(*index: Scalar) -> Scalar:
+    def summand(*index: Scalar) -> Scalar:
         at = dict(zip([*kept, *summed], index, strict=True))
-        factors = (
+        loads = (
             x[jl.broadcast_index([at[a] for a in axes], x.shape, [sizes[a] for a in axes])]
             for x, axes in terms
         )
-        return functools.reduce(operator.mul, (jl.cast(factor, dtype) for factor in factors))
+        return functools.reduce(operator.mul, (jl.cast(load, dtype) for load in loads))
 
     def process(*index: Scalar) -> Scalar:
-        return jl.sum(product(*index, *rest) for rest in ndrange([sizes[a] for a in summed]))
+        return jl.sum(summand(*index, *rest) for rest in ndrange([sizes[a] for a in summed]))
 
     return _Term(jl.compute([sizes[label] for label in kept], process, dtype), kept)
 
 
 def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[_Term], tuple[str, ...]]:
-    """The labelled operands, and the labels of the output."""
+    """Parse the subscripts into the labelled operands and the output's labels."""
     if not isinstance(subscripts, str):
         raise ArgumentError(f"einsum takes its subscripts first, not a {type(subscripts).__name__}")
     left, arrow, right = subscripts.replace(" ", "").partition("->")
@@ -133,7 +133,7 @@ def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[_Term], tup
 
 
 def _labels(part: str, hidden: int) -> tuple[str, ...]:
-    """One operand's labels. Those under the ellipsis count from the back, so that they align."""
+    """One operand's labels. Ellipsis axes are numbered from the right, so that they broadcast."""
     match = _SUBSCRIPTS.fullmatch(part)
     if match is None:
         raise ArgumentError(f"subscripts are letters and at most one '...', not {part!r}")
@@ -153,5 +153,5 @@ def _label_sizes(terms: Sequence[_Term]) -> dict[str, int]:
     return sizes
 
 
-def _product_type(*operands: Value) -> jl.DType:
+def _result_type(*operands: Value) -> jl.DType:
     return functools.reduce(operator.mul, (jl.cast(1, x.dtype) for x in operands)).dtype

@@ -1,4 +1,4 @@
-"""Convolution, its transpose and their kin, over any number of spatial axes."""
+"""Convolution, transposed convolution and fold (col2im), over any number of spatial axes."""
 
 from __future__ import annotations
 
@@ -34,17 +34,17 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Value:
-    """`x` correlated with a `weight` of shape (filters, channels / groups, *kernel)."""
+    """Cross-correlate `x` with a `weight` of shape (filters, channels / groups, *kernel)."""
     check_weight(x, weight, bias, groups)
     filters, depth, *kernel = weight.shape
     windows = slide(x, kernel, stride, padding, dilation)
 
-    def process(n: Scalar, f: Scalar, *place: Scalar) -> Scalar:
+    def process(n: Scalar, f: Scalar, *out: Scalar) -> Scalar:
         first = f // (filters // groups) * depth if groups > 1 else 0
         total = jl.sum(
             jl.load(x, (n, first + c, *position), other=0) * weight[f, c, *tap]
             for c in jl.range(depth)
-            for tap, position in taps(windows, place)
+            for tap, position in taps(windows, out)
         )
         return total if bias is None else total + bias[f]
 
@@ -62,21 +62,21 @@ def conv_transpose(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Value:
-    """The adjoint of `conv`, with a `weight` of shape (channels, filters / groups, *kernel)."""
+    """Transposed convolution, with a `weight` of shape (channels, filters / groups, *kernel)."""
     check_weight(x, weight, bias, groups, transposed=True)
     channels, width, *kernel = weight.shape
-    axes = _spreads(x, kernel, stride, padding, output_padding, dilation)
+    axes = _transposed_axes(x, kernel, stride, padding, output_padding, dilation)
     depth = channels // groups
 
-    def process(n: Scalar, f: Scalar, *place: Scalar) -> Scalar:
+    def process(n: Scalar, f: Scalar, *out: Scalar) -> Scalar:
         group, member = divmod(f, width) if groups > 1 else (0, f)
         first = group * depth
         total = jl.sum(
             jl.load(x, (n, first + c, *position)) * jl.load(weight, (first + c, member, *tap))
             for c in jl.range(depth)
-            for tap, position in _sources(axes, place)
+            for tap, position in _sources(axes, out)
         )
-        total = _where_reached(total, axes, place)
+        total = _where_reached(total, axes, out)
         return total if bias is None else total + bias[f]
 
     return jl.compute((x.shape[0], width * groups, *(axis.length for axis in axes)), process)
@@ -91,27 +91,27 @@ def fold(
     padding: Padding = 0,
     stride: PerAxis = 1,
 ) -> Value:
-    """Windows laid out as (batch, channels * taps, places), added back into images."""
+    """col2im: sum sliding windows of shape (batch, channels * kernel, windows) into images."""
     windows = slide(full((1, 1, *output_size), 0), kernel_size, stride, padding, dilation)
     kernel, counts = [window.taps for window in windows], output_sizes(windows)
     if x.ndim != 3 or x.shape[1] % math.prod(kernel) != 0 or x.shape[2] != math.prod(counts):
         raise ShapeError(
-            f"windows {kernel} at {counts} places need the shape "
+            f"windows {kernel} at {counts} positions need the shape "
             f"(batch, channels * {math.prod(kernel)}, {math.prod(counts)}), not {x.shape}"
         )
     lead = x.shape[0], x.shape[1] // math.prod(kernel)
     blocks = reshape(x, (*lead, *kernel, *counts))
-    axes = [_Spread(w.length, w.taps, int(w.stride), int(w.dilation), w.before) for w in windows]
+    axes = [_Axis(w.length, w.taps, int(w.stride), int(w.dilation), w.before) for w in windows]
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        total = jl.sum(jl.load(blocks, (n, c, *tap, *at)) for tap, at in _sources(axes, place))
-        return _where_reached(total, axes, place)
+    def process(n: Scalar, c: Scalar, *out: Scalar) -> Scalar:
+        total = jl.sum(jl.load(blocks, (n, c, *tap, *at)) for tap, at in _sources(axes, out))
+        return _where_reached(total, axes, out)
 
     return jl.compute((*lead, *output_size), process, x.dtype)
 
 
 @dataclass(frozen=True)
-class _Spread:
+class _Axis:
     """One axis of a transposed convolution: input i adds to `i * stride + tap * dilation - before`.
 
     Only every `period`-th tap can reach a given output, and its phase `o % stride` says which.
@@ -136,11 +136,11 @@ class _Spread:
         return (self.taps + self.period - 1) // self.period
 
     def is_reached(self, o: Scalar) -> Scalar:
-        """Where stride and dilation share a factor, some outputs lie between all taps."""
+        """If stride and dilation have a common divisor, some outputs receive no input."""
         return (o + self.before) % self.common == 0
 
     def source(self, o: Scalar, step: Scalar) -> tuple[Scalar, Scalar]:
-        """The input position and the tap of one term of output `o`."""
+        """The input index and the kernel offset of term number `step` of output `o`."""
         phase, hop = o % self.stride + self.before, self.dilation // self.common
         first_tap = phase // self.common * pow(hop, -1, self.period) % self.period
         if hop > 1:
@@ -149,28 +149,28 @@ class _Spread:
 
 
 def _sources(
-    axes: Sequence[_Spread], place: Sequence[Scalar]
+    axes: Sequence[_Axis], out: Sequence[Scalar]
 ) -> Iterator[tuple[tuple[Scalar, ...], tuple[Scalar, ...]]]:
-    """For a reduction: each tap that can reach `place`, and the position that it comes from."""
+    """Reduction domain: each kernel offset that contributes to `out`, with its input index."""
     for steps in ndrange([axis.steps for axis in axes]):
-        position, tap = zip(*map(_Spread.source, axes, place, steps), strict=True)
+        position, tap = zip(*map(_Axis.source, axes, out, steps), strict=True)
         yield tap, position
 
 
-def _where_reached(total: Scalar, axes: Sequence[_Spread], place: Sequence[Scalar]) -> Scalar:
-    for axis, o in zip(axes, place, strict=True):
+def _where_reached(total: Scalar, axes: Sequence[_Axis], out: Sequence[Scalar]) -> Scalar:
+    for axis, o in zip(axes, out, strict=True):
         total = jl.where(axis.is_reached(o), total, 0)
     return total
 
 
-def _spreads(
+def _transposed_axes(
     x: Value,
     kernel: list[int],
     stride: PerAxis,
     padding: Padding,
     extra: PerAxis,
     dilation: PerAxis,
-) -> list[_Spread]:
+) -> list[_Axis]:
     rank = len(kernel)
     settings = zip(
         spatial_shape(x),
@@ -182,7 +182,7 @@ def _spreads(
         strict=True,
     )
     axes = [
-        _Spread((n - 1) * s + (k - 1) * d + 1 + more - before - after, k, s, d, before)
+        _Axis((n - 1) * s + (k - 1) * d + 1 + more - before - after, k, s, d, before)
         for n, k, s, d, (before, after), more in settings
     ]
     if any(axis.length < 0 for axis in axes):
@@ -193,13 +193,13 @@ def _spreads(
 def check_weight(
     x: Value, weight: Value, bias: Value | None, groups: int, transposed: bool = False
 ) -> None:
-    """Refuses a weight or a bias that does not suit `x`."""
+    """Raise unless the shapes of `weight` and `bias` match `x` and `groups`."""
     if len(spatial_shape(x)) != weight.ndim - 2:
         raise ShapeError(f"an input {x.shape} needs a weight of {x.ndim} axes, not {weight.shape}")
     if groups < 1 or weight.shape[0] % groups != 0:
         raise ArgumentError(f"groups must divide axis 0 of the weight {weight.shape}, not {groups}")
-    whole, grouped = weight.shape[0], weight.shape[1] * groups
-    channels, filters = (whole, grouped) if transposed else (grouped, whole)
+    leading, grouped = weight.shape[0], weight.shape[1] * groups
+    channels, filters = (leading, grouped) if transposed else (grouped, leading)
     if x.shape[1] != channels:
         raise ShapeError(
             f"a weight {weight.shape} with groups={groups} takes {channels} channels, "

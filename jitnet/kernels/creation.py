@@ -1,4 +1,4 @@
-"""Ops that make a value from numbers alone."""
+"""Tensor creation: fills, ranges and identity matrices."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ _FLOAT64 = jl.as_dtype("float64")
 
 @jl.define
 def full(shape: int | Sequence[int], fill_value: Operand, dtype: DTypeLike | None = None) -> Value:
-    """`fill_value` at every index of `shape`."""
+    """A tensor of `shape` filled with `fill_value`."""
     filling = fill_value if dtype is None else jl.cast(fill_value, dtype)
     return broadcast_to(jl.as_value(filling), shape)
 
 
 @jl.define
 def full_like(x: Value, fill_value: Operand, dtype: DTypeLike | None = None) -> Value:
-    """`fill_value` in the shape of `x`, and by default in its type."""
+    """A tensor filled with `fill_value`, with the shape and by default the dtype of `x`."""
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
 
 
 def steps_between(start: Any, stop: Any, step: Any) -> int:
-    """How many of `start`, `start + step` and so on come before `stop`."""
+    """The length of `arange(start, stop, step)`."""
     if step == 0:
         raise ArgumentError("the step of a range must not be zero")
     if all(isinstance(number, int | jl.Size) for number in (start, stop, step)):
@@ -68,7 +68,7 @@ def linspace(
     endpoint: bool = True,
     dtype: DTypeLike | None = None,
 ) -> Value:
-    """`num` evenly spaced numbers from `start` to `stop`, which is the last if `endpoint`."""
+    """`num` evenly spaced numbers from `start` to `stop`, which is included if `endpoint`."""
     result = _float_by_default(dtype)
     first, last = element(start, _FLOAT64), element(stop, _FLOAT64)
     intervals = jl.maximum(num - 1 if endpoint else num, 1)
@@ -82,6 +82,6 @@ def linspace(
 
 @jl.define
 def eye(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Value:
-    """`N` rows and `M` columns of zeros, with ones on the diagonal `k` places above the main."""
+    """An `N` by `M` matrix with ones on diagonal `k` (positive is above the main one)."""
     shape = as_shape((N, N if M is None else M))
     return jl.compute(shape, lambda i, j: j - i == k, _float_by_default(dtype))

@@ -1,4 +1,4 @@
-"""The diagonals and triangles of matrices. Diagonal `k` lies `k` places above the main one."""
+"""Diagonals and triangles of matrices. Diagonal `k` is offset by `k` above the main one."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def diagonal(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value
 
 @jl.define
 def diag(x: Value, k: int = 0) -> Value:
-    """Diagonal `k` of a matrix; or, of a vector, the matrix that has it there."""
+    """Diagonal `k` of a matrix; or, given a vector, the matrix with it on diagonal `k`."""
     if x.ndim == 2:
         return diagonal(x, k)
     if x.ndim != 1:

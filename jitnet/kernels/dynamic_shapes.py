@@ -1,4 +1,4 @@
-"""Ops whose result has a size that depends on data: each counts first, and then selects."""
+"""Ops with data-dependent output shapes. Each reads a count back (a graph break), then selects."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from jitnet.lang import Operand, Scalar, Value
 
 @jl.define
 def flatnonzero(x: Value) -> Value:
-    """The flat positions of the elements that are not zero."""
+    """The flat indices of the nonzero elements."""
     [count] = jl.known(count_nonzero(x))
     return indexing.flatnonzero(x, count)
 
 
 @jl.define
 def argwhere(x: Value) -> Value:
-    """The indices of the elements that are not zero, one in each row."""
+    """The indices of the nonzero elements, one row for each."""
     flat = flatnonzero(x)
     if not x.ndim or x.size == 0:
         return full((flat.size, x.ndim), 0, "int64")
@@ -34,7 +34,7 @@ def argwhere(x: Value) -> Value:
 
 @jl.define
 def nonzero(x: Value) -> tuple[Value, ...]:
-    """The indices of the elements that are not zero, as a vector for each axis."""
+    """The indices of the nonzero elements, as one vector for each axis."""
     return tuple(_unraveled(flatnonzero(x), x))
 
 
@@ -47,32 +47,32 @@ def _unraveled(flat: Value, x: Value) -> list[Value]:
 
 @jl.define
 def compress(condition: Value, x: Value, axis: int | None = None) -> Value:
-    """The slices along `axis`, or else the elements, for which a vector of conditions holds."""
+    """The slices along `axis` where `condition` is true. With no axis, `x` is flattened."""
     if condition.ndim != 1:
         raise ShapeError(f"the condition must be a vector, but has the shape {condition.shape}")
     return take(x, flatnonzero(condition), axis)
 
 
 class Unique(NamedTuple):
-    """The distinct items of a tensor."""
+    """The result of `unique_all`."""
 
     values: Value
     indices: Value
-    """Where each first occurs."""
+    """The index of the first occurrence of each value."""
     inverse_indices: Value
-    """For each item of the tensor, which of `values` it is."""
+    """For each item of the input, its index in `values`."""
     counts: Value
 
 
 @jl.define
 def unique(x: Value, *, axis: int | None = None, sorted: bool = True) -> Value:
-    """The distinct slices along `axis`, or else elements; sorted, or in order of appearance."""
+    """The distinct elements, or slices along `axis`; sorted, or in order of first occurrence."""
     return unique_all(x, axis, sorted=sorted).values
 
 
 @jl.define
 def unique_all(x: Value, axis: int | None = None, *, sorted: bool = True) -> Unique:
-    """`unique`, with where the items occur and how often. All NaNs count as one."""
+    """`unique`, with first indices, inverse indices and counts. All NaNs count as equal."""
     items = ravel(x) if axis is None else moveaxis(x, axis, 0)
     rows = flatten(stack([items], axis=1), 1)
     (length, width), order = rows.shape, _lexical_order(rows)
@@ -94,7 +94,7 @@ def unique_all(x: Value, axis: int | None = None, *, sorted: bool = True) -> Uni
 
 
 def _lexical_order(rows: Value) -> Value:
-    """The positions that sort `rows`: a stable sort by each column, from the last to the first."""
+    """Lexicographic argsort of `rows`: a stable sort by each column, from last to first."""
     length, width = rows.shape
 
     def by_column(k: Scalar, order: Value) -> Value:
@@ -116,10 +116,10 @@ def non_max_suppression(
     score_threshold: Operand = -jl.inf,
     max_per_class: Value | int | None = None,
 ) -> Value:
-    """Rows of (sample, class, box) for the boxes that no better one overlaps too much, best first.
+    """Batched non-maximum suppression: a row (sample, class, box) for each kept box, best first.
 
     `boxes` is (samples, boxes, 4), holding two opposite corners, and `scores` is (samples, classes,
-    boxes). Each round keeps one box for every class, so the cost is that of boxes times kept ones.
+    boxes). Each iteration keeps one box per class, so the cost is O(boxes * kept boxes).
     """
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ShapeError(
@@ -134,20 +134,20 @@ def non_max_suppression(
         left, kept = state
         best = argmax(left, 2, keepdims=True)
         slot = jl.compute(count, lambda i: i == k) & (amax(left, 2, keepdims=True) > -jl.inf)
-        overlap = jl.compute(left.shape, lambda n, c, i: _overlap(boxes, n, i, best[n, c, 0]))
+        overlap = jl.compute(left.shape, lambda n, c, i: _iou(boxes, n, i, best[n, c, 0]))
         gone = (overlap > iou_threshold) | (jl.compute(count, lambda i: i) == best)
         return jl.where(gone, -jl.inf, left), jl.where(slot, best, kept)
 
-    rounds = count if max_per_class is None else jl.clip(max_per_class, 0, count)
+    steps = count if max_per_class is None else jl.clip(max_per_class, 0, count)
     start = jl.where(scores > score_threshold, scores, -jl.inf), full(scores.shape, -1, "int64")
-    _, kept = jl.loop(rounds, start, keep_best, proceed=lambda state: amax(state[0]) > -jl.inf)
+    _, kept = jl.loop(steps, start, keep_best, proceed=lambda state: amax(state[0]) > -jl.inf)
     slots = flatnonzero(kept >= 0)
     samples, classes, _ = _unraveled(slots, kept)
     return stack([samples, classes, take(kept, slots)], axis=1)
 
 
-def _overlap(boxes: Value, n: Scalar, i: Scalar, j: Scalar) -> Scalar:
-    """The intersection of two boxes over their union."""
+def _iou(boxes: Value, n: Scalar, i: Scalar, j: Scalar) -> Scalar:
+    """Intersection over union of boxes `i` and `j` of sample `n`."""
 
     def lengths(axis: int) -> tuple[Scalar, Scalar, Scalar]:
         (a, b), (c, d) = ((boxes[n, box, axis], boxes[n, box, axis + 2]) for box in (i, j))

@@ -1,8 +1,8 @@
-"""The discrete Fourier transform, of any length in n log n.
+"""Fast Fourier transforms of any length, in O(n log n).
 
-A length is split into small factors, and each stage is a product with that factor's matrix, which
-runs as a contraction. A length with a large prime factor becomes a convolution of a length without.
-The tables depend on the length, so it is pinned; all other axes may stay symbolic.
+Mixed-radix Stockham FFT: each stage multiplies by a small DFT matrix, which runs as a contraction.
+A length with a large prime factor uses Bluestein's algorithm. The twiddle factors depend on the
+length, so the trace is specialized on it; all other axes may stay symbolic.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Complex, Scalar, Value
 
 _RADIX = 32
-"""Small primes are gathered into factors up to this one."""
+"""Small primes are multiplied into radices up to this size."""
 _LARGEST_PRIME = 127
-"""The largest that gets a matrix of its own, whose cost for each element grows with it."""
+"""The largest prime that gets its own DFT matrix, whose cost per element grows with the radix."""
 _EXPONENTS = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
 """For each norm, the power of the length that divides the forward transform."""
 
@@ -34,9 +34,9 @@ _EXPONENTS = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}
 def fft(
     x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Complex:
-    """The spectrum along `axis`, of `x` cut or padded to `n` elements, as in numpy."""
-    signal = _leading(x, n, axis)
-    return _trailing(_transform(signal, -1), axis, _scale(signal.shape[1], norm, inverse=False))
+    """The discrete Fourier transform along `axis`, of `x` cut or zero-padded to `n` elements."""
+    signal = _to_signal(x, n, axis)
+    return _from_signal(_transform(signal, -1), axis, _scale(signal.shape[1], norm, inverse=False))
 
 
 @jl.define
@@ -44,19 +44,20 @@ def ifft(
     x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Complex:
     """The inverse of `fft`."""
-    spectrum = _leading(x, n, axis)
-    return _trailing(_transform(spectrum, 1), axis, _scale(spectrum.shape[1], norm, inverse=True))
+    spectrum = _to_signal(x, n, axis)
+    return _from_signal(
+        _transform(spectrum, 1), axis, _scale(spectrum.shape[1], norm, inverse=True)
+    )
 
 
 @jl.define
 def rfft(
     x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Complex:
-    """The first `n // 2 + 1` elements of the `fft` of a real `x`. The others mirror them."""
+    """The first `n // 2 + 1` elements of the `fft` of a real `x`; the rest are their conjugates."""
     if isinstance(x, Complex):
         raise DTypeError(f"rfft takes real numbers, not {x.dtype}; use fft")
-    whole = fft(x, n, axis, norm)
-    return whole.map(lambda part: narrow(part, axis, 0, part.shape[axis] // 2 + 1))
+    return fft(x, n, axis, norm).map(lambda part: narrow(part, axis, 0, part.shape[axis] // 2 + 1))
 
 
 @jl.define
@@ -65,14 +66,14 @@ def irfft(
 ) -> Value:
     """The real signal of `n` elements whose `rfft` is `x`. By default `n` is even."""
     length = _length(2 * (x.shape[jl.normalize_axis(axis, x.ndim)] - 1) if n is None else n)
-    half = _leading(x, length // 2 + 1, axis)
+    half = _to_signal(x, length // 2 + 1, axis)
 
     def doubled(part: Scalar, k: Scalar, *rest: Scalar) -> Scalar:
-        """An element and its mirror image add the same to the real part."""
+        """An element and its conjugate mirror contribute equally to the real part."""
         return half[part, k, *rest] * jl.where((k == 0) | (2 * k == length), 1, 2)
 
     signal = _transform(_resized(jl.compute(half.shape, doubled), length), 1)
-    result: Value = _trailing(signal, axis, _scale(length, norm, inverse=True)).real
+    result: Value = _from_signal(signal, axis, _scale(length, norm, inverse=True)).real
     return result
 
 
@@ -89,19 +90,19 @@ def _scale(length: int, norm: str | None, inverse: bool) -> float:
     return math.pow(length, exponent - 1 if inverse else -exponent)
 
 
-def _leading(x: Value | Complex, n: int | None, axis: int) -> Value:
-    """`x` as a signal: its one or two parts, `n` elements along `axis`, and all other axes."""
+def _to_signal(x: Value | Complex, n: int | None, axis: int) -> Value:
+    """Rearrange `x` as (1 or 2 parts, `n` elements along `axis`, *other axes)."""
     parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
     signal = stack([moveaxis(widened(part), axis, 0) for part in parts])
     return _resized(signal, _length(signal.shape[1] if n is None else n))
 
 
-def _trailing(signal: Value, axis: int, scale: float) -> Complex:
+def _from_signal(signal: Value, axis: int, scale: float) -> Complex:
     return Complex(*(moveaxis(part, 0, axis) * scale for part in unstack(signal)))
 
 
 def _resized(signal: Value, length: int) -> Value:
-    """`signal` cut, or padded with zeros."""
+    """Truncate or zero-pad `signal` to `length`."""
     parts, _, *others = signal.shape
     return jl.compute((parts, length, *others), lambda *index: jl.load(signal, index))
 
@@ -111,26 +112,26 @@ def _transform(signal: Value, sign: int) -> Value:
     _, length, *others = signal.shape
     radices = _radices(length)
     if max(radices) > _LARGEST_PRIME:
-        return _by_convolution(signal, sign)
+        return _bluestein(signal, sign)
     for radix in radices:
         signal = _stage(signal, radix, sign)
     return reshape(signal, (2, length, *others))
 
 
 def _stage(signal: Value, radix: int, sign: int) -> Value:
-    """(parts, radix * rest, ...) as (2, rest, radix, ...), with a transform left over `rest`.
+    """One Stockham stage, from (parts, radix * rest, ...) to (2, rest, radix, ...).
 
-    The new axis is the lowest digit of the frequency that is still open, so after the last stage
-    the digits stand in order (Stockham's arrangement).
+    A transform over `rest` remains. The new axis is the lowest frequency digit not yet computed, so
+    after the last stage the digits are in order, with no bit reversal.
     """
     parts, length, *others = signal.shape
     rest, digits = length // radix, np.arange(radix)
-    roots = _turns(sign * np.outer(digits, digits), radix)
+    roots = _unit_roots(sign * np.outer(digits, digits), radix)
     matrix = jl.constant([[roots.real, -roots.imag], [roots.imag, roots.real]], signal.dtype)
 
-    def butterfly(part: Scalar, j: Scalar, k: Scalar, *line: Scalar) -> Scalar:
+    def butterfly(part: Scalar, j: Scalar, k: Scalar, *at: Scalar) -> Scalar:
         return jl.sum(
-            matrix[part, source, k, i] * signal[source, i * rest + j, *line]
+            matrix[part, source, k, i] * signal[source, i * rest + j, *at]
             for source in jl.range(parts)
             for i in jl.range(radix)
         )
@@ -138,44 +139,46 @@ def _stage(signal: Value, radix: int, sign: int) -> Value:
     mixed = jl.compute((2, rest, radix, *others), butterfly)
     if rest == 1:
         return mixed
-    return _times(mixed, _table(_turns(sign * np.outer(np.arange(rest), digits), length), mixed))
+    return _times(
+        mixed, _constant(_unit_roots(sign * np.outer(np.arange(rest), digits), length), mixed)
+    )
 
 
-def _by_convolution(signal: Value, sign: int) -> Value:
-    """Bluestein's identity: `j * k` is half of `j**2 + k**2 - (k - j)**2`."""
+def _bluestein(signal: Value, sign: int) -> Value:
+    """Bluestein's algorithm: a convolution, as `2 * j * k == j**2 + k**2 - (k - j)**2`."""
     length = signal.shape[1]
-    chirp = _turns(sign * np.arange(length) ** 2, 2 * length)
+    chirp = _unit_roots(sign * np.arange(length) ** 2, 2 * length)
     padded = next(filter(_is_smooth, itertools.count(2 * length - 1)))
     taps = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj() / padded
-    response, weights = _transform(_table(taps, signal), -1), _table(chirp, signal)
+    response, weights = _transform(_constant(taps, signal), -1), _constant(chirp, signal)
     spectrum = _transform(_resized(_times(signal, weights), padded), -1)
     return _times(_resized(_transform(_times(spectrum, response), 1), length), weights)
 
 
-def _times(signal: Value, factors: Value) -> Value:
-    """The complex product with `factors`, which has the leading axes of `signal`."""
+def _times(signal: Value, weights: Value) -> Value:
+    """Complex multiplication by `weights`, which has the leading axes of `signal`."""
 
     def process(part: Scalar, *index: Scalar) -> Scalar:
-        real, imag = (factors[k, *index[: factors.ndim - 1]] for k in (0, 1))
+        real, imag = (weights[k, *index[: weights.ndim - 1]] for k in (0, 1))
         other = jl.load(signal, (1 - part, *index)) * imag
         return jl.load(signal, (part, *index)) * real + jl.where(part == 0, -other, other)
 
     return jl.compute((2, *signal.shape[1:]), process)
 
 
-def _table(numbers: NDArray[Any], like: Value) -> Value:
+def _constant(numbers: NDArray[Any], like: Value) -> Value:
     return jl.constant([numbers.real, numbers.imag], like.dtype)
 
 
-def _turns(steps: NDArray[Any], period: int) -> NDArray[Any]:
-    """`exp(2j * pi * steps / period)`, which is exact at whole quarter turns."""
+def _unit_roots(steps: NDArray[Any], period: int) -> NDArray[Any]:
+    """`exp(2j * pi * steps / period)`, exact at multiples of a right angle."""
     quarters, remainder = np.divmod(4 * steps, period)
-    whole = np.array([1, 1j, -1, -1j])[quarters % 4]
-    return np.asarray(whole * np.exp(0.5j * np.pi * remainder / period))
+    quadrant = np.array([1, 1j, -1, -1j])[quarters % 4]
+    return np.asarray(quadrant * np.exp(0.5j * np.pi * remainder / period))
 
 
 def _primes(number: int) -> list[int]:
-    """The prime factors, least first."""
+    """The prime factors, in ascending order."""
     factors = []
     for prime in range(2, math.isqrt(number) + 1):
         while number % prime == 0:
@@ -185,12 +188,12 @@ def _primes(number: int) -> list[int]:
 
 
 def _is_smooth(number: int) -> bool:
-    """Whether its only primes are 2, 3 and 5: it then divides a high power of their product."""
+    """Whether `number` is 5-smooth, that is, divides a high power of 2 * 3 * 5."""
     return pow(2 * 3 * 5, number.bit_length(), number) == 0
 
 
 def _radices(length: int) -> Sequence[int]:
-    """The fewest factors of `length` that are small or prime, as even as a greedy choice gets."""
+    """Split `length` greedily into the fewest balanced radices, each small or prime."""
     primes, count = _primes(length), 1
     while True:
         radices = [1] * count

@@ -1,4 +1,4 @@
-"""Reading images at fractional places that data decides: grids, and deformed windows."""
+"""Image sampling at data-dependent coordinates: grid sampling and deformable convolution."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from jitnet.kernels.utils.windows import Padding, PerAxis, output_sizes, slide, 
 from jitnet.lang import Scalar, Value
 
 Taps: TypeAlias = list[tuple[Scalar, Any]]
-"""The samples along one axis that make up a reading, each with its weight."""
+"""The interpolation taps along one axis, as (index, weight) pairs."""
 
 _MARGIN = 3  # this far outside an axis, no filter reaches into it
 
 
-def taps_around(place: Scalar, mode: str = "linear") -> Taps:
-    """The samples that `mode` reads for `place`. The nearest of two is the even one."""
+def taps_around(coord: Scalar, mode: str = "linear") -> Taps:
+    """The interpolation taps of `mode` at `coord`. "nearest" rounds ties to even."""
     if mode == "nearest":
-        return [(jl.cast(jl.round(place), "int64"), 1)]
-    first, fraction = jl.cast(jl.floor(place), "int64"), place - jl.floor(place)
+        return [(jl.cast(jl.round(coord), "int64"), 1)]
+    first, fraction = jl.cast(jl.floor(coord), "int64"), coord - jl.floor(coord)
     if mode == "linear":
         return [(first, 1 - fraction), (first + 1, fraction)]
     near, far = Sampler(mode).near, Sampler(mode).far
@@ -37,29 +37,29 @@ def taps_around(place: Scalar, mode: str = "linear") -> Taps:
     return [(first + step, weight) for step, weight in enumerate(weights, -1)]
 
 
-def shares(x: Value, n: Scalar, c: Scalar, axes: Sequence[Taps]) -> Iterator[Scalar]:
-    """The terms of a reading of one channel, in which all that lies outside is zero."""
+def weighted_taps(x: Value, n: Scalar, c: Scalar, axes: Sequence[Taps]) -> Iterator[Scalar]:
+    """The terms `weight * pixel` that interpolate one channel, with zeros outside the image."""
     for corner in itertools.product(*axes):
         position, weights = zip(*corner, strict=True)
         yield functools.reduce(operator.mul, weights) * jl.load(x, (n, c, *position), other=0)
 
 
-def _near(place: Scalar, length: int) -> Scalar:
-    """`place`, or one that reads the same and is sure to fit an integer."""
-    return jl.clip(place, -_MARGIN, length + _MARGIN)
+def _clamped(coord: Scalar, length: int) -> Scalar:
+    """Clamp `coord` so that it fits an integer, without changing the sampled value."""
+    return jl.clip(coord, -_MARGIN, length + _MARGIN)
 
 
 def _mirrored(i: Scalar, length: int, align_corners: bool) -> Scalar:
-    """`i` folded back at the centres of the end samples, or else at their outer edges."""
+    """Reflect index `i` about the centres of the end pixels, or else about their outer edges."""
     repeats = int(not align_corners)
     period = jl.maximum(2 * (length - 1 + repeats), 1)
     return jl.minimum(i % period, period - repeats - i % period)
 
 
-def _reflected(place: Scalar, length: int, align_corners: bool) -> Scalar:
-    """What `_mirrored` is for a sample, for a place between samples."""
+def _reflected(coord: Scalar, length: int, align_corners: bool) -> Scalar:
+    """Like `_mirrored`, for a fractional coordinate."""
     edge, span = (0, jl.maximum(length - 1, 1)) if align_corners else (-0.5, length)
-    offset = abs(place - edge) % (2 * span)
+    offset = abs(coord - edge) % (2 * span)
     return edge + jl.where(offset < span, offset, 2 * span - offset)
 
 
@@ -68,7 +68,7 @@ BORDERS: dict[str, Callable[[Scalar, int, bool], Scalar]] = {
     "border": lambda i, length, _: jl.clip(i, 0, length - 1),
     "reflection": _mirrored,
 }
-"""Which sample stands for the one at `i`, which may lie outside."""
+"""For each padding mode, maps a possibly out-of-range index to the index to read."""
 
 
 @jl.define
@@ -79,10 +79,10 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = False,
 ) -> Value:
-    """`x` read at the points of a `grid` of shape (batch, *places, axes).
+    """Sample `x` at the points of a `grid` of shape (batch, *output sizes, spatial axes).
 
-    A point lists its coordinates from the last axis to the first, each from -1 to 1: the centres
-    of the end samples if `align_corners`, and otherwise their outer edges.
+    A point lists its coordinates from the last axis to the first, each from -1 to 1: the centres of
+    the end pixels if `align_corners`, and otherwise their outer edges.
     """
     lengths = spatial_shape(x)
     if grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(lengths)):
@@ -95,36 +95,36 @@ def grid_sample(
             raise ArgumentError(f"{name} must be one of {', '.join(table)}, not {choice!r}")
     source, points = x if mode == "nearest" else widened(x), widened(grid)
 
-    def place_of(unit: Scalar, length: int) -> Scalar:
+    def to_pixels(unit: Scalar, length: int) -> Scalar:
         return (unit + 1) / 2 * (length - 1) if align_corners else ((unit + 1) * length - 1) / 2
 
-    def along(place: Scalar, length: int) -> Taps:
-        taps = taps_around(place if padding_mode == "reflection" else _near(place, length), mode)
+    def along(coord: Scalar, length: int) -> Taps:
+        taps = taps_around(coord if padding_mode == "reflection" else _clamped(coord, length), mode)
         return [(BORDERS[padding_mode](i, length, align_corners), weight) for i, weight in taps]
 
-    def folded(place: Scalar, length: int) -> Scalar:
-        """A place within the axis that reads the same. At the ends it has no slope."""
-        place = _reflected(place, length, align_corners) if padding_mode == "reflection" else place
-        return jl.clip(place, 0, length - 1)
+    def folded(coord: Scalar, length: int) -> Scalar:
+        """The equivalent coordinate inside the axis. Its derivative is zero at the ends."""
+        coord = _reflected(coord, length, align_corners) if padding_mode == "reflection" else coord
+        return jl.clip(coord, 0, length - 1)
 
     def process(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
-        def reading(point: Iterable[Scalar]) -> Scalar:
-            terms = shares(source, n, c, list(map(along, point, lengths)))
+        def sample(point: Iterable[Scalar]) -> Scalar:
+            terms = weighted_taps(source, n, c, list(map(along, point, lengths)))
             return functools.reduce(operator.add, terms)
 
         units = (points[n, *at, axis] for axis in reversed(range(len(lengths))))
-        point = list(map(place_of, units, lengths))
+        point = list(map(to_pixels, units, lengths))
         if mode != "linear" or padding_mode == "zeros":
-            return reading(point)
-        # At a sample the slope is one-sided. PyTorch picks the side after folding.
-        return jl.straight_through(reading(point), reading(map(folded, point, lengths)))
+            return sample(point)
+        # At a pixel centre the derivative is one-sided. PyTorch picks the side after folding.
+        return jl.straight_through(sample(point), sample(map(folded, point, lengths)))
 
     return jl.compute((*x.shape[:2], *grid.shape[1:-1]), process, x.dtype)
 
 
 @jl.define
 def affine_grid(theta: Value, size: Sequence[int], align_corners: bool = False) -> Value:
-    """The grid with which `grid_sample` applies the maps `theta`, for a result of shape `size`."""
+    """The `grid_sample` grid that applies the affine matrices `theta`, for an output of `size`."""
     size = as_shape(size)
     lengths, rank = size[2:], len(size) - 2
     if rank < 1 or theta.shape != (size[0], rank, rank + 1):
@@ -160,10 +160,10 @@ def deform_conv(
     groups: int = 1,
     offset_groups: int = 1,
 ) -> Value:
-    """A `conv` in which each tap of each window is moved by `offset`, and scaled by `mask`.
+    """Deformable convolution: each kernel tap is displaced by `offset` and scaled by `mask`.
 
     The channels of `mask` run over (offset groups, taps), and those of `offset` over (offset
-    groups, taps, axes). Their spatial shape is the result's.
+    groups, taps, axes). Both have the output's spatial shape.
     """
     check_weight(x, weight, bias, groups)
     (batch, channels, *lengths), (filters, depth, *kernel) = x.shape, weight.shape
@@ -182,11 +182,11 @@ def deform_conv(
             w.position(i, k) for w, i, k in zip(windows, at, jl.unravel(t, kernel), strict=True)
         )
         moved = (i + offset[n, slot * rank + axis, *at] for axis, i in enumerate(usual))
-        axes = [taps_around(place) for place in map(_near, moved, lengths)]
-        reading = functools.reduce(operator.add, shares(source, n, c, axes))
-        return reading if mask is None else reading * mask[n, slot, *at]
+        axes = [taps_around(coord) for coord in map(_clamped, moved, lengths)]
+        sample = functools.reduce(operator.add, weighted_taps(source, n, c, axes))
+        return sample if mask is None else sample * mask[n, slot, *at]
 
-    # With the taps laid out as channels, what is left is a convolution of one tap.
+    # im2col: with the taps laid out as channels, a 1 x 1 convolution remains.
     columns = jl.compute((batch, channels, count, *shape), column, x.dtype)
     flat = reshape(weight, (filters, depth * count, *[1] * rank))
     return conv(reshape(columns, (batch, channels * count, *shape)), flat, bias, groups=groups)

@@ -1,4 +1,4 @@
-"""Ops whose positions are data: gathers and scatters.
+"""Gathers and scatters: ops whose indices are tensors.
 
 A negative index counts from the end of its axis, and one out of range raises `IndexError`.
 """
@@ -19,8 +19,8 @@ from jitnet.kernels.utils.axes import as_shape, normalize_axes, replaced
 from jitnet.lang import Operand, Scalar, Value
 
 
-def _position(index: Scalar, size: int) -> Scalar:
-    """An index that was read from a tensor, counted from the front of `size` elements."""
+def _wrapped(index: Scalar, size: int) -> Scalar:
+    """Check that `index` is an integer, and wrap it if it is negative."""
     if not jl.is_integer(index.dtype):
         raise DTypeError(f"indices must be integers, but these are {index.dtype}")
     wide = jl.cast(index, "int64")
@@ -29,7 +29,7 @@ def _position(index: Scalar, size: int) -> Scalar:
 
 @jl.define
 def take(x: Value, indices: Value, axis: int | None = None) -> Value:
-    """The slices of `x` at `indices` along an axis, or else those elements of the flat `x`."""
+    """The slices of `x` at `indices` along `axis`. With no axis, `x` is flattened."""
     if axis is None:
         return take(ravel(x), indices, 0)
     return take_points(x, [indices], jl.normalize_axis(axis, x.ndim))
@@ -37,14 +37,14 @@ def take(x: Value, indices: Value, axis: int | None = None) -> Value:
 
 @jl.define
 def take_points(x: Value, coordinates: Sequence[Value], axis: int = 0) -> Value:
-    """numpy's `x[:, ..., a, b]`: arrays that broadcast together index the axes from `axis` on."""
+    """Advanced indexing, `x[:, ..., a, b]`: the broadcast `coordinates` index axes from `axis`."""
     shape = jl.broadcast_shapes(*(part.shape for part in coordinates))
     indexed = slice(axis, axis + len(coordinates))
 
     def process(*index: Scalar) -> Scalar:
         point, rest = index[axis : axis + len(shape)], index[axis + len(shape) :]
         found = (part[jl.broadcast_index(point, part.shape, shape)] for part in coordinates)
-        return x[*index[:axis], *map(_position, found, x.shape[indexed]), *rest]
+        return x[*index[:axis], *map(_wrapped, found, x.shape[indexed]), *rest]
 
     return jl.compute((*x.shape[:axis], *shape, *x.shape[indexed.stop :]), process)
 
@@ -62,11 +62,11 @@ def _check_same_rank(x: Value, indices: Value) -> None:
 
 @jl.define
 def gather(x: Value, axis: int, indices: Value) -> Value:
-    """For each index of `indices`, the element of `x` there but for its place along `axis`."""
+    """Gather along `axis`, as in PyTorch. For axis 1, `out[i, j] = x[i, indices[i, j]]`."""
     _check_same_rank(x, indices)
     axis = jl.normalize_axis(axis, x.ndim)
     return jl.compute(
-        indices.shape, lambda *i: x[replaced(i, axis, _position(indices[i], x.shape[axis]))]
+        indices.shape, lambda *i: x[replaced(i, axis, _wrapped(indices[i], x.shape[axis]))]
     )
 
 
@@ -83,10 +83,10 @@ def take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Value:
 
 
 def _depth(x: Value, indices: Value, batch_dims: int = 0) -> int:
-    """How many axes of `x` each row of `indices` gives a place on."""
+    """The number of axes of `x` that each row of `indices` addresses."""
     if not 0 <= batch_dims < indices.ndim or indices.shape[-1] > x.ndim - batch_dims:
         raise ShapeError(
-            f"the rows of indices of shape {indices.shape} are not places in the shape {x.shape}"
+            f"the rows of indices of shape {indices.shape} cannot index the shape {x.shape}"
             + (f" after {batch_dims} batch axes" if batch_dims else "")
         )
     return int(indices.shape[-1])
@@ -94,56 +94,56 @@ def _depth(x: Value, indices: Value, batch_dims: int = 0) -> int:
 
 @jl.define
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
-    """The slices of `x` at the places in the rows of `indices`, after shared batch axes."""
+    """The slices of `x` addressed by the rows of `indices`, after `batch_dims` shared axes."""
     depth, rows = _depth(x, indices, batch_dims), indices.shape[:-1]
     if x.shape[:batch_dims] != rows[:batch_dims]:
         raise ShapeError(f"the first {batch_dims} axes of {x.shape} and {indices.shape} differ")
 
     def process(*index: Scalar) -> Scalar:
         row, rest = index[: len(rows)], index[len(rows) :]
-        place = (_position(indices[*row, k], x.shape[batch_dims + k]) for k in range(depth))
-        return x[*row[:batch_dims], *place, *rest]
+        at = (_wrapped(indices[*row, k], x.shape[batch_dims + k]) for k in range(depth))
+        return x[*row[:batch_dims], *at, *rest]
 
     return jl.compute((*rows, *x.shape[batch_dims + depth :]), process)
 
 
 def _updates(x: Value, updates: Operand, shape: jl.Shape) -> Value:
-    """`updates` in `shape`. A number takes the type of `x`, and a tensor keeps its own."""
+    """Broadcast `updates` to `shape`. A number takes the dtype of `x`; a tensor keeps its own."""
     return full(shape, updates, None if isinstance(updates, Value) else x.dtype)
 
 
 @jl.define
 def scatter(x: Value, axis: int, indices: Value, updates: Operand, combine: str = "set") -> Value:
-    """`x` with `updates` at the places that `gather` would read.
+    """`x` with `updates` written to the elements that `gather` would read.
 
-    `combine` is "set", "add", "mul", "max" or "min". Updates to one place apply in order.
+    `combine` is "set", "add", "mul", "max" or "min". Updates to one element apply in order.
     """
     _check_same_rank(x, indices)
     axis, values = jl.normalize_axis(axis, x.ndim), _updates(x, updates, indices.shape)
 
     def step(*i: Scalar) -> tuple[Any, Scalar]:
-        return replaced(i, axis, _position(indices[i], x.shape[axis])), values[i]
+        return replaced(i, axis, _wrapped(indices[i], x.shape[axis])), values[i]
 
     return jl.scatter(x, indices.shape, step, combine)
 
 
 @jl.define
 def scatter_nd(x: Value, indices: Value, updates: Operand, combine: str = "set") -> Value:
-    """`x` with `updates` at the places that `gather_nd` would read, combined as in `scatter`."""
+    """`x` with `updates` written where `gather_nd` would read, combined as in `scatter`."""
     depth, rows = _depth(x, indices), indices.shape[:-1]
     values = _updates(x, updates, (*rows, *x.shape[depth:]))
 
     def step(*index: Scalar) -> tuple[Any, Scalar]:
         row, rest = index[: len(rows)], index[len(rows) :]
-        place = (_position(indices[*row, k], x.shape[k]) for k in range(depth))
-        return (*place, *rest), values[index]
+        at = (_wrapped(indices[*row, k], x.shape[k]) for k in range(depth))
+        return (*at, *rest), values[index]
 
     return jl.scatter(x, values.shape, step, combine)
 
 
 @jl.define
 def overwrite(x: Value, update: Value, starts: Value, axis: int, *, wrap: bool = False) -> Value:
-    """`x` with `update` laid along `axis`, from a start of its own for each entry of the batch."""
+    """Write `update` into `x` along `axis`, at offset `starts[n]` for sample `n` (a KV cache)."""
     axis = jl.normalize_axis(axis, x.ndim)
     fits = update.ndim == x.ndim and replaced(update.shape, axis) == replaced(x.shape, axis)
     if axis == 0 or not fits or starts.shape != x.shape[:1]:
@@ -153,15 +153,15 @@ def overwrite(x: Value, update: Value, starts: Value, axis: int, *, wrap: bool =
         )
 
     def step(*index: Scalar) -> tuple[Any, Scalar]:
-        place = starts[index[0]] + index[axis]
-        return replaced(index, axis, place % x.shape[axis] if wrap else place), update[index]
+        at = starts[index[0]] + index[axis]
+        return replaced(index, axis, at % x.shape[axis] if wrap else at), update[index]
 
     return jl.scatter(x, update.shape, step, "set")
 
 
 @jl.define
 def reverse_sequence(x: Value, lengths: Value, time_axis: int = 1, batch_axis: int = 0) -> Value:
-    """`x` with the first `lengths[n]` steps of each entry `n` in reverse order."""
+    """Reverse the first `lengths[n]` time steps of each sample `n`."""
     time, batch = normalize_axes((time_axis, batch_axis), x.ndim)
     if lengths.shape != (x.shape[batch],):
         raise ShapeError(f"expected {x.shape[batch]} lengths, but their shape is {lengths.shape}")
@@ -175,7 +175,7 @@ def reverse_sequence(x: Value, lengths: Value, time_axis: int = 1, batch_axis: i
 
 @jl.define
 def segment_sum(x: Value, segments: Value, count: int) -> Value:
-    """The sums of the leading slices of `x` that share a segment. Negative ones are left out."""
+    """Sum the leading slices of `x` by segment id. Slices with a negative id are skipped."""
     if x.shape[: segments.ndim] != segments.shape:
         raise ShapeError(f"segments of shape {segments.shape} do not lead the shape {x.shape}")
 
@@ -188,18 +188,18 @@ def segment_sum(x: Value, segments: Value, count: int) -> Value:
 
 @jl.define
 def one_hot(indices: Value, num_classes: int, axis: int = -1, dtype: DTypeLike = "int64") -> Value:
-    """A new axis that is one at each index. An index out of range gives only zeros."""
+    """One-hot encode `indices` along a new axis. An index out of range gives only zeros."""
     axis = jl.normalize_axis(axis, indices.ndim + 1)
     return jl.compute(
         as_shape((*indices.shape[:axis], num_classes, *indices.shape[axis:])),
-        lambda *i: _position(indices[replaced(i, axis)], num_classes) == i[axis],
+        lambda *i: _wrapped(indices[replaced(i, axis)], num_classes) == i[axis],
         dtype,
     )
 
 
 @jl.define
 def flatnonzero(x: Value, count: int) -> Value:
-    """The flat positions of the first `count` elements that are not zero."""
+    """The flat indices of the first `count` nonzero elements."""
     chosen = jl.cast(ravel(x), bool)
     before = cumsum(chosen, exclusive=True)
     return jl.scatter(

@@ -1,4 +1,4 @@
-"""Finding elements in constant tables: single keys, and runs of tokens."""
+"""Lookups in constant tables: binary search for keys, and n-gram counting."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from jitnet.lang import Scalar, Value
 
 
 def within(position: Scalar, length: int) -> Scalar:
-    """A position that is sure to be in range, in a form that shows the compiler so."""
+    """Clamp an index known to be in range, so that the compiler can drop its bounds check."""
     return jl.clip(jl.cast(position, "int64"), 0, length - 1)
 
 
 def entry(table: Value, position: Scalar, *others: Scalar) -> Scalar:
-    """`table[position, ...]` with no range check, for a position that is sure to be in range."""
+    """`table[position, ...]` with no bounds check, for a position known to be in range."""
     return table[within(position, table.shape[0]), *others]
 
 
 def last_positions(keys: NDArray[Any]) -> dict[Any, int]:
-    """Where each key last occurs. None stands for NaN, which no dict could find."""
+    """Map each key to the index of its last occurrence. NaN, unequal to itself, becomes None."""
     return {key if key == key else None: position for position, key in enumerate(keys.tolist())}
 
 
 @jl.define
 def find(x: Value, keys: NDArray[Any]) -> Value:
-    """For each element, its last position among `keys`, or else their number. NaN finds NaN."""
+    """Binary search: each element's last index in `keys`, or `len(keys)`. NaN matches NaN."""
     missing = len(keys)
     last = last_positions(keys)
     of_nan = last.pop(None, missing)
@@ -40,12 +40,12 @@ def find(x: Value, keys: NDArray[Any]) -> Value:
     steps = len(ordered).bit_length()
 
     def process(x: Scalar) -> Scalar:
-        def halve(k: Scalar, low: Scalar) -> Scalar:
+        def bisect(k: Scalar, low: Scalar) -> Scalar:
             middle = low + (1 << steps - 1 - k)
             return jl.where(entry(table, middle) <= x, middle, low)
 
-        place = jl.fold(steps, 0, halve)
-        found = jl.where(entry(table, place) == x, entry(positions, place), missing)
+        index = jl.fold(steps, 0, bisect)
+        found = jl.where(entry(table, index) == x, entry(positions, index), missing)
         return jl.where(jl.isnan(x), of_nan, found)
 
     return jl.elementwise(process, x)
@@ -55,20 +55,20 @@ def find(x: Value, keys: NDArray[Any]) -> Value:
 def count_ngrams(
     tokens: Value, columns: Mapping[tuple[int, ...], int], width: int, most_skipped: int = 0
 ) -> Value:
-    """For each row of `tokens`, how often each n-gram occurs, in the column that it is given.
+    """Count the n-grams in each row of `tokens`. `columns` maps an n-gram to its output column.
 
-    The tokens of an n-gram lie evenly apart, with up to `most_skipped` others between two.
+    An n-gram's tokens are evenly spaced, with up to `most_skipped` others between two (skip-grams).
     """
-    words = _numbered([token for gram in columns for token in gram])
-    codes = find(tokens, np.array(list(words), np.int64))
+    token_ids = _numbered([token for gram in columns for token in gram])
+    codes = find(tokens, np.array(list(token_ids), np.int64))
     counts = full((tokens.shape[0], width), 0.0)
-    # Each round extends the prefixes that have been found by a token, as a walk down a trie does.
+    # A trie walk: each iteration extends the matched prefixes by one token.
     prefixes: dict[tuple[int, ...], int] = {(): 0}
     found = full((tokens.shape[0], most_skipped + 1, tokens.shape[1]), 0)
     for length in range(1, max(map(len, columns), default=0) + 1):
         longer = _numbered([gram[:length] for gram in columns if len(gram) >= length])
-        keys = [prefixes[gram[:-1]] * (len(words) + 1) + words[gram[-1]] for gram in longer]
-        found = find(_extended(found, codes, length, len(words)), np.array(keys, np.int64))
+        keys = [prefixes[gram[:-1]] * (len(token_ids) + 1) + token_ids[gram[-1]] for gram in longer]
+        found = find(_extended(found, codes, length, len(token_ids)), np.array(keys, np.int64))
         targets = [*(columns.get(gram, -1) for gram in longer), -1]
         counts = _counted(counts, found, jl.constant(targets), 1 if length == 1 else found.shape[1])
         prefixes = longer
@@ -80,7 +80,7 @@ def _numbered(items: Sequence[Any]) -> dict[Any, int]:
 
 
 def _extended(found: Value, codes: Value, length: int, unknown: int) -> Value:
-    """One key for each prefix together with the token that follows it."""
+    """Encode each (matched prefix, next token) pair as one integer key."""
 
     def process(row: Scalar, skipped: Scalar, start: Scalar) -> Scalar:
         following = jl.load(codes, (row, start + (length - 1) * (skipped + 1)), other=unknown)

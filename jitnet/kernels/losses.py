@@ -1,4 +1,4 @@
-"""How far predictions are from their targets."""
+"""Loss functions."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from jitnet.kernels.utils.precision import float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
 REDUCTIONS = ("mean", "sum", "none")
-_LEAST_LOG = -100  # keeps the loss of a prediction that is certain and wrong finite
-_EPSILON = 1e-12  # and this keeps its gradient finite
+_MIN_LOG = -100  # clamps the loss of a certain but wrong prediction
+_EPSILON = 1e-12  # and this clamps its gradient
 
 
 @jl.define
@@ -29,14 +29,14 @@ def cross_entropy(
 ) -> Value:
     """The negative log-likelihood of `target` under logits of shape (batch, classes, ...).
 
-    `target` holds class indices, or else probabilities in the shape of `input`. Each class counts
-    as much as its `weight`. An index that is no class, and not `ignore_index`, is an `IndexError`.
+    `target` holds class indices, or else probabilities in the shape of `input`. `weight` scales
+    each class's loss. An index out of range, other than `ignore_index`, raises `IndexError`.
     """
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
     axis = _class_axis(input)
-    surprise = -moveaxis(log_softmax(widened(input), axis), axis, -1)
-    (*samples, classes), weight = surprise.shape, _class_weights(weight, surprise)
+    nll = -moveaxis(log_softmax(widened(input), axis), axis, -1)
+    (*samples, classes), weight = nll.shape, _class_weights(weight, nll)
     if target.shape != (input.shape if jl.is_float(target.dtype) else tuple(samples)):
         raise ShapeError(
             f"logits {input.shape} need integer classes {tuple(samples)} or float probabilities "
@@ -44,10 +44,10 @@ def cross_entropy(
         )
     if jl.is_float(target.dtype):
         wanted = widened(moveaxis(target, axis, -1)) * (1 - label_smoothing)
-        losses = sum((wanted + label_smoothing / classes) * weight * surprise, -1)
+        losses = sum((wanted + label_smoothing / classes) * weight * nll, -1)
         return _reduced(losses, reduction, input)
-    losses, shares = _surprise_at_labels(surprise, target, weight, ignore_index, label_smoothing)
-    return _reduced(losses, reduction, input, count=sum(shares))
+    losses, counts = _label_losses(nll, target, weight, ignore_index, label_smoothing)
+    return _reduced(losses, reduction, input, count=sum(counts))
 
 
 @jl.define
@@ -60,15 +60,13 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Value:
     """`cross_entropy` with class indices, where `input` holds log-probabilities already."""
-    surprise = -moveaxis(widened(input), _class_axis(input), -1)
-    if target.shape != surprise.shape[:-1]:
+    nll = -moveaxis(widened(input), _class_axis(input), -1)
+    if target.shape != nll.shape[:-1]:
         raise ShapeError(
-            f"an input {input.shape} needs classes {surprise.shape[:-1]}, not {target.shape}"
+            f"an input {input.shape} needs classes {nll.shape[:-1]}, not {target.shape}"
         )
-    losses, shares = _surprise_at_labels(
-        surprise, target, _class_weights(weight, surprise), ignore_index
-    )
-    return _reduced(losses, reduction, input, count=sum(shares))
+    losses, counts = _label_losses(nll, target, _class_weights(weight, nll), ignore_index)
+    return _reduced(losses, reduction, input, count=sum(counts))
 
 
 def _class_axis(input: Value) -> int:
@@ -77,34 +75,34 @@ def _class_axis(input: Value) -> int:
     return min(1, input.ndim - 1)
 
 
-def _class_weights(weight: Value | None, surprise: Value) -> Value:
-    classes = surprise.shape[-1]
+def _class_weights(weight: Value | None, nll: Value) -> Value:
+    classes = nll.shape[-1]
     if weight is not None and weight.shape != (classes,):
         raise ShapeError(f"{classes} classes need weights ({classes},), not {weight.shape}")
-    return full(classes, 1, surprise.dtype) if weight is None else weight
+    return full(classes, 1, nll.dtype) if weight is None else weight
 
 
-def _surprise_at_labels(
-    surprise: Value, labels: Value, weight: Value, ignored: int | None, smoothing: float = 0.0
+def _label_losses(
+    nll: Value, labels: Value, weight: Value, ignored: int | None, smoothing: float = 0.0
 ) -> tuple[Value, Value]:
-    """The loss of each sample, and the share that it has in their mean."""
+    """Each sample's loss, and its weight in the mean."""
     if not jl.is_integer(labels.dtype):
         raise DTypeError(f"class indices must be integers, but these are {labels.dtype}")
-    classes = surprise.shape[-1]
+    classes = nll.shape[-1]
     skipped = full(labels.shape, False) if ignored is None else labels == ignored
-    # This read is what checks a label's range, for the loss and for its gradient alike.
-    shares = jl.compute(
-        labels.shape, lambda *i: jl.where(skipped[i], 0, weight[labels[i]]), surprise.dtype
+    # This load bounds-checks the labels, for both the loss and its gradient.
+    counts = jl.compute(
+        labels.shape, lambda *i: jl.where(skipped[i], 0, weight[labels[i]]), nll.dtype
     )
 
     def at_label(*i: Scalar) -> Scalar:
-        # Selecting, where a read would do, makes the gradient a map instead of a scatter.
-        return jl.sum(jl.where(labels[i] == c, surprise[*i, c], 0) for c in jl.range(classes))
+        # A masked sum instead of an indexed load makes the gradient pointwise, not a scatter.
+        return jl.sum(jl.where(labels[i] == c, nll[*i, c], 0) for c in jl.range(classes))
 
-    losses = shares * jl.compute(labels.shape, at_label)
+    losses = counts * jl.compute(labels.shape, at_label)
     if smoothing:
-        losses = (1 - smoothing) * losses + smoothing * mean(weight * surprise, -1)
-    return jl.where(skipped, 0, losses), shares
+        losses = (1 - smoothing) * losses + smoothing * mean(weight * nll, -1)
+    return jl.where(skipped, 0, losses), counts
 
 
 @jl.define
@@ -117,16 +115,16 @@ def binary_cross_entropy(
 
 
 def _binary_loss(p: Scalar, y: Scalar) -> Scalar:
-    """Where `p` is all but certain, its derivatives are PyTorch's, whose divisors are bounded."""
+    """For `p` near 0 or 1, the derivatives follow PyTorch, which clamps their denominators."""
 
     def loss(p: Scalar) -> Scalar:
-        yes, no = jl.maximum(jl.log(p), _LEAST_LOG), jl.maximum(jl.log1p(-p), _LEAST_LOG)
+        yes, no = jl.maximum(jl.log(p), _MIN_LOG), jl.maximum(jl.log1p(-p), _MIN_LOG)
         return (y - 1) * no - y * yes
 
     at, variance = jl.stop_gradient(p), p * (1 - p)
-    slope = (at - y) / _EPSILON
+    gradient = (at - y) / _EPSILON
     curvature = ((at - y) ** 2 + y * (1 - y)) / ((at + _EPSILON) * (1 - at + _EPSILON)) ** 2
-    taylor = loss(at) + (p - at) * (slope + (p - at) * curvature / 2)
+    taylor = loss(at) + (p - at) * (gradient + (p - at) * curvature / 2)
     saturated = (variance >= 0) & (variance < _EPSILON)
     return jl.straight_through(loss(p), jl.where(saturated, taylor, loss(p)))
 
@@ -148,14 +146,14 @@ def binary_cross_entropy_with_logits(
 
 @jl.define
 def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
-    """The squared difference."""
+    """Mean squared error, `(input - target) ** 2`, reduced by `reduction`."""
     x, y = _paired(input, target)
     return _reduced((x - y) ** 2, reduction, input)
 
 
 @jl.define
 def l1_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
-    """The absolute difference."""
+    """Mean absolute error, `|input - target|`, reduced by `reduction`."""
     x, y = _paired(input, target)
     return _reduced(abs(x - y), reduction, input)
 
@@ -167,7 +165,7 @@ def power_sum(x: Value, p: float) -> Value:
 
 
 def _paired(input: Value, target: Value) -> tuple[Value, Value]:
-    """Both as wide floats. They may not broadcast: (n, 1) against (n,) would compare all pairs."""
+    """Both in at least float32. Shapes must match: (n, 1) with (n,) would compare all pairs."""
     if input.shape != target.shape:
         raise ShapeError(f"the target needs the input's shape {input.shape}, not {target.shape}")
     wide = widened(input)
@@ -179,7 +177,7 @@ def _weighted(losses: Value, weight: Value | None) -> Value:
 
 
 def _reduced(losses: Value, reduction: str, input: Value, count: Operand | None = None) -> Value:
-    """`losses` as they are, summed, or averaged over `count`; in the float type of `input`."""
+    """Apply `reduction`, where a mean divides by `count`, and cast to the float type of `input`."""
     if reduction not in REDUCTIONS:
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     result = losses if reduction == "none" else sum(losses)

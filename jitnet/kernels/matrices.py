@@ -1,4 +1,4 @@
-"""Ops on stacks of matrices: determinants, and products with the matrix that an index picks."""
+"""Batched matrix ops: the determinant, and grouped matrix multiplication."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from jitnet.lang import Scalar, Value
 def det(x: Value) -> Value:
     """The determinant of each matrix in the last two axes, by Gaussian elimination.
 
-    Each round takes the greatest element that is left as its pivot. So a pivot is zero only once
-    all else is, and a singular matrix has its true first and second derivatives too.
+    It uses complete pivoting, so a pivot is zero only when all that remains is. A singular matrix
+    therefore gets correct first and second derivatives too.
     """
     if x.ndim < 2 or x.shape[-2] != x.shape[-1]:
         raise ShapeError(f"a determinant needs square matrices, but the shape is {x.shape}")
     *batch, _, size = x.shape
 
     def eliminate(state: tuple[Value, Value]) -> tuple[Value, Value]:
-        """Strikes out the pivot's row and column. Zeros move in from the far edges."""
+        """Eliminate the pivot's row and column, shifting zeros in at the far edges."""
         matrix, product = state
         peak = argmax(abs(matrix), (-2, -1))
 
@@ -34,7 +34,7 @@ def det(x: Value) -> Value:
             *n, i, j = index
             row, column, greatest = pivot(*n)
             i, j = jl.where(i < row, i, i + 1), jl.where(j < column, j, j + 1)
-            # A zero pivot cannot divide. It scales what is left instead of the product.
+            # A zero pivot cannot divide. It scales the remaining matrix instead of `product`.
             factor = jl.load(matrix, (*n, i, column)) / jl.where(greatest == 0, 1, greatest)
             kept = jl.load(matrix, (*n, i, j)) * jl.where(greatest == 0, greatest, 1)
             return kept - factor * jl.load(matrix, (*n, row, j))
@@ -46,7 +46,7 @@ def det(x: Value) -> Value:
 
         return jl.compute(x.shape, remaining), jl.compute(batch, multiplied)
 
-    # The large pivots come first, and in float32 could overflow before the small ones arrive.
+    # Large pivots come first, and their float32 product could overflow before the small ones.
     product: Value = full(batch, 1, "float64")
     if size != 0:
         last, pivots = jl.loop(size - 1, (widened(x), product), eliminate)

@@ -1,4 +1,4 @@
-"""Ops that move elements and compute nothing. Each is an index map, which fusion makes free."""
+"""Data movement ops. Each is a pure index map, so it costs nothing once fused."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from jitnet.lang import Operand, Scalar, Shape, Value
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes in two shapes that hold the same elements."""
+    """Pair up the shortest runs of axes in the two shapes that have equal element counts."""
     old_start = new_start = 0
     for old_end, new_end in itertools.product(range(len(old) + 1), range(len(new) + 1)):
         runs = slice(old_start, old_end), slice(new_start, new_end)
@@ -56,19 +56,19 @@ def reshape(x: Value, shape: int | Sequence[int]) -> Value:
 
 @jl.define
 def ravel(x: Value) -> Value:
-    """All the elements in one axis."""
+    """`x` flattened to one axis."""
     return reshape(x, (x.size,))
 
 
 @jl.define
 def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
-    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
+    """`x` with the axes from `start_dim` to `end_dim`, inclusive, merged into one."""
     return reshape(x, flattened_shape(x.shape, start_dim, end_dim))
 
 
 @jl.define
 def squeeze(x: Value, axis: Axes = None) -> Value:
-    """`x` without the given axes of one element, or without all such axes."""
+    """Remove the given axes of size 1, or by default all of them."""
     kept = surviving_axes(x.shape, axis)
     return jl.compute(
         [x.shape[k] for k in kept],
@@ -78,7 +78,7 @@ def squeeze(x: Value, axis: Axes = None) -> Value:
 
 @jl.define
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
-    """`x` with new axes of one element, at the given places of the result."""
+    """Insert axes of size 1 at the positions `axis` of the result."""
     return reshape(x, expanded_shape(x.shape, axis))
 
 
@@ -102,18 +102,18 @@ def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
 
 @jl.define
 def moveaxis(x: Value, source: int | Sequence[int], destination: int | Sequence[int]) -> Value:
-    """`x` with the axes `source` at the places `destination`, and the others in their order."""
-    sources, places = normalize_axes(source, x.ndim), normalize_axes(destination, x.ndim)
-    if len(sources) != len(places):
-        raise ArgumentError(f"cannot move the axes {source} to the places {destination}")
-    moved = dict(zip(places, sources, strict=True))
+    """Move the axes `source` to the positions `destination`. The others keep their order."""
+    sources, targets = normalize_axes(source, x.ndim), normalize_axes(destination, x.ndim)
+    if len(sources) != len(targets):
+        raise ArgumentError(f"cannot move the axes {source} to the positions {destination}")
+    moved = dict(zip(targets, sources, strict=True))
     others = (k for k in range(x.ndim) if k not in sources)
     return transpose(x, [moved[k] if k in moved else next(others) for k in range(x.ndim)])
 
 
 @jl.define
 def broadcast_to(x: Value, shape: int | Sequence[int]) -> Value:
-    """`x` repeated along new leading axes, and along its axes of one element."""
+    """Broadcast `x` to `shape`, by numpy's rules."""
     shape = as_shape(shape)
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     fits = (always_equal(own, 1) or own == full or own == 1 for own, full in pairs)
@@ -132,7 +132,7 @@ def window(x: Value, starts: Sequence[int], shape: Sequence[int], steps: Sequenc
 
 @jl.define
 def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
-    """What numpy's `x[slices]` gives: a slice for each of the leading axes."""
+    """`x[slices]` as in numpy, with one slice for each leading axis."""
     if len(slices) > x.ndim:
         raise ShapeError(f"{len(slices)} slices are too many for the shape {x.shape}")
     parts = itertools.chain(slices, itertools.repeat(slice(None)))
@@ -151,7 +151,7 @@ def narrow(x: Value, axis: int, start: int, length: int) -> Value:
 
 @jl.define
 def concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
-    """`arrays` joined along an axis that they have, or else flattened and joined."""
+    """Join `arrays` along an existing axis. With `axis=None`, they are flattened first."""
     if axis is None:
         return concatenate(list(map(ravel, arrays)))
     if not arrays:
@@ -177,7 +177,7 @@ def concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
 
 @jl.define
 def stack(arrays: Sequence[Value], axis: int = 0) -> Value:
-    """`arrays`, which have one shape, joined along a new axis."""
+    """Join `arrays`, which must have equal shapes, along a new axis."""
     for part in arrays:
         if part.ndim != arrays[0].ndim or part.shape != arrays[0].shape:
             raise ShapeError(f"cannot stack the unequal shapes {arrays[0].shape} and {part.shape}")
@@ -214,25 +214,25 @@ def unstack(x: Value, axis: int = 0) -> list[Value]:
     return [squeeze(narrow(x, axis, k, 1), axis) for k in range(length)]
 
 
-def _mirrored(i: Scalar, size: int, reach: int, repeats: int) -> Scalar:
-    """`i` folded back at both ends, each of which appears `repeats` more times."""
+def _mirrored(i: Scalar, size: int, width: int, repeats: int) -> Scalar:
+    """Reflect index `i` at both ends, repeating each end element `repeats` times."""
     period = 2 * (size - 1 + repeats)
-    if reach >= size:  # only padding that folds twice needs the costly remainder
+    if width >= size:  # only padding that reflects twice needs the costly remainder
         i = i % max(period, 1)
     i = jl.maximum(i, -repeats - i)
     return jl.minimum(i, period - repeats - i)
 
 
 _BORDERS: dict[str, Callable[[Scalar, int, int], Scalar]] = {
-    "edge": lambda i, size, reach: i,
-    "wrap": lambda i, size, reach: i % size,
-    "reflect": lambda i, size, reach: _mirrored(i, size, reach, repeats=0),
-    "symmetric": lambda i, size, reach: _mirrored(i, size, reach, repeats=1),
+    "edge": lambda i, size, width: i,
+    "wrap": lambda i, size, width: i % size,
+    "reflect": lambda i, size, width: _mirrored(i, size, width, repeats=0),
+    "symmetric": lambda i, size, width: _mirrored(i, size, width, repeats=1),
 }
 
 
 def pad_widths(pad_width: Any, ndim: int) -> list[tuple[int, ...]]:
-    """A pair of widths for each axis, from any of numpy's spellings."""
+    """Normalize any of numpy's forms of `pad_width` to a (before, after) pair for each axis."""
     nested = isinstance(pad_width, Sequence) and all(isinstance(w, Sequence) for w in pad_width)
     rows = [integers(row, "pad_width") for row in (pad_width if nested else [pad_width])]
     if len(rows) not in (1, ndim) or any(len(row) not in (1, 2) for row in rows):
@@ -252,7 +252,7 @@ def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Opera
     shape = as_shape([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
     if mode != "constant":
         for axis, (before, after) in enumerate(widths):
-            x = _extended(x, axis, before, after, mode)
+            x = _pad_axis(x, axis, before, after, mode)
         return x
 
     def process(*index: Scalar) -> Scalar:
@@ -262,8 +262,8 @@ def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Opera
     return jl.compute(shape, process)
 
 
-def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
-    """One axis cropped, and then continued past its ends from what is left."""
+def _pad_axis(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
+    """Crop one axis by its negative widths, then pad what remains according to `mode`."""
     start = max(-before, 0)
     size = x.shape[axis] - start - max(-after, 0)
     if before <= 0 and after <= 0:
@@ -280,7 +280,7 @@ def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
 
 @jl.define
 def tile(x: Value, reps: int | Sequence[int]) -> Value:
-    """Copies of `x` laid side by side, `reps` times along its last axes."""
+    """Repeat the whole of `x`, `reps` times along each of its last axes."""
     counts = as_shape(reps)
     x = expand_dims(x, range(len(counts) - x.ndim))
     axes = list(zip(x.shape, (1,) * (x.ndim - len(counts)) + counts, strict=True))
@@ -292,7 +292,7 @@ def tile(x: Value, reps: int | Sequence[int]) -> Value:
 
 @jl.define
 def repeat(x: Value, repeats: int, axis: int | None = None) -> Value:
-    """Each element `repeats` times in a row, along an axis or else in the flattened `x`."""
+    """Repeat each element `repeats` times along `axis`. With no axis, `x` is flattened."""
     if axis is None:
         return repeat(ravel(x), repeats, 0)
     counts, along = as_shape(repeats), jl.normalize_axis(axis, x.ndim)
@@ -316,7 +316,7 @@ def flip(x: Value, axis: Axes = None) -> Value:
 
 @jl.define
 def roll(x: Value, shift: int | Sequence[int], axis: Axes = None) -> Value:
-    """`x` shifted along axes, or else flattened; what leaves one end enters at the other."""
+    """Shift `x` cyclically along `axis`. With no axis, the flattened elements are shifted."""
     shifts = integers(shift, "shift")
     if axis is None:
         return reshape(roll(ravel(x), sum(shifts), 0), x.shape)

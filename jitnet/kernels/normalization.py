@@ -1,4 +1,4 @@
-"""Normalization: by batch, layer, instance or group statistics, and by norms."""
+"""Normalization ops: batch, layer, RMS, instance, group, Lp and local response."""
 
 from __future__ import annotations
 
@@ -18,17 +18,18 @@ from jitnet.lang import Scalar, Value
 
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The deviations from the mean over `axes`, and that mean and the variance, with axes kept.
+    """Return `(x - mean, mean, variance)` over `axes`, which are kept with size 1.
 
-    A rounded mean can be off by as much as the whole spread. What is left after subtracting it is
-    small and exact, so the mean of that corrects it, and constant data deviates by exactly zero.
+    This is the corrected two-pass algorithm. A rounded mean can be off by as much as the data's
+    spread. The residuals are small and exact, so their mean corrects it, and constant data has
+    exactly zero deviation.
     """
     x, axes = widened(x), tuple(axes)
-    rough = jl.stop_gradient(mean(x, axes, keepdims=True))
-    rest = x - rough
+    estimate = jl.stop_gradient(mean(x, axes, keepdims=True))
+    rest = x - estimate
     error = mean(rest, axes, keepdims=True)
     variance = clamp(mean(rest * rest, axes, keepdims=True) - error * error, 0)
-    return rest - error, rough + error, variance
+    return rest - error, estimate + error, variance
 
 
 @jl.define
@@ -41,7 +42,7 @@ def batch_norm(
     *,
     eps: float = 1e-5,
 ) -> Value:
-    """Each channel standardised by the given statistics or, if they are None, by the batch's."""
+    """Normalize each channel by the given statistics or, if they are None, by the batch's."""
     if running_mean is not None and running_var is not None:
         deviation = widened(x) - _per_channel(running_mean, x, "the mean")
         variance = widened(_per_channel(running_var, x, "the variance"))
@@ -49,19 +50,19 @@ def batch_norm(
         deviation, _, variance = moments(x, [0, *range(2, x.ndim)])
     else:
         raise ArgumentError("batch_norm needs both a mean and a variance, or neither")
-    factor = jl.rsqrt(variance + eps)
+    scale = jl.rsqrt(variance + eps)
     if weight is not None:
-        factor = factor * _per_channel(weight, x, "the weight")
-    return _scale_channels(deviation * factor, None, bias, like=x)
+        scale = scale * _per_channel(weight, x, "the weight")
+    return _scale_channels(deviation * scale, None, bias, like=x)
 
 
 @jl.define
 def standardize_batch(
     x: Value, weight: Value | None, bias: Value | None, eps: float
 ) -> tuple[Value, Value, Value]:
-    """`batch_norm` by the batch's own statistics, and that mean and (biased) variance.
+    """Training-mode `batch_norm`: return the output, the batch mean and the biased variance.
 
-    The result is a line in `x` for each channel, so its gradient takes two sums and one map.
+    The output is affine in `x` per channel, so its gradient is two reductions and a pointwise pass.
     """
     batch, channels, *plane = x.shape
     wide = widened(x)
@@ -73,17 +74,17 @@ def standardize_batch(
 
         return jl.compute(channels, process)
 
-    # Sums about a pivot near the mean do not cancel, and the first image's mean is near enough.
-    pivot = jl.stop_gradient(average(lambda c, item: item, 1 if plane else batch))
-    offset = average(lambda c, item: item - pivot[c])
-    variance = clamp(average(lambda c, item: (item - pivot[c]) ** 2) - offset * offset, 0)
-    slope = jl.rsqrt(variance + eps) * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - offset * slope
+    # Shifting by a pivot near the mean avoids cancellation. The first sample's mean will do.
+    pivot = jl.stop_gradient(average(lambda c, v: v, 1 if plane else batch))
+    offset = average(lambda c, v: v - pivot[c])
+    variance = clamp(average(lambda c, v: (v - pivot[c]) ** 2) - offset * offset, 0)
+    gain = jl.rsqrt(variance + eps) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - offset * gain
 
-    def line(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
-        return (wide[n, c, *at] - pivot[c]) * slope[c] + shift[c]
+    def affine(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
+        return (wide[n, c, *at] - pivot[c]) * gain[c] + shift[c]
 
-    return jl.compute(x.shape, line, float_type(x.dtype)), pivot + offset, variance
+    return jl.compute(x.shape, affine, float_type(x.dtype)), pivot + offset, variance
 
 
 @jl.define
@@ -94,7 +95,7 @@ def layer_norm(
     bias: Value | None = None,
     eps: float = 1e-5,
 ) -> Value:
-    """`x` standardised over its last axes, which have `normalized_shape`."""
+    """Normalize `x` to zero mean and unit variance over its last axes, of `normalized_shape`."""
     deviation, _, variance = moments(x, _last_axes(x, normalized_shape))
     return _scale(deviation * jl.rsqrt(variance + eps), weight, bias, like=x)
 
@@ -106,9 +107,9 @@ def rms_norm(
     weight: Value | None = None,
     eps: float | None = None,
 ) -> Value:
-    """`x` over the root mean square of its last axes, which have `normalized_shape`.
+    """Divide `x` by its root mean square over its last axes, of `normalized_shape`.
 
-    As in PyTorch, `eps` defaults to that of the type in which this is computed.
+    As in PyTorch, `eps` defaults to the machine epsilon of the compute dtype.
     """
     wide = widened(x)
     eps = jl.finfo(wide.dtype).eps if eps is None else eps
@@ -120,7 +121,7 @@ def rms_norm(
 def instance_norm(
     x: Value, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5
 ) -> Value:
-    """Each channel of each sample standardised over its spatial axes."""
+    """Normalize each channel of each sample over its spatial axes."""
     deviation, _, variance = moments(x, range(2, 2 + len(spatial_shape(x))))
     return _scale_channels(deviation * jl.rsqrt(variance + eps), weight, bias, like=x)
 
@@ -133,7 +134,7 @@ def group_norm(
     bias: Value | None = None,
     eps: float = 1e-5,
 ) -> Value:
-    """Each sample standardised over each of `num_groups` runs of channels."""
+    """Normalize each sample over each of `num_groups` groups of adjacent channels."""
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups != 0:
         raise ShapeError(f"cannot split the channels of shape {x.shape} into {num_groups} groups")
     batch, channels, *spatial = x.shape
@@ -145,7 +146,7 @@ def group_norm(
 
 @jl.define
 def normalize(x: Value, p: float = 2, axis: int = 1, eps: float = 1e-12) -> Value:
-    """`x` over its p-norm along `axis`, or over `eps` if that is greater. Zeros stay zeros."""
+    """Divide `x` by its p-norm along `axis`, or by `eps` if that is greater. Zeros stay zeros."""
     if not p > 0:
         raise ArgumentError(f"p must be positive, not {p}")
     wide = widened(x)
@@ -167,14 +168,17 @@ def local_response_norm(
     *,
     before: int | None = None,
 ) -> Value:
-    """`x` damped by the mean square of `size` channels, `before` of them (half) before its own."""
+    """Divide `x` by `(k + alpha * m) ** beta`, where m is the mean square over `size` channels.
+
+    The window starts `before` channels before the element's own, by default `size // 2`.
+    """
     if x.ndim < 2 or size < 1:
         raise ShapeError(f"cannot take windows of {size} channels from shape {x.shape}")
     lead = size // 2 if before is None else before
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        squares = jl.sum(jl.load(x, (n, c + t - lead, *place)) ** 2 for t in jl.range(size))
-        return x[n, c, *place] / (k + alpha / size * squares) ** beta
+    def process(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
+        squares = jl.sum(jl.load(x, (n, c + t - lead, *at)) ** 2 for t in jl.range(size))
+        return x[n, c, *at] / (k + alpha / size * squares) ** beta
 
     return jl.compute(x.shape, process)
 
@@ -187,7 +191,7 @@ def _last_axes(x: Value, normalized_shape: int | Sequence[int]) -> tuple[int, ..
 
 
 def _per_channel(parameter: Value, x: Value, name: str) -> Value:
-    """A parameter of the axes that follow the batch, ready to broadcast over the rest."""
+    """Check a per-channel parameter's shape, and reshape it to broadcast against `x`."""
     if not parameter.ndim or parameter.shape != x.shape[1 : 1 + parameter.ndim]:
         raise ShapeError(
             f"{name} needs one element for each channel of {x.shape}, not shape {parameter.shape}"

@@ -1,4 +1,4 @@
-"""Ops that trade the spatial axes of channels-first images for channels or for batch."""
+"""Rearrangements between the spatial axes and the channels or batch of channels-first images."""
 
 from __future__ import annotations
 
@@ -24,31 +24,32 @@ def _divided(sizes: Sequence[int], blocks: Sequence[int], what: str) -> list[int
     return [size // block for size, block in zip(sizes, blocks, strict=True)]
 
 
-def _coarse_and_fine(place: Sequence[Scalar], blocks: Sequence[int]) -> tuple[list[Scalar], Scalar]:
-    """The block that holds `place`, and its flat position within that block."""
-    pairs = list(zip(place, blocks, strict=True))
+def _split_index(at: Sequence[Scalar], blocks: Sequence[int]) -> tuple[list[Scalar], Scalar]:
+    """Split the pixel index `at` into its block's index and its flat offset in the block."""
+    pairs = list(zip(at, blocks, strict=True))
     return [i // block for i, block in pairs], jl.ravel([i % block for i, block in pairs], blocks)
 
 
-def _place(coarse: Sequence[Scalar], fine: Scalar, blocks: Sequence[int]) -> list[Scalar]:
-    """The inverse of `_coarse_and_fine`."""
+def _join_index(coarse: Sequence[Scalar], fine: Scalar, blocks: Sequence[int]) -> list[Scalar]:
+    """The inverse of `_split_index`."""
     parts = zip(coarse, jl.unravel(fine, blocks), blocks, strict=True)
     return [i * block + offset for i, offset, block in parts]
 
 
 @jl.define
 def depth_to_space(x: Value, block: int, *, blocks_first: bool = True) -> Value:
-    """Channels spread over blocks of pixels.
+    """Move channels into blocks of pixels.
 
-    A channel's number is (place in the block, new channel) if `blocks_first`, else the reverse.
+    Input channels are ordered (offset in the block, output channel) if `blocks_first` (ONNX's DCR),
+    and otherwise the reverse (CRD).
     """
     blocks = [block] * (x.ndim - 2)
     _check(x, blocks)
     (batch, channels, *image), area = x.shape, math.prod(blocks)
     [depth] = _divided([channels], [area], "the number of channels")
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        coarse, fine = _coarse_and_fine(place, blocks)
+    def process(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
+        coarse, fine = _split_index(at, blocks)
         return x[n, fine * depth + c if blocks_first else c * area + fine, *coarse]
 
     return jl.compute((batch, depth, *(size * block for size in image)), process)
@@ -56,7 +57,7 @@ def depth_to_space(x: Value, block: int, *, blocks_first: bool = True) -> Value:
 
 @jl.define
 def space_to_depth(x: Value, block: int, *, blocks_first: bool = True) -> Value:
-    """Blocks of pixels gathered into channels: the inverse of `depth_to_space`."""
+    """Move blocks of pixels into channels: the inverse of `depth_to_space`."""
     blocks = [block] * (x.ndim - 2)
     _check(x, blocks)
     (batch, depth, *image), area = x.shape, math.prod(blocks)
@@ -66,7 +67,7 @@ def space_to_depth(x: Value, block: int, *, blocks_first: bool = True) -> Value:
             fine, c = jl.unravel(channel, (area, depth))
         else:
             c, fine = jl.unravel(channel, (depth, area))
-        return x[n, c, *_place(coarse, fine, blocks)]
+        return x[n, c, *_join_index(coarse, fine, blocks)]
 
     return jl.compute((batch, depth * area, *_divided(image, blocks, "the image size")), process)
 
@@ -85,14 +86,14 @@ def pixel_unshuffle(x: Value, downscale_factor: int) -> Value:
 
 @jl.define
 def space_to_batch(x: Value, blocks: Sequence[int], pads: Sequence[Sequence[int]] = ()) -> Value:
-    """Each place in a block as an image of its own, after `(before, after)` zeros on each axis."""
+    """Zero-pad each axis by `(before, after)`, then move the offset in each block to the batch."""
     _check(x, blocks)
     x = pad(x, [(0, 0), (0, 0), *pads]) if pads else x
     (batch, channels, *image), area = x.shape, math.prod(blocks)
 
     def process(entry: Scalar, c: Scalar, *coarse: Scalar) -> Scalar:
         fine, n = jl.unravel(entry, (area, batch))
-        return x[n, c, *_place(coarse, fine, blocks)]
+        return x[n, c, *_join_index(coarse, fine, blocks)]
 
     return jl.compute((area * batch, channels, *_divided(image, blocks, "the image size")), process)
 
@@ -104,18 +105,18 @@ def batch_to_space(x: Value, blocks: Sequence[int], crops: Sequence[Sequence[int
     entries, channels, *image = x.shape
     [batch] = _divided([entries], [math.prod(blocks)], "the batch size")
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        coarse, fine = _coarse_and_fine(place, blocks)
+    def process(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
+        coarse, fine = _split_index(at, blocks)
         return x[fine * batch + n, c, *coarse]
 
     sizes = (size * block for size, block in zip(image, blocks, strict=True))
-    whole = jl.compute((batch, channels, *sizes), process)
-    return pad(whole, [(0, 0), (0, 0), *((-a, -b) for a, b in crops)]) if crops else whole
+    y = jl.compute((batch, channels, *sizes), process)
+    return pad(y, [(0, 0), (0, 0), *((-a, -b) for a, b in crops)]) if crops else y
 
 
 @jl.define
 def channel_shuffle(x: Value, groups: int) -> Value:
-    """The channels of `groups` equal groups, interleaved."""
+    """Split the channels into `groups` equal groups and interleave them, as in ShuffleNet."""
     if x.ndim < 2 or groups < 1:
         raise ShapeError(f"cannot divide axis 1 of the shape {x.shape} into {groups} groups")
     batch, channels, *image = x.shape

@@ -1,4 +1,4 @@
-"""Pooling: one number for each window of each channel."""
+"""Pooling: max, average, Lp and adaptive, and max unpooling."""
 
 from __future__ import annotations
 
@@ -38,19 +38,16 @@ def max_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Value:
-    """The greatest element of each window. Padding takes no part.
+    """The maximum of each window, ignoring padding. The first of tied maxima gets the gradient."""
+    untrimmed = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
+    windows, (least, _) = [*map(_trimmed, untrimmed)], jl.limits(x.dtype)
 
-    Of elements that tie, the first has the whole gradient.
-    """
-    whole = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
-    windows, (least, _) = [*map(_cut, whole)], jl.limits(x.dtype)
-
-    def window(n: Scalar, c: Scalar, *place: Scalar) -> Iterator[Tap]:
-        for offset, at in taps(windows, place):
+    def window(n: Scalar, c: Scalar, *out: Scalar) -> Iterator[Tap]:
+        for offset, at in taps(windows, out):
             number = jl.ravel(offset, [w.taps for w in windows])
             yield Tap(number, _is_inside(at, x.shape[2:]), jl.load(x, (n, c, *at), other=least))
 
-    return first_maxima((*x.shape[:2], *output_sizes(whole)), window, x.dtype)
+    return first_maxima((*x.shape[:2], *output_sizes(untrimmed)), window, x.dtype)
 
 
 @jl.define
@@ -62,19 +59,19 @@ def max_pool_with_indices(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> tuple[Value, Value]:
-    """`max_pool`, and the flat position within its channel where each maximum first occurs."""
+    """`max_pool`, and the flat index within its channel of each window's first maximum."""
     windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
     greatest, plane = max_pool(x, kernel_size, stride, padding, dilation, ceil_mode), x.shape[2:]
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
+    def process(n: Scalar, c: Scalar, *out: Scalar) -> Scalar:
         def candidate(at: Sequence[Scalar]) -> Scalar:
             element = jl.load(x, (n, c, *at))
-            found = (element == greatest[n, c, *place]) | jl.isnan(element)
+            found = (element == greatest[n, c, *out]) | jl.isnan(element)
             return jl.where(
                 found & _is_inside(at, plane), jl.ravel(at, plane), math.prod(plane) - 1
             )
 
-        return jl.min(candidate(at) for at in _reached(windows, place))
+        return jl.min(candidate(at) for at in _sources(windows, out))
 
     return greatest, jl.compute(greatest.shape, process)
 
@@ -90,19 +87,19 @@ def avg_pool(
     *,
     dilation: PerAxis = 1,
 ) -> Value:
-    """The mean of each window. What overhangs the padding in ceil mode never counts."""
+    """The mean of each window. In ceil mode, elements beyond the padding are never counted."""
     windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
 
-    def counted(window: Window, place: Scalar) -> Scalar | int:
+    def counted(window: Window, out: Scalar) -> Scalar | int:
         if not count_include_pad:
-            return window.taps_within(place, 0, window.length)
+            return window.taps_within(out, 0, window.length)
         if ceil_mode:
-            return window.taps_within(place, -window.before, window.length + window.after)
+            return window.taps_within(out, -window.before, window.length + window.after)
         return window.taps
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        total = jl.sum(jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
-        return total / jl.maximum(math.prod(map(counted, windows, place)), 1)
+    def process(n: Scalar, c: Scalar, *out: Scalar) -> Scalar:
+        total = jl.sum(jl.load(x, (n, c, *at), other=0) for at in _sources(windows, out))
+        return total / jl.maximum(math.prod(map(counted, windows, out)), 1)
 
     return jl.compute((*x.shape[:2], *output_sizes(windows)), process)
 
@@ -113,8 +110,8 @@ def sum_pool(
     """The sum of each window."""
     windows = _slide(x, kernel_size, stride, padding, 1, ceil_mode)
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        return jl.sum(jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
+    def process(n: Scalar, c: Scalar, *out: Scalar) -> Scalar:
+        return jl.sum(jl.load(x, (n, c, *at), other=0) for at in _sources(windows, out))
 
     return jl.compute((*x.shape[:2], *output_sizes(windows)), process)
 
@@ -135,8 +132,8 @@ def lp_pool(
         raise ArgumentError(f"norm_type must be positive and finite, not {norm_type}")
     windows = _slide(x, kernel_size, stride, padding, dilation, ceil_mode)
 
-    def process(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        elements = (jl.load(x, (n, c, *at), other=0) for at in _reached(windows, place))
+    def process(n: Scalar, c: Scalar, *out: Scalar) -> Scalar:
+        elements = (jl.load(x, (n, c, *at), other=0) for at in _sources(windows, out))
         total = jl.sum(absolute_power(element * 1.0, norm_type) for element in elements)
         return root(total, norm_type)
 
@@ -164,7 +161,7 @@ def adaptive_max_pool(x: Value, output_size: PerAxis) -> Value:
 
 @jl.define
 def max_unpool(x: Value, indices: Value, output_size: Sequence[int]) -> Value:
-    """Zeros of the spatial shape `output_size`, with `x` put back at the `indices` it came from."""
+    """Invert `max_pool_with_indices`: scatter `x` to `indices` in zeros of `output_size`."""
     plane = per_axis("output_size", output_size, len(spatial_shape(x)), least=0)
     if indices.shape != x.shape:
         raise ShapeError(f"indices must have the input's shape {x.shape}, not {indices.shape}")
@@ -178,7 +175,7 @@ def _pooled_shape(x: Value, output_size: PerAxis) -> jl.Shape:
 
 
 def _cell(x: Value, shape: jl.Shape, index: Sequence[Scalar]) -> tuple[list[Any], list[Any]]:
-    """Where the cell at `index` of a result of `shape` starts in `x`, and its extents."""
+    """The start indices and the extents in `x` of the adaptive window for output `index`."""
     axes = list(zip(index, x.shape, shape, strict=True))[2:]
     starts = [i * length // count for i, length, count in axes]
     stops = [((i + 1) * length + count - 1) // count for i, length, count in axes]
@@ -197,8 +194,8 @@ def _is_inside(at: Sequence[Scalar], plane: jl.Shape) -> Scalar:
     return functools.reduce(operator.and_, tests)
 
 
-def _cut(window: Window) -> Window:
-    """`window` without the taps that no place reaches. In ceil mode it may far outgrow its axis."""
+def _trimmed(window: Window) -> Window:
+    """Drop the taps that never hit the input. In ceil mode a window may far exceed its axis."""
     if not window.ceil_mode or window.taps <= _FEW_TAPS:
         return window
     last = jl.maximum(window.before + window.length - 1, 0) // window.dilation
@@ -206,9 +203,9 @@ def _cut(window: Window) -> Window:
     return replace(window, taps=count)
 
 
-def _reached(windows: Sequence[Window], place: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
-    """For a reduction: the positions in the windows."""
-    return (at for _, at in taps([*map(_cut, windows)], place))
+def _sources(windows: Sequence[Window], out: Sequence[Scalar]) -> Iterator[tuple[Scalar, ...]]:
+    """Reduction domain: the input indices in the windows of output `out`."""
+    return (at for _, at in taps([*map(_trimmed, windows)], out))
 
 
 def _slide(
@@ -219,6 +216,6 @@ def _slide(
     dilation: PerAxis,
     ceil_mode: bool,
 ) -> list[Window]:
-    """Windows that, given no stride, lie side by side."""
+    """Like `slide`, with the stride defaulting to the kernel size."""
     stride = kernel_size if stride is None else stride
     return slide(x, kernel_size, stride, padding, dilation, ceil_mode)

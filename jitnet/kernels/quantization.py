@@ -1,4 +1,4 @@
-"""Affine quantization: a stored q stands for the number `(q - zero_point) * scale`.
+"""Affine quantization, in which `q` represents `(q - zero_point) * scale`.
 
 Scales and zero points broadcast against the tensor, so they may be per tensor, axis or element.
 """
@@ -26,10 +26,7 @@ def quantize(
     *,
     saturate: bool = True,
 ) -> Value:
-    """The values of `dtype` nearest to `x / scale`, ties to even, moved by `zero_point`.
-
-    Integers always saturate.
-    """
+    """`round(x / scale) + zero_point` in `dtype`, with ties to even. Integers always saturate."""
     dtype, steps = jl.as_dtype(dtype), widened(x / scale)
     if jl.is_integer(dtype) and dtype.itemsize <= 2:
         return jl.cast(jl.clip(jl.round(steps) + zero_point, *jl.limits(dtype)), dtype)
@@ -40,16 +37,16 @@ def quantize(
 
 
 def saturated(x: Value, dtype: DTypeLike) -> Value:
-    """`x`, held within the finite range of the float type `dtype`."""
+    """`x` clamped to the finite range of the float type `dtype`."""
     greatest = jl.finfo(dtype).max
     return jl.clip(widened(x), -greatest, greatest)
 
 
 @jl.define
 def power_of_two(x: Value, rounding: str = "up", saturate: bool = True) -> Value:
-    """The size of `x` as a float8_e8m0fnu, rounded "up", "down" or to the "nearest" with ties up.
+    """`|x|` as a float8_e8m0fnu, rounded "up", "down" or to the "nearest" with ties up.
 
-    What lies beyond the type's range is NaN, unless it saturates.
+    A value out of the type's range becomes NaN, unless `saturate` is set.
     """
     greatest = jl.finfo(POWERS_OF_TWO).max
 
@@ -69,7 +66,7 @@ def centered(q: Value, zero_point: Operand | None) -> Value:
     if not jl.is_integer(q.dtype) and not (jl.is_float(q.dtype) and q.dtype.itemsize == 1):
         raise DTypeError(f"a quantized tensor holds integers or floats of one byte, not {q.dtype}")
     if _is_byte(q) and isinstance(zero_point, Value) and _is_byte(zero_point):
-        return jl.cast(jl.cast(q, "int16") - zero_point, "int32")  # which multiplies twice as fast
+        return jl.cast(jl.cast(q, "int16") - zero_point, "int32")  # int16 multiplies 2x as fast
     wide = jl.cast(q, "int32" if jl.is_integer(q.dtype) else "float32")
     return wide if zero_point is None else wide - zero_point
 
@@ -80,13 +77,16 @@ def _is_byte(x: Value) -> bool:
 
 @jl.define
 def dequantize(q: Value, scale: Operand, zero_point: Operand | None = None) -> Value:
-    """The numbers that `q` stands for."""
+    """`(q - zero_point) * scale`."""
     return centered(q, zero_point) * scale
 
 
 @jl.define
 def quantize_dynamic(x: Value) -> tuple[Value, Value, Value]:
-    """`x` as uint8, and the scale and zero point that just cover its range and zero."""
+    """Quantize `x` to uint8 over its own range, extended to zero.
+
+    Returns (q, scale, zero point).
+    """
     low, high = jl.minimum(amin(x), 0), jl.maximum(amax(x), 0)
     scale = jl.where(high == low, 1, (high - low) / 255)
     zero_point = quantize(-low, scale)
@@ -95,7 +95,7 @@ def quantize_dynamic(x: Value) -> tuple[Value, Value, Value]:
 
 @jl.define
 def unpack(packed: Value, bits: int) -> Value:
-    """The unsigned numbers of `bits` bits in the bytes along the last axis, low bits first."""
+    """Unpack the bytes of the last axis into unsigned fields of `bits` bits, low bits first."""
     if packed.dtype != "uint8":
         raise DTypeError(f"packed numbers are held in uint8, not in {packed.dtype}")
     if bits not in (1, 2, 4, 8):

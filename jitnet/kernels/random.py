@@ -1,4 +1,4 @@
-"""Random values. Each element is a pure function of a key and its flat position."""
+"""Counter-based random numbers: each element is a pure function of a key and its flat index."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from jitnet.kernels.utils.precision import element, float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
 _DRAW = jl.as_dtype("float32")
-_HALVINGS = 32  # enough to find one among any number of classes that an int32 can name
-_HALF_LEVELS = {"float16": 2**11, "bfloat16": 2**8}
-"""How many evenly spaced numbers of [0, 1) each half holds. A finer draw could round up to 1."""
+_BISECTION_STEPS = 32  # enough for any number of classes that fits an int32
+_LEVELS = {"float16": 2**11, "bfloat16": 2**8}
+"""How many evenly spaced values in [0, 1) each 16-bit float has. A finer draw could round to 1."""
 
 
 def _float_only(dtype: DTypeLike) -> jl.DType:
@@ -27,8 +27,8 @@ def _float_only(dtype: DTypeLike) -> jl.DType:
 def uniform(
     key: Value, count: int, dtype: DTypeLike, low: Operand = 0.0, high: Operand = 1.0
 ) -> Value:
-    """`count` numbers spread evenly between `low` and `high`."""
-    levels = _HALF_LEVELS.get(_float_only(dtype).name)
+    """`count` samples of the uniform distribution between `low` and `high`."""
+    levels = _LEVELS.get(_float_only(dtype).name)
 
     def unit(i: Scalar) -> Scalar:
         draw = jl.random(key, i)
@@ -52,7 +52,7 @@ def normal(key: Value, count: int, dtype: DTypeLike, mean: float = 0.0, std: flo
 
 @jl.define
 def dropout_mask(key: Value, shape: jl.Shape, p: Operand) -> Value:
-    """Which elements stay, when each is dropped with probability `p`."""
+    """The keep mask of dropout: each element is false with probability `p`."""
     return jl.compute(shape, lambda *i: jl.random(key, jl.ravel(i, shape)) >= element(p, _DRAW))
 
 
@@ -60,14 +60,14 @@ def dropout_mask(key: Value, shape: jl.Shape, p: Operand) -> Value:
 def dropout(x: Value, key: Value, p: Operand) -> Value:
     """`x` with elements zeroed with probability `p`, and the others scaled to keep its mean."""
     wide = widened(x)
-    share = 1 - element(p, wide.dtype)
-    scaled = wide * jl.where(share > 0, 1 / share, 0)
+    keep = 1 - element(p, wide.dtype)
+    scaled = wide * jl.where(keep > 0, 1 / keep, 0)
     return jl.cast(jl.where(dropout_mask(key, x.shape, p), scaled, 0), float_type(x.dtype))
 
 
 @jl.define
 def bernoulli(key: Value, p: Value) -> Value:
-    """True at each place with the probability that `p` gives for it."""
+    """A boolean tensor whose elements are true with the probabilities `p`."""
     return jl.compute(
         p.shape, lambda *i: jl.random(key, jl.ravel(i, p.shape)) < element(p[i], _DRAW)
     )
@@ -79,19 +79,19 @@ def categorical(key: Value, logits: Value, count: int) -> Value:
     if logits.ndim != 2 or logits.shape[1] == 0 or count < 0:
         raise ShapeError(f"cannot draw {count} classes from logits of shape {logits.shape}")
     rows, classes = logits.shape
-    # In float32, a running total would swallow the many small shares of a large vocabulary.
-    totals = cumsum(softmax(widened(logits)), 1, "float64")
+    # A float32 cumulative sum would lose the many small probabilities of a large softmax.
+    cdf = cumsum(softmax(widened(logits)), 1, "float64")
 
     def process(n: Scalar, k: Scalar) -> Scalar:
-        target = jl.random(key, n, k) * totals[n, classes - 1]
+        target = jl.random(key, n, k) * cdf[n, classes - 1]
 
-        def halve(_: Scalar, span: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        def bisect(_: Scalar, span: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
             low, high = span
             middle = (low + high) // 2
-            beyond = jl.load(totals, (n, middle)) <= target
+            beyond = jl.load(cdf, (n, middle)) <= target
             return jl.where(beyond, middle + 1, low), jl.where(beyond, high, middle)
 
-        first: Scalar = jl.fold(_HALVINGS, (0, classes - 1), halve)[0]
+        first: Scalar = jl.fold(_BISECTION_STEPS, (0, classes - 1), bisect)[0]
         return first
 
     return jl.compute((rows, count), process, "int64")

@@ -1,9 +1,8 @@
-"""Recurrent layers, one direction each, over inputs of shape (steps, batch, features).
+"""Unidirectional RNN, GRU and LSTM layers over (steps, batch, features), and linear attention.
 
-The inputs of all steps are projected in one product, so the loop holds only the product with the
-state. Each layer returns its outputs at every step and its final state. A sample stops at its
-item of `lengths`: from there on its outputs are zero and its state stays. Linear attention is such
-a recurrence too, with no weights of its own.
+One GEMM projects the inputs of all steps, so the loop holds only the matmul with the state. Each
+layer returns its outputs at every step and its final state. Sample n stops after `lengths[n]`
+steps: its later outputs are zero and its state is frozen.
 """
 
 from __future__ import annotations
@@ -36,13 +35,13 @@ def rnn(
     reverse: bool = False,
     activations: Sequence[Activation] = (jl.tanh,),
 ) -> tuple[Value, Value]:
-    """An Elman layer."""
-    [squash] = activations
+    """An Elman RNN: `h = activation(linear(x, weight_ih) + linear(h, weight_hh))`."""
+    [act] = activations
 
-    def step(given: Value, h: Value) -> State:
-        return (squash(given + linear(h, weight_hh, bias_hh)),)
+    def step(projected: Value, h: Value) -> State:
+        return (act(projected + linear(h, weight_hh, bias_hh)),)
 
-    start = _start(x, weight_ih, weight_hh, [state], gates=1)
+    start = _initial_state(x, weight_ih, weight_hh, [state], gates=1)
     outputs, (h,) = _recur(linear(x, weight_ih, bias_ih), start, step, lengths, reverse)
     return outputs, h
 
@@ -64,23 +63,23 @@ def gru(
 ) -> tuple[Value, Value]:
     """A gated recurrent unit, whose weights stack the reset, update and new gates in `order`.
 
-    The reset gate scales the state's product if `reset_after`, and otherwise the state itself.
+    The reset gate applies after the state's matmul if `reset_after`, and otherwise before it.
     """
-    gate, squash = activations
-    start = _start(x, weight_ih, weight_hh, [state], gates=3)
+    gate, act = activations
+    start = _initial_state(x, weight_ih, weight_hh, [state], gates=3)
     weights = _gates(weight_hh, order, "rzn", axis=0)
     biases = [None] * 3 if bias_hh is None else _gates(bias_hh, order, "rzn")
 
-    def step(given: Value, h: Value) -> State:
-        r, z, n = _gates(given, order, "rzn")
+    def step(projected: Value, h: Value) -> State:
+        r, z, n = _gates(projected, order, "rzn")
         if reset_after:
             from_r, from_z, from_n = _gates(linear(h, weight_hh, bias_hh), order, "rzn")
-            recalled = gate(r + from_r) * from_n
+            from_h = gate(r + from_r) * from_n
         else:
             from_r, from_z = (linear(h, weights[i], biases[i]) for i in (0, 1))
-            recalled = linear(gate(r + from_r) * h, weights[2], biases[2])
+            from_h = linear(gate(r + from_r) * h, weights[2], biases[2])
         update = gate(z + from_z)
-        return ((1 - update) * squash(n + recalled) + update * h,)
+        return ((1 - update) * act(n + from_h) + update * h,)
 
     outputs, (h,) = _recur(linear(x, weight_ih, bias_ih), start, step, lengths, reverse)
     return outputs, h
@@ -107,18 +106,20 @@ def lstm(
     The weights stack the input, forget, cell and output gates in `order`, and `peepholes` the
     same without the cell gate. If `coupled`, the forget gate is one minus the input gate.
     """
-    gate, squash_input, squash_cell = activations
+    gate, act_input, act_cell = activations
     peeps = None if peepholes is None else _gates(peepholes, order.replace("g", ""), "ifo")
 
-    def step(given: Value, h: Value, c: Value) -> State:
-        i, f, g, o = _gates(given + linear(h, weight_hh, bias_hh), order, "ifgo")
+    def step(projected: Value, h: Value, c: Value) -> State:
+        i, f, g, o = _gates(projected + linear(h, weight_hh, bias_hh), order, "ifgo")
         if peeps:
             i, f = i + peeps[0] * c, f + peeps[1] * c
-        admit = gate(i)
-        c = (1 - admit if coupled else gate(f)) * c + admit * squash_input(g)
-        return gate(o + peeps[2] * c if peeps else o) * squash_cell(c), c
+        input_gate = gate(i)
+        c = (1 - input_gate if coupled else gate(f)) * c + input_gate * act_input(g)
+        return gate(o + peeps[2] * c if peeps else o) * act_cell(c), c
 
-    start = _start(x, weight_ih, weight_hh, (None, None) if state is None else state, gates=4)
+    start = _initial_state(
+        x, weight_ih, weight_hh, (None, None) if state is None else state, gates=4
+    )
     outputs, (h, c) = _recur(linear(x, weight_ih, bias_ih), start, step, lengths, reverse)
     return outputs, (h, c)
 
@@ -132,12 +133,12 @@ def linear_attention(
     decay: Value | None = None,
     rate: Value | None = None,
 ) -> tuple[Value, Value, Value]:
-    """Attention with a matrix for a memory: the readings and the state at each step, and the last.
+    """Linear attention with a matrix state. Returns all outputs, all states and the last state.
 
-    Keys and values are (steps, batch, heads, features), and queries have an axis before their
-    features for those that share a head. Each step scales the state's rows by `exp(decay)` and adds
-    the outer product of key and value. With a `rate`, it adds that share of what the state does
-    not yet recall of the value: the delta rule.
+    Keys and values are (steps, batch, heads, features). Queries have a further axis before the
+    features, for those that share a head. Each step scales the state's rows by `exp(decay)` and
+    adds `outer(key, value)`. With a `rate`, `value` becomes `rate * (value - key @ state)`: the
+    delta rule.
     """
 
     def body(t: Scalar, state: Value) -> tuple[Value, tuple[Value, Value]]:
@@ -149,8 +150,8 @@ def linear_attention(
         state = state + k * expand_dims(update, -2)
         return state, (matmul(_at(query, t), state), state)
 
-    final, (readings, states) = jl.unfold(key.shape[0], state, body)
-    return readings, states, final
+    final, (outputs, states) = jl.unfold(key.shape[0], state, body)
+    return outputs, states, final
 
 
 def _at(x: Value, t: Scalar) -> Value:
@@ -158,16 +159,16 @@ def _at(x: Value, t: Scalar) -> Value:
 
 
 def _recur(
-    given: Value, start: State, step: Callable[..., State], lengths: Value | None, reverse: bool
+    projected: Value, start: State, step: Callable[..., State], lengths: Value | None, reverse: bool
 ) -> tuple[Value, State]:
-    """Runs `step(given[t], *state)` through time. The first part of each state is the output."""
-    steps, batch, _ = given.shape
+    """Scan `step(projected[t], *state)` over time. The first item of each state is the output."""
+    steps, batch, _ = projected.shape
     if lengths is not None and lengths.shape != (batch,):
         raise ShapeError(f"a batch of {batch} needs as many lengths, not shape {lengths.shape}")
 
     def body(k: Scalar, state: State) -> tuple[State, Value]:
         t = steps - 1 - k if reverse else k
-        after = step(_at(given, t), *state)
+        after = step(_at(projected, t), *state)
         after = tuple(jl.cast(new, old.dtype) for new, old in zip(after, state, strict=True))
         if lengths is None:
             return after, after[0]
@@ -175,14 +176,14 @@ def _recur(
         kept = tuple(jl.where(running, new, old) for new, old in zip(after, state, strict=True))
         return kept, jl.where(running, after[0], 0)
 
-    final, outputs = jl.unfold(steps, tuple(jl.cast(part, given.dtype) for part in start), body)
+    final, outputs = jl.unfold(steps, tuple(jl.cast(part, projected.dtype) for part in start), body)
     return flip(outputs, 0) if reverse else outputs, final
 
 
-def _start(
+def _initial_state(
     x: Value, weight_ih: Value, weight_hh: Value, state: Sequence[Value | None], gates: int
 ) -> State:
-    """The first state, with zeros for what is not given, once all shapes are seen to agree."""
+    """Check all shapes, and return the initial state, with zeros for the parts not given."""
     if x.ndim != 3 or weight_hh.ndim != 2:
         raise ShapeError(
             "expected an input (steps, batch, features) and a state's weight of two axes, "
@@ -206,7 +207,7 @@ def _start(
 
 
 def _gates(x: Value, order: str, wanted: str, axis: int = -1) -> list[Value]:
-    """The equal parts of `x` along `axis`, which lie in `order`, listed as `wanted`."""
+    """Split `x` along `axis` into gates stored in `order`, and list them as in `wanted`."""
     if sorted(order) != sorted(wanted):
         raise ArgumentError(f"order must be an arrangement of {wanted!r}, not {order!r}")
     parts = split(x, len(order), axis)

@@ -1,4 +1,4 @@
-"""Ops that combine the elements along axes: totals, extremes, moments and running totals."""
+"""Reductions and cumulative scans along axes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from jitnet.lang import Scalar, Value
 def reduce(
     reduction: Callable[[Iterator[Scalar]], Scalar], x: Value, axis: Axes, keepdims: bool = False
 ) -> Value:
-    """`reduction` of the elements along `axis`, which it gets in row-major order."""
+    """Apply `reduction` to the elements along `axis`, in row-major order."""
     axes = sorted(normalize_axes(axis, x.ndim))
     shown = [k for k in range(x.ndim) if keepdims or k not in axes]
 
@@ -38,7 +38,7 @@ def count(x: Value, axis: Axes) -> int:
     return math.prod(x.shape[k] for k in normalize_axes(axis, x.ndim))
 
 
-def _total_type(x: Value, dtype: DTypeLike | None) -> jl.DType:
+def _sum_type(x: Value, dtype: DTypeLike | None) -> jl.DType:
     """The type of a sum or product: as in numpy, integers widen to 64 bits."""
     if dtype is None and not jl.is_float(x.dtype):
         dtype = "uint64" if x.dtype.kind == "u" else "int64"
@@ -50,7 +50,7 @@ def sum(
     x: Value, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The sum along `axis`. Integers add up in 64 bits, unless `dtype` is set."""
-    return reduce(lambda terms: jl.sum(terms, _total_type(x, dtype)), x, axis, keepdims)
+    return reduce(lambda terms: jl.sum(terms, _sum_type(x, dtype)), x, axis, keepdims)
 
 
 @jl.define
@@ -58,7 +58,7 @@ def prod(
     x: Value, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The product along `axis`. Integers multiply in 64 bits, unless `dtype` is set."""
-    return reduce(lambda terms: jl.prod(terms, _total_type(x, dtype)), x, axis, keepdims)
+    return reduce(lambda terms: jl.prod(terms, _sum_type(x, dtype)), x, axis, keepdims)
 
 
 @jl.define
@@ -70,49 +70,49 @@ def mean(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
 
 @jl.define
 def amax(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The greatest element along `axis`: NaN if any is, and the type's least value of none."""
+    """The maximum along `axis`. NaN propagates, and an empty axis gives the dtype's least value."""
     return reduce(jl.max, x, axis, keepdims)
 
 
 @jl.define
 def amin(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The least element along `axis`: NaN if any is, and the type's greatest value of none."""
+    """The minimum along `axis`. NaN propagates, and an empty axis gives the dtype's top value."""
     return reduce(jl.min, x, axis, keepdims)
 
 
 @jl.define
 def any(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """Whether some element along `axis` is not zero."""
+    """Whether any element along `axis` is nonzero."""
     return reduce(jl.any, x, axis, keepdims)
 
 
 @jl.define
 def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """Whether no element along `axis` is zero."""
+    """Whether all elements along `axis` are nonzero."""
     return reduce(jl.all, x, axis, keepdims)
 
 
 @jl.define
 def count_nonzero(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """How many elements along `axis` are not zero."""
+    """The number of nonzero elements along `axis`."""
     return sum(jl.cast(x, bool), axis, keepdims=keepdims)
 
 
 @jl.define
 def argmax(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The position of the first greatest element; over several axes, its flat position."""
+    """The index of the first maximum along `axis`; over several axes, its flat index."""
     return reduce(jl.argmax, x, axis, keepdims)
 
 
 @jl.define
 def argmin(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The position of the first least element; over several axes, its flat position."""
+    """The index of the first minimum along `axis`; over several axes, its flat index."""
     return reduce(jl.argmin, x, axis, keepdims)
 
 
 @jl.define
 def var(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
-    """The summed squares of the deviations from the mean, over their count less `ddof`."""
+    """The variance along `axis`: `sum((x - mean) ** 2) / (count - ddof)`."""
     wide = widened(x)
     deviation = wide - mean(wide, axis, keepdims=True)
     freedom = builtins.max(count(x, axis) - ddof, 0)
@@ -122,25 +122,25 @@ def var(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -
 
 @jl.define
 def std(x: Value, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
-    """The square root of `var`. Where all elements are equal it is zero, and so is its gradient."""
+    """The standard deviation. Where all elements are equal it is zero, and so is its gradient."""
     wide = widened(x)
-    # A mean is rounded. The mean of what it leaves of equal elements is exact.
+    # The mean is rounded. Centring first makes the deviations of equal elements exactly zero.
     centred = wide - jl.stop_gradient(mean(wide, axis, keepdims=True))
     return jl.cast(root(var(centred, axis, ddof=ddof, keepdims=keepdims)), float_type(x.dtype))
 
 
 @jl.define
 def logsumexp(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """The logarithm of the summed exponentials, without overflow."""
+    """`log(sum(exp(x)))` along `axis`, without overflow."""
     wide = widened(x)
     peak = jl.stop_gradient(amax(wide, axis, keepdims=True))
-    shift = jl.where(jl.isfinite(peak), peak, 0)  # an infinity less itself would be NaN
+    shift = jl.where(jl.isfinite(peak), peak, 0)  # inf - inf would be NaN
     result = jl.log(sum(jl.exp(wide - shift), axis, keepdims=True)) + shift
     result = result if keepdims else squeeze(result, normalize_axes(axis, x.ndim))
     return jl.cast(result, float_type(x.dtype))
 
 
-def _running(
+def _cumulative(
     combine: Callable[[Scalar, Scalar], Scalar],
     start: Scalar,
     x: Value,
@@ -169,8 +169,8 @@ def cumsum(
     exclusive: bool = False,
     reverse: bool = False,
 ) -> Value:
-    """Running sums, which leave out the element at their own place if `exclusive`."""
-    return _running(operator.add, element(0, _total_type(x, dtype)), x, axis, exclusive, reverse)
+    """The cumulative sum along `axis`, which omits the current element if `exclusive`."""
+    return _cumulative(operator.add, element(0, _sum_type(x, dtype)), x, axis, exclusive, reverse)
 
 
 @jl.define
@@ -182,19 +182,19 @@ def cumprod(
     exclusive: bool = False,
     reverse: bool = False,
 ) -> Value:
-    """Running products, which leave out the element at their own place if `exclusive`."""
-    return _running(operator.mul, element(1, _total_type(x, dtype)), x, axis, exclusive, reverse)
+    """The cumulative product along `axis`, which omits the current element if `exclusive`."""
+    return _cumulative(operator.mul, element(1, _sum_type(x, dtype)), x, axis, exclusive, reverse)
 
 
 def logaddexp(a: Scalar, b: Scalar) -> Scalar:
     """`log(exp(a) + exp(b))`, without overflow."""
-    # `maximum` and `abs` have kinks at a tie. Either of these two forms is smooth through it.
+    # `maximum` and `abs` are not differentiable at a tie, but each of these branches is.
     larger, smaller = jl.where(a < b, b, a), jl.where(a < b, a, b)
     total = larger + jl.log1p(jl.exp(smaller - larger))
-    return jl.where(jl.isinf(a) & (a == b), a / 2 + b / 2, total)  # these would differ by NaN
+    return jl.where(jl.isinf(a) & (a == b), a / 2 + b / 2, total)  # inf - inf would be NaN
 
 
 @jl.define
 def logcumsumexp(x: Value, axis: int | None = None) -> Value:
-    """The logarithms of the running sums of the exponentials."""
-    return _running(logaddexp, element(-jl.inf, float_type(x.dtype)), x, axis)
+    """`log(cumsum(exp(x)))` along `axis`, without overflow."""
+    return _cumulative(logaddexp, element(-jl.inf, float_type(x.dtype)), x, axis)

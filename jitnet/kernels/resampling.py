@@ -1,7 +1,7 @@
-"""Resizing by nearest, linear or cubic interpolation, one axis after another.
+"""Separable resizing by nearest, linear or cubic interpolation.
 
 Coordinates are exact ratios of integers. So a tie never depends on rounding, sizes stay symbolic,
-and enlarging by a whole factor with the nearest sample is the plain view `x[o // factor]`.
+and nearest upsampling by an integer scale is the plain view `x[o // scale]`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ Ratio: TypeAlias = tuple[Any, Any]
 
 @dataclass(frozen=True)
 class AxisResize:
-    """One axis going from `old` elements to `new`, under a scale of `up / down`."""
+    """The resize of one axis from `old` to `new` elements, with the scale `up / down`."""
 
     axis: int
     old: int
@@ -40,14 +40,14 @@ class AxisResize:
 
     @classmethod
     def to_size(cls, x: Value, axis: int, size: int) -> AxisResize:
-        """The stretch that gives `size` elements."""
+        """Resize to `size` elements."""
         if size < 0 or (x.shape[axis] == 0 and size != 0):
             raise ShapeError(f"cannot resize axis {axis} of shape {x.shape} to {size} elements")
         return cls(axis, x.shape[axis], size, *((size, x.shape[axis]) if size != 0 else (0, 1)))
 
     @classmethod
     def by_scale(cls, x: Value, axis: int, scale: float) -> AxisResize:
-        """The stretch by `scale`, taken as the simplest fraction with the same float32 value."""
+        """Resize by `scale`, taken as the simplest fraction with the same float32 value."""
         if not 0 < scale < jl.inf:
             raise ArgumentError(f"a scale must be positive and finite, not {scale}")
         candidates = (Fraction(float(scale)).limit_denominator(10**n) for n in range(64))
@@ -80,7 +80,7 @@ COORDINATES: dict[str, Callable[[Scalar, AxisResize], Ratio]] = {
     "tf_half_pixel_for_nn": lambda o, s: ((2 * o + 1) * s.down, 2 * s.up),
     "tf_crop_and_resize": _cropped,
 }
-"""Where output `o` lies along the input."""
+"""For each coordinate transformation mode, the input coordinate of output index `o`."""
 
 
 def _ceiling(numerator: Any, denominator: Any) -> Any:
@@ -95,15 +95,15 @@ ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
     "round_prefer_floor": lambda n, d: _ceiling(2 * n - d, 2 * d),
     "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
 }
-"""Which sample counts as the nearest."""
+"""For each nearest mode, rounds a coordinate (numerator, denominator) to an index."""
 
 RADII = {"nearest": 0, "linear": 1, "cubic": 2}
-"""How far each mode's filter reaches, in samples."""
+"""The radius of each mode's filter, in samples."""
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """How to read between samples."""
+    """The interpolation settings, which follow the attributes of ONNX's Resize."""
 
     mode: str = "nearest"
     coordinates: str = "half_pixel"
@@ -114,7 +114,7 @@ class Sampler:
     """Whether taps past an edge are dropped. Otherwise they repeat the edge."""
     cubic_coefficient: float = -0.75
     fill: float = 0.0
-    """The result where a crop leaves the input."""
+    """The extrapolation value, for a crop that extends past the input."""
 
     def __post_init__(self) -> None:
         for name, table in (("mode", RADII), ("coordinates", COORDINATES), ("rounding", ROUNDINGS)):
@@ -156,14 +156,14 @@ def interpolate(
     rank = len(spatial_shape(x))
     if size is None:
         scales = per_axis("scale_factor", scale_factor, rank)
-        stretches = [AxisResize.by_scale(x, axis, scale) for axis, scale in enumerate(scales, 2)]
+        resizes = [AxisResize.by_scale(x, axis, scale) for axis, scale in enumerate(scales, 2)]
     else:
         sizes = per_axis("size", size, rank, least=0)
-        stretches = [AxisResize.to_size(x, axis, new) for axis, new in enumerate(sizes, 2)]
+        resizes = [AxisResize.to_size(x, axis, new) for axis, new in enumerate(sizes, 2)]
     if mode == "nearest":
-        return resample(x, stretches, Sampler(coordinates="asymmetric", rounding="floor"))
+        return resample(x, resizes, Sampler(coordinates="asymmetric", rounding="floor"))
     if mode == "nearest-exact":
-        return resample(x, stretches, Sampler(rounding="round_prefer_ceil"))
+        return resample(x, resizes, Sampler(rounding="round_prefer_ceil"))
     sampler = Sampler(
         mode.removeprefix("bi").removeprefix("tri"),
         "align_corners" if align_corners else "half_pixel",
@@ -171,74 +171,74 @@ def interpolate(
         exclude_outside=antialias,
         cubic_coefficient=-0.5 if antialias else -0.75,
     )
-    return resample(x, stretches, sampler)
+    return resample(x, resizes, sampler)
 
 
 @jl.define
-def resample(x: Value, stretches: Sequence[AxisResize], sampler: Sampler) -> Value:
-    """`x` under each of `stretches`. Integers are interpolated as floats, and then rounded."""
-    stretches = [s for s in stretches if s.crop is not None or not always_equal(s.up, s.down)]
-    exact = sampler.mode == "nearest" or not stretches
+def resample(x: Value, resizes: Sequence[AxisResize], sampler: Sampler) -> Value:
+    """Apply each of `resizes`. Integers are interpolated as floats, and then rounded."""
+    resizes = [s for s in resizes if s.crop is not None or not always_equal(s.up, s.down)]
+    exact = sampler.mode == "nearest" or not resizes
     y = x if exact else widened(x)
-    for stretch in reversed(stretches):  # the last axis vectorises worst, so it goes while small
-        y = (_nearest if exact else _filtered)(y, stretch, sampler)
-    for stretch in stretches:
-        y = y if stretch.crop is None else _filled_outside(y, stretch, sampler.fill)
+    for resize in reversed(resizes):  # the last axis vectorizes worst, so do it while small
+        y = (_nearest if exact else _filtered)(y, resize, sampler)
+    for resize in resizes:
+        y = y if resize.crop is None else _filled_outside(y, resize, sampler.fill)
     if not exact and not jl.is_float(x.dtype):
         y = jl.clip(jl.round(y), *map(float, jl.limits(x.dtype)))
     return jl.cast(y, x.dtype)
 
 
-def _along(x: Value, stretch: AxisResize, process: Callable[..., Scalar]) -> Value:
-    """The value of `process(o, read)` on the new axis, where `read(i)` repeats the edges."""
-    axis = stretch.axis
+def _along(x: Value, resize: AxisResize, process: Callable[..., Scalar]) -> Value:
+    """Compute `process(o, read)` along the resized axis, where `read(i)` clamps `i`."""
+    axis = resize.axis
 
     def element(*index: Scalar) -> Scalar:
         def read(i: Scalar) -> Scalar:
-            return x[replaced(index, axis, jl.clip(i, 0, stretch.old - 1))]
+            return x[replaced(index, axis, jl.clip(i, 0, resize.old - 1))]
 
-        return process(index[axis], read) if stretch.new != 0 else jl.cast(0, x.dtype)
+        return process(index[axis], read) if resize.new != 0 else jl.cast(0, x.dtype)
 
-    return jl.compute(replaced(x.shape, axis, stretch.new), element)
+    return jl.compute(replaced(x.shape, axis, resize.new), element)
 
 
-def _nearest(x: Value, stretch: AxisResize, sampler: Sampler) -> Value:
+def _nearest(x: Value, resize: AxisResize, sampler: Sampler) -> Value:
     source, rounded = COORDINATES[sampler.coordinates], ROUNDINGS[sampler.rounding]
-    return _along(x, stretch, lambda o, read: read(jl.cast(rounded(*source(o, stretch)), "int64")))
+    return _along(x, resize, lambda o, read: read(jl.cast(rounded(*source(o, resize)), "int64")))
 
 
-def _filtered(x: Value, stretch: AxisResize, sampler: Sampler) -> Value:
-    if stretch.new == 0:
-        return _nearest(x, stretch, sampler)
-    radius, spread = RADII[sampler.mode], sampler.antialias and stretch.up < stretch.down
-    reach = (radius * stretch.down + stretch.up - 1) // stretch.up if spread else radius
+def _filtered(x: Value, resize: AxisResize, sampler: Sampler) -> Value:
+    if resize.new == 0:
+        return _nearest(x, resize, sampler)
+    radius, widen = RADII[sampler.mode], sampler.antialias and resize.up < resize.down
+    support = (radius * resize.down + resize.up - 1) // resize.up if widen else radius
     source = COORDINATES[sampler.coordinates]
 
     def sample(o: Scalar, tap: Any) -> Any:
-        return jl.cast(operator.floordiv(*source(o, stretch)), "int64") + tap + 1 - reach
+        return jl.cast(operator.floordiv(*source(o, resize)), "int64") + tap + 1 - support
 
     def weigh(tap: Scalar, o: Scalar) -> Scalar:
-        (numerator, denominator), i = source(o, stretch), sample(o, tap)
+        (numerator, denominator), i = source(o, resize), sample(o, tap)
         distance = jl.cast(numerator - i * denominator, x.dtype) / denominator
-        weight = sampler.weight(distance * stretch.up / stretch.down if spread else distance)
-        inside = (i >= 0) & (i < stretch.old)
+        weight = sampler.weight(distance * resize.up / resize.down if widen else distance)
+        inside = (i >= 0) & (i < resize.old)
         return jl.where(inside, weight, 0) if sampler.exclude_outside else weight
 
     def total(term: Callable[[Any], Scalar]) -> Scalar:
-        if spread:
-            return jl.sum(term(tap) for tap in jl.range(2 * reach))
-        return functools.reduce(operator.add, map(term, range(2 * reach)))
+        if widen:
+            return jl.sum(term(tap) for tap in jl.range(2 * support))
+        return functools.reduce(operator.add, map(term, range(2 * support)))
 
-    weights = raw = jl.compute((2 * reach, stretch.new), weigh)
-    if spread or sampler.exclude_outside:
-        weights = raw / jl.compute(stretch.new, lambda o: total(lambda tap: raw[tap, o]))
-    return _along(x, stretch, lambda o, read: total(lambda t: weights[t, o] * read(sample(o, t))))
+    weights = raw = jl.compute((2 * support, resize.new), weigh)
+    if widen or sampler.exclude_outside:
+        weights = raw / jl.compute(resize.new, lambda o: total(lambda tap: raw[tap, o]))
+    return _along(x, resize, lambda o, read: total(lambda t: weights[t, o] * read(sample(o, t))))
 
 
-def _filled_outside(x: Value, stretch: AxisResize, fill: float) -> Value:
+def _filled_outside(x: Value, resize: AxisResize, fill: float) -> Value:
     def process(*index: Scalar) -> Scalar:
-        numerator, denominator = _cropped(index[stretch.axis], stretch)
-        inside = (numerator >= 0) & (numerator <= (stretch.old - 1) * denominator)
+        numerator, denominator = _cropped(index[resize.axis], resize)
+        inside = (numerator >= 0) & (numerator <= (resize.old - 1) * denominator)
         element: Scalar = jl.where(inside, x[index], jl.cast(fill, x.dtype))
         return element
 

@@ -1,7 +1,7 @@
-"""Pooling over boxes, each of which is cut into a fixed grid of cells.
+"""RoI pooling and RoI align: pooling over boxes, each divided into a fixed grid of cells.
 
-`boxes` holds rows of (left, top, right, bottom), which `spatial_scale` turns into pixels of `x`,
-and `samples` says which image of the batch each box lies in.
+`boxes` holds rows of (left, top, right, bottom), which `spatial_scale` converts to pixels of `x`.
+`samples` holds the batch index of each box.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
-from jitnet.kernels.grid_sampling import Taps, shares, taps_around
+from jitnet.kernels.grid_sampling import Taps, taps_around, weighted_taps
 from jitnet.kernels.movement import stack
 from jitnet.kernels.reductions import amax
 from jitnet.kernels.utils.precision import widened
@@ -22,7 +22,7 @@ from jitnet.kernels.utils.windows import PerAxis, per_axis
 from jitnet.lang import Scalar, Value
 
 Steps: TypeAlias = Callable[[int, Scalar, Scalar], Iterable[Scalar]]
-"""For a reduction: what a cell of a box covers, along the rows (axis 0) or the columns (1)."""
+"""Maps (axis, box, cell) to the cell's reduction domain along rows (axis 0) or columns (1)."""
 
 
 @jl.define
@@ -36,10 +36,10 @@ def roi_align(
     aligned: bool = True,
     mode: str = "avg",
 ) -> Value:
-    """The mean of each cell, over `sampling_ratio` readings a side, or else about one a pixel.
+    """The mean of each cell over `sampling_ratio` bilinear samples a side (if 0, one per pixel).
 
-    If `aligned`, the centre of pixel i is at i + 0.5. The mode "max" is ONNX's: it takes the
-    greatest term of any reading, not the greatest reading.
+    If `aligned`, the centre of pixel i is at i + 0.5. The mode "max" follows ONNX: it takes the
+    greatest weighted term of any sample, not the greatest sample.
     """
     if mode not in ("avg", "max"):
         raise ArgumentError(f"mode must be 'avg' or 'max', not {mode!r}")
@@ -61,12 +61,12 @@ def roi_align(
     def process(box: Scalar, c: Scalar, i: Scalar, j: Scalar) -> Scalar:
         rows, columns = side(0, box, i), side(1, box, j)
 
-        def reading(row: Scalar, column: Scalar) -> Scalar:
-            terms = shares(source, images[box], c, [rows.taps(row), columns.taps(column)])
+        def sample(row: Scalar, column: Scalar) -> Scalar:
+            terms = weighted_taps(source, images[box], c, [rows.taps(row), columns.taps(column)])
             merged = functools.reduce(jl.maximum if mode == "max" else operator.add, terms)
             return jl.where(rows.is_inside(row) & columns.is_inside(column), merged, 0)
 
-        grid = (reading(row, column) for row in steps(0, box, i) for column in steps(1, box, j))
+        grid = (sample(row, column) for row in steps(0, box, i) for column in steps(1, box, j))
         count = rows.count * columns.count
         pooled: Scalar = jl.max(grid) if mode == "max" else jl.sum(grid) / count
         return jl.where(count == 0, 0, pooled)
@@ -76,7 +76,7 @@ def roi_align(
 
 @dataclass(frozen=True)
 class _Side:
-    """One side of a cell, with `count` readings spread over it, on an axis of `length` pixels."""
+    """One side of a cell, with `count` sampling points on it, on an axis of `length` pixels."""
 
     start: Scalar
     width: Scalar
@@ -84,20 +84,20 @@ class _Side:
     length: int
 
     def span(self) -> tuple[Scalar, Scalar]:
-        """The first reading to take, and how many. Far outside the image, one is as good as all."""
+        """The first point to sample and their number. One point stands for all that are far out."""
         outside = (-1 - self.start) / self.width * self.count - 2
         first = jl.floor(jl.maximum(jl.minimum(outside, self.count - 1), 0))
         return first, jl.minimum(self.count - first, 2 * self.length + 8)  # at most two a pixel
 
-    def place(self, step: Scalar) -> Scalar:
+    def coord(self, step: Scalar) -> Scalar:
         return self.start + (step + 0.5) * (self.width / self.count)
 
     def is_inside(self, step: Scalar) -> Scalar:
-        """The edge reaches one pixel beyond the outermost centres."""
-        return ~((self.place(step) < -1) | (self.place(step) > self.length))
+        """Points up to one pixel beyond the outermost centres count as inside."""
+        return ~((self.coord(step) < -1) | (self.coord(step) > self.length))
 
     def taps(self, step: Scalar) -> Taps:
-        taps = taps_around(jl.clip(self.place(step), 0, self.length - 1))
+        taps = taps_around(jl.clip(self.coord(step), 0, self.length - 1))
         return [(jl.minimum(i, self.length - 1), weight) for i, weight in taps]
 
 
@@ -105,10 +105,10 @@ class _Side:
 def roi_pool(
     x: Value, boxes: Value, samples: Value, output_size: PerAxis, spatial_scale: float = 1.0
 ) -> Value:
-    """The greatest element of each cell, grown to whole pixels. One outside the image gives 0."""
+    """The maximum of each cell, expanded to whole pixels. A cell outside the image gives 0."""
     cells, images = _cells(x, boxes, samples, output_size), _checked(samples, x)
     scaled = widened(boxes) * spatial_scale
-    corners = jl.trunc(scaled + jl.copysign(0.5, scaled))  # a half rounds away from zero
+    corners = jl.trunc(scaled + jl.copysign(0.5, scaled))  # ties round away from zero
 
     def span(axis: int, box: Scalar, cell: Scalar) -> tuple[Scalar, Scalar]:
         start, last = corners[box, 1 - axis], corners[box, 3 - axis]
@@ -131,9 +131,9 @@ def roi_pool(
 
 
 def _ranges(span: Callable[..., tuple[Scalar, Scalar]], boxes: Value, cells: list[int]) -> Steps:
-    """The ranges whose start and length `span(axis, box, cell)` gives.
+    """The reduction ranges whose start and length `span(axis, box, cell)` gives.
 
-    The longest is read first. A gradient runs over that many steps, not over the whole image.
+    The longest length is read back first, so that the gradient loops over that, not the image.
     """
 
     def table(axis: int, part: int) -> Value:
@@ -151,7 +151,7 @@ def _ranges(span: Callable[..., tuple[Scalar, Scalar]], boxes: Value, cells: lis
 
 
 def _cells(x: Value, boxes: Value, samples: Value, output_size: PerAxis) -> list[int]:
-    """The grid of cells, once all shapes are seen to agree."""
+    """Check the shapes, and return the number of cells along each axis."""
     if x.ndim != 4 or samples.ndim != 1 or boxes.shape != (samples.size, 4):
         raise ShapeError(
             "expected images (batch, channels, height, width), boxes (count, 4) and their "
@@ -161,7 +161,7 @@ def _cells(x: Value, boxes: Value, samples: Value, output_size: PerAxis) -> list
 
 
 def _checked(samples: Value, x: Value) -> Value:
-    """`samples`, by way of a read that fails for one which is no image of the batch."""
+    """`samples`, through a load that bounds-checks them against the batch."""
     if not jl.is_integer(samples.dtype):
         raise DTypeError(f"the samples of boxes must be integers, not {samples.dtype}")
     images = jl.compute(x.shape[0], lambda n: n)

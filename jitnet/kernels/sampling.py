@@ -1,4 +1,4 @@
-"""Drawing classes by their weights."""
+"""Multinomial sampling."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jitnet.lang import Scalar, Value
 
 @jl.define
 def multinomial(key: Value, weights: Value, count: int, replacement: bool) -> Value:
-    """`count` classes for each row of `weights`, each as likely as its share of the row's sum."""
+    """Draw `count` class indices for each row of `weights`, in proportion to those weights."""
     if weights.ndim == 1:
         return squeeze(multinomial(key, expand_dims(weights, 0), count, replacement), 0)
     if weights.ndim != 2:
@@ -30,7 +30,7 @@ def multinomial(key: Value, weights: Value, count: int, replacement: bool) -> Va
         return categorical(key, logits, count)
 
     def perturbed(n: Scalar, k: Scalar) -> Scalar:
-        """With Gumbel noise, the order of the logits is that of draws without replacement."""
+        """The Gumbel top-k trick: the top perturbed logits are a sample without replacement."""
         return logits[n, k] - jl.log(-jl.log(jl.maximum(jl.random(key, n, k), 2.0**-25)))
 
     return topk(jl.compute(logits.shape, perturbed), count)[1]

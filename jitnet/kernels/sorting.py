@@ -1,4 +1,4 @@
-"""Sorting, and choosing the greatest few. Ties keep their order, and NaN counts as the greatest."""
+"""Stable sorting and top-k. NaN counts as the greatest value."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jitnet.kernels.movement import narrow, ravel
 from jitnet.kernels.utils.axes import replaced
 from jitnet.lang import Scalar, Value
 
-_BLOCK = 32  # elements, whose best stands for them all in a first round
+_BLOCK = 32  # top-k first ranks blocks of this many elements by their best
 
 
 def _sorted(x: Value, axis: int | None, descending: bool) -> tuple[Value, Value]:
@@ -19,27 +19,27 @@ def _sorted(x: Value, axis: int | None, descending: bool) -> tuple[Value, Value]
 
 @jl.define
 def sort(x: Value, axis: int | None = -1, *, descending: bool = False) -> Value:
-    """The elements in order along `axis`. NaN counts as the greatest."""
+    """`x` sorted along `axis`. NaN counts as the greatest value."""
     return _sorted(x, axis, descending)[0]
 
 
 @jl.define
 def argsort(x: Value, axis: int | None = -1, *, descending: bool = False) -> Value:
-    """The positions that sort `x` along `axis`. Equal elements keep their order."""
+    """The indices that sort `x` along `axis`. The sort is stable."""
     return _sorted(x, axis, descending)[1]
 
 
 @jl.define
 def topk(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
-    """The `k` greatest or least elements along `axis`, best first, and their positions."""
+    """The `k` greatest or least elements along `axis`, best first, and their indices."""
     along = jl.normalize_axis(axis, x.ndim)
     length = x.shape[along]
     if not 0 <= k <= length:
         raise ArgumentError(f"k must lie between 0 and the {length} of axis {axis}, but it is {k}")
     if 0 < 2 * _BLOCK * k <= length:
-        contenders = _contenders(x, k, along, largest)
-        ranks = _first(_at(x, along, contenders), k, along, largest)
-        positions = _at(contenders, along, ranks)
+        candidates = _candidates(x, k, along, largest)
+        ranks = _first(_at(x, along, candidates), k, along, largest)
+        positions = _at(candidates, along, ranks)
     else:
         positions = _first(x, k, along, largest)
     return _at(x, along, positions), positions
@@ -50,15 +50,15 @@ def _first(x: Value, k: int, axis: int, largest: bool) -> Value:
 
 
 def _at(x: Value, axis: int, positions: Value) -> Value:
-    """A gather that needs no check."""
+    """A gather with no bounds check."""
     last = x.shape[axis] - 1
     return jl.compute(
         positions.shape, lambda *i: x[replaced(i, axis, jl.clip(positions[i], 0, last))]
     )
 
 
-def _contenders(x: Value, k: int, axis: int, largest: bool) -> Value:
-    """Ascending positions that include the best `k`: the `k` best blocks, and what fills none."""
+def _candidates(x: Value, k: int, axis: int, largest: bool) -> Value:
+    """Ascending indices that include the top `k`: the `k` best blocks, and the remainder."""
     blocks, rest = x.shape[axis] // _BLOCK, x.shape[axis] % _BLOCK
 
     def best(*index: Scalar) -> Scalar:
@@ -70,8 +70,8 @@ def _contenders(x: Value, k: int, axis: int, largest: bool) -> Value:
         least = jl.min(jl.where(jl.isnan(v := member(n)), math.inf, v) for n in jl.range(_BLOCK))
         return jl.where(jl.all(jl.isnan(member(n)) for n in jl.range(_BLOCK)), math.nan, least)
 
-    leaders = jl.compute(replaced(x.shape, axis, blocks), best)
-    winners = sort(_first(leaders, k, axis, largest), axis)
+    block_best = jl.compute(replaced(x.shape, axis, blocks), best)
+    winners = sort(_first(block_best, k, axis, largest), axis)
 
     def position(*index: Scalar) -> Scalar:
         block = jl.load(winners, replaced(index, axis, index[axis] // _BLOCK), other=blocks)

@@ -1,4 +1,4 @@
-"""Formulas with a kink, each with the subgradient that PyTorch takes there.
+"""Functions with non-differentiable points, each with the subgradient that PyTorch uses.
 
 Each is a `jl.straight_through`, so the forward pass computes only the plain formula.
 """
@@ -27,7 +27,7 @@ def _with_derivatives(value: Any, surrogate: Callable[[], Any]) -> Any:
 
 
 def clamp(x: T, low: Operand | None = None, high: Operand | None = None) -> T:
-    """`x` held between bounds, either of which may be absent. At a bound `x` has the gradient."""
+    """Clamp `x` to optional bounds. Where `x` equals a bound, `x` gets the gradient."""
     x = x if low is None else _each(_at_least, x, low)
     return x if high is None else _each(_at_most, x, high)
 
@@ -41,12 +41,12 @@ def _at_most(x: Scalar, high: Scalar) -> Any:
 
 
 def maximum(a: Scalar, b: Scalar) -> Any:
-    """The greater. At a tie each has half the gradient, even if the other is a constant."""
+    """The maximum. At a tie each operand gets half the gradient, even if one is a constant."""
     return _with_derivatives(jl.maximum(a, b), lambda: _chosen(a < b, a, b))
 
 
 def minimum(a: Scalar, b: Scalar) -> Any:
-    """The lesser, with ties as in `maximum`."""
+    """The minimum, with ties as in `maximum`."""
     return _with_derivatives(jl.minimum(a, b), lambda: _chosen(a > b, a, b))
 
 
@@ -55,14 +55,14 @@ def _chosen(takes_b: Scalar, a: Scalar, b: Scalar) -> Scalar:
 
 
 def absolute_power(x: Any, p: float) -> Any:
-    """`|x| ** p`. An even power is smooth at zero, and any other is flat there."""
+    """`|x| ** p`. An even power is smooth at zero; any other gets a zero gradient there."""
     if p % 2 == 0:
         return x**p
     return abs(x) ** p if p >= 1 else jl.where(x == 0, 0, abs(x) ** p)
 
 
 def root(total: T, p: float = 2) -> T:
-    """`total ** (1 / p)`, the last step of a norm. The norm of zeros is flat."""
+    """`total ** (1 / p)`, the last step of a p-norm, with a zero gradient at zero."""
 
     def formula(total: Scalar) -> Scalar:
         value = jl.sqrt(total) if p == 2 else total ** (1 / p)
@@ -82,7 +82,7 @@ class Tap(NamedTuple):
 
 
 def first_maxima(shape: jl.Shape, window: Callable[..., Iterator[Tap]], dtype: jl.DType) -> Value:
-    """The maximum of `window(*index)` at each index. The first such tap has the gradient."""
+    """The maximum of `window(*index)` at each index. The first tied tap gets the gradient."""
     greatest = jl.compute(shape, lambda *i: jl.max(tap.element for tap in window(*i)), dtype)
     if not jl.is_float(dtype):
         return greatest
@@ -94,7 +94,7 @@ def first_maxima(shape: jl.Shape, window: Callable[..., Iterator[Tap]], dtype: j
     first = jl.compute(shape, lambda *i: jl.min(candidate(tap, greatest[i]) for tap in window(*i)))
 
     def selected(*i: Scalar) -> Scalar:
-        # Selecting, where a read would do, makes the gradient a gather instead of a scatter.
+        # A masked sum instead of an indexed load makes the gradient a gather, not a scatter.
         return jl.sum(
             jl.where(jl.cast(tap.number, "int32") == first[i], tap.element, 0) for tap in window(*i)
         )

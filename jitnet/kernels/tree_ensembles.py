@@ -1,4 +1,4 @@
-"""Ensembles of decision trees."""
+"""Inference for ensembles of decision trees."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from jitnet.kernels.lookups import entry, within
 from jitnet.lang import Scalar, Value
 
 LESS, EQUAL, GREATER, MISSING, MEMBER = 1, 2, 4, 8, 16
-"""How a feature can compare with a node. MISSING is for NaN."""
+"""Bit flags for the outcome of comparing a feature with a node. MISSING is for NaN."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +26,14 @@ class Forest:
     features: NDArray[np.int64]
     thresholds: NDArray[Any]
     tests: NDArray[np.int64]
-    """The sum of the outcomes on which a node's test holds."""
+    """The bit mask of the outcomes for which a node's test is true."""
     children: NDArray[np.int64]
-    """Where to go if the test fails, and where if it holds."""
+    """For each node, its (false, true) children."""
     members: NDArray[Any] | None = None
-    """The set that MEMBER is about, filled up with NaN."""
+    """For each node, the set that MEMBER tests, padded with NaN."""
 
     def depths(self) -> list[int]:
-        """The number of steps after which each tree is sure to be at a leaf."""
+        """The depth of each tree."""
         inner = self.tests != 0
         height = np.zeros(len(inner), int)
         for steps in range(len(inner) + 1):
@@ -46,7 +46,7 @@ class Forest:
 
 @jl.define
 def leaves(x: Value, forest: Forest) -> Value:
-    """The node at which each tree ends, for each row of features: (trees, rows)."""
+    """The leaf that each row of `x` reaches in each tree, with shape (trees, rows)."""
     if x.ndim != 2 or x.shape[1] <= forest.features.max(initial=0):
         needed = forest.features.max(initial=0) + 1
         raise ShapeError(f"the trees take rows of {needed} features, but the shape is {x.shape}")
@@ -81,7 +81,7 @@ def _compared(x: Scalar, threshold: Scalar) -> Scalar:
 
 @jl.define
 def votes(reached: Value, weights: Value, combine: Callable[[Iterable[Any]], Scalar]) -> Value:
-    """The (nodes, targets) `weights` of the leaves that each row has `reached`, combined."""
+    """Reduce the (nodes, targets) `weights` of the leaves that a row `reached`, over all trees."""
     trees, rows = reached.shape
 
     def process(row: Scalar, target: Scalar) -> Scalar:

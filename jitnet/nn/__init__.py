@@ -1,4 +1,4 @@
-"""Modules, layers and losses, in PyTorch's spelling."""
+"""Modules, layers and losses, with PyTorch's names and signatures."""
 
 # ruff: noqa: I001, RUF022 (the long lists are packed, and grouped by family)
 

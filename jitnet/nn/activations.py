@@ -1,6 +1,6 @@
-"""Layers with no weights that apply one function: the activations, `Flatten` and `Identity`.
+"""Stateless layers: the activations, `Flatten` and `Identity`.
 
-`inplace` is taken for PyTorch's sake, and changes nothing: no tensor is ever written to.
+`inplace` is accepted for compatibility with PyTorch and ignored: tensors are immutable.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from jitnet.nn.module import Module
 
 
 class Identity(Module):
-    """The input itself. Settings are ignored, so that it can stand in for any layer."""
+    """Returns its input. Constructor arguments are ignored, so it can replace any layer."""
 
     def __init__(self, *settings: Any, **keywords: Any) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class Identity(Module):
 
 @dataclass(eq=False)
 class Flatten(Module):
-    """The axes from `start_dim` to `end_dim` merged into one."""
+    """Merges the axes from `start_dim` to `end_dim` into one."""
 
     start_dim: int = 1
     end_dim: int = -1
@@ -34,20 +34,19 @@ class Flatten(Module):
 
 
 @dataclass(eq=False)
-class ReLU(Module):
-    """`max(x, 0)`."""
-
+class _Activation(Module):
     inplace: bool = False
+
+
+class ReLU(_Activation):
+    """`max(x, 0)`."""
 
     def forward(self, x: Any) -> Any:
         return nn.relu(x)
 
 
-@dataclass(eq=False)
-class ReLU6(Module):
-    """`x` held between 0 and 6."""
-
-    inplace: bool = False
+class ReLU6(_Activation):
+    """`x` clamped to [0, 6]."""
 
     def forward(self, x: Any) -> Any:
         return nn.relu6(x)
@@ -55,7 +54,7 @@ class ReLU6(Module):
 
 @dataclass(eq=False)
 class LeakyReLU(Module):
-    """`x`, scaled where it is negative."""
+    """`x` if positive, else `x * negative_slope`."""
 
     negative_slope: float = 0.01
     inplace: bool = False
@@ -77,7 +76,7 @@ class ELU(Module):
 
 @dataclass(eq=False)
 class GELU(Module):
-    """`x` times the normal distribution function, or its "tanh" approximation."""
+    """`x` times the normal CDF of `x`, or its "tanh" approximation."""
 
     approximate: str = "none"
 
@@ -85,41 +84,29 @@ class GELU(Module):
         return nn.gelu(x, self.approximate)
 
 
-@dataclass(eq=False)
-class SiLU(Module):
+class SiLU(_Activation):
     """`x * sigmoid(x)`."""
-
-    inplace: bool = False
 
     def forward(self, x: Any) -> Any:
         return nn.silu(x)
 
 
-@dataclass(eq=False)
-class Mish(Module):
+class Mish(_Activation):
     """`x * tanh(softplus(x))`."""
-
-    inplace: bool = False
 
     def forward(self, x: Any) -> Any:
         return nn.mish(x)
 
 
-@dataclass(eq=False)
-class Hardsigmoid(Module):
-    """`x / 6 + 1 / 2`, held between 0 and 1."""
-
-    inplace: bool = False
+class Hardsigmoid(_Activation):
+    """`x / 6 + 1 / 2`, clamped to [0, 1]."""
 
     def forward(self, x: Any) -> Any:
         return nn.hardsigmoid(x)
 
 
-@dataclass(eq=False)
-class Hardswish(Module):
+class Hardswish(_Activation):
     """`x * hardsigmoid(x)`."""
-
-    inplace: bool = False
 
     def forward(self, x: Any) -> Any:
         return nn.hardswish(x)

@@ -1,4 +1,4 @@
-"""Attention with several heads, and the projections around it."""
+"""Multi-head attention, with its input and output projections."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jitnet.nn.init import filled, uniform
 from jitnet.nn.linear import Linear
 from jitnet.nn.module import Module
 
-_HIDDEN = float("-inf")
+_MASKED = float("-inf")
 
 
 class MultiheadAttention(Module):
@@ -54,7 +54,7 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Any, Any]:
-        """The result and the attention weights. A boolean mask is true where a key is hidden."""
+        """Return the output and the attention weights. A boolean mask is true at hidden keys."""
         query, key, value = self._projected(*map(as_tensor_like, (query, key, value)))
         mask = self._mask(query, key, key_padding_mask, attn_mask, is_causal)
         weights = None
@@ -62,17 +62,17 @@ class MultiheadAttention(Module):
             scores = query @ key.mT * (self.embed_dim // self.num_heads) ** -0.5
             weights = nn.softmax(scores if mask is None else scores + mask)
             weights = functional.dropout(weights, self.dropout, self.training)
-            mixed = weights @ value
+            context = weights @ value
         else:
-            mixed = nn.scaled_dot_product_attention(query, key, value, mask)
-        mixed = mixed.transpose((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
-        result = self.out_proj(arrays.flatten(mixed, 2))
+            context = nn.scaled_dot_product_attention(query, key, value, mask)
+        context = context.transpose((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
+        result = self.out_proj(arrays.flatten(context, 2))
         if weights is None or not need_weights:
             return result, None
         return result, weights.mean(1) if average_attn_weights else weights
 
     def _projected(self, query: Any, key: Any, value: Any) -> list[Any]:
-        """Each of the three as (batch, heads, length, features)."""
+        """Project Q, K and V, and split each to (batch, heads, length, features)."""
         width, batch = self.embed_dim, 0 if self.batch_first else 1
         fits = all(x.ndim == 3 and x.shape[2] == width for x in (query, key, value))
         if not fits or key.shape != value.shape or query.shape[batch] != key.shape[batch]:
@@ -88,7 +88,7 @@ class MultiheadAttention(Module):
         return [part.reshape(*part.shape[:2], *heads).transpose(order) for part in parts]
 
     def _mask(self, query: Any, key: Any, padding: Any, pairs: Any, is_causal: bool) -> Any:
-        """What the masks add to the scores, if anything."""
+        """Combine the masks into one additive mask, or None."""
         (batch, heads, queries, _), keys = query.shape, key.shape[2]
         terms = []
         if padding is not None:
@@ -99,7 +99,7 @@ class MultiheadAttention(Module):
             pairs = _additive("attn_mask", pairs, shapes, query)
             terms.append(pairs if pairs.ndim == 2 else pairs.reshape(batch, heads, queries, keys))
         if is_causal:
-            everything = arrays.full((queries, keys), _HIDDEN, query.dtype, device=query.device)
+            everything = arrays.full((queries, keys), _MASKED, query.dtype, device=query.device)
             terms.append(arrays.triu(everything, 1))
         return sum(terms[1:], terms[0]) if terms else None
 
@@ -111,5 +111,5 @@ def _additive(name: str, mask: Any, shapes: list[tuple[int, ...]], like: Any) ->
     if mask.dtype != bool and not is_float(mask.dtype):
         raise DTypeError(f"{name} must be boolean or float, not {mask.dtype}")
     if mask.dtype == bool:
-        mask = where(mask, _HIDDEN, arrays.zeros((), device=like.device))
+        mask = where(mask, _MASKED, arrays.zeros((), device=like.device))
     return astype(mask, like.dtype, device=like.device)

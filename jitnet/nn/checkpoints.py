@@ -1,7 +1,7 @@
-"""Saving a training run to one safetensors file, and going on from it.
+"""Training checkpoints: save a run to one safetensors file, and resume from it.
 
-Tensors are named `model/<name>`, `optimizer/<position>/<name>` and `random`. The metadata holds
-the format's version, the settings as JSON, and a checksum of both settings and tensors.
+Tensors are named `model/<name>`, `optimizer/<position>/<name>` and `random`. The metadata holds the
+format's version, the settings as JSON, and a checksum of both settings and tensors.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ FORMAT_VERSION = "1"
 def save_checkpoint(
     path: str | os.PathLike[str], model: Module, optimizer: Any = None, scheduler: Any = None
 ) -> None:
-    """Writes all that a run needs to go on, the random state too. A failure spares an old file."""
+    """Save the model, optimizer, scheduler and random state. The file is replaced atomically."""
     _check_call(model)
     check_spares(path, sources_of([model]))
     tensors: dict[str, Any] = {f"model/{name}": x for name, x in model.state_dict().items()}
@@ -57,7 +57,7 @@ def save_checkpoint(
 def load_checkpoint(
     path: str | os.PathLike[str], model: Module, optimizer: Any = None, scheduler: Any = None
 ) -> None:
-    """Restores what `save_checkpoint` wrote: all of it or, if anything does not fit, nothing."""
+    """Restore what `save_checkpoint` wrote. If anything does not match, nothing is changed."""
     _check_call(model)
     name = os.fspath(path)
     settings, arrays = _read(name)
@@ -87,7 +87,7 @@ def load_checkpoint(
 
 
 def sources_of(modules: Iterable[Module]) -> Sources:
-    """The files of the loaded models that are among `modules`, or inside them."""
+    """The source files of the loaded ONNX models among `modules` and their descendants."""
     parts = (part for module in modules for part in module.modules())
     found = (part._source_files() for part in parts if hasattr(part, "_source_files"))
     return {file: role for sources in found for file, role in sources.items()}
@@ -119,7 +119,7 @@ def _section(arrays: Mapping[str, Array], prefix: str) -> dict[str, Array]:
 
 
 def _read(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The settings and the tensors of a file that is whole and of this format."""
+    """Read a checkpoint's settings and tensors, checking its version and checksum."""
     if not os.path.isfile(path):
         raise MissingModelError(f"there is no checkpoint file at {path!r}")
     try:
@@ -131,7 +131,7 @@ def _read(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
                     f"{path!r} is not a jitnet checkpoint of version {FORMAT_VERSION}: it {found}"
                 )
             if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                as_dtype("bfloat16")  # which teaches numpy the type
+                as_dtype("bfloat16")  # registers the dtype with numpy
             arrays = {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, TypeError) as error:
         raise ModelError(f"{path!r} is not a whole safetensors file: {error}") from None

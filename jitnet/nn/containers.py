@@ -1,4 +1,4 @@
-"""Modules that hold other modules, by position or by name."""
+"""Container modules: `ModuleList`, `Sequential` and `ModuleDict`."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class ModuleList(Module):
         return ModuleList()
 
     def _adding(self, members: Iterable[tuple[str, Module]]) -> Self:
-        """Adds modules at the end. A given name stays, and the others are named by their places."""
+        """Append modules. A given name is kept, and the others are named by their positions."""
         for position, (name, module) in enumerate(members, len(self)):
             setattr(self, name if name and not name.isdigit() else str(position), module)
         return self
@@ -63,22 +63,22 @@ class ModuleList(Module):
         self._adding(members)
 
     def append(self, module: Module) -> Self:
-        """Adds a module at the end."""
+        """Append a module."""
         return self.extend([module])
 
     def extend(self, modules: Iterable[Module]) -> Self:
-        """Adds modules at the end."""
+        """Append several modules."""
         return self._adding([("", _checked(module)) for module in modules])
 
     def insert(self, position: int, module: Module) -> None:
-        """Adds a module before the one at `position`."""
+        """Insert a module before the one at `position`."""
         members = self._members(Module)
         members.insert(position, ("", _checked(module)))
         self._refill(members)
 
 
 class Sequential(ModuleList):
-    """Modules that each take the result of the one before. One dict of them gives them names."""
+    """Runs modules in order, each on the previous result. Pass one dict to give them names."""
 
     def __init__(self, *modules: Any) -> None:
         named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else None

@@ -26,9 +26,8 @@ _dropout = operation(random.dropout)
 def _penalty(tensors: Any, p: float) -> Any:
     if isinstance(tensors, Module):
         raise ArgumentError("a penalty takes tensors: pass module.parameters(), not the module")
-    terms = [
-        power_sum(x, p) for x in ([tensors] if isinstance(tensors, TENSOR_LIKE_TYPES) else tensors)
-    ]
+    tensors = [tensors] if isinstance(tensors, TENSOR_LIKE_TYPES) else tensors
+    terms = [power_sum(x, p) for x in tensors]
     if not terms:
         raise ArgumentError("a penalty needs at least one tensor, but got none")
     return sum(terms[1:], terms[0])
@@ -45,7 +44,7 @@ def l2_penalty(parameters: Iterable[Any]) -> Any:
 
 
 def probability(p: float) -> float:
-    """`p`, if it is one."""
+    """Validate a dropout probability, and return it as a float."""
     if not 0 <= p <= 1:
         raise ArgumentError(f"a dropout probability must be between 0 and 1, not {p}")
     return float(p)
@@ -54,7 +53,7 @@ def probability(p: float) -> float:
 def dropout(x: Any, p: Any = 0.5, training: bool = True) -> Any:
     """`x` with elements zeroed with probability `p`, and the others scaled by `1 / (1 - p)`.
 
-    `p` is a number or a 0-d tensor. Each call draws a new mask, and so does each replay.
+    `p` is a number or a 0-d tensor. Each call draws a new mask, also under `@jn.jit`.
     """
     x, p = as_tensor_like(x), p if isinstance(p, TENSOR_LIKE_TYPES) else probability(p)
     if not training or (isinstance(p, float) and p == 0):

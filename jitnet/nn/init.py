@@ -1,4 +1,4 @@
-"""The values that parameters start from."""
+"""Parameter initializers."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from jitnet.kernels.utils.axes import as_shape
 
 
 def uniform(shape: Sequence[int], fan_in: float, device: str, dtype: DTypeLike) -> Variable:
-    """A parameter drawn evenly from within `1 / sqrt(fan_in)` of zero."""
+    """A parameter drawn uniformly from [-1 / sqrt(fan_in), 1 / sqrt(fan_in)]."""
     bound = fan_in**-0.5 if fan_in > 0 else 0.0
     return Variable(symmetric(shape, bound, dtype, device))
 
 
 def filled(shape: int | Sequence[int], value: float, device: str, dtype: DTypeLike) -> Variable:
-    """A parameter with `value` everywhere."""
+    """A parameter filled with `value`."""
     return Variable(np.full(as_shape(shape), value, as_dtype(dtype)), device=device)

@@ -38,8 +38,6 @@ class Linear(Module):
 
 
 class _Convolution(Module):
-    """What a convolution and its transpose share."""
-
     _rank: ClassVar[int]
     _transposed: ClassVar[bool] = False
 
@@ -122,13 +120,13 @@ class Conv3d(_Convolution):
 
 
 class ConvTranspose1d(_TransposedConvolution):
-    """The adjoint of `Conv1d`."""
+    """A transposed convolution over (batch, channels, length)."""
 
     _rank = 1
 
 
 class ConvTranspose2d(_TransposedConvolution):
-    """The adjoint of `Conv2d`."""
+    """A transposed convolution over (batch, channels, height, width)."""
 
     _rank = 2
 

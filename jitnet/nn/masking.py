@@ -1,4 +1,4 @@
-"""Dropout as a layer."""
+"""The `Dropout` layer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The base of everything that has weights: a tree of modules, with Variables at its nodes."""
+"""`Module`, the base class of layers and models: a tree of submodules that hold Variables."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Named: TypeAlias = Iterable[tuple[str, Variable]]
 
 
 class UnmatchedKeys(NamedTuple):
-    """The names that a state lacked, and those that it had to spare."""
+    """The result of `load_state_dict`: the names that the state lacked, and its extra ones."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -46,7 +46,7 @@ class Module:
         return module
 
     def __init__(self) -> None:
-        """There is nothing left to set up, so a subclass need not call this."""
+        """`__new__` does the setup, so a subclass need not call this."""
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         return self.forward(*args, **keywords)
@@ -67,7 +67,7 @@ class Module:
         return attributes_of_type(self, kind)
 
     def register_buffer(self, name: str, value: Any) -> None:
-        """Keeps `value` as a Variable that is saved and moved with the module, but not trained."""
+        """Store `value` as a Variable that is saved and moved with the module, but not trained."""
         self._buffer_names |= {name}
         setattr(self, name, Variable(value, requires_grad=False))
 
@@ -84,14 +84,14 @@ class Module:
         return ()
 
     def _own_origins(self) -> dict[str, str]:
-        """For each of its parameters that was untied from another, that one's name."""
+        """Map each parameter that was untied from another to the name of that other."""
         return {}
 
     def _is_buffer(self, name: str, variable: Variable) -> bool:
         return name in self._buffer_names or not is_float(variable.dtype)
 
     def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
-        """Each module under each of its prefixes. A link back to an ancestor is not followed."""
+        """Yield (name prefix, module) for every path in the tree, skipping links to ancestors."""
         if id(self) not in above:
             yield prefix, self
             for name, child in self._members(Module):
@@ -117,7 +117,7 @@ class Module:
         return [module for _, module in self.named_modules()]
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
-        """All parameters by dotted name, frozen or not. A tied one comes once, under its first."""
+        """All parameters by dotted name, frozen or not. A tied one appears under its first name."""
         return first_names(self._gather(lambda module: module.own_parameters()))
 
     def parameters(self) -> list[Variable]:
@@ -134,7 +134,7 @@ class Module:
 
     @property
     def training(self) -> bool:
-        """Whether dropout drops, and batch norm measures its batch. False during an export."""
+        """Whether dropout and batch norm are in training mode. False during an export."""
         modes = _export_modes()
         return self._training if modes is None else modes.get(IdentityKey(self), False)
 
@@ -146,24 +146,24 @@ class Module:
             modes[IdentityKey(self)] = bool(mode)
 
     def train(self, mode: bool = True) -> Self:
-        """Puts this module and all below it in training mode, or takes them out of it."""
+        """Set the training mode of this module and all below it."""
         self.training = mode
         for child in self.children():
             child.train(mode)
         return self
 
     def eval(self) -> Self:
-        """Takes this module and all below it out of training mode."""
+        """Put this module and all below it in evaluation mode."""
         return self.train(False)
 
     def freeze(self, pattern: str = "*") -> Self:
-        """Stops training the parameters whose name, or whose module's, matches a shell pattern."""
+        """Stop training the parameters whose name, or whose module's name, matches a glob."""
         for parameter in self._matching(pattern):
             parameter.requires_grad, parameter.grad = False, None
         return self
 
     def unfreeze(self, pattern: str = "*") -> Self:
-        """Undoes `freeze`."""
+        """Undo `freeze`."""
         for parameter in self._matching(pattern):
             parameter.requires_grad = True
         return self
@@ -181,12 +181,15 @@ class Module:
         return found
 
     def zero_grad(self) -> None:
-        """Drops the gradient of every parameter."""
+        """Set the gradient of every parameter to None."""
         for parameter in self.parameters():
             parameter.grad = None
 
     def to(self, device: str) -> Self:
-        """Moves this module to `device`. Its Variables stay the same objects, so ties hold."""
+        """Move this module to `device`.
+
+        Its Variables keep their identity, so tied weights stay so.
+        """
         for _, variable in (*self.own_parameters(), *self.own_buffers()):
             variable._move(device)
         for child in self.children():
@@ -197,11 +200,11 @@ class Module:
         return dict(self._gather(lambda module: [*module.own_parameters(), *module.own_buffers()]))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The present value of each parameter and buffer, under each of its names."""
+        """The current value of each parameter and buffer, under each of its names."""
         return {name: variable.detach() for name, variable in self._state().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
-        """Assigns tensors or arrays by name: all of them or, if any does not fit, none.
+        """Assign tensors or arrays by name. If any does not fit, nothing is changed.
 
         If `strict`, the names must be exactly this module's. A tied weight needs one of its names.
         """
@@ -237,7 +240,7 @@ def _export_modes() -> dict[IdentityKey, bool] | None:
 
 
 def first_names(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
-    """Each object once, under the first of its names."""
+    """Deduplicate (name, object) pairs by identity, keeping each object's first name."""
     first: dict[int, tuple[str, T]] = {}
     for name, item in pairs:
         first.setdefault(id(item), (name, item))

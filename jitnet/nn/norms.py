@@ -1,4 +1,4 @@
-"""Layers that standardise their input, then scale and shift it."""
+"""Normalization layers."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ _standardize_batch = operation(normalization.standardize_batch)
 def running_statistics(
     old: Sequence[Value], seen: Sequence[Value], count: int, momentum: float | None
 ) -> tuple[Value, ...]:
-    """The running mean, variance and number of batches, after one of `count` elements a channel."""
+    """Update the running mean, variance and batch count by a batch of `count` values a channel."""
     (mean, variance, batches), (seen_mean, seen_variance) = old, seen
     batches, dtype = batches + 1, seen_mean.dtype
-    share = 1 / jl.cast(batches, dtype) if momentum is None else momentum
+    rate = 1 / jl.cast(batches, dtype) if momentum is None else momentum
 
-    def moved(running: Value, towards: Value) -> Value:
-        return jl.cast(widened(running) * (1 - share) + towards * share, running.dtype)
+    def blend(running: Value, towards: Value) -> Value:
+        return jl.cast(widened(running) * (1 - rate) + towards * rate, running.dtype)
 
     unbiased = seen_variance * element(count, dtype) / (count - 1)
-    return moved(mean, seen_mean), moved(variance, unbiased), batches
+    return blend(mean, seen_mean), blend(variance, unbiased), batches
 
 
 _track = operation(jl.define(running_statistics), "count")
@@ -112,7 +112,7 @@ class _BatchNorm(_ChannelNorm):
 
 
 class BatchNorm1d(_BatchNorm):
-    """Each channel standardised over the batch in training, and otherwise by running statistics."""
+    """Normalizes each channel by batch statistics in training, and otherwise by running ones."""
 
     _ranks = (2, 3)
 
@@ -130,7 +130,7 @@ class BatchNorm3d(_BatchNorm):
 
 
 class InstanceNorm(_ChannelNorm):
-    """Each channel of each sample standardised over its one, two or three spatial axes."""
+    """Normalizes each channel of each sample over its one, two or three spatial axes."""
 
     _ranks: ClassVar[tuple[int, ...]] = (3, 4, 5)
 
@@ -169,7 +169,7 @@ class InstanceNorm3d(InstanceNorm):
 
 
 class GroupNorm(_Norm):
-    """Each sample standardised over each of `num_groups` runs of channels."""
+    """Normalizes each sample over each of `num_groups` groups of adjacent channels."""
 
     def __init__(
         self,
@@ -190,7 +190,7 @@ class GroupNorm(_Norm):
 
 
 class LayerNorm(_Norm):
-    """The input standardised over its last axes, which have `normalized_shape`."""
+    """Normalizes the input over its last axes, which have `normalized_shape`."""
 
     def __init__(
         self,
@@ -209,7 +209,7 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """The input over the root mean square of its last axes. `eps` defaults to the machine's."""
+    """Divides by the root mean square over the last axes. `eps` defaults to machine epsilon."""
 
     def __init__(
         self,

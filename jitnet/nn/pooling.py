@@ -1,4 +1,4 @@
-"""Layers that give one number for each window of each channel."""
+"""Max, average and adaptive pooling layers."""
 
 from __future__ import annotations
 
@@ -59,72 +59,72 @@ class _AdaptiveAvgPool(Module):
 
 
 class MaxPool1d(_MaxPool):
-    """The greatest element of each window of a sequence."""
+    """Max pooling over (batch, channels, length)."""
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
-    """The greatest element of each window of an image."""
+    """Max pooling over (batch, channels, height, width)."""
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
-    """The greatest element of each window of a volume."""
+    """Max pooling over (batch, channels, depth, height, width)."""
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool):
-    """The mean of each window of a sequence."""
+    """Average pooling over (batch, channels, length)."""
 
     _rank = 1
 
 
 class AvgPool2d(_AvgPool):
-    """The mean of each window of an image."""
+    """Average pooling over (batch, channels, height, width)."""
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool):
-    """The mean of each window of a volume."""
+    """Average pooling over (batch, channels, depth, height, width)."""
 
     _rank = 3
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
-    """Maxima over `output_size` cells of a sequence."""
+    """Max pooling of a sequence to the length `output_size`."""
 
     _rank = 1
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
-    """Maxima over `output_size` cells of an image."""
+    """Max pooling of an image to `output_size`."""
 
     _rank = 2
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
-    """Maxima over `output_size` cells of a volume."""
+    """Max pooling of a volume to `output_size`."""
 
     _rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    """Means over `output_size` cells of a sequence."""
+    """Average pooling of a sequence to the length `output_size`."""
 
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    """Means over `output_size` cells of an image."""
+    """Average pooling of an image to `output_size`."""
 
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
-    """Means over `output_size` cells of a volume."""
+    """Average pooling of a volume to `output_size`."""
 
     _rank = 3

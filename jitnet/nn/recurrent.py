@@ -1,4 +1,4 @@
-"""Recurrent layers, stacked and in one or both directions, with PyTorch's parameters."""
+"""Multi-layer, optionally bidirectional RNN, GRU and LSTM, with PyTorch's parameter names."""
 
 from __future__ import annotations
 
@@ -22,8 +22,6 @@ _NONLINEARITIES = {"tanh": jl.tanh, "relu": activations.relu}
 
 
 class _Recurrent(Module):
-    """What the three kinds share."""
-
     _gates: ClassVar[int]
     _state_parts: ClassVar[int] = 1
 
@@ -55,7 +53,7 @@ class _Recurrent(Module):
                 setattr(self, name, uniform(shape, hidden_size, device, dtype))
 
     def _directions(self) -> tuple[bool, ...]:
-        """Whether each runs backwards."""
+        """For each direction, whether it runs backwards."""
         return (False, True) if self.bidirectional else (False,)
 
     def _names(self, layer: int, reverse: bool) -> list[str]:
@@ -63,14 +61,17 @@ class _Recurrent(Module):
         return [f"{kind}_l{layer}{'_reverse' * reverse}" for kind in kinds]
 
     def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Sequence[Any]:
-        """One direction of one layer: its outputs, and then each part of its last state."""
+        """Run one direction of one layer.
+
+        Returns its outputs, then each part of its final state.
+        """
         raise NotImplementedError
 
     def forward(self, x: Any, hx: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:
-        """The last layer's outputs, and the last state of each layer and direction, stacked.
+        """Return the last layer's outputs, and the final states of all layers and directions.
 
-        `x` is (steps, batch, features), or has no batch axis. A sample stops at its item of
-        `lengths`, as in a packed sequence: its later outputs are zero.
+        `x` is (steps, batch, features), or has no batch axis. Sample n stops after `lengths[n]`
+        steps, as in a packed sequence: its later outputs are zero.
         """
         x, start = as_tensor_like(x), self._start(hx)
         if x.ndim == 2:
@@ -109,7 +110,7 @@ class _Recurrent(Module):
 
 
 class RNN(_Recurrent):
-    """Elman layers."""
+    """An Elman RNN, with a "tanh" or "relu" nonlinearity."""
 
     _gates = 1
 
@@ -134,12 +135,12 @@ class RNN(_Recurrent):
         self.nonlinearity = nonlinearity
 
     def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
-        squash = _NONLINEARITIES[self.nonlinearity]
-        return _rnn(*operands, state=state[0], activations=[squash], **settings)
+        activation = _NONLINEARITIES[self.nonlinearity]
+        return _rnn(*operands, state=state[0], activations=[activation], **settings)
 
 
 class GRU(_Recurrent):
-    """Gated recurrent units."""
+    """A gated recurrent unit."""
 
     _gates = 3
 
@@ -148,7 +149,7 @@ class GRU(_Recurrent):
 
 
 class LSTM(_Recurrent):
-    """Long short-term memories, whose state is the pair (hidden, cell)."""
+    """A long short-term memory, whose state is the pair (hidden, cell)."""
 
     _gates, _state_parts = 4, 2
 

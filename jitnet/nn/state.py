@@ -1,4 +1,4 @@
-"""Checking saved state against the Variables that are to take it."""
+"""Validation of a saved state against the Variables that it is loaded into."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MOST_LISTED = 6
 
 
 def fitted(name: str, value: Any, like: Tensor | Array) -> Array:
-    """A copy of `value` in the type of `like`, whose shape it must have."""
+    """Check that `value` is real and has the shape of `like`, and copy it in that dtype."""
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise DTypeError(f"{name!r} must be an array of real numbers, not of {array.dtype}")

@@ -9,23 +9,23 @@ from jitnet.eager.variables import Variable
 
 
 def tied_names(model: Any, saved: Collection[str]) -> dict[str, str]:
-    """For each untied weight of `model`, the name that holds its value in a state of the tied form.
+    """Map each untied copy in `model` to the name of its origin, if `saved` is in tied form.
 
-    A module's part of the names `saved` has that form if it holds the origin of every copy and all
-    other parameters, but no copy.
+    A module's part of the names `saved` is in tied form if it holds the origin of every copy and
+    all other parameters, but no copy.
     """
     found: dict[str, str] = {}
     for prefix, module in model._walk():
         origins = {prefix + copy: prefix + origin for copy, origin in module._own_origins().items()}
         names = (prefix + name for name, _ in module.own_parameters())
-        is_whole = origins and all(origins.get(name, name) in saved for name in names)
-        if is_whole and not any(copy in saved for copy in origins):
+        is_complete = origins and all(origins.get(name, name) in saved for name in names)
+        if is_complete and not any(copy in saved for copy in origins):
             found |= origins
     return found
 
 
 def untied_state(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`state` with a value for each copy. A pruned model may hold a copy without its origin."""
+    """Add each untied copy's value to `state`. A pruned model may lack the copy's origin."""
     origins = tied_names(model, state)
     absent = set(origins.values()) - model._state().keys()
     kept = {name: value for name, value in state.items() if name not in absent}
@@ -33,9 +33,9 @@ def untied_state(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def untied_optimizer_state(model: Any, saved: Collection[str], optimizer: Any, state: Any) -> Any:
-    """The `state` that `optimizer` had when `model` was saved under the names `saved`, untied.
+    """Convert an optimizer's `state`, saved with tied weights named `saved`, to the untied model.
 
-    Each copy gets the moments of its origin. A state that does not fit is returned as it is.
+    Each copy gets the moments of its origin. A state that does not fit is returned unchanged.
     """
     if not (origins := tied_names(model, saved)):
         return state
@@ -43,7 +43,7 @@ def untied_optimizer_state(model: Any, saved: Collection[str], optimizer: Any, s
     tied_as = {x: origins.get(name, name) for name, x in model.named_parameters()}
     parameters: list[Variable] = [x for group in groups for x in group["params"]]
     copies = {x for name, x in model.named_parameters() if name in origins}
-    leaders: dict[object, Variable] = {}  # a tied weight stands where its origin does
+    leaders: dict[object, Variable] = {}  # a tied weight has its origin's position
     for x in sorted(parameters, key=copies.__contains__):
         leaders.setdefault(tied_as.get(x, id(x)), x)
     leading = set(leaders.values())

@@ -1,4 +1,4 @@
-"""Optimizers, gradient clipping and learning-rate schedules, in PyTorch's spelling."""
+"""Optimizers, gradient clipping and learning-rate schedulers, with PyTorch's names."""
 
 from jitnet.optim import lr_scheduler
 from jitnet.optim.clipping import clip_grad_norm, clip_grad_value

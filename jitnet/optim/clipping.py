@@ -1,4 +1,4 @@
-"""Limits on the size of gradients, between `backward` and `step`."""
+"""Gradient clipping, to call between `backward` and `step`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _with_gradients(parameters: Variable | Iterable[Variable], name: str, limit:
 def clip_grad_norm(
     parameters: Variable | Iterable[Variable], max_norm: Any, norm_type: float = 2.0
 ) -> Any:
-    """Scales the gradients so that their joint norm is at most `max_norm`; returns the old norm."""
+    """Scale the gradients so that their global norm is at most `max_norm`. Returns the old norm."""
     if not norm_type > 0:
         raise ArgumentError(f"norm_type must be positive, not {norm_type}")
     if not (trained := _with_gradients(parameters, "max_norm", max_norm)):
@@ -45,6 +45,6 @@ def clip_grad_norm(
 
 
 def clip_grad_value(parameters: Variable | Iterable[Variable], clip_value: Any) -> None:
-    """Holds each element of the gradients between `-clip_value` and `clip_value`."""
+    """Clamp each element of the gradients to [-clip_value, clip_value]."""
     for parameter in _with_gradients(parameters, "clip_value", clip_value):
         parameter.grad = clip(parameter.grad, -clip_value, clip_value)

@@ -1,4 +1,4 @@
-"""The update rules. Each is one op, whose rates come as float64 values with no axes."""
+"""SGD, Adam and AdamW. Each update is one op, which takes hyperparameters as 0-d float64 values."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _ADAM_RATES = ("lr", "beta1", "beta2", "eps", "weight_decay")
 def sgd(
     weight: Value, grad: Value, state: Sequence[Value], rates: dict[str, Value], nesterov: bool
 ) -> tuple[Value, ...]:
-    """The weight and the state, which is empty without momentum, after one step."""
+    """One SGD step. Returns the new weight and state, which is empty without momentum."""
     wide = widened(weight)
     rate = {name: jl.cast(value, wide.dtype) for name, value in rates.items()}
     direction = grad + rate["weight_decay"] * wide
     if state:
         step, velocity = state
-        intake = jl.where(step == 0, 1, 1 - rate["dampening"])
-        velocity = rate["momentum"] * velocity + intake * direction
+        gain = jl.where(step == 0, 1, 1 - rate["dampening"])
+        velocity = rate["momentum"] * velocity + gain * direction
         direction = direction + rate["momentum"] * velocity if nesterov else velocity
         state = step + 1, velocity
     return jl.cast(wide - rate["lr"] * direction, weight.dtype), *state
@@ -42,13 +42,13 @@ def sgd(
 def adam(
     weight: Value, grad: Value, state: Sequence[Value], rates: dict[str, Value], decoupled: bool
 ) -> tuple[Value, ...]:
-    """The weight and the state after one step. `decoupled` decay bypasses the moments."""
+    """One Adam step. Returns the new weight and state. `decoupled` selects AdamW's weight decay."""
     wide, (step, mean, square) = widened(weight), state
     lr, beta1, beta2, eps, decay = (rates[name] for name in _ADAM_RATES)
     step = step + 1
 
     def rounded(number: Value) -> Value:
-        """Rounding comes last: in float32, `1 - 0.999` is already wrong in its fifth digit."""
+        """Cast last: in float32, `1 - 0.999` is already wrong in its fifth digit."""
         return jl.cast(number, wide.dtype)
 
     if decoupled:
@@ -57,8 +57,8 @@ def adam(
         grad = grad + rounded(decay) * wide
     mean = mean + rounded(1 - beta1) * (grad - mean)
     square = rounded(beta2) * square + rounded(1 - beta2) * grad * grad
-    spread = jl.sqrt(square) * rounded(jl.rsqrt(1 - beta2**step)) + rounded(eps)
-    moved = wide - rounded(lr / (1 - beta1**step)) * (mean / spread)
+    denominator = jl.sqrt(square) * rounded(jl.rsqrt(1 - beta2**step)) + rounded(eps)
+    moved = wide - rounded(lr / (1 - beta1**step)) * (mean / denominator)
     return jl.cast(moved, weight.dtype), step, mean, square
 
 
@@ -70,7 +70,7 @@ def _apply(rule: Any, parameter: Variable, state: list[Variable], *settings: Any
 
 
 class SGD(Optimizer):
-    """Gradient descent, with momentum and weight decay if they are asked for."""
+    """Stochastic gradient descent, with optional momentum and weight decay."""
 
     _moments = ("momentum_buffer",)
 
@@ -95,13 +95,13 @@ class SGD(Optimizer):
             raise ArgumentError("nesterov needs a momentum above 0, and no dampening")
 
     def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
-        coasts, nesterov = watch(lambda: (group["momentum"] != 0, group["nesterov"]), id(group))
-        state = list(self._state_of(parameter).values()) if coasts else []
+        stateful, nesterov = watch(lambda: (group["momentum"] != 0, group["nesterov"]), id(group))
+        state = list(self._state_of(parameter).values()) if stateful else []
         _apply(sgd, parameter, state, rates, nesterov)
 
 
 class Adam(Optimizer):
-    """Steps along the mean gradient, over its root mean square (Kingma and Ba, 2015)."""
+    """Adam (Kingma and Ba, 2015): steps by the gradient's running mean over its running RMS."""
 
     _moments = ("exp_avg", "exp_avg_sq")
     _decoupled = False
@@ -132,7 +132,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """`Adam` whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+    """`Adam` with decoupled weight decay (Loshchilov and Hutter, 2019)."""
 
     _decoupled = True
 

@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each is a closed form; the chainable ones also have a recurrence."""
+"""Learning-rate schedulers. Each has a closed form; the chainable ones also have a recurrence."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ __all__ = [
 
 @dataclass(eq=False)
 class LRScheduler:
-    """Sets the rates of an optimizer, now and at each `step`. A subclass defines `rate`."""
+    """Sets an optimizer's learning rates on creation and at each `step`.
+
+    Subclasses define `rate`.
+    """
 
     optimizer: Optimizer
     last_epoch = 0
@@ -35,7 +38,7 @@ class LRScheduler:
         raise NotImplementedError
 
     def _chained(self, present: float, initial: float, epoch: int) -> float:
-        """The rate at `epoch`, from the `present` one. Only chainable schedules use that."""
+        """The rate at `epoch`, given the `present` one, which only chainable schedulers use."""
         return self.rate(initial, epoch)
 
     def _next_rate(self, group: Group, epoch: int) -> float:
@@ -52,21 +55,21 @@ class LRScheduler:
         self._last_set, self.last_epoch = rates, epoch
 
     def step(self) -> None:
-        """Moves on to the next rate. Under `@jn.jit`, that happens as each call ends."""
+        """Advance to the next rate. Under `@jn.jit`, this happens at the end of each call."""
         after_each_call(lambda: self._move_to(self.last_epoch + 1))
         if trace := ACTIVE.get():  # which lets the optimizer refuse to step after this
             trace.state[IdentityKey(self.optimizer), "scheduled"] = None
 
     def get_last_lr(self) -> list[float]:
-        """The present rate of each group."""
+        """The current learning rate of each group."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the schedule has come. The rates are part of the optimizer's state."""
+        """The scheduler's progress. The rates themselves are in the optimizer's state."""
         return {"kind": type(self).__name__, "last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on from what `state_dict` gave."""
+        """Resume from a result of `state_dict`."""
         kind, epoch = type(self).__name__, state_dict.get("last_epoch")
         if state_dict.get("kind") != kind or not isinstance(epoch, int):
             raise ArgumentError(f"expected the state of {kind}, but got {state_dict}")
@@ -74,9 +77,9 @@ class LRScheduler:
 
 
 class _Chainable(LRScheduler):
-    """A schedule that scales the present rate, so that others and the user may change it too.
+    """A scheduler that scales the current rate, so that other schedulers and the user may too.
 
-    While nothing else does, it uses the closed form, which accumulates no rounding error.
+    While nothing else changes the rate, it uses the closed form, which accumulates no error.
     """
 
     def _chained(self, present: float, initial: float, epoch: int) -> float:
@@ -99,7 +102,7 @@ class _Chainable(LRScheduler):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        # Rates that were not loaded with the optimizer must not pass for rates set by hand.
+        # If the optimizer's rates were not loaded, do not mistake them for rates set by hand.
         if self.get_last_lr() == self._last_set and not state_dict.get("chained"):
             self._set(self._closed_form(), self.last_epoch)
 
@@ -155,7 +158,7 @@ class CosineAnnealingLR(_Chainable):
 
 @dataclass(eq=False)
 class LinearLR(_Chainable):
-    """A warm-up: a factor that goes from `start_factor` to `end_factor` in `total_iters` steps."""
+    """Linear warm-up: scales the rate by `start_factor` to `end_factor` over `total_iters` steps."""
 
     start_factor: float = 1 / 3
     end_factor: float = 1.0
@@ -168,7 +171,7 @@ class LinearLR(_Chainable):
 
 @dataclass(eq=False)
 class LambdaLR(LRScheduler):
-    """Multiplies the first rate by `lr_lambda(steps so far)`."""
+    """Sets the rate to the initial one times `lr_lambda(steps so far)`."""
 
     lr_lambda: Callable[[int], float]
 
@@ -178,7 +181,7 @@ class LambdaLR(LRScheduler):
 
 @dataclass(eq=False)
 class SequentialLR(_Chainable):
-    """One schedule after another: at each of `milestones`, the next starts from its beginning."""
+    """Runs schedulers one after another. At each of `milestones`, the next starts from step 0."""
 
     schedulers: Sequence[LRScheduler]
     milestones: Sequence[int]

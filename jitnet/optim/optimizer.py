@@ -1,4 +1,4 @@
-"""What all optimizers share: groups of parameters, their settings, and their state."""
+"""`Optimizer`, the base class: parameter groups, hyperparameters and per-parameter state."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from jitnet.utils.identity import IdentityKey
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Variable]
 
-_NOTES = ("params", "name", "initial_lr")
-"""What a group may hold besides its optimizer's settings."""
+_OTHER_KEYS = ("params", "name", "initial_lr")
+"""The keys that a group may have besides its optimizer's hyperparameters."""
 
 
 class Optimizer:
-    """Moves parameters against their gradients.
+    """The base class of optimizers.
 
-    `params` holds Variables, or dicts that each give "params" and the settings that differ there.
+    `params` holds Variables, or dicts with "params" and the hyperparameters that differ for them.
     """
 
     _moments: ClassVar[tuple[str, ...]]
@@ -41,7 +41,7 @@ class Optimizer:
         self.defaults = defaults
         self.param_groups: list[Group] = []
         self.state: dict[Variable, State] = {}
-        watch(lambda: not self.state)  # one that a jitted function makes starts anew at each call
+        watch(lambda: not self.state)  # an optimizer made under jit starts anew at each call
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise ArgumentError(
                 f"params must be like model.parameters(), not a {type(params).__name__}"
@@ -55,14 +55,13 @@ class Optimizer:
             self.add_param_group(group)
 
     def _rates(self, group: Group) -> dict[str, float]:
-        """The numbers of `group` that `_update` takes, and that may change between steps."""
+        """The hyperparameters of `group` that `_update` takes, which may change between steps."""
         raise UnsupportedError(
             f"{type(self).__name__} has no update rule, and those of jitnet's optimizers are not "
             "public: write your own step with Variable.assign, in a class of your own"
         )
 
     def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
-        """Takes one step."""
         raise NotImplementedError
 
     def _check(self, group: Group) -> None:
@@ -71,10 +70,10 @@ class Optimizer:
                 raise ArgumentError(f"{name} must be a number of at least 0, not {rate!r}")
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        """Adds "params" with settings of their own."""
+        """Add a group: a dict with "params" and the hyperparameters that differ for them."""
         if not isinstance(param_group, Mapping) or "params" not in param_group:
             raise ArgumentError('a parameter group must be a dict with the key "params"')
-        if unknown := [key for key in param_group if key not in (*self.defaults, *_NOTES)]:
+        if unknown := [key for key in param_group if key not in (*self.defaults, *_OTHER_KEYS)]:
             raise ArgumentError(
                 f"{type(self).__name__} has the settings {listed([*self.defaults])}, "
                 f"not {listed(unknown)}"
@@ -104,10 +103,9 @@ class Optimizer:
         self._set_rates([rate] * len(self.param_groups))
 
     def _set_rates(self, rates: Iterable[float]) -> None:
-        """Sets the learning rate of each group."""
         if ACTIVE.get() is not None:
             raise trace_error(
-                "a rate set under @jn.jit would not be set on replay: set it between calls"
+                "a rate set under @jn.jit would not be set by later calls: set it between calls"
             )
         changed = list(zip(self.param_groups, rates, strict=True))
         for group, rate in changed:
@@ -116,13 +114,13 @@ class Optimizer:
             group["lr"] = rate
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradient of every parameter, or else sets those that exist to zero."""
+        """Set every parameter's gradient to None or, if not `set_to_none`, existing ones to zero."""
         for parameter in self.parameters():
             gone = set_to_none or parameter.grad is None
             parameter.grad = None if gone else zeros_like(parameter.detach())
 
     def step(self) -> None:
-        """Updates each parameter that has a gradient and is not frozen."""
+        """Update each parameter that has a gradient and is not frozen."""
         if (trace := ACTIVE.get()) and (IdentityKey(self), "scheduled") in trace.state:
             raise trace_error("under @jn.jit, a schedule's step() must come after its optimizer's")
         with no_grad():
@@ -131,10 +129,10 @@ class Optimizer:
                 for parameter in group["params"]:
                     if parameter.requires_grad and parameter.grad is not None:
                         if (device := parameter.device) not in rates:
-                            rates[device] = self._live_rates(group, device)
+                            rates[device] = self._dynamic_rates(group, device)
                         self._update(parameter, group, rates[device])
 
-    def _live_rates(self, group: Group, device: str) -> dict[str, Tensor]:
+    def _dynamic_rates(self, group: Group, device: str) -> dict[str, Tensor]:
         def reader(name: str) -> Any:
             return lambda: self._rates(group)[name]
 
@@ -147,19 +145,19 @@ class Optimizer:
     def _rate_names(self, group: Group) -> list[str]:
         return list(self._rates(group))
 
-    def _blank(self, parameter: Variable) -> dict[str, Any]:
+    def _zero_state(self, parameter: Variable) -> dict[str, Any]:
         dtype = FLOAT32 if is_half(parameter.dtype) else parameter.dtype
         moments = {name: np.zeros(parameter.shape, dtype) for name in self._moments}
         return {"step": np.zeros((), INT64), **moments}
 
     @unobserved
     def _state_of(self, parameter: Variable) -> State:
-        """Made at first use, so that a frozen parameter costs no memory."""
+        """The parameter's state, created at first use so that a frozen one costs no memory."""
         if parameter not in self.state:
             with untraced():
                 self.state[parameter] = {
                     name: Variable(zeros, requires_grad=False, device=parameter.device)
-                    for name, zeros in self._blank(parameter).items()
+                    for name, zeros in self._zero_state(parameter).items()
                 }
         state = self.state[parameter]
         watch(lambda: self.state.get(parameter) is state)
@@ -169,25 +167,25 @@ class Optimizer:
         return state
 
     def to(self, device: str) -> Self:
-        """Moves the parameters and their state. State also follows a parameter that moved alone."""
+        """Move the parameters and their state. State also follows a parameter moved by itself."""
         for parameter in self.parameters():
             for variable in (parameter, *self.state.get(parameter, {}).values()):
                 variable._move(device)
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings, and the state of each parameter by its position."""
-        places = {parameter: place for place, parameter in enumerate(self.parameters())}
+        """The hyperparameters, and the state of each parameter keyed by its index."""
+        indices = {parameter: index for index, parameter in enumerate(self.parameters())}
         state = {
-            place: {name: x.detach() for name, x in self.state[parameter].items()}
-            for parameter, place in places.items()
+            index: {name: x.detach() for name, x in self.state[parameter].items()}
+            for parameter, index in indices.items()
             if parameter in self.state
         }
-        groups = [{**g, "params": [places[p] for p in g["params"]]} for g in self.param_groups]
+        groups = [{**g, "params": [indices[p] for p in g["params"]]} for g in self.param_groups]
         return {"kind": type(self).__name__, "state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes over what `state_dict` gave: all of it or, if any does not fit, none."""
+        """Load a result of `state_dict`. If anything does not fit, nothing is changed."""
         own, parameters = self.state_dict(), self.parameters()
         if set(state_dict) != set(own):
             raise ArgumentError(f"a state needs {listed([*own])}, not {listed([*state_dict])}")
@@ -195,17 +193,17 @@ class Optimizer:
             raise ArgumentError(f"the state is that of {state_dict['kind']}, not {own['kind']}")
         groups = self._fitted_groups(state_dict["param_groups"])
         given = {
-            place: self._fitted_state(place, state, parameters)
-            for place, state in state_dict["state"].items()
+            index: self._fitted_state(index, state, parameters)
+            for index, state in state_dict["state"].items()
         }
-        # A jitted step holds on to these very dicts and Variables, so they are changed in place.
+        # A jitted step holds references to these dicts and Variables, so change them in place.
         for group, settings in zip(self.param_groups, groups, strict=True):
             group.clear()
             group.update(settings)
-        for place in own["state"].keys() - given.keys():
-            del self.state[parameters[place]]
-        for place, values in given.items():
-            for name, variable in self._state_of(parameters[place]).items():
+        for index in own["state"].keys() - given.keys():
+            del self.state[parameters[index]]
+        for index, values in given.items():
+            for name, variable in self._state_of(parameters[index]).items():
                 variable.assign(values[name])
 
     def _fitted_groups(self, saved: list[Group]) -> list[Group]:
@@ -221,12 +219,12 @@ class Optimizer:
             groups.append({**settings, **tuples, "params": group["params"]})
         return groups
 
-    def _fitted_state(self, place: Any, state: Any, parameters: list[Variable]) -> dict[str, Any]:
-        if place not in range(len(parameters)):
-            raise ArgumentError(f"the state names parameter {place!r} of {len(parameters)}")
-        blank = self._blank(parameters[place])
-        if set(state) != set(blank):
+    def _fitted_state(self, index: Any, state: Any, parameters: list[Variable]) -> dict[str, Any]:
+        if index not in range(len(parameters)):
+            raise ArgumentError(f"the state names parameter {index!r} of {len(parameters)}")
+        zeros = self._zero_state(parameters[index])
+        if set(state) != set(zeros):
             raise ArgumentError(
-                f"the state of parameter {place} needs {listed([*blank])}, not {listed([*state])}"
+                f"the state of parameter {index} needs {listed([*zeros])}, not {listed([*state])}"
             )
-        return {n: fitted(f"{n} of parameter {place}", state[n], blank[n]) for n in blank}
+        return {n: fitted(f"{n} of parameter {index}", state[n], zeros[n]) for n in zeros}

@@ -1,4 +1,4 @@
-"""Operations that make, move, index and reduce whole tensors, in numpy's spelling."""
+"""Public creation, movement, indexing and reduction ops, with numpy's names."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Sizes = int | Sequence[int]
 
 
 def _creation(kernel: Callable[..., Any], *sizes: str) -> Callable[..., Any]:
-    """An operation with no tensor to take its device from, whose signature so shows `device`."""
+    """Wrap a creation op, and add `device` to its signature since no operand supplies one."""
     public: Any = operation(kernel, *sizes)
     signature = inspect.signature(kernel)
     device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default="cpu")
@@ -117,12 +117,12 @@ def ones(shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> A
 
 
 def zeros_like(x: Any, dtype: DTypeLike | None = None) -> Any:
-    """Zeros in the shape of `x`, on its device and by default in its type."""
+    """Zeros with the shape, the device and by default the dtype of `x`."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Any, dtype: DTypeLike | None = None) -> Any:
-    """Ones in the shape of `x`, on its device and by default in its type."""
+    """Ones with the shape, the device and by default the dtype of `x`."""
     return full_like(x, 1, dtype)
 
 
@@ -133,11 +133,9 @@ def arange(
     dtype: DTypeLike | None = None,
     device: str = "cpu",
 ) -> Any:
-    """The numbers from `start` up to `stop`, or from zero up to `start`, `step` apart."""
-    bounds = [
-        as_setting(as_operand(x))
-        for x in ((0, start, step) if stop is None else (start, stop, step))
-    ]
+    """The numbers in [start, stop) that are `step` apart. With one argument, in [0, start)."""
+    given = (0, start, step) if stop is None else (start, stop, step)
+    bounds = [as_setting(as_operand(x)) for x in given]
     if dtype is None:
         dtype = int if builtins.all(isinstance(x, int | jl.Size) for x in bounds) else float
     return _progression(creation.steps_between(*bounds), bounds[0], bounds[2], dtype, device=device)
@@ -153,30 +151,30 @@ def reshape(x: Any, shape: Sizes) -> Any:
 
 
 def ravel(x: Any) -> Any:
-    """All the elements in one axis."""
+    """`x` flattened to one axis."""
     return flatten(x)
 
 
 def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
-    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
+    """`x` with the axes from `start_dim` to `end_dim`, inclusive, merged into one."""
     x = as_tensor_like(x)
     return reshape(x, shapes.flattened_shape(x.shape, start_dim, end_dim))
 
 
 def squeeze(x: Any, axis: Axes = None) -> Any:
-    """`x` without the given axes of one element, or without all such axes."""
+    """Remove the given axes of size 1, or by default all of them."""
     x = as_tensor_like(x)
     return reshape(x, tuple(x.shape[k] for k in shapes.surviving_axes(x.shape, axis)))
 
 
 def expand_dims(x: Any, axis: Sizes) -> Any:
-    """`x` with new axes of one element, at the given places of the result."""
+    """Insert axes of size 1 at the positions `axis` of the result."""
     x = as_tensor_like(x)
     return reshape(x, shapes.expanded_shape(x.shape, axis))
 
 
 def roll(x: Any, shift: Sizes, axis: Axes = None) -> Any:
-    """`x` shifted along axes, or else flattened; what leaves one end enters at the other."""
+    """Shift `x` cyclically along `axis`. With no axis, the flattened elements are shifted."""
     x = as_tensor_like(x)
-    # Every axis divides the size, so this shifts as far; and only what is not negative is a size.
+    # Only a non-negative shift can be a symbolic size. Every axis length divides `x.size`.
     return _roll(x, tuple(n % (x.size or 1) for n in integers(shift, "shift")), axis)

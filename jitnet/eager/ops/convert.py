@@ -1,4 +1,4 @@
-"""Python's numbers and lists as operands, wherever an operation takes a tensor."""
+"""Argument conversion: wraps kernels as public ops that also accept numbers, lists and arrays."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from jitnet.lang.values import array_of
 _CONCRETE = (TensorBase, np.ndarray)
 _NUMBERS = (int, float, complex, jl.Scalar)
 _UNTYPED = (np.float64, np.int64, np.bool_, np.complex128)
-"""The numpy scalars that count as Python's own."""
+"""The numpy scalars that are weakly typed, like Python numbers."""
 _FROM_PYTORCH = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}
 
 TENSOR_LIKE_TYPES = (*_CONCRETE, jl.Value, jl.Complex)
-"""The types that are operands as they are."""
+"""The types that need no conversion to be operands."""
 
 
 def as_tensor_like(x: Any) -> Any:
-    """`x` as something with a shape."""
+    """Convert `x` to a tensor, an array or a traced value."""
     if isinstance(x, TENSOR_LIKE_TYPES):
         return x
     if isinstance(x, jl.Scalar):
@@ -43,7 +43,7 @@ def as_tensor_like(x: Any) -> Any:
 
 
 def as_operand(x: Any) -> Any:
-    """`x` as something with a shape, or as a number that adopts the other operands' type."""
+    """Like `as_tensor_like`, but a number stays weakly typed, to adopt the other operands' dtype."""
     if isinstance(x, TENSOR_LIKE_TYPES):
         return x
     if isinstance(x, _UNTYPED):
@@ -52,7 +52,7 @@ def as_operand(x: Any) -> Any:
 
 
 def as_setting(x: Any) -> Any:
-    """`x` in Python's own numbers, where an array was given for a shape, an axis or the like."""
+    """Convert an array given for a static argument, such as a shape or an axis, to Python numbers."""
     return np.asarray(x).tolist() if isinstance(x, _CONCRETE) else x
 
 
@@ -66,7 +66,7 @@ _BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
 
 
 def check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> None:
-    """Refuses arguments that do not fit the parameters, and lists those."""
+    """Raise a `SignatureError` that lists the parameters, if the arguments do not fit them."""
     signature = inspect.signature(function)
     try:
         signature.bind(*args, **{name: x for name, x in keywords.items() if name != "device"})
@@ -80,10 +80,11 @@ def check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any]
 def operation(
     function: Callable[..., Any], *sizes: str, home: str = "jitnet"
 ) -> Callable[..., Any]:
-    """A kernel as a public operation, which reads its annotations to convert its arguments.
+    """Wrap a kernel as a public op, which converts each argument by its parameter's type.
 
-    A number given for an `Operand`, or an integer for one of `sizes`, may change at no cost.
-    `home` is the module that offers it under the kernel's name, where pickle looks for it.
+    A number given for an `Operand`, or an integer for one of `sizes`, may change without
+    recompiling. `home` is the module that exports the op under the kernel's name, where pickle
+    looks for it.
     """
     parameters = inspect.signature(function).parameters.values()
     scalars = tuple(p.name for p in parameters if p.annotation == "Operand")

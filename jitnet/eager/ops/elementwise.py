@@ -1,4 +1,4 @@
-"""Operations on each element alone, in numpy's spelling, and Python's operators on tensors."""
+"""Public elementwise ops, with numpy's names, and the implementations of Python's operators."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ Function = Callable[..., Any]
 
 _NUMBERS = frozenset({bool, int, float, complex})
 _STATIC_EXPONENTS = frozenset({-2, -1, -0.5, 0.5, 1, 2, 3, 4})
-"""Powers worth a kernel of their own, since the compiler can spell them without `pow`."""
+"""Exponents that get a specialized kernel, since the compiler can avoid `pow` for them."""
 
 
 def _compiled(name: str, formula: Function, arity: int, scalars: str = "abc") -> Function:
-    """`formula` as an op. Numbers given for the parameters in `scalars` may change at no cost."""
+    """Wrap `formula` as an op. Numbers for the parameters in `scalars` are run-time arguments."""
 
     def apply(*operands: Any) -> Any:
         return map_scalars(lambda *xs: formula(*as_scalars(xs)), *operands)
@@ -61,7 +61,7 @@ OPERATORS: dict[str, Function] = {
     **{op: _operator(op, arity=1) for op in ("neg", "abs", "not")},
     "pow": _power,
 }
-"""What each operator runs, on operands that have been through `as_operand`."""
+"""The op behind each operator. Operands must already have passed through `as_operand`."""
 
 
 def _public(name: str, run: Function, parameters: str = "x1 x2") -> Function:
@@ -150,7 +150,7 @@ arctanh = _unary("arctanh", jl.atanh)
 
 
 def _extremum(name: str, of_number: Function, of_tensors: Function) -> Function:
-    """Tensors that tie share the gradient. Against a number, as in relu, a tie has none."""
+    """Tied tensors split the gradient. A tensor tied with a number gets none, as in relu."""
     return _binary(
         name, lambda a, b: (of_number if a._type.weak or b._type.weak else of_tensors)(a, b)
     )
@@ -172,7 +172,7 @@ _at_most = _binary("clip", lambda x, high: subgradients.clamp(x, None, high))
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    """`x` held between `min` and `max`, either of which may be left out."""
+    """Clamp `x` to [min, max]. Either bound may be omitted."""
     if min is None:
         return astype(x, as_tensor_like(x).dtype) if max is None else _at_most(x, max)
     return _at_least(x, min) if max is None else _between(x, min, max)
@@ -181,7 +181,7 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
 @operation
 @jl.define
 def astype(x: Value, dtype: DTypeLike) -> Value:
-    """`x` in another element type. A float is truncated on its way to an integer."""
+    """Cast `x` to `dtype`. A cast from float to integer truncates."""
     return jl.cast(x, dtype)
 
 
@@ -195,8 +195,8 @@ def round(x: Value, decimals: int = 0) -> Value:
 
     def rounded(x: Scalar) -> Scalar:
         wide = x if jl.is_float(x.dtype) else jl.cast(x, "float64")
-        whole = jl.round(wide * scale) / scale if decimals > 0 else jl.round(wide / scale) * scale
-        return jl.cast(whole, x.dtype)
+        result = jl.round(wide * scale) / scale if decimals > 0 else jl.round(wide / scale) * scale
+        return jl.cast(result, x.dtype)
 
     return jl.elementwise(rounded, x)
 

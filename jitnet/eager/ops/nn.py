@@ -1,4 +1,4 @@
-"""The operations of neural networks, in PyTorch's spelling. Images are channels-first."""
+"""Public neural network ops, with PyTorch's names. Images are channels-first."""
 
 from jitnet.eager.ops.convert import operation
 from jitnet.kernels import (

@@ -1,4 +1,4 @@
-"""Random tensors, which follow `jn.seed`."""
+"""Public random ops, which are reproducible with `jn.seed`."""
 
 from __future__ import annotations
 
@@ -28,28 +28,28 @@ def key_on(device: str) -> Any:
 def _drawn(
     draw: Callable[..., Any], shape: Any, dtype: DTypeLike | None, device: str, *settings: float
 ) -> Any:
-    """Numbers are drawn flat, so that one kernel serves every shape."""
+    """Draw a flat vector and reshape it, so that one kernel serves every shape."""
     sizes = as_shape(as_setting(shape[0]) if len(shape) == 1 else shape)
     dtype = float if dtype is None else dtype
     return reshape(draw(key_on(device), math.prod(sizes), dtype, *settings), sizes)
 
 
 def rand(*shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
-    """Numbers spread evenly over [0, 1), in a shape given as one tuple or size by size."""
+    """Uniform random numbers in [0, 1). The shape is one tuple, or separate sizes."""
     return _drawn(_uniform, shape, dtype, device, 0.0, 1.0)
 
 
 def randn(*shape: Sizes, dtype: DTypeLike | None = None, device: str = "cpu") -> Any:
-    """Standard normal numbers, in a shape given as one tuple or size by size."""
+    """Standard normal random numbers. The shape is one tuple, or separate sizes."""
     return _drawn(_normal, shape, dtype, device)
 
 
 def multinomial(weights: Any, num_samples: int, replacement: bool = False) -> Any:
-    """Positions along the last axis of `weights`, each drawn as often as its share of their sum."""
+    """Draw indices along the last axis of `weights`, in proportion to those weights."""
     weights = as_tensor_like(weights)
     return _multinomial(key_on(weights.device), weights, num_samples, replacement)
 
 
 def symmetric(shape: Sizes, bound: float, dtype: DTypeLike | None, device: str) -> Any:
-    """Numbers spread evenly between `-bound` and `bound`."""
+    """Uniform random numbers between `-bound` and `bound`."""
     return _drawn(_uniform, [shape], dtype, device, -bound, bound)

@@ -1,4 +1,4 @@
-"""ONNX nodes, mapped onto the op library. Importing this package fills the table of converters."""
+"""Converters from ONNX nodes to the op library. Importing this package registers them all."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Activation nodes, and the softmax family."""
+"""Converters for activations and the softmax family."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The attention nodes, and RotaryEmbedding."""
+"""Converters for Attention, FlexAttention, LinearAttention and RotaryEmbedding."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _UPDATE_RULES = {
     "delta": (False, True),
     "gated_delta": (True, True),
 }
-"""Whether each takes a decay, and a rate."""
+"""For each update rule, whether it takes a decay and whether it takes a rate (beta)."""
 
 
 @converts("Attention", since=23, qk_matmul_output_mode=range(4), softmax_precision=FLOAT_TYPES)
@@ -65,13 +65,13 @@ def attention(
     scores = capped = softcap * jl.tanh(raw / softcap) if softcap > 0 else raw
     if mask is not None:
         mask = jl.cast(mask, scores.dtype) if jl.is_integer(mask.dtype) else mask
-        scores = masked(scores, _lengthened(mask, k.shape[2]))
+        scores = masked(scores, _padded_mask(mask, k.shape[2]))
     if lengths is not None:
         lengths = reshape(lengths, (-1, 1, 1, 1))
         scores = masked(scores, jl.compute(k.shape[2], lambda j: j) < lengths)
         offset = lengths - q.shape[2]
-    reach = left_window_size, 0 if is_causal else right_window_size
-    before, after = (None if size < 0 else size for size in reach)
+    window = left_window_size, 0 if is_causal else right_window_size
+    before, after = (None if size < 0 else size for size in window)
     scores = banded(scores, before, after, offset)
     weights = jl.cast(attention_weights(stashed(scores, softmax_precision)), raw.dtype)
     y = merged_heads(jl.cast(attend(weights, v), query.dtype), like=query)
@@ -125,11 +125,11 @@ def linear_attention(
     heads = v_num_heads or kv_num_heads
     if kv_num_heads < 1 or q_num_heads % kv_num_heads or heads % kv_num_heads:
         raise ShapeError(f"{kv_num_heads} key heads must divide {q_num_heads} and {heads} heads")
-    q, k = (repeat(_by_step(x, kv_num_heads), heads // kv_num_heads, 2) for x in (query, key))
-    v, sharing, width = _by_step(value, heads), q_num_heads // kv_num_heads, k.shape[3]
+    q, k = (repeat(_time_major(x, kv_num_heads), heads // kv_num_heads, 2) for x in (query, key))
+    v, sharing, width = _time_major(value, heads), q_num_heads // kv_num_heads, k.shape[3]
     state = full((*v.shape[1:3], width, v.shape[3]), 0, v.dtype) if past is None else widened(past)
-    decay = None if decay is None else _by_step(decay, heads)
-    rate = None if beta is None else _by_step(beta, beta.shape[-1])
+    decay = None if decay is None else _time_major(decay, heads)
+    rate = None if beta is None else _time_major(beta, beta.shape[-1])
     q = reshape(q, (*q.shape[:3], sharing, width))
     y, states, final = recurrent.linear_attention(q, k, v, state, decay, rate)
     y = swapaxes(y * (scale or jl.rsqrt(width)), 0, 1)
@@ -138,8 +138,8 @@ def linear_attention(
     return jl.cast(y, query.dtype), jl.cast(final, kept), jl.cast(swapaxes(states, 0, 1), kept)
 
 
-def _by_step(x: Value, heads: int) -> Value:
-    """Packed heads as wide floats of shape (steps, batch, heads, features)."""
+def _time_major(x: Value, heads: int) -> Value:
+    """Split packed heads to (steps, batch, heads, features), in at least float32."""
     return transpose(split_heads(widened(x), heads), (2, 0, 1, 3))
 
 
@@ -165,7 +165,7 @@ def rotary(
 
 
 def split_heads(x: Value, heads: int | None) -> Value:
-    """`x` as (batch, heads, length, features). With three axes, its heads lie side by side."""
+    """Reshape (batch, length, heads * features) to (batch, heads, length, features), if needed."""
     if x.ndim == 4 and (not heads or heads == x.shape[1]):
         return x
     if x.ndim != 3 or not heads or x.shape[2] % heads != 0:
@@ -174,13 +174,13 @@ def split_heads(x: Value, heads: int | None) -> Value:
 
 
 def merged_heads(y: Value, like: Value) -> Value:
-    """The heads of `y` side by side again, unless those of `like` were apart."""
+    """The inverse of `split_heads`, if the node's input `like` had packed heads."""
     batch, heads, length, features = y.shape
     return y if like.ndim == 4 else reshape(swapaxes(y, 1, 2), (batch, length, heads * features))
 
 
-def _lengthened(mask: Value, keys: int) -> Value:
-    """A mask that stops short hides the remaining keys."""
+def _padded_mask(mask: Value, keys: int) -> Value:
+    """Pad a mask that is shorter than the keys, so that it hides the remaining ones."""
     if not mask.ndim or mask.shape[-1] >= keys:
         return mask
     hidden = False if mask.dtype == bool else -jl.inf

@@ -1,4 +1,4 @@
-"""MatMul, Gemm and Einsum."""
+"""Converters for MatMul, Gemm and Einsum."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ def gemm(
 ) -> Value:
     if b.ndim != 2:
         raise ShapeError(f"B must be a matrix, but has the shape {b.shape}")
-    left = swapaxes(a, -1, -2) if transA and a.ndim > 1 else a
-    product = matmul(left, swapaxes(b, 0, 1) if transB else b)
-    y = product * _factor(alpha, a)
+    op_a = swapaxes(a, -1, -2) if transA and a.ndim > 1 else a
+    ab = matmul(op_a, swapaxes(b, 0, 1) if transB else b)
+    y = ab * _coefficient(alpha, a)
     if c is not None and beta != 0:
-        y = y + c * _factor(beta, a)
-        if y.shape != product.shape:
-            raise ShapeError(f"C of shape {c.shape} does not broadcast to {product.shape}")
+        y = y + c * _coefficient(beta, a)
+        if y.shape != ab.shape:
+            raise ShapeError(f"C of shape {c.shape} does not broadcast to {ab.shape}")
     return jl.cast(y, a.dtype)
 
 
-def _factor(number: float, x: Value) -> float:
-    """A whole factor keeps integers exact."""
+def _coefficient(number: float, x: Value) -> float:
+    """alpha or beta, as an int where that keeps integer operands exact."""
     return int(number) if jl.is_integer(x.dtype) and number == int(number) >= 0 else number
 
 

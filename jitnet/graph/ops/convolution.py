@@ -1,4 +1,4 @@
-"""The convolution nodes and Col2Im, and how ONNX spells a window's padding."""
+"""Converters for convolutions and Col2Im, and the translation of ONNX's padding attributes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ AUTO_PADS: dict[str, Padding] = {
 
 
 def padding_of(auto_pad: str, pads: Sequence[int] | None) -> Padding:
-    """The padding of a node, whose `pads` list all the beginnings and then all the ends."""
+    """Translate `auto_pad` and `pads`, which lists all the beginnings and then all the ends."""
     if auto_pad != "NOTSET" or not pads:
         return AUTO_PADS[auto_pad]
     if len(pads) % 2:
@@ -78,7 +78,7 @@ def conv_transpose(
         kernel = per_axis("the kernel", w.shape[2:], rank)
         axes = zip(lengths, kernel, stride, dilation, extra, wanted, strict=True)
         totals = [(n - 1) * s + (k - 1) * d + 1 + more - out for n, k, s, d, more, out in axes]
-        # A result that is asked to be longer than the full one grows at its end.
+        # If the requested output is longer than the full one, it grows at its end.
         padding = [split_padding(t, padding == "same") if t >= 0 else (0, t) for t in totals]
     return convolution.conv_transpose(x, w, b, stride, padding, extra, group, dilation)
 
@@ -121,6 +121,6 @@ def columns_to_image(
 
 
 def check_kernel(w: Value, kernel_shape: Sequence[int] | None) -> None:
-    """Refuses an attribute that contradicts the weight."""
+    """Raise if the `kernel_shape` attribute contradicts the weight."""
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ShapeError(f"kernel_shape is {kernel_shape}, but the weight has the shape {w.shape}")

@@ -1,4 +1,4 @@
-"""Nodes that make a tensor from a few numbers."""
+"""Converters for ConstantOfShape, Range and EyeLike."""
 
 from __future__ import annotations
 

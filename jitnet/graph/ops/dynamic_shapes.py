@@ -1,13 +1,13 @@
-"""The nodes whose output shapes depend on data."""
+"""Converters for nodes with data-dependent output shapes."""
 
 from __future__ import annotations
 
 import jitnet.lang as jl
-from jitnet.graph.ops.operands import single
+from jitnet.graph.ops.operands import single_or
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import dynamic_shapes
 from jitnet.kernels.movement import concatenate, split, transpose
-from jitnet.lang import Operand, Value
+from jitnet.lang import Value
 
 
 @converts("NonZero", since=9)
@@ -40,10 +40,6 @@ def non_max_suppression(
     if center_point_box:
         centres, sizes = split(boxes, 2, axis=-1)
         boxes = concatenate([centres - sizes / 2, centres + sizes / 2], axis=-1)
-    thresholds = _number(iou_threshold, 0), _number(score_threshold, -jl.inf)
-    most = 0 if max_per_class is None else single(max_per_class)
+    thresholds = single_or(iou_threshold, 0), single_or(score_threshold, -jl.inf)
+    most = single_or(max_per_class, 0)
     return dynamic_shapes.non_max_suppression(boxes, scores, *thresholds, most)
-
-
-def _number(x: Value | None, default: float) -> Operand:
-    return default if x is None else single(x)

@@ -1,4 +1,4 @@
-"""Nodes that work on each element alone: arithmetic, comparisons, logic and casts."""
+"""Converters for elementwise nodes: arithmetic, comparisons, logic and casts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 import jitnet.lang as jl
 from jitnet.graph.ops.host_op import refuse_trace
-from jitnet.graph.ops.operands import ELEMENT_TYPES, single
+from jitnet.graph.ops.operands import ELEMENT_TYPES, single_or
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import subgradients
 from jitnet.kernels.quantization import POWERS_OF_TWO, power_of_two, saturated
@@ -81,8 +81,8 @@ def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 
 @converts("BitShift", direction=("LEFT", "RIGHT"))
-def bit_shift(x: Value, places: Value, *, direction: str) -> Value:
-    return x << places if direction == "LEFT" else x >> places
+def bit_shift(x: Value, shift: Value, *, direction: str) -> Value:
+    return x << shift if direction == "LEFT" else x >> shift
 
 
 @converts("IsInf")
@@ -104,13 +104,11 @@ def clip_by_attributes(
 
 @converts("Clip", since=11)
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    return subgradients.clamp(
-        x, *(None if bound is None else single(bound) for bound in (low, high))
-    )
+    return subgradients.clamp(x, single_or(low, None), single_or(high, None))
 
 
 def _converted(x: Value, dtype: str, saturate: int, round_mode: str) -> Value:
-    """`saturate` bears only on the float8 types, and `round_mode` only on one of them."""
+    """Cast `x`. `saturate` applies only to float8 types, and `round_mode` only to float8_e8m0."""
     if dtype == POWERS_OF_TWO:
         return power_of_two(x, round_mode, bool(saturate))
     return jl.cast(saturated(x, dtype) if saturate and dtype.startswith("float8") else x, dtype)

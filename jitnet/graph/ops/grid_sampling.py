@@ -1,4 +1,4 @@
-"""The nodes that read images where data says: grids, deformed windows and regions of interest."""
+"""Converters for GridSample, AffineGrid, DeformConv and RoI pooling."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from jitnet.lang import Value
 _ALIGNED = {"half_pixel": True, "output_half_pixel": False}
 
 
-# Opset 20 took the "bi" off the names of the modes. Exporters mix them up, so both serve.
+# Opset 20 dropped the "bi" from the modes' names. Exporters mix them up, so accept both.
 @converts("GridSample", since=16, mode=(*RADII, "bilinear", "bicubic"), padding_mode=BORDERS)
 def grid_sample(
     x: Value,

@@ -1,4 +1,4 @@
-"""The mark of a node that Python computes on the host: one on strings, maps or encoded images."""
+"""Host ops: converters that run in Python, for nodes on strings, maps or encoded images."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jitnet.errors import TraceError
 
 
 class HostOp:
-    """A converter that takes and gives numpy arrays, through `run`. No trace can hold it."""
+    """A converter whose `run` maps numpy arrays to numpy arrays. It cannot be traced."""
 
     def __init__(self, run: Callable[..., Any]) -> None:
         self.run = run
@@ -21,11 +21,11 @@ class HostOp:
 
 
 def refuse_trace() -> NoReturn:
-    """For a node that needs the host, when a whole model is traced as one."""
+    """Raise for a host op that is reached while a whole model is traced as one function."""
     raise TraceError("it runs on the host, so it cannot be part of a jitted or trained function")
 
 
 def refuse_strings(*tables: Sized) -> None:
-    """Likewise, for a node that has one of these tables of strings."""
+    """`refuse_trace` if any of these string-valued attributes is not empty."""
     if any(map(len, tables)):
         refuse_trace()

@@ -1,4 +1,4 @@
-"""Nodes whose positions are data: gathers, scatters and OneHot."""
+"""Converters for gathers, scatters and OneHot."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The loss nodes."""
+"""Converters for the loss nodes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Det and GroupedMatMul."""
+"""Converters for Det and GroupedMatMul."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nodes that read shapes or move elements."""
+"""Converters for shape queries and data movement."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, AxisError, ShapeError
-from jitnet.graph.ops.operands import numbers, single
+from jitnet.graph.ops.operands import numbers, single_or
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels import diagonals, indexing, movement, pixel_shuffle
 from jitnet.kernels.utils.axes import normalize_axes
@@ -183,7 +183,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    return _padded(x, jl.known(pads), numbers(axes), mode, 0 if value is None else single(value))
+    return _padded(x, jl.known(pads), numbers(axes), mode, single_or(value, 0))
 
 
 @converts("CenterCropPad")
@@ -200,7 +200,7 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None
 
 @converts("Trilu")
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    return (diagonals.triu if upper else diagonals.tril)(x, 0 if k is None else single(k))
+    return (diagonals.triu if upper else diagonals.tril)(x, single_or(k, 0))
 
 
 @converts("DepthToSpace", mode=("DCR", "CRD"))

@@ -1,4 +1,4 @@
-"""The normalization nodes."""
+"""Converters for the normalization nodes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def batch_normalization(
     training_mode: int = 0,
     outputs: int = 1,
 ) -> Value | tuple[Value, ...]:
-    """Before opset 14, asking for more outputs than one is what selects training."""
+    """Before opset 14, asking for more than one output selects training mode."""
     planes = reshape(x, (x.shape[0], 1)) if x.ndim == 1 else x
     if not training_mode and outputs == 1:
         y = normalization.batch_norm(planes, mean, variance, scale, bias, eps=epsilon)
@@ -45,10 +45,10 @@ def batch_normalization(
         planes = reshape(x, (x.shape[0], mean.size))
     scale, bias = (reshape(part, (part.size,)) for part in (scale, bias))
     y, *measured = normalization.standardize_batch(planes, scale, bias, epsilon)
-    seen = [reshape(statistic, mean.shape) for statistic in measured]
-    pairs = zip((mean, variance), seen, strict=True)
+    stats = [reshape(statistic, mean.shape) for statistic in measured]
+    pairs = zip((mean, variance), stats, strict=True)
     running = [old * momentum + new * (1 - momentum) for old, new in pairs]
-    return (reshape(y, x.shape), *(jl.cast(s, mean.dtype) for s in (*running, *seen)))[:outputs]
+    return (reshape(y, x.shape), *(jl.cast(s, mean.dtype) for s in (*running, *stats)))[:outputs]
 
 
 @converts("LayerNormalization", since=17, stash_type=FLOAT_TYPES)

@@ -1,4 +1,4 @@
-"""Node inputs and attributes in the forms that kernels take."""
+"""Helpers that convert node inputs and attributes to the forms that kernels take."""
 
 from __future__ import annotations
 
@@ -25,21 +25,26 @@ FLOAT_TYPES: dict[int, str] = {
     TensorProto.FLOAT16: "float16",
     TensorProto.BFLOAT16: "bfloat16",
 }
-"""The floats among them that a node may compute in."""
+"""The float types that a node may compute in."""
 
 
 def single(x: Value) -> Value:
-    """An input of one element, with no axes. Exporters often give it one."""
+    """A one-element input as a 0-d value. Exporters often give such inputs the shape (1,)."""
     if x.size != 1:
         raise ShapeError(f"expected a single number, but got a tensor of shape {x.shape}")
     return reshape(x, ()) if x.ndim else x
 
 
+def single_or(x: Value | None, default: Any) -> Any:
+    """`single` of an optional input, or `default` if it is omitted."""
+    return default if x is None else single(x)
+
+
 def number(x: Value) -> Any:
-    """The one element of an input, on the host."""
+    """Read a one-element input as a Python number or a symbolic size."""
     return jl.known(single(x))[0]
 
 
 def numbers(x: Value | None) -> list[Any] | None:
-    """The elements of an optional input, on the host."""
+    """Read an optional input as a list of Python numbers or symbolic sizes."""
     return None if x is None else jl.known(x)

@@ -1,4 +1,4 @@
-"""The standard's nodes for training: Gradient, and one step of each of three optimizers."""
+"""Converters for ONNX's training domain: Gradient, Momentum, Adagrad and Adam."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ TRAINING = "ai.onnx.preview.training"
 def gradient(
     *inputs: Value, xs: Sequence[str], y: str, zs: Sequence[str] = (), body: Body
 ) -> tuple[Value, ...]:
-    """The gradients of the sum of `y`. The loader adds `body`, which leads to `y` from the rest."""
+    """The gradients of `sum(y)`. The importer adds `body`, the subgraph from the inputs to `y`."""
     device = current().device
 
     def total(*varied: Any) -> Tensor:
         [result] = body([*map(jl.as_value, varied), *inputs[len(xs) :]])
         return Tensor(reductions.sum(result), device)
 
-    shares = grad(total, range(len(xs)))(*(Tensor(x, device) for x in inputs[: len(xs)]))
-    return tuple(map(jl.as_value, shares))
+    gradients = grad(total, range(len(xs)))(*(Tensor(x, device) for x in inputs[: len(xs)]))
+    return tuple(map(jl.as_value, gradients))
 
 
 def _each(
     step: Callable[..., tuple[Value, ...]], inputs: Sequence[Value], kinds: int
 ) -> tuple[Value, ...]:
-    """`step` for each tensor. Inputs and results alike list all of one kind, then the next."""
+    """Apply `step` to each parameter. Inputs and results are grouped by kind, not by parameter."""
     count, rest = divmod(len(inputs), kinds)
     if rest or not count:
         raise ArgumentError(f"each tensor takes {kinds} inputs, but there are {len(inputs)} in all")
@@ -54,10 +54,10 @@ def momentum(
     mode: str,
     norm_coefficient: float,
 ) -> tuple[Value, ...]:
-    def step(x: Value, slope: Value, velocity: Value) -> tuple[Value, ...]:
-        slope = slope + norm_coefficient * x
-        velocity = alpha * velocity + jl.where(single(count) > 0, beta * slope, slope)
-        direction = slope + alpha * velocity if mode == "nesterov" else velocity
+    def step(x: Value, g: Value, velocity: Value) -> tuple[Value, ...]:
+        g = g + norm_coefficient * x
+        velocity = alpha * velocity + jl.where(single(count) > 0, beta * g, g)
+        direction = g + alpha * velocity if mode == "nesterov" else velocity
         return x - single(rate) * direction, velocity
 
     return _each(step, inputs, kinds=3)
@@ -74,10 +74,10 @@ def adagrad(
 ) -> tuple[Value, ...]:
     decayed = single(rate) / (1 + jl.cast(single(count), rate.dtype) * decay_factor)
 
-    def step(x: Value, slope: Value, squares: Value) -> tuple[Value, ...]:
-        slope = slope + norm_coefficient * x
-        squares = squares + slope * slope
-        return x - decayed * slope / (jl.sqrt(squares) + epsilon), squares
+    def step(x: Value, g: Value, squares: Value) -> tuple[Value, ...]:
+        g = g + norm_coefficient * x
+        squares = squares + g * g
+        return x - decayed * g / (jl.sqrt(squares) + epsilon), squares
 
     return _each(step, inputs, kinds=3)
 
@@ -93,13 +93,13 @@ def adam(
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
 ) -> tuple[Value, ...]:
-    t = jl.cast(single(count), "float64")  # one less a power near one cancels
+    t = jl.cast(single(count), "float64")  # `1 - beta**t` would cancel in float32
     corrected = single(rate) * jl.where(t > 0, jl.sqrt(1 - beta**t) / (1 - alpha**t), 1)
 
-    def step(x: Value, slope: Value, mean: Value, square: Value) -> tuple[Value, ...]:
-        slope = slope + norm_coefficient * x
-        mean = alpha * mean + (1 - alpha) * slope
-        square = beta * square + (1 - beta) * slope * slope
+    def step(x: Value, g: Value, mean: Value, square: Value) -> tuple[Value, ...]:
+        g = g + norm_coefficient * x
+        mean = alpha * mean + (1 - alpha) * g
+        square = beta * square + (1 - beta) * g * g
         moved = x - jl.cast(corrected, x.dtype) * mean / (jl.sqrt(square) + epsilon)
         return (1 - norm_coefficient_post) * moved, mean, square
 

@@ -1,4 +1,4 @@
-"""The pooling nodes, windowed and global, and MaxUnpool."""
+"""Converters for windowed and global pooling, and MaxUnpool."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ def max_pool(
         return pooling.max_pool(x, *window)
     (y, within), plane = pooling.max_pool_with_indices(x, *window), x.shape[2:]
 
-    def in_whole_tensor(n: Scalar, c: Scalar, *place: Scalar) -> Scalar:
-        position = within[n, c, *place]
+    def flat_index(n: Scalar, c: Scalar, *out: Scalar) -> Scalar:
+        position = within[n, c, *out]
         if storage_order:
             position = jl.ravel(jl.unravel(position, plane)[::-1], plane[::-1])
         return (n * x.shape[1] + c) * math.prod(plane) + position
 
-    return y, jl.compute(y.shape, in_whole_tensor)
+    return y, jl.compute(y.shape, flat_index)
 
 
 @converts("AveragePool", auto_pad=AUTO_PADS)
@@ -110,6 +110,6 @@ def max_unpool(
     )
     plane = [(n - 1) * stride + taps - sum(pair) for n, taps, stride, pair in axes]
     shape = [*x.shape[:2], *plane] if output_shape is None else jl.known(output_shape)
-    # The indices count through the whole result, as if it were one channel.
-    line, positions = reshape(x, (1, 1, x.size)), reshape(indices, (1, 1, indices.size))
-    return reshape(pooling.max_unpool(line, positions, [math.prod(shape)]), shape)
+    # ONNX's indices are flat in the whole output, so treat that as one channel.
+    flat, positions = reshape(x, (1, 1, x.size)), reshape(indices, (1, 1, indices.size))
+    return reshape(pooling.max_unpool(flat, positions, [math.prod(shape)]), shape)

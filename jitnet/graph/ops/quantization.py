@@ -1,4 +1,4 @@
-"""Quantization to small integers and floats, and the products of quantized tensors."""
+"""Converters for quantization, dequantization, and integer matmul and convolution."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 from jitnet.lang.values import node_of
 
-_FLOATS = {0: None, **FLOAT_TYPES}  # zero leaves the type to the scale
+_FLOATS = {0: None, **FLOAT_TYPES}  # zero means the scale's type
 _GGUF = {f"gguf:{name}": name for name in FORMATS}
 
 converts("DynamicQuantizeLinear", since=11)(quantize_dynamic)
@@ -92,8 +92,8 @@ def qlinear_matmul(
     y_zero: Value,
 ) -> Value:
     total = matmul_integer(a, b, a_zero, b_zero)
-    factor = widened(_by_row(a_scale, a)) * b_scale / _by_row(y_scale, total)
-    return quantize(total * factor, 1, _by_row(y_zero, total), y_zero.dtype)
+    scale_ratio = widened(_by_row(a_scale, a)) * b_scale / _by_row(y_scale, total)
+    return quantize(total * scale_ratio, 1, _by_row(y_zero, total), y_zero.dtype)
 
 
 @converts("ConvInteger", since=10, auto_pad=AUTO_PADS)
@@ -113,20 +113,13 @@ def conv_integer(
     zero = None if x_zero is None else reshape(x_zero, ())
     weights = centered(w, None if w_zero is None else spread(w_zero, w, axis=0))
     is_padded = any(pads or ()) or auto_pad.startswith("SAME")
-    moved = zero if _stays_bytes(x, w) and w.shape[1:2] != (1,) and not is_padded else None
-    total = conv(
-        centered(x, zero if moved is None else None),
-        weights,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    if moved is None:
+    deferred = zero if _stays_bytes(x, w) and w.shape[1:2] != (1,) and not is_padded else None
+    x = centered(x, zero if deferred is None else None)
+    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
+    total = conv(x, weights, auto_pad=auto_pad, group=group, strides=strides, **window)
+    if deferred is None:
         return total
-    return total - moved * spread(sum(weights, tuple(range(1, w.ndim)), "int32"), total, axis=1)
+    return total - deferred * spread(sum(weights, tuple(range(1, w.ndim)), "int32"), total, axis=1)
 
 
 @converts("QLinearConv", since=10, auto_pad=AUTO_PADS)
@@ -148,33 +141,27 @@ def qlinear_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    total = conv_integer(
-        *(x, w, x_zero, w_zero),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
+    operands = x, w, x_zero, w_zero
+    total = conv_integer(*operands, auto_pad=auto_pad, group=group, strides=strides, **window)
     total = total if bias is None else total + spread(bias, total, axis=1)
-    factor = x_scale * spread(w_scale, total, axis=1) / y_scale
-    return quantize(total * factor, 1, y_zero, y_zero.dtype)
+    scale_ratio = x_scale * spread(w_scale, total, axis=1) / y_scale
+    return quantize(total * scale_ratio, 1, y_zero, y_zero.dtype)
 
 
 def _stays_bytes(x: Value, weights: Value) -> bool:
-    """Whether to take the zero point of `x` out of a product, at the price of summing `weights`."""
+    """Whether to keep `x` as uint8, and subtract `zero_point * sum(weights)` afterwards."""
     return x.dtype == "uint8" and jl.is_integer(weights.dtype) and node_of(weights).constant
 
 
 def _float_type(scale: Value) -> jl.DType:
-    """The type of `scale`, unless that is an integer or a bare exponent."""
+    """The dtype of `scale`, or float32 if that is an integer or an exponent-only type."""
     computes = jl.is_float(scale.dtype) and scale.dtype.itemsize > 1
     return scale.dtype if computes else jl.as_dtype("float32")
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A parameter of the whole of `x`, of its `axis` or of blocks along it, ready to broadcast."""
+    """Make a per-tensor, per-axis or per-block quantization parameter broadcast against `x`."""
     if parameter.size == 1:
         return reshape(parameter, ())
     axis = jl.normalize_axis(axis, x.ndim)
@@ -190,5 +177,5 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
 
 
 def _by_row(parameter: Value, x: Value) -> Value:
-    """A vector holds one parameter for each row of `x`. Any other shape broadcasts as it is."""
+    """Treat a vector as one parameter for each row of `x`. Other shapes broadcast as they are."""
     return spread(parameter, x, axis=-2) if parameter.ndim == 1 else parameter

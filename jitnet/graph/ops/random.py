@@ -1,7 +1,7 @@
-"""The nodes that draw random numbers, Dropout among them.
+"""Converters for random nodes and Dropout.
 
-Each function takes a key before the node's own inputs; `graph/training/prng_keys.py` supplies it,
-and has put the `seed` into it.
+Each takes a PRNG key before the node's own inputs. `graph/training/prng_keys.py` supplies the key,
+with the node's `seed` already folded into it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from onnx import TensorProto
 
 import jitnet.lang as jl
-from jitnet.graph.ops.operands import ELEMENT_TYPES, FLOAT_TYPES, single
+from jitnet.graph.ops.operands import ELEMENT_TYPES, FLOAT_TYPES, single, single_or
 from jitnet.graph.ops.registry import F, converts
 from jitnet.graph.ops.scan_steps import DOMAIN
 from jitnet.kernels import random
@@ -25,13 +25,13 @@ from jitnet.lang import Operand, Value
 from jitnet.lang.shapes import element
 
 RANDOM_OPS = {f"{DOMAIN}::Dropping"}
-"""The kinds of node that take a key."""
+"""The node kinds that take a PRNG key."""
 
-_SPREAD = 0x5851F42D4C957F2D  # odd, so that keys that differ still do once multiplied by it
+_MULTIPLIER = 0x5851F42D4C957F2D  # odd, so multiplying by it keeps distinct keys distinct
 
 
-def draws(op_type: str, since: int = 1, **choices: Collection[Any]) -> Callable[[F], F]:
-    """Registers a function twice: without its key for the check at load, and with it to be run."""
+def converts_random(op_type: str, since: int = 1, **choices: Collection[Any]) -> Callable[[F], F]:
+    """Register a converter twice: without its key for validation, and with it for tracing."""
 
     def register(function: F) -> F:
         RANDOM_OPS.add(op_type)
@@ -42,10 +42,10 @@ def draws(op_type: str, since: int = 1, **choices: Collection[Any]) -> Callable[
 
 
 @converts("Key", domain=DOMAIN)
-def own_key(key: Value, *counters: Value, salt: int) -> Value:
-    """The key of one node, in one round of the loops around it."""
+def derive_key(key: Value, *counters: Value, salt: int) -> Value:
+    """Derive the key of one node in one iteration of its enclosing loops."""
     for number in (salt, *map(element, counters)):
-        key = key * _SPREAD + jl.as_value(number)
+        key = key * _MULTIPLIER + jl.as_value(number)
     return key
 
 
@@ -59,7 +59,7 @@ def _type_like(x: Value, dtype: int | None) -> Any:
     return x.dtype if dtype is None else ELEMENT_TYPES[dtype]
 
 
-@draws("RandomUniform", dtype=FLOAT_TYPES)
+@converts_random("RandomUniform", dtype=FLOAT_TYPES)
 def uniform(
     key: Value,
     *,
@@ -72,7 +72,7 @@ def uniform(
     return _drawn(key, shape, ELEMENT_TYPES[dtype], random.uniform, low, high)
 
 
-@draws("RandomUniformLike", dtype=FLOAT_TYPES)
+@converts_random("RandomUniformLike", dtype=FLOAT_TYPES)
 def uniform_like(
     key: Value,
     x: Value,
@@ -85,7 +85,7 @@ def uniform_like(
     return _drawn(key, x.shape, _type_like(x, dtype), random.uniform, low, high)
 
 
-@draws("RandomNormal", dtype=FLOAT_TYPES)
+@converts_random("RandomNormal", dtype=FLOAT_TYPES)
 def normal(
     key: Value,
     *,
@@ -98,7 +98,7 @@ def normal(
     return _drawn(key, shape, ELEMENT_TYPES[dtype], random.normal, mean, scale)
 
 
-@draws("RandomNormalLike", dtype=FLOAT_TYPES)
+@converts_random("RandomNormalLike", dtype=FLOAT_TYPES)
 def normal_like(
     key: Value,
     x: Value,
@@ -111,14 +111,14 @@ def normal_like(
     return _drawn(key, x.shape, _type_like(x, dtype), random.normal, mean, scale)
 
 
-@draws("Bernoulli", since=15, dtype=ELEMENT_TYPES)
+@converts_random("Bernoulli", since=15, dtype=ELEMENT_TYPES)
 def bernoulli(
     key: Value, p: Value, *, dtype: int | None = None, seed: float | None = None
 ) -> Value:
     return jl.cast(random.bernoulli(key, p), _type_like(p, dtype))
 
 
-@draws("Multinomial", since=7, dtype=(TensorProto.INT32, TensorProto.INT64))
+@converts_random("Multinomial", since=7, dtype=(TensorProto.INT32, TensorProto.INT64))
 def multinomial(
     key: Value,
     logits: Value,
@@ -132,7 +132,7 @@ def multinomial(
 
 @converts("Dropout", since=7)
 def dropout_7(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
-    """Inference drops nothing, whatever the ratio. The mask has the input's type."""
+    """Inference drops nothing, whatever the ratio. The mask has the input's dtype."""
     return x, full_like(x, 1)
 
 
@@ -141,7 +141,7 @@ def dropout_10(x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
     return dropout(None, x)
 
 
-@draws("Dropout", since=12)
+@converts_random("Dropout", since=12)
 def dropout(
     key: Value | None,
     x: Value,
@@ -150,19 +150,19 @@ def dropout(
     *,
     seed: int | None = None,
 ) -> tuple[Value, Value]:
-    """It has no key where `training_mode` is sure to be false."""
+    """`key` is None where `training_mode` is known to be false."""
     if key is None or training_mode is None:
         return x, full_like(x, True, bool)
-    share = jl.where(single(training_mode), 0.5 if ratio is None else single(ratio), 0)
-    return dropping(key, x, share)
+    p = jl.where(single(training_mode), single_or(ratio, 0.5), 0)
+    return dropping(key, x, p)
 
 
 @converts("Dropping", domain=DOMAIN)
 def dropping(
     key: Value, x: Value, given: Value | None = None, *, ratio: float = 0.5, boolean: bool = True
 ) -> tuple[Value, Value]:
-    """A Dropout of any opset that is in training. Its ratio is an input, or else an attribute."""
-    share: Operand = ratio if given is None else jl.stop_gradient(single(given))
-    kept = random.dropout_mask(key, x.shape, share)
-    y = jl.cast(random.dropout(x, key, share), x.dtype)
+    """Dropout of any opset in training mode. Its ratio is an input, or else an attribute."""
+    p: Operand = ratio if given is None else jl.stop_gradient(single(given))
+    kept = random.dropout_mask(key, x.shape, p)
+    y = jl.cast(random.dropout(x, key, p), x.dtype)
     return y, kept if boolean else jl.cast(kept, x.dtype)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: a layer for each direction, with ONNX's order of axes and gates."""
+"""Converters for RNN, GRU and LSTM: one layer per direction, in ONNX's axis and gate order."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jitnet.kernels.movement import split, stack, swapaxes, transpose, unstack
 from jitnet.kernels.recurrent import Activation
 from jitnet.lang import Value
 
-_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 """Whether each direction runs backwards."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
@@ -32,10 +32,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "softsign": (functions.softsign, ()),
     "softplus": (functions.softplus, ()),
 }
-"""Each function, with the defaults of the alpha and the beta that it takes."""
+"""Each activation, with the defaults of its alpha and beta."""
 
 
-@converts("RNN", since=7, direction=_DIRECTIONS, layout=(0, 1))
+@converts("RNN", since=7, direction=DIRECTIONS, layout=(0, 1))
 def rnn(
     x: Value,
     w: Value,
@@ -61,7 +61,7 @@ def rnn(
     return _each_direction(layer, x, w, r, b, [h], [], direction, hidden_size, layout)[:outputs]
 
 
-@converts("GRU", since=7, direction=_DIRECTIONS, layout=(0, 1))
+@converts("GRU", since=7, direction=DIRECTIONS, layout=(0, 1))
 def gru(
     x: Value,
     w: Value,
@@ -89,7 +89,7 @@ def gru(
     return _each_direction(layer, x, w, r, b, [h], [], direction, hidden_size, layout)[:outputs]
 
 
-@converts("LSTM", since=7, direction=_DIRECTIONS, layout=(0, 1))
+@converts("LSTM", since=7, direction=DIRECTIONS, layout=(0, 1))
 def lstm(
     x: Value,
     w: Value,
@@ -110,8 +110,8 @@ def lstm(
     layout: int = 0,
     outputs: int = 3,
 ) -> tuple[Value, ...]:
-    usual = ["Sigmoid", "Tanh", "Tanh"]
-    chosen = _activations(activations, usual, activation_alpha, activation_beta, clip)
+    standard = ["Sigmoid", "Tanh", "Tanh"]
+    chosen = _activations(activations, standard, activation_alpha, activation_beta, clip)
     unit = functools.partial(recurrent.lstm, order="iofg", coupled=bool(input_forget))
 
     def layer(*inputs: Any, reverse: bool) -> tuple[Value, ...]:
@@ -135,18 +135,18 @@ def _each_direction(
     hidden_size: int | None,
     layout: int,
 ) -> tuple[Value, ...]:
-    """Calls `layer(x, w, r, *biases, *states, *others)` on each direction's share, and stacks."""
+    """Call `layer(x, w, r, *biases, *states, *others)` for each direction, and stack."""
     if hidden_size is not None and r.shape[-1:] != (hidden_size,):
         raise ShapeError(f"hidden_size is {hidden_size}, but R has the shape {r.shape}")
     if layout:
         x, states = swapaxes(x, 0, 1), [None if s is None else swapaxes(s, 0, 1) for s in states]
-    backwards = _DIRECTIONS[direction]
+    backwards = DIRECTIONS[direction]
     stacked = [w, r, *([None, None] if b is None else split(b, 2, axis=1)), *states, *others]
     for part in stacked:
         if part is not None and part.shape[:1] != (len(backwards),):
             raise ShapeError(f"shape {part.shape} does not fit the direction {direction!r}")
-    shares = [[None] * len(backwards) if part is None else unstack(part) for part in stacked]
-    results = [layer(x, *own, reverse=back) for back, *own in zip(backwards, *shares, strict=True)]
+    slices = [[None] * len(backwards) if part is None else unstack(part) for part in stacked]
+    results = [layer(x, *own, reverse=back) for back, *own in zip(backwards, *slices, strict=True)]
     sequences, *finals = zip(*results, strict=True)
     y = stack(sequences, 1)
     return transpose(y, (2, 0, 1, 3)) if layout else y, *(stack(final, layout) for final in finals)
@@ -154,12 +154,12 @@ def _each_direction(
 
 def _activations(
     names: Sequence[str],
-    usual: Sequence[str],
+    standard: Sequence[str],
     alphas: Sequence[float],
     betas: Sequence[float],
     clip: float | None,
 ) -> Iterator[list[Activation]]:
-    """The functions of one direction after another. Each takes the next parameters it needs."""
+    """Yield each direction's activations. Each consumes the next alpha and beta that it needs."""
     parameters = iter(alphas), iter(betas)
 
     def bound(name: str, limit: float | None) -> Activation:
@@ -169,7 +169,7 @@ def _activations(
         own = list(map(next, parameters, defaults))
         return lambda x: function(x if limit is None else jl.clip(x, -limit, limit), *own)
 
-    pending = iter(names) if names else itertools.cycle(usual)
-    while len(group := list(itertools.islice(pending, len(usual)))) == len(usual):
-        yield list(map(bound, group, (clip, clip, None)))  # an LSTM's cell is not a gate's input
-    raise ArgumentError(f"each direction needs {len(usual)} activations, but got {names} in all")
+    pending = iter(names) if names else itertools.cycle(standard)
+    while len(group := list(itertools.islice(pending, len(standard)))) == len(standard):
+        yield list(map(bound, group, (clip, clip, None)))  # an LSTM's cell state is not clipped
+    raise ArgumentError(f"each direction needs {len(standard)} activations, but got {names} in all")

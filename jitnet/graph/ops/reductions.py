@@ -1,4 +1,4 @@
-"""Nodes that combine elements along axes: the Reduce family, positions, scans and TopK."""
+"""Converters for the Reduce family, ArgMax and ArgMin, cumulative ops and TopK."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _mean(x: Value, axes: Axes, keepdims: bool) -> Value:
 
 
 def _exact(x: Value) -> Value:
-    """`x` as floats that hold its squares and logarithms well enough for its own type."""
+    """`x` as a float type precise enough for its squares and logarithms."""
     return widened(x) if jl.is_float(x.dtype) else jl.cast(x, "float64")
 
 
@@ -106,7 +106,7 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
     return sorting.topk(x, k, axis)
 
 
-# Without `sorted` the order is left open, so a sorted result serves both.
+# With `sorted=0` the order is unspecified, so a sorted result serves both.
 @converts("TopK", since=10)
 def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1

@@ -1,9 +1,9 @@
-"""The table from ONNX node types and opsets to the functions that trace them.
+"""The op registry: maps ONNX node types and opsets to the converters that trace them.
 
-A node's function takes its inputs by position and its attributes by keyword, so its signature
-is what the loader checks a model against. An omitted input is None, a sequence is a list, and
-attributes arrive as Python numbers, strings and lists, with tensors as numpy arrays. It returns
-one value, or a tuple with one for each output. A keyword named `outputs` receives their number.
+A converter takes the node's inputs by position and its attributes by keyword, so models are
+validated against its signature. An omitted input is None, a sequence is a list, and attributes
+arrive as Python numbers, strings and lists, with tensors as numpy arrays. It returns one value, or
+a tuple with one for each output. A keyword named `outputs` receives their number.
 """
 
 from __future__ import annotations
@@ -21,18 +21,17 @@ Body = Callable[[Sequence[Any]], list[Any]]
 
 @dataclass(frozen=True)
 class Converter:
-    """How to trace one node type, from the opset `since` until a later converter takes over."""
+    """The function that traces one node type, from opset `since` until a later converter."""
 
     function: Callable[..., Any]
     since: int = 1
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)
-    """The values that are implemented, for the attributes that take only a few."""
+    """The supported values of each enumerated attribute."""
     lenient: bool = False
     """Whether attributes may also fill parameters that are not keyword-only, as in a user's op."""
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        """The function's parameters."""
         return inspect.signature(self.function).parameters
 
 
@@ -42,7 +41,7 @@ CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
 def converts(
     op_type: str, since: int = 1, domain: str = "", **choices: Collection[Any]
 ) -> Callable[[F], F]:
-    """Registers a function for `op_type`. Other keywords list the values an attribute may have."""
+    """Register a converter for `op_type`. Other keywords list an attribute's supported values."""
 
     def register(function: F) -> F:
         CONVERTERS.setdefault((domain, op_type), []).append(Converter(function, since, choices))

@@ -1,4 +1,4 @@
-"""Resize and Upsample."""
+"""Converters for Resize and Upsample."""
 
 from __future__ import annotations
 
@@ -40,23 +40,21 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
     axes = [jl.normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
-    factors, lengths = ([] if given is None else jl.known(given) for given in (scales, sizes))
-    if sorted([len(factors), len(lengths)]) != [0, len(axes)]:
+    ratios, lengths = ([] if given is None else jl.known(given) for given in (scales, sizes))
+    if sorted([len(ratios), len(lengths)]) != [0, len(axes)]:
         raise ArgumentError(
             f"expected either scales or sizes for {len(axes)} axes, "
-            f"but got {len(factors)} scales and {len(lengths)} sizes"
+            f"but got {len(ratios)} scales and {len(lengths)} sizes"
         )
-    stretches = [_by_scale(x, axis, scale) for axis, scale in zip(axes, factors, strict=False)]
-    stretches += [
-        AxisResize.to_size(x, axis, size) for axis, size in zip(axes, lengths, strict=False)
-    ]
+    resizes = [_by_scale(x, axis, scale) for axis, scale in zip(axes, ratios, strict=False)]
+    resizes += [AxisResize.to_size(x, axis, n) for axis, n in zip(axes, lengths, strict=False)]
     if lengths and keep_aspect_ratio_policy != "stretch":
-        stretches = _in_proportion(stretches, least=keep_aspect_ratio_policy == "not_larger")
+        resizes = _in_proportion(resizes, least=keep_aspect_ratio_policy == "not_larger")
     if coordinate_transformation_mode == "tf_crop_and_resize":
-        stretches = _cropped(stretches, roi)
+        resizes = _cropped(resizes, roi)
     filtering = bool(antialias), bool(exclude_outside), cubic_coeff_a, extrapolation_value
     sampler = Sampler(mode, coordinate_transformation_mode, nearest_mode, *filtering)
-    return resample(x, stretches, sampler)
+    return resample(x, resizes, sampler)
 
 
 @converts("Resize", since=10, mode=_OLD_MODES)
@@ -67,18 +65,16 @@ def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
 
 @converts("Upsample", since=7, mode=_OLD_MODES)
 def upsample_7(x: Value, *, scales: Sequence[float], mode: str = "nearest") -> Value:
-    """The nearest sample is the one before on an axis that grows, and after on one that shrinks."""
+    """Nearest mode rounds down on an axis that grows, and up on one that shrinks."""
     if len(scales) != x.ndim:
         raise ArgumentError(f"shape {x.shape} needs {x.ndim} scales, not {len(scales)}")
-    stretches = [_by_scale(x, axis, scale) for axis, scale in enumerate(scales)]
-    x = resample(x, [s for s in stretches if s.up < s.down], Sampler(mode, "asymmetric", "ceil"))
-    return resample(
-        x, [s for s in stretches if s.up > s.down], Sampler(mode, "asymmetric", "floor")
-    )
+    resizes = [_by_scale(x, axis, scale) for axis, scale in enumerate(scales)]
+    x = resample(x, [s for s in resizes if s.up < s.down], Sampler(mode, "asymmetric", "ceil"))
+    return resample(x, [s for s in resizes if s.up > s.down], Sampler(mode, "asymmetric", "floor"))
 
 
 def _by_scale(x: Value, axis: int, scale: Any) -> AxisResize:
-    """Exporters write a target size as the scale `size / length`, and that stays symbolic."""
+    """Exporters write a target size as the scale `size / length`. Keep that size symbolic."""
     if isinstance(scale, jl.Scalar):
         length = jl.cast(x.shape[axis], "float32")
         size: Any = jl.cast(jl.round(length * scale), "int64")
@@ -87,20 +83,20 @@ def _by_scale(x: Value, axis: int, scale: Any) -> AxisResize:
     return AxisResize.by_scale(x, axis, float(scale))
 
 
-def _in_proportion(stretches: list[AxisResize], least: bool) -> list[AxisResize]:
-    """All axes under the least or the greatest of their scales, with sizes rounded half up."""
-    up, down = stretches[0].up, stretches[0].down
-    for s in stretches[1:]:
+def _in_proportion(resizes: list[AxisResize], least: bool) -> list[AxisResize]:
+    """Give all axes the least or the greatest of their scales, with sizes rounded half up."""
+    up, down = resizes[0].up, resizes[0].down
+    for s in resizes[1:]:
         if (s.up * down < up * s.down) == least:
             up, down = s.up, s.down
     return [
-        replace(s, new=(2 * s.old * up + down) // (2 * down), up=up, down=down) for s in stretches
+        replace(s, new=(2 * s.old * up + down) // (2 * down), up=up, down=down) for s in resizes
     ]
 
 
-def _cropped(stretches: list[AxisResize], roi: Value | None) -> list[AxisResize]:
-    count = len(stretches)
+def _cropped(resizes: list[AxisResize], roi: Value | None) -> list[AxisResize]:
+    count = len(resizes)
     if roi is None or roi.shape != (2 * count,):
         raise ArgumentError(f"tf_crop_and_resize needs a roi of {count} starts and {count} ends")
     ends = jl.cast(roi, "float64")
-    return [replace(s, crop=(ends[i], ends[count + i])) for i, s in enumerate(stretches)]
+    return [replace(s, crop=(ends[i], ends[count + i])) for i, s in enumerate(resizes)]

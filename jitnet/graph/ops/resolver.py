@@ -1,4 +1,4 @@
-"""What runs each node of a model, and the check at load that lists all that nothing can."""
+"""Op resolution: find each node's converter, and report all unsupported nodes at load time."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ NEWEST_OPSETS = {domain: min(n, _INSTALLED.get(domain, n)) for domain, n in _REV
 NEWEST_OPSET = NEWEST_OPSETS[""]
 
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
-"""What Python raises where a converter meets inputs or attributes that make no sense."""
+"""The exceptions that a converter raises on malformed inputs or attributes."""
 
 _WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 _STRING = onnx.TensorProto.STRING
@@ -43,13 +43,13 @@ def is_control(node: OnnxNode) -> bool:
 
 
 def is_too_new(node: OnnxNode) -> bool:
-    """Whether `node` is of a known domain, at a later opset than any that is supported."""
+    """Whether `node` is of a known domain, at an opset later than the newest supported."""
     return node.opset > NEWEST_OPSETS.get(node.domain, node.opset)
 
 
 @contextmanager
 def error_context(node: OnnxNode) -> Iterator[None]:
-    """Reports what goes wrong in a block as the fault of `node`."""
+    """Re-raise errors from the block with `node` named in their message."""
     try:
         yield
     except JitnetError as error:
@@ -59,14 +59,14 @@ def error_context(node: OnnxNode) -> Iterator[None]:
 
 
 def named_results(node: OnnxNode, results: Sequence[Any]) -> list[Any]:
-    """`results`, which must reach to the last output that `node` names."""
+    """Check that `results` covers every output that `node` names, and return it as a list."""
     if any(node.outputs[len(results) :]):
         raise ModelError(f"{node} names {len(node.outputs)} outputs; it has {len(results)}")
     return list(results)
 
 
 class Converters:
-    """The built-in converters, behind those that a user supplied."""
+    """Resolves nodes to converters. A user's custom ops override the built-in ones."""
 
     def __init__(self, custom: Mapping[str, Callable[..., Any]]) -> None:
         self._custom: dict[str, Converter] = {}
@@ -75,7 +75,7 @@ class Converters:
             if not callable(op):
                 raise ArgumentError(f"ops[{name!r}] must be an op, not a {type(op).__name__}")
             if kind in _WITH_SUBGRAPHS:
-                raise ArgumentError(f"an op cannot stand in for {kind}, which runs subgraphs")
+                raise ArgumentError(f"an op cannot replace {kind}, which runs subgraphs")
             self._custom[kind] = Converter(op, lenient=True)
 
     def is_custom(self, node: OnnxNode) -> bool:
@@ -83,18 +83,18 @@ class Converters:
         return node.kind in self._custom
 
     def find(self, node: OnnxNode) -> Converter | None:
-        """How to trace `node`."""
+        """The converter for `node`, or None."""
         opset = node.opset if node.domain else max(node.opset, OLDEST_OPSET)
         return self._custom.get(node.kind) or registry.find(node.domain, node.op_type, opset)
 
     def host_function(self, node: OnnxNode) -> Callable[..., Any] | None:
-        """The Python function that computes `node` from arrays, if no kernel does."""
+        """The numpy function that computes `node`, if it is a host op."""
         converter = self.find(node)
         function = converter and converter.function
         return function.run if isinstance(function, HostOp) else None
 
     def desugar(self, node: OnnxNode) -> list[OnnxNode]:
-        """The nodes that the executor runs for `node`."""
+        """Rewrite Scan and SequenceMap as Loop, and split string tables off as Lookup nodes."""
         if self.is_custom(node):
             return [node]
         return [part for loop in as_loops(node) for part in with_lookups(loop)]
@@ -110,14 +110,14 @@ class Converters:
         )
 
     def fits(self, node: OnnxNode) -> bool:
-        """Whether something here takes the inputs and attributes that `node` has."""
+        """Whether a converter or the executor accepts the inputs and attributes of `node`."""
         if node.kind in _WITH_SUBGRAPHS or node.kind == "Constant":
             return True
         converter = self.find(node)
         return converter is not None and not any(_mismatches(node, converter))
 
     def check(self, graph: OnnxGraph) -> None:
-        """Raises one error that lists everything in `graph` that is not supported."""
+        """Raise one `UnsupportedError` that lists everything unsupported in `graph`."""
         problems: defaultdict[str, list[str]] = defaultdict(list)
         for inner in graph.all_graphs():
             for node in inner.nodes:
@@ -126,7 +126,7 @@ class Converters:
             for name, dtype in _unsupported_types(inner):
                 problems[f"the element type {dtype}"].append(name)
         if problems:
-            lines = [f"\n  {problem} ({_places(names)})" for problem, names in problems.items()]
+            lines = [f"\n  {problem} ({_locations(names)})" for problem, names in problems.items()]
             raise UnsupportedError(
                 f"jitnet does not support all that this model uses:{''.join(lines)}"
             )
@@ -149,14 +149,14 @@ class Converters:
 
 
 def _is_outdated(node: OnnxNode) -> bool:
-    """Whether the node's opset precedes the oldest that is supported, and defines it otherwise."""
+    """Whether the node's opset is below the oldest supported one, and its definition differs."""
     if node.opset >= OLDEST_OPSET:
         return False
     schema = schema_of(node, OLDEST_OPSET)
     return schema is None or schema.since_version > node.opset
 
 
-def _places(names: list[str]) -> str:
+def _locations(names: list[str]) -> str:
     return f"at {names[0]!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
@@ -189,12 +189,15 @@ def _unknown_choices(node: OnnxNode, converter: Converter) -> Iterator[str]:
         if name in converter.choices:
             items = value if isinstance(value, list) else [value]
             known = converter.choices[name]
-            odd = (x for x in items if not isinstance(x, int | float | str) or x not in known)
-            yield from (f"with {name}={x!r}" for x in odd)
+            unknown = (x for x in items if not isinstance(x, int | float | str) or x not in known)
+            yield from (f"with {name}={x!r}" for x in unknown)
 
 
 def _table_mismatches(node: OnnxNode) -> list[str]:
-    """What is unknown in a node that holds tables. Those with strings are built now."""
+    """Unsupported attributes of a node with lookup tables.
+
+    Builds its string tables, to check them.
+    """
     schema = schema_of(node) if node.domain == ML else None
     if schema and (mismatches := attribute_mismatches(node, schema)):
         return mismatches
@@ -204,14 +207,14 @@ def _table_mismatches(node: OnnxNode) -> list[str]:
 
 
 def _control_mismatches(node: OnnxNode) -> list[str]:
-    """What is unknown in a node with subgraphs. One that is malformed is refused at once."""
+    """Unsupported attributes of a node with subgraphs. Raises `ModelError` if it is malformed."""
     if (schema := schema_of(node)) is None:
         return [f"at opset {node.opset}"]
     if mismatches := attribute_mismatches(node, schema):
         return mismatches
     if len(node.subgraphs) != (2 if node.op_type == "If" else 1):
         raise ModelError(f"the branches or the body of {node} must be graphs")
-    if is_control(node) and not all(_is_called_rightly(node, graph) for graph in node.subgraphs):
+    if is_control(node) and not all(_arity_matches(node, graph) for graph in node.subgraphs):
         raise ModelError(
             f"the inputs and outputs of {node} and its subgraph do not agree in number"
         )
@@ -219,7 +222,7 @@ def _control_mismatches(node: OnnxNode) -> list[str]:
     return []
 
 
-def _is_called_rightly(node: OnnxNode, graph: OnnxGraph) -> bool:
+def _arity_matches(node: OnnxNode, graph: OnnxGraph) -> bool:
     inputs, outputs = len(graph.inputs), len(graph.outputs)
     if node.op_type == "If":
         return len(node.inputs) == 1 and inputs == 0 and outputs >= len(node.outputs)

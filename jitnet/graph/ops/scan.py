@@ -1,4 +1,4 @@
-"""Scan and SequenceMap, rewritten as Loop, so that one loop is traced and one is interpreted."""
+"""Desugaring of Scan and SequenceMap to Loop, so that only Loop is traced or interpreted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SERIALS = itertools.count()  # a node's own name need not be unique
 
 
 def as_loops(node: OnnxNode) -> list[OnnxNode]:
-    """The nodes that stand for `node`: itself, unless it is a Scan or a SequenceMap."""
+    """Rewrite a Scan or a SequenceMap as a Loop and its helper nodes. Other nodes are unchanged."""
     if node.kind == "SequenceMap":
         return _sequence_map(node, node.attributes["body"])
     if node.kind == "Scan":
@@ -21,8 +21,8 @@ def as_loops(node: OnnxNode) -> list[OnnxNode]:
     return [node]
 
 
-class _Nodes(list[OnnxNode]):
-    """Nodes that are being written in the name of `origin`, with fresh names for their results."""
+class _Builder(list[OnnxNode]):
+    """Builds a list of nodes that carry the label of `origin`, with fresh output names."""
 
     def __init__(self, origin: OnnxNode) -> None:
         self._name = origin.label
@@ -32,10 +32,10 @@ class _Nodes(list[OnnxNode]):
 
     def add(self, kind: str, *inputs: str, to: str = "", **attributes: Any) -> str:
         output = to or self.fresh()
-        self.several(kind, inputs, [output], **attributes)
+        self.add_node(kind, inputs, [output], **attributes)
         return output
 
-    def several(
+    def add_node(
         self, kind: str, inputs: Iterable[str], outputs: Iterable[str], **attributes: Any
     ) -> None:
         domain, _, op_type = kind.rpartition("::")
@@ -49,13 +49,13 @@ class _Nodes(list[OnnxNode]):
         like: OnnxGraph,
     ) -> OnnxGraph:
         """These nodes as the body of a loop with no condition, and with the constants of `like`."""
-        going = TensorInfo(self.fresh())
-        inputs = TensorInfo(counter), going, *states
-        return OnnxGraph(tuple(self), inputs, (going, *results), like.constants)
+        condition = TensorInfo(self.fresh())
+        inputs = TensorInfo(counter), condition, *states
+        return OnnxGraph(tuple(self), inputs, (condition, *results), like.constants)
 
 
-def _steps(node: OnnxNode, side: str, count: int) -> list[dict[str, int]]:
-    """For each scanned input or stacked output, along which axis it runs, and which way."""
+def _scan_axes(node: OnnxNode, side: str, count: int) -> list[dict[str, int]]:
+    """The axis and the direction of each scan input or scan output."""
     axes = node.attributes.get(f"scan_{side}_axes", [0] * count)
     directions = node.attributes.get(f"scan_{side}_directions", [0] * count)
     if not len(axes) == len(directions) == count:
@@ -79,50 +79,52 @@ def _count_states(node: OnnxNode, inputs: Sequence[str], body: OnnxGraph) -> int
 def _scan(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
     states = _count_states(node, node.inputs, body)
     scanned, stacked = node.inputs[states:], node.outputs[states:]
-    outer, inner = _Nodes(node), _Nodes(node)
-    pairs = zip(scanned, _steps(node, "input", len(scanned)), strict=True)
-    lines = [outer.add("jitnet::ToSteps", name, to="", **way) for name, way in pairs]
+    outer, inner = _Builder(node), _Builder(node)
+    pairs = zip(scanned, _scan_axes(node, "input", len(scanned)), strict=True)
+    sequences = [outer.add("jitnet::ToSteps", name, to="", **way) for name, way in pairs]
     counter, stacks = inner.fresh(), [outer.fresh() for _ in stacked]
-    for line, element in zip(lines, body.inputs[states:], strict=True):
-        inner.add("jitnet::Step", line, counter, to=element.name)
+    for sequence, element in zip(sequences, body.inputs[states:], strict=True):
+        inner.add("jitnet::Step", sequence, counter, to=element.name)
     inner += body.nodes
-    outer.several(
+    outer.add_node(
         "Loop",
-        [outer.add("jitnet::StepCount", *lines), "", *node.inputs[:states]],
+        [outer.add("jitnet::StepCount", *sequences), "", *node.inputs[:states]],
         [*node.outputs[:states], *stacks],
         body=inner.as_body(counter, body.inputs[:states], body.outputs, body),
     )
-    for stack, name, way in zip(stacks, stacked, _steps(node, "output", len(stacked)), strict=True):
+    for stack, name, way in zip(
+        stacks, stacked, _scan_axes(node, "output", len(stacked)), strict=True
+    ):
         outer.add("jitnet::FromSteps", stack, to=name, **way)
     return outer
 
 
 def _batched_scan(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
-    """Opset 8's Scan, whose operands all have a batch axis: a scan inside a scan over it."""
+    """Opset 8's Scan, whose operands have a batch axis: nest it in a scan over that axis."""
     lengths, *operands = node.inputs or [""]
-    states, entry = _count_states(node, operands, body), _Nodes(node)
+    states, entry = _count_states(node, operands, body), _Builder(node)
     inputs, length = [entry.fresh() for _ in operands], entry.fresh()
     scanned, outputs = inputs[states:], [entry.fresh() for _ in node.outputs]
     if lengths:
         scanned = [entry.add("jitnet::FirstSteps", name, length) for name in scanned]
     directions = node.attributes.get("directions", [0] * len(scanned))
     settings = {"num_scan_inputs": len(scanned), "scan_input_directions": directions}
-    entry.several("Scan", [*inputs[:states], *scanned], outputs, body=body, **settings)
+    entry.add_node("Scan", [*inputs[:states], *scanned], outputs, body=body, **settings)
     if lengths:
         outputs[states:] = [entry.add("jitnet::AllSteps", x, inputs[-1]) for x in outputs[states:]]
         operands, inputs = [*operands, lengths], [*inputs, length]
     one = OnnxGraph(tuple(entry), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
-    whole = OnnxNode(
+    outer = OnnxNode(
         "Scan", (*operands,), node.outputs, {"num_scan_inputs": len(inputs)}, node.label
     )
-    return _scan(whole, one)
+    return _scan(outer, one)
 
 
 def _sequence_map(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
     fits = len(body.inputs) == len(node.inputs) and len(body.outputs) == len(node.outputs)
     if not fits or not node.inputs:
         raise _miscounted(node)
-    outer, inner = _Nodes(node), _Nodes(node)
+    outer, inner = _Builder(node), _Builder(node)
     counter, lists = inner.fresh(), [TensorInfo(inner.fresh()) for _ in body.outputs]
     for name, element in zip(node.inputs, body.inputs, strict=True):
         inner.add("jitnet::Item", name, counter, to=element.name)
@@ -132,5 +134,5 @@ def _sequence_map(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
     count = outer.add("SequenceLength", node.inputs[0])
     empty = [outer.add("SequenceEmpty") for _ in lists]
     loop_body = inner.as_body(counter, lists, longer, body)
-    outer.several("Loop", [count, "", *empty], node.outputs, body=loop_body)
+    outer.add_node("Loop", [count, "", *empty], node.outputs, body=loop_body)
     return outer

@@ -1,4 +1,4 @@
-"""The loader's own nodes, which turn Scan and SequenceMap into Loop."""
+"""Converters for the internal nodes that `scan.py` emits when it desugars Scan and SequenceMap."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def from_steps(x: jl.Value, *, axis: int, reverse: int) -> jl.Value:
 
 
 @converts("StepCount", domain=DOMAIN)
-def step_count(*lines: jl.Value) -> jl.Value:
+def step_count(*inputs: jl.Value) -> jl.Value:
     """The length that all scanned inputs share."""
-    lengths = [line.shape[0] for line in lines]
+    lengths = [x.shape[0] for x in inputs]
     if any(length != lengths[0] for length in lengths):
         raise ShapeError(f"the scanned inputs must have one length, but they have {lengths}")
     return jl.as_value(lengths[0])
@@ -35,7 +35,7 @@ def step_count(*lines: jl.Value) -> jl.Value:
 
 @converts("FirstSteps", domain=DOMAIN)
 def first_steps(x: jl.Value, length: jl.Value) -> jl.Value:
-    """The steps of `x` that lie within a batch entry's own length."""
+    """The first `length` steps of `x`: those within one sample's sequence length."""
     [count] = jl.known(length)
     if not 0 <= count <= x.shape[0]:
         raise ShapeError(f"a sequence length must be 0 to {x.shape[0]}, but it is {count}")
@@ -44,20 +44,20 @@ def first_steps(x: jl.Value, length: jl.Value) -> jl.Value:
 
 @converts("AllSteps", domain=DOMAIN)
 def all_steps(x: jl.Value, like: jl.Value) -> jl.Value:
-    """`x`, followed by zeros until it has as many steps as `like`."""
+    """Zero-pad `x` to as many steps as `like` has."""
     return jl.compute((like.shape[0], *x.shape[1:]), lambda *index: jl.load(x, index, other=0))
 
 
 @converts("Step", domain=DOMAIN)
 def step(x: jl.Value, counter: jl.Value) -> jl.Value:
-    """One step's slice. Inside a native loop the counter is an index, and this is a view."""
+    """One step's slice. In a traced loop the counter is an index, so this is a view."""
     position = element(counter)
     return jl.compute(x.shape[1:], lambda *index: x[position, *index])
 
 
 @converts("Item", domain=DOMAIN)
 def item(x: list[jl.Value] | jl.Value, counter: jl.Value) -> jl.Value:
-    """One item of a sequence; a tensor is the same in every round."""
+    """One item of a sequence. A tensor is passed unchanged to every iteration."""
     if not isinstance(x, list):
         return x
     position: int = jl.known(counter)[0]

@@ -1,4 +1,4 @@
-"""Sequences, which are lists of values, and optionals, which are None when empty."""
+"""Converters for sequences, which are lists of values, and optionals, which are None if empty."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jitnet.lang import Value
 
 @converts("SequenceEmpty", since=11)
 def sequence_empty(*, dtype: int = 1) -> list[Value]:
-    """A list with nothing in it has no element type to keep."""
+    """`dtype` is ignored: an empty list has no element type."""
     return []
 
 
@@ -29,32 +29,32 @@ def sequence_length(sequence: list[Value]) -> Value:
 
 @converts("SequenceAt", since=11)
 def sequence_at(sequence: list[Value], position: Value) -> Value:
-    return sequence[_place(position, sequence, last=len(sequence) - 1)]
+    return sequence[_index(position, sequence, last=len(sequence) - 1)]
 
 
 @converts("SequenceInsert", since=11)
 def sequence_insert(
     sequence: list[Value], item: Value, position: Value | None = None
 ) -> list[Value]:
-    place = _place(position, sequence, last=len(sequence))
-    return [*sequence[:place], item, *sequence[place:]]
+    index = _index(position, sequence, last=len(sequence))
+    return [*sequence[:index], item, *sequence[index:]]
 
 
 @converts("SequenceErase", since=11)
 def sequence_erase(sequence: list[Value], position: Value | None = None) -> list[Value]:
-    place = _place(position, sequence, last=len(sequence) - 1)
-    return [*sequence[:place], *sequence[place + 1 :]]
+    index = _index(position, sequence, last=len(sequence) - 1)
+    return [*sequence[:index], *sequence[index + 1 :]]
 
 
-def _place(position: Value | None, sequence: list[Value], last: int) -> int:
-    """`position` counted from the front. It may be at most `last`, which is also its default."""
+def _index(position: Value | None, sequence: list[Value], last: int) -> int:
+    """`position` as a non-negative index. It may be at most `last`, which is also its default."""
     numbers = [last] if position is None else jl.known(position)
     if len(numbers) != 1:
         raise ArgumentError(f"a position in a sequence is one number, not {len(numbers)}")
-    place = int(numbers[0])
-    if not -len(sequence) <= place <= last:
-        raise BoundsError(f"position {place} is out of range for a sequence of {len(sequence)}")
-    return place + len(sequence) if place < 0 else place
+    index = int(numbers[0])
+    if not -len(sequence) <= index <= last:
+        raise BoundsError(f"position {index} is out of range for a sequence of {len(sequence)}")
+    return index + len(sequence) if index < 0 else index
 
 
 @converts("SplitToSequence", since=11)
@@ -69,8 +69,8 @@ def split_to_sequence(
     if size < 1:
         raise ArgumentError(f"the length of the pieces must be at least 1, not {size}")
     length = x.shape[jl.normalize_axis(axis, x.ndim)]
-    whole = int((length + size - 1) // size) - 1
-    return split_sizes(x, [*[size] * whole, length - size * whole], axis) if whole >= 0 else []
+    count = int((length + size - 1) // size) - 1
+    return split_sizes(x, [*[size] * count, length - size * count], axis) if count >= 0 else []
 
 
 @converts("ConcatFromSequence", since=11, new_axis=(0, 1))
@@ -80,7 +80,7 @@ def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: int = 0)
 
 @converts("Optional", since=15)
 def optional(content: Any = None, *, type: Any = None) -> Any:
-    """The type only says what an empty optional would have held."""
+    """`type` is ignored: it only declares what an empty optional would hold."""
     return content
 
 

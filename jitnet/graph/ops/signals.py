@@ -1,6 +1,7 @@
-"""DFT, STFT and MelWeightMatrix. A signal's last axis holds its one or two parts.
+"""Converters for DFT, STFT and MelWeightMatrix.
 
-The window functions run by their bodies in the standard.
+A signal's last axis holds its real part, or its real and imaginary parts. The window functions have
+no converters: they are inlined from the standard's function bodies.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _TRANSFORMS: dict[tuple[bool, bool], Callable[..., Value | Complex]] = {
     (True, False): fourier.ifft,
     (True, True): fourier.irfft,
 }
-"""By whether it is the inverse, and whether it is one-sided."""
+"""Keyed by (inverse, onesided)."""
 
 
 def _transformed(x: Value, length: int | None, axis: int, inverse: int, onesided: int) -> Value:
@@ -93,14 +94,14 @@ def mel_weight_matrix(
     def corner(k: Scalar) -> Scalar:
         """The bin at which triangle `k` starts. The corners are evenly spaced in mels."""
         hertz = 700 * jl.expm1(first[()] + k * (last[()] - first[()]) / (count + 2))
-        place: Scalar = (size + 1) * hertz / single(rate)[()]
-        return jl.floor(place)
+        position: Scalar = (size + 1) * hertz / single(rate)[()]
+        return jl.floor(position)
 
     corners = jl.compute(count + 2, corner)
 
     def weight(i: Scalar, band: Scalar) -> Scalar:
         left, peak, right = (corners[band + k] for k in range(3))
-        slope = jl.where(i < peak, (i - left) / (peak - left), (right - i) / (right - peak))
-        return jl.where(i == peak, 1, jl.where((left < i) & (i < right), slope, 0))
+        ramp = jl.where(i < peak, (i - left) / (peak - left), (right - i) / (right - peak))
+        return jl.where(i == peak, 1, jl.where((left < i) & (i < right), ramp, 0))
 
     return jl.compute((size // 2 + 1, count), weight, ELEMENT_TYPES[output_datatype])

@@ -1,4 +1,4 @@
-"""The tables of strings in a node's attributes, split off so that the rest of it is numeric."""
+"""Dictionary encoding: move a node's string attributes into Lookup nodes, leaving it numeric."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _OF_INPUT = {
     f"{ML}::OneHotEncoder": ("cats_strings", "cats_int64s"),
     "TfIdfVectorizer": ("pool_strings", "pool_int64s"),
 }
-"""The attribute with the strings that a node looks for, and its twin for integers."""
+"""For nodes that match input strings: the string attribute, and its integer counterpart."""
 _OF_OUTPUT = {
     f"{ML}::LinearClassifier": ("classlabels_strings", "classlabels_ints"),
     f"{ML}::TreeEnsembleClassifier": ("classlabels_strings", "classlabels_int64s"),
 }
-"""Likewise, for the strings that it gives."""
+"""Likewise, for nodes that output strings."""
 _TYPES = {"string": (STRING, "_Unused"), "int64": (INT64, -1), "float": (FLOAT32, -0.0)}
 """The types in the names of an encoder's attributes, each with its default value."""
 
@@ -37,16 +37,16 @@ _SPLIT: weakref.WeakKeyDictionary[OnnxNode, list[OnnxNode]] = weakref.WeakKeyDic
 
 
 class Table(NamedTuple):
-    """A map that the host applies."""
+    """A lookup table, applied on the host."""
 
     positions: Mapping[Any, int]
-    """Where the value for each key is. None stands for NaN."""
+    """Each key's index in `values`. None stands for NaN."""
     values: Array
-    """The last is for all other keys."""
+    """The last value is the default."""
 
 
 def with_lookups(node: OnnxNode) -> list[OnnxNode]:
-    """The nodes that stand for `node`. Their tables are built once, and live as long as it does."""
+    """Rewrite `node` with Lookup nodes for its strings. The result is cached while `node` lives."""
     split = _as_lookup if node.kind in _ENCODERS else _beside_lookup
     if node not in _SPLIT and (parts := split(node)):
         _SPLIT[node] = parts
@@ -54,7 +54,7 @@ def with_lookups(node: OnnxNode) -> list[OnnxNode]:
 
 
 def _as_lookup(node: OnnxNode) -> list[OnnxNode]:
-    """An encoder as one Lookup. Those that have no `keys` also map their numbers to strings."""
+    """Replace an encoder by one Lookup. One with no `keys` attribute maps in both directions."""
     keys, values = encoder_table(node.attributes)
     if not has_strings(keys) and not has_strings(values):
         return []
@@ -65,17 +65,17 @@ def _as_lookup(node: OnnxNode) -> list[OnnxNode]:
 
 
 def _beside_lookup(node: OnnxNode) -> list[OnnxNode]:
-    """The node with numbers for its strings, and a Lookup that translates its input or output."""
+    """Replace the node's strings by codes, and add a Lookup that translates its input or output."""
     textual, numeric = _OF_INPUT.get(node.kind) or _OF_OUTPUT.get(node.kind) or ("", "")
     if not (strings := node.attributes.get(textual)):
         return []
-    words, codes = np.unique(np.array(strings, STRING), return_inverse=True)
+    distinct, codes = np.unique(np.array(strings, STRING), return_inverse=True)
     attributes = {**node.attributes, textual: [], numeric: codes.tolist()}
-    numbers, inner = np.arange(len(words)), (f"{node.label}#codes{next(_SERIALS)}",)
+    numbers, inner = np.arange(len(distinct)), (f"{node.label}#codes{next(_SERIALS)}",)
     if node.kind in _OF_INPUT:
-        encode = _lookup(node, node.inputs, inner, (words, np.append(numbers, -1)))
+        encode = _lookup(node, node.inputs, inner, (distinct, np.append(numbers, -1)))
         return [encode, replace(node, inputs=inner, attributes=attributes)]
-    decode = _lookup(node, inner, node.outputs[:1], (numbers, np.append(words, "")))
+    decode = _lookup(node, inner, node.outputs[:1], (numbers, np.append(distinct, "")))
     return [replace(node, outputs=inner + node.outputs[1:], attributes=attributes), decode]
 
 

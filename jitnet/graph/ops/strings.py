@@ -1,4 +1,4 @@
-"""The nodes on strings and on encoded images, which Python computes."""
+"""Host ops for strings and encoded images."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def string_normalizer(
 @converts("RegexFullMatch", since=20)
 @HostOp
 def regex_full_match(x: Array, *, pattern: str = "") -> Array:
-    """Python's syntax stands in for RE2's, in which \\d, \\s and \\w are ASCII too."""
+    """Uses Python's regex syntax for RE2's, with \\d, \\s and \\w restricted to ASCII as in RE2."""
     try:
         if _POSIX_CLASS.search(pattern):
             raise re.error("a class such as [:alpha:] must be spelled out")
@@ -83,18 +83,18 @@ def regex_full_match(x: Array, *, pattern: str = "") -> Array:
 @converts("Lookup", domain=DOMAIN)
 @HostOp
 def lookup(x: Array, *, of_strings: Table | None = None, of_numbers: Table | None = None) -> Array:
-    """The loader's own node, which applies the table for the type of `x`."""
+    """An internal node (see `string_tables.py`): maps `x` through the table for its type."""
     table, wanted = (of_strings, "numbers") if has_strings(x) else (of_numbers, "strings")
     if table is None:
         raise DTypeError(f"the keys of its table are {wanted}, but its input holds none")
-    places = [table.positions.get(key if key == key else None, -1) for key in x.ravel().tolist()]
-    return table.values[places].reshape(x.shape)
+    indices = [table.positions.get(key if key == key else None, -1) for key in x.ravel().tolist()]
+    return table.values[indices].reshape(x.shape)
 
 
 @converts("ImageDecoder", since=20, pixel_format=("RGB", "BGR", "Grayscale"))
 @HostOp
 def image_decoder(stream: Array, *, pixel_format: str = "RGB") -> Array:
-    """The pixels as (height, width, channels); none, if the stream cannot be decoded."""
+    """The pixels as (height, width, channels), or an empty array if decoding fails."""
     try:
         from PIL import Image  # an optional extra
     except ImportError:

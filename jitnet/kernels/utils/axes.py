@@ -1,4 +1,4 @@
-"""Axes, shapes and indices as the ops take them: checked, and counted from the front."""
+"""Validation and normalization of axis and shape arguments, and helpers for index tuples."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def integers(items: Any, what: str) -> tuple[int, ...]:
 
 
 def as_shape(shape: int | Sequence[int]) -> jl.Shape:
-    """One size or several as a shape."""
+    """Convert one size or several to a shape, refusing negative sizes."""
     sizes = integers(shape, "a shape")
     if any(size < 0 for size in sizes):
         raise ShapeError(f"sizes cannot be negative, but the shape is {sizes}")
@@ -30,7 +30,7 @@ def as_shape(shape: int | Sequence[int]) -> jl.Shape:
 
 
 def normalize_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
-    """The distinct axes that `axis` names, in the order given."""
+    """`axis` as a tuple of distinct non-negative axes, in the order given."""
     if axis is None:
         return tuple(range(ndim))
     axes = tuple(jl.normalize_axis(one, ndim) for one in integers(axis, "an axis"))
@@ -40,7 +40,7 @@ def normalize_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
 
 
 def replaced(items: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
-    """A shape or an index with `others` in the place of its item at `axis`."""
+    """A shape or an index with its item at `axis` replaced by `others`."""
     return (*items[:axis], *others, *items[axis + 1 :])
 
 

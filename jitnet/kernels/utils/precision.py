@@ -1,4 +1,4 @@
-"""The types in which ops made of several steps compute, and those that they give back."""
+"""Compute dtypes and result dtypes for ops that take several steps."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ def float_type(dtype: jl.DType) -> jl.DType:
 
 
 def widened(x: jl.Value) -> jl.Value:
-    """`x` in float32 or float64, so that the steps of an op do not each round to a half."""
+    """`x` in float32 or float64, so that an op's intermediates are not rounded to low precision."""
     return x if jl.is_float(x.dtype) and not jl.is_half(x.dtype) else jl.cast(x, "float32")
 
 
 def element(number: Any, dtype: jl.DType) -> jl.Scalar:
-    """A number, a scalar or a value with no axes, as a scalar of the type `dtype`."""
+    """Cast a number, a scalar or a 0-d value to a scalar of `dtype`."""
     return jl.cast(number[()] if isinstance(number, jl.Value) else number, dtype)

@@ -1,4 +1,4 @@
-"""The shapes that reshapes and slices give, for plain sizes and symbolic ones alike."""
+"""Shape inference for reshapes and slices, on concrete and symbolic sizes."""
 
 from __future__ import annotations
 
@@ -13,28 +13,28 @@ from jitnet.lang import Shape
 
 
 def resolve_shape(old: Shape, shape: int | Sequence[int]) -> Shape:
-    """`shape` with its -1 worked out, so that it holds as many elements as `old`."""
+    """`shape` with its -1 inferred, checked to have as many elements as `old`."""
     new, total = integers(shape, "a shape"), math.prod(old)
     free = [axis for axis, size in enumerate(new) if size < 0]
     if len(free) > 1 or any(new[axis] != -1 for axis in free):
         raise ShapeError(f"a shape may have one -1 and no other negative size, but it is {new}")
     given = math.prod(size for axis, size in enumerate(new) if axis not in free)
-    resolved = replaced(new, free[0], _cofactor(old, new, free[0])) if free and given else new
+    resolved = replaced(new, free[0], _inferred_size(old, new, free[0])) if free and given else new
     if (free and not given) or math.prod(resolved) != total:
         raise ShapeError(f"cannot reshape {old}, which has {total} elements, to {new}")
     return resolved
 
 
-def _cofactor(old: Shape, new: Shape, free: int) -> int:
+def _inferred_size(old: Shape, new: Shape, free: int) -> int:
     """The size of axis `free`. Shared sizes cancel first, which keeps a symbolic one simple."""
-    above, below = list(old), 1
+    dividends, divisor = list(old), 1
     for size in replaced(new, free):
-        twin = next((k for k, other in enumerate(above) if always_equal(size, other)), None)
-        if twin is None:
-            below *= size
+        match = next((k for k, other in enumerate(dividends) if always_equal(size, other)), None)
+        if match is None:
+            divisor *= size
         else:
-            del above[twin]
-    return math.prod(above) // below
+            del dividends[match]
+    return math.prod(dividends) // divisor
 
 
 def flattened_shape(shape: Shape, start_dim: int, end_dim: int) -> Shape:
@@ -46,14 +46,14 @@ def flattened_shape(shape: Shape, start_dim: int, end_dim: int) -> Shape:
 
 
 def expanded_shape(shape: Shape, axis: int | Sequence[int]) -> Shape:
-    """`shape` with a 1 at each of the given places of the result."""
+    """`shape` with a 1 inserted at each position `axis` of the result."""
     ndim = len(shape) + len(integers(axis, "an axis"))
     new, sizes = normalize_axes(axis, ndim), iter(shape)
     return tuple(1 if k in new else next(sizes) for k in range(ndim))
 
 
 def surviving_axes(shape: Shape, axis: Axes) -> list[int]:
-    """The axes left when the given ones, or else all of one element, are squeezed out."""
+    """The axes that remain after squeezing `axis`, or by default all axes of size 1."""
     if axis is None:
         return [k for k, size in enumerate(shape) if size != 1]
     axes = normalize_axes(axis, len(shape))
@@ -63,7 +63,7 @@ def surviving_axes(shape: Shape, axis: Axes) -> list[int]:
 
 
 class SliceRange(NamedTuple):
-    """The positions that a slice selects on one axis."""
+    """The indices that a slice selects on one axis."""
 
     start: int
     length: int

@@ -1,4 +1,4 @@
-"""The arithmetic of sliding windows, which convolution and pooling share."""
+"""Sliding-window geometry for convolution and pooling. A tap is an offset within the kernel."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 """Like `PerAxis`, where an axis may also have a pair (before, after); or one of `NAMED_PADDING`."""
 
 NAMED_PADDING = ("valid", "same", "same_lower")
-"""The last two give one window a stride. An odd element goes last in one, first in the other."""
+"""The last two give ceil(length / stride) outputs, with odd padding at the end or at the start."""
 
 
 @dataclass(frozen=True)
@@ -35,32 +35,31 @@ class Window:
 
     @property
     def span(self) -> int:
-        """How far it reaches, from its first tap to its last."""
+        """The dilated kernel size, from the first tap to the last."""
         return (self.taps - 1) * self.dilation + 1
 
     @property
     def count(self) -> int:
-        """How many places it takes. In ceil mode the last may overhang, if it starts in data."""
+        """The output size. In ceil mode the last window may overhang, if it starts in the data."""
         after = min(self.after + self.stride - 1, self.span - 1) if self.ceil_mode else self.after
         return (self.before + self.length + after - self.span) // self.stride + 1
 
-    def position(self, place: Scalar, tap: Scalar | int) -> Scalar:
-        """Where a tap falls on the axis."""
-        return place * self.stride + tap * self.dilation - self.before
+    def position(self, out: Scalar, tap: Scalar | int) -> Scalar:
+        """The input index that `tap` reads for output index `out`."""
+        return out * self.stride + tap * self.dilation - self.before
 
-    def taps_within(self, place: Scalar, start: int, stop: int) -> Scalar:
+    def taps_within(self, out: Scalar, start: int, stop: int) -> Scalar:
         """How many taps fall in `range(start, stop)`."""
-        origin = self.position(place, 0)
+        origin = self.position(out, 0)
         first = jl.maximum((start - origin + self.dilation - 1) // self.dilation, 0)
         last = jl.minimum((stop - 1 - origin) // self.dilation, self.taps - 1)
         return jl.maximum(last - first + 1, 0)
 
     def padded_to_same(self, padding: str) -> Window:
-        """The window with just enough padding to take one place for each stride."""
+        """This window with the least padding that gives ceil(length / stride) outputs."""
         last = (self.length - 1) // self.stride * self.stride
-        before, after = split_padding(
-            jl.maximum(last + self.span - self.length, 0), padding == "same"
-        )
+        total = jl.maximum(last + self.span - self.length, 0)
+        before, after = split_padding(total, padding == "same")
         return replace(self, before=before, after=after, ceil_mode=False)
 
 
@@ -135,8 +134,8 @@ def output_sizes(windows: Sequence[Window]) -> Shape:
 
 
 def taps(
-    windows: Sequence[Window], place: Sequence[Scalar]
+    windows: Sequence[Window], out: Sequence[Scalar]
 ) -> Iterator[tuple[tuple[Scalar, ...], tuple[Scalar, ...]]]:
-    """For a reduction: each tap of the windows at `place`, and the position that it reads."""
+    """Reduction domain: each kernel offset for output index `out`, with its input index."""
     for tap in ndrange([window.taps for window in windows]):
-        yield tap, tuple(w.position(p, t) for w, p, t in zip(windows, place, tap, strict=True))
+        yield tap, tuple(w.position(p, t) for w, p, t in zip(windows, out, tap, strict=True))

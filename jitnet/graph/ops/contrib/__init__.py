@@ -1,1 +1,1 @@
-"""onnxruntime's `com.microsoft` nodes."""
+"""Converters for onnxruntime's contrib ops, of the domain `com.microsoft`."""

@@ -1,4 +1,4 @@
-"""The attention nodes of onnxruntime's own domain, which optimised transformer files hold.
+"""Converters for onnxruntime's attention ops, which optimized transformer models contain.
 
 As in onnxruntime, a flag is on only if it is 1. The default of `smooth_softmax` is -1, for off.
 """
@@ -32,7 +32,7 @@ from jitnet.kernels.normalization import rms_norm
 from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Scalar, Value
 
-_HIDDEN = -10000.0  # what a padding mask adds to a score, unless the node says otherwise
+_MASK_VALUE = -10000.0  # what a padding mask adds to a score by default
 
 
 # `rotary_embedding_dim` changes no result without `do_rotary`.
@@ -47,7 +47,7 @@ def attention(
     *,
     num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = _HIDDEN,
+    mask_filter_value: float = _MASK_VALUE,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     rotary_embedding_dim: int = 0,
@@ -55,7 +55,7 @@ def attention(
     unidirectional: int = 0,
     outputs: int = 1,
 ) -> Value | tuple[Value, Value]:
-    """Self-attention with its projections. Keys and values share one tensor in the cache."""
+    """Self-attention with its QKV projection. The KV cache is one stacked tensor."""
     projected = matmul(x, weight) if bias is None else matmul(x, weight) + bias
     q, k, v = split_sizes(projected, qkv_hidden_sizes or [weight.shape[-1] // 3] * 3, axis=-1)
     past_key, past_value = (None, None) if past is None else unstack(past)
@@ -81,7 +81,7 @@ def multi_head_attention(
     past_value: Value | None = None,
     *,
     num_heads: int,
-    mask_filter_value: float = _HIDDEN,
+    mask_filter_value: float = _MASK_VALUE,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value, Value, Value]:
@@ -90,7 +90,7 @@ def multi_head_attention(
         parts = split_sizes(bias, [num_heads * x.shape[3] for x in (q, k, v)])
         q_bias, k_bias, v_bias = (reshape(part, (num_heads, 1, -1)) for part in parts)
         q = q + q_bias
-        if key is None or key.ndim != 4:  # those with four axes are a cache, and have had theirs
+        if key is None or key.ndim != 4:  # 4-d keys are a cache, which already has the bias
             k, v = k + k_bias, v + v_bias
     if past_key is not None or past_value is not None:
         if past_key is None or past_value is None:
@@ -120,11 +120,11 @@ def _causal(queries: int, keys: int, past: int) -> Value:
     visible = jl.compute((queries, keys), lambda i, j: j - i) - past <= 0
     if keys == past + queries:
         return visible
-    return visible | (expand_dims(_count(queries), 1) == queries - 1)
+    return visible | (expand_dims(_arange(queries), 1) == queries - 1)
 
 
 def _heads(query: Value, key: Value | None, value: Value | None, heads: int) -> list[Value]:
-    """The three as (batch, heads, length, features). An input with five axes packs several."""
+    """Q, K and V as (batch, heads, length, features). A 5-d input packs several of them."""
     found = []
     for x in (x for x in (query, key, value) if x is not None):
         found += unstack(transpose(x, (3, 0, 2, 1, 4))) if x.ndim == 5 else [split_heads(x, heads)]
@@ -134,7 +134,10 @@ def _heads(query: Value, key: Value | None, value: Value | None, heads: int) -> 
 
 
 def _unpadded(mask: Value, scores: Value) -> Value:
-    """Which keys are no padding. `mask` flags them, or lists their ends and maybe their starts."""
+    """True for keys that are not padding.
+
+    `mask` flags them, or gives their ends and maybe starts.
+    """
     batch, _, _, keys = scores.shape
     if mask.ndim in (2, 3):
         return expand_dims(mask > 0, (1, 2) if mask.ndim == 2 else 1)
@@ -164,7 +167,7 @@ def group_query_attention(
     value: Value | None,
     past_key: Value | None,
     past_value: Value | None,
-    last_places: Value,
+    last_positions: Value,
     total_length: Value,
     cos: Value | None = None,
     sin: Value | None = None,
@@ -195,7 +198,7 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
 ) -> tuple[Value, ...]:
-    """Each row of the batch fills its cache up to a place of its own, which may leave room."""
+    """Each sample fills its KV cache to its own length, which may leave the end unused."""
     if k_scale is not None or v_scale is not None:
         raise UnsupportedError("a quantized cache, with k_scale and v_scale, is not supported")
     q, k, v = _grouped_heads(query, key, value, num_heads, kv_num_heads)
@@ -203,29 +206,29 @@ def group_query_attention(
     k = _normed(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     batch, _, length, _ = q.shape
     total = number(total_length)
-    ends = _within(reshape(jl.cast(last_places, "int64"), (batch, 1)) + 1, total)
+    ends = _within(reshape(jl.cast(last_positions, "int64"), (batch, 1)) + 1, total)
     fresh = jl.minimum(ends, length) if query_lengths is None else expand_dims(query_lengths, 1)
     starts, appends = ends - fresh, k.shape[2] != 0  # a layer may only read a shared cache
     if do_rotary == 1:
         if position_ids is None:
-            places = starts + _count(length)
-        elif query_lengths is None and total == length:  # a prompt reads only the first
-            places = narrow(ravel(position_ids), 0, 0, 1) + _count(length)
+            positions = starts + _arange(length)
+        elif query_lengths is None and total == length:  # prefill reads only the first
+            positions = narrow(ravel(position_ids), 0, 0, 1) + _arange(length)
         else:
-            places = _rows_of(position_ids, length)
-        q = _rotated(q, cos, sin, places, rotary_interleaved)
-        k = _rotated(k, cos, sin, places, rotary_interleaved) if appends else k
+            positions = _rows_of(position_ids, length)
+        q = _rotated(q, cos, sin, positions, rotary_interleaved)
+        k = _rotated(k, cos, sin, positions, rotary_interleaved) if appends else k
     kept = starts if appends else ends
     k, v = _cached(past_key, k, kept, total), _cached(past_value, v, kept, total)
     scores = attention_scores(q, narrow(k, 2, 0, total), scale or None)
     scores = softcap * jl.tanh(scores / softcap) if softcap > 0 else scores
     if attention_bias is not None:
         scores = scores + narrow(attention_bias, -1, 0, total)
-    seen = masked(scores, _count(total) < expand_dims(ends, (2, 3)))
+    seen = masked(scores, _arange(total) < expand_dims(ends, (2, 3)))
     before = local_window_size - 1 if local_window_size >= 0 else None
     seen = banded(seen, before, 0 if causal else None, expand_dims(starts, (2, 3)))
     sink = full(1, 0, scores.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
-    weights = attention_weights(seen) if sink is None else _weights_beside(sink, seen)
+    weights = attention_weights(seen) if sink is None else _weights_with_sink(sink, seen)
     y = merged_heads(attend(weights, narrow(v, 2, 0, total)), like=query)
     if not qk_output:
         return y, k, v
@@ -236,7 +239,7 @@ def group_query_attention(
 def _grouped_heads(
     query: Value, key: Value | None, value: Value | None, heads: int, shared: int
 ) -> list[Value]:
-    """The three as (batch, heads, length, features). Alone, `query` holds them side by side."""
+    """Q, K and V as (batch, heads, length, features). Alone, `query` packs all three."""
     if key is None and value is None:
         return split_sizes(split_heads(query, heads + 2 * shared), [heads, shared, shared], 1)
     if key is None or value is None:
@@ -250,7 +253,7 @@ def _normed(x: Value, weight: Value | None, epsilon: float) -> Value:
     return x if weight is None else rms_norm(x, x.shape[-1], weight, epsilon)
 
 
-def _count(length: int) -> Value:
+def _arange(length: int) -> Value:
     return jl.compute(length, lambda i: i)
 
 
@@ -266,12 +269,12 @@ def _rows_of(table: Value, width: int) -> Value:
 
 def _within(lengths: Value, total: int) -> Value:
     """`lengths`, with a run-time check that none exceeds `total`."""
-    allowed = _count(total + 1)
+    allowed = _arange(total + 1)
     return jl.compute(lengths.shape, lambda *index: allowed[lengths[index]], lengths.dtype)
 
 
 def _cached(past: Value | None, new: Value, starts: Value, total: int) -> Value:
-    """`past` up to each row's start, then `new`, then zeros; with room for `total` at least."""
+    """The updated KV cache: `past` up to each start, `new`, then zeros to at least `total`."""
     batch, heads, _, features = new.shape
     past = narrow(new, 2, 0, 0) if past is None else past
     if past.ndim != 4 or (*past.shape[:2], past.shape[3]) != (batch, heads, features):
@@ -284,19 +287,19 @@ def _cached(past: Value | None, new: Value, starts: Value, total: int) -> Value:
     return jl.compute((batch, heads, jl.maximum(past.shape[2], total), features), process)
 
 
-def _weights_beside(sink: Value, scores: Value) -> Value:
-    """Attention weights where each head has one more score, whose share goes to no value."""
+def _weights_with_sink(sink: Value, scores: Value) -> Value:
+    """Softmax with an attention sink: one extra score per head, whose weight is discarded."""
     column = broadcast_to(reshape(jl.cast(sink, scores.dtype), (-1, 1, 1)), (*scores.shape[:3], 1))
     return narrow(attention_weights(concatenate([scores, column], 3)), 3, 0, scores.shape[3])
 
 
 def _rotated(
-    x: Value, cos: Value | None, sin: Value | None, places: Value, interleaved: int
+    x: Value, cos: Value | None, sin: Value | None, positions: Value, interleaved: int
 ) -> Value:
     if cos is None or sin is None:
         raise ArgumentError("do_rotary needs a cos_cache and a sin_cache")
     settings = {"interleaved": interleaved == 1, "rotary_embedding_dim": 2 * cos.shape[-1]}
-    return rotary(x, cos, sin, places, **settings)
+    return rotary(x, cos, sin, positions, **settings)
 
 
 @converts("RotaryEmbedding", domain=MICROSOFT, is_packed_batching=(0,), scale=(1.0,))
@@ -312,9 +315,9 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """`position_ids` with fewer than two axes is the first position alone."""
+    """`position_ids` with fewer than two axes holds only the first position."""
     if position_ids.ndim < 2:
-        position_ids = single(position_ids) + _count(x.shape[-2])
+        position_ids = single(position_ids) + _arange(x.shape[-2])
     if x.ndim == 4:
         num_heads = x.shape[1]
     elif not num_heads:

@@ -1,4 +1,4 @@
-"""The products, activations and norms that onnxruntime's optimizers merge several nodes into."""
+"""Converters for the fused matmul, activation and normalization ops of onnxruntime's optimizers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
+from jitnet.graph.ops.activations import hard_sigmoid, leaky_relu, selu, softplus, thresholded_relu
 from jitnet.graph.ops.contractions import gemm
 from jitnet.graph.ops.convolution import AUTO_PADS, conv
 from jitnet.graph.ops.normalization import layer_normalization, stashed
@@ -28,45 +29,27 @@ def _clip(x: Value, alpha: float = -jl.inf, beta: float = jl.inf) -> Value:
     return activations.hardtanh(x, alpha, beta)
 
 
-def _hard_sigmoid(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return activations.hardsigmoid(x, alpha=alpha, beta=beta)
-
-
-def _leaky_relu(x: Value, alpha: float = 0.01) -> Value:
-    return activations.leaky_relu(x, alpha)
-
-
-def _thresholded_relu(x: Value, alpha: float = 1.0) -> Value:
-    return activations.threshold(x, alpha)
-
-
-def _selu(
-    x: Value, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_SCALE
-) -> Value:
-    return activations.selu(x, alpha=alpha, scale=gamma)
-
-
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "": lambda x: x,
     "Celu": activations.celu,
     "Clip": _clip,
     "Elu": activations.elu,
-    "HardSigmoid": _hard_sigmoid,
+    "HardSigmoid": hard_sigmoid,
     "HardSwish": activations.hardswish,
-    "LeakyRelu": _leaky_relu,
+    "LeakyRelu": leaky_relu,
     "Relu": activations.relu,
-    "Selu": _selu,
+    "Selu": selu,
     "Sigmoid": activations.sigmoid,
-    "Softplus": lambda x: activations.softplus(x),
+    "Softplus": softplus,
     "Softsign": activations.softsign,
     "Tanh": jl.tanh,
-    "ThresholdedRelu": _thresholded_relu,
+    "ThresholdedRelu": thresholded_relu,
 }
 """The activations that may follow a GEMM or a convolution, with their parameters' ONNX names."""
 
 
 def _activated(x: Value, activation: str, parameters: Mapping[str, float | None]) -> Value:
-    """Applies `activation`. As in onnxruntime, it reads only the parameters that it has."""
+    """Apply `activation`. As in onnxruntime, parameters that it does not take are ignored."""
     function = _ACTIVATIONS[activation]
     names = inspect.signature(function).parameters
     return function(x, **{k: v for k, v in parameters.items() if k in names and v is not None})
@@ -206,7 +189,7 @@ def skip_layer_normalization(
 def skip_simplified_layer_normalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    """The mean that it gives is the one that it subtracts: zero."""
+    """The mean output is zero, since RMS normalization subtracts none."""
     total = _added(x, skip, bias)
     y, inverse = simplified_layer_normalization(total, gamma, epsilon=epsilon)
     return y, full(inverse.shape, 0, inverse.dtype), inverse, jl.cast(total, x.dtype)
@@ -234,9 +217,9 @@ def embed_layer_normalization(
     if (segment_ids is None) != (segments is None):
         raise ArgumentError("segment_ids and segment_embedding go together")
     batch, length = ids.shape
-    places = jl.compute(length, lambda i: i) if position_ids is None else position_ids
+    indices = jl.compute(length, lambda i: i) if position_ids is None else position_ids
     segment = None if segment_ids is None or segments is None else embedding(segment_ids, segments)
-    total = _added(embedding(ids, words), embedding(places, positions), segment)
+    total = _added(embedding(ids, words), embedding(indices, positions), segment)
     y = layer_norm(total, total.shape[-1], gamma, beta, epsilon)
     kept = full(batch, 0) if mask is None else reductions.sum(mask == 1, axis=1)
     return jl.cast(y, words.dtype), jl.cast(kept, "int32"), jl.cast(total, words.dtype)

@@ -1,4 +1,4 @@
-"""The com.microsoft nodes that onnxruntime's quantizers write."""
+"""Converters for the contrib ops that onnxruntime's quantizers emit."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from jitnet.errors import ShapeError
 from jitnet.graph.ops import quantization
 from jitnet.graph.ops.contrib.fused import MICROSOFT
 from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
-from jitnet.graph.ops.operands import single
+from jitnet.graph.ops.operands import single, single_or
 from jitnet.graph.ops.quantization import matmul_integer, spread
-from jitnet.graph.ops.recurrent import lstm
+from jitnet.graph.ops.recurrent import DIRECTIONS, lstm
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.activations import leaky_relu, softmax
 from jitnet.kernels.contractions import linear
@@ -36,11 +36,11 @@ from jitnet.lang import Operand, Value
 
 
 def _real(q: Value, scale: Value, zero: Value | None) -> Value:
-    return dequantize(q, single(scale), None if zero is None else single(zero))
+    return dequantize(q, single(scale), single_or(zero, None))
 
 
-def _stored(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
-    return quantize(y, single(scale), 0 if zero is None else single(zero), like.dtype)
+def _requant(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    return quantize(y, single(scale), single_or(zero, 0), like.dtype)
 
 
 @converts("QuantizeLinear", domain=MICROSOFT)
@@ -65,7 +65,7 @@ def _binary(formula: Callable[[Value, Value], Value]) -> Callable[..., Value]:
         y_zero: Value | None = None,
     ) -> Value:
         y = formula(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-        return _stored(y, y_scale, y_zero, like=a)
+        return _requant(y, y_scale, y_zero, like=a)
 
     return node
 
@@ -82,14 +82,14 @@ def qlinear_where(condition: Value, *operands: Value) -> Value:
 @converts("QLinearConcat", domain=MICROSOFT)
 def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Value, axis: int) -> Value:
     parts = [_real(*triples[start : start + 3]) for start in range(0, len(triples), 3)]
-    return _stored(concatenate(parts, axis), y_scale, y_zero, like=y_zero)
+    return _requant(concatenate(parts, axis), y_scale, y_zero, like=y_zero)
 
 
 @converts("QLinearSigmoid", domain=MICROSOFT)
 def qlinear_sigmoid(
     x: Value, scale: Value, zero: Value | None, y_scale: Value, y_zero: Value | None = None
 ) -> Value:
-    return _stored(jl.sigmoid(_real(x, scale, zero)), y_scale, y_zero, like=x)
+    return _requant(jl.sigmoid(_real(x, scale, zero)), y_scale, y_zero, like=x)
 
 
 @converts("QLinearLeakyRelu", domain=MICROSOFT)
@@ -102,7 +102,7 @@ def qlinear_leaky_relu(
     *,
     alpha: float = 0.01,
 ) -> Value:
-    return _stored(leaky_relu(_real(x, scale, zero), alpha), y_scale, y_zero, like=x)
+    return _requant(leaky_relu(_real(x, scale, zero), alpha), y_scale, y_zero, like=x)
 
 
 @converts("QLinearSoftmax", domain=MICROSOFT)
@@ -117,16 +117,16 @@ def qlinear_softmax(
     axis: int = -1,
 ) -> Value:
     axes = axis if opset >= 13 else tuple(range(jl.normalize_axis(axis, x.ndim), x.ndim))
-    return _stored(softmax(_real(x, scale, zero), axes), y_scale, y_zero, like=x)
+    return _requant(softmax(_real(x, scale, zero), axes), y_scale, y_zero, like=x)
 
 
 @converts("QLinearGlobalAveragePool", domain=MICROSOFT)
 def qlinear_global_average_pool(
     x: Value, scale: Value, zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
 ) -> Value:
-    places = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
-    y = mean(_real(x, scale, zero), tuple(places), keepdims=True)
-    return _stored(y, y_scale, y_zero, like=x)
+    spatial = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
+    y = mean(_real(x, scale, zero), tuple(spatial), keepdims=True)
+    return _requant(y, y_scale, y_zero, like=x)
 
 
 @converts("QLinearAveragePool", domain=MICROSOFT, auto_pad=AUTO_PADS)
@@ -152,7 +152,7 @@ def qlinear_average_pool(
         y = sum_pool(planes, *window) / math.prod(kernel_shape)
     else:
         y = avg_pool(planes, *window, count_include_pad=False)
-    return _stored(moveaxis(y, 1, channels), y_scale, y_zero, like=x)
+    return _requant(moveaxis(y, 1, channels), y_scale, y_zero, like=x)
 
 
 @converts("QGemm", domain=MICROSOFT)
@@ -171,10 +171,10 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    left, right = transpose(a) if transA else a, transpose(b) if transB else b
-    total = matmul_integer(left, right, a_zero, b_zero)
-    total, factor = total if bias is None else total + bias, alpha * a_scale * b_scale
-    y = total * (factor if y_scale is None else factor / y_scale)
+    op_a, op_b = transpose(a) if transA else a, transpose(b) if transB else b
+    total = matmul_integer(op_a, op_b, a_zero, b_zero)
+    total, scale = total if bias is None else total + bias, alpha * a_scale * b_scale
+    y = total * (scale if y_scale is None else scale / y_scale)
     return y if y_zero is None else quantize(y, 1, y_zero, y_zero.dtype)
 
 
@@ -200,9 +200,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@converts(
-    "DynamicQuantizeLSTM", domain=MICROSOFT, direction=("forward", "reverse", "bidirectional")
-)
+@converts("DynamicQuantizeLSTM", domain=MICROSOFT, direction=DIRECTIONS)
 def dynamic_quantize_lstm(
     x: Value,
     w: Value,
@@ -238,13 +236,13 @@ def dynamic_quantize_lstm(
 
 
 def _leading(x: Value, shape: Sequence[int]) -> Value:
-    """The corner of `x` that has `shape`: all but the padding of its last byte or block."""
+    """The leading `shape` elements of `x`, without the padding of its last byte or block."""
     if x.ndim != len(shape) or any(map(operator.lt, x.shape, shape)):
         raise ShapeError(f"expected at least {tuple(shape)} packed numbers, but got {x.shape}")
     return jl.compute(shape, lambda *index: x[index])
 
 
-# `accuracy_level` is the least precision that will do, and float32 is the highest.
+# `accuracy_level` is a lower bound on precision, and float32 meets every level.
 @converts("MatMulNBits", domain=MICROSOFT, bits=(2, 4, 8), weight_prepacked=(0,))
 def matmul_n_bits(
     x: Value,
@@ -261,7 +259,7 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    """Each of the N rows of weights has K numbers, in blocks or else in the given `groups`."""
+    """The weights are N rows of K values, quantized by blocks or by the given `groups`."""
     blocks = -(-K // block_size)
     if packed.size == 0:  # an omitted projection
         expected = N, blocks, block_size * bits // 8

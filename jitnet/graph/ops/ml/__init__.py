@@ -1,1 +1,1 @@
-"""The `ai.onnx.ml` nodes."""
+"""Converters for the `ai.onnx.ml` domain."""

@@ -1,6 +1,6 @@
-"""The ai.onnx.ml nodes that prepare features, look them up, or weigh them linearly.
+"""Converters for ai.onnx.ml's feature preprocessing, encoders and linear models.
 
-A table of strings is split off its node before that is traced: see `graph/ops/string_tables.py`.
+String attributes are split off before tracing: see `graph/ops/string_tables.py`.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def _softmax_of_nonzero(scores: Value) -> Value:
 
 
 def _probit(p: Value) -> Value:
-    """By Winitzki's approximation of the inverse error function, as other runtimes have it."""
+    """Uses Winitzki's approximation of the inverse error function, as other runtimes do."""
     logarithm = jl.log(4 * p * (1 - p)) / 0.147
     middle = 2 / (jl.pi * 0.147) + logarithm * (0.147 / 2)
     return jl.copysign(jl.sqrt(2 * (jl.sqrt(middle * middle - logarithm) - middle)), p - 0.5)
@@ -45,7 +45,7 @@ TRANSFORMS: dict[str, Callable[[Value], Value]] = {
     "SOFTMAX_ZERO": _softmax_of_nonzero,
     "PROBIT": _probit,
 }
-"""What `post_transform` names, in the order of its numbers."""
+"""The values of `post_transform`, in the order of their numeric codes."""
 
 _NORMS: dict[str, Callable[[Value], Value]] = {
     "MAX": lambda x: amax(x, -1, keepdims=True),
@@ -154,11 +154,11 @@ def tf_idf_vectorizer(
     weights: Sequence[float] = (),
 ) -> Value:
     refuse_strings(pool_strings)
-    stretches = zip(ngram_counts, [*ngram_counts[1:], len(pool_int64s)], strict=True)
+    sections = zip(ngram_counts, [*ngram_counts[1:], len(pool_int64s)], strict=True)
     grams = [
         tuple(pool_int64s[start : start + length])
-        for length, stretch in enumerate(stretches, 1)
-        for start in range(*stretch, length)
+        for length, section in enumerate(sections, 1)
+        for start in range(*section, length)
     ]
     pairs, width = zip(grams, ngram_indexes, strict=True), max(ngram_indexes) + 1
     wanted = {gram: n for gram, n in pairs if min_gram_length <= len(gram) <= max_gram_length}
@@ -170,7 +170,7 @@ def tf_idf_vectorizer(
     return reshape(y, (*x.shape[:-1], width))
 
 
-def _weighed(x: Value, coefficients: Sequence[float], intercepts: Sequence[float]) -> Value:
+def _linear_scores(x: Value, coefficients: Sequence[float], intercepts: Sequence[float]) -> Value:
     rows = jl.cast(as_rows(x), "float32")
     weight = reshape(jl.constant(coefficients), (-1, rows.shape[1]))
     return linear(rows, weight, jl.constant(intercepts) if intercepts else None)
@@ -185,7 +185,7 @@ def linear_regressor(
     post_transform: str = "NONE",
     targets: int = 1,
 ) -> Value:
-    y = _weighed(x, coefficients, intercepts)
+    y = _linear_scores(x, coefficients, intercepts)
     if y.shape[1] != targets:
         raise ShapeError(
             f"{len(coefficients)} coefficients do not take {x.shape} to {targets} targets"
@@ -206,7 +206,7 @@ def linear_classifier(
     post_transform: str = "NONE",
 ) -> tuple[Value, Value]:
     refuse_strings(classlabels_strings)
-    scores = _weighed(x, coefficients, intercepts)
+    scores = _linear_scores(x, coefficients, intercepts)
     if scores.shape[1] == 1 and len(classlabels_ints) == 2:
         scores = concatenate([-scores, scores], axis=1)
     return classified(scores, classlabels_ints, post_transform)

@@ -1,7 +1,7 @@
-"""The tree ensembles of ai.onnx.ml, whose attributes become the tables of a `Forest`.
+"""Converters for ai.onnx.ml's tree ensembles, whose attributes become a `Forest`.
 
-Their attributes are many, and the loader checks them against the standard. `nodes_hitrates` is
-only a hint for speed.
+The many attributes are validated against the standard's schema, not a signature. `nodes_hitrates`
+is only a performance hint.
 """
 
 from __future__ import annotations
@@ -50,8 +50,10 @@ _AGGREGATES: dict[str, tuple[Callable[..., jl.Scalar], np.ufunc, float]] = {
     "MIN": (jl.min, np.minimum, np.inf),
     "MAX": (jl.max, np.maximum, -np.inf),
 }
-"""How trees combine, how the weights of one leaf do, and what stands for no weight.
-Like the tests, they are in the order of their numbers."""
+"""For each aggregate: the reduction over trees, the ufunc within a leaf, and their identity.
+
+This table and `_TESTS` are in the order of their numeric codes.
+"""
 _OLD_MODES = _TESTS.keys() - {"BRANCH_MEMBER"}
 
 
@@ -142,7 +144,7 @@ def _tests(by_mode: Array, tables: Attributes) -> Array:
 
 
 def _members(tests: Array, values: Array | None) -> Array | None:
-    """A row of members for each node, from sets that each end at a NaN."""
+    """Split the NaN-terminated member sets into one NaN-padded row for each node."""
     nodes = np.flatnonzero(tests & MEMBER)
     if not len(nodes):
         return None
@@ -163,7 +165,7 @@ def _old_scores(
     width: int,
     aggregate: str = "SUM",
 ) -> Value:
-    """The scores of the older nodes, which name a node by its tree and its number in that."""
+    """The scores of the older ensemble ops, which identify a node by (tree id, node id)."""
     trees = tables["nodes_treeids"]
     rows = {name: row for row, name in enumerate(zip(trees, tables["nodes_nodeids"], strict=True))}
     tests = np.array([_TESTS[mode] for mode in tables["nodes_modes"]])
@@ -191,19 +193,19 @@ def _old_scores(
 def _scores(
     x: Value,
     forest: Forest,
-    places: tuple[Array, Sequence[int]],
+    indices: tuple[Array, Sequence[int]],
     weights: Array,
     width: int,
     aggregate: str,
 ) -> Value:
-    """The `width` scores of each row. `places` has the node and the target of each weight."""
-    combine, merge, nothing = _AGGREGATES[aggregate]
-    rows, (nodes, targets) = widened(as_rows(x)), places
+    """The `width` scores of each row. `indices` has the node and the target of each weight."""
+    combine, merge, identity = _AGGREGATES[aggregate]
+    rows, (nodes, targets) = widened(as_rows(x)), indices
     if not all(0 <= target < width for target in targets):
         raise ModelError(f"a leaf names a target outside the {width} that there are")
-    table = np.full((len(forest.tests), width), nothing, np.result_type(weights, rows.dtype))
+    table = np.full((len(forest.tests), width), identity, np.result_type(weights, rows.dtype))
     merge.at(table, (nodes, np.array(targets, np.int64)), weights)
     scores = votes(leaves(rows, forest), jl.constant(table), combine)
     if aggregate == "AVERAGE":
         return scores / len(forest.roots)
-    return jl.where(scores == nothing, 0, scores)
+    return jl.where(scores == identity, 0, scores)
