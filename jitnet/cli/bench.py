@@ -115,13 +115,11 @@ def _onnxruntime(device: str) -> Any:
 def _peer(
     runtime: Any, model: Model, inputs: dict[str, Any], options: argparse.Namespace
 ) -> _Engine:
-    settings, providers = runtime.SessionOptions(), [_provider(model.device)]
+    settings, chosen = runtime.SessionOptions(), [_provider(model.device)]
     settings.intra_op_num_threads, settings.log_severity_level = get_threads(), 4
     exact = {name: validation.to_array(model.graph.info(name), x) for name, x in inputs.items()}
     try:
-        session, loading = _timed(
-            lambda: runtime.InferenceSession(options.model, settings, providers)
-        )
+        session, loading = _timed(lambda: runtime.InferenceSession(options.model, settings, chosen))
         return _Engine("onnxruntime", loading, functools.partial(session.run, None, exact))
     except Exception as error:  # its errors have no narrower base
         raise ModelError(f"onnxruntime cannot run this model: {error}") from None

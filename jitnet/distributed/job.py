@@ -38,7 +38,7 @@ class Job:
         atexit.register(self._leave)
 
     def _leave(self) -> None:
-        """At exit, answer the ranks that still wait in `agree`, so that they raise and do not hang."""
+        """At exit, answer the ranks that still wait in `agree`, so that they raise."""
         is_open = os.getpid() == self._process and not self._mpi.Is_finalized()
         while is_open and set(self._ranks.allgather(_LEAVING)) != {_LEAVING}:
             pass
@@ -94,7 +94,7 @@ def _messages(flat: Array) -> list[Array]:
 
 
 def _divide_cores(host: Any) -> None:
-    """Divide the cores among the ranks whose CPU affinity overlaps, unless a thread count is set."""
+    """Divide the cores among the ranks whose affinity overlaps, unless a thread count is set."""
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     sharers = sum(not own.isdisjoint(theirs) for theirs in host.allgather(own))
     if not os.environ.get("JITNET_THREADS") and get_threads() == cores():

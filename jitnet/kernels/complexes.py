@@ -71,9 +71,8 @@ def extended(op: Function) -> Function:
     def on_any(*args: Any, **keywords: Any) -> Any:
         is_complex = _holds_complex([*args, *keywords.values()])
         if not is_complex and "dtype" in signature.parameters:
-            is_complex = bool(
-                jl.part_type(signature.bind(*args, **keywords).arguments.get("dtype"))
-            )
+            dtype = signature.bind(*args, **keywords).arguments.get("dtype")
+            is_complex = bool(jl.part_type(dtype))
         if not is_complex:
             return op(*args, **keywords)
         if op.__name__ not in RULES:
@@ -137,10 +136,8 @@ def _multilinear(op: Function, call: inspect.BoundArguments) -> Complex:
             z = Complex(-z.imag, z.real)
         return z
 
-    choices = (
-        [(x.real, 0), (x.imag, 1)] if isinstance(x, Complex) else [(x, 0)] for x in call.args
-    )
-    return functools.reduce(operator.add, map(term, itertools.product(*choices)))
+    splits = ([(x.real, 0), (x.imag, 1)] if isinstance(x, Complex) else [(x, 0)] for x in call.args)
+    return functools.reduce(operator.add, map(term, itertools.product(*splits)))
 
 
 def _formula(function: Function) -> Rule:

@@ -35,8 +35,8 @@ def fft(
     x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Complex:
     """The discrete Fourier transform along `axis`, of `x` cut or zero-padded to `n` elements."""
-    signal = _to_signal(x, n, axis)
-    return _from_signal(_transform(signal, -1), axis, _scale(signal.shape[1], norm, inverse=False))
+    signal = _packed(x, n, axis)
+    return _unpacked(_transform(signal, -1), axis, _scale(signal.shape[1], norm, inverse=False))
 
 
 @jl.define
@@ -44,10 +44,8 @@ def ifft(
     x: Value | Complex, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Complex:
     """The inverse of `fft`."""
-    spectrum = _to_signal(x, n, axis)
-    return _from_signal(
-        _transform(spectrum, 1), axis, _scale(spectrum.shape[1], norm, inverse=True)
-    )
+    spectrum = _packed(x, n, axis)
+    return _unpacked(_transform(spectrum, 1), axis, _scale(spectrum.shape[1], norm, inverse=True))
 
 
 @jl.define
@@ -66,14 +64,14 @@ def irfft(
 ) -> Value:
     """The real signal of `n` elements whose `rfft` is `x`. By default `n` is even."""
     length = _length(2 * (x.shape[jl.normalize_axis(axis, x.ndim)] - 1) if n is None else n)
-    half = _to_signal(x, length // 2 + 1, axis)
+    half = _packed(x, length // 2 + 1, axis)
 
     def doubled(part: Scalar, k: Scalar, *rest: Scalar) -> Scalar:
         """An element and its conjugate mirror contribute equally to the real part."""
         return half[part, k, *rest] * jl.where((k == 0) | (2 * k == length), 1, 2)
 
     signal = _transform(_resized(jl.compute(half.shape, doubled), length), 1)
-    result: Value = _from_signal(signal, axis, _scale(length, norm, inverse=True)).real
+    result: Value = _unpacked(signal, axis, _scale(length, norm, inverse=True)).real
     return result
 
 
@@ -90,14 +88,14 @@ def _scale(length: int, norm: str | None, inverse: bool) -> float:
     return math.pow(length, exponent - 1 if inverse else -exponent)
 
 
-def _to_signal(x: Value | Complex, n: int | None, axis: int) -> Value:
+def _packed(x: Value | Complex, n: int | None, axis: int) -> Value:
     """Rearrange `x` as (1 or 2 parts, `n` elements along `axis`, *other axes)."""
     parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
     signal = stack([moveaxis(widened(part), axis, 0) for part in parts])
     return _resized(signal, _length(signal.shape[1] if n is None else n))
 
 
-def _from_signal(signal: Value, axis: int, scale: float) -> Complex:
+def _unpacked(signal: Value, axis: int, scale: float) -> Complex:
     return Complex(*(moveaxis(part, 0, axis) * scale for part in unstack(signal)))
 
 
@@ -126,7 +124,7 @@ def _stage(signal: Value, radix: int, sign: int) -> Value:
     """
     parts, length, *others = signal.shape
     rest, digits = length // radix, np.arange(radix)
-    roots = _unit_roots(sign * np.outer(digits, digits), radix)
+    roots = _roots(sign * np.outer(digits, digits), radix)
     matrix = jl.constant([[roots.real, -roots.imag], [roots.imag, roots.real]], signal.dtype)
 
     def butterfly(part: Scalar, j: Scalar, k: Scalar, *at: Scalar) -> Scalar:
@@ -139,15 +137,13 @@ def _stage(signal: Value, radix: int, sign: int) -> Value:
     mixed = jl.compute((2, rest, radix, *others), butterfly)
     if rest == 1:
         return mixed
-    return _times(
-        mixed, _constant(_unit_roots(sign * np.outer(np.arange(rest), digits), length), mixed)
-    )
+    return _times(mixed, _constant(_roots(sign * np.outer(np.arange(rest), digits), length), mixed))
 
 
 def _bluestein(signal: Value, sign: int) -> Value:
     """Bluestein's algorithm: a convolution, as `2 * j * k == j**2 + k**2 - (k - j)**2`."""
     length = signal.shape[1]
-    chirp = _unit_roots(sign * np.arange(length) ** 2, 2 * length)
+    chirp = _roots(sign * np.arange(length) ** 2, 2 * length)
     padded = next(filter(_is_smooth, itertools.count(2 * length - 1)))
     taps = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj() / padded
     response, weights = _transform(_constant(taps, signal), -1), _constant(chirp, signal)
@@ -170,7 +166,7 @@ def _constant(numbers: NDArray[Any], like: Value) -> Value:
     return jl.constant([numbers.real, numbers.imag], like.dtype)
 
 
-def _unit_roots(steps: NDArray[Any], period: int) -> NDArray[Any]:
+def _roots(steps: NDArray[Any], period: int) -> NDArray[Any]:
     """`exp(2j * pi * steps / period)`, exact at multiples of a right angle."""
     quarters, remainder = np.divmod(4 * steps, period)
     quadrant = np.array([1, 1j, -1, -1j])[quarters % 4]

@@ -16,7 +16,14 @@ from jitnet.kernels.movement import reshape
 from jitnet.kernels.resampling import RADII, Sampler
 from jitnet.kernels.utils.axes import as_shape
 from jitnet.kernels.utils.precision import widened
-from jitnet.kernels.utils.windows import Padding, PerAxis, output_sizes, slide, spatial_shape
+from jitnet.kernels.utils.windows import (
+    Padding,
+    PerAxis,
+    Window,
+    output_sizes,
+    slide,
+    spatial_shape,
+)
 from jitnet.lang import Scalar, Value
 
 Taps: TypeAlias = list[tuple[Scalar, Any]]
@@ -178,9 +185,7 @@ def deform_conv(
 
     def column(n: Scalar, c: Scalar, t: Scalar, *at: Scalar) -> Scalar:
         slot = c // (channels // offset_groups) * count + t
-        usual = (
-            w.position(i, k) for w, i, k in zip(windows, at, jl.unravel(t, kernel), strict=True)
-        )
+        usual = map(Window.position, windows, at, jl.unravel(t, kernel))
         moved = (i + offset[n, slot * rank + axis, *at] for axis, i in enumerate(usual))
         axes = [taps_around(coord) for coord in map(_clamped, moved, lengths)]
         sample = functools.reduce(operator.add, weighted_taps(source, n, c, axes))

@@ -67,9 +67,8 @@ def max_pool_with_indices(
         def candidate(at: Sequence[Scalar]) -> Scalar:
             element = jl.load(x, (n, c, *at))
             found = (element == greatest[n, c, *out]) | jl.isnan(element)
-            return jl.where(
-                found & _is_inside(at, plane), jl.ravel(at, plane), math.prod(plane) - 1
-            )
+            found = found & _is_inside(at, plane)
+            return jl.where(found, jl.ravel(at, plane), math.prod(plane) - 1)
 
         return jl.min(candidate(at) for at in _sources(windows, out))
 

@@ -41,7 +41,7 @@ def rnn(
     def step(projected: Value, h: Value) -> State:
         return (act(projected + linear(h, weight_hh, bias_hh)),)
 
-    start = _initial_state(x, weight_ih, weight_hh, [state], gates=1)
+    start = _first_state(x, weight_ih, weight_hh, [state], gates=1)
     outputs, (h,) = _recur(linear(x, weight_ih, bias_ih), start, step, lengths, reverse)
     return outputs, h
 
@@ -66,7 +66,7 @@ def gru(
     The reset gate applies after the state's matmul if `reset_after`, and otherwise before it.
     """
     gate, act = activations
-    start = _initial_state(x, weight_ih, weight_hh, [state], gates=3)
+    start = _first_state(x, weight_ih, weight_hh, [state], gates=3)
     weights = _gates(weight_hh, order, "rzn", axis=0)
     biases = [None] * 3 if bias_hh is None else _gates(bias_hh, order, "rzn")
 
@@ -117,9 +117,7 @@ def lstm(
         c = (1 - input_gate if coupled else gate(f)) * c + input_gate * act_input(g)
         return gate(o + peeps[2] * c if peeps else o) * act_cell(c), c
 
-    start = _initial_state(
-        x, weight_ih, weight_hh, (None, None) if state is None else state, gates=4
-    )
+    start = _first_state(x, weight_ih, weight_hh, (None, None) if state is None else state, gates=4)
     outputs, (h, c) = _recur(linear(x, weight_ih, bias_ih), start, step, lengths, reverse)
     return outputs, (h, c)
 
@@ -180,7 +178,7 @@ def _recur(
     return flip(outputs, 0) if reverse else outputs, final
 
 
-def _initial_state(
+def _first_state(
     x: Value, weight_ih: Value, weight_hh: Value, state: Sequence[Value | None], gates: int
 ) -> State:
     """Check all shapes, and return the initial state, with zeros for the parts not given."""

@@ -74,9 +74,8 @@ def leaves(x: Value, forest: Forest) -> Value:
 
 def _compared(x: Scalar, threshold: Scalar) -> Scalar:
     unordered = jl.where(x == threshold, EQUAL, MISSING)
-    return jl.cast(
-        jl.where(x < threshold, LESS, jl.where(x > threshold, GREATER, unordered)), "int32"
-    )
+    outcome = jl.where(x < threshold, LESS, jl.where(x > threshold, GREATER, unordered))
+    return jl.cast(outcome, "int32")
 
 
 @jl.define

@@ -158,7 +158,7 @@ class CosineAnnealingLR(_Chainable):
 
 @dataclass(eq=False)
 class LinearLR(_Chainable):
-    """Linear warm-up: scales the rate by `start_factor` to `end_factor` over `total_iters` steps."""
+    """Warm-up: a factor goes linearly from `start_factor` to `end_factor` in `total_iters`."""
 
     start_factor: float = 1 / 3
     end_factor: float = 1.0

@@ -103,10 +103,8 @@ class Optimizer:
         self._set_rates([rate] * len(self.param_groups))
 
     def _set_rates(self, rates: Iterable[float]) -> None:
-        if ACTIVE.get() is not None:
-            raise trace_error(
-                "a rate set under @jn.jit would not be set by later calls: set it between calls"
-            )
+        if ACTIVE.get() is not None:  # only the call that traces would set it
+            raise trace_error("a rate cannot be set under @jn.jit: set it between calls")
         changed = list(zip(self.param_groups, rates, strict=True))
         for group, rate in changed:
             self._check({**group, "lr": rate})
@@ -114,7 +112,7 @@ class Optimizer:
             group["lr"] = rate
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Set every parameter's gradient to None or, if not `set_to_none`, existing ones to zero."""
+        """Set all gradients to None or, if not `set_to_none`, existing ones to zero."""
         for parameter in self.parameters():
             gone = set_to_none or parameter.grad is None
             parameter.grad = None if gone else zeros_like(parameter.detach())

@@ -97,16 +97,16 @@ def test_a_sequence_is_kept_item_by_item(jitnet):
     np.testing.assert_array_equal([saved()["t/0"], saved()["t/1"]], X)
 
 
-def test_strings_narrow_types_and_maps_are_saved_in_numpys_own_types():
-    narrow, words = np.array([-3], ml_dtypes.int4), np.array(["pear"], object)
-    archives.write(Path("out.npz"), {"n": narrow, "w": words, "m": {"b": 0.5, "a": 2.0}})
+def test_strings_sub_byte_types_and_maps_are_saved_in_numpys_own_types():
+    nibbles, words = np.array([-3], ml_dtypes.int4), np.array(["pear"], object)
+    archives.write(Path("out.npz"), {"n": nibbles, "w": words, "m": {"b": 0.5, "a": 2.0}})
     assert [saved()[name].tolist() for name in "nwm"] == [[-3], ["pear"], [0.5, 2.0]]
 
 
 def test_bfloat16_is_saved_as_float32():
-    halves = X.astype(ml_dtypes.bfloat16)
-    archives.write(Path("out.npz"), {"x": halves})
-    np.testing.assert_array_equal(saved()["x"], halves.astype(np.float32), strict=True)
+    bfloats = X.astype(ml_dtypes.bfloat16)
+    archives.write(Path("out.npz"), {"x": bfloats})
+    np.testing.assert_array_equal(saved()["x"], bfloats.astype(np.float32), strict=True)
 
 
 def test_a_failed_write_leaves_the_old_file(jitnet, folder, monkeypatch):
@@ -143,7 +143,7 @@ def test_a_log_that_is_printed_to_is_not_replaced():
 
 
 @pytest.mark.parametrize("name", ["inner", "y"])
-def test_an_array_cannot_stand_in_for_what_the_model_computes(jitnet, name):
+def test_an_array_cannot_replace_what_the_model_computes(jitnet, name):
     nodes = [helper.make_node("Neg", [a], [b]) for a, b in [("x", "inner"), ("inner", "y")]]
     save(nodes, [floats("x", [2, 3])], ["y"])
     np.savez("in.npz", x=X, **{name: 7 * X})

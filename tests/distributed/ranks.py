@@ -10,7 +10,7 @@ from jitnet import distributed
 
 
 def trained(jitted, device, clipped):
-    """The weights and losses after a few steps on this rank's share of each batch."""
+    """The weights and losses after a few steps on this rank's shard of each batch."""
     jn.seed(distributed.rank())  # the ranks start apart
     net = jn.nn.Sequential(jn.nn.Linear(6, 6), jn.nn.Linear(6, 6)).to(device)
     net.freeze("0.bias")
@@ -37,7 +37,7 @@ def trained(jitted, device, clipped):
     return np.concatenate([losses, *(p.numpy().ravel() for p in net.parameters())])
 
 
-def halves():
+def float16_mean():
     """Each rank's gradient fits into float16, but their sum does not."""
     weight = jn.Variable(np.zeros(2, np.float16), device="reference")
     weight.grad = np.array([60000, distributed.rank()], np.float16)
@@ -61,7 +61,7 @@ def train():
         jitted=trained(jitted=True, device="cpu", clipped=False),
         clipped=trained(jitted=True, device="reference", clipped=True),
         refusal=refusal(),
-        halves=halves(),
+        float16_mean=float16_mean(),
         threads=jn.get_threads(),
         local_rank=distributed.local_rank(),
         share=distributed.shard({"x": np.arange(5)}, drop_last=True)["x"],

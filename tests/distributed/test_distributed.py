@@ -45,7 +45,9 @@ def test_two_ranks_get_the_weights_of_one_process_on_the_whole_batch(tmp_path):
         expected = trained(jitted=False, device="reference", clipped=name == "clipped")
         np.testing.assert_array_equal(first[name], second[name])
         np.testing.assert_allclose(first[name], expected, rtol=1e-5, atol=1e-6)
-    np.testing.assert_array_equal(first["halves"], np.array([60000, 0.5], np.float16), strict=True)
+    np.testing.assert_array_equal(
+        first["float16_mean"], np.array([60000, 0.5], np.float16), strict=True
+    )
     for refusal in (str(first["refusal"]), str(second["refusal"])):
         assert "out of step" in refusal and "[0-2]" in refusal and "[0, 2]" in refusal
     assert first["threads"] == second["threads"] == max(1, cores() // 2)
@@ -110,7 +112,7 @@ def test_buckets_hold_one_type_and_keep_to_their_size():
     assert list(buckets([*arrays, np.zeros(1, "f4")], 16)) == [[0, 2], [3], [4], [1]]
 
 
-def test_the_wrapper_stands_in_for_its_optimizer(tmp_path):
+def test_the_wrapper_forwards_to_its_optimizer(tmp_path):
     net = jn.nn.Linear(2, 2)
     inner = jn.optim.Adam(net.parameters())
     optimizer = distributed.DataParallel(inner)

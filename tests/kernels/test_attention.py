@@ -41,8 +41,8 @@ def test_scores_beyond_the_range_of_a_half_do_not_overflow():
 def test_rotary_embedding_multiplies_complex_pairs(interleaved):
     x, angles = normal(2, 5, 9), normal(5, 3)
     real, imaginary = ([0, 2, 4], [1, 3, 5]) if interleaved else ([0, 1, 2], [3, 4, 5])
-    expected, turned = x.copy(), (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
-    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    expected, rotated = x.copy(), (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
+    expected[..., real], expected[..., imaginary] = rotated.real, rotated.imag
     rotate = jn.rotary_embedding
     assert_same(rotate(x, np.cos(angles), np.sin(angles), interleaved=interleaved), expected)
 

@@ -13,7 +13,7 @@ import jitnet.lang as jl
 from jitnet.testing import check_gradients, compare
 
 Z = normal(3, 4) + 1j * normal(4, 3).T
-PLACES = np.array([[2, 0, 2, 1]])
+INDICES = np.array([[2, 0, 2, 1]])
 
 
 def drawn(case, shape=None, **limits):
@@ -71,7 +71,7 @@ def test_functions(case):
         lambda xp, z: xp.stack(xp.split(z, 2, 1)),
         lambda xp, z: xp.pad(z, 1, constant_values=2 - 1j),
         lambda xp, z: xp.tile(xp.roll(xp.flip(z, 0), 1, 1), 2),
-        lambda xp, z: xp.take_along_axis(z, PLACES, 0),
+        lambda xp, z: xp.take_along_axis(z, INDICES, 0),
         lambda xp, z: xp.broadcast_to(xp.compress([True, False, True], z, 0).repeat(2), (2, 16)),
         lambda xp, z: xp.triu(z).diagonal(1),
         lambda xp, z: xp.where(z.imag > 0, z, 3),
@@ -112,7 +112,7 @@ def test_scatters_and_gathers():
     assert_near(jn.segment_sum(z, rows[:, 0], 3), sums)
     assert_near(jn.scatter_nd(z, rows, z, "add"), Z + sums)
     assert_equal(jn.gather_nd(z, rows), Z[[2, 0, 2]])
-    assert jn.gather(jn.scatter(z, 0, PLACES, 2j), 0, PLACES).tolist() == [[2j] * 4]
+    assert jn.gather(jn.scatter(z, 0, INDICES, 2j), 0, INDICES).tolist() == [[2j] * 4]
 
 
 def test_creation():
@@ -192,7 +192,7 @@ def test_the_gradient_of_a_complex_argument_points_uphill():
         (lambda z: operator.lt(z, 1), "lt does not take complex"),
         (lambda z: z.astype("float32"), "would drop imaginary parts"),
         (lambda z: jn.tensor(z, "float32"), "would lose their imaginary parts"),
-        (lambda z: jn.scatter(z, 0, PLACES, 2, "mul"), "cannot be combined by 'mul'"),
+        (lambda z: jn.scatter(z, 0, INDICES, 2, "mul"), "cannot be combined by 'mul'"),
         (lambda z: jn.complex(z, 1), "complex does not take complex"),
         (jn.Variable, "jn.complex"),
         (lambda z: z.sum().backward(), "real loss"),

@@ -36,9 +36,9 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns(case):
     weight = case.array((case.pick(17, 1, 0), x.shape[-1]), [x.dtype], special=True)
     bias = case.array(weight.shape[:1], [x.dtype], special=True)
     with np.errstate(invalid="ignore"):
-        product = (exact(x)[..., None, :] * weight).sum(-1)
-        assert_close(linear(case.tensor(x), weight, bias), product + bias, x.dtype, 30)
-    assert_close(matmul(case.tensor(x), weight.T), product, x.dtype, 30)
+        expected = (exact(x)[..., None, :] * weight).sum(-1)
+        assert_close(linear(case.tensor(x), weight, bias), expected + bias, x.dtype, 30)
+    assert_close(matmul(case.tensor(x), weight.T), expected, x.dtype, 30)
 
 
 @for_all(cpu=2, reference=40)
@@ -72,7 +72,7 @@ def test_einsum_follows_numpy(subscripts, shapes):
     assert_same(einsum(subscripts, *operands), np.float32(expected), atol=1e-5)
 
 
-def test_einsum_contracts_a_chain_in_pairs():
+def test_einsum_contracts_many_operands_in_pairs():
     """Summed all at once, this would have 40 ** 8 terms."""
     m = normal(40, 40, dtype=float) / 6
     assert_same(einsum("ab,cd,ef,gh,bc,de,fg->ah", *[m] * 7), np.linalg.matrix_power(m, 7))

@@ -10,10 +10,10 @@ import jitnet as jn
 def cropped(image, box, size, mode, fill):
     for axis, cells in enumerate(size):
         last, ends = image.shape[axis + 1] - 1, box[axis::2]
-        places = last * (np.linspace(*ends, cells) if cells > 1 else ends.mean(keepdims=True))
-        inside = (places >= 0) & (places <= last)
-        places = np.floor(places + 0.5) if mode == "nearest" else places
-        weights = np.maximum(1 - abs(places[:, None] - np.arange(last + 1)), 0)
+        coords = last * (np.linspace(*ends, cells) if cells > 1 else ends.mean(keepdims=True))
+        inside = (coords >= 0) & (coords <= last)
+        coords = np.floor(coords + 0.5) if mode == "nearest" else coords
+        weights = np.maximum(1 - abs(coords[:, None] - np.arange(last + 1)), 0)
         weights[~inside] = np.nan
         image = np.moveaxis(np.tensordot(weights, image, (1, axis + 1)), 0, axis + 1)
     return np.nan_to_num(image, nan=fill)

@@ -14,22 +14,22 @@ from jitnet.testing import check_gradients
 MARGIN = 40
 
 
-def filter_of(place, mode):
-    """The samples that are read for `place`, and their weights."""
+def filter_of(coord, mode):
+    """The samples that are read for `coord`, and their weights."""
     if mode == "nearest":
-        return [(int(np.rint(place)), 1.0)]
-    first = int(np.floor(place))
+        return [(int(np.rint(coord)), 1.0)]
+    first = int(np.floor(coord))
     if mode == "linear":
-        return [(i, 1 - abs(place - i)) for i in (first, first + 1)]
+        return [(i, 1 - abs(coord - i)) for i in (first, first + 1)]
     near, far = [1.25, -2.25, 0, 1], [-0.75, 3.75, -6, 3]
     pieces = zip(range(first - 1, first + 3), (far, near, near, far), strict=True)
-    return [(i, np.polyval(piece, abs(place - i))) for i, piece in pieces]
+    return [(i, np.polyval(piece, abs(coord - i))) for i, piece in pieces]
 
 
 def read(image, point, mode="linear", border="constant"):
     """All the channels of `image` at one point."""
     padded = np.pad(exact(image), [(0, 0), *[(MARGIN, MARGIN)] * len(point)], border)
-    corners = itertools.product(*(filter_of(place, mode) for place in point))
+    corners = itertools.product(*(filter_of(coord, mode) for coord in point))
     with np.errstate(invalid="ignore"):
         return sum(
             np.prod([weight for _, weight in taps]) * padded[:, *(i + MARGIN for i, _ in taps)]
@@ -45,7 +45,7 @@ def test_grid_sample(case):
     x = case.array((batch, case.pick(3, 1, 0), *lengths), FLOATS, special=True)
     shape = (batch, case.pick(9, 1, 0), *[case.pick(2, 1)] * (rank - 1))
     grid = case.random.uniform(-3, 3, (*shape, rank)).astype(x.dtype)
-    if mode == "nearest":  # sixteenths, whose places are exact, and some of them ties
+    if mode == "nearest":  # sixteenths, whose coordinates are exact, and some of them ties
         grid = np.round(grid * 16) / 16
     mirror = "reflect" if corners else "symmetric"
     border = {"zeros": "constant", "border": "edge", "reflection": mirror}[padding]
@@ -81,12 +81,12 @@ def test_deform_conv(case):
     kernel, stride, dilation = [2, 1, 2][:rank], case.pick(2, 1), case.pick(2, 1)
     x = case.array((case.pick(2, 0), 4, *[4, 3, 3][:rank]), ("float32", "float64"), special=True)
     weight, bias = (case.array(s, [x.dtype]) for s in [(6, 4 // groups, *kernel), (6,)])
-    places = [(n + 1 - (k - 1) * dilation) // stride + 1 for n, k in zip(x.shape[2:], kernel)]  # noqa: B905
-    offset = case.array((len(x), spreads, *kernel, rank, *places), [x.dtype])
-    mask = case.array((len(x), spreads, *kernel, *places), [x.dtype])
-    expected = np.zeros((len(x), 6, *places)) + bias.reshape(6, *[1] * rank)
+    sizes = [(n + 1 - (k - 1) * dilation) // stride + 1 for n, k in zip(x.shape[2:], kernel)]  # noqa: B905
+    offset = case.array((len(x), spreads, *kernel, rank, *sizes), [x.dtype])
+    mask = case.array((len(x), spreads, *kernel, *sizes), [x.dtype])
+    expected = np.zeros((len(x), 6, *sizes)) + bias.reshape(6, *[1] * rank)
     for n, c, tap, at in itertools.product(
-        range(len(x)), range(4), *map(np.ndindex, [(*kernel,), (*places,)])
+        range(len(x)), range(4), *map(np.ndindex, [(*kernel,), (*sizes,)])
     ):
         slot, (group, member) = (n, c * spreads // 4, *tap), divmod(c, 4 // groups)
         point = np.array(at) * stride - 1 + np.array(tap) * dilation + offset[*slot, :, *at]
@@ -97,8 +97,8 @@ def test_deform_conv(case):
             )
     slots = spreads * np.prod(kernel)
     offset, mask = (
-        offset.reshape(len(x), slots * rank, *places),
-        mask.reshape(len(x), slots, *places),
+        offset.reshape(len(x), slots * rank, *sizes),
+        mask.reshape(len(x), slots, *sizes),
     )
     actual = case.run(
         deform_conv, x, offset, weight, bias, mask, stride, 1, dilation, groups, spreads

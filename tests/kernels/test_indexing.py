@@ -31,7 +31,7 @@ def test_take_along_axis_broadcasts(case):
     assert_equal(actual, np.take_along_axis(x, indices, axis))
 
 
-def _places(case, rows, sizes):
+def _points(case, rows, sizes):
     return np.stack([case.indices(rows, size) for size in sizes], -1)
 
 
@@ -40,17 +40,17 @@ def test_gather_nd(case):
     x = case.array(least_rank=2, empty=False, special=True)
     batch = case.pick(1, 0)
     rows = (*x.shape[:batch], case.pick(4, 0, 1))
-    places = _places(case, rows, x.shape[batch : case.integer(batch + 1, x.ndim)])
-    expected = x[*np.indices(rows)[:batch], *np.moveaxis(places, -1, 0)]
-    assert_equal(case.run(indexing.gather_nd, x, places, batch), expected)
+    points = _points(case, rows, x.shape[batch : case.integer(batch + 1, x.ndim)])
+    expected = x[*np.indices(rows)[:batch], *np.moveaxis(points, -1, 0)]
+    assert_equal(case.run(indexing.gather_nd, x, points, batch), expected)
 
 
 def _applied(x, index, updates, combine):
     """`updates` applied one at a time, in row-major order."""
     result = exact(x).copy()
     for point in np.ndindex(index[0].shape):
-        place, update = tuple(part[point] for part in index), exact(updates)[point]
-        result[place] = update if combine == "set" else UFUNCS[combine](result[place], update)
+        at, update = tuple(part[point] for part in index), exact(updates)[point]
+        result[at] = update if combine == "set" else UFUNCS[combine](result[at], update)
     return result
 
 
@@ -69,10 +69,10 @@ def test_scatters_apply_repeated_indices_in_order(case, combine):
     assert_close(actual, _applied(x, index, updates, combine), x.dtype)
 
     depth = case.integer(1, x.ndim)
-    places = _places(case, (case.pick(7, 0),), x.shape[:depth])
-    updates = case.array((len(places), *x.shape[depth:]), [x.dtype], special=True)
-    actual = case.run(indexing.scatter_nd, x, places, updates, combine)
-    assert_close(actual, _applied(x, list(places.T), updates, combine), x.dtype)
+    points = _points(case, (case.pick(7, 0),), x.shape[:depth])
+    updates = case.array((len(points), *x.shape[depth:]), [x.dtype], special=True)
+    actual = case.run(indexing.scatter_nd, x, points, updates, combine)
+    assert_close(actual, _applied(x, list(points.T), updates, combine), x.dtype)
 
 
 @for_all(cpu=2)
@@ -132,7 +132,7 @@ def test_an_index_out_of_range_raises(device, index):
     [
         (lambda x: jn.take(x, [0.5]), jn.DTypeError, "must be integers"),
         (lambda x: jn.gather(x, 0, [0]), jn.ShapeError, "need the 2 axes"),
-        (lambda x: jn.gather_nd(x, [[0, 0, 0]]), jn.ShapeError, "not places"),
+        (lambda x: jn.gather_nd(x, [[0, 0, 0]]), jn.ShapeError, "cannot index"),
         (lambda x: jn.scatter_nd(x, [[0]], [1.0, 2.0]), jn.ShapeError, "cannot broadcast"),
         (lambda x: jn.scatter_nd(x, [[0]], 1.0, "sum"), jn.ArgumentError, "'sum'"),
         (lambda x: jn.topk(x, 4), jn.ArgumentError, "but it is 4"),

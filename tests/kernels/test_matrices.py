@@ -1,4 +1,4 @@
-"""Determinants and grouped products against numpy."""
+"""Determinants and grouped matmuls against numpy."""
 
 import numpy as np
 import pytest

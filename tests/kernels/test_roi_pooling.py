@@ -23,9 +23,9 @@ def scene(case, special):
 def readings(start, width, ratio, length):
     """A row of weights for each reading along one side of a cell."""
     count = ratio or max(int(np.ceil(width)), 0)
-    places = start + (np.arange(count) + 0.5) * width / max(count, 1)
-    tents = np.maximum(1 - abs(np.clip(places, 0, length - 1)[:, None] - np.arange(length)), 0)
-    return tents * ((places >= -1) & (places <= length))[:, None]
+    coords = start + (np.arange(count) + 0.5) * width / max(count, 1)
+    tents = np.maximum(1 - abs(np.clip(coords, 0, length - 1)[:, None] - np.arange(length)), 0)
+    return tents * ((coords >= -1) & (coords <= length))[:, None]
 
 
 @for_all(cpu=1, reference=12)

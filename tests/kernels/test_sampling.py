@@ -9,10 +9,12 @@ import jitnet as jn
 WEIGHTS, DRAWS = np.array([1, 0, 6, 3]), 20_000
 
 
-def assert_shares(drawn, expected):
+def assert_frequencies(drawn, expected):
     """Within five standard deviations."""
-    shares = np.bincount(drawn, minlength=len(expected)) / len(drawn)
-    assert np.all(abs(shares - expected) <= 5 * np.sqrt(expected * (1 - expected) / len(drawn)))
+    frequencies = np.bincount(drawn, minlength=len(expected)) / len(drawn)
+    assert np.all(
+        abs(frequencies - expected) <= 5 * np.sqrt(expected * (1 - expected) / len(drawn))
+    )
 
 
 @on_each_device
@@ -20,18 +22,18 @@ def test_with_replacement(device):
     jn.seed(0)
     drawn = jn.multinomial(jn.tensor(WEIGHTS, device=device), DRAWS, replacement=True)
     assert (drawn.shape, drawn.dtype) == ((DRAWS,), "int64")
-    assert_shares(drawn, WEIGHTS / 10)
+    assert_frequencies(drawn, WEIGHTS / 10)
 
 
 def test_without_replacement_each_draw_is_from_what_is_left():
     jn.seed(0)
     drawn = jn.multinomial(jn.tensor([WEIGHTS] * DRAWS, device="reference"), 3).numpy()
     assert np.all(np.sort(drawn) == [0, 2, 3])
-    assert_shares(drawn[:, 0], WEIGHTS / 10)
-    assert_shares(drawn[drawn[:, 0] == 2, 1], np.array([1, 0, 0, 3]) / 4)
+    assert_frequencies(drawn[:, 0], WEIGHTS / 10)
+    assert_frequencies(drawn[drawn[:, 0] == 2, 1], np.array([1, 0, 0, 3]) / 4)
 
 
-def test_draws_follow_the_seed_and_differ_at_each_replay():
+def test_draws_follow_the_seed_and_differ_at_each_jitted_call():
     draw, runs = jn.jit(lambda weights: jn.multinomial(weights, 8)), []
     for _ in range(2):
         jn.seed(3)

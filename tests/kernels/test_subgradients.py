@@ -30,7 +30,7 @@ def on_image(function, *shape):
 
 
 def sampled(settings):
-    """Reads the row [0, 1, 4] at one horizontal place."""
+    """Reads the row [0, 1, 4] at one horizontal coordinate."""
     text = f"GridSample <align_corners = 1, {settings}> (image, x)"
     read = node(text, (1, 1, 1, 2), image=[[[[0, 1, 4]]]])
     return lambda x: read(jn.concatenate([x, jn.zeros_like(x)]))

@@ -69,7 +69,7 @@ def test_the_file_is_plain_safetensors_and_loads_without_its_optimizer(saved):
     assert np.array_equal(safetensors.numpy.load_file(saved)["model/0.weight"], net[0].weight)
 
 
-def test_halves_are_kept(tmp_path):
+def test_low_precision_dtypes_are_kept(tmp_path):
     first, second = (nn.Linear(2, 2, device="reference", dtype="bfloat16") for _ in range(2))
     jn.save_checkpoint(tmp_path / "half", first)
     jn.load_checkpoint(tmp_path / "half", second)

@@ -106,11 +106,13 @@ def test_mistakes_are_named(mistake, message):
 
 def test_random_tensors_have_their_distributions():
     jn.seed(0)
-    even, bell = jn.rand(200, 500).numpy(), jn.randn((200, 500)).numpy()
-    assert even.shape == bell.shape == (200, 500)
+    even, gaussian = jn.rand(200, 500).numpy(), jn.randn((200, 500)).numpy()
+    assert even.shape == gaussian.shape == (200, 500)
     assert_allclose(np.histogram(even, 10, (0, 1))[0] / even.size, 0.1, atol=0.004)
-    assert_allclose([np.mean(bell**k) for k in (1, 2, 3, 4)], [0, 1, 0, 3], rtol=0.03, atol=0.03)
-    assert abs(np.corrcoef(bell[:, 1:].ravel(), bell[:, :-1].ravel())[0, 1]) < 0.02
+    assert_allclose(
+        [np.mean(gaussian**k) for k in (1, 2, 3, 4)], [0, 1, 0, 3], rtol=0.03, atol=0.03
+    )
+    assert abs(np.corrcoef(gaussian[:, 1:].ravel(), gaussian[:, :-1].ravel())[0, 1]) < 0.02
     assert jn.rand(50_000, dtype="float16", device="reference").numpy().max() < 1
     assert (jn.rand().shape, jn.randn(0, 2).shape) == ((), (0, 2))
 
@@ -130,7 +132,7 @@ def test_dropout_is_the_same_on_each_device_and_in_its_gradient():
     assert nn.dropout(x, 0.5, training=False) is x
 
 
-def test_a_replay_draws_fresh_masks_and_follows_rate_and_mode():
+def test_a_jitted_step_draws_fresh_masks_and_follows_rate_and_mode():
     layer, x = nn.Dropout(), np.ones(1000, "float32")
     run = jn.jit(lambda x: layer(x))
     layer.eval()

@@ -50,8 +50,8 @@ def test_a_tied_weight_is_one_parameter_with_two_names():
     assert names(net.named_parameters()) == ["first.weight", "first.bias"]
     assert names(net.named_buffers()) == ["scale"]
     assert list(net.state_dict()) == ["scale", "first.weight", "first.bias", "second.weight"]
-    twin = copy.deepcopy(net)
-    assert twin.first.weight is twin.second.weight is not net.first.weight
+    clone = copy.deepcopy(net)
+    assert clone.first.weight is clone.second.weight is not net.first.weight
 
 
 def test_modes_reach_every_module_once():

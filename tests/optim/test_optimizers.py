@@ -1,4 +1,4 @@
-"""Optimizers against their formulas in float64, eagerly and in a step that replays."""
+"""Optimizers against their formulas in float64, eagerly and in a jitted step."""
 
 import numpy as np
 import pytest
@@ -71,7 +71,7 @@ def test_steps_follow_the_formula_as_the_rate_changes(wrap, kind, settings, form
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-7), ("float16", 2e-3)])
-def test_narrow_weights_keep_their_type_and_their_accuracy(dtype, tolerance):
+def test_low_precision_weights_keep_their_type_and_their_accuracy(dtype, tolerance):
     w = variable(START.astype(dtype))
     optimizer = Adam([w])
     for optimizer.lr in RATES:
@@ -92,7 +92,7 @@ def test_groups_have_their_own_settings_and_may_be_added_later():
     assert_allclose(c, START - np.cos(START))
 
 
-def test_a_replay_skips_what_is_frozen_or_unused():
+def test_a_jitted_step_skips_what_is_frozen_or_unused():
     net, unused = nn.Linear(1, 1, device="reference", dtype="float64"), variable()
     optimizer, bias = AdamW([*net.parameters(), unused], lr=0.1), net.bias.item()
     step = jn.jit(stepper(optimizer, net.weight, net.bias))
@@ -122,7 +122,7 @@ def test_a_step_with_a_bad_label_changes_nothing():
     assert net.weight.tolist() == before
 
 
-def test_a_replay_follows_loaded_state():
+def test_a_jitted_step_follows_loaded_state():
     w = variable()
     optimizer = Adam([w], lr=0.1)
     step, blank = jn.jit(stepper(optimizer, w)), optimizer.state_dict()

@@ -37,7 +37,7 @@ def test_each_group_follows_the_schedule_from_its_own_rate(make, factors):
         scheduler.step()
 
 
-def test_a_schedule_advances_with_each_replay():
+def test_a_schedule_advances_with_each_jitted_call():
     w = jn.Variable(0.0)
     optimizer = SGD([w], lr=1)
     scheduler = Halving(optimizer)

@@ -43,7 +43,7 @@ def as_tensor_like(x: Any) -> Any:
 
 
 def as_operand(x: Any) -> Any:
-    """Like `as_tensor_like`, but a number stays weakly typed, to adopt the other operands' dtype."""
+    """Like `as_tensor_like`, but a number stays weakly typed: it adopts the others' dtype."""
     if isinstance(x, TENSOR_LIKE_TYPES):
         return x
     if isinstance(x, _UNTYPED):
@@ -52,7 +52,7 @@ def as_operand(x: Any) -> Any:
 
 
 def as_setting(x: Any) -> Any:
-    """Convert an array given for a static argument, such as a shape or an axis, to Python numbers."""
+    """Convert an array given for a static argument, such as a shape, to Python numbers."""
     return np.asarray(x).tolist() if isinstance(x, _CONCRETE) else x
 
 

@@ -190,10 +190,10 @@ def _silu(ctx: Context, x: Value, alpha: float) -> OnnxValue | None:
 
 
 def _resample(
-    ctx: Context, x: Value, stretches: Sequence[AxisResize], sampler: Sampler
+    ctx: Context, x: Value, resizes: Sequence[AxisResize], sampler: Sampler
 ) -> OnnxValue | None:
     """Resize computes its coordinates in floats, so it is used where rounding cannot matter."""
-    moved = {s.axis: s for s in stretches if not always_equal(s.up, s.down) or s.crop}
+    moved = {s.axis: s for s in resizes if not always_equal(s.up, s.down) or s.crop}
     if x.ndim != 4 or not {2, 3}.issuperset(moved) or sampler.antialias or sampler.exclude_outside:
         return None
     scales = [_exact_scale(moved[axis]) if axis in moved else 1 for axis in range(4)]

@@ -27,9 +27,8 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Value:
-    return grid_sampling.grid_sample(
-        x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners)
-    )
+    mode = mode.removeprefix("bi")
+    return grid_sampling.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
 
 
 @converts("AffineGrid", since=20)

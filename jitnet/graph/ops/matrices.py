@@ -14,6 +14,5 @@ converts("Det", since=11)(matrices.det)
 def grouped_matmul(
     x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
-    return matrices.grouped_matmul(
-        x, swapaxes(weights, -1, -2) if transB else weights, groups, bias
-    )
+    weights = swapaxes(weights, -1, -2) if transB else weights
+    return matrices.grouped_matmul(x, weights, groups, bias)

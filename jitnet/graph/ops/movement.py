@@ -134,9 +134,8 @@ def split_by_attribute(
 ) -> tuple[Value, ...]:
     if split and len(split) != outputs:
         raise ShapeError(f"the lengths {split} do not match the node's {outputs} outputs")
-    return tuple(
-        movement.split_sizes(x, split, axis) if split else movement.split(x, outputs, axis)
-    )
+    parts = movement.split_sizes(x, split, axis) if split else movement.split(x, outputs, axis)
+    return tuple(parts)
 
 
 @converts("Split", since=13)
@@ -193,9 +192,8 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None
         before = growth // 2 if growth >= 0 else -(-growth // 2)
         return before, growth - before
 
-    return movement.pad(
-        x, list(map(widths, x.shape, _for_each_axis(x, axes, jl.known(shape), None)))
-    )
+    sizes = _for_each_axis(x, axes, jl.known(shape), None)
+    return movement.pad(x, list(map(widths, x.shape, sizes)))
 
 
 @converts("Trilu")

@@ -81,9 +81,8 @@ def rms_normalization(
     stash_type: int = TensorProto.FLOAT,
 ) -> Value:
     shape = x.shape[jl.normalize_axis(axis, x.ndim) :]
-    return jl.cast(
-        normalization.rms_norm(stashed(x, stash_type), shape, scale, epsilon), scale.dtype
-    )
+    y = normalization.rms_norm(stashed(x, stash_type), shape, scale, epsilon)
+    return jl.cast(y, scale.dtype)
 
 
 @converts("InstanceNormalization", since=6)

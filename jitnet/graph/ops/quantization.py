@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
@@ -39,9 +40,8 @@ def quantize_linear(
 ) -> Value:
     division = _FLOATS[precision] or _float_type(scale)
     x, scale = jl.cast(x, division), jl.cast(spread(scale, x, axis, block_size), division)
-    dtype = ELEMENT_TYPES.get(
-        output_dtype, "uint8" if zero_point is None else zero_point.dtype.name
-    )
+    default = "uint8" if zero_point is None else zero_point.dtype.name
+    dtype = ELEMENT_TYPES.get(output_dtype, default)
     if zero_point is not None and zero_point.dtype.name != dtype:
         raise DTypeError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
     zero = 0 if zero_point is None else spread(zero_point, x, axis, block_size)
@@ -115,7 +115,7 @@ def conv_integer(
     is_padded = any(pads or ()) or auto_pad.startswith("SAME")
     deferred = zero if _stays_bytes(x, w) and w.shape[1:2] != (1,) and not is_padded else None
     x = centered(x, zero if deferred is None else None)
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
+    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
     total = conv(x, weights, auto_pad=auto_pad, group=group, strides=strides, **window)
     if deferred is None:
         return total
@@ -141,7 +141,7 @@ def qlinear_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
+    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
     operands = x, w, x_zero, w_zero
     total = conv_integer(*operands, auto_pad=auto_pad, group=group, strides=strides, **window)
     total = total if bias is None else total + spread(bias, total, axis=1)

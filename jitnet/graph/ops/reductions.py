@@ -82,18 +82,15 @@ converts("ArgMax")(_position_node(reductions.argmax))
 converts("ArgMin")(_position_node(reductions.argmin))
 
 
-@converts("CumSum")
-def cumulative_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return reductions.cumsum(
-        x, number(axis), x.dtype, exclusive=bool(exclusive), reverse=bool(reverse)
-    )
+def _cumulative_node(scan: Callable[..., Value]) -> Callable[..., Value]:
+    def node(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        return scan(x, number(axis), x.dtype, exclusive=bool(exclusive), reverse=bool(reverse))
+
+    return node
 
 
-@converts("CumProd")
-def cumulative_product(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return reductions.cumprod(
-        x, number(axis), x.dtype, exclusive=bool(exclusive), reverse=bool(reverse)
-    )
+converts("CumSum")(_cumulative_node(reductions.cumsum))
+converts("CumProd")(_cumulative_node(reductions.cumprod))
 
 
 @converts("LogCumSumExp")

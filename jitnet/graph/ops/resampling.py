@@ -83,15 +83,13 @@ def _by_scale(x: Value, axis: int, scale: Any) -> AxisResize:
     return AxisResize.by_scale(x, axis, float(scale))
 
 
-def _in_proportion(resizes: list[AxisResize], least: bool) -> list[AxisResize]:
+def _in_proportion(axes: list[AxisResize], least: bool) -> list[AxisResize]:
     """Give all axes the least or the greatest of their scales, with sizes rounded half up."""
-    up, down = resizes[0].up, resizes[0].down
-    for s in resizes[1:]:
+    up, down = axes[0].up, axes[0].down
+    for s in axes[1:]:
         if (s.up * down < up * s.down) == least:
             up, down = s.up, s.down
-    return [
-        replace(s, new=(2 * s.old * up + down) // (2 * down), up=up, down=down) for s in resizes
-    ]
+    return [replace(s, new=(2 * s.old * up + down) // (2 * down), up=up, down=down) for s in axes]
 
 
 def _cropped(resizes: list[AxisResize], roi: Value | None) -> list[AxisResize]:

@@ -54,7 +54,7 @@ class _Builder(list[OnnxNode]):
         return OnnxGraph(tuple(self), inputs, (condition, *results), like.constants)
 
 
-def _scan_axes(node: OnnxNode, side: str, count: int) -> list[dict[str, int]]:
+def _axes(node: OnnxNode, side: str, count: int) -> list[dict[str, int]]:
     """The axis and the direction of each scan input or scan output."""
     axes = node.attributes.get(f"scan_{side}_axes", [0] * count)
     directions = node.attributes.get(f"scan_{side}_directions", [0] * count)
@@ -80,7 +80,7 @@ def _scan(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
     states = _count_states(node, node.inputs, body)
     scanned, stacked = node.inputs[states:], node.outputs[states:]
     outer, inner = _Builder(node), _Builder(node)
-    pairs = zip(scanned, _scan_axes(node, "input", len(scanned)), strict=True)
+    pairs = zip(scanned, _axes(node, "input", len(scanned)), strict=True)
     sequences = [outer.add("jitnet::ToSteps", name, to="", **way) for name, way in pairs]
     counter, stacks = inner.fresh(), [outer.fresh() for _ in stacked]
     for sequence, element in zip(sequences, body.inputs[states:], strict=True):
@@ -92,9 +92,7 @@ def _scan(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
         [*node.outputs[:states], *stacks],
         body=inner.as_body(counter, body.inputs[:states], body.outputs, body),
     )
-    for stack, name, way in zip(
-        stacks, stacked, _scan_axes(node, "output", len(stacked)), strict=True
-    ):
+    for stack, name, way in zip(stacks, stacked, _axes(node, "output", len(stacked)), strict=True):
         outer.add("jitnet::FromSteps", stack, to=name, **way)
     return outer
 
@@ -114,10 +112,8 @@ def _batched_scan(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:
         outputs[states:] = [entry.add("jitnet::AllSteps", x, inputs[-1]) for x in outputs[states:]]
         operands, inputs = [*operands, lengths], [*inputs, length]
     one = OnnxGraph(tuple(entry), tuple(map(TensorInfo, inputs)), tuple(map(TensorInfo, outputs)))
-    outer = OnnxNode(
-        "Scan", (*operands,), node.outputs, {"num_scan_inputs": len(inputs)}, node.label
-    )
-    return _scan(outer, one)
+    settings = {"num_scan_inputs": len(inputs)}
+    return _scan(OnnxNode("Scan", (*operands,), node.outputs, settings, node.label), one)
 
 
 def _sequence_map(node: OnnxNode, body: OnnxGraph) -> list[OnnxNode]:

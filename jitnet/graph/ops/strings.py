@@ -62,9 +62,8 @@ def string_normalizer(
     compared = _CASES["NONE" if is_case_sensitive else "LOWER"]
     stopped = set(map(compared, stopwords))
     kept = [word for word in _text(x).flat if compared(word) not in stopped] or [""]
-    return map_elements(
-        _CASES[case_change_action], np.array(kept, STRING).reshape(*x.shape[:-1], -1)
-    )
+    words = np.array(kept, STRING).reshape(*x.shape[:-1], -1)
+    return map_elements(_CASES[case_change_action], words)
 
 
 @converts("RegexFullMatch", since=20)

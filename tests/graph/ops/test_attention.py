@@ -38,8 +38,8 @@ def test_an_integer_mask_is_added(dtype, shape):
 
 def test_lengths_and_windows_are_the_masks_that_they_stand_for():
     q, (k, v), lengths = normal(2, 1, 3, 4), normal(2, 2, 1, 6, 4), np.array([2, 5])
-    keys, places = np.arange(6), np.arange(3)[:, None] + lengths[:, None, None, None] - 3
-    mask = (keys < lengths[:, None, None, None]) & (keys >= places - 1) & (keys <= places + 2)
+    keys, positions = np.arange(6), np.arange(3)[:, None] + lengths[:, None, None, None] - 3
+    mask = (keys < lengths[:, None, None, None]) & (keys >= positions - 1) & (keys <= positions + 2)
     window = {"left_window_size": 1, "right_window_size": 2, "opset": 25}
     actual = run_node("Attention", q, k, v, None, None, None, lengths, **window)
     assert_same(actual, run_node("Attention", q, k, v, mask))

@@ -8,16 +8,16 @@ import jitnet as jn
 
 X = normal(2, 3, 4)
 ALONG = np.array([[[0, -1], [2, 2]]])
-PLACES = np.array([[1, -1], [0, 0], [1, 2]])
+POINTS = np.array([[1, -1], [0, 0], [1, 2]])
 
 NODES = [
     ("Gather", [X, np.array([[2, -3], [0, 0]], np.int32)], {"axis": -2}),
     ("Gather", [X, 1], {}),
     ("GatherElements", [X, ALONG], {"axis": 1}),
-    ("GatherND", [X, PLACES], {}),
-    ("GatherND", [X, PLACES[:2]], {"batch_dims": 1}),
+    ("GatherND", [X, POINTS], {}),
+    ("GatherND", [X, POINTS[:2]], {"batch_dims": 1}),
     ("Scatter", [X, ALONG[:, :1], normal(1, 1, 2)], {"axis": 2, "opset": 9}),
-    ("ScatterND", [X, PLACES[:2], normal(2, 4)], {}),
+    ("ScatterND", [X, POINTS[:2], normal(2, 4)], {}),
     ("OneHot", [np.array([[1, -1], [7, 0]]), 3, np.float32([2, 5])], {"axis": 1}),
     ("OneHot", [np.float32([1.7, 0]), np.float32([3]), np.float32([0, 1])], {}),
 ]
@@ -29,9 +29,9 @@ def test_node(op_type, inputs, settings):
 
 
 @pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
-def test_repeated_places_are_reduced(reduction):
+def test_repeated_indices_are_reduced(reduction):
     check_node("ScatterElements", X, ALONG, normal(1, 2, 2), axis=2, reduction=reduction)
-    check_node("ScatterND", X, PLACES, normal(3, 4), reduction=reduction)
+    check_node("ScatterND", X, POINTS, normal(3, 4), reduction=reduction)
 
 
 def test_a_scattered_mean_counts_the_old_element_and_rounds_down():

@@ -1,4 +1,4 @@
-"""The narrow types in models: casts, quantization, files and feeds."""
+"""The 8-bit float and sub-byte types in models: casts, quantization, files and feeds."""
 
 import ml_dtypes
 import numpy as np
@@ -93,7 +93,7 @@ def test_the_zero_point_must_have_the_type_that_is_asked_for():
         node("QuantizeLinear", normal(3), 1.0, np.uint8(0), output_dtype=TensorProto.INT4)
 
 
-def holding(name, count):
+def model_with(name, count):
     """A model that gives a constant of the type `name`, and that constant."""
     dtype = np.dtype(getattr(ml_dtypes, name))
     array = np.random.default_rng(0).integers(-4, 5, (1, count)).astype(dtype)
@@ -105,7 +105,7 @@ def holding(name, count):
 @pytest.mark.parametrize("name", [*PACKED, "float8_e5m2"])
 @pytest.mark.parametrize("external", [False, True])
 def test_packed_initializers_are_read_and_saved(name, external, tmp_path):
-    proto, array = holding(name, 9001)
+    proto, array = model_with(name, 9001)
     onnx.save(proto, tmp_path / "old.onnx", save_as_external_data=external)
     model = jn.load(tmp_path / "old.onnx", device="reference")
     assert_same(model.run({})["y"], array.T)
@@ -128,7 +128,7 @@ def test_export_refuses_them(tmp_path):
 
 
 def test_a_packed_initializer_of_the_wrong_length_is_refused():
-    proto, _ = holding("int4", 5)
+    proto, _ = model_with("int4", 5)
     proto.graph.initializer[0].raw_data = bytes(5)
     with pytest.raises(jn.ModelError, match=r"'w' is no int4 tensor.*5 bytes"):
         jn.load(proto)
@@ -145,6 +145,6 @@ def test_feeds_are_narrowed_unless_they_overflow(name, fits, overflows):
         model.run({"input0": [overflows]})
 
 
-def test_narrow_feeds_are_widened():
+def test_sub_byte_feeds_are_widened():
     model = jn.load(node_model("Identity", np.int32([0]))[0])
     assert_same(model.run({"input0": np.array([-3], ml_dtypes.int4)})["output0"], np.int32([-3]))

@@ -49,13 +49,13 @@ def test_bernoulli_is_one_as_often_as_its_input_says():
 
 
 def test_multinomial_follows_the_softmax():
-    shares = np.float32([[0, 0.1, 0.6, 0.3, 0], [0, 0, 0, 0, 1], [1, 0, 0, 0, 0]])
+    odds = np.float32([[0, 0.1, 0.6, 0.3, 0], [0, 0, 0, 0, 1], [1, 0, 0, 0, 0]])
     with np.errstate(divide="ignore"):
-        draws = run_node("Multinomial", np.log(shares) + 100, sample_size=COUNT)
+        draws = run_node("Multinomial", np.log(odds) + 100, sample_size=COUNT)
     seen = np.array([np.bincount(row, minlength=5) for row in draws]) / COUNT
     assert draws.dtype == "int32"
-    np.testing.assert_array_equal(seen == 0, shares == 0)
-    np.testing.assert_allclose(seen, shares, atol=NOISE)
+    np.testing.assert_array_equal(seen == 0, odds == 0)
+    np.testing.assert_allclose(seen, odds, atol=NOISE)
 
 
 def test_dropout_drops_only_when_its_input_says_so():
@@ -98,7 +98,7 @@ def test_a_seed_gives_the_same_series_after_each_load_and_under_jit():
 
 
 @pytest.mark.parametrize("optimize", [True, False])
-def test_each_node_and_each_round_draws_anew(optimize):
+def test_each_node_and_each_iteration_draws_anew(optimize):
     named = helper.make_empty_tensor_value_info
     draws = [helper.make_node("RandomUniform", [], [name], shape=[3]) for name in "ab"]
     body = helper.make_graph(

@@ -31,7 +31,7 @@ def test_no_axes_can_mean_no_reduction():
     assert_same(run_node("ReduceL1", x, noop_with_empty_axes=1), abs(x))
 
 
-def test_a_norm_of_halves_does_not_overflow():
+def test_a_float16_norm_does_not_overflow():
     assert_same(run_node("ReduceL2", np.float16([3000, 4000])), np.float16([5000]))
 
 

@@ -159,8 +159,8 @@ def test_group_query_attention(step, settings):
 @pytest.mark.parametrize("step", ["prompt", "later chunk"])
 def test_group_query_attention_with_positions_a_bias_and_sinks(step, shown):
     length, ends, _ = STEPS[step]
-    places = np.array([[9, 2, 4], [1, 0, 7]])[: len(ends)]
-    more = COS, SIN, places, normal(1, HEADS, length, max(ends)), normal(HEADS)
+    positions = np.array([[9, 2, 4], [1, 0, 7]])[: len(ends)]
+    more = COS, SIN, positions, normal(1, HEADS, length, max(ends)), normal(HEADS)
     settings = {"do_rotary": 1, "local_window_size": 2, "softcap": 2.0}
     settings |= {"qk_output": shown, "outputs": 4}
     check_model(*grouped(*STEPS[step], *more, **settings), device="reference", atol=2e-5)
@@ -175,8 +175,8 @@ def test_group_query_attention_reads_a_shared_cache(length):
 
 
 def test_group_query_attention_with_spare_positions():
-    places = np.array([[9, 2, 4], [1, 0, 7]])
-    model = grouped(*STEPS["next token"], COS, SIN, places, do_rotary=1)
+    positions = np.array([[9, 2, 4], [1, 0, 7]])
+    model = grouped(*STEPS["next token"], COS, SIN, positions, do_rotary=1)
     check_model(*model, device="reference", atol=2e-5)
 
 
@@ -244,7 +244,7 @@ def test_what_is_not_implemented_is_refused():
         run("Attention", *projection(), np.int32([1, 2, 3]), num_heads=HEADS)
 
 
-@pytest.mark.parametrize("places", [np.array([4]), np.array([[0, 1, 2], [8, 4, 4]])])
+@pytest.mark.parametrize("positions", [np.array([4]), np.array([[0, 1, 2], [8, 4, 4]])])
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
@@ -255,5 +255,5 @@ def test_what_is_not_implemented_is_refused():
         ((BATCH, LENGTH, WIDTH), {"num_heads": 2, "rotary_embedding_dim": SIZE}),
     ],
 )
-def test_rotary_embedding(shape, settings, places):
-    check("RotaryEmbedding", normal(*shape), places, COS, SIN, **settings)
+def test_rotary_embedding(shape, settings, positions):
+    check("RotaryEmbedding", normal(*shape), positions, COS, SIN, **settings)

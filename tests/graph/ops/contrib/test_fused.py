@@ -1,4 +1,4 @@
-"""The merged products, activations and norms of onnxruntime's optimizers, against onnxruntime."""
+"""The fused matmuls, activations and norms of onnxruntime's optimizers, against onnxruntime."""
 
 import numpy as np
 import pytest
@@ -108,10 +108,10 @@ def test_skip_norms(op_type, inputs):
     check(op_type, X, *inputs, epsilon=0.1, outputs=4)
 
 
-def test_halves_are_added_and_normalised_in_float32():
-    halves = [x.astype(np.float16) for x in (X * 2e4, SKIP * 2e4, GAMMA, BETA)]
-    [wide] = run("SkipLayerNormalization", *(x.astype(np.float32) for x in halves))
-    assert_same(*run("SkipLayerNormalization", *halves), wide.astype(np.float16), rtol=1e-3)
+def test_float16_inputs_are_added_and_normalised_in_float32():
+    inputs = [x.astype(np.float16) for x in (X * 2e4, SKIP * 2e4, GAMMA, BETA)]
+    [wide] = run("SkipLayerNormalization", *(x.astype(np.float32) for x in inputs))
+    assert_same(*run("SkipLayerNormalization", *inputs), wide.astype(np.float16), rtol=1e-3)
 
 
 def test_what_is_added_cannot_enlarge_the_input():
@@ -123,8 +123,8 @@ def test_what_is_added_cannot_enlarge_the_input():
 @pytest.mark.parametrize("bare", [False, True])
 def test_embed_layer_normalization(bare, device):
     ids, kinds = np.int32([[1, 6, 0], [2, 2, 5]]), np.int32([[0, 1, 1], [0, 0, 1]])
-    mask, places = np.int32([[1, 1, 0], [1, 1, 1]]), np.int32([[4, 1, 2]])
-    inputs = [ids, kinds, normal(7, 8), normal(5, 8), normal(2, 8), GAMMA, BETA, mask, places]
+    mask, positions = np.int32([[1, 1, 0], [1, 1, 1]]), np.int32([[4, 1, 2]])
+    inputs = [ids, kinds, normal(7, 8), normal(5, 8), normal(2, 8), GAMMA, BETA, mask, positions]
     if bare:
         inputs = [ids, None, *inputs[2:4], None, GAMMA, BETA]
     check("EmbedLayerNormalization", *inputs, outputs=3, device=device)
