@@ -16,14 +16,7 @@ from jitnet.kernels.movement import reshape
 from jitnet.kernels.resampling import RADII, Sampler
 from jitnet.kernels.utils.axes import as_shape
 from jitnet.kernels.utils.precision import widened
-from jitnet.kernels.utils.windows import (
-    Padding,
-    PerAxis,
-    Window,
-    output_sizes,
-    slide,
-    spatial_shape,
-)
+from jitnet.kernels.utils.windows import Padding, PerAxis, output_sizes, slide, spatial_shape
 from jitnet.lang import Scalar, Value
 
 Taps: TypeAlias = list[tuple[Scalar, Any]]
@@ -185,7 +178,8 @@ def deform_conv(
 
     def column(n: Scalar, c: Scalar, t: Scalar, *at: Scalar) -> Scalar:
         slot = c // (channels // offset_groups) * count + t
-        usual = map(Window.position, windows, at, jl.unravel(t, kernel))
+        tap = jl.unravel(t, kernel)
+        usual = (w.position(i, k) for w, i, k in zip(windows, at, tap, strict=True))
         moved = (i + offset[n, slot * rank + axis, *at] for axis, i in enumerate(usual))
         axes = [taps_around(coord) for coord in map(_clamped, moved, lengths)]
         sample = functools.reduce(operator.add, weighted_taps(source, n, c, axes))
