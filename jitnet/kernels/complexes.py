@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import DTypeError
+from jitnet.kernels.utils.annotations import parameter_types
 from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Complex, Operand, Value
 
@@ -63,21 +64,21 @@ def angle(x: Value | Complex) -> Value:
 
 def extended(op: Function) -> Function:
     """Wrap the real op `op` so that it also accepts complex operands or a complex `dtype`."""
-    signature = inspect.signature(op)
-    if any(p.annotation == "Value | Complex" for p in signature.parameters.values()):
+    types = parameter_types(op)
+    if Value | Complex in types.values():
         return op
 
     @functools.wraps(op)
     def on_any(*args: Any, **keywords: Any) -> Any:
         is_complex = _holds_complex([*args, *keywords.values()])
-        if not is_complex and "dtype" in signature.parameters:
-            dtype = signature.bind(*args, **keywords).arguments.get("dtype")
+        if not is_complex and "dtype" in types:
+            dtype = inspect.signature(op).bind(*args, **keywords).arguments.get("dtype")
             is_complex = bool(jl.part_type(dtype))
         if not is_complex:
             return op(*args, **keywords)
         if op.__name__ not in RULES:
             raise DTypeError(f"{op.__name__} does not take complex numbers; use .real and .imag")
-        result = RULES[op.__name__](op, signature.bind(*args, **keywords))
+        result = RULES[op.__name__](op, inspect.signature(op).bind(*args, **keywords))
         return _make_complex(result.real, result.imag) if isinstance(result, Complex) else result
 
     return on_any

@@ -26,7 +26,6 @@ from jitnet.utils import pytree
 Shape: TypeAlias = tuple[int, ...]
 """A symbolic size passes for an integer, here and everywhere."""
 
-Operand: TypeAlias = "Value | Scalar | float"
 
 _MOST_AXES = 64  # as in numpy
 _MOST_ELEMENTS = 1 << 59  # the offset of any byte then fits in 64 bits
@@ -94,6 +93,9 @@ class Value(Traced):
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} value of shape {self.shape}>"
+
+
+Operand: TypeAlias = Value | Scalar | float
 
 
 def position_in(x: Value, position: Any) -> tuple[Expr, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.jit.dispatch import builtin
 from jitnet.errors import DTypeError, SignatureError
 from jitnet.kernels.complexes import extended
+from jitnet.kernels.utils.annotations import parameter_types
 from jitnet.lang.values import array_of
 
 _CONCRETE = (TensorBase, np.ndarray)
@@ -56,12 +57,12 @@ def as_setting(x: Any) -> Any:
     return np.asarray(x).tolist() if isinstance(x, _CONCRETE) else x
 
 
-_BY_ANNOTATION: dict[str, Callable[[Any], Any]] = {
-    "Value": as_tensor_like,
-    "Value | Complex": as_tensor_like,
-    "Value | None": lambda x: None if x is None else as_tensor_like(x),
-    "Sequence[Value]": lambda items: list(map(as_tensor_like, items)),
-    "Operand": as_operand,
+_BY_TYPE: dict[Any, Callable[[Any], Any]] = {
+    jl.Value: as_tensor_like,
+    jl.Value | jl.Complex: as_tensor_like,
+    jl.Value | None: lambda x: None if x is None else as_tensor_like(x),
+    Sequence[jl.Value]: lambda items: list(map(as_tensor_like, items)),
+    jl.Operand: as_operand,
 }
 
 
@@ -87,10 +88,11 @@ def operation(
     looks for it.
     """
     parameters = inspect.signature(function).parameters.values()
-    scalars = tuple(p.name for p in parameters if p.annotation == "Operand")
+    types = parameter_types(function)
+    scalars = tuple(name for name, kind in types.items() if kind == jl.Operand)
     run = builtin(extended(function), sizes=sizes, scalars=scalars)
     conversions = [
-        (position, p.name, _BY_ANNOTATION.get(p.annotation, as_setting))
+        (position, p.name, _BY_TYPE.get(types.get(p.name), as_setting))
         for position, p in enumerate(parameters)
         if p.kind != p.VAR_POSITIONAL
     ]
