@@ -19,8 +19,6 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 
 class PreparedModel(base.BackendRep):
-    """A loaded model behind the interface of `onnx.backend`."""
-
     def __init__(self, model: Model) -> None:
         self.model = model
         self._feedable = dict.fromkeys([*(x.name for x in model.inputs), *model.graph.constants])
@@ -38,9 +36,8 @@ class PreparedModel(base.BackendRep):
             return inputs
         given, wanted = inputs if isinstance(inputs, list | tuple) else [inputs], self.model.inputs
         if len(given) > len(wanted):
-            raise InputError(
-                f"the model's inputs are {quoted_names(wanted)}, but {len(given)} came"
-            )
+            names = quoted_names(wanted)
+            raise InputError(f"the model's inputs are {names}, but {len(given)} came")
         return {info.name: value for info, value in zip(wanted, given, strict=False)}
 
 
@@ -75,9 +72,8 @@ def run_node(
     fed = [_declared(name, value) for name, value in inputs.items()]
     fetched = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     opset = helper.make_opsetid(node.domain, opset_version or _newest_opset(node.domain))
-    model = helper.make_model(
-        helper.make_graph([node], "node", fed, fetched), opset_imports=[opset]
-    )
+    graph = helper.make_graph([node], "node", fed, fetched)
+    model = helper.make_model(graph, opset_imports=[opset])
     return run_model(model, inputs, device, **settings)
 
 

@@ -239,9 +239,8 @@ class Model(Module):
 
         Those of this model's inputs that are still needed are kept.
         """
-        smaller = subgraph.as_graph(
-            execution_subgraph(self.graph, inputs or (), outputs), self.graph
-        )
+        part = execution_subgraph(self.graph, inputs or (), outputs)
+        smaller = subgraph.as_graph(part, self.graph)
         return Model(smaller, self._settings, self._lifted.store, pruned=True).train(self.training)
 
     def save(self, path: str | os.PathLike[str]) -> None:

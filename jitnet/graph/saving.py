@@ -18,9 +18,7 @@ from jitnet.graph.ir.graph import OnnxGraph
 from jitnet.graph.training.parameters import ParameterStore
 
 
-def save(
-    path: str | os.PathLike[str], store: ParameterStore, part: OnnxGraph | None = None
-) -> None:
+def save(path: str | os.PathLike[str], store: ParameterStore, part: OnnxGraph | None) -> None:
     """Writes the file of `store`, or only the subgraph `part` of it.
 
     Weights go to external data if the original kept them there, or if they exceed protobuf's limit.
@@ -37,13 +35,15 @@ def save(
     for old, new in zip(stored_tensors(parsed.proto), stored_tensors(model), strict=True):
         array = parsed.array(old)
         weight, is_external = store.weight(array), old.data_location == old.EXTERNAL
-        if (
-            weight
-            or is_external
-            or (old.HasField("raw_data") and array.nbytes >= external_data.SMALL)
-        ):
+        is_large = old.HasField("raw_data") and array.nbytes >= external_data.SMALL
+        if weight or is_external or is_large:
             was_external |= is_external
-            _defer(new, as_stored(weight.array() if weight else array), arrays)
+            array = as_stored(weight.array() if weight else array)
+            if array.nbytes < external_data.SMALL:
+                _fill(new, array)
+            else:  # it stays out of the proto for now, which holds only its index
+                external_data.set_external(new, number=len(arrays))
+                arrays.append(array)
     if part is not None:
         trim(model, part)
     pending = [(x, arrays[int(x.external_data[0].value)]) for x in external_tensors(model)]
@@ -51,15 +51,6 @@ def save(
         while pending:
             _fill(*pending.pop())
     write_model(path, model, parsed.sources, pending, alignment=ALIGNMENT)
-
-
-def _defer(tensor: onnx.TensorProto, array: Array, arrays: list[Array]) -> None:
-    """Fills `tensor` with a small `array`. For a large one, records its index in `arrays`."""
-    if array.nbytes < external_data.SMALL:
-        _fill(tensor, array)
-    else:
-        external_data.set_external(tensor, number=len(arrays))
-        arrays.append(array)
 
 
 def _fill(tensor: onnx.TensorProto, array: Array) -> None:

@@ -30,9 +30,9 @@ def leaky(x, *, alpha):
 OPS = {"local::Dense": dense, "local::Leaky": leaky}
 
 
-def network(product, activation):
+def network(matmul, activation):
     text = f"""g (float[N, 3] x) => (float[N, 2] y) {{
-        p = {product}(x, w)  q = Add(p, b)  h = {activation} <alpha = 0.25> (q)
+        p = {matmul}(x, w)  q = Add(p, b)  h = {activation} <alpha = 0.25> (q)
         y = MatMul(h, v) }}"""
     return parsed_with(text, **WEIGHTS)
 

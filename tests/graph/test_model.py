@@ -25,10 +25,10 @@ def parsed(text):
 
 NET = parsed("""g (float[N, 2] x, int64[N] k) => (float[N, 2] y, int64[N] j)
     <float[2, 2] w = {1, 2, 3, -4}> {
-    [product] h = MatMul(x, w)  [rectifier] r = Relu(h)  y = Add(r, x)  j = Neg(k) }""")
+    [matmul] h = MatMul(x, w)  [rectifier] r = Relu(h)  y = Add(r, x)  j = Neg(k) }""")
 SELECTING = parsed("""g (float[B, N] x) => (float[?] y, float[N, B] z) <float zero = {0}> {
     shape = Shape(x)  back = Constant <value_ints = [1, 0]> ()  flipped = Gather(shape, back)
-    keep = Greater(x, zero)  places = NonZero(keep)  rows = Transpose(places)
+    keep = Greater(x, zero)  indices = NonZero(keep)  rows = Transpose(indices)
     y = GatherND(x, rows)  total = ReduceSum <keepdims = 0> (y)  z = Expand(total, flipped) }""")
 W = np.float32([[1, 2], [3, -4]])
 
@@ -48,7 +48,7 @@ def test_a_model_describes_its_ends():
     assert described[::3] == [("x", np.float32, ("N", 2)), ("j", np.int64, ("N",))]
 
 
-def test_new_shapes_cost_no_trace_after_a_warm_up_even_beyond_a_cut():
+def test_new_shapes_cost_no_trace_after_a_warm_up_even_past_a_graph_break():
     model = jn.load(SELECTING)
     for shape in [(2, 5), (3, 7), (1, 2), (8, 40), (5, 6)]:
         model.run({"x": normal(*shape)})
@@ -65,7 +65,7 @@ def test_what_is_held_stays_bounded_over_many_shapes():
     def objects_after(sizes):
         for rows in sizes:
             model.run({"x": np.ones((rows, 2), np.float32), "k": np.arange(rows)})
-        for _ in range(8):  # each round stops tracking one more level of nested plain tuples
+        for _ in range(8):  # each collection stops tracking one more level of nested plain tuples
             gc.collect()
         return len(gc.get_objects())
 
@@ -208,10 +208,10 @@ def test_explain_and_profile_name_the_nodes_of_what_runs():
     with jn.profile() as profile:
         model.run(feed()), model.run(feed())
     assert [(k.key, 2) for k in kernels] == [(k.key, k.launches) for k in profile.kernels]
-    assert any({"product", "rectifier"} <= set(kernel.nodes) for kernel in profile.kernels)
+    assert any({"matmul", "rectifier"} <= set(kernel.nodes) for kernel in profile.kernels)
 
 
-def test_explain_goes_beyond_a_cut():
+def test_explain_goes_past_a_graph_break():
     model, x = jn.load(SELECTING), normal(3, 2)
     keys = [kernel.key for kernel in jn.explain(model, x)]
     with jn.profile() as profile:
@@ -258,13 +258,13 @@ def test_release_frees_the_weights():
         model.run(feed())
 
 
-@pytest.mark.parametrize("pinned", ["product", "w"])
+@pytest.mark.parametrize("pinned", ["matmul", "w"])
 def test_a_registered_device_runs_all_but_what_is_kept_on_the_cpu(monkeypatch, pinned):
     monkeypatch.setattr(devices, "_BACKENDS", dict(devices._BACKENDS))
     jn.register_backend("other", ReferenceBackend())
     model = jn.load(NET, device="other", keep_on_cpu=[pinned])
     on_cpu = [k.nodes for k in jn.explain(model, feed()) if "|cpu:" in k.key]
-    assert on_cpu == [("product",)]
+    assert on_cpu == [("matmul",)]
     assert_right(model.run(feed()).values(), feed())
     assert model(feed())[0].device == "other"
     assert model.to("cpu")(feed())[0].device == "cpu"
@@ -322,10 +322,10 @@ def test_only_a_terminal_gets_a_progress_bar(tmp_path, terminal):
     four = """g (float[2] x) => (float[1] a, float[1] b, float[2] c, float[4] d) {
         a = ReduceSum(x)  b = ReduceMax(x)  c = Neg(x)  d = Concat <axis = 0> (x, x) }"""
     onnx.save(parsed(four), tmp_path / "net.onnx")
-    script = "import jitnet, sys; jitnet.load(sys.argv[1])([1, 2])"
+    program = "import jitnet, sys; jitnet.load(sys.argv[1])([1, 2])"
     reader, writer = os.openpty() if terminal else os.pipe()
     environment = os.environ | {"JITNET_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", script, tmp_path / "net.onnx"]
+    command = [sys.executable, "-c", program, tmp_path / "net.onnx"]
     subprocess.run(command, stderr=writer, env=environment, check=True)
     os.write(writer, b".")
     shown = os.read(reader, 1 << 16)

@@ -1,4 +1,4 @@
-"""`model.save`: the file holds the present weights, and is otherwise as it was."""
+"""`model.save`: the file holds the current weights, and is otherwise as it was."""
 
 import os
 
@@ -17,7 +17,7 @@ X = normal(5, 128)
 def network():
     """`w` is large enough to be kept apart from the parsed file, and `back` is tied to it."""
     text = """g (float[batch, 128] x) => (float[batch, 128] y) <float half = {0.5}> {
-        [first] product = MatMul(x, w)  hidden = Tanh(product)
+        [first] xw = MatMul(x, w)  hidden = Tanh(xw)
         left, right = Split <axis = 1, num_outputs = 2> (hidden)  halved = Mul(right, half)
         joined = Concat <axis = 1> (left, halved)  y = Gemm(joined, back, b) }"""
     w = normal(128, 160) / 12

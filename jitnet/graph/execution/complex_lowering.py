@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 from jitnet.compiler.ir.dtypes import PART_TYPES, Array
 from jitnet.errors import UnsupportedError
@@ -26,12 +26,12 @@ from jitnet.graph.ops.scan_steps import DOMAIN
 from jitnet.lang.complexes import PlanarComplex, as_complex
 from jitnet.runtime.plan import Plan
 
+_Names: TypeAlias = tuple[str, ...]
 _REAL, _IMAGINARY = attrgetter("real"), attrgetter("imag")
 _SHAPE_ONLY = frozenset({
     "OptionalHasElement", "RandomNormalLike", "RandomUniformLike", "SequenceLength", "Shape",
     "Size", "StepCount",
 })  # fmt: skip
-"""The node types that read only the shape of a tensor."""
 _MIXING = frozenset({"BitCast", "Gradient", "NonZero", "Unique"})
 """The node types that may take complex tensors by their schema, but need both parts at once."""
 
@@ -148,7 +148,7 @@ def _lowered(graph: OnnxGraph, names: Set[str]) -> OnnxGraph:
 
 
 def prepare_run(
-    graph: OnnxGraph, fed: tuple[str, ...], fetched: tuple[str, ...] | None, settings: Settings
+    graph: OnnxGraph, fed: _Names, fetched: _Names | None, settings: Settings
 ) -> PreparedRun:
     """The callable from `fed` to `fetched`, with complex lowering if `graph` needs it."""
     return (_ComplexRun if complex_names(graph) else PreparedRun)(graph, fed, fetched, settings)
@@ -158,11 +158,7 @@ class _ComplexRun(PreparedRun):
     """Splits complex feeds into their parts, and joins the parts of complex fetches."""
 
     def __init__(
-        self,
-        graph: OnnxGraph,
-        fed: tuple[str, ...],
-        fetched: tuple[str, ...] | None,
-        settings: Settings,
+        self, graph: OnnxGraph, fed: _Names, fetched: _Names | None, settings: Settings
     ) -> None:
         self._original, self._complex = graph, complex_names(graph)
         outputs = (info.name for info in graph.outputs)
@@ -170,29 +166,28 @@ class _ComplexRun(PreparedRun):
         real = _lowered(graph, self._complex)
         super().__init__(real, self._with_imag(fed), self._with_imag(self._fetched), settings)
 
-    def _with_imag(self, names: tuple[str, ...]) -> tuple[str, ...]:
+    def _with_imag(self, names: _Names) -> _Names:
         return *names, *(_imag(name) for name in names if name in self._complex)
 
-    def _split_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _split_all(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         parts = dict(inputs)
         for name in filter(self._complex.__contains__, inputs):
             parts[name], parts[_imag(name)] = _split(self._original.info(name), inputs[name])
         return parts
 
-    def _join_outputs(self, results: Mapping[str, Any]) -> dict[str, Any]:
+    def _join_all(self, results: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _joined(results[name], results.get(_imag(name))) for name in self._fetched}
 
     def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
-        return self._join_outputs(super().run(self._split_inputs(inputs), as_tensors))
+        return self._join_all(super().run(self._split_all(inputs), as_tensors))
 
     def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
-        return super().plans(self._split_inputs(inputs), compiled)
+        return super().plans(self._split_all(inputs), compiled)
 
     def trace(self, inputs: Mapping[str, Any]) -> list[Any]:
-        results = zip(
-            self._with_imag(self._fetched), super().trace(self._split_inputs(inputs)), strict=True
-        )
-        return list(self._join_outputs(dict(results)).values())
+        results = super().trace(self._split_all(inputs))
+        pairs = zip(self._with_imag(self._fetched), results, strict=True)
+        return list(self._join_all(dict(pairs)).values())
 
 
 def _split(info: TensorInfo, value: Any) -> tuple[Any, Any]:

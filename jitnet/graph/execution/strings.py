@@ -25,7 +25,6 @@ from jitnet.graph.ops.operands import ELEMENT_TYPES
 from jitnet.utils import pytree
 
 OnNumbers: TypeAlias = Callable[[Sequence[Any]], list[Any]]
-"""Runs a node on numeric arrays."""
 
 _CODE: DType = np.dtype("uint32")  # no node that takes strings gives this type for anything else
 _COMPARING = ("Equal", "Unique", "NonZero")
@@ -87,11 +86,8 @@ def _check(node: OnnxNode, inputs: Sequence[Any]) -> None:
 def _cast(node: OnnxNode, inputs: Sequence[Any], run: OnNumbers) -> list[Any]:
     x, *like = inputs
     if has_strings(like) or node.attributes.get("to") == TensorProto.STRING:
-        return [
-            x
-            if has_strings(x)
-            else map_elements(_printed, x.astype(float) if is_float(x.dtype) else x)
-        ]
+        x = x.astype(float) if is_float(x.dtype) else x
+        return [x if has_strings(x) else map_elements(_printed, x)]
     if has_strings(x):
         dtype = like[0].dtype if like else as_dtype(ELEMENT_TYPES[node.attributes["to"]])
         try:

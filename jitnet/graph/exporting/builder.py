@@ -39,7 +39,6 @@ class OnnxValue:
         return self.graph.node(op, *operands, **attributes).cast(self.dtype)
 
     def compare(self, op: str, other: Any) -> OnnxValue:
-        """Adds the comparison node `op`."""
         wide = compute_type(self.dtype)
         return self.graph.node(op, self.cast(wide), self.like(other).cast(wide), dtype=BOOL)
 
@@ -55,13 +54,11 @@ class OnnxValue:
         return value if isinstance(value, OnnxValue) else self.graph.constant(value, self.dtype)
 
     def cast(self, dtype: DType) -> OnnxValue:
-        """Adds a Cast, unless the type is `dtype` already."""
         if dtype == self.dtype:
             return self
         return self.graph.node("Cast", self, dtype=dtype, to=element_type(dtype))
 
     def equals(self, other: Any) -> OnnxValue:
-        """Elementwise equality."""
         return self.compare("Equal", other)
 
     def nans(self) -> OnnxValue:
@@ -124,11 +121,9 @@ def signed_type(dtype: DType) -> DType:
     return INT64 if dtype == np.uint64 else compute_type(dtype)
 
 
-def declared(
-    value: OnnxValue, shape: Sequence[int | str | None] | None = None
-) -> onnx.ValueInfoProto:
-    """Declares `value` as an input or an output of a graph."""
-    return helper.make_tensor_value_info(value.name, element_type(value.dtype), shape)
+def declared(x: OnnxValue, shape: Sequence[int | str | None] | None = None) -> onnx.ValueInfoProto:
+    """Declares `x` as an input or an output of a graph."""
+    return helper.make_tensor_value_info(x.name, element_type(x.dtype), shape)
 
 
 class ExportBuilder(OnnxBuilder):
@@ -143,7 +138,6 @@ class ExportBuilder(OnnxBuilder):
         self._numbers = itertools.count()
 
     def fresh(self, stem: str, dtype: DType) -> OnnxValue:
-        """A tensor with an unused name."""
         return OnnxValue(self, self.fresh_name(f"{stem}_{next(self._numbers)}"), dtype)
 
     def constant(self, data: Any, dtype: DType | None = None, name: str | None = None) -> OnnxValue:
@@ -152,10 +146,8 @@ class ExportBuilder(OnnxBuilder):
         contents = array.tobytes() if array.size <= _SMALL else id(array)
         key = name or (array.dtype, array.shape, contents)
         if key not in self._constants:
-            value = (
-                OnnxValue(self, name, array.dtype) if name else self.fresh("constant", array.dtype)
-            )
-            self._constants[key], self.arrays[value.name] = value, array
+            name = name or self.fresh("constant", array.dtype).name
+            self._constants[key], self.arrays[name] = OnnxValue(self, name, array.dtype), array
         return self._constants[key]
 
     def integers(self, numbers: Any) -> OnnxValue:

@@ -1,6 +1,6 @@
 """The modules and tensors that a net captures, which give an export its weights' names.
 
-The weights themselves come from the trace, so one that this search misses is only left unnamed.
+The weights themselves come from the trace, so one that this search misses is still exported.
 """
 
 from __future__ import annotations
@@ -34,8 +34,8 @@ def _reach(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Module | TensorBase | np.ndarray):
         yield name, value
     elif depth:
-        for inner, item in _members(name, value):
-            yield from _reach(inner, item, depth - 1)
+        for inner, x in _members(name, value):
+            yield from _reach(inner, x, depth - 1)
 
 
 def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
@@ -49,12 +49,12 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
         case types.FunctionType() if not (value.__module__ or "").startswith(("jitnet.", "numpy")):
             return _free_variables(value)
         case list() | tuple():
-            return [(_dotted(name, n), item) for n, item in enumerate(value)]
+            return [(_dotted(name, n), x) for n, x in enumerate(value)]
         case Mapping():
-            return [(_dotted(name, key), item) for key, item in value.items()]
+            return [(_dotted(name, key), x) for key, x in value.items()]
         case type() | types.ModuleType() | types.FunctionType():
             return ()
-    return [(_dotted(name, key), item) for key, item in getattr(value, "__dict__", {}).items()]
+    return [(_dotted(name, key), x) for key, x in getattr(value, "__dict__", {}).items()]
 
 
 def _free_variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -79,18 +79,18 @@ def _dotted(prefix: str, name: object) -> str:
 
 def weight_names(captures: Captures) -> dict[int, str]:
     """Maps each weight's id to its first name, prefixed by its module's if there are several."""
-    several = sum(isinstance(item, Module) for _, item in captures) > 1
+    several = sum(isinstance(x, Module) for _, x in captures) > 1
     names: dict[int, str] = {}
-    for name, item in captures:
-        if isinstance(item, Module):
-            for own, weight in _weights(item):
+    for name, x in captures:
+        if isinstance(x, Module):
+            for own, weight in _weights(x):
                 names.setdefault(id(weight), _dotted(name if several else "", own))
-    return {id(item): name for name, item in captures if hasattr(item, "dtype")} | names
+    return {id(x): name for name, x in captures if hasattr(x, "dtype")} | names
 
 
-def _weights(item: Module) -> Iterator[tuple[str, Any]]:
-    yield from (*item.named_parameters(), *item.named_buffers())
-    for prefix, part in item.named_modules():
+def _weights(x: Module) -> Iterator[tuple[str, Any]]:
+    yield from (*x.named_parameters(), *x.named_buffers())
+    for prefix, part in x.named_modules():
         if isinstance(part, Model):
             yield from ((_dotted(prefix, n), array) for n, array in part.graph.constants.items())
 
@@ -101,7 +101,7 @@ def eval_mode(captures: Captures) -> Iterator[None]:
 
     Modules that are not among `captures` still read `training` as False in an export's trace.
     """
-    roots = [item for _, item in captures if isinstance(item, Module)]
+    roots = [x for _, x in captures if isinstance(x, Module)]
     modes = [(module, module.training) for root in roots for module in root.modules()]
     try:
         for root in roots:

@@ -1,4 +1,4 @@
-"""`Context`, the state that all translation rules share, and `Broadcast`, a vectorized expression.
+"""The state that all translation rules share, and the tensors that scalar expressions become.
 
 A scalar expression becomes an ONNX tensor with one axis for each index variable that it depends on.
 So `a[i] * b[j]` is a Mul of tensors of shapes (I, 1) and (J,).
@@ -104,15 +104,12 @@ class Context(ABC):
         return self.graph.node("Reshape", x, self.vector(shape), allowzero=1)
 
     def unsqueeze(self, x: OnnxValue, axes: Sequence[int]) -> OnnxValue:
-        """Inserts axes of size 1."""
         return self.graph.node("Unsqueeze", x, self.graph.integers(axes)) if axes else x
 
     def squeeze(self, x: OnnxValue, axes: Sequence[int]) -> OnnxValue:
-        """Removes axes of size 1."""
         return self.graph.node("Squeeze", x, self.graph.integers(axes)) if axes else x
 
     def transpose(self, x: OnnxValue, order: Sequence[int]) -> OnnxValue:
-        """Adds a Transpose, unless `order` is the identity."""
         return x if list(order) == sorted(order) else self.graph.node("Transpose", x, perm=order)
 
     def arrange(self, tensor: Broadcast, axes: Axes, *, full_rank: bool = False) -> OnnxValue:
@@ -149,10 +146,8 @@ class Context(ABC):
         ONNX has no assertion, but an index out of range is an error: this gathers from a stack of
         one tensor, at an index that counts the failures.
         """
-        failures = self.graph.node("ReduceSum", (~holds).cast(INT64), keepdims=0)
-        return self.graph.results("Gather", [self.unsqueeze(x, [0]), failures], [x.dtype], message)[
-            0
-        ]
+        failed = self.graph.node("ReduceSum", (~holds).cast(INT64), keepdims=0)
+        return self.graph.results("Gather", [self.unsqueeze(x, [0]), failed], [x.dtype], message)[0]
 
 
 Rule: TypeAlias = Callable[..., OnnxValue | Sequence[OnnxValue] | None]
@@ -175,7 +170,6 @@ def oldest_first(axes: Iterable[Expr]) -> tuple[Var, ...]:
 
 
 def extents(axes: Iterable[Expr]) -> tuple[Expr, ...]:
-    """The shape that `axes` span."""
     return tuple(map(build.extent, axes))
 
 

@@ -75,7 +75,6 @@ def _recurrence(
 
 
 def fold(ctx: Context, expr: Fold) -> list[Broadcast]:
-    """Translates a fold to its final carries."""
     axes, padded = ctx.axes_of(expr), expr
     if is_ragged(ctx, expr.counter):
         step, pairs = padded_var(ctx, expr.counter), zip(expr.yields, expr.states, strict=True)
@@ -99,9 +98,8 @@ def scatter(ctx: Context, node: Scatter) -> OnnxValue:
     wide = compute_type(node.dtype) if ordering else signed_type(node.dtype)
     base = ctx.reshape(ctx.value(node.base).cast(wide), [size])
     base = graph.node("Concat", base, graph.constant([0], wide), axis=0)
-    target = build.apply(
-        "where", node.mask, index.offset(node.index, index.strides(node.shape)), size
-    )
+    offset = index.offset(node.index, index.strides(node.shape))
+    target = build.apply("where", node.mask, offset, size)
     positions, updates = ctx.flat(target, node.domain), ctx.flat(node.value, node.domain)
     how = _REDUCTIONS[node.combine]
     merged = graph.node("ScatterElements", base, positions, updates.cast(wide), reduction=how)
@@ -125,16 +123,14 @@ def sort(ctx: Context, node: Sort) -> OnnxValue:
     return top_indices(ctx, x, node.shape[-1], -1, largest=descending)
 
 
-def top_indices(
-    ctx: Context, x: OnnxValue, count: Expr | int, axis: int, largest: bool
-) -> OnnxValue:
-    """The indices of the `count` greatest or least elements, best first. NaN is the greatest."""
+def top_indices(ctx: Context, x: OnnxValue, k: Expr | int, axis: int, largest: bool) -> OnnxValue:
+    """The indices of the `k` greatest or least elements, best first. NaN is the greatest."""
     if x.dtype == "uint64":
         raise Inexpressible("onnxruntime cannot sort uint64")
-    graph, wanted = ctx.graph, ctx.vector([count])
+    graph, wanted = ctx.graph, ctx.vector([k])
 
-    def top(keys: OnnxValue, k: OnnxValue) -> OnnxValue:
-        return graph.results("TopK", [keys, k], [keys.dtype, INT64], axis=axis, largest=largest)[1]
+    def top(keys: OnnxValue, n: OnnxValue) -> OnnxValue:
+        return graph.results("TopK", [keys, n], [keys.dtype, INT64], axis=axis, largest=largest)[1]
 
     if not is_float(x.dtype):
         return top(x.cast(compute_type(x.dtype)), wanted)

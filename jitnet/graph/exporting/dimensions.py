@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from jitnet.compiler.ir import printer
@@ -44,9 +44,7 @@ def read_sizes(
     return checks + [(ctx.evaluate(guard).value, _format(guard, tracer)) for guard in guards]
 
 
-def if_sizes_fit(
-    ctx: Context, results: list[OnnxValue], checks: Sequence[Check]
-) -> list[OnnxValue]:
+def if_sizes_fit(ctx: Context, results: list[OnnxValue], checks: list[Check]) -> list[OnnxValue]:
     """Makes `results` depend on `checks`, so that a run fails unless all of them hold."""
     if not checks:
         return results

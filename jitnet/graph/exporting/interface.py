@@ -23,16 +23,12 @@ DynamicAxes: TypeAlias = Mapping[str | int, Mapping[int, str] | Sequence[int]]
 
 @dataclass(frozen=True)
 class Example:
-    """One tensor among the examples."""
-
     name: str
     dtype: DType
     shape: tuple[int, ...]
 
 
 class InputAxis(NamedTuple):
-    """An axis of an input."""
-
     input: str
     number: int
 

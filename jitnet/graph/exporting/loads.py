@@ -42,7 +42,6 @@ class _Group(NamedTuple):
 
 
 def translate(ctx: Context, load: Load) -> Broadcast:
-    """Translates `load` to the tensor of all the elements that it reads."""
     source = source_of(load)
     dims = _group_axes(ctx, load.index)
     order = [dim for group in dims for dim in group]

@@ -100,8 +100,8 @@ class NetTracer:
                 _report_fixed(axis, size.value, strict)
         if refused := self._wrongly_refused(guards):
             warnings.warn(
-                f"the net takes another course at {refused} than for the example, so the file "
-                "fails at that size; it holds only the example's course",
+                f"the net takes another branch at {refused} than for the example, so the file "
+                "fails at that size; it holds only the example's branch",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -144,24 +144,22 @@ class NetTracer:
     def _with_size(self, symbol: Symbol, size: int) -> list[int]:
         return [size if k == symbol.number else n for k, n in enumerate(self.numbers)]
 
-    def _sample_sizes(self, symbol: Symbol, guards: ShapeGuards, *, fitting: bool) -> Iterator[int]:
+    def _sizes_where(self, symbol: Symbol, guards: ShapeGuards, *, valid: bool) -> Iterator[int]:
         """Yields the sizes, other than the example's, at which the guards hold (or fail)."""
         for size in _TRIED_SIZES:
             values = ShapeEnv(self._with_size(symbol, size))
             holds = all(values[condition] for condition in guards.conditions)
-            if holds == fitting and size != self.numbers[symbol.number]:
+            if holds == valid and size != self.numbers[symbol.number]:
                 yield size
 
     def _pinned(self, guards: ShapeGuards) -> dict[Expr, Expr]:
-        pinned = (
-            s for s in self._symbols() if not any(self._sample_sizes(s, guards, fitting=True))
-        )
+        pinned = (s for s in self._symbols() if not any(self._sizes_where(s, guards, valid=True)))
         return {symbol: const(self.numbers[symbol.number]) for symbol in pinned}
 
     def _wrongly_refused(self, guards: ShapeGuards) -> str | None:
         """Finds a size just outside the guards at which the net itself would work."""
         for symbol in self._symbols():
-            refused = list(self._sample_sizes(symbol, guards, fitting=False))
+            refused = list(self._sizes_where(symbol, guards, valid=False))
             example = self.numbers[symbol.number]
             below, above = [n for n in refused if n < example], [n for n in refused if n > example]
             for size in below[-1:] + above[:1]:

@@ -22,9 +22,7 @@ def _node(op: str) -> Callable[..., OnnxValue]:
     return lambda x, *others: x.apply(op, *others)
 
 
-def _guarded(
-    divide: Callable[[OnnxValue, OnnxValue], OnnxValue],
-) -> Callable[[OnnxValue, OnnxValue], OnnxValue]:
+def _guarded(divide: Callable[..., OnnxValue]) -> Callable[..., OnnxValue]:
     """Makes an integer division give zero for a zero divisor, where a runtime would trap."""
 
     def guarded(a: OnnxValue, b: OnnxValue) -> OnnxValue:
@@ -33,10 +31,6 @@ def _guarded(
         return b.equals(0).select(0, divide(a, b.equals(0).select(1, b)))
 
     return guarded
-
-
-def _int_mod(a: OnnxValue, b: OnnxValue) -> OnnxValue:
-    return a.apply("Mod", b)
 
 
 def _int_floordiv(a: OnnxValue, b: OnnxValue) -> OnnxValue:
@@ -57,7 +51,7 @@ def _floor_is_lower(remainder: OnnxValue, divisor: OnnxValue) -> OnnxValue:
 
 def _mod(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     if not is_float(a.dtype):
-        return _guarded(_int_mod)(a, b)
+        return _guarded(_node("Mod"))(a, b)
     remainder = _fmod(a, b)
     return _floor_is_lower(remainder, b).select(remainder + b, remainder)
 
@@ -186,8 +180,8 @@ TRANSLATIONS: dict[str, Callable[..., OnnxValue]] = {
     "hypot": _hypot,
     "atan2": _atan2,
     "erfc": _erfc,
-    "index_div": _guarded(lambda a, b: (a - _int_mod(a, b)) / b),
-    "index_mod": _guarded(_int_mod),
+    "index_div": _guarded(lambda a, b: (a - a.apply("Mod", b)) / b),
+    "index_mod": _guarded(_node("Mod")),
     "nonnegative": lambda x: x >= 0,
 }
 

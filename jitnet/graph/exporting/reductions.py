@@ -36,15 +36,11 @@ def reduce(ctx: Context, expr: Reduce) -> Broadcast:
         operand = others.pop(0)
         later = {axis for other in others for axis in other.axes}
         result = _contract(ctx, result, operand, [var for var in expr.over if var not in later])
-    if remaining := [position for position, axis in enumerate(result.axes) if axis in expr.over]:
-        combined = ctx.graph.node(_NODES[expr.op], result.value, ctx.graph.integers(remaining))
+    if rest := [position for position, axis in enumerate(result.axes) if axis in expr.over]:
+        y = ctx.graph.node(_NODES[expr.op], result.value, ctx.graph.integers(rest))
         if expr.op in ("maximum", "minimum") and is_float(expr.dtype):  # a runtime may skip NaN
-            combined -= ctx.graph.node(
-                "ReduceSum", result.value.nans(), ctx.graph.integers(remaining)
-            )
-        result = Broadcast(
-            combined, tuple(ZERO if axis in expr.over else axis for axis in result.axes)
-        )
+            y -= ctx.graph.node("ReduceSum", result.value.nans(), ctx.graph.integers(rest))
+        result = Broadcast(y, tuple(ZERO if axis in expr.over else axis for axis in result.axes))
     return Broadcast(result.value.cast(expr.dtype), result.axes)
 
 

@@ -132,10 +132,8 @@ def _arg_reduce(op: str, ctx: Context, x: Value, axis: Axes, keepdims: bool) -> 
 
 
 def _cumsum(ctx: Context, x: Value, axis: int | None, dtype: Any, **order: bool) -> OnnxValue:
-    accumulator = (
-        jl.as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else INT64
-    )
-    terms = convert(ctx[x], accumulator).cast(signed_type(accumulator))
+    wide = jl.as_dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else INT64
+    terms = convert(ctx[x], wide).cast(signed_type(wide))
     if axis is None:
         terms = ctx.graph.node("Reshape", terms, ctx.vector([-1]))
     flags: dict[str, Any] = {name: int(flag) for name, flag in order.items()}

@@ -41,9 +41,7 @@ RULES = {**layers.RULES, **tensors.RULES, **recurrent.RULES}
 class Translator(Context):
     """Emits the nodes that `outputs` need, each on first use."""
 
-    def __init__(
-        self, graph: ExportBuilder, outputs: Sequence[Node], calls: Iterable[OpCall]
-    ) -> None:
+    def __init__(self, graph: ExportBuilder, outputs: list[Node], calls: Iterable[OpCall]) -> None:
         super().__init__(graph)
         self._calls = {
             result: call
@@ -93,10 +91,8 @@ class Translator(Context):
                 self._apply_rule(self._calls[node])
             if node not in self.values:
                 self.values[node] = self._translate(node)
-        except Inexpressible as reason:
-            raise UnsupportedError(
-                f"cannot export {node.origin or 'a formula'}: {reason}"
-            ) from None
+        except Inexpressible as error:
+            raise UnsupportedError(f"cannot export {node.origin or 'a formula'}: {error}") from None
 
     def _apply_rule(self, call: OpCall) -> None:
         arguments = inspect.signature(call.function).bind(*call.args, **call.keywords)

@@ -24,7 +24,6 @@ class OnnxBuilder:
         self._names = set(reserved)
 
     def fresh_name(self, stem: str) -> str:
-        """A tensor name that is neither reserved nor in use."""
         return unique_name(stem, self._names, "#")
 
     def model(self, graph: onnx.GraphProto, external: Collection[str] = ()) -> onnx.ModelProto:

@@ -35,7 +35,6 @@ class Reference(NamedTuple):
 
 
 def reference(tensor: onnx.TensorProto) -> Reference:
-    """Reads the `external_data` entries of `tensor`."""
     entries = {entry.key: str(entry.value) for entry in tensor.external_data}
     known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
     width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize if known else 0
@@ -71,7 +70,6 @@ def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.T
 
 
 def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The tensors of `model` whose data is in another file."""
     return (tensor for tensor in _all_tensors(model) if tensor.data_location == tensor.EXTERNAL)
 
 
@@ -135,7 +133,6 @@ def clear(tensor: onnx.TensorProto) -> None:
 
 
 def set_external(tensor: onnx.TensorProto, **entries: object) -> None:
-    """Marks `tensor` as external, with the given `external_data` entries."""
     clear(tensor)
     tensor.data_location = tensor.EXTERNAL
     for key, value in entries.items():

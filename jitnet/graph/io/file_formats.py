@@ -30,7 +30,6 @@ def identify(head: bytes) -> str | None:
 
 
 def looks_like_json(head: bytes) -> bool:
-    """Whether `head` opens a JSON object."""
     return bool(re.match(_START + rb"\{", head))
 
 

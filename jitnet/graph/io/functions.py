@@ -76,10 +76,8 @@ class FunctionBodies:
         except (InferenceError, onnx.checker.ValidationError, ValueError):
             graph = model.graph
         types = dict(typed := list(_typed(graph)))
-        ambiguous = {
-            name for name, kind in typed if _element_type(kind) != _element_type(types[name])
-        }
-        return {name: types[name] for name in types.keys() - ambiguous} | {"": onnx.TypeProto()}
+        mixed = {name for name, kind in typed if _element_type(kind) != _element_type(types[name])}
+        return {name: types[name] for name in types.keys() - mixed} | {"": onnx.TypeProto()}
 
 
 def _typed(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TypeProto]]:

@@ -39,10 +39,8 @@ def read_graph(
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
     if functions and _inlined_count(model.graph.node, functions, {}) > _MAX_INLINED:
         raise ModelError(f"the model's functions expand to over {_MAX_INLINED:,} nodes")
-    importer = _Importer(
-        parsed, functions, converters, FunctionBodies(lambda: model), _opsets(model)
-    )
-    graph = importer.graph(model.graph)
+    reader = _Importer(parsed, functions, converters, FunctionBodies(lambda: model), _opsets(model))
+    graph = reader.graph(model.graph)
     if graph.captured:
         raise ModelError(f"nothing in the model defines {', '.join(map(repr, graph.captured))}")
     return graph

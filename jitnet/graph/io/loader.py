@@ -44,7 +44,6 @@ class Weights:
         return self._token(len(self._marked) - 1)
 
     def read_marked(self) -> None:
-        """Copies the marked ranges out of the file."""
         self._inline, self._marked = self._copies(self._marked), []
 
     def read_external(self, model: onnx.ModelProto, path: Path) -> None:
@@ -99,12 +98,10 @@ def parse(content: bytes, what: str) -> onnx.ModelProto:
 
 def _not_a_model(content: bytes, what: str) -> ModelError:
     head = content[: file_formats.HEAD]
-    otherwise = "truncated, or in another format" if content else "empty"
+    kind = "truncated, or in another format" if content else "empty"
     if file_formats.looks_like_json(head):
-        otherwise = "JSON; a layer list is loaded by its path, which must end in .json"
-    return ModelError(
-        f"{what} is not an ONNX model: it is {file_formats.identify(head) or otherwise}"
-    )
+        kind = "JSON; a layer list is loaded by its path, which must end in .json"
+    return ModelError(f"{what} is not an ONNX model: it is {file_formats.identify(head) or kind}")
 
 
 def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weights]:
@@ -129,7 +126,6 @@ def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weigh
 
 
 def read_buffer(content: bytes) -> tuple[onnx.ModelProto, Weights]:
-    """Reads a model from bytes."""
     weights = Weights()
     model = _parse_marking(io.BytesIO(content), len(content), "the buffer", weights)
     weights.read_marked()
@@ -148,9 +144,8 @@ def data_files(path: Path) -> set[Path]:
         except ModelError:
             return set()
     locations = {external_data.reference(x).location for x in external_data.external_tensors(model)}
-    return {
-        Path(os.path.realpath(x)) for at in locations for x in external_data.candidates(path, at)
-    }
+    paths = (x for location in locations for x in external_data.candidates(path, location))
+    return {Path(os.path.realpath(x)) for x in paths}
 
 
 def _parse_marking(file: BinaryIO, size: int, what: str, weights: Weights) -> onnx.ModelProto:

@@ -33,7 +33,6 @@ class ParsedModel:
         self._arrays: dict[int, tuple[onnx.TensorProto, weakref.ref[Array]]] = {}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
-        """Deserializes one of its tensors."""
         array = self._arrays[id(tensor)][1]() if id(tensor) in self._arrays else None
         if array is None:
             array = dense_array(tensor, self.weights)
@@ -76,7 +75,6 @@ def _in_memory(source: bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, loader
 
 
 def copied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A deep copy of `model`."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy

@@ -52,7 +52,6 @@ def _read_only(array: Array) -> Array:
 
 
 def tensor_info(name: str, kind: onnx.TypeProto) -> TensorInfo:
-    """Converts the declared type `kind`."""
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
     if sequence := kind.HasField("sequence_type"):
@@ -127,7 +126,6 @@ def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
 
 
 def constant_array(node: OnnxNode) -> Array:
-    """The value of a Constant node."""
     if len(node.attributes) != 1 or len(node.outputs) != 1:
         raise ModelError(
             f"{node} must have one value and one output; it has {list(node.attributes)}"

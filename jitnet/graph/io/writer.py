@@ -54,7 +54,7 @@ def write_model(
     target, seen_from = destination(path), Path(path).parent.resolve()
     folders = {target.parent, seen_from, *(file.parent for file in sources)}
     usual = target.with_name(target.name + suffix)
-    numbered = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
+    pattern = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
 
     def is_free(file: Path) -> bool:
         """A model that is loaded through a link looks for its data beside the link first."""
@@ -62,9 +62,7 @@ def write_model(
 
     with _locked(target.parent):
         old = {file for file in _data_of(target) if file.parent == target.parent and file.is_file()}
-        old = {
-            file for file in old if numbered.fullmatch(file.name) or (external and file == usual)
-        }
+        old = {file for file in old if pattern.fullmatch(file.name) or (external and file == usual)}
         if not external:
             _write_graph(path, model)
             _remove_unused(old, folders)

@@ -49,7 +49,6 @@ class OnnxNode:
 
     @property
     def subgraphs(self) -> list[OnnxGraph]:
-        """Its graph-valued attributes: an If's branches or a loop's body."""
         return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
     @cached_property
@@ -75,12 +74,10 @@ class OnnxGraph:
 
     @cached_property
     def producers(self) -> dict[str, OnnxNode]:
-        """The node that produces each tensor."""
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     @cached_property
     def consumers(self) -> dict[str, list[OnnxNode]]:
-        """The nodes that read each tensor."""
         consumers: dict[str, list[OnnxNode]] = {}
         for node in self.nodes:
             for name in node.reads:

@@ -23,7 +23,7 @@ from jitnet.utils.identity import IdentityKey
 class Role(IntEnum):
     """What a tensor is used as. Among several uses, the greatest wins."""
 
-    SETTING = 0
+    SETTING = 0  # no gradient reaches it
     OPERAND = 1
     WEIGHT = 2
     STATISTIC = 3
@@ -78,7 +78,6 @@ class Use:
     """The names of the nodes that read it, directly or once it has been rearranged."""
 
     def join(self, other: Use) -> None:
-        """Merges in the uses `other`."""
         self.role = max(self.role, other.role)
         self.readers |= other.readers
 
@@ -90,9 +89,7 @@ def uses_of_constants(graph: OnnxGraph) -> dict[IdentityKey, Use]:
     return found
 
 
-def _propagate(
-    graph: OnnxGraph, role: Role, found: defaultdict[IdentityKey, Use]
-) -> dict[str, Use]:
+def _propagate(graph: OnnxGraph, role: Role, found: dict[IdentityKey, Use]) -> dict[str, Use]:
     """Propagates roles backwards from the outputs' `role`. Returns the captured tensors' uses."""
     uses = defaultdict(Use, {info.name: Use(role) for info in graph.outputs})
     for node in reversed(graph.nodes):

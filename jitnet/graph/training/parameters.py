@@ -53,12 +53,7 @@ class ParameterStore:
     """The weights of one loaded file, shared by the models pruned from it."""
 
     def __init__(
-        self,
-        parsed: ParsedModel,
-        graph: OnnxGraph,
-        device: str,
-        trains: bool,
-        untied: list[Untied],
+        self, parsed: ParsedModel, graph: OnnxGraph, device: str, trains: bool, untied: list[Untied]
     ) -> None:
         """Unless `trains` is set, only running statistics become Variables."""
         self.parsed, self.trains = parsed, trains
@@ -94,9 +89,7 @@ class ParameterStore:
             elif role is Role.STATISTIC and is_float(array.dtype):
                 variable = Variable(array, requires_grad=False, device=device)
                 self._weights[key] = Weight(name, variable, is_statistic=True)
-        originals = {
-            IdentityKey(tied): original for tied, original in transposed_copies(parameters)
-        }
+        originals = {IdentityKey(a): original for a, original in transposed_copies(parameters)}
         for key in map(IdentityKey, parameters):
             name, own_name, array = constants[key]
             aliases = own_name, *filter(None, uses[key].readers)
@@ -140,7 +133,6 @@ class LiftedGraph:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        """The weights that the graph reads."""
         arrays = (a for graph in self.original.all_graphs() for a in graph.constants.values())
         return list(dict.fromkeys(filter(None, map(self.store.weight, arrays))))
 
@@ -157,7 +149,6 @@ class LiftedGraph:
 
     @cached_property
     def keys(self) -> KeySource:
-        """The source of PRNG keys for its random nodes."""
         return KeySource(self.graph)
 
     def reads_variables(self) -> bool:

@@ -9,9 +9,9 @@ counter, so a model gives the same series of draws each time that it is loaded.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from jitnet.graph.ops.resolver import Converters
 from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.scan_steps import DOMAIN
 
+_Constants: TypeAlias = Mapping[str, Array]
 _FRESH, _RUN = "jitnet#key", "jitnet#run"
 """The graph inputs that keys derive from: a fresh key, and the run counter."""
 
@@ -50,7 +51,7 @@ def with_keys(graph: OnnxGraph, converters: Converters) -> OnnxGraph:
     return replace(keyed, inputs=(*graph.inputs, *(TensorInfo(n, INT64) for n in (_FRESH, _RUN))))
 
 
-def _source(node: OnnxNode, constants: Mapping[str, Array]) -> str | None:
+def _source(node: OnnxNode, constants: _Constants) -> str | None:
     """The input that the node's key derives from; None if the node is not random."""
     if node.kind == "Dropout":
         mode = "".join(node.inputs[2:3])
@@ -61,7 +62,7 @@ def _source(node: OnnxNode, constants: Mapping[str, Array]) -> str | None:
     return _RUN if "seed" in node.attributes else _FRESH
 
 
-def _sources(graph: OnnxGraph, outer: Mapping[str, Array]) -> Iterator[str]:
+def _sources(graph: OnnxGraph, outer: _Constants) -> Iterator[str]:
     constants = {**outer, **graph.constants}
     for node in graph.nodes:
         if source := _source(node, constants):
@@ -76,9 +77,7 @@ class _KeyThreading:
     sites: dict[OnnxNode, int] = field(default_factory=dict)
     """Numbers the nodes. A Gradient's body shares its nodes, and so repeats their draws."""
 
-    def graph(
-        self, graph: OnnxGraph, outer: Mapping[str, Array], counters: tuple[str, ...]
-    ) -> OnnxGraph:
+    def graph(self, graph: OnnxGraph, outer: _Constants, counters: Sequence[str]) -> OnnxGraph:
         """`counters` name the iteration numbers of the enclosing loops."""
         constants = {**outer, **graph.constants}
         parts = (part for original in graph.nodes for part in as_loops(original))
@@ -86,7 +85,7 @@ class _KeyThreading:
         return replace(graph, nodes=tuple(nodes))
 
     def _nodes(
-        self, node: OnnxNode, constants: Mapping[str, Array], counters: tuple[str, ...]
+        self, node: OnnxNode, constants: _Constants, counters: Sequence[str]
     ) -> list[OnnxNode]:
         def inner(graph: OnnxGraph) -> OnnxGraph:
             counter = [graph.inputs[0].name] if node.kind == "Loop" else []

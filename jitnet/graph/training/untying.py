@@ -102,8 +102,6 @@ def _add_initializer(
 
 
 class _Editor:
-    """Gives each use of a tensor of one graph or function a tensor of its own."""
-
     def __init__(self, body: _Body, names: set[str]) -> None:
         self._body, self._names, self._uses = body, names, _uses(body)
 

@@ -1,4 +1,4 @@
-"""Exporting a net, and holding what onnxruntime makes of the file against jitnet."""
+"""Exporting a net, and comparing onnxruntime's results for the file with jitnet's."""
 
 import numpy as np
 import onnx

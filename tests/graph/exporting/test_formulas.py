@@ -27,7 +27,7 @@ def conv1d(x, w, *, stride=1, pad=0):
     return jl.compute((batch, filters, (length + 2 * pad - taps) // stride + 1), process)
 
 
-def test_a_convolution_is_a_gather_and_a_product(exported, normal):
+def test_a_convolution_is_a_gather_and_a_matmul(exported, normal):
     w = normal(4, 3, 3)
     file = exported(
         lambda x: conv1d(x, w, stride=2, pad=1), normal(2, 3, 9), dynamic_axes={"x": [0, 2]}
@@ -100,7 +100,7 @@ OPS = {
         lambda x, i, j, n, m: jl.prod(x[i, k] for k in jl.range(jl.cast(x[i, j] > 0, "int64") * m))
     ),
     "unread index": rows(lambda x, i, j, n, m: jl.sum(x[i, j] for _ in jl.range(n))),
-    "three factors": rows(
+    "three operands": rows(
         lambda x, i, j, n, m: jl.sum(
             x[i, a] * x[b, a] * x[b, j] for a in jl.range(m) for b in jl.range(n)
         )

@@ -15,7 +15,7 @@ def weight(*shape):
 
 
 W, GROUPED, B, SCALE = weight(4, 4, 3, 3), weight(4, 2, 3, 2), weight(4), weight(4) ** 2 + 1
-SQUARE, ROW, PLACES = weight(4, 4), weight(4), np.array([[3, -1], [0, 0]])
+SQUARE, ROW, INDICES = weight(4, 4), weight(4), np.array([[3, -1], [0, 0]])
 
 
 def last(x):
@@ -73,7 +73,7 @@ IMAGES = [
     ("Concat", lambda x: jn.concatenate([x, 2 * x], 2)),
     (None, lambda x: jn.pad(x, [(0, 0), (0, 0), (2, 1), (1, 3)], mode="reflect")),
     (None, lambda x: jn.pixel_shuffle(x, 2)),
-    ("Gather", lambda x: jn.take(x, PLACES, 1)),
+    ("Gather", lambda x: jn.take(x, INDICES, 1)),
     ("ArgMax", lambda x: (jn.argmax(x, 2), jn.argmin(x, 1, keepdims=True))),
     ("CumSum", lambda x: (jn.cumsum(x, 3, exclusive=True, reverse=True), jn.cumsum(x > 0))),
     ("Loop", lambda x: jn.cumprod(x, 2)),
@@ -89,10 +89,10 @@ def test_an_op_holds_at_every_image_size(node, net, exported, normal):
     file.check(normal(3, 4, 9, 10))
 
 
-def test_halves_are_computed_in_float32(exported, normal):
-    half, x = W.astype("float16"), normal(2, 4, 5, 5).astype("float16")
-    file = exported(lambda x: jn.softmax(jn.relu(jn.conv(x, half, padding=1)) + x, 1), x)
-    assert file.weights["half"].dtype == "float16"
+def test_float16_is_computed_in_float32(exported, normal):
+    w16, x = W.astype("float16"), normal(2, 4, 5, 5).astype("float16")
+    file = exported(lambda x: jn.softmax(jn.relu(jn.conv(x, w16, padding=1)) + x, 1), x)
+    assert file.weights["w16"].dtype == "float16"
     file.check(x, tolerance=2e-3)
 
 

@@ -98,7 +98,7 @@ net (float[n, 3] values) => (int32[n, 2] totals, float scale)
 }"""
 
 
-def test_a_model_keeps_its_names_and_its_integer_products(exported, normal):
+def test_a_model_keeps_its_names_and_its_integer_matmuls(exported, normal):
     file = exported(jn.load(onnx.parser.parse_model(QUANTIZED), "reference"), normal(2, 3))
     assert file.shapes == {"values": ["batch", 3], "totals": ["batch", 2], "scale": []}
     assert "MatMulInteger" in file.ops
@@ -106,8 +106,8 @@ def test_a_model_keeps_its_names_and_its_integer_products(exported, normal):
 
 
 def test_inputs_and_outputs_may_be_nested_repeated_or_passed_through(exported, normal):
-    def net(pair, named, factor):
-        y = pair[0] * factor + named["mask"]
+    def net(pair, named, scale):
+        y = pair[0] * scale + named["mask"]
         return y, y, {"mask": named["mask"]}, None
 
     a, b, mask = normal(2), normal(3), normal(2)
@@ -161,7 +161,7 @@ def test_large_weights_go_to_a_file_of_their_own(exported, normal, tmp_path, mon
 @pytest.mark.parametrize("largest", [1000, external_data._LARGEST_FILE])
 def test_a_failure_leaves_the_old_files_whole(largest, exported, normal, tmp_path, monkeypatch):
     def fill_the_disk(path, content):
-        path.write_text("half")
+        path.write_text("partial")
         raise OSError("no space left")
 
     monkeypatch.setattr(external_data, "_LARGEST_FILE", largest)
@@ -200,17 +200,17 @@ def test_a_mode_that_the_net_sets_does_not_outlast_the_export(exported, normal):
 
 
 def test_a_module_that_overrides_train_is_told_of_the_export(exported):
-    class Switched(nn.Module):
-        factor = 2.0
+    class ModeDependent(nn.Module):
+        scale = 2.0
 
         def train(self, mode=True):
-            self.factor = 2.0 if mode else 3.0
+            self.scale = 2.0 if mode else 3.0
             return super().train(mode)
 
         def forward(self, x):
-            seen.append(self.factor)
-            return x * self.factor
+            seen.append(self.scale)
+            return x * self.scale
 
-    net, seen = Switched(), []
+    net, seen = ModeDependent(), []
     exported(net, np.ones(2, np.float32))
-    assert (seen[0], net.factor) == (3, 2)
+    assert (seen[0], net.scale) == (3, 2)

@@ -50,7 +50,7 @@ def test_a_pinned_axis_is_fixed_or_refused(net, exported, normal):
 
 
 def test_a_branch_on_a_size_is_reported_and_checked(exported, normal):
-    with pytest.warns(RuntimeWarning, match="another course at batch = 5"):
+    with pytest.warns(RuntimeWarning, match="another branch at batch = 5"):
         file = exported(lambda x: x + 1 if x.shape[0] > 4 else x * 2, normal(2, 3))
     file.check(normal(4, 3))
     with pytest.raises(Exception, match="this file needs 4 - batch >= 0"):

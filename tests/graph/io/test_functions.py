@@ -18,7 +18,7 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_body_stands_in(name, monkeypatch):
+def test_the_standards_body_is_inlined(name, monkeypatch):
     for op_type in (LOSS, "Softsign"):
         monkeypatch.delitem(registry.CONVERTERS, ("", op_type))
     model = parsed_with(f"g (float[2, 3] x, int64[2] labels, bool c) => (y) {{ {GRAPHS[name]} }}")

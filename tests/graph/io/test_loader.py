@@ -15,11 +15,11 @@ X, W = normal(4), normal(4, seed=1)
 ADD = [helper.make_node("Add", ["x", "w"], ["y"])]
 
 
-def saved_with_external(folder, location, **place):
+def saved_with_external(folder, location, **entries):
     proto = graph_model(ADD, {"x": X}, ["y"])
     weight = proto.graph.initializer.add(name="w", data_type=TensorProto.FLOAT, dims=[4])
     weight.data_location = TensorProto.EXTERNAL
-    for key, value in {"location": location, **place}.items():
+    for key, value in {"location": location, **entries}.items():
         weight.external_data.add(key=key, value=str(value))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "model.onnx").write_bytes(proto.SerializeToString())
@@ -120,7 +120,7 @@ def test_large_weights_outlive_their_file(tmp_path, monkeypatch, temporary):
 
 
 LARGE = graph_model(ADD, {"x": X}, ["y"], {"w": normal(50_000)}).SerializeToString()
-IMPOSTORS = {
+OTHER_FORMATS = {
     "empty": b"",
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
     "HTML": b"\n<!DOCTYPE html>",
@@ -129,10 +129,10 @@ IMPOSTORS = {
 }
 
 
-@pytest.mark.parametrize("kind", IMPOSTORS)
+@pytest.mark.parametrize("kind", OTHER_FORMATS)
 def test_a_file_that_is_no_model_is_told_apart(tmp_path, kind):
-    (tmp_path / "model.onnx").write_bytes(IMPOSTORS[kind])
-    for source in (tmp_path / "model.onnx", IMPOSTORS[kind]):
+    (tmp_path / "model.onnx").write_bytes(OTHER_FORMATS[kind])
+    for source in (tmp_path / "model.onnx", OTHER_FORMATS[kind]):
         with pytest.raises(jn.ModelError, match=f"not an ONNX model.*{kind}"):
             jn.load(source)
 

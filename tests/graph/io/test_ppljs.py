@@ -86,8 +86,8 @@ def bilinear(x, height, width, corners=True):
     for axis, new in ((2, height), (3, width)):
         old = np.arange(x.shape[axis])
         centres = (np.arange(new) + 0.5) * len(old) / new - 0.5
-        places = np.linspace(0, old[-1], new) if corners else centres
-        x = np.apply_along_axis(lambda line: np.interp(places, old, line), axis, x)  # noqa: B023
+        coordinates = np.linspace(0, old[-1], new) if corners else centres
+        x = np.apply_along_axis(lambda line: np.interp(coordinates, old, line), axis, x)  # noqa: B023
     return x
 
 

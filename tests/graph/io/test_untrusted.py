@@ -85,7 +85,7 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated():
             jn.load(content[:length])
 
 
-IMPOSTORS = {
+OTHER_FORMATS = {
     "Git LFS": POINTER,
     "HTML": b"\xef\xbb\xbf<html>",
     "pickle": pickle.dumps({"weight": [1.0]}),
@@ -95,9 +95,9 @@ IMPOSTORS = {
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.json"])
-@pytest.mark.parametrize("kind", IMPOSTORS)
+@pytest.mark.parametrize("kind", OTHER_FORMATS)
 def test_another_format_is_named_under_either_suffix(tmp_path, kind, name):
-    (tmp_path / name).write_bytes(IMPOSTORS[kind])
+    (tmp_path / name).write_bytes(OTHER_FORMATS[kind])
     with pytest.raises(jn.ModelError, match=f"it is an? (Python )?{kind}"):
         jn.load(tmp_path / name)
 
@@ -150,13 +150,13 @@ def test_a_node_with_the_wrong_inputs_or_outputs_is_refused(example, message):
 
 @pytest.mark.parametrize("arch", [None, "sm_90"])
 def test_names_reach_no_source_and_no_key_and_messages_escape_them(arch):
-    x, places, node, y = (f'{n}"); EVIL(\n\x1b[2J../' for n in range(4))
-    feeds = {x: X, places: np.int64([0])}
-    nodes = [helper.make_node("Gather", [x, places], [y], name=node)]
+    x, indices, node, y = (f'{n}"); EVIL(\n\x1b[2J../' for n in range(4))
+    feeds = {x: X, indices: np.int64([0])}
+    nodes = [helper.make_node("Gather", [x, indices], [y], name=node)]
     model = jn.load(graph_model(nodes, feeds, [y], dynamic=True))
     [kernel] = jn.explain(model, feeds, arch=arch)
     assert "EVIL" not in kernel.source + kernel.key
-    for wrong in ({places: np.int64([2])}, {x: X[None]}, {"other": X}):
+    for wrong in ({indices: np.int64([2])}, {x: X[None]}, {"other": X}):
         with pytest.raises(jn.JitnetError, match="EVIL") as caught:
             model.run(feeds | wrong)
         assert str(caught.value).isprintable()

@@ -1,4 +1,4 @@
-"""Saving and exporting leave every other model whole, and never a mixture of old and new."""
+"""Saving and exporting leave every other model intact, and never a mixture of old and new."""
 
 import contextlib
 import json
@@ -25,14 +25,14 @@ def stored(path="model.onnx", location="model.onnx.data"):
     return proto
 
 
-def scaled(path, factor):
+def scaled(path, scale):
     model = jn.load(path, "reference", mode="train")
-    model.parameters()[0].assign(factor * W)
+    model.parameters()[0].assign(scale * W)
     return model
 
 
-def holds(path, factor):
-    return np.array_equal(jn.load(path).constant("w"), factor * W)
+def holds(path, scale):
+    return np.array_equal(jn.load(path).constant("w"), scale * W)
 
 
 def contents():
@@ -59,9 +59,9 @@ def test_a_renamed_or_copied_model_keeps_its_data(write, keep, name):
     stored("first.onnx", "first.data")
     write(scaled("first.onnx", 1), "model.onnx")
     keep("model.onnx", name)
-    for factor in (2, 3, 4):
-        write(scaled("first.onnx", factor), "model.onnx")
-        assert holds("model.onnx", factor) and holds(name, 1)
+    for scale in (2, 3, 4):
+        write(scaled("first.onnx", scale), "model.onnx")
+        assert holds("model.onnx", scale) and holds(name, 1)
         assert len(os.listdir()) == 6
 
 
@@ -70,8 +70,8 @@ def test_a_file_that_only_has_the_name_of_data_is_spared(write):
     for name in ("model.onnx.data", "model.onnx.0123456789abcdef.data"):
         Path(name).write_text("notes")
     before = contents()
-    for factor in (2, 3):
-        write(scaled("first.onnx", factor), "model.onnx")
+    for scale in (2, 3):
+        write(scaled("first.onnx", scale), "model.onnx")
     assert before.items() <= contents().items() and holds("model.onnx", 3)
 
 
@@ -154,19 +154,19 @@ def test_saving_needs_no_hard_links_and_keeps_permissions(monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     stored()
     os.chmod("model.onnx.data", 0o640)
-    for factor in (2, 3, 4):
-        scaled("model.onnx", factor).save("model.onnx")
+    for scale in (2, 3, 4):
+        scaled("model.onnx", scale).save("model.onnx")
         [data] = Path().glob("*.data")
-        assert holds("model.onnx", factor) and data.stat().st_mode & 0o777 == 0o640
+        assert holds("model.onnx", scale) and data.stat().st_mode & 0o777 == 0o640
 
 
 def test_several_writers_leave_one_whole_model():
     stored()
-    models = [scaled("model.onnx", factor) for factor in (2, 3, 4)]
+    models = [scaled("model.onnx", scale) for scale in (2, 3, 4)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda model: model.save("model.onnx"), models * 5))
     assert sorted(os.listdir()) == ["model.onnx", "model.onnx.data"]
-    assert any(holds("model.onnx", factor) for factor in (2, 3, 4))
+    assert any(holds("model.onnx", scale) for scale in (2, 3, 4))
 
 
 @pytest.mark.parametrize("name", ["model.onnx.data", "link", "m.json", "m.bin", "NEW.JSON"])

@@ -14,8 +14,8 @@ X = normal(6, 3)
 
 def layers():
     text = """g (float[N, 3] x) => (float[N, 2] y) {
-        [first] product = MatMul(x, w)
-        [norm] normed = BatchNormalization <momentum = 0.75> (product, scale, shift, mean, var)
+        [first] xw = MatMul(x, w)
+        [norm] normed = BatchNormalization <momentum = 0.75> (xw, scale, shift, mean, var)
         hidden = Tanh(normed)
         [head] y = Gemm(hidden, v, b) }"""
     vectors = {name: normal(4, seed=n) for n, name in enumerate(["scale", "shift", "mean"])}
@@ -59,8 +59,8 @@ def test_only_the_weights_are_parameters():
 
 def test_a_file_with_merged_nodes_trains_its_weights_and_not_its_angles():
     text = """g (float[N, 3, 4] x) => (float[N, 3, 4] y) <int64[1] start = {1}> {
-        turned = com.microsoft.RotaryEmbedding(x, start, cos, sin)
-        seen = com.microsoft.Attention <num_heads = 2> (turned, w, b)
+        rotated = com.microsoft.RotaryEmbedding(x, start, cos, sin)
+        seen = com.microsoft.Attention <num_heads = 2> (rotated, w, b)
         hidden = com.microsoft.BiasGelu(seen, shift)
         y = com.microsoft.SkipLayerNormalization(hidden, x, gamma) }"""
     weights = {"w": normal(4, 12) / 2, "b": normal(12), "shift": normal(4)}
@@ -134,13 +134,13 @@ def test_an_inference_model_is_differentiable_in_its_input():
 def test_batch_normalization_measures_its_batch_in_training(mode):
     model = jn.load(layers(), "reference", mode).prune(["normed"])
     w, scale, shift, mean, var = map(model.constant, ["w", "scale", "shift", "mean", "var"])
-    product = X @ w
+    xw = X @ w
 
     def normed(mean, var):
-        return (product - mean) / np.sqrt(var + 1e-5) * scale + shift
+        return (xw - mean) / np.sqrt(var + 1e-5) * scale + shift
 
-    assert_same(model.train()(X), normed(product.mean(0), product.var(0)), atol=1e-5)
-    moved = 0.75 * mean + 0.25 * product.mean(0), 0.75 * var + 0.25 * product.var(0)
+    assert_same(model.train()(X), normed(xw.mean(0), xw.var(0)), atol=1e-5)
+    moved = 0.75 * mean + 0.25 * xw.mean(0), 0.75 * var + 0.25 * xw.var(0)
     assert_same(model.run({"x": X})["normed"], normed(*moved), atol=1e-5)
     assert_same(model.eval()(X), normed(*moved), atol=1e-5)
 
@@ -224,7 +224,7 @@ def test_gradients_flow_through_a_loop(kind):
     assert names(model) == {"w", "bias"}
 
 
-def test_each_round_of_a_loop_drops_other_elements():
+def test_each_iteration_of_a_loop_drops_other_elements():
     text = """g (float[N] x) => (float[2, N] y) <int64 n = {2}> {
         y = Loop(n, "") <body = b (int64 k, bool going) => (bool more, float[N] out) {
             more = Identity(going)  out = Dropout(x) }> }"""

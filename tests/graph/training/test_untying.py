@@ -89,7 +89,7 @@ def test_a_file_that_lists_its_weights_as_inputs_lists_the_copies(tmp_path):
     assert [info.name for info in saved.graph.input] == ["x", "g", "g.1"]
 
 
-def whole(model):
+def ungrouped(model):
     return jn.nn.Sequential(model), lambda net: net.parameters()
 
 
@@ -105,7 +105,7 @@ def without_the_origins(model):
     return model.prune(["d"], inputs=["p"]), lambda net: net.parameters()
 
 
-@pytest.mark.parametrize("arrange", [whole, grouped, without_the_origins])
+@pytest.mark.parametrize("arrange", [ungrouped, grouped, without_the_origins])
 def test_a_checkpoint_of_the_tied_form_loads_whole(arrange, tmp_path):
     tied, select = arrange(loaded(net(normal(3), normal(3, 3, seed=1))))  # these are not uniform
     old = jn.optim.Adam(select(tied), lr=0.1)

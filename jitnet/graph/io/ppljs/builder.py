@@ -58,11 +58,9 @@ class Net(OnnxBuilder):
         """How many outputs the current layer has."""
 
     def begin(self, layer: str, blobs: dict[str, Array], outputs: int) -> None:
-        """Makes `layer` the current layer."""
         self._layer, self.blobs, self.outputs = layer, list(blobs.items()), outputs
 
     def input(self, name: str, shape: Shape) -> Shaped:
-        """Adds an input of the model."""
         self._inputs.append(_declared(name, shape))
         self._types[name] = self._inputs[-1].type
         return Shaped(name, shape)
@@ -95,7 +93,6 @@ class Net(OnnxBuilder):
         return self.results(op_type, 1, *inputs, **attributes)[0]
 
     def results(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Shaped]:
-        """`node`, for one with `count` outputs."""
         names = list(map(self._operand, inputs))
         outputs = [self.fresh_name(f"{self._layer}/{op_type}") for _ in range(count)]
         label = unique_name(self._layer, self._node_names, "#")
@@ -126,7 +123,6 @@ class Net(OnnxBuilder):
         return value._replace(name=name)
 
     def finish(self, outputs: Sequence[Shaped]) -> onnx.ModelProto:
-        """Returns the model with these outputs."""
         declared = [_declared(*output) for output in outputs]
         return self.model(helper.make_graph(self.nodes, "layers", self._inputs, declared))
 

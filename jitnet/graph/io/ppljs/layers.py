@@ -29,10 +29,8 @@ def _chosen(attribute: str, given: Choice, *options: str) -> str:
     for number, option in enumerate(options):
         if str(given).lower() in (str(number), *option.split()):
             return option.split()[0]
-    listed = ", ".join(
-        f"{number} or {option.split()[0]!r}" for number, option in enumerate(options)
-    )
-    raise UnsupportedError(f"{attribute} must be one of {listed}, not {given!r}")
+    names = ", ".join(f"{number} or {option.split()[0]!r}" for number, option in enumerate(options))
+    raise UnsupportedError(f"{attribute} must be one of {names}, not {given!r}")
 
 
 def _spatial(x: Shaped, attribute: str, given: Sequence[int], sides: int = 1) -> list[int]:
@@ -192,9 +190,7 @@ def elementwise(
     if set(coeff) - {1}:
         if operation != "sum":
             raise ModelError(f"only a sum takes coefficients, but the mode is {operation!r}")
-        inputs = [
-            net.node("Mul", x, multiplier) for x, multiplier in zip(inputs, coeff, strict=True)
-        ]
+        inputs = [net.node("Mul", x, c) for x, c in zip(inputs, coeff, strict=True)]
     if operation == "prod" and others:
         return functools.reduce(functools.partial(net.node, "Mul"), inputs)
     return net.node("Max" if operation == "max" else "Sum", *inputs)

@@ -31,8 +31,6 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """One entry of the list."""
-
     type: str
     name: str
     attributes: Mapping[str, Any]

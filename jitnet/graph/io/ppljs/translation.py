@@ -67,9 +67,7 @@ def _inputs(read: Sequence[Port], made: set[str]) -> dict[str, Shape]:
 def _results(net: Net, layer: Layer, inputs: list[Shaped]) -> list[Shaped]:
     function = _FUNCTIONS[layer.type.lower()]
     signature = inspect.signature(function)
-    kinds = {
-        p.name: p.annotation for p in signature.parameters.values() if p.kind == p.KEYWORD_ONLY
-    }
+    kinds = {n: p.annotation for n, p in signature.parameters.items() if p.kind == p.KEYWORD_ONLY}
     if unknown := sorted(layer.attributes.keys() - kinds.keys()):
         raise UnsupportedError(f"the attributes {unknown} are none of {', '.join(kinds)}")
     attributes = {name: _converted(name, x, kinds[name]) for name, x in layer.attributes.items()}
