@@ -244,10 +244,12 @@ class Symbolic(Scalar):
         return hash(self._concretize())
 
     def __repr__(self) -> str:
-        return repr(self._concretize())
+        trace = ACTIVE.get()
+        is_printed = trace is not None and trace.outside is not None and trace.outside.is_muted
+        return repr(self._now if is_printed or _is_called_by_library() else self._concretize())
 
     def __format__(self, spec: str) -> str:
-        return format(self._concretize(), spec)
+        return format(self._now if _is_called_by_library() else self._concretize(), spec)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self._now), (self._concretize(),)

@@ -48,6 +48,9 @@ class HostCall(NamedTuple):
 class Outside(Protocol):
     """The record of the Python state that a user's function reads. See `jitnet.eager.guards`."""
 
+    is_muted: bool
+    """Whether the code that runs is no part of the computation, as `print` is not."""
+
     def is_tracked(self, value: Any) -> bool:
         """Whether a guard can find `value` again."""
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.eager.guards.accesses import CONSUMABLE, UNKNOWN, Shadow, observed_code
+from jitnet.eager.guards.attributes import CONSUMABLE, UNKNOWN, Shadow, observed_code
 from jitnet.eager.guards.containers import Containers
 from jitnet.eager.guards.kinds import CONTAINERS, LRU_CACHE, MISSING, Author, author_of, is_constant
-from jitnet.eager.guards.state import Access, is_traced
+from jitnet.eager.guards.locations import Access, is_traced
 from jitnet.lang.scalars import Symbolic
 from jitnet.lang.tracing import current
 

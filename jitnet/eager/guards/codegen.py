@@ -25,7 +25,8 @@ import numpy as np
 
 from jitnet.eager.guards import kinds
 from jitnet.eager.guards.kinds import MISSING, is_constant
-from jitnet.eager.guards.state import Access, Location, OutsideState, Tracked, fetch
+from jitnet.eager.guards.locations import Access, Location, Tracked, fetch
+from jitnet.eager.guards.state import OutsideState
 
 _HELPERS = {
     name: getattr(kinds, name)
@@ -42,11 +43,7 @@ class Guard:
     subjects: dict[int, str]
     """For each line, how the user's code spells what it tests."""
     references: list[weakref.ref[Any]] = field(default_factory=list)
-
-    @property
-    def is_dead(self) -> bool:
-        """Whether an object that it requires no longer exists."""
-        return any(reference() is None for reference in self.references)
+    """The objects that it requires by identity."""
 
 
 def failing_guard(subject: str) -> Guard:

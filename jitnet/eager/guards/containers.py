@@ -7,9 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jitnet.eager.guards.accesses import NATIVE_METHODS, UNKNOWN, Attributes, Shadow, observed_code
+from jitnet.eager.guards.attributes import (
+    NATIVE_METHODS,
+    UNKNOWN,
+    Attributes,
+    Shadow,
+    observed_code,
+)
 from jitnet.eager.guards.kinds import CONTAINERS, MISSING, SEQUENCES, is_constant
-from jitnet.eager.guards.state import Access, Location
+from jitnet.eager.guards.locations import Access, Location
 from jitnet.lang.scalars import Size
 
 
@@ -77,18 +83,16 @@ class Containers(Attributes):
     def measure(self, shadow: Shadow) -> Shadow:
         """`len(shadow)`, or its truth."""
         value = self.use(shadow)
-        if not isinstance(value, CONTAINERS) and not (
-            isinstance(value, np.ndarray) and value.size > 1
-        ):
+        if isinstance(value, np.ndarray) and value.size > 1:
+            return Shadow()  # its shape is guarded already
+        if not isinstance(value, CONTAINERS):
             return self.escape([shadow])
-        if (tracked := self.state.find(value)) and isinstance(value, CONTAINERS):
+        if tracked := self.state.find(value):
             self.state.read_appended(tracked)
-            access = (
-                Access.LENGTH
-                if tracked.snapshot is None or isinstance(value, SEQUENCES)
-                else Access.KEYS
+            may_grow = tracked.snapshot is not None and not isinstance(value, SEQUENCES)
+            self.state.read(
+                self.state.location(tracked, Access.KEYS if may_grow else Access.LENGTH)
             )
-            self.state.read(self.state.location(tracked, access))
         return Shadow()
 
     def iterate(self, shadow: Shadow, keys_only: bool = True) -> Shadow:
@@ -128,16 +132,13 @@ class Containers(Attributes):
 
     def compare_identity(self, first: Shadow, second: Shadow) -> Shadow:
         """`first is second`."""
-        left, right = values = self.use(first), self.use(second)
-        if left is UNKNOWN or right is UNKNOWN:
-            for tracked in filter(None, map(self.state.find, values)):
+        values = self.use(first), self.use(second)
+        found = [tracked for tracked in map(self.state.find, values) if tracked]
+        if any(value is UNKNOWN for value in values):
+            for tracked in found:
                 tracked.pinned = True
-        elif (
-            left is not right
-            and (one := self.state.find(left))
-            and (other := self.state.find(right))
-        ):
-            self.state.comparisons[one, other] = None
+        elif len(set(found)) == 2:
+            self.state.comparisons[found[0], found[1]] = None
         return Shadow()
 
 

@@ -23,15 +23,8 @@ from jitnet.eager.guards.kinds import (
     same_elements,
     same_items,
 )
-from jitnet.eager.guards.state import (
-    Access,
-    Location,
-    OutsideState,
-    Tracked,
-    contents_of,
-    fetch,
-    is_traced,
-)
+from jitnet.eager.guards.locations import Access, Location, Tracked, contents_of, fetch, is_traced
+from jitnet.eager.guards.state import OutsideState
 from jitnet.errors import TraceError
 from jitnet.lang.scalars import Size, Symbolic
 from jitnet.lang.tracing import current

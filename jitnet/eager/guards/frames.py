@@ -18,10 +18,11 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
-from jitnet.eager.guards.accesses import UNKNOWN, Shadow
+from jitnet.eager.guards.attributes import UNKNOWN, Shadow
 from jitnet.eager.guards.calls import Calls, is_output
 from jitnet.eager.guards.kinds import MISSING
-from jitnet.eager.guards.state import Access, Location, OutsideState, Tracked, fetch
+from jitnet.eager.guards.locations import Access, Location, Tracked, fetch
+from jitnet.eager.guards.state import OutsideState
 
 Handler: TypeAlias = Callable[["ShadowFrame", "Instruction"], None]
 
@@ -91,8 +92,6 @@ class Frames:
 
     state: OutsideState
     running: dict[FrameType, ShadowFrame] = field(default_factory=dict)
-    is_muted: bool = False
-    """Whether new frames are ignored, as those of `print` or an import are."""
     is_complete: bool = True
     """Whether every instruction has been followed."""
 
@@ -145,7 +144,7 @@ class ShadowFrame:
         if self._loading:
             self._stack[-1], self._loading = Shadow(self._local(self._loading)), None
         if self._has_muted:
-            self._frames.is_muted = self._has_muted = False
+            self._state.is_muted = self._has_muted = False
 
     def _return(self, result: Any) -> None:
         """Hands the result to the caller's shadow stack, or else lets it escape."""
@@ -426,7 +425,7 @@ class ShadowFrame:
             args.append(Shadow())  # so that no mirror takes the keywords for positional ones
         self._has_keywords = False
         if is_output(function.value):
-            self._frames.is_muted = self._has_muted = True
+            self._state.is_muted = self._has_muted = True
             self._push(Shadow())
         elif function.value is globals:
             self._push(Shadow(self._globals().value))

@@ -9,8 +9,9 @@ from jitnet.eager.base import RetraceOnDevice, RetraceWithVariables, TensorBase
 from jitnet.eager.guards.codegen import Guard, compile_guard, failing_guard
 from jitnet.eager.guards.effects import Effects
 from jitnet.eager.guards.kinds import same_elements
+from jitnet.eager.guards.locations import CapturedArray
 from jitnet.eager.guards.observer import Observer
-from jitnet.eager.guards.state import CapturedArray, OutsideState
+from jitnet.eager.guards.state import OutsideState
 from jitnet.errors import TraceError
 from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import Trace

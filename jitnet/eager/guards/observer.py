@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
-from jitnet.eager.guards.accesses import Attributes
+from jitnet.eager.guards.attributes import Attributes
 from jitnet.eager.guards.frames import Frames, ShadowFrame
 from jitnet.eager.guards.kinds import Author, author_of, fields_of
 from jitnet.eager.guards.state import OutsideState
@@ -90,10 +90,10 @@ class Observer:
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         author, frames = author_of(frame.f_globals.get("__name__")), self.frames
-        if author is Author.CORE or frames.is_muted or ACTIVE.get() is not self._trace:
+        if author is Author.CORE or frames.state.is_muted or ACTIVE.get() is not self._trace:
             return None
         if frame.f_code in _UNOBSERVED or frame.f_code.co_qualname.endswith(_INCIDENTAL):
-            frames.is_muted, frame.f_trace_lines = True, False
+            frames.state.is_muted, frame.f_trace_lines = True, False
             return self._unmute
         if author is Author.STANDARD and frame.f_back not in frames.running:
             return None
@@ -109,7 +109,7 @@ class Observer:
         return shadow
 
     def _unmute(self, frame: FrameType, event: str, arg: Any) -> Any:
-        self.frames.is_muted = event != "return"
+        self.frames.state.is_muted = event != "return"
         return self._unmute
 
     def _track_function(self, frame: FrameType) -> None:

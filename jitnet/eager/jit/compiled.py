@@ -97,9 +97,12 @@ class CompiledFunction:
         self._caches: LRUCache[Hashable, TraceCache] = LRUCache(_MOST_SIGNATURES)
 
     def _cache(self, call: Call) -> TraceCache:
-        return self._caches.lookup(call.key) or self._caches.put(
-            call.key, TraceCache(call.signature())
-        )
+        if (cache := self._caches.lookup(call.key)) is None:
+            for key, other in list(self._caches.items()) if call.roots else ():
+                if other.entries and all(entry.is_dead for entry in other.entries):
+                    self._caches.pop(key, None)  # with the Variables of a module that is gone
+            cache = self._caches.put(call.key, TraceCache(call.signature()))
+        return cache
 
     def run(self, call: Call, plans: list[Plan] | None = None, last: str = "run") -> Run:
         """Run `call`, and add the plans that it takes to `plans`.

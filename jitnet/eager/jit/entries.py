@@ -73,6 +73,11 @@ class CacheEntry:
         recorded = self.lowered.pullback or self.refusals
         return bool(recorded or self.writes or self.assignments or self.actions)
 
+    @property
+    def is_dead(self) -> bool:
+        """Whether its guard requires an object that no longer exists."""
+        return self.guard is not None and any(ref() is None for ref in self.guard.references)
+
     def find(self, *roots: Any) -> Objects | None:
         """Check the guards on Python state. Returns the outside objects, or None if one fails."""
         found = self.guard.check(*roots) if self.guard else ()

@@ -132,7 +132,7 @@ class TraceCache:
         dynamic |= linked if dynamic & linked else frozenset()
         entry, found = self._trace(numbers, dynamic, body, roots)
         self._first, self._dynamic = first, dynamic  # only now, so that a failed call has no effect
-        self._add(entry, lambda other: other.guard is not None and other.guard.is_dead)
+        self._add(entry, lambda other: other.is_dead)
         if changed and self.signature.on_retrace:
             self.signature.on_retrace(changed)
         return entry, found

@@ -13,7 +13,8 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import DType, as_dtype
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.kinds import is_constant
-from jitnet.eager.guards.state import Access, OutsideState, is_traced
+from jitnet.eager.guards.locations import Access, is_traced
+from jitnet.eager.guards.state import OutsideState
 from jitnet.lang.tracing import ACTIVE
 from jitnet.lang.values import Value
 

@@ -360,6 +360,16 @@ def test_a_captured_tensor_is_a_constant_until_it_is_rebound():
     assert roles().count("input") == 2
 
 
+def test_the_weights_of_a_module_that_was_an_argument_are_not_kept_alive():
+    apply, layers = jn.jit(lambda layer, x: layer(x)), [jn.nn.Linear(1, 1) for _ in range(2)]
+    jn.explain(apply, layers[0], jn.ones(1))
+    weight = weakref.ref(layers.pop(0).weight)
+    gc.collect()
+    jn.explain(apply, layers[0], jn.ones(1))
+    gc.collect()
+    assert weight() is None
+
+
 class Scaled(jn.nn.Module):
     def __init__(self):
         self.weight = jn.Variable(placed(1))

@@ -7,6 +7,7 @@ from twins import Twins
 USES = [
     ("isinstance(n, int) + isinstance(n / 2, float) + isinstance(n, float)", True),
     ("n ** 2 + (n << 3) + (n >> 1) + n ** -1 + n ** 0.5 + (n / 2 > 30)", True),
+    ("print(x.shape, n) or n", True),
     ("type(n) is int", False),
     ("1 / 2 ** n * 1e18", False),
     ("(1 << n) % 1000", False),

@@ -27,7 +27,8 @@ from jitnet.eager.guards.kinds import (
     is_constant,
     is_library_module,
 )
-from jitnet.eager.guards.state import Access, Location, OutsideState, Tracked, fetch
+from jitnet.eager.guards.locations import Access, Location, Tracked, fetch
+from jitnet.eager.guards.state import OutsideState
 from jitnet.lang.scalars import Traced
 
 UNKNOWN: Any = object()
