@@ -150,8 +150,8 @@ def _modulus(z: Complex) -> Any:
 
 def _power(base: Any, exponent: Any) -> Complex:
     if isinstance(exponent, int | float) and abs(exponent) in range(1, _MAX_UNROLLED_POWER + 1):
-        product = functools.reduce(_mul, [base] * int(abs(exponent)))
-        return Complex.of(product) if exponent > 0 else _div(1, product)
+        power = functools.reduce(_mul, [base] * int(abs(exponent)))
+        return Complex.of(power) if exponent > 0 else _div(1, power)
     z, w = Complex.of(base), Complex.of(exponent)
     power, of_zero = _mul(z.log(), w).exp(), _is_zero(z)
     at_zero = Complex(real.where(_is_zero(w), 1, real.where(w.real > 0, 0, math.nan)), 0)

@@ -222,7 +222,7 @@ def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] =
     loops = [*axes, *(scope.counter for scope in trace.scopes())]
     allowed = {*loops, *bound}
     if not all(root.free <= allowed for root in roots):
-        raise trace_error("a whole value cannot depend on an index of the `process` around it")
+        raise trace_error("a tensor cannot depend on an index of the `process` around it")
     if all(_runs(axis, trace) for axis in loops) and all(s.exact for s in trace.scopes()):
         for check in bounds_checks.certain_checks(roots, trace.guards):
             if bounds_checks.must_fail(check.holds, trace.guards):
@@ -260,7 +260,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     result: list[int] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            # A plain 1 goes first, and then equality, so that a symbol is rarely pinned to 1.
+            # Test for a plain 1 first, then equality, so that a symbol is rarely specialized to 1.
             if _is_one(size) or (not _is_one(result[axis]) and result[axis] == size):
                 continue
             if result[axis] == 1:

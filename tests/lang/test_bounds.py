@@ -1,4 +1,4 @@
-"""Reads out of range: refused while tracing or running, unless nothing comes of them."""
+"""Out-of-range loads raise while tracing or running, unless their result is discarded."""
 
 import numpy as np
 import pytest
@@ -11,8 +11,8 @@ import jitnet.lang as jl
 HUGE = [-(2**63), -(2**40), -1, 5, 2**32, 2**61, 2**62 + 1, 2**63 - 1]
 
 
-def gather(x, places):
-    return jl.compute(places.shape, lambda i: x[places[i]])
+def gather(x, indices):
+    return jl.compute(indices.shape, lambda i: x[indices[i]])
 
 
 @pytest.mark.parametrize(
@@ -26,19 +26,19 @@ def gather(x, places):
         lambda x, i: jl.fold(6, 0, lambda k, total: total + x[k]),
     ],
 )
-def test_a_certain_fault_is_raised_while_tracing_with_its_line(process):
+def test_a_certain_bounds_error_is_raised_while_tracing_with_its_line(process):
     with pytest.raises(IndexError, match=r"out of range for shape \[5\]") as caught:
         jn.explain(jn.op(lambda x: jl.compute(x.shape, lambda i: process(x, i))), whole(5))
     assert f'"{__file__}", line {process.__code__.co_firstlineno}' in str(caught.value)
 
 
 @on_each_device
-@pytest.mark.parametrize("place", HUGE)
-def test_an_index_from_a_tensor_is_checked_and_does_not_wrap(device, place):
-    run, places = runner(gather, device), np.arange(19) % 5
+@pytest.mark.parametrize("bad", HUGE)
+def test_an_index_from_a_tensor_is_checked_and_does_not_wrap(device, bad):
+    run, indices = runner(gather, device), np.arange(19) % 5
     with pytest.raises(jn.BoundsError, match="gather"):
-        run(whole(5), np.where(np.arange(19) == 18, place, places))
-    assert_equal(run(whole(5), places), whole(5)[places])
+        run(whole(5), np.where(np.arange(19) == 18, bad, indices))
+    assert_equal(run(whole(5), indices), whole(5)[indices])
 
 
 @on_each_device
@@ -59,9 +59,9 @@ def test_an_index_from_a_tensor_is_checked_and_does_not_wrap(device, place):
     ],
 )
 def test_load_gives_other_for_any_position_outside(device, position):
-    def read(x, places):
-        where = jl.compute(places.shape, lambda i: position(places[i], i))
-        return where, jl.compute(places.shape, lambda i: jl.load(x, position(places[i], i), 99))
+    def read(x, indices):
+        where = jl.compute(indices.shape, lambda i: position(indices[i], i))
+        return where, jl.compute(indices.shape, lambda i: jl.load(x, position(indices[i], i), 99))
 
     x = whole(5)
     where, found = runner(read, device)(x, np.int64([*HUGE, 0, 1, 2, 4, 9]))
@@ -77,24 +77,24 @@ def test_each_axis_is_checked_though_the_flat_position_is_inside(device):
 
 
 @on_each_device
-def test_a_read_that_where_discards_is_no_fault(device):
-    def discarding(x, places):
+def test_a_read_that_where_discards_is_no_error(device):
+    def discarding(x, indices):
         n = x.shape[0]
 
         def valid(i):
-            return (places[i] >= 0) & (places[i] < n)
+            return (indices[i] >= 0) & (indices[i] < n)
 
         return [
             jl.compute(n, lambda i: jl.where(i > 0, x[i - 1], 9)),
             jl.compute(n, lambda i: jl.where(i == n - 1, 9, x[i + 1] * 2)),
             jl.compute(n, lambda i: jl.sum(jl.where(k <= i, x[i - k], 0) for k in jl.range(2))),
             jl.compute(n, lambda i: jl.where(i < n - 1, jl.max(x[i + k] for k in jl.range(2)), 9)),
-            jl.compute(places.shape, lambda i: jl.where(valid(i), x[places[i]], 9)),
-            jl.compute(places.shape, lambda i: valid(i) & (x[places[i]] < 100)),
+            jl.compute(indices.shape, lambda i: jl.where(valid(i), x[indices[i]], 9)),
+            jl.compute(indices.shape, lambda i: valid(i) & (x[indices[i]] < 100)),
         ]
 
-    x, places = whole(5), np.int64([*HUGE, 2])
-    assert [y.tolist() for y in runner(discarding, device)(x, places)] == [
+    x, indices = whole(5), np.int64([*HUGE, 2])
+    assert [y.tolist() for y in runner(discarding, device)(x, indices)] == [
         [9, *x[:-1]],
         [*x[1:] * 2, 9],
         [x[0], *x[1:] + x[:-1]],
@@ -116,24 +116,24 @@ def test_a_read_that_where_discards_is_no_fault(device):
         lambda x, p, i: jl.load(x, p[p[i]]),
     ],
 )
-def test_a_read_that_reaches_the_result_is_a_fault(device, process):
+def test_a_read_that_reaches_the_result_is_an_error(device, process):
     run = runner(lambda x, p: jl.compute(x.shape, lambda i: process(x, p, i)), device)
     with pytest.raises(jn.BoundsError):
         run(whole(5), np.int64([0, 1, 5, 3, 4]))
 
 
 @on_each_device
-def test_a_fault_survives_fusion_with_what_reads_it(device):
-    def scores(x, places, w):
-        rows = jl.compute((places.shape[0], 8), lambda i, k: x[places[i], k])
+def test_a_bounds_check_survives_fusion_with_what_reads_it(device):
+    def scores(x, indices, w):
+        rows = jl.compute((indices.shape[0], 8), lambda i, k: x[indices[i], k])
         return jl.compute(
-            (places.shape[0], 20), lambda i, j: jl.sum(rows[i, k] * w[k, j] for k in jl.range(8))
+            (indices.shape[0], 20), lambda i, j: jl.sum(rows[i, k] * w[k, j] for k in jl.range(8))
         )
 
-    run, x, w, places = runner(scores, device), whole(5, 8), whole(8, 20), np.arange(11) % 5
-    assert_equal(run(x, places, w), x[places] @ w)
+    run, x, w, indices = runner(scores, device), whole(5, 8), whole(8, 20), np.arange(11) % 5
+    assert_equal(run(x, indices, w), x[indices] @ w)
     with pytest.raises(jn.BoundsError):
-        run(x, places + (np.arange(11) == 9), w)
+        run(x, indices + (np.arange(11) == 9), w)
 
 
 @on_each_device

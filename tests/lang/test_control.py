@@ -20,14 +20,14 @@ MERGES = {
 @on_each_device
 @pytest.mark.parametrize("combine", MERGES)
 def test_scatter_merges_repeated_updates_in_order(device, combine):
-    def rows(base, places, x):
-        return jl.scatter(base, x.shape, lambda i, j: ((places[i], j), x[i, j]), combine)
+    def rows(base, indices, x):
+        return jl.scatter(base, x.shape, lambda i, j: ((indices[i], j), x[i, j]), combine)
 
-    base, places, x = normal(5, 19), np.int64([3, 0, 3, 3, 1, 0]), normal(6, 19)
+    base, indices, x = normal(5, 19), np.int64([3, 0, 3, 3, 1, 0]), normal(6, 19)
     expected = base.copy()
-    for place, row in zip(places, x, strict=True):
-        expected[place] = MERGES[combine](expected[place], row)
-    assert_equal(runner(rows, device)(base, places, x), expected)
+    for target, row in zip(indices, x, strict=True):
+        expected[target] = MERGES[combine](expected[target], row)
+    assert_equal(runner(rows, device)(base, indices, x), expected)
     assert_equal(base, normal(5, 19))
 
 
@@ -60,7 +60,7 @@ def test_scan_gives_every_state(device, axis):
 
 
 @on_each_device
-def test_scan_starts_each_line_from_a_function_of_its_index(device):
+def test_scan_starts_each_row_from_a_function_of_its_index(device):
     def swapping(x, first):
         return jl.scan(x.shape, 1, lambda i: (first[i], 0), lambda s, i, k: (s[1] + x[i, k], s[0]))[
             0
@@ -91,11 +91,11 @@ def test_a_descending_sort_keeps_ties_in_order_at_any_length(device):
         assert_equal(run(whole(length)), np.argsort(-whole(length), stable=True))
 
 
-def stirred(x, rounds):
+def stirred(x, trips):
     def body(k, state):
         return jl.compute(x.shape, lambda i: (state[(i + 1) % x.shape[0]] * 3 + k) % 101)
 
-    return jl.loop(rounds, x, body)
+    return jl.loop(trips, x, body)
 
 
 @on_each_device
@@ -103,11 +103,11 @@ def test_a_loop_repeats_for_any_count_with_no_new_compile(device):
     run, x = runner(stirred, device), whole(19, dtype="int32")
     run(x, np.array(1))
     with counted() as cost:
-        for rounds in 0, 1, 2, 7, -1, 500:
+        for trips in 0, 1, 2, 7, -1, 500:
             expected = x
-            for k in range(rounds):
+            for k in range(trips):
                 expected = (np.roll(expected, -1) * 3 + k) % 101
-            assert_equal(run(x, np.array(rounds)), expected)
+            assert_equal(run(x, np.array(trips)), expected)
     assert cost.compiles == cost.traces == 0
 
 
@@ -127,25 +127,25 @@ def test_a_loop_counts_by_a_symbolic_size(device):
 
 
 @on_each_device
-@pytest.mark.parametrize("rounds", [0, 1, 4, 5])
-def test_a_loops_states_may_swap_repeat_or_stay(device, rounds):
-    def shuffled(a, b, rounds):
+@pytest.mark.parametrize("trips", [0, 1, 4, 5])
+def test_a_loops_states_may_swap_repeat_or_stay(device, trips):
+    def shuffled(a, b, trips):
         def body(s):
             return {"a": s["b"], "b": s["a"], "c": s["a"] + s["c"], "d": s["d"], "e": s["b"]}
 
-        return jl.loop(rounds, {"a": a, "b": b, "c": a, "d": b, "e": a}, body)
+        return jl.loop(trips, {"a": a, "b": b, "c": a, "d": b, "e": a}, body)
 
     a, b = whole(9), whole(9) + 1
     s = {"a": a, "b": b, "c": a, "d": b, "e": a}
-    for _ in range(rounds):
+    for _ in range(trips):
         s = {"a": s["b"], "b": s["a"], "c": s["a"] + s["c"], "d": s["d"], "e": s["b"]}
-    np.testing.assert_equal(runner(shuffled, device)(a, b, np.array(rounds)), s)
+    np.testing.assert_equal(runner(shuffled, device)(a, b, np.array(trips)), s)
 
 
 @on_each_device
 def test_loops_nest_and_the_inner_count_may_be_the_outer_counter(device):
-    def nested(x, rounds):
-        return jl.loop(rounds, x, lambda k, y: jl.loop(k, y, lambda j, z: z + x * j + 1) - y % 3)
+    def nested(x, trips):
+        return jl.loop(trips, x, lambda k, y: jl.loop(k, y, lambda j, z: z + x * j + 1) - y % 3)
 
     x = expected = whole(11)
     for k in range(6):
@@ -160,15 +160,15 @@ def test_a_loop_ends_when_told_not_to_proceed(device):
 
 
 @on_each_device
-def test_unfold_stacks_each_rounds_output(device):
+def test_unfold_stacks_each_iterations_output(device):
     def doubling(x, like):
         return jl.unfold(like.shape[0], x, lambda k, y: (y * 2, y + k))
 
     run, x = runner(doubling, device), whole(5)
-    for rounds in 4, 1, 0, 7:
-        last, stack = run(x, np.zeros(rounds))
-        steps = np.arange(rounds, dtype="float32")[:, None]
-        assert_equal(last, x * 2**rounds)
+    for trips in 4, 1, 0, 7:
+        last, stack = run(x, np.zeros(trips))
+        steps = np.arange(trips, dtype="float32")[:, None]
+        assert_equal(last, x * 2**trips)
         assert_equal(stack, x * 2**steps + steps)
 
 

@@ -52,14 +52,16 @@ def test_reads(name, dtype):
 @on_each_device
 def test_scatters_masks_and_ranges(device):
     def uses(image, table):
-        def place(c):
+        def position(c):
             return c * 256 + image[c]
 
         def element(c):
-            guarded = jl.where(place(c) < 600, table[place(c)], -1)
-            return guarded + jl.load(table, place(c)) + jl.sum(1 for _ in jl.range(image[c] + 100))
+            guarded = jl.where(position(c) < 600, table[position(c)], -1)
+            return (
+                guarded + jl.load(table, position(c)) + jl.sum(1 for _ in jl.range(image[c] + 100))
+            )
 
-        counts = jl.scatter(jl.compute(1024, lambda _: 0), 4, lambda c: (place(c), 1))
+        counts = jl.scatter(jl.compute(1024, lambda _: 0), 4, lambda c: (position(c), 1))
         return counts, jl.compute(4, element)
 
     counts, values = runner(uses, device)(np.full(4, 200, "uint8"), TABLE[:600])

@@ -8,7 +8,7 @@ from properties import assert_equal
 import jitnet as jn
 import jitnet.lang as jl
 
-HALVES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+LOW_PRECISION = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 COUNT = 4096  # a sum of ones stops at 2,048 in float16, and at 256 in bfloat16
 
 
@@ -50,20 +50,20 @@ def test_a_segment_sum_accumulates_in_float32(device):
     assert total.astype("float32").tolist() == [COUNT]
 
 
-@HALVES
+@LOW_PRECISION
 def test_other_scatters_accumulate_in_float32(dtype):
-    one, places = jn.ones(1, dtype, device="reference"), np.zeros(COUNT, "int64")
-    assert float(jn.scatter(one * 0, 0, places, 1, "add")[0]) == COUNT
-    assert float(jn.scatter_nd(one * 0, places[:, None], 1, "add")[0]) == COUNT
+    one, indices = jn.ones(1, dtype, device="reference"), np.zeros(COUNT, "int64")
+    assert float(jn.scatter(one * 0, 0, indices, 1, "add")[0]) == COUNT
+    assert float(jn.scatter_nd(one * 0, indices[:, None], 1, "add")[0]) == COUNT
     factors = jn.tensor([1024, 1024, 1 / 1024, 1 / 1024], dtype, device="reference")
-    assert float(jn.scatter(one, 0, places[:4], factors, "mul")[0]) == 1
+    assert float(jn.scatter(one, 0, indices[:4], factors, "mul")[0]) == 1
 
 
-@HALVES
+@LOW_PRECISION
 def test_gradients_of_gathers_accumulate_in_float32(dtype):
     def looped(x):
         return jl.loop(300, jl.constant([0.0]), lambda state: state + x * 7)
 
-    one, places = jn.ones(1, dtype, device="reference"), np.zeros(COUNT, "int64")
-    assert float(jn.grad(lambda x: jn.take(x, places).sum())(one)[0]) == COUNT
+    one, indices = jn.ones(1, dtype, device="reference"), np.zeros(COUNT, "int64")
+    assert float(jn.grad(lambda x: jn.take(x, indices).sum())(one)[0]) == COUNT
     assert float(jn.grad(lambda x: jn.op(looped)(x).sum())(one)[0]) == float((one * 2100)[0])

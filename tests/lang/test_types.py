@@ -64,7 +64,7 @@ def test_types_without_a_number_tensor(formula, expected):
     assert type_of(formula, "bool") == expected
 
 
-def test_the_two_halves_meet_in_float32():
+def test_float16_and_bfloat16_promote_to_float32():
     assert type_of(lambda i, n, x, y: x + y, "float16", "bfloat16") == "float32"
 
 
@@ -79,7 +79,7 @@ def test_python_floats_keep_their_digits_beside_float64(device):
 
 
 @on_each_device
-def test_a_half_is_rounded_only_where_process_ends(device):
+def test_a_float16_is_rounded_only_where_process_ends(device):
     def both(x):
         return jl.compute(1, lambda i: x[i] + 1 - x[i]), (x + 1) - x
 
@@ -96,7 +96,7 @@ def test_integers_compare_exactly_whatever_their_types(device):
     def as_bits(*xs):
         def process(i):
             flags = compared(*(x[i] for x in xs))
-            return sum(jl.cast(flag, "int32") << place for place, flag in enumerate(flags))
+            return sum(jl.cast(flag, "int32") << bit for bit, flag in enumerate(flags))
 
         return jl.compute(xs[0].shape, process)
 
@@ -105,7 +105,7 @@ def test_integers_compare_exactly_whatever_their_types(device):
         np.uint64([2**64 - 1, 2**62, 2**63, 2**63, 300]),
         np.int8([-1, 44, 127, -128, 0]),
     )
-    expected = sum(np.int32(flag) << place for place, flag in enumerate(compared(*arrays)))
+    expected = sum(np.int32(flag) << bit for bit, flag in enumerate(compared(*arrays)))
     assert_equal(runner(as_bits, device)(*arrays), expected)
 
 

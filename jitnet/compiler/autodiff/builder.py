@@ -66,11 +66,9 @@ class GraphBuilder:
         return self.over(axes, element(axes), node.dtype)
 
     def full(self, shape: Shape, value: float, dtype: DType) -> Compute:
-        """A node filled with `value`."""
         return self.over([index.variable(size) for size in shape], const(value, dtype))
 
     def zeros_like(self, node: Node) -> Compute:
-        """Zeros with the shape and type of `node`."""
         return self.full(node.shape, 0, node.dtype)
 
     def total(self, nodes: Sequence[Node]) -> Node:

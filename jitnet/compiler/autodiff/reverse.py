@@ -58,12 +58,12 @@ def _active(nodes: Iterable[Node], leaves: Collection[Node], after: int) -> Coll
     for node in nodes:
         carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Cond | CustomVJP)
         follows = node.serial > after and any(source in active for source in node.sources)
-        if carries and (node in leaves or (follows and not _stops(node))):
+        if carries and (node in leaves or (follows and not _stops_gradient(node))):
             active[node] = None
     return active
 
 
-def _stops(node: Node) -> bool:
+def _stops_gradient(node: Node) -> bool:
     match node:
         case Compute(body=Apply("stop_gradient") | Apply("cast", (Apply("stop_gradient"),))):
             return True

@@ -19,16 +19,16 @@ serials = itertools.count(1 << 20)
 """Serial numbers for variables and nodes. Only their order matters, so cache keys do not depend on
 what was traced before. Lower numbers are reserved for alpha-renamed kernels."""
 
-_LIVING: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
 
-class _Interned(type):
+class _HashConsed(type):
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
-        found = _LIVING.get(key)
+        found = _INTERNED.get(key)
         if found is None:
             with locks.INTERN:
-                found = _LIVING.setdefault(key, super().__call__(*fields))
+                found = _INTERNED.setdefault(key, super().__call__(*fields))
         return found
 
 
@@ -48,7 +48,7 @@ class Source(Protocol):
     def is_reduced_range(self) -> bool: ...
 
 
-class Expr(metaclass=_Interned):
+class Expr(metaclass=_HashConsed):
     """A typed scalar."""
 
     dtype: DType

@@ -180,7 +180,6 @@ def _simplify_where(condition: Expr, left: Expr, right: Expr) -> Expr | None:
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
-    """`value` converted to `dtype`."""
     return value if value.dtype == dtype else apply("cast", value, dtype=dtype)
 
 

@@ -23,12 +23,10 @@ def variable(extent: Expr) -> Expr:
 
 
 def floordiv(value: Expr, divisor: Expr) -> Expr:
-    """`value // divisor`."""
     return _divmod(value, divisor)[0]
 
 
 def mod(value: Expr, divisor: Expr) -> Expr:
-    """`value % divisor`."""
     return _divmod(value, divisor)[1]
 
 
@@ -94,7 +92,7 @@ def _common_factors(value: Expr, divisor: Expr) -> Iterator[Expr]:
 
 
 def recombine(value: Expr) -> Expr:
-    """`value` with each `x // d * d + x % d` turned back into `x`."""
+    """Rewrite each `x // d * d + x % d` in `value` as `x`."""
     if _divisions(value) < 2:
         return value
     for atom in atoms(value):
@@ -111,12 +109,10 @@ def _divisions(value: Expr) -> int:
 
 
 def minimum(left: Expr, right: Expr) -> Expr:
-    """The lesser index."""
     return _min_or_max(left, right, "minimum", 0)
 
 
 def maximum(left: Expr, right: Expr) -> Expr:
-    """The greater index."""
     return _min_or_max(left, right, "maximum", 1)
 
 

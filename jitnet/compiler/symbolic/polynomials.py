@@ -47,7 +47,6 @@ def _rank(monomial: Monomial) -> tuple[Any, ...]:
 
 
 def add(*values: Integer) -> Expr:
-    """The sum of `values`."""
     parts: Terms = {}
     for value in values:
         for monomial, k in terms(value).items():
@@ -56,7 +55,6 @@ def add(*values: Integer) -> Expr:
 
 
 def sub(left: Integer, right: Integer) -> Expr:
-    """`left - right`."""
     parts = terms(left)
     for monomial, k in terms(right).items():
         parts[monomial] = parts.get(monomial, 0) - k
@@ -75,7 +73,6 @@ def _multiply(left: Terms, right: Terms) -> Terms:
 
 
 def product(values: Iterable[Integer]) -> Expr:
-    """The product of `values`."""
     parts: Terms = {(): 1}
     for value in values:
         if value is not ONE:
@@ -84,7 +81,6 @@ def product(values: Iterable[Integer]) -> Expr:
 
 
 def mul(*values: Integer) -> Expr:
-    """The product of the arguments."""
     return product(values)
 
 

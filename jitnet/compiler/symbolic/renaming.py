@@ -25,11 +25,9 @@ class Renaming:
         return self.buffers.setdefault(source, fresh)
 
     def exprs(self, roots: Iterable[Expr]) -> list[Expr]:
-        """`roots`, renamed."""
         return rewrite(roots, self._rename, enter=lambda expr: not expr.is_size, done=self._done)
 
     def variables(self, old: Iterable[Var]) -> tuple[Var, ...]:
-        """`old`, renamed."""
         return tuple(var for var in self.exprs(old) if isinstance(var, Var))
 
     def kernel(self, kernel: Kernel) -> Kernel:

@@ -1,4 +1,4 @@
-"""`@op.gradient`, in all its forms and mistakes."""
+"""`@op.gradient` (custom VJPs): all its forms, and its errors."""
 
 import numpy as np
 import pytest
@@ -127,7 +127,7 @@ def test_a_rule_can_be_replaced_and_differentiated():
         (lambda grad, out, x, y: (grad * jl.known(x)[0], None), "cannot read a size from data"),
     ],
 )
-def test_a_mistaken_rule(gradients, rule, message):
+def test_an_invalid_rule(gradients, rule, message):
     with pytest.raises(jn.GradientError, match=message):
         gradients(with_rule(lambda x, y: x + y, rule))
 

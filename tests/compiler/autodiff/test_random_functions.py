@@ -13,9 +13,9 @@ import jitnet.lang as jl
 from jitnet.testing import check_gradients
 
 PRELUDE = """
-def sample(x, row, place):
-    low = jl.floor(place)
-    k, part = jl.cast(low, "int64"), place - low
+def sample(x, row, position):
+    low = jl.floor(position)
+    k, part = jl.cast(low, "int64"), position - low
     return jl.load(x, (row, k)) * (1 - part) + jl.load(x, (row, k + 1)) * part
 
 def function(x, w, p):
@@ -120,8 +120,8 @@ class Writer:
         )
 
     def sample(self, names, depth):
-        place = f"jl.sin({self.element(names, depth)}) * 2 + 1.23"
-        return f"sample(x, {self.index(names)}, {place})"
+        position = f"jl.sin({self.element(names, depth)}) * 2 + 1.23"
+        return f"sample(x, {self.index(names)}, {position})"
 
     def compute(self, names, shape=None):
         i, j = self.name("i"), self.name("j")
@@ -187,7 +187,7 @@ SMOOTH = {
 
 
 def smoothly(term, sources):
-    """A step of a program, without its rounding to whole numbers or to narrow types."""
+    """A step of a program, without its rounding to integers or to low-precision types."""
     if term.step is steps.elementwise and term.settings["formula"] in SMOOTH:
         return jl.elementwise(SMOOTH[term.settings["formula"]], *sources)
     if term.step in (steps.cast, steps.iterate):

@@ -1,4 +1,4 @@
-"""What gradients are at kinks, in half precision, by hand, and where none can be derived."""
+"""Gradients at kinks, in float16, with custom VJPs, and where none can be derived."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ def placed(data, dtype=None, device="reference"):
     return jn.tensor(data, dtype, device)
 
 
-def slope(f, *operands):
+def gradient_of(f, *operands):
     """The gradient of the sum of `f`, which must be the same on the tape and under jit."""
     gradient = jn.grad(lambda *xs: f(*xs).sum())
     eager, jitted = gradient(*operands), jn.jit(gradient)(*operands)
@@ -53,11 +53,11 @@ KINKS = {
 @pytest.mark.parametrize("name", KINKS)
 def test_kink(name):
     f, x, expected = KINKS[name]
-    assert slope(f, placed(x, "float32")) == expected
+    assert gradient_of(f, placed(x, "float32")) == expected
 
 
 def test_a_maximum_finds_its_terms_again_in_float32():
-    """Were a term rounded otherwise when backward redoes it, no term would equal the result."""
+    """If the backward pass recomputed a term with other rounding, none would equal the result."""
     x, y = normal(40, 33), normal(33)
     found = jn.jit(jn.grad(lambda x: (x * y + jn.tanh(x @ normal(33, 33)).detach()).max(1).sum()))(
         x
@@ -89,13 +89,13 @@ def products_of_roots(x):
     ],
 )
 def test_a_branch_that_was_not_taken_leaks_no_nan(f):
-    assert slope(f, placed([-1.0, 0.0, 1.0])) == [0, 0, 1]
+    assert gradient_of(f, placed([-1.0, 0.0, 1.0])) == [0, 0, 1]
 
 
 def test_a_masked_softmax_has_a_finite_gradient():
     x = placed([1.0, -np.inf, 1.0])
-    assert slope(lambda x: jn.softmax(x)[0], x) == [0.25, 0, -0.25]
-    assert slope(jn.logsumexp, x) == [0.5, 0, 0.5]
+    assert gradient_of(lambda x: jn.softmax(x)[0], x) == [0.25, 0, -0.25]
+    assert gradient_of(jn.logsumexp, x) == [0.5, 0, 0.5]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -122,9 +122,9 @@ def test_half_precision(f, dtype):
 
 
 @on_each_device
-def test_the_gradient_of_a_half_accumulates_in_float32(device):
+def test_the_gradient_of_a_float16_accumulates_in_float32(device):
     rows, table = np.zeros(3000, "int64"), placed([[1.0]], "float16", device)
-    assert slope(lambda x: jn.embedding(rows, x), table) == [[3000]]
+    assert gradient_of(lambda x: jn.embedding(rows, x), table) == [[3000]]
 
 
 def test_a_scan_whose_result_backward_reads():
@@ -197,17 +197,17 @@ def test_a_range_that_outruns_what_it_reads_is_an_error():
         jn.grad(padded_product)(placed([3.0, 5.0]), np.array(4))
 
 
-def test_an_inner_loop_that_data_ends_is_an_error():
+def test_an_inner_loop_with_a_dynamic_trip_count_is_an_error():
     op = jn.op(lambda x: jl.loop(2, x, ended_by_data))
     with pytest.raises(jn.GradientError, match="a data-dependent trip count"):
-        slope(op, placed([1.0]))
+        gradient_of(op, placed([1.0]))
 
 
 def test_check_gradients_reports_a_wrong_gradient():
     square = jn.op(lambda x: x * x)
     square.gradient(lambda grad, out, x: grad * x)
-    for size, place in [(2, r"at \[0\]"), (50, "random direction")]:
-        with pytest.raises(AssertionError, match=place):
+    for size, where in [(2, r"at \[0\]"), (50, "random direction")]:
+        with pytest.raises(AssertionError, match=where):
             check_gradients(square, placed(normal(size)))
     with pytest.raises(jn.ArgumentError, match="float array"):
         check_gradients(square, INDICES)

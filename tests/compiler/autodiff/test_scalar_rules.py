@@ -1,4 +1,4 @@
-"""Every row of the table of scalar operations, against finite differences."""
+"""The derivative of every scalar primitive, against finite differences."""
 
 import numpy as np
 import pytest
@@ -37,18 +37,18 @@ def operands_of(name, device):
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_row(name):
+def test_primitive(name):
     check_gradients(jn.op(applied), name, *operands_of(name, "reference"), rtol=1e-6, atol=1e-8)
 
 
 @pytest.mark.parametrize("name", ROWS)
 def test_second_derivative(name):
     op = jn.op(applied)
-    slope = jn.grad(lambda *xs: jn.sin(op(name, *xs)).sum())
-    check_gradients(slope, *(x[:2] for x in operands_of(name, "reference")))
+    derivative = jn.grad(lambda *xs: jn.sin(op(name, *xs)).sum())
+    check_gradients(derivative, *(x[:2] for x in operands_of(name, "reference")))
 
 
-def test_compiled_rows():
+def test_compiled_primitives():
     names = ["div", "pow", "tanh", "erf", "lgamma", "atan2", "mod", "maximum"]
     op = jn.op(lambda x, y: sum(applied(name, *[x, y][: ARITY.get(name, 1)]) for name in names))
     check_gradients(op, *operands_of("pow", "cpu"))

@@ -1,4 +1,4 @@
-"""A derived gradient has the structure, and so the schedule, that one written by hand would."""
+"""A derived gradient has the structure, and so the schedule, of a hand-written one."""
 
 import numpy as np
 import pytest
@@ -12,13 +12,13 @@ from jitnet.testing import check_gradients
 def convolve(x, w, *, stride=1, padding=0, dilation=1, groups=1):
     (batch, _, *image), (filters, channels, *window) = x.shape, w.shape
 
-    def place(position, tap):
-        return position * stride + tap * dilation - padding
+    def source(position, offset):
+        return position * stride + offset * dilation - padding
 
     def process(n, f, i, j):
         first = f // (filters // groups) * channels
         return jl.sum(
-            jl.load(x, (n, first + c, place(i, u), place(j, v)), other=0) * w[f, c, u, v]
+            jl.load(x, (n, first + c, source(i, u), source(j, v)), other=0) * w[f, c, u, v]
             for c in jl.range(channels)
             for u in jl.range(window[0])
             for v in jl.range(window[1])
@@ -38,13 +38,13 @@ def zeros(*shape):
 def schedules(f, operands, number):
     """Those of the kernels that give one operand's gradient, for any gradient of the result."""
 
-    def gradient(seed, *operands):
-        return jn.grad(lambda *xs: (f(*xs) * seed).sum(), number)(*operands)
+    def gradient(cotangent, *operands):
+        return jn.grad(lambda *xs: (f(*xs) * cotangent).sum(), number)(*operands)
 
     jitted, found = jn.jit(gradient), []
     for each in operands:
-        seed = zeros(*result_shape(f, each))
-        found.append([kernel.schedule for kernel in jn.explain(jitted, seed, *each)])
+        cotangent = zeros(*result_shape(f, each))
+        found.append([kernel.schedule for kernel in jn.explain(jitted, cotangent, *each)])
     return found
 
 
@@ -93,7 +93,7 @@ def test_gradients_of_a_convolution_are_contractions(op, taps, settings, number)
         ),
     ],
 )
-def test_gradients_of_other_products_are_contractions(f, operands, number):
+def test_gradients_of_matmuls_are_contractions(f, operands, number):
     [found] = schedules(f, [operands], number)
     assert is_one_contraction(found), found
 

@@ -21,7 +21,7 @@ def close(actual, expected, rtol=1e-9):
     np.testing.assert_allclose(actual.numpy(), expected, rtol, 1e-300, equal_nan=False)
 
 
-def slope(f, operand=0):
+def derivative(f, operand=0):
     """The partial derivative of an elementwise function."""
     return jn.grad(lambda *xs: f(*xs).sum(), operand)
 
@@ -71,7 +71,7 @@ def test_functions_of_one_operand(name, wrap):
     formula, table = UNARY[name]
     f, x = jn.op(lambda x: formula(x)), on_reference(list(table))
     for expected in zip(*table.values(), strict=True):
-        f = slope(f)
+        f = derivative(f)
         close(wrap(f)(x), expected)
 
 
@@ -102,27 +102,27 @@ def test_functions_of_two_operands(name, wrap):
     f, operands = jn.op(lambda a, b: formula(a, b)), map(on_reference, zip(*table, strict=True))
 
     def derivatives(*xs):
-        first = [slope(f, n) for n in (0, 1)]
-        return [g(*xs) for g in (*first, *(slope(g, n) for g in first for n in (0, 1)))]
+        first = [derivative(f, n) for n in (0, 1)]
+        return [g(*xs) for g in (*first, *(derivative(g, n) for g in first for n in (0, 1)))]
 
     close(jn.stack(wrap(derivatives)(*operands)), np.array([*table.values()]).T[[0, 1, 2, 3, 3, 4]])
 
 
 def test_angles_of_tiny_and_huge_points():
     y, x = on_reference([3e-30, 3e30], "float32"), on_reference([4e-30, 4e30], "float32")
-    close(slope(jn.arctan2)(y, x), [0.16e30, 0.16e-30], 1e-6)
+    close(derivative(jn.arctan2)(y, x), [0.16e30, 0.16e-30], 1e-6)
 
 
 def test_complex_functions_on_the_axes():
     z = np.array([4, 4j, -4j])
     a, b = on_reference(z.real), on_reference(z.imag)
     root = jn.op(lambda a, b: jl.Complex(a, b).sqrt().imag)
-    close(slope(root, 0)(a, b), (0.5 / np.sqrt(z)).imag)
-    close(slope(root, 1)(a, b), (0.5 / np.sqrt(z)).real)
+    close(derivative(root, 0)(a, b), (0.5 / np.sqrt(z)).imag)
+    close(derivative(root, 1)(a, b), (0.5 / np.sqrt(z)).real)
     power = jn.op(lambda a, n: (jl.Complex(a, a * 0) ** n).real)
     zeros, n = on_reference([0, 0, 0]), on_reference([1, 2, 3])
-    close(slope(power)(zeros, n), [1, 0, 0])
-    close(slope(slope(power))(zeros, n), [0, 2, 0])
+    close(derivative(power)(zeros, n), [1, 0, 0])
+    close(derivative(derivative(power))(zeros, n), [0, 2, 0])
 
 
 # Rows with no zero, with one to three zeros, and with a tie.
@@ -131,9 +131,9 @@ SEGMENTS = np.array([1, 0, 1, 1])
 
 
 def scattered_product(x):
-    """Column 0 is the base, and the others are multiplied into two places, but for a masked one."""
-    base, places = jl.compute((len(x), 2), lambda r, _: x[r, 0]), jl.constant(SEGMENTS)
-    product = jl.scatter(base, x.shape, lambda r, k: ((r, places[k]), x[r, k], k > 0), "mul")
+    """Column 0 is the base, and the others are multiplied into two slots, but for a masked one."""
+    base, segments = jl.compute((len(x), 2), lambda r, _: x[r, 0]), jl.constant(SEGMENTS)
+    product = jl.scatter(base, x.shape, lambda r, k: ((r, segments[k]), x[r, k], k > 0), "mul")
     return jl.compute(len(x), lambda r: product[r, 0] + product[r, 1])
 
 
@@ -164,7 +164,7 @@ PRODUCTS = {  # a sum of products, and the columns in each of them
 
 
 def directional(f, direction):
-    return lambda x: (slope(f)(x) * direction).sum()
+    return lambda x: (derivative(f)(x) * direction).sum()
 
 
 @eager_and_jitted
@@ -178,7 +178,7 @@ def test_products_with_zero_factors(name, wrap):
             for first, *others in itertools.permutations(columns, order):
                 weight = math.prod(directions[n, k] for n, k in enumerate(others))
                 expected[:, first] += weight * FACTORS[:, [*columns - {first, *others}]].prod(1)
-        close(wrap(slope(f))(on_reference(FACTORS)), expected)
+        close(wrap(derivative(f))(on_reference(FACTORS)), expected)
         f = order < 3 and directional(f, on_reference(directions[order - 1]))
 
 
@@ -189,7 +189,7 @@ def test_compiled_products_of_other_factors(name):
     for columns in monomials:
         for k in columns:
             expected[:, k] += FACTORS[:, [*columns - {k}]].prod(1)
-    close(slope(jn.op(formula))(jn.tensor(FACTORS)), expected)
+    close(derivative(jn.op(formula))(jn.tensor(FACTORS)), expected)
 
 
 SELECTIONS = {  # what selects from [1, 3, 3], and its gradient
@@ -205,32 +205,32 @@ SELECTIONS = {  # what selects from [1, 3, 3], and its gradient
 @eager_and_jitted
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_a_zero_residual_after_a_tie(name, wrap):
-    select, shares = SELECTIONS[name]
+    select, weights = SELECTIONS[name]
     direction = np.array([1, 10, 100.0])
     f = directional(lambda x: jn.sin(select(x) - 3) ** 2, on_reference(direction))
-    close(wrap(slope(f))(on_reference([1, 3, 3])), 2 * np.outer(shares, shares) @ direction)
+    close(wrap(derivative(f))(on_reference([1, 3, 3])), 2 * np.outer(weights, weights) @ direction)
 
 
 def test_infinite_terms_share_nothing_with_the_padding_of_a_ragged_range():
     running = jn.op(lambda x: jl.compute(3, lambda i: jl.max(x[k] for k in jl.range(i + 1))))
-    close(slope(running)(on_reference([-INF, -INF, 0])), [1.5, 0.5, 1])
+    close(derivative(running)(on_reference([-INF, -INF, 0])), [1.5, 0.5, 1])
 
 
 def test_the_hessian_at_a_minimum_on_the_cpu():
     def valley(p):
         return 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2
 
-    row = jn.jit(lambda p, direction: slope(directional(valley, direction))(p))
+    row = jn.jit(lambda p, direction: derivative(directional(valley, direction))(p))
     close(jn.stack([row(np.ones(2), unit) for unit in np.eye(2)]), [[802, -400], [-400, 200]])
 
 
 @eager_and_jitted
 def test_a_jvp_from_two_vjps_with_a_zero_cotangent(wrap):
     def jvp(x, tangent):
-        def pulled_back(cotangent):
-            return slope(lambda x: jn.exp(jn.sin(x)) * cotangent)(x) * tangent
+        def vjp(cotangent):
+            return derivative(lambda x: jn.exp(jn.sin(x)) * cotangent)(x) * tangent
 
-        return slope(pulled_back)(x * 0)
+        return derivative(vjp)(x * 0)
 
     x = np.array([0, 1, 2.0])
     close(wrap(jvp)(on_reference(x), on_reference(x + 1)), np.exp(np.sin(x)) * np.cos(x) * (x + 1))

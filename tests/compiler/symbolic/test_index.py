@@ -26,7 +26,7 @@ POSITIVE = [
     add(mul(M, 2), -1),
 ]
 
-MEANINGS = {
+IN_PYTHON = {
     "index_div": operator.floordiv,
     "index_mod": operator.mod,
     "floordiv": operator.floordiv,
@@ -48,10 +48,10 @@ MEANINGS = {
 
 
 def value(expr, point):
-    """The meaning of an expression, or of a formula: a tuple of an operation and its operands."""
+    """The value of an expression, or of a formula: a tuple of an operation and its operands."""
     match expr:
         case (op, *operands) | Apply(op, operands):
-            return MEANINGS[op](*(value(operand, point) for operand in operands))
+            return IN_PYTHON[op](*(value(operand, point) for operand in operands))
         case Const():
             return expr.value
         case Poly(terms):
@@ -120,7 +120,7 @@ def for_all_spaces(test):
     return examples
 
 
-def assert_means(expr, formula, space):
+def assert_equivalent(expr, formula, space):
     note(show(expr))
     assert all(value(expr, point) == value(formula, point) for point in space.points())
 
@@ -128,8 +128,8 @@ def assert_means(expr, formula, space):
 @for_all_spaces
 def test_simplifying_keeps_every_value(space):
     formula = space.formula()
-    assert_means(built(formula), formula, space)
-    assert_means(index.recombine(built(formula)), formula, space)
+    assert_equivalent(built(formula), formula, space)
+    assert_equivalent(index.recombine(built(formula)), formula, space)
 
 
 @for_all_spaces
@@ -137,7 +137,7 @@ def test_comparisons_and_their_conjunctions_keep_their_truth(space):
     shared = space.formula(2)
     first, second = (("le", *space.pick((shared, x), (x, shared))) for x in (N, space.formula(0)))
     formula = "and", ("and", first, ("not", space.condition())), second
-    assert_means(built(formula), formula, space)
+    assert_equivalent(built(formula), formula, space)
 
 
 @for_all_spaces
@@ -150,8 +150,8 @@ def test_equal_polynomials_are_one_object(space):
 @for_all_spaces
 def test_long_division_leaves_the_rest(space):
     dividend, divisor = built(space.formula(2)), space.pick(*POSITIVE)
-    whole, rest = polynomials.divide(dividend, divisor)
-    assert_means(dividend, ("add", ("mul", whole, divisor), rest), space)
+    quotient, rest = polynomials.divide(dividend, divisor)
+    assert_equivalent(dividend, ("add", ("mul", quotient, divisor), rest), space)
     assert polynomials.divide(mul(dividend, divisor), divisor) == (dividend, ZERO)
 
 
@@ -206,7 +206,7 @@ def test_flattening_and_unravelling_cancel_both_ways(shape):
     assert index.offset(index.unravel(flat, shape), steps) is flat
 
 
-def test_a_chain_of_reshapes_leaves_no_division():
+def test_consecutive_reshapes_leave_no_division():
     position = flat = index.variable(mul(N, M, 12))
     for shape in itertools.permutations([N, mul(M, 3), const(4)]):
         position = index.offset(index.unravel(position, shape), index.strides(shape))

@@ -1,4 +1,4 @@
-"""What a user is told when Python does something that a trace cannot record."""
+"""The errors for Python code that a trace cannot record."""
 
 import math
 
@@ -51,7 +51,7 @@ def refusal(process, error=jn.TraceError):
         (lambda x, i: jl.fold(3, (0, 0), lambda k, s: s[0]), "must return 2 values"),
     ],
 )
-def test_a_mistake_names_its_line_and_its_remedy(process, advice):
+def test_a_trace_error_names_its_line_and_its_remedy(process, advice):
     message, line = refusal(process).split("\n  File ")
     assert advice in message
     assert line.startswith(
