@@ -52,12 +52,12 @@ def times(length: int, features: int, causal: bool, rounds: int) -> tuple[float,
 def jitnet_step(causal: bool):
     """The result and the three gradients, from the operands and the result's own gradient."""
 
-    def step(q, k, v, seed):
+    def step(q, k, v, d_out):
         results = []
 
         def loss(*given):
             results.append(jn.scaled_dot_product_attention(*given, is_causal=causal))
-            return (results[0] * seed).sum()
+            return (results[0] * d_out).sum()
 
         gradients = jn.grad(loss, (0, 1, 2))(q, k, v)
         return *results, *gradients
@@ -65,11 +65,11 @@ def jitnet_step(causal: bool):
     return step
 
 
-def torch_step(q, k, v, seed, causal: bool) -> tuple[torch.Tensor, ...]:
+def torch_step(q, k, v, d_out, causal: bool) -> tuple[torch.Tensor, ...]:
     """The same in PyTorch."""
     given = [x.detach().requires_grad_() for x in (q, k, v)]
     result = scaled_dot_product_attention(*given, is_causal=causal)
-    return result.detach(), *torch.autograd.grad(result, given, seed)
+    return result.detach(), *torch.autograd.grad(result, given, d_out)
 
 
 def torch_peak(call: timing.Call) -> int:
@@ -81,7 +81,7 @@ def torch_peak(call: timing.Call) -> int:
 
 
 def training_row(length: int, features: int, causal: bool, rounds: int) -> tuple[object, ...]:
-    """The figures of both passes together. Their work counts as seven products."""
+    """The figures of both passes together. Their work counts as seven GEMMs."""
     given, step = operands(length, features, 4), jn.jit(jitnet_step(causal))
     ours, theirs = partial(step, *map(jn.from_dlpack, given)), partial(torch_step, *given, causal)
     exact = torch_step(*(x[-1, -2:].double() for x in given), causal)
@@ -89,9 +89,8 @@ def training_row(length: int, features: int, causal: bool, rounds: int) -> tuple
         timing.checked_error("a gradient", torch.from_dlpack(actual)[-1, -2:], expected, 1e-3)
     own, other, peer = race(ours, theirs, rounds)
     [plan] = plans_of(step, *ours.args)
-    peak = plan.assign_buffers(ShapeEnv([])).arena + sum(
-        x.nbytes for x in given
-    )  # as large as its results
+    results = sum(x.nbytes for x in given)  # they are as large as the operands
+    peak = plan.assign_buffers(ShapeEnv([])).arena + results
     with sdpa_kernel(PEERS[peer]):
         peaks = peak / 1e6, torch_peak(theirs) / 1e6
     work = 14e-12 * TOKENS * length * WIDTH / (1 + causal)

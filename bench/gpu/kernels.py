@@ -1,4 +1,4 @@
-"""Single kernels on a GPU: maps and rows beside a copy, and a user's matmul beside cuBLAS."""
+"""Single kernels on a GPU: memory-bound ones beside a copy, and a user's matmul beside cuBLAS."""
 
 import statistics
 from functools import partial
@@ -32,8 +32,8 @@ STREAMS = {
     },
 }
 """The length of a row, the number of operands, and the function in jitnet and in PyTorch."""
-PRODUCTS = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
-PRODUCTS += [(8192, 2304, 768), (8192, 3072, 768), (8192, 768, 3072), (8192, 1536, 384)]
+GEMMS = [(n, n, n) for n in (1024, 2048, 4096, 8192)]
+GEMMS += [(8192, 2304, 768), (8192, 3072, 768), (8192, 768, 3072), (8192, 1536, 384)]
 
 
 @jn.op
@@ -45,7 +45,7 @@ def matmul(a, b):
 
 
 def streams(rounds: int) -> None:
-    """Kernels that memory bounds."""
+    """Memory-bound kernels."""
     columns = "type", "TB/s", "share of a copy", "PyTorch's share"
     table = harness.Table(f"Maps and rows of {ELEMENTS:,} elements", "kernel", *columns)
     for dtype, bound in ((torch.float32, 1e-5), (torch.float16, 1e-3)):
@@ -68,14 +68,11 @@ def streams(rounds: int) -> None:
             table.row(name, result.dtype, rates[0] / 1e12, *(rate / limit for rate in rates))
 
 
-def product_times(shape, dtype, precision, bound, rounds):
+def gemm_times(shape, dtype, precision, bound, rounds):
     """The seconds of jitnet and of PyTorch; then of both with a bias and GELU."""
-    rows, columns, depth = shape
-    a, b, bias = (
-        torch.randn(size, device="cuda", dtype=dtype)
-        for size in ((rows, depth), (depth, columns), (columns,))
-    )
-    a /= depth**0.5
+    m, n, k = shape
+    a, b, bias = (torch.randn(size, device="cuda", dtype=dtype) for size in ((m, k), (k, n), (n,)))
+    a /= k**0.5
     shared, exact = [jn.from_dlpack(x) for x in (a, b, bias)], a.double() @ b.double()
     plain = partial(jn.jit(matmul, precision), *shared[:2])
     fused = partial(jn.jit(lambda a, b, bias: jn.gelu(matmul(a, b) + bias), precision), *shared)
@@ -86,19 +83,19 @@ def product_times(shape, dtype, precision, bound, rounds):
     return timing.on_device(*calls, rounds=rounds, count=10)
 
 
-def products(rounds: int) -> None:
+def gemms(rounds: int) -> None:
     """A user's matmul."""
     columns = "type", "TFLOP/s", "cuBLAS", "ratio", "ratio with bias and GELU"
-    table, ratios = harness.Table("A user's matmul", "rows x columns x depth", *columns), []
-    cases = [(shape, "float16", torch.float16, 32, 1e-3) for shape in PRODUCTS]
-    cases += [(PRODUCTS[2], "tf32", torch.float32, "tf32", 1e-3)]
-    cases += [(PRODUCTS[2], "float32", torch.float32, 32, 1e-5)]
+    table, ratios = harness.Table("A user's matmul", "M x N x K", *columns), []
+    cases = [(shape, "float16", torch.float16, 32, 1e-3) for shape in GEMMS]
+    cases += [(GEMMS[2], "tf32", torch.float32, "tf32", 1e-3)]
+    cases += [(GEMMS[2], "float32", torch.float32, 32, 1e-5)]
     for shape, name, *how in cases:
-        ours, theirs, fused, separate = product_times(shape, *how, rounds)
+        ours, theirs, fused, separate = gemm_times(shape, *how, rounds)
         work = 2e-12 * shape[0] * shape[1] * shape[2]
         ratios += [(theirs / ours, separate / fused)]
         table.row(" x ".join(map(str, shape)), name, work / ours, work / theirs, *ratios[-1])
-    means = map(statistics.geometric_mean, zip(*ratios[: len(PRODUCTS)], strict=True))
+    means = map(statistics.geometric_mean, zip(*ratios[: len(GEMMS)], strict=True))
     table.row("geometric mean", "float16", "", "", *means)
 
 
@@ -106,7 +103,7 @@ def main() -> None:
     options = harness.parser(__doc__).parse_args()
     timing.print_hardware()
     streams(options.rounds)
-    products(options.rounds)
+    gemms(options.rounds)
 
 
 if __name__ == "__main__":

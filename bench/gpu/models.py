@@ -27,18 +27,20 @@ def accuracy(table: harness.Table, name: str, path) -> None:
 
 def contenders(name: str, path, batch: int) -> tuple[torch.Tensor, dict[str, timing.Call]]:
     """The result in float32, and each engine's call. jitnet's first also loads the file."""
-    inputs, twin = [x.cuda() for x in networks.inputs(name, batch)], networks.module(name).cuda()
+    inputs, module = [x.cuda() for x in networks.inputs(name, batch)], networks.module(name).cuda()
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    expected, tensors = twin(*inputs), list(map(jn.from_dlpack, inputs))
+    expected, tensors = module(*inputs), list(map(jn.from_dlpack, inputs))
     load = cache(partial(jn.load, path, "cuda", precision=16))
-    twin = twin.half().to(memory_format=torch.channels_last)
-    halves = [x.half().to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
+    module = module.half().to(memory_format=torch.channels_last)
+    inputs16 = [
+        x.half().to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs
+    ]
     torch.compiler.reset()
-    compiled = torch.compile(twin, mode="reduce-overhead", dynamic=False)
+    compiled = torch.compile(module, mode="reduce-overhead", dynamic=False)
     return expected, {
         "jitnet": lambda: load()(*tensors),
-        "eager": partial(twin, *halves),
-        "compiled": partial(compiled, *halves),
+        "eager": partial(module, *inputs16),
+        "compiled": partial(compiled, *inputs16),
     }
 
 

@@ -15,7 +15,7 @@ BATCH, CLASSES, RATE, CHECKED_STEPS = 64, 384, 1e-4, 4
 
 
 def logits(output):
-    """MiniLM has no head, so the features of its first token stand in."""
+    """MiniLM has no head, so the features of its first token serve as logits."""
     return output[:, 0] if output.ndim == 3 else output
 
 

@@ -43,7 +43,7 @@ def _library():
 
 
 class Driver:
-    """Stands in for `jitnet.backends.cuda.runtime.driver.Driver`. Fresh memory is full of NaNs."""
+    """Replaces `jitnet.backends.cuda.runtime.driver.Driver`. Fresh memory is full of NaNs."""
 
     ordinal = 0
 
@@ -89,7 +89,7 @@ class Driver:
         return Handle(linking.link(code, "start"))
 
     def _start(self, action, waits=True):
-        """What does not wait goes ahead of its whole wave, so that a missed dependency shows."""
+        """A launch that does not wait runs first in its level, so that a missed dependency shows."""
         if self._captured is None:
             action()
         elif waits:
@@ -106,7 +106,7 @@ class Driver:
             self._start(functools.partial(start, *shape[:3]), words[-1] and not copy)
 
     def _is_entry(self, word):
-        """Whether `word` says where an argument is kept."""
+        """Whether `word` points to an entry of a graph's argument table."""
         return word % 2 and any(0 < word - at < len(block) for at, block in self._blocks.items())
 
     def capture(self, work):

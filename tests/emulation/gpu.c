@@ -13,12 +13,12 @@
 
 enum { THREADS = 1024, STACK = 1 << 18, BASE = 1024, COPIES = 256 };
 enum {
-    WARP_BARRIER, MAKE_GATE, ARRIVE, EXPECT, AWAIT, REPLACE, PUBLISH, BULK, PROCESSOR, CLAIM, FREE,
-    THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, MATRICES, ROUND, EXP2, MMA, WGMMA, KEEP
+    WARP_BARRIER, INIT_MBAR, ARRIVE, EXPECT, AWAIT, REPLACE, PUBLISH, TMA, SM_ID, CLAIM, FREE,
+    THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, LDMATRIX, ROUND, EXP2, MMA, WGMMA, KEEP
 };
 
 typedef struct { uint32_t target, group, size; const char *source; } Copy;
-typedef struct { int arrived, round; } Barrier;
+typedef struct { int arrived, phase; } Barrier;
 typedef struct {
     jmp_buf place;
     int started, finished, groups, first, last;
@@ -43,10 +43,10 @@ static void yield(void) {
 }
 
 static void meet(Barrier *barrier, int members) {
-    int round = barrier->round;
+    int phase = barrier->phase;
     progress = 1;
-    if (++barrier->arrived == members) barrier->arrived = 0, barrier->round++;
-    while (barrier->round == round) yield();
+    if (++barrier->arrived == members) barrier->arrived = 0, barrier->phase++;
+    while (barrier->phase == phase) yield();
 }
 
 static char *shared(uint32_t address, uint32_t size) {
@@ -70,79 +70,79 @@ static float element(uint32_t word, int n, int kind) {
 
 static uint32_t to_tf32(uint32_t bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0x1000) & ~0x1FFFu; }
 
-static void add(uint64_t *sum, float term) {
-    float total = element(*sum, 0, 0) + term;
-    memcpy(sum, &total, 4);
+static void add(uint64_t *acc, float term) {
+    float total = element(*acc, 0, 0) + term;
+    memcpy(acc, &total, 4);
 }
 
 static uint32_t offered(int lane, int n) { return threads[(self & ~31) + lane].offered[n]; }
 
-static void matrices(int turned, uint64_t *out) {
+static void ldmatrix(int transposed, uint64_t *out) {
     int row = self % 32 / 4, pair = self % 4;
     for (int m = 0; m < 4; m++) {
-        uint16_t halves[2];
+        uint16_t elements[2];
         for (int n = 0; n < 2; n++) {
-            uint16_t *line = (uint16_t *)shared(offered(8 * m + (turned ? 2 * pair + n : row), 0), 16);
-            halves[n] = line[turned ? row : 2 * pair + n];
+            uint16_t *line = (uint16_t *)shared(offered(8 * m + (transposed ? 2 * pair + n : row), 0), 16);
+            elements[n] = line[transposed ? row : 2 * pair + n];
         }
-        out[m] = halves[0] | (uint32_t)halves[1] << 16;
+        out[m] = elements[0] | (uint32_t)elements[1] << 16;
     }
 }
 
-static void mma(int kind, uint64_t *sums) {
+static void mma(int kind, uint64_t *acc) {
     for (int n = 0; n < 4; n++) {
         int row = self % 32 / 4, column = self % 4 * 2 + n % 2;
         for (int k = 0; k < 8; k++)
             for (int half = 0; half < (kind ? 2 : 1); half++)
-                add(sums + n, element(offered(4 * row + k % 4, 4 + n / 2 + k / 4 * 2), half, kind) *
+                add(acc + n, element(offered(4 * row + k % 4, 4 + n / 2 + k / 4 * 2), half, kind) *
                               element(offered(4 * column + k % 4, 8 + k / 4), half, kind));
     }
 }
 
-static float described(uint64_t descriptor, int own, int k, int turned, int kind) {
+static float described(uint64_t descriptor, int own, int k, int transposed, int kind) {
     uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
     uint32_t stride = (descriptor >> 32 & 0x3FFF) << 4;
-    uint32_t address = turned ? start + own / 64 * leading + own % 64 * 2 + k / 8 * stride + k % 8 * 128
+    uint32_t address = transposed ? start + own / 64 * leading + own % 64 * 2 + k / 8 * stride + k % 8 * 128
                               : start + own / 8 * stride + own % 8 * 128 + k * (kind ? 2 : 4);
     char *place = shared(address ^ (address >> 7 & 7) << 4, kind ? 2 : 4);
     return element(kind ? *(uint16_t *)place : *(uint32_t *)place & ~0x1FFFu, 0, kind);
 }
 
-enum { LEFT_TURNED = 1, RIGHT_TURNED = 2, IN_REGISTERS = 16, FRESH = 32 };
+enum { A_TRANSPOSED = 1, B_TRANSPOSED = 2, IN_REGISTERS = 16, FRESH = 32 };
 
-static void wgmma(int flags, int held, int count, const uint64_t *factors, uint64_t *sums) {
+static void wgmma(int flags, int held, int count, const uint64_t *operands, uint64_t *acc) {
     int row = self % 128 / 32 * 16 + self % 32 / 4, kind = flags >> 2 & 3, each = flags & IN_REGISTERS ? 5 : 2;
-    if (flags & FRESH) memset(sums, 0, 8 * held);
+    if (flags & FRESH) memset(acc, 0, 8 * held);
     for (int at = 0; at < count; at += each)
         for (int k = 0; k < (kind ? 16 : 8); k++) {
-            float left[2];
+            float a[2];
             for (int n = 0; n < 2; n++)
-                left[n] = flags & IN_REGISTERS
+                a[n] = flags & IN_REGISTERS
                               ? element(offered(self % 32 / 4 * 4 + k % 8 / 2, at + n + k / 8 * 2), k % 2, kind)
-                              : described(factors[at], row + 8 * n, k, flags & LEFT_TURNED, kind);
+                              : described(operands[at], row + 8 * n, k, flags & A_TRANSPOSED, kind);
             for (int n = 0; n < held; n += n % 2 ? 3 : 1) {
                 int column = n / 4 * 8 + self % 4 * 2 + n % 2;
-                float right = described(factors[at + each - 1], column, k, flags & RIGHT_TURNED, kind);
-                add(sums + n, left[0] * right), add(sums + n + 2, left[1] * right);
+                float b = described(operands[at + each - 1], column, k, flags & B_TRANSPOSED, kind);
+                add(acc + n, a[0] * b), add(acc + n + 2, a[1] * b);
             }
         }
 }
 
-/* The bulk copy engine. A gate is an `mbarrier`. Both it and a map lie where the hardware's do. */
+/* TMA. An mbarrier and a tensor map lie in the same memory as the hardware's do. */
 
 enum { ADDRESS, RANK, TYPE, SWIZZLE, EXTENT, BOX, PACE, STRIDE };
-typedef struct { int32_t bytes; uint8_t arrivals, missing, parity; } Gate;
+typedef struct { int32_t bytes; uint8_t arrivals, missing, parity; } Mbarrier;
 typedef struct { char *address; uint64_t stride[4]; uint32_t extent[5], box[5], pace[5], rank, type, swizzle; } Map;
-typedef struct { uint32_t gate, target; const Map *map; int32_t corner[5]; } Bulk;
+typedef struct { uint32_t mbar, target; const Map *map; int32_t corner[5]; } TmaCopy;
 
-static Bulk bulks[COPIES];
+static TmaCopy tmas[COPIES];
 static int flying;
 
 static void count_down(uint32_t address, int arrivals, int bytes) {
-    Gate *gate = (Gate *)shared(address, 8);
-    require(gate->missing >= arrivals && gate->parity < 2, "an arrival that no barrier expects");
-    gate->missing -= arrivals, gate->bytes += bytes, progress = 1;
-    if (!gate->missing && !gate->bytes) gate->missing = gate->arrivals, gate->parity ^= 1;
+    Mbarrier *mbar = (Mbarrier *)shared(address, 8);
+    require(mbar->missing >= arrivals && mbar->parity < 2, "an arrival that no barrier expects");
+    mbar->missing -= arrivals, mbar->bytes += bytes, progress = 1;
+    if (!mbar->missing && !mbar->bytes) mbar->missing = mbar->arrivals, mbar->parity ^= 1;
 }
 
 static void replace(Map *map, int field, int axis, uint64_t value) {
@@ -153,38 +153,38 @@ static void replace(Map *map, int field, int axis, uint64_t value) {
     else words[field][axis] = value;
 }
 
-static void start_bulk(int rank, const uint64_t *in) {
-    Bulk *bulk = bulks + flying++;
-    *bulk = (Bulk){in[2], in[0], (Map *)in[1]};
-    require(flying < COPIES && in[0] % 1024 == 0 && in[1] % 128 == 0, "an unaligned bulk copy");
-    require((int)bulk->map->rank == rank - 1 && bulk->map->box[1] <= 256, "a map that does not fit its copy");
-    for (int axis = 0; axis < rank; axis++) bulk->corner[axis] = in[3 + axis];
-    for (uint32_t line = 0; line < bulk->map->box[1]; line++) memset(shared(in[0] + 128 * line, 128), 0xFF, 128);
+static void start_tma(int rank, const uint64_t *in) {
+    TmaCopy *tma = tmas + flying++;
+    *tma = (TmaCopy){in[2], in[0], (Map *)in[1]};
+    require(flying < COPIES && in[0] % 1024 == 0 && in[1] % 128 == 0, "an unaligned TMA copy");
+    require((int)tma->map->rank == rank - 1 && tma->map->box[1] <= 256, "a map that does not fit its copy");
+    for (int axis = 0; axis < rank; axis++) tma->corner[axis] = in[3 + axis];
+    for (uint32_t line = 0; line < tma->map->box[1]; line++) memset(shared(in[0] + 128 * line, 128), 0xFF, 128);
 }
 
-static void land(Bulk bulk) {
-    const Map *map = bulk.map;
+static void land(TmaCopy tma) {
+    const Map *map = tma.map;
     uint32_t size = 128 / map->box[0];
     for (uint32_t byte = 0; byte < 128 * map->box[1]; byte += size) {
-        uint32_t address = bulk.target + byte, word = 0;
+        uint32_t address = tma.target + byte, word = 0;
         uint64_t inside = 1, offset = 0;
         for (uint32_t axis = 0; axis <= map->rank; axis++) {
-            uint32_t place = bulk.corner[axis] + (axis == 0 ? byte % 128 / size : axis == 1 ? byte / 128 : 0);
+            uint32_t place = tma.corner[axis] + (axis == 0 ? byte % 128 / size : axis == 1 ? byte / 128 : 0);
             inside &= place < map->extent[axis], offset += place * (axis ? map->stride[axis - 1] : size);
         }
         if (inside) memcpy(&word, map->address + offset, size);
         if (size == 4) word = to_tf32(word);
         memcpy(shared(address ^ (address >> 7 & 7) << 4, size), &word, size);
     }
-    count_down(bulk.gate, 0, -128 * map->box[1]);
+    count_down(tma.mbar, 0, -128 * map->box[1]);
 }
 
-static void await(uint32_t gate, int parity) {
-    while (((Gate *)shared(gate, 8))->parity == parity) {
+static void await(uint32_t mbar, int parity) {
+    while (((Mbarrier *)shared(mbar, 8))->parity == parity) {
         int n = 0;
-        while (n < flying && bulks[n].gate != gate) n++;
+        while (n < flying && tmas[n].mbar != mbar) n++;
         if (n == flying) yield();
-        else land(bulks[n]), bulks[n] = bulks[--flying];
+        else land(tmas[n]), tmas[n] = tmas[--flying];
     }
     progress = 1;
 }
@@ -201,20 +201,20 @@ float reciprocal(float value) { return 1 / value; }
 /* One instruction. Results that it updates start as its first inputs. */
 void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, uint64_t *out) {
     Thread *thread = threads + self;
-    int together = op == SHUFFLE || op == MATRICES || op == MMA || (op == WGMMA && number & IN_REGISTERS);
+    int together = op == SHUFFLE || op == LDMATRIX || op == MMA || (op == WGMMA && number & IN_REGISTERS);
     int kept = op == WGMMA && !(number & FRESH) ? outputs : 0;
     if (together) memcpy(thread->offered, in + kept, 8 * (inputs - kept)), meet(warps + self / 32, 32);
     if (op >= MMA && inputs >= outputs) memcpy(out, in, 8 * outputs);
     switch (op) {
     case WARP_BARRIER: meet(warps + self / 32, 32); break;
-    case MAKE_GATE: *(Gate *)shared(*in, 8) = (Gate){0, in[1], in[1], 0}; break;
+    case INIT_MBAR: *(Mbarrier *)shared(*in, 8) = (Mbarrier){0, in[1], in[1], 0}; break;
     case ARRIVE: if (!in[1]) count_down(*in, 1, 0); break;
     case EXPECT: count_down(*in, 1, in[1]); break;
     case AWAIT: await(*in, in[1]); break;
     case REPLACE: replace((Map *)shared(*in, 128), number & 7, number >> 3 & 7, inputs > 1 ? in[1] : number >> 6); break;
     case PUBLISH: memcpy((char *)*in, shared(in[1], 128), 128); break;
-    case BULK: start_bulk(number, in); break;
-    case PROCESSOR: *out = 0; break;
+    case TMA: start_tma(number, in); break;
+    case SM_ID: *out = 0; break;
     case CLAIM:
         if (!in[1]) thread->offered[0] = *(uint32_t *)*in, *(uint32_t *)*in = 1;
         meet(warps + self / 32, 32), *out = offered(0, 0), meet(warps + self / 32, 32);
@@ -243,7 +243,7 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
             memcpy(memset(shared(copy.target, 16), 0, 16), copy.source, copy.size);
         }
         break;
-    case MATRICES: matrices(number, out); break;
+    case LDMATRIX: ldmatrix(number, out); break;
     case ROUND: *out = to_tf32(*in); break;
     case EXP2: *out = 0, add(out, exp2f(element(*in, 0, 0))); break;
     case MMA: mma(number, out); break;
@@ -283,6 +283,6 @@ void launch(void (*code)(const int64_t *), const int64_t *words, int blocks, int
                 if (!threads[self].finished) resume(), left += !threads[self].finished;
             require(progress, "some threads wait for others that never come");
         }
-        require(!flying, "a bulk copy was never waited for");
+        require(!flying, "a TMA copy was never waited for");
     }
 }

@@ -1,4 +1,4 @@
-"""Attention in blocks, against numpy in float64."""
+"""The FlashAttention forward kernel, against numpy in float64."""
 
 import numpy as np
 import pytest
@@ -47,18 +47,18 @@ def test_wide_heads_keep_their_queries_over_many_steps(sizes):
 
 
 @pytest.mark.parametrize("is_biased", [False, True])
-def test_scores_may_climb_or_fall_at_any_pace(is_biased):
+def test_lazy_rescaling_follows_scores_that_rise_or_fall(is_biased):
     q, k, v = heads(64, 330)
     q[..., 0], k[..., 0] = np.linspace(-40, 40, 64), np.linspace(-20, 20, 330)
     added = [normal(64, 330, dtype="float16")] * is_biased
     check(jn.scaled_dot_product_attention, (q, k, v, *added), exact(q, k, v, *added))
 
 
-def test_a_weight_may_be_any_formula_of_the_total():
+def test_the_normalizer_may_be_any_formula_of_the_row_sum():
     def damped(q, k, v, lib=jn):
         scores = q @ k.mT / 8
-        powers = lib.exp(scores - scores.max(-1, keepdims=True))
-        return powers / (powers.sum(-1, keepdims=True) + 1) @ v
+        exps = lib.exp(scores - scores.max(-1, keepdims=True))
+        return exps / (exps.sum(-1, keepdims=True) + 1) @ v
 
     operands = heads(64, 200, dtype="float32")
     expected = damped(*(x.astype("f8") for x in operands), np)
@@ -81,8 +81,8 @@ def test_a_query_that_sees_nothing_gives_zeros():
 
 
 @pytest.mark.parametrize("cleared", [False, True])
-def test_spelled_out_attention_with_huge_and_infinite_masks(cleared):
-    def spelled_out(q, k, v, mask):
+def test_decomposed_attention_with_huge_and_infinite_masks(cleared):
+    def decomposed(q, k, v, mask):
         weights = jn.softmax(q @ k.mT / 8 + mask, -1)
         return (jn.where(jn.isnan(weights), 0, weights) if cleared else weights) @ v
 
@@ -91,7 +91,7 @@ def test_spelled_out_attention_with_huge_and_infinite_masks(cleared):
     mask[4, 100], mask[5, 100] = np.nan, np.inf
     expected = exact(*operands, mask)
     expected = np.nan_to_num(expected) if cleared else expected
-    check(spelled_out, (*operands, mask), expected, precision=16, bound=2e-3)
+    check(decomposed, (*operands, mask), expected, precision=16, bound=2e-3)
 
 
 def test_lengths_may_change():
@@ -101,7 +101,7 @@ def test_lengths_may_change():
         check(attend, operands, exact(*operands), bound=1e-2)
 
 
-def test_weights_that_serve_anything_else_are_stored():
+def test_weights_with_another_use_are_materialized():
     def both(q, k, v):
         return (weights := jn.softmax(q @ k.mT, -1)) @ v, weights.sum(1)
 

@@ -1,4 +1,4 @@
-"""The gradients of attention in blocks, against those of the interpreter in float64."""
+"""The FlashAttention backward kernels, against the interpreter's gradients in float64."""
 
 import numpy as np
 import pytest
@@ -31,8 +31,8 @@ def heads(queries, keys, features=64, columns=None, dtype="float16", counts=(2, 
 def with_gradients(function, wanted=(0, 1, 2)):
     """The gradients of `function`. The fourth operand is the gradient of its result."""
 
-    def gradients(q, k, v, seed, *others):
-        return jn.grad(lambda *x: (function(*x) * seed).sum(), wanted)(q, k, v, *others)
+    def gradients(q, k, v, d_out, *others):
+        return jn.grad(lambda *x: (function(*x) * d_out).sum(), wanted)(q, k, v, *others)
 
     return gradients
 
@@ -49,15 +49,15 @@ def assert_close(actual, expected, bound):
         assert error < bound * np.linalg.norm(exact.numpy())
 
 
-def blocked(function, *operands):
-    """How many kernels of `function` run in blocks."""
+def flash_kernels(function, *operands):
+    """How many kernels of `function` have the attention schedule."""
     kernels = jn.explain(function, *operands, arch="sm_90")
     return sum(kernel.schedule == "attention" for kernel in kernels)
 
 
 def check(function, operands, precision=32, kernels=4):
     jitted, tensors = jn.jit(function, precision), on(gpu(), operands)
-    assert blocked(jitted, *tensors) == kernels
+    assert flash_kernels(jitted, *tensors) == kernels
     expected = jn.jit(function)(*on("reference", operands))
     assert_close(jitted(*tensors), expected, 2e-3 if precision == 32 else 1e-2)
 
@@ -92,14 +92,14 @@ def test_huge_masks_and_rows_of_nan_that_are_cleared(precision):
     mask = normal(20, 150)
     mask[1, :130], mask[2], mask[3] = np.finfo("f4").min, np.finfo("f4").min, -np.inf
     mask[4, 100], mask[5, 100] = np.nan, np.inf
-    q, k, v, seed = heads(20, 150, dtype="float32")
-    check(with_gradients(cleared), [q, k, v, seed * 1e-9, mask], precision)
+    q, k, v, d_out = heads(20, 150, dtype="float32")
+    check(with_gradients(cleared), [q, k, v, d_out * 1e-9, mask], precision)
 
 
-def test_what_all_values_share_cancels_although_the_seed_is_rounded():
-    q, k, v, seed = heads(128, 128, dtype="float32")
+def test_what_all_values_share_cancels_although_the_cotangent_is_rounded():
+    q, k, v, d_out = heads(128, 128, dtype="float32")
     shared = 1.5 * normal(2, 64)
-    check(with_gradients(attention), [q, k + shared[0], v + shared[1], seed], 16)
+    check(with_gradients(attention), [q, k + shared[0], v + shared[1], d_out], 16)
 
 
 def test_an_op_of_ones_own_with_a_window_and_capped_scores():
@@ -112,14 +112,10 @@ def test_an_op_of_ones_own_with_a_window_and_capped_scores():
             return jl.where(j <= i, jl.where(j > i - 40, capped, -jl.inf), -jl.inf)
 
         s = jl.compute((count, length, length), score)
-        peak = jl.compute(q.shape[:2], lambda n, i: jl.max(s[n, i, j] for j in jl.range(length)))
-        powers = jl.compute(
-            s.shape, lambda n, i, j: jl.exp(s[n, i, j] - jl.stop_gradient(peak[n, i]))
-        )
-        total = jl.compute(
-            q.shape[:2], lambda n, i: jl.sum(powers[n, i, j] for j in jl.range(length))
-        )
-        p = jl.compute(s.shape, lambda n, i, j: powers[n, i, j] / (total[n, i] + 1))
+        top = jl.compute(q.shape[:2], lambda n, i: jl.max(s[n, i, j] for j in jl.range(length)))
+        exps = jl.compute(s.shape, lambda n, i, j: jl.exp(s[n, i, j] - jl.stop_gradient(top[n, i])))
+        sums = jl.compute(q.shape[:2], lambda n, i: jl.sum(exps[n, i, j] for j in jl.range(length)))
+        p = jl.compute(s.shape, lambda n, i, j: exps[n, i, j] / (sums[n, i] + 1))
         return jl.compute(
             v.shape, lambda n, i, c: jl.sum(p[n, i, j] * v[n, j, c] for j in jl.range(length))
         )
@@ -135,19 +131,19 @@ def test_the_result_itself_gives_the_statistics_where_it_is_needed():
     check(squared, heads(70, 70)[:3])
 
 
-def test_gradients_may_be_stored_turned():
-    def turned(q, k, v):
+def test_gradients_may_be_stored_transposed():
+    def transposed(q, k, v):
         return attention(q.mT, k.mT, v.mT)
 
-    *operands, seed = heads(72, 136, 32)
-    check(with_gradients(turned), [*(x.mT.copy() for x in operands), seed])
+    *operands, d_out = heads(72, 136, 32)
+    check(with_gradients(transposed), [*(x.mT.copy() for x in operands), d_out])
 
 
 def test_the_tape_and_lengths_that_change():
     def gradients(device, operands):
-        *variables, seed = on(device, operands)
+        *variables, d_out = on(device, operands)
         variables = list(map(jn.Variable, variables))
-        causal(*variables).backward(seed)
+        causal(*variables).backward(d_out)
         return [variable.grad for variable in variables]
 
     for length in (9, 70, 130):
@@ -174,7 +170,7 @@ layer (float[2, 70, 64] x, float[2, 1, 1, 70] mask) => (float[2, 2, 70, 32] y) {
 }"""
 
 
-def test_a_model_in_training_copies_its_keys_whole():
+def test_a_model_in_training_loads_its_keys_in_vectors():
     wq, wk = normal(2, 64, 64) / 8
     file = parsed_with(EXPORTED, wq=wq, wk=wk, split=[2, 70, 2, 32])
     operands = normal(2, 70, 64), np.where(normal(2, 1, 1, 70) > -1, 0, -np.inf).astype("f4")
@@ -216,12 +212,14 @@ def with_squares(q, k, v):
 
 @pytest.mark.parametrize("function", [dropped, with_entropy, with_squares])
 def test_other_uses_of_the_weights_need_them_stored(function):
-    assert not blocked(jn.jit(with_gradients(function), "bf16"), *heads(64, 64, dtype="float32"))
+    assert not flash_kernels(
+        jn.jit(with_gradients(function), "bf16"), *heads(64, 64, dtype="float32")
+    )
 
 
 def test_a_few_keys_are_not_left_to_one_block_for_very_many_queries():
     def count(queries):
-        return blocked(with_gradients(attention), *heads(queries, 64, 16, counts=(1, 1)))
+        return flash_kernels(with_gradients(attention), *heads(queries, 64, 16, counts=(1, 1)))
 
     assert (count(1 << 10), count(1 << 14)) == (4, 0)
 

@@ -16,7 +16,7 @@ from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 pytest.importorskip("cuda.bindings")
 
 ROWS, IMAGE, HEADS = normal(64, 64), normal(2, 8, 12, 12), normal(1, 2, 16, 8)
-HALVES, PLACES = ROWS.astype("float16"), np.arange(64) % 7
+FLOAT16, INDICES = ROWS.astype("float16"), np.arange(64) % 7
 
 
 def compiled(function, *operands, arch="sm_90"):
@@ -30,16 +30,18 @@ def compiled(function, *operands, arch="sm_90"):
 @pytest.mark.parametrize(
     ("arch", "operand", "precision", "instruction"),
     [
-        ("sm_90", HALVES, 32, r"wgmma\.mma_async.*f16"),
+        ("sm_90", FLOAT16, 32, r"wgmma\.mma_async.*f16"),
         ("sm_90", ROWS, "bf16", r"wgmma\.mma_async.*bf16"),
         ("sm_90", ROWS, "tf32", r"mma\.sync.*tf32"),
         ("sm_90", ROWS, 32, r"fma\.rn\.f32"),
-        ("sm_80", HALVES, 32, r"mma\.sync.*f16"),
+        ("sm_80", FLOAT16, 32, r"mma\.sync.*f16"),
         ("sm_120", ROWS, 16, r"mma\.sync.*f16"),
-        ("sm_75", HALVES, 32, r"fma\.rn\.f32"),
+        ("sm_75", FLOAT16, 32, r"fma\.rn\.f32"),
     ],
 )
-def test_a_users_product_gets_the_best_unit_that_it_may(arch, operand, precision, instruction):
+def test_a_users_matmul_gets_the_best_mma_atom_that_its_precision_allows(
+    arch, operand, precision, instruction
+):
     [kernel] = compiled(jn.jit(lambda x: user_ops.matmul(x, x), precision), operand, arch=arch)
     assert kernel.schedule == "contraction"
     assert re.search(instruction, kernel.assembly)
@@ -67,7 +69,7 @@ def test_the_end_of_a_ragged_map_is_not_moved_byte_by_byte():
     ("capability", "ptx_target"), [(72, 70), (88, 88), (107, 103), (110, 110), (130, 121)]
 )
 def test_any_card_gets_ptx_of_a_generation_that_llvm_knows(capability, ptx_target):
-    [kernel] = jn.explain(lambda x: x @ x, HALVES, arch="sm_86" if capability > 80 else "sm_70")
+    [kernel] = jn.explain(lambda x: x @ x, FLOAT16, arch="sm_86" if capability > 80 else "sm_70")
     ptx = assembly(kernel.source, Target(capability))
     assert f".target sm_{ptx_target}" in ptx
     assert float(re.search(r"\.version (\S+)", ptx)[1]) >= 8
@@ -91,23 +93,23 @@ def test_the_key_changes_with_the_assembler(monkeypatch, tmp_path):
 FAMILIES = {
     "activations": (jn.mish, ROWS),
     "attention": (jn.scaled_dot_product_attention, HEADS, HEADS, HEADS),
-    "blocks": (lambda x: jn.pixel_shuffle(x, 2), IMAGE),
-    "choices": (lambda x: jn.multinomial(abs(x), 2), ROWS),
+    "pixel shuffle": (lambda x: jn.pixel_shuffle(x, 2), IMAGE),
+    "sampling": (lambda x: jn.multinomial(abs(x), 2), ROWS),
     "convolution": (jn.conv_transpose, IMAGE, normal(8, 8, 3, 3)),
     "creation": (lambda x: x + jn.eye(64), ROWS),
     "diagonals": (jn.tril, ROWS),
     "fourier": (jn.rfft, normal(3, 8)),
-    "gradients": (jn.grad(lambda x: jn.take(x, PLACES, 0).std()), ROWS),
-    "indexing": (lambda x: jn.segment_sum(x, PLACES, 7), ROWS),
+    "gradients": (jn.grad(lambda x: jn.take(x, INDICES, 0).std()), ROWS),
+    "indexing": (lambda x: jn.segment_sum(x, INDICES, 7), ROWS),
     "library math": (jn.arctan2, ROWS.astype("float64"), ROWS.astype("float64")),
-    "losses": (jn.nn.cross_entropy, ROWS, PLACES),
+    "losses": (jn.nn.cross_entropy, ROWS, INDICES),
     "movement": (lambda x: jn.pad(x.T, 2, "reflect"), ROWS),
-    "narrow types": (lambda x: x.astype("float8_e4m3fn"), ROWS),
+    "float8": (lambda x: x.astype("float8_e4m3fn"), ROWS),
     "normalization": (jn.instance_norm, IMAGE),
     "pooling": (lambda x: jn.max_pool_with_indices(x, 3, 2, 1), IMAGE),
-    "products": (jn.matmul, ROWS.astype("int32"), ROWS.astype("int32")),
+    "matmul": (jn.matmul, ROWS.astype("int32"), ROWS.astype("int32")),
     "random": (lambda x: x + jn.randn(64), ROWS),
-    "reductions": (jn.logsumexp, HALVES),
+    "reductions": (jn.logsumexp, FLOAT16),
     "resampling": (lambda x: jn.interpolate(x, scale_factor=1.5, mode="bilinear"), IMAGE),
     "selection": (lambda x: jn.topk(x, 3), ROWS),
 }

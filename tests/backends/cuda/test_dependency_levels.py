@@ -1,6 +1,6 @@
-"""Launches that run side by side or as one, and checks that run first.
+"""Launches that run concurrently or merged, and hoisted bounds checks.
 
-The emulated GPU replays each wave backwards, so a dependency that was missed shows there too.
+The emulated GPU replays each dependency level backwards, so a missed dependency shows there too.
 """
 
 from unittest import mock
@@ -22,7 +22,7 @@ def on_gpu(x):
     return jn.tensor(x, device=gpu())
 
 
-def recorded(function, *args):
+def captured(function, *args):
     """For each launch in the graph of `function`: its copies, and whether it waits."""
     driver = backend_of(gpu()).memory.driver
     function(*args), function(*args)
@@ -31,9 +31,9 @@ def recorded(function, *args):
     return [(call.args[1].copies, call.args[2][-1]) for call in launch.call_args_list]
 
 
-def test_siblings_run_side_by_side_and_equal_ones_as_one_launch():
+def test_independent_launches_overlap_and_equal_ones_merge():
     function = jn.jit(lambda a, b, c: (a.cumsum(0) + b.cumsum(0) + c.cumsum(1)).cumsum(1))
-    assert recorded(function, *[on_gpu(whole(8, 8))] * 3) == [(2, True), (1, False), (1, True)]
+    assert captured(function, *[on_gpu(whole(8, 8))] * 3) == [(2, True), (1, False), (1, True)]
     for n in range(3):
         a, b, c = whole(3, 8, 8) * n
         expected = (a.cumsum(0) + b.cumsum(0) + c.cumsum(1)).cumsum(1)
@@ -55,7 +55,7 @@ def test_a_random_web_of_kernels_shares_its_arena_and_scratch_safely(seed):
         assert_array_equal(function(*map(on_gpu, x)).numpy(), web(*map(jn.tensor, x)).numpy())
 
 
-def test_the_waves_of_a_loop_follow_its_swapped_states():
+def test_the_levels_of_a_loop_follow_its_swapped_carries():
     @jn.op
     def recur(x):
         def body(k, pair):
@@ -84,11 +84,11 @@ def test_the_launches_of_an_optimizer_do_not_grow_with_its_parameters():
 
         return step, weights
 
-    x, (step, weights), (twin, expected) = normal(12), trained(9, gpu()), trained(9, "cpu")
-    assert len(recorded(step, on_gpu(x))) == len(recorded(trained(2, gpu())[0], on_gpu(x)))
+    x, (step, weights), (cpu_step, expected) = normal(12), trained(9, gpu()), trained(9, "cpu")
+    assert len(captured(step, on_gpu(x))) == len(captured(trained(2, gpu())[0], on_gpu(x)))
     step(on_gpu(x))
     for _ in range(4):
-        twin(x)
+        cpu_step(x)
     assert_allclose([w.numpy() for w in weights], [w.numpy() for w in expected], atol=1e-6)
 
 
@@ -106,7 +106,7 @@ def test_a_long_step_checks_its_inputs_first_and_commits_nothing_if_they_fail():
     step = jn.jit(lambda i: table.assign(table + jn.take(table.cumsum(0).cumsum(1), i, 0).sum(0)))
     with mock.patch.object(hoist_checks, "_LONG", 1):
         [plan] = plans_of(step, on_gpu(good))
-    assert [number for number, routine in enumerate(plan.kernels) if routine.errors] == [0]
+    assert [number for number, kernel in enumerate(plan.kernels) if kernel.errors] == [0]
     expected = whole(5, 3)
     for _ in range(3):
         step(on_gpu(good))

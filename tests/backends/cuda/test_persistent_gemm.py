@@ -1,4 +1,4 @@
-"""Products that the copy engine feeds, against numpy. Whole numbers sum exactly."""
+"""The persistent, warp-specialized GEMM, against numpy. Whole numbers sum exactly."""
 
 import functools
 from unittest import mock
@@ -15,7 +15,7 @@ from jitnet.backends.cuda.codegen.gemm import persistent, persistent_config
 
 @pytest.fixture
 def always():
-    """Whatever suits a conveyor gets one, and two blocks share all the tiles."""
+    """Every GEMM that the persistent kernel supports gets it, with two blocks for all tiles."""
     with (
         mock.patch.object(persistent_config.PersistentConfig, "cycles", lambda *_: 0),
         mock.patch.object(persistent, "SM_COUNT", 2),
@@ -23,18 +23,18 @@ def always():
         yield
 
 
-def halves(*shape):
+def small(*shape):
     return whole(*shape, dtype="float16").clip(-1, 2)
 
 
-def conveyed(kernels):
+def is_persistent(kernels):
     return ["PERSISTENT_CONFIG" in kernel.source for kernel in kernels]
 
 
 def run(function, *arrays, precision=32, expected=True):
-    """`function` on a GPU. Whether one of its kernels is a conveyor must be as `expected`."""
+    """Runs `function` on a GPU. Whether a kernel is a persistent GEMM must be as `expected`."""
     tensors, jitted = [jn.tensor(x, device=gpu()) for x in arrays], jn.jit(function, precision)
-    assert any(conveyed(jn.explain(jitted, *tensors))) == expected
+    assert any(is_persistent(jn.explain(jitted, *tensors))) == expected
     return jitted(*tensors).numpy()
 
 
@@ -42,28 +42,28 @@ def run(function, *arrays, precision=32, expected=True):
     "shape", persistent_config.SHAPES if HAS_GPU else persistent_config.SHAPES[::4], ids=str
 )
 def test_each_shape_with_ragged_edges(always, shape):
-    a, b, bias = halves(203, 200), halves(200, 328), whole(328)
+    a, b, bias = small(203, 200), small(200, 328), whole(328)
     with mock.patch.object(persistent_config, "SHAPES", [shape]):
         actual = run(lambda a, b, bias: jn.relu(a @ b + bias), a, b, bias)
     assert_array_equal(actual, np.maximum(a @ b + bias, 0))
 
 
-TURNS = ["bik,bjk->bij", "bki,kj->bji", "ibk,bkj->bij", "kbi,jbk->jbi"]
+LAYOUTS = ["bik,bjk->bij", "bki,kj->bji", "ibk,bkj->bij", "kbi,jbk->jbi"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"][: 1 + HAS_GPU])
-@pytest.mark.parametrize("subscripts", TURNS)
+@pytest.mark.parametrize("subscripts", LAYOUTS)
 def test_batches_and_transpositions(always, subscripts, dtype):
     sizes = {"b": 3, "i": 136, "j": 72, "k": 80}
-    a, b = (halves(*map(sizes.get, term)) for term in subscripts.partition("-")[0].split(","))
+    a, b = (small(*map(sizes.get, term)) for term in subscripts.partition("-")[0].split(","))
     typed = [jn.tensor(x, dtype).numpy() for x in (a, b)]
-    flat = subscripts != TURNS[1]  # its batch is part of the rows, which then take uneven strides
+    flat = subscripts != LAYOUTS[1]  # its batch is part of the rows, which then take uneven strides
     actual = run(functools.partial(jn.einsum, subscripts), *typed, expected=flat)
     assert_array_equal(actual, np.einsum(subscripts, a, b).astype(actual.dtype))
 
 
 def test_weights_a_residual_and_two_results(always):
-    x, w, skip = halves(150, 136), halves(136, 200), halves(150, 200)
+    x, w, skip = small(150, 136), small(136, 200), small(150, 200)
     weights = jn.tensor(w)
 
     @jn.jit
@@ -72,7 +72,7 @@ def test_weights_a_residual_and_two_results(always):
         return y, jn.relu(y).astype("float32")
 
     tensors = [jn.tensor(array, device=gpu()) for array in (x, skip)]
-    assert conveyed(jn.explain(layer, *tensors)) == [True]
+    assert is_persistent(jn.explain(layer, *tensors)) == [True]
     for actual, least in zip(layer(*tensors), (-np.inf, 0), strict=True):
         assert_array_equal(actual.numpy(), np.maximum(x @ w + skip, least))
 
@@ -81,7 +81,7 @@ def test_weights_a_residual_and_two_results(always):
 def test_a_slice_is_read_within_its_ends_if_it_starts_on_a_vector(always, start, expected):
     a, b = np.full((80, 160), np.nan, "float16"), np.full((80, 160), np.nan, "float16")
     inner = np.s_[2:66, start : start + 100]
-    a[inner], b[inner] = halves(2, 64, 100)
+    a[inner], b[inner] = small(2, 64, 100)
     actual = run(lambda a, b: a[inner] @ b[inner].T, a, b, expected=expected)
     assert_array_equal(actual, a[inner] @ b[inner].T)
 
@@ -90,33 +90,33 @@ def test_replays_follow_operands_that_move(always):
     twice = jn.jit(lambda a, b, c: (a @ b + a @ c) @ b)
     held = []
     for shift in range(5):
-        a, b, c = (np.roll(x, shift, 1).clip(-1, 1) for x in halves(3, 72, 72))
+        a, b, c = (np.roll(x, shift, 1).clip(-1, 1) for x in small(3, 72, 72))
         held.append([jn.tensor(x, device=gpu()) for x in (a, b, c)])
         expected = (a @ b + a @ c).astype("float32") @ b
         assert_array_equal(twice(*held[-1]).numpy(), expected.astype("float16"))
-    assert all(conveyed(jn.explain(twice, *held[-1])))
+    assert all(is_persistent(jn.explain(twice, *held[-1])))
 
 
 def test_new_numbers_of_rows_need_no_compile(always):
-    product, b = jn.jit(lambda a, b: a @ b), halves(128, 64)
+    matmul, b = jn.jit(lambda a, b: a @ b), small(128, 64)
     for n, rows in enumerate([40, 129, 3, 700]):
-        tensors = [jn.tensor(x, device=gpu()) for x in (halves(rows, 128), b)]
+        tensors = [jn.tensor(x, device=gpu()) for x in (small(rows, 128), b)]
         with counted() as moved:
-            assert_array_equal(product(*tensors).numpy(), halves(rows, 128) @ b)
+            assert_array_equal(matmul(*tensors).numpy(), small(rows, 128) @ b)
         assert n < 2 or not moved.compiles
-    assert conveyed(jn.explain(product, *tensors)) == [True]
+    assert is_persistent(jn.explain(matmul, *tensors)) == [True]
 
 
-def test_a_loop_takes_another_factor_each_round(always):
+def test_a_loop_takes_another_operand_in_each_iteration(always):
     @jn.op
-    def chain(x, layers):
+    def network(x, layers):
         def layer(n, x):
             return jn.sign(jn.matmul(x, jl.compute((72, 72), lambda i, j: layers[n, i, j])))
 
         return jl.loop(3, x, layer)
 
-    expected, layers = halves(40, 72), halves(3, 72, 72)
-    actual = run(chain, expected, layers)
+    expected, layers = small(40, 72), small(3, 72, 72)
+    actual = run(network, expected, layers)
     for layer in layers:
         expected = np.sign(expected @ layer)
     assert_array_equal(actual, expected)
@@ -139,6 +139,6 @@ def test_tf32_is_rounded_to_nearest(always):
         (4096, "float32", "tf32", "sm_80", [False]),
     ],
 )
-def test_only_large_products_on_hopper_are_conveyed(size, dtype, precision, arch, expected):
+def test_only_large_gemms_on_hopper_are_persistent(size, dtype, precision, arch, expected):
     x = np.zeros((size, size), dtype)
-    assert conveyed(jn.explain(jn.jit(jn.matmul, precision), x, x, arch=arch)) == expected
+    assert is_persistent(jn.explain(jn.jit(jn.matmul, precision), x, x, arch=arch)) == expected

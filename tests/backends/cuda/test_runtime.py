@@ -1,4 +1,4 @@
-"""Memory, graphs, faults and moves between devices, on a card or on the emulated GPU."""
+"""Memory, CUDA graphs, bounds errors and moves between devices, on a card or the emulated GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -40,7 +40,7 @@ def test_a_plan_is_replayed_as_one_graph_over_operands_that_move():
         assert_array_equal(result.numpy(), (a @ b @ b).cumsum(1))
 
 
-def test_a_loop_is_replayed_with_its_counter_and_its_swapped_states():
+def test_a_loop_is_replayed_with_its_counter_and_its_swapped_carries():
     @jn.op
     def recur(x, w):
         def body(k, state):
@@ -143,8 +143,8 @@ def test_training_goes_on_across_moves_and_follows_its_variables():
 def test_a_model_keeps_tensors_on_the_gpu_and_shapes_on_the_host():
     nodes = [
         helper.make_node("Shape", ["x"], ["shape"]),
-        helper.make_node("MatMul", ["x", "w"], ["product"]),
-        helper.make_node("Reshape", ["product", "shape"], ["y"]),
+        helper.make_node("MatMul", ["x", "w"], ["xw"]),
+        helper.make_node("Reshape", ["xw", "shape"], ["y"]),
     ]
     w = whole(8, 8)
     model = jn.load(graph_model(nodes, {"x": whole(3, 8)}, ["y"], {"w": w}, dynamic=True)).to(gpu())
@@ -176,7 +176,7 @@ def test_threads_share_a_gpu():
     ("hidden", "advice"), [("cuda.bindings", r"jitnet[cuda13]"), ("", "driver")]
 )
 def test_a_missing_extra_or_driver_is_named(hidden, advice):
-    script = f"""
+    program = f"""
         import sys
         sys.modules[{hidden!r}] = None
         import jitnet as jn
@@ -185,7 +185,7 @@ def test_a_missing_extra_or_driver_is_named(hidden, advice):
         except jn.DeviceError as error:
             print(error, jn.devices(), jn.tensor([1.0]).item())
     """
-    printed = in_new_process(script, CUDA_VISIBLE_DEVICES="")
+    printed = in_new_process(program, CUDA_VISIBLE_DEVICES="")
     assert advice in printed
     assert printed.endswith("['cpu', 'reference'] 1.0\n")
 

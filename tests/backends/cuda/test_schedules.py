@@ -56,7 +56,7 @@ def test_reductions_across_and_along_memory(shape, axes, dtype):
     assert_array_equal(actual, x.sum(axes) + x.max(axes))
 
 
-def test_a_sum_of_unknown_length_is_cut_in_parts():
+def test_a_reduction_of_symbolic_length_is_split():
     total = jn.jit(lambda x: x.sum())
     for length in (10, 50_001, 3, 8192):
         x = jn.tensor(whole(length), device=gpu())
@@ -72,41 +72,41 @@ def test_a_sort_is_stable(shape):
 
 @pytest.mark.parametrize("length", [50, 300])
 def test_scans_and_scatters_keep_their_order(length):
-    x, places = normal(length, 33), abs(whole(length, dtype="int64"))
+    x, indices = normal(length, 33), abs(whole(length, dtype="int64"))
     assert_array_equal(run(lambda x: x.cumsum(0), x, schedule="ordered"), x.cumsum(0))
-    np.add.at(expected := np.zeros((5, 33), "f4"), places, x)
-    summed = run(lambda x, i: jn.segment_sum(x, i, 5), x, places, schedule="ordered")
+    np.add.at(expected := np.zeros((5, 33), "f4"), indices, x)
+    summed = run(lambda x, i: jn.segment_sum(x, i, 5), x, indices, schedule="ordered")
     assert_array_equal(summed, expected)
 
 
 @pytest.mark.parametrize(("width", "sign"), [(1, "owned"), (64, "chosen"), (70, "chosen")])
-def test_a_long_scatter_keeps_the_order_at_each_place(width, sign):
-    x, places = normal(3, 333, width), (normal(3, 333) * 20).clip(0).astype("int64")
-    np.add.at(expected := np.zeros((90, width), "f4"), places, x)
+def test_a_long_scatter_keeps_the_order_at_each_target(width, sign):
+    x, indices = normal(3, 333, width), (normal(3, 333) * 20).clip(0).astype("int64")
+    np.add.at(expected := np.zeros((90, width), "f4"), indices, x)
 
-    def summed(x, places):
-        return jn.segment_sum(x.reshape(-1, width), places.ravel(), 90)
+    def summed(x, indices):
+        return jn.segment_sum(x.reshape(-1, width), indices.ravel(), 90)
 
-    assert_array_equal(run(summed, x, places, showing=sign), expected)
+    assert_array_equal(run(summed, x, indices, showing=sign), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int64"])
 @pytest.mark.parametrize("merge", ["set", "add", "max"])
 def test_scattered_rows_are_merged_in_order_and_checked(merge, dtype):
-    base, x, places = (
+    base, x, indices = (
         whole(9, 40, dtype=dtype),
         whole(75, 40, dtype=dtype),
         whole(75, dtype="int64"),
     )
 
-    def scattered(base, x, places):
-        return jn.scatter_nd(base, places[:, None], x, merge)
+    def scattered(base, x, indices):
+        return jn.scatter_nd(base, indices[:, None], x, merge)
 
-    expected = jn.jit(scattered)(base, x, places).numpy()
-    assert_array_equal(run(scattered, base, x, places, showing="chosen"), expected)
-    places[-1] = 9
+    expected = jn.jit(scattered)(base, x, indices).numpy()
+    assert_array_equal(run(scattered, base, x, indices, showing="chosen"), expected)
+    indices[-1] = 9
     with pytest.raises(IndexError):
-        run(scattered, base, x, places)
+        run(scattered, base, x, indices)
 
 
 ATOMS = [
@@ -135,9 +135,9 @@ def check_gemm(subscripts, shapes, capability, dtype, precision, atom):
 @pytest.mark.parametrize(
     ("subscripts", "shapes"),
     [("bki,bkj->bji", [(2, 200, 136), (2, 200, 72)]), ("ik,jk->ij", [(67, 131), (45, 131)])],
-    ids=["turned", "odd"],
+    ids=["transposed", "odd"],
 )
-def test_products_on_each_engine(subscripts, shapes, capability, dtype, precision, atom):
+def test_gemms_on_each_mma_atom(subscripts, shapes, capability, dtype, precision, atom):
     with mock.patch.dict(config.SHAPES, {atom: [(64, 64, 256 if atom == "fma" else 128, 3)]}):
         check_gemm(subscripts, shapes, capability, dtype, precision, atom)
 
@@ -147,8 +147,8 @@ TILES = [(e, tile) for e in ATOMS[:1] + ATOMS[2:6:2] + ATOMS[5:6] for tile in co
 
 @pytest.mark.parametrize(("atom", "tile"), TILES if HAS_GPU else TILES[::3], ids=str)
 @pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,jk->ij"][: 1 + HAS_GPU])
-def test_products_in_each_tile(subscripts, atom, tile):
-    subscripts = subscripts if min(tile[:2]) >= 64 else "ik,jk->ij"  # too narrow to be turned
+def test_gemms_in_each_tile(subscripts, atom, tile):
+    subscripts = subscripts if min(tile[:2]) >= 64 else "ik,jk->ij"  # too small to be MN-major
     sizes = {"i": 136, "j": 264, "k": 600}
     shapes = [[sizes[letter] for letter in term] for term in subscripts[:5].split(",")]
     with mock.patch.dict(config.SHAPES, {atom[3]: [tile]}):
@@ -162,14 +162,14 @@ def test_a_convolution_and_its_gradients(channels, stride, precision):
         def loss(x, w):
             return (jn.conv(x, w, stride=stride, padding=1).clip(-2, 2) ** 2).sum()
 
-        return jn.concatenate([share.ravel() for share in jn.grad(loss, (0, 1))(x, w)])
+        return jn.concatenate([g.ravel() for g in jn.grad(loss, (0, 1))(x, w)])
 
     x, w = whole(2, channels, 9, 10).clip(-1, 1), whole(40, channels, 3, 3).clip(-1, 1)
     expected = everything(*(jn.tensor(a, device="reference") for a in (x, w))).numpy()
     assert_array_equal(run(everything, x, w, precision=precision, schedule="contraction"), expected)
 
 
-def test_weights_are_packed_and_a_deep_product_is_cut():
+def test_weights_are_prepacked_and_a_deep_gemm_gets_split_k():
     x, w, bias = whole(5, 6000), whole(6000, 70), whole(70)
     weights = jn.tensor(w)
 
@@ -180,14 +180,14 @@ def test_weights_are_packed_and_a_deep_product_is_cut():
     assert_array_equal(run(layer, x, bias, showing="weights0"), np.maximum(x @ w + bias, 0))
 
 
-def test_a_product_takes_new_sizes_without_a_compile():
-    product = jn.jit(lambda a, b: a @ b)
+def test_a_gemm_takes_new_sizes_without_a_compile():
+    matmul = jn.jit(lambda a, b: a @ b)
     for n, (rows, depth, columns) in enumerate(
         [(8, 16, 24), (70, 33, 9), (3, 200, 131), (129, 2, 64)]
     ):
         a, b = whole(rows, depth, dtype="float16"), whole(depth, columns, dtype="float16")
         before = jn.stats().compiles
-        assert_array_equal(product(*(jn.tensor(x, device=gpu()) for x in (a, b))).numpy(), a @ b)
+        assert_array_equal(matmul(*(jn.tensor(x, device=gpu()) for x in (a, b))).numpy(), a @ b)
         assert n < 2 or jn.stats().compiles == before
 
 
@@ -215,8 +215,8 @@ def with_gradients(function):
         def loss(*given):
             return (function(*given).clip(-2, 2) ** 2).sum()
 
-        shares = jn.grad(loss, tuple(range(len(operands))))(*operands)
-        return jn.concatenate([x.ravel() for x in (function(*operands), *shares)])
+        gradients = jn.grad(loss, tuple(range(len(operands))))(*operands)
+        return jn.concatenate([x.ravel() for x in (function(*operands), *gradients)])
 
     return everything
 
@@ -237,8 +237,8 @@ def on_reference(function, *arrays):
     ids=str,
 )
 def test_a_thread_takes_neighbours_in_a_depthwise_convolution_and_its_gradients(plane, taps, how):
-    def layers(x, mixing, w):
-        return jn.conv(jn.conv(x, mixing), w, groups=12, **how)
+    def layers(x, pointwise, w):
+        return jn.conv(jn.conv(x, pointwise), w, groups=12, **how)
 
     shapes = (2, 16, *plane), (12, 16, *[1] * len(plane)), (12, 1, *taps)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
@@ -272,7 +272,7 @@ def test_sums_over_the_same_data_share_one_pass(shape):
         assert_array_equal(actual.numpy(), expected)
 
 
-def test_a_scatter_with_lines_enough_has_a_thread_for_each():
+def test_a_scatter_with_enough_columns_has_a_thread_for_each():
     x = whole(2, 24, 33, 34)
     everything = with_gradients(lambda x: jn.interpolate(x, scale_factor=2, mode="bilinear"))
     with mock.patch.object(scatter, "_ENOUGH", 1000):
@@ -282,8 +282,8 @@ def test_a_scatter_with_lines_enough_has_a_thread_for_each():
 
 
 def test_groups_of_a_few_channels_run_side_by_side():
-    def layers(x, mixing, w):
-        return jn.conv(jn.conv(x, mixing), w, padding=1, groups=8)
+    def layers(x, pointwise, w):
+        return jn.conv(jn.conv(x, pointwise), w, padding=1, groups=8)
 
     shapes = (2, 16, 9, 10), (32, 16, 1, 1), (32, 4, 3, 3)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
@@ -292,7 +292,7 @@ def test_groups_of_a_few_channels_run_side_by_side():
     assert_array_equal(actual, on_reference(everything, *operands))
 
 
-def test_a_norm_across_memory_takes_a_team_of_several_warps():
+def test_a_strided_norm_takes_a_thread_group_of_several_warps():
     def norm(x):
         return jn.group_norm(x.transpose(0, 3, 1, 2), 8).transpose(0, 2, 3, 1)
 

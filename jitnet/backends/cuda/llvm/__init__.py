@@ -1,1 +1,1 @@
-"""From generated source to PTX and cubins."""
+"""The GPU's intrinsics, and compilation of generated source to PTX and cubins."""

@@ -1,4 +1,4 @@
-"""What threads do together: barriers, and reductions over a team."""
+"""Intrinsics for barriers, and for reductions within a block by shuffles and shared memory."""
 
 from __future__ import annotations
 
@@ -21,14 +21,11 @@ def barrier(_: None, context: Argument) -> None:
 
 
 def _group_reduce(
-    combine: Callable[[Vector, Vector], Vector],
-    form: TileType,
-    value: Argument,
-    size: Argument,
-    spacing: Argument,
+    combine: Callable[[Vector, Vector], Vector], out: TileType, *args: Argument
 ) -> list[Vector]:
-    """`group_add(value, size, spacing)` and its like: every member gets the very same bits."""
-    x = value.scalar if bits(form.dtype) >= 32 else cast(value.scalar, "i32")
+    """`group_add(value, size, spacing)` and the like: an all-reduce, with equal bits in all."""
+    value, size, spacing = args
+    x = value.scalar if bits(out.dtype) >= 32 else cast(value.scalar, "i32")
     distances = [spacing.literal << n for n in range(size.literal.bit_length() - 1)]
     for distance in distances:
         if distance < WARP:
@@ -36,11 +33,11 @@ def _group_reduce(
             x = combine(x, other)
     if far := [distance for distance in distances if distance >= WARP]:
         x = functools.reduce(combine, _of_each_warp(x, far))
-    return [cast(x, form.dtype)]
+    return [cast(x, out.dtype)]
 
 
 def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
-    """`x` of all threads whose numbers differ from this one's only in the bits `distances`."""
+    """Gathers `x` from the threads whose index differs only in the bits `distances`."""
     builder, pieces = x.builder, words(x)
     thread, memory = ptx.special(builder, "tid"), ptx.shared_memory(builder)
 

@@ -1,4 +1,4 @@
-"""The short forms of gates, from the hardware's power of two. Each is within 1e-6 of the truth."""
+"""Fast-math activations built on `ex2.approx`, each with an absolute error below 1e-6."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from jitnet.backends.llvm.transcendental import approximate_reciprocal, polynomi
 from jitnet.backends.llvm.vectors import Vector
 
 _LOG2_E = 1 / math.log(2)
-# log2(erfc(x)) / x, fitted so that erfc's tail, too, is right to a half's last place. The last term
-# makes it fall without end, which spares a clamp.
+# A fit of log2(erfc(x)) / x that keeps erfc's tail within one float16 ulp. The last term makes it
+# tend to minus infinity, so no clamp is needed.
 _ERFC = (-1.6279409, -0.9179764, -0.15038127, 0.03190796, -0.004324017, 0.00031222685, -1e-5)
 
 

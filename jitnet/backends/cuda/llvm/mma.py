@@ -1,8 +1,8 @@
-"""The three ways to multiply a step of a tile: by each thread, by warps, or by warpgroups.
+"""The MMA atoms: FMA per thread, `mma.sync` per warp, and `wgmma` per warpgroup.
 
-All read the same layout. Shared memory is lines of 128 bytes, whose eight 16-byte chunks are
-permuted by the line's number, so that no access meets a bank twice. A line holds one step of a
-row; in a *turned* factor it holds neighbouring rows at one depth.
+All read shared memory with the 128-byte swizzle: a line's eight 16-byte chunks are permuted by its
+index, against bank conflicts. In a K-major operand a line holds one row's K for a step; in a
+transposed (MN-major) one it holds adjacent rows at one k.
 """
 
 from __future__ import annotations
@@ -18,53 +18,53 @@ from jitnet.backends.cuda.targets import VECTOR, WARP
 from jitnet.backends.llvm.vectors import Vector
 
 A, B = 0, 1
-_SIDE = 16  # plain threads form a square
+_SIDE = 16  # FMA threads form a square
 
 
 def swizzle(line: Vector, byte: Vector) -> Vector:
-    """Where a byte of a line lies, from the start of line zero."""
+    """The swizzled offset of a byte of a line."""
     return line * SMEM_LINE + (byte ^ (line & 7) << 4)
 
 
 @dataclass(frozen=True)
 class MmaAtom:
-    """A thread's view of the tile."""
+    """One thread's part in multiplying a block's tile. `side` is `A` or `B`."""
 
     tiling: TileConfig
     thread: Vector
 
     def address(self, side: int, step: Vector, mn: Vector, k: Vector) -> Vector:
-        """The address of a factor's element, by its row or column and its depth within `step`."""
+        """The shared-memory address of an operand's element (`mn`, `k`) within `step`."""
         tiling, line, along = self.tiling, mn, k
         if tiling.transposed[side]:
             line, along = (mn & -tiling.k) + k, mn & tiling.k - 1
         return self.start(side, step) + swizzle(line, along * tiling.itemsize)
 
     def start(self, side: int, step: Vector) -> Vector:
-        """The address of a factor's part of the stage that holds `step`."""
+        """The address of an operand's tile in the stage that holds `step`."""
         tiling, builder = self.tiling, step.builder
         stage = step.like(builder.urem(step.value, step.lift(tiling.stages).value))
         offset = stage * tiling.stage_bytes + side * tiling.m * SMEM_LINE
         return ptx.shared_memory(builder) + offset
 
     def origin(self) -> tuple[Vector, Vector]:
-        """The row and column of the thread's first sum."""
+        """The row and column of the thread's first accumulator."""
         raise NotImplementedError
 
     def offsets(self) -> Iterator[tuple[int, int]]:
-        """How far from the corner each of its sums lies."""
+        """The row and column of each accumulator, relative to the origin."""
         raise NotImplementedError
 
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
-        """`acc` plus the products of a step, or of one part of it."""
+        """Returns `acc + A @ B` for a step, or for one K block of it."""
         raise NotImplementedError
 
 
 class Fma(MmaAtom):
-    """Plain arithmetic, in any type. A part is 16 bytes deep."""
+    """Scalar FMAs on CUDA cores, in any type. A K block is 16 bytes."""
 
     def _run(self, side: int) -> int:
-        """How many neighbouring rows or columns a thread takes: in a turned factor, a vector."""
+        """How many adjacent rows or columns a thread takes: a vector, if they are contiguous."""
         tiling = self.tiling
         count = (tiling.m, tiling.n)[side] // _SIDE
         return min(count, VECTOR // tiling.itemsize) if tiling.transposed[side] else 1
@@ -80,7 +80,7 @@ class Fma(MmaAtom):
         return itertools.product(self._mn_offsets(A), self._mn_offsets(B))
 
     def _elements(self, side: int, step: Vector, k_block: Vector) -> dict[tuple[int, int], Vector]:
-        """The thread's elements of a factor, by offset and depth."""
+        """Loads the thread's elements of an operand, keyed by (mn, k)."""
         tiling, first, run = self.tiling, self.origin()[side], self._run(side)
         depth = VECTOR // tiling.itemsize
         lanes, found = (run if tiling.transposed[side] else depth), {}
@@ -93,19 +93,19 @@ class Fma(MmaAtom):
         return found
 
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
-        left, right = (self._elements(side, step, *k_block) for side in (A, B))
+        a_parts, b_parts = (self._elements(side, step, *k_block) for side in (A, B))
         for k in range(VECTOR // self.tiling.itemsize):
             pairs = zip(self.offsets(), acc, strict=True)
-            acc = [left[i, k].fma(right[j, k], x) for (i, j), x in pairs]
+            acc = [a_parts[i, k].fma(b_parts[j, k], x) for (i, j), x in pairs]
         return acc
 
 
 class MmaSync(MmaAtom):
-    """`mma.sync`. Each warp has a rectangle of 16 by 8 fragments. A part is 32 bytes deep."""
+    """`mma.sync`. Each warp has a rectangle of 16 x 8 fragments. A K block is 32 bytes."""
 
     @property
     def _shape(self) -> tuple[int, int]:
-        """The rows and columns of a warp."""
+        """The rows and columns of a warp's tile."""
         tiling = self.tiling
         down = 4 if tiling.threads > 4 * WARP and tiling.m > tiling.n else 2
         return tiling.m // down, tiling.n * down * WARP // tiling.threads
@@ -125,17 +125,15 @@ class MmaSync(MmaAtom):
             yield from itertools.product((row, row + 8), (column, column + 1))
 
     def _fragments(self, side: int, step: Vector, k_block: Vector) -> Iterator[Sequence[Any]]:
-        """Four registers for each 16 rows or columns: both eights, for each half of the depth."""
+        """Yields four registers per 16 rows or columns: two groups of eight, by two K chunks."""
         tiling, thread, transposed = self.tiling, self.thread, self.tiling.transposed[side]
         half = VECTOR // tiling.itemsize
         for start in range(0, self._shape[side], 16):
             mn, k = self._warp_origin()[side] + start, k_block * (2 * half)
-            if transposed and tiling.dtype == "f32":  # only halves can be turned as they are loaded
+            if transposed and tiling.dtype == "f32":  # `ldmatrix.trans` is for 16 bits only
                 mn, k = mn + (thread >> 2 & 7), k + (thread & 3)
-                addresses = (
-                    self.address(side, step, mn + i, k + j) for j in (0, 4) for i in (0, 8)
-                )
-                found = [ptx.read(address, "u32").value for address in addresses]
+                at = (self.address(side, step, mn + i, k + j) for j in (0, 4) for i in (0, 8))
+                found = [ptx.read(address, "u32").value for address in at]
             else:
                 mn += thread & (8 if transposed else 15)
                 k += (thread >> 4 & 1) * half + (thread & 7 * transposed)
@@ -145,17 +143,17 @@ class MmaSync(MmaAtom):
             yield found
 
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
-        left = list(self._fragments(A, step, *k_block))
-        right = [found[n::2] for found in self._fragments(B, step, *k_block) for n in (0, 1)]
+        a_parts = list(self._fragments(A, step, *k_block))
+        b_parts = [found[n::2] for found in self._fragments(B, step, *k_block) for n in (0, 1)]
         results: list[Any] = []
-        for a, b in itertools.product(left, right):
+        for a, b in itertools.product(a_parts, b_parts):
             old = [x.value for x in acc[len(results) : len(results) + 4]]
             results += ptx.mma_sync(step.builder, self.tiling.dtype, old, [*a, *b])
         return list(map(acc[0].like, results))
 
 
 class Wgmma(MmaSync):
-    """`wgmma`. Four warps take 64 whole rows, straight from shared memory, a step at once."""
+    """`wgmma`. A warpgroup takes 64 whole rows and a whole step, straight from shared memory."""
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -165,14 +163,12 @@ class Wgmma(MmaSync):
         return (self.thread >> 5) * 16, self.thread.lift(0)
 
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
-        """With no `acc`, the products alone."""
+        """An empty `acc` starts from zero."""
         tiling, panel = self.tiling, 64 * SMEM_LINE
         starts = self.start(A, step) + (self.thread >> 7) * panel, self.start(B, step)
-        left, right = (ptx.descriptor(start, panel) for start in starts)
-        strides = [
-            (16 * SMEM_LINE if transposed else 32) >> 4 for transposed in tiling.transposed[:2]
-        ]
-        pairs = [([left + n * strides[0]], right + n * strides[1]) for n in range(4)]
+        a, b = (ptx.descriptor(start, panel) for start in starts)
+        strides = [(16 * SMEM_LINE if flag else 32) >> 4 for flag in tiling.transposed[:2]]
+        pairs = [([a + n * strides[0]], b + n * strides[1]) for n in range(4)]
         old = [x.value for x in acc] or tiling.accumulators
         new = ptx.wgmma(tiling.dtype, old, pairs, tiling.transposed[:2])
         return [step.like(x, "f32") for x in new]
@@ -183,4 +179,4 @@ ATOMS: dict[str, tuple[type[MmaAtom], int]] = {
     "mma.sync": (MmaSync, 4),
     "wgmma": (Wgmma, 1),
 }
-"""Each with the parts in which it takes a step."""
+"""Each atom, with its number of K blocks per step."""

@@ -1,4 +1,4 @@
-"""The PTX that LLVM does not write by itself. Shared memory is addressed by 32-bit integers."""
+"""Inline PTX for what LLVM does not emit itself. Shared-memory addresses are 32-bit integers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def ptx(
     results: Sequence[Any] = (),
     updates: bool = False,
 ) -> list[Any]:
-    """One statement. `results` are numbered first; with `updates` they start as its first args."""
+    """Emits inline assembly. `results` are numbered first; `updates` ties them to leading args."""
     inputs = [_CONSTRAINTS[str(arg.type)] for arg in args]
     inputs[: len(results) * updates] = map(str, range(len(results) * updates))
     constraints = [*(f"={_CONSTRAINTS[str(kind)]}" for kind in results), *inputs, "~{memory}"]
@@ -35,24 +35,20 @@ def ptx(
 
 
 def approx_exp2(x: Vector) -> Vector:
-    """The hardware's power of two, which flushes subnormals."""
-
-    def power(lane: Vector) -> Vector:
-        text = "ex2.approx.ftz.f32 $0, $1;"
-        return lane.like(*ptx(x.builder, text, [lane.value], [ir.FloatType()]))
-
-    return build_vector([power(x.extract([n])) for n in range(x.lanes)])
+    """`ex2.approx`, which flushes subnormals."""
+    text, lanes = "ex2.approx.ftz.f32 $0, $1;", (x.extract([n]) for n in range(x.lanes))
+    return build_vector([y.like(*ptx(x.builder, text, [y.value], [ir.FloatType()])) for y in lanes])
 
 
 def special(builder: Any, name: str, axis: str = "x") -> Vector:
-    """One of the registers that say where a thread is."""
+    """Reads a special register, such as `tid` or `ctaid`."""
     name = f"llvm.nvvm.read.ptx.sreg.{name}.{axis}"
     function = builder.module.declare_intrinsic(name, fnty=ir.FunctionType(I32, []))
     return Vector(builder, builder.call(function, []), "u32")
 
 
 def sm_id(builder: Any) -> Vector:
-    """The number of the multiprocessor that the thread is on just now."""
+    """The SM that the thread is on now. Preemption may change it."""
     return Vector(builder, ptx(builder, "mov.u32 $0, %smid;", (), [I32])[0], "u32")
 
 
@@ -66,22 +62,22 @@ def shared_memory(builder: Any) -> Vector:
 
 
 def operands(start: int, count: int) -> str:
-    """A statement's `count` operands from number `start` on, as a vector."""
+    """The text of a vector of `count` assembly operands, from `$start` on."""
     return "{" + ", ".join(f"${n}" for n in range(start, start + count)) + "}"
 
 
 def barrier(builder: Any) -> None:
-    """Waits for all threads of the block, and for what they have written."""
+    """`__syncthreads()`."""
     ptx(builder, "bar.sync 0;")
 
 
 def warp_barrier(builder: Any) -> None:
-    """The same, for the threads of a warp."""
+    """`__syncwarp()`."""
     ptx(builder, "bar.warp.sync -1;")
 
 
 def pdl_wait(builder: Any, condition: Any) -> None:
-    """Waits for the end of the kernels before this one, if the bit `condition` is set."""
+    """Programmatic dependent launch: if `condition`, waits for the earlier kernels to end."""
     with builder.if_then(condition):
         ptx(builder, "griddepcontrol.wait;")
 
@@ -92,7 +88,7 @@ def pdl_trigger(builder: Any) -> None:
 
 
 def words(x: Vector) -> list[Vector]:
-    """The bits of `x`, in pieces of 32."""
+    """Splits `x` into 32-bit words."""
     count = x.lanes * bits(x.dtype) // 32
     packed = x.like(x.builder.bitcast(x.value, vector_type("u32", count)), "u32")
     return [packed.extract([n]) for n in range(count)]
@@ -105,7 +101,7 @@ def from_words(pieces: Sequence[Vector], dtype: str) -> Vector:
 
 
 def shuffle_xor(word: Vector, distance: int) -> Vector:
-    """`word` as that thread of the warp has it whose number differs in the bit `distance`."""
+    """A butterfly shuffle: `word` from the lane whose index is this one's XOR `distance`."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
     return word.like(*ptx(word.builder, text, [word.value], [I32]))
 
@@ -115,7 +111,7 @@ def _suffix(count: int) -> str:
 
 
 def read(address: Vector, dtype: str, lanes: int = 1) -> Vector:
-    """Consecutive elements of shared memory."""
+    """Loads consecutive elements from shared memory."""
     size, pieces = lanes * bits(dtype) // 8, list[Any]()
     count = min(size, VECTOR) // 4
     for offset in range(0, size, VECTOR):
@@ -132,7 +128,7 @@ def write(address: Vector, x: Vector, offset: int = 0) -> None:
 
 
 def cp_async(address: Vector, pointer: Vector, mask: Vector) -> None:
-    """Starts to copy 16 bytes into shared memory; zeros where `mask` fails, with no read."""
+    """Starts to copy 16 bytes to shared memory. Where `mask` fails it zero-fills, with no read."""
     size = mask.select(address.lift(VECTOR), 0)
     source = address.builder.ptrtoint(pointer.value, I64)
     text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
@@ -140,20 +136,19 @@ def cp_async(address: Vector, pointer: Vector, mask: Vector) -> None:
 
 
 def ldmatrix(address: Vector, transposed: bool) -> list[Any]:
-    """Four 8 by 16-byte matrices as a warp's registers. Each thread gives the address of a line."""
-    text = (
-        f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operands(0, 4)}, [$4];"
-    )
+    """Loads four 8 x 16-byte matrices as a warp's fragments. Each thread addresses one row."""
+    suffix = ".trans" * transposed
+    text = f"ldmatrix.sync.aligned.m8n8.x4{suffix}.shared.b16 {operands(0, 4)}, [$4];"
     return ptx(address.builder, text, [address.value], [I32] * 4)
 
 
 def to_tf32(builder: Any, word: Any) -> Any:
-    """A float32 rounded to nearest. The tensor cores would truncate it."""
+    """Rounds a float32 to the nearest tf32. The tensor cores would truncate it."""
     return ptx(builder, "cvt.rna.tf32.f32 $0, $1;", [word], [I32])[0]
 
 
 def mma_sync(builder: Any, dtype: str, acc: Sequence[Any], fragments: Sequence[Any]) -> list[Any]:
-    """16 by 8 `acc` plus a product 32 bytes deep: four registers of left, then two of right."""
+    """A 16 x 8 MMA over 32 bytes of K. `fragments` are four registers of A, then two of B."""
     k, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
     lists = ", ".join([operands(0, 4), operands(8, 4), operands(12, 2), operands(0, 4)])
     text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {lists};"
@@ -161,7 +156,7 @@ def mma_sync(builder: Any, dtype: str, acc: Sequence[Any], fragments: Sequence[A
 
 
 def descriptor(address: Vector, panel_bytes: int) -> Vector:
-    """How `wgmma` is told of a matrix in swizzled lines of 128 bytes."""
+    """The `wgmma` descriptor of a matrix in shared memory with the 128-byte swizzle."""
     layout = (panel_bytes >> 4) << 16 | (1024 >> 4) << 32 | 1 << 62
     return cast((address & 0x3FFFF) >> 4, "u64") | layout
 
@@ -172,17 +167,15 @@ def wgmma(
     pairs: Sequence[tuple[Sequence[Vector], Vector]],
     transposed: Sequence[bool],
 ) -> list[Any]:
-    """Starts to add to 64 rows of `acc`, or to so many zeros, a product for each pair.
+    """Issues and commits a `wgmma` for each (A, B) in `pairs`, each over 32 bytes of K.
 
-    A left factor is one descriptor or four registers, and a right one a descriptor. Each is
-    32 bytes deep.
+    A is a descriptor or four registers, and B a descriptor. An integer `acc` is a number of
+    accumulators that start from zero.
     """
     count, args = (acc, []) if isinstance(acc, int) else (len(acc), list(acc))
     k, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
     name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{k}.f32.{kind}.{kind}"
-    flags = "".join(
-        f", {flag:d}" for flag in transposed if kind != "tf32"
-    )  # only halves can be turned
+    flags = "".join(f", {flag:d}" for flag in transposed if kind != "tf32")  # tf32 is only K-major
     lines = ["wgmma.fence.sync.aligned;"]
     for a, b in pairs:
         first, adds = count + len(args), int(len(args) > 0)
@@ -195,6 +188,11 @@ def wgmma(
 
 
 def wgmma_wait(builder: Any, in_flight: int, acc: Sequence[Any] = ()) -> list[Any]:
-    """Waits until at most `in_flight` groups of products are left. Only then can `acc` be read."""
+    """Waits until at most `in_flight` groups are pending. Only then can `acc` be read."""
     text = f"wgmma.wait_group.sync.aligned {in_flight};"
     return ptx(builder, text, acc, [ir.FloatType()] * len(acc), updates=True)
+
+
+def wait_acc(acc: Sequence[Vector]) -> list[Vector]:
+    """Returns `acc` once every `wgmma` has completed."""
+    return list(map(acc[0].like, wgmma_wait(acc[0].builder, 0, [x.value for x in acc])))

@@ -1,6 +1,6 @@
-"""The words in which an attention's source speaks of its scores.
+"""Intrinsics for FlashAttention: the QK^T and PV MMAs, and the online softmax's row operations.
 
-A thread holds its scores as a tile of pairs, whose rows belong to its two queries in turn.
+A thread holds its scores as a tile of pairs, whose rows alternate between its two queries.
 """
 
 from __future__ import annotations
@@ -24,17 +24,17 @@ _PER_ROW = TileType("f32", 2)
 
 @functools.cache
 def intrinsics(config: FlashConfig) -> dict[str, Any]:
-    """The names that a kernel with `config` may use, beside those of its tiling."""
+    """The names that source with this `FLASH_CONFIG` may use, besides those of `cp_async`."""
     ops = _Attention(config)
     typers: dict[Any, Callable[..., TileType]] = {
         ops.load_q: lambda *_: TileType("u32", config.q_registers or 1),
         ops.qk_mma: lambda *_: TileType("f32", config.block_n // 2),
-        in_pairs: lambda dots, *_: TileType("f32", dots.type.rows // 2, 2),
+        in_pairs: lambda s, *_: TileType("f32", s.type.rows // 2, 2),
         ops.pack_p: lambda pairs, *_: TileType("u32", pairs.type.rows),
         any_row: lambda *_: TileType("b8", 1),
     }
-    for keeps_form in (ops.pv_mma, wait_acc, rescale, normalize, approx_exp2):
-        typers[keeps_form] = lambda x, *_: x.type
+    for same_type in (ops.pv_mma, wait_acc, rescale, normalize, approx_exp2):
+        typers[same_type] = lambda x, *_: x.type
     for per_query in (row_max, partial_row_sum, row_sum):
         typers[per_query] = lambda *_: _PER_ROW
     return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
@@ -49,70 +49,62 @@ class _Attention:
         stage = number.like(step.builder.urem(number.value, number.lift(STAGES).value))
         return ptx.shared_memory(step.builder) + stage * self.config.stage_bytes
 
-    def load_q(self, form: TileType, dot: Argument) -> list[Vector]:
-        """`load_q(dot)`: the thread's part of them in registers, or else where they lie."""
-        config, builder = self.config, dot.builder
+    def load_q(self, out: TileType, gemm: Argument) -> list[Vector]:
+        """`load_q(gemm)`: the thread's fragments of Q, or else Q's address in shared memory."""
+        config, builder = self.config, gemm.builder
         thread = ptx.special(builder, "tid")
-        memory = ptx.shared_memory(builder) + config.q_offset(dot.literal)
+        memory = ptx.shared_memory(builder) + config.q_offset(gemm.literal)
         if not config.q_in_registers:
             return [memory + (thread >> 7) * (64 * SMEM_LINE)]
-        line, half, ops = (thread >> 5) * 16 + (thread & 15), (thread & 16), list[Any]()
-        for part in range(form.rows // 4):
-            address = memory + swizzle(line + part // 4 * config.block_m, half + part % 4 * 32)
-            ops += ptx.ldmatrix(address, transposed=False)
-        return list(map(thread.like, ops))
+        line, half, words = (thread >> 5) * 16 + (thread & 15), (thread & 16), list[Any]()
+        for k_block in range(out.rows // 4):
+            address = memory + swizzle(
+                line + k_block // 4 * config.block_m, half + k_block % 4 * 32
+            )
+            words += ptx.ldmatrix(address, transposed=False)
+        return list(map(thread.like, words))
 
-    def qk_mma(
-        self, form: TileType, queries: Argument, step: Argument, dot: Argument
-    ) -> list[Vector]:
-        """`qk_mma(queries, step, dot)`: starts on their dot products with a step's keys."""
+    def qk_mma(self, out: TileType, q: Argument, step: Argument, gemm: Argument) -> list[Vector]:
+        """`qk_mma(q, step, gemm)`: issues S = QK^T for a step's keys."""
         config, builder = self.config, step.builder
-        dtype, head_dim = config.qk[dot.literal]
+        dtype, head_dim = config.qk[gemm.literal]
 
-        def descriptor(start: Vector, lines: int, part: int) -> Vector:
-            offset = part // 4 * lines * SMEM_LINE + part % 4 * 32
+        def descriptor(start: Vector, lines: int, k_block: int) -> Vector:
+            offset = k_block // 4 * lines * SMEM_LINE + k_block % 4 * 32
             return ptx.descriptor(start, 0) + (offset >> 4)
 
-        def q_operand(part: int) -> list[Vector]:
+        def q_operand(k_block: int) -> list[Vector]:
             if config.q_in_registers:
-                return queries.rows[4 * part : 4 * part + 4]
-            return [descriptor(queries.scalar, config.block_m, part)]
+                return q.rows[4 * k_block : 4 * k_block + 4]
+            return [descriptor(q.scalar, config.block_m, k_block)]
 
-        keys = self._stage(step) + config.k_offset(dot.literal)
+        keys = self._stage(step) + config.k_offset(gemm.literal)
         pairs = [(q_operand(n), descriptor(keys, config.block_n, n)) for n in range(head_dim // 16)]
         transposed = (False,) if config.q_in_registers else (False, False)
-        dots = ptx.wgmma(dtype, form.rows, pairs, transposed)
-        return [Vector(builder, dot, "f32") for dot in dots]
+        return [Vector(builder, s, "f32") for s in ptx.wgmma(dtype, out.rows, pairs, transposed)]
 
-    def pv_mma(self, _: TileType, acc: Argument, weights: Argument, step: Argument) -> list[Vector]:
-        """`pv_mma(acc, weights, step)`: starts to add a step's values, weighted."""
+    def pv_mma(self, _: TileType, acc: Argument, p: Argument, step: Argument) -> list[Vector]:
+        """`pv_mma(acc, p, step)`: issues `acc += P @ V` for a step's values."""
         config = self.config
-        values = ptx.descriptor(
-            self._stage(step) + config.k_offset(config.v_index), config.block_n * SMEM_LINE
-        )
-        pairs = [
-            (weights.rows[4 * part : 4 * part + 4], values + part * SMEM_LINE)
-            for part in range(config.block_n // 16)
-        ]
-        old = [x.value for x in acc.rows]
-        new = ptx.wgmma(config.dtype, old, pairs, (True,))
+        start = self._stage(step) + config.k_offset(config.v_index)
+        v, k_blocks = ptx.descriptor(start, config.block_n * SMEM_LINE), config.block_n // 16
+        pairs = [(p.rows[4 * n : 4 * n + 4], v + n * SMEM_LINE) for n in range(k_blocks)]
+        new = ptx.wgmma(config.dtype, [x.value for x in acc.rows], pairs, (True,))
         return list(map(acc.scalar.like, new))
 
     def pack_p(self, _: TileType, pairs: Argument) -> list[Vector]:
-        """`pack_p(pairs)`: each pair as two halves in a word."""
+        """`pack_p(pairs)`: rounds each pair to 16 bits, packed as a fragment of A."""
         return [ptx.words(cast(pair, self.config.dtype))[0] for pair in pairs.rows]
 
 
 def wait_acc(_: TileType, acc: Argument) -> list[Vector]:
-    """`wait_acc(acc)`: `acc`, once the tensor cores are done."""
-    values = [x.value for x in acc.rows]
-    finished = ptx.wgmma_wait(acc.builder, 0, values)
-    return list(map(acc.scalar.like, finished))
+    """`wait_acc(acc)`: returns `acc` once every `wgmma` has completed."""
+    return ptx.wait_acc(acc.rows)
 
 
-def in_pairs(_: TileType, dots: Argument) -> list[Vector]:
-    """`in_pairs(dots)`: with neighbouring keys in the two lanes of a row."""
-    return [build_vector(dots.rows[n : n + 2]) for n in range(0, dots.type.rows, 2)]
+def in_pairs(_: TileType, s: Argument) -> list[Vector]:
+    """`in_pairs(s)`: reshapes scores so that adjacent keys are the two lanes of a row."""
+    return [build_vector(s.rows[n : n + 2]) for n in range(0, s.type.rows, 2)]
 
 
 def _by_row(combine: Callable[[Vector, Vector], Vector], pairs: Argument) -> list[Vector]:
@@ -121,44 +113,44 @@ def _by_row(combine: Callable[[Vector, Vector], Vector], pairs: Argument) -> lis
 
 
 def _over_quad(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:
-    """`x`, combined over the four threads that share a query."""
+    """All-reduces `x` over the four threads that share a query."""
     for distance in (1, 2):
         x = combine(x, ptx.shuffle_xor(x.bitcast("u32"), distance).bitcast("f32"))
     return x
 
 
 def row_max(_: TileType, scores: Argument, before: Argument) -> list[Vector]:
-    """`row_max(scores, before)`: each query's greatest score so far."""
+    """`row_max(scores, before)`: each query's running maximum."""
     own = map(maximum, _by_row(maximum, scores), before.rows)
     return [_over_quad(maximum, x) for x in own]
 
 
 def partial_row_sum(_: TileType, p: Argument) -> list[Vector]:
-    """`partial_row_sum(p)`: the thread's own part of each query's sum."""
+    """`partial_row_sum(p)`: the thread's part of each query's sum."""
     return _by_row(Vector.__add__, p)
 
 
 def row_sum(_: TileType, parts: Argument) -> list[Vector]:
-    """`row_sum(parts)`: each query's whole sum."""
-    return [_over_quad(Vector.__add__, part) for part in parts.rows]
+    """`row_sum(parts)`: each query's sum over its quad."""
+    return [_over_quad(Vector.__add__, x) for x in parts.rows]
 
 
 def any_row(_: TileType, holds: Argument) -> list[Vector]:
-    """`any_row(holds)`: whether it does for one of the thread's queries."""
+    """`any_row(holds)`: whether the condition holds for either of the thread's queries."""
     return [holds.rows[0] | holds.rows[1]]
 
 
 def approx_exp2(_: TileType, x: Argument) -> list[Vector]:
-    """`approx_exp2(x)`: the hardware's power of two, which flushes subnormals."""
+    """`approx_exp2(x)`: `ex2.approx`, which flushes subnormals."""
     return [*map(ptx.approx_exp2, x.rows)]
 
 
 def rescale(_: TileType, acc: Argument, scales: Argument) -> list[Vector]:
-    """`rescale(acc, scales)`: each sum times its query's factor."""
+    """`rescale(acc, scales)`: multiplies each accumulator by its query's scale."""
     return [x * scales.rows[n // 2 % 2] for n, x in enumerate(acc.rows)]
 
 
-def normalize(form: TileType, acc: Argument, scales: Argument) -> list[Vector]:
-    """`normalize(acc, scales)`: `rescale`, where a factor of zero also clears a NaN."""
+def normalize(out: TileType, acc: Argument, scales: Argument) -> list[Vector]:
+    """`normalize(acc, scales)`: `rescale`, where a scale of zero also clears a NaN."""
     cleared = [scale.compare("==", 0.0) for scale in scales.rows]
-    return [cleared[n // 2 % 2].select(0.0, x) for n, x in enumerate(rescale(form, acc, scales))]
+    return [cleared[n // 2 % 2].select(0.0, x) for n, x in enumerate(rescale(out, acc, scales))]

@@ -1,4 +1,4 @@
-"""The PTX for the bulk copy engine: its tensor maps, and the barriers that count its bytes."""
+"""Inline PTX for TMA (`cp.async.bulk.tensor`), tensor maps built on the device, and mbarriers."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.vectors import I32, I64, Vector, bits
 
-_TYPES = {"f16": 6, "bf16": 10, "f32": 11}  # a float32 is rounded to tf32 on its way
+_TYPES = {"f16": 6, "bf16": 10, "f32": 11}  # TMA rounds a float32 to tf32
 _SWIZZLE_128B = 3
-_SLOTS = 2 * 144  # for the two maps of a block, on as many multiprocessors as the chip can have
+_SLOTS = 2 * 144  # two tensor maps per block, for the most SMs that the chip can have
 
 
 class TensorLayout(NamedTuple):
-    """An array in global memory, with the axis that runs along it first."""
+    """An array in global memory, with the unit-stride axis first."""
 
     dtype: str
     address: Vector
@@ -37,33 +37,32 @@ def _lane(builder: Any) -> Vector:
 
 
 def init_barrier(barrier: Vector, arrivals: int) -> None:
-    """A barrier whose round ends after so many arrivals, and all the bytes that they expect."""
+    """Initializes an mbarrier, whose phase ends after `arrivals` and the bytes that they expect."""
     text = "mbarrier.init.shared::cta.b64 [$0], $1; fence.mbarrier_init.release.cluster;"
     _statement(text, barrier, barrier.lift(arrivals))
 
 
 def arrive(barrier: Vector) -> None:
-    """One arrival for the whole warp."""
+    """Arrives once for the whole warp."""
     arrival = "mbarrier.arrive.shared::cta.b64 _, [$0];"
     text = f"{{ .reg .pred p; setp.eq.u32 p, $1, 0; @p {arrival} }}"
     _statement(text, barrier, _lane(barrier.builder))
 
 
 def arrive_expect_tx(barrier: Vector, size: int) -> None:
-    """An arrival that keeps the round open until `size` more bytes have been copied."""
-    _statement(
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, barrier.lift(size)
-    )
+    """Arrives, and keeps the phase open until `size` more bytes have been copied."""
+    text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+    _statement(text, barrier, barrier.lift(size))
 
 
 def wait(barrier: Vector, parity: Vector) -> None:
-    """Waits for the end of the present round, if it has this parity."""
+    """Waits for the end of the current phase, if it has this parity."""
     test = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
     _statement(f"{{ .reg .pred p; again: {test} @!p bra again; }}", barrier, parity)
 
 
 def _pool(slot: Vector, name: str, size: int) -> Vector:
-    """The address of a slot's `size` bytes, in memory that belongs to the kernel's code."""
+    """The address of a slot's `size` bytes, in a global variable of the kernel's module."""
     module = slot.builder.module
     if name not in module.globals:
         kind = ir.ArrayType(ir.IntType(8), _SLOTS * size)
@@ -73,10 +72,10 @@ def _pool(slot: Vector, name: str, size: int) -> Vector:
 
 
 def claim_slot(builder: Any, side: int) -> Vector:
-    """A slot for a map, that no other block is using. All threads of a warp get the same.
+    """Claims a tensor-map slot that no other block is using, the same for a whole warp.
 
-    Launches overlap, so a block cannot go by its number. Its multiprocessor's slot is free unless
-    the driver has moved a block that was running.
+    Launches overlap, so the block index cannot serve. The SM's own slot is free unless the driver
+    has moved a running block.
     """
     first, before = ptx.sm_id(builder) * 2 + side, builder.block
     builder.branch(search := builder.append_basic_block("search"))
@@ -96,14 +95,14 @@ def claim_slot(builder: Any, side: int) -> Vector:
 
 
 def free_slot(slot: Vector) -> None:
-    """Gives a slot back, once all copies by its map have landed."""
+    """Releases a slot. All copies that use its map must have completed."""
     _statement("st.relaxed.gpu.global.b32 [$0], 0;", _pool(slot, "taken", 4))
 
 
 def build_map(staging: Vector, layout: TensorLayout, box: tuple[int, int]) -> None:
-    """A whole warp makes a tensor map in shared memory.
+    """Builds a tensor map in shared memory, by a whole warp.
 
-    A copy then takes a `box` of the first two axes, with zeros for what lies outside them.
+    A copy then takes a `box` of the first two axes, zero-filled out of bounds.
     """
     builder, lane = staging.builder, _lane(staging.builder)
 
@@ -130,7 +129,7 @@ def build_map(staging: Vector, layout: TensorLayout, box: tuple[int, int]) -> No
 
 
 def publish_map(slot: Vector, staging: Vector) -> None:
-    """The warp puts its `staging` where the copy engine can read it."""
+    """Copies a tensor map from `staging` to its slot in global memory, where TMA reads it."""
     address = _pool(slot, "maps", TENSOR_MAP_BYTES)
     name = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
     _statement(f"{name} [$0], [$1], {TENSOR_MAP_BYTES};", address, staging)

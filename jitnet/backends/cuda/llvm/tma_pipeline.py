@@ -1,7 +1,7 @@
-"""The words in which a conveyor's source speaks of its stages, and of its finished tile.
+"""Intrinsics for the persistent GEMM: the mbarrier pipeline, and the epilogue's subtiles.
 
-The steps of all of a block's tiles go round the stages. Each stage has a barrier that opens when it
-is *full*, and one that opens when it is *empty* again. A round is named by its parity.
+The steps of all of a block's tiles cycle through the stages. Each stage has a *full* barrier, on
+which consumers wait, and an *empty* one, on which producers wait. A phase is named by its parity.
 """
 
 from __future__ import annotations
@@ -32,11 +32,12 @@ _FULL, _EMPTY = 0, 1
 
 @functools.cache
 def intrinsics(config: PersistentConfig) -> dict[str, Any]:
-    """The names that a kernel with `config` may use."""
+    """The names that source with this `PERSISTENT_CONFIG` may use."""
     pipe, acc = _TmaPipeline(config), TileType("f32", config.tiling.accumulators)
+    staged = config.tiling.staged_type
     typers: dict[Any, Callable[..., TileType | None]] = {
         pipe.make_tensor_map: lambda *_: TileType("u32"),
-        pipe.stage_subtile: lambda *args: TileType(pipe.result, args[2].type.rows, args[4].literal),
+        pipe.stage_subtile: lambda *args: TileType(staged, args[2].type.rows, args[4].literal),
     }
     typers |= dict.fromkeys((pipe.first_mma, pipe.mma, pipe.mma_tail), lambda *_: acc)
     roles = pipe.init_barriers, dealloc_registers, pipe.alloc_registers, pdl_wait, pdl_trigger
@@ -48,51 +49,41 @@ def _word(arg: Argument) -> Vector:
     return cast(arg.scalar, "u32")
 
 
-def _address(pointer: Argument) -> Vector:
-    return pointer.scalar.like(pointer.builder.ptrtoint(pointer.scalar.value, I64), "u64")
-
-
 def pdl_wait(_: None, waits: Argument) -> None:
-    """`pdl_wait(waits)`: waits for the end of the kernels before this one, if it must."""
+    """`pdl_wait(waits)`: if `waits`, waits for the earlier kernels to end."""
     ptx.pdl_wait(waits.builder, (waits.scalar > 0).value)
 
 
 def pdl_trigger(_: None, context: Argument) -> None:
-    """`pdl_trigger()`: lets the next one be set up."""
+    """`pdl_trigger()`: lets the next kernel start."""
     ptx.pdl_trigger(context.builder)
 
 
 def dealloc_registers(_: None, context: Argument) -> None:
-    """`dealloc_registers()`: the producers keep only a few."""
+    """`dealloc_registers()`: the producers give up most of their registers."""
     ptx.ptx(context.builder, f"setmaxnreg.dec.sync.aligned.u32 {PRODUCER_REGISTERS};")
 
 
 @dataclass(frozen=True)
 class _TmaPipeline:
-    """Each method lowers the function of its name, and is first given the form of its result."""
+    """Each public method lowers the intrinsic of its name. It is first given the result type."""
 
     config: PersistentConfig
-
-    @property
-    def result(self) -> str:
-        tiling = self.config.tiling
-        return tiling.dtype if tiling.downcasts else "f32"
 
     def _atom(self, builder: Any) -> Wgmma:
         return Wgmma(self.config.tiling, ptx.special(builder, "tid"))
 
     def _map_staging(self, builder: Any, side: int) -> Vector:
-        """Where a factor's map is made. The barriers lie behind both, in pairs."""
+        """Where an operand's tensor map is built. The pairs of barriers follow both."""
         start = self.config.bookkeeping_start + side * TENSOR_MAP_BYTES
         return ptx.shared_memory(builder) + start
 
     def _barrier(self, kind: int, step: Vector) -> tuple[Vector, Vector]:
-        """One of the barriers of a step's stage, and the parity of its round."""
+        """The full or empty barrier of a step's stage, and the parity of its phase."""
         stages = step.lift(self.config.tiling.stages)
         phase = step.like(step.builder.udiv(step.value, stages.value))
-        return self._map_staging(step.builder, 2) + (
-            step - phase * stages
-        ) * 16 + kind * 8, phase & 1
+        first = self._map_staging(step.builder, 2)
+        return first + (step - phase * stages) * 16 + kind * 8, phase & 1
 
     def init_barriers(self, _: None, context: Argument) -> None:
         """`init_barriers()`: a full barrier counts both producers, an empty one all consumers."""
@@ -104,29 +95,23 @@ class _TmaPipeline:
         ptx.barrier(builder)
 
     def alloc_registers(self, _: None, context: Argument) -> None:
-        """`alloc_registers()`: the consumers take those that the producers lend."""
-        text = f"setmaxnreg.inc.sync.aligned.u32 {self.config.registers};"
-        ptx.ptx(context.builder, text)
+        """`alloc_registers()`: the consumers take the registers that the producers gave up."""
+        ptx.ptx(context.builder, f"setmaxnreg.inc.sync.aligned.u32 {self.config.registers};")
 
     def _panels(self, side: int) -> tuple[int, int]:
-        """How many a factor's part of a stage has, and the lines of each."""
+        """The number of TMA boxes in an operand's tile, and the lines in each."""
         tiling = self.config.tiling
         size = (tiling.m, tiling.n)[side]
         return (size // tiling.k, tiling.k) if tiling.transposed[side] else (1, size)
 
-    def make_tensor_map(
-        self, _: TileType, side: Argument, base: Argument, *sizes: Argument
-    ) -> list[Vector]:
+    def make_tensor_map(self, _: TileType, side: Argument, *args: Argument) -> list[Vector]:
         """`make_tensor_map(side, base, *extents, *strides)`: builds one, and returns its slot."""
-        builder, tiling, rank = side.builder, self.config.tiling, (len(sizes) + 1) // 2
+        (base, *sizes), tiling, rank = args, self.config.tiling, len(args) // 2
         strides = [size.scalar * tiling.itemsize for size in sizes[rank:]]
-        layout = tma.TensorLayout(
-            tiling.dtype, _address(base), list(map(_word, sizes[:rank])), strides
-        )
-        slot, staging = (
-            tma.claim_slot(builder, side.literal),
-            self._map_staging(builder, side.literal),
-        )
+        address = base.scalar.like(base.builder.ptrtoint(base.scalar.value, I64), "u64")
+        layout = tma.TensorLayout(tiling.dtype, address, list(map(_word, sizes[:rank])), strides)
+        slot = tma.claim_slot(side.builder, side.literal)
+        staging = self._map_staging(side.builder, side.literal)
         tma.build_map(staging, layout, (tiling.k, self._panels(side.literal)[1]))
         tma.publish_map(slot, staging)
         return [slot]
@@ -134,17 +119,17 @@ class _TmaPipeline:
     def tma_load(self, _: None, side: Argument, slot: Argument, *numbers: Argument) -> None:
         """`tma_load(side, slot, step, *origin)`: acquires a stage, and starts the copy into it."""
         step, along, *others = map(_word, numbers)
-        (panels, lines), depth = self._panels(side.literal), self.config.tiling.k
+        (panels, lines), k = self._panels(side.literal), self.config.tiling.k
         (full, parity), empty = self._barrier(_FULL, step), self._barrier(_EMPTY, step)[0]
-        tma.wait(empty, parity ^ 1)  # the round before the first counts as over
+        tma.wait(empty, parity ^ 1)  # the phase before the first counts as complete
         tma.arrive_expect_tx(full, panels * lines * SMEM_LINE)
         start = self._atom(side.builder).start(side.literal, step)
         for panel in range(panels):
-            origin = [along + panel * depth, *others]
+            origin = [along + panel * k, *others]
             tma.load(start + panel * lines * SMEM_LINE, slot.scalar, origin, full)
 
     def producer_tail(self, _: None, slot: Argument, last: Argument) -> None:
-        """`producer_tail(slot, last)`: gives `slot` back, once the `last` step has been used."""
+        """`producer_tail(slot, last)`: frees `slot`, once the `last` step has been consumed."""
         tma.wait(*self._barrier(_EMPTY, _word(last)))
         tma.free_slot(slot.scalar)
 
@@ -157,27 +142,27 @@ class _TmaPipeline:
         return self._issue([], _word(step))
 
     def mma(self, _: TileType, acc: Argument, step: Argument) -> list[Vector]:
-        """`mma(acc, step)`: starts to add another's, and frees the stage before it."""
+        """`mma(acc, step)`: issues a later step's `wgmma`, and releases the stage before it."""
         started = self._issue(acc.rows, _word(step))
         ptx.wgmma_wait(step.builder, 1)
         tma.arrive(self._barrier(_EMPTY, _word(step) - 1)[0])
         return started
 
     def mma_tail(self, _: TileType, acc: Argument, last: Argument) -> list[Vector]:
-        """`mma_tail(acc, last)`: `acc` after the `last` step, whose stage is then freed."""
-        finished = ptx.wgmma_wait(acc.builder, 0, [x.value for x in acc.rows])
+        """`mma_tail(acc, last)`: waits for `acc`, and releases the stage of the `last` step."""
+        finished = ptx.wait_acc(acc.rows)
         tma.arrive(self._barrier(_EMPTY, _word(last))[0])
-        return list(map(acc.scalar.like, finished))
+        return finished
 
     def _staged_address(self, line: Vector, column: Vector) -> Vector:
-        """Where an element of the warp's piece lies."""
+        """The shared-memory address of an element of the warp's subtile."""
         builder, config, tiling = line.builder, self.config, self.config.tiling
         subtile = (ptx.special(builder, "tid") >> 5) * config.subtile_bytes
         strip = subtile + (column >> 3) * config.strip_bytes + tiling.stages * tiling.stage_bytes
-        within = (line * STRIP + (column & STRIP - 1)) * (bits(self.result) // 8)
+        within = (line * STRIP + (column & STRIP - 1)) * (bits(tiling.staged_type) // 8)
         return ptx.shared_memory(builder) + strip + within
 
-    def stage_subtile(self, form: TileType, acc: Argument, *where: Argument) -> list[Vector]:
+    def stage_subtile(self, out: TileType, acc: Argument, *where: Argument) -> list[Vector]:
         """`stage_subtile(acc, subtile, line, start, lanes)`: rows of it, via shared memory."""
         builder, (subtile, lines, start, _) = acc.builder, where
         thread, values = self._atom(builder).thread, acc.rows[subtile.literal * EPI_N // 2 :]
@@ -185,9 +170,9 @@ class _TmaPipeline:
         ptx.warp_barrier(builder)
         for pair in range(EPI_N // 4):  # the thread has two in each strip, eight lines apart
             strip, lower = divmod(pair, 2)
-            offset = strip * self.config.strip_bytes + lower * STRIP * bits(self.result)
-            value = cast(build_vector(values[2 * pair : 2 * pair + 2]), self.result)
+            offset = strip * self.config.strip_bytes + lower * STRIP * bits(out.dtype)
+            value = cast(build_vector(values[2 * pair : 2 * pair + 2]), out.dtype)
             ptx.write(address, value, offset)
         ptx.warp_barrier(builder)
         addresses = (self._staged_address(cast(line, "u32"), _word(start)) for line in lines.rows)
-        return [ptx.read(address, form.dtype, form.lanes) for address in addresses]
+        return [ptx.read(address, out.dtype, out.lanes) for address in addresses]

@@ -1,4 +1,4 @@
-"""Compiling for a GPU: LLVM turns a kernel into PTX, and NVIDIA's assembler that into a cubin."""
+"""Compiles generated source for a GPU: numba to LLVM IR, LLVM to PTX, and ptxas to a cubin."""
 
 from __future__ import annotations
 
@@ -36,27 +36,25 @@ _PTX_VERSIONS = {"sm_88": "+ptx90", "sm_90a": "+ptx86"}
 
 
 def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
-    """The kernel behind its entry, and what else the source defines."""
-    scope = numba_frontend.evaluate(
-        source, TileConfig=TileConfig, FlashConfig=FlashConfig, PersistentConfig=PersistentConfig
-    )
+    """Returns the LLVM module with the kernel's entry point, and the source's globals."""
+    types = {kind.__name__: kind for kind in (TileConfig, FlashConfig, PersistentConfig)}
+    scope = numba_frontend.evaluate(source, **types)
     if "TILE_CONFIG" in scope:
         scope |= cp_async.intrinsics(scope["TILE_CONFIG"], target)
     if "FLASH_CONFIG" in scope:
         scope |= softmax.intrinsics(scope["FLASH_CONFIG"])
     if "PERSISTENT_CONFIG" in scope:
         scope |= tma_pipeline.intrinsics(scope["PERSISTENT_CONFIG"])
-    notes = numba_frontend.annotations_of(scope["kernel"])
-    module, lowered = numba_frontend.lower(
-        scope["kernel"], list(map(numba_frontend.parameter_type, notes)), _TRIPLE
-    )
-    signature = ir.FunctionType(ir.VoidType(), [I64] * (sum(n not in _OWN for n in notes) + 1))
+    kinds = numba_frontend.annotations_of(scope["kernel"])
+    parameters = list(map(numba_frontend.parameter_type, kinds))
+    module, lowered = numba_frontend.lower(scope["kernel"], parameters, _TRIPLE)
+    signature = ir.FunctionType(ir.VoidType(), [I64] * (sum(n not in _OWN for n in kinds) + 1))
     builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
     words, own = iter(builder.function.args), _own(builder, scope["THREADS"])
-    args = [own[n] if n in _OWN else _argument(builder, n, next(words)) for n in notes]
-    # Nothing above reads what the kernel before this one writes. One that takes `waits` has more
-    # such work, and then does this itself.
-    if target.has_pdl and "waits" not in notes:
+    args = [own[n] if n in _OWN else _argument(builder, n, next(words)) for n in kinds]
+    # Programmatic dependent launch: nothing above reads what the previous kernel writes. A kernel
+    # that takes `waits` has more such setup, and emits these two itself.
+    if target.has_pdl and "waits" not in kinds:
         ptx.pdl_wait(builder, builder.trunc(own["waits"], ir.IntType(1)))
         ptx.pdl_trigger(builder)
     numba_frontend.forward(builder, lowered, args)
@@ -67,30 +65,29 @@ def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
 
 
 def _own(builder: Any, threads: int) -> dict[str, Any]:
-    """Where the thread is, and the last word: whether to wait for the kernels before this one."""
+    """The thread and block indices, and the last argument: whether to wait for earlier kernels."""
     thread = ptx.special(builder, "tid") & (1 << (threads - 1).bit_length()) - 1
     block = ptx.special(builder, "ctaid") & 2**31 - 1
-    ids = (builder.zext(entry.value, I64) for entry in (thread, block))
+    ids = (builder.zext(x.value, I64) for x in (thread, block))
     return dict(zip(_OWN, (*ids, builder.function.args[-1]), strict=True))
 
 
-def _argument(builder: Any, note: str, word: Any) -> Any:
-    """An argument. A pointer, or twice a counter, is even; an odd word says where one is kept.
+def _argument(builder: Any, annotation: str, word: Any) -> Any:
+    """Decodes an argument. A pointer, or twice a counter, is even; an odd word points to one.
 
-    That lets a graph's launches stay as they are while its operands move. The copies of a grid
-    find theirs side by side.
+    That indirection lets a CUDA graph stay as it is while its operands move. The entries for the
+    copies of a grid (`blockIdx.y`) are consecutive.
     """
-    if not note:
+    if not annotation:
         return word
     copy = builder.zext(ptx.special(builder, "ctaid", "y").value, I64)
     entry = builder.gep(builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1)), [copy])
     is_even = builder.not_(builder.trunc(word, ir.IntType(1)))
     value = if_else(builder, is_even, lambda: word, lambda: builder.load(entry))
-    if note == "counter":
+    if annotation == "counter":
         return builder.lshr(value, I64(1))
-    return builder.addrspacecast(
-        builder.inttoptr(value, ir.PointerType(addrspace=1)), ir.PointerType()
-    )
+    pointer = builder.inttoptr(value, ir.PointerType(addrspace=1))
+    return builder.addrspacecast(pointer, ir.PointerType())
 
 
 @functools.cache
@@ -99,7 +96,7 @@ def _math_library() -> bytes:
 
 
 def _link_math(module: Any, bitcode: bytes) -> None:
-    """Adds the functions of NVIDIA's math library that `module` calls."""
+    """Links in the functions of libdevice that `module` calls."""
     if any(function.name.startswith("__nv_") for function in module.functions):
         library = llvm.parse_bitcode(bitcode)
         library.triple, library.data_layout = module.triple, module.data_layout
@@ -116,8 +113,8 @@ def _ptx(source: str, target: Target, library: bytes | None) -> str:
     limits = {"kernel": 1, "maxntidx": scope["THREADS"], "minctasm": scope.get("OCCUPANCY")}
     for name, limit in limits.items():
         if limit:
-            note = [unparsed.globals["kernel"], name, I32(limit)]
-            unparsed.add_named_metadata("nvvm.annotations", note)
+            annotation = [unparsed.globals["kernel"], name, I32(limit)]
+            unparsed.add_named_metadata("nvvm.annotations", annotation)
     module = numba_frontend.parse(unparsed, machine)
     if library is not None:
         _link_math(module, library)
@@ -135,13 +132,8 @@ def assembly(source: str, target: Target) -> str:
 def object_code(source: str, target: Target) -> bytes:
     """The cubin for `source`. No GPU is needed."""
     # Not nvJitLink: it makes a division an external call, which serialises the tensor cores.
-    command = [
-        packages.assembler(),
-        f"--gpu-name={target.name}",
-        "kernel.ptx",
-        "-o",
-        "kernel.cubin",
-    ]
+    command = [packages.assembler(), f"--gpu-name={target.name}", "kernel.ptx"]
+    command += ["-o", "kernel.cubin"]
     with tempfile.TemporaryDirectory(prefix="jitnet-") as folder:
         Path(folder, "kernel.ptx").write_text(_ptx(source, target, _math_library()))
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)

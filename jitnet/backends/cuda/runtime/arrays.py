@@ -18,7 +18,7 @@ _NO_SYNCHRONIZATION = -1  # as a consumer's stream, in DLPack
 
 
 class DeviceArray:
-    """Row-major elements in memory that `owner` keeps alive."""
+    """A row-major array in device memory, which `owner` keeps alive."""
 
     __slots__ = (
         "__weakref__", "address", "dtype", "memory", "nbytes", "on_side_stream", "owner", "shape",
@@ -37,7 +37,7 @@ class DeviceArray:
         self.memory, self.shape, self.dtype = memory, shape, dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
         if owner is None:
-            owner = memory.block(self.nbytes)
+            owner = memory.allocate(self.nbytes)
             address = owner.address
         self.address, self.owner = address, owner
         self.on_side_stream = on_side_stream
@@ -45,9 +45,8 @@ class DeviceArray:
 
     def reshape(self, shape: tuple[int, ...]) -> DeviceArray:
         """The same memory under another shape."""
-        return DeviceArray(
-            self.memory, tuple(shape), self.dtype, self.address, self.owner, self.on_side_stream
-        )
+        shared = self.address, self.owner, self.on_side_stream
+        return DeviceArray(self.memory, tuple(shape), self.dtype, *shared)
 
     def copy(self) -> DeviceArray:
         """The same elements in fresh memory."""
@@ -65,7 +64,7 @@ class DeviceArray:
         return not isinstance(self.owner, Allocation) or sys.getrefcount(self.owner) > 2
 
     def _lend(self, stream: int | None) -> dict[str, Any]:
-        """Notes that a consumer on `stream` (None if unknown) has it, and describes the memory."""
+        """Marks it as exported to `stream` (None if unknown), and returns its array interface."""
         with self.memory.driver:
             self.memory.check()  # the consumer would never learn that an index was out of range
         self.on_side_stream |= stream not in DEFAULT_STREAMS
@@ -108,7 +107,7 @@ def descriptor_array(interface: dict[str, Any], owner: object) -> Array:
 
 
 def is_on_gpu(source: Any) -> bool:
-    """Whether `source` offers memory that a GPU's streams work on, which managed memory is too."""
+    """Whether `source` exports device memory or managed memory."""
     if hasattr(source, "__dlpack_device__"):
         return source.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     return hasattr(source, "__cuda_array_interface__")

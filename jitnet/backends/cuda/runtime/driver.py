@@ -1,4 +1,4 @@
-"""One GPU, as the few calls of the driver that jitnet makes.
+"""A thin wrapper of the CUDA driver API, for one GPU.
 
 All work goes to the legacy default stream. PyTorch and CuPy use it too unless told otherwise.
 Neither DLPack nor the CUDA array interface tells both sides the other's stream, or keeps a stream
@@ -30,7 +30,7 @@ _OUT_OF_MEMORY = 2
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
-    """The result of a call of the driver, whose first is a status."""
+    """Unpacks a driver call's (status, result), and raises on an error."""
     status, *results = reply
     if status:
         kind = OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError
@@ -56,39 +56,39 @@ def count() -> int:
 
 
 class Handle:
-    """Something of the driver's, which is destroyed some time after this is dropped."""
+    """A driver object, which is destroyed at the first synchronization after this is dropped."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
 class LaunchConfig(NamedTuple):
-    """How a kernel is launched."""
+    """A kernel's grid, block and dynamic shared memory."""
 
     blocks: int
     threads: int
     shared_bytes: int
     pdl: bool
-    """Whether it may start before the kernel ahead has ended, since it waits for that itself."""
+    """Programmatic dependent launch: it may start early, and waits for its predecessor itself."""
     copies: int = 1
-    """How many times all blocks run, each time with another number along the grid's y."""
+    """The grid's y dimension, which runs equal launches as one."""
 
 
 @functools.lru_cache(maxsize=4096)
-def _configuration(shape: LaunchConfig, stream: int) -> Any:
+def _configuration(dims: LaunchConfig, stream: int) -> Any:
     api = _driver()
     overlap, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
     overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = shape.blocks, shape.copies, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
-    config.sharedMemBytes, config.hStream = shape.shared_bytes, stream
-    config.attrs, config.numAttrs = [overlap], int(shape.pdl)
+    config.gridDimX, config.gridDimY, config.gridDimZ = dims.blocks, dims.copies, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = dims.threads, 1, 1
+    config.sharedMemBytes, config.hStream = dims.shared_bytes, stream
+    config.attrs, config.numAttrs = [overlap], int(dims.pdl)
     return config
 
 
 class Driver:
-    """Its methods are called inside `with driver:`, which one thread enters at a time."""
+    """A GPU's primary context. Call its methods inside `with driver:`, which takes its lock."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self._api = ordinal, _driver()
@@ -104,9 +104,8 @@ class Driver:
         self._dropped: list[tuple[Callable[[Any], Any], Any]] = []
         self._words = (ctypes.c_int64 * _MAX_ARGUMENTS)()
         start = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_int64 * _MAX_ARGUMENTS)(
-            *range(start, start + 8 * _MAX_ARGUMENTS, 8)
-        )
+        addresses = range(start, start + 8 * _MAX_ARGUMENTS, 8)
+        self._pointers = (ctypes.c_int64 * _MAX_ARGUMENTS)(*addresses)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -144,11 +143,11 @@ class Driver:
         return int(_checked(self._api.cuMemAlloc(size)))
 
     def free(self, address: int) -> None:
-        """Gives memory back, once all work is done."""
+        """Frees device memory, once all work is done."""
         _checked(self._api.cuMemFree(address))
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that are free, and that there are."""
+        """The free and the total bytes."""
         return tuple(self._api.cuMemGetInfo()[1:])
 
     def pinned(self, size: int) -> int:
@@ -160,7 +159,7 @@ class Driver:
         _checked(self._api.cuMemcpyAsync(target, source, size, self._stream))
 
     def load(self, cubin: bytes, shared_bytes: int) -> Handle:
-        """The kernel in `cubin`."""
+        """Loads the kernel in `cubin`."""
         api = self._api
         module = _checked(api.cuModuleLoadData(cubin))
         function = _checked(api.cuModuleGetFunction(module, b"kernel"))
@@ -168,13 +167,10 @@ class Driver:
         _checked(api.cuFuncSetAttribute(function, limit, shared_bytes))
         return self._handle(function, api.cuModuleUnload, module)
 
-    def launch(self, kernel: Handle, shape: LaunchConfig, words: Sequence[int]) -> None:
-        """Starts `kernel`."""
+    def launch(self, kernel: Handle, dims: LaunchConfig, words: Sequence[int]) -> None:
+        """Launches `kernel` with 64-bit arguments."""
         struct.pack_into(f"{len(words)}q", self._words, 0, *words)
-        config, pointers = (
-            _configuration(shape, int(self._stream)),
-            ctypes.addressof(self._pointers),
-        )
+        config, pointers = _configuration(dims, int(self._stream)), ctypes.addressof(self._pointers)
         _checked(self._api.cuLaunchKernelEx(config, kernel.value, pointers, 0))
 
     @functools.cached_property
@@ -182,11 +178,11 @@ class Driver:
         return _checked(self._api.cuEventCreate(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def record_event(self) -> None:
-        """Notes how far the work that has been started goes."""
+        """Records an event after the work started so far."""
         _checked(self._api.cuEventRecord(self._event, self._stream))
 
     def wait_event(self) -> None:
-        """Waits for the work up to the last `record_event`."""
+        """Blocks until the work before the last `record_event` is done."""
         _checked(self._api.cuEventSynchronize(self._event))
 
     @functools.cached_property
@@ -194,7 +190,7 @@ class Driver:
         return _checked(self._api.cuStreamCreate(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def capture(self, work: Callable[[], object]) -> Handle:
-        """The launches and marks that `work` makes, as a graph. They do not run now."""
+        """Captures the launches and events of `work` as a CUDA graph, without running them."""
         api, usual = self._api, self._stream
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _checked(api.cuStreamBeginCapture(self._side_stream, mode))
@@ -211,18 +207,18 @@ class Driver:
         return self._handle(ready, api.cuGraphExecDestroy, ready)
 
     def replay(self, graph: Handle) -> None:
-        """Starts a graph."""
+        """Launches a CUDA graph."""
         _checked(self._api.cuGraphLaunch(graph.value, self._stream))
 
     def timing_event(self) -> Handle:
-        """An event in the graph that is being recorded."""
+        """Records a timing event in the graph that is being captured."""
         api, event = self._api, _checked(self._api.cuEventCreate(0))
         flag = api.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
         _checked(api.cuEventRecordWithFlags(event, self._stream, flag))
         return self._handle(event, api.cuEventDestroy, event)
 
     def nanoseconds(self, start: Handle, stop: Handle) -> int:
-        """The time between two marks that have been passed."""
+        """The time between two completed timing events."""
         return int(_checked(self._api.cuEventElapsedTime(start.value, stop.value)) * 1e6)
 
     @functools.cached_property

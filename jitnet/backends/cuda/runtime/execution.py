@@ -1,4 +1,4 @@
-"""Running a script on a GPU. Launches that keep coming back are replayed as one graph."""
+"""Runs a command list on a GPU. Launches that are run repeatedly are captured as a CUDA graph."""
 
 from __future__ import annotations
 
@@ -31,24 +31,24 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import ShapeError
 
 _RUNS_BEFORE_CAPTURE = 2
-_LONG_REST = 200  # launches
+_LONG_TAIL = 200  # launches
 _MAX_BLOCKS = 2**31 - 1
 _ON_SIDE_STREAM = operator.attrgetter("on_side_stream")
 
 
 @dataclass(frozen=True, eq=False)
 class CudaKernel(ScheduledKernel):
-    """A routine, with what the host works out for it."""
+    """A scheduled kernel with its launch dimensions."""
 
     blocks: Expr
     threads: int
     shared_bytes: int
     max_blocks: int
-    """If it is an alternative: up to how many blocks it is the quicker one."""
+    """For a small version: the largest grid at which it is the faster one."""
 
 
 class _Segment:
-    """Launches that follow each other with no decision between them."""
+    """Consecutive launches with no control flow between them, which can be one CUDA graph."""
 
     def __init__(self, memory: DeviceMemory, launches: list[KernelLaunch]) -> None:
         self._memory, self._driver, self._launches = memory, memory.driver, launches
@@ -71,7 +71,7 @@ class _Segment:
     def _start(self, launches: Sequence[KernelLaunch], slots: Sequence[int]) -> None:
         for launch in launches:
             words = [slots[slot] + offset for slot, offset in launch.arguments]
-            self._driver.launch(launch.code, launch.shape, [*words, WAITS])
+            self._driver.launch(launch.code, launch.config, [*words, WAITS])
 
     def _replay(self, slots: list[int]) -> None:
         if self._graph is None or self._graph.arena != slots[ARENA]:
@@ -79,7 +79,7 @@ class _Segment:
         self._graph.replay(slots)
 
     def _time(self, slots: list[int], timings: Array) -> None:
-        """Runs as a graph with an event after each launch, so that no wait for the host counts."""
+        """Runs as a graph with an event after each launch, so that host latency is not timed."""
         driver, events = self._driver, list[Handle]()
 
         def timed() -> None:
@@ -101,34 +101,27 @@ class _Loop(NamedTuple):
 
 
 class CudaExecution:
-    """Runs one script at definite sizes. Loops are counted on the host."""
+    """Runs a command list at concrete sizes. Its loops run on the host."""
 
     def __init__(
         self, memory: DeviceMemory, pdl: bool, commands: CommandList, sizes: ShapeEnv
     ) -> None:
-        self._memory, self._pdl, self._command_list, self._sizes = (
-            memory,
-            pdl,
-            commands,
-            sizes,
-        )
+        self._memory, self._pdl, self._commands, self._sizes = (memory, pdl, commands, sizes)
         self._bytes = commands.arena
         with memory.driver:
             self._steps = list(self._prepared(commands.steps))
 
     def _prepared(self, steps: Steps) -> Iterator[_Segment | _Loop]:
         launches: list[KernelLaunch] = []
-        level, scratch = 0, self._command_list.arena
+        level, scratch = 0, self._commands.arena
         for step in steps:
             if isinstance(step, LoopCommand):
                 yield from self._segments(launches)
                 yield _Loop(step, list(self._prepared(step.body)))
                 launches = []
                 continue
-            if (
-                not step.same_level
-            ):  # a wave's temporaries lie side by side, behind the inner buffers
-                level, scratch = level + 1, self._command_list.arena
+            if not step.same_level:  # a level's launches get disjoint scratch, after the arena
+                level, scratch = level + 1, self._commands.arena
             if self._has_work(call := self._select_version(step)):
                 lengths = map(_padded, self._sizes.shape(call.scheduled.scratch))
                 *starts, scratch = itertools.accumulate(lengths, initial=scratch)
@@ -137,9 +130,9 @@ class CudaExecution:
         yield from self._segments(launches)
 
     def _segments(self, launches: list[KernelLaunch]) -> list[_Segment]:
-        """A training step waits for its last range check, so a long rest goes apart from that."""
+        """Splits off a long tail after the last bounds check, which a training step waits for."""
         cut = max((n for n, launch in enumerate(launches, 1) if launch.can_fail), default=0)
-        cut *= len(launches) - cut >= _LONG_REST
+        cut *= len(launches) - cut >= _LONG_TAIL
         return [_Segment(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
 
     def _select_version(self, call: LaunchCommand) -> LaunchCommand:
@@ -156,20 +149,19 @@ class CudaExecution:
         assert isinstance(kernel, CudaKernel)
         arguments = [x if isinstance(x, Address) else (ZERO_SLOT, x.address) for x in call.operands]
         arguments += [(ARENA, start) for start in scratch]
-        uniforms = sizes.shape(kernel.scalar_args)
-        arguments += [(ZERO_SLOT, size) for size in uniforms]
+        scalars = sizes.shape(kernel.scalar_args)
+        arguments += [(ZERO_SLOT, size) for size in scalars]
         arguments += [(slot, 0) for slot in call.counters]
         if call.errors:
             arguments.append((ZERO_SLOT, self._memory.flag(call.errors)))
         if (blocks := sizes[kernel.blocks]) > _MAX_BLOCKS:
             raise ShapeError(f"a kernel needs {blocks} blocks, and CUDA allows {_MAX_BLOCKS}")
-        shape = LaunchConfig(blocks, kernel.threads, kernel.shared_bytes, self._pdl)
-        return KernelLaunch(
-            call.code, shape, arguments, uniforms, call.number, level, bool(call.errors)
-        )
+        config = LaunchConfig(blocks, kernel.threads, kernel.shared_bytes, self._pdl)
+        can_fail = bool(call.errors)
+        return KernelLaunch(call.code, config, arguments, scalars, call.number, level, can_fail)
 
     def __call__(self, operands: Sequence[DeviceArray], timings: Array | None) -> int:
-        commands, driver = self._command_list, self._memory.driver
+        commands, driver = self._commands, self._memory.driver
         # Only memory that is shared with another library can be unaligned.
         operands = [x.copy() if x.address % VECTOR else x for x in operands]
         with driver.fenced() if any(map(_ON_SIDE_STREAM, operands)) else driver:

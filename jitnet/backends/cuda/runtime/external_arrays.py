@@ -52,7 +52,7 @@ def imported(source: Any, memory: DeviceMemory) -> Imported:
 
 
 def _exported(source: Any, memory: DeviceMemory) -> tuple[Array, int | None]:
-    """A stand-in for `source`, and the stream that its library works on, if it tells."""
+    """A `descriptor_array` for `source`, and the stream that its library works on, if known."""
     torch = sys.modules.get("torch")
     if torch and isinstance(source, torch.Tensor):
         # torch keeps a current device of its own, and its array interface names no stream.

@@ -1,8 +1,8 @@
-"""Launches as one CUDA graph, in which those of a wave run side by side.
+"""Captures launches as a CUDA graph, in which those of one dependency level run concurrently.
 
-The graph is a chain. A kernel may start as soon as the one before it has, and only the first of a
-wave waits for all earlier ones to end. Launches of a wave that differ in their operands alone are
-one launch, over copies of their grid.
+The graph is linear, with programmatic dependent launch: a kernel may start as soon as the one
+before it has, and only the first of a level waits for all earlier ones to end. Launches of a level
+that differ only in their operands merge into one multi-tensor launch along `gridDim.y`.
 """
 
 from __future__ import annotations
@@ -25,28 +25,28 @@ WAITS = True
 _MAX_COPIES = 2**16 - 1
 
 Argument: TypeAlias = tuple[int, int]
-"""A slot, and what is added to it."""
+"""A slot, and an offset to add to its value."""
 
 
 class KernelLaunch(NamedTuple):
-    """A kernel at definite sizes."""
+    """A launch at concrete sizes."""
 
     code: Handle
-    shape: LaunchConfig
+    config: LaunchConfig
     arguments: list[Argument]
     scalar_args: tuple[int, ...]
-    """The sizes among the arguments, which a kernel cannot look up."""
+    """The sizes among the arguments. They are passed by value, never through the table."""
     number: int
     level: int
     can_fail: bool
 
 
 class CudaGraph:
-    """A graph for one arena. What else may move, its kernels look up in a table."""
+    """A CUDA graph for one arena. Kernels read other addresses from a table on the device."""
 
     def __init__(self, memory: DeviceMemory, launches: Sequence[KernelLaunch], arena: int) -> None:
         self._memory, self.arena = memory, arena
-        self._table = memory.block(8 * sum(len(launch.arguments) for launch in launches))
+        self._table = memory.allocate(8 * sum(len(launch.arguments) for launch in launches))
         self._entries: list[Argument] = []
         self._starts: dict[tuple[Argument, ...], int] = {}
         self._uploaded: list[int] = []
@@ -57,11 +57,11 @@ class CudaGraph:
             for n, merged in enumerate(_merge_equal(level)):
                 columns = zip(*(launch.arguments for launch in merged), strict=True)
                 words = [*map(self._word, columns), n == 0]
-                shape = merged[0].shape._replace(copies=len(merged))
-                self._memory.driver.launch(merged[0].code, shape, words)
+                config = merged[0].config._replace(copies=len(merged))
+                self._memory.driver.launch(merged[0].code, config, words)
 
     def _word(self, column: tuple[Argument, ...]) -> int:
-        """What stands for an argument of all copies: itself, or its place in the table plus one."""
+        """Encodes an argument of all copies: its value, or the address of its entries plus one."""
         slot, offset = column[0]
         if slot in (ARENA, ZERO_SLOT) and len(set(column)) == 1:
             return offset + self.arena * (slot == ARENA)
@@ -71,7 +71,7 @@ class CudaGraph:
         return self._table.address + 8 * self._starts[column] + 1
 
     def replay(self, slots: list[int]) -> None:
-        """Starts the graph."""
+        """Updates the table if `slots` have changed, and launches the graph."""
         if slots != self._uploaded:
             self._uploaded = []
             words = array.array("q", [slots[slot] + offset for slot, offset in self._entries])
@@ -83,6 +83,6 @@ class CudaGraph:
 def _merge_equal(level: Iterable[KernelLaunch]) -> Iterator[list[KernelLaunch]]:
     alike = defaultdict[Hashable, list[KernelLaunch]](list)
     for launch in level:
-        alike[launch.code, launch.shape, launch.scalar_args].append(launch)
+        alike[launch.code, launch.config, launch.scalar_args].append(launch)
     for group in alike.values():
         yield from (group[n : n + _MAX_COPIES] for n in range(0, len(group), _MAX_COPIES))

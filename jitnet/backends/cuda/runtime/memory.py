@@ -1,7 +1,7 @@
-"""A GPU's memory: a pool of blocks, transfers through pinned memory, and the flags of faults.
+"""A GPU's caching allocator, transfers through pinned memory, and the kernels' error flags.
 
-All work is in one stream, so a block can be handed out again as soon as Python drops it. One
-that was lent to another library may still be in use on any stream, and first needs a fence.
+All work is in one stream, so an allocation can be reused as soon as Python drops it. One that was
+lent to another library may still be in use on any stream, and first needs a fence.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from jitnet.errors import BoundsError, OutOfMemoryError
 
 _GRAIN = 512
 _STAGING = 1 << 24  # bytes
-_PIECE = _STAGING // 8  # the GPU takes one piece while the host fills the next
+_CHUNK = _STAGING // 8  # the GPU copies one chunk while the host fills the next
 _FLAGS = 4096
 
 
@@ -41,13 +41,13 @@ class Allocation:
 
 
 class DeviceMemory:
-    """All but `block` and `lend` is called inside `with driver:`."""
+    """One GPU's memory. Call all but `allocate` and `lend` inside `with driver:`."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._returned: defaultdict[int, list[int]] = defaultdict(list)
-        """Blocks that were lent and have been dropped, by size."""
+        """Allocations that were lent and have been dropped, by size."""
         self._arena: Allocation | None = None
         with driver:
             self._staging, self._staged = driver.pinned(_STAGING), 0
@@ -56,7 +56,7 @@ class DeviceMemory:
         self._flags[:] = 0
         self._checks: dict[tuple[str, ...], int] = {}
 
-    def block(self, size: int) -> Allocation:
+    def allocate(self, size: int) -> Allocation:
         """At least `size` bytes, and at most an eighth more."""
         idle = self._idle[size := _rounded(size)]
         try:
@@ -70,9 +70,9 @@ class DeviceMemory:
                 idle += others
                 return Allocation(address, size, idle)
 
-    def lend(self, block: Allocation) -> None:
-        """Notes that another library uses `block`."""
-        block.pool = self._returned[block.size]
+    def lend(self, allocation: Allocation) -> None:
+        """Marks `allocation` as used by another library."""
+        allocation.pool = self._returned[allocation.size]
 
     def _fresh(self, size: int) -> int:
         try:
@@ -100,11 +100,11 @@ class DeviceMemory:
                 self.driver.free(idle.pop())
 
     def arena(self, size: int) -> Allocation:
-        """The block for a run's inner buffers. All plans share it, so it follows the largest."""
+        """The memory for a run's intermediates. All plans share it, so it grows to the largest."""
         if self._arena is None or self._arena.size < size:
             if self._arena is not None:
                 self.release()
-            self._arena = self.block(size)
+            self._arena = self.allocate(size)
         return self._arena
 
     def _stage(self, size: int) -> int:
@@ -116,8 +116,8 @@ class DeviceMemory:
 
     def upload(self, target: int, source: int, size: int) -> None:
         """Starts a copy from host memory, which may change as soon as this returns."""
-        for start in range(0, size, _PIECE):
-            length = min(size - start, _PIECE)
+        for start in range(0, size, _CHUNK):
+            length = min(size - start, _CHUNK)
             ctypes.memmove(staged := self._stage(length), source + start, length)
             self.driver.copy(target + start, staged, length)
 
@@ -130,17 +130,17 @@ class DeviceMemory:
             ctypes.memmove(target + start, staged, length)
 
     def flag(self, messages: tuple[str, ...]) -> int:
-        """The address at which a kernel says which of `messages` is to be raised."""
+        """The address at which a kernel writes which of `messages` to raise."""
         return self._flags_at + 8 * (self._checks.setdefault(messages, len(self._checks)) % _FLAGS)
 
     def synchronize(self) -> None:
-        """Waits for all work, and raises if a range check has failed since the last time."""
+        """Waits for all work, and raises if a bounds check has failed since the last time."""
         self.driver.synchronize()
         self._staged = 0
         self._raise_errors()
 
     def check(self) -> None:
-        """The same, but it waits only for the driver's last `record_event`."""
+        """Like `synchronize`, but waits only for the driver's last `record_event`."""
         self.driver.wait_event()
         self._raise_errors()
 

@@ -1,4 +1,4 @@
-"""NVIDIA's packages, which are optional."""
+"""Finds NVIDIA's optional packages: the driver bindings, ptxas and libdevice."""
 
 from __future__ import annotations
 
@@ -51,7 +51,6 @@ def assembler() -> str:
 
 
 def _assembler_version() -> str:
-    """What `ptxas --version` prints."""
     try:
         return subprocess.check_output([assembler(), "--version"], text=True)
     except (OSError, subprocess.CalledProcessError) as error:

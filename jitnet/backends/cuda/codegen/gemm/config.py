@@ -56,6 +56,16 @@ class TileConfig(NamedTuple):
         return int(self.dtype[-2:]) // 8
 
     @property
+    def acc_type(self) -> str:
+        """The type of the accumulators."""
+        return "f32" if self.itemsize < 4 else self.dtype
+
+    @property
+    def staged_type(self) -> str:
+        """The type in which the epilogue stages them in shared memory."""
+        return self.dtype if self.downcasts else self.acc_type
+
+    @property
     def k(self) -> int:
         """The elements along K in one step."""
         return SMEM_LINE // self.itemsize
