@@ -32,15 +32,13 @@ def contenders(name: str, path, batch: int) -> tuple[torch.Tensor, dict[str, tim
     expected, tensors = module(*inputs), list(map(jn.from_dlpack, inputs))
     load = cache(partial(jn.load, path, "cuda", precision=16))
     module = module.half().to(memory_format=torch.channels_last)
-    inputs16 = [
-        x.half().to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs
-    ]
+    fp16 = [x.half().to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
     torch.compiler.reset()
     compiled = torch.compile(module, mode="reduce-overhead", dynamic=False)
     return expected, {
         "jitnet": lambda: load()(*tensors),
-        "eager": partial(module, *inputs16),
-        "compiled": partial(compiled, *inputs16),
+        "eager": partial(module, *fp16),
+        "compiled": partial(compiled, *fp16),
     }
 
 

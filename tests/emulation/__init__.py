@@ -89,7 +89,7 @@ class Driver:
         return Handle(linking.link(code, "start"))
 
     def _start(self, action, waits=True):
-        """A launch that does not wait runs first in its level, so that a missed dependency shows."""
+        """A launch that does not wait runs first in its level, to expose a missed dependency."""
         if self._captured is None:
             action()
         elif waits:

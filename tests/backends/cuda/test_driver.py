@@ -42,7 +42,7 @@ def test_an_error_during_a_capture_ends_it_and_frees_its_graph(api):
     api.cuGraphDestroy.assert_called_once()
 
 
-@pytest.timing_event.parametrize(("bindings", "ptxas"), [(13000, "12.9"), (12090, "13.0")])
+@pytest.mark.parametrize(("bindings", "ptxas"), [(13000, "12.9"), (12090, "13.0")])
 def test_a_driver_older_than_the_packages_gets_advice(api, monkeypatch, bindings, ptxas):
     api.CUDA_VERSION = bindings
     monkeypatch.setattr(packages, "fingerprint", lambda: f"release {ptxas}")

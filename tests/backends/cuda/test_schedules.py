@@ -182,10 +182,8 @@ def test_weights_are_prepacked_and_a_deep_gemm_gets_split_k():
 
 def test_a_gemm_takes_new_sizes_without_a_compile():
     matmul = jn.jit(lambda a, b: a @ b)
-    for n, (rows, depth, columns) in enumerate(
-        [(8, 16, 24), (70, 33, 9), (3, 200, 131), (129, 2, 64)]
-    ):
-        a, b = whole(rows, depth, dtype="float16"), whole(depth, columns, dtype="float16")
+    for n, (rows, k, columns) in enumerate([(8, 16, 24), (70, 33, 9), (3, 200, 131), (129, 2, 64)]):
+        a, b = whole(rows, k, dtype="float16"), whole(k, columns, dtype="float16")
         before = jn.stats().compiles
         assert_array_equal(matmul(*(jn.tensor(x, device=gpu()) for x in (a, b))).numpy(), a @ b)
         assert n < 2 or jn.stats().compiles == before

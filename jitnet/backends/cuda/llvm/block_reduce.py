@@ -38,14 +38,14 @@ def _group_reduce(
 
 def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
     """Gathers `x` from the threads whose index differs only in the bits `distances`."""
-    builder, pieces = x.builder, words(x)
+    builder, parts = x.builder, words(x)
     thread, memory = ptx.special(builder, "tid"), ptx.shared_memory(builder)
 
-    def address(owner: Vector, piece: int) -> Vector:
-        return memory + (owner * len(pieces) + piece) * 4
+    def address(owner: Vector, part: int) -> Vector:
+        return memory + (owner * len(parts) + part) * 4
 
-    for piece, word in enumerate(pieces):
-        ptx.write(address(thread, piece), word)
+    for part, word in enumerate(parts):
+        ptx.write(address(thread, part), word)
     ptx.barrier(builder)
     first, steps = thread & ~sum(distances), range(0, sum(distances) + 1, distances[0])
     found = [ptx.read(address(first + step, 0), x.dtype, x.lanes) for step in steps]

@@ -128,7 +128,7 @@ class _Pipeline:
                 word = ptx.read(self._staged_address(row, first & -2), "u32")
                 return (word >> (first & 1) * 16).instruction("trunc", out.dtype)
             addresses = (self._staged_address(row, first + n) for n in range(0, out.lanes, most))
-            pieces = (ptx.read(address, out.dtype, min(most, out.lanes)) for address in addresses)
-            return from_words([word for piece in pieces for word in words(piece)], out.dtype)
+            parts = (ptx.read(address, out.dtype, min(most, out.lanes)) for address in addresses)
+            return from_words([word for part in parts for word in words(part)], out.dtype)
 
         return list(map(vector, _as_u32(line, out.rows)))

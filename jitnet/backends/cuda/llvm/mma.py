@@ -82,11 +82,11 @@ class Fma(MmaAtom):
     def _elements(self, side: int, step: Vector, k_block: Vector) -> dict[tuple[int, int], Vector]:
         """Loads the thread's elements of an operand, keyed by (mn, k)."""
         tiling, first, run = self.tiling, self.origin()[side], self._run(side)
-        depth = VECTOR // tiling.itemsize
-        lanes, found = (run if tiling.transposed[side] else depth), {}
+        chunk = VECTOR // tiling.itemsize
+        lanes, found = (run if tiling.transposed[side] else chunk), {}
         for mn in self._mn_offsets(side)[::run]:
-            for k in range(depth if tiling.transposed[side] else 1):
-                at = self.address(side, step, first + mn, k_block * depth + k)
+            for k in range(chunk if tiling.transposed[side] else 1):
+                at = self.address(side, step, first + mn, k_block * chunk + k)
                 vector = ptx.read(at, tiling.dtype, lanes)
                 for n in range(lanes):
                     found[(mn + n, k) if tiling.transposed[side] else (mn, n)] = vector.extract([n])
@@ -127,16 +127,16 @@ class MmaSync(MmaAtom):
     def _fragments(self, side: int, step: Vector, k_block: Vector) -> Iterator[Sequence[Any]]:
         """Yields four registers per 16 rows or columns: two groups of eight, by two K chunks."""
         tiling, thread, transposed = self.tiling, self.thread, self.tiling.transposed[side]
-        half = VECTOR // tiling.itemsize
+        chunk = VECTOR // tiling.itemsize
         for start in range(0, self._shape[side], 16):
-            mn, k = self._warp_origin()[side] + start, k_block * (2 * half)
+            mn, k = self._warp_origin()[side] + start, k_block * (2 * chunk)
             if transposed and tiling.dtype == "f32":  # `ldmatrix.trans` is for 16 bits only
                 mn, k = mn + (thread >> 2 & 7), k + (thread & 3)
                 at = (self.address(side, step, mn + i, k + j) for j in (0, 4) for i in (0, 8))
                 found = [ptx.read(address, "u32").value for address in at]
             else:
                 mn += thread & (8 if transposed else 15)
-                k += (thread >> 4 & 1) * half + (thread & 7 * transposed)
+                k += (thread >> 4 & 1) * chunk + (thread & 7 * transposed)
                 found = ptx.ldmatrix(self.address(side, step, mn, k), transposed)
             if tiling.dtype == "f32":
                 found = [ptx.to_tf32(step.builder, word) for word in found]

@@ -94,9 +94,9 @@ def words(x: Vector) -> list[Vector]:
     return [packed.extract([n]) for n in range(count)]
 
 
-def from_words(pieces: Sequence[Vector], dtype: str) -> Vector:
+def from_words(parts: Sequence[Vector], dtype: str) -> Vector:
     """The inverse of `words`."""
-    packed, kind = build_vector(pieces), vector_type(dtype, len(pieces) * 32 // bits(dtype))
+    packed, kind = build_vector(parts), vector_type(dtype, len(parts) * 32 // bits(dtype))
     return packed.like(packed.builder.bitcast(packed.value, kind), dtype)
 
 
@@ -112,19 +112,19 @@ def _suffix(count: int) -> str:
 
 def read(address: Vector, dtype: str, lanes: int = 1) -> Vector:
     """Loads consecutive elements from shared memory."""
-    size, pieces = lanes * bits(dtype) // 8, list[Any]()
+    size, parts = lanes * bits(dtype) // 8, list[Any]()
     count = min(size, VECTOR) // 4
     for offset in range(0, size, VECTOR):
         text = f"ld.shared{_suffix(count)} {operands(0, count)}, [${count}];"
-        pieces += ptx(address.builder, text, [(address + offset).value], [I32] * count)
-    return from_words([address.like(piece) for piece in pieces], dtype)
+        parts += ptx(address.builder, text, [(address + offset).value], [I32] * count)
+    return from_words([address.like(part) for part in parts], dtype)
 
 
 def write(address: Vector, x: Vector, offset: int = 0) -> None:
     """Stores up to 16 bytes in shared memory."""
-    pieces = [word.value for word in words(x)]
-    text = f"st.shared{_suffix(len(pieces))} [$0+{offset}], {operands(1, len(pieces))};"
-    ptx(x.builder, text, [address.value, *pieces])
+    parts = [word.value for word in words(x)]
+    text = f"st.shared{_suffix(len(parts))} [$0+{offset}], {operands(1, len(parts))};"
+    ptx(x.builder, text, [address.value, *parts])
 
 
 def cp_async(address: Vector, pointer: Vector, mask: Vector) -> None:

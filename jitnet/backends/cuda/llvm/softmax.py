@@ -57,10 +57,8 @@ class _Attention:
         if not config.q_in_registers:
             return [memory + (thread >> 7) * (64 * SMEM_LINE)]
         line, half, words = (thread >> 5) * 16 + (thread & 15), (thread & 16), list[Any]()
-        for k_block in range(out.rows // 4):
-            address = memory + swizzle(
-                line + k_block // 4 * config.block_m, half + k_block % 4 * 32
-            )
+        for k in range(out.rows // 4):
+            address = memory + swizzle(line + k // 4 * config.block_m, half + k % 4 * 32)
             words += ptx.ldmatrix(address, transposed=False)
         return list(map(thread.like, words))
 
@@ -69,14 +67,14 @@ class _Attention:
         config, builder = self.config, step.builder
         dtype, head_dim = config.qk[gemm.literal]
 
-        def descriptor(start: Vector, lines: int, k_block: int) -> Vector:
-            offset = k_block // 4 * lines * SMEM_LINE + k_block % 4 * 32
+        def descriptor(start: Vector, lines: int, k: int) -> Vector:
+            offset = k // 4 * lines * SMEM_LINE + k % 4 * 32
             return ptx.descriptor(start, 0) + (offset >> 4)
 
-        def q_operand(k_block: int) -> list[Vector]:
+        def q_operand(k: int) -> list[Vector]:
             if config.q_in_registers:
-                return q.rows[4 * k_block : 4 * k_block + 4]
-            return [descriptor(q.scalar, config.block_m, k_block)]
+                return q.rows[4 * k : 4 * k + 4]
+            return [descriptor(q.scalar, config.block_m, k)]
 
         keys = self._stage(step) + config.k_offset(gemm.literal)
         pairs = [(q_operand(n), descriptor(keys, config.block_n, n)) for n in range(head_dim // 16)]

@@ -106,7 +106,7 @@ class CudaExecution:
     def __init__(
         self, memory: DeviceMemory, pdl: bool, commands: CommandList, sizes: ShapeEnv
     ) -> None:
-        self._memory, self._pdl, self._commands, self._sizes = (memory, pdl, commands, sizes)
+        self._memory, self._pdl, self._commands, self._sizes = memory, pdl, commands, sizes
         self._bytes = commands.arena
         with memory.driver:
             self._steps = list(self._prepared(commands.steps))

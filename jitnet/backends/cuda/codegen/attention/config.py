@@ -148,7 +148,7 @@ def _reads_keys(match: BackToBackGemm) -> bool:
 
 
 def choose(match: BackToBackGemm, types: Sequence[DType]) -> FlashConfig:
-    """Returns the configuration for `match`. At an occupancy of one it halves `block_n`."""
+    """Returns the configuration for `match`, with half the keys if the occupancy would be one."""
     pairs, dtype = list(zip(match.inner, types, strict=False)), types[-1]
     qk_types = tuple((short_name(low), -(-trip_count(qk.k) // 16) * 16) for qk, low in pairs)
     v_dim = next(n for n in _V_DIMS if n >= trip_count(match.pv.n))

@@ -12,11 +12,7 @@ from dataclasses import replace
 
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.attention.config import STAGES, choose
-from jitnet.backends.cuda.codegen.gemm.shared_tiles import (
-    TileEmitter,
-    TileRange,
-    for_epilogue,
-)
+from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileEmitter, TileRange, for_epilogue
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis.attention import BackToBackGemm, strip_masks
 from jitnet.compiler.analysis.contraction import Contraction

@@ -12,11 +12,7 @@ from jitnet.backends.cuda.codegen.gemm import config, persistent, persistent_con
 from jitnet.backends.cuda.codegen.gemm.config import SMEM_LINE, Problem, TileConfig
 from jitnet.backends.cuda.codegen.gemm.operands import GemmOperands
 from jitnet.backends.cuda.codegen.gemm.persistent_config import PersistentConfig
-from jitnet.backends.cuda.codegen.gemm.shared_tiles import (
-    TileEmitter,
-    TileRange,
-    for_epilogue,
-)
+from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileEmitter, TileRange, for_epilogue
 from jitnet.backends.cuda.targets import SM_COUNT, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction

@@ -221,8 +221,7 @@ class PersistentEmitter(CudaEmitter):
             where = f"{number}, {self.value(subtile.line)}, {self.value(subtile.start)}"
             result = downcast(self._kernel, result) if self._tiling.downcasts else result
             like = add(subtile.line, subtile.values[self._operands.b.mn[-1]])
-            acc = self.tile(
-                "acc", f"stage_subtile(acc, {where}, {self._lanes})", result.dtype, like
-            )
+            text = f"stage_subtile(acc, {where}, {self._lanes})"
+            acc = self.tile("acc", text, result.dtype, like)
             roots = rewrite(self._kernel.roots, done={result: acc})
             self.store_all(self._kernel.with_roots(roots).stores, subtile.values)
