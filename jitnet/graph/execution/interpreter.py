@@ -19,7 +19,7 @@ from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
 from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
 from jitnet.graph.ops.resolver import Converters, error_context
 
-_STACKED_AT_ONCE = 8
+_STACKED_AT_ONCE = 4  # a concatenation of more pieces compiles a kernel for each
 _STACK = OnnxGraph(
     (
         OnnxNode("ConcatFromSequence", ("items",), ("padded",), {"axis": 0, "new_axis": 1}),
@@ -83,8 +83,8 @@ class NodeInterpreter:
         if self.node.kind in _ON_LISTS and isinstance(inputs[0], list):
             return [_ON_LISTS[self.node.kind](self, *inputs)]
         arrays = to_host(list(inputs), self.backend)
-        if hosted := self.converters.host_function(self.node):
-            results = self._in_python(hosted, arrays)
+        if function := self.converters.host_function(self.node):
+            results = self._in_python(function, arrays)
         else:
             results = strings.run_encoded(self.node, arrays, self._in_kernels)
         return list(to_device(results, self.backend))
@@ -95,9 +95,8 @@ class NodeInterpreter:
         return list(result) if isinstance(result, tuple) else [result]
 
     def _in_kernels(self, arrays: Sequence[Any]) -> list[Any]:
-        results = self.call(
-            strings.single_node_graph(self.node), to_device(list(arrays), self.backend)
-        )
+        graph = strings.single_node_graph(self.node)
+        results = self.call(graph, to_device(list(arrays), self.backend))
         return list(to_host(results, self.backend))
 
     def _number(self, value: Any, role: str) -> Any:

@@ -162,13 +162,13 @@ def jitted(model):
 
 GATHERING = branching("item = Gather(x, k)  r = Mul(x, item)", "r = Identity(x)")
 LAYERED = parsed("""g (float[N] x, int64 n) => (float[N] y) <int64 two = {2}, float zero = {0}> {
-    sum = ReduceSum <keepdims = 0> (x)  up = Greater(sum, zero)  wave = Sin(x)
+    sum = ReduceSum <keepdims = 0> (x)  up = Greater(sum, zero)  sine = Sin(x)
     y = Loop(n, "", x) <body = b (int64 i, bool c, float[N] s) => (bool d, float[N] t) {
         d = Identity(c)  r = Mod(i, two)  odd = Cast <to = 9> (r)
-        t = If(odd) <then_branch = p () => (float[N] u) { u = Mul(s, wave) },
+        t = If(odd) <then_branch = p () => (float[N] u) { u = Mul(s, sine) },
             else_branch = q () => (float[N] u) { u = If(up) <
                 then_branch = e () => (float[N] v) { root = Sqrt(sum)  v = Mul(s, root) },
-                else_branch = f () => (float[N] v) { v = Identity(wave) }> }> }> }""")
+                else_branch = f () => (float[N] v) { v = Identity(sine) }> }> }> }""")
 LOOP_IN_IF = """g (float[N] x, int64 n) => (float[N] y) <int64 one = {1}> { many = Greater(n, one)
     y = If(many) <else_branch = q () => (float[N] u) { u = Sin(x) },
         then_branch = p () => (float[N] u) {
