@@ -121,9 +121,9 @@ class Driver:
             action()
 
     def timing_event(self):
-        timing_event = Handle(None)
-        self._start(lambda: setattr(timing_event, "value", time.perf_counter_ns()))
-        return timing_event
+        event = Handle(None)
+        self._start(lambda: setattr(event, "value", time.perf_counter_ns()))
+        return event
 
     def nanoseconds(self, start, stop):
         return stop.value - start.value

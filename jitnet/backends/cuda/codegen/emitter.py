@@ -85,12 +85,12 @@ class CudaEmitter(Emitter):
         block.lanes[var] = Lanes(var, count, real)
         return var
 
-    def tile(self, stem: str, text: str, dtype: DType, like: Expr) -> Carry:
-        """Binds `text` in the innermost block, as a tile with the rows and lanes of `like`."""
+    def tile(self, stem: str | None, text: str, dtype: DType, like: Expr) -> Carry:
+        """Binds `text` as a tile shaped like `like`. With no `stem`, it is already a variable."""
         function, state = self.function, Carry(next(serials), dtype)
         block = function.blocks[-1]
         block.bound.add(state)
-        block.values[state] = text if text.isidentifier() else function.assign(stem, text)
+        block.values[state] = function.assign(stem, text) if stem else text
         block.rows[state] = function.rows(like.free)
         if lanes := function.lanes(like.free):
             block.lanes[state] = lanes

@@ -147,7 +147,7 @@ def _by_threads(kernel: Kernel, owner: Var, columns: Sequence[Var]) -> CudaEmitt
             # The value's bounds check applies even where masked off, so guard by ownership alone.
             now = emitter.bound(function.assign("now", emitter.value(step)), step.extent)
             values, _ = TileRange(kernel.sequential, mul(now, _AT_ONCE), _AT_ONCE).at(row)
-            guard = emitter.tile("own", own, BOOL, like=row)
+            guard = emitter.tile(None, own, BOOL, like=row)
             formulas = {"offsets": store.index[0], "owned": store.mask, "updates": store.value}
             tiles = {n: substitute_where(x, values | line, guard) for n, x in formulas.items()}
             emitter.expect(list(tiles.values()))

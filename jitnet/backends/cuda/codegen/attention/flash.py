@@ -92,8 +92,9 @@ class _FlashEmitter(MainloopEmitter):
     def finalize(self, statistics: Sequence[Store]) -> None:
         """Rescales to the true maximum, and then applies the normalizer, any formula of `l`."""
         self._emit_template(_FINAL_RESCALE)
-        texts, rows = {ROW_MAX: "true_max", ROW_SUM: "row_sum(l) * alpha"}, self.row(2)
-        states: dict[Expr, Expr] = {x: self.tile("stat", texts[x], FLOAT32, rows) for x in texts}
+        rows = self.row(2)
+        states: dict[Expr, Expr] = {ROW_MAX: self.tile(None, "true_max", FLOAT32, rows)}
+        states[ROW_SUM] = self.tile("stat", "row_sum(l) * alpha", FLOAT32, rows)
         [scale] = substitute([self._attention.normalizer], states)
         self.expect([scale])
         self.function.line(f"acc = normalize(acc, alpha * {self.operand(scale)})")
