@@ -10,14 +10,14 @@ import pickle
 import selectors
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jitnet.backends.cores import cores
 from jitnet.backends.fingerprint import generator_digest
-from jitnet.backends.protocol import ScheduledKernel
+from jitnet.backends.protocol import Compiled, ScheduledKernel
 from jitnet.errors import CompileError, JitnetError
 
 _KERNELS_PER_WORKER = 4  # fewer would not pay for starting a process
@@ -47,10 +47,8 @@ class Toolchain:
         """The assembly text of `source`."""
         return str(importlib.import_module(self.module).assembly(source, self.target))
 
-    def compile(
-        self, kernels: Sequence[ScheduledKernel]
-    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """Yields each kernel with its object code, in order of completion."""
+    def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
+        """Compiles `kernels`, in worker processes if there are enough of them."""
         pending = dict(enumerate(sorted(kernels, key=lambda kernel: len(kernel.source))))
         workers = min(cores(), len(kernels) // _KERNELS_PER_WORKER, _MAX_WORKERS)
         if workers > 1 and sys.executable and not getattr(sys, "frozen", False):
@@ -68,9 +66,7 @@ class Toolchain:
             raise CompileError(f"this kernel did not compile: {error}\n{source}") from error
 
 
-def _in_workers(
-    toolchain: Toolchain, pending: dict[int, ScheduledKernel], count: int
-) -> Iterator[tuple[ScheduledKernel, bytes]]:
+def _in_workers(toolchain: Toolchain, pending: dict[int, ScheduledKernel], count: int) -> Compiled:
     """Compiles and pops `pending`, last first, in interpreters that never import `__main__`."""
     home = Path(__file__).parents[__name__.count(".")]  # a folder or a zip archive
     command = [sys.executable, "-c", _START, str(home), *map(str, sys.path)]

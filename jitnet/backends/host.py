@@ -55,13 +55,11 @@ class HostStorage:
     """The storage methods of the backend protocol."""
 
     def write(self, array: Array) -> Array:
-        """`array` itself, if its layout allows."""
         return plain(array)
 
     constant = write
 
     def read(self, storage: Array) -> Array:
-        """The array itself."""
         return storage
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:

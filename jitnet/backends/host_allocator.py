@@ -20,8 +20,8 @@ _MAX_BLOCKS, _MAX_BYTES = 64, 1 << 25
 class CachedBlock(np.ndarray):
     """Bytes that are lent to one array at a time, and are free once that array is finalized.
 
-    numpy collapses a chain of `base`s only between arrays of one type. So each view of the
-    borrower refers to the borrower, not to this subclass, and keeps it alive.
+    numpy points a view at its base's own base only if both have the view's type. So each view of
+    the borrower refers to the borrower, not to this subclass, and keeps it alive.
     """
 
     __slots__ = ("borrower", "start")

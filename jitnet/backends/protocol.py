@@ -45,6 +45,10 @@ class ScheduledKernel:
     """Multiversioning: the same kernel scheduled for small sizes. Both are compiled."""
 
 
+Compiled: TypeAlias = Iterator[tuple[ScheduledKernel, bytes]]
+"""Kernels with their object code, in order of completion."""
+
+
 class Address(NamedTuple):
     """A byte offset from a slot. A slot is a register of the run, for a pointer or a counter."""
 
@@ -149,10 +153,8 @@ class Backend(Protocol):
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Chooses a schedule for `kernel`, and generates its source."""
 
-    def compile(
-        self, kernels: Sequence[ScheduledKernel]
-    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """Yields each kernel with its object code, in any order."""
+    def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
+        """Compiles `kernels` to object code."""
 
     def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
         """Loads object code. It stays loaded for as long as the result is referenced."""

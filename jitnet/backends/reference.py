@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from jitnet.backends.protocol import (
     ARENA,
     Address,
     CommandList,
+    Compiled,
     LaunchCommand,
     LoopCommand,
     Runner,
@@ -32,7 +33,7 @@ from jitnet.errors import BoundsError, DeviceError
 
 
 class ReferenceBackend(HostStorage):
-    """Interprets kernels without scheduling or compiling them."""
+    """A `Backend` that interprets kernels without scheduling or compiling them."""
 
     target = "reference"
     cost_model = CpuCostModel(ARCHITECTURES["avx2"], tiles=(), fuses_attention=False, cache=1 << 62)
@@ -45,35 +46,26 @@ class ReferenceBackend(HostStorage):
         errors = tuple(part.message for part in walk(kernel.roots) if isinstance(part, Assert))
         return ScheduledKernel(kernel, "interpreted", describe(kernel), "", operands, errors)
 
-    def compile(
-        self, kernels: Sequence[ScheduledKernel]
-    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """Nothing is compiled."""
+    def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         return iter(())
 
     def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
         """Nothing is loaded."""
 
     def assembly(self, kernel: ScheduledKernel) -> str:
-        """Raises, since nothing is compiled."""
         raise DeviceError("the reference device interprets kernels, so it has no assembly")
 
     def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
-        """Returns runners that interpret `commands`."""
         return lambda sizes: lambda *given: _Run(commands, sizes, *given).steps(commands.steps)
 
 
 class _Run:
     def __init__(
-        self,
-        commands: CommandList,
-        sizes: ShapeEnv,
-        operands: Sequence[Array],
-        timings: Array | None,
+        self, commands: CommandList, sizes: ShapeEnv, args: Sequence[Array], timings: Array | None
     ) -> None:
         self._sizes, self._timings = sizes, timings
         arena = np.zeros(commands.arena, np.uint8)
-        memory = [arena, *(x.reshape(-1).view(np.uint8) for x in operands)]
+        memory = [arena, *(x.reshape(-1).view(np.uint8) for x in args)]
         self._slots: dict[int, Any] = dict(enumerate(memory, ARENA))
         self._slots.update({slot: arena[start:] for slot, start in commands.loop_slots.items()})
 

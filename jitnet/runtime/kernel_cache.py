@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jitnet.backends.protocol import Backend, ScheduledKernel
+from jitnet.backends.protocol import Backend, Compiled, ScheduledKernel
 from jitnet.runtime import disk_cache
 from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import locks
@@ -45,9 +45,7 @@ def _load(backend: Backend, kernel: ScheduledKernel, code: bytes) -> Any:
         return _LOADED.put((backend, kernel.digest), backend.load(kernel, code))
 
 
-def _with_progress(
-    results: Iterator[tuple[ScheduledKernel, bytes]], total: int
-) -> Iterator[tuple[ScheduledKernel, bytes]]:
+def _with_progress(results: Compiled, total: int) -> Compiled:
     """Yields `results`, with a progress bar if standard error is a terminal and there are many."""
     if total < 4 or not (sys.stderr and sys.stderr.isatty()):
         yield from results

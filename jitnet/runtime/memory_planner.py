@@ -109,6 +109,4 @@ def _pack(sizes: list[int], graph: Sequence[list[int] | None], ends: int) -> tup
 
 def suits(capacities: Sequence[int], needs: Sequence[int]) -> bool:
     """Whether buffers of `capacities` bytes hold `needs`, with little to spare."""
-    return all(
-        need <= size <= need + need // 6 for size, need in zip(capacities, needs, strict=True)
-    )
+    return all(n <= size <= n + n // 6 for size, n in zip(capacities, needs, strict=True))

@@ -219,7 +219,7 @@ class Executable:
 
     def __init__(self, plan: Plan, sizes: ShapeEnv) -> None:
         self.plan, self.sizes = plan, sizes
-        _, self.arena_bytes, runner_at = plan.assign_buffers(sizes)
+        runner_at = plan.assign_buffers(sizes).runner_at
         with locks.BIND:
             self._run, self._empty = runner_at(sizes), plan.backend.empty
         self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.graph.outputs]

@@ -19,7 +19,7 @@ def copy_of_the_package(folder):
 def test_a_change_to_any_module_of_the_backends_changes_the_digest(tmp_path):
     package = copy_of_the_package(tmp_path)
     files = [*package.glob("backends/**/*.py"), package / "compiler" / "dtypes.py"]
-    script = f"""
+    source = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})
         from jitnet.backends.fingerprint import generator_digest
@@ -31,7 +31,7 @@ def test_a_change_to_any_module_of_the_backends_changes_the_digest(tmp_path):
             digests.add(generator_digest.__wrapped__())
         print(len(digests))
     """
-    assert int(in_new_process(script)) == 1 + len(files)
+    assert int(in_new_process(source)) == 1 + len(files)
 
 
 def test_code_that_is_compiled_into_kernels_imports_only_what_the_digest_covers():
@@ -51,17 +51,17 @@ def test_a_zip_archive_without_sources_runs_ops_and_compiles_in_workers(tmp_path
         path.unlink()
     archive = shutil.make_archive(tmp_path / "app", "zip", package.parent)
     shutil.rmtree(package)
-    script = f"""
+    source = f"""
         import sys
         sys.path.insert(0, {archive!r})
         import jitnet as jn
         from jitnet.backends import compilation
 
-        def in_workers(self, routines):
-            return compilation._in_workers(self, dict(enumerate(routines)), 1)
+        def in_workers(self, kernels):
+            return compilation._in_workers(self, dict(enumerate(kernels)), 1)
 
         compilation.Toolchain.compile = in_workers
         print({archive!r} in jn.__file__, (jn.ones(3) * 2).tolist(), "numba" in sys.modules)
     """
-    said = in_new_process(script, JITNET_CACHE_DIR=tmp_path / "cache")
+    said = in_new_process(source, JITNET_CACHE_DIR=tmp_path / "cache")
     assert said.strip() == "True [2.0, 2.0, 2.0] False"

@@ -114,15 +114,15 @@ def test_casts_from_every_type(target):
 
 @on_each_device
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
-def test_every_half_widens_exactly_and_rounds_to_nearest_even(device, name):
+def test_every_16_bit_float_widens_exactly_and_rounds_to_nearest_even(device, name):
     cast, dtype = runner(jl.cast, device), as_dtype(name)
-    halves = np.arange(1 << 16, dtype="uint16").view(dtype)
+    patterns = np.arange(1 << 16, dtype="uint16").view(dtype)
     with np.errstate(all="ignore"):
-        wide = halves.astype("float32")
+        wide = patterns.astype("float32")
         ties = wide[:-1] + (wide[1:] - wide[:-1]) / 2
         near = np.concatenate([wide, ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf)])
         rounded = near.astype(dtype).astype("float32")
-    np.testing.assert_array_equal(cast(halves, "float32"), wide)
+    np.testing.assert_array_equal(cast(patterns, "float32"), wide)
     np.testing.assert_array_equal(cast(near, name).astype("float32"), rounded)
 
 

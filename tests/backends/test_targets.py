@@ -57,7 +57,7 @@ def test_a_matmul_without_fma_is_vectorized_and_calls_no_library(dtype):
     assert_close(a @ b, a.numpy().astype(float) @ b.numpy().astype(float), dtype, scale=4)
 
 
-def test_an_explicit_fma_keeps_its_exact_product_without_the_instruction():
+def test_an_explicit_fma_rounds_only_once_without_the_instruction():
     x = normal(64)
     residual = runner(jl.fma, without_fma())(x, x, -(x * x))
     np.testing.assert_array_equal(residual, x.astype(float) ** 2 - x * x)
@@ -65,20 +65,20 @@ def test_an_explicit_fma_keeps_its_exact_product_without_the_instruction():
 
 def test_float16_converts_exactly_without_f16c():
     convert = runner(jl.cast, without_fma())
-    halves = np.arange(1 << 16, dtype="uint16").view("float16")
-    ordered = np.append(halves[:0x7C00].astype("float32"), np.float32(2**16))
+    patterns = np.arange(1 << 16, dtype="uint16").view("float16")
+    ordered = np.append(patterns[:0x7C00].astype("float32"), np.float32(2**16))
     ties = ((ordered[:-1] + ordered[1:]) / 2).view("int32")
     near = (ties[:, None] + np.int32([-1, 0, 1])).view("float32").ravel()
     with np.errstate(all="ignore"):
-        floats = np.concatenate([halves, near, -near, [1e-45, 7e4, 3e38]], dtype="float32")
-        for x, dtype in (halves, "float32"), (floats, "float16"):
+        floats = np.concatenate([patterns, near, -near, [1e-45, 7e4, 3e38]], dtype="float32")
+        for x, dtype in (patterns, "float32"), (floats, "float16"):
             actual, expected = convert(x, dtype), x.astype(dtype)
             np.testing.assert_array_equal(actual, expected, strict=True)
             np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected))
 
 
 def test_on_windows_the_import_says_what_is_supported():
-    script = """
+    source = """
         import sys
         sys.platform = "win32"
         try:
@@ -86,7 +86,7 @@ def test_on_windows_the_import_says_what_is_supported():
         except ImportError as error:
             print(error)
     """
-    assert "supports Linux" in in_new_process(script)
+    assert "supports Linux" in in_new_process(source)
 
 
 def test_each_target_has_keys_of_its_own():

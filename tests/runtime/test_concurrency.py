@@ -88,15 +88,15 @@ def test_ctrl_c_stops_an_endless_loop_and_leaves_the_model_usable(optimize):
 
 def test_ctrl_c_stops_one_kernel_that_would_take_an_hour():
     @jn.op
-    def waves(x, n):
+    def sines(x, n):
         return jl.compute(x.shape, lambda i: jl.sum(jl.sin(x[i] * k) for k in jl.range(n.shape[0])))
 
     for length in 5, 6, 7:  # after which nothing is left to compile
-        waves(normal(length + 9), normal(length))
+        sines(normal(length + 9), normal(length))
     x, n = np.ones(1 << 21, "f4"), np.ones(1 << 21, "f4")
     with ctrl_c_after(0.5):
-        waves(x, n)
-    np.testing.assert_allclose(waves(x[:3], n[:2]), [np.sin(1)] * 3, rtol=1e-6)
+        sines(x, n)
+    np.testing.assert_allclose(sines(x[:3], n[:2]), [np.sin(1)] * 3, rtol=1e-6)
 
 
 def test_idle_threads_come_to_rest():
@@ -115,7 +115,7 @@ def test_idle_threads_come_to_rest():
 
 
 def test_a_fork_in_the_middle_of_another_threads_trace_and_a_spawn_both_work(tmp_path):
-    script = """
+    source = """
         import multiprocessing, signal, threading, time
         import numpy as np
         import jitnet as jn
@@ -135,7 +135,7 @@ def test_a_fork_in_the_middle_of_another_threads_trace_and_a_spawn_both_work(tmp
             with multiprocessing.get_context(method).Pool(1) as pool:
                 print(pool.apply_async(jn.cumsum, (x,)).get(120).numpy().tolist())
     """
-    assert in_new_process(script, JITNET_CACHE_DIR=tmp_path).splitlines() == ["[0.0, 1.0, 3.0]"] * 2
+    assert in_new_process(source, JITNET_CACHE_DIR=tmp_path).splitlines() == ["[0.0, 1.0, 3.0]"] * 2
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_cores_follow_affinity_and_quotas(tmp_path, monkeypatch, membership, fil
 
 
 def test_training_gives_the_same_bits_cold_and_warm_at_any_number_of_threads(tmp_path):
-    script = """
+    source = """
         import hashlib
         import numpy as np
         import jitnet as jn
@@ -187,7 +187,7 @@ def test_training_gives_the_same_bits_cold_and_warm_at_any_number_of_threads(tmp
     """
     cold, warm = (
         in_new_process(
-            script, JITNET_CACHE_DIR=tmp_path, JITNET_THREADS=n, PYTHONHASHSEED=n
+            source, JITNET_CACHE_DIR=tmp_path, JITNET_THREADS=n, PYTHONHASHSEED=n
         ).split()
         for n in (1, 3)
     )

@@ -43,9 +43,9 @@ def compiles(monkeypatch):
     def run():
         [plan] = plans_of(op := jn.op(lambda x: x + number), whole(3))
         remembered = LRUCache(8)
-        for routine in plan.backend.runtime_library:
-            [code] = kernel_cache.fetch(plan.backend, [routine])
-            remembered.put((plan.backend, routine.digest), code)
+        for library in plan.backend.runtime_library:
+            [code] = kernel_cache.fetch(plan.backend, [library])
+            remembered.put((plan.backend, library.digest), code)
         with monkeypatch.context() as patch, counted() as cost:
             patch.setattr(kernel_cache, "_LOADED", remembered)
             assert_equal(op(whole(3)), whole(3) + number)
@@ -64,7 +64,7 @@ def test_a_second_process_runs_a_model_without_compiling_or_importing_numba(tmp_
     ]
     weights = {"w": normal(8, 3, 3, 3) / 9, "head": normal(200, 10) / 9}
     onnx.save(graph_model(nodes, {"x": normal(2, 3, 5, 5)}, ["y"], weights), tmp_path / "m.onnx")
-    script = f"""
+    source = f"""
         import json, sys
         import jitnet as jn
         from devices import normal
@@ -73,7 +73,7 @@ def test_a_second_process_runs_a_model_without_compiling_or_importing_numba(tmp_
         print(json.dumps([y.tolist(), jn.stats().compiles, "numba" in sys.modules]))
     """
     cold, warm = (
-        json.loads(in_new_process(script, JITNET_CACHE_DIR=tmp_path, PYTHONHASHSEED=seed))
+        json.loads(in_new_process(source, JITNET_CACHE_DIR=tmp_path, PYTHONHASHSEED=seed))
         for seed in (1, 2)
     )
     assert cold[1] > 0
@@ -204,7 +204,7 @@ def test_another_processor_or_version_gives_a_kernel_another_name(monkeypatch):
 
 
 def test_eight_processes_fill_one_cache_and_one_dies_as_it_writes(tmp_path, monkeypatch):
-    script = """
+    source = """
         import os, signal, sys
         import numpy as np
         import jitnet as jn
@@ -225,7 +225,7 @@ def test_eight_processes_fill_one_cache_and_one_dies_as_it_writes(tmp_path, monk
         print(*(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children))
         print(work(), jn.stats().compiles - 1)
     """
-    said = in_new_process(script, JITNET_CACHE_DIR=tmp_path).splitlines()
+    said = in_new_process(source, JITNET_CACHE_DIR=tmp_path).splitlines()
     assert said == ["-9 0 0 0 0 0 0 0", "True 0"]
     assert len(list(tmp_path.glob("*.partial"))) == 1
     monkeypatch.setenv("JITNET_CACHE_DIR", str(tmp_path))

@@ -37,7 +37,7 @@ def test_hundreds_of_live_buffers_never_overlap():
     assert_apart([(a, a + 2 * n) for a, n in zip(first, length, strict=True)], sizes)
 
 
-def test_a_chain_needs_room_for_two_links():
+def test_a_straight_line_of_kernels_needs_two_buffers():
     spans = [(step, step + 1) for step in range(50)]
     assert memory_planner.assign_offsets([1024] * 50, memory_planner.interference(spans))[1] == 2048
 

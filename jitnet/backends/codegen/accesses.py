@@ -108,7 +108,7 @@ class MemoryEmitter(ExprEmitter):
         return f"{base}, {self.poly(inner, first_lane)}"
 
     def _offset(self, terms: Terms, first_lane: Var | None) -> str:
-        """In an unrolled kernel, offsets share a named base, which halves numba's compile time."""
+        """In an unrolled kernel, offsets share a named base, which saves numba half its time."""
         if not self._is_unrolled or len(terms) < 2:
             return self.poly(terms, first_lane)
         distance, function = terms.pop((), 0), self.function

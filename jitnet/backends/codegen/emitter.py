@@ -131,13 +131,10 @@ class Emitter(MemoryEmitter):
         function.blocks[-1].values.update(zip(reductions, accs, strict=True))
 
     def _fold(self, fold: Fold) -> list[str]:
-        function = self.function
-        lanes = function.lanes(fold.free)
+        function, lanes = self.function, self.function.lanes(fold.free)
         width = lanes.width if lanes else 1
-        names = [
-            function.assign("state", self._broadcast(self.value(first), 1, width))
-            for first in fold.initial
-        ]
+        initial = (self._broadcast(self.value(first), 1, width) for first in fold.initial)
+        names = [function.assign("state", text) for text in initial]
         self.hoist(fold.yields)
         with self.loop(fold.counter, function.fresh("k")):
             block = function.blocks[-1]

@@ -104,9 +104,8 @@ class ExprEmitter:
         coefficients: dict[tuple[Expr, ...], Terms] = {}
         for monomial, number in terms.items():
             moving = tuple(atom for atom in monomial if not atom.is_size)
-            coefficients.setdefault(moving, {})[polynomials.without(monomial, moving) or ()] = (
-                number
-            )
+            sizes = polynomials.without(monomial, moving) or ()
+            coefficients.setdefault(moving, {})[sizes] = number
         merged = []
         for moving, size in coefficients.items():
             number = size.get((), 0) if set(size) == {()} else -1 if max(size.values()) < 0 else 1

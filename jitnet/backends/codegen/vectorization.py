@@ -28,9 +28,5 @@ def can_vectorize(kernel: Kernel, axis: Var) -> bool:
     strides = (polynomials.stride(store.index[0], axis) for store in kernel.stores)
     affine = all(stride is not None and stride.is_size for stride in strides)
     masked = any(axis in store.mask.free for store in kernel.stores)
-    return (
-        affine
-        and not masked
-        and axis not in kernel.sequential
-        and has_uniform_bounds(kernel.roots, axis)
-    )
+    is_parallel = axis not in kernel.sequential
+    return is_parallel and affine and not masked and has_uniform_bounds(kernel.roots, axis)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from jitnet.backends.cpu.runtime.assembler import Bytecode, CpuKernel
 from jitnet.backends.cpu.runtime.execution import CpuRunner
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.host import HostStorage
-from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
+from jitnet.backends.protocol import CommandList, Compiled, Runner, ScheduledKernel
 from jitnet.compiler.analysis.contraction import match_contraction
 from jitnet.compiler.analysis.loops import schedule_name
 from jitnet.compiler.ir.kernel import Kernel
@@ -25,7 +25,7 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 
 class CpuBackend(HostStorage):
-    """Generates and runs kernels for a CPU, by default this machine's."""
+    """A `Backend` that generates and runs kernels for a CPU, by default this machine's."""
 
     def __init__(self, machine: Target | None = None) -> None:
         self._machine = machine or targets.host()
@@ -53,21 +53,15 @@ class CpuBackend(HostStorage):
             return "fallback" if kernel.is_fallback else "contraction", tiled
         return schedule_name(kernel), loop_nest.schedule(kernel, self._machine)
 
-    def compile(
-        self, kernels: Sequence[ScheduledKernel]
-    ) -> Iterator[tuple[ScheduledKernel, bytes]]:
-        """Yields each kernel with its object code."""
+    def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         return self._toolchain.compile(kernels)
 
     def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
-        """Links the code into this process."""
         symbols = ("jitnet_run", "jitnet_serve") if kernel.source == RUNNER else ("kernel",)
         return linking.link(code, *symbols)
 
     def assembly(self, kernel: ScheduledKernel) -> str:
-        """The kernel's assembly text."""
         return self._toolchain.assembly(kernel.source)
 
     def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
-        """Assembles `commands` into bytecode for the plan runner."""
         return partial(CpuRunner, Bytecode(commands))

@@ -8,19 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.llvm import arithmetic
+from jitnet.backends.llvm import arithmetic, vectors
 from jitnet.backends.llvm.tiles import Argument, TileType, add, first_lanes, intrinsic
-from jitnet.backends.llvm.vectors import (
-    I32,
-    Vector,
-    bits,
-    build_vector,
-    call,
-    element_type,
-    if_else,
-    mangled,
-    vector_type,
-)
+from jitnet.backends.llvm.vectors import I32, Vector, bits, call, if_else, mangled, vector_type
 
 
 def _stored_as(pointer: Vector) -> str:
@@ -30,7 +20,7 @@ def _stored_as(pointer: Vector) -> str:
 
 def advance(pointer: Vector, offset: Vector) -> Vector:
     """`pointer + offset`, in elements."""
-    element = element_type(_stored_as(pointer))
+    element = vectors.element_type(_stored_as(pointer))
     return pointer.like(pointer.builder.gep(pointer.value, [offset.value], source_etype=element))
 
 
@@ -39,11 +29,9 @@ def _addresses(pointer: Argument, offset: Argument, rows: int) -> list[Vector]:
     return [advance(*pair) for pair in zip(bases, offsets, strict=True)]
 
 
-def _load_type(
-    pointer: Argument, offset: Argument, lanes: Argument | None = None, *_: Any
-) -> TileType:
+def load_type(pointer: Argument, offset: Argument, *extent: Argument) -> TileType:
     rows = max(pointer.type.rows, offset.type.rows)
-    return TileType(pointer.type.dtype[:-1], rows, lanes.literal if lanes else 1)
+    return TileType(pointer.type.dtype[:-1], rows, extent[0].literal if extent else 1)
 
 
 def _alignment(ptr: Vector, lanes: int) -> int:
@@ -106,37 +94,26 @@ def at(out: TileType, pointer: Argument, offset: Argument, *guard: Argument) -> 
     return [_or_zeros(*pair, guard[1].literal) for pair in zip(ptrs, masks, strict=True)]
 
 
-def _load(
-    out: TileType,
-    pointer: Argument,
-    offset: Argument,
-    _: Argument | None = None,
-    count: Argument | None = None,
-    stride: Argument | None = None,
-    *,
-    aligned: bool,
-) -> list[Vector]:
+def lane_pointers(ptr: Vector, lanes: int, count: Argument, stride: Argument) -> list[Vector]:
+    """The address of each lane of a strided access. Lanes past `count` repeat the last one."""
+    numbers = [stride.scalar.lift(lane) for lane in range(lanes)]
+    if (count.literal or 0) < lanes:
+        numbers = [arithmetic.minimum(count.scalar - 1, number) for number in numbers]
+    return [advance(ptr, number * stride.scalar) for number in numbers]
+
+
+def _load(out: TileType, *args: Argument, aligned: bool) -> list[Vector]:
     """`load(p, offset[, lanes[, count[, stride]]])`: reads the first `count` lanes of each row."""
-    lanes = out.lanes
+    lanes, (count, stride) = out.lanes, (*args[3:], None, None)[:2]
 
-    def strided(ptr: Vector, step: Vector, last: Vector | None) -> Any:
-        numbers = [step.lift(lane) for lane in range(lanes)]
-        numbers = [arithmetic.minimum(last, n) for n in numbers] if last else numbers
-        return build_vector([ptr.like(_read(advance(ptr, n * step), 1)) for n in numbers]).value
+    def row(ptr: Vector) -> Any:
+        if count and stride:
+            ptrs = lane_pointers(ptr, lanes, count, stride)
+            return vectors.build_vector([p.like(_read(p, 1)) for p in ptrs]).value
+        full = functools.partial(_read, ptr, lanes, aligned)
+        return _by_count(count, lanes, full, lambda n: _masked("load", ptr, first_lanes(n, lanes)))
 
-    def row(ptr: Vector) -> Vector:
-        if stride is not None and count is not None:
-            last = None if (count.literal or 0) >= lanes else count.scalar - 1
-            return _typed(ptr, strided(ptr, stride.scalar, last))
-        value = _by_count(
-            count,
-            lanes,
-            lambda: _read(ptr, lanes, aligned),
-            lambda n: _masked("load", ptr, first_lanes(n, lanes)),
-        )
-        return _typed(ptr, value)
-
-    return [row(ptr) for ptr in _addresses(pointer, offset, out.rows)]
+    return [_typed(ptr, row(ptr)) for ptr in _addresses(args[0], args[1], out.rows)]
 
 
 def _masked_type(pointer: Argument, offset: Argument, mask: Argument) -> TileType:
@@ -161,23 +138,14 @@ def gather(out: TileType, pointer: Argument, offset: Argument, mask: Argument) -
         ptrs = [advance(base, offsets.extract([lane])) for lane in range(out.lanes)]
         if mask.literal is not True:
             ptrs = [_or_zeros(p, holds.extract([lane]), 1) for lane, p in enumerate(ptrs)]
-        rows.append(_typed(base, build_vector([p.like(_read(p, 1)) for p in ptrs]).value))
+        rows.append(_typed(base, vectors.build_vector([p.like(_read(p, 1)) for p in ptrs]).value))
     return rows
 
 
-def _store(
-    _: None,
-    pointer: Argument,
-    offset: Argument,
-    value: Argument,
-    width: Argument | None = None,
-    count: Argument | None = None,
-    stride: Argument | None = None,
-    *,
-    aligned: bool,
-) -> None:
+def _store(_: None, pointer: Argument, offset: Argument, *args: Argument, aligned: bool) -> None:
     """`store(p, offset, value[, lanes[, count[, stride]]])`: the inverse of `load`."""
-    out, builder = _load_type(pointer, offset, width), pointer.builder
+    value, (count, stride) = args[0], (*args[2:], None, None)[:2]
+    out, builder = load_type(pointer, offset, *args[1:]), pointer.builder
     dtype, lanes = _stored_as(pointer.scalar), out.lanes
     rows = [arithmetic.cast(row, dtype) for row in value.broadcast(out)]
     pairs = list(zip(_addresses(pointer, offset, out.rows), rows, strict=True))
@@ -202,7 +170,7 @@ def _store(
 
 # The aligned variants assume that each row starts at a multiple of its lane count.
 for _suffix in ("", "_aligned"):
-    add(f"load{_suffix}", _load_type, functools.partial(_load, aligned=bool(_suffix)))
+    add(f"load{_suffix}", load_type, functools.partial(_load, aligned=bool(_suffix)))
     add(f"store{_suffix}", lambda *_: None, functools.partial(_store, aligned=bool(_suffix)))
 
 

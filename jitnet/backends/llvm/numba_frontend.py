@@ -132,12 +132,10 @@ def lower(
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"  # Python's would raise, and so need numba's runtime
-    modules, contexts = _Modules(triple, missing), _contexts()
-    kinds = tuple(map(numba_type, types))
+    modules, kinds = _Modules(triple, missing), tuple(map(numba_type, types))
     with global_compiler_lock:
-        result = compiler.compile_extra(
-            *contexts, function, kinds, None, flags, {}, modules, _Pipeline
-        )
+        args: Any = function, kinds, None, flags, {}, modules, _Pipeline
+        result = compiler.compile_extra(*_contexts(), *args)
     [module] = modules
     lowered = module.globals[result.fndesc.llvm_func_name]
     lowered.linkage = "internal"

@@ -134,18 +134,18 @@ def _saturating(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Vecto
     return function
 
 
-def _circular(name: str, quarter_turns: int) -> Callable[[Vector], Vector]:
+def _circular(name: str, quadrant_shift: int) -> Callable[[Vector], Vector]:
     def reduced(x: Vector) -> Vector:
         wide = cast(x, "f64")
         shifted = wide.fma(2 / math.pi, 1.5 * 2**52)
-        turns = shifted - 1.5 * 2**52
+        n = shifted - 1.5 * 2**52
         parts = _SHORT_HALF_PI if x.lacks("fma") else _HALF_PI
-        r = cast(functools.reduce(lambda rest, part: turns.fma(-part, rest), parts, wide), "f32")
-        quadrant = cast(shifted.bitcast("i64"), "i32") + quarter_turns
+        r = cast(functools.reduce(lambda rest, part: n.fma(-part, rest), parts, wide), "f32")
+        quadrant = cast(shifted.bitcast("i64"), "i32") + quadrant_shift
         sine = (polynomial(r * r, _SIN) * (r * r)).fma(r, r)
         value = (quadrant & 1).compare("==", 0).select(sine, polynomial(r * r, _COS))
         value = (quadrant & 2).compare("==", 0).select(value, -value)
-        return value if quarter_turns else x.compare("==", 0.0).select(x, value)
+        return value if quadrant_shift else x.compare("==", 0.0).select(x, value)
 
     def function(x: Vector) -> Vector:
         value, huge = reduced(x), absolute(x) > 2.0**30

@@ -222,6 +222,5 @@ def library(name: str, *args: Vector) -> Vector:
     x = args[0]
     name = "__nv_" * x.on_gpu + name + "f" * (x.dtype == "f32")
     lanes = ([arg.extract([lane]).value for arg in args] for lane in range(x.lanes))
-    return build_vector(
-        [x.like(call(x.builder, name, element_type(x.dtype), *one)) for one in lanes]
-    )
+    kind = element_type(x.dtype)
+    return build_vector([x.like(call(x.builder, name, kind, *one)) for one in lanes])

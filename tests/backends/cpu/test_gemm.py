@@ -1,4 +1,4 @@
-"""The variants of a sum of products: words of integers, strands, bands and sliding windows."""
+"""GEMM variants: integer dot products, split accumulators, GEMV and depthwise convolution."""
 
 import re
 
@@ -19,7 +19,7 @@ def extremes(dtype, *shape):
     )
 
 
-def widened_product(a, b):
+def int32_matmul(a, b):
     return a.astype("int32") @ b.astype("int32")
 
 
@@ -31,9 +31,9 @@ def sources(function, *operands):
 @pytest.mark.parametrize("depth", [4, 38, 39])
 def test_small_integers_multiply_in_pairs_and_never_saturate(types, depth):
     a, b = extremes(types[0], 7, depth), extremes(types[1], depth, 37)
-    product = jn.jit(widened_product)
-    assert bool(re.search("dot2_i16|vnni", sources(product, a, b))) == (depth % 2 == 0)
-    np.testing.assert_array_equal(product(a, b), widened_product(a, b))
+    matmul = jn.jit(int32_matmul)
+    assert bool(re.search("dot2_i16|vnni", sources(matmul, a, b))) == (depth % 2 == 0)
+    np.testing.assert_array_equal(matmul(a, b), int32_matmul(a, b))
 
 
 @pytest.mark.parametrize("types", [("u1", "i1"), ("i1", "u1"), ("u1", "u1")], ids=str)
@@ -48,9 +48,9 @@ def test_a_short_row_of_bytes_is_summed_over_all_of_its_lanes(types, depth):
         np.testing.assert_array_equal(jn.jit(lambda a, b, n=n: sums(a, b)[n])(a, b), sums(a, b)[n])
 
 
-def test_pairs_that_start_at_odd_places_are_right_too():
+def test_pairs_that_start_at_odd_offsets_are_right_too():
     def shifted(a, b):
-        return widened_product(a[:, 1:9], b)
+        return int32_matmul(a[:, 1:9], b)
 
     a, b = extremes("i2", 5, 11), extremes("i2", 8, 20)
     np.testing.assert_array_equal(jn.jit(shifted)(a, b), shifted(a, b))
@@ -68,13 +68,13 @@ def test_a_padded_convolution_of_bytes_runs_in_pairs():
 @pytest.mark.parametrize("arch", ["avx2", "avx512"])
 def test_pairs_take_one_multiplication(arch):
     operands = extremes("i2", 12, 64), extremes("i2", 64, 64)
-    [kernel] = jn.explain(jn.jit(widened_product), *operands, arch=arch)
+    [kernel] = jn.explain(jn.jit(int32_matmul), *operands, arch=arch)
     assert "vpmaddwd" in kernel.assembly
 
 
 def with_weights(b):
     weights = jn.tensor(b)
-    return jn.jit(lambda a: widened_product(a, weights))
+    return jn.jit(lambda a: int32_matmul(a, weights))
 
 
 @pytest.mark.parametrize(("least", "most"), [(-64, 64), (-65, 64), (-64, 65), (-128, 127)])
@@ -82,7 +82,7 @@ def test_bytes_go_four_at_a_time_only_where_no_pair_can_saturate(least, most):
     a, b = extremes("u1", 7, 40), extremes("i1", 40, 37).clip(least, most)
     [*_, kernel] = jn.explain(with_weights(b), a, arch="avx2")
     assert ("vpmaddubsw" in kernel.assembly) == (least == -most)
-    np.testing.assert_array_equal(with_weights(b)(a), widened_product(a, b))
+    np.testing.assert_array_equal(with_weights(b)(a), int32_matmul(a, b))
 
 
 @pytest.mark.parametrize("most", [64, 127])
@@ -98,20 +98,20 @@ def test_windows_over_a_few_channels_of_bytes_still_make_words(channels, taps, s
     np.testing.assert_array_equal(filtered(x), exact)
 
 
-def test_equal_layers_differ_in_whether_their_weights_are_light():
+def test_equal_layers_differ_in_whether_their_weights_are_reduced_range():
     a, b = extremes("u1", 7, 40), extremes("i1", 40, 32)
     light, heavy = jn.tensor(b // 2), jn.tensor(b)
-    found = jn.jit(lambda a: [widened_product(a, w) for w in (light, heavy)])(a)
-    np.testing.assert_array_equal(found, [widened_product(a, w) for w in (b // 2, b)])
+    found = jn.jit(lambda a: [int32_matmul(a, w) for w in (light, heavy)])(a)
+    np.testing.assert_array_equal(found, [int32_matmul(a, w) for w in (b // 2, b)])
 
 
 @pytest.mark.parametrize(("arch", "feature"), [("avx2", "+avxvnni"), ("avx512", "+avx512vnni")])
 def test_vnni_takes_any_bytes(arch, feature, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, feature, ARCHITECTURES[arch]._replace(features=feature))
     a, b = extremes("u1", 12, 64), extremes("i1", 64, 64)
-    [kernel] = jn.explain(jn.jit(widened_product), a, b, arch=feature)
+    [kernel] = jn.explain(jn.jit(int32_matmul), a, b, arch=feature)
     assert "vpdpbusd" in kernel.assembly
-    [*_, kernel] = jn.explain(jn.jit(widened_product), a[:, :4], b[:4], arch=feature)
+    [*_, kernel] = jn.explain(jn.jit(int32_matmul), a[:, :4], b[:4], arch=feature)
     assert "dot2_i16" in kernel.source  # a single word would leave no loop
 
 
@@ -131,7 +131,7 @@ def test_the_columns_of_a_wide_matrix_of_changing_height(how):
 
 
 @pytest.mark.parametrize("depth", [4, 50, 64])
-def test_a_product_of_two_rows_is_right_whether_or_not_strands_divide_its_depth(depth):
+def test_a_two_row_gemm_is_right_whether_or_not_its_accumulators_divide_k(depth):
     a, b = whole(2, depth), whole(depth, 48)
     np.testing.assert_array_equal(jn.op(user_ops.matmul.__wrapped__)(a, b), a @ b)
 
@@ -152,7 +152,7 @@ def depthwise(x, w, *, stride, pad):
 
 
 @pytest.mark.parametrize(("taps", "stride", "pad"), [(3, 1, 1), (3, 2, 1), (5, 1, 0), (2, 1, 6)])
-def test_neighbours_share_the_weights_of_a_depthwise_window(taps, stride, pad):
+def test_adjacent_outputs_share_the_weights_of_a_depthwise_window(taps, stride, pad):
     op, w = jn.op(depthwise), normal(taps, taps, 21)
     assert "first0" in jn.explain(op, normal(6, 13, 21), w, stride=stride, pad=pad)[0].source
     for x in normal(6, 13, 21), normal(7, 8, 21), normal(5, 5, 21):
@@ -162,13 +162,13 @@ def test_neighbours_share_the_weights_of_a_depthwise_window(taps, stride, pad):
         np.testing.assert_allclose(op(x, w, stride=stride, pad=pad), expected, atol=1e-5)
 
 
-def test_a_vector_streams_through_a_large_matrix_in_parts():
-    product, a, b = jn.op(user_ops.matmul.__wrapped__), whole(1, 403), whole(403, 1030)
-    assert len(jn.explain(product, a, b)) == 2
-    np.testing.assert_array_equal(product(a, b), a @ b)
+def test_a_vector_streams_through_a_large_matrix_by_split_k():
+    matmul, a, b = jn.op(user_ops.matmul.__wrapped__), whole(1, 403), whole(403, 1030)
+    assert len(jn.explain(matmul, a, b)) == 2
+    np.testing.assert_array_equal(matmul(a, b), a @ b)
 
 
-def test_parts_are_not_kept_for_each_of_any_number_of_rows():
+def test_a_reduction_is_not_split_for_an_unbounded_number_of_rows():
     @jn.op
     def distances(b, a):
         def process(i, j):

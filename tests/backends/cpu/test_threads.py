@@ -21,13 +21,13 @@ def restored_threads():
 
 
 @jn.op
-def accumulate(x, places):
-    return jl.scatter(x, x.shape, lambda i, j: ((places[i], j), x[i, j]))
+def accumulate(x, indices):
+    return jl.scatter(x, x.shape, lambda i, j: ((indices[i], j), x[i, j]))
 
 
 @jn.op
-def gather(x, places):
-    return jl.compute(places.shape, lambda i: x[places[i]])
+def gather(x, indices):
+    return jl.compute(indices.shape, lambda i: x[indices[i]])
 
 
 WORK = {
@@ -52,23 +52,23 @@ def test_bits_are_equal_at_any_number_of_threads(work):
     assert len(results) == 1
 
 
-def test_a_fault_in_any_task_reaches_the_caller_and_spoils_no_later_call():
+def test_a_bounds_error_in_any_task_reaches_the_caller_and_spoils_no_later_call():
     jn.set_threads(3)
-    x, places = whole(10), np.arange(400_000) % 10
+    x, indices = whole(10), np.arange(400_000) % 10
     for bad in 0, 200_000, 399_999:
         with pytest.raises(jn.BoundsError):
-            gather(x, np.where(np.arange(400_000) == bad, 10, places))
-        assert_equal(gather(x, places), x[places])
+            gather(x, np.where(np.arange(400_000) == bad, 10, indices))
+        assert_equal(gather(x, indices), x[indices])
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_python_threads_share_an_op_from_its_first_call(threads):
     jn.set_threads(threads)
-    chain = jn.jit(lambda a, b: user_ops.matmul(user_ops.matmul(a, b), b))
+    gemms = jn.jit(lambda a, b: user_ops.matmul(user_ops.matmul(a, b), b))
 
     def work(number):
         a, b = whole(60 + number % 3, 70) + number % 5, whole(70, 70)
-        return np.array_equal(chain(a, b), a @ b @ b)
+        return np.array_equal(gemms(a, b), a @ b @ b)
 
     with counted() as cost, ThreadPoolExecutor(4) as callers:
         assert all(callers.map(work, range(200)))
@@ -76,7 +76,7 @@ def test_python_threads_share_an_op_from_its_first_call(threads):
 
 
 def test_a_forked_child_runs_old_kernels_and_compiles_new_ones():
-    script = """
+    source = """
         import os, signal
         import numpy as np
         import jitnet as jn
@@ -91,7 +91,7 @@ def test_a_forked_child_runs_old_kernels_and_compiles_new_ones():
             os._exit(0 if right and jn.get_threads() == 3 else 1)
         print(os.waitpid(child, 0)[1], np.array_equal(matmul(a, a), a @ a))
     """
-    assert in_new_process(script, JITNET_THREADS=3).split() == ["0", "True"]
+    assert in_new_process(source, JITNET_THREADS=3).split() == ["0", "True"]
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "many", None])
@@ -101,7 +101,7 @@ def test_the_number_of_threads_must_be_a_positive_integer(count):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_kernel_that_runs_in_waves_covers_its_grid_and_counts_as_one_launch(threads, monkeypatch):
+def test_a_time_sliced_kernel_covers_its_grid_and_counts_as_one_launch(threads, monkeypatch):
     monkeypatch.setattr(tasks, "_SLICE_WORK", 1 << 17)
     jn.set_threads(threads)
     a, b = whole(301, 70), whole(70, 500)

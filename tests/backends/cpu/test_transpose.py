@@ -1,4 +1,4 @@
-"""Operands that lie in different orders move in blocks that are turned in registers."""
+"""Operands in different memory orders move in blocks that are transposed in registers."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ each_width = pytest.mark.parametrize("arch", ["avx2", "avx512", "neon"])
 
 
 def check(function, arch, *arrays):
-    """It turns blocks, gives numpy's result, and reads nothing past the end of an operand."""
+    """It transposes, gives numpy's result, and reads nothing past the end of an operand."""
     jitted = jn.jit(function)
     assert any("_transposed(" in kernel.source for kernel in jn.explain(jitted, *arrays, arch=arch))
     with guarded(with_vectors_of(arch)) as device:
@@ -35,7 +35,7 @@ def test_other_axes_around_the_two():
 
 
 @each_width
-def test_a_transposed_factor_is_packed_in_blocks(arch):
+def test_a_transposed_operand_is_packed_in_blocks(arch):
     check(lambda x, w: x @ w.T, arch, whole(70, 39), whole(75, 39))
 
 

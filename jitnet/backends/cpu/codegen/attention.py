@@ -38,7 +38,7 @@ _STRIP = 8  # columns of V
 # last line copies any NaN from the row sum into the row max.
 _SOFTMAX = """\
 store({scores}, {first} + {keys} * {width}, f32(-inf), {width})
-base, total = where(peak == -inf, 0.0, peak), tile(f32(0), 1, {width})
+base, row_sum = where(row_max == -inf, 0.0, row_max), tile(f32(0), 1, {width})
 for chunk in range(0, {keys}, 1024):
     part = tile(f32(0), 1, {width})
     for key in range(chunk, minimum(chunk + 1024, {keys}), 2):
@@ -46,8 +46,8 @@ for chunk in range(0, {keys}, 1024):
         weights = softmax_exp(load(pair, 0, {width}) - base)
         store(pair, 0, weights, {width})
         part = running_sum(part, weights)
-    total = total + part
-peak = peak + 0.0 * total"""
+    row_sum = row_sum + part
+row_max = row_max + 0.0 * row_sum"""
 
 
 def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid] | None:
@@ -143,10 +143,10 @@ class _AttentionEmitter(CpuEmitter):
         [score] = substitute(formula, {self._key: seen})
         self.expect([score, score])
         self.panel(_SCORES, "scores", mul(add(self._key.extent, 1), self._width), self._first)
-        line(f"peak = tile(f32(-inf), 1, {self._width})")
+        line(f"row_max = tile(f32(-inf), 1, {self._width})")
         with self.row_loop(seen, "n", self._height(self._key.extent)):
             self.store(Store(_SCORES, self._in_panel(_SCORES, seen).index, score))
-            line(f"peak = running_max(peak, {self.value(score)})")
+            line(f"row_max = running_max(row_max, {self.value(score)})")
 
     def _softmax(self, seen: Var) -> None:
         """Repair the scores by exp(score - max), and binds each query's row max and row sum."""
@@ -154,7 +154,7 @@ class _AttentionEmitter(CpuEmitter):
         self.function.lines(_SOFTMAX.format(first=self._first, width=self._width, **names))
         block = self.function.blocks[-1]
         block.bound |= {ROW_MAX, ROW_SUM}
-        block.values |= {ROW_MAX: "peak", ROW_SUM: "total"}
+        block.values |= {ROW_MAX: "row_max", ROW_SUM: "row_sum"}
         block.lanes |= dict.fromkeys((ROW_MAX, ROW_SUM), block.lanes[self._query])
 
     def _emit_pv(self, kernel: Kernel, values: Expr, seen: Var) -> None:

@@ -185,5 +185,5 @@ class _Gemm:
             function.line(f"tiles = udiv(m_stop - m_start + {rows - 1}, {rows})")
             function.line(f"pace = where(tiles > 1, udiv({width - 1}, tiles) + 1, {width // 2})")
             function.line(f"half = where(tiles > 1, 0, {size // 2})")
-        function.line(f"ahead, turn = at({panel}, {first} + {size}), 0")
-        self._emitter.each_step = "ahead, turn = prefetch(ahead, turn, pace), turn ^ half"
+        function.line(f"ahead, stream = at({panel}, {first} + {size}), 0")
+        self._emitter.each_step = "ahead, stream = prefetch(ahead, stream, pace), stream ^ half"

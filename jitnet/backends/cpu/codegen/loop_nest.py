@@ -111,11 +111,8 @@ def _grid_axes(rows: Sequence[Var]) -> list[Var]:
 def _vector_axis(kernel: Kernel) -> Var | None:
     """The cheapest axis to vectorize, or None if scalar code is cheaper."""
     roots = [*kernel.roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
-    candidates = [
-        axis
-        for axis in reversed(kernel.axes)
-        if not kernel.sorts and can_vectorize(kernel, axis) and not _is_crowded(kernel, axis)
-    ]
+    axes = () if kernel.sorts else reversed(kernel.axes)
+    candidates = [x for x in axes if can_vectorize(kernel, x) and not _is_crowded(kernel, x)]
     return vectorize.cheapest(roots, [*candidates, None])
 
 

@@ -16,10 +16,10 @@ while run < {length}:
     while low < {length}:
         left, right = low, minimum(low + run, {length})
         middle, high = right, minimum(right + run, {length})
-        for place in range(low, high):
+        for index in range(low, high):
             later = load(items, minimum(right, high - 1) * 2) < load(items, left * 2)
             later = (right < high) & ((left >= middle) | later)
-            store(merged, place * 2, load(items, where(later, right, left) * 2, 2), 2)
+            store(merged, index * 2, load(items, where(later, right, left) * 2, 2), 2)
             left, right = left + i64(~later), right + i64(later)
         low = high
     items, merged, run = merged, items, run * 2"""

@@ -36,12 +36,10 @@ def emit(kernel: Kernel, order: Sequence[Var], target: Target) -> CpuEmitter | N
     is_simple, side = sum(vectorize.cost(part, None) for part in parts) <= _SIMPLE, target.lanes(4)
     rows = side if is_simple and loops.trip_count([down]) >= side else vectorize.SQUARE
     is_transposed = vectorize.access_cost(kernel.stores[0].index[0], across) > 1
+    inner = (across, down) if is_transposed else (down, across)  # the last follows the stores
     emitter = CpuEmitter(kernel, kernel.roots, target)
     with ExitStack() as nest:
-        # The innermost loop follows the stores.
-        for rank, axis in enumerate(
-            [*others, *((across, down) if is_transposed else (down, across))]
-        ):
+        for rank, axis in enumerate([*others, *inner]):
             if axis is down:
                 bounds = emitter.task_bounds("m", Axis(down.extent, rows), rank)
                 nest.enter_context(emitter.row_loop(down, "m", rows, bounds))

@@ -9,11 +9,11 @@ from jitnet.backends.llvm.transcendental import fast_exp
 from jitnet.backends.llvm.vectors import Vector
 
 
-@intrinsic(lambda peak, scores: peak.type)
-def running_max(out: TileType, peak: Argument, scores: Argument) -> list[Vector]:
-    """`running_max(peak, scores)`: the maximum of `peak` and all rows, ignoring NaN."""
+@intrinsic(lambda acc, scores: acc.type)
+def running_max(out: TileType, acc: Argument, scores: Argument) -> list[Vector]:
+    """`running_max(acc, scores)`: the maximum of `acc` and all rows, ignoring NaN."""
     rows = scores.broadcast(out._replace(rows=scores.type.rows))
-    return [functools.reduce(lambda top, row: (row > top).select(row, top), rows, peak.scalar)]
+    return [functools.reduce(lambda top, row: (row > top).select(row, top), rows, acc.scalar)]
 
 
 @intrinsic(lambda acc, weights: acc.type)

@@ -8,26 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from jitnet.backends.llvm import arithmetic
-from jitnet.backends.llvm.memory import advance
+from jitnet.backends.llvm.memory import advance, lane_pointers, load_type
 from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
 from jitnet.backends.llvm.vectors import Vector, vector_type
 
 
-def _tile_type(pointer: Argument, lanes: Argument) -> TileType:
-    return TileType(pointer.type.dtype[:-1], pointer.type.rows, lanes.literal)
-
-
 def _blocks(
-    pointer: Argument, offset: Argument, lanes: int, count: Argument, stride: Argument
+    pointer: Argument, offset: Argument, lanes: Argument, count: Argument, stride: Argument
 ) -> Iterator[tuple[int, list[Vector]]]:
     """Yields every fourth row and its address in each lane. The last block may overlap."""
-    start, step, rows = advance(pointer.scalar, offset.scalar), stride.scalar, pointer.type.rows
-    numbers = [step.lift(lane) for lane in range(lanes)]
-    if (count.literal or 0) < lanes:  # lanes past the count are clamped to the last
-        numbers = [arithmetic.minimum(count.scalar - 1, number) for number in numbers]
-    ptrs = [advance(start, number * step) for number in numbers]
+    start, rows = advance(pointer.scalar, offset.scalar), pointer.type.rows
+    ptrs = lane_pointers(start, lanes.literal, count, stride)
     for first in (min(row, rows - 4) for row in range(0, rows, 4)):
-        yield first, [advance(ptr, step.lift(first)) for ptr in ptrs]
+        yield first, [advance(ptr, stride.scalar.lift(first)) for ptr in ptrs]
 
 
 def _concat(parts: Sequence[Vector]) -> Vector:
@@ -50,37 +43,23 @@ def _transpose(four: Sequence[Vector]) -> list[Vector]:
     return [mixed(x, y, n, n + 1, lanes + n, lanes + n + 1) for x, y in pairs for n in (0, 2)]
 
 
-@intrinsic(lambda pointer, _, lanes, *rest: _tile_type(pointer, lanes))
-def load_transposed(
-    out: TileType,
-    pointer: Argument,
-    offset: Argument,
-    _: Argument,
-    count: Argument,
-    stride: Argument,
-) -> list[Vector]:
+@intrinsic(load_type)
+def load_transposed(out: TileType, *args: Argument) -> list[Vector]:
     """`load_transposed(p, offset, lanes, count, stride)`: `load`, for adjacent rows of `p`."""
     kind, rows = vector_type(out.dtype, 4), dict[int, Vector]()
-    for first, ptrs in _blocks(pointer, offset, out.lanes, count, stride):
+    for first, ptrs in _blocks(*args):
         quads = [p.like(p.builder.load(p.value, typ=kind, align=1), out.dtype) for p in ptrs]
         rows.update(enumerate(_transpose([_concat(quads[n::4]) for n in range(4)]), first))
     return list(rows.values())
 
 
 @intrinsic(lambda *_: None)
-def store_transposed(
-    _: None,
-    pointer: Argument,
-    offset: Argument,
-    value: Argument,
-    lanes: Argument,
-    count: Argument,
-    stride: Argument,
-) -> None:
+def store_transposed(_: None, pointer: Argument, offset: Argument, *args: Argument) -> None:
     """`store_transposed(p, offset, value, lanes, count, stride)`: the matching `store`."""
-    out = _tile_type(pointer, lanes)
+    value, *extent = args
+    out = load_type(pointer, offset, *extent)
     rows = [arithmetic.cast(row, out.dtype) for row in value.broadcast(out)]
-    for first, ptrs in _blocks(pointer, offset, out.lanes, count, stride):
+    for first, ptrs in _blocks(pointer, offset, *extent):
         columns = _transpose(rows[first : first + 4])
         for lane in reversed(range(out.lanes)):  # the last one overwrites those past the count
             block = lane - lane % 4
