@@ -68,7 +68,7 @@ def _show_op(generator: np.random.Generator, device: str) -> None:
 
 
 def _show_network(generator: np.random.Generator, device: str) -> None:
-    network = _classifier(generator)
+    network = _random_convnet(generator)
     model, feeds = jn.load(network, device), {"image": generator.random((8, 3, 32, 32), np.float32)}
     _section("A small ONNX network:", ", ".join(node.op_type for node in model.nodes))
     kernels = jn.explain(model, feeds)
@@ -122,8 +122,7 @@ def _spirals(generator: np.random.Generator, count: int) -> tuple[Array, Array]:
     return np.stack([radii * np.cos(angles), radii * np.sin(angles)], 1).astype(np.float32), arms
 
 
-def _classifier(generator: np.random.Generator) -> onnx.ModelProto:
-    """A convolutional classifier with random weights."""
+def _random_convnet(generator: np.random.Generator) -> onnx.ModelProto:
     shapes = {"filters": (16, 3, 3, 3), "dense": (16 * 16 * 16, 10), "bias": (10,)}
     weights = {name: generator.normal(0, 0.05, shape) for name, shape in shapes.items()}
     statistics = {name: generator.uniform(0.5, 1, 16) for name in ("scale", "shift", "mean", "var")}

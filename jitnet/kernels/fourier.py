@@ -173,8 +173,7 @@ def _roots(steps: NDArray[Any], period: int) -> NDArray[Any]:
     return np.asarray(quadrant * np.exp(0.5j * np.pi * remainder / period))
 
 
-def _primes(number: int) -> list[int]:
-    """The prime factors, in ascending order."""
+def _prime_factors(number: int) -> list[int]:
     factors = []
     for prime in range(2, math.isqrt(number) + 1):
         while number % prime == 0:
@@ -190,7 +189,7 @@ def _is_smooth(number: int) -> bool:
 
 def _radices(length: int) -> Sequence[int]:
     """Split `length` greedily into the fewest balanced radices, each small or prime."""
-    primes, count = _primes(length), 1
+    primes, count = _prime_factors(length), 1
     while True:
         radices = [1] * count
         for prime in reversed(primes):

@@ -9,6 +9,7 @@ from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
+from jitnet.kernels.utils import shapes
 from jitnet.kernels.utils.axes import (
     Axes,
     always_equal,
@@ -18,13 +19,6 @@ from jitnet.kernels.utils.axes import (
     replaced,
 )
 from jitnet.kernels.utils.precision import element
-from jitnet.kernels.utils.shapes import (
-    expanded_shape,
-    flattened_shape,
-    resolve_shape,
-    resolve_slice,
-    surviving_axes,
-)
 from jitnet.lang import Operand, Scalar, Shape, Value
 
 
@@ -43,7 +37,7 @@ def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
 @jl.define
 def reshape(x: Value, shape: int | Sequence[int]) -> Value:
     """The same elements in row-major order, in another shape. One size may be -1."""
-    new = resolve_shape(x.shape, shape)
+    new = shapes.resolve_shape(x.shape, shape)
 
     def process(*index: Scalar) -> Scalar:
         source: list[Scalar] = []
@@ -63,13 +57,13 @@ def ravel(x: Value) -> Value:
 @jl.define
 def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     """`x` with the axes from `start_dim` to `end_dim`, inclusive, merged into one."""
-    return reshape(x, flattened_shape(x.shape, start_dim, end_dim))
+    return reshape(x, shapes.flattened_shape(x.shape, start_dim, end_dim))
 
 
 @jl.define
 def squeeze(x: Value, axis: Axes = None) -> Value:
     """Remove the given axes of size 1, or by default all of them."""
-    kept = surviving_axes(x.shape, axis)
+    kept = shapes.surviving_axes(x.shape, axis)
     return jl.compute(
         [x.shape[k] for k in kept],
         lambda *i: x[[i[kept.index(k)] if k in kept else 0 for k in range(x.ndim)]],
@@ -79,7 +73,7 @@ def squeeze(x: Value, axis: Axes = None) -> Value:
 @jl.define
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
     """Insert axes of size 1 at the positions `axis` of the result."""
-    return reshape(x, expanded_shape(x.shape, axis))
+    return reshape(x, shapes.expanded_shape(x.shape, axis))
 
 
 @jl.define
@@ -136,7 +130,7 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
     if len(slices) > x.ndim:
         raise ShapeError(f"{len(slices)} slices are too many for the shape {x.shape}")
     parts = itertools.chain(slices, itertools.repeat(slice(None)))
-    spans = list(map(resolve_slice, parts, x.shape))
+    spans = list(map(shapes.resolve_slice, parts, x.shape))
     return window(x, [s.start for s in spans], [s.length for s in spans], [s.step for s in spans])
 
 
@@ -201,7 +195,7 @@ def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
     length, cuts = x.shape[axis], integers(indices_or_sections, "indices_or_sections")
     if isinstance(indices_or_sections, Sequence):
         parts = itertools.starmap(slice, itertools.pairwise([None, *cuts, None]))
-        return [narrow(x, axis, *resolve_slice(part, length)[:2]) for part in parts]
+        return [narrow(x, axis, *shapes.resolve_slice(part, length)[:2]) for part in parts]
     if cuts[0] < 1 or length % cuts[0]:
         raise ShapeError(f"axis {axis} of {x.shape} does not split into {cuts[0]} equal pieces")
     return split_sizes(x, [length // cuts[0]] * cuts[0], axis)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
-from jitnet.errors import DTypeError, ShapeError
+from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.kernels import reductions
 from jitnet.kernels.activations import softmax
-from jitnet.kernels.reductions import cumsum
+from jitnet.kernels.movement import expand_dims, squeeze
+from jitnet.kernels.sorting import topk
 from jitnet.kernels.utils.precision import element, float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
@@ -80,7 +82,7 @@ def categorical(key: Value, logits: Value, count: int) -> Value:
         raise ShapeError(f"cannot draw {count} classes from logits of shape {logits.shape}")
     rows, classes = logits.shape
     # A float32 cumulative sum would lose the many small probabilities of a large softmax.
-    cdf = cumsum(softmax(widened(logits)), 1, "float64")
+    cdf = reductions.cumsum(softmax(widened(logits)), 1, "float64")
 
     def process(n: Scalar, k: Scalar) -> Scalar:
         target = jl.random(key, n, k) * cdf[n, classes - 1]
@@ -95,3 +97,27 @@ def categorical(key: Value, logits: Value, count: int) -> Value:
         return first
 
     return jl.compute((rows, count), process, "int64")
+
+
+@jl.define
+def multinomial(key: Value, weights: Value, count: int, replacement: bool) -> Value:
+    """Draw `count` class indices for each row of `weights`, in proportion to those weights."""
+    if weights.ndim == 1:
+        return squeeze(multinomial(key, expand_dims(weights, 0), count, replacement), 0)
+    if weights.ndim != 2:
+        raise ShapeError(f"weights must be a vector or a matrix, not of shape {weights.shape}")
+    weights, needed = jl.stop_gradient(widened(weights)), 1 if replacement else count
+    usable = reductions.all((weights >= 0) & jl.isfinite(weights))
+    if jl.known(usable & reductions.all(reductions.sum(weights > 0, 1) >= needed)) != [True]:
+        raise ArgumentError(
+            f"weights must be finite and not negative, with {needed} or more above zero in each row"
+        )
+    logits = jl.log(weights)
+    if replacement:
+        return categorical(key, logits, count)
+
+    def perturbed(n: Scalar, k: Scalar) -> Scalar:
+        """The Gumbel top-k trick: the top perturbed logits are a sample without replacement."""
+        return logits[n, k] - jl.log(-jl.log(jl.maximum(jl.random(key, n, k), 2.0**-25)))
+
+    return topk(jl.compute(logits.shape, perturbed), count)[1]

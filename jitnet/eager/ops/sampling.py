@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 from jitnet.eager.ops.arrays import Sizes, reshape
 from jitnet.eager.ops.convert import as_setting, as_tensor_like, operation
 from jitnet.eager.ops.rng import next_key
-from jitnet.kernels import random, sampling
+from jitnet.kernels import random
 from jitnet.kernels.utils.axes import as_shape
 from jitnet.lang.tracing import ACTIVE
 
 _uniform = operation(random.uniform, "count")
 _normal = operation(random.normal, "count")
-_multinomial = operation(sampling.multinomial, "count")
+_multinomial = operation(random.multinomial, "count")
 
 
 def key_on(device: str) -> Any:

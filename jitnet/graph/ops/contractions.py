@@ -1,15 +1,17 @@
-"""Converters for MatMul, Gemm and Einsum."""
+"""Converters for MatMul, Gemm, Einsum, GroupedMatMul and Det."""
 
 from __future__ import annotations
 
 import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.graph.ops.registry import converts
+from jitnet.kernels import matrices
 from jitnet.kernels.contractions import einsum, matmul
 from jitnet.kernels.movement import swapaxes
 from jitnet.lang import Value
 
 converts("MatMul")(matmul)
+converts("Det", since=11)(matrices.det)
 
 
 @converts("Gemm")
@@ -43,3 +45,11 @@ def _coefficient(number: float, x: Value) -> float:
 @converts("Einsum", since=12)
 def einstein_sum(*operands: Value, equation: str) -> Value:
     return einsum(equation, *operands)
+
+
+@converts("GroupedMatMul", since=29)
+def grouped_matmul(
+    x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    weights = swapaxes(weights, -1, -2) if transB else weights
+    return matrices.grouped_matmul(x, weights, groups, bias)

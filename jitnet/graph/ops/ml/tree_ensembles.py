@@ -18,17 +18,9 @@ from jitnet.graph.ops.host_op import refuse_strings
 from jitnet.graph.ops.ml.classical import TRANSFORMS, as_rows, classified
 from jitnet.graph.ops.registry import converts
 from jitnet.graph.ops.string_tables import ML
+from jitnet.kernels import tree_ensembles
 from jitnet.kernels.movement import concatenate
-from jitnet.kernels.tree_ensembles import (
-    EQUAL,
-    GREATER,
-    LESS,
-    MEMBER,
-    MISSING,
-    Forest,
-    leaves,
-    votes,
-)
+from jitnet.kernels.tree_ensembles import EQUAL, GREATER, LESS, MEMBER, MISSING, Forest
 from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
 
@@ -205,7 +197,7 @@ def _scores(
         raise ModelError(f"a leaf names a target outside the {width} that there are")
     table = np.full((len(forest.tests), width), identity, np.result_type(weights, rows.dtype))
     merge.at(table, (nodes, np.array(targets, np.int64)), weights)
-    scores = votes(leaves(rows, forest), jl.constant(table), combine)
+    scores = tree_ensembles.votes(tree_ensembles.leaves(rows, forest), jl.constant(table), combine)
     if aggregate == "AVERAGE":
         return scores / len(forest.roots)
     return jl.where(scores == identity, 0, scores)
