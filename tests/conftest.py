@@ -13,6 +13,8 @@ if "JITNET_CACHE_DIR" not in os.environ:  # a test run neither reads nor fills t
     _CACHE = tempfile.TemporaryDirectory(prefix="jitnet-tests-")
     os.environ["JITNET_CACHE_DIR"] = _CACHE.name
 
+importlib.import_module("jitnet.compiler.options").OPTIONS.verify = True
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # every core is busy, so more compilers would only cost
     importlib.import_module("jitnet.backends.compilation")._MAX_WORKERS = 1
 

@@ -1,29 +1,103 @@
-"""The passes, in order."""
+"""Every transformation from a trace to the kernels that a backend schedules, in order.
+
+    trace --graph_of--> Graph --fuse--> kernels over nodes --assign_layouts--> flat kernels
+
+`JITNET_DEBUG=passes` prints the IR after each pass, and `OPTIONS.verify` checks it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from jitnet.compiler.analysis.attention import consumers_of
+from jitnet.compiler.ir.dump import dump
 from jitnet.compiler.ir.graph import Node
-from jitnet.compiler.ir.kernel import Graph, Step
-from jitnet.compiler.passes.batch_tiling import by_items
-from jitnet.compiler.passes.canonicalize import simplify
-from jitnet.compiler.passes.fusion.fuse import fuse
-from jitnet.compiler.passes.launch_order import results_first
-from jitnet.compiler.passes.layout import lay_out
-from jitnet.compiler.passes.mixed_precision import narrowed
+from jitnet.compiler.ir.kernel import Graph, Steps
+from jitnet.compiler.ir.verify import StepVerifier, verify_graph
+from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.passes.attention.backward import flash_backward
+from jitnet.compiler.passes.batch_tiling import tile_batch
+from jitnet.compiler.passes.canonicalize import Canonicalizer, canonicalize
+from jitnet.compiler.passes.dependency_levels import schedule_levels
+from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
+from jitnet.compiler.passes.hoist_checks import hoist_checks
+from jitnet.compiler.passes.horizontal_fusion import fuse_horizontally
+from jitnet.compiler.passes.launch_order import hoist_output_kernels
+from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
+from jitnet.compiler.passes.layout.driver import assign_layouts
+from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
+from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
+from jitnet.compiler.passes.record import record_patterns
+from jitnet.compiler.passes.winograd.rewrite import winograd
 from jitnet.compiler.symbolic.shape_env import ShapeGuards
 from jitnet.compiler.target import CostModel
 
+CANONICAL_RULES = (
+    Canonicalizer.inline_view,
+    Canonicalizer.fold_constant,
+    Canonicalizer.eliminate_broadcast,
+    Canonicalizer.inline_splat,
+    Canonicalizer.share_result,
+    Canonicalizer.allocate_loop_buffers,
+)
+"""Each node is cloned, which merges equal symbols, expands derived primitives and outlines
+reductions. Then the first of these that applies rewrites it."""
+
+FUSION_RULES = (
+    Fuser.inline,
+    Fuser.flash_attention,
+    Fuser.store_from_consumer,
+    Fuser.materialize,  # which splits concatenations and grouped axes
+)
+"""From the outputs backwards, the first of these that applies places each `Compute` node."""
+
+LAYOUT_REWRITES = (
+    loop_order.split_divided_loops,
+    winograd,
+    packing.pack_a,
+    packing.pack_b,
+    split_k.split_reduction,
+    loop_order.order_loops,
+    packing.pack_depthwise_weights,
+    flatten.assign_strides,
+    flatten.flatten,
+    flatten.merge_axes,
+)
+"""Each launch goes through all of these before the next, since they read the strides so far."""
+
 
 def graph_of(inputs: Sequence[Node], outputs: Sequence[Node], guards: ShapeGuards) -> Graph:
-    """What computes traced `outputs` from `inputs`, on any device, wherever `guards` hold."""
-    operands, results = simplify(inputs, outputs, guards.solution())
-    return Graph(tuple(operands), tuple(results))
+    """The canonical, device-independent graph of a trace. It is valid wherever `guards` hold."""
+    graph = canonicalize(inputs, outputs, guards.solution(), CANONICAL_RULES)
+    dump("canonicalize", graph)
+    if OPTIONS.verify:
+        verify_graph("canonicalize", graph)
+    return graph
 
 
-def lower(graph: Graph, cost_model: CostModel) -> tuple[Step, ...]:
-    """The kernels that compute `graph` on a device with `cost_model`."""
-    results = [node for node, _ in graph.outputs]
-    steps = results_first(fuse(results, cost_model), set(results))
-    return lay_out(by_items(narrowed(steps, results), results, cost_model), results, cost_model)
+def lower(graph: Graph, cost_model: CostModel) -> Steps:
+    """The launches that compute `graph` on the device that `cost_model` describes."""
+    outputs, verifier = [node for node, _ in graph.outputs], StepVerifier(graph)
+
+    def run(transform: Callable[..., Steps], *args: object) -> Steps:
+        steps = transform(*args)
+        dump(transform.__name__, steps)
+        if OPTIONS.verify:
+            verifier.verify(transform.__name__, steps)
+        return steps
+
+    consumers = consumers_of(outputs)
+    flash_gemms = flash_backward(consumers, cost_model)
+    steps = run(fuse, consumers, flash_gemms, cost_model, FUSION_RULES)
+    steps = run(hoist_output_kernels, steps, set(outputs))
+    steps = run(apply_mixed_precision, steps, outputs)
+    steps = run(tile_batch, steps, outputs, cost_model)
+    steps = run(assign_layouts, steps, outputs, cost_model, LAYOUT_REWRITES)
+    steps = run(legalize_dtypes, steps)
+    if cost_model.is_simt:
+        steps = run(hoist_checks, steps, set(graph.inputs))
+    steps = run(record_patterns, steps)
+    if cost_model.is_simt:
+        steps = run(schedule_levels, steps, set(outputs))
+        steps = run(fuse_horizontally, steps)
+    return steps

@@ -27,8 +27,6 @@ from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Constant, Node
 from jitnet.compiler.ir.kernel import Graph, HostLoop, Kernel, Launch, Step, launches
 from jitnet.compiler.ir.printer import show
-from jitnet.compiler.passes.dependency_levels import in_waves
-from jitnet.compiler.passes.hoist_checks import checks_first
 from jitnet.compiler.pipeline import lower
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
@@ -56,12 +54,10 @@ class Plan:
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
         visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
-        self._steps, self._same_level = lower(graph, backend.cost_model), set[Launch]()
-        if backend.cost_model.is_simt:
-            checked = checks_first(self._steps, set(graph.inputs))
-            self._steps, self._same_level = in_waves(checked, set(visible))
+        self._steps = lower(graph, backend.cost_model)
         scheduled: dict[Kernel, ScheduledKernel] = {}
         self.launches = list(launches(self._steps))
+        self._same_level = {launch for launch in self.launches if launch.is_concurrent}
         for launch in self.launches:
             if launch.kernel not in scheduled:
                 scheduled[launch.kernel] = backend.schedule(launch.kernel)

@@ -8,16 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
-from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.contraction import Contraction, match_contraction
 from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
 from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, Fold, Load, Reduce, Var, const, walk
-from jitnet.compiler.ir.graph import Compute, Node, source_of
-from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.ir.graph import Compute, Node, ancestors, source_of
+from jitnet.compiler.ir.kernel import Kernel, Pattern, Shrunk
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substitute
+
+Consumers: TypeAlias = Mapping[Node, Collection[Node | None]]
+"""Every node of a graph in order, with the nodes that read it. None stands for the caller."""
 
 ROW_MAX, ROW_SUM = Carry(-1, FLOAT32), Carry(-2, FLOAT32)
 """A row's greatest score, and its sum of `exp(score - peak)`."""
@@ -35,8 +39,13 @@ class Statistic(Compute):
     """One float32 for each row of a softmax. It is never rounded, and it lies row-major."""
 
 
+def has_free_layout(node: object) -> bool:
+    """Whether `node` is an ordinary computed value, whose type and strides a pass may change."""
+    return isinstance(node, Compute | Shrunk) and not isinstance(node, Statistic)
+
+
 @dataclass(frozen=True)
-class BackToBackGemm:
+class BackToBackGemm(Pattern):
     """`mixing` sums values along its one depth, the keys, weighted by a formula of `dots`."""
 
     pv: Contraction
@@ -226,7 +235,7 @@ def _scaling(weight: Expr) -> Expr | None:
 
 def match_back_to_back(kernel: Kernel) -> BackToBackGemm | None:
     """The attention or other chain that `kernel` computes, if all else in it merely follows."""
-    if not kernel.attends or kernel.sequential or any(store.combine for store in kernel.stores):
+    if not kernel.is_flash or kernel.sequential or any(store.combine for store in kernel.stores):
         return None
     loops = inner_loops(kernel)
     if not loops[-1].free >= set(kernel.axes) or len(loops_in(loops[-1])) != len(loops):
@@ -237,6 +246,23 @@ def match_back_to_back(kernel: Kernel) -> BackToBackGemm | None:
 def match_attention(kernel: Kernel) -> Attention | None:
     """`match_back_to_back`, where that has a softmax."""
     return whole if isinstance(whole := match_back_to_back(kernel), Attention) else None
+
+
+def matched(kernel: Kernel) -> Kernel:
+    """`kernel` with the attention or GEMM that it computes recorded as its `pattern`."""
+    pattern = match_back_to_back(kernel) if kernel.is_flash else match_contraction(kernel)
+    return kernel if pattern is kernel.pattern else replace(kernel, pattern=pattern)
+
+
+def consumers_of(outputs: Sequence[Node]) -> Consumers:
+    """The def-use map of the graph that computes `outputs`."""
+    consumers: dict[Node, list[Node | None]] = {node: [] for node in ancestors(outputs)}
+    for node in outputs:
+        consumers[node].append(None)
+    for node in consumers:
+        for source in node.sources:
+            consumers[source].append(node)
+    return consumers
 
 
 def path_from_gemm(last: Node) -> list[Compute]:
@@ -258,7 +284,7 @@ def path_from_gemm(last: Node) -> list[Compute]:
     return list(inside)
 
 
-def inline_weights(load: Load, readers: Mapping[Node, Collection[Node | None]]) -> Expr | None:
+def inline_weights(load: Load, readers: Consumers) -> Expr | None:
     """`load`, with all that leads to it from the latest sum of products written into it.
 
     None unless those nodes serve nothing else. `readers` has None for whoever takes a result.

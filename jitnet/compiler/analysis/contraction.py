@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.constants import is_constant
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Reduce, Var, loads, walk
-from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.ir.kernel import Kernel, Pattern
 from jitnet.compiler.symbolic import build
 
-_NARROW, _SHALLOW, _MANY = 4, 16, 8  # columns, depth and items
+_SKINNY_N, _SKINNY_BATCH = 4, 8
+_TINY_K = 16  # as in the gradient of a strided depthwise convolution, whose N is the phases
 
 
 @dataclass(frozen=True)
-class Contraction:
+class Contraction(Pattern):
     """`total` is the sum of `left * right`. Only `left` reads `rows`, only `right` `columns`."""
 
     reduction: Reduce
@@ -37,6 +38,15 @@ class Contraction:
         static = [var for var in self.b.free if _is_static(var)]
         is_static = all(map(_is_static, self.k))
         return self.may_prepack and is_static and is_constant(self.b, static)
+
+    def batch(self, axes: Sequence[Expr]) -> list[Var]:
+        """Those of `axes` that are in neither M nor N."""
+        return [x for x in axes if isinstance(x, Var) and x not in self.m and x not in self.n]
+
+    def is_skinny(self, axes: Sequence[Expr], max_k: int) -> bool:
+        """Whether it is a batch of GEMMs so thin that they run best in plain loops."""
+        is_thin = trip_count(self.n) <= _SKINNY_N and trip_count(self.k) <= max_k
+        return is_thin and trip_count(self.batch(axes)) >= _SKINNY_BATCH
 
     def swapped(self) -> Contraction:
         """The same sum, with rows for columns."""
@@ -70,17 +80,7 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
         key=lambda c: (c.is_prepacked, -len(c.n), axes.index(c.n[-1])),
         default=None,
     )
-    return None if best is None or _is_tiny(best, axes) else best
-
-
-def _is_tiny(product: Contraction, axes: Sequence[Expr]) -> bool:
-    """Whether it is many products with a tiny matrix each, which run best side by side.
-
-    The gradient of a depthwise convolution with a stride is that: its columns are the phases.
-    """
-    batch = (x for x in axes if isinstance(x, Var) and x not in (*product.m, *product.n))
-    is_narrow = trip_count(product.n) <= _NARROW and trip_count(product.k) <= _SHALLOW
-    return is_narrow and trip_count(batch) >= _MANY
+    return None if best is None or best.is_skinny(axes, _TINY_K) else best
 
 
 def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
@@ -112,6 +112,11 @@ def match_contraction(kernel: Kernel) -> Contraction | None:
         return None
     found = as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None
     return replace(found, may_prepack=False) if found and kernel.is_fallback else found
+
+
+def gemm_of(kernel: Kernel) -> Contraction | None:
+    """The GEMM that is recorded on `kernel`, if any."""
+    return kernel.pattern if isinstance(kernel.pattern, Contraction) else None
 
 
 def match_depthwise(kernel: Kernel) -> Contraction | None:

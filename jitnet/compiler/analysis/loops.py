@@ -21,7 +21,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import index, intervals, polynomials
-from jitnet.compiler.symbolic.polynomials import add, mul
+from jitnet.compiler.symbolic.polynomials import mul
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 
@@ -76,21 +76,7 @@ def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:
     )
 
 
-def split_divided(kernel: Kernel) -> Kernel:
-    """`kernel` with each loop that is divided by a factor of its length run as two loops."""
-    while split := division(kernel.roots, _divisible(kernel)):
-        var, coarse, fine = split
-        kernel = reindexed(kernel, {var: add(mul(coarse, fine.extent), fine)})
-    return kernel
-
-
-def _divisible(kernel: Kernel) -> set[Var]:
-    totals = (part for part in subexpressions(kernel.roots) if isinstance(part, Reduce))
-    loops = {*kernel.axes, *(var for total in totals for var in total.over)}
-    return loops - set(kernel.sequential if kernel.sorts else ())
-
-
-def division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, Var] | None:
+def find_division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, Var] | None:
     """One of `loops` that `roots` divide by a factor of its length, and two loops in its place."""
     for part in subexpressions(roots):
         if not (isinstance(part, Apply) and part.op in ("index_div", "index_mod")) or part.reads:
@@ -143,14 +129,6 @@ def merges(roots: Sequence[Expr], loops: Sequence[Var]) -> dict[Expr, Expr]:
 
 def _uses(expr: Expr) -> Sequence[Expr]:
     return (expr.body,) if isinstance(expr, Reduce) else expr.args
-
-
-def merge_axes(kernel: Kernel) -> Kernel:
-    """`kernel` with contiguous axes run as one."""
-    if kernel.sequential:
-        return kernel
-    values = merges(kernel.roots, kernel.axes)
-    return reindexed(kernel, values) if values else kernel
 
 
 def merge_reductions(kernel: Kernel) -> Kernel:

@@ -1,19 +1,25 @@
-"""What the compiler hands to the runtime: kernels, and the order in which they run."""
+"""The kernel IR: loop nests, their launches, and the order in which those run.
+
+A kernel has two forms. From fusion until layout it loads and stores graph `Node`s, with one index
+for each axis. After layout it is *flat*: it takes `Buffer` parameters, each indexed by one offset,
+and its launch names the node behind each.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import TRUE, Expr, Source, Var
-from jitnet.compiler.ir.graph import Loop, Node, Origin, Precision, Shape
+from jitnet.compiler.ir.graph import GetResult, Loop, Node, Origin, Precision, Shape
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """A kernel's parameter: flat memory, indexed by one offset."""
+    """A flat kernel's parameter. `serial` is its position among the launch's operands."""
 
     serial: int
     dtype: DType
@@ -21,9 +27,14 @@ class Buffer:
     is_reduced_range: bool = False
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Shrunk(Node):
+    """Replaces a `Compute` node's buffer by a smaller one: in 16 bits, or for a single sample."""
+
+
 @dataclass(frozen=True)
 class Store:
-    """Writes `value` at `index` where `mask` holds, merged with what is there by `combine`."""
+    """Writes `value` at `index` where `mask` holds, merged with the old value by `combine`."""
 
     target: Source
     index: tuple[Expr, ...]
@@ -32,23 +43,32 @@ class Store:
     combine: str | None = None
 
 
+class Pattern:
+    """A structure that `analysis` has matched: a `Contraction` or a `BackToBackGemm`."""
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """`stores`, at every value of `axes`, which are listed outermost first."""
+    """A loop nest: `stores` at every value of `axes`, which are listed outermost first."""
 
     axes: tuple[Var, ...]
     stores: tuple[Store, ...]
     sequential: tuple[Var, ...] = ()
-    """The axes that must run in sequence. The others are independent."""
+    """The serial loops among the axes. The others may run in parallel."""
     sorts: bool = False
-    """If set, each line along the ordered axis stores the positions that sort its values."""
+    """If set, it stores the argsort of the values along the sequential axis."""
     counters: tuple[Var, ...] = ()
-    """The counters of the plan's loops that this kernel reads."""
+    """The counters of the enclosing host loops that a flat kernel reads."""
     precision: Precision = None
-    attends: bool = False
-    """Whether fusion has written the weights of attention into it, to be run in blocks."""
+    """What the float32 operands of its GEMMs may be rounded to."""
+    is_flash: bool = False
+    """Whether fusion has inlined attention's weights, so that their scores are never stored."""
     is_fallback: bool = False
-    """Whether it seldom runs, so that its constants are not worth packing ahead of time."""
+    """Whether it seldom runs, so that its constants are not worth prepacking."""
+    pattern: Pattern | None = field(default=None, compare=False)
+    """The GEMM or attention that it computes, once that has been matched."""
+    tiles: object = field(default=None, compare=False)
+    """The backend's tile configuration for `pattern`; None if it is to run as plain loops."""
 
     @property
     def roots(self) -> list[Expr]:
@@ -56,13 +76,13 @@ class Kernel:
         return [expr for s in self.stores for expr in (s.value, s.mask, *s.index)]
 
     def with_roots(self, roots: Sequence[Expr]) -> Kernel:
-        """The kernel with other expressions, listed as `roots` lists them."""
+        """The kernel with new `roots`, and without the records that described the old ones."""
         new = iter(roots)
         stores = [
             replace(s, value=next(new), mask=next(new), index=tuple(next(new) for _ in s.index))
             for s in self.stores
         ]
-        return replace(self, stores=tuple(stores))
+        return replace(self, stores=tuple(stores), pattern=None, tiles=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,39 +91,61 @@ class Launch:
 
     kernel: Kernel
     origins: tuple[Origin, ...]
+    """The ops that it computes, for messages and profiles."""
     reason: str
-    """Why the result is stored, and not computed where it is read."""
+    """Why the result is materialized and not inlined, for `explain`."""
     operands: tuple[Node, ...] = ()
-    """The node behind each buffer. Until layout is done, the kernel reads nodes directly."""
+    """The node behind each `Buffer` of a flat kernel."""
     counters: tuple[Var, ...] = ()
-    """The loop counter behind each of the kernel's."""
-    condition: Node | None = None
-    """An int64 flag, without which the launch is skipped. Layout turns it into a `HostLoop`."""
+    """The host loop's counter behind each of the kernel's."""
+    is_concurrent: bool = False
+    """Whether it is in the dependency level of the launch before it, and may overlap that."""
 
 
 @dataclass(frozen=True, eq=False)
 class HostLoop:
-    """The steps of a loop's body. After each round, carried and following buffers swap."""
+    """A loop around launches. After each iteration, the carried and yielded buffers swap."""
 
     loop: Loop
     steps: tuple[Step, ...]
 
 
 Step: TypeAlias = Launch | HostLoop
+Steps: TypeAlias = Sequence[Step]
 
 
 @dataclass(frozen=True)
 class Graph:
-    """From inputs to outputs. An output is a row-major node, under a shape of its size."""
+    """A canonical graph. An output is a row-major node, with the shape that the caller sees."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[tuple[Node, Shape], ...]
 
 
-def launches(steps: Sequence[Step]) -> Iterator[Launch]:
-    """The launches among `steps`, with those inside loops."""
+def storage(node: Node) -> Node:
+    """The node whose memory holds `node`: a loop's result stays in its loop-carried buffer."""
+    if isinstance(node, GetResult) and isinstance(node.producer, Loop):
+        return node.producer.carried[node.position]
+    return node
+
+
+def launches(steps: Steps) -> Iterator[Launch]:
+    """The launches among `steps`, including those inside loops."""
     for step in steps:
         if isinstance(step, HostLoop):
             yield from launches(step.steps)
         else:
             yield step
+
+
+def map_kernels(transform: Callable[[Kernel], Kernel], steps: Steps) -> Steps:
+    """Applies `transform` to every launch's kernel, calling it once for equal kernels."""
+    transform = functools.cache(transform)
+
+    def mapped(step: Step) -> Step:
+        if isinstance(step, HostLoop):
+            return HostLoop(step.loop, tuple(map(mapped, step.steps)))
+        kernel = transform(step.kernel)
+        return step if kernel is step.kernel else replace(step, kernel=kernel)
+
+    return list(map(mapped, steps))

@@ -9,24 +9,25 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from jitnet.compiler.analysis.attention import has_free_layout
 from jitnet.compiler.analysis.loops import row_axes
 from jitnet.compiler.ir.expr import TRUE, Expr, Load, Source, Var, loads
-from jitnet.compiler.ir.graph import Compute, Loop, Node, Scope, source_of, static_shape
-from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, launches
+from jitnet.compiler.ir.graph import Loop, Node, Scope, source_of, static_shape
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Shrunk, Step, Steps, launches
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import CostModel
 
 
-def by_items(steps: Sequence[Step], results: Collection[Node], cost_model: CostModel) -> list[Step]:
+def tile_batch(steps: Steps, results: Collection[Node], cost_model: CostModel) -> Steps:
     """`steps`, with a loop over the batch around each run that gains by it."""
 
     def spills(node: Node) -> bool:
         return cost_model.exceeds_llc(_bytes(node, 1), _bytes(node, 0))
 
     if not any(map(spills, _written([launch.kernel for launch in launches(steps)]))):
-        return list(steps)
+        return steps
     uses = Counter([*results, *(node for x in launches(steps) for node in _touched(x.kernel))])
     sliced: list[Step] = []
     for run in _runs(steps):
@@ -53,7 +54,7 @@ def _bytes(node: Node, first_axis: int) -> int:
     return estimate(*node.shape[first_axis:]) * int(node.dtype.itemsize)
 
 
-def _runs(steps: Sequence[Step]) -> Iterator[list[Step]]:
+def _runs(steps: Steps) -> Iterator[list[Step]]:
     """`steps` in groups. Within a group, an item needs nothing of another's."""
     run: list[Step] = []
     written: set[Source] = set()
@@ -78,7 +79,7 @@ def _item(kernel: Kernel) -> Var | None:
     if row_axes(kernel) == [item]:  # it would be left with a single task
         return None
     for store, node in ((store, store.target) for store in kernel.stores):
-        is_plain = type(node) in (Node, Compute) and store.mask is TRUE and not store.combine
+        is_plain = has_free_layout(node) and store.mask is TRUE and not store.combine
         if not (isinstance(node, Node) and is_plain and node.scope is None):
             return None
         if store.index[:1] != (item,) or node.shape[0] is not item.extent:
@@ -96,7 +97,7 @@ def _repeated(run: Sequence[Launch], inner: Sequence[Node]) -> HostLoop:
     count = inner[0].shape[0]
     body = Scope(index.variable(count), exact=True, parent=None)
     small: dict[Source, Node] = {
-        node: Node(node.shape[1:], node.dtype, origin=node.origin, scope=body) for node in inner
+        node: Shrunk(node.shape[1:], node.dtype, origin=node.origin, scope=body) for node in inner
     }
 
     def shrunk(old: Expr, args: list[Expr]) -> Expr:

@@ -44,6 +44,7 @@ from jitnet.compiler.ir.graph import (
     source_of,
     static_shape,
 )
+from jitnet.compiler.ir.kernel import Graph
 from jitnet.compiler.ir.primitives import PRIMITIVES
 from jitnet.compiler.passes.reindexing import Reindexed, in_groups, without_repeats
 from jitnet.compiler.symbolic import build, index
@@ -51,17 +52,19 @@ from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 
+_Rules = Sequence[Callable[["Canonicalizer", Node], Node | None]]
+
 _LARGEST_VIEW = 64  # expressions; a chain of maps that does not cancel is cut here
 _LARGEST_LIFT = 1 << 28  # elements; a nested reduction beyond this is recomputed, not stored
 _LARGEST_FOLD = 1 << 24  # steps of a reduction that numpy is asked to take
 _LONGEST_ZEROS = 1 << 18  # integers that are searched for one that is not zero
 
 
-def simplify(
-    inputs: Sequence[Node], outputs: Sequence[Node], equal: Mapping[Expr, Expr]
-) -> tuple[list[Node], list[tuple[Node, Shape]]]:
-    """The inputs and outputs of the simplified graph. Each output has a node to itself."""
-    graph = _Graph(equal)
+def canonicalize(
+    inputs: Sequence[Node], outputs: Sequence[Node], equal: Mapping[Expr, Expr], rules: _Rules
+) -> Graph:
+    """The canonical graph, with the symbols in `equal` replaced. Each output has its own node."""
+    graph = Canonicalizer(equal, rules)
     for node in ancestors([*inputs, *outputs]):
         graph.add(node)
     results: dict[Node, Shape] = {}
@@ -69,7 +72,7 @@ def simplify(
         node = graph.nodes[output]
         holder = _reshaped_source(node) or node
         results[holder if _can_own(holder) and holder not in results else copy(node)] = node.shape
-    return [graph.nodes[node] for node in inputs], list(results.items())
+    return Graph(tuple(graph.nodes[node] for node in inputs), tuple(results.items()))
 
 
 def copy(node: Node, scope: Scope | None = None) -> Compute:
@@ -119,12 +122,12 @@ def is_costly(expr: Expr) -> bool:
     return isinstance(expr, Apply) and PRIMITIVES[expr.op].costly and not expr.is_size
 
 
-class _Graph:
+class Canonicalizer:
     """The simplified graph, as it grows."""
 
-    def __init__(self, equal: Mapping[Expr, Expr]) -> None:
+    def __init__(self, equal: Mapping[Expr, Expr], rules: _Rules) -> None:
         self.nodes: dict[Node, Node] = {}
-        self._equal = equal
+        self._equal, self._rules = equal, rules
         self._views: dict[Node, Compute] = {}
         self._scopes: dict[Scope, Scope] = {}
         self._parts: dict[tuple[Node, int], Node] = {}
@@ -138,13 +141,10 @@ class _Graph:
                 self.nodes[old] = self.nodes[outputs[position]]
                 return
         node = clone_node(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
-        if isinstance(node, Compute):
-            node = self._settled(node)
-        elif isinstance(node, Constant):
-            self._note_if_idle(node)
-        elif isinstance(node, GetResult):  # backward names a scan's results a second time
-            node = self._parts.setdefault((node.producer, node.position), node)
-        self.nodes[old] = _with_own_buffers(node) if isinstance(node, Loop) else node
+        self.nodes[old] = self._rewritten(node)
+
+    def _rewritten(self, node: Node) -> Node:
+        return next(filter(None, (rule(self, node) for rule in self._rules)), node)
 
     def _scope(self, scope: Scope) -> Scope:
         if scope not in self._scopes:
@@ -193,48 +193,63 @@ class _Graph:
         axes = tuple(value.places)
         shape = tuple(axis.extent for axis in axes)
         node = Compute(shape, value.body.dtype, axes, value.body, origin=origin, scope=scope)
-        return self._load(self._settled(node), tuple(value.places.values()), TRUE)
+        return self._load(self._rewritten(node), tuple(value.places.values()), TRUE)
 
-    def _settled(self, node: Compute) -> Node:
-        """`node`, or the constant that it folds to."""
-        if is_view(node):
-            self._views[node] = node
-        elif _is_worth_folding(node):
-            folded = Constant(node.shape, node.dtype, constants.fold_constant(node.axes, node.body))
-            self._note_if_idle(folded)
-            return folded
-        elif ZERO not in node.shape and (lean := without_repeats(node)):
-            value = self._stored(lean, node.origin, node.scope)
-            return self._settled(replace(node, body=value))
+    def inline_view(self, node: Node) -> Node | None:
+        """Has every later load of a view compute it."""
+        if isinstance(node, Compute) and is_view(node):
+            return self._views.setdefault(node, node)
+        return None
+
+    def fold_constant(self, node: Node) -> Node | None:
+        """Evaluates a node that reads only constants."""
+        if isinstance(node, Compute) and _is_worth_folding(node):
+            array = constants.fold_constant(node.axes, node.body)
+            return self._rewritten(Constant(node.shape, node.dtype, array))
+        return None
+
+    def eliminate_broadcast(self, node: Node) -> Node | None:
+        """Makes a node that repeats its elements a view of a smaller one."""
+        if isinstance(node, Compute) and ZERO not in node.shape and (lean := without_repeats(node)):
+            return self._rewritten(replace(node, body=self._stored(lean, node.origin, node.scope)))
+        return None
+
+    def inline_splat(self, node: Node) -> Node | None:
+        """Makes an all-true mask or an all-zero zero point a scalar. Exporters leave many."""
+        splat = node.dtype == BOOL
+        if not (isinstance(node, Constant) and (splat or is_integer(node.dtype))):
+            return None
+        if (splat or node.array.size <= _LONGEST_ZEROS) and (node.array == splat).all():
+            axes = tuple(map(index.variable, node.shape))
+            self._views[node] = Compute(node.shape, node.dtype, axes, const(splat, node.dtype))
         return node
 
-    def _note_if_idle(self, node: Constant) -> None:
-        """Exporters leave masks that hide nothing, and zero points that are zero."""
-        idle = node.dtype == BOOL
-        is_searched = idle or (is_integer(node.dtype) and node.array.size <= _LONGEST_ZEROS)
-        if is_searched and (node.array == idle).all():
-            axes = tuple(map(index.variable, node.shape))
-            self._views[node] = Compute(node.shape, node.dtype, axes, const(idle, node.dtype))
+    def share_result(self, node: Node) -> Node | None:
+        """Merges equal `GetResult` nodes: autodiff names a scan's results a second time."""
+        if isinstance(node, GetResult):
+            return self._parts.setdefault((node.producer, node.position), node)
+        return None
 
+    def allocate_loop_buffers(self, loop: Node) -> Node | None:
+        """Gives a loop a materialized node of its own for each value that it swaps or tests."""
+        if not isinstance(loop, Loop):
+            return None
+        owned: set[Node] = set()
 
-def _with_own_buffers(loop: Loop) -> Loop:
-    """`loop`, with a stored node of its own for each value that it swaps or reads directly."""
-    owned: set[Node] = set()
+        def own(node: Node, scope: Scope | None) -> Node:
+            holder = _reshaped_source(node) or node
+            if holder.shape != node.shape or holder.scope is not scope or not _can_own(holder):
+                holder = copy(node, scope)
+            holder = copy(node, scope) if holder in owned else holder
+            owned.add(holder)
+            return holder
 
-    def own(node: Node, scope: Scope | None) -> Node:
-        holder = _reshaped_source(node) or node
-        if holder.shape != node.shape or holder.scope is not scope or not _can_own(holder):
-            holder = copy(node, scope)
-        holder = copy(node, scope) if holder in owned else holder
-        owned.add(holder)
-        return holder
-
-    return replace(
-        loop,
-        count=own(loop.count, loop.scope) if isinstance(loop.count, Node) else loop.count,
-        yields=tuple(own(node, loop.body) for node in loop.yields),
-        condition=loop.condition and own(loop.condition, loop.body),
-    )
+        return replace(
+            loop,
+            count=own(loop.count, loop.scope) if isinstance(loop.count, Node) else loop.count,
+            yields=tuple(own(node, loop.body) for node in loop.yields),
+            condition=loop.condition and own(loop.condition, loop.body),
+        )
 
 
 def _with_product(total: Reduce) -> Expr:

@@ -6,25 +6,25 @@ next step while the device works.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, Assert, Expr, Var, loads, variables, walk
 from jitnet.compiler.ir.graph import Node, Temporary
-from jitnet.compiler.ir.kernel import Buffer, Kernel, Launch, Step, Store
+from jitnet.compiler.ir.kernel import Buffer, Kernel, Launch, Steps, Store
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
-_LONG = 200  # launches, beside which a few more do not count
 _MOST_POINTS = 1 << 20
 
 
-def checks_first(steps: Sequence[Step], inputs: Collection[Node]) -> Sequence[Step]:
+def hoist_checks(steps: Steps, inputs: Collection[Node]) -> Steps:
     """`steps`, behind a launch for each of their checks that reads only `inputs` and constants."""
-    if len(steps) < _LONG:
+    if len(steps) < OPTIONS.min_launches_to_hoist_checks:
         return steps
     first, rest = [], list(steps)
     for number, step in enumerate(steps):

@@ -6,56 +6,58 @@ stay apart, since they take no longer side by side.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from jitnet.compiler.analysis.contraction import match_contraction
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Source, loads
-from jitnet.compiler.ir.kernel import Buffer, Launch
+from jitnet.compiler.ir.kernel import Buffer, HostLoop, Launch, Step, Steps
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
 _LARGE = 1 << 20  # elements, below which the second reader finds them in the cache
 _MOST_STORES = 4
 
 
-def merged(launches: Iterable[Launch]) -> list[Launch]:
-    """`launches`, which are laid out and need nothing of each other, with siblings as one."""
-    found: list[Launch] = []
+def fuse_horizontally(steps: Steps) -> Steps:
+    """Merges the sibling reductions within each dependency level."""
+    found: list[Step] = []
     readers: dict[Hashable, int] = {}
-    for launch in launches:
-        passes = list(_passes(launch))
-        elders = (readers[x] for x in passes if x in readers)
-        number = next((n for n in elders if len(found[n].kernel.stores) < _MOST_STORES), len(found))
-        if number < len(found):
-            found[number] = _joined(found[number], launch)
+    for step in steps:
+        if isinstance(step, HostLoop):
+            found.append(HostLoop(step.loop, tuple(fuse_horizontally(step.steps))))
+            continue
+        readers, reads = readers if step.is_concurrent else {}, list(_large_reads(step))
+        for number in (readers[x] for x in reads if x in readers):
+            if (
+                isinstance(first := found[number], Launch)
+                and len(first.kernel.stores) < _MOST_STORES
+            ):
+                found[number] = _joined(first, step)
+                break
         else:
-            found.append(launch)
-        readers |= dict.fromkeys(passes, number)
+            number = len(found)
+            found.append(step)
+        readers |= dict.fromkeys(reads, number)
     return found
 
 
-def _passes(launch: Launch) -> Iterator[Hashable]:
-    """If `launch` stores a plain reduction: each large read, with the loops that it lies in."""
-    kernel = launch.kernel
-    [store, *others], total = kernel.stores, kernel.stores[0].value
-    if (
-        others
-        or not isinstance(total, Reduce)
-        or kernel.sequential
-        or kernel.counters
-        or store.combine
-    ):
-        return
-    loops = *kernel.axes, *total.over
-    if (
-        trip_count(loops) >= _LARGE
-        and inner_loops(kernel) == [total]
-        and not match_contraction(kernel)
-    ):
-        for load in loads(total):
-            if load.free >= {*loops} and not any(part.reads for part in load.args):
-                yield kernel.axes, total.over, launch.operands[load.source.serial], load.args
+def _large_reads(launch: Launch) -> Iterator[Hashable]:
+    """If `launch` stores a plain reduction: each large load, with the loops around it."""
+    kernel, [store, *others] = launch.kernel, launch.kernel.stores
+    is_plain = not (
+        others or store.combine or kernel.sequential or kernel.counters or kernel.pattern
+    )
+    if is_plain and isinstance(reduction := store.value, Reduce):
+        loops = *kernel.axes, *reduction.over
+        if trip_count(loops) >= _LARGE and inner_loops(kernel) == [reduction]:
+            for load in loads(reduction):
+                if load.free >= {*loops} and not any(part.reads for part in load.args):
+                    yield (
+                        kernel.axes,
+                        reduction.over,
+                        launch.operands[load.source.serial],
+                        load.args,
+                    )
 
 
 def _joined(first: Launch, second: Launch) -> Launch:

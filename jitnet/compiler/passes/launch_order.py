@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from jitnet.compiler.ir.expr import Source, loads
 from jitnet.compiler.ir.graph import Node
-from jitnet.compiler.ir.kernel import Launch, Step
+from jitnet.compiler.ir.kernel import Launch, Steps
 
 
-def results_first(steps: Sequence[Step], results: Collection[Node]) -> list[Step]:
+def hoist_output_kernels(steps: Steps, results: Collection[Node]) -> Steps:
     """`steps` with each kernel that writes only `results` moved up behind the last that it needs.
 
     Results have their memory from the start, so this frees what such a kernel reads sooner, and

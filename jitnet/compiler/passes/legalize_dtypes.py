@@ -22,7 +22,7 @@ from jitnet.compiler.ir.dtypes import (
     sub_byte_format,
 )
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, Source, const, walk
-from jitnet.compiler.ir.kernel import Buffer, Kernel
+from jitnet.compiler.ir.kernel import Buffer, Kernel, Steps, map_kernels
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
@@ -32,8 +32,12 @@ _FRACTION, _BIAS = 23, 127  # of float32
 _HALF = 1 << _FRACTION - 1
 
 
-def legalize_dtypes(kernel: Kernel) -> Kernel:
-    """`kernel`, with uint8 for each narrow type in its buffers and expressions."""
+def legalize_dtypes(steps: Steps) -> Steps:
+    """Replaces each 8-bit or sub-byte type in the flat kernels by uint8."""
+    return map_kernels(_legalized, steps)
+
+
+def _legalized(kernel: Kernel) -> Kernel:
     if not any(sub_byte_format(expr.dtype) for expr in walk(kernel.roots)):
         return kernel
     kernel = kernel.with_roots(rewrite(kernel.roots, _lowered))

@@ -7,18 +7,25 @@ inner values, inputs and results stay float32, and so does all arithmetic.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from jitnet.compiler.analysis.attention import match_back_to_back
+from jitnet.compiler.analysis.attention import has_free_layout, match_back_to_back
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction, match_depthwise
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, as_dtype, finfo
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, Reduce, Source, const, loads, walk
-from jitnet.compiler.ir.graph import Compute, Constant, Node, Precision, source_of
-from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, launches
+from jitnet.compiler.ir.graph import Constant, Node, Precision, source_of
+from jitnet.compiler.ir.kernel import (
+    HostLoop,
+    Kernel,
+    Shrunk,
+    Steps,
+    launches,
+    map_kernels,
+)
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.errors import ArgumentError
@@ -38,25 +45,21 @@ def storage_type(precision: Precision) -> DType | None:
     return None if precision in (None, "tf32") else as_dtype(precision)
 
 
-def narrowed(steps: Sequence[Step], results: Collection[Node]) -> Sequence[Step]:
-    """`steps`, at the precisions that their ops were traced under."""
-    lowered = (launch for launch in launches(steps) if _precision(launch))
-    products = {launch: found for launch in lowered if (found := _products(launch.kernel))}
-    if not products:
+def apply_mixed_precision(steps: Steps, outputs: Collection[Node]) -> Steps:
+    """Demotes buffers and rounds constant operands. Only GEMM kernels keep their `precision`."""
+    gemms = {x.kernel: _products(x.kernel) for x in launches(steps) if x.kernel.precision}
+    if not gemms:
         return steps
-    halves = _halves(products, kept={*results, *_carried(steps)})
+    halves = _halves(gemms, kept={*outputs, *_carried(steps)})
 
-    def changed(step: Step) -> Step:
-        if isinstance(step, HostLoop):
-            return HostLoop(step.loop, tuple(map(changed, step.steps)))
-        kernel = step.kernel
-        if step in products:
-            kernel = _rounding(replace(kernel, precision=_precision(step)), products[step][-1])
-            rule = partial(by_reciprocal, rounded=halves)
-            kernel = kernel.with_roots(rewrite(kernel.roots, rule, enter=lambda x: x.reads))
-        return replace(step, kernel=_over(kernel, halves))
+    def changed(kernel: Kernel) -> Kernel:
+        if not (found := gemms.get(kernel)):
+            return _over(replace(kernel, precision=None), halves)
+        kernel, rule = _rounding(kernel, found[-1]), partial(by_reciprocal, rounded=halves)
+        roots = rewrite(kernel.roots, rule, enter=lambda x: x.reads)
+        return _over(kernel.with_roots(roots), halves)
 
-    return list(map(changed, steps))
+    return map_kernels(changed, steps)
 
 
 def _products(kernel: Kernel) -> list[Contraction]:
@@ -67,12 +70,7 @@ def _products(kernel: Kernel) -> list[Contraction]:
     return [product] if product and product.reduction.dtype == FLOAT32 else []
 
 
-def _precision(launch: Launch) -> Precision:
-    """That of the earliest op in the kernel, which in a contraction is the product."""
-    return launch.origins[0].precision if launch.origins else None
-
-
-def _carried(steps: Sequence[Step]) -> Iterator[Node]:
+def _carried(steps: Steps) -> Iterator[Node]:
     for step in steps:
         if isinstance(step, HostLoop):
             yield from step.loop.yields
@@ -80,23 +78,24 @@ def _carried(steps: Sequence[Step]) -> Iterator[Node]:
 
 
 def _halves(
-    products: dict[Launch, list[Contraction]], kept: Collection[Node]
+    products: dict[Kernel, list[Contraction]], kept: Collection[Node]
 ) -> dict[Source, Node]:
     """A node of halves for each value that is to be stored so."""
     halves: dict[Source, Node] = {}
 
     def halve(node: Source, half: DType) -> None:
-        if type(node) is Compute and node.dtype == FLOAT32 and node not in kept:  # no `Statistic`
-            halves.setdefault(node, Node(node.shape, half, origin=node.origin, scope=node.scope))
+        assert isinstance(node, Node)
+        if has_free_layout(node) and node.dtype == FLOAT32 and node not in kept:
+            halves.setdefault(node, Shrunk(node.shape, half, origin=node.origin, scope=node.scope))
 
-    types = {launch: half for launch in products if (half := storage_type(_precision(launch)))}
-    for launch, half in types.items():
-        for factor in (x for product in products[launch] for x in (product.a, product.b)):
+    types = {x: half for x in products if products[x] and (half := storage_type(x.precision))}
+    for kernel, half in types.items():
+        for factor in (x for product in products[kernel] for x in (product.a, product.b)):
             if isinstance(factor, Load):
                 halve(factor.source, half)
-    for launch, half in types.items():
-        for store in launch.kernel.stores:
-            total = products[launch][-1].reduction
+    for kernel, half in types.items():
+        for store in kernel.stores:
+            total = products[kernel][-1].reduction
             parts = walk([store.value], lambda part: () if part is total else part.args)  # noqa: B023
             if not any(_is_wide(part, half, halves) for part in parts):
                 halve(store.target, half)

@@ -22,7 +22,7 @@ class Reindexed(NamedTuple):
 
     def split(self) -> Reindexed:
         """The same, with two axes for one that `body` divides into groups, if there is such."""
-        if not (found := loops.division([self.body], self.places)):
+        if not (found := loops.find_division([self.body], self.places)):
             return self
         axis, coarse, fine = found
         [body] = substitute([self.body], {axis: add(mul(coarse, fine.extent), fine)})

@@ -16,8 +16,9 @@ def correlated(x, w, padding=0):
     )
 
 
-def is_staged(function, *operands):
-    return any("Winograd" in kernel.reason for kernel in jn.explain(function, *operands))
+def fallbacks(function, *operands):
+    """The keys of the direct convolutions, of which each use of Winograd's algorithm has one."""
+    return [k.key for k in jn.explain(function, *operands) if k.schedule == "fallback"]
 
 
 def assert_close(actual, expected):
@@ -30,10 +31,10 @@ def assert_each_close(actual, expected):
 
 
 def ran_winograd(function, *operands):
-    products = [k.key for k in jn.explain(function, *operands) if "products" in k.reason]
+    direct = fallbacks(function, *operands)
     with jn.profile() as profile:
         function(*operands)
-    return any(kernel.launches for kernel in profile.kernels if kernel.key in products)
+    return bool(direct) and not any(k.launches for k in profile.kernels if k.key in direct)
 
 
 @pytest.mark.parametrize(("height", "width", "padding"), [(16, 16, 1), (17, 14, 0), (7, 6, 1)])
@@ -61,7 +62,7 @@ def test_a_users_filter_at_changing_sizes():
 
         return jl.compute((x.shape[0] - 2, x.shape[1] - 2, 32), process)
 
-    assert is_staged(filtered, normal(30, 30, 32))
+    assert fallbacks(filtered, normal(30, 30, 32))
     for height, width in [(30, 30), (21, 19), (3, 4), (8, 33)]:
         x = normal(height, width, 32)
         expected = correlated(x.transpose(2, 0, 1)[None], weights.transpose(3, 2, 0, 1))
@@ -74,7 +75,7 @@ def test_groups_and_a_crop_whose_surroundings_are_nan():
     weight = jn.tensor(w)
     layer = jn.jit(lambda x: jn.conv(x[:, :, :19, :19], weight, groups=2))
     halves = map(correlated, np.split(x[:, :, :19, :19], 2, 1), np.split(w, 2))
-    assert is_staged(layer, x)
+    assert fallbacks(layer, x)
     assert_close(layer(x), np.concatenate(list(halves), 1))
 
 
@@ -119,14 +120,14 @@ def test_equal_layers_keep_their_own_weights():
 
     for w in weights:
         expected = correlated(expected, w, 1)
-    assert is_staged(chain, x)
+    assert fallbacks(chain, x)
     assert_close(chain(x), expected)
 
 
 @pytest.mark.parametrize("settings", [{"stride": 2}, {"dilation": 2}])
 def test_other_windows_are_summed_plainly(settings):
     weight = jn.tensor(normal(32, 32, 3, 3))
-    assert not is_staged(lambda x: jn.conv(x, weight, **settings), normal(1, 32, 32, 32))
+    assert not fallbacks(lambda x: jn.conv(x, weight, **settings), normal(1, 32, 32, 32))
 
 
 def gradients(x, w, dy, padding):
@@ -137,8 +138,7 @@ def gradients(x, w, dy, padding):
 def test_both_gradients_of_changing_weights_are_staged(shape, padding):
     x, w = normal(*shape), normal(90, shape[1], 3, 3)
     dy = normal(*correlated(x, w, padding).shape)
-    reasons = [k.reason for k in jn.explain(jn.jit(gradients), x, w, dy, padding)]
-    assert reasons.count("it holds Winograd's products") == 2
+    assert len(fallbacks(jn.jit(gradients), x, w, dy, padding)) == 2
     assert ran_winograd(jn.jit(gradients), x, w, dy, padding)
     dx, dw = jn.jit(gradients)(x, w, dy, padding)
     assert_close(dx, correlated(dy, w[:, :, ::-1, ::-1].swapaxes(0, 1), 2 - padding))
@@ -159,10 +159,10 @@ def test_both_gradients_of_changing_weights_are_staged(shape, padding):
 
 
 def test_a_forward_pass_over_changing_weights_is_summed_plainly():
-    assert not is_staged(jn.conv, normal(8, 64, 28, 28), normal(64, 64, 3, 3))
+    assert not fallbacks(jn.conv, normal(8, 64, 28, 28), normal(64, 64, 3, 3))
 
 
 def test_the_reference_sums_plainly():
     weight = jn.tensor(normal(32, 32, 3, 3), device="reference")
     x = jn.tensor(normal(1, 32, 32, 32), device="reference")
-    assert not is_staged(lambda x: jn.conv(x, weight), x)
+    assert not fallbacks(lambda x: jn.conv(x, weight), x)

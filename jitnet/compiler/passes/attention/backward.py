@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import (
     ROW_MAX,
     ROW_SUM,
     Attention,
+    Consumers,
     Statistic,
     as_attention,
     as_back_to_back,
@@ -27,16 +28,14 @@ from jitnet.compiler.autodiff.builder import GraphBuilder, freshen, read
 from jitnet.compiler.autodiff.scalar import Formula
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads
-from jitnet.compiler.ir.graph import Compute, Node, Precision
+from jitnet.compiler.ir.graph import Compute, Node
 from jitnet.compiler.ir.kernel import Store
 from jitnet.compiler.passes.attention.softmax import SLOPES, Softmax, Unlike
+from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rewrite, substitute
 from jitnet.compiler.target import CostModel
-
-Consumers: TypeAlias = Mapping[Node, Collection[Node | None]]
-"""The nodes that read each node, and None for whoever takes a result."""
 
 _MOST_INSIDE = 64  # nodes between the products
 
@@ -65,10 +64,10 @@ class Link(NamedTuple):
         return formula, [Store(node, tuple(row), inline(node, row)) for node in self.kept]
 
 
-def links(nodes: Sequence[Node], consumers: Consumers, cost_model: CostModel) -> dict[Node, Link]:
+def flash_backward(consumers: Consumers, cost_model: CostModel) -> dict[Node, Link]:
     """The link of each product that is to run in blocks along with others."""
     found: dict[Node, Link] = {}
-    for peak in filter(_is_peak, nodes):
+    for peak in filter(_is_peak, consumers if cost_model.has_flash_backward else ()):
         assert isinstance(peak, Compute)
         with contextlib.suppress(Unlike):
             new = _Linking(*_around(peak, consumers), consumers, cost_model).links
@@ -130,10 +129,6 @@ def _before_maps(node: Node) -> Node:
     return node
 
 
-def _precision(node: Node) -> Precision:
-    return node.origin.precision if node.origin else None
-
-
 def _written_into(product: Compute, link: Link) -> tuple[Expr, list[Expr]]:
     """The sum of `product` with the formula of its weights, and the row of the softmax there."""
     [load] = (load for load in loads(product.body) if load.source is link.weights)
@@ -190,7 +185,7 @@ class _Linking:
         """`product`, if it is attention over each row once, and mixes the values of the slopes."""
         peak, (total, row) = self._softmax.peak, _written_into(product, link)
         whole = as_attention(total, variables_of(product))
-        if not (whole and self._cost_model.supports_flash_attention(whole, _precision(product))):
+        if not (whole and self._cost_model.supports_flash_attention(whole, precision_of(product))):
             return None
         outer = [axis for axis in variables_of(product) if axis not in whole.pv.n]
         if Counter(row) != Counter(outer) or tuple(map(build.extent, row)) != peak.shape:
@@ -231,12 +226,12 @@ class _Linking:
         return forward
 
     def _chain(self, product: Compute) -> Link:
-        weights, half = self._weights(product), storage_type(_precision(self._forward.product))
-        stored = functools.partial(self._statistic, half=storage_type(_precision(product)))
+        weights, half = self._weights(product), storage_type(precision_of(self._forward.product))
+        stored = functools.partial(self._statistic, half=storage_type(precision_of(product)))
         formula = self._softmax.recomputed(weights.body, half, stored)
         link = Link(weights, formula, tuple(self._added))
         chain = as_back_to_back(_written_into(product, link)[0], variables_of(product))
-        if not (chain and self._cost_model.supports_flash_attention(chain, _precision(product))):
+        if not (chain and self._cost_model.supports_flash_attention(chain, precision_of(product))):
             raise Unlike
         return link
 

@@ -21,12 +21,12 @@ from jitnet.compiler.ir.expr import (
 from jitnet.compiler.ir.graph import Compute, source_of
 from jitnet.compiler.passes.canonicalize import is_costly
 from jitnet.compiler.passes.fusion import lower
-from jitnet.compiler.passes.fusion.group import Draft
+from jitnet.compiler.passes.fusion.group import Group
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.symbolic.rewriting import inline
 from jitnet.compiler.symbolic.shape_env import estimate
 
-Readers = Mapping[Draft, Sequence[Load]]
+Readers = Mapping[Group, Sequence[Load]]
 
 _LARGEST_KERNEL = 160  # expressions that read data; compile time grows with them
 _MOST_REPEATS = 6  # times that a cheap element may be worked out
@@ -52,7 +52,7 @@ def reason_to_store(node: Compute, readers: Readers) -> str | None:
     parts = _parts(node)
     if len(readers) > 1 and not _is_cheap_to_repeat(node, parts, sum(map(len, readers.values()))):
         return "several kernels read it"
-    objections = (_objection(node, parts, draft, reads) for draft, reads in readers.items())
+    objections = (_objection(node, parts, group, reads) for group, reads in readers.items())
     return next(filter(None, objections), None)
 
 
@@ -64,24 +64,24 @@ def _is_cheap_to_repeat(node: Compute, parts: Sequence[Expr], times: int) -> boo
     return simple and len(large) <= 1 and times <= _MOST_REPEATS
 
 
-def host_for(node: Compute, readers: Readers) -> Draft | None:
+def host_for(node: Compute, readers: Readers) -> Group | None:
     """The first reader of a stored `node`, if it can compute and store it on its way."""
-    draft = max(readers, key=lambda draft: draft.serial, default=None)
-    if draft is None or len(readers[draft]) > 1 or len(lower.pieces(node)) > 1:
+    group = max(readers, key=lambda group: group.serial, default=None)
+    if group is None or len(readers[group]) > 1 or len(lower.pieces(node)) > 1:
         return None
-    [load], parts, kernel = readers[draft], _parts(node), draft.kernel
+    [load], parts, kernel = readers[group], _parts(node), group.kernel
     plain = all(store.mask is TRUE and not store.combine for store in kernel.stores)
     if kernel.sequential or not plain or len(kernel.stores) >= _MOST_STORES:
         return None
-    whole = load.free >= set(kernel.axes) and not draft.around
-    if not (whole or _has_loops(parts)) or not _covers_once(load, node, draft):
+    whole = load.free >= set(kernel.axes) and not group.around
+    if not (whole or _has_loops(parts)) or not _covers_once(load, node, group):
         return None
-    return None if _objection(node, parts, draft, [load]) else draft
+    return None if _objection(node, parts, group, [load]) else group
 
 
-def _covers_once(load: Load, node: Compute, draft: Draft) -> bool:
+def _covers_once(load: Load, node: Compute, group: Group) -> bool:
     """Whether the kernel's axes take `load` to each element of `node` exactly once."""
-    if load.mask is not TRUE or not load.free <= set(draft.kernel.axes):
+    if load.mask is not TRUE or not load.free <= set(group.kernel.axes):
         return False
     flat, step = index.offset(load.index, index.strides(node.shape)), polynomials.add(ONE)
     by_stride = {polynomials.stride(flat, var): var for var in variables(load)}
@@ -93,31 +93,31 @@ def _covers_once(load: Load, node: Compute, draft: Draft) -> bool:
 
 
 def _objection(
-    node: Compute, parts: Sequence[Expr], draft: Draft, reads: Sequence[Load]
+    node: Compute, parts: Sequence[Expr], group: Group, reads: Sequence[Load]
 ) -> str | None:
-    if node.scope is not draft.scope:
+    if node.scope is not group.scope:
         return "a loop reads it"
-    if any(load.free & draft.depth for load in reads):
+    if any(load.free & group.k for load in reads):
         return "a contraction reads it"
-    if len(draft.seen) + len(parts) * len(reads) > _LARGEST_KERNEL and len(draft.seen) > 1:
+    if len(group.seen) + len(parts) * len(reads) > _LARGEST_KERNEL and len(group.seen) > 1:
         return "the kernel that reads it is full"
     if _has_loops(parts):
-        return _objection_to_reduction(node, draft, reads)
+        return _objection_to_reduction(node, group, reads)
     if len(lower.pieces(node)) > lower.MOST_PIECES:
         return "it is written piece by piece"
-    size, axes = estimate(*node.shape), draft.kernel.axes
-    inner = [load for load in reads if not load.free.isdisjoint(draft.around)]
-    if any(draft.count(load.free) > 1.2 * size for load in inner):
+    size, axes = estimate(*node.shape), group.kernel.axes
+    inner = [load for load in reads if not load.free.isdisjoint(group.around)]
+    if any(group.count(load.free) > 1.2 * size for load in inner):
         return "overlapping windows read it"
-    if sum(draft.count(load.free) for load in reads) > _MOST_REPEATS * size:
+    if sum(group.count(load.free) for load in reads) > _MOST_REPEATS * size:
         return "its elements are read many times"
     outer = (load.free for load in reads if load not in inner)
-    work = sum(draft.count(free if _is_hoisted(free, draft) else axes) for free in outer)
-    work = max([work, *(draft.count(draft.enclosing(load)) for load in inner)])
+    work = sum(group.count(free if _is_hoisted(free, group) else axes) for free in outer)
+    work = max([work, *(group.count(group.enclosing(load)) for load in inner)])
     if work > max(2 * size, 1 << 15) and any(map(is_costly, parts)):
         return "it is costly, and its elements are read again"
     if (
-        draft.cost_model.is_simt
+        group.cost_model.is_simt
         and 1 < size <= work // 64
         and work >= _LARGE
         and _is_more_than_a_load(node, parts)
@@ -131,39 +131,39 @@ def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:
     return divides or len(loads(node.body)) > 1
 
 
-def _is_hoisted(free: frozenset[Expr], draft: Draft) -> bool:
+def _is_hoisted(free: frozenset[Expr], group: Group) -> bool:
     """Whether a value over `free` is worked out once for all steps of the kernel's other axes."""
-    axes = draft.kernel.axes
-    if draft.cost_model.is_simt:  # the threads of a row share the work on its statistics
+    axes = group.kernel.axes
+    if group.cost_model.is_simt:  # the threads of a row share the work on its statistics
         return bool(free) and free == {*axes[: len(free)]}
     return len(free) <= 1 or not free >= {*axes[-1:]}
 
 
-def _objection_to_reduction(node: Compute, draft: Draft, reads: Sequence[Load]) -> str | None:
-    load, kernel = reads[0], draft.kernel
-    axes, enclosing = frozenset(kernel.axes), draft.enclosing(load)
+def _objection_to_reduction(node: Compute, group: Group, reads: Sequence[Load]) -> str | None:
+    load, kernel = reads[0], group.kernel
+    axes, enclosing = frozenset(kernel.axes), group.enclosing(load)
     if len(reads) > 1 or load.mask is not TRUE or any(i.reads for i in load.index):
         return "its elements are read in several places"
-    if draft.count(enclosing) > estimate(*node.shape):
+    if group.count(enclosing) > estimate(*node.shape):
         return "its elements are read again"
-    if draft.depth:
+    if group.k:
         return "its reader is already a contraction"
-    if draft.is_long:
+    if group.needs_split:
         return "its reader is summed in parts"
-    is_nested = not enclosing.isdisjoint(draft.around) and _steps(node) > _SHORT
-    if draft.cost_model.is_simt and (is_nested or kernel.sequential):
+    is_nested = not enclosing.isdisjoint(group.around) and _steps(node) > _SHORT
+    if group.cost_model.is_simt and (is_nested or kernel.sequential):
         return "one thread of its reader would have to sum it"
     if as_contraction(node.body, node.axes):
-        if draft.around or kernel.sequential or not load.free >= axes or len(kernel.stores) > 2:
+        if group.around or kernel.sequential or not load.free >= axes or len(kernel.stores) > 2:
             return "a contraction fuses only with a little elementwise work"
         if not as_contraction(inline(node, load.index), kernel.axes):
             return "its reader mixes its rows and columns"
-    elif draft.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
+    elif group.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
         return "it is long enough to be summed in parts"
     elif not enclosing >= axes:
         rows = enclosing & axes
-        if kernel.sequential or draft.rows not in (None, rows):
+        if kernel.sequential or group.rows not in (None, rows):
             return "its reader runs along other rows"
-        if draft.cost_model.underutilizes(draft.count(rows), draft.count(axes - rows)):
+        if group.cost_model.underutilizes(group.count(rows), group.count(axes - rows)):
             return "its rows are too few to share among threads"
     return None

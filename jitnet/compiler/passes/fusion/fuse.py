@@ -10,10 +10,10 @@ passes over it exactly once, and otherwise by a kernel of its own.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.attention import as_attention, inline_weights
+from jitnet.compiler.analysis.attention import Consumers, as_attention, inline_weights
 from jitnet.compiler.ir.dtypes import BOOL, INT64
 from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Expr, Load, Var, loads
 from jitnet.compiler.ir.graph import (
@@ -28,26 +28,29 @@ from jitnet.compiler.ir.graph import (
     Scope,
     Sort,
     Temporary,
-    ancestors,
     source_of,
 )
-from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step, Store
-from jitnet.compiler.passes.attention.backward import links, with_added
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step, Steps, Store
+from jitnet.compiler.passes.attention.backward import Link, with_added
 from jitnet.compiler.passes.canonicalize import copy
 from jitnet.compiler.passes.fusion import cost, lower
-from jitnet.compiler.passes.fusion.group import Draft
+from jitnet.compiler.passes.fusion.group import Group, precision_of
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.compiler.target import CostModel
 
+_Rules = Sequence[Callable[["Fuser", Compute, cost.Readers, str | None], bool]]
 
-def fuse(outputs: Sequence[Node], cost_model: CostModel) -> tuple[Step, ...]:
-    """The steps that compute `outputs`."""
-    fusion = _Fusion(ancestors(outputs), outputs, cost_model)
-    for node in reversed(fusion.nodes):
-        fusion.place(node)
-    return fusion.steps(None)
+
+def fuse(
+    consumers: Consumers, links: Mapping[Node, Link], cost_model: CostModel, rules: _Rules
+) -> Steps:
+    """The launches that compute a graph, whose GEMMs in `links` run as flash attention."""
+    fuser = Fuser(consumers, links, cost_model, rules)
+    for node in reversed(fuser.nodes):
+        fuser.place(node)
+    return fuser.steps(None)
 
 
 def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
@@ -69,30 +72,25 @@ def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
     return found
 
 
-class _Fusion:
+class Fuser:
+    """The state of fusion. A rule gets a node, its readers, and why it cannot be inlined, if so."""
+
     def __init__(
-        self, nodes: Sequence[Node], outputs: Sequence[Node], cost_model: CostModel
+        self, consumers: Consumers, links: Mapping[Node, Link], cost_model: CostModel, rules: _Rules
     ) -> None:
-        self._required = dict.fromkeys(outputs, "it is a result")
-        self._consumers: dict[Node, list[Node | None]] = {node: [] for node in nodes}
-        for node in nodes:
-            self._consumers[node] += [None] * (node in self._required)
-            for source in node.sources:
-                self._consumers[source].append(node)
-        self._links = (
-            links(nodes, self._consumers, cost_model) if cost_model.has_flash_backward else {}
-        )
+        self._consumers, self._links, self._rules = consumers, links, rules
+        self._required = {x: "it is an output" for x in consumers if None in consumers[x]}
         self._alone = {link.result for link in self._links.values() if link.result}
-        self._required |= dict.fromkeys(self._alone - {*outputs}, "a gradient needs its statistics")
-        self.nodes = with_added(nodes, self._links)
+        self._required |= dict.fromkeys(self._alone - {*self._required}, "a gradient reads it")
+        self.nodes = with_added(list(consumers), self._links)
         self._groupings, self._cost_model = _groupings(self.nodes), cost_model
-        self._readers: defaultdict[Node, dict[Draft, list[Load]]] = defaultdict(dict)
+        self._readers: defaultdict[Node, dict[Group, list[Load]]] = defaultdict(dict)
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
-        self._backwards: defaultdict[Scope | None, list[Draft | Loop]] = defaultdict(list)
+        self._backwards: defaultdict[Scope | None, list[Group | Loop]] = defaultdict(list)
 
     def steps(self, scope: Scope | None) -> tuple[Step, ...]:
         return tuple(
-            HostLoop(step, self.steps(step.body)) if isinstance(step, Loop) else step.launch()
+            HostLoop(step, self.steps(step.body)) if isinstance(step, Loop) else step.finish()
             for step in reversed(self._backwards[scope])
         )
 
@@ -100,10 +98,11 @@ class _Fusion:
         readers = self._readers.pop(node, {})
         match node:
             case Compute() if readers or node in self._required:
-                self._compute(node, readers)
+                reason = self._required.get(node) or cost.reason_to_store(node, readers)
+                any(rule(self, node, readers, reason) for rule in self._rules)
                 if link := self._links.get(node):
-                    draft, [load] = self._readers[link.weights].popitem()  # the newest reader
-                    self._note(draft, draft.attend(node, load, *link.at(load)))
+                    group, [load] = self._readers[link.weights].popitem()  # the newest reader
+                    self._note(group, group.inline_weights(node, load, *link.at(load)))
             case Scatter():
                 self._start(lower.scattering(node), node, node.scope, "it is a scatter")
             case Sort():
@@ -129,37 +128,42 @@ class _Fusion:
             case Loop():
                 self._loop(node)
 
-    def _compute(self, node: Compute, readers: cost.Readers) -> None:
-        reason = self._required.get(node) or cost.reason_to_store(node, readers)
+    def inline(self, node: Compute, readers: cost.Readers, reason: str | None) -> bool:
+        """Computes `node` inside each of its readers."""
         if reason is None:
-            for draft, reads in readers.items():
+            for group, reads in readers.items():
                 for load in reads:
-                    self._note(draft, draft.absorb(node, load))
-        elif node not in self._required and self._attends(node, readers):
-            pass
-        elif node not in self._alone and (host := cost.host_for(node, readers)):
-            [load] = readers[host]
-            self._note(host, host.absorb(node, load))
-            host.also_store(load)
-        else:
-            kernels = [self._grouped(kernel, node) for kernel in lower.writing(node, node)]
-            self._start(kernels, node, node.scope, reason)
+                    self._note(group, group.inline(node, load))
+        return reason is None
 
-    def _attends(self, node: Compute, readers: cost.Readers) -> bool:
-        """Computes `node` inside the contraction that reads it, if together they are attention."""
-        [(draft, [load, *again]), *others] = readers.items()
-        if again or others or not draft.product or draft.scope is not node.scope:
+    def flash_attention(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:
+        """Computes `node` inside the GEMM that reads it, if together they are attention."""
+        if node in self._required:
+            return False
+        [(group, [load, *again]), *others] = readers.items()
+        if again or others or not group.gemm or group.scope is not node.scope:
             return False
         if (weight := inline_weights(load, self._consumers)) is None:
             return False
-        [total] = rewrite([draft.product], done={load: weight})
-        whole, precision = (
-            as_attention(total, draft.kernel.axes),
-            node.origin.precision if node.origin else None,
-        )
-        if whole is None or not self._cost_model.supports_flash_attention(whole, precision):
+        found = as_attention(rewrite([group.gemm], done={load: weight})[0], group.kernel.axes)
+        if not (found and self._cost_model.supports_flash_attention(found, precision_of(node))):
             return False
-        self._note(draft, draft.attend(node, load, weight))
+        self._note(group, group.inline_weights(node, load, weight))
+        return True
+
+    def store_from_consumer(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:
+        """Multi-output fusion: the first reader computes `node`, and stores it for the others."""
+        if node in self._alone or not (group := cost.host_for(node, readers)):
+            return False
+        [load] = readers[group]
+        self._note(group, group.inline(node, load))
+        group.also_store(load)
+        return True
+
+    def materialize(self, node: Compute, _: cost.Readers, reason: str | None) -> bool:
+        """Gives `node` a kernel of its own, or one for each segment of a concatenation."""
+        kernels = [self._grouped(kernel, node) for kernel in lower.writing(node, node)]
+        self._start(kernels, node, node.scope, reason or "inlining is off")
         return True
 
     def _grouped(self, kernel: Kernel, node: Compute) -> Kernel:
@@ -197,10 +201,10 @@ class _Fusion:
             target = kernel.stores[0].target
             assert isinstance(target, Node)
             if ZERO not in target.shape and all(axis.extent is not ZERO for axis in kernel.axes):
-                draft = Draft(kernel, scope, reason, [node.origin], self._cost_model)
-                self._backwards[scope].append(draft)
-                self._note(draft, draft.survey(kernel.roots, frozenset()))
+                group = Group(kernel, scope, reason, self._cost_model)
+                self._backwards[scope].append(group)
+                self._note(group, group.add(node, kernel.roots, frozenset()))
 
-    def _note(self, draft: Draft, reads: Iterable[Load]) -> None:
+    def _note(self, group: Group, reads: Iterable[Load]) -> None:
         for load in reads:
-            self._readers[source_of(load)].setdefault(draft, []).append(load)
+            self._readers[source_of(load)].setdefault(group, []).append(load)

@@ -1,4 +1,4 @@
-"""A kernel while fusion is still adding its producers to it."""
+"""A fusion group: a kernel into which fusion is still inlining producers."""
 
 from __future__ import annotations
 
@@ -7,72 +7,78 @@ from dataclasses import dataclass, field, replace
 
 from jitnet.compiler.analysis.contraction import as_contraction
 from jitnet.compiler.ir.expr import Expr, Fold, Load, Reduce, Var, loads, serials, walk
-from jitnet.compiler.ir.graph import Compute, Node, Origin, Scope
+from jitnet.compiler.ir.graph import Compute, Node, Origin, Precision, Scope
 from jitnet.compiler.ir.kernel import Kernel, Launch, Store
 from jitnet.compiler.symbolic.rewriting import inline, rebuild
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import CostModel
 
 
+def precision_of(node: Node) -> Precision:
+    """The precision under which the op that made `node` was traced."""
+    return node.origin.precision if node.origin else None
+
+
 @dataclass(eq=False)
-class Draft:
-    """Drafts are made from the last kernel to the first, so a higher serial runs earlier."""
+class Group:
+    """Groups are made from the last kernel to the first, so a higher serial runs earlier."""
 
     kernel: Kernel
     scope: Scope | None
     reason: str
-    origins: list[Origin | None]
     cost_model: CostModel
+    origins: list[Origin | None] = field(default_factory=list)
     serial: int = field(default_factory=serials.__next__)
     inlined: dict[Expr, Expr] = field(default_factory=dict)
+    """The expression that replaces each load of an inlined producer."""
     seen: set[Expr] = field(default_factory=set)
     """The expressions so far that read data."""
     around: dict[Expr, frozenset[Expr]] = field(default_factory=dict)
-    """For the variable of each inner loop, the variables whose loops lie around it."""
+    """For the variable of each inner loop, the variables of the loops that enclose it."""
     rows: frozenset[Expr] | None = None
     """The axes that a row reduction depends on."""
-    product: Expr | None = None
-    """The sum, if the kernel is a contraction."""
-    depth: frozenset[Expr] = frozenset()
-    """The axes that it sums."""
-
-    is_long: bool = False
-    """Whether it has a reduction that will be cut into parts."""
+    gemm: Expr | None = None
+    """The reduction, if the kernel is a GEMM."""
+    k: frozenset[Expr] = frozenset()
+    """The K axes of its GEMMs."""
+    precision: Precision = None
+    """That of the op whose reduction it computes."""
+    needs_split: bool = False
+    """Whether it has a reduction that layout will split."""
 
     def count(self, free: Iterable[Expr]) -> int:
-        """How many values the kernel's own variables among `free` take together."""
+        """The trip count of the kernel's own loops among `free`."""
         own = (v for v in set(free) if v in self.around or v in self.kernel.axes)
         return estimate(*(var.extent for var in own if isinstance(var, Var)))
 
     def enclosing(self, load: Load) -> frozenset[Expr]:
-        """The variables whose loops lie around `load`."""
+        """The variables of the loops that enclose `load`."""
         return load.free.union(*(self.around.get(var, ()) for var in load.free))
 
-    def absorb(self, node: Compute, load: Load) -> Iterator[Load]:
-        """Computes `node` in place of `load`, and gives the loads that this brings in."""
+    def inline(self, node: Compute, load: Load) -> Iterator[Load]:
+        """Computes `node` in place of `load`, and yields the loads that this brings in."""
         self.inlined[load] = inline(node, load.index, load.mask)
-        # The last origin gives the precision, and that of attention keeps its place.
-        self.origins.insert(len(self.origins) - self.kernel.attends, node.origin)
-        return self.survey([self.inlined[load]], self.enclosing(load))
+        return self.add(node, [self.inlined[load]], self.enclosing(load))
 
-    def attend(
-        self, node: Node, load: Load, weight: Expr, kept: Sequence[Store] = ()
+    def inline_weights(
+        self, node: Node, load: Load, weight: Expr, statistics: Sequence[Store] = ()
     ) -> list[Load]:
-        """`absorb` for the weights of a chain. All that they read counts as a factor."""
-        self.inlined[load], self.product = weight, None
-        self.kernel = replace(self.kernel, stores=(*self.kernel.stores, *kept), attends=True)
+        """`inline` for attention's weights. All that they read counts as a GEMM operand."""
+        self.inlined[load], self.gemm, self.precision = weight, None, precision_of(node)
+        self.kernel = replace(self.kernel, stores=(*self.kernel.stores, *statistics), is_flash=True)
         self.origins.append(node.origin)
-        self.depth = self.depth.union(*(x.over for x in walk([weight]) if isinstance(x, Reduce)))
+        self.k = self.k.union(*(x.over for x in walk([weight]) if isinstance(x, Reduce)))
         return loads(weight)
 
     def also_store(self, load: Load) -> None:
-        """Has the kernel write what it computes in place of `load`."""
+        """Adds a store of what the kernel computes in place of `load`."""
         stores = (*self.kernel.stores, Store(load.source, load.index, load))
         self.kernel = replace(self.kernel, stores=stores)
 
-    def survey(self, roots: list[Expr], enclosing: frozenset[Expr]) -> Iterator[Load]:
-        """Notes the inner loops that `roots` bring in, and gives their loads."""
+    def add(self, node: Node, roots: list[Expr], enclosing: frozenset[Expr]) -> Iterator[Load]:
+        """Notes the inner loops of `roots`, which compute `node`, and yields their loads."""
         axes = frozenset(self.kernel.axes)
+        self.origins.append(node.origin)
         for expr in walk(roots, lambda e: e.args if e.reads and e not in self.seen else ()):
             if not expr.reads or expr in self.seen:
                 continue
@@ -82,14 +88,17 @@ class Draft:
             elif isinstance(expr, Reduce | Fold):
                 bound = expr.over if isinstance(expr, Reduce) else (expr.counter,)
                 self.around.update(dict.fromkeys(bound, expr.free.union(enclosing, bound)))
-                self.is_long |= self.cost_model.needs_split_reduction(expr, self.count(expr.free))
+                self.needs_split |= self.cost_model.needs_split_reduction(
+                    expr, self.count(expr.free)
+                )
+                self.precision = precision_of(node)
                 if expr.free >= axes and as_contraction(expr, self.kernel.axes):
-                    self.product, self.depth = expr, frozenset(bound)
+                    self.gemm, self.k = expr, frozenset(bound)
                 elif not (expr.free | enclosing) >= axes:
                     self.rows = (expr.free | enclosing) & axes
 
-    def launch(self) -> Launch:
-        """The finished kernel."""
+    def finish(self) -> Launch:
+        """Substitutes the inlined producers."""
         done: dict[Expr, Expr] = {}
 
         def parts(expr: Expr) -> Sequence[Expr]:
@@ -102,4 +111,4 @@ class Draft:
             done[expr] = new[0] if expr in self.inlined else rebuild(expr, new) if new else expr
         kernel = self.kernel.with_roots([done[root] for root in self.kernel.roots])
         origins = dict.fromkeys(origin for origin in reversed(self.origins) if origin)
-        return Launch(kernel, tuple(origins), self.reason)
+        return Launch(replace(kernel, precision=self.precision), tuple(origins), self.reason)

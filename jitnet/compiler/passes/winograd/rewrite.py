@@ -12,22 +12,28 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3
+from jitnet.compiler.analysis.attention import matched
+from jitnet.compiler.analysis.contraction import gemm_of
+from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3, as_conv3x3
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Var, const
 from jitnet.compiler.ir.graph import Constant, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.passes.layout.flatten import assign_strides
+from jitnet.compiler.passes.layout.loop_order import order_loops
+from jitnet.compiler.passes.layout.split_k import split_reduction
+from jitnet.compiler.passes.layout.strides import Layouts, Piece
+from jitnet.compiler.passes.winograd import outliers
 from jitnet.compiler.passes.winograd.transforms import MAPS, Matrix, mapped, transposed
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import estimate
 
-TABLES = {
+WEIGHT_TRANSFORMS = {
     tile: Constant(
         (const(tile + WINDOW - 1), const(WINDOW)), FLOAT32, np.array(maps.weights, FLOAT32)
     )
@@ -37,19 +43,26 @@ TABLES = {
 _Place = dict[Expr, Expr]
 
 
-class Stages(NamedTuple):
-    """The kernels that stand for one, in their order."""
+def winograd(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """A check of the input; then Winograd's kernels if it passes, or else the direct sum."""
+    conv = (gemm := gemm_of(kernel)) and not kernel.precision and as_conv3x3(gemm)
+    if not (conv and (tile := layouts.cost_model.winograd_tile(conv))):
+        return None
+    checks, safe, unsafe = outliers.check(kernel, conv, tile)
+    *transforms, gemms, rest = _kernels(kernel, conv, tile)
+    return [
+        *(Piece(x, "it checks Winograd's input for outliers", None, order_loops) for x in checks),
+        *(Piece(x, "it is a Winograd input transform", safe, assign_strides) for x in transforms),
+        Piece(matched(gemms), "it is Winograd's batched GEMM", safe, split_reduction),
+        Piece(rest, None, safe),
+        Piece(matched(replace(kernel, is_fallback=True)), "it runs if there are outliers", unsafe),
+    ]
 
-    maps: list[Kernel]
-    products: Kernel
-    rest: Kernel
-    """The map back, with all else that the kernel did."""
 
-
-def stages(kernel: Kernel, whole: Conv3x3, tile: int) -> Stages:
-    """`kernel`, with `whole` worked out in tiles."""
+def _kernels(kernel: Kernel, whole: Conv3x3, tile: int) -> list[Kernel]:
+    """The operands' transforms, the batched GEMM, and the output transform with the epilogue."""
     maps, product = MAPS[tile], whole.gemm
-    groups = [axis for axis in kernel.axes if axis not in (*product.m, *product.n)]
+    groups = product.batch(kernel.axes)
     tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in whole.pixels]
     point = [index.variable(const(tile + WINDOW - 1)) for _ in range(2)]
     starts, outer = [mul(number, tile) for number in tiles], [*groups, *whole.samples, *tiles]
@@ -63,18 +76,16 @@ def stages(kernel: Kernel, whole: Conv3x3, tile: int) -> Stages:
         spreading, right = _spread(values, point, [*outer, *product.n])
         total = build.reduce("add", [*whole.samples, *tiles], build.apply("mul", left, right))
         back = transposed(maps.weights)
-        return Stages(
-            [*kernels, spreading], *_gathered(kernel, whole, total, point, own, back, taps)
-        )
+        return [*kernels, spreading, *_gathered(kernel, whole, total, point, own, back, taps)]
     if product.is_prepacked:
-        right = _weight(whole, TABLES[tile], point)
+        right = _weight(whole, WEIGHT_TRANSFORMS[tile], point)
     else:
         values = mapped(maps.weights, [substitute([whole.other], tap)[0] for tap in taps])
         spreading, right = _spread(values, point, own)
         kernels.append(spreading)
     total = build.reduce("add", whole.channels, build.apply("mul", left, right))
     axes = [*outer, *product.n]
-    return Stages(kernels, *_gathered(kernel, whole, total, point, axes, maps.products, places))
+    return [*kernels, *_gathered(kernel, whole, total, point, axes, maps.products, places)]
 
 
 def _square(axes: Sequence[Var], starts: Sequence[Expr], side: int) -> list[_Place]:

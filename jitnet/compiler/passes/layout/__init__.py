@@ -1,0 +1,1 @@
+"""Layout assignment: loop order, strides and flat buffers, by a list of per-launch rewrites."""

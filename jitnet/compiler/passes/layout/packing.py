@@ -1,0 +1,104 @@
+"""Operand packing: copies an operand first, in the type and layout that its reader wants.
+
+    y[i, f] = add((x[c, i + r - 1] if inside) * w[f, c, r] for c, r)
+    ->  t[c, j] = x[c, j - 1] if inside                        with c innermost
+        y[i, f] = add(t[c, i + r] * w[f, c, r] for c, r)
+
+It is safe for a load whose indices read no data and have known bounds, and whose mask, if it has
+one, only pads with zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jitnet.compiler.analysis.attention import matched
+from jitnet.compiler.analysis.contraction import gemm_of, match_depthwise
+from jitnet.compiler.analysis.loops import stride_hint, trip_count
+from jitnet.compiler.ir.expr import TRUE, Expr, Load, Var
+from jitnet.compiler.ir.graph import Temporary, source_of
+from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.passes.layout.flatten import assign_strides
+from jitnet.compiler.passes.layout.strides import Layouts, Piece
+from jitnet.compiler.symbolic import build, index, intervals
+from jitnet.compiler.symbolic.polynomials import add, sub
+from jitnet.compiler.symbolic.rewriting import rewrite
+from jitnet.compiler.target import Operand, Repacking
+
+_MIN_REUSE = 64  # uses of a depthwise weight that repay its copy
+
+
+def pack_a(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Packs a GEMM's A operand, if the target asks for that."""
+    return _pack_operand(kernel, layouts, is_a=True)
+
+
+def pack_b(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Packs a GEMM's B operand, if the target asks for that."""
+    return _pack_operand(kernel, layouts, is_a=False)
+
+
+def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] | None:
+    if not (
+        (gemm := gemm_of(kernel)) and (load := _plain_load(value := gemm.a if is_a else gemm.b))
+    ):
+        return None
+    inner = layouts.memory_order(gemm.k, gemm.a)[-1]
+    operand = Operand(load, layouts.offset(load.source, load.index), inner, is_a)
+    wanted = layouts.cost_model.repacking(kernel, gemm, operand)
+    return _packed(kernel, value, load, gemm.k, wanted) if wanted else None
+
+
+def pack_depthwise_weights(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Makes weights that are no constant contiguous along the innermost loop."""
+    if (conv := match_depthwise(kernel)) is None:
+        return None
+    for value in (conv.a, conv.b):
+        if (load := _plain_load(value)) and not load.source.constant:
+            along, uses = kernel.axes[-1], trip_count(x for x in kernel.axes if x not in load.free)
+            is_strided = (
+                along in load.index
+                and stride_hint(layouts.offset(load.source, load.index), along) > 1
+            )
+            wanted = Repacking(value.dtype, along)
+            if (
+                is_strided
+                and uses >= _MIN_REUSE
+                and (pieces := _packed(kernel, value, load, conv.k, wanted))
+            ):
+                return pieces
+    return None
+
+
+def _plain_load(value: Expr) -> Load | None:
+    load = build.unwidened(value)
+    return load if isinstance(load, Load) and not any(i.reads for i in load.index) else None
+
+
+def _packed(
+    kernel: Kernel, value: Expr, load: Load, k: Sequence[Var], wanted: Repacking
+) -> list[Piece] | None:
+    """A kernel that copies all that `load` reads, padding included; then `kernel` reading that."""
+    source, loops = source_of(load), {*kernel.axes, *k}
+    ends = [
+        [intervals.symbolic_bound(i, upper=upper) if i.free & loops else i for i in load.index]
+        for upper in (False, True)
+    ]
+    if load.mask not in (TRUE, build.inside(load.index, source.shape)) or None in ends[0] + ends[1]:
+        return None
+    lows, highs = ([end for end in side if end is not None] for side in ends)
+    shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
+    copy, axes = Temporary(shape, wanted.dtype), tuple(map(index.variable, shape))
+    position = tuple(map(add, axes, lows))
+    element = build.load(source, position, build.inside(position, source.shape))
+    # K axes go last, and whole ones after sliding windows. A batch axis stays in front.
+    summed = [n for n, i in enumerate(load.index) if not i.free.isdisjoint(k)]
+    ranks = {axes[n]: 1 + (load.index[n] in k) for n in summed if n or summed == [0]}
+    ranks |= {axis: 3 for axis, i in zip(axes, load.index, strict=True) if wanted.along in i.free}
+    order = sorted((a for a in axes if isinstance(a, Var)), key=lambda a: ranks.get(a, 0))
+    copying = Kernel(tuple(order), (Store(copy, axes, build.cast(element, wanted.dtype)),))
+    packed = build.cast(Load(copy, tuple(map(sub, load.index, lows)), TRUE), value.dtype)
+    return [
+        Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides),
+        Piece(matched(kernel.with_roots(rewrite(kernel.roots, done={value: packed})))),
+    ]
