@@ -36,7 +36,7 @@ class ReferenceBackend(HostStorage):
     """A `Backend` that interprets kernels without scheduling or compiling them."""
 
     target = "reference"
-    cost_model = CpuCostModel(ARCHITECTURES["avx2"], tiles=(), fuses_attention=False, cache=1 << 62)
+    cost_model = CpuCostModel(ARCHITECTURES["avx2"], is_baseline=True)
     runtime_library: Sequence[ScheduledKernel] = ()
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:

@@ -5,7 +5,10 @@ They are read when a plan is lowered, and are no part of a cache key: set them b
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -15,9 +18,51 @@ class Options:
     verify: bool = False
     """Whether the IR is checked after each pass."""
     min_launches_to_hoist_checks: int = 200
-    """From this many launches on, a few more do not count."""
+    """The plan length from which a few more launches cost nothing."""
     level_bytes: int = 1 << 26
     """The bytes of intermediates that the launches which join a dependency level may write."""
+
+    winograd_tiles: Sequence[int] = (2, 4)
+    """The output tile sizes that Winograd convolution may use on the CPU."""
+    force_winograd: bool = False
+    """Whether every 3 x 3 convolution takes the first of those, whatever it costs."""
+    llc_bytes: int = 16 << 20
+    """The most bytes of one value that the last-level cache can be relied on to hold."""
+    max_gemm_k: int = 1536
+    """The K up to which both operands of a CPU tile stay in cache."""
+    min_column_bytes: int = 1 << 20
+    """The size of a matrix from which the reduction of its columns is split."""
+    column_split: int = 64
+    """The rows in each such split."""
+    prefetch_stride: int = 2 << 10
+    """The stride in bytes from which the hardware prefetcher no longer follows."""
+    min_transpose: int = 1 << 10
+    """The elements from which an in-register transpose repays its longer code."""
+    time_slice_work: int = 1 << 30
+    """The simple operations between checks for signals: about a tenth of a second."""
+
+    gemm_tiles: Mapping[str, Sequence[tuple[int, int, int, int]]] = field(default_factory=dict)
+    """For an MMA atom, the (m, n, threads, stages) to consider instead of the backend's."""
+    persistent_tiles: Sequence[tuple[int, int]] = ()
+    """Likewise the (m, n) of the persistent GEMM."""
+    force_persistent: bool = False
+    """Whether the persistent GEMM is taken wherever it is supported."""
+    persistent_blocks: int | None = None
+    """Its grid size. By default it is the SM count."""
+    full_grid: int | None = None
+    """The threads that fill the GPU, in place of the depthwise and scatter kernels' own figures."""
+
+    @contextlib.contextmanager
+    def override(self, **values: Any) -> Iterator[None]:
+        """Sets options for the length of a `with` block."""
+        old = {name: getattr(self, name) for name in values}
+        try:
+            for name, value in values.items():
+                setattr(self, name, value)
+            yield
+        finally:
+            for name, value in old.items():
+                setattr(self, name, value)
 
 
 OPTIONS = Options()

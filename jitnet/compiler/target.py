@@ -1,4 +1,7 @@
-"""What fusion and layout ask of a device. The answers may depend on shapes, and on nothing else."""
+"""Target hooks for the fusion and layout passes.
+
+They may depend only on shapes, so that results do not vary with the thread count.
+"""
 
 from __future__ import annotations
 
@@ -14,55 +17,55 @@ from jitnet.compiler.ir.kernel import Kernel
 
 
 class Operand(NamedTuple):
-    """One factor of a contraction that is a plain read, perhaps widened."""
+    """A GEMM operand that is a plain load, perhaps widened."""
 
     load: Load
     offset: Expr
-    """Where it reads, in its source's layout."""
+    """The flat offset that it loads."""
     inner: Var
-    """The innermost loop of the sum."""
+    """The innermost K axis."""
     is_a: bool
 
 
 class Repacking(NamedTuple):
-    """A copy for a contraction to read instead."""
+    """The type and layout of a packed copy of a GEMM operand."""
 
     dtype: DType
     along: Var | None = None
-    """The variable that is to run along its memory. By default the summed ones do."""
+    """The axis that is to be contiguous. By default it is K."""
 
 
 class CostModel(Protocol):
-    """How a device likes its work to be cut."""
+    """The decisions that each backend makes for the passes."""
 
     is_simt: bool
-    """Whether nearly every element has a thread of its own. Then nothing is hoisted out of an
-    axis, and a loop within a loop is left to one slow thread."""
+    """Whether nearly every element has its own thread, as on a GPU. Then no value is hoisted out
+    of an axis, and a nested reduction runs serially in one thread."""
     has_flash_backward: bool
-    """Whether the gradients of attention are to work its scores out again, and not read them."""
+    """Whether the backward pass of attention recomputes the scores instead of storing them."""
 
-    def needs_split_reduction(self, total: Expr, outputs: int) -> bool:
-        """Whether `total`, at `outputs` places, needs a kernel of its own, to be cut in parts."""
+    def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
+        """Whether `reduction`, with so many outputs, will be split, and so must not be fused."""
 
     def underutilizes(self, rows: int, length: int) -> bool:
-        """Whether so many rows would leave the device idle, if none of them is divided."""
+        """Whether one task per row would leave much of the device idle."""
 
-    def exceeds_llc(self, item: int, batch: int) -> bool:
-        """Whether a value of so many bytes, an item and in all, is best made an item at a time."""
+    def exceeds_llc(self, sample: int, batch: int) -> bool:
+        """Whether a value of so many bytes, per sample and in all, gains by batch tiling."""
 
-    def supports_flash_attention(self, whole: BackToBackGemm, precision: Precision) -> bool:
-        """Whether `whole` can be one kernel, which never stores its scores."""
+    def supports_flash_attention(self, match: BackToBackGemm, precision: Precision) -> bool:
+        """Whether `match` can run as one kernel that never stores its scores."""
 
-    def is_skinny_gemm(self, kernel: Kernel, product: Contraction) -> bool:
-        """Whether `product` is to run in plain loops, with the items of its batch side by side."""
+    def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """Whether `gemm` is a batch of GEMMs so thin that plain loops beat tiles."""
 
-    def winograd_tile(self, whole: Conv3x3) -> int | None:
-        """The side of the tiles in which `whole` is to be filtered; None for its plain sum."""
+    def winograd_tile(self, conv: Conv3x3) -> int | None:
+        """The side of Winograd's output tile for `conv`, or None for direct convolution."""
 
-    def repacking(self, kernel: Kernel, product: Contraction, operand: Operand) -> Repacking | None:
-        """The copy of `operand` that is worth making first, if any."""
+    def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
+        """The packed copy of `operand` that is worth making first, if any."""
 
     def split_length(
-        self, kernel: Kernel, total: Reduce, product: Contraction | None, stride: int
+        self, kernel: Kernel, reduction: Reduce, gemm: Contraction | None, stride: int
     ) -> int | None:
-        """The most steps for each part of `total`, if any. A step moves on by `stride` bytes."""
+        """The length of each split of `reduction`, if any. Its loads step by `stride` bytes."""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jitnet.compiler.analysis.attention import match_attention
+from jitnet.compiler.analysis.attention import Attention
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import Apply, Expr, Load, Reduce, Var, walk
 from jitnet.compiler.ir.kernel import Launch
@@ -35,7 +35,7 @@ def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
         bounds = (symbolic_bound(var.extent, upper=True) for var in own)
         return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)
 
-    attention = match_attention(kernel)
+    attention = kernel.pattern if isinstance(kernel.pattern, Attention) else None
 
     def parts(expr: Expr) -> Iterable[Expr]:
         """Counts attention's two GEMMs once, though its row max and row sum repeat the scores."""

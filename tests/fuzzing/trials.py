@@ -7,7 +7,6 @@ import os
 import random
 import traceback
 import warnings
-from unittest import mock
 
 import devices
 import numpy as np
@@ -15,11 +14,9 @@ import programs
 from compiler.autodiff import test_random_functions as slopes
 
 import jitnet as jn
-from jitnet.backends.cpu import cost_model as cpu_cost_model
-from jitnet.backends.cpu.codegen import column_reduce, transpose
-from jitnet.backends.cuda.codegen.gemm import config, persistent, persistent_config
+from jitnet.backends.cuda.codegen.gemm import config, persistent_config
 from jitnet.compiler.ir.dtypes import as_dtype
-from jitnet.runtime.devices import backend_of
+from jitnet.compiler.options import OPTIONS
 from jitnet.testing import check_gradients
 
 from . import attention, graphs, guards, mutations, products
@@ -188,31 +185,25 @@ def circumstances(seed, device):
     """The device for a trial. Its seed chooses the guards, threads, cache and a GPU's tiles."""
     pick = random.Random(f"circumstances {seed}").choice
     guard, threads = pick([None, None, "end", "end", "start"]), jn.get_threads()
-    tiles = pick([{}, {engine: [pick(shapes)] for engine, shapes in config.SHAPES.items()}])
-    caches = pick([0, 1])  # with none, each batch goes item by item
-    is_keen = pick([False, True])  # to do with small operands what pays only for large ones
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(config.SHAPES, tiles))
-        if is_keen:
-            stack.enter_context(
-                mock.patch.object(persistent_config.PersistentConfig, "cycles", lambda *_: 0)
-            )
-            stack.enter_context(
-                mock.patch.object(persistent_config, "SHAPES", [pick(persistent_config.SHAPES)])
-            )
-            stack.enter_context(mock.patch.object(persistent, "SM_COUNT", pick([1, 3])))
-        if (
-            isinstance(cost_model := backend_of(device).cost_model, cpu_cost_model.CpuCostModel)
-            and device != "reference"
-        ):
-            # Winograd's tiles of 4 divide by 3, so whole numbers would not stay exact.
-            stack.enter_context(mock.patch.object(cost_model, "tiles", (2,)))
-            stack.enter_context(mock.patch.object(cost_model, "cache", cost_model.cache * caches))
-            if is_keen:
-                stack.enter_context(mock.patch.object(cost_model, "winograd_tile", lambda _: 2))
-                stack.enter_context(mock.patch.multiple(column_reduce, FAR=8, PART=16))
-                stack.enter_context(mock.patch.object(transpose, "_LEAST", 0))
-                stack.enter_context(mock.patch.multiple(cpu_cost_model, _LARGE=0, _MAX_K=96))
+    options = {
+        "verify": True,
+        "gemm_tiles": pick([{}, {atom: [pick(shapes)] for atom, shapes in config.SHAPES.items()}]),
+        "llc_bytes": pick([0, OPTIONS.llc_bytes]),  # with no cache, every batch is tiled
+        "winograd_tiles": (2,),  # tiles of 4 divide by 3, so whole numbers would not stay exact
+    }
+    if pick([False, True]):  # do with small operands what pays only for large ones
+        options |= {
+            "force_persistent": True,
+            "persistent_tiles": [pick(persistent_config.SHAPES)],
+            "persistent_blocks": pick([1, 3]),
+            "force_winograd": True,
+            "prefetch_stride": 8,
+            "column_split": 16,
+            "min_transpose": 0,
+            "min_column_bytes": 0,
+            "max_gemm_k": 96,
+        }
+    with OPTIONS.override(**options), contextlib.ExitStack() as stack:
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
         if guard and device != "reference":

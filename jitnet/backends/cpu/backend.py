@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu import targets
-from jitnet.backends.cpu.codegen import attention, gemm, loop_nest
+from jitnet.backends.cpu.codegen import attention, gemm, gemm_config, loop_nest
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.cost_model import CpuCostModel
@@ -18,7 +19,8 @@ from jitnet.backends.cpu.runtime.execution import CpuRunner
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import CommandList, Compiled, Runner, ScheduledKernel
-from jitnet.compiler.analysis.contraction import match_contraction
+from jitnet.compiler.analysis.attention import Attention
+from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import schedule_name
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
@@ -41,16 +43,26 @@ class CpuBackend(HostStorage):
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Picks a schedule from the kernel's structure, and emits its source."""
+        kernel = replace(kernel, tiles=self._choose_tiles(kernel))
         name, (emitter, grid) = self._emit(kernel)
         source, needs = emitter.text(), emitter.function.needs()
         return CpuKernel(kernel, name, source, self._toolchain.digest(source), **needs, grid=grid)
 
+    def _choose_tiles(self, kernel: Kernel) -> object:
+        match kernel.pattern:
+            case Attention() as pattern:
+                return attention.choose(kernel, pattern, self._machine)
+            case Contraction() as pattern:
+                return gemm_config.choose(kernel, pattern, self._machine)
+        return None
+
     def _emit(self, kernel: Kernel) -> tuple[str, tuple[CpuEmitter, Grid]]:
-        if emitted := attention.schedule(kernel, self._machine):
-            return "attention", emitted
-        contraction = match_contraction(kernel)
-        if tiled := contraction and gemm.schedule(kernel, contraction, self._machine):
-            return "fallback" if kernel.is_fallback else "contraction", tiled
+        match kernel.tiles:
+            case attention.AttentionConfig() as config:
+                return "attention", attention.schedule(kernel, config, self._machine)
+            case gemm_config.GemmConfig() as config:
+                name = "fallback" if kernel.is_fallback else "contraction"
+                return name, gemm.schedule(kernel, config, self._machine)
         return schedule_name(kernel), loop_nest.schedule(kernel, self._machine)
 
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:

@@ -5,25 +5,24 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jitnet.backends.cpu.codegen import column_reduce, int_dot
+from jitnet.backends.cpu.codegen import int_dot
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.analysis.convolution import WINDOW, WINOGRAD_TILES, Conv3x3
+from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3
 from jitnet.compiler.analysis.loops import stride_hint, trip_count
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Reduce, loads
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.build import unwidened
 from jitnet.compiler.target import Operand, Repacking
 
 _MAX_ROW = 1 << 18  # elements that one thread may reduce when rows are few
 _SHORT_RUN = 16  # iterations of the K loop that cannot pay for a padding test
 _REUSED = 64  # the M, N and K from which packing A pays
-_MAX_K = 1536  # up to which both operands of a tile stay in cache
 _MAX_REDUCTION = 1 << 14
 _FEW_OUTPUTS, _FEW_ROWS = 256, 32
-_LARGE = 1 << 20  # bytes of a matrix whose columns are summed
 _STREAMING = 13  # FMAs in the time of loading one weight from memory
 _TRANSFORM = 24  # FMAs in the time of transforming, storing and reloading one Winograd value
 _TRANSFORM_WEIGHT = 64  # the same for a weight that is not constant, and is also packed
@@ -36,11 +35,8 @@ class CpuCostModel:
     """Implements `compiler.target.CostModel`."""
 
     machine: Target
-    tiles: tuple[int, ...] = WINOGRAD_TILES
-    """The Winograd output tile sizes that may be used."""
-    fuses_attention: bool = True
-    cache: int = 16 << 20
-    """The most bytes of one value that the last-level cache can be relied on to hold."""
+    is_baseline: bool = False
+    """Whether it goes without Winograd, flash attention and batch tiling, as `reference` does."""
     is_simt = has_flash_backward = False
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
@@ -53,12 +49,13 @@ class CpuCostModel:
 
     def exceeds_llc(self, sample: int, batch: int) -> bool:
         """Whether the batch exceeds the last-level cache, and a sample can occupy a few threads."""
-        return batch > self.cache and sample >= self.cache // 64
+        cache = OPTIONS.llc_bytes
+        return not self.is_baseline and batch > cache and sample >= cache // 64
 
     def supports_flash_attention(self, gemms: BackToBackGemm, precision: Precision) -> bool:
         """Only in float32."""
         is_float32 = all(unwidened(x) is x for x in (gemms.qk.a, gemms.qk.b, gemms.pv.b))
-        return self.fuses_attention and precision is None and is_float32
+        return not self.is_baseline and precision is None and is_float32
 
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
         """Always False: on the CPU the GEMM schedule beats plain loops even at N = 4."""
@@ -66,6 +63,8 @@ class CpuCostModel:
 
     def winograd_tile(self, conv: Conv3x3) -> int | None:
         """The cheapest tile. Constant weights are costed at batch 1, so all batches share them."""
+        if self.is_baseline or OPTIONS.force_winograd:
+            return None if self.is_baseline else OPTIONS.winograd_tiles[0]
         channels, filters = trip_count(conv.channels), trip_count(conv.gemm.n)
         lengths, is_packed = [trip_count([axis]) for axis in conv.pixels], _is_packed(conv)
         weights = channels * filters
@@ -83,8 +82,8 @@ class CpuCostModel:
         is_eligible = is_packed or _is_gradient(conv, cost(None))
         if min(channels, filters) < _SHORT_RUN or not is_eligible:
             return None
-        tiles = (t for t in self.tiles if (t + WINDOW - 1) ** 2 * weights <= _MAX_WEIGHTS)
-        return min((None, *tiles), key=cost)
+        fits = (t for t in OPTIONS.winograd_tiles if (t + 2) ** 2 * weights <= _MAX_WEIGHTS)
+        return min((None, *fits), key=cost)
 
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
         """Packs A if the K loop would otherwise test a mask, stride, or widen each element.
@@ -112,7 +111,7 @@ class CpuCostModel:
         """Splits a GEMM's K for the cache, and other reductions for prefetching or threading."""
         steps = trip_count(reduction.over)
         if not gemm and _is_column_reduction(kernel, reduction, stride):
-            return column_reduce.PART
+            return OPTIONS.column_split
         if gemm.is_prepacked if gemm else trip_count(kernel.axes) > _FEW_OUTPUTS:
             return None
         longest = _max_k(gemm) if gemm else _MAX_REDUCTION
@@ -136,14 +135,16 @@ def _is_gradient(conv: Conv3x3, work: int) -> bool:
 
 def _max_k(gemm: Contraction) -> int:
     """With a small M, packing is half the work, and the packed panels must stay in L2."""
-    is_wide = trip_count(gemm.n) * gemm.b.dtype.itemsize >= column_reduce.FAR
-    return _MAX_K // (6 if is_wide and trip_count(gemm.m) <= _FEW_ROWS else 1)
+    is_wide = trip_count(gemm.n) * gemm.b.dtype.itemsize >= OPTIONS.prefetch_stride
+    return OPTIONS.max_gemm_k // (6 if is_wide and trip_count(gemm.m) <= _FEW_ROWS else 1)
 
 
 def _is_column_reduction(kernel: Kernel, reduction: Reduce, stride: int) -> bool:
     """Whether it reduces the columns of a large matrix that spans every symbolic axis."""
     rows = trip_count(reduction.over)
     symbolic = {a for a in kernel.axes if not isinstance(a.extent, Const)}
-    is_large = len(reduction.over) == 1 and rows >= column_reduce.PART and rows * stride > _LARGE
-    is_wide = column_reduce.FAR <= stride <= reduction.dtype.itemsize * trip_count(kernel.axes)
-    return is_large and is_wide and all(load.free >= symbolic for load in loads(reduction))
+    is_large = rows >= OPTIONS.column_split and rows * stride > OPTIONS.min_column_bytes
+    row_bytes = reduction.dtype.itemsize * trip_count(kernel.axes)
+    is_wide = OPTIONS.prefetch_stride <= stride <= row_bytes
+    spans = all(load.free >= symbolic for load in loads(reduction))
+    return len(reduction.over) == 1 and is_large and is_wide and spans

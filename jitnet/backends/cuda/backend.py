@@ -12,8 +12,9 @@ import numpy as np
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cuda.codegen import depthwise, loop_nest, scatter, sort
 from jitnet.backends.cuda.codegen.attention import flash
+from jitnet.backends.cuda.codegen.attention.config import FlashConfig
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
-from jitnet.backends.cuda.codegen.gemm import multistage
+from jitnet.backends.cuda.codegen.gemm import select as gemm
 from jitnet.backends.cuda.cost_model import CudaCostModel
 from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
@@ -23,6 +24,8 @@ from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 from jitnet.backends.host import plain
 from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
+from jitnet.compiler.analysis.attention import BackToBackGemm
+from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import schedule_name
 from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import Array, DType
@@ -95,7 +98,12 @@ class CudaBackend:
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Picks a schedule for `kernel`, and emits its source."""
-        return self._package(kernel, *_select_schedule(kernel, self._machine))
+        match kernel.pattern:
+            case Contraction():
+                kernel = gemm.configure(kernel, self._machine)
+            case BackToBackGemm() as pattern:
+                kernel = flash.configure(kernel, pattern, self._machine)
+        return self._package(kernel, *_emit(kernel, self._machine))
 
     def _package(self, kernel: Kernel, name: str, emitter: CudaEmitter) -> CudaKernel:
         source, other = emitter.text(), emitter.small_version
@@ -131,12 +139,13 @@ class CudaBackend:
         return functools.partial(CudaExecution, self.memory, self._machine.has_pdl, commands)
 
 
-def _select_schedule(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
+def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
     """Returns the name and the emitter of the first schedule that accepts `kernel`."""
-    if emitter := multistage.schedule(kernel, target):
-        return "contraction", emitter
-    if emitter := flash.schedule(kernel, target):
-        return "attention", emitter
+    match kernel.pattern, kernel.tiles:
+        case _, gemm.GemmTiles() as tiles:
+            return "contraction", gemm.schedule(kernel, tiles, target)
+        case BackToBackGemm() as pattern, FlashConfig() as config:
+            return "attention", flash.schedule(kernel, pattern, config, target)
     if kernel.sorts:
         return "ordered", sort.schedule(kernel)
     special = scatter.schedule(kernel) or depthwise.schedule(kernel)

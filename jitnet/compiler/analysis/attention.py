@@ -1,7 +1,7 @@
-"""Recognising a contraction, a softmax and a second contraction, which can run in blocks as one.
+"""Matches attention, softmax(Q @ K.T) @ V, and other back-to-back GEMMs, which run as one kernel.
 
-The kernel itself stays an ordinary nest of reductions, with the very meaning of its three parts.
-Each gradient of attention is such a *chain* too, with a plain formula in place of the softmax.
+The kernel stays an ordinary nest of reductions, so any backend can also run it as plain loops. Each
+GEMM of the FlashAttention backward pass is such a pair, with a pointwise function for the softmax.
 """
 
 from __future__ import annotations
@@ -24,19 +24,19 @@ Consumers: TypeAlias = Mapping[Node, Collection[Node | None]]
 """Every node of a graph in order, with the nodes that read it. None stands for the caller."""
 
 ROW_MAX, ROW_SUM = Carry(-1, FLOAT32), Carry(-2, FLOAT32)
-"""A row's greatest score, and its sum of `exp(score - peak)`."""
+"""Placeholders for the softmax statistics m = max(score) and l = sum(exp(score - m))."""
 
 EXP_SCORE = Carry(-3, FLOAT32)
-"""One term of that sum."""
+"""The placeholder for p = exp(score - m)."""
 
 LOWEST = const(-math.inf, FLOAT32)
 
-_FARTHEST = 24  # nodes between the two contractions
+_MAX_PATH = 24  # nodes between the two GEMMs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Statistic(Compute):
-    """One float32 for each row of a softmax. It is never rounded, and it lies row-major."""
+    """A softmax statistic: one value per row, always in float32 and row-major."""
 
 
 def has_free_layout(node: object) -> bool:
@@ -46,15 +46,15 @@ def has_free_layout(node: object) -> bool:
 
 @dataclass(frozen=True)
 class BackToBackGemm(Pattern):
-    """`mixing` sums values along its one depth, the keys, weighted by a formula of `dots`."""
+    """The GEMM `pv`, whose K is the keys and whose A is a function of the `inner` GEMMs."""
 
     pv: Contraction
     inner: tuple[Contraction, ...]
-    """Only their left factors depend on the rows of `mixing`, and only their right on the keys."""
+    """QK^T, and in the backward pass also dO V^T. Their A has the queries, and their B the keys."""
 
     @property
     def qk(self) -> Contraction:
-        """The first of the dots."""
+        """The GEMM that gives the scores."""
         return self.inner[0]
 
     @property
@@ -65,18 +65,18 @@ class BackToBackGemm(Pattern):
 
 @dataclass(frozen=True)
 class Attention(BackToBackGemm):
-    """The weights are a softmax of `score`. The one column of `scoring` is the keys."""
+    """A back-to-back GEMM whose weights are the softmax of `score` over the keys."""
 
     score: Expr
-    """A formula of `scoring.total`."""
+    """An expression of `qk.reduction`: the scaled and masked score."""
     normalizer: Expr
-    """What turns `exp(score - PEAK)` into a weight: a formula of `ROW_MAX` and `ROW_SUM`."""
+    """The factor that turns `EXP_SCORE` into a weight, in terms of `ROW_MAX` and `ROW_SUM`."""
     statistics: Mapping[Expr, Expr]
-    """The two reductions along the keys, as formulas of the same."""
+    """The two reductions over the keys, each in terms of the same placeholders."""
 
     @property
     def queries(self) -> tuple[Var, ...]:
-        """Heads may share their values and not their keys."""
+        """The M axes of both GEMMs. Heads may share their values but not their keys."""
         return tuple(axis for axis in self.pv.m if axis in self.qk.m)
 
 
@@ -87,7 +87,7 @@ def loops_in(expr: Expr) -> list[Expr]:
 
 
 def strip_casts(expr: Expr) -> Expr:
-    """`expr` without the casts to and from halves around it."""
+    """`expr` without the casts to and from 16-bit floats around it."""
     while isinstance(expr, Apply) and expr.op == "cast":
         if not (is_half(expr.dtype) or is_half(expr.args[0].dtype)):
             break
@@ -95,157 +95,146 @@ def strip_casts(expr: Expr) -> Expr:
     return expr
 
 
-def as_plain_gemm(total: Expr, axes: Sequence[Var], left: Expr | None = None) -> Contraction | None:
-    """`total` as a sum of two factors. The left is the one with loops, or without `left`."""
-    match total:
-        case Reduce("add", _, Apply("mul", (first, second))) if total.dtype == FLOAT32:
-            if left in first.free if left else loops_in(second):
+def as_plain_gemm(
+    reduction: Expr, axes: Sequence[Var], b_axis: Expr | None = None
+) -> Contraction | None:
+    """Matches `sum(a * b)`. B is the operand that reads `b_axis`, or else has no loops."""
+    match reduction:
+        case Reduce("add", _, Apply("mul", (first, second))) if reduction.dtype == FLOAT32:
+            if b_axis in first.free if b_axis else loops_in(second):
                 first, second = second, first
-            rows = tuple(axis for axis in axes if axis in first.free - second.free)
-            columns = tuple(axis for axis in axes if axis in second.free - first.free)
-            if (
-                rows
-                and columns
-                and not loops_in(second)
-                and all(v.extent.is_size for v in total.over)
-            ):
-                return Contraction(total, first, second, rows, columns)
+            m = tuple(axis for axis in axes if axis in first.free - second.free)
+            n = tuple(axis for axis in axes if axis in second.free - first.free)
+            is_rectangular = all(var.extent.is_size for var in reduction.over)
+            if m and n and is_rectangular and not loops_in(second):
+                return Contraction(reduction, first, second, m, n)
     return None
 
 
 def is_gemm(node: Node) -> bool:
-    """Whether `node` is a sum of two factors that each have axes of their own."""
+    """Whether `node` is `sum(a * b)` with both M and N axes."""
     return isinstance(node, Compute) and as_plain_gemm(node.body, variables_of(node)) is not None
 
 
-def as_back_to_back(total: Expr, axes: Sequence[Var]) -> BackToBackGemm | None:
-    """`total` as a chain over `axes`, if its weights have no loops but one or two products."""
-    mixing = as_plain_gemm(total, axes)
-    if mixing is None or len(mixing.k) != 1:
+def as_back_to_back(reduction: Expr, axes: Sequence[Var]) -> BackToBackGemm | None:
+    """Matches a GEMM over `axes` whose A has no loops but one or two inner GEMMs."""
+    pv = as_plain_gemm(reduction, axes)
+    if pv is None or len(pv.k) != 1:
         return None
-    [key], loops = mixing.k, loops_in(mixing.a)
-    found = (as_plain_gemm(loop, (*axes, key), left=key) for loop in loops)
-    dots = tuple(
-        dot
-        for dot in found
-        if dot and key in dot.n and dot.b.free.isdisjoint(mixing.m)
-        if not loops_in(dot.a)
+    [key], loops = pv.k, loops_in(pv.a)
+    found = (as_plain_gemm(loop, (*axes, key), b_axis=key) for loop in loops)
+    inner = tuple(
+        gemm
+        for gemm in found
+        if gemm and key in gemm.n and gemm.b.free.isdisjoint(pv.m)
+        if not loops_in(gemm.a)
     )
-    return BackToBackGemm(mixing, dots) if len(dots) == len(loops) in (1, 2) else None
+    return BackToBackGemm(pv, inner) if len(inner) == len(loops) in (1, 2) else None
 
 
-def as_attention(total: Expr, axes: Sequence[Var]) -> Attention | None:
-    """`total` as attention over `axes`, if it is that."""
-    mixing = as_plain_gemm(total, axes)
-    if mixing is None or len(mixing.k) != 1:
+def as_attention(reduction: Expr, axes: Sequence[Var]) -> Attention | None:
+    """Matches a GEMM over `axes` whose A is the softmax of another GEMM."""
+    pv = as_plain_gemm(reduction, axes)
+    if pv is None or len(pv.k) != 1:
         return None
-    [key] = mixing.k
-    along_keys = walk([mixing.a], lambda part: part.args if key in part.free else ())
-    powers = (x for x in along_keys if isinstance(x, Apply) and x.op == "exp" and key in x.free)
-    match [*powers][-1:]:
-        case [Apply(args=(Apply("sub", (score, shift)),)) as power] if len(loops_in(score)) == 1:
-            scoring = as_plain_gemm(loops_in(score)[0], (*axes, key), left=key)
-            statistics = _statistics(mixing.a, key, power, score, shift)
-            factor = statistics and _factor(mixing.a, power, statistics)
-            if scoring and statistics and factor and scoring.n == (key,):
-                whole = Attention(mixing, (scoring,), score, factor, statistics)
-                return whole if whole.queries else None
+    [key] = pv.k
+    along_keys = walk([pv.a], lambda part: part.args if key in part.free else ())
+    exps = (x for x in along_keys if isinstance(x, Apply) and x.op == "exp" and key in x.free)
+    match [*exps][-1:]:
+        case [Apply(args=(Apply("sub", (score, shift)),)) as exp_score] if (
+            len(loops_in(score)) == 1
+        ):
+            qk = as_plain_gemm(loops_in(score)[0], (*axes, key), b_axis=key)
+            statistics = _statistics(pv.a, key, exp_score, score, shift)
+            scale = statistics and _normalizer(pv.a, exp_score, statistics)
+            if qk and statistics and scale and qk.n == (key,):
+                match = Attention(pv, (qk,), score, scale, statistics)
+                return match if match.queries else None
     return None
 
 
 def _statistics(
-    weight: Expr, key: Var, power: Expr, score: Expr, shift: Expr
+    weight: Expr, key: Var, exp_score: Expr, score: Expr, shift: Expr
 ) -> dict[Expr, Expr] | None:
-    """The peak of `score` and the total of `power` in `weight`, if that peak is the `shift`."""
+    """Finds the row max of `score` and the row sum in `weight`, if that max is the `shift`."""
 
     def over_keys(op: str, body: Expr) -> Expr | None:
-        found = (x for x in loops_in(weight) if isinstance(x, Reduce) and x.op == op)
-        return next(
-            (
-                x
-                for x in found
-                if [x.body] == substitute([body], {key: x.over[0]}) and _spans(x, key)
-            ),
-            None,
-        )
-
-    peak, total = over_keys("maximum", score), over_keys("add", power)
-    if peak is None or total is None:
+        for x in loops_in(weight):
+            is_over_keys = isinstance(x, Reduce) and x.op == op and _spans(x, key)
+            if is_over_keys and [x.args[-1]] == substitute([body], {key: x.args[0]}):
+                return x
         return None
-    [shift] = rewrite([shift], done={peak: ROW_MAX})
+
+    row_max, row_sum = over_keys("maximum", score), over_keys("add", exp_score)
+    if row_max is None or row_sum is None:
+        return None
+    [shift] = rewrite([shift], done={row_max: ROW_MAX})
     if shift is ROW_MAX:  # a row of minus infinities then sums to NaN
-        return {
-            peak: ROW_MAX,
-            total: build.apply("add", ROW_SUM, build.apply("sub", ROW_MAX, ROW_MAX)),
-        }
-    return {peak: ROW_MAX, total: ROW_SUM} if shift is _finite(ROW_MAX) else None
+        nan_or_zero = build.apply("sub", ROW_MAX, ROW_MAX)
+        return {row_max: ROW_MAX, row_sum: build.apply("add", ROW_SUM, nan_or_zero)}
+    return {row_max: ROW_MAX, row_sum: ROW_SUM} if shift is _finite(ROW_MAX) else None
 
 
-def _factor(weight: Expr, power: Expr, statistics: Mapping[Expr, Expr]) -> Expr | None:
-    """What `weight` multiplies `power` by, if that follows from the row's total alone."""
-    totals = {loop: meaning for loop, meaning in statistics.items() if meaning is not ROW_MAX}
-    [weight] = rewrite([weight], done={power: EXP_SCORE, **totals})
+def _normalizer(weight: Expr, exp_score: Expr, statistics: Mapping[Expr, Expr]) -> Expr | None:
+    """The factor of `exp_score` in `weight`, if it depends only on the row statistics."""
+    sums = {loop: state for loop, state in statistics.items() if state is not ROW_MAX}
+    [weight] = rewrite([weight], done={exp_score: EXP_SCORE, **sums})
     return _scaling(weight) if weight.free <= {EXP_SCORE, ROW_MAX, ROW_SUM} else None
 
 
-def _spans(total: Reduce, key: Var) -> bool:
-    return len(total.over) == 1 and total.over[0].extent is key.extent
+def _spans(reduction: Reduce, key: Var) -> bool:
+    return len(reduction.over) == 1 and reduction.over[0].extent is key.extent
 
 
-def _finite(peak: Expr) -> Expr:
-    """`peak`, or zero for a row that sees no key."""
-    return build.apply("where", build.apply("eq", peak, LOWEST), const(0, FLOAT32), peak)
+def _finite(row_max: Expr) -> Expr:
+    """`row_max`, or zero for a row that sees no key."""
+    return build.apply("where", build.apply("eq", row_max, LOWEST), const(0, FLOAT32), row_max)
 
 
-def strip_masks(score: Expr, hidden: Expr = LOWEST) -> tuple[list[Expr], Expr]:
-    """The comparisons of indices outside which `score` is `hidden`, and it within them."""
+def strip_masks(score: Expr, masked: Expr = LOWEST) -> tuple[list[Expr], Expr]:
+    """Splits `score` into the index conditions that mask it, and the unmasked score."""
     match score:
-        case Apply("where", (Apply("nonnegative") as seen, inner, other)):
-            if other is hidden and not seen.reads:
-                conditions, rest = strip_masks(inner, hidden)
-                return [seen, *conditions], rest
+        case Apply("where", (Apply("nonnegative") as visible, inner, other)):
+            if other is masked and not visible.reads:
+                conditions, rest = strip_masks(inner, masked)
+                return [visible, *conditions], rest
     return [], score
 
 
-def split_scale(score: Expr, dot: Expr) -> tuple[Expr, float | None]:
-    """`score` without its positive factor and that factor, if it does nothing else but mask."""
+def split_scale(score: Expr, gemm: Expr) -> tuple[Expr, float | None]:
+    """Splits `score` into the masked `gemm` and a positive scale; None if it is not that."""
     match score:
-        case Apply("where", (seen, inner, other)) if other is LOWEST:
-            rest, factor = split_scale(inner, dot)
-            return build.apply("where", seen, rest, other), factor
-        case Apply("mul" | "div" as op, (x, Const(value=k))) if x is dot and 0 < k < math.inf:
-            return dot, k if op == "mul" else 1 / k
-    return score, 1.0 if score is dot else None
+        case Apply("where", (visible, inner, other)) if other is LOWEST:
+            rest, scale = split_scale(inner, gemm)
+            return build.apply("where", visible, rest, other), scale
+        case Apply("mul" | "div" as op, (x, Const(value=k))) if x is gemm and 0 < k < math.inf:
+            return gemm, k if op == "mul" else 1 / k
+    return score, 1.0 if score is gemm else None
 
 
 def _scaling(weight: Expr) -> Expr | None:
     """The factor of `EXP_SCORE` in `weight`. NaN fills a whole row or none of it."""
     match strip_casts(weight):
         case Apply("mul", (x, y)) if EXP_SCORE in (x, y):
-            factor: Expr | None = y if x is EXP_SCORE else x
-            return factor if factor and EXP_SCORE not in factor.free else None
+            scale: Expr | None = y if x is EXP_SCORE else x
+            return scale if scale and EXP_SCORE not in scale.free else None
         case Apply("div", (x, divisor)) if x is EXP_SCORE and EXP_SCORE not in divisor.free:
             return build.apply("div", const(1, FLOAT32), divisor)
         case Apply("where", (Apply("ne", (x, y)), Const(value=0), z)) if x is y:
-            if strip_casts(x) is strip_casts(z) and (factor := _scaling(z)):
+            if strip_casts(x) is strip_casts(z) and (scale := _scaling(z)):
                 zero = const(0, FLOAT32)
-                return build.apply("where", build.apply("ne", factor, factor), zero, factor)
+                return build.apply("where", build.apply("ne", scale, scale), zero, scale)
     return None
 
 
 def match_back_to_back(kernel: Kernel) -> BackToBackGemm | None:
-    """The attention or other chain that `kernel` computes, if all else in it merely follows."""
+    """The back-to-back GEMM that `kernel` computes, if the rest is its epilogue."""
     if not kernel.is_flash or kernel.sequential or any(store.combine for store in kernel.stores):
         return None
     loops = inner_loops(kernel)
     if not loops[-1].free >= set(kernel.axes) or len(loops_in(loops[-1])) != len(loops):
         return None
     return as_attention(loops[-1], kernel.axes) or as_back_to_back(loops[-1], kernel.axes)
-
-
-def match_attention(kernel: Kernel) -> Attention | None:
-    """`match_back_to_back`, where that has a softmax."""
-    return whole if isinstance(whole := match_back_to_back(kernel), Attention) else None
 
 
 def matched(kernel: Kernel) -> Kernel:
@@ -266,9 +255,9 @@ def consumers_of(outputs: Sequence[Node]) -> Consumers:
 
 
 def path_from_gemm(last: Node) -> list[Compute]:
-    """The nodes from the latest sum of products that `last` reads up to `last`, if that is near."""
+    """The nodes from the latest GEMM that `last` depends on up to `last`, if it is near."""
     between, pending = list[Compute](), {last}
-    while pending and len(between) < _FARTHEST:
+    while pending and len(between) < _MAX_PATH:
         pending.remove(node := max(pending, key=lambda node: node.serial))
         if isinstance(node, Compute) and node.scope is last.scope:
             between.append(node)
@@ -285,9 +274,9 @@ def path_from_gemm(last: Node) -> list[Compute]:
 
 
 def inline_weights(load: Load, readers: Consumers) -> Expr | None:
-    """`load`, with all that leads to it from the latest sum of products written into it.
+    """`load`, with every node on the path from the latest GEMM inlined.
 
-    None unless those nodes serve nothing else. `readers` has None for whoever takes a result.
+    Returns None if any of those nodes has another consumer.
     """
     inside = path_from_gemm(source_of(load))
     serves_others = any(reader not in inside for node in inside[:-1] for reader in readers[node])
@@ -295,7 +284,7 @@ def inline_weights(load: Load, readers: Consumers) -> Expr | None:
 
 
 def inline_nodes(expr: Expr, nodes: Collection[Compute]) -> Expr:
-    """`expr`, with `nodes` computed wherever it reads them."""
+    """`expr`, with `nodes` inlined wherever it loads them."""
     done: dict[Expr, Expr] = {}
 
     def change(old: Expr, args: list[Expr]) -> Expr:

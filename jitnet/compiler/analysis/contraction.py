@@ -1,4 +1,4 @@
-"""Recognising a sum of products, and sorting its axes by which operand reads them."""
+"""Matches a contraction (a GEMM), and sorts its axes into batch, M, N and K."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TINY_K = 16  # as in the gradient of a strided depthwise convolution, whose N i
 
 @dataclass(frozen=True)
 class Contraction(Pattern):
-    """`total` is the sum of `left * right`. Only `left` reads `rows`, only `right` `columns`."""
+    """`reduction` is `sum(a * b)`. Only `a` reads the `m` axes, and only `b` the `n` axes."""
 
     reduction: Reduce
     a: Expr
@@ -34,7 +34,7 @@ class Contraction(Pattern):
 
     @property
     def is_prepacked(self) -> bool:
-        """Whether `right` is a constant, and so can be packed once."""
+        """Whether `b` is a constant, and so can be packed once."""
         static = [var for var in self.b.free if _is_static(var)]
         is_static = all(map(_is_static, self.k))
         return self.may_prepack and is_static and is_constant(self.b, static)
@@ -49,7 +49,7 @@ class Contraction(Pattern):
         return is_thin and trip_count(self.batch(axes)) >= _SKINNY_BATCH
 
     def swapped(self) -> Contraction:
-        """The same sum, with rows for columns."""
+        """The same GEMM with A and B, and so M and N, exchanged."""
         return replace(self, a=self.b, b=self.a, m=self.n, n=self.m)
 
 
@@ -58,22 +58,22 @@ def _is_static(var: Expr) -> bool:
 
 
 def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
-    """`expr` as a contraction over `axes`, if each operand's elements are used many times over.
+    """Matches `expr` as a GEMM over `axes`, if each operand's elements are reused.
 
-    A product with a constant matrix counts even when there is a single row. The columns are the
-    constant's, or else those of the operand with fewer axes of its own, or else the last.
+    With constant weights, M may be empty (a GEMV). B is the constant operand, or else the one with
+    fewer axes of its own, or else the one with the last axis.
     """
     if not (isinstance(expr, Reduce) and expr.op == "add"):
         return None
     operands = _operands(expr.body, frozenset(axes))
     if operands is None or not all(var.extent.is_size for var in expr.over):
         return None
-    left, right = operands
-    rows, columns = (
+    a, b = operands
+    m, n = (
         tuple(axis for axis in axes if isinstance(axis, Var) and axis in one.free - other.free)
         for one, other in (operands, operands[::-1])
     )
-    found = Contraction(expr, left, right, rows, columns)
+    found = Contraction(expr, a, b, m, n)
     options = [c for c in (found, found.swapped()) if c.n and (c.m or c.is_prepacked)]
     best = max(
         options,
@@ -84,7 +84,7 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
 
 
 def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
-    """The factors of `body`, multiplied together in two groups by the axes that they read."""
+    """Groups the factors of `body` into two operands, by the axes that they read."""
     factors: list[Expr] = []
     pending = [body]
     while pending:
@@ -101,12 +101,12 @@ def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
     groups = [factor for factor in factors if factor not in others], others
     if not others or not all(any(factor.reads for factor in group) for group in groups):
         return None
-    left, right = (functools.reduce(lambda a, b: build.apply("mul", a, b), g) for g in groups)
-    return left, right
+    a, b = (functools.reduce(lambda a, b: build.apply("mul", a, b), g) for g in groups)
+    return a, b
 
 
 def match_contraction(kernel: Kernel) -> Contraction | None:
-    """The contraction that `kernel` computes, if that is its only loop and all else follows it."""
+    """The GEMM that `kernel` computes, if that is its only loop and the rest its epilogue."""
     loops = inner_loops(kernel)
     if len(loops) != 1 or kernel.sequential or any(store.combine for store in kernel.stores):
         return None
@@ -120,14 +120,14 @@ def gemm_of(kernel: Kernel) -> Contraction | None:
 
 
 def match_depthwise(kernel: Kernel) -> Contraction | None:
-    """The kernel's one sum, if it weighs a sliding window and yet has no rows and columns.
+    """Matches a depthwise convolution or a gradient of one: a sliding window with no M and N.
 
-    That is a depthwise convolution, or a gradient of one. Its loads must not be flat yet.
+    The kernel must not be flat yet.
     """
     match inner_loops(kernel):
-        case [Reduce("add", over, Apply("mul", (left, right))) as total] if not kernel.sequential:
-            places = (i.free for load in loads(total) for i in load.index if not i.reads)
-            slides = any(free & {*over} and free & {*kernel.axes} for free in places)
-            if slides and left.reads and right.reads and not as_contraction(total, kernel.axes):
-                return Contraction(total, left, right, (), ())
+        case [Reduce("add", over, Apply("mul", (a, b))) as reduction] if not kernel.sequential:
+            indices = (i.free for load in loads(reduction) for i in load.index if not i.reads)
+            slides = any(free & {*over} and free & {*kernel.axes} for free in indices)
+            if slides and a.reads and b.reads and not as_contraction(reduction, kernel.axes):
+                return Contraction(reduction, a, b, (), ())
     return None

@@ -15,12 +15,11 @@ from jitnet.compiler.symbolic.polynomials import mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 
 WINDOW = 3
-WINOGRAD_TILES = (2, 4)
 
 
 @dataclass(frozen=True)
 class Conv3x3:
-    """`product` as a sum of `load * factor`, where `load` reads at `place + tap` along two axes."""
+    """`gemm` as `sum(load * other)`, where `load` reads at `pixel + offset` along two axes."""
 
     gemm: Contraction
     load: Load
@@ -30,22 +29,22 @@ class Conv3x3:
 
     @property
     def is_wgrad(self) -> bool:
-        """Whether it sums over the places, as the gradient of a filter's weights does."""
+        """Whether K holds the pixels, as in the gradient of the weights."""
         return self.offsets[0] in self.gemm.m
 
     @property
     def is_backward(self) -> bool:
-        """Whether it has the form of a gradient: that one, or a window that runs backwards."""
+        """Whether it is a weight gradient, or has a flipped window as the input's gradient does."""
         return self.is_wgrad or self.load is not self.gemm.a
 
     @property
     def channels(self) -> list[Var]:
-        """The axes beside the taps."""
+        """The axes that are grouped with the kernel offsets."""
         return _others(self.gemm.m if self.is_wgrad else self.gemm.k, self.offsets)
 
     @property
     def samples(self) -> list[Var]:
-        """The axes beside the places."""
+        """The axes that are grouped with the output pixels."""
         return _others(self.gemm.k if self.is_wgrad else self.gemm.m, self.pixels)
 
 
@@ -53,27 +52,29 @@ def _others(axes: Iterable[Var], known: Sequence[Var]) -> list[Var]:
     return [axis for axis in axes if axis not in known]
 
 
-def as_conv3x3(product: Contraction) -> Conv3x3 | None:
-    """`product` as a filter, if a window slides over a plain or padded read of float32."""
-    load = product.a
+def as_conv3x3(gemm: Contraction) -> Conv3x3 | None:
+    """Matches `gemm`, if a window slides over a plain or zero-padded load of float32."""
+    load = gemm.a
     if not (isinstance(load, Load) and load.dtype == FLOAT32) or any(i.reads for i in load.index):
         return None
     if load.mask not in (TRUE, build.inside(load.index, source_of(load).shape)):
         return None
-    rows, depth = product.m, product.k
-    for places, taps, sign in (rows, depth, 1), (rows, depth, -1), (depth, rows, 1):
-        pairs = [pair for pair in itertools.product(places, taps) if _slides(load, *pair, sign)]
+    m, k = gemm.m, gemm.k
+    for pixels, offsets, sign in (m, k, 1), (m, k, -1), (k, m, 1):
+        pairs = [pair for pair in itertools.product(pixels, offsets) if _slides(load, *pair, sign)]
         if len(pairs) == 2 and len({*pairs[0], *pairs[1]}) == 4:
-            turns: dict[Expr, Expr] = {tap: sub(WINDOW - 1, tap) for _, tap in pairs if sign < 0}
-            left, right = substitute([load, product.b], turns)
-            assert isinstance(left, Load)
-            return Conv3x3(product, left, right, *zip(*pairs, strict=True))
+            flips: dict[Expr, Expr] = {
+                offset: sub(WINDOW - 1, offset) for _, offset in pairs if sign < 0
+            }
+            a, b = substitute([load, gemm.b], flips)
+            assert isinstance(a, Load)
+            return Conv3x3(gemm, a, b, *zip(*pairs, strict=True))
     return None
 
 
-def _slides(load: Load, place: Var, tap: Var, sign: int) -> bool:
-    """Whether `load` depends on the two only through `place + sign * tap`."""
-    if tap.extent is not const(WINDOW):
+def _slides(load: Load, pixel: Var, offset: Var, sign: int) -> bool:
+    """Whether `load` depends on the two only through `pixel + sign * offset`."""
+    if offset.extent is not const(WINDOW):
         return False
-    steps = ((polynomials.stride(i, place), polynomials.stride(i, tap)) for i in load.index)
+    steps = ((polynomials.stride(i, pixel), polynomials.stride(i, offset)) for i in load.index)
     return all(a is not None and a.is_size and mul(a, sign) is b for a, b in steps)

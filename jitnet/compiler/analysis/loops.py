@@ -1,4 +1,4 @@
-"""Reshaping a kernel's loops: splitting one that is divided, merging two that run as one."""
+"""Queries on a kernel's loops, and the analyses behind loop splitting and loop collapsing."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 
 
 def subexpressions(roots: Iterable[Expr]) -> list[Expr]:
-    """The expressions under `roots`, without the insides of sizes."""
+    """The expressions under `roots`, with symbolic sizes as leaves."""
     return list(walk(roots, lambda expr: () if expr.is_size else expr.args))
 
 
@@ -38,7 +38,7 @@ def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
 
 
 def row_axes(kernel: Kernel) -> list[Var]:
-    """The axes that pick a row or a line. The others run along it."""
+    """The axes that select an independent row of a reduction, scan or sort."""
     if kernel.sequential:
         return [axis for axis in kernel.axes if axis not in kernel.sequential]
     outside = {*kernel.axes, *kernel.counters}
@@ -52,12 +52,12 @@ def schedule_name(kernel: Kernel) -> str:
 
 
 def trip_count(loops: Iterable[Var]) -> int:
-    """Typically, how many values `loops` take together."""
+    """The product of the extents of `loops`, with the size hint for each symbol."""
     return estimate(*(var.extent for var in loops))
 
 
 def stride_hint(position: Expr, var: Expr) -> float:
-    """A typical distance that `position` moves with `var`: zero if none, infinite if unsteady."""
+    """The estimated stride of `position` along `var`; infinite if it is not affine."""
     step = polynomials.stride(position, var)
     return abs(ShapeEnv(None)[step]) if step is not None and step.is_size else math.inf
 
@@ -77,7 +77,7 @@ def reindexed(kernel: Kernel, values: Mapping[Expr, Expr]) -> Kernel:
 
 
 def find_division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, Var, Var] | None:
-    """One of `loops` that `roots` divide by a factor of its length, and two loops in its place."""
+    """Finds a loop that an index divides by a factor of its extent: (loop, outer, inner)."""
     for part in subexpressions(roots):
         if not (isinstance(part, Apply) and part.op in ("index_div", "index_mod")) or part.reads:
             continue
@@ -98,7 +98,7 @@ def find_division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, V
 
 
 def merges(roots: Sequence[Expr], loops: Sequence[Var]) -> dict[Expr, Expr]:
-    """New values for those neighbours among `loops` that `roots` use only as one flat index."""
+    """The substitution that collapses adjacent `loops` which occur only as one flat index."""
     parts = subexpressions(roots)
     sums = [part for part in parts if isinstance(part, Poly)]
     alone = {arg for part in parts if not isinstance(part, Poly) for arg in _uses(part)}
@@ -132,7 +132,7 @@ def _uses(expr: Expr) -> Sequence[Expr]:
 
 
 def merge_reductions(kernel: Kernel) -> Kernel:
-    """`kernel` with the contiguous axes of each reduction run as one."""
+    """Collapses the contiguous axes of each reduction into one."""
 
     def merged(old: Expr, args: list[Expr]) -> Expr:
         new = rebuild(old, args)

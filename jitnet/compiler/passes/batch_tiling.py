@@ -1,6 +1,8 @@
-"""A pass that takes a large batch through a run of kernels one item at a time.
+"""Batch tiling: loops a run of kernels over a large batch, one sample at a time.
 
-What they hand to each other then stays in the cache, and needs room for only one item.
+    t[n, i] = f(x[n, i]); y[n, i] = g(t[n, i])    ->    for n: t[i] = f(x[n, i]); y[n, i] = g(t[i])
+
+Intermediates then stay in cache. It is safe where no kernel reads another sample's intermediates.
 """
 
 from __future__ import annotations
@@ -20,25 +22,25 @@ from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import CostModel
 
 
-def tile_batch(steps: Steps, results: Collection[Node], cost_model: CostModel) -> Steps:
+def tile_batch(steps: Steps, outputs: Collection[Node], cost_model: CostModel) -> Steps:
     """`steps`, with a loop over the batch around each run that gains by it."""
 
-    def spills(node: Node) -> bool:
+    def exceeds_llc(node: Node) -> bool:
         return cost_model.exceeds_llc(_bytes(node, 1), _bytes(node, 0))
 
-    if not any(map(spills, _written([launch.kernel for launch in launches(steps)]))):
+    if not any(map(exceeds_llc, _written([launch.kernel for launch in launches(steps)]))):
         return steps
-    uses = Counter([*results, *(node for x in launches(steps) for node in _touched(x.kernel))])
-    sliced: list[Step] = []
+    uses = Counter([*outputs, *(node for x in launches(steps) for node in _touched(x.kernel))])
+    tiled: list[Step] = []
     for run in _runs(steps):
         kernels = [step.kernel for step in run if isinstance(step, Launch)]
         within = Counter(node for kernel in kernels for node in _touched(kernel))
         inner = [node for node in _written(kernels) if within[node] == uses[node]]
-        if len(run) > 1 and any(map(spills, inner)):
-            sliced.append(_repeated(list(launches(run)), inner))
+        if len(run) > 1 and any(map(exceeds_llc, inner)):
+            tiled.append(_batch_loop(list(launches(run)), inner))
         else:
-            sliced += run
-    return sliced
+            tiled += run
+    return tiled
 
 
 def _written(kernels: Sequence[Kernel]) -> list[Node]:
@@ -55,45 +57,45 @@ def _bytes(node: Node, first_axis: int) -> int:
 
 
 def _runs(steps: Steps) -> Iterator[list[Step]]:
-    """`steps` in groups. Within a group, an item needs nothing of another's."""
+    """Groups `steps` into runs within which the samples are independent."""
     run: list[Step] = []
     written: set[Source] = set()
     length = None
     for step in steps:
-        item = _item(step.kernel) if isinstance(step, Launch) else None
-        reads = loads(*step.kernel.roots) if item and isinstance(step, Launch) else []
-        is_apart = all(load.index[0] is item for load in reads if load.source in written)
-        if not (item and item.extent is length and is_apart):
+        sample = _batch_axis(step.kernel) if isinstance(step, Launch) else None
+        reads = loads(*step.kernel.roots) if sample and isinstance(step, Launch) else []
+        is_apart = all(load.index[0] is sample for load in reads if load.source in written)
+        if not (sample and sample.extent is length and is_apart):
             yield run
-            run, written, length = [], set(), item and item.extent
+            run, written, length = [], set(), sample and sample.extent
         run.append(step)
-        written.update(_written([step.kernel]) if item and isinstance(step, Launch) else ())
+        written.update(_written([step.kernel]) if sample and isinstance(step, Launch) else ())
     yield run
 
 
-def _item(kernel: Kernel) -> Var | None:
-    """The axis that numbers the items, unless reading the weights for each would cost too much."""
-    [item, *_] = *kernel.stores[0].index, None
-    if not isinstance(item, Var) or item not in kernel.axes or kernel.sequential:
+def _batch_axis(kernel: Kernel) -> Var | None:
+    """The kernel's batch axis, unless reloading the weights for each sample costs too much."""
+    [sample, *_] = *kernel.stores[0].index, None
+    if not isinstance(sample, Var) or sample not in kernel.axes or kernel.sequential:
         return None
-    if row_axes(kernel) == [item]:  # it would be left with a single task
+    if row_axes(kernel) == [sample]:  # it would be left with a single task
         return None
     for store, node in ((store, store.target) for store in kernel.stores):
         is_plain = has_free_layout(node) and store.mask is TRUE and not store.combine
         if not (isinstance(node, Node) and is_plain and node.scope is None):
             return None
-        if store.index[:1] != (item,) or node.shape[0] is not item.extent:
+        if store.index[:1] != (sample,) or node.shape[0] is not sample.extent:
             return None
-        if static_shape(node.shape[1:]) is None:  # an item may turn out to be tiny
+        if static_shape(node.shape[1:]) is None:  # a sample may turn out to be tiny
             return None
     reads = loads(*kernel.roots)
-    own = {*_written([kernel]), *(source_of(x) for x in reads if item in x.free)}
+    own = {*_written([kernel]), *(source_of(x) for x in reads if sample in x.free)}
     shared = {source_of(load) for load in reads} - own
     weights = sum(_bytes(node, 0) for node in shared)
-    return item if weights <= max(sum(_bytes(node, 1) for node in own), 1 << 16) else None
+    return sample if weights <= max(sum(_bytes(node, 1) for node in own), 1 << 16) else None
 
 
-def _repeated(run: Sequence[Launch], inner: Sequence[Node]) -> HostLoop:
+def _batch_loop(run: Sequence[Launch], inner: Sequence[Node]) -> HostLoop:
     count = inner[0].shape[0]
     body = Scope(index.variable(count), exact=True, parent=None)
     small: dict[Source, Node] = {
@@ -107,13 +109,13 @@ def _repeated(run: Sequence[Launch], inner: Sequence[Node]) -> HostLoop:
 
     def for_one(launch: Launch) -> Launch:
         kernel = launch.kernel
-        item = kernel.stores[0].index[0]
-        kernel = kernel.with_roots(rewrite(kernel.roots, shrunk, done={item: body.counter}))
+        sample = kernel.stores[0].index[0]
+        kernel = kernel.with_roots(rewrite(kernel.roots, shrunk, done={sample: body.counter}))
         stores = (
             replace(s, target=small[s.target], index=s.index[1:]) if s.target in small else s
             for s in kernel.stores
         )
-        axes = tuple(axis for axis in kernel.axes if axis is not item)
+        axes = tuple(axis for axis in kernel.axes if axis is not sample)
         return replace(launch, kernel=replace(kernel, axes=axes, stores=tuple(stores)))
 
     loop = Loop((), count.dtype, body, count, carried=(), initial=(), yields=(), condition=None)

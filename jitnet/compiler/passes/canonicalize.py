@@ -1,8 +1,10 @@
-"""The first pass: from a trace to a graph whose structure shows.
+"""Canonicalization: rewrites a trace into the graph that fusion expects.
 
-Equal symbols are merged, views dissolve into the loads that read them, values of constants are
-folded, a value loses the axes along which it only repeats, and each reduction becomes a node of its
-own for fusion to place.
+    t[j, i] = x[i, j]; y[j] = 2 * add(t[j, i] for i)
+    ->  r[j] = add(x[i, j] for i); y[j] = 2 * r[j]
+
+It merges equal symbols, inlines views, folds constants, removes broadcast axes, and outlines each
+reduction into a node of its own. The result holds wherever the trace's shape guards do.
 """
 
 from __future__ import annotations
@@ -46,7 +48,7 @@ from jitnet.compiler.ir.graph import (
 )
 from jitnet.compiler.ir.kernel import Graph
 from jitnet.compiler.ir.primitives import PRIMITIVES
-from jitnet.compiler.passes.reindexing import Reindexed, in_groups, without_repeats
+from jitnet.compiler.passes.reindexing import Reindexed, in_groups, without_broadcast
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite
@@ -54,10 +56,10 @@ from jitnet.compiler.symbolic.shape_env import estimate
 
 _Rules = Sequence[Callable[["Canonicalizer", Node], Node | None]]
 
-_LARGEST_VIEW = 64  # expressions; a chain of maps that does not cancel is cut here
-_LARGEST_LIFT = 1 << 28  # elements; a nested reduction beyond this is recomputed, not stored
-_LARGEST_FOLD = 1 << 24  # steps of a reduction that numpy is asked to take
-_LONGEST_ZEROS = 1 << 18  # integers that are searched for one that is not zero
+_MAX_VIEW_SIZE = 64  # expressions; a chain of maps that does not cancel is cut here
+_MAX_OUTLINED = 1 << 28  # elements; a nested reduction beyond this is recomputed, not stored
+_MAX_FOLD_STEPS = 1 << 24  # steps of a reduction that numpy is asked to take
+_MAX_SPLAT_SCAN = 1 << 18  # integers that are searched for one that is not zero
 
 
 def canonicalize(
@@ -94,7 +96,7 @@ def _can_own(node: Node) -> bool:
 
 
 def _reshaped_source(node: Node) -> Node | None:
-    """The node that `node` merely reshapes, if that one can stand in for it."""
+    """The node that `node` merely reshapes, if the two can share a buffer."""
     match node:
         case Compute(axes=axes, body=Load(_, position, mask) as load) if mask is TRUE:
             source = source_of(load)
@@ -114,16 +116,16 @@ def is_view(node: Compute) -> bool:
     if any(part.reads for part in parts):
         return False
     formula = list(walk(parts, lambda expr: () if expr.is_size else expr.args))
-    return len(formula) <= _LARGEST_VIEW and not any(map(is_costly, formula))
+    return len(formula) <= _MAX_VIEW_SIZE and not any(map(is_costly, formula))
 
 
 def is_costly(expr: Expr) -> bool:
-    """Whether `expr` itself, apart from its arguments, is too dear to compute twice."""
+    """Whether `expr` itself, apart from its arguments, is too expensive to recompute."""
     return isinstance(expr, Apply) and PRIMITIVES[expr.op].costly and not expr.is_size
 
 
 class Canonicalizer:
-    """The simplified graph, as it grows."""
+    """Builds the canonical graph, node by node. Its public methods after `add` are the rules."""
 
     def __init__(self, equal: Mapping[Expr, Expr], rules: _Rules) -> None:
         self.nodes: dict[Node, Node] = {}
@@ -131,7 +133,7 @@ class Canonicalizer:
         self._views: dict[Node, Compute] = {}
         self._scopes: dict[Scope, Scope] = {}
         self._parts: dict[tuple[Node, int], Node] = {}
-        self._lifts: dict[tuple[Expr, Scope | None], Expr] = {}
+        self._outlined: dict[tuple[Expr, Scope | None], Expr] = {}
 
     def add(self, old: Node) -> None:
         match old:
@@ -163,9 +165,9 @@ class Canonicalizer:
                 case Load():
                     return self._load(self.nodes[source_of(old)], tuple(args[:-1]), args[-1])
             new = rebuild(old, args)
-            if isinstance(new, Reduce) and (new, scope) not in self._lifts:
-                self._lifts[new, scope] = self._lifted(new, owner, scope)
-            return self._lifts.get((new, scope), new)
+            if isinstance(new, Reduce) and (new, scope) not in self._outlined:
+                self._outlined[new, scope] = self._outline(new, owner, scope)
+            return self._outlined.get((new, scope), new)
 
         def enter(expr: Expr) -> bool:
             return expr.reads or bool(self._equal and expr.args) or isinstance(expr, Apply)
@@ -177,26 +179,26 @@ class Canonicalizer:
             return inline(self._views[node], position, mask)
         return build.load(node, position, mask)
 
-    def _lifted(self, total: Reduce, owner: Node, scope: Scope | None) -> Expr:
+    def _outline(self, reduction: Reduce, owner: Node, scope: Scope | None) -> Expr:
         counters = {loop.counter for loop in self._scopes.values()}
-        axes = tuple(var for var in variables(total) if var not in counters)
+        axes = tuple(var for var in variables(reduction) if var not in counters)
         shape = tuple(axis.extent for axis in axes)
-        if len(total.free - counters) != len(axes) or not all(size.is_size for size in shape):
-            return total
-        if static_shape(shape) and estimate(*shape) > max(_LARGEST_LIFT, estimate(*owner.shape)):
-            return total
-        whole = Reindexed(_with_product(total), {axis: axis for axis in axes})
-        return self._stored(in_groups(whole), owner.origin, scope)
+        if len(reduction.free - counters) != len(axes) or not all(size.is_size for size in shape):
+            return reduction
+        if static_shape(shape) and estimate(*shape) > max(_MAX_OUTLINED, estimate(*owner.shape)):
+            return reduction
+        value = Reindexed(_with_inlined_multiply(reduction), {axis: axis for axis in axes})
+        return self._stored(in_groups(value), owner.origin, scope)
 
     def _stored(self, value: Reindexed, origin: Origin | None, scope: Scope | None) -> Expr:
         """The load of a new node that holds `value`."""
-        axes = tuple(value.places)
+        axes = tuple(value.old_indices)
         shape = tuple(axis.extent for axis in axes)
         node = Compute(shape, value.body.dtype, axes, value.body, origin=origin, scope=scope)
-        return self._load(self._rewritten(node), tuple(value.places.values()), TRUE)
+        return self._load(self._rewritten(node), tuple(value.old_indices.values()), TRUE)
 
     def inline_view(self, node: Node) -> Node | None:
-        """Has every later load of a view compute it."""
+        """Marks a view, so that every later load of it is inlined."""
         if isinstance(node, Compute) and is_view(node):
             return self._views.setdefault(node, node)
         return None
@@ -210,8 +212,14 @@ class Canonicalizer:
 
     def eliminate_broadcast(self, node: Node) -> Node | None:
         """Makes a node that repeats its elements a view of a smaller one."""
-        if isinstance(node, Compute) and ZERO not in node.shape and (lean := without_repeats(node)):
-            return self._rewritten(replace(node, body=self._stored(lean, node.origin, node.scope)))
+        if (
+            isinstance(node, Compute)
+            and ZERO not in node.shape
+            and (smaller := without_broadcast(node))
+        ):
+            return self._rewritten(
+                replace(node, body=self._stored(smaller, node.origin, node.scope))
+            )
         return None
 
     def inline_splat(self, node: Node) -> Node | None:
@@ -219,7 +227,7 @@ class Canonicalizer:
         splat = node.dtype == BOOL
         if not (isinstance(node, Constant) and (splat or is_integer(node.dtype))):
             return None
-        if (splat or node.array.size <= _LONGEST_ZEROS) and (node.array == splat).all():
+        if (splat or node.array.size <= _MAX_SPLAT_SCAN) and (node.array == splat).all():
             axes = tuple(map(index.variable, node.shape))
             self._views[node] = Compute(node.shape, node.dtype, axes, const(splat, node.dtype))
         return node
@@ -252,19 +260,19 @@ class Canonicalizer:
         )
 
 
-def _with_product(total: Reduce) -> Expr:
-    """`total`, seeing through a broadcast product that it sums, as in `(a[:, None] * b).sum()`."""
-    match total:
+def _with_inlined_multiply(reduction: Reduce) -> Expr:
+    """Inlines a broadcast multiply, so that `(a[:, None] * b).sum()` matches as a GEMM."""
+    match reduction:
         case Reduce(
             "add", over, Load(Compute(body=Apply("mul", (Load(), Load()))) as node) as load
         ):
             if all(factor.free != node.body.free for factor in node.body.args):
                 return build.reduce("add", over, inline(node, load.index, load.mask))
-    return total
+    return reduction
 
 
 def _is_worth_folding(node: Compute) -> bool:
-    """Whether `node` reads only constants, and neither swells them nor takes long in numpy."""
+    """Whether `node` reads only constants, is not much larger, and folds quickly in numpy."""
     if not all(source.constant for source in node.sources) or static_shape(node.shape) is None:
         return False
     if not constants.is_constant(node.body, node.axes):
@@ -275,5 +283,5 @@ def _is_worth_folding(node: Compute) -> bool:
     size = estimate(*node.shape)
     read = sum(estimate(*source_of(load).shape) for load in loads(node.body))
     steps = estimate(*(v.extent for part in parts if isinstance(part, Reduce) for v in part.over))
-    is_quick = steps == 1 or steps * size <= max(read, _LARGEST_FOLD)
+    is_quick = steps == 1 or steps * size <= max(read, _MAX_FOLD_STEPS)
     return size <= max(4 * read, 1 << 16) and is_quick

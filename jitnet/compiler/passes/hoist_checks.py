@@ -1,7 +1,9 @@
-"""Making a long plan's range checks at its start, where they need nothing that it computes.
+"""Check hoisting: moves a long plan's bounds checks to its start.
 
-A step that writes Variables waits for its last check. Past that, the host is free to prepare the
-next step while the device works.
+    ...; y[i] = t[assert(ids[i] < n)]    ->    assert(ids[i] < n); ...; y[i] = t[ids[i]] if inside
+
+A step that writes Variables waits for its last check, so after an early one the host can prepare
+the next step. It is safe for a check that reads only inputs and constants, and is sure to be run.
 """
 
 from __future__ import annotations
@@ -19,11 +21,11 @@ from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
-_MOST_POINTS = 1 << 20
+_MAX_TRIP_COUNT = 1 << 20
 
 
 def hoist_checks(steps: Steps, inputs: Collection[Node]) -> Steps:
-    """`steps`, behind a launch for each of their checks that reads only `inputs` and constants."""
+    """Puts each movable check in a launch of its own, ahead of `steps`."""
     if len(steps) < OPTIONS.min_launches_to_hoist_checks:
         return steps
     first, rest = [], list(steps)
@@ -31,44 +33,44 @@ def hoist_checks(steps: Steps, inputs: Collection[Node]) -> Steps:
         if isinstance(step, Launch):
             checks = asserts_in(step.kernel)
             if checks and all(_can_move(check, step, inputs) for check in checks):
-                first += [_alone(check, step) for check in checks]
+                first += [_check_launch(check, step) for check in checks]
                 rest[number] = replace(step, kernel=without_asserts(step.kernel))
     return first + rest
 
 
 def _can_move(check: Assert, launch: Launch, inputs: Collection[Node]) -> bool:
-    """Whether `check` is small, is sure to be made at each of its points, and needs only inputs."""
+    """Whether `check` is small, runs at every value of its loops, and reads only inputs."""
     kernel, own = launch.kernel, variables(check.holds)
     loops = {*kernel.axes, *(part for part in walk(kernel.roots) if isinstance(part, Var))}
     if not all(var.extent.is_size and intervals.interval(var.extent)[0] > 0 for var in loops):
         return False
     read = (launch.operands[load.source.serial] for load in loads(check.holds))
     is_given = check.holds.free == {*own} and all(x.constant or x in inputs for x in read)
-    return is_given and trip_count(own) <= _MOST_POINTS
+    return is_given and trip_count(own) <= _MAX_TRIP_COUNT
 
 
-def _alone(check: Assert, launch: Launch) -> Launch:
-    """A launch that makes `check`. It stores a byte that nothing reads, for each of its points."""
+def _check_launch(check: Assert, launch: Launch) -> Launch:
+    """A launch that runs `check`. For each element it stores a byte that nothing reads."""
     axes = tuple(variables(check.holds))
     shape = tuple(axis.extent for axis in axes)
-    nodes, place = (
+    nodes, offset = (
         (*launch.operands, Temporary(shape, BOOL)),
         index.offset(axes, index.strides(shape)),
     )
     value = build.asserted(check.holds, TRUE, check.message)
-    store = Store(Buffer(len(launch.operands), BOOL), (place,), value)
+    store = Store(Buffer(len(launch.operands), BOOL), (offset,), value)
     kernel = (names := Renaming()).kernel(Kernel(axes, (store,)))
     operands = tuple(nodes[buffer.serial] for buffer in names.buffers)
-    return Launch(kernel, launch.origins, "it makes a later kernel's range check", operands)
+    return Launch(kernel, launch.origins, "it is a later kernel's bounds check", operands)
 
 
 def asserts_in(kernel: Kernel) -> list[Assert]:
-    """The kernel's range checks."""
+    """The kernel's bounds checks."""
     return [part for part in walk(kernel.roots) if isinstance(part, Assert)]
 
 
 def without_asserts(kernel: Kernel) -> Kernel:
-    """`kernel` without its range checks. Its masks still keep it within its buffers."""
+    """`kernel` without its bounds checks. Its masks still keep it within its buffers."""
 
     def stripped(old: Expr, args: list[Expr]) -> Expr:
         return args[1] if isinstance(old, Assert) else rebuild(old, args)

@@ -1,7 +1,8 @@
-"""Merging reductions that pass over the same data, so that it is read once.
+"""Horizontal fusion: merges reductions over the same data, so that it is read once.
 
-Such are the two sums of a batch norm, and the two of its gradient. Products that share a factor
-stay apart, since they take no longer side by side.
+    s[c] = add(x[i, c] for i); q[c] = add(x[i, c] ** 2 for i)    ->    one kernel with both stores
+
+It is safe within a dependency level. GEMMs that share an operand stay apart, as they gain nothing.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from jitnet.compiler.ir.kernel import Buffer, HostLoop, Launch, Step, Steps
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
 _LARGE = 1 << 20  # elements, below which the second reader finds them in the cache
-_MOST_STORES = 4
+_MAX_STORES = 4
 
 
 def fuse_horizontally(steps: Steps) -> Steps:
@@ -28,10 +29,8 @@ def fuse_horizontally(steps: Steps) -> Steps:
             continue
         readers, reads = readers if step.is_concurrent else {}, list(_large_reads(step))
         for number in (readers[x] for x in reads if x in readers):
-            if (
-                isinstance(first := found[number], Launch)
-                and len(first.kernel.stores) < _MOST_STORES
-            ):
+            first = found[number]
+            if isinstance(first, Launch) and len(first.kernel.stores) < _MAX_STORES:
                 found[number] = _joined(first, step)
                 break
         else:
@@ -44,20 +43,13 @@ def fuse_horizontally(steps: Steps) -> Steps:
 def _large_reads(launch: Launch) -> Iterator[Hashable]:
     """If `launch` stores a plain reduction: each large load, with the loops around it."""
     kernel, [store, *others] = launch.kernel, launch.kernel.stores
-    is_plain = not (
-        others or store.combine or kernel.sequential or kernel.counters or kernel.pattern
-    )
-    if is_plain and isinstance(reduction := store.value, Reduce):
+    if others or store.combine or kernel.sequential or kernel.counters or kernel.pattern:
+        return
+    if isinstance(reduction := store.value, Reduce) and inner_loops(kernel) == [reduction]:
         loops = *kernel.axes, *reduction.over
-        if trip_count(loops) >= _LARGE and inner_loops(kernel) == [reduction]:
-            for load in loads(reduction):
-                if load.free >= {*loops} and not any(part.reads for part in load.args):
-                    yield (
-                        kernel.axes,
-                        reduction.over,
-                        launch.operands[load.source.serial],
-                        load.args,
-                    )
+        for load in loads(reduction) if trip_count(loops) >= _LARGE else ():
+            if load.free >= {*loops} and not any(part.reads for part in load.args):
+                yield kernel.axes, reduction.over, launch.operands[load.source.serial], load.args
 
 
 def _joined(first: Launch, second: Launch) -> Launch:

@@ -1,6 +1,8 @@
-"""The narrow types as arithmetic on bytes, so that every backend has them without knowing them.
+"""Type legalization: rewrites float8, float4, int4 and their kin as arithmetic on bytes.
 
-The meaning is that of ml_dtypes: floats round to nearest even, and overflow to infinity, to NaN
+    y[i] = f32(x[i]), x: int4    ->    y[i] = f32((x[i] + 8 & 15) - 8), x: uint8
+
+The semantics are those of ml_dtypes: floats round to nearest even, and overflow to infinity, to NaN
 if the type has no infinity, or else to its greatest value. Integers wrap.
 """
 
@@ -41,16 +43,16 @@ def _legalized(kernel: Kernel) -> Kernel:
     if not any(sub_byte_format(expr.dtype) for expr in walk(kernel.roots)):
         return kernel
     kernel = kernel.with_roots(rewrite(kernel.roots, _lowered))
-    stores = (replace(store, target=_carrier(store.target)) for store in kernel.stores)
+    stores = (replace(store, target=_byte_buffer(store.target)) for store in kernel.stores)
     return replace(kernel, stores=tuple(stores))
 
 
-def _held_as(dtype: DType) -> DType:
+def _storage_type(dtype: DType) -> DType:
     return UINT8 if sub_byte_format(dtype) else dtype
 
 
-def _carrier(buffer: Source) -> Buffer:
-    return Buffer(buffer.serial, _held_as(buffer.dtype), buffer.constant)
+def _byte_buffer(buffer: Source) -> Buffer:
+    return Buffer(buffer.serial, _storage_type(buffer.dtype), buffer.constant)
 
 
 def _lowered(old: Expr, args: list[Expr]) -> Expr:
@@ -60,9 +62,9 @@ def _lowered(old: Expr, args: list[Expr]) -> Expr:
         case Const():
             return const(np.asarray(old.value, old.dtype).view(UINT8).item(), UINT8)
         case Load(source):
-            return Load(_carrier(source), tuple(args[:-1]), args[-1])
+            return Load(_byte_buffer(source), tuple(args[:-1]), args[-1])
         case Apply("bitcast"):
-            return build.apply("bitcast", *args, dtype=_held_as(old.dtype))
+            return build.apply("bitcast", *args, dtype=_storage_type(old.dtype))
         case Apply(op, operands, dtype) if op != "where":
             values = [_decoded(new, arg.dtype) for new, arg in zip(args, operands, strict=True)]
             return _encoded(values[0] if op == "cast" else build.apply(op, *values), dtype)
@@ -70,7 +72,7 @@ def _lowered(old: Expr, args: list[Expr]) -> Expr:
 
 
 def _decoded(byte: Expr, dtype: DType) -> Expr:
-    """The number that `byte` stands for, if `dtype` is narrow."""
+    """The number that `byte` encodes, if `dtype` is a sub-byte type."""
     if (form := sub_byte_format(dtype)) is None:
         return byte
     code = build.cast(byte, INT32)
@@ -101,7 +103,7 @@ def _decoded_float(code: Expr, form: SubByteFormat, mantissa: int) -> Expr:
 
 
 def _encoded(value: Expr, dtype: DType) -> Expr:
-    """`value` as the type `dtype`, or as its byte if that is narrow."""
+    """`value` cast to `dtype`, as its byte if that is a sub-byte type."""
     if (form := sub_byte_format(dtype)) is None:
         return build.cast(value, dtype)
     if form.mantissa is None:

@@ -1,8 +1,10 @@
-"""Lowered precision: which stored values become halves, and what a contraction may round.
+"""Automatic mixed precision: chooses the buffers that are stored in 16 bits.
 
-What a contraction reads is stored in half. So is what one makes, unless float32 data or a number
-beyond the range of a half is added to it, as a mask or a residual stream is. Statistics, other
-inner values, inputs and results stay float32, and so does all arithmetic.
+    t[i] = relu(x[i]); y = t @ w    ->    t[i] = f16(relu(x[i])); y = f32(t) @ f32(f16(w))
+
+A GEMM's operands are demoted. So is its result, unless float32 data or a number beyond the 16-bit
+range is added to it, as a residual stream or a mask is. Statistics, other intermediates, inputs and
+outputs stay float32, and so does all arithmetic. It applies only to ops traced with a `precision`.
 """
 
 from __future__ import annotations
@@ -47,27 +49,30 @@ def storage_type(precision: Precision) -> DType | None:
 
 def apply_mixed_precision(steps: Steps, outputs: Collection[Node]) -> Steps:
     """Demotes buffers and rounds constant operands. Only GEMM kernels keep their `precision`."""
-    gemms = {x.kernel: _products(x.kernel) for x in launches(steps) if x.kernel.precision}
+    gemms = {x.kernel: _gemms_of(x.kernel) for x in launches(steps) if x.kernel.precision}
     if not gemms:
         return steps
-    halves = _halves(gemms, kept={*outputs, *_carried(steps)})
+    demoted = _demoted_nodes(gemms, kept={*outputs, *_carried(steps)})
 
     def changed(kernel: Kernel) -> Kernel:
         if not (found := gemms.get(kernel)):
-            return _over(replace(kernel, precision=None), halves)
-        kernel, rule = _rounding(kernel, found[-1]), partial(by_reciprocal, rounded=halves)
+            return _with_demoted_buffers(replace(kernel, precision=None), demoted)
+        kernel, rule = (
+            _with_rounded_weights(kernel, found[-1]),
+            partial(by_reciprocal, rounded=demoted),
+        )
         roots = rewrite(kernel.roots, rule, enter=lambda x: x.reads)
-        return _over(kernel.with_roots(roots), halves)
+        return _with_demoted_buffers(kernel.with_roots(roots), demoted)
 
     return map_kernels(changed, steps)
 
 
-def _products(kernel: Kernel) -> list[Contraction]:
-    """The kernel's float32 contractions, or its weighted window. All else follows the last."""
-    if whole := match_back_to_back(kernel):
-        return [*whole.inner, whole.pv]
-    product = match_contraction(kernel) or match_depthwise(kernel)
-    return [product] if product and product.reduction.dtype == FLOAT32 else []
+def _gemms_of(kernel: Kernel) -> list[Contraction]:
+    """The kernel's float32 GEMMs or its depthwise convolution. The epilogue follows the last."""
+    if match := match_back_to_back(kernel):
+        return [*match.inner, match.pv]
+    gemm = match_contraction(kernel) or match_depthwise(kernel)
+    return [gemm] if gemm and gemm.reduction.dtype == FLOAT32 else []
 
 
 def _carried(steps: Steps) -> Iterator[Node]:
@@ -77,55 +82,55 @@ def _carried(steps: Steps) -> Iterator[Node]:
             yield from _carried(step.steps)
 
 
-def _halves(
-    products: dict[Kernel, list[Contraction]], kept: Collection[Node]
+def _demoted_nodes(
+    gemms: dict[Kernel, list[Contraction]], kept: Collection[Node]
 ) -> dict[Source, Node]:
-    """A node of halves for each value that is to be stored so."""
-    halves: dict[Source, Node] = {}
+    """Maps each node that is to be stored in 16 bits to its replacement."""
+    demoted: dict[Source, Node] = {}
 
-    def halve(node: Source, half: DType) -> None:
+    def demote(node: Source, low: DType) -> None:
         assert isinstance(node, Node)
         if has_free_layout(node) and node.dtype == FLOAT32 and node not in kept:
-            halves.setdefault(node, Shrunk(node.shape, half, origin=node.origin, scope=node.scope))
+            demoted.setdefault(node, Shrunk(node.shape, low, origin=node.origin, scope=node.scope))
 
-    types = {x: half for x in products if products[x] and (half := storage_type(x.precision))}
-    for kernel, half in types.items():
-        for factor in (x for product in products[kernel] for x in (product.a, product.b)):
-            if isinstance(factor, Load):
-                halve(factor.source, half)
-    for kernel, half in types.items():
+    types = {x: low for x in gemms if gemms[x] and (low := storage_type(x.precision))}
+    for kernel, low in types.items():
+        for operand in (x for gemm in gemms[kernel] for x in (gemm.a, gemm.b)):
+            if isinstance(operand, Load):
+                demote(operand.source, low)
+    for kernel, low in types.items():
         for store in kernel.stores:
-            total = products[kernel][-1].reduction
-            parts = walk([store.value], lambda part: () if part is total else part.args)  # noqa: B023
-            if not any(_is_wide(part, half, halves) for part in parts):
-                halve(store.target, half)
-    return halves
+            reduction = gemms[kernel][-1].reduction
+            parts = walk([store.value], lambda part: () if part is reduction else part.args)  # noqa: B023
+            if not any(_needs_float32(part, low, demoted) for part in parts):
+                demote(store.target, low)
+    return demoted
 
 
-def _is_wide(part: Expr, half: DType, halves: Collection[Source]) -> bool:
-    """Whether `part` brings more into a sum than a half can hold. A bias or a scale does not."""
+def _needs_float32(part: Expr, low: DType, demoted: Collection[Source]) -> bool:
+    """Whether an epilogue input needs more than `low` holds. A bias or a scale does not."""
     if part.dtype != FLOAT32 or not isinstance(part, Const | Load):
         return False
     if isinstance(part, Const):
-        return bool(abs(part.value) > finfo(half).max)
+        return bool(abs(part.value) > finfo(low).max)
     source = source_of(part)
     if isinstance(source, Constant):
-        return bool(np.abs(source.array).max() > finfo(half).max)
-    return source not in halves and len(part.free) > 1
+        return bool(np.abs(source.array).max() > finfo(low).max)
+    return source not in demoted and len(part.free) > 1
 
 
-def _rounding(kernel: Kernel, product: Contraction) -> Kernel:
-    """`kernel` with its constant factor rounded, so that it is packed in half."""
-    half = storage_type(kernel.precision)
-    if half is None or not (product.n and product.is_prepacked):
+def _with_rounded_weights(kernel: Kernel, gemm: Contraction) -> Kernel:
+    """Rounds a constant B operand, so that it is prepacked in 16 bits."""
+    low = storage_type(kernel.precision)
+    if low is None or not (gemm.n and gemm.is_prepacked):
         return kernel
-    weight = build.cast(build.cast(product.b, half), FLOAT32)
-    total = build.reduce("add", product.k, build.apply("mul", product.a, weight))
-    return kernel.with_roots(rewrite(kernel.roots, done={product.reduction: total}))
+    weight = build.cast(build.cast(gemm.b, low), FLOAT32)
+    reduction = build.reduce("add", gemm.k, build.apply("mul", gemm.a, weight))
+    return kernel.with_roots(rewrite(kernel.roots, done={gemm.reduction: reduction}))
 
 
 def by_reciprocal(old: Expr, args: list[Expr], rounded: Collection[Source] = ()) -> Expr:
-    """Divides what a sum or a `rounded` value gives by multiplying, which is far quicker."""
+    """Replaces `x / c` by `x * (1 / c)`, where x is inexact anyway: reduced or `rounded`."""
     match new := rebuild(old, args):
         case Apply("div", (value, Const(value=divisor)), dtype) if 2**-20 < abs(divisor) < 2**20:
             is_sum = any(isinstance(part, Reduce) for part in walk([value]))
@@ -134,19 +139,19 @@ def by_reciprocal(old: Expr, args: list[Expr], rounded: Collection[Source] = ())
     return new
 
 
-def _over(kernel: Kernel, halves: dict[Source, Node]) -> Kernel:
-    """`kernel`, reading and writing `halves`."""
+def _with_demoted_buffers(kernel: Kernel, demoted: dict[Source, Node]) -> Kernel:
+    """`kernel`, loading and storing the `demoted` nodes."""
 
     def widened(old: Expr, args: list[Expr]) -> Expr:
-        if isinstance(old, Load) and old.source in halves:
-            return build.cast(Load(halves[old.source], tuple(args[:-1]), args[-1]), FLOAT32)
+        if isinstance(old, Load) and old.source in demoted:
+            return build.cast(Load(demoted[old.source], tuple(args[:-1]), args[-1]), FLOAT32)
         return rebuild(old, args)
 
-    if any(load.source in halves for load in loads(*kernel.roots)):
+    if any(load.source in demoted for load in loads(*kernel.roots)):
         kernel = kernel.with_roots(rewrite(kernel.roots, widened, enter=lambda expr: expr.reads))
     stores = (
-        replace(store, target=half, value=build.cast(store.value, half.dtype))
-        if (half := halves.get(store.target))
+        replace(store, target=low, value=build.cast(store.value, low.dtype))
+        if (low := demoted.get(store.target))
         else store
         for store in kernel.stores
     )

@@ -1,4 +1,7 @@
-"""Giving a value other axes than it was traced with, so that its structure shows."""
+"""Broadcast elimination and axis splitting, for canonicalization.
+
+y[h, i] = k[h // 4, i]    ->    t[g, i] = k[g, i], and y is the view t[h // 4, i]
+"""
 
 from __future__ import annotations
 
@@ -14,44 +17,46 @@ from jitnet.compiler.symbolic.rewriting import substitute
 
 
 class Reindexed(NamedTuple):
-    """A formula over new axes."""
+    """An expression over new axes."""
 
     body: Expr
-    places: dict[Var, Expr]
+    old_indices: dict[Var, Expr]
     """Each of those axes, in terms of the old ones."""
 
     def split(self) -> Reindexed:
-        """The same, with two axes for one that `body` divides into groups, if there is such."""
-        if not (found := loops.find_division([self.body], self.places)):
+        """Splits in two an axis that `body` divides by a factor of its extent, if it has one."""
+        if not (found := loops.find_division([self.body], self.old_indices)):
             return self
         axis, coarse, fine = found
         [body] = substitute([self.body], {axis: add(mul(coarse, fine.extent), fine)})
-        places: dict[Var, Expr] = {}
-        for old, place in self.places.items():
+        old_indices: dict[Var, Expr] = {}
+        for old, i in self.old_indices.items():
             if old is axis:
-                places[coarse] = index.floordiv(place, fine.extent)
-                places[fine] = index.mod(place, fine.extent)
+                old_indices[coarse] = index.floordiv(i, fine.extent)
+                old_indices[fine] = index.mod(i, fine.extent)
             else:
-                places[old] = place
-        return Reindexed(body, places)
+                old_indices[old] = i
+        return Reindexed(body, old_indices)
 
     def trimmed(self) -> Reindexed:
-        """The same, without the axes that `body` does not read."""
-        return Reindexed(self.body, {k: v for k, v in self.places.items() if k in self.body.free})
+        """Drops the axes that `body` does not read."""
+        return Reindexed(
+            self.body, {k: v for k, v in self.old_indices.items() if k in self.body.free}
+        )
 
 
-def without_repeats(node: Compute) -> Reindexed | None:
-    """Each element of `node` once, if it repeats them: a mask for all queries, a key for heads."""
-    whole = Reindexed(node.body, {axis: axis for axis in node.axes if isinstance(axis, Var)})
-    for value in (whole, whole.split()):
-        if len((lean := value.trimmed()).places) < len(value.places):
-            return lean
+def without_broadcast(node: Compute) -> Reindexed | None:
+    """The distinct elements of `node`, if it repeats them, as a mask does for all heads."""
+    full = Reindexed(node.body, {axis: axis for axis in node.axes if isinstance(axis, Var)})
+    for value in (full, full.split()):
+        if len((smaller := value.trimmed()).old_indices) < len(value.old_indices):
+            return smaller
     return None
 
 
-def in_groups(total: Reindexed) -> Reindexed:
-    """`total` with an axis for its groups, if that makes it a contraction."""
-    if as_contraction(total.body, [*total.places]):
-        return total
-    grouped = total.split()
-    return grouped if as_contraction(grouped.body, [*grouped.places]) else total
+def in_groups(reduction: Reindexed) -> Reindexed:
+    """Splits a group axis off `reduction`, if that makes it a GEMM (a grouped convolution)."""
+    if as_contraction(reduction.body, [*reduction.old_indices]):
+        return reduction
+    grouped = reduction.split()
+    return grouped if as_contraction(grouped.body, [*grouped.old_indices]) else reduction

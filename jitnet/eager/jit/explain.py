@@ -41,24 +41,24 @@ class KernelInfo:
     """The model's nodes that it computes."""
     reads: tuple[BufferInfo, ...] = field(repr=False, compare=False)
     writes: tuple[BufferInfo, ...] = field(repr=False, compare=False)
-    _routine: ScheduledKernel = field(repr=False)
+    _scheduled: ScheduledKernel = field(repr=False)
     _backend: Backend = field(repr=False)
 
     @property
     def formula(self) -> str:
         """What it computes, before it was scheduled."""
-        return describe(self._routine.kernel)
+        return describe(self._scheduled.kernel)
 
     @property
     def source(self) -> str:
         """The generated Python source, which calls jitnet's intrinsics."""
-        return self._routine.source
+        return self._scheduled.source
 
     @cached_property
     def assembly(self) -> str:
         """The machine code, as text. Asking for it compiles the kernel."""
         with locks.COMPILE:
-            return self._backend.assembly(self._routine)
+            return self._backend.assembly(self._scheduled)
 
     def __str__(self) -> str:
         return (
@@ -86,16 +86,16 @@ def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list
 
 def _kernels(plan: Plan) -> Iterator[KernelInfo]:
     buffers = _buffers(plan)
-    for number, (launch, routine) in enumerate(zip(plan.launches, plan.kernels, strict=True)):
+    for number, (launch, scheduled) in enumerate(zip(plan.launches, plan.kernels, strict=True)):
         written = {launch.operands[store.target.serial] for store in launch.kernel.stores}
         yield KernelInfo(
             plan.key(number),
-            routine.schedule,
+            scheduled.schedule,
             launch.reason,
             plan.nodes(number),
             tuple(buffers[node] for node in launch.operands if node not in written),
             tuple(buffers[node] for node in launch.operands if node in written),
-            routine,
+            scheduled,
             plan.backend,
         )
 
@@ -109,6 +109,6 @@ def _buffers(plan: Plan) -> dict[Node, BufferInfo]:
         sizes = ",".join(show(size).replace(" ", "") for size in outputs.get(node, node.shape))
         buffers[node] = BufferInfo(role, f"{short_name(node.dtype)}[{sizes}]")
     for loop in (node for node in ancestors(outputs) if isinstance(node, Loop)):
-        pairs = zip(loop.carried, loop.yields, strict=True)  # which swap after each round
-        buffers |= {following: buffers[state] for state, following in pairs if state in buffers}
+        pairs = zip(loop.carried, loop.yields, strict=True)  # which swap after each iteration
+        buffers |= {update: buffers[state] for state, update in pairs if state in buffers}
     return buffers

@@ -10,7 +10,7 @@ from properties import assert_equal
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.backends.cpu.codegen import tasks
+from jitnet.compiler.options import OPTIONS
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def test_the_number_of_threads_must_be_a_positive_integer(count):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_time_sliced_kernel_covers_its_grid_and_counts_as_one_launch(threads, monkeypatch):
-    monkeypatch.setattr(tasks, "_SLICE_WORK", 1 << 17)
+    monkeypatch.setattr(OPTIONS, "time_slice_work", 1 << 17)
     jn.set_threads(threads)
     a, b = whole(301, 70), whole(70, 500)
     with jn.profile() as profile:

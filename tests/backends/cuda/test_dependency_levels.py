@@ -96,7 +96,7 @@ def test_independent_work_does_not_all_come_alive_at_once():
     def sums(x):
         return [(x + n).cumsum(0).cumsum(1).sum(1) for n in range(30)]
 
-    with mock.patch.object(OPTIONS, "level_bytes", size := whole(32, 32).nbytes):
+    with OPTIONS.override(level_bytes=(size := whole(32, 32).nbytes)):
         [plan] = plans_of(jn.jit(sums), on_gpu(whole(32, 32)))
     assert plan.assign_buffers(ShapeEnv(())).arena <= 4 * size
 
@@ -104,7 +104,7 @@ def test_independent_work_does_not_all_come_alive_at_once():
 def test_a_long_step_checks_its_inputs_first_and_commits_nothing_if_they_fail():
     table, good = jn.Variable(whole(5, 3), device=gpu()), np.array([4, 0])
     step = jn.jit(lambda i: table.assign(table + jn.take(table.cumsum(0).cumsum(1), i, 0).sum(0)))
-    with mock.patch.object(OPTIONS, "min_launches_to_hoist_checks", 1):
+    with OPTIONS.override(min_launches_to_hoist_checks=1):
         [plan] = plans_of(step, on_gpu(good))
     assert [number for number, kernel in enumerate(plan.kernels) if kernel.errors] == [0]
     expected = whole(5, 3)
@@ -118,5 +118,5 @@ def test_a_long_step_checks_its_inputs_first_and_commits_nothing_if_they_fail():
 
 def test_a_check_of_what_the_plan_computes_stays_in_its_kernel():
     function = jn.jit(lambda x, i: jn.take(x, i.cumsum(0)))
-    with mock.patch.object(OPTIONS, "min_launches_to_hoist_checks", 1), pytest.raises(IndexError):
+    with OPTIONS.override(min_launches_to_hoist_checks=1), pytest.raises(IndexError):
         function(on_gpu(whole(5)), on_gpu(np.array([3, 3]))).numpy()

@@ -1,7 +1,6 @@
 """The persistent, warp-specialized GEMM, against numpy. Whole numbers sum exactly."""
 
 import functools
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,16 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.backends.cuda.codegen.gemm import persistent, persistent_config
+from jitnet.backends.cuda.codegen.gemm import persistent_config
+from jitnet.compiler.options import OPTIONS
 
 
 @pytest.fixture
 def always():
     """Every GEMM that the persistent kernel supports gets it, with two blocks for all tiles."""
-    with (
-        mock.patch.object(persistent_config.PersistentConfig, "cycles", lambda *_: 0),
-        mock.patch.object(persistent, "SM_COUNT", 2),
-    ):
+    with OPTIONS.override(force_persistent=True, persistent_blocks=2):
         yield
 
 
@@ -43,7 +40,7 @@ def run(function, *arrays, precision=32, expected=True):
 )
 def test_each_shape_with_ragged_edges(always, shape):
     a, b, bias = small(203, 200), small(200, 328), whole(328)
-    with mock.patch.object(persistent_config, "SHAPES", [shape]):
+    with OPTIONS.override(persistent_tiles=[shape]):
         actual = run(lambda a, b, bias: jn.relu(a @ b + bias), a, b, bias)
     assert_array_equal(actual, np.maximum(a @ b + bias, 0))
 

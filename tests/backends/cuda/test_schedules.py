@@ -9,9 +9,9 @@ from devices import HAS_GPU, counted, gpu, normal, whole
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitnet as jn
-from jitnet.backends.cuda.codegen import depthwise, scatter
 from jitnet.backends.cuda.codegen.gemm import config
 from jitnet.backends.cuda.runtime import execution
+from jitnet.compiler.options import OPTIONS
 
 
 def run(function, *arrays, capability=90, precision=32, schedule=None, showing=""):
@@ -138,7 +138,7 @@ def check_gemm(subscripts, shapes, capability, dtype, precision, atom):
     ids=["transposed", "odd"],
 )
 def test_gemms_on_each_mma_atom(subscripts, shapes, capability, dtype, precision, atom):
-    with mock.patch.dict(config.SHAPES, {atom: [(64, 64, 256 if atom == "fma" else 128, 3)]}):
+    with OPTIONS.override(gemm_tiles={atom: [(64, 64, 256 if atom == "fma" else 128, 3)]}):
         check_gemm(subscripts, shapes, capability, dtype, precision, atom)
 
 
@@ -151,7 +151,7 @@ def test_gemms_in_each_tile(subscripts, atom, tile):
     subscripts = subscripts if min(tile[:2]) >= 64 else "ik,jk->ij"  # too small to be MN-major
     sizes = {"i": 136, "j": 264, "k": 600}
     shapes = [[sizes[letter] for letter in term] for term in subscripts[:5].split(",")]
-    with mock.patch.dict(config.SHAPES, {atom[3]: [tile]}):
+    with OPTIONS.override(gemm_tiles={atom[3]: [tile]}):
         check_gemm(subscripts, shapes, *atom)
 
 
@@ -240,7 +240,7 @@ def test_a_thread_takes_neighbours_in_a_depthwise_convolution_and_its_gradients(
 
     shapes = (2, 16, *plane), (12, 16, *[1] * len(plane)), (12, 1, *taps)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
-    with mock.patch.object(depthwise, "_ENOUGH", 1):
+    with OPTIONS.override(full_grid=1):
         actual = run(everything, *operands, schedule="row", showing="acc2 = fma")
     assert_array_equal(actual, on_reference(everything, *operands))
 
@@ -273,7 +273,7 @@ def test_sums_over_the_same_data_share_one_pass(shape):
 def test_a_scatter_with_enough_columns_has_a_thread_for_each():
     x = whole(2, 24, 33, 34)
     everything = with_gradients(lambda x: jn.interpolate(x, scale_factor=2, mode="bilinear"))
-    with mock.patch.object(scatter, "_ENOUGH", 1000):
+    with OPTIONS.override(full_grid=1000):
         assert not any("held" in k.source for k in jn.explain(everything, x, arch="sm_90"))
         actual = run(everything, x, schedule="ordered")
     assert_array_equal(actual, on_reference(everything, x))
@@ -285,7 +285,7 @@ def test_groups_of_a_few_channels_run_side_by_side():
 
     shapes = (2, 16, 9, 10), (32, 16, 1, 1), (32, 4, 3, 3)
     operands, everything = [whole(*shape).clip(-1, 1) for shape in shapes], with_gradients(layers)
-    with mock.patch.object(depthwise, "_ENOUGH", 1):
+    with OPTIONS.override(full_grid=1):
         actual = run(everything, *operands, schedule="row", showing="acc2 = fma")
     assert_array_equal(actual, on_reference(everything, *operands))
 

@@ -6,13 +6,13 @@ from devices import gpu, normal
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.compiler.options import OPTIONS
 from jitnet.kernels.contractions import matmul
-from jitnet.runtime.devices import backend_of
 
 
 @pytest.fixture(autouse=True)
 def tiny_cache(monkeypatch):
-    monkeypatch.setattr(backend_of("cpu").cost_model, "cache", 1 << 10)
+    monkeypatch.setattr(OPTIONS, "llc_bytes", 1 << 10)
 
 
 def layers(x, w):

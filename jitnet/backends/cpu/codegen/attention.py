@@ -9,19 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cpu.codegen import gemm_config, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis.attention import (
-    ROW_MAX,
-    ROW_SUM,
-    Attention,
-    match_attention,
-    strip_masks,
-)
+from jitnet.compiler.analysis.attention import ROW_MAX, ROW_SUM, Attention, strip_masks
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
@@ -50,15 +45,27 @@ for chunk in range(0, {keys}, 1024):
 row_max = row_max + 0.0 * row_sum"""
 
 
-def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid] | None:
-    """Emits the kernel, and returns the emitter and the task grid. None unless it is attention."""
-    if (attention := match_attention(kernel)) is None:
-        return None
+class AttentionConfig(NamedTuple):
+    """The query axis to vectorize, and the registers that a panel of queries takes."""
+
+    attention: Attention
+    query: Var
+    vectors: int
+
+
+def choose(kernel: Kernel, attention: Attention, target: Target) -> AttentionConfig | None:
+    """Takes the longest query axis that can be vectorized, if there is one."""
     options = [axis for axis in attention.queries if can_vectorize(kernel, axis)]
     if (query := max(options, key=lambda axis: estimate(axis.extent), default=None)) is None:
         return None
-    emitter = _AttentionEmitter(kernel, attention, query, target)
-    return emitter, emitter.grid(_length([*kernel.axes, *attention.pv.k]))
+    vectors = gemm_config.vectors_for(query.extent, target.lanes(4), target)
+    return AttentionConfig(attention, query, vectors)
+
+
+def schedule(kernel: Kernel, config: AttentionConfig, target: Target) -> tuple[CpuEmitter, Grid]:
+    """Emits the kernel, and returns the emitter and the task grid."""
+    emitter = _AttentionEmitter(kernel, config, target)
+    return emitter, emitter.grid(_length([*kernel.axes, *config.attention.pv.k]))
 
 
 def _length(axes: Sequence[Var]) -> Expr:
@@ -72,10 +79,10 @@ def _flat(axes: Sequence[Expr]) -> Expr:
 class _AttentionEmitter(CpuEmitter):
     chunks = gemm_config.CHUNKS
 
-    def __init__(self, kernel: Kernel, attention: Attention, query: Var, target: Target) -> None:
+    def __init__(self, kernel: Kernel, config: AttentionConfig, target: Target) -> None:
         super().__init__(kernel, [], target)
+        attention, query, self._vectors = config
         self._attention, self._query, [self._key] = attention, query, attention.pv.k
-        self._vectors = gemm_config.vectors_for(query.extent, target.lanes(4), target)
         self._width = self._vectors * target.lanes(4)
         outer = [axis for axis in kernel.axes if axis not in (query, *attention.pv.n)]
         with ExitStack() as nest:

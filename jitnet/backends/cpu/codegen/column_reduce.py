@@ -13,15 +13,12 @@ from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import substitute
 
 UNROLL = 8
-PART = 8 * UNROLL
-"""The best number of rows for one task."""
-FAR = 2 << 10
-"""The row stride, in bytes, from which this pays."""
 
 
 def unroll_rows(kernel: Kernel) -> Kernel:
@@ -53,11 +50,13 @@ def _merged(reduction: Reduce, block: Var, store: Store) -> Expr:
 def _suits(body: Expr, row: Var, column: Var) -> bool:
     """Whether `body` reads rows with a long stride, too few of them for a split reduction."""
     most = intervals.interval(row.extent)[1]
-    if column in row.extent.free or row.extent.reads or not 2 * UNROLL <= most <= 4 * PART:
+    is_one_split = 2 * UNROLL <= most <= 4 * OPTIONS.column_split
+    if column in row.extent.free or row.extent.reads or not is_one_split:
         return False
 
     def is_wide(load: Load) -> bool:
         down, along = (polynomials.stride(load.index[0], var) for var in (row, column))
-        return along is ONE and isinstance(down, Const) and down.value * load.dtype.itemsize >= FAR
+        row_bytes = down.value * load.dtype.itemsize if isinstance(down, Const) else 0
+        return along is ONE and row_bytes >= OPTIONS.prefetch_stride
 
     return intervals.nonnegative(add(row.extent, -1)) and any(map(is_wide, loads(body)))

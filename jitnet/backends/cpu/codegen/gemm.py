@@ -17,7 +17,6 @@ from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
 from jitnet.compiler.symbolic import build, index, polynomials
@@ -31,13 +30,10 @@ _GROUP_BYTES, _MAX_PANELS = 1 << 20, 16  # that a task packs at once
 _STREAMED = 512 << 10  # bytes of weights beyond which they are assumed to miss the cache
 
 
-def schedule(kernel: Kernel, gemm: Contraction, target: Target) -> tuple[CpuEmitter, Grid] | None:
-    """Emits the GEMM, and returns the emitter and the task grid. None if N cannot be vectorized."""
-    config = gemm_config.choose(kernel, gemm, target)
-    if config is None:
-        return None
+def schedule(kernel: Kernel, config: GemmConfig, target: Target) -> tuple[CpuEmitter, Grid]:
+    """Emits the GEMM, and returns the emitter and the task grid."""
     emitter = _Gemm(kernel, config, target).emit()
-    steps = product(axis.extent for axis in (*kernel.axes, *gemm.k))
+    steps = product(axis.extent for axis in (*kernel.axes, *config.gemm.k))
     return emitter, emitter.grid(index.floordiv(steps, const(4)))
 
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitnet.compiler.ir.expr import Expr
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 _MIN_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
 _TASKS_PER_THREAD = 8
-_SLICE_WORK, _MAX_SLICES = 1 << 30, 1 << 16  # simple operations: about a tenth of a second
+_MAX_SLICES = 1 << 16
 _MIN_STEPS = 12  # in a cache block; with fewer, reloading the other operand dominates
 
 
@@ -37,7 +38,7 @@ class Grid:
 
     def time_slices(self, sizes: ShapeEnv) -> int:
         """The number of batches that the tasks run in, so that a long kernel can be interrupted."""
-        return min(max(int(sizes[self.work]) // _SLICE_WORK, 1), _MAX_SLICES)
+        return min(max(int(sizes[self.work]) // OPTIONS.time_slice_work, 1), _MAX_SLICES)
 
     def blocks(self, sizes: ShapeEnv, threads: int) -> list[tuple[int, int, int]]:
         """For each axis: its length, the block size, and the number of blocks."""

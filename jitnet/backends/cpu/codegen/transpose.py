@@ -16,8 +16,8 @@ from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.expr import TRUE, Load, Var, loads
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 
-_LEAST = 1 << 10  # elements that are worth the longer code
 _SIMPLE = 8  # simple operations; a longer formula gets a tile of fewer rows
 
 
@@ -25,7 +25,8 @@ def emit(kernel: Kernel, order: Sequence[Var], target: Target) -> CpuEmitter | N
     """Emits the kernel if its accesses strided along `order[-1]` are contiguous along another."""
     *others, across = order
     width = vectorize.width(kernel.roots, across, target, 1)
-    if width < vectorize.SQUARE or loops.trip_count(order) < _LEAST or not _can_repeat(kernel):
+    is_small = width < vectorize.SQUARE or loops.trip_count(order) < OPTIONS.min_transpose
+    if is_small or not _can_repeat(kernel):
         return None
     accesses = [*loads(*kernel.roots), *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
     down = next((axis for axis in others if vectorize.can_transpose(accesses, across, axis)), None)

@@ -18,6 +18,7 @@ from jitnet.backends.cuda.targets import SM_COUNT
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import ZERO, Const, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
@@ -92,7 +93,8 @@ def _unrolled(reduction: Reduce, tap: Var) -> Reduce:
 def _outputs_per_thread(axis: Var, taps: int, vectors: int) -> int:
     """The count that minimizes loads, while leaving enough threads."""
     length = trip_count([axis])
-    counts = range(1, min(length, _MAX_OUTPUTS, max(vectors // _ENOUGH, 1)) + 1)
+    spare = max(vectors // (OPTIONS.full_grid or _ENOUGH), 1)
+    counts = range(1, min(length, _MAX_OUTPUTS, spare) + 1)
     return min(counts, key=lambda count: -(-length // count) * (count + 2 * taps - 1))
 
 

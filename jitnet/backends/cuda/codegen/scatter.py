@@ -19,6 +19,7 @@ from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import ZERO, Expr, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.hoist_checks import asserts_in, without_asserts
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
@@ -56,7 +57,8 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
         return None
     if (updates := loops.trip_count(kernel.sequential)) < _LONG:
         return None
-    wanted = min(_ENOUGH // loops.trip_count(columns), updates // (2 * _AT_ONCE))
+    threads = OPTIONS.full_grid or _ENOUGH
+    wanted = min(threads // loops.trip_count(columns), updates // (2 * _AT_ONCE))
     if not wanted:  # the columns alone fill the GPU
         return None
     owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))

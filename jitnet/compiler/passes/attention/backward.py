@@ -1,7 +1,10 @@
-"""Attention whose weights serve several products, as they do under training, with none stored.
+"""The FlashAttention backward pass: recomputes attention's weights P instead of storing them.
 
-One product runs as attention, and keeps a few statistics of each row. The others are chains, which
-work the scores out again. It is all of them or none, since one stored score undoes the gain.
+    P = softmax(Q @ K.T); O = P @ V; dV = P.T @ dO
+    ->  O, m, l = attention(Q, K, V); dV = (exp(Q @ K.T - m) / l).T @ dO    and likewise dQ and dK
+
+It applies only if every consumer of P is a GEMM that the target can run back to back with QK^T,
+since one materialized score matrix would undo the gain.
 """
 
 from __future__ import annotations
@@ -30,89 +33,89 @@ from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads
 from jitnet.compiler.ir.graph import Compute, Node
 from jitnet.compiler.ir.kernel import Store
-from jitnet.compiler.passes.attention.softmax import SLOPES, Softmax, Unlike
+from jitnet.compiler.passes.attention.softmax import DELTA, MatchFailure, Softmax
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rewrite, substitute
 from jitnet.compiler.target import CostModel
 
-_MOST_INSIDE = 64  # nodes between the products
+_MAX_INSIDE = 64  # nodes between the GEMMs
 
 
-class Link(NamedTuple):
-    """What a product computes where it would read `weights`: `formula`, over their axes."""
+class FlashGemm(NamedTuple):
+    """A GEMM that computes `formula`, over the axes of `weights`, instead of loading those."""
 
     weights: Compute
     formula: Expr
     added: Sequence[Node] = ()
-    """New nodes that must come before the product."""
+    """New nodes that must precede the GEMM."""
     kept: Sequence[Statistic] = ()
-    """What its kernel stores besides, for each `row`."""
+    """The statistics that its kernel also stores, at the index `row`."""
     row: Sequence[Expr] = ()
     result: Node | None = None
-    """The node that ends that kernel, which must not wait for a reader."""
+    """The node that ends that kernel. It must not be fused into a later consumer."""
 
-    def placed(self, load: Load) -> list[Expr]:
-        """The formula and then the row, where `load` reads the weights."""
-        place = dict(zip(self.weights.axes, load.index, strict=True))
-        return substitute([self.formula, *self.row], place)
+    def at_index(self, load: Load) -> list[Expr]:
+        """`formula` and then `row`, at the index of `load`."""
+        indices = dict(zip(self.weights.axes, load.index, strict=True))
+        return substitute([self.formula, *self.row], indices)
 
     def at(self, load: Load) -> tuple[Expr, list[Store]]:
-        """The formula and the further stores, for a kernel that reads the weights by `load`."""
-        formula, *row = self.placed(load)
+        """The formula and the extra stores, for a kernel that reads the weights by `load`."""
+        formula, *row = self.at_index(load)
         return formula, [Store(node, tuple(row), inline(node, row)) for node in self.kept]
 
 
-def flash_backward(consumers: Consumers, cost_model: CostModel) -> dict[Node, Link]:
-    """The link of each product that is to run in blocks along with others."""
-    found: dict[Node, Link] = {}
-    for peak in filter(_is_peak, consumers if cost_model.has_flash_backward else ()):
-        assert isinstance(peak, Compute)
-        with contextlib.suppress(Unlike):
-            new = _Linking(*_around(peak, consumers), consumers, cost_model).links
-            if found.keys().isdisjoint(new):  # each factor of a product may be a softmax
+def flash_backward(consumers: Consumers, cost_model: CostModel) -> dict[Node, FlashGemm]:
+    """Finds the GEMMs that are to recompute attention weights, and how."""
+    found: dict[Node, FlashGemm] = {}
+    for row_max in filter(_is_row_max, consumers if cost_model.has_flash_backward else ()):
+        assert isinstance(row_max, Compute)
+        with contextlib.suppress(MatchFailure):
+            new = _Rewriter(*_around(row_max, consumers), consumers, cost_model).gemms
+            if found.keys().isdisjoint(new):  # both operands of a GEMM may be softmaxes
                 found |= new
     return found
 
 
-def with_added(nodes: Sequence[Node], found: Mapping[Node, Link]) -> Sequence[Node]:
-    """`nodes`, with the new ones of the links `found` in their places."""
+def with_new_nodes(nodes: Sequence[Node], found: Mapping[Node, FlashGemm]) -> Sequence[Node]:
+    """`nodes`, with those that the rewrite added inserted in topological order."""
     groups = ((*found[node].added, node) if node in found else (node,) for node in nodes)
     return list(dict.fromkeys(node for group in groups for node in group)) if found else nodes
 
 
-def _is_peak(node: Node) -> bool:
+def _is_row_max(node: Node) -> bool:
     match node:
         case Compute(body=Reduce("maximum", (_,))):
             return node.dtype == FLOAT32
     return False
 
 
-def _around(peak: Compute, consumers: Consumers) -> tuple[Softmax, list[Compute]]:
-    """The softmax that `peak` is of, and the products in which all that follows it ends."""
-    starts = path_from_gemm(peak)[:1]
+def _around(row_max: Compute, consumers: Consumers) -> tuple[Softmax, list[Compute]]:
+    """The softmax that `row_max` belongs to, and the GEMMs that consume all that follows it."""
+    starts = path_from_gemm(row_max)[:1]
     inside, ends = _following(starts, consumers)
     sources = (_before_maps(source) for node in inside for source in node.sources)
-    slopes = {x for x in sources if isinstance(x, Compute) and x.serial > peak.serial}
-    starts += [node for node in slopes if is_gemm(node) and node not in ends]
+    later = {x for x in sources if isinstance(x, Compute) and x.serial > row_max.serial}
+    starts += [node for node in later if is_gemm(node) and node not in ends]
     if len(starts) + len(ends) < 3:  # fusion finds a lone attention by itself
-        raise Unlike
+        raise MatchFailure
     inside, ends = _following(starts, consumers)
-    sums = [x for x in inside if isinstance(x.body, Reduce) and x not in (*starts, peak)]
-    if peak not in inside or any(node.scope is not peak.scope for node in (*inside, *ends)):
-        raise Unlike
-    return Softmax(peak, inside, sums), ends
+    sums = [x for x in inside if isinstance(x.body, Reduce) and x not in (*starts, row_max)]
+    if row_max not in inside or any(node.scope is not row_max.scope for node in (*inside, *ends)):
+        raise MatchFailure
+    return Softmax(row_max, inside, sums), ends
 
 
 def _following(
     starts: Sequence[Compute], consumers: Consumers
 ) -> tuple[list[Compute], list[Compute]]:
-    """`starts` with all that follows them up to the next products, and those, both in order."""
+    """`starts` with their consumers up to the next GEMMs, and those GEMMs, both in order."""
     inside, ends = list(starts), set[Compute]()
     for reader in (reader for node in inside for reader in consumers[node]):
-        if not isinstance(reader, Compute) or len(inside) > _MOST_INSIDE:
-            raise Unlike
+        if not isinstance(reader, Compute) or len(inside) > _MAX_INSIDE:
+            raise MatchFailure
         if is_gemm(reader):
             ends.add(reader)
         elif reader not in inside:
@@ -121,7 +124,7 @@ def _following(
 
 
 def _before_maps(node: Node) -> Node:
-    """The node that `node` is a formula of, through any number of steps."""
+    """Follows `node` back through pointwise nodes that have a single source."""
     while isinstance(node, Compute) and len(node.sources) == 1:
         if isinstance(node.body, Reduce):
             break
@@ -129,28 +132,28 @@ def _before_maps(node: Node) -> Node:
     return node
 
 
-def _written_into(product: Compute, link: Link) -> tuple[Expr, list[Expr]]:
-    """The sum of `product` with the formula of its weights, and the row of the softmax there."""
-    [load] = (load for load in loads(product.body) if load.source is link.weights)
-    formula, *row = link.placed(load)
-    return rewrite([product.body], done={load: formula})[0], row
+def _with_weights(gemm: Compute, flash: FlashGemm) -> tuple[Expr, list[Expr]]:
+    """The reduction of `gemm` with its weights inlined, and the softmax's row index there."""
+    [load] = (load for load in loads(gemm.body) if load.source is flash.weights)
+    formula, *row = flash.at_index(load)
+    return rewrite([gemm.body], done={load: formula})[0], row
 
 
 class _Forward(NamedTuple):
-    product: Compute
-    link: Link
-    whole: Attention
-    place: dict[Expr, Expr]
-    """The axis of the softmax's peak for each axis of `product` but its columns."""
+    gemm: Compute
+    flash: FlashGemm
+    attention: Attention
+    indices: dict[Expr, Expr]
+    """The axis of the row max for each batch and M axis of `gemm`."""
 
 
-class _Linking:
-    """Makes the `links` of one softmax."""
+class _Rewriter:
+    """Computes the `gemms` of one softmax, or raises `MatchFailure`."""
 
     def __init__(
         self,
         softmax: Softmax,
-        products: Sequence[Compute],
+        gemms: Sequence[Compute],
         consumers: Consumers,
         cost_model: CostModel,
     ) -> None:
@@ -158,128 +161,124 @@ class _Linking:
         self._statistics: dict[Expr, Statistic] = {}
         self._kept: list[Statistic] = []
         self._added: list[Node] = []
-        self._forward = next(self._forwards(products), None) or self._own_forward(products[0])
-        first = self._forward.product
+        self._forward = next(self._forwards(gemms), None) or self._statistics_forward(gemms[0])
+        first = self._forward.gemm
         self._result = _rounding(first, consumers)
-        chains = [product for product in products if product is not first]
-        if not chains or (not self._added and self._result.serial > chains[0].serial):
-            raise Unlike
-        self.links: dict[Node, Link] = {product: self._chain(product) for product in chains}
-        self.links[first] = self._forward.link._replace(kept=self._kept, result=self._result)
+        others = [gemm for gemm in gemms if gemm is not first]
+        if not others or (not self._added and self._result.serial > others[0].serial):
+            raise MatchFailure
+        self.gemms: dict[Node, FlashGemm] = {gemm: self._backward_gemm(gemm) for gemm in others}
+        self.gemms[first] = self._forward.flash._replace(kept=self._kept, result=self._result)
 
-    def _weights(self, product: Compute) -> Compute:
-        match [load for load in loads(product.body) if load.source in self._softmax.inside]:
+    def _weights(self, gemm: Compute) -> Compute:
+        match [load for load in loads(gemm.body) if load.source in self._softmax.inside]:
             case [Load(Compute(body=Apply()) as weights, _, mask)] if mask is TRUE:
                 return weights
-        raise Unlike
+        raise MatchFailure
 
-    def _forwards(self, products: Sequence[Compute]) -> Iterator[_Forward]:
-        for product in products:
-            weights = self._weights(product)
-            formula = self._softmax.spelled_out(weights.body)
-            link = Link(weights, formula, row=self._softmax.row_of(weights.body))
-            if forward := self._as_forward(product, link):
+    def _forwards(self, gemms: Sequence[Compute]) -> Iterator[_Forward]:
+        for gemm in gemms:
+            weights = self._weights(gemm)
+            formula = self._softmax.inlined(weights.body)
+            flash = FlashGemm(weights, formula, row=self._softmax.row_of(weights.body))
+            if forward := self._as_forward(gemm, flash):
                 yield forward
 
-    def _as_forward(self, product: Compute, link: Link) -> _Forward | None:
-        """`product`, if it is attention over each row once, and mixes the values of the slopes."""
-        peak, (total, row) = self._softmax.peak, _written_into(product, link)
-        whole = as_attention(total, variables_of(product))
-        if not (whole and self._cost_model.supports_flash_attention(whole, precision_of(product))):
+    def _as_forward(self, gemm: Compute, flash: FlashGemm) -> _Forward | None:
+        """Matches `gemm` as O = P @ V: it visits each row once, with the V that dP reads."""
+        row_max, (reduction, row) = self._softmax.row_max, _with_weights(gemm, flash)
+        attention = as_attention(reduction, variables_of(gemm))
+        supports = self._cost_model.supports_flash_attention
+        if not (attention and supports(attention, precision_of(gemm))):
             return None
-        outer = [axis for axis in variables_of(product) if axis not in whole.pv.n]
-        if Counter(row) != Counter(outer) or tuple(map(build.extent, row)) != peak.shape:
+        outer = [axis for axis in variables_of(gemm) if axis not in attention.pv.n]
+        if Counter(row) != Counter(outer) or tuple(map(build.extent, row)) != row_max.shape:
             return None
-        forward = _Forward(product, link, whole, dict(zip(row, peak.axes, strict=True)))
-        return forward if self._gives_slopes(forward) else None
+        forward = _Forward(gemm, flash, attention, dict(zip(row, row_max.axes, strict=True)))
+        return forward if self._gives_delta(forward) else None
 
-    def _gives_slopes(self, forward: _Forward) -> bool:
-        """Whether the sum of the slopes follows from the result of `forward`."""
-        slopes, mixing = self._softmax.slopes, forward.whole.pv
-        if slopes is None:
+    def _gives_delta(self, forward: _Forward) -> bool:
+        """Whether `DELTA` can be computed from the result of `forward`."""
+        dp_gemm, pv = self._softmax.dp_gemm, forward.attention.pv
+        if dp_gemm is None:
             return True
-        own, theirs = (*mixing.k, *mixing.n), (self._softmax.key, *slopes.k)
+        own, theirs = (*pv.k, *pv.n), (self._softmax.key, *dp_gemm.k)
         if [var.extent for var in own] != [var.extent for var in theirs]:
             return False
-        place = forward.place | dict(zip(own, theirs, strict=True))
-        is_same = substitute([mixing.b], place) == [slopes.b]
-        return is_same and _is_reciprocal(forward.whole.normalizer)
+        indices = forward.indices | dict(zip(own, theirs, strict=True))
+        is_same = substitute([pv.b], indices) == [dp_gemm.b]
+        return is_same and _is_reciprocal(forward.attention.normalizer)
 
-    def _own_forward(self, first: Compute) -> _Forward:
-        """An attention that only gives the statistics, where nothing needs the true result."""
+    def _statistics_forward(self, first: Compute) -> _Forward:
+        """Adds a forward attention for its statistics, where nothing else needs O."""
         softmax = self._softmax
-        peak, key, slopes, power = softmax.peak, softmax.key, softmax.slopes, softmax.power
-        if not (slopes and power):
-            raise Unlike
-        make, share = (
-            GraphBuilder(peak.origin, peak.scope),
-            Formula(power) / Formula(ROW_SUM).maximum(1),
-        )
-        (step, column), (weight, value) = freshen([key, *slopes.k], share.expr, slopes.b)
-        weights = make.over((*peak.axes, step), softmax.spelled_out(weight))
+        row_max, dp_gemm, exp_score = softmax.row_max, softmax.dp_gemm, softmax.exp_score
+        if not (dp_gemm and exp_score):
+            raise MatchFailure
+        make = GraphBuilder(row_max.origin, row_max.scope)
+        p = Formula(exp_score) / Formula(ROW_SUM).maximum(1)
+        (step, column), (weight, value) = freshen([softmax.key, *dp_gemm.k], p.expr, dp_gemm.b)
+        weights = make.over((*row_max.axes, step), softmax.inlined(weight))
         term = build.apply("mul", build.load(weights, weights.axes), value)
-        product = make.over((*peak.axes, column), build.reduce("add", [step], term))
-        self._added += [weights, product]
-        forward = self._as_forward(product, Link(weights, weights.body, row=peak.axes))
+        gemm = make.over((*row_max.axes, column), build.reduce("add", [step], term))
+        self._added += [weights, gemm]
+        forward = self._as_forward(gemm, FlashGemm(weights, weights.body, row=row_max.axes))
         if not forward or any(load.source.serial > first.serial for load in loads(value)):
-            raise Unlike
+            raise MatchFailure
         return forward
 
-    def _chain(self, product: Compute) -> Link:
-        weights, half = self._weights(product), storage_type(precision_of(self._forward.product))
-        stored = functools.partial(self._statistic, half=storage_type(precision_of(product)))
-        formula = self._softmax.recomputed(weights.body, half, stored)
-        link = Link(weights, formula, tuple(self._added))
-        chain = as_back_to_back(_written_into(product, link)[0], variables_of(product))
-        if not (chain and self._cost_model.supports_flash_attention(chain, precision_of(product))):
-            raise Unlike
-        return link
+    def _backward_gemm(self, gemm: Compute) -> FlashGemm:
+        weights, low = self._weights(gemm), storage_type(precision_of(self._forward.gemm))
+        stored = functools.partial(self._statistic, low=storage_type(precision_of(gemm)))
+        formula = self._softmax.recomputed(weights.body, low, stored)
+        flash = FlashGemm(weights, formula, tuple(self._added))
+        match = as_back_to_back(_with_weights(gemm, flash)[0], variables_of(gemm))
+        if not (match and self._cost_model.supports_flash_attention(match, precision_of(gemm))):
+            raise MatchFailure
+        return flash
 
-    def _statistic(self, formula: Expr, half: DType | None = None) -> Statistic:
-        """The node for a formula of a row. The attention keeps those that need no slopes."""
+    def _statistic(self, formula: Expr, low: DType | None = None) -> Statistic:
+        """The node for a formula of a row. The forward kernel stores those without `DELTA`."""
         if formula not in self._statistics:
-            peak, is_kept = self._softmax.peak, SLOPES not in formula.free
-            spelled = self._softmax.spelled_out
-            body = spelled(formula) if is_kept else self._after_slopes(formula, half)
+            row_max, is_kept = self._softmax.row_max, DELTA not in formula.free
+            inlined, origin, scope = self._softmax.inlined, row_max.origin, row_max.scope
+            body = inlined(formula) if is_kept else self._with_delta(formula, low)
             node = self._statistics[formula] = Statistic(
-                peak.shape, FLOAT32, peak.axes, body, origin=peak.origin, scope=peak.scope
+                row_max.shape, FLOAT32, row_max.axes, body, origin=origin, scope=scope
             )
             (self._kept if is_kept else self._added).append(node)
         return self._statistics[formula]
 
-    def _after_slopes(self, formula: Expr, half: DType | None) -> Expr:
-        """`formula`, with the sum of the slopes taken from the result of the attention.
+    def _with_delta(self, formula: Expr, low: DType | None) -> Expr:
+        """`formula`, with `DELTA` computed as rowsum(dO * O).
 
-        It must cancel what the slopes have in common, so it rounds their seed to `half` as they do.
+        It must cancel against dP, so dO is rounded to `low` as it is in that GEMM.
         """
-        peak, slopes = self._softmax.peak, self._softmax.slopes
-        product, _, whole, place = self._forward
-        assert slopes is not None
-        place = place | dict(zip(whole.pv.n, slopes.k, strict=True))
-        mixed, seed = read(self._result, substitute(product.axes, place)), slopes.a
-        if half is not None and build.unwidened(seed) is seed:
-            seed = build.cast(build.cast(seed, half), FLOAT32)
-        total = build.reduce("add", slopes.k, build.apply("mul", seed, mixed))
-        self._added.append(sums := GraphBuilder(peak.origin, peak.scope).over(peak.axes, total))
-        unweighted = build.apply("div", build.load(sums, peak.axes), whole.normalizer)
-        [formula] = substitute([formula], {SLOPES: unweighted})
+        row_max, dp_gemm = self._softmax.row_max, self._softmax.dp_gemm
+        gemm, _, attention, indices = self._forward
+        assert dp_gemm is not None
+        indices = indices | dict(zip(attention.pv.n, dp_gemm.k, strict=True))
+        output, cotangent = read(self._result, substitute(gemm.axes, indices)), dp_gemm.a
+        if low is not None and build.unwidened(cotangent) is cotangent:
+            cotangent = build.cast(build.cast(cotangent, low), FLOAT32)
+        reduction = build.reduce("add", dp_gemm.k, build.apply("mul", cotangent, output))
+        sums = GraphBuilder(row_max.origin, row_max.scope).over(row_max.axes, reduction)
+        self._added.append(sums)
+        unweighted = build.apply("div", build.load(sums, row_max.axes), attention.normalizer)
+        [formula] = substitute([formula], {DELTA: unweighted})
         states = (state for state in (ROW_MAX, ROW_SUM) if state in formula.free)
-        known: dict[Expr, Expr] = {x: build.load(self._statistic(x), peak.axes) for x in states}
+        known: dict[Expr, Expr] = {x: build.load(self._statistic(x), row_max.axes) for x in states}
         return substitute([formula], known)[0]
 
 
-def _rounding(product: Compute, consumers: Consumers) -> Node:
-    """The one reader of `product` if that merely rounds it, and else `product`."""
-    match list(consumers.get(product, ())):
+def _rounding(gemm: Compute, consumers: Consumers) -> Node:
+    """The only consumer of `gemm` if that merely casts it to 16 bits, and else `gemm`."""
+    match list(consumers.get(gemm, ())):
         case [Compute(axes=axes, body=Apply("cast", (Load(_, position, mask),))) as node]:
-            if (position, mask, node.shape, node.scope) == (
-                axes,
-                TRUE,
-                product.shape,
-                product.scope,
-            ):
-                return node if is_half(node.dtype) else product
-    return product
+            is_pointwise = (position, mask, node.shape) == (axes, TRUE, gemm.shape)
+            if is_pointwise and node.scope is gemm.scope and is_half(node.dtype):
+                return node
+    return gemm
 
 
 def _is_reciprocal(factor: Expr) -> bool:

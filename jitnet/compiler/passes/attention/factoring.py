@@ -1,4 +1,4 @@
-"""Dividing a formula by something that it is proportional to, as each share of a gradient is."""
+"""Factoring: divides an expression by a placeholder that it is linear in, as a VJP's terms are."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from jitnet.compiler.symbolic import build
 
 
 def factor_of(x: Carry, expr: Expr) -> Expr | None:
-    """What `expr` multiplies `x` by, if it does nothing else with it but round."""
+    """Returns `expr / x`, if `expr` is linear in `x` apart from rounding."""
     match expr := strip_casts(expr):
         case Carry() if expr is x:
             return const(1, x.dtype)
         case Const(value=0):
             return expr
         case Apply(
-            "where", (Apply("ne", (seed, Const(value=0))), Apply("mul", pair), Const(value=0))
-        ) if seed is pair[0]:
+            "where", (Apply("ne", (cotangent, Const(value=0))), Apply("mul", pair), Const(value=0))
+        ) if cotangent is pair[0]:
             found = _in_one(x, pair)
             return scaled_expanded(*found) if found else None
         case Apply("where", (condition, *choices)) if x not in condition.free:

@@ -1,7 +1,7 @@
-"""The formulas that follow a softmax, in terms of its powers and of a few numbers for each row.
+"""Softmax algebra for the FlashAttention backward pass.
 
-A derived gradient multiplies each power by its *slope*, the product of the output's gradient with
-a value, and sums that along the keys. The same sum is the output's gradient times the output.
+With dP = dO @ V.T, autodiff emits rowsum(P * dP). This module finds that sum and names it `DELTA`,
+so that it can be replaced by the equal rowsum(dO * O), which needs no stored scores.
 """
 
 from __future__ import annotations
@@ -31,119 +31,123 @@ from jitnet.compiler.passes.attention.factoring import factor_of
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
-SLOPES = Carry(-4, FLOAT32)
-"""A row's sum of each power times its slope."""
+DELTA = Carry(-4, FLOAT32)
+"""The placeholder for rowsum(exp(score - m) * dP), FlashAttention's D before normalization."""
 
-_SLOPE = Carry(-5, FLOAT32)
-_OF_A_ROW = frozenset({ROW_MAX, ROW_SUM, SLOPES})
+_DP = Carry(-5, FLOAT32)
+_ROW_STATISTICS = frozenset({ROW_MAX, ROW_SUM, DELTA})
 
 
-class Unlike(Exception):
-    """The nodes around a softmax do more than attention and its gradients do."""
+class MatchFailure(Exception):
+    """The nodes around a softmax are not just attention and its gradient."""
 
 
 class _Term(NamedTuple):
-    """`factor` times `power`. In `factor`, states stand for `slope` and for the sums of `row`."""
+    """`factor * exp_score`. `factor` has placeholders for `dp` and the statistics of `row`."""
 
     factor: Expr
-    power: Expr
-    slope: Expr | None
+    exp_score: Expr
+    dp: Expr | None
     row: tuple[Expr, ...]
 
 
 class Softmax:
-    """The nodes `inside`, which lead from the products of scores and slopes to other products."""
+    """The nodes `inside`, which lead from the GEMMs for S and dP to the GEMMs that consume them."""
 
-    def __init__(self, peak: Compute, inside: Sequence[Compute], sums: Sequence[Compute]) -> None:
-        assert isinstance(peak.body, Reduce)
-        self.peak, [self.key], self.inside = peak, peak.body.over, inside
-        self.slopes: Contraction | None = None
-        """Their product, at the axes of `peak` and at `key`, as is `power`."""
-        self.power: Expr | None = None
-        self._plain = {*inside} - {peak, *sums}
-        self._meanings: dict[Node, Expr] = {peak: ROW_MAX}
+    def __init__(
+        self, row_max: Compute, inside: Sequence[Compute], sums: Sequence[Compute]
+    ) -> None:
+        assert isinstance(row_max.body, Reduce)
+        self.row_max, [self.key], self.inside = row_max, row_max.body.over, inside
+        self.dp_gemm: Contraction | None = None
+        """dP = dO @ V.T. Like `exp_score`, it is indexed by the axes of `row_max` and by `key`."""
+        self.exp_score: Expr | None = None
+        self._plain = {*inside} - {row_max, *sums}
+        self._placeholders: dict[Node, Expr] = {row_max: ROW_MAX}
         for node in sums:
-            self._meanings[node] = self._summed(node)
+            self._placeholders[node] = self._summed(node)
 
     def row_of(self, expr: Expr) -> tuple[Expr, ...]:
         """The row whose statistics `expr` reads."""
         return self._term(expr).row
 
-    def spelled_out(self, formula: Expr) -> Expr:
-        """A formula of `ROW_MAX` and `ROW_SUM` as loops over the scores, at the axes of `peak`."""
+    def inlined(self, formula: Expr) -> Expr:
+        """`formula`, with `ROW_MAX` and `ROW_SUM` expanded to their reductions over the scores."""
         sums: dict[Expr, Expr] = {
-            state: build.load(node, self.peak.axes)
-            for node, state in self._meanings.items()
+            state: build.load(node, self.row_max.axes)
+            for node, state in self._placeholders.items()
             if state in (ROW_MAX, ROW_SUM)
         }
         return inline_nodes(substitute([formula], sums)[0], self.inside)
 
-    def recomputed(self, weight: Expr, half: DType | None, stored: Callable[[Expr], Node]) -> Expr:
-        """`weight` with no sums along the keys. `stored` gives a node for a formula of a row.
+    def recomputed(self, weight: Expr, low: DType | None, stored: Callable[[Expr], Node]) -> Expr:
+        """`weight` with no reduction over the keys: it loads the statistics that `stored` gives.
 
-        Its scores come from factors that are rounded to `half`, as those of the statistics did.
+        The scores' operands are rounded to `low`, as they were when the statistics were computed.
         """
         term = self._term(weight)
 
         def read(formula: Expr) -> Expr:
             return build.load(stored(formula), term.row)
 
-        score, shift = term.power.args[0].args
+        score, shift = term.exp_score.args[0].args
         conditions, score = strip_masks(score)
-        [dot] = loops_in(score)
-        exponent = _exponent(score, dot, shift, read)
+        [qk] = loops_in(score)
+        exponent = _exponent(score, qk, shift, read)
         if any(map(_is_nan_test, walk([term.factor]))):  # a factor of zero is to clear the row
             exponent = masked(build.apply("lt", exponent, const(0, FLOAT32)), exponent)
         [factor] = rewrite([term.factor], done=dict.fromkeys(conditions, TRUE))
         weight = build.apply("mul", build.apply("exp2", exponent), _by_rows(factor, read))
         for condition in conditions:
             weight = masked(condition, weight)
-        return rewrite([weight], done={_SLOPE: term.slope or _SLOPE, dot: _rounded(dot, half)})[0]
+        return rewrite([weight], done={_DP: term.dp or _DP, qk: _rounded(qk, low)})[0]
 
     def _term(self, expr: Expr) -> _Term:
         expr = inline_nodes(expr, self._plain)
         sums = [load for load in loads(expr) if load.source in self.inside]
         if len({load.args for load in sums}) != 1 or sums[0].mask is not TRUE:
-            raise Unlike
-        [expr] = rewrite([expr], done={load: self._meanings[source_of(load)] for load in sums})
-        powers = [part for part in walk([expr]) if _is_power(part)]
-        slopes = [loop for loop in loops_in(expr) if powers and loop not in loops_in(powers[0])]
-        if len(powers) != 1 or len(slopes) > 1:
-            raise Unlike
-        states: dict[Expr, Expr] = {powers[0]: EXP_SCORE, **dict.fromkeys(slopes, _SLOPE)}
+            raise MatchFailure
+        [expr] = rewrite([expr], done={load: self._placeholders[source_of(load)] for load in sums})
+        exps = [part for part in walk([expr]) if _is_exp_score(part)]
+        dps = [loop for loop in loops_in(expr) if exps and loop not in loops_in(exps[0])]
+        if len(exps) != 1 or len(dps) > 1:
+            raise MatchFailure
+        states: dict[Expr, Expr] = {exps[0]: EXP_SCORE, **dict.fromkeys(dps, _DP)}
         if (factor := factor_of(EXP_SCORE, *rewrite([expr], _tested_by_row, done=states))) is None:
-            raise Unlike
-        return _Term(factor, powers[0], next(iter(slopes), None), sums[0].index)
+            raise MatchFailure
+        return _Term(factor, exps[0], next(iter(dps), None), sums[0].index)
 
     def _summed(self, node: Compute) -> Expr:
-        """A sum along the keys, as a formula of its row."""
-        total = node.body
-        if not (isinstance(total, Reduce) and total.op == "add" and len(total.over) == 1):
-            raise Unlike
-        term, [key] = self._term(total.body), total.over
+        """A sum over the keys, in terms of the placeholders for its row."""
+        reduction = node.body
+        if not (
+            isinstance(reduction, Reduce) and reduction.op == "add" and len(reduction.over) == 1
+        ):
+            raise MatchFailure
+        term, [key] = self._term(reduction.body), reduction.over
         if term.row != node.axes or key.extent is not self.key.extent:
-            raise Unlike
-        here = dict(zip((*node.axes, key), (*self.peak.axes, self.key), strict=True))
-        power, *slope = substitute(filter(None, (term.power, term.slope)), here)
-        self.power = self.power or power
-        if power is self.power and term.factor is const(1, FLOAT32):
+            raise MatchFailure
+        here = dict(zip((*node.axes, key), (*self.row_max.axes, self.key), strict=True))
+        exp_score, *dp = substitute(filter(None, (term.exp_score, term.dp)), here)
+        self.exp_score = self.exp_score or exp_score
+        if exp_score is self.exp_score and term.factor is const(1, FLOAT32):
             return ROW_SUM
-        factor = factor_of(_SLOPE, term.factor)
-        if not (slope and factor and factor.free <= _OF_A_ROW and power is self.power):
-            raise Unlike
-        slopes = as_plain_gemm(slope[0], (*variables_of(self.peak), self.key), left=self.key)
-        if not (slopes and len(slopes.k) == 1 and self.key in slopes.n):
-            raise Unlike
-        if self.slopes not in (None, slopes):
-            raise Unlike
-        self.slopes = slopes
-        return scaled_expanded(factor, SLOPES)
+        factor = factor_of(_DP, term.factor)
+        if not (dp and factor and factor.free <= _ROW_STATISTICS and exp_score is self.exp_score):
+            raise MatchFailure
+        dp_gemm = as_plain_gemm(dp[0], (*variables_of(self.row_max), self.key), b_axis=self.key)
+        if not (dp_gemm and len(dp_gemm.k) == 1 and self.key in dp_gemm.n):
+            raise MatchFailure
+        if self.dp_gemm not in (None, dp_gemm):
+            raise MatchFailure
+        self.dp_gemm = dp_gemm
+        return scaled_expanded(factor, DELTA)
 
 
-def _is_power(expr: Expr) -> bool:
+def _is_exp_score(expr: Expr) -> bool:
     match expr:
         case Apply("exp", (Apply("sub", (score, shift)),)):
-            is_score = score.free.isdisjoint(_OF_A_ROW) and len(loops_in(score)) == 1
+            is_score = score.free.isdisjoint(_ROW_STATISTICS) and len(loops_in(score)) == 1
             return is_score and shift.free == {ROW_MAX}
     return False
 
@@ -153,39 +157,39 @@ def _is_nan_test(expr: Expr) -> bool:
 
 
 def _tested_by_row(old: Expr, args: list[Expr]) -> Expr:
-    """NaN fills a whole row of weights or none, so their factor tells."""
+    """Tests the row's normalizer for NaN instead of each weight: all of a row are, or none."""
     new = rebuild(old, args)
     if _is_nan_test(new) and (factor := factor_of(EXP_SCORE, args[0])) and ROW_SUM in factor.free:
         return build.apply("ne", factor, factor)
     return new
 
 
-def _exponent(score: Expr, dot: Expr, shift: Expr, read: Callable[[Expr], Expr]) -> Expr:
-    """`score - shift` in doublings. A huge bias must cancel before it is scaled."""
-    doublings, (plain, factor) = math.log2(math.e), split_scale(score, dot)
+def _exponent(score: Expr, qk: Expr, shift: Expr, read: Callable[[Expr], Expr]) -> Expr:
+    """`(score - shift) * log2(e)`. A huge bias must cancel before it is scaled."""
+    log2_e, (plain, factor) = math.log2(math.e), split_scale(score, qk)
     if factor is None:
-        return ((Formula(score) - Formula(read(shift))) * doublings).expr
-    level = Formula(read((Formula(shift) * -doublings).expr))
-    return Formula(plain).fma(factor * doublings, level).expr
+        return ((Formula(score) - Formula(read(shift))) * log2_e).expr
+    offset = Formula(read((Formula(shift) * -log2_e).expr))
+    return Formula(plain).fma(factor * log2_e, offset).expr
 
 
 def _by_rows(expr: Expr, read: Callable[[Expr], Expr]) -> Expr:
-    """`expr`, reading all that is the same along a row, be it only a factor of the slope."""
-    if expr.free.isdisjoint({*_OF_A_ROW, _SLOPE}):
+    """`expr`, loading each part that is constant along a row, even a mere factor of dP."""
+    if expr.free.isdisjoint({*_ROW_STATISTICS, _DP}):
         return expr
-    if expr.dtype == FLOAT32 and expr.free <= _OF_A_ROW:
+    if expr.dtype == FLOAT32 and expr.free <= _ROW_STATISTICS:
         return read(expr)
-    if expr.free <= {*_OF_A_ROW, _SLOPE} and (factor := factor_of(_SLOPE, expr)):
-        return build.apply("mul", _SLOPE, _by_rows(factor, read))
+    if expr.free <= {*_ROW_STATISTICS, _DP} and (factor := factor_of(_DP, expr)):
+        return build.apply("mul", _DP, _by_rows(factor, read))
     match new := rebuild(expr, [_by_rows(arg, read) for arg in expr.args]):
         case Apply("add", (Apply("mul", factors), other) | (other, Apply("mul", factors))):
             return build.apply("fma", *factors, other)
     return new
 
 
-def _rounded(dot: Expr, half: DType | None) -> Expr:
-    assert isinstance(dot, Reduce)
-    if half is None:
-        return dot
-    factors = (build.cast(build.cast(factor, half), FLOAT32) for factor in dot.body.args)
-    return build.reduce("add", dot.over, build.apply("mul", *factors))
+def _rounded(qk: Expr, low: DType | None) -> Expr:
+    assert isinstance(qk, Reduce)
+    if low is None:
+        return qk
+    factors = (build.cast(build.cast(factor, low), FLOAT32) for factor in qk.body.args)
+    return build.reduce("add", qk.over, build.apply("mul", *factors))

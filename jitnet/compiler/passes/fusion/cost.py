@@ -1,4 +1,4 @@
-"""The fusion rule, as the reasons for which a value is stored rather than computed where read."""
+"""Fusion legality and cost: the reasons for which a value is materialized and not inlined."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ from jitnet.compiler.symbolic.shape_env import estimate
 
 Readers = Mapping[Group, Sequence[Load]]
 
-_LARGEST_KERNEL = 160  # expressions that read data; compile time grows with them
-_MOST_REPEATS = 6  # times that a cheap element may be worked out
-_MOST_STORES = 8
+_MAX_KERNEL_SIZE = 160  # expressions that read data; compile time grows with them
+_MAX_RECOMPUTES = 6  # times that a cheap element may be computed
+_MAX_STORES = 8
 _LARGE = 1 << 20  # elements, beside which one more small kernel does not count
-_SHORT = 32  # steps that one thread of a GPU takes in no time
+_SHORT = 32  # iterations that one GPU thread may run serially
 
 
 def _parts(node: Compute) -> list[Expr]:
@@ -47,36 +47,38 @@ def _has_loops(parts: Sequence[Expr]) -> bool:
     return any(isinstance(part, Reduce | Fold) for part in parts)
 
 
-def reason_to_store(node: Compute, readers: Readers) -> str | None:
-    """Why `node` cannot be computed inside each of its readers, if it cannot."""
+def reason_to_materialize(node: Compute, readers: Readers) -> str | None:
+    """Why `node` cannot be inlined into each of its consumers, or None if it can."""
     parts = _parts(node)
-    if len(readers) > 1 and not _is_cheap_to_repeat(node, parts, sum(map(len, readers.values()))):
+    if len(readers) > 1 and not _is_cheap_to_recompute(
+        node, parts, sum(map(len, readers.values()))
+    ):
         return "several kernels read it"
-    objections = (_objection(node, parts, group, reads) for group, reads in readers.items())
-    return next(filter(None, objections), None)
+    reasons = (_reason_against(node, parts, group, reads) for group, reads in readers.items())
+    return next(filter(None, reasons), None)
 
 
-def _is_cheap_to_repeat(node: Compute, parts: Sequence[Expr], times: int) -> bool:
-    """Reading its one large source again costs no more than reading a stored copy of it would."""
+def _is_cheap_to_recompute(node: Compute, parts: Sequence[Expr], times: int) -> bool:
+    """Whether recomputing it loads no more than its materialized copy would."""
     size = estimate(*node.shape)
     large = [x for x in loads(node.body) if 2 * estimate(*source_of(x).shape) > size]
     simple = not _has_loops(parts) and not any(map(is_costly, parts))
-    return simple and len(large) <= 1 and times <= _MOST_REPEATS
+    return simple and len(large) <= 1 and times <= _MAX_RECOMPUTES
 
 
-def host_for(node: Compute, readers: Readers) -> Group | None:
-    """The first reader of a stored `node`, if it can compute and store it on its way."""
+def storing_consumer(node: Compute, readers: Readers) -> Group | None:
+    """The first consumer of `node`, if that can compute it and also store it."""
     group = max(readers, key=lambda group: group.serial, default=None)
-    if group is None or len(readers[group]) > 1 or len(lower.pieces(node)) > 1:
+    if group is None or len(readers[group]) > 1 or len(lower.segments(node)) > 1:
         return None
     [load], parts, kernel = readers[group], _parts(node), group.kernel
     plain = all(store.mask is TRUE and not store.combine for store in kernel.stores)
-    if kernel.sequential or not plain or len(kernel.stores) >= _MOST_STORES:
+    if kernel.sequential or not plain or len(kernel.stores) >= _MAX_STORES:
         return None
-    whole = load.free >= set(kernel.axes) and not group.around
-    if not (whole or _has_loops(parts)) or not _covers_once(load, node, group):
+    uses_all_axes = load.free >= set(kernel.axes) and not group.around
+    if not (uses_all_axes or _has_loops(parts)) or not _covers_once(load, node, group):
         return None
-    return None if _objection(node, parts, group, [load]) else group
+    return None if _reason_against(node, parts, group, [load]) else group
 
 
 def _covers_once(load: Load, node: Compute, group: Group) -> bool:
@@ -92,24 +94,24 @@ def _covers_once(load: Load, node: Compute, group: Group) -> bool:
     return step is polynomials.product(node.shape)
 
 
-def _objection(
+def _reason_against(
     node: Compute, parts: Sequence[Expr], group: Group, reads: Sequence[Load]
 ) -> str | None:
     if node.scope is not group.scope:
         return "a loop reads it"
     if any(load.free & group.k for load in reads):
         return "a contraction reads it"
-    if len(group.seen) + len(parts) * len(reads) > _LARGEST_KERNEL and len(group.seen) > 1:
-        return "the kernel that reads it is full"
+    if len(group.seen) + len(parts) * len(reads) > _MAX_KERNEL_SIZE and len(group.seen) > 1:
+        return "its consumer has reached the size limit"
     if _has_loops(parts):
-        return _objection_to_reduction(node, group, reads)
-    if len(lower.pieces(node)) > lower.MOST_PIECES:
-        return "it is written piece by piece"
+        return _reason_against_reduction(node, group, reads)
+    if len(lower.segments(node)) > lower.MAX_SEGMENTS:
+        return "it is a concatenation of many segments"
     size, axes = estimate(*node.shape), group.kernel.axes
     inner = [load for load in reads if not load.free.isdisjoint(group.around)]
     if any(group.count(load.free) > 1.2 * size for load in inner):
         return "overlapping windows read it"
-    if sum(group.count(load.free) for load in reads) > _MOST_REPEATS * size:
+    if sum(group.count(load.free) for load in reads) > _MAX_RECOMPUTES * size:
         return "its elements are read many times"
     outer = (load.free for load in reads if load not in inner)
     work = sum(group.count(free if _is_hoisted(free, group) else axes) for free in outer)
@@ -122,7 +124,7 @@ def _objection(
         and work >= _LARGE
         and _is_more_than_a_load(node, parts)
     ):
-        return "it is small, and each thread would work it out again"
+        return "it is small, and each thread would recompute it"
     return None
 
 
@@ -132,14 +134,14 @@ def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:
 
 
 def _is_hoisted(free: frozenset[Expr], group: Group) -> bool:
-    """Whether a value over `free` is worked out once for all steps of the kernel's other axes."""
+    """Whether a value over `free` is hoisted out of the kernel's other loops."""
     axes = group.kernel.axes
-    if group.cost_model.is_simt:  # the threads of a row share the work on its statistics
+    if group.cost_model.is_simt:  # a row's threads compute its statistics together
         return bool(free) and free == {*axes[: len(free)]}
     return len(free) <= 1 or not free >= {*axes[-1:]}
 
 
-def _objection_to_reduction(node: Compute, group: Group, reads: Sequence[Load]) -> str | None:
+def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]) -> str | None:
     load, kernel = reads[0], group.kernel
     axes, enclosing = frozenset(kernel.axes), group.enclosing(load)
     if len(reads) > 1 or load.mask is not TRUE or any(i.reads for i in load.index):
@@ -147,23 +149,23 @@ def _objection_to_reduction(node: Compute, group: Group, reads: Sequence[Load]) 
     if group.count(enclosing) > estimate(*node.shape):
         return "its elements are read again"
     if group.k:
-        return "its reader is already a contraction"
+        return "its consumer is already a contraction"
     if group.needs_split:
-        return "its reader is summed in parts"
+        return "its consumer is a split reduction"
     is_nested = not enclosing.isdisjoint(group.around) and _steps(node) > _SHORT
     if group.cost_model.is_simt and (is_nested or kernel.sequential):
-        return "one thread of its reader would have to sum it"
+        return "its consumer would reduce it in a single thread"
     if as_contraction(node.body, node.axes):
         if group.around or kernel.sequential or not load.free >= axes or len(kernel.stores) > 2:
-            return "a contraction fuses only with a little elementwise work"
+            return "a contraction fuses only with a pointwise epilogue"
         if not as_contraction(inline(node, load.index), kernel.axes):
-            return "its reader mixes its rows and columns"
+            return "its consumer mixes its M and N axes"
     elif group.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
-        return "it is long enough to be summed in parts"
+        return "it is long enough for a split reduction"
     elif not enclosing >= axes:
         rows = enclosing & axes
         if kernel.sequential or group.rows not in (None, rows):
-            return "its reader runs along other rows"
+            return "its consumer reduces along other axes"
         if group.cost_model.underutilizes(group.count(rows), group.count(axes - rows)):
             return "its rows are too few to share among threads"
     return None

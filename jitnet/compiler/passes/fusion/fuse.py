@@ -1,10 +1,11 @@
-"""The second pass: which values are stored, and which are computed where they are read.
+"""Fusion: decides which values are materialized, and which are inlined into their consumers.
 
-From the outputs backwards, a value is computed inside the kernels that read it, unless that
-would repeat real work. So a reduction fuses when each of its elements is needed once, or once a
-row; a contraction when all that follows it is elementwise; and nothing but a view fuses into a
-contraction's operands. A value that must be stored is stored by its first reader if that one
-passes over it exactly once, and otherwise by a kernel of its own.
+    t[i, j] = exp(x[i, j]); y[i] = add(t[i, j] for j)    ->    y[i] = add(exp(x[i, j]) for j)
+
+Nodes are pure, so inlining is always safe. From the outputs backwards, a value is inlined unless
+that would repeat real work. So a reduction fuses if each element is needed once, or once per row; a
+GEMM takes a pointwise epilogue; and only views fuse into a GEMM's operands. A materialized value is
+stored by its first consumer if that visits each element once, and otherwise by its own kernel.
 """
 
 from __future__ import annotations
@@ -31,10 +32,11 @@ from jitnet.compiler.ir.graph import (
     source_of,
 )
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step, Steps, Store
-from jitnet.compiler.passes.attention.backward import Link, with_added
+from jitnet.compiler.passes.attention.backward import FlashGemm, with_new_nodes
 from jitnet.compiler.passes.canonicalize import copy
-from jitnet.compiler.passes.fusion import cost, lower
+from jitnet.compiler.passes.fusion import cost
 from jitnet.compiler.passes.fusion.group import Group, precision_of
+from jitnet.compiler.passes.fusion.lower import lower_compute, lower_scan, lower_scatter, lower_sort
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite
@@ -44,20 +46,22 @@ _Rules = Sequence[Callable[["Fuser", Compute, cost.Readers, str | None], bool]]
 
 
 def fuse(
-    consumers: Consumers, links: Mapping[Node, Link], cost_model: CostModel, rules: _Rules
+    consumers: Consumers,
+    flash_gemms: Mapping[Node, FlashGemm],
+    cost_model: CostModel,
+    rules: _Rules,
 ) -> Steps:
-    """The launches that compute a graph, whose GEMMs in `links` run as flash attention."""
-    fuser = Fuser(consumers, links, cost_model, rules)
+    """The launches that compute a graph. The nodes in `flash_gemms` recompute their weights."""
+    fuser = Fuser(consumers, flash_gemms, cost_model, rules)
     for node in reversed(fuser.nodes):
         fuser.place(node)
     return fuser.steps(None)
 
 
 def _groupings(nodes: Iterable[Node]) -> dict[Node, dict[int, Expr]]:
-    """For each node, the axes that run through its producers' elements in groups, and how large.
+    """For each node, the axes that index a producer by `axis // size`, each with its size.
 
-    A kernel that starts with such an axis split in two sees one row in each group, as when a
-    norm's result is reshaped.
+    Splitting such an axis in two gives one row per group, so a group norm fuses with its reshape.
     """
     found: dict[Node, dict[int, Expr]] = {}
     for node in (node for node in nodes if isinstance(node, Compute)):
@@ -76,13 +80,17 @@ class Fuser:
     """The state of fusion. A rule gets a node, its readers, and why it cannot be inlined, if so."""
 
     def __init__(
-        self, consumers: Consumers, links: Mapping[Node, Link], cost_model: CostModel, rules: _Rules
+        self,
+        consumers: Consumers,
+        flash_gemms: Mapping[Node, FlashGemm],
+        cost_model: CostModel,
+        rules: _Rules,
     ) -> None:
-        self._consumers, self._links, self._rules = consumers, links, rules
+        self._consumers, self._flash_gemms, self._rules = consumers, flash_gemms, rules
         self._required = {x: "it is an output" for x in consumers if None in consumers[x]}
-        self._alone = {link.result for link in self._links.values() if link.result}
-        self._required |= dict.fromkeys(self._alone - {*self._required}, "a gradient reads it")
-        self.nodes = with_added(list(consumers), self._links)
+        self._own_kernel = {flash.result for flash in self._flash_gemms.values() if flash.result}
+        self._required |= dict.fromkeys(self._own_kernel - {*self._required}, "a gradient reads it")
+        self.nodes = with_new_nodes(list(consumers), self._flash_gemms)
         self._groupings, self._cost_model = _groupings(self.nodes), cost_model
         self._readers: defaultdict[Node, dict[Group, list[Load]]] = defaultdict(dict)
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
@@ -98,33 +106,33 @@ class Fuser:
         readers = self._readers.pop(node, {})
         match node:
             case Compute() if readers or node in self._required:
-                reason = self._required.get(node) or cost.reason_to_store(node, readers)
+                reason = self._required.get(node) or cost.reason_to_materialize(node, readers)
                 any(rule(self, node, readers, reason) for rule in self._rules)
-                if link := self._links.get(node):
-                    group, [load] = self._readers[link.weights].popitem()  # the newest reader
-                    self._note(group, group.inline_weights(node, load, *link.at(load)))
+                if flash := self._flash_gemms.get(node):
+                    group, [load] = self._readers[flash.weights].popitem()  # the newest reader
+                    self._note(group, group.inline_weights(node, load, *flash.at(load)))
             case Scatter():
-                self._start(lower.scattering(node), node, node.scope, "it is a scatter")
+                self._start(lower_scatter(node), node, node.scope, "it is a scatter")
             case Sort():
-                self._start([lower.sorting(node)], node, node.scope, "it is a sort")
+                self._start([lower_sort(node)], node, node.scope, "it is a sort")
             case ScanOutput(producer=Loop(body=body), element=element):
-                kernels = lower.writing(node, copy(element), (body.counter,))
+                kernels = lower_compute(node, copy(element), (body.counter,))
                 self._start(kernels, node, body, "a loop stacks it")
             case GetResult(producer=Cond(branches=branches, yields=yields), position=position):
                 for branch, results in zip(branches, yields, strict=True):
-                    kernels = lower.writing(node, copy(results[position]))
+                    kernels = lower_compute(node, copy(results[position]))
                     self._start(kernels, node, branch, "it is the result of a branch")
             case Cond():
                 self._lower_cond(node)
-            case GetResult(producer=whole, position=position):
-                self._parts[whole][position] = node
+            case GetResult(producer=producer, position=position):
+                self._parts[producer][position] = node
             case Scan(states=states):
                 used = self._parts[node]
                 parts = [
                     used.get(i) or GetResult(node.shape, state.dtype, node, i, scope=node.scope)
                     for i, state in enumerate(states)
                 ]
-                self._start([lower.scanning(node, parts)], node, node.scope, "it is a scan")
+                self._start([lower_scan(node, parts)], node, node.scope, "it is a scan")
             case Loop():
                 self._loop(node)
 
@@ -153,7 +161,7 @@ class Fuser:
 
     def store_from_consumer(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:
         """Multi-output fusion: the first reader computes `node`, and stores it for the others."""
-        if node in self._alone or not (group := cost.host_for(node, readers)):
+        if node in self._own_kernel or not (group := cost.storing_consumer(node, readers)):
             return False
         [load] = readers[group]
         self._note(group, group.inline(node, load))
@@ -162,7 +170,7 @@ class Fuser:
 
     def materialize(self, node: Compute, _: cost.Readers, reason: str | None) -> bool:
         """Gives `node` a kernel of its own, or one for each segment of a concatenation."""
-        kernels = [self._grouped(kernel, node) for kernel in lower.writing(node, node)]
+        kernels = [self._grouped(kernel, node) for kernel in lower_compute(node, node)]
         self._start(kernels, node, node.scope, reason or "inlining is off")
         return True
 
@@ -179,12 +187,12 @@ class Fuser:
         reason = "a loop carries it"
         self._backwards[loop.scope].append(loop)
         for state, first in zip(loop.carried, loop.initial, strict=True):
-            self._start(lower.writing(state, copy(first)), loop, loop.scope, reason)
+            self._start(lower_compute(state, copy(first)), loop, loop.scope, reason)
         for needed in (*loop.yields, loop.count, loop.condition):
             if isinstance(needed, Node):
                 self._required[needed] = reason
         if isinstance(loop.count, Node):
-            self._alone.add(loop.count)  # the loop needs it before any kernel that reads it
+            self._own_kernel.add(loop.count)  # the loop needs it before any kernel that reads it
 
     def _lower_cond(self, cond: Cond) -> None:
         """Makes each branch a loop of zero iterations or one. Both write the same results."""

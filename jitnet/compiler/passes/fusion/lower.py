@@ -1,4 +1,4 @@
-"""The kernels that write one stored node, before anything is fused into them."""
+"""The initial lowering of a materialized node to kernels, before anything is fused into them."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
-MOST_PIECES = 4
-"""A concatenation of more pieces than this is always written piece by piece."""
+MAX_SEGMENTS = 4
+"""A concatenation of more segments than this always gets a kernel for each."""
 
 _SMALL = 1 << 12  # elements below which one more kernel costs more than masks do
 
 
-def _kernel(axes: Sequence[Expr], *stores: Store, ordered: Sequence[Expr] = ()) -> Kernel:
+def _kernel(axes: Sequence[Expr], *stores: Store, serial: Sequence[Expr] = ()) -> Kernel:
     loops = tuple(axis for axis in axes if isinstance(axis, Var))
-    return Kernel(loops, stores, tuple(axis for axis in loops if axis in ordered))
+    return Kernel(loops, stores, tuple(axis for axis in loops if axis in serial))
 
 
-def writing(target: Node, node: Compute, before: tuple[Expr, ...] = ()) -> list[Kernel]:
-    """Kernels that write the elements of `node` into `target`, behind the indices `before`."""
-    parts = pieces(node)
-    if len(parts) == 1 or (len(parts) <= MOST_PIECES and estimate(*node.shape) < _SMALL):
+def lower_compute(target: Node, node: Compute, before: tuple[Expr, ...] = ()) -> list[Kernel]:
+    """Kernels that store `node` in `target`, with the leading indices `before`."""
+    parts = segments(node)
+    if len(parts) == 1 or (len(parts) <= MAX_SEGMENTS and estimate(*node.shape) < _SMALL):
         return [_kernel(node.axes, Store(target, (*before, *node.axes), node.body))]
     kernels = []
     for axis, start, stop, body in parts:
@@ -38,8 +38,8 @@ def writing(target: Node, node: Compute, before: tuple[Expr, ...] = ()) -> list[
     return kernels
 
 
-def pieces(node: Compute) -> list[tuple[Expr, Expr, Expr, Expr]]:
-    """`node` as `(axis, start, stop, body)` for each stretch of a concatenation along one axis."""
+def segments(node: Compute) -> list[tuple[Expr, Expr, Expr, Expr]]:
+    """Splits a concatenation along one axis into `(axis, start, stop, body)` for each segment."""
     found: list[tuple[Expr, Expr, Expr, Expr]] = []
     axis: Expr = ZERO
     start: Expr = ZERO
@@ -60,20 +60,20 @@ def pieces(node: Compute) -> list[tuple[Expr, Expr, Expr, Expr]]:
     return [*found, (axis, start, build.extent(axis), body)]
 
 
-def scattering(node: Scatter) -> list[Kernel]:
-    """A copy of the base, and then the updates: in sequence along axes that may collide."""
+def lower_scatter(node: Scatter) -> list[Kernel]:
+    """A copy of the base, and then the updates, serially along axes that may collide."""
 
     def separates(axis: Expr) -> bool:
         steps = (polynomials.stride(i, axis) for i in node.index if i.free == {axis})
         return any(isinstance(step, Const) and step is not ZERO for step in steps)
 
     update = Store(node, node.index, node.value, node.mask, node.combine)
-    ordered = [axis for axis in node.domain if not separates(axis)]
-    return [*writing(node, copy(node.base)), _kernel(node.domain, update, ordered=ordered)]
+    serial = [axis for axis in node.domain if not separates(axis)]
+    return [*lower_compute(node, copy(node.base)), _kernel(node.domain, update, serial=serial)]
 
 
-def scanning(node: Scan, parts: Sequence[Node]) -> Kernel:
-    """A kernel in which each step reads the states that the one before it stored."""
+def lower_scan(node: Scan, parts: Sequence[Node]) -> Kernel:
+    """A kernel in which each iteration loads the states that the previous one stored."""
     along = node.axes[node.axis]
     later = index.at_least(along, 1)
     before = tuple(sub(i, 1) if n == node.axis else i for n, i in enumerate(node.axes))
@@ -83,13 +83,13 @@ def scanning(node: Scan, parts: Sequence[Node]) -> Kernel:
     }
     values = substitute(node.yields, previous)
     stores = (Store(part, node.axes, value) for part, value in zip(parts, values, strict=True))
-    return _kernel(node.axes, *stores, ordered=[along])
+    return _kernel(node.axes, *stores, serial=[along])
 
 
-def sorting(node: Sort) -> Kernel:
-    """A kernel that ranks each line of keys."""
+def lower_sort(node: Sort) -> Kernel:
+    """A kernel that argsorts each row of keys."""
     keys = copy(node.keys)
     if node.shape[-1] is ONE:
         return _kernel(keys.axes, Store(node, keys.axes, ZERO))
-    kernel = _kernel(keys.axes, Store(node, keys.axes, keys.body), ordered=keys.axes[-1:])
+    kernel = _kernel(keys.axes, Store(node, keys.axes, keys.body), serial=keys.axes[-1:])
     return Kernel(kernel.axes, kernel.stores, kernel.sequential, sorts=True)

@@ -40,23 +40,23 @@ class Check(NamedTuple):
 
 def check(kernel: Kernel, conv: Conv3x3, tile: int) -> Check:
     """The check for the convolution `conv` of `kernel`, in tiles of side `tile`."""
-    product = conv.gemm
-    groups = [axis for axis in kernel.axes if axis not in (*product.m, *product.n)]
+    gemm = conv.gemm
+    groups = [axis for axis in kernel.axes if axis not in (*gemm.m, *gemm.n)]
     images, kernels, unsafe = [*groups, *conv.samples], list[Kernel](), list[Expr]()
     operands = [(functools.partial(_input, conv), conv.channels)]
     if conv.is_wgrad:
-        operands.append((functools.partial(_cotangent, conv), list(product.n)))
+        operands.append((functools.partial(_cotangent, conv), list(gemm.n)))
         weight: Expr = const(1, FLOAT32)
     else:  # a channel counts by its largest weight, so that its unit does not matter
-        over = [*product.n, *conv.offsets]
+        over = [*gemm.n, *conv.offsets]
         weight = build.reduce("maximum", over, build.apply("abs", conv.other))
-        if not product.is_prepacked:
+        if not gemm.is_prepacked:
             weighing, weight = _stored([*groups, *conv.channels], weight)
             kernels.append(weighing)
     for element, channels in operands:
-        peaking, peaks = _block_peaks(conv, tile, images, channels, element, weight)
-        kernels.append(peaking)
-        unsafe.append(_has_uneven_patch(conv, tile, images, peaks.source))
+        reducing, maxima = _block_maxima(conv, tile, images, channels, element, weight)
+        kernels.append(reducing)
+        unsafe.append(_has_uneven_patch(conv, tile, images, maxima.source))
     found = build.cast(_combined("maximum", [const(0, INT32), *unsafe]), INT64)
     is_safe, is_unsafe = Temporary((), INT64), Temporary((), INT64)
     stores = Store(is_safe, (), build.apply("sub", const(1), found)), Store(is_unsafe, (), found)
@@ -81,8 +81,8 @@ def _clamped(position: Expr, length: Expr) -> Expr:
 def _input(conv: Conv3x3, pixel: Mapping[Var, Expr]) -> Expr:
     """The input at a pixel of the padded image. Padding takes the nearest pixel's value."""
     source, moving = source_of(conv.load), {*conv.pixels}
-    place: dict[Expr, Expr] = {v: _clamped(pixel[v], add(v.extent, WINDOW - 1)) for v in pixel}
-    moved = substitute(conv.load.index, place | dict.fromkeys(conv.offsets, ZERO))
+    at: dict[Expr, Expr] = {v: _clamped(pixel[v], add(v.extent, WINDOW - 1)) for v in pixel}
+    moved = substitute(conv.load.index, at | dict.fromkeys(conv.offsets, ZERO))
     if conv.load.mask is TRUE:
         return build.load(source, tuple(moved))
     position, others = [], []
@@ -97,7 +97,7 @@ def _cotangent(conv: Conv3x3, pixel: Mapping[Var, Expr]) -> Expr:
     return substitute([conv.other], {v: _clamped(sub(pixel[v], 1), v.extent) for v in pixel})[0]
 
 
-def _block_peaks(
+def _block_maxima(
     conv: Conv3x3,
     tile: int,
     images: Sequence[Var],
@@ -114,17 +114,17 @@ def _block_peaks(
         value = element(dict(zip(conv.pixels, pixel, strict=True)))
         value = build.apply("mul", build.apply("mul", value, const(_GROWTH, FLOAT32)), weight)
         magnitudes.append(build.apply("bitcast", build.apply("abs", value), dtype=INT32))
-    peak = _combined("maximum", magnitudes)
-    return _stored([*images, *blocks], build.reduce("maximum", channels, peak))
+    largest = _combined("maximum", magnitudes)
+    return _stored([*images, *blocks], build.reduce("maximum", channels, largest))
 
 
-def _has_uneven_patch(conv: Conv3x3, tile: int, images: Sequence[Var], peaks: Source) -> Expr:
+def _has_uneven_patch(conv: Conv3x3, tile: int, images: Sequence[Var], maxima: Source) -> Expr:
     """One if some tile's patch holds an outlier or is not finite, and otherwise zero."""
-    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in conv.pixels]
+    tiles = [index.variable(index.ceildiv(at.extent, tile)) for at in conv.pixels]
     rows, columns = (
         [add(mul(t, tile // _BLOCK), n) for n in range(tile // _BLOCK + 1)] for t in tiles
     )
-    patch = [Load(peaks, (*images, row, column), TRUE) for row in rows for column in columns]
+    patch = [Load(maxima, (*images, row, column), TRUE) for row in rows for column in columns]
     most, least = _combined("maximum", patch), _combined("minimum", patch)
     is_wide = build.apply("lt", const(_WIDEST_RANGE, INT32), build.apply("sub", most, least))
     is_uneven = build.apply("or", is_wide, build.apply("lt", const(_LARGEST, INT32), most))

@@ -1,9 +1,10 @@
-"""Winograd's filtering: a sum over a 3 x 3 window, with fewer multiplications.
+"""Winograd convolution F(2x2, 3x3) and F(4x4, 3x3), with 4/9 and 1/4 of the multiplications.
 
-The outputs are cut into square tiles. Each tile's patch of the input, and the weights, are mapped
-to values at a few points; those are multiplied, point by point; and the products are mapped back.
-Tiles of 2 need 4/9 of the multiplications and tiles of 4 a quarter, for a few bits of accuracy.
-The gradient of the weights is the same with two of the maps transposed, and the roles swapped.
+    y = conv3x3(x, w)    ->    V = B.T d B; M[p] = V[p] @ U[p]; y = A.T M A    with U = G w G.T
+
+Here d is a tile's input patch, and p an interpolation point. The weight gradient is the same with
+A and G transposed and swapped. It costs a few bits of accuracy, so it applies only in float32, and
+only to inputs that pass the check in `outliers`.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from jitnet.compiler.passes.layout.loop_order import order_loops
 from jitnet.compiler.passes.layout.split_k import split_reduction
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
 from jitnet.compiler.passes.winograd import outliers
-from jitnet.compiler.passes.winograd.transforms import MAPS, Matrix, mapped, transposed
+from jitnet.compiler.passes.winograd.transforms import TRANSFORMS, transformed, transposed
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
@@ -35,12 +36,12 @@ from jitnet.compiler.symbolic.shape_env import estimate
 
 WEIGHT_TRANSFORMS = {
     tile: Constant(
-        (const(tile + WINDOW - 1), const(WINDOW)), FLOAT32, np.array(maps.weights, FLOAT32)
+        (const(tile + WINDOW - 1), const(WINDOW)), FLOAT32, np.array(matrices.weights, FLOAT32)
     )
-    for tile, maps in MAPS.items()
+    for tile, matrices in TRANSFORMS.items()
 }
 
-_Place = dict[Expr, Expr]
+_Position = dict[Expr, Expr]
 
 
 def winograd(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
@@ -59,36 +60,41 @@ def winograd(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     ]
 
 
-def _kernels(kernel: Kernel, whole: Conv3x3, tile: int) -> list[Kernel]:
+def _kernels(kernel: Kernel, conv: Conv3x3, tile: int) -> list[Kernel]:
     """The operands' transforms, the batched GEMM, and the output transform with the epilogue."""
-    maps, product = MAPS[tile], whole.gemm
-    groups = product.batch(kernel.axes)
-    tiles = [index.variable(index.ceildiv(place.extent, tile)) for place in whole.pixels]
+    matrices, gemm = TRANSFORMS[tile], conv.gemm
+    groups = gemm.batch(kernel.axes)
+    tiles = [index.variable(index.ceildiv(at.extent, tile)) for at in conv.pixels]
     point = [index.variable(const(tile + WINDOW - 1)) for _ in range(2)]
-    starts, outer = [mul(number, tile) for number in tiles], [*groups, *whole.samples, *tiles]
-    places = _square(whole.pixels, starts, tile)
-    taps = _square(whole.offsets, [ZERO, ZERO], WINDOW)
-    patch = [_input(whole, place) for place in _square(whole.pixels, starts, tile + WINDOW - 1)]
-    spreading, left = _spread(mapped(maps.inputs, patch), point, [*outer, *whole.channels])
-    kernels, own = [spreading], [*groups, *whole.channels, *product.n]
-    if whole.is_wgrad:
-        values = mapped(transposed(maps.products), [_within(whole.other, x) for x in places])
-        spreading, right = _spread(values, point, [*outer, *product.n])
-        total = build.reduce("add", [*whole.samples, *tiles], build.apply("mul", left, right))
-        back = transposed(maps.weights)
-        return [*kernels, spreading, *_gathered(kernel, whole, total, point, own, back, taps)]
-    if product.is_prepacked:
-        right = _weight(whole, WEIGHT_TRANSFORMS[tile], point)
+    starts, outer = [mul(number, tile) for number in tiles], [*groups, *conv.samples, *tiles]
+    pixels = _square(conv.pixels, starts, tile)
+    offsets = _square(conv.offsets, [ZERO, ZERO], WINDOW)
+    patch = [_input(conv, at) for at in _square(conv.pixels, starts, tile + WINDOW - 1)]
+    values = transformed(matrices.inputs, patch)
+    transform, a = _transform_kernel(values, point, [*outer, *conv.channels])
+    kernels = [transform]
+    own: list[Expr] = [*groups, *conv.channels, *gemm.n]
+    if conv.is_wgrad:
+        values = transformed(transposed(matrices.outputs), [_within(conv.other, x) for x in pixels])
+        transform, b = _transform_kernel(values, point, [*outer, *gemm.n])
+        kernels.append(transform)
+        k, axes, back, results = [*conv.samples, *tiles], own, transposed(matrices.weights), offsets
     else:
-        values = mapped(maps.weights, [substitute([whole.other], tap)[0] for tap in taps])
-        spreading, right = _spread(values, point, own)
-        kernels.append(spreading)
-    total = build.reduce("add", whole.channels, build.apply("mul", left, right))
-    axes = [*outer, *product.n]
-    return [*kernels, *_gathered(kernel, whole, total, point, axes, maps.products, places)]
+        k, axes, back, results = [*conv.channels], [*outer, *gemm.n], matrices.outputs, pixels
+        if gemm.is_prepacked:
+            b = _weight(conv, WEIGHT_TRANSFORMS[tile], point)
+        else:
+            weights = [substitute([conv.other], offset)[0] for offset in offsets]
+            transform, b = _transform_kernel(transformed(matrices.weights, weights), point, own)
+            kernels.append(transform)
+    load, planes = _buffer(point, axes)
+    sums = Store(load.source, load.index, build.reduce("add", k, build.apply("mul", a, b)))
+    epilogue = functools.partial(_epilogue, kernel, gemm.reduction)
+    stores = itertools.chain(*map(epilogue, results, transformed(back, planes)))
+    return [*kernels, _kernel(load.index, [sums]), _kernel(axes, stores)]
 
 
-def _square(axes: Sequence[Var], starts: Sequence[Expr], side: int) -> list[_Place]:
+def _square(axes: Sequence[Var], starts: Sequence[Expr], side: int) -> list[_Position]:
     """The values of two axes over a square, row by row."""
     steps = itertools.product(range(side), repeat=2)
     return [dict(zip(axes, map(add, starts, step), strict=True)) for step in steps]
@@ -106,7 +112,7 @@ def _buffer(point: Sequence[Expr], axes: Sequence[Expr]) -> tuple[Load, list[Loa
     return Load(buffer, (*point, *axes), TRUE), list(every)
 
 
-def _spread(
+def _transform_kernel(
     values: Sequence[Expr], point: Sequence[Expr], axes: Sequence[Expr]
 ) -> tuple[Kernel, Expr]:
     """A kernel that stores one of `values` for each point, and the load of that at `point`."""
@@ -115,56 +121,39 @@ def _spread(
     return _kernel(axes, stores), load
 
 
-def _gathered(
-    kernel: Kernel,
-    whole: Conv3x3,
-    total: Expr,
-    point: Sequence[Expr],
-    axes: Sequence[Expr],
-    back: Matrix,
-    places: Sequence[_Place],
-) -> tuple[Kernel, Kernel]:
-    """A kernel that stores `total` at each point, and one that maps those `back` to `places`."""
-    load, every = _buffer(point, axes)
-    finish = functools.partial(_finished, kernel, whole.gemm.reduction)
-    return (
-        _kernel(load.index, [Store(load.source, load.index, total)]),
-        _kernel(axes, itertools.chain(*map(finish, places, mapped(back, every)))),
-    )
+def _in_bounds(at: _Position, spare: int = 0) -> Expr:
+    """The condition that `at` lies within its axes, or at most `spare` beyond them."""
+    return build.all_of(index.at_least(add(build.extent(v), spare - 1), at[v]) for v in at)
 
 
-def _real(place: _Place, spare: int = 0) -> Expr:
-    """The condition that `place` lies within its axes, or at most `spare` beyond them."""
-    return build.all_of(index.at_least(add(build.extent(v), spare - 1), place[v]) for v in place)
+def _within(value: Expr, at: _Position) -> Expr:
+    """`value` at `at`, and zero where a tile overhangs."""
+    return substitute_where(value, at, _in_bounds(at))
 
 
-def _within(value: Expr, place: _Place) -> Expr:
-    """`value` at `place`, and zero where a tile overhangs."""
-    return substitute_where(value, place, _real(place))
-
-
-def _input(whole: Conv3x3, place: _Place) -> Expr:
+def _input(conv: Conv3x3, at: _Position) -> Expr:
     """An element of a patch; zero where no window reaches, since a tile may overhang."""
-    source = source_of(whole.load)
-    position = substitute(whole.load.index, place | dict.fromkeys(whole.offsets, ZERO))
-    mask = build.all_of([build.inside(position, source.shape), _real(place, WINDOW - 1)])
+    source = source_of(conv.load)
+    position = substitute(conv.load.index, at | dict.fromkeys(conv.offsets, ZERO))
+    mask = build.all_of([build.inside(position, source.shape), _in_bounds(at, WINDOW - 1)])
     return build.load(source, tuple(position), mask)
 
 
-def _weight(whole: Conv3x3, table: Constant, point: Sequence[Expr]) -> Expr:
-    """A constant weight at `point`, which is worked out when it is packed."""
-    weight = whole.other
-    for tap, row in zip(whole.offsets, point, strict=True):
+def _weight(conv: Conv3x3, matrix: Constant, point: Sequence[Expr]) -> Expr:
+    """The transformed constant weight at `point`, which prepacking evaluates."""
+    weight = conv.other
+    for offset, row in zip(conv.offsets, point, strict=True):
         terms = (
-            build.apply("mul", Load(table, (row, step), TRUE), *substitute([weight], {tap: step}))
-            for step in map(const, range(WINDOW))
+            build.apply("mul", Load(matrix, (row, i), TRUE), *substitute([weight], {offset: i}))
+            for i in map(const, range(WINDOW))
         )
         weight = functools.reduce(functools.partial(build.apply, "add"), terms)
     return weight
 
 
-def _finished(kernel: Kernel, total: Expr, place: _Place, value: Expr) -> Iterator[Store]:
-    """The kernel's stores at one place of a tile, where its sum is `value`."""
-    clamped = {var: index.minimum(place[var], sub(build.extent(var), 1)) for var in place}
-    for store in kernel.with_roots(rewrite(kernel.roots, done={total: value, **clamped})).stores:
-        yield replace(store, mask=build.all_of([store.mask, _real(place)]))
+def _epilogue(kernel: Kernel, reduction: Expr, at: _Position, value: Expr) -> Iterator[Store]:
+    """The kernel's stores at one position of a tile, where its reduction is `value`."""
+    clamped = {var: index.minimum(at[var], sub(build.extent(var), 1)) for var in at}
+    roots = rewrite(kernel.roots, done={reduction: value, **clamped})
+    for store in kernel.with_roots(roots).stores:
+        yield replace(store, mask=build.all_of([store.mask, _in_bounds(at)]))

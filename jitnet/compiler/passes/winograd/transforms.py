@@ -1,4 +1,4 @@
-"""The linear maps of Winograd's method, which evaluate and interpolate at a few points."""
+"""Winograd's transform matrices, which evaluate and interpolate polynomials at a few points."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from jitnet.compiler.symbolic import build
 Matrix = Sequence[Sequence[float]]
 
 
-class Maps(NamedTuple):
-    """The three maps along one axis."""
+class Transforms(NamedTuple):
+    """The matrices B.T, G and A.T."""
 
     inputs: Matrix
     weights: Matrix
-    products: Matrix
+    outputs: Matrix
 
 
-MAPS = {
-    2: Maps(  # at 0, 1, -1 and infinity
+TRANSFORMS = {
+    2: Transforms(  # at 0, 1, -1 and infinity
         [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
         [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
         [[1, 1, 1, 0], [0, 1, -1, -1]],
     ),
-    4: Maps(  # and at 2 and -2
+    4: Transforms(  # and at 2 and -2
         [
             [4, 0, -5, 0, 1, 0],
             [0, -4, -4, 1, 1, 0],
@@ -47,16 +47,16 @@ MAPS = {
         [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
     ),
 }
-"""For each side of a tile."""
+"""Keyed by the side of the output tile."""
 
 
 def transposed(matrix: Matrix) -> Matrix:
-    """The map that takes gradients the other way."""
+    """The transpose of `matrix`."""
     return list(zip(*matrix, strict=True))
 
 
-def mapped(matrix: Matrix, square: Sequence[Expr]) -> list[Expr]:
-    """`matrix` applied along both axes of `square`, whose elements lie row by row."""
+def transformed(matrix: Matrix, square: Sequence[Expr]) -> list[Expr]:
+    """`matrix @ square @ matrix.T`, with `square` and the result flattened row-major."""
     for _ in range(2):
         width = len(matrix[0])
         lines = [square[start : start + width] for start in range(0, len(square), width)]
@@ -65,7 +65,7 @@ def mapped(matrix: Matrix, square: Sequence[Expr]) -> list[Expr]:
 
 
 def _combination(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
-    """The sum of the products. Factors that differ only in sign share one multiplication."""
+    """A linear combination. Coefficients that differ only in sign share one multiplication."""
     terms, parts = list(zip(factors, values, strict=True)), []
     for size in sorted({abs(factor) for factor in factors} - {0}):
         sign, total = _signed_sum([term for term in terms if abs(term[0]) == size])
@@ -75,7 +75,7 @@ def _combination(factors: Sequence[float], values: Sequence[Expr]) -> Expr:
 
 
 def _signed_sum(terms: Sequence[tuple[float, Expr]]) -> tuple[float, Expr]:
-    """The sum of the values, each with the sign of its number; itself as a number and a value."""
+    """Sums the values with the signs of their coefficients. Returns (sign, expression)."""
     (lead, first), *rest = sorted(terms, key=lambda term: term[0] < 0)
     return lead, functools.reduce(
         lambda total, term: build.apply("add" if term[0] * lead > 0 else "sub", total, term[1]),

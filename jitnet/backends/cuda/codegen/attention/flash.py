@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.attention import config
+from jitnet.backends.cuda.codegen.attention.config import FlashConfig, choose, operand_types
 from jitnet.backends.cuda.codegen.attention.mainloop import MainloopEmitter
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import Target
@@ -19,11 +20,11 @@ from jitnet.compiler.analysis.attention import (
     ROW_MAX,
     ROW_SUM,
     Attention,
-    match_back_to_back,
+    BackToBackGemm,
     split_scale,
     strip_masks,
 )
-from jitnet.compiler.ir.dtypes import FLOAT32, DType
+from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import ZERO, Expr, const
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build, index
@@ -50,21 +51,26 @@ alpha = where(gap < 0.0, approx_exp2(gap), 1.0)"""
 _MAX_GAP = 8.0  # in log2, so P stays below 256, well within the range of float16
 
 
-def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
-    """Emits the kernel, or returns None unless it is a supported back-to-back GEMM."""
-    match = match_back_to_back(kernel)
-    if not (match and (types := config.operand_types(match, kernel.precision, target))):
-        return None
+def configure(kernel: Kernel, match: BackToBackGemm, target: Target) -> Kernel:
+    """Records the kernel's `tiles`, if the target supports its types and head sizes."""
+    types = operand_types(match, kernel.precision, target)
+    return replace(kernel, tiles=choose(match, types)) if types else kernel
+
+
+def schedule(
+    kernel: Kernel, match: BackToBackGemm, config: FlashConfig, target: Target
+) -> CudaEmitter:
+    """Emits attention, or a GEMM of its backward pass."""
     if isinstance(match, Attention):
-        return _FlashEmitter(kernel, match, types, target)
-    return MainloopEmitter(kernel, match, types, target)
+        return _FlashEmitter(kernel, match, config, target)
+    return MainloopEmitter(kernel, match, config, target)
 
 
 class _FlashEmitter(MainloopEmitter):
     masked = LOWEST
 
     def __init__(
-        self, kernel: Kernel, match: Attention, types: Sequence[DType], target: Target
+        self, kernel: Kernel, match: Attention, config: FlashConfig, target: Target
     ) -> None:
         self._attention = match
         self._conditions, score = strip_masks(match.score)
@@ -73,7 +79,7 @@ class _FlashEmitter(MainloopEmitter):
         self._score, self._gain = (plain, scale) if scale else (score, 1.0)
         log2_e = math.log2(math.e)
         self._scales = (log2_e * scale, 1.0) if scale else (1.0, log2_e)
-        super().__init__(kernel, match, types, target)
+        super().__init__(kernel, match, config, target)
 
     def formula(self) -> tuple[list[Expr], Expr]:
         return self._conditions, self._score

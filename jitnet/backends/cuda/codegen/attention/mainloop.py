@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.attention.config import STAGES, choose
+from jitnet.backends.cuda.codegen.attention.config import STAGES, FlashConfig, operand_types
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileEmitter, TileRange, for_epilogue
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis.attention import BackToBackGemm, strip_masks
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.ir.dtypes import FLOAT32, DType
+from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, const, loads
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build, index, polynomials
@@ -31,13 +31,13 @@ class MainloopEmitter(TileEmitter):
     """The score of a masked key."""
 
     def __init__(
-        self, kernel: Kernel, match: BackToBackGemm, types: Sequence[DType], target: Target
+        self, kernel: Kernel, match: BackToBackGemm, config: FlashConfig, target: Target
     ) -> None:
         pv = replace(match.pv, m=match.queries)
         statistics = [store for store in kernel.stores if store.index[0].free.isdisjoint(pv.n)]
         kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s not in statistics))
         batch = [axis for axis in kernel.axes if axis not in (*pv.m, *pv.n)]
-        config = self._config = choose(match, types)
+        self._config, types = config, operand_types(match, kernel.precision, target)
         tiles = index.ceildiv(coalescing.vectors(pv.m), config.block_m)
         tiling = config.tiling._replace(transposed=(False, False, _is_transposed(kernel, pv)))
         tiling = for_epilogue(tiling, kernel, pv.reduction)

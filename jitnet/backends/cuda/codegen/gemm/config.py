@@ -12,6 +12,7 @@ from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, loads, walk
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.canonicalize import is_costly
 from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
@@ -215,7 +216,7 @@ def options(
     if gemm.reduction.dtype.itemsize < 4 or is_tiny or problem.is_skinny_gemm:
         return
     is_known = all(isinstance(var.extent, Const) for var in gemm.k)
-    for shape in SHAPES[atom]:
+    for shape in OPTIONS.gemm_tiles.get(atom, SHAPES[atom]):
         tiling = TileConfig(atom, short_name(dtype), *shape)
         useful = max(problem.steps(tiling) + 1, 2) if is_known else tiling.stages
         stages = min(tiling.stages, useful, target.shared_bytes // tiling.stage_bytes)

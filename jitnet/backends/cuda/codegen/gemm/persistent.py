@@ -26,6 +26,7 @@ from jitnet.backends.cuda.codegen.gemm.shared_tiles import downcast
 from jitnet.backends.cuda.targets import SM_COUNT, VECTOR, WARP
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Source, Var, const, walk
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
@@ -113,15 +114,16 @@ class PersistentEmitter(CudaEmitter):
         self._kernel, self._operands, self._config = kernel, operands, config
         self._tiling = tiling = config.tiling
         self._tiles = mul(*operands.grid(tiling.m, tiling.n))
-        blocks = index.minimum(self._tiles, const(SM_COUNT))
+        grid = self._grid_size = OPTIONS.persistent_blocks or SM_COUNT
+        blocks = index.minimum(self._tiles, const(grid))
         super().__init__(kernel, tiling.threads + PRODUCERS, blocks)
         self.settings |= {"OCCUPANCY": 1, "PERSISTENT_CONFIG": config}
         self.shared_bytes = config.shared_bytes
         operands.bind_packed(self)
         self._steps = index.ceildiv(coalescing.vectors(operands.a.k), tiling.k)
         self._lanes = coalescing.store_width(kernel, operands.b.mn[-1])
-        count = index.ceildiv(sub(self._tiles, self.block), SM_COUNT)
-        self._own_tiles = self.named("count", count, add(index.ceildiv(self._tiles, SM_COUNT), 1))
+        count = index.ceildiv(sub(self._tiles, self.block), grid)
+        self._own_tiles = self.named("count", count, add(index.ceildiv(self._tiles, grid), 1))
         self._specialize_warps()
 
     def _specialize_warps(self) -> None:
@@ -141,7 +143,9 @@ class PersistentEmitter(CudaEmitter):
     @contextmanager
     def _each_tile(self) -> Iterator[_Tile]:
         with self.steps(self._own_tiles, "iteration") as iteration:
-            number = self.named("tile", add(mul(iteration, SM_COUNT), self.block), self._tiles)
+            number = self.named(
+                "tile", add(mul(iteration, self._grid_size), self.block), self._tiles
+            )
             origin = self._operands.origin(self, number, self._tiling.m, self._tiling.n)
             yield _Tile(mul(iteration, self._steps), *origin)
 

@@ -17,6 +17,7 @@ from jitnet.backends.cuda.targets import SM_COUNT, VECTOR, WARP, Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 
 PRODUCERS, PRODUCER_REGISTERS = 128, 24
 """The producer warpgroup follows the consumers. Two of its warps each load one operand."""
@@ -97,7 +98,7 @@ def options(problem: Problem, like: TileConfig, target: Target) -> Iterator[Pers
         return
     if like.itemsize > 2 and any(like.transposed[:2]):
         return
-    for m, n in SHAPES:
+    for m, n in OPTIONS.persistent_tiles or SHAPES:
         tiling = like._replace(atom="wgmma", m=m, n=n, threads=2 * m)
         free = target.shared_bytes - PersistentConfig(tiling._replace(stages=0)).shared_bytes
         stages = min(free // tiling.stage_bytes, _MAX_STAGES)
