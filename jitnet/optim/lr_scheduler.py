@@ -10,9 +10,7 @@ from typing import Any
 
 from jitnet.eager.jit.watching import after_each_call
 from jitnet.errors import ArgumentError
-from jitnet.lang.tracing import ACTIVE
 from jitnet.optim.optimizer import Group, Optimizer
-from jitnet.utils.identity import IdentityKey
 
 __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "SequentialLR",
@@ -57,8 +55,7 @@ class LRScheduler:
     def step(self) -> None:
         """Advance to the next rate. Under `@jn.jit`, this happens at the end of each call."""
         after_each_call(lambda: self._move_to(self.last_epoch + 1))
-        if trace := ACTIVE.get():  # which lets the optimizer refuse to step after this
-            trace.state[IdentityKey(self.optimizer), "scheduled"] = None
+        self.optimizer._note_scheduled()
 
     def get_last_lr(self) -> list[float]:
         """The current learning rate of each group."""

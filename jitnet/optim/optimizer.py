@@ -111,6 +111,11 @@ class Optimizer:
         for group, rate in changed:
             group["lr"] = rate
 
+    def _note_scheduled(self) -> None:
+        """Under `@jn.jit` the new rate is set after the call, so a later `step` must refuse."""
+        if trace := ACTIVE.get():
+            trace.state[IdentityKey(self), "scheduled"] = None
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set all gradients to None or, if not `set_to_none`, existing ones to zero."""
         for parameter in self.parameters():

@@ -18,7 +18,7 @@ def copy_of_the_package(folder):
 
 def test_a_change_to_any_module_of_the_backends_changes_the_digest(tmp_path):
     package = copy_of_the_package(tmp_path)
-    files = [*package.glob("backends/**/*.py"), package / "compiler" / "dtypes.py"]
+    files = [*package.glob("backends/**/*.py"), package / "compiler" / "ir" / "dtypes.py"]
     source = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})

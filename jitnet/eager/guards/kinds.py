@@ -62,7 +62,7 @@ def author_of(module: str | None) -> Author:
     if package in _DEPENDENCIES:
         return Author.LAYERS if str(module).startswith(_STATEFUL) else Author.CORE
     path = getattr(sys.modules.get(package), "__file__", None)  # a user's file may take its name
-    is_installed = path is None or path.startswith(sysconfig.get_path("stdlib"))
+    is_installed = path is None or str(path).startswith(sysconfig.get_path("stdlib"))
     return Author.STANDARD if package in sys.stdlib_module_names and is_installed else Author.USER
 
 

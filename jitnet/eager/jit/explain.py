@@ -32,7 +32,7 @@ class KernelInfo:
     """One kernel of a plan."""
 
     key: str
-    """The compilation-info string, under which it is cached."""
+    """Its compilation-info key: the ops, operand types, target and digest of the source."""
     schedule: str
     """Its structure: map, row, contraction, fallback, attention or ordered."""
     reason: str
