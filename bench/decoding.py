@@ -60,7 +60,7 @@ def main() -> None:
             engines = jn.load(path).run, harness.peer(path, threads)
             for text in ("first", "second"):  # in the first, every length is a new one
                 streams = [under_way(run, prompt) for run in engines]
-                own, peer = harness.relay(*streams, steps=args.tokens, rounds=args.rounds)
+                own, peer = harness.race_in_steps(*streams, steps=args.tokens, rounds=args.rounds)
                 table.row(threads, text, args.tokens / own, args.tokens / peer, peer / own)
     print(f"\n{summary}")
     harness.print_hardware("onnxruntime")

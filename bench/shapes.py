@@ -61,7 +61,7 @@ def main() -> None:
             jn.set_threads(threads)
             engines = jn.load(path).run, harness.peer(path, threads)  # anew: the pairs are unseen
             jobs = [map(warmed(run), feeds) for run in engines]
-            own, peer = harness.relay(*jobs, steps=len(feeds), rounds=args.rounds)
+            own, peer = harness.race_in_steps(*jobs, steps=len(feeds), rounds=args.rounds)
             table.row(threads, own, peer, own / peer)
     print(f"\n{summary}")
     harness.print_hardware("onnxruntime")

@@ -216,8 +216,8 @@ def test_a_bias_and_an_activation_take_no_kernel_of_their_own(name):
 @on_each_device
 def test_an_op_takes_ten_axes(device):
     array = normal(2, 1, 3, 2, 2, 1, 2, 3, 2, 2)
-    turned = jn.op(lambda x: jl.compute(x.shape[::-1], lambda *index: x[index[::-1]] * 2))
-    np.testing.assert_array_equal(turned(jn.tensor(array, device=device)), array.T * 2)
+    transposed = jn.op(lambda x: jl.compute(x.shape[::-1], lambda *index: x[index[::-1]] * 2))
+    np.testing.assert_array_equal(transposed(jn.tensor(array, device=device)), array.T * 2)
 
 
 @pytest.mark.parametrize("activation", ["Relu(normal)", "Clip(normal, zero, six)"])

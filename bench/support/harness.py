@@ -151,7 +151,7 @@ def race(*calls: Callable[[], object], rounds: int, block: float = 0.5) -> list[
     return [statistics.median(times) for times in samples]
 
 
-def relay(*jobs: Iterator[object], steps: int, rounds: int) -> list[float]:
+def race_in_steps(*jobs: Iterator[object], steps: int, rounds: int) -> list[float]:
     """The seconds that each job takes for `steps` steps, in blocks that take turns.
 
     No step is repeated, so whatever an engine does on first meeting a shape is counted.

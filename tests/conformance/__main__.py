@@ -53,7 +53,7 @@ def main():
     if not cases:
         sys.exit(f"no case has {options.k.pattern!r} in its name")
     listed, failed, surprises = listed_failures(options.device), 0, 0
-    check = functools.partial(checking.fault_of, device=options.device, verbose=options.verbose)
+    check = functools.partial(checking.failure_of, device=options.device, verbose=options.verbose)
     for case, fault in workers.each(check, cases, options.jobs, options.timeout):
         surprising = bool(fault) != (case.name in listed)
         failed, surprises = failed + bool(fault), surprises + surprising

@@ -10,7 +10,7 @@ from jitnet.graph import backend
 _BFLOAT16_RTOL = 2**-6  # two units in the last place, which onnx's own runner allows this type
 
 
-def fault_of(case, device, verbose=False):
+def failure_of(case, device, verbose=False):
     """Why `case` fails on `device`; None if it passes."""
     jn.seed(0)  # so that a case which holds one random draw does not pass now and then
     try:

@@ -31,10 +31,10 @@ def test_a_difference_of_any_kind_fails(actual, expected):
 
 def test_a_crash_loses_no_other_task():
     tasks = [signal.SIGKILL, signal.SIGCHLD]  # a process ignores the second
-    outcomes = list(workers.each(signal.raise_signal, tasks, jobs=1, patience=60))
+    outcomes = list(workers.each(signal.raise_signal, tasks, jobs=1, timeout=60))
     assert outcomes == [(signal.SIGKILL, "its process ended with SIGKILL"), (signal.SIGCHLD, None)]
 
 
 def test_a_hang_loses_no_other_task():
-    outcomes = list(workers.each(time.sleep, [600, 0], jobs=1, patience=1))
+    outcomes = list(workers.each(time.sleep, [600, 0], jobs=1, timeout=1))
     assert outcomes == [(600, "it ran out of time"), (0, None)]

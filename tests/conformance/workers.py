@@ -11,10 +11,10 @@ from multiprocessing.connection import wait
 _CONTEXT = multiprocessing.get_context("spawn")
 
 
-def each(function, tasks, jobs, patience):
+def each(function, tasks, jobs, timeout):
     """Yields each task with what `function` gives for it, in the order in which they end.
 
-    If a task kills its process or takes over `patience` seconds, a sentence that says so stands
+    If a task kills its process or takes over `timeout` seconds, a sentence that says so stands
     for its result, and a new process takes over.
     """
     # Neighbours tend to need the same kernels. Side by side, each would compile them.
@@ -23,14 +23,14 @@ def each(function, tasks, jobs, patience):
     workers = [_Worker(function, core) for core in _cores(jobs)[: len(pending)]]
     try:
         for worker in workers:
-            worker.give(pending.popleft(), patience)
+            worker.give(pending.popleft(), timeout)
         while busy := [worker for worker in workers if worker.deadline is not None]:
             soonest = min(worker.deadline for worker in busy)
             wait([worker.pipe for worker in busy], max(soonest - time.monotonic(), 0))
             for worker in filter(_Worker.is_due, busy):
                 yield worker.task, worker.take()
                 if pending:
-                    worker.give(pending.popleft(), patience)
+                    worker.give(pending.popleft(), timeout)
     finally:
         for worker in workers:
             worker.stop()
@@ -48,11 +48,11 @@ class _Worker:
         self._function, self._core = function, core
         self._process = self.pipe = self.task = self.deadline = None
 
-    def give(self, task, patience):
+    def give(self, task, timeout):
         if self._process is None:
             self._start()
         self.pipe.send(task)
-        self.task, self.deadline = task, time.monotonic() + patience
+        self.task, self.deadline = task, time.monotonic() + timeout
 
     def is_due(self):
         return self.pipe.poll() or time.monotonic() >= self.deadline

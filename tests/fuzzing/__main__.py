@@ -52,7 +52,9 @@ def main():
     kinds = [options.kind] if options.kind else trials.FILES if options.files else trials.PROGRAMS
     seeds = range(options.seed, options.seed + options.count)
     tasks = [(kinds[seed % len(kinds)], seed) for seed in seeds]
-    check = functools.partial(trials.fault_of, device=options.device, verbose=bool(options.replay))
+    check = functools.partial(
+        trials.failure_of, device=options.device, verbose=bool(options.replay)
+    )
     done, failed = collections.Counter(), 0
     for (kind, seed), fault in workers.each(check, tasks, options.jobs, options.timeout):
         done[kind], failed = done[kind] + 1, failed + bool(fault)

@@ -247,13 +247,13 @@ class GraphAuthor(programs.Author):
     def product(self, x, axis):
         columns, batch = self.size(0.7), self.pick([], x.sizes[:-2])
         right = self.like(x, [*batch, x.sizes[-1], columns])
-        turned = self.like(x, [columns, x.sizes[-1]])
+        transposed = self.like(x, [columns, x.sizes[-1]])
         names = "abcde"[: x.ndim]
         equation = f"{names},x{names[axis]}->{names.replace(names[axis], 'x')}"
         return self.one_of(
             *[("MatMul", x, right)] * 3,
             ("MatMul", self.like(x, [columns, *x.sizes[-2:-1]]), x),
-            ("Gemm", x, turned, self.like(x, [columns]), {"transB": 1, "alpha": 2.0}),
+            ("Gemm", x, transposed, self.like(x, [columns]), {"transB": 1, "alpha": 2.0}),
             ("Einsum", x, self.like(x, [columns, x.sizes[axis]]), {"equation": equation}),
         )
 

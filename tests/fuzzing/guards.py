@@ -141,7 +141,7 @@ class Holding:
 
 @contextlib.contextmanager
 def guarded(device, at_end=True):
-    """The name of a guarded twin of `device`, whose buffers end at a guard or else start at one."""
+    """The name of a guarded copy of `device`, whose buffers end at a guard or else start at one."""
     if (name := f"guarded-{device}") not in jn.devices():
         kind = GuardedGpu if isinstance(backend_of(device), CudaBackend) else GuardedCpu
         jn.register_backend(name, kind(backend_of(device)))

@@ -31,7 +31,7 @@ QUICK = [
 
 @pytest.mark.parametrize(("kind", "device", "seeds"), QUICK, ids=str)
 def test_seeded_trials_pass(kind, device, seeds):
-    faults = {seed: trials.fault_of((kind, seed), device) for seed in seeds}
+    faults = {seed: trials.failure_of((kind, seed), device) for seed in seeds}
     assert {seed: fault for seed, fault in faults.items() if fault} == {}
 
 
@@ -48,10 +48,12 @@ def sabotaged(task):
     (right, wrong, at_end), schedule = task, CpuBackend.schedule
 
     def changed(backend, kernel):
-        routine = schedule(backend, kernel)
-        assert right in routine.source, routine.source
-        source = routine.source.replace(right, wrong)
-        return dataclasses.replace(routine, source=source, digest=backend._toolchain.digest(source))
+        scheduled = schedule(backend, kernel)
+        assert right in scheduled.source, scheduled.source
+        source = scheduled.source.replace(right, wrong)
+        return dataclasses.replace(
+            scheduled, source=source, digest=backend._toolchain.digest(source)
+        )
 
     try:
         with (
@@ -77,7 +79,7 @@ def test_the_guards_catch_a_kernel_that_strays():
         ): "byte -4 of a buffer of 1024 bytes was written",
         ("store(out0, i0,", "store(out0, 0,", True): "nan",
     }
-    assert dict(workers.each(sabotaged, list(expected), jobs=1, patience=120)) == expected
+    assert dict(workers.each(sabotaged, list(expected), jobs=1, timeout=120)) == expected
 
 
 def test_a_guarded_gpu_finds_a_write_beside_a_buffer():

@@ -19,7 +19,7 @@ from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.compiler.options import OPTIONS
 from jitnet.testing import check_gradients
 
-from . import attention, graphs, guards, mutations, products
+from . import attention, gemms, graphs, guards, mutations
 
 TILE_SIZES = (1, 3, 24, 40, 72, 136, 256, 264)
 TILE_SIZES += tuple(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1))
@@ -152,9 +152,9 @@ def gradients(model, feeds, names):
 KINDS = {
     "index": check_index_program,
     "tiles": check_tiled_program,
-    "integers": products.check_integers,
-    "recurrence": products.check_recurrence,
-    "filter": products.check_filter,
+    "integers": gemms.check_integers,
+    "recurrence": gemms.check_recurrence,
+    "filter": gemms.check_filter,
     "graph": check_graph,
     "attention": attention.check_attention,
     "function-gradient": slopes.check_function,
@@ -218,7 +218,7 @@ def run(kind, seed, device, report=lambda text: None):
         KINDS[kind](random.Random(f"{kind} {seed}"), device, report)
 
 
-def fault_of(trial, device, verbose=False):
+def failure_of(trial, device, verbose=False):
     """What went wrong in `trial`, a kind and a seed; None if nothing did."""
     if verbose:
         faulthandler.enable()

@@ -32,7 +32,7 @@ def network(**settings):
 @pytest.mark.parametrize(
     ("precision", "name", "bound"), [(16, "f16", 1e-3), ("bf16", "bf16", 8e-3)]
 )
-def test_a_model_stores_halves_and_keeps_its_declared_types(device, precision, name, bound):
+def test_a_model_stores_16_bits_and_keeps_its_declared_types(device, precision, name, bound):
     model = network(device=device, precision=precision)
     y = model.run({"x": X})["y"]
     assert y.dtype == np.float32

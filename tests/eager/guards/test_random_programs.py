@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from twins import Twins
+from jitted_and_plain import JittedAndPlain
 
 PIECES = """
 class Layer(nn.Module):
@@ -115,7 +115,7 @@ def program_of(rng):
 @pytest.mark.parametrize("seed", range(40))
 def test_jitted_and_plain_calls_agree_as_state_changes(seed):
     source, changes = program_of(random.Random(seed))
-    program = Twins(source)
+    program = JittedAndPlain(source)
     for change in changes:
         program.check()
         program.run(change)

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 from devices import counted
-from twins import Twins
+from jitted_and_plain import JittedAndPlain
 
 import jitnet as jn
 import jitnet.lang as jl
@@ -228,8 +228,8 @@ UNRELATED = [
 ]
 
 
-def twins(state, value):
-    program = Twins(f"{state}\ndef f(x): return {value}")
+def program_of(state, value):
+    program = JittedAndPlain(f"{state}\ndef f(x): return {value}")
     return program, program.check()[0]
 
 
@@ -240,7 +240,7 @@ def names(rows):
 @pytest.mark.filterwarnings("ignore:divide by zero")
 @pytest.mark.parametrize(("state", "value", "change"), CHANGES, ids=names(CHANGES))
 def test_a_change_is_followed(state, value, change):
-    program, before = twins(state, value)
+    program, before = program_of(state, value)
     program.check()
     assert program.check()[1] == 0
     program.run(change)
@@ -249,7 +249,7 @@ def test_a_change_is_followed(state, value, change):
 
 @pytest.mark.parametrize(("state", "value", "change"), OPERANDS, ids=names(OPERANDS))
 def test_a_captured_tensor_or_array_changes_at_no_trace(state, value, change):
-    program, before = twins(state, value)
+    program, before = program_of(state, value)
     for _ in range(3):
         program.run(change)
         after, traces = program.check()
@@ -258,7 +258,7 @@ def test_a_captured_tensor_or_array_changes_at_no_trace(state, value, change):
 
 @pytest.mark.parametrize(("state", "value", "change"), UNRELATED, ids=names(UNRELATED))
 def test_what_was_not_read_changes_at_no_trace(state, value, change):
-    program, _ = twins(state, value)
+    program, _ = program_of(state, value)
     program.run(change)
     assert program.check()[1] == 0
 
@@ -268,7 +268,7 @@ def test_statements_that_read_state_are_followed(monkeypatch):
     settings.a = settings.b = 1.0
     monkeypatch.setenv("SCALE_FOR_A_TEST", "1")
     monkeypatch.setitem(sys.modules, settings.__name__, settings)
-    program = Twins("""
+    program = JittedAndPlain("""
         box, c, d = Box(k=1.0), 1.0, {"k": 1.0}
         @contextlib.contextmanager
         def scaled():
@@ -401,7 +401,7 @@ def test_a_hand_written_gradient_follows_what_it_alone_reads():
 
 
 def test_the_warning_names_the_state_that_keeps_changing():
-    program = Twins(CONFIG + "def f(x): return x * config.scale")
+    program = JittedAndPlain(CONFIG + "def f(x): return x * config.scale")
     with pytest.warns(RuntimeWarning, match=r"`config\.scale` changed"):
         for _ in range(9):
             program.run("config.scale += 1")

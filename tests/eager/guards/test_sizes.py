@@ -1,7 +1,7 @@
 """A symbolic size gives what the integer that it stands for would."""
 
 import pytest
-from twins import Twins
+from jitted_and_plain import JittedAndPlain
 
 # Each row is a number that is computed from the size `n`, and whether it leaves `n` symbolic.
 USES = [
@@ -23,18 +23,18 @@ USES = [
 
 @pytest.mark.parametrize(("number", "is_symbolic"), USES)
 def test_a_size_acts_as_an_integer(number, is_symbolic):
-    program = Twins(f"def f(x): n = x.shape[0]; return x * ({number})")
+    program = JittedAndPlain(f"def f(x): n = x.shape[0]; return x * ({number})")
     traces = sum(program.check(length)[1] for length in (60, 62, 64, 100))
     assert traces == 2 or not is_symbolic
 
 
 def test_a_number_that_is_computed_from_sizes_comes_back_as_a_number():
-    program = Twins("def f(x): return x.shape[0] / 2, x.shape[0] // 2")
+    program = JittedAndPlain("def f(x): return x.shape[0] / 2, x.shape[0] // 2")
     for length in 3, 5, 7:
         program.check(length)
         assert list(map(type, program.fast(program.plain["np"].ones(length)))) == [float, int]
 
 
 def test_a_wide_integer_divides_floats():
-    program = Twins("def f(x): return x / 2 ** x.shape[0]")
+    program = JittedAndPlain("def f(x): return x / 2 ** x.shape[0]")
     assert [program.check(length)[0][0] for length in (60, 64, 70)] == [2**-60, 2**-64, 2**-70]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from twins import Twins
+from jitted_and_plain import JittedAndPlain
 
 import jitnet as jn
 
@@ -98,12 +98,12 @@ PROGRAMS = {
 
 @pytest.mark.parametrize(("state", "body", "most"), PROGRAMS.values(), ids=PROGRAMS)
 def test_each_call_gives_what_the_plain_one_does(state, body, most):
-    program = Twins(f"{state}\ndef f(x):\n {body}")
+    program = JittedAndPlain(f"{state}\ndef f(x):\n {body}")
     assert sum(program.check()[1] for _ in range(6)) <= most
 
 
 def test_an_assignment_is_made_by_each_call():
-    program = Twins(
+    program = JittedAndPlain(
         "s = Box()\ndef f(x): s.mode, s.last, s.rows = 'on', x * 2, x.shape[0]; return x"
     )
     for length in 2, 3, 4:
@@ -115,7 +115,7 @@ def test_an_assignment_is_made_by_each_call():
 
 
 def test_a_call_that_raises_or_is_only_explained_assigns_nothing():
-    program = Twins("s = Box(h=tensor(1, 1))\ndef f(x): s.h = s.h * 2; return s.h + x")
+    program = JittedAndPlain("s = Box(h=tensor(1, 1))\ndef f(x): s.h = s.h * 2; return s.h + x")
     with pytest.raises(jn.ShapeError):
         program.fast(np.ones(3, "f4"))
     jn.explain(program.fast, np.ones(2, "f4"))
@@ -141,7 +141,7 @@ def test_dropout_takes_the_probability_that_the_function_has_set():
     ("update", "use"), [("s.n += 1", "s.n"), ("s.log.append(1)", "len(s.log)")]
 )
 def test_computing_with_the_counter_of_another_function_is_refused(update, use):
-    program = Twins(
+    program = JittedAndPlain(
         f"s = Box(n=0, log=[])\ndef f(x): {update}; return x\ndef g(x): return x * {use}"
     )
     program.check()
@@ -150,13 +150,15 @@ def test_computing_with_the_counter_of_another_function_is_refused(update, use):
 
 
 def test_an_iterator_before_a_graph_break_is_refused():
-    program = Twins("it = itertools.count()\ndef f(x): return (x * next(it))[x > 1]")
+    program = JittedAndPlain("it = itertools.count()\ndef f(x): return (x * next(it))[x > 1]")
     with pytest.raises(jn.TraceError, match="`it` gives something new"):
         program.check()
 
 
 def test_a_tensor_kept_in_an_object_of_the_trace_is_refused_with_advice():
-    program = Twins("s = Box(h=tensor(0, 0))\ndef f(x): global s; s = Box(h=s.h + x); return s.h")
+    program = JittedAndPlain(
+        "s = Box(h=tensor(0, 0))\ndef f(x): global s; s = Box(h=s.h + x); return s.h"
+    )
     program.check()
     with pytest.raises(jn.TraceError, match="Variable"):
         program.check()
@@ -192,7 +194,7 @@ def test_a_gradient_through_a_variable_that_the_function_assigns_is_refused():
 
 
 def test_gradients_flow_through_state_from_one_call_to_the_next():
-    program = Twins(
+    program = JittedAndPlain(
         "w = jn.Variable(tensor(2, 3)); s = Box(h=tensor(1, 1))\n"
         "def f(x): s.h = s.h * w + x; return x"
     )

@@ -156,7 +156,7 @@ class _AttentionEmitter(CpuEmitter):
             line(f"row_max = running_max(row_max, {self.value(score)})")
 
     def _softmax(self, seen: Var) -> None:
-        """Repair the scores by exp(score - max), and binds each query's row max and row sum."""
+        """Replaces the scores by exp(score - max), and binds each query's row max and row sum."""
         names = {"scores": self.pointers[_SCORES], "keys": self.operand(seen.extent)}
         self.function.lines(_SOFTMAX.format(first=self._first, width=self._width, **names))
         block = self.function.blocks[-1]

@@ -24,7 +24,7 @@ class Box:
 """
 
 
-class Twins:
+class JittedAndPlain:
     """Two copies of a program that defines `f(x)`. One calls it through `jit`."""
 
     def __init__(self, source):

@@ -1,4 +1,4 @@
-"""Trials of products whose schedules random programs seldom reach."""
+"""Trials of GEMMs whose schedules random programs seldom reach."""
 
 import numpy as np
 import program_steps as steps
