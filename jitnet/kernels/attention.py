@@ -6,7 +6,6 @@ import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels import reductions
 from jitnet.kernels.contractions import matmul
-from jitnet.kernels.reductions import amax
 from jitnet.kernels.utils.precision import float_type
 from jitnet.lang import Operand, Scalar, Value
 
@@ -70,7 +69,7 @@ def banded(
 
 def attention_weights(scores: Value) -> Value:
     """Softmax over the keys. A fully masked row gives zeros."""
-    row_max = jl.stop_gradient(amax(scores, -1, keepdims=True))
+    row_max = jl.stop_gradient(reductions.amax(scores, -1, keepdims=True))
     exps = jl.exp(scores - jl.where(row_max == -jl.inf, 0, row_max))
     row_sum = reductions.sum(exps, -1, keepdims=True)
     return exps * (1 / jl.where(row_sum == 0, 1, row_sum))

@@ -26,16 +26,16 @@ def matmul(a: Value, b: Value) -> Value:
     if not a.ndim or not b.ndim:
         raise ShapeError(f"matmul takes no scalars, but got shapes {a.shape} and {b.shape}")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    depth, other = a.shape[-1], b.shape[-2:][0]
-    if depth != other:
-        raise ShapeError(f"cannot multiply shapes {a.shape} and {b.shape}: {depth} is not {other}")
+    k_a, k_b = a.shape[-1], b.shape[-2:][0]
+    if k_a != k_b:
+        raise ShapeError(f"cannot multiply shapes {a.shape} and {b.shape}: {k_a} is not {k_b}")
     batch = jl.broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def process(*index: Scalar) -> Scalar:
         outer, inner = index[: len(batch)], index[len(batch) :]
         i, j = inner[: len(rows)], inner[len(rows) :]
         a_batch, b_batch = (jl.broadcast_index(outer, x.shape[:-2], batch) for x in (a, b))
-        return jl.sum(a[*a_batch, *i, k] * b[*b_batch, k, *j] for k in jl.range(depth))
+        return jl.sum(a[*a_batch, *i, k] * b[*b_batch, k, *j] for k in jl.range(k_a))
 
     return jl.compute((*batch, *rows, *columns), process, _result_type(a, b))
 

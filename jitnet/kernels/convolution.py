@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
@@ -14,6 +13,7 @@ from jitnet.kernels.utils.axes import ndrange
 from jitnet.kernels.utils.windows import (
     Padding,
     PerAxis,
+    Window,
     output_sizes,
     padding_pairs,
     per_axis,
@@ -65,8 +65,22 @@ def conv_transpose(
     """Transposed convolution, with a `weight` of shape (channels, filters / groups, *kernel)."""
     check_weight(x, weight, bias, groups, transposed=True)
     channels, width, *kernel = weight.shape
-    axes = _transposed_axes(x, kernel, stride, padding, output_padding, dilation)
-    depth = channels // groups
+    depth, rank = channels // groups, len(kernel)
+    settings = zip(
+        spatial_shape(x),
+        kernel,
+        map(int, per_axis("stride", stride, rank, least=1)),
+        map(int, per_axis("dilation", dilation, rank, least=1)),
+        padding_pairs(padding, rank),
+        per_axis("output_padding", output_padding, rank, least=0),
+        strict=True,
+    )
+    axes = [
+        _Axis((n - 1) * s + (k - 1) * d + 1 + extra - before - after, k, s, d, before)
+        for n, k, s, d, (before, after), extra in settings
+    ]
+    if any(axis.length < 0 for axis in axes):
+        raise ShapeError(f"padding {padding} removes more than the whole result for {x.shape}")
 
     def process(n: Scalar, f: Scalar, *out: Scalar) -> Scalar:
         group, member = divmod(f, width) if groups > 1 else (0, f)
@@ -110,18 +124,12 @@ def fold(
     return jl.compute((*lead, *output_size), process, x.dtype)
 
 
-@dataclass(frozen=True)
-class _Axis:
+class _Axis(Window):
     """One axis of a transposed convolution: input i adds to `i * stride + tap * dilation - before`.
 
-    Only every `period`-th tap can reach a given output, and its phase `o % stride` says which.
+    This is the forward window, inverted, so `length` is that of the output. Only every `period`-th
+    tap can reach a given output, and its phase `o % stride` says which.
     """
-
-    length: int
-    taps: int
-    stride: int
-    dilation: int
-    before: int
 
     @property
     def common(self) -> int:
@@ -134,10 +142,6 @@ class _Axis:
     @property
     def steps(self) -> int:
         return (self.taps + self.period - 1) // self.period
-
-    def is_reached(self, o: Scalar) -> Scalar:
-        """If stride and dilation have a common divisor, some outputs receive no input."""
-        return (o + self.before) % self.common == 0
 
     def source(self, o: Scalar, step: Scalar) -> tuple[Scalar, Scalar]:
         """The input index and the kernel offset of term number `step` of output `o`."""
@@ -158,36 +162,10 @@ def _sources(
 
 
 def _where_reached(total: Scalar, axes: Sequence[_Axis], out: Sequence[Scalar]) -> Scalar:
+    """Zero the outputs that receive no input, as where stride and dilation share a divisor."""
     for axis, o in zip(axes, out, strict=True):
-        total = jl.where(axis.is_reached(o), total, 0)
+        total = jl.where((o + axis.before) % axis.common == 0, total, 0)
     return total
-
-
-def _transposed_axes(
-    x: Value,
-    kernel: list[int],
-    stride: PerAxis,
-    padding: Padding,
-    extra: PerAxis,
-    dilation: PerAxis,
-) -> list[_Axis]:
-    rank = len(kernel)
-    settings = zip(
-        spatial_shape(x),
-        kernel,
-        map(int, per_axis("stride", stride, rank, least=1)),
-        map(int, per_axis("dilation", dilation, rank, least=1)),
-        padding_pairs(padding, rank),
-        per_axis("output_padding", extra, rank, least=0),
-        strict=True,
-    )
-    axes = [
-        _Axis((n - 1) * s + (k - 1) * d + 1 + more - before - after, k, s, d, before)
-        for n, k, s, d, (before, after), more in settings
-    ]
-    if any(axis.length < 0 for axis in axes):
-        raise ShapeError(f"padding {padding} removes more than the whole result for {x.shape}")
-    return axes
 
 
 def check_weight(

@@ -56,10 +56,6 @@ def _is_fractional(number: Operand) -> bool:
     return jl.is_float(number.dtype) if hasattr(number, "dtype") else isinstance(number, float)
 
 
-def _float_by_default(dtype: DTypeLike | None) -> jl.DType:
-    return jl.as_dtype("float32" if dtype is None else dtype)
-
-
 @jl.define
 def linspace(
     start: Operand,
@@ -69,7 +65,7 @@ def linspace(
     dtype: DTypeLike | None = None,
 ) -> Value:
     """`num` evenly spaced numbers from `start` to `stop`, which is included if `endpoint`."""
-    result = _float_by_default(dtype)
+    result = jl.as_dtype("float32" if dtype is None else dtype)
     first, last = element(start, _FLOAT64), element(stop, _FLOAT64)
     intervals = jl.maximum(num - 1 if endpoint else num, 1)
 
@@ -84,4 +80,4 @@ def linspace(
 def eye(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Value:
     """An `N` by `M` matrix with ones on diagonal `k` (positive is above the main one)."""
     shape = as_shape((N, N if M is None else M))
-    return jl.compute(shape, lambda i, j: j - i == k, _float_by_default(dtype))
+    return jl.compute(shape, lambda i, j: j - i == k, "float32" if dtype is None else dtype)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jitnet.lang as jl
 from jitnet.errors import ShapeError
-from jitnet.kernels import indexing
 from jitnet.kernels.creation import full
 from jitnet.kernels.indexing import take
 from jitnet.kernels.movement import flatten, moveaxis, ravel, stack
@@ -20,7 +19,13 @@ from jitnet.lang import Operand, Scalar, Value
 def flatnonzero(x: Value) -> Value:
     """The flat indices of the nonzero elements."""
     [count] = jl.known(count_nonzero(x))
-    return indexing.flatnonzero(x, count)
+    chosen = jl.cast(ravel(x), bool)
+    before = cumsum(chosen, exclusive=True)
+
+    def step(i: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        return before[i], i, chosen[i] & (before[i] < count)
+
+    return jl.scatter(full(count, 0), chosen.shape, step, "set")
 
 
 @jl.define
@@ -60,7 +65,7 @@ class Unique(NamedTuple):
     indices: Value
     """The index of the first occurrence of each value."""
     inverse_indices: Value
-    """For each item of the input, its index in `values`."""
+    """For each element or slice of the input, its index in `values`."""
     counts: Value
 
 

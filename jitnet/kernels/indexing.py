@@ -14,7 +14,6 @@ import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import broadcast_to, ravel
-from jitnet.kernels.reductions import cumsum
 from jitnet.kernels.utils.axes import as_shape, normalize_axes, replaced
 from jitnet.lang import Operand, Scalar, Value
 
@@ -194,17 +193,4 @@ def one_hot(indices: Value, num_classes: int, axis: int = -1, dtype: DTypeLike =
         as_shape((*indices.shape[:axis], num_classes, *indices.shape[axis:])),
         lambda *i: _wrapped(indices[replaced(i, axis)], num_classes) == i[axis],
         dtype,
-    )
-
-
-@jl.define
-def flatnonzero(x: Value, count: int) -> Value:
-    """The flat indices of the first `count` nonzero elements."""
-    chosen = jl.cast(ravel(x), bool)
-    before = cumsum(chosen, exclusive=True)
-    return jl.scatter(
-        full(count, 0),
-        chosen.shape,
-        lambda i: (before[i], i, chosen[i] & (before[i] < count)),
-        "set",
     )

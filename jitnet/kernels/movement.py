@@ -60,14 +60,16 @@ def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     return reshape(x, shapes.flattened_shape(x.shape, start_dim, end_dim))
 
 
+def _with_axes(x: Value, axes: Sequence[int]) -> Value:
+    """`x` with only `axes`, in that order. The others are read at index 0."""
+    shape, every = [x.shape[k] for k in axes], range(x.ndim)
+    return jl.compute(shape, lambda *i: x[[i[axes.index(k)] if k in axes else 0 for k in every]])
+
+
 @jl.define
 def squeeze(x: Value, axis: Axes = None) -> Value:
     """Remove the given axes of size 1, or by default all of them."""
-    kept = shapes.surviving_axes(x.shape, axis)
-    return jl.compute(
-        [x.shape[k] for k in kept],
-        lambda *i: x[[i[kept.index(k)] if k in kept else 0 for k in range(x.ndim)]],
-    )
+    return _with_axes(x, shapes.surviving_axes(x.shape, axis))
 
 
 @jl.define
@@ -82,9 +84,7 @@ def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     order = normalize_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise ShapeError(f"the order {order} must name all {x.ndim} axes of shape {x.shape}")
-    return jl.compute(
-        [x.shape[k] for k in order], lambda *i: x[[i[order.index(k)] for k in range(x.ndim)]]
-    )
+    return _with_axes(x, order)
 
 
 @jl.define
@@ -134,13 +134,17 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
     return window(x, [s.start for s in spans], [s.length for s in spans], [s.step for s in spans])
 
 
+def _reindexed(x: Value, axis: int, length: int, source: Callable[[Scalar], Scalar]) -> Value:
+    """`x` with `length` elements along `axis`, of which element `i` is read at `source(i)`."""
+    shape = replaced(x.shape, axis, length)
+    return jl.compute(shape, lambda *index: x[replaced(index, axis, source(index[axis]))])
+
+
 @jl.define
 def narrow(x: Value, axis: int, start: int, length: int) -> Value:
     """The `length` elements from `start` on, along one axis."""
     axis = jl.normalize_axis(axis, x.ndim)
-    return jl.compute(
-        replaced(x.shape, axis, length), lambda *i: x[replaced(i, axis, start + i[axis])]
-    )
+    return _reindexed(x, axis, length, lambda i: start + i)
 
 
 @jl.define
@@ -265,11 +269,11 @@ def _pad_axis(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
     if size <= 0:
         raise ShapeError(f"the mode {mode!r} cannot pad axis {axis}, which has no elements")
 
-    def process(*index: Scalar) -> Scalar:
-        i = _BORDERS[mode](index[axis] - before - start, size, max(before, after))
-        return x[replaced(index, axis, start + jl.clip(i, 0, size - 1))]
+    def source(i: Scalar) -> Scalar:
+        folded = _BORDERS[mode](i - before - start, size, max(before, after))
+        return start + jl.clip(folded, 0, size - 1)
 
-    return jl.compute(replaced(x.shape, axis, x.shape[axis] + before + after), process)
+    return _reindexed(x, axis, x.shape[axis] + before + after, source)
 
 
 @jl.define
@@ -277,11 +281,9 @@ def tile(x: Value, reps: int | Sequence[int]) -> Value:
     """Repeat the whole of `x`, `reps` times along each of its last axes."""
     counts = as_shape(reps)
     x = expand_dims(x, range(len(counts) - x.ndim))
-    axes = list(zip(x.shape, (1,) * (x.ndim - len(counts)) + counts, strict=True))
-    return jl.compute(
-        [size * count for size, count in axes],
-        lambda *index: x[[i % (size or 1) for i, size in zip(index, x.shape, strict=True)]],
-    )
+    counts = (1,) * (x.ndim - len(counts)) + counts
+    shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
+    return jl.compute(shape, lambda *i: x[[i[k] % (size or 1) for k, size in enumerate(x.shape)]])
 
 
 @jl.define
@@ -292,10 +294,7 @@ def repeat(x: Value, repeats: int, axis: int | None = None) -> Value:
     counts, along = as_shape(repeats), jl.normalize_axis(axis, x.ndim)
     if len(counts) != 1:
         raise ArgumentError(f"repeats must be one count for all elements, not {repeats}")
-    return jl.compute(
-        replaced(x.shape, along, x.shape[along] * counts[0]),
-        lambda *i: x[replaced(i, along, i[along] // (counts[0] or 1))],
-    )
+    return _reindexed(x, along, x.shape[along] * counts[0], lambda i: i // (counts[0] or 1))
 
 
 @jl.define
