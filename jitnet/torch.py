@@ -70,15 +70,14 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled():
             raise GradientError("a wrapped op has first derivatives only, so no create_graph=True")
         pairs = zip(context.outputs, seeds, strict=True)
-        _backward({made: _borrowed(seed) for made, seed in pairs if made and seed is not None})
+        _backward({edge: _borrowed(seed) for edge, seed in pairs if edge and seed is not None})
         return None, None, *map(_taken_gradient, context.inputs)
 
 
 def _backward(seeds: dict[Edge, Tensor]) -> None:
     """Run one backward pass from several outputs, through a dummy scalar root."""
     root = Tensor(np.zeros((), np.float32), "cpu")
-    root._edge = Edge(TapeNode(lambda _: list(seeds.values()), list(seeds), root.device), 0)
-    root._tracked = True
+    root._link(TapeNode(lambda _: list(seeds.values()), list(seeds), root.device))
     root.backward(retain_graph=True)  # whether there will be another pass is for torch to say
 
 

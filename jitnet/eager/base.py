@@ -181,6 +181,11 @@ class TensorBase:
         storage = self._storage()
         return self._concrete(storage.copy() if self._shared else storage, self.device)
 
+    def _link(self, node: TapeNode, number: int = 0) -> Self:
+        """Put this tensor on the tape, as the output `number` of `node`."""
+        self._edge, self._tracked = Edge(node, number), True
+        return self
+
     def _may_be_variable(self) -> bool:
         """Whether it is an input of a trace, for which the caller may have passed a Variable."""
         return type(self._data) is Value and isinstance(node_of(self._data), Input)
@@ -220,8 +225,7 @@ class TensorBase:
         array = self.numpy() if self._shared else self._host()
         moved = self._concrete._of_array(array, device)
         if self._tracked and RECORDING.get():
-            entry = TapeNode(lambda seeds: [seeds[0]], [self._edge or self], self.device)
-            moved._edge, moved._tracked = Edge(entry, 0), True
+            moved._link(TapeNode(lambda seeds: [seeds[0]], [self._edge or self], self.device))
         return moved
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -266,5 +270,5 @@ class TensorBase:
 
     def _listing(self) -> str:
         elements = np.array2string(self._host(), separator=", ", prefix="tensor(")
-        place = "" if self.device == "cpu" else f", device={self.device!r}"
-        return f"tensor({elements}, dtype={self.dtype}{place})"
+        device = "" if self.device == "cpu" else f", device={self.device!r}"
+        return f"tensor({elements}, dtype={self.dtype}{device})"

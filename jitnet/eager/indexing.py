@@ -20,18 +20,19 @@ from jitnet.kernels.utils.shapes import SliceRange, resolve_slice
 from jitnet.lang import Value
 from jitnet.lang.values import array_of
 
-_dense_window = operation(
-    movement.window, "starts", "shape"
-)  # a constant step of 1 allows vector loads
+_TENSOR_OR_SCALAR = (*TENSOR_LIKE_TYPES, jl.Scalar)
+
+# A constant step of 1 allows vector loads.
+_dense_window = operation(movement.window, "starts", "shape")
 _strided_window = operation(movement.window, "starts", "shape", "steps")
 
 
 @operation
 @jl.define
-def take_moved(x: Value, coordinates: Sequence[Value], axes: Sequence[int], place: int) -> Value:
-    """Gather `x` at `coordinates` along `axes`. Their shape starts at result axis `place`."""
-    moved = movement.moveaxis(x, axes, range(place, place + len(axes)))
-    return indexing.take_points(moved, coordinates, place)
+def take_moved(x: Value, coordinates: Sequence[Value], axes: Sequence[int], first: int) -> Value:
+    """Gather `x` at `coordinates` along `axes`. Their shape starts at result axis `first`."""
+    moved = movement.moveaxis(x, axes, range(first, first + len(axes)))
+    return indexing.take_points(moved, coordinates, first)
 
 
 def is_element(key: Any, ndim: int) -> bool:
@@ -61,11 +62,11 @@ def subscript(x: Any, key: Any) -> Any:
             shape.append(math.prod(sizes))
         else:
             spans.append(SliceRange(_position(item, x.shape[axis], axis), 1))
-    part = arrays.reshape(_cut(x, spans), tuple(shape))
+    part = arrays.reshape(_sliced(x, spans), tuple(shape))
     if not coordinates:
         return part
-    place = min(coordinates) if _are_adjacent(items) else 0
-    return take_moved(part, list(coordinates.values()), tuple(coordinates), place)
+    first = min(coordinates) if _are_adjacent(items) else 0
+    return take_moved(part, list(coordinates.values()), tuple(coordinates), first)
 
 
 @operation
@@ -82,9 +83,7 @@ def put(x: Value, positions: Value, values: Value) -> Value:
 def with_subscript(x: Any, key: Any, value: Any) -> Any:
     """What `x` holds after numpy's `x[key] = value`."""
     positions = arrays.reshape(arrays.arange(x.size, device=x.device), x.shape)
-    values = (
-        value if isinstance(value, (*TENSOR_LIKE_TYPES, jl.Scalar)) else array_of(value, x.dtype)
-    )
+    values = value if isinstance(value, _TENSOR_OR_SCALAR) else array_of(value, x.dtype)
     return put(x, subscript(positions, key), values)
 
 
@@ -93,9 +92,7 @@ def _item(item: Any) -> Any:
     if item is None or item is Ellipsis or type(item) is int or isinstance(item, jl.Scalar):
         return item
     if isinstance(item, slice):
-        return slice(
-            *(None if x is None else _integer(x) for x in (item.start, item.stop, item.step))
-        )
+        return slice(*map(_integer, (item.start, item.stop, item.step)))
     if not isinstance(item, (*TENSOR_LIKE_TYPES, list, tuple, range, bool, np.bool_)):
         return _integer(item)
     array = as_tensor_like(item)
@@ -107,7 +104,7 @@ def _item(item: Any) -> Any:
 
 
 def _integer(item: Any) -> Any:
-    if isinstance(item, jl.Scalar):
+    if item is None or isinstance(item, jl.Scalar):
         return item
     if not hasattr(item, "__index__"):
         raise BoundsError(
@@ -152,20 +149,15 @@ def _positions(item: Any, sizes: jl.Shape, device: str) -> Any:
     return arrays.flatnonzero(item, device=device)
 
 
-def _cut(x: Any, spans: list[SliceRange]) -> Any:
-    if all(map(_is_whole, spans, x.shape)):
+def _sliced(x: Any, spans: list[SliceRange]) -> Any:
+    pairs = zip(spans, x.shape, strict=True)
+    if all(always_equal(span.start, 0) and always_equal(span.length, size) for span, size in pairs):
         return x
     window = _dense_window if all(span.step == 1 for span in spans) else _strided_window
     return window(x, *zip(*spans, strict=True))
 
 
-def _is_whole(span: SliceRange, size: int) -> bool:
-    return always_equal(span.start, 0) and always_equal(span.length, size)
-
-
 def _are_adjacent(items: list[Any]) -> bool:
     """Whether the advanced indices are adjacent. If not, numpy puts their axes first."""
-    places = [
-        k for k, item in enumerate(items) if isinstance(item, (*TENSOR_LIKE_TYPES, int, jl.Scalar))
-    ]
-    return places[-1] - places[0] == len(places) - 1
+    advanced = [k for k, item in enumerate(items) if isinstance(item, (*_TENSOR_OR_SCALAR, int))]
+    return advanced[-1] - advanced[0] == len(advanced) - 1

@@ -12,7 +12,7 @@ from jitnet.errors import ArgumentError
 from jitnet.kernels import losses, random
 from jitnet.nn.module import Module
 
-_loss = functools.partial(operation, home="jitnet.nn")
+_loss = functools.partial(operation, module="jitnet.nn")
 
 cross_entropy = _loss(losses.cross_entropy)
 binary_cross_entropy = _loss(losses.binary_cross_entropy)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 from collections.abc import Collection
 from typing import Any
@@ -43,7 +42,6 @@ def cast_to(gradient: Value, dtype: Any) -> Value:
 
 def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
     """The cotangent that a backward pass starts from: `gradient`, or 1 for a scalar."""
-    tensor = TensorBase._concrete
     if gradient is None:
         if output.size != 1:
             raise ShapeError(
@@ -52,7 +50,7 @@ def seed_for(output: TensorBase, gradient: Any) -> TensorBase:
             )
         gradient = np.ones((1,) * output.ndim, output.dtype)
     if not isinstance(gradient, TensorBase):
-        gradient = tensor._of_array(array_of(gradient, output.dtype), output.device)
+        gradient = TensorBase._concrete._of_array(array_of(gradient, output.dtype), output.device)
     if gradient.shape != output.shape:
         raise ShapeError(f"the gradient has shape {gradient.shape}, and its tensor {output.shape}")
     seed: TensorBase = gradient
@@ -78,22 +76,22 @@ def along_tape(
                 heapq.heappush(newest, (-target.node.serial, target.node))
             table, key = waiting.setdefault(target.node, {}), target.number
         cotangent = cotangent.to((target.node if isinstance(target, Edge) else target).device)
-        table[key] = accumulate(table[key], cotangent) if key in table else cotangent
+        table[key] = _added(table.get(key), cotangent)
 
     send(output._edge or output, seed.detach())
     while newest:
-        _, entry = heapq.heappop(newest)
-        vjp, parents = entry.vjp, entry.parents
+        _, node = heapq.heappop(newest)
+        vjp, parents = node.vjp, node.parents
         if vjp is None:
             raise GradientError(
                 "this graph was freed by an earlier backward(); compute the tensor again, or "
                 "pass retain_graph=True the first time"
             )
-        for parent, cotangent in zip(parents, vjp(waiting.pop(entry)), strict=True):
+        for parent, cotangent in zip(parents, vjp(waiting.pop(node)), strict=True):
             if cotangent is not None:
                 send(parent, cotangent)
         if not retain:
-            entry.vjp, entry.parents = None, ()
+            node.vjp, node.parents = None, ()
     return found
 
 
@@ -117,11 +115,15 @@ def backward(output: TensorBase, gradient: Any, retain: bool) -> None:
             found = _of_traced_variables(output, seed, retain)
         for variable, cotangent in found.items():
             if variable.requires_grad:
-                update(variable, "grad", functools.partial(_added, variable, cotangent))
+                _add_to_grad(variable, cotangent)
 
 
-def _added(variable: Any, cotangent: TensorBase) -> Any:
-    return cotangent if (old := variable.grad) is None else accumulate(old, cotangent)
+def _add_to_grad(variable: Any, cotangent: TensorBase) -> None:
+    update(variable, "grad", lambda: _added(variable.grad, cotangent))
+
+
+def _added(total: TensorBase | None, cotangent: TensorBase) -> Any:
+    return cotangent if total is None else accumulate(total, cotangent)
 
 
 def _of_traced_variables(
@@ -148,7 +150,5 @@ def _of_traced_variables(
         if leaf in read and node_of(owner._present()) is not leaf:
             raise overwritten(owner)
         cotangent = TensorBase._concrete(Value(gradient), owner.device)
-        cotangents[owner] = (
-            accumulate(cotangents[owner], cotangent) if owner in cotangents else cotangent
-        )
+        cotangents[owner] = _added(cotangents.get(owner), cotangent)
     return cotangents

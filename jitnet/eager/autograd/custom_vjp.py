@@ -72,9 +72,9 @@ def _arguments_for(
     args, keywords = list(call.args), dict(call.kwargs)
     if not any(p.kind == p.VAR_POSITIONAL for p in call.signature.parameters.values()):
         # Statics that the gradient has no positional parameter for go by keyword.
-        places = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) - 2
+        positional = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) - 2
         names = list(call.signature.parameters)
-        while len(args) > max(places, 0) and not _Template(args[-1]).nodes:
+        while len(args) > max(positional, 0) and not _Template(args[-1]).nodes:
             keywords[names[len(args) - 1]] = args[-1]
             del args[-1]
     if not any(p.kind == p.VAR_KEYWORD for p in parameters):
@@ -120,11 +120,8 @@ def _aligned(cotangents: Any, like: Any) -> list[Any]:
         return [None] * len(_Template(like).nodes)
     if isinstance(cotangents, dict) and isinstance(like, dict) and cotangents.keys() == like.keys():
         cotangents, like = [cotangents[key] for key in like], list(like.values())
-    if (
-        isinstance(like, tuple | list)
-        and isinstance(cotangents, tuple | list)
-        and len(cotangents) == len(like)
-    ):
+    are_sequences = isinstance(like, tuple | list) and isinstance(cotangents, tuple | list)
+    if are_sequences and len(cotangents) == len(like):
         return [leaf for pair in zip(cotangents, like, strict=True) for leaf in _aligned(*pair)]
     return pytree.flatten(cotangents)[0]
 

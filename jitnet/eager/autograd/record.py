@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from jitnet.backends.protocol import Backend, Storage
-from jitnet.eager.autograd.tape import RECORDING, Edge, TapeNode
+from jitnet.eager.autograd.tape import RECORDING, TapeNode
 from jitnet.eager.autograd.vjp import Pullback, storage_of
 from jitnet.eager.base import TensorBase
 from jitnet.errors import GradientError
@@ -27,7 +27,7 @@ def record(
     pullback: Pullback, numbers: Sequence[int], owners: Sequence[Any], results: Sequence[TensorBase]
 ) -> None:
     """Link `results` on the tape to `owners`: the tensors and arrays behind the call's inputs."""
-    _Call(pullback, numbers, [_saved(owner, pullback.backend) for owner in owners]).enter(results)
+    _add_node(pullback, numbers, [_saved(owner, pullback.backend) for owner in owners], results)
 
 
 def refuse_gradient(result: TensorBase, reason: str) -> None:
@@ -39,7 +39,7 @@ def refuse_gradient(result: TensorBase, reason: str) -> None:
             "outside the function, or call backward() inside it"
         )
 
-    result._edge, result._tracked = Edge(TapeNode(vjp, (), result.device), 0), True
+    result._link(TapeNode(vjp, (), result.device))
 
 
 def _saved(owner: Any, backend: Backend) -> _Saved:
@@ -51,35 +51,33 @@ def _saved(owner: Any, backend: Backend) -> _Saved:
     return _Saved(storage.copy() if owner._shared else storage, parent, version)
 
 
-@dataclass(eq=False, slots=True)
-class _Call:
-    """All that the backward pass keeps of one call."""
+def _add_node(
+    pullback: Pullback, numbers: Sequence[int], inputs: list[_Saved], results: Sequence[TensorBase]
+) -> None:
+    vjp = functools.partial(_vjp, pullback, numbers, inputs)
+    node = TapeNode(vjp, [inputs[n].parent for n in pullback.tracked], results[0].device)
+    for number in pullback.differentiable:
+        results[number]._link(node, number)
 
-    pullback: Pullback
-    numbers: Sequence[int]
-    inputs: list[_Saved]
 
-    def enter(self, results: Sequence[TensorBase]) -> None:
-        parents = [self.inputs[n].parent for n in self.pullback.tracked]
-        entry = TapeNode(self.vjp, parents, results[0].device)
-        for number in self.pullback.differentiable:
-            results[number]._edge, results[number]._tracked = Edge(entry, number), True
-
-    def vjp(self, seeds: dict[int, TensorBase]) -> list[TensorBase | None]:
-        backward, executable, captured = self.pullback.bind(self.numbers, tuple(sorted(seeds)))
-        for n in backward.needed.intersection(self.pullback.tracked):
-            _, parent, version = self.inputs[n]
-            if version is not None and parent._version != version:
-                raise overwritten(parent)
-        given = [*(seeds[n] for n in backward.seeded), *captured]
-        inputs = self.inputs + [_saved(owner, self.pullback.backend) for owner in given]
-        outputs = executable([saved.storage for saved in inputs])
-        cotangents = [TensorBase._concrete(output, given[0].device) for output in outputs]
-        if cotangents and RECORDING.get():
-            tracked = tuple(n for n, saved in enumerate(inputs) if saved.parent is not None)
-            _Call(backward.pullback(tracked), self.numbers, inputs).enter(cotangents)
-        by_input = dict(zip(backward.reached, cotangents, strict=True))
-        return [by_input.get(n) for n in self.pullback.tracked]
+def _vjp(
+    pullback: Pullback, numbers: Sequence[int], inputs: list[_Saved], seeds: dict[int, TensorBase]
+) -> list[TensorBase | None]:
+    """Run the backward plan of one call. It goes on the tape too, while recording is on."""
+    backward, executable, captured = pullback.bind(numbers, tuple(sorted(seeds)))
+    for n in backward.needed.intersection(pullback.tracked):
+        _, parent, version = inputs[n]
+        if version is not None and parent._version != version:
+            raise overwritten(parent)
+    given = [*(seeds[n] for n in backward.seeded), *captured]
+    inputs = inputs + [_saved(owner, pullback.backend) for owner in given]
+    outputs = executable([saved.storage for saved in inputs])
+    cotangents = [TensorBase._concrete(output, given[0].device) for output in outputs]
+    if cotangents and RECORDING.get():
+        tracked = tuple(n for n, saved in enumerate(inputs) if saved.parent is not None)
+        _add_node(backward.pullback(tracked), numbers, inputs, cotangents)
+    by_input = dict(zip(backward.reached, cotangents, strict=True))
+    return [by_input.get(n) for n in pullback.tracked]
 
 
 def overwritten(variable: TensorBase) -> GradientError:

@@ -34,21 +34,21 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> C
     An argument may be a tensor, an array, or a list, tuple or dict of them. No `.grad` changes.
     Both results can be differentiated again.
     """
-    places = [argnums] if isinstance(argnums, int) else list(argnums)
-    if len(set(places)) != len(places):
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if len(set(positions)) != len(positions):
         raise ArgumentError(f"argnums names an argument twice: {argnums}")
 
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(0 <= place < len(args) for place in places):
+        if not all(0 <= n < len(args) for n in positions):
             raise ArgumentError(f"argnums is {argnums}, but there are {len(args)} arguments")
-        chosen = _as_tensors([args[place] for place in places], beside=(args, kwargs))
+        chosen = _as_tensors([args[n] for n in positions], beside=(args, kwargs))
         leaves, structure = pytree.flatten(chosen)
 
         def call(marks: Sequence[Any]) -> Any:
-            marked = dict(zip(places, pytree.unflatten(structure, marks), strict=True))
+            marked = dict(zip(positions, pytree.unflatten(structure, marks), strict=True))
             with recording(True):
-                output = f(*(marked.get(place, arg) for place, arg in enumerate(args)), **kwargs)
+                output = f(*(marked.get(n, arg) for n, arg in enumerate(args)), **kwargs)
             return _one_float(output)
 
         differentiate = _eagerly if ACTIVE.get() is None else _in_trace
@@ -115,10 +115,7 @@ def _eagerly(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list
 def _marked(x: TensorBase) -> Any:
     """`x` behind an identity node of its own, which avoids perturbation confusion."""
     parents = [x._edge or x] if x._tracked else []
-    mark = x.detach()
-    mark._edge = Edge(TapeNode(lambda seeds: [seeds[0] for _ in parents], parents, x.device), 0)
-    mark._tracked = True
-    return mark
+    return x.detach()._link(TapeNode(lambda seeds: [seeds[0] for _ in parents], parents, x.device))
 
 
 def _ends(output: TensorBase, after: int) -> set[Any]:
@@ -163,6 +160,4 @@ def _in_trace(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, lis
         for node in nodes:
             del trace.leaves[node]
     cotangents = {node: Tensor(Value(cotangent), trace.device) for node, cotangent in found.items()}
-    return output, [
-        cotangents[n] if n in cotangents else zeros_like(mark) for n, mark in marks.items()
-    ]
+    return output, [cotangents[n] if n in cotangents else zeros_like(marks[n]) for n in marks]

@@ -138,12 +138,8 @@ class CompiledFunction:
         for entry, executable in self._cache(call).executables.lookup(call.numbers) or ():
             if entry.accept(*call.roots) is None:
                 continue
-            is_pure = not (entry.has_effects or entry.watches or entry.lowered.captured)
-            if (
-                not is_pure
-                or entry.continuations is not None
-                or any(type(x) is not Output for x in entry.leaves)
-            ):
+            needs_more = entry.watches or entry.lowered.captured or entry.continuations is not None
+            if needs_more or entry.has_effects or any(type(x) is not Output for x in entry.leaves):
                 return None
             if entry.guard is None:
                 return FastPath(executable, entry.structure, None, positions)

@@ -70,9 +70,8 @@ class _OpCall(Arguments):
         self.inputs: list[Storage] = []
         numbers: Numbers = ()
         for x in self.operands:
-            self.inputs.append(
-                data := x._data if isinstance(x, TensorBase) else backend_of(device).write(x)
-            )
+            data = x._data if isinstance(x, TensorBase) else backend_of(device).write(x)
+            self.inputs.append(data)
             numbers += data.shape
         self.numbers: Numbers = (*numbers, *self.sizes)
 
@@ -228,9 +227,8 @@ class Op:
         if not self._is_users:
             kwargs.pop("device", None)
         with observing(self._is_users):
-            return _map_tensors(
-                for_caller, self._invoke(*_map_tensors(self._operand, (args, kwargs)))
-            )
+            result = self._invoke(*_map_tensors(self._operand, (args, kwargs)))
+            return _map_tensors(for_caller, result)
 
 
 def _map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -33,7 +33,7 @@ _MOST_CONTINUATIONS = 32
 
 
 class Output(NamedTuple):
-    """Marks the place of a plan's output among the leaves of a function's result."""
+    """Marks the position of a plan's output among the leaves of a function's result."""
 
     number: int
 

@@ -82,10 +82,8 @@ class TraceCache:
                 return entry, sizes, found
         with locks.TRACE:
             for entry in self.entries:
-                if (
-                    entry.shape_env(numbers) is not None
-                    and (found := entry.find(*roots)) is not None
-                ):
+                sizes = entry.shape_env(numbers)
+                if sizes is not None and (found := entry.find(*roots)) is not None:
                     if entry.accept(*roots) is None:
                         entry = self.relower(entry, found)
                     break
@@ -166,10 +164,8 @@ class TraceCache:
         self, numbers: Numbers, dynamic: frozenset[int], body: Body, roots: Sequence[Any]
     ) -> tuple[CacheEntry, Objects]:
         COUNTERS.traces += 1
-        sizes, (backend, operands, size_arguments, _, names, _) = (
-            self._symbols(numbers, dynamic),
-            self.signature,
-        )
+        sizes = self._symbols(numbers, dynamic)
+        backend, operands, size_arguments, _, names, _ = self.signature
         with tracing(numbers) as trace:
             pending = iter(sizes)
             inputs: list[Node] = [

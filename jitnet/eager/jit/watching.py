@@ -58,11 +58,8 @@ def guard_as_roots(values: Iterable[Any]) -> None:
 def attributes_of_type(owner: Any, kind: type[T]) -> list[tuple[str, T]]:
     """The attributes of `owner` that hold a `kind`. Of the others, only the types are guarded."""
     found = [(name, value) for name, value in vars(owner).items() if isinstance(value, kind)]
-    if (
-        (state := _state())
-        and (tracked := state.find(owner))
-        and (names := state.namespace(tracked))
-    ):
+    state = _state()
+    if state and (tracked := state.find(owner)) and (names := state.namespace(tracked)):
         state.read(state.location(names, Access.KEYS))
         state.read(state.location(names, Access.TYPES))
         for name, _ in found:

@@ -79,13 +79,12 @@ def check_call(function: Callable[..., Any], args: Any, keywords: dict[str, Any]
 
 
 def operation(
-    function: Callable[..., Any], *sizes: str, home: str = "jitnet"
+    function: Callable[..., Any], *sizes: str, module: str = "jitnet"
 ) -> Callable[..., Any]:
     """Wrap a kernel as a public op, which converts each argument by its parameter's type.
 
     A number given for an `Operand`, or an integer for one of `sizes`, may change without
-    recompiling. `home` is the module that exports the op under the kernel's name, where pickle
-    looks for it.
+    recompiling. `module` exports the op under the kernel's name, and pickle looks for it there.
     """
     parameters = inspect.signature(function).parameters.values()
     types = parameter_types(function)
@@ -111,5 +110,5 @@ def operation(
             check_call(function, args, keywords)
             raise
 
-    public.__module__ = home
+    public.__module__ = module
     return public
