@@ -38,7 +38,8 @@ class ModuleList(Module):
 
     def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
-            return self._emptied()._adding(self._members(Module)[position])
+            empty = Sequential() if isinstance(self, Sequential) else ModuleList()
+            return empty._adding(self._members(Module)[position])
         return getattr(self, self._name(position))
 
     def __setitem__(self, position: int, module: Module) -> None:
@@ -47,9 +48,6 @@ class ModuleList(Module):
     def __delitem__(self, position: int) -> None:
         gone = self._name(position)
         self._refill([member for member in self._members(Module) if member[0] != gone])
-
-    def _emptied(self) -> ModuleList:
-        return ModuleList()
 
     def _adding(self, members: Iterable[tuple[str, Module]]) -> Self:
         """Append modules. A given name is kept, and the others are named by their positions."""
@@ -85,9 +83,6 @@ class Sequential(ModuleList):
         super().__init__(modules if named is None else ())
         for name, module in (named or {}).items():
             setattr(self, name, _checked(module))
-
-    def _emptied(self) -> Sequential:
-        return Sequential()
 
     def forward(self, /, *args: Any, **keywords: Any) -> Any:
         """The first module takes all the arguments."""

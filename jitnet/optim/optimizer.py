@@ -136,13 +136,10 @@ class Optimizer:
                         self._update(parameter, group, rates[device])
 
     def _dynamic_rates(self, group: Group, device: str) -> dict[str, Tensor]:
-        def reader(name: str) -> Any:
-            return lambda: self._rates(group)[name]
+        def rate(name: str) -> Any:
+            return dynamic_scalar(lambda: self._rates(group)[name], "float64", device)
 
-        return {
-            name: dynamic_scalar(reader(name), "float64", device)
-            for name in self._rate_names(group)
-        }
+        return {name: rate(name) for name in self._rate_names(group)}
 
     @unobserved
     def _rate_names(self, group: Group) -> list[str]:
