@@ -18,7 +18,7 @@ from jitnet.compiler.ir.dtypes import (
     is_half,
 )
 from jitnet.compiler.ir.expr import Apply, Expr
-from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
+from jitnet.compiler.ir.primitives import PRIMITIVES, Accepts
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.errors import DTypeError
@@ -60,15 +60,15 @@ def promote(types: Iterable[Type]) -> Type:
 
 def operand_type(op: str, common: Type) -> Type:
     """The type in which `op` runs on operands whose common type is `common`."""
-    rule, dtype = PRIMITIVES[op].rule, common.dtype
-    if rule is Rule.FLOAT and not is_float(dtype):
+    accepts, dtype = PRIMITIVES[op].accepts, common.dtype
+    if accepts is Accepts.FLOAT and not is_float(dtype):
         return Type(FLOAT32, common.weak)
-    if rule in (Rule.NUMBER, Rule.INTEGER) and dtype == BOOL:
+    if accepts in (Accepts.NUMBER, Accepts.INTEGER) and dtype == BOOL:
         if not common.weak and op in ("sub", "neg"):
             raise DTypeError(f"{op} does not take booleans; use ^ or ~, or cast them first")
         return Type(INT64, weak=True) if common.weak else Type(np.dtype("int8"))
-    if rule in (Rule.BITS, Rule.INTEGER) and is_float(dtype):
-        raise DTypeError(f"{op} takes {rule.value}, but an operand is {dtype}")
+    if accepts in (Accepts.BITS, Accepts.INTEGER) and is_float(dtype):
+        raise DTypeError(f"{op} takes {accepts.value}, but an operand is {dtype}")
     return common
 
 

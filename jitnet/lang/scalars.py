@@ -34,7 +34,7 @@ from jitnet.compiler.ir.dtypes import (
     limits,
 )
 from jitnet.compiler.ir.expr import Const, Expr, const
-from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
+from jitnet.compiler.ir.primitives import PRIMITIVES, Accepts
 from jitnet.compiler.symbolic import build, index
 from jitnet.errors import DTypeError, JitnetError, TraceError
 from jitnet.lang.operators import Operators
@@ -393,10 +393,15 @@ def operate(op: str, *operands: Any) -> Scalar:
 
 def _may_wrap(op: str, common: Type, scalars: list[Scalar]) -> bool:
     """Whether `op` could give a different result if its whole formula were computed in int64."""
-    rule, follows = PRIMITIVES[op].rule, any(x._unwrapped or x._is_widened for x in scalars)
+    accepts, follows = PRIMITIVES[op].accepts, any(x._unwrapped or x._is_widened for x in scalars)
     if common.dtype == BOOL:
         return follows and op in ("and", "or", "xor", "not", "where")
-    if rule is Rule.FLOAT or op == "not" or common.dtype == UINT64 or not is_integer(common.dtype):
+    if (
+        accepts is Accepts.FLOAT
+        or op == "not"
+        or common.dtype == UINT64
+        or not is_integer(common.dtype)
+    ):
         return False
     if any(x._expr.dtype == UINT64 for x in scalars):
         return False

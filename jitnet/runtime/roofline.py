@@ -1,4 +1,4 @@
-"""Roofline estimates: the FLOPs and the memory traffic of a kernel's formula."""
+"""Roofline estimates: the arithmetic and the memory traffic of a kernel's formula."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ from jitnet.compiler.ir.kernel import Launch
 from jitnet.compiler.symbolic.intervals import symbolic_bound
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
-_WEIGHTS = {"fma": 2, "cast": 0, "bitcast": 0, "where": 0}  # any other operation counts once
+_OPS_PER_PRIMITIVE = {
+    "fma": 2,
+    "cast": 0,
+    "bitcast": 0,
+    "where": 0,
+}  # any other operation counts once
 
 
 class Cost(NamedTuple):
-    """A lower bound on one launch's work, whatever its schedule."""
+    """An estimate of one launch's work, whatever its schedule."""
 
     operations: int
     """Arithmetic on data. A multiply-add is two, and a function such as `exp` one."""
@@ -27,30 +32,30 @@ class Cost(NamedTuple):
 
 
 def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
-    """The cost at `sizes`. A data-dependent loop counts at its bound, or else as one iteration."""
+    """The cost at `sizes`. A data-dependent loop counts at its upper bound, or once without one."""
     kernel = launch.kernel
 
-    def trip_count(loops: Iterable[Expr]) -> int:
+    def trip_count(loops: Iterable[Expr]) -> int:  # of one launch, so without its host loops
         own = (var for var in loops if isinstance(var, Var) and var not in kernel.counters)
         bounds = (symbolic_bound(var.extent, upper=True) for var in own)
         return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)
 
     attention = kernel.pattern if isinstance(kernel.pattern, Attention) else None
 
-    def parts(expr: Expr) -> Iterable[Expr]:
-        """Counts attention's two GEMMs once, though its row max and row sum repeat the scores."""
+    def children(expr: Expr) -> Iterable[Expr]:
+        """Skips attention's row max and row sum, which repeat the scores of its first GEMM."""
         gemms = (attention.qk.reduction, attention.pv.reduction) if attention else (expr,)
         return () if isinstance(expr, Reduce) and expr not in gemms else expr.args
 
-    operations, touched = 0, Counter[int]()
-    for expr in walk(kernel.roots, parts):
+    operations, touched = 0, Counter[int]()  # elements, by operand index
+    for expr in walk(kernel.roots, children):
         match expr:
             case Load(source):
                 touched[source.serial] += trip_count(expr.free)
             case Reduce(_, over):
                 operations += trip_count({*expr.free, *over})
             case Apply(op, _, dtype) if expr.reads and dtype != BOOL:
-                operations += _WEIGHTS.get(op, 1) * trip_count(expr.free)
+                operations += _OPS_PER_PRIMITIVE.get(op, 1) * trip_count(expr.free)
     for store in kernel.stores:
         touched[store.target.serial] += trip_count(kernel.axes)
         operations += trip_count(kernel.axes) if store.combine else 0

@@ -6,7 +6,7 @@ from devices import COMPILED, on_each_device, runner
 
 import jitnet.lang as jl
 from jitnet.compiler.ir.dtypes import SHORT_NAMES, as_dtype, is_float, is_half, limits
-from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
+from jitnet.compiler.ir.primitives import PRIMITIVES, Accepts
 from jitnet.lang.scalars import operate
 
 BINARY = {"add", "sub", "mul", "div", "floordiv", "mod", "truncdiv", "fmod", "pow", "minimum"}
@@ -15,11 +15,11 @@ BINARY |= {"nextafter", "hypot", "atan2", "mul_no_nan", "straight_through"}
 ARITY = dict.fromkeys(PRIMITIVES, 1) | dict.fromkeys(BINARY, 2) | {"fma": 3, "where": 3}
 ELSEWHERE = {"cast", "bitcast", "index_div", "index_mod", "nonnegative"}
 KINDS = {
-    Rule.ANY: "biuf",
-    Rule.NUMBER: "iuf",
-    Rule.FLOAT: "f",
-    Rule.BITS: "biu",
-    Rule.INTEGER: "iu",
+    Accepts.ANY: "biuf",
+    Accepts.NUMBER: "iuf",
+    Accepts.FLOAT: "f",
+    Accepts.BITS: "biu",
+    Accepts.INTEGER: "iu",
 }
 ULPS = 8  # for the costly functions, and `fma`, which numpy lacks; the others must be equal
 
@@ -39,7 +39,7 @@ def edge_values(dtype):
 
 def operations_on(dtype):
     kind = "f" if is_float(dtype) else dtype.kind
-    found = [op for op, row in PRIMITIVES.items() if kind in KINDS[row.rule]]
+    found = [op for op, row in PRIMITIVES.items() if kind in KINDS[row.accepts]]
     return [op for op in found if op not in ELSEWHERE]
 
 

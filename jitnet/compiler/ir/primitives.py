@@ -27,7 +27,7 @@ from jitnet.compiler.ir.dtypes import (
 )
 
 
-class Rule(Enum):
+class Accepts(Enum):
     """Which types a primitive takes. Its result has that type too, unless it is a predicate."""
 
     ANY = "any type"
@@ -41,7 +41,7 @@ class Rule(Enum):
 class Primitive:
     """One scalar operation."""
 
-    rule: Rule
+    accepts: Accepts
     impl: Callable[..., Any]
     derivative: Callable[..., tuple[Any, ...]] | None = None
     """Maps the result and the operands, as `autodiff.scalar.Formula`s, to each operand's partial:
@@ -101,7 +101,7 @@ def _from_math(function: Callable[[float], float], pole: Callable[[float], float
 
 
 def _costly(impl: Callable[..., Any], derivative: Callable[..., Any]) -> Primitive:
-    return Primitive(Rule.FLOAT, impl, derivative, costly=True)
+    return Primitive(Accepts.FLOAT, impl, derivative, costly=True)
 
 
 def _min_max_partials(y: Any, a: Any, b: Any) -> tuple[Any, ...]:
@@ -150,38 +150,38 @@ _GAUSSIAN = 2 / math.sqrt(math.pi)
 _GAMMA = _from_math(math.gamma, _gamma_at_pole)
 
 PRIMITIVES: dict[str, Primitive] = {
-    "add": Primitive(Rule.NUMBER, np.add, lambda y, a, b: (1, 1)),
-    "sub": Primitive(Rule.NUMBER, np.subtract, lambda y, a, b: (1, -1)),
-    "mul": Primitive(Rule.NUMBER, np.multiply, lambda y, a, b: (b, a)),
-    "div": Primitive(Rule.FLOAT, np.divide, lambda y, a, b: (1 / b, -y * (1 / b))),
-    "fma": Primitive(Rule.FLOAT, _fma, lambda y, a, b, c: (b, a, 1)),
-    "floordiv": Primitive(Rule.NUMBER, np.floor_divide),
-    "mod": Primitive(Rule.NUMBER, np.remainder, lambda y, a, b: (1, -a.floordiv(b))),
-    "truncdiv": Primitive(Rule.INTEGER, _truncdiv),
-    "fmod": Primitive(Rule.NUMBER, np.fmod, lambda y, a, b: (1, -(a / b).trunc())),
-    "pow": Primitive(Rule.NUMBER, _power, _pow_partials, costly=True),
-    "neg": Primitive(Rule.NUMBER, np.negative, lambda y, x: (-1,)),
-    "abs": Primitive(Rule.ANY, np.abs, lambda y, x: (_sign(x),)),
-    "minimum": Primitive(Rule.ANY, np.minimum, _min_max_partials),
-    "maximum": Primitive(Rule.ANY, np.maximum, _min_max_partials),
-    "lt": Primitive(Rule.ANY, np.less, predicate=True),
-    "le": Primitive(Rule.ANY, np.less_equal, predicate=True),
-    "eq": Primitive(Rule.ANY, np.equal, predicate=True),
-    "ne": Primitive(Rule.ANY, np.not_equal, predicate=True),
-    "and": Primitive(Rule.BITS, np.bitwise_and),
-    "or": Primitive(Rule.BITS, np.bitwise_or),
-    "xor": Primitive(Rule.BITS, np.bitwise_xor),
-    "not": Primitive(Rule.BITS, np.invert),
-    "shl": Primitive(Rule.INTEGER, np.left_shift),
-    "shr": Primitive(Rule.INTEGER, np.right_shift),
-    "where": Primitive(Rule.ANY, np.where, lambda y, c, a, b: (None, c, ~c)),
-    "floor": Primitive(Rule.FLOAT, np.floor),
-    "ceil": Primitive(Rule.FLOAT, np.ceil),
-    "trunc": Primitive(Rule.FLOAT, np.trunc),
-    "round": Primitive(Rule.FLOAT, np.rint),
-    "sqrt": Primitive(Rule.FLOAT, np.sqrt, lambda y, x: (0.5 / y,)),
-    "copysign": Primitive(Rule.FLOAT, np.copysign, lambda y, a, b: (_sign(a) * _sign(y),)),
-    "nextafter": Primitive(Rule.FLOAT, np.nextafter, lambda y, a, b: (1,)),
+    "add": Primitive(Accepts.NUMBER, np.add, lambda y, a, b: (1, 1)),
+    "sub": Primitive(Accepts.NUMBER, np.subtract, lambda y, a, b: (1, -1)),
+    "mul": Primitive(Accepts.NUMBER, np.multiply, lambda y, a, b: (b, a)),
+    "div": Primitive(Accepts.FLOAT, np.divide, lambda y, a, b: (1 / b, -y * (1 / b))),
+    "fma": Primitive(Accepts.FLOAT, _fma, lambda y, a, b, c: (b, a, 1)),
+    "floordiv": Primitive(Accepts.NUMBER, np.floor_divide),
+    "mod": Primitive(Accepts.NUMBER, np.remainder, lambda y, a, b: (1, -a.floordiv(b))),
+    "truncdiv": Primitive(Accepts.INTEGER, _truncdiv),
+    "fmod": Primitive(Accepts.NUMBER, np.fmod, lambda y, a, b: (1, -(a / b).trunc())),
+    "pow": Primitive(Accepts.NUMBER, _power, _pow_partials, costly=True),
+    "neg": Primitive(Accepts.NUMBER, np.negative, lambda y, x: (-1,)),
+    "abs": Primitive(Accepts.ANY, np.abs, lambda y, x: (_sign(x),)),
+    "minimum": Primitive(Accepts.ANY, np.minimum, _min_max_partials),
+    "maximum": Primitive(Accepts.ANY, np.maximum, _min_max_partials),
+    "lt": Primitive(Accepts.ANY, np.less, predicate=True),
+    "le": Primitive(Accepts.ANY, np.less_equal, predicate=True),
+    "eq": Primitive(Accepts.ANY, np.equal, predicate=True),
+    "ne": Primitive(Accepts.ANY, np.not_equal, predicate=True),
+    "and": Primitive(Accepts.BITS, np.bitwise_and),
+    "or": Primitive(Accepts.BITS, np.bitwise_or),
+    "xor": Primitive(Accepts.BITS, np.bitwise_xor),
+    "not": Primitive(Accepts.BITS, np.invert),
+    "shl": Primitive(Accepts.INTEGER, np.left_shift),
+    "shr": Primitive(Accepts.INTEGER, np.right_shift),
+    "where": Primitive(Accepts.ANY, np.where, lambda y, c, a, b: (None, c, ~c)),
+    "floor": Primitive(Accepts.FLOAT, np.floor),
+    "ceil": Primitive(Accepts.FLOAT, np.ceil),
+    "trunc": Primitive(Accepts.FLOAT, np.trunc),
+    "round": Primitive(Accepts.FLOAT, np.rint),
+    "sqrt": Primitive(Accepts.FLOAT, np.sqrt, lambda y, x: (0.5 / y,)),
+    "copysign": Primitive(Accepts.FLOAT, np.copysign, lambda y, a, b: (_sign(a) * _sign(y),)),
+    "nextafter": Primitive(Accepts.FLOAT, np.nextafter, lambda y, a, b: (1,)),
     "exp": _costly(np.exp, lambda y, x: (y,)),
     "exp2": _costly(np.exp2, lambda y, x: (y * math.log(2),)),
     "expm1": _costly(np.expm1, lambda y, x: (x.exp(),)),
@@ -209,18 +209,18 @@ PRIMITIVES: dict[str, Primitive] = {
     "lgamma": _costly(_from_math(math.lgamma, lambda _: math.inf), lambda y, x: (_digamma(x),)),
     "gamma": _costly(_GAMMA, lambda y, x: (y * _digamma(x),)),
     # These exist for their derivatives. Canonicalization expands them, by `build.EXPANSIONS`.
-    "stop_gradient": Primitive(Rule.ANY, np.asarray),
-    "straight_through": Primitive(Rule.ANY, lambda a, b: a, lambda y, a, b: (None, 1)),
+    "stop_gradient": Primitive(Accepts.ANY, np.asarray),
+    "straight_through": Primitive(Accepts.ANY, lambda a, b: a, lambda y, a, b: (None, 1)),
     "sigmoid": _costly(lambda x: 1 / (1 + np.exp(-x)), _sigmoid_partial),
     # Its VJP must see the cotangent, and so is in `autodiff.scalar`.
-    "mul_no_nan": Primitive(Rule.FLOAT, lambda a, b: np.where(a != 0, a * b, 0)),
-    # These two take their result type from the expression.
-    "cast": Primitive(Rule.ANY, convert),
-    "bitcast": Primitive(Rule.ANY, lambda value, dtype: value.view(dtype)),
+    "mul_no_nan": Primitive(Accepts.FLOAT, lambda a, b: np.where(a != 0, a * b, 0)),
+    # These two take their result type from the expression. `autodiff.scalar` has the VJP of cast.
+    "cast": Primitive(Accepts.ANY, convert),
+    "bitcast": Primitive(Accepts.ANY, lambda value, dtype: value.view(dtype)),
     # These three belong to `symbolic.index`. Unlike floordiv and mod, the divisor is positive.
-    "index_div": Primitive(Rule.INTEGER, np.floor_divide),
-    "index_mod": Primitive(Rule.INTEGER, np.remainder),
-    "nonnegative": Primitive(Rule.INTEGER, lambda value: value >= 0, predicate=True),
+    "index_div": Primitive(Accepts.INTEGER, np.floor_divide),
+    "index_mod": Primitive(Accepts.INTEGER, np.remainder),
+    "nonnegative": Primitive(Accepts.INTEGER, lambda value: value >= 0, predicate=True),
 }
 
 

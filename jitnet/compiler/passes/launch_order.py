@@ -1,4 +1,4 @@
-"""Launch scheduling: runs each kernel that writes only outputs right after its last dependency.
+"""Launch order: runs each kernel that writes only outputs right after its last dependency.
 
     g1 = ...; g2 = ...; w1 -= g1; w2 -= g2    ->    g1 = ...; w1 -= g1; g2 = ...; w2 -= g2
 

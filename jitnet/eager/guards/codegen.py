@@ -10,6 +10,8 @@ For `lambda x: x * config.scale + bias`, where `bias` is a tensor, it is in shor
         v2 = k1["bias"]
         if type(v2) is not k4 or v2._data.shape != k5: return 7
         return (v2,)
+
+A failure returns its line number. Each `k` is a constant, and `k2` is a weak reference.
 """
 
 from __future__ import annotations
@@ -39,20 +41,21 @@ class Guard:
     """The condition under which a trace may be used again."""
 
     check: Callable[..., tuple[Any, ...] | int]
-    """Takes the roots. Gives the objects that a run needs, or the number of the failing line."""
+    """Maps the function and its static arguments to the objects that a run needs, or else to the
+    number of the failing line."""
     subjects: dict[int, str]
-    """For each line, how the user's code spells what it tests."""
+    """For each line number, the guarded expression as the user wrote it, for messages."""
     references: list[weakref.ref[Any]] = field(default_factory=list)
     """The objects that it requires by identity."""
 
 
 def failing_guard(subject: str) -> Guard:
-    """The guard of a trace that is right for one call only."""
+    """A guard that always fails, which forces a retrace at the next call."""
     return Guard(lambda *roots: 0, {0: subject})
 
 
 def compile_guard(state: OutsideState, wanted: Sequence[Tracked], writes: bool) -> Guard:
-    """The guard for `state`, which gives the present objects in the places of `wanted`."""
+    """The guard for `state`, which returns the current value of each of `wanted`."""
     writer = _Writer()
     for position, root in enumerate(state.roots):
         writer.bind(root, f"root{position}", root.name)
@@ -60,7 +63,7 @@ def compile_guard(state: OutsideState, wanted: Sequence[Tracked], writes: bool) 
         writer.test_location(location, state)
     for first, second in state.comparisons:
         writer.fail_if(f"{writer.name(first)} is {writer.name(second)}", first.name)
-    if writes:  # two containers that were apart may have become one
+    if writes:  # distinct containers may now alias; the 0 keeps the set literal non-empty
         mutable = [name for x, name in writer.names.items() if isinstance(x.value, dict | list)]
         ids = "".join(f"id({name}), " for name in mutable)
         writer.fail_if(f"len({{{ids}0}}) != {len(mutable) + 1}", "a container")
@@ -97,7 +100,7 @@ class _Writer:
 
     @property
     def _line_number(self) -> int:
-        return len(self.lines) + 3
+        return len(self.lines) + 3  # from one, after `def` and `try`
 
     def add(self, line: str, subject: str) -> None:
         self.subjects[self._line_number] = subject
@@ -107,7 +110,7 @@ class _Writer:
         self.add(f"if {condition}: return {self._line_number}", subject)
 
     def bind(self, tracked: Tracked, expression: str, subject: str) -> None:
-        """Tests that `expression` can take the place of `tracked`."""
+        """Emits a check that `expression` can replace `tracked`."""
         if tracked in self.names or tracked.source is None:  # a second path to the same object
             known = self.name(tracked)
             if isinstance(tracked.value, np.ndarray):
@@ -122,10 +125,12 @@ class _Writer:
     def _differences(self, tracked: Tracked, variable: str) -> list[str]:
         value = tracked.value
         if tracked.pinned:
-            conditions = self._other_object(value, variable)
-            if kinds.author_of(type(value).__module__) is kinds.Author.USER:  # it can be reassigned
+            conditions = self._identity_mismatch(value, variable)
+            if (
+                kinds.author_of(type(value).__module__) is kinds.Author.USER
+            ):  # `__class__` may change
                 conditions.append(f"type({variable}) is not {self.constant(type(value))}")
-        elif isinstance(tracked.source, Location) and _is_fixed(tracked.source):
+        elif isinstance(tracked.source, Location) and _has_fixed_type(tracked.source):
             conditions = []
         else:
             conditions = [f"type({variable}) is not {self.constant(type(value))}"]
@@ -136,15 +141,15 @@ class _Writer:
             f"{variable}.{name} != {self.constant(x)}" for name, x in tracked.form.items()
         ]
 
-    def _other_object(self, value: Any, variable: str) -> list[str]:
-        is_lasting = isinstance(value, types.ModuleType | types.FunctionType | type)
-        if is_lasting or not type(value).__weakrefoffset__:
+    def _identity_mismatch(self, value: Any, variable: str) -> list[str]:
+        hold_strongly = isinstance(value, types.ModuleType | types.FunctionType | type)
+        if hold_strongly or not type(value).__weakrefoffset__:
             return [f"{variable} is not {self.constant(value)}"]
         self.references.append(reference := weakref.ref(value))
         return [f"{variable} is not {self.constant(reference)}()", f"{variable} is None"]
 
     def test_location(self, location: Location, state: OutsideState) -> None:
-        """Tests that `location` still has its first value, or an object that can replace it."""
+        """Emits a check that `location` has its first value, or an object that can replace it."""
         owner, before, subject = self.name(location.owner), location.before, location.name
         match location.access:
             case Access.LENGTH:
@@ -168,9 +173,9 @@ class _Writer:
             case _ if is_constant(before):
                 expression, wanted = self._expression(location, owner), self.constant(before)
                 condition = f"(x := {expression}) is not {wanted}"
-                is_unique = before is None or isinstance(before, bool | enum.Enum)
+                is_singleton = before is None or isinstance(before, bool | enum.Enum)
                 self.fail_if(
-                    condition if is_unique else f"{condition} and not same(x, {wanted})", subject
+                    condition if is_singleton else f"{condition} and not same(x, {wanted})", subject
                 )
             case _:
                 self.bind(
@@ -196,8 +201,8 @@ class _Writer:
         )
 
 
-def _is_fixed(location: Location) -> bool:
-    """Whether Python decides the type of what `location` holds."""
+def _has_fixed_type(location: Location) -> bool:
+    """Whether `location` is a `__dict__`, a `__closure__` or one of its cells."""
     if location.access is Access.ATTRIBUTE:
         return location.key in ("__dict__", "__closure__")
     source = location.owner.source

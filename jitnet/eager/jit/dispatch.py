@@ -31,8 +31,8 @@ from jitnet.eager.jit.cache_key import (
 from jitnet.eager.jit.commits import has_conflict, now
 from jitnet.eager.jit.compiled import CompiledFunction, FastPath
 from jitnet.eager.jit.entries import Numbers
-from jitnet.eager.jit.epilogue import finish
 from jitnet.eager.jit.retraces import Retraces
+from jitnet.eager.jit.side_effects import finish
 from jitnet.eager.jit.specialization import Signature
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import as_complex

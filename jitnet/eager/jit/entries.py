@@ -58,6 +58,7 @@ class CacheEntry:
     assignments: list[Assignment]
     """If there are any, the result is a pair of the function's own and the values to assign."""
     actions: list[Callable[[], object]]
+    """Callbacks for after each run, such as a scheduler's step."""
     refusals: dict[int, str]
     """The outputs whose gradient is not available, each with the reason."""
     shape_function: Callable[[Numbers], ShapeEnv] = ShapeEnv

@@ -93,7 +93,7 @@ def test_windows_over_a_few_channels_of_bytes_still_make_words(channels, taps, s
     x = extremes("u1", 1, channels, 24, 24)
     w = jn.tensor(extremes("i1", 32, channels, taps, taps).clip(-most, most))
     filtered = jn.jit(lambda x: jn.conv(x.astype("i4"), w.astype("i4"), stride=stride))
-    assert re.search("dot2_i16|dot4_i8", jn.explain(filtered, x, arch="avx2")[-1].source)
+    assert re.search("dot2_i16|pmaddubsw", jn.explain(filtered, x, arch="avx2")[-1].source)
     exact = jn.conv(jn.tensor(x, "f8", "reference"), w.numpy().astype("f8"), stride=stride)
     np.testing.assert_array_equal(filtered(x), exact)
 

@@ -5,7 +5,7 @@ import pytest
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.compiler.ir.primitives import PRIMITIVES, Rule
+from jitnet.compiler.ir.primitives import PRIMITIVES, Accepts
 from jitnet.compiler.symbolic import build
 from jitnet.testing import check_gradients
 
@@ -20,7 +20,9 @@ TESTED_APART = ("where", "stop_gradient", "straight_through", "cast", "bitcast")
 ROWS = [
     name
     for name, row in PRIMITIVES.items()
-    if row.rule not in (Rule.BITS, Rule.INTEGER) and not row.predicate and name not in TESTED_APART
+    if row.accepts not in (Accepts.BITS, Accepts.INTEGER)
+    and not row.predicate
+    and name not in TESTED_APART
 ]
 
 

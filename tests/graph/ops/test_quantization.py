@@ -55,11 +55,11 @@ def with_weights(op_type, x, weights, *zeros, **attributes):
 def test_constant_weights_of_seven_bits_multiply_as_bytes_whatever_the_zero_point():
     a, b, rows = integers(5, 40), integers(40, 20, dtype="int8") // 2, integers(5)
     found, source = with_weights("MatMulInteger", a, b, rows)
-    assert "dot4_i8" in source
+    assert "pmaddubsw" in source
     assert_same(found, (np.int32(a) - rows[:, None]) @ np.int32(b))
     x, w = integers(2, 8, 5, 6), integers(20, 8, 2, 1, dtype="int8") // 2
     found, source = with_weights("ConvInteger", x, w, np.uint8(100))
-    assert "dot4_i8" in source
+    assert "pmaddubsw" in source
     assert_same(found, run_node("ConvInteger", x, w, np.uint8(100)))
 
 

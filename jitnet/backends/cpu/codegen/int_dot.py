@@ -46,7 +46,8 @@ def repacking(gemm: Contraction, a: Operand, target: Target) -> Repacking | None
 def _element_type(gemm: Contraction, inner: Var, target: Target) -> DType:
     """The narrowest dtype for A's elements, if they are packed along `inner`."""
     fills_words = index.is_multiple(inner.extent, 4) and inner.extent is not const(4)  # two or more
-    return UINT8 if fills_words and _byte_intrinsic(gemm, target) else INT16
+    has_bytes = fills_words and _byte_intrinsic(gemm, target)
+    return build.unwidened(gemm.a).dtype if has_bytes else INT16
 
 
 def _byte_intrinsic(gemm: Contraction, target: Target) -> str | None:
@@ -60,7 +61,7 @@ def _byte_intrinsic(gemm: Contraction, target: Target) -> str | None:
         case 32, _ if target.has("avxvnni"):
             return "vnni256"
         case 32, Load(source) if target.has("avx2") and source.is_reduced_range:
-            return "dot4_i8"
+            return "pmaddubsw"
     return None
 
 

@@ -53,6 +53,6 @@ def _by_registers(function: Callable[..., Vector], lanes: int, *rows: Vector) ->
 
 
 elementwise("dot2_i16", _pmaddwd)
-elementwise("dot4_i8", partial(_by_registers, _pmaddubsw, 8))
+elementwise("pmaddubsw", partial(_by_registers, _pmaddubsw, 8))
 elementwise("vnni256", partial(_by_registers, _vnni, 8))
 elementwise("vnni512", partial(_by_registers, _vnni, 16))

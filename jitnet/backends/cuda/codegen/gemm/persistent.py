@@ -19,7 +19,7 @@ from jitnet.backends.cuda.codegen.gemm.operands import GemmOperand, GemmOperands
 from jitnet.backends.cuda.codegen.gemm.persistent_config import (
     EPI_M,
     EPI_N,
-    PRODUCERS,
+    PRODUCER_THREADS,
     PersistentConfig,
 )
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import downcast
@@ -31,9 +31,9 @@ from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
-_MIN_LANES, _MAX_RANK = 4, 5
+_MIN_STORE_WIDTH, _MAX_RANK = 4, 5
 _MAX_EXTENT = 2**31  # of an axis of a tensor map
-_WIDE_STRIDE = 128  # bytes; at this stride, `_MAX_EXTENT` elements fit on no card
+_WIDE_STRIDE = 128  # bytes; at this stride, such an extent would exceed any GPU's memory
 
 
 class _TensorMap(NamedTuple):
@@ -82,11 +82,11 @@ def is_supported(kernel: Kernel, operands: GemmOperands) -> bool:
     """Whether TMA can load both operands, and the stores vectorize along N."""
     _, batch, a, b, _ = operands
     has_maps = all(_tensor_map(operand, batch) for operand in (a, b))
-    return has_maps and coalescing.store_width(kernel, b.mn[-1]) >= _MIN_LANES
+    return has_maps and coalescing.store_width(kernel, b.mn[-1]) >= _MIN_STORE_WIDTH
 
 
 class _Tile(NamedTuple):
-    """An output tile. Steps are numbered consecutively across all of a block's tiles."""
+    """An output tile. Its K tiles are numbered consecutively across all of a block's tiles."""
 
     first_step: Expr
     batch: Mapping[Expr, Expr]
@@ -97,18 +97,17 @@ class _Tile(NamedTuple):
 class _Subtile(NamedTuple):
     """A thread's share of an epilogue subtile: one vector in each of a few rows."""
 
-    is_real: Expr
+    in_bounds: Expr
     values: Mapping[Expr, Expr]
     """The values of the kernel's axes. Past an edge, the last row and the last vector repeat."""
-    line: Expr
-    start: Expr
-    """With `line`, the thread's column and rows within the subtile."""
+    local_row: Expr
+    local_column: Expr
 
 
 class PersistentEmitter(CudaEmitter):
     """Emits a kernel that `is_supported`."""
 
-    own_parameters = "thread", "block", "waits"
+    own_parameters = "thread", "block", "waits"  # the last is the flag for `pdl_wait`
 
     def __init__(self, kernel: Kernel, operands: GemmOperands, config: PersistentConfig) -> None:
         self._kernel, self._operands, self._config = kernel, operands, config
@@ -116,7 +115,7 @@ class PersistentEmitter(CudaEmitter):
         self._tiles = mul(*operands.grid(tiling.m, tiling.n))
         grid = self._grid_size = OPTIONS.persistent_blocks or SM_COUNT
         blocks = index.minimum(self._tiles, const(grid))
-        super().__init__(kernel, tiling.threads + PRODUCERS, blocks)
+        super().__init__(kernel, tiling.threads + PRODUCER_THREADS, blocks)
         self.settings |= {"OCCUPANCY": 1, "PERSISTENT_CONFIG": config}
         self.shared_bytes = config.shared_bytes
         operands.bind_packed(self)
@@ -127,14 +126,14 @@ class PersistentEmitter(CudaEmitter):
         self._specialize_warps()
 
     def _specialize_warps(self) -> None:
-        """Consumers run in the outermost block, so that no load is hoisted above `pdl_wait`."""
+        """Consumers run in the outermost scope, so that no load is hoisted above `pdl_wait`."""
         function, consumers = self.function, self._tiling.threads
         function.line("init_barriers()")
         with function.block(f"if thread >= {consumers}"):
             function.line("dealloc_registers()")
-            for side, operand in enumerate((self._operands.a, self._operands.b)):
-                with function.block(f"if udiv32(thread, {WARP}) == {consumers // WARP + side}"):
-                    self._produce(side, operand)
+            for number, operand in enumerate((self._operands.a, self._operands.b)):
+                with function.block(f"if udiv32(thread, {WARP}) == {consumers // WARP + number}"):
+                    self._produce(number, operand)
             function.line("return")
         function.lines("alloc_registers()\npdl_wait(waits)\npdl_trigger()")
         with self._each_tile() as tile:
@@ -149,22 +148,22 @@ class PersistentEmitter(CudaEmitter):
             origin = self._operands.origin(self, number, self._tiling.m, self._tiling.n)
             yield _Tile(mul(iteration, self._steps), *origin)
 
-    def _produce(self, side: int, operand: GemmOperand) -> None:
+    def _produce(self, number: int, operand: GemmOperand) -> None:
         """Emits a producer warp. No kernel writes prepacked weights, so they need no wait."""
         function, found = self.function, _tensor_map(operand, self._operands.batch)
         assert found is not None
         base = f"at({self.pointer(found.source)}, {self.value(found.start)})"
         sizes = ", ".join(map(self.value, (*found.extents, *found.strides[1:])))
-        function.line(f"slot = make_tensor_map({side}, {base}, {sizes})")
+        function.line(f"slot = make_tensor_map({number}, {base}, {sizes})")
         if operand.packed is None:
             function.line("pdl_wait(waits)")
         with function.block(f"if urem32(thread, {WARP}) == 0"):
             with self._each_tile() as tile, self.steps(self._steps) as step:
-                k, mn = mul(step, self._tiling.k), (tile.row, tile.column)[side]
+                k, mn = mul(step, self._tiling.k), (tile.row, tile.column)[number]
                 origin = [mn, k] if operand.transposed else [k, mn]
                 origin += [tile.batch[axis] for axis in found.batch]
                 numbers = ", ".join(map(self.value, (add(tile.first_step, step), *origin)))
-                function.line(f"tma_load({side}, slot, {numbers})")
+                function.line(f"tma_load({number}, slot, {numbers})")
             last = sub(mul(self._own_tiles, self._steps), 1)
             function.line(f"producer_tail(slot, {self.value(last)})")
 
@@ -184,19 +183,26 @@ class PersistentEmitter(CudaEmitter):
         """Yields the subtiles of the warp's rows, in order along N."""
         rows, columns, lanes = self._operands.a.mn, self._operands.b.mn, self._lanes
         length, width = coalescing.vectors(rows), coalescing.vectors(columns, lanes)
-        together, threads = WARP * lanes // EPI_N, self._tiling.threads
-        shape = [const(n) for n in (threads // WARP, together, EPI_N // lanes)]
-        warp, own, chunk = index.unravel(self.bound("thread", const(threads)), shape)
-        top, lower = add(tile.row, mul(warp, EPI_M)), mul(self.row(EPI_M // together), together)
-        row = self.named("i", index.minimum(add(top, lower, own), sub(length, 1)), length)
-        line = add(lower, own) if index.is_multiple(length, self._tiling.m) else sub(row, top)
-        down = {**tile.batch, **self.position("i", rows, row)}
+        rows_per_pass, threads = WARP * lanes // EPI_N, self._tiling.threads
+        shape = [const(n) for n in (threads // WARP, rows_per_pass, EPI_N // lanes)]
+        warp, lane_row, lane_column = index.unravel(self.bound("thread", const(threads)), shape)
+        top, row_offset = (
+            add(tile.row, mul(warp, EPI_M)),
+            mul(self.row(EPI_M // rows_per_pass), rows_per_pass),
+        )
+        row = self.named("i", index.minimum(add(top, row_offset, lane_row), sub(length, 1)), length)
+        local = (
+            add(row_offset, lane_row)
+            if index.is_multiple(length, self._tiling.m)
+            else sub(row, top)
+        )
+        row_values = {**tile.batch, **self.position("i", rows, row)}
         for column in range(0, self._tiling.n, EPI_N):
             left = index.floordiv(add(tile.column, column), const(lanes))
-            vector = index.minimum(add(left, chunk), sub(width, 1))
-            is_real = build.inside([top, left], [length, width])
-            values = down | self.position("j", columns, vector, lanes)
-            yield _Subtile(is_real, values, line, mul(sub(vector, left), lanes))
+            vector = index.minimum(add(left, lane_column), sub(width, 1))
+            in_bounds = build.inside([top, left], [length, width])
+            values = row_values | self.position("j", columns, vector, lanes)
+            yield _Subtile(in_bounds, values, local, mul(sub(vector, left), lanes))
 
     def _epilogue_loads(self, subtile: _Subtile) -> list[Expr]:
         """The epilogue's loads for `subtile`, except for those with data-dependent addresses."""
@@ -214,18 +220,19 @@ class PersistentEmitter(CudaEmitter):
                 registers -= function.rows(load.free) * -(-lanes * load.dtype.itemsize // 4)
                 if registers < 0:
                     return
-                self.expect([load, load])  # so that it gets a name
+                self.expect([load, load])  # two uses force it into a variable
                 self.value(load)
 
     def _epilogue(self, number: int, subtile: _Subtile) -> None:
         """Emits the pointwise epilogue and the stores for one subtile."""
         result = self._operands.result
         self._prefetch([subtile], math.inf)
-        with self.only_if(subtile.is_real):
-            where = f"{number}, {self.value(subtile.line)}, {self.value(subtile.start)}"
+        with self.only_if(subtile.in_bounds):
+            row, column = subtile.local_row, subtile.local_column
+            where = f"{number}, {self.value(row)}, {self.value(column)}"
             result = downcast(self._kernel, result) if self._tiling.downcasts else result
-            like = add(subtile.line, subtile.values[self._operands.b.mn[-1]])
+            shape_like = add(row, subtile.values[self._operands.b.mn[-1]])
             text = f"stage_subtile(acc, {where}, {self._lanes})"
-            acc = self.tile("acc", text, result.dtype, like)
+            acc = self.tile("acc", text, result.dtype, shape_like)
             roots = rewrite(self._kernel.roots, done={result: acc})
             self.store_all(self._kernel.with_roots(roots).stores, subtile.values)

@@ -19,7 +19,7 @@ from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 
-PRODUCERS, PRODUCER_REGISTERS = 128, 24
+PRODUCER_THREADS, PRODUCER_REGISTERS = 128, 24
 """The producer warpgroup follows the consumers. Two of its warps each load one operand."""
 EPI_M, EPI_N, STRIP = 16, 64, 8
 """A warp's epilogue subtile. In shared memory it lies in strips of `STRIP` columns."""
@@ -50,9 +50,9 @@ class PersistentConfig(NamedTuple):
     @property
     def registers(self) -> int:
         """The registers per consumer thread, after `setmaxnreg` has taken the producers'."""
-        threads = self.tiling.threads + PRODUCERS
+        threads = self.tiling.threads + PRODUCER_THREADS
         given = REGISTERS // threads // 8 * 8 * threads
-        return (given - PRODUCERS * PRODUCER_REGISTERS) // self.tiling.threads // 8 * 8
+        return (given - PRODUCER_THREADS * PRODUCER_REGISTERS) // self.tiling.threads // 8 * 8
 
     @property
     def spare_registers(self) -> int:

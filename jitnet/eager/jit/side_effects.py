@@ -1,4 +1,4 @@
-"""The epilogue of a call that has effects: its node on the tape, and its writes."""
+"""Applies a call's side effects after it has run: its node on the tape, and its writes."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from jitnet.runtime.devices import backend_of
 
 def finish(run: Run, operands: list[Any], device: str) -> Any:
     """Record a call that has run, commit its writes, and return its result."""
-    entry, executable, found, outputs = run
-    plan, count = executable.plan, sum(type(leaf) is Output for leaf in entry.leaves)
-    results = [TensorBase._concrete(output, device) for output in outputs[:count]]
+    entry, executable, guarded, outputs = run
+    plan, num_results = executable.plan, sum(type(leaf) is Output for leaf in entry.leaves)
+    results = [TensorBase._concrete(output, device) for output in outputs[:num_results]]
     if plan.can_fail and (entry.writes or entry.assignments or entry.actions):
         plan.backend.check()  # a step that raises must commit nothing
     if pullback := entry.lowered.pullback:
-        owners = [*operands, *resolved(entry.lowered.captured, found)]
-        record(pullback, executable.sizes.numbers or (), owners, results)
-    for number, reason in entry.refusals.items():
-        refuse_gradient(results[number], reason)
+        inputs = [*operands, *resolved(entry.lowered.captured, guarded)]
+        record(pullback, executable.sizes.numbers or (), inputs, results)
+    for position, reason in entry.refusals.items():
+        refuse_gradient(results[position], reason)
     writes = []
     for variable, field, source in entry.writes:
-        storage = source and outputs[source.number]
+        storage = outputs[source.number] if source else None
         if source and variable.device != device:  # such as the random state, which stays on the CPU
             storage = backend_of(variable.device).write(plan.backend.read(storage))
         writes.append((variable, field, storage))
@@ -36,7 +36,7 @@ def finish(run: Run, operands: list[Any], device: str) -> Any:
     if entry.assignments:
         result, values = result
         for assignment in entry.assignments:
-            assignment.apply(found, values)
+            assignment.apply(guarded, values)
     for action in entry.actions:
         action()
     return result
