@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ShapeError
 from jitnet.graph.ops.convolution import check_kernel, padding_of
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import converts, forwards_to
 from jitnet.kernels import grid_sampling, roi_pooling
 from jitnet.kernels.grid_sampling import BORDERS
 from jitnet.kernels.movement import narrow
@@ -75,19 +76,10 @@ def roi_align(
 
 
 @converts("RoiAlign", since=10, mode=("avg", "max"))
-def roi_align_10(
-    x: Value,
-    rois: Value,
-    batch_indices: Value,
-    *,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Value:
-    settings = (output_height, output_width), spatial_scale, sampling_ratio, False, mode
-    return roi_pooling.roi_align(x, rois, batch_indices, *settings)
+@forwards_to(roi_align, without=["coordinate_transformation_mode"])
+def roi_align_10(x: Value, rois: Value, batch_indices: Value, **attributes: Any) -> Value:
+    attributes["coordinate_transformation_mode"] = "output_half_pixel"
+    return roi_align(x, rois, batch_indices, **attributes)
 
 
 @converts("MaxRoiPool")

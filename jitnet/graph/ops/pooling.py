@@ -4,33 +4,44 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import converts, forwards_to
 from jitnet.kernels import pooling
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.utils.windows import padding_pairs, per_axis, spatial_shape
 from jitnet.lang import Scalar, Value
 
 
-@converts("MaxPool", auto_pad=AUTO_PADS, storage_order=(0, 1))
-def max_pool(
-    x: Value,
+def _window(
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
-    storage_order: int = 0,
     strides: Sequence[int] | None = None,
-    outputs: int = 1,
+) -> dict[str, Any]:
+    """Translate the attributes of a pooling window to the op library's keywords."""
+    return {
+        "kernel_size": kernel_shape,
+        "stride": strides or 1,
+        "padding": padding_of(auto_pad, pads),
+        "dilation": dilations or 1,
+        "ceil_mode": bool(ceil_mode),
+    }
+
+
+@converts("MaxPool", auto_pad=AUTO_PADS, storage_order=(0, 1))
+@forwards_to(_window)
+def max_pool(
+    x: Value, *, storage_order: int = 0, outputs: int = 1, **window: Any
 ) -> Value | tuple[Value, Value]:
-    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), dilations or 1, bool(ceil_mode)
     if outputs == 1:
-        return pooling.max_pool(x, *window)
-    (y, within), plane = pooling.max_pool_with_indices(x, *window), x.shape[2:]
+        return pooling.max_pool(x, **_window(**window))
+    (y, within), plane = pooling.max_pool_with_indices(x, **_window(**window)), x.shape[2:]
 
     def flat_index(n: Scalar, c: Scalar, *out: Scalar) -> Scalar:
         position = within[n, c, *out]
@@ -42,37 +53,15 @@ def max_pool(
 
 
 @converts("AveragePool", auto_pad=AUTO_PADS)
-def average_pool(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Value:
-    window = kernel_shape, strides or 1, padding_of(auto_pad, pads), bool(ceil_mode)
-    return pooling.avg_pool(x, *window, bool(count_include_pad), dilation=dilations or 1)
+@forwards_to(_window)
+def average_pool(x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
+    return pooling.avg_pool(x, count_include_pad=bool(count_include_pad), **_window(**window))
 
 
 @converts("LpPool", since=2, auto_pad=AUTO_PADS)
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    p: int = 2,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Value:
-    window, padding = (kernel_shape, strides or 1), padding_of(auto_pad, pads)
-    return pooling.lp_pool(
-        x, p, *window, padding=padding, dilation=dilations or 1, ceil_mode=bool(ceil_mode)
-    )
+@forwards_to(_window)
+def lp_pool(x: Value, *, p: int = 2, **window: Any) -> Value:
+    return pooling.lp_pool(x, p, **_window(**window))
 
 
 @converts("GlobalMaxPool")

@@ -9,7 +9,7 @@ import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.graph.ops.convolution import AUTO_PADS, conv
 from jitnet.graph.ops.operands import ELEMENT_TYPES, FLOAT_TYPES
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import converts, forwards_to
 from jitnet.kernels.contractions import matmul
 from jitnet.kernels.gguf import FORMATS, decode_blocks
 from jitnet.kernels.movement import reshape
@@ -97,32 +97,23 @@ def qlinear_matmul(
 
 
 @converts("ConvInteger", since=10, auto_pad=AUTO_PADS)
+@forwards_to(conv)
 def conv_integer(
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **window: Any
 ) -> Value:
     zero = None if x_zero is None else reshape(x_zero, ())
     weights = centered(w, None if w_zero is None else spread(w_zero, w, axis=0))
-    is_padded = any(pads or ()) or auto_pad.startswith("SAME")
+    is_padded = any(window.get("pads", ())) or window.get("auto_pad", "").startswith("SAME")
     deferred = zero if _stays_bytes(x, w) and w.shape[1:2] != (1,) and not is_padded else None
     x = centered(x, zero if deferred is None else None)
-    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
-    total = conv(x, weights, auto_pad=auto_pad, group=group, strides=strides, **window)
+    total = conv(x, weights, **window)
     if deferred is None:
         return total
     return total - deferred * spread(sum(weights, tuple(range(1, w.ndim)), "int32"), total, axis=1)
 
 
 @converts("QLinearConv", since=10, auto_pad=AUTO_PADS)
+@forwards_to(conv)
 def qlinear_conv(
     x: Value,
     x_scale: Value,
@@ -133,17 +124,9 @@ def qlinear_conv(
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **window: Any,
 ) -> Value:
-    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
-    operands = x, w, x_zero, w_zero
-    total = conv_integer(*operands, auto_pad=auto_pad, group=group, strides=strides, **window)
+    total = conv_integer(x, w, x_zero, w_zero, **window)
     total = total if bias is None else total + spread(bias, total, axis=1)
     scale_ratio = x_scale * spread(w_scale, total, axis=1) / y_scale
     return quantize(total * scale_ratio, 1, y_zero, y_zero.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError, UnsupportedError
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import converts, forwards_to
 from jitnet.kernels import activations as functions
 from jitnet.kernels import recurrent
 from jitnet.kernels.movement import split, stack, swapaxes, transpose, unstack
@@ -35,107 +35,26 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 """Each activation, with the defaults of its alpha and beta."""
 
 
-@converts("RNN", since=7, direction=DIRECTIONS, layout=(0, 1))
-def rnn(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
-    outputs: int = 2,
-) -> tuple[Value, ...]:
-    chosen = _activations(activations, ["Tanh"], activation_alpha, activation_beta, clip)
-
-    def layer(*inputs: Any, reverse: bool) -> tuple[Value, ...]:
-        return recurrent.rnn(*inputs, lengths=lengths, reverse=reverse, activations=next(chosen))
-
-    return _each_direction(layer, x, w, r, b, [h], [], direction, hidden_size, layout)[:outputs]
-
-
-@converts("GRU", since=7, direction=DIRECTIONS, layout=(0, 1))
-def gru(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
-    linear_before_reset: int = 0,
-    outputs: int = 2,
-) -> tuple[Value, ...]:
-    chosen = _activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta, clip)
-    unit = functools.partial(recurrent.gru, order="zrn", reset_after=bool(linear_before_reset))
-
-    def layer(*inputs: Any, reverse: bool) -> tuple[Value, ...]:
-        return unit(*inputs, lengths=lengths, reverse=reverse, activations=next(chosen))
-
-    return _each_direction(layer, x, w, r, b, [h], [], direction, hidden_size, layout)[:outputs]
-
-
-@converts("LSTM", since=7, direction=DIRECTIONS, layout=(0, 1))
-def lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    c: Value | None = None,
-    p: Value | None = None,
-    *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
-    layout: int = 0,
-    outputs: int = 3,
-) -> tuple[Value, ...]:
-    standard = ["Sigmoid", "Tanh", "Tanh"]
-    chosen = _activations(activations, standard, activation_alpha, activation_beta, clip)
-    unit = functools.partial(recurrent.lstm, order="iofg", coupled=bool(input_forget))
-
-    def layer(*inputs: Any, reverse: bool) -> tuple[Value, ...]:
-        *operands, h, c, peepholes = inputs
-        settings: dict[str, Any] = {"state": (h, c), "lengths": lengths, "peepholes": peepholes}
-        y, state = unit(*operands, reverse=reverse, activations=next(chosen), **settings)
-        return y, *state
-
-    return _each_direction(layer, x, w, r, b, [h, c], [p], direction, hidden_size, layout)[:outputs]
-
-
 def _each_direction(
     layer: Callable[..., tuple[Value, ...]],
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None,
+    standard: Sequence[str],
+    operands: tuple[Value, Value, Value, Value | None],
     states: list[Value | None],
-    others: list[Value | None],
-    direction: str,
-    hidden_size: int | None,
-    layout: int,
+    *others: Value | None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
 ) -> tuple[Value, ...]:
-    """Call `layer(x, w, r, *biases, *states, *others)` for each direction, and stack."""
+    """Call `layer(x, w, r, *biases, *states, *others)` for each direction, and stack.
+
+    The keywords are the attributes that all three nodes have. `standard` is the default of
+    `activations`.
+    """
+    x, w, r, b = operands
     if hidden_size is not None and r.shape[-1:] != (hidden_size,):
         raise ShapeError(f"hidden_size is {hidden_size}, but R has the shape {r.shape}")
     if layout:
@@ -146,10 +65,76 @@ def _each_direction(
         if part is not None and part.shape[:1] != (len(backwards),):
             raise ShapeError(f"shape {part.shape} does not fit the direction {direction!r}")
     slices = [[None] * len(backwards) if part is None else unstack(part) for part in stacked]
-    results = [layer(x, *own, reverse=back) for back, *own in zip(backwards, *slices, strict=True)]
+    chosen = _activations(activations, standard, activation_alpha, activation_beta, clip)
+    runs = zip(backwards, *slices, strict=True)
+    results = [layer(x, *own, reverse=back, activations=next(chosen)) for back, *own in runs]
     sequences, *finals = zip(*results, strict=True)
     y = stack(sequences, 1)
     return transpose(y, (2, 0, 1, 3)) if layout else y, *(stack(final, layout) for final in finals)
+
+
+@converts("RNN", since=7, direction=DIRECTIONS, layout=(0, 1))
+@forwards_to(_each_direction)
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    outputs: int = 2,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    layer = functools.partial(recurrent.rnn, lengths=lengths)
+    return _each_direction(layer, ["Tanh"], (x, w, r, b), [h], **attributes)[:outputs]
+
+
+@converts("GRU", since=7, direction=DIRECTIONS, layout=(0, 1))
+@forwards_to(_each_direction)
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+    outputs: int = 2,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    reset_after = bool(linear_before_reset)
+    layer = functools.partial(recurrent.gru, lengths=lengths, order="zrn", reset_after=reset_after)
+    return _each_direction(layer, ["Sigmoid", "Tanh"], (x, w, r, b), [h], **attributes)[:outputs]
+
+
+@converts("LSTM", since=7, direction=DIRECTIONS, layout=(0, 1))
+@forwards_to(_each_direction)
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    p: Value | None = None,
+    *,
+    input_forget: int = 0,
+    outputs: int = 3,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    unit = functools.partial(recurrent.lstm, order="iofg", coupled=bool(input_forget))
+
+    def layer(*inputs: Any, **settings: Any) -> tuple[Value, ...]:
+        *operands, h, c, peepholes = inputs
+        settings |= {"state": (h, c), "lengths": lengths, "peepholes": peepholes}
+        y, state = unit(*operands, **settings)
+        return y, *state
+
+    standard = ["Sigmoid", "Tanh", "Tanh"]
+    return _each_direction(layer, standard, (x, w, r, b), [h, c], p, **attributes)[:outputs]
 
 
 def _activations(

@@ -50,6 +50,22 @@ def converts(
     return register
 
 
+def forwards_to(target: Callable[..., Any], without: Collection[str] = ()) -> Callable[[F], F]:
+    """Declare that a converter's `**attributes` are the keyword-only parameters of `target`.
+
+    They join its signature, so that nodes are validated against them. `without` excludes some.
+    """
+
+    def declare(function: Any) -> Any:
+        *own, _ = inspect.signature(function).parameters.values()
+        offered = inspect.signature(target).parameters.values()
+        shared = [p for p in offered if p.kind == p.KEYWORD_ONLY and p.name not in without]
+        function.__signature__ = inspect.Signature([*own, *shared])
+        return function
+
+    return declare
+
+
 def find(domain: str, op_type: str, opset: int) -> Converter | None:
     """The converter for a node type at `opset`, if there is one."""
     fitting = [c for c in CONVERTERS.get((domain, op_type), []) if c.since <= opset]

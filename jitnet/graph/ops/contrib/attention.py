@@ -6,13 +6,14 @@ As in onnxruntime, a flag is on only if it is 1. The default of `smooth_softmax`
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError, UnsupportedError
 from jitnet.graph.ops.attention import merged_heads, rotary, split_heads
 from jitnet.graph.ops.contrib.fused import MICROSOFT
 from jitnet.graph.ops.operands import number, single
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import converts, forwards_to
 from jitnet.kernels.attention import attend, attention_scores, attention_weights, banded, masked
 from jitnet.kernels.contractions import matmul
 from jitnet.kernels.creation import full
@@ -33,40 +34,6 @@ from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Scalar, Value
 
 _MASK_VALUE = -10000.0  # what a padding mask adds to a score by default
-
-
-# `rotary_embedding_dim` changes no result without `do_rotary`.
-@converts("Attention", domain=MICROSOFT, do_rotary=(0,), past_present_share_buffer=(0,))
-def attention(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    attention_bias: Value | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = _MASK_VALUE,
-    past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: Sequence[int] = (),
-    rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    outputs: int = 1,
-) -> Value | tuple[Value, Value]:
-    """Self-attention with its QKV projection. The KV cache is one stacked tensor."""
-    projected = matmul(x, weight) if bias is None else matmul(x, weight) + bias
-    q, k, v = split_sizes(projected, qkv_hidden_sizes or [weight.shape[-1] // 3] * 3, axis=-1)
-    past_key, past_value = (None, None) if past is None else unstack(past)
-    y, keys, values, _ = multi_head_attention(
-        *(q, k, v, None, mask, attention_bias, past_key, past_value),
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
-    return y if outputs == 1 else (y, stack([keys, values]))
 
 
 @converts("MultiHeadAttention", domain=MICROSOFT)
@@ -113,6 +80,33 @@ def multi_head_attention(
             seen = scores
     y = merged_heads(attend(attention_weights(seen), v), like=query)
     return y, k, v, jl.cast(scores, query.dtype)
+
+
+# `rotary_embedding_dim` changes no result without `do_rotary`.
+@converts("Attention", domain=MICROSOFT, do_rotary=(0,), past_present_share_buffer=(0,))
+@forwards_to(multi_head_attention)
+def attention(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    *,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    outputs: int = 1,
+    **attributes: Any,
+) -> Value | tuple[Value, Value]:
+    """Self-attention with its QKV projection. The KV cache is one stacked tensor."""
+    projected = matmul(x, weight) if bias is None else matmul(x, weight) + bias
+    q, k, v = split_sizes(projected, qkv_hidden_sizes or [weight.shape[-1] // 3] * 3, axis=-1)
+    past_key, past_value = (None, None) if past is None else unstack(past)
+    inputs = q, k, v, None, mask, attention_bias, past_key, past_value
+    y, keys, values, _ = multi_head_attention(*inputs, **attributes)
+    return y if outputs == 1 else (y, stack([keys, values]))
 
 
 def _causal(queries: int, keys: int, past: int) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
@@ -12,7 +13,7 @@ from jitnet.graph.ops.contractions import gemm
 from jitnet.graph.ops.convolution import AUTO_PADS, conv
 from jitnet.graph.ops.normalization import layer_normalization, stashed
 from jitnet.graph.ops.operands import FLOAT_TYPES
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import converts, forwards_to
 from jitnet.kernels import activations, reductions
 from jitnet.kernels.contractions import matmul
 from jitnet.kernels.creation import full
@@ -82,6 +83,7 @@ def fused_matmul(
 
 
 @converts("FusedGemm", domain=MICROSOFT, activation=_ACTIVATIONS)
+@forwards_to(gemm)
 def fused_gemm(
     a: Value,
     b: Value,
@@ -91,17 +93,14 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Value:
     parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activated(y, activation, parameters)
+    return _activated(gemm(a, b, c, **attributes), activation, parameters)
 
 
 @converts("FusedConv", domain=MICROSOFT, activation=_ACTIVATIONS, auto_pad=AUTO_PADS)
+@forwards_to(conv)
 def fused_conv(
     x: Value,
     w: Value,
@@ -110,15 +109,9 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **window: Any,
 ) -> Value:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads}
-    y = conv(x, w, b, auto_pad=auto_pad, group=group, strides=strides, **window)
+    y = conv(x, w, b, **window)
     second = "gamma" if activation == "Selu" else "beta"
     parameters = dict(zip(("alpha", second), activation_params, strict=False))
     return jl.cast(_activated(_added(y, residual), activation, parameters), x.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ShapeError
@@ -14,7 +15,7 @@ from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
 from jitnet.graph.ops.operands import single, single_or
 from jitnet.graph.ops.quantization import matmul_integer, spread
 from jitnet.graph.ops.recurrent import DIRECTIONS, lstm
-from jitnet.graph.ops.registry import converts
+from jitnet.graph.ops.registry import converts, forwards_to
 from jitnet.kernels.activations import leaky_relu, softmax
 from jitnet.kernels.contractions import linear
 from jitnet.kernels.creation import full
@@ -201,19 +202,9 @@ def dynamic_quantize_matmul(
 
 
 @converts("DynamicQuantizeLSTM", domain=MICROSOFT, direction=DIRECTIONS)
+@forwards_to(lstm, without=["layout"])
 def dynamic_quantize_lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    *others: Value,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
-    outputs: int = 3,
+    x: Value, w: Value, r: Value, *others: Value, **attributes: Any
 ) -> tuple[Value, ...]:
     """Only the weights are quantized here: the inputs and the states keep their precision."""
     *optional, w_scale, w_zero, r_scale, r_zero = others
@@ -222,17 +213,8 @@ def dynamic_quantize_lstm(
         each = q.shape[0], -1, 1
         return dequantize(swapaxes(q, 1, 2), reshape(scale, each), reshape(zero, each))
 
-    return lstm(
-        *(x, weights(w, w_scale, w_zero), weights(r, r_scale, r_zero), *optional),
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        activations=activations,
-        clip=clip,
-        direction=direction,
-        hidden_size=hidden_size,
-        input_forget=input_forget,
-        outputs=outputs,
-    )
+    w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
+    return lstm(x, w, r, *optional, **attributes)
 
 
 def _leading(x: Value, shape: Sequence[int]) -> Value:
@@ -263,9 +245,8 @@ def matmul_n_bits(
     blocks = -(-K // block_size)
     if packed.size == 0:  # an omitted projection
         expected = N, blocks, block_size * bits // 8
-        if packed.ndim != 3 or any(
-            a not in (0, b) for a, b in zip(packed.shape, expected, strict=True)
-        ):
+        sizes = zip(packed.shape, expected, strict=True)
+        if packed.ndim != 3 or any(size not in (0, wanted) for size, wanted in sizes):
             raise ShapeError(f"an empty B is {expected} with zeros for sizes, not {packed.shape}")
         if x.shape[-1:] != (K,):
             raise ShapeError(f"the last axis of A must be K = {K}, but its shape is {x.shape}")
