@@ -12,11 +12,12 @@ import numpy as np
 from jitnet.backends import cancellation
 from jitnet.backends.protocol import Backend
 from jitnet.compiler.ir.dtypes import INT64
-from jitnet.errors import BoundsError, ModelError, ShapeError
+from jitnet.errors import ModelError, ShapeError
 from jitnet.graph.execution import strings
 from jitnet.graph.io.tensors import empty_stack
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
 from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
+from jitnet.graph.ops import sequences
 from jitnet.graph.ops.resolver import Converters, error_context
 
 _STACKED_AT_ONCE = 4  # a concatenation of more pieces compiles a kernel for each
@@ -34,6 +35,13 @@ _CONCAT = OnnxGraph(
     inputs=(TensorInfo("items"),),
     outputs=(TensorInfo("stack"),),
 )
+_ON_LISTS: dict[str, Callable[..., Any]] = {
+    "SequenceLength": lambda items: ShapeTensor(INT64, (), (len(items),)),
+    "SequenceAt": sequences.sequence_at,
+    "SequenceInsert": sequences.sequence_insert,
+    "SequenceErase": sequences.sequence_erase,
+    "jitnet::Item": sequences.sequence_at,
+}
 
 
 def run_loop(
@@ -81,7 +89,7 @@ class NodeInterpreter:
         if self.node.kind == "Identity":
             return list(inputs)
         if self.node.kind in _ON_LISTS and isinstance(inputs[0], list):
-            return [_ON_LISTS[self.node.kind](self, *inputs)]
+            return [self._on_list(inputs)]
         arrays = to_host(list(inputs), self.backend)
         if function := self.converters.host_function(self.node):
             results = self._in_python(function, arrays)
@@ -136,37 +144,12 @@ class NodeInterpreter:
             blocks = [self.call(_CONCAT, [pair])[0] if pair[1:] else pair[0] for pair in pairs]
         return blocks[0]
 
-    def _index(self, items: list[Any], position: Any, last: int) -> int:
-        """`position` counted from the front. It may be at most `last`, its default."""
-        index: int = last if position is None else self._number(position, "position")
-        if not -len(items) <= index <= last:
-            raise BoundsError(
-                f"in {self.node}: position {index} is out of range for a sequence of {len(items)}"
-            )
-        return index + len(items) if index < 0 else index
-
-    def _length(self, items: list[Any]) -> ShapeTensor:
-        return ShapeTensor(INT64, (), (len(items),))
-
-    def _at(self, items: list[Any], position: Any) -> Any:
-        return items[self._index(items, position, last=len(items) - 1)]
-
-    def _insert(self, items: list[Any], item: Any, position: Any = None) -> list[Any]:
-        index = self._index(items, position, last=len(items))
-        return [*items[:index], item, *items[index:]]
-
-    def _erase(self, items: list[Any], position: Any = None) -> list[Any]:
-        index = self._index(items, position, last=len(items) - 1)
-        return [*items[:index], *items[index + 1 :]]
-
-
-_ON_LISTS: dict[str, Callable[..., Any]] = {
-    "SequenceLength": NodeInterpreter._length,
-    "SequenceAt": NodeInterpreter._at,
-    "SequenceInsert": NodeInterpreter._insert,
-    "SequenceErase": NodeInterpreter._erase,
-    "jitnet::Item": NodeInterpreter._at,
-}
+    def _on_list(self, inputs: Sequence[Any]) -> Any:
+        """Runs a sequence op. Only its position, the last input, is read back."""
+        slot = 2 if self.node.kind == "SequenceInsert" else 1
+        position = [x if x is None else self._number(x, "position") for x in inputs[slot:]]
+        with error_context(self.node):
+            return _ON_LISTS[self.node.kind](*inputs[:slot], *position)
 
 
 def only_rearranges(node: OnnxNode) -> bool:

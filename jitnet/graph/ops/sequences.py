@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, BoundsError
 from jitnet.graph.ops.registry import converts
 from jitnet.kernels.movement import concatenate, split_sizes, stack, unstack
 from jitnet.lang import Value
+
+Position: TypeAlias = Value | int | None
+"""The fallback interpreter calls these converters too, with a position that it has read back."""
 
 
 @converts("SequenceEmpty", since=11)
@@ -28,27 +31,26 @@ def sequence_length(sequence: list[Value]) -> Value:
 
 
 @converts("SequenceAt", since=11)
-def sequence_at(sequence: list[Value], position: Value) -> Value:
+def sequence_at(sequence: list[Value], position: Position) -> Value:
     return sequence[_index(position, sequence, last=len(sequence) - 1)]
 
 
 @converts("SequenceInsert", since=11)
-def sequence_insert(
-    sequence: list[Value], item: Value, position: Value | None = None
-) -> list[Value]:
+def sequence_insert(sequence: list[Value], item: Value, position: Position = None) -> list[Value]:
     index = _index(position, sequence, last=len(sequence))
     return [*sequence[:index], item, *sequence[index:]]
 
 
 @converts("SequenceErase", since=11)
-def sequence_erase(sequence: list[Value], position: Value | None = None) -> list[Value]:
+def sequence_erase(sequence: list[Value], position: Position = None) -> list[Value]:
     index = _index(position, sequence, last=len(sequence) - 1)
     return [*sequence[:index], *sequence[index + 1 :]]
 
 
-def _index(position: Value | None, sequence: list[Value], last: int) -> int:
+def _index(position: Position, sequence: list[Value], last: int) -> int:
     """`position` as a non-negative index. It may be at most `last`, which is also its default."""
-    numbers = [last] if position is None else jl.known(position)
+    position = last if position is None else position
+    numbers = [position] if isinstance(position, int | float) else jl.known(position)
     if len(numbers) != 1:
         raise ArgumentError(f"a position in a sequence is one number, not {len(numbers)}")
     index = int(numbers[0])
