@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -137,18 +137,3 @@ def set_external(tensor: onnx.TensorProto, **entries: object) -> None:
     tensor.data_location = tensor.EXTERNAL
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))
-
-
-def relocate(tensor: onnx.TensorProto, location: str) -> None:
-    """Changes the file name in the external `tensor`."""
-    old = reference(tensor)
-    set_external(tensor, location=location, offset=old.offset, length=old.length)
-
-
-def append(
-    tensor: onnx.TensorProto, array: Array, file: BinaryIO, location: str, alignment: int
-) -> None:
-    """Appends `array` to `file`, whose name is `location`, and points `tensor` at it."""
-    file.write(bytes(-file.tell() % alignment))
-    set_external(tensor, location=location, offset=file.tell(), length=array.nbytes)
-    file.write(bytes_of(array))

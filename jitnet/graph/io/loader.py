@@ -133,16 +133,19 @@ def read_buffer(content: bytes) -> tuple[onnx.ModelProto, Weights]:
 
 
 def data_files(path: Path) -> set[Path]:
-    """The real paths that the model at `path` may read external data from; none if no model."""
-    if not path.is_file():
-        return set()
-    with path.open("rb") as file:
-        if not _MODEL_START.match(file.peek(3)):
+    """The real paths that the model at `path` may read external data from.
+
+    There are none if the file is absent, unreadable, or not a model.
+    """
+    try:
+        if not path.is_file():
             return set()
-        try:
+        with path.open("rb") as file:
+            if not _MODEL_START.match(file.peek(3)):
+                return set()
             model = _parse_marking(file, os.fstat(file.fileno()).st_size, str(path), Weights())
-        except ModelError:
-            return set()
+    except (FileNotFoundError, PermissionError, ModelError):
+        return set()
     locations = {external_data.reference(x).location for x in external_data.external_tensors(model)}
     paths = (x for location in locations for x in external_data.candidates(path, location))
     return {Path(os.path.realpath(x)) for x in paths}

@@ -20,7 +20,8 @@ import onnx
 
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError
-from jitnet.graph.io import external_data, loader
+from jitnet.graph.io.external_data import bytes_of, reference, set_external
+from jitnet.graph.io.loader import data_files
 from jitnet.graph.io.proto import MODEL_FILE, is_layer_list
 from jitnet.graph.io.snapshots import stamp
 from jitnet.utils.atomic import Sources, check_spares, destination, replacing
@@ -61,7 +62,7 @@ def write_model(
         return not os.path.lexists(file) and not os.path.exists(seen_from / file.name)
 
     with _locked(target.parent):
-        old = {file for file in _data_of(target) if file.parent == target.parent and file.is_file()}
+        old = {x for x in data_files(target) if x.parent == target.parent and x.is_file()}
         old = {file for file in old if pattern.fullmatch(file.name) or (external and file == usual)}
         if not external:
             _write_graph(path, model)
@@ -80,7 +81,8 @@ def write_model(
                 os.link(temporary, usual)
                 with _undone_on_failure(usual, target):
                     for tensor, _ in external:
-                        external_data.relocate(tensor, usual.name)
+                        _, offset, length, _ = reference(tensor)
+                        set_external(tensor, location=usual.name, offset=offset, length=length)
                     _write_graph(path, model)
                 temporary.unlink()
 
@@ -110,7 +112,9 @@ def _write_graph(path: str | os.PathLike[str], model: onnx.ModelProto) -> None:
 def _write_data(path: Path, external: ExternalTensors, alignment: int) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         for tensor, array in external:
-            external_data.append(tensor, array, file, path.name, alignment)
+            file.write(bytes(-file.tell() % alignment))
+            set_external(tensor, location=path.name, offset=file.tell(), length=array.nbytes)
+            file.write(bytes_of(array))
 
 
 @contextmanager
@@ -124,19 +128,11 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _data_of(model: Path) -> set[Path]:
-    """The data files of `model`; none if it is absent, unreadable, or not a model."""
-    try:
-        return loader.data_files(model)
-    except (FileNotFoundError, PermissionError):
-        return set()
-
-
 def _remove_unused(data: set[Path], folders: Iterable[Path]) -> None:
     """Removes the files among `data` that no model in `folders` refers to."""
     with suppress(OSError):  # what cannot be shown to be unused stays
         for folder in filter(Path.exists, folders if data else ()):
             for file in folder.iterdir():
-                data = data - _data_of(file)
+                data = data - data_files(file)
         for file in data:
             file.unlink()

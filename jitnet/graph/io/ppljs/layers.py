@@ -21,7 +21,7 @@ from jitnet.graph.io.ppljs.builder import Net, Shaped
 Count: TypeAlias = int
 Choice: TypeAlias = int | str
 
-_MOST_SHUFFLED = 1 << 20  # channels; their order is a table
+_MOST_SHUFFLED = 1 << 20  # channels; their order is a constant of the graph
 
 
 def _chosen(attribute: str, given: Choice, *options: str) -> str:

@@ -53,9 +53,8 @@ def read_layers(path: Path) -> list[Layer]:
         raise missing(f"cannot read the model {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         kind = file_formats.identify(text[: file_formats.HEAD])
-        raise ModelError(
-            f"{path} is not valid JSON: {f'it is {kind}' if kind else error}"
-        ) from None
+        reason = f"it is {kind}" if kind else error
+        raise ModelError(f"{path} is not valid JSON: {reason}") from None
     entries = _field(content, "ops", list, f"the layer list {path}")
     if not entries:
         raise ModelError(f"the layer list {path} has no layers")
@@ -87,13 +86,7 @@ def _layer(entry: Any, number: int) -> Layer:
     if not kind.isprintable():
         raise ModelError(f"{where} has {kind!r} for a type")
     where = f"the {kind} layer {name!r}"
-    inputs, outputs = (
-        tuple(
-            _port(item, f"one of the {side} of {where}")
-            for item in _field(entry, side, list, where)
-        )
-        for side in ("inputs", "outputs")
-    )
+    inputs, outputs = _ports(entry, "inputs", where), _ports(entry, "outputs", where)
     if not inputs or not outputs:
         raise ModelError(f"{where} needs at least one input and one output")
     given = _field(entry, "attrs", dict, where, {})
@@ -103,6 +96,11 @@ def _layer(entry: Any, number: int) -> Layer:
     if min((offset, *blobs.values())) < 0:
         raise ModelError(f"the hostDataOffset and the blob sizes of {where} cannot be negative")
     return Layer(kind, name, attributes, inputs, outputs, offset, blobs)
+
+
+def _ports(entry: Any, side: str, where: str) -> tuple[Port, ...]:
+    items = _field(entry, side, list, where)
+    return tuple(_port(item, f"one of the {side} of {where}") for item in items)
 
 
 def _port(item: Any, where: str) -> Port:
