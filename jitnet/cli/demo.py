@@ -56,9 +56,8 @@ def execute(options: argparse.Namespace) -> None:
 def _show_op(generator: np.random.Generator, device: str) -> None:
     op = jn.op(distances)
     a, b = (generator.standard_normal((rows, 64), np.float32) for rows in (100, 200))
-    _section(
-        "An op says what one element of its result is:", "@jn.op\n" + inspect.getsource(distances)
-    )
+    source = "@jn.op\n" + inspect.getsource(distances)
+    _section("An op says what one element of its result is:", source)
     operands = [jn.tensor(x, device=device) for x in (a, b)]
     [kernel] = jn.explain(op, *operands)
     _section("It becomes one kernel, which is cached under this key:", kernel.key)

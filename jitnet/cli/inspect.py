@@ -30,8 +30,8 @@ _TABLES = {
 
 def execute(options: argparse.Namespace) -> None:
     """List the model's inputs, outputs, operators and constants, and what is unsupported."""
-    document, converters = ParsedModel(options.model, outline=True), Converters({})
-    graph, proto = read_graph(document, converters), document.proto
+    parsed, converters = ParsedModel(options.model, outline=True), Converters({})
+    graph, proto = read_graph(parsed, converters), parsed.proto
     kinds = Counter(node.kind for inner in graph.all_graphs() for node in inner.nodes)
     report: dict[str, Any] = {
         "producer": f"{proto.producer_name} {proto.producer_version}".strip(),

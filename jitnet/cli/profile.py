@@ -39,9 +39,8 @@ def execute(options: argparse.Namespace) -> None:
         reports.print_json({"runs": options.runs, "ms": total, "kernels": rows})
     else:
         print(reports.table(rows, _COLUMNS), end="\n\n")
-        print(
-            f"{len(timed.kernels)} kernels take {total:.3f} ms, as a mean of {options.runs} runs."
-        )
+        count = len(timed.kernels)
+        print(f"{count} kernels take {total:.3f} ms, as a mean of {options.runs} runs.")
 
 
 def _rows(timed: Profile, runs: int) -> list[dict[str, Any]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 from jitnet.cli import archives, checking, inputs, models, reports
 from jitnet.eager.ops.rng import seed
@@ -24,8 +23,8 @@ def execute(options: argparse.Namespace) -> bool:
     verdict = checking.check(model, feeds, results, options) if options.check else None
     if options.json:
         outputs = [{"name": name, **reports.outline(x)} for name, x in results.items()]
-        report: dict[str, Any] = {"outputs": outputs}
-        reports.print_json(report | {"check": verdict._asdict()} if verdict else report)
+        check = {"check": verdict._asdict()} if verdict else {}
+        reports.print_json({"outputs": outputs, **check})
     else:
         lines = [reports.described(*pair) for pair in results.items()]
         print(*lines, *([verdict] if verdict else []), sep="\n")

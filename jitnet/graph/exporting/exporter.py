@@ -93,13 +93,11 @@ def _translate(
     checks = read_sizes(ctx, tracer, inputs, conditions)
     results = if_sizes_fit(ctx, [ctx.value(node) for node in outputs.values()], checks)
 
-    def described(nodes: Mapping[str, Node]) -> list[onnx.ValueInfoProto]:
-        return [
-            declared(OnnxValue(builder, name, node.dtype), declared_shape(node, tracer))
-            for name, node in nodes.items()
-        ]
+    def described(name: str, node: Node) -> onnx.ValueInfoProto:
+        return declared(OnnxValue(builder, name, node.dtype), declared_shape(node, tracer))
 
-    graph = builder.finish(described(inputs), described(outputs), results)
+    fed, fetched = ([described(*pair) for pair in side.items()] for side in (inputs, outputs))
+    graph = builder.finish(fed, fetched, results)
     read = {name for node in nested_nodes(graph.node) for name in node.input}
     builder.arrays = {name: array for name, array in builder.arrays.items() if name in read}
     return builder, graph

@@ -48,10 +48,8 @@ def inputs_of(net: Any, examples: Sequence[Any]) -> list[Example]:
     tensors = [(name, leaf) for name, leaf in named if is_tensor(leaf)]
     if not tensors:
         raise ArgumentError("export needs an example of each input, as a tensor or a numpy array")
-    names = distinct(name for name, _ in tensors)
-    return [
-        Example(n, as_dtype(x.dtype), x.shape) for n, (_, x) in zip(names, tensors, strict=True)
-    ]
+    pairs = zip(distinct(name for name, _ in tensors), tensors, strict=True)
+    return [Example(name, as_dtype(x.dtype), x.shape) for name, (_, x) in pairs]
 
 
 def outputs_of(net: Any, result: Any) -> list[tuple[str, Any]]:
@@ -99,10 +97,8 @@ def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
 def dynamic_labels(inputs: Sequence[Example], given: DynamicAxes | None) -> dict[InputAxis, str]:
     """The name of each dynamic axis. Axes with one name have one size."""
     if given is None:
-        batched = [x for x in inputs if x.shape]
-        return {
-            InputAxis(x.name, 0): f"{x.name}_batch" if n else "batch" for n, x in enumerate(batched)
-        }
+        batched = enumerate(x.name for x in inputs if x.shape)
+        return {InputAxis(name, 0): f"{name}_batch" if n else "batch" for n, name in batched}
     if not isinstance(given, Mapping):
         raise ArgumentError(f"dynamic_axes is a dict by the input's name, not {given!r}")
     known: dict[str | int, Example] = {**dict(enumerate(inputs)), **{x.name: x for x in inputs}}

@@ -103,12 +103,6 @@ def _global_pool(op: str, ctx: Context, x: Value, output_size: Any) -> OnnxValue
     return _node(ctx, op, x) if all(always_equal(n, 1) for n in cells) else None
 
 
-def _or_filled(
-    ctx: Context, x: Value | None, shape: Sequence[int], number: float
-) -> Value | OnnxValue:
-    return ctx.graph.constant(np.full(shape, number, FLOAT32)) if x is None else x
-
-
 def _are_shaped(shape: Sequence[int], *parameters: Value | None) -> bool:
     shapes = [p.shape for p in parameters if p is not None]
     return are_static(*shape, *sum(shapes, ())) and all(own == tuple(shape) for own in shapes)
@@ -127,8 +121,9 @@ def _normalized(
     if not (are_static(eps) and _are_shaped(shape, *parameters)):
         return None
     weight, bias, *others = parameters
-    scaling = _or_filled(ctx, weight, shape, 1), _or_filled(ctx, bias, shape, 0)
-    return _node(ctx, op, x, *scaling, *others, epsilon=float(eps), **attributes)
+    scale = ctx.graph.constant(np.ones(shape, FLOAT32)) if weight is None else weight
+    shift = ctx.graph.constant(np.zeros(shape, FLOAT32)) if bias is None else bias
+    return _node(ctx, op, x, scale, shift, *others, epsilon=float(eps), **attributes)
 
 
 def _batch_norm(ctx: Context, x: Value, eps: float, **given: Value | None) -> OnnxValue | None:
@@ -216,10 +211,10 @@ def _resample(
     return None
 
 
-def _exact_scale(stretch: AxisResize) -> int:
+def _exact_scale(resize: AxisResize) -> int:
     """The scale if it is an integer, and otherwise zero."""
-    is_integer = are_static(stretch.up, stretch.down) and stretch.up % stretch.down == 0
-    return stretch.up // stretch.down if is_integer else 0
+    is_integer = are_static(resize.up, resize.down) and resize.up % resize.down == 0
+    return resize.up // resize.down if is_integer else 0
 
 
 _RULES: dict[Callable[..., Any], Rule] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,9 +78,8 @@ class NetTracer:
             yield OpenTrace(trace, nodes, result)
 
     def _shape(self, x: Example) -> tuple[Expr, ...]:
-        return tuple(
-            self.sizes.get(InputAxis(x.name, n), const(size)) for n, size in enumerate(x.shape)
-        )
+        axes = enumerate(x.shape)
+        return tuple(self.sizes.get(InputAxis(x.name, n), const(size)) for n, size in axes)
 
     def resolve_axes(self, *, strict: bool) -> None:
         """Unifies the axes that the guards need equal, and specializes those that they pin.
@@ -163,16 +162,10 @@ class NetTracer:
             example = self.numbers[symbol.number]
             below, above = [n for n in refused if n < example], [n for n in refused if n > example]
             for size in below[-1:] + above[:1]:
-                if self._accepts(self._with_size(symbol, size)):
+                # A net may refuse a size with any error.
+                with suppress(Exception), self.trace(self._with_size(symbol, size)):
                     return f"{self.names[symbol.number]} = {size}"
         return None
-
-    def _accepts(self, numbers: Sequence[int]) -> bool:
-        try:
-            with self.trace(numbers):
-                return True
-        except Exception:  # a net may refuse a size with any error
-            return False
 
 
 def _report_fixed(axis: InputAxis, size: int, strict: bool) -> None:
