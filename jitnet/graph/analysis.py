@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from jitnet.graph.io.importer import read_graph
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
+from jitnet.graph.ir.graph import CONTROL_FLOW, OnnxGraph, OnnxNode
 from jitnet.graph.ir.subgraph import Subgraph, backward_slice
 
 
@@ -61,7 +61,7 @@ def _op_type(node: Any) -> str:
 
 def is_control_flow(node: Any) -> bool:
     """Whether a node, or a node type, runs a subgraph."""
-    return _op_type(node) in ("If", "Loop", "Scan", "SequenceMap")
+    return _op_type(node) in CONTROL_FLOW
 
 
 def is_dynamic_shape(node: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jitnet.backends.cuda.runtime.arrays import is_on_gpu
-from jitnet.compiler.ir.dtypes import FLOAT32, Array
+from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import InputError
@@ -39,23 +39,19 @@ def operands(graph: OnnxGraph, inputs: Mapping[str, Any], device: str) -> dict[s
         if not isinstance(value, Tensor) and is_on_gpu(value):
             value = from_dlpack(value)
         if not any(isinstance(x, Tensor) for x in pytree.flatten(value)[0]):
-            value = as_tensors(validation.to_array(graph.info(name), value), _copy_on, device)
+            value = as_tensors(validation.to_array(graph.info(name), value), tensor, device)
         return pytree.map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, value)
 
     return {name: operand(name, value) for name, value in inputs.items()}
 
 
-def as_tensors(tree: Any, make: Callable[[Any, str], Any], device: str) -> Any:
-    """Replaces each numeric array in the pytree `tree` by `make(array, device)`."""
+def as_tensors(tree: Any, make: Callable[..., Tensor], device: str) -> Any:
+    """Replaces each numeric array in the pytree `tree` by `make(array, device=device)`."""
 
     def converted(x: Any) -> Any:
-        return make(x, device) if hasattr(x, "dtype") and not has_strings(x) else x
+        return make(x, device=device) if hasattr(x, "dtype") and not has_strings(x) else x
 
     return pytree.map_leaves(converted, tree)
-
-
-def _copy_on(array: Array, device: str) -> Tensor:
-    return tensor(array, device=device)
 
 
 def dummy_inputs(

@@ -41,9 +41,7 @@ def _imag(name: str) -> str:
 
 
 def _declared_complex(graph: OnnxGraph) -> set[str]:
-    types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
-    types |= {name: array.dtype for name, array in graph.constants.items()}
-    return {name for name, dtype in types.items() if dtype in PART_TYPES}
+    return {name for name, dtype in graph.boundary_types().items() if dtype in PART_TYPES}
 
 
 def complex_names(graph: OnnxGraph) -> set[str]:

@@ -8,11 +8,12 @@ cannot be traced is interpreted, with an executor of its own for each subgraph.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jitnet.backends import cancellation
+from jitnet.backends.protocol import Backend
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.graph import Precision
 from jitnet.eager.jit.compiled import FastPath
@@ -103,12 +104,10 @@ class Executor:
             start, *others = run
             self._make(start, start + 1 + len(others), self._must_interpret(self._nodes[start]))
 
-    def _is_pinned(self, node: OnnxNode) -> bool:
-        constants = (name for name in node.inputs if name in self._constants)
-        return not self._settings.on_cpu.isdisjoint((node.name, *node.outputs, *constants))
-
     def _device(self, node: OnnxNode) -> str:
-        return "cpu" if self._settings.on_cpu and self._is_pinned(node) else self._settings.device
+        constants = (name for name in node.inputs if name in self._constants)
+        is_pinned = not self._settings.on_cpu.isdisjoint((node.name, *node.outputs, *constants))
+        return "cpu" if is_pinned else self._settings.device
 
     def _must_interpret(self, node: OnnxNode) -> bool:
         """Whether the settings keep the nodes inside `node` from being traced as one."""
@@ -150,7 +149,7 @@ class Executor:
         values, position = dict(zip(self._feeds, inputs, strict=True)), 0
         while position < len(self._nodes):
             position = self._advance(self._stages[position], values, plans)
-        return [self._value(name, values) for name in self._fetches]
+        return self._values(self._fetches, values, self.backend)
 
     def plans(self, inputs: Sequence[Any], compiled: bool = False) -> list[Plan]:
         """The plans that `run` would take. All stages but a last partition must run for that."""
@@ -178,10 +177,11 @@ class Executor:
     ) -> int:
         """Run or split `stage`, and return the position of the next node to run."""
         cancellation.check()
-        arguments = self._arguments(stage, values)
+        backend = backend_of(stage.device)
+        arguments = transfer([values[name] for name in stage.inputs], self.backend, backend)
         try:
             if stage.partition is None:
-                results: Iterable[Any] = self._interpret(stage, arguments, plans)
+                results = self._interpret(stage, arguments, plans)
             else:
                 results = stage.partition.run(arguments, plans, last)
         except Split as split:
@@ -191,21 +191,14 @@ class Executor:
             raise out_of_memory(error) from None
         if last != "run":
             return stage.stop
-        if stage.device != self._settings.device:
-            results = transfer(results, backend_of(stage.device), self.backend)
-        values.update(zip(stage.outputs, results, strict=True))
+        values.update(zip(stage.outputs, transfer(results, backend, self.backend), strict=True))
         for name in stage.last_uses:
             del values[name]
         return stage.stop
 
-    def _arguments(self, stage: _Stage, values: Mapping[str, Any]) -> list[Any]:
-        arguments = [values[name] for name in stage.inputs]
-        if stage.device != self._settings.device:
-            arguments = transfer(arguments, self.backend, backend_of(stage.device))
-        return arguments
-
-    def _value(self, name: str, values: Mapping[str, Any]) -> Any:
-        return values[name] if name in values else to_device(self._constants[name], self.backend)
+    def _values(self, names: Sequence[str], known: dict[str, Any], backend: Backend) -> list[Any]:
+        """Look `names` up in `known`, or else among the constants, which go to `backend`."""
+        return [known[n] if n in known else to_device(self._constants[n], backend) for n in names]
 
     def _interpret(
         self, stage: _Stage, arguments: list[Any], plans: list[Plan] | None
@@ -222,11 +215,7 @@ class Executor:
                 stage.bodies[graph] = Executor(graph, feeds, fetches, settings, self._constants)
             return stage.bodies[graph].run([*inputs, *(values[name] for name in captured)], plans)
 
-        inputs = [
-            values[name] if name in values else to_device(self._constants[name], backend)
-            for name in node.inputs
-        ]
+        inputs = self._values(node.inputs, values, backend)
         interpreter = NodeInterpreter(node, backend, self._settings.converters, call)
-        found = named_results(node, interpreter.run(inputs))
-        results = dict(zip(node.outputs, found, strict=False))
+        results = named_results(node, interpreter.run(inputs))
         return [results[name] for name in stage.outputs]

@@ -58,19 +58,18 @@ class Partition:
         """Compute the outputs from the inputs `values`. See `CompiledFunction.run` for the rest."""
         call = _PartitionCall(self, values)
         entry, executable, _, outputs = self._compiled.run(call, plans, last)
-        return (
-            _resolved(entry.result(executable.sizes, outputs), call.inputs) if last == "run" else []
-        )
+        if last != "run":
+            return []
+        return _resolved(entry.result(executable.sizes, outputs), call.inputs)
 
     def fast_path(self, values: Sequence[Any], positions: Sequence[int]) -> FastPath | None:
         """The fast path for `values`, if they and all outputs are plain tensors."""
         call = _PartitionCall(self, values)
-        fast = (
-            self._compiled.fast_path(call, positions) if len(call.inputs) == len(values) else None
-        )
-        return (
-            fast if fast and fast.structure == (list, None, (None,) * len(self.outputs)) else None
-        )
+        if len(call.inputs) != len(values):
+            return None
+        fast = self._compiled.fast_path(call, positions)
+        flat_list = list, None, (None,) * len(self.outputs)
+        return fast if fast and fast.structure == flat_list else None
 
     def trace(self, given: Mapping[str, Any], operands: list[jl.Value]) -> list[Any]:
         """Trace the nodes on the inputs `given`, whose tensors are `operands`."""
@@ -121,10 +120,8 @@ class _PartitionCall:
         return Signature(self._partition.backend, types, len(self._sizes), linked)
 
     def trace(self, operands: list[jl.Value], sizes: list[int]) -> list[Any]:
-        pending, keys = (
-            (iter(operands), iter(sizes)),
-            zip(self._partition.inputs, self.key, strict=True),
-        )
+        pending = iter(operands), iter(sizes)
+        keys = zip(self._partition.inputs, self.key, strict=True)
         return self._partition.trace({x.name: _restore(key, *pending) for x, key in keys}, operands)
 
 

@@ -48,14 +48,14 @@ class PreparedRun:
         self._infos = [graph.info(name) for name in fed]
         self._executor = Executor(graph, fed + subgraph.missing_inputs, subgraph.outputs, settings)
         self._backend, self._device = self._executor.backend, settings.device
-        tensor = functools.partial(Tensor, device=settings.device)
-        self._finishes: tuple[_Finish, _Finish] = self._backend.read, tensor
+        self._as_tensor = functools.partial(Tensor, device=settings.device)
         self._fast_paths: LRUCache[Hashable, FastPath] = LRUCache(_MOST_FAST_PATHS)
 
     def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
         """The fetches by name, as arrays or tensors that share memory with no input."""
         values = tuple(inputs.values())
-        key, finish = fast_path_key(values), self._finishes[as_tensors]
+        key = fast_path_key(values)
+        finish: _Finish = self._as_tensor if as_tensors else self._backend.read
         if (fast := self._fast_paths.get(key)) and (results := fast.run(values)):
             return {name: finish(results[n]) for n, name in enumerate(self._subgraph.outputs)}
         return self._run_checked(inputs, key, finish)
@@ -101,9 +101,8 @@ class PreparedRun:
         """The fetches as values of the trace in progress."""
         values = list(map(validation.to_value, self._infos, inputs.values()))
         validation.check_shapes(self._infos, values)
-        given = dict.fromkeys(self._subgraph.missing_inputs) | dict(
-            zip(inputs, values, strict=True)
-        )
+        given = dict.fromkeys(self._subgraph.missing_inputs)
+        given.update(zip(inputs, values, strict=True))
         tracer = UnrollingTracer(self._converters, given, self._graph.constants)
         with validation.reporting_axes(self._infos, values):
             for node in self._subgraph.nodes:

@@ -50,8 +50,7 @@ class Tracer:
     def add(self, node: OnnxNode) -> None:
         """Traces `node`. An output that was fed keeps the fed value."""
         for part in as_loops(node):
-            results = named_results(part, self._results(part))
-            for name, result in zip(part.outputs, results, strict=False):
+            for name, result in named_results(part, self._results(part)).items():
                 self._values.setdefault(name, result)
 
     def _results(self, node: OnnxNode) -> Sequence[Any]:

@@ -61,7 +61,8 @@ def to_value(info: TensorInfo, value: Any) -> Any:
 
 
 def _array(info: TensorInfo, value: Any) -> Array:
-    if info.dtype == STRING or (info.dtype is None and _looks_like_text(value)):
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind in "OUST"
+    if info.dtype == STRING or (info.dtype is None and is_text):
         return _strings(info.name, value)
     if part_type(info.dtype or getattr(value, "dtype", None)):
         return _complex(info, value)
@@ -96,10 +97,6 @@ def _complex(info: TensorInfo, value: Any) -> Array:
         raise DTypeError(f"the input {info.name!r} is not an array of numbers: {error}") from None
     array: Array = as_complex(_array(part, numbers.real), _array(part, numbers.imag))
     return array
-
-
-def _looks_like_text(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "OUST"
 
 
 def _strings(name: str, value: Any) -> Array:

@@ -11,6 +11,8 @@ from typing import Any
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.errors import InputError, ModelError
 
+CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -115,6 +117,12 @@ class OnnxGraph:
             return TensorInfo(name, self.constants[name].dtype)
         # Exporters leave stale shapes on inner tensors, so only their types count.
         return replace(self.declared.get(name, TensorInfo(name)), shape=None)
+
+    def boundary_types(self) -> dict[str, DType]:
+        """The element types of its inputs, outputs and constants, where they are declared."""
+        types = {info.name: info.dtype for info in (*self.inputs, *self.outputs)}
+        types |= {name: array.dtype for name, array in self.constants.items()}
+        return {name: dtype for name, dtype in types.items() if dtype is not None}
 
     def require(self, name: str) -> None:
         """Raises InputError unless `name` is a tensor of the graph."""

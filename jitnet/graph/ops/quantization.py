@@ -74,10 +74,10 @@ def dequantize_packed(
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    zero, right = None if a_zero is None else _by_row(a_zero, a), centered(b, b_zero)
+    zero, op_b = None if a_zero is None else _by_row(a_zero, a), centered(b, b_zero)
     if zero is None or not _stays_bytes(a, b) or min(a.ndim, b.ndim) < 2:
-        return matmul(centered(a, zero), right)
-    return matmul(centered(a, None), right) - zero * sum(right, -2, "int32", keepdims=True)
+        return matmul(centered(a, zero), op_b)
+    return matmul(centered(a, None), op_b) - zero * sum(op_b, -2, "int32", keepdims=True)
 
 
 @converts("QLinearMatMul", since=10)

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedError
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, given_inputs
+from jitnet.graph.ir.graph import CONTROL_FLOW, OnnxGraph, OnnxNode, given_inputs
 from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
 from jitnet.graph.ir.values import has_strings, is_supported
 from jitnet.graph.ops import registry
@@ -33,7 +33,6 @@ NEWEST_OPSET = NEWEST_OPSETS[""]
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 """The exceptions that a converter raises on malformed inputs or attributes."""
 
-_WITH_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 _STRING = onnx.TensorProto.STRING
 
 
@@ -58,11 +57,11 @@ def error_context(node: OnnxNode) -> Iterator[None]:
         raise ModelError(f"{node} is malformed: {type(error).__name__}: {error}") from error
 
 
-def named_results(node: OnnxNode, results: Sequence[Any]) -> list[Any]:
-    """Check that `results` covers every output that `node` names, and return it as a list."""
+def named_results(node: OnnxNode, results: Sequence[Any]) -> dict[str, Any]:
+    """Map the node's outputs to `results`, which must cover every output that it names."""
     if any(node.outputs[len(results) :]):
         raise ModelError(f"{node} names {len(node.outputs)} outputs; it has {len(results)}")
-    return list(results)
+    return dict(zip(node.outputs, results, strict=False))
 
 
 class Converters:
@@ -74,7 +73,7 @@ class Converters:
             kind = name.removeprefix("ai.onnx::").removeprefix("::")
             if not callable(op):
                 raise ArgumentError(f"ops[{name!r}] must be an op, not a {type(op).__name__}")
-            if kind in _WITH_SUBGRAPHS:
+            if kind in CONTROL_FLOW:
                 raise ArgumentError(f"an op cannot replace {kind}, which runs subgraphs")
             self._custom[kind] = Converter(op, lenient=True)
 
@@ -111,7 +110,7 @@ class Converters:
 
     def fits(self, node: OnnxNode) -> bool:
         """Whether a converter or the executor accepts the inputs and attributes of `node`."""
-        if node.kind in _WITH_SUBGRAPHS or node.kind == "Constant":
+        if node.kind in CONTROL_FLOW or node.kind == "Constant":
             return True
         converter = self.find(node)
         return converter is not None and not any(_mismatches(node, converter))
@@ -123,13 +122,12 @@ class Converters:
             for node in inner.nodes:
                 for problem in self._problems(node):
                     problems[problem].append(node.label)
-            for name, dtype in _unsupported_types(inner):
-                problems[f"the element type {dtype}"].append(name)
+            for name, dtype in inner.boundary_types().items():
+                if not is_supported(dtype):
+                    problems[f"the element type {dtype.name}"].append(name)
         if problems:
-            lines = [f"\n  {problem} ({_locations(names)})" for problem, names in problems.items()]
-            raise UnsupportedError(
-                f"jitnet does not support all that this model uses:{''.join(lines)}"
-            )
+            lines = "".join(f"\n  {what} ({_locations(names)})" for what, names in problems.items())
+            raise UnsupportedError(f"jitnet does not support all that this model uses:{lines}")
 
     def _problems(self, node: OnnxNode) -> Iterator[str]:
         if is_too_new(node) and not self.is_custom(node):
@@ -137,7 +135,7 @@ class Converters:
             yield f"{node.kind} at opset {node.opset}, newer than the latest supported, {newest}"
         elif not node.domain and not self.is_custom(node) and _is_outdated(node):
             yield f"{node.kind} at opset {node.opset}, outside {OLDEST_OPSET} to {NEWEST_OPSET}"
-        elif node.kind in _WITH_SUBGRAPHS:
+        elif node.kind in CONTROL_FLOW:
             yield from (f"{node.kind} {mismatch}" for mismatch in _control_mismatches(node))
         elif converter := self.find(node):
             mismatches = [*_mismatches(node, converter), *_unknown_choices(node, converter)]
@@ -158,14 +156,6 @@ def _is_outdated(node: OnnxNode) -> bool:
 
 def _locations(names: list[str]) -> str:
     return f"at {names[0]!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-
-
-def _unsupported_types(graph: OnnxGraph) -> Iterator[tuple[str, str]]:
-    types = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
-    types |= {name: array.dtype for name, array in graph.constants.items()}
-    for name, dtype in types.items():
-        if dtype is not None and not is_supported(dtype):
-            yield name, dtype.name
 
 
 def _mismatches(node: OnnxNode, converter: Converter) -> Iterator[str]:
@@ -194,10 +184,7 @@ def _unknown_choices(node: OnnxNode, converter: Converter) -> Iterator[str]:
 
 
 def _table_mismatches(node: OnnxNode) -> list[str]:
-    """Unsupported attributes of a node with lookup tables.
-
-    Builds its string tables, to check them.
-    """
+    """Unsupported attributes of a node with lookup tables, which are built to check them."""
     schema = schema_of(node) if node.domain == ML else None
     if schema and (mismatches := attribute_mismatches(node, schema)):
         return mismatches
