@@ -22,6 +22,7 @@ from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import LoopCommand
+from jitnet.compiler.ir.graph import Loop
 from jitnet.runtime import plan as plans
 from jitnet.runtime.devices import backend_of
 
@@ -99,12 +100,12 @@ class GuardedGpu(Guarded, CudaBackend):
 
 
 def placed_apart(plan, sizes, usual=plans.Plan.assign_buffers):
-    """`Plan.placement`, with only the buffers that steer a loop left in the arena."""
+    """`Plan.assign_buffers`, with only the buffers that steer a loop left in the arena."""
     placement = usual(plan, sizes)
     if not isinstance(plan.backend, Guarded):
         return placement
     script, steering = plan._command_list(placement.capacities), set(plan._slots)
-    for loop in (item for item in plan._slots if hasattr(item, "proceed")):
+    for loop in (item for item in plan._slots if isinstance(item, Loop)):
         steering |= {loop.count, loop.condition}
     inner = (node for node in plan._inner if node not in steering)
     apart = {id(node): plan.backend.empty(sizes.shape(node.shape), node.dtype) for node in inner}

@@ -21,7 +21,7 @@ QUICK = [
     ("tiles", "cpu", range(3)),
     ("integers", "cpu", range(3)),
     ("recurrence", "cpu", range(2)),
-    ("filter", "cpu", range(2)),
+    ("filter", "cpu", range(43, 45)),  # the second runs Winograd between guard pages
     ("tiles", "sm_90", range(3, 5)),
     ("attention", "sm_90", range(1)),
     ("onnx-file", "reference", range(150)),
