@@ -48,6 +48,11 @@ class Producer:
         return dlpack.pack(self.array, self.device, **options)
 
 
+def negative():
+    """A new op. `jn.negative` may hold plans for the real card, under the same device name."""
+    return jn.op(lambda x: -x)
+
+
 def offered(array, **entries):
     return SimpleNamespace(__cuda_array_interface__=array.__array_interface__ | entries, x=array)
 
@@ -56,13 +61,13 @@ def offered(array, **entries):
     ("stream", "expected"), [(1, ["launch"]), (None, FENCED), (SIDE_STREAM, ["order", *FENCED])]
 )
 def test_an_input_is_fenced_unless_its_library_is_on_our_stream(calls, stream, expected):
-    result = jn.negative(offered(np.ones(4, "float32"), stream=stream))
+    result = negative()(offered(np.ones(4, "float32"), stream=stream))
     assert (calls, result.tolist()) == (expected, [-1] * 4)
 
 
 @pytest.mark.parametrize("device_type", [dlpack.CUDA, dlpack.CUDA_MANAGED])
 def test_a_dlpack_input_from_an_unknown_stream_is_fenced(calls, device_type):
-    result = jn.negative(Producer(device_type))
+    result = negative()(Producer(device_type))
     assert (calls, result.device, result.tolist()) == (FENCED, "cuda", [-1] * 4)
 
 
@@ -77,7 +82,7 @@ def test_a_torch_tensor_is_exported_under_its_own_device(calls, monkeypatch):
     torch = mock.MagicMock(Tensor=Tensor)
     torch.cuda.current_stream().cuda_stream = 0
     monkeypatch.setitem(sys.modules, "torch", torch)
-    assert (jn.negative(Tensor()).tolist(), calls) == ([-1] * 4, ["launch"])
+    assert (negative()(Tensor()).tolist(), calls) == ([-1] * 4, ["launch"])
 
 
 def test_lent_memory_is_reused_only_behind_a_fence(calls):
