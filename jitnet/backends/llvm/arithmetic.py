@@ -70,9 +70,8 @@ def _floordiv(left: Vector, right: Vector) -> Vector:
     return right.compare("==", 0).select(ratio, exact)
 
 
-def _power(base: Vector, exponent: Vector) -> Vector:
-    if base.is_float:
-        return library("pow", base, exponent)
+def integer_power(base: Vector, exponent: Vector) -> Vector:
+    """`base**exponent` for integers, by repeated squaring."""
     builder, before, negative = base.builder, base.builder.block, exponent < 0
     starts = base.lift(1), base, negative.select(exponent & 1, exponent)
     builder.branch(loop := builder.append_basic_block("square"))
@@ -185,7 +184,6 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "mod": _mod,
     "truncdiv": lambda left, right: _truncating(left, right)[0],
     "fmod": _fmod,
-    "power": _power,
     "shl": _shift(operator.lshift),
     "shr": _shift(operator.rshift),
     "rint": _intrinsic("roundeven"),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from jitnet.backends.llvm.exponential import fast_exp
 from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
-from jitnet.backends.llvm.transcendental import fast_exp
 from jitnet.backends.llvm.vectors import Vector
 
 
