@@ -25,7 +25,16 @@ LAYERS = [
     ("errors",),
 ]
 FOLDERS = {
-    "compiler": ["pipeline", "passes", "target", "analysis", "autodiff", "symbolic", "ir"],
+    "compiler": [
+        "pipeline",
+        "passes",
+        "target",
+        "autodiff",
+        "normalize",
+        "analysis",
+        "symbolic",
+        "ir",
+    ],
     "backends": ["cpu", "codegen"],
     "backends.cpu": ["backend", "llvm", "cost_model", "runtime", "codegen", "targets"],
     "backends.cuda": ["backend", "llvm", "cost_model", "codegen", "runtime", "targets"],

@@ -69,6 +69,8 @@ class LaunchCommand(NamedTuple):
     operands: tuple[Address | Storage, ...]
     counters: tuple[int, ...]
     """The slots of the loop counters that the kernel reads."""
+    parameters: tuple[int, ...]
+    """The values of its remaining counters."""
     number: int
     """The launch's row in the table of timings."""
     errors: tuple[str, ...]

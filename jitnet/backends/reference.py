@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from jitnet.backends.protocol import (
 )
 from jitnet.compiler.interpreter import Interpreter
 from jitnet.compiler.ir.dtypes import INT64, Array, DType
-from jitnet.compiler.ir.expr import Assert, Source, loads, walk
+from jitnet.compiler.ir.expr import Assert, Source, Var, loads, walk
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.ir.primitives import PRIMITIVES
 from jitnet.compiler.ir.printer import describe
@@ -94,8 +93,8 @@ class _Run:
             return self._memory(call.operands[buffer.serial], buffer.dtype)
 
         kernel, start = call.scheduled.kernel, time.perf_counter_ns()
-        counters = zip(kernel.counters, call.counters, strict=True)
-        bound = {var: np.asarray(self._slots[slot]) for var, slot in counters}
+        values = *(self._slots[slot] for slot in call.counters), *call.parameters
+        bound = dict(zip(kernel.counters, map(np.asarray, values), strict=True))
         try:
             _interpret(kernel, Interpreter(read, self._sizes, dict(bound.items())))
         except BoundsError as error:
@@ -108,15 +107,23 @@ class _Run:
 def _interpret(kernel: Kernel, outer: Interpreter) -> None:
     targets = {store.target for store in kernel.stores}
     recurrent = any(load.source in targets for load in loads(*kernel.roots))
-    sequence = kernel.sequential if recurrent else ()
+    sequence = kernel.sequential if recurrent or kernel.ragged else ()
     axes = [axis for axis in kernel.axes if axis not in sequence]
-    for point in itertools.product(*(range(outer.sizes[axis.extent]) for axis in sequence)):
-        inner = outer.given(dict(zip(sequence, map(np.asarray, point), strict=True))).over(axes)
+    for inner in (point.over(axes) for point in _points(sequence, outer)):
         results = [np.broadcast_to(r, inner.grid).copy() for r in inner.values(kernel.roots)]
         if kernel.sorts:
             results[0] = np.argsort(results[0], axes.index(kernel.sequential[0]), kind="stable")
         for number, store in enumerate(kernel.stores):
             _write(store, outer.read(store.target), *results[3 * number : 3 * number + 3])
+
+
+def _points(axes: Sequence[Var], outer: Interpreter) -> Iterator[Interpreter]:
+    """An interpreter for each point of the loop nest `axes`, in order."""
+    if not axes:
+        yield outer
+        return
+    for step in range(int(outer.value(axes[0].extent))):
+        yield from _points(axes[1:], outer.given({axes[0]: np.asarray(step)}))
 
 
 def _write(store: Store, memory: Array, value: Array, mask: Array, offset: Array) -> None:

@@ -21,6 +21,14 @@ class Options:
     """The plan length from which a few more launches cost nothing."""
     level_bytes: int = 1 << 26
     """The bytes of intermediates that the launches which join a dependency level may write."""
+    block_rows: int = 64
+    """The rows in a block of a masked or tiled GEMM."""
+    block_columns: int = 32
+    """The columns that a mask lets a block skip at a time."""
+    min_masked_length: int = 256
+    """The length of an axis from which its masked blocks are skipped."""
+    min_group_work: int = 16
+    """A row's multiply-adds, for each group, from which rows are sorted into groups."""
 
     winograd_tiles: Sequence[int] = (2, 4)
     """The output tile sizes that Winograd convolution may use on the CPU."""

@@ -22,12 +22,17 @@ from jitnet.compiler.passes.dependency_levels import schedule_levels
 from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
 from jitnet.compiler.passes.hoist_checks import hoist_checks
 from jitnet.compiler.passes.horizontal_fusion import fuse_horizontally
+from jitnet.compiler.passes.kernel_sharing import share_kernels
 from jitnet.compiler.passes.launch_order import hoist_output_kernels
 from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
 from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
 from jitnet.compiler.passes.record import record_patterns
+from jitnet.compiler.passes.sibling_fusion import fuse_siblings
+from jitnet.compiler.passes.tiling.blocks import tile_rows
+from jitnet.compiler.passes.tiling.grouped import group_gemms
+from jitnet.compiler.passes.tiling.loops import bind_runtime_sizes
 from jitnet.compiler.passes.winograd.rewrite import winograd
 from jitnet.compiler.symbolic.shape_env import ShapeGuards
 from jitnet.compiler.target import CostModel
@@ -36,6 +41,7 @@ CANONICAL_RULES = (
     Canonicalizer.inline_view,
     Canonicalizer.fold_constant,
     Canonicalizer.eliminate_broadcast,
+    Canonicalizer.hoist_invariants,
     Canonicalizer.inline_splat,
     Canonicalizer.share_result,
     Canonicalizer.allocate_loop_buffers,
@@ -56,6 +62,7 @@ LAYOUT_REWRITES = (
     winograd,
     packing.pack_a,
     packing.pack_b,
+    packing.pack_gathered,
     split_k.split_reduction,
     loop_order.order_loops,
     packing.pack_depthwise_weights,
@@ -91,9 +98,15 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(fuse, consumers, flash_gemms, cost_model, FUSION_RULES)
     steps = run(hoist_output_kernels, steps, set(outputs))
     steps = run(apply_mixed_precision, steps, outputs)
+    steps = run(group_gemms, steps, cost_model)
+    steps = run(tile_rows, steps, outputs, cost_model)
+    if not cost_model.is_simt:
+        steps = run(fuse_siblings, steps)
     steps = run(tile_batch, steps, outputs, cost_model)
     steps = run(assign_layouts, steps, outputs, cost_model, LAYOUT_REWRITES)
     steps = run(legalize_dtypes, steps)
+    steps = run(share_kernels, steps)
+    steps = run(bind_runtime_sizes, steps)
     if cost_model.is_simt:
         steps = run(hoist_checks, steps, set(graph.inputs))
     steps = run(record_patterns, steps)

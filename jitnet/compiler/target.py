@@ -43,6 +43,8 @@ class CostModel(Protocol):
     of an axis, and a nested reduction runs serially in one thread."""
     has_flash_backward: bool
     """Whether the backward pass of attention recomputes the scores instead of storing them."""
+    has_runtime_sizes: bool
+    """Whether a kernel's extents may be `RuntimeSize`s, which the tiling passes need."""
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """Whether `reduction`, with so many outputs, will be split, and so must not be fused."""

@@ -42,7 +42,7 @@ from jitnet.lang.tracing import ACTIVE, at_precision, current
 from jitnet.nn.module import Module, Named
 from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.memory_stats import USAGE
-from jitnet.runtime.plan import Plan
+from jitnet.runtime.plan import Plans
 from jitnet.utils import pytree
 from jitnet.utils.atomic import Sources
 from jitnet.utils.lru import LRUCache
@@ -219,7 +219,7 @@ class Model(Module):
         """The whole graph as one call, and so as one node of the autograd tape."""
         return Jit(self._traced)
 
-    def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
+    def _plans(self, /, *args: Any, **kwargs: Any) -> Plans:
         """The plans that `run` would take for these inputs, for `explain`."""
         prepared, fed = self._prepared(binding.by_name(self.graph, args, kwargs))
         return prepared.plans(fed)

@@ -35,7 +35,7 @@ def lifetimes(steps: Sequence[Step], same_level: Collection[Launch]) -> dict[Nod
                 now, inner = visit(step.steps, now)
                 pairs.extend(zip(loop.carried, loop.yields, strict=True))
                 outer = (node for node in inner if node.scope is not loop.body)
-                used = [node for node in outer if not isinstance(node, Temporary)]
+                used = [x for x in outer if not isinstance(x, Temporary) or spans[x][0] < start]
                 used += [*loop.carried, *loop.yields]
                 used += [node for node in (loop.count, loop.condition) if isinstance(node, Node)]
             for node in used:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jitnet.backends.protocol import (
     ARENA,
@@ -54,9 +54,9 @@ class Plan:
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
         visible = [*graph.inputs, *(node for node, _ in graph.outputs)]
-        self._steps = lower(graph, backend.cost_model)
+        self.steps = lower(graph, backend.cost_model)
         scheduled: dict[Kernel, ScheduledKernel] = {}
-        self.launches = list(launches(self._steps))
+        self.launches = list(launches(self.steps))
         self._same_level = {launch for launch in self.launches if launch.is_concurrent}
         for launch in self.launches:
             if launch.kernel not in scheduled:
@@ -65,7 +65,7 @@ class Plan:
         self.can_fail = any(kernel.errors for kernel in self.kernels)
 
         self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
-        spans = memory_planner.lifetimes(self._steps, self._same_level)
+        spans = memory_planner.lifetimes(self.steps, self._same_level)
         self._inner = [node for node in spans if node not in self._slots and not node.constant]
         self._spans = [spans[node] for node in self._inner]
         self._interference = memory_planner.interference(self._spans)
@@ -75,7 +75,7 @@ class Plan:
         """For each launch: its number, and its kernels' operands with the constants in place."""
         self._assignment: BufferAssignment | None = None
         self._visible = len(visible)
-        self._add_slots(self._steps)
+        self._add_slots(self.steps)
 
     def _add_slots(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -176,6 +176,7 @@ class Plan:
                 codes[kernel],
                 tuple([address(o) if isinstance(o, Node) else o for o in operands[kernel]]),
                 tuple(map(self._slots.__getitem__, launch.counters)),
+                launch.parameters,
                 number,
                 _messages(launch, kernel),
                 launch in self._same_level,
@@ -197,7 +198,7 @@ class Plan:
 
         swapped = {self._slots[x]: start for x, start in starts.items() if x in self._slots}
         library = [codes[x] for x in self.backend.runtime_library]
-        steps = tuple(map(bind, self._steps))
+        steps = tuple(map(bind, self.steps))
         return CommandList(steps, total, self._visible, len(self._slots) + 1, swapped, library)
 
 
@@ -208,6 +209,10 @@ def _versions(kernel: ScheduledKernel) -> list[ScheduledKernel]:
 def _messages(launch: Launch, kernel: ScheduledKernel) -> tuple[str, ...]:
     ops = dict.fromkeys(map(str, launch.origins)) if kernel.errors else ()
     return tuple(f"in {', '.join(ops) or 'an op'}: {message}" for message in kernel.errors)
+
+
+Plans: TypeAlias = dict[Plan, ShapeEnv]
+"""The plans that a call takes, in order, each with its sizes."""
 
 
 class Executable:

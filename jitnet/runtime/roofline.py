@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import Attention
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import Apply, Expr, Load, Reduce, Var, walk
-from jitnet.compiler.ir.kernel import Launch
+from jitnet.compiler.ir.kernel import Launch, Steps
 from jitnet.compiler.symbolic.intervals import symbolic_bound
-from jitnet.compiler.symbolic.shape_env import ShapeEnv
+from jitnet.compiler.symbolic.shape_env import ShapeEnv, typical
 
 _OPS_PER_PRIMITIVE = {
     "fma": 2,
@@ -31,13 +31,26 @@ class Cost(NamedTuple):
     """Each element that is read or written counts once."""
 
 
+def runs_of(steps: Steps, sizes: ShapeEnv, runs: int = 1) -> Iterator[tuple[Launch, int]]:
+    """How often each launch runs. A fallback counts as never, and a count from data as one."""
+    for step in steps:
+        if isinstance(step, Launch):
+            yield step, 0 if step.kernel.is_fallback else runs
+        else:
+            times = max(sizes[count], 0) if isinstance(count := step.loop.count, Expr) else 1
+            yield from runs_of(step.steps, sizes, runs * times)
+
+
 def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
-    """The cost at `sizes`. A data-dependent loop counts at its upper bound, or once without one."""
+    """The cost at `sizes`. A data-dependent loop counts at its upper bound, or once without one.
+
+    A group of a grouped GEMM counts at the mean size.
+    """
     kernel = launch.kernel
 
     def trip_count(loops: Iterable[Expr]) -> int:  # of one launch, so without its host loops
         own = (var for var in loops if isinstance(var, Var) and var not in kernel.counters)
-        bounds = (symbolic_bound(var.extent, upper=True) for var in own)
+        bounds = (symbolic_bound(typical(var.extent), upper=True) for var in own)
         return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)
 
     attention = kernel.pattern if isinstance(kernel.pattern, Attention) else None

@@ -22,7 +22,7 @@ TOOLCHAIN = Toolchain("jitnet.backends.cpu.llvm.toolchain", host())
 @pytest.fixture
 def kernels():
     """Enough kernels for two workers."""
-    plans = [plans_of(jn.op(lambda x: x * x), whole(n))[0] for n in range(2, 10)]
+    plans = [plan for n in range(2, 10) for plan in plans_of(jn.op(lambda x: x * x), whole(n))]
     return [kernel for plan in plans for kernel in plan.kernels]
 
 

@@ -19,6 +19,7 @@ QUICK = [
     ("graph", "reference", range(20)),
     ("graph", "cpu", range(20, 22)),
     ("tiles", "cpu", range(3)),
+    ("nest", "reference", range(20)),
     ("integers", "cpu", range(3)),
     ("recurrence", "cpu", range(2)),
     ("filter", "cpu", range(43, 45)),  # the second runs Winograd between guard pages

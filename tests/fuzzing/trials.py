@@ -19,7 +19,7 @@ from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.compiler.options import OPTIONS
 from jitnet.testing import check_gradients
 
-from . import attention, gemms, graphs, guards, mutations
+from . import attention, gemms, graphs, guards, mutations, nests
 
 TILE_SIZES = (1, 3, 24, 40, 72, 136, 256, 264)
 TILE_SIZES += tuple(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1))
@@ -157,6 +157,7 @@ KINDS = {
     "filter": gemms.check_filter,
     "graph": check_graph,
     "attention": attention.check_attention,
+    "nest": nests.check_nest,
     "function-gradient": slopes.check_function,
     "program-gradient": slopes.check_program,
     "onnx-file": mutations.check_onnx_file,
@@ -166,7 +167,7 @@ KINDS = {
     "layer-list": mutations.check_layer_list,
 }
 PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
-PROGRAMS += ["integers", "recurrence", "filter"]
+PROGRAMS += ["integers", "recurrence", "filter", *["nest"] * 4]
 FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 
@@ -202,6 +203,10 @@ def circumstances(seed, device):
             "min_transpose": 0,
             "min_column_bytes": 0,
             "max_gemm_k": 96,
+            "block_rows": pick([4, 8]),
+            "block_columns": pick([4, 16]),
+            "min_masked_length": 8,
+            "min_group_work": 0,
         }
     with OPTIONS.override(**options), contextlib.ExitStack() as stack:
         stack.callback(jn.set_threads, threads)

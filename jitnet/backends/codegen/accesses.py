@@ -5,7 +5,7 @@ from __future__ import annotations
 from jitnet.backends.codegen.expressions import ExprEmitter
 from jitnet.backends.codegen.source import Lanes, parenthesized
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
-from jitnet.compiler.ir.expr import ONE, TRUE, Assert, Expr, Load, Source, Var
+from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Assert, Expr, Load, Source, Var
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import Terms
@@ -25,6 +25,7 @@ class MemoryEmitter(ExprEmitter):
         """Buffers that are padded to whole vectors, and need no tail mask."""
         self._targets = {store.target for store in kernel.stores}
         self._is_unrolled = len(kernel.stores) >= _UNROLLED
+        self.runtime_sizes = {x: Load(at, (ZERO,), TRUE) for x, at in kernel.runtime_sizes}
         for counter in kernel.counters:
             self.function.counters.append(name := self.function.fresh("iteration"))
             self.function.blocks[0].values[counter] = name

@@ -64,10 +64,17 @@ class Emitter(MemoryEmitter):
 
     def _reduce(self, reduction: Reduce, own: int = 1) -> str:
         """Emits `reduction`, with its innermost loop vectorized to `own` lanes."""
-        zero = self._identity(reduction, own)
-        result = self.function.assign("acc", zero)
-        self._accumulate(reduction, reduction.over, own, result, zero)
-        return result if own == 1 else self.function.assign("v", f"{reduction.op}_lanes({result})")
+        return self._reduce_together([reduction], own)[reduction]
+
+    def _reduce_together(self, reductions: Sequence[Reduce], own: int) -> dict[Reduce, str]:
+        """Emits independent reductions with the same variables as one loop nest."""
+        assign = self.function.assign
+        zeros = {x: self._identity(x, own) for x in reductions}
+        accs = {x: assign("acc", zero) for x, zero in zeros.items()}
+        self._accumulate(accs, reductions[0].over, own, zeros)
+        return {
+            x: acc if own == 1 else assign("v", f"{x.op}_lanes({acc})") for x, acc in accs.items()
+        }
 
     def _identity(self, reduction: Reduce, own: int) -> str:
         """The initial value of the accumulator."""
@@ -76,33 +83,38 @@ class Emitter(MemoryEmitter):
         return self._broadcast(zero, rows, outer.width if outer else own)
 
     def _accumulate(
-        self, reduction: Reduce, over: Sequence[Var], width: int, acc: str, zero: str
+        self, accs: dict[Reduce, str], over: Sequence[Var], width: int, zeros: dict[Reduce, str]
     ) -> None:
         """Emits the loops `over`. A long float sum is blocked, which bounds its rounding error."""
         function, (var, *inner) = self.function, over
         steps = [v.extent.value if isinstance(v.extent, Const) else _UNKNOWN for v in over]
-        is_float_sum = reduction.op == "add" and is_float(reduction.dtype)
+        sums = {x: zeros[x] for x in accs if x.op == "add" and is_float(x.dtype)}
         lanes, bounds = 1 if inner else width, None
         chunk, long = self.chunks
-        self.hoist([reduction.body])
+        self.hoist([reduction.body for reduction in accs])
         with ExitStack() as nest:
-            if is_float_sum and steps[0] >= long * lanes:
+            if sums and steps[0] >= long * lanes:
                 stop, start, size = self.value(var.extent), function.fresh("chunk"), chunk * lanes
                 nest.enter_context(function.block(f"for {start} in range(0, {stop}, {size})"))
-                acc = nest.enter_context(self._partial_sum(acc, zero))
+                accs = nest.enter_context(self._partial_sums(accs, sums))
                 bounds = start, f"minimum({start} + {size}, {stop})"
             nest.enter_context(self.loop(var, function.fresh("k"), lanes, bounds))
             if not inner:
-                self._step(reduction, acc)
+                for reduction, acc in accs.items():
+                    self._step(reduction, acc)
             else:
-                if is_float_sum and math.prod(steps[1:]) >= _CHUNK * width:
-                    acc = nest.enter_context(self._partial_sum(acc, zero))
-                self._accumulate(reduction, inner, width, acc, zero)
+                if math.prod(steps[1:]) >= _CHUNK * width:
+                    accs = nest.enter_context(self._partial_sums(accs, sums))
+                self._accumulate(accs, inner, width, zeros)
 
     @contextmanager
-    def _partial_sum(self, acc: str, zero: str) -> Iterator[str]:
-        yield (part := self.function.assign("part", zero))
-        self.function.line(f"{acc} = {acc} + {part}")
+    def _partial_sums(
+        self, accs: dict[Reduce, str], zeros: dict[Reduce, str]
+    ) -> Iterator[dict[Reduce, str]]:
+        parts = {x: self.function.assign("part", zero) for x, zero in zeros.items()}
+        yield accs | parts
+        for reduction, part in parts.items():
+            self.function.line(f"{accs[reduction]} = {accs[reduction]} + {part}")
 
     def _step(self, reduction: Reduce, acc: str) -> None:
         match reduction:

@@ -19,6 +19,7 @@ from jitnet.compiler.ir.expr import ONE, Apply, Const, Expr, Poly, Var, const, w
 from jitnet.compiler.ir.printer import polynomial
 from jitnet.compiler.symbolic import intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import Terms
+from jitnet.compiler.symbolic.rewriting import rewrite
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -34,6 +35,8 @@ class ExprEmitter:
         self.function = FunctionBuilder()
         self._uses: Counter[Expr] = Counter()
         self._expected: set[Expr] = set()
+        self.runtime_sizes: dict[Expr, Expr] = {}
+        """The load of each run-time size."""
 
     def expect(self, roots: Sequence[Expr]) -> None:
         """Counts the uses within `roots`, so that a value used twice gets a variable."""
@@ -63,13 +66,27 @@ class ExprEmitter:
         if isinstance(expr, Const):
             return _typed_literal(expr)
         if _is_leaf(expr):
-            return function.scalar_arg(expr)
+            return self._size(expr)
         text, home = function.find(expr), function.depth(expr.free)
         assert text is not None
         if home < len(function.blocks) - 1:  # loop-invariant, so compute it outside
             with function.within(home):
                 text = function.blocks[-1].values[expr] = self._name(text)
         return text
+
+    def is_runtime(self, size: Expr) -> bool:
+        """Whether the kernel computes `size` itself, and the host knows only a bound."""
+        return bool(self.runtime_sizes) and not self.runtime_sizes.keys().isdisjoint(walk([size]))
+
+    def _size(self, size: Expr) -> str:
+        function = self.function
+        if not self.is_runtime(size):
+            return function.scalar_arg(size)
+        with function.within(0):
+            if (name := function.find(size)) is None:
+                [loaded] = rewrite([size], done=dict(self.runtime_sizes))
+                name = function.blocks[0].values[size] = self._name(self.value(loaded))
+        return name
 
     def _name(self, text: str) -> str:
         return text if text.isidentifier() else self.function.assign("v", text)

@@ -4,17 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler.analysis.loops import subexpressions
-from jitnet.compiler.ir.expr import Carry, Expr, Fold, Reduce, Var
+from jitnet.compiler.analysis.loops import bound_by, subexpressions
+from jitnet.compiler.ir.expr import Carry, Expr, Var
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import polynomials
-
-
-def bound_by(expr: Expr) -> Sequence[Var]:
-    """The variables that `expr` itself loops over."""
-    if isinstance(expr, Reduce):
-        return expr.over
-    return (expr.counter,) if isinstance(expr, Fold) else ()
 
 
 def has_uniform_bounds(roots: Sequence[Expr], var: Var) -> bool:

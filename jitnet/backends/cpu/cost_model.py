@@ -16,6 +16,7 @@ from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.build import unwidened
+from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, SIZE_HINT, estimate
 from jitnet.compiler.target import Operand, Repacking
 
 _MAX_ROW = 1 << 18  # elements that one thread may reduce when rows are few
@@ -36,8 +37,11 @@ class CpuCostModel:
 
     machine: Target
     is_baseline: bool = False
-    """Whether it goes without Winograd, flash attention and batch tiling, as `reference` does."""
+    """Whether it goes without Winograd, flash attention and tiling, as `reference` does."""
     is_simt = has_flash_backward = False
+
+    def __post_init__(self) -> None:
+        self.has_runtime_sizes = not self.is_baseline
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """Always False: on the CPU, a long reduction is no slower fused."""
@@ -101,6 +105,7 @@ class CpuCostModel:
         elif load.mask is TRUE:
             groups = gemm.m, gemm.n, gemm.k
             wanted = min(*map(trip_count, groups), distance) >= _REUSED
+            wanted &= not (load is gemm.a and _is_better_swapped(gemm, offset))
         else:
             wanted = inner in load.mask.free or distance != 1 or trip_count([inner]) < _SHORT_RUN
         return Repacking(gemm.a.dtype) if wanted else None
@@ -116,6 +121,12 @@ class CpuCostModel:
             return None
         longest = _max_k(gemm) if gemm else _MAX_REDUCTION
         return longest if steps > 2 * longest else None
+
+
+def _is_better_swapped(gemm: Contraction, offset: Expr) -> bool:
+    """Whether A is contiguous along M, and transposing the result is far cheaper than A."""
+    is_thin = 2 * trip_count(gemm.n) <= min(trip_count(gemm.m), trip_count(gemm.k))
+    return is_thin and not gemm.is_prepacked and stride_hint(offset, gemm.m[-1]) == 1
 
 
 def _is_packed(conv: Conv3x3) -> bool:
@@ -141,10 +152,13 @@ def _max_k(gemm: Contraction) -> int:
 
 def _is_column_reduction(kernel: Kernel, reduction: Reduce, stride: int) -> bool:
     """Whether it reduces the columns of a large matrix that spans every symbolic axis."""
-    rows = trip_count(reduction.over)
+    symbol = LONG_SYMBOL if len(kernel.axes) == 1 else SIZE_HINT  # a GEMV loses little if short
+    rows = estimate(*(var.extent for var in reduction.over), symbol=symbol)
+    row_bytes = reduction.dtype.itemsize * estimate(*(x.extent for x in kernel.axes), symbol=symbol)
+    if stride == reduction.dtype.itemsize * trip_count(kernel.axes):
+        stride = row_bytes
     symbolic = {a for a in kernel.axes if not isinstance(a.extent, Const)}
     is_large = rows >= OPTIONS.column_split and rows * stride > OPTIONS.min_column_bytes
-    row_bytes = reduction.dtype.itemsize * trip_count(kernel.axes)
     is_wide = OPTIONS.prefetch_stride <= stride <= row_bytes
     spans = all(load.free >= symbolic for load in loads(reduction))
     return len(reduction.over) == 1 and is_large and is_wide and spans

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 
 from jitnet.backends.llvm import arithmetic, vectors
 from jitnet.backends.llvm.tiles import Argument, TileType, add, first_lanes, intrinsic
-from jitnet.backends.llvm.vectors import I32, Vector, bits, call, if_else, mangled, vector_type
+from jitnet.backends.llvm.vectors import I32, I64, Vector, bits, call, if_else, mangled, vector_type
+
+_MAX_SHUFFLED_STRIDE = 4
 
 
 def _stored_as(pointer: Vector) -> str:
@@ -70,6 +72,14 @@ def _typed(ptr: Vector, value: Any) -> Vector:
     return arithmetic.cast(ptr.like(value, _stored_as(ptr)), ptr.dtype[:-1])
 
 
+def _shuffled(ptr: Vector, offsets: Sequence[int]) -> Any:
+    """The elements at `offsets`, by one load of the window that they span and a shuffle."""
+    first, last = min(offsets), max(offsets)
+    window = _read(advance(ptr, Vector(ptr.builder, I64(first), "i64")), last - first + 1)
+    picked = ptr.like(window, _stored_as(ptr)).extract([offset - first for offset in offsets])
+    return picked.splat(len(offsets)).value
+
+
 def _zeros(like: Vector, length: int) -> Any:
     """A pointer to a constant array of `length` zeros of the dtype that `like` points at."""
     module, size = like.builder.module, length * bits(_stored_as(like)) // 8
@@ -106,10 +116,19 @@ def _load(out: TileType, *args: Argument, aligned: bool) -> list[Vector]:
     """`load(p, offset[, lanes[, count[, stride]]])`: reads the first `count` lanes of each row."""
     lanes, (count, stride) = out.lanes, (*args[3:], None, None)[:2]
 
-    def row(ptr: Vector) -> Any:
-        if count and stride:
+    def strided(ptr: Vector, count: Argument, stride: Argument) -> Any:
+        def one_by_one(_: object = None) -> Any:
             ptrs = lane_pointers(ptr, lanes, count, stride)
             return vectors.build_vector([p.like(_read(p, 1)) for p in ptrs]).value
+
+        if ptr.on_gpu or not 0 < abs(stride.literal or 0) <= _MAX_SHUFFLED_STRIDE:
+            return one_by_one()
+        offsets = [lane * stride.literal for lane in range(lanes)]
+        return _by_count(count, lanes, lambda: _shuffled(ptr, offsets), one_by_one)
+
+    def row(ptr: Vector) -> Any:
+        if count and stride:
+            return strided(ptr, count, stride)
         full = functools.partial(_read, ptr, lanes, aligned)
         return _by_count(count, lanes, full, lambda n: _masked("load", ptr, first_lanes(n, lanes)))
 
@@ -129,8 +148,7 @@ def load_where(out: TileType, pointer: Argument, offset: Argument, mask: Argumen
     return [_typed(ptr, _masked("load", ptr, row)) for ptr, row in pairs]
 
 
-@intrinsic(_masked_type)
-def gather(out: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
+def _gather(out: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
     """`gather(p, offsets, mask)`: a masked gather. Inactive lanes are zero."""
     base, rows = pointer.scalar, []
     masks = mask.broadcast(out._replace(dtype="b8"))
@@ -140,6 +158,32 @@ def gather(out: TileType, pointer: Argument, offset: Argument, mask: Argument) -
             ptrs = [_or_zeros(p, holds.extract([lane]), 1) for lane, p in enumerate(ptrs)]
         rows.append(_typed(base, vectors.build_vector([p.like(_read(p, 1)) for p in ptrs]).value))
     return rows
+
+
+add("gather", _masked_type, _gather)
+
+
+@intrinsic(lambda pointer, _, *lanes: TileType(pointer.type.dtype[:-1], 1, len(lanes)))
+def load_shuffled(
+    _: TileType, pointer: Argument, offset: Argument, *lanes: Argument
+) -> list[Vector]:
+    """`load_shuffled(p, offset, *lanes)`: the elements `p[offset + lane]`, for literal `lanes`."""
+    ptr = advance(pointer.scalar, offset.scalar)
+    return [_typed(ptr, _shuffled(ptr, [lane.literal for lane in lanes]))]
+
+
+@intrinsic(lambda pointer, *args: TileType(pointer.type.dtype[:-1], 1, args[2].type.lanes))
+def load_or_gather(out: TileType, pointer: Argument, *args: Argument) -> list[Vector]:
+    """`load_or_gather(p, first, is_contiguous, offsets, mask)`: a load at `first`, or a gather."""
+    first, is_contiguous, offsets, mask = args
+    ptr = advance(pointer.scalar, first.scalar)
+    merged = if_else(
+        ptr.builder,
+        is_contiguous.scalar.value,
+        lambda: _typed(ptr, _read(ptr, out.lanes)).value,
+        lambda: _gather(out, pointer, offsets, mask)[0].value,
+    )
+    return [ptr.like(merged, out.dtype)]
 
 
 def _store(_: None, pointer: Argument, offset: Argument, *args: Argument, aligned: bool) -> None:

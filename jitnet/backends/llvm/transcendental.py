@@ -10,11 +10,7 @@ from collections.abc import Callable
 
 from jitnet.backends.llvm import exponential, sigmoidal, trigonometric
 from jitnet.backends.llvm.arithmetic import absolute, integer_power
-from jitnet.backends.llvm.exponential import polynomial
-from jitnet.backends.llvm.sigmoidal import approximate_reciprocal
 from jitnet.backends.llvm.vectors import Vector, if_else, library
-
-__all__ = ["FUNCTIONS", "approximate_reciprocal", "polynomial"]
 
 
 def _up_to(

@@ -273,6 +273,13 @@ def path_from_gemm(last: Node) -> list[Compute]:
     return list(inside)
 
 
+def has_softmax(last: Node) -> bool:
+    """Whether a sum and an exponential lie between the latest GEMM and `last`."""
+    bodies = [node.body for node in path_from_gemm(last)[1:]]
+    has_sum = any(isinstance(body, Reduce) and body.op == "add" for body in bodies)
+    return has_sum and any(isinstance(x, Apply) and x.op in ("exp", "exp2") for x in walk(bodies))
+
+
 def inline_weights(load: Load, readers: Consumers) -> Expr | None:
     """`load`, with every node on the path from the latest GEMM inlined.
 

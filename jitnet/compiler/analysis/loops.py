@@ -2,33 +2,67 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import (
     ONE,
     ZERO,
     Apply,
+    Const,
     Expr,
     Fold,
     Poly,
     Reduce,
     Var,
+    const,
     serials,
     variables,
     walk,
 )
 from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.symbolic import index, intervals, polynomials
+from jitnet.compiler.ir.primitives import PRIMITIVES
+from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import mul
-from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
+
+MAX_UNROLL = 4
+_SHORT_INDEX, _LONG_INDEX = 12, 128  # expressions, as a tree
+_MAX_NESTING, _MAX_COEFFICIENT = 4, 2**31
 
 
 def subexpressions(roots: Iterable[Expr]) -> list[Expr]:
     """The expressions under `roots`, with symbolic sizes as leaves."""
     return list(walk(roots, lambda expr: () if expr.is_size else expr.args))
+
+
+def is_costly(expr: Expr) -> bool:
+    """Whether `expr` itself, apart from its arguments, is too expensive to recompute."""
+    return isinstance(expr, Apply) and PRIMITIVES[expr.op].costly and not expr.is_size
+
+
+def is_unwieldy(position: Expr) -> bool:
+    """Whether composing an index with another could stall the simplifier, or overflow."""
+    if position.weight < _SHORT_INDEX or position.reads:
+        return False
+    depths: dict[Expr, int] = {}
+    for part in subexpressions([position]):
+        if isinstance(part, Poly) and any(abs(k) > _MAX_COEFFICIENT for _, k in part.terms):
+            return True
+        is_step = isinstance(part, Apply) and part.dtype == INT64 and not part.is_size
+        depths[part] = is_step + max((depths.get(arg, 0) for arg in part.args), default=0)
+    return position.weight > _LONG_INDEX and depths[position] > _MAX_NESTING
+
+
+def bound_by(expr: Expr) -> Sequence[Var]:
+    """The variables that `expr` itself loops over."""
+    if isinstance(expr, Reduce):
+        return expr.over
+    return (expr.counter,) if isinstance(expr, Fold) else ()
 
 
 def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
@@ -54,6 +88,19 @@ def schedule_name(kernel: Kernel) -> str:
 def trip_count(loops: Iterable[Var]) -> int:
     """The product of the extents of `loops`, with the size hint for each symbol."""
     return estimate(*(var.extent for var in loops))
+
+
+def is_short(reduction: Reduce) -> bool:
+    """Whether a reduction has so few terms that they are cheaper to repeat than to load."""
+    is_static = all(isinstance(var.extent, Const) for var in reduction.over)
+    return is_static and trip_count(reduction.over) <= MAX_UNROLL
+
+
+def unrolled(reduction: Reduce) -> Expr:
+    """A short reduction, without its loops."""
+    steps = itertools.product(*(map(const, range(trip_count([var]))) for var in reduction.over))
+    points = (dict[Expr, Expr](zip(reduction.over, step, strict=True)) for step in steps)
+    return build.combine(reduction.op, (substitute([reduction.body], at)[0] for at in points))
 
 
 def stride_hint(position: Expr, var: Expr) -> float:

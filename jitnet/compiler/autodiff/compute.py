@@ -1,19 +1,22 @@
-"""The VJP of a `Compute` node whose body is loop-free, or is one reduction of such a body.
+"""The VJP of a `Compute` node that `normalize.stages` has left whole.
 
 For example, y[i] = sum(a[i, k] * b[k] for k) gives db[k] = sum(dy[i] * a[i, k] for i).
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jitnet.compiler.autodiff.builder import GraphBuilder, freshen, masked, read
+from jitnet.compiler.analysis.segments import segments
 from jitnet.compiler.autodiff.prod import leave_one_out
 from jitnet.compiler.autodiff.scalar import Formula, expr_vjp, scaled
 from jitnet.compiler.autodiff.transpose import transpose_load
-from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Reduce, loads
-from jitnet.compiler.ir.graph import Compute, Node, source_of
+from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, Var, walk
+from jitnet.compiler.ir.graph import Compute, Node, Scatter, source_of
 from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked, read, widened
+from jitnet.compiler.normalize.folds import serialized
 from jitnet.compiler.symbolic import build
 
 
@@ -21,16 +24,48 @@ def compute_vjp(
     node: Compute, dy: Node, active: Collection[Node], graph: GraphBuilder
 ) -> Iterator[tuple[Node, Node]]:
     """Yield (source, partial cotangent) for each active load of `node`, whose cotangent is `dy`."""
-    body, domain, cotangent = node.body, node.axes, read(dy, node.axes)
-    result = read(node, node.axes)
-    if isinstance(body, Reduce):
-        domain = (*domain, *body.over)
-        pieces = _reduction_vjp(body, node.axes, cotangent, result, graph)
-    else:
-        pieces = [(body, cotangent)]
-    for root, part in pieces:
-        for load, value in expr_vjp(root, part, active, {body: result}):
-            yield source_of(load), transpose_load(load, domain, value, graph)
+    parts = segments(node)
+    nests = [part.nest(node) for part in parts] if len(parts) > 1 else []
+    for axes, position, value in nests or [([*node.axes], [*node.axes], node.body)]:
+        primals = {value: read(node, position)}
+        yield from _nest_vjp(value, axes, read(dy, position), primals, active, graph)
+
+
+def ragged_scatter_vjp(
+    node: Scatter, dy: Node, active: Collection[Node], graph: GraphBuilder
+) -> Iterator[tuple[Node, Node]]:
+    """The VJP of a scatter-add over a ragged domain, which only an earlier VJP makes."""
+    assert node.combine == "add"
+    yield node.base, dy
+    cotangent = widened(build.load(dy, node.index, node.mask))
+    yield from _nest_vjp(node.value, node.domain, cotangent, {}, active, graph)
+
+
+def _nest_vjp(
+    root: Expr,
+    domain: Sequence[Expr],
+    cotangent: Expr,
+    primals: Mapping[Expr, Expr],
+    active: Collection[Node],
+    graph: GraphBuilder,
+) -> Iterator[tuple[Node, Node]]:
+    """The VJP of `root` at each point of `domain`. Each inner loop extends the domain."""
+    for leaf, part in expr_vjp(root, cotangent, active, primals):
+        if isinstance(leaf, Load):
+            yield source_of(leaf), transpose_load(leaf, domain, part, graph)
+            continue
+        assert isinstance(leaf, Reduce)
+        result, axes = primals.get(leaf), tuple(domain)
+        if result is None:  # it is nested in a ragged loop, and so has no node
+            ignored, [part] = freshen([var for var in axes if not var.free <= leaf.free], part)
+            part, axes = (
+                build.reduce("add", ignored, part),
+                tuple(x for x in axes if x.free <= leaf.free),
+            )
+            over, [body] = freshen(leaf.over, leaf.body)
+            result, leaf = leaf, Reduce(leaf.op, tuple(x for x in over if isinstance(x, Var)), body)
+        for term, own in _reduction_vjp(leaf, axes, part, result, graph):
+            yield from _nest_vjp(term, (*axes, *leaf.over), own, {}, active, graph)
 
 
 def _reduction_vjp(
@@ -45,12 +80,28 @@ def _reduction_vjp(
         case "mul", _:
             others = leave_one_out(axes, reduction.over, reduction.body, graph)
             part = scaled(cotangent, Formula(others))
-        case _:  # terms that tie split the cotangent equally
-            ties = build.all_of([_is_term(reduction), build.apply("eq", reduction.body, result)])
-            over, [tie] = freshen(reduction.over, build.cast(ties, cotangent.dtype))
-            count = graph.outline(axes, build.reduce("add", over, tie))
-            part = masked(ties, graph.outline(axes, build.apply("div", cotangent, count)))
+        case _:
+            part = _winners_share(reduction, axes, cotangent, result, graph)
     return [(reduction.body, part)]
+
+
+def _winners_share(
+    reduction: Reduce, axes: tuple[Expr, ...], cotangent: Expr, result: Expr, graph: GraphBuilder
+) -> Expr:
+    """The cotangent of each term of a maximum or a minimum. Terms that tie split it equally."""
+    is_rectangular = all(build.extent(axis).is_size for axis in axes)
+    stage = functools.partial(graph.outline, axes) if is_rectangular else lambda x: x
+
+    def over_terms(op: str, term: Expr) -> Expr:
+        over, [term] = freshen(reduction.over, term)
+        return stage(build.apply("stop_gradient", build.reduce(op, over, term)))
+
+    # A term that is recomputed must have the same bits each time, or none might equal the result.
+    if (term := serialized(reduction.body)) is not reduction.body:
+        result = over_terms(reduction.op, term)
+    ties = build.all_of([_is_term(reduction), build.apply("eq", term, result)])
+    count = over_terms("add", build.cast(ties, cotangent.dtype))
+    return masked(ties, stage(build.apply("div", cotangent, count)))
 
 
 def _is_term(reduction: Reduce) -> Expr:
@@ -62,7 +113,8 @@ def _is_term(reduction: Reduce) -> Expr:
 
 
 def _operand_vjp(operand: Expr, other: Expr, cotangent: Expr) -> Expr:
-    kept = {position for load in loads(operand) for position in load.index}
+    parts = walk([operand], lambda part: () if isinstance(part, Load) else part.args)
+    kept = {position for part in parts if isinstance(part, Load) for position in part.index}
     if cotangent.free | other.free <= kept:  # nothing is left to sum over
         return scaled(cotangent, Formula(other))
     return build.apply("mul", cotangent, other)  # mul_no_nan would hide the contraction

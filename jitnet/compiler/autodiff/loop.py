@@ -10,8 +10,8 @@ import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from jitnet.compiler.autodiff.builder import Cotangents, Differentiate, GraphBuilder, read
 from jitnet.compiler.autodiff.transpose import transpose_load
+from jitnet.compiler.autodiff.types import Cotangents, Differentiate
 from jitnet.compiler.ir.dtypes import BOOL, arithmetic_type, is_float
 from jitnet.compiler.ir.expr import ONE, Expr, Load, variables
 from jitnet.compiler.ir.graph import (
@@ -27,6 +27,7 @@ from jitnet.compiler.ir.graph import (
     clone_node,
     source_of,
 )
+from jitnet.compiler.normalize.builder import GraphBuilder, read
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute

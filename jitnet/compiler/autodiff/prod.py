@@ -6,10 +6,10 @@ factor is tested for zero, so their own derivatives are exact too, with any numb
 
 from __future__ import annotations
 
-from jitnet.compiler.autodiff.builder import GraphBuilder
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import TRUE, ZERO, Carry, Expr, const, serials
 from jitnet.compiler.ir.graph import Node, Shape, Sort
+from jitnet.compiler.normalize.builder import GraphBuilder
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, product, sub
 from jitnet.compiler.symbolic.rewriting import substitute

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
-from jitnet.compiler.autodiff import outline
-from jitnet.compiler.autodiff.builder import Cotangents, GraphBuilder
-from jitnet.compiler.autodiff.compute import compute_vjp
+from jitnet.compiler.autodiff.accumulate import accumulate
+from jitnet.compiler.autodiff.compute import compute_vjp, ragged_scatter_vjp
 from jitnet.compiler.autodiff.loop import cond_vjp, loop_vjp
 from jitnet.compiler.autodiff.scatter_scan import scan_cotangents, scatter_cotangents
+from jitnet.compiler.autodiff.types import Cotangents
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import ZERO, Apply
 from jitnet.compiler.ir.graph import (
@@ -30,6 +30,9 @@ from jitnet.compiler.ir.graph import (
     Scope,
     ancestors,
 )
+from jitnet.compiler.normalize.builder import GraphBuilder
+from jitnet.compiler.normalize.stages import for_gradient
+from jitnet.compiler.symbolic import build
 from jitnet.errors import GradientError
 
 
@@ -80,18 +83,24 @@ def _differentiate(
     partials = defaultdict(list, {node: [cotangent] for node, cotangent in cotangents.items()})
     results: defaultdict[Node, dict[Node, Node]] = defaultdict(dict)
     found = {}
+
+    def is_interior(node: Node) -> bool:
+        """Whether a VJP may bypass `node`, since nothing asks for its own cotangent."""
+        return isinstance(node, Compute) and node not in leaves and node.serial > after
+
     for node in reversed(nodes):
         if node not in results and (node not in partials or node not in active):
             continue
         origin = node.origin and node.origin.backward()
         graph = GraphBuilder(outer.origin or origin, outer.scope)
         if node in leaves:
-            found[node] = graph.total(partials[node])
+            found[node] = accumulate(partials[node], graph)
         elif isinstance(node, GetResult | ScanOutput):
-            results[node.producer][node] = graph.total(partials[node])
+            results[node.producer][node] = accumulate(partials[node], graph)
         else:
             try:
-                for source, part in _vjp(node, partials[node], results[node], active, graph):
+                own = partials[node], results[node]
+                for source, part in _vjp(node, *own, active, is_interior, graph):
                     partials[source].append(part)
             except GradientError as error:
                 if outer.origin or not node.origin:
@@ -101,19 +110,26 @@ def _differentiate(
 
 
 def _vjp(
-    node: Node, own: list[Node], results: Cotangents, active: Collection[Node], graph: GraphBuilder
+    node: Node,
+    own: list[Node],
+    results: Cotangents,
+    active: Collection[Node],
+    is_interior: Callable[[Node], bool],
+    graph: GraphBuilder,
 ) -> Iterable[tuple[Node, Node]]:
     """(source, partial cotangent) pairs for `node`, from its own partials or its results'."""
     inner = functools.partial(_differentiate, after=node.serial)
     match node:
         case _ if ZERO in node.shape:
             return ()
-        case Compute() if outline.is_elementary(node):
-            return compute_vjp(node, graph.total(own), active, graph)
         case Compute():
-            rewritten: dict[Node, Node] = {outline.outlined(node, graph): graph.total(own)}
+            if (staged := for_gradient(node, graph, is_interior)) is node:
+                return compute_vjp(node, accumulate(own, graph), active, graph)
+            rewritten: dict[Node, Node] = {staged: accumulate(own, graph)}
+        case Scatter() if not all(build.extent(var).is_size for var in node.domain):
+            return ragged_scatter_vjp(node, accumulate(own, graph), active, graph)
         case Scatter():
-            rewritten = scatter_cotangents(node, graph.total(own), graph)
+            rewritten = scatter_cotangents(node, accumulate(own, graph), graph)
         case Scan():
             rewritten = scan_cotangents(node, _by_position(results, graph), graph, inner)
         case Loop():
@@ -127,7 +143,8 @@ def _vjp(
             return [(source, part) for source, part in pairs if part is not None]
         case _:
             raise AssertionError(node)
-    return inner(rewritten, [x for x in node.sources if x in active], graph).items()
+    read = ancestors(rewritten, lambda x: x.serial > node.serial)
+    return inner(rewritten, [x for x in read if x in active and x is not node], graph).items()
 
 
 def _by_position(results: Cotangents, graph: GraphBuilder) -> dict[int, Node]:

@@ -8,10 +8,21 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jitnet.compiler.autodiff.builder import masked, widened
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT64, is_float
-from jitnet.compiler.ir.expr import Apply, Assert, Const, Expr, Load, Source, const, loads, walk
+from jitnet.compiler.ir.expr import (
+    Apply,
+    Assert,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Source,
+    const,
+    loads,
+    walk,
+)
 from jitnet.compiler.ir.primitives import PRIMITIVES
+from jitnet.compiler.normalize.builder import masked, widened
 from jitnet.compiler.symbolic import build
 
 
@@ -56,19 +67,20 @@ class Formula:
 
 def expr_vjp(
     root: Expr, cotangent: Expr, active: Container[Source], primals: Mapping[Expr, Expr]
-) -> Iterator[tuple[Load, Expr]]:
-    """Yield the cotangent of each load of an active source, given that of the loop-free `root`.
+) -> Iterator[tuple[Expr, Expr]]:
+    """Yield the cotangent of each active load and outermost reduction, given that of `root`.
 
     `primals` maps subexpressions to loads of their saved values, which need no recomputing.
     """
     order, live = list(walk([root], _float_parts)), set[Expr]()
     for expr in order:
-        is_active = isinstance(expr, Load) and expr.source in active
+        read = loads(expr.body) if isinstance(expr, Reduce) else [expr] * isinstance(expr, Load)
+        is_active = any(isinstance(x, Load) and x.source in active for x in read)
         if is_active or not live.isdisjoint(_float_parts(expr)):
             live.add(expr)
     found = {root: cotangent} if root in live else {}
     for expr in reversed(order):
-        if isinstance(expr, Load) and expr in found:
+        if isinstance(expr, Load | Reduce) and expr in found:
             yield expr, found[expr]
         elif expr in found:
             for arg, part in _primitive_vjp(expr, found[expr], primals.get(expr, expr), live):

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from jitnet.compiler.autodiff.builder import Differentiate, GraphBuilder, masked, read, widened
+from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.autodiff.prod import leave_one_out_by_key
 from jitnet.compiler.autodiff.scalar import Formula, scaled
+from jitnet.compiler.autodiff.types import Differentiate
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import TRUE, Carry, Expr, const, serials
 from jitnet.compiler.ir.graph import GetResult, Node, Scan, Scatter
+from jitnet.compiler.normalize.builder import GraphBuilder, masked, read, widened
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import substitute
@@ -55,7 +57,12 @@ def scatter_cotangents(node: Scatter, dy: Node, graph: GraphBuilder) -> dict[Nod
         last = merged("maximum", lambda term: term.order)
         parts = [masked(build.apply("eq", t.at(last), t.order), t.at(dy)) for t in terms]
     else:
-        ties = {term: build.apply("eq", term.value, term.at(node)) for term in terms}
+        best: Node = node
+        values = {term: term.value for term in terms}
+        if loops_in(update.value):  # computed again, a sum might round differently
+            values[update] = graph.outline(update.axes, update.value)
+            best = merged(node.combine, values.__getitem__)
+        ties = {term: build.apply("eq", values[term], term.at(best)) for term in terms}
         count = merged("add", lambda term: build.cast(ties[term], dtype))
         parts = [masked(ties[t], build.apply("div", t.at(dy), t.at(count))) for t in terms]
     return {

@@ -13,16 +13,32 @@ import contextlib
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from jitnet.compiler.autodiff.builder import GraphBuilder, freshen, masked, widened
-from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Const, Expr, Load, Var, variables, walk
-from jitnet.compiler.ir.graph import Node, source_of
+from jitnet.compiler.analysis.loops import is_short, unrolled
+from jitnet.compiler.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    variables,
+    walk,
+)
+from jitnet.compiler.ir.graph import Compute, Node, source_of
+from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked, read, widened
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
 from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
-from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
+from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, ShapeEnv, estimate
 
 _System: TypeAlias = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
 """For each equation: the index that is loaded, the index that it must equal, and its range."""
+
+
+_MIN_GAIN = 2
 
 
 class _NotInvertible(Exception):
@@ -34,6 +50,12 @@ def transpose_load(load: Load, domain: Sequence[Expr], value: Expr, graph: Graph
     source = source_of(load)
     domain, (value, mask, *position) = freshen(domain, value, load.mask, *load.index)
     loops = [var for var in domain if isinstance(var, Var)]
+    varying = [var for var in loops if any(var in part.free for part in (mask, *position))]
+    bounding = {x for var in loops if not var.extent.is_size for x in var.free}
+    nest = sorted(loops, key=lambda var: var not in bounding)  # a ragged loop's work is hoisted
+    summed = build.reduce("add", (var for var in nest if var not in varying), value)
+    if not all(var.extent.is_size for var in loops):
+        loops, value = varying, summed
     axes = tuple(map(index.variable, source.shape))
     implied = build.conjuncts(build.inside(position, source.shape))
     extra = build.all_of(part for part in build.conjuncts(mask) if part not in implied)
@@ -43,15 +65,51 @@ def transpose_load(load: Load, domain: Sequence[Expr], value: Expr, graph: Graph
         flat = [index.offset(position, steps)]
         if _divisions(position, loops) and not _divisions(flat, loops):
             systems.insert(0, (flat, [index.offset(axes, steps)], [product(source.shape)]))
-    for positions, targets, sizes in systems:
+    for positions, targets, sizes in systems if all(var.extent.is_size for var in loops) else ():
         with contextlib.suppress(_NotInvertible):
             body = _Solver(loops, positions, masked(extra, value)).solve(targets, sizes, graph)
             return graph.over(axes, body, source.dtype)
-    varying = tuple(var for var in loops if any(var in part.free for part in (mask, *position)))
-    value = build.reduce("add", (var for var in loops if var not in varying), value)
+    if all(var.extent.is_size for var in loops) and (halo := _halo(source, position, mask, graph)):
+        padded = source_of(halo)
+        assert isinstance(padded, Compute) and isinstance(padded.body, Load)
+        cotangent = transpose_load(halo, domain, value, graph)
+        return transpose_load(padded.body, padded.axes, read(cotangent, padded.axes), graph)
     zeros = graph.full(source.shape, 0, value.dtype)
-    sums = graph.scatter(zeros, varying, tuple(position), value, mask, "add")
+    sums = graph.scatter(zeros, tuple(varying), tuple(position), summed, mask, "add")
     return graph.like(source, lambda i: build.load(sums, i))
+
+
+def _halo(source: Node, position: list[Expr], mask: Expr, graph: GraphBuilder) -> Load | None:
+    """The load as a plain window of a padded copy, if it clamps, wraps or reflects its indices.
+
+    Only the transpose of the copy is then a scatter, which is smaller by the window's size.
+    """
+    axes, elements, windows = list[Expr](), list[Expr](), list[Expr]()
+    for i, size in zip(position, source.shape, strict=True):
+        sums = (x for x in walk([i]) if len(x.free) > 1 and _is_affine(x))
+        if _is_affine(i) or i.reads or (window := next(sums, None)) is None:
+            axes.append(axis := index.variable(size))
+            elements.append(axis)
+            windows.append(i)
+            continue
+        low, high = (intervals.symbolic_bound(window, upper=upper) for upper in (False, True))
+        pivot = next((x for x in variables(window) if polynomials.stride(window, x) is ONE), None)
+        if low is None or high is None or pivot is None:
+            return None
+        axes.append(axis := index.variable(add(sub(high, low), 1)))
+        elements += substitute([i], {pivot: sub(add(axis, low), sub(window, pivot))})
+        windows.append(sub(window, low))
+        if not elements[-1].free <= {axis}:
+            return None
+    if windows == position or not all(map(_is_affine, windows)) or mask is not TRUE:
+        return None
+    element = Load(source, tuple(elements), build.inside(elements, source.shape))
+    return Load(graph.over(axes, element), tuple(windows), TRUE)
+
+
+def _is_affine(position: Expr) -> bool:
+    steps = (polynomials.stride(position, var) for var in variables(position))
+    return not position.reads and all(step is not None and step.is_size for step in steps)
 
 
 def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
@@ -59,11 +117,21 @@ def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
     return [p for p in found if p.op in ("index_div", "index_mod") and not p.free.isdisjoint(loops)]
 
 
+def _pivot_cost(steps: dict[Var, Expr], pivot: Var) -> float:
+    """The terms that are left to sum for each element. The first variable is preferred, so that a
+    convolution stays one even if its image is about as small as its window."""
+    others = [var for var in steps if var is not pivot]
+    phases = estimate(steps[pivot]) if [steps[var] for var in others] == [ONE] else 1
+    terms = estimate(*(var.extent for var in others), symbol=LONG_SYMBOL) / phases
+    return terms * (1 if pivot is next(iter(steps)) else _MIN_GAIN)
+
+
 class _Solver:
     """Changes the variables of a sum until each is either summed over or kept."""
 
     def __init__(self, loops: Sequence[Var], positions: Sequence[Expr], value: Expr) -> None:
         self._summed, self._positions = list(loops), list(positions)
+        self._broadcast = set(loops).difference(*(position.free for position in positions))
         self._kept: dict[Expr, Expr] = {}
         self._conditions: list[Expr] = []
         # A multiplication's operands are kept apart, so that only those that need it are masked.
@@ -80,7 +148,10 @@ class _Solver:
         for number, (target, size) in enumerate(zip(targets, sizes, strict=True)):
             self._equate(number, target, size)
         value = build.combine("mul", self._operands)
-        sums = graph.over(list(self._kept), build.reduce("add", self._summed, value))
+        total = build.reduce("add", self._summed, value)
+        if isinstance(total, Reduce) and is_short(total) and {*total.over} <= self._broadcast:
+            total = unrolled(total)  # too thin for a GEMM, and so free to fuse
+        sums = graph.over(list(self._kept), total)
         position = tuple(self._kept.values())
         mask = build.all_of([*self._conditions, build.inside(position, sums.shape)])
         return widened(build.load(sums, position, mask))
@@ -142,7 +213,9 @@ class _Solver:
         self._conditions.append(build.equal(left, ZERO))
 
     def _window(self, steps: dict[Var, Expr], rest: Expr, target: Expr, size: Expr) -> None:
-        """Solve for the first variable of overlapping windows. Kernel offsets stay summed."""
+        """Solve overlapping windows for their longest variable. The others stay summed."""
+        order = sorted(steps, key=lambda var: _pivot_cost(steps, var))
+        steps = {var: steps[var] for var in order}
         (pivot, stride), *offsets = steps.items()
         if list(steps.values())[1:] == [ONE] and rest.is_size and isinstance(stride, Const):
             # Polyphase decomposition: only every stride-th offset reaches a given element.

@@ -59,17 +59,22 @@ class Expr(metaclass=_HashConsed):
     """Whether the value depends on data, and not on indices and sizes alone."""
     order: tuple[Any, ...]
     """A sort key that is the same in every process."""
+    weight: int
+    """Its size as a tree, with each shared part repeated. A proof about it may take that long."""
 
     def _derive(
         self, dtype: DType, args: tuple[Expr, ...], *label: Any, reads: bool = False
     ) -> None:
         free: frozenset[Expr] = frozenset()
+        weight = 1
         for arg in args:
-            reads = reads or arg.reads
+            reads, weight = reads or arg.reads, weight + arg.weight
             if not arg.free <= free:
                 free = free | arg.free if free else arg.free
         order = (*label, *[arg.order for arg in args])
-        vars(self).update(dtype=dtype, args=args, free=free, reads=reads, order=order)
+        vars(self).update(
+            dtype=dtype, args=args, free=free, reads=reads, order=order, weight=weight
+        )
 
     @property
     def is_size(self) -> bool:
@@ -102,6 +107,18 @@ class Symbol(Expr):
 
     def __post_init__(self) -> None:
         self._derive(INT64, (), 1, self.number, self.low)
+
+
+@dataclass(frozen=True, eq=False)
+class RuntimeSize(Symbol):
+    """A size that an earlier kernel computes. The host plans memory and tasks for its `bound`."""
+
+    bound: Expr
+    hint: Expr
+    """Its value in cost models."""
+
+    def __post_init__(self) -> None:
+        self._derive(INT64, (), 1, -1 - self.number, self.low)
 
 
 @dataclass(frozen=True, eq=False)

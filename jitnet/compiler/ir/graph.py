@@ -116,7 +116,10 @@ class Compute(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(Node):
-    """`base`, with `value` combined into `index` at each point of `domain`, in row-major order."""
+    """`base`, with `value` combined into `index` at each point of `domain`, in row-major order.
+
+    The domain may be ragged: an extent may depend on data, and on the variables before it.
+    """
 
     base: Node
     domain: tuple[Expr, ...]
@@ -127,7 +130,7 @@ class Scatter(Node):
     """The primitive that combines the old and new values; None overwrites."""
 
     def _sources(self) -> Iterable[Node]:
-        return self.base, *_read_by(*self.index, self.value, self.mask)
+        return self.base, *_read_by(*self.domain, *self.index, self.value, self.mask)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,7 +164,7 @@ class LoopCarried(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Temporary(Node):
-    """A buffer that layout adds between adjacent kernels. It is never live across iterations."""
+    """A buffer that a pass adds. A loop that writes it first does not keep it across iterations."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -191,6 +194,8 @@ class Cond(Node):
     branches: tuple[Scope, ...]
     yields: tuple[tuple[Node, ...], ...]
     """The results of each branch. They agree in shape and type, and may be outer nodes."""
+    is_fallback: bool = False
+    """Whether the first branch is for rare inputs."""
 
     def _sources(self) -> Iterable[Node]:
         return self.predicate, *self.yields[0], *self.yields[1]

@@ -8,12 +8,12 @@ and its launch names the node behind each.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from jitnet.compiler.ir.dtypes import DType
-from jitnet.compiler.ir.expr import TRUE, Expr, Source, Var
+from jitnet.compiler.ir.expr import TRUE, Expr, RuntimeSize, Source, Var
 from jitnet.compiler.ir.graph import GetResult, Loop, Node, Origin, Precision, Shape
 
 
@@ -29,7 +29,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shrunk(Node):
-    """Replaces a `Compute` node's buffer by a smaller one: in 16 bits, or for a single sample."""
+    """Replaces a `Compute` node's buffer by a smaller one: in 16 bits, or for one block."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Kernel:
     """If set, it stores the argsort of the values along the sequential axis."""
     counters: tuple[Var, ...] = ()
     """The counters of the enclosing host loops that a flat kernel reads."""
+    runtime_sizes: tuple[tuple[RuntimeSize, Buffer], ...] = ()
+    """The buffer from which a flat kernel loads each of its run-time sizes."""
     precision: Precision = None
     """What the float32 operands of its GEMMs may be rounded to."""
     is_flash: bool = False
@@ -72,8 +74,13 @@ class Kernel:
 
     @property
     def roots(self) -> list[Expr]:
-        """Every expression of the stores."""
-        return [expr for s in self.stores for expr in (s.value, s.mask, *s.index)]
+        """Every expression of the stores, and then the ragged axes."""
+        return [*(x for s in self.stores for x in (s.value, s.mask, *s.index)), *self.ragged]
+
+    @property
+    def ragged(self) -> list[Var]:
+        """The axes whose extents depend on data or on other axes. All of those are sequential."""
+        return [axis for axis in self.sequential if not axis.extent.is_size]
 
     def with_roots(self, roots: Sequence[Expr]) -> Kernel:
         """The kernel with new `roots`, and without the records that described the old ones."""
@@ -82,7 +89,14 @@ class Kernel:
             replace(s, value=next(new), mask=next(new), index=tuple(next(new) for _ in s.index))
             for s in self.stores
         ]
-        return replace(self, stores=tuple(stores), pattern=None, tiles=None)
+        kernel = replace(self, stores=tuple(stores), pattern=None, tiles=None)
+        if ragged := dict(zip(self.ragged, new, strict=True)):
+            axes, sequential = (
+                tuple(x for axis in old if isinstance(x := ragged.get(axis, axis), Var))
+                for old in (self.axes, self.sequential)
+            )
+            return replace(kernel, axes=axes, sequential=sequential)
+        return kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +111,9 @@ class Launch:
     operands: tuple[Node, ...] = ()
     """The node behind each `Buffer` of a flat kernel."""
     counters: tuple[Var, ...] = ()
-    """The host loop's counter behind each of the kernel's."""
+    """The host loop's counter behind each of the kernel's first ones."""
+    parameters: tuple[int, ...] = field(default=(), kw_only=True)
+    """The values of its other counters, by which several launches share one kernel."""
     is_concurrent: bool = False
     """Whether it is in the dependency level of the launch before it, and may overlap that."""
 
@@ -108,6 +124,8 @@ class HostLoop:
 
     loop: Loop
     steps: tuple[Step, ...]
+    sizes: Mapping[RuntimeSize, Node] = field(default_factory=dict)
+    """The scalar that holds each run-time size of the body."""
 
 
 Step: TypeAlias = Launch | HostLoop
@@ -144,7 +162,7 @@ def map_kernels(transform: Callable[[Kernel], Kernel], steps: Steps) -> Steps:
 
     def mapped(step: Step) -> Step:
         if isinstance(step, HostLoop):
-            return HostLoop(step.loop, tuple(map(mapped, step.steps)))
+            return replace(step, steps=tuple(map(mapped, step.steps)))
         kernel = transform(step.kernel)
         return step if kernel is step.kernel else replace(step, kernel=kernel)
 

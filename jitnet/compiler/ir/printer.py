@@ -19,6 +19,7 @@ from jitnet.compiler.ir.expr import (
     Monomial,
     Poly,
     Reduce,
+    RuntimeSize,
     Symbol,
     Var,
     walk,
@@ -42,6 +43,8 @@ def _format(expr: Expr, names: dict[Expr, str]) -> str:
     match expr:
         case Const():
             return repr(expr.value)
+        case RuntimeSize(number):
+            return f"r{number}"
         case Symbol(number):
             return f"s{number}"
         case Var(serial) | Carry(serial):

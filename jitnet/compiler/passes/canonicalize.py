@@ -9,10 +9,13 @@ reduction into a node of its own. The result holds wherever the trace's shape gu
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import constants
+from jitnet.compiler.analysis.attention import is_gemm
+from jitnet.compiler.analysis.loops import is_costly, is_unwieldy
 from jitnet.compiler.ir.dtypes import BOOL, is_integer
 from jitnet.compiler.ir.expr import (
     TRUE,
@@ -47,8 +50,14 @@ from jitnet.compiler.ir.graph import (
     static_shape,
 )
 from jitnet.compiler.ir.kernel import Graph
-from jitnet.compiler.ir.primitives import PRIMITIVES
-from jitnet.compiler.passes.reindexing import Reindexed, in_groups, without_broadcast
+from jitnet.compiler.normalize.builder import GraphBuilder
+from jitnet.compiler.normalize.stages import in_stages
+from jitnet.compiler.passes.reindexing import (
+    Reindexed,
+    costly_invariants,
+    in_groups,
+    without_broadcast,
+)
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite
@@ -66,8 +75,10 @@ def canonicalize(
     inputs: Sequence[Node], outputs: Sequence[Node], equal: Mapping[Expr, Expr], rules: _Rules
 ) -> Graph:
     """The canonical graph, with the symbols in `equal` replaced. Each output has its own node."""
-    graph = Canonicalizer(equal, rules)
-    for node in ancestors([*inputs, *outputs]):
+    nodes = ancestors([*inputs, *outputs])
+    uses = Counter([*outputs, *(source for node in nodes for source in node.sources)])
+    graph = Canonicalizer(equal, rules, uses)
+    for node in nodes:
         graph.add(node)
     results: dict[Node, Shape] = {}
     for output in outputs:
@@ -116,20 +127,16 @@ def is_view(node: Compute) -> bool:
     if any(part.reads for part in parts):
         return False
     formula = list(walk(parts, lambda expr: () if expr.is_size else expr.args))
-    return len(formula) <= _MAX_VIEW_SIZE and not any(map(is_costly, formula))
-
-
-def is_costly(expr: Expr) -> bool:
-    """Whether `expr` itself, apart from its arguments, is too expensive to recompute."""
-    return isinstance(expr, Apply) and PRIMITIVES[expr.op].costly and not expr.is_size
+    is_short = len(formula) <= _MAX_VIEW_SIZE and not any(map(is_unwieldy, parts))
+    return is_short and not any(map(is_costly, formula))
 
 
 class Canonicalizer:
     """Builds the canonical graph, node by node. Its public methods after `add` are the rules."""
 
-    def __init__(self, equal: Mapping[Expr, Expr], rules: _Rules) -> None:
+    def __init__(self, equal: Mapping[Expr, Expr], rules: _Rules, uses: Counter[Node]) -> None:
         self.nodes: dict[Node, Node] = {}
-        self._equal, self._rules = equal, rules
+        self._equal, self._rules, self._uses = equal, rules, uses
         self._views: dict[Node, Compute] = {}
         self._scopes: dict[Scope, Scope] = {}
         self._parts: dict[tuple[Node, int], Node] = {}
@@ -142,6 +149,20 @@ class Canonicalizer:
             case GetResult(producer=CustomVJP(outputs=outputs), position=position):
                 self.nodes[old] = self.nodes[outputs[position]]
                 return
+            case Compute() if ZERO not in old.shape:
+                staged = in_stages(old, GraphBuilder(old.origin, old.scope), self._may_bypass)
+                for node in ancestors([staged], lambda node: node not in self.nodes):
+                    if node not in self.nodes:
+                        self._clone(node)
+                self.nodes[old] = self.nodes[staged]
+                return
+        self._clone(old)
+
+    def _may_bypass(self, node: Node) -> bool:
+        """Whether a reader may compute `node` in another way, without running a GEMM twice."""
+        return isinstance(node, Compute) and (self._uses[node] <= 1 or not is_gemm(node))
+
+    def _clone(self, old: Node) -> None:
         node = clone_node(old, self._rewriter(old), self.nodes.__getitem__, self._scope)
         self.nodes[old] = self._rewritten(node)
 
@@ -160,8 +181,8 @@ class Canonicalizer:
 
         def change(old: Expr, args: list[Expr]) -> Expr:
             match old:
-                case Apply(op) if op in build.EXPANSIONS:
-                    return build.EXPANSIONS[op](*args)
+                case Apply(op) if op in build.LOWERINGS:
+                    return build.LOWERINGS[op](*args)
                 case Load():
                     return self._load(self.nodes[source_of(old)], tuple(args[:-1]), args[-1])
             new = rebuild(old, args)
@@ -221,6 +242,16 @@ class Canonicalizer:
                 replace(node, body=self._stored(smaller, node.origin, node.scope))
             )
         return None
+
+    def hoist_invariants(self, node: Node) -> Node | None:
+        """Gives a costly function a smaller node of its own, if many elements share its value."""
+        if not isinstance(node, Compute) or not (parts := costly_invariants(node)):
+            return None
+        done: dict[Expr, Expr] = {
+            part: self._stored(Reindexed(part, {x: x for x in axes}), node.origin, node.scope)
+            for part, axes in parts.items()
+        }
+        return self._rewritten(replace(node, body=rewrite([node.body], done=done)[0]))
 
     def inline_splat(self, node: Node) -> Node | None:
         """Makes an all-true mask or an all-zero zero point a scalar. Exporters leave many."""

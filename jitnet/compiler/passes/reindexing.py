@@ -1,19 +1,22 @@
-"""Broadcast elimination and axis splitting, for canonicalization.
+"""Broadcast elimination, invariant hoisting and axis splitting, for canonicalization.
 
 y[h, i] = k[h // 4, i]    ->    t[g, i] = k[g, i], and y is the view t[h // 4, i]
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.contraction import as_contraction
-from jitnet.compiler.ir.expr import Expr, Var
+from jitnet.compiler.ir.expr import Apply, Assert, Expr, Reduce, Var, walk
 from jitnet.compiler.ir.graph import Compute
 from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import substitute
+
+_MIN_REUSE, _MIN_WORK, _MAX_TABLE = 8, 1 << 15, 1 << 22
 
 
 class Reindexed(NamedTuple):
@@ -52,6 +55,26 @@ def without_broadcast(node: Compute) -> Reindexed | None:
         if len((smaller := value.trimmed()).old_indices) < len(value.old_indices):
             return smaller
     return None
+
+
+def costly_invariants(node: Compute) -> dict[Expr, list[Var]]:
+    """The outermost costly functions in `node` that ignore some of its loops, with their axes."""
+    body = node.body.value if isinstance(node.body, Assert) else node.body
+    inner = body.over if isinstance(body, Reduce) else ()
+    nest = [var for var in (*node.axes, *inner) if isinstance(var, Var)]
+
+    def is_invariant(expr: Expr) -> bool:
+        if not (loops.is_costly(expr) and all(var.extent.is_size for var in nest)):
+            return False
+        work, size = loops.trip_count(nest), loops.trip_count(x for x in nest if x in expr.free)
+        is_small = work >= _MIN_WORK and 1 < size <= min(work // _MIN_REUSE, _MAX_TABLE)
+        return is_small and not any(isinstance(part, Assert) for part in walk([expr]))
+
+    def parts(expr: Expr) -> Sequence[Expr]:
+        return expr.args if isinstance(expr, Apply) and not is_invariant(expr) else ()
+
+    found = filter(is_invariant, walk([body.body if isinstance(body, Reduce) else body], parts))
+    return {part: [var for var in nest if var in part.free] for part in found}
 
 
 def in_groups(reduction: Reindexed) -> Reindexed:

@@ -130,7 +130,8 @@ def _failures(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Exp
             sound = args[0] if inner[1] else args[1]  # this side may short-circuit the other
             return only_if(sound if op == "and" else build.apply("not", sound), _union(inner))
         case Reduce():
-            anywhere = build.reduce("maximum", args[:-1], _either(inner[-1]))
+            failure = _either(inner[-1])
+            anywhere = build.reduce("maximum", _needed(args[:-1], failure), failure)
             return _union([*inner[:-1], [anywhere]])
         case Fold(states=states):
             fold, failed = rebuild(expr, args), Carry(next(serials), BOOL)
@@ -141,6 +142,12 @@ def _failures(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Exp
             )
             return _union([*inner[: len(states) + 1], [FoldResult(tracked, len(states))]])
     return _union(inner)
+
+
+def _needed(loops: Sequence[Expr], body: Expr) -> list[Expr]:
+    """Those of `loops` that `body` or another's extent reads, or that may be empty."""
+    read = body.free.union(*(build.extent(var).free for var in loops))
+    return [var for var in loops if var in read or intervals.interval(build.extent(var))[0] < 1]
 
 
 def _union(groups: list[list[Expr]]) -> list[Expr]:

@@ -68,6 +68,19 @@ def _sigmoid(x: Expr) -> Expr:
     return apply("div", one, apply("add", one, apply("exp", apply("mul", x, const(-1, x.dtype)))))
 
 
+def _pow(x: Expr, exponent: Expr) -> Expr:
+    """Square roots and reciprocals by their instructions, with pow's results at -0 and -inf."""
+    if not (
+        isinstance(exponent, Const) and is_float(x.dtype) and exponent.value in (0.5, -0.5, -1)
+    ):
+        return apply("pow", x, exponent)
+    one, infinity = const(1, x.dtype), const(np.inf, x.dtype)
+    if exponent.value != -1:
+        is_lowest = apply("eq", x, apply("neg", infinity))
+        x = apply("where", is_lowest, infinity, apply("abs", apply("sqrt", x)))
+    return x if exponent.value > 0 else apply("div", one, x)
+
+
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "stop_gradient": lambda x: x,
     "straight_through": lambda value, surrogate: value,
@@ -75,6 +88,9 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "sigmoid": _sigmoid,
 }
 """Primitives that exist only for their derivatives. No pass after autodiff sees them."""
+
+LOWERINGS: dict[str, Callable[..., Expr]] = EXPANSIONS | {"pow": _pow}
+"""What canonicalization rewrites, once no derivative depends on the spelling."""
 
 
 def _is_index(expr: Expr) -> bool:
@@ -107,6 +123,9 @@ def _index_operation(op: str, args: tuple[Expr, ...]) -> Expr | None:
             floors = op in ("floordiv", "mod") or intervals.nonnegative(value)
             if floors and divisor.is_size and intervals.nonnegative(sub(divisor, 1)):
                 return apply("index_div" if op.endswith("div") else "index_mod", value, divisor)
+        case "xor", (value, Const(value=bit)) if 0 < bit < 2**32 and bit.bit_count() == 1:
+            is_set = index.mod(index.floordiv(value, const(bit)), const(2))
+            return sub(add(value, bit), mul(is_set, 2 * bit))
         case _, (left, right) if op in _INDEX_BINARY:
             return _INDEX_BINARY[op](left, right)
     return None
@@ -236,10 +255,9 @@ def inside(position: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
 def as_index(value: Expr) -> Expr:
     """Cast an integer to int64, and expand sums of data and indices into polynomial form."""
     match value := cast(value, INT64):
-        case Apply("add", (left, right)) if not (left.reads and right.reads):
-            return add(as_index(left), as_index(right))
-        case Apply("sub", (left, right)) if not (left.reads and right.reads):
-            return sub(as_index(left), as_index(right))
+        case Apply("add" | "sub" as op, (left, right)):
+            if any(isinstance(side, Var) or not side.reads for side in (left, right)):
+                return (add if op == "add" else sub)(as_index(left), as_index(right))
     return value
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from jitnet.compiler.ir.dtypes import INT64, is_float, limits
-from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Poly, Symbol, Var
+from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Poly, RuntimeSize, Symbol, Var
 from jitnet.compiler.symbolic.polynomials import add, atoms, divide, linear, mul, sub
 
 LARGEST_SIZE = 2**48
@@ -35,6 +35,8 @@ def _interval(expr: Expr, depth: int) -> tuple[float, float]:
     match expr if depth else None:
         case Const(literal=int(value)):
             return value, value
+        case RuntimeSize(low=floor, bound=bound):
+            return floor, of(bound)[1]
         case Symbol(low=floor):
             return floor, LARGEST_SIZE
         case Var(extent=extent):
@@ -59,6 +61,12 @@ def _interval(expr: Expr, depth: int) -> tuple[float, float]:
         case Apply("where", (_, left, right)):
             (a, b), (c, d) = of(left), of(right)
             return min(a, c), max(b, d)
+        case Apply("and" | "or" | "xor" as op, (left, right), dtype) if dtype == INT64:
+            tops = [top for bottom, top in (of(left), of(right)) if bottom >= 0 and top < math.inf]
+            if op == "and" and tops:
+                return 0, min(tops)
+            if len(tops) == 2:
+                return 0, (1 << int(max(tops)).bit_length()) - 1
         case Apply("cast", (value,)) if value.dtype.itemsize < 8 and expr.dtype == INT64:
             return _UNBOUNDED if is_float(value.dtype) else limits(value.dtype)
     return low, high
@@ -97,7 +105,7 @@ def symbolic_bound(
     """An upper or lower bound on `expr` over all its variables, as a size, or None."""
     while not expr.is_size:
         varying = [atom for atom in atoms(expr) if not atom.is_size]
-        atom = max(varying, key=lambda atom: atom.order)
+        atom = max(varying, key=_depth)
         parts = linear(expr, atom)
         if parts is None:
             return None
@@ -112,6 +120,11 @@ def symbolic_bound(
             return None
         expr = add(mul(slope, end), rest)
     return expr
+
+
+def _depth(atom: Expr) -> tuple[object, ...]:
+    """Sorts inner loops last. Their extents may cancel against the atoms of outer ones."""
+    return max((x.serial for x in atom.free if isinstance(x, Var)), default=0), atom.order
 
 
 def _atom_bound(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool]) -> Expr | None:

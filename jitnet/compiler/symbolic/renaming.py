@@ -55,6 +55,16 @@ class Renaming:
         return rebuild(expr, args)
 
 
+def are_equivalent(left: Expr, right: Expr) -> bool:
+    """Whether two expressions differ only in the names of the variables that they bind."""
+
+    def key(expr: Expr) -> tuple[object, ...]:
+        (names := Renaming()).exprs(sorted(expr.free, key=lambda var: var.order))
+        return *names.exprs([expr]), *names.buffers
+
+    return left is right or (left.free == right.free and key(left) == key(right))
+
+
 def _is_sorted(expr: Apply) -> bool:
     """Whether the arguments are sorted by name, and so must be sorted again after renaming."""
     is_index = expr.dtype == INT64 and not expr.reads

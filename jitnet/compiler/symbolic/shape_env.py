@@ -11,7 +11,19 @@ from typing import Any
 import numpy as np
 
 from jitnet.compiler.ir.dtypes import BOOL, INT64, is_float
-from jitnet.compiler.ir.expr import FALSE, TRUE, ZERO, Apply, Const, Expr, Poly, Symbol, const, walk
+from jitnet.compiler.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Poly,
+    RuntimeSize,
+    Symbol,
+    const,
+    walk,
+)
 from jitnet.compiler.ir.primitives import calculate
 from jitnet.compiler.ir.printer import polynomial
 from jitnet.compiler.symbolic import build, intervals, polynomials
@@ -19,6 +31,9 @@ from jitnet.compiler.symbolic.rewriting import rewrite
 
 SIZE_HINT = 128
 """The value of every symbol in cost models, so that no choice depends on the first call's sizes."""
+
+LONG_SYMBOL = 4096
+"""Its value in choices that cost little if the size turns out to be short, and gain much if not."""
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "index_div": lambda value, divisor: divisor and value // divisor,
@@ -42,6 +57,8 @@ class ShapeEnv(dict[Expr, Any]):
         match size:
             case Const():
                 value = size.value
+            case RuntimeSize():
+                value = self[size.hint if self.numbers is None else size.bound]
             case Symbol(number):
                 value = self._hint if self.numbers is None else self.numbers[number]
             case Poly(terms):
@@ -73,7 +90,7 @@ def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], Shape
             match size:
                 case Const():
                     formula = repr(value)
-                case Symbol(number):
+                case Symbol(number) if not isinstance(size, RuntimeSize):
                     formula = f"numbers[{number}]"
                 case Poly(terms):
                     formula = polynomial(terms, names.__getitem__)
@@ -98,6 +115,22 @@ def estimate(*sizes: Expr, symbol: int = SIZE_HINT) -> int:
     """The product of `sizes` for cost models, with each symbol counting as `symbol`."""
     hints = ShapeEnv(None, symbol)
     return math.prod(max(hints[size], 1) if size.is_size else SIZE_HINT for size in sizes)
+
+
+def upper_bound(size: Expr) -> Expr:
+    """`size` with each run-time size at its bound, as the host evaluates it."""
+    return _with_runtime_sizes(size, lambda part: part.bound)
+
+
+def typical(size: Expr) -> Expr:
+    """`size` with each run-time size at its hint."""
+    return _with_runtime_sizes(size, lambda part: part.hint)
+
+
+def _with_runtime_sizes(size: Expr, value: Callable[[RuntimeSize], Expr]) -> Expr:
+    parts = () if isinstance(size, Const) else walk([size])
+    done: dict[Expr, Expr] = {x: value(x) for x in parts if isinstance(x, RuntimeSize)}
+    return rewrite([size], done=done)[0] if done else size
 
 
 @dataclass

@@ -23,7 +23,7 @@ from jitnet.eager.jit.entries import CacheEntry, Numbers, Objects, Output
 from jitnet.eager.jit.programs import Handed
 from jitnet.eager.jit.specialization import Signature, TraceCache
 from jitnet.lang.values import Value
-from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.plan import Executable, Plans
 from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import pytree
 from jitnet.utils.lru import LRUCache
@@ -104,7 +104,7 @@ class CompiledFunction:
             cache = self._caches.put(call.key, TraceCache(call.signature()))
         return cache
 
-    def run(self, call: Call, plans: list[Plan] | None = None, last: str = "run") -> Run:
+    def run(self, call: Call, plans: Plans | None = None, last: str = "run") -> Run:
         """Run `call`, and add the plans that it takes to `plans`.
 
         The last plan is only compiled if `last` is "compile", and only lowered if it is "lower".
@@ -126,7 +126,8 @@ class CompiledFunction:
                 _hand_on(call, stages, entry.lowered.takes, handed)
             if entry.continuations is None:
                 if plans is not None:
-                    plans += [plan for x in (*(x.entry for x in stages), entry) for plan in x.plans]
+                    for stage in *stages, _Stage(cache, numbers, entry, found):
+                        plans |= dict.fromkeys(stage.entry.plans, ShapeEnv(stage.numbers))
                 outputs = executable(_inputs(call, entry, found, handed)) if last == "run" else []
                 return Run(entry, executable, found, outputs)
             stages.append(_Stage(cache, numbers, entry, found))

@@ -39,7 +39,7 @@ from jitnet.lang.complexes import as_complex
 from jitnet.lang.tracing import ACTIVE, OpCall, current, name_scope
 from jitnet.lang.values import Value, as_value, node_of
 from jitnet.runtime.devices import backend_of, canonical_device
-from jitnet.runtime.plan import Plan
+from jitnet.runtime.plan import Plans
 from jitnet.utils import locks, pytree
 from jitnet.utils.lru import LRUCache
 
@@ -186,9 +186,9 @@ class Op:
             self._fast_paths.put(key, (fast, device))
         return entry.result(executable.sizes, [TensorBase._concrete(x, device) for x in outputs])
 
-    def _plans(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
+    def _plans(self, /, *args: Any, **kwargs: Any) -> Plans:
         """The plans that a call with these arguments would run."""
-        plans: list[Plan] = []
+        plans: Plans = {}
         try:
             self._compiled.run(_OpCall(self, args, kwargs), plans, last="lower")
         except (RetraceWithVariables, RetraceOnDevice) as signal:

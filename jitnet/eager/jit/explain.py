@@ -11,9 +11,11 @@ from jitnet.backends.protocol import Backend, ScheduledKernel
 from jitnet.compiler.ir.dtypes import short_name
 from jitnet.compiler.ir.graph import Constant, Loop, Node, ancestors
 from jitnet.compiler.ir.printer import describe, show
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.decorator import Jit
 from jitnet.runtime.devices import backend_for_architecture
-from jitnet.runtime.plan import Plan
+from jitnet.runtime.plan import Plan, Plans
+from jitnet.runtime.roofline import cost_of, runs_of
 from jitnet.utils import locks
 
 
@@ -39,6 +41,10 @@ class KernelInfo:
     """Why its result is materialized, and not fused into its consumers."""
     nodes: tuple[str, ...]
     """The model's nodes that it computes."""
+    operations: int
+    """The arithmetic that its formula asks for in one call. A multiply-add is two."""
+    bytes: int
+    """The least that it must read and write in one call."""
     reads: tuple[BufferInfo, ...] = field(repr=False, compare=False)
     writes: tuple[BufferInfo, ...] = field(repr=False, compare=False)
     _scheduled: ScheduledKernel = field(repr=False)
@@ -62,11 +68,12 @@ class KernelInfo:
 
     def __str__(self) -> str:
         return (
-            f"# {self.key}\n# {self.schedule} schedule; stored because {self.reason}\n{self.source}"
+            f"# {self.key}\n# {self.schedule} schedule; stored because {self.reason}\n"
+            f"# {self.operations:,} operations on {self.bytes:,} bytes\n{self.source}"
         )
 
 
-def plans_of(f: Any, /, *args: Any, **kwargs: Any) -> list[Plan]:
+def plans_of(f: Any, /, *args: Any, **kwargs: Any) -> Plans:
     """The plans that an op, a function of tensors or a model would run on these arguments."""
     return (f if hasattr(f, "_plans") else Jit(f))._plans(*args, **kwargs)
 
@@ -80,19 +87,23 @@ def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list
     plans = plans_of(f, *args, **statics)
     if arch is not None:
         with locks.TRACE:
-            plans = [Plan(plan.graph, backend_for_architecture(arch)) for plan in plans]
-    return [kernel for plan in plans for kernel in _kernels(plan)]
+            backend = backend_for_architecture(arch)
+            plans = {Plan(plan.graph, backend): sizes for plan, sizes in plans.items()}
+    return [kernel for plan, sizes in plans.items() for kernel in _kernels(plan, sizes)]
 
 
-def _kernels(plan: Plan) -> Iterator[KernelInfo]:
-    buffers = _buffers(plan)
+def _kernels(plan: Plan, sizes: ShapeEnv) -> Iterator[KernelInfo]:
+    buffers, runs = _buffers(plan), dict(runs_of(plan.steps, sizes))
     for number, (launch, scheduled) in enumerate(zip(plan.launches, plan.kernels, strict=True)):
         written = {launch.operands[store.target.serial] for store in launch.kernel.stores}
+        operations, traffic = cost_of(launch, sizes)
         yield KernelInfo(
             plan.key(number),
             scheduled.schedule,
             launch.reason,
             plan.nodes(number),
+            runs[launch] * operations,
+            runs[launch] * traffic,
             tuple(buffers[node] for node in launch.operands if node not in written),
             tuple(buffers[node] for node in launch.operands if node in written),
             scheduled,

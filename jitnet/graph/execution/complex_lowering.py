@@ -24,7 +24,7 @@ from jitnet.graph.ops.resolver import is_control
 from jitnet.graph.ops.scan import as_loops
 from jitnet.graph.ops.scan_steps import DOMAIN
 from jitnet.lang.complexes import PlanarComplex, as_complex
-from jitnet.runtime.plan import Plan
+from jitnet.runtime.plan import Plans
 
 _Names: TypeAlias = tuple[str, ...]
 _REAL, _IMAGINARY = attrgetter("real"), attrgetter("imag")
@@ -179,7 +179,7 @@ class _ComplexRun(PreparedRun):
     def run(self, inputs: Mapping[str, Any], as_tensors: bool = False) -> dict[str, Any]:
         return self._join_all(super().run(self._split_all(inputs), as_tensors))
 
-    def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
+    def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> Plans:
         return super().plans(self._split_all(inputs), compiled)
 
     def trace(self, inputs: Mapping[str, Any]) -> list[Any]:

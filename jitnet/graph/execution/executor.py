@@ -25,7 +25,7 @@ from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
 from jitnet.graph.ir.values import to_device, transfer
 from jitnet.graph.ops.resolver import Converters, is_control, named_results
 from jitnet.runtime.devices import backend_of
-from jitnet.runtime.plan import Plan
+from jitnet.runtime.plan import Plans
 
 # A split takes time linear in the partition's length. So that many splits are not quadratic, a
 # graph that has this many stages already has its remainder divided into chunks.
@@ -144,23 +144,23 @@ class Executor:
         if position > stage.start:
             self._make(stage.start, position)
 
-    def run(self, inputs: Sequence[Any], plans: list[Plan] | None = None) -> list[Any]:
+    def run(self, inputs: Sequence[Any], plans: Plans | None = None) -> list[Any]:
         """The fetches, which may share memory with the inputs and the constants."""
         values, position = dict(zip(self._feeds, inputs, strict=True)), 0
         while position < len(self._nodes):
             position = self._advance(self._stages[position], values, plans)
         return self._values(self._fetches, values, self.backend)
 
-    def plans(self, inputs: Sequence[Any], compiled: bool = False) -> list[Plan]:
+    def plans(self, inputs: Sequence[Any], compiled: bool = False) -> Plans:
         """The plans that `run` would take. All stages but a last partition must run for that."""
         values, position = dict(zip(self._feeds, inputs, strict=True)), 0
-        plans: list[Plan] = []
+        plans: Plans = {}
         while position < len(self._nodes):
             stage = self._stages[position]
             is_last = stage.partition is not None and stage.stop == len(self._nodes)
             last = ("compile" if compiled else "lower") if is_last else "run"
             position = self._advance(stage, values, plans, last)
-        return list(dict.fromkeys(plans))
+        return plans
 
     def fast_path(self, inputs: Sequence[Any]) -> FastPath | None:
         """The fast path for `inputs`, if one plan has computed all the fetches from them."""
@@ -173,7 +173,7 @@ class Executor:
         return stage.partition.fast_path([inputs[n] for n in positions], positions)
 
     def _advance(
-        self, stage: _Stage, values: dict[str, Any], plans: list[Plan] | None, last: str = "run"
+        self, stage: _Stage, values: dict[str, Any], plans: Plans | None, last: str = "run"
     ) -> int:
         """Run or split `stage`, and return the position of the next node to run."""
         cancellation.check()
@@ -200,9 +200,7 @@ class Executor:
         """Look `names` up in `known`, or else among the constants, which go to `backend`."""
         return [known[n] if n in known else to_device(self._constants[n], backend) for n in names]
 
-    def _interpret(
-        self, stage: _Stage, arguments: list[Any], plans: list[Plan] | None
-    ) -> list[Any]:
+    def _interpret(self, stage: _Stage, arguments: list[Any], plans: Plans | None) -> list[Any]:
         node, backend = self._nodes[stage.start], backend_of(stage.device)
         values = {"": None, **dict(zip(stage.inputs, arguments, strict=True))}
 

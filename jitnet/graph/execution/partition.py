@@ -22,7 +22,7 @@ from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import GraphBreak, static_value
 from jitnet.lang.tracing import current
 from jitnet.lang.values import node_of
-from jitnet.runtime.plan import Plan
+from jitnet.runtime.plan import Plans
 
 _LONGEST_SHAPE = 16  # a longer vector of integers is data, even if it is known
 
@@ -54,7 +54,7 @@ class Partition:
     precision: Precision
     _compiled: CompiledFunction = field(default_factory=CompiledFunction)
 
-    def run(self, values: Sequence[Any], plans: list[Plan] | None = None, last: str = "run") -> Any:
+    def run(self, values: Sequence[Any], plans: Plans | None = None, last: str = "run") -> Any:
         """Compute the outputs from the inputs `values`. See `CompiledFunction.run` for the rest."""
         call = _PartitionCall(self, values)
         entry, executable, _, outputs = self._compiled.run(call, plans, last)

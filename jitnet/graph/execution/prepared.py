@@ -22,7 +22,7 @@ from jitnet.graph.execution.executor import Executor, Settings
 from jitnet.graph.execution.unrolling import UnrollingTracer
 from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
 from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
-from jitnet.runtime.plan import Plan
+from jitnet.runtime.plan import Plans
 from jitnet.utils import pytree
 from jitnet.utils.lru import LRUCache
 
@@ -91,7 +91,7 @@ class PreparedRun:
         value = value.copy() if shared else value
         return value if has_strings(value) else finish(value)
 
-    def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> list[Plan]:
+    def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> Plans:
         """The plans that `run` would take."""
         arguments = self._arguments(inputs)
         with validation.reporting_axes(self._infos, arguments):

@@ -93,6 +93,8 @@ def scan(ctx: Context, node: Scan) -> list[OnnxValue]:
 
 def scatter(ctx: Context, node: Scatter) -> OnnxValue:
     """Scatters into the flattened base. Masked updates go to one spare element."""
+    if not all(build.extent(var).is_size for var in node.domain):
+        raise Inexpressible("a scatter over a range whose length is read from data")
     graph, size = ctx.graph, product(node.shape)
     ordering = node.combine in ("maximum", "minimum")
     wide = compute_type(node.dtype) if ordering else signed_type(node.dtype)

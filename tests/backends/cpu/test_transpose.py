@@ -6,6 +6,7 @@ from devices import whole, with_vectors_of
 from fuzzing.guards import guarded
 
 import jitnet as jn
+import jitnet.lang as jl
 
 each_width = pytest.mark.parametrize("arch", ["avx2", "avx512", "neon"])
 
@@ -47,7 +48,8 @@ def test_sizes_that_have_become_symbolic():
 
 def test_lanes_never_store_into_one_set_of_the_cache():
     def source(length):
-        return jn.explain(jn.jit(lambda x: jn.cumsum(x, 1)), whole(32, length))[0].source
+        op = jn.op(lambda x: jl.scan(x.shape, 1, 0.0, lambda state, *i: jl.tanh(state + x[i])))
+        return jn.explain(op, whole(32, length))[0].source
 
     near, crowded = source(500), source(512)
     assert "lane_iota(" in near

@@ -10,13 +10,14 @@ import functools
 from dataclasses import replace
 
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Load, Reduce, Var, const, loads, serials
+from jitnet.compiler.ir.expr import ONE, TRUE, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import substitute
+from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
 
 UNROLL = 8
 
@@ -56,7 +57,7 @@ def _suits(body: Expr, row: Var, column: Var) -> bool:
 
     def is_wide(load: Load) -> bool:
         down, along = (polynomials.stride(load.index[0], var) for var in (row, column))
-        row_bytes = down.value * load.dtype.itemsize if isinstance(down, Const) else 0
+        row_bytes = estimate(down, symbol=LONG_SYMBOL) * load.dtype.itemsize if down else 0
         return along is ONE and row_bytes >= OPTIONS.prefetch_stride
 
     return intervals.nonnegative(add(row.extent, -1)) and any(map(is_wide, loads(body)))

@@ -12,11 +12,13 @@ from jitnet.backends.cpu.codegen import vectorize
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.codegen.vectorize import SQUARE, can_transpose
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.ir.expr import ONE, TRUE, Expr, Load, Reduce, Source, Var
+from jitnet.compiler.ir.dtypes import BOOL
+from jitnet.compiler.ir.expr import ONE, TRUE, Apply, Expr, Load, Reduce, Source, Var
 from jitnet.compiler.ir.kernel import Buffer, Kernel
-from jitnet.compiler.symbolic import index, intervals
+from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import add
-from jitnet.compiler.symbolic.shape_env import estimate
+from jitnet.compiler.symbolic.rewriting import substitute
+from jitnet.compiler.symbolic.shape_env import estimate, upper_bound
 
 
 class CpuEmitter(Emitter):
@@ -25,16 +27,32 @@ class CpuEmitter(Emitter):
     def __init__(self, kernel: Kernel, roots: Sequence[Expr], target: Target) -> None:
         super().__init__(kernel)
         self.expect(roots)
-        self._target = target
+        self._target, self._counters = target, kernel.counters
         if "fma" in target.missing:
             self.multiply_add = "muladd"
         self._grid_axes: dict[int, tuple[str, Axis]] = {}
         self._consecutive: Var | None = None  # the row variable, unless its rows are clamped
+        self._first_lanes: dict[tuple[Var, str], Expr] = {}
+        self.siblings: dict[Reduce, list[Reduce]] = {}
+        """The reductions that share a loop with each."""
 
     def task_bounds(self, name: str, axis: Axis, rank: int) -> tuple[str, str]:
         """Adds `axis` to the task grid, where rank 0 is slowest, and returns its bounds' names."""
         self._grid_axes[rank] = name, axis
-        return f"{name}_start", f"{name}_stop"
+        bounds = f"{name}_start", f"{name}_stop"
+        if self.is_runtime(axis.length):
+            self._fit_to_runtime_size(bounds, axis)
+        return bounds
+
+    def _fit_to_runtime_size(self, bounds: tuple[str, str], axis: Axis) -> None:
+        """The tasks partition the axis's bound. This shrinks them alike, to keep the balance."""
+        function, length, step = self.function, self.value(axis.length), axis.step
+        steps = index.ceildiv(axis.length, step)
+        actual, most = self.value(steps), self.value(upper_bound(steps))
+        with function.within(0):
+            for end in bounds:
+                scaled = f"udiv(udiv({end} + {step - 1}, {step}) * {actual}, {most}) * {step}"
+                function.line(f"{end} = minimum({end if axis.footprint else scaled}, {length})")
 
     @contextmanager
     def over(self, var: Var, stem: str, width: int = 1, rank: int | None = None) -> Iterator[str]:
@@ -96,13 +114,51 @@ class CpuEmitter(Emitter):
 
     def _reduce(self, reduction: Reduce, own: int = 1) -> str:
         function, last = self.function, reduction.over[-1]
+        group = self.siblings.get(reduction, [reduction])
+        bodies = [sibling.body for sibling in group]
         scalar = function.lanes(reduction.free) is None and function.rows(reduction.free) == 1
-        if scalar and _is_worth_lanes(reduction.body, last):
-            own = vectorize.width([reduction.body], last, self._target, 4)
-        return super()._reduce(reduction, own)
+        if scalar and _is_worth_lanes(bodies, last, self._counters):
+            own = vectorize.width(bodies, last, self._target, 4 if len(group) <= 2 else 2)
+        results = self._reduce_together(group, own)
+        function.blocks[-1].values.update(results.items())
+        return results[reduction]
+
+    def _load(self, load: Load) -> str:
+        function, [offset] = self.function, load.index
+        lanes = function.lanes(load.free)
+        is_plain = not load.mask.reads and function.rows(load.free) == 1 and not offset.reads
+        if lanes is None or not is_plain or self.lane_stride(offset, lanes) is not None:
+            return super()._load(load)
+        var, width, pointer = lanes.var, lanes.width, self.pointer(load.source)
+        is_whole = load.mask is TRUE and not lanes.remaining
+        if is_whole and (shuffle := vectorize.lane_shuffle(offset, var, width)):
+            start = self.value(self._in_lane(offset, lanes, 0))
+            return f"load_shuffled({pointer}, {start}, {', '.join(map(str, shuffle))})"
+        pieces = vectorize.pieces(load.args, var)
+        if pieces is None or not vectorize.is_mostly_contiguous(offset, var):
+            return super()._load(load)
+        (first, last), *selectors = (
+            [self._in_lane(x, lanes, lane) for lane in (0, width - 1)] for x in (offset, *pieces)
+        )
+        tests = (
+            Apply("eq", (*ends,), BOOL) for ends in ((add(first, width - 1), last), *selectors)
+        )
+        is_contiguous = self.operand(build.all_of([*tests, self._in_lane(load.mask, lanes, 0)]))
+        if lanes.remaining:
+            is_contiguous += f" & ({lanes.remaining} >= {width})"
+        scattered = f"{self.value(offset)}, {self._active(load.mask, lanes)}"
+        return f"load_or_gather({pointer}, {self.value(first)}, {is_contiguous}, {scattered})"
+
+    def _in_lane(self, offset: Expr, lanes: Lanes, lane: int) -> Expr:
+        """`offset` in one lane, as a scalar."""
+        start = self.start(lanes.var)
+        if (lanes.var, start) not in self._first_lanes:
+            with self.function.within(self.function.depth([lanes.var])):
+                self._first_lanes[lanes.var, start] = self.bound(start, lanes.var.extent)
+        return substitute([offset], {lanes.var: add(self._first_lanes[lanes.var, start], lane)})[0]
 
 
-def _is_worth_lanes(body: Expr, var: Var) -> bool:
-    if (var.extent.is_size and estimate(var.extent) < 4) or not has_uniform_bounds([body], var):
+def _is_worth_lanes(bodies: Sequence[Expr], var: Var, counters: Sequence[Var]) -> bool:
+    if (var.extent.is_size and estimate(var.extent) < 4) or not has_uniform_bounds(bodies, var):
         return False
-    return vectorize.cheapest([body], [var, None]) is var
+    return vectorize.cheapest(bodies, [var, None], counters) is var

@@ -22,7 +22,7 @@ from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
-from jitnet.compiler.symbolic.shape_env import estimate
+from jitnet.compiler.symbolic.shape_env import estimate, upper_bound
 
 _A_BYTES = 192 << 10  # of A, which stay in L2 across panels
 _A_BYTES_REPACKING = 8 << 20  # more, if each block of M packs B again
@@ -114,7 +114,7 @@ class _Gemm:
         emitter, function, gemm = self._emitter, self._emitter.function, self._gemm
         column, width = self._config.column, self._config.width
         is_dense = all(vectorize.access_cost(x.index[0], column) < 1 for x in loads(gemm.b))
-        size = index.maximum(mul(self._k, width * self._panel.dtype.itemsize), ONE)
+        size = index.maximum(mul(upper_bound(self._k), width * self._panel.dtype.itemsize), ONE)
         fitting = index.maximum(index.floordiv(const(_GROUP_BYTES), size), ONE)
         group = mul(index.minimum(fitting, const(_MAX_PANELS)) if is_dense else ONE, width)
         scratch = emitter.scratch(self._panel, "panels", mul(self._pitch, group))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jitnet.backends.cpu.codegen import int_dot, vectorize
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.loops import stride_hint
 from jitnet.compiler.ir.expr import Const, Expr, Var, loads
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import polynomials
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.shape_env import estimate
@@ -91,13 +94,18 @@ def _heights(height: Expr, vectors: int, target: Target) -> range:
 
 
 def _jumps(gemm: Contraction) -> float:
-    """The penalty for an A with no contiguous K axis, which touches a cache line per step."""
-    costs = (
-        min(vectorize.access_cost(x.index[0], k) for k in gemm.k if k in x.free)
+    """The penalty for an A with no contiguous K axis, which touches a cache line per step.
+
+    With a long stride those lines also conflict in the cache, and are not prefetched.
+    """
+    strides = (
+        min(stride_hint(x.index[0], k) for k in gemm.k if k in x.free) * x.dtype.itemsize
         for x in loads(gemm.a)
+        if all(vectorize.access_cost(x.index[0], k) > 1 for k in gemm.k if k in x.free)
         if not x.free.isdisjoint(gemm.k)
     )
-    return 0.15 * any(cost > 1 for cost in costs)
+    longest = max(strides, default=0)
+    return 0.5 if OPTIONS.prefetch_stride <= longest < math.inf else 0.15 * bool(longest)
 
 
 def _tallest(vectors: int, target: Target) -> int:

@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from jitnet.backends.codegen.vectorization import can_vectorize
-from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpose, vectorize
+from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpose, unroll, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis import loops
+from jitnet.compiler.analysis.loops import is_costly
 from jitnet.compiler.constants import is_constant
-from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, const, variables, walk
+from jitnet.compiler.ir.expr import (
+    ONE,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    const,
+    variables,
+    walk,
+)
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
-from jitnet.compiler.passes.canonicalize import is_costly
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _SHORT = 4096  # an innermost axis up to this length is not split, if there are others to split
+_CHEAP_STEP = 12  # simple operations, which the latency of a scan's step hides
 _CROWDED = 2 << 10  # bytes; with this stride, cache lines map to two sets of L1
 
 
@@ -29,7 +42,10 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
     """Emits `kernel`, and returns the emitter and the task grid."""
     kernel, folded = _fold_reductions(kernel)
     kernel = column_reduce.unroll_rows(loops.merge_reductions(kernel))
+    kernel = unroll.share_variables(unroll.unroll_short_axis(unroll.collapse_short_loops(kernel)))
     across, rows = _vector_axis(kernel), loops.row_axes(kernel)
+    if carried := _carried(kernel):
+        across = None
     order = sorted(kernel.axes, key=lambda a: (not (kernel.sequential or a in rows), a is across))
     order = rows if kernel.sorts else order
     for special in (depthwise, transpose) if order[-1:] == [across] and not folded else ():
@@ -51,6 +67,9 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
                 for store in [s for s in waiting if s.index[0].free <= {*rows, *kernel.counters}]:
                     emitter.store(store)
                     waiting.remove(store)
+            if carried and axis is order[-1]:
+                nest.enter_context(emitter.carrying(axis, carried))
+                continue
             registers = 2 if axis in rows and len(rows) < len(order) else 4
             width = vectorize.width(kernel.roots, axis, target, registers) if axis is across else 1
             nest.enter_context(emitter.over(axis, "i", width, ranks.get(axis)))
@@ -59,7 +78,24 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
         else:
             for store in waiting:
                 emitter.store(store)
-    return emitter, emitter.grid(_work(kernel))
+    inner = (var for loop in loops.inner_loops(kernel) for var in loops.bound_by(loop))
+    is_uneven = not all(var.extent.is_size for var in inner)
+    return emitter, replace(emitter.grid(_work(kernel)), is_uneven=is_uneven)
+
+
+def _carried(kernel: Kernel) -> dict[Load, Store]:
+    """For a cheap scan along the contiguous axis: each load of the previous step's store."""
+    if kernel.sorts or kernel.sequential != kernel.axes[-1:] or not kernel.sequential:
+        return {}
+    [along], parts = kernel.sequential, loops.subexpressions(kernel.roots)
+    later = index.at_least(along, 1)
+    before = {
+        Load(store.target, (polynomials.sub(store.index[0], 1),), later): store
+        for store in kernel.stores
+        if polynomials.stride(store.index[0], along) is ONE and store.mask is TRUE
+    }
+    is_cheap = sum(vectorize.cost(x, None) for x in parts if x.reads) <= _CHEAP_STEP
+    return {load: store for load, store in before.items() if load in parts and is_cheap}
 
 
 def _fold_reductions(kernel: Kernel) -> tuple[Kernel, dict[Buffer, PackedConstant]]:
@@ -82,6 +118,21 @@ class _RowEmitter(CpuEmitter):
     def __init__(self, kernel: Kernel, target: Target, kept: dict[Expr, Var]) -> None:
         super().__init__(kernel, kernel.roots, target)
         self._kept, self._rows = kept, dict[Expr, Load]()
+        self.siblings = unroll.siblings(kernel.roots)
+
+    @contextmanager
+    def carrying(self, along: Var, carried: dict[Load, Store]) -> Iterator[None]:
+        """Opens a scan's loop, with its states in registers."""
+        function = self.function
+        states = {x: function.assign("state", self.value(const(0, x.dtype))) for x in carried}
+        with self.over(along, "i"):
+            function.blocks[-1].values.update(states.items())
+            values = [function.assign("v", self.value(store.value)) for store in carried.values()]
+            function.blocks[-1].values.update(
+                zip((x.value for x in carried.values()), values, strict=True)
+            )
+            yield
+            function.line(f"{', '.join(states.values())} = {', '.join(values)}")
 
     def _pending(self, expr: Expr) -> Iterable[Expr]:
         return () if expr in self._rows else super()._pending(expr)
@@ -113,7 +164,7 @@ def _vector_axis(kernel: Kernel) -> Var | None:
     roots = [*kernel.roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
     axes = () if kernel.sorts else reversed(kernel.axes)
     candidates = [x for x in axes if can_vectorize(kernel, x) and not _is_crowded(kernel, x)]
-    return vectorize.cheapest(roots, [*candidates, None])
+    return vectorize.cheapest(roots, [*candidates, None], kernel.counters)
 
 
 def _is_crowded(kernel: Kernel, axis: Var) -> bool:
@@ -140,8 +191,8 @@ def _along_one_variable(kernel: Kernel, along: Var) -> Kernel:
 
 def _worth_keeping(kernel: Kernel, along: Var) -> dict[Expr, Var]:
     """The expensive values that more than one pass over a row computes."""
-    reductions = (p for p in loops.subexpressions(kernel.roots) if isinstance(p, Reduce))
-    passes = [kernel.roots, *([r.body] for r in reductions if r.over == (along,))]
+    groups = {tuple(group) for group in unroll.siblings(kernel.roots).values()}
+    passes = [kernel.roots, *([r.body for r in x] for x in groups if x[0].over == (along,))]
     outside = {*kernel.axes, *kernel.counters}
     found = Counter(
         expr

@@ -11,7 +11,7 @@ from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 
 _MIN_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
-_TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD, _UNEVEN_TASKS_PER_THREAD = 8, 64
 _MAX_SLICES = 1 << 16
 _MIN_STEPS = 12  # in a cache block; with fewer, reloading the other operand dominates
 
@@ -35,6 +35,8 @@ class Grid:
     axes: tuple[Axis, ...]
     work: Expr
     """In simple operations."""
+    is_uneven: bool = False
+    """Whether the rows differ in their work. Tasks are then small, for idle threads to steal."""
 
     def time_slices(self, sizes: ShapeEnv) -> int:
         """The number of batches that the tasks run in, so that a long kernel can be interrupted."""
@@ -42,7 +44,8 @@ class Grid:
 
     def blocks(self, sizes: ShapeEnv, threads: int) -> list[tuple[int, int, int]]:
         """For each axis: its length, the block size, and the number of blocks."""
-        per_slice = _TASKS_PER_THREAD * threads if threads > 1 else 1
+        per_thread = _UNEVEN_TASKS_PER_THREAD if self.is_uneven else _TASKS_PER_THREAD
+        per_slice = per_thread * threads if threads > 1 else 1
         wanted = max(1, min(sizes[self.work] // _MIN_WORK, per_slice * self.time_slices(sizes)))
         steps = [-(-sizes[axis.length] // axis.step) for axis in self.axes]
         if min(steps, default=1) <= 0:  # a gradient's bound on a dependent range can be empty

@@ -133,6 +133,7 @@ class Bytecode:
         first = start + bc.HEADER + 2 * len(arguments)
         sized = len(kernel.scratch) + len(kernel.scalar_args)
         arguments += [(bc.ZERO, 0)] * sized + [(bc.SLOTS + slot, 0) for slot in call.counters]
+        arguments += [(bc.ZERO, value) for value in call.parameters]
         if kernel.errors:
             arguments.append((bc.FRAME, 8 * bc.ERROR))
             self.errors[call.number] = call.errors

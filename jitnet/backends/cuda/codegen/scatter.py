@@ -53,7 +53,7 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
     """Emits the kernel, or returns None unless it is a single scatter of many updates."""
     [store, *others], columns = kernel.stores, loops.row_axes(kernel)
     recurs = any(load.source == store.target for load in loads(*kernel.roots))
-    if others or recurs or kernel.sorts or loops.inner_loops(kernel):
+    if others or recurs or kernel.sorts or kernel.ragged or loops.inner_loops(kernel):
         return None
     if (updates := loops.trip_count(kernel.sequential)) < _LONG:
         return None

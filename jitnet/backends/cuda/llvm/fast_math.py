@@ -7,7 +7,8 @@ import math
 from jitnet.backends.cuda.llvm.ptx import approx_exp2
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import absolute
-from jitnet.backends.llvm.transcendental import approximate_reciprocal, polynomial
+from jitnet.backends.llvm.exponential import polynomial
+from jitnet.backends.llvm.sigmoidal import approximate_reciprocal
 from jitnet.backends.llvm.vectors import Vector
 
 _LOG2_E = 1 / math.log(2)

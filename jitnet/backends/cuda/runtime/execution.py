@@ -142,7 +142,8 @@ class CudaExecution:
         return other if self._sizes[other.scheduled.blocks] <= other.scheduled.max_blocks else call
 
     def _has_work(self, call: LaunchCommand) -> bool:
-        return all(self._sizes[axis.extent] > 0 for axis in call.scheduled.kernel.axes)
+        extents = (axis.extent for axis in call.scheduled.kernel.axes)
+        return all(self._sizes[extent] > 0 for extent in extents if extent.is_size)
 
     def _launch(self, call: LaunchCommand, level: int, scratch: list[int]) -> KernelLaunch:
         kernel, sizes = call.scheduled, self._sizes
@@ -152,6 +153,7 @@ class CudaExecution:
         scalars = sizes.shape(kernel.scalar_args)
         arguments += [(ZERO_SLOT, size) for size in scalars]
         arguments += [(slot, 0) for slot in call.counters]
+        arguments += [(ZERO_SLOT, 2 * value) for value in call.parameters]
         if call.errors:
             arguments.append((ZERO_SLOT, self._memory.flag(call.errors)))
         if (blocks := sizes[kernel.blocks]) > _MAX_BLOCKS:

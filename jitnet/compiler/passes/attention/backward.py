@@ -27,12 +27,12 @@ from jitnet.compiler.analysis.attention import (
     path_from_gemm,
     variables_of,
 )
-from jitnet.compiler.autodiff.builder import GraphBuilder, freshen, read
 from jitnet.compiler.autodiff.scalar import Formula
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads
 from jitnet.compiler.ir.graph import Compute, Node
 from jitnet.compiler.ir.kernel import Store
+from jitnet.compiler.normalize.builder import GraphBuilder, freshen, read
 from jitnet.compiler.passes.attention.softmax import DELTA, MatchFailure, Softmax
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.mixed_precision import storage_type

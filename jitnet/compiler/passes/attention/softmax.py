@@ -22,11 +22,11 @@ from jitnet.compiler.analysis.attention import (
     variables_of,
 )
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.autodiff.builder import masked
 from jitnet.compiler.autodiff.scalar import Formula, scaled_expanded
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
 from jitnet.compiler.ir.expr import TRUE, Apply, Carry, Expr, Reduce, const, loads, walk
 from jitnet.compiler.ir.graph import Compute, Node, source_of
+from jitnet.compiler.normalize.builder import masked
 from jitnet.compiler.passes.attention.factoring import factor_of
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute

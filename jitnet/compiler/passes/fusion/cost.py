@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.contraction import as_contraction
-from jitnet.compiler.analysis.loops import trip_count
+from jitnet.compiler.analysis.grouped import as_grouped
+from jitnet.compiler.analysis.loops import (
+    bound_by,
+    is_costly,
+    is_unwieldy,
+    subexpressions,
+    trip_count,
+)
+from jitnet.compiler.analysis.segments import segments
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -14,12 +23,12 @@ from jitnet.compiler.ir.expr import (
     Fold,
     Load,
     Reduce,
+    Var,
     loads,
     variables,
     walk,
 )
 from jitnet.compiler.ir.graph import Compute, source_of
-from jitnet.compiler.passes.canonicalize import is_costly
 from jitnet.compiler.passes.fusion import lower
 from jitnet.compiler.passes.fusion.group import Group
 from jitnet.compiler.symbolic import index, polynomials
@@ -30,6 +39,7 @@ Readers = Mapping[Group, Sequence[Load]]
 
 _MAX_KERNEL_SIZE = 160  # expressions that read data; compile time grows with them
 _MAX_RECOMPUTES = 6  # times that a cheap element may be computed
+_LONG_FORMULA = 32  # expressions
 _MAX_STORES = 8
 _LARGE = 1 << 20  # elements, beside which one more small kernel does not count
 _SHORT = 32  # iterations that one GPU thread may run serially
@@ -39,8 +49,21 @@ def _parts(node: Compute) -> list[Expr]:
     return [part for part in walk([node.body], lambda e: e.args if e.reads else ()) if part.reads]
 
 
+def _is_costly(node: Compute) -> bool:
+    return len(_parts(node)) > _LONG_FORMULA or any(map(is_costly, subexpressions([node.body])))
+
+
 def _steps(node: Compute) -> int:
     return trip_count(node.body.over) if isinstance(node.body, Reduce) else 1
+
+
+def _work(node: Compute) -> int:
+    steps = (trip_count(bound_by(loop)) for loop in loops_in(node.body))
+    return estimate(*node.shape) * max(steps, default=1)
+
+
+def _is_ragged(loops: Iterable[Expr]) -> bool:
+    return any(isinstance(var, Var) and var.extent.reads for var in loops)
 
 
 def _has_loops(parts: Sequence[Expr]) -> bool:
@@ -62,14 +85,14 @@ def _is_cheap_to_recompute(node: Compute, parts: Sequence[Expr], times: int) -> 
     """Whether recomputing it loads no more than its materialized copy would."""
     size = estimate(*node.shape)
     large = [x for x in loads(node.body) if 2 * estimate(*source_of(x).shape) > size]
-    simple = not _has_loops(parts) and not any(map(is_costly, parts))
+    simple = not _has_loops(parts) and not _is_costly(node)
     return simple and len(large) <= 1 and times <= _MAX_RECOMPUTES
 
 
 def storing_consumer(node: Compute, readers: Readers) -> Group | None:
     """The first consumer of `node`, if that can compute it and also store it."""
     group = max(readers, key=lambda group: group.serial, default=None)
-    if group is None or len(readers[group]) > 1 or len(lower.segments(node)) > 1:
+    if group is None or len(readers[group]) > 1 or len(segments(node)) > 1:
         return None
     [load], parts, kernel = readers[group], _parts(node), group.kernel
     plain = all(store.mask is TRUE and not store.combine for store in kernel.stores)
@@ -103,9 +126,11 @@ def _reason_against(
         return "a contraction reads it"
     if len(group.seen) + len(parts) * len(reads) > _MAX_KERNEL_SIZE and len(group.seen) > 1:
         return "its consumer has reached the size limit"
+    if any(is_unwieldy(i) for load in reads for i in load.args):
+        return "its consumer's index is too complex to compose with another"
     if _has_loops(parts):
         return _reason_against_reduction(node, group, reads)
-    if len(lower.segments(node)) > lower.MAX_SEGMENTS:
+    if len(segments(node)) > lower.MAX_SEGMENTS:
         return "it is a concatenation of many segments"
     size, axes = estimate(*node.shape), group.kernel.axes
     inner = [load for load in reads if not load.free.isdisjoint(group.around)]
@@ -116,7 +141,7 @@ def _reason_against(
     outer = (load.free for load in reads if load not in inner)
     work = sum(group.count(free if _is_hoisted(free, group) else axes) for free in outer)
     work = max([work, *(group.count(group.enclosing(load)) for load in inner)])
-    if work > max(2 * size, 1 << 15) and any(map(is_costly, parts)):
+    if work > max(2 * size, 1 << 15) and _is_costly(node):
         return "it is costly, and its elements are read again"
     if (
         group.cost_model.is_simt
@@ -141,6 +166,22 @@ def _is_hoisted(free: frozenset[Expr], group: Group) -> bool:
     return len(free) <= 1 or not free >= {*axes[-1:]}
 
 
+def _is_gemm(expr: Expr, axes: Sequence[Expr], group: Group) -> bool:
+    is_grouped = group.cost_model.has_runtime_sizes and as_grouped(expr, axes)
+    return bool(is_grouped or as_contraction(expr, axes))
+
+
+def _crosses(node: Compute, group: Group) -> bool:
+    """Whether `node` reduces the rows of an operand and `group` its columns, or the reverse."""
+
+    def reduced(load: Load, axes: Sequence[Expr]) -> list[bool]:
+        return [not i.free <= {*axes} for i in load.index]
+
+    own = {x.source: reduced(x, node.axes) for x in loads(node.body) if len(x.free) > 1}
+    others = (x for x in group.seen if isinstance(x, Load) and not x.free.isdisjoint(group.around))
+    return any(own.get(x.source) not in (None, reduced(x, group.kernel.axes)) for x in others)
+
+
 def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]) -> str | None:
     load, kernel = reads[0], group.kernel
     axes, enclosing = frozenset(kernel.axes), group.enclosing(load)
@@ -155,10 +196,19 @@ def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]
     is_nested = not enclosing.isdisjoint(group.around) and _steps(node) > _SHORT
     if group.cost_model.is_simt and (is_nested or kernel.sequential):
         return "its consumer would reduce it in a single thread"
-    if as_contraction(node.body, node.axes):
+    if group.around and _work(node) > _LARGE and _crosses(node, group):
+        return "its consumer reduces the same operand along another axis"
+    if kernel.sequential and _work(node) > _LARGE:
+        return "its consumer runs serially"
+    if is_nested and group.cost_model.underutilizes(group.count(axes), _work(node)):
+        return "its consumer has too few elements to share among threads"
+    inner = {var for loop in loops_in(node.body) for var in bound_by(loop)}
+    if group.around and _is_ragged(inner) != _is_ragged(group.around) and _work(node) > _LARGE:
+        return "a loop of varying length would keep the other from being vectorized"
+    if _is_gemm(node.body, node.axes, group):
         if group.around or kernel.sequential or not load.free >= axes or len(kernel.stores) > 2:
             return "a contraction fuses only with a pointwise epilogue"
-        if not as_contraction(inline(node, load.index), kernel.axes):
+        if not _is_gemm(inline(node, load.index), kernel.axes, group):
             return "its consumer mixes its M and N axes"
     elif group.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
         return "it is long enough for a split reduction"

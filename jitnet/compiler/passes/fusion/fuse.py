@@ -12,9 +12,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.attention import Consumers, as_attention, inline_weights
+from jitnet.compiler.analysis.attention import Consumers, as_attention, has_softmax, inline_weights
 from jitnet.compiler.ir.dtypes import BOOL, INT64
 from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Expr, Load, Var, loads
 from jitnet.compiler.ir.graph import (
@@ -43,6 +44,8 @@ from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.compiler.target import CostModel
 
 _Rules = Sequence[Callable[["Fuser", Compute, cost.Readers, str | None], bool]]
+
+_FALLBACK = "it runs only if an operand is not finite, or a range overruns its axis"
 
 
 def fuse(
@@ -93,6 +96,10 @@ class Fuser:
         self.nodes = with_new_nodes(list(consumers), self._flash_gemms)
         self._groupings, self._cost_model = _groupings(self.nodes), cost_model
         self._readers: defaultdict[Node, dict[Group, list[Load]]] = defaultdict(dict)
+        self._fallbacks = {
+            x.branches[0] for x in self.nodes if isinstance(x, Cond) and x.is_fallback
+        }
+        self._near_misses: dict[Node, str] = {}
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
         self._backwards: defaultdict[Scope | None, list[Group | Loop]] = defaultdict(list)
 
@@ -146,18 +153,26 @@ class Fuser:
 
     def flash_attention(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:
         """Computes `node` inside the GEMM that reads it, if together they are attention."""
-        if node in self._required:
+        gemms = [(x, reads) for x, reads in readers.items() if x.gemm and x.scope is node.scope]
+        if not gemms:
             return False
-        [(group, [load, *again]), *others] = readers.items()
-        if again or others or not group.gemm or group.scope is not node.scope:
-            return False
-        if (weight := inline_weights(load, self._consumers)) is None:
-            return False
+        group, [load, *again] = gemms[0]
+        is_private = not (again or len(readers) > 1 or node in self._required)
+        if not (is_private and (weight := inline_weights(load, self._consumers))):
+            return self._missed(node, "something else reads its scores or weights")
+        assert group.gemm is not None
         found = as_attention(rewrite([group.gemm], done={load: weight})[0], group.kernel.axes)
-        if not (found and self._cost_model.supports_flash_attention(found, precision_of(node))):
-            return False
+        if not found:
+            return self._missed(node, "its weights are not just a softmax over the summed axis")
+        if not self._cost_model.supports_flash_attention(found, precision_of(node)):
+            return self._missed(node, "the device has no such kernel for its types and sizes")
         self._note(group, group.inline_weights(node, load, weight))
         return True
+
+    def _missed(self, node: Compute, why: str) -> bool:
+        if has_softmax(node):
+            self._near_misses[node] = f"it is not fused as attention, since {why}"
+        return False
 
     def store_from_consumer(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:
         """Multi-output fusion: the first reader computes `node`, and stores it for the others."""
@@ -171,7 +186,8 @@ class Fuser:
     def materialize(self, node: Compute, _: cost.Readers, reason: str | None) -> bool:
         """Gives `node` a kernel of its own, or one for each segment of a concatenation."""
         kernels = [self._grouped(kernel, node) for kernel in lower_compute(node, node)]
-        self._start(kernels, node, node.scope, reason or "inlining is off")
+        reasons = reason or "inlining is off", self._near_misses.get(node)
+        self._start(kernels, node, node.scope, "; ".join(filter(None, reasons)))
         return True
 
     def _grouped(self, kernel: Kernel, node: Compute) -> Kernel:
@@ -209,6 +225,8 @@ class Fuser:
             target = kernel.stores[0].target
             assert isinstance(target, Node)
             if ZERO not in target.shape and all(axis.extent is not ZERO for axis in kernel.axes):
+                if scope in self._fallbacks:
+                    kernel, reason = replace(kernel, is_fallback=True), _FALLBACK
                 group = Group(kernel, scope, reason, self._cost_model)
                 self._backwards[scope].append(group)
                 self._note(group, group.add(node, kernel.roots, frozenset()))

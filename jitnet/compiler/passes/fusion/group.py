@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from jitnet.compiler.analysis.contraction import as_contraction
-from jitnet.compiler.ir.expr import Expr, Fold, Load, Reduce, Var, loads, serials, walk
+from jitnet.compiler.analysis.grouped import as_grouped
+from jitnet.compiler.ir.expr import Apply, Expr, Fold, Load, Reduce, Var, loads, serials, walk
 from jitnet.compiler.ir.graph import Compute, Node, Origin, Precision, Scope
 from jitnet.compiler.ir.kernel import Kernel, Launch, Store
 from jitnet.compiler.symbolic.rewriting import inline, rebuild
@@ -17,6 +18,17 @@ from jitnet.compiler.target import CostModel
 def precision_of(node: Node) -> Precision:
     """The precision under which the op that made `node` was traced."""
     return node.origin.precision if node.origin else None
+
+
+def _why_no_gemm(loop: Expr) -> str | None:
+    """Why a sum of products over several axes is not a GEMM, if it comes near to being one."""
+    match loop:
+        case Reduce("add", over, Apply("mul") as term) if len(loop.free) > 1:
+            if not all(var.extent.is_size for var in over):
+                return "it is no GEMM, since the length of its sum varies"
+            if any(x.free == term.free and any(i.reads for i in x.index) for x in loads(term)):
+                return "it is no GEMM, since data chooses an operand"
+    return None
 
 
 @dataclass(eq=False)
@@ -45,6 +57,8 @@ class Group:
     """That of the op whose reduction it computes."""
     needs_split: bool = False
     """Whether it has a reduction that layout will split."""
+
+    _reductions: list[Expr] = field(default_factory=list)
 
     def count(self, free: Iterable[Expr]) -> int:
         """The trip count of the kernel's own loops among `free`."""
@@ -92,8 +106,11 @@ class Group:
                     expr, self.count(expr.free)
                 )
                 self.precision = precision_of(node)
+                self._reductions.append(expr)
                 if expr.free >= axes and as_contraction(expr, self.kernel.axes):
                     self.gemm, self.k = expr, frozenset(bound)
+                elif self.cost_model.has_runtime_sizes and as_grouped(expr, self.kernel.axes):
+                    self.k = frozenset(bound)
                 elif not (expr.free | enclosing) >= axes:
                     self.rows = (expr.free | enclosing) & axes
 
@@ -111,4 +128,6 @@ class Group:
             done[expr] = new[0] if expr in self.inlined else rebuild(expr, new) if new else expr
         kernel = self.kernel.with_roots([done[root] for root in self.kernel.roots])
         origins = dict.fromkeys(origin for origin in reversed(self.origins) if origin)
-        return Launch(replace(kernel, precision=self.precision), tuple(origins), self.reason)
+        misses = () if self.k or kernel.is_fallback else map(_why_no_gemm, self._reductions)
+        reason = "; ".join([self.reason, *dict.fromkeys(filter(None, misses))])
+        return Launch(replace(kernel, precision=self.precision), tuple(origins), reason)

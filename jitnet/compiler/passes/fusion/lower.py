@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Const, Expr, Var
+from jitnet.compiler.analysis.segments import segments
+from jitnet.compiler.ir.expr import ONE, ZERO, Const, Expr, Var
 from jitnet.compiler.ir.graph import Compute, Node, Scan, Scatter, Sort
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.canonicalize import copy
-from jitnet.compiler.symbolic import build, index, intervals, polynomials
-from jitnet.compiler.symbolic.polynomials import add, sub
+from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic.polynomials import sub
 from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -29,35 +30,8 @@ def lower_compute(target: Node, node: Compute, before: tuple[Expr, ...] = ()) ->
     parts = segments(node)
     if len(parts) == 1 or (len(parts) <= MAX_SEGMENTS and estimate(*node.shape) < _SMALL):
         return [_kernel(node.axes, Store(target, (*before, *node.axes), node.body))]
-    kernels = []
-    for axis, start, stop, body in parts:
-        step = index.variable(sub(stop, start))
-        value, *position = substitute([body, *node.axes], {axis: add(start, step)})
-        axes = [step if other is axis else other for other in node.axes]
-        kernels.append(_kernel(axes, Store(target, (*before, *position), value)))
-    return kernels
-
-
-def segments(node: Compute) -> list[tuple[Expr, Expr, Expr, Expr]]:
-    """Splits a concatenation along one axis into `(axis, start, stop, body)` for each segment."""
-    found: list[tuple[Expr, Expr, Expr, Expr]] = []
-    axis: Expr = ZERO
-    start: Expr = ZERO
-    body = node.body
-    while isinstance(body, Apply) and body.op == "where" and body.args[1].reads:
-        condition = body.args[0]
-        if not (isinstance(condition, Apply) and condition.op == "nonnegative"):
-            break
-        if len(condition.free) != 1 or not condition.free <= ({axis} if found else {*node.axes}):
-            break
-        [along] = condition.free
-        stop = add(condition.args[0], along, 1)  # the condition is `along < stop`
-        lengths = sub(stop, start), sub(build.extent(along), stop)
-        if not stop.is_size or not all(map(intervals.nonnegative, lengths)):
-            break
-        found.append((along, start, stop, body.args[1]))
-        axis, start, body = along, stop, body.args[2]
-    return [*found, (axis, start, build.extent(axis), body)]
+    nests = (part.nest(node) for part in parts)
+    return [_kernel(axes, Store(target, (*before, *at), value)) for axes, at, value in nests]
 
 
 def lower_scatter(node: Scatter) -> list[Kernel]:
@@ -68,7 +42,8 @@ def lower_scatter(node: Scatter) -> list[Kernel]:
         return any(isinstance(step, Const) and step is not ZERO for step in steps)
 
     update = Store(node, node.index, node.value, node.mask, node.combine)
-    serial = [axis for axis in node.domain if not separates(axis)]
+    ragged = {x for axis in node.domain if not build.extent(axis).is_size for x in axis.free}
+    serial = [axis for axis in node.domain if axis in ragged or not separates(axis)]
     return [*lower_compute(node, copy(node.base)), _kernel(node.domain, update, serial=serial)]
 
 

@@ -28,7 +28,7 @@ from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.dump import dump
 from jitnet.compiler.ir.expr import Var, const, loads, variables
 from jitnet.compiler.ir.graph import GetResult, Loop, Node, Scope, Temporary, source_of
-from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, storage
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, Store, storage
 from jitnet.compiler.passes.layout.flatten import assign_target_strides
 from jitnet.compiler.passes.layout.strides import Layouts, Piece, Rewrite
 from jitnet.compiler.passes.winograd.rewrite import WEIGHT_TRANSFORMS
@@ -62,9 +62,11 @@ class _Driver:
                 self._layouts.set_row_major([*step.loop.carried, *step.loop.yields])
             elif (gemms := match_back_to_back(step.kernel)) and not isinstance(gemms, Attention):
                 self._put_features_last(gemms)
+            elif step.kernel.sequential:
+                self._follow_scan(step.kernel)
         for step, following in itertools.zip_longest(steps, steps[1:]):
             if isinstance(step, HostLoop):
-                yield HostLoop(step.loop, tuple(self.lower_steps(step.steps)))
+                yield replace(step, steps=tuple(self.lower_steps(step.steps)))
                 continue
             if isinstance(following, Launch):
                 self._follow_scatter(step.kernel, following.kernel)
@@ -79,6 +81,15 @@ class _Driver:
         if store.target is fill.stores[0].target and store.combine and not loads(*fill.roots):
             order = self._layouts.memory_order(scatter.axes, store.value)
             assign_target_strides(store, order, self._layouts)
+
+    def _follow_scan(self, kernel: Kernel) -> None:
+        """Lays out a scan's operands in its own loop order, so that each step is a vector."""
+        written = {store.target for store in kernel.stores}
+        read = loads(*kernel.roots)
+        if kernel.axes[-1] in kernel.sequential or written.isdisjoint(x.source for x in read):
+            return
+        for load in (x for x in read if x.free >= {*kernel.axes} and has_free_layout(x.source)):
+            assign_target_strides(Store(load.source, load.index, load), kernel.axes, self._layouts)
 
     def _put_features_last(self, gemms: BackToBackGemm) -> None:
         """Keeps each query and key contiguous, since the flash backward pass copies them whole."""

@@ -34,7 +34,7 @@ def split_divided_loops(kernel: Kernel, _: Layouts) -> list[Piece]:
 def _splittable(kernel: Kernel) -> set[Var]:
     reductions = (x for x in loops.subexpressions(kernel.roots) if isinstance(x, Reduce))
     every = {*kernel.axes, *(var for reduction in reductions for var in reduction.over)}
-    return every - set(kernel.sequential if kernel.sorts else ())
+    return set() if kernel.ragged else every - set(kernel.sequential if kernel.sorts else ())
 
 
 def order_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:

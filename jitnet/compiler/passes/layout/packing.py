@@ -10,22 +10,24 @@ one, only pads with zeros.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of, match_depthwise
 from jitnet.compiler.analysis.loops import stride_hint, trip_count
-from jitnet.compiler.ir.expr import TRUE, Expr, Load, Var
-from jitnet.compiler.ir.graph import Temporary, source_of
+from jitnet.compiler.ir.expr import TRUE, Expr, Load, Var, loads, variables
+from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.flatten import assign_strides
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
-from jitnet.compiler.symbolic import build, index, intervals
+from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, sub
-from jitnet.compiler.symbolic.rewriting import rewrite
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
+from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import Operand, Repacking
 
 _MIN_REUSE = 64  # uses of a depthwise weight that repay its copy
+_MIN_GATHERS, _MIN_LANES = 2, 8  # the same for a gathered element; and the length of its vectors
 
 
 def pack_a(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
@@ -70,9 +72,58 @@ def pack_depthwise_weights(kernel: Kernel, layouts: Layouts) -> list[Piece] | No
     return None
 
 
+def pack_gathered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Makes a gathered tensor contiguous along an axis that the gather ignores, like channels."""
+    if kernel.pattern or layouts.cost_model.is_simt:
+        return None
+    gathers = [load for load in loads(*kernel.roots) if any(i.reads for i in load.index)]
+    written = {store.target for store in kernel.stores}
+    for source in dict.fromkeys(source_of(x) for x in gathers if x.source not in written):
+        own = [load for load in gathers if load.source is source]
+        reads = sum(trip_count(variables(load)) for load in own)
+        dense = [n for n in range(len(source.shape)) if all(_is_dense(load, n) for load in own)]
+        offset = layouts.offset(source, own[0].index)
+        is_strided = dense and all(stride_hint(offset, own[0].index[n]) > 1 for n in dense)
+        if is_strided and reads >= _MIN_GATHERS * estimate(*source.shape):
+            return _transposed(kernel, source, dense[-1], layouts)
+    return None
+
+
+def _transposed(kernel: Kernel, source: Node, last: int, layouts: Layouts) -> list[Piece]:
+    """A kernel that copies `source` with the axis `last` innermost; then `kernel` reading that."""
+    axes, copy = tuple(map(index.variable, source.shape)), Temporary(source.shape, source.dtype)
+    element = build.load(source, axes)
+    order = sorted(layouts.memory_order(variables(element), element), key=lambda x: x is axes[last])
+    copying = Kernel(tuple(order), (Store(copy, axes, element),))
+
+    def change(old: Expr, args: list[Expr]) -> Expr:
+        is_packed = isinstance(old, Load) and old.source is source
+        return Load(copy, tuple(args[:-1]), args[-1]) if is_packed else rebuild(old, args)
+
+    return [
+        Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides),
+        Piece(kernel.with_roots(rewrite(kernel.roots, change, enter=lambda x: x.reads))),
+    ]
+
+
+def _is_dense(load: Load, axis: int) -> bool:
+    """Whether a long loop indexes `axis`, and no other part of `load`."""
+    var, others = load.index[axis], (x for n, x in enumerate(load.args) if n != axis)
+    is_long = isinstance(var, Var) and trip_count([var]) >= _MIN_LANES
+    return is_long and all(var not in other.free for other in others)
+
+
 def _plain_load(value: Expr) -> Load | None:
     load = build.unwidened(value)
     return load if isinstance(load, Load) and not any(i.reads for i in load.index) else None
+
+
+def _bound(position: Expr, loops: Collection[Expr], upper: bool) -> Expr | None:
+    """A bound on `position` over `loops`, which may depend on the counters of host loops."""
+    terms = polynomials.terms(position).items()
+    own = polynomials.from_terms({m: k for m, k in terms if any(x.free & {*loops} for x in m)})
+    bound = intervals.symbolic_bound(own, upper=upper)
+    return bound and add(sub(position, own), bound)
 
 
 def _packed(
@@ -80,10 +131,7 @@ def _packed(
 ) -> list[Piece] | None:
     """A kernel that copies all that `load` reads, padding included; then `kernel` reading that."""
     source, loops = source_of(load), {*kernel.axes, *k}
-    ends = [
-        [intervals.symbolic_bound(i, upper=upper) if i.free & loops else i for i in load.index]
-        for upper in (False, True)
-    ]
+    ends = [[_bound(i, loops, upper) for i in load.index] for upper in (False, True)]
     if load.mask not in (TRUE, build.inside(load.index, source.shape)) or None in ends[0] + ends[1]:
         return None
     lows, highs = ([end for end in side if end is not None] for side in ends)

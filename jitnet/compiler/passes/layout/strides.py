@@ -74,6 +74,7 @@ class Layouts:
 
 
 def by_distance(axes: Sequence[Var], distances: dict[Expr, float]) -> tuple[Var, ...]:
-    """Sorts `axes` by decreasing stride. Those that have none keep their positions."""
-    ranked = iter(sorted((a for a in axes if a in distances), key=lambda a: -distances[a]))
+    """Sorts `axes` by decreasing stride, and then by length. Those without one stay in place."""
+    known = (axis for axis in axes if axis in distances)
+    ranked = iter(sorted(known, key=lambda axis: (-distances[axis], estimate(axis.extent))))
     return tuple(next(ranked) if axis in distances else axis for axis in axes)

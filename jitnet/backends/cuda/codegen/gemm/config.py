@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from jitnet.backends.cuda.targets import SM_COUNT, Target
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.loops import is_costly
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, loads, walk
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.passes.canonicalize import is_costly
 from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate

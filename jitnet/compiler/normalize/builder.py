@@ -1,21 +1,15 @@
-"""Constructors for the expressions and nodes of a backward pass."""
+"""Constructors for the expressions and nodes that normalization and autodiff add."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, DType, is_half
 from jitnet.compiler.ir.expr import Carry, Expr, const
 from jitnet.compiler.ir.graph import Compute, GetResult, Node, Origin, Scan, Scatter, Scope, Shape
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import substitute
-
-Cotangents: TypeAlias = Mapping[Node, Node]
-"""From primal nodes to their cotangents."""
-Differentiate: TypeAlias = Callable[[Cotangents, Collection[Node], "GraphBuilder"], Cotangents]
-"""The reverse-mode driver: from the outputs' cotangents and the wanted leaves, to the leaves'."""
 
 
 def widened(value: Expr) -> Expr:
@@ -39,8 +33,11 @@ def freshen(loops: Sequence[Expr], *roots: Expr) -> tuple[list[Expr], list[Expr]
     A VJP reduces over the primal's axes, and keeps its reduction variables as axes. If it reused
     them, fusion could nest a reduction inside a loop over the same variable.
     """
-    new = [index.variable(build.extent(var)) for var in loops]
-    return new, substitute(roots, dict(zip(loops, new, strict=True)))
+    new, values = [], dict[Expr, Expr]()
+    for var in loops:  # an extent may depend on the variables before it
+        values[var] = index.variable(*substitute([build.extent(var)], values))
+        new.append(values[var])
+    return new, substitute(roots, values)
 
 
 @dataclass(frozen=True)

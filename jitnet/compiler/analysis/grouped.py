@@ -1,0 +1,79 @@
+"""Matches a GEMM whose B operand data chooses for each row, as in a mixture of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitnet.compiler.analysis.contraction import as_contraction
+from jitnet.compiler.analysis.loops import inner_loops, trip_count
+from jitnet.compiler.ir.dtypes import is_float
+from jitnet.compiler.ir.expr import Const, Expr, Load, Reduce, Var, const, loads, variables
+from jitnet.compiler.ir.graph import Node, source_of
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import rewrite
+
+_MIN_ROWS = 4  # in an average group
+
+
+class Grouping(NamedTuple):
+    """`key`, a function of `rows` alone, chooses one of `groups` operands."""
+
+    key: Expr
+    groups: Const
+    rows: tuple[Var, ...]
+    loads: Sequence[Load] = ()
+    """The loads that it indexes."""
+
+
+def _grouping(position: Sequence[Expr], shape: Sequence[Expr], mask: Expr) -> Grouping | None:
+    """The one index that reads data, if the mask does no more than keep it in range."""
+    match [(i, size) for i, size in zip(position, shape, strict=True) if i.reads]:
+        case [(key, Const() as count)] if key.free:
+            if {*build.conjuncts(mask)} <= {*build.conjuncts(build.inside([key], [count]))}:
+                return Grouping(key, count, tuple(variables(key)))
+    return None
+
+
+def _is_worthwhile(found: Grouping, others: Sequence[Var]) -> bool:
+    """Each group scans all the keys, so there must be few beside the work of one row."""
+    is_static = all(isinstance(row.extent, Const) for row in found.rows)
+    is_full = trip_count(found.rows) >= _MIN_ROWS * found.groups.value or not is_static
+    return is_full and trip_count(others) >= OPTIONS.min_group_work * max(found.groups.value, 16)
+
+
+def as_grouped(expr: Expr, axes: Sequence[Expr]) -> Grouping | None:
+    """Matches a reduction that would be a GEMM over `axes` if its rows all had the same key."""
+    if not (isinstance(expr, Reduce) and expr.op == "add" and is_float(expr.dtype)):
+        return None
+    for load in (x for x in loads(expr) if isinstance(x.source, Node) and x.free >= {*expr.over}):
+        found = _grouping(load.index, source_of(load).shape, load.mask)
+        if found is None or not found.key.free <= {*axes}:
+            continue
+        chosen = [x for x in loads(expr) if _grouping(x.index, source_of(x).shape, x.mask) == found]
+        first: dict[Expr, Expr] = {
+            x: build.load(x.source, tuple(const(0) if i is found.key else i for i in x.index))
+            for x in chosen
+        }
+        gemm = as_contraction(rewrite([expr], done=first)[0], axes)
+        if gemm and {*found.rows} <= {*gemm.m, *gemm.n}:
+            others = [var for var in variables(load) if var not in found.rows]
+            return found._replace(loads=chosen) if _is_worthwhile(found, others) else None
+    return None
+
+
+def as_grouped_scatter(kernel: Kernel) -> Grouping | None:
+    """Matches a scatter-add of outer products, which is the gradient of the chosen operand."""
+    [store, *more] = kernel.stores
+    if more or store.combine != "add" or not is_float(store.value.dtype) or kernel.ragged:
+        return None
+    assert isinstance(store.target, Node)
+    found = _grouping(store.index, store.target.shape, store.mask)
+    if found is None or {*found.rows} != {*kernel.sequential} or inner_loops(kernel):
+        return None
+    others = [axis for axis in kernel.axes if axis not in found.rows]
+    is_aligned = all(i is found.key or i.free.isdisjoint(found.rows) for i in store.index)
+    gemm = as_contraction(build.reduce("add", found.rows, store.value), others)
+    return found if gemm and is_aligned and _is_worthwhile(found, others) else None

@@ -1,0 +1,1 @@
+"""Normalization: splits a node with nested loops into stages, before autodiff and fusion."""

@@ -1,0 +1,159 @@
+"""Solves the states of a fold that are reductions in disguise.
+
+    t = fold(t + g(k))                             ->  t = t0 + sum(g(k))
+    m = fold(max(m, s(k)))                         ->  m = max(m0, max(s(k)))
+    t = fold(t * exp(m - m') + exp(s(k) - m') * v) ->  t = t0 * exp(m0 - m) + sum(exp(s(k) - m) * v)
+
+The last is the online softmax, whose corrections telescope. Each reassociates the fold's sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jitnet.compiler.ir.dtypes import is_float
+from jitnet.compiler.ir.expr import (
+    Apply,
+    Carry,
+    Const,
+    Expr,
+    Fold,
+    FoldResult,
+    Reduce,
+    const,
+    serials,
+    walk,
+)
+from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.normalize.builder import freshen
+from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
+
+_REDUCTIONS = ("add", "maximum", "minimum")
+
+
+class Accumulation(NamedTuple):
+    """A state's final value is `initial`, combined by `op` with `term` at each step."""
+
+    op: str
+    initial: Expr
+    term: Expr
+    """It may read the other states."""
+
+    def total(self, fold: Fold, term: Expr) -> Expr:
+        """The final value, given the term in a form that reads no state."""
+        [step], [term] = freshen([fold.counter], term)
+        total = build.reduce(self.op, [step], term)
+        is_neutral = self.initial is const(identity(self.op, total.dtype), total.dtype)
+        return total if is_neutral else build.apply(self.op, self.initial, total)
+
+
+def needed_by(fold: Fold, roots: Iterable[Expr]) -> list[int]:
+    """The positions of the states that `roots` read, directly or through other states."""
+    pending, found = list(roots), set[int]()
+    while pending:
+        free = pending.pop().free
+        new = {n for n, state in enumerate(fold.states) if state in free} - found
+        pending += [fold.yields[n] for n in new]
+        found |= new
+    return sorted(found)
+
+
+def restricted(fold: Fold, positions: list[int]) -> Fold:
+    """The fold of only the states at `positions`."""
+    states, initial, yields = (
+        tuple(part[n] for n in positions) for part in (fold.states, fold.initial, fold.yields)
+    )
+    return Fold(fold.counter, states, initial, yields)  # type: ignore[arg-type]
+
+
+def as_accumulation(fold: Fold, position: int) -> Accumulation | None:
+    """Matches a state that only accumulates terms which do not depend on it."""
+    state, initial = fold.states[position], fold.initial[position]
+    match fold.yields[position]:
+        case Apply(op, (first, second)) if op in _REDUCTIONS and is_float(state.dtype):
+            for own, term in (first, second), (second, first):
+                if own is state and position not in needed_by(fold, [term]):
+                    return Accumulation(op, initial, term)
+                if op == "add" and (found := _rescaled_sum(fold, position, own, term)):
+                    return found
+    return None
+
+
+def as_reduction(fold: Fold, position: int) -> Expr | None:
+    """A state's final value without the fold, if its terms read no state."""
+    found = as_accumulation(fold, position)
+    return found.total(fold, found.term) if found and not needed_by(fold, [found.term]) else None
+
+
+def solved(root: Expr) -> Expr:
+    """`root`, with `as_reduction` applied to each state that it holds for."""
+    done: dict[Expr, Expr] = {}
+
+    def enter(expr: Expr) -> bool:
+        if isinstance(expr, FoldResult) and expr not in done:
+            found = as_reduction(expr.fold, expr.position)
+            done[expr] = within(found) if found else expr
+        return expr.reads and expr not in done
+
+    def within(expr: Expr) -> Expr:
+        for _ in walk([expr], lambda part: part.args if enter(part) else ()):
+            pass
+        return rewrite([expr], enter=lambda part: part.reads, done=done)[0]
+
+    return within(root)
+
+
+def serialized(root: Expr) -> Expr:
+    """`root` with each float sum and product as a fold, which every kernel rounds alike."""
+
+    def change(old: Expr, args: list[Expr]) -> Expr:
+        new = rebuild(old, args)
+        if not (isinstance(new, Reduce) and new.op in ("add", "mul") and is_float(new.dtype)):
+            return new
+        total, initial = new.body, const(identity(new.op, new.dtype), new.dtype)
+        for var in reversed(new.over):
+            state = Carry(next(serials), new.dtype)
+            total = FoldResult(
+                Fold(var, (state,), (initial,), (build.apply(new.op, state, total),)), 0
+            )
+        return total
+
+    return rewrite([root], change, enter=lambda expr: expr.reads)[0]
+
+
+def _rescaled_sum(fold: Fold, position: int, carried: Expr, term: Expr) -> Accumulation | None:
+    """Matches `state * exp(m - m') + exp(s - m') * v`, where `m'` is the running maximum."""
+    state, initial = fold.states[position], fold.initial[position]
+    match [factor for factor in _factors(carried) if factor is not state]:
+        case [Apply("exp", (Apply("sub", (Carry() as old, new)),))] if old in fold.states:
+            maximum = fold.states.index(old)
+        case _:
+            return None
+    if len(_factors(carried)) != 2 or fold.yields[maximum] is not new or maximum == position:
+        return None
+    if not (isinstance(new, Apply) and new.op == "maximum" and old in new.args):
+        return None
+    final = FoldResult(fold, maximum)
+    factors = _factors(term)
+    match [factor for factor in factors if not factor.free.isdisjoint(fold.states)]:
+        case [Apply("exp", (Apply("sub", (score, shift)),)) as weight] if shift is new:
+            if score not in new.args or not score.free.isdisjoint(fold.states):
+                return None
+        case _:
+            return None
+    if not (isinstance(initial, Const) and initial.value == 0):
+        initial = build.apply("mul", initial, _shifted_exp(fold.initial[maximum], final))
+    factors = [_shifted_exp(score, final) if x is weight else x for x in factors]
+    return Accumulation("add", initial, build.combine("mul", factors))
+
+
+def _shifted_exp(x: Expr, shift: Expr) -> Expr:
+    return build.apply("exp", build.apply("sub", x, shift))
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    if isinstance(expr, Apply) and expr.op == "mul":
+        return [*_factors(expr.args[0]), expr.args[1]]
+    return [expr]

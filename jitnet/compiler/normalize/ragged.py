@@ -1,0 +1,245 @@
+"""Pads a ragged range to a rectangular one with a mask, so that its terms can be tensors.
+
+    sum(x[k] for k <= i)            ->  sum(where(k <= i, x[k], 0) for k < n)
+    sum(x[k] for i - 8 < k <= i)    ->  sum(where(k >= 0, x[k], 0) for k = i - 7 + t, t < 8)
+
+A short window keeps coordinates relative to its start, so its cost stays linear. Any other range
+takes absolute ones, in which a sum of products is a GEMM. A window is a GEMM too if a block of rows
+shares the columns that any of them reaches:
+
+    k = i - 7 + t, t < 8    ->    i = b * 4 + r, k = b * 4 - 7 + t, t < 11
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Assert,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    const,
+    loads,
+    variables,
+)
+from jitnet.compiler.ir.graph import source_of
+from jitnet.compiler.normalize.builder import masked
+from jitnet.compiler.symbolic import build, index, intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import add, sub
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute, substitute_where
+from jitnet.compiler.symbolic.shape_env import estimate
+
+_LOOSE_BOUND = 2**15 - 1  # a bound this large may be just the limit of an integer type
+_USELESS_BOUND = 2**31 - 1
+_MAX_CLAMPS = 3
+_MIN_BAND, _MAX_BAND_ROWS = 16, 32
+
+
+class Padding(NamedTuple):
+    """Rectangular ranges that cover ragged ones."""
+
+    over: tuple[Expr, ...]
+    values: dict[Expr, Expr]
+    """Each old variable, in terms of the new ones."""
+    inside: Expr = TRUE
+    """The mask of the true ranges."""
+    covers: Expr = TRUE
+    """Whether all of them is covered. Only a masked load can run past the end of its axis."""
+    is_absolute: bool = True
+    """Whether the variables index the operands by themselves, and not as offsets into a window."""
+    blocks: Mapping[Expr, Expr] = {}
+    """If the rows are split into blocks: the two new variables, in terms of the row."""
+    is_row: Expr = TRUE
+    """Whether a row of the last block exists."""
+
+    def unblocked(self, expr: Expr) -> Expr:
+        """`expr`, in terms of the original row."""
+        return substitute([expr], self.blocks)[0]
+
+
+def pad_for_gemm(reduction: Reduce) -> Padding | None:
+    """Pads the ranges of `reduction` so that all rows, or a block of them, share their columns."""
+    if len(reduction.over) == 1 and (band := _band(reduction.over[0], reduction.body)):
+        return band
+    padded = pad_all(reduction)
+    from_data = any(var.extent.reads for var in reduction.over)
+    return padded if padded and (padded.is_absolute or not from_data) else None
+
+
+def _band(var: Var, body: Expr) -> Padding | None:
+    """The padding in blocks of rows, for a long window that moves by one column in each row."""
+    start = _start(var, list(_indices_along(var, [body])))
+    origin = _unclamped(start)
+    width = _upper_bound(sub(add(start, var.extent), origin))
+    if not isinstance(width, Const) or width.value < _MIN_BAND or var.extent.reads or origin.reads:
+        return None
+    match variables(origin):
+        case [row] if row.extent.is_size and polynomials.stride(origin, row) is ONE:
+            if _spans_much_of(width, row.extent):
+                return None
+        case _:
+            return None
+    height = min(_MAX_BAND_ROWS, 1 << width.value.bit_length() - 1)
+    block, within = index.variable(index.ceildiv(row.extent, height)), index.variable(const(height))
+    first, new = polynomials.mul(block, height), index.variable(const(width.value + height - 1))
+    values: dict[Expr, Expr] = {row: add(first, within)}
+    start, extent = substitute([start, var.extent], values)
+    values[var] = sub(add(substitute([origin], {row: first})[0], new), start)
+    return Padding(
+        (new,),
+        values,
+        build.inside([values[var]], [extent]),
+        blocks={block: index.floordiv(row, const(height)), within: index.mod(row, const(height))},
+        is_row=build.inside([values[row]], [row.extent]),
+    )
+
+
+def pad_all(reduction: Reduce) -> Padding | None:
+    """Pads each range of `reduction`, outermost first; None if nothing bounds one of them."""
+    found = Padding((), {})
+    for old in reduction.over:
+        var, body = substitute([old, reduction.body], found.values)
+        if not isinstance(var, Var):
+            found.values[old] = var
+        elif own := pad(var, [body]):
+            guarded = (
+                substitute_where(x, {}, found.inside) if x.reads else x
+                for x in (own.inside, build.apply("not", own.covers))
+            )
+            inside, overruns = (build.all_of([found.inside, x]) for x in guarded)
+            found = Padding(
+                (*found.over, *own.over),
+                found.values | {old: own.values[var]},
+                inside,
+                build.all_of([found.covers, build.apply("not", overruns)]),
+                found.is_absolute and own.is_absolute,
+            )
+        else:
+            return None
+    return found
+
+
+def pad(var: Var, bodies: list[Expr]) -> Padding | None:
+    """Pads the range of `var` within `bodies`; None if nothing bounds it."""
+    if var.extent.is_size:
+        return Padding((var,), {var: var})
+    steps = _indices_along(var, bodies)
+    start = _start(var, list(steps))
+    origin = _unclamped(start)
+    most = _upper_bound(sub(add(start, var.extent), origin))
+    is_loose = most is None or (var.extent.reads and estimate(most) >= _LOOSE_BOUND)
+    if steps:
+        length = functools.reduce(index.maximum, steps.values())
+        # Ranges that data alone delimits, as in CSR, are short and do not overlap.
+        overlaps = not start.reads or any(isinstance(x, Var) for x in polynomials.atoms(var.extent))
+        if is_loose:
+            return _covering(var, start, ZERO if overlaps else start, length)
+        absolute = _covering(var, start, ZERO, length)
+        if most and _spans_much_of(most, length) and absolute.covers is TRUE:
+            return absolute
+    if most is None or estimate(most) >= _USELESS_BOUND:
+        return None
+    return _covering(var, start, origin, most)._replace(covers=TRUE)
+
+
+def _covering(var: Var, start: Expr, origin: Expr, count: Expr) -> Padding:
+    """Covers the positions from `start` on by `count` positions from `origin` on."""
+    new = index.variable(index.maximum(count, ZERO))
+    old, stop = sub(add(origin, new), start), sub(add(start, var.extent), origin)
+    covers = build.all_of([index.at_least(start, origin), index.at_least(count, stop)])
+    is_empty = index.at_least(ZERO, var.extent)
+    covers = build.apply("or", covers, is_empty) if var.extent.reads else covers
+    return Padding((new,), {var: old}, build.inside([old], [var.extent]), covers, origin is ZERO)
+
+
+def _spans_much_of(count: Expr, length: Expr) -> bool:
+    is_fixed_window = isinstance(count, Const) and not isinstance(length, Const)
+    return not is_fixed_window and 2 * estimate(count) > estimate(length)
+
+
+def _indices_along(var: Var, bodies: list[Expr]) -> dict[Expr, Expr]:
+    """The indices that `var` steps along, each with the length of its axis."""
+    return {
+        position: length
+        for load in loads(*bodies)
+        for position, length in zip(load.index, source_of(load).shape, strict=True)
+        if polynomials.stride(position, var) not in (None, ZERO)
+    }
+
+
+def _start(var: Var, positions: list[Expr]) -> Expr:
+    """The range's first position, if `var` only occurs in one unit-stride index; else zero."""
+    match positions:
+        case [position] if polynomials.stride(position, var) is ONE:
+            return sub(position, var)
+    return ZERO
+
+
+def _unclamped(start: Expr) -> Expr:
+    """`i - 7` for `max(i - 7, 0)`: a window's start, which is affine."""
+    if isinstance(start, Apply) and start.op == "maximum":
+        moving = [side for side in start.args if not side.is_size]
+        return moving[0] if len(moving) == 1 else start
+    return start
+
+
+def _upper_bound(length: Expr) -> Expr | None:
+    """The least bound that is found when each clamp that shortens `length` takes either side."""
+    clamps = [
+        atom
+        for atom in polynomials.atoms(length)
+        if isinstance(atom, Apply)
+        and not atom.is_size
+        and (parts := polynomials.linear(length, atom))
+        if (atom.op, parts[0]) in (("minimum", ONE), ("maximum", sub(0, 1)))
+    ][:_MAX_CLAMPS]
+    choices = itertools.product(*((atom, *atom.args) for atom in clamps))
+    longer = (rewrite([length], done=dict(zip(clamps, x, strict=True)))[0] for x in choices)
+    bounds = filter(None, (intervals.symbolic_bound(x, upper=True) for x in longer))
+    return min(bounds, key=lambda x: intervals.interval(x)[1], default=None)
+
+
+def speculated(expr: Expr, padded: Padding) -> Expr:
+    """`expr` over the padded ranges, safe to evaluate outside the true ones, with few masks.
+
+    A load takes only those parts of the mask that add no variable to it. So the operands of a GEMM
+    stay independent of each other's axes, and padding beyond a length still reads as zero.
+    """
+
+    def change(old: Expr, args: list[Expr]) -> Expr:
+        match new := rebuild(old, args):
+            case Load(source, position, mask):
+                own = [part for part in build.conjuncts(inside) if part.free <= new.free]
+                in_range = build.inside(position, source_of(new).shape)
+                return build.load(source, position, build.all_of([mask, in_range, *own]))
+            case Assert(holds, value, message):
+                return build.asserted(
+                    build.apply("or", build.apply("not", inside), holds), value, message
+                )
+        return new
+
+    values = {old: new for old, new in padded.values.items() if old is not new}
+    inside = build.all_of([padded.inside, padded.is_row])
+    return rewrite(
+        [expr], change, enter=lambda x: not x.free.isdisjoint(values), done=dict(values)
+    )[0]
+
+
+def masked_operands(gemm: Contraction, inside: Expr) -> list[Expr] | None:
+    """A and B, each zero outside the parts of the mask that it has the axes for, if that is all."""
+    parts, operands = build.conjuncts(inside), (gemm.a, gemm.b)
+    own = [[part for part in parts if part.free <= x.free] for x in operands]
+    if {*own[0], *own[1]} != {*parts}:
+        return None
+    return [masked(build.all_of(mask), x) for x, mask in zip(operands, own, strict=True)]

@@ -1,0 +1,71 @@
+"""Loads that are nearly contiguous avoid gathers, and sibling reductions share one loop."""
+
+import numpy as np
+import pytest
+from devices import normal
+
+import jitnet as jn
+import jitnet.lang as jl
+
+BENT = {
+    "clamp": lambda m, i, n: m.clip(i - 3, 0, n - 1),
+    "wrap": lambda m, i, n: (i + 21) % n,
+    "reflect": lambda m, i, n: m.where(i + 5 < n, i + 5, 2 * n - 7 - i),
+}
+
+
+@pytest.mark.parametrize("name", BENT)
+def test_an_index_that_is_bent_at_the_border_loads_whole_vectors_elsewhere(name):
+    op = jn.op(lambda x: jl.compute(x.shape, lambda r, i: x[r, BENT[name](jl, i, x.shape[1])]))
+    assert "load_or_gather(" in jn.explain(op, normal(3, 100))[0].source
+    for length in (100, 7, 64):
+        x = normal(3, length)
+        np.testing.assert_array_equal(
+            op(x).numpy(), x[:, BENT[name](np, np.arange(length), length)]
+        )
+
+
+def test_swapped_pairs_are_a_shuffle():
+    op, x = jn.op(lambda x: jl.compute(x.shape, lambda r, i: x[r, i ^ 1])), normal(5, 64)
+    assert "load_shuffled(" in jn.explain(op, x)[0].source
+    np.testing.assert_array_equal(op(x).numpy(), x[:, np.arange(64) ^ 1])
+
+
+def test_a_short_axis_is_unrolled_around_the_work_that_it_shares():
+    @jn.op
+    def smoothed(p, v):
+        def process(i, c):
+            weights = lambda j: jl.exp(-((p[i] - p[j]) ** 2))  # noqa: E731
+            total = jl.sum(weights(j) for j in jl.range(50))
+            return jl.sum(weights(j) * jl.abs(v[j, c] - p[i]) for j in jl.range(50)) / total
+
+        return jl.compute((50, 3), process)
+
+    p, v = normal(50), normal(50, 3)
+    [kernel] = jn.explain(smoothed, p, v)
+    assert kernel.source.count("exp(") == 1
+    weights = np.exp(-((p[:, None] - p) ** 2))[..., None]
+    expected = (weights * abs(v - p[:, None, None])).sum(1) / weights.sum(1)
+    np.testing.assert_allclose(smoothed(p, v).numpy(), expected, rtol=1e-5)
+
+
+def test_the_gradients_of_several_operands_take_one_pass():
+    def loss(a, b, x):
+        return ((a[:, None] * x + b[:, None]) ** 2).sum()
+
+    (a, b), x, gradient = normal(2, 40), normal(40, 300), jn.jit(jn.grad(loss, (0, 1)))
+    assert len(jn.explain(gradient, a, b, x)) == 1
+    slopes = 2 * (a[:, None] * x + b[:, None])
+    for actual, expected in zip(gradient(a, b, x), (slopes * x, slopes), strict=True):
+        np.testing.assert_allclose(actual.numpy(), expected.sum(1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5, -1])
+def test_a_root_or_a_reciprocal_keeps_the_special_values_of_pow(exponent):
+    op = jn.op(lambda x: jl.compute(x.shape, lambda i: x[i] ** exponent))
+    x = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, -4, 4])
+    assert "power(" not in jn.explain(op, x)[0].source
+    with np.errstate(all="ignore"):
+        expected = np.power(x, np.full_like(x, exponent))
+    np.testing.assert_array_equal(op(x).numpy(), expected)
+    np.testing.assert_array_equal(np.signbit(op(x).numpy()[:2]), np.signbit(expected[:2]))

@@ -1,0 +1,168 @@
+"""An op's kernels do not depend on how it is spelled, and its values stay those of the spelling."""
+
+import numpy as np
+import pytest
+from devices import normal
+from fuzzing.nests import SOFTMAXES, Pairwise, check_form
+
+import jitnet as jn
+import jitnet.lang as jl
+from jitnet.testing import check_gradients
+
+
+def schedules(f, *arrays):
+    return [kernel.schedule for kernel in jn.explain(f, *arrays) if kernel.operations]
+
+
+def run(f, *arrays):
+    return f(*(jn.tensor(x, device="reference") for x in arrays)).numpy()
+
+
+@pytest.mark.parametrize("combine", SOFTMAXES)
+def test_each_spelling_of_attention_is_one_flash_kernel(combine):
+    form = Pairwise("dot", "all", False, combine, (0, 0))
+    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 64, 32)) == ["attention"]
+
+
+def test_bounds_in_place_of_a_causal_mask_are_flash_attention_too():
+    form = Pairwise("dot", "causal", True, "quotient", (0, 0))
+    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 64, 32)).count("attention") == 1
+
+
+def test_a_sliding_window_is_two_banded_gemms():
+    form = Pairwise("dot", "window", True, "quotient", (31, 0))
+    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 256, 32)).count("contraction") == 2
+
+
+@pytest.mark.parametrize("combine", ["quotient", "sum"])
+def test_a_nan_beyond_a_range_does_not_reach_its_row(combine):
+    form, (q, k, v) = Pairwise("dot", "causal", True, combine, (0, 0)), normal(3, 1, 12, 8)
+    expected = form.expected(q, k, v, None)
+    k[0, 9], v[0, 8] = np.inf, np.nan
+    actual = run(jn.jit(lambda *x: form(*x, None)), q, k, v)
+    np.testing.assert_allclose(actual[0, :8], expected[0, :8], atol=1e-4)
+    assert np.isnan(actual[0, 8:]).all()
+
+
+def test_dropout_scales_the_weights_and_not_the_values():
+    form = Pairwise("dot", "all", False, "quotient", (0, 0), "dropout")
+    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 64, 32)).count("contraction") == 2
+
+
+def test_a_softmax_over_no_keys_is_nan_and_spoils_no_gradient():
+    form, operands = Pairwise("dot", "length", True, "quotient", (0, 0)), normal(3, 2, 6, 8)
+    op, lengths = jn.jit(lambda *x: form(*x)), np.array([0, 4])
+    assert np.isnan(run(op, *operands, lengths)).all((1, 2)).tolist() == [True, False]
+    gradient = jn.grad(lambda v, q, k, n: op(q, k, v, n)[1].sum())
+    assert np.isfinite(run(gradient, *operands, lengths)).all()
+
+
+def test_one_process_and_its_stages_give_the_same_kernels():
+    def chained(x, a, b):
+        def hidden(i, r):
+            return jl.tanh(jl.sum(x[i, k] * a[k, r] for k in jl.range(32)))
+
+        return jl.compute(
+            (48, 24), lambda i, j: jl.sum(hidden(i, r) * b[r, j] for r in jl.range(16))
+        )
+
+    arrays = normal(48, 32), normal(32, 16), normal(16, 24)
+    nested, staged = (jn.explain(f, *arrays) for f in (chained, lambda x, a, b: jn.tanh(x @ a) @ b))
+    assert [kernel.source for kernel in nested] == [kernel.source for kernel in staged]
+
+
+def test_a_python_loop_inside_a_sum_still_gives_gemms():
+    def conv(x, w):
+        def process(o, i):
+            return jl.sum(sum(x[c, i + a] * w[o, c, a] for a in range(3)) for c in jl.range(16))
+
+        return jl.compute((8, 30), process)
+
+    x, w = normal(16, 32), normal(8, 16, 3)
+    assert schedules(conv, x, w) == ["contraction"] * 3
+    expected = sum(w[..., a] @ x[:, a : a + 30] for a in range(3))
+    np.testing.assert_allclose(run(jn.jit(conv), x, w), expected, atol=1e-4)
+
+
+def test_a_costly_function_of_fewer_axes_is_computed_once():
+    def rotated(x):
+        return jl.compute(x.shape, lambda h, t, d: x[h, t, d] * jl.cos(x[0, t, d] * 3))
+
+    kernels = jn.explain(rotated, x := normal(32, 64, 64))
+    assert len(kernels) == 2
+    assert "cos" not in kernels[1].source
+    np.testing.assert_allclose(run(jn.jit(rotated), x), x * np.cos(x[0] * 3), atol=1e-5)
+
+
+@jn.op
+def nearest(a, b):
+    return jl.compute(a.shape, lambda i: jl.min((a[i] - b[j]) ** 2 for j in jl.range(len(b))))
+
+
+def test_winners_that_tie_share_the_gradient_of_a_minimum():
+    a, b = np.float32([0, 10]), np.float32([9, 1, *range(20, 60), -1, 1])
+    gradient = run(jn.grad(lambda b, a: nearest(a, b).sum()), b, a)
+    np.testing.assert_allclose(gradient[[0, 1, -2, -1]], [-2, 2 / 3, -2 / 3, 2 / 3], rtol=1e-6)
+    assert not gradient[2:-2].any()
+    b[5] = np.nan
+    assert not run(jn.grad(lambda b, a: nearest(a, b).sum()), b, a).any()
+
+
+def test_a_ragged_maximum_of_dot_products_finds_its_winner_in_every_kernel():
+    form, rows = (
+        Pairwise("capped", "rows", True, "max", (0, 0)),
+        np.array([[0, 3, 1, 2, 0], [4, 5, 2, 5, 5]]),
+    )
+    op, numbers = jn.jit(lambda *x: form(*x)), np.random.default_rng(0)
+    check_form(form, op, [*normal(3, 3, 5, 8) * 0.5, rows], numbers, "cpu", is_eager=True)
+
+
+def test_the_second_derivatives_of_winners_and_of_ragged_sums_are_right():
+    @jn.op
+    def segments(x, ends):
+        def process(i):
+            return jl.sum(jl.tanh(x[k] * x[i]) for k in jl.range(ends[i], ends[i + 1]))
+
+        return jl.compute((3,), process)
+
+    x, ends = (jn.tensor(a, device="reference") for a in (normal(40).astype(float), [0, 5, 5, 17]))
+    check_gradients(jn.grad(lambda x: (nearest(x[:3] + 0.3, x) ** 2).sum()), x)
+    check_gradients(jn.grad(lambda x: (segments(x, ends) ** 2).sum()), x)
+
+
+@pytest.mark.parametrize("cancels", [True, False])
+def test_a_shift_gets_a_gradient_only_if_it_does_not_cancel(cancels):
+    @jn.op
+    def shifted(x):
+        def process(i):
+            m = jl.max(x[i, j] for j in jl.range(9))
+            return jl.log(jl.sum(jl.exp(x[i, j] - m) for j in jl.range(9))) + m * (
+                1 if cancels else 2
+            )
+
+        return jl.compute((4,), process)
+
+    x = jn.tensor(normal(4, 9), "float64", "reference")
+    check_gradients(shifted, x)
+    formulas = (kernel.formula for kernel in jn.explain(jn.grad(lambda x: shifted(x).sum()), x))
+    assert any("eq(" in formula for formula in formulas) != cancels
+
+
+def test_explain_says_why_a_near_miss_was_not_fused():
+    def leaky(q, k, v):
+        weights = jn.softmax(q @ k.T, -1)
+        return weights @ v, weights.max()
+
+    def chosen(x, w, key):
+        return jl.compute(
+            (64, 64), lambda i, j: jl.sum(x[i, k] * w[key[i], k, j] for k in jl.range(512))
+        )
+
+    def reasons(*call):
+        return " ".join(kernel.reason for kernel in jn.explain(*call))
+
+    assert "not fused as attention, since something else reads" in reasons(
+        leaky, *normal(3, 64, 32)
+    )
+    operands = normal(64, 512), np.zeros((64, 512, 64), np.float32), np.arange(64)
+    assert "no GEMM, since data chooses an operand" in reasons(chosen, *operands)

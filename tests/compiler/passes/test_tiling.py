@@ -1,0 +1,79 @@
+"""Regions run in blocks of rows, skip masked columns, group their rows, and chunk their scans."""
+
+import random
+
+import numpy as np
+import pytest
+from devices import normal
+from fuzzing import nests
+
+import jitnet as jn
+from jitnet.compiler.options import OPTIONS
+
+SMALL = {"block_rows": 8, "block_columns": 4, "min_masked_length": 8, "min_group_work": 0}
+
+
+def reasons(form, arrays):
+    return " ".join(kernel.reason for kernel in jn.explain(lambda *x: form(*x), *arrays))
+
+
+def check(form, arrays):
+    nests.check_form(form, jn.jit(lambda *x: form(*x)), arrays, np.random.default_rng(0), "cpu")
+
+
+@pytest.mark.parametrize(("domain", "length"), [("documents", 32), ("causal", 37)])
+def test_masked_blocks_are_skipped_both_ways(domain, length):
+    form = nests.Pairwise("capped", domain, False, "sum", (0, 0))
+    arrays = [*normal(3, 2, length, 8), np.arange(length) // 11]
+    with OPTIONS.override(**SMALL):
+        assert "selects the rows or columns of a block" in reasons(form, arrays)
+        check(form, arrays)
+
+
+def test_a_skipped_block_is_never_read():
+    form, (q, k, v) = (
+        nests.Pairwise("dot", "documents", False, "quotient", (0, 0)),
+        normal(3, 1, 32, 8),
+    )
+    expected = form.expected(q, k, v, documents := np.arange(32) // 16)
+    v[0, 16:] = np.nan
+    with OPTIONS.override(**SMALL):
+        actual = jn.jit(lambda *x: form(*x))(q, k, v, documents).numpy()
+    np.testing.assert_allclose(actual[0, :16], expected[0, :16], atol=1e-5)
+
+
+def test_a_condition_on_the_values_is_no_mask():
+    def layers(x, w):
+        return (jn.relu(x @ w) @ w).sum()
+
+    def attention(q, k, v):
+        weights = jn.softmax(q @ k.T, -1)
+        return jn.where(jn.isnan(weights), 0, weights) @ v
+
+    assert "block" not in reasons(jn.grad(layers, (0, 1)), normal(2, 512, 512))
+    assert [x.schedule for x in jn.explain(attention, *normal(3, 512, 64))] == ["attention"]
+
+
+def test_rows_are_grouped_by_their_key_even_if_some_miss():
+    form = nests.Chosen(is_transposed=True, may_miss=True, has_epilogue=True)
+    keys = np.array(random.Random(0).choices([-1, 0, 2, 2, 3, 7], k=66)).reshape(2, 33)
+    arrays = [normal(2, 33, 17), normal(4, 20, 17), keys]
+    with OPTIONS.override(**SMALL):
+        assert "sorts rows by the operand" in reasons(form, arrays)
+        check(form, arrays)
+
+
+def test_a_key_out_of_range_raises_in_a_grouped_gemm():
+    form = nests.Chosen(is_transposed=False, may_miss=False, has_epilogue=False)
+    op, keys = jn.jit(lambda *x: form(*x)), np.arange(40)[None] % 3
+    with OPTIONS.override(**SMALL), pytest.raises(jn.BoundsError):
+        op(normal(1, 40, 8), normal(2, 8, 8), keys).numpy()
+
+
+def test_a_scan_runs_in_chunks_and_its_gradient_from_checkpoints():
+    form, arrays = nests.Recurrent(False, False, False), list(normal(3, 1, 70, 8) * 0.5)
+    with OPTIONS.override(llc_bytes=4096):
+        gradient = nests.gradient_of(jn.jit(lambda *x: form(*x)), arrays)
+        assert "from chunk to chunk" in reasons(form, arrays)
+        assert "from chunk to chunk" in reasons(gradient, [arrays[0], *arrays])
+        check(form, arrays)
