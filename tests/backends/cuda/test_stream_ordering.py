@@ -86,18 +86,18 @@ def test_a_torch_tensor_is_exported_under_its_own_device(calls, monkeypatch):
 
 
 def test_lent_memory_is_reused_only_behind_a_fence(calls):
-    x = jn.tensor(np.ones(4, "float32"), device="cuda")
-    address = dlpack.unpack(-x, stream=SIDE_STREAM).ctypes.data
+    x, negated = jn.tensor(np.ones(4, "float32"), device="cuda"), negative()
+    address = dlpack.unpack(negated(x), stream=SIDE_STREAM).ctypes.data
     assert calls == ["launch", "order"]
-    assert (-x)._data.address == address
+    assert negated(x)._data.address == address
     assert calls[2:] == ["wait_for_others", "launch"]
 
 
 def test_a_variable_keeps_the_memory_that_its_array_interface_names(calls):
     variable = jn.Variable(np.ones(4, "float32"), requires_grad=False, device="cuda")
     address, _ = variable.__cuda_array_interface__["data"]
-    variable.assign(-variable)
-    assert address not in [x._data.address for x in [-variable for _ in range(4)]]
+    variable.assign((negated := negative())(variable))
+    assert address not in [x._data.address for x in [negated(variable) for _ in range(4)]]
     assert variable.__cuda_array_interface__["data"][0] == address
     assert variable.tolist() == [-1] * 4
 
