@@ -14,10 +14,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -210,11 +211,12 @@ def _upper_bound(length: Expr) -> Expr | None:
     return min(bounds, key=lambda x: intervals.interval(x)[1], default=None)
 
 
-def speculated(expr: Expr, padded: Padding) -> Expr:
+def speculated(expr: Expr, padded: Padding, guard: Callable[[Load, Expr], Expr]) -> Expr:
     """`expr` over the padded ranges, safe to evaluate outside the true ones, with few masks.
 
     A load takes only those parts of the mask that add no variable to it. So the operands of a GEMM
     stay independent of each other's axes, and padding beyond a length still reads as zero.
+    A load of floats that lacks a part becomes `guard(load, mask)`.
     """
 
     def change(old: Expr, args: list[Expr]) -> Expr:
@@ -222,7 +224,11 @@ def speculated(expr: Expr, padded: Padding) -> Expr:
             case Load(source, position, mask):
                 own = [part for part in build.conjuncts(inside) if part.free <= new.free]
                 in_range = build.inside(position, source_of(new).shape)
-                return build.load(source, position, build.all_of([mask, in_range, *own]))
+                load = build.load(source, position, build.all_of([mask, in_range, *own]))
+                is_partial = is_float(load.dtype) and len(own) < len(build.conjuncts(inside))
+                if isinstance(load, Load) and is_partial and load.free & {*padded.over}:
+                    return guard(load, inside)
+                return load
             case Assert(holds, value, message):
                 return build.asserted(
                     build.apply("or", build.apply("not", inside), holds), value, message

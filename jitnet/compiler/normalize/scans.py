@@ -70,7 +70,7 @@ class Scans:
             raise GradientError(NO_BOUND)
         inside = build.asserted(padded.covers, padded.inside, NO_BOUND)
         yields = (
-            build.apply("where", inside, ragged.speculated(new, padded), old)
+            build.apply("where", inside, self._stager.speculated(new, padded), old)
             for new, old in zip(updates, own.states, strict=True)
         )
         [step], steps = freshen(padded.over or [ZERO], *map(self._split, yields))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import FALSE, ZERO, Expr, Load, Var, const, variables
 from jitnet.compiler.ir.graph import Compute, Cond, GetResult, Node, Scope
+from jitnet.compiler.normalize import ragged
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.renaming import Renaming
@@ -45,8 +46,10 @@ class Stager:
 
     def stage(self, expr: Expr) -> Expr:
         """A load of the node that holds `expr`, or `expr` itself if it cannot have one."""
-        if not self.can_stage(expr) or isinstance(expr, Load) or not expr.reads:
-            return expr
+        is_computed = expr.reads and not isinstance(expr, Load)
+        return self._outlined(expr) if is_computed and self.can_stage(expr) else expr
+
+    def _outlined(self, expr: Expr) -> Expr:
         names, axes = Renaming(), self.axes_of(expr)
         names.exprs(sorted(self._counters, key=lambda var: var.order))
         key, renamed = (*names.exprs([expr]), *names.buffers), names.variables(axes)
@@ -67,6 +70,19 @@ class Stager:
     def assume_finite(self, value: Expr) -> None:
         """Padding multiplies `value` by zero, which would spread a NaN or an infinity."""
         self.assume(build.apply("eq", build.apply("sub", value, value), const(0, value.dtype)))
+
+    def speculated(self, expr: Expr, padded: ragged.Padding) -> Expr:
+        """`expr` over the padded ranges. A gradient reads zero for what is in no row's range."""
+
+        def guard(load: Load, inside: Expr) -> Expr:
+            if not (self.for_gradient and self.can_stage(inside) and self.can_stage(load)):
+                return load
+            others = [var for var in self.axes_of(inside) if var not in load.free]
+            rows, [inside] = freshen(others, inside)
+            mask = build.all_of([load.mask, self._outlined(build.reduce("maximum", rows, inside))])
+            return self._outlined(build.load(load.source, load.index, mask))
+
+        return ragged.speculated(expr, padded, guard)
 
     def checked(self, condition: Expr, value: Expr) -> Expr:
         """`value`, given `condition`. A gradient has no fallback, and so raises without it."""

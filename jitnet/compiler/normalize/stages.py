@@ -126,7 +126,7 @@ class _Splitter:
         if padded is None:
             return None
         self._stager.has_gained = True
-        score, value = (self._expr(ragged.speculated(x, padded)) for x in (score, value))
+        score, value = (self._expr(self._stager.speculated(x, padded)) for x in (score, value))
         has_keys = index.at_least(key.extent, 1)
         is_real = substitute([has_keys], padded.values) if padded.inside is not TRUE else []
         weights = self._softmax(score, padded, build.all_of([*is_real, padded.is_row]))
@@ -267,7 +267,7 @@ class _Splitter:
         from_data = any(var.extent.reads for var in reduction.over)
         if self._for_gradient and (has_no_vjp or not from_data):
             if padded := ragged.pad_all(reduction):
-                term = ragged.speculated(reduction.body, padded)
+                term = self._stager.speculated(reduction.body, padded)
                 return self._reduction(self._masked(reduction, padded, term))
             if has_no_vjp:
                 raise GradientError(NO_BOUND)
@@ -284,7 +284,7 @@ class _Splitter:
         stager = self._stager
         if (padded := ragged.pad_for_gemm(reduction)) is None:
             return None
-        term = self._expr(ragged.speculated(reduction.body, padded))
+        term = self._expr(self._stager.speculated(reduction.body, padded))
         plain = build.reduce(reduction.op, padded.over, term)
         gemm = as_contraction(plain, stager.axes_of(plain))
         if gemm and (operands := ragged.masked_operands(gemm, padded.inside)):

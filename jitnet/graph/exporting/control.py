@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT64, INT32, INT64, is_float
-from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Fold, loads
+from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Fold, Var, const, loads
 from jitnet.compiler.ir.graph import Compute, Loop, Node, Scan, Scatter, Sort
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import product
@@ -93,16 +93,20 @@ def scan(ctx: Context, node: Scan) -> list[OnnxValue]:
 
 def scatter(ctx: Context, node: Scatter) -> OnnxValue:
     """Scatters into the flattened base. Masked updates go to one spare element."""
-    if not all(build.extent(var).is_size for var in node.domain):
-        raise Inexpressible("a scatter over a range whose length is read from data")
     graph, size = ctx.graph, product(node.shape)
     ordering = node.combine in ("maximum", "minimum")
     wide = compute_type(node.dtype) if ordering else signed_type(node.dtype)
     base = ctx.reshape(ctx.value(node.base).cast(wide), [size])
     base = graph.node("Concat", base, graph.constant([0], wide), axis=0)
     offset = index.offset(node.index, index.strides(node.shape))
-    target = build.apply("where", node.mask, offset, size)
-    positions, updates = ctx.flat(target, node.domain), ctx.flat(node.value, node.domain)
+    target, value = build.apply("where", node.mask, offset, size), node.value
+    domain = list(node.domain)
+    for n, var in reversed([*enumerate(domain)]):
+        if isinstance(var, Var) and is_ragged(ctx, var):
+            domain[n] = step = padded_var(ctx, var)
+            target = masked(var, step, target, size)
+            value = masked(var, step, value, const(0, value.dtype))
+    positions, updates = ctx.flat(target, (*domain,)), ctx.flat(value, (*domain,))
     how = _REDUCTIONS[node.combine]
     merged = graph.node("ScatterElements", base, positions, updates.cast(wide), reduction=how)
     if ordering and is_float(wide):  # a runtime may skip NaN

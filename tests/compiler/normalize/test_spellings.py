@@ -44,6 +44,28 @@ def test_a_nan_beyond_a_range_does_not_reach_its_row(combine):
     assert np.isnan(actual[0, 8:]).all()
 
 
+@pytest.mark.parametrize("combine", ["quotient", "sum", "composite"])
+def test_a_nan_that_is_in_no_range_spoils_no_gradient(combine):
+    form, operands = Pairwise("dot", "rows", True, combine, (0, 0)), normal(3, 1, 12, 8)
+
+    def op(q, k, v, stops):
+        def process(h, i, d):
+            def score(j):
+                return jl.sum(q[h, i, e] * k[h, j, e] for e in jl.range(8))
+
+            return form.combined(score, lambda j: v[h, j, d], None, 0, stops[i])
+
+        return jl.compute(q.shape, process)
+
+    def gradients():
+        tensors = [jn.tensor(x, device="reference") for x in (*operands, np.arange(12) % 9 + 1)]
+        return [x.numpy() for x in jn.grad(lambda *x: jn.op(op)(*x).sum(), (0, 1, 2))(*tensors)]
+
+    expected = gradients()
+    operands[1:, :, 9:] = np.nan
+    np.testing.assert_array_equal(gradients(), expected)
+
+
 def test_dropout_scales_the_weights_and_not_the_values():
     form = Pairwise("dot", "all", False, "quotient", (0, 0), "dropout")
     assert schedules(lambda *x: form(*x, None), *normal(3, 2, 64, 32)).count("contraction") == 2

@@ -230,3 +230,16 @@ def test_random_programs_agree_with_numpy(seed, exported):
     outputs = exported(program, *inputs, dynamic_axes={}).run(*inputs)
     for actual, term in zip(outputs, results, strict=True):
         np.testing.assert_array_equal(actual.astype(float), term.arrays[0], strict=True)
+
+
+def test_the_gradients_of_a_ragged_sum_and_of_a_long_minimum(exported, normal):
+    @jn.op
+    def segments(x, ends):
+        def process(i):
+            nearest = jl.min((x[i] - x[j]) ** 2 for j in jl.range(3, 40))
+            return nearest + jl.sum(x[k] * x[i] for k in jl.range(ends[i], ends[i + 1]))
+
+        return jl.compute((3,), process)
+
+    gradient, ends = jn.grad(lambda x, ends: segments(x, ends).sum()), np.array([0, 4, 4, 11])
+    exported(gradient, normal(40), ends, dynamic_axes={}).check(normal(40), ends * 2)

@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from jitnet.compiler.analysis.attention import loops_in, match_back_to_back
 from jitnet.compiler.analysis.contraction import match_contraction
@@ -98,7 +98,8 @@ def _masked_regions(flow: Dataflow) -> Iterator[tuple[Region, list[Step]]]:
                 and (window := masks.window(region, rows, launch, mask))
             ):
                 is_long = size_of(mask.row.extent) >= OPTIONS.min_masked_length
-                block = const(OPTIONS.block_rows if is_long else 1)
+                is_tiled = any(_gemm_axes(x.kernel, rows.loops[x]) for x in region.inside)
+                block = const(OPTIONS.block_rows if is_long or is_tiled else 1)
                 yield region, Tiler(region, rows, block, window).add(region.inside).finish()
 
 
@@ -148,6 +149,12 @@ def _can_block(kernel: Kernel, loops: set[Var]) -> bool:
     )
 
 
+def _gemm_axes(kernel: Kernel, loops: set[Var]) -> Sequence[Var]:
+    """All of a GEMM's M, N or K axes, if `loops` are among them."""
+    gemm = match_contraction(kernel)
+    return next((x for x in (gemm.m, gemm.n, gemm.k) if loops & {*x}), ()) if gemm else ()
+
+
 def _option(region: Region, rows: Axis, node: Node) -> tuple[float, Axis, Expr] | None:
     """The estimated memory traffic of tiling by `rows`, that axis, and the rows in a block."""
     length, again, least = size_of(node.shape[rows.positions[node]]), 0, 1
@@ -159,12 +166,9 @@ def _option(region: Region, rows: Axis, node: Node) -> tuple[float, Axis, Expr] 
             if not any(loops & i.free for i in position)
         }
         again += sum(map(bytes_of, shared)) * (1 if loops & {*kernel.axes} else 3)
-        gemm = match_contraction(kernel)
-        for group in (x for x in (gemm.m, gemm.n, gemm.k) if loops & {*x}) if gemm else ():
+        if group := _gemm_axes(kernel, loops):  # each block packs an operand again
             others = size_of(*(var.extent for var in group if var not in loops))
-            least = max(
-                least, 2 * OPTIONS.block_rows // others
-            )  # each block packs an operand again
+            least = max(least, 2 * OPTIONS.block_rows // others)
     if rows.positions[node] == len(node.shape) - 1:
         least = max(least, OPTIONS.block_rows // 4)  # a vector's lanes
     total, budget = bytes_of(node) * len(region.large), OPTIONS.llc_bytes // _BLOCKS_PER_CACHE
