@@ -63,6 +63,7 @@ LAYOUT_REWRITES = (
     packing.pack_a,
     packing.pack_b,
     packing.pack_gathered,
+    packing.pack_pairwise,
     split_k.split_reduction,
     loop_order.order_loops,
     packing.pack_depthwise_weights,

@@ -188,10 +188,11 @@ class Chosen(NamedTuple):
     is_transposed: bool
     may_miss: bool
     has_epilogue: bool
+    sums_choices: bool = False
 
     @classmethod
     def draw(cls, random):
-        return cls(*(random.random() < 0.5 for _ in range(3)))
+        return cls(*(random.random() < 0.5 for _ in range(4)))
 
     def operands(self, random, numbers):
         batch, groups = random.choice([1, 3]), random.choice([2, 3, 5])
@@ -206,6 +207,7 @@ class Chosen(NamedTuple):
         w = np.concatenate([w.swapaxes(1, 2) if self.is_transposed else w] * 2)
         w[len(w) // 2 :] = 0
         y = np.einsum("btk,btkn->btn", x, w[keys])
+        y = np.broadcast_to(y.sum(0), y.shape) if self.sums_choices else y
         return np.tanh(y) + x[..., :1] if self.has_epilogue else y
 
     def __call__(self, x, w, keys):
@@ -214,7 +216,10 @@ class Chosen(NamedTuple):
             return jl.load(w, at) if self.may_miss else w[at]
 
         def process(b, t, n):
-            y = jl.sum(x[b, t, k] * weight(keys[b, t], k, n) for k in jl.range(x.shape[2]))
+            choices = jl.range(len(x)) if self.sums_choices else jl.range(b, b + 1)
+            y = jl.sum(
+                x[c, t, k] * weight(keys[c, t], k, n) for c in choices for k in jl.range(x.shape[2])
+            )
             return jl.tanh(y) + x[b, t, 0] if self.has_epilogue else y
 
         return jl.compute((*keys.shape, w.shape[1 if self.is_transposed else 2]), process)

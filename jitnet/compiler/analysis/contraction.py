@@ -65,7 +65,7 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     """
     if not (isinstance(expr, Reduce) and expr.op == "add"):
         return None
-    operands = _operands(expr.body, frozenset(axes))
+    operands = split_factors(expr.body, frozenset(axes))
     if operands is None or not all(var.extent.is_size for var in expr.over):
         return None
     a, b = operands
@@ -83,7 +83,7 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     return None if best is None or best.is_skinny(axes, _TINY_K) else best
 
 
-def _operands(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
+def split_factors(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
     """Groups the factors of `body` into two operands, by the axes that they read."""
     factors: list[Expr] = []
     pending = [body]

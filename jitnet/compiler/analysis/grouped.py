@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitnet.compiler.analysis.contraction import as_contraction
+from jitnet.compiler.analysis.contraction import Contraction, as_contraction
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import Const, Expr, Load, Reduce, Var, const, loads, variables
@@ -44,6 +44,11 @@ def _is_worthwhile(found: Grouping, others: Sequence[Var]) -> bool:
     return is_full and trip_count(others) >= OPTIONS.min_group_work * max(found.groups.value, 16)
 
 
+def _are_rows(rows: Sequence[Var], gemm: Contraction) -> bool:
+    """Whether one operand reads some of `rows`, and the other none."""
+    return gemm.a.free.isdisjoint(rows) != gemm.b.free.isdisjoint(rows)
+
+
 def as_grouped(expr: Expr, axes: Sequence[Expr]) -> Grouping | None:
     """Matches a reduction that would be a GEMM over `axes` if its rows all had the same key."""
     if not (isinstance(expr, Reduce) and expr.op == "add" and is_float(expr.dtype)):
@@ -58,7 +63,7 @@ def as_grouped(expr: Expr, axes: Sequence[Expr]) -> Grouping | None:
             for x in chosen
         }
         gemm = as_contraction(rewrite([expr], done=first)[0], axes)
-        if gemm and {*found.rows} <= {*gemm.m, *gemm.n}:
+        if gemm and _are_rows(found.rows, gemm):
             others = [var for var in variables(load) if var not in found.rows]
             return found._replace(loads=chosen) if _is_worthwhile(found, others) else None
     return None

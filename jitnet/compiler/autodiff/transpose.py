@@ -59,6 +59,12 @@ def transpose_load(load: Load, domain: Sequence[Expr], value: Expr, graph: Graph
     axes = tuple(map(index.variable, source.shape))
     implied = build.conjuncts(build.inside(position, source.shape))
     extra = build.all_of(part for part in build.conjuncts(mask) if part not in implied)
+    # A mask on the source's own axes goes outside the sum, which then stays a contraction.
+    pairs = zip(position, axes, source.shape, strict=True)
+    [outer] = substitute(
+        [extra], {i: x for i, x, n in pairs if isinstance(i, Var) and i.extent is n}
+    )
+    inner, outer = (TRUE, outer) if outer.free.isdisjoint(loops) else (extra, TRUE)
     systems: list[_System] = [(position, axes, source.shape)]
     if extra is mask:  # a reshape is one flat equation, provided that no axis overruns
         steps = index.strides(source.shape)
@@ -67,8 +73,8 @@ def transpose_load(load: Load, domain: Sequence[Expr], value: Expr, graph: Graph
             systems.insert(0, (flat, [index.offset(axes, steps)], [product(source.shape)]))
     for positions, targets, sizes in systems if all(var.extent.is_size for var in loops) else ():
         with contextlib.suppress(_NotInvertible):
-            body = _Solver(loops, positions, masked(extra, value)).solve(targets, sizes, graph)
-            return graph.over(axes, body, source.dtype)
+            body = _Solver(loops, positions, masked(inner, value)).solve(targets, sizes, graph)
+            return graph.over(axes, masked(outer, body), source.dtype)
     if all(var.extent.is_size for var in loops) and (halo := _halo(source, position, mask, graph)):
         padded = source_of(halo)
         assert isinstance(padded, Compute) and isinstance(padded.body, Load)

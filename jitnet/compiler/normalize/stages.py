@@ -13,7 +13,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from jitnet.compiler.analysis.attention import loops_in
-from jitnet.compiler.analysis.contraction import Contraction, as_contraction
+from jitnet.compiler.analysis.contraction import Contraction, as_contraction, split_factors
+from jitnet.compiler.analysis.grouped import as_grouped
 from jitnet.compiler.analysis.loops import is_costly, is_short, trip_count, unrolled
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
@@ -165,7 +166,7 @@ class _Splitter:
         if not all(var.extent.is_size for var in reduction.over):
             return self._ragged(reduction)
         op, over = reduction.op, reduction.over
-        if gemms := self._as_gemms(reduction):
+        if gemms := self._as_gemms(reduction) or self._by_key(reduction):
             self._stager.has_gained = True
             return self._expr(gemms)
         if (
@@ -201,6 +202,17 @@ class _Splitter:
             distributed(reduction.body) if is_long and self._stager.can_stage(reduction) else None
         )
 
+    def _by_key(self, reduction: Reduce) -> Expr | None:
+        """Sums last over the choices of an operand, as over a token's experts, if the rest is then
+        a grouped GEMM."""
+        keys = [i for load in loads(reduction) for i in load.index if i.reads]
+        choices = [var for var in reduction.over if any(var in key.free for key in keys)]
+        if not choices or reduction.op != "add" or not self._stager.can_stage(reduction):
+            return None
+        inner = build.reduce("add", (x for x in reduction.over if x not in choices), reduction.body)
+        is_grouped = as_grouped(inner, self._stager.axes_of(inner))
+        return build.reduce("add", choices, self._expr(inner)) if is_grouped else None
+
     def _with_shared_exps(self, root: Expr) -> Expr:
         """Stages each costly function of an inner loop's result, as a softmax uses it twice."""
 
@@ -218,12 +230,15 @@ class _Splitter:
         body = self._with_shared_exps(reduction.body)
         has_staged = body is not reduction.body
         reduction = build.reduce(reduction.op, reduction.over, body)
-        if gemm := as_contraction(reduction, self._stager.axes_of(reduction)):
+        if gemm := as_contraction(reduction, axes := self._stager.axes_of(reduction)):
             self._stager.has_gained |= has_staged
             a, b = self._operand(gemm.a, gemm.n), self._operand(gemm.b, gemm.m)
             if (a, b) != (gemm.a, gemm.b):
                 return build.reduce("add", gemm.k, build.apply("mul", a, b))
         elif self._for_gradient and isinstance(reduction, Reduce):
+            if as_grouped(reduction, axes) and (operands := split_factors(body, frozenset(axes))):
+                a, b = (self._operand(operand, ()) for operand in operands)
+                return build.reduce("add", reduction.over, build.apply("mul", a, b))
             return build.reduce(reduction.op, reduction.over, self._hoisted(body, reduction))
         return reduction
 

@@ -49,6 +49,18 @@ def test_a_short_axis_is_unrolled_around_the_work_that_it_shares():
     np.testing.assert_allclose(smoothed(p, v).numpy(), expected, rtol=1e-5)
 
 
+def test_distances_of_all_pairs_take_a_pair_in_each_lane():
+    @jn.op
+    def distances(a, b):
+        return jl.compute(
+            (70, 80), lambda i, j: jl.sum(abs(a[i, d] - b[j, d]) for d in jl.range(32))
+        )
+
+    a, b = normal(70, 32), normal(80, 32)
+    assert "add_lanes" not in jn.explain(distances, a, b)[-1].source
+    np.testing.assert_allclose(distances(a, b).numpy(), abs(a[:, None] - b).sum(-1), rtol=1e-5)
+
+
 def test_the_gradients_of_several_operands_take_one_pass():
     def loss(a, b, x):
         return ((a[:, None] * x + b[:, None]) ** 2).sum()

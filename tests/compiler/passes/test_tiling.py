@@ -8,6 +8,7 @@ from devices import normal
 from fuzzing import nests
 
 import jitnet as jn
+import jitnet.lang as jl
 from jitnet.compiler.options import OPTIONS
 
 SMALL = {"block_rows": 8, "block_columns": 4, "min_masked_length": 8, "min_group_work": 0}
@@ -61,6 +62,50 @@ def test_rows_are_grouped_by_their_key_even_if_some_miss():
     with OPTIONS.override(**SMALL):
         assert "sorts rows by the operand" in reasons(form, arrays)
         check(form, arrays)
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_a_row_may_choose_several_operands(is_nested):
+    @jn.op
+    def mixed(x, w, gate, keys):
+        def process(t, n):
+            def term(s, k):
+                return gate[t, s] * x[t, k] * w[keys[t, s], k, n]
+
+            if is_nested:
+                return jl.sum(jl.sum(term(s, k) for k in jl.range(16)) for s in jl.range(2))
+            return jl.sum(term(s, k) for s in jl.range(2) for k in jl.range(16))
+
+        return jl.compute((24, 16), process)
+
+    x, w, gate, keys = (
+        normal(24, 16),
+        normal(3, 16, 16),
+        normal(24, 2),
+        np.arange(48).reshape(24, 2) % 3,
+    )
+    gradient = jn.jit(lambda dy, *rest: jn.grad(lambda x: (mixed(x, *rest) * dy).sum())(dy + 1))
+    for f, formula in (mixed, "ts,tk,tskn->tn"), (gradient, "ts,tn,tskn->tk"):
+        assert "sorts rows by the operand" in reasons(f, [x, w, gate, keys])
+        expected = np.einsum(formula, gate, x, w[keys])
+        np.testing.assert_allclose(f(x, w, gate, keys).numpy(), expected, atol=1e-4)
+
+
+def test_a_triangular_operand_skips_its_zero_blocks_and_keeps_its_gradients_gemms():
+    @jn.op
+    def lower(a, b):
+        return jl.compute(b.shape, lambda i, d: jl.sum(a[i, j] * b[j, d] for j in jl.range(i + 1)))
+
+    a, b, gradient = (
+        normal(21, 21),
+        normal(21, 16),
+        jn.jit(jn.grad(lambda a, b: (lower(a, b) * b).sum())),
+    )
+    with OPTIONS.override(**SMALL):
+        assert "selects the rows or columns of a block" in reasons(lower, [a, b])
+        assert "contraction" in [kernel.schedule for kernel in jn.explain(gradient, a, b)]
+        np.testing.assert_allclose(lower(a, b).numpy(), np.tril(a) @ b, atol=1e-4)
+        np.testing.assert_allclose(gradient(a, b).numpy(), np.tril(b @ b.T), atol=1e-4)
 
 
 def test_a_key_out_of_range_raises_in_a_grouped_gemm():

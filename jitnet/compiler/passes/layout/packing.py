@@ -14,8 +14,8 @@ from collections.abc import Collection, Sequence
 
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of, match_depthwise
-from jitnet.compiler.analysis.loops import stride_hint, trip_count
-from jitnet.compiler.ir.expr import TRUE, Expr, Load, Var, loads, variables
+from jitnet.compiler.analysis.loops import inner_loops, stride_hint, trip_count
+from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, loads, variables
 from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.flatten import assign_strides
@@ -26,7 +26,8 @@ from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import Operand, Repacking
 
-_MIN_REUSE = 64  # uses of a depthwise weight that repay its copy
+_MIN_REUSE = 64  # uses of an element that repay its copy
+_MAX_PAIRWISE = 256  # terms, beyond which a sum across lanes costs little
 _MIN_GATHERS, _MIN_LANES = 2, 8  # the same for a gathered element; and the length of its vectors
 
 
@@ -85,20 +86,46 @@ def pack_gathered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         offset = layouts.offset(source, own[0].index)
         is_strided = dense and all(stride_hint(offset, own[0].index[n]) > 1 for n in dense)
         if is_strided and reads >= _MIN_GATHERS * estimate(*source.shape):
-            return _transposed(kernel, source, dense[-1], layouts)
+            return _transposed(kernel, source, dense[-1], layouts, own)
     return None
 
 
-def _transposed(kernel: Kernel, source: Node, last: int, layouts: Layouts) -> list[Piece]:
-    """A kernel that copies `source` with the axis `last` innermost; then `kernel` reading that."""
+def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """For a short reduction over all pairs that is no GEMM, such as a distance: makes one operand
+    contiguous along its rows, so that each lane takes a pair and none are summed across."""
+    if kernel.pattern or kernel.is_flash or layouts.cost_model.is_simt:
+        return None
+    match inner_loops(kernel):
+        case [Reduce(over=(k,)) as pairs]:
+            rows: Sequence[Var] = kernel.axes[-1:]
+        case [Reduce(over=(k,)) as pairs, Reduce(over=rows), *_]:
+            pass
+        case _:
+            return None
+    if not (rows and rows[-1] in pairs.free and isinstance(k.extent, Const)):
+        return None
+    match [load for load in loads(pairs) if load.free >= {k, rows[-1]}]:
+        case [load] if rows[-1] in load.index and _is_dense(load, n := load.index.index(rows[-1])):
+            reuse = trip_count(var for var in variables(pairs) if var not in load.free)
+            is_short = k.extent.value <= _MAX_PAIRWISE and trip_count(rows[-1:]) >= _MIN_REUSE
+            is_strided = stride_hint(layouts.offset(load.source, load.index), k) == 1
+            is_only_read = all(store.target is not load.source for store in kernel.stores)
+            if is_short and is_strided and is_only_read and reuse >= _MIN_REUSE:
+                return _transposed(kernel, source_of(load), n, layouts, [load])
+    return None
+
+
+def _transposed(
+    kernel: Kernel, source: Node, last: int, layouts: Layouts, reads: Sequence[Load]
+) -> list[Piece]:
+    """A kernel that copies `source` with the axis `last` innermost; then `reads` of that."""
     axes, copy = tuple(map(index.variable, source.shape)), Temporary(source.shape, source.dtype)
     element = build.load(source, axes)
     order = sorted(layouts.memory_order(variables(element), element), key=lambda x: x is axes[last])
     copying = Kernel(tuple(order), (Store(copy, axes, element),))
 
     def change(old: Expr, args: list[Expr]) -> Expr:
-        is_packed = isinstance(old, Load) and old.source is source
-        return Load(copy, tuple(args[:-1]), args[-1]) if is_packed else rebuild(old, args)
+        return Load(copy, tuple(args[:-1]), args[-1]) if old in reads else rebuild(old, args)
 
     return [
         Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides),

@@ -51,7 +51,7 @@ _MAX_CONDITION = 48  # expressions
 
 
 class Mask(NamedTuple):
-    """A condition of a `where` that yields zero or an infinity unless it holds."""
+    """The condition of a `where` or a load, which yields zero or an infinity unless it holds."""
 
     condition: Expr
     row: Var
@@ -95,7 +95,14 @@ def _condition_of(part: Expr) -> Expr | None:
             return condition
         case Apply("where", (condition, fill, value)) if value.reads and _is_fill(fill):
             return build.apply("not", condition)
+        case Load(mask=mask) if is_float(part.dtype) and not mask.reads:
+            linking = [x for x in _conjuncts(mask) if sum(map(_is_long, variables(x))) > 1]
+            return build.all_of(linking) if linking else None
     return None
+
+
+def _is_long(var: Var) -> bool:
+    return isinstance(var.extent, Const) and var.extent.value >= OPTIONS.min_masked_length
 
 
 def _is_structural(condition: Expr, elements: int) -> bool:
