@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.contraction import Contraction, as_contraction
-from jitnet.compiler.analysis.loops import inner_loops, trip_count
+from jitnet.compiler.analysis.loops import asserts_in, inner_loops, trip_count
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import Const, Expr, Load, Reduce, Var, const, loads, variables
 from jitnet.compiler.ir.graph import Node, source_of
@@ -77,6 +77,8 @@ def as_grouped_scatter(kernel: Kernel) -> Grouping | None:
     assert isinstance(store.target, Node)
     found = _grouping(store.index, store.target.shape, store.mask)
     if found is None or {*found.rows} != {*kernel.sequential} or inner_loops(kernel):
+        return None
+    if not all(check.holds.free <= {*found.rows} for check in asserts_in(kernel)):
         return None
     others = [axis for axis in kernel.axes if axis not in found.rows]
     is_aligned = all(i is found.key or i.free.isdisjoint(found.rows) for i in store.index)

@@ -12,6 +12,7 @@ from jitnet.compiler.ir.expr import (
     ONE,
     ZERO,
     Apply,
+    Assert,
     Const,
     Expr,
     Fold,
@@ -69,6 +70,11 @@ def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
     """The kernel's reductions and folds, each after those inside it."""
     parts = walk(kernel.roots, lambda expr: expr.args if expr.reads or expr.free else ())
     return [part for part in parts if isinstance(part, Reduce | Fold)]
+
+
+def asserts_in(kernel: Kernel) -> list[Assert]:
+    """The kernel's bounds checks."""
+    return [part for part in walk(kernel.roots) if isinstance(part, Assert)]
 
 
 def row_axes(kernel: Kernel) -> list[Var]:

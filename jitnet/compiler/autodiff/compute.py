@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.segments import segments
 from jitnet.compiler.autodiff.prod import leave_one_out
 from jitnet.compiler.autodiff.scalar import Formula, expr_vjp, scaled
@@ -18,6 +19,7 @@ from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked, read, widened
 from jitnet.compiler.normalize.folds import serialized
 from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import inline
 
 
 def compute_vjp(
@@ -105,10 +107,14 @@ def _winners_share(
 
 
 def _is_term(reduction: Reduce) -> Expr:
-    """The condition that the body is not padding, which would tie if all terms were infinite."""
-    match reduction.body:
+    """The condition that a term is not masked out, which would tie if all terms were infinite."""
+    match body := reduction.body:
+        case Load(Compute(body=Apply("where")) as node, position, mask) if mask is TRUE:
+            body = inline(node, position)
+    match body:
         case Apply("where", (inside, _, Const(value=fill))):
-            return inside if fill == identity(reduction.op, reduction.dtype) else TRUE
+            is_mask = fill == identity(reduction.op, reduction.dtype) and not loops_in(inside)
+            return inside if is_mask else TRUE
     return TRUE
 
 

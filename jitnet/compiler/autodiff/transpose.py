@@ -13,7 +13,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from jitnet.compiler.analysis.loops import is_short, unrolled
+from jitnet.compiler.analysis.loops import is_short, trip_count, unrolled
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -78,7 +78,7 @@ def transpose_load(load: Load, domain: Sequence[Expr], value: Expr, graph: Graph
     if all(var.extent.is_size for var in loops) and (halo := _halo(source, position, mask, graph)):
         padded = source_of(halo)
         assert isinstance(padded, Compute) and isinstance(padded.body, Load)
-        cotangent = transpose_load(halo, domain, value, graph)
+        cotangent = transpose_load(halo, loops, value, graph)
         return transpose_load(padded.body, padded.axes, read(cotangent, padded.axes), graph)
     zeros = graph.full(source.shape, 0, value.dtype)
     sums = graph.scatter(zeros, tuple(varying), tuple(position), summed, mask, "add")
@@ -107,7 +107,13 @@ def _halo(source: Node, position: list[Expr], mask: Expr, graph: GraphBuilder) -
         windows.append(sub(window, low))
         if not elements[-1].free <= {axis}:
             return None
-    if windows == position or not all(map(_is_affine, windows)) or mask is not TRUE:
+    copied = (build.extent(axis) for axis, i in zip(axes, position, strict=True) if i.free)
+    is_smaller = estimate(*copied) < trip_count({var for i in position for var in variables(i)})
+    if (
+        windows == position
+        or mask is not TRUE
+        or not (is_smaller and all(map(_is_affine, windows)))
+    ):
         return None
     element = Load(source, tuple(elements), build.inside(elements, source.shape))
     return Load(graph.over(axes, element), tuple(windows), TRUE)

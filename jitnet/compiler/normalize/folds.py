@@ -27,7 +27,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.normalize.builder import freshen
-from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
 _REDUCTIONS = ("add", "maximum", "minimum")
@@ -144,7 +144,8 @@ def _rescaled_sum(fold: Fold, position: int, carried: Expr, term: Expr) -> Accum
         case _:
             return None
     if not (isinstance(initial, Const) and initial.value == 0):
-        initial = build.apply("mul", initial, _shifted_exp(fold.initial[maximum], final))
+        rescaled = build.apply("mul", initial, _shifted_exp(fold.initial[maximum], final))
+        initial = build.apply("where", index.at_least(fold.counter.extent, 1), rescaled, initial)
     factors = [_shifted_exp(score, final) if x is weight else x for x in factors]
     return Accumulation("add", initial, build.combine("mul", factors))
 

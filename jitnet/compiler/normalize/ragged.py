@@ -14,11 +14,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.ir.dtypes import is_float
+from jitnet.compiler.ir.dtypes import BOOL, is_float
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -27,12 +27,14 @@ from jitnet.compiler.ir.expr import (
     Assert,
     Const,
     Expr,
+    Fold,
     Load,
     Reduce,
     Var,
     const,
     loads,
     variables,
+    walk,
 )
 from jitnet.compiler.ir.graph import source_of
 from jitnet.compiler.normalize.builder import masked
@@ -73,14 +75,14 @@ def pad_for_gemm(reduction: Reduce) -> Padding | None:
     """Pads the ranges of `reduction` so that all rows, or a block of them, share their columns."""
     if len(reduction.over) == 1 and (band := _band(reduction.over[0], reduction.body)):
         return band
-    padded = pad_all(reduction)
+    padded = pad_all(reduction, stays_inside=True)
     from_data = any(var.extent.reads for var in reduction.over)
     return padded if padded and (padded.is_absolute or not from_data) else None
 
 
 def _band(var: Var, body: Expr) -> Padding | None:
     """The padding in blocks of rows, for a long window that moves by one column in each row."""
-    start = _start(var, list(_indices_along(var, [body])))
+    start = _start(var, [body])
     origin = _unclamped(start)
     width = _upper_bound(sub(add(start, var.extent), origin))
     if not isinstance(width, Const) or width.value < _MIN_BAND or var.extent.reads or origin.reads:
@@ -106,14 +108,14 @@ def _band(var: Var, body: Expr) -> Padding | None:
     )
 
 
-def pad_all(reduction: Reduce) -> Padding | None:
+def pad_all(reduction: Reduce, *, stays_inside: bool) -> Padding | None:
     """Pads each range of `reduction`, outermost first; None if nothing bounds one of them."""
     found = Padding((), {})
     for old in reduction.over:
         var, body = substitute([old, reduction.body], found.values)
         if not isinstance(var, Var):
             found.values[old] = var
-        elif own := pad(var, [body]):
+        elif own := pad(var, [body], stays_inside=stays_inside):
             guarded = (
                 substitute_where(x, {}, found.inside) if x.reads else x
                 for x in (own.inside, build.apply("not", own.covers))
@@ -131,12 +133,15 @@ def pad_all(reduction: Reduce) -> Padding | None:
     return found
 
 
-def pad(var: Var, bodies: list[Expr]) -> Padding | None:
-    """Pads the range of `var` within `bodies`; None if nothing bounds it."""
+def pad(var: Var, bodies: list[Expr], *, stays_inside: bool) -> Padding | None:
+    """Pads the range of `var` within `bodies`; None if nothing bounds it.
+
+    If it `stays_inside` the axes that it indexes, those cover it. Otherwise only their lengths do.
+    """
     if var.extent.is_size:
         return Padding((var,), {var: var})
     steps = _indices_along(var, bodies)
-    start = _start(var, list(steps))
+    start = _start(var, bodies)
     origin = _unclamped(start)
     most = _upper_bound(sub(add(start, var.extent), origin))
     is_loose = most is None or (var.extent.reads and estimate(most) >= _LOOSE_BOUND)
@@ -145,7 +150,7 @@ def pad(var: Var, bodies: list[Expr]) -> Padding | None:
         # Ranges that data alone delimits, as in CSR, are short and do not overlap.
         overlaps = not start.reads or any(isinstance(x, Var) for x in polynomials.atoms(var.extent))
         if is_loose:
-            return _covering(var, start, ZERO if overlaps else start, length)
+            return _covering(var, start, ZERO if overlaps and stays_inside else start, length)
         absolute = _covering(var, start, ZERO, length)
         if most and _spans_much_of(most, length) and absolute.covers is TRUE:
             return absolute
@@ -169,7 +174,7 @@ def _spans_much_of(count: Expr, length: Expr) -> bool:
     return not is_fixed_window and 2 * estimate(count) > estimate(length)
 
 
-def _indices_along(var: Var, bodies: list[Expr]) -> dict[Expr, Expr]:
+def _indices_along(var: Var, bodies: Sequence[Expr]) -> dict[Expr, Expr]:
     """The indices that `var` steps along, each with the length of its axis."""
     return {
         position: length
@@ -179,10 +184,11 @@ def _indices_along(var: Var, bodies: list[Expr]) -> dict[Expr, Expr]:
     }
 
 
-def _start(var: Var, positions: list[Expr]) -> Expr:
+def _start(var: Var, bodies: list[Expr]) -> Expr:
     """The range's first position, if `var` only occurs in one unit-stride index; else zero."""
-    match positions:
-        case [position] if polynomials.stride(position, var) is ONE:
+    outer = {x for body in (var, *bodies) for x in variables(body)}
+    match [*_indices_along(var, bodies)]:
+        case [position] if polynomials.stride(position, var) is ONE and position.free <= outer:
             return sub(position, var)
     return ZERO
 
@@ -211,13 +217,20 @@ def _upper_bound(length: Expr) -> Expr | None:
     return min(bounds, key=lambda x: intervals.interval(x)[1], default=None)
 
 
-def speculated(expr: Expr, padded: Padding, guard: Callable[[Load, Expr], Expr]) -> Expr:
+def speculated(expr: Expr, padded: Padding, guard: Callable[[Expr], Expr]) -> Expr:
     """`expr` over the padded ranges, safe to evaluate outside the true ones, with few masks.
 
     A load takes only those parts of the mask that add no variable to it. So the operands of a GEMM
     stay independent of each other's axes, and padding beyond a length still reads as zero.
-    A load of floats that lacks a part becomes `guard(load, mask)`.
+    `guard` is applied to each load of floats that lacks a part, and to a dot product's factors.
     """
+
+    def guarded(factor: Expr) -> Expr:
+        if isinstance(factor, Apply) and factor.op == "mul":
+            return build.apply("mul", *map(guarded, factor.args))
+        is_padded = not factor.free.isdisjoint({*padded.over, *padded.blocks})
+        is_load = isinstance(build.unwidened(factor), Load)
+        return guard(factor) if is_padded and factor.reads and not is_load else factor
 
     def change(old: Expr, args: list[Expr]) -> Expr:
         match new := rebuild(old, args):
@@ -227,8 +240,10 @@ def speculated(expr: Expr, padded: Padding, guard: Callable[[Load, Expr], Expr])
                 load = build.load(source, position, build.all_of([mask, in_range, *own]))
                 is_partial = is_float(load.dtype) and len(own) < len(build.conjuncts(inside))
                 if isinstance(load, Load) and is_partial and load.free & {*padded.over}:
-                    return guard(load, inside)
+                    return guard(load)
                 return load
+            case Reduce("add", over, Apply("mul") as term) if is_float(term.dtype):
+                return build.reduce("add", over, guarded(term))
             case Assert(holds, value, message):
                 return build.asserted(
                     build.apply("or", build.apply("not", inside), holds), value, message
@@ -240,6 +255,21 @@ def speculated(expr: Expr, padded: Padding, guard: Callable[[Load, Expr], Expr])
     return rewrite(
         [expr], change, enter=lambda x: not x.free.isdisjoint(values), done=dict(values)
     )[0]
+
+
+def is_checked(body: Expr) -> bool:
+    """Whether each range of data-dependent length in `body` raises if it overruns an axis."""
+    if not isinstance(body, Assert):
+        return False
+    always = walk(
+        [body.holds], lambda x: () if isinstance(x, Apply) and x.op in ("and", "where") else x.args
+    )
+    failures = {
+        build.apply("not", x) for x in always if x.dtype == BOOL and not isinstance(x, Fold)
+    }
+    checked = [x for x in loads(body.value) if failures.issuperset(build.conjuncts(x.mask))]
+    ragged = (x for x in walk([body.value]) if isinstance(x, Var) and x.extent.reads)
+    return all(_indices_along(var, checked) for var in ragged)
 
 
 def masked_operands(gemm: Contraction, inside: Expr) -> list[Expr] | None:

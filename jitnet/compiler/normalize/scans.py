@@ -66,7 +66,8 @@ class Scans:
         if own in self._scans:
             return self._scans[own]
         updates = [self._with_staged_inputs(x) for x in own.yields]
-        if (padded := ragged.pad(own.counter, updates)) is None:
+        padded = ragged.pad(own.counter, updates, stays_inside=self._stager.is_checked)
+        if padded is None:
             raise GradientError(NO_BOUND)
         inside = build.asserted(padded.covers, padded.inside, NO_BOUND)
         yields = (

@@ -72,11 +72,14 @@ class Matcher:
         if len(exps) != 1 or len(outer) > 1:
             return None
         terms = self._exponent(exps[0], key)
-        logs = [term for term in terms if key not in term[1].free and _is_negative_log(*term)]
-        for divisor in outer or [*inner, *(x for _, x in logs)]:
-            own = [term for term in terms if term[1] is not divisor]
-            rest = [(x, n) for x, n in factors if x is not exps[0] and x is not divisor]
-            is_log = len(own) < len(terms)
+        logs = [x for c, x in terms if not outer and key not in x.free and _is_negative_log(c, x)]
+        for divisor, is_log in [*((x, False) for x in outer or inner), *((x, True) for x in logs)]:
+            own, rest = list(terms), list(factors)
+            rest.remove((exps[0], 1))
+            if is_log:
+                own.remove((-1, divisor))
+            elif not outer:
+                rest.remove((divisor, -1))
             is_plain = not (outer or is_log or loops_in(total.body)) and all(
                 abs(c) == 1 for c, _ in own
             )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cached_property
 
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.expr import FALSE, ZERO, Expr, Load, Var, const, variables
+from jitnet.compiler.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Reduce, Var, const, variables
 from jitnet.compiler.ir.graph import Compute, Cond, GetResult, Node, Scope
 from jitnet.compiler.normalize import ragged
-from jitnet.compiler.normalize.builder import GraphBuilder, freshen
+from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.renaming import Renaming
 
@@ -71,18 +72,35 @@ class Stager:
         """Padding multiplies `value` by zero, which would spread a NaN or an infinity."""
         self.assume(build.apply("eq", build.apply("sub", value, value), const(0, value.dtype)))
 
+    def pad_for_gemm(self, reduction: Reduce) -> ragged.Padding | None:
+        """`ragged.pad_for_gemm`. A gradient has no fallback, so no range may overrun unnoticed."""
+        padded = ragged.pad_for_gemm(reduction)
+        is_safe = padded and (padded.covers is TRUE or not self.for_gradient or self.is_checked)
+        return padded if is_safe else None
+
+    @cached_property
+    def is_checked(self) -> bool:
+        """Whether the node raises if one of its ranges overruns the axis that it indexes."""
+        return ragged.is_checked(self.node.body)
+
     def speculated(self, expr: Expr, padded: ragged.Padding) -> Expr:
-        """`expr` over the padded ranges. A gradient reads zero for what is in no row's range."""
+        """`expr` over the padded ranges. For a gradient, its GEMMs' operands are `cleared`."""
+        return ragged.speculated(
+            expr, padded, lambda x: self.cleared(x, padded) if self.for_gradient else x
+        )
 
-        def guard(load: Load, inside: Expr) -> Expr:
-            if not (self.for_gradient and self.can_stage(inside) and self.can_stage(load)):
-                return load
-            others = [var for var in self.axes_of(inside) if var not in load.free]
+    def cleared(self, operand: Expr, padded: ragged.Padding) -> Expr:
+        """`operand`, but zero in the columns that no row has, where it might not be finite."""
+        inside = build.all_of([padded.inside, padded.is_row])
+        if inside is TRUE or not (self.can_stage(inside) and self.can_stage(operand)):
+            return operand
+        if others := [var for var in self.axes_of(inside) if var not in operand.free]:
             rows, [inside] = freshen(others, inside)
-            mask = build.all_of([load.mask, self._outlined(build.reduce("maximum", rows, inside))])
-            return self._outlined(build.load(load.source, load.index, mask))
-
-        return ragged.speculated(expr, padded, guard)
+            inside = self._outlined(build.reduce("maximum", rows, inside))
+        if not isinstance(operand, Load):
+            return masked(inside, operand)
+        mask = build.all_of([operand.mask, inside])
+        return self._outlined(build.load(operand.source, operand.index, mask))
 
     def checked(self, condition: Expr, value: Expr) -> Expr:
         """`value`, given `condition`. A gradient has no fallback, and so raises without it."""

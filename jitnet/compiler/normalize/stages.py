@@ -123,7 +123,7 @@ class _Splitter:
         key, score, value, if_empty = found
         if any(is_short(x) for x in outermost_loops(score) if isinstance(x, Reduce)):
             return None
-        padded = ragged.pad_for_gemm(Reduce("add", (key,), build.apply("mul", score, value)))
+        padded = self._stager.pad_for_gemm(Reduce("add", (key,), build.apply("mul", score, value)))
         if padded is None:
             return None
         self._stager.has_gained = True
@@ -154,6 +154,10 @@ class _Splitter:
 
     def _gemm(self, gemm: Contraction, operands: Sequence[Expr], padded: ragged.Padding) -> Expr:
         """The padded `gemm` of `operands`. Outside the true ranges, one of them is zero."""
+        operands = [
+            x if isinstance(build.unwidened(x), Load) else self._stager.cleared(x, padded)
+            for x in operands
+        ]
         for operand in (x for x in operands if not padded.inside.free <= x.free):
             self._stager.assume_finite(operand)
         a, b = (x if isinstance(build.unwidened(x), Load) else self._stage(x) for x in operands)
@@ -281,7 +285,7 @@ class _Splitter:
         has_no_vjp = any(isinstance(x, Fold) or x.op == "mul" for x in inner)
         from_data = any(var.extent.reads for var in reduction.over)
         if self._for_gradient and (has_no_vjp or not from_data):
-            if padded := ragged.pad_all(reduction):
+            if padded := ragged.pad_all(reduction, stays_inside=self._stager.is_checked):
                 term = self._stager.speculated(reduction.body, padded)
                 return self._reduction(self._masked(reduction, padded, term))
             if has_no_vjp:
@@ -297,7 +301,7 @@ class _Splitter:
     def _structured(self, reduction: Reduce) -> Expr | None:
         """The padded reduction with few masks, if it is a GEMM or has inner loops."""
         stager = self._stager
-        if (padded := ragged.pad_for_gemm(reduction)) is None:
+        if (padded := self._stager.pad_for_gemm(reduction)) is None:
             return None
         term = self._expr(self._stager.speculated(reduction.body, padded))
         plain = build.reduce(reduction.op, padded.over, term)

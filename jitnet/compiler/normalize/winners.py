@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import INT32, INT64
 from jitnet.compiler.ir.expr import (
@@ -24,7 +25,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.normalize.builder import masked
-from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import add, product, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 
@@ -34,7 +35,15 @@ _MIN_TERMS = 32
 def is_worthwhile(reduction: Reduce) -> bool:
     """Whether it is a long maximum or minimum over pairs, so each operand serves many terms."""
     is_long = reduction.op in ("maximum", "minimum") and trip_count(reduction.over) >= _MIN_TERMS
-    return is_long and not any(load.free >= reduction.body.free for load in loads(reduction))
+    has_terms = all(intervals.nonnegative(sub(var.extent, 1)) for var in reduction.over)
+    # The VJP of a fold or a product would need a bound on the number of ties.
+    is_plain = all(isinstance(x, Reduce) and x.op != "mul" for x in loops_in(reduction))
+    return (
+        is_long
+        and has_terms
+        and is_plain
+        and not any(load.free >= reduction.body.free for load in loads(reduction))
+    )
 
 
 def surrogate(reduction: Reduce, dense: Expr, stage: Callable[[Expr], Expr]) -> Expr:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import trip_count
+from jitnet.compiler.analysis.loops import asserts_in, trip_count
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, Assert, Expr, Var, loads, variables, walk
 from jitnet.compiler.ir.graph import Node, Temporary
@@ -62,11 +62,6 @@ def _check_launch(check: Assert, launch: Launch) -> Launch:
     kernel = (names := Renaming()).kernel(Kernel(axes, (store,)))
     operands = tuple(nodes[buffer.serial] for buffer in names.buffers)
     return Launch(kernel, launch.origins, "it is a later kernel's bounds check", operands)
-
-
-def asserts_in(kernel: Kernel) -> list[Assert]:
-    """The kernel's bounds checks."""
-    return [part for part in walk(kernel.roots) if isinstance(part, Assert)]
 
 
 def without_asserts(kernel: Kernel) -> Kernel:

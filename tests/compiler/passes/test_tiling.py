@@ -122,3 +122,40 @@ def test_a_scan_runs_in_chunks_and_its_gradient_from_checkpoints():
         assert "from chunk to chunk" in reasons(form, arrays)
         assert "from chunk to chunk" in reasons(gradient, [arrays[0], *arrays])
         check(form, arrays)
+
+
+def test_a_key_out_of_range_raises_in_a_gradient_alone():
+    op = jn.jit(lambda *x: nests.Chosen(False, False, False)(*x))
+    gradient = jn.jit(jn.grad(lambda w, x, keys, dy: (op(x, w, keys) * dy).sum()))
+    with OPTIONS.override(**SMALL), pytest.raises(jn.BoundsError):
+        gradient(
+            normal(2, 8, 8), normal(1, 40, 8), np.arange(40)[None] % 3, normal(1, 40, 8)
+        ).numpy()
+
+
+def masked_scores(m, q, k, fill):
+    rows = m.arange(24)
+    return m.where(rows[:, None] > rows + 9, q @ k.T, fill)  # the first rows see nothing
+
+
+def uniform_where_empty(m, q, k):
+    scores = masked_scores(m, q, k, -np.inf)
+    exps = m.exp(scores - scores.max(-1, keepdims=True))
+    weights = exps / exps.sum(-1, keepdims=True)
+    return m.where(m.isnan(weights), 1 / 24, weights) @ k
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda m, q, k: m.concatenate([m.tril(q @ k.T) @ k, m.tril(k @ q.T)], 1),
+        lambda m, q, k: m.where(masked_scores(m, q, k, -np.inf) == -np.inf, 1.0, 0.0).sum(-1),
+        lambda m, q, k: ((s := masked_scores(m, q, k, 0.0)) / s).sum(-1),
+        uniform_where_empty,
+    ],
+)
+def test_what_lies_outside_a_mask_is_kept_wherever_it_counts(program):
+    q, k = normal(2, 24, 16)
+    with OPTIONS.override(**SMALL), np.errstate(invalid="ignore"):
+        actual, expected = jn.jit(lambda *x: program(jn, *x))(q, k), program(np, q, k)
+    np.testing.assert_allclose(actual.numpy(), expected, atol=1e-3)

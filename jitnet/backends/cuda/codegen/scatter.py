@@ -16,11 +16,12 @@ from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
 from jitnet.backends.cuda.targets import SM_COUNT, WARP
 from jitnet.compiler.analysis import loops
+from jitnet.compiler.analysis.loops import asserts_in
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import ZERO, Expr, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.passes.hoist_checks import asserts_in, without_asserts
+from jitnet.compiler.passes.hoist_checks import without_asserts
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute, substitute_where

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jitnet.compiler.analysis.grouped import Grouping, as_grouped, as_grouped_scatter
-from jitnet.compiler.analysis.loops import inner_loops
+from jitnet.compiler.analysis.loops import asserts_in, inner_loops
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import ONE, TRUE, Expr, Load, const, variables
 from jitnet.compiler.ir.graph import Node, Temporary
@@ -42,6 +42,9 @@ def _grouped(step: Step) -> Iterator[Step]:
     given = _at_row(grouping, number, grouping.key)
     # A key that is out of range reads zeros or raises, so all such rows form one more group.
     key = build.apply("where", build.inside([given], [grouping.groups]), given, grouping.groups)
+    is_missed = key is not given
+    for check in asserts_in(step.kernel) if step.kernel.sequential else ():  # which skips such rows
+        key = build.asserted(_at_row(grouping, number, check.holds), key, check.message)
     keys, order = Temporary((total,), INT64), Temporary((total,), INT64)
     sorting = over([number], Store(order, (number,), build.load(keys, (number,))))
     yield Launch(over([number], Store(keys, (number,), key)), step.origins, _SORTING)
@@ -50,7 +53,7 @@ def _grouped(step: Step) -> Iterator[Step]:
     groups = BlockLoop(grouping.groups, step.origins)
     _add_group(groups, step, grouping, keys, order, groups.counter)
     yield groups.finish()
-    if key is not given and not step.kernel.sequential:
+    if is_missed and not step.kernel.sequential:
         _add_group(rest := BlockLoop(ONE, step.origins), step, grouping, keys, order, None)
         yield rest.finish()
 

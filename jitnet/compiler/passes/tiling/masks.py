@@ -11,22 +11,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.loops import inner_loops, is_costly, subexpressions
-from jitnet.compiler.ir.dtypes import BOOL, INT64, is_float
+from jitnet.compiler.ir.dtypes import INT64, is_float
 from jitnet.compiler.ir.expr import (
-    FALSE,
     ONE,
-    TRUE,
     ZERO,
     Apply,
-    Assert,
     Const,
     Expr,
-    Fold,
     Load,
     Reduce,
     Source,
@@ -37,14 +33,14 @@ from jitnet.compiler.ir.expr import (
     walk,
 )
 from jitnet.compiler.ir.graph import source_of
-from jitnet.compiler.ir.kernel import Kernel, Launch, Store
-from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.ir.kernel import Kernel, Launch
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.tiling.loops import BlockLoop, Subrange
+from jitnet.compiler.passes.tiling.outside import Outside, conjuncts
 from jitnet.compiler.passes.tiling.regions import Axis, Region, size_of
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
-from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
+from jitnet.compiler.symbolic.rewriting import substitute
 
 _MIN_WORK = 8  # simple operations for each element of the mask, from which skipping pays
 _MAX_CONDITION = 48  # expressions
@@ -96,7 +92,7 @@ def _condition_of(part: Expr) -> Expr | None:
         case Apply("where", (condition, fill, value)) if value.reads and _is_fill(fill):
             return build.apply("not", condition)
         case Load(mask=mask) if is_float(part.dtype) and not mask.reads:
-            linking = [x for x in _conjuncts(mask) if sum(map(_is_long, variables(x))) > 1]
+            linking = [x for x in conjuncts(mask) if sum(map(_is_long, variables(x))) > 1]
             return build.all_of(linking) if linking else None
     return None
 
@@ -117,23 +113,14 @@ def _is_structural(condition: Expr, elements: int) -> bool:
 
 
 def _is_fill(expr: Expr) -> bool:
-    return is_float(expr.dtype) and any(_is(expr, x) for x in (0, math.inf, -math.inf))
+    return is_float(expr.dtype) and isinstance(expr, Const) and abs(expr.value) in (0, math.inf)
 
 
 def _is_left_to_flash(kernel: Kernel, condition: Expr) -> bool:
     """Flash attention skips by a causal mask itself, and models run it at any length."""
-    is_causal = not condition.reads and len(_conjuncts(condition)) == 1
+    is_causal = not condition.reads and len(conjuncts(condition)) == 1
     is_static = all(isinstance(var.extent, Const) for var in variables(condition))
     return kernel.is_flash and (is_causal or not is_static)
-
-
-def _conjuncts(condition: Expr) -> list[Expr]:
-    match condition:
-        case Apply("not", (Apply("or", sides),)):
-            return [x for side in sides for x in _conjuncts(build.apply("not", side))]
-        case Apply("and", sides):
-            return [x for side in sides for x in _conjuncts(side)]
-    return [condition]
 
 
 class Window(NamedTuple):
@@ -182,9 +169,9 @@ class Window(NamedTuple):
             row: (rows.position(ZERO), rows.position(sub(rows.extent, 1))),
             column: (start, add(start, width - 1)),
         }
-        bounded = [_at_best_corner(part, ends) for part in _conjuncts(condition)]
+        bounded = [_at_best_corner(part, ends) for part in conjuncts(condition)]
         rest = build.all_of(
-            x for x, own in zip(_conjuncts(condition), bounded, strict=True) if not own
+            x for x, own in zip(conjuncts(condition), bounded, strict=True) if not own
         )
         last = index.minimum(add(start, j), sub(column.extent, 1))
         [rest] = substitute([rest], {row: rows.position(i), column: last})
@@ -226,12 +213,13 @@ def window(region: Region, rows: Axis, seed: Launch, mask: Mask) -> Window | Non
         [condition] = substitute([mask.condition], known)
         columns.loops[launch] |= _other_instances(launch.kernel, condition, mask.column)
         for var in columns.loops[launch]:
-            outside = _Outside(substitute([condition], {mask.column: var})[0], var, fills, columns)
+            outside = Outside(substitute([condition], {mask.column: var})[0], var, fills, columns)
             if not outside.can_skip(launch.kernel, region, *rows.loops[launch]):
                 return None
         work = max(work, _work(launch.kernel))
     is_costly_enough = work >= _MIN_WORK * size_of(*(x.extent for x in variables(mask.condition)))
-    return Window(mask, columns, fills) if is_costly_enough else None
+    exact = {node: fill for node, fill in fills.items() if isinstance(fill, Const)}
+    return Window(mask, columns, exact) if is_costly_enough else None
 
 
 def _other_instances(kernel: Kernel, condition: Expr, column: Var) -> set[Var]:
@@ -248,77 +236,3 @@ def _work(kernel: Kernel) -> int:
         (size_of(*(v.extent for v in variables(x))) * _MIN_WORK ** is_costly(x) for x in parts),
         default=0,
     )
-
-
-class _Outside:
-    """Partial evaluation of one kernel at the columns `var` where `condition` is false."""
-
-    def __init__(self, condition: Expr, var: Var, fills: dict[Source, Expr], columns: Axis) -> None:
-        self._parts, self._var = {*_conjuncts(condition)}, var
-        self._fills, self._columns = fills, columns
-
-    def can_skip(self, kernel: Kernel, region: Region, row: Var) -> bool:
-        """Whether the kernel can leave out those columns. Notes the fill of what it stores."""
-        var, loops = self._var, inner_loops(kernel)
-        if var in kernel.sequential or any(isinstance(x, Fold) and x.counter is var for x in loops):
-            return False
-        if any(isinstance(x, Assert) and var in x.holds.free for x in walk(kernel.roots)):
-            return False
-        summed = var if var not in kernel.axes else row
-        if summed not in kernel.axes:
-            over = (x for x in loops if isinstance(x, Reduce) and summed in x.over)
-            return all(map(self._is_identity, over))
-        stores = (x for x in kernel.stores if any(var in i.free for i in x.index))
-        return all(self._can_leave(store, region) for store in stores)
-
-    def _can_leave(self, store: Store, region: Region) -> bool:
-        """Whether the skipped elements are never read, or else can be filled in beforehand."""
-        writers = sum(store.target in written for written in region.flow.writes.values())
-        is_plain = writers == 1 and store.mask is TRUE and not store.combine
-        if is_plain and isinstance(fill := self._value(store.value), Const):
-            self._fills[store.target] = fill
-        is_filled = store.target in self._fills and store.target not in region.passed
-        return store.target in region.large or is_filled
-
-    def _is_identity(self, reduction: Reduce) -> bool:
-        counts_ties = reduction.op == "add" and is_float(reduction.dtype)
-        term = self._value(reduction.body, counts_ties)
-        return isinstance(term, Const) and term.value == identity(reduction.op, reduction.dtype)
-
-    def _value(self, root: Expr, counts_ties: bool = False) -> Expr:
-        def change(old: Expr, args: list[Expr]) -> Expr:
-            if old.dtype == BOOL and not isinstance(old, Fold):
-                for holds, part in (FALSE, old), (TRUE, build.apply("not", old)):
-                    if self._parts <= {*_conjuncts(part)}:
-                        return holds
-            match old:
-                case Load(source, position, mask) if mask is TRUE and source in self._fills:
-                    is_here = position[self._columns.positions[source_of(old)]] is self._var
-                    return self._fills[source] if is_here else old
-                case Apply("eq") if counts_ties and any(_is(x, -math.inf) for x in args):
-                    return FALSE
-                case Apply(op) if is_float(old.dtype) and (found := _absorbing(op, args)):
-                    return found
-            return rebuild(old, args)
-
-        return rewrite([root], change, enter=lambda x: not x.is_size and not isinstance(x, Var))[0]
-
-
-def _is(expr: Expr, value: float) -> bool:
-    return isinstance(expr, Const) and expr.value == value
-
-
-def _absorbing(op: str, args: Sequence[Expr]) -> Expr | None:
-    """The result of `op` if an operand decides it, given that the other is finite."""
-    match op, args:
-        case "mul" | "div", (x, _) if _is(x, 0):
-            return x
-        case "mul", (_, x) if _is(x, 0):
-            return x
-        case "add" | "sub", (x, _) if _is(x, -math.inf):
-            return x
-        case "add", (_, x) if _is(x, -math.inf):
-            return x
-        case "where", (_, x, y) if _is(x, 0) and _is(y, 0):
-            return x
-    return None
