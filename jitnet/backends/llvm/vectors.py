@@ -184,8 +184,15 @@ class Vector:
         shift = self.builder.ashr if self.is_signed else self.builder.lshr
         return self.like(shift(self.value, self.lift(other).value))
 
+    def __truediv__(self, other: Operand) -> Vector:
+        """A GPU divides lane by lane: LLVM 22 lets a vector's constant 0 / 0 through a select."""
+        divisor = self.lift(other)
+        if self.lanes == 1 or not self.on_gpu:
+            return self.like(self.builder.fdiv(self.value, divisor.value))
+        return build_vector([self.extract([n]) / divisor.extract([n]) for n in range(self.lanes)])
+
     __add__, __sub__ = _arithmetic("add", "fadd"), _arithmetic("sub", "fsub")
-    __mul__, __truediv__ = _arithmetic("mul", "fmul"), _arithmetic("", "fdiv")
+    __mul__ = _arithmetic("mul", "fmul")
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__ = _arithmetic("shl")
     __lt__, __le__, __gt__, __ge__ = map(comparison, ("<", "<=", ">", ">="))

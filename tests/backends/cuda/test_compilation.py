@@ -9,6 +9,7 @@ import user_ops
 from devices import normal
 
 import jitnet as jn
+import jitnet.lang as jl
 from jitnet.backends.cuda.llvm.toolchain import assembly, object_code
 from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
@@ -118,3 +119,13 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family(family):
     assert compiled(*FAMILIES[family])
+
+
+def test_a_masked_lane_that_divides_zero_by_zero_leaves_no_nan_in_the_code():
+    @jn.op
+    def least(w):
+        return jl.compute((5,), lambda i: jl.min(w[i % 2] for _ in jl.range(2)))
+
+    gradient = jn.grad(lambda w, dy: (least(w) * dy).sum())
+    kernels = jn.explain(gradient, np.ones(2), np.ones(5), arch="sm_90")
+    assert not any("0d7FF8000000000000" in kernel.assembly for kernel in kernels)
