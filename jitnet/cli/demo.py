@@ -59,8 +59,8 @@ def _show_op(generator: np.random.Generator, device: str) -> None:
     source = "@jn.op\n" + inspect.getsource(distances)
     _section("An op says what one element of its result is:", source)
     operands = [jn.tensor(x, device=device) for x in (a, b)]
-    [kernel] = jn.explain(op, *operands)
-    _section("It becomes one kernel, which is cached under this key:", kernel.key)
+    *_, kernel = jn.explain(op, *operands)  # on the CPU, an earlier one transposes an operand
+    _section("Its kernel is cached under this key:", kernel.key)
     _section("This is the source that numba compiles:", kernel.source)
     expected = np.linalg.norm(a[:, None].astype(np.float64) - b, axis=-1)
     print(f"Relative error against numpy: {compare(op(*operands), expected).relative:.1e}\n")
