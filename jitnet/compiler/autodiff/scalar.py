@@ -74,7 +74,7 @@ def expr_vjp(
     """
     order, live = list(walk([root], _float_parts)), set[Expr]()
     for expr in order:
-        read = loads(expr.body) if isinstance(expr, Reduce) else [expr] * isinstance(expr, Load)
+        read = loads(expr.body) if isinstance(expr, Reduce) else [expr]
         is_active = any(isinstance(x, Load) and x.source in active for x in read)
         if is_active or not live.isdisjoint(_float_parts(expr)):
             live.add(expr)

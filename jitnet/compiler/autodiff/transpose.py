@@ -225,7 +225,7 @@ class _Solver:
         self._conditions.append(build.equal(left, ZERO))
 
     def _window(self, steps: dict[Var, Expr], rest: Expr, target: Expr, size: Expr) -> None:
-        """Solve overlapping windows for their longest variable. The others stay summed."""
+        """Solve overlapping windows for their cheapest pivot. The others stay summed."""
         order = sorted(steps, key=lambda var: _pivot_cost(steps, var))
         steps = {var: steps[var] for var in order}
         (pivot, stride), *offsets = steps.items()

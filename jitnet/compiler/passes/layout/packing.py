@@ -27,8 +27,8 @@ from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import Operand, Repacking
 
 _MIN_REUSE = 64  # uses of an element that repay its copy
-_MAX_PAIRWISE = 256  # terms, beyond which a sum across lanes costs little
 _MIN_GATHERS, _MIN_LANES = 2, 8  # the same for a gathered element; and the length of its vectors
+_MAX_PAIRWISE = 256  # terms, beyond which a sum across lanes costs little
 
 
 def pack_a(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:

@@ -169,10 +169,9 @@ class Window(NamedTuple):
             row: (rows.position(ZERO), rows.position(sub(rows.extent, 1))),
             column: (start, add(start, width - 1)),
         }
-        bounded = [_at_best_corner(part, ends) for part in conjuncts(condition)]
-        rest = build.all_of(
-            x for x, own in zip(conjuncts(condition), bounded, strict=True) if not own
-        )
+        parts = conjuncts(condition)
+        bounded = [_at_best_corner(part, ends) for part in parts]
+        rest = build.all_of(x for x, own in zip(parts, bounded, strict=True) if not own)
         last = index.minimum(add(start, j), sub(column.extent, 1))
         [rest] = substitute([rest], {row: rows.position(i), column: last})
         anywhere = build.all_of([*filter(None, bounded), rest])
