@@ -29,6 +29,8 @@ class Options:
     """The length of an axis from which its masked blocks are skipped."""
     min_group_work: int = 16
     """A row's multiply-adds, for each group, from which rows are sorted into groups."""
+    max_padding: int = 16
+    """How many times its operands' size a gradient may pad ragged rows to, before it packs them."""
 
     winograd_tiles: Sequence[int] = (2, 4)
     """The output tile sizes that Winograd convolution may use on the CPU."""

@@ -207,6 +207,7 @@ def circumstances(seed, device):
             "block_columns": pick([4, 16]),
             "min_masked_length": 8,
             "min_group_work": 0,
+            "max_padding": pick([0, OPTIONS.max_padding]),
         }
     with OPTIONS.override(**options), contextlib.ExitStack() as stack:
         stack.callback(jn.set_threads, threads)

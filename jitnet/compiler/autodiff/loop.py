@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jitnet.compiler.autodiff.transpose import transpose_load
 from jitnet.compiler.autodiff.types import Cotangents, Differentiate
 from jitnet.compiler.ir.dtypes import BOOL, arithmetic_type, is_float
-from jitnet.compiler.ir.expr import ONE, Expr, Load, variables
+from jitnet.compiler.ir.expr import Expr, Load, variables
 from jitnet.compiler.ir.graph import (
     Compute,
     Cond,
@@ -23,6 +23,7 @@ from jitnet.compiler.ir.graph import (
     Node,
     ScanOutput,
     Scope,
+    SumLoop,
     ancestors,
     clone_node,
     source_of,
@@ -62,7 +63,7 @@ def loop_vjp(
     stacks = {y: dy for y, dy in cotangents.items() if isinstance(y, ScanOutput)}
     final = {y.position: dy for y, dy in cotangents.items() if isinstance(y, GetResult)}
     roots = [*(loop.yields[n] for n in floats), *(stack.element for stack in stacks)]
-    remat = _Remat(loop, roots, active, outer)
+    remat = _Remat(loop.body, roots, active, outer, reversing=loop)
 
     primals = [loop.carried[n] for n in floats]
     states: list[Node] = [LoopCarried(x.shape, x.dtype, scope=remat.scope) for x in primals]
@@ -90,6 +91,32 @@ def loop_vjp(
             yield _slice_vjp(piece, found[piece], back, outer)
 
 
+def sum_vjp(
+    loop: SumLoop,
+    cotangents: Mapping[int, Node],
+    active: Collection[Node],
+    outer: GraphBuilder,
+    differentiate: Differentiate,
+) -> Iterator[tuple[Node, Node]]:
+    """The VJP of a sum of terms is the sum of their VJPs. No state is stacked."""
+    terms = {loop.terms[n]: cotangent for n, cotangent in cotangents.items()}
+    body, found = _body_vjp(loop.body, terms.items(), active, outer, differentiate)
+    return zip(found, outer.sums(body, loop.count, [*found.values()]), strict=True)
+
+
+def _body_vjp(
+    body: Scope,
+    cotangents: Collection[tuple[Node, Node]],
+    active: Collection[Node],
+    outer: GraphBuilder,
+    differentiate: Differentiate,
+) -> tuple[Scope, dict[Node, Node]]:
+    """A clone of `body` that ends in the cotangents of the outer nodes that it reads."""
+    remat = _Remat(body, [node for node, _ in cotangents], active, outer)
+    given = {remat.alias(node): cotangent for node, cotangent in cotangents}
+    return remat.scope, differentiate(given, remat.outside, remat.graph)
+
+
 def cond_vjp(
     cond: Cond,
     cotangents: Mapping[int, Node],
@@ -100,11 +127,10 @@ def cond_vjp(
     """The VJP of `cond`: a second `Cond`, which rematerializes and differentiates each branch."""
     branches, found = [], []
     for branch, results in zip(cond.branches, cond.yields, strict=True):
-        once = Loop((), BOOL, branch, ONE, (), (), (), None)
-        body = _Remat(once, [results[n] for n in cotangents], active, outer)
-        given = {body.alias(results[n]): cotangent for n, cotangent in cotangents.items()}
-        branches.append(body.scope)
-        found.append(differentiate(given, body.outside, body.graph))
+        given = [(results[n], cotangent) for n, cotangent in cotangents.items()]
+        body, own = _body_vjp(branch, given, active, outer, differentiate)
+        branches.append(body)
+        found.append(own)
     sources = list({**found[0], **found[1]})
     yields = tuple(tuple(own.get(x) or outer.zeros_like(x) for x in sources) for own in found)
     back = Cond((), BOOL, cond.predicate, tuple(branches), yields, scope=outer.scope)
@@ -129,25 +155,34 @@ def _enclosing(scope: Scope | None) -> Iterator[Scope]:
 
 
 class _Remat:
-    """A clone of the part of a loop's body that `roots` need, with the iterations reversed."""
+    """A clone of the part of `body` that `roots` need.
+
+    If it is `reversing` a loop, it takes the iterations backwards, and reads their stacked states.
+    """
 
     def __init__(
-        self, loop: Loop, roots: list[Node], active: Collection[Node], outer: GraphBuilder
+        self,
+        body: Scope,
+        roots: list[Node],
+        active: Collection[Node],
+        outer: GraphBuilder,
+        reversing: Loop | None = None,
     ) -> None:
-        count = loop.count
-        assert isinstance(count, Expr)
-        self.scope = Scope(index.variable(count), loop.body.exact, outer.scope)
+        count = build.extent(body.counter)
+        self.scope = Scope(index.variable(count), body.exact, outer.scope)
         self.graph = GraphBuilder(outer.origin, self.scope)
         self.nodes: dict[Node, Node] = {}
         """The clone of each node of the body."""
         self.slices: list[Compute] = []
         """The slices of outer nodes that the loop's counter selects."""
-        self._loop, self._active, self._scopes = loop, active, {loop.body: self.scope}
-        self._iteration = sub(count, add(self.scope.counter, 1))
-        self._counters = {loop.body.counter: self._iteration}
-        for state in loop.carried:
-            history = ScanOutput((count, *state.shape), state.dtype, loop, state, scope=loop.scope)
-            self.nodes[state] = self.row(history, state)
+        self._body, self._active, self._scopes = body, active, {body: self.scope}
+        self._iteration, self._is_reversed = self.scope.counter, reversing is not None
+        if reversing:
+            self._iteration = sub(count, add(self.scope.counter, 1))
+            for state in reversing.carried:
+                stacked = (count, *state.shape), state.dtype, reversing, state
+                self.nodes[state] = self.row(ScanOutput(*stacked, scope=reversing.scope), state)
+        self._counters = {body.counter: self._iteration}
         needed = ancestors(roots, self._is_inside)
         for node in needed:
             if self._is_inside(node) and node not in self.nodes:
@@ -169,7 +204,7 @@ class _Remat:
         return self.graph.like(node, lambda i: build.load(self._new(node), i))
 
     def _is_inside(self, node: Node) -> bool:
-        return self._loop.body in _enclosing(node.scope)
+        return self._body in _enclosing(node.scope)
 
     def _new(self, node: Node) -> Node:
         return self.nodes.get(node, node)
@@ -183,7 +218,7 @@ class _Remat:
             if not isinstance(old, Load):
                 return rebuild(old, args)
             load = build.load(self._new(source_of(old)), tuple(args[:-1]), args[-1])
-            is_slice = node.scope is self._loop.body and self._is_slice(old)
+            is_slice = self._is_reversed and node.scope is self._body and self._is_slice(old)
             return self._sliced(load) if is_slice else load
 
         def copy(expr: Expr) -> Expr:
@@ -203,7 +238,7 @@ class _Remat:
     def _is_slice(self, load: Load) -> bool:
         """Whether `load` reads an active outer node at an index set by the counter, not by data."""
         source = source_of(load)
-        moves = self._loop.body.counter in load.free and not any(arg.reads for arg in load.args)
+        moves = self._body.counter in load.free and not any(arg.reads for arg in load.args)
         return moves and source in self._active and source not in self.nodes
 
     def _sliced(self, load: Expr) -> Expr:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from jitnet.compiler.autodiff.accumulate import accumulate
 from jitnet.compiler.autodiff.compute import compute_vjp, ragged_scatter_vjp
-from jitnet.compiler.autodiff.loop import cond_vjp, loop_vjp
+from jitnet.compiler.autodiff.loop import cond_vjp, loop_vjp, sum_vjp
 from jitnet.compiler.autodiff.scatter_scan import scan_cotangents, scatter_cotangents
 from jitnet.compiler.autodiff.types import Cotangents
 from jitnet.compiler.ir.dtypes import is_float
@@ -28,6 +28,7 @@ from jitnet.compiler.ir.graph import (
     ScanOutput,
     Scatter,
     Scope,
+    SumLoop,
     ancestors,
 )
 from jitnet.compiler.normalize.builder import GraphBuilder
@@ -132,6 +133,8 @@ def _vjp(
             rewritten = scatter_cotangents(node, accumulate(own, graph), graph)
         case Scan():
             rewritten = scan_cotangents(node, _by_position(results, graph), graph, inner)
+        case SumLoop():
+            return sum_vjp(node, _by_position(results, graph), active, graph, inner)
         case Loop():
             return loop_vjp(node, results, active, graph, inner)
         case Cond():

@@ -186,6 +186,13 @@ class Loop(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class SumLoop(Loop):
+    """A loop of independent iterations. Each state starts as zero, and adds one of `terms`."""
+
+    terms: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Cond(Node):
     """Runs the first of two branches if `predicate` holds, else the second. Read by `GetResult`."""
 

@@ -4,10 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, DType, is_half
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, DType, arithmetic_type, is_half
 from jitnet.compiler.ir.expr import Carry, Expr, const
-from jitnet.compiler.ir.graph import Compute, GetResult, Node, Origin, Scan, Scatter, Scope, Shape
+from jitnet.compiler.ir.graph import (
+    Compute,
+    GetResult,
+    LoopCarried,
+    Node,
+    Origin,
+    Scan,
+    Scatter,
+    Scope,
+    Shape,
+    SumLoop,
+)
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import substitute
 
@@ -87,6 +99,18 @@ class GraphBuilder:
         """A recurrence along one of `axes`."""
         shape, steps = tuple(map(build.extent, axes)), (states, initial, yields)
         return Scan(shape, BOOL, axes, axis, *steps, origin=self.origin, scope=self.scope)
+
+    def sums(self, body: Scope, count: Expr | Node, terms: Sequence[Node]) -> list[Node]:
+        """The sum of each of `terms`, which are nodes of `body`, over `count` iterations."""
+        states = tuple(LoopCarried(x.shape, arithmetic_type(x.dtype), scope=body) for x in terms)
+        inner = GraphBuilder(self.origin, body)
+        yields = tuple(map(inner.total, zip(states, terms, strict=True)))
+        parts = body, count, states, tuple(map(self.zeros_like, states)), yields, None, (*terms,)
+        loop = SumLoop((), BOOL, *parts, origin=self.origin, scope=self.scope)
+        totals = (
+            GetResult(x.shape, x.dtype, loop, n, scope=self.scope) for n, x in enumerate(states)
+        )
+        return [self.like(x, partial(read, y)) for x, y in zip(terms, totals, strict=True)]
 
     def state(self, scan: Scan, position: int) -> GetResult:
         """One result of a scan."""

@@ -105,20 +105,21 @@ def solved(root: Expr) -> Expr:
     return within(root)
 
 
+def as_fold(reduction: Reduce) -> FoldResult:
+    """`reduction` as nested folds."""
+    op, dtype, (var, *inner) = reduction.op, reduction.dtype, reduction.over
+    term = as_fold(Reduce(op, tuple(inner), reduction.body)) if inner else reduction.body
+    state, initial = Carry(next(serials), dtype), const(identity(op, dtype), dtype)
+    return FoldResult(Fold(var, (state,), (initial,), (build.apply(op, state, term),)), 0)
+
+
 def serialized(root: Expr) -> Expr:
     """`root` with each float sum and product as a fold, which every kernel rounds alike."""
 
     def change(old: Expr, args: list[Expr]) -> Expr:
         new = rebuild(old, args)
-        if not (isinstance(new, Reduce) and new.op in ("add", "mul") and is_float(new.dtype)):
-            return new
-        total, initial = new.body, const(identity(new.op, new.dtype), new.dtype)
-        for var in reversed(new.over):
-            state = Carry(next(serials), new.dtype)
-            total = FoldResult(
-                Fold(var, (state,), (initial,), (build.apply(new.op, state, total),)), 0
-            )
-        return total
+        rounds = isinstance(new, Reduce) and new.op in ("add", "mul") and is_float(new.dtype)
+        return as_fold(new) if isinstance(new, Reduce) and rounds else new
 
     return rewrite([root], change, enter=lambda expr: expr.reads)[0]
 

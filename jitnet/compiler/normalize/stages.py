@@ -33,7 +33,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.graph import Compute, Node
 from jitnet.compiler.ir.primitives import identity
-from jitnet.compiler.normalize import folds, ragged, softmax, winners
+from jitnet.compiler.normalize import folds, packed, ragged, softmax, winners
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked
 from jitnet.compiler.normalize.scans import Scans
 from jitnet.compiler.normalize.shifts import without_shift_gradients
@@ -284,6 +284,13 @@ class _Splitter:
         inner = (x for x in floats if isinstance(x, Reduce | Fold))
         has_no_vjp = any(isinstance(x, Fold) or x.op == "mul" for x in inner)
         from_data = any(var.extent.reads for var in reduction.over)
+        if self._for_gradient and has_no_vjp and from_data:
+            first, *rest = reduction.over
+            if first.extent.is_size and reduction.op in ("add", "mul"):
+                inner = self._expr(Reduce(reduction.op, tuple(rest), reduction.body))
+                return self._reduction(build.reduce(reduction.op, [first], inner))
+            if found := self._packed(reduction):
+                return found
         if self._for_gradient and (has_no_vjp or not from_data):
             if padded := ragged.pad_all(reduction, stays_inside=self._stager.is_checked):
                 term = self._stager.speculated(reduction.body, padded)
@@ -291,6 +298,11 @@ class _Splitter:
             if has_no_vjp:
                 raise GradientError(NO_BOUND)
         return build.reduce(reduction.op, reduction.over, self._expr(reduction.body))
+
+    def _packed(self, loop: Reduce | FoldResult) -> Expr | None:
+        """`loop`, with the gradient of its packed form, if padding would waste too much."""
+        surrogate = self._stager.can_stage(loop) and packed.surrogate(loop, self._stager)
+        return build.apply("straight_through", self._stage(loop), surrogate) if surrogate else None
 
     def _masked(self, reduction: Reduce, padded: ragged.Padding, term: Expr) -> Expr:
         """The reduction of `term` over the padded ranges, within the true ones."""
@@ -324,7 +336,11 @@ class _Splitter:
             return self._expr(fold.initial[position])
         if not self._stager.can_stage(result):
             return result
-        if (found := folds.as_accumulation(fold, position)) and self._is_worth_solving(fold, found):
+        found = folds.as_accumulation(fold, position)
+        needs_scan = not found or folds.needed_by(fold, [found.term])
+        if self._for_gradient and needs_scan and (rows := self._packed(result)):
+            return rows
+        if found and self._is_worth_solving(fold, found):
             self._stager.has_gained = True
             return self._expr(found.total(fold, self._scans.with_prefixes(fold, found.term)))
         return self._scans.final(fold, position) if self._for_gradient else result

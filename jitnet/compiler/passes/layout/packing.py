@@ -106,7 +106,7 @@ def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         return None
     match [load for load in loads(pairs) if load.free >= {k, rows[-1]}]:
         case [load] if rows[-1] in load.index and _is_dense(load, n := load.index.index(rows[-1])):
-            reuse = trip_count(var for var in variables(pairs) if var not in load.free)
+            reuse = trip_count(x for x in (*kernel.axes, *rows) if x in pairs.free - load.free)
             is_short = k.extent.value <= _MAX_PAIRWISE and trip_count(rows[-1:]) >= _MIN_REUSE
             is_strided = stride_hint(layouts.offset(load.source, load.index), k) == 1
             is_only_read = all(store.target is not load.source for store in kernel.stores)
