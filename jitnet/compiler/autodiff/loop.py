@@ -110,7 +110,7 @@ def _body_vjp(
     active: Collection[Node],
     outer: GraphBuilder,
     differentiate: Differentiate,
-) -> tuple[Scope, dict[Node, Node]]:
+) -> tuple[Scope, Cotangents]:
     """A clone of `body` that ends in the cotangents of the outer nodes that it reads."""
     remat = _Remat(body, [node for node, _ in cotangents], active, outer)
     given = {remat.alias(node): cotangent for node, cotangent in cotangents}

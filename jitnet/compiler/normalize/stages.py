@@ -287,8 +287,8 @@ class _Splitter:
         if self._for_gradient and has_no_vjp and from_data:
             first, *rest = reduction.over
             if first.extent.is_size and reduction.op in ("add", "mul"):
-                inner = self._expr(Reduce(reduction.op, tuple(rest), reduction.body))
-                return self._reduction(build.reduce(reduction.op, [first], inner))
+                row = self._expr(Reduce(reduction.op, tuple(rest), reduction.body))
+                return self._reduction(build.reduce(reduction.op, [first], row))
             if found := self._packed(reduction):
                 return found
         if self._for_gradient and (has_no_vjp or not from_data):
