@@ -30,6 +30,7 @@ from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
 from jitnet.compiler.passes.record import record_patterns
 from jitnet.compiler.passes.sibling_fusion import fuse_siblings
+from jitnet.compiler.passes.storage_folding import fold_storage
 from jitnet.compiler.passes.tiling.blocks import tile_rows
 from jitnet.compiler.passes.tiling.grouped import group_gemms
 from jitnet.compiler.passes.tiling.loops import bind_runtime_sizes
@@ -105,6 +106,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
         steps = run(fuse_siblings, steps)
     steps = run(tile_batch, steps, outputs, cost_model)
     steps = run(assign_layouts, steps, outputs, cost_model, LAYOUT_REWRITES)
+    steps = run(fold_storage, steps, outputs)
     steps = run(legalize_dtypes, steps)
     steps = run(share_kernels, steps)
     steps = run(bind_runtime_sizes, steps)
