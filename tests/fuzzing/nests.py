@@ -3,6 +3,7 @@
 The answer is a dense numpy formula in float64, and the gradient is its central difference.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -274,6 +275,110 @@ class Stencil(NamedTuple):
         )
 
 
+class Einsum(NamedTuple):
+    """One sum of the product of several operands, each over some of the axes `abcde`."""
+
+    operands_axes: tuple[str, ...]
+    kept: str
+
+    @classmethod
+    def draw(cls, random):
+        own = tuple(
+            "".join(random.sample("abcde", random.randint(1, 3)))
+            for _ in range(random.randint(2, 4))
+        )
+        used = sorted({*"".join(own)})
+        return cls(own, "".join(random.sample(used, random.randrange(min(len(used), 4)))))
+
+    def operands(self, random, numbers):
+        sizes = {axis: random.choice([1, 3, 9, 12, 17]) for axis in "abcde"}
+        return [numbers.normal(size=[*map(sizes.get, own)]) * 0.5 for own in self.operands_axes]
+
+    def expected(self, *operands):
+        return np.einsum(f"{','.join(self.operands_axes)}->{self.kept}", *operands, optimize=True)
+
+    def __call__(self, *operands):
+        pairs = [*zip(operands, self.operands_axes, strict=True)]
+        sizes = {axis: x.shape[n] for x, own in pairs for n, axis in enumerate(own)}
+
+        def total(at):
+            if (axis := next((axis for axis in sizes if axis not in at), None)) is None:
+                return math.prod(x[tuple(map(at.get, own))] for x, own in pairs)
+            return jl.sum(total(at | {axis: i}) for i in jl.range(sizes[axis]))
+
+        shape = tuple(map(sizes.get, self.kept))
+        return jl.compute(shape, lambda *i: total(dict(zip(self.kept, i, strict=True))))
+
+
+class Relative(NamedTuple):
+    """Dot products with keys plus the rows of a table, which positions or data choose."""
+
+    row: str
+    has_keys: bool
+
+    @classmethod
+    def draw(cls, random):
+        return cls(random.choice(["clipped", "distance", "data"]), random.random() < 0.5)
+
+    def operands(self, random, numbers):
+        heads, length, width = random.choice([1, 3]), *map(random.choice, (LENGTHS, WIDTHS))
+        rows = 2 * length - 1 if self.row == "distance" else 5
+        q, k = numbers.normal(size=(2, heads, length, width))
+        return [q, k, numbers.normal(size=(rows, width)), numbers.integers(-1, 6, (length, length))]
+
+    def chosen(self, m, data, i, j):
+        if self.row == "data":
+            return data[i, j]
+        return m.clip(j - i, -2, 2) + 2 if self.row == "clipped" else i - j + len(data) - 1
+
+    def expected(self, q, k, table, data):
+        rows = np.pad(table, ((0, 1), (0, 0)))[self.chosen(np, data, *np.indices(data.shape))]
+        return (q[:, :, None] * (rows + self.has_keys * k[:, None])).sum(-1)
+
+    def __call__(self, q, k, table, data):
+        def key(h, i, j, e):
+            row = jl.load(table, (self.chosen(jl, data, i, j), e))
+            return k[h, j, e] + row if self.has_keys else row
+
+        return jl.compute(
+            (len(q), *data.shape),
+            lambda h, i, j: jl.sum(q[h, i, e] * key(h, i, j, e) for e in jl.range(q.shape[2])),
+        )
+
+
+class Taps(NamedTuple):
+    """A convolution whose taps are a Python loop, inside or outside its sum over channels."""
+
+    taps: tuple[int, ...]
+    is_inside: bool
+
+    @classmethod
+    def draw(cls, random):
+        taps = random.choice([(0, 1, 2), (-1, 0, 1), (-2, 0, 2), (2, 1), (0, 1, 4, 5), (0, 1, 3)])
+        return cls(taps, random.random() < 0.5)
+
+    def operands(self, random, numbers):
+        channels, filters = random.choice(WIDTHS), random.choice(WIDTHS)
+        x = numbers.normal(size=(channels, random.choice(LENGTHS)))
+        return [x, numbers.normal(size=(filters, channels, len(self.taps)))]
+
+    def expected(self, x, w):
+        padded, length = np.pad(x, ((0, 0), (5, 5))), x.shape[1]
+        return sum(w[..., n] @ padded[:, 5 + a :][:, :length] for n, a in enumerate(self.taps))
+
+    def __call__(self, x, w):
+        def process(f, i):
+            def term(c, n):
+                return jl.load(x, (c, i + self.taps[n])) * w[f, c, n]
+
+            taps, channels = range(len(self.taps)), len(x)
+            if self.is_inside:
+                return jl.sum(sum(term(c, n) for n in taps) for c in jl.range(channels))
+            return sum(jl.sum(term(c, n) for c in jl.range(channels)) for n in taps)
+
+        return jl.compute((len(w), x.shape[1]), process)
+
+
 class Pieces(NamedTuple):
     """A Python loop over slices, which may overlap, and the concatenation of its results."""
 
@@ -353,7 +458,7 @@ class Recurrent(NamedTuple):
         )
 
 
-FORMS = (*[Pairwise] * 5, Chosen, Stencil, Pieces, Recurrent)
+FORMS = (*[Pairwise] * 5, Chosen, Stencil, Einsum, Relative, Taps, Pieces, Recurrent)
 
 
 def gradient_of(op, arrays):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +12,7 @@ from jitnet.compiler.ir.kernel import Kernel, Pattern
 from jitnet.compiler.symbolic import build
 
 _SKINNY_N, _SKINNY_BATCH = 4, 8
+_MAX_FACTORS = 9
 _TINY_K = 16  # as in the gradient of a strided depthwise convolution, whose N is the phases
 
 
@@ -83,16 +83,23 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     return None if best is None or best.is_skinny(axes, _TINY_K) else best
 
 
-def split_factors(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
-    """Groups the factors of `body` into two operands, by the axes that they read."""
-    factors: list[Expr] = []
-    pending = [body]
+def operands_of(op: str, expr: Expr, most: int = _MAX_FACTORS) -> list[Expr]:
+    """Flattens a tree of the associative `op` into up to `most` operands, from left to right."""
+    operands, pending = list[Expr](), [expr]
     while pending:
         match pending.pop():
-            case Apply("mul", (first, second)) if len(factors) + len(pending) < 8:
+            case Apply(own, (first, second)) if (
+                own == op and len(operands) + len(pending) < most - 1
+            ):
                 pending += [second, first]
-            case factor:
-                factors.append(factor)
+            case operand:
+                operands.append(operand)
+    return operands
+
+
+def split_factors(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
+    """Groups the factors of `body` into two operands, by the axes that they read."""
+    factors = operands_of("mul", body)
     if len(factors) < 2 or any(isinstance(part, Reduce | Fold) for part in walk([body])):
         return None
     widest = max(factors, key=lambda factor: len(factor.free & axes))
@@ -101,7 +108,7 @@ def split_factors(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None
     groups = [factor for factor in factors if factor not in others], others
     if not others or not all(any(factor.reads for factor in group) for group in groups):
         return None
-    a, b = (functools.reduce(lambda a, b: build.apply("mul", a, b), g) for g in groups)
+    a, b = (build.combine("mul", group) for group in groups)
     return a, b
 
 

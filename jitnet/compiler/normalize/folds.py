@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jitnet.compiler.analysis.contraction import operands_of
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     Apply,
@@ -127,17 +128,21 @@ def serialized(root: Expr) -> Expr:
 def _rescaled_sum(fold: Fold, position: int, carried: Expr, term: Expr) -> Accumulation | None:
     """Matches `state * exp(m - m') + exp(s - m') * v`, where `m'` is the running maximum."""
     state, initial = fold.states[position], fold.initial[position]
-    match [factor for factor in _factors(carried) if factor is not state]:
+    match [factor for factor in operands_of("mul", carried) if factor is not state]:
         case [Apply("exp", (Apply("sub", (Carry() as old, new)),))] if old in fold.states:
             maximum = fold.states.index(old)
         case _:
             return None
-    if len(_factors(carried)) != 2 or fold.yields[maximum] is not new or maximum == position:
+    if (
+        len(operands_of("mul", carried)) != 2
+        or fold.yields[maximum] is not new
+        or maximum == position
+    ):
         return None
     if not (isinstance(new, Apply) and new.op == "maximum" and old in new.args):
         return None
     final = FoldResult(fold, maximum)
-    factors = _factors(term)
+    factors = operands_of("mul", term)
     match [factor for factor in factors if not factor.free.isdisjoint(fold.states)]:
         case [Apply("exp", (Apply("sub", (score, shift)),)) as weight] if shift is new:
             if score not in new.args or not score.free.isdisjoint(fold.states):
@@ -153,9 +158,3 @@ def _rescaled_sum(fold: Fold, position: int, carried: Expr, term: Expr) -> Accum
 
 def _shifted_exp(x: Expr, shift: Expr) -> Expr:
     return build.apply("exp", build.apply("sub", x, shift))
-
-
-def _factors(expr: Expr) -> list[Expr]:
-    if isinstance(expr, Apply) and expr.op == "mul":
-        return [*_factors(expr.args[0]), expr.args[1]]
-    return [expr]

@@ -20,7 +20,6 @@ from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     TRUE,
     Apply,
-    Const,
     Expr,
     Fold,
     FoldResult,
@@ -33,7 +32,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.graph import Compute, Node
 from jitnet.compiler.ir.primitives import identity
-from jitnet.compiler.normalize import folds, packed, ragged, softmax, winners
+from jitnet.compiler.normalize import einsum, folds, packed, ragged, softmax, winners
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked
 from jitnet.compiler.normalize.scans import Scans
 from jitnet.compiler.normalize.shifts import without_shift_gradients
@@ -99,6 +98,8 @@ class _Splitter:
             if expr.reads and is_float(expr.dtype) and expr not in self._done:
                 if found := self._attention(expr):
                     self._done[expr] = found
+                elif found := einsum.rerolled_sums(expr, self._stager):
+                    self._stager.has_gained, self._done[expr] = True, self._expr(found)
                 elif isinstance(expr, _LOOPS):
                     self._done[expr] = self._loop(expr)
             return expr.reads and expr not in self._done and not isinstance(expr, _LOOPS)
@@ -170,7 +171,7 @@ class _Splitter:
         if not all(var.extent.is_size for var in reduction.over):
             return self._ragged(reduction)
         op, over = reduction.op, reduction.over
-        if gemms := self._as_gemms(reduction) or self._by_key(reduction):
+        if gemms := einsum.rewritten(reduction, self._stager):
             self._stager.has_gained = True
             return self._expr(gemms)
         if (
@@ -184,38 +185,6 @@ class _Splitter:
             value = self._stage(build.reduce(op, over, dense))
             return build.apply("straight_through", value, surrogate)
         return self._with_stages(build.reduce(op, over, self._expr(reduction.body)))
-
-    def _as_gemms(self, reduction: Reduce) -> Expr | None:
-        """Distributes a sum over its terms if each is then a GEMM, as an unrolled window's are."""
-        axes = self._stager.axes_of(reduction)
-
-        def distributed(term: Expr) -> Expr | None:
-            match term:
-                case Apply("add", (Const(value=0), rest)):  # where Python's `sum` starts
-                    return distributed(rest)
-                case Apply("add" | "sub" as op, (left, right)):
-                    parts = [distributed(left), distributed(right)]
-                    return build.apply(op, *filter(None, parts)) if all(parts) else None
-            over, [term] = freshen(reduction.over, term)
-            total = build.reduce("add", over, term)
-            return total if total.free == reduction.free and as_contraction(total, axes) else None
-
-        is_sum = isinstance(reduction.body, Apply) and reduction.body.op in ("add", "sub")
-        is_long = is_sum and trip_count(reduction.over) >= _MIN_REUSE and reduction.op == "add"
-        return (
-            distributed(reduction.body) if is_long and self._stager.can_stage(reduction) else None
-        )
-
-    def _by_key(self, reduction: Reduce) -> Expr | None:
-        """Sums last over the choices of an operand, as over a token's experts, if the rest is then
-        a grouped GEMM."""
-        keys = [i for load in loads(reduction) for i in load.index if i.reads]
-        choices = [var for var in reduction.over if any(var in key.free for key in keys)]
-        if not choices or reduction.op != "add" or not self._stager.can_stage(reduction):
-            return None
-        inner = build.reduce("add", (x for x in reduction.over if x not in choices), reduction.body)
-        is_grouped = as_grouped(inner, self._stager.axes_of(inner))
-        return build.reduce("add", choices, self._expr(inner)) if is_grouped else None
 
     def _with_shared_exps(self, root: Expr) -> Expr:
         """Stages each costly function of an inner loop's result, as a softmax uses it twice."""

@@ -24,12 +24,16 @@ def product(x, start, stop, c):
 
 
 def sum_of_prefix_products(x, start, stop, c):
-    through = lambda e: jl.prod(1 - x[f, 0] for f in jl.range(start, e))
+    def through(e):
+        return jl.prod(1 - x[f, 0] for f in jl.range(start, e))
+
     return jl.sum(through(e) * x[e, c] for e in jl.range(start, stop))
 
 
 def maximum_of_folds(x, start, stop, c):
-    horner = lambda e: jl.fold(2, 1.0, lambda n, y: y * x[e, c] + x[n, 0])
+    def horner(e):
+        return jl.fold(2, 1.0, lambda n, y: y * x[e, c] + x[n, 0])
+
     return jl.maximum(jl.max(horner(e) for e in jl.range(start, stop)), 0.0)
 
 

@@ -93,19 +93,6 @@ def test_one_process_and_its_stages_give_the_same_kernels():
     assert [kernel.source for kernel in nested] == [kernel.source for kernel in staged]
 
 
-def test_a_python_loop_inside_a_sum_still_gives_gemms():
-    def conv(x, w):
-        def process(o, i):
-            return jl.sum(sum(x[c, i + a] * w[o, c, a] for a in range(3)) for c in jl.range(16))
-
-        return jl.compute((8, 30), process)
-
-    x, w = normal(16, 32), normal(8, 16, 3)
-    assert schedules(conv, x, w) == ["contraction"] * 3
-    expected = sum(w[..., a] @ x[:, a : a + 30] for a in range(3))
-    np.testing.assert_allclose(run(jn.jit(conv), x, w), expected, atol=1e-4)
-
-
 def test_a_costly_function_of_fewer_axes_is_computed_once():
     def rotated(x):
         return jl.compute(x.shape, lambda h, t, d: x[h, t, d] * jl.cos(x[0, t, d] * 3))

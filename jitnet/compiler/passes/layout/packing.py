@@ -14,7 +14,7 @@ from collections.abc import Collection, Sequence
 
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of, match_depthwise
-from jitnet.compiler.analysis.loops import inner_loops, stride_hint, trip_count
+from jitnet.compiler.analysis.loops import bound_by, inner_loops, stride_hint, trip_count
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, loads, variables
 from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -77,11 +77,12 @@ def pack_gathered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """Makes a gathered tensor contiguous along an axis that the gather ignores, like channels."""
     if kernel.pattern or layouts.cost_model.is_simt:
         return None
+    own_loops = {*kernel.axes, *(var for loop in inner_loops(kernel) for var in bound_by(loop))}
     gathers = [load for load in loads(*kernel.roots) if any(i.reads for i in load.index)]
     written = {store.target for store in kernel.stores}
     for source in dict.fromkeys(source_of(x) for x in gathers if x.source not in written):
         own = [load for load in gathers if load.source is source]
-        reads = sum(trip_count(variables(load)) for load in own)
+        reads = sum(trip_count(own_loops & {*variables(load)}) for load in own)
         dense = [n for n in range(len(source.shape)) if all(_is_dense(load, n) for load in own)]
         offset = layouts.offset(source, own[0].index)
         is_strided = dense and all(stride_hint(offset, own[0].index[n]) > 1 for n in dense)
@@ -106,7 +107,8 @@ def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         return None
     match [load for load in loads(pairs) if load.free >= {k, rows[-1]}]:
         case [load] if rows[-1] in load.index and _is_dense(load, n := load.index.index(rows[-1])):
-            reuse = trip_count(x for x in (*kernel.axes, *rows) if x in pairs.free - load.free)
+            terms = trip_count(x for x in (*kernel.axes, *rows, k) if x in pairs.body.free)
+            reuse = terms // estimate(*source_of(load).shape)
             is_short = k.extent.value <= _MAX_PAIRWISE and trip_count(rows[-1:]) >= _MIN_REUSE
             is_strided = stride_hint(layouts.offset(load.source, load.index), k) == 1
             is_only_read = all(store.target is not load.source for store in kernel.stores)
