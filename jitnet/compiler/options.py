@@ -40,6 +40,8 @@ class Options:
     """The most bytes of one value that the last-level cache can be relied on to hold."""
     max_gemm_k: int = 1536
     """The K up to which both operands of a CPU tile stay in cache."""
+    min_unstored_operand: int = 1 << 17
+    """The elements from which a GEMM's B is computed as it is packed, and not stored first."""
     min_column_bytes: int = 1 << 20
     """The size of a matrix from which the reduction of its columns is split."""
     column_split: int = 64

@@ -45,6 +45,8 @@ class CostModel(Protocol):
     """Whether the backward pass of attention recomputes the scores instead of storing them."""
     has_runtime_sizes: bool
     """Whether a kernel's extents may be `RuntimeSize`s, which the tiling passes need."""
+    packs_b: bool
+    """Whether a GEMM copies its B operand into panels, and so can compute it on the way."""
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """Whether `reduction`, with so many outputs, will be split, and so must not be fused."""

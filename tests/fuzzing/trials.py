@@ -203,6 +203,7 @@ def circumstances(seed, device):
             "min_transpose": 0,
             "min_column_bytes": 0,
             "max_gemm_k": 96,
+            "min_unstored_operand": 0,
             "block_rows": pick([4, 8]),
             "block_columns": pick([4, 16]),
             "min_masked_length": 8,

@@ -36,7 +36,7 @@ class CudaCostModel:
 
     target: Target
     is_simt = has_flash_backward = True
-    has_runtime_sizes = False
+    has_runtime_sizes = packs_b = False
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """True for a long reduction with few outputs. A strided one needs more outputs."""

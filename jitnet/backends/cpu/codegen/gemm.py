@@ -17,16 +17,28 @@ from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.ir.expr import ONE, TRUE, Const, Load, Reduce, Var, const, loads, serials
+from jitnet.compiler.ir.expr import (
+    ONE,
+    TRUE,
+    Const,
+    Load,
+    Reduce,
+    Var,
+    const,
+    loads,
+    serials,
+    variables,
+)
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
-from jitnet.compiler.symbolic.shape_env import estimate, upper_bound
+from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate, upper_bound
 
 _A_BYTES = 192 << 10  # of A, which stay in L2 across panels
 _A_BYTES_REPACKING = 8 << 20  # more, if each block of M packs B again
 _GROUP_BYTES, _MAX_PANELS = 1 << 20, 16  # that a task packs at once
+_SHORT_K = 128  # up to which writing the result bounds the speed, so that goes row by row
 _STREAMED = 512 << 10  # bytes of weights beyond which they are assumed to miss the cache
 
 
@@ -74,6 +86,8 @@ class _Gemm:
         self._pitch = add(self._k, 1)  # so panels start in different cache sets
         self._packed = build.unwidened(gemm.b) if gemm.is_prepacked else gemm.b
         self._panel = Buffer(-1, self._packed.dtype)
+        weights = loops.trip_count(variables(gemm.b)) * self._panel.dtype.itemsize
+        self._is_streamed = gemm.is_prepacked and weights > _STREAMED
         k = index.offset(gemm.k, index.strides([var.extent for var in gemm.k]))
         # The panel's pointer is offset by minus its first column, so the column indexes it.
         self._offset = add(mul(k, config.width), column)
@@ -99,18 +113,21 @@ class _Gemm:
             for n, axis in enumerate(self._outer):
                 nest.enter_context(emitter.over(axis, "i", rank=n))
             if self._gemm.is_prepacked:
-                self._find_panel(nest.enter_context(emitter.over(column, "j", width, rank + 1)))
+                panels = self._prepacked_panels(rank + 1)
             else:
                 columns = emitter.task_bounds("j", Axis(column.extent, width), rank + 1)
-                nest.enter_context(self._packing(columns))
-            nest.enter_context(emitter.row_loop(self._row, "m", config.rows, bounds))
+                panels = self._packed_panels(nest.enter_context(self._packing(columns)))
+            tiles = panels, emitter.row_loop(self._row, "m", config.rows, bounds)
+            is_short = estimate(self._k, symbol=LONG_SYMBOL) <= _SHORT_K and not self._is_streamed
+            for loop in reversed(tiles) if is_short else tiles:
+                nest.enter_context(loop)
             for store in self._kernel.stores:
                 emitter.store(store)
         return emitter
 
     @contextmanager
-    def _packing(self, bounds: tuple[str, str]) -> Iterator[None]:
-        """Loops over panels, packing them in groups so that each read spans several cache lines."""
+    def _packing(self, bounds: tuple[str, str]) -> Iterator[str]:
+        """Packs the panels in groups, so that each read spans several cache lines. Yields those."""
         emitter, function, gemm = self._emitter, self._emitter.function, self._gemm
         column, width = self._config.column, self._config.width
         is_dense = all(vectorize.access_cost(x.index[0], column) < 1 for x in loads(gemm.b))
@@ -123,9 +140,14 @@ class _Gemm:
             function.line(f"group = {start} + number * {step}")
             function.line(f"end = minimum(group + {step}, {stop})")
             self._pack(is_dense)
-            with self._panels("j") as shift:
-                emitter.pointers[self._panel] = function.assign("panel", f"at({scratch}, {shift})")
-                yield
+            yield scratch
+
+    @contextmanager
+    def _packed_panels(self, scratch: str) -> Iterator[None]:
+        with self._panels("j") as shift:
+            panel = self._emitter.function.assign("panel", f"at({scratch}, {shift})")
+            self._emitter.pointers[self._panel] = panel
+            yield
 
     @contextmanager
     def _panels(self, name: str) -> Iterator[str]:
@@ -150,6 +172,12 @@ class _Gemm:
             offset = add(self._offset, emitter.bound(shift, ONE))
             emitter.store(Store(self._panel, (offset,), self._gemm.b))
 
+    @contextmanager
+    def _prepacked_panels(self, rank: int) -> Iterator[None]:
+        with self._emitter.over(self._config.column, "j", self._config.width, rank) as first:
+            self._find_panel(first)
+            yield
+
     def _find_panel(self, first: str) -> None:
         """Points at the current panel of prepacked weights, and prefetches the next one."""
         emitter, function, gemm = self._emitter, self._emitter.function, self._gemm
@@ -167,7 +195,7 @@ class _Gemm:
         offset = emitter.poly(polynomials.terms(start), column)
         panel = emitter.pointers[self._panel] = function.assign("panel", f"at({weights}, {offset})")
         emitter.padded.add(self._panel)
-        if estimate(*sizes) * dtype.itemsize > _STREAMED:
+        if self._is_streamed:
             self._prefetch(panel, first)
 
     def _prefetch(self, panel: str, first: str) -> None:

@@ -10,10 +10,11 @@ from jitnet.backends.cpu.codegen import int_dot, vectorize
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import stride_hint
-from jitnet.compiler.ir.expr import Const, Expr, Var, loads
+from jitnet.compiler.ir.expr import Const, Expr, Load, Var, loads
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import polynomials
+from jitnet.compiler.symbolic.build import unwidened
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -50,7 +51,8 @@ def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[Gem
     """Every candidate, with its estimated cycles per vector FMA."""
     register = target.lanes(given.reduction.dtype.itemsize)
     k = estimate(*(var.extent for var in given.k))
-    can_swap = not (given.is_prepacked or int_dot.applies(given))
+    is_computed = isinstance(unwidened(given.a), Load) and not isinstance(unwidened(given.b), Load)
+    can_swap = not (given.is_prepacked or int_dot.applies(given) or is_computed)
     for gemm in (given, given.swapped()) if can_swap else (given,):
         height = product(axis.extent for axis in gemm.m)
         for column in gemm.n:

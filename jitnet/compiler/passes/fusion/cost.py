@@ -15,6 +15,7 @@ from jitnet.compiler.analysis.loops import (
     trip_count,
 )
 from jitnet.compiler.analysis.segments import segments
+from jitnet.compiler.ir.dtypes import BOOL, is_float
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -29,6 +30,7 @@ from jitnet.compiler.ir.expr import (
     walk,
 )
 from jitnet.compiler.ir.graph import Compute, source_of
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.fusion import lower
 from jitnet.compiler.passes.fusion.group import Group
 from jitnet.compiler.symbolic import index, polynomials
@@ -42,6 +44,7 @@ _MAX_RECOMPUTES = 6  # times that a cheap element may be computed
 _LONG_FORMULA = 32  # expressions
 _MAX_STORES = 8
 _LARGE = 1 << 20  # elements, beside which one more small kernel does not count
+_FEW_ROWS = 256  # of a GEMM; with more, storing an operand costs little beside its use
 _SHORT = 32  # iterations that one GPU thread may run serially
 
 
@@ -123,7 +126,7 @@ def _reason_against(
     if node.scope is not group.scope:
         return "a loop reads it"
     if any(load.free & group.k for load in reads):
-        return "a contraction reads it"
+        return None if _is_computed_when_packed(node, group, reads) else "a contraction reads it"
     if len(group.seen) + len(parts) * len(reads) > _MAX_KERNEL_SIZE and len(group.seen) > 1:
         return "its consumer has reached the size limit"
     if any(is_unwieldy(i) for load in reads for i in load.args):
@@ -151,6 +154,27 @@ def _reason_against(
     ):
         return "it is small, and each thread would recompute it"
     return None
+
+
+def _is_computed_when_packed(node: Compute, group: Group, reads: Sequence[Load]) -> bool:
+    """Whether `node` is a large part of B, which a GEMM with few rows packs just once."""
+    [load, *again], parts, size = reads, _parts(node), estimate(*node.shape)
+    is_pointwise = not _has_loops(parts) and len(group.seen) + len(parts) <= _MAX_KERNEL_SIZE
+    is_dense = all(x.dtype != BOOL and not any(i.reads for i in x.index) for x in loads(node.body))
+    if again or not (group.gemm and group.cost_model.packs_b and is_pointwise and is_dense):
+        return False
+    if (
+        size < OPTIONS.min_unstored_operand
+        or group.count(load.free) > size
+        or len(segments(node)) > 1
+    ):
+        return False
+    old, new = (
+        as_contraction(x, group.kernel.axes) for x in (group.gemm, group.gemm_with(node, load))
+    )
+    if not (old and new and is_float(node.dtype)):
+        return False
+    return new.a is old.a and not new.is_prepacked and trip_count(new.m) <= _FEW_ROWS
 
 
 def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:

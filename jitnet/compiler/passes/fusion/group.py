@@ -10,7 +10,7 @@ from jitnet.compiler.analysis.grouped import as_grouped
 from jitnet.compiler.ir.expr import Apply, Expr, Fold, Load, Reduce, Var, loads, serials, walk
 from jitnet.compiler.ir.graph import Compute, Node, Origin, Precision, Scope
 from jitnet.compiler.ir.kernel import Kernel, Launch, Store
-from jitnet.compiler.symbolic.rewriting import inline, rebuild
+from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import CostModel
 
@@ -72,7 +72,14 @@ class Group:
     def inline(self, node: Compute, load: Load) -> Iterator[Load]:
         """Computes `node` in place of `load`, and yields the loads that this brings in."""
         self.inlined[load] = inline(node, load.index, load.mask)
+        if self.gemm and load.free & self.k:
+            self.gemm = self.gemm_with(node, load)
         return self.add(node, [self.inlined[load]], self.enclosing(load))
+
+    def gemm_with(self, node: Compute, load: Load) -> Expr:
+        """The GEMM, computing `node` in place of `load`."""
+        assert self.gemm is not None
+        return rewrite([self.gemm], done={load: inline(node, load.index, load.mask)})[0]
 
     def inline_weights(
         self, node: Node, load: Load, weight: Expr, statistics: Sequence[Store] = ()
