@@ -58,6 +58,8 @@ class CudaCostModel:
 
     def supports_flash_attention(self, match: BackToBackGemm, precision: Precision) -> bool:
         """True for 16-bit operands on a target with `wgmma`."""
+        if isinstance(match, Attention) and match.has_dropout:
+            return False
         is_profitable = isinstance(match, Attention) or config.is_profitable(match)
         return is_profitable and bool(config.operand_types(match, precision, self.target))
 

@@ -73,6 +73,12 @@ class Attention(BackToBackGemm):
     """The factor that turns `EXP_SCORE` into a weight, in terms of `ROW_MAX` and `ROW_SUM`."""
     statistics: Mapping[Expr, Expr]
     """The two reductions over the keys, each in terms of the same placeholders."""
+    dropout: Expr = EXP_SCORE
+    """`EXP_SCORE`, with the masks and factors that the weights get after the softmax."""
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.dropout is not EXP_SCORE
 
     @property
     def queries(self) -> tuple[Var, ...]:
@@ -137,20 +143,35 @@ def as_attention(reduction: Expr, axes: Sequence[Var]) -> Attention | None:
     pv = as_plain_gemm(reduction, axes)
     if pv is None or len(pv.k) != 1:
         return None
-    [key] = pv.k
-    along_keys = walk([pv.a], lambda part: part.args if key in part.free else ())
+    [key], (weight, dropout) = pv.k, _split_dropout(pv.a)
+    along_keys = walk([weight], lambda part: part.args if key in part.free else ())
     exps = (x for x in along_keys if isinstance(x, Apply) and x.op == "exp" and key in x.free)
     match [*exps][-1:]:
         case [Apply(args=(Apply("sub", (score, shift)),)) as exp_score] if (
             len(loops_in(score)) == 1
         ):
             qk = as_plain_gemm(loops_in(score)[0], (*axes, key), b_axis=key)
-            statistics = _statistics(pv.a, key, exp_score, score, shift)
-            scale = statistics and _normalizer(pv.a, exp_score, statistics)
+            statistics = _statistics(weight, key, exp_score, score, shift)
+            scale = statistics and _normalizer(weight, exp_score, statistics)
             if qk and statistics and scale and qk.n == (key,):
-                match = Attention(pv, (qk,), score, scale, statistics)
+                match = Attention(pv, (qk,), score, scale, statistics, dropout)
                 return match if match.queries else None
     return None
+
+
+def _split_dropout(weight: Expr) -> tuple[Expr, Expr]:
+    """Splits `weight` into a softmax, and the masks and factors around it, which have no loops."""
+    match strip_casts(weight):
+        case Apply("where", (_, inner, Const(value=0))) | Apply("div", (inner, _)) as outer:
+            pass
+        case Apply("mul", (left, right)) as outer:
+            inner = left if loops_in(left) else right
+        case _:
+            return weight, EXP_SCORE
+    if outer.dtype != FLOAT32 or sum(bool(loops_in(arg)) for arg in outer.args) > 1:
+        return weight, EXP_SCORE
+    softmax, dropout = _split_dropout(inner)
+    return softmax, rebuild(outer, [dropout if arg is inner else arg for arg in outer.args])
 
 
 def _statistics(

@@ -221,7 +221,9 @@ class _Splitter:
             return operand
         read = loads(operand)
         is_gather = any(i.reads for load in read for i in load.index)
-        is_slow = is_gather or any(map(is_costly, walk([operand])))
+        steps = [x for x in walk([operand]) if isinstance(x, Apply) and is_float(x.dtype)]
+        is_long = sum(x.reads and x.op != "cast" for x in steps) > 1
+        is_slow = is_gather or is_long or any(is_costly(x) or x.op == "div" for x in steps)
         is_reused = trip_count(reusing) >= _MIN_REUSE and not all(x.source.constant for x in read)
         if self._for_gradient or (is_slow and is_reused):
             self._stager.has_gained = True

@@ -29,9 +29,9 @@ def test_bounds_in_place_of_a_causal_mask_are_flash_attention_too():
     assert schedules(lambda *x: form(*x, None), *normal(3, 2, 64, 32)).count("attention") == 1
 
 
-def test_a_sliding_window_is_two_banded_gemms():
+def test_a_sliding_window_is_flash_attention_over_a_band():
     form = Pairwise("dot", "window", True, "quotient", (31, 0))
-    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 256, 32)).count("contraction") == 2
+    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 256, 32)).count("attention") == 1
 
 
 @pytest.mark.parametrize("combine", ["quotient", "sum"])
@@ -66,9 +66,38 @@ def test_a_nan_that_is_in_no_range_spoils_no_gradient(combine):
     np.testing.assert_array_equal(gradients(), expected)
 
 
-def test_dropout_scales_the_weights_and_not_the_values():
-    form = Pairwise("dot", "all", False, "quotient", (0, 0), "dropout")
-    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 64, 32)).count("contraction") == 2
+@pytest.mark.parametrize("combine", SOFTMAXES)
+def test_so_is_each_with_dropout(combine):
+    form = Pairwise("dot", "all", False, combine, (0, 0), "dropout")
+    assert schedules(lambda *x: form(*x, None), *normal(3, 2, 64, 32)) == ["attention"]
+
+
+def test_dropout_by_a_mask_scales_the_weights_after_their_sum():
+    @jn.jit
+    def attend(q, k, v, keep):
+        return jn.where(keep, jn.softmax(q @ k.T, -1) / 0.75, 0) @ v
+
+    (q, k, v), keep = normal(3, 37, 8), normal(37, 37) > -0.7
+    weights = np.exp(q @ k.T) / np.exp(q @ k.T).sum(1, keepdims=True)
+    assert schedules(attend, q, k, v, keep) == ["attention"]
+    np.testing.assert_allclose(attend(q, k, v, keep).numpy(), weights * keep / 0.75 @ v, atol=1e-5)
+
+
+def test_a_mask_after_the_softmax_hides_a_row_with_no_keys():
+    @jn.jit
+    def attend(q, k, v, sees):
+        return jn.where(sees, jn.softmax(jn.where(sees, q @ k.T, -np.inf), -1), 0) @ v
+
+    (q, k, v), sees = normal(3, 20, 8), np.eye(20, k=1, dtype=bool)
+    assert schedules(attend, q, k, v, sees) == ["attention"]
+    np.testing.assert_allclose(attend(q, k, v, sees).numpy(), sees @ v, atol=1e-6)
+
+
+def test_a_large_costly_operand_is_computed_as_it_is_packed():
+    gated = jn.jit(lambda x, w, gate: x @ (w * jn.sigmoid(gate)))
+    x, (w, gate) = normal(9, 256), normal(2, 256, 520)
+    assert schedules(gated, x, w, gate) == ["contraction"]
+    np.testing.assert_allclose(gated(x, w, gate).numpy(), x @ (w / (1 + np.exp(-gate))), atol=1e-4)
 
 
 def test_a_softmax_over_no_keys_is_nan_and_spoils_no_gradient():

@@ -16,7 +16,7 @@ from jitnet.backends.cpu.codegen import gemm_config, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis.attention import ROW_MAX, ROW_SUM, Attention, strip_masks
+from jitnet.compiler.analysis.attention import EXP_SCORE, ROW_MAX, ROW_SUM, Attention, strip_masks
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
@@ -93,6 +93,8 @@ class _AttentionEmitter(CpuEmitter):
             seen = Var(next(serials), self._keys_seen())
             self._emit_qk(self._copy_queries(), seen)
             self._softmax(seen)
+            if attention.has_dropout:
+                self._drop_out(seen)
             self._emit_pv(kernel, values, seen)
 
     def _copy(self, x: Expr, load: Load, axes: Sequence[Var], width: int = 1) -> Load:
@@ -164,12 +166,23 @@ class _AttentionEmitter(CpuEmitter):
         block.values |= {ROW_MAX: "row_max", ROW_SUM: "row_sum"}
         block.lanes |= dict.fromkeys((ROW_MAX, ROW_SUM), block.lanes[self._query])
 
-    def _emit_pv(self, kernel: Kernel, values: Expr, seen: Var) -> None:
-        pv, scale, zero = self._attention.pv, self._attention.normalizer, const(0, FLOAT32)
-        [value] = substitute([values], {self._key: seen})
-        acc = Reduce("add", (seen,), build.apply("mul", value, self._in_panel(_SCORES, seen)))
+    def _normalized(self, x: Expr) -> Expr:
+        scale, zero = self._attention.normalizer, const(0, FLOAT32)
         is_cleared = build.apply("eq", scale, zero)  # its weights may have been NaN
-        result = build.apply("where", is_cleared, zero, build.apply("mul", acc, scale))
+        return build.apply("where", is_cleared, zero, build.apply("mul", x, scale))
+
+    def _drop_out(self, seen: Var) -> None:
+        """Normalizes the weights and then masks them, so that a mask also hides a row of NaN."""
+        old = self._in_panel(_SCORES, seen)
+        values = {EXP_SCORE: self._normalized(old), self._key: seen}
+        self.expect(new := rewrite(substitute([self._attention.dropout], values), by_reciprocal))
+        with self.over(seen, "n"):
+            self.store(Store(_SCORES, old.index, new[0]))
+
+    def _emit_pv(self, kernel: Kernel, values: Expr, seen: Var) -> None:
+        pv, [value] = self._attention.pv, substitute([values], {self._key: seen})
+        acc = Reduce("add", (seen,), build.apply("mul", value, self._in_panel(_SCORES, seen)))
+        result = acc if self._attention.has_dropout else self._normalized(acc)
         row = Var(next(serials), _length(pv.n))
         columns = index.unravel(row, [axis.extent for axis in pv.n])
         roots = rewrite(kernel.roots, done={pv.reduction: result})

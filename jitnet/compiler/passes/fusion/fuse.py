@@ -4,8 +4,9 @@
 
 Nodes are pure, so inlining is always safe. From the outputs backwards, a value is inlined unless
 that would repeat real work. So a reduction fuses if each element is needed once, or once per row; a
-GEMM takes a pointwise epilogue; and only views fuse into a GEMM's operands. A materialized value is
-stored by its first consumer if that visits each element once, and otherwise by its own kernel.
+GEMM takes a pointwise epilogue; and only views fuse into a GEMM's operands, unless it packs them
+just once. A materialized value is stored by its first consumer if that visits each element once,
+and otherwise by its own kernel.
 """
 
 from __future__ import annotations
