@@ -161,5 +161,5 @@ def _is_column_reduction(kernel: Kernel, reduction: Reduce, stride: int) -> bool
     symbolic = {a for a in kernel.axes if not isinstance(a.extent, Const)}
     is_large = rows >= OPTIONS.column_split and rows * stride > OPTIONS.min_column_bytes
     is_wide = OPTIONS.prefetch_stride <= stride <= row_bytes
-    spans = any(load.free >= symbolic for load in loads(reduction))
+    spans = len(kernel.axes) == 1 or all(load.free >= symbolic for load in loads(reduction))
     return len(reduction.over) == 1 and is_large and is_wide and spans
