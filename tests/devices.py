@@ -14,11 +14,9 @@ import numpy as np
 import pytest
 
 import jitnet as jn
-from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu.backend import CpuBackend
 from jitnet.backends.cpu.targets import ARCHITECTURES, host
 from jitnet.backends.cuda.backend import CudaBackend
-from jitnet.backends.cuda.targets import Target
 from jitnet.runtime.devices import backend_of
 from jitnet.utils import pytree
 
@@ -54,15 +52,14 @@ def gpu(capability=90):
     """The name of a device with the schedules of a GPU generation: a card, or else an emulation."""
     if not HAS_GPU or os.environ.get("EMULATED_GPU"):
         return emulation.device(capability)
-    card = backend_of("cuda").memory.driver
+    driver = backend_of("cuda").memory.driver
+    card = driver.target
     if capability > card.capability or (capability == 90 and card.capability != 90):
         pytest.skip(f"this card cannot run sm_{capability}")
     if capability == card.capability:
         return "cuda"
     if (name := f"cuda-as-sm_{capability}") not in jn.devices():
-        older = CudaBackend.on(card, Target(capability))
-        older._toolchain = Toolchain("emulation.portable", Target(capability))
-        jn.register_backend(name, older)
+        jn.register_backend(name, CudaBackend.on(driver, capability))
     return name
 
 

@@ -24,6 +24,7 @@ from jitnet.backends.cpu.runtime import linking
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime import driver
 from jitnet.backends.cuda.runtime.driver import Handle
+from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.constants import aligned_empty
 
 CAPACITY = 1 << 33
@@ -48,7 +49,7 @@ class Driver:
     ordinal = 0
 
     def __init__(self, capability):
-        self.capability, self.capacity, self.replays = capability, CAPACITY, 0
+        self.target, self.capacity, self.replays = Target.typical(capability), CAPACITY, 0
         self._library, self._blocks, self._captured = _library(), {}, None
 
     def __enter__(self):

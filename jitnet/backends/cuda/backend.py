@@ -49,11 +49,12 @@ class CudaBackend:
         self._constants = weakref.WeakValueDictionary[IdentityKey, DeviceArray]()
 
     @classmethod
-    def on(cls, driver: Driver, machine: Target | None = None) -> CudaBackend:
-        """The backend for a GPU that is present."""
-        if driver.capability < min(target.capability for target in ARCHITECTURES.values()):
-            raise DeviceError(f"this GPU is sm_{driver.capability}; the oldest that works is sm_60")
-        backend = cls(machine or Target(driver.capability))
+    def on(cls, driver: Driver, capability: int | None = None) -> CudaBackend:
+        """The backend for a GPU that is present, or for an older `capability` that it runs."""
+        card = driver.target
+        if card.capability < min(target.capability for target in ARCHITECTURES.values()):
+            raise DeviceError(f"this GPU is sm_{card.capability}; the oldest that works is sm_60")
+        backend = cls(card.as_generation(capability) if capability else card)
         backend.memory = DeviceMemory(driver)
         return backend
 
@@ -148,5 +149,5 @@ def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
             return "attention", flash.schedule(kernel, pattern, config, target)
     if kernel.sorts:
         return "ordered", sort.schedule(kernel)
-    special = scatter.schedule(kernel) or depthwise.schedule(kernel)
-    return schedule_name(kernel), special or loop_nest.schedule(kernel)
+    special = scatter.schedule(kernel, target) or depthwise.schedule(kernel, target)
+    return schedule_name(kernel), special or loop_nest.schedule(kernel, target)

@@ -9,7 +9,7 @@ from jitnet.backends.cuda.codegen.attention import config
 from jitnet.backends.cuda.codegen.gemm import config as tilings
 from jitnet.backends.cuda.codegen.gemm import persistent_config
 from jitnet.backends.cuda.codegen.gemm.config import Problem
-from jitnet.backends.cuda.targets import SM_COUNT, VECTOR, Target
+from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, match_depthwise
 from jitnet.compiler.analysis.convolution import Conv3x3
@@ -21,8 +21,7 @@ from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.target import Operand, Repacking
 
 _LONG, _LARGE = 1 << 10, 1 << 17  # trip counts of one reduction and of all, to be worth a split
-_ENOUGH_ROWS = 256  # to fill the GPU, at one block each
-_ENOUGH_COLUMNS = 1 << 14  # to fill the GPU, at one lane of a thread each
+_COLUMNS_PER_BLOCK = 64  # at one lane of a thread each
 _MIN_SPLIT, _MAX_SPLITS, _MAX_PARTIALS = 128, 2048, 1 << 18
 _MIN_DEPTHWISE_SPLIT, _DEPTHWISE_PARTIALS = 32, 1 << 20  # a thread computes many at once
 _DYNAMIC_SPLIT = 1 << 13  # the length of a split, where the trip count is symbolic
@@ -38,6 +37,11 @@ class CudaCostModel:
     is_simt = has_flash_backward = True
     has_runtime_sizes = False
 
+    @property
+    def _enough_rows(self) -> int:
+        """The rows that fill the GPU at one block each: the first power of two to cover its SMs."""
+        return 1 << (self.target.sm_count - 1).bit_length()
+
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """True for a long reduction with few outputs. A strided one needs more outputs."""
         if not isinstance(reduction, Reduce):
@@ -45,12 +49,12 @@ class CudaCostModel:
         steps = trip_count(reduction.over)
         [var, *others] = reduction.over
         is_row = not others and any(var in x.index[-1].free for x in loads(reduction) if x.index)
-        enough = _ENOUGH_ROWS if is_row else _ENOUGH_COLUMNS
+        enough = self._enough_rows * (1 if is_row else _COLUMNS_PER_BLOCK)
         return steps >= _LONG and outputs < enough and outputs * steps >= _LARGE
 
     def underutilizes(self, rows: int, length: int) -> bool:
         """True for a few long rows, since a row gets at most one block."""
-        return rows < _ENOUGH_ROWS // 4 and length >= _LARGE // 2
+        return rows < self._enough_rows // 4 and length >= _LARGE // 2
 
     def exceeds_llc(self, sample: int, batch: int) -> bool:
         """Always False: batch tiling would leave SMs idle."""
@@ -84,7 +88,7 @@ class CudaCostModel:
         if not aligned or (present and load.dtype == dtype):
             return None
         problem = Problem.of(kernel, gemm)
-        tiling = min(options, key=problem.cycles)
+        tiling = min(options, key=lambda option: problem.cycles(option, self.target))
         read = problem.tiles(tiling) * problem.k * (tiling.m if is_a else tiling.n)
         is_reused = load.mask is not TRUE or read >= 2 * trip_count(variables(load))
         is_profitable = is_reused and read >= _WORTH_A_COPY
@@ -96,7 +100,7 @@ class CudaCostModel:
         """Returns the length of each split (split-K, for a GEMM) that fills the SMs, or None."""
         steps, outputs = trip_count(reduction.over), trip_count(kernel.axes)
         if gemm and (options := list(tilings.options(kernel, gemm, self.target))):
-            splits = _split_k_factor(Problem.of(kernel, gemm), options)
+            splits = _split_k_factor(Problem.of(kernel, gemm), options, self.target)
             return steps // splits if splits > 1 else None
         if steps >= _MIN_SPLIT and match_depthwise(kernel):
             return _depthwise_split(steps, outputs)
@@ -118,13 +122,13 @@ def _depthwise_split(steps: int, outputs: int) -> int | None:
     return length if 2 * length <= steps or steps > depthwise.MAX_REDUCTION else None
 
 
-def _split_k_factor(problem: Problem, options: list[tilings.TileConfig]) -> int:
+def _split_k_factor(problem: Problem, options: list[tilings.TileConfig], target: Target) -> int:
     """The number of K splits with the fewest cycles, counting the kernel that adds them up."""
 
     def cycles(splits: int) -> float:
         cut = problem._replace(batch=problem.batch * splits, k=problem.k // splits)
-        adding = _LAUNCH + cut.batch * cut.m * cut.n / (2 * SM_COUNT)
-        return min(map(cut.cycles, options)) + adding * (splits > 1)
+        adding = _LAUNCH + cut.batch * cut.m * cut.n / (2 * target.sm_count)
+        return min(cut.cycles(option, target) for option in options) + adding * (splits > 1)
 
     counts = (1, 2, 3, 4, 6, 8, 9, 12, 16, 32, 64, 128, 256)
     return min((n for n in counts if n == 1 or problem.k // n >= _MIN_SPLIT), key=cycles)

@@ -71,11 +71,11 @@ def test_the_end_of_a_ragged_map_is_not_moved_byte_by_byte():
 )
 def test_any_card_gets_ptx_of_a_generation_that_llvm_knows(capability, ptx_target):
     [kernel] = jn.explain(lambda x: x @ x, FLOAT16, arch="sm_86" if capability > 80 else "sm_70")
-    ptx = assembly(kernel.source, Target(capability))
+    ptx = assembly(kernel.source, Target.typical(capability))
     assert f".target sm_{ptx_target}" in ptx
     assert float(re.search(r"\.version (\S+)", ptx)[1]) >= 8
     if f"'sm_{capability}'" in subprocess.check_output([packages.assembler(), "-h"], text=True):
-        assert object_code(kernel.source, Target(capability)).startswith(b"\x7fELF")
+        assert object_code(kernel.source, Target.typical(capability)).startswith(b"\x7fELF")
 
 
 def test_the_key_changes_with_the_assembler(monkeypatch, tmp_path):

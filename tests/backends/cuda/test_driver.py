@@ -1,12 +1,16 @@
-"""The driver's error paths, against a mock of NVIDIA's bindings."""
+"""The driver's description of a card and its error paths, against a mock of NVIDIA's bindings."""
 
 import enum
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import jitnet as jn
+from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime import driver, packages
+from jitnet.eager.jit.explain import plans_of
+from jitnet.runtime.plan import Plan
 
 Status = enum.IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED": 901})
 SUCCESS = Status.CUDA_SUCCESS
@@ -27,6 +31,24 @@ def api(monkeypatch):
     monkeypatch.setattr(packages, "fingerprint", lambda: "release 12.9, V12.9.86")
     monkeypatch.setattr(driver, "_driver", driver._driver.__wrapped__)
     return api
+
+
+@pytest.mark.parametrize(("sm_count", "kilobytes"), [(114, 227), (16, 120)])
+def test_schedules_follow_the_limits_that_the_card_reports(api, sm_count, kilobytes):
+    reported = {
+        "COMPUTE_CAPABILITY_MAJOR": 9,
+        "COMPUTE_CAPABILITY_MINOR": 0,
+        "MULTIPROCESSOR_COUNT": sm_count,
+        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": kilobytes << 10,
+        "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": kilobytes + 1 << 10,
+    }
+    for name, value in reported.items():
+        setattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}", value)
+    api.cuDeviceGetAttribute.side_effect = lambda value, _: (SUCCESS, value)
+    [plan] = plans_of(lambda x: x @ x, np.zeros((4096, 4096), "float16"))
+    [persistent] = Plan(plan.graph, CudaBackend(driver.Driver(0).target)).kernels
+    assert persistent.blocks.value == sm_count
+    assert kilobytes // 2 < persistent.shared_bytes >> 10 <= kilobytes
 
 
 def test_a_failed_capture_raises_the_drivers_error(api):

@@ -14,7 +14,7 @@ from jitnet.backends.codegen.depthwise import unroll_outputs, weighted_sum
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
-from jitnet.backends.cuda.targets import SM_COUNT
+from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import ZERO, Const, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel
@@ -24,7 +24,7 @@ from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 _THREADS = 128
-_ENOUGH = SM_COUNT * 128  # threads to fill the GPU; below that, each computes fewer outputs
+_ENOUGH = 128  # threads to fill an SM; below that, each computes fewer outputs
 _MAX_OUTPUTS, _MAX_LANES, _MAX_UNROLL = 8, 4, 8
 _MAX_STRIDE = 4  # the largest stride or dilation of the window
 
@@ -32,7 +32,7 @@ MAX_REDUCTION = 1024
 """The longest reduction. A longer one needs partial sums to stay accurate."""
 
 
-def schedule(kernel: Kernel) -> CudaEmitter | None:
+def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     """Emits the kernel, or returns None unless it is a sliding window with enough outputs."""
     if (reduction := weighted_sum(kernel)) is None or not _is_short(reduction, kernel):
         return None
@@ -45,7 +45,7 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
     lanes = min(coalescing.width(found, across), _MAX_LANES) if across else 1
     unrolled = _unrolled(reduction, tap)
     taps, vectors = trip_count(unrolled.over[-1:]), trip_count(kernel.axes) // lanes
-    count = _outputs_per_thread(axis, taps, vectors)
+    count = _outputs_per_thread(axis, taps, vectors, target)
     if count == 1:
         return None
     kernel = kernel.with_roots(rewrite(kernel.roots, done={reduction: unrolled}))
@@ -90,10 +90,10 @@ def _unrolled(reduction: Reduce, tap: Var) -> Reduce:
     return Reduce(reduction.op, (*others, coarse, fine), body)
 
 
-def _outputs_per_thread(axis: Var, taps: int, vectors: int) -> int:
+def _outputs_per_thread(axis: Var, taps: int, vectors: int, target: Target) -> int:
     """The count that minimizes loads, while leaving enough threads."""
     length = trip_count([axis])
-    spare = max(vectors // (OPTIONS.full_grid or _ENOUGH), 1)
+    spare = max(vectors // (OPTIONS.full_grid or target.sm_count * _ENOUGH), 1)
     counts = range(1, min(length, _MAX_OUTPUTS, spare) + 1)
     return min(counts, key=lambda count: -(-length // count) * (count + 2 * taps - 1))
 

@@ -15,7 +15,7 @@ from jitnet.backends.codegen.vectorization import has_uniform_bounds
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.thread_groups import ThreadGroup, choose_group
-from jitnet.backends.cuda.targets import WARP
+from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.ir.expr import ZERO, Const, Expr, Reduce, Var, const, loads, serials, variables
@@ -30,11 +30,11 @@ _SHORT = 1024  # the longest reduction that is accurate without partial sums
 _TRANSPOSE_TILE = 16  # contiguous elements that adjacent threads store in a transpose
 
 
-def schedule(kernel: Kernel) -> CudaEmitter:
+def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     """Emits any kernel."""
     kernel = _tile_transpose(loops.merge_reductions(kernel))
     rows = loops.row_axes(kernel)
-    group = choose_group(kernel, rows)
+    group = choose_group(kernel, rows, target.sm_count)
     rest = [axis for axis in kernel.axes if axis not in rows]
     emitter = _GroupEmitter(kernel, group, coalescing.ending_in(group.across, rows))
     if kernel.sequential:

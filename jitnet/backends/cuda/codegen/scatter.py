@@ -14,7 +14,7 @@ from jitnet.backends.codegen.source import parenthesized
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
-from jitnet.backends.cuda.targets import SM_COUNT, WARP
+from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.loops import asserts_in
 from jitnet.compiler.ir.dtypes import BOOL
@@ -28,7 +28,7 @@ from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
 
 _THREADS = 128
 _AT_ONCE = 8  # updates whose loads are in flight together
-_LONG, _ENOUGH = 64, SM_COUNT * 256  # the fewest updates, and the threads that fill the GPU
+_LONG, _ENOUGH = 64, 256  # the fewest updates, and the threads that fill an SM
 _OCCUPANCY = 4  # low, or ptxas saves registers by serializing the loads
 
 # A thread keeps its last target in a register, so repeated updates do not wait for memory.
@@ -50,7 +50,7 @@ others = group_add(shl(u32(pending != row), u32({{lane}})), {WARP}, 1)"""
 _BIT = "shr({}, u32(n)) & u32(1) != u32(0)"
 
 
-def schedule(kernel: Kernel) -> CudaEmitter | None:
+def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     """Emits the kernel, or returns None unless it is a single scatter of many updates."""
     [store, *others], columns = kernel.stores, loops.row_axes(kernel)
     recurs = any(load.source == store.target for load in loads(*kernel.roots))
@@ -58,7 +58,7 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
         return None
     if (updates := loops.trip_count(kernel.sequential)) < _LONG:
         return None
-    threads = OPTIONS.full_grid or _ENOUGH
+    threads = OPTIONS.full_grid or target.sm_count * _ENOUGH
     wanted = min(threads // loops.trip_count(columns), updates // (2 * _AT_ONCE))
     if not wanted:  # the columns alone fill the GPU
         return None

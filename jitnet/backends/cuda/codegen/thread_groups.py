@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.targets import SM_COUNT, WARP
+from jitnet.backends.cuda.targets import WARP
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.expr import Const, Reduce, Var
 from jitnet.compiler.ir.kernel import Kernel
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
-_ENOUGH = SM_COUNT * 1024  # threads that hide the latency of memory
+_ENOUGH = 1024  # threads per SM that hide the latency of memory
 _STEPS = 4  # loads that each thread should have in flight
 _SECTOR = 32  # bytes that the cache reads at once
 _LONG = 1024  # row length from which even a short run (a group's channels) is vectorized
@@ -48,12 +48,12 @@ def _power_of_two(count: int) -> int:
     return 1 << max(count, 1).bit_length() - 1
 
 
-def _block(threads: int) -> int:
+def _block(threads: int, sm_count: int) -> int:
     """Smaller blocks spread a small kernel over more of the GPU."""
-    return _BLOCK if threads >= SM_COUNT * _BLOCK else _BLOCK // 2
+    return _BLOCK if threads >= sm_count * _BLOCK else _BLOCK // 2
 
 
-def choose_group(kernel: Kernel, rows: Sequence[Var]) -> ThreadGroup:
+def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGroup:
     """Returns the group for each of `rows` that makes the accesses coalesce."""
     found, shares = coalescing.accesses(kernel), _shareable(kernel, rows)
     across = coalescing.contiguous(found, [axis for axis in rows if can_vectorize(kernel, axis)])
@@ -63,27 +63,28 @@ def choose_group(kernel: Kernel, rows: Sequence[Var]) -> ThreadGroup:
     if shares and (not rows or coalescing.traffic(found, along) > by_rows):
         steps = length // (coalescing.width(found, along) if along else 1)
         varies = not all(isinstance(var.extent, Const) for var in runs)
-        return _contiguous_group(count, steps, varies and count < SM_COUNT)
+        return _contiguous_group(count, steps, varies and count < sm_count, sm_count)
     short = coalescing.contiguous(found, [var for loops in shares for var in loops])
     if length >= _LONG and coalescing.traffic(found, short) > by_rows:
-        return _interleaved(count, length, coalescing.vector_bytes(found, short))
-    if across is None or (kernel.sequential and count < _ENOUGH):
+        return _interleaved(count, length, coalescing.vector_bytes(found, short), sm_count)
+    if across is None or (kernel.sequential and count < sm_count * _ENOUGH):
         lanes = 1
     else:
         lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
-    group = _interleaved(-(-count // lanes), length, coalescing.vector_bytes(found, across))
+    vector = coalescing.vector_bytes(found, across)
+    group = _interleaved(-(-count // lanes), length, vector, sm_count)
     return group._replace(across=across, lanes=lanes)
 
 
-def _interleaved(rows: int, steps: int, vector: int) -> ThreadGroup:
+def _interleaved(rows: int, steps: int, vector: int, sm_count: int) -> ThreadGroup:
     """A group for rows that lie `vector` bytes apart. A block's rows fill at least a sector."""
     together = max(_SECTOR // vector, 1)
     most = max(WARP, min(steps // (2 * _STEPS), 2 * _BLOCK // together))
-    size = _power_of_two(min(_ENOUGH // rows, steps // _STEPS, most))
+    size = _power_of_two(min(sm_count * _ENOUGH // rows, steps // _STEPS, most))
     if size == 2 and steps >= _LASTING:
         size = 4
     if size <= 2:
-        return ThreadGroup(1, _block(rows))
+        return ThreadGroup(1, _block(rows, sm_count))
     return ThreadGroup(size, max(_BLOCK, size * together) if size > WARP else _BLOCK)
 
 
@@ -97,10 +98,10 @@ def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
     return [*(reduction.over for reduction in reductions), *([rest] if rest else [])]
 
 
-def _contiguous_group(rows: int, steps: int, may_be_long: bool) -> ThreadGroup:
+def _contiguous_group(rows: int, steps: int, may_be_long: bool, sm_count: int) -> ThreadGroup:
     """A group of adjacent threads, for rows of `steps` vectors."""
     least = _power_of_two(2 * -(-steps // _STEPS) - 1)
-    filling = min(_ENOUGH // rows, steps)
+    filling = min(sm_count * _ENOUGH // rows, steps)
     size = max(least, _power_of_two(filling), _power_of_two(min(steps, _SHORTEST_RUN)))
     size = min(max(size, _BLOCK * may_be_long), _LARGEST_BLOCK)
-    return ThreadGroup(size, max(size, _block(rows * size)), interleaved=False)
+    return ThreadGroup(size, max(size, _block(rows * size, sm_count)), interleaved=False)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jitnet.backends.cuda.runtime import packages
+from jitnet.backends.cuda.targets import Target
 from jitnet.errors import DeviceError, OutOfMemoryError
 
 STREAM = 1
@@ -87,6 +88,21 @@ def _configuration(dims: LaunchConfig, stream: int) -> Any:
     return config
 
 
+def _describe(api: Any, device: Any) -> Target:
+    """The generation and the limits of a card."""
+
+    def attribute(name: str) -> int:
+        key = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_checked(api.cuDeviceGetAttribute(key, device)))
+
+    return Target(
+        10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        attribute("MULTIPROCESSOR_COUNT"),
+        attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") or attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+        attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+    )
+
+
 class Driver:
     """A GPU's primary context. Call its methods inside `with driver:`, which takes its lock."""
 
@@ -95,10 +111,7 @@ class Driver:
         api, self._lock = self._api, threading.RLock()
         device = _checked(api.cuDeviceGet(ordinal))
         self._context = _checked(api.cuDevicePrimaryCtxRetain(device))
-        names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
-        attributes = (getattr(api.CUdevice_attribute, name) for name in names)
-        major, minor = (_checked(api.cuDeviceGetAttribute(a, device)) for a in attributes)
-        self.capability: int = 10 * major + minor
+        self.target = _describe(api, device)
         self._has_context_events = _checked(api.cuDriverGetVersion()) >= _CONTEXT_EVENTS
         self._stream = api.CUstream(STREAM)
         self._dropped: list[tuple[Callable[[Any], Any], Any]] = []

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.gemm.config import (
     PADDING,
-    REGISTERS,
-    SHARED,
     SMEM_LINE,
     SPARSEST,
     TileConfig,
@@ -99,14 +97,13 @@ class FlashConfig(NamedTuple):
         result = (self.block_m + PADDING) * (self.v_dim + PADDING) * 4
         return max(STAGES * self.stage_bytes, self.q_offset(len(self.qk)), result)
 
-    @property
-    def occupancy(self) -> int:
+    def occupancy(self, target: Target) -> int:
         """The blocks that should fit on an SM."""
         held = (self.v_dim + self.block_n * len(self.qk)) // 2 + self.q_registers
         threads = self.tiling.threads
         addresses = self.stage_bytes // (threads * VECTOR)
         registers = threads * (held + addresses + self.spare)
-        return max(1, min(SHARED // self.shared_bytes, REGISTERS // registers))
+        return target.occupancy(self.shared_bytes, registers)
 
 
 def operand_types(match: BackToBackGemm, precision: Precision, target: Target) -> list[DType]:
@@ -147,7 +144,7 @@ def _reads_keys(match: BackToBackGemm) -> bool:
     return not isinstance(match, Attention) and any(match.pv.k[0] in x.free for x in own)
 
 
-def choose(match: BackToBackGemm, types: Sequence[DType]) -> FlashConfig:
+def choose(match: BackToBackGemm, types: Sequence[DType], target: Target) -> FlashConfig:
     """Returns the configuration for `match`, with half the keys if the occupancy would be one."""
     pairs, dtype = list(zip(match.inner, types, strict=False)), types[-1]
     qk_types = tuple((short_name(low), -(-trip_count(qk.k) // 16) * 16) for qk, low in pairs)
@@ -156,4 +153,4 @@ def choose(match: BackToBackGemm, types: Sequence[DType]) -> FlashConfig:
     v_index = [*shared, True].index(True)
     spare = _SPARE_REGISTERS + _LOAD_REGISTERS * _reads_keys(match)
     config = FlashConfig(short_name(dtype), _BLOCK_M, _BLOCK_N, qk_types, v_dim, v_index, spare)
-    return config if config.occupancy > 1 else config._replace(block_n=_BLOCK_N // 2)
+    return config if config.occupancy(target) > 1 else config._replace(block_n=_BLOCK_N // 2)

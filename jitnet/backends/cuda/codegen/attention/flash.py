@@ -54,7 +54,7 @@ _MAX_GAP = 8.0  # in log2, so P stays below 256, well within the range of float1
 def configure(kernel: Kernel, match: BackToBackGemm, target: Target) -> Kernel:
     """Records the kernel's `tiles`, if the target supports its types and head sizes."""
     types = operand_types(match, kernel.precision, target)
-    return replace(kernel, tiles=choose(match, types)) if types else kernel
+    return replace(kernel, tiles=choose(match, types, target)) if types else kernel
 
 
 def schedule(

@@ -42,7 +42,7 @@ class MainloopEmitter(TileEmitter):
         tiling = config.tiling._replace(transposed=(False, False, _is_transposed(kernel, pv)))
         tiling = for_epilogue(tiling, kernel, pv.reduction)
         super().__init__(kernel, tiling, mul(coalescing.vectors(batch), tiles), target)
-        self.settings |= {"OCCUPANCY": config.occupancy, "FLASH_CONFIG": config}
+        self.settings |= {"OCCUPANCY": config.occupancy(target), "FLASH_CONFIG": config}
         self.shared_bytes = config.shared_bytes
 
         self._match, self._types, [self._key] = match, types, pv.k

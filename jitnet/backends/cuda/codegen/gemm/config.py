@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitnet.backends.cuda.targets import SM_COUNT, Target
+from jitnet.backends.cuda.targets import REGISTERS, Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import is_costly
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
@@ -23,8 +23,6 @@ SMEM_LINE = 128
 PADDING = 8
 """Elements after each line of the staged output tile, against bank conflicts."""
 
-SHARED, REGISTERS = 226 << 10, 1 << 16
-"""The bytes of shared memory and the registers of an SM."""
 SPARSEST = 64
 """A tile less than 1 / SPARSEST full is slower than plain loops."""
 
@@ -103,13 +101,12 @@ class TileConfig(NamedTuple):
         """The accumulator registers per thread."""
         return self.m * self.n // self.threads * max(self.itemsize, 4) // 4
 
-    @property
-    def occupancy(self) -> int:
+    def occupancy(self, target: Target) -> int:
         """The blocks that should fit on an SM, which limits a thread's registers."""
         acc = self.accumulators
         spare = {"fma": acc + 64, "mma.sync": acc, "wgmma": 32}[self.atom]
         registers = self.threads * max(acc + spare, 128)
-        return max(1, min(SHARED // (self.stages * self.stage_bytes), REGISTERS // registers))
+        return target.occupancy(self.stages * self.stage_bytes, registers)
 
 
 SHAPES = {
@@ -185,7 +182,7 @@ class Problem(NamedTuple):
         """The number of output tiles."""
         return self.batch * -(-self.m // tiling.m) * -(-self.n // tiling.n)
 
-    def cycles(self, tiling: TileConfig) -> float:
+    def cycles(self, tiling: TileConfig, target: Target) -> float:
         """Estimates the run time. The constants are fitted to an H100."""
         steps = self.steps(tiling)
         step = max(tiling.step_cycles, tiling.stage_bytes / _L2_BANDWIDTH)
@@ -194,8 +191,8 @@ class Problem(NamedTuple):
         step += _STEP_ISSUE
         work = steps * step + tiling.m * tiling.n * self.epilogue
         alone = work + _START + steps * max(_LATENCY / tiling.lookahead - step, _STEP_STALL)
-        each = -(-self.tiles(tiling) // SM_COUNT)
-        return max(each * work, math.ceil(each / tiling.occupancy) * alone)
+        each = -(-self.tiles(tiling) // target.sm_count)
+        return max(each * work, math.ceil(each / tiling.occupancy(target)) * alone)
 
 
 def is_plain(gemm: Contraction) -> bool:
@@ -231,6 +228,6 @@ def _fits(tiling: TileConfig, target: Target, plain: bool) -> bool:
     either_way = (tiling._replace(transposed=(False, False, flag)) for flag in (False, True))
     if tiling.stages < 2 or max(x.shared_bytes for x in either_way) > target.shared_bytes:
         return False
-    registers = min(REGISTERS // (tiling.threads * tiling.occupancy), 255)
+    registers = min(REGISTERS // (tiling.threads * tiling.occupancy(target)), 255)
     spills = tiling.accumulators + (32 if plain else 64) > registers
     return not spills and (tiling.itemsize < 8 or tiling.accumulators <= 32)

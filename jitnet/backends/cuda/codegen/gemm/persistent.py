@@ -23,7 +23,7 @@ from jitnet.backends.cuda.codegen.gemm.persistent_config import (
     PersistentConfig,
 )
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import downcast
-from jitnet.backends.cuda.targets import SM_COUNT, VECTOR, WARP
+from jitnet.backends.cuda.targets import VECTOR, WARP, Target
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Source, Var, const, walk
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
@@ -109,11 +109,13 @@ class PersistentEmitter(CudaEmitter):
 
     own_parameters = "thread", "block", "waits"  # the last is the flag for `pdl_wait`
 
-    def __init__(self, kernel: Kernel, operands: GemmOperands, config: PersistentConfig) -> None:
+    def __init__(
+        self, kernel: Kernel, operands: GemmOperands, config: PersistentConfig, target: Target
+    ) -> None:
         self._kernel, self._operands, self._config = kernel, operands, config
         self._tiling = tiling = config.tiling
         self._tiles = mul(*operands.grid(tiling.m, tiling.n))
-        grid = self._grid_size = OPTIONS.persistent_blocks or SM_COUNT
+        grid = self._grid_size = OPTIONS.persistent_blocks or target.sm_count
         blocks = index.minimum(self._tiles, const(grid))
         super().__init__(kernel, tiling.threads + PRODUCER_THREADS, blocks)
         self.settings |= {"OCCUPANCY": 1, "PERSISTENT_CONFIG": config}

@@ -6,14 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitnet.backends.cuda.codegen.gemm.config import (
-    REGISTERS,
-    Problem,
-    TileConfig,
-    is_plain,
-    select_atom,
-)
-from jitnet.backends.cuda.targets import SM_COUNT, VECTOR, WARP, Target
+from jitnet.backends.cuda.codegen.gemm.config import Problem, TileConfig, is_plain, select_atom
+from jitnet.backends.cuda.targets import REGISTERS, VECTOR, WARP, Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.kernel import Kernel
@@ -79,12 +73,12 @@ class PersistentConfig(NamedTuple):
     def shared_bytes(self) -> int:
         return self.bookkeeping_start + _BOOKKEEPING
 
-    def cycles(self, problem: Problem) -> float:
+    def cycles(self, problem: Problem, target: Target) -> float:
         """Estimates the run time of `problem`."""
         tiling, tiles = self.tiling, problem.tiles(self.tiling)
         step = max(tiling.step_cycles, tiling.stage_bytes / _L2_BANDWIDTH)
         epilogue = _EPILOGUE * tiling.m * tiling.n * problem.epilogue
-        most, mean = -(-tiles // SM_COUNT), max(tiles / SM_COUNT, 1)
+        most, mean = -(-tiles // target.sm_count), max(tiles / target.sm_count, 1)
         tiles_per_sm = most - _SLACK * (most - mean)
         return _START + tiles_per_sm * (problem.steps(tiling) * step + epilogue + _PER_TILE)
 

@@ -14,7 +14,7 @@ from jitnet.backends.cuda.codegen.gemm.multistage import MultistageEmitter
 from jitnet.backends.cuda.codegen.gemm.operands import GemmOperands
 from jitnet.backends.cuda.codegen.gemm.persistent_config import PersistentConfig
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import for_epilogue
-from jitnet.backends.cuda.targets import SM_COUNT, Target
+from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import Contraction, gemm_of
 from jitnet.compiler.analysis.loops import merge_reductions
@@ -60,12 +60,12 @@ def schedule(kernel: Kernel, tiles: GemmTiles, target: Target) -> CudaEmitter:
     operands, usual, small, max_small_size = tiles
     emitter: CudaEmitter
     if isinstance(usual, PersistentConfig):
-        emitter = persistent.PersistentEmitter(kernel, operands.row_major(), usual)
+        emitter = persistent.PersistentEmitter(kernel, operands.row_major(), usual, target)
     else:
         emitter = MultistageEmitter(kernel, operands, usual, target)
     if small:
         emitter.small_version = other = MultistageEmitter(kernel, operands, small, target)
-        other.max_blocks = max(estimate(other.blocks, symbol=max_small_size), SM_COUNT)
+        other.max_blocks = max(estimate(other.blocks, symbol=max_small_size), target.sm_count)
     return emitter
 
 
@@ -79,11 +79,11 @@ def _costs(
 
     problem, row_major = Problem.of(kernel, gemm, symbol), operands.row_major()
     options = list(config.options(kernel, gemm, target, operands.transposes))
-    costs: dict[Config, float] = {fitted(x, operands): problem.cycles(x) for x in options}
+    costs: dict[Config, float] = {fitted(x, operands): problem.cycles(x, target) for x in options}
     if options and persistent.is_supported(kernel, row_major):
         oriented = gemm.swapped() if operands.transposed else gemm
         like = fitted(options[0], row_major)
         found = persistent_config.options(Problem.of(kernel, oriented), like, target)
         problem = Problem.of(kernel, oriented, symbol)
-        costs.update((x, 0 if OPTIONS.force_persistent else x.cycles(problem)) for x in found)
+        costs |= {x: 0 if OPTIONS.force_persistent else x.cycles(problem, target) for x in found}
     return costs

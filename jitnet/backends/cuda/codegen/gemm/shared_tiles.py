@@ -68,7 +68,7 @@ class TileEmitter(CudaEmitter):
     def __init__(self, kernel: Kernel, tiling: TileConfig, blocks: Expr, target: Target) -> None:
         super().__init__(kernel, tiling.threads, blocks)
         self.tiling, self._has_cp_async = tiling, target.has_tensor_cores
-        self.settings |= {"OCCUPANCY": tiling.occupancy, "TILE_CONFIG": tiling}
+        self.settings |= {"OCCUPANCY": tiling.occupancy(target), "TILE_CONFIG": tiling}
         self.shared_bytes = tiling.shared_bytes
         self.batch: Mapping[Expr, Expr] = {}
         """The values of the batch axes."""
