@@ -77,12 +77,12 @@ static void add(uint64_t *acc, float term) {
 
 static uint32_t offered(int lane, int n) { return threads[(self & ~31) + lane].offered[n]; }
 
-static void ldmatrix(int transposed, uint64_t *out) {
+static void ldmatrix(int offset, int transposed, uint64_t *out) {
     int row = self % 32 / 4, pair = self % 4;
     for (int m = 0; m < 4; m++) {
         uint16_t elements[2];
         for (int n = 0; n < 2; n++) {
-            uint16_t *line = (uint16_t *)shared(offered(8 * m + (transposed ? 2 * pair + n : row), 0), 16);
+            uint16_t *line = (uint16_t *)shared(offered(8 * m + (transposed ? 2 * pair + n : row), 0) + offset, 16);
             elements[n] = line[transposed ? row : 2 * pair + n];
         }
         out[m] = elements[0] | (uint32_t)elements[1] << 16;
@@ -223,9 +223,9 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
     case THREAD: *out = self; break;
     case BLOCK: *out = block; break;
     case BARRIER: meet(&whole, count); break;
-    case SHUFFLE: *out = offered(self % 32 ^ number, 0); break;
+    case SHUFFLE: *out = offered(self % 32 ^ in[1], 0); break;
     case READ:
-        for (int n = 0; n < outputs; n++) out[n] = ((uint32_t *)shared(*in, 4 * outputs))[n];
+        for (int n = 0; n < outputs; n++) out[n] = ((uint32_t *)shared(*in + number, 4 * outputs))[n];
         break;
     case WRITE:
         for (int n = 1; n < inputs; n++) ((uint32_t *)shared(*in + number, 4 * (inputs - 1)))[n - 1] = in[n];
@@ -243,7 +243,7 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
             memcpy(memset(shared(copy.target, 16), 0, 16), copy.source, copy.size);
         }
         break;
-    case LDMATRIX: ldmatrix(number, out); break;
+    case LDMATRIX: ldmatrix(number & ~1, number & 1, out); break;
     case ROUND: *out = to_tf32(*in); break;
     case EXP2: *out = 0, add(out, exp2f(element(*in, 0, 0))); break;
     case MMA: mma(number, out); break;

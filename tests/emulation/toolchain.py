@@ -16,8 +16,8 @@ PATTERNS = [
     *(r"bar\.warp", r"mbarrier\.init", r"{.*mbarrier\.arrive", r"mbarrier\.arrive", r"{.*try_wait"),
     *(r"tensormap\.replace", r"tensormap\.cp", r"cp\.async\.bulk\.tensor\.(\d)"),
     *("mov.*smid", r"{.*atom", r"st\.relaxed"),
-    *("tid", "ctaid", r"bar\.sync", r"shfl.*\$1, (\d+)", r"ld\.shared", r"st\.shared.*\+(\d+)"),
-    *(r"cp\.async\.cg", r"cp\.async\.commit", r"cp\.async\.wait_group (\d+)", "ldmatrix"),
+    *("tid", "ctaid", r"bar\.sync", "shfl", r"ld\.shared.*\+(\d+)", r"st\.shared.*\+(\d+)"),
+    *(r"cp\.async\.cg", r"cp\.async\.commit", r"cp\.async\.wait_group (\d+)", r"ldmatrix.*\+(\d+)"),
     *(r"cvt\.rna", "ex2", r"mma\.sync", r"wgmma\.fence"),
     r"wgmma\.wait|fence|griddep|setmaxnreg|prefetch|cp\.async\.bulk\.commit",
 ]
@@ -36,7 +36,7 @@ def decoded(text):
         return op, int(a) + 2 * int(b) + 4 * kind + 16 * bool(in_registers) + 32 * fresh
     if field := re.search(r"replace\.tile\.(\w+)\S* \S+ (?:(\d), )?\$?(\d+);", text):
         return op, FIELDS.index(field[1]) + 8 * int(field[2] or 0) + 64 * int(field[3])
-    return op, int(found[1]) if found.groups() else kind + (".trans" in text)
+    return op, int(found[1]) + (".trans" in text) if found.groups() else int(kind)
 
 
 def ptx(builder, text, args=(), results=(), updates=False):

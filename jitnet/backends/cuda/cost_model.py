@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jitnet.backends.cuda.codegen import depthwise
-from jitnet.backends.cuda.codegen.attention import config
+from jitnet.backends.cuda.codegen.attention import select as attention
 from jitnet.backends.cuda.codegen.gemm import config as tilings
 from jitnet.backends.cuda.codegen.gemm import persistent_config
 from jitnet.backends.cuda.codegen.gemm.config import Problem
 from jitnet.backends.cuda.targets import VECTOR, Target
-from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
+from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, match_depthwise
 from jitnet.compiler.analysis.convolution import Conv3x3
 from jitnet.compiler.analysis.loops import trip_count
@@ -61,9 +61,8 @@ class CudaCostModel:
         return False
 
     def supports_flash_attention(self, match: BackToBackGemm, precision: Precision) -> bool:
-        """True for 16-bit operands on a target with `wgmma`."""
-        is_profitable = isinstance(match, Attention) or config.is_profitable(match)
-        return is_profitable and bool(config.operand_types(match, precision, self.target))
+        """True on a target with tensor cores, if the head sizes fit its shared memory."""
+        return attention.is_supported(match, precision, self.target)
 
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
         """True for many tiny GEMMs, as in a convolution with a few channels per group."""

@@ -1,9 +1,4 @@
-"""The MMA atoms: FMA per thread, `mma.sync` per warp, and `wgmma` per warpgroup.
-
-All read shared memory with the 128-byte swizzle: a line's eight 16-byte chunks are permuted by its
-index, against bank conflicts. In a K-major operand a line holds one row's K for a step; in a
-transposed (MN-major) one it holds adjacent rows at one k.
-"""
+"""The MMA atoms: FMA per thread, `mma.sync` per warp, and `wgmma` per warpgroup."""
 
 from __future__ import annotations
 
@@ -14,16 +9,25 @@ from typing import Any
 
 from jitnet.backends.cuda.codegen.gemm.config import SMEM_LINE, TileConfig
 from jitnet.backends.cuda.llvm import ptx
+from jitnet.backends.cuda.llvm.shared_tile import A, B, SharedTile
 from jitnet.backends.cuda.targets import VECTOR, WARP
 from jitnet.backends.llvm.vectors import Vector
 
-A, B = 0, 1
 _SIDE = 16  # FMA threads form a square
 
 
-def swizzle(line: Vector, byte: Vector) -> Vector:
-    """The swizzled offset of a byte of a line."""
-    return line * SMEM_LINE + (byte ^ (line & 7) << 4)
+def multiply(
+    dtype: str, acc: Sequence[Vector], a_parts: Sequence[Any], b_parts: Sequence[Any]
+) -> list[Vector]:
+    """Returns `acc + A @ B` by `mma.sync`, given a K block's fragments of 16 rows and 16 columns.
+
+    `acc` has four values for each 16 x 8 fragment, which are in column-major order.
+    """
+    values, columns = [x.value for x in acc], [b[n : n + 2] for b in b_parts for n in (0, 2)]
+    for (i, a), (j, b) in itertools.product(enumerate(a_parts), enumerate(columns)):
+        at = 4 * (j * len(a_parts) + i)
+        values[at : at + 4] = ptx.mma_sync(acc[0].builder, dtype, values[at : at + 4], [*a, *b])
+    return list(map(acc[0].like, values))
 
 
 @dataclass(frozen=True)
@@ -33,19 +37,13 @@ class MmaAtom:
     tiling: TileConfig
     thread: Vector
 
-    def address(self, side: int, step: Vector, mn: Vector, k: Vector) -> Vector:
-        """The shared-memory address of an operand's element (`mn`, `k`) within `step`."""
-        tiling, line, along = self.tiling, mn, k
-        if tiling.transposed[side]:
-            line, along = (mn & -tiling.k) + k, mn & tiling.k - 1
-        return self.start(side, step) + swizzle(line, along * tiling.itemsize)
-
-    def start(self, side: int, step: Vector) -> Vector:
-        """The address of an operand's tile in the stage that holds `step`."""
+    def operand(self, side: int, step: Vector) -> SharedTile:
+        """An operand's tile in the stage that holds `step`."""
         tiling, builder = self.tiling, step.builder
         stage = step.like(builder.urem(step.value, step.lift(tiling.stages).value))
         offset = stage * tiling.stage_bytes + side * tiling.m * SMEM_LINE
-        return ptx.shared_memory(builder) + offset
+        start = ptx.shared_memory(builder) + offset
+        return SharedTile(start, tiling.dtype, tiling.k, tiling.transposed[side])
 
     def origin(self) -> tuple[Vector, Vector]:
         """The row and column of the thread's first accumulator."""
@@ -81,15 +79,12 @@ class Fma(MmaAtom):
 
     def _elements(self, side: int, step: Vector, k_block: Vector) -> dict[tuple[int, int], Vector]:
         """Loads the thread's elements of an operand, keyed by (mn, k)."""
-        tiling, first, run = self.tiling, self.origin()[side], self._run(side)
-        chunk = VECTOR // tiling.itemsize
-        lanes, found = (run if tiling.transposed[side] else chunk), {}
+        tile, first, run = self.operand(side, step), self.origin()[side], self._run(side)
+        lanes, found = (run if tile.transposed else tile.chunk), {}
         for mn in self._mn_offsets(side)[::run]:
-            for k in range(chunk if tiling.transposed[side] else 1):
-                at = self.address(side, step, first + mn, k_block * chunk + k)
-                vector = ptx.read(at, tiling.dtype, lanes)
-                for n in range(lanes):
-                    found[(mn + n, k) if tiling.transposed[side] else (mn, n)] = vector.extract([n])
+            for k in range(tile.chunk if tile.transposed else 1):
+                for n, x in enumerate(tile.moved(mn, k).read(first, k_block * tile.chunk, lanes)):
+                    found[(mn + n, k) if tile.transposed else (mn, n)] = x
         return found
 
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
@@ -108,6 +103,7 @@ class MmaSync(MmaAtom):
         """The rows and columns of a warp's tile."""
         tiling = self.tiling
         down = 4 if tiling.threads > 4 * WARP and tiling.m > tiling.n else 2
+        down = tiling.threads // WARP if tiling.whole_rows else down
         return tiling.m // down, tiling.n * down * WARP // tiling.threads
 
     def _warp_origin(self) -> tuple[Vector, Vector]:
@@ -121,35 +117,18 @@ class MmaSync(MmaAtom):
 
     def offsets(self) -> Iterator[tuple[int, int]]:
         rows, columns = self._shape
-        for row, column in itertools.product(range(0, rows, 16), range(0, columns, 8)):
+        for column, row in itertools.product(range(0, columns, 8), range(0, rows, 16)):
             yield from itertools.product((row, row + 8), (column, column + 1))
 
-    def _fragments(self, side: int, step: Vector, k_block: Vector) -> Iterator[Sequence[Any]]:
-        """Yields four registers per 16 rows or columns: two groups of eight, by two K chunks."""
-        tiling, thread, transposed = self.tiling, self.thread, self.tiling.transposed[side]
-        chunk = VECTOR // tiling.itemsize
-        for start in range(0, self._shape[side], 16):
-            mn, k = self._warp_origin()[side] + start, k_block * (2 * chunk)
-            if transposed and tiling.dtype == "f32":  # `ldmatrix.trans` is for 16 bits only
-                mn, k = mn + (thread >> 2 & 7), k + (thread & 3)
-                at = (self.address(side, step, mn + i, k + j) for j in (0, 4) for i in (0, 8))
-                found = [ptx.read(address, "u32").value for address in at]
-            else:
-                mn += thread & (8 if transposed else 15)
-                k += (thread >> 4 & 1) * chunk + (thread & 7 * transposed)
-                found = ptx.ldmatrix(self.address(side, step, mn, k), transposed)
-            if tiling.dtype == "f32":
-                found = [ptx.to_tf32(step.builder, word) for word in found]
-            yield found
+    def _fragments(self, side: int, step: Vector, k_block: Vector) -> list[list[Any]]:
+        tile, first = self.operand(side, step), self._warp_origin()[side]
+        k = k_block * (2 * tile.chunk)
+        parts = (tile.moved(start, 0) for start in range(0, self._shape[side], 16))
+        return [part.fragment(side, self.thread, first, k) for part in parts]
 
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
-        a_parts = list(self._fragments(A, step, *k_block))
-        b_parts = [found[n::2] for found in self._fragments(B, step, *k_block) for n in (0, 1)]
-        results: list[Any] = []
-        for a, b in itertools.product(a_parts, b_parts):
-            old = [x.value for x in acc[len(results) : len(results) + 4]]
-            results += ptx.mma_sync(step.builder, self.tiling.dtype, old, [*a, *b])
-        return list(map(acc[0].like, results))
+        a_parts, b_parts = (self._fragments(side, step, *k_block) for side in (A, B))
+        return multiply(self.tiling.dtype, acc, a_parts, b_parts)
 
 
 class Wgmma(MmaSync):
@@ -165,8 +144,8 @@ class Wgmma(MmaSync):
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
         """An empty `acc` starts from zero."""
         tiling, panel = self.tiling, 64 * SMEM_LINE
-        starts = self.start(A, step) + (self.thread >> 7) * panel, self.start(B, step)
-        a, b = (ptx.descriptor(start, panel) for start in starts)
+        a = ptx.descriptor(self.operand(A, step).start + (self.thread >> 7) * panel, panel)
+        b = ptx.descriptor(self.operand(B, step).start, panel)
         strides = [(16 * SMEM_LINE if flag else 32) >> 4 for flag in tiling.transposed[:2]]
         pairs = [([a + n * strides[0]], b + n * strides[1]) for n in range(4)]
         old = [x.value for x in acc] or tiling.accumulators

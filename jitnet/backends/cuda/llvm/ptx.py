@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.llvm.arithmetic import cast
-from jitnet.backends.llvm.vectors import I32, I64, Vector, bits, build_vector, vector_type
+from jitnet.backends.llvm.vectors import I32, I64, Operand, Vector, bits, build_vector, vector_type
 
 _CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f"}
 
@@ -100,23 +100,23 @@ def from_words(parts: Sequence[Vector], dtype: str) -> Vector:
     return packed.like(packed.builder.bitcast(packed.value, kind), dtype)
 
 
-def shuffle_xor(word: Vector, distance: int) -> Vector:
+def shuffle_xor(word: Vector, distance: Operand) -> Vector:
     """A butterfly shuffle: `word` from the lane whose index is this one's XOR `distance`."""
-    text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-    return word.like(*ptx(word.builder, text, [word.value], [I32]))
+    text = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    return word.like(*ptx(word.builder, text, [word.value, word.lift(distance).value], [I32]))
 
 
 def _suffix(count: int) -> str:
     return f".v{count}.b32" if count > 1 else ".b32"
 
 
-def read(address: Vector, dtype: str, lanes: int = 1) -> Vector:
+def read(address: Vector, dtype: str, lanes: int = 1, offset: int = 0) -> Vector:
     """Loads consecutive elements from shared memory."""
     size, parts = lanes * bits(dtype) // 8, list[Any]()
     count = min(size, VECTOR) // 4
-    for offset in range(0, size, VECTOR):
-        text = f"ld.shared{_suffix(count)} {operands(0, count)}, [${count}];"
-        parts += ptx(address.builder, text, [(address + offset).value], [I32] * count)
+    for start in range(offset, offset + size, VECTOR):
+        text = f"ld.shared{_suffix(count)} {operands(0, count)}, [${count}+{start}];"
+        parts += ptx(address.builder, text, [address.value], [I32] * count)
     return from_words([address.like(part) for part in parts], dtype)
 
 
@@ -135,10 +135,10 @@ def cp_async(address: Vector, pointer: Vector, mask: Vector) -> None:
     ptx(address.builder, text, [address.value, source, size.value])
 
 
-def ldmatrix(address: Vector, transposed: bool) -> list[Any]:
+def ldmatrix(address: Vector, offset: int, transposed: bool) -> list[Any]:
     """Loads four 8 x 16-byte matrices as a warp's fragments. Each thread addresses one row."""
     suffix = ".trans" * transposed
-    text = f"ldmatrix.sync.aligned.m8n8.x4{suffix}.shared.b16 {operands(0, 4)}, [$4];"
+    text = f"ldmatrix.sync.aligned.m8n8.x4{suffix}.shared.b16 {operands(0, 4)}, [$4+{offset}];"
     return ptx(address.builder, text, [address.value], [I32] * 4)
 
 

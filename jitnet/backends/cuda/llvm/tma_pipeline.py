@@ -123,7 +123,7 @@ class _TmaPipeline:
         (full, parity), empty = self._barrier(_FULL, step), self._barrier(_EMPTY, step)[0]
         tma.wait(empty, parity ^ 1)  # the phase before the first counts as complete
         tma.arrive_expect_tx(full, panels * lines * SMEM_LINE)
-        start = self._atom(side.builder).start(side.literal, step)
+        start = self._atom(side.builder).operand(side.literal, step).start
         for panel in range(panels):
             origin = [along + panel * k, *others]
             tma.load(start + panel * lines * SMEM_LINE, slot.scalar, origin, full)

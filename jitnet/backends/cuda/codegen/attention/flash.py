@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.attention.config import FlashConfig, choose, operand_types
+from jitnet.backends.cuda.codegen.attention.config import FlashConfig
 from jitnet.backends.cuda.codegen.attention.mainloop import MainloopEmitter
+from jitnet.backends.cuda.codegen.attention.select import choose
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.attention import (
@@ -31,11 +32,11 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
-# The statistics have a row for each of the thread's two queries. The stale maximum starts at the
+# The statistics have a row for each of the thread's queries. The stale maximum starts at the
 # lowest finite number, so that a masked score never gives inf - inf.
 _PROLOGUE = """\
-true_max, l = tile(f32(-inf), 2, 1), tile(f32(0), 2, 1)
-stale_max, acc = tile(f32(-3.4028234663852886e38), 2, 1), zero_acc()"""
+true_max, l = tile(f32(-inf), {rows}, 1), tile(f32(0), {rows}, 1)
+stale_max, acc = tile(f32(-3.4028234663852886e38), {rows}, 1), zero_acc()"""
 _ONLINE_SOFTMAX = """\
 true_max = row_max(scores, true_max)
 gap = (stale_max - true_max * {before}) * {after}
@@ -53,8 +54,8 @@ _MAX_GAP = 8.0  # in log2, so P stays below 256, well within the range of float1
 
 def configure(kernel: Kernel, match: BackToBackGemm, target: Target) -> Kernel:
     """Records the kernel's `tiles`, if the target supports its types and head sizes."""
-    types = operand_types(match, kernel.precision, target)
-    return replace(kernel, tiles=choose(match, types, target)) if types else kernel
+    config = choose(match, kernel.precision, target)
+    return replace(kernel, tiles=config) if config else kernel
 
 
 def schedule(
@@ -75,10 +76,10 @@ class _FlashEmitter(MainloopEmitter):
         self._attention = match
         self._conditions, score = strip_masks(match.score)
         plain, scale = split_scale(score, match.qk.reduction)
-        # A huge bias must cancel before it is scaled; plain scores can do both at once.
         self._score, self._gain = (plain, scale) if scale else (score, 1.0)
-        log2_e = math.log2(math.e)
-        self._scales = (log2_e * scale, 1.0) if scale else (1.0, log2_e)
+        # A huge score must cancel before it is scaled. Plain 16-bit ones can do both at once.
+        factor = math.log2(math.e) * self._gain
+        self._scales = (factor, 1.0) if scale and config.dtype != "f32" else (1.0, factor)
         super().__init__(kernel, match, config, target)
 
     def formula(self) -> tuple[list[Expr], Expr]:
@@ -86,7 +87,8 @@ class _FlashEmitter(MainloopEmitter):
 
     def _emit_template(self, template: str) -> None:
         before, after = self._scales
-        self.function.lines(template.format(threshold=_MAX_GAP, before=before, after=after))
+        fields = {"threshold": _MAX_GAP, "rows": self._config.own_queries}
+        self.function.lines(template.format(before=before, after=after, **fields))
 
     def prologue(self) -> None:
         self._emit_template(_PROLOGUE)
@@ -98,7 +100,7 @@ class _FlashEmitter(MainloopEmitter):
     def finalize(self, statistics: Sequence[Store]) -> None:
         """Rescales to the true maximum, and then applies the normalizer, any formula of `l`."""
         self._emit_template(_FINAL_RESCALE)
-        rows = self.row(2)
+        rows = self.row(self._config.own_queries)
         states: dict[Expr, Expr] = {ROW_MAX: self.tile(None, "true_max", FLOAT32, rows)}
         states[ROW_SUM] = self.tile("stat", "row_sum(l) * alpha", FLOAT32, rows)
         [scale] = substitute([self._attention.normalizer], states)
@@ -111,7 +113,7 @@ class _FlashEmitter(MainloopEmitter):
         """Stores the softmax statistics of each query in bounds, from its quad's first thread."""
         kernel, loops = Kernel((), tuple(stores)), self.queries.loops
         kernel = kernel.with_roots(rewrite(kernel.roots, done=dict(self._attention.statistics)))
-        with self.steps(const(2)) as which:
+        with self.steps(const(self._config.own_queries)) as which:
             number, pair = self.own_query(which)
             is_real = index.at_least(coalescing.vectors(loops), add(number, 1))
             writes = build.all_of([is_real, index.at_least(ZERO, pair)])

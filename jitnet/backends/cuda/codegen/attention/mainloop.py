@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jitnet.backends.cuda.codegen import coalescing
-from jitnet.backends.cuda.codegen.attention.config import STAGES, FlashConfig, operand_types
+from jitnet.backends.cuda.codegen.attention.config import STAGES, FlashConfig
+from jitnet.backends.cuda.codegen.attention.select import operand_types
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileEmitter, TileRange, for_epilogue
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis.attention import BackToBackGemm, strip_masks
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.ir.dtypes import FLOAT32
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32
 from jitnet.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, const, loads
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build, index, polynomials
@@ -37,7 +38,7 @@ class MainloopEmitter(TileEmitter):
         statistics = [store for store in kernel.stores if store.index[0].free.isdisjoint(pv.n)]
         kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s not in statistics))
         batch = [axis for axis in kernel.axes if axis not in (*pv.m, *pv.n)]
-        self._config, types = config, operand_types(match, kernel.precision, target)
+        self._config, types = config, operand_types(match, kernel.precision)
         tiles = index.ceildiv(coalescing.vectors(pv.m), config.block_m)
         tiling = config.tiling._replace(transposed=(False, False, _is_transposed(kernel, pv)))
         tiling = for_epilogue(tiling, kernel, pv.reduction)
@@ -84,13 +85,14 @@ class MainloopEmitter(TileEmitter):
         assert not statistics
 
     def own_query(self, which: Expr) -> tuple[Expr, Expr]:
-        """Returns one of the thread's two queries, and its rank in the quad that shares it."""
+        """Returns one of the thread's queries, and its rank in the quad that shares it."""
         shape = [const(n) for n in (self.threads // WARP, 8, 4)]
         warp, line, pair = index.unravel(self.thread, shape)
-        return add(self.queries.first, mul(warp, 16), mul(which, 8), line), pair
+        own = add(mul(warp, self._config.own_queries), which)
+        return add(self.queries.first, mul(own, 8), line), pair
 
     def _operation(self, expr: Apply) -> str:
-        """P is rounded to 16 bits, so `ex2.approx` is accurate enough."""
+        """`ex2.approx` is within 2 ulp, and a subnormal P would add nothing."""
         text = super()._operation(expr)
         return f"approx_{text}" if expr.op == "exp2" and expr.dtype == FLOAT32 else text
 
@@ -133,22 +135,27 @@ class MainloopEmitter(TileEmitter):
         self._load_stage(ZERO)
         query, key = self._own_scores()
         self.prologue()
+        held = [""] * len(gemms)
         if config.q_in_registers:
             function.line("cp_async_wait()")
-        q = [function.assign("queries", f"load_q({n})") for n in range(len(gemms))]
+            held = [f", {function.assign('queries', f'load_q({n})')}" for n in range(len(gemms))]
         with self.steps(steps) as step:
             function.line("cp_async_wait()")
-            texts = (f"qk_mma({x}, {self.value(step)}, {n})" for n, x in enumerate(q))
-            started = [function.assign("started", text) for text in texts]
+            products = [f"qk_mma({n}, {self.value(step)}{q})" for n, q in enumerate(held)]
+            if config.atom == "wgmma":  # it is asynchronous, so the loads overlap it
+                products = [function.assign("started", text) for text in products]
             self._load_next(step, steps)
             found: dict[Expr, Expr] = {
-                qk.reduction: self.tile("s", f"in_pairs(wait_acc({name}))", FLOAT32, key)
-                for qk, name in zip(gemms, started, strict=True)
+                qk.reduction: self.tile("s", f"in_pairs({self._finished(text)})", FLOAT32, key)
+                for qk, text in zip(gemms, products, strict=True)
             }
             [formula] = rewrite([self._formula], done=found)
             self._emit_scores(formula, self._taken(step), query, key)
-            weights = f"pack_p({self.weights()})"
-            function.line(f"acc = wait_acc(pv_mma(acc, {weights}, {self.value(step)}))")
+            product = f"pv_mma(acc, {self.weights()}, {self.value(step)})"
+            function.line(f"acc = {self._finished(product)}")
+
+    def _finished(self, product: str) -> str:
+        return f"wait_acc({product})" if self._config.atom == "wgmma" else product
 
     def _taken(self, step: Expr) -> Expr:
         """The index of the tile of keys that the block's `step` reads."""
@@ -177,10 +184,11 @@ class MainloopEmitter(TileEmitter):
         self.function.line("cp_async_commit()")
 
     def _own_scores(self) -> tuple[dict[Expr, Expr], Expr]:
-        """The thread's two queries, and its pairs of keys within a step."""
-        number, pair = self.own_query(self.row(2))
+        """The thread's queries, and its pairs of keys within a step."""
+        count = self._config.own_queries
+        number, pair = self.own_query(self.row(count))
         number = index.minimum(number, sub(coalescing.vectors(self.queries.loops), 1))
-        group = index.floordiv(self.row(self._config.block_n // 4), const(2))
+        group = index.floordiv(self.row(self._config.own_scores // 2), const(count))
         key = add(mul(group, 8), mul(pair, 2), self.lane(2))
         return self.position("query", self.queries.loops, number), key
 
@@ -195,11 +203,11 @@ class MainloopEmitter(TileEmitter):
             tests.append(index.at_least(self._key.extent, add(first, keys)))
 
         def write(is_plain: bool) -> None:
-            now = function.assign("now", self.value(step))
-            position = add(mul(self.bound(now, self._all_steps), keys), key)
+            now = self.bound(function.assign("now", self.value(step)), self._all_steps)
+            position = add(mul(now, keys), key)
             values = {**self.batch, **query, self._key: position}
             is_real = TRUE if is_plain else index.at_least(self._key.extent, add(position, 1))
-            masks = [] if is_plain else substitute(self._unmasked, values)
+            masks = [] if is_plain else [self._mask(x, values, now) for x in self._unmasked]
             unmasked = build.all_of([*masks, is_real])
             score = substitute_where(formula, values, is_real)
             score = build.apply("where", unmasked, score, self.masked)
@@ -210,6 +218,17 @@ class MainloopEmitter(TileEmitter):
             write(True)
         else:
             function.if_else(self.value(plain), write)
+
+    def _mask(self, condition: Expr, values: dict[Expr, Expr], step: Expr) -> Expr:
+        """`condition` at the thread's scores. A bound on the keys has a faster form."""
+        gap = condition.args[0]
+        stride = polynomials.stride(gap, self._key)
+        if stride not in (ONE, const(-1)):
+            return substitute([condition], values)[0]
+        first = add(mul(step, self._config.block_n), mul(self.own_query(ZERO)[1], 2))
+        [gap] = substitute([gap], values | {self._key: first})
+        text = f"key_mask({self.value(gap)}, {self.value(stride)})"
+        return self.tile("seen", text, BOOL, values[self._key])
 
 
 def _is_transposed(kernel: Kernel, pv: Contraction) -> bool:

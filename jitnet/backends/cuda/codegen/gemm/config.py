@@ -48,6 +48,8 @@ class TileConfig(NamedTuple):
     """Whether A is M-major, B is N-major, and the output is M-major."""
     downcasts: bool = False
     """Whether the epilogue stages the accumulators in the operands' 16-bit type."""
+    whole_rows: bool = False
+    """Whether the warps of `mma.sync` divide only M among them, as those of `wgmma` do."""
 
     @property
     def itemsize(self) -> int:
