@@ -40,11 +40,15 @@ def print_hardware() -> None:
     print(f"\n{torch.cuda.get_device_name()}; torch {version('torch')}, numba {version('numba')}.")
 
 
-def checked_error(what: str, actual: Any, expected: torch.Tensor, bound: float) -> float:
-    """The norm of the difference over the norm. A wrong answer ends the benchmark."""
+def error_of(actual: Any, expected: torch.Tensor) -> float:
+    """The norm of the difference over the norm."""
     expected = expected.double()
-    error = ((torch.from_dlpack(actual).double() - expected).norm() / expected.norm()).item()
-    if not error <= bound:
+    return ((torch.from_dlpack(actual).double() - expected).norm() / expected.norm()).item()
+
+
+def checked_error(what: str, actual: Any, expected: torch.Tensor, bound: float) -> float:
+    """`error_of`. A wrong answer ends the benchmark."""
+    if not (error := error_of(actual, expected)) <= bound:
         sys.exit(f"{what} is wrong: its relative error is {error:.1e}, above {bound:.0e}")
     return error
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from devices import gpu, normal
+from devices import normal
 from onnx_texts import parsed_with
 
 import jitnet as jn
@@ -55,54 +55,54 @@ def flash_kernels(function, *operands):
     return sum(kernel.schedule == "attention" for kernel in kernels)
 
 
-def check(function, operands, precision=32, kernels=4):
-    jitted, tensors = jn.jit(function, precision), on(gpu(), operands)
+def check(device, function, operands, precision=32, kernels=4):
+    jitted, tensors = jn.jit(function, precision), on(device, operands)
     assert flash_kernels(jitted, *tensors) == kernels
     expected = jn.jit(function)(*on("reference", operands))
     assert_close(jitted(*tensors), expected, 2e-3 if precision == 32 else 1e-2)
 
 
 @pytest.mark.parametrize("sizes", [(128, 192, 64), (70, 133, 32), (65, 9, 24, 100)], ids=str)
-def test_plain_attention(sizes):
-    check(with_gradients(attention), heads(*sizes))
+def test_plain_attention(generation, sizes):
+    check(generation, with_gradients(attention), heads(*sizes))
 
 
 @pytest.mark.parametrize("sizes", [(128, 128), (128, 64), (256, 256)], ids=str)
-def test_wide_heads_over_many_steps(sizes):
-    check(with_gradients(attention), heads(140, 140, *sizes, counts=(1, 1)))
+def test_wide_heads_over_many_steps(generation, sizes):
+    check(generation, with_gradients(attention), heads(140, 140, *sizes, counts=(1, 1)))
 
 
 @pytest.mark.parametrize("sizes", [(200, 200), (70, 200)], ids=str)
-def test_a_causal_mask_skips_what_it_hides_from_either_side(sizes):
-    check(with_gradients(causal), heads(*sizes))
+def test_a_causal_mask_skips_what_it_hides_from_either_side(generation, sizes):
+    check(generation, with_gradients(causal), heads(*sizes))
 
 
-def test_heads_may_share_their_keys_and_values():
-    check(with_gradients(causal), heads(128, 128, 32, counts=(4, 2)))
+def test_heads_may_share_their_keys_and_values(generation):
+    check(generation, with_gradients(causal), heads(128, 128, 32, counts=(4, 2)))
 
 
-def test_a_query_that_sees_nothing_passes_nothing_on():
+def test_a_query_that_sees_nothing_passes_nothing_on(generation):
     seen = normal(2, 20, 100) > 0
     seen[0, 3], seen[1, :, :70] = False, False
-    check(with_gradients(attention), [*heads(20, 100), seen])
+    check(generation, with_gradients(attention), [*heads(20, 100), seen])
 
 
 @pytest.mark.parametrize("precision", [16, "bf16"])
-def test_huge_masks_and_rows_of_nan_that_are_cleared(precision):
+def test_huge_masks_and_rows_of_nan_that_are_cleared(generation, precision):
     mask = normal(20, 150)
     mask[1, :130], mask[2], mask[3] = np.finfo("f4").min, np.finfo("f4").min, -np.inf
     mask[4, 100], mask[5, 100] = np.nan, np.inf
     q, k, v, d_out = heads(20, 150, dtype="float32")
-    check(with_gradients(cleared), [q, k, v, d_out * 1e-9, mask], precision)
+    check(generation, with_gradients(cleared), [q, k, v, d_out * 1e-9, mask], precision)
 
 
-def test_what_all_values_share_cancels_although_the_cotangent_is_rounded():
+def test_what_all_values_share_cancels_although_the_cotangent_is_rounded(generation):
     q, k, v, d_out = heads(128, 128, dtype="float32")
     shared = 1.5 * normal(2, 64)
-    check(with_gradients(attention), [q, k + shared[0], v + shared[1], d_out], 16)
+    check(generation, with_gradients(attention), [q, k + shared[0], v + shared[1], d_out], 16)
 
 
-def test_an_op_of_ones_own_with_a_window_and_capped_scores():
+def test_an_op_of_ones_own_with_a_window_and_capped_scores(generation):
     @jn.op
     def windowed(q, k, v):
         count, length, features = q.shape
@@ -120,26 +120,26 @@ def test_an_op_of_ones_own_with_a_window_and_capped_scores():
             v.shape, lambda n, i, c: jl.sum(p[n, i, j] * v[n, j, c] for j in jl.range(length))
         )
 
-    check(with_gradients(windowed), heads(200, 200, 32, dtype="float32"), "bf16")
+    check(generation, with_gradients(windowed), heads(200, 200, 32, dtype="float32"), "bf16")
 
 
-def test_the_result_itself_gives_the_statistics_where_it_is_needed():
+def test_the_result_itself_gives_the_statistics_where_it_is_needed(generation):
     def squared(q, k, v):
         loss, found = jn.value_and_grad(lambda *x: (causal(*x) ** 2).sum(), (0, 1, 2))(q, k, v)
         return loss, *found
 
-    check(squared, heads(70, 70)[:3])
+    check(generation, squared, heads(70, 70)[:3])
 
 
-def test_gradients_may_be_stored_transposed():
+def test_gradients_may_be_stored_transposed(generation):
     def transposed(q, k, v):
         return attention(q.mT, k.mT, v.mT)
 
     *operands, d_out = heads(72, 136, 32)
-    check(with_gradients(transposed), [*(x.mT.copy() for x in operands), d_out])
+    check(generation, with_gradients(transposed), [*(x.mT.copy() for x in operands), d_out])
 
 
-def test_the_tape_and_lengths_that_change():
+def test_the_tape_and_lengths_that_change(generation):
     def gradients(device, operands):
         *variables, d_out = on(device, operands)
         variables = list(map(jn.Variable, variables))
@@ -148,7 +148,7 @@ def test_the_tape_and_lengths_that_change():
 
     for length in (9, 70, 130):
         operands = heads(length, length + 7, 32)
-        assert_close(gradients(gpu(), operands), gradients("reference", operands), 2e-3)
+        assert_close(gradients(generation, operands), gradients("reference", operands), 2e-3)
 
 
 EXPORTED = """
@@ -170,7 +170,7 @@ layer (float[2, 70, 64] x, float[2, 1, 1, 70] mask) => (float[2, 2, 70, 32] y) {
 }"""
 
 
-def test_a_model_in_training_loads_its_keys_in_vectors():
+def test_a_model_in_training_loads_its_keys_in_vectors(generation):
     wq, wk = normal(2, 64, 64) / 8
     file = parsed_with(EXPORTED, wq=wq, wk=wk, split=[2, 70, 2, 32])
     operands = normal(2, 70, 64), np.where(normal(2, 1, 1, 70) > -1, 0, -np.inf).astype("f4")
@@ -184,16 +184,16 @@ def test_a_model_in_training_loads_its_keys_in_vectors():
 
         return jn.jit(step, precision), [jn.tensor(x, device=device) for x in operands]
 
-    (step, inputs), (exact, same) = step_on(gpu(), "bf16"), step_on("reference", 32)
+    (step, inputs), (exact, same) = step_on(generation, "bf16"), step_on("reference", 32)
     kernels = [kernel for kernel in jn.explain(step, *inputs) if kernel.schedule == "attention"]
     assert len(kernels) == 3
     assert "gather(" not in kernels[0].source
     assert_close(step(*inputs), exact(*same), 2e-2)
 
 
-def test_a_gradient_for_the_mask_needs_the_scores_stored():
+def test_a_gradient_for_the_mask_needs_the_scores_stored(generation):
     operands = [*heads(20, 40), normal(20, 40, dtype="float16")]
-    check(with_gradients(attention, (0, 1, 2, 3)), operands, kernels=0)
+    check(generation, with_gradients(attention, (0, 1, 2, 3)), operands, kernels=0)
 
 
 def dropped(q, k, v):
