@@ -53,6 +53,12 @@ class Options:
     time_slice_work: int = 1 << 30
     """The simple operations between checks for signals: about a tenth of a second."""
 
+    min_chunked_scan: int = 512
+    """The steps from which a GPU runs a scan in parallel chunks."""
+    min_sorted_updates: int = 1 << 14
+    """The updates from which a GPU sorts those of a scatter by their target."""
+    sort_tile: int = 4096
+    """The keys that each block takes in a radix sort."""
     gemm_tiles: Mapping[str, Sequence[tuple[int, int, int, int]]] = field(default_factory=dict)
     """For an MMA atom, the (m, n, threads, stages) to consider instead of the backend's."""
     persistent_tiles: Sequence[tuple[int, int]] = ()

@@ -28,6 +28,11 @@ from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
 from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
+from jitnet.compiler.passes.parallel.grouped import pad_groups
+from jitnet.compiler.passes.parallel.ragged import flatten_ragged_scatters
+from jitnet.compiler.passes.parallel.scans import chunk_scans
+from jitnet.compiler.passes.parallel.scatters import sort_scatters
+from jitnet.compiler.passes.parallel.sorts import split_sorts
 from jitnet.compiler.passes.record import record_patterns
 from jitnet.compiler.passes.sibling_fusion import fuse_siblings
 from jitnet.compiler.passes.storage_folding import fold_storage
@@ -101,6 +106,12 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(hoist_output_kernels, steps, set(outputs))
     steps = run(apply_mixed_precision, steps, outputs)
     steps = run(group_gemms, steps, cost_model)
+    if cost_model.is_simt:
+        steps = run(pad_groups, steps)
+        steps = run(flatten_ragged_scatters, steps)
+        steps = run(sort_scatters, steps)
+        steps = run(split_sorts, steps)
+        steps = run(chunk_scans, steps, cost_model)
     steps = run(tile_rows, steps, outputs, cost_model)
     if not cost_model.is_simt:
         steps = run(fuse_siblings, steps)

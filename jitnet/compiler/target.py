@@ -15,6 +15,9 @@ from jitnet.compiler.ir.expr import Expr, Load, Reduce, Var
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
 
+MAX_DIGIT_BITS = 9
+"""The longest keys that a GPU's block sorts by counting, in shared memory."""
+
 
 class Operand(NamedTuple):
     """A GEMM operand that is a plain load, perhaps widened."""
@@ -45,6 +48,8 @@ class CostModel(Protocol):
     """Whether the backward pass of attention recomputes the scores instead of storing them."""
     has_runtime_sizes: bool
     """Whether a kernel's extents may be `RuntimeSize`s, which the tiling passes need."""
+    threads: int
+    """The independent elements that it takes to fill a SIMT device."""
     packs_b: bool
     """Whether a GEMM copies its B operand into panels, and so can compute it on the way."""
 

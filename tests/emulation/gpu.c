@@ -14,7 +14,7 @@
 enum { THREADS = 1024, STACK = 1 << 18, BASE = 1024, COPIES = 256 };
 enum {
     WARP_BARRIER, INIT_MBAR, ARRIVE, EXPECT, AWAIT, REPLACE, PUBLISH, TMA, SM_ID, CLAIM, FREE,
-    THREAD, BLOCK, BARRIER, SHUFFLE, READ, WRITE, COPY, COMMIT, WAIT, LDMATRIX, ROUND, EXP2, MMA, WGMMA, KEEP
+    THREAD, BLOCK, BARRIER, SHUFFLE, BALLOT, READ, WRITE, COPY, COMMIT, WAIT, LDMATRIX, ROUND, EXP2, MMA, WGMMA, KEEP
 };
 
 typedef struct { uint32_t target, group, size; const char *source; } Copy;
@@ -201,7 +201,7 @@ float reciprocal(float value) { return 1 / value; }
 /* One instruction. Results that it updates start as its first inputs. */
 void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, uint64_t *out) {
     Thread *thread = threads + self;
-    int together = op == SHUFFLE || op == LDMATRIX || op == MMA || (op == WGMMA && number & IN_REGISTERS);
+    int together = op == SHUFFLE || op == BALLOT || op == LDMATRIX || op == MMA || (op == WGMMA && number & IN_REGISTERS);
     int kept = op == WGMMA && !(number & FRESH) ? outputs : 0;
     if (together) memcpy(thread->offered, in + kept, 8 * (inputs - kept)), meet(warps + self / 32, 32);
     if (op >= MMA && inputs >= outputs) memcpy(out, in, 8 * outputs);
@@ -224,6 +224,10 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
     case BLOCK: *out = block; break;
     case BARRIER: meet(&whole, count); break;
     case SHUFFLE: *out = offered(self % 32 ^ in[1], 0); break;
+    case BALLOT:
+        *out = 0;
+        for (int lane = 0; lane < 32; lane++) *out |= (uint64_t)!!offered(lane, 0) << lane;
+        break;
     case READ:
         for (int n = 0; n < outputs; n++) out[n] = ((uint32_t *)shared(*in + number, 4 * outputs))[n];
         break;

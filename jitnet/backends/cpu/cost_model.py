@@ -39,7 +39,7 @@ class CpuCostModel:
     is_baseline: bool = False
     """Whether it goes without Winograd, flash attention and tiling, as `reference` does."""
     is_simt = has_flash_backward = False
-    packs_b = True
+    packs_b, threads = True, 1
 
     def __post_init__(self) -> None:
         self.has_runtime_sizes = not self.is_baseline

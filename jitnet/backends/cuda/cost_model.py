@@ -17,6 +17,7 @@ from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.target import Operand, Repacking
 
@@ -36,6 +37,9 @@ class CudaCostModel:
     target: Target
     is_simt = has_flash_backward = True
     has_runtime_sizes = packs_b = False
+
+    def __post_init__(self) -> None:
+        self.threads = OPTIONS.full_grid or self.target.sm_count * 1024
 
     @property
     def _enough_rows(self) -> int:

@@ -18,7 +18,7 @@ from numba.core.typing import templates
 from numba.extending import models, register_model
 
 from jitnet.backends.llvm import arithmetic, transcendental
-from jitnet.backends.llvm.vectors import Vector, call, if_else, mangled, vector_type
+from jitnet.backends.llvm.vectors import Vector, build_vector, call, if_else, mangled, vector_type
 from jitnet.compiler.ir.dtypes import SHORT_NAMES
 
 INTRINSICS: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
@@ -189,6 +189,18 @@ def extract_row(_: TileType, value: Argument, number: Argument) -> list[Vector]:
     for position, row in enumerate(others, 1):
         chosen = number.scalar.compare("==", position).select(row, chosen)
     return [chosen]
+
+
+@intrinsic(lambda value, _: value.type._replace(lanes=1))
+def extract_lane(_: TileType, value: Argument, number: Argument) -> list[Vector]:
+    """`extract_lane(value, n)`: lane `n`, which is a literal."""
+    return [row.extract([number.literal]) for row in value.rows]
+
+
+@intrinsic(lambda *values: common(values)._replace(lanes=len(values)))
+def join_lanes(out: TileType, *values: Argument) -> list[Vector]:
+    """`join_lanes(a, b, ...)`: the vector of these scalars."""
+    return [build_vector([x.broadcast(out._replace(lanes=1))[0] for x in values])]
 
 
 def _iota(like: Vector, lanes: int, dtype: str) -> Vector:

@@ -8,12 +8,26 @@ from typing import NamedTuple
 from jitnet.compiler.analysis.contraction import Contraction, as_contraction
 from jitnet.compiler.analysis.loops import asserts_in, inner_loops, trip_count
 from jitnet.compiler.ir.dtypes import is_float
-from jitnet.compiler.ir.expr import Const, Expr, Load, Reduce, Var, const, loads, variables
+from jitnet.compiler.ir.expr import (
+    FALSE,
+    TRUE,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    const,
+    loads,
+    variables,
+)
 from jitnet.compiler.ir.graph import Node, source_of
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.symbolic import build
-from jitnet.compiler.symbolic.rewriting import rewrite
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import product
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute_where
+
+SORTING = "it sorts rows by the operand that they choose"
 
 _MIN_ROWS = 4  # in an average group
 
@@ -26,6 +40,37 @@ class Grouping(NamedTuple):
     rows: tuple[Var, ...]
     loads: Sequence[Load] = ()
     """The loads that it indexes."""
+
+    @property
+    def height(self) -> Expr:
+        """The number of rows."""
+        return product(row.extent for row in self.rows)
+
+    @property
+    def is_valid(self) -> Expr:
+        """Whether a row's key is in range. If not, it reads zeros or raises."""
+        return build.inside([self.key], [self.groups])
+
+    def at_row(self, number: Expr, root: Expr, exists: Expr = TRUE) -> Expr:
+        """`root` in the row `number`, and zero unless that `exists`."""
+        position = index.unravel(number, [row.extent for row in self.rows])
+        return substitute_where(root, dict(zip(self.rows, position, strict=True)), exists)
+
+    def group_of(self, number: Expr, kernel: Kernel) -> Expr:
+        """The key of a row. All rows whose keys are out of range form one more group."""
+        key = build.apply("where", self.is_valid, self.key, self.groups)
+        for check in asserts_in(kernel) if kernel.sequential else ():  # which skips those rows
+            key = build.asserted(check.holds, key, check.message)
+        return self.at_row(number, key)
+
+    def with_operand(self, group: Expr | None, roots: Sequence[Expr]) -> list[Expr]:
+        """`roots` for the rows of one `group`, or for those that are in none."""
+
+        def chosen(load: Load) -> Expr:
+            position = (group if i is self.key and group else i for i in load.index)
+            return build.load(load.source, tuple(position), TRUE if group else FALSE)
+
+        return rewrite(roots, enter=lambda x: x.reads, done={x: chosen(x) for x in self.loads})
 
 
 def _grouping(position: Sequence[Expr], shape: Sequence[Expr], mask: Expr) -> Grouping | None:
@@ -69,7 +114,18 @@ def as_grouped(expr: Expr, axes: Sequence[Expr]) -> Grouping | None:
     return None
 
 
-def as_grouped_scatter(kernel: Kernel) -> Grouping | None:
+def match_grouped(kernel: Kernel) -> Grouping | None:
+    """The grouped GEMM that `kernel` computes, or the scatter that is the gradient of one."""
+    if kernel.sequential:
+        return _as_grouped_scatter(kernel)
+    match inner_loops(kernel):
+        case [reduction] if reduction.free >= {*kernel.axes}:
+            is_plain = all(x.mask is TRUE and not x.combine for x in kernel.stores)
+            return as_grouped(reduction, kernel.axes) if is_plain else None
+    return None
+
+
+def _as_grouped_scatter(kernel: Kernel) -> Grouping | None:
     """Matches a scatter-add of outer products, which is the gradient of the chosen operand."""
     [store, *more] = kernel.stores
     if more or store.combine != "add" or not is_float(store.value.dtype) or kernel.ragged:

@@ -10,24 +10,27 @@ from dataclasses import replace
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import (
     ONE,
+    TRUE,
     ZERO,
     Apply,
     Assert,
     Const,
     Expr,
     Fold,
+    Load,
     Poly,
     Reduce,
     Var,
     const,
+    loads,
     serials,
     variables,
     walk,
 )
-from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.ir.primitives import PRIMITIVES
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
-from jitnet.compiler.symbolic.polynomials import mul
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 
@@ -84,6 +87,37 @@ def row_axes(kernel: Kernel) -> list[Var]:
     outside = {*kernel.axes, *kernel.counters}
     outermost = [loop for loop in inner_loops(kernel) if loop.free <= outside]
     return [axis for axis in kernel.axes if all(axis in loop.free for loop in outermost)]
+
+
+def is_recurrent(kernel: Kernel) -> bool:
+    """Whether `kernel` loads what it stores, as a scan does."""
+    targets = {store.target for store in kernel.stores}
+    return any(load.source in targets for load in loads(*kernel.roots))
+
+
+def is_scatter(kernel: Kernel) -> bool:
+    """Whether `kernel` is serial only because its stores may collide."""
+    is_serial = bool(kernel.sequential) and len(kernel.stores) == 1
+    return is_serial and not (kernel.sorts or is_recurrent(kernel))
+
+
+def carried_states(kernel: Kernel) -> dict[Load, Store]:
+    """For a scan: each load of what the previous step has stored, with that store."""
+    if kernel.sorts or len(kernel.sequential) != 1:
+        return {}
+    [along] = kernel.sequential
+    later = add(index.variable(along.extent), 1)
+    stores = {
+        (store.target, *substitute(store.index, {along: sub(along, 1)})): store
+        for store in kernel.stores
+        if store.mask is TRUE and not store.combine
+    }
+    return {
+        load: store
+        for load in loads(*kernel.roots)
+        if (store := stores.get((load.source, *load.index)))
+        and substitute([load.mask], {along: later}) == [TRUE]
+    }
 
 
 def schedule_name(kernel: Kernel) -> str:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from jitnet.backends.codegen.vectorization import has_uniform_bounds
-from jitnet.backends.cuda.codegen import coalescing
+from jitnet.backends.cuda.codegen import coalescing, scan
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.thread_groups import ThreadGroup, choose_group
 from jitnet.backends.cuda.targets import WARP, Target
@@ -37,7 +37,9 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     group = choose_group(kernel, rows, target.sm_count)
     rest = [axis for axis in kernel.axes if axis not in rows]
     emitter = _GroupEmitter(kernel, group, coalescing.ending_in(group.across, rows))
-    if kernel.sequential:
+    if scan.can_emit(kernel):
+        scan.emit(emitter, kernel, emitter.rows)
+    elif kernel.sequential:
         with ExitStack() as nest:
             for axis in rest:
                 nest.enter_context(emitter.loop(axis, emitter.function.fresh("k")))

@@ -18,7 +18,7 @@ from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.loops import asserts_in
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.expr import ZERO, Expr, Var, const, loads, serials
+from jitnet.compiler.ir.expr import ZERO, Expr, Var, const, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.hoist_checks import without_asserts
@@ -52,10 +52,9 @@ _BIT = "shr({}, u32(n)) & u32(1) != u32(0)"
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     """Emits the kernel, or returns None unless it is a single scatter of many updates."""
-    [store, *others], columns = kernel.stores, loops.row_axes(kernel)
-    recurs = any(load.source == store.target for load in loads(*kernel.roots))
-    if others or recurs or kernel.sorts or kernel.ragged or loops.inner_loops(kernel):
+    if not loops.is_scatter(kernel) or kernel.ragged or loops.inner_loops(kernel):
         return None
+    columns = loops.row_axes(kernel)
     if (updates := loops.trip_count(kernel.sequential)) < _LONG:
         return None
     threads = OPTIONS.full_grid or target.sm_count * _ENOUGH

@@ -106,6 +106,12 @@ def shuffle_xor(word: Vector, distance: Operand) -> Vector:
     return word.like(*ptx(word.builder, text, [word.value, word.lift(distance).value], [I32]))
 
 
+def ballot(holds: Vector) -> Vector:
+    """A word with a bit for each lane of the warp, set where `holds`."""
+    text = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
+    return holds.like(ptx(holds.builder, text, [cast(holds, "u32").value], [I32])[0], "u32")
+
+
 def _suffix(count: int) -> str:
     return f".v{count}.b32" if count > 1 else ".b32"
 

@@ -22,6 +22,7 @@ from jitnet.backends.cuda.llvm import (
     ptx,
     softmax,
     tma_pipeline,
+    warp,  # noqa: F401
 )
 from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.targets import Target

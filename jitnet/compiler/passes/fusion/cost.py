@@ -190,9 +190,8 @@ def _is_hoisted(free: frozenset[Expr], group: Group) -> bool:
     return len(free) <= 1 or not free >= {*axes[-1:]}
 
 
-def _is_gemm(expr: Expr, axes: Sequence[Expr], group: Group) -> bool:
-    is_grouped = group.cost_model.has_runtime_sizes and as_grouped(expr, axes)
-    return bool(is_grouped or as_contraction(expr, axes))
+def _is_gemm(expr: Expr, axes: Sequence[Expr]) -> bool:
+    return bool(as_grouped(expr, axes) or as_contraction(expr, axes))
 
 
 def _crosses(node: Compute, group: Group) -> bool:
@@ -229,10 +228,10 @@ def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]
     inner = {var for loop in loops_in(node.body) for var in bound_by(loop)}
     if group.around and _is_ragged(inner) != _is_ragged(group.around) and _work(node) > _LARGE:
         return "a loop of varying length would keep the other from being vectorized"
-    if _is_gemm(node.body, node.axes, group):
+    if _is_gemm(node.body, node.axes):
         if group.around or kernel.sequential or not load.free >= axes or len(kernel.stores) > 2:
             return "a contraction fuses only with a pointwise epilogue"
-        if not _is_gemm(inline(node, load.index), kernel.axes, group):
+        if not _is_gemm(inline(node, load.index), kernel.axes):
             return "its consumer mixes its M and N axes"
     elif group.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
         return "it is long enough for a split reduction"

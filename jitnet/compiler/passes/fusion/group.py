@@ -116,7 +116,7 @@ class Group:
                 self._reductions.append(expr)
                 if expr.free >= axes and as_contraction(expr, self.kernel.axes):
                     self.gemm, self.k = expr, frozenset(bound)
-                elif self.cost_model.has_runtime_sizes and as_grouped(expr, self.kernel.axes):
+                elif as_grouped(expr, self.kernel.axes):
                     self.k = frozenset(bound)
                 elif not (expr.free | enclosing) >= axes:
                     self.rows = (expr.free | enclosing) & axes

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jitnet.compiler.analysis.segments import segments
-from jitnet.compiler.ir.expr import ONE, ZERO, Const, Expr, Var
+from jitnet.compiler.ir.expr import ONE, ZERO, Const, Expr
 from jitnet.compiler.ir.graph import Compute, Node, Scan, Scatter, Sort
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.canonicalize import copy
+from jitnet.compiler.passes.launch_builder import over
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import sub
 from jitnet.compiler.symbolic.rewriting import substitute
@@ -20,18 +21,13 @@ MAX_SEGMENTS = 4
 _SMALL = 1 << 12  # elements below which one more kernel costs more than masks do
 
 
-def _kernel(axes: Sequence[Expr], *stores: Store, serial: Sequence[Expr] = ()) -> Kernel:
-    loops = tuple(axis for axis in axes if isinstance(axis, Var))
-    return Kernel(loops, stores, tuple(axis for axis in loops if axis in serial))
-
-
 def lower_compute(target: Node, node: Compute, before: tuple[Expr, ...] = ()) -> list[Kernel]:
     """Kernels that store `node` in `target`, with the leading indices `before`."""
     parts = segments(node)
     if len(parts) == 1 or (len(parts) <= MAX_SEGMENTS and estimate(*node.shape) < _SMALL):
-        return [_kernel(node.axes, Store(target, (*before, *node.axes), node.body))]
+        return [over(node.axes, Store(target, (*before, *node.axes), node.body))]
     nests = (part.nest(node) for part in parts)
-    return [_kernel(axes, Store(target, (*before, *at), value)) for axes, at, value in nests]
+    return [over(axes, Store(target, (*before, *at), value)) for axes, at, value in nests]
 
 
 def lower_scatter(node: Scatter) -> list[Kernel]:
@@ -44,7 +40,7 @@ def lower_scatter(node: Scatter) -> list[Kernel]:
     update = Store(node, node.index, node.value, node.mask, node.combine)
     ragged = {x for axis in node.domain if not build.extent(axis).is_size for x in axis.free}
     serial = [axis for axis in node.domain if axis in ragged or not separates(axis)]
-    return [*lower_compute(node, copy(node.base)), _kernel(node.domain, update, serial=serial)]
+    return [*lower_compute(node, copy(node.base)), over(node.domain, update, serial=serial)]
 
 
 def lower_scan(node: Scan, parts: Sequence[Node]) -> Kernel:
@@ -58,13 +54,13 @@ def lower_scan(node: Scan, parts: Sequence[Node]) -> Kernel:
     }
     values = substitute(node.yields, previous)
     stores = (Store(part, node.axes, value) for part, value in zip(parts, values, strict=True))
-    return _kernel(node.axes, *stores, serial=[along])
+    return over(node.axes, *stores, serial=[along])
 
 
 def lower_sort(node: Sort) -> Kernel:
     """A kernel that argsorts each row of keys."""
     keys = copy(node.keys)
     if node.shape[-1] is ONE:
-        return _kernel(keys.axes, Store(node, keys.axes, ZERO))
-    kernel = _kernel(keys.axes, Store(node, keys.axes, keys.body), serial=keys.axes[-1:])
+        return over(keys.axes, Store(node, keys.axes, ZERO))
+    kernel = over(keys.axes, Store(node, keys.axes, keys.body), serial=keys.axes[-1:])
     return Kernel(kernel.axes, kernel.stores, kernel.sequential, sorts=True)

@@ -20,10 +20,10 @@ from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.shape_env import estimate
 
 
-def split_divided_loops(kernel: Kernel, _: Layouts) -> list[Piece]:
+def split_divided_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:
     """Splits each loop that an index divides by a factor of its extent, and matches the result."""
     split = kernel
-    while found := loops.find_division(split.roots, _splittable(split)):
+    while found := loops.find_division(split.roots, _splittable(split, layouts)):
         var, coarse, fine = found
         split = loops.reindexed(split, {var: add(mul(coarse, fine.extent), fine)})
     split = matched(split)
@@ -31,10 +31,11 @@ def split_divided_loops(kernel: Kernel, _: Layouts) -> list[Piece]:
     return [Piece(matched(kernel) if loses_attention else split)]
 
 
-def _splittable(kernel: Kernel) -> set[Var]:
+def _splittable(kernel: Kernel, layouts: Layouts) -> set[Var]:
     reductions = (x for x in loops.subexpressions(kernel.roots) if isinstance(x, Reduce))
     every = {*kernel.axes, *(var for reduction in reductions for var in reduction.over)}
-    return set() if kernel.ragged else every - set(kernel.sequential if kernel.sorts else ())
+    is_whole = kernel.sorts or (layouts.cost_model.is_simt and loops.is_recurrent(kernel))
+    return set() if kernel.ragged else every - set(kernel.sequential if is_whole else ())
 
 
 def order_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from jitnet.compiler.ir.dtypes import BOOL, INT64
-from jitnet.compiler.ir.expr import ZERO, Expr, RuntimeSize, Var, walk
-from jitnet.compiler.ir.graph import Loop, Node, Origin, Scope, Temporary
-from jitnet.compiler.ir.kernel import Buffer, HostLoop, Kernel, Launch, Step, Steps, Store
-from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.ir.expr import ZERO, Expr, RuntimeSize, walk
+from jitnet.compiler.ir.graph import Loop, Node, Origin, Scope
+from jitnet.compiler.ir.kernel import Buffer, HostLoop, Launch, Step, Steps
+from jitnet.compiler.passes.launch_builder import LaunchBuilder
+from jitnet.compiler.symbolic import index
 
 
 class Subrange(NamedTuple):
@@ -21,32 +22,15 @@ class Subrange(NamedTuple):
     """Maps an index within the part to one along the whole axis."""
 
 
-def over(axes: Sequence[Expr], *stores: Store) -> Kernel:
-    """A parallel kernel."""
-    return Kernel(tuple(axis for axis in axes if isinstance(axis, Var)), stores)
-
-
-class BlockLoop:
+class BlockLoop(LaunchBuilder):
     """Collects the body of a host loop."""
 
     def __init__(self, count: Expr | Node, origins: tuple[Origin, ...]) -> None:
-        self._count, self._origins = count, origins
+        super().__init__(origins, "it selects the rows or columns of a block")
+        self._count = count
         self.counter = index.variable(count) if isinstance(count, Expr) else ZERO
         self.scope = Scope(self.counter, exact=True, parent=None)
-        self._steps: list[Step] = []
         self._sizes: dict[RuntimeSize, Node] = {}
-
-    def add(self, step: Step) -> None:
-        """Appends a step to the body."""
-        self._steps.append(step)
-
-    def stored(self, axes: Sequence[Expr], value: Expr, *, sorts: bool = False) -> Node:
-        """Appends a launch that stores `value` over `axes`, or its argsort, in a new buffer."""
-        node = Temporary(tuple(map(build.extent, axes)), value.dtype)
-        kernel = over(axes, Store(node, tuple(axes), value))
-        kernel = replace(kernel, sequential=kernel.axes, sorts=True) if sorts else kernel
-        self.add(Launch(kernel, self._origins, "it selects the rows or columns of a block"))
-        return node
 
     def size(self, value: Expr, bound: Expr, hint: Expr | None = None) -> Expr:
         """A size for the rest of the iteration. `value` must lie between one and `bound`."""
@@ -57,7 +41,7 @@ class BlockLoop:
     def finish(self) -> HostLoop:
         """The loop."""
         loop = Loop((), BOOL, self.scope, self._count, (), (), (), None)
-        return HostLoop(loop, tuple(self._steps), self._sizes)
+        return HostLoop(loop, tuple(self.steps), self._sizes)
 
 
 def bind_runtime_sizes(steps: Steps, known: Mapping[RuntimeSize, Node] | None = None) -> Steps:

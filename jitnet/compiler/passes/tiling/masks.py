@@ -138,9 +138,7 @@ class Window(NamedTuple):
         block = index.variable(count)
         is_active = build.load(loop.stored([block], self._reaches(rows, block, width)), (block,))
         if self.mask.condition.reads and index.is_multiple(length, width) and count is not ONE:
-            order = loop.stored(
-                [block], build.cast(build.apply("not", is_active), INT64), sorts=True
-            )
+            order = loop.argsorted([block], build.cast(build.apply("not", is_active), INT64))
             active = build.reduce("add", [block], build.cast(is_active, INT64))
             extent = mul(loop.size(build.apply("maximum", active, ONE), count), width)
 

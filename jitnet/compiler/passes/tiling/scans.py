@@ -16,7 +16,7 @@ from dataclasses import replace
 from jitnet.compiler.ir.expr import ONE, ZERO, Expr
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.ir.kernel import Launch, Shrunk, Step, Store
-from jitnet.compiler.passes.tiling.loops import over
+from jitnet.compiler.passes.launch_builder import over
 from jitnet.compiler.passes.tiling.regions import Axis, Region
 from jitnet.compiler.passes.tiling.tiler import Tiler
 from jitnet.compiler.symbolic import build, index

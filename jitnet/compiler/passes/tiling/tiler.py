@@ -10,8 +10,9 @@ from jitnet.compiler.ir.expr import ZERO, Expr, Load, Reduce, Var, const, variab
 from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import Kernel, Launch, Shrunk, Step, Store
 from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.passes.launch_builder import over
 from jitnet.compiler.passes.tiling import masks
-from jitnet.compiler.passes.tiling.loops import BlockLoop, Subrange, over
+from jitnet.compiler.passes.tiling.loops import BlockLoop, Subrange
 from jitnet.compiler.passes.tiling.regions import Axis, Region
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, divide, mul, sub

@@ -1,0 +1,175 @@
+"""Runs a long scan in chunks that are all in flight at once, if its steps compose.
+
+    h[t] = a[t] * h[t - 1] + x[t]
+    ->  for each chunk c: (A[c], b[c]) = its steps, composed
+        for c in order:   h0[c] = A[c] * h0[c - 1] + b[c]
+        for each chunk c: its steps, from h0[c - 1]
+
+That reassociates the scan. A is kept in float64. A row in which it still meets an infinity or a NaN
+is then scanned again serially, so those spread exactly as the steps would spread them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jitnet.compiler.analysis.loops import row_axes, trip_count
+from jitnet.compiler.analysis.recurrence import Slopes, State, as_monoid, slopes_of, states_of
+from jitnet.compiler.ir.dtypes import FLOAT64
+from jitnet.compiler.ir.expr import Carry, Const, Expr, Fold, FoldResult, Var, const, serials
+from jitnet.compiler.ir.graph import Node, Temporary
+from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, Store
+from jitnet.compiler.normalize.builder import masked
+from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.passes.hoist_checks import without_asserts
+from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
+from jitnet.compiler.passes.parallel.primitives import scanned
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute
+from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
+from jitnet.compiler.target import CostModel
+
+_MAX_COUPLED = 3  # affine states; composing two steps takes the cube of their number
+_MIN_CHUNKS = 8
+
+
+def chunk_scans(steps: Steps, cost_model: CostModel) -> Steps:
+    """Chunks each scan whose rows alone would leave most of the device idle."""
+    return expand_launches(functools.partial(_chunked, cost_model), steps)
+
+
+def _chunked(cost_model: CostModel, launch: Launch) -> list[Step] | None:
+    kernel = launch.kernel
+    if len(kernel.sequential) != 1 or kernel.ragged:
+        return None
+    length = estimate(kernel.sequential[0].extent, symbol=LONG_SYMBOL)
+    chunks = cost_model.threads // trip_count(row_axes(kernel))
+    if length < OPTIONS.min_chunked_scan or chunks < _MIN_CHUNKS:
+        return None
+    states = states_of(without_asserts(kernel))
+    carries = {state.carry for state in states}
+    monoids = {state: found for state in states if (found := as_monoid(state, carries))}
+    affine = [state for state in states if state not in monoids]
+    if not states or len(affine) > _MAX_COUPLED or (slopes := slopes_of(affine, carries)) is None:
+        return None
+    # An associative scan of the chunks is chunked again. An affine one stays serial.
+    least = OPTIONS.min_chunked_scan // _MIN_CHUNKS
+    size = max(math.isqrt(length), length // chunks, least) if affine else least
+    scan = _Chunks(launch, 1 << max(size, 2).bit_length() - 1)
+    totals = {state: scan.monoid_totals(state, *found) for state, found in monoids.items()}
+    steps = (
+        list(chunk_scans(scan.launches.steps, cost_model))
+        if _is_static(kernel)
+        else scan.launches.steps[:]
+    )
+    scan.launches.steps.clear()
+    totals |= scan.affine_totals(affine, slopes)
+    steps += [*scan.launches.steps, replace(launch, kernel=scan.steps_from(totals))]
+    if affine:
+        redone = scan.redone_unless_finite([totals[state] for state in affine])
+        steps.append(Launch(redone, launch.origins, "it runs only for a row that is not finite"))
+    return steps
+
+
+def _is_static(kernel: Kernel) -> bool:
+    return isinstance(kernel.sequential[0].extent, Const)
+
+
+class _Chunks:
+    """The three phases of one scan. A *total* is a state's value after each chunk."""
+
+    def __init__(self, launch: Launch, size: int) -> None:
+        self._kernel, [self._along] = launch.kernel, launch.kernel.sequential
+        self.launches = LaunchBuilder(launch.origins, "it carries a scan from chunk to chunk")
+        length, self._rows = self._along.extent, row_axes(launch.kernel)
+        self._count = index.ceildiv(length, size)
+        self._chunk = index.variable(self._count)
+        steps = index.minimum(const(size), sub(length, mul(self._chunk, size)))
+        self._step = Var(next(serials), steps)
+        self._position = add(mul(self._chunk, size), self._step)
+        self._axes = (*self._rows, self._chunk)
+
+    def _within(self, *roots: Expr) -> list[Expr]:
+        return substitute(roots, {self._along: self._position})
+
+    def monoid_totals(self, state: State, op: str, term: Expr) -> Node:
+        own = self.launches.stored(self._axes, build.reduce(op, [self._step], *self._within(term)))
+        total = build.apply(op, state.carry, build.load(own, self._axes))
+        return scanned(self.launches, self._axes, [state.carry], [state.initial], [total])[0]
+
+    def affine_totals(self, states: Sequence[State], slopes: list[Slopes]) -> dict[State, Node]:
+        if not states:
+            return {}
+        count, carries = len(states), [state.carry for state in states]
+        composed = self._composed(states, slopes)
+        nodes = [Temporary(tuple(map(build.extent, self._axes)), x.dtype) for x in composed]
+        self.launches.add(
+            over(self._axes, *map(Store, nodes, itertools.repeat(self._axes), composed))
+        )
+        offsets, *matrix = (
+            [build.load(node, self._axes) for node in nodes[n : n + count]]
+            for n in range(0, len(nodes), count)
+        )
+        yields = [
+            build.cast(build.apply("add", _dot(row, carries), build.cast(b, FLOAT64)), b.dtype)
+            for row, b in zip(matrix, offsets, strict=True)
+        ]
+        totals = scanned(self.launches, self._axes, carries, [x.initial for x in states], yields)
+        return dict(zip(states, totals, strict=True))
+
+    def _composed(self, states: Sequence[State], slopes: list[Slopes]) -> list[Expr]:
+        """A chunk's steps as one: the states that it reaches from zero, and then the rows of A."""
+        carries, zero = [state.carry for state in states], const(0, FLOAT64)
+        matrix = [[Carry(next(serials), FLOAT64) for _ in states] for _ in states]
+        products = (
+            _dot([row.get(x, zero) for x in carries], column)
+            for row in slopes
+            for column in zip(*matrix, strict=True)
+        )
+        identity = (const(x is y, FLOAT64) for x in states for y in states)
+        fold = Fold(
+            self._step,
+            (*carries, *itertools.chain(*matrix)),
+            (*(const(0, x.dtype) for x in carries), *identity),
+            tuple(self._within(*(state.update for state in states), *products)),
+        )
+        return [FoldResult(fold, n) for n in range(len(fold.states))]
+
+    def steps_from(self, totals: dict[State, Node]) -> Kernel:
+        """The scan of every chunk, from the total of the one before."""
+        kernel, done = self._kernel, dict[Expr, Expr]({self._along: self._position})
+        continues, follows = (index.at_least(var, 1) for var in (self._step, self._chunk))
+        for state, total in totals.items():
+            earlier = build.load(total, (*self._rows, sub(self._chunk, 1)), follows)
+            previous = build.load(state.load.source, (*self._within(*state.load.index),), continues)
+            first = build.apply("where", follows, earlier, state.initial)
+            done[state.before] = build.apply("where", continues, previous, first)
+        stores = kernel.with_roots(rewrite(kernel.roots, done=done)).stores
+        parts = self._chunk, self._step
+        axes = [x for axis in kernel.axes for x in (parts if axis is self._along else [axis])]
+        return over(axes, *stores, serial=[self._step])
+
+    def redone_unless_finite(self, totals: Sequence[Node]) -> Kernel:
+        """The serial scan, of no steps in a row whose last totals are finite."""
+        last = (
+            build.load(total, (*self._rows, sub(self._count, 1)), index.at_least(self._count, 1))
+            for total in totals
+        )
+        are_finite = (
+            build.apply("lt", build.apply("abs", x), const(math.inf, x.dtype)) for x in last
+        )
+        step = index.variable(
+            masked(build.apply("not", build.all_of(are_finite)), self._along.extent)
+        )
+        stores = self._kernel.with_roots(substitute(self._kernel.roots, {self._along: step})).stores
+        return over((*self._rows, step), *stores, serial=[step])
+
+
+def _dot(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
+    wide = ((build.cast(x, FLOAT64) for x in pair) for pair in zip(left, right, strict=True))
+    return build.combine("add", (build.apply("mul", *pair) for pair in wide))

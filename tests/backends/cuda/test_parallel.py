@@ -1,0 +1,115 @@
+"""Scans in chunks, radix sorts, sorted scatters and padded groups, against serial answers."""
+
+import numpy as np
+import pytest
+from devices import gpu, normal, whole
+from fuzzing import nests
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jitnet as jn
+import jitnet.lang as jl
+from jitnet.compiler.options import OPTIONS
+
+
+@pytest.fixture(autouse=True)
+def small_thresholds():
+    with OPTIONS.override(min_chunked_scan=32, min_sorted_updates=64, sort_tile=256):
+        yield
+
+
+def run(function, *arrays, reason, device=None):
+    """`function` on a GPU, where the reason of one of its kernels must contain `reason`."""
+    jitted, tensors = jn.jit(function), [jn.tensor(x, device=device or gpu()) for x in arrays]
+    assert any(reason in kernel.reason for kernel in jn.explain(jitted, *tensors))
+    return jitted(*tensors).numpy()
+
+
+def serially(function, *arrays):
+    return jn.jit(function)(*(jn.tensor(x, device="reference") for x in arrays)).numpy()
+
+
+def linear(a, x):
+    return jl.scan(x.shape, 0, 0.5, lambda h, t, c: a[t, c] * h + x[t, c])
+
+
+def second_order(a, x):
+    def step(state, t, c):
+        last, before = state
+        return jl.where(x[t, c] > 2, 0, a[t, c] * last - before / 4) + x[t, c], last
+
+    return jl.scan(x.shape, 0, (0.0, 1.0), step)[0]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((256,), 0), ((3, 203), 1), ((100, 12), 0)])
+def test_an_associative_scan_runs_in_chunks(shape, axis):
+    x = whole(*shape)
+    assert_array_equal(run(lambda x: x.cumsum(axis), x, reason="chunk"), x.cumsum(axis))
+
+
+@pytest.mark.parametrize("op", [linear, second_order])
+def test_so_does_an_affine_one_and_its_gradient(op):
+    a, x = normal(2, 101, 3) * np.float32([[[0.3]], [[1]]])
+    for f in op, jn.grad(lambda a, x: jn.sin(jn.op(op)(a, x)).sum()):
+        assert_allclose(run(f, a, x, reason="chunk"), serially(f, a, x), atol=1e-5)
+
+
+def test_infinities_and_nans_spread_as_in_the_serial_scan():
+    a, x = np.ones((2, 101, 3), np.float32)
+    a[40, 0], x[70, 1] = np.inf, np.nan
+    a[:, 2], x[:, 2] = 1e30, 0
+    a[0, 2] = 0  # the state stays zero, but a chunk's product overflows
+    with OPTIONS.override(min_chunked_scan=100):
+        assert_array_equal(run(linear, a, x, reason="chunk"), serially(linear, a, x))
+
+
+@pytest.mark.parametrize("shape", [(3, 21), (19, 40)])
+def test_a_scan_that_stays_serial_loads_several_steps_at_once(shape):
+    def squashed(x):
+        return jl.scan(x.shape, int(shape[0] == 3), 0.0, lambda h, *i: jl.tanh(h) + x[i])
+
+    x = normal(*shape)
+    assert_allclose(run(squashed, x, reason="it is a scan"), serially(squashed, x), atol=1e-5)
+
+
+def test_a_long_row_is_sorted_by_radix():
+    x = (normal(2, 700) * 300).astype("int16")
+    assert_array_equal(run(jn.argsort, x, reason="radix"), np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize(("merge", "width"), [("add", 20), ("max", 1), ("set", 3)])
+def test_a_long_scatter_is_sorted_by_target_and_checked(merge, width):
+    base, x = whole(40, width), whole(900, width)
+    indices = (normal(900) * 9).clip(0, 39).astype("int64")  # half of them are zero
+
+    def scattered(base, x, indices):
+        return jn.scatter_nd(base, indices[:, None], x, merge)
+
+    expected = serially(scattered, base, x, indices)
+    assert_array_equal(run(scattered, base, x, indices, reason="by their target"), expected)
+    indices[-1] = 40
+    with pytest.raises(IndexError):
+        run(scattered, base, x, indices, reason="by their target")
+
+
+def test_a_ragged_scatter_is_too_however_its_ranges_overlap():
+    @jn.op
+    def neighbours(x, starts, stops, columns):
+        def process(i, c):
+            return jl.sum(x[columns[e], c] for e in jl.range(starts[i], stops[i]))
+
+        return jl.compute((len(starts), x.shape[1]), process)
+
+    gradient = jn.jit(jn.grad(lambda *operands: (neighbours(*operands) ** 2).sum()))
+    x, columns, ends = whole(30, 20), abs(whole(200, dtype="int64")), np.arange(11) * 20
+    for starts, stops in (ends[:-1], ends[1:]), (ends[1:] // 4, ends[:0:-1]), (ends[1:], ends[1:]):
+        arrays = x, starts, stops, columns
+        assert_array_equal(run(gradient, *arrays, reason="ragged"), serially(gradient, *arrays))
+
+
+def test_a_chosen_operand_gives_batched_gemms_both_ways():
+    form = nests.Chosen(is_transposed=False, may_miss=True, has_epilogue=True)
+    keys = np.random.default_rng(0).integers(-1, 4, (1, 70))
+    arrays, op = [normal(1, 70, 16), normal(3, 16, 24), keys], jn.jit(lambda *x: form(*x))
+    kernels = jn.explain(nests.gradient_of(op, arrays), normal(1, 70, 24), *arrays, arch="sm_90")
+    assert [kernel.schedule for kernel in kernels].count("contraction") == 3
+    nests.check_form(form, op, arrays, np.random.default_rng(0), gpu())
