@@ -493,7 +493,7 @@ def check_form(form, op, arrays, numbers, device, is_eager=False):
     if is_eager:
         variables = [jn.Variable(x) for x in tensors if x.dtype.kind == "f"]
         op(*variables, *tensors[len(variables) :]).backward(dy)
-        gradients = [x.grad for x in variables]
+        gradients = [jn.zeros_like(x) if x.grad is None else x.grad for x in variables]
     else:
         gradients = jn.jit(gradient_of(op, arrays))(dy, *tensors)
     for n, gradient in enumerate(x.numpy().astype(float) for x in gradients):

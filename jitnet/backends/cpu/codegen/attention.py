@@ -176,7 +176,7 @@ class _AttentionEmitter(CpuEmitter):
         old = self._in_panel(_SCORES, seen)
         values = {EXP_SCORE: self._normalized(old), self._key: seen}
         self.expect(new := rewrite(substitute([self._attention.dropout], values), by_reciprocal))
-        with self.over(seen, "n"):
+        with self.over(seen, "k"):
             self.store(Store(_SCORES, old.index, new[0]))
 
     def _emit_pv(self, kernel: Kernel, values: Expr, seen: Var) -> None:
