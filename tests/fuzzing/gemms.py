@@ -44,6 +44,7 @@ def check_filter(random, device, report):
     )
     pair = (groups * filters, channels) if convolve is jn.conv else (groups * channels, filters)
     w = numbers.integers(-2, 3, (*pair, 3, 3)).astype("float32")
+    w[w == 0] = 3  # among a few channels, a zero would turn Winograd off
     shapes = [
         (pick([1, 2, 3]), groups * channels, *random.choices(range(5, 13), k=2)) for _ in "ab"
     ]

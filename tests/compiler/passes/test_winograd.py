@@ -108,6 +108,67 @@ def test_a_channel_in_a_small_unit_hides_no_outlier():
     assert_each_close(layer(x), correlated(x, w, 1))
 
 
+def even(*shape):
+    """An input that passes the check, however its channels are weighted."""
+    return abs(normal(*shape)) + 0.5
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("size", [1e4, -1e6, 1e20, np.inf, np.nan])
+def test_an_outlier_weight_adds_nothing_where_it_meets_zeros(size):
+    x, w = even(1, 32, 16, 16), normal(32, 32, 3, 3) / 16
+    assert ran_winograd(layer_of(w), x)
+    x[0, 5, 7, 7] = 0
+    for tap in (0, 0), (1, 1):
+        spoiled = w.copy()
+        spoiled[3, 5, *tap] = size
+        assert_each_close(layer_of(spoiled)(x), correlated(x, spoiled, 1))
+
+
+@pytest.mark.parametrize("small", [np.s_[3, :], np.s_[:, 5]], ids=["filter", "channel"])
+def test_a_small_unit_hides_no_outlier_weight(small):
+    x, w = even(1, 32, 16, 16), normal(32, 32, 3, 3) / 16
+    units = np.ones((32, 32), np.float32)
+    units[small] = 1e-6
+    w *= units[:, :, None, None]
+    x /= units[0, :, None, None]
+    w[3, 5, 0, 0] = 0.1
+    scale = units[:, 0, None, None]
+    assert_each_close(layer_of(w)(x) / scale, correlated(x, w, 1) / scale)
+
+
+@pytest.mark.parametrize("channel", [0, 16, 32])
+def test_a_huge_window_of_weights_hides_no_outlier_in_the_input(channel):
+    x, w = even(1, 33, 16, 16), normal(33, 33, 3, 3) / 16
+    assert ran_winograd(layer_of(w), x)
+    w[channel, channel] = 1e6
+    x[0, 1, 7, 7] = 1e6
+    assert_each_close(layer_of(w)(x), correlated(x, w, 1))
+
+
+def test_dead_filters_and_channels_are_no_outliers():
+    x, w = even(1, 32, 16, 16), normal(32, 32, 3, 3) / 16
+    w[:, 5] *= 1e-15  # as weight decay and a folded batch norm leave them
+    w[3] *= 1e-8
+    w[3, 5] *= 1e11
+    w[4] = w[:, 6] = 0
+    layer = layer_of(w)
+    assert ran_winograd(layer, x)
+    assert_close(layer(x), correlated(x, w, 1))
+
+
+def test_equal_layers_judge_their_own_weights():
+    x, weights = even(1, 32, 16, 16), normal(3, 32, 32, 3, 3) / 16
+    weights[1, 3, 5, 0, 0] = 1e6
+    constants = list(map(jn.tensor, weights))
+    layers = jn.jit(lambda x: [jn.conv(x, weight, padding=1) for weight in constants])
+    with jn.profile() as profile:
+        results = layers(x)
+    assert sum(k.launches for k in profile.kernels if k.schedule == "fallback") == 1
+    for y, w in zip(results, weights, strict=True):
+        assert_each_close(y, correlated(x, w, 1))
+
+
 def test_equal_layers_keep_their_own_weights():
     x, weights = normal(1, 32, 16, 16), normal(4, 32, 3, 3, 32).transpose(0, 1, 4, 2, 3) / 16
     layers, expected = list(map(jn.tensor, weights)), x
@@ -151,6 +212,12 @@ def test_both_gradients_of_changing_weights_are_staged(shape, padding):
     expected = np.einsum("ncijrs,nfij->fcrs", windows, dy, optimize=True)
     x[0, 3, 5, 5] = 1e20
     assert_each_close(jn.jit(gradients)(x, w, dy, padding)[1], expected)
+
+    # Nor does a huge weight where it meets the padding.
+    spoiled, level = w.copy(), even(*dy.shape)
+    spoiled[3, 5, 0, 0] = 1e6
+    dx, _ = jn.jit(gradients)(x, spoiled, level, padding)
+    assert_each_close(dx, correlated(level, spoiled[:, :, ::-1, ::-1].swapaxes(0, 1), 2 - padding))
 
     x[0, 3, 5, 5], dy[1, 2, 0, 0] = 0, np.nan
     dx, dw = jn.jit(gradients)(x, w, dy, padding)

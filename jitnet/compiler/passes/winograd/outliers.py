@@ -1,9 +1,16 @@
-"""Deciding at run time whether a 3 x 3 convolution's input is safe for Winograd's method.
+"""Deciding at run time whether a 3 x 3 convolution's operands are safe for Winograd's method.
 
 The transforms mix a tile's whole input patch, so a NaN, or the rounding error of a huge value,
 would reach outputs whose window lacks it. One kernel takes the largest magnitude in each 2 x 2
 block of pixels. Every window holds a whole block, so where the blocks of a patch are of like
 magnitude, so are the patch and each of its windows. Otherwise the layer runs as a direct sum.
+
+They mix a filter's taps too, so a huge weight's rounding error would reach outputs where it meets
+only zeros or padding. So the largest magnitude is also taken at each tap of a filter, in each half
+of the channels, and these must be alike: a huge window leaves the other half as it was. So must the
+taps of each channel, whose unit may be too small for an outlier to show in its filter. The filters
+are not halved, since those of a pretrained net's dead channels differ by a factor of a thousand.
+For constant weights these maxima are constant-folded.
 
 Magnitudes are compared by their bits, which sort as the floats do, with NaN above infinity.
 """
@@ -21,11 +28,13 @@ from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
-from jitnet.compiler.symbolic.rewriting import substitute
+from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
+from jitnet.compiler.symbolic.shape_env import estimate
 
 _BLOCK = 2
 _DOUBLING = 1 << 23  # what a factor of two adds to the bits of a float32
 _WIDEST_RANGE = 7 * _DOUBLING  # the blocks of a patch may differ by a factor of 128
+_WIDEST_WEIGHTS = 9 * _DOUBLING  # a factor of 512; pretrained ResNets stay within 40
 _LARGEST = (127 + 100) * _DOUBLING  # from 2 ** 100 on, the sums that follow might overflow
 _GROWTH = 128  # bounds the input transform's gain, so that its overflow shows as an infinity
 
@@ -38,6 +47,15 @@ class Check(NamedTuple):
     is_unsafe: Node
 
 
+class _WeightRange(NamedTuple):
+    """The magnitudes of each filter's weights, or of each channel's."""
+
+    kernels: list[Kernel]
+    largest: Expr
+    is_uneven: Expr
+    """One if any of them holds an outlier, and otherwise zero."""
+
+
 def check(kernel: Kernel, conv: Conv3x3, tile: int) -> Check:
     """The check for the convolution `conv` of `kernel`, in tiles of side `tile`."""
     gemm = conv.gemm
@@ -47,12 +65,12 @@ def check(kernel: Kernel, conv: Conv3x3, tile: int) -> Check:
     if conv.is_wgrad:
         operands.append((functools.partial(_cotangent, conv), list(gemm.n)))
         weight: Expr = const(1, FLOAT32)
-    else:  # a channel counts by its largest weight, so that its unit does not matter
-        over = [*gemm.n, *conv.offsets]
-        weight = build.reduce("maximum", over, build.apply("abs", conv.other))
-        if not gemm.is_prepacked:
-            weighing, weight = _stored([*groups, *conv.channels], weight)
-            kernels.append(weighing)
+    else:
+        by_filter = _weight_range(conv, [*groups, *gemm.n], conv.channels, by_half=True)
+        by_channel = _weight_range(conv, [*groups, *conv.channels], gemm.n, by_half=False)
+        kernels += [*by_filter.kernels, *by_channel.kernels]
+        unsafe += [by_filter.is_uneven, by_channel.is_uneven]
+        weight = by_channel.largest  # scales each channel, so that its unit does not matter
     for element, channels in operands:
         reducing, maxima = _block_maxima(conv, tile, images, channels, element, weight)
         kernels.append(reducing)
@@ -72,6 +90,36 @@ def _stored(axes: Sequence[Expr], value: Expr) -> tuple[Kernel, Load]:
 
 def _combined(op: str, values: Sequence[Expr]) -> Expr:
     return functools.reduce(functools.partial(build.apply, op), values)
+
+
+def _bits(value: Expr) -> Expr:
+    return build.apply("bitcast", build.apply("abs", value), dtype=INT32)
+
+
+def _weight_range(
+    conv: Conv3x3, axes: Sequence[Var], over: Sequence[Var], *, by_half: bool
+) -> _WeightRange:
+    """For each value of `axes`, compares the taps' maxima along `over`, or along its halves."""
+    weight, parts, inner = conv.gemm.b, list[Expr](conv.offsets), list[Expr](over)
+    if by_half and over:
+        cut = max(over, key=lambda axis: estimate(axis.extent))
+        half, step = index.variable(const(2)), index.variable(index.ceildiv(cut.extent, 2))
+        position = add(mul(half, build.extent(step)), step)
+        weight = substitute_where(weight, {cut: position}, build.inside([position], [cut.extent]))
+        parts, inner = [half, *parts], [step if axis is cut else axis for axis in over]
+    maxima, kernels = build.reduce("maximum", inner, _bits(weight)), []
+    if not conv.gemm.is_prepacked:
+        reducing, maxima = _stored([*axes, *parts], maxima)
+        kernels.append(reducing)
+    # Inverted bits sort in reverse, so one kernel finds the greatest of them and the least.
+    end = index.variable(const(2))
+    keys = build.apply("where", index.at_least(end, 1), build.apply("not", maxima), maxima)
+    combining, ends = _stored([*axes, end], build.reduce("maximum", parts, keys))
+    most, inverted = (Load(ends.source, (*axes, const(n)), TRUE) for n in range(2))
+    width = build.apply("sub", most, build.apply("not", inverted))
+    is_wide = build.cast(build.apply("lt", const(_WIDEST_WEIGHTS, INT32), width), INT32)
+    largest = build.apply("bitcast", most, dtype=FLOAT32)
+    return _WeightRange([*kernels, combining], largest, build.reduce("maximum", axes, is_wide))
 
 
 def _clamped(position: Expr, length: Expr) -> Expr:
@@ -113,7 +161,7 @@ def _block_maxima(
         pixel = map(add, (mul(block, _BLOCK) for block in blocks), steps)
         value = element(dict(zip(conv.pixels, pixel, strict=True)))
         value = build.apply("mul", build.apply("mul", value, const(_GROWTH, FLOAT32)), weight)
-        magnitudes.append(build.apply("bitcast", build.apply("abs", value), dtype=INT32))
+        magnitudes.append(_bits(value))
     largest = _combined("maximum", magnitudes)
     return _stored([*images, *blocks], build.reduce("maximum", channels, largest))
 

@@ -4,7 +4,7 @@
 
 Here d is a tile's input patch, and p an interpolation point. The weight gradient is the same with
 A and G transposed and swapped. It costs a few bits of accuracy, so it applies only in float32, and
-only to inputs that pass the check in `outliers`.
+only to operands that pass the check in `outliers`.
 """
 
 from __future__ import annotations
@@ -45,14 +45,14 @@ _Position = dict[Expr, Expr]
 
 
 def winograd(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
-    """A check of the input; then Winograd's kernels if it passes, or else the direct sum."""
+    """A check of the operands; then Winograd's kernels if it passes, or else the direct sum."""
     conv = (gemm := gemm_of(kernel)) and not kernel.precision and as_conv3x3(gemm)
     if not (conv and (tile := layouts.cost_model.winograd_tile(conv))):
         return None
     checks, safe, unsafe = outliers.check(kernel, conv, tile)
     *transforms, gemms, rest = _kernels(kernel, conv, tile)
     return [
-        *(Piece(x, "it checks Winograd's input for outliers", None, order_loops) for x in checks),
+        *(Piece(x, "it checks for outliers before Winograd", None, order_loops) for x in checks),
         *(Piece(x, "it is a Winograd input transform", safe, assign_strides) for x in transforms),
         Piece(matched(gemms), "it is Winograd's batched GEMM", safe, split_reduction),
         Piece(rest, None, safe),
