@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, is_half
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType, is_float, is_half
 from jitnet.graph.io.builder import OnnxBuilder, element_type
 from jitnet.graph.io.proto import needed_tensors
 
@@ -43,11 +43,32 @@ class OnnxValue:
         return self.graph.node(op, self.cast(wide), self.like(other).cast(wide), dtype=BOOL)
 
     def select(self, chosen: Any, other: Any) -> OnnxValue:
-        """`chosen` where this condition holds, and `other` elsewhere."""
+        """`chosen` where this condition holds, and `other` elsewhere.
+
+        onnxruntime's Where turns a -0.0 of its first choice into 0.0. So a plain number goes first,
+        and two tensors are each selected against one, and multiplied.
+        """
         typed = chosen if isinstance(chosen, OnnxValue) else other
-        wide = signed_type(typed.dtype)
-        sides = (typed.like(side).cast(wide) for side in (chosen, other))
-        return self.graph.node("Where", self, *sides, dtype=wide).cast(typed.dtype)
+        chosen, other = typed.like(chosen), typed.like(other)
+        if not is_float(typed.dtype) or chosen._is_plain_number():
+            return self.where(chosen, other)
+        if other._is_plain_number():
+            return (~self).where(other, chosen)
+        one = typed.like(1)
+        return (~self).where(one, chosen) * self.where(one, other)
+
+    def where(self, chosen: OnnxValue, other: OnnxValue) -> OnnxValue:
+        """`select` as a single Where node, for a `chosen` that is never -0.0."""
+        wide = signed_type(chosen.dtype)
+        sides = chosen.cast(wide), other.cast(wide)
+        return self.graph.node("Where", self, *sides, dtype=wide).cast(chosen.dtype)
+
+    def _is_plain_number(self) -> bool:
+        """Whether this is a constant of one element other than -0.0."""
+        array = self.graph.arrays.get(self.name)
+        if array is None or array.size != 1:
+            return False
+        return bool(array.any() or not np.signbit(array).any())
 
     def like(self, value: Any) -> OnnxValue:
         """Makes a constant of this tensor's type from a number. A tensor is returned as it is."""
@@ -106,7 +127,8 @@ class OnnxValue:
         return self._logic("Xor", other)
 
     def __invert__(self) -> OnnxValue:
-        return self._logic("Not")
+        """Avoids Not, which onnxruntime fuses into a Where by swapping the choices."""
+        return self ^ self.like(True) if self.dtype == BOOL else self._logic("Not")
 
 
 def compute_type(dtype: DType) -> DType:

@@ -90,6 +90,10 @@ def _polynomial(ctx: Context, expr: Poly) -> Broadcast:
     return Broadcast(functools.reduce(operator.add, terms), axes)
 
 
+def _is_up_to_sign(expr: Expr, x: Expr) -> bool:
+    return expr is x or (isinstance(expr, Apply) and expr.op == "neg" and expr.args[0] is x)
+
+
 def _idiom(ctx: Context, expr: Apply) -> Broadcast | None:
     """Matches a formula that has a standard node, which runtimes fuse with its neighbours."""
 
@@ -108,4 +112,7 @@ def _idiom(ctx: Context, expr: Apply) -> Broadcast | None:
             return single("Clip", x, -math.inf, high)
         case "mul", (x, y) if x is y:
             return single("Pow", x, 2)
+        case "where", (Apply("lt", (Const(value=0), x)), chosen, _) if _is_up_to_sign(chosen, x):
+            (holds, *sides), axes = ctx.align([ctx.evaluate(arg) for arg in expr.args])
+            return Broadcast(holds.where(*sides), axes)
     return None

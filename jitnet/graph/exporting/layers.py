@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from jitnet.compiler.ir.dtypes import FLOAT32, is_float
-from jitnet.compiler.ir.expr import const
+from jitnet.compiler.ir.expr import Apply, Const, const
+from jitnet.compiler.ir.graph import Compute, Node
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.graph.exporting.builder import OnnxValue
@@ -94,13 +95,48 @@ def _pool(
         return None
     if not all(0 <= pad < w.taps for pad, w in zip(pads, windows * 2, strict=True)):
         return None
+    if op == "MaxPool":
+        return _max_pool(ctx, x, pads=pads, **_sliding(windows))
     counting = {"count_include_pad": 1} if counts_padding else {}
     return _node(ctx, op, x, pads=pads, **_sliding(windows), **counting)
 
 
+def _max_pool(ctx: Context, x: Value, **window: Any) -> OnnxValue:
+    """A max pool over `window`, or a global one, with the special values of `jl.max`.
+
+    onnxruntime skips most NaNs, and may give the lowest finite number for -inf. So an average pool
+    finds such windows, and the result is multiplied by a factor that is one for all others. Only
+    these few kinds of node keep a CNN in onnxruntime's blocked NCHWc layout.
+    """
+    scope, counting = ("", {"count_include_pad": 1}) if window else ("Global", {})
+    greatest = _node(ctx, f"{scope}MaxPool", x, **window)
+
+    def mean(elements: Value | OnnxValue) -> OnnxValue:
+        return _node(ctx, f"{scope}AveragePool", elements, **window, **counting)
+
+    def step(elements: Value | OnnxValue) -> OnnxValue:
+        """Zero for -inf, NaN for NaN, and otherwise one."""
+        return _node(ctx, "HardSigmoid", elements, alpha=2.0**-30, beta=2.0**100)
+
+    if _is_rectified(node_of(x)) and set(window.get("dilations", ())) <= {1}:
+        return greatest * step(mean(x))  # each window has an element, and none is negative
+    share = mean(step(x))  # of the elements above -inf
+    has_none = _node(ctx, "HardSigmoid", share, alpha=-(2.0**60), beta=1.0)
+    return greatest * (step(share) + has_none)  # twice the lowest finite number is -inf
+
+
+def _is_rectified(node: Node) -> bool:
+    match node:
+        case Compute(body=Apply("maximum", (_, Const(value=0)))):
+            return True
+    return False
+
+
 def _global_pool(op: str, ctx: Context, x: Value, output_size: Any) -> OnnxValue | None:
     cells = per_axis("output_size", output_size, x.ndim - 2)
-    return _node(ctx, op, x) if all(always_equal(n, 1) for n in cells) else None
+    if not all(always_equal(n, 1) for n in cells):
+        return None
+    return _max_pool(ctx, x) if op == "GlobalMaxPool" else _node(ctx, op, x)
 
 
 def _are_shaped(shape: Sequence[int], *parameters: Value | None) -> bool:

@@ -53,7 +53,7 @@ def _mod(a: OnnxValue, b: OnnxValue) -> OnnxValue:
     if not is_float(a.dtype):
         return _guarded(_node("Mod"))(a, b)
     remainder = _fmod(a, b)
-    return _floor_is_lower(remainder, b).select(remainder + b, remainder)
+    return _copysign(_floor_is_lower(remainder, b).select(remainder + b, remainder), b)
 
 
 def _floordiv(a: OnnxValue, b: OnnxValue) -> OnnxValue:
@@ -61,7 +61,7 @@ def _floordiv(a: OnnxValue, b: OnnxValue) -> OnnxValue:
         return _guarded(_int_floordiv)(a, b)
     remainder = _fmod(a, b)
     floor = ((a - remainder) / b).apply("Round") - _floor_is_lower(remainder, b).cast(a.dtype)
-    return b.equals(0).select(a / b, floor)
+    return b.equals(0).select(a / b, _copysign(floor, a / b))
 
 
 def _power(a: OnnxValue, b: OnnxValue) -> OnnxValue:
