@@ -141,7 +141,8 @@ def _div(a: Any, b: Any) -> Complex:
     # Dividing by the greater part first keeps the squares from overflowing.
     scale = real.stop_gradient(real.maximum(abs(b.real), abs(b.imag)))
     unit = _div(b, scale)
-    return _div(_div(_mul(a, unit.conj()), unit.real**2 + unit.imag**2), scale)
+    scaled = _div(_mul(a, unit.conj()), unit.real**2 + unit.imag**2)
+    return _div(_where(scale == 0, Complex.of(a), scaled), scale)
 
 
 def _modulus(z: Complex) -> Any:

@@ -131,6 +131,16 @@ def test_a_python_number_adopts_the_tensors_precision_and_may_change_at_no_cost(
     assert moved.traces == 0
 
 
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_division_by_zero_is_numpys(device):
+    a, zeros = np.array([1 - 1j, -2, 3j, 0, np.inf], "complex64"), np.zeros(5, "complex64")
+    z, divisor = (jn.tensor(x, device=device) for x in (a, zeros))
+    for actual, expected in [(z / divisor, a / zeros), (z / 0j, a / 0j), (2 / divisor, 2 / zeros)]:
+        assert_equal(actual.real, expected.real)
+        assert_equal(actual.imag, expected.imag)
+
+
 def test_edges():
     z = jn.tensor([3e30 + 4e30j, 0, -4 + 0j, complex(-4, -0.0)], device="reference")
     np.testing.assert_allclose(abs(z), [5e30, 0, 4, 4], 1e-6)
