@@ -1,7 +1,7 @@
 """What a traced function assigns to outside state: rolled back, and then redone by each call.
 
 Counters and logs are the exception. An integer that is only added to, or a container that is only
-appended to, changes while the function is traced and not when its plan is replayed.
+given Python values, changes while the function is traced and not when its plan is replayed.
 """
 
 from __future__ import annotations
@@ -55,6 +55,8 @@ def write(owner: Any, access: Access, key: Any, value: Any) -> None:
     """Stores `value` in a location of `owner`, or deletes what is there if it is `MISSING`."""
     if access is Access.ELEMENTS:
         _refill(owner, value)
+    elif access is Access.TAIL:
+        owner.extend(value)
     elif access is Access.ITEM and value is not MISSING:
         owner[key] = value
     elif value is not MISSING:
@@ -85,6 +87,16 @@ def _has_changed(tracked: Tracked) -> bool:
     return not same_items(list(value), list(before))
 
 
+def _holds_results(container: Any) -> bool:
+    """Whether a tensor of this trace has been put in `container`."""
+    leaves = pytree.flatten(list(container))[0]
+    return any(isinstance(leaf, TensorBase) and _is_computable(leaf) for leaf in leaves)
+
+
+def _starts_with(items: list[Any], first: Sequence[Any]) -> bool:
+    return same_items(items[: len(first)], list(first))
+
+
 @dataclass
 class Effects:
     """The writes of one trace."""
@@ -107,6 +119,14 @@ class Effects:
         undo: list[tuple[Any, Access, Any, Any]] = []
         for tracked in list(self.state.objects.values()):
             owner = tracked.value
+            if tracked.appended is not None and _holds_results(owner):
+                if type(owner) is list and _starts_with(owner, tracked.snapshot):
+                    for source in tracked.appended:
+                        self.state.read(source)
+                    self._assign(tracked, Access.TAIL, None, owner[len(tracked.snapshot) :])
+                    undo.append((owner, Access.ELEMENTS, None, tracked.snapshot))
+                    continue
+                self.state.read_appended(tracked)
             if tracked.appended is not None:
                 self.skipped[id(owner), None] = owner
             elif tracked.escaped and _has_changed(tracked):

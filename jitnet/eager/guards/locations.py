@@ -36,6 +36,8 @@ class Access(enum.Enum):
     """All values of a container that holds only constants."""
     ELEMENTS = enum.auto()
     """The contents of an array."""
+    TAIL = enum.auto()
+    """The items that are appended to a list. They are written, and never read."""
 
 
 @dataclass(eq=False)

@@ -1,5 +1,7 @@
 """State that a jitted function changes itself is right on every call, or is refused."""
 
+import collections
+
 import numpy as np
 import pytest
 from jitted_and_plain import JittedAndPlain
@@ -100,6 +102,21 @@ PROGRAMS = {
 def test_each_call_gives_what_the_plain_one_does(state, body, most):
     program = JittedAndPlain(f"{state}\ndef f(x):\n {body}")
     assert sum(program.check()[1] for _ in range(6)) <= most
+
+
+@pytest.mark.parametrize(
+    ("container", "traces"), [("[]", 1), ("collections.deque(maxlen=2)", 4)], ids=["list", "deque"]
+)
+def test_tensors_are_appended_by_each_call(container, traces):
+    namespace = {"collections": collections}
+    exec(f"log = {container}\ndef f(x): log.append({{'loss': x.sum()}}); return x", namespace)
+    f, before = jn.jit(namespace["f"]), jn.stats().traces
+    for step in range(6):
+        f(jn.full((2,), float(step), device="reference"))
+    assert jn.stats().traces - before <= traces + 2  # for `full` and `sum`
+    losses = [entry["loss"].item() for entry in namespace["log"]]
+    assert losses == [0, 2, 4, 6, 8, 10][-len(losses) :]
+    assert len(losses) == (6 if container == "[]" else 2)
 
 
 def test_an_assignment_is_made_by_each_call():

@@ -1,5 +1,7 @@
 """`jn.jit`: a function of tensors, traced once and fused."""
 
+import queue
+
 import numpy as np
 import pytest
 import user_ops
@@ -59,10 +61,10 @@ def test_looking_at_a_traced_tensor_is_refused_with_the_line(peek):
 
 
 def test_a_tensor_that_leaks_from_a_trace_is_refused():
-    leaked = []
-    jn.jit(lambda x: leaked.append(x + 1))(whole(5))
+    leaked = queue.SimpleQueue()
+    jn.jit(lambda x: leaked.put(x + 1))(whole(5))
     with pytest.raises(jn.TraceError):
-        leaked[0] + 1
+        leaked.get() + 1
 
 
 def test_a_failed_trace_leaves_nothing_behind():
