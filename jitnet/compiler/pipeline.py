@@ -46,6 +46,7 @@ from jitnet.compiler.target import CostModel
 CANONICAL_RULES = (
     Canonicalizer.inline_view,
     Canonicalizer.fold_constant,
+    Canonicalizer.merge_duplicate,
     Canonicalizer.eliminate_broadcast,
     Canonicalizer.hoist_invariants,
     Canonicalizer.inline_splat,

@@ -3,14 +3,14 @@
     t[j, i] = x[i, j]; y[j] = 2 * add(t[j, i] for i)
     ->  r[j] = add(x[i, j] for i); y[j] = 2 * r[j]
 
-It merges equal symbols, inlines views, folds constants, removes broadcast axes, and outlines each
-reduction into a node of its own. The result holds wherever the trace's shape guards do.
+It merges equal symbols, inlines views, folds constants, merges duplicates, removes broadcast axes,
+and outlines each reduction into a node of its own. The result holds wherever the trace's shape guards do.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import constants
@@ -52,6 +52,7 @@ from jitnet.compiler.ir.graph import (
 from jitnet.compiler.ir.kernel import Graph
 from jitnet.compiler.normalize.builder import GraphBuilder
 from jitnet.compiler.normalize.stages import in_stages
+from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.reindexing import (
     Reindexed,
     costly_invariants,
@@ -60,12 +61,14 @@ from jitnet.compiler.passes.reindexing import (
 )
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import product
-from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite
+from jitnet.compiler.symbolic.renaming import are_equivalent
+from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _Rules = Sequence[Callable[["Canonicalizer", Node], Node | None]]
 
 _MAX_VIEW_SIZE = 64  # expressions; a chain of maps that does not cancel is cut here
+_MAX_ALIKE = 4  # nodes with the same sources and size that a new one is compared with
 _MAX_OUTLINED = 1 << 28  # elements; a nested reduction beyond this is recomputed, not stored
 _MAX_FOLD_STEPS = 1 << 24  # steps of a reduction that numpy is asked to take
 _MAX_SPLAT_SCAN = 1 << 18  # integers that are searched for one that is not zero
@@ -140,6 +143,7 @@ class Canonicalizer:
         self._views: dict[Node, Compute] = {}
         self._scopes: dict[Scope, Scope] = {}
         self._parts: dict[tuple[Node, int], Node] = {}
+        self._alike: defaultdict[Hashable, list[Compute]] = defaultdict(list)
         self._outlined: dict[tuple[Expr, Scope | None], Expr] = {}
 
     def add(self, old: Node) -> None:
@@ -231,6 +235,16 @@ class Canonicalizer:
             return self._rewritten(Constant(node.shape, node.dtype, array))
         return None
 
+    def merge_duplicate(self, node: Node) -> Node | None:
+        """Common-subexpression elimination. A gradient, for one, repeats the stages of its op."""
+        if not isinstance(node, Compute):
+            return None
+        alike = self._alike[node.sources, node.shape, node.scope, node.body.weight]
+        twin = next((x for x in alike if _is_duplicate(node, x)), None)
+        if twin is None and len(alike) < _MAX_ALIKE:
+            alike.append(node)
+        return twin
+
     def eliminate_broadcast(self, node: Node) -> Node | None:
         """Makes a node that repeats its elements a view of a smaller one."""
         if (
@@ -289,6 +303,14 @@ class Canonicalizer:
             yields=tuple(own(node, loop.body) for node in loop.yields),
             condition=loop.condition and own(loop.condition, loop.body),
         )
+
+
+def _is_duplicate(node: Compute, earlier: Compute) -> bool:
+    """Whether two nodes of one shape have the same elements, at the same precision."""
+    origin = earlier.origin or Origin("")
+    is_alike = node.origin == origin.backward() or origin.precision == precision_of(node)
+    [body] = substitute([node.body], dict(zip(node.axes, earlier.axes, strict=True)))
+    return is_alike and are_equivalent(body, earlier.body)
 
 
 def _with_inlined_multiply(reduction: Reduce) -> Expr:
