@@ -43,11 +43,12 @@ class Form(NamedTuple):
     bound: float = 1e-3
 
 
+_FLOAT32 = Form("in float32", dtype=torch.float32, peers=["efficient"], lengths=[1024])
 FORMS = {
     "float16": Form("in float16"),
     "sm_80": Form("in float16, with the sm_80 kernels", AS_SM_80, peers=["flash"]),
-    "tf32": Form("in tf32", dtype=torch.float32, precision="tf32", lengths=[1024]),
-    "float32": Form("in float32", dtype=torch.float32, lengths=[1024], bound=1e-5),
+    "tf32": _FLOAT32._replace(title="in tf32", precision="tf32"),
+    "float32": _FLOAT32._replace(bound=1e-5),
 }
 
 
@@ -70,8 +71,9 @@ def checked_calls(
     tensors = (jn.from_dlpack(x).to(form.device) for x in given)
     ours = partial(jitnet_step(attend, wanted, form.precision), *tensors)
     theirs = partial(torch_step, partial(scaled_dot_product_attention, is_causal=causal), wanted)
-    for actual, exact in zip(ours(), theirs(*(x[-1].double() for x in given)), strict=True):
-        timing.checked_error("attention", torch.from_dlpack(actual)[-1], exact, form.bound)
+    heads = (-1, slice(-2 if wanted else 0, None))  # those that are checked
+    for actual, exact in zip(ours(), theirs(*(x[heads].double() for x in given)), strict=True):
+        timing.checked_error("attention", torch.from_dlpack(actual)[heads], exact, form.bound)
     return ours, partial(theirs, *given)
 
 

@@ -27,7 +27,7 @@ ALL = [
     (form, shape, features)
     for form, (atom, *_) in FORMS.items()
     for shape in select.SHAPES[atom]
-    for features in (24, 72)
+    for features in (24, 48)
 ]
 
 
@@ -60,25 +60,46 @@ def error(actual, exact):
     return np.linalg.norm(actual.astype("f8") - exact) / np.linalg.norm(exact)
 
 
+def check(form, features):
+    """Compares with the interpreter in float64, and returns the four attention kernels."""
+    _, dtype, precision, bound = FORMS[form]
+    arrays = list(normal(4, 1, 140, features, dtype=dtype))
+    step = jn.jit(training_step(windowed), precision)
+    tensors = [jn.tensor(x, device=gpu(80)) for x in arrays]
+    exact = jn.jit(training_step(windowed))(*(jn.tensor(x, "f8", "reference") for x in arrays))
+    first, *later = ([x.numpy() for x in step(*tensors)] for _ in range(10 if HAS_GPU else 1))
+    assert max(error(x, y.numpy()) for x, y in zip(first, exact, strict=True)) < bound
+    assert all(np.array_equal(first, again) for again in later)
+    kernels = flash_kernels(step, *tensors)
+    assert len(kernels) == 4
+    return kernels
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(select, "_is_filled", lambda *_: True)
+    monkeypatch.setattr(select, "_is_profitable", lambda *_: True)
+
+
+@pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize(
     ("form", "shape", "features"),
     [pytest.param(*case, marks=() if case in EMULATED else needs_gpu) for case in ALL],
     ids=str,
 )
 def test_each_tile_gives_the_result_and_its_gradients(monkeypatch, form, shape, features):
-    atom, dtype, precision, bound = FORMS[form]
-    monkeypatch.setitem(select.SHAPES, atom, [shape])
-    monkeypatch.setattr(select, "_is_filled", lambda *_: True)
+    monkeypatch.setitem(select.SHAPES, FORMS[form][0], [shape])
     monkeypatch.setattr(select, "_MAX_REGISTERS", 1024)
-    arrays = list(normal(4, 1, 140, features, dtype=dtype))
-    step = jn.jit(training_step(windowed), precision)
-    tensors = [jn.tensor(x, device=gpu(80)) for x in arrays]
-    kernels = flash_kernels(step, *tensors)
-    assert [f"block_m={shape[0]}, block_n={shape[1]}" in x.source for x in kernels] == [True] * 4
-    exact = jn.jit(training_step(windowed))(*(jn.tensor(x, "f8", "reference") for x in arrays))
-    first, *later = ([x.numpy() for x in step(*tensors)] for _ in range(10 if HAS_GPU else 1))
-    assert max(error(x, y.numpy()) for x, y in zip(first, exact, strict=True)) < bound
-    assert all(np.array_equal(first, again) for again in later)
+    for kernel in check(form, features):
+        assert f"block_m={shape[0]}, block_n={shape[1]}" in kernel.source
+
+
+@needs_gpu
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("features", [72, 128])
+def test_wide_heads(form, features):
+    check(form, features)
 
 
 def test_float32_scores_may_be_huge():
@@ -94,7 +115,7 @@ def test_float32_scores_may_be_huge():
 def test_wide_heads_fit_the_shared_memory_of_each_card(arch, form, features):
     _, dtype, precision, _ = FORMS[form]
     step = jn.jit(training_step(jn.scaled_dot_product_attention), precision)
-    kernels = flash_kernels(step, *np.zeros((4, 32, 1024, features), dtype), arch=arch)
+    kernels = flash_kernels(step, *np.zeros((4, 16, 4096, features), dtype), arch=arch)
     limit = ARCHITECTURES[arch].shared_bytes
     assert [x._scheduled.shared_bytes <= limit for x in kernels] == [True] * 4
 
@@ -118,3 +139,18 @@ def test_each_precision_gets_its_instruction(arch, precision, instruction):
 def test_float32_is_not_fused_where_that_would_leave_the_gpu_idle(heads, queries, keys):
     q, k = np.zeros((heads, queries, 16), "f4"), np.zeros((heads, keys, 16), "f4")
     assert not flash_kernels(lambda *x: jn.scaled_dot_product_attention(*x), q, k, k, arch="sm_80")
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_fused"),
+    [
+        ((256, 128, 64), True),
+        ((4, 128, 64), False),
+        ((256, 128, 128), False),
+        ((1, 16384, 128), True),
+    ],
+    ids=str,
+)
+def test_a_float32_gradient_recomputes_the_scores_for_speed_or_for_memory(shape, is_fused):
+    step = training_step(jn.scaled_dot_product_attention)
+    assert len(flash_kernels(step, *np.zeros((4, *shape), "f4"), arch="sm_80")) == 4 * is_fused

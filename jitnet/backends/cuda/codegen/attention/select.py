@@ -16,7 +16,7 @@ from jitnet.compiler.ir.expr import Const, loads, variables
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import substitute
-from jitnet.compiler.symbolic.shape_env import estimate
+from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
 
 SHAPES = {
     "wgmma": [
@@ -47,6 +47,8 @@ _TILE = 64  # the usual queries of a block, and keys of a step
 _MAX_WGMMA_Q = 192  # the head dimension up to which Q may stay in registers
 _MAX_PADDING = 1.1  # the queries that taller tiles compute, relative to the usual ones
 _MIN_BLOCKS, _MAX_KEYS, _MAX_FMA_KEYS = 16, 4096, 256
+_ROWS_PER_SM, _NARROW_HEAD = {"mma.sync": 32, "fma": 128}, 64
+_MAX_SCORES = 1 << 28  # a gigabyte, of which a backward pass would store several
 
 
 def operand_types(match: BackToBackGemm, precision: Precision) -> list[DType]:
@@ -87,11 +89,23 @@ def is_supported(match: BackToBackGemm, precision: Precision, target: Target) ->
 def _is_profitable(match: BackToBackGemm, config: FlashConfig, target: Target) -> bool:
     """Whether there are enough blocks or few enough keys, since the keys are never split."""
     blocks, keys = _rows(match) // _TILE, trip_count(match.pv.k)
-    if config.dtype == "f32" and isinstance(match, Attention) and _may_be_decoding(match):
+    if not isinstance(match, Attention):
+        is_parallel = blocks >= _MIN_BLOCKS or keys <= _MAX_KEYS
+        return is_parallel and (config.dtype != "f32" or _should_recompute(match, config, target))
+    if config.dtype == "f32" and _may_be_decoding(match):
         return False
-    if config.atom == "fma":
-        return 2 * blocks >= target.sm_count or keys <= _MAX_FMA_KEYS
-    return isinstance(match, Attention) or blocks >= _MIN_BLOCKS or keys <= _MAX_KEYS
+    return config.atom != "fma" or 2 * blocks >= target.sm_count or keys <= _MAX_FMA_KEYS
+
+
+def _should_recompute(match: BackToBackGemm, config: FlashConfig, target: Target) -> bool:
+    """Whether a 32-bit backward pass is faster without stored scores, or they would be too large.
+
+    It takes twice the GEMMs, which only narrow heads on a full GPU repay in memory traffic.
+    """
+    rows, lengths = _rows(match), (var.extent for var in (*match.queries, *match.pv.k))
+    scores = rows // trip_count(match.queries) * estimate(*lengths, symbol=LONG_SYMBOL)
+    is_full = rows >= _ROWS_PER_SM[config.atom] * target.sm_count
+    return (is_full and config.v_dim <= _NARROW_HEAD) or scores >= _MAX_SCORES
 
 
 def _rows(match: BackToBackGemm) -> int:
