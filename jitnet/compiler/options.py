@@ -57,6 +57,8 @@ class Options:
     """The steps from which a GPU runs a scan in parallel chunks."""
     min_sorted_updates: int = 1 << 14
     """The updates from which a GPU sorts those of a scatter by their target."""
+    min_block_mask: int = 512
+    """The keys from which a GPU first summarizes an irregular mask for each block of scores."""
     sort_tile: int = 4096
     """The keys that each block takes in a radix sort."""
     gemm_tiles: Mapping[str, Sequence[tuple[int, int, int, int]]] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from jitnet.compiler.ir.kernel import Graph, Steps
 from jitnet.compiler.ir.verify import StepVerifier, verify_graph
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.attention.backward import flash_backward
+from jitnet.compiler.passes.attention.block_mask import summarize_masks
 from jitnet.compiler.passes.batch_tiling import tile_batch
 from jitnet.compiler.passes.canonicalize import Canonicalizer, canonicalize
 from jitnet.compiler.passes.dependency_levels import schedule_levels
@@ -66,6 +67,7 @@ FUSION_RULES = (
 
 LAYOUT_REWRITES = (
     loop_order.split_divided_loops,
+    summarize_masks,
     winograd,
     packing.pack_a,
     packing.pack_b,

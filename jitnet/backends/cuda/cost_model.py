@@ -66,8 +66,8 @@ class CudaCostModel:
 
     def supports_flash_attention(self, match: BackToBackGemm, precision: Precision) -> bool:
         """True on a target with tensor cores, if the head sizes fit its shared memory."""
-        has_dropout = isinstance(match, Attention) and match.has_dropout
-        return not has_dropout and attention.is_supported(match, precision, self.target)
+        drops_keys = isinstance(match, Attention) and match.pv.k[0] in match.dropout.free
+        return not drops_keys and attention.is_supported(match, precision, self.target)
 
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
         """True for many tiny GEMMs, as in a convolution with a few channels per group."""

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction
 from jitnet.compiler.analysis.loops import inner_loops
+from jitnet.compiler.analysis.masks import LOWEST
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
 from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, Fold, Load, Reduce, Var, const, walk
 from jitnet.compiler.ir.graph import Compute, Node, ancestors, source_of
@@ -28,8 +29,6 @@ ROW_MAX, ROW_SUM = Carry(-1, FLOAT32), Carry(-2, FLOAT32)
 
 EXP_SCORE = Carry(-3, FLOAT32)
 """The placeholder for p = exp(score - m)."""
-
-LOWEST = const(-math.inf, FLOAT32)
 
 _MAX_PATH = 24  # nodes between the two GEMMs
 
@@ -212,22 +211,9 @@ def _finite(row_max: Expr) -> Expr:
     return build.apply("where", build.apply("eq", row_max, LOWEST), const(0, FLOAT32), row_max)
 
 
-def strip_masks(score: Expr, masked: Expr = LOWEST) -> tuple[list[Expr], Expr]:
-    """Splits `score` into the index conditions that mask it, and the unmasked score."""
-    match score:
-        case Apply("where", (Apply("nonnegative") as visible, inner, other)):
-            if other is masked and not visible.reads:
-                conditions, rest = strip_masks(inner, masked)
-                return [visible, *conditions], rest
-    return [], score
-
-
 def split_scale(score: Expr, gemm: Expr) -> tuple[Expr, float | None]:
-    """Splits `score` into the masked `gemm` and a positive scale; None if it is not that."""
+    """Splits `score` into `gemm` and a positive scale; None if it is not that."""
     match score:
-        case Apply("where", (visible, inner, other)) if other is LOWEST:
-            rest, scale = split_scale(inner, gemm)
-            return build.apply("where", visible, rest, other), scale
         case Apply("mul" | "div" as op, (x, Const(value=k))) if x is gemm and 0 < k < math.inf:
             return gemm, k if op == "mul" else 1 / k
     return score, 1.0 if score is gemm else None

@@ -4,7 +4,8 @@
     ->  r[j] = add(x[i, j] for i); y[j] = 2 * r[j]
 
 It merges equal symbols, inlines views, folds constants, merges duplicates, removes broadcast axes,
-and outlines each reduction into a node of its own. The result holds wherever the trace's shape guards do.
+and outlines each reduction into a node of its own. The result holds wherever the trace's shape
+guards do.
 """
 
 from __future__ import annotations

@@ -16,7 +16,8 @@ from jitnet.backends.cpu.codegen import gemm_config, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis.attention import EXP_SCORE, ROW_MAX, ROW_SUM, Attention, strip_masks
+from jitnet.compiler.analysis.attention import EXP_SCORE, ROW_MAX, ROW_SUM, Attention
+from jitnet.compiler.analysis.masks import is_affine, strip_masks
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
@@ -136,7 +137,7 @@ class _AttentionEmitter(CpuEmitter):
         """The number of keys that the panel needs: under a causal mask, those of its last query."""
         query, key, count = self._query, self._key, self._key.extent
         start = self.bound(self._first, query.extent)
-        for gap in (condition.args[0] for condition in strip_masks(self._attention.score)[0]):
+        for gap in (x.args[0] for x in strip_masks(self._attention.score)[0] if is_affine(x, [])):
             if (polynomials.stride(gap, query), polynomials.stride(gap, key)) == (ONE, const(-1)):
                 [limit] = substitute([gap], {query: add(start, self._width), key: ZERO})
                 count = index.minimum(count, index.maximum(limit, ONE))

@@ -14,6 +14,12 @@ def warp_barrier(_: None, context: Argument) -> None:
     ptx.warp_barrier(context.builder)
 
 
+@intrinsic(lambda _: TileType("i64"))
+def ballot(_: TileType, holds: Argument) -> list[Vector]:
+    """`ballot(holds)`: a bit for each lane of the warp in which it does."""
+    return [cast(ptx.ballot(holds.scalar), "i64")]
+
+
 @intrinsic(lambda *_: TileType("i64"))
 def peers(_: TileType, digit: Argument, bits: Argument) -> list[Vector]:
     """`peers(digit, bits)`: a bit for each lane of the warp that has the same `digit`."""

@@ -161,11 +161,12 @@ class _Rewriter:
         self._statistics: dict[Expr, Statistic] = {}
         self._kept: list[Statistic] = []
         self._added: list[Node] = []
-        self._forward = next(self._forwards(gemms), None) or self._statistics_forward(gemms[0])
+        early = (x for x in self._forwards(gemms) if _precedes_others(x.gemm, gemms, consumers))
+        self._forward = next(early, None) or self._statistics_forward(gemms[0])
         first = self._forward.gemm
         self._result = _rounding(first, consumers)
         others = [gemm for gemm in gemms if gemm is not first]
-        if not others or (not self._added and self._result.serial > others[0].serial):
+        if not others:
             raise MatchFailure
         self.gemms: dict[Node, FlashGemm] = {gemm: self._backward_gemm(gemm) for gemm in others}
         self.gemms[first] = self._forward.flash._replace(kept=self._kept, result=self._result)
@@ -189,7 +190,7 @@ class _Rewriter:
         row_max, (reduction, row) = self._softmax.row_max, _with_weights(gemm, flash)
         attention = as_attention(reduction, variables_of(gemm))
         supports = self._cost_model.supports_flash_attention
-        if not (attention and supports(attention, precision_of(gemm))):
+        if not attention or attention.has_dropout or not supports(attention, precision_of(gemm)):
             return None
         outer = [axis for axis in variables_of(gemm) if axis not in attention.pv.n]
         if Counter(row) != Counter(outer) or tuple(map(build.extent, row)) != row_max.shape:
@@ -269,6 +270,11 @@ class _Rewriter:
         states = (state for state in (ROW_MAX, ROW_SUM) if state in formula.free)
         known: dict[Expr, Expr] = {x: build.load(self._statistic(x), row_max.axes) for x in states}
         return substitute([formula], known)[0]
+
+
+def _precedes_others(gemm: Compute, gemms: Sequence[Compute], consumers: Consumers) -> bool:
+    """Whether the result of `gemm`, and so its statistics, are ready for the rest of `gemms`."""
+    return all(_rounding(gemm, consumers).serial < x.serial for x in gemms if x is not gemm)
 
 
 def _rounding(gemm: Compute, consumers: Consumers) -> Node:

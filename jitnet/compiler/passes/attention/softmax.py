@@ -18,13 +18,13 @@ from jitnet.compiler.analysis.attention import (
     inline_nodes,
     loops_in,
     split_scale,
-    strip_masks,
     variables_of,
 )
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.masks import strip_masks
 from jitnet.compiler.autodiff.scalar import Formula, scaled_expanded
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
-from jitnet.compiler.ir.expr import TRUE, Apply, Carry, Expr, Reduce, const, loads, walk
+from jitnet.compiler.ir.expr import FALSE, TRUE, Apply, Carry, Expr, Reduce, const, loads, walk
 from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.normalize.builder import masked
 from jitnet.compiler.passes.attention.factoring import factor_of
@@ -96,7 +96,8 @@ class Softmax:
         exponent = _exponent(score, qk, shift, read)
         if any(map(_is_nan_test, walk([term.factor]))):  # a factor of zero is to clear the row
             exponent = masked(build.apply("lt", exponent, const(0, FLOAT32)), exponent)
-        [factor] = rewrite([term.factor], done=dict.fromkeys(conditions, TRUE))
+        known = dict.fromkeys(conditions, TRUE) | {build.apply("not", x): FALSE for x in conditions}
+        [factor] = rewrite([term.factor], done=known)
         weight = build.apply("mul", build.apply("exp2", exponent), _by_rows(factor, read))
         for condition in conditions:
             weight = masked(condition, weight)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.loops import inner_loops, is_costly, subexpressions
+from jitnet.compiler.analysis.masks import conjuncts
 from jitnet.compiler.ir.dtypes import INT64, is_float
 from jitnet.compiler.ir.expr import (
     ONE,
@@ -36,7 +37,7 @@ from jitnet.compiler.ir.graph import source_of
 from jitnet.compiler.ir.kernel import Kernel, Launch
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.tiling.loops import BlockLoop, Subrange
-from jitnet.compiler.passes.tiling.outside import Outside, conjuncts
+from jitnet.compiler.passes.tiling.outside import Outside
 from jitnet.compiler.passes.tiling.regions import Axis, Region, size_of
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub

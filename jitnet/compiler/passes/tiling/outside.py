@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 
 from jitnet.compiler.analysis.loops import inner_loops
+from jitnet.compiler.analysis.masks import conjuncts
 from jitnet.compiler.ir.dtypes import BOOL, is_float
 from jitnet.compiler.ir.expr import (
     FALSE,
@@ -34,16 +35,6 @@ from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.passes.tiling.regions import Axis, Region
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
-
-
-def conjuncts(condition: Expr) -> list[Expr]:
-    """The conditions that must all hold, also through a negated `or`."""
-    match condition:
-        case Apply("not", (Apply("or", sides),)):
-            return [x for side in sides for x in conjuncts(build.apply("not", side))]
-        case Apply("and", sides):
-            return [x for side in sides for x in conjuncts(side)]
-    return [condition]
 
 
 class Outside:

@@ -17,14 +17,14 @@ from jitnet.backends.cuda.codegen.attention.select import choose
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.attention import (
-    LOWEST,
+    EXP_SCORE,
     ROW_MAX,
     ROW_SUM,
     Attention,
     BackToBackGemm,
     split_scale,
-    strip_masks,
 )
+from jitnet.compiler.analysis.masks import LOWEST, strip_masks
 from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import ZERO, Expr, const
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -80,6 +80,9 @@ class _FlashEmitter(MainloopEmitter):
         # A huge score must cancel before it is scaled. Plain 16-bit ones can do both at once.
         factor = math.log2(math.e) * self._gain
         self._scales = (factor, 1.0) if scale and config.dtype != "f32" else (1.0, factor)
+        # A mask or a factor after the softmax is the same for all keys, and so joins the epilogue.
+        [result] = substitute([match.dropout], {EXP_SCORE: match.pv.reduction})
+        kernel = kernel.with_roots(rewrite(kernel.roots, done={match.pv.reduction: result}))
         super().__init__(kernel, match, config, target)
 
     def formula(self) -> tuple[list[Expr], Expr]:

@@ -10,16 +10,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jitnet.backends.codegen.source import Infix
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.attention.config import STAGES, FlashConfig
 from jitnet.backends.cuda.codegen.attention.select import operand_types
+from jitnet.backends.cuda.codegen.attention.skipping import KeyTiles, bounds_from
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileEmitter, TileRange, for_epilogue
 from jitnet.backends.cuda.targets import WARP, Target
-from jitnet.compiler.analysis.attention import BackToBackGemm, strip_masks
+from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.masks import strip_masks
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32
-from jitnet.compiler.ir.expr import FALSE, ONE, TRUE, ZERO, Apply, Const, Expr, Var, const, loads
+from jitnet.compiler.ir.expr import TRUE, ZERO, Apply, Const, Expr, Var, const, loads
 from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.passes.mixed_precision import by_reciprocal
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
@@ -47,10 +51,13 @@ class MainloopEmitter(TileEmitter):
         self.shared_bytes = config.shared_bytes
 
         self._match, self._types, [self._key] = match, types, pv.k
-        self._unmasked, self._formula = self.formula()
+        self._unmasked, formula = self.formula()
+        [self._formula] = rewrite([formula], by_reciprocal)
         number, tile = index.unravel(self.block, [coalescing.vectors(batch), tiles])
         self.batch = self.position("i", batch, number)
-        if not self._bounds(ONE):  # under a causal mask, the longest tiles go first
+        if not bounds_from(
+            1, self._unmasked, self._key
+        ):  # under a causal mask, the longest tiles go first
             tile = sub(sub(tiles, 1), tile)
         tile = self.named("tile_m", tile, tiles)
         self.queries = TileRange(pv.m, mul(tile, config.block_m), config.block_m)
@@ -59,14 +66,13 @@ class MainloopEmitter(TileEmitter):
             TileRange(_along(qk.a, qk.k), ZERO, head_dim)
             for qk, (_, head_dim) in zip(match.inner, config.qk, strict=True)
         ]
-        self._all_steps = index.maximum(index.ceildiv(self._key.extent, config.block_n), ONE)
-        self._first, steps = self._needed_steps()
-        self._mainloop(steps)
+        self._tiles = KeyTiles(self, self._unmasked, self.queries, self._key, config.block_n)
+        self._mainloop(self._tiles.count)
         self.finalize(statistics)
         self.epilogue(kernel, pv.reduction, self.queries, self._v_range)
 
     def formula(self) -> tuple[list[Expr], Expr]:
-        """Returns the index comparisons that hold for an unmasked key, and its score."""
+        """Returns the conditions that hold for an unmasked key, and its score."""
         return strip_masks(self._match.pv.a, self.masked)
 
     def prologue(self) -> None:
@@ -92,40 +98,12 @@ class MainloopEmitter(TileEmitter):
         return add(self.queries.first, mul(own, 8), line), pair
 
     def _operation(self, expr: Apply) -> str:
-        """`ex2.approx` is within 2 ulp, and a subnormal P would add nothing."""
+        """`ex2.approx` is within 2 ulp, and a subnormal P would add nothing. Where P is rounded to
+        16 bits, a fast tanh is exact enough too."""
         text = super()._operation(expr)
+        if expr.op == "tanh" and expr.dtype == FLOAT32 and self._config.dtype != "f32":
+            return Infix(f"tanh_activation{text.removeprefix('tanh')} - 1.0")
         return f"approx_{text}" if expr.op == "exp2" and expr.dtype == FLOAT32 else text
-
-    def _bounds(self, stride: Expr) -> list[Expr]:
-        """The mask conditions that bound the keys from below (`stride` 1) or above (-1)."""
-        return [x for x in self._unmasked if polynomials.stride(x.args[0], self._key) is stride]
-
-    def _gap_bound(self, condition: Expr, keys: Expr, least: bool) -> Expr | None:
-        """Bounds `gap` in the condition `gap >= 0`, over the block's queries and a step's keys."""
-        gap, [*others, query], rows = condition.args[0], self.queries.loops, self.queries.size
-        if others and not index.is_multiple(query.extent, rows):
-            return None
-        values = {**self.batch, **self.queries.at(ZERO)[0]}
-        ends = {self._key: (keys, self._config.block_n), query: (values[query], rows)}
-        for var, (first, size) in ends.items():
-            if not isinstance(stride := polynomials.stride(gap, var), Const):
-                return None
-            values[var] = add(first, (size - 1) * ((stride.value > 0) != least))
-        return substitute([gap], values)[0]
-
-    def _needed_steps(self) -> tuple[Expr, Expr]:
-        """Returns the first step and the number of steps, skipping wholly masked tiles of keys."""
-        start, stop, keys = ZERO, self._key.extent, self._config.block_n
-        for condition in self._bounds(const(-1)):
-            if gap := self._gap_bound(condition, ZERO, least=False):
-                stop = index.minimum(stop, add(gap, 1))
-        for condition in self._bounds(ONE):
-            if gap := self._gap_bound(condition, const(1 - keys), least=False):
-                start = index.maximum(start, sub(0, gap))
-        steps = index.maximum(index.ceildiv(index.maximum(stop, ZERO), keys), ONE)
-        first = index.minimum(index.floordiv(start, const(keys)), sub(steps, 1))
-        first = self.named("first", first, self._all_steps)
-        return first, sub(steps, first)
 
     def _mainloop(self, steps: Expr) -> None:
         function, config, gemms = self.function, self._config, self._match.inner
@@ -144,22 +122,19 @@ class MainloopEmitter(TileEmitter):
             products = [f"qk_mma({n}, {self.value(step)}{q})" for n, q in enumerate(held)]
             if config.atom == "wgmma":  # it is asynchronous, so the loads overlap it
                 products = [function.assign("started", text) for text in products]
+            tile = self._tiles.current(step)
             self._load_next(step, steps)
             found: dict[Expr, Expr] = {
                 qk.reduction: self.tile("s", f"in_pairs({self._finished(text)})", FLOAT32, key)
                 for qk, text in zip(gemms, products, strict=True)
             }
             [formula] = rewrite([self._formula], done=found)
-            self._emit_scores(formula, self._taken(step), query, key)
+            self._emit_scores(formula, tile, query, key)
             product = f"pv_mma(acc, {self.weights()}, {self.value(step)})"
             function.line(f"acc = {self._finished(product)}")
 
     def _finished(self, product: str) -> str:
         return f"wait_acc({product})" if self._config.atom == "wgmma" else product
-
-    def _taken(self, step: Expr) -> Expr:
-        """The index of the tile of keys that the block's `step` reads."""
-        return self.named("taken", add(self._first, step), self._all_steps)
 
     def _load_next(self, step: Expr, steps: Expr) -> None:
         function, following = self.function, add(step, 1)
@@ -174,7 +149,8 @@ class MainloopEmitter(TileEmitter):
     def _load_stage(self, step: Expr) -> None:
         config, match = self._config, self._match
         stage = mul(index.mod(step, const(STAGES)), config.stage_bytes)
-        lines = TileRange([self._key], mul(self._taken(step), config.block_n), config.block_n)
+        first = mul(self._tiles.advance(step), config.block_n)
+        lines = TileRange([self._key], first, config.block_n)
         operands = [qk.b for qk in match.inner]
         operands += [match.pv.b] * (config.v_index == len(operands))
         ranges = [*self._d_ranges, self._v_range]
@@ -195,36 +171,32 @@ class MainloopEmitter(TileEmitter):
     def _emit_scores(self, formula: Expr, step: Expr, query: dict[Expr, Expr], key: Expr) -> None:
         """Emits the step's scores, applying masks only in the steps that need them."""
         function, keys = self.function, self._config.block_n
-        first, tests = mul(step, keys), []
-        for condition in self._unmasked:
-            least = self._gap_bound(condition, first, least=True)
-            tests.append(index.at_least(least, 0) if least else FALSE)
-        if not index.is_multiple(self._key.extent, keys):
-            tests.append(index.at_least(self._key.extent, add(first, keys)))
 
         def write(is_plain: bool) -> None:
-            now = self.bound(function.assign("now", self.value(step)), self._all_steps)
+            now = self.bound(function.assign("now", self.value(step)), self._tiles.total)
             position = add(mul(now, keys), key)
             values = {**self.batch, **query, self._key: position}
             is_real = TRUE if is_plain else index.at_least(self._key.extent, add(position, 1))
-            masks = [] if is_plain else [self._mask(x, values, now) for x in self._unmasked]
+            masks = (
+                [] if is_plain else [self._mask(x, values, now, is_real) for x in self._unmasked]
+            )
             unmasked = build.all_of([*masks, is_real])
             score = substitute_where(formula, values, is_real)
             score = build.apply("where", unmasked, score, self.masked)
             self.expect([score])
             function.line(f"scores = {self.value(score)}")
 
-        if (plain := build.all_of(tests)) is TRUE:
+        if (plain := self._tiles.is_unmasked(step)) is TRUE:
             write(True)
         else:
             function.if_else(self.value(plain), write)
 
-    def _mask(self, condition: Expr, values: dict[Expr, Expr], step: Expr) -> Expr:
+    def _mask(self, condition: Expr, values: dict[Expr, Expr], step: Expr, is_real: Expr) -> Expr:
         """`condition` at the thread's scores. A bound on the keys has a faster form."""
-        gap = condition.args[0]
-        stride = polynomials.stride(gap, self._key)
-        if stride not in (ONE, const(-1)):
-            return substitute([condition], values)[0]
+        if not any(bounds_from(side, [condition], self._key) for side in (1, -1)):
+            return substitute_where(condition, values, is_real if condition.reads else TRUE)
+        stride = polynomials.stride(gap := condition.args[0], self._key)
+        assert stride is not None
         first = add(mul(step, self._config.block_n), mul(self.own_query(ZERO)[1], 2))
         [gap] = substitute([gap], values | {self._key: first})
         text = f"key_mask({self.value(gap)}, {self.value(stride)})"
