@@ -55,8 +55,8 @@ class Options:
 
     min_chunked_scan: int = 512
     """The steps from which a GPU runs a scan in parallel chunks."""
-    min_sorted_updates: int = 1 << 14
-    """The updates from which a GPU sorts those of a scatter by their target."""
+    min_parallel_updates: int = 1 << 14
+    """The updates from which a GPU sorts those of a scatter, or applies them in fixed point."""
     min_block_mask: int = 512
     """The keys from which a GPU first summarizes an irregular mask for each block of scores."""
     sort_tile: int = 4096

@@ -29,6 +29,7 @@ from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
 from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
+from jitnet.compiler.passes.parallel.fixed_point import use_fixed_point
 from jitnet.compiler.passes.parallel.grouped import pad_groups
 from jitnet.compiler.passes.parallel.ragged import flatten_ragged_scatters
 from jitnet.compiler.passes.parallel.scans import chunk_scans
@@ -111,6 +112,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(group_gemms, steps, cost_model)
     if cost_model.is_simt:
         steps = run(pad_groups, steps)
+        steps = run(use_fixed_point, steps)
         steps = run(flatten_ragged_scatters, steps)
         steps = run(sort_scatters, steps)
         steps = run(split_sorts, steps)

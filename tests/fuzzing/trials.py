@@ -204,7 +204,7 @@ def circumstances(seed, device):
             "min_column_bytes": 0,
             "max_gemm_k": 96,
             "min_chunked_scan": 16,
-            "min_sorted_updates": pick([4, OPTIONS.min_sorted_updates]),
+            "min_parallel_updates": pick([4, OPTIONS.min_parallel_updates]),
             "min_block_mask": 0,
             "sort_tile": 256,
             "min_unstored_operand": 0,

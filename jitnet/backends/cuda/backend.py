@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda.codegen import counting_sort, depthwise, loop_nest, scatter, sort
+from jitnet.backends.cuda.codegen import atomic, counting_sort, depthwise, loop_nest, scatter, sort
 from jitnet.backends.cuda.codegen.attention import flash
 from jitnet.backends.cuda.codegen.attention.config import FlashConfig
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
@@ -149,5 +149,9 @@ def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
             return "attention", flash.schedule(kernel, pattern, config, target)
     if kernel.sorts:
         return "ordered", counting_sort.schedule(kernel) or sort.schedule(kernel)
-    special = scatter.schedule(kernel, target) or depthwise.schedule(kernel, target)
+    special = (
+        atomic.schedule(kernel)
+        or scatter.schedule(kernel, target)
+        or depthwise.schedule(kernel, target)
+    )
     return schedule_name(kernel), special or loop_nest.schedule(kernel, target)

@@ -95,12 +95,6 @@ def is_recurrent(kernel: Kernel) -> bool:
     return any(load.source in targets for load in loads(*kernel.roots))
 
 
-def is_scatter(kernel: Kernel) -> bool:
-    """Whether `kernel` is serial only because its stores may collide."""
-    is_serial = bool(kernel.sequential) and len(kernel.stores) == 1
-    return is_serial and not (kernel.sorts or is_recurrent(kernel))
-
-
 def carried_states(kernel: Kernel) -> dict[Load, Store]:
     """For a scan: each load of what the previous step has stored, with that store."""
     if kernel.sorts or len(kernel.sequential) != 1:

@@ -13,7 +13,7 @@ from jitnet.compiler.options import OPTIONS
 
 @pytest.fixture(autouse=True)
 def small_thresholds():
-    with OPTIONS.override(min_chunked_scan=32, min_sorted_updates=64, sort_tile=256):
+    with OPTIONS.override(min_chunked_scan=32, min_parallel_updates=64, sort_tile=256):
         yield
 
 
@@ -76,9 +76,9 @@ def test_a_long_row_is_sorted_by_radix():
     assert_array_equal(run(jn.argsort, x, reason="radix"), np.argsort(x, kind="stable"))
 
 
-@pytest.mark.parametrize(("merge", "width"), [("add", 20), ("max", 1), ("set", 3)])
+@pytest.mark.parametrize(("merge", "width"), [("add", 20), ("mul", 1), ("set", 3)])
 def test_a_long_scatter_is_sorted_by_target_and_checked(merge, width):
-    base, x = whole(40, width), whole(900, width)
+    base, x = whole(40, width), np.where(whole(900, width) < 0, -1, 1).astype("f4")
     indices = (normal(900) * 9).clip(0, 39).astype("int64")  # half of them are zero
 
     def scattered(base, x, indices):
@@ -91,7 +91,33 @@ def test_a_long_scatter_is_sorted_by_target_and_checked(merge, width):
         run(scattered, base, x, indices, reason="by their target")
 
 
-def test_a_ragged_scatter_is_too_however_its_ranges_overlap():
+@pytest.mark.parametrize("merge", ["add", "max", "min"])
+def test_a_narrow_one_runs_in_fixed_point_at_each_targets_own_scale(merge):
+    indices = np.arange(900) % 9
+    x = normal(900) * np.float32([1e-42, 1e-20, 1, 1e36, 1, 1, 1, 1, 0])[indices]
+    x[[4, 5, 6, 15, 7]] = np.inf, -np.inf, np.inf, -np.inf, np.nan
+    base = np.float32([*[0] * 9, -0.0])
+
+    def scattered(base, x, indices):
+        return jn.scatter_nd(base, indices[:, None], x, merge)
+
+    actual = run(scattered, base, x, indices, reason="fixed point")
+    with np.errstate(invalid="ignore"):
+        exact = serially(scattered, base.astype("f8"), x.astype("f8"), indices)
+    assert_allclose(actual, exact.astype("f4"), 1e-7)
+    assert np.signbit(actual[-1])
+
+
+def test_a_histogram_counts_in_several_copies():
+    def histogram(bins):
+        return jl.scatter(jn.zeros((3,)), bins.shape, lambda i: (bins[i], 0.5))
+
+    bins = abs(whole(2000, dtype="int64")) % 3
+    assert_array_equal(run(histogram, bins, reason="fixed point"), np.bincount(bins) / 2)
+
+
+@pytest.mark.parametrize(("width", "reason"), [(20, "ragged"), (2, "fixed point")])
+def test_a_ragged_scatter_is_right_however_its_ranges_overlap(width, reason):
     @jn.op
     def neighbours(x, starts, stops, columns):
         def process(i, c):
@@ -100,10 +126,10 @@ def test_a_ragged_scatter_is_too_however_its_ranges_overlap():
         return jl.compute((len(starts), x.shape[1]), process)
 
     gradient = jn.jit(jn.grad(lambda *operands: (neighbours(*operands) ** 2).sum()))
-    x, columns, ends = whole(30, 20), abs(whole(200, dtype="int64")), np.arange(11) * 20
+    x, columns, ends = whole(30, width), abs(whole(200, dtype="int64")), np.arange(11) * 20
     for starts, stops in (ends[:-1], ends[1:]), (ends[1:] // 4, ends[:0:-1]), (ends[1:], ends[1:]):
         arrays = x, starts, stops, columns
-        assert_array_equal(run(gradient, *arrays, reason="ragged"), serially(gradient, *arrays))
+        assert_array_equal(run(gradient, *arrays, reason=reason), serially(gradient, *arrays))
 
 
 def test_a_chosen_operand_gives_batched_gemms_both_ways():

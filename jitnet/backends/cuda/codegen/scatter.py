@@ -17,6 +17,7 @@ from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.loops import asserts_in
+from jitnet.compiler.analysis.scatters import is_scatter
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import ZERO, Expr, Var, const, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -52,7 +53,7 @@ _BIT = "shr({}, u32(n)) & u32(1) != u32(0)"
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     """Emits the kernel, or returns None unless it is a single scatter of many updates."""
-    if not loops.is_scatter(kernel) or kernel.ragged or loops.inner_loops(kernel):
+    if not is_scatter(kernel) or kernel.ragged or loops.inner_loops(kernel):
         return None
     columns = loops.row_axes(kernel)
     if (updates := loops.trip_count(kernel.sequential)) < _LONG:

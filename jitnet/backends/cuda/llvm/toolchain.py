@@ -16,6 +16,7 @@ from jitnet.backends.cuda.codegen.attention.config import FlashConfig
 from jitnet.backends.cuda.codegen.gemm.config import TileConfig
 from jitnet.backends.cuda.codegen.gemm.persistent_config import PersistentConfig
 from jitnet.backends.cuda.llvm import (
+    atomic,  # noqa: F401
     block_reduce,  # noqa: F401
     cp_async,
     fast_math,  # noqa: F401

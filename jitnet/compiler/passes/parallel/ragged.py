@@ -11,14 +11,13 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import is_scatter
+from jitnet.compiler.analysis.scatters import is_atomic, is_long, is_scatter
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import ZERO, Expr, Load, Var, const, loads
 from jitnet.compiler.ir.graph import Loop, Scope, source_of
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
 from jitnet.compiler.passes.parallel.primitives import ROW_BITS, count_below, prefix_sums
-from jitnet.compiler.passes.parallel.scatters import is_long
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
 from jitnet.compiler.symbolic.rewriting import substitute
@@ -35,12 +34,12 @@ def _flattened(launch: Launch) -> list[Step] | None:
     kernel = launch.kernel
     if not (kernel.ragged and is_scatter(kernel) and kernel.stores[0].combine == "add"):
         return None
+    if is_atomic(kernel) or not is_long(kernel):
+        return None
     var = kernel.ragged[0]
     rows = [axis for axis in kernel.axes if axis in var.extent.free]
     shape = [row.extent for row in rows]
     height, capacity = product(shape), _capacity(kernel, rows, var)
-    if not is_long(capacity):
-        return None
 
     def unraveled(row: Expr) -> dict[Expr, Expr]:
         return dict(zip(rows, index.unravel(row, shape), strict=True))

@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import asserts_in, is_scatter, trip_count
+from jitnet.compiler.analysis.loops import asserts_in, trip_count
+from jitnet.compiler.analysis.scatters import columns_of, is_atomic, is_long, is_scatter
 from jitnet.compiler.ir.dtypes import arithmetic_type
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.normalize.builder import masked
-from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.hoist_checks import without_asserts
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
 from jitnet.compiler.passes.parallel.primitives import ROW_BITS
@@ -29,40 +29,22 @@ from jitnet.compiler.symbolic.shape_env import estimate
 
 _CHUNK = 128  # updates
 _NARROW = 16  # columns
-_LONG_SYMBOL = 1 << 16  # a sort costs little if the scatter is short, and saves much if not
 
 
 def sort_scatters(steps: Steps) -> Steps:
-    """Replaces each long scatter over a rectangular domain."""
+    """Replaces each long scatter over a rectangular domain, unless atomics can apply it."""
     return expand_launches(_as_gather, steps)
 
 
-def is_long(updates: Expr) -> bool:
-    """Whether so many updates that may collide are worth a sort."""
-    return estimate(updates, symbol=_LONG_SYMBOL) >= OPTIONS.min_sorted_updates
-
-
-def _columns(kernel: Kernel) -> dict[int, Var]:
-    """The target's axes that a loop runs through by itself, each with that loop."""
-    [store] = kernel.stores
-    checks = [store.mask, *(check.holds for check in asserts_in(kernel))]
-    return {
-        axis: var
-        for axis, var in enumerate(store.index)
-        if isinstance(var, Var) and var in kernel.axes and var not in kernel.sequential
-        if sum(var in x.free for x in (*store.index, *checks)) == 1
-    }
-
-
 def _as_gather(launch: Launch) -> list[Step] | None:
-    if not is_scatter(kernel := launch.kernel) or kernel.ragged:
+    if not is_scatter(kernel := launch.kernel) or kernel.ragged or is_atomic(kernel):
         return None
-    target, columns = kernel.stores[0].target, _columns(kernel)
+    target, columns = kernel.stores[0].target, columns_of(kernel)
     assert isinstance(target, Node)
     updates = [axis for axis in kernel.axes if axis not in columns.values()]
     shape = [size for axis, size in enumerate(target.shape) if axis not in columns]
     fits = max(trip_count(updates), estimate(*shape)) < 2 ** (ROW_BITS - 1)
-    if not (fits and is_long(product(var.extent for var in kernel.sequential))):
+    if not (fits and is_long(kernel)):
         return None
     launches = LaunchBuilder(launch.origins, "it sorts a scatter's updates by their target")
     buckets = _Buckets(launches, kernel, updates, columns, shape)
