@@ -34,11 +34,14 @@ def strip_masks(score: Expr, masked: Expr = LOWEST) -> tuple[list[Expr], Expr]:
             pass
         case Apply("where", (hidden, other, inner)) if other is masked:
             visible = build.apply("not", hidden)
-        case Apply("add", (inner, bias)) if masked is LOWEST:
-            conditions, rest = strip_masks(bias)
-            if not (conditions and isinstance(rest, Const) and rest.value == 0):
-                return [], score
-            visible = build.all_of(conditions)
+        case Apply("add", terms) if masked is LOWEST:
+            (first, left), (second, right) = map(strip_masks, terms)
+            is_zero = second and isinstance(right, Const) and right.value == 0
+            return first + second, left if is_zero else build.apply("add", left, right)
+        case Apply("sub", (inner, other)) | Apply("mul" | "div", (inner, Const() as other)):
+            is_kept = score.op == "sub" or (isinstance(other, Const) and 0 < other.value < math.inf)
+            conditions, rest = strip_masks(inner) if is_kept and masked is LOWEST else ([], inner)
+            return conditions, build.apply(score.op, rest, other)
         case _:
             return [], score
     if any(isinstance(part, Reduce | Fold) for part in walk([visible])):

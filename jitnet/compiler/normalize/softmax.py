@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from jitnet.compiler.analysis.attention import loops_in, path_from_gemm
+from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     TRUE,
     Apply,
@@ -55,7 +56,7 @@ class Matcher:
         self._is_transparent = is_transparent
 
     def match(self, expr: Expr) -> WeightedSum | None:
-        """Matches a sum, or its quotient. A plain softmax in nodes of its own is left as it is."""
+        """Matches a sum, or its quotient. A softmax that is in stages already is left as it is."""
         if not (isinstance(expr, Reduce | Apply) and self._has_exp(expr, _MAX_DEPTH)):
             return None
         factors = list(self._factors(expr))
@@ -81,7 +82,7 @@ class Matcher:
             elif not outer:
                 rest.remove((divisor, -1))
             is_plain = not (outer or is_log or loops_in(total.body)) and all(
-                abs(c) == 1 for c, _ in own
+                abs(c) == 1 and (key in x.free or self._is_detached(x)) for c, x in own
             )
             if is_plain or not self._is_total(divisor.args[0] if is_log else divisor, own, key):
                 continue
@@ -148,6 +149,13 @@ class Matcher:
         """Whether a value that all keys share is computed here, and is not just an operand."""
         return bool(loops_in(expr)) or any(self._is_transparent(source_of(x)) for x in loads(expr))
 
+    def _is_detached(self, expr: Expr, depth: int = _MAX_DEPTH) -> bool:
+        """Whether no gradient reaches a reduction through `expr`, as it would a plain maximum."""
+        match opened := self._resolved(expr) if depth else None:
+            case Apply(op, args) if op != "stop_gradient":
+                return all(self._is_detached(x, depth - 1) for x in args if is_float(x.dtype))
+        return not isinstance(opened, Reduce)
+
     def _is_total(self, expr: Expr, terms: _Terms, key: Var) -> bool:
         """Whether `expr` is the sum over the keys of the exponential of `terms`."""
         match self._resolved(expr):
@@ -170,7 +178,9 @@ def _is_negative_log(scale: float, expr: Expr) -> bool:
 
 def _has_gemm(score: Expr) -> bool:
     """Whether the scores are dot products, and so worth tensors of their own."""
-    return bool(loops_in(score)) or any(path_from_gemm(source_of(x)) for x in loads(score))
+    nodes = [source_of(load) for load in loads(score)]
+    bodies = (score, *(node.body for node in nodes if isinstance(node, Compute)))
+    return any(map(loops_in, bodies)) or any(map(path_from_gemm, nodes))
 
 
 def _combined(terms: _Terms) -> Expr:
