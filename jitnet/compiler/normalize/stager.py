@@ -48,9 +48,10 @@ class Stager:
     def stage(self, expr: Expr) -> Expr:
         """A load of the node that holds `expr`, or `expr` itself if it cannot have one."""
         is_computed = expr.reads and not isinstance(expr, Load)
-        return self._outlined(expr) if is_computed and self.can_stage(expr) else expr
+        return self.outlined(expr) if is_computed and self.can_stage(expr) else expr
 
-    def _outlined(self, expr: Expr) -> Expr:
+    def outlined(self, expr: Expr) -> Expr:
+        """A load of the node that holds `expr`, even if that is only a load itself."""
         names, axes = Renaming(), self.axes_of(expr)
         names.exprs(sorted(self._counters, key=lambda var: var.order))
         key, renamed = (*names.exprs([expr]), *names.buffers), names.variables(axes)
@@ -96,11 +97,11 @@ class Stager:
             return operand
         if others := [var for var in self.axes_of(inside) if var not in operand.free]:
             rows, [inside] = freshen(others, inside)
-            inside = self._outlined(build.reduce("maximum", rows, inside))
+            inside = self.outlined(build.reduce("maximum", rows, inside))
         if not isinstance(operand, Load):
             return masked(inside, operand)
         mask = build.all_of([operand.mask, inside])
-        return self._outlined(build.load(operand.source, operand.index, mask))
+        return self.outlined(build.load(operand.source, operand.index, mask))
 
     def checked(self, condition: Expr, value: Expr) -> Expr:
         """`value`, given `condition`. A gradient has no fallback, and so raises without it."""

@@ -128,7 +128,8 @@ class _Splitter:
         if padded is None:
             return None
         self._stager.has_gained = True
-        score, value = (self._expr(self._stager.speculated(x, padded)) for x in (score, value))
+        parts = (self._stager.speculated(x, padded) for x in (score, value))
+        score, value = (self._expr(self._with_heads_repeated(x, padded)) for x in parts)
         has_keys = index.at_least(key.extent, 1)
         is_real = substitute([has_keys], padded.values) if padded.inside is not TRUE else []
         weights = self._softmax(score, padded, build.all_of([*is_real, padded.is_row]))
@@ -139,6 +140,22 @@ class _Splitter:
             total = build.reduce("add", padded.over, masked(padded.inside, term))
         total = padded.unblocked(self._stage(total))
         return build.apply("where", has_keys, total, const(if_empty, total.dtype))
+
+    def _with_heads_repeated(self, root: Expr, padded: ragged.Padding) -> Expr:
+        """Gives each head a view of the keys or values that it shares, as in `k[h // 4, j, d]`.
+        Their gradient is then one GEMM for each head, as flash attention needs, and a sum."""
+
+        def is_shared(load: Load) -> bool:
+            divides = any(
+                isinstance(i, Apply) and i.op == "index_div" and not i.reads for i in load.index
+            )
+            return divides and is_float(load.dtype) and not {*load.index}.isdisjoint(padded.over)
+
+        shared = filter(is_shared, loads(root) if self._for_gradient else ())
+        done: dict[Expr, Expr] = {
+            x: self._stager.outlined(x) for x in shared if self._stager.can_stage(x)
+        }
+        return rewrite([root], enter=lambda x: x.reads, done=done)[0]
 
     def _softmax(self, score: Expr, padded: ragged.Padding, is_real: Expr) -> Expr:
         """The weights, which are zero outside the true range, and where `is_real` is false."""
