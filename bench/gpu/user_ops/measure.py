@@ -20,7 +20,6 @@ from bench.gpu.steps import jitnet_step, torch_step
 from bench.gpu.user_ops.cases import CASES, GpuCase
 from jitnet.eager.jit.explain import plans_of
 
-DEVICE = "cuda"
 WIDER = {torch.float16: torch.float32, torch.float32: torch.float64}
 TOLERANCE, FLOAT16_TOLERANCE = 1e-3, 2e-3
 BLOCK, SLOW = 0.02, 0.2  # seconds of a timed block, and of a call that gets only one
@@ -39,7 +38,8 @@ class Side:
         wanted = [n for n, x in enumerate(variables) if x.is_floating_point()]
         op, twin = (partial(function, **case.statics) for function in (case.op, case.twin))
         tensors = [jn.from_dlpack(x) for x in operands]
-        cotangent = torch.randn(shape_of(op, tensors), dtype=result_type(operands))
+        like = next(x for x in operands if x.is_floating_point())
+        cotangent = like.new_empty(shape_of(op, tensors)).normal_()
         self._arguments = cotangent, *operands
         self._ours = partial(jitnet_step(op, wanted), jn.from_dlpack(cotangent), *tensors)
         for plan in plans_of(self._ours.func, *self._ours.args):
@@ -84,10 +84,6 @@ def shape_of(op: Callable, tensors: Sequence[Any]) -> tuple[int, ...]:
     return tuple(shapes[0])
 
 
-def result_type(operands: Sequence[Any]) -> torch.dtype:
-    return next(x.dtype for x in operands if x.is_floating_point())
-
-
 def seconds_of(call: timing.Call, rounds: int) -> float:
     """The time on the device. A slow call gets fewer runs."""
     if (once := timing.seconds(call)) > SLOW:
@@ -99,10 +95,9 @@ def seconds_of(call: timing.Call, rounds: int) -> float:
 def main() -> None:
     name, rounds = sys.argv[1:]
     warnings.simplefilter("ignore")
-    torch.set_default_device(DEVICE)
     torch.manual_seed(0)
     case = CASES[name]
-    operands = [torch.tensor(array) for array in case.inputs()]
+    operands = [torch.tensor(array, device="cuda") for array in case.inputs()]
     sides = [Side(case, side, operands) for side in case.sides]
     torch.cuda.synchronize()
     report(compiled=True)

@@ -8,7 +8,7 @@ from bench.gpu.user_ops.kinds import CAP, in_window
 
 
 def _seen(q, is_seen):
-    places = torch.arange(q.shape[2])
+    places = torch.arange(q.shape[2], device=q.device)
     return is_seen(places[:, None], places)
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bench.support import harness
+from jitnet.backends.cores import cores
 
 
 class Limits(NamedTuple):
@@ -37,14 +38,14 @@ class Outcome:
 class _Worker:
     """A process of `measure`."""
 
-    def __init__(self, name: str, rounds: int, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, name: str, rounds: int, threads: int, cleanup: contextlib.ExitStack) -> None:
         self.outcome = Outcome(name)
         self._errors = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._reports: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._process = subprocess.Popen(
             [sys.executable, "-m", "bench.gpu.user_ops.measure", name, str(rounds)],
             cwd=harness.ROOT,
-            env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},  # each op has one core
+            env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(threads)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
@@ -99,7 +100,8 @@ def outcomes(
     names = list(sides)
     for start in range(0, len(names), jobs):
         with contextlib.ExitStack() as cleanup:
-            workers = [_Worker(name, rounds, cleanup) for name in names[start : start + jobs]]
+            batch = names[start : start + jobs]
+            workers = [_Worker(x, rounds, max(cores() // len(batch), 1), cleanup) for x in batch]
             deadline = time.monotonic() + limits.compiling
             late = f"compiling took over {limits.compiling:g} s"
             ready = [x.next_report(deadline - time.monotonic(), late) for x in workers]

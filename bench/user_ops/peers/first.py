@@ -14,7 +14,7 @@ online_attention = attention
 
 
 def swa_alibi(q, k, v, slope):
-    i = torch.arange(q.shape[1])
+    i = torch.arange(q.shape[1], device=q.device)
     dist = i[:, None] - i
     s = q @ k.mT * q.shape[2] ** -0.5 - slope[:, None, None] * dist
     return s.masked_fill((dist < 0) | (dist >= WINDOW), -torch.inf).softmax(-1) @ v
@@ -28,7 +28,8 @@ def doc_attention(q, k, v, doc):
 
 def rope(x):
     L, D = x.shape[2:]
-    angle = torch.arange(L)[:, None] * 10000.0 ** (-torch.arange(0, D, 2) / D)
+    t, d = torch.arange(L, device=x.device), torch.arange(0, D, 2, device=x.device)
+    angle = t[:, None] * 10000.0 ** (-d / D)
     a, b, c, s = x[..., 0::2], x[..., 1::2], angle.cos(), angle.sin()
     return torch.stack([a * c - b * s, b * c + a * s], -1).flatten(-2)
 
@@ -49,9 +50,9 @@ def int4_matmul(x, packed, scale):
 
 def deform_conv(x, off, w):
     N, C, Y, X = x.shape
-    t = torch.arange(9)[:, None, None]
-    py = torch.arange(Y)[:, None] + t // 3 - 1 + off[..., 0]
-    px = torch.arange(X) + t % 3 - 1 + off[..., 1]
+    t = torch.arange(9, device=x.device)[:, None, None]
+    py = torch.arange(Y, device=x.device)[:, None] + t // 3 - 1 + off[..., 0]
+    px = torch.arange(X, device=x.device) + t % 3 - 1 + off[..., 1]
     grid = torch.stack([px * 2 / (X - 1) - 1, py * 2 / (Y - 1) - 1], -1).reshape(N, 9 * Y, X, 2)
     cols = functional.grid_sample(x, grid, align_corners=True).reshape(N, C * 9, Y * X)
     return (w.flatten(1) @ cols).reshape(N, -1, Y, X)
@@ -76,7 +77,7 @@ def chamfer(a, b):
 
 
 def splat(mu, conic, opacity, colour, size=64):
-    p = torch.arange(size)
+    p = torch.arange(size, device=mu.device)
     dx, dy = p[None, :, None] - mu[:, 0], p[:, None, None] - mu[:, 1]
     alpha = opacity * torch.exp(
         -0.5 * (conic[:, 0] * dx * dx + conic[:, 2] * dy * dy) - conic[:, 1] * dx * dy
@@ -109,8 +110,8 @@ def deltanet(q, k, v, beta):
 
 def soft_dtw(D):
     B, N, M = D.shape
-    i = torch.arange(N)
-    j = torch.arange(N + M - 1)[:, None] - i
+    i = torch.arange(N, device=D.device)
+    j = torch.arange(N + M - 1, device=D.device)[:, None] - i
     skew = D[:, i.expand_as(j), j.clamp(0, M - 1)].masked_fill((j < 0) | (j >= M), 1e9)
     p1 = p2 = D.new_full((B, N + 1), 1e9)
     p2 = torch.cat([D.new_zeros(B, 1), p2[:, 1:]], 1)

@@ -37,7 +37,7 @@ def block_sparse_attention(q, k, v, layout):
 
 
 def prefix_attention(q, k, v, prefix=128):
-    j = torch.arange(q.shape[1])
+    j = torch.arange(q.shape[1], device=q.device)
     mask = (j < prefix) | (j <= j[:, None])
     return functional.scaled_dot_product_attention(
         q[None], k[None], v[None], mask, enable_gqa=True
