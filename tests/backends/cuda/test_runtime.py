@@ -40,7 +40,8 @@ def test_a_plan_is_replayed_as_one_graph_over_operands_that_move():
         assert_array_equal(result.numpy(), (a @ b @ b).cumsum(1))
 
 
-def test_a_loop_is_replayed_with_its_counter_and_its_swapped_carries():
+@pytest.mark.parametrize("steps", [8, 9])
+def test_a_loop_becomes_one_graph_with_its_counter_and_its_swapped_carries(steps):
     @jn.op
     def recur(x, w):
         def body(k, state):
@@ -51,8 +52,10 @@ def test_a_loop_is_replayed_with_its_counter_and_its_swapped_carries():
 
         return jl.loop(x.shape[0], jl.compute((8,), lambda i: 0.0), body)
 
-    x, w = whole(9, 8), whole(8, 8)
-    assert_array_equal(recur(on_gpu(x), on_gpu(w)).numpy(), recur(x, w).numpy())
+    for x, w in zip(whole(5, steps, 8), whole(5, 8, 8), strict=True):
+        with spy("replay") as replay:
+            assert_array_equal(recur(on_gpu(x), on_gpu(w)).numpy(), recur(x, w).numpy())
+    assert replay.call_count == 1
 
 
 def test_dropped_memory_is_used_again():

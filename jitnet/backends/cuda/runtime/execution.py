@@ -6,14 +6,13 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from jitnet.backends import cancellation
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.runtime.driver import Handle, LaunchConfig
-from jitnet.backends.cuda.runtime.graphs import WAITS, ZERO_SLOT, CudaGraph, KernelLaunch
+from jitnet.backends.cuda.runtime.graphs import WAITS, ZERO_SLOT, Argument, CudaGraph, KernelLaunch
 from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import (
@@ -26,12 +25,13 @@ from jitnet.backends.protocol import (
     Steps,
 )
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.compiler.ir.expr import Expr
+from jitnet.compiler.ir.expr import ONE, Expr
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import ShapeError
 
 _RUNS_BEFORE_CAPTURE = 2
 _LONG_TAIL = 200  # launches
+_MAX_UNROLLED = 1 << 14  # launches of a loop, in one CUDA graph
 _MAX_BLOCKS = 2**31 - 1
 _ON_SIDE_STREAM = operator.attrgetter("on_side_stream")
 
@@ -50,23 +50,23 @@ class CudaKernel(ScheduledKernel):
 class _Segment:
     """Consecutive launches with no control flow between them, which can be one CUDA graph."""
 
-    def __init__(self, memory: DeviceMemory, launches: list[KernelLaunch]) -> None:
-        self._memory, self._driver, self._launches = memory, memory.driver, launches
+    def __init__(self, memory: DeviceMemory, launches: list[KernelLaunch], runs: int = 0) -> None:
+        self._memory, self._driver, self.launches = memory, memory.driver, launches
         self._can_fail = any(launch.can_fail for launch in launches)
-        self._runs = 0
+        self._runs = runs
         self._graph: CudaGraph | None = None
 
     def run(self, slots: list[int], timings: Array | None) -> int:
         self._runs += 1
         if timings is not None:
             self._time(slots, timings)
-        elif self._runs > _RUNS_BEFORE_CAPTURE and len(self._launches) > 1:
+        elif self._runs > _RUNS_BEFORE_CAPTURE and len(self.launches) > 1:
             self._replay(slots)
         else:
-            self._start(self._launches, slots)
+            self._start(self.launches, slots)
         if self._can_fail:
             self._driver.record_event()
-        return len(self._launches)
+        return len(self.launches)
 
     def _start(self, launches: Sequence[KernelLaunch], slots: Sequence[int]) -> None:
         for launch in launches:
@@ -75,7 +75,7 @@ class _Segment:
 
     def _replay(self, slots: list[int]) -> None:
         if self._graph is None or self._graph.arena != slots[ARENA]:
-            self._graph = CudaGraph(self._memory, self._launches, slots[ARENA])
+            self._graph = CudaGraph(self._memory, self.launches, slots[ARENA])
         self._graph.replay(slots)
 
     def _time(self, slots: list[int], timings: Array) -> None:
@@ -84,24 +84,38 @@ class _Segment:
 
         def timed() -> None:
             events.append(driver.timing_event())
-            for launch in self._launches:
+            for launch in self.launches:
                 self._start([launch], slots)
                 events.append(driver.timing_event())
 
         driver.replay(graph := driver.capture(timed))
         driver.synchronize()
         del graph
-        for launch, pair in zip(self._launches, itertools.pairwise(events), strict=True):
+        for launch, pair in zip(self.launches, itertools.pairwise(events), strict=True):
             timings[launch.number] += driver.nanoseconds(*pair), 1
 
 
-class _Loop(NamedTuple):
-    command: LoopCommand
-    body: list[_Segment | _Loop]
+class _Loop:
+    """One whose count the host knows is unrolled into a single CUDA graph once it has recurred."""
+
+    def __init__(self, command: LoopCommand, body: list[_Segment | _Loop]) -> None:
+        self._command, self._body, self._runs = command, body, 0
+
+    def next_run(
+        self, memory: DeviceMemory, sizes: ShapeEnv
+    ) -> tuple[LoopCommand, list[_Segment | _Loop]]:
+        loop, self._runs = self._command, self._runs + 1
+        match self._body if self._runs == _RUNS_BEFORE_CAPTURE + 1 and not loop.condition else None:
+            case [_Segment(launches=body)] if isinstance(loop.limit, Expr):
+                if 1 < (count := int(sizes[loop.limit])) <= _MAX_UNROLLED // len(body):
+                    launches = [x for n in range(count) for x in _iteration(loop, body, n)]
+                    self._body = [_Segment(memory, launches, _RUNS_BEFORE_CAPTURE)]
+                    self._command = loop._replace(limit=ONE, swaps=loop.swaps * (count % 2))
+        return self._command, self._body
 
 
 class CudaExecution:
-    """Runs a command list at concrete sizes. Its loops run on the host."""
+    """Runs a command list at concrete sizes. Loops that data ends run on the host."""
 
     def __init__(
         self, memory: DeviceMemory, pdl: bool, commands: CommandList, sizes: ShapeEnv
@@ -180,11 +194,11 @@ class CudaExecution:
             if isinstance(step, _Segment):
                 launches += step.run(slots, timings)
                 continue
-            limit, counter, swaps, condition, _ = step.command
+            (limit, counter, swaps, condition, _), body = step.next_run(self._memory, self._sizes)
             for count in range(self._number(limit, slots)):
                 cancellation.check()
                 slots[counter] = 2 * count
-                launches += self._run(step.body, slots, timings)
+                launches += self._run(body, slots, timings)
                 for first, second in swaps:
                     slots[first], slots[second] = slots[second], slots[first]
                 if condition and self._number(condition, slots) <= 0:
@@ -197,6 +211,22 @@ class CudaExecution:
         word = np.empty((), np.int64)
         self._memory.download(word.ctypes.data, slots[number.slot] + number.offset, 8)
         return int(word)
+
+
+def _iteration(loop: LoopCommand, body: Sequence[KernelLaunch], number: int) -> list[KernelLaunch]:
+    """`body` with its counter filled in, and its slots swapped as they would be by then."""
+    swapped = {x: y for pair in loop.swaps * (number % 2) for x, y in (pair, pair[::-1])}
+
+    def argument(slot: int, offset: int) -> Argument:
+        return (
+            (ZERO_SLOT, 2 * number) if slot == loop.counter else (swapped.get(slot, slot), offset)
+        )
+
+    first = number * (body[-1].level + 1)
+    return [
+        x._replace(arguments=[argument(*own) for own in x.arguments], level=first + x.level)
+        for x in body
+    ]
 
 
 def _padded(size: int) -> int:
