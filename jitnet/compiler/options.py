@@ -57,6 +57,8 @@ class Options:
     """The steps from which a GPU runs a scan in parallel chunks."""
     min_parallel_updates: int = 1 << 14
     """The updates from which a GPU sorts those of a scatter, or applies them in fixed point."""
+    ragged_chunk: int = 256
+    """The terms of a ragged row that a GPU reduces apart from the rest."""
     min_block_mask: int = 512
     """The keys from which a GPU first summarizes an irregular mask for each block of scores."""
     sort_tile: int = 4096

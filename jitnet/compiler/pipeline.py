@@ -24,16 +24,19 @@ from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
 from jitnet.compiler.passes.hoist_checks import hoist_checks
 from jitnet.compiler.passes.horizontal_fusion import fuse_horizontally
 from jitnet.compiler.passes.kernel_sharing import share_kernels
+from jitnet.compiler.passes.launch_cse import merge_duplicate_launches
 from jitnet.compiler.passes.launch_order import hoist_output_kernels
 from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
 from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
+from jitnet.compiler.passes.parallel.balance import balance_ragged_reductions
 from jitnet.compiler.passes.parallel.fixed_point import use_fixed_point
 from jitnet.compiler.passes.parallel.grouped import pad_groups
 from jitnet.compiler.passes.parallel.ragged import flatten_ragged_scatters
 from jitnet.compiler.passes.parallel.scans import chunk_scans
-from jitnet.compiler.passes.parallel.scatters import sort_scatters
+from jitnet.compiler.passes.parallel.scatters import sort_scatters, stage_updates
+from jitnet.compiler.passes.parallel.selections import split_selections
 from jitnet.compiler.passes.parallel.sorts import split_sorts
 from jitnet.compiler.passes.record import record_patterns
 from jitnet.compiler.passes.sibling_fusion import fuse_siblings
@@ -51,6 +54,7 @@ CANONICAL_RULES = (
     Canonicalizer.merge_duplicate,
     Canonicalizer.eliminate_broadcast,
     Canonicalizer.hoist_invariants,
+    Canonicalizer.store_narrow,
     Canonicalizer.inline_splat,
     Canonicalizer.share_result,
     Canonicalizer.allocate_loop_buffers,
@@ -73,11 +77,13 @@ LAYOUT_REWRITES = (
     packing.pack_a,
     packing.pack_b,
     packing.pack_gathered,
+    packing.pack_scattered,
     packing.pack_pairwise,
     split_k.split_reduction,
     loop_order.order_loops,
-    packing.pack_depthwise_weights,
+    packing.pack_reused,
     flatten.assign_strides,
+    flatten.clamp_atomics,
     flatten.flatten,
     flatten.merge_axes,
 )
@@ -111,17 +117,20 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(apply_mixed_precision, steps, outputs)
     steps = run(group_gemms, steps, cost_model)
     if cost_model.is_simt:
+        steps = run(balance_ragged_reductions, steps)
+        steps = run(split_selections, steps, cost_model)
         steps = run(pad_groups, steps)
-        steps = run(use_fixed_point, steps)
         steps = run(flatten_ragged_scatters, steps)
+        steps = run(stage_updates, steps)
+        steps = run(use_fixed_point, steps)
         steps = run(sort_scatters, steps)
         steps = run(split_sorts, steps)
         steps = run(chunk_scans, steps, cost_model)
     steps = run(tile_rows, steps, outputs, cost_model)
-    if not cost_model.is_simt:
-        steps = run(fuse_siblings, steps)
+    steps = run(fuse_siblings, steps, cost_model)
     steps = run(tile_batch, steps, outputs, cost_model)
     steps = run(assign_layouts, steps, outputs, cost_model, LAYOUT_REWRITES)
+    steps = run(merge_duplicate_launches, steps)
     steps = run(fold_storage, steps, outputs)
     steps = run(legalize_dtypes, steps)
     steps = run(share_kernels, steps)

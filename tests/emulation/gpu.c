@@ -14,7 +14,8 @@
 enum { THREADS = 1024, STACK = 1 << 18, BASE = 1024, COPIES = 256 };
 enum {
     WARP_BARRIER, INIT_MBAR, ARRIVE, EXPECT, AWAIT, REPLACE, PUBLISH, TMA, SM_ID, CLAIM, FREE,
-    THREAD, BLOCK, BARRIER, SHUFFLE, BALLOT, READ, WRITE, COPY, COMMIT, WAIT, LDMATRIX, ROUND, EXP2, MMA, WGMMA, KEEP
+    THREAD, BLOCK, BARRIER, SHUFFLE, BALLOT, READ, WRITE, FETCH_ADD, COPY, COMMIT, WAIT, LDMATRIX,
+    ROUND, EXP2, MMA, WGMMA, KEEP
 };
 
 typedef struct { uint32_t target, group, size; const char *source; } Copy;
@@ -234,6 +235,7 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
     case WRITE:
         for (int n = 1; n < inputs; n++) ((uint32_t *)shared(*in + number, 4 * (inputs - 1)))[n - 1] = in[n];
         break;
+    case FETCH_ADD: *out = *(uint32_t *)shared(*in, 4), *(uint32_t *)shared(*in, 4) += in[1]; break;
     case COPY:
         require(!in[2] || in[1] % 16 == 0, "an unaligned copy");
         memset(shared(*in, 16), 0xFF, 16);

@@ -150,7 +150,7 @@ def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
     if kernel.sorts:
         return "ordered", counting_sort.schedule(kernel) or sort.schedule(kernel)
     special = (
-        atomic.schedule(kernel)
+        atomic.schedule(kernel, target)
         or scatter.schedule(kernel, target)
         or depthwise.schedule(kernel, target)
     )

@@ -35,6 +35,7 @@ from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 
 MAX_UNROLL = 4
+_COSTLY = 12  # simple operations in a function such as exp or tanh
 _SHORT_INDEX, _LONG_INDEX = 12, 128  # expressions, as a tree
 _MAX_NESTING, _MAX_COEFFICIENT = 4, 2**31
 
@@ -47,6 +48,11 @@ def subexpressions(roots: Iterable[Expr]) -> list[Expr]:
 def is_costly(expr: Expr) -> bool:
     """Whether `expr` itself, apart from its arguments, is too expensive to recompute."""
     return isinstance(expr, Apply) and PRIMITIVES[expr.op].costly and not expr.is_size
+
+
+def scalar_cost(expr: Expr) -> float:
+    """The simple operations that `expr` itself takes."""
+    return _COSTLY if is_costly(expr) else 1.0
 
 
 def is_unwieldy(position: Expr) -> bool:

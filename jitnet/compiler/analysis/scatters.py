@@ -9,6 +9,9 @@ from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.shape_env import estimate
 
+MAX_PRIVATE = 4096
+"""The elements of a target that each block of a GPU can keep a copy of."""
+
 _LONG_SYMBOL = 1 << 16  # more kernels cost little if the scatter is short, and save much if not
 
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from jitnet.compiler.analysis.attention import strip_casts
+from jitnet.compiler.autodiff.merge_scatters import merge_scatters
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, const
 from jitnet.compiler.ir.graph import Compute, Node
 from jitnet.compiler.normalize.builder import GraphBuilder, read
@@ -20,7 +21,7 @@ _MIN_SLICES = 5
 
 def accumulate(partials: Sequence[Node], graph: GraphBuilder) -> Node:
     """The elementwise sum of `partials`."""
-    first = partials[0]
+    first, partials = partials[0], merge_scatters(partials, graph)
     if len(partials) < _MIN_SLICES:
         return graph.total(partials)
     slices = (

@@ -15,18 +15,20 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import constants
-from jitnet.compiler.analysis.attention import is_gemm
+from jitnet.compiler.analysis.attention import is_gemm, loops_in
 from jitnet.compiler.analysis.loops import is_costly, is_unwieldy
-from jitnet.compiler.ir.dtypes import BOOL, is_integer
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, is_float, is_integer
 from jitnet.compiler.ir.expr import (
     TRUE,
     ZERO,
     Apply,
     Assert,
+    Const,
     Expr,
     Fold,
     Load,
     Reduce,
+    Var,
     const,
     loads,
     variables,
@@ -238,8 +240,8 @@ class Canonicalizer:
 
     def merge_duplicate(self, node: Node) -> Node | None:
         """Common-subexpression elimination. A gradient, for one, repeats the stages of its op."""
-        if not isinstance(node, Compute):
-            return None
+        if not isinstance(node, Compute) or not (node.body.free or loops_in(node.body)):
+            return None  # a shared scalar would cost a kernel of its own
         alike = self._alike[node.sources, node.shape, node.scope, node.body.weight]
         twin = next((x for x in alike if _is_duplicate(node, x)), None)
         if twin is None and len(alike) < _MAX_ALIKE:
@@ -267,6 +269,15 @@ class Canonicalizer:
             for part, axes in parts.items()
         }
         return self._rewritten(replace(node, body=rewrite([node.body], done=done)[0]))
+
+    def store_narrow(self, node: Node) -> Node | None:
+        """Makes a node that only masks or checks widened floats a view of a narrow one. A GEMM
+        that reads it can then run on tensor cores."""
+        if isinstance(node, Compute) and ZERO not in node.shape and (body := _narrow(node.body)):
+            axes = [axis for axis in node.axes if isinstance(axis, Var)]
+            narrow = self._stored(Reindexed(body, {x: x for x in axes}), node.origin, node.scope)
+            return self._rewritten(replace(node, body=build.cast(narrow, node.dtype)))
+        return None
 
     def inline_splat(self, node: Node) -> Node | None:
         """Makes an all-true mask or an all-zero zero point a scalar. Exporters leave many."""
@@ -304,6 +315,18 @@ class Canonicalizer:
             yields=tuple(own(node, loop.body) for node in loop.yields),
             condition=loop.condition and own(loop.condition, loop.body),
         )
+
+
+def _narrow(value: Expr) -> Expr | None:
+    """`value` in the 16-bit float that it was widened from, if that is exact."""
+    match value:
+        case Assert(holds, checked, message) if narrow := _narrow(checked):
+            return build.asserted(holds, narrow, message)
+        case Apply("where", (condition, kept, Const(value=0) as zero)) if narrow := _narrow(kept):
+            return build.apply("where", condition, narrow, build.cast(zero, narrow.dtype))
+        case Apply("cast", (Load() as narrow,)) if value.dtype == FLOAT32:
+            return narrow if is_float(narrow.dtype) and narrow.dtype.itemsize == 2 else None
+    return None
 
 
 def _is_duplicate(node: Compute, earlier: Compute) -> bool:

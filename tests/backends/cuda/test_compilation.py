@@ -54,7 +54,7 @@ def test_a_users_matmul_gets_the_best_mma_atom_that_its_precision_allows(
     [(lambda x: jn.gelu(x * 0.1), "map"), (user_ops.softmax, "row"), (jn.cumsum, "ordered")],
 )
 def test_float32_stays_float32_and_in_registers(function, schedule):
-    [kernel] = compiled(lambda x: function(x), ROWS)  # the op itself may have symbolic sizes by now
+    *_, kernel = compiled(lambda x: function(x), ROWS)  # the op may have symbolic sizes by now
     assert kernel.schedule == schedule
     assert not re.search(r"\.f64|\.local", kernel.assembly)
     assert schedule == "ordered" or re.search(r"ld\.global\.(v4\.b32|v2\.b64)", kernel.assembly)

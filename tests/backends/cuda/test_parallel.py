@@ -13,7 +13,9 @@ from jitnet.compiler.options import OPTIONS
 
 @pytest.fixture(autouse=True)
 def small_thresholds():
-    with OPTIONS.override(min_chunked_scan=32, min_parallel_updates=64, sort_tile=256):
+    with OPTIONS.override(
+        min_chunked_scan=32, min_parallel_updates=64, sort_tile=256, ragged_chunk=3
+    ):
         yield
 
 
@@ -108,12 +110,56 @@ def test_a_narrow_one_runs_in_fixed_point_at_each_targets_own_scale(merge):
     assert np.signbit(actual[-1])
 
 
-def test_a_histogram_counts_in_several_copies():
+def test_a_histogram_of_floats_counts_in_integers():
     def histogram(bins):
         return jl.scatter(jn.zeros((3,)), bins.shape, lambda i: (bins[i], 0.5))
 
     bins = abs(whole(2000, dtype="int64")) % 3
     assert_array_equal(run(histogram, bins, reason="fixed point"), np.bincount(bins) / 2)
+
+
+def test_a_small_target_is_summed_in_shared_memory_with_its_carries():
+    def summed(bins, x):
+        return jl.scatter(jn.zeros((3,), dtype="int64"), x.shape, lambda i: (bins[i], x[i]))
+
+    bins, x = abs(whole(2500, dtype="int64")) % 3, whole(2500, dtype="int64") * (2**31 + 5)
+    assert "add_shared" in jn.explain(jn.jit(summed), bins, x, arch="sm_90")[-1].source
+    assert_array_equal(run(summed, bins, x, reason="scatter"), serially(summed, bins, x))
+
+
+def test_long_ragged_rows_are_reduced_in_chunks_and_inner_loops_come_before_a_scatter():
+    @jn.op
+    def pooled(weights, x, starts, stops):
+        def process(i, c):
+            top = jl.max(weights[e] for e in jl.range(starts[i], stops[i]))
+            return jl.sum((weights[e] - top) * x[e, c] for e in jl.range(starts[i], stops[i]))
+
+        return jl.compute((len(starts), x.shape[1]), process)
+
+    weights, x = whole(200), whole(200, 8)
+    gradient = jn.jit(jn.grad(lambda *operands: pooled(*operands).sum()))
+    for bounds in ([0, 2, 2, 190], [2, 2, 190, 200]), ([0, 9, 1, 50], [200, 0, 199, 200]):
+        arrays = weights, x, *np.array(bounds)
+        assert_array_equal(run(pooled, *arrays, reason="in chunks"), pooled(*arrays).numpy())
+    expected = gradient(*arrays).numpy()
+    assert_allclose(run(gradient, *arrays, reason="a scatter reads it"), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_an_argmin_by_fold_is_split_with_its_ties_and_nans(is_strict):
+    def argmin(x):
+        def process(i):
+            def step(j, state):
+                wins = x[i, j] < state[0] if is_strict else x[i, j] <= state[0]
+                return jl.minimum(state[0], x[i, j]), jl.where(wins, j, state[1])
+
+            return jl.fold(x.shape[1], (jl.inf, -1), step)[1]
+
+        return jl.compute(x.shape[:1], process)
+
+    x = whole(4, 301)
+    x[1, 170], x[1, 160], x[1, 171], x[2], x[3, 0] = np.nan, -20, -30, np.inf, np.nan
+    assert_array_equal(run(argmin, x, reason="partial results"), serially(argmin, x))
 
 
 @pytest.mark.parametrize(("width", "reason"), [(20, "ragged"), (2, "fixed point")])

@@ -103,7 +103,8 @@ def test_scattered_rows_are_merged_in_order_and_checked(merge, dtype):
         return jn.scatter_nd(base, indices[:, None], x, merge)
 
     expected = jn.jit(scattered)(base, x, indices).numpy()
-    assert_array_equal(run(scattered, base, x, indices, showing="chosen"), expected)
+    sign = "atomic" if dtype == "int64" and merge != "set" else "chosen"
+    assert_array_equal(run(scattered, base, x, indices, showing=sign), expected)
     indices[-1] = 9
     with pytest.raises(IndexError):
         run(scattered, base, x, indices)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from jitnet.backends.codegen.unroll import unroll_short_axis
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpose, unroll, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
@@ -42,7 +43,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
     """Emits `kernel`, and returns the emitter and the task grid."""
     kernel, folded = _fold_reductions(kernel)
     kernel = column_reduce.unroll_rows(loops.merge_reductions(kernel))
-    kernel = unroll.share_variables(unroll.unroll_short_axis(unroll.collapse_short_loops(kernel)))
+    kernel = unroll.share_variables(unroll_short_axis(unroll.collapse_short_loops(kernel)))
     across, rows = _vector_axis(kernel), loops.row_axes(kernel)
     if carried := _carried(kernel):
         across = None

@@ -1,8 +1,5 @@
 """Loop transformations that let a kernel's inner loops share work and fill their vectors.
 
-for i, c < 3: y[i, c] = add(f(i, j) * v[j, c] for j)
-->  for i: one loop over j, which computes f(i, j) once, and has three accumulators
-
 for i, j < 2: y[i * 2 + j] = x[i * 2 + 1 - j]    ->    for n: y[n] = x[n ^ 1], by a shuffle
 """
 
@@ -22,7 +19,6 @@ from jitnet.compiler.ir.expr import (
     Load,
     Reduce,
     Var,
-    const,
     loads,
     walk,
 )
@@ -32,31 +28,6 @@ from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _MAX_ACCUMULATORS = 8
-
-
-def unroll_short_axis(kernel: Kernel) -> Kernel:
-    """Unrolls a short axis that most of the work in the kernel's reductions ignores."""
-    inner = loops.inner_loops(kernel)
-    if kernel.sequential or not inner or any(isinstance(x, Fold) for x in inner):
-        return kernel
-    for axis in kernel.axes:
-        count = axis.extent.value if isinstance(axis.extent, Const) else 0
-        if 0 < count <= loops.MAX_UNROLL and len(kernel.stores) <= 2 and _is_ignored(axis, inner):
-            copies = (loops.reindexed(kernel, {axis: const(n)}) for n in range(count))
-            stores = tuple(dict.fromkeys(store for copy in copies for store in copy.stores))
-            return replace(
-                kernel, axes=tuple(x for x in kernel.axes if x is not axis), stores=stores
-            )
-    return kernel
-
-
-def _is_ignored(axis: Var, inner: Sequence[Expr]) -> bool:
-    if not (own := [x for x in inner if isinstance(x, Reduce) and axis in x.free]):
-        return False
-    bound = {var for reduction in own for var in reduction.over}
-    parts = [x for x in loops.subexpressions(own) if x.reads and x.free & bound]
-    shared = sum(vectorize.cost(x, None) for x in parts if axis not in x.free)
-    return shared > max(loops.MAX_UNROLL, sum(vectorize.cost(x, None) for x in parts) / 2)
 
 
 def _levels(roots: Sequence[Expr]) -> dict[Expr, int]:

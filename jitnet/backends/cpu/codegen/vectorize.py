@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis.loops import bound_by, is_costly, subexpressions
+from jitnet.compiler.analysis.loops import bound_by, is_costly, scalar_cost, subexpressions
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import (
     ONE,
@@ -31,7 +31,6 @@ SQUARE = 4
 """The side of a block that is transposed in registers."""
 
 _LANES = 16
-_COSTLY = 12  # simple operations in a function such as exp or tanh
 
 
 def access_cost(offset: Expr, var: Var) -> float:
@@ -135,7 +134,7 @@ def cheapest(
 
 def cost(expr: Expr, var: Var | None) -> float:
     """The cost per element of `expr` when `var` is vectorized. A scalar load costs 1."""
-    scalar = _COSTLY if is_costly(expr) else 1.0
+    scalar = scalar_cost(expr)
     if var is None:
         return scalar
     lane = access_cost(expr.index[0], var) if isinstance(expr, Load) else scalar / 8

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from jitnet.backends.codegen.unroll import unroll_short_axis
 from jitnet.backends.codegen.vectorization import has_uniform_bounds
 from jitnet.backends.cuda.codegen import coalescing, scan
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
@@ -18,11 +19,22 @@ from jitnet.backends.cuda.codegen.thread_groups import ThreadGroup, choose_group
 from jitnet.backends.cuda.targets import WARP, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import loops_in
-from jitnet.compiler.ir.expr import ZERO, Const, Expr, Reduce, Var, const, loads, serials, variables
+from jitnet.compiler.ir.expr import (
+    ONE,
+    ZERO,
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    const,
+    loads,
+    serials,
+    variables,
+)
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.symbolic import build, index
-from jitnet.compiler.symbolic.polynomials import add, mul, sub
+from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
@@ -32,7 +44,7 @@ _TRANSPOSE_TILE = 16  # contiguous elements that adjacent threads store in a tra
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     """Emits any kernel."""
-    kernel = _tile_transpose(loops.merge_reductions(kernel))
+    kernel = _tile_transpose(unroll_short_axis(loops.merge_reductions(kernel)))
     rows = loops.row_axes(kernel)
     group = choose_group(kernel, rows, target.sm_count)
     rest = [axis for axis in kernel.axes if axis not in rows]
@@ -64,6 +76,11 @@ def _tile_transpose(kernel: Kernel) -> Kernel:
         kernel, stored = loops.reindexed(kernel, {stored: add(mul(coarse, tile), fine)}), fine
     axes = coalescing.ending_in(stored, coalescing.ending_in(read, kernel.axes))
     return replace(kernel, axes=tuple(axes))
+
+
+def _is_short(reduction: Reduce) -> bool:
+    is_static = all(isinstance(x.extent, Const) for x in reduction.over)
+    return is_static and loops.trip_count(reduction.over) <= _SHORT
 
 
 class _GroupEmitter(CudaEmitter):
@@ -157,7 +174,9 @@ class _GroupEmitter(CudaEmitter):
         if reduction in self._tiles:
             tile = self._broadcast(self.value(reduction.body), *self._tiles[reduction])
             part = f"{reduction.op}_lanes({tile})"
-        elif len(function.blocks) > 1 or self._is_plain(reduction):
+        elif len(function.blocks) > 1:
+            return self._nested(reduction)
+        elif self._is_plain(reduction):
             return super()._reduce(reduction)
         elif all(var.extent.is_size for var in reduction.over[1:]):
             part = self._parts.get(reduction) or self._partial(reduction)
@@ -168,11 +187,26 @@ class _GroupEmitter(CudaEmitter):
         combined = f"group_{reduction.op}({part}, {group.size}, {group.spacing})"
         return function.assign("acc", combined if group.size > 1 else part)
 
+    def _nested(self, reduction: Reduce) -> str:
+        """Emits a reduction that this thread runs alone, in vectors if all its loads allow it."""
+        along, function = reduction.over[-1], self.function
+        found = [load for load in loads(reduction.body) if along in load.free]
+        is_dense = all(stride(load.index[0], along) is ONE for load in found)
+        is_free = not function.lanes(reduction.free) and function.rows(reduction.free) == 1
+        is_simple = _is_short(reduction) and not loops_in(reduction.body)
+        lanes = coalescing.width(found, along) if is_dense and is_free and is_simple else 1
+        if lanes == 1:
+            return super()._reduce(reduction)
+        part = function.assign("part", self._identity(reduction, lanes))
+        with self.steps(coalescing.vectors(reduction.over, lanes)) as step:
+            values = self.position("k", reduction.over, step, lanes)
+            self.expect(body := substitute([reduction.body], values))
+            self._step(Reduce(reduction.op, reduction.over, *body), part)
+        return function.assign("acc", f"{reduction.op}_lanes({part})")
+
     def _is_plain(self, reduction: Reduce) -> bool:
         """Whether a single thread computes `reduction`, in a loop that it shares with none."""
-        is_static = all(isinstance(x.extent, Const) for x in reduction.over)
-        is_short = is_static and loops.trip_count(reduction.over) <= _SHORT
-        is_fused = reduction in self._parts or (is_short and self._fusable(reduction))
+        is_fused = reduction in self._parts or (_is_short(reduction) and self._fusable(reduction))
         return self._group.interleaved and self._group.size == 1 and not is_fused
 
     def _partial(self, reduction: Reduce) -> str:

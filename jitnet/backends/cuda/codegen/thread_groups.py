@@ -18,6 +18,7 @@ _STEPS = 4  # loads that each thread should have in flight
 _SECTOR = 32  # bytes that the cache reads at once
 _LONG = 1024  # row length from which even a short run (a group's channels) is vectorized
 _LASTING = 256  # row length from which too few blocks cost more than a group reduction
+_RAGGED = 16  # threads for a range that data bounds, whose long rows a pass has split
 _SHORTEST_RUN = 8  # the shortest unit-stride loop worth spreading over threads
 
 
@@ -61,9 +62,12 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
     along, length = coalescing.contiguous(found, runs), max(map(trip_count, shares), default=1)
     count, by_rows = trip_count(rows), coalescing.traffic(found, across)
     if shares and (not rows or coalescing.traffic(found, along) > by_rows):
-        steps = length // (coalescing.width(found, along) if along else 1)
+        lanes = coalescing.width(found, along) if along else 1
+        least = max(_threads_for(kernel, loops, lanes) for loops in shares)
         varies = not all(isinstance(var.extent, Const) for var in runs)
-        return _contiguous_group(count, steps, varies and count < sm_count, sm_count)
+        return _contiguous_group(
+            count, length // lanes, max(least, _BLOCK * (varies and count < sm_count)), sm_count
+        )
     short = coalescing.contiguous(found, [var for loops in shares for var in loops])
     if length >= _LONG and coalescing.traffic(found, short) > by_rows:
         return _interleaved(count, length, coalescing.vector_bytes(found, short), sm_count)
@@ -98,10 +102,20 @@ def _shareable(kernel: Kernel, rows: Sequence[Var]) -> list[Sequence[Var]]:
     return [*(reduction.over for reduction in reductions), *([rest] if rest else [])]
 
 
-def _contiguous_group(rows: int, steps: int, may_be_long: bool, sm_count: int) -> ThreadGroup:
-    """A group of adjacent threads, for rows of `steps` vectors."""
-    least = _power_of_two(2 * -(-steps // _STEPS) - 1)
+def _threads_for(kernel: Kernel, loops: Sequence[Var], lanes: int) -> int:
+    """The threads that should share `loops`: one for each vector if that runs a loop of its own."""
+    vectors = trip_count(loops) // lanes
+    threads = -(-vectors // _STEPS)
+    if any(var.extent.reads for var in loops):
+        threads = min(threads, _RAGGED)
+    elif loops[0] in kernel.axes and any(x.free & {*loops} for x in inner_loops(kernel)):
+        threads = max(threads, min(vectors, _BLOCK))
+    return _power_of_two(2 * threads - 1)
+
+
+def _contiguous_group(rows: int, steps: int, least: int, sm_count: int) -> ThreadGroup:
+    """A group of at `least` that many adjacent threads, for rows of `steps` vectors."""
     filling = min(sm_count * _ENOUGH // rows, steps)
     size = max(least, _power_of_two(filling), _power_of_two(min(steps, _SHORTEST_RUN)))
-    size = min(max(size, _BLOCK * may_be_long), _LARGEST_BLOCK)
+    size = min(size, _LARGEST_BLOCK)
     return ThreadGroup(size, max(size, _block(rows * size, sm_count)), interleaved=False)

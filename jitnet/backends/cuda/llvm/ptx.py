@@ -133,6 +133,12 @@ def write(address: Vector, x: Vector, offset: int = 0) -> None:
     ptx(x.builder, text, [address.value, *parts])
 
 
+def fetch_add(address: Vector, word: Vector) -> Vector:
+    """Atomically adds to a word in shared memory, and returns its old value."""
+    text = "atom.shared.add.u32 $0, [$1], $2;"
+    return word.like(*ptx(word.builder, text, [address.value, word.value], [I32]))
+
+
 def cp_async(address: Vector, pointer: Vector, mask: Vector) -> None:
     """Starts to copy 16 bytes to shared memory. Where `mask` fails it zero-fills, with no read."""
     size = mask.select(address.lift(VECTOR), 0)

@@ -24,6 +24,8 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
+_REASON = "it finds the blocks that attention's mask leaves"
+
 
 def summarize_masks(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """Puts a kernel that fills the tables ahead of a long attention with an irregular mask."""
@@ -46,10 +48,10 @@ def summarize_masks(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         index.floordiv(x, const(BLOCK)) if x in blocks.numbers else x for x in variables(mask)
     )
     some, every = (Temporary(tuple(map(build.extent, axes)), BOOL) for _ in range(2))
-    tables = (
+    tables = [
         Store(table, (*axes,), build.all_of(blocks.summary(x, op) for x in irregular))
         for table, op in ((some, "maximum"), (every, "minimum"))
-    )
+    ]
     tested = build.apply("or", build.load(every, position), mask)
     kept = (x for x in conditions if x not in irregular)
     new = build.apply(
@@ -61,7 +63,7 @@ def summarize_masks(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     pairs = (substitute([score, new], {key: var}) for var in keys)
     done = {pair[0]: pair[1] for pair in pairs}
     return [
-        Piece(over(axes, *tables), "it finds the blocks that attention's mask leaves"),
+        *(Piece(x, _REASON) for x in (*blocks.kernels, over(axes, *tables))),
         Piece(matched(kernel.with_roots(rewrite(kernel.roots, done=done)))),
     ]
 
@@ -79,6 +81,8 @@ class _Blocks:
         self.numbers: dict[Expr, Expr] = {
             x: index.variable(index.ceildiv(x.extent, BLOCK)) for x in loops
         }
+        self.kernels: list[Kernel] = []
+        """Those that the summaries read."""
 
     def _reduced(self, op: str, term: Expr) -> Expr:
         """`term` over a block. A partial last block repeats its last index."""
@@ -87,7 +91,11 @@ class _Blocks:
             var: index.minimum(add(mul(self.numbers[var], BLOCK), place), sub(build.extent(var), 1))
             for var, place in places.items()
         }
-        return build.reduce(op, places.values(), *substitute([term], values))
+        total = build.reduce(op, places.values(), *substitute([term], values))
+        axes = tuple(variables(total))
+        stored = Temporary(tuple(axis.extent for axis in axes), total.dtype)
+        self.kernels.append(over(axes, Store(stored, axes, total)))
+        return build.load(stored, axes)
 
     def summary(self, condition: Expr, op: str) -> Expr:
         """Whether `condition` may hold in a block ("maximum"), or is sure to ("minimum").

@@ -14,11 +14,13 @@ from jitnet.compiler import constants
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import Statistic
 from jitnet.compiler.analysis.contraction import gemm_of
-from jitnet.compiler.ir.expr import TRUE, Expr, Load, Reduce, Var, variables
+from jitnet.compiler.analysis.scatters import MAX_PRIVATE, is_atomic, is_scatter
+from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Reduce, Var, variables
 from jitnet.compiler.ir.graph import Constant, Node, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
-from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic import build, index, intervals
+from jitnet.compiler.symbolic.polynomials import product, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -40,6 +42,19 @@ def assign_target_strides(store: Store, axes: Sequence[Var], layouts: Layouts) -
         depth = [max([0, *(levels.get(v, 0) for v in variables(i))]) for i in store.index]
         order = sorted(range(len(depth)), key=depth.__getitem__)
         layouts.strides[target] = index.strides(target.shape, order)
+
+
+def clamp_atomics(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Clamps the index of an atomic scatter, to show the schedule that its target is small."""
+    if not (layouts.cost_model.is_simt and is_scatter(kernel) and is_atomic(kernel)):
+        return None
+    [store] = kernel.stores
+    assert isinstance(store.target, Node)
+    if intervals.interval(product(store.target.shape))[1] > MAX_PRIVATE:
+        return None
+    pairs = zip(store.index, store.target.shape, strict=True)
+    position = tuple(index.minimum(index.maximum(i, ZERO), sub(n, 1)) for i, n in pairs)
+    return [Piece(replace(kernel, stores=(replace(store, index=position),)))]
 
 
 def flatten(kernel: Kernel, layouts: Layouts) -> list[Piece]:

@@ -11,10 +11,12 @@ one, only pads with zeros.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from jitnet.compiler.analysis.attention import matched
-from jitnet.compiler.analysis.contraction import gemm_of, match_depthwise
+from jitnet.compiler.analysis.contraction import gemm_of
 from jitnet.compiler.analysis.loops import bound_by, inner_loops, stride_hint, trip_count
+from jitnet.compiler.analysis.scatters import columns_of, is_scatter
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, loads, variables
 from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -52,30 +54,27 @@ def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] |
     return _packed(kernel, value, load, gemm.k, wanted) if wanted else None
 
 
-def pack_depthwise_weights(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
-    """Makes weights that are no constant contiguous along the innermost loop."""
-    if (conv := match_depthwise(kernel)) is None:
+def pack_reused(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Makes a much reused operand of a reduction contiguous along the innermost axis, as another
+    is. A depthwise convolution's weights are one."""
+    match inner_loops(kernel):
+        case [Reduce(over=over) as reduction] if kernel.axes and not kernel.pattern:
+            along, terms = kernel.axes[-1], trip_count([*kernel.axes, *over])
+        case _:
+            return None
+    operands = [x for x in loads(reduction) if not (x.source.constant or x.free.isdisjoint(over))]
+    if kernel.sequential or not any(_stride(load, along, layouts) == 1 for load in operands):
         return None
-    for value in (conv.a, conv.b):
-        if (load := _plain_load(value)) and not load.source.constant:
-            along, uses = kernel.axes[-1], trip_count(x for x in kernel.axes if x not in load.free)
-            is_strided = (
-                along in load.index
-                and stride_hint(layouts.offset(load.source, load.index), along) > 1
-            )
-            wanted = Repacking(value.dtype, along)
-            if (
-                is_strided
-                and uses >= _MIN_REUSE
-                and (pieces := _packed(kernel, value, load, conv.k, wanted))
-            ):
-                return pieces
+    for load in operands:
+        is_strided = along in load.index and _stride(load, along, layouts) > 1
+        if is_strided and terms >= _MIN_REUSE * estimate(*source_of(load).shape):
+            return _transposed(kernel, source_of(load), load.index.index(along), layouts, [load])
     return None
 
 
 def pack_gathered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """Makes a gathered tensor contiguous along an axis that the gather ignores, like channels."""
-    if kernel.pattern or layouts.cost_model.is_simt:
+    if kernel.pattern:
         return None
     own_loops = {*kernel.axes, *(var for loop in inner_loops(kernel) for var in bound_by(loop))}
     gathers = [load for load in loads(*kernel.roots) if any(i.reads for i in load.index)]
@@ -84,11 +83,36 @@ def pack_gathered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         own = [load for load in gathers if load.source is source]
         reads = sum(trip_count(own_loops & {*variables(load)}) for load in own)
         dense = [n for n in range(len(source.shape)) if all(_is_dense(load, n) for load in own)]
-        offset = layouts.offset(source, own[0].index)
-        is_strided = dense and all(stride_hint(offset, own[0].index[n]) > 1 for n in dense)
+        is_strided = dense and all(_stride(own[0], own[0].index[n], layouts) > 1 for n in dense)
+        if is_strided and layouts.cost_model.is_simt:  # threads follow a store's fixed layout
+            fixed = (store for store in kernel.stores if store.target in layouts.strides)
+            is_strided = all(_stride(x, own[0].index[dense[-1]], layouts) <= 1 for x in fixed)
         if is_strided and reads >= _MIN_GATHERS * estimate(*source.shape):
             return _transposed(kernel, source, dense[-1], layouts, own)
     return None
+
+
+def pack_scattered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Scatters into a copy of the target that is contiguous along the same axis as the updates."""
+    if layouts.cost_model.is_simt or not is_scatter(kernel):
+        return None
+    [store] = kernel.stores
+    target, updates = store.target, [x for x in loads(store.value) if x.free & {*kernel.sequential}]
+    assert isinstance(target, Node)
+    strided = (
+        axis
+        for axis, var in columns_of(kernel).items()
+        if trip_count([var]) >= _MIN_LANES and _stride(store, var, layouts) > 1
+        if any(_stride(load, var, layouts) == 1 for load in updates)
+    )
+    is_reused = trip_count(kernel.axes) >= _MIN_GATHERS * estimate(*target.shape)
+    if not is_reused or (axis := next(strided, None)) is None:
+        return None
+    copying, _ = _transposed(kernel, target, axis, layouts, [])
+    [copy] = copying.kernel.stores
+    back = Store(target, copy.index, build.load(copy.target, copy.index))
+    scatter = replace(kernel, stores=(replace(store, target=copy.target),))
+    return [copying, Piece(scatter), Piece(replace(copying.kernel, stores=(back,)))]
 
 
 def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
@@ -110,7 +134,7 @@ def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
             terms = trip_count(x for x in (*kernel.axes, *rows, k) if x in pairs.body.free)
             reuse = terms // estimate(*source_of(load).shape)
             is_short = k.extent.value <= _MAX_PAIRWISE and trip_count(rows[-1:]) >= _MIN_REUSE
-            is_strided = stride_hint(layouts.offset(load.source, load.index), k) == 1
+            is_strided = _stride(load, k, layouts) == 1
             is_only_read = all(store.target is not load.source for store in kernel.stores)
             if is_short and is_strided and is_only_read and reuse >= _MIN_REUSE:
                 return _transposed(kernel, source_of(load), n, layouts, [load])
@@ -133,6 +157,11 @@ def _transposed(
         Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides),
         Piece(kernel.with_roots(rewrite(kernel.roots, change, enter=lambda x: x.reads))),
     ]
+
+
+def _stride(access: Load | Store, var: Expr, layouts: Layouts) -> float:
+    buffer = access.source if isinstance(access, Load) else access.target
+    return stride_hint(layouts.offset(buffer, access.index), var)
 
 
 def _is_dense(load: Load, axis: int) -> bool:

@@ -14,19 +14,16 @@ from dataclasses import replace
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.analysis.scatters import columns_of, is_long, is_scatter
 from jitnet.compiler.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from jitnet.compiler.ir.expr import ZERO, Const, Expr, Load, const
-from jitnet.compiler.ir.graph import Node, Shape, Temporary
+from jitnet.compiler.ir.expr import ZERO, Const, Expr, const
+from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import Launch, Step, Steps, Store
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.normalize.builder import masked
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
 from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import product
-from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
 
 _WIDE = 16  # columns, from which one sort for all of them is cheaper than atomics for each
-_SPREAD = 1 << 16  # accumulators, with which atomics seldom meet
-_MIN_REPLICA = 64  # updates of each accumulator
 _COUNT_BITS, _FRACTION, _BIAS = 32, 23, 127
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 
@@ -78,28 +75,16 @@ class _Scatter:
         self.axes = tuple(map(index.variable, self._shape))
         self.launches = LaunchBuilder(launch.origins, "it is a scatter, in fixed point")
 
-    def _scattered(self, op: str, value: Expr, copies: Shape = (), copy: Shape = ()) -> Node:
-        """The integer `value`, combined by `op` into one of several `copies` of the target."""
-        node = Temporary((*copies, *self._shape), value.dtype)
-        axes, start = tuple(map(index.variable, node.shape)), identity(op, value.dtype)
-        self.launches.add(over(axes, Store(node, axes, const(start, value.dtype))))
-        store = Store(node, (*copy, *self._store.index), value, self._store.mask, op)
+    def _scattered(self, op: str, value: Expr) -> Node:
+        """The integer `value`, combined by `op` into a buffer with the shape of the target."""
+        node, start = Temporary(self._shape, value.dtype), identity(op, value.dtype)
+        self.launches.add(over(self.axes, Store(node, self.axes, const(start, value.dtype))))
+        store = Store(node, self._store.index, value, self._store.mask, op)
         self.launches.add(replace(self._kernel, stores=(store,)))
         return node
 
     def _added(self, value: Expr) -> Expr:
-        """The sum of `value`. A small target is replicated, so that fewer updates collide."""
-        size, along = estimate(*self._shape, symbol=LONG_SYMBOL), self._kernel.sequential[-1]
-        most = min(_SPREAD, trip_count(self._kernel.axes) // _MIN_REPLICA) // size
-        count = const(1 << max(min(most, trip_count([along])), 1).bit_length() - 1)
-        sums = self._scattered("add", value, (count,), (index.mod(along, count),))
-        copy = index.variable(count)
-        total = build.reduce("add", [copy], build.load(sums, (copy, *self.axes)))
-        return (
-            total
-            if isinstance(total, Load)
-            else build.load(self.launches.stored(self.axes, total), self.axes)
-        )
+        return build.load(self._scattered("add", value), self.axes)
 
     def extreme(self, op: str) -> Expr:
         """The maximum or minimum. A NaN counts as beyond the infinity on that side."""

@@ -9,6 +9,7 @@ Ranges that do not overlap, as in CSR, need one iteration.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis.scatters import is_atomic, is_long, is_scatter
@@ -38,45 +39,54 @@ def _flattened(launch: Launch) -> list[Step] | None:
         return None
     var = kernel.ragged[0]
     rows = [axis for axis in kernel.axes if axis in var.extent.free]
-    shape = [row.extent for row in rows]
-    height, capacity = product(shape), _capacity(kernel, rows, var)
-
-    def unraveled(row: Expr) -> dict[Expr, Expr]:
-        return dict(zip(rows, index.unravel(row, shape), strict=True))
-
+    sizes = (spanned(load, [*rows, var]) for load in loads(*kernel.roots))
+    capacity = functools.reduce(index.maximum, sizes, product(row.extent for row in rows))
     outer, body = (LaunchBuilder(launch.origins, _REASON) for _ in range(2))
-    [length] = substitute(
-        [index.maximum(var.extent, ZERO)], unraveled(row := index.variable(height))
-    )
-    ends = prefix_sums(outer, (row,), length)
-
-    def start_of(row: Expr) -> Expr:
-        return build.load(ends, (sub(row, 1),), index.at_least(row, 1))
-
-    total = start_of(height)
+    total = (updates := Numbering(outer, rows, var.extent)).total
     count = outer.stored((), index.floordiv(add(total, capacity, -1), capacity))
     scope = Scope(index.variable(const(2**ROW_BITS)), exact=False, parent=None)
     wanted = add(mul(scope.counter, capacity), slot := index.variable(capacity))
     number = index.minimum(wanted, sub(total, 1))  # the spare slots repeat the last, masked
-    earlier = count_below(height, lambda row: build.load(ends, (row,)), add(number, 1))
-    owner = build.load(body.stored((slot,), earlier), (slot,))
-    values = unraveled(owner) | {var: sub(number, start_of(owner))}
-    flat = _over_slots(kernel, values, slot, index.at_least(total, add(wanted, 1)))
+    row, step = updates.owner(body, slot, number)
+    flat = _over_slots(kernel, row | {var: step}, slot, index.at_least(total, add(wanted, 1)))
     loop = Loop((), BOOL, scope, count, (), (), (), None)
     inner = flatten_ragged_scatters([replace(launch, kernel=flat)])
     return [*outer.steps, HostLoop(loop, (*body.steps, *inner))]
 
 
-def _capacity(kernel: Kernel, rows: list[Var], var: Var) -> Expr:
-    """The elements of the largest operand that the rows and their ranges step through."""
+class Numbering:
+    """Numbers the items of all `rows` in turn. Each row has `count` of them."""
 
-    def spanned(load: Load) -> Expr:
-        sizes = zip(source_of(load).shape, load.index, strict=True)
-        steps = ((n, [polynomials.stride(i, x) for x in (*rows, var)]) for n, i in sizes)
-        return product(n for n, own in steps if {*own} - {None, ZERO})
+    def __init__(self, launches: LaunchBuilder, rows: Sequence[Var], count: Expr) -> None:
+        self._rows, self._height = rows, product(row.extent for row in rows)
+        row = index.variable(self._height)
+        [count] = substitute([index.maximum(count, ZERO)], self._unraveled(row))
+        self._ends = prefix_sums(launches, (row,), count)
+        self.total = self.start(self._height)
 
-    sizes = map(spanned, loads(*kernel.roots))
-    return functools.reduce(index.maximum, sizes, product(row.extent for row in rows))
+    def _unraveled(self, row: Expr) -> dict[Expr, Expr]:
+        position = index.unravel(row, [axis.extent for axis in self._rows])
+        return dict(zip(self._rows, position, strict=True))
+
+    def start(self, row: Expr) -> Expr:
+        """The number of the first item in the flat `row`."""
+        return build.load(self._ends, (sub(row, 1),), index.at_least(row, 1))
+
+    def owner(
+        self, launches: LaunchBuilder, slot: Expr, number: Expr
+    ) -> tuple[dict[Expr, Expr], Expr]:
+        """The row of the item `number`, which is looked up for each `slot`, and its place there."""
+        earlier = count_below(self._height, lambda x: build.load(self._ends, (x,)), add(number, 1))
+        rows = launches.stored((slot,), index.minimum(earlier, sub(self._height, 1)))
+        row = build.load(rows, (slot,))
+        return self._unraveled(row), sub(number, self.start(row))
+
+
+def spanned(load: Load, loops: Sequence[Var]) -> Expr:
+    """The elements along those axes of its source that `loops` take `load` through."""
+    sizes = zip(source_of(load).shape, load.index, strict=True)
+    steps = ((n, [polynomials.stride(i, x) for x in loops]) for n, i in sizes)
+    return product(n for n, own in steps if {*own} - {None, ZERO})
 
 
 def _over_slots(kernel: Kernel, values: dict[Expr, Expr], slot: Expr, exists: Expr) -> Kernel:

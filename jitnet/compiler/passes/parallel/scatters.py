@@ -18,17 +18,36 @@ from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.normalize.builder import masked
+from jitnet.compiler.normalize.stages import outermost_loops
 from jitnet.compiler.passes.hoist_checks import without_asserts
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
 from jitnet.compiler.passes.parallel.primitives import ROW_BITS
 from jitnet.compiler.passes.parallel.sorts import radix_sort
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
-from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _CHUNK = 128  # updates
 _NARROW = 16  # columns
+
+
+def stage_updates(steps: Steps) -> Steps:
+    """Computes the inner loops of each long scatter first, where a group of threads shares each."""
+    return expand_launches(_staged, steps)
+
+
+def _staged(launch: Launch) -> list[Step] | None:
+    if not (is_scatter(kernel := launch.kernel) and is_long(kernel)) or kernel.ragged:
+        return None
+    launches, done = LaunchBuilder(launch.origins, "a scatter reads it"), dict[Expr, Expr]()
+    wide = {var for var in columns_of(kernel).values() if trip_count([var]) >= _NARROW}
+    for loop in outermost_loops(kernel.stores[0].value):
+        if loop.free.isdisjoint(wide):  # or else the threads of the columns would each have one
+            axes = tuple(axis for axis in kernel.axes if axis in loop.free)
+            done[loop] = build.load(launches.stored(axes, loop), axes)
+    staged = kernel.with_roots(rewrite(kernel.roots, done=done))
+    return [*launches.steps, replace(launch, kernel=staged)] if launches.steps else None
 
 
 def sort_scatters(steps: Steps) -> Steps:
@@ -98,7 +117,11 @@ class _Buckets:
             value = self._update(index.maximum(sub(stop, 1), ZERO), has_updates)
         else:
             value = self._total(store.combine, start, stop)
-            if trip_count(self._columns.values()) < _NARROW:  # threads can then share a bucket
+            # Threads can then share a narrow bucket, and read a wide one along its columns.
+            if (
+                trip_count(self._columns.values()) < _NARROW
+                or len(position) - 1 not in self._columns
+            ):
                 value = build.load(self._launches.stored(position, value), position)
         value = build.cast(value, store.value.dtype)
         return over(position, Store(store.target, position, value, has_updates, store.combine))
