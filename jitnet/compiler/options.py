@@ -54,9 +54,9 @@ class Options:
     """The simple operations between checks for signals: about a tenth of a second."""
 
     min_chunked_scan: int = 512
-    """The steps from which a GPU runs a scan in parallel chunks."""
+    """The steps from which a GPU runs a scan, or a fold like an argmin, in parallel chunks."""
     min_parallel_updates: int = 1 << 14
-    """The updates from which a GPU sorts those of a scatter, or applies them in fixed point."""
+    """The terms from which a GPU shares out a scatter or a ragged reduction, in more kernels."""
     ragged_chunk: int = 256
     """The terms of a ragged row that a GPU reduces apart from the rest."""
     min_block_mask: int = 512

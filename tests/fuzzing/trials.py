@@ -205,6 +205,7 @@ def circumstances(seed, device):
             "max_gemm_k": 96,
             "min_chunked_scan": 16,
             "min_parallel_updates": pick([4, OPTIONS.min_parallel_updates]),
+            "ragged_chunk": 2,
             "min_block_mask": 0,
             "sort_tile": 256,
             "min_unstored_operand": 0,

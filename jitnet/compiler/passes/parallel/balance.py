@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.loops import inner_loops
-from jitnet.compiler.ir.expr import ONE, Expr, Reduce, const, loads
+from jitnet.compiler.ir.expr import ONE, ZERO, Expr, Reduce, const, loads
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps
 from jitnet.compiler.normalize.builder import masked
 from jitnet.compiler.options import OPTIONS
@@ -24,7 +24,6 @@ from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
-_MIN_CHUNKS = 64
 _LONG_SYMBOL = 1 << 16  # an edge count, of which a short one loses only a few launches
 
 
@@ -63,7 +62,8 @@ def _room(loop: Expr, kernel: Kernel) -> Expr | None:
     size = max(sizes, key=lambda size: estimate(size, symbol=_LONG_SYMBOL))
     has_rows = index.minimum(product(axis.extent for axis in kernel.axes), ONE)
     room = mul(index.floordiv(size, const(OPTIONS.ragged_chunk)), has_rows)
-    return room if estimate(room, symbol=_LONG_SYMBOL) >= _MIN_CHUNKS else None
+    is_long = estimate(size, symbol=_LONG_SYMBOL) >= OPTIONS.min_parallel_updates
+    return room if is_long and room is not ZERO else None
 
 
 def _in_chunks(reduction: Reduce, room: Expr, kernel: Kernel, launches: LaunchBuilder) -> Expr:

@@ -17,13 +17,14 @@ from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import Apply, Carry, Expr, Fold, FoldResult, Var, const, serials
 from jitnet.compiler.ir.graph import Temporary
 from jitnet.compiler.ir.kernel import Launch, Step, Steps, Store
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 from jitnet.compiler.target import CostModel
 
-_MIN_CHUNK, _MAX_CHUNKS = 64, 256
+_MIN_CHUNKS, _MAX_CHUNKS = 8, 256
 _WAVES = 4  # of threads that fill the GPU, since each takes several rows
 
 
@@ -39,8 +40,9 @@ def _split(launch: Launch, threads: int) -> list[Step] | None:
             axes, length = [axis for axis in kernel.axes if axis in fold.free], fold.counter.extent
         case _:
             return None
-    most = min(threads // trip_count(axes), trip_count([fold.counter]) // _MIN_CHUNK, _MAX_CHUNKS)
-    if most < _WAVES or not length.is_size or not (term := _compared_term(fold)):
+    chunks = _MIN_CHUNKS * trip_count([fold.counter]) // OPTIONS.min_chunked_scan
+    most = min(threads // trip_count(axes), chunks, _MAX_CHUNKS)
+    if most < _MIN_CHUNKS or not length.is_size or not (term := _compared_term(fold)):
         return None
     count = 1 << most.bit_length() - 1
     size, chunk = index.ceildiv(length, count), index.variable(const(count))
