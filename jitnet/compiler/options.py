@@ -57,7 +57,7 @@ class Options:
     """The steps from which a GPU runs a scan, or a fold like an argmin, in parallel chunks."""
     min_parallel_updates: int = 1 << 14
     """The terms from which a GPU shares out a scatter or a ragged reduction, in more kernels."""
-    ragged_chunk: int = 256
+    ragged_chunk: int = 128
     """The terms of a ragged row that a GPU reduces apart from the rest."""
     min_block_mask: int = 512
     """The keys from which a GPU first summarizes an irregular mask for each block of scores."""

@@ -131,18 +131,22 @@ def test_long_ragged_rows_are_reduced_in_chunks_and_inner_loops_come_before_a_sc
     @jn.op
     def pooled(weights, x, starts, stops):
         def process(i, c):
-            top = jl.max(weights[e] for e in jl.range(starts[i], stops[i]))
-            return jl.sum((weights[e] - top) * x[e, c] for e in jl.range(starts[i], stops[i]))
+            def score(e):
+                return weights[e] * jl.sum(x[i, d] * x[e, d] for d in jl.range(16))
+
+            top = jl.max(score(e) for e in jl.range(starts[i], stops[i]))
+            return jl.sum((score(e) - top) * x[e, c] for e in jl.range(starts[i], stops[i]))
 
         return jl.compute((len(starts), x.shape[1]), process)
 
-    weights, x = whole(200), whole(200, 8)
+    weights, x = whole(200) % 3, whole(200, 16) % 3
     gradient = jn.jit(jn.grad(lambda *operands: pooled(*operands).sum()))
     for bounds in ([0, 2, 2, 190], [2, 2, 190, 200]), ([0, 9, 1, 50], [200, 0, 199, 200]):
         arrays = weights, x, *np.array(bounds)
-        assert_array_equal(run(pooled, *arrays, reason="in chunks"), pooled(*arrays).numpy())
+        for reason in "in chunks", "a ragged reduction reads it":
+            assert_array_equal(run(pooled, *arrays, reason=reason), pooled(*arrays).numpy())
     expected = gradient(*arrays).numpy()
-    assert_allclose(run(gradient, *arrays, reason="a scatter reads it"), expected, atol=1e-3)
+    assert_allclose(run(gradient, *arrays, reason="a scatter reads it"), expected, 1e-5, 1e-3)
 
 
 @pytest.mark.parametrize("is_strict", [False, True])

@@ -180,6 +180,9 @@ class _GroupEmitter(CudaEmitter):
             return super()._reduce(reduction)
         elif all(var.extent.is_size for var in reduction.over[1:]):
             part = self._parts.get(reduction) or self._partial(reduction)
+        elif reduction.over[0].extent.is_size:  # the threads share the loop around the ragged ones
+            inner = Reduce(reduction.op, reduction.over[1:], reduction.body)
+            part = self._partial(Reduce(reduction.op, reduction.over[:1], inner))
         else:
             return super()._reduce(reduction)
         if group.size * group.spacing > WARP and group.size > 1:

@@ -66,9 +66,10 @@ def pack_reused(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     if kernel.sequential or not any(_stride(load, along, layouts) == 1 for load in operands):
         return None
     for load in operands:
-        is_strided = along in load.index and _stride(load, along, layouts) > 1
+        steps = [stride_hint(i, along) for i in load.index]
+        is_strided = sum(steps) == 1 and _stride(load, along, layouts) > 1
         if is_strided and terms >= _MIN_REUSE * estimate(*source_of(load).shape):
-            return _transposed(kernel, source_of(load), load.index.index(along), layouts, [load])
+            return _transposed(kernel, source_of(load), steps.index(1), layouts, [load])
     return None
 
 

@@ -16,7 +16,7 @@ from jitnet.compiler.analysis.scatters import columns_of, is_long, is_scatter
 from jitnet.compiler.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from jitnet.compiler.ir.expr import ZERO, Const, Expr, const
 from jitnet.compiler.ir.graph import Node, Temporary
-from jitnet.compiler.ir.kernel import Launch, Step, Steps, Store
+from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.normalize.builder import masked
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
@@ -33,16 +33,18 @@ def use_fixed_point(steps: Steps) -> Steps:
     return expand_launches(_in_integers, steps)
 
 
+def suits_fixed_point(scatter: Kernel) -> bool:
+    """Whether it is narrow, and of a type and an operation that integers can stand for."""
+    [store], is_narrow = scatter.stores, trip_count(columns_of(scatter).values()) < _WIDE
+    is_supported = store.value.dtype == FLOAT32 and store.combine in ("add", "maximum", "minimum")
+    return is_narrow and is_supported
+
+
 def _in_integers(launch: Launch) -> list[Step] | None:
-    kernel = launch.kernel
-    if not (is_scatter(kernel) and is_long(kernel)):
+    if not (is_scatter(kernel := launch.kernel) and is_long(kernel) and suits_fixed_point(kernel)):
         return None
-    [store] = kernel.stores
-    if store.value.dtype != FLOAT32 or store.combine not in ("add", "maximum", "minimum"):
-        return None
-    if trip_count(columns_of(kernel).values()) >= _WIDE:
-        return None
-    scatter = _Scatter(launch)
+    [store], scatter = kernel.stores, _Scatter(launch)
+    assert store.combine
     total = scatter.sum() if store.combine == "add" else scatter.extreme(store.combine)
     result = over(scatter.axes, Store(store.target, scatter.axes, total, combine=store.combine))
     return [*scatter.launches.steps, replace(launch, kernel=result)]

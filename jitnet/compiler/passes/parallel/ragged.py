@@ -12,12 +12,14 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.analysis.scatters import is_atomic, is_long, is_scatter
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.expr import ZERO, Expr, Load, Var, const, loads
+from jitnet.compiler.ir.expr import ONE, ZERO, Expr, Load, Var, const, loads
 from jitnet.compiler.ir.graph import Loop, Scope, source_of
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
+from jitnet.compiler.passes.parallel.fixed_point import suits_fixed_point
 from jitnet.compiler.passes.parallel.primitives import ROW_BITS, count_below, prefix_sums
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
@@ -38,6 +40,11 @@ def _flattened(launch: Launch) -> list[Step] | None:
     if is_atomic(kernel) or not is_long(kernel):
         return None
     var = kernel.ragged[0]
+    is_light = not inner_loops(kernel) and all(
+        spanned(x, [var]) is ONE for x in loads(*kernel.roots)
+    )
+    if is_light and suits_fixed_point(kernel):  # its ranges are short, as those of ties are
+        return None
     rows = [axis for axis in kernel.axes if axis in var.extent.free]
     sizes = (spanned(load, [*rows, var]) for load in loads(*kernel.roots))
     capacity = functools.reduce(index.maximum, sizes, product(row.extent for row in rows))
