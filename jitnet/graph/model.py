@@ -19,6 +19,7 @@ from jitnet.compiler.passes.mixed_precision import as_precision
 from jitnet.eager.autograd.tape import RECORDING
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.decorator import Jit
+from jitnet.eager.jit.specialization import SizeHint, as_size_hint
 from jitnet.eager.jit.watching import watch
 from jitnet.eager.tensors import Tensor
 from jitnet.errors import ArgumentError, InputError, ModelError
@@ -278,13 +279,14 @@ def load(
     mode: str = "inference",
     precision: int | str = 32,
     *,
+    size_hint: SizeHint = None,
     optimize: bool = True,
     keep_on_cpu: Iterable[str] = (),
     ops: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Model:
     """Loads an ONNX model from a path, from bytes or from a ModelProto.
 
-    `mode="train"` makes its weights Variables. `precision` is as in `jit`.
+    `mode="train"` makes its weights Variables. `precision` and `size_hint` are as in `jit`.
     `optimize=False` runs it node by node, unfused.
     `keep_on_cpu` names nodes or constants that stay on the host. `ops` maps "domain::Name" to the
     op for a custom node.
@@ -292,6 +294,7 @@ def load(
     if mode not in ("inference", "train"):
         raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
     low_precision, device = as_precision(precision), canonical_device(device)
+    hint = as_size_hint(size_hint)
     backend_of(device)  # refuses an unknown device before a large file is read
     converters = Converters(ops or {})
     parsed, trains = ParsedModel(source), mode == "train"
@@ -310,5 +313,5 @@ def load(
     for array in (array for inner in graph.all_graphs() for array in inner.constants.values()):
         USAGE.add(array.nbytes)
         weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
-    settings = Settings(device, converters, optimize, pinned, low_precision)
+    settings = Settings(device, converters, optimize, pinned, low_precision, hint)
     return Model(graph, settings, ParameterStore(parsed, graph, device, trains, untied))

@@ -110,6 +110,13 @@ class Symbol(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class HintedSymbol(Symbol):
+    """A symbol for which the user has chosen the value that cost models take."""
+
+    hint: int
+
+
+@dataclass(frozen=True, eq=False)
 class RuntimeSize(Symbol):
     """A size that an earlier kernel computes. The host plans memory and tasks for its `bound`."""
 

@@ -18,6 +18,7 @@ from jitnet.compiler.ir.expr import (
     Apply,
     Const,
     Expr,
+    HintedSymbol,
     Poly,
     RuntimeSize,
     Symbol,
@@ -30,7 +31,7 @@ from jitnet.compiler.symbolic import build, intervals, polynomials
 from jitnet.compiler.symbolic.rewriting import rewrite
 
 SIZE_HINT = 128
-"""The value of every symbol in cost models, so that no choice depends on the first call's sizes."""
+"""What cost models take for a symbol with no hint, so no choice depends on the first call."""
 
 LONG_SYMBOL = 4096
 """Its value in choices that cost little if the size turns out to be short, and gain much if not."""
@@ -59,6 +60,8 @@ class ShapeEnv(dict[Expr, Any]):
                 value = size.value
             case RuntimeSize():
                 value = self[size.hint if self.numbers is None else size.bound]
+            case HintedSymbol(hint=hint) if self.numbers is None:
+                value = hint
             case Symbol(number):
                 value = self._hint if self.numbers is None else self.numbers[number]
             case Poly(terms):
@@ -112,7 +115,7 @@ def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], Shape
 
 
 def estimate(*sizes: Expr, symbol: int = SIZE_HINT) -> int:
-    """The product of `sizes` for cost models, with each symbol counting as `symbol`."""
+    """The product of `sizes` for cost models, where a symbol with no hint counts as `symbol`."""
     hints = ShapeEnv(None, symbol)
     return math.prod(max(hints[size], 1) if size.is_size else SIZE_HINT for size in sizes)
 

@@ -33,7 +33,7 @@ from jitnet.eager.jit.compiled import CompiledFunction, FastPath
 from jitnet.eager.jit.entries import Numbers
 from jitnet.eager.jit.retraces import Retraces
 from jitnet.eager.jit.side_effects import finish
-from jitnet.eager.jit.specialization import Signature
+from jitnet.eager.jit.specialization import Signature, SizeHint
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import as_complex
 from jitnet.lang.tracing import ACTIVE, OpCall, current, name_scope
@@ -79,7 +79,9 @@ class _OpCall(Arguments):
         op, (device, positional, named, *_) = self.op, self.key
         operands = [(as_dtype(x.dtype), len(x.shape)) for x in self.operands]
         sizes = frozenset(range(len(self.numbers) - len(self.sizes), len(self.numbers)))
-        signature = Signature(backend_of(device), operands, len(self.sizes), sizes)
+        signature = Signature(
+            backend_of(device), operands, len(self.sizes), sizes, size_hint=op._size_hint
+        )
         if not op._is_users:
             return signature
         names = positional_names(op._function, len(self.args))
@@ -108,6 +110,7 @@ class Op:
 
     _guarded_fields = ("_function", "_gradient", "_precision")
     _precision: Precision = None
+    _size_hint: SizeHint = None
 
     def __init__(self, function: Callable[..., Any], kinds: dict[str, str] | None = None) -> None:
         """Only built-in ops have argument `kinds`. They read no outside state."""
@@ -145,7 +148,7 @@ class Op:
         """A function is saved by name. A method or a module is saved, or copied, with its state."""
         if not self._is_users or isinstance(self._function, types.FunctionType):
             return self._name
-        state = {"_gradient": self._gradient, "_precision": self._precision}
+        state = {name: getattr(self, name) for name in ("_gradient", "_precision", "_size_hint")}
         return type(self), (self._function,), state
 
     def __repr__(self) -> str:

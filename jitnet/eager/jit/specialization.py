@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import DType, is_integer
-from jitnet.compiler.ir.expr import Const, Symbol, const
+from jitnet.compiler.ir.expr import Const, HintedSymbol, Symbol, const
 from jitnet.compiler.ir.graph import Input, Node
 from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, compile_shape_function
@@ -21,6 +22,7 @@ from jitnet.eager.guards.observation import Observation, RetraceWithIntegers
 from jitnet.eager.jit.entries import CacheEntry, Numbers, Objects, entry_of
 from jitnet.eager.jit.graph_breaks import WithCallbacks
 from jitnet.eager.jit.programs import TracedProgram
+from jitnet.errors import ArgumentError
 from jitnet.lang.scalars import from_expr
 from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import tracing
@@ -33,10 +35,28 @@ from jitnet.utils.lru import LRUCache
 Body: TypeAlias = Callable[[list[Value], list[int]], Any]
 """Traces a function, given its operands and its size arguments."""
 
+SizeHint: TypeAlias = int | Literal["traced"] | None
+"""What cost models take for each symbolic size: a number, or its value in the traced call."""
+
 _MOST_ENTRIES = 32
 _MOST_SHAPES = 256
 _MOST_STATES = 128  # executables for one set of sizes, which differ in Python state
 _FEW_SHAPES = 2  # beyond these, compiling the shape function pays
+
+
+def as_size_hint(hint: Any) -> SizeHint:
+    """Checks a `size_hint=` argument."""
+    if hint is None or (isinstance(hint, str) and hint == "traced"):
+        return hint  # type: ignore[return-value]
+    if isinstance(hint, bool) or not (isinstance(hint, Integral) and 0 < int(hint) < LARGEST_SIZE):
+        raise ArgumentError(f"size_hint must be a positive integer or 'traced', not {hint!r}")
+    return int(hint)
+
+
+def _symbol(position: int, low: int, hint: SizeHint, number: int) -> Symbol:
+    if hint is None:
+        return Symbol(position, low)
+    return HintedSymbol(position, low, number if hint == "traced" else hint)
 
 
 class Signature(NamedTuple):
@@ -52,6 +72,7 @@ class Signature(NamedTuple):
     """For a user's function: names for it and for the static arguments that its guards take."""
     on_retrace: Callable[[str], None] | None = None
     """Called with the name of the Python state that has caused a new trace."""
+    size_hint: SizeHint = None
 
 
 @dataclass(eq=False)
@@ -157,7 +178,8 @@ class TraceCache:
         for position in range(len(sizes), len(numbers)):
             low = int(position < axes)  # an empty tensor always gets a plan of its own
             symbolic = position in dynamic and low <= numbers[position] < LARGEST_SIZE
-            sizes.append(Symbol(position, low) if symbolic else const(numbers[position]))
+            symbol = _symbol(position, low, self.signature.size_hint, numbers[position])
+            sizes.append(symbol if symbolic else const(numbers[position]))
         return tuple(sizes)
 
     def _trace(
@@ -165,7 +187,7 @@ class TraceCache:
     ) -> tuple[CacheEntry, Objects]:
         COUNTERS.traces += 1
         sizes = self._symbols(numbers, dynamic)
-        backend, operands, size_arguments, _, names, _ = self.signature
+        backend, operands, size_arguments, _, names, *_ = self.signature
         with tracing(numbers) as trace:
             pending = iter(sizes)
             inputs: list[Node] = [

@@ -17,6 +17,7 @@ from jitnet.backends.protocol import Backend
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.graph import Precision
 from jitnet.eager.jit.compiled import FastPath
+from jitnet.eager.jit.specialization import SizeHint
 from jitnet.errors import out_of_memory
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.execution.interpreter import NodeInterpreter
@@ -42,6 +43,7 @@ class Settings:
     optimize: bool = True
     on_cpu: frozenset[str] = frozenset()
     precision: Precision = None
+    size_hint: SizeHint = None
 
 
 @dataclass(eq=False)
@@ -128,7 +130,7 @@ class Executor:
         if not interpreted:
             declared = [self._graph.info(name) for name in inputs]
             converters, backend = self._settings.converters, backend_of(stage.device)
-            how = converters, backend, self._settings.precision
+            how = converters, backend, self._settings.precision, self._settings.size_hint
             stage.partition = Partition(nodes, declared, outputs, self._constants, *how)
         self._stages[start] = stage
 

@@ -12,7 +12,7 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import Array, is_integer
 from jitnet.compiler.ir.graph import Precision
 from jitnet.eager.jit.compiled import CompiledFunction, FastPath
-from jitnet.eager.jit.specialization import Signature
+from jitnet.eager.jit.specialization import Signature, SizeHint
 from jitnet.graph.execution.interpreter import only_rearranges
 from jitnet.graph.execution.tracer import Irregular, Tracer
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
@@ -52,6 +52,7 @@ class Partition:
     converters: Converters
     backend: Backend
     precision: Precision
+    size_hint: SizeHint
     _compiled: CompiledFunction = field(default_factory=CompiledFunction)
 
     def run(self, values: Sequence[Any], plans: Plans | None = None, last: str = "run") -> Any:
@@ -117,7 +118,8 @@ class _PartitionCall:
             declared += [axis in dynamic for x in operands for axis in range(len(x.shape))]
         types = [(x.dtype, len(x.shape)) for x in self.inputs]
         linked = frozenset(position for position, is_dynamic in enumerate(declared) if is_dynamic)
-        return Signature(self._partition.backend, types, len(self._sizes), linked)
+        backend, hint = self._partition.backend, self._partition.size_hint
+        return Signature(backend, types, len(self._sizes), linked, size_hint=hint)
 
     def trace(self, operands: list[jl.Value], sizes: list[int]) -> list[Any]:
         pending = iter(operands), iter(sizes)

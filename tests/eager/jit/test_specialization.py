@@ -121,3 +121,17 @@ def test_a_shape_read_from_data_turns_symbolic_too(device):
     assert run(x, np.array(-1)).shape == (0,)
     with pytest.raises(IndexError):
         run(x, np.array(40))
+
+
+@pytest.mark.parametrize(("hint", "is_split"), [(None, False), (1 << 16, True), ("traced", True)])
+def test_a_size_hint_chooses_the_kernels_and_any_size_still_runs(hint, is_split):
+    total = jn.jit(lambda x: x.sum(1), size_hint=hint)
+    for length in 5, 1 << 16, 7:
+        assert_equal(total(x := whole(8, length)), x.sum(1))
+    assert (len(jn.explain(total, x, arch="sm_90")) > 1) == is_split
+
+
+@pytest.mark.parametrize("hint", [0, True, 2.5, "first"])
+def test_a_bad_size_hint_is_refused(hint):
+    with pytest.raises(jn.ArgumentError, match="size_hint"):
+        jn.jit(abs, size_hint=hint)
