@@ -61,6 +61,8 @@ class Options:
     """The terms of a ragged row that a GPU reduces apart from the rest."""
     min_block_mask: int = 512
     """The keys from which a GPU first summarizes an irregular mask for each block of scores."""
+    score_block_bytes: int = 1 << 27
+    """The scores that a GPU recomputes at a time for the gradient of a bias."""
     sort_tile: int = 4096
     """The keys that each block takes in a radix sort."""
     gemm_tiles: Mapping[str, Sequence[tuple[int, int, int, int]]] = field(default_factory=dict)

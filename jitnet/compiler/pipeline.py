@@ -44,6 +44,7 @@ from jitnet.compiler.passes.storage_folding import fold_storage
 from jitnet.compiler.passes.tiling.blocks import tile_rows
 from jitnet.compiler.passes.tiling.grouped import group_gemms
 from jitnet.compiler.passes.tiling.loops import bind_runtime_sizes
+from jitnet.compiler.passes.tiling.scores import tile_scores
 from jitnet.compiler.passes.winograd.rewrite import winograd
 from jitnet.compiler.symbolic.shape_env import ShapeGuards
 from jitnet.compiler.target import CostModel
@@ -117,6 +118,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(apply_mixed_precision, steps, outputs)
     steps = run(group_gemms, steps, cost_model)
     if cost_model.is_simt:
+        steps = run(tile_scores, steps, outputs)
         steps = run(balance_ragged_reductions, steps)
         steps = run(split_selections, steps, cost_model)
         steps = run(pad_groups, steps)

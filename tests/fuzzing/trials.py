@@ -206,6 +206,7 @@ def circumstances(seed, device):
             "min_chunked_scan": 16,
             "min_parallel_updates": pick([4, OPTIONS.min_parallel_updates]),
             "ragged_chunk": 2,
+            "score_block_bytes": 1024,
             "min_block_mask": 0,
             "sort_tile": 256,
             "min_unstored_operand": 0,

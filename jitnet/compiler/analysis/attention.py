@@ -38,6 +38,11 @@ class Statistic(Compute):
     """A softmax statistic: one value per row, always in float32 and row-major."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Recomputed(Statistic):
+    """Scores, or their gradient, computed again for a reader that cannot do so in registers."""
+
+
 def has_free_layout(node: object) -> bool:
     """Whether `node` is an ordinary computed value, whose type and strides a pass may change."""
     return isinstance(node, Compute | Shrunk) and not isinstance(node, Statistic)

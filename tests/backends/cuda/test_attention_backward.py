@@ -7,6 +7,9 @@ from onnx_texts import parsed_with
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
+from jitnet.eager.jit.explain import plans_of
 
 attention = jn.scaled_dot_product_attention
 
@@ -191,9 +194,27 @@ def test_a_model_in_training_loads_its_keys_in_vectors(generation):
     assert_close(step(*inputs), exact(*same), 2e-2)
 
 
-def test_a_gradient_for_the_mask_needs_the_scores_stored(generation):
-    operands = [*heads(20, 40), normal(20, 40, dtype="float16")]
-    check(generation, with_gradients(attention, (0, 1, 2, 3)), operands, kernels=0)
+def relative(q, k, v, table):
+    heads, queries, keys = *q.shape[:2], k.shape[1]
+
+    def bias(h, i, j):
+        return jl.where(j <= i, table[h, jl.clip(i - j, 0, 7)], -jl.inf)
+
+    return attention(q, k, v, jl.compute((heads, queries, keys), bias))
+
+
+BIASES = [(attention, lambda h, n: (n, 2 * n)), (relative, lambda h, n: (h, 8))]
+
+
+@pytest.mark.parametrize(("function", "shape"), BIASES)
+def test_a_learned_bias_gets_its_gradient_from_blocks_of_scores(generation, function, shape):
+    gradients = with_gradients(function, (0, 1, 2, 3))
+    with OPTIONS.override(score_block_bytes=4096):
+        check(generation, gradients, [*heads(20, 40, 32), normal(*shape(2, 20), dtype="float16")])
+    operands = [*heads(2048, 4096, counts=(8, 8)), np.zeros(shape(8, 2048), "float16")]
+    with OPTIONS.override(score_block_bytes=1 << 25):
+        [plan] = plans_of(jn.jit(gradients), *on(generation, operands))
+    assert plan.assign_buffers(ShapeEnv(())).arena < 8 * 2048 * 4096 * 4 / 2
 
 
 def dropped(q, k, v):

@@ -3,8 +3,9 @@
     P = softmax(Q @ K.T); O = P @ V; dV = P.T @ dO
     ->  O, m, l = attention(Q, K, V); dV = (exp(Q @ K.T - m) / l).T @ dO    and likewise dQ and dK
 
-It applies only if every consumer of P is a GEMM that the target can run back to back with QK^T,
-since one materialized score matrix would undo the gain.
+It applies only if the target can run each GEMM that consumes P back to back with QK^T. Any other
+reduction or scatter of dS, such as the gradient of a bias, gets `Recomputed` scores of its own,
+which `tile_scores` then keeps to one block.
 """
 
 from __future__ import annotations
@@ -20,17 +21,20 @@ from jitnet.compiler.analysis.attention import (
     ROW_SUM,
     Attention,
     Consumers,
+    Recomputed,
     Statistic,
     as_attention,
     as_back_to_back,
     is_gemm,
+    loops_in,
     path_from_gemm,
     variables_of,
 )
+from jitnet.compiler.analysis.contraction import operands_of
 from jitnet.compiler.autodiff.scalar import Formula
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads
-from jitnet.compiler.ir.graph import Compute, Node
+from jitnet.compiler.ir.graph import Compute, Node, Scatter
 from jitnet.compiler.ir.kernel import Store
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, read
 from jitnet.compiler.passes.attention.softmax import DELTA, MatchFailure, Softmax
@@ -44,7 +48,10 @@ _MAX_INSIDE = 64  # nodes between the GEMMs
 
 
 class FlashGemm(NamedTuple):
-    """A GEMM that computes `formula`, over the axes of `weights`, instead of loading those."""
+    """A GEMM that computes `formula`, over the axes of `weights`, instead of loading those.
+
+    If it stands for `weights` themselves, then it is what the readers that are no GEMMs compute.
+    """
 
     weights: Compute
     formula: Expr
@@ -93,15 +100,15 @@ def _is_row_max(node: Node) -> bool:
 
 
 def _around(row_max: Compute, consumers: Consumers) -> tuple[Softmax, list[Compute]]:
-    """The softmax that `row_max` belongs to, and the GEMMs that consume all that follows it."""
+    """The softmax that `row_max` belongs to, and the GEMMs that consume what follows it."""
     starts = path_from_gemm(row_max)[:1]
-    inside, ends = _following(starts, consumers)
+    inside, ends = _following(starts, consumers, row_max)
     sources = (_before_maps(source) for node in inside for source in node.sources)
     later = {x for x in sources if isinstance(x, Compute) and x.serial > row_max.serial}
     starts += [node for node in later if is_gemm(node) and node not in ends]
     if len(starts) + len(ends) < 3:  # fusion finds a lone attention by itself
         raise MatchFailure
-    inside, ends = _following(starts, consumers)
+    inside, ends = _following(starts, consumers, row_max)
     sums = [x for x in inside if isinstance(x.body, Reduce) and x not in (*starts, row_max)]
     if row_max not in inside or any(node.scope is not row_max.scope for node in (*inside, *ends)):
         raise MatchFailure
@@ -109,11 +116,13 @@ def _around(row_max: Compute, consumers: Consumers) -> tuple[Softmax, list[Compu
 
 
 def _following(
-    starts: Sequence[Compute], consumers: Consumers
+    starts: Sequence[Compute], consumers: Consumers, row_max: Compute
 ) -> tuple[list[Compute], list[Compute]]:
     """`starts` with their consumers up to the next GEMMs, and those GEMMs, both in order."""
     inside, ends = list(starts), set[Compute]()
     for reader in (reader for node in inside for reader in consumers[node]):
+        if _is_other_sum(reader, row_max):
+            continue
         if not isinstance(reader, Compute) or len(inside) > _MAX_INSIDE:
             raise MatchFailure
         if is_gemm(reader):
@@ -121,6 +130,21 @@ def _following(
         elif reader not in inside:
             inside.append(reader)
     return sorted(inside, key=lambda x: x.serial), sorted(ends, key=lambda x: x.serial)
+
+
+def _is_other_sum(node: Node | None, row_max: Compute) -> bool:
+    """Whether `node` adds up scores in another way than a GEMM or a softmax does."""
+    match node:
+        case Compute(body=Reduce("add", over)):
+            return not is_gemm(node) and (len(over) > 1 or node.shape != row_max.shape)
+        case Compute(body=Apply("add") as body):  # a short sum, which has been unrolled
+            terms = operands_of("add", body)
+            return (
+                len({*terms}) > 1
+                and len(node.sources) == 1
+                and all(isinstance(x, Load) for x in terms)
+            )
+    return isinstance(node, Scatter) and node.combine == "add"
 
 
 def _before_maps(node: Node) -> Node:
@@ -170,6 +194,27 @@ class _Rewriter:
             raise MatchFailure
         self.gemms: dict[Node, FlashGemm] = {gemm: self._backward_gemm(gemm) for gemm in others}
         self.gemms[first] = self._forward.flash._replace(kept=self._kept, result=self._result)
+        for node in softmax.inside:
+            is_read = any(_is_other_sum(x, softmax.row_max) for x in consumers[node])
+            if is_read and node.serial >= softmax.row_max.serial:
+                self.gemms[node] = self._for_other_readers(node)
+
+    def _for_other_readers(self, weights: Compute) -> FlashGemm:
+        formula, nodes = self._recomputed(weights, weights), dict[Expr, Recomputed]()
+        needed = {self._result, *(source for node in self._added for source in node.sources)}
+        if any(x.serial > weights.serial for x in needed.difference(self._added, self._kept)):
+            raise MatchFailure
+        for gemm in loops_in(formula):
+            axes = tuple(axis for axis in weights.axes if axis in gemm.free)
+            shape, origin = tuple(map(build.extent, axes)), weights.origin
+            nodes[gemm] = Recomputed(shape, FLOAT32, axes, gemm, origin=origin, scope=weights.scope)
+        [formula] = rewrite([formula], done={x: build.load(y, y.axes) for x, y in nodes.items()})
+        return FlashGemm(weights, formula, (*self._added, *nodes.values()))
+
+    def _recomputed(self, weights: Compute, reader: Compute) -> Expr:
+        stored = functools.partial(self._statistic, low=storage_type(precision_of(reader)))
+        low = storage_type(precision_of(self._forward.gemm))
+        return self._softmax.recomputed(weights.body, low, stored)
 
     def _weights(self, gemm: Compute) -> Compute:
         match [load for load in loads(gemm.body) if load.source in self._softmax.inside]:
@@ -229,9 +274,7 @@ class _Rewriter:
         return forward
 
     def _backward_gemm(self, gemm: Compute) -> FlashGemm:
-        weights, low = self._weights(gemm), storage_type(precision_of(self._forward.gemm))
-        stored = functools.partial(self._statistic, low=storage_type(precision_of(gemm)))
-        formula = self._softmax.recomputed(weights.body, low, stored)
+        formula = self._recomputed(weights := self._weights(gemm), gemm)
         flash = FlashGemm(weights, formula, tuple(self._added))
         match = as_back_to_back(_with_weights(gemm, flash)[0], variables_of(gemm))
         if not (match and self._cost_model.supports_flash_attention(match, precision_of(gemm))):

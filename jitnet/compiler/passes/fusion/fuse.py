@@ -113,6 +113,8 @@ class Fuser:
     def place(self, node: Node) -> None:
         readers = self._readers.pop(node, {})
         match node:
+            case Compute() if (flash := self._flash_gemms.get(node)) and flash.weights is node:
+                self.inline(replace(node, body=flash.formula), readers, None)
             case Compute() if readers or node in self._required:
                 reason = self._required.get(node) or cost.reason_to_materialize(node, readers)
                 any(rule(self, node, readers, reason) for rule in self._rules)

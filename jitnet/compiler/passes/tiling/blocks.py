@@ -12,7 +12,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeAlias
 
 from jitnet.compiler.analysis.attention import loops_in, match_back_to_back
 from jitnet.compiler.analysis.contraction import match_contraction
@@ -27,6 +28,9 @@ from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import mul, product
 from jitnet.compiler.target import CostModel
 
+Regions: TypeAlias = Callable[[Dataflow], Iterator[tuple[Region, list[Step]]]]
+"""Yields the regions that would gain, each with its tiled form."""
+
 _EXPANSION = 6  # how much larger than the region's operands a value must be
 _BLOCKS_PER_CACHE = 8
 _SMALL_BLOCK = 64  # the cache's bytes for each element of a block with short rows
@@ -39,13 +43,22 @@ def tile_rows(steps: Steps, outputs: Collection[Node], cost_model: CostModel) ->
         _is_seed(x) for x in steps if isinstance(x, Launch)
     ):
         return steps
+    return tile_regions(
+        steps, outputs, lambda x: itertools.chain(_masked_regions(x), _large_regions(x))
+    )
+
+
+def tile_regions(steps: Steps, outputs: Collection[Node], regions: Regions) -> Steps:
+    """Replaces the `regions` of each straight run of launches."""
     runs = [list(run) for _, run in itertools.groupby(steps, lambda x: isinstance(x, Launch))]
     used = [_nodes_of(run) for run in runs]
     counts = Counter([*outputs, *itertools.chain(*used)])
     tiled: list[Step] = []
     for run, nodes in zip(runs, used, strict=True):
         escaping = {node for node in nodes if counts[node] > 1}
-        tiled += _tiled(list(launches(run)), escaping) if isinstance(run[0], Launch) else run
+        tiled += (
+            _tiled(list(launches(run)), escaping, regions) if isinstance(run[0], Launch) else run
+        )
     return tiled
 
 
@@ -74,15 +87,15 @@ def _is_large(launch: Launch) -> bool:
     )
 
 
-def _tiled(run: list[Launch], escaping: set[Node]) -> list[Step]:
+def _tiled(run: list[Launch], escaping: set[Node], regions: Regions) -> list[Step]:
     """Tiles the first region of `run` that gains by it, and then those before and after that."""
     flow = Dataflow(run, escaping)
-    for region, steps in itertools.chain(_masked_regions(flow), _large_regions(flow)):
+    for region, steps in regions(flow):
         if any(x.kernel.is_flash and not match_back_to_back(x.kernel) for x in launches(steps)):
             continue
         before, inside, after = map(_nodes_of, (region.before, region.inside, region.after))
-        first = _tiled(region.before, escaping | inside | after)
-        return [*first, *steps, *_tiled(region.after, escaping | before | inside)]
+        first = _tiled(region.before, escaping | inside | after, regions)
+        return [*first, *steps, *_tiled(region.after, escaping | before | inside, regions)]
     return list(run)
 
 
@@ -90,7 +103,7 @@ def _masked_regions(flow: Dataflow) -> Iterator[tuple[Region, list[Step]]]:
     for launch in flow.run:
         for mask in masks.candidates(launch.kernel):
             region = flow.region(launch, mask.elements)
-            rows = region and _rows(region, launch, mask.row)
+            rows = region and axis_of(region, launch, mask.row)
             if (
                 region
                 and rows
@@ -115,7 +128,7 @@ def _large_regions(flow: Dataflow) -> Iterator[tuple[Region, list[Step]]]:
         tried.update(region.large)
         operands = _nodes_of(region.inside) - region.private
         if bytes_of(node) >= _EXPANSION * max(map(bytes_of, operands), default=0):
-            axes = filter(None, (_rows(region, launch, var) for var in launch.kernel.axes))
+            axes = filter(None, (axis_of(region, launch, var) for var in launch.kernel.axes))
             if options := [x for rows in axes if (x := _option(region, rows, node))]:
                 _, rows, block = min(options, key=lambda option: option[0])
                 if rows.shifts:
@@ -124,7 +137,7 @@ def _large_regions(flow: Dataflow) -> Iterator[tuple[Region, list[Step]]]:
                     yield region, Tiler(region, rows, block).add(region.inside).finish()
 
 
-def _rows(region: Region, launch: Launch, var: Var) -> Axis | None:
+def axis_of(region: Region, launch: Launch, var: Var) -> Axis | None:
     """The axis of `var`, if every launch can run on a block of it."""
     passed = region.passed
     if (rows := region.follow(launch, var, passed)) is None or passed - rows.positions.keys():
