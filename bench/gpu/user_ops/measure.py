@@ -22,6 +22,7 @@ from jitnet.eager.jit.explain import plans_of
 
 WIDER = {torch.float16: torch.float32, torch.float32: torch.float64}
 TOLERANCE, FLOAT16_TOLERANCE = 1e-3, 2e-3
+RUNS = 10  # that must give the same bits
 BLOCK, SLOW = 0.02, 0.2  # seconds of a timed block, and of a call that gets only one
 
 
@@ -66,8 +67,12 @@ class Side:
         expected = self._peers["eager"](*wide)
         torch.cuda.empty_cache()
         bound = FLOAT16_TOLERANCE if self._arguments[0].dtype == torch.float16 else TOLERANCE
-        for actual, exact in zip(self._ours(), expected, strict=True):
+        first = [torch.from_dlpack(x) for x in self._ours()]
+        for actual, exact in zip(first, expected, strict=True):
             timing.checked_error("jitnet", actual, exact, bound)
+        for _ in range(RUNS - 1):
+            if not all(map(torch.equal, first, map(torch.from_dlpack, self._ours()))):
+                sys.exit("jitnet gave other bits in a later run")
         times = {"jitnet": seconds_of(self._ours, rounds)}
         for name, step in self._peers.items():
             call = partial(step, *self._arguments)

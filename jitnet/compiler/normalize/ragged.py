@@ -47,6 +47,7 @@ _LOOSE_BOUND = 2**15 - 1  # a bound this large may be just the limit of an integ
 _USELESS_BOUND = 2**31 - 1
 _MAX_CLAMPS = 3
 _MIN_BAND, _MAX_BAND_ROWS = 16, 32
+_MAX_ATTENTION_BAND = 192
 
 
 class Padding(NamedTuple):
@@ -80,6 +81,34 @@ def pad_for_gemm(reduction: Reduce) -> Padding | None:
     return padded if padded and (padded.is_absolute or not from_data) else None
 
 
+def pad_for_attention(reduction: Reduce) -> Padding | None:
+    """`pad_for_gemm`, but a wide window takes all keys: attention skips the blocks outside it."""
+    padded, [var] = pad_for_gemm(reduction), reduction.over
+    if padded and padded.blocks and estimate(build.extent(padded.over[0])) > _MAX_ATTENTION_BAND:
+        length = functools.reduce(index.maximum, _indices_along(var, [reduction.body]).values())
+        absolute = _covering(var, _start(var, [reduction.body]), ZERO, length)
+        return absolute if absolute.covers is TRUE else padded
+    return padded
+
+
+def without_clamps(condition: Expr) -> Expr:
+    """Splits each `i >= max(a, b)` in `condition` into `i >= a and i >= b`, which are affine."""
+
+    def split(part: Expr) -> Expr:
+        is_bound = isinstance(part, Apply) and part.op == "nonnegative" and not part.reads
+        for atom in polynomials.atoms(part.args[0]) if is_bound else ():
+            match atom, polynomials.linear(part.args[0], atom):
+                case (Apply("maximum"), (Const(value=-1) as sign, rest)) | (
+                    Apply("minimum"),
+                    (Const(value=1) as sign, rest),
+                ) if atom.free:
+                    gaps = (add(polynomials.mul(sign, side), rest) for side in atom.args)
+                    return build.all_of(split(index.at_least(gap, 0)) for gap in gaps)
+        return part
+
+    return build.all_of(map(split, build.conjuncts(condition)))
+
+
 def _band(var: Var, body: Expr) -> Padding | None:
     """The padding in blocks of rows, for a long window that moves by one column in each row."""
     start = _start(var, [body])
@@ -102,7 +131,7 @@ def _band(var: Var, body: Expr) -> Padding | None:
     return Padding(
         (new,),
         values,
-        build.inside([values[var]], [extent]),
+        without_clamps(build.inside([values[var]], [extent])),
         blocks={block: index.floordiv(row, const(height)), within: index.mod(row, const(height))},
         is_row=build.inside([values[row]], [row.extent]),
     )
@@ -164,9 +193,10 @@ def _covering(var: Var, start: Expr, origin: Expr, count: Expr) -> Padding:
     new = index.variable(index.maximum(count, ZERO))
     old, stop = sub(add(origin, new), start), sub(add(start, var.extent), origin)
     covers = build.all_of([index.at_least(start, origin), index.at_least(count, stop)])
+    inside = without_clamps(build.inside([old], [var.extent]))
     is_empty = index.at_least(ZERO, var.extent)
     covers = build.apply("or", covers, is_empty) if var.extent.reads else covers
-    return Padding((new,), {var: old}, build.inside([old], [var.extent]), covers, origin is ZERO)
+    return Padding((new,), {var: old}, inside, covers, origin is ZERO)
 
 
 def _spans_much_of(count: Expr, length: Expr) -> bool:

@@ -124,13 +124,15 @@ class _Splitter:
         key, score, value, if_empty = found
         if any(is_short(x) for x in outermost_loops(score) if isinstance(x, Reduce)):
             return None
-        padded = self._stager.pad_for_gemm(Reduce("add", (key,), build.apply("mul", score, value)))
+        padded = self._stager.pad_for_gemm(
+            Reduce("add", (key,), build.apply("mul", score, value)), is_attention=True
+        )
         if padded is None:
             return None
         self._stager.has_gained = True
         parts = (self._stager.speculated(x, padded) for x in (score, value))
         score, value = (self._expr(self._with_heads_repeated(x, padded)) for x in parts)
-        has_keys = index.at_least(key.extent, 1)
+        has_keys = ragged.without_clamps(index.at_least(key.extent, 1))
         is_real = substitute([has_keys], padded.values) if padded.inside is not TRUE else []
         weights = self._softmax(score, padded, build.all_of([*is_real, padded.is_row]))
         total = build.reduce("add", padded.over, term := build.apply("mul", weights, value))

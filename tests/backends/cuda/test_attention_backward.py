@@ -194,6 +194,26 @@ def test_a_model_in_training_loads_its_keys_in_vectors(generation):
     assert_close(step(*inputs), exact(*same), 2e-2)
 
 
+@pytest.mark.parametrize(("window", "length"), [(32, 96), (200, 450)])
+def test_a_window_may_be_spelled_as_the_bounds_of_its_ranges(generation, window, length):
+    @jn.op
+    def windowed(q, k, v):
+        def process(h, i, d):
+            def score(j):
+                return jl.sum(q[h, i, e] * k[h, j, e] for e in jl.range(q.shape[2])) / 4
+
+            start = jl.maximum(i + 1 - window, 0)
+            top = jl.max(score(j) for j in jl.range(start, i + 1))
+            total = jl.sum(jl.exp(score(j) - top) for j in jl.range(start, i + 1))
+            return (
+                jl.sum(jl.exp(score(j) - top) * v[h, j, d] for j in jl.range(start, i + 1)) / total
+            )
+
+        return jl.compute(q.shape, process)
+
+    check(generation, with_gradients(windowed), heads(length, length, 16, counts=(1, 1)))
+
+
 def relative(q, k, v, table):
     heads, queries, keys = *q.shape[:2], k.shape[1]
 
