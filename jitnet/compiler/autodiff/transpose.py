@@ -129,13 +129,14 @@ def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
     return [p for p in found if p.op in ("index_div", "index_mod") and not p.free.isdisjoint(loops)]
 
 
-def _pivot_cost(steps: dict[Var, Expr], pivot: Var) -> float:
-    """The terms that are left to sum for each element. The first variable is preferred, so that a
-    convolution stays one even if its image is about as small as its window."""
+def _pivot_cost(steps: dict[Var, Expr], pivot: Var, is_product: bool) -> float:
+    """The terms that are left to sum for each element. A product prefers the first variable, so a
+    convolution stays one even if its image is about as small as its window. Any other sum prefers
+    the last, so that neighbouring diagonals of a matrix are read side by side."""
     others = [var for var in steps if var is not pivot]
     phases = estimate(steps[pivot]) if [steps[var] for var in others] == [ONE] else 1
     terms = estimate(*(var.extent for var in others), symbol=LONG_SYMBOL) / phases
-    return terms * (1 if pivot is next(iter(steps)) else _MIN_GAIN)
+    return terms * (1 if pivot is [*steps][0 if is_product else -1] else _MIN_GAIN)
 
 
 class _Solver:
@@ -226,7 +227,7 @@ class _Solver:
 
     def _window(self, steps: dict[Var, Expr], rest: Expr, target: Expr, size: Expr) -> None:
         """Solve overlapping windows for their cheapest pivot. The others stay summed."""
-        order = sorted(steps, key=lambda var: _pivot_cost(steps, var))
+        order = sorted(steps, key=lambda var: _pivot_cost(steps, var, len(self._operands) > 1))
         steps = {var: steps[var] for var in order}
         (pivot, stride), *offsets = steps.items()
         if list(steps.values())[1:] == [ONE] and rest.is_size and isinstance(stride, Const):

@@ -73,9 +73,9 @@ class Stager:
         """Padding multiplies `value` by zero, which would spread a NaN or an infinity."""
         self.assume(build.apply("eq", build.apply("sub", value, value), const(0, value.dtype)))
 
-    def pad_for_gemm(self, reduction: Reduce, is_attention: bool = False) -> ragged.Padding | None:
+    def pad_for_gemm(self, reduction: Reduce, skips_blocks: bool = False) -> ragged.Padding | None:
         """`ragged.pad_for_gemm`. A gradient has no fallback, so no range may overrun unnoticed."""
-        padded = (ragged.pad_for_attention if is_attention else ragged.pad_for_gemm)(reduction)
+        padded = (ragged.pad_for_attention if skips_blocks else ragged.pad_for_gemm)(reduction)
         is_safe = padded and (padded.covers is TRUE or not self.for_gradient or self.is_checked)
         return padded if is_safe else None
 

@@ -20,6 +20,7 @@ from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     TRUE,
     Apply,
+    Assert,
     Expr,
     Fold,
     FoldResult,
@@ -124,8 +125,11 @@ class _Splitter:
         key, score, value, if_empty = found
         if any(is_short(x) for x in outermost_loops(score) if isinstance(x, Reduce)):
             return None
+        # The gradient of a bias skips no blocks on a GPU, so its window must stay a band.
+        outside = walk([score], lambda x: x.args if isinstance(x, Apply | Assert) else ())
+        skips = not any(isinstance(x, Load) and is_float(x.dtype) for x in outside)
         padded = self._stager.pad_for_gemm(
-            Reduce("add", (key,), build.apply("mul", score, value)), is_attention=True
+            Reduce("add", (key,), build.apply("mul", score, value)), skips
         )
         if padded is None:
             return None
