@@ -16,7 +16,7 @@ def factor_of(x: Carry, expr: Expr) -> Expr | None:
         case Carry() if expr is x:
             return const(1, x.dtype)
         case Const(value=0):
-            return expr
+            return const(0, x.dtype)
         case Apply(
             "where", (Apply("ne", (cotangent, Const(value=0))), Apply("mul", pair), Const(value=0))
         ) if cotangent is pair[0]:
