@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.constants import is_constant
-from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Reduce, Var, loads, walk
+from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Load, Reduce, Var, loads, walk
+from jitnet.compiler.ir.graph import Input
 from jitnet.compiler.ir.kernel import Kernel, Pattern
 from jitnet.compiler.symbolic import build
 
@@ -77,10 +78,20 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     options = [c for c in (found, found.swapped()) if c.n and (c.m or c.is_prepacked)]
     best = max(
         options,
-        key=lambda c: (c.is_prepacked, -len(c.n), axes.index(c.n[-1])),
+        key=lambda c: (c.is_prepacked, -_loops_of_n(c, axes), axes.index(c.n[-1])),
         default=None,
     )
     return None if best is None or best.is_skinny(axes, _TINY_K) else best
+
+
+def _loops_of_n(gemm: Contraction, axes: Sequence[Expr]) -> int:
+    """The N axes. They count as one if they are the last of both the result and a row-major B."""
+    match build.unwidened(gemm.b):
+        case Load(Input(), position) if (
+            position[-len(gemm.n) :] == gemm.n == (*axes[-len(gemm.n) :],)
+        ):
+            return 1
+    return len(gemm.n)
 
 
 def operands_of(op: str, expr: Expr, most: int = _MAX_FACTORS) -> list[Expr]:

@@ -57,7 +57,7 @@ def _summary(kernel: Kernel, cost_model: CostModel) -> _Summary:
     is_plain = all(store.mask is TRUE and not store.combine for store in kernel.stores)
     if not (loops and is_plain) or kernel.sequential or kernel.is_flash:
         return summary
-    if not all(isinstance(x, Reduce) and x.free == axes for x in loops):
+    if not all(isinstance(x, Reduce) and x.free >= axes for x in loops):
         return summary
     nests = {tuple(var.extent for var in x.over) for x in loops if isinstance(x, Reduce)}
     if len(nests) > 1 or match_contraction(kernel) or match_depthwise(kernel):

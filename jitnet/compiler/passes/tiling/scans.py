@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from jitnet.compiler.ir.expr import ONE, ZERO, Expr
+from jitnet.compiler.ir.expr import ONE, ZERO, Expr, const
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.ir.kernel import Launch, Shrunk, Step, Store
 from jitnet.compiler.passes.launch_builder import over
@@ -62,9 +62,11 @@ def tile_scans(region: Region, steps: Axis, chunk: Expr) -> list[Step]:
     """The loops over the chunks."""
     scans = scans_along(region, steps)
     tiler = _ChunkTiler(region, steps, chunk, is_reversed=any(scans.values()))
-    first = _ChunkTiler(region, steps, chunk, is_reversed=False)
+    needed = _forward_pass(region, scans)
+    is_folded = len(needed) == 1 and index.is_multiple(chunk, 2)
+    first = (_FoldedTiler if is_folded else _ChunkTiler)(region, steps, chunk, is_reversed=False)
     states = {x: (y, scans[y]) for y in scans for x in steps.shifts if x in region.flow.writes[y]}
-    first.add(needed := _forward_pass(region, scans))
+    first.add(needed)
     for state, (launch, _) in states.items():
         if launch in needed:
             tiler.restore(launch, state, first.save(launch, state))
@@ -91,11 +93,14 @@ class _ChunkTiler(Tiler):
     def _small_row(self, node: Node, position: Expr) -> Expr:
         return add(super()._small_row(node, position), int(node in self._rows.shifts))
 
+    def _last_row(self) -> Expr:
+        return self._count
+
     def save(self, launch: Launch, state: Node) -> Node:
         """Stores the chunk's last state in a new buffer of checkpoints."""
         counter = self._loop.counter
         checkpoints = self._with_rows(state, build.extent(counter))
-        self._copy(launch, state, (checkpoints, counter), (self._small[state], self._count))
+        self._copy(launch, state, (checkpoints, counter), (self._small[state], self._last_row()))
         return checkpoints
 
     def restore(self, launch: Launch, state: Node, checkpoints: Node) -> None:
@@ -114,3 +119,21 @@ class _ChunkTiler(Tiler):
         target, source = ((node, (*axes[:along], row, *axes[along + 1 :])) for node, row in ends)
         kernel = over(axes, Store(*target, build.load(*source)))
         self._loop.add(replace(launch, kernel=kernel, reason=_CARRYING))
+
+
+class _FoldedTiler(_ChunkTiler):
+    """For a scan that only makes checkpoints: its states alternate between two rows, in cache."""
+
+    def _shrunk(self, node: Node) -> Node:
+        is_state = node in self._rows.shifts
+        return self._with_rows(node, const(2)) if is_state else super()._shrunk(node)
+
+    def _small_row(self, node: Node, position: Expr) -> Expr:
+        row = super()._small_row(node, position)
+        return index.mod(row, const(2)) if node in self._rows.shifts else row
+
+    def _last_row(self) -> Expr:
+        return ZERO  # but for a short last chunk, whose checkpoint is never read
+
+    def carry(self, launch: Launch, state: Node, *, backwards: bool) -> None:
+        """Nothing moves: a chunk ends in the row that the next one starts from."""
