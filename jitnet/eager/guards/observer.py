@@ -79,6 +79,10 @@ class Observer:
             self.frames.is_complete &= sys.gettrace() == self._on_call  # breakpoint() replaces it
             if sys.gettrace() in (self._on_call, None):
                 sys.settrace(previous)
+            # A frame that switched observing off returned unseen. In a cycle with its shadow, it
+            # would keep its callers' frames, and so this call's results, until a collection.
+            while self.frames.running:
+                self.frames.running.popitem()[0].f_trace = None
 
     def switch(self) -> None:
         """Turns it off if it is on, and on if it is off."""

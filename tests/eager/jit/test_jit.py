@@ -1,6 +1,8 @@
 """`jn.jit`: a function of tensors, traced once and fused."""
 
+import gc
 import queue
+import weakref
 
 import numpy as np
 import pytest
@@ -130,3 +132,22 @@ def test_a_long_chain_needs_no_deep_recursion():
 
     x = whole(5, dtype="int32")
     assert_equal(jn.jit(long)(jn.tensor(x, device="reference")), long(x))
+
+
+def test_the_call_that_traces_a_step_keeps_no_old_weights_alive():
+    layer = jn.nn.Linear(4, 1)
+    optimizer = jn.optim.SGD(layer.parameters(), lr=0.1)
+
+    @jn.jit
+    def step(x):
+        layer(x).sum().backward()
+        optimizer.step()
+
+    gc.disable()
+    try:
+        step(x := normal(2, 4))
+        first = weakref.ref(layer.weight._data)
+        step(x)
+        assert first() is None
+    finally:
+        gc.enable()
