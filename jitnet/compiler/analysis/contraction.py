@@ -49,6 +49,13 @@ class Contraction(Pattern):
         is_thin = trip_count(self.n) <= _SKINNY_N and trip_count(self.k) <= max_k
         return is_thin and trip_count(self.batch(axes)) >= _SKINNY_BATCH
 
+    def has_flat_n(self, axes: Sequence[Expr]) -> bool:
+        """Whether N is as good as one axis: the last of `axes`, and of a B that is row-major."""
+        match build.unwidened(self.b):
+            case Load(Input(), position):
+                return position[-len(self.n) :] == self.n == (*axes[-len(self.n) :],)
+        return False
+
     def swapped(self) -> Contraction:
         """The same GEMM with A and B, and so M and N, exchanged."""
         return replace(self, a=self.b, b=self.a, m=self.n, n=self.m)
@@ -62,7 +69,7 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     """Matches `expr` as a GEMM over `axes`, if each operand's elements are reused.
 
     With constant weights, M may be empty (a GEMV). B is the constant operand, or else the one with
-    fewer axes of its own, or else the one with the last axis.
+    fewer loops of its own, or else the one with the last axis.
     """
     if not (isinstance(expr, Reduce) and expr.op == "add"):
         return None
@@ -78,20 +85,14 @@ def as_contraction(expr: Expr, axes: Sequence[Expr]) -> Contraction | None:
     options = [c for c in (found, found.swapped()) if c.n and (c.m or c.is_prepacked)]
     best = max(
         options,
-        key=lambda c: (c.is_prepacked, -_loops_of_n(c, axes), axes.index(c.n[-1])),
+        key=lambda c: (
+            c.is_prepacked,
+            -1 if c.has_flat_n(axes) else -len(c.n),
+            axes.index(c.n[-1]),
+        ),
         default=None,
     )
     return None if best is None or best.is_skinny(axes, _TINY_K) else best
-
-
-def _loops_of_n(gemm: Contraction, axes: Sequence[Expr]) -> int:
-    """The N axes. They count as one if they are the last of both the result and a row-major B."""
-    match build.unwidened(gemm.b):
-        case Load(Input(), position) if (
-            position[-len(gemm.n) :] == gemm.n == (*axes[-len(gemm.n) :],)
-        ):
-            return 1
-    return len(gemm.n)
 
 
 def operands_of(op: str, expr: Expr, most: int = _MAX_FACTORS) -> list[Expr]:

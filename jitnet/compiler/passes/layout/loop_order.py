@@ -46,7 +46,8 @@ def order_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:
     match pattern := kernel.pattern:
         case Contraction(a=a):
             batch, m = pattern.batch(kernel.axes), layouts.memory_order(pattern.m, a)
-            n = sorted(pattern.n, key=lambda axis: estimate(axis.extent))
+            by_length = sorted(pattern.n, key=lambda axis: estimate(axis.extent))
+            n = pattern.n if pattern.has_flat_n(kernel.axes) else by_length
             axes = (*batch, *m, *n)
             if layouts.cost_model.is_skinny_gemm(kernel, pattern):
                 axes, pattern = (*layouts.memory_order([*batch, *m], a), *n), None
