@@ -31,7 +31,7 @@ from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked, read, widened
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
-from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, ShapeEnv, estimate
 
 _System: TypeAlias = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
@@ -157,7 +157,8 @@ class _Solver:
         if any(position.reads for position in self._positions):
             raise _NotInvertible
         while divisions := _divisions(self._positions, self._summed):
-            self._split(*divisions[0].args)
+            if not (len(divisions) == 1 and self._rotate(divisions[0])):
+                self._split(*divisions[0].args)
         for number, (target, size) in enumerate(zip(targets, sizes, strict=True)):
             self._equate(number, target, size)
         value = build.combine("mul", self._operands)
@@ -178,6 +179,20 @@ class _Solver:
         reached = [n for n, operand in enumerate(self._operands) if var in operand.free] or [0]
         for n in reached:
             self._operands[n] = substitute_where(self._operands[n], {var: value}, valid)
+
+    def _rotate(self, division: Apply) -> bool:
+        """Remove `(i + shift) % n` for `i < n`, which is a bijection, by summing over its value."""
+        value, length = division.args
+        var = next(var for var in variables(value) if var in self._summed)
+        shift, rotated = sub(value, var), index.variable(length)
+        if not (division.op == "index_mod" and var.extent is length and shift.is_size):
+            return False
+        positions = rewrite(self._positions, done={division: rotated})
+        if any(var in position.free for position in positions):
+            return False
+        self._replace(var, index.mod(sub(rotated, shift), length), [rotated])
+        self._positions = positions
+        return True
 
     def _split(self, value: Expr, divisor: Expr) -> None:
         """Remove a division, by splitting its variable into an outer and an inner one."""

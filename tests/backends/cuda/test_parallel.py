@@ -189,3 +189,23 @@ def test_a_chosen_operand_gives_batched_gemms_both_ways():
     kernels = jn.explain(nests.gradient_of(op, arrays), normal(1, 70, 24), *arrays, arch="sm_90")
     assert [kernel.schedule for kernel in kernels].count("contraction") == 3
     nests.check_form(form, op, arrays, np.random.default_rng(0), gpu())
+
+
+def test_the_gemms_of_a_chosen_operand_share_one_sort_and_stay_in_16_bits():
+    x, w, keys = (
+        normal(256, 64, dtype="float16"),
+        normal(4, 64, 64, dtype="float16"),
+        np.arange(256) % 4,
+    )
+
+    @jn.op
+    def chosen(x, w, keys):
+        return jl.compute(
+            x.shape, lambda t, n: jl.sum(x[t, k] * w[keys[t], k, n] for k in jl.range(64))
+        )
+
+    gradient = jn.grad(lambda x, w, keys, dy: (chosen(x, w, keys) * dy).sum(), (0, 1))
+    kernels = jn.explain(gradient, x, w, keys, x, arch="sm_90")
+    assert sum("argsort" in kernel.formula for kernel in kernels) == 1
+    gemms = [kernel for kernel in kernels if kernel.schedule == "contraction"]
+    assert [kernel.source.count('"f16*"') for kernel in gemms] == [2, 2]

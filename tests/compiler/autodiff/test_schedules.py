@@ -122,3 +122,31 @@ def test_the_gradients_of_a_users_convolution_are_right(taps, settings):
     shapes = (2, 4, 7, 8), (6, 4 // settings.get("groups", 1), taps, taps)
     operands = [jn.tensor(random.normal(size=shape), device="reference") for shape in shapes]
     check_gradients(convolve, *operands, **settings)
+
+
+@pytest.mark.parametrize("shift", [3, -2, 23])
+def test_the_gradient_of_a_rotation_is_the_opposite_rotation(shift):
+    def loss(x, w):
+        n = x.shape[0]
+        return jl.compute((), lambda: jl.sum(x[(i + shift) % n] * w[i] for i in jl.range(n)))
+
+    gradient = jn.jit(jn.grad(jn.op(loss)))
+    for length in 7, 10, 1, 12:
+        w = np.arange(length, dtype="f4")
+        assert np.array_equal(gradient(w, w).numpy(), np.roll(w, shift))
+    assert [kernel.schedule for kernel in jn.explain(gradient, w, w)] == ["map"]
+
+
+def test_the_corners_of_an_interpolation_share_one_scatter():
+    @jn.op
+    def sampled(x, at, t):
+        return jl.compute(
+            (len(at), x.shape[1]),
+            lambda i, c: x[at[i], c] * (1 - t[i]) + x[at[i] + 1, c] * t[i],
+        )
+
+    x, at, t = np.ones((5, 3), "f4"), np.array([3, 0, 3, 1]), np.float32([0.25, 0.5, 1, 0])
+    gradient, expected = jn.jit(jn.grad(lambda *x: sampled(*x).sum())), np.zeros_like(x)
+    np.add.at(expected, np.r_[at, at + 1], np.r_[1 - t, t][:, None])
+    assert np.array_equal(gradient(x, at, t).numpy(), expected)
+    assert [kernel.schedule for kernel in jn.explain(gradient, x, at, t)].count("ordered") == 1
