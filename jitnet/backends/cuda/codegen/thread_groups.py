@@ -65,9 +65,8 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
         lanes = coalescing.width(found, along) if along else 1
         least = max(_threads_for(kernel, loops, lanes) for loops in shares)
         varies = not all(isinstance(var.extent, Const) for var in runs)
-        return _contiguous_group(
-            count, length // lanes, max(least, _BLOCK * (varies and count < sm_count)), sm_count
-        )
+        least = max(least, _BLOCK) if varies and count < sm_count else least
+        return _contiguous_group(count, length // lanes, least, sm_count)
     short = coalescing.contiguous(found, [var for loops in shares for var in loops])
     if length >= _LONG and coalescing.traffic(found, short) > by_rows:
         return _interleaved(count, length, coalescing.vector_bytes(found, short), sm_count)

@@ -27,6 +27,7 @@ from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_w
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _MIN_STAGED = 16  # steps of an inner loop; and the most values that a term may store
+_WIDE = 256  # columns, beyond which chunks grow so that their results take no more memory
 _LONG_SYMBOL = 1 << 16  # an edge count, of which a short one loses only a few launches
 
 
@@ -104,10 +105,11 @@ def _balanced(launch: Launch) -> list[Step] | None:
 
 
 def _in_chunks(reduction: Reduce, room: Expr, kernel: Kernel, launches: LaunchBuilder) -> Expr:
-    size, (var, *others) = OPTIONS.ragged_chunk, reduction.over
-    room = index.ceildiv(room, size)
+    var, *others = reduction.over
     rows = [axis for axis in kernel.axes if axis in var.extent.free]
     columns = [axis for axis in kernel.axes if axis in reduction.free and axis not in rows]
+    size = OPTIONS.ragged_chunk * -(-trip_count(columns) // _WIDE)
+    room = index.ceildiv(room, size)
     chunks = Numbering(launches, rows, index.floordiv(var.extent, const(size)))
 
     def reduced(first: Expr, count: Expr, at: dict[Expr, Expr]) -> Expr:
