@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from jitnet.compiler.analysis.attention import loops_in, strip_casts
-from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Poly, const
+from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Poly, const, loads
 from jitnet.compiler.ir.graph import Compute, Node, Scatter, Shape
 from jitnet.compiler.normalize.builder import GraphBuilder
 from jitnet.compiler.symbolic import build, index, polynomials
@@ -23,10 +23,10 @@ _MAX_MERGED = 8  # each update may compute the parts of all of them
 
 def merge_scatters(partials: Sequence[Node], graph: GraphBuilder) -> list[Node]:
     """Nodes with the same sum as `partials`."""
-    groups = defaultdict[Shape | Node, list[Node]](list)
+    groups = defaultdict[Hashable, list[Node]](list)
     for partial in partials:
         scatter = _scatter_of(partial)
-        groups[tuple(map(build.extent, scatter.domain)) if scatter else partial].append(partial)
+        groups[_form(scatter) if scatter else partial].append(partial)
     starts = ((x, n) for x in groups.values() for n in range(0, len(x), _MAX_MERGED))
     return [_merged(group[n : n + _MAX_MERGED], graph) for group, n in starts]
 
@@ -38,13 +38,21 @@ def _scatter_of(partial: Node) -> Scatter | None:
     match load.source:
         case Scatter(base=Compute(body=Const(value=0)), combine="add") as scatter:
             is_copy = (load.index, load.mask, scatter.shape) == (partial.axes, TRUE, partial.shape)
-            is_plain = all(build.extent(axis).is_size for axis in scatter.domain)
-            return (
-                scatter
-                if is_copy and is_plain and not any(map(loops_in, _parts(scatter)))
-                else None
-            )
+            is_rectangular = all(build.extent(axis).is_size for axis in scatter.domain)
+            return scatter if is_copy and is_rectangular and _is_pointwise(scatter) else None
     return None
+
+
+def _is_pointwise(scatter: Scatter) -> bool:
+    """Whether it has no inner loop, and is no outer product, which may become a grouped GEMM."""
+    is_covered = any(load.free >= scatter.value.free for load in loads(scatter.value))
+    return is_covered and not any(map(loops_in, _parts(scatter)))
+
+
+def _form(scatter: Scatter) -> Hashable:
+    """Its domain, and which loop each plain index is. A merge must keep those parallel."""
+    loops = (scatter.domain.index(i) if i in scatter.domain else None for i in scatter.index)
+    return scatter.dtype, *map(build.extent, scatter.domain), *loops
 
 
 def _parts(scatter: Scatter) -> Shape:
@@ -53,7 +61,7 @@ def _parts(scatter: Scatter) -> Shape:
 
 def _merged(partials: Sequence[Node], graph: GraphBuilder) -> Node:
     scatters = [scatter for scatter in map(_scatter_of, partials) if scatter]
-    if len(scatters) < 2 or len({scatter.dtype for scatter in scatters}) > 1:
+    if len(scatters) < 2:
         return graph.total(partials)
     first, number = scatters[0], index.variable(const(len(scatters)))
     parts = (

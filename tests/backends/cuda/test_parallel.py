@@ -209,3 +209,6 @@ def test_the_gemms_of_a_chosen_operand_share_one_sort_and_stay_in_16_bits():
     assert sum("argsort" in kernel.formula for kernel in kernels) == 1
     gemms = [kernel for kernel in kernels if kernel.schedule == "contraction"]
     assert [kernel.source.count('"f16*"') for kernel in gemms] == [2, 2]
+    twice = jn.grad(lambda x, w, keys: (chosen(chosen(x, w, keys), w, 3 - keys) * x).sum(), 1)
+    schedules = [kernel.schedule for kernel in jn.explain(twice, x, w, keys, arch="sm_90")]
+    assert schedules.count("contraction") == 4
