@@ -16,8 +16,11 @@ from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.expr import Reduce, Var, variables
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.passes.layout.strides import Layouts, Piece, by_distance
+from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.shape_env import estimate
+
+_LANES = 8  # of the vectors in which the readers of a GEMM's result would run
 
 
 def split_divided_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:
@@ -47,7 +50,8 @@ def order_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:
         case Contraction(a=a):
             batch, m = pattern.batch(kernel.axes), layouts.memory_order(pattern.m, a)
             by_length = sorted(pattern.n, key=lambda axis: estimate(axis.extent))
-            n = pattern.n if pattern.has_flat_n(kernel.axes) else by_length
+            fills_vectors = index.is_multiple(pattern.n[-1].extent, _LANES)
+            n = pattern.n if fills_vectors and pattern.has_flat_n(kernel.axes) else by_length
             axes = (*batch, *m, *n)
             if layouts.cost_model.is_skinny_gemm(kernel, pattern):
                 axes, pattern = (*layouts.memory_order([*batch, *m], a), *n), None

@@ -132,7 +132,7 @@ def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         return None
     match [load for load in loads(pairs) if load.free >= {k, rows[-1]}]:
         case [load] if rows[-1] in load.index and _is_dense(load, n := load.index.index(rows[-1])):
-            terms = trip_count(x for x in (*kernel.axes, *rows, k) if x in pairs.body.free)
+            terms = trip_count(x for x in {*kernel.axes, *rows, k} if x in pairs.body.free)
             reuse = terms // estimate(*source_of(load).shape)
             is_short = k.extent.value <= _MAX_PAIRWISE and trip_count(rows[-1:]) >= _MIN_REUSE
             is_strided = _stride(load, k, layouts) == 1
