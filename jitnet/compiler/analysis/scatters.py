@@ -12,7 +12,11 @@ from jitnet.compiler.symbolic.shape_env import estimate
 MAX_PRIVATE = 4096
 """The elements of a target that each block of a GPU can keep a copy of."""
 
-_LONG_SYMBOL = 1 << 16  # more kernels cost little if the scatter is short, and save much if not
+WIDE = 16
+"""The columns from which one sort for all of them is cheaper than atomics for each."""
+
+MANY_TERMS = 1 << 16
+"""What a symbolic count of terms is taken as: more kernels cost little if it is short."""
 
 
 def is_scatter(kernel: Kernel) -> bool:
@@ -23,7 +27,7 @@ def is_scatter(kernel: Kernel) -> bool:
 
 def is_long(kernel: Kernel) -> bool:
     """Whether so many of a scatter's updates may collide that it is worth several kernels."""
-    updates = estimate(*(var.extent for var in kernel.sequential), symbol=_LONG_SYMBOL)
+    updates = estimate(*(var.extent for var in kernel.sequential), symbol=MANY_TERMS)
     return updates >= OPTIONS.min_parallel_updates
 
 

@@ -109,7 +109,7 @@ def pack_scattered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     is_reused = trip_count(kernel.axes) >= _MIN_GATHERS * estimate(*target.shape)
     if not is_reused or (axis := next(strided, None)) is None:
         return None
-    copying, _ = _transposed(kernel, target, axis, layouts, [])
+    copying = _transposing(target, axis, layouts)
     [copy] = copying.kernel.stores
     back = Store(target, copy.index, build.load(copy.target, copy.index))
     scatter = replace(kernel, stores=(replace(store, target=copy.target),))
@@ -142,20 +142,27 @@ def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     return None
 
 
-def _transposed(
-    kernel: Kernel, source: Node, last: int, layouts: Layouts, reads: Sequence[Load]
-) -> list[Piece]:
-    """A kernel that copies `source` with the axis `last` innermost; then `reads` of that."""
+def _transposing(source: Node, last: int, layouts: Layouts) -> Piece:
+    """A kernel that copies `source` with the axis `last` innermost."""
     axes, copy = tuple(map(index.variable, source.shape)), Temporary(source.shape, source.dtype)
     element = build.load(source, axes)
     order = sorted(layouts.memory_order(variables(element), element), key=lambda x: x is axes[last])
     copying = Kernel(tuple(order), (Store(copy, axes, element),))
+    return Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides)
+
+
+def _transposed(
+    kernel: Kernel, source: Node, last: int, layouts: Layouts, reads: Sequence[Load]
+) -> list[Piece]:
+    """`_transposing`, and then `kernel` with its `reads` of that copy."""
+    copying = _transposing(source, last, layouts)
+    copy = copying.kernel.stores[0].target
 
     def change(old: Expr, args: list[Expr]) -> Expr:
         return Load(copy, tuple(args[:-1]), args[-1]) if old in reads else rebuild(old, args)
 
     return [
-        Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides),
+        copying,
         Piece(kernel.with_roots(rewrite(kernel.roots, change, enter=lambda x: x.reads))),
     ]
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.loops import bound_by, inner_loops, trip_count
+from jitnet.compiler.analysis.scatters import MANY_TERMS
 from jitnet.compiler.ir.expr import ONE, Expr, Reduce, Var, const, loads
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps
 from jitnet.compiler.normalize.builder import masked
@@ -28,7 +29,6 @@ from jitnet.compiler.symbolic.shape_env import estimate
 
 _MIN_STAGED = 16  # steps of an inner loop; and the most values that a term may store
 _WIDE = 256  # columns, beyond which chunks grow so that their results take no more memory
-_LONG_SYMBOL = 1 << 16  # an edge count, of which a short one loses only a few launches
 
 
 def balance_ragged_reductions(steps: Steps) -> Steps:
@@ -42,8 +42,8 @@ def _ragged_reductions(kernel: Kernel) -> dict[Reduce, Expr]:
     for loop in () if kernel.sequential else inner_loops(kernel):
         if isinstance(loop, Reduce) and loop.free <= {*kernel.axes} and loop.over[0].extent.reads:
             sizes = (spanned(load, loop.over[:1]) for load in loads(loop))
-            size = max(sizes, key=lambda size: estimate(size, symbol=_LONG_SYMBOL))
-            is_long = estimate(size, symbol=_LONG_SYMBOL) >= OPTIONS.min_parallel_updates
+            size = max(sizes, key=lambda size: estimate(size, symbol=MANY_TERMS))
+            is_long = estimate(size, symbol=MANY_TERMS) >= OPTIONS.min_parallel_updates
             if is_long and all(var.extent.is_size for var in loop.over[1:]):
                 found[loop] = mul(size, index.minimum(product(x.extent for x in kernel.axes), ONE))
     return found

@@ -12,7 +12,7 @@ import math
 from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import trip_count
-from jitnet.compiler.analysis.scatters import columns_of, is_long, is_scatter
+from jitnet.compiler.analysis.scatters import WIDE, columns_of, is_long, is_scatter
 from jitnet.compiler.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from jitnet.compiler.ir.expr import ZERO, Const, Expr, const
 from jitnet.compiler.ir.graph import Node, Temporary
@@ -23,7 +23,6 @@ from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches
 from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import product
 
-_WIDE = 16  # columns, from which one sort for all of them is cheaper than atomics for each
 _COUNT_BITS, _FRACTION, _BIAS = 32, 23, 127
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 
@@ -35,7 +34,7 @@ def use_fixed_point(steps: Steps) -> Steps:
 
 def suits_fixed_point(scatter: Kernel) -> bool:
     """Whether it is narrow, and of a type and an operation that integers can stand for."""
-    [store], is_narrow = scatter.stores, trip_count(columns_of(scatter).values()) < _WIDE
+    [store], is_narrow = scatter.stores, trip_count(columns_of(scatter).values()) < WIDE
     is_supported = store.value.dtype == FLOAT32 and store.combine in ("add", "maximum", "minimum")
     return is_narrow and is_supported
 

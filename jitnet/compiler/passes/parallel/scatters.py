@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import asserts_in, trip_count
-from jitnet.compiler.analysis.scatters import columns_of, is_atomic, is_long, is_scatter
+from jitnet.compiler.analysis.scatters import WIDE, columns_of, is_atomic, is_long, is_scatter
 from jitnet.compiler.ir.dtypes import arithmetic_type
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const
 from jitnet.compiler.ir.graph import Node
@@ -29,7 +29,6 @@ from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_w
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _CHUNK = 128  # updates
-_NARROW = 16  # columns
 
 
 def stage_updates(steps: Steps) -> Steps:
@@ -41,7 +40,7 @@ def _staged(launch: Launch) -> list[Step] | None:
     if not (is_scatter(kernel := launch.kernel) and is_long(kernel)) or kernel.ragged:
         return None
     launches, done = LaunchBuilder(launch.origins, "a scatter reads it"), dict[Expr, Expr]()
-    wide = {var for var in columns_of(kernel).values() if trip_count([var]) >= _NARROW}
+    wide = {var for var in columns_of(kernel).values() if trip_count([var]) >= WIDE}
     for loop in outermost_loops(kernel.stores[0].value):
         if loop.free.isdisjoint(wide):  # or else the threads of the columns would each have one
             axes = tuple(axis for axis in kernel.axes if axis in loop.free)
@@ -118,10 +117,7 @@ class _Buckets:
         else:
             value = self._total(store.combine, start, stop)
             # Threads can then share a narrow bucket, and read a wide one along its columns.
-            if (
-                trip_count(self._columns.values()) < _NARROW
-                or len(position) - 1 not in self._columns
-            ):
+            if trip_count(self._columns.values()) < WIDE or len(position) - 1 not in self._columns:
                 value = build.load(self._launches.stored(position, value), position)
         value = build.cast(value, store.value.dtype)
         return over(position, Store(store.target, position, value, has_updates, store.combine))
