@@ -38,9 +38,10 @@ from jitnet.compiler.passes.parallel.scans import chunk_scans
 from jitnet.compiler.passes.parallel.scatters import sort_scatters, stage_updates
 from jitnet.compiler.passes.parallel.selections import split_selections
 from jitnet.compiler.passes.parallel.sorts import split_sorts
+from jitnet.compiler.passes.private_states import mark_private_states
 from jitnet.compiler.passes.record import record_patterns
+from jitnet.compiler.passes.scan_fusion import fuse_scans
 from jitnet.compiler.passes.sibling_fusion import fuse_siblings
-from jitnet.compiler.passes.storage_folding import fold_storage
 from jitnet.compiler.passes.tiling.blocks import tile_rows
 from jitnet.compiler.passes.tiling.grouped import group_gemms
 from jitnet.compiler.passes.tiling.loops import bind_runtime_sizes
@@ -117,6 +118,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(hoist_output_kernels, steps, set(outputs))
     steps = run(apply_mixed_precision, steps, outputs)
     steps = run(group_gemms, steps, cost_model)
+    steps = run(fuse_scans, steps, outputs, cost_model)
     if cost_model.is_simt:
         steps = run(tile_scores, steps, outputs)
         steps = run(balance_ragged_reductions, steps)
@@ -133,7 +135,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(tile_batch, steps, outputs, cost_model)
     steps = run(assign_layouts, steps, outputs, cost_model, LAYOUT_REWRITES)
     steps = run(merge_duplicate_launches, steps)
-    steps = run(fold_storage, steps, outputs)
+    steps = run(mark_private_states, steps, outputs)
     steps = run(legalize_dtypes, steps)
     steps = run(share_kernels, steps)
     steps = run(bind_runtime_sizes, steps)

@@ -66,7 +66,8 @@ class Plan:
 
         self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
         spans = memory_planner.lifetimes(self.steps, self._same_level)
-        self._inner = [node for node in spans if node not in self._slots and not node.constant]
+        placed = {*self._slots, *self._in_registers()}
+        self._inner = [node for node in spans if node not in placed and not node.constant]
         self._spans = [spans[node] for node in self._inner]
         self._interference = memory_planner.interference(self._spans)
         self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
@@ -76,6 +77,16 @@ class Plan:
         self._assignment: BufferAssignment | None = None
         self._visible = len(visible)
         self._add_slots(self.steps)
+
+    def _in_registers(self) -> set[Node]:
+        """The private states of scans, where no kernel takes a buffer for them."""
+        private, taken = set[Node](), set[Node]()
+        for launch, kernel in zip(self.launches, self.kernels, strict=True):
+            stores = (store for store in launch.kernel.stores if store.is_private)
+            if own := [launch.operands[store.target.serial] for store in stores]:
+                private.update(own)
+                taken.update(launch.operands[x] for x in kernel.operands if isinstance(x, int))
+        return private - taken
 
     def _add_slots(self, steps: Sequence[Step]) -> None:
         for step in steps:

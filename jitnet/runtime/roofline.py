@@ -72,8 +72,10 @@ def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
     for store in kernel.stores:
         touched[store.target.serial] += trip_count(kernel.axes)
         operations += trip_count(kernel.axes) if store.combine else 0
+    private = {store.target.serial for store in kernel.stores if store.is_private}
     traffic = (
         min(touched[number], math.prod(sizes.shape(node.shape))) * node.dtype.itemsize
         for number, node in enumerate(launch.operands)
+        if number not in private
     )
     return Cost(operations, sum(traffic))

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from jitnet.compiler.analysis.loops import carried_states
 from jitnet.compiler.ir.dtypes import BOOL, is_float, is_half
 from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, Load, const, serials, walk
-from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rewrite
 
@@ -31,18 +31,33 @@ class State(NamedTuple):
     """The load of the previous step within that."""
 
 
+def carried_values(kernel: Kernel) -> dict[Expr, Store]:
+    """Each expression that is what a scan's previous step has stored, in all steps but the first.
+
+    That is a load, or the choice between one and an initial value.
+    """
+    carried = carried_states(kernel)
+    parts = walk(kernel.roots, lambda x: () if _loaded(x) in carried else x.args)
+    return {x: carried[load] for x in parts if (load := _loaded(x)) and load in carried}
+
+
+def _loaded(expr: Expr) -> Load | None:
+    match expr:
+        case Apply("where", (condition, Load() as load, _)) if condition is load.mask:
+            return load
+    return expr if isinstance(expr, Load) else None
+
+
 def states_of(kernel: Kernel) -> list[State]:
     """The states that the steps of a scan read."""
-    selects = [x for x in walk(kernel.roots) if isinstance(x, Apply) and x.op == "where"]
-    found = []
-    for load, store in carried_states(kernel).items():
-        before = next((x for x in selects if x.args[:2] == (load.mask, load)), None)
-        initial = before.args[2] if before else const(0, load.dtype)
-        found.append(
-            State(Carry(next(serials), load.dtype), initial, store.value, before or load, load)
-        )
-    updates = rewrite((x.update for x in found), done={x.before: x.carry for x in found})
-    return [x._replace(update=update) for x, update in zip(found, updates, strict=True)]
+    carried = carried_values(kernel)
+    carries = {x: Carry(next(serials), x.dtype) for x in carried}
+    updates = rewrite((store.value for store in carried.values()), done=dict(carries.items()))
+    return [
+        State(carry, const(0, x.dtype) if x is load else x.args[2], update, x, load)
+        for (x, carry), update in zip(carries.items(), updates, strict=True)
+        if (load := _loaded(x))
+    ]
 
 
 def as_monoid(state: State, carries: Collection[Carry]) -> tuple[str, Expr] | None:

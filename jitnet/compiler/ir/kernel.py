@@ -41,6 +41,8 @@ class Store:
     value: Expr
     mask: Expr = TRUE
     combine: str | None = None
+    is_private: bool = False
+    """Whether only the next step of a scan loads it, so that it need not reach memory."""
 
 
 class Pattern:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from jitnet.backends.codegen.unroll import unroll_short_axis
 from jitnet.backends.codegen.vectorization import can_vectorize
-from jitnet.backends.cpu.codegen import column_reduce, depthwise, sort, transpose, unroll, vectorize
+from jitnet.backends.cpu.codegen import (
+    column_reduce,
+    depthwise,
+    scan,
+    sort,
+    transpose,
+    unroll,
+    vectorize,
+)
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
@@ -18,7 +26,6 @@ from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.loops import is_costly
 from jitnet.compiler.constants import is_constant
 from jitnet.compiler.ir.expr import (
-    ONE,
     TRUE,
     Const,
     Expr,
@@ -35,7 +42,7 @@ from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _SHORT = 4096  # an innermost axis up to this length is not split, if there are others to split
-_CHEAP_STEP = 12  # simple operations, which the latency of a scan's step hides
+_FEW_STATES = 4  # of a scan, which may then take several registers each
 _CROWDED = 2 << 10  # bytes; with this stride, cache lines map to two sets of L1
 
 
@@ -44,10 +51,11 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
     kernel, folded = _fold_reductions(kernel)
     kernel = column_reduce.unroll_rows(loops.merge_reductions(kernel))
     kernel = unroll.share_variables(unroll_short_axis(unroll.collapse_short_loops(kernel)))
-    across, rows = _vector_axis(kernel), loops.row_axes(kernel)
-    if carried := _carried(kernel):
-        across = None
-    order = sorted(kernel.axes, key=lambda a: (not (kernel.sequential or a in rows), a is across))
+    if not (carried := scan.in_registers(kernel)):
+        kernel = scan.fold_storage(kernel)
+    across, rows = _vector_axis(kernel, carried), loops.row_axes(kernel)
+    in_order = kernel.sequential and not carried
+    order = sorted(kernel.axes, key=lambda a: (not (in_order or a in rows), a is across))
     order = rows if kernel.sorts else order
     for special in (depthwise, transpose) if order[-1:] == [across] and not folded else ():
         if tiled := special.emit(kernel, order, target):
@@ -60,7 +68,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
     for buffer, constant in folded.items():
         emitter.pointers[buffer] = emitter.function.pointer(constant, buffer.dtype, "table")
     ranks = {axis: rank for rank, axis in enumerate(_grid_axes(rows))}
-    waiting = list(kernel.stores)
+    waiting = [store for store in kernel.stores if not (carried and store.is_private)]
     with ExitStack() as nest:
         for axis in order:
             emitter.hoist(kernel.roots)
@@ -69,9 +77,10 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
                     emitter.store(store)
                     waiting.remove(store)
             if carried and axis is order[-1]:
-                nest.enter_context(emitter.carrying(axis, carried))
+                nest.enter_context(scan.carrying(emitter, axis, carried))
                 continue
             registers = 2 if axis in rows and len(rows) < len(order) else 4
+            registers = 1 if len(carried) > _FEW_STATES else registers
             width = vectorize.width(kernel.roots, axis, target, registers) if axis is across else 1
             nest.enter_context(emitter.over(axis, "i", width, ranks.get(axis)))
         if kernel.sorts:
@@ -82,21 +91,6 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
     inner = (var for loop in loops.inner_loops(kernel) for var in loops.bound_by(loop))
     is_uneven = not all(var.extent.is_size for var in inner)
     return emitter, replace(emitter.grid(_work(kernel)), is_uneven=is_uneven)
-
-
-def _carried(kernel: Kernel) -> dict[Load, Store]:
-    """For a cheap scan along the contiguous axis: each load of the previous step's store."""
-    if kernel.sorts or kernel.sequential != kernel.axes[-1:] or not kernel.sequential:
-        return {}
-    [along], parts = kernel.sequential, loops.subexpressions(kernel.roots)
-    later = index.at_least(along, 1)
-    before = {
-        Load(store.target, (polynomials.sub(store.index[0], 1),), later): store
-        for store in kernel.stores
-        if polynomials.stride(store.index[0], along) is ONE and store.mask is TRUE
-    }
-    is_cheap = sum(vectorize.cost(x, None) for x in parts if x.reads) <= _CHEAP_STEP
-    return {load: store for load, store in before.items() if load in parts and is_cheap}
 
 
 def _fold_reductions(kernel: Kernel) -> tuple[Kernel, dict[Buffer, PackedConstant]]:
@@ -120,20 +114,6 @@ class _RowEmitter(CpuEmitter):
         super().__init__(kernel, kernel.roots, target)
         self._kept, self._rows = kept, dict[Expr, Load]()
         self.siblings = unroll.siblings(kernel.roots)
-
-    @contextmanager
-    def carrying(self, along: Var, carried: dict[Load, Store]) -> Iterator[None]:
-        """Opens a scan's loop, with its states in registers."""
-        function = self.function
-        states = {x: function.assign("state", self.value(const(0, x.dtype))) for x in carried}
-        with self.over(along, "i"):
-            function.blocks[-1].values.update(states.items())
-            values = [function.assign("v", self.value(store.value)) for store in carried.values()]
-            function.blocks[-1].values.update(
-                zip((x.value for x in carried.values()), values, strict=True)
-            )
-            yield
-            function.line(f"{', '.join(states.values())} = {', '.join(values)}")
 
     def _pending(self, expr: Expr) -> Iterable[Expr]:
         return () if expr in self._rows else super()._pending(expr)
@@ -160,8 +140,16 @@ def _grid_axes(rows: Sequence[Var]) -> list[Var]:
     return list(rows)
 
 
-def _vector_axis(kernel: Kernel) -> Var | None:
+def _vector_axis(kernel: Kernel, carried: Mapping[Expr, Store]) -> Var | None:
     """The cheapest axis to vectorize, or None if scalar code is cheaper."""
+    if carried:  # a register is as good as contiguous along every axis
+        if not all(store.is_private for store in carried.values()):
+            return None
+        anywhere = (polynomials.add(*kernel.axes),)
+        done: dict[Expr, Expr] = {x: Load(y.target, anywhere, TRUE) for x, y in carried.items()}
+        roots = rewrite(kernel.roots, done=done)
+        stores = (store for store in kernel.with_roots(roots).stores if not store.is_private)
+        kernel = replace(kernel, stores=tuple(stores))
     roots = [*kernel.roots, *(Load(s.target, s.index, TRUE) for s in kernel.stores)]
     axes = () if kernel.sorts else reversed(kernel.axes)
     candidates = [x for x in axes if can_vectorize(kernel, x) and not _is_crowded(kernel, x)]

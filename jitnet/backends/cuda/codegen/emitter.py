@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
 from jitnet.backends.cuda.codegen import coalescing, fast_math
-from jitnet.compiler.ir.dtypes import DType
+from jitnet.backends.cuda.targets import VECTOR
+from jitnet.compiler.ir.dtypes import BOOL, DType
 from jitnet.compiler.ir.expr import (
     FALSE,
     ONE,
@@ -18,6 +19,7 @@ from jitnet.compiler.ir.expr import (
     Carry,
     Const,
     Expr,
+    Load,
     Source,
     Var,
     const,
@@ -27,6 +29,8 @@ from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import Terms, add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
+
+_WIDTHS = 8, 4, 2
 
 
 class CudaEmitter(Emitter):
@@ -168,6 +172,23 @@ class CudaEmitter(Emitter):
         if call := self._activation(expr):
             return f"{call.op}_activation({self._emitted(call.args[0])})"
         return super()._emit(expr)
+
+    def _load(self, load: Load) -> str:
+        """Emits scalar loads of adjacent elements as one vector, if they fill an aligned one."""
+        function, [offset] = self.function, load.index
+        is_scalar = not function.lanes(load.free) and function.rows(load.free) == 1
+        distance = polynomials.terms(offset).get((), 0)
+        for width in _WIDTHS if is_scalar and load.source not in self._targets else ():
+            start = sub(offset, distance % width)
+            pack = [Load(load.source, (add(start, n),), load.mask) for n in range(width)]
+            fits = width * load.dtype.itemsize <= VECTOR and load.dtype != BOOL
+            if fits and self._expected.issuperset(pack) and index.is_multiple(start, width):
+                whole = Load(load.source, (add(start, self.lane(width)),), load.mask)
+                name = function.assign("v", super()._load(whole))
+                texts = {x: f"extract_lane({name}, {n})" for n, x in enumerate(pack)}
+                function.blocks[-1].values.update(texts.items())
+                return texts[load]
+        return super()._load(load)
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, const, loads
+from jitnet.compiler.analysis.recurrence import carried_values
+from jitnet.compiler.ir.expr import ONE, ZERO, Expr, const, loads
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul
@@ -30,7 +31,7 @@ def can_emit(kernel: Kernel) -> bool:
 
 def emit(emitter: CudaEmitter, kernel: Kernel, row: Mapping[Expr, Expr]) -> None:
     """Emits the scan of the thread's `row`."""
-    carried = {load: kernel.stores.index(x) for load, x in loops.carried_states(kernel).items()}
+    carried = {x: kernel.stores.index(store) for x, store in carried_values(kernel).items()}
     size = sum(part.reads for part in loops.subexpressions(kernel.roots))
     fitting = (n for n in _AT_ONCE if n * size <= _MAX_UNROLLED and not loops.inner_loops(kernel))
     [length] = substitute([kernel.sequential[0].extent], row)
@@ -47,7 +48,7 @@ class _Scan:
         emitter: CudaEmitter,
         kernel: Kernel,
         row: Mapping[Expr, Expr],
-        carried: dict[Load, int],
+        carried: dict[Expr, int],
     ) -> None:
         self._emitter, self._kernel, self._row, self._carried = emitter, kernel, dict(row), carried
         [self._along] = kernel.sequential
@@ -76,6 +77,7 @@ class _Scan:
                 steps.append(kernel.with_roots(rewrite(kernel.roots, done=done)).stores)
                 states = [steps[-1][number].value for number in self._carried.values()]
             emitter.expect([*states, *(x.value for stores in steps for x in stores)])
+            steps = [tuple(store for store in own if not store.is_private) for own in steps]
             is_vector = count > 1 and self._width == 1
             stores = self._joined(first, steps) if is_vector else [x for own in steps for x in own]
             for store in stores:
@@ -91,18 +93,12 @@ class _Scan:
         return polynomials.stride(offset, self._along) is ONE
 
     def _joined(self, first: Expr, steps: Sequence[Sequence[Store]]) -> list[Store]:
-        """The stores of `steps`. Those that are contiguous are joined, and so are the loads."""
-        emitter, function = self._emitter, self._emitter.function
+        """The stores of `steps`. Those that are contiguous are joined."""
+        emitter = self._emitter
         lane = emitter.lane(len(steps))
-        for load in (x for x in loads(*self._kernel.roots) if x not in self._carried):
-            if self._is_contiguous(load.index[0]) and len(loads(load)) == 1 and load.mask is TRUE:
-                [whole] = substitute([load], self._at(add(first, lane)))
-                name = function.assign("v", emitter.value(whole))
-                for n in range(len(steps)):
-                    [own] = substitute([load], self._at(add(first, n)))
-                    function.blocks[-1].values[own] = f"extract_lane({name}, {n})"
         joined: list[Store] = []
-        for store, *each in zip(self._kernel.stores, *steps, strict=True):
+        stores = (store for store in self._kernel.stores if not store.is_private)
+        for store, *each in zip(stores, *steps, strict=True):
             if not self._is_contiguous(store.index[0]):
                 joined += each
                 continue

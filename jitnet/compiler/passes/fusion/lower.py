@@ -45,16 +45,22 @@ def lower_scatter(node: Scatter) -> list[Kernel]:
 
 def lower_scan(node: Scan, parts: Sequence[Node]) -> Kernel:
     """A kernel in which each iteration loads the states that the previous one stored."""
-    along = node.axes[node.axis]
-    later = index.at_least(along, 1)
-    before = tuple(sub(i, 1) if n == node.axis else i for n, i in enumerate(node.axes))
-    previous: dict[Expr, Expr] = {
-        state: build.apply("where", later, build.load(part, before, later), first)
-        for state, part, first in zip(node.states, parts, node.initial, strict=True)
-    }
-    values = substitute(node.yields, previous)
+    before = states_before(node.axes, node.axis, parts, node.initial)
+    values = substitute(node.yields, dict(zip(node.states, before, strict=True)))
     stores = (Store(part, node.axes, value) for part, value in zip(parts, values, strict=True))
-    return over(node.axes, *stores, serial=[along])
+    return over(node.axes, *stores, serial=[node.axes[node.axis]])
+
+
+def states_before(
+    axes: Sequence[Expr], along: int, parts: Sequence[Node], initial: Sequence[Expr]
+) -> list[Expr]:
+    """The states at the start of a scan's step, given the buffer and first value of each."""
+    later = index.at_least(axes[along], 1)
+    before = tuple(sub(i, 1) if n == along else i for n, i in enumerate(axes))
+    return [
+        build.apply("where", later, build.load(part, before, later), first)
+        for part, first in zip(parts, initial, strict=True)
+    ]
 
 
 def lower_sort(node: Sort) -> Kernel:

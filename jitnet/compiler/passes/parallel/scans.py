@@ -14,8 +14,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from jitnet.compiler.analysis.loops import row_axes, trip_count
 from jitnet.compiler.analysis.recurrence import Slopes, State, as_monoid, slopes_of, states_of
@@ -34,8 +35,12 @@ from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
 from jitnet.compiler.target import CostModel
 
-_MAX_COUPLED = 3  # affine states; composing two steps takes the cube of their number
+_MAX_COUPLED = 3  # states that one depends on; composing two steps takes the cube of their number
 _MIN_CHUNKS = 8
+
+_Jacobian: TypeAlias = Mapping[Expr, Slopes]
+_Updates: TypeAlias = Mapping[Carry, tuple[Expr, Expr]]
+"""The first and the next value of each state of a fold."""
 
 
 def chunk_scans(steps: Steps, cost_model: CostModel) -> Steps:
@@ -55,7 +60,10 @@ def _chunked(cost_model: CostModel, launch: Launch) -> list[Step] | None:
     carries = {state.carry for state in states}
     monoids = {state: found for state in states if (found := as_monoid(state, carries))}
     affine = [state for state in states if state not in monoids]
-    if not states or len(affine) > _MAX_COUPLED or (slopes := slopes_of(affine, carries)) is None:
+    if not states or (slopes := slopes_of(affine, carries)) is None:
+        return None
+    jacobian: _Jacobian = {state.carry: row for state, row in zip(affine, slopes, strict=True)}
+    if any(len(_coupled(carry, jacobian)) > _MAX_COUPLED for carry in jacobian):
         return None
     # An associative scan of the chunks is chunked again. An affine one stays serial.
     least = OPTIONS.min_chunked_scan // _MIN_CHUNKS
@@ -68,12 +76,20 @@ def _chunked(cost_model: CostModel, launch: Launch) -> list[Step] | None:
         else scan.launches.steps[:]
     )
     scan.launches.steps.clear()
-    totals |= scan.affine_totals(affine, slopes)
+    totals |= scan.affine_totals(affine, jacobian)
     steps += [*scan.launches.steps, replace(launch, kernel=scan.steps_from(totals))]
     if affine:
         redone = scan.redone_unless_finite([totals[state] for state in affine])
         steps.append(Launch(redone, launch.origins, "it runs only for a row that is not finite"))
     return steps
+
+
+def _coupled(carry: Expr, jacobian: _Jacobian) -> list[Expr]:
+    """`carry`, and the states that it depends on after any number of steps."""
+    found = [carry]
+    for state in found:
+        found += [x for x in jacobian[state] if x not in found]
+    return found
 
 
 def _is_static(kernel: Kernel) -> bool:
@@ -102,43 +118,40 @@ class _Chunks:
         total = build.apply(op, state.carry, build.load(own, self._axes))
         return scanned(self.launches, self._axes, [state.carry], [state.initial], [total])[0]
 
-    def affine_totals(self, states: Sequence[State], slopes: list[Slopes]) -> dict[State, Node]:
+    def affine_totals(self, states: Sequence[State], jacobian: _Jacobian) -> dict[State, Node]:
         if not states:
             return {}
-        count, carries = len(states), [state.carry for state in states]
-        composed = self._composed(states, slopes)
-        nodes = [Temporary(tuple(map(build.extent, self._axes)), x.dtype) for x in composed]
-        self.launches.add(
-            over(self._axes, *map(Store, nodes, itertools.repeat(self._axes), composed))
-        )
-        offsets, *matrix = (
-            [build.load(node, self._axes) for node in nodes[n : n + count]]
-            for n in range(0, len(nodes), count)
-        )
-        yields = [
-            build.cast(build.apply("add", _dot(row, carries), build.cast(b, FLOAT64)), b.dtype)
-            for row, b in zip(matrix, offsets, strict=True)
-        ]
-        totals = scanned(self.launches, self._axes, carries, [x.initial for x in states], yields)
+        entries = _entries(jacobian)
+        # A chunk's steps as one: the states that it reaches from zero, and the entries of A.
+        offsets = {x.carry: (const(0, x.carry.dtype), x.update) for x in states}
+        matrix = {
+            entry: (const(row is column, FLOAT64), _dot(jacobian[row], _column(entries, column)))
+            for (row, column), entry in entries.items()
+        }
+        is_shared = not self._fold(matrix).free >= {*self._rows}  # as a gate is, by many states
+        folds = (offsets, matrix) if is_shared else (offsets | matrix,)
+        composed = {carry: x for fold in folds for carry, x in self._stored(fold).items()}
+        yields = []
+        for carry in offsets:
+            row = {x: composed[entries[carry, x]] for x in _coupled(carry, jacobian)}
+            offset = build.cast(composed[carry], FLOAT64)
+            total = build.apply("add", _dot(row, {x: x for x in row}), offset)
+            yields.append(build.cast(total, carry.dtype))
+        totals = scanned(self.launches, self._axes, [*offsets], [x.initial for x in states], yields)
         return dict(zip(states, totals, strict=True))
 
-    def _composed(self, states: Sequence[State], slopes: list[Slopes]) -> list[Expr]:
-        """A chunk's steps as one: the states that it reaches from zero, and then the rows of A."""
-        carries, zero = [state.carry for state in states], const(0, FLOAT64)
-        matrix = [[Carry(next(serials), FLOAT64) for _ in states] for _ in states]
-        products = (
-            _dot([row.get(x, zero) for x in carries], column)
-            for row in slopes
-            for column in zip(*matrix, strict=True)
-        )
-        identity = (const(x is y, FLOAT64) for x in states for y in states)
-        fold = Fold(
-            self._step,
-            (*carries, *itertools.chain(*matrix)),
-            (*(const(0, x.dtype) for x in carries), *identity),
-            tuple(self._within(*(state.update for state in states), *products)),
-        )
-        return [FoldResult(fold, n) for n in range(len(fold.states))]
+    def _fold(self, states: _Updates) -> Fold:
+        initial, yields = zip(*states.values(), strict=True)
+        return Fold(self._step, (*states,), initial, tuple(self._within(*yields)))
+
+    def _stored(self, states: _Updates) -> dict[Carry, Expr]:
+        """Folds `states` over each chunk, and returns the load of each result."""
+        fold = self._fold(states)
+        axes = tuple(axis for axis in self._axes if axis in fold.free)
+        nodes = [Temporary(tuple(map(build.extent, axes)), x.dtype) for x in states]
+        results = (FoldResult(fold, n) for n in range(len(nodes)))
+        self.launches.add(over(axes, *map(Store, nodes, itertools.repeat(axes), results)))
+        return {x: build.load(node, axes) for x, node in zip(states, nodes, strict=True)}
 
     def steps_from(self, totals: dict[State, Node]) -> Kernel:
         """The scan of every chunk, from the total of the one before."""
@@ -170,6 +183,21 @@ class _Chunks:
         return over((*self._rows, step), *stores, serial=[step])
 
 
-def _dot(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
-    wide = ((build.cast(x, FLOAT64) for x in pair) for pair in zip(left, right, strict=True))
-    return build.combine("add", (build.apply("mul", *pair) for pair in wide))
+def _entries(jacobian: _Jacobian) -> dict[tuple[Expr, Expr], Carry]:
+    """A carry for each entry of A that is not zero. Independent states that decay alike share."""
+    carry = functools.cache(lambda _: Carry(next(serials), FLOAT64))
+    return {
+        (row, column): carry(slopes[row] if slopes.keys() == {row} else (row, column))
+        for row, slopes in jacobian.items()
+        for column in _coupled(row, jacobian)
+    }
+
+
+def _column(entries: Mapping[tuple[Expr, Expr], Expr], column: Expr) -> Slopes:
+    return {row: entry for (row, other), entry in entries.items() if other is column}
+
+
+def _dot(left: Slopes, right: Slopes) -> Expr:
+    """The dot product of two sparse vectors, in float64."""
+    pairs = ((build.cast(v[x], FLOAT64) for v in (left, right)) for x in left if x in right)
+    return build.combine("add", [build.apply("mul", *x) for x in pairs] or [const(0, FLOAT64)])

@@ -17,12 +17,21 @@ from typing import TypeAlias
 
 from jitnet.compiler.analysis.attention import loops_in, match_back_to_back
 from jitnet.compiler.analysis.contraction import match_contraction
-from jitnet.compiler.ir.expr import ONE, Const, Expr, Var, const, loads
-from jitnet.compiler.ir.graph import Node, source_of
-from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, launches
+from jitnet.compiler.ir.expr import ONE, Const, Expr, Var, const
+from jitnet.compiler.ir.graph import Node
+from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, launches
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.tiling import masks, scans
-from jitnet.compiler.passes.tiling.regions import Axis, Dataflow, Region, bytes_of, size_of
+from jitnet.compiler.passes.tiling.regions import (
+    Axis,
+    Dataflow,
+    Region,
+    bytes_of,
+    is_large,
+    nodes_of,
+    size_of,
+    written_by,
+)
 from jitnet.compiler.passes.tiling.tiler import Tiler, reductions_over
 from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import mul, product
@@ -51,7 +60,7 @@ def tile_rows(steps: Steps, outputs: Collection[Node], cost_model: CostModel) ->
 def tile_regions(steps: Steps, outputs: Collection[Node], regions: Regions) -> Steps:
     """Replaces the `regions` of each straight run of launches."""
     runs = [list(run) for _, run in itertools.groupby(steps, lambda x: isinstance(x, Launch))]
-    used = [_nodes_of(run) for run in runs]
+    used = [nodes_of(run) for run in runs]
     counts = Counter([*outputs, *itertools.chain(*used)])
     tiled: list[Step] = []
     for run, nodes in zip(runs, used, strict=True):
@@ -62,29 +71,12 @@ def tile_regions(steps: Steps, outputs: Collection[Node], regions: Regions) -> S
     return tiled
 
 
-def _nodes_of(steps: Steps) -> set[Node]:
-    found: set[Node] = set()
-    for step in steps:
-        if isinstance(step, HostLoop):
-            found |= {*_nodes_of(step.steps), *step.loop.sources}
-        else:
-            targets = (store.target for store in step.kernel.stores)
-            found |= {
-                *map(source_of, loads(*step.kernel.roots)),
-                *(x for x in targets if isinstance(x, Node)),
-            }
-    return found
-
-
 def _is_seed(launch: Launch) -> bool:
     return _is_large(launch) or any(masks.candidates(launch.kernel))
 
 
 def _is_large(launch: Launch) -> bool:
-    return any(
-        isinstance(x.target, Node) and 2 * bytes_of(x.target) > OPTIONS.llc_bytes
-        for x in launch.kernel.stores
-    )
+    return any(map(is_large, written_by([launch])))
 
 
 def _tiled(run: list[Launch], escaping: set[Node], regions: Regions) -> list[Step]:
@@ -93,7 +85,7 @@ def _tiled(run: list[Launch], escaping: set[Node], regions: Regions) -> list[Ste
     for region, steps in regions(flow):
         if any(x.kernel.is_flash and not match_back_to_back(x.kernel) for x in launches(steps)):
             continue
-        before, inside, after = map(_nodes_of, (region.before, region.inside, region.after))
+        before, inside, after = map(nodes_of, (region.before, region.inside, region.after))
         first = _tiled(region.before, escaping | inside | after, regions)
         return [*first, *steps, *_tiled(region.after, escaping | before | inside, regions)]
     return list(run)
@@ -126,7 +118,7 @@ def _large_regions(flow: Dataflow) -> Iterator[tuple[Region, list[Step]]]:
             tried.update(*(flow.writes[x] for x in flow.users[node]))
             continue
         tried.update(region.large)
-        operands = _nodes_of(region.inside) - region.private
+        operands = nodes_of(region.inside) - region.private
         if bytes_of(node) >= _EXPANSION * max(map(bytes_of, operands), default=0):
             axes = filter(None, (axis_of(region, launch, var) for var in launch.kernel.axes))
             if options := [x for rows in axes if (x := _option(region, rows, node))]:

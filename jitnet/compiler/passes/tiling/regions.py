@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from jitnet.compiler.ir.expr import Const, Expr, Var, loads, variables
 from jitnet.compiler.ir.graph import Node, source_of
-from jitnet.compiler.ir.kernel import Launch
+from jitnet.compiler.ir.kernel import HostLoop, Launch, Steps, launches
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
 
@@ -23,6 +24,28 @@ def size_of(*extents: Expr) -> int:
 def bytes_of(node: Node) -> int:
     """The size of a buffer, with each symbol taken as long."""
     return size_of(*node.shape) * int(node.dtype.itemsize)
+
+
+def is_large(node: Node) -> bool:
+    """Whether a buffer would crowd the last-level cache."""
+    return 2 * bytes_of(node) > OPTIONS.llc_bytes
+
+
+def written_by(steps: Steps) -> set[Node]:
+    """The nodes that `steps` store."""
+    targets = (store.target for launch in launches(steps) for store in launch.kernel.stores)
+    return {x for x in targets if isinstance(x, Node)}
+
+
+def nodes_of(steps: Steps) -> set[Node]:
+    """The nodes that `steps` use in any way."""
+    found = written_by(steps)
+    for step in steps:
+        if isinstance(step, HostLoop):
+            found |= {*nodes_of(step.steps), *step.loop.sources}
+        else:
+            found |= {*map(source_of, loads(*step.kernel.roots))}
+    return found
 
 
 class Access(NamedTuple):
@@ -139,7 +162,11 @@ class Region(NamedTuple):
                 found = [n for n, i in enumerate(index) if var in i.free and node in through]
                 if not found or (node in axis.positions and found == [axis.positions[node]]):
                     continue
-                if len(found) > 1 or node in axis.positions or not (step := _step(index[found[0]])):
+                if (
+                    len(found) > 1
+                    or node in axis.positions
+                    or not (step := as_step(index[found[0]]))
+                ):
                     return None
                 axis.positions[node] = found[0]
                 if step.is_reversed != ((launch, var) in axis.reversed):
@@ -154,7 +181,7 @@ class Region(NamedTuple):
         new = []
         for user in (x for x in self.flow.users[node] if x in self.inside):
             for index in (x.position for x in self.flow.accesses[user] if x.node is node):
-                step = _step(index[axis.positions[node]])
+                step = as_step(index[axis.positions[node]])
                 if step is None or step.var.extent is not length:
                     return None
                 is_reversed, loop = step.is_reversed != (node in axis.reversed), (user, step.var)
@@ -170,7 +197,7 @@ class Region(NamedTuple):
         return new
 
 
-class _Step(NamedTuple):
+class UnitStep(NamedTuple):
     """The index `var + offset`, or `length - 1 - var + offset`."""
 
     var: Var
@@ -178,10 +205,11 @@ class _Step(NamedTuple):
     offset: int
 
 
-def _step(position: Expr) -> _Step | None:
+def as_step(position: Expr) -> UnitStep | None:
+    """`position` as a `UnitStep`, if it is one."""
     match variables(position):
         case [var]:
             for is_reversed, plain in (False, var), (True, sub(var.extent, add(var, 1))):
                 if isinstance(offset := sub(position, plain), Const):
-                    return _Step(var, is_reversed, offset.value)
+                    return UnitStep(var, is_reversed, offset.value)
     return None

@@ -45,6 +45,8 @@ def can_tile(region: Region, steps: Axis) -> bool:
     }
     if any(behind.get(node) != shifts for node, shifts in steps.shifts.items()):
         return False
+    if steps.shifts and all(len(region.flow.users[node]) == 1 for node in steps.shifts):
+        return False  # no state is stored as it is
     return not any(
         scans.get(x) or any(store.combine for store in x.kernel.stores) or not steps.is_axis_of(x)
         for x in _forward_pass(region, scans)
