@@ -57,6 +57,7 @@ CANONICAL_RULES = (
     Canonicalizer.eliminate_broadcast,
     Canonicalizer.hoist_invariants,
     Canonicalizer.store_narrow,
+    Canonicalizer.unmask_invariants,
     Canonicalizer.inline_splat,
     Canonicalizer.share_result,
     Canonicalizer.allocate_loop_buffers,
@@ -121,18 +122,19 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(fuse_scans, steps, outputs, cost_model)
     if cost_model.is_simt:
         steps = run(tile_scores, steps, outputs)
+        steps = run(pad_groups, steps)
+    steps = run(tile_rows, steps, outputs, cost_model)
+    steps = run(fuse_siblings, steps, cost_model)
+    steps = run(tile_batch, steps, outputs, cost_model)
+    if cost_model.is_simt:
         steps = run(balance_ragged_reductions, steps)
         steps = run(split_selections, steps, cost_model)
-        steps = run(pad_groups, steps)
         steps = run(flatten_ragged_scatters, steps)
         steps = run(stage_updates, steps)
         steps = run(use_fixed_point, steps)
         steps = run(sort_scatters, steps)
         steps = run(split_sorts, steps)
         steps = run(chunk_scans, steps, cost_model)
-    steps = run(tile_rows, steps, outputs, cost_model)
-    steps = run(fuse_siblings, steps, cost_model)
-    steps = run(tile_batch, steps, outputs, cost_model)
     steps = run(assign_layouts, steps, outputs, cost_model, LAYOUT_REWRITES)
     steps = run(merge_duplicate_launches, steps)
     steps = run(mark_private_states, steps, outputs)

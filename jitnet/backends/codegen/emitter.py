@@ -142,6 +142,9 @@ class Emitter(MemoryEmitter):
                     self._step(Reduce(x.op, x.over, term), acc)
         function.blocks[-1].values.update(zip(reductions, accs, strict=True))
 
+    def prefetch(self, roots: Sequence[Expr], step: Var) -> None:
+        """Emits prefetches for a later `step` of a serial loop. Devices override this."""
+
     def _fold(self, fold: Fold) -> list[str]:
         function, lanes = self.function, self.function.lanes(fold.free)
         width = lanes.width if lanes else 1
@@ -153,6 +156,7 @@ class Emitter(MemoryEmitter):
             block.bound.update(fold.states)
             block.values.update(zip(fold.states, names, strict=True))
             block.lanes.update(dict.fromkeys(fold.states, lanes) if lanes else {})
+            self.prefetch(fold.yields, fold.counter)
             updates = [self._broadcast(self.value(expr), 1, width) for expr in fold.yields]
             function.line(f"{', '.join(names)} = {', '.join(updates)}")
         function.blocks[-1].values.update((FoldResult(fold, n), x) for n, x in enumerate(names))

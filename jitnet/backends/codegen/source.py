@@ -90,6 +90,10 @@ class FunctionBuilder:
         free = frozenset(free)
         return max((n for n, block in enumerate(self.blocks) if free & block.bound), default=0)
 
+    def is_bound(self, free: frozenset[Expr]) -> bool:
+        """Whether each of `free` has a value in an open block."""
+        return all(any(x in b.bound or x in b.values for b in self.blocks) for x in free)
+
     def lanes(self, free: frozenset[Expr]) -> Lanes | None:
         """The vectorized loop, if any, that an expression with these free variables varies over."""
         found = (lanes for b in reversed(self.blocks) for v, lanes in b.lanes.items() if v in free)

@@ -14,7 +14,7 @@ from jitnet.compiler.autodiff.prod import leave_one_out
 from jitnet.compiler.autodiff.scalar import Formula, expr_vjp, scaled
 from jitnet.compiler.autodiff.transpose import transpose_load
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, Var, walk
-from jitnet.compiler.ir.graph import Compute, Node, Scatter, source_of
+from jitnet.compiler.ir.graph import Compute, Node, Scatter, Shape, source_of
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked, read, widened
 from jitnet.compiler.normalize.folds import serialized
@@ -59,15 +59,21 @@ def _nest_vjp(
         assert isinstance(leaf, Reduce)
         result, axes = primals.get(leaf), tuple(domain)
         if result is None:  # it is nested in a ragged loop, and so has no node
-            ignored, [part] = freshen([var for var in axes if not var.free <= leaf.free], part)
-            part, axes = (
-                build.reduce("add", ignored, part),
-                tuple(x for x in axes if x.free <= leaf.free),
-            )
+            axes, part = _summed_for(leaf, axes, part)
             over, [body] = freshen(leaf.over, leaf.body)
             result, leaf = leaf, Reduce(leaf.op, tuple(x for x in over if isinstance(x, Var)), body)
         for term, own in _reduction_vjp(leaf, axes, part, result, graph):
-            yield from _nest_vjp(term, (*axes, *leaf.over), own, {}, active, graph)
+            nest: tuple[Expr, ...] = (*axes, *leaf.over)
+            if isinstance(term, Apply) and not all(build.extent(var).is_size for var in nest):
+                nest, own = _summed_for(term, nest, own)
+            yield from _nest_vjp(term, nest, own, {}, active, graph)
+
+
+def _summed_for(value: Expr, domain: Shape, cotangent: Expr) -> tuple[Shape, Expr]:
+    """The loops of `domain` that `value` varies with, and its cotangent summed over the others."""
+    ignored, [term] = freshen([var for var in domain if not var.free <= value.free], cotangent)
+    kept = tuple(var for var in domain if var.free <= value.free)
+    return kept, build.reduce("add", ignored, term)
 
 
 def _reduction_vjp(

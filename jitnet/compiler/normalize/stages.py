@@ -123,6 +123,8 @@ class _Splitter:
         if not (self._stager.can_stage(expr) and (found := self._matcher.match(expr))):
             return None
         key, score, value, if_empty = found
+        if value.free <= score.free:  # the weights are not reused, as in an entropy
+            return None
         if any(is_short(x) for x in outermost_loops(score) if isinstance(x, Reduce)):
             return None
         # The gradient of a bias skips no blocks on a GPU, so its window must stay a band.

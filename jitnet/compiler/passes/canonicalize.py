@@ -42,6 +42,7 @@ from jitnet.compiler.ir.graph import (
     Loop,
     Node,
     Origin,
+    Scan,
     ScanOutput,
     Scatter,
     Scope,
@@ -53,7 +54,7 @@ from jitnet.compiler.ir.graph import (
     static_shape,
 )
 from jitnet.compiler.ir.kernel import Graph
-from jitnet.compiler.normalize.builder import GraphBuilder
+from jitnet.compiler.normalize.builder import GraphBuilder, masked
 from jitnet.compiler.normalize.stages import in_stages
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.reindexing import (
@@ -278,6 +279,20 @@ class Canonicalizer:
             narrow = self._stored(Reindexed(body, {x: x for x in axes}), node.origin, node.scope)
             return self._rewritten(replace(node, body=build.cast(narrow, node.dtype)))
         return None
+
+    def unmask_invariants(self, node: Node) -> Node | None:
+        """Turns a scan's load into a select if only its mask changes from step to step. The load
+        can then be hoisted, and what it reads be fused."""
+        if not isinstance(node, Scan):
+            return None
+        along = node.axes[node.axis]
+        done: dict[Expr, Expr] = {
+            x: masked(x.mask, build.load(x.source, x.index))
+            for x in loads(*node.yields)
+            if x.mask.free == {along} and not any(along in i.free for i in x.index)
+            if build.inside(x.index, source_of(x).shape) is TRUE
+        }
+        return replace(node, yields=tuple(rewrite(node.yields, done=done))) if done else None
 
     def inline_splat(self, node: Node) -> Node | None:
         """Makes an all-true mask or an all-zero zero point a scalar. Exporters leave many."""

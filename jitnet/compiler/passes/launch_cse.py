@@ -10,11 +10,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from jitnet.compiler.analysis.loops import asserts_in
+from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import HostLoop, Launch, Step, Steps, launches
+from jitnet.compiler.passes.hoist_checks import without_asserts
 
 _MAX_DISTANCE = 48  # launches; a buffer that lived longer would raise the peak of memory
+
+
+class _Filled(NamedTuple):
+    number: int
+    nodes: list[Node]
+    checks: set[Expr]
 
 
 def merge_duplicate_launches(steps: Steps) -> Steps:
@@ -24,9 +34,10 @@ def merge_duplicate_launches(steps: Steps) -> Steps:
     aliases: dict[Node, Node] = {}
 
     def merged(steps: Steps) -> Iterator[Step]:
-        recent: dict[Hashable, tuple[int, list[Node]]] = {}
+        recent: dict[Hashable, _Filled] = {}
         versions: dict[Node, int] = {}
-        for number, step in enumerate(steps):
+        kept = 0
+        for step in steps:
             if isinstance(step, HostLoop):
                 recent.clear()
                 yield replace(step, steps=tuple(merged(step.steps)))
@@ -37,12 +48,19 @@ def merge_duplicate_launches(steps: Steps) -> Steps:
                 operands = (
                     x.shape if x in written else (x, versions.get(x)) for x in step.operands
                 )
-                key = step.kernel, step.counters, *operands
-                if key in recent and number - recent[key][0] <= _MAX_DISTANCE:
-                    aliases.update(zip(written, recent[key][1], strict=True))
-                    continue
-                recent[key] = number, written
-            versions.update(dict.fromkeys(written, number))
+                checks = {check.holds for check in asserts_in(step.kernel)}
+                key = (
+                    without_asserts(step.kernel) if checks else step.kernel,
+                    step.counters,
+                    *operands,
+                )
+                if (earlier := recent.get(key)) and kept - earlier.number <= _MAX_DISTANCE:
+                    aliases.update(zip(written, earlier.nodes, strict=True))
+                    if checks <= earlier.checks:  # or else it runs only for those
+                        continue
+                else:
+                    recent[key] = _Filled(kept, written, checks)
+            versions.update(dict.fromkeys(written, kept := kept + 1))
             yield step
 
     return list(merged(steps))

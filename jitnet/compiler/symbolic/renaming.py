@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 from jitnet.compiler.ir.dtypes import INT64
@@ -55,12 +55,17 @@ class Renaming:
         return rebuild(expr, args)
 
 
+def canonical(roots: Iterable[Expr]) -> Hashable:
+    """A key that is equal for `roots` that differ only in the names of their variables."""
+    names = Renaming()
+    return *names.exprs(roots), *names.buffers
+
+
 def are_equivalent(left: Expr, right: Expr) -> bool:
     """Whether two expressions differ only in the names of the variables that they bind."""
 
-    def key(expr: Expr) -> tuple[object, ...]:
-        (names := Renaming()).exprs(sorted(expr.free, key=lambda var: var.order))
-        return *names.exprs([expr]), *names.buffers
+    def key(expr: Expr) -> Hashable:
+        return canonical([*sorted(expr.free, key=lambda var: var.order), expr])
 
     return left is right or (left.free == right.free and key(left) == key(right))
 

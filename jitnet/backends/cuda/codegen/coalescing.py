@@ -15,8 +15,10 @@ _WIDEST = 8
 
 
 def accesses(kernel: Kernel) -> list[Load]:
-    """The kernel's loads, and its stores as if they were loads."""
-    return [*(Load(s.target, s.index, TRUE) for s in kernel.stores), *loads(*kernel.roots)]
+    """The kernel's loads, and its stores as if they were loads. Private states are left out."""
+    private = {store.target for store in kernel.stores if store.is_private}
+    found = *(Load(s.target, s.index, TRUE) for s in kernel.stores), *loads(*kernel.roots)
+    return [access for access in found if access.source not in private]
 
 
 def _bytes(access: Load) -> int:
@@ -30,6 +32,11 @@ def _along(found: Iterable[Load], var: Var) -> list[Load]:
 def traffic(found: Sequence[Load], var: Var | None) -> int:
     """The bytes that those accesses move which have unit stride along `var`."""
     return 0 if var is None else sum(map(_bytes, _along(found, var)))
+
+
+def is_gathered(found: Sequence[Load], var: Var) -> bool:
+    """Whether most of the bytes that vary along `var` are not contiguous along it."""
+    return sum(_bytes(x) for x in found if var in x.free) > 2 * traffic(found, var)
 
 
 def contiguous(found: Sequence[Load], loops: Sequence[Var]) -> Var | None:

@@ -9,6 +9,7 @@ from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
 from jitnet.backends.cuda.codegen import coalescing, fast_math
 from jitnet.backends.cuda.targets import VECTOR
+from jitnet.compiler.analysis.loops import stride_hint
 from jitnet.compiler.ir.dtypes import BOOL, DType
 from jitnet.compiler.ir.expr import (
     FALSE,
@@ -23,14 +24,18 @@ from jitnet.compiler.ir.expr import (
     Source,
     Var,
     const,
+    loads,
     serials,
 )
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import Terms, add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
+from jitnet.compiler.symbolic.shape_env import estimate
 
 _WIDTHS = 8, 4, 2
+_SECTOR, _LINE = 32, 128  # bytes
+_AHEAD = 4  # iterations
 
 
 class CudaEmitter(Emitter):
@@ -189,6 +194,25 @@ class CudaEmitter(Emitter):
                 function.blocks[-1].values.update(texts.items())
                 return texts[load]
         return super()._load(load)
+
+    def prefetch(self, roots: Sequence[Expr], step: Var) -> None:
+        """Prefetches what a long loop streams: its loads would otherwise each wait for memory."""
+        function, lines = self.function, dict[tuple[Source, Expr, int], Load]()
+        for load in loads(*roots) if estimate(step.extent) > 2 * _AHEAD else ():
+            [offset], size = load.index, load.dtype.itemsize
+            is_plain = load.source not in self._targets and not any(x.reads for x in load.args)
+            if (
+                is_plain
+                and function.is_bound(load.free)
+                and stride_hint(offset, step) * size >= _SECTOR
+            ):
+                distance = polynomials.terms(offset).get((), 0)
+                lines[load.source, sub(offset, distance), distance * size // _LINE] = load
+        later: dict[Expr, Expr] = {step: index.minimum(add(step, _AHEAD), sub(step.extent, 1))}
+        for load in lines.values():
+            lanes = function.lanes(load.free)
+            offset, mask = substitute(load.args, later | ({lanes.var: ZERO} if lanes else {}))
+            function.line(f"prefetch_l2({self._address(load.source, offset, mask, None)})")
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         return f"{verb}_aligned" if lanes and self.is_aligned(offset, lanes) else verb

@@ -76,7 +76,8 @@ class _Scan:
                 done = self._at(add(first, n)) | dict(zip(self._carried, states, strict=True))
                 steps.append(kernel.with_roots(rewrite(kernel.roots, done=done)).stores)
                 states = [steps[-1][number].value for number in self._carried.values()]
-            emitter.expect([*states, *(x.value for stores in steps for x in stores)])
+            emitter.expect(values := [*states, *(x.value for stores in steps for x in stores)])
+            emitter.prefetch(values, group)
             steps = [tuple(store for store in own if not store.is_private) for own in steps]
             is_vector = count > 1 and self._width == 1
             stores = self._joined(first, steps) if is_vector else [x for own in steps for x in own]

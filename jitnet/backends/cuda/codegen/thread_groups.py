@@ -9,7 +9,7 @@ from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.targets import WARP
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
-from jitnet.compiler.ir.expr import Const, Reduce, Var
+from jitnet.compiler.ir.expr import Const, Fold, Reduce, Var
 from jitnet.compiler.ir.kernel import Kernel
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
@@ -19,6 +19,8 @@ _SECTOR = 32  # bytes that the cache reads at once
 _LONG = 1024  # row length from which even a short run (a group's channels) is vectorized
 _LASTING = 256  # row length from which too few blocks cost more than a group reduction
 _RAGGED = 16  # threads for a range that data bounds, whose long rows a pass has split
+
+_MAX_STATES = 68  # registers for the states of a serial loop, in all of its lanes
 _SHORTEST_RUN = 8  # the shortest unit-stride loop worth spreading over threads
 
 
@@ -70,10 +72,14 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
     short = coalescing.contiguous(found, [var for loops in shares for var in loops])
     if length >= _LONG and coalescing.traffic(found, short) > by_rows:
         return _interleaved(count, length, coalescing.vector_bytes(found, short), sm_count)
-    if across is None or (kernel.sequential and count < sm_count * _ENOUGH):
+    folds = (len(loop.states) for loop in inner_loops(kernel) if isinstance(loop, Fold))
+    states = max([len(kernel.stores) if kernel.sequential else 0, *folds])
+    has_few_rows = 2 * count < sm_count * _ENOUGH
+    if across is None or (states and (has_few_rows or coalescing.is_gathered(found, across))):
         lanes = 1
     else:
         lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
+        lanes = min(lanes, _power_of_two(_MAX_STATES // max(states, 1)))
     vector = coalescing.vector_bytes(found, across)
     group = _interleaved(-(-count // lanes), length, vector, sm_count)
     return group._replace(across=across, lanes=lanes)

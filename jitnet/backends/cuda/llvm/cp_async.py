@@ -16,8 +16,9 @@ from jitnet.backends.cuda.llvm.shared_tile import swizzle
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
+from jitnet.backends.llvm.memory import advance
 from jitnet.backends.llvm.tiles import Argument, TileType
-from jitnet.backends.llvm.vectors import Vector, bits, build_vector
+from jitnet.backends.llvm.vectors import I64, Vector, bits, build_vector
 
 
 @functools.cache
@@ -133,3 +134,10 @@ class _Pipeline:
             return from_words([word for part in parts for word in words(part)], out.dtype)
 
         return list(map(vector, _as_u32(line, out.rows)))
+
+
+@tiles.intrinsic(lambda *_: None)
+def prefetch_l2(_: None, pointer: Argument, offset: Argument) -> None:
+    """`prefetch_l2(p, offset)`: starts to load an element's sector into the L2 cache."""
+    address = pointer.builder.ptrtoint(advance(pointer.scalar, offset.scalar).value, I64)
+    ptx.ptx(pointer.builder, "prefetch.L2 [$0];", [address])
