@@ -9,6 +9,9 @@ from contextvars import ContextVar
 STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 """Once this event is set, the run in this context ends at its next `check`."""
 
+INTERRUPTED = "a while loop was interrupted"
+"""Among a kernel's errors, this marks one that may never end unless its error flag is set."""
+
 
 def check() -> None:
     """Raises `CancelledError` if the current run has been cancelled."""

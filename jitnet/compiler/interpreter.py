@@ -23,6 +23,7 @@ from jitnet.compiler.ir.expr import (
     Reduce,
     Source,
     Var,
+    While,
     loads,
     walk,
 )
@@ -199,7 +200,12 @@ class Interpreter:
 
     def _fold(self, fold: Fold) -> list[Array]:
         states = self.values(fold.initial)
-        for inner in self._steps(fold.counter):
+        while isinstance(fold, While) and np.any(active := self.active & states[0]):
+            current = replace(
+                self.given(dict(zip(fold.states, states, strict=True))), active=active
+            )
+            states = current.values(fold.yields)
+        for inner in () if isinstance(fold, While) else self._steps(fold.counter):
             current = inner.given(dict(zip(fold.states, states, strict=True)))
             pairs = zip(current.values(fold.yields), states, strict=True)
             states = [np.where(inner.active, new, old) for new, old in pairs]

@@ -69,6 +69,7 @@ FUSION_RULES = (
     Fuser.inline,
     Fuser.flash_attention,
     Fuser.store_from_consumer,
+    Fuser.store_with_sibling,
     Fuser.materialize,  # which splits concatenations and grouped axes
 )
 """From the outputs backwards, the first of these that applies places each `Compute` node."""

@@ -16,8 +16,8 @@ from jitnet.eager.ops.convert import TENSOR_LIKE_TYPES, as_tensor_like, operatio
 from jitnet.errors import BoundsError
 from jitnet.kernels import indexing, movement
 from jitnet.kernels.utils.axes import always_equal
-from jitnet.kernels.utils.shapes import SliceRange, resolve_slice
 from jitnet.lang import Value
+from jitnet.lang.slices import SliceRange, resolve_slice
 from jitnet.lang.values import array_of
 
 _TENSOR_OR_SCALAR = (*TENSOR_LIKE_TYPES, jl.Scalar)
@@ -36,8 +36,13 @@ def take_moved(x: Value, coordinates: Sequence[Value], axes: Sequence[int], firs
 
 
 def is_element(key: Any, ndim: int) -> bool:
-    """Whether `key` names one element by traced indices, as it does inside an op's `process`."""
+    """Whether `key` names one element by traced indices, or a local array, as in a `process`."""
     items = key if isinstance(key, tuple) else (key,)
+    bounds = (
+        x for item in items for x in ((item.start, item.stop) if type(item) is slice else [item])
+    )
+    if any(type(x) is jl.Scalar and jl.as_value(x)._outer for x in bounds):
+        return True
     traced = len(items) == ndim and any(type(item) is jl.Scalar for item in items)
     return traced and not any(isinstance(item, slice | EllipsisType | None) for item in items)
 

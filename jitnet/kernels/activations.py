@@ -109,27 +109,22 @@ def glu(x: Value, axis: int = -1) -> Value:
     return jl.elementwise(lambda signal, gate: signal * jl.sigmoid(gate), *split(x, 2, axis))
 
 
-def _softplus(x: Scalar) -> Scalar:
-    positive = x > 0  # each side takes the form whose exponential cannot overflow
-    return jl.where(positive, x, 0) + jl.log1p(jl.exp(jl.where(positive, -x, x)))
-
-
 @jl.define
 def softplus(x: Value, beta: float = 1.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, a smooth `relu`."""
-    return jl.elementwise(lambda x: _softplus(x * float(beta)) / beta, x)
+    return jl.elementwise(lambda x: jl.softplus(x * float(beta)) / beta, x)
 
 
 @jl.define
 def logsigmoid(x: Value) -> Value:
     """`log(sigmoid(x))`, accurate for large `|x|`."""
-    return jl.elementwise(lambda x: -_softplus(x * -1.0), x)
+    return jl.elementwise(lambda x: -jl.softplus(x * -1.0), x)
 
 
 @jl.define
 def mish(x: Value) -> Value:
     """`x * tanh(softplus(x))`."""
-    return jl.elementwise(lambda x: x * jl.tanh(_softplus(x * 1.0)), x)
+    return jl.elementwise(lambda x: x * jl.tanh(jl.softplus(x * 1.0)), x)
 
 
 @jl.define

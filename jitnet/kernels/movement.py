@@ -130,7 +130,7 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
     if len(slices) > x.ndim:
         raise ShapeError(f"{len(slices)} slices are too many for the shape {x.shape}")
     parts = itertools.chain(slices, itertools.repeat(slice(None)))
-    spans = list(map(shapes.resolve_slice, parts, x.shape))
+    spans = list(map(jl.resolve_slice, parts, x.shape))
     return window(x, [s.start for s in spans], [s.length for s in spans], [s.step for s in spans])
 
 
@@ -199,7 +199,7 @@ def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
     length, cuts = x.shape[axis], integers(indices_or_sections, "indices_or_sections")
     if isinstance(indices_or_sections, Sequence):
         parts = itertools.starmap(slice, itertools.pairwise([None, *cuts, None]))
-        return [narrow(x, axis, *shapes.resolve_slice(part, length)[:2]) for part in parts]
+        return [narrow(x, axis, *jl.resolve_slice(part, length)[:2]) for part in parts]
     if cuts[0] < 1 or length % cuts[0]:
         raise ShapeError(f"axis {axis} of {x.shape} does not split into {cuts[0]} equal pieces")
     return split_sizes(x, [length // cuts[0]] * cuts[0], axis)

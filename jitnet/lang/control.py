@@ -1,4 +1,4 @@
-"""Ops that no formula for one element can express: scatter, scan, sort, and control flow."""
+"""Ops that no formula for one element can express: scatter, scan, and control flow."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from jitnet.compiler.ir.dtypes import (
     BOOL,
-    FLOAT32,
     INT64,
     arithmetic_type,
     is_float,
     is_half,
-    limits,
     sub_byte_format,
 )
 from jitnet.compiler.ir.expr import TRUE, ZERO, Carry, Expr, const
@@ -29,12 +25,12 @@ from jitnet.compiler.ir.graph import (
     ScanOutput,
     Scatter,
     Scope,
-    Sort,
 )
 from jitnet.compiler.symbolic import bounds_checks, build, index
 from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
+from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.errors import ArgumentError, AxisError, DTypeError, ShapeError
-from jitnet.lang.functions import bitcast, cast, clip, isnan, maximum, where
+from jitnet.lang.functions import cast, maximum
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.reductions import trace_recurrence
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
@@ -45,7 +41,7 @@ from jitnet.lang.values import (
     as_value,
     call_with,
     checked,
-    compute,
+    computed,
     domain_of,
     node_of,
     out_of_range,
@@ -113,59 +109,32 @@ def _promoted(base: Value, update: Scalar) -> Value:
     return cast(base, common) if is_float(common) and not is_float(base.dtype) else base
 
 
-def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any]) -> Any:
+def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any], reverse: bool = False) -> Any:
     """The states that `step(state, *index)` goes through along `axis`, starting from `init`.
 
     A state is a scalar or a tuple of them; the result is a value for each. `init` may also be a
-    function of the other axes' indices.
+    function of the other axes' indices. With `reverse`, it starts from the far end.
     """
     axes, trace = domain_of(shape), current()
     axis = normalize_axis(axis, len(axes))
     if callable(init):
         init = call_with(init, axes[:axis] + axes[axis + 1 :])
-    states, initial, yields = trace_recurrence(init, lambda state: call_with(step, axes, state))
+    at = _flipped(axes, axis) if reverse else axes
+    states, initial, yields = trace_recurrence(init, lambda state: call_with(step, at, state))
     carries = tuple(state._expr for state in states if isinstance(state._expr, Carry))
     initial, yields = checked(initial, axes), checked(yields, axes, carries)
     sizes = tuple(map(build.extent, axes))
     node = Scan(sizes, BOOL, axes, axis, carries, tuple(initial), tuple(yields), **trace.place())
     parts = (GetResult(sizes, s.dtype, node, i, **trace.place()) for i, s in enumerate(carries))
-    results = [cast(Value(part), s.dtype) for part, s in zip(parts, states, strict=True)]
+    values = (
+        computed(axes, Scalar(build.load(x, at)), None) if reverse else Value(x) for x in parts
+    )
+    results = [cast(value, state.dtype) for value, state in zip(values, states, strict=True)]
     return pytree.unflatten(pytree.flatten(init)[1], results)
 
 
-def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Value]:
-    """The elements of `x` sorted along `axis`, and where each came from.
-
-    Equal elements keep their order, and NaN counts as the greatest.
-    """
-    x = as_value(x)
-    axis = normalize_axis(axis, x.ndim)
-    length, others = x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
-
-    def key(*index: Scalar) -> Scalar:
-        rank = _rank(x[(*index[:axis], index[-1], *index[axis:-1])])
-        return ~rank if descending else rank
-
-    keys = node_of(compute((*others, length), key))
-    order = Value(Sort(keys.shape, INT64, keys, **current().place()))
-
-    def source(*index: Scalar) -> Scalar:
-        # The clamp changes nothing, but shows the compiler that the position is in range.
-        position: Scalar = order[(*index[:axis], *index[axis + 1 :], index[axis])]
-        return as_scalar(clip(position, 0, length - 1))
-
-    values = compute(x.shape, lambda *i: x[(*i[:axis], source(*i), *i[axis + 1 :])])
-    return values, compute(x.shape, source)
-
-
-def _rank(x: Scalar) -> Scalar:
-    """An int64 that sorts as `x` does."""
-    if not is_float(x.dtype):
-        return bitcast(x ^ 2**63, INT64) if x.dtype == np.uint64 else cast(x, INT64)
-    x = cast(x, FLOAT32) if is_half(x.dtype) else x
-    bits = bitcast(x, f"int{8 * x.dtype.itemsize}")
-    greatest = limits(bits.dtype)[1]
-    return cast(where(isnan(x), greatest, where(bits < 0, -(bits & greatest), bits)), INT64)
+def _flipped(axes: Sequence[Expr], axis: int) -> tuple[Expr, ...]:
+    return tuple(sub(build.extent(i), add(i, 1)) if n == axis else i for n, i in enumerate(axes))
 
 
 def loop(

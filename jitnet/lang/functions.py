@@ -162,6 +162,14 @@ sign: Unary = _formula(
 )
 
 
+def _softplus(x: Scalar) -> Scalar:
+    positive = x > 0  # each side takes the form whose exponential cannot overflow
+    return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
+
+
+softplus: Unary = _formula("softplus", lambda x: _softplus(x * 1.0), gives="`log(1 + exp(x))`")
+
+
 def random(key: Any, *index: Any) -> Scalar:
     """A float32 drawn uniformly from [0, 1): a pure function of an integer key and an index."""
     state = _mixed(convert(key, np.uint64))

@@ -1,8 +1,10 @@
-"""Reductions of a generator over `jl.range`, and the scalar recurrence `jl.fold`."""
+"""Reductions of a generator over `jl.range` or of an array, and the tracing of a recurrence."""
 
 from __future__ import annotations
 
 import builtins
+import copy
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -10,14 +12,24 @@ from typing import Any, TypeAlias
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer
-from jitnet.compiler.ir.expr import ONE, ZERO, Carry, Expr, Fold, FoldResult, Var, const, serials
+from jitnet.compiler.ir.expr import (
+    ZERO,
+    Carry,
+    Const,
+    Expr,
+    const,
+    serials,
+)
 from jitnet.compiler.ir.primitives import identity
+from jitnet.compiler.normalize.builder import freshen
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
+from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.tracing import current, trace_error, user_line
+from jitnet.lang.values import Value, as_value
 from jitnet.utils import pytree
 
 _NOT_A_LOOP = (
@@ -25,6 +37,7 @@ _NOT_A_LOOP = (
     "not in a `for` statement, a list or builtin sum(). Use jl.fold to carry a value, or "
     "Python's range to unroll"
 )
+_MAX_UNROLLED = 256  # terms
 _Term: TypeAlias = tuple[tuple[Expr, ...], Scalar]
 """A term of a reduction, after the variables of the ranges around it."""
 
@@ -69,8 +82,10 @@ class range:
 
 
 def _terms(generator: Iterable[Any]) -> list[_Term]:
-    """Run `generator` symbolically, and collect its terms."""
-    if not isinstance(generator, Iterable) or hasattr(generator, "shape"):
+    """Run `generator` symbolically, and collect its terms. An array stands for its elements."""
+    if hasattr(generator, "shape"):
+        generator = _elements(as_value(generator))
+    if not isinstance(generator, Iterable):
         raise trace_error("a reduction takes a generator, as in jl.sum(x[k] for k in jl.range(n))")
     stack, reduction = current().reductions, _Reduction()
     stack.append(reduction)
@@ -81,7 +96,35 @@ def _terms(generator: Iterable[Any]) -> list[_Term]:
         stack.pop()
     if reduction.broken or reduction.over:
         raise trace_error(_NOT_A_LOOP)
-    return reduction.terms
+    return [own for term in reduction.terms for own in _unrolled(*term)]
+
+
+def _elements(x: Value, *position: Scalar) -> Iterator[Scalar]:
+    if len(position) == x.ndim:
+        yield x[position]
+    else:
+        for i in range(x.shape[len(position)]):
+            yield from _elements(x, *position, i)
+
+
+def _unrolled(over: tuple[Expr, ...], term: Scalar, most: int = _MAX_UNROLLED) -> Iterator[_Term]:
+    """`term` at each value of its innermost ranges, if those index an array in registers."""
+    length = build.extent(over[-1]) if over and over[-1] in current().unrolled else None
+    if not (isinstance(length, Const) and 0 < length.value <= most):
+        yield over, term
+        return
+    steps = [_at(term, over[-1], const(n)) for n in builtins.range(length.value)]
+    columns = (_unrolled(over[:-1], step, most // length.value) for step in steps)
+    yield from (own for row in zip(*columns, strict=True) for own in row)
+
+
+def _at(term: Scalar, var: Expr, value: Expr) -> Scalar:
+    """A copy of `term`, with `value` in place of `var`."""
+    new = copy.copy(term)
+    if var in term._expr.free.union(term._unwrapped.free if term._unwrapped else ()):
+        [new._expr] = substitute([term._expr], {var: value})
+        new._unwrapped = term._unwrapped and substitute([term._unwrapped], {var: value})[0]
+    return new
 
 
 def _combined(op: str, terms: list[tuple[tuple[Expr, ...], Expr]], type: Type) -> Scalar:
@@ -143,6 +186,21 @@ def max(terms: Iterable[Any]) -> Scalar:
 def min(terms: Iterable[Any]) -> Scalar:
     """The least term; NaN if any is, and the type's greatest value if there are none."""
     return _reduced("minimum", *_typed(terms))
+
+
+def logsumexp(terms: Iterable[Any]) -> Scalar:
+    """`log(sum(exp(term)))`, without overflow."""
+    found = [(over, term * 1.0) for over, term in _terms(terms)]
+    common = Type(promote([term._type for _, term in found] or [as_scalar(0.0)._type]).dtype)
+    peak = _reduced("maximum", found, common)._expr
+    is_finite = build.apply("lt", build.apply("abs", peak), const(math.inf, peak.dtype))
+    shift = build.apply("where", is_finite, peak, const(0, peak.dtype))  # inf - inf would be NaN
+    shift, exps = build.apply("stop_gradient", shift), []
+    for over, term in found:
+        fresh, [own] = freshen(over, term._to(common))
+        exps.append(((*fresh,), build.apply("exp", build.apply("sub", own, shift))))
+    total = build.apply("log", _combined("add", exps, common)._expr)
+    return Scalar(build.apply("add", shift, total), common)
 
 
 def any(terms: Iterable[Any]) -> Scalar:
@@ -223,14 +281,3 @@ def trace_recurrence(
             first = list(map(Scalar._to, initial, carriers))
             return states, first, list(map(Scalar._to, updates, carriers))
         types = promoted
-
-
-def fold(n: Any, init: Any, step: Callable[[Scalar, Any], Any]) -> Any:
-    """Carries a scalar, or a tuple of them, through `step(k, state)` for `k` in `range(n)`."""
-    counter = Var(next(serials), as_index(n, "a count"))
-    k = Scalar(ZERO if counter.extent is ONE else counter, INDEX)
-    states, initial, updates = trace_recurrence(init, lambda state: step(k, state))
-    carries = tuple(state._expr for state in states if isinstance(state._expr, Carry))
-    folded = Fold(counter, carries, tuple(initial), tuple(updates))
-    results = [Scalar(FoldResult(folded, i), state._type) for i, state in enumerate(states)]
-    return pytree.unflatten(pytree.flatten(init)[1], results)

@@ -36,7 +36,7 @@ from jitnet.compiler.ir.dtypes import (
 from jitnet.compiler.ir.expr import Const, Expr, const
 from jitnet.compiler.ir.primitives import PRIMITIVES, Accepts
 from jitnet.compiler.symbolic import build, index
-from jitnet.errors import DTypeError, JitnetError, TraceError
+from jitnet.errors import DTypeError, JitnetError, ShapeError, TraceError
 from jitnet.lang.operators import Operators
 from jitnet.lang.promotion import Type, demoted, operand_type, promote
 from jitnet.lang.tracing import ACTIVE, current, is_library, trace_error, user_line
@@ -66,7 +66,15 @@ class Traced(Operators):
             "a traced value has no truth value: use jl.where instead of `if`, jl.minimum and "
             "jl.maximum instead of min() and max(), and &, | and ~ instead of and, or and not"
         )
-        return bool(self._concretize(advice))
+        try:
+            return bool(self._concretize(advice))
+        except TraceError:
+            if not re.search(r"\n\s*while\b", user_line()):
+                raise
+            raise trace_error(
+                "Python's `while` cannot test a traced value: use jl.while_loop(proceed, step, "
+                "init) for one element, or jl.loop with proceed= for whole tensors"
+            ) from None
 
     def __float__(self) -> float:
         try:
@@ -335,7 +343,12 @@ def as_scalar(x: Any) -> Scalar:
     if isinstance(x, np.generic | np.ndarray) and x.ndim == 0:
         return Scalar(const(x.item(), as_dtype(x.dtype)))
     if hasattr(x, "_traced"):
-        return typing.cast(Scalar, x._traced()[()])
+        if (value := x._traced()).ndim:
+            raise ShapeError(
+                f"expected one element, but got an array of shape {value.shape}: index it, or "
+                f"reduce it{user_line()}"
+            )
+        return typing.cast(Scalar, value[()])
     got = "None; is a `return` missing?" if x is None else f"a {type(x).__name__}"
     raise trace_error(f"expected a number or a traced scalar, but got {got}")
 

@@ -58,6 +58,7 @@ def vector(items: Sequence[Any], dtype: DTypeLike = "int64") -> Value:
     """A vector of a few numbers, sizes or scalars."""
 
     def process(i: Scalar) -> Any:
+        current().unrolled.add(i._expr)
         *others, element = [as_scalar(x)._stored(as_dtype(dtype)) for x in items] or [ZERO]
         for position, other in reversed(list(enumerate(others))):
             element = build.apply("where", (i <= position)._expr, other, element)

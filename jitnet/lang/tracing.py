@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from jitnet.compiler.ir.dtypes import DType
-from jitnet.compiler.ir.expr import const
+from jitnet.compiler.ir.expr import TRUE, Expr, const
 from jitnet.compiler.ir.graph import Input, Node, Origin, Precision, Scope
 from jitnet.compiler.symbolic.shape_env import ShapeGuards
 from jitnet.compiler.symbolic.shape_eval import ShapeEvaluator
@@ -71,6 +71,10 @@ class Trace:
     scope: Scope | None = None
     reductions: list[Any] = field(default_factory=list)
     """The reductions whose generators are running, innermost last."""
+    unrolled: set[Expr] = field(default_factory=set)
+    """The variables that index an array in registers. A reduction over one is unrolled."""
+    predicate: Expr = TRUE
+    """In a lifted loop's step: whether this element takes it."""
     captured: dict[int, tuple[Any, Node]] = field(default_factory=dict)
     """Outside objects that the trace has read, by identity. An `Input` is read at each call."""
     calls: list[OpCall] = field(default_factory=list)
@@ -118,6 +122,10 @@ class Trace:
     def place(self) -> dict[str, Any]:
         """The `origin` and `scope` keywords for a new node."""
         return {"origin": self.origin, "scope": self.scope}
+
+    def counters(self) -> set[Expr]:
+        """The counters of the loops that are open."""
+        return {scope.counter for scope in self.scopes()}
 
     def scopes(self) -> Iterator[Scope]:
         """The loops that are open, innermost first."""

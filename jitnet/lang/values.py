@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import NoneType
 from typing import Any, NoReturn, Self, TypeAlias
 
@@ -15,11 +15,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, complex_type, part_type
-from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Var, const
-from jitnet.compiler.ir.graph import Compute, Constant, Node
+from jitnet.compiler.ir.expr import TRUE, ZERO, Carry, Expr, Var, const
+from jitnet.compiler.ir.graph import Compute, Constant, Node, static_shape
 from jitnet.compiler.symbolic import bounds_checks, build, index
+from jitnet.compiler.symbolic.rewriting import inline
 from jitnet.errors import BoundsError, DTypeError, ShapeError, TraceError
+from jitnet.lang import slices
 from jitnet.lang.scalars import INDEX, Scalar, Traced, as_index, as_scalar, from_expr, operate
+from jitnet.lang.slices import SliceRange
 from jitnet.lang.tracing import ACTIVE, Trace, current, depend_on, trace_error, user_line
 from jitnet.utils import pytree
 
@@ -30,6 +33,12 @@ Shape: TypeAlias = tuple[int, ...]
 _MOST_AXES = 64  # as in numpy
 _MOST_ELEMENTS = 1 << 59  # the offset of any byte then fits in 64 bits
 
+_NOT_LOCAL = (
+    "a tensor cannot depend on an index of the `process` around it: such a local array can only be "
+    "indexed, reduced, sorted, or carried by jl.fold or jl.while_loop"
+)
+_FEW_ELEMENTS = 32  # of an array that is computed from a loop's state, and so kept in registers
+
 _WORTH_ALIGNING = 1 << 14  # elements
 _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}
 """Maps numpy's default types for Python numbers to jitnet's."""
@@ -38,10 +47,14 @@ _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np
 class Value(Traced):
     """A tensor inside a trace. `x[i, j]` reads one element; operators work on all, broadcasting."""
 
-    __slots__ = ("_node", "_retyped", "_trace", "shape")
+    __slots__ = ("_is_unrolled", "_node", "_outer", "_retyped", "_trace", "shape")
 
     def __init__(self, node: Node) -> None:
         self._node, self._trace = node, current()
+        self._outer: frozenset[Expr] = frozenset()
+        """For a local array: the indices and states of the enclosing `process` that it reads."""
+        self._is_unrolled = False
+        """Whether it is a local array in registers, over which loops are unrolled."""
         self.shape: Shape = tuple(map(from_expr, node.shape))
         self._retyped: Callable[[DType], Value] | None = None
         """For a value made only of Python numbers and indices: recomputes it in another type."""
@@ -66,18 +79,39 @@ class Value(Traced):
             raise trace_error("a value with no axes has no len()")
         return int(self.shape[0])
 
-    def __iter__(self) -> NoReturn:
-        raise trace_error(
-            "cannot iterate over a traced value: index it with jl.range, under jl.sum"
-        )
+    def __iter__(self) -> Iterator[Scalar]:
+        if not (self._outer and self.ndim == 1 and type(self.shape[0]) is int):
+            raise trace_error(
+                "cannot iterate over a traced value: index it with jl.range, under jl.sum"
+            )
+        return (self[n] for n in range(self.shape[0]))
 
     def __getitem__(self, position: Any) -> Scalar:
-        node, indices = node_of(self), position_in(self, position)
-        holds = bounds_checks.unproven(indices, node.shape, self._trace.guards)
-        element = build.load(node, indices, holds)
+        if slices.has_slices(items := _items(position)):
+            return self._sliced(slices.resolve(items, self.shape))  # type: ignore[return-value]
+        indices = position_in(self, position)
+        holds = bounds_checks.unproven(indices, self._node.shape, self._trace.guards)
+        element = self._element(indices, holds)
         if holds is not TRUE:
             element = build.asserted(holds, element, out_of_range(self))
         return Scalar(element)
+
+    def _element(self, indices: tuple[Expr, ...], mask: Expr) -> Expr:
+        if not (self._outer and ACTIVE.get() is self._trace):
+            return build.load(node_of(self), indices, mask)
+        assert isinstance(self._node, Compute)
+        if self._is_unrolled:
+            self._trace.unrolled.update(*(i.free for i in indices if not i.reads))
+        return inline(self._node, indices, mask)
+
+    def _sliced(self, items: list[Any]) -> Value:
+        def element(*position: Scalar) -> Any:
+            own = iter(position)
+            at = [(x, next(own) if x is None or isinstance(x, SliceRange) else None) for x in items]
+            return self[[x if i is None else x.start + x.step * i for x, i in at if x is not None]]
+
+        shape = (1 if x is None else x.length for x in items if x is None or type(x) is SliceRange)
+        return compute(tuple(shape), element)
 
     def __setitem__(self, position: Any, value: Any) -> NoReturn:
         raise trace_error("values cannot be written to: return the element, or use jl.scatter")
@@ -98,14 +132,19 @@ class Value(Traced):
 Operand: TypeAlias = Value | Scalar | float
 
 
+def _items(position: Any) -> Sequence[Any]:
+    return position if isinstance(position, tuple | list) else (position,)
+
+
 def position_in(x: Value, position: Any) -> tuple[Expr, ...]:
     """`position` as one index expression for each axis of `x`."""
-    items = position if isinstance(position, tuple | list) else (position,)
-    if any(isinstance(i, slice) or i is None or i is Ellipsis for i in items):
-        raise trace_error("x[...] reads one element and takes no slices: use jl.compute for a part")
+    if slices.has_slices(items := _items(position)):
+        raise trace_error("this index names one element, and so takes no slices")
     if len(items) != x.ndim:
+        advice = "; a row is x[i, :]" * (0 < len(items) < x.ndim)
         raise ShapeError(
-            f"an element of shape {x.shape} needs {x.ndim} indices, not {len(items)}{user_line()}"
+            f"an element of shape {x.shape} needs {x.ndim} indices, not {len(items)}{advice}"
+            f"{user_line()}"
         )
     return tuple(map(as_index, items))
 
@@ -140,6 +179,8 @@ def node_of(x: Any) -> Node:
             "a traced value was used outside the op or loop that made it: return it, or keep it "
             "in a jn.Variable"
         )
+    if value._outer:
+        raise trace_error(_NOT_LOCAL)
     return value._node
 
 
@@ -177,8 +218,8 @@ def load(x: Any, index: Any, other: Any = 0) -> Scalar:
     """`x[index]`, or `other` where the index is out of range."""
     x = as_value(x)
     position = position_in(x, index)
-    holds = build.inside(position, node_of(x).shape)
-    element = Scalar(build.load(node_of(x), position, holds))
+    holds = build.inside(position, x._node.shape)
+    element = Scalar(x._element(position, holds))
     if x.dtype == bool and isinstance(other, int) and other in (0, 1):
         other = bool(other)
     return operate("where", Scalar(holds), element, other)
@@ -219,10 +260,10 @@ def call_with(function: Callable[..., Any], axes: Sequence[Expr], *before: Any) 
 def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] = ()) -> list[Expr]:
     """Merge the bounds checks of a node's formulas into one, or raise now if one must fail."""
     trace = current()
-    loops = [*axes, *(scope.counter for scope in trace.scopes())]
+    loops = [*axes, *trace.counters()]
     allowed = {*loops, *bound}
     if not all(root.free <= allowed for root in roots):
-        raise trace_error("a tensor cannot depend on an index of the `process` around it")
+        raise trace_error(_NOT_LOCAL)
     if all(_runs(axis, trace) for axis in loops) and all(s.exact for s in trace.scopes()):
         for check in bounds_checks.certain_checks(roots, trace.guards):
             if bounds_checks.must_fail(check.holds, trace.guards):
@@ -239,20 +280,49 @@ def _runs(axis: Expr, trace: Trace) -> bool:
 
 
 def compute(shape: Any, process: Callable[..., Any], dtype: DTypeLike | None = None) -> Value:
-    """The value whose element at each index of `shape` is `process(*index)`."""
+    """The value whose element at each index of `shape` is `process(*index)`.
+
+    A `process` that returns a tuple gives a tuple of values. Inside another `process`, the result
+    is a local array.
+    """
     axes = domain_of(shape)
-    element = as_scalar(call_with(process, axes))
-    value = _computed(axes, element, None if dtype is None else as_dtype(dtype))
-    if dtype is None and element._type.weak:
-        value._retyped = functools.partial(_computed, axes, element)
+
+    def value_of(result: Any) -> Any:
+        if isinstance(result, tuple):
+            values = map(value_of, result)
+            return result._make(values) if hasattr(result, "_make") else tuple(values)
+        element = as_scalar(result)
+        value = computed(axes, element, None if dtype is None else as_dtype(dtype))
+        if dtype is None and element._type.weak:
+            value._retyped = functools.partial(computed, axes, element)
+        return value
+
+    return typing.cast(Value, value_of(call_with(process, axes)))
+
+
+def computed(axes: tuple[Expr, ...], element: Scalar, dtype: DType | None) -> Value:
+    """The value that is `element` over `axes`. It is local if that has other free variables."""
+    trace, body, sizes = current(), element._stored(dtype), tuple(map(build.extent, axes))
+    outer = body.free.difference(axes, trace.counters())
+    [body] = [body] if outer else checked([body], axes)
+    body = const(0, body.dtype) if ZERO in sizes else body
+    value = Value(Compute(sizes, body.dtype, axes, body, **trace.place()))
+    if outer and ZERO not in sizes:
+        is_small = (shape := static_shape(sizes)) is not None and math.prod(shape) <= _FEW_ELEMENTS
+        follows_state = is_small and any(isinstance(x, Carry) for x in outer)
+        value._outer = outer
+        value._is_unrolled = follows_state or not trace.unrolled.isdisjoint(axes)
     return value
 
 
-def _computed(axes: tuple[Expr, ...], element: Scalar, dtype: DType | None) -> Value:
-    [body] = checked([element._stored(dtype)], axes)
-    sizes = tuple(map(build.extent, axes))
-    body = const(0, body.dtype) if ZERO in sizes else body
-    return Value(Compute(sizes, body.dtype, axes, body, **current().place()))
+def full(shape: Any, value: Any, dtype: DTypeLike | None = None) -> Value:
+    """The array whose every element is the scalar `value`."""
+    return compute(shape, lambda *_: value, dtype)
+
+
+def zeros(shape: Any, dtype: DTypeLike | None = None) -> Value:
+    """An array of zeros, which are float32 by default."""
+    return full(shape, 0.0, dtype)
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:

@@ -11,6 +11,8 @@ import numpy as np
 import jitnet as jn
 import jitnet.lang as jl
 
+from . import local_forms
+
 LENGTHS = (2, 5, 16, 33, 40, 64, 70)
 WIDTHS = (1, 3, 5, 8, 17)
 TOLERANCES = {"float32": 1e-4, "float64": 1e-4, "float16": 1e-2}
@@ -458,7 +460,17 @@ class Recurrent(NamedTuple):
         )
 
 
-FORMS = (*[Pairwise] * 5, Chosen, Stencil, Einsum, Relative, Taps, Pieces, Recurrent)
+FORMS = (
+    *[Pairwise] * 5,
+    Chosen,
+    Stencil,
+    Einsum,
+    Relative,
+    Taps,
+    Pieces,
+    Recurrent,
+    *local_forms.FORMS,
+)
 
 
 def gradient_of(op, arrays):

@@ -43,11 +43,12 @@ def refusal(process, error=jn.TraceError):
         (lambda x, i: jl.sum([x[k] for k in jl.range(5)]), "generator"),
         (lambda x, i: jl.sum(sum(x[k] for k in jl.range(5)) for _ in jl.range(2)), "builtin sum"),
         (lambda x, i: jl.sum(x[k] for k in jl.range(5) if k != i), "jl.where"),
-        (lambda x, i: jl.sum(x), "generator"),
+        (lambda x, i: jl.sum(x[i]), "generator"),
         (lambda x, i: sum(x), "jl.range"),
-        (lambda x, i: x[i:], "no slices"),
+        (lambda x, i: x[i:], "jl.range(start, stop)"),
+        (lambda x, i: jl.load(x, slice(2)), "no slices"),
         (lambda x, i: jl.compute(i, lambda j: x[j])[0], "depends on data or on an index"),
-        (lambda x, i: jl.compute(5, lambda j: x[i] * x[j])[0], "cannot depend on an index"),
+        (lambda x, i: jl.scan(5, 0, 0.0, lambda s, j: s + x[i])[0], "cannot depend on an index"),
         (lambda x, i: jl.fold(3, (0, 0), lambda k, s: s[0]), "must return 2 values"),
     ],
 )
@@ -116,3 +117,11 @@ def test_an_index_cannot_outlive_its_reduction():
         return jl.sum(x[(last := k)] for k in jl.range(5)) + x[last]
 
     assert "index" in refusal(process)
+
+
+def test_a_while_statement_points_to_while_loop():
+    def process(x, i):
+        while x[i] > 0:
+            i += 1
+
+    assert "jl.while_loop" in refusal(process)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from jitnet.backends.codegen.accesses import MemoryEmitter, combine_text
+from jitnet.backends.codegen.source import Lanes
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     Apply,
@@ -16,6 +17,7 @@ from jitnet.compiler.ir.expr import (
     FoldResult,
     Reduce,
     Var,
+    While,
     const,
     serials,
     walk,
@@ -145,13 +147,29 @@ class Emitter(MemoryEmitter):
     def prefetch(self, roots: Sequence[Expr], step: Var) -> None:
         """Emits prefetches for a later `step` of a serial loop. Devices override this."""
 
+    def _while(self, running: str, lanes: Lanes | None) -> AbstractContextManager[object]:
+        """Opens a loop that runs while any lane is `running`. Lanes past the end never start."""
+        function, condition = self.function, f"any_lane({running})" if lanes else running
+        if lanes and lanes.remaining:
+            function.line(f"{running} = {running} & tail_mask({lanes.remaining}, {lanes.width})")
+        return function.block(f"while {self._interruptible(condition)}")
+
+    def _interruptible(self, condition: str) -> str:
+        """A loop's `condition`, which the host may override. Devices override this."""
+        return condition
+
     def _fold(self, fold: Fold) -> list[str]:
         function, lanes = self.function, self.function.lanes(fold.free)
         width = lanes.width if lanes else 1
         initial = (self._broadcast(self.value(first), 1, width) for first in fold.initial)
         names = [function.assign("state", text) for text in initial]
         self.hoist(fold.yields)
-        with self.loop(fold.counter, function.fresh("k")):
+        is_while = isinstance(fold, While)
+        with (
+            self._while(names[0], lanes)
+            if is_while
+            else self.loop(fold.counter, function.fresh("k"))
+        ):
             block = function.blocks[-1]
             block.bound.update(fold.states)
             block.values.update(zip(fold.states, names, strict=True))

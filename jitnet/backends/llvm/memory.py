@@ -236,3 +236,10 @@ def require(_: None, error: Argument, holds: Argument, number: Argument) -> None
         passed &= row
     with builder.if_then((~passed).any(), likely=False):
         builder.store(code, ptr)
+
+
+@intrinsic(lambda _: TileType("b8"))
+def is_clear(_: TileType, error: Argument) -> list[Vector]:
+    """`is_clear(error)`: whether no thread has set the error flag yet."""
+    flag = error.builder.load_atomic(error.scalar.value, "monotonic", 8, typ=I64)
+    return [Vector(error.builder, flag, "i64").compare("==", 0)]

@@ -237,6 +237,12 @@ def masked_update(out: TileType, new: Argument, old: Argument, count: Argument) 
     return [fresh.like(if_else(new.builder, full, lambda: fresh.value, mixed))]
 
 
+@intrinsic(lambda _: TileType("b8"))
+def any_lane(_: TileType, mask: Argument) -> list[Vector]:
+    """`any_lane(mask)`: whether it holds in some lane."""
+    return [Vector(mask.builder, mask.scalar.any(), "b8")]
+
+
 COMBINERS: dict[str, Callable[[Vector, Vector], Vector]] = {
     "add": Vector.__add__,
     "mul": Vector.__mul__,

@@ -10,7 +10,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from jitnet.compiler.ir.dtypes import BOOL, INT64, DType, is_float
 from jitnet.utils import locks
@@ -96,6 +96,11 @@ class Const(Expr):
     def value(self) -> Any:
         """The Python number."""
         return float.fromhex(self.literal) if isinstance(self.literal, str) else self.literal
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate(Const):
+    """The value that cost models take for a number that is unknown."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,6 +229,24 @@ class Fold(Expr):
         self._derive(BOOL, (self.counter, *self.initial, *self.yields), 8, reads=True)
         vars(self)["free"] = self.free.difference(self.states, [self.counter])
 
+    def with_state(self, state: Carry, initial: Expr, update: Expr) -> Self:
+        """The loop with one more state."""
+        parts = (*self.states, state), (*self.initial, initial), (*self.yields, update)
+        return type(self)(self.counter, *parts)
+
+
+@dataclass(frozen=True, eq=False)
+class While(Fold):
+    """A fold that ends once its first state is false. No step changes any state from then on.
+
+    No step reads the counter. Its extent is `UNKNOWN_LENGTH`, or else the longest run's length.
+    """
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it equals the plain fold over its counter."""
+        return self.counter.extent is not UNKNOWN_LENGTH
+
 
 @dataclass(frozen=True, eq=False)
 class FoldResult(Expr):
@@ -257,6 +280,7 @@ ZERO: Expr = const(0)
 ONE: Expr = const(1)
 FALSE: Expr = const(False, BOOL)
 TRUE: Expr = const(True, BOOL)
+UNKNOWN_LENGTH: Expr = Estimate(64, INT64)
 
 
 def walk(

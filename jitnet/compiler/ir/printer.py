@@ -22,6 +22,7 @@ from jitnet.compiler.ir.expr import (
     RuntimeSize,
     Symbol,
     Var,
+    While,
     walk,
 )
 from jitnet.compiler.ir.kernel import Kernel
@@ -59,6 +60,8 @@ def _format(expr: Expr, names: dict[Expr, str]) -> str:
         case Reduce(op, over):
             ranges = " ".join(f"for {names[var]} < {names[var.extent]}" for var in over)
             return f"{op}({args[-1]} {ranges})"
+        case While():
+            return f"while({', '.join(args[1:])})"
         case Fold(counter):
             return f"fold({', '.join(args[1:])} for {args[0]} < {names[counter.extent]})"
         case FoldResult(_, position):

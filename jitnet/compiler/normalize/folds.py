@@ -22,6 +22,7 @@ from jitnet.compiler.ir.expr import (
     Fold,
     FoldResult,
     Reduce,
+    While,
     const,
     serials,
     walk,
@@ -62,11 +63,12 @@ def needed_by(fold: Fold, roots: Iterable[Expr]) -> list[int]:
 
 
 def restricted(fold: Fold, positions: list[int]) -> Fold:
-    """The fold of only the states at `positions`."""
+    """The fold of only the states at `positions`, and of the one that ends it."""
+    positions = sorted({0, *positions}) if isinstance(fold, While) else positions
     states, initial, yields = (
         tuple(part[n] for n in positions) for part in (fold.states, fold.initial, fold.yields)
     )
-    return Fold(fold.counter, states, initial, yields)  # type: ignore[arg-type]
+    return type(fold)(fold.counter, states, initial, yields)  # type: ignore[arg-type]
 
 
 def as_accumulation(fold: Fold, position: int) -> Accumulation | None:

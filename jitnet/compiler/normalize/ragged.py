@@ -31,6 +31,7 @@ from jitnet.compiler.ir.expr import (
     Load,
     Reduce,
     Var,
+    While,
     const,
     loads,
     variables,
@@ -274,6 +275,8 @@ def speculated(expr: Expr, padded: Padding, guard: Callable[[Expr], Expr]) -> Ex
                 return load
             case Reduce("add", over, Apply("mul") as term) if is_float(term.dtype):
                 return build.reduce("add", over, guarded(term))
+            case While():
+                return build.started_if(new, inside)
             case Assert(holds, value, message):
                 return build.asserted(
                     build.apply("or", build.apply("not", inside), holds), value, message

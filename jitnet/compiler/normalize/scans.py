@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.loops import is_costly
-from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Fold, walk
+from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Fold, While, walk
 from jitnet.compiler.ir.graph import Scan
 from jitnet.compiler.normalize import folds, ragged
 from jitnet.compiler.normalize.builder import freshen
@@ -18,6 +18,10 @@ from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.errors import GradientError
 
 _LANES = 16
+_UNCOUNTED = (
+    "jl.while_loop has a gradient only outside jl.scan and jl.loop, and only if what needs the "
+    "gradient was an operand or was read before it; otherwise use jl.fold with jl.where"
+)
 
 
 class _Scanned(NamedTuple):
@@ -65,6 +69,8 @@ class Scans:
         own = folds.restricted(fold, positions)
         if own in self._scans:
             return self._scans[own]
+        if isinstance(own, While) and not own.is_bounded:
+            raise GradientError(_UNCOUNTED)
         updates = [self._with_staged_inputs(x) for x in own.yields]
         padded = ragged.pad(own.counter, updates, stays_inside=self._stager.is_checked)
         if padded is None:

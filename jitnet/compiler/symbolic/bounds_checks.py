@@ -23,6 +23,7 @@ from jitnet.compiler.ir.expr import (
     FoldResult,
     Reduce,
     Var,
+    While,
     serials,
     walk,
 )
@@ -107,7 +108,10 @@ def gather_checks(roots: Sequence[Expr]) -> tuple[list[Expr], Expr, str]:
             failures[expr] = _union([*inner, cases])
             return args[1]
         clean = rebuild(expr, args)
-        if any(inner):
+        if isinstance(clean, While) and any(inner):
+            clean = _stopping(clean, inner)
+            failures[expr] = [FoldResult(clean, len(clean.states) - 1)]
+        elif any(inner):
             failures[expr] = _failures(expr, args, inner)
         return clean
 
@@ -126,9 +130,10 @@ def _failures(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Exp
         case Apply("where"):
             otherwise = build.apply("not", args[0])
             return _union([inner[0], only_if(args[0], inner[1]), only_if(otherwise, inner[2])])
-        case Apply("and" | "or" as op) if expr.dtype == BOOL and not all(inner):
-            sound = args[0] if inner[1] else args[1]  # this side may short-circuit the other
-            return only_if(sound if op == "and" else build.apply("not", sound), _union(inner))
+        case Apply("and" | "or" as op) if expr.dtype == BOOL:  # a sound side may decide it alone
+            left, right = (x if op == "and" else build.apply("not", x) for x in args)
+            right = build.apply("or", right, _either(inner[1]))
+            return _union([only_if(right, inner[0]), only_if(left, inner[1])])
         case Reduce():
             failure = _either(inner[-1])
             anywhere = build.reduce("maximum", _needed(args[:-1], failure), failure)
@@ -137,11 +142,21 @@ def _failures(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Exp
             fold, failed = rebuild(expr, args), Carry(next(serials), BOOL)
             assert isinstance(fold, Fold)
             during = _either([failed, *_union(inner[len(states) + 1 :])])
-            tracked = Fold(
-                fold.counter, (*states, failed), (*fold.initial, FALSE), (*fold.yields, during)
-            )
+            tracked = fold.with_state(failed, FALSE, during)
             return _union([*inner[: len(states) + 1], [FoldResult(tracked, len(states))]])
     return _union(inner)
+
+
+def _stopping(loop: While, inner: list[list[Expr]]) -> While:
+    """`loop`, with a last state that says whether an assert has failed. It then stops."""
+    middle, failed = len(loop.states) + 1, Carry(next(serials), BOOL)
+    before, during = (_either(_union(cases)) for cases in (inner[:middle], inner[middle:]))
+    initial, yields = (
+        (build.all_of([build.apply("not", failure), values[0]]), *values[1:])
+        for failure, values in ((before, loop.initial), (during, loop.yields))
+    )
+    stops = While(loop.counter, loop.states, initial, yields)
+    return stops.with_state(failed, before, _either([failed, during]))
 
 
 def _needed(loops: Sequence[Expr], body: Expr) -> list[Expr]:

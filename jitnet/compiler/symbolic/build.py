@@ -30,6 +30,7 @@ from jitnet.compiler.ir.expr import (
     Reduce,
     Source,
     Var,
+    While,
     const,
 )
 from jitnet.compiler.ir.graph import Constant, Node
@@ -287,6 +288,12 @@ def reduce(op: str, over: Iterable[Expr], body: Expr) -> Expr:
 def asserted(holds: Expr, value: Expr, message: str) -> Expr:
     """`value`, with a run-time check that raises IndexError where `holds` is false."""
     return value if holds is TRUE else Assert(holds, value, message)
+
+
+def started_if(loop: While, condition: Expr) -> While:
+    """`loop`, but taking no step where `condition` is false: there it might never end."""
+    first = apply("where", condition, loop.initial[0], FALSE)
+    return While(loop.counter, loop.states, (first, *loop.initial[1:]), loop.yields)
 
 
 def extent(axis: Expr) -> Expr:

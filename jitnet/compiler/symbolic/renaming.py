@@ -51,7 +51,7 @@ class Renaming:
                 renamed = tuple(s for s in self.exprs(states) if isinstance(s, Carry))
                 fold = rebuild(expr, args)
                 assert isinstance(fold, Fold)
-                return Fold(fold.counter, renamed, fold.initial, fold.yields)
+                return type(fold)(fold.counter, renamed, fold.initial, fold.yields)
         return rebuild(expr, args)
 
 

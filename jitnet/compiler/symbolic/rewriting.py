@@ -19,6 +19,7 @@ from jitnet.compiler.ir.expr import (
     Poly,
     Reduce,
     Var,
+    While,
     const,
     serials,
     variables,
@@ -50,7 +51,7 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             # A fold of one step keeps a counter, though nothing reads it.
             counter = args[0] if isinstance(args[0], Var) else Var(counter.serial, ONE)
             middle = len(states) + 1
-            return Fold(counter, states, tuple(args[1:middle]), tuple(args[middle:]))
+            return type(expr)(counter, states, tuple(args[1:middle]), tuple(args[middle:]))
         case FoldResult(_, position):
             assert isinstance(args[0], Fold)
             return FoldResult(args[0], position)
@@ -93,7 +94,7 @@ def substitute(roots: Iterable[Expr], values: Mapping[Expr, Expr]) -> list[Expr]
 
 
 def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
-    """`where(mask, expr, 0)`, with `mask` also predicating each load and assert in `expr`."""
+    """`where(mask, expr, 0)`, with `mask` also predicating each load, assert and while loop."""
 
     def guard(part: Expr, args: list[Expr]) -> Expr:
         match part:
@@ -102,7 +103,8 @@ def _restrict(expr: Expr, mask: Expr, spared: Iterable[Expr]) -> Expr:
             case Assert(message=message):
                 excused = build.apply("or", build.apply("not", mask), args[0])
                 return build.asserted(excused, args[1], message)
-        return rebuild(part, args)
+        new = rebuild(part, args)
+        return build.started_if(new, mask) if isinstance(new, While) else new
 
     [guarded] = rewrite([expr], guard, enter=lambda part: part.reads, done={v: v for v in spared})
     return build.apply("where", mask, guarded, const(0, expr.dtype))

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT64, INT32, INT64, is_float
-from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Fold, Var, const, loads
+from jitnet.compiler.ir.expr import ZERO, Apply, Expr, Fold, Var, While, const, loads
 from jitnet.compiler.ir.graph import Compute, Loop, Node, Scan, Scatter, Sort
 from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.graph.exporting.builder import (
     Inexpressible,
@@ -66,11 +67,17 @@ def _recurrence(
     def vectorized(exprs: Sequence[Expr]) -> list[OnnxValue]:
         return [ctx.expand(ctx.evaluate(expr), axes) for expr in exprs]
 
-    def step(values: list[OnnxValue]) -> tuple[None, list[OnnxValue]]:
+    def step(values: list[OnnxValue]) -> tuple[OnnxValue | None, list[OnnxValue]]:
         ctx.bound.update(zip(recurrence.states, (Broadcast(w, axes) for w in values), strict=True))
-        return None, vectorized(recurrence.yields) * copies
+        following = vectorized(recurrence.yields)
+        if not isinstance(recurrence, While):
+            return None, following * copies
+        running = ctx.graph.node("ReduceSum", following[0].cast(INT64), keepdims=0)
+        return running.cast(BOOL), following
 
-    count = ctx.scalar(build.extent(counter))
+    count = ctx.scalar(
+        const(LARGEST_SIZE) if isinstance(recurrence, While) else build.extent(counter)
+    )
     return _emit_loop(ctx, counter, count, vectorized(recurrence.initial), step)
 
 

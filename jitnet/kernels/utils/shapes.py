@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
@@ -60,37 +59,3 @@ def surviving_axes(shape: Shape, axis: Axes) -> list[int]:
     if any(shape[k] != 1 for k in axes):
         raise ShapeError(f"only axes of one element can be squeezed, not {axis} of {shape}")
     return [k for k in range(len(shape)) if k not in axes]
-
-
-class SliceRange(NamedTuple):
-    """The indices that a slice selects on one axis."""
-
-    start: int
-    length: int
-    step: int = 1
-
-
-def resolve_slice(part: slice, size: int) -> SliceRange:
-    """What `part` selects from `size` elements, by Python's rules.
-
-    Bounds are clamped by comparing, not by `jl.minimum`: the guards change only where a slice
-    starts to overhang, and the length stays as simple as its bounds.
-    """
-    step = 1 if part.step is None else part.step
-    if step == 0:
-        raise ArgumentError("the step of a slice must not be zero")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def clamped(bound: int | None, default: int) -> int:
-        if bound is None:
-            return default
-        if bound < 0:
-            return low if bound < low - size else bound + size
-        return min(bound, high)
-
-    start = clamped(part.start, low if step > 0 else high)
-    stop = clamped(part.stop, high if step > 0 else low)
-    distance = stop - start if step > 0 else start - stop
-    if distance <= 0:
-        return SliceRange(0, 0)
-    return SliceRange(start, (distance - 1) // abs(step) + 1, step)

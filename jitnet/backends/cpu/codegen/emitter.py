@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from jitnet.backends.cancellation import INTERRUPTED
 from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
 from jitnet.backends.codegen.vectorization import has_uniform_bounds
@@ -105,6 +106,11 @@ class CpuEmitter(Emitter):
         fastest_first = (self._grid_axes[rank][0] for rank in sorted(self._grid_axes, reverse=True))
         bounds = (f"{name}_{end}" for name in fastest_first for end in ("start", "stop"))
         return self.function.text(f'{name}: "bound {n}"' for n, name in enumerate(bounds))
+
+    def _interruptible(self, condition: str) -> str:
+        errors = self.function.errors
+        errors.setdefault(INTERRUPTED, len(errors) + 1)
+        return f"{condition} & is_clear(error)"
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         var, rows = self._consecutive, self.function.rows(offset.free)

@@ -32,6 +32,7 @@ from jitnet.compiler.ir.expr import (
     Load,
     Reduce,
     Var,
+    While,
     const,
     variables,
     walk,
@@ -88,8 +89,10 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
         else:
             for store in waiting:
                 emitter.store(store)
-    inner = (var for loop in loops.inner_loops(kernel) for var in loops.bound_by(loop))
-    is_uneven = not all(var.extent.is_size for var in inner)
+    is_uneven = any(
+        isinstance(loop, While) or not all(var.extent.is_size for var in loops.bound_by(loop))
+        for loop in loops.inner_loops(kernel)
+    )
     return emitter, replace(emitter.grid(_work(kernel)), is_uneven=is_uneven)
 
 

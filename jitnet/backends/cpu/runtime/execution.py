@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
 
+_POLL = 0.05  # seconds between checks for cancellation
 _STATE = struct.Struct(f"{bc.ERROR + 1}q")
 
 
@@ -42,6 +44,26 @@ def _entries(runner: Any) -> tuple[Any, Any]:
     return run(runner["jitnet_run"]), serve(runner["jitnet_serve"])
 
 
+def _watched(run: Callable[[int], int], space: _Workspace) -> int:
+    """Runs a time slice on another thread, so that this one can handle signals and stop it."""
+    statuses, done = list[int](), threading.Lock()
+
+    def work() -> None:
+        statuses.append(run(space.address))
+        done.release()
+
+    done.acquire()
+    try:
+        threading.Thread(target=work, daemon=True).start()
+        while not done.acquire(timeout=_POLL):
+            cancellation.check()
+    except BaseException:
+        struct.pack_into("q", space.view, 8 * bc.ERROR, 1)
+        done.acquire(timeout=_POLL)  # the thread keeps its memory alive, if it takes longer
+        raise
+    return statuses[0]
+
+
 class CpuRunner:
     """Runs one command list at concrete sizes. Each call has its own workspace."""
 
@@ -49,6 +71,8 @@ class CpuRunner:
         self._bytecode, self._sizes, commands = bytecode, sizes, bytecode.commands
         self._run, self._serve = _entries(commands.runtime_library[0])
         self._program = Program(bytecode, sizes, threads.pool())
+        errors = (x for own in bytecode.errors.values() for x in own)
+        self._may_never_end = any(x.endswith(cancellation.INTERRUPTED) for x in errors)
         self._fill = struct.Struct(f"{bc.SLOTS + ARENA + 1 + commands.operands}q").pack_into
 
     def __call__(self, operands: Sequence[Array], timings: Array | None) -> int:
@@ -69,7 +93,8 @@ class CpuRunner:
         while True:
             if pool:
                 program.pool.wake(self._serve)
-            if (status := self._run(frame)) != bc.PAUSED:
+            status = _watched(self._run, space) if self._may_never_end else self._run(frame)
+            if status != bc.PAUSED:
                 break
             cancellation.check()
         _, _, counter, launches, error = _STATE.unpack_from(space.view)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
+from jitnet.backends.cuda.codegen.coalescing import is_gathered
 from jitnet.backends.cuda.targets import WARP
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
-from jitnet.compiler.ir.expr import Const, Fold, Reduce, Var
+from jitnet.compiler.ir.expr import Const, Fold, Reduce, Var, While
 from jitnet.compiler.ir.kernel import Kernel
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
@@ -75,7 +76,8 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
     folds = (len(loop.states) for loop in inner_loops(kernel) if isinstance(loop, Fold))
     states = max([len(kernel.stores) if kernel.sequential else 0, *folds])
     has_few_rows = 2 * count < sm_count * _ENOUGH
-    if across is None or (states and (has_few_rows or coalescing.is_gathered(found, across))):
+    diverges = any(isinstance(loop, While) for loop in inner_loops(kernel))
+    if across is None or diverges or (states and (has_few_rows or is_gathered(found, across))):
         lanes = 1
     else:
         lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from jitnet.compiler.analysis.attention import loops_in
@@ -29,7 +30,7 @@ from jitnet.compiler.ir.expr import (
     variables,
     walk,
 )
-from jitnet.compiler.ir.graph import Compute, source_of
+from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.fusion import lower
 from jitnet.compiler.passes.fusion.group import Group
@@ -105,6 +106,31 @@ def storing_consumer(node: Compute, readers: Readers) -> Group | None:
     if not (uses_all_axes or _has_loops(parts)) or not _covers_once(load, node, group):
         return None
     return None if _reason_against(node, parts, group, [load]) else group
+
+
+def sharing_folds(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that take different results of one fold, which must not run once for each."""
+    owners = defaultdict[object, list[Node]](list)
+    for node in (node for node in nodes if isinstance(node, Compute)):
+        for loop in (x for x in loops_in(node.body) if isinstance(x, Fold)):
+            owners[loop, node.axes].append(node)
+    return [node for sharing in owners.values() if len(sharing) > 1 for node in sharing]
+
+
+def is_sibling(node: Compute, group: Group) -> bool:
+    """Whether `group` has the very axes of `node`, and computes a part of it already."""
+    kernel, parts = group.kernel, _parts(node)
+    if not kernel.axes or kernel.axes != tuple(x for x in node.axes if isinstance(x, Var)):
+        return False
+    is_plain = (
+        all(x.mask is TRUE and not x.combine for x in kernel.stores) and not kernel.sequential
+    )
+    reduces = group.k or group.needs_split or isinstance(node.body, Reduce)
+    if not is_plain or reduces or len(segments(node)) > 1:
+        return False
+    shared = group.seen.intersection(parts)
+    has_room = len(kernel.stores) < _MAX_STORES and len(group.seen) <= _MAX_KERNEL_SIZE
+    return any(isinstance(x, Fold) for x in shared) or (bool(shared) and has_room)
 
 
 def _covers_once(load: Load, node: Compute, group: Group) -> bool:

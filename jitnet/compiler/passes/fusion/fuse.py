@@ -18,7 +18,7 @@ from dataclasses import replace
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import Consumers, as_attention, has_softmax, inline_weights
 from jitnet.compiler.ir.dtypes import BOOL, INT64
-from jitnet.compiler.ir.expr import ONE, ZERO, Apply, Expr, Load, Var, loads
+from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Expr, Load, Var, loads
 from jitnet.compiler.ir.graph import (
     Compute,
     Cond,
@@ -94,6 +94,9 @@ class Fuser:
         self._required = {x: "it is an output" for x in consumers if None in consumers[x]}
         self._own_kernel = {flash.result for flash in self._flash_gemms.values() if flash.result}
         self._required |= dict.fromkeys(self._own_kernel - {*self._required}, "a gradient reads it")
+        for node in cost.sharing_folds(consumers):
+            self._required.setdefault(node, "it shares a loop with another result")
+            self._own_kernel.add(node)
         self.nodes = with_new_nodes(list(consumers), self._flash_gemms)
         self._groupings, self._cost_model = _groupings(self.nodes), cost_model
         self._readers: defaultdict[Node, dict[Group, list[Load]]] = defaultdict(dict)
@@ -182,6 +185,16 @@ class Fuser:
         if node in self._own_kernel or not (group := cost.storing_consumer(node, readers)):
             return False
         [load] = readers[group]
+        self._note(group, group.inline(node, load))
+        group.also_store(load)
+        return True
+
+    def store_with_sibling(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:
+        """Multi-output fusion: stores the results of one `process` from one kernel."""
+        group = next(reversed(self._backwards[node.scope]), None)
+        if not isinstance(group, Group) or group in readers or not cost.is_sibling(node, group):
+            return False
+        load = Load(node, node.axes, TRUE)
         self._note(group, group.inline(node, load))
         group.also_store(load)
         return True

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.dtypes import is_float
-from jitnet.compiler.ir.expr import Apply, Carry, Expr, Fold, FoldResult, Var, const, serials
+from jitnet.compiler.ir.expr import Apply, Carry, Expr, Fold, FoldResult, Var, While, const, serials
 from jitnet.compiler.ir.graph import Temporary
 from jitnet.compiler.ir.kernel import Launch, Step, Steps, Store
 from jitnet.compiler.options import OPTIONS
@@ -36,6 +36,8 @@ def split_selections(steps: Steps, cost_model: CostModel) -> Steps:
 def _split(launch: Launch, threads: int) -> list[Step] | None:
     kernel = launch.kernel
     match [x for x in inner_loops(kernel) if isinstance(x, Fold)]:
+        case [While()]:
+            return None
         case [fold] if not kernel.sequential and fold.free <= {*kernel.axes}:
             axes, length = [axis for axis in kernel.axes if axis in fold.free], fold.counter.extent
         case _:

@@ -174,7 +174,9 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
     total = _added(x, skip, bias)
-    y, mean, inverse = layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=3)
+    results = layer_normalization(total, gamma, beta, epsilon=epsilon, outputs=3)
+    assert isinstance(results, tuple)
+    y, mean, inverse = results
     return jl.cast(y, x.dtype), mean, inverse, jl.cast(total, x.dtype)
 
 
