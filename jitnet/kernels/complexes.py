@@ -111,7 +111,8 @@ def _linear_in(*names: str) -> Rule:
         if call.arguments.get("combine") in ("mul", "max", "min"):
             raise DTypeError(f"complex numbers cannot be combined by {call.arguments['combine']!r}")
         _use_part_dtype(op, call)
-        split = {name: _parts(x) for name, x in call.arguments.items() if name in names}
+        given = {name: call.arguments.get(name) for name in names}
+        split = {name: _parts(x) for name, x in given.items() if x is not None}
 
         def on_part(k: int) -> Any:
             call.arguments.update({name: parts[k] for name, parts in split.items()})
@@ -173,19 +174,21 @@ _FORMULAS: dict[str, Function] = {
     "isclose": _is_close,
 }
 _LINEAR = """
-    astype broadcast_to compress concatenate cumsum diag diagonal flip full full_like gather
-    gather_nd linspace mean moveaxis pad repeat reshape roll round scatter scatter_nd segment_sum
-    split stack sum swapaxes take take_along_axis take_moved tile transpose tril triu unstack window
+    astype broadcast_to compress concatenate cumsum diag diagonal diff flip full full_like gather
+    gather_nd grid_coordinates linspace mean moveaxis pad repeat reshape roll round scatter
+    scatter_nd segment_sum split stack sum swapaxes take take_along_axis take_moved tile transpose
+    tril triu unstack window
 """
-_LINEAR_OPERANDS = "x", "arrays", "updates", "fill_value", "constant_values", "start", "stop"
+_LINEAR_OPERANDS = "x arrays updates fill_value constant_values start stop prepend append"
 
 RULES: dict[str, Rule] = {
     **{name: _formula(function) for name, function in _FORMULAS.items()},
-    **dict.fromkeys(_LINEAR.split(), _linear_in(*_LINEAR_OPERANDS)),
+    **dict.fromkeys(_LINEAR.split(), _linear_in(*_LINEAR_OPERANDS.split())),
     "where": _linear_in("b", "c"),
     "eye": _real_valued,
     "progression": _real_valued,
     "matmul": _multilinear,
     "einsum": _multilinear,
+    "tensordot": _multilinear,
 }
 """The rule of each op that accepts complex operands, by op name."""

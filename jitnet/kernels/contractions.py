@@ -1,4 +1,4 @@
-"""Tensor contractions: matmul, linear and einsum."""
+"""Tensor contractions: matmul, linear, einsum and tensordot."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels.utils.axes import ndrange
+from jitnet.kernels.utils.axes import ndrange, normalize_axes
 from jitnet.lang import Scalar, Value
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -89,6 +89,30 @@ def einsum(subscripts: str, *operands: Value) -> Value:
         merged = _contract([terms[i] for i in pair], needed(pair), sizes, dtype)
         terms = [merged, *(term for i, term in enumerate(terms) if i not in pair)]
     return _contract(terms, output, sizes, dtype).value
+
+
+@jl.define
+def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
+    """Sum the products of `a` and `b` over pairs of axes. The others remain, those of `a` first.
+
+    `axes` is a count, for the last axes of `a` and the first of `b`, or else the axes of each.
+    """
+    if isinstance(axes, int) and 0 <= axes <= min(a.ndim, b.ndim):
+        axes = range(a.ndim - axes, a.ndim), range(axes)
+    if not isinstance(axes, Sequence) or len(axes) != 2:
+        raise ArgumentError(
+            f"axes must be a count from 0 to {min(a.ndim, b.ndim)}, or a pair with the axes of "
+            f"each operand, not {axes!r}"
+        )
+    of_a, of_b = normalize_axes(axes[0], a.ndim), normalize_axes(axes[1], b.ndim)
+    if len(of_a) != len(of_b) or [a.shape[k] for k in of_a] != [b.shape[k] for k in of_b]:
+        raise ShapeError(f"the axes {of_a} of {a.shape} do not match the axes {of_b} of {b.shape}")
+    paired = dict(zip(of_b, of_a, strict=True))
+    left = tuple(f"a{k}" for k in range(a.ndim))
+    right = tuple(left[paired[k]] if k in paired else f"b{k}" for k in range(b.ndim))
+    kept = tuple(label for label in (*left, *right) if (label in left) != (label in right))
+    terms = [_Term(a, left), _Term(b, right)]
+    return _contract(terms, kept, _label_sizes(terms), _result_type(a, b)).value
 
 
 def _contract(

@@ -1,4 +1,4 @@
-"""Tensor creation: fills, ranges and identity matrices."""
+"""Tensor creation: fills, ranges, grids and identity matrices."""
 
 from __future__ import annotations
 
@@ -81,3 +81,9 @@ def eye(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None
     """An `N` by `M` matrix with ones on diagonal `k` (positive is above the main one)."""
     shape = as_shape((N, N if M is None else M))
     return jl.compute(shape, lambda i, j: j - i == k, "float32" if dtype is None else dtype)
+
+
+@jl.define
+def grid_coordinates(x: Value, shape: Sequence[int], axis: int) -> Value:
+    """One result of `meshgrid`: the elements of `x` along `axis` of `shape`, and repeated."""
+    return jl.compute(shape, lambda *index: x[jl.unravel(index[axis], x.shape)])

@@ -9,6 +9,7 @@ from onnx_models import assert_same, normal
 from properties import assert_close, exact, for_all
 from sampling import examples
 
+import jitnet as jn
 from jitnet import einsum, linear, matmul
 from jitnet.errors import ArgumentError, ShapeError
 
@@ -94,3 +95,30 @@ def test_einsum_contracts_many_operands_in_pairs():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@for_all(cpu=1, reference=20)
+def test_tensordot(case):
+    a = case.array()
+    count = case.integer(0, a.ndim)
+    shape = (*a.shape[a.ndim - count :], *case.pick((3,), (), (2, 1)))
+    b = case.array(shape, [a.dtype])
+    expected = np.tensordot(exact(a), exact(b), count)
+    mine, theirs = case.permutation(a.ndim), case.permutation(b.ndim)
+    pairs = [mine.index(k) - a.ndim for k in range(a.ndim - count, a.ndim)]
+    axes = pairs, [theirs.index(k) for k in range(count)]
+    shuffled = a.transpose(mine), b.transpose(theirs)
+    assert_close(jn.tensordot(case.tensor(a), b, count), expected, a.dtype, scale=50)
+    found = jn.tensordot(*map(case.tensor, shuffled), axes=axes)
+    assert_close(found, np.tensordot(*map(exact, shuffled), axes), a.dtype, scale=50)
+
+
+def test_tensordot_is_one_gemm_and_checks_its_axes():
+    a, b = np.ones((32, 4, 16), "float32"), np.ones((4, 16, 48), "float32")
+    assert [k.schedule for k in jn.explain(jn.tensordot, a, b)].count("contraction") == 1
+    z = jn.tensor([1 + 2j, 3j], device="reference")
+    assert jn.tensordot(z, z, axes=(0, 0)).item() == (1 + 2j) ** 2 - 9
+    with pytest.raises(jn.ShapeError, match=r"axes \(2,\) of \(32, 4, 16\) do not match"):
+        jn.tensordot(a, b, 1)
+    with pytest.raises(ValueError, match="a count from 0 to 3"):
+        jn.tensordot(a, b, 4)

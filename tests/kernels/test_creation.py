@@ -81,3 +81,22 @@ def test_eye(case):
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@for_all(cpu=1)
+def test_meshgrid(case):
+    shapes = [case.pick((3,), (5,), (1,), (0,), (), (2, 2)) for _ in range(case.pick(3, 2, 1, 0))]
+    arrays = [case.array(shape) for shape in shapes]
+    settings = {"indexing": case.pick("xy", "ij"), "sparse": case.pick(False, True)}
+    grids = jn.meshgrid(*map(case.tensor, arrays), **settings)
+    for grid, expected in zip(grids, np.meshgrid(*arrays, **settings), strict=True):
+        assert_equal(grid, expected)
+
+
+def test_meshgrid_takes_a_list_of_tensors_and_symbolic_sizes():
+    product = jn.jit(lambda x, y: jn.multiply(*jn.meshgrid([x, y], indexing="ij")))
+    for rows, columns in ((2, 3), (4, 5), (3, 7)):
+        found = product(*(jn.arange(n, device="reference") for n in (rows, columns)))
+        assert_equal(found, np.outer(range(rows), range(columns)))
+    with pytest.raises(ValueError, match="'xy' or 'ij'"):
+        jn.meshgrid([1, 2], indexing="yx")

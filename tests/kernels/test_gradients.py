@@ -63,6 +63,7 @@ CASES = {name: cases for names, cases in SAME_CASES.items() for name in names.sp
     "astype": [case(ROWS, "float64")],
     "batch_norm": [case(IMAGE, ROW, Floats(4, low=0.5), ROW, ROW)],
     "batch_to_space": [case(Floats(4, 2, None, 3), (2, 2), ((1, 0), (0, 1)))],
+    "bincount": [case(REPEATED[0], ROW, 6)],
     "broadcast_to": [case(Floats(3, 1), (2, 3, 4))],
     "clip": [case(ROWS, -1, 1), case(ROWS, Floats(4, high=-0.1), Floats(4, low=0.1))],
     "complex": [case(ROWS, ROW)],
@@ -85,6 +86,7 @@ CASES = {name: cases for names, cases in SAME_CASES.items() for name in names.sp
     ],
     "diag": [case(Floats(None), 1), case(ROWS, -1)],
     "diagonal": [case(CUBE, 1, 1, 2)],
+    "diff": [case(ROWS), case(CUBE, 2, 1, Floats(), Floats(2, 2, 4))],
     "einsum": [
         case("bij,kj->bki", CUBE, Floats(3, 4)),
         case("ii->i", Floats(None, None)),
@@ -113,6 +115,7 @@ CASES = {name: cases for names, cases in SAME_CASES.items() for name in names.sp
     "lp_pool": [case(IMAGE, 2, 2), case(IMAGE, 3, 3, 2, padding=1)],
     "matmul": [case(CUBE, Floats(4, 3)), case(ROWS, ROW), case(ROW, Floats(2, 4, None))],
     "max_unpool": [case(Floats(1, 1, 2, 2), np.array([[[[0, 3], [9, 14]]]]), (4, 4))],
+    "meshgrid": [case(Floats(None), ROW, Floats(2)), case(ROW, Floats(None), indexing="ij")],
     "moveaxis": [case(CUBE, 0, 2)],
     "normalize": [case(ROWS), case(ROWS, 1, 0), case(ROWS, 3)],
     "pad": [case(ROWS, ((1, 2), (3, 0)), mode) for mode in ("constant", "edge", "reflect", "wrap")],
@@ -141,6 +144,7 @@ CASES = {name: cases for names, cases in SAME_CASES.items() for name in names.sp
     "swapaxes": [case(CUBE, 0, 1)],
     "take": [case(ROWS, REPEATED), case(ROWS, -REPEATED, 1)],
     "take_along_axis": [case(Floats(2, None), REPEATED)],
+    "tensordot": [case(CUBE, Floats(4, 3), 1), case(CUBE, Floats(4, 3, 2), ([2, 0], [0, 2]))],
     "threshold": [case(ROWS, 0.3, 2.0)],
     "tile": [case(ROWS, (2, 3))],
     "topk": [case(ROWS, 2), case(ROWS, 3, 0, False)],
@@ -153,7 +157,7 @@ WITHOUT_GRADIENTS = """
     all any arange argmax argmin argsort argwhere bitwise_and bitwise_or bitwise_xor count_nonzero
     equal eye flatnonzero greater greater_equal invert isclose isfinite isinf isnan left_shift less
     less_equal linspace logical_and logical_not logical_or logical_xor nonzero not_equal one_hot
-    multinomial nms ones rand randn right_shift zeros
+    multinomial nms ones rand randn right_shift searchsorted zeros
     devices explain finfo from_dlpack get_threads grad jit load memory no_grad op profile
     register_backend seed set_threads stats synchronize tensor value_and_grad
     export frombuffer fromfile get_available_providers get_device load_checkpoint save_checkpoint

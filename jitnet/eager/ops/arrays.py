@@ -11,11 +11,20 @@ from numpy.typing import DTypeLike
 
 import jitnet.lang as jl
 from jitnet.eager.base import TensorBase
-from jitnet.eager.ops.convert import as_operand, as_setting, as_tensor_like, operation
+from jitnet.eager.ops.convert import (
+    TENSOR_LIKE_TYPES,
+    as_operand,
+    as_setting,
+    as_tensor_like,
+    operation,
+)
+from jitnet.errors import ArgumentError
 from jitnet.kernels import (
+    binning,
     contractions,
     creation,
     diagonals,
+    differences,
     dynamic_shapes,
     indexing,
     movement,
@@ -42,6 +51,7 @@ full_like = operation(creation.full_like)
 linspace = _creation(creation.linspace, "num")
 eye = _creation(creation.eye, "N", "M")
 _progression = operation(creation.progression, "length")
+_grid_coordinates = operation(creation.grid_coordinates, "shape")
 
 transpose = operation(movement.transpose)
 swapaxes = operation(movement.swapaxes)
@@ -73,6 +83,8 @@ segment_sum = operation(indexing.segment_sum, "count")
 sort = operation(sorting.sort)
 argsort = operation(sorting.argsort)
 topk = operation(sorting.topk, "k")
+searchsorted = operation(binning.searchsorted)
+bincount = operation(binning.bincount, "minlength")
 
 nonzero = operation(dynamic_shapes.nonzero)
 flatnonzero = operation(dynamic_shapes.flatnonzero)
@@ -96,8 +108,10 @@ logsumexp = operation(reductions.logsumexp)
 cumsum = operation(reductions.cumsum)
 cumprod = operation(reductions.cumprod)
 logcumsumexp = operation(reductions.logcumsumexp)
+diff = operation(differences.diff)
 
 matmul = operation(contractions.matmul)
+tensordot = operation(contractions.tensordot)
 _einsum = operation(contractions.einsum)
 
 
@@ -139,6 +153,29 @@ def arange(
     if dtype is None:
         dtype = int if builtins.all(isinstance(x, int | jl.Size) for x in bounds) else float
     return _progression(creation.steps_between(*bounds), bounds[0], bounds[2], dtype, device=device)
+
+
+def meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Any, ...]:
+    """For each vector of coordinates, its value at every point of the grid that they span.
+
+    With `indexing="ij"`, vector k runs along axis k; "xy" exchanges the first two. If `sparse`,
+    the other axes have one element. The vectors may also be given as one list of tensors.
+    """
+    if indexing not in ("xy", "ij"):
+        raise ArgumentError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    is_list = len(xi) == 1 and isinstance(xi[0], list | tuple) and len(xi[0]) > 0
+    if is_list and isinstance(xi[0][0], TENSOR_LIKE_TYPES):
+        xi = xi[0]
+    vectors, axes = list(map(as_tensor_like, xi)), list(range(len(xi)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    device = next((x.device for x in vectors if isinstance(x, TensorBase)), "cpu")
+
+    def grid(x: Any, axis: int) -> Any:
+        shape = [1 if sparse and k != axis else vectors[n].size for k, n in enumerate(axes)]
+        return _grid_coordinates(x, shape, axis, device=device)
+
+    return tuple(map(grid, vectors, axes))
 
 
 def reshape(x: Any, shape: Sizes) -> Any:

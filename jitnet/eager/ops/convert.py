@@ -63,6 +63,7 @@ _BY_TYPE: dict[Any, Callable[[Any], Any]] = {
     jl.Value | None: lambda x: None if x is None else as_tensor_like(x),
     Sequence[jl.Value]: lambda items: list(map(as_tensor_like, items)),
     jl.Operand: as_operand,
+    jl.Operand | None: lambda x: None if x is None else as_operand(x),
 }
 
 
@@ -88,7 +89,7 @@ def operation(
     """
     parameters = inspect.signature(function).parameters.values()
     types = parameter_types(function)
-    scalars = tuple(name for name, kind in types.items() if kind == jl.Operand)
+    scalars = tuple(name for name, kind in types.items() if kind in (jl.Operand, jl.Operand | None))
     run = builtin(extended(function), sizes=sizes, scalars=scalars)
     conversions = [
         (position, p.name, _BY_TYPE.get(types.get(p.name), as_setting))
