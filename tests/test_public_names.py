@@ -28,8 +28,8 @@ PAGES = [x for x in PINNED.parents[1].glob("docs/**/*.md") if x.name not in INTE
 CODE = " ".join(code for page in PAGES for code in re.findall(r"`+([^`]+)`+", page.read_text()))
 """All the code, inline or in blocks, of the user docs."""
 WORDS = set(re.findall(r"\w+", CODE))
-MODULES = ["", ".lang", ".nn", ".optim", ".optim.lr_scheduler", ".distributed", ".testing"]
-MODULES += [".graph", ".graph.backend"]
+MODULES = ["", ".lang", ".nn", ".nn.init", ".optim", ".optim.lr_scheduler", ".distributed"]
+MODULES += [".testing", ".graph", ".graph.backend"]
 SPECIAL = {"__call__", "__getitem__", "__array__", "__dlpack__", "__cuda_array_interface__"}
 RESULTS = {
     "jitnet.op()": Op,

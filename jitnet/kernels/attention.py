@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
-from jitnet.kernels import reductions
+from jitnet.kernels import random, reductions
 from jitnet.kernels.contractions import matmul
 from jitnet.kernels.utils.precision import float_type
 from jitnet.lang import Operand, Scalar, Value
@@ -16,21 +16,21 @@ def scaled_dot_product_attention(
     key: Value,
     value: Value,
     attn_mask: Value | None = None,
-    *,
     is_causal: bool = False,
     scale: float | None = None,
+    dropout_key: Value | None = None,
+    dropout_p: Operand | None = None,
 ) -> Value:
-    """`softmax(query @ key.T * scale + attn_mask) @ value`, over (..., heads, length, features).
-
-    A boolean mask is true where a query may attend, and a fully masked query gives zeros. Keys and
-    values may have fewer heads than queries (grouped-query attention): adjacent heads share one.
-    """
+    """`dropout(softmax(query @ key.T * scale + attn_mask)) @ value`; with no key, no dropout."""
     scores = attention_scores(query, key, scale)
     if attn_mask is not None:
         scores = masked(scores, attn_mask)
     if is_causal:
         scores = banded(scores, after=0)
-    return attend(attention_weights(scores), value)
+    weights = attention_weights(scores)
+    if dropout_key is not None and dropout_p is not None:
+        weights = random.dropout(weights, dropout_key, dropout_p)
+    return attend(weights, value)
 
 
 def attention_scores(query: Value, key: Value, scale: float | None = None) -> Value:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels.creation import full
-from jitnet.kernels.movement import reshape
+from jitnet.kernels.movement import pad, reshape
 from jitnet.kernels.utils.axes import ndrange
 from jitnet.kernels.utils.windows import (
     Padding,
@@ -49,6 +49,23 @@ def conv(
         return total if bias is None else total + bias[f]
 
     return jl.compute((x.shape[0], filters, *output_sizes(windows)), process)
+
+
+@jl.define
+def padded_conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    mode: str,
+) -> Value:
+    """`conv`, whose padding is taken from `x` by one of the modes of `pad`."""
+    check_weight(x, weight, bias, groups)
+    widths = [(w.before, w.after) for w in slide(x, weight.shape[2:], stride, padding, dilation)]
+    return conv(pad(x, [(0, 0), (0, 0), *widths], mode), weight, bias, stride, 0, dilation, groups)
 
 
 @jl.define

@@ -7,14 +7,15 @@ from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.kernels.activations import log_softmax, logsigmoid
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import broadcast_to, moveaxis
-from jitnet.kernels.reductions import mean, sum
-from jitnet.kernels.subgradients import absolute_power
+from jitnet.kernels.reductions import amax, mean, sum
+from jitnet.kernels.subgradients import absolute_power, clamp, minimum, root
 from jitnet.kernels.utils.precision import float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
 REDUCTIONS = ("mean", "sum", "none")
 _MIN_LOG = -100  # clamps the loss of a certain but wrong prediction
 _EPSILON = 1e-12  # and this clamps its gradient
+_LEAST_SQUARE = 1e-12  # is added to a squared norm that divides
 
 
 @jl.define
@@ -156,6 +157,116 @@ def l1_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
     """Mean absolute error, `|input - target|`, reduced by `reduction`."""
     x, y = _paired(input, target)
     return _reduced(abs(x - y), reduction, input)
+
+
+@jl.define
+def smooth_l1_loss(
+    input: Value, target: Value, *, reduction: str = "mean", beta: float = 1.0
+) -> Value:
+    """`|input - target| - beta / 2`, with a parabola in its place for errors below `beta`."""
+    if not beta >= 0:
+        raise ArgumentError(f"beta must be at least 0, not {beta}")
+    x, y = _paired(input, target)
+    return _reduced(_huber(x - y, beta) / beta if beta else abs(x - y), reduction, input)
+
+
+@jl.define
+def huber_loss(input: Value, target: Value, reduction: str = "mean", delta: float = 1.0) -> Value:
+    """Half the squared error up to an error of `delta`, and its tangent beyond."""
+    if not delta > 0:
+        raise ArgumentError(f"delta must be positive, not {delta}")
+    x, y = _paired(input, target)
+    return _reduced(_huber(x - y, delta), reduction, input)
+
+
+def _huber(error: Value, delta: float) -> Value:
+    return jl.where(abs(error) < delta, error * error / 2, delta * (abs(error) - delta / 2))
+
+
+@jl.define
+def kl_div(
+    input: Value, target: Value, *, reduction: str = "mean", log_target: bool = False
+) -> Value:
+    """The Kullback-Leibler terms `target * (log(target) - input)`, for log-probabilities `input`.
+
+    The reduction "batchmean" divides their sum by the size of axis 0, which gives the divergence.
+    """
+    x, y = _paired(input, target)
+    losses = jl.exp(y) * (y - x) if log_target else y * (jl.log(jl.where(y == 0, 1, y)) - x)
+    if reduction == "batchmean":
+        return _reduced(losses, "mean", input, count=x.shape[0] if x.ndim else 1)
+    return _reduced(losses, reduction, input)
+
+
+@jl.define
+def margin_ranking_loss(
+    input1: Value, input2: Value, target: Value, margin: float = 0.0, *, reduction: str = "mean"
+) -> Value:
+    """`max(0, margin - target * (input1 - input2))`: the target is 1 where `input1` should lead."""
+    (first, y), (second, _) = _paired(input1, target), _paired(input2, target)
+    return _reduced(clamp(margin - y * (first - second), 0), reduction, input1)
+
+
+@jl.define
+def hinge_embedding_loss(
+    input: Value, target: Value, margin: float = 1.0, *, reduction: str = "mean"
+) -> Value:
+    """The distance `input` where the target is 1, and `max(0, margin - input)` where it is -1."""
+    x, y = _paired(input, target)
+    losses = jl.where(y != -1, x, 0) + jl.where(y != 1, clamp(margin - x, 0), 0)
+    return _reduced(losses, reduction, input)
+
+
+@jl.define
+def cosine_embedding_loss(
+    input1: Value, input2: Value, target: Value, margin: float = 0.0, *, reduction: str = "mean"
+) -> Value:
+    """Of two rows' cosine: `1 - cos` for a target of 1, and `max(0, cos - margin)` for -1."""
+    a, b = _embeddings(input1, input2)
+    squares = [sum(x * x, -1) + _LEAST_SQUARE for x in (a, b)]
+    cosine = sum(a * b, -1) / jl.sqrt(squares[0] * squares[1])
+    if target.ndim != cosine.ndim:
+        raise ShapeError(f"rows {a.shape} need a target {cosine.shape}, not {target.shape}")
+    losses = jl.where(target == 1, 1 - cosine, jl.where(target == -1, clamp(cosine - margin, 0), 0))
+    return _reduced(losses, reduction, input1)
+
+
+@jl.define
+def triplet_margin_loss(
+    anchor: Value,
+    positive: Value,
+    negative: Value,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Value:
+    """`max(0, margin + d(anchor, positive) - d(anchor, negative))`, for the p-norm `d` of rows.
+
+    With `swap`, the negative's distance is that from the nearer of the other two.
+    """
+    if not (margin > 0 and p > 0):
+        raise ArgumentError(f"margin and p must be positive, not {margin} and {p}")
+
+    def distance(x: Value, y: Value) -> Value:
+        gap = x - y + eps
+        return amax(abs(gap), -1) if p == jl.inf else root(sum(absolute_power(gap, p), -1), p)
+
+    centre, near, far = _embeddings(anchor, positive, negative)
+    apart = distance(centre, far)
+    if swap:
+        apart = jl.elementwise(minimum, apart, distance(near, far))
+    return _reduced(clamp(margin + distance(centre, near) - apart, 0), reduction, anchor)
+
+
+def _embeddings(*parts: Value) -> list[Value]:
+    """Tensors of one rank with features on their last axis, broadcast and in at least float32."""
+    shapes = [x.shape for x in parts]
+    if not shapes[0] or any(len(shape) != len(shapes[0]) for shape in shapes):
+        raise ShapeError(f"embeddings need equally many axes, and at least one, not {shapes}")
+    return [broadcast_to(widened(x), jl.broadcast_shapes(*shapes)) for x in parts]
 
 
 @jl.define

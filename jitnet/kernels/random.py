@@ -40,14 +40,17 @@ def uniform(
 
 
 @jl.define
-def normal(key: Value, count: int, dtype: DTypeLike, mean: float = 0.0, std: float = 1.0) -> Value:
+def normal(
+    key: Value, count: int, dtype: DTypeLike, mean: Operand = 0.0, std: Operand = 1.0
+) -> Value:
     """`count` numbers from a normal distribution, by the Box-Muller transform."""
     dtype = _float_only(dtype)
+    wide = dtype if dtype == "float64" else _DRAW
 
     def process(i: Scalar) -> Scalar:
         radius = jl.sqrt(-2 * jl.log(1 - jl.random(key, 2 * i)))
         unit = radius * jl.cos(jl.tau * jl.random(key, 2 * i + 1))
-        return jl.cast(unit, "float64" if dtype == "float64" else _DRAW) * std + mean
+        return jl.cast(unit, wide) * element(std, wide) + element(mean, wide)
 
     return jl.compute(count, process, dtype)
 

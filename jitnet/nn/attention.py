@@ -8,13 +8,15 @@ from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.eager.ops import arrays, nn
+from jitnet.eager.ops.attention import scaled_dot_product_attention
 from jitnet.eager.ops.convert import as_tensor_like
 from jitnet.eager.ops.elementwise import astype, where
+from jitnet.eager.ops.sampling import probability
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.nn import functional
-from jitnet.nn.init import filled, uniform
 from jitnet.nn.linear import Linear
 from jitnet.nn.module import Module
+from jitnet.nn.parameters import filled, uniform
 
 _MASKED = float("-inf")
 
@@ -36,7 +38,7 @@ class MultiheadAttention(Module):
         if num_heads < 1 or embed_dim % num_heads:
             raise ArgumentError(f"num_heads must divide embed_dim {embed_dim}, not {num_heads}")
         self.embed_dim, self.num_heads, self.batch_first = embed_dim, num_heads, batch_first
-        self.dropout = functional.probability(dropout)
+        self.dropout = probability(dropout)
         glorot = (embed_dim + 3 * embed_dim) / 6
         self.in_proj_weight = uniform((3 * embed_dim, embed_dim), glorot, device, dtype)
         self.in_proj_bias = filled(3 * embed_dim, 0, device, dtype) if bias else None
@@ -57,17 +59,17 @@ class MultiheadAttention(Module):
         """Return the output and the attention weights. A boolean mask is true at hidden keys."""
         query, key, value = self._projected(*map(as_tensor_like, (query, key, value)))
         mask = self._mask(query, key, key_padding_mask, attn_mask, is_causal)
-        weights = None
-        if need_weights or (self.training and self.dropout):
+        weights, dropout = None, self.dropout if self.training else 0.0
+        if need_weights:
             scores = query @ key.mT * (self.embed_dim // self.num_heads) ** -0.5
             weights = nn.softmax(scores if mask is None else scores + mask)
-            weights = functional.dropout(weights, self.dropout, self.training)
+            weights = functional.dropout(weights, dropout)
             context = weights @ value
         else:
-            context = nn.scaled_dot_product_attention(query, key, value, mask)
+            context = scaled_dot_product_attention(query, key, value, mask, dropout)
         context = context.transpose((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
         result = self.out_proj(arrays.flatten(context, 2))
-        if weights is None or not need_weights:
+        if weights is None:
             return result, None
         return result, weights.mean(1) if average_attn_weights else weights
 

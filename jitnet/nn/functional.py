@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jitnet.eager.ops.convert import TENSOR_LIKE_TYPES, as_tensor_like, operation
-from jitnet.eager.ops.sampling import key_on
+from jitnet.eager.ops.sampling import dropout_rate, key_on
 from jitnet.errors import ArgumentError
 from jitnet.kernels import losses, random
 from jitnet.nn.module import Module
@@ -15,10 +15,18 @@ from jitnet.nn.module import Module
 _loss = functools.partial(operation, module="jitnet.nn")
 
 cross_entropy = _loss(losses.cross_entropy)
+nll_loss = _loss(losses.nll_loss)
 binary_cross_entropy = _loss(losses.binary_cross_entropy)
 binary_cross_entropy_with_logits = _loss(losses.binary_cross_entropy_with_logits)
 mse_loss = _loss(losses.mse_loss)
 l1_loss = _loss(losses.l1_loss)
+smooth_l1_loss = _loss(losses.smooth_l1_loss)
+huber_loss = _loss(losses.huber_loss)
+kl_div = _loss(losses.kl_div)
+margin_ranking_loss = _loss(losses.margin_ranking_loss)
+hinge_embedding_loss = _loss(losses.hinge_embedding_loss)
+cosine_embedding_loss = _loss(losses.cosine_embedding_loss)
+triplet_margin_loss = _loss(losses.triplet_margin_loss)
 power_sum = operation(losses.power_sum)
 _dropout = operation(random.dropout)
 
@@ -43,19 +51,12 @@ def l2_penalty(parameters: Iterable[Any]) -> Any:
     return _penalty(parameters, 2)
 
 
-def probability(p: float) -> float:
-    """Validate a dropout probability, and return it as a float."""
-    if not 0 <= p <= 1:
-        raise ArgumentError(f"a dropout probability must be between 0 and 1, not {p}")
-    return float(p)
-
-
 def dropout(x: Any, p: Any = 0.5, training: bool = True) -> Any:
     """`x` with elements zeroed with probability `p`, and the others scaled by `1 / (1 - p)`.
 
     `p` is a number or a 0-d tensor. Each call draws a new mask, also under `@jn.jit`.
     """
-    x, p = as_tensor_like(x), p if isinstance(p, TENSOR_LIKE_TYPES) else probability(p)
-    if not training or (isinstance(p, float) and p == 0):
+    x, p = as_tensor_like(x), dropout_rate(p)
+    if not training or p is None:
         return x
     return _dropout(x, key_on(x.device), p)

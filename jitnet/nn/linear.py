@@ -9,13 +9,19 @@ from numpy.typing import DTypeLike
 
 from jitnet.eager.ops import nn
 from jitnet.eager.ops.arrays import arange, expand_dims, full
+from jitnet.eager.ops.convert import operation
 from jitnet.eager.ops.elementwise import equal, where
 from jitnet.eager.ops.sampling import randn
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
+from jitnet.kernels.convolution import padded_conv
 from jitnet.kernels.utils.windows import Padding, PerAxis, per_axis
-from jitnet.nn.init import uniform
 from jitnet.nn.module import Module
+from jitnet.nn.parameters import uniform
+
+_padded_conv = operation(padded_conv)
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+"""The mode of `pad` for each `padding_mode` other than "zeros"."""
 
 
 class Linear(Module):
@@ -51,6 +57,7 @@ class _Convolution(Module):
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
         *,
         device: str = "cpu",
         dtype: DTypeLike = float,
@@ -59,9 +66,16 @@ class _Convolution(Module):
             raise ArgumentError(
                 f"groups must divide both {in_channels} and {out_channels} channels, not {groups}"
             )
+        modes = ("zeros",) if self._transposed else ("zeros", *_PAD_MODES)
+        if padding_mode not in modes:
+            raise ArgumentError(
+                f"{type(self).__name__} takes a padding_mode of {' or '.join(map(repr, modes))}, "
+                f"not {padding_mode!r}"
+            )
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = tuple(per_axis("kernel_size", kernel_size, self._rank, least=1))
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.padding_mode = padding_mode
         outer = in_channels if self._transposed else out_channels
         inner = out_channels if self._transposed else in_channels
         shape = (outer, inner // groups, *self.kernel_size)
@@ -71,7 +85,9 @@ class _Convolution(Module):
 
     def forward(self, x: Any) -> Any:
         settings = self.stride, self.padding, self.dilation, self.groups
-        return nn.conv(x, self.weight, self.bias, *settings)
+        if self.padding_mode == "zeros":
+            return nn.conv(x, self.weight, self.bias, *settings)
+        return _padded_conv(x, self.weight, self.bias, *settings, _PAD_MODES[self.padding_mode])
 
 
 class _TransposedConvolution(_Convolution):
@@ -88,11 +104,12 @@ class _TransposedConvolution(_Convolution):
         groups: int = 1,
         bias: bool = True,
         dilation: PerAxis = 1,
+        padding_mode: str = "zeros",
         *,
         device: str = "cpu",
         dtype: DTypeLike = float,
     ) -> None:
-        settings = kernel_size, stride, padding, dilation, groups, bias
+        settings = kernel_size, stride, padding, dilation, groups, bias, padding_mode
         super().__init__(in_channels, out_channels, *settings, device=device, dtype=dtype)
         self.output_padding = output_padding
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from jitnet.eager.jit.watching import dynamic_scalar, watch
 from jitnet.eager.ops.convert import as_tensor_like
-from jitnet.nn.functional import dropout, probability
+from jitnet.eager.ops.sampling import probability
+from jitnet.nn.functional import dropout
 from jitnet.nn.module import Module
 
 

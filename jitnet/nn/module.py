@@ -67,9 +67,12 @@ class Module:
         return attributes_of_type(self, kind)
 
     def register_buffer(self, name: str, value: Any) -> None:
-        """Store `value` as a Variable that is saved and moved with the module, but not trained."""
+        """Store `value` as a Variable that is saved and moved with the module, but not trained.
+
+        None stays None, and is not saved.
+        """
         self._buffer_names |= {name}
-        setattr(self, name, Variable(value, requires_grad=False))
+        setattr(self, name, None if value is None else Variable(value, requires_grad=False))
 
     def own_parameters(self) -> Named:
         """The parameters of this module alone, by name."""
@@ -115,6 +118,13 @@ class Module:
     def modules(self) -> list[Module]:
         """This module and all below it."""
         return [module for _, module in self.named_modules()]
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module below this one, children first, and then on this one."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """All parameters by dotted name, frozen or not. A tied one appears under its first name."""

@@ -18,8 +18,8 @@ from jitnet.kernels import normalization
 from jitnet.kernels.utils.axes import as_shape
 from jitnet.kernels.utils.precision import element, widened
 from jitnet.lang import Value
-from jitnet.nn.init import filled
 from jitnet.nn.module import Module
+from jitnet.nn.parameters import filled
 
 _standardize_batch = operation(normalization.standardize_batch)
 

@@ -11,11 +11,12 @@ from numpy.typing import DTypeLike
 import jitnet.lang as jl
 from jitnet.eager.ops.arrays import concatenate, expand_dims, squeeze, stack, swapaxes
 from jitnet.eager.ops.convert import as_tensor_like, operation
+from jitnet.eager.ops.sampling import probability
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels import activations, recurrent
-from jitnet.nn.functional import dropout, probability
-from jitnet.nn.init import uniform
+from jitnet.nn.functional import dropout
 from jitnet.nn.module import Module
+from jitnet.nn.parameters import uniform
 
 _rnn, _gru, _lstm = operation(recurrent.rnn), operation(recurrent.gru), operation(recurrent.lstm)
 _NONLINEARITIES = {"tanh": jl.tanh, "relu": activations.relu}

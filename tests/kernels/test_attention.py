@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import COMPILED
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx_models import assert_same, normal
@@ -53,3 +54,35 @@ def test_mistakes_are_named():
         attend(q, k, k)
     with pytest.raises(DTypeError, match="boolean or float"):
         attend(q, q, q, np.ones((2, 2), int))
+
+
+@pytest.mark.parametrize(("device", "wrap"), [("reference", lambda f: f), (COMPILED, jn.jit)])
+def test_dropout_zeroes_weights_and_the_gradient_has_the_same_mask(device, wrap):
+    q, k = normal(2, 2, 37, 8)
+    exps = np.tril(np.exp(q.astype(float) @ k.swapaxes(1, 2) / 8**0.5))
+    weights = exps / exps.sum(-1, keepdims=True)
+    identity = jn.Variable(np.tile(np.eye(37, dtype="float32"), (2, 1, 1)), device=device)
+    dropped = wrap(lambda v: attend(q, k, v, None, 0.25, True))
+    jn.seed(0)
+    first = dropped(identity)
+    kept = first.numpy() != 0
+    np.testing.assert_allclose(first.numpy(), weights * kept / 0.75, atol=1e-6)
+    assert abs(kept[weights > 0].mean() - 0.75) < 0.04
+    first.sum().backward()
+    np.testing.assert_allclose(identity.grad.numpy()[..., 0], first.numpy().sum(1), atol=1e-5)
+    assert (kept != (dropped(identity).numpy() != 0)).any()
+    jn.seed(0)
+    np.testing.assert_array_equal(dropped(identity).numpy(), first.numpy())
+
+
+@pytest.mark.parametrize("mask", [None, normal(64, 64), normal(64, 64) > 0])
+def test_attention_with_dropout_is_one_kernel_on_the_cpu(mask):
+    kernels = jn.explain(attend, *normal(3, 2, 64, 32), mask, 0.1, arch="avx2")
+    assert [k.schedule for k in kernels if k.schedule != "map"] == ["attention"]
+
+
+def test_a_dropout_probability_is_checked():
+    x = jn.ones((3, 2), device="reference")
+    assert not attend(x, x, x, dropout_p=1).numpy().any()
+    with pytest.raises(ValueError, match="between 0 and 1, not 2"):
+        attend(x, x, x, dropout_p=2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from devices import normal, on_each_device
+from devices import COMPILED, normal, on_each_device
 from numpy.testing import assert_allclose
 
 import jitnet as jn
@@ -237,3 +237,37 @@ def test_attention_with_every_mask(batch_first):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(jn.JitnetError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("mode", "numpys"), [("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap")]
+)
+@pytest.mark.parametrize(
+    ("padding", "widths"), [((2, 1), [(2, 2), (1, 1)]), ("same", [(0, 1), (1, 1)])]
+)
+def test_a_convolution_pads_by_its_mode(mode, numpys, padding, widths):
+    device = COMPILED if (mode, padding) == ("reflect", "same") else "reference"
+    layer = nn.Conv2d(2, 3, (2, 3), 1, padding, 1, 1, True, mode, device=device, dtype="float64")
+    x = normal(2, 2, 5, 4, dtype="float64")
+    padded = np.pad(x, [(0, 0), (0, 0), *widths], numpys)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (2, 3), (2, 3))
+    expected = np.einsum("nchwij,fcij->nfhw", windows, layer.weight.numpy())
+    np.testing.assert_allclose(layer(x).numpy(), expected + layer.bias.numpy()[:, None, None])
+    jn.testing.check_gradients(layer.to("reference"), jn.tensor(x, device="reference"))
+
+
+def test_a_padding_mode_is_checked():
+    with pytest.raises(ValueError, match="'circular', not 'edge'"):
+        nn.Conv1d(1, 1, 3, padding_mode="edge")
+    with pytest.raises(ValueError, match="of 'zeros', not 'reflect'"):
+        nn.ConvTranspose1d(1, 1, 3, padding_mode="reflect")
+
+
+def test_attention_drops_the_same_weights_whether_or_not_it_returns_them():
+    layer = nn.MultiheadAttention(8, 2, dropout=0.5, device="reference")
+    x, results = jn.tensor(normal(5, 2, 8), device="reference"), []
+    for need_weights in (True, False):
+        jn.seed(0)
+        results.append(layer(x, x, x, need_weights=need_weights)[0].numpy())
+    np.testing.assert_allclose(*results, atol=1e-6)
+    assert abs(results[1] - layer.eval()(x, x, x, need_weights=False)[0].numpy()).max() > 0.01
