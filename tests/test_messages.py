@@ -63,7 +63,7 @@ TENSOR_CALLS = [
     (lambda: jn.zeros((1 << 20, 1 << 24)), "out of memory", "64.0 TiB"),
 ]
 TRAINING = [
-    (lambda: optim.Optimizer([variable(2)], {"lr": 0.1}), "no update rule", "Variable.assign"),
+    (lambda: optim.Optimizer([variable(2)], {}).step(), "no update rule", "Variable.assign"),
     (lambda: (variable(2) * 2).backward(), "shape (2,)", "such as a loss"),
     (lambda: ones(2).sum().backward(), "no_grad()", "detached"),
     (lambda: model()(X, IDS).sum().backward(), 'mode="train"'),

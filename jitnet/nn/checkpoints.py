@@ -1,11 +1,13 @@
 """Training checkpoints: save a run to one safetensors file, and resume from it.
 
 Tensors are named `model/<name>`, `optimizer/<position>/<name>` and `random`. The metadata holds the
-format's version, the settings as JSON, and a checksum of both settings and tensors.
+format's version, the settings as JSON, and a checksum of both settings and tensors. The rest of an
+optimizer's state is among the settings, where `{"__tensor__": "nested/<n>"}` stands for a tensor.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import zlib
@@ -19,6 +21,7 @@ import safetensors.numpy
 
 from jitnet.compiler.ir.dtypes import Array, as_dtype
 from jitnet.eager.ops import rng
+from jitnet.eager.tensors import Tensor
 from jitnet.errors import ArgumentError, JitnetError, MissingModelError, ModelError
 from jitnet.lang.tracing import ACTIVE, trace_error
 from jitnet.nn.module import Module
@@ -26,6 +29,7 @@ from jitnet.nn.tied import untied_optimizer_state
 from jitnet.utils.atomic import Sources, check_spares, replacing
 
 FORMAT_VERSION = "1"
+_TENSOR = "__tensor__"
 
 
 def save_checkpoint(
@@ -39,12 +43,12 @@ def save_checkpoint(
     settings = {}
     if optimizer is not None:
         settings["optimizer"] = dict(optimizer.state_dict())
-        for position, state in settings["optimizer"].pop("state").items():
-            tensors |= {f"optimizer/{position}/{name}": x for name, x in state.items()}
+        if others := _split_state(settings["optimizer"].pop("state"), tensors):
+            settings["optimizer"]["state"] = others
     if scheduler is not None:
         settings["scheduler"] = scheduler.state_dict()
+    text = json.dumps(settings, default=functools.partial(_plain, tensors))
     arrays = {name: np.asarray(x, order="C") for name, x in tensors.items()}
-    text = json.dumps(settings, default=_plain)
     metadata = {"jitnet_checkpoint": FORMAT_VERSION, "settings": text}
     metadata["checksum"] = _checksum(text, arrays)
     with replacing(path) as partial:
@@ -62,7 +66,10 @@ def load_checkpoint(
     name = os.fspath(path)
     settings, arrays = _read(name)
     if "optimizer" in settings:
-        state = settings["optimizer"].setdefault("state", {})
+        others = settings["optimizer"].get("state", ())
+        state = settings["optimizer"]["state"] = {
+            key: dict(value) if isinstance(key, int) else value for key, value in others
+        }
         for key, array in _section(arrays, "optimizer/").items():
             position, _, part = key.partition("/")
             state.setdefault(int(position), {})[part] = array
@@ -100,7 +107,29 @@ def _check_call(model: Any) -> None:
         raise trace_error("a checkpoint is saved or loaded between steps, not under @jn.jit")
 
 
-def _plain(setting: Any) -> Any:
+def _split_state(states: Mapping[Any, Any], tensors: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Add the parameters' named tensors to `tensors`. Returns the rest, as (key, value) pairs."""
+    others = []
+    for key, state in states.items():
+        if not isinstance(key, int):
+            others.append((key, state))
+            continue
+        if not isinstance(state, Mapping):
+            raise ArgumentError(f"the state of a parameter must be a dict, not {state!r:.60}")
+        is_named = {
+            n: isinstance(n, str) and isinstance(x, Tensor | np.ndarray) for n, x in state.items()
+        }
+        tensors |= {f"optimizer/{key}/{n}": x for n, x in state.items() if is_named[n]}
+        if rest := [(n, x) for n, x in state.items() if not is_named[n]]:
+            others.append((key, rest))
+    return others
+
+
+def _plain(tensors: dict[str, Any], setting: Any) -> Any:
+    """What JSON holds for a value that it has no type for."""
+    if isinstance(setting, Tensor):
+        tensors[name := f"nested/{len(tensors)}"] = setting
+        return {_TENSOR: name}
     if not hasattr(setting, "tolist"):
         raise ArgumentError(f"a checkpoint holds numbers and strings as settings, not {setting!r}")
     return setting.tolist()
@@ -138,4 +167,4 @@ def _read(path: str) -> tuple[dict[str, Any], dict[str, Array]]:
     settings = metadata.get("settings", "")
     if metadata.get("checksum") != _checksum(settings, arrays):
         raise ModelError(f"the checkpoint {path!r} is damaged: its checksum does not match")
-    return json.loads(settings), arrays
+    return json.loads(settings, object_hook=lambda x: arrays.get(x.get(_TENSOR, ""), x)), arrays

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jitnet.lang as jl
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.dispatch import builtin
-from jitnet.eager.jit.watching import watch
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
 from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
-from jitnet.optim.optimizer import Group, Optimizer
+from jitnet.optim.builtin import BuiltinOptimizer
+from jitnet.optim.optimizer import Group
 
 _ADAM_RATES = ("lr", "beta1", "beta2", "eps", "weight_decay")
 
@@ -42,8 +42,11 @@ def sgd(
 def adam(
     weight: Value, grad: Value, state: Sequence[Value], rates: dict[str, Value], decoupled: bool
 ) -> tuple[Value, ...]:
-    """One Adam step. Returns the new weight and state. `decoupled` selects AdamW's weight decay."""
-    wide, (step, mean, square) = widened(weight), state
+    """One Adam step. Returns the new weight and state. `decoupled` selects AdamW's weight decay.
+
+    A fourth part of the state selects AMSGrad, and is the greatest mean square so far.
+    """
+    wide, (step, mean, square, *peak) = widened(weight), state
     lr, beta1, beta2, eps, decay = (rates[name] for name in _ADAM_RATES)
     step = step + 1
 
@@ -57,9 +60,11 @@ def adam(
         grad = grad + rounded(decay) * wide
     mean = mean + rounded(1 - beta1) * (grad - mean)
     square = rounded(beta2) * square + rounded(1 - beta2) * grad * grad
-    denominator = jl.sqrt(square) * rounded(jl.rsqrt(1 - beta2**step)) + rounded(eps)
+    peak = [jl.maximum(greatest, square) for greatest in peak]
+    scale = peak[0] if peak else square
+    denominator = jl.sqrt(scale) * rounded(jl.rsqrt(1 - beta2**step)) + rounded(eps)
     moved = wide - rounded(lr / (1 - beta1**step)) * (mean / denominator)
-    return jl.cast(moved, weight.dtype), step, mean, square
+    return jl.cast(moved, weight.dtype), step, mean, square, *peak
 
 
 @observing(False)
@@ -69,7 +74,7 @@ def _apply(rule: Any, parameter: Variable, state: list[Variable], *settings: Any
         variable.assign(value)
 
 
-class SGD(Optimizer):
+class SGD(BuiltinOptimizer):
     """Stochastic gradient descent, with optional momentum and weight decay."""
 
     _moments = ("momentum_buffer",)
@@ -95,15 +100,22 @@ class SGD(Optimizer):
             raise ArgumentError("nesterov needs a momentum above 0, and no dampening")
 
     def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
-        stateful, nesterov = watch(lambda: (group["momentum"] != 0, group["nesterov"]), id(group))
-        state = list(self._state_of(parameter).values()) if stateful else []
+        stateful, nesterov = self._setting(
+            group, lambda: (group["momentum"] != 0, group["nesterov"])
+        )
+        state = self._state_of(parameter) if stateful else []
         _apply(sgd, parameter, state, rates, nesterov)
 
 
-class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015): steps by the gradient's running mean over its running RMS."""
+class Adam(BuiltinOptimizer):
+    """Adam (Kingma and Ba, 2015): steps by the gradient's running mean over its running RMS.
+
+    With `amsgrad` (Reddi et al., 2018) it divides by the greatest such RMS so far.
+    """
 
     _moments = ("exp_avg", "exp_avg_sq")
+    _optional_moments = ("max_exp_avg_sq",)
+    _later_settings: ClassVar = {"amsgrad": False}
     _decoupled = False
 
     def __init__(
@@ -113,9 +125,10 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, settings)
+        super().__init__(params, settings | {"amsgrad": amsgrad})
 
     def _rates(self, group: Group) -> dict[str, float]:
         numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
@@ -128,7 +141,9 @@ class Adam(Optimizer):
         super()._check(group)
 
     def _update(self, parameter: Variable, group: Group, rates: dict[str, Tensor]) -> None:
-        _apply(adam, parameter, list(self._state_of(parameter).values()), rates, self._decoupled)
+        amsgrad = self._setting(group, lambda: group["amsgrad"])
+        state = self._state_of(parameter, self._optional_moments if amsgrad else ())
+        _apply(adam, parameter, state, rates, self._decoupled)
 
 
 class AdamW(Adam):
@@ -143,5 +158,6 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)

@@ -22,12 +22,13 @@ def sgd(w, momentum=0, dampening=0, weight_decay=0, nesterov=False):
     return w
 
 
-def adam(w, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, shrinking=0):
-    (a, b), mean, square = betas, 0, 0
+def adam(w, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, shrinking=0, amsgrad=False):
+    (a, b), mean, square, scale = betas, 0, 0, 0
     for t, lr in enumerate(RATES, 1):
         g = np.cos(w) + weight_decay * w
         mean, square = a * mean + (1 - a) * g, b * square + (1 - b) * g * g
-        w = w - lr * (shrinking * w + mean / (1 - a**t) / (np.sqrt(square / (1 - b**t)) + eps))
+        scale = np.maximum(scale, square) if amsgrad else square
+        w = w - lr * (shrinking * w + mean / (1 - a**t) / (np.sqrt(scale / (1 - b**t)) + eps))
     return w
 
 
@@ -52,6 +53,7 @@ def variable(data=START):
         (SGD, {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}, sgd),
         (SGD, {"momentum": 0.8, "nesterov": True}, sgd),
         (Adam, {"betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.1}, adam),
+        (Adam, {"betas": (0.5, 0.1), "amsgrad": True}, adam),
         (AdamW, {}, lambda w: adam(w, shrinking=0.01)),
     ],
 )
@@ -134,6 +136,48 @@ def test_a_jitted_step_follows_loaded_state():
     w.assign(START)
     step()
     assert w.tolist() == first
+
+
+def test_amsgrad_resumes_from_a_checkpoint(tmp_path):
+    nets = [nn.Module(), nn.Module()]
+    for net in nets:
+        net.w = variable()
+    optimizers = AdamW([nets[0].w], 1, (0.5, 0.1), amsgrad=True), AdamW([nets[1].w])
+    first, second = (jn.jit(stepper(x, net.w)) for x, net in zip(optimizers, nets, strict=True))
+    for optimizers[0].lr in RATES[:2]:
+        first()
+    second()
+    jn.save_checkpoint(tmp_path / "run", nets[0], optimizers[0])
+    jn.load_checkpoint(tmp_path / "run", nets[1], optimizers[1])
+    for optimizers[1].lr in RATES[2:]:
+        second()
+    assert_allclose(nets[1].w, adam(START, (0.5, 0.1), shrinking=0.01, amsgrad=True), rtol=1e-12)
+
+
+def test_a_state_from_before_amsgrad_turns_it_off():
+    w = variable()
+    old, new = (Adam([w], RATES[0], (0.5, 0.1), amsgrad=on) for on in (False, True))
+    step = jn.jit(stepper(new, w))
+    step()
+    stepper(old, w.assign(START))()
+    del (state := old.state_dict())["param_groups"][0]["amsgrad"]
+    new.load_state_dict(state)
+    for new.lr in RATES[1:]:
+        step()
+    assert_allclose(w, adam(START, (0.5, 0.1)), rtol=1e-12)
+    assert "max_exp_avg_sq" not in new.state[w]
+
+
+def test_a_closure_computes_the_gradients_and_the_loss():
+    w = variable()
+
+    def closure():
+        (loss := jn.sin(w).sum()).backward()
+        return loss
+
+    with jn.no_grad():
+        loss = SGD([w], lr=0.5).step(closure)
+    assert_allclose([loss.item(), *w.tolist()], [np.sin(START).sum(), *START - np.cos(START) / 2])
 
 
 def test_state_follows_its_parameter_to_another_device():

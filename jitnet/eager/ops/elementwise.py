@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 import jitnet.lang as jl
 from jitnet.eager.jit.dispatch import builtin
 from jitnet.eager.ops.convert import as_operand, as_tensor_like, check_call, operation
+from jitnet.eager.ops.dynamic_numbers import DynamicNumber
 from jitnet.kernels import reductions, subgradients
 from jitnet.kernels.complexes import extended
 from jitnet.lang import Operand, Scalar, Value
@@ -30,7 +31,10 @@ def _compiled(name: str, formula: Function, arity: int, scalars: str = "abc") ->
     """Wrap `formula` as an op. Numbers for the parameters in `scalars` are run-time arguments."""
 
     def apply(*operands: Any) -> Any:
-        return map_scalars(lambda *xs: formula(*as_scalars(xs)), *operands)
+        result = map_scalars(lambda *xs: formula(*as_scalars(xs)), *operands)
+        if isinstance(result, Scalar) and any(isinstance(x, DynamicNumber) for x in operands):
+            return result if result._expr.free else jl.as_value(result)  # as for a plain number
+        return result
 
     spellings: list[Function] = [
         lambda a: apply(a),
