@@ -13,13 +13,13 @@ from jitnet import distributed, nn, optim, testing
 from jitnet.backends.cpu.runtime.threads import get_threads, set_threads
 from jitnet.compiler.ir.dtypes import finfo
 from jitnet.eager.ops.arrays import (
-    all, amax, amin, any, arange, argmax, argmin, argsort, argwhere, broadcast_to, compress,
-    concatenate, count_nonzero, cumprod, cumsum, diag, diagonal, einsum, expand_dims, eye,
-    flatnonzero, flatten, flip, full, full_like, gather, gather_nd, linspace, logcumsumexp,
-    logsumexp, matmul, max, mean, min, moveaxis, nonzero, ones, ones_like, pad, prod, ravel, repeat,
-    reshape, roll, scatter, scatter_nd, segment_sum, sort, split, squeeze, stack, std, sum,
-    swapaxes, take, take_along_axis, tile, topk, transpose, tril, triu, unique, unstack, var, zeros,
-    zeros_like,
+    all, amax, amin, any, arange, argmax, argmin, argsort, argwhere, bincount, broadcast_to,
+    compress, concatenate, count_nonzero, cumprod, cumsum, diag, diagonal, diff, einsum,
+    expand_dims, eye, flatnonzero, flatten, flip, full, full_like, gather, gather_nd, linspace,
+    logcumsumexp, logsumexp, matmul, max, mean, meshgrid, min, moveaxis, nonzero, ones, ones_like,
+    pad, prod, ravel, repeat, reshape, roll, scatter, scatter_nd, searchsorted, segment_sum, sort,
+    split, squeeze, stack, std, sum, swapaxes, take, take_along_axis, tensordot, tile, topk,
+    transpose, tril, triu, unique, unstack, var, zeros, zeros_like,
 )  # fmt: skip
 from jitnet.eager.interop.buffers import frombuffer, fromfile
 from jitnet.eager.complexes import angle, complex, conj, fft, ifft, imag, irfft, real, rfft
@@ -41,9 +41,10 @@ from jitnet.eager.ops.nn import (
     glu, group_norm, hardsigmoid, hardswish, hardtanh, instance_norm, interpolate, layer_norm,
     leaky_relu, linear, local_response_norm, log_softmax, logsigmoid, lp_pool, max_pool,
     max_pool_with_indices, max_unpool, mish, nms, normalize, one_hot, pixel_shuffle,
-    pixel_unshuffle, prelu, relu, relu6, rms_norm, rotary_embedding, scaled_dot_product_attention,
-    selu, sigmoid, silu, softmax, softplus, softsign, space_to_batch, space_to_depth, threshold,
+    pixel_unshuffle, prelu, relu, relu6, rms_norm, rotary_embedding, selu, sigmoid, silu, softmax,
+    softplus, softsign, space_to_batch, space_to_depth, threshold,
 )  # fmt: skip
+from jitnet.eager.ops.attention import scaled_dot_product_attention
 from jitnet.eager.ops.rng import seed
 from jitnet.eager.ops.sampling import multinomial, rand, randn
 from jitnet.eager.interop.importing import from_dlpack
@@ -118,14 +119,14 @@ __all__ = [
     "multiply", "negative", "not_equal", "power", "reciprocal", "remainder", "right_shift", "round",
     "rsqrt", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
     # Making, moving, indexing and reducing
-    "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "argwhere",
+    "all", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort", "argwhere", "bincount",
     "broadcast_to", "compress", "concatenate", "count_nonzero", "cumprod", "cumsum", "diag",
-    "diagonal", "einsum", "expand_dims", "eye", "flatnonzero", "flatten", "flip", "full",
+    "diagonal", "diff", "einsum", "expand_dims", "eye", "flatnonzero", "flatten", "flip", "full",
     "full_like", "gather", "gather_nd", "linspace", "logcumsumexp", "logsumexp", "matmul", "max",
-    "mean", "min", "moveaxis", "nonzero", "ones", "ones_like", "pad", "prod", "ravel", "repeat",
-    "reshape", "roll", "scatter", "scatter_nd", "segment_sum", "sort", "split", "squeeze", "stack",
-    "std", "sum", "swapaxes", "take", "take_along_axis", "tile", "topk", "transpose", "tril",
-    "triu", "unique", "unstack", "var", "zeros", "zeros_like",
+    "mean", "meshgrid", "min", "moveaxis", "nonzero", "ones", "ones_like", "pad", "prod", "ravel",
+    "repeat", "reshape", "roll", "scatter", "scatter_nd", "searchsorted", "segment_sum", "sort",
+    "split", "squeeze", "stack", "std", "sum", "swapaxes", "take", "take_along_axis", "tensordot",
+    "tile", "topk", "transpose", "tril", "triu", "unique", "unstack", "var", "zeros", "zeros_like",
     # Complex numbers
     "angle", "complex", "conj", "fft", "ifft", "imag", "irfft", "real", "rfft",
     # Networks
