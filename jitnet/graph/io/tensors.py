@@ -56,7 +56,7 @@ def tensor_info(name: str, kind: onnx.TypeProto) -> TensorInfo:
         kind = kind.optional_type.elem_type
     if sequence := kind.HasField("sequence_type"):
         kind = kind.sequence_type.elem_type
-    tensor = kind.tensor_type
+    tensor = kind.sparse_tensor_type if kind.HasField("sparse_tensor_type") else kind.tensor_type
     dtype = _dtype(tensor.elem_type, name) if tensor.elem_type else None
     shape = tuple(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
     return TensorInfo(name, dtype, shape, sequence, optional)
@@ -108,14 +108,16 @@ def as_stored(array: Array) -> Array:
 
 
 def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
-    """Deserializes `sparse` to a dense array."""
-    values, positions = dense_array(sparse.values, weights), dense_array(sparse.indices, weights)
+    """Deserializes `sparse` to a dense array. Duplicates add up."""
+    values = dense_array(sparse.values, weights)
+    if not is_supported(values.dtype):
+        return values  # only its type is needed, to refuse the model by
+    has_indices = sparse.HasField("indices")  # one with no values may leave them out
+    positions = dense_array(sparse.indices, weights) if has_indices else np.empty(0, INT64)
     try:
         dense = zeros(tuple(sparse.dims), values.dtype)
-        if positions.ndim == 1:
-            dense.reshape(-1)[positions] = values
-        else:
-            dense[tuple(positions.T)] = values
+        if values.size or positions.size:
+            np.add.at(dense.reshape(-1), _flat_positions(positions, values, dense), values)
     except (IndexError, TypeError, ValueError) as error:
         raise ModelError(
             f"the sparse tensor {sparse.values.name!r} is malformed: {error}"
@@ -123,6 +125,21 @@ def sparse_array(sparse: onnx.SparseTensorProto, weights: Weights) -> Array:
     except MemoryError as error:
         raise out_of_memory(error) from None
     return _read_only(dense)
+
+
+def _flat_positions(positions: Array, values: Array, dense: Array) -> Array:
+    """The checked flat index of each value, from flat indices or from rows of coordinates."""
+    count = values.size
+    if values.ndim != 1 or positions.shape not in ((count,), (count, dense.ndim)):
+        raise ValueError(
+            f"indices of shape {positions.shape} do not place values of shape {values.shape} "
+            f"in the shape {dense.shape}"
+        )
+    shape = dense.shape if positions.ndim == 2 else (dense.size,)
+    rows = positions.reshape(count, len(shape))
+    if (rows < 0).any() or (rows >= shape).any():
+        raise IndexError(f"an index is out of range for the shape {dense.shape}")
+    return np.asarray(np.ravel_multi_index(tuple(rows.T), shape))
 
 
 def constant_array(node: OnnxNode) -> Array:
