@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from jitnet.lang.tracing import ACTIVE, current, depend_on, trace_error
 from jitnet.lang.values import Value, as_constant, node_of
 from jitnet.runtime.devices import backend_of, canonical_device
 from jitnet.runtime.memory_stats import USAGE
+from jitnet.utils import pytree
 
 OPERAND = object()
 """Marks a leaf of `Trace.leaves` that is an operand, and so differs between calls."""
@@ -49,6 +51,25 @@ class _Disposed:
         raise ArgumentError("this tensor has been disposed of")
 
 
+class Composite(pytree.CustomNode):
+    """A sparse tensor, as calls see it: it has parts, and its own rule for each built-in op."""
+
+    __slots__ = ()
+
+    def _override(self, op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """The result of the built-in `op`, whose arguments hold this tensor."""
+        raise NotImplementedError
+
+
+def composite_among(args: Iterable[Any]) -> Composite | None:
+    """The first composite among `args`, or in a list that is one of them."""
+    for x in args:
+        for item in x if type(x) is list else (x,):
+            if isinstance(item, Composite):
+                return item
+    return None
+
+
 class TensorBase:
     """An immutable array on a device."""
 
@@ -58,10 +79,14 @@ class TensorBase:
         "_data",
         "_edge",
         "_loans",
+        "_pattern",
         "_shared",
         "_tracked",
         "device",
     )
+
+    _pattern: Any
+    """A sparse tensor's pattern. A tensor of indices keeps the last one that was built from it."""
 
     _concrete: ClassVar[type[Any]]
     """`Tensor`. It imports the ops that return it, so it registers itself here."""

@@ -219,7 +219,7 @@ class Effects:
 def _is_computable(value: Any) -> bool:
     """Whether `value` is a tensor or a size of this trace that its plan can give as a result."""
     if isinstance(value, pytree.CustomNode):
-        return all(map(_is_computable, pytree.flatten(value)[0]))
+        return any(map(_is_computable, pytree.flatten_all(value)[0]))
     if isinstance(value, TensorBase) and is_traced(value):
         return value._data._trace is current() and value._data._node.scope is None
     return isinstance(value, Symbolic)

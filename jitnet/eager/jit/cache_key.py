@@ -13,7 +13,7 @@ from jitnet.backends import dlpack
 from jitnet.backends.cuda.runtime.arrays import is_on_gpu
 from jitnet.compiler.ir.dtypes import FLOAT32, INT64, as_dtype, is_integer, limits
 from jitnet.eager.autograd.tape import RECORDING
-from jitnet.eager.base import TensorBase
+from jitnet.eager.base import Composite, TensorBase
 from jitnet.eager.guards.kinds import constant_key, is_constant, is_structural
 from jitnet.errors import DeviceError
 from jitnet.lang.complexes import PlanarComplex, as_complex
@@ -45,7 +45,9 @@ class Arguments:
     def take(self, value: Any, kind: str) -> Any:
         """Collect the operands and sizes in one argument, and return its cache key."""
         if isinstance(value, TensorBase):
-            if isinstance(value, PlanarComplex):
+            if isinstance(value, pytree.CustomNode):
+                if isinstance(value, Composite):
+                    return Composite, self.take(value._parts(), kind)
                 return self._take_parts(value, kind)
             if value.device != (self.device or value.device):
                 raise DeviceError(
@@ -126,7 +128,9 @@ def fast_path_key(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 def is_operand(key: Any) -> bool:
     """Whether `Arguments.take` made `key` of a tensor or an array."""
-    return isinstance(key, tuple) and (isinstance(key[0], np.dtype) or key[0] is PlanarComplex)
+    return isinstance(key, tuple) and (
+        isinstance(key[0], np.dtype) or key[0] is PlanarComplex or key[0] is Composite
+    )
 
 
 def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int]) -> Any:
@@ -139,6 +143,8 @@ def restore(value: Any, key: Any, operands: Iterator[Any], sizes: Iterator[int])
         return pytree.unflatten((type(value), names, (None,) * len(restored)), restored)
     if isinstance(key, tuple) and key[0] is PlanarComplex:
         return as_complex(*(restore(None, part, operands, sizes) for part in key[1:]))
+    if isinstance(value, Composite):
+        return type(value)(*restore(value._parts(), key[1], operands, sizes))
     if key is SIZE:
         return next(sizes)
     if isinstance(key, tuple) and key[0] is SCALAR:

@@ -15,7 +15,13 @@ from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.compiler.ir.graph import Origin, Precision
 from jitnet.eager.autograd.custom_vjp import with_gradient
 from jitnet.eager.autograd.tape import RECORDING
-from jitnet.eager.base import OPERAND, RetraceOnDevice, RetraceWithVariables, TensorBase
+from jitnet.eager.base import (
+    OPERAND,
+    RetraceOnDevice,
+    RetraceWithVariables,
+    TensorBase,
+    composite_among,
+)
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.cache_key import (
     SCALAR,
@@ -165,6 +171,8 @@ class Op:
         return self._call(args, kwargs, key)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable) -> Any:
+        if not self._is_users and (x := composite_among((*args, *kwargs.values()))) is not None:
+            return x._override(self, args, kwargs)
         began, call = now(), _OpCall(self, args, kwargs)
         try:
             entry, executable, _, outputs = run = self._compiled.run(call)
@@ -229,6 +237,8 @@ class Op:
         """Inline a call into the trace in progress."""
         if not self._is_users:
             kwargs.pop("device", None)
+            if (x := composite_among((*args, *kwargs.values()))) is not None:
+                return x._override(self, args, kwargs)
         with observing(self._is_users):
             result = self._invoke(*_map_tensors(self._operand, (args, kwargs)))
             return _map_tensors(for_caller, result)
@@ -240,7 +250,8 @@ def _map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
             return as_complex(function(x.real), function(x.imag))
         return function(x) if isinstance(x, TensorBase | np.ndarray | Value) else x
 
-    return pytree.map_leaves(changed, tree)
+    leaves, structure = pytree.flatten_all(tree)
+    return pytree.unflatten(structure, map(changed, leaves))
 
 
 def for_caller(x: Any) -> Any:

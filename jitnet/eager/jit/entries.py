@@ -138,7 +138,7 @@ def entry_of(
     assignments = observation.effects.assignments if observation and is_last else []
     if observation and assignments:
         result = result, observation.effects.results
-    leaves, structure = pytree.flatten(result if is_last else result.value)
+    leaves, structure = pytree.flatten_all(result if is_last else result.value)
     outputs: list[Node] = []
     leaves = [_leaf(leaf, outputs) for leaf in leaves]
     differentiable, tracked, refusals = gradient_flow(trace, outputs if is_last else [])
