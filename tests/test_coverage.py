@@ -37,6 +37,7 @@ def test_every_name_resolves_and_every_keyword_is_taken():
     owners = {"jn": jn, "jl": jl, "x": x, "model": model, "info": model.inputs[0]}
     owners |= {"profile": profile, "memory": jn.memory(), "finfo": jn.finfo()}
     owners |= {"kernel": jn.explain(jn.exp, np.ones(1))[0]}
+    owners |= {"a": jn.sparse.tensor(x, "reference")}
     owners |= {"subgraph": jn.graph.execution_subgraph(model)}
     names = set(re.findall(r"(?<![\w./])([a-z]+(?:\.\w+)+)", " ".join(CODE.findall(PAGE))))
     names -= {"images.mT", "y.T", "jitnet.lang", "model.json"}

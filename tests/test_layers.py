@@ -14,7 +14,7 @@ LAYERS = [
     ("cli",),
     ("",),  # the public face, which only gathers names
     ("graph", "torch"),
-    ("nn", "optim", "distributed", "testing"),
+    ("nn", "optim", "distributed", "sparse", "testing"),
     ("eager",),
     ("kernels",),
     ("lang",),

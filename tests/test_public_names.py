@@ -29,7 +29,7 @@ CODE = " ".join(code for page in PAGES for code in re.findall(r"`+([^`]+)`+", pa
 """All the code, inline or in blocks, of the user docs."""
 WORDS = set(re.findall(r"\w+", CODE))
 MODULES = ["", ".lang", ".nn", ".nn.init", ".optim", ".optim.lr_scheduler", ".distributed"]
-MODULES += [".testing", ".graph", ".graph.backend"]
+MODULES += [".testing", ".graph", ".graph.backend", ".sparse"]
 SPECIAL = {"__call__", "__getitem__", "__array__", "__dlpack__", "__cuda_array_interface__"}
 RESULTS = {
     "jitnet.op()": Op,
@@ -41,7 +41,7 @@ RESULTS = {
 }
 """The classes that have no public name, by the call that gives one."""
 MADE_BY_JITNET = {jn.Tensor, jn.Model, jl.Scalar, jl.Size, jl.Value, *RESULTS.values()}
-MADE_BY_JITNET |= {jn.graph.Node, jn.graph.Subgraph, jn.graph.TensorInfo}
+MADE_BY_JITNET |= {jn.graph.Node, jn.graph.Subgraph, jn.graph.TensorInfo, jn.sparse.SparseTensor}
 """Their constructors are not public."""
 
 

@@ -1,0 +1,1 @@
+"""Index functions over the dense tensors that a sparse tensor consists of."""
