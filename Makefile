@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 MODELS ?= bench/models
-BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling training user_ops
+BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling sparse training user_ops
 
 .PHONY: demo test conformance fuzz lint bench bench-gpu gradients published clean
 
@@ -37,7 +37,7 @@ bench: .venv-bench/ready
 # PyTorch must be one that was built for CUDA.
 bench-gpu: .venv-bench/ready
 	.venv-bench/bin/python -m pip install --quiet --editable ".[cuda13]"
-	@status=0; for name in kernels attention user_ops models training startup; do \
+	@status=0; for name in kernels attention sparse user_ops models training startup; do \
 		.venv-bench/bin/python -m bench.gpu.$$name --models "$(MODELS)" || status=1; \
 	done; exit $$status
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if sys.platform == "win32":
     raise ImportError("jitnet supports Linux, not Windows; on Windows, run it under WSL 2")
 
-from jitnet import distributed, nn, optim, testing
+from jitnet import distributed, nn, optim, sparse, testing
 from jitnet.backends.cpu.runtime.threads import get_threads, set_threads
 from jitnet.compiler.ir.dtypes import finfo
 from jitnet.eager.ops.arrays import (
@@ -108,7 +108,7 @@ __all__ = [
     "load_checkpoint", "multinomial", "nn", "optim", "rand", "randn", "save_checkpoint",
     "distributed",
     # Tensors
-    "Tensor", "finfo", "from_dlpack", "frombuffer", "fromfile", "tensor",
+    "Tensor", "finfo", "from_dlpack", "frombuffer", "fromfile", "sparse", "tensor",
     # Elementwise operations
     "abs", "add", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
     "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clip", "copysign", "cos",

@@ -207,7 +207,12 @@ def _repeat(
         carried = [LoopCarried(node.shape, node.dtype, **trace.place()) for node in initial]
         before = pytree.unflatten(structure, map(Value, carried))
         after, outputs = body(Scalar(scope.counter, INDEX), before)
-        yields = _like(pytree.flatten(after)[0], carried)
+        results, returned = pytree.flatten(after)
+        yields = _like(results, carried)
+        if pytree.custom_nodes(returned) != pytree.custom_nodes(structure):
+            raise trace_error(
+                "a loop's sparse state must keep its pattern, and a complex one its type"
+            )
         kept, kept_structure = pytree.flatten(outputs)
         stacked = [node_of(output) for output in kept]
         test = proceed and node_of(cast(cast(as_value(proceed(after)), BOOL), INT64))

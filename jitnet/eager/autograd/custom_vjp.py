@@ -8,6 +8,7 @@ from typing import Any
 
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.graph import CustomVJP, GetResult, Node, Origin, Scope, ancestors
+from jitnet.eager.base import Composite
 from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.watching import guard_as_roots, pin
 from jitnet.errors import GradientError
@@ -23,7 +24,7 @@ def with_gradient(
     gradient: Callable[..., Any], call: inspect.BoundArguments, result: Any, name: str
 ) -> Any:
     """The `result` of `call`, whose gradient is `gradient(grad, out, *inputs, **statics)`."""
-    arguments = _Template(_arguments_for(gradient, call, name))
+    arguments = _Template(_arguments_for(gradient, call, name), pytree.flatten_all)
     pin([gradient, *arguments.statics])
     results = _Template(pytree.map_leaves(_as_result, result))
     inside = ancestors(results.nodes, lambda node: node not in arguments.nodes)
@@ -93,8 +94,8 @@ def _arguments_for(
 class _Template:
     """A pytree whose traced values can be replaced."""
 
-    def __init__(self, tree: Any) -> None:
-        leaves, self._structure = pytree.flatten(tree)
+    def __init__(self, tree: Any, flatten: Callable[[Any], Any] = pytree.flatten) -> None:
+        leaves, self._structure = flatten(tree)
         self.nodes = tuple(node_of(leaf) for leaf in leaves if isinstance(leaf, Value))
         self.statics = [leaf for leaf in leaves if not isinstance(leaf, Value)]
         self._leaves = [Value if isinstance(leaf, Value) else leaf for leaf in leaves]
@@ -116,8 +117,9 @@ def _for_operands(cotangents: Any, args: tuple[Any, ...], count: int) -> list[An
 
 def _aligned(cotangents: Any, like: Any) -> list[Any]:
     """The gradients of the operands within `like`. One None stands for a whole container."""
-    if cotangents is None:
-        return [None] * len(_Template(like).nodes)
+    if cotangents is None or isinstance(like, Composite):  # whose values are its last operand
+        count = len(_Template(like, pytree.flatten_all).nodes)
+        return [*[None] * count, *pytree.flatten(cotangents)[0]][1:]
     if isinstance(cotangents, dict) and isinstance(like, dict) and cotangents.keys() == like.keys():
         cotangents, like = [cotangents[key] for key in like], list(like.values())
     are_sequences = isinstance(like, tuple | list) and isinstance(cotangents, tuple | list)
