@@ -1,4 +1,4 @@
-"""Compiles, checks and times one op: `python -m bench.gpu.user_ops.measure NAME ROUNDS`.
+"""Compiles, checks and times one op: `python -m bench.gpu.user_ops.measure NAME ROUNDS LIMIT`.
 
 It reports in lines of JSON. The first says that all is compiled. It then waits for a line of input,
 which grants it the GPU, and reports each side as that ends. So a gradient that fails leaves the
@@ -6,6 +6,7 @@ forward pass's figures.
 """
 
 import json
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -30,11 +31,16 @@ def report(**fields: object) -> None:
     print(json.dumps(fields), flush=True)
 
 
+class PeerTimeout(BaseException):
+    """Not an Exception, so that torch.compile does not take it for a fault of its own."""
+
+
 class Side:
     """The op alone or with its gradient, in each engine."""
 
-    def __init__(self, case: GpuCase, name: str, operands: Sequence[Any]) -> None:
-        self.name, self._notes = name, []
+    def __init__(self, case: GpuCase, name: str, operands: Sequence[Any], limit: int) -> None:
+        """A peer that takes over `limit` seconds to compile is left out."""
+        self.name, self._notes, self._limit = name, [], limit
         variables = operands[: len(operands) - case.tables] if name == "gradient" else ()
         wanted = [n for n, x in enumerate(variables) if x.is_floating_point()]
         op, twin = (partial(function, **case.statics) for function in (case.op, case.twin))
@@ -54,12 +60,18 @@ class Side:
     def _compile(self, name: str, twin: Callable, wanted: Sequence[int]) -> None:
         step = partial(torch_step, torch.compile(twin, dynamic=False), wanted)
         try:
+            signal.signal(signal.SIGALRM, self._give_up)
+            signal.alarm(self._limit)
             step(*self._arguments)
-        except Exception as error:
+        except (Exception, PeerTimeout) as error:
             self._notes.append(f"{name} PyTorch is left out: {str(error).splitlines()[0]}")
         else:
             self._peers[name] = step
+        signal.alarm(0)
         torch.cuda.empty_cache()
+
+    def _give_up(self, *_: object) -> None:
+        raise PeerTimeout(f"it did not compile in {self._limit} s")
 
     def measure(self, rounds: int) -> None:
         """Checks all engines against eager PyTorch in a wider type, and then times them."""
@@ -98,12 +110,12 @@ def seconds_of(call: timing.Call, rounds: int) -> float:
 
 
 def main() -> None:
-    name, rounds = sys.argv[1:]
+    name, rounds, limit = sys.argv[1:]
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     case = CASES[name]
     operands = [torch.tensor(array, device="cuda") for array in case.inputs()]
-    sides = [Side(case, side, operands) for side in case.sides]
+    sides = [Side(case, side, operands, int(limit)) for side in case.sides]
     torch.cuda.synchronize()
     report(compiled=True)
     if sys.stdin.readline():

@@ -38,12 +38,14 @@ class Outcome:
 class _Worker:
     """A process of `measure`."""
 
-    def __init__(self, name: str, rounds: int, threads: int, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self, name: str, arguments: Sequence[int], threads: int, cleanup: contextlib.ExitStack
+    ) -> None:
         self.outcome = Outcome(name)
         self._errors = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._reports: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "bench.gpu.user_ops.measure", name, str(rounds)],
+            [sys.executable, "-m", "bench.gpu.user_ops.measure", name, *map(str, arguments)],
             cwd=harness.ROOT,
             env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(threads)},
             stdin=subprocess.PIPE,
@@ -101,7 +103,8 @@ def outcomes(
     for start in range(0, len(names), jobs):
         with contextlib.ExitStack() as cleanup:
             batch = names[start : start + jobs]
-            workers = [_Worker(x, rounds, max(cores() // len(batch), 1), cleanup) for x in batch]
+            arguments, threads = (rounds, int(limits.compiling / 3)), max(cores() // len(batch), 1)
+            workers = [_Worker(x, arguments, threads, cleanup) for x in batch]
             deadline = time.monotonic() + limits.compiling
             late = f"compiling took over {limits.compiling:g} s"
             ready = [x.next_report(deadline - time.monotonic(), late) for x in workers]
