@@ -10,7 +10,7 @@ from jitnet.backends.cuda.codegen.gemm import config as tilings
 from jitnet.backends.cuda.codegen.gemm import persistent_config
 from jitnet.backends.cuda.codegen.gemm.config import Problem
 from jitnet.backends.cuda.targets import VECTOR, Target
-from jitnet.compiler.analysis.attention import Attention, BackToBackGemm
+from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, match_depthwise
 from jitnet.compiler.analysis.convolution import Conv3x3
 from jitnet.compiler.analysis.loops import trip_count
@@ -66,8 +66,7 @@ class CudaCostModel:
 
     def supports_flash_attention(self, match: BackToBackGemm, precision: Precision) -> bool:
         """True on a target with tensor cores, if the head sizes fit its shared memory."""
-        drops_keys = isinstance(match, Attention) and match.pv.k[0] in match.dropout.free
-        return not drops_keys and attention.is_supported(match, precision, self.target)
+        return attention.is_supported(match, precision, self.target)
 
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
         """True for many tiny GEMMs, as in a convolution with a few channels per group."""

@@ -237,10 +237,6 @@ def test_a_learned_bias_gets_its_gradient_from_blocks_of_scores(generation, func
     assert plan.assign_buffers(ShapeEnv(())).arena < 8 * 2048 * 4096 * 4 / 2
 
 
-def dropped(q, k, v):
-    return (jn.softmax(q @ k.mT, -1) * (normal(64, 64) > 0)) @ v
-
-
 def with_entropy(q, k, v):
     weights = jn.softmax(q @ k.mT, -1)
     return weights @ v + (weights * jn.log(weights)).sum()
@@ -251,7 +247,7 @@ def with_squares(q, k, v):
     return (weights * weights) @ v
 
 
-@pytest.mark.parametrize("function", [dropped, with_entropy, with_squares])
+@pytest.mark.parametrize("function", [with_entropy, with_squares])
 def test_other_uses_of_the_weights_need_them_stored(function):
     assert not flash_kernels(
         jn.jit(with_gradients(function), "bf16"), *heads(64, 64, dtype="float32")
@@ -269,3 +265,20 @@ def test_no_score_is_stored():
     kernels = jn.explain(with_gradients(causal), *heads(320, 448), arch="sm_90")
     written = [buffer.form for kernel in kernels for buffer in kernel.writes]
     assert not [form for form in written if "320" in form and "448" in form]
+
+
+def dropped(q, k, v, keep):
+    weights = jn.softmax(q @ k.mT / 8, -1)
+    return jn.where(keep, weights / 0.75, 0) @ v
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_dropout_stores_no_scores(generation, is_used):
+    def step(q, k, v, d_out, keep):
+        def loss(*operands):
+            out = dropped(*operands, keep)
+            return (out * (out if is_used else d_out)).sum()
+
+        return jn.grad(loss, (0, 1, 2))(q, k, v)
+
+    check(generation, step, [*heads(70, 133, 32), normal(2, 70, 133) > -0.7])

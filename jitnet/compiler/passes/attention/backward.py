@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import (
+    EXP_SCORE,
     ROW_MAX,
     ROW_SUM,
     Attention,
@@ -32,11 +33,12 @@ from jitnet.compiler.analysis.attention import (
 )
 from jitnet.compiler.analysis.contraction import operands_of
 from jitnet.compiler.autodiff.scalar import Formula
-from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half
+from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_float, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads
 from jitnet.compiler.ir.graph import Compute, Node, Scatter
 from jitnet.compiler.ir.kernel import Store
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, read
+from jitnet.compiler.passes.attention.factoring import are_equal_by_cases, factor_of
 from jitnet.compiler.passes.attention.softmax import DELTA, MatchFailure, Softmax
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.mixed_precision import storage_type
@@ -148,11 +150,11 @@ def _is_other_sum(node: Node | None, row_max: Compute) -> bool:
 
 
 def _before_maps(node: Node) -> Node:
-    """Follows `node` back through pointwise nodes that have a single source."""
-    while isinstance(node, Compute) and len(node.sources) == 1:
-        if isinstance(node.body, Reduce):
+    """Follows `node` back through pointwise nodes, by the newest tensor of floats."""
+    while isinstance(node, Compute) and not isinstance(node.body, Reduce):
+        if not (sources := [x for x in node.sources if x.shape and is_float(x.dtype)]):
             break
-        [node] = node.sources
+        node = max(sources, key=lambda source: source.serial)
     return node
 
 
@@ -235,7 +237,7 @@ class _Rewriter:
         row_max, (reduction, row) = self._softmax.row_max, _with_weights(gemm, flash)
         attention = as_attention(reduction, variables_of(gemm))
         supports = self._cost_model.supports_flash_attention
-        if not attention or attention.has_dropout or not supports(attention, precision_of(gemm)):
+        if not attention or not supports(attention, precision_of(gemm)):
             return None
         outer = [axis for axis in variables_of(gemm) if axis not in attention.pv.n]
         if Counter(row) != Counter(outer) or tuple(map(build.extent, row)) != row_max.shape:
@@ -252,7 +254,9 @@ class _Rewriter:
         if [var.extent for var in own] != [var.extent for var in theirs]:
             return False
         indices = forward.indices | dict(zip(own, theirs, strict=True))
-        is_same = substitute([pv.b], indices) == [dp_gemm.b]
+        dropout = factor_of(EXP_SCORE, forward.attention.dropout) or EXP_SCORE
+        value, dropout = substitute([pv.b, dropout], indices)
+        is_same = value is dp_gemm.b and are_equal_by_cases(dropout, self._softmax.dropout)
         return is_same and _is_reciprocal(forward.attention.normalizer)
 
     def _statistics_forward(self, first: Compute) -> _Forward:
@@ -262,14 +266,15 @@ class _Rewriter:
         if not (dp_gemm and exp_score):
             raise MatchFailure
         make = GraphBuilder(row_max.origin, row_max.scope)
-        p = Formula(exp_score) / Formula(ROW_SUM).maximum(1)
+        p = Formula(exp_score) / Formula(ROW_SUM).maximum(1) * Formula(softmax.dropout)
         (step, column), (weight, value) = freshen([softmax.key, *dp_gemm.k], p.expr, dp_gemm.b)
         weights = make.over((*row_max.axes, step), softmax.inlined(weight))
         term = build.apply("mul", build.load(weights, weights.axes), value)
         gemm = make.over((*row_max.axes, column), build.reduce("add", [step], term))
         self._added += [weights, gemm]
         forward = self._as_forward(gemm, FlashGemm(weights, weights.body, row=row_max.axes))
-        if not forward or any(load.source.serial > first.serial for load in loads(value)):
+        operands = loads(value, softmax.dropout)
+        if not forward or any(load.source.serial > first.serial for load in operands):
             raise MatchFailure
         return forward
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from jitnet.compiler.analysis.attention import strip_casts
 from jitnet.compiler.autodiff.scalar import scaled_expanded
-from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, const
+from jitnet.compiler.ir.expr import FALSE, TRUE, Apply, Carry, Const, Expr, const, walk
 from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import rewrite
+
+_MAX_CASES = 3  # conditions
 
 
 def factor_of(x: Carry, expr: Expr) -> Expr | None:
@@ -30,6 +34,15 @@ def factor_of(x: Carry, expr: Expr) -> Expr | None:
         case Apply("mul" | "div" as op, pair) if op == "mul" or x not in pair[1].free:
             return build.apply(op, *found) if (found := _in_one(x, pair)) else None
     return None
+
+
+def are_equal_by_cases(left: Expr, right: Expr) -> bool:
+    """Whether two factors simplify alike, whichever way the selects of `left` go."""
+    selects = (x for x in walk([left]) if isinstance(x, Apply) and x.op == "where")
+    conditions = list(dict.fromkeys(x.args[0] for x in selects if x.args[0].free))[:_MAX_CASES]
+    cases = itertools.product((TRUE, FALSE), repeat=len(conditions))
+    pairs = (rewrite([left, right], done=dict(zip(conditions, x, strict=True))) for x in cases)
+    return all(first is second for first, second in pairs)
 
 
 def _in_all(x: Carry, terms: Sequence[Expr]) -> list[Expr]:

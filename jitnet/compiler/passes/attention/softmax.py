@@ -48,6 +48,7 @@ class _Term(NamedTuple):
     factor: Expr
     exp_score: Expr
     dp: Expr | None
+    """dP, with any dropout applied to it."""
     row: tuple[Expr, ...]
 
 
@@ -62,6 +63,8 @@ class Softmax:
         self.dp_gemm: Contraction | None = None
         """dP = dO @ V.T. Like `exp_score`, it is indexed by the axes of `row_max` and by `key`."""
         self.exp_score: Expr | None = None
+        self.dropout: Expr = const(1, FLOAT32)
+        """The factor that each weight gets after the softmax, indexed likewise."""
         self._plain = {*inside} - {row_max, *sums}
         self._placeholders: dict[Node, Expr] = {row_max: ROW_MAX}
         for node in sums:
@@ -113,6 +116,7 @@ class Softmax:
         dps = [loop for loop in loops_in(expr) if exps and loop not in loops_in(exps[0])]
         if len(exps) != 1 or len(dps) > 1:
             raise MatchFailure
+        dps = [_with_dropout(dp, expr) for dp in dps]
         states: dict[Expr, Expr] = {exps[0]: EXP_SCORE, **dict.fromkeys(dps, _DP)}
         if (factor := factor_of(EXP_SCORE, *rewrite([expr], _tested_by_row, done=states))) is None:
             raise MatchFailure
@@ -136,13 +140,26 @@ class Softmax:
         factor = factor_of(_DP, term.factor)
         if not (dp and factor and factor.free <= _ROW_STATISTICS and exp_score is self.exp_score):
             raise MatchFailure
-        dp_gemm = as_plain_gemm(dp[0], (*variables_of(self.row_max), self.key), b_axis=self.key)
+        [loop] = loops_in(dp[0])
+        dp_gemm = as_plain_gemm(loop, (*variables_of(self.row_max), self.key), b_axis=self.key)
         if not (dp_gemm and len(dp_gemm.k) == 1 and self.key in dp_gemm.n):
             raise MatchFailure
-        if self.dp_gemm not in (None, dp_gemm):
+        dropout = _factor(loop, dp[0])
+        if not dropout or (self.dp_gemm and (self.dp_gemm, self.dropout) != (dp_gemm, dropout)):
             raise MatchFailure
-        self.dp_gemm = dp_gemm
+        self.dp_gemm, self.dropout = dp_gemm, dropout
         return scaled_expanded(factor, DELTA)
+
+
+def _factor(dp: Expr, expr: Expr) -> Expr | None:
+    return factor_of(_DP, *rewrite([expr], done={dp: _DP}))
+
+
+def _with_dropout(dp: Expr, term: Expr) -> Expr:
+    """The largest part of `term` that is `dp` times a factor which varies, and no weight."""
+    parts = (x for x in walk([term]) if x.free.isdisjoint(_ROW_STATISTICS) and loops_in(x) == [dp])
+    factors = ((x, _factor(dp, x)) for x in parts if x.dtype == FLOAT32)
+    return [dp, *(x for x, factor in factors if factor and factor.free)][-1]
 
 
 def _is_exp_score(expr: Expr) -> bool:

@@ -29,7 +29,7 @@ from jitnet.compiler.ir.dtypes import FLOAT32
 from jitnet.compiler.ir.expr import ZERO, Expr, const
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build, index
-from jitnet.compiler.symbolic.polynomials import add
+from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 # The statistics have a row for each of the thread's queries. The stale maximum starts at the
@@ -80,9 +80,10 @@ class _FlashEmitter(MainloopEmitter):
         # A huge score must cancel before it is scaled. Plain 16-bit ones can do both at once.
         factor = math.log2(math.e) * self._gain
         self._scales = (factor, 1.0) if scale and config.dtype != "f32" else (1.0, factor)
-        # A mask or a factor after the softmax is the same for all keys, and so joins the epilogue.
-        [result] = substitute([match.dropout], {EXP_SCORE: match.pv.reduction})
-        kernel = kernel.with_roots(rewrite(kernel.roots, done={match.pv.reduction: result}))
+        self._drops_keys = match.pv.k[0] in match.dropout.free
+        if not self._drops_keys:  # what all keys get after the softmax joins the epilogue
+            [result] = substitute([match.dropout], {EXP_SCORE: match.pv.reduction})
+            kernel = kernel.with_roots(rewrite(kernel.roots, done={match.pv.reduction: result}))
         super().__init__(kernel, match, config, target)
 
     def formula(self) -> tuple[list[Expr], Expr]:
@@ -96,9 +97,15 @@ class _FlashEmitter(MainloopEmitter):
     def prologue(self) -> None:
         self._emit_template(_PROLOGUE)
 
-    def weights(self) -> str:
+    def weights(self, values: dict[Expr, Expr]) -> str:
         self._emit_template(_ONLINE_SOFTMAX)
-        return "p"
+        if not self._drops_keys:
+            return "p"
+        [key] = self._attention.pv.k
+        last = index.minimum(values[key], sub(key.extent, 1))  # P is zero beyond it
+        values = values | {key: last, EXP_SCORE: self.tile(None, "p", FLOAT32, values[key])}
+        self.expect(dropped := substitute([self._attention.dropout], values))
+        return self.function.assign("kept", self.value(*dropped))
 
     def finalize(self, statistics: Sequence[Store]) -> None:
         """Rescales to the true maximum, and then applies the normalizer, any formula of `l`."""

@@ -82,8 +82,8 @@ class MainloopEmitter(TileEmitter):
         """
         self.function.line("acc = zero_acc() + approx_exp2(f32(-inf))")
 
-    def weights(self) -> str:
-        """Emits P from the step's `scores`, and returns its name."""
+    def weights(self, values: dict[Expr, Expr]) -> str:
+        """Emits P from the step's `scores`, which lie at `values`, and returns its name."""
         return "scores"
 
     def finalize(self, statistics: Sequence[Store]) -> None:
@@ -130,7 +130,8 @@ class MainloopEmitter(TileEmitter):
             }
             [formula] = rewrite([self._formula], done=found)
             self._emit_scores(formula, tile, query, key)
-            product = f"pv_mma(acc, {self.weights()}, {self.value(step)})"
+            values = {**self.batch, **query, self._key: add(mul(tile, config.block_n), key)}
+            product = f"pv_mma(acc, {self.weights(values)}, {self.value(step)})"
             function.line(f"acc = {self._finished(product)}")
 
     def _finished(self, product: str) -> str:
