@@ -38,8 +38,15 @@ class PeerTimeout(BaseException):
 class Side:
     """The op alone or with its gradient, in each engine."""
 
-    def __init__(self, case: GpuCase, name: str, operands: Sequence[Any], limit: int) -> None:
-        """A peer that takes over `limit` seconds to compile is left out."""
+    def __init__(
+        self,
+        case: GpuCase,
+        name: str,
+        operands: Sequence[Any],
+        limit: int,
+        earlier: "Side | None" = None,
+    ) -> None:
+        """A peer that takes over `limit` seconds to compile is left out from then on."""
         self.name, self._notes, self._limit = name, [], limit
         variables = operands[: len(operands) - case.tables] if name == "gradient" else ()
         wanted = [n for n, x in enumerate(variables) if x.is_floating_point()]
@@ -52,7 +59,7 @@ class Side:
         for plan in plans_of(self._ours.func, *self._ours.args):
             plan.compile()
         self._peers = {"eager": partial(torch_step, twin, wanted)}
-        if not case.peer_loops:
+        if not (case.peer_loops or (earlier and "compiled" not in earlier._peers)):
             self._compile("compiled", twin, wanted)
         if case.flex:
             self._compile("FlexAttention", case.flex(*operands), wanted)
@@ -115,7 +122,9 @@ def main() -> None:
     torch.manual_seed(0)
     case = CASES[name]
     operands = [torch.tensor(array, device="cuda") for array in case.inputs()]
-    sides = [Side(case, side, operands, int(limit)) for side in case.sides]
+    sides: list[Side] = []
+    for side in case.sides:
+        sides.append(Side(case, side, operands, int(limit), *sides))
     torch.cuda.synchronize()
     report(compiled=True)
     if sys.stdin.readline():

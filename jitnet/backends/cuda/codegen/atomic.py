@@ -13,22 +13,10 @@ from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.scatters import MAX_PRIVATE, is_atomic, is_scatter
-from jitnet.compiler.ir.expr import (
-    ONE,
-    TRUE,
-    Const,
-    Expr,
-    Fold,
-    Load,
-    Reduce,
-    Var,
-    const,
-    loads,
-    walk,
-)
+from jitnet.compiler.ir.expr import TRUE, Const, Expr, Fold, Load, Reduce, Var, const, loads, walk
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build, index, intervals
-from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 
 _THREADS, _UNROLL = 256, 4
@@ -51,7 +39,6 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
                 index.ceildiv(count, share), const(target.sm_count * _BLOCKS_PER_SM)
             )
             return _privatized(_Updates(kernel, axes, blocks, is_private=True), int(high + 1))
-    count = coalescing.vectors(axes, _lanes(kernel, axes))
     emitter = _Updates(kernel, axes, index.ceildiv(count, _THREADS * _unroll(kernel)))
     emitter.apply(emitter.block)
     return emitter
@@ -60,14 +47,6 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
 def _unroll(kernel: Kernel) -> int:
     """The updates that a thread has in flight. Each takes registers for its loads."""
     return 1 if kernel.ragged else _UNROLL if len(loads(*kernel.roots)) <= 2 else _UNROLL // 2
-
-
-def _lanes(kernel: Kernel, axes: Sequence[Var]) -> int:
-    """The adjacent extremes that a thread tests at once. A sum's atomics must stay coalesced."""
-    [store] = kernel.stores
-    if store.combine == "add" or not axes or stride(store.index[0], axes[-1]) is not ONE:
-        return 1
-    return coalescing.store_width(kernel, axes[-1])
 
 
 def _changes(store: Store) -> Expr:
@@ -92,8 +71,7 @@ class _Updates(CudaEmitter):
     ) -> None:
         super().__init__(kernel, _THREADS, blocks)
         self._scatter, self._axes, self._is_private = kernel, axes, is_private
-        self._lanes = _lanes(kernel, axes)
-        self._count = coalescing.vectors(axes, self._lanes)
+        self._count = coalescing.vectors(axes)
         self.tiles = index.ceildiv(self._count, _THREADS * _unroll(kernel))
         self.target = self.pointer(kernel.stores[0].target)
 
@@ -103,7 +81,7 @@ class _Updates(CudaEmitter):
         with ExitStack() as nest:
             for n in range(unroll):
                 number = add(mul(add(mul(tile, unroll), n), _THREADS), self.thread)
-                values = self.position("i", self._axes, index.minimum(number, last), self._lanes)
+                values = self.position("i", self._axes, index.minimum(number, last))
                 kernel = self._scatter.with_roots(substitute(self._scatter.roots, values))
                 for var in kernel.ragged:
                     nest.enter_context(self.loop(var, self.function.fresh("k")))
@@ -114,20 +92,9 @@ class _Updates(CudaEmitter):
             for load in sorted(_outermost_loads(updates), key=lambda load: load.weight):
                 self.value(load)
             texts = [[*map(self.value, update)] for update in updates]  # checks run under any mask
-            for (offset, value, _), update in zip(texts, updates, strict=True):
-                if self._lanes > 1:
-                    self._by_lane(*update)
-                    continue
-                with self.only_if(update[-1]):
+            for (offset, value, _), (*_, mask) in zip(texts, updates, strict=True):
+                with self.only_if(mask):
                     self.function.line(self._statement(offset, value))
-
-    def _by_lane(self, *update: Expr) -> None:
-        function = self.function
-        tiles = [function.assign("v", f"tile({self.value(x)}, 1, {self._lanes})") for x in update]
-        for lane in range(self._lanes):
-            offset, value, mask = (f"extract_lane({tile}, {lane})" for tile in tiles)
-            with function.block(f"if {mask}"):
-                function.line(self._statement(offset, value))
 
     def _statement(self, offset: str, update: str) -> str:
         if self._is_private:

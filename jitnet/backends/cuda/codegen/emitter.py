@@ -35,7 +35,7 @@ from jitnet.compiler.symbolic.shape_env import estimate
 
 _WIDTHS = 8, 4, 2
 _SECTOR, _LINE = 32, 128  # bytes
-_AHEAD = 4  # iterations
+_AHEAD, _MIN_STEPS = 4, 32  # iterations; a shorter loop is better unrolled
 
 
 class CudaEmitter(Emitter):
@@ -198,7 +198,7 @@ class CudaEmitter(Emitter):
     def prefetch(self, roots: Sequence[Expr], step: Var) -> None:
         """Prefetches what a long loop streams: its loads would otherwise each wait for memory."""
         function, lines = self.function, dict[tuple[Source, Expr, int], Load]()
-        for load in loads(*roots) if estimate(step.extent) > 2 * _AHEAD else ():
+        for load in loads(*roots) if estimate(step.extent) >= _MIN_STEPS else ():
             [offset], size = load.index, load.dtype.itemsize
             is_plain = load.source not in self._targets and not any(x.reads for x in load.args)
             if (
