@@ -20,6 +20,7 @@ QUICK = [
     ("graph", "cpu", range(20, 22)),
     ("tiles", "cpu", range(3)),
     ("nest", "reference", range(20)),
+    ("transform", "reference", range(4)),
     ("integers", "cpu", range(3)),
     ("recurrence", "cpu", range(2)),
     ("filter", "cpu", range(43, 45)),  # the second runs Winograd between guard pages

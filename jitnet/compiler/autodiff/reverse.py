@@ -11,10 +11,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from jitnet.compiler.autodiff.accumulate import accumulate
+from jitnet.compiler.autodiff.checkpoint import checkpoint_vjp
 from jitnet.compiler.autodiff.compute import compute_vjp, ragged_scatter_vjp
 from jitnet.compiler.autodiff.loop import cond_vjp, loop_vjp, sum_vjp
 from jitnet.compiler.autodiff.scatter_scan import scan_cotangents, scatter_cotangents
 from jitnet.compiler.autodiff.types import Cotangents
+from jitnet.compiler.cloning import Checkpoint
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import ZERO, Apply
 from jitnet.compiler.ir.graph import (
@@ -38,14 +40,20 @@ from jitnet.errors import GradientError
 
 
 def gradients(
-    cotangents: Iterable[tuple[Node, Node]], leaves: Collection[Node], scope: Scope | None = None
+    cotangents: Iterable[tuple[Node, Node]],
+    leaves: Collection[Node],
+    scope: Scope | None = None,
+    after: int = 0,
 ) -> dict[Node, Node]:
-    """Map (output, cotangent) pairs to each reached leaf's cotangent. The walk stops at leaves."""
+    """Map (output, cotangent) pairs to each reached leaf's cotangent.
+
+    The walk stops at leaves, and at nodes that are no newer than the serial `after`.
+    """
     graph, grouped = GraphBuilder(None, scope), defaultdict(list)
     for node, cotangent in cotangents:
         grouped[node].append(cotangent)
     totals = {node: graph.total(parts) for node, parts in grouped.items()}
-    return _differentiate(totals, leaves, graph)
+    return _differentiate(totals, leaves, graph, after)
 
 
 def dependents(roots: Collection[Node], leaves: Collection[Node]) -> Collection[Node]:
@@ -60,18 +68,24 @@ def _active(nodes: Iterable[Node], leaves: Collection[Node], after: int) -> Coll
     """The nodes among `nodes` that vary with `leaves`, in the order given."""
     active: dict[Node, None] = {}
     for node in nodes:
-        carries = is_float(node.dtype) or isinstance(node, Scan | Loop | Cond | CustomVJP)
         follows = node.serial > after and any(source in active for source in node.sources)
-        if carries and (node in leaves or (follows and not _stops_gradient(node))):
+        if is_float(node.dtype) if node in leaves else follows and may_be_active(node):
             active[node] = None
     return active
 
 
-def _stops_gradient(node: Node) -> bool:
+def may_be_active(node: Node) -> bool:
+    """Whether a derivative can pass through `node`."""
     match node:
         case Compute(body=Apply("stop_gradient") | Apply("cast", (Apply("stop_gradient"),))):
-            return True
-    return False
+            return False
+    return is_float(node.dtype) or isinstance(node, Scan | Loop | Cond | CustomVJP)
+
+
+def results_as_nodes(node: CustomVJP) -> list[Node]:
+    """The outputs of `node` as its rule reads them, so that higher derivatives follow the rule."""
+    outputs = enumerate(node.outputs)
+    return [GetResult(y.shape, y.dtype, node, n, scope=node.scope) for n, y in outputs]
 
 
 def _differentiate(
@@ -139,8 +153,10 @@ def _vjp(
             return loop_vjp(node, results, active, graph, inner)
         case Cond():
             return cond_vjp(node, _by_position(results, graph), active, graph, inner)
-        case CustomVJP(inputs=inputs, outputs=outputs, rule=rule):
-            given = _by_position(results, graph)
+        case Checkpoint():
+            return checkpoint_vjp(node, _by_position(results, graph), active, graph, inner)
+        case CustomVJP(inputs=inputs, rule=rule):
+            given, outputs = _by_position(results, graph), results_as_nodes(node)
             cotangents = [given.get(n) or graph.zeros_like(y) for n, y in enumerate(outputs)]
             pairs = zip(inputs, rule(cotangents, outputs, inputs, graph.scope), strict=True)
             return [(source, part) for source, part in pairs if part is not None]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from jitnet.backends.protocol import Backend, Storage
@@ -21,6 +21,18 @@ class _Saved(NamedTuple):
     """Where its gradient goes: an earlier call's result, a variable, or None."""
     version: int | None
     """That of `parent`, if it is a variable."""
+
+
+@dataclass(slots=True)
+class RecordedCall:
+    """A call on the tape. Calling it gives its inputs' cotangents from its outputs'."""
+
+    pullback: Pullback
+    numbers: Sequence[int]
+    inputs: list[_Saved]
+
+    def __call__(self, seeds: dict[int, TensorBase]) -> list[TensorBase | None]:
+        return _vjp(self.pullback, self.numbers, self.inputs, seeds)
 
 
 def record(
@@ -54,7 +66,7 @@ def _saved(owner: Any, backend: Backend) -> _Saved:
 def _add_node(
     pullback: Pullback, numbers: Sequence[int], inputs: list[_Saved], results: Sequence[TensorBase]
 ) -> None:
-    vjp = functools.partial(_vjp, pullback, numbers, inputs)
+    vjp = RecordedCall(pullback, numbers, inputs)
     node = TapeNode(vjp, [inputs[n].parent for n in pullback.tracked], results[0].device)
     for number in pullback.differentiable:
         results[number]._link(node, number)

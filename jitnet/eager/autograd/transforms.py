@@ -6,66 +6,68 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitnet.compiler.autodiff.reverse import dependents
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import serials
-from jitnet.compiler.ir.graph import ancestors
+from jitnet.compiler.ir.graph import Node
+from jitnet.eager.autograd import marks
 from jitnet.eager.autograd.backward import along_tape, seed_for, through_trace
-from jitnet.eager.autograd.tape import RECORDING, Edge, TapeNode, recording
-from jitnet.eager.base import TensorBase
+from jitnet.eager.autograd.tape import RECORDING, Edge, recording
+from jitnet.eager.base import TensorBase, stopped
 from jitnet.eager.ops.arrays import zeros_like
-from jitnet.eager.tensors import Tensor, tensor
+from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
-from jitnet.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from jitnet.errors import DTypeError, GradientError, ShapeError
 from jitnet.lang.tracing import ACTIVE, current, trace_error
-from jitnet.lang.values import Value, as_value, elementwise, node_of
+from jitnet.lang.values import Value
 from jitnet.utils import pytree
 
-_USED_DIRECTLY = (
-    "the function reaches a Variable that it is differentiated for other than through its "
-    "argument, as a module's forward does: call backward() and read .grad, or pass "
-    "variable.detach() to get the gradient through the argument alone"
-)
+_Call = Callable[[Sequence[Any]], tuple[Any, Any]]
 
 
-def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """A function that gives `f`'s result, a single number, and its gradient for some arguments.
 
     An argument may be a tensor, an array, or a list, tuple or dict of them. No `.grad` changes.
-    Both results can be differentiated again.
+    Both results can be differentiated again. With `has_aux`, `f` gives a pair, whose second item
+    is only passed on: the result is then `((value, aux), gradient)`.
     """
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
-    if len(set(positions)) != len(positions):
-        raise ArgumentError(f"argnums names an argument twice: {argnums}")
+    marks.positions_of(argnums)
 
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(0 <= n < len(args) for n in positions):
-            raise ArgumentError(f"argnums is {argnums}, but there are {len(args)} arguments")
-        chosen = _as_tensors([args[n] for n in positions], beside=(args, kwargs))
-        leaves, structure = pytree.flatten(chosen)
+        positions = marks.positions_of(argnums, len(args))
+        chosen = [args[n] for n in positions]
+        if any(isinstance(x, Value) for x in pytree.flatten(chosen)[0]):
+            raise trace_error("jn.grad takes tensors, so use it outside the op or under @jn.jit")
+        leaves, structure = pytree.flatten(marks.as_tensors(chosen, beside=(args, kwargs)))
 
-        def call(marks: Sequence[Any]) -> Any:
-            marked = dict(zip(positions, pytree.unflatten(structure, marks), strict=True))
+        def call(marked: Sequence[Any]) -> tuple[Any, Any]:
+            given = marks.with_arguments(args, positions, pytree.unflatten(structure, marked))
             with recording(True):
-                output = f(*(marked.get(n, arg) for n, arg in enumerate(args)), **kwargs)
-            return _one_float(output)
+                output, aux = marks.without_aux(f(*given, **kwargs), has_aux)
+            return _one_float(output), aux
 
         differentiate = _eagerly if ACTIVE.get() is None else _in_trace
-        output, cotangents = differentiate(call, leaves)
+        output, aux, cotangents = differentiate(call, leaves)
         found = pytree.unflatten(structure, cotangents)
-        return output, found[0] if isinstance(argnums, int) else tuple(found)
+        value = (output, aux) if has_aux else output
+        return value, found[0] if isinstance(argnums, int) else tuple(found)
 
     return differentiated
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """Like `value_and_grad`, giving the gradient alone."""
-    both = value_and_grad(f, argnums)
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `value_and_grad`, giving the gradient alone, or with `has_aux`, `(gradient, aux)`."""
+    both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        return both(*args, **kwargs)[1]
+        value, found = both(*args, **kwargs)
+        return (found, value[1]) if has_aux else found
 
     return gradient
 
@@ -79,43 +81,27 @@ def _one_float(output: Any) -> TensorBase:
     return output
 
 
-def _as_tensors(tree: Any, beside: Any) -> Any:
-    """`tree` with float tensors. Arrays and numbers go to the device of the tensors `beside`."""
-    if any(isinstance(x, Value) for x in pytree.flatten(tree)[0]):
-        raise trace_error("jn.grad takes tensors, so use it outside the op or under @jn.jit")
-    devices = (x.device for x in pytree.flatten(beside)[0] if isinstance(x, TensorBase))
-    device = next(devices, "cpu")
-    tensors = pytree.map_leaves(
-        lambda x: x if isinstance(x, TensorBase) else tensor(x, None, device), tree
-    )
-    for x in pytree.flatten(tensors)[0]:
-        if not is_float(x.dtype):
-            raise DTypeError(f"only floats have gradients, but an argument holds {x.dtype}")
-    return tensors
-
-
-def _eagerly(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
-    marks = [_marked(leaf) for leaf in leaves]
+def _eagerly(call: _Call, leaves: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
+    marked = [marks.marked(leaf) for leaf in leaves]
     start = next(serials)
-    output = call(marks)
-    own = {mark._edge for mark, leaf in zip(marks, leaves, strict=True) if not leaf._tracked}
+    output, aux = call(marked)
+    own = {mark._edge for mark, leaf in zip(marked, leaves, strict=True) if not leaf._tracked}
     ends = _ends(output, start) if output._tracked else set()
     if {id(end) for end in ends} & {id(leaf) for leaf in leaves if isinstance(leaf, Variable)}:
-        raise GradientError(_USED_DIRECTLY)
+        raise GradientError(marks.USED_DIRECTLY)
     # The walk is recorded too if something beyond this call could ask for its gradient.
     nested = RECORDING.get() and not ends <= own
     found = {}
     with recording(nested):
         if output._tracked:
             found = along_tape(output, seed_for(output, None), retain=True, after=start)
-    cotangents = [found[x._edge] if x._edge in found else zeros_like(x.detach()) for x in marks]
-    return output if nested else output.detach(), cotangents
+    cotangents = [found[x._edge] if x._edge in found else zeros_like(x.detach()) for x in marked]
 
+    def passed_on(x: Any) -> Any:
+        is_recorded = isinstance(x, TensorBase) and x._edge is not None
+        return x.detach() if is_recorded and (not RECORDING.get() or _ends(x, start) <= own) else x
 
-def _marked(x: TensorBase) -> Any:
-    """`x` behind an identity node of its own, which avoids perturbation confusion."""
-    parents = [x._edge or x] if x._tracked else []
-    return x.detach()._link(TapeNode(lambda seeds: [seeds[0] for _ in parents], parents, x.device))
+    return output if nested else output.detach(), pytree.map_leaves(passed_on, aux), cotangents
 
 
 def _ends(output: TensorBase, after: int) -> set[Any]:
@@ -131,33 +117,16 @@ def _ends(output: TensorBase, after: int) -> set[Any]:
     return ends
 
 
-def _refuse_direct_use(leaves: Sequence[Any], output: TensorBase, start: int) -> None:
-    """Raise if a node newer than `start` reads one of the Variables in `leaves` directly."""
-    trace = current()
-    with recording(True):
-        root = node_of(output)
-    owners = {node: owner for node, owner in trace.leaves.items() if isinstance(owner, Variable)}
-    active = dependents(list(ancestors([root])), owners) if owners else ()
-    sources = [root, *(source for node in active if node.serial > start for source in node.sources)]
-    used = {id(owners[node]) for node in sources if node in owners}
-    if used & set(map(id, leaves)):
-        raise GradientError(_USED_DIRECTLY)
-    if used:  # an operand of a jitted function may be one of those Variables
-        trace.as_variables.update(node_of(x) for x in leaves if x._may_be_variable())
+def _in_trace(call: _Call, leaves: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
+    def as_tensor(node: Node) -> Tensor:
+        return Tensor(Value(node), current().device)
 
+    def passed_on(x: Any) -> Any:
+        is_traced = isinstance(x, TensorBase) and type(x._data) is Value
+        return Tensor(stopped(x._data), x.device) if is_traced and not RECORDING.get() else x
 
-def _in_trace(call: Callable[..., Any], leaves: Sequence[Any]) -> tuple[Any, list[Any]]:
-    trace = current()
-    nodes = [node_of(elementwise(lambda x: x, as_value(leaf))) for leaf in leaves]
-    marks = {node: Tensor(Value(node), trace.device) for node in nodes}
-    trace.leaves.update(dict.fromkeys(nodes))
-    start = next(serials)
-    try:
-        output = call(list(marks.values()))
-        _refuse_direct_use(leaves, output, start)
-        found = through_trace(output, seed_for(output, None), nodes)
-    finally:
-        for node in nodes:
-            del trace.leaves[node]
-    cotangents = {node: Tensor(Value(cotangent), trace.device) for node, cotangent in found.items()}
-    return output, [cotangents[n] if n in cotangents else zeros_like(marks[n]) for n in marks]
+    nodes, output, aux = marks.trace_marked(lambda nodes: call([*map(as_tensor, nodes)]), leaves)
+    found = through_trace(output, seed_for(output, None), nodes)
+    cotangents = [as_tensor(found[n]) if n in found else zeros_like(as_tensor(n)) for n in nodes]
+    output, aux, cotangents = pytree.map_leaves(passed_on, (output, aux, cotangents))
+    return output, aux, cotangents

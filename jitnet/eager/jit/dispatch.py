@@ -240,11 +240,13 @@ class Op:
             if (x := composite_among((*args, *kwargs.values()))) is not None:
                 return x._override(self, args, kwargs)
         with observing(self._is_users):
-            result = self._invoke(*_map_tensors(self._operand, (args, kwargs)))
-            return _map_tensors(for_caller, result)
+            result = self._invoke(*map_tensors(self._operand, (args, kwargs)))
+            return map_tensors(for_caller, result)
 
 
-def _map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with `function` applied to each tensor, array and value, by parts if complex."""
+
     def changed(x: Any) -> Any:
         if isinstance(x, np.ndarray) and x.dtype.kind == "c":
             return as_complex(function(x.real), function(x.imag))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from jitnet.backends.protocol import Backend
+from jitnet.compiler.batching import is_mapped
 from jitnet.compiler.ir.expr import Const, Expr, Symbol
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
@@ -18,7 +19,7 @@ from jitnet.eager.jit.graph_breaks import expensive_ancestors
 from jitnet.eager.jit.programs import Handed, Lowered, TracedProgram, gradient_flow
 from jitnet.lang.scalars import Scalar, Symbolic
 from jitnet.lang.shapes import GraphBreak
-from jitnet.lang.tracing import Trace
+from jitnet.lang.tracing import Trace, trace_error
 from jitnet.lang.values import node_of
 from jitnet.runtime.plan import Plan
 from jitnet.utils import pytree
@@ -30,6 +31,10 @@ Objects: TypeAlias = tuple[Any, ...]
 """The outside objects that a guard has found for one call."""
 
 _MOST_CONTINUATIONS = 32
+_ESCAPED = (
+    "a tensor of one example has left jn.vmap, through an attribute, a container or a call to "
+    "other ranks: return it from the mapped function instead"
+)
 
 
 class Output(NamedTuple):
@@ -146,6 +151,8 @@ def entry_of(
     writes = [(key[0].target, key[1], _leaf(trace.state[key], outputs)) for key in written]
     captured, guard, found = trace.captured_inputs(), None, ()
     if observation:
+        if is_mapped(*outputs, *(node for call in trace.host_calls for node in call.sent)):
+            raise trace_error(_ESCAPED)
         for leaf in leaves:
             observation.state.pin(leaf)
         captured = {node: observation.owner_of(owner) for node, owner in captured.items()}

@@ -14,8 +14,8 @@ _MOST_RETRACES = 8
 class Retraces:
     """The values of each static, and of each piece of outside state, that have caused a trace."""
 
-    def __init__(self, function_name: str) -> None:
-        self._function_name = function_name
+    def __init__(self, function_name: str, most: int = _MOST_RETRACES) -> None:
+        self._function_name, self._most = function_name, most
         self._seen: dict[str, set[Hashable]] = {}
 
     def count_change(self, name: str) -> None:
@@ -25,15 +25,15 @@ class Retraces:
     def count(self, name: str, key: Hashable) -> None:
         """Notes a trace in which `name` has the value `key`."""
         seen = self._seen.setdefault(name, set())
-        if len(seen) > _MOST_RETRACES or key in seen:
+        if len(seen) > self._most or key in seen:
             return
         seen.add(key)
-        if len(seen) > _MOST_RETRACES:
+        if len(seen) > self._most:
             frame, level = sys._getframe(), 1
             while frame.f_back is not None and is_library(frame):
                 frame, level = frame.f_back, level + 1
             warnings.warn(
-                f"{self._function_name} was traced again {_MOST_RETRACES} times because `{name}` "
+                f"{self._function_name} was traced again {self._most} times because `{name}` "
                 "changed; pass a number that changes often as a 0-d tensor, and keep state that "
                 "the function updates in a jn.Variable",
                 RuntimeWarning,

@@ -1,0 +1,1 @@
+"""The function transforms. Each traces its function once, and rewrites the graph."""
