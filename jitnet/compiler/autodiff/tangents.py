@@ -154,7 +154,7 @@ class Tangents:
     def _fold(self, fold: Fold) -> tuple[Fold, dict[int, int]]:
         if fold not in self._folds:
             joint = self.recurrence(fold.states, fold.initial, fold.yields)
-            parts = (getattr(joint, x.name, getattr(fold, x.name)) for x in fields(fold))
+            parts = (joint._asdict().get(x.name, getattr(fold, x.name)) for x in fields(fold))
             self._folds[fold] = Fold(*parts), joint.slots
         return self._folds[fold]
 
