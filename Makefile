@@ -2,7 +2,8 @@
 
 PYTHON ?= python3
 MODELS ?= bench/models
-BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling sparse training user_ops language
+BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling sparse training \
+	transforms user_ops language
 
 .PHONY: demo test conformance fuzz lint bench bench-gpu gradients published clean
 

@@ -51,6 +51,12 @@ from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.autograd.tape import no_grad
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.eager.autograd.transforms import grad, value_and_grad
+from jitnet.eager.transforms.checkpoint import checkpoint
+from jitnet.eager.transforms.jacobians import hessian, jacfwd, jacobian
+from jitnet.eager.transforms.jvp import jvp
+from jitnet.eager.transforms.stand_ins import functional_call
+from jitnet.eager.transforms.vjp import vjp
+from jitnet.eager.transforms.vmap import vmap
 from jitnet.eager.variables import Variable
 from jitnet.errors import (
     ArgumentError, AxisError, BoundsError, CompileError, DTypeError, DeviceError, DistributedError,
@@ -104,6 +110,8 @@ __all__ = [
     "get_available_providers", "get_device",
     # Gradients
     "Variable", "grad", "no_grad", "seed", "testing", "value_and_grad",
+    # Transforms
+    "checkpoint", "functional_call", "hessian", "jacfwd", "jacobian", "jvp", "vjp", "vmap",
     # Training
     "load_checkpoint", "multinomial", "nn", "optim", "rand", "randn", "save_checkpoint",
     "distributed",

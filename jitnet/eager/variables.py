@@ -22,6 +22,11 @@ from jitnet.lang.tracing import ACTIVE, current, depend_on, trace_error, untrace
 from jitnet.lang.values import Value, as_value, node_of
 from jitnet.utils.identity import IdentityKey
 
+_MAPPED_WRITE = (
+    "under jn.vmap, a Variable or its .grad cannot take a value that differs between examples: "
+    "return the value, use jn.grad in place of backward(), and put batch norm in eval() mode"
+)
+
 
 class Variable(Tensor):
     """A tensor that can be written to, and whose gradient `backward` adds to `.grad`.
@@ -139,8 +144,12 @@ class Variable(Tensor):
             raise trace_error(
                 "a Variable cannot be written inside jl.loop; carry its value instead"
             )
-        trace.state[IdentityKey(self), field] = None if value is None else stopped(as_value(value))
-        trace.writes[IdentityKey(self), field] = None
+        key, new = (IdentityKey(self), field), None if value is None else stopped(as_value(value))
+        if key not in trace.stand_ins:
+            if new is not None and trace.is_mapped(node_of(new)):
+                raise trace_error(_MAPPED_WRITE)
+            trace.writes[key] = None
+        trace.state[key] = new
 
     def _commit(self, field: str, storage: Storage | None) -> None:
         self._last_write = now()
@@ -162,6 +171,8 @@ class Variable(Tensor):
 
     def _traced(self) -> Value:
         value = self._present()
+        if RECORDING.get() and (IdentityKey(self), "value") in current().stand_ins:
+            return value
         if not (RECORDING.get() and self.requires_grad):
             return stopped(value)
         current().leaves[node_of(value)] = self

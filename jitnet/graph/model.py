@@ -207,8 +207,9 @@ class Model(Module):
         if not training:
             watch(self._lifted.reads_variables)
         prepared, fed = self._prepared(inputs, training=training)
-        watch(lambda: self._contents is None)
-        if watch(lambda: self.device) != "cpu":
+        model = weakref.ref(self)  # a cached trace does not keep it alive
+        watch(lambda: getattr(model(), "_contents", None) is None)
+        if watch(lambda: getattr(model(), "device", None)) != "cpu":
             trace.source_devices.add(self.device)
         with at_precision(self._settings.precision), observing(False):
             results = prepared.trace(fed)

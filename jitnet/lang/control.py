@@ -158,7 +158,24 @@ def loop(
 
     if proceed is not None:
         n = _repeat(n, (state, 0), counting, lambda pair: proceed(pair[0]))[0][1]
-    return loop(known(maximum(as_value(n), 0))[0], state, step)
+    count = maximum(as_value(n), 0)
+    if trace.is_mapped(node_of(count)):
+        return _to_longest(count, state, step)
+    return loop(known(count)[0], state, step)
+
+
+def _to_longest(count: Value, state: Any, step: Callable[..., Any]) -> Any:
+    """A `loop` under `vmap` that runs to the greatest `count`. Each example stops at its own."""
+    longest = node_of(count)
+    for batch in reversed(current().batches):
+        longest = batch.greatest(longest)
+
+    def guarded(k: Scalar, state: Any) -> Any:
+        leaves, structure = pytree.flatten(state)
+        branches = lambda: pytree.flatten(step(k, state))[0], lambda: leaves
+        return pytree.unflatten(structure, cond(as_value(k < count[()]), *branches))
+
+    return loop(maximum(known(Value(longest))[0], 0), state, guarded)
 
 
 def unfold(n: int, state: Any, body: Callable[[Scalar, Any], tuple[Any, Any]]) -> tuple[Any, Any]:

@@ -32,6 +32,11 @@ def known(x: Any) -> list[Any]:
     trace, x = current(), as_value(x)
     if (elements := static_value(x)) is not None:
         return elements
+    if trace.is_mapped(node_of(x)):
+        raise trace_error(
+            "jn.vmap cannot map a shape, a setting or a check that depends on a tensor's contents, "
+            "since each example would have its own: use jn.where, or loop over the examples"
+        )
     if trace.scope is not None:
         raise trace_error("inside a loop, a shape or setting cannot depend on a tensor's contents")
     if not trace.read_back:

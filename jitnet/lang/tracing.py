@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
+from jitnet.compiler.batching import Batch, is_mapped
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import TRUE, Expr, const
 from jitnet.compiler.ir.graph import Input, Node, Origin, Precision, Scope
@@ -108,6 +109,14 @@ class Trace:
     """The tensors whose elements those were."""
     modes: dict[IdentityKey, bool] | None = None
     """In an export, the training modes that the net itself has set. Other modules are in eval."""
+    batches: list[Batch] = field(default_factory=list)
+    """The calls of `vmap` that are open, innermost last."""
+    stand_ins: set[tuple[IdentityKey, str]] = field(default_factory=set)
+    """The entries of `state` that hold a plain tensor for a while, which no run stores."""
+
+    def is_mapped(self, node: Node) -> bool:
+        """Whether `node` differs between the examples of an open `vmap`."""
+        return bool(self.batches) and is_mapped(node)
 
     def capture(self, owner: Any, shape: tuple[int, ...], dtype: DType) -> Node:
         """An input that stands for whatever the array or tensor `owner` holds at each call."""

@@ -72,28 +72,30 @@ def expr_vjp(
 
     `primals` maps subexpressions to loads of their saved values, which need no recomputing.
     """
-    order, live = list(walk([root], _float_parts)), set[Expr]()
+    order, live = list(walk([root], float_parts)), set[Expr]()
     for expr in order:
         read = loads(expr.body) if isinstance(expr, Reduce) else [expr]
         is_active = any(isinstance(x, Load) and x.source in active for x in read)
-        if is_active or not live.isdisjoint(_float_parts(expr)):
+        if is_active or not live.isdisjoint(float_parts(expr)):
             live.add(expr)
     found = {root: cotangent} if root in live else {}
     for expr in reversed(order):
         if isinstance(expr, Load | Reduce) and expr in found:
             yield expr, found[expr]
         elif expr in found:
-            for arg, part in _primitive_vjp(expr, found[expr], primals.get(expr, expr), live):
+            for arg, part in primitive_vjp(expr, found[expr], primals.get(expr, expr), live):
                 found[arg] = build.apply("add", found[arg], part) if arg in found else part
 
 
-def _float_parts(expr: Expr) -> list[Expr]:
+def float_parts(expr: Expr) -> list[Expr]:
+    """The operands of a primitive that a derivative may pass through."""
     if not isinstance(expr, Apply | Assert):
         return []
     return [arg for arg in expr.args if is_float(arg.dtype) and arg.reads]
 
 
-def _primitive_vjp(expr: Expr, dy: Expr, y: Expr, live: set[Expr]) -> Iterator[tuple[Expr, Expr]]:
+def primitive_vjp(expr: Expr, dy: Expr, y: Expr, live: set[Expr]) -> Iterator[tuple[Expr, Expr]]:
+    """Yield each `live` operand of `expr`, whose value is `y`, with `dy` times its partial."""
     match expr:
         case Assert(holds, value, message):
             yield value, build.asserted(holds, dy, message)
