@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from jitnet.compiler.cloning import Checkpoint, Cloner, bodies, enclosing
 from jitnet.compiler.ir.dtypes import BOOL, INT64, DType
-from jitnet.compiler.ir.expr import TRUE, ZERO, Assert, Expr, Load
+from jitnet.compiler.ir.expr import TRUE, ZERO, Assert, Expr, Load, While
 from jitnet.compiler.ir.graph import (
     Compute,
     Cond,
@@ -146,7 +146,8 @@ class _Batcher(Cloner):
         elif isinstance(old, Assert):
             is_idle = build.apply("not", self._runs(scope, example))
             args = [build.apply("or", is_idle, args[0]), args[1]]
-        return self.load(old, args)
+        new = self.load(old, args)
+        return build.started_if(new, self._runs(scope, example)) if isinstance(new, While) else new
 
     def _runs(self, scope: Scope | None, example: Expr) -> Expr:
         """The condition that the nodes of `scope` count for `example`."""

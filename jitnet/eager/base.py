@@ -56,6 +56,11 @@ class Composite(pytree.CustomNode):
 
     __slots__ = ()
 
+    @property
+    def indices(self) -> Any:
+        """The coordinates of each entry, along the second axis."""
+        raise NotImplementedError
+
     def _override(self, op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """The result of the built-in `op`, whose arguments hold this tensor."""
         raise NotImplementedError

@@ -34,7 +34,7 @@ from jitnet.lang.functions import cast, maximum
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.reductions import trace_recurrence
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
-from jitnet.lang.shapes import known
+from jitnet.lang.shapes import known, known_greatest
 from jitnet.lang.tracing import current, trace_error, user_line
 from jitnet.lang.values import (
     Value,
@@ -166,16 +166,13 @@ def loop(
 
 def _to_longest(count: Value, state: Any, step: Callable[..., Any]) -> Any:
     """A `loop` under `vmap` that runs to the greatest `count`. Each example stops at its own."""
-    longest = node_of(count)
-    for batch in reversed(current().batches):
-        longest = batch.greatest(longest)
 
     def guarded(k: Scalar, state: Any) -> Any:
         leaves, structure = pytree.flatten(state)
         branches = lambda: pytree.flatten(step(k, state))[0], lambda: leaves
         return pytree.unflatten(structure, cond(as_value(k < count[()]), *branches))
 
-    return loop(maximum(known(Value(longest))[0], 0), state, guarded)
+    return loop(maximum(known_greatest(count)[0], 0), state, guarded)
 
 
 def unfold(n: int, state: Any, body: Callable[[Scalar, Any], tuple[Any, Any]]) -> tuple[Any, Any]:

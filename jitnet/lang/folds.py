@@ -35,7 +35,7 @@ from jitnet.lang.functions import maximum
 from jitnet.lang.lifted_loops import greatest, lifted_loop
 from jitnet.lang.promotion import Type
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
-from jitnet.lang.shapes import known, vector
+from jitnet.lang.shapes import known_greatest, vector
 from jitnet.lang.tracing import current, trace_error, user_line
 from jitnet.lang.values import Value, as_value, broadcast_shapes, elementwise
 from jitnet.utils import pytree
@@ -176,7 +176,7 @@ def _with_known_lengths(folded: Fold) -> Fold:
         return folded
     [unchecked], *_ = bounds_checks.gather_checks([folded])
     counts = (Scalar(greatest(while_loops.steps_taken(unchecked, x))) for x in counters)
-    lengths = known(vector([maximum(count, 2) for count in counts]))
+    lengths = known_greatest(vector([maximum(count, 2) for count in counts]))
     pairs = zip(counters, lengths, strict=True)
     [bounded] = rewrite([folded], done={x: Var(x.serial, as_index(n)) for x, n in pairs})
     assert isinstance(bounded, Fold)

@@ -45,6 +45,14 @@ def known(x: Any) -> list[Any]:
     return trace.read_back.pop(0)
 
 
+def known_greatest(x: Value) -> list[Any]:
+    """`known`, of the elementwise maximum of `x` over the examples of each open `vmap`."""
+    node = node_of(x)
+    for batch in reversed(current().batches):
+        node = batch.greatest(node)
+    return known(Value(node))
+
+
 def static_value(x: Value) -> list[Any] | None:
     """What `known` would give, if that costs nothing; otherwise None."""
     elements = current().known.elements(node_of(x))

@@ -138,3 +138,14 @@ def test_it_exports(tmp_path):
     jn.export(jn.op(collatz), path := tmp_path / "collatz.onnx", STARTS)
     session = onnxruntime.InferenceSession(path)
     assert session.run(None, {session.get_inputs()[0].name: STARTS})[0].tolist() == STEPS
+
+
+def test_it_can_be_mapped_and_differentiated_both_ways():
+    x, rate = (
+        jn.tensor(a, device="reference") for a in (np.array([[0.5, 3], [90, 7]]), np.full(2, 0.97))
+    )
+    gradient = jn.grad(lambda x: jn.op(shrink)(x, rate).sum())
+    expected = np.stack([gradient(row).numpy() for row in x])
+    np.testing.assert_allclose(jn.vmap(gradient)(x).numpy(), expected)
+    _, tangent = jn.jvp(jn.vmap(lambda x: jn.op(shrink)(x, rate)), (x,), (jn.ones_like(x),))
+    np.testing.assert_allclose(tangent.numpy(), expected)

@@ -230,3 +230,15 @@ def test_it_moves_between_devices_and_gradients_flow_back(other):
     assert moved.device == product.device == other
     close(product, dense() @ X)
     close(values.grad, X.sum(1)[INDICES[:, 1]])
+
+
+def test_a_tangent_with_another_pattern_is_refused():
+    a, b, x = (
+        jn.tensor(np.float32(x), device="reference") for x in (np.eye(2), 1 - np.eye(2), [2, 3])
+    )
+    a, b = (jn.sparse.tensor(dense, "reference") for dense in (a, b))
+    assert jn.jvp(lambda a: a @ x, (a,), (2 * a,))[1].numpy().tolist() == [4, 6]
+    with pytest.raises(IndexError, match="sparse pattern"):
+        jn.jvp(lambda a: a @ x, (a,), (b,))
+    with pytest.raises(IndexError, match="sparse pattern"):
+        jn.vjp(lambda a: a * 2, a)[1](b)

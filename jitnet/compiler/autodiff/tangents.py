@@ -8,7 +8,6 @@ A tangent that is sure to be zero is None. A low-precision float has a float32 t
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.contraction import operands_of
@@ -154,8 +153,8 @@ class Tangents:
     def _fold(self, fold: Fold) -> tuple[Fold, dict[int, int]]:
         if fold not in self._folds:
             joint = self.recurrence(fold.states, fold.initial, fold.yields)
-            parts = (joint._asdict().get(x.name, getattr(fold, x.name)) for x in fields(fold))
-            self._folds[fold] = Fold(*parts), joint.slots
+            parts = joint.states, joint.initial, joint.yields
+            self._folds[fold] = type(fold)(fold.counter, *parts), joint.slots
         return self._folds[fold]
 
 

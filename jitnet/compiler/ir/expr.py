@@ -226,6 +226,7 @@ class Fold(Expr):
     yields: tuple[Expr, ...]
 
     def __post_init__(self) -> None:
+        assert self.counter.extent is not UNKNOWN_LENGTH or isinstance(self, While)
         self._derive(BOOL, (self.counter, *self.initial, *self.yields), 8, reads=True)
         vars(self)["free"] = self.free.difference(self.states, [self.counter])
 

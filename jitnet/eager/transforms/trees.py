@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+import jitnet.lang as jl
 from jitnet.compiler.batching import tabulated
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.normalize.builder import GraphBuilder
 from jitnet.compiler.symbolic import build
-from jitnet.eager.base import TensorBase
-from jitnet.eager.jit.dispatch import for_caller, map_tensors
+from jitnet.eager.base import Composite, TensorBase
+from jitnet.eager.jit.dispatch import builtin, for_caller, map_tensors
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
 from jitnet.lang.scalars import Scalar
 from jitnet.lang.tracing import current
@@ -131,8 +132,23 @@ def aligned(given: Any, tree: Any, what: str) -> list[Any]:
         elif not hasattr(own, "shape") or tuple(own.shape) != tuple(part.shape):
             shape = getattr(own, "shape", None)
             raise ShapeError(f"a {what} has the shape {shape}, and its tensor {part.shape}")
+        elif isinstance(own, Composite) or isinstance(part, Composite):
+            problem = f"a {what} must have the sparse pattern of its tensor: use .with_values"
+            indices = [x.indices for x in (own, part) if isinstance(x, Composite)]
+            if len(indices) < 2 or indices[0].shape != indices[1].shape:
+                raise ShapeError(problem)
+            leaves = [_if_rows_agree(*indices, *leaves, problem)]
         found += leaves
     return found
+
+
+@builtin
+def _if_rows_agree(first: Value, second: Value, values: Value, problem: str) -> Value:
+    def element(row: Scalar, *others: Scalar) -> Scalar:
+        agree = jl.all(first[row, k] == second[row, k] for k in range(first.shape[1]))
+        return Scalar(build.asserted(agree._expr, values[row, *others]._stored(), problem))
+
+    return jl.compute(values.shape, element)
 
 
 def in_form_of(x: Any, node: Node) -> Node:
