@@ -15,6 +15,7 @@ import torch
 from bench.support import harness
 
 Call = Callable[[], Any]
+CLOCK = 2e9  # cycles in a second, at most
 
 
 def options(description: str, names: Iterable[str]) -> argparse.Namespace:
@@ -72,12 +73,22 @@ def race(*calls: Call, rounds: int, block: float = 0.05) -> list[float]:
     return [statistics.median(times) for times in zip(*samples, strict=True)]
 
 
+def seconds_to_launch(call: Call) -> float:
+    """The host's time for one call, without waiting for the device."""
+    seconds(call, 2)
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def on_device(*calls: Call, rounds: int, count: int = 20) -> list[float]:
     """Like `race`, by events, with all launches queued behind a wait so that the host hides."""
 
+    delays = {call: 2e-4 + 2 * seconds_to_launch(call) for call in calls}
+
     def queued(call: Call) -> float:
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(count * 400_000)
+        torch.cuda._sleep(round(count * delays[call] * CLOCK))
         start.record()
         for _ in range(count):
             call()
