@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend, Storage
@@ -44,10 +45,12 @@ class Variable(Tensor):
         dtype: DTypeLike | None = None,
         device: str | None = None,
     ) -> None:
-        if isinstance(data, TensorBase) and type(data._data) is Value:
-            raise trace_error(
-                "make Variables outside @jn.jit; jn.grad differentiates a traced tensor"
-            )
+        traced = None
+        if isinstance(data, TensorBase) and (
+            type(data._data) is Value or (isinstance(data, Variable) and ACTIVE.get() is not None)
+        ):  # its elements are known only once the call has run
+            traced, device = data, device or current().device
+            data = np.zeros(tuple(map(int, data.shape)), data.dtype)
         depend_on(data)
         is_value = isinstance(data, TensorBase) and not data._shared and dtype is None
         if not is_value or device not in (None, data.device):
@@ -61,6 +64,10 @@ class Variable(Tensor):
         self._tracked = self._can_track(requires_grad)
         if ACTIVE.get() is not None:  # a later call would start from what the last call wrote to it
             watch(lambda: self._version)
+        if traced is not None:
+            self.assign(traced)
+            if (outside := current().outside) is not None:  # which warns if it happens often
+                outside.renewed = "a Variable that it makes"
 
     @property
     def requires_grad(self) -> bool:

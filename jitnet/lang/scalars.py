@@ -330,6 +330,8 @@ def from_expr(expr: Expr) -> Any:
 
 def as_scalar(x: Any) -> Scalar:
     """A number, a traced scalar, or anything with exactly zero axes, as a scalar."""
+    if isinstance(x, Symbolic) and not x._is_traced():  # its symbols are those of another trace
+        x = x._now
     if isinstance(x, Scalar):
         return x
     if isinstance(x, bool | np.bool_):

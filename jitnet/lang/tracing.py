@@ -51,6 +51,8 @@ class Outside(Protocol):
 
     is_muted: bool
     """Whether the code that runs is no part of the computation, as `print` is not."""
+    renewed: str | None
+    """The name of something that each call must make anew, and so be traced for."""
 
     def is_tracked(self, value: Any) -> bool:
         """Whether a guard can find `value` again."""

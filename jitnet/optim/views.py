@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitnet.eager.guards.locations import Location
 from jitnet.eager.guards.observer import unobserved
 from jitnet.eager.guards.state import OutsideState
 from jitnet.eager.jit.watching import after_each_call, watch
@@ -117,7 +116,7 @@ class Entries(MutableMapping[Any, Any]):
             return _form(data[key])
 
         form, locations = outside.defer(read)
-        if form is None or not _is_among(data, locations):
+        if form is None or not locations:
             return False
         watch(read, (id(data), key))
         return True
@@ -221,11 +220,6 @@ def _pending_value(data: dict[Any, Any], key: Any) -> Any:
 def _outside() -> OutsideState | None:
     trace = ACTIVE.get()
     return trace.outside if trace and isinstance(trace.outside, OutsideState) else None
-
-
-@unobserved
-def _is_among(data: dict[Any, Any], locations: list[Location] | None) -> bool:
-    return any(location.owner.value is data for location in locations or ())
 
 
 # Numbers

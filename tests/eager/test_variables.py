@@ -51,8 +51,8 @@ def test_mistakes():
         variable([1, 2])
     with pytest.raises(AttributeError, match=r"jn\.Variable"):
         placed(1.0).assign(2.0)
-    with pytest.raises(jn.TraceError, match="outside"):
-        jn.jit(lambda x: jn.Variable(x))(placed(1.0))
+    with pytest.raises(jn.DTypeError, match="requires_grad=False"):
+        jn.jit(lambda x: jn.Variable(x > 0))(placed(1.0))
 
 
 def test_pickling_keeps_the_type_the_device_and_the_freezing():

@@ -73,7 +73,16 @@ def history(xp, p, grad, state, group):
     p -= group["lr"] * sum(state["last"]) / state["step"]
 
 
-RULES = [in_place_adam, differences, lookahead, trust_ratio, history]
+def own_variable(xp, p, grad, state, group):
+    """It makes a Variable for its state itself."""
+    if not state:
+        state["sum"] = jn.Variable(jn.zeros_like(p)) if xp is jn else np.zeros_like(p)
+    total = state["sum"]
+    total += grad
+    p -= group["lr"] * total
+
+
+RULES = [in_place_adam, differences, lookahead, trust_ratio, history, own_variable]
 DEFAULTS = {"lr": 0.1, "betas": (0.8, 0.9), "decay": 0.0}
 
 
@@ -137,7 +146,7 @@ def test_a_rule_follows_numpy_under_a_schedule(rule, wrap):
     assert_same(Run(with_rule(rule), wrap).train(STEPS), expected(rule))
 
 
-@pytest.mark.parametrize("rule", [in_place_adam, differences, lookahead])
+@pytest.mark.parametrize("rule", [in_place_adam, differences, lookahead, own_variable])
 def test_changing_rates_and_counts_cost_no_trace(rule):
     run = Run(with_rule(rule))
     run.train(12)

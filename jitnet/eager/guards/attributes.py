@@ -21,6 +21,7 @@ import numpy as np
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.kinds import (
     CONTAINERS,
+    LRU_CACHE,
     MISSING,
     Author,
     author_of,
@@ -83,9 +84,7 @@ class Attributes:
 
     def use(self, shadow: Shadow) -> Any:
         """The value of `shadow`, on which the trace now depends."""
-        for location in shadow.pending:
-            self.state.read(location)
-            self.state.used.add(location)
+        self.state.use(shadow.pending)
         return shadow.value
 
     def load(self, owner: Tracked, access: Access, key: Any, name: str | None = None) -> Shadow:
@@ -249,7 +248,7 @@ class Attributes:
         """What an attribute of a class is when it is read through `instance`."""
         if not hasattr(type(found), "__get__"):
             return found
-        if isinstance(found, (types.FunctionType, staticmethod, *NATIVE_METHODS)):
+        if isinstance(found, (types.FunctionType, staticmethod, LRU_CACHE, *NATIVE_METHODS)):
             return found.__get__(instance, kind)
         if isinstance(found, classmethod):
             return types.MethodType(found.__func__, kind)

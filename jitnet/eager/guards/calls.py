@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.eager.guards.attributes import CONSUMABLE, UNKNOWN, Shadow, observed_code
+from jitnet.eager.guards.caches import CacheCall, eagerly
 from jitnet.eager.guards.containers import Containers
 from jitnet.eager.guards.kinds import CONTAINERS, LRU_CACHE, MISSING, Author, author_of, is_constant
 from jitnet.eager.guards.locations import Access, is_traced
@@ -52,6 +54,15 @@ def is_output(callee: Any) -> bool:
 class Calls(Containers):
     """Mirrors the operations of one frame, calls included."""
 
+    cache_call: CacheCall | None = None
+    """The call of a cached function that is in progress, if it is not mirrored."""
+
+    def settle(self) -> None:
+        if call := self.cache_call:
+            self.cache_call = None
+            self.escape(map(Shadow, call.finish()))
+        super().settle()
+
     def call(self, function: Shadow, args: Sequence[Shadow], consumer: str) -> Shadow:
         """`function(*args)`, whose result goes to the instruction named `consumer`."""
         callee = self.use(function)
@@ -72,6 +83,7 @@ class Calls(Containers):
             found = self._builtin(_BY_SLOT.get(callee, callee), args, consumer)
         if found:
             return found
+        self._watch_cache(callee)
         self.escape([function, *args])
         if _is_extension(callee):
             self.reflect_deeply(argument.value for argument in args)
@@ -83,7 +95,13 @@ class Calls(Containers):
             self.iterate(packs[0])
             self.callee = code
             return Shadow()
+        self._watch_cache(function.value)
         return self.escape([function, *packs])
+
+    def _watch_cache(self, callee: Any) -> None:
+        cache = callee.__func__ if isinstance(callee, types.MethodType) else callee
+        if isinstance(cache, LRU_CACHE) and self.state.is_tracked(cache):
+            self.cache_call = CacheCall(cache, self.state)
 
     def _builtin(self, callee: Any, args: Sequence[Shadow], consumer: str) -> Shadow | None:
         if not args:
@@ -101,7 +119,10 @@ class Calls(Containers):
             return self.attribute(first, "__dict__")
         if callee is type and not others:
             return self._type(self.use(first))
-        if callee in (isinstance, issubclass, callable, super):
+        if callee is super and others:
+            self.use(first)
+            return self.delegate(others[0])
+        if callee in (isinstance, issubclass, callable):
             for argument in args:
                 self.use(argument)
             return Shadow()
@@ -182,7 +203,9 @@ class Calls(Containers):
         if tracked is None or tracked.escaped or not is_constant(values):
             return None
         try:
-            location = self.state.location(tracked, Access.CALL, (method, *values))
+            with eagerly():  # `call_tracing` lets an op that a cached function calls be observed
+                arguments = tracked, Access.CALL, (method, *values)
+                location = sys.call_tracing(self.state.location, arguments)
         except Exception:  # the real call, which comes next, raises it again
             return None
         return None if is_traced(location.before) else Shadow(*self.state.load(location))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import operator
 from typing import Any
 
@@ -56,6 +57,9 @@ class Containers(Attributes):
             found = Shadow(*self.state.load(location))
             if found.value is not MISSING:
                 return found
+            if default is None and isinstance(container, collections.defaultdict):
+                self.escape([self.load(location.owner, Access.ATTRIBUTE, "default_factory")])
+                self.state.may_store(location)
             return Shadow(
                 default.value if default else UNKNOWN, found.pending + (default or index).pending
             )
@@ -79,6 +83,10 @@ class Containers(Attributes):
         else:
             is_local = is_plain and self.state.find(container) is None
             self.escape([index, stored] if is_local else [owner, index, stored])
+
+    def delegate(self, instance: Shadow) -> Shadow:
+        """`super()` of `instance`. That of a container leads to native methods."""
+        return self.escape([instance] if isinstance(self.use(instance), CONTAINERS) else [])
 
     def measure(self, shadow: Shadow) -> Shadow:
         """`len(shadow)`, or its truth."""

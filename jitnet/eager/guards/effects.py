@@ -6,6 +6,7 @@ given Python values, changes while the function is traced and not when its plan 
 
 from __future__ import annotations
 
+import collections
 import copy
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -30,8 +31,10 @@ from jitnet.lang.scalars import Size, Symbolic
 from jitnet.lang.tracing import current
 from jitnet.utils import pytree
 
-Template: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
+Template: TypeAlias = Callable[[Sequence[Any], list[Any]], Any]
 """Builds a value from the objects that a guard found and the extra results of a run."""
+
+_NATIVE = (collections.OrderedDict, dict, list, collections.deque, set)
 
 _SKIPPED: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 """For each live guard, the counters and logs that replays of its trace do not update."""
@@ -46,7 +49,7 @@ class Assignment(NamedTuple):
     key: Any
     value: Template
 
-    def apply(self, found: Sequence[Any], results: Sequence[Any]) -> None:
+    def apply(self, found: Sequence[Any], results: list[Any]) -> None:
         """Makes the write for one call."""
         write(found[self.owner], self.access, self.key, self.value(found, results))
 
@@ -58,24 +61,45 @@ def write(owner: Any, access: Access, key: Any, value: Any) -> None:
     elif access is Access.TAIL:
         owner.extend(value)
     elif access is Access.ITEM and value is not MISSING:
-        owner[key] = value
+        _native(owner).__setitem__(owner, key, value)
     elif value is not MISSING:
         (type if isinstance(owner, type) else object).__setattr__(owner, key, value)
     elif fetch(owner, access, key) is not MISSING:
-        owner.__delitem__(key) if access is Access.ITEM else delattr(owner, key)
+        _native(owner).__delitem__(owner, key) if access is Access.ITEM else delattr(owner, key)
+
+
+def _native(container: Any) -> Any:
+    """The built-in type of a container. A subclass's own methods have had their effect already."""
+    return next(kind for kind in _NATIVE if isinstance(container, kind))
 
 
 def _refill(owner: Any, contents: Any) -> None:
-    if isinstance(owner, dict):
-        if list(owner) != list(contents):
-            owner.clear()
-        for key, value in contents.items():
-            owner[key] = value
-    elif isinstance(owner, CONTAINERS):
-        owner.clear()  # type: ignore[union-attr]
-        (owner.update if isinstance(owner, set) else owner.extend)(contents)  # type: ignore[union-attr]
-    else:
+    if not isinstance(owner, CONTAINERS):
         np.asarray(owner)[...] = contents
+        return
+    kind = _native(owner)
+    if not isinstance(owner, dict) or list(owner) != list(contents):
+        kind.clear(owner)
+    if isinstance(owner, dict):
+        for key, value in contents.items():
+            kind.__setitem__(owner, key, value)
+    else:
+        (kind.update if kind is set else kind.extend)(owner, contents)
+
+
+def _empty_like(container: Any) -> Any:
+    """A new container with the type and the attributes of `container`."""
+    kind = _native(container)
+    new = kind.__new__(type(container))
+    if kind is collections.deque:
+        kind.__init__(new, (), container.maxlen)
+    elif isinstance(container, collections.defaultdict):
+        new.default_factory = container.default_factory
+    if getattr(container, "__dict__", None) is container:  # its attributes are its items
+        object.__setattr__(new, "__dict__", new)
+    elif type(container).__dictoffset__:
+        vars(new).update(vars(container))
+    return new
 
 
 def _has_changed(tracked: Tracked) -> bool:
@@ -89,8 +113,14 @@ def _has_changed(tracked: Tracked) -> bool:
 
 def _holds_results(container: Any) -> bool:
     """Whether a tensor of this trace has been put in `container`."""
-    leaves = pytree.flatten(list(container))[0]
-    return any(isinstance(leaf, TensorBase) and _is_computable(leaf) for leaf in leaves)
+    pending, seen = list(container), {id(container)}
+    while pending:
+        if isinstance(value := pending.pop(), CONTAINERS) and id(value) not in seen:
+            seen.add(id(value))
+            pending += fetch(value, Access.VALUES, None)
+        elif isinstance(value, TensorBase | pytree.CustomNode) and _is_computable(value):
+            return True
+    return False
 
 
 def _starts_with(items: list[Any], first: Sequence[Any]) -> bool:
@@ -106,9 +136,13 @@ class Effects:
     objects: dict[Tracked, int] = field(default_factory=dict)
     """The outside objects that a run needs, each with its position in the guard's result."""
     results: list[Any] = field(default_factory=list)
-    """The traced values that are assigned, which the plan must compute beside its own results."""
+    """The traced values that are assigned, which the plan must compute beside its own results.
+
+    A None is the place where a call keeps its copy of a container that the function made.
+    """
     changes_arrays: bool = False
     skipped: dict[Hashable, Any] = field(default_factory=dict)
+    _made: dict[int, tuple[Any, Template]] = field(default_factory=dict)
 
     def position(self, tracked: Tracked) -> int:
         """Has the guard hand over the present object in the place of `tracked`."""
@@ -183,15 +217,35 @@ class Effects:
             position = len(self.results)
             self.results.append(value)
             return lambda found, results: results[position]
-        if type(value) in (list, dict) or isinstance(value, tuple):
-            is_dict = isinstance(value, dict)
-            parts = [self._template(item) for item in (value.values() if is_dict else value)]
-            structure = type(value), tuple(value) if is_dict else None, (None,) * len(parts)
+        if isinstance(value, _NATIVE):
+            return self._made[id(value)][1] if id(value) in self._made else self._container(value)
+        if isinstance(value, tuple):
+            parts, structure = (
+                [*map(self._template, value)],
+                (type(value), None, (None,) * len(value)),
+            )
             return lambda *sources: pytree.unflatten(structure, [part(*sources) for part in parts])
-        if isinstance(value, (*CONTAINERS, np.ndarray)):
+        if isinstance(value, np.ndarray):
             original = copy.copy(value)
             return lambda found, results: copy.copy(original)
         return lambda found, results: value
+
+    def _container(self, value: Any) -> Template:
+        """Makes a container anew, once for each call, however many places refer to it."""
+        position, empty, contents = len(self.results), _empty_like(value), contents_of(value)
+        keys = list(contents) if isinstance(contents, dict) else None
+
+        def build(found: Sequence[Any], results: list[Any]) -> Any:
+            if results[position] is None:
+                results[position] = new = _empty_like(empty)
+                items = [part(found, results) for part in parts]
+                _refill(new, items if keys is None else dict(zip(keys, items, strict=True)))
+            return results[position]
+
+        self.results.append(None)
+        self._made[id(value)] = value, build
+        parts = [*map(self._template, fetch(contents, Access.VALUES, None))]
+        return build
 
     def register_skipped(self, guard: Any) -> None:
         """Refuses a trace that computes with another's counter or log, and notes its own."""

@@ -20,8 +20,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jitnet.eager.guards.attributes import UNKNOWN, Shadow
 from jitnet.eager.guards.calls import Calls, is_output
+from jitnet.eager.guards.cells import Candidates, Cells
 from jitnet.eager.guards.kinds import MISSING
-from jitnet.eager.guards.locations import Access, Location, Tracked, fetch
+from jitnet.eager.guards.locations import Access, Tracked
 from jitnet.eager.guards.state import OutsideState
 
 Handler: TypeAlias = Callable[["ShadowFrame", "Instruction"], None]
@@ -92,6 +93,8 @@ class Frames:
 
     state: OutsideState
     running: dict[FrameType, ShadowFrame] = field(default_factory=dict)
+    nested: dict[CodeType, Candidates] = field(default_factory=dict)
+    """The code of the functions that those frames may make, with its closure variables."""
     is_complete: bool = True
     """Whether every instruction has been followed."""
 
@@ -110,8 +113,7 @@ class ShadowFrame:
         self._imported: tuple[str, str | None] = "", None
         self._loading: str | None = None
         """The variable that the last instruction both stored and loaded."""
-        closures = frames.state.closures.get(frame.f_code, ())
-        self._closures = [x for x in closures if all(map(self._is_own_cell, x, x.values()))]
+        self._cells = Cells(frame, frames.state, frames.nested)
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
         try:
@@ -125,6 +127,11 @@ class ShadowFrame:
             frame.f_trace = None  # which would otherwise keep the frame alive in a cycle
             self._frames.running.pop(frame, None)
         return frame.f_trace
+
+    def enter(self, callee: FrameType) -> None:
+        """Is told of each frame that the present instruction starts."""
+        if self._mirror.cache_call:
+            self._mirror.cache_call.enter(callee)
 
     def _follow(self, event: str, arg: Any) -> None:
         instruction = self._instructions.get(self._frame.f_lasti)
@@ -257,8 +264,7 @@ class ShadowFrame:
 
     @_handles("LOAD_DEREF")
     def _load_cell(self, instruction: Instruction) -> None:
-        pending = [x for cell in self._cells(instruction.value) for x in self._state.load(cell)[1]]
-        self._push(Shadow(self._local(instruction.value), tuple(pending)))
+        self._push(Shadow(self._local(instruction.value), self._cells.load(instruction.value)))
 
     @_handles("LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
     def _load_cell_in_class(self, instruction: Instruction) -> None:
@@ -273,27 +279,7 @@ class ShadowFrame:
     @_handles("STORE_DEREF", "DELETE_DEREF")
     def _store_cell(self, instruction: Instruction) -> None:
         stored = self._top() if instruction.effect else Shadow()
-        if len(cells := self._cells(instruction.value)) == 1:
-            self._state.store(cells[0], stored.pending)
-        else:
-            self._mirror.use(stored)
-            for cell in cells:
-                self._state.may_store(cell)
-
-    def _cells(self, name: str) -> list[Location]:
-        """The outside cells that a closure variable may live in. A frame does not show its own."""
-        if name not in self._frame.f_code.co_freevars:
-            return []
-        closures = self._closures or [x for found in self._state.closures.values() for x in found]
-        return [
-            self._state.location(cell, Access.ATTRIBUTE, "cell_contents", name)
-            for cell in dict.fromkeys(closure[name] for closure in closures if name in closure)
-            if self._is_own_cell(name, cell)
-        ]
-
-    def _is_own_cell(self, name: str, cell: Tracked) -> bool:
-        content = fetch(cell.value, Access.ATTRIBUTE, "cell_contents")
-        return content is self._frame.f_locals.get(name, MISSING)
+        self._cells.store(instruction.value, stored.pending)
 
     @_handles("IMPORT_NAME")
     def _import(self, instruction: Instruction) -> None:
@@ -316,7 +302,7 @@ class ShadowFrame:
 
     @_handles("LOAD_SUPER_ATTR")
     def _load_super_attribute(self, instruction: Instruction) -> None:
-        self._pop(3)
+        self._mirror.delegate(self._pop(3)[-1])
         found = self._mirror.read_anywhere([instruction.value])
         self._push(found, with_null=instruction.effect == -1)
 
@@ -429,6 +415,10 @@ class ShadowFrame:
             self._push(Shadow())
         elif function.value is globals:
             self._push(Shadow(self._globals().value))
+        elif function.value is super and not args:
+            self._push(
+                self._mirror.delegate(Shadow(self._local(self._frame.f_code.co_varnames[0])))
+            )
         elif instruction.name == "CALL_FUNCTION_EX":
             self._push(self._mirror.call_unpacked(function, args))
         else:

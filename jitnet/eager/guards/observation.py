@@ -74,8 +74,8 @@ class Observation:
     def guard(self, replays_writes: bool = True) -> tuple[Guard, tuple[Any, ...]]:
         """Ends the observation. Gives the guard, and the objects that it finds at this call."""
         state, effects = self.state, self.effects
-        if state.consumed is not None:
-            guard = failing_guard(state.consumed)
+        if (subject := state.consumed or state.renewed) is not None:
+            guard = failing_guard(subject)
         elif not self._observer.frames.is_complete or (effects.assignments and not replays_writes):
             guard = failing_guard("its state")
         else:

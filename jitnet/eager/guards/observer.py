@@ -61,7 +61,6 @@ class Observer:
         self.is_on = True
         self._trace = trace
         self._entered: set[tuple[CodeType, type]] = set()
-        self._nested: set[CodeType] = set()
         previous = sys.gettrace()
         is_ours = isinstance(getattr(previous, "__self__", None), Observer)
         self._debugger: Any = None if is_ours else previous
@@ -94,12 +93,16 @@ class Observer:
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         author, frames = author_of(frame.f_globals.get("__name__")), self.frames
-        if author is Author.CORE or frames.state.is_muted or ACTIVE.get() is not self._trace:
+        if caller := frames.running.get(frame.f_back):  # type: ignore[arg-type]
+            caller.enter(frame)
+        if author is Author.CORE or frames.state.is_muted:
             return None
+        if ACTIVE.get() is not self._trace and not (caller and ACTIVE.get() is None):
+            return None  # another trace, or a helper of jitnet's eager code
         if frame.f_code in _UNOBSERVED or frame.f_code.co_qualname.endswith(_INCIDENTAL):
             frames.state.is_muted, frame.f_trace_lines = True, False
             return self._unmute
-        if author is Author.STANDARD and frame.f_back not in frames.running:
+        if author is Author.STANDARD and not caller:
             return None
         debugger = None
         if self._debugger is not None and author is Author.USER:
@@ -123,13 +126,12 @@ class Observer:
         if (code, kind) in self._entered:
             return
         self._entered.add((code, kind))
-        self._nested.update(x for x in code.co_consts if isinstance(x, CodeType))
         accesses = Attributes(state)
         for base in kind.__mro__:
             for name, member in list(vars(base).items()):
                 if name.startswith("__") and _runs(member, code):
                     accesses.use(accesses.class_attribute(kind, name))
-        is_tracked = code in state.closures or code in self._nested
+        is_tracked = code in state.closures or code in self.frames.nested
         if not is_tracked and set(code.co_freevars) - {"__class__"}:  # a callback from a registry
             for function in gc.get_referrers(code):
                 if isinstance(function, FunctionType):

@@ -18,6 +18,7 @@ import numpy as np
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.kinds import (
     CONTAINERS,
+    MISSING,
     SEQUENCES,
     Author,
     author_of,
@@ -52,6 +53,8 @@ class OutsideState:
         self.arrays: dict[Hashable, CapturedArray] = {}
         self.consumed: str | None = None
         """The name of an iterator or a random generator that the function has advanced."""
+        self.renewed: str | None = None
+        """The name of something that each call must make anew, and so be traced for."""
         self.is_muted = False
         """Whether new frames are ignored, as those of `print` or an import are."""
         self.needs_integers = False
@@ -146,13 +149,19 @@ class OutsideState:
         """Makes the trace depend on the first value of `location`; gives it if it is an object."""
         value, is_single = location.before, location.access.value <= Access.CALL.value
         if not is_single or is_constant(value):
-            if self._deferred is not None and is_single:
+            if self._deferred is not None and is_single and value is not MISSING:
                 self._deferred.append(location)
             else:
                 self.reads[location] = None
             return None
         self.reads[location] = None
         return self.track(value, location.name, location)
+
+    def use(self, locations: Iterable[Location]) -> None:
+        """Reads locations whose values the code computes with."""
+        for location in locations:
+            self.read(location)
+            self.used.add(location)
 
     def load(self, location: Location) -> tuple[Any, tuple[Location, ...]]:
         """The present value of `location`, and the read that using it would make.
@@ -176,10 +185,7 @@ class OutsideState:
         if location.access is Access.ITEM:
             self.read_appended(location.owner)
             location.owner.save()
-        for source in sources:
-            if source is not location:
-                self.read(source)
-                self.used.add(source)
+        self.use(source for source in sources if source is not location)
         location.stored, location.accumulated = True, location in sources
         location.overwritten |= not location.accumulated
 
@@ -267,8 +273,8 @@ class OutsideState:
     def defer(self, read: Callable[[], T]) -> tuple[T, list[Location] | None]:
         """Calls `read`, which each run of the plan will call again, and so needs no guard.
 
-        Also gives the locations that it read; or None if the function has changed one of them,
-        in which case only the present result is right.
+        Also gives the locations whose values it read; or None if the function has changed one of
+        them, in which case only the present result is right. What it found absent is guarded.
         """
         outer, self._deferred = self._deferred, []
         try:

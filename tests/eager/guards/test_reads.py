@@ -79,6 +79,7 @@ CHANGES = [
     (CONFIG, "x * eval('config.scale')", "config.scale = 3.0"),
     (CONFIG + "link = weakref.ref(config)", "x * link().scale", "config.scale = 3.0"),
     (CONFIG + "get = functools.cache(lambda: config)", "x * get().scale", "config.scale = 3.0"),
+    ("get = functools.cache(lambda k: Box(s=2)); get(k=1)", "x * get(k=1).s", "get(k=1).s = 3"),
     (
         CONFIG + "for _ in range(30): config = Box(inner=config)",
         f"x * config{'.inner' * 30}.scale",
@@ -110,6 +111,11 @@ CHANGES = [
     ("table = collections.defaultdict(float)", "x + table['a']", "table['a'] = 3.0"),
     ("table = collections.ChainMap({}, {'a': 2.0})", "x * table['a']", "table['a'] = 3.0"),
     ("class D(dict): __getattr__ = dict.__getitem__\nd = D(a=2.0)", "x * d.a", "d['a'] = 3.0"),
+    (
+        "class D(dict):\n def __getitem__(self, k): return super().__getitem__(k)\nd = D(a=2.0)",
+        "x * d['a']",
+        "d['a'] = 3.0",
+    ),
     ("d = {'a': 2.0}; view = types.MappingProxyType(d)", "x * view['a']", "d['a'] = 3.0"),
     ("d = {'a': 2.0}; view = d.values()", "x * sum(view)", "d['a'] = 3.0"),
     ("class S: __slots__ = ('k',)\ns = S(); s.k = 2.0", "x * s.k", "s.k = 3.0"),

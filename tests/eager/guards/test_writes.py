@@ -11,6 +11,7 @@ import jitnet as jn
 pytestmark = pytest.mark.filterwarnings("ignore:.*traced again")
 
 BACKWARD = "o.zero_grad(); (w * x).sum().backward(); "
+SET_RATE = "o.step(); o.param_groups[0]['lr'] = 0.0; return w + 0"
 
 # Each row is the program's state, the body of `f(x)`, and the most traces that six calls take.
 PROGRAMS = {
@@ -84,10 +85,42 @@ PROGRAMS = {
         "o = jn.optim.SGD([w], 1.0, 0.5); " + BACKWARD + "o.step(); return w + 0",
         6,
     ),
+    "own optimizer of a subclass": (
+        "w = jn.Variable(tensor(1, 1))",
+        "o = jn.optim.AdamW([w], 0.5); " + BACKWARD + SET_RATE,
+        6,
+    ),
+    "own optimizer beside a closure with its names": (
+        "w = jn.Variable(tensor(1, 1)); g = (lambda name: lambda: name)('lr')",
+        "g(); o = jn.optim.SGD([w], 0.5); " + BACKWARD + SET_RATE,
+        1,
+    ),
+    "own closure beside its twin": (
+        "def make(k):\n def swap(new):\n  nonlocal k; old, k = k, new; return old\n return swap\n"
+        "g = make(1.0)",
+        "k = g(1.0); return x * k * make(1.0)(5.0) * g(k + 1)",
+        6,
+    ),
+    "Variable of a result": (
+        "",
+        "v = jn.Variable(x * 2); (v * v).sum().backward(); return v.grad",
+        6,
+    ),
+    "Variable of another": (
+        "w = jn.Variable(tensor(1, 1), False)",
+        "w.assign(w + 1); return x * jn.Variable(w, False)",
+        6,
+    ),
+    "Variable made at first use": (
+        "s = Box(m=None)",
+        "s.m = jn.Variable(x / 2, False, 'int8') if s.m is None else s.m; s.m += 1; return s.m * x",
+        2,
+    ),
     "counter": ("s = Box(calls=0, k=2.0)", "s.calls += 1; return x * s.k", 1),
     "counter spelled out": ("s = Box(calls=0)", "s.calls = s.calls + len(x); return x", 1),
     "printed counter": ("n = 0", "global n; n += 1; print(f'trace {n}', n); return x", 1),
     "counter in a dict": ("d = collections.Counter()", "d['f'] += 1; return x", 1),
+    "counter in a defaultdict": ("d = collections.defaultdict(int)", "d['f'] += 1; return x", 1),
     "counter of a module": (
         "m = nn.Sequential(nn.ReLU()); m.n = 0",
         "m.n += 1; m.zero_grad(); return m(x)",
@@ -102,6 +135,106 @@ PROGRAMS = {
 def test_each_call_gives_what_the_plain_one_does(state, body, most):
     program = JittedAndPlain(f"{state}\ndef f(x):\n {body}")
     assert sum(program.check()[1] for _ in range(6)) <= most
+
+
+DEFAULT = "collections.defaultdict"
+CACHED = "@functools.lru_cache({})\ndef g(k): return {{}}\nd = g(k=1)"
+
+# Each row makes a container `d`, and has a statement that changes it without assigning to it.
+CONTAINERS = {
+    "defaultdict": (f"d = {DEFAULT}(dict)", "d['a']['m'] = x * 2"),
+    "defaultdict that is only read": (f"d = {DEFAULT}(lambda: tensor(1) * 2)", "d['a']"),
+    "nested": (f"d = {DEFAULT}(lambda: {DEFAULT}(list))", "d['a']['b'].append(x); d['a'][len(x)]"),
+    "deques": (f"d = {DEFAULT}(lambda: collections.deque(maxlen=2))", "d['a'].append(x.sum())"),
+    "behind a ChainMap": (f"d = {DEFAULT}(dict); c = collections.ChainMap(d)", "c['a']['m'] = x"),
+    "own __missing__": (
+        "class D(dict):\n def __missing__(self, k): return self.setdefault(k, {})\nd = D()",
+        "d['a']['m'] = x * 2",
+    ),
+    "setdefault": ("d = {}", "d.setdefault('a', collections.OrderedDict())['m'] = x * 2"),
+    "Counter": ("d = collections.Counter()", "d.update({'a': x.sum()})"),
+    "move_to_end": ("d = collections.OrderedDict(a=1, b=1, c=1)", "d.move_to_end(next(iter(d)))"),
+    "rotate": ("d = collections.deque([1, 2, 3])", "d.rotate()"),
+    "deque in a log": ("d = []", "d.append(collections.deque([x * 2]))"),
+    "through super()": (
+        "class D(list):\n def push(self, v): super().append(v)\nd = D()",
+        "d.push(x * 2)",
+    ),
+    "own __setitem__": (
+        "class D(dict):\n def __setitem__(self, k, v): super().__setitem__(k, v * 2)\nd = D(b=1)",
+        "d.update(c=x); d['a'] = x",
+    ),
+    "one list twice": ("d = {}", "d.setdefault('a', d.setdefault('b', [])).append(x)"),
+    "cached_property": (
+        "class C:\n @functools.cached_property\n"
+        " def t(self): return collections.OrderedDict(k=tensor(1) * 3)\nc = C(); d = vars(c)",
+        "c.t",
+    ),
+    "result of a cache": (CACHED.format(None), "g(k=1)['m'] = x * 2"),
+    "result of an LRU cache": (CACHED.format(4), "g(k=1)['m'] = x * 2"),
+}
+
+
+def listed(x):
+    if isinstance(x, dict):
+        return type(x).__name__, [(key, listed(item)) for key, item in x.items()]
+    if isinstance(x, list | collections.deque):
+        return type(x).__name__, [*map(listed, x)]
+    return x.tolist() if isinstance(x, jn.Tensor) else x
+
+
+@pytest.mark.parametrize(("state", "statement"), CONTAINERS.values(), ids=CONTAINERS)
+def test_a_container_ends_as_the_plain_call_leaves_it(state, statement):
+    program = JittedAndPlain(f"{state}\ndef f(x): {statement}; return x")
+    for length, change in (2, ""), (2, ""), (3, ""), (3, "if 'a' in d: d.pop('a')"):
+        program.run(change)
+        program.check(length)
+        assert listed(program.jitted["d"]) == listed(program.plain["d"])
+
+
+def test_a_new_default_factory_is_followed():
+    program = JittedAndPlain(f"d = {DEFAULT}(float)\ndef f(x): return x + d['a']")
+    program.check()
+    program.run("d.clear(); d.default_factory = lambda: 5.0")
+    assert program.check()[0].tolist() == [6, 7]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "x * g(2)",
+        "x * g(k=2)",
+        "x * g(*[x.ndim])",
+        "x * g(x.shape[0] % 2)",
+        "x * ramp(x.shape[0]).sum()",
+        "x * holder.g(2)",
+        "(x * g(x.ndim))[x > 1]",
+        "g(x)",
+        "Holder(scale=x).g(2)",
+    ],
+)
+def test_a_cached_function_keeps_no_traced_tensor(value):
+    program = JittedAndPlain(f"""
+        @functools.cache
+        def g(k): return tensor(3) * k
+        ramp = functools.cache(lambda n: jn.arange(n, device="reference").reshape(n, 1) / n)
+        class Holder(Box):
+            @functools.lru_cache(4)
+            def g(self, k): return self.scale * k
+        holder = Holder(scale=tensor(3))
+        def f(x): return {value}
+    """)
+    for length in 2, 3, 4:
+        program.check(length)
+    x = jn.ones(2, device="reference")
+    assert program.jitted["f"](x).tolist() == program.plain["f"](x).tolist()
+
+
+def test_a_variable_made_by_each_call_is_warned_of():
+    program = JittedAndPlain("def f(x): return jn.Variable(x * 2) + 1")
+    with pytest.warns(RuntimeWarning, match="a Variable that it makes"):
+        for _ in range(9):
+            program.check()
 
 
 @pytest.mark.parametrize(
