@@ -83,7 +83,6 @@ TRAINING = [
     (lambda: nn.Linear(2, 2).load_state_dict({"w": X}), "missing 'weight'", "unexpected 'w'"),
     (lambda: jn.jit(lambda x: x.item())(ones()), "return it", __file__, "x.item()"),
     (lambda: jn.jit(lambda x: x if x > 0 else -x)(ones()), "jn.where", __file__, "if x > 0"),
-    (lambda: jn.jit(lambda x: nn.Linear(2, 2)(x))(ones(2)), "outside @jn.jit", __file__),
 ]
 MODEL_INPUTS = [
     (lambda: model().run({"x": X}), "missing input 'ids'"),

@@ -249,7 +249,7 @@ class Attributes:
         if not hasattr(type(found), "__get__"):
             return found
         if isinstance(found, (types.FunctionType, staticmethod, LRU_CACHE, *NATIVE_METHODS)):
-            return found.__get__(instance, kind)
+            return found.__get__(instance, kind)  # type: ignore[union-attr]
         if isinstance(found, classmethod):
             return types.MethodType(found.__func__, kind)
         return UNKNOWN

@@ -230,6 +230,16 @@ def test_a_cached_function_keeps_no_traced_tensor(value):
     assert program.jitted["f"](x).tolist() == program.plain["f"](x).tolist()
 
 
+def test_a_layer_can_be_made_at_first_use():
+    def results(wrap):
+        layers = collections.defaultdict(lambda: jn.nn.Linear(2, 3))
+        f = wrap(lambda x: layers["head"](x))
+        jn.seed(0)
+        return [f(jn.ones(2)).numpy() for _ in range(2)] + [layers["head"].weight.numpy()[:, 0]]
+
+    np.testing.assert_allclose(results(jn.jit), results(lambda f: f), rtol=1e-5)
+
+
 def test_a_variable_made_by_each_call_is_warned_of():
     program = JittedAndPlain("def f(x): return jn.Variable(x * 2) + 1")
     with pytest.warns(RuntimeWarning, match="a Variable that it makes"):
