@@ -14,6 +14,7 @@ from jitnet.compiler.ir.dtypes import Array, DType, complex_type
 from jitnet.errors import DTypeError
 from jitnet.lang import functions as real
 from jitnet.lang.operators import Operators
+from jitnet.lang.scalars import Traced
 from jitnet.lang.values import Shape
 from jitnet.utils import pytree
 
@@ -97,6 +98,9 @@ class Complex(PlanarComplex, Operators):
         if op not in OPERATORS:
             raise DTypeError(f"{op} does not take complex numbers")
         return OPERATORS[op](*operands)
+
+
+Traced._to_complex = Complex.of
 
 
 @functools.singledispatch

@@ -35,6 +35,7 @@ from jitnet.lang.promotion import Type, promote
 from jitnet.lang.reductions import trace_recurrence
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.shapes import known, known_greatest
+from jitnet.lang.states import flatten_state, in_order
 from jitnet.lang.tracing import current, trace_error, user_line
 from jitnet.lang.values import (
     Value,
@@ -119,6 +120,12 @@ def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any], reverse: bo
     axis = normalize_axis(axis, len(axes))
     if callable(init):
         init = call_with(init, axes[:axis] + axes[axis + 1 :])
+    leaves, structure = flatten_state(init)
+    if any(getattr(leaf, "ndim", 0) for leaf in leaves):
+        raise trace_error(
+            "jl.scan carries only scalars: carry an array with jl.fold, or with jl.unfold to keep "
+            "every state"
+        )
     at = _flipped(axes, axis) if reverse else axes
     states, initial, yields = trace_recurrence(init, lambda state: call_with(step, at, state))
     carries = tuple(state._expr for state in states if isinstance(state._expr, Carry))
@@ -130,7 +137,7 @@ def scan(shape: Any, axis: int, init: Any, step: Callable[..., Any], reverse: bo
         computed(axes, Scalar(build.load(x, at)), None) if reverse else Value(x) for x in parts
     )
     results = [cast(value, state.dtype) for value, state in zip(values, states, strict=True)]
-    return pytree.unflatten(pytree.flatten(init)[1], results)
+    return pytree.unflatten(structure, results)
 
 
 def _flipped(axes: Sequence[Expr], axis: int) -> tuple[Expr, ...]:
@@ -221,7 +228,7 @@ def _repeat(
         carried = [LoopCarried(node.shape, node.dtype, **trace.place()) for node in initial]
         before = pytree.unflatten(structure, map(Value, carried))
         after, outputs = body(Scalar(scope.counter, INDEX), before)
-        results, returned = pytree.flatten(after)
+        results, returned = pytree.flatten(in_order(after, structure))
         yields = _like(results, carried)
         if pytree.custom_nodes(returned) != pytree.custom_nodes(structure):
             raise trace_error(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from jitnet.compiler.ir.dtypes import BOOL, is_float
@@ -36,6 +35,7 @@ from jitnet.lang.lifted_loops import greatest, lifted_loop
 from jitnet.lang.promotion import Type
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.shapes import known_greatest, vector
+from jitnet.lang.states import flatten_state, next_leaves
 from jitnet.lang.tracing import current, trace_error, user_line
 from jitnet.lang.values import Value, as_value, broadcast_shapes, elementwise
 from jitnet.utils import pytree
@@ -50,23 +50,31 @@ def fold(n: Any, init: Any, step: Callable[[Scalar, Any], Any]) -> Any:
 
     A state is a scalar, a local array, or a tuple of them.
     """
+    _check_order("fold(n, init, step)", init, step)
     return _Loop(init, step, count=as_index(n, "a count")).final()
 
 
 def while_loop(proceed: Callable[[Any], Any], step: Callable[[Any], Any], init: Any) -> Any:
     """Carries a state through `step(state)` while `proceed(state)`, for each element apart."""
+    _check_order("while_loop(proceed, step, init)", init, proceed, step)
     return _Loop(init, lambda _, state: step(state), proceed=proceed).final()
 
 
-@dataclass
-class _Loop:
-    init: Any
-    step: Callable[[Scalar, Any], Any]
-    count: Expr = UNKNOWN_LENGTH
-    proceed: Callable[[Any], Any] | None = None
+def _check_order(call: str, init: Any, *functions: Any) -> None:
+    if callable(init) or not all(map(callable, functions)):
+        raise trace_error(f"the arguments go in the order jl.{call}")
 
-    def __post_init__(self) -> None:
-        leaves, self._structure = pytree.flatten(self.init)
+
+class _Loop:
+    def __init__(
+        self,
+        init: Any,
+        step: Callable[[Scalar, Any], Any],
+        count: Expr = UNKNOWN_LENGTH,
+        proceed: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.step, self.count, self.proceed = step, count, proceed
+        leaves, self._structure = flatten_state(init)
         self._first: list[Any] = [as_value(x) if _is_array(x) else as_scalar(x) for x in leaves]
         self._arrays: list[Value] = [x for x in self._first if isinstance(x, Value)]
 
@@ -106,10 +114,7 @@ class _Loop:
 
     def _next(self, k: Scalar, state: Any) -> list[Any]:
         """The leaves of the state after a step, each in the shape of its first value."""
-        results, _ = pytree.flatten(self.step(k, state))
-        if len(results) != len(self._first):
-            count = len(self._first)
-            raise trace_error(f"the step must return {count} values, as many as it was given")
+        results = next_leaves(self.step(k, state), self._structure, len(self._first))
         return list(map(_like, results, self._first))
 
     def _packed(self, scalars: Iterator[Scalar]) -> Any:
@@ -118,8 +123,10 @@ class _Loop:
         def leaf(like: Any) -> Any:
             if not isinstance(like, Value):
                 return next(scalars)
-            items = [x._to(Type(x.dtype)) for x in itertools.islice(scalars, like.size)]
-            return local_arrays.from_elements(like.shape, items) if items else like
+            if not (own := list(itertools.islice(scalars, like.size))):
+                return like
+            items = [x._to(Type(x.dtype)) for x in own]
+            return local_arrays.from_elements(like.shape, items, own[0].dtype)
 
         return pytree.unflatten(self._structure, map(leaf, self._first))
 

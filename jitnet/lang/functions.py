@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import is_float
-from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
+from jitnet.lang.scalars import Scalar, Traced, as_scalar, convert, operate, reinterpret
 from jitnet.lang.tracing import trace_error
 from jitnet.lang.values import Operand, Value, map_scalars
+from jitnet.utils.pytree import CustomNode
 
 F = TypeVar("F")
 
@@ -99,7 +100,18 @@ def _conversion(name: str, change: Callable[[Any, DTypeLike], Scalar], summary: 
 cast: Conversion = _conversion("cast", convert, "`value` in the type `dtype`.")
 bitcast: Conversion = _conversion("bitcast", reinterpret, "The bits of `value`, read as `dtype`.")
 
-where: Ternary = _primitive("where", "condition x y", "`x` if `condition` holds, else `y`")
+_real_where = _primitive("where", "condition x y", "`x` if `condition` holds, else `y`")
+
+
+@functools.wraps(_real_where)
+def _where(*operands: Any) -> Any:
+    if len(operands) != 3 or not any(isinstance(x, complex | CustomNode) for x in operands[1:]):
+        return _real_where(*operands)
+    condition, x, y = operands[0], *map(Traced._to_complex, operands[1:])
+    return type(x)(_real_where(condition, x.real, y.real), _real_where(condition, x.imag, y.imag))
+
+
+where: Ternary = _where
 fma: Ternary = _primitive("fma", "x y z", "`x * y + z`")
 minimum: Binary = _primitive("minimum", "x y", "The lesser, or NaN if either is")
 maximum: Binary = _primitive("maximum", "x y", "The greater, or NaN if either is")

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from jitnet.compiler.ir.dtypes import is_half
 from jitnet.compiler.ir.expr import Expr, Var, While, variables, walk
 from jitnet.compiler.ir.graph import Compute, Loop, ancestors
 from jitnet.compiler.normalize.builder import freshen, masked
@@ -19,7 +20,7 @@ from jitnet.lang.functions import cast, where
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import INDEX, Scalar
 from jitnet.lang.tracing import current
-from jitnet.lang.values import Value, as_value, node_of
+from jitnet.lang.values import Value, as_value, elementwise, node_of
 
 Leaves: TypeAlias = list[Any]
 """The scalars and local arrays of a state."""
@@ -100,11 +101,13 @@ class _Lifter:
         return [*tensors, *self._lifted([as_value(goes_on)])]
 
     def _viewed(self, tensors: Sequence[Value]) -> Leaves:
-        arrays = (local_arrays.viewed(x, self._axes) for x in tensors)
-        return [
-            x if isinstance(like, Value) else Scalar(x[()]._expr, type)
-            for x, like, type in zip(arrays, self._first, self._types, strict=False)
-        ]
+        def leaf(tensor: Value, like: Any, type: Type) -> Any:
+            x = local_arrays.viewed(tensor, self._axes)
+            if not isinstance(like, Value):
+                return Scalar(x[()]._expr, type)
+            return elementwise(lambda a: Scalar(a._expr, type), x) if is_half(type.dtype) else x
+
+        return list(map(leaf, tensors, self._first, self._types))
 
     def _body(self, k: Scalar, tensors: list[Value]) -> list[Value]:
         trace, old = current(), self._viewed(tensors)

@@ -12,10 +12,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import Expr, Var, const
 from jitnet.compiler.ir.graph import static_shape
 from jitnet.compiler.normalize.builder import freshen, masked
 from jitnet.compiler.symbolic import build, index
+from jitnet.lang.promotion import Type
 from jitnet.lang.scalars import INDEX, Scalar
 from jitnet.lang.tracing import current
 from jitnet.lang.values import Shape, Value, compute, computed, domain_of, node_of
@@ -32,7 +34,7 @@ def elements(x: Value) -> list[Scalar]:
     return [x[position] for position in np.ndindex(x.shape)]
 
 
-def from_elements(shape: Shape, items: Sequence[Expr]) -> Value:
+def from_elements(shape: Shape, items: Sequence[Expr], dtype: DType | None = None) -> Value:
     """The array of `items`, in registers. An index that is not constant selects among them."""
     axes = domain_of(shape)
     position = index.ravel(axes)
@@ -44,7 +46,7 @@ def from_elements(shape: Shape, items: Sequence[Expr]) -> Value:
         return build.apply("where", is_later, selected(middle, stop), selected(start, middle))
 
     current().unrolled.update(axes)
-    return computed(axes, Scalar(selected(0, len(items))), None)
+    return computed(axes, Scalar(selected(0, len(items)), Type(dtype or items[0].dtype)), None)
 
 
 def outer_axes(outer: Iterable[Expr]) -> list[Var] | None:
@@ -58,7 +60,7 @@ def outer_axes(outer: Iterable[Expr]) -> list[Var] | None:
 def lifted(x: Value, outer: Sequence[Var]) -> Value:
     """The tensor that holds `x` at every value of `outer`, and zeros where no step is taken."""
     own = domain_of(x.shape)
-    element = x[tuple(Scalar(axis, INDEX) for axis in own)]._expr
+    element = x[tuple(Scalar(axis, INDEX) for axis in own)]._stored()
     axes, [body] = freshen(outer, masked(current().predicate, element))
     return computed((*axes, *own), Scalar(body), None)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from jitnet.compiler.ir.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer
+from jitnet.compiler.ir.dtypes import BOOL, INT32, INT64, as_dtype, is_float, is_integer, part_type
 from jitnet.compiler.ir.expr import (
     ZERO,
     Carry,
@@ -26,10 +26,12 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.errors import ArgumentError, ShapeError
+from jitnet.lang.complexes import Complex, PlanarComplex
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
+from jitnet.lang.states import flatten_state, next_leaves
 from jitnet.lang.tracing import current, trace_error, user_line
-from jitnet.lang.values import Value, as_value
+from jitnet.lang.values import Value, as_value, broadcast_index, broadcast_shapes, compute
 from jitnet.utils import pytree
 
 _NOT_A_LOOP = (
@@ -82,8 +84,18 @@ class range:
 
 
 def _terms(generator: Iterable[Any]) -> list[_Term]:
+    return _real_terms(_generated(generator))
+
+
+def _real_terms(found: Iterable[tuple[tuple[Expr, ...], Any]]) -> list[_Term]:
+    return [own for over, term in found for own in _unrolled(over, as_scalar(term))]
+
+
+def _generated(generator: Iterable[Any]) -> list[tuple[tuple[Expr, ...], Any]]:
     """Run `generator` symbolically, and collect its terms. An array stands for its elements."""
-    if hasattr(generator, "shape"):
+    if isinstance(generator, PlanarComplex):
+        generator = _elements(Complex.of(generator).map(as_value))
+    elif hasattr(generator, "shape"):
         generator = _elements(as_value(generator))
     if not isinstance(generator, Iterable):
         raise trace_error("a reduction takes a generator, as in jl.sum(x[k] for k in jl.range(n))")
@@ -91,15 +103,15 @@ def _terms(generator: Iterable[Any]) -> list[_Term]:
     stack.append(reduction)
     try:
         for term in generator:
-            reduction.terms.append((tuple(reduction.over), as_scalar(term)))
+            reduction.terms.append((tuple(reduction.over), term))
     finally:
         stack.pop()
     if reduction.broken or reduction.over:
         raise trace_error(_NOT_A_LOOP)
-    return [own for term in reduction.terms for own in _unrolled(*term)]
+    return reduction.terms
 
 
-def _elements(x: Value, *position: Scalar) -> Iterator[Scalar]:
+def _elements(x: Value | Complex, *position: Scalar) -> Iterator[Any]:
     if len(position) == x.ndim:
         yield x[position]
     else:
@@ -149,8 +161,7 @@ def _reduced(op: str, terms: list[_Term], common: Type) -> Scalar:
     return wrapped if is_exact else Scalar(wrapped._expr, common, unwrapped)
 
 
-def _accumulated(op: str, generator: Iterable[Any], dtype: DTypeLike | None) -> Scalar:
-    terms = _terms(generator)
+def _accumulated(op: str, terms: list[_Term], dtype: DTypeLike | None) -> Scalar:
     common = promote([term._type for _, term in terms] or [INDEX]).dtype
     if dtype is not None:
         common = as_dtype(dtype)
@@ -165,12 +176,38 @@ def _accumulated(op: str, generator: Iterable[Any], dtype: DTypeLike | None) -> 
 
 def sum(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
     """The sum, accumulated in `dtype`, or by default in at least float32 or int32."""
-    return _accumulated("add", terms, dtype)
+    found = _generated(terms)
+    if not builtins.any(isinstance(term, PlanarComplex | complex) for _, term in found):
+        return _accumulated("add", _real_terms(found), dtype)
+    numbers = [(over, Complex.of(term)) for over, term in found]
+    parts = [(over, z.real) for over, z in numbers], [(over, z.imag) for over, z in numbers]
+    part = None if dtype is None else part_type(dtype) or dtype
+    return Complex(*(_accumulated("add", _real_terms(x), part) for x in parts))  # type: ignore[return-value]
 
 
 def prod(terms: Iterable[Any], dtype: DTypeLike | None = None) -> Scalar:
     """The product, accumulated as `sum` is."""
-    return _accumulated("mul", terms, dtype)
+    return _accumulated("mul", _terms(terms), dtype)
+
+
+def _matmul(a: Value, b: Value) -> Value | Scalar:
+    """`a @ b` by numpy's rules for shapes, in the type of `jl.sum`. Two vectors give a scalar."""
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2:][0]:
+        raise ShapeError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}{user_line()}")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+
+    def element(*index: Scalar) -> Scalar:
+        outer, own = index[: len(batch)], index[len(batch) :]
+        left, right = (broadcast_index(outer, x.shape[:-2], batch) for x in (a, b))
+        row, column = own[: len(rows)], own[len(rows) :]
+        terms = range(a.shape[-1])
+        return sum(a[(*left, *row, k)] * b[(*right, k, *column)] for k in terms)
+
+    return compute(shape, element) if (shape := (*batch, *rows, *columns)) else element()
+
+
+Value._matmul = _matmul
 
 
 def _typed(generator: Iterable[Any]) -> tuple[list[_Term], Type]:
@@ -205,12 +242,12 @@ def logsumexp(terms: Iterable[Any]) -> Scalar:
 
 def any(terms: Iterable[Any]) -> Scalar:
     """Whether some term is true."""
-    return _accumulated("add", terms, BOOL)
+    return _accumulated("add", _terms(terms), BOOL)
 
 
 def all(terms: Iterable[Any]) -> Scalar:
     """Whether every term is true."""
-    return _accumulated("mul", terms, BOOL)
+    return _accumulated("mul", _terms(terms), BOOL)
 
 
 def argmax(terms: Iterable[Any]) -> Scalar:
@@ -263,16 +300,14 @@ def trace_recurrence(
         is_small = is_integer(type.dtype) and type.dtype.itemsize < 4
         return Type(INT64) if is_small and (first._type == INDEX or first._is_widened) else type
 
-    leaves, structure = pytree.flatten(init)
+    leaves, structure = flatten_state(init)
     initial = [as_scalar(leaf) for leaf in leaves]
     types = [x._type for x in initial]
     while True:
         carriers = list(map(carrier, initial, types))
         pairs = zip(carriers, types, strict=True)
         states = [Scalar(Carry(next(serials), c.arithmetic), t) for c, t in pairs]
-        results, _ = pytree.flatten(step(pytree.unflatten(structure, states)))
-        if len(results) != len(states):
-            raise trace_error(f"the step must return {len(states)} values, as many as it was given")
+        results = next_leaves(step(pytree.unflatten(structure, states)), structure, len(states))
         updates = [as_scalar(result) for result in results]
         promoted = [promote([t, x._type]) for t, x in zip(types, updates, strict=True)]
         if promoted == types:

@@ -12,9 +12,9 @@ import re
 import sys
 import typing
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -40,6 +40,7 @@ from jitnet.errors import DTypeError, JitnetError, ShapeError, TraceError
 from jitnet.lang.operators import Operators
 from jitnet.lang.promotion import Type, demoted, operand_type, promote
 from jitnet.lang.tracing import ACTIVE, current, is_library, trace_error, user_line
+from jitnet.utils import pytree
 
 INDEX = Type(INT64, weak=True)
 UINT32: DType = np.dtype("uint32")
@@ -57,6 +58,9 @@ class Traced(Operators):
     """The base of traced objects. Asking for a concrete value raises an error with advice."""
 
     __slots__ = ()
+
+    _to_complex: ClassVar[Callable[[Any], Any]]
+    """`Complex.of`. That class is built on this one, so it registers itself here."""
 
     def _concretize(self, advice: str) -> Any:
         raise trace_error(advice)
@@ -129,6 +133,8 @@ class Scalar(Traced):
         return self._type.dtype
 
     def _operate(self, op: str, *operands: Any) -> Self:
+        if any(isinstance(x, complex) for x in operands):
+            return Traced._to_complex(self)._operate(op, *operands)  # type: ignore[no-any-return]
         if not all(isinstance(x, Scalar | numbers.Real | np.generic) for x in operands):
             return NotImplemented  # type: ignore[no-any-return]
         return typing.cast(Self, operate(op, *operands))
@@ -351,6 +357,8 @@ def as_scalar(x: Any) -> Scalar:
                 f"reduce it{user_line()}"
             )
         return typing.cast(Scalar, value[()])
+    if isinstance(x, complex | pytree.CustomNode) and hasattr(x, "imag"):
+        raise trace_error("expected a real number, but got a complex one: take .real or .imag")
     got = "None; is a `return` missing?" if x is None else f"a {type(x).__name__}"
     raise trace_error(f"expected a number or a traced scalar, but got {got}")
 

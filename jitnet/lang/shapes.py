@@ -7,10 +7,11 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from jitnet.compiler.ir.dtypes import as_dtype
+from jitnet.compiler.ir.dtypes import INT64, as_dtype, is_float
 from jitnet.compiler.ir.expr import ZERO
 from jitnet.compiler.ir.graph import Compute
 from jitnet.compiler.symbolic import build, index
+from jitnet.lang.promotion import promote
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar, from_expr
 from jitnet.lang.tracing import current, trace_error
 from jitnet.lang.values import Value, as_value, compute, node_of
@@ -67,17 +68,21 @@ def element(x: Value) -> Scalar:
     return x[(0,) * x.ndim]
 
 
-def vector(items: Sequence[Any], dtype: DTypeLike = "int64") -> Value:
-    """A vector of a few numbers, sizes or scalars."""
+def vector(items: Sequence[Any], dtype: DTypeLike | None = None) -> Value:
+    """A vector of a few numbers, sizes or scalars: int64 by default, unless one is a float."""
+    scalars = list(map(as_scalar, items))
+    if dtype is None:
+        common = promote([INDEX, *(x._type for x in scalars)]).dtype
+        dtype = common if is_float(common) else INT64
 
     def process(i: Scalar) -> Any:
         current().unrolled.add(i._expr)
-        *others, element = [as_scalar(x)._stored(as_dtype(dtype)) for x in items] or [ZERO]
+        *others, element = [x._stored(as_dtype(dtype)) for x in scalars] or [ZERO]
         for position, other in reversed(list(enumerate(others))):
             element = build.apply("where", (i <= position)._expr, other, element)
         return Scalar(element)
 
-    return compute((len(items),), process, dtype)
+    return compute((len(scalars),), process, dtype)
 
 
 def unravel(position: Any, shape: Sequence[int]) -> tuple[Scalar, ...]:

@@ -18,7 +18,7 @@ from jitnet.lang.functions import bitcast, cast, clip, isnan, minimum, straight_
 from jitnet.lang.promotion import Type
 from jitnet.lang.scalars import Scalar, as_scalar
 from jitnet.lang.tracing import current, trace_error
-from jitnet.lang.values import Value, as_value, compute, node_of
+from jitnet.lang.values import Value, as_value, compute, domain_of, elementwise, node_of
 
 _MAX_NETWORK = 64  # elements
 
@@ -30,7 +30,7 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Va
     """
     x = as_value(x)
     axis = normalize_axis(axis, x.ndim)
-    if not x._outer:
+    if x._formula is None:
         return _sort_tensor(x, axis, descending)
     if local_arrays.fits_registers([x], _MAX_NETWORK):
         return _sort_registers(x, axis, descending)
@@ -39,8 +39,22 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False) -> tuple[Value, Va
             "a local array that depends on a loop's state, or on a range of varying length, can "
             f"be sorted only if it has a fixed size of at most {_MAX_NETWORK}"
         )
-    values, positions = _sort_tensor(local_arrays.lifted(x, outer), len(outer) + axis, descending)
-    return local_arrays.viewed(values, outer), local_arrays.viewed(positions, outer)
+    # The results carry the bounds checks, so that a `jl.where` around them can discard those.
+    own = domain_of(x.shape)
+    element = x[tuple(map(Scalar, own))]._stored()
+    _, holds, message = bounds_checks.gather_checks([build.reduce("maximum", own, element)])
+    tensor = local_arrays.lifted(compute(x.shape, lambda *i: _unchecked(x[i])), outer)
+
+    def checked(result: Value) -> Value:
+        local = local_arrays.viewed(result, outer)
+        return elementwise(lambda a: Scalar(build.asserted(holds, a._expr, message)), local)
+
+    values, positions = _sort_tensor(tensor, len(outer) + axis, descending)
+    return checked(values), checked(positions)
+
+
+def _unchecked(element: Scalar) -> Scalar:
+    return Scalar(bounds_checks.gather_checks([element._expr])[0][0], element._type)
 
 
 def _sort_tensor(x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
@@ -89,16 +103,15 @@ def _sort_registers(x: Value, axis: int, descending: bool) -> tuple[Value, Value
 
 
 def _gathered(x: Value, axis: int, positions: Value) -> Value:
-    """`x` at `positions`, for its gradient. Those are stored, or each use would sort again."""
+    """`x` at `positions`, for its gradient. Those are stored, or each use would sort again.
 
-    def unchecked(element: Scalar) -> Scalar:  # the values carry the checks
-        return Scalar(bounds_checks.gather_checks([element._expr])[0][0])
-
+    It needs no bounds checks, which the sorted values carry.
+    """
     if (outer := local_arrays.outer_axes(positions._outer)) is not None:
-        small = compute(x.shape, lambda *i: unchecked(positions[i]), np.uint8)
+        small = compute(x.shape, lambda *i: _unchecked(positions[i]), np.uint8)
         stored = local_arrays.viewed(local_arrays.lifted(small, outer), outer)
         positions = minimum(cast(stored, INT64), x.shape[axis] - 1)
-    return compute(x.shape, lambda *i: unchecked(x[(*i[:axis], positions[i], *i[axis + 1 :])]))
+    return compute(x.shape, lambda *i: _unchecked(x[(*i[:axis], positions[i], *i[axis + 1 :])]))
 
 
 def _without_nans(items: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:

@@ -74,6 +74,8 @@ class Trace:
     scope: Scope | None = None
     reductions: list[Any] = field(default_factory=list)
     """The reductions whose generators are running, innermost last."""
+    processes: int = 0
+    """How many index functions are running, one inside another."""
     unrolled: set[Expr] = field(default_factory=set)
     """The variables that index an array in registers. A reduction over one is unrolled."""
     predicate: Expr = TRUE

@@ -8,20 +8,37 @@ import numbers
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import NoneType
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jitnet.compiler.constants import aligned_empty
-from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, complex_type, part_type
-from jitnet.compiler.ir.expr import TRUE, ZERO, Carry, Expr, Var, const
-from jitnet.compiler.ir.graph import Compute, Constant, Node, static_shape
+from jitnet.compiler.ir.dtypes import (
+    FLOAT32,
+    Array,
+    DType,
+    as_dtype,
+    complex_type,
+    is_half,
+    part_type,
+)
+from jitnet.compiler.ir.expr import TRUE, ZERO, Assert, Carry, Expr, Var, const
+from jitnet.compiler.ir.graph import Compute, Constant, Input, Node, static_shape
 from jitnet.compiler.symbolic import bounds_checks, build, index
 from jitnet.compiler.symbolic.rewriting import inline
 from jitnet.errors import BoundsError, DTypeError, ShapeError, TraceError
 from jitnet.lang import slices
-from jitnet.lang.scalars import INDEX, Scalar, Traced, as_index, as_scalar, from_expr, operate
+from jitnet.lang.promotion import Type, promote
+from jitnet.lang.scalars import (
+    INDEX,
+    Scalar,
+    Traced,
+    as_index,
+    as_scalar,
+    from_expr,
+    operate,
+)
 from jitnet.lang.slices import SliceRange
 from jitnet.lang.tracing import ACTIVE, Trace, current, depend_on, trace_error, user_line
 from jitnet.utils import pytree
@@ -37,6 +54,11 @@ _NOT_LOCAL = (
     "a tensor cannot depend on an index of the `process` around it: such a local array can only be "
     "indexed, reduced, sorted, or carried by jl.fold or jl.while_loop"
 )
+_TENSOR_METHODS = (
+    "abs", "all", "any", "argmax", "argmin", "argsort", "astype", "clip", "diagonal", "exp",
+    "flatten", "log", "max", "mean", "min", "prod", "ravel", "reshape", "softmax", "sqrt",
+    "squeeze", "std", "sum", "take", "transpose", "var",
+)  # fmt: skip
 _FEW_ELEMENTS = 32  # of an array that is computed from a loop's state, and so kept in registers
 
 _WORTH_ALIGNING = 1 << 14  # elements
@@ -47,12 +69,28 @@ _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np
 class Value(Traced):
     """A tensor inside a trace. `x[i, j]` reads one element; operators work on all, broadcasting."""
 
-    __slots__ = ("_is_unrolled", "_node", "_outer", "_retyped", "_trace", "shape")
+    __slots__ = (
+        "_formula",
+        "_is_local",
+        "_is_unrolled",
+        "_node",
+        "_outer",
+        "_retyped",
+        "_trace",
+        "shape",
+    )
+
+    _matmul: ClassVar[Callable[[Value, Value], Any]]
+    """It is a reduction, and those are built on this class, so they register it here."""
 
     def __init__(self, node: Node) -> None:
         self._node, self._trace = node, current()
         self._outer: frozenset[Expr] = frozenset()
         """For a local array: the indices and states of the enclosing `process` that it reads."""
+        self._is_local = bool(self._trace.processes) and not isinstance(node, Input)
+        """Whether it is a local array. It may have no `_outer`: an axis of one has no index."""
+        self._formula: Compute | None = None
+        """What a read inlines, if anything: its elements before rounding, with their own checks."""
         self._is_unrolled = False
         """Whether it is a local array in registers, over which loops are unrolled."""
         self.shape: Shape = tuple(map(from_expr, node.shape))
@@ -74,17 +112,29 @@ class Value(Traced):
         """The number of elements."""
         return math.prod(self.shape)
 
+    @property
+    def T(self) -> Value:
+        """The axes in reverse order."""
+        return compute(self.shape[::-1], lambda *position: self[position[::-1]])
+
+    if not typing.TYPE_CHECKING:  # which would then allow any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = f": write jn.{name}(x, ...), which takes one" * (name in _TENSOR_METHODS)
+            raise AttributeError(f"a traced value has no attribute {name!r}{advice}")
+
     def __len__(self) -> int:
         if not self.shape:
             raise trace_error("a value with no axes has no len()")
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Scalar]:
-        if not (self._outer and self.ndim == 1 and type(self.shape[0]) is int):
+        if not (self._is_local and self.shape):
             raise trace_error(
-                "cannot iterate over a traced value: index it with jl.range, under jl.sum"
+                "cannot iterate over a traced value: index it with jl.range, under jl.sum. "
+                "In a `process`, a slice such as x[:] can be unpacked"
             )
-        return (self[n] for n in range(self.shape[0]))
+        return (self[n, ...] if self.ndim > 1 else self[n] for n in range(self.shape[0]))
 
     def __getitem__(self, position: Any) -> Scalar:
         if slices.has_slices(items := _items(position)):
@@ -93,16 +143,15 @@ class Value(Traced):
         holds = bounds_checks.unproven(indices, self._node.shape, self._trace.guards)
         element = self._element(indices, holds)
         if holds is not TRUE:
-            element = build.asserted(holds, element, out_of_range(self))
-        return Scalar(element)
+            element = build.asserted(holds, element, out_of_range(self, items))
+        return Scalar(element, Type(self.dtype))
 
     def _element(self, indices: tuple[Expr, ...], mask: Expr) -> Expr:
-        if not (self._outer and ACTIVE.get() is self._trace):
+        if self._formula is None or ACTIVE.get() is not self._trace:
             return build.load(node_of(self), indices, mask)
-        assert isinstance(self._node, Compute)
         if self._is_unrolled:
             self._trace.unrolled.update(*(i.free for i in indices if not i.reads))
-        return inline(self._node, indices, mask)
+        return inline(self._formula, indices, mask)
 
     def _sliced(self, items: list[Any]) -> Value:
         def element(*position: Scalar) -> Any:
@@ -114,13 +163,29 @@ class Value(Traced):
         return compute(tuple(shape), element)
 
     def __setitem__(self, position: Any, value: Any) -> NoReturn:
+        if self._is_local:
+            raise trace_error(
+                "a local array cannot be written to: make another, as in "
+                "jl.compute(a.shape, lambda k: jl.where(k == index, value, a[k]))"
+            )
         raise trace_error("values cannot be written to: return the element, or use jl.scatter")
 
     def _operate(self, op: str, *operands: Any) -> Self:
         foreign = (pytree.CustomNode, str, NoneType) if op in ("eq", "ne") else pytree.CustomNode
         if any(isinstance(x, foreign) for x in operands):
             return NotImplemented  # type: ignore[no-any-return]
+        if any(isinstance(x, complex) for x in operands):
+            return Traced._to_complex(self)._operate(op, *operands)  # type: ignore[no-any-return]
         return typing.cast(Self, map_scalars(lambda *scalars: operate(op, *scalars), *operands))
+
+    def __matmul__(self, other: Any) -> Any:
+        is_known = isinstance(other, Value | np.ndarray)  # a tensor has its own rule
+        return self._matmul(as_value(other)) if is_known else NotImplemented
+
+    def _foreign_ufunc(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if ufunc is np.matmul and method == "__call__" and not options:
+            return as_value(operands[0]) @ operands[1]
+        return super()._foreign_ufunc(ufunc, method, *operands, **options)
 
     def _traced(self) -> Value:
         return self
@@ -146,14 +211,21 @@ def position_in(x: Value, position: Any) -> tuple[Expr, ...]:
             f"an element of shape {x.shape} needs {x.ndim} indices, not {len(items)}{advice}"
             f"{user_line()}"
         )
+    if any(type(item) is Value and item.ndim for item in items):
+        raise ShapeError(
+            "an index is one integer, and not an array: gather with "
+            f"jl.compute(ids.shape, lambda k: x[ids[k]]){user_line()}"
+        )
     return tuple(map(as_index, items))
 
 
-def out_of_range(x: Value) -> str:
+def out_of_range(x: Value, items: Sequence[Any] = ()) -> str:
     """The message for a bad index into `x`, which must hold for any value of a symbolic size."""
     sizes = ", ".join(str(size) if type(size) is int else "?" for size in x.shape)
     origin = current().origin
     where = "" if origin and origin.label is not None else user_line()
+    if any(type(item) is int and item < 0 for item in items):
+        where = f", since a negative one does not count from the end{where}"
     return f"an index is out of range for shape [{sizes}]{where}"
 
 
@@ -166,7 +238,11 @@ def as_value(x: Any) -> Value:
         owner = x if trace.outside is None else trace.outside.capture(x)
         return Value(trace.capture(owner, x.shape, as_dtype(x.dtype)))
     if isinstance(x, list | tuple):
+        if any(type(item) is Scalar and not item._expr.is_size for item in x):
+            raise trace_error("a list of traced scalars is not an array: make one with jl.vector")
         return constant(x)
+    if isinstance(x, Iterator):
+        raise trace_error("only a reduction takes a generator: make an array with jl.compute")
     return compute((), lambda: x)
 
 
@@ -219,7 +295,7 @@ def load(x: Any, index: Any, other: Any = 0) -> Scalar:
     x = as_value(x)
     position = position_in(x, index)
     holds = build.inside(position, x._node.shape)
-    element = Scalar(x._element(position, holds))
+    element = Scalar(x._element(position, holds), Type(x.dtype))
     if x.dtype == bool and isinstance(other, int) and other in (0, 1):
         other = bool(other)
     return operate("where", Scalar(holds), element, other)
@@ -246,6 +322,8 @@ def domain_of(shape: Any) -> tuple[Expr, ...]:
 
 def call_with(function: Callable[..., Any], axes: Sequence[Expr], *before: Any) -> Any:
     """Calls an index function on `axes`."""
+    trace = current()
+    trace.processes += 1
     try:
         return function(*before, *(Scalar(axis, INDEX) for axis in axes))
     except TypeError as error:
@@ -255,6 +333,8 @@ def call_with(function: Callable[..., Any], axes: Sequence[Expr], *before: Any) 
         raise trace_error(
             f"the shape has {len(axes)} axes, and so as many indices: {error}"
         ) from None
+    finally:
+        trace.processes -= 1
 
 
 def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] = ()) -> list[Expr]:
@@ -264,7 +344,8 @@ def checked(roots: Sequence[Expr], axes: Sequence[Expr], bound: Iterable[Expr] =
     allowed = {*loops, *bound}
     if not all(root.free <= allowed for root in roots):
         raise trace_error(_NOT_LOCAL)
-    if all(_runs(axis, trace) for axis in loops) and all(s.exact for s in trace.scopes()):
+    is_certain = not trace.processes and all(scope.exact for scope in trace.scopes())
+    if is_certain and all(_runs(axis, trace) for axis in loops):
         for check in bounds_checks.certain_checks(roots, trace.guards):
             if bounds_checks.must_fail(check.holds, trace.guards):
                 prefix = f"in {trace.origin}, " if trace.origin else ""
@@ -286,37 +367,59 @@ def compute(shape: Any, process: Callable[..., Any], dtype: DTypeLike | None = N
     is a local array.
     """
     axes = domain_of(shape)
+    return typing.cast(Value, _collected(axes, call_with(process, axes), dtype))
 
-    def value_of(result: Any) -> Any:
-        if isinstance(result, tuple):
-            values = map(value_of, result)
-            return result._make(values) if hasattr(result, "_make") else tuple(values)
-        element = as_scalar(result)
-        value = computed(axes, element, None if dtype is None else as_dtype(dtype))
-        if dtype is None and element._type.weak:
-            value._retyped = functools.partial(computed, axes, element)
-        return value
 
-    return typing.cast(Value, value_of(call_with(process, axes)))
+def _collected(axes: tuple[Expr, ...], result: Any, dtype: DTypeLike | None) -> Any:
+    """The value, or the values, of a `process` that has returned `result`."""
+    if isinstance(result, tuple):
+        values = (_collected(axes, item, dtype) for item in result)
+        return result._make(values) if hasattr(result, "_make") else tuple(values)
+    part = None if dtype is None else part_type(dtype)
+    if part or (dtype is None and isinstance(result, complex | pytree.CustomNode)):
+        number = Traced._to_complex(result).map(_one_element)
+        part = part or promote([Type(FLOAT32), number.real._type, number.imag._type]).dtype
+        return number.map(lambda element: computed(axes, element, part))
+    element = _one_element(result)
+    value = computed(axes, element, None if dtype is None else as_dtype(dtype))
+    if dtype is None and element._type.weak:
+        value._retyped = functools.partial(computed, axes, element)
+    return value
+
+
+def _one_element(result: Any) -> Scalar:
+    if hasattr(result, "_traced") and result.ndim:
+        raise ShapeError(
+            f"a `process` must return one element, and not an array of shape {result.shape}: "
+            f"reduce that, or give jl.compute more axes and index it with those{user_line()}"
+        )
+    return as_scalar(result)
 
 
 def computed(axes: tuple[Expr, ...], element: Scalar, dtype: DType | None) -> Value:
     """The value that is `element` over `axes`. It is local if that has other free variables."""
-    trace, body, sizes = current(), element._stored(dtype), tuple(map(build.extent, axes))
-    outer = body.free.difference(axes, trace.counters())
-    [body] = [body] if outer else checked([body], axes)
+    trace, stored, sizes = current(), element._stored(dtype), tuple(map(build.extent, axes))
+    outer = stored.free.difference(axes, trace.counters())
+    [body] = [stored] if outer else checked([stored], axes)
     body = const(0, body.dtype) if ZERO in sizes else body
     value = Value(Compute(sizes, body.dtype, axes, body, **trace.place()))
-    if outer and ZERO not in sizes:
+    if ZERO in sizes or not (outer or trace.processes):
+        return value
+    exact = element._expr if dtype is None and is_half(stored.dtype) else stored
+    if outer or exact is not body or isinstance(body, Assert):
+        value._formula = Compute(sizes, exact.dtype, axes, exact, **trace.place())
+    if outer:
         is_small = (shape := static_shape(sizes)) is not None and math.prod(shape) <= _FEW_ELEMENTS
         follows_state = is_small and any(isinstance(x, Carry) for x in outer)
-        value._outer = outer
+        value._outer, value._is_local = outer, True
         value._is_unrolled = follows_state or not trace.unrolled.isdisjoint(axes)
     return value
 
 
 def full(shape: Any, value: Any, dtype: DTypeLike | None = None) -> Value:
     """The array whose every element is the scalar `value`."""
+    if getattr(value, "ndim", 0):
+        raise ShapeError(f"jl.full takes one element, not an array of {value.shape}{user_line()}")
     return compute(shape, lambda *_: value, dtype)
 
 

@@ -220,3 +220,110 @@ def test_attention_spelled_with_local_arrays_is_one_kernel():
 
     q = normal(128, 32)
     assert [kernel.schedule for kernel in jn.explain(jn.op(attention), q, q, q)] == ["attention"]
+
+
+def each_row(function, x):
+    op = jn.op(lambda x: jl.compute(x.shape[:1], lambda i: function(x[i, ...])))
+    return op(jn.tensor(x, device="reference")).numpy()
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((3,), (3,)), ((2, 3), (3,)), ((3,), (3, 4)), ((3,), (2, 3, 4)), ((5, 1, 2, 3), (2, 3, 4))],
+)
+def test_matmul_follows_numpy(left, right):
+    a, b = whole(*left), whole(*right)
+    np.testing.assert_array_equal(on_reference(lambda a, b: a @ b)(a, b), a @ b, strict=True)
+    np.testing.assert_array_equal(on_reference(lambda b: a @ b)(b), a @ b, strict=True)
+
+
+def test_a_fold_carries_a_matrix():
+    def covariance(f):
+        def step(_, p):
+            return f @ p @ f.T + 1
+
+        return jl.fold(3, f * 0, step)[0, 1]
+
+    x = whole(4, 2, 2)
+    p = np.zeros_like(x)
+    for _ in range(3):
+        p = x @ p @ x.swapaxes(1, 2) + 1
+    np.testing.assert_array_equal(each_row(covariance, x), p[:, 0, 1])
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_local_arrays_unpack_at_any_batch_size(rows):
+    def determinant(matrix):
+        (a, b), (c, d) = matrix
+        return jl.sum(jl.vector([a * d, -b * c]))
+
+    x = normal(rows, 2, 2)
+    np.testing.assert_allclose(each_row(determinant, x), np.linalg.det(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("width", [3, 70])
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_a_discarded_sort_may_read_out_of_range(rows, width):
+    def least_above(x, start):
+        def process(i):
+            return jl.where(i >= start, jl.sort(x[i - 1, :])[0][0], 0)
+
+        return jl.compute(x.shape[:1], process)
+
+    x = normal(rows, width)
+    expected = [0, *x.min(1)][:rows]
+    np.testing.assert_array_equal(on_reference(least_above)(x, 1), expected)
+    if rows:
+        with pytest.raises(IndexError):
+            on_reference(least_above)(x, 0)
+
+
+def test_a_clamped_window_of_an_empty_tensor_reads_nothing():
+    def widest(x):
+        def process(i):
+            return jl.max(jl.compute(3, lambda k: x[jl.clip(i + k - 1, 0, len(x) - 1)]))
+
+        return jl.compute(x.shape, process)
+
+    assert on_reference(widest)(whole(0)).shape == (0,)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (2, 3), (2, 40)])
+def test_float16_is_rounded_when_the_process_ends(rows, width):
+    def length(row):  # the squares would overflow
+        return jl.sqrt(jl.sum(jl.fold(2, row * row, lambda _, v: v + row * row)))
+
+    x = np.full((rows, width), 300, "float16")
+    expected = np.full(rows, 300 * (3 * width) ** 0.5, "float16")
+    np.testing.assert_array_equal(each_row(length, x), expected, strict=True)
+
+
+def test_a_dict_state_is_matched_by_its_keys():
+    def step(state, x):
+        return {"top": jl.maximum(state["top"], x), "sum": state["sum"] + x}
+
+    def loops(x):
+        first = {"sum": 0.0, "top": -9.0}
+        folded = jl.compute((), lambda: jl.fold(5, first, lambda k, s: step(s, x[k]))["sum"])
+        scanned = jl.scan(5, 0, first, lambda s, k: step(s, x[k]))["sum"]
+        return folded, scanned, jl.loop(5, first, lambda k, s: step(s, x[k]))["sum"]
+
+    x = whole(5)
+    for found, exact in zip(on_reference(loops)(x), (x.sum(), x.cumsum(), x.sum()), strict=True):
+        np.testing.assert_array_equal(found, exact)
+
+
+@pytest.mark.parametrize(
+    ("function", "exact"),
+    [
+        (lambda z: jl.fold(3, 0j, lambda k, s: s * 2j + z[k]), lambda z: np.polyval(z, 2j)),
+        (lambda z: jl.sum(z * z.real + 1j), lambda z: (z * z.real + 1j).sum()),
+        (lambda z: jl.where(z[0].real > 0, z[1], 2), lambda z: z[1] if z[0].real > 0 else 2),
+        (lambda z: z[0].real + 1j * z[1].real, lambda z: z[0].real + 1j * z[1].real),
+        (lambda z: (jl.zeros(3, "complex64") + 1j * z.imag)[2], lambda z: 1j * z[2].imag),
+    ],
+)
+def test_complex_numbers_in_a_process(function, exact):
+    z = whole(4, 3) + 1j * whole(3, 4).T
+    expected = np.array([exact(row) for row in z], "complex64")
+    np.testing.assert_array_equal(each_row(function, z), expected, strict=True)

@@ -50,6 +50,16 @@ def refusal(process, error=jn.TraceError):
         (lambda x, i: jl.compute(i, lambda j: x[j])[0], "depends on data or on an index"),
         (lambda x, i: jl.scan(5, 0, 0.0, lambda s, j: s + x[i])[0], "cannot depend on an index"),
         (lambda x, i: jl.fold(3, (0, 0), lambda k, s: s[0]), "must return 2 values"),
+        (lambda x, i: jl.fold(3, {"a": 0}, lambda k, s: {"b": 1}), "from ['a'] to ['b']"),
+        (lambda x, i: jl.fold(3, 0, lambda k, s: s * 1j), "start from 0j"),
+        (lambda x, i: jl.fold(3, lambda k, s: s, 0.0), "jl.fold(n, init, step)"),
+        (lambda x, i: jl.fold(3, "a", lambda k, s: s), "got a str"),
+        (lambda x, i: jl.while_loop(0, abs, abs), "jl.while_loop(proceed, step, init)"),
+        (lambda x, i: jl.scan(5, 0, jl.zeros(2), lambda s, j: s), "jl.unfold"),
+        (lambda x, i: jl.sort([x[i], x[0]]), "jl.vector"),
+        (lambda x, i: jl.sort(x[k] for k in jl.range(5)), "jl.compute"),
+        (lambda x, i: jl.exp(x[i] * 1j), ".real or .imag"),
+        (lambda x, i: jl.zeros(2).__setitem__(0, 1), "jl.where(k == index"),
     ],
 )
 def test_a_trace_error_names_its_line_and_its_remedy(process, advice):
@@ -88,6 +98,15 @@ def test_indices_must_be_integers_and_as_many_as_the_axes():
     assert "needs 1 indices, not 2" in refusal(lambda x, i: x[i, i], jn.ShapeError)
     assert "has 2 axes" in refusal(lambda x, i: jl.compute((2, 2), lambda j: 0))
     assert "the size -1" in refusal(lambda x, i: jl.compute(-1, lambda j: 0), jn.ShapeError)
+
+
+def test_numpys_habits_with_local_arrays_get_advice():
+    assert "jn.mean(x" in refusal(lambda x, i: x[:].mean(), AttributeError)
+    assert "does not count from the end" in refusal(lambda x, i: (x * x[i])[-1], IndexError)
+    assert "gather with" in refusal(lambda x, i: x[jl.sort(x)[1]], jn.ShapeError)
+    assert "more axes" in refusal(lambda x, i: x * x[i], jn.ShapeError)
+    assert "jl.full takes one element" in refusal(lambda x, i: jl.full(5, x), jn.ShapeError)
+    assert "shapes (5,) and (2,)" in refusal(lambda x, i: x @ x[:2], jn.ShapeError)
 
 
 def test_a_users_own_error_passes_through():
