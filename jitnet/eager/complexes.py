@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.eager.base import TensorBase
+from jitnet.eager.indexing import is_element
 from jitnet.eager.ops.convert import operation
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import DTypeError, ShapeError
@@ -41,6 +42,11 @@ class ComplexTensor(PlanarComplex, Tensor):
                 "results with jn.complex"
             )
         raise AttributeError(f"a tensor has no attribute {name!r}")
+
+    def __getitem__(self, key: Any) -> Any:
+        if is_element(key, self.ndim):
+            return as_complex(self.real[key], self.imag[key])
+        return super().__getitem__(key)
 
     def _host(self) -> Array:
         array: Array = as_complex(self.real._host(), self.imag._host())

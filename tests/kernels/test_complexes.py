@@ -211,3 +211,8 @@ def test_the_gradient_of_a_complex_argument_points_uphill():
 def test_mistakes_are_named(call, message):
     with pytest.raises(jn.DTypeError, match=message):
         call(jn.tensor(Z, device="reference"))
+
+
+def test_a_process_under_jit_reads_a_complex_tensor():
+    squares = jn.jit(lambda z: jl.compute(z.shape, lambda i: z[i] * z[i]))
+    assert squares(jn.tensor([1j, 1 + 2j], device="reference")).tolist() == [-1, -3 + 4j]
