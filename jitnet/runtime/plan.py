@@ -243,10 +243,14 @@ class Executable:
     def __call__(self, inputs: list[Storage]) -> list[Storage]:
         """Runs the plan on `inputs`, and returns newly allocated outputs."""
         outputs = [*itertools.starmap(self._empty, self._outputs)]
+        self.run(inputs + outputs)
+        return outputs
+
+    def run(self, operands: list[Storage]) -> None:
+        """Runs the plan on its inputs, followed by the storage for its outputs."""
         if profiling.OPEN:
             with profiling.timed(self.plan.launches, self._costs, self.plan.record) as timings:
-                launched = self._run(inputs + outputs, timings)
+                launched = self._run(operands, timings)
         else:
-            launched = self._run(inputs + outputs, None)
+            launched = self._run(operands, None)
         COUNTERS.launches += launched
-        return outputs

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from jitnet.backends.protocol import Backend, ScheduledKernel
 from jitnet.compiler.ir.dtypes import short_name
@@ -73,6 +73,29 @@ class KernelInfo:
         )
 
 
+@dataclass(frozen=True)
+class ForeignCall:
+    """An op that another library runs between two plans. It has the fields of a kernel."""
+
+    key: str
+    schedule: str
+    """The library's name."""
+    reason: str
+    nodes: tuple[str, ...]
+    operations = bytes = 0
+    reads = writes = ()
+    formula = source = assembly = ""
+
+    def __str__(self) -> str:
+        return f"# {self.key}\n# runs in {self.schedule}, because {self.reason}"
+
+
+Step: TypeAlias = tuple[Plan, ShapeEnv] | ForeignCall
+
+FRONT_ENDS: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], list[Step] | None]] = []
+"""Each gives the steps of a call of another library's compiled function, or None for any other."""
+
+
 def plans_of(f: Any, /, *args: Any, **kwargs: Any) -> Plans:
     """The plans that an op, a function of tensors or a model would run on these arguments."""
     return (f if hasattr(f, "_plans") else Jit(f))._plans(*args, **kwargs)
@@ -84,12 +107,20 @@ def explain(f: Any, *args: Any, arch: str | None = None, **statics: Any) -> list
     `arch` schedules them for other hardware: "avx2", "avx512", "neon", or a GPU such as "sm_90",
     which need not be present. Where a shape depends on data, the kernels before that point do run.
     """
-    plans = plans_of(f, *args, **statics)
-    if arch is not None:
-        with locks.TRACE:
-            backend = backend_for_architecture(arch)
-            plans = {Plan(plan.graph, backend): sizes for plan, sizes in plans.items()}
-    return [kernel for plan, sizes in plans.items() for kernel in _kernels(plan, sizes)]
+    found = (steps for front in FRONT_ENDS if (steps := front(f, args, statics)) is not None)
+    if (steps := next(found, None)) is None:
+        steps = list(plans_of(f, *args, **statics).items())
+    backend, kernels = None if arch is None else backend_for_architecture(arch), list[Any]()
+    for step in steps:
+        if isinstance(step, ForeignCall):
+            kernels.append(step)
+            continue
+        plan, sizes = step
+        if backend is not None:
+            with locks.TRACE:
+                plan = Plan(plan.graph, backend)
+        kernels += _kernels(plan, sizes)
+    return kernels
 
 
 def _kernels(plan: Plan, sizes: ShapeEnv) -> Iterator[KernelInfo]:

@@ -1,62 +1,43 @@
-"""jitnet's ops as differentiable PyTorch functions. No other module imports torch."""
+"""An eager call of a wrapped op: one node on torch's tape, whose backward pass is on jitnet's."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from jitnet.eager.autograd.tape import Edge, TapeNode, recording
 from jitnet.eager.interop.importing import from_dlpack
-from jitnet.eager.jit.decorator import Jit
-from jitnet.eager.jit.dispatch import Op
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
-from jitnet.errors import DTypeError, GradientError, TraceError
+from jitnet.errors import DTypeError
 from jitnet.utils import pytree
 
-__all__ = ["wrap"]
+Pullback: TypeAlias = Callable[[list[Any], Sequence[bool], Sequence[Any]], list[Any]]
+"""Maps operands, which of them need gradients, and cotangents to gradients that torch can see."""
 
 
-def wrap(op: Callable[..., Any]) -> Callable[..., Any]:
-    """`op`, or any function of jitnet's tensors, as one that takes and gives torch's.
-
-    It runs where its operands are, on their own memory if they are contiguous, and torch's
-    autograd goes through it by the derived gradient.
-    """
-    run = op if isinstance(op, Op) else Jit(op)
-
-    @functools.wraps(op, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing() or get_proxy_mode() is not None:
-            raise TraceError(
-                "torch's tracers cannot record a wrapped op, and would keep this call's result "
-                "as a constant: use torch.compile, or call the op outside the traced part"
-            )
-        operands, records = _leaves((args, kwargs), torch.Tensor), torch.is_grad_enabled()
-        inputs = [
-            Variable(_borrowed(x)) if records and x.requires_grad else _borrowed(x)
-            for x in operands
-        ]
-        args, kwargs = _replaced((args, kwargs), torch.Tensor, inputs)
-        with recording(records):
-            result = run(*args, **kwargs)
-        outputs = _Recorded.apply(inputs, _leaves(result, Tensor), *operands)
-        return _replaced(result, Tensor, outputs)
-
-    return wrapped
+def call(op: Callable[..., Any], args: Any, kwargs: Any, pullback: Pullback) -> Any:
+    """Calls `op` on torch's tensors. `pullback` serves where a gradient is differentiated."""
+    operands, records = leaves((args, kwargs), torch.Tensor), torch.is_grad_enabled()
+    inputs = [
+        Variable(borrowed(x)) if records and x.requires_grad else borrowed(x) for x in operands
+    ]
+    args, kwargs = _replaced((args, kwargs), torch.Tensor, inputs)
+    with recording(records):
+        result = op(*args, **kwargs)
+    outputs = _Recorded.apply((inputs, pullback), leaves(result, Tensor), *operands)
+    return _replaced(result, Tensor, outputs)
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     """The node on torch's tape for a call that is on jitnet's."""
 
     @staticmethod
-    def forward(context: Any, inputs: list[Tensor], outputs: list[Tensor], *operands: Any) -> Any:
-        context.inputs, context.outputs = inputs, [x._edge for x in outputs]
+    def forward(context: Any, call: Any, outputs: list[Tensor], *operands: Any) -> Any:
+        (context.inputs, context.pullback), context.outputs = call, [x._edge for x in outputs]
         context.save_for_backward(*operands)
         context.set_materialize_grads(False)
         results = tuple(map(torch.from_dlpack, outputs))
@@ -66,11 +47,11 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *seeds: Any) -> Any:
-        _ = context.saved_tensors  # torch raises here if an operand has been written to since
-        if torch.is_grad_enabled():
-            raise GradientError("a wrapped op has first derivatives only, so no create_graph=True")
+        operands = context.saved_tensors  # torch raises here if one has been written to since
+        if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+            return None, None, *context.pullback([*operands], context.needs_input_grad[2:], seeds)
         pairs = zip(context.outputs, seeds, strict=True)
-        _backward({edge: _borrowed(seed) for edge, seed in pairs if edge and seed is not None})
+        _backward({edge: borrowed(seed) for edge, seed in pairs if edge and seed is not None})
         return None, None, *map(_taken_gradient, context.inputs)
 
 
@@ -88,7 +69,7 @@ def _taken_gradient(x: Tensor) -> Any:
     return torch.from_dlpack(gradient)
 
 
-def _borrowed(x: Any) -> Tensor:
+def borrowed(x: Any) -> Tensor:
     """A tensor over the memory of `x`. The tape keeps no copy, since torch watches for writes."""
     if x.is_complex():
         raise DTypeError(f"a wrapped op takes real tensors, not {x.dtype}; use torch.view_as_real")
@@ -97,7 +78,8 @@ def _borrowed(x: Any) -> Tensor:
     return Tensor(shared._storage(), shared.device)
 
 
-def _leaves(tree: Any, kind: type) -> Sequence[Any]:
+def leaves(tree: Any, kind: type) -> Sequence[Any]:
+    """The leaves of one kind."""
     return [leaf for leaf in pytree.flatten(tree)[0] if isinstance(leaf, kind)]
 
 

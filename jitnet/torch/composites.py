@@ -1,0 +1,127 @@
+"""Keeps attention and recurrent layers whole while AOTAutograd traces.
+
+torch would expand them before any decomposition table is asked: into one of four kernels with a
+backward op each, or into a copy of the cell for each time step. Here each becomes a wrapped op,
+so its gradient is jitnet's own, which the flash attention and loop passes recognize.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from jitnet.eager.jit.dispatch import op
+from jitnet.kernels import activations, movement, recurrent
+from jitnet.kernels.attention import scaled_dot_product_attention
+from jitnet.lang import Value, tanh
+from jitnet.torch import dtypes, layouts
+from jitnet.torch.wrapping import Wrapped
+
+aten = torch.ops.aten
+_KEYS = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
+_SEEDS = 1 << 62
+_CELLS: dict[str, Callable[..., Any]] = {
+    "lstm": recurrent.lstm,
+    "gru": recurrent.gru,
+    "rnn_tanh": functools.partial(recurrent.rnn, activations=(tanh,)),
+    "rnn_relu": functools.partial(recurrent.rnn, activations=(activations.relu,)),
+}
+
+
+@Wrapped
+@op
+def sdpa(*operands: Any, order: Sequence[int]) -> Value:
+    """Attention, with the axes of its result in the order in which they are stored."""
+    return movement.transpose(scaled_dot_product_attention(*operands), order)
+
+
+@Wrapped
+@op
+def rnn(x: Value, weights: Sequence[Any], state: Any, cell: str, reverse: bool) -> Any:
+    """One direction of one recurrent layer."""
+    return _CELLS[cell](x, *weights, state, reverse=reverse)
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    order: Sequence[int] | None = None,
+) -> Any:
+    """`scaled_dot_product_attention` as one node, whose result has its axes in `order`."""
+    order = tuple(order or range(max(x.ndim for x in (query, key, value))))
+    seed = torch.randint(_SEEDS, (), device=query.device) if dropout_p else None
+    operands = query, key, value, attn_mask, is_causal, scale, seed, dropout_p
+    stored = sdpa.through_custom_op(*operands, order=order)
+    return stored.permute([order.index(axis) for axis in range(len(order))])
+
+
+def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The program may view the result, so torch is asked for the strides that it would have."""
+    if args[0].dtype not in dtypes.SHARED or args[0].is_nested:
+        return original(*args, **kwargs)
+
+    def stand_in(x: Any) -> Any:
+        like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        return like.requires_grad_(x.requires_grad)
+
+    with disable_proxy_modes_tracing():
+        stand_ins = (stand_in(x) if isinstance(x, torch.Tensor) else x for x in args)
+        order = layouts.order_of(original(*stand_ins, **kwargs))
+    return attention(*args, scale=kwargs.get("scale"), order=order)
+
+
+def _recurrent(cell: str, original: Callable[..., Any], *args: Any) -> Any:
+    x, start, parameters, has_biases, layers, dropout, train, bidirectional, batch_first = args
+    directions, count = 1 + bidirectional, 4 if has_biases else 2
+    if len(parameters) != layers * directions * count:  # an LSTM with projections
+        return original(*args)
+    x, finals = x.transpose(0, 1) if batch_first else x, []
+    for layer in range(layers):
+        x, outputs = torch.dropout(x, dropout, train) if layer and dropout else x, []
+        for n in range(layer * directions, (layer + 1) * directions):
+            weights = [*parameters[n * count : (n + 1) * count], None, None][:4]
+            state = [part[n] for part in start] if cell == "lstm" else start[n]
+            output, final = rnn.through_custom_op(x, weights, state, cell, bool(n % directions))
+            outputs.append(output)
+            finals.append(final if cell == "lstm" else [final])
+        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+
+
+@contextlib.contextmanager
+def _overridden(target: Any, rule: Callable[..., Any]) -> Iterator[None]:
+    """Gives an op the kernel `rule(original, ...)` in the Python dispatcher, which tracing uses."""
+    saved = dict(target.py_kernels)
+    original = saved.get(_KEYS[0], functools.partial(target._op_dk, _KEYS[0]))
+    for key in _KEYS:
+        target.py_kernels[key] = functools.partial(rule, original)
+    target._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        target.py_kernels.clear()
+        target.py_kernels.update(saved)
+        target._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def kept_whole() -> Iterator[None]:
+    """Within this block, tracing records attention and recurrent layers as wrapped ops."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_overridden(aten.scaled_dot_product_attention.default, _attention))
+        for cell in _CELLS:
+            rule = functools.partial(_recurrent, cell)
+            stack.enter_context(_overridden(getattr(aten, cell).input, rule))
+        yield

@@ -1,0 +1,74 @@
+"""Runs an executable on the memory of torch's tensors, in order with torch's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from jitnet.backends.cuda.backend import CudaBackend
+from jitnet.backends.cuda.runtime.arrays import DeviceArray
+from jitnet.backends.protocol import Storage
+from jitnet.compiler.ir.dtypes import DType
+from jitnet.runtime.devices import gpu_name
+from jitnet.runtime.plan import Executable
+
+_BORROWED = object()  # the owner of memory that its tensor keeps alive for the length of a call
+
+
+def device_name(device: Any) -> str:
+    """jitnet's name for one of torch's devices."""
+    return gpu_name(device.index or 0) if device.type == "cuda" else "cpu"
+
+
+class Launcher:
+    """An executable whose inputs and outputs are given as addresses.
+
+    Only addresses are read, since `Tensor.numpy` would forbid the resizing that FSDP relies on.
+    Most are the same at each call, so the storage that describes each is kept until it moves.
+    """
+
+    def __init__(self, executable: Executable, device: Any) -> None:
+        graph, sizes = executable.plan.graph, executable.sizes
+        self.executable, self._device, self._backend = executable, device, executable.plan.backend
+        nodes = [*graph.inputs, *(node for node, _ in graph.outputs)]
+        self._forms = [(sizes.shape(node.shape), node.dtype) for node in nodes]
+        self._last: list[tuple[int | None, Storage]] = [(None, None)] * len(nodes)
+
+    def __call__(self, captured: list[Storage], tensors: Sequence[Any]) -> None:
+        """`captured` are the first inputs, and `tensors` the others and then the outputs."""
+        operands, last = captured, self._last
+        for slot, tensor in enumerate(tensors, len(captured)):
+            address, storage = last[slot]
+            if address != tensor.data_ptr():
+                address = tensor.data_ptr()
+                storage = self._storage(address, *self._forms[slot])
+                last[slot] = address, storage
+            operands.append(storage)
+        if isinstance(self._backend, CudaBackend):
+            self._run_on_gpu(self._backend, operands)
+        else:
+            self.executable.run(operands)
+
+    def _storage(self, address: int, shape: tuple[int, ...], dtype: DType) -> Storage:
+        if isinstance(self._backend, CudaBackend):
+            return DeviceArray(self._backend.memory, shape, dtype, address, _BORROWED)
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address))
+
+    def _run_on_gpu(self, backend: CudaBackend, operands: list[Storage]) -> None:
+        """jitnet's kernels are on the default stream, which any other waits for and vice versa."""
+        backend.memory._raise_errors()  # torch reads results without asking, so report them here
+        if not torch._C._cuda_getCurrentRawStream(self._device.index):
+            self.executable.run(operands)
+            return
+        stream = torch.cuda.current_stream(self._device)
+        default = torch.cuda.default_stream(self._device)
+        default.wait_stream(stream)
+        self.executable.run(operands)
+        stream.wait_stream(default)

@@ -1,0 +1,19 @@
+"""Converters from ATen ops to `jitnet.kernels`, with one module for each family."""
+
+from jitnet.torch.ops import (  # noqa: F401 (importing a family registers it)
+    activations,
+    contractions,
+    creation,
+    elementwise,
+    indexing,
+    movement,
+    normalization,
+    pooling,
+    random,
+    reductions,
+    wrapped,
+)
+from jitnet.torch.ops.arithmetic import ON_SIZES
+from jitnet.torch.ops.registry import CONVERTERS
+
+__all__ = ["CONVERTERS", "ON_SIZES"]
