@@ -1,0 +1,262 @@
+"""`torch.compile` with jitnet's backend gives what eager PyTorch gives."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch_programs import DEVICE, assert_agree, check, compiled, needs_cuda, on_either_device
+
+import jitnet as jn
+
+
+def randn(*shape, grad=False, device=DEVICE):
+    return torch.randn(shape, device=device, requires_grad=grad)
+
+
+def convnet():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    return nn.Sequential(*layers, nn.ConvTranspose2d(8, 4, 2, 2), nn.GroupNorm(2, 4)).to(DEVICE)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolutional_net_trains(layout):
+    net = convnet().to(memory_format=layout)
+    check(net, randn(2, 3, 10, 10).to(memory_format=layout), tolerance=1e-3)
+
+
+@on_either_device
+def test_a_transformer_layer_trains_at_any_size_with_one_compile(device):
+    layer = nn.TransformerEncoderLayer(32, 2, 48, 0.0, "gelu", batch_first=True, device=device)
+    ours = check(layer, randn(3, 20, 32, device=device), dynamic=True, tolerance=1e-3)
+    before = jn.stats()
+    for batch, length in (5, 7), (2, 33):
+        assert_agree(ours, layer, randn(batch, length, 32, device=device), tolerance=1e-3)
+    assert (jn.stats().traces, jn.stats().compiles) == (before.traces, before.compiles)
+
+
+@pytest.mark.parametrize("mask", [None, "src_mask", "src_key_padding_mask"])
+def test_the_inference_path_of_a_transformer_layer_keeps_attention_whole(mask):
+    layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, device=DEVICE).eval()
+    x, hidden = randn(3, 40, 32), torch.ones(40, 40, dtype=torch.bool, device=DEVICE).triu(1)
+    masks = {mask: hidden if mask == "src_mask" else hidden[-3:]} if mask else {}
+    with torch.no_grad():
+        ours = compiled(layer)
+        torch.testing.assert_close(ours(x, **masks), layer(x, **masks), rtol=1e-4, atol=1e-4)
+        assert "attention" in [kernel.schedule for kernel in jn.explain(ours, x, **masks)]
+
+
+def test_attention_has_the_strides_that_a_view_of_it_needs():
+    def f(packed):
+        q, k, v = packed.permute(2, 0, 3, 1, 4)
+        y = functional.scaled_dot_product_attention(
+            q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True
+        )
+        return y, functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).view(2, 9, -1)
+
+    check(f, randn(2, 9, 3, 4, 8, grad=True))
+
+
+def test_attention_drops_the_same_weights_in_both_passes():
+    q, v = randn(1, 2, 16, 8), torch.eye(16, device=DEVICE).repeat(1, 2, 1, 1).requires_grad_()
+    weights = compiled(functional.scaled_dot_product_attention)(q, q, v, dropout_p=0.5)
+    assert 0.35 < (weights == 0).float().mean() < 0.65
+    seed = torch.randn_like(weights)
+    torch.testing.assert_close(torch.autograd.grad(weights, v, seed)[0], weights.mT @ seed)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, 2, batch_first=True),
+        lambda: nn.GRU(4, 6, bidirectional=True, bias=False),
+        lambda: nn.RNN(4, 6, nonlinearity="relu"),
+    ],
+)
+def test_a_recurrent_layer_is_a_loop(make):
+    with torch._dynamo.config.patch(allow_rnn=True):
+        ours = check(make().to(DEVICE), x := randn(20, 20, 4, grad=True), tolerance=1e-3)
+        assert len(jn.explain(ours, x)) < 20
+
+
+def test_autocast_gives_torchs_types():
+    net = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 4)).to(DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        check(net, randn(8, 16), tolerance=5e-2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x.permute(2, 0, 1), lambda x: x[1:, ::2, 1:], lambda x: x[:, :1].expand(4, 5, 6)],
+)
+def test_a_strided_operand_is_read_where_it_lies(view, dynamic):
+    def f(x):
+        return x * 2 + 1
+
+    ours, x = compiled(f, dynamic=dynamic), view(randn(4, 6, 6))
+    ours(x)
+    with torch.profiler.profile() as profile:
+        result = ours(x)
+    assert not {"aten::copy_", "aten::clone"} & {event.name for event in profile.events()}
+    torch.testing.assert_close(result, f(x), check_stride=True)
+    assert len(jn.explain(ours, x)) == 1
+
+
+def test_results_alias_as_in_eager_mode():
+    def f(x):
+        y = x + 1
+        return x[1], y, y.t(), y[0], x.clone(), x.clone()
+
+    row, y, turned, first, *copies = check(f, randn(3, 4))(x := randn(3, 4))
+    assert row.data_ptr() == x[1].data_ptr()
+    assert y.data_ptr() == turned.data_ptr() == first.data_ptr()
+    assert len({t.data_ptr() for t in (x, *copies)}) == 3
+
+
+def test_operands_are_written_to():
+    def f(a, b, cache, at):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+        a[1:, ::2] *= 3
+        cache[:, at] = a[:, :1]
+        return cache.sum()
+
+    check(f, randn(3, 4), randn(3, 4), randn(3, 9), torch.tensor([5], device=DEVICE))
+
+
+def test_empty_and_0d_tensors_and_sizes_as_results():
+    def f(x, scale):
+        return (x * scale).sum(0), x.shape[0] * 2, torch.cat([x, x]), scale / x.shape[1] ** 0.5
+
+    ours = compiled(f)
+    for rows, columns in (2, 3), (4, 5), (0, 5), (1, 7), (6, 2):
+        assert_agree(ours, f, randn(rows, columns, grad=True), randn(grad=True))
+
+
+def test_a_python_float_that_changes_is_no_constant():
+    def f(x, rate):
+        return x * rate + 1
+
+    ours, x = compiled(f), randn(5)
+    for rate in 0.1, 0.2:
+        assert_agree(ours, f, x, rate)
+    before = jn.stats().traces
+    assert_agree(ours, f, x, 0.3)
+    assert jn.stats().traces == before
+
+
+def test_random_ops_follow_torchs_seed():
+    @compiled
+    def draw(x):
+        normal = torch.randn_like(x), torch.randn(x.shape, device=DEVICE), x.clone().normal_()
+        uniform = torch.rand_like(x), torch.rand(x.shape, device=DEVICE), x.clone().uniform_()
+        coins = torch.bernoulli(x / 4), torch.bernoulli(x, 0.25)
+        return *normal, *uniform, *coins, torch.randint(2, 7, x.shape, device=DEVICE).float()
+
+    x, runs = torch.ones(20_000, device=DEVICE), []
+    for seed in 1, 1, 2:
+        torch.manual_seed(seed)
+        runs.append(torch.stack(draw(x)).cpu())
+    assert runs[0].equal(runs[1]) and not runs[0].equal(runs[2])
+    moments = [(0, 1)] * 3 + [(1 / 2, 1 / 12)] * 3 + [(1 / 4, 3 / 16)] * 2 + [(4, 2)]
+    found = torch.stack([runs[0].mean(1), runs[0].var(1)], 1)
+    torch.testing.assert_close(found, torch.tensor(moments), rtol=0.03, atol=0.03)
+    torch.testing.assert_close(runs[0].corrcoef(), torch.eye(9), rtol=0, atol=0.04)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_dropout_has_one_mask_for_both_passes(checkpointed):
+    def drop(x):
+        return functional.dropout(x, 0.25) * x
+
+    def f(x):
+        return (
+            torch.utils.checkpoint.checkpoint(drop, x, use_reentrant=False)
+            if checkpointed
+            else drop(x)
+        )
+
+    x = torch.ones(4000, device=DEVICE, requires_grad=True)
+    y = compiled(f, fallback=checkpointed)(x)
+    assert 0.2 < (y == 0).float().mean() < 0.3
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
+def test_a_node_without_a_converter_runs_in_torch_and_is_listed():
+    def f(x):
+        return (
+            torch.linalg.inv(x @ x.T + torch.eye(4, device=DEVICE)).relu() + torch.fft.fft(x).real
+        )
+
+    steps = jn.explain(check(f, x := randn(4, 4, grad=True), fallback=True), x)
+    [inverse] = [step for step in steps if "linalg_inv" in step.key]
+    assert inverse.schedule == "torch" and "no converter" in str(inverse)
+    assert steps[-1].schedule == "map" and "maximum" in steps[-1].source
+    with pytest.raises(Exception, match=r"aten\.\w+\.default would run in torch"):
+        compiled(f)(x)
+
+
+def test_a_shape_that_depends_on_data():
+    def f(x):
+        return (x[x > 0] * 2).softmax(0)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        ours = check(f, randn(9), fallback=True)
+        for x in randn(9), -torch.ones(9, device=DEVICE):
+            assert_agree(ours, f, x)
+
+
+def test_frozen_weights_are_constants_until_they_change():
+    nets = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(DEVICE).eval() for _ in range(2)]
+    x = randn(4, 8)
+    with torch.no_grad():
+        for net in nets:
+            assert_agree(ours := compiled(net, freeze=True), net, x)
+        reads = [buffer.role for kernel in jn.explain(ours, x) for buffer in kernel.reads]
+        assert reads.count("input") == 1
+        net[0].weight.mul_(2)
+        assert_agree(ours, net, x)
+
+
+def test_an_optimizer_step_compiles():
+    nets = [net := nn.Linear(4, 3, device=DEVICE), copy.deepcopy(net)]
+    for net, wrap in zip(
+        nets, [lambda f: compiled(f, fullgraph=False, fallback=True), lambda f: f], strict=True
+    ):
+        step = wrap(torch.optim.Adam(net.parameters(), 0.1).step)
+        for _ in range(2):
+            net(torch.ones(2, 4, device=DEVICE)).square().sum().backward()
+            step()
+    torch.testing.assert_close(*(net.state_dict() for net in nets))
+
+
+def test_mistakes():
+    with pytest.raises(Exception, match="options are fallback and freeze, not speed"):
+        torch.compile(torch.sin, backend=jn.torch.backend, options={"speed": 11})(randn(2))
+    lookup = compiled(functional.embedding)
+    for index in 5, -1:
+        with pytest.raises(IndexError, match="out of range"):
+            lookup(torch.tensor([index], device=DEVICE), randn(5, 2))
+            jn.synchronize()
+
+
+@needs_cuda
+def test_another_stream_is_ordered_with_the_kernels():
+    ours, x = compiled(lambda x: x * 2), torch.zeros(1 << 20, device="cuda")
+    ours(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        assert ours(x.add_(1)).min().item() == 2
+
+
+@needs_cuda
+def test_a_graph_on_two_devices():
+    check(
+        lambda x, y: (x.sin().cuda() + y).cpu() * x.sum(),
+        randn(4, device="cpu", grad=True),
+        randn(4),
+    )
