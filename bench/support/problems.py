@@ -41,7 +41,7 @@ class Problem:
         exec(compile(self._tree, self._path, "exec"), self._names)
 
     def model(self) -> torch.nn.Module:
-        """A new model. As in KernelBench, batch norms use the batch's statistics; dropout is off."""
+        """A new model. Its batch norms use the batch's statistics, and its dropout is off."""
         model = self._names["Model"](*self._names["get_init_inputs"]()).eval()
         for module in model.modules():
             if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):

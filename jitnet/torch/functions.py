@@ -14,18 +14,20 @@ import ast
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jitnet.lang as jl
 from jitnet.eager.base import TensorBase
 from jitnet.eager.jit.decorator import Jit
+from jitnet.eager.jit.dispatch import for_caller
+from jitnet.eager.transforms.vmap import vmap
 from jitnet.errors import ArgumentError
-from jitnet.kernels.movement import moveaxis
 from jitnet.lang import Value
 from jitnet.torch import templates
 from jitnet.torch.vjp import vjp
 
+_TRACED = TensorBase, Value, jl.Scalar
 _OPS = weakref.WeakValueDictionary[str, Callable[..., Any]]()
 _NAMESAKES = Counter[str]()
 _OBJECTS: dict[int, Any] = {}
@@ -96,12 +98,8 @@ def compiled(key: str) -> Jit:
 def _call(key: str, op: Callable[..., Any], template: Any, *operands: Value) -> list[Value]:
     args, kwargs = templates.fill(template, iter(operands))
     results: list[Any] = []
-    _remember(key, templates.split(op(*args, **kwargs), _TRACED, results, lambda x: x))
+    RESULTS[key] = templates.split(op(*args, **kwargs), _TRACED, results, lambda x: x)
     return [jl.as_value(x) for x in results]
-
-
-_TRACED = TensorBase, Value, jl.Scalar
-_remember = RESULTS.__setitem__
 
 
 def _vjp(function: Callable[..., list[Value]], detail: Any, *operands: Value) -> list[Value]:
@@ -117,16 +115,6 @@ def _vjp(function: Callable[..., list[Value]], detail: Any, *operands: Value) ->
     return vjp(chosen, [primals[n] for n in wanted], operands[len(primals) :])
 
 
-def _vmap(
-    function: Callable[..., list[Value]], axes: Sequence[int | None], *operands: Value
-) -> list[Value]:
-    batched = {n: moveaxis(operands[n], k, 0) for n, k in enumerate(axes) if k is not None}
-
-    def body(k: jl.Scalar, state: Any) -> tuple[Any, list[Value]]:
-        def sample(x: Value) -> Value:
-            return jl.compute(x.shape[1:], lambda *index: x[k, *index])
-
-        own = (sample(batched[n]) if n in batched else x for n, x in enumerate(operands))
-        return state, function(*own)
-
-    return list(jl.unfold(next(iter(batched.values())).shape[0], (), body)[1])
+def _vmap(function: Callable[..., list[Value]], axes: Any, *operands: Value) -> list[Value]:
+    mapped = vmap(lambda *example: function(*map(jl.as_value, example)), axes)
+    return [jl.as_value(x) for x in mapped(*map(for_caller, operands))]

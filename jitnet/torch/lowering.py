@@ -57,7 +57,7 @@ def _converted(node: Any, args: Any, kwargs: Any, key: Value | None) -> Any:
 
 
 def _conformed(result: Value | None, fake: Any, node: Any) -> Value | None:
-    """`result` in the type that torch expects. Its shape must be right, since torch allocates it."""
+    """`result` in the type that torch expects. A wrong shape would corrupt memory."""
     if result is None or fake is None:
         return None
     dtype, sizes = from_torch(fake.dtype), zip(result.shape, fake.shape, strict=False)

@@ -61,8 +61,11 @@ class _Traced:
     """The arrays and tensors that wrapped ops read from outside."""
     results: list[tuple[Expr, ...] | Expr]
     """The shape of each result that is a tensor, and the value of each that is a size."""
-    frozen: list[Any]
-    """The tensors that are compiled in. They are held so that no other takes their identity."""
+    frozen: list[tuple[Any, Hashable]]
+    """The tensors that are compiled in, with their versions. No other may take their identity."""
+
+    def is_current(self) -> bool:
+        return all(_version(x) == version for x, version in self.frozen)
 
 
 class _Binding(NamedTuple):
@@ -129,7 +132,8 @@ class Region:
                 break
         else:
             traced = self._trace(args, forms, numbers, signature)
-            if self._frozen:  # plans for other weights hold copies of them
+            if self._frozen:  # a plan for earlier values of the weights holds copies of them
+                self._traces = [x for x in self._traces if x.is_current()]
                 self._bindings.clear()
             self._traces = [*self._traces[1 - _MOST_PLANS :], traced]
         tensors, others = [], []
@@ -171,7 +175,8 @@ class Region:
             captured = trace.captured_inputs()
             inputs = [*captured, *buffers, *[seed.buffer] * self._is_random]
             plan = Plan(graph_of(inputs, stored, trace.guards), backend_of(trace.device))
-        conditions, frozen = list(trace.guards.conditions), [args[n] for n in self._frozen]
+        conditions = list(trace.guards.conditions)
+        frozen: Any = [(args[n], _version(args[n])) for n in self._frozen]
         return _Traced(signature, conditions, plan, list(captured.values()), results, frozen)
 
     def _arguments(

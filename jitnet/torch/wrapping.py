@@ -70,7 +70,7 @@ class Wrapped:
         return custom_op.pullback(key, operands, needed, seeds)
 
     def custom_op(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[list[Any], str]]:
-        """The registered op and its arguments for this call, as `torch.library.opcheck` takes them."""
+        """The registered op and its arguments for this call, for `torch.library.opcheck`."""
         operands: list[Any] = []
         template = templates.split((args, kwargs), torch.Tensor, operands, _specialized)
         if not operands:

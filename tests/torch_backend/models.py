@@ -1,4 +1,4 @@
-"""Hugging Face architectures train with no fallback, and with eager PyTorch's loss and gradients."""
+"""Hugging Face architectures train with no fallback, with eager PyTorch's loss and gradients."""
 
 import copy
 

@@ -58,10 +58,11 @@ def main() -> None:
     names = [name for given in options.names or SETS for name in SETS.get(given, [given])]
     sides = {name: CASES[name].sides for name in names}
     limits = Limits(options.compile_limit, options.run_limit)
+    command = "bench.gpu.user_ops.measure", options.rounds, int(limits.compiling / 3)
     timing.print_hardware()
     columns = "forward ms", "fastest peer", "speed", "with gradient, ms", "fastest peer", "speed"
     table = harness.Table("Users' ops (speed: the peer's time over ours)", "op", *columns)
-    for outcome in outcomes(sides, options.jobs, options.rounds, limits):
+    for outcome in outcomes(sides, options.jobs, command, limits):
         label = outcome.name + " (loop)" * CASES[outcome.name].peer_loops
         table.row(label, *(cell for side in SIDES for cell in cells(outcome, side)))
         done.append(outcome)

@@ -36,16 +36,16 @@ class Outcome:
 
 
 class _Worker:
-    """A process of `measure`."""
+    """A process that compiles, checks and times one op."""
 
     def __init__(
-        self, name: str, arguments: Sequence[int], threads: int, cleanup: contextlib.ExitStack
+        self, name: str, command: Sequence[object], threads: int, cleanup: contextlib.ExitStack
     ) -> None:
         self.outcome = Outcome(name)
         self._errors = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._reports: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "bench.gpu.user_ops.measure", name, *map(str, arguments)],
+            [sys.executable, "-m", str(command[0]), name, *map(str, command[1:])],
             cwd=harness.ROOT,
             env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(threads)},
             stdin=subprocess.PIPE,
@@ -96,15 +96,18 @@ class _Worker:
 
 
 def outcomes(
-    sides: dict[str, Sequence[str]], jobs: int, rounds: int, limits: Limits
+    sides: dict[str, Sequence[str]], jobs: int, command: Sequence[object], limits: Limits
 ) -> Iterator[Outcome]:
-    """Yields the outcome of each op in `sides`. `jobs` compile at once; each then runs alone."""
+    """Yields the outcome of each op in `sides`. `jobs` compile at once; each then runs alone.
+
+    `command` is the module that measures one op, and the arguments that follow the op's name.
+    """
     names = list(sides)
     for start in range(0, len(names), jobs):
         with contextlib.ExitStack() as cleanup:
             batch = names[start : start + jobs]
-            arguments, threads = (rounds, int(limits.compiling / 3)), max(cores() // len(batch), 1)
-            workers = [_Worker(x, arguments, threads, cleanup) for x in batch]
+            threads = max(cores() // len(batch), 1)
+            workers = [_Worker(x, command, threads, cleanup) for x in batch]
             deadline = time.monotonic() + limits.compiling
             late = f"compiling took over {limits.compiling:g} s"
             ready = [x.next_report(deadline - time.monotonic(), late) for x in workers]
