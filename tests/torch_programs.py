@@ -17,8 +17,6 @@ on_either_device = pytest.mark.parametrize(
 DEVICE = "cuda" if HAS_CUDA else "cpu"
 """The device for tests that run on only one."""
 
-torch.backends.cudnn.allow_tf32 = False  # eager PyTorch is the answer, so it must be exact
-
 
 def compiled(f, *, fallback=False, freeze=False, fullgraph=True, **settings):
     options = {"fallback": fallback, "freeze": freeze}

@@ -52,6 +52,8 @@ def build(name: str, width: int, batch: int, device: str) -> tuple[Any, dict[str
     else:
         (kind, config), length = _models(width)[name], width // 2
     model = kind(config).to(device).train()
+    if name.startswith("gpt2"):
+        model.loss_type = "ForCausalLM"  # or it logs a warning, at which Dynamo breaks the graph
     if model.main_input_name == "pixel_values":
         inputs = {"pixel_values": torch.randn(batch, 3, length, length)}
         inputs["labels"] = torch.randint(CLASSES, (batch,))

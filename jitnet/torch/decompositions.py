@@ -16,8 +16,8 @@ from jitnet.torch.ops import CONVERTERS
 
 aten = torch.ops.aten
 _BEYOND_CORE = """
-    _adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
-    addmv batch_norm_backward diagonal_scatter dist fmax fmin grid_sampler_2d linalg_vector_norm
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
+    addmv batch_norm_backward dist linalg_vector_norm
     narrow_copy permute_copy unbind_copy view_copy
 """
 _NEVER = (aten._scaled_dot_product_flash_attention_for_cpu.default,)

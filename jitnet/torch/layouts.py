@@ -40,7 +40,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     return tuple(strides)
 
 
-def _example(size: Any) -> int:
+def example(size: Any) -> int:
+    """A value that one of torch's sizes may have. This adds no guard."""
     if not isinstance(size, torch.SymInt):
         return int(size)
     expr = size.node.expr
@@ -50,7 +51,7 @@ def _example(size: Any) -> int:
 def order_of(fake: Any) -> tuple[int, ...]:
     """The axes of a fake tensor from outermost to innermost. This adds no guard."""
     shape = [2 if isinstance(size, torch.SymInt) else size for size in fake.shape]
-    return _by_stride(shape, [*map(_example, fake.stride())])
+    return _by_stride(shape, [*map(example, fake.stride())])
 
 
 def exact_strides(fake: Any) -> tuple[int, ...] | None:

@@ -14,3 +14,5 @@ def fresh_dynamo():
     torch = pytest.importorskip("torch")
     torch.compiler.reset()
     torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # eager is the answer
+        yield

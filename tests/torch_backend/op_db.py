@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed, Unsupported
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils._pytree import tree_map_only
 from torch_programs import DEVICE, compiled, gradients, tensors_of
 
@@ -36,16 +36,18 @@ def recording_converters(monkeypatch):
     convert = Converter.__call__
 
     def recorded(self, node, *rest):
-        REACHED.add(str(node.target))
+        REACHED.add(self)
         return convert(self, node, *rest)
 
     monkeypatch.setattr(Converter, "__call__", recorded)
+    # Dynamo cannot trace the helper with which op_db reseeds around some operators.
+    monkeypatch.setattr(invocations, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
     if os.environ.get("OP_DB_REFERENCE"):  # the interpreter, which needs no compile
         monkeypatch.setattr(region, "backend_of", lambda _: backend_of("reference"))
 
 
 def cases():
-    for info, dtype in itertools.product(op_db, TOLERANCES):
+    for info, dtype in itertools.product(invocations.op_db, TOLERANCES):
         name = f"{info.full_name}-{str(dtype).removeprefix('torch.')}"
         is_listed = {info.name, info.full_name, name} & EXCEPTIONS["operators"].keys()
         if dtype in info.supported_dtypes(DEVICE) and not is_listed:
@@ -83,17 +85,10 @@ def test_values_and_gradients(info, dtype):
                 raise
             continue
         expected = outcome(f, arguments)
-        if dtype == torch.float16:  # the answer is that of float32, where eager rounds more often
-            wide = tree_map_only(
-                torch.Tensor, lambda x: x.float() if x.dtype == dtype else x, arguments
-            )
-            if matches(actual, expected, tolerance):
-                checked += 1
-                continue
-            expected = (
-                [x.to(y.dtype) for x, y in zip(tensors_of(f(*wide)), expected[0], strict=True)],
-                [],
-            )
+        if not matches(outcome(f, arguments), expected, tolerance):  # it has dropout
+            continue
+        if dtype == torch.float16 and not matches(actual, expected, tolerance):
+            expected = in_float32(f, arguments, like=expected[0]), []
         torch.testing.assert_close(
             actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True,
             msg=lambda text, sample=sample: f"{text}\n{sample.summary()}",
@@ -101,6 +96,14 @@ def test_values_and_gradients(info, dtype):
         checked += 1
     if not checked:
         pytest.skip("it runs in torch")
+
+
+def in_float32(f, arguments, like):
+    """Eager PyTorch rounds to float16 more often than a fused kernel, and may be the less exact."""
+    wide = tree_map_only(
+        torch.Tensor, lambda x: x.float() if x.dtype == torch.half else x, arguments
+    )
+    return [x.to(y.dtype) for x, y in zip(tensors_of(f(*wide)), like, strict=True)]
 
 
 def matches(actual, expected, tolerance):
@@ -114,4 +117,5 @@ def matches(actual, expected, tolerance):
 def test_every_converter_was_reached(request):
     if request.config.option.keyword or hasattr(request.config, "workerinput"):
         pytest.skip("only some operators have run in this process")
-    assert {str(op) for op in CONVERTERS} - REACHED <= EXCEPTIONS["converters"].keys()
+    missed = {str(op) for op, converter in CONVERTERS.items() if converter not in REACHED}
+    assert missed <= EXCEPTIONS["converters"].keys()

@@ -154,17 +154,20 @@ def test_random_ops_follow_torchs_seed():
         normal = torch.randn_like(x), torch.randn(x.shape, device=DEVICE), x.clone().normal_()
         uniform = torch.rand_like(x), torch.rand(x.shape, device=DEVICE), x.clone().uniform_()
         coins = torch.bernoulli(x / 4), torch.bernoulli(x, 0.25)
-        return *normal, *uniform, *coins, torch.randint(2, 7, x.shape, device=DEVICE).float()
+        waits = x.clone().exponential_(2)
+        return *normal, *uniform, *coins, waits, torch.randint(2, 7, x.shape, device=DEVICE).float()
 
     x, runs = torch.ones(20_000, device=DEVICE), []
     for seed in 1, 1, 2:
         torch.manual_seed(seed)
         runs.append(torch.stack(draw(x)).cpu())
     assert runs[0].equal(runs[1]) and not runs[0].equal(runs[2])
-    moments = [(0, 1)] * 3 + [(1 / 2, 1 / 12)] * 3 + [(1 / 4, 3 / 16)] * 2 + [(4, 2)]
+    moments = (
+        [(0, 1)] * 3 + [(1 / 2, 1 / 12)] * 3 + [(1 / 4, 3 / 16)] * 2 + [(1 / 2, 1 / 4), (4, 2)]
+    )
     found = torch.stack([runs[0].mean(1), runs[0].var(1)], 1)
     torch.testing.assert_close(found, torch.tensor(moments), rtol=0.03, atol=0.03)
-    torch.testing.assert_close(runs[0].corrcoef(), torch.eye(9), rtol=0, atol=0.04)
+    torch.testing.assert_close(runs[0].corrcoef(), torch.eye(10), rtol=0, atol=0.04)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

@@ -11,6 +11,8 @@ from jitnet.torch.ops import (  # noqa: F401 (importing a family registers it)
     pooling,
     random,
     reductions,
+    sampling,
+    strides,
     wrapped,
 )
 from jitnet.torch.ops.arithmetic import ON_SIZES

@@ -18,6 +18,7 @@ from jitnet.torch.vjp import vjp
 def addmm(bias: Value, a: Value, b: Value, *, beta: Any, alpha: Any, dtype: DType) -> Value:
     """One formula, so that 16-bit floats are rounded once. With `beta` zero, `bias` is not read."""
     bias = broadcast_to(bias, shape := (*a.shape[:-1], b.shape[-1]))
+    alpha, beta = (alpha, beta) if jl.is_float(dtype) else (int(alpha), int(beta))
 
     def process(*index: Scalar) -> Scalar:
         *batch, i, j = index

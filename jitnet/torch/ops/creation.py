@@ -28,7 +28,7 @@ convert_all(
         "full_like fill.Scalar fill.Tensor": (
             lambda x, value, *, dtype: full(x.shape, value, dtype=dtype)
         ),
-        "empty.memory_format empty_strided empty_permuted": (
+        "empty.memory_format empty_strided empty_permuted _efficientzerotensor": (
             lambda shape, *_, dtype: full(shape, 0, dtype=dtype)
         ),
         "new_empty_strided": lambda _, shape, strides, *, dtype: full(shape, 0, dtype=dtype),

@@ -128,6 +128,8 @@ convert_all(
         "fmod.Tensor fmod.Scalar": promoted(jl.fmod),
         "pow.Tensor_Tensor pow.Scalar": promoted(jl.pow),
         "copysign.Tensor copysign.Scalar": promoted(jl.copysign),
+        "fmax": promoted(lambda a, b: jl.where((a >= b) | (b != b), a, b)),
+        "fmin": promoted(lambda a, b: jl.where((a <= b) | (b != b), a, b)),
         "clamp_min clamp_min.Tensor": promoted(jl.maximum),
         "clamp_max clamp_max.Tensor": promoted(jl.minimum),
         "masked_fill.Scalar masked_fill.Tensor": (

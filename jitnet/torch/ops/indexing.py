@@ -153,6 +153,7 @@ def nll_loss_backward(grad: Value, x: Value, target: Value, *rest: Any) -> Value
 convert_all(
     {
         "scatter.src scatter.value": lambda *args: _scatter(*args, "set"),
+        "take": lambda x, indices: indexing.take(x, indices),
         "scatter_add": lambda *args: _scatter(*args, "add"),
         "scatter.reduce scatter.value_reduce": (
             lambda *args, reduce: _scatter(*args, "add" if reduce == "add" else "mul")

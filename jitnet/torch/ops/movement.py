@@ -10,6 +10,7 @@ from jitnet.kernels import diagonals, movement
 from jitnet.kernels.utils.axes import always_equal, replaced
 from jitnet.lang import DType, Scalar, Value
 from jitnet.torch.ops.registry import convert_all, converts
+from jitnet.torch.vjp import vjp
 
 _TO_THE_END = (1 << 63) - 1
 
@@ -37,6 +38,18 @@ def slice_scatter(x: Value, part: Value, *bounds: Any) -> Value:
         at, phase = divmod(i[axis] - span.start, span.step)
         is_inside = (at >= 0) & (at < span.length) & (phase == 0)
         return jl.where(is_inside, jl.cast(jl.load(part, replaced(i, axis, at)), x.dtype), x[i])
+
+    return jl.compute(x.shape, process)
+
+
+@converts("diagonal_scatter")
+def diagonal_scatter(x: Value, part: Value, offset: int, *dims: int) -> Value:
+    first, second = (jl.normalize_axis(axis, x.ndim) for axis in dims)
+
+    def process(*i: Scalar) -> Scalar:
+        others = (at for axis, at in enumerate(i) if axis not in (first, second))
+        element = jl.load(part, (*others, i[first if offset >= 0 else second]))
+        return jl.where(i[second] - i[first] == offset, jl.cast(element, x.dtype), x[i])
 
     return jl.compute(x.shape, process)
 
@@ -95,16 +108,20 @@ def _pad(x: Value, widths: Sequence[int], mode: str, value: Any = 0) -> Value:
     return movement.pad(x, [*[(0, 0)] * (x.ndim - len(pairs)), *pairs], mode, value)
 
 
-def _only_grows(args: dict[str, Any]) -> bool:
-    return all(width >= 0 for width in args["padding"])
+def _convert_padding(name: str, mode: str) -> None:
+    def only_grows(args: dict[str, Any]) -> bool:
+        return all(width >= 0 for width in args["padding"])
+
+    def backward(grad: Value, x: Value, widths: Sequence[int]) -> Value:
+        return vjp(lambda x: _pad(x, widths, mode), [x], [grad])[0]
+
+    for rank in 1, 2, 3:
+        converts(f"{name}_pad{rank}d", only_grows)(lambda x, widths: _pad(x, widths, mode))
+        converts(f"{name}_pad{rank}d_backward", only_grows)(backward)
 
 
-converts("reflection_pad1d reflection_pad2d reflection_pad3d", _only_grows)(
-    lambda x, widths: _pad(x, widths, "reflect")
-)
-converts("replication_pad1d replication_pad2d replication_pad3d", _only_grows)(
-    lambda x, widths: _pad(x, widths, "edge")
-)
+_convert_padding("reflection", "reflect")
+_convert_padding("replication", "edge")
 converts("view.dtype", lambda args: args["self"].dtype.itemsize == args["dtype"].itemsize)(
     lambda x, _, *, dtype: jl.bitcast(x, dtype)
 )

@@ -13,6 +13,7 @@ from jitnet.kernels.utils.precision import widened
 from jitnet.lang import DType, Scalar, Value
 from jitnet.torch.ops.registry import convert_all, converts
 
+_DRAW = jl.as_dtype("float32")
 _BITS = 24  # of one draw
 
 
@@ -54,6 +55,9 @@ convert_all(
         ),
         "randn_like normal_functional": (
             lambda x, *moments, dtype, key: randn(x.shape, *moments, dtype=dtype, key=key)
+        ),
+        "exponential": (
+            lambda x, rate, *, key: -jl.log1p(-rand(x.shape, dtype=_DRAW, key=key)) / rate
         ),
         "bernoulli": lambda p, *, key: random.bernoulli(key, p),
         "bernoulli.p": lambda x, p, *, key: ~random.dropout_mask(key, x.shape, p),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import jitnet.lang as jl
 from jitnet.kernels import binning, reductions, sorting
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.utils.precision import widened
-from jitnet.lang import DType, Value
+from jitnet.lang import DType, Scalar, Value
 from jitnet.torch.ops.registry import convert_all, converts
 
 Dims = int | Sequence[int] | None
@@ -78,6 +80,22 @@ def topk(x: Value, k: int, dim: int, largest: bool, _: bool) -> tuple[Value, Val
     return sorting.topk(x, k, dim, largest)
 
 
+def _running(is_better: Callable[[Scalar, Scalar], Scalar], x: Value, axis: int) -> Any:
+    """The best element so far along `axis`, and its index. NaN and the later of equals win."""
+    axis = jl.normalize_axis(axis, x.ndim)
+
+    def step(state: tuple[Scalar, Scalar], *i: Scalar) -> tuple[Scalar, Scalar]:
+        wins = (i[axis] == 0) | (x[i] != x[i]) | is_better(x[i], state[0])
+        return jl.where(wins, x[i], state[0]), jl.where(wins, i[axis], state[1])
+
+    return jl.scan(x.shape, axis, (jl.cast(0, x.dtype), jl.cast(0, "int64")), step)
+
+
+@converts("searchsorted.Tensor")
+def searchsorted(table: Value, x: Value, *, right: bool, side: str | None, sorter: Any) -> Value:
+    return binning.searchsorted(table, x, sorter=sorter, right=right or side == "right")
+
+
 @converts("bucketize.Tensor")
 def bucketize(x: Value, boundaries: Value, *, right: bool) -> Value:
     return binning.searchsorted(boundaries, x, right=right)
@@ -99,6 +117,8 @@ convert_all(
         "min.dim": _with_indices(reductions.amin, reductions.argmin),
         "cumsum": _scan(reductions.cumsum),
         "cumprod": _scan(reductions.cumprod),
+        "cummax": functools.partial(along_axis, functools.partial(_running, operator.ge)),
+        "cummin": functools.partial(along_axis, functools.partial(_running, operator.le)),
         "logcumsumexp": lambda x, axis: along_axis(reductions.logcumsumexp, x, axis),
     }
 )

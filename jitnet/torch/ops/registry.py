@@ -5,6 +5,7 @@ with the defaults filled in, and those keyword-only ones that it names. It may a
 
     dtype   the type of the (first) result; every result is cast to its type afterwards
     key     a key for `jl.random`, which follows torch's seed and differs in each call
+    fake    torch's fake tensor for the first operand, which has its strides
 """
 
 from __future__ import annotations
@@ -50,6 +51,8 @@ class Converter:
         positional = [named.pop(x.name) for x in node.target._schema.arguments if not x.kwarg_only]
         if "dtype" in self.keywords:
             named["dtype"] = from_torch((fake if isinstance(fake, torch.Tensor) else fake[0]).dtype)
+        if "fake" in self.keywords:
+            named["fake"] = node.args[0].meta["val"]
         named["key"] = key
         return self._function(*positional, **{k: x for k, x in named.items() if k in self.keywords})
 
