@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from jitnet.errors import ArgumentError
-from jitnet.torch import composites
+from jitnet.torch import composites, saving
 from jitnet.torch.decompositions import decompositions
 from jitnet.torch.partition import Partitioner
 
@@ -39,7 +38,7 @@ def backend(
         fw_compiler=compile_graph,
         inference_compiler=functools.partial(compile_graph, freeze=settings["freeze"]),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=saving.split,
         keep_inference_input_mutations=True,
     )
     with composites.kept_whole():

@@ -14,6 +14,8 @@ from jitnet.kernels.movement import transpose
 from jitnet.lang import DType, Value
 from jitnet.lang.scalars import as_index
 
+ORDER = "jitnet_order"
+"""The key in a node's `meta` of an order of axes that replaces torch's."""
 _ANY_SIZE = 64  # stands for each symbol when strides are only ranked
 
 
@@ -60,6 +62,23 @@ def exact_strides(fake: Any) -> tuple[int, ...] | None:
     return (
         fake.stride() if is_static and dense_order(fake.shape, fake.stride()) is not None else None
     )
+
+
+def stored_order(node: Any) -> tuple[int, ...]:
+    """The order in which a region stores the axes of a node's value."""
+    return node.meta.get(ORDER) or order_of(node.meta["val"])
+
+
+def stored_strides(node: Any, shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides with which it does."""
+    exact = None if ORDER in node.meta else exact_strides(node.meta["val"])
+    return exact or dense_strides(shape, stored_order(node))
+
+
+def is_view(node: Any) -> bool:
+    """Whether a node's result shares its operand's memory."""
+    is_unsafe_view = node.target is torch.ops.aten._unsafe_view.default
+    return is_unsafe_view or bool(getattr(node.target, "is_view", False))
 
 
 class Operand(NamedTuple):

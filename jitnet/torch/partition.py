@@ -33,10 +33,6 @@ def _tensors(nodes: Iterable[Any]) -> list[Any]:
     return [x for x in values if isinstance(x, torch.Tensor)]
 
 
-def _is_view(node: Any) -> bool:
-    return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
-
-
 def _is_write_back(node: Any) -> bool:
     return node.target is aten.copy_.default and not node.users
 
@@ -123,7 +119,7 @@ class Partitioner:
             return False
         if node.target in ON_SIZES:
             return not _tensors(sources) and not any(map(self._is_runtime_number, sources))
-        return _is_view(node) and self._refusal(node) is None
+        return layouts.is_view(node) and self._refusal(node) is None
 
     def _store_sole_views(self) -> None:
         """A result that is the only view of an inner tensor is stored in place of that tensor."""
@@ -174,7 +170,7 @@ class Partitioner:
 
     def _is_fallback(self, node: Any) -> bool:
         """Whether it computes something that a kernel of ours might have."""
-        if not isinstance(node.target, torch._ops.OperatorBase) or _is_view(node):
+        if not isinstance(node.target, torch._ops.OperatorBase) or layouts.is_view(node):
             return False
         name = node.target.name()
         is_transfer = self._device.type == "cuda" and self._is_elsewhere(node)

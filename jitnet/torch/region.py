@@ -141,10 +141,8 @@ class Region:
             if isinstance(result, Expr):
                 others.append((position, int(env[result])))
                 continue
-            fake, shape = node.meta["val"], env.shape(result)
-            strides = layouts.exact_strides(fake)
-            strides = strides or layouts.dense_strides(shape, layouts.order_of(fake))
-            tensors.append((shape, strides, fake.dtype))
+            shape = env.shape(result)
+            tensors.append((shape, layouts.stored_strides(node, shape), node.meta["val"].dtype))
         launch = Launcher(Executable(traced.plan, env), self._device)
         return _Binding(traced, launch, tensors, others)
 
@@ -168,7 +166,7 @@ class Region:
             stored, results = list[Node](), list[tuple[Expr, ...] | Expr]()
             for node in self._outputs:
                 if isinstance(value := values[node], Value):
-                    stored.append(node_of(transpose(value, layouts.order_of(node.meta["val"]))))
+                    stored.append(node_of(transpose(value, layouts.stored_order(node))))
                 results.append(
                     node_of(value).shape if isinstance(value, Value) else as_index(value)
                 )

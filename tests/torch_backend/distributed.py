@@ -12,18 +12,34 @@ from torch.distributed.fsdp import fully_shard
 import jitnet as jn
 
 RANKS = 2
+WIDTH = 600  # so that a layer's gradient fills a bucket of 1 MB
+
+
+class Block(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, outputs)
+
+    def forward(self, x):
+        return self.linear(self.norm(x)).tanh()
+
+
+class Network(nn.Sequential):
+    def forward(self, x):  # Dynamo skips a frame of torch's own
+        for block in self:
+            x = block(x)
+        return x
 
 
 def network():
     torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU()) for _ in range(2))
-    return nn.Sequential(*blocks, nn.Linear(16, 4))
+    return Network(Block(WIDTH), Block(WIDTH), Block(4))
 
 
 def train(net, share=slice(None)):
-    optimizer, generator = torch.optim.SGD(net.parameters(), 0.1), torch.Generator().manual_seed(1)
+    optimizer, generator = torch.optim.SGD(net.parameters(), 0.01), torch.Generator().manual_seed(1)
     for _ in range(3):
-        x, y = (torch.randn(8, n, generator=generator)[share] for n in (16, 4))
+        x, y = (torch.randn(8, n, generator=generator)[share] for n in (WIDTH, 4))
         optimizer.zero_grad()
         nn.functional.mse_loss(net(x), y).backward()
         optimizer.step()
@@ -42,7 +58,7 @@ def run_rank(kind, rank, folder):
     elif kind == "ddp-outside":
         parallel = nn.parallel.DistributedDataParallel(torch.compile(net, **settings))
     else:  # small buckets, at which Dynamo splits the graph
-        parallel = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.001)
+        parallel = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1)
         parallel = torch.compile(parallel, **settings)
     train(parallel, slice(rank * 4, rank * 4 + 4))
     assert jn.stats().launches
