@@ -59,7 +59,8 @@ class Launcher:
             return DeviceArray(self._backend.memory, shape, dtype, address, _BORROWED)
         if not (size := math.prod(shape) * dtype.itemsize):
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address))
+        memory: Any = (ctypes.c_char * size).from_address(address)
+        return np.ndarray(shape, dtype, memory)
 
     def _run_on_gpu(self, backend: CudaBackend, operands: list[Storage]) -> None:
         """jitnet's kernels are on the default stream, which any other waits for and vice versa."""

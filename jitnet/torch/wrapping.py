@@ -44,7 +44,7 @@ class Wrapped:
     def __reduce__(self) -> Any:
         """As a decorator it has taken the function's name, and is saved by that."""
         name = getattr(self, "__qualname__", "")
-        home = sys.modules.get(self.__module__)
+        home: Any = sys.modules.get(self.__module__)
         found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home)
         return name if found is self else (wrap, (self._given,))
 

@@ -97,7 +97,7 @@ def test_a_strided_operand_is_read_where_it_lies(view, dynamic):
 
     ours, x = compiled(f, dynamic=dynamic), view(randn(4, 6, 6))
     ours(x)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = ours(x)
     assert not {"aten::copy_", "aten::clone"} & {event.name for event in profile.events()}
     torch.testing.assert_close(result, f(x), check_stride=True)

@@ -34,17 +34,17 @@ def softplus(x: Value, beta: float, threshold: float) -> Value:
 
 
 @converts("_softmax")
-def softmax(x: Value, axis: int, half_to_float: bool) -> Value:
+def softmax(x: Value, axis: int, half_to_float: bool) -> Any:
     return along_axis(activations.softmax, widened(x) if half_to_float else x, axis)
 
 
 @converts("_log_softmax")
-def log_softmax(x: Value, axis: int, half_to_float: bool) -> Value:
+def log_softmax(x: Value, axis: int, half_to_float: bool) -> Any:
     return along_axis(activations.log_softmax, widened(x) if half_to_float else x, axis)
 
 
 @converts("_safe_softmax")
-def safe_softmax(x: Value, axis: int, _: Any, *, dtype: DType) -> Value:
+def safe_softmax(x: Value, axis: int, _: Any, *, dtype: DType) -> Any:
     def weights(x: Value, axis: int) -> Value:
         return swapaxes(attention_weights(swapaxes(x, axis, -1)), axis, -1)
 

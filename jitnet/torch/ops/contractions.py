@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jitnet.lang as jl
@@ -47,7 +47,7 @@ def convolution(x: Value, weight: Value, bias: Value | None, *settings: Any) -> 
 @converts("convolution_backward")
 def convolution_backward(grad: Value, x: Value, weight: Value, _: Any, *rest: Any) -> list[Any]:
     *settings, wanted = rest
-    parts = [
+    parts: list[Callable[[], Value]] = [
         lambda: vjp(lambda x: convolution(x, weight, None, *settings), [x], [grad])[0],
         lambda: vjp(lambda weight: convolution(x, weight, None, *settings), [weight], [grad])[0],
         lambda: reductions.sum(grad, [0, *range(2, grad.ndim)]),

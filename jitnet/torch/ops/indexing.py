@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,15 @@ from jitnet.lang import Scalar, Value
 from jitnet.torch.ops.registry import convert_all, converts
 
 _MEAN = 1  # among the reductions of a loss
-_COMBINE = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
+_COMBINE = {
+    "add": "add",
+    "multiply": "mul",
+    "sum": "add",
+    "mean": "add",
+    "prod": "mul",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 def _at_least_1d(x: Value) -> Value:
@@ -143,7 +152,7 @@ def nll_loss_backward(grad: Value, x: Value, target: Value, *rest: Any) -> Value
     target = movement.reshape(target, x.shape[:-1])
     grad = movement.broadcast_to(grad / total_weight if reduction == _MEAN else grad, target.shape)
 
-    def process(*i: Scalar) -> Scalar:
+    def process(*i: Scalar) -> Any:
         slope = -grad[i[:-1]] if weight is None else -grad[i[:-1]] * weight[i[-1]]
         return jl.where((target[i[:-1]] == i[-1]) & (i[-1] != ignored), slope, 0)
 
@@ -152,11 +161,13 @@ def nll_loss_backward(grad: Value, x: Value, target: Value, *rest: Any) -> Value
 
 convert_all(
     {
-        "scatter.src scatter.value": lambda *args: _scatter(*args, "set"),
+        "scatter.src scatter.value": functools.partial(_scatter, combine="set"),
         "take": lambda x, indices: indexing.take(x, indices),
-        "scatter_add": lambda *args: _scatter(*args, "add"),
+        "scatter_add": functools.partial(_scatter, combine="add"),
         "scatter.reduce scatter.value_reduce": (
-            lambda *args, reduce: _scatter(*args, "add" if reduce == "add" else "mul")
+            lambda x, axis, indices, source, *, reduce: _scatter(
+                x, axis, indices, source, _COMBINE[reduce]
+            )
         ),
     }
 )

@@ -34,7 +34,7 @@ def sliced(x: Value, *bounds: Any) -> Value:
 def slice_scatter(x: Value, part: Value, *bounds: Any) -> Value:
     axis, span = _span(x, *bounds)
 
-    def process(*i: Scalar) -> Scalar:
+    def process(*i: Scalar) -> Any:
         at, phase = divmod(i[axis] - span.start, span.step)
         is_inside = (at >= 0) & (at < span.length) & (phase == 0)
         return jl.where(is_inside, jl.cast(jl.load(part, replaced(i, axis, at)), x.dtype), x[i])

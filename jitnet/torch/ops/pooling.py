@@ -54,7 +54,7 @@ def _max_pool_backward(grad: Value, x: Value, *settings: Any) -> Value:
     return vjp(selected, [x], [grad])[0]
 
 
-def _avg_pool(x: Value, *settings: Any) -> Value:
+def _avg_pool(x: Value, *settings: Any) -> Any:
     (kernel, stride, padding), (ceil_mode, padded, divisor) = _geometry(*settings[:3]), settings[3:]
     if divisor is None:
         return pooling.avg_pool(x, kernel, stride, padding, ceil_mode, padded)

@@ -29,7 +29,7 @@ def randn(shape: Sequence[int], *moments: float, dtype: DType, key: Value) -> Va
 
 @converts("randint randint.low")
 def randint(*args: Any, key: Value) -> Value:
-    low, high, shape = (0, *args)[-3:]
+    (low, high), shape = (0, *args[:-1])[-2:], args[-1]
 
     def process(*index: Scalar) -> Scalar:
         draws = (jl.random(key, jl.ravel(index, shape), part) for part in range(3))
