@@ -16,12 +16,12 @@ from jitnet.torch.ops import CONVERTERS
 
 aten = torch.ops.aten
 _BEYOND_CORE = """
-    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
-    addmv batch_norm_backward dist linalg_vector_norm
-    narrow_copy permute_copy unbind_copy view_copy
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax addmv
+    batch_norm_backward dist linalg_vector_norm narrow_copy permute_copy unbind_copy view_copy
 """
 _NEVER = (aten._scaled_dot_product_flash_attention_for_cpu.default,)
 """Its decomposition returns the weights where the backward op expects their logsumexp."""
+_MEAN = 1  # among the reductions of a loss
 _KEY_PADDING = 1  # the `mask_type` of a mask of shape (batch, keys)
 
 
@@ -30,9 +30,21 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """A decomposition for each op that has one, and no converter."""
     table = dict(_core_aten_decompositions_post_autograd())
     table |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
+    table[aten.detach.default] = aten.alias.default  # the partitioner never recomputes a detach
+    table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten._native_multi_head_attention.default] = _multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
     return {op: rule for op, rule in table.items() if op not in CONVERTERS and op not in _NEVER}
+
+
+def _nll_loss_backward(
+    grad: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, total_weight: Any
+) -> Any:
+    """A comparison with the class, which fuses, where torch's decomposition has a scatter."""
+    classes, target = torch.arange(x.shape[-1], device=x.device), target.reshape(*x.shape[:-1], 1)
+    slope = -(grad / total_weight if reduction == _MEAN else grad).unsqueeze(-1)
+    slope = slope if weight is None else slope * weight
+    return torch.where((target == classes) & (target != ignored), slope, 0)
 
 
 def _multi_head_attention(

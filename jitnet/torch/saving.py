@@ -12,7 +12,6 @@ from jitnet.torch import layouts
 from jitnet.torch.ops import CONVERTERS
 
 aten = torch.ops.aten
-_ALIASES = aten.alias.default, aten.detach.default
 
 
 def split(joint: Any, inputs: Any, **settings: Any) -> tuple[Any, Any]:
@@ -46,7 +45,7 @@ def _images(module: Any) -> dict[Any, int]:
 
 def _takes_any_strides(node: Any) -> bool:
     """A view, or a node that runs in torch, may rely on the strides that tracing saw."""
-    if node.target in _ALIASES:
+    if node.target is aten.alias.default:
         return all(map(_takes_any_strides, node.users))
     converter = CONVERTERS.get(node.target)
     return converter is not None and not layouts.is_view(node) and converter.accepts(node)

@@ -1,4 +1,8 @@
-"""Activations and softmax. A backward op that is given the input is the VJP of its forward op."""
+"""Activations and softmax. A backward op that is given the input is the VJP of its forward op.
+
+`log_softmax` is left to its decomposition. The backward pass then recomputes it from the logits
+and two numbers a row, where it would otherwise be saved whole, in float32.
+"""
 
 from __future__ import annotations
 
@@ -38,11 +42,6 @@ def softmax(x: Value, axis: int, half_to_float: bool) -> Any:
     return along_axis(activations.softmax, widened(x) if half_to_float else x, axis)
 
 
-@converts("_log_softmax")
-def log_softmax(x: Value, axis: int, half_to_float: bool) -> Any:
-    return along_axis(activations.log_softmax, widened(x) if half_to_float else x, axis)
-
-
 @converts("_safe_softmax")
 def safe_softmax(x: Value, axis: int, _: Any, *, dtype: DType) -> Any:
     def weights(x: Value, axis: int) -> Value:
@@ -55,12 +54,6 @@ def safe_softmax(x: Value, axis: int, _: Any, *, dtype: DType) -> Any:
 def softmax_backward(grad: Value, y: Value, axis: int, _: Any) -> Value:
     grad, y = widened(grad), widened(y)
     return y * (grad - reductions.sum(grad * y, axis if y.ndim else None, keepdims=True))
-
-
-@converts("_log_softmax_backward_data")
-def log_softmax_backward(grad: Value, y: Value, axis: int, _: Any) -> Value:
-    grad = widened(grad)
-    return grad - jl.exp(widened(y)) * reductions.sum(grad, axis if y.ndim else None, keepdims=True)
 
 
 convert_all(

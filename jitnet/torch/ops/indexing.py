@@ -12,7 +12,6 @@ from jitnet.kernels.utils.axes import replaced
 from jitnet.lang import Scalar, Value
 from jitnet.torch.ops.registry import convert_all, converts
 
-_MEAN = 1  # among the reductions of a loss
 _COMBINE = {
     "add": "add",
     "multiply": "mul",
@@ -143,20 +142,6 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
 
     result = jl.scatter(base, shape, step, "add" if accumulate else "set")
     return movement.transpose(result, [order.index(axis) for axis in range(x.ndim)])
-
-
-@converts("nll_loss_backward")
-def nll_loss_backward(grad: Value, x: Value, target: Value, *rest: Any) -> Value:
-    """A comparison with the class, which fuses, where torch's decomposition has a scatter."""
-    weight, reduction, ignored, total_weight = rest
-    target = movement.reshape(target, x.shape[:-1])
-    grad = movement.broadcast_to(grad / total_weight if reduction == _MEAN else grad, target.shape)
-
-    def process(*i: Scalar) -> Any:
-        slope = -grad[i[:-1]] if weight is None else -grad[i[:-1]] * weight[i[-1]]
-        return jl.where((target[i[:-1]] == i[-1]) & (i[-1] != ignored), slope, 0)
-
-    return jl.compute(x.shape, process)
 
 
 convert_all(

@@ -127,7 +127,7 @@ converts("view.dtype", lambda args: args["self"].dtype.itemsize == args["dtype"]
 )
 convert_all(
     {
-        "alias detach clone lift_fresh_copy _to_copy prims::convert_element_type": lambda x, *_: x,
+        "alias clone lift_fresh_copy _to_copy prims::convert_element_type": lambda x, *_: x,
         "copy": lambda x, source, _: movement.broadcast_to(source, x.shape),
         "view _unsafe_view": movement.reshape,
         "permute": movement.transpose,
