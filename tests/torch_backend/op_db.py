@@ -2,6 +2,8 @@
 
 An operator's samples are compiled with no fallback. One that needs an op without a converter is
 not ours to check. `exceptions.toml` lists what is left out, and why.
+
+With OP_DB_REFERENCE set, plans run on the numpy interpreter, which needs no compile.
 """
 
 import itertools
@@ -25,6 +27,8 @@ from jitnet.torch.ops.registry import Converter
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text())
 SAMPLES = int(os.environ.get("OP_DB_SAMPLES", "8"))
 """How many samples of each operator are tried in float32, evenly spaced. Other types get fewer."""
+DYNAMIC = bool(os.environ.get("OP_DB_DYNAMIC"))
+"""Whether sizes and numbers are symbolic."""
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.int64: 0, torch.bool: 0}
 REACHED = set()
 
@@ -42,7 +46,7 @@ def recording_converters(monkeypatch):
     monkeypatch.setattr(Converter, "__call__", recorded)
     # Dynamo cannot trace the helper with which op_db reseeds around some operators.
     monkeypatch.setattr(invocations, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
-    if os.environ.get("OP_DB_REFERENCE"):  # the interpreter, which needs no compile
+    if os.environ.get("OP_DB_REFERENCE"):
         monkeypatch.setattr(region, "backend_of", lambda _: backend_of("reference"))
 
 
@@ -77,7 +81,7 @@ def test_values_and_gradients(info, dtype):
         arguments = sample.input, sample.args, sample.kwargs
         torch.compiler.reset()
         try:
-            actual = outcome(compiled(f, dynamic=False), arguments)
+            actual = outcome(compiled(f, dynamic=DYNAMIC), arguments)
         except Unsupported:  # Dynamo cannot capture it
             break
         except (BackendCompilerFailed, jn.UnsupportedError) as error:

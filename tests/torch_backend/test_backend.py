@@ -236,6 +236,15 @@ def test_an_optimizer_step_compiles():
     torch.testing.assert_close(*(net.state_dict() for net in nets))
 
 
+def test_ops_that_op_db_does_not_reach():
+    def f(x, n):
+        settings = {"dtype": torch.int64, "device": x.device, "requires_grad": False}
+        steps = torch.ops.prims.iota(4, start=1, step=2, **settings)
+        return n << 2, n >> n, x.view(torch.int32) + 1, steps
+
+    check(f, randn(5), torch.arange(5, device=DEVICE))
+
+
 def test_mistakes():
     with pytest.raises(Exception, match="options are fallback and freeze, not speed"):
         torch.compile(torch.sin, backend=jn.torch.backend, options={"speed": 11})(randn(2))

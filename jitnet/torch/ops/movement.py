@@ -68,12 +68,6 @@ def expand(x: Value, sizes: Sequence[int]) -> Value:
     return movement.broadcast_to(x, [old if always_equal(new, -1) else new for new, old in pairs])
 
 
-@converts("prims::broadcast_in_dim")
-def broadcast_in_dim(x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
-    added = [axis for axis in range(len(shape)) if axis not in axes]
-    return movement.broadcast_to(movement.expand_dims(x, added), shape)
-
-
 @converts("squeeze squeeze.dim squeeze.dims")
 def squeeze(x: Value, dims: Any = None) -> Value:
     """An axis that is longer than one stays."""
