@@ -4,8 +4,10 @@ PYTHON ?= python3
 MODELS ?= bench/models
 BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling sparse training \
 	transforms user_ops language
+TORCH_TESTS = .venv-torchtest/bin/python -m pytest
+PARALLEL = --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test conformance fuzz lint bench bench-gpu gradients published clean
+.PHONY: demo test conformance torch torch-full torch-ops fuzz lint bench bench-gpu gradients published clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -13,12 +15,22 @@ demo: .venv-demo/ready
 # Tests start many interpreters, and where Python may not write bytecode each would compile it anew.
 test: .venv-test/ready
 	.venv-test/bin/python -m compileall -q jitnet
-	.venv-test/bin/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	.venv-test/bin/python -m pytest $(PARALLEL)
 
 # For instance: make conformance OPTIONS="--device cuda -k pool"
 conformance: .venv-test/ready
 	.venv-test/bin/python -m tests.conformance $(OPTIONS)
 	$(if $(OPTIONS),,.venv-test/bin/python -m tests.conformance.operators --check)
+
+torch: .venv-torchtest/ready
+	$(TORCH_TESTS) $(PARALLEL) tests/test_torch.py $(addprefix tests/torch_backend/,test_backend.py installed.py)
+
+torch-full: torch
+	$(TORCH_TESTS) $(PARALLEL) $(addprefix tests/torch_backend/,models.py distributed.py)
+
+# In one process, since the last test checks that every converter was reached.
+torch-ops: .venv-torchtest/ready
+	$(TORCH_TESTS) tests/torch_backend/op_db.py $(OPTIONS)
 
 # For instance: make fuzz OPTIONS="--device cuda --count 1000"
 fuzz: .venv-test/ready
@@ -49,7 +61,7 @@ published: .venv-bench/ready
 	.venv-bench/bin/python -m bench.published --models "$(MODELS)"
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-lint .venv-bench build dist jitnet.egg-info
+	rm -rf .venv-demo .venv-test .venv-torchtest .venv-lint .venv-bench build dist jitnet.egg-info
 
 .venv-%/ready: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(@D)
