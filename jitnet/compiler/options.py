@@ -42,6 +42,10 @@ class Options:
     """The K up to which both operands of a CPU tile stay in cache."""
     min_unstored_operand: int = 1 << 17
     """The elements from which a GEMM's B is computed as it is packed, and not stored first."""
+    min_encoded: int = 64
+    """The elements from which a constant that decodes smaller ones is not folded."""
+    min_encoded_operand: int = 1 << 14
+    """The elements from which such a GEMM operand also stays encoded in its panels."""
     min_column_bytes: int = 1 << 20
     """The size of a matrix from which the reduction of its columns is split."""
     column_split: int = 64

@@ -28,6 +28,7 @@ from jitnet.compiler.passes.launch_cse import merge_duplicate_launches
 from jitnet.compiler.passes.launch_order import hoist_output_kernels
 from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
 from jitnet.compiler.passes.layout.driver import assign_layouts
+from jitnet.compiler.passes.layout.integer_gemm import use_integer_gemm
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
 from jitnet.compiler.passes.parallel.balance import balance_ragged_reductions
@@ -52,7 +53,9 @@ from jitnet.compiler.target import CostModel
 
 CANONICAL_RULES = (
     Canonicalizer.inline_view,
+    Canonicalizer.inline_decoder,
     Canonicalizer.fold_constant,
+    Canonicalizer.fold_reused_constants,
     Canonicalizer.merge_duplicate,
     Canonicalizer.eliminate_broadcast,
     Canonicalizer.hoist_invariants,
@@ -77,6 +80,7 @@ FUSION_RULES = (
 LAYOUT_REWRITES = (
     loop_order.split_divided_loops,
     summarize_masks,
+    use_integer_gemm,
     winograd,
     packing.pack_a,
     packing.pack_b,

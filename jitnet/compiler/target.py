@@ -14,6 +14,7 @@ from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Var
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic.value_ranges import Range
 
 MAX_DIGIT_BITS = 9
 """The longest keys that a GPU's block sorts by counting, in shared memory."""
@@ -52,6 +53,8 @@ class CostModel(Protocol):
     """The independent elements that it takes to fill a SIMT device."""
     packs_b: bool
     """Whether a GEMM copies its B operand into panels, and so can compute it on the way."""
+    has_integer_dots: bool
+    """Whether a GEMM of quantized operands is faster on integers."""
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """Whether `reduction`, with so many outputs, will be split, and so must not be fused."""
@@ -67,6 +70,9 @@ class CostModel(Protocol):
 
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
         """Whether `gemm` is a batch of GEMMs so thin that plain loops beat tiles."""
+
+    def has_byte_dot(self, a: Range, b: Range) -> bool:
+        """Whether a GEMM of integers in these ranges can keep both operands as bytes."""
 
     def winograd_tile(self, conv: Conv3x3) -> int | None:
         """The side of Winograd's output tile for `conv`, or None for direct convolution."""

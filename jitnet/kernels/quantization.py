@@ -94,6 +94,14 @@ def quantize_dynamic(x: Value) -> tuple[Value, Value, Value]:
 
 
 @jl.define
+def round_by_blocks(x: Value, block_size: int) -> Value:
+    """`x` as float32, after quantizing each block of its last axis to symmetric int8."""
+    blocks = reshape(widened(x), (*x.shape[:-1], x.shape[-1] // block_size, block_size))
+    scale = amax(jl.abs(blocks), -1, keepdims=True) / 127
+    return reshape(dequantize(quantize(blocks, scale, dtype="int8"), scale), x.shape)
+
+
+@jl.define
 def unpack(packed: Value, bits: int) -> Value:
     """Unpack the bytes of the last axis into unsigned fields of `bits` bits, low bits first."""
     if packed.dtype != "uint8":

@@ -14,10 +14,11 @@ from contextlib import contextmanager
 import numpy as np
 
 from jitnet.backends.codegen.source import FunctionBuilder, Infix, Lanes, parenthesized
-from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT64, is_half, short_name
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, is_half, is_integer, short_name
 from jitnet.compiler.ir.expr import ONE, Apply, Const, Expr, Poly, Var, const, walk
 from jitnet.compiler.ir.printer import polynomial
 from jitnet.compiler.symbolic import intervals, polynomials
+from jitnet.compiler.symbolic.build import is_within
 from jitnet.compiler.symbolic.polynomials import Terms
 from jitnet.compiler.symbolic.rewriting import rewrite
 
@@ -172,6 +173,8 @@ class ExprEmitter:
             return f"{_PREFIX[op]}{parenthesized(args[0])}"
         if op in ("index_div", "index_mod"):
             op = self._divisions(*expr.args)[op == "index_mod"]
+        elif op == "cast" and _needs_no_saturation(expr):
+            op, args = short_name(expr.dtype), [f"clipped_to_i32({args[0]})"]
         elif "cast" in op:
             op = "as_" * (op == "bitcast") + short_name(expr.dtype)
         return f"{_RENAMED.get(op, op)}({', '.join(args)})"
@@ -198,6 +201,12 @@ class ExprEmitter:
                 count = None if even else function.assign("left", f"{parenthesized(stop)} - {name}")
                 block.lanes[var] = Lanes(var, width, count)
             yield
+
+
+def _needs_no_saturation(cast: Apply) -> bool:
+    """Whether it converts a clipped float32 to an integer, by way of int32."""
+    [value], is_narrow = cast.args, is_integer(cast.dtype) and cast.dtype.itemsize < 4
+    return value.dtype == FLOAT32 and (is_narrow or cast.dtype == INT32) and is_within(value, INT32)
 
 
 def _is_leaf(expr: Expr) -> bool:

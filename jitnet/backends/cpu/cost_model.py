@@ -17,6 +17,7 @@ from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.build import unwidened
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, SIZE_HINT, estimate
+from jitnet.compiler.symbolic.value_ranges import Range
 from jitnet.compiler.target import Operand, Repacking
 
 _MAX_ROW = 1 << 18  # elements that one thread may reduce when rows are few
@@ -39,7 +40,8 @@ class CpuCostModel:
     is_baseline: bool = False
     """Whether it goes without Winograd, flash attention and tiling, as `reference` does."""
     is_simt = has_flash_backward = False
-    packs_b, threads = True, 1
+    packs_b = has_integer_dots = True
+    threads = 1
 
     def __post_init__(self) -> None:
         self.has_runtime_sizes = not self.is_baseline
@@ -66,10 +68,16 @@ class CpuCostModel:
         """Always False: on the CPU the GEMM schedule beats plain loops even at N = 4."""
         return False
 
+    def has_byte_dot(self, a: Range, b: Range) -> bool:
+        """Whether the target has an exact instruction for them."""
+        return int_dot.byte_dot(a, b, self.machine) is not None
+
     def winograd_tile(self, conv: Conv3x3) -> int | None:
         """The cheapest tile. Constant weights are costed at batch 1, so all batches share them."""
         if self.is_baseline or OPTIONS.force_winograd:
             return None if self.is_baseline else OPTIONS.winograd_tiles[0]
+        if conv.gemm.is_encoded:  # the transformed weights would be floats
+            return None
         channels, filters = trip_count(conv.channels), trip_count(conv.gemm.n)
         lengths, is_packed = [trip_count([axis]) for axis in conv.pixels], _is_packed(conv)
         weights = channels * filters

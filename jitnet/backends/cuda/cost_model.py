@@ -19,6 +19,7 @@ from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import index, polynomials
+from jitnet.compiler.symbolic.value_ranges import Range
 from jitnet.compiler.target import Operand, Repacking
 
 _LONG, _LARGE = 1 << 10, 1 << 17  # trip counts of one reduction and of all, to be worth a split
@@ -36,7 +37,7 @@ class CudaCostModel:
 
     target: Target
     is_simt = has_flash_backward = True
-    has_runtime_sizes = packs_b = False
+    has_runtime_sizes = packs_b = has_integer_dots = False
 
     def __post_init__(self) -> None:
         self.threads = OPTIONS.full_grid or self.target.sm_count * 1024
@@ -71,6 +72,10 @@ class CudaCostModel:
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
         """True for many tiny GEMMs, as in a convolution with a few channels per group."""
         return Problem.of(kernel, gemm).is_skinny_gemm
+
+    def has_byte_dot(self, a: Range, b: Range) -> bool:
+        """Always False: quantized operands are multiplied as floats."""
+        return False
 
     def winograd_tile(self, conv: Conv3x3) -> int | None:
         """Always None: the transforms' memory traffic costs more than the FLOPs that they save."""

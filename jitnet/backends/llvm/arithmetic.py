@@ -126,6 +126,11 @@ def _saturated(x: Vector, dtype: str) -> Vector:
     return (x >= float(end)).select(end - 1, (x <= float(low)).select(low, integer))
 
 
+def clipped_to_i32(x: Vector) -> Vector:
+    """`cast` for a float that is in range, or else NaN."""
+    return x.compare("==", x).select(x.instruction("fptosi", "i32"), 0)
+
+
 class _BFloat(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"

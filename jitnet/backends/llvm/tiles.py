@@ -160,6 +160,7 @@ for _name, _function in (arithmetic.FUNCTIONS | transcendental.FUNCTIONS).items(
     elementwise(_name, _function)
 for _operator, _function in arithmetic.OPERATORS.items():
     elementwise(_operator, _function, "b8" if len(_operator.__name__) == 2 else None)
+elementwise("clipped_to_i32", arithmetic.clipped_to_i32, "i32")
 for _dtype in SHORT_NAMES.values():
     elementwise(_dtype, functools.partial(arithmetic.cast, dtype=_dtype), _dtype)
     elementwise(f"as_{_dtype}", functools.partial(Vector.bitcast, dtype=_dtype), _dtype)

@@ -5,11 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from jitnet.compiler.analysis import encoding
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.constants import is_constant
-from jitnet.compiler.ir.expr import Apply, Const, Expr, Fold, Load, Reduce, Var, loads, walk
+from jitnet.compiler.ir.dtypes import FLOAT32, INT32, bit_width
+from jitnet.compiler.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Fold,
+    Load,
+    Reduce,
+    Var,
+    loads,
+    variables,
+    walk,
+)
 from jitnet.compiler.ir.graph import Input
 from jitnet.compiler.ir.kernel import Kernel, Pattern
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build
 
 _SKINNY_N, _SKINNY_BATCH = 4, 8
@@ -27,6 +41,8 @@ class Contraction(Pattern):
     m: tuple[Var, ...]
     n: tuple[Var, ...]
     may_prepack: bool = True
+    blocks: tuple[Var, ...] = ()
+    """The axes of an outer sum, which scales the result of this one for each block of K."""
 
     @property
     def k(self) -> tuple[Var, ...]:
@@ -39,6 +55,19 @@ class Contraction(Pattern):
         static = [var for var in self.b.free if _is_static(var)]
         is_static = all(map(_is_static, self.k))
         return self.may_prepack and is_static and is_constant(self.b, static)
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether `b` is a large constant that is smaller as the leaves of its formula."""
+        b = build.unwidened(self.b)
+        if isinstance(b, Load) and not any(i.reads for i in b.index):
+            return False
+        size = trip_count(variables(b))
+        if size < OPTIONS.min_encoded_operand or not self.is_prepacked:
+            return False
+        return encoding.size(encoding.leaves(b, (*self.blocks, *self.k))) < size * bit_width(
+            b.dtype
+        )
 
     def batch(self, axes: Sequence[Expr]) -> list[Var]:
         """Those of `axes` that are in neither M nor N."""
@@ -114,6 +143,14 @@ def split_factors(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None
     factors = operands_of("mul", body)
     if len(factors) < 2 or any(isinstance(part, Reduce | Fold) for part in walk([body])):
         return None
+    for a, b in (body.args, body.args[::-1]) if len(factors) > 2 else ():
+        if (
+            a.reads
+            and not b.free <= axes
+            and not b.free & axes <= a.free
+            and is_constant(b, [*b.free])
+        ):
+            return a, b  # weights keep their scales
     widest = max(factors, key=lambda factor: len(factor.free & axes))
     others = [factor for factor in factors if not factor.free & axes <= widest.free]
     others = others or [factor for factor in factors if factor is not widest]
@@ -127,10 +164,20 @@ def split_factors(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None
 def match_contraction(kernel: Kernel) -> Contraction | None:
     """The GEMM that `kernel` computes, if that is its only loop and the rest its epilogue."""
     loops = inner_loops(kernel)
-    if len(loops) != 1 or kernel.sequential or any(store.combine for store in kernel.stores):
+    if len(loops) not in (1, 2) or kernel.sequential or any(x.combine for x in kernel.stores):
         return None
     found = as_contraction(loops[0], kernel.axes) if loops[0].free >= set(kernel.axes) else None
+    if found and len(loops) == 2:
+        return _in_blocks(found, loops[1])
     return replace(found, may_prepack=False) if found and kernel.is_fallback else found
+
+
+def _in_blocks(gemm: Contraction, outer: Expr) -> Contraction | None:
+    """`gemm` as the integer sum over one block, if `outer` adds those up as floats."""
+    if not (isinstance(outer, Reduce) and outer.op == "add" and outer.dtype == FLOAT32):
+        return None
+    is_blocked = gemm.reduction.dtype == INT32 and gemm.b.free >= {*outer.over}
+    return replace(gemm, blocks=outer.over) if is_blocked and gemm.is_prepacked else None
 
 
 def gemm_of(kernel: Kernel) -> Contraction | None:

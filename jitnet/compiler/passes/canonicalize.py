@@ -56,6 +56,7 @@ from jitnet.compiler.ir.graph import (
 from jitnet.compiler.ir.kernel import Graph
 from jitnet.compiler.normalize.builder import GraphBuilder, masked
 from jitnet.compiler.normalize.stages import in_stages
+from jitnet.compiler.passes import encoded_weights
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.reindexing import (
     Reindexed,
@@ -232,12 +233,26 @@ class Canonicalizer:
             return self._views.setdefault(node, node)
         return None
 
+    def inline_decoder(self, node: Node) -> Node | None:
+        """Marks a node that decodes quantized constants as a view, so that they stay small."""
+        if isinstance(node, Compute) and (body := encoded_weights.as_decoder(node)):
+            decoder = replace(node, body=body)
+            return self._views.setdefault(decoder, decoder)
+        return None
+
     def fold_constant(self, node: Node) -> Node | None:
         """Evaluates a node that reads only constants."""
         if isinstance(node, Compute) and _is_worth_folding(node):
             array = constants.fold_constant(node.axes, node.body)
             return self._rewritten(Constant(node.shape, node.dtype, array))
         return None
+
+    def fold_reused_constants(self, node: Node) -> Node | None:
+        """Evaluates a small formula of constants that a reduction would compute many times."""
+        if not isinstance(node, Compute):
+            return None
+        body = encoded_weights.with_reused_constants_folded(node)
+        return None if body is node.body else self._rewritten(replace(node, body=body))
 
     def merge_duplicate(self, node: Node) -> Node | None:
         """Common-subexpression elimination. A gradient, for one, repeats the stages of its op."""
@@ -295,11 +310,15 @@ class Canonicalizer:
         return replace(node, yields=tuple(rewrite(node.yields, done=done))) if done else None
 
     def inline_splat(self, node: Node) -> Node | None:
-        """Makes an all-true mask or an all-zero zero point a scalar. Exporters leave many."""
-        splat = node.dtype == BOOL
+        """Makes an all-true mask or a uniform zero point a scalar. Exporters leave many."""
+        splat: int = node.dtype == BOOL
         if not (isinstance(node, Constant) and (splat or is_integer(node.dtype))):
             return None
-        if (splat or node.array.size <= _MAX_SPLAT_SCAN) and (node.array == splat).all():
+        if not splat and node.dtype.itemsize == node.array.ndim == 1 and node.array.size:
+            splat = int(node.array[0])
+        if (node.dtype == BOOL or node.array.size <= _MAX_SPLAT_SCAN) and (
+            node.array == splat
+        ).all():
             axes = tuple(map(index.variable, node.shape))
             self._views[node] = Compute(node.shape, node.dtype, axes, const(splat, node.dtype))
         return node

@@ -10,12 +10,14 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import (
     BOOL,
     FLOAT32,
+    INT16,
     INT32,
     INT64,
     DType,
     is_float,
     is_half,
     is_integer,
+    limits,
 )
 from jitnet.compiler.ir.expr import (
     FALSE,
@@ -156,6 +158,16 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
             return value
         case "cast", (Apply("cast", (value,), middle),) if _can_hold(middle, value.dtype):
             return cast(value, dtype)
+        case "cast", (Apply("cast", (value,), middle),) if (
+            dtype == INT32 and middle.itemsize < 4 and is_within(value, middle)
+        ):
+            return cast(value, dtype)
+        case "cast", (Apply("sub", (Apply("cast", (byte,)), Const(value=zero)), middle),) if (
+            (byte.dtype.itemsize, middle, dtype) == (1, INT16, INT32)
+            and is_integer(byte.dtype)
+            and abs(zero) < 1 << 14
+        ):
+            return apply("sub", cast(byte, dtype), const(zero, dtype))
         case "cast", (value,) if FLOAT32 not in (value.dtype, dtype):
             if is_half(value.dtype) or is_half(dtype):
                 return cast(cast(value, FLOAT32), dtype)
@@ -178,6 +190,8 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
             return x
         case ("add", (Const(value=0), x)) | ("add" | "sub", (x, Const(value=0))):
             return None if is_float(dtype) else x  # adding zero turns -0.0 into 0.0
+        case "shl" | "shr", (x, Const(value=0)):
+            return x
         case "pow", (x, Const(value=2 | 3 | 4 as power)):
             square = apply("mul", x, x)
             return square if power == 2 else apply("mul", square, x if power == 3 else square)
@@ -187,6 +201,16 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
 def _can_hold(wide: DType, small: DType) -> bool:
     """Whether `wide` is an integer type of under 32 bits with every value of `small`."""
     return {wide.kind, small.kind} <= {"i", "u"} and wide.itemsize < 4 and np.can_cast(small, wide)
+
+
+def is_within(value: Expr, dtype: DType) -> bool:
+    """Whether `value` is a float that is clipped to the range of an integer type, or else NaN."""
+    match value:
+        case Apply("minimum", (Apply("maximum", (_, Const(value=low))), Const(value=high))):
+            least, greatest = limits(dtype)
+            is_conversion = is_float(value.dtype) and is_integer(dtype)
+            return is_conversion and all(least <= end <= greatest for end in (low, high))
+    return False
 
 
 def _simplify_where(condition: Expr, left: Expr, right: Expr) -> Expr | None:

@@ -14,11 +14,9 @@ from jitnet.kernels.contractions import matmul
 from jitnet.kernels.gguf import FORMATS, decode_blocks
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.quantization import centered, dequantize, quantize, quantize_dynamic
-from jitnet.kernels.reductions import sum
 from jitnet.kernels.utils.axes import replaced
 from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Value
-from jitnet.lang.values import node_of
 
 _FLOATS = {0: None, **FLOAT_TYPES}  # zero means the scale's type
 _GGUF = {f"gguf:{name}": name for name in FORMATS}
@@ -74,10 +72,7 @@ def dequantize_packed(
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    zero, op_b = None if a_zero is None else _by_row(a_zero, a), centered(b, b_zero)
-    if zero is None or not _stays_bytes(a, b) or min(a.ndim, b.ndim) < 2:
-        return matmul(centered(a, zero), op_b)
-    return matmul(centered(a, None), op_b) - zero * sum(op_b, -2, "int32", keepdims=True)
+    return matmul(centered(a, None if a_zero is None else _by_row(a_zero, a)), centered(b, b_zero))
 
 
 @converts("QLinearMatMul", since=10)
@@ -103,13 +98,7 @@ def conv_integer(
 ) -> Value:
     zero = None if x_zero is None else reshape(x_zero, ())
     weights = centered(w, None if w_zero is None else spread(w_zero, w, axis=0))
-    is_padded = any(window.get("pads", ())) or window.get("auto_pad", "").startswith("SAME")
-    deferred = zero if _stays_bytes(x, w) and w.shape[1:2] != (1,) and not is_padded else None
-    x = centered(x, zero if deferred is None else None)
-    total = conv(x, weights, **window)
-    if deferred is None:
-        return total
-    return total - deferred * spread(sum(weights, tuple(range(1, w.ndim)), "int32"), total, axis=1)
+    return conv(centered(x, zero), weights, **window)
 
 
 @converts("QLinearConv", since=10, auto_pad=AUTO_PADS)
@@ -130,11 +119,6 @@ def qlinear_conv(
     total = total if bias is None else total + spread(bias, total, axis=1)
     scale_ratio = x_scale * spread(w_scale, total, axis=1) / y_scale
     return quantize(total * scale_ratio, 1, y_zero, y_zero.dtype)
-
-
-def _stays_bytes(x: Value, weights: Value) -> bool:
-    """Whether to keep `x` as uint8, and subtract `zero_point * sum(weights)` afterwards."""
-    return x.dtype == "uint8" and jl.is_integer(weights.dtype) and node_of(weights).constant
 
 
 def _float_type(scale: Value) -> jl.DType:

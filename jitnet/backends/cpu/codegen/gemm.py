@@ -1,26 +1,30 @@
 """The CPU GEMM schedule, after BLIS: a register tile of M x N accumulators, summed along K.
 
 B is packed into panels one tile wide, in K order: once if it is constant, and otherwise by each
-task. A is read in place, by broadcasting one element to each row of the tile.
+task. A is read in place, by broadcasting one element to each row of the tile. Quantized weights
+stay encoded in their panels. The K loop decodes them, or each task does if it has many rows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from jitnet.backends.codegen.source import Infix
 from jitnet.backends.cpu.codegen import column_reduce, gemm_config, int_dot, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.gemm_config import GemmConfig
+from jitnet.backends.cpu.codegen.microkernel import MicroKernel
+from jitnet.backends.cpu.codegen.panels import Panels
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.backends.protocol import PackedConstant
-from jitnet.compiler.analysis import loops
+from jitnet.compiler.analysis import encoding, loops
+from jitnet.compiler.constants import is_constant
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
-    Const,
+    Apply,
+    Expr,
     Load,
     Reduce,
     Var,
@@ -28,91 +32,116 @@ from jitnet.compiler.ir.expr import (
     loads,
     serials,
     variables,
+    walk,
 )
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
-from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, product
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate, upper_bound
+from jitnet.compiler.symbolic.value_ranges import value_range
 
 _A_BYTES = 192 << 10  # of A, which stay in L2 across panels
 _A_BYTES_REPACKING = 8 << 20  # more, if each block of M packs B again
 _GROUP_BYTES, _MAX_PANELS = 1 << 20, 16  # that a task packs at once
 _SHORT_K = 128  # up to which writing the result bounds the speed, so that goes row by row
+_UNROLL = 8  # steps that decode one word, or one block
 _STREAMED = 512 << 10  # bytes of weights beyond which they are assumed to miss the cache
 
 
 def schedule(kernel: Kernel, config: GemmConfig, target: Target) -> tuple[CpuEmitter, Grid]:
     """Emits the GEMM, and returns the emitter and the task grid."""
     emitter = _Gemm(kernel, config, target).emit()
-    steps = product(axis.extent for axis in (*kernel.axes, *config.gemm.k))
+    steps = product(axis.extent for axis in (*kernel.axes, *config.gemm.blocks, *config.gemm.k))
     return emitter, emitter.grid(index.floordiv(steps, const(4)))
-
-
-class _MicroKernel(CpuEmitter):
-    """Emits the K loop."""
-
-    chunks = gemm_config.CHUNKS
-    accumulators = 1
-    """The number of split accumulators per output."""
-    each_step = ""
-    """An extra statement for the innermost loop."""
-
-    def _reduce(self, reduction: Reduce, own: int = 1) -> str:
-        function, count, (var, *inner) = self.function, self.accumulators, reduction.over
-        is_short = isinstance(var.extent, Const) and var.extent.value < self.chunks[1]
-        if count == 1 or inner or not (is_short and index.is_multiple(var.extent, count)):
-            return super()._reduce(reduction, own)
-        accs = [function.assign("acc", self._identity(reduction, 1)) for _ in range(count)]
-        step = Var(next(serials), index.floordiv(var.extent, const(count)))
-        with self.over(step, "k"):
-            for n, acc in enumerate(accs):
-                self.expect(term := substitute([reduction.body], {var: add(mul(step, count), n)}))
-                self._step(Reduce(reduction.op, (step,), *term), acc)
-        return function.assign("acc", " + ".join(accs))
-
-    def _step(self, reduction: Reduce, acc: str) -> None:
-        super()._step(reduction, acc)
-        self.function.lines(self.each_step)
 
 
 class _Gemm:
     def __init__(self, kernel: Kernel, config: GemmConfig, target: Target) -> None:
-        packed = int_dot.packed(config.gemm, target)
-        self._config, self._gemm = config, packed or config.gemm
-        gemm, column = self._gemm, config.column
+        given, column = config.gemm, config.column
+        self._words = words = int_dot.as_words(given, target)
+        self._config, self._gemm = config, words.gemm if words else given
+        gemm = self._gemm
         self._outer = [axis for axis in kernel.axes if axis not in (*gemm.m, column)]
-        self._k = product(var.extent for var in gemm.k)
+        self._k = product(var.extent for var in (*gemm.blocks, *gemm.k))
         self._pitch = add(self._k, 1)  # so panels start in different cache sets
-        self._packed = build.unwidened(gemm.b) if gemm.is_prepacked else gemm.b
-        self._panel = Buffer(-1, self._packed.dtype)
-        weights = loops.trip_count(variables(gemm.b)) * self._panel.dtype.itemsize
-        self._is_streamed = gemm.is_prepacked and weights > _STREAMED
+        self._weights = Panels([*kernel.counters, *self._outer], column, config.width)
+        self._panel = Buffer(-1, gemm.b.dtype)
         k = index.offset(gemm.k, index.strides([var.extent for var in gemm.k]))
         # The panel's pointer is offset by minus its first column, so the column indexes it.
         self._offset = add(mul(k, config.width), column)
-        b = build.cast(Load(self._panel, (self._offset,), TRUE), gemm.b.dtype)
-        term = build.apply("mul", gemm.a, b)
-        roots = rewrite(kernel.roots, done={config.gemm.reduction: Reduce("add", gemm.k, term)})
+
+        self._b, self._is_decoded = self._read_b()
+        has_many_rows = loops.trip_count(gemm.m) > 2 * config.rows
+        self._is_staged = not given.is_prepacked or (
+            self._is_decoded and has_many_rows and not words
+        )
+        weights = loops.trip_count(variables(gemm.b)) * build.unwidened(self._b).dtype.itemsize
+        self._is_streamed = given.is_prepacked and (weights > _STREAMED or self._is_decoded)
+        b = Load(self._panel, (self._offset,), TRUE) if self._is_staged else self._b
+        term = build.apply("mul", *((b, gemm.a) if words and words.is_swapped else (gemm.a, b)))
+        done = {given.reduction: Reduce("add", gemm.k, term), **self._block_constants(kernel)}
+        roots = rewrite(kernel.roots, done=done)
         self._row = Var(next(serials), product(axis.extent for axis in gemm.m))
         rows = index.unravel(self._row, [axis.extent for axis in gemm.m])
         roots = substitute(roots, dict(zip(gemm.m, rows, strict=True)))
         self._kernel = loops.merge_reductions(kernel.with_roots(roots))
-        self._emitter = _MicroKernel(kernel, [*self._kernel.roots, gemm.b], target)
-        self._emitter.accumulators = gemm_config.accumulators_for(config, target)
-        if packed:
-            int_dot.prepare(self._emitter, config.gemm, target)
+        unrolls = bool(gemm.blocks) or (self._is_decoded and not self._is_staged)
+        while unrolls and (found := loops.find_division(self._kernel.roots, self._k_loops())):
+            var, coarse, fine = found
+            self._kernel = loops.reindexed(self._kernel, {var: add(mul(coarse, fine.extent), fine)})
+
+        self._emitter = emitter = MicroKernel(kernel, [*self._kernel.roots, self._b], target)
+        emitter.has_blocks, emitter.unroll = bool(gemm.blocks), _UNROLL if unrolls else 1
+        emitter.accumulators = 1 if unrolls else gemm_config.accumulators_for(config, target)
+        if words:
+            emitter.dot, pointer = words.dot.name, emitter.pointer(loads(given.a)[-1].source)
+            name = emitter.function.assign("words", f"as_i32_pointer({pointer})")
+            emitter.pointers[int_dot.WORDS] = name
+
+    def _k_loops(self) -> list[Var]:
+        return [*loops.bound_by(loops.inner_loops(self._kernel)[0])]
+
+    def _read_b(self) -> tuple[Expr, bool]:
+        """B as the kernel reads it, and whether that decodes it from a more compact form."""
+        given, gemm, place = self._config.gemm, self._gemm, self._weights.place
+        k = (*gemm.blocks, *gemm.k)
+        if not given.is_prepacked:
+            return gemm.b, False
+        if self._words:
+            (low, high), lanes = value_range(given.b), self._words.lanes
+            bits = 1 << (high.bit_length() - 1).bit_length()
+            if low >= 0 and bits < encoding.WORD_BITS // lanes:
+                return encoding.bit_fields(gemm.b, k, bits, lanes, place), True
+        elif gemm.is_encoded:
+            return encoding.decoder(gemm.b, k, self._config.column, place), True
+        return build.cast(place(k, build.unwidened(gemm.b), k), gemm.b.dtype), False
+
+    def _block_constants(self, kernel: Kernel) -> dict[Expr, Expr]:
+        """Prepacks the scales and zero points that each block reads."""
+        gemm, column = self._config.gemm, self._config.column
+        axes = [x for x in variables(gemm.b) if x not in gemm.k]
+
+        def is_packed(expr: Expr) -> bool:
+            return column in expr.free and is_constant(expr, axes)
+
+        def parts(expr: Expr) -> Sequence[Expr]:
+            return expr.args if isinstance(expr, Apply) and not is_packed(expr) else ()
+
+        found = walk([loops.inner_loops(kernel)[-1].args[-1]], parts) if gemm.blocks else ()
+        place = self._weights.place
+        return {x: encoding.decoder(x, gemm.blocks, column, place) for x in found if is_packed(x)}
 
     def emit(self) -> CpuEmitter:
         emitter, config, itemsize = self._emitter, self._config, self._gemm.a.dtype.itemsize
         rank, column, width = len(self._outer), config.column, config.width
-        budget = _A_BYTES if self._gemm.is_prepacked else _A_BYTES_REPACKING
+        budget = _A_BYTES if config.gemm.is_prepacked else _A_BYTES_REPACKING
         rows = Axis(self._row.extent, config.rows, mul(self._k, itemsize), budget)
         bounds = emitter.task_bounds("m", rows, rank)
         with ExitStack() as nest:
             for n, axis in enumerate(self._outer):
                 nest.enter_context(emitter.over(axis, "i", rank=n))
-            if self._gemm.is_prepacked:
+            if config.gemm.is_prepacked:
                 panels = self._prepacked_panels(rank + 1)
             else:
                 columns = emitter.task_bounds("j", Axis(column.extent, width), rank + 1)
@@ -175,36 +204,37 @@ class _Gemm:
     @contextmanager
     def _prepacked_panels(self, rank: int) -> Iterator[None]:
         with self._emitter.over(self._config.column, "j", self._config.width, rank) as first:
-            self._find_panel(first)
+            self._weights.point(self._emitter)
+            if self._is_staged:
+                self._decode_panel(first)
+            if self._is_streamed:
+                self._prefetch(first)
             yield
 
-    def _find_panel(self, first: str) -> None:
-        """Points at the current panel of prepacked weights, and prefetches the next one."""
-        emitter, function, gemm = self._emitter, self._emitter.function, self._gemm
-        column, width, dtype = self._config.column, self._config.width, self._panel.dtype
-        panels = index.variable(index.ceildiv(column.extent, width))
-        lane = index.variable(const(width))
-        wanted = index.minimum(add(mul(panels, width), lane), add(column.extent, -1))
-        outer = [var for var in (*self._kernel.counters, *self._outer) if var in gemm.b.free]
-        [body] = substitute([self._packed], {column: wanted})
-        constant = PackedConstant((*outer, panels, *gemm.k, lane), body)
-        weights = function.pointer(constant, dtype, "weights")
-        sizes = [*(axis.extent for axis in outer), build.extent(panels), self._k, const(width)]
-        start = index.offset(outer, index.strides(sizes)[: len(outer)])
-        start = add(start, mul(column, add(self._k, -1)))
-        offset = emitter.poly(polynomials.terms(start), column)
-        panel = emitter.pointers[self._panel] = function.assign("panel", f"at({weights}, {offset})")
-        emitter.padded.add(self._panel)
-        if self._is_streamed:
-            self._prefetch(panel, first)
+    def _decode_panel(self, first: str) -> None:
+        """Decodes the current panel into scratch memory, once for all tiles."""
+        emitter, store = self._emitter, Store(self._panel, (self._offset,), self._b)
+        emitter.panel(self._panel, "decoded", mul(self._k, self._config.width), first)
+        decoding = Kernel(self._gemm.k, (store,))
+        while found := loops.find_division(decoding.roots, decoding.axes):
+            var, coarse, fine = found
+            decoding = loops.reindexed(decoding, {var: add(mul(coarse, fine.extent), fine)})
+        with ExitStack() as nest:
+            for var in decoding.axes:
+                nest.enter_context(emitter.over(var, "k"))
+            emitter.store(*decoding.stores)
 
-    def _prefetch(self, panel: str, first: str) -> None:
+    def _prefetch(self, first: str) -> None:
         """Spreads the prefetch of the next panel over the tiles that use this one.
 
         A single tile is memory-bound, so it alternates between two streams, which is faster.
         """
-        function, rows, width = self._emitter.function, self._config.rows, self._config.width
-        size = estimate(self._k) * width
+        function, rows, (buffer, size) = (
+            self._emitter.function,
+            self._config.rows,
+            self._weights.largest(),
+        )
+        panel, width = self._emitter.pointers[buffer], max(size // estimate(self._k), 2)
         with function.within(0):
             function.line(f"tiles = udiv(m_stop - m_start + {rows - 1}, {rows})")
             function.line(f"pace = where(tiles > 1, udiv({width - 1}, tiles) + 1, {width // 2})")

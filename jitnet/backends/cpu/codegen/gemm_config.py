@@ -21,6 +21,7 @@ from jitnet.compiler.symbolic.shape_env import estimate
 CHUNKS = 1024, 8192  # long, since a tile leaves no registers for partial sums
 
 _MAX_ROWS = 8  # each takes a general register for its pointer
+_BLOCK_VECTORS = 2  # of a tile that has both integer and float accumulators
 _IN_FLIGHT = 8  # FMAs: two units, with a latency of four
 
 
@@ -50,7 +51,7 @@ def waste(length: Expr, step: int) -> float:
 def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[GemmConfig]:
     """Every candidate, with its estimated cycles per vector FMA."""
     register = target.lanes(given.reduction.dtype.itemsize)
-    k = estimate(*(var.extent for var in given.k))
+    k = estimate(*(var.extent for var in (*given.blocks, *given.k)))
     is_computed = isinstance(unwidened(given.a), Load) and not isinstance(unwidened(given.b), Load)
     can_swap = not (given.is_prepacked or int_dot.applies(given) or is_computed)
     for gemm in (given, given.swapped()) if can_swap else (given,):
@@ -66,7 +67,10 @@ def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[Gem
             extra += _jumps(gemm)
             # The width depends only on N, so that all plans share the packed weights.
             vectors = vectors_for(column.extent, register, target)
+            vectors = min(vectors, _BLOCK_VECTORS) if gemm.blocks else vectors
             for rows in _heights(height, vectors, target):
+                if gemm.blocks and rows > _tallest_for_blocks(vectors, target):
+                    continue
                 spare = waste(height, rows) * waste(column.extent, vectors * register)
                 cost = (_rate(rows, vectors) + extra) * spare
                 yield GemmConfig(gemm, column, rows, vectors * register, cost)
@@ -113,6 +117,11 @@ def _jumps(gemm: Contraction) -> float:
 def _tallest(vectors: int, target: Target) -> int:
     """The most rows whose accumulators fit in registers, beside a row of B and a broadcast of A."""
     return min((target.registers - vectors - 1) // vectors, _MAX_ROWS)
+
+
+def _tallest_for_blocks(vectors: int, target: Target) -> int:
+    """The same with two sets of accumulators. A block uses the floats once, so some may spill."""
+    return max((target.registers - 3 * vectors - 2) // (2 * vectors), 3)
 
 
 def _rate(rows: int, vectors: int) -> float:

@@ -1,33 +1,78 @@
-"""Integer GEMMs with dot-product instructions: `pmaddwd`, `pmaddubsw` and VNNI.
+"""Integer GEMMs with dot-product instructions.
 
-Two int16s or four bytes that are adjacent along K are packed into a 32-bit word, and an instruction
-adds the dot product of two words to an int32. For int16 that is exact. For bytes it is exact with
-VNNI; `pmaddubsw` saturates at 16 bits, so it needs reduced-range (7-bit) weights.
+Four bytes or two int16s that are adjacent along K form a 32-bit word, and an instruction adds the
+dot product of two words to an int32. One is used only for operands on which it cannot saturate.
 """
 
 from __future__ import annotations
 
-import functools
+from dataclasses import replace
+from typing import NamedTuple
 
-from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.ir.dtypes import INT8, INT16, INT32, UINT8, DType
-from jitnet.compiler.ir.expr import ONE, ZERO, Expr, Load, Reduce, Var, const, loads
+from jitnet.compiler.ir.expr import ONE, ZERO, Expr, Load, Reduce, Var, const
 from jitnet.compiler.ir.kernel import Buffer
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
+from jitnet.compiler.symbolic.value_ranges import Range, contains, range_of, value_range
 from jitnet.compiler.target import Operand, Repacking
 
-_WORDS = Buffer(-2, INT32)
+WORDS = Buffer(-2, INT32)
 """A's memory, read as packed words."""
+
+_U8, _I8, _I16 = map(range_of, (UINT8, INT8, INT16))
+
+
+class Dot(NamedTuple):
+    """A dot-product intrinsic, and the ranges of the two operands for which it is exact."""
+
+    name: str
+    left: Range
+    right: Range
+    feature: str = ""
+    vector_bytes: int = 0
+
+
+_BYTE_DOTS = (
+    Dot("vpdpbusd512", _U8, _I8, "avx512vnni", 64),
+    Dot("vpdpbusd256", _U8, _I8, "avxvnni", 32),
+    Dot("pmaddubsw512", _U8, (-64, 64), "avx512bw", 64),
+    Dot("pmaddubsw512", (0, 127), _I8, "avx512bw", 64),
+    Dot("pmaddubsw256", _U8, (-64, 64), "avx2", 32),
+    Dot("pmaddubsw256", (0, 127), _I8, "avx2", 32),
+)
+_PAIR_DOT = Dot("dot2_i16", _I16, _I16)
+
+
+class Words(NamedTuple):
+    """A GEMM over packed words."""
+
+    gemm: Contraction
+    dot: Dot
+    is_swapped: bool
+    """Whether B is the instruction's left operand."""
+    lanes: int
+    """The elements in a word."""
+
+
+def byte_dot(a: Range, b: Range, target: Target) -> tuple[Dot, bool] | None:
+    """The target's best instruction for bytes in these ranges, and whether it takes B first."""
+    for dot in _BYTE_DOTS:
+        if dot.vector_bytes == target.vector_bytes and target.has(dot.feature):
+            for left, right, is_swapped in (a, b, False), (b, a, True):
+                if contains(dot.left, left) and contains(dot.right, right):
+                    return dot, is_swapped
+    return None
 
 
 def applies(gemm: Contraction) -> bool:
     """Whether the GEMM accumulates in int32, and both operands fit in int16."""
-    dtypes = {build.unwidened(x).dtype for x in (gemm.a, gemm.b)}
-    return gemm.reduction.dtype == INT32 and dtypes <= {INT8, UINT8, INT16}
+    if gemm.reduction.dtype != INT32 or build.unwidened(gemm.a).dtype not in (INT8, UINT8, INT16):
+        return False
+    return contains(_I16, value_range(gemm.b))
 
 
 def repacking(gemm: Contraction, a: Operand, target: Target) -> Repacking | None:
@@ -45,27 +90,12 @@ def repacking(gemm: Contraction, a: Operand, target: Target) -> Repacking | None
 
 def _element_type(gemm: Contraction, inner: Var, target: Target) -> DType:
     """The narrowest dtype for A's elements, if they are packed along `inner`."""
-    fills_words = index.is_multiple(inner.extent, 4) and inner.extent is not const(4)  # two or more
-    has_bytes = fills_words and _byte_intrinsic(gemm, target)
-    return build.unwidened(gemm.a).dtype if has_bytes else INT16
+    dtype = build.unwidened(gemm.a).dtype
+    has_dot = byte_dot(range_of(dtype), value_range(gemm.b), target)
+    return dtype if has_dot and index.is_multiple(inner.extent, 4) else INT16
 
 
-def _byte_intrinsic(gemm: Contraction, target: Target) -> str | None:
-    """The intrinsic for an exact dot product of bytes, if the target has one."""
-    a, b = map(build.unwidened, (gemm.a, gemm.b))
-    if (a.dtype, b.dtype) != (UINT8, INT8):
-        return None
-    match target.vector_bytes, b:
-        case 64, _ if target.has("avx512vnni"):
-            return "vnni512"
-        case 32, _ if target.has("avxvnni"):
-            return "vnni256"
-        case 32, Load(source) if target.has("avx2") and source.is_reduced_range:
-            return "pmaddubsw"
-    return None
-
-
-def packed(gemm: Contraction, target: Target) -> Contraction | None:
+def as_words(gemm: Contraction, target: Target) -> Words | None:
     """The same GEMM over packed words, if A's layout allows reading it so."""
     load, inner = build.unwidened(gemm.a), gemm.k[-1]
     if not (applies(gemm) and isinstance(load, Load)) or inner in load.mask.free:
@@ -73,32 +103,28 @@ def packed(gemm: Contraction, target: Target) -> Contraction | None:
     is_dense = polynomials.stride(load.index[0], inner) is ONE
     if not is_dense or load.dtype != _element_type(gemm, inner, target):
         return None
-    parts = INT32.itemsize // load.dtype.itemsize
-    count, spare = polynomials.divide(inner.extent, const(parts))
+    lanes = INT32.itemsize // load.dtype.itemsize
+    count, spare = polynomials.divide(inner.extent, const(lanes))
     step = index.variable(count)
-    [offset] = substitute(load.index, {inner: mul(step, parts)})
-    word, misaligned = polynomials.divide(offset, const(parts))
-    if spare is not ZERO or misaligned is not ZERO or not isinstance(step, Var):
+    [offset] = substitute(load.index, {inner: mul(step, lanes)})
+    word, misaligned = polynomials.divide(offset, const(lanes))
+    k = tuple(var for var in (*gemm.k[:-1], step) if isinstance(var, Var))
+    if spare is not ZERO or misaligned is not ZERO or not k:
         return None
-    a = Load(_WORDS, (word,), load.mask)
-    indices = (add(mul(step, parts), n) for n in range(parts))
-    b = _joined([substitute([gemm.b], {inner: k})[0] for k in indices])
-    reduction = Reduce("add", (*gemm.k[:-1], step), build.apply("mul", a, b))
-    return Contraction(reduction, a, b, gemm.m, gemm.n)
+    a = Load(WORDS, (word,), load.mask)
+    b = _joined([substitute([gemm.b], {inner: add(mul(step, lanes), n)})[0] for n in range(lanes)])
+    words = replace(gemm, reduction=Reduce("add", k, build.apply("mul", a, b)), a=a, b=b)
+    found = byte_dot(range_of(load.dtype), value_range(gemm.b), target)
+    return Words(words, *(found or (_PAIR_DOT, False)), lanes)
 
 
 def _joined(parts: list[Expr]) -> Expr:
     """Packs the low bits of `parts` into one word, little-endian."""
-    size = 1 << 32 // len(parts)
+    bits = 32 // len(parts)
     fields = (
-        build.apply("mul", build.apply("and", part, const(size - 1, INT32)), const(size**n, INT32))
+        build.apply(
+            "shl", build.apply("and", part, const(2**bits - 1, INT32)), const(n * bits, INT32)
+        )
         for n, part in enumerate(parts)
     )
-    return functools.reduce(functools.partial(build.apply, "or"), fields)
-
-
-def prepare(emitter: CpuEmitter, gemm: Contraction, target: Target) -> None:
-    """Makes `emitter` read A as words, and accumulate with the dot-product intrinsic."""
-    pointer = emitter.pointer(loads(gemm.a)[-1].source)
-    emitter.pointers[_WORDS] = emitter.function.assign("words", f"as_i32_pointer({pointer})")
-    emitter.multiply_add = _byte_intrinsic(gemm, target) or "dot2_i16"
+    return build.combine("or", fields)

@@ -8,6 +8,11 @@ from functools import partial
 from jitnet.backends.llvm.tiles import Argument, TileType, elementwise, intrinsic
 from jitnet.backends.llvm.vectors import Vector, bits, call, vector_type
 
+_PMADD = {
+    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+}
+
 
 @intrinsic(lambda pointer: pointer.type._replace(dtype="i32*"))
 def as_i32_pointer(_: TileType, pointer: Argument) -> list[Vector]:
@@ -31,9 +36,10 @@ def _pmaddwd(left: Vector, right: Vector, acc: Vector) -> Vector:
 def _pmaddubsw(left: Vector, right: Vector, acc: Vector) -> Vector:
     """`pmaddubsw`, whose pairwise sums saturate at 16 bits, and then `pmaddwd` by ones."""
     operands, kind = (_unpack(x, "i8").value for x in (left, right)), _unpack(acc, "i16").value.type
-    pairs = acc.like(call(acc.builder, "llvm.x86.avx2.pmadd.ub.sw", kind, *operands), "i16")
+    of_bytes, of_pairs = _PMADD[acc.lanes]
+    pairs = acc.like(call(acc.builder, f"llvm.x86.{of_bytes}", kind, *operands), "i16")
     ones, kind = pairs.lift(1).value, acc.value.type
-    return acc + acc.like(call(acc.builder, "llvm.x86.avx2.pmadd.wd", kind, pairs.value, ones))
+    return acc + acc.like(call(acc.builder, f"llvm.x86.{of_pairs}", kind, pairs.value, ones))
 
 
 def _vnni(left: Vector, right: Vector, acc: Vector) -> Vector:
@@ -53,6 +59,6 @@ def _by_registers(function: Callable[..., Vector], lanes: int, *rows: Vector) ->
 
 
 elementwise("dot2_i16", _pmaddwd)
-elementwise("pmaddubsw", partial(_by_registers, _pmaddubsw, 8))
-elementwise("vnni256", partial(_by_registers, _vnni, 8))
-elementwise("vnni512", partial(_by_registers, _vnni, 16))
+for _bits in (256, 512):
+    elementwise(f"pmaddubsw{_bits}", partial(_by_registers, _pmaddubsw, _bits // 32))
+    elementwise(f"vpdpbusd{_bits}", partial(_by_registers, _vnni, _bits // 32))

@@ -15,8 +15,9 @@ from jitnet.compiler.analysis.loops import (
     subexpressions,
     trip_count,
 )
+from jitnet.compiler.analysis.quantized import as_quantized
 from jitnet.compiler.analysis.segments import segments
-from jitnet.compiler.ir.dtypes import BOOL, is_float
+from jitnet.compiler.ir.dtypes import BOOL, is_float, is_integer
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -153,6 +154,8 @@ def _reason_against(
         return "a loop reads it"
     if any(load.free & group.k for load in reads):
         return None if _is_computed_when_packed(node, group, reads) else "a contraction reads it"
+    if group.k and _quantizes(node):
+        return "it is narrower than what it reads"
     if len(group.seen) + len(parts) * len(reads) > _MAX_KERNEL_SIZE and len(group.seen) > 1:
         return "its consumer has reached the size limit"
     if any(is_unwieldy(i) for load in reads for i in load.args):
@@ -201,6 +204,22 @@ def _is_computed_when_packed(node: Compute, group: Group, reads: Sequence[Load])
     if not (old and new and is_float(node.dtype)):
         return False
     return new.a is old.a and not new.is_prepacked and trip_count(new.m) <= _FEW_ROWS
+
+
+def _quantizes(node: Compute) -> bool:
+    """Whether `node` rounds computed floats to bytes, so that it is the cheaper one to store."""
+    is_byte = is_integer(node.dtype) and node.dtype.itemsize == 1
+    return is_byte and any(isinstance(x, Compute) and is_float(x.dtype) for x in node.sources)
+
+
+def runs_on_integers(node: Node, group: Group, reads: Sequence[Load]) -> bool:
+    """Whether `group` is a quantized GEMM, and `node` a step from the bytes of A to its values."""
+    if not (group.gemm and group.cost_model.has_integer_dots and node.scope is group.scope):
+        return False
+    if len(reads) > 1 or reads[0].free.isdisjoint(group.k):
+        return False
+    gemm = as_contraction(group.gemm, group.kernel.axes)
+    return bool(gemm and (found := as_quantized(gemm)) and node in found.a.through)
 
 
 def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:

@@ -5,8 +5,8 @@
 Nodes are pure, so inlining is always safe. From the outputs backwards, a value is inlined unless
 that would repeat real work. So a reduction fuses if each element is needed once, or once per row; a
 GEMM takes a pointwise epilogue; and only views fuse into a GEMM's operands, unless it packs them
-just once. A materialized value is stored by its first consumer if that visits each element once,
-and otherwise by its own kernel.
+just once, or runs on the integers that they dequantize. A materialized value is stored by its first
+consumer if that visits each element once, and otherwise by its own kernel.
 """
 
 from __future__ import annotations
@@ -115,6 +115,9 @@ class Fuser:
 
     def place(self, node: Node) -> None:
         readers = self._readers.pop(node, {})
+        for group in [x for x in readers if cost.runs_on_integers(node, x, readers[x])]:
+            assert isinstance(node, Compute)
+            self._note(group, group.inline(node, *readers.pop(group)))
         match node:
             case Compute() if (flash := self._flash_gemms.get(node)) and flash.weights is node:
                 self.inline(replace(node, body=flash.formula), readers, None)

@@ -12,12 +12,13 @@ from dataclasses import replace
 
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import Attention, BackToBackGemm, matched
-from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.ir.expr import Reduce, Var, variables
+from jitnet.compiler.analysis.contraction import Contraction, match_contraction
+from jitnet.compiler.ir.expr import Expr, Load, Reduce, Var, variables
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.passes.layout.strides import Layouts, Piece, by_distance
-from jitnet.compiler.symbolic import index
+from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul
+from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _LANES = 8  # of the vectors in which the readers of a GEMM's result would run
@@ -26,12 +27,20 @@ _LANES = 8  # of the vectors in which the readers of a GEMM's result would run
 def split_divided_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:
     """Splits each loop that an index divides by a factor of its extent, and matches the result."""
     split = kernel
-    while found := loops.find_division(split.roots, _splittable(split, layouts)):
+    while found := loops.find_division(_without_weights(split), _splittable(split, layouts)):
         var, coarse, fine = found
         split = loops.reindexed(split, {var: add(mul(coarse, fine.extent), fine)})
     split = matched(split)
     loses_attention = kernel.is_flash and not split.pattern  # its keys need a single loop
     return [Piece(matched(kernel) if loses_attention else split)]
+
+
+def _without_weights(kernel: Kernel) -> Sequence[Expr]:
+    """The roots, but for a formula that is prepacked, whose indices cost nothing at run time."""
+    gemm = None if kernel.is_flash else match_contraction(kernel)
+    if not gemm or isinstance(build.unwidened(gemm.b), Load) or not gemm.is_prepacked:
+        return kernel.roots
+    return rewrite(kernel.roots, done={gemm.b: gemm.a})
 
 
 def _splittable(kernel: Kernel, layouts: Layouts) -> set[Var]:

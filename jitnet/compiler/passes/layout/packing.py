@@ -10,14 +10,14 @@ one, only pads with zeros.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of
 from jitnet.compiler.analysis.loops import bound_by, inner_loops, stride_hint, trip_count
 from jitnet.compiler.analysis.scatters import columns_of, is_scatter
-from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, loads, variables
+from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Source, Var, loads, variables
 from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.flatten import assign_strides
@@ -26,7 +26,7 @@ from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
-from jitnet.compiler.target import Operand, Repacking
+from jitnet.compiler.target import Operand
 
 _MIN_REUSE = 64  # uses of an element that repay its copy
 _MIN_GATHERS, _MIN_LANES = 2, 8  # the same for a gathered element; and the length of its vectors
@@ -48,10 +48,18 @@ def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] |
         (gemm := gemm_of(kernel)) and (load := _plain_load(value := gemm.a if is_a else gemm.b))
     ):
         return None
+    if gemm.blocks or load.mask not in (TRUE, build.inside(load.index, source_of(load).shape)):
+        return None
     inner = layouts.memory_order(gemm.k, gemm.a)[-1]
     operand = Operand(load, layouts.offset(load.source, load.index), inner, is_a)
-    wanted = layouts.cost_model.repacking(kernel, gemm, operand)
-    return _packed(kernel, value, load, gemm.k, wanted) if wanted else None
+    if not (wanted := layouts.cost_model.repacking(kernel, gemm, operand)):
+        return None
+    loops = kernel.axes, gemm.k, wanted.along
+    found = packed_copy(load.source, load.index, *loops, lambda x, _: build.cast(x, wanted.dtype))
+    if not found:
+        return None
+    roots = rewrite(kernel.roots, done={value: build.cast(found[1], value.dtype)})
+    return [found[0], Piece(matched(kernel.with_roots(roots)))]
 
 
 def pack_reused(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
@@ -192,27 +200,34 @@ def _bound(position: Expr, loops: Collection[Expr], upper: bool) -> Expr | None:
     return bound and add(sub(position, own), bound)
 
 
-def _packed(
-    kernel: Kernel, value: Expr, load: Load, k: Sequence[Var], wanted: Repacking
-) -> list[Piece] | None:
-    """A kernel that copies all that `load` reads, padding included; then `kernel` reading that."""
-    source, loops = source_of(load), {*kernel.axes, *k}
-    ends = [[_bound(i, loops, upper) for i in load.index] for upper in (False, True)]
-    if load.mask not in (TRUE, build.inside(load.index, source.shape)) or None in ends[0] + ends[1]:
+def packed_copy(
+    source: Source,
+    position: Sequence[Expr],
+    outer: Sequence[Var],
+    k: Sequence[Var],
+    along: Var | None,
+    element: Callable[[Expr, Expr], Expr],
+) -> tuple[Piece, Expr] | None:
+    """A kernel that copies all that the loops read at `position`, and the load of that copy.
+
+    `element` gives each value from the source's, which is zero in the padding, and from the
+    condition that it is not padding. The copy is contiguous `along` an axis, by default one of `k`.
+    """
+    assert isinstance(source, Node)
+    ends = [[_bound(i, {*outer, *k}, upper) for i in position] for upper in (False, True)]
+    if None in ends[0] + ends[1]:
         return None
     lows, highs = ([end for end in side if end is not None] for side in ends)
     shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
-    copy, axes = Temporary(shape, wanted.dtype), tuple(map(index.variable, shape))
-    position = tuple(map(add, axes, lows))
-    element = build.load(source, position, build.inside(position, source.shape))
+    axes = tuple(map(index.variable, shape))
+    inside = build.inside(at := tuple(map(add, axes, lows)), source.shape)
+    value = element(build.load(source, at, inside), inside)
     # K axes go last, and whole ones after sliding windows. A batch axis stays in front.
-    summed = [n for n, i in enumerate(load.index) if not i.free.isdisjoint(k)]
-    ranks = {axes[n]: 1 + (load.index[n] in k) for n in summed if n or summed == [0]}
-    ranks |= {axis: 3 for axis, i in zip(axes, load.index, strict=True) if wanted.along in i.free}
+    summed = [n for n, i in enumerate(position) if not i.free.isdisjoint(k)]
+    ranks = {axes[n]: 1 + (position[n] in k) for n in summed if n or summed == [0]}
+    ranks |= {axis: 3 for axis, i in zip(axes, position, strict=True) if along in i.free}
     order = sorted((a for a in axes if isinstance(a, Var)), key=lambda a: ranks.get(a, 0))
-    copying = Kernel(tuple(order), (Store(copy, axes, build.cast(element, wanted.dtype)),))
-    packed = build.cast(Load(copy, tuple(map(sub, load.index, lows)), TRUE), value.dtype)
-    return [
-        Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides),
-        Piece(matched(kernel.with_roots(rewrite(kernel.roots, done={value: packed})))),
-    ]
+    copy = Temporary(shape, value.dtype)
+    copying = Kernel(tuple(order), (Store(copy, axes, value),))
+    piece = Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides)
+    return piece, Load(copy, tuple(map(sub, position, lows)), TRUE)

@@ -29,11 +29,20 @@ from jitnet.kernels.movement import (
     transpose,
 )
 from jitnet.kernels.pooling import avg_pool, sum_pool
-from jitnet.kernels.quantization import dequantize, quantize, quantize_dynamic, unpack
+from jitnet.kernels.quantization import (
+    dequantize,
+    quantize,
+    quantize_dynamic,
+    round_by_blocks,
+    unpack,
+)
 from jitnet.kernels.reductions import mean
 from jitnet.kernels.utils.axes import replaced
 from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Operand, Value
+from jitnet.lang.tracing import current
+
+_INT8 = 4  # an `accuracy_level`
 
 
 def _real(q: Value, scale: Value, zero: Value | None) -> Value:
@@ -224,7 +233,6 @@ def _leading(x: Value, shape: Sequence[int]) -> Value:
     return jl.compute(shape, lambda *index: x[index])
 
 
-# `accuracy_level` is a lower bound on precision, and float32 meets every level.
 @converts("MatMulNBits", domain=MICROSOFT, bits=(2, 4, 8), weight_prepacked=(0,))
 def matmul_n_bits(
     x: Value,
@@ -241,7 +249,11 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    """The weights are N rows of K values, quantized by blocks or by the given `groups`."""
+    """The weights are N rows of K values, quantized by blocks or by the given `groups`.
+
+    `accuracy_level` is a lower bound on precision. Level 4 allows int8 activations, which are
+    taken where they make this an integer GEMM.
+    """
     blocks = -(-K // block_size)
     if packed.size == 0:  # an omitted projection
         expected = N, blocks, block_size * bits // 8
@@ -263,7 +275,16 @@ def matmul_n_bits(
 
     zero: Operand = 2 ** (bits - 1) if zeros is None else for_each_weight(zeros)
     weights = dequantize(_leading(q, (N, K)), for_each_weight(scales), zero)
+    is_affine = groups is None and (zeros is None or zeros.dtype == "uint8")
+    fills_blocks = x.shape[-1:] == (K,) and K % block_size == 0
+    if accuracy_level == _INT8 and is_affine and fills_blocks and _has_integer_gemm():
+        return jl.cast(linear(round_by_blocks(x, block_size), weights, bias), x.dtype)
     return linear(x, jl.cast(weights, x.dtype), bias)
+
+
+def _has_integer_gemm() -> bool:
+    trace = current()
+    return trace.modes is None and not str(trace.device).startswith("cuda")
 
 
 @converts("GatherBlockQuantized", domain=MICROSOFT, bits=(2, 4, 8))

@@ -40,7 +40,7 @@ class GemmTiles(NamedTuple):
 
 def configure(plain: Kernel, target: Target) -> Kernel:
     """Collapses a GEMM's K axes and records its `tiles`, unless plain loops suit it better."""
-    if (gemm := gemm_of(kernel := matched(merge_reductions(plain)))) is None:
+    if (gemm := gemm_of(kernel := matched(merge_reductions(plain)))) is None or gemm.blocks:
         return plain
     operands = GemmOperands.of(kernel, gemm, config.select_atom(kernel, gemm, target)[1])
     costs = functools.cache(functools.partial(_costs, kernel, gemm, operands, target))

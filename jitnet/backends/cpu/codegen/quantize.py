@@ -1,0 +1,39 @@
+"""Matches quantization by a constant scale, for an intrinsic that needs no division."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jitnet.compiler.ir.dtypes import FLOAT32, INT32, is_integer
+from jitnet.compiler.ir.expr import Apply, Const, Expr
+
+_SCALES = 2.0**-60, 2.0**60  # for which no step of the intrinsic underflows or overflows
+_LARGEST = 1 << 16
+
+
+class Quantization(NamedTuple):
+    """`clip(round(value / scale) + zero, low, high)`, converted to an integer."""
+
+    value: Expr
+    scale: float
+    zero: int
+    low: int
+    high: int
+
+
+def as_quantization(expr: Expr) -> Quantization | None:
+    """Matches `expr`, if the intrinsic gives the same bits."""
+    match expr:
+        case Apply("cast", (Apply("minimum", (Apply("maximum", (moved, low)), high)),), dtype):
+            if not (is_integer(dtype) and (dtype == INT32 or dtype.itemsize < 4)):
+                return None
+        case _:
+            return None
+    match moved:
+        case Apply("add", (Apply("round", (Apply("div", (value, Const(value=scale))),)), zero)):
+            ends = [x.value for x in (zero, low, high) if isinstance(x, Const)]
+            are_whole = len(ends) == 3 and all(abs(x) <= _LARGEST and x == int(x) for x in ends)
+            is_usual = value.dtype == FLOAT32 and _SCALES[0] < scale < _SCALES[1]
+            if are_whole and is_usual and ends[1] <= ends[2]:
+                return Quantization(value, scale, *map(int, ends))
+    return None

@@ -1,0 +1,31 @@
+"""The intrinsic that quantizes by a constant scale. A division would bound int8 layers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from jitnet.backends.llvm import arithmetic
+from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
+from jitnet.backends.llvm.vectors import Vector
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
+
+
+@intrinsic(lambda value, *_: value.type._replace(dtype="i32"))
+def quantize(_: TileType, value: Argument, bits: Argument, *ends: Argument) -> list[Vector]:
+    """`quantize(x, bits, zero, low, high)`: `i32(clip(rint(x / scale) + zero, low, high))`.
+
+    The scale is given by its bits. Two FMAs correct the product with its reciprocal to the exact
+    quotient (Markstein's method). They need a finite `x`, and so it is clipped first.
+    """
+    scale, (zero, low, high) = np.int32(bits.literal).view(np.float32), (x.literal for x in ends)
+    least, most = (float(np.float32(end - zero) * scale) for end in (low, high))
+    inverse, offset = float(np.float32(1) / scale), int(np.float32(_ROUNDER).view(np.int32))
+
+    def row(x: Vector) -> Vector:
+        clipped = arithmetic.minimum(arithmetic.maximum(x, x.lift(least)), x.lift(most))
+        guess = clipped * inverse
+        quotient = guess.fma(-float(scale), clipped).fma(inverse, guess)
+        return x.compare("==", x).select((quotient + _ROUNDER).bitcast("i32") + (zero - offset), 0)
+
+    return [row(x) for x in value.rows]
