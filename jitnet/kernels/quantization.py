@@ -95,10 +95,14 @@ def quantize_dynamic(x: Value) -> tuple[Value, Value, Value]:
 
 @jl.define
 def round_by_blocks(x: Value, block_size: int) -> Value:
-    """`x` as float32, after quantizing each block of its last axis to symmetric int8."""
+    """`x` as float32, after quantizing each block of its last axis to symmetric int8.
+
+    Its gradient is that of `x` itself.
+    """
     blocks = reshape(widened(x), (*x.shape[:-1], x.shape[-1] // block_size, block_size))
     scale = amax(jl.abs(blocks), -1, keepdims=True) / 127
-    return reshape(dequantize(quantize(blocks, scale, dtype="int8"), scale), x.shape)
+    rounded = dequantize(quantize(blocks, scale, dtype="int8"), scale)
+    return reshape(jl.straight_through(rounded, blocks), x.shape)
 
 
 @jl.define

@@ -22,6 +22,8 @@ QUICK = [
     ("nest", "reference", range(20)),
     ("transform", "reference", range(4)),
     ("integers", "cpu", range(3)),
+    ("quantized", "reference", range(40)),
+    ("quantized", "cpu", range(8)),
     ("recurrence", "cpu", range(2)),
     ("filter", "cpu", range(43, 45)),  # the second runs Winograd between guard pages
     ("tiles", "sm_90", range(3, 5)),

@@ -19,7 +19,7 @@ from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.compiler.options import OPTIONS
 from jitnet.testing import check_gradients
 
-from . import attention, gemms, graphs, guards, mutations, nests, transforms
+from . import attention, gemms, graphs, guards, mutations, nests, quantized, transforms
 
 TILE_SIZES = (1, 3, 24, 40, 72, 136, 256, 264)
 TILE_SIZES += tuple(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1))
@@ -153,6 +153,7 @@ KINDS = {
     "index": check_index_program,
     "tiles": check_tiled_program,
     "integers": gemms.check_integers,
+    "quantized": quantized.check_quantized,
     "recurrence": gemms.check_recurrence,
     "filter": gemms.check_filter,
     "graph": check_graph,
@@ -168,7 +169,7 @@ KINDS = {
     "layer-list": mutations.check_layer_list,
 }
 PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
-PROGRAMS += ["integers", "recurrence", "filter", *["nest"] * 4, *["transform"] * 2]
+PROGRAMS += ["integers", "quantized", "recurrence", "filter", *["nest"] * 4, *["transform"] * 2]
 FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 
@@ -211,6 +212,8 @@ def circumstances(seed, device):
             "min_block_mask": 0,
             "sort_tile": 256,
             "min_unstored_operand": 0,
+            "min_encoded": 2,
+            "min_encoded_operand": 0,
             "block_rows": pick([4, 8]),
             "block_columns": pick([4, 16]),
             "min_masked_length": 8,

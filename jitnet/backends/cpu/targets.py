@@ -37,7 +37,7 @@ class Target(NamedTuple):
 
 ARCHITECTURES = {
     "avx2": Target("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2,+fma,+f16c", 32, 16),
-    "avx512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512bw,+fma,+f16c", 64, 32),
+    "avx512": Target("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx2,+avx512bw,+fma,+f16c", 64, 32),
     "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32),
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler.ir.dtypes import INT64
@@ -182,6 +182,18 @@ def find_division(roots: Sequence[Expr], loops: Collection[Var]) -> tuple[Var, V
                 coarse, fine = (Var(next(serials), length) for length in (outer, inner))
                 return var, coarse, fine
     return None
+
+
+def split_divided(
+    kernel: Kernel,
+    splittable: Callable[[Kernel], Collection[Var]],
+    searched: Callable[[Kernel], Sequence[Expr]] = lambda kernel: kernel.roots,
+) -> Kernel:
+    """`kernel` with each of its `splittable` loops split where an index divides it."""
+    while found := find_division(searched(kernel), splittable(kernel)):
+        var, coarse, fine = found
+        kernel = reindexed(kernel, {var: add(mul(coarse, fine.extent), fine)})
+    return kernel
 
 
 def merges(roots: Sequence[Expr], loops: Sequence[Var]) -> dict[Expr, Expr]:

@@ -47,11 +47,15 @@ def as_decoder(node: Compute) -> Expr | None:
     if not body.reads or len(parts) > _MAX_FORMULA or not all(map(_is_cheap, parts)):
         return None
     stored = encoding.leaves(body, axes)
-    codes = (x for x in stored if x.elements * x.bits >= size and x.bits <= encoding.WORD_BITS)
-    is_encoded = any(is_integer(x.value.dtype) or is_half(x.value.dtype) for x in codes)
-    if is_encoded and _MIN_GROWTH * encoding.size(stored) <= size * bit_width(node.dtype):
+    is_smaller = _MIN_GROWTH * encoding.size(stored) <= size * bit_width(node.dtype)
+    if is_smaller and any(_is_code(leaf.value, leaf.bits) for leaf in stored):
         return rewrite([body], _with_narrow_scales, enter=lambda expr: expr.reads)[0]
-    return None
+    is_bytes = all(is_integer(x.dtype) and x.dtype.itemsize == 1 for x in (node, *node.sources))
+    return body if is_bytes else None  # a folded copy would be kept beside the packed one
+
+
+def _is_code(value: Expr, bits: int) -> bool:
+    return is_half(value.dtype) or (is_integer(value.dtype) and bits <= encoding.WORD_BITS)
 
 
 def _is_cheap(part: Expr) -> bool:

@@ -74,8 +74,8 @@ def _unwrapped(expr: Expr, args: list[Range]) -> Range | None:
         case Load(source), _ if source.is_reduced_range:
             return -64, 64
         case Poly(terms), _ if all(len(monomial) <= 1 for monomial, _ in terms):
-            of = {(atom,): span for atom, span in zip(expr.args, args, strict=True)}
-            ends = [sorted(k * end for end in of.get(monomial, (1, 1))) for monomial, k in terms]
+            of = dict(zip(expr.args, args, strict=True))
+            ends = [sorted(k * end for end in (of[m[0]] if m else (1, 1))) for m, k in terms]
             return sum(low for low, _ in ends), sum(high for _, high in ends)
         case Apply("cast"), [only]:
             return only

@@ -32,7 +32,7 @@ def sources(function, *operands):
 def test_small_integers_multiply_in_pairs_and_never_saturate(types, depth):
     a, b = extremes(types[0], 7, depth), extremes(types[1], depth, 37)
     matmul = jn.jit(int32_matmul)
-    assert bool(re.search("dot2_i16|vnni", sources(matmul, a, b))) == (depth % 2 == 0)
+    assert bool(re.search("dot2_i16|vpdpbusd", sources(matmul, a, b))) == (depth % 2 == 0)
     np.testing.assert_array_equal(matmul(a, b), int32_matmul(a, b))
 
 

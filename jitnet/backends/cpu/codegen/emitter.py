@@ -16,13 +16,14 @@ from jitnet.backends.cpu.codegen.quantize import Quantization, as_quantization
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.codegen.vectorize import SQUARE, can_transpose
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.ir.dtypes import BOOL, INT32, short_name
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, short_name
 from jitnet.compiler.ir.expr import ONE, TRUE, Apply, Expr, Load, Reduce, Source, Var
 from jitnet.compiler.ir.kernel import Buffer, Kernel
 from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import add
 from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.compiler.symbolic.shape_env import estimate, upper_bound
+from jitnet.compiler.symbolic.value_ranges import value_range
 
 
 class CpuEmitter(Emitter):
@@ -150,6 +151,8 @@ class CpuEmitter(Emitter):
     def _load(self, load: Load) -> str:
         function, [offset] = self.function, load.index
         lanes = function.lanes(load.free)
+        if lanes and (text := self._lookup(load, lanes)):
+            return text
         is_plain = not load.mask.reads and function.rows(load.free) == 1 and not offset.reads
         if lanes is None or not is_plain or self.lane_stride(offset, lanes) is not None:
             return super()._load(load)
@@ -172,6 +175,23 @@ class CpuEmitter(Emitter):
             is_contiguous += f" & ({lanes.remaining} >= {width})"
         scattered = f"{self.value(offset)}, {self._active(load.mask, lanes)}"
         return f"load_or_gather({pointer}, {self.value(first)}, {is_contiguous}, {scattered})"
+
+    def _lookup(self, load: Load, lanes: Lanes) -> str | None:
+        """A load from a table of up to 16 floats, as for a 4-bit codebook, by a permutation."""
+        function, [offset], register = self.function, load.index, self._target.lanes(4)
+        if not (offset.reads and load.mask is TRUE and load.dtype == FLOAT32):
+            return None
+        low, high = value_range(offset)
+        can_permute = self._target.has({8: "avx2", 16: "avx512bw"}.get(register, "none"))
+        if not (load.source.constant and can_permute and 0 <= low <= high < 16):
+            return None
+        if lanes.width % register:
+            return None
+        with function.within(0):
+            if not (table := function.find(key := (load.source, high))):
+                text = f"load({self.pointer(load.source)}, 0, 16, {high + 1})"
+                table = function.blocks[0].values[key] = function.assign("table", text)
+        return f"lookup({table}, {self.value(offset)}, {register})"
 
     def _in_lane(self, offset: Expr, lanes: Lanes, lane: int) -> Expr:
         """`offset` in one lane, as a scalar."""

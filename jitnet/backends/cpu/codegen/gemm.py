@@ -18,13 +18,10 @@ from jitnet.backends.cpu.codegen.microkernel import MicroKernel
 from jitnet.backends.cpu.codegen.panels import Panels
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.analysis import encoding, loops
-from jitnet.compiler.constants import is_constant
+from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
-    Apply,
-    Expr,
     Load,
     Reduce,
     Var,
@@ -32,19 +29,18 @@ from jitnet.compiler.ir.expr import (
     loads,
     serials,
     variables,
-    walk,
 )
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, product
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate, upper_bound
-from jitnet.compiler.symbolic.value_ranges import value_range
 
 _A_BYTES = 192 << 10  # of A, which stay in L2 across panels
 _A_BYTES_REPACKING = 8 << 20  # more, if each block of M packs B again
 _GROUP_BYTES, _MAX_PANELS = 1 << 20, 16  # that a task packs at once
 _SHORT_K = 128  # up to which writing the result bounds the speed, so that goes row by row
+_FEW_TILES = 2  # along M, up to which each decodes the weights for itself
 _UNROLL = 8  # steps that decode one word, or one block
 _STREAMED = 512 << 10  # bytes of weights beyond which they are assumed to miss the cache
 
@@ -56,40 +52,33 @@ def schedule(kernel: Kernel, config: GemmConfig, target: Target) -> tuple[CpuEmi
     return emitter, emitter.grid(index.floordiv(steps, const(4)))
 
 
+def _k_loops(kernel: Kernel) -> Sequence[Var]:
+    return loops.bound_by(loops.inner_loops(kernel)[0])
+
+
 class _Gemm:
     def __init__(self, kernel: Kernel, config: GemmConfig, target: Target) -> None:
-        given, column = config.gemm, config.column
-        self._words = words = int_dot.as_words(given, target)
+        given, column, words = config.gemm, config.column, int_dot.as_words(config.gemm, target)
         self._config, self._gemm = config, words.gemm if words else given
         gemm = self._gemm
         self._outer = [axis for axis in kernel.axes if axis not in (*gemm.m, column)]
         self._k = product(var.extent for var in (*gemm.blocks, *gemm.k))
         self._pitch = add(self._k, 1)  # so panels start in different cache sets
-        self._weights = Panels([*kernel.counters, *self._outer], column, config.width)
         self._panel = Buffer(-1, gemm.b.dtype)
-        k = index.offset(gemm.k, index.strides([var.extent for var in gemm.k]))
         # The panel's pointer is offset by minus its first column, so the column indexes it.
-        self._offset = add(mul(k, config.width), column)
-
-        self._b, self._is_decoded = self._read_b()
-        has_many_rows = loops.trip_count(gemm.m) > 2 * config.rows
-        self._is_staged = not given.is_prepacked or (
-            self._is_decoded and has_many_rows and not words
-        )
-        weights = loops.trip_count(variables(gemm.b)) * build.unwidened(self._b).dtype.itemsize
-        self._is_streamed = given.is_prepacked and (weights > _STREAMED or self._is_decoded)
-        b = Load(self._panel, (self._offset,), TRUE) if self._is_staged else self._b
-        term = build.apply("mul", *((b, gemm.a) if words and words.is_swapped else (gemm.a, b)))
-        done = {given.reduction: Reduce("add", gemm.k, term), **self._block_constants(kernel)}
-        roots = rewrite(kernel.roots, done=done)
+        self._offset = add(mul(index.ravel(gemm.k), config.width), column)
+        self._weights = Panels([*kernel.counters, *self._outer], column, config.width)
+        self._b, is_encoded = gemm.b, False
+        if given.is_prepacked:
+            self._b, is_encoded = self._weights.operand(given, words)
+        has_many_rows = loops.trip_count(gemm.m) > _FEW_TILES * config.rows
+        self._is_staged = not given.is_prepacked or (is_encoded and has_many_rows and not words)
+        size = loops.trip_count(variables(gemm.b)) * build.unwidened(self._b).dtype.itemsize
+        self._is_streamed = given.is_prepacked and (size > _STREAMED or is_encoded)
         self._row = Var(next(serials), product(axis.extent for axis in gemm.m))
-        rows = index.unravel(self._row, [axis.extent for axis in gemm.m])
-        roots = substitute(roots, dict(zip(gemm.m, rows, strict=True)))
-        self._kernel = loops.merge_reductions(kernel.with_roots(roots))
-        unrolls = bool(gemm.blocks) or (self._is_decoded and not self._is_staged)
-        while unrolls and (found := loops.find_division(self._kernel.roots, self._k_loops())):
-            var, coarse, fine = found
-            self._kernel = loops.reindexed(self._kernel, {var: add(mul(coarse, fine.extent), fine)})
+        self._kernel = self._over_panels(kernel, bool(words and words.is_swapped))
+        if unrolls := bool(gemm.blocks) or (is_encoded and not self._is_staged):
+            self._kernel = loops.split_divided(self._kernel, _k_loops)
 
         self._emitter = emitter = MicroKernel(kernel, [*self._kernel.roots, self._b], target)
         emitter.has_blocks, emitter.unroll = bool(gemm.blocks), _UNROLL if unrolls else 1
@@ -99,38 +88,16 @@ class _Gemm:
             name = emitter.function.assign("words", f"as_i32_pointer({pointer})")
             emitter.pointers[int_dot.WORDS] = name
 
-    def _k_loops(self) -> list[Var]:
-        return [*loops.bound_by(loops.inner_loops(self._kernel)[0])]
-
-    def _read_b(self) -> tuple[Expr, bool]:
-        """B as the kernel reads it, and whether that decodes it from a more compact form."""
-        given, gemm, place = self._config.gemm, self._gemm, self._weights.place
-        k = (*gemm.blocks, *gemm.k)
-        if not given.is_prepacked:
-            return gemm.b, False
-        if self._words:
-            (low, high), lanes = value_range(given.b), self._words.lanes
-            bits = 1 << (high.bit_length() - 1).bit_length()
-            if low >= 0 and bits < encoding.WORD_BITS // lanes:
-                return encoding.bit_fields(gemm.b, k, bits, lanes, place), True
-        elif gemm.is_encoded:
-            return encoding.decoder(gemm.b, k, self._config.column, place), True
-        return build.cast(place(k, build.unwidened(gemm.b), k), gemm.b.dtype), False
-
-    def _block_constants(self, kernel: Kernel) -> dict[Expr, Expr]:
-        """Prepacks the scales and zero points that each block reads."""
-        gemm, column = self._config.gemm, self._config.column
-        axes = [x for x in variables(gemm.b) if x not in gemm.k]
-
-        def is_packed(expr: Expr) -> bool:
-            return column in expr.free and is_constant(expr, axes)
-
-        def parts(expr: Expr) -> Sequence[Expr]:
-            return expr.args if isinstance(expr, Apply) and not is_packed(expr) else ()
-
-        found = walk([loops.inner_loops(kernel)[-1].args[-1]], parts) if gemm.blocks else ()
-        place = self._weights.place
-        return {x: encoding.decoder(x, gemm.blocks, column, place) for x in found if is_packed(x)}
+    def _over_panels(self, kernel: Kernel, is_swapped: bool) -> Kernel:
+        """`kernel` reading B from panels, and with one variable for all of M."""
+        given, gemm = self._config.gemm, self._gemm
+        b = Load(self._panel, (self._offset,), TRUE) if self._is_staged else self._b
+        term = build.apply("mul", *((b, gemm.a) if is_swapped else (gemm.a, b)))
+        done = self._weights.block_constants(given, kernel) if given.blocks else {}
+        roots = rewrite(kernel.roots, done=done | {given.reduction: Reduce("add", gemm.k, term)})
+        rows = index.unravel(self._row, [axis.extent for axis in gemm.m])
+        roots = substitute(roots, dict(zip(gemm.m, rows, strict=True)))
+        return loops.merge_reductions(kernel.with_roots(roots))
 
     def emit(self) -> CpuEmitter:
         emitter, config, itemsize = self._emitter, self._config, self._gemm.a.dtype.itemsize
@@ -215,10 +182,7 @@ class _Gemm:
         """Decodes the current panel into scratch memory, once for all tiles."""
         emitter, store = self._emitter, Store(self._panel, (self._offset,), self._b)
         emitter.panel(self._panel, "decoded", mul(self._k, self._config.width), first)
-        decoding = Kernel(self._gemm.k, (store,))
-        while found := loops.find_division(decoding.roots, decoding.axes):
-            var, coarse, fine = found
-            decoding = loops.reindexed(decoding, {var: add(mul(coarse, fine.extent), fine)})
+        decoding = loops.split_divided(Kernel(self._gemm.k, (store,)), lambda x: x.axes)
         with ExitStack() as nest:
             for var in decoding.axes:
                 nest.enter_context(emitter.over(var, "k"))

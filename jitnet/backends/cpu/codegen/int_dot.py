@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import INT8, INT16, INT32, UINT8, DType
 from jitnet.compiler.ir.expr import ONE, ZERO, Expr, Load, Reduce, Var, const
 from jitnet.compiler.ir.kernel import Buffer
@@ -92,7 +93,8 @@ def _element_type(gemm: Contraction, inner: Var, target: Target) -> DType:
     """The narrowest dtype for A's elements, if they are packed along `inner`."""
     dtype = build.unwidened(gemm.a).dtype
     has_dot = byte_dot(range_of(dtype), value_range(gemm.b), target)
-    return dtype if has_dot and index.is_multiple(inner.extent, 4) else INT16
+    fills_words = index.is_multiple(inner.extent, 4) and trip_count(gemm.k) > 4  # two or more
+    return dtype if has_dot and fills_words else INT16
 
 
 def as_words(gemm: Contraction, target: Target) -> Words | None:

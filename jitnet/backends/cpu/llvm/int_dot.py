@@ -49,16 +49,16 @@ def _vnni(left: Vector, right: Vector, acc: Vector) -> Vector:
     return acc.like(call(acc.builder, name, acc.value.type, acc.value, *operands))
 
 
-def _by_registers(function: Callable[..., Vector], lanes: int, *rows: Vector) -> Vector:
+def by_registers(function: Callable[..., Vector], lanes: int, *rows: Vector) -> Vector:
     """Applies `function` to each register of `rows`. LLVM cannot split a target intrinsic."""
     if (count := rows[0].lanes) <= lanes:
         return function(*rows)
     sides = range(count // 2), range(count // 2, count)
-    low, high = (_by_registers(function, lanes, *(x.extract(side) for x in rows)) for side in sides)
+    low, high = (by_registers(function, lanes, *(x.extract(side) for x in rows)) for side in sides)
     return low.concat(high)
 
 
 elementwise("dot2_i16", _pmaddwd)
 for _bits in (256, 512):
-    elementwise(f"pmaddubsw{_bits}", partial(_by_registers, _pmaddubsw, _bits // 32))
-    elementwise(f"vpdpbusd{_bits}", partial(_by_registers, _vnni, _bits // 32))
+    elementwise(f"pmaddubsw{_bits}", partial(by_registers, _pmaddubsw, _bits // 32))
+    elementwise(f"vpdpbusd{_bits}", partial(by_registers, _vnni, _bits // 32))

@@ -40,13 +40,13 @@ def use_integer_gemm(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     gemm = gemm_of(kernel)
     if not (gemm and layouts.cost_model.has_integer_dots and (found := as_quantized(gemm))):
         return None
-    splits = {
+    splits: dict[Expr, Expr] = {
         var: add(mul(index.variable(index.ceildiv(var.extent, n)), n), index.variable(const(n)))
         for var, n in found.block.items()
         if 1 < n < trip_count([var])
     }
     if splits:
-        return use_integer_gemm(matched(reindexed(kernel, {**splits})), layouts)
+        return use_integer_gemm(matched(reindexed(kernel, splits)), layouts)
     k = [var for var in gemm.k if found.block[var] > 1]
     return _IntegerGemm(kernel, gemm, k, layouts).rewritten(found.a, found.b)
 
@@ -86,7 +86,7 @@ class _IntegerGemm:
             return None
         k = [padded.get(var, var) for var in self._k]
         is_real = build.inside([*padded.values()], [var.extent for var in padded])
-        term = build.apply("mul", words, substitute_where(b.code, {**padded}, is_real))
+        term = build.apply("mul", words, substitute_where(b.code, dict(padded.items()), is_real))
         [unpadded] = substitute([words], {new: old for old, new in padded.items()})
         total = build.reduce("add", k, term)
         for correction in self._row_correction(unpadded, a, b), self._column_correction(a, b):
@@ -123,7 +123,7 @@ class _IntegerGemm:
             code = code if a.mask is TRUE else build.apply("where", inside, code, a.zero)
             return build.cast(code, dtype)
 
-        position = tuple(substitute(load.index, {**padded}))
+        position = tuple(substitute(load.index, dict(padded.items())))
         whole = [var for var in k if var in position and index.is_multiple(var.extent, _WORD)]
         loops = [*self._kernel.axes, *self._blocks]
         along = whole[-1] if whole else None

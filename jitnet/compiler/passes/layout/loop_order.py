@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import Attention, BackToBackGemm, matched
@@ -17,7 +18,6 @@ from jitnet.compiler.ir.expr import Expr, Load, Reduce, Var, variables
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.passes.layout.strides import Layouts, Piece, by_distance
 from jitnet.compiler.symbolic import build, index
-from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -26,11 +26,7 @@ _LANES = 8  # of the vectors in which the readers of a GEMM's result would run
 
 def split_divided_loops(kernel: Kernel, layouts: Layouts) -> list[Piece]:
     """Splits each loop that an index divides by a factor of its extent, and matches the result."""
-    split = kernel
-    while found := loops.find_division(_without_weights(split), _splittable(split, layouts)):
-        var, coarse, fine = found
-        split = loops.reindexed(split, {var: add(mul(coarse, fine.extent), fine)})
-    split = matched(split)
+    split = matched(loops.split_divided(kernel, partial(_splittable, layouts), _without_weights))
     loses_attention = kernel.is_flash and not split.pattern  # its keys need a single loop
     return [Piece(matched(kernel) if loses_attention else split)]
 
@@ -43,7 +39,7 @@ def _without_weights(kernel: Kernel) -> Sequence[Expr]:
     return rewrite(kernel.roots, done={gemm.b: gemm.a})
 
 
-def _splittable(kernel: Kernel, layouts: Layouts) -> set[Var]:
+def _splittable(layouts: Layouts, kernel: Kernel) -> set[Var]:
     reductions = (x for x in loops.subexpressions(kernel.roots) if isinstance(x, Reduce))
     every = {*kernel.axes, *(var for reduction in reductions for var in reduction.over)}
     is_whole = kernel.sorts or (layouts.cost_model.is_simt and loops.is_recurrent(kernel))

@@ -277,14 +277,9 @@ def matmul_n_bits(
     weights = dequantize(_leading(q, (N, K)), for_each_weight(scales), zero)
     is_affine = groups is None and (zeros is None or zeros.dtype == "uint8")
     fills_blocks = x.shape[-1:] == (K,) and K % block_size == 0
-    if accuracy_level == _INT8 and is_affine and fills_blocks and _has_integer_gemm():
+    if accuracy_level == _INT8 and is_affine and fills_blocks and current().has_integer_dots:
         return jl.cast(linear(round_by_blocks(x, block_size), weights, bias), x.dtype)
     return linear(x, jl.cast(weights, x.dtype), bias)
-
-
-def _has_integer_gemm() -> bool:
-    trace = current()
-    return trace.modes is None and not str(trace.device).startswith("cuda")
 
 
 @converts("GatherBlockQuantized", domain=MICROSOFT, bits=(2, 4, 8))
