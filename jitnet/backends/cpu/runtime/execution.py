@@ -77,8 +77,8 @@ class CpuRunner:
 
     def __call__(self, operands: Sequence[Array], timings: Array | None) -> int:
         program = self._program
-        if program.pool.retired:
-            program = self._program = Program(self._bytecode, self._sizes, threads.pool())
+        if program.pool is not (wanted := threads.pool()):
+            program = self._program = Program(self._bytecode, self._sizes, wanted)
         try:
             space = IDLE.pop()
         except IndexError:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from jitnet.backends.cores import cores
 from jitnet.backends.cpu.runtime import opcodes
@@ -14,6 +16,7 @@ from jitnet.compiler.ir.dtypes import INT64
 from jitnet.errors import ArgumentError
 
 _MAX_THREADS = 1024
+_POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
 def _checked(count: object, of: str) -> int:
@@ -28,12 +31,15 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._table = aligned_empty((opcodes.QUEUES + threads * opcodes.PADDING,), INT64)
+        self.address, self.retired = self._table.ctypes.data, False
+        self._reset()
+        _POOLS.add(self)
+
+    def _reset(self) -> None:
         self._table[:] = 0
-        self._table[opcodes.THREADS] = threads
-        self.address = self._table.ctypes.data
+        self._table[opcodes.THREADS] = self.threads
         self._semaphores: list[threading.Lock] = []
         self._starting = threading.Lock()
-        self.retired = False
 
     def wake(self, serve: Callable[[int, int], int]) -> None:
         """Makes every worker look for tasks. One that is already awake looks once more."""
@@ -64,9 +70,23 @@ class Pool:
 
 _pool: Pool | None = None
 
+PRIVATE: ContextVar[Pool | None] = ContextVar("pool", default=None)
+"""The pool that runs in this context use instead of the process's."""
+
+
+def private_pool(threads: int, owner: object) -> Pool:
+    """A pool for `PRIVATE`, whose workers stop when `owner` is collected."""
+    private = Pool(_checked(threads, "the number of threads"))
+    weakref.finalize(owner, private.retire).atexit = False
+    return private
+
 
 def pool() -> Pool:
     """The pool in use."""
+    return PRIVATE.get() or _pool or _process_pool()
+
+
+def _process_pool() -> Pool:
     global _pool
     if _pool is None:
         wanted = os.environ.get("JITNET_THREADS")
@@ -88,9 +108,8 @@ def get_threads() -> int:
 
 
 def _after_fork() -> None:
-    global _pool
-    if _pool is not None:  # a child has none of its parent's threads
-        _pool.retired, _pool = True, Pool(_pool.threads)
+    for inherited in _POOLS:  # a child has none of its parent's threads
+        inherited._reset()
 
 
 os.register_at_fork(after_in_child=_after_fork)
