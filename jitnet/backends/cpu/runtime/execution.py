@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends import cancellation
+from jitnet.backends.cpu.runtime import denormals, threads
 from jitnet.backends.cpu.runtime import opcodes as bc
-from jitnet.backends.cpu.runtime import threads
 from jitnet.backends.cpu.runtime.assembler import Bytecode, Program
 from jitnet.backends.protocol import ARENA
 from jitnet.compiler.constants import aligned_empty
@@ -90,10 +90,13 @@ class CpuRunner:
         table = 0 if timings is None else timings.ctypes.data
         header = pool, program.address, bc.FIRST, 0, 0, table, 0, 0, 0, frame, 0
         self._fill(space.view, 0, *header, frame + program.arena, *map(id, operands))
+        run = self._run
+        if wanted.flushes_denormals:
+            run = functools.partial(denormals.flushed, run)
         while True:
             if pool:
                 program.pool.wake(self._serve)
-            status = _watched(self._run, space) if self._may_never_end else self._run(frame)
+            status = _watched(run, space) if self._may_never_end else run(frame)
             if status != bc.PAUSED:
                 break
             cancellation.check()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from jitnet.backends.cores import cores
-from jitnet.backends.cpu.runtime import opcodes
+from jitnet.backends.cpu.runtime import denormals, opcodes
 from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.errors import ArgumentError
@@ -28,8 +28,8 @@ def _checked(count: object, of: str) -> int:
 class Pool:
     """A pool of `threads` threads, counting the caller's. Workers start on first use."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, flushes_denormals: bool = False) -> None:
+        self.threads, self.flushes_denormals = threads, flushes_denormals
         self._table = aligned_empty((opcodes.QUEUES + threads * opcodes.PADDING,), INT64)
         self.address, self.retired = self._table.ctypes.data, False
         self._reset()
@@ -53,7 +53,10 @@ class Pool:
     def _start(self, serve: Callable[[int, int], int]) -> None:
         def live(semaphore: threading.Lock, number: int) -> None:
             while semaphore.acquire() and not self.retired:
-                serve(self.address, number)
+                if self.flushes_denormals:
+                    denormals.flushed(serve, self.address, number)
+                else:
+                    serve(self.address, number)
 
         with self._starting, contextlib.suppress(RuntimeError):  # fewer threads also work
             for number in range(len(self._semaphores) + 1, self.threads):
@@ -74,9 +77,9 @@ PRIVATE: ContextVar[Pool | None] = ContextVar("pool", default=None)
 """The pool that runs in this context use instead of the process's."""
 
 
-def private_pool(threads: int, owner: object) -> Pool:
+def private_pool(threads: int, owner: object, flushes_denormals: bool = False) -> Pool:
     """A pool for `PRIVATE`, whose workers stop when `owner` is collected."""
-    private = Pool(_checked(threads, "the number of threads"))
+    private = Pool(_checked(threads, "the number of threads"), flushes_denormals)
     weakref.finalize(owner, private.retire).atexit = False
     return private
 
