@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.compiler.ir.dtypes import Array, as_dtype
+from jitnet.errors import ArgumentError
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 """Values of DLDeviceType."""
@@ -61,6 +62,21 @@ def pack(array: Array, device: tuple[int, int] = (CPU, 0), **options: Any) -> An
     header = _header(capsule)
     header.device[:], header.type_code = device, code or header.type_code
     return capsule
+
+
+class Capsule:
+    """A DLPack producer of one capsule that exists already."""
+
+    def __init__(self, capsule: Any) -> None:
+        if (name := _capsule_name(capsule)) not in (b"dltensor", b"dltensor_versioned"):
+            raise ArgumentError("this capsule is not DLPack's, or it has been consumed")
+        self._capsule, self.has_flags = capsule, name.endswith(b"versioned")
+
+    def __dlpack__(self, **request: Any) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, ...]:
+        return tuple(_header(self._capsule).device)
 
 
 class _AsHostArray:

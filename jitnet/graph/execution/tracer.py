@@ -25,7 +25,7 @@ _MOST_STACKED = 2**31  # a larger count is an exporter's way to say "no limit"
 
 # A `Cond` compiles both branches and packs the weights of both, to save a return to Python. An If
 # that is larger than this ends the plan instead, and so prepares a branch only when it is taken.
-_MOST_COND_NODES = 32
+MOST_COND_NODES = 32
 _MOST_COND_WEIGHTS = 1 << 20  # elements
 
 
@@ -113,7 +113,7 @@ class Tracer:
         weights = [x.size for x in reads if x is not None and node_of(x).constant]
         weights += [array.size for graph in graphs for array in graph.constants.values()]
         nodes = sum(len(graph.nodes) for graph in graphs)
-        return nodes <= _MOST_COND_NODES and sum(weights) <= _MOST_COND_WEIGHTS
+        return nodes <= MOST_COND_NODES and sum(weights) <= _MOST_COND_WEIGHTS
 
     def _tensors(self, graph: OnnxGraph, inputs: Sequence[Any]) -> list[jl.Value]:
         results = self._graph(graph, inputs)
