@@ -61,6 +61,18 @@ class MissingModelError(ModelError, FileNotFoundError):
     """There is no file where a model was said to be."""
 
 
+class UnreadableModelError(ModelError):
+    """What was given as a model is not an ONNX file."""
+
+
+class EmptyModelError(UnreadableModelError):
+    """A model's file has no bytes."""
+
+
+class UndefinedTensorError(ModelError):
+    """A model reads a tensor that nothing in it defines."""
+
+
 class UnsupportedError(ModelError, NotImplementedError):
     """A model uses an operator, attribute or type that jitnet does not implement."""
 

@@ -21,7 +21,15 @@ SMALL = 1024
 """Tensors under this many bytes stay inline, so that shapes and axes need no data file."""
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf stops at 2 GiB, and the weights' names need room too
-_CONTENTS = ("raw_data", "float_data", "double_data", "int32_data", "external_data")
+_CONTENTS = (
+    "raw_data",
+    "float_data",
+    "double_data",
+    "int32_data",
+    "int64_data",
+    "uint64_data",
+    "external_data",
+)
 
 
 class Reference(NamedTuple):

@@ -12,7 +12,7 @@ import onnx
 from onnx import AttributeProto, helper
 
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.errors import ModelError
+from jitnet.errors import ModelError, UndefinedTensorError
 from jitnet.graph.io.functions import FunctionBodies, with_gradient_bodies
 from jitnet.graph.io.proto import ModelSource, ParsedModel, nested_nodes
 from jitnet.graph.io.tensors import constant_array, sparse_array, tensor_info
@@ -42,7 +42,8 @@ def read_graph(
     reader = _Importer(parsed, functions, converters, FunctionBodies(lambda: model), _opsets(model))
     graph = reader.graph(model.graph)
     if graph.captured:
-        raise ModelError(f"nothing in the model defines {', '.join(map(repr, graph.captured))}")
+        names = ", ".join(map(repr, graph.captured))
+        raise UndefinedTensorError(f"nothing in the model defines {names}")
     return graph
 
 

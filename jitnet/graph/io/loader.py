@@ -9,22 +9,29 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.errors import MissingModelError, ModelError
+from jitnet.errors import EmptyModelError, MissingModelError, ModelError, UnreadableModelError
 from jitnet.graph.io import external_data, file_formats, snapshots
 from jitnet.graph.io.snapshots import ByteRange, stamp
 
 _LARGE = 1 << 16  # bytes; anything smaller is left to protobuf
 _RAW_DATA_PATH = (7, 5, 9)  # field numbers: ModelProto.graph, GraphProto.initializer, raw_data
 _MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08]")  # the field ir_version, and then another
+_OPEN_ERRORS: dict[type[OSError], type[ModelError]] = {
+    FileNotFoundError: MissingModelError,
+    IsADirectoryError: UnreadableModelError,
+}
+
+Edit: TypeAlias = Callable[[onnx.ModelProto, "Weights"], None]
+"""Changes a model once it is parsed, and before its external data is read."""
 
 
 class Weights:
@@ -45,6 +52,16 @@ class Weights:
 
     def read_marked(self) -> None:
         self._inline, self._marked = self._copies(self._marked), []
+
+    def store(self, tensor: onnx.TensorProto, data: Array) -> None:
+        """Makes a copy of the bytes of `data` the contents of `tensor`."""
+        content = external_data.bytes_of(data)
+        external_data.clear(tensor)
+        if len(content) < _LARGE:
+            tensor.raw_data = bytes(content)
+        else:
+            tensor.raw_data = self._token(len(self._inline))
+            self._inline += snapshots.copies([ByteRange(io.BytesIO(content), 0, len(content))])
 
     def read_external(self, model: onnx.ModelProto, path: Path) -> None:
         """Copies the external data of the model at `path`. Raises EOFError if a file changes."""
@@ -101,10 +118,13 @@ def _not_a_model(content: bytes, what: str) -> ModelError:
     kind = "truncated, or in another format" if content else "empty"
     if file_formats.looks_like_json(head):
         kind = "JSON; a layer list is loaded by its path, which must end in .json"
-    return ModelError(f"{what} is not an ONNX model: it is {file_formats.identify(head) or kind}")
+    error = UnreadableModelError if content else EmptyModelError
+    return error(f"{what} is not an ONNX model: it is {file_formats.identify(head) or kind}")
 
 
-def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weights]:
+def read_file(
+    path: Path, outline: bool = False, edit: Edit | None = None
+) -> tuple[onnx.ModelProto, Weights]:
     """Reads the model at `path`, and raises ModelError if its files change meanwhile."""
     weights = Weights(outline)
     try:
@@ -112,6 +132,8 @@ def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weigh
             before = os.fstat(file.fileno())
             model = _parse_marking(file, before.st_size, str(path), weights)
             weights.read_marked()
+            if edit:
+                edit(model, weights)
             weights.read_external(model, path)
             # Data files are opened by name, so they belong to the model that has the name now.
             after = path.stat() if weights.data_files else os.fstat(file.fileno())
@@ -120,8 +142,8 @@ def read_file(path: Path, outline: bool = False) -> tuple[onnx.ModelProto, Weigh
     except EOFError:
         raise ModelError(f"the files of the model {path} changed while they were read") from None
     except OSError as error:
-        missing = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
-        raise missing(f"cannot read the model {path}: {error.strerror}") from None
+        kind = _OPEN_ERRORS.get(type(error), ModelError)
+        raise kind(f"cannot read the model {path}: {error.strerror}") from None
     return model, weights
 
 

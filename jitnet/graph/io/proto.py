@@ -26,9 +26,11 @@ MODEL_FILE = "the file that the model was loaded from"
 class ParsedModel:
     """A ModelProto with its weights. Each tensor maps to one array, however often it is read."""
 
-    def __init__(self, source: ModelSource, outline: bool = False) -> None:
+    def __init__(
+        self, source: ModelSource, outline: bool = False, edit: loader.Edit | None = None
+    ) -> None:
         """With `outline`, only names, types and shapes are valid: large tensors may be zeros."""
-        self.proto, self.weights, self.sources = _opened(source, outline)
+        self.proto, self.weights, self.sources = _opened(source, outline, edit)
         # Holding a tensor keeps protobuf from making another Python object for it.
         self._arrays: dict[int, tuple[onnx.TensorProto, weakref.ref[Array]]] = {}
 
@@ -40,14 +42,21 @@ class ParsedModel:
         return array
 
 
+def is_in_memory(source: object) -> bool:
+    """Whether `source` is a model's bytes or a ModelProto."""
+    return isinstance(source, bytes | bytearray | memoryview | onnx.ModelProto)
+
+
 def is_layer_list(path: Path) -> bool:
     """Whether the file at `path` is read as a layer list, and not as ONNX."""
     return path.suffix.lower() == ".json"
 
 
-def _opened(source: ModelSource, outline: bool) -> tuple[onnx.ModelProto, loader.Weights, Sources]:
+def _opened(
+    source: ModelSource, outline: bool, edit: loader.Edit | None
+) -> tuple[onnx.ModelProto, loader.Weights, Sources]:
     if not isinstance(source, str | os.PathLike):
-        return *_in_memory(source), {}
+        return *_edited(*_in_memory(source), edit), {}
     path = Path(os.fsdecode(source))
     if "\0" in str(path) or (os.path.exists(path) and path.is_char_device()):
         raise ModelError(f"cannot read the model {str(path)!r}: that is no file")
@@ -55,10 +64,18 @@ def _opened(source: ModelSource, outline: bool) -> tuple[onnx.ModelProto, loader
     if is_layer_list(path):
         translated, blobs = ppljs.translate(path)
         roles = {blobs.resolve(): "the layer list's weights"} if blobs else {}
-        return *_in_memory(translated), {real: "the model's layer list", **roles}
-    model, weights = loader.read_file(path, outline)
+        return *_edited(*_in_memory(translated), edit), {real: "the model's layer list", **roles}
+    model, weights = loader.read_file(path, outline, edit)
     roles = dict.fromkeys(weights.data_files, "the model's external data")
     return model, weights, {real: MODEL_FILE, **roles}
+
+
+def _edited(
+    model: onnx.ModelProto, weights: loader.Weights, edit: loader.Edit | None
+) -> tuple[onnx.ModelProto, loader.Weights]:
+    if edit:
+        edit(model, weights)
+    return model, weights
 
 
 def _in_memory(source: bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, loader.Weights]:

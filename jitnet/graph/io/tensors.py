@@ -46,6 +46,16 @@ def _dtype(code: int, owner: str) -> DType:
         raise ModelError(f"{owner!r} has the unknown element type {code}") from None
 
 
+def dtype_of_code(code: int) -> DType | None:
+    """The element type that TensorProto.DataType numbers `code`, if there is one."""
+    return _dtype(code, "") if code in helper.get_all_tensor_dtypes() else None
+
+
+def code_of_dtype(dtype: DType) -> int:
+    """The number of an element type in TensorProto.DataType."""
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
 def _read_only(array: Array) -> Array:
     array.flags.writeable = False
     return array
