@@ -25,11 +25,11 @@ from jitnet.eager.tensors import Tensor
 from jitnet.errors import ArgumentError, InputError, ModelError
 from jitnet.graph import saving
 from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.branches import Run, specialized_run
 from jitnet.graph.execution import binding
 from jitnet.graph.execution.binding import Shapes
-from jitnet.graph.execution.complex_lowering import complex_names, prepare_run
+from jitnet.graph.execution.complex_lowering import complex_names
 from jitnet.graph.execution.executor import Settings
-from jitnet.graph.execution.prepared import PreparedRun
 from jitnet.graph.io.importer import read_graph
 from jitnet.graph.io.proto import ModelSource, ParsedModel
 from jitnet.graph.ir import subgraph
@@ -62,7 +62,7 @@ class Model(Module):
     ) -> None:
         self._contents: LiftedGraph | None = LiftedGraph(graph, store)
         self._settings, self._pruned, self._training = settings, pruned, False
-        self._runs: LRUCache[tuple[Any, ...], PreparedRun] = LRUCache(_MOST_RUNS)
+        self._runs: LRUCache[tuple[Any, ...], Run] = LRUCache(_MOST_RUNS)
 
     @property
     def _lifted(self) -> LiftedGraph:
@@ -135,7 +135,7 @@ class Model(Module):
         inputs: Mapping[str, Any],
         outputs: Iterable[str] | None = None,
         training: bool = False,
-    ) -> tuple[PreparedRun, Mapping[str, Any]]:
+    ) -> tuple[Run, Mapping[str, Any]]:
         """Returns the cached callable for these feeds and fetches, and all of its feeds."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError(
@@ -157,7 +157,7 @@ class Model(Module):
             if training:
                 graph = for_training(graph, lifted.variables, self._settings.converters)
             graph = with_keys(graph, self._settings.converters) if keys else graph
-            prepared = runs.put(key, prepare_run(graph, tuple(fed), outputs, self._settings))
+            prepared = runs.put(key, specialized_run(graph, tuple(fed), outputs, self._settings))
         return prepared, fed
 
     def run(
@@ -275,7 +275,7 @@ class Model(Module):
 
 
 def load(
-    source: ModelSource,
+    source: ModelSource | ParsedModel,
     device: str = "cpu",
     mode: str = "inference",
     precision: int | str = 32,
@@ -298,8 +298,8 @@ def load(
     hint = as_size_hint(size_hint)
     backend_of(device)  # refuses an unknown device before a large file is read
     converters = Converters(ops or {})
-    parsed, trains = ParsedModel(source), mode == "train"
-    if trains:
+    parsed = source if isinstance(source, ParsedModel) else ParsedModel(source)
+    if trains := mode == "train":
         untie_named(parsed)
     graph = read_graph(parsed, converters)
     converters.check(graph)
