@@ -71,7 +71,7 @@ from jitnet.runtime.memory_stats import memory
 
 if TYPE_CHECKING:
     from jitnet.graph import Model, export, load
-    from jitnet.graph.sessions import (
+    from jitnet.ort import (
         ExecutionMode, GraphOptimizationLevel, InferenceSession, RunOptions, SessionOptions,
         get_available_providers, get_device,
     )  # fmt: skip
@@ -83,11 +83,11 @@ else:
         """Importing onnx, torch or the metadata is slow, so only those who need one pay for it."""
         if name == "__version__":
             return _installed_version()
-        if name in ("graph", "torch"):
+        if name in ("graph", "ort", "torch"):
             return importlib.import_module(f"jitnet.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'jitnet' has no attribute {name!r}")
-        home = "graph" if name in ("Model", "export", "load") else "graph.sessions"
+        home = "graph" if name in ("Model", "export", "load") else "ort"
         return getattr(importlib.import_module(f"jitnet.{home}"), name)
 
     def _installed_version() -> str:

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from devices import normal
+from devices import in_new_process, normal
 from onnx.backend.test import runner
 from onnx_texts import parsed_with
 
@@ -111,7 +111,10 @@ def test_a_page_runs(page):
         elif language == "python":
             if "torch" in imported(code) and not importlib.util.find_spec("torch"):
                 continue
-            exec(compile(code, page, "exec"), names)
+            if "ort.install()" in code:  # other tests need the real onnxruntime
+                in_new_process(code)
+            else:
+                exec(compile(code, page, "exec"), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -13,6 +13,7 @@ LAYERS = [
     ("__main__",),
     ("cli",),
     ("",),  # the public face, which only gathers names
+    ("ort",),
     ("graph", "torch"),
     ("nn", "optim", "distributed", "sparse", "testing"),
     ("eager",),
@@ -137,7 +138,7 @@ def test_kernels_know_only_the_language():
 
 def test_only_backends_know_numba_and_only_the_front_knows_onnx():
     owners = {"numba": {"backends"}, "llvmlite": {"backends"}, "onnx": {"graph", "cli"}}
-    owners |= {"onnxruntime": {"cli"}, "torch": {"torch"}}
+    owners |= {"onnxruntime": {"cli"}, "torch": {"torch", "ort"}}
     strays = [
         (module, imported)
         for module, tree in MODULES.items()

@@ -29,7 +29,7 @@ CODE = " ".join(code for page in PAGES for code in re.findall(r"`+([^`]+)`+", pa
 """All the code, inline or in blocks, of the user docs."""
 WORDS = set(re.findall(r"\w+", CODE))
 MODULES = ["", ".lang", ".nn", ".nn.init", ".optim", ".optim.lr_scheduler", ".distributed"]
-MODULES += [".testing", ".graph", ".graph.backend", ".sparse"]
+MODULES += [".testing", ".graph", ".graph.backend", ".sparse", ".ort"]
 SPECIAL = {"__call__", "__getitem__", "__array__", "__dlpack__", "__cuda_array_interface__"}
 RESULTS = {
     "jitnet.op()": Op,
@@ -42,6 +42,7 @@ RESULTS = {
 """The classes that have no public name, by the call that gives one."""
 MADE_BY_JITNET = {jn.Tensor, jn.Model, jl.Scalar, jl.Size, jl.Value, *RESULTS.values()}
 MADE_BY_JITNET |= {jn.graph.Node, jn.graph.Subgraph, jn.graph.TensorInfo, jn.sparse.SparseTensor}
+MADE_BY_JITNET |= {jn.ort.ModelMetadata, jn.ort.NodeArg, jn.ort.OrtDevice, jn.ort.OrtValue}
 """Their constructors are not public."""
 
 
@@ -112,6 +113,7 @@ def exported():
     modules = [importlib.import_module(jn.__name__ + name) for name in MODULES]
     things = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     aliases = {f"jitnet.graph.{name}" for name in jn.__all__}  # the docs show `jn.load` alone
+    aliases |= {f"jitnet.ort.{name}" for name in jn.__all__}
     return {name: thing for name, thing in things.items() if name not in aliases}
 
 

@@ -1,5 +1,6 @@
 """One program gives the same answers with onnxruntime and with jitnet for its import."""
 
+import queue
 from concurrent.futures import CancelledError
 
 import numpy as np
@@ -10,6 +11,7 @@ from devices import HAS_GPU, needs_gpu, normal
 from onnx_texts import parsed_with
 
 import jitnet as jn
+import jitnet.ort
 
 TEXT = """
 tagger (float[batch, 3] x, float[3] bias, string[?] words, seq(int64[2]) pairs,
@@ -48,6 +50,10 @@ def program(ort, path):
             name: getattr(meta, name) for name in dir(onnxruntime.ModelMetadata) if name[0] != "_"
         },
         "providers": session.get_providers(),
+        "provider options": session.get_provider_options(),
+        "path": session._model_path,
+        "no profile": (session.end_profiling(), session.get_profiling_start_time_ns()),
+        "lists": session.run(["y"], FEEDS | {"x": FEEDS["x"].tolist()}),
         "available": "CPUExecutionProvider" in ort.get_available_providers(),
         "entry": options.get_session_config_entry("session.intra_op.allow_spinning"),
         "all": session.run(None, FEEDS),
@@ -62,8 +68,46 @@ def test_only_inputs_may_be_fed(path, name):
         jn.InferenceSession(path).run(None, FEEDS | {name: normal(2, 3)})
 
 
-def test_a_program_runs_with_only_its_import_changed(path):
-    np.testing.assert_equal(program(jn, path), program(onnxruntime, path))
+@pytest.mark.parametrize("ort", [jn, jitnet.ort])
+def test_a_program_runs_with_only_its_import_changed(ort, path):
+    np.testing.assert_equal(program(ort, path), program(onnxruntime, path))
+
+
+def test_the_package_has_the_same_objects():
+    shared = set(jn.__all__) & set(jitnet.ort.__all__)
+    assert len(shared) == 7 and all(getattr(jn, x) is getattr(jn.ort, x) for x in shared)
+
+
+def test_output_shapes_are_inferred():
+    text = """g (float[n, 3] x) => (float[?, ?] y, float[rows, unknown] z, int64[1, ?] found) {
+        y = Relu(x)
+        z = MatMul(x, w)
+        flat = ReduceSum<keepdims=0>(x, one)
+        found = NonZero(flat)
+    }"""
+    model = parsed_with(text, w=normal(3, 5), one=[1]).SerializeToString()
+    ours, theirs = (ort.InferenceSession(model).get_outputs() for ort in (jn, onnxruntime))
+    assert [x.shape for x in ours] == [x.shape for x in theirs]
+
+
+def test_before_ir_version_4_no_initializer_can_be_overridden():
+    model = parsed_with(
+        "g (float[3] x, float[3] b) => (float[3] y) {y = Add(x, b)}", 8, b=normal(3)
+    )
+    model.ir_version = 3
+    for ort in jn, onnxruntime:
+        assert not ort.InferenceSession(model.SerializeToString()).get_overridable_initializers()
+
+
+def test_run_async_reports_results_and_failures_to_its_callback(path):
+    session, calls = jn.InferenceSession(path), queue.Queue()
+    session.run_async(["y"], FEEDS, lambda *given: calls.put(given), "first")
+    np.testing.assert_equal(calls.get(timeout=60), ([FEEDS["x"] + normal(3)], "first", ""))
+    session.run_async(["y"], FEEDS | {"x": normal(3)}, lambda *given: calls.put(given), None)
+    outputs, _, error = calls.get(timeout=60)
+    assert outputs == [] and "must have rank 2" in error
+    with pytest.raises(ValueError, match="missing inputs 'x', 'words', 'pairs'"):
+        session.run_async(None, {}, print, None)
 
 
 def test_a_missing_provider_gives_way_to_the_next_with_a_warning(path):
@@ -80,13 +124,6 @@ def test_the_cuda_provider_is_the_gpu(path):
     np.testing.assert_array_equal(session.run(["y"], FEEDS)[0], FEEDS["x"] + normal(3))
     session.set_providers(["CPUExecutionProvider"])
     assert session.model.device == "cpu"
-
-
-def test_a_setting_that_promises_a_file_warns(path):
-    options = jn.SessionOptions()
-    options.enable_profiling = True
-    with pytest.warns(UserWarning, match="no file for enable_profiling"):
-        jn.InferenceSession(path, options)
 
 
 def test_a_run_can_be_terminated(path):
