@@ -7,7 +7,8 @@ BENCHMARKS = models batches primitives kernels shapes decoding startup overhead 
 TORCH_TESTS = .venv-torchtest/bin/python -m pytest
 PARALLEL = --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test conformance torch torch-full torch-ops fuzz lint bench bench-gpu gradients published clean
+.PHONY: demo test conformance torch torch-full torch-ops fuzz lint bench bench-gpu gradients published \
+	libraries bench-libraries clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -60,8 +61,16 @@ gradients: .venv-bench/ready
 published: .venv-bench/ready
 	.venv-bench/bin/python -m bench.published --models "$(MODELS)"
 
+# For instance: make libraries OPTIONS="magika silero-vad"
+libraries: .venv-libraries/ready
+	.venv-libraries/bin/python -m bench.libraries --models "$(MODELS)" $(OPTIONS)
+
+bench-libraries: .venv-libraries/ready
+	.venv-libraries/bin/python -m bench.libraries.vad --models "$(MODELS)"
+	.venv-libraries/bin/python -m bench.libraries.ocr --models "$(MODELS)"
+
 clean:
-	rm -rf .venv-demo .venv-test .venv-torchtest .venv-lint .venv-bench build dist jitnet.egg-info
+	rm -rf .venv-demo .venv-test .venv-torchtest .venv-lint .venv-bench .venv-libraries build dist jitnet.egg-info
 
 .venv-%/ready: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(@D)
