@@ -124,7 +124,7 @@ def timed(
     timings, start = np.zeros((len(launches), 2), np.int64), time.perf_counter_ns()
     yield timings
     for number, (nanoseconds, runs) in enumerate(timings.tolist()):
-        for result in OPEN if runs else ():
+        for result in tuple(OPEN) if runs else ():
             if launches[number] not in result._times:
                 result._times[launches[number]] = record(number)
             result._add(launches[number], costs[number], start, nanoseconds, runs)
