@@ -156,6 +156,18 @@ SAMPLES = [
         N=4,
         block_size=16,
     ),
+    sample(
+        "ms:QAttention",
+        *(codes(1, 3, 4), codes(4, 12), floats(12), SCALE / 99, SCALE / 99, None, ZERO, ZERO),
+        np.stack([PAST] * 2),
+        results=2,
+        num_heads=2,
+    ),
+    sample(
+        "ms:QEmbedLayerNormalization",
+        *(TOKENS, TOKENS, *codes(3, 3, 4), *codes(2, 4), None, *[SCALE] * 5, *[ZERO] * 5),
+        results=2,
+    ),
     sample("ms:DynamicQuantizeLSTM", STEPS, *GATES, *[SCALE[None], ZERO[None]] * 2, hidden_size=2),
     sample("ms:GatherBlockQuantized", codes(3, 16), TOKENS, floats(3, 1), bits=8, block_size=16),
 ]

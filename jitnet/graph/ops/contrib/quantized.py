@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jitnet.lang as jl
-from jitnet.errors import ShapeError
+from jitnet.errors import ArgumentError, ShapeError
 from jitnet.graph.ops import quantization
-from jitnet.graph.ops.contrib.fused import MICROSOFT
+from jitnet.graph.ops.contrib.attention import multi_head_attention
+from jitnet.graph.ops.contrib.fused import MICROSOFT, embed_layer_normalization
 from jitnet.graph.ops.convolution import AUTO_PADS, padding_of
 from jitnet.graph.ops.operands import single, single_or
 from jitnet.graph.ops.quantization import matmul_integer, spread
@@ -25,8 +26,11 @@ from jitnet.kernels.movement import (
     concatenate,
     moveaxis,
     reshape,
+    split,
+    stack,
     swapaxes,
     transpose,
+    unstack,
 )
 from jitnet.kernels.pooling import avg_pool, sum_pool
 from jitnet.kernels.quantization import (
@@ -208,6 +212,72 @@ def dynamic_quantize_matmul(
 ) -> Value:
     a, a_scale, a_zero = quantize_dynamic(x)
     return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converts("QAttention", domain=MICROSOFT, do_rotary=(0,), past_present_share_buffer=(0,))
+@forwards_to(multi_head_attention)
+def quantized_attention(
+    x: Value,
+    weight: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    outputs: int = 1,
+    **attributes: Any,
+) -> Value | tuple[Value, Value]:
+    """Attention whose QKV projection is an integer GEMM. The rest is in floats."""
+    if x.ndim != 3 or weight.ndim != 2 or weight.shape[1] % 3:
+        raise ShapeError(
+            "expected an input (batch, length, features) and weights (features, 3 * hidden), "
+            f"but got {x.shape} and {weight.shape}"
+        )
+    parameters = single(x_scale), weight_scale, single_or(x_zero, None), weight_zero
+    q, k, v = split(matmul_integer_to_float(x, weight, *parameters, bias), 3, axis=-1)
+    past_key, past_value = (None, None) if past is None else unstack(past)
+    inputs = q, k, v, None, mask, None, past_key, past_value
+    y, keys, values, _ = multi_head_attention(*inputs, **attributes)
+    return y if outputs == 1 else (y, stack([keys, values]))
+
+
+@converts("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    positions: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    words_scale: Value,
+    positions_scale: Value,
+    segments_scale: Value | None,
+    gamma_scale: Value,
+    beta_scale: Value,
+    words_zero: Value,
+    positions_zero: Value,
+    segments_zero: Value | None,
+    gamma_zero: Value,
+    beta_zero: Value,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, Value]:
+    if segments is not None:
+        if segments_scale is None or segments_zero is None:
+            raise ArgumentError("segment_embedding needs its scale and its zero point")
+        segments = _real(segments, segments_scale, segments_zero)
+    words = _real(words, words_scale, words_zero)
+    positions = _real(positions, positions_scale, positions_zero)
+    gamma, beta = _real(gamma, gamma_scale, gamma_zero), _real(beta, beta_scale, beta_zero)
+    inputs = ids, segment_ids, words, positions, segments, gamma, beta, mask
+    return embed_layer_normalization(*inputs, epsilon=epsilon)[:2]
 
 
 @converts("DynamicQuantizeLSTM", domain=MICROSOFT, direction=DIRECTIONS)

@@ -9,6 +9,7 @@ from onnx_texts import parsed_with
 from onnxruntime import quantization
 
 import jitnet as jn
+from jitnet.compiler import constants
 
 NETWORK = """g (float[N, 3, 7, 7] x) => (float[N, 5] y) <int64[2] flat = {0, -1}> {
     a = Conv<pads = [1, 1, 1, 1]>(x, filters)
@@ -165,3 +166,82 @@ def test_softmax_of_an_old_opset_spans_the_later_axes():
     model, feeds = microsoft_model("QLinearSoftmax", *scaled(2, 3, 2), *result, axis=1)
     model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", 11))
     check_model(model, feeds, device="reference")
+
+
+def with_initializers(model, feeds, positions):
+    """The same model and feeds, with the inputs at `positions` made constant."""
+    for name in {f"input{position}" for position in positions} & set(feeds):
+        model.graph.input.remove(next(x for x in model.graph.input if x.name == name))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(name), name))
+    return model, feeds
+
+
+def attention_model(features=8, dtype="uint8", each=(), mask=None, past=None, **attributes):
+    """Weights have seven bits, since onnxruntime's sums saturate on AVX2."""
+    width, zeros = 3 * features, attributes.pop("zeros", True)
+    weights, zero = ((octets(*x).view(dtype) // 2) for x in ((features, width), each))
+    inputs = octets(2, 3, features), weights, normal(width), 0.01, abs(normal(*each)) / 99
+    inputs += mask, *((np.uint8(120), zero) if zeros else (None, None)), past
+    outputs = 1 if past is None else 2
+    return microsoft_model("QAttention", *inputs, num_heads=2, outputs=outputs, **attributes)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"zeros": False, "scale": 0.1},
+        {"dtype": "int8", "each": (24,), "mask": np.int32([2, 3])},
+        {"each": (1,), "mask": np.int32([3, 2, 1, 0]), "mask_filter_value": -3.0},
+        {"each": (24,), "mask": np.int32([[1, 0, 1], [1, 1, 0]]), "unidirectional": 1},
+        {"past": normal(2, 2, 2, 5, 4), "unidirectional": 1},
+    ],
+)
+def test_quantized_attention(settings):
+    check_model(*attention_model(**settings), device="reference", atol=1e-5)
+
+
+def test_quantized_attention_projects_in_integers():
+    model, feeds = with_initializers(*attention_model(96, "int8", (288,)), [1, 2, 4, 7])
+    check_model(model, feeds, atol=1e-4)
+    kernels = jn.explain(jn.load(model), **feeds, arch="avx2")
+    assert any("pmaddubsw" in kernel.source for kernel in kernels)
+
+
+def embedding_model(dtype, has_segments=True, mask=None, words=9, features=8):
+    ids = np.int32([[4, 0, 8], [7, 7, 1]])
+    shapes = (words, features), (5, features), (2, features), (features,)
+    tables = [octets(*shape).view(dtype) for shape in shapes]
+    tables.append(tables[-1][::-1].copy())
+    scales, zeros = [0.02, 0.01, 0.03, 0.004, 0.005], [*octets(5).view(dtype)]
+    if not has_segments:
+        tables[2] = scales[2] = zeros[2] = None
+    inputs = ids, ids % 2 if has_segments else None, *tables, mask, *scales, *zeros
+    return microsoft_model("QEmbedLayerNormalization", *inputs, outputs=2, epsilon=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    ("has_segments", "mask"), [(True, np.int32([[1, 1, 0], [1, 0, 1]])), (False, None)]
+)
+def test_quantized_embeddings(dtype, has_segments, mask):
+    check_model(*embedding_model(dtype, has_segments, mask), device="reference", atol=1e-5)
+
+
+def test_a_quantized_embedding_table_stays_bytes():
+    model, feeds = with_initializers(
+        *embedding_model("uint8", words=999, features=64), range(2, 18)
+    )
+    loaded, before = jn.load(model), set(constants._FOLDED)
+    assert_same(loaded.run(feeds)["output0"], oracle(model, feeds)[0], atol=1e-5)
+    assert sum(x.nbytes for key, x in constants._FOLDED.items() if key not in before) < 999 * 64
+
+
+def test_bad_quantized_transformer_nodes_are_refused():
+    inputs = octets(2, 3, 8), octets(8, 16), normal(16), 0.5, 0.5
+    flat, feeds = microsoft_model("QAttention", *inputs, num_heads=2)
+    with pytest.raises(jn.ShapeError, match="3 \\* hidden"):
+        jn.load(flat, "reference").run(feeds)
+    unscaled, feeds = embedding_model("uint8")
+    unscaled.graph.node[0].input[10] = ""
+    with pytest.raises(jn.ArgumentError, match="needs its scale"):
+        jn.load(unscaled, "reference").run(feeds)
