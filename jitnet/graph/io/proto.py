@@ -14,7 +14,7 @@ from google.protobuf.message import Error as ProtobufError
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError, ModelError
 from jitnet.graph.io import loader, ppljs
-from jitnet.graph.io.tensors import dense_array
+from jitnet.graph.io.tensors import dense_array, grows_when_read, mapped_arrays
 from jitnet.graph.ir.subgraph import backward_slice
 from jitnet.utils.atomic import Sources
 
@@ -33,8 +33,12 @@ class ParsedModel:
         self.proto, self.weights, self.sources = _opened(source, outline, edit)
         # Holding a tensor keeps protobuf from making another Python object for it.
         self._arrays: dict[int, tuple[onnx.TensorProto, weakref.ref[Array]]] = {}
+        self._packed = [] if outline else [*filter(grows_when_read, stored_tensors(self.proto))]
+        self._unpacked = mapped_arrays(self._packed, self.weights) if self._packed else {}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
+        if id(tensor) in self._unpacked:
+            return self._unpacked[id(tensor)]
         array = self._arrays[id(tensor)][1]() if id(tensor) in self._arrays else None
         if array is None:
             array = dense_array(tensor, self.weights)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -38,24 +38,25 @@ def stamp(status: os.stat_result) -> tuple[int, ...]:
 
 def copies(ranges: Sequence[ByteRange]) -> list[Array]:
     """Copies each range to aligned memory. Raises EOFError if a file has been truncated."""
-    if any(part.length for part in ranges):
-        try:
-            return _in_temporary_file(ranges)
-        except OSError:  # there is no room for it
-            pass
-    return list(map(_in_memory, ranges))
+    is_empty = not any(part.length for part in ranges)
+    return (not is_empty and mapped(map(_chunks, ranges))) or list(map(_in_memory, ranges))
 
 
-def _in_temporary_file(ranges: Sequence[ByteRange]) -> list[Array]:
+def mapped(contents: Iterable[Iterable[bytes]]) -> list[Array] | None:
+    """Maps each of `contents`, given in chunks, from one temporary file. None if it has no room."""
     slices = []
-    with tempfile.TemporaryFile(prefix="jitnet-weights-") as private:
-        for part in ranges:
-            private.write(bytes(-private.tell() % ALIGNMENT))
-            slices.append(slice(private.tell(), private.tell() + part.length))
-            private.writelines(_chunks(part))
-        private.flush()
-        mapped = np.asarray(np.memmap(private, _BYTE, "r"))
-    return [mapped[span] for span in slices]
+    try:
+        with tempfile.TemporaryFile(prefix="jitnet-weights-") as private:
+            for chunks in contents:
+                private.write(bytes(-private.tell() % ALIGNMENT))
+                start = private.tell()
+                private.writelines(chunks)
+                slices.append(slice(start, private.tell()))
+            private.flush()
+            whole = np.asarray(np.memmap(private, _BYTE, "r"))
+    except OSError:
+        return None
+    return [whole[span] for span in slices]
 
 
 def _in_memory(part: ByteRange) -> Array:

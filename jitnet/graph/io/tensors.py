@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import FLOAT32, INT64, Array, DType, bit_width
 from jitnet.errors import ModelError, UnsupportedError, out_of_memory
+from jitnet.graph.io import snapshots
 from jitnet.graph.io.loader import Weights
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
 from jitnet.graph.ir.values import STRING, is_supported
 
 _UNNAMED = ("", "?", "None", "-1")  # how exporters write a dynamic axis that has no name
+_MIN_MAPPED = 1 << 13  # sub-byte elements; fewer would free hardly a page
+_UNPACKED_CHUNK = 1 << 18  # elements; a multiple of eight, so that each chunk starts on a byte
 _CONSTANT_TYPES = {
     "value": None,
     "sparse_value": None,
@@ -106,8 +110,46 @@ def _elements(tensor: onnx.TensorProto, dtype: DType, raw: Array | None) -> Arra
         raise ValueError(f"it holds {raw.size} bytes")
     if bit_width(dtype) >= 8:
         return raw.view(dtype)
-    packed = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes())
+    return _unpacked(raw, dtype, math.prod(tensor.dims))
+
+
+def _unpacked(raw: Array, dtype: DType, count: int) -> Array:
+    packed = onnx.TensorProto(data_type=code_of_dtype(dtype), dims=[count], raw_data=raw.tobytes())
     return numpy_helper.to_array(packed)
+
+
+def grows_when_read(tensor: onnx.TensorProto) -> bool:
+    """Whether `tensor` is large and has a sub-byte type, which takes a byte an element in numpy."""
+    if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) < _MIN_MAPPED:
+        return False
+    dtype = dtype_of_code(tensor.data_type)
+    return dtype is not None and is_supported(dtype) and bit_width(dtype) < 8
+
+
+def mapped_arrays(tensors: Iterable[onnx.TensorProto], weights: Weights) -> dict[int, Array]:
+    """Unpacks sub-byte tensors into one snapshot, from which the OS can evict them.
+
+    The arrays are keyed by their tensors' ids. There are none if there is no room for the file.
+    """
+    listed = list(tensors)
+    contents = snapshots.mapped(_unpacked_chunks(tensor, weights) for tensor in listed)
+    return {
+        id(tensor): data.view(_dtype(tensor.data_type, tensor.name)).reshape(tuple(tensor.dims))
+        for tensor, data in zip(listed, contents or (), strict=False)
+    }
+
+
+def _unpacked_chunks(tensor: onnx.TensorProto, weights: Weights) -> Iterator[bytes]:
+    dtype, count = _dtype(tensor.data_type, tensor.name), math.prod(tensor.dims)
+    raw, bits = weights.raw(tensor), bit_width(dtype)
+    if raw is None or raw.size != -(-count * bits // 8):  # in a typed field, padded, or malformed
+        yield dense_array(tensor, weights).tobytes()
+    else:
+        for start in range(0, count, _UNPACKED_CHUNK):
+            part = raw[start * bits // 8 : (start + _UNPACKED_CHUNK) * bits // 8]
+            yield _unpacked(part, dtype, min(_UNPACKED_CHUNK, count - start)).tobytes()
+    if raw is not None:
+        drop_pages(raw)
 
 
 def as_stored(array: Array) -> Array:

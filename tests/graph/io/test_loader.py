@@ -1,7 +1,10 @@
 """Reading models: external data, large weights, and all that is refused at load."""
 
+import re
 import tempfile
+from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -117,6 +120,51 @@ def test_large_weights_outlive_their_file(tmp_path, monkeypatch, temporary):
         assert_same(model.constant(name), weight, 0, 0)
         assert model.constant(name).ctypes.data % 64 == 0
     assert_same(model.run({"x": X[:1]})["y"], X[:1] + weights["w"])
+
+
+@pytest.mark.parametrize("temporary", [".", "absent"])
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "int2", "float4_e2m1fn"])
+def test_large_sub_byte_weights_are_read_and_saved(tmp_path, monkeypatch, dtype, temporary):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / temporary))
+    shapes = {"w": (3, 100_001), "v": (9001,), "typed": (9003,)}
+    weights = {k: (3 * normal(*x)).astype(getattr(ml_dtypes, dtype)) for k, x in shapes.items()}
+    nodes = [helper.make_node("Cast", [name], [name * 2], to=TensorProto.FLOAT) for name in weights]
+    proto = graph_model(nodes, {}, [name * 2 for name in weights], weights, opset=25)
+    typed = proto.graph.initializer[-1]
+    typed.int32_data.extend(typed.raw_data)
+    typed.ClearField("raw_data")
+    jn.load(proto, "reference").save(tmp_path / "model.onnx")
+    found = jn.load(tmp_path / "model.onnx", "reference").run({})
+    for name, weight in weights.items():
+        assert_same(found[name * 2], weight.astype("float32"), 0, 0)
+    proto.graph.initializer[0].dims[0] = 4
+    with pytest.raises(jn.ModelError, match=f"'w' is no {dtype} tensor"):
+        jn.load(proto)
+
+
+SMAPS = Path("/proc/self/smaps")
+
+
+def mapping_of(array):
+    """The inode of the file that `array` is mapped from, and that mapping's resident bytes."""
+    entries = re.findall(r"(?ms)^(\w+)-(\w+) \S+ \S+ \S+ (\d+).*?^Rss: +(\d+)", SMAPS.read_text())
+    [found] = (x for x in entries if int(x[0], 16) <= array.ctypes.data < int(x[1], 16))
+    return int(found[2]), int(found[3]) << 10
+
+
+@pytest.mark.skipif(not SMAPS.exists(), reason="it reads Linux's account of memory")
+def test_unpacked_four_bit_weights_share_a_file_and_leave_memory_once_prepacked():
+    codes = np.random.default_rng(0).integers(-8, 8, (2, 1024, 2048), np.int8)
+    weights = dict(zip("ab", codes.astype(ml_dtypes.int4), strict=True)) | {"s": normal(32, 2048)}
+    nodes, feeds = [], {"x": normal(1, 1024)}
+    for q in "ab":
+        nodes.append(helper.make_node("DequantizeLinear", [q, "s"], [q * 2], axis=0, block_size=32))
+        nodes.append(helper.make_node("MatMul", ["x", q * 2], [q * 3]))
+    model = jn.load(graph_model(nodes, feeds, ["aaa", "bbb"], weights))
+    expected = np.float64(feeds["x"]) @ (codes * weights["s"].repeat(32, 0))
+    np.testing.assert_allclose([*model.run(feeds).values()], expected, atol=2e-3)
+    first, second = (mapping_of(model.constant(name)) for name in "ab")
+    assert first == second and first[0] and first[1] < codes.nbytes // 2
 
 
 LARGE = graph_model(ADD, {"x": X}, ["y"], {"w": normal(50_000)}).SerializeToString()
