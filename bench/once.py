@@ -21,19 +21,23 @@ def run_jitnet(path, inputs, threads):
     start = time.perf_counter()
     import jitnet as jn
 
+    load = jn.load  # which imports the ONNX layer
+    report = {"imports": megabytes("VmRSS")}
     jn.set_threads(threads)
-    outputs = jn.load(path).run(inputs)
-    return outputs, {"seconds": time.perf_counter() - start, "compiles": jn.stats().compiles}
+    outputs = load(path).run(inputs)
+    report["seconds"] = time.perf_counter() - start
+    return outputs, report | {"compiles": jn.stats().compiles}
 
 
 def run_onnxruntime(path, inputs, threads):
     import onnxruntime
 
+    report = {"imports": megabytes("VmRSS")}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, inputs), strict=True)), {}
+    return dict(zip(names, session.run(names, inputs), strict=True)), report
 
 
 def run_torch(path, inputs, threads):
@@ -65,7 +69,10 @@ def main():
     inputs = dict(np.load(Path(model).with_name("inputs.npz")))
     outputs, report = ENGINES[engine](Path(model), inputs, int(threads))
     np.savez(destination, **outputs)
-    print(json.dumps(report | {"peak": megabytes("VmHWM")}))
+    report["peak"] = megabytes("VmHWM")
+    if "imports" in report:
+        report["above imports"] = report["peak"] - report["imports"]
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

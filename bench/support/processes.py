@@ -13,7 +13,13 @@ from bench.support import harness
 THREADS = max(harness.THREADS)
 
 
-def once(engine: str, path: Path, expected: harness.Arrays, **environment: str) -> dict[str, Any]:
+def once(
+    engine: str,
+    path: Path,
+    expected: harness.Arrays,
+    bound: float = harness.TOLERANCE,
+    **environment: str,
+) -> dict[str, Any]:
     """The report of a process whose outputs were right, with its whole time as "process"."""
     time.sleep(harness.PAUSE)
     with tempfile.TemporaryDirectory() as folder:
@@ -22,7 +28,7 @@ def once(engine: str, path: Path, expected: harness.Arrays, **environment: str) 
             "bench.once", engine, path, THREADS, saved, **environment
         )
         with np.load(saved) as outputs:
-            harness.checked_error(f"{path.parent.name} on {engine}", outputs, expected)
+            harness.checked_error(f"{path.parent.name} on {engine}", outputs, expected, bound)
     return report | {"process": elapsed}
 
 
@@ -31,11 +37,13 @@ def expected_outputs(path: Path) -> harness.Arrays:
     return harness.peer(path, 1)(harness.inputs_of(path))
 
 
-def warm_medians(path: Path, figure: str, rounds: int) -> tuple[float, float]:
+def warm_medians(
+    path: Path, figure: str, rounds: int, bound: float = harness.TOLERANCE
+) -> tuple[float, float]:
     """One figure of jitnet's and of onnxruntime's processes, once every cache is full."""
     expected = expected_outputs(path)
     _, *pairs = (
-        (once("jitnet", path, expected), once("onnxruntime", path, expected))
+        (once("jitnet", path, expected, bound), once("onnxruntime", path, expected, bound))
         for _ in range(1 + rounds)
     )
     if any(ours["compiles"] for ours, _ in pairs):
