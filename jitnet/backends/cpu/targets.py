@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ import llvmlite.binding as llvm
 
 RUNNER = "# the plan runner"
 """A placeholder source that makes the toolchain compile the plan runner."""
+
+_ARM_CAPABILITIES = {"dotprod": (16, 20), "i8mm": (26, 13)}
+"""Features that LLVM does not detect: an entry of Linux's auxiliary vector, and a bit of it."""
 
 
 class Target(NamedTuple):
@@ -46,6 +50,10 @@ ARCHITECTURES = {
 def host() -> Target:
     """This machine."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if triple.startswith("aarch64") and "linux" in triple:
+        auxiliary = ctypes.CDLL(None).getauxval
+        for name, (entry, bit) in _ARM_CAPABILITIES.items():
+            features[name] = bool(auxiliary(ctypes.c_ulong(entry)) >> bit & 1)
     if features.get("avx512f"):
         vectors = 64, 32
     else:

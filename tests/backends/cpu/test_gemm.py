@@ -1,6 +1,7 @@
 """GEMM variants: integer dot products, split accumulators, GEMV and depthwise convolution."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from devices import normal, whole
 
 import jitnet as jn
 import jitnet.lang as jl
-from jitnet.backends.cpu.targets import ARCHITECTURES
+from jitnet.backends.cpu.targets import ARCHITECTURES, host
 
 
 def extremes(dtype, *shape):
@@ -113,6 +114,35 @@ def test_vnni_takes_any_bytes(arch, feature, monkeypatch):
     assert "vpdpbusd" in kernel.assembly
     [*_, kernel] = jn.explain(jn.jit(int32_matmul), a[:, :4], b[:4], arch=feature)
     assert "dot2_i16" in kernel.source  # a single word would leave no loop
+
+
+@pytest.mark.parametrize(
+    ("types", "instruction", "feature"),
+    [
+        (("i1", "i1"), "sdot", "dotprod"),
+        (("u1", "u1"), "udot", "dotprod"),
+        (("u1", "i1"), "usdot", "i8mm"),
+        (("i1", "u1"), "usdot", "i8mm"),
+    ],
+    ids=str,
+)
+def test_arm_has_an_instruction_for_each_pair_of_signs(types, instruction, feature, monkeypatch):
+    """Under `make aarch64` the instructions also run."""
+    monkeypatch.setitem(
+        ARCHITECTURES, "arm", ARCHITECTURES["neon"]._replace(features=f"+{feature}")
+    )
+    a, b, matmul = extremes(types[0], 7, 64), extremes(types[1], 64, 37), jn.jit(int32_matmul)
+    assert f"\t{instruction}\t" in jn.explain(matmul, a, b, arch="arm")[-1].assembly
+    assert "dot2_i16" in jn.explain(matmul, a, b, arch="neon")[-1].source
+    assert (f" {instruction}(" in sources(matmul, a, b)) == host().has(feature)
+    np.testing.assert_array_equal(matmul(a, b), int32_matmul(a, b))
+
+
+def test_arms_dot_products_are_found_where_linux_lists_them():
+    info = Path("/proc/cpuinfo")
+    listed = info.read_text().split() if info.exists() else []
+    assert host().has("dotprod") == ("asimddp" in listed)
+    assert host().has("i8mm") == ("i8mm" in listed)
 
 
 @pytest.mark.parametrize("rows", [1, 5])

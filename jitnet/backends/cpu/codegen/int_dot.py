@@ -44,6 +44,9 @@ _BYTE_DOTS = (
     Dot("pmaddubsw512", (0, 127), _I8, "avx512bw", 64),
     Dot("pmaddubsw256", _U8, (-64, 64), "avx2", 32),
     Dot("pmaddubsw256", (0, 127), _I8, "avx2", 32),
+    Dot("sdot", _I8, _I8, "dotprod", 16),
+    Dot("udot", _U8, _U8, "dotprod", 16),
+    Dot("usdot", _U8, _I8, "i8mm", 16),
 )
 _PAIR_DOT = Dot("dot2_i16", _I16, _I16)
 

@@ -42,9 +42,8 @@ def _pmaddubsw(left: Vector, right: Vector, acc: Vector) -> Vector:
     return acc + acc.like(call(acc.builder, f"llvm.x86.{of_pairs}", kind, pairs.value, ones))
 
 
-def _vnni(left: Vector, right: Vector, acc: Vector) -> Vector:
-    """`vpdpbusd`: adds the dot product of four uint8s and four int8s to each lane."""
-    name = f"llvm.x86.avx512.vpdpbusd.{32 * acc.lanes}"
+def _dot4(name: str, left: Vector, right: Vector, acc: Vector) -> Vector:
+    """The LLVM intrinsic `name`, which adds the dot product of four bytes to each lane."""
     operands = (_unpack(x, "i8").value for x in (left, right))
     return acc.like(call(acc.builder, name, acc.value.type, acc.value, *operands))
 
@@ -61,4 +60,8 @@ def by_registers(function: Callable[..., Vector], lanes: int, *rows: Vector) -> 
 elementwise("dot2_i16", _pmaddwd)
 for _bits in (256, 512):
     elementwise(f"pmaddubsw{_bits}", partial(by_registers, _pmaddubsw, _bits // 32))
+    _vnni = partial(_dot4, f"llvm.x86.avx512.vpdpbusd.{_bits}")
     elementwise(f"vpdpbusd{_bits}", partial(by_registers, _vnni, _bits // 32))
+for _name in ("sdot", "udot", "usdot"):
+    _neon = partial(_dot4, f"llvm.aarch64.neon.{_name}.v4i32.v16i8")
+    elementwise(_name, partial(by_registers, _neon, 4))
