@@ -15,7 +15,8 @@ def check_integers(random, device, report):
     sizes = [author.size() for _ in range(author.pick(1, 2, 3))]
     x = author.fresh([*sizes, author.size(0.9)], 0)
     step, factors, settings = author.pick(*[author.product] * 2, author.window)(x, x.ndim - 1)
-    types = author.pick(*[("uint8", "int8")] * 4, ("int8", "uint8"), ("int16", "int8"))
+    others = ("int8", "uint8"), ("int16", "int8"), ("int8", "int8"), ("uint8", "uint8")
+    types = author.pick(*[("uint8", "int8")] * 3, *others)
     steepness = 128, author.pick(32, 32, 64)  # weights of seven bits, or of eight
     for factor, dtype, slope in zip(factors, types, steepness, strict=False):
         author.add(steps.narrow, [factor], {"dtype": dtype, "step": slope})

@@ -38,7 +38,8 @@ def poison(size):
 
 def protect(pages, allowed):
     address, length = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes)
-    assert ctypes.CDLL(None).mprotect(address, length, allowed) == 0
+    if length:  # qemu refuses an empty range
+        assert ctypes.CDLL(None).mprotect(address, length, allowed) == 0
 
 
 def between_guards(size, alignment, at_end):
