@@ -3,12 +3,12 @@
 PYTHON ?= python3
 MODELS ?= bench/models
 BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling sparse training \
-	transforms user_ops language
+	transforms user_ops language quantized
 TORCH_TESTS = .venv-torchtest/bin/python -m pytest
 PARALLEL = --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 .PHONY: demo test conformance torch torch-full torch-ops fuzz lint bench bench-gpu gradients published \
-	libraries bench-libraries clean
+	libraries bench-libraries aarch64 clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -36,6 +36,13 @@ torch-ops: .venv-torchtest/ready
 # For instance: make fuzz OPTIONS="--device cuda --count 1000"
 fuzz: .venv-test/ready
 	.venv-test/bin/python -m tests.fuzzing $(OPTIONS)
+
+# An emulated AArch64 Python, on Debian. ARM_CPU is cortex-a72, neoverse-n1 or neoverse-n2. For
+# instance: make aarch64 ARM_CPU=neoverse-n1 OPTIONS="pytest tests/backends/cpu/test_gemm.py"
+# Kernels are cross-compiled, unless NATIVE_PYTHON is set to nothing.
+NATIVE_PYTHON ?= $(CURDIR)/.venv-test/bin/python
+aarch64: .venv-aarch64/ready .venv-test/ready
+	NATIVE_PYTHON="$(NATIVE_PYTHON)" .venv-aarch64/python -m $(or $(OPTIONS),tests.fuzzing --kind quantized --count 50)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check
@@ -70,7 +77,12 @@ bench-libraries: .venv-libraries/ready
 	.venv-libraries/bin/python -m bench.libraries.ocr --models "$(MODELS)"
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-torchtest .venv-lint .venv-bench .venv-libraries build dist jitnet.egg-info
+	rm -rf .venv-demo .venv-test .venv-torchtest .venv-lint .venv-bench .venv-libraries .venv-aarch64 \
+		build dist jitnet.egg-info
+
+.venv-aarch64/ready: setup.cfg tests/aarch64/setup.sh tests/aarch64/python
+	tests/aarch64/setup.sh $(@D) $(PYTHON)
+	touch $@
 
 .venv-%/ready: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(@D)

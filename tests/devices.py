@@ -12,6 +12,7 @@ from pathlib import Path
 import emulation
 import numpy as np
 import pytest
+from aarch64 import cross
 
 import jitnet as jn
 from jitnet.backends.cpu.backend import CpuBackend
@@ -19,6 +20,9 @@ from jitnet.backends.cpu.targets import ARCHITECTURES, host
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.runtime.devices import backend_of
 from jitnet.utils import pytree
+
+if native := os.environ.get("NATIVE_PYTHON"):  # set by `make aarch64`
+    cross.compile_in(native)
 
 HAS_GPU = "cuda" in jn.devices()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
