@@ -46,6 +46,8 @@ class Options:
     """The elements from which a constant that decodes smaller ones is not folded."""
     min_encoded_operand: int = 1 << 14
     """The elements from which such a GEMM operand also stays encoded in its panels."""
+    min_phase_work: int = 1 << 20
+    """The multiplications from which a transposed convolution gets a kernel for each phase."""
     min_column_bytes: int = 1 << 20
     """The size of a matrix from which the reduction of its columns is split."""
     column_split: int = 64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,12 +18,25 @@ from jitnet.compiler.ir.dtypes import DType
 from jitnet.runtime.devices import gpu_name
 from jitnet.runtime.plan import Executable
 
+_LARGE = 1 << 22  # bytes
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 _BORROWED = object()  # the owner of memory that its tensor keeps alive for the length of a call
 
 
 def device_name(device: Any) -> str:
     """jitnet's name for one of torch's devices."""
     return gpu_name(device.index or 0) if device.type == "cuda" else "cpu"
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: Any, device: Any) -> Any:
+    """A new tensor. A large one on the CPU gets huge pages, or faults would take most of its time."""
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if (size := tensor.nbytes) >= _LARGE and tensor.is_cpu:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 class Launcher:

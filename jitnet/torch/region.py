@@ -31,7 +31,7 @@ from jitnet.runtime.plan import Executable, Plan
 from jitnet.runtime.stats import COUNTERS
 from jitnet.torch import explain, layouts, lowering, sizes
 from jitnet.torch.dtypes import from_torch
-from jitnet.torch.memory import Launcher, device_name
+from jitnet.torch.memory import Launcher, device_name, empty
 from jitnet.utils.lru import LRUCache
 
 _MOST_PLANS = 16
@@ -113,7 +113,7 @@ class Region:
         traced, launch, tensors, others = binding
         if self._is_random:
             operands.append(torch.randint(_SEEDS, (), device=device))
-        results = [torch.empty_strided(s, steps, dtype=t, device=device) for s, steps, t in tensors]
+        results = [empty(*form, device) for form in tensors]
         launch([storage_of(x, traced.plan.backend) for x in traced.captured], operands + results)
         for position, number in others:
             results.insert(position, number)

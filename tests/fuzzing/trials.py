@@ -213,6 +213,7 @@ def circumstances(seed, device):
             "sort_tile": 256,
             "min_unstored_operand": 0,
             "min_encoded": 2,
+            "min_phase_work": 0,
             "min_encoded_operand": 0,
             "block_rows": pick([4, 8]),
             "block_columns": pick([4, 16]),

@@ -20,6 +20,7 @@ from jitnet.compiler.analysis.masks import conjuncts
 from jitnet.compiler.ir.dtypes import INT64, is_float
 from jitnet.compiler.ir.expr import (
     ONE,
+    TRUE,
     ZERO,
     Apply,
     Const,
@@ -73,7 +74,7 @@ def candidates(kernel: Kernel) -> Iterator[Mask]:
         ):
             continue
         elements = size_of(*(var.extent for var in variables(part)))
-        if not _is_structural(condition, elements):
+        if not _is_structural(condition, elements) or _is_border(condition):
             continue
         ordered = sorted(
             variables(condition), key=lambda var: (-size_of(var.extent), loops.index(var))
@@ -111,6 +112,16 @@ def _is_structural(condition: Expr, elements: int) -> bool:
     is_on_values = any(2 * size_of(*source_of(load).shape) > elements for load in read)
     is_cheap = not loops_in(condition) and len(subexpressions([condition])) <= _MAX_CONDITION
     return is_cheap and not is_on_values
+
+
+def _is_border(condition: Expr) -> bool:
+    """Whether it only cuts a short window at the two ends of a long axis, as padding does."""
+    long = [var for var in variables(condition) if _is_long(var)]
+    if condition.reads or len(long) != 1:
+        return False
+    eighth = size_of(long[0].extent) // 8
+    middle = add(index.variable(const(6 * eighth)), eighth)
+    return substitute([condition], {long[0]: middle}) == [TRUE]
 
 
 def _is_fill(expr: Expr) -> bool:
