@@ -142,7 +142,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
         steps = run(sort_scatters, steps)
         steps = run(split_sorts, steps)
         steps = run(chunk_scans, steps, cost_model)
-    steps = run(assign_layouts, steps, outputs, cost_model, LAYOUT_REWRITES)
+    steps = run(assign_layouts, steps, graph, cost_model, LAYOUT_REWRITES)
     steps = run(merge_duplicate_launches, steps)
     steps = run(mark_private_states, steps, outputs)
     steps = run(legalize_dtypes, steps)

@@ -74,8 +74,11 @@ class CostModel(Protocol):
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether a GEMM of integers in these ranges can keep both operands as bytes."""
 
-    def winograd_tile(self, conv: Conv3x3) -> int | None:
-        """The side of Winograd's output tile for `conv`, or None for direct convolution."""
+    def winograd_tile(self, conv: Conv3x3, transposes: int, is_inference: bool) -> int | None:
+        """The side of Winograd's output tile for `conv`, or None for direct convolution.
+
+        `transposes` counts which of its input and its result are not channels-last.
+        """
 
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
         """The packed copy of `operand` that is worth making first, if any."""

@@ -36,7 +36,9 @@ def backend(
     compile_graph = functools.partial(_compile, fallback=settings["fallback"])
     through_aot = aot_autograd(
         fw_compiler=compile_graph,
-        inference_compiler=functools.partial(compile_graph, freeze=settings["freeze"]),
+        inference_compiler=functools.partial(
+            compile_graph, is_inference=True, freeze=settings["freeze"]
+        ),
         decompositions=decompositions(),
         partition_fn=saving.split,
         keep_inference_input_mutations=True,
@@ -46,10 +48,14 @@ def backend(
 
 
 def _compile(
-    module: Any, example_inputs: Sequence[Any], fallback: bool, freeze: bool = False
+    module: Any,
+    example_inputs: Sequence[Any],
+    fallback: bool,
+    is_inference: bool = False,
+    freeze: bool = False,
 ) -> Callable[[list[Any]], Any]:
     """An ATen graph as a function of one list, which it empties so that operands can be freed."""
-    outer = Partitioner(module, _weights(module) if freeze else (), fallback).build()
+    outer = Partitioner(module, _weights(module) if freeze else (), fallback, is_inference).build()
     outer.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
     outer.recompile()
     forward = outer.forward

@@ -31,7 +31,7 @@ def device_name(device: Any) -> str:
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: Any, device: Any) -> Any:
-    """A new tensor. A large one on the CPU gets huge pages, or faults would take most of its time."""
+    """A new tensor. A large one on the CPU gets huge pages, which take far fewer faults."""
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if (size := tensor.nbytes) >= _LARGE and tensor.is_cpu:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE

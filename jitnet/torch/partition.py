@@ -49,8 +49,11 @@ def _as_function(target: Callable[..., Any]) -> Callable[..., Any]:
 class Partitioner:
     """Builds the graph that calls the regions and the remaining nodes of `module`."""
 
-    def __init__(self, module: Any, frozen: Collection[Any], fallback: bool) -> None:
+    def __init__(
+        self, module: Any, frozen: Collection[Any], fallback: bool, is_inference: bool
+    ) -> None:
         self._module, self._frozen, self._fallback = module, frozen, fallback
+        self._is_inference = is_inference
         for node in module.graph.find_nodes(
             op="call_function", target=aten._assert_tensor_metadata.default
         ):
@@ -186,7 +189,9 @@ class Partitioner:
             elif node not in inside:
                 inputs[node] = None
         ordered = [node for node in self._nodes if node in inside]
-        region = Region(list(inputs), ordered, outputs, self._device, self._frozen)
+        region = Region(
+            list(inputs), ordered, outputs, self._device, self._frozen, self._is_inference
+        )
         results = self._outer.call_function(_as_function(region), tuple(map(self._outside, inputs)))
         for position, node in enumerate(outputs):
             self._copies[node] = self._outer.call_function(operator.getitem, (results, position))

@@ -8,7 +8,7 @@ miss takes the first plan whose layouts and shape guards fit.
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +89,9 @@ class Region:
         outputs: list[Any],
         device: Any,
         frozen: Collection[Any],
+        is_inference: bool,
     ) -> None:
+        self._is_inference = is_inference
         self._inputs, self._nodes, self._outputs, self._device = inputs, nodes, outputs, device
         self._fakes = fakes = [_fake_of(node) for node in inputs]
         tensors = [n for n, x in enumerate(fakes) if isinstance(x, torch.Tensor)]
@@ -172,7 +174,8 @@ class Region:
                 )
             captured = trace.captured_inputs()
             inputs = [*captured, *buffers, *[seed.buffer] * self._is_random]
-            plan = Plan(graph_of(inputs, stored, trace.guards), backend_of(trace.device))
+            graph = replace(graph_of(inputs, stored, trace.guards), is_inference=self._is_inference)
+            plan = Plan(graph, backend_of(trace.device))
         conditions = list(trace.guards.conditions)
         frozen: Any = [(args[n], _version(args[n])) for n in self._frozen]
         return _Traced(signature, conditions, plan, list(captured.values()), results, frozen)

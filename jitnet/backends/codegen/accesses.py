@@ -96,6 +96,8 @@ class MemoryEmitter(ExprEmitter):
         inner = {
             m: k for m, k in terms.items() if function.depth(v for a in m for v in a.free) > depth
         }
+        if inner and mask is TRUE and () in terms:  # so that unrolled steps share the pointer
+            inner[()] = terms[()]
         low, high = intervals.interval(polynomials.from_terms(inner))
         if mask is not TRUE and not 0 <= low <= high < _MAX_ZEROS:
             inner, high, depth = {}, 0, len(function.blocks) - 1

@@ -28,7 +28,7 @@ _FEW_OUTPUTS, _FEW_ROWS = 256, 32
 _STREAMING = 13  # FMAs in the time of loading one weight from memory
 _TRANSFORM = 24  # FMAs in the time of transforming, storing and reloading one Winograd value
 _TRANSFORM_WEIGHT = 64  # the same for a weight that is not constant, and is also packed
-_MIN_GRADIENT = 1 << 25  # FMAs that are worth three more kernels
+_MIN_WORK = 1 << 25  # FMAs that are worth three more kernels
 _MAX_WEIGHTS = 1 << 22  # transformed weights per layer; they cost memory and start-up time
 
 
@@ -72,7 +72,7 @@ class CpuCostModel:
         """Whether the target has an exact instruction for them."""
         return int_dot.byte_dot(a, b, self.machine) is not None
 
-    def winograd_tile(self, conv: Conv3x3) -> int | None:
+    def winograd_tile(self, conv: Conv3x3, transposes: int, is_inference: bool) -> int | None:
         """The cheapest tile. Constant weights are costed at batch 1, so all batches share them."""
         if self.is_baseline or OPTIONS.force_winograd:
             return None if self.is_baseline else OPTIONS.winograd_tiles[0]
@@ -89,10 +89,10 @@ class CpuCostModel:
                 return WINDOW**2 * max(samples * math.prod(lengths), _STREAMING) * weights
             count = samples * math.prod(-(-length // tile) for length in lengths)
             uses = max(count, _STREAMING) if is_packed else count + _TRANSFORM_WEIGHT
-            passes = count * (channels + filters) * _TRANSFORM
+            passes = count * (channels + filters) * _TRANSFORM * (1 + 2 * transposes)
             return (tile + WINDOW - 1) ** 2 * (uses * weights + passes)
 
-        is_eligible = is_packed or _is_gradient(conv, cost(None))
+        is_eligible = is_packed or _may_transform(conv, cost(None), is_inference)
         if min(channels, filters) < _SHORT_RUN or not is_eligible:
             return None
         fits = (t for t in OPTIONS.winograd_tiles if (t + 2) ** 2 * weights <= _MAX_WEIGHTS)
@@ -149,15 +149,15 @@ def _is_packed(conv: Conv3x3) -> bool:
     return conv.gemm.is_prepacked and not conv.is_wgrad
 
 
-def _is_gradient(conv: Conv3x3, work: int) -> bool:
-    """Whether `conv` is a large convolution of the backward pass, with static sizes.
+def _may_transform(conv: Conv3x3, work: int, is_inference: bool) -> bool:
+    """Whether `conv` is large, with static sizes, and in a backward pass or in inference.
 
     A forward pass with trainable weights stays direct. Winograd's rounding would move more values
     across the kink of a relu or a maximum, which changes gradients by far more than the rounding.
     """
     axes = *conv.pixels, *conv.channels, *conv.gemm.n
     is_static = all(isinstance(axis.extent, Const) for axis in axes)
-    return conv.is_backward and is_static and work >= _MIN_GRADIENT
+    return (conv.is_backward or is_inference) and is_static and work >= _MIN_WORK
 
 
 def _max_k(gemm: Contraction) -> int:

@@ -77,7 +77,7 @@ class CudaCostModel:
         """Always False: quantized operands are multiplied as floats."""
         return False
 
-    def winograd_tile(self, conv: Conv3x3) -> int | None:
+    def winograd_tile(self, conv: Conv3x3, transposes: int, is_inference: bool) -> int | None:
         """Always None: the transforms' memory traffic costs more than the FLOPs that they save."""
         return None
 

@@ -140,6 +140,8 @@ class Graph:
 
     inputs: tuple[Node, ...]
     outputs: tuple[tuple[Node, Shape], ...]
+    is_inference: bool = field(default=False, kw_only=True)
+    """Whether it is known that no gradient will be taken of it."""
 
 
 def storage(node: Node) -> Node:

@@ -22,6 +22,7 @@ from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
+    Const,
     Load,
     Reduce,
     Var,
@@ -81,7 +82,9 @@ class _Gemm:
             self._kernel = loops.split_divided(self._kernel, _k_loops)
 
         self._emitter = emitter = MicroKernel(kernel, [*self._kernel.roots, self._b], target)
-        emitter.has_blocks, emitter.unroll = bool(gemm.blocks), _UNROLL if unrolls else 1
+        has_taps = len(k := _k_loops(self._kernel)) > 1 and isinstance(k[-1].extent, Const)
+        emitter.has_blocks = bool(gemm.blocks)
+        emitter.unroll = _UNROLL if unrolls or has_taps else 0
         emitter.accumulators = 1 if unrolls else gemm_config.accumulators_for(config, target)
         if words:
             emitter.dot, pointer = words.dot.name, emitter.pointer(loads(given.a)[-1].source)

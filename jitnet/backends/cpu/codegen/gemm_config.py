@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jitnet.backends.cpu.codegen import int_dot, vectorize
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.analysis.loops import stride_hint
-from jitnet.compiler.ir.expr import Const, Expr, Load, Var, loads
+from jitnet.compiler.analysis.loops import stride_hint, trip_count
+from jitnet.compiler.ir.expr import ONE, Const, Expr, Load, Var, loads
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import polynomials
@@ -22,6 +22,7 @@ CHUNKS = 1024, 8192  # long, since a tile leaves no registers for partial sums
 
 _MAX_ROWS = 8  # each takes a general register for its pointer
 _BLOCK_VECTORS = 2  # of a tile that has both integer and float accumulators
+_MIN_RUN = 256  # rows that repay packing B again
 _IN_FLIGHT = 8  # FMAs: two units, with a latency of four
 
 
@@ -38,7 +39,21 @@ class GemmConfig:
 
 def choose(kernel: Kernel, gemm: Contraction, target: Target) -> GemmConfig | None:
     """The cheapest configuration, or None if no axis can be vectorized."""
-    return min(_options(kernel, gemm, target), key=lambda config: config.cost, default=None)
+    best = min(_options(kernel, gemm, target), key=lambda config: config.cost, default=None)
+    return best and replace(best, gemm=_for_transposed_stores(kernel, best))
+
+
+def _for_transposed_stores(kernel: Kernel, config: GemmConfig) -> Contraction:
+    """For a channels-first result, leaves the batch out of M, to make a tile's rows adjacent."""
+    gemm, offset = config.gemm, kernel.stores[0].index[0]
+    if polynomials.stride(offset, config.column) is ONE:
+        return gemm
+    run: list[Var] = []
+    for axis in reversed(gemm.m):
+        if polynomials.stride(offset, axis) is not product(x.extent for x in run):
+            break
+        run.insert(0, axis)
+    return replace(gemm, m=tuple(run)) if trip_count(run) >= _MIN_RUN else gemm
 
 
 def waste(length: Expr, step: int) -> float:

@@ -21,8 +21,8 @@ class MicroKernel(CpuEmitter):
     chunks = gemm_config.CHUNKS
     accumulators = 1
     """The number of split accumulators per output."""
-    unroll = 1
-    """The most steps of the innermost loops that are unrolled, to make their shifts constant."""
+    unroll = 0
+    """The most steps of the innermost loops that are unrolled."""
     has_blocks = False
     """Whether the integer sum is inside a loop over blocks."""
     dot: str | None = None
@@ -65,7 +65,8 @@ class MicroKernel(CpuEmitter):
         self, accs: dict[Reduce, str], over: Sequence[Var], width: int, zeros: dict[Reduce, str]
     ) -> None:
         [(reduction, acc)] = accs.items()
-        if not (self._is_innermost(reduction) and 1 < trip_count(over) <= self.unroll):
+        is_static = all(isinstance(var.extent, Const) for var in over)
+        if not (self._is_innermost(reduction) and is_static and trip_count(over) <= self.unroll):
             return super()._accumulate(accs, over, width, zeros)
         for steps in itertools.product(*(range(trip_count([var])) for var in over)):
             self._step_at(reduction, dict(zip(over, map(const, steps), strict=True)), acc)

@@ -14,7 +14,7 @@ and strides.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,13 +24,12 @@ from jitnet.compiler.analysis.attention import (
     has_free_layout,
     match_back_to_back,
 )
-from jitnet.compiler.analysis.contraction import match_contraction
-from jitnet.compiler.analysis.loops import inner_loops, row_axes, trip_count
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.dump import dump
-from jitnet.compiler.ir.expr import Load, Reduce, Var, const, loads, variables
+from jitnet.compiler.ir.expr import Var, const, loads, variables
 from jitnet.compiler.ir.graph import GetResult, Loop, Node, Scope, Temporary, source_of
-from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, Store, storage
+from jitnet.compiler.ir.kernel import Graph, HostLoop, Kernel, Launch, Step, Steps, Store, storage
+from jitnet.compiler.passes.layout.channels_first import keep_channels_first
 from jitnet.compiler.passes.layout.flatten import assign_target_strides
 from jitnet.compiler.passes.layout.strides import Layouts, Piece, Rewrite
 from jitnet.compiler.passes.winograd.rewrite import WEIGHT_TRANSFORMS
@@ -38,14 +37,13 @@ from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.target import CostModel
 
-_FEW_CHANNELS = 8  # in a group, which then fill too few lanes
-
 
 def assign_layouts(
-    steps: Steps, outputs: Iterable[Node], cost_model: CostModel, rewrites: Sequence[Rewrite]
+    steps: Steps, graph: Graph, cost_model: CostModel, rewrites: Sequence[Rewrite]
 ) -> Steps:
     """Returns `steps` with flat, canonical kernels."""
-    (layouts := Layouts(cost_model)).set_row_major(outputs)
+    layouts = Layouts(cost_model, graph.is_inference)
+    layouts.set_row_major(node for node, _ in graph.outputs)
     return list(_Driver(layouts, rewrites).lower_steps(steps))
 
 
@@ -68,7 +66,7 @@ class _Driver:
                 self._put_features_last(gemms)
             elif step.kernel.sequential:
                 self._follow_scan(step.kernel)
-        self._follow_rows([step.kernel for step in steps if isinstance(step, Launch)])
+        keep_channels_first([x.kernel for x in steps if isinstance(x, Launch)], self._layouts)
         for step, following in itertools.zip_longest(steps, steps[1:]):
             if isinstance(step, HostLoop):
                 yield replace(step, steps=tuple(self.lower_steps(step.steps)))
@@ -86,36 +84,6 @@ class _Driver:
         if store.target is fill.stores[0].target and store.combine and not loads(*fill.roots):
             order = self._layouts.memory_order(scatter.axes, store.value)
             assign_target_strides(store, order, self._layouts)
-
-    def _follow_rows(self, kernels: Sequence[Kernel]) -> None:
-        """Keeps a convolution's result channels-first, if a norm could not vectorize channels.
-
-        That is so for small groups of channels, and where the norm writes a row-major output.
-        """
-        read = {x.source for kernel in kernels for x in self._along_pixels(kernel)}
-        for kernel in (x for x in kernels if any(store.target in read for store in x.stores)):
-            if (gemm := match_contraction(kernel)) and len(gemm.k) > 1:
-                targets = (store.target for store in kernel.stores if store.target in read)
-                self._layouts.set_row_major(x for x in targets if isinstance(x, Node))
-
-    def _along_pixels(self, kernel: Kernel) -> Iterator[Load]:
-        """The reduced loads of a row kernel that is better off with their last axes innermost."""
-        reductions = [x for x in inner_loops(kernel) if isinstance(x, Reduce)]
-        if kernel.sequential or not reductions:
-            return
-        summed, rows = {var for x in reductions for var in x.over}, {*row_axes(kernel)}
-        fixed = (
-            x.index[-1] for x in kernel.stores if x.index and x.target in self._layouts.strides
-        )
-        writes_rows = any(i.free and i.free.isdisjoint(rows) for i in fixed)
-        for load in (
-            x for x in loads(*reductions) if len(x.index) > 2 and has_free_layout(x.source)
-        ):
-            channel, last = load.index[1].free, load.index[-1].free
-            if channel & rows and last and last <= summed:
-                group = trip_count(var for var in summed if var in channel)
-                if writes_rows or 1 < group < _FEW_CHANNELS:
-                    yield load
 
     def _follow_scan(self, kernel: Kernel) -> None:
         """Lays out a scan's operands in its own loop order, so that each step is a vector."""

@@ -34,8 +34,8 @@ Rewrite: TypeAlias = Callable[[Kernel, "Layouts"], list[Piece] | None]
 class Layouts:
     """The strides of each node. One that is read before it has any is row-major."""
 
-    def __init__(self, cost_model: CostModel) -> None:
-        self.cost_model = cost_model
+    def __init__(self, cost_model: CostModel, is_inference: bool = False) -> None:
+        self.cost_model, self.is_inference = cost_model, is_inference
         self.strides: dict[Source, tuple[Expr, ...]] = {}
 
     def set_row_major(self, nodes: Iterable[Node]) -> None:

@@ -47,7 +47,12 @@ _Position = dict[Expr, Expr]
 def winograd(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """A check of the operands; then Winograd's kernels if it passes, or else the direct sum."""
     conv = (gemm := gemm_of(kernel)) and not kernel.precision and as_conv3x3(gemm)
-    if not (conv and (tile := layouts.cost_model.winograd_tile(conv))):
+    if not conv:
+        return None
+    fixed = [(s.target, s.index) for s in kernel.stores if s.target in layouts.strides]
+    accesses = (conv.load.source, conv.load.index), *fixed[:1]
+    transposes = sum(layouts.distances(*x).get(conv.pixels[-1]) == 1 for x in accesses)
+    if not (tile := layouts.cost_model.winograd_tile(conv, transposes, layouts.is_inference)):
         return None
     checks, safe, unsafe = outliers.check(kernel, conv, tile)
     *transforms, gemms, rest = _kernels(kernel, conv, tile)
