@@ -29,6 +29,8 @@ class Operand(NamedTuple):
     inner: Var
     """The innermost K axis."""
     is_a: bool
+    other_offset: Expr | None
+    """That of the other operand, if it is such a load too."""
 
 
 class Repacking(NamedTuple):

@@ -23,6 +23,7 @@ from jitnet.compiler.target import Operand, Repacking
 _MAX_ROW = 1 << 18  # elements that one thread may reduce when rows are few
 _SHORT_RUN = 16  # iterations of the K loop that cannot pay for a padding test
 _REUSED = 64  # the M, N and K from which packing A pays
+_FAR, _LONG_K = 128, 512  # the stride and the K from which the lines of A conflict in L2
 _MAX_REDUCTION = 1 << 14
 _FEW_OUTPUTS, _FEW_ROWS = 256, 32
 _STREAMING = 13  # FMAs in the time of loading one weight from memory
@@ -101,12 +102,15 @@ class CpuCostModel:
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
         """Packs A if the K loop would otherwise test a mask, stride, or widen each element.
 
-        The GEMM schedule packs B itself.
+        The GEMM schedule packs B itself. So B is copied only where it will take the place of A.
         """
-        load, offset, inner, is_a = operand
-        if not is_a:
-            return None
+        load, offset, inner, is_a, other = operand
         distance = stride_hint(offset, inner)
+        if not is_a:
+            is_far = distance >= _FAR and trip_count(gemm.k) >= _LONG_K and load is gemm.b
+            is_reused = is_far and trip_count(gemm.m) >= 4 * _REUSED and len(gemm.n) == 1
+            swaps = is_reused and other is not None and _is_better_swapped(gemm, other)
+            return Repacking(gemm.b.dtype) if swaps else None
         if int_dot.applies(gemm) and trip_count(gemm.n) >= _SHORT_RUN:
             return int_dot.repacking(gemm, operand, self.machine)
         if _scrambles_b(gemm, inner) or (load is not gemm.a and trip_count(gemm.n) >= _REUSED):

@@ -83,7 +83,7 @@ class CudaCostModel:
 
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
         """Repacks a heavily reused operand, if that lets `cp.async` or TMA load it."""
-        load, offset, inner, is_a = operand
+        load, offset, inner, is_a, _ = operand
         options = list(tilings.options(kernel, gemm, self.target))
         if not options or (gemm.is_prepacked and not is_a) or not self.target.has_tensor_cores:
             return None

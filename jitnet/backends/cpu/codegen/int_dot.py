@@ -81,7 +81,7 @@ def applies(gemm: Contraction) -> bool:
 
 def repacking(gemm: Contraction, a: Operand, target: Target) -> Repacking | None:
     """The copy of A that makes its elements form words, or None if they already do."""
-    load, offset, inner, _ = a
+    load, offset, inner, *_ = a
     is_dense = polynomials.stride(offset, inner) is ONE and inner not in load.mask.free
     is_aligned = load.dtype == INT16 or index.is_multiple(sub(offset, inner), 4)
     if is_dense and is_aligned and load.dtype == _element_type(gemm, inner, target):

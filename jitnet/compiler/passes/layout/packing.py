@@ -51,7 +51,9 @@ def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] |
     if gemm.blocks or load.mask not in (TRUE, build.inside(load.index, source_of(load).shape)):
         return None
     inner = layouts.memory_order(gemm.k, gemm.a)[-1]
-    operand = Operand(load, layouts.offset(load.source, load.index), inner, is_a)
+    other = _plain_load(gemm.b if is_a else gemm.a)
+    other_offset = other and layouts.offset(other.source, other.index)
+    operand = Operand(load, layouts.offset(load.source, load.index), inner, is_a, other_offset)
     if not (wanted := layouts.cost_model.repacking(kernel, gemm, operand)):
         return None
     loops = kernel.axes, gemm.k, wanted.along
