@@ -17,8 +17,8 @@ from jitnet.errors import BoundsError
 from jitnet.kernels import indexing, movement
 from jitnet.kernels.utils.axes import always_equal
 from jitnet.lang import Value
+from jitnet.lang.host_arrays import array_of
 from jitnet.lang.slices import SliceRange, resolve_slice
-from jitnet.lang.values import array_of
 
 _TENSOR_OR_SCALAR = (*TENSOR_LIKE_TYPES, jl.Scalar)
 

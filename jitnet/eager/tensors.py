@@ -19,9 +19,10 @@ from jitnet.eager.ops import arrays, elementwise, nn
 from jitnet.eager.ops.convert import TENSOR_LIKE_TYPES, as_operand
 from jitnet.eager.ops.elementwise import OPERATORS
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.lang.host_arrays import array_of
 from jitnet.lang.operators import Operators
 from jitnet.lang.tracing import current
-from jitnet.lang.values import array_of, node_of
+from jitnet.lang.values import node_of
 from jitnet.utils import pytree
 
 

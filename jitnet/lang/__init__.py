@@ -7,6 +7,7 @@ from math import e, inf, nan, pi, tau
 from jitnet.compiler.ir.dtypes import (
     DType, as_dtype, finfo, is_float, is_half, is_integer, limits, part_type,
 )  # fmt: skip
+from jitnet.lang.broadcasting import broadcast_index, broadcast_shapes
 from jitnet.lang.complexes import Complex
 from jitnet.lang.control import loop, normalize_axis, scan, scatter, unfold
 from jitnet.lang.folds import fold, while_loop
@@ -24,8 +25,7 @@ from jitnet.lang.slices import resolve_slice
 from jitnet.lang.sorting import sort
 from jitnet.lang.tracing import define
 from jitnet.lang.values import (
-    Operand, Shape, Value, as_value, broadcast_index, broadcast_shapes, compute, constant,
-    elementwise, full, load, zeros,
+    Operand, Shape, Value, as_value, compute, constant, elementwise, full, load, zeros,
 )  # fmt: skip
 
 __all__ = [

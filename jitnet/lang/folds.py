@@ -30,6 +30,7 @@ from jitnet.compiler.symbolic import bounds_checks, build, while_loops
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.errors import ShapeError
 from jitnet.lang import local_arrays, reductions
+from jitnet.lang.broadcasting import broadcast_shapes
 from jitnet.lang.functions import maximum
 from jitnet.lang.lifted_loops import greatest, lifted_loop
 from jitnet.lang.promotion import Type
@@ -37,7 +38,7 @@ from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.shapes import known_greatest, vector
 from jitnet.lang.states import flatten_state, next_leaves
 from jitnet.lang.tracing import current, trace_error, user_line
-from jitnet.lang.values import Value, as_value, broadcast_shapes, elementwise
+from jitnet.lang.values import Value, as_value, elementwise
 from jitnet.utils import pytree
 
 _FEW_ELEMENTS, _MAX_ELEMENTS = 32, 256  # of arrays in registers; if they can be lifted, and if not

@@ -26,12 +26,13 @@ from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.errors import ArgumentError, ShapeError
+from jitnet.lang.broadcasting import broadcast_index, broadcast_shapes
 from jitnet.lang.complexes import Complex, PlanarComplex
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import INDEX, Scalar, as_index, as_scalar
 from jitnet.lang.states import flatten_state, next_leaves
 from jitnet.lang.tracing import current, trace_error, user_line
-from jitnet.lang.values import Value, as_value, broadcast_index, broadcast_shapes, compute
+from jitnet.lang.values import Value, as_value, compute
 from jitnet.utils import pytree
 
 _NOT_A_LOOP = (

@@ -1,4 +1,4 @@
-"""Traced tensors: creating them with `compute`, loading their elements, and broadcasting."""
+"""Traced tensors: creating them with `compute`, and loading their elements."""
 
 from __future__ import annotations
 
@@ -13,13 +13,11 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import (
     FLOAT32,
     Array,
     DType,
     as_dtype,
-    complex_type,
     is_half,
     part_type,
 )
@@ -27,8 +25,10 @@ from jitnet.compiler.ir.expr import TRUE, ZERO, Assert, Carry, Expr, Var, const
 from jitnet.compiler.ir.graph import Compute, Constant, Input, Node, static_shape
 from jitnet.compiler.symbolic import bounds_checks, build, index
 from jitnet.compiler.symbolic.rewriting import inline
-from jitnet.errors import BoundsError, DTypeError, ShapeError, TraceError
+from jitnet.errors import BoundsError, ShapeError, TraceError
 from jitnet.lang import slices
+from jitnet.lang.broadcasting import broadcast_index, broadcast_shapes
+from jitnet.lang.host_arrays import array_of
 from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import (
     INDEX,
@@ -40,7 +40,7 @@ from jitnet.lang.scalars import (
     operate,
 )
 from jitnet.lang.slices import SliceRange
-from jitnet.lang.tracing import ACTIVE, Trace, current, depend_on, trace_error, user_line
+from jitnet.lang.tracing import ACTIVE, Trace, current, trace_error, user_line
 from jitnet.utils import pytree
 
 Shape: TypeAlias = tuple[int, ...]
@@ -60,10 +60,6 @@ _TENSOR_METHODS = (
     "squeeze", "std", "sum", "take", "transpose", "var",
 )  # fmt: skip
 _FEW_ELEMENTS = 32  # of an array that is computed from a loop's state, and so kept in registers
-
-_WORTH_ALIGNING = 1 << 14  # elements
-_UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}
-"""Maps numpy's default types for Python numbers to jitnet's."""
 
 
 class Value(Traced):
@@ -260,26 +256,6 @@ def node_of(x: Any) -> Node:
     return value._node
 
 
-def array_of(data: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-    """A row-major copy of `data`. Python floats become float32, and an array keeps its type."""
-    depend_on(data)
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        raise ShapeError(f"cannot make a tensor of this {type(data).__name__}: {error}") from None
-    if dtype is None:
-        typed = hasattr(data, "dtype")
-        dtype = array.dtype if typed else _UNTYPED.get(array.dtype, array.dtype)
-    if part := part_type(dtype):
-        return array.astype(complex_type(part), order="C")
-    if array.dtype.kind == "c":
-        raise DTypeError(f"complex numbers as {as_dtype(dtype)} would lose their imaginary parts")
-    if array.size < _WORTH_ALIGNING:
-        return array.astype(as_dtype(dtype), order="C")
-    np.copyto(copy := aligned_empty(array.shape, as_dtype(dtype)), array, "unsafe")
-    return copy
-
-
 def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
     """A constant tensor. `data` is copied now, and may be constant-folded and prepacked."""
     return as_constant(array_of(data, dtype))
@@ -426,35 +402,6 @@ def full(shape: Any, value: Any, dtype: DTypeLike | None = None) -> Value:
 def zeros(shape: Any, dtype: DTypeLike | None = None) -> Value:
     """An array of zeros, which are float32 by default."""
     return full(shape, 0.0, dtype)
-
-
-def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
-    """The shape that `shapes` broadcast to, as in numpy."""
-    result: list[int] = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            # Test for a plain 1 first, then equality, so that a symbol is rarely specialized to 1.
-            if _is_one(size) or (not _is_one(result[axis]) and result[axis] == size):
-                continue
-            if result[axis] == 1:
-                result[axis] = size
-            elif size != 1:
-                listed = " and ".join(str(tuple(shape)) for shape in shapes)
-                raise ShapeError(f"shapes {listed} do not broadcast")
-    return tuple(result)
-
-
-def _is_one(size: int) -> bool:
-    return type(size) is int and size == 1
-
-
-def broadcast_index(
-    index: Sequence[Any], own: Sequence[int], shape: Sequence[int]
-) -> tuple[Any, ...]:
-    """The index into an operand of shape `own`, for `index` of the broadcast `shape`."""
-    skip = len(shape) - len(own)
-    axes = zip(index[skip:], own, shape[skip:], strict=True)
-    return tuple(0 if _is_one(size) or size != full else i for i, size, full in axes)
 
 
 def elementwise(function: Callable[..., Any], *operands: Any) -> Value:

@@ -10,7 +10,7 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.eager.tensors import Tensor
 from jitnet.errors import DTypeError, ShapeError
-from jitnet.lang.values import array_of
+from jitnet.lang.host_arrays import array_of
 
 _MOST_LISTED = 6
 

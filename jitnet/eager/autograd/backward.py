@@ -18,8 +18,9 @@ from jitnet.eager.guards.observer import observing
 from jitnet.eager.jit.commits import update
 from jitnet.eager.jit.dispatch import builtin
 from jitnet.errors import GradientError, ShapeError
+from jitnet.lang.host_arrays import array_of
 from jitnet.lang.tracing import ACTIVE, current
-from jitnet.lang.values import Value, array_of, node_of
+from jitnet.lang.values import Value, node_of
 
 _NO_VARIABLE = (
     "this tensor does not depend on any Variable that requires a gradient; was it made "

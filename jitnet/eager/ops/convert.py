@@ -18,7 +18,7 @@ from jitnet.eager.jit.dispatch import builtin
 from jitnet.errors import DTypeError, SignatureError
 from jitnet.kernels.complexes import extended
 from jitnet.kernels.utils.annotations import parameter_types
-from jitnet.lang.values import array_of
+from jitnet.lang.host_arrays import array_of
 
 _CONCRETE = (TensorBase, np.ndarray)
 _NUMBERS = (int, float, complex, jl.Scalar)

@@ -15,9 +15,10 @@ from jitnet.compiler.symbolic import build
 from jitnet.eager.base import Composite, TensorBase
 from jitnet.eager.jit.dispatch import builtin, for_caller, map_tensors
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
+from jitnet.lang.host_arrays import array_of
 from jitnet.lang.scalars import Scalar
 from jitnet.lang.tracing import current
-from jitnet.lang.values import Value, array_of, as_value, node_of
+from jitnet.lang.values import Value, as_value, node_of
 from jitnet.utils import pytree
 
 NUMBERS = (int, float, complex, np.generic, Scalar)
