@@ -91,7 +91,19 @@ class LoopCommand(NamedTuple):
     body: Steps
 
 
-Steps: TypeAlias = tuple[LaunchCommand | LoopCommand, ...]
+class CommitCommand(NamedTuple):
+    """The point of no return of a run that overwrites inputs. It is never inside a loop.
+
+    A run that fails or is cancelled before it must run, in order, each of `undo` whose launch in
+    `saves` has ended. What follows it has no checks, and must not be cancelled.
+    """
+
+    undo: tuple[LaunchCommand, ...]
+    saves: tuple[int, ...]
+    """The number of the launch that fills the log of each."""
+
+
+Steps: TypeAlias = tuple[LaunchCommand | LoopCommand | CommitCommand, ...]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jitnet.backends import cancellation
 from jitnet.backends.cpu.cost_model import CpuCostModel
 from jitnet.backends.cpu.targets import ARCHITECTURES
 from jitnet.backends.host import HostStorage
@@ -15,11 +16,13 @@ from jitnet.backends.protocol import (
     ARENA,
     Address,
     CommandList,
+    CommitCommand,
     Compiled,
     LaunchCommand,
     LoopCommand,
     Runner,
     ScheduledKernel,
+    Steps,
 )
 from jitnet.compiler.interpreter import Interpreter
 from jitnet.compiler.ir.dtypes import INT64, Array, DType
@@ -55,7 +58,7 @@ class ReferenceBackend(HostStorage):
         raise DeviceError("the reference device interprets kernels, so it has no assembly")
 
     def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
-        return lambda sizes: lambda *given: _Run(commands, sizes, *given).steps(commands.steps)
+        return lambda sizes: lambda *given: _Run(commands, sizes, *given).run(commands.steps)
 
 
 class _Run:
@@ -67,9 +70,29 @@ class _Run:
         memory = [arena, *(x.reshape(-1).view(np.uint8) for x in args)]
         self._slots: dict[int, Any] = dict(enumerate(memory, ARENA))
         self._slots.update({slot: arena[start:] for slot, start in commands.loop_slots.items()})
+        self._ended: set[int] = set()
+        self._pending = next((x for x in commands.steps if isinstance(x, CommitCommand)), None)
 
-    def steps(self, steps: Sequence[LaunchCommand | LoopCommand]) -> int:
-        return sum(self._call(s) if isinstance(s, LaunchCommand) else self._loop(s) for s in steps)
+    def run(self, steps: Steps) -> int:
+        try:
+            return self.steps(steps)
+        except BaseException:
+            commit, self._pending = self._pending, None
+            for undo, save in zip(*commit, strict=True) if commit else ():
+                if save in self._ended:
+                    self._call(undo)
+            raise
+
+    def steps(self, steps: Steps) -> int:
+        launches = 0
+        for step in steps:
+            if self._pending:
+                cancellation.check()
+            if isinstance(step, CommitCommand):
+                self._pending = None
+            else:
+                launches += self._loop(step) if isinstance(step, LoopCommand) else self._call(step)
+        return launches
 
     def _memory(self, operand: Address | Array, dtype: DType) -> Array:
         if not isinstance(operand, Address):
@@ -101,6 +124,7 @@ class _Run:
             raise BoundsError(call.errors[call.scheduled.errors.index(str(error))]) from None
         if self._timings is not None:
             self._timings[call.number] += time.perf_counter_ns() - start, 1
+        self._ended.add(call.number)
         return 1
 
 

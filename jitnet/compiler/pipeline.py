@@ -23,6 +23,8 @@ from jitnet.compiler.passes.dependency_levels import schedule_levels
 from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
 from jitnet.compiler.passes.hoist_checks import hoist_checks
 from jitnet.compiler.passes.horizontal_fusion import fuse_horizontally
+from jitnet.compiler.passes.in_place.aliasing import alias_buffers
+from jitnet.compiler.passes.in_place.atomicity import protect_inputs
 from jitnet.compiler.passes.kernel_sharing import share_kernels
 from jitnet.compiler.passes.launch_cse import merge_duplicate_launches
 from jitnet.compiler.passes.launch_order import hoist_output_kernels
@@ -145,11 +147,14 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(assign_layouts, steps, graph, cost_model, LAYOUT_REWRITES)
     steps = run(merge_duplicate_launches, steps)
     steps = run(mark_private_states, steps, outputs)
+    if cost_model.is_simt:
+        steps = run(hoist_checks, steps, set(graph.inputs))
+    steps = run(alias_buffers, steps, graph)
+    if graph.donations and graph.is_atomic:
+        steps = run(protect_inputs, steps, graph.inputs)
     steps = run(legalize_dtypes, steps)
     steps = run(share_kernels, steps)
     steps = run(bind_runtime_sizes, steps)
-    if cost_model.is_simt:
-        steps = run(hoist_checks, steps, set(graph.inputs))
     steps = run(record_patterns, steps)
     if cost_model.is_simt:
         steps = run(schedule_levels, steps, set(outputs))

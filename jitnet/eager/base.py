@@ -220,9 +220,13 @@ class TensorBase:
         """Whether it is an input of a trace, for which the caller may have passed a Variable."""
         return type(self._data) is Value and isinstance(node_of(self._data), Input)
 
-    def _refuse_as_variable(self, use: str) -> NoReturn:
-        if self._may_be_variable():
+    def _retrace_if_variable(self) -> None:
+        """An operand may be a Variable, and so may the result of an earlier `operand += x`."""
+        if self._may_be_variable() or (type(self._data) is Value and current().as_variables):
             raise RetraceWithVariables
+
+    def _refuse_as_variable(self, use: str) -> NoReturn:
+        self._retrace_if_variable()
         raise AttributeError(f"only a jn.Variable has {use}, and this is a plain tensor")
 
     def numpy(self) -> Array:

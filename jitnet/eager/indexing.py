@@ -1,4 +1,4 @@
-"""numpy's indexing: basic indexing as a strided slice, and then advanced indexing as a gather."""
+"""numpy's indexing: a strided slice and then a gather, or for a write, one scatter."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import math
 import operator
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import jitnet.lang as jl
+from jitnet.eager.jit.updates import Update
 from jitnet.eager.ops import arrays
 from jitnet.eager.ops.convert import TENSOR_LIKE_TYPES, as_tensor_like, operation
 from jitnet.errors import BoundsError
@@ -19,6 +20,7 @@ from jitnet.kernels.utils.axes import always_equal
 from jitnet.lang import Value
 from jitnet.lang.host_arrays import array_of
 from jitnet.lang.slices import SliceRange, resolve_slice
+from jitnet.lang.tracing import ACTIVE
 
 _TENSOR_OR_SCALAR = (*TENSOR_LIKE_TYPES, jl.Scalar)
 
@@ -47,49 +49,115 @@ def is_element(key: Any, ndim: int) -> bool:
     return traced and not any(isinstance(item, slice | EllipsisType | None) for item in items)
 
 
-def subscript(x: Any, key: Any) -> Any:
-    """What `x[key]` gives in numpy."""
+class _Selection(NamedTuple):
+    """A subscript, as a window of a tensor that is reshaped and then gathered from."""
+
+    spans: list[SliceRange]
+    parts: list[tuple[int, ...]]
+    """For each axis of the reshaped window: the axes that it covers. A mask covers several."""
+    coordinates: dict[int, Any]
+    """The positions to gather along some of those axes."""
+    first: int
+    """The axis of the result at which the shape of the positions starts."""
+
+
+def _selection(x: Any, key: Any) -> _Selection:
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     spans: list[SliceRange] = []
-    shape: list[int] = []
+    parts: list[tuple[int, ...]] = []
     coordinates: dict[int, Any] = {}
     for item in _with_every_axis(items, x.shape):
         axis = len(spans)
         if item is None:
-            shape.append(1)
+            parts.append(())
         elif isinstance(item, slice):
             spans.append(resolve_slice(item, x.shape[axis]))
-            shape.append(spans[-1].length)
+            parts.append((axis,))
         elif isinstance(item, TENSOR_LIKE_TYPES):
             sizes = x.shape[axis : axis + _axes_taken(item)]
             spans += [SliceRange(0, size) for size in sizes]
-            coordinates[len(shape)] = _positions(item, sizes, x.device)
-            shape.append(math.prod(sizes))
+            coordinates[len(parts)] = _positions(item, sizes, x.device)
+            parts.append(tuple(range(axis, len(spans))))
         else:
             spans.append(SliceRange(_position(item, x.shape[axis], axis), 1))
-    part = arrays.reshape(_sliced(x, spans), tuple(shape))
+    first = min(coordinates) if coordinates and _are_adjacent(items) else 0
+    return _Selection(spans, parts, coordinates, first)
+
+
+def subscript(x: Any, key: Any) -> Any:
+    """What `x[key]` gives in numpy."""
+    spans, parts, coordinates, first = _selection(x, key)
+    shape = tuple([math.prod([spans[axis].length for axis in axes]) for axes in parts])
+    part = arrays.reshape(_sliced(x, spans), shape)
     if not coordinates:
         return part
-    first = min(coordinates) if _are_adjacent(items) else 0
     return take_moved(part, list(coordinates.values()), tuple(coordinates), first)
 
 
-@operation
 @jl.define
-def put(x: Value, positions: Value, values: Value) -> Value:
-    """`x` with `values` at flat `positions`. Of several values for one position, the last stays."""
-    while values.ndim > positions.ndim and values.shape[0] == 1:
+def put(
+    variables: list[Value],
+    values: Value,
+    starts: Any,
+    lengths: Sequence[int | None],
+    steps: Sequence[int],
+    parts: Sequence[tuple[int, ...]],
+    coordinates: dict[int, Value],
+    first: int,
+) -> list[Value]:
+    """A tensor with `values` at a `_Selection`. Of several for one element, the last stays.
+
+    A length of None is the whole axis. `starts` may be a vector, and is known to be in range.
+    """
+    [x] = variables
+    extents = [size if n is None else n for n, size in zip(lengths, x.shape, strict=True)]
+    sizes = [math.prod(extents[axis] for axis in axes) for axes in parts]
+    points = jl.broadcast_shapes(*(positions.shape for positions in coordinates.values()))
+    sliced = [n for n in range(len(parts)) if n not in coordinates]
+    shape = [sizes[n] for n in sliced]
+    shape[first:first] = points
+    while values.ndim > len(shape) and values.shape[0] == 1:
         values = movement.squeeze(values, 0)
-    updates = movement.ravel(movement.broadcast_to(values, positions.shape))
-    written = indexing.scatter(movement.ravel(x), 0, movement.ravel(positions), updates)
-    return movement.reshape(written, x.shape)
+    updates = movement.broadcast_to(jl.cast(values, x.dtype), shape)
+
+    def start(axis: int) -> Any:
+        if lengths[axis] is None or not isinstance(starts, Value):
+            return 0 if lengths[axis] is None else starts[axis]
+        reach = (extents[axis] - 1) * steps[axis]  # the clamp spares the kernel a bounds check
+        low, high = (0, reach) if steps[axis] > 0 else (-reach, 0)
+        return jl.minimum(jl.maximum(starts[axis], low), x.shape[axis] - 1 - high)
+
+    def step(*index: jl.Scalar) -> tuple[Any, jl.Scalar]:
+        point, stop = index[first : first + len(points)], first + len(points)
+        along = dict(zip(sliced, (*index[:first], *index[stop:]), strict=True))
+        for n, positions in coordinates.items():
+            chosen = positions[jl.broadcast_index(point, positions.shape, points)]
+            along[n] = indexing.wrapped(chosen, sizes[n])
+        at = [start(axis) for axis in range(x.ndim)]
+        for n, axes in enumerate(parts):
+            own = jl.unravel(along[n], [extents[a] for a in axes]) if len(axes) > 1 else [along[n]]
+            for axis, i in zip(axes, own, strict=False):
+                at[axis] = at[axis] + i * steps[axis]
+        return tuple(at), updates[index]
+
+    return [jl.scatter(x, shape, step, "set") if 0 not in shape else x]
 
 
-def with_subscript(x: Any, key: Any, value: Any) -> Any:
-    """What `x` holds after numpy's `x[key] = value`."""
-    positions = arrays.reshape(arrays.arange(x.size, device=x.device), x.shape)
-    values = value if isinstance(value, _TENSOR_OR_SCALAR) else array_of(value, x.dtype)
-    return put(x, subscript(positions, key), values)
+_put = Update(put, sizes=["lengths"])
+
+
+def write_subscript(variable: Any, key: Any, value: Any) -> None:
+    """numpy's `variable[key] = value`."""
+    spans, *rest = _selection(variable, key)
+    values = value if isinstance(value, _TENSOR_OR_SCALAR) else array_of(value, variable.dtype)
+    starts: Any = [span.start for span in spans]
+    if ACTIVE.get() is None:  # as data, so that a new position needs no new executable
+        starts = np.array(starts, np.int64)
+    lengths = [
+        None if span.step == 1 and always_equal(span.length, size) else span.length
+        for span, size in zip(spans, variable.shape, strict=True)
+    ]
+    _put([variable], as_tensor_like(values), starts, lengths, [x.step for x in spans], *rest)
 
 
 def _item(item: Any) -> Any:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 import jitnet.lang as jl
 from jitnet.backends.cuda.runtime.arrays import is_on_gpu
 from jitnet.eager.autograd.backward import backward
-from jitnet.eager.base import RetraceWithVariables, TensorBase
+from jitnet.eager.base import TensorBase
 from jitnet.eager.indexing import is_element, subscript
 from jitnet.eager.interop.importing import from_dlpack
 from jitnet.eager.ops import arrays, elementwise, nn
@@ -107,8 +107,7 @@ class Tensor(TensorBase, Operators):
         return self._traced()[key] if is_element(key, self.ndim) else subscript(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if self._may_be_variable():
-            raise RetraceWithVariables
+        self._retrace_if_variable()
         raise ArgumentError(
             "a tensor cannot be written to: make a new one with jn.where or jn.scatter, or use "
             "a jn.Variable"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,14 +10,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+import jitnet.lang as jl
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import Array, DType, is_float
+from jitnet.compiler.options import OPTIONS
 from jitnet.eager.autograd.backward import cast_to
 from jitnet.eager.autograd.tape import RECORDING, no_grad
-from jitnet.eager.base import TensorBase, stopped
-from jitnet.eager.indexing import with_subscript
+from jitnet.eager.base import Composite, TensorBase, stopped
+from jitnet.eager.indexing import write_subscript
+from jitnet.eager.jit.claims import Claim, settle, wait_for_storage
 from jitnet.eager.jit.commits import now
+from jitnet.eager.jit.updates import Update
 from jitnet.eager.jit.watching import after_each_call, watch
+from jitnet.eager.ops.convert import as_operand
 from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import DTypeError, GradientError, ShapeError
 from jitnet.lang.tracing import ACTIVE, current, depend_on, trace_error, untraced
@@ -36,7 +42,7 @@ class Variable(Tensor):
     each call, and what the function writes to it is stored once the whole call has succeeded.
     """
 
-    __slots__ = ("_grad", "_last_write", "_version")
+    __slots__ = ("_claim", "_grad", "_hidden", "_last_write", "_version")
 
     def __init__(
         self,
@@ -57,6 +63,9 @@ class Variable(Tensor):
             with untraced():
                 data = tensor(data, dtype, device or getattr(data, "device", "cpu"))
         super().__init__(data._data, data.device)
+        self._claim: Claim | None = None
+        self._hidden: tuple[Storage, Claim] | None = None
+        """While a step overwrites its storage, that is kept here and not in `_data`."""
         self._grad: Tensor | None = None
         self._version = 0
         """How many times it has been assigned to."""
@@ -68,6 +77,9 @@ class Variable(Tensor):
             self.assign(traced)
             if (outside := current().outside) is not None:  # which warns if it happens often
                 outside.renewed = "a Variable that it makes"
+
+    def __getattr__(self, name: str) -> Any:
+        return wait_for_storage(self) if name == "_data" else object.__getattribute__(self, name)
 
     @property
     def requires_grad(self) -> bool:
@@ -112,16 +124,16 @@ class Variable(Tensor):
 
     def _augment(self, operate: Callable[[Any, Any], Any], other: Any) -> Self:
         self._check_writable()
+        if ACTIVE.get() is None and _may_reuse(self, operate, other):
+            _augment([self], operate, as_operand(other))
+            return self
         with no_grad():
-            result = operate(self, other)
-        if _category(result.dtype) != _category(self.dtype):
-            raise DTypeError(f"a variable of {self.dtype} cannot hold a result of {result.dtype}")
-        return self.assign(result)
+            return self.assign(_checked(operate(self, other), self))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._check_writable()
         with no_grad():
-            self.assign(with_subscript(self, key, value))
+            write_subscript(self, key, value)
 
     def _check_writable(self) -> None:
         if RECORDING.get() and self.requires_grad:
@@ -145,6 +157,7 @@ class Variable(Tensor):
 
     def _set(self, field: str, value: Tensor | None) -> None:
         if (trace := ACTIVE.get()) is None:
+            settle([self])
             self._commit(field, None if value is None else value._storage())
             return
         if trace.scope is not None:
@@ -163,7 +176,7 @@ class Variable(Tensor):
         if field == "grad":
             self._grad = None if storage is None else Tensor(storage, self.device)
         else:
-            self._data, self._shared = storage, False
+            self._data, self._shared, self._hidden = storage, False, None
             self._version += 1
 
     def _present(self) -> Value:
@@ -181,7 +194,9 @@ class Variable(Tensor):
         if RECORDING.get() and (IdentityKey(self), "value") in current().stand_ins:
             return value
         if not (RECORDING.get() and self.requires_grad):
-            return stopped(value)
+            value = stopped(value)
+            current().buffers.add(node_of(value))
+            return value
         current().leaves[node_of(value)] = self
         return value
 
@@ -204,6 +219,34 @@ class Variable(Tensor):
 
     def __repr__(self) -> str:
         return f"Variable({Tensor(self._data, self.device)!r}, requires_grad={self._tracked})"
+
+
+def _may_reuse(variable: Variable, operate: Callable[[Any, Any], Any], other: Any) -> bool:
+    """Whether an eager `variable += other` or the like is worth a step that writes in place."""
+    is_plain = isinstance(other, Tensor | np.ndarray | np.generic | int | float)
+    is_large = variable.nbytes >= OPTIONS.min_donated_bytes
+    return is_large and is_plain and not isinstance(other, Composite) and operate in _ELEMENTWISE
+
+
+def augmented(
+    variables: list[Value], operate: Callable[[Any, Any], Any], other: Any
+) -> list[Value]:
+    """The result of an augmented operator, in the Variable's type."""
+    [old] = variables
+    new = _checked(operate(old, other), old)
+    if new.shape != old.shape:
+        raise ShapeError(f"a variable of shape {old.shape} cannot take one of {new.shape}")
+    return [jl.cast(new, old.dtype)]
+
+
+_augment = Update(augmented, scalars=["other"])
+_ELEMENTWISE = (operator.add, operator.sub, operator.mul, operator.truediv)
+
+
+def _checked(result: Any, variable: Any) -> Any:
+    if _category(result.dtype) != _category(variable.dtype):
+        raise DTypeError(f"a variable of {variable.dtype} cannot hold a result of {result.dtype}")
+    return result
 
 
 def _category(dtype: DType) -> str:

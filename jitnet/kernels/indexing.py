@@ -18,7 +18,7 @@ from jitnet.kernels.utils.axes import as_shape, normalize_axes, replaced
 from jitnet.lang import Operand, Scalar, Value
 
 
-def _wrapped(index: Scalar, size: int) -> Scalar:
+def wrapped(index: Scalar, size: int) -> Scalar:
     """Check that `index` is an integer, and wrap it if it is negative."""
     if not jl.is_integer(index.dtype):
         raise DTypeError(f"indices must be integers, but these are {index.dtype}")
@@ -43,7 +43,7 @@ def take_points(x: Value, coordinates: Sequence[Value], axis: int = 0) -> Value:
     def process(*index: Scalar) -> Scalar:
         point, rest = index[axis : axis + len(shape)], index[axis + len(shape) :]
         found = (part[jl.broadcast_index(point, part.shape, shape)] for part in coordinates)
-        return x[*index[:axis], *map(_wrapped, found, x.shape[indexed]), *rest]
+        return x[*index[:axis], *map(wrapped, found, x.shape[indexed]), *rest]
 
     return jl.compute((*x.shape[:axis], *shape, *x.shape[indexed.stop :]), process)
 
@@ -65,7 +65,7 @@ def gather(x: Value, axis: int, indices: Value) -> Value:
     _check_same_rank(x, indices)
     axis = jl.normalize_axis(axis, x.ndim)
     return jl.compute(
-        indices.shape, lambda *i: x[replaced(i, axis, _wrapped(indices[i], x.shape[axis]))]
+        indices.shape, lambda *i: x[replaced(i, axis, wrapped(indices[i], x.shape[axis]))]
     )
 
 
@@ -100,7 +100,7 @@ def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
 
     def process(*index: Scalar) -> Scalar:
         row, rest = index[: len(rows)], index[len(rows) :]
-        at = (_wrapped(indices[*row, k], x.shape[batch_dims + k]) for k in range(depth))
+        at = (wrapped(indices[*row, k], x.shape[batch_dims + k]) for k in range(depth))
         return x[*row[:batch_dims], *at, *rest]
 
     return jl.compute((*rows, *x.shape[batch_dims + depth :]), process)
@@ -121,7 +121,7 @@ def scatter(x: Value, axis: int, indices: Value, updates: Operand, combine: str 
     axis, values = jl.normalize_axis(axis, x.ndim), _updates(x, updates, indices.shape)
 
     def step(*i: Scalar) -> tuple[Any, Scalar]:
-        return replaced(i, axis, _wrapped(indices[i], x.shape[axis])), values[i]
+        return replaced(i, axis, wrapped(indices[i], x.shape[axis])), values[i]
 
     return jl.scatter(x, indices.shape, step, combine)
 
@@ -134,7 +134,7 @@ def scatter_nd(x: Value, indices: Value, updates: Operand, combine: str = "set")
 
     def step(*index: Scalar) -> tuple[Any, Scalar]:
         row, rest = index[: len(rows)], index[len(rows) :]
-        at = (_wrapped(indices[*row, k], x.shape[k]) for k in range(depth))
+        at = (wrapped(indices[*row, k], x.shape[k]) for k in range(depth))
         return (*at, *rest), values[index]
 
     return jl.scatter(x, values.shape, step, combine)
@@ -191,6 +191,6 @@ def one_hot(indices: Value, num_classes: int, axis: int = -1, dtype: DTypeLike =
     axis = jl.normalize_axis(axis, indices.ndim + 1)
     return jl.compute(
         as_shape((*indices.shape[:axis], num_classes, *indices.shape[axis:])),
-        lambda *i: _wrapped(indices[replaced(i, axis)], num_classes) == i[axis],
+        lambda *i: wrapped(indices[replaced(i, axis)], num_classes) == i[axis],
         dtype,
     )

@@ -90,6 +90,10 @@ class Trace:
     """What each variable's value and gradient are by now, where the trace has touched them."""
     writes: dict[tuple[IdentityKey, str], None] = field(default_factory=dict)
     """The entries of `state` that a run must store."""
+    operand_writes: Sequence[Any] = ()
+    """The new value of each of the first operands, which are Variables, if it is an `Update`."""
+    buffers: set[Node] = field(default_factory=set)
+    """The nodes that stand for memory which may be written in place, as a Variable's may."""
     as_variables: set[Node] = field(default_factory=set)
     """The operands that it would treat otherwise if they were Variables, as `x += 1` does."""
     actions: list[Callable[[], object]] = field(default_factory=list)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import jitnet.lang as jl
 from jitnet.eager.guards.observer import observing
-from jitnet.eager.jit.dispatch import builtin
+from jitnet.eager.jit.updates import Update
 from jitnet.eager.tensors import Tensor
 from jitnet.eager.variables import Variable
 from jitnet.errors import ArgumentError
@@ -19,12 +19,13 @@ from jitnet.optim.optimizer import Group
 _ADAM_RATES = ("lr", "beta1", "beta2", "eps", "weight_decay")
 
 
-@builtin
+@Update
 @jl.define
 def sgd(
-    weight: Value, grad: Value, state: Sequence[Value], rates: dict[str, Value], nesterov: bool
+    variables: Sequence[Value], grad: Value, rates: dict[str, Value], nesterov: bool
 ) -> tuple[Value, ...]:
     """One SGD step. Returns the new weight and state, which is empty without momentum."""
+    weight, *state = variables
     wide = widened(weight)
     rate = {name: jl.cast(value, wide.dtype) for name, value in rates.items()}
     direction = grad + rate["weight_decay"] * wide
@@ -33,20 +34,21 @@ def sgd(
         gain = jl.where(step == 0, 1, 1 - rate["dampening"])
         velocity = rate["momentum"] * velocity + gain * direction
         direction = direction + rate["momentum"] * velocity if nesterov else velocity
-        state = step + 1, velocity
+        state = [step + 1, velocity]
     return jl.cast(wide - rate["lr"] * direction, weight.dtype), *state
 
 
-@builtin
+@Update
 @jl.define
 def adam(
-    weight: Value, grad: Value, state: Sequence[Value], rates: dict[str, Value], decoupled: bool
+    variables: Sequence[Value], grad: Value, rates: dict[str, Value], decoupled: bool
 ) -> tuple[Value, ...]:
     """One Adam step. Returns the new weight and state. `decoupled` selects AdamW's weight decay.
 
     A fourth part of the state selects AMSGrad, and is the greatest mean square so far.
     """
-    wide, (step, mean, square, *peak) = widened(weight), state
+    weight, step, mean, square, *peak = variables
+    wide = widened(weight)
     lr, beta1, beta2, eps, decay = (rates[name] for name in _ADAM_RATES)
     step = step + 1
 
@@ -68,10 +70,8 @@ def adam(
 
 
 @observing(False)
-def _apply(rule: Any, parameter: Variable, state: list[Variable], *settings: Any) -> None:
-    values = rule(parameter, parameter.grad, state, *settings)
-    for variable, value in zip((parameter, *state), values, strict=True):
-        variable.assign(value)
+def _apply(rule: Update, parameter: Variable, state: list[Variable], *settings: Any) -> None:
+    rule([parameter, *state], parameter.grad, *settings)
 
 
 class SGD(BuiltinOptimizer):

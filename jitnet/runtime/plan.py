@@ -14,6 +14,7 @@ from jitnet.backends.protocol import (
     Address,
     Backend,
     CommandList,
+    CommitCommand,
     LaunchCommand,
     LoopCommand,
     PackedConstant,
@@ -25,7 +26,7 @@ from jitnet.compiler import constants
 from jitnet.compiler.ir.dtypes import short_name
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Constant, Node
-from jitnet.compiler.ir.kernel import Graph, HostLoop, Kernel, Launch, Step, launches
+from jitnet.compiler.ir.kernel import Commit, Graph, HostLoop, Kernel, Launch, Step, launches
 from jitnet.compiler.ir.printer import show
 from jitnet.compiler.pipeline import lower
 from jitnet.compiler.symbolic.polynomials import product
@@ -63,6 +64,11 @@ class Plan:
                 scheduled[launch.kernel] = backend.schedule(launch.kernel)
         self.kernels = [scheduled[launch.kernel] for launch in self.launches]
         self.can_fail = any(kernel.errors for kernel in self.kernels)
+        used = {node for launch in self.launches for node in launch.operands}
+        self.in_place = {
+            n: x for n, x in graph.donations.items() if graph.outputs[n][0] not in used
+        }
+        """The donations that it takes up: each such output is that input's storage."""
 
         self._slots: dict[Node | Expr, int] = {node: n for n, node in enumerate(visible, ARENA + 1)}
         spans = memory_planner.lifetimes(self.steps, self._same_level)
@@ -92,7 +98,7 @@ class Plan:
         for step in steps:
             if isinstance(step, HostLoop):
                 for item in (step.loop, *step.loop.carried, *step.loop.yields):
-                    self._slots[item] = ARENA + 1 + len(self._slots)
+                    self._slots.setdefault(item, ARENA + 1 + len(self._slots))
                 self._slots.setdefault(step.loop.body.counter, self._slots[step.loop])
                 self._add_slots(step.steps)
 
@@ -172,6 +178,11 @@ class Plan:
             self._assignment, self._needs = found, needs
             return found
 
+    def _save_of(self, undo: Launch) -> int:
+        """The number of the launch that writes the log which `undo` reads: its first user."""
+        log = next(node for node in undo.operands if node not in self.graph.inputs)
+        return next(n for n, launch in enumerate(self.launches) if log in launch.operands)
+
     def _command_list(self, capacities: Sequence[int]) -> CommandList:
         offsets, total = memory_planner.assign_offsets(capacities, self._interference)
         starts = dict(zip(self._inner, offsets, strict=True))
@@ -194,10 +205,12 @@ class Plan:
                 call(launch, kernel.small_version) if kernel.small_version else None,
             )
 
-        def bind(step: Step) -> LaunchCommand | LoopCommand:
+        def bind(step: Step) -> Any:
             if isinstance(step, Launch):
                 return call(step, self.kernels[self._operands[step][0]])
-            loop = step.loop
+            if isinstance(loop := step.loop, Commit):
+                saves = map(self._save_of, launches(step.steps))
+                return CommitCommand(tuple(map(bind, step.steps)), tuple(saves))
             pairs = zip(loop.carried, loop.yields, strict=True)
             return LoopCommand(
                 address(loop.count) if isinstance(loop.count, Node) else loop.count,
@@ -241,8 +254,12 @@ class Executable:
         return [cost_of(launch, self.sizes) for launch in self.plan.launches]
 
     def __call__(self, inputs: list[Storage]) -> list[Storage]:
-        """Runs the plan on `inputs`, and returns newly allocated outputs."""
-        outputs = [*itertools.starmap(self._empty, self._outputs)]
+        """Runs the plan on `inputs`. Its outputs are new, but for those of `Plan.in_place`."""
+        if donors := self.plan.in_place:
+            forms = enumerate(self._outputs)
+            outputs = [inputs[donors[n]] if n in donors else self._empty(*x) for n, x in forms]
+        else:
+            outputs = [*itertools.starmap(self._empty, self._outputs)]
         self.run(inputs + outputs)
         return outputs
 

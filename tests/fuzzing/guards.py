@@ -21,7 +21,7 @@ from jitnet.backends.cpu.runtime import execution
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.targets import VECTOR
-from jitnet.backends.protocol import LoopCommand
+from jitnet.backends.protocol import CommitCommand, LoopCommand
 from jitnet.compiler.ir.graph import Loop
 from jitnet.runtime import plan as plans
 from jitnet.runtime.devices import backend_of
@@ -112,6 +112,8 @@ def placed_apart(plan, sizes, usual=plans.Plan.assign_buffers):
     apart = {id(node): plan.backend.empty(sizes.shape(node.shape), node.dtype) for node in inner}
 
     def moved(step):
+        if isinstance(step, CommitCommand):
+            return step._replace(undo=tuple(map(moved, step.undo)))
         if isinstance(step, LoopCommand):
             return step._replace(body=tuple(map(moved, step.body)))
         _, nodes = plan._operands[plan.launches[step.number]]

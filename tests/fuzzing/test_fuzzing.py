@@ -21,6 +21,7 @@ QUICK = [
     ("tiles", "cpu", range(3)),
     ("nest", "reference", range(20)),
     ("transform", "reference", range(4)),
+    ("writes", "reference", range(6)),
     ("integers", "cpu", range(3)),
     ("quantized", "reference", range(40)),
     ("quantized", "cpu", range(8)),

@@ -19,7 +19,7 @@ from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.compiler.options import OPTIONS
 from jitnet.testing import check_gradients
 
-from . import attention, gemms, graphs, guards, mutations, nests, quantized, transforms
+from . import attention, gemms, graphs, guards, mutations, nests, quantized, transforms, writes
 
 TILE_SIZES = (1, 3, 24, 40, 72, 136, 256, 264)
 TILE_SIZES += tuple(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1))
@@ -162,6 +162,7 @@ KINDS = {
     "function-gradient": slopes.check_function,
     "program-gradient": slopes.check_program,
     "transform": transforms.check_transform,
+    "writes": writes.check_writes,
     "onnx-file": mutations.check_onnx_file,
     "onnx-case": functools.partial(
         mutations.check_onnx_file, originals=mutations.conformance_originals
@@ -170,6 +171,7 @@ KINDS = {
 }
 PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
 PROGRAMS += ["integers", "quantized", "recurrence", "filter", *["nest"] * 4, *["transform"] * 2]
+PROGRAMS += ["writes"] * 2
 FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 

@@ -24,6 +24,7 @@ class MemoryEmitter(ExprEmitter):
         self.padded: set[Source] = set()
         """Buffers that are padded to whole vectors, and need no tail mask."""
         self._targets = {store.target for store in kernel.stores}
+        self._overwrites = not kernel.sequential
         self._is_unrolled = len(kernel.stores) >= _UNROLLED
         self.runtime_sizes = {x: Load(at, (ZERO,), TRUE) for x, at in kernel.runtime_sizes}
         for counter in kernel.counters:
@@ -37,7 +38,8 @@ class MemoryEmitter(ExprEmitter):
 
     def _emit(self, expr: Expr) -> str:
         if isinstance(expr, Load):
-            return self._load(expr)
+            is_overwritten = self._overwrites and expr.source in self._targets
+            return self._name(self._load(expr)) if is_overwritten else self._load(expr)
         if isinstance(expr, Assert):
             errors, holds = self.function.errors, self.operand(expr.holds)
             if (lanes := self.function.lanes(expr.holds.free)) and lanes.remaining:

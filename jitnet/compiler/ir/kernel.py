@@ -130,6 +130,13 @@ class HostLoop:
     """The scalar that holds each run-time size of the body."""
 
 
+class Commit(Loop):
+    """The point from which a plan that overwrites its inputs can no longer fail, or be stopped.
+
+    It is a loop of no iterations. If the run fails before it, the body undoes the writes so far.
+    """
+
+
 Step: TypeAlias = Launch | HostLoop
 Steps: TypeAlias = Sequence[Step]
 
@@ -142,6 +149,10 @@ class Graph:
     outputs: tuple[tuple[Node, Shape], ...]
     is_inference: bool = field(default=False, kw_only=True)
     """Whether it is known that no gradient will be taken of it."""
+    donations: Mapping[int, int] = field(default_factory=dict, compare=False)
+    """By position: each output that may be computed in an input's memory, with that input."""
+    is_atomic: bool = True
+    """Whether a run that fails must leave the donated inputs as they were."""
 
 
 def storage(node: Node) -> Node:

@@ -1,7 +1,8 @@
 """The IR verifier: checks the invariants that every pass must keep, and names the one that did not.
 
-Variables are bound; ranks and types agree; a buffer is written before it is read, and inputs and
-constants never; every output is written; and concurrent launches share no buffer that one writes.
+Variables are bound; ranks and types agree; a buffer is written before it is read; constants are
+never written, nor are inputs unless donated; every output is written, or else its donor; and
+concurrent launches share no buffer that one writes.
 """
 
 from __future__ import annotations
@@ -53,7 +54,10 @@ class StepVerifier:
     """Checks the steps of one graph after each pass. It walks each kernel only once."""
 
     def __init__(self, graph: Graph) -> None:
-        self._inputs, self._outputs = set(graph.inputs), [node for node, _ in graph.outputs]
+        outputs = enumerate(node for node, _ in graph.outputs)
+        self._inputs = set(graph.inputs)
+        self._outputs = [node for n, node in outputs if n not in graph.donations]
+        self._kept = self._inputs - {graph.inputs[n] for n in graph.donations.values()}
         self._kernels: dict[object, _Accesses] = {}
         self._launches: dict[Launch, _Accesses] = {}
         self._verified: list[object] = []
@@ -117,7 +121,7 @@ class StepVerifier:
                 if node.dtype.itemsize != source.dtype.itemsize:
                     yield f"{source} stands for {node}, which is {node.dtype}"
         writes: set[Source] = {nodes[source] for source in known.writes}
-        if any(node.constant or node in self._inputs for node in writes):
+        if any(node.constant or node in self._kept for node in writes):
             yield f"an input or constant is among the written {writes}"
         reads = (nodes[source] for source in known.reads)
         self._launches[launch] = _Accesses(

@@ -8,17 +8,17 @@ the next step. It is safe for a check that reads only inputs and constants, and 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import asserts_in, trip_count
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import TRUE, Assert, Expr, Var, loads, variables, walk
 from jitnet.compiler.ir.graph import Node, Temporary
-from jitnet.compiler.ir.kernel import Buffer, Kernel, Launch, Steps, Store
+from jitnet.compiler.ir.kernel import Buffer, Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.symbolic import build, index, intervals
-from jitnet.compiler.symbolic.renaming import Renaming
+from jitnet.compiler.passes.launch_builder import flat_launch, row_major
+from jitnet.compiler.symbolic import build, intervals
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
 _MAX_TRIP_COUNT = 1 << 20
@@ -30,38 +30,41 @@ def hoist_checks(steps: Steps, inputs: Collection[Node]) -> Steps:
         return steps
     first, rest = [], list(steps)
     for number, step in enumerate(steps):
-        if isinstance(step, Launch):
-            checks = asserts_in(step.kernel)
-            if checks and all(_can_move(check, step, inputs) for check in checks):
-                first += [_check_launch(check, step) for check in checks]
-                rest[number] = replace(step, kernel=without_asserts(step.kernel))
+        if found := separate_checks(step, lambda node: node in inputs):
+            first += found[:-1]
+            rest[number] = found[-1]
     return first + rest
 
 
-def _can_move(check: Assert, launch: Launch, inputs: Collection[Node]) -> bool:
-    """Whether `check` is small, runs at every value of its loops, and reads only inputs."""
+def separate_checks(step: Step, is_ready: Callable[[Node], bool]) -> list[Launch] | None:
+    """A launch for each check of `step`, and then `step` without them, if all can run early."""
+    if not isinstance(step, Launch) or not (checks := asserts_in(step.kernel)):
+        return None
+    if not all(_can_move(check, step, is_ready) for check in checks):
+        return None
+    unchecked = flat_launch(step, without_asserts(step.kernel))
+    return [*(_check_launch(check, step) for check in checks), unchecked]
+
+
+def _can_move(check: Assert, launch: Launch, is_ready: Callable[[Node], bool]) -> bool:
+    """Whether `check` is small, runs at every value of its loops, and reads only what is ready."""
     kernel, own = launch.kernel, variables(check.holds)
     loops = {*kernel.axes, *(part for part in walk(kernel.roots) if isinstance(part, Var))}
     if not all(var.extent.is_size and intervals.interval(var.extent)[0] > 0 for var in loops):
         return False
     read = (launch.operands[load.source.serial] for load in loads(check.holds))
-    is_given = check.holds.free == {*own} and all(x.constant or x in inputs for x in read)
+    is_given = check.holds.free == {*own} and all(x.constant or is_ready(x) for x in read)
     return is_given and trip_count(own) <= _MAX_TRIP_COUNT
 
 
 def _check_launch(check: Assert, launch: Launch) -> Launch:
     """A launch that runs `check`. For each element it stores a byte that nothing reads."""
     axes = tuple(variables(check.holds))
-    shape = tuple(axis.extent for axis in axes)
-    nodes, offset = (
-        (*launch.operands, Temporary(shape, BOOL)),
-        index.offset(axes, index.strides(shape)),
-    )
+    unread = Temporary(tuple(axis.extent for axis in axes), BOOL)
     value = build.asserted(check.holds, TRUE, check.message)
-    store = Store(Buffer(len(launch.operands), BOOL), (offset,), value)
-    kernel = (names := Renaming()).kernel(Kernel(axes, (store,)))
-    operands = tuple(nodes[buffer.serial] for buffer in names.buffers)
-    return Launch(kernel, launch.origins, "it is a later kernel's bounds check", operands)
+    store = Store(Buffer(len(launch.operands), BOOL), row_major(axes), value)
+    checking = flat_launch(launch, Kernel(axes, (store,)), unread)
+    return replace(checking, reason="it is a later kernel's bounds check")
 
 
 def without_asserts(kernel: Kernel) -> Kernel:

@@ -9,13 +9,25 @@ from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import Expr, Var
 from jitnet.compiler.ir.graph import Node, Origin, Temporary
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, Store
-from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.renaming import Renaming
 
 
 def over(axes: Sequence[Expr], *stores: Store, serial: Sequence[Expr] = ()) -> Kernel:
     """A kernel over the variables among `axes`."""
     loops = tuple(axis for axis in axes if isinstance(axis, Var))
     return Kernel(loops, stores, tuple(axis for axis in loops if axis in serial))
+
+
+def row_major(axes: Sequence[Var]) -> tuple[Expr]:
+    """The flat index of a buffer that has an element for each value of `axes`."""
+    return (index.offset(axes, index.strides([axis.extent for axis in axes])),)
+
+
+def flat_launch(launch: Launch, kernel: Kernel, *added: Node) -> Launch:
+    """`launch` with another flat kernel, whose buffers are its operands and then `added`."""
+    kernel, nodes = (names := Renaming()).kernel(kernel), (*launch.operands, *added)
+    return replace(launch, kernel=kernel, operands=tuple(nodes[x.serial] for x in names.buffers))
 
 
 def expand_launches(expand: Callable[[Launch], Steps | None], steps: Steps) -> list[Step]:

@@ -21,13 +21,13 @@ def lent(tensor: Any) -> Storage:
     """
     tensor._storage()
     with locks.BIND:
-        if not tensor._shared and (sys.getrefcount(tensor._data) > 2 or _is_aliased(tensor._data)):
+        if not tensor._shared and (sys.getrefcount(tensor._data) > 2 or is_aliased(tensor._data)):
             tensor._data = tensor._data.copy()
         tensor._shared = True
         return tensor._data
 
 
-def _is_aliased(storage: Storage) -> bool:
+def is_aliased(storage: Storage) -> bool:
     """Whether another object may refer to its memory. Of a custom backend's, that is unknown."""
     if isinstance(storage, np.ndarray):
         return host.is_aliased(storage)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jitnet.backends.protocol import Storage
+from jitnet.eager.jit.claims import settle
 from jitnet.lang.tracing import ACTIVE
 from jitnet.utils import locks
 
@@ -33,6 +34,7 @@ def update(variable: Any, field: str, compute: Callable[[], Any]) -> Any:
     while True:
         seen, value = variable._last_write, compute()
         with locks.STATE if ACTIVE.get() is None else contextlib.nullcontext():
+            settle([variable])
             if variable._last_write is seen:
                 variable._set(field, variable._like(value))
                 return value

@@ -55,6 +55,8 @@ class Run(NamedTuple):
     executable: Executable
     found: Objects
     outputs: list[Storage]
+    inputs: list[Storage] | None = None
+    """If the plan overwrites inputs: those. It has not run yet, since it needs a `Claim`."""
 
 
 @dataclass(slots=True)
@@ -128,6 +130,8 @@ class CompiledFunction:
                 if plans is not None:
                     for stage in *stages, _Stage(cache, numbers, entry, found):
                         plans |= dict.fromkeys(stage.entry.plans, ShapeEnv(stage.numbers))
+                if entry.lowered.plan.in_place and last == "run":
+                    return Run(entry, executable, found, [], _inputs(call, entry, found, handed))
                 outputs = executable(_inputs(call, entry, found, handed)) if last == "run" else []
                 return Run(entry, executable, found, outputs)
             stages.append(_Stage(cache, numbers, entry, found))

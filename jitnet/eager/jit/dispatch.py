@@ -34,11 +34,11 @@ from jitnet.eager.jit.cache_key import (
     positional_names,
     restore,
 )
-from jitnet.eager.jit.commits import has_conflict, now
+from jitnet.eager.jit.commits import now
 from jitnet.eager.jit.compiled import CompiledFunction, FastPath
 from jitnet.eager.jit.entries import Numbers
 from jitnet.eager.jit.retraces import Retraces
-from jitnet.eager.jit.side_effects import finish
+from jitnet.eager.jit.side_effects import CONFLICT, finish, transact
 from jitnet.eager.jit.specialization import Signature, SizeHint
 from jitnet.errors import ArgumentError, DeviceError, GradientError
 from jitnet.lang.complexes import as_complex
@@ -108,6 +108,8 @@ class _OpCall(Arguments):
         result = op._invoke(args, {k: restore(self.kwargs[k], key, *pending) for k, key in named})
         op._as_variables |= {n for n, x in enumerate(operands) if node_of(x) in trace.as_variables}
         _check_device(trace.source_devices, device, given=self.device is not None)
+        if op._writes_operands:
+            trace.operand_writes, result = result, None
         return result
 
 
@@ -117,6 +119,7 @@ class Op:
     _guarded_fields = ("_function", "_gradient", "_precision")
     _precision: Precision = None
     _size_hint: SizeHint = None
+    _writes_operands = False
 
     def __init__(self, function: Callable[..., Any], kinds: dict[str, str] | None = None) -> None:
         """Only built-in ops have argument `kinds`. They read no outside state."""
@@ -175,7 +178,8 @@ class Op:
             return x._override(self, args, kwargs)
         began, call = now(), _OpCall(self, args, kwargs)
         try:
-            entry, executable, _, outputs = run = self._compiled.run(call)
+            run = self._compiled.run(call)
+            entry, executable, _, outputs = run[:4]
             if entry.writes and {id(x) for x, _, _ in entry.writes} & {*map(id, call.operands)}:
                 raise RetraceWithVariables  # it wrote to an operand under another name
             if self._as_variables and call.has_variable_at(self._as_variables):
@@ -185,13 +189,13 @@ class Op:
             return self(*args, **kwargs)
         device = call.key[0]
         if entry.writes:
-            with locks.STATE:  # held for the retry too, which therefore cannot conflict again
-                written = (variable for variable, _, _ in entry.writes)
-                if not entry.lowered.callbacks and has_conflict(written, began):
-                    return self._call(args, kwargs, key)
-                return finish(run, call.operands, device)
+            if (result := transact(run, call.operands, device, began)) is not CONFLICT:
+                return result
+            del call, run  # a reference to a Variable's storage would have it copied
+            with locks.STATE:  # so that no other step can start to write
+                return self._call(args, kwargs, key)
         if entry.has_effects:
-            return finish(run, call.operands, device)
+            return finish(run, call.operands, device, [])
         is_simple = key and entry.structure is None and len(call.inputs) == len(args)
         if is_simple and not entry.lowered.captured and (fast := self._compiled.fast_path(call)):
             self._fast_paths.put(key, (fast, device))

@@ -59,7 +59,8 @@ class CacheEntry:
     continuations: LRUCache[Hashable, Any] | None
     """After a graph break: the caches of what follows, keyed by the value read back."""
     writes: list[tuple[Any, str, Output | None]]
-    """The Variables to change after a run: each with "value" or "grad", and the new contents."""
+    """The Variables to change after a run: each with "value" or "grad", and the new contents.
+    An integer stands for the Variable that is that operand."""
     assignments: list[Assignment]
     """If there are any, the result is a pair of the function's own and the values to assign."""
     actions: list[Callable[[], object]]
@@ -149,7 +150,10 @@ def entry_of(
     differentiable, tracked, refusals = gradient_flow(trace, outputs if is_last else [])
     written = trace.writes if is_last else ()
     writes = [(key[0].target, key[1], _leaf(trace.state[key], outputs)) for key in written]
+    writes += [(n, "value", _leaf(x, outputs)) for n, x in enumerate(trace.operand_writes)]
     captured, guard, found = trace.captured_inputs(), None, ()
+    # The tape would keep the old values, for the backward plan.
+    donors = {} if differentiable else _donors(trace, writes, operands)
     if observation:
         if is_mapped(*outputs, *(node for call in trace.host_calls for node in call.sent)):
             raise trace_error(_ESCAPED)
@@ -160,6 +164,7 @@ def entry_of(
     program = TracedProgram(
         *(backend, operands, captured, outputs, trace.host_calls, trace.guards),
         *(differentiable, tracked, _available(trace, earlier)),
+        donors=donors,
         offered=[] if is_last else expensive_ancestors(outputs),
     )
     positions = (owner.position for owner in captured.values() if type(owner) is Found)
@@ -177,6 +182,21 @@ def entry_of(
         *(writes, assignments, trace.actions, refusals),
     )
     return entry, found
+
+
+def _donors(
+    trace: Trace, writes: Sequence[tuple[Any, str, Output | None]], operands: Sequence[Node]
+) -> dict[int, Node]:
+    """For each output that replaces a Variable's value: the input that holds the old one."""
+    donors = {}
+    for variable, part, output in writes:
+        if output is None or part != "value":
+            continue
+        if isinstance(variable, int):
+            donors[output.number] = operands[variable]
+        elif id(variable) in trace.captured and variable.device == trace.device:
+            donors[output.number] = trace.captured[id(variable)][1]
+    return donors
 
 
 def _available(trace: Trace, earlier: Sequence[TracedProgram]) -> dict[Node, Handed]:

@@ -9,6 +9,7 @@ later one recomputes the elementwise work in between. Only the last plan has eff
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import Backend, Storage
@@ -112,6 +113,7 @@ def split_at_callbacks(
     guards: ShapeGuards,
     inputs: Sequence[Node],
     outputs: Sequence[Node],
+    donations: Mapping[int, int],
     backend: Backend,
 ) -> tuple[list[Callback], Plan]:
     """The plan that leads up to each host call, and the plan that computes `outputs`."""
@@ -125,7 +127,7 @@ def split_at_callbacks(
         plan = Plan(graph_of(inputs, [*sent, *handed], guards), backend)
         callbacks.append(Callback(plan, call.function, len(sent)))
         inputs, rest = [*inputs, *call.received, *handed.values()], substituted(handed, rest)
-    return callbacks, Plan(graph_of(inputs, rest, guards), backend)
+    return callbacks, Plan(replace(graph_of(inputs, rest, guards), donations=donations), backend)
 
 
 class WithCallbacks(Executable):
@@ -136,9 +138,13 @@ class WithCallbacks(Executable):
         super().__init__(plan, sizes)
 
     def __call__(self, inputs: list[Storage]) -> list[Storage]:
+        return super().__call__(self.last_inputs(inputs))
+
+    def last_inputs(self, inputs: list[Storage]) -> list[Storage]:
+        """Runs all that precedes its own plan, and returns the inputs of that."""
         backend = self.plan.backend
         for (_, function, sent), executable in self._callbacks:
             outputs = executable(inputs)
             outputs[:sent] = map(backend.write, function([backend.read(x) for x in outputs[:sent]]))
             inputs = inputs + outputs
-        return super().__call__(inputs)
+        return inputs

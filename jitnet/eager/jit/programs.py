@@ -54,6 +54,8 @@ class TracedProgram:
     """The values that the plans before a graph break can hand on."""
     offered: list[Node]
     """If it ends at a graph break: the values that it can hand on itself."""
+    donors: dict[int, Node]
+    """The outputs that may be computed in the memory of an input, each with that input."""
 
     def lower(self, folded: dict[int, Any], gives: Collection[int] = ()) -> Lowered:
         """Make plans in which the captured tensors `folded` are constants."""
@@ -74,8 +76,10 @@ class TracedProgram:
         nodes = iter(substituted(constants | taken, [*sent, *outputs]))
         calls = [call._replace(sent=[next(nodes) for _ in call.sent]) for call in self.host_calls]
         inputs = [*inputs, *taken.values()]
+        positions = {node: n for n, node in enumerate(inputs)}
+        donations = {output: positions[node] for output, node in self.donors.items()}
         return Lowered(
-            *split_at_callbacks(calls, self.guards, inputs, list(nodes), self.backend),
+            *split_at_callbacks(calls, self.guards, inputs, list(nodes), donations, self.backend),
             pullback,
             list(captured.values()),
             {position: weakref.ref(tensor) for position, tensor in folded.items()},

@@ -1,42 +1,101 @@
-"""Applies a call's side effects after it has run: its node on the tape, and its writes."""
+"""Applies a call's side effects: its writes, as one transaction, and its node on the tape."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from jitnet.backends.cancellation import DeferredSignals
+from jitnet.backends.protocol import Storage
 from jitnet.eager.autograd.record import record, refuse_gradient
 from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.observation import resolved
-from jitnet.eager.jit.commits import commit
+from jitnet.eager.jit.claims import Claim, settle
+from jitnet.eager.jit.commits import Timestamp, commit, has_conflict
 from jitnet.eager.jit.compiled import Run
 from jitnet.eager.jit.entries import Output
+from jitnet.eager.jit.graph_breaks import WithCallbacks
 from jitnet.runtime.devices import backend_of
+from jitnet.runtime.plan import Executable
+from jitnet.utils import locks
+
+CONFLICT = object()
+"""The result of a step that must run again, since another thread wrote to its Variables first."""
 
 
-def finish(run: Run, operands: list[Any], device: str) -> Any:
-    """Record a call that has run, commit its writes, and return its result."""
-    entry, executable, guarded, outputs = run
-    plan, num_results = executable.plan, sum(type(leaf) is Output for leaf in entry.leaves)
-    results = [TensorBase._concrete(output, device) for output in outputs[:num_results]]
+def transact(run: Run, operands: list[Any], device: str, began: Timestamp) -> Any:
+    """`finish` for a call that writes to Variables, and that read them at `began` or later."""
+    entry, executable, _, _, inputs = run
+    variables = [operands[x] if type(x) is int else x for x, _, _ in entry.writes]
+    if inputs is None:
+        with locks.STATE:
+            if _is_stale(run, variables, began):
+                return CONFLICT
+            return finish(run, operands, device, variables)
+    if isinstance(executable, WithCallbacks):
+        inputs[:] = executable.last_inputs(inputs)
+    with DeferredSignals():
+        with locks.STATE:
+            if _is_stale(run, variables, began):
+                return CONFLICT
+            claim = Claim(variables)
+        try:
+            donors = executable.plan.in_place
+            for variable, (_, _, output) in zip(variables, entry.writes, strict=True):
+                if output and output.number in donors:
+                    claim.take(variable, inputs, donors[output.number])
+            run = run._replace(outputs=Executable.__call__(executable, inputs))
+            commit(_writes(run, variables, device))
+        finally:
+            claim.release()
+        return _result(run, _results(run, operands, device))
+
+
+def _is_stale(run: Run, variables: list[Any], began: Timestamp) -> bool:
+    settle(variables)
+    return not run.entry.lowered.callbacks and has_conflict(variables, began)
+
+
+def finish(run: Run, operands: list[Any], device: str, variables: list[Any]) -> Any:
+    """Record a call that has run, commit its writes to `variables`, and return its result."""
+    entry, plan = run.entry, run.executable.plan
     if plan.can_fail and (entry.writes or entry.assignments or entry.actions):
         plan.backend.check()  # a step that raises must commit nothing
+    results = _results(run, operands, device)
+    commit(_writes(run, variables, device))
+    return _result(run, results)
+
+
+def _results(run: Run, operands: list[Any], device: str) -> list[TensorBase]:
+    """The tensors that the function returns, linked to the tape."""
+    entry, executable, guarded, outputs, _ = run
+    count = sum(type(leaf) is Output for leaf in entry.leaves)
+    results = [TensorBase._concrete(output, device) for output in outputs[:count]]
     if pullback := entry.lowered.pullback:
         inputs = [*operands, *resolved(entry.lowered.captured, guarded)]
         record(pullback, executable.sizes.numbers or (), inputs, results)
     for position, reason in entry.refusals.items():
         refuse_gradient(results[position], reason)
+    return results
+
+
+def _writes(run: Run, variables: list[Any], device: str) -> list[tuple[Any, str, Storage | None]]:
     writes = []
-    for variable, field, source in entry.writes:
-        storage = outputs[source.number] if source else None
+    for variable, (_, field, source) in zip(variables, run.entry.writes, strict=True):
+        storage = run.outputs[source.number] if source else None
         if source and variable.device != device:  # such as the random state, which stays on the CPU
-            storage = backend_of(variable.device).write(plan.backend.read(storage))
+            storage = backend_of(variable.device).write(run.executable.plan.backend.read(storage))
         writes.append((variable, field, storage))
-    commit(writes)
-    result = entry.result(executable.sizes, results)
+    return writes
+
+
+def _result(run: Run, results: list[TensorBase]) -> Any:
+    """The function's result, once its effects on Python's state have been repeated."""
+    entry = run.entry
+    result = entry.result(run.executable.sizes, results)
     if entry.assignments:
         result, values = result
         for assignment in entry.assignments:
-            assignment.apply(guarded, values)
+            assignment.apply(run.found, values)
     for action in entry.actions:
         action()
     return result

@@ -58,7 +58,7 @@ class Partition:
     def run(self, values: Sequence[Any], plans: Plans | None = None, last: str = "run") -> Any:
         """Compute the outputs from the inputs `values`. See `CompiledFunction.run` for the rest."""
         call = _PartitionCall(self, values)
-        entry, executable, _, outputs = self._compiled.run(call, plans, last)
+        entry, executable, _, outputs, _ = self._compiled.run(call, plans, last)
         if last != "run":
             return []
         return _resolved(entry.result(executable.sizes, outputs), call.inputs)

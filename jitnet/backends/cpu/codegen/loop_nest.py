@@ -87,6 +87,9 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
         if kernel.sorts:
             sort.emit(emitter, kernel)
         else:
+            if not kernel.sequential and loops.is_recurrent(kernel):  # in place: all loads go first
+                for store in waiting:
+                    emitter.value(store.value)
             for store in waiting:
                 emitter.store(store)
     is_uneven = any(

@@ -18,6 +18,7 @@ from jitnet.backends.protocol import (
     ARENA,
     Address,
     CommandList,
+    CommitCommand,
     LaunchCommand,
     LoopCommand,
     ScheduledKernel,
@@ -87,8 +88,18 @@ class Bytecode:
             self._words += bc.FETCH, slot, slot, _DATA_POINTER
         for slot, offset in commands.loop_slots.items():
             self._words += bc.SET, bc.SLOTS + slot, bc.SLOTS + ARENA, offset
+        self._commit = next((x for x in commands.steps if isinstance(x, CommitCommand)), None)
+        self.commits = self._commit is not None
+        """Whether it has a commit point. That is an `END`, after which the run is resumed."""
+        self.undo = self.spare + 1
+        """The slot that holds the address from which a failed run undoes its writes, or zero."""
+        self._undo_entries: dict[int, int] = {}
+        self._words += (bc.SET, self.undo, bc.ZERO, 0) * self.commits
         self._add(commands.steps)
-        self.words = np.array([*self._words, bc.END, 0, 0, 0], np.int64)
+        self._words += bc.END, 0, 0, 0
+        if self._commit:
+            self._add_undo(self._commit)
+        self.words = np.array(self._words, np.int64)
         self.relocations = {owner: np.array(uses) for owner, uses in self._relocations.items()}
         """For each kernel and each loop's trip count: a row of word indices for each use."""
 
@@ -96,8 +107,20 @@ class Bytecode:
         for step in steps:
             if isinstance(step, LaunchCommand):
                 self._call(step)
+                if self._commit and step.number in self._commit.saves:
+                    self._words += bc.SET, self.undo, bc.ZERO, 0
+                    self._undo_entries[step.number] = len(self._words) - 1
+            elif isinstance(step, CommitCommand):
+                self._words += bc.END, 0, 0, 0
             else:
                 self._loop(step)
+
+    def _add_undo(self, commit: CommitCommand) -> None:
+        """The latest write is undone first, so each entry runs on through all earlier ones."""
+        for undo, save in zip(*commit, strict=True):
+            self._words[self._undo_entries[save]] = len(self._words)
+            self._call(undo)
+        self._words += bc.END, 0, 0, 0
 
     def _loop(self, loop: LoopCommand) -> None:
         words, counter = self._words, bc.SLOTS + loop.counter
@@ -160,7 +183,7 @@ class Program:
                 most_tasks = max(most_tasks, self.table[indices[0, 0]])
                 most_scratch = max(most_scratch, scratch)
         self.parallel = bool(most_tasks > 1 and pool.threads > 1)
-        arguments = _aligned(8 * (bytecode.spare + 1))
+        arguments = _aligned(8 * (bytecode.undo + 1))
         scratch, each = arguments + _aligned(8 * bytecode.arguments), 8 * bc.BOUNDS + most_scratch
         self.table[: bc.FIRST] = arguments, scratch, each
         self.address = self.table.ctypes.data

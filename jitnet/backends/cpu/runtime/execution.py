@@ -44,8 +44,11 @@ def _entries(runner: Any) -> tuple[Any, Any]:
     return run(runner["jitnet_run"]), serve(runner["jitnet_serve"])
 
 
-def _watched(run: Callable[[int], int], space: _Workspace) -> int:
-    """Runs a time slice on another thread, so that this one can handle signals and stop it."""
+def _watched(run: Callable[[int], int], space: _Workspace, joins: bool) -> int:
+    """Runs a time slice on another thread, so that this one can handle signals and stop it.
+
+    If it `joins`, that thread has ended by the time an exception leaves.
+    """
     statuses, done = list[int](), threading.Lock()
 
     def work() -> None:
@@ -59,7 +62,7 @@ def _watched(run: Callable[[int], int], space: _Workspace) -> int:
             cancellation.check()
     except BaseException:
         struct.pack_into("q", space.view, 8 * bc.ERROR, 1)
-        done.acquire(timeout=_POLL)  # the thread keeps its memory alive, if it takes longer
+        done.acquire(timeout=-1 if joins else _POLL)  # the thread keeps its memory alive
         raise
     return statuses[0]
 
@@ -93,15 +96,39 @@ class CpuRunner:
         run = self._run
         if wanted.flushes_denormals:
             run = functools.partial(denormals.flushed, run)
-        while True:
-            if pool:
-                program.pool.wake(self._serve)
-            status = _watched(run, space) if self._may_never_end else run(frame)
-            if status != bc.PAUSED:
-                break
-            cancellation.check()
-        _, _, counter, launches, error = _STATE.unpack_from(space.view)
+        commits = self._bytecode.commits
+        try:
+            while True:
+                if pool:
+                    program.pool.wake(self._serve)
+                is_watched = self._may_never_end
+                status = _watched(run, space, commits) if is_watched else run(frame)
+                if status != bc.PAUSED:
+                    break
+                cancellation.check()
+            if status == bc.FAILED:
+                _, _, counter, _, error = _STATE.unpack_from(space.view)
+                raise BoundsError(self._bytecode.errors[counter][error - 1])
+        except BaseException:
+            if commits:
+                self._undo(program, space)
+            raise
+        if commits:
+            self._finish(run, program, space)
+        launches: int = _STATE.unpack_from(space.view)[bc.LAUNCHES]
         IDLE.append(space)
-        if status == bc.FAILED:
-            raise BoundsError(self._bytecode.errors[counter][error - 1])
-        return launches  # type: ignore[no-any-return]
+        return launches
+
+    def _finish(self, run: Callable[[int], int], program: Program, space: _Workspace) -> None:
+        """Runs on to the next `END`, whatever signals come."""
+        while True:
+            if program.parallel:
+                program.pool.wake(self._serve)
+            if run(space.address) != bc.PAUSED:
+                return
+
+    def _undo(self, program: Program, space: _Workspace) -> None:
+        words = space.view[: 8 * (self._bytecode.undo + 1)].cast("q")
+        if entry := words[self._bytecode.undo]:
+            words[bc.COUNTER], words[bc.ERROR], words[bc.TASK] = entry, 0, 0
+            self._finish(self._run, program, space)

@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from jitnet.backends.protocol import (
     ARENA,
     Address,
     CommandList,
+    CommitCommand,
     LaunchCommand,
     LoopCommand,
     ScheduledKernel,
@@ -27,7 +29,7 @@ from jitnet.backends.protocol import (
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import ONE, Expr
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
-from jitnet.errors import ShapeError
+from jitnet.errors import OutOfMemoryError, ShapeError
 
 _RUNS_BEFORE_CAPTURE = 2
 _LONG_TAIL = 200  # launches
@@ -75,7 +77,10 @@ class _Segment:
 
     def _replay(self, slots: list[int]) -> None:
         if self._graph is None or self._graph.arena != slots[ARENA]:
-            self._graph = CudaGraph(self._memory, self.launches, slots[ARENA])
+            try:
+                self._graph = CudaGraph(self._memory, self.launches, slots[ARENA])
+            except OutOfMemoryError:  # earlier segments may have overwritten inputs, so go on
+                return self._start(self.launches, slots)
         self._graph.replay(slots)
 
     def _time(self, slots: list[int], timings: Array) -> None:
@@ -114,6 +119,16 @@ class _Loop:
         return self._command, self._body
 
 
+class _Commit(NamedTuple):
+    """What a run that overwrites inputs does after its steps that may fail."""
+
+    waits: bool
+    """Whether the host waits for their checks, since a failed one stops no later kernel."""
+    undo: list[tuple[int, _Segment]]
+    """What undoes each write, with the position of the step that fills its log."""
+    rest: list[_Segment | _Loop]
+
+
 class CudaExecution:
     """Runs a command list at concrete sizes. Loops that data ends run on the host."""
 
@@ -121,9 +136,31 @@ class CudaExecution:
         self, memory: DeviceMemory, pdl: bool, commands: CommandList, sizes: ShapeEnv
     ) -> None:
         self._memory, self._pdl, self._commands, self._sizes = memory, pdl, commands, sizes
-        self._bytes = commands.arena
+        self._bytes, self._commit = commands.arena, None
         with memory.driver:
-            self._steps = list(self._prepared(commands.steps))
+            for point, step in enumerate(commands.steps):
+                if isinstance(step, CommitCommand):
+                    self._steps, self._commit = self._split_at(point, step)
+                    break
+            else:
+                self._steps = list(self._prepared(commands.steps))
+
+    def _split_at(
+        self, point: int, commit: CommitCommand
+    ) -> tuple[list[_Segment | _Loop], _Commit]:
+        before, after = self._commands.steps[:point], self._commands.steps[point + 1 :]
+        waits = not all(isinstance(x, LaunchCommand) and not x.errors for x in before)
+        if not waits:  # it all becomes one graph
+            before, after = (), (*before, *after)
+        steps = list(self._prepared(before))
+        segments = ((n, step) for n, step in enumerate(steps) if isinstance(step, _Segment))
+        positions = {launch.number: n for n, step in segments for launch in step.launches}
+        undo = [
+            (positions[save], _Segment(self._memory, [self._launch(call, 0, [])]))
+            for call, save in zip(*commit, strict=True)
+            if save in positions
+        ]
+        return steps, _Commit(waits, undo, list(self._prepared(after)))
 
     def _prepared(self, steps: Steps) -> Iterator[_Segment | _Loop]:
         launches: list[KernelLaunch] = []
@@ -134,6 +171,7 @@ class CudaExecution:
                 yield _Loop(step, list(self._prepared(step.body)))
                 launches = []
                 continue
+            assert isinstance(step, LaunchCommand)
             if not step.same_level:  # a level's launches get disjoint scratch, after the arena
                 level, scratch = level + 1, self._commands.arena
             if self._has_work(call := self._select_version(step)):
@@ -186,9 +224,32 @@ class CudaExecution:
             slots += [0] * (commands.slots + 1 - len(slots))
             for slot, offset in commands.loop_slots.items():
                 slots[slot] = arena.address + offset
+            if self._commit is not None:
+                return self._run_atomically(self._commit, slots, timings)
             return self._run(self._steps, slots, timings)
 
-    def _run(self, steps: list[_Segment | _Loop], slots: list[int], timings: Array | None) -> int:
+    def _run_atomically(self, commit: _Commit, slots: list[int], timings: Array | None) -> int:
+        launches = ended = 0
+        try:
+            for step in self._steps:
+                launches += self._run([step], slots, timings)
+                ended += 1
+            if commit.waits:
+                self._memory.check()
+        except BaseException:
+            for position, undo in commit.undo:
+                if position < ended:
+                    undo.run(slots, None)
+            raise
+        return launches + self._run(commit.rest, slots, timings, may_cancel=False)
+
+    def _run(
+        self,
+        steps: list[_Segment | _Loop],
+        slots: list[int],
+        timings: Array | None,
+        may_cancel: bool = True,
+    ) -> int:
         launches = 0
         for step in steps:
             if isinstance(step, _Segment):
@@ -196,9 +257,10 @@ class CudaExecution:
                 continue
             (limit, counter, swaps, condition, _), body = step.next_run(self._memory, self._sizes)
             for count in range(self._number(limit, slots)):
-                cancellation.check()
+                if may_cancel:
+                    cancellation.check()
                 slots[counter] = 2 * count
-                launches += self._run(body, slots, timings)
+                launches += self._run(body, slots, timings, may_cancel)
                 for first, second in swaps:
                     slots[first], slots[second] = slots[second], slots[first]
                 if condition and self._number(condition, slots) <= 0:
