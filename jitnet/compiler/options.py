@@ -69,6 +69,8 @@ class Options:
     """The terms of a ragged row that a GPU reduces apart from the rest."""
     min_block_mask: int = 512
     """The keys from which a GPU first summarizes an irregular mask for each block of scores."""
+    key_chunk: int = 128
+    """The keys that one task or block takes, where attention has too few queries to share out."""
     score_block_bytes: int = 1 << 27
     """The scores that a GPU recomputes at a time for the gradient of a bias."""
     sort_tile: int = 4096

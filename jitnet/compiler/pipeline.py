@@ -17,6 +17,7 @@ from jitnet.compiler.ir.verify import StepVerifier, verify_graph
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.attention.backward import flash_backward
 from jitnet.compiler.passes.attention.block_mask import summarize_masks
+from jitnet.compiler.passes.attention.split_keys import split_keys
 from jitnet.compiler.passes.batch_tiling import tile_batch
 from jitnet.compiler.passes.canonicalize import Canonicalizer, canonicalize
 from jitnet.compiler.passes.dependency_levels import schedule_levels
@@ -127,6 +128,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(fuse, consumers, flash_gemms, cost_model, FUSION_RULES)
     steps = run(hoist_output_kernels, steps, set(outputs))
     steps = run(apply_mixed_precision, steps, outputs)
+    steps = run(split_keys, steps, cost_model)
     steps = run(group_gemms, steps, cost_model)
     steps = run(fuse_scans, steps, outputs, cost_model)
     if cost_model.is_simt:

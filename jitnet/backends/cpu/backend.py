@@ -9,7 +9,7 @@ from typing import Any
 
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu import targets
-from jitnet.backends.cpu.codegen import attention, gemm, gemm_config, loop_nest
+from jitnet.backends.cpu.codegen import attention, attention_decode, gemm, gemm_config, loop_nest
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.cost_model import CpuCostModel
@@ -51,7 +51,8 @@ class CpuBackend(HostStorage):
     def _choose_tiles(self, kernel: Kernel) -> object:
         match kernel.pattern:
             case Attention() as pattern:
-                return attention.choose(kernel, pattern, self._machine)
+                few_queries = attention_decode.choose(kernel, pattern)
+                return few_queries or attention.choose(kernel, pattern, self._machine)
             case Contraction() as pattern:
                 return gemm_config.choose(kernel, pattern, self._machine)
         return None
@@ -60,6 +61,8 @@ class CpuBackend(HostStorage):
         match kernel.tiles:
             case attention.AttentionConfig() as config:
                 return "attention", attention.schedule(kernel, config, self._machine)
+            case attention_decode.DecodeConfig() as config:
+                return "attention", attention_decode.schedule(kernel, config, self._machine)
             case gemm_config.GemmConfig() as config:
                 name = "fallback" if kernel.is_fallback else "contraction"
                 return name, gemm.schedule(kernel, config, self._machine)

@@ -157,7 +157,7 @@ def as_attention(reduction: Expr, axes: Sequence[Var]) -> Attention | None:
             qk = as_plain_gemm(loops_in(score)[0], (*axes, key), b_axis=key)
             statistics = _statistics(weight, key, exp_score, score, shift)
             scale = statistics and _normalizer(weight, exp_score, statistics)
-            if qk and statistics and scale and qk.n == (key,):
+            if qk and statistics and scale and key in qk.n and pv.b.free >= {*qk.n}:
                 match = Attention(pv, (qk,), score, scale, statistics, dropout)
                 return match if match.queries else None
     return None
@@ -197,7 +197,7 @@ def _statistics(
     if shift is ROW_MAX:  # a row of minus infinities then sums to NaN
         nan_or_zero = build.apply("sub", ROW_MAX, ROW_MAX)
         return {row_max: ROW_MAX, row_sum: build.apply("add", ROW_SUM, nan_or_zero)}
-    return {row_max: ROW_MAX, row_sum: ROW_SUM} if shift is _finite(ROW_MAX) else None
+    return {row_max: ROW_MAX, row_sum: ROW_SUM} if shift is finite(ROW_MAX) else None
 
 
 def _normalizer(weight: Expr, exp_score: Expr, statistics: Mapping[Expr, Expr]) -> Expr | None:
@@ -211,7 +211,7 @@ def _spans(reduction: Reduce, key: Var) -> bool:
     return len(reduction.over) == 1 and reduction.over[0].extent is key.extent
 
 
-def _finite(row_max: Expr) -> Expr:
+def finite(row_max: Expr) -> Expr:
     """`row_max`, or zero for a row that sees no key."""
     return build.apply("where", build.apply("eq", row_max, LOWEST), const(0, FLOAT32), row_max)
 
