@@ -124,7 +124,8 @@ class MemoryEmitter(ExprEmitter):
     def store(self, store: Store) -> None:
         """Emits `store` in the innermost block. Its mask must be the same in all lanes."""
         function, [offset], value = self.function, store.index, store.value
-        if store.mask is not TRUE:
+        rows = function.rows(store.mask.free)
+        if store.mask is not TRUE and rows == 1:
             self.value(value)  # its bounds check runs even where nothing is stored
             with function.block(f"if {self.value(store.mask)}"):
                 self.store(Store(store.target, store.index, value, TRUE, store.combine))
@@ -135,6 +136,14 @@ class MemoryEmitter(ExprEmitter):
         address, text = self._address(store.target, offset, TRUE, lanes), self.value(value)
         if store.combine is not None:
             text = combine_text(store.combine, f"load({address}{extent})", text, value.dtype)
+        if rows > 1:  # each row of the tile has its own mask
+            parts = self.value(store.mask), f"at({address})", text
+            mask, pointer, tile = (self._name(part) for part in parts)
+            for row in range(rows):
+                with function.block(f"if extract_row({mask}, {row})"):
+                    own = f"extract_row({pointer}, {row}), 0, extract_row({tile}, {row})"
+                    function.line(f"store({own}{extent})")
+            return
         verb = self._access("store", store.target, offset, lanes)
         function.line(f"{verb}({address}, {text}{extent})")
 

@@ -243,3 +243,19 @@ def test_threads_lose_no_write_and_never_see_half_of_one():
     with ThreadPoolExecutor(4) as callers:
         assert not any(callers.map(work, range(400)))
     assert set(x.numpy()) == {200}
+
+
+def test_a_gemm_is_scattered_row_by_row_where_a_condition_holds():
+    @jn.op
+    def project(cache, x, w):
+        def step(i, j):
+            return (i, j), jl.sum(x[i, k] * w[k, j] for k in jl.range(8)), x[i, 0] > 0
+
+        return jl.scatter(cache, (11, 16), step, "set")
+
+    cache, x, w = whole(20, 16), whole(11, 8), whole(8, 16)
+    expected = cache.copy()
+    expected[:11] = np.where(x[:, :1] > 0, x @ w, cache[:11])
+    np.testing.assert_array_equal(
+        project(*(jn.tensor(a, device=COMPILED) for a in (cache, x, w))), expected
+    )
