@@ -70,7 +70,7 @@ from jitnet.runtime.devices import devices, register_backend, synchronize
 from jitnet.runtime.memory_stats import memory
 
 if TYPE_CHECKING:
-    from jitnet.graph import Model, export, load
+    from jitnet.graph import Decoder, Model, export, load
     from jitnet.ort import (
         ExecutionMode, GraphOptimizationLevel, InferenceSession, RunOptions, SessionOptions,
         get_available_providers, get_device,
@@ -87,7 +87,7 @@ else:
             return importlib.import_module(f"jitnet.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'jitnet' has no attribute {name!r}")
-        home = "graph" if name in ("Model", "export", "load") else "ort"
+        home = "graph" if name in ("Decoder", "Model", "export", "load") else "ort"
         return getattr(importlib.import_module(f"jitnet.{home}"), name)
 
     def _installed_version() -> str:
@@ -104,7 +104,7 @@ else:
 __all__ = [
     # Ops, models, and the runtime
     "Model", "devices", "explain", "jit", "load", "memory", "op", "profile", "register_backend",
-    "export", "get_threads", "set_threads", "stats", "synchronize", "__version__",
+    "Decoder", "export", "get_threads", "set_threads", "stats", "synchronize", "__version__",
     # onnxruntime's interface
     "ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "RunOptions", "SessionOptions",
     "get_available_providers", "get_device",

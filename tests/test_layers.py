@@ -40,7 +40,7 @@ FOLDERS = {
     "backends.cpu": ["backend", "llvm", "cost_model", "runtime", "codegen", "targets"],
     "backends.cuda": ["backend", "llvm", "cost_model", "codegen", "runtime", "targets"],
     "eager": ["ops", "jit", "guards", "base"],
-    "graph": ["exporting", "model", "training", "execution", "io", "ops", "ir"],
+    "graph": ["decoding", "exporting", "model", "training", "execution", "io", "ops", "ir"],
 }
 """Within each package, its parts from the top down."""
 MOST_MODULES = 20

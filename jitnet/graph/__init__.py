@@ -9,6 +9,7 @@ from jitnet.graph.analysis import (
     live_until,
     topological_order,
 )
+from jitnet.graph.decoding.decoder import Decoder
 from jitnet.graph.exporting import export
 from jitnet.graph.ir.graph import OnnxNode as Node
 from jitnet.graph.ir.graph import TensorInfo
@@ -16,6 +17,7 @@ from jitnet.graph.ir.subgraph import Subgraph
 from jitnet.graph.model import Model, load
 
 __all__ = [
+    "Decoder",
     "Model",
     "Node",
     "Subgraph",

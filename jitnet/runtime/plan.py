@@ -42,7 +42,7 @@ _MAX_NAMES = 6
 
 
 class BufferAssignment(NamedTuple):
-    """A plan whose intermediate buffers have been given `capacities` bytes each."""
+    """A plan whose intermediate buffers have been given `capacities` bytes, by their kind."""
 
     capacities: list[int]
     arena: int
@@ -77,12 +77,17 @@ class Plan:
         self._spans = [spans[node] for node in self._inner]
         self._interference = memory_planner.interference(self._spans)
         self._lengths = {node: product(node.shape) for node in (*self._inner, *visible)}
+        self._kinds = {self._kind(node): node for node in self._inner}
+        """Layers repeat, so sizes are computed for one buffer of each length and type."""
         self._needs: list[int] = []
         self._operands: Any = None
         """For each launch: its number, and its kernels' operands with the constants in place."""
         self._assignment: BufferAssignment | None = None
         self._visible = len(visible)
         self._add_slots(self.steps)
+
+    def _kind(self, node: Node) -> tuple[Expr, int]:
+        return self._lengths[node], node.dtype.itemsize
 
     def _in_registers(self) -> set[Node]:
         """The private states of scans, where no kernel takes a buffer for them."""
@@ -161,11 +166,13 @@ class Plan:
             changes += [(first, self._bytes(node, sizes)), (last + 1, -self._bytes(node, sizes))]
         return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
 
-    def assign_buffers(self, sizes: ShapeEnv) -> BufferAssignment:
-        """A buffer assignment that suits `sizes`. The last one is reused if it still does."""
+    def assign_buffers(self, sizes: ShapeEnv, room: ShapeEnv | None = None) -> BufferAssignment:
+        """A buffer assignment that suits `sizes` and `room`: the last one, if that still does."""
         for node, _ in self.graph.outputs:
             self._bytes(node, sizes)
-        needs = [self._bytes(node, sizes) for node in self._inner]
+        needs = [self._bytes(node, sizes) for node in self._kinds.values()]
+        if room is not None:
+            needs = list(map(max, needs, (self._bytes(x, room) for x in self._kinds.values())))
         self.compile()
         with locks.BIND:
             found = self._assignment
@@ -184,7 +191,9 @@ class Plan:
         return next(n for n, launch in enumerate(self.launches) if log in launch.operands)
 
     def _command_list(self, capacities: Sequence[int]) -> CommandList:
-        offsets, total = memory_planner.assign_offsets(capacities, self._interference)
+        by_kind = dict(zip(self._kinds, capacities, strict=True))
+        sizes = [by_kind[self._kind(node)] for node in self._inner]
+        offsets, total = memory_planner.assign_offsets(sizes, self._interference)
         starts = dict(zip(self._inner, offsets, strict=True))
 
         addresses = {node: Address(ARENA, start) for node, start in starts.items()}
@@ -242,9 +251,10 @@ Plans: TypeAlias = dict[Plan, ShapeEnv]
 class Executable:
     """A plan at concrete sizes, ready to run from any thread."""
 
-    def __init__(self, plan: Plan, sizes: ShapeEnv) -> None:
+    def __init__(self, plan: Plan, sizes: ShapeEnv, room: ShapeEnv | None = None) -> None:
+        """`room` gives greater sizes that will follow, so that the buffers are assigned once."""
         self.plan, self.sizes = plan, sizes
-        runner_at = plan.assign_buffers(sizes).runner_at
+        runner_at = plan.assign_buffers(sizes, room).runner_at
         with locks.BIND:
             self._run, self._empty = runner_at(sizes), plan.backend.empty
         self._outputs = [(sizes.shape(shape), node.dtype) for node, shape in plan.graph.outputs]

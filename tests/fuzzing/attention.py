@@ -58,8 +58,9 @@ def check_attention(random, device, report):
     (dtype, precision, tolerance), features, heads = pick(FORMATS), pick(WIDTHS), pick([1, 2, 3])
     columns, shared = pick([features, features, pick(WIDTHS)]), pick([heads, heads, 1])
     attend = jn.jit(lambda *operands: form(jn, *operands), precision)
+    tokens = pick([None, None, None, 1, 2])  # as in decoding
     for _ in range(2):
-        batch, queries, keys = pick([1, 2]), pick(LENGTHS), pick(LENGTHS)
+        batch, queries, keys = pick([1, 2]), tokens or pick(LENGTHS), pick(LENGTHS)
         shapes = [(heads, queries, features), (shared, keys, features), (shared, keys, columns)]
         report(f"{form}, {dtype} at precision={precision!r}, {batch} of {shapes}")
         # Quarters, whose products no half rounds by much.

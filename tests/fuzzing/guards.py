@@ -100,9 +100,9 @@ class GuardedGpu(Guarded, CudaBackend):
         return DeviceArray(self.memory, shape, dtype, block.address + start, block)
 
 
-def placed_apart(plan, sizes, usual=plans.Plan.assign_buffers):
+def placed_apart(plan, sizes, room=None, usual=plans.Plan.assign_buffers):
     """`Plan.assign_buffers`, with only the buffers that steer a loop left in the arena."""
-    placement = usual(plan, sizes)
+    placement = usual(plan, sizes, room)
     if not isinstance(plan.backend, Guarded):
         return placement
     script, steering = plan._command_list(placement.capacities), set(plan._slots)

@@ -212,6 +212,7 @@ def circumstances(seed, device):
             "ragged_chunk": 2,
             "score_block_bytes": 1024,
             "min_block_mask": 0,
+            "key_chunk": 64 if seed % 2 else 8,
             "sort_tile": 256,
             "min_unstored_operand": 0,
             "min_encoded": 2,

@@ -146,7 +146,7 @@ class _DecodeEmitter(CpuEmitter):
             self._put(self._query(query), value)
 
     def _prefetch(self, operand: Expr, key: Expr, features: Sequence[Var]) -> None:
-        """Prefetches one key's row of `operand`. It is the only traffic that the next pass needs."""
+        """Prefetches one key's row of `operand`, so that two streams of memory are in flight."""
         for load in loads(operand):
             [offset], length = load.index, features[-1].extent
             is_row = polynomials.stride(offset, features[-1]) is ONE and not offset.reads

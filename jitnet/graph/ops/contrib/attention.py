@@ -14,7 +14,7 @@ from jitnet.graph.ops.attention import merged_heads, rotary, split_heads
 from jitnet.graph.ops.contrib.fused import MICROSOFT
 from jitnet.graph.ops.operands import number, single
 from jitnet.graph.ops.registry import converts, forwards_to
-from jitnet.kernels.attention import attend, attention_scores, attention_weights, banded, masked
+from jitnet.kernels.attention import attend, attention_scores, attention_weights, masked
 from jitnet.kernels.contractions import matmul
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import (
@@ -32,6 +32,8 @@ from jitnet.kernels.movement import (
 from jitnet.kernels.normalization import rms_norm
 from jitnet.kernels.utils.precision import widened
 from jitnet.lang import Scalar, Value
+from jitnet.lang.tracing import current
+from jitnet.lang.values import node_of
 
 _MASK_VALUE = -10000.0  # what a padding mask adds to a score by default
 
@@ -218,9 +220,7 @@ def group_query_attention(
     scores = softcap * jl.tanh(scores / softcap) if softcap > 0 else scores
     if attention_bias is not None:
         scores = scores + narrow(attention_bias, -1, 0, total)
-    seen = masked(scores, _arange(total) < expand_dims(ends, (2, 3)))
-    before = local_window_size - 1 if local_window_size >= 0 else None
-    seen = banded(seen, before, 0 if causal else None, expand_dims(starts, (2, 3)))
+    seen = _visible(scores, ravel(last_positions), query_lengths, bool(causal), local_window_size)
     sink = full(1, 0, scores.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     weights = attention_weights(seen) if sink is None else _weights_with_sink(sink, seen)
     y = merged_heads(attend(weights, narrow(v, 2, 0, total)), like=query)
@@ -228,6 +228,21 @@ def group_query_attention(
         return y, k, v
     shown = jl.where(seen == -jl.inf, 0, scores) if qk_output == 1 else weights
     return y, k, v, jl.cast(shown, query.dtype)
+
+
+def _visible(
+    scores: Value, last_positions: Value, lengths: Value | None, causal: bool, window: int
+) -> Value:
+    """`scores` with GroupQueryAttention's masks, as one formula, so that no mask is stored."""
+
+    def process(n: Scalar, h: Scalar, i: Scalar, j: Scalar) -> Scalar:
+        end = jl.cast(last_positions[n], "int64") + 1
+        own = end - (jl.minimum(end, scores.shape[2]) if lengths is None else lengths[n]) + i
+        is_seen = (j < end) & (j <= own) if causal else j < end
+        is_seen = is_seen & (j > own - window) if window >= 0 else is_seen
+        return jl.where(is_seen, scores[n, h, i, j], -jl.inf)
+
+    return jl.compute(scores.shape, process, scores.dtype)
 
 
 def _grouped_heads(
@@ -268,11 +283,21 @@ def _within(lengths: Value, total: int) -> Value:
 
 
 def _cached(past: Value | None, new: Value, starts: Value, total: int) -> Value:
-    """The updated KV cache: `past` up to each start, `new`, then zeros to at least `total`."""
+    """The updated KV cache: `past` up to each start, `new`, then zeros to at least `total`.
+
+    A Variable with room for `total` is a shared buffer: only `new` is written into it.
+    """
     batch, heads, _, features = new.shape
     past = narrow(new, 2, 0, 0) if past is None else past
     if past.ndim != 4 or (*past.shape[:2], past.shape[3]) != (batch, heads, features):
         raise ShapeError(f"a cache of shape {past.shape} cannot take heads of shape {new.shape}")
+
+    def step(n: Scalar, h: Scalar, i: Scalar, d: Scalar) -> tuple[Any, Scalar, Scalar]:
+        j = starts[n, 0] + i
+        return (n, h, j, d), new[n, h, i, d], (j >= 0) & (j < past.shape[2])
+
+    if node_of(past) in current().buffers and past.shape[2] >= total:
+        return jl.scatter(past, new.shape, step, "set")
 
     def process(n: Scalar, h: Scalar, j: Scalar, d: Scalar) -> Scalar:
         start = starts[n, 0]
