@@ -70,7 +70,7 @@ class Options:
     min_block_mask: int = 512
     """The keys from which a GPU first summarizes an irregular mask for each block of scores."""
     key_chunk: int = 128
-    """The keys that one task or block takes, where attention has too few queries to share out."""
+    """The keys of one task, in attention with few queries. A block of a GPU takes twice as many."""
     score_block_bytes: int = 1 << 27
     """The scores that a GPU recomputes at a time for the gradient of a bias."""
     sort_tile: int = 4096

@@ -223,9 +223,10 @@ class Variable(Tensor):
 
 def _may_reuse(variable: Variable, operate: Callable[[Any, Any], Any], other: Any) -> bool:
     """Whether an eager `variable += other` or the like is worth a step that writes in place."""
+    if (variable._bytes or 0) < OPTIONS.min_donated_bytes:
+        return False
     is_plain = isinstance(other, Tensor | np.ndarray | np.generic | int | float)
-    is_large = variable.nbytes >= OPTIONS.min_donated_bytes
-    return is_large and is_plain and not isinstance(other, Composite) and operate in _ELEMENTWISE
+    return is_plain and not isinstance(other, Composite) and operate in _ELEMENTWISE
 
 
 def augmented(

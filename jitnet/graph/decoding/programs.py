@@ -1,7 +1,7 @@
 """Traces a decoder into a plan that appends tokens to its cache in place.
 
-The cache is a set of buffers of a fixed capacity, which are donated to the plan. GroupQueryAttention
-takes them whole. Any other graph gets a view of the filled part as its past.
+The cache is a set of buffers of a fixed capacity, which are donated to the plan.
+GroupQueryAttention takes them whole. Any other graph gets a view of the filled part as its past.
 """
 
 from __future__ import annotations

@@ -161,8 +161,8 @@ def test_bad_arguments_are_named(call, error, message):
         ("g (float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }", "integer token ids"),
         ("g (int64[N, L] ids) => (float[N, L] y) { y = Cast<to = 1>(ids) }", "no past"),
         (
-            """g (int64[N, L] ids, float[N, P, 4] past) => (float[N, L] logits, float[N, P, 4] new) {
-                logits = Cast<to = 1>(ids)  new = Relu(past) }""",
+            """g (int64[N, L] ids, float[N, P, 4] past) => (float[N, L] y, float[N, P, 4] new) {
+                y = Cast<to = 1>(ids)  new = Relu(past) }""",
             "new tokens added",
         ),
     ],

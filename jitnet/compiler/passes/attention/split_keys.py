@@ -46,7 +46,7 @@ def split_keys(steps: Steps, cost_model: CostModel) -> Steps:
         match = match_back_to_back(kernel)
         if not (isinstance(match, Attention) and _is_worthwhile(kernel, match, cost_model.is_simt)):
             return None
-        partial, merge = _split(kernel, match)
+        partial, merge = _split(kernel, match, OPTIONS.key_chunk * (1 + cost_model.is_simt))
         if not isinstance(match_back_to_back(partial), Attention):
             return None
         return [replace(launch, kernel=partial, reason=_REASON), replace(launch, kernel=merge)]
@@ -68,9 +68,9 @@ def _reduced(op: str, extent: Expr, term: Callable[[Expr], Expr]) -> Expr:
     return build.reduce(op, [var], term(var))
 
 
-def _split(kernel: Kernel, match: Attention) -> tuple[Kernel, Kernel]:
-    [key], length = match.pv.k, const(OPTIONS.key_chunk)
-    chunks = index.ceildiv(key.extent, OPTIONS.key_chunk)
+def _split(kernel: Kernel, match: Attention, size: int) -> tuple[Kernel, Kernel]:
+    [key], length = match.pv.k, const(size)
+    chunks = index.ceildiv(key.extent, size)
     chunk, rows = index.variable(chunks), [x for x in kernel.axes if x not in match.pv.n]
 
     def at(place: Expr) -> list[Expr]:
