@@ -58,7 +58,7 @@ bench: .venv-bench/ready
 # PyTorch must be one that was built for CUDA.
 bench-gpu: .venv-bench/ready
 	.venv-bench/bin/python -m pip install --quiet --editable ".[cuda13]"
-	@status=0; for name in kernels attention sparse user_ops models training startup; do \
+	@status=0; for name in kernels attention sparse user_ops models decoding training startup; do \
 		.venv-bench/bin/python -m bench.gpu.$$name --models "$(MODELS)" || status=1; \
 	done; exit $$status
 

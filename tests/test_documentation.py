@@ -11,6 +11,7 @@ import shlex
 from pathlib import Path
 from unittest import mock
 
+import decoders
 import numpy as np
 import onnx
 import pytest
@@ -60,9 +61,14 @@ def a_signal():
     return {"signal": normal(8), "a": normal(5), "b": normal(5)}
 
 
+def a_decoder():
+    return {"model": jn.load(decoders.decoder("genai", layers=1), "reference")}
+
+
 GIVEN = {
     "command-line.md": an_encoder,
     "complex.md": a_signal,
+    "decoding.md": a_decoder,
     "ecosystem.md": an_encoder,
     "exporting.md": a_backbone,
     "fine-tuning.md": a_backbone,

@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 import pytest
+from devices import counted
 
 import jitnet as jn
 
@@ -100,6 +101,38 @@ def test_a_subscript_write_is_numpys(key, value, wrap):
     wrap(write)(x)
     write(expected)
     np.testing.assert_array_equal(x.numpy(), expected)
+
+
+@plain_and_jitted
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "float64"])
+@pytest.mark.parametrize(("shape", "key"), [((), ...), ((), ()), ((0, 2), (..., 1)), ((3,), True)])
+def test_a_write_takes_any_type_and_shape(shape, key, dtype, wrap):
+    expected = np.zeros(shape, dtype)
+    x = variable(expected)
+    wrap(lambda x: x.__setitem__(key, 1))(x)
+    expected[key] = 1
+    np.testing.assert_array_equal(x.numpy(), expected, strict=True)
+
+
+def test_a_slice_of_a_changing_length_is_written_by_one_plan():
+    x, write = (
+        variable(np.zeros((9, 2), "f4")),
+        jn.jit(lambda y: x.__setitem__(slice(y.shape[0]), y)),
+    )
+    with counted() as moved:
+        for length in range(8, 1, -1):
+            write(placed(np.full((length, 2), length, "f4")))
+    assert x[:, 1].tolist() == [2, 2, 3, 4, 5, 6, 7, 8, 0] and moved.traces == 2
+
+
+def test_an_argument_is_augmented_and_then_written_to():
+    @jn.jit
+    def step(x):
+        x += 1
+        x[0] = 7
+
+    step(x := variable([1, 2]))
+    assert x.tolist() == [7, 3]
 
 
 def test_a_jitted_write_takes_its_position_and_values_at_each_call():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
@@ -12,12 +13,11 @@ import numpy as np
 
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import Storage
-from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.ir.dtypes import Array, DType, is_integer
 from jitnet.compiler.passes.mixed_precision import as_precision
 from jitnet.eager.ops.arrays import zeros
 from jitnet.eager.tensors import Tensor
-from jitnet.errors import ArgumentError, BoundsError, InputError, out_of_memory
+from jitnet.errors import ArgumentError, BoundsError, InputError, OutOfMemoryError
 from jitnet.graph.decoding.interface import interface_of
 from jitnet.graph.decoding.programs import Program, Source
 from jitnet.graph.decoding.sampling import chooser
@@ -176,7 +176,7 @@ class Decoder:
         return logits
 
     def _step(self, ids: Storage, start: int) -> Tensor:
-        executable = self._executable(*ids.shape, start)
+        executable = self._executable(ids.shape[0], ids.shape[1], start)
         if not self._buffers:
             nodes = executable.plan.graph.inputs[2:]
             self._buffers = [self._zeros(executable.sizes.shape(x.shape), x.dtype) for x in nodes]
@@ -189,10 +189,12 @@ class Decoder:
         if not isinstance(self._backend, HostStorage):
             return zeros(shape, dtype, self.device)._data
         try:
-            raw = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-        except MemoryError as error:
-            raise out_of_memory(error) from None
-        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+            pages = mmap.mmap(
+                -1, max(math.prod(shape) * dtype.itemsize, 1), access=mmap.ACCESS_COPY
+            )
+        except (OSError, OverflowError):
+            raise OutOfMemoryError(f"the host has no room for a cache of shape {shape}") from None
+        return np.ndarray(shape, dtype, pages)
 
     def _executable(self, batch: int, count: int, start: int) -> Executable:
         source = self._source
@@ -209,7 +211,8 @@ class Decoder:
 
     def _plans(self, ids: Any) -> Plans:
         """The plan that a call with `ids` would run, for `explain`."""
-        executable = self._executable(*self._checked(ids).shape, self._cached)
+        batch, count = self._checked(ids).shape
+        executable = self._executable(batch, count, self._cached)
         return {executable.plan: executable.sizes}
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from jitnet.compiler.ir.expr import ONE, TRUE, Expr, Load, variables, walk
+from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, variables, walk
 from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substitute
@@ -23,7 +23,7 @@ def narrowed(node: Node, count: Expr, needed: Collection[Node]) -> Node:
 
     def part(source: Compute, axis: int, position: Expr) -> tuple[Node, Expr]:
         """The slices of `source` at `position`, which may vary with the sample; and their index."""
-        [sample] = variables(position) or [index.variable(ONE)]
+        sample = next(iter(position.free), ZERO)
         length = build.extent(sample)
         own = samples.setdefault(length, index.variable(length))
         key = source, axis, substitute([position], {sample: own})[0]

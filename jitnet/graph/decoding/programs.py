@@ -134,7 +134,7 @@ class _Step:
         interface, batch, count, start = self._interface, self._batch, self._count, self._start
         last = jl.compute((batch,), lambda _: start + count - 1, INT64)
         given = {LAST_POSITIONS: last, TOTAL_LENGTH: full((), self._total, INT64)}
-        given[interface.ids.name] = jl.cast(Value(self._inputs[0]), interface.ids.dtype)
+        given[interface.ids.name] = jl.cast(Value(self._inputs[0]), interface.ids.dtype or INT64)
         numbers = {"branch": True, "total": self._total, "start": start, "one": 1}
 
         def feed(role: str, info: TensorInfo) -> Value:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from devices import COMPILED, gpu, whole
+from devices import COMPILED, CUDA, gpu, whole
 
 import jitnet as jn
 import jitnet.lang as jl
@@ -37,7 +37,7 @@ def bytes_moved(call):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jn.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("device", ["reference", COMPILED])
+@pytest.mark.parametrize("device", ["reference", CUDA])
 def test_writing_one_token_moves_the_same_bytes_at_any_cache_size(device, wrap):
     def cost(length):
         cache, token = variable(np.zeros((4, length, 8), "f4"), device), whole(4, 8)

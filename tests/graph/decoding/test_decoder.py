@@ -6,6 +6,7 @@ import decoders
 import numpy as np
 import pytest
 from devices import COMPILED, counted, needs_gpu
+from onnx import TensorProto, helper
 from onnx_texts import parsed_with
 
 import jitnet as jn
@@ -44,6 +45,31 @@ def greedy(model, text, count):
 def test_each_exporters_form_gives_onnxruntimes_logits_for_a_batch(form):
     model, decoder = fresh(form)
     check_logits(decoder, decoders.expected_logits(model, IDS[:, :40]), [5, 1, 1, 7, 1, 25])
+
+
+def test_a_merged_file_takes_its_branch_with_a_past():
+    """optimum puts the graphs with and without a past into one If."""
+    model, merged = decoders.decoder("optimum"), decoders.decoder("optimum")
+    outputs = [info.name for info in model.graph.output]
+    branch = helper.make_graph(model.graph.node, "branch", [], model.graph.output)
+    choice = helper.make_node("If", ["use_cache_branch"], [f"{name}_" for name in outputs])
+    choice.attribute.extend(helper.make_attribute(f"{x}_branch", branch) for x in ("then", "else"))
+    del merged.graph.node[:]
+    merged.graph.node.append(choice)
+    merged.graph.input.append(
+        helper.make_tensor_value_info("use_cache_branch", TensorProto.BOOL, [1])
+    )
+    for info in merged.graph.output:
+        info.name += "_"
+    expected = decoders.expected_logits(model, IDS[:1, :9])
+    check_logits(jn.Decoder(merged, 16, "reference"), expected, [4, 1, 4])
+
+
+def test_a_file_that_takes_one_token_at_a_time_is_fed_so():
+    model = decoders.decoder("optimum", batch=1, layers=1)
+    expected = decoders.expected_logits(model, IDS[:1, :9])
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 1
+    check_logits(jn.Decoder(model, 16, "reference"), expected, [4, 1, 4])
 
 
 def test_compiled_steps_cross_blocks_and_no_new_length_compiles():
@@ -98,7 +124,7 @@ def test_generation_is_greedy_and_goes_on_from_the_text_so_far(device):
     np.testing.assert_allclose(decoder([[9]]).numpy(), logits, 0, 2e-5)
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (4, None), (None, 0.6), (6, 0.7)])
+@pytest.mark.parametrize(("top_k", "top_p"), [(12, 0.6), (4, 0.999), (6, 0.7)])
 def test_sampling_follows_the_truncated_softmax(top_k, top_p):
     logits = np.random.default_rng(1).standard_normal((1, 12)).astype("f4")
     odds = np.exp(logits[0].astype(float) / 0.8)

@@ -120,8 +120,11 @@ class _Region:
         self._items = [Access(_in_loop(x) if isinstance(x, HostLoop) else x) for x in steps]
         loops = [item.step for item in self._items if isinstance(item.step, HostLoop)]
         fixed = {node for loop in loops for node in (*controls(loop), *swapped(loop))}
-        self._results = results
-        self._is_free = lambda node: is_local(node) and node not in fixed and node not in results
+        self._results, self._kept, self._is_local = results, results | fixed, is_local
+
+    def _is_free(self, node: Node) -> bool:
+        """Whether `node` is an intermediate buffer that only these steps use."""
+        return self._is_local(node) and node not in self._kept
 
     def finish(self) -> Steps:
         """The steps, once the remaining copies of intermediate buffers have been tried too."""
