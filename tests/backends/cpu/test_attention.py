@@ -90,7 +90,7 @@ def test_layout_keeps_a_constant_bias_and_a_formula_of_indices_within_the_kernel
 
 
 def test_the_weights_of_very_many_keys_add_up_to_one():
-    q, k, v = heads(2, 1 << 17)
+    q, k, v = heads(17, 1 << 17)  # with fewer queries, the keys would be split
     check(
-        jn.jit(jn.scaled_dot_product_attention), (q / 1e4, k, np.ones_like(v)), np.ones((2, 2, 12))
+        jn.jit(jn.scaled_dot_product_attention), (q / 1e4, k, np.ones_like(v)), np.ones((2, 17, 12))
     )

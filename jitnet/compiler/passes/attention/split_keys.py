@@ -34,7 +34,7 @@ from jitnet.compiler.target import CostModel
 
 _REASON = "it is attention over one chunk of the keys"
 _ZERO, _ONE = const(0, FLOAT32), const(1, FLOAT32)
-_MAX_QUERIES = {False: 16, True: 64}  # that share their keys, on a CPU and on a GPU
+_MAX_QUERIES = {False: 16, True: 32}  # that share their keys, on a CPU and on a GPU
 _ENOUGH_HEADS = {False: 32, True: 256}  # in the whole batch
 
 
@@ -46,7 +46,7 @@ def split_keys(steps: Steps, cost_model: CostModel) -> Steps:
         match = match_back_to_back(kernel)
         if not (isinstance(match, Attention) and _is_worthwhile(kernel, match, cost_model.is_simt)):
             return None
-        partial, merge = _split(kernel, match, OPTIONS.key_chunk * (1 + cost_model.is_simt))
+        partial, merge = _split(kernel, match, _chunk(cost_model.is_simt))
         if not isinstance(match_back_to_back(partial), Attention):
             return None
         return [replace(launch, kernel=partial, reason=_REASON), replace(launch, kernel=merge)]
@@ -54,12 +54,16 @@ def split_keys(steps: Steps, cost_model: CostModel) -> Steps:
     return expand_launches(split, steps)
 
 
+def _chunk(is_simt: bool) -> int:
+    return OPTIONS.key_chunk * (2 if is_simt else 1)
+
+
 def _is_worthwhile(kernel: Kernel, match: Attention, is_simt: bool) -> bool:
     keys, queries = match.pv.k[0].extent, match.queries
     heads = trip_count(axis for axis in kernel.axes if axis not in (*queries, *match.pv.n))
     are_few = all(isinstance(x.extent, Const) for x in queries)
     are_few &= trip_count(queries) <= _MAX_QUERIES[is_simt] and heads < _ENOUGH_HEADS[is_simt]
-    is_short = isinstance(keys, Const) and keys.value <= 2 * OPTIONS.key_chunk
+    is_short = isinstance(keys, Const) and keys.value <= 2 * _chunk(is_simt)
     return are_few and not (is_short or match.has_dropout)
 
 
