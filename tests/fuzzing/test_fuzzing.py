@@ -22,6 +22,7 @@ QUICK = [
     ("nest", "reference", range(20)),
     ("transform", "reference", range(4)),
     ("writes", "reference", range(6)),
+    ("writes", "cpu", [1058]),  # an update that is split off a row's reduction
     ("integers", "cpu", range(3)),
     ("quantized", "reference", range(40)),
     ("quantized", "cpu", range(8)),

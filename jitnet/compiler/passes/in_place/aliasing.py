@@ -65,7 +65,8 @@ def _apart_from_loops(step: Step, donors: Mapping[Node, Node]) -> Steps:
     pairs = {(donors[new], new) for new in Access(update).writes}
     if not pairs <= set(_updated(update)):
         return [step]
-    return [flat_launch(step, replace(kernel, stores=others, pattern=None)), update]
+    axes = tuple(x for x in kernel.axes if any(x in store.index[0].free for store in others))
+    return [flat_launch(step, replace(kernel, axes=axes, stores=others, pattern=None)), update]
 
 
 def _in_loop(step: HostLoop) -> HostLoop:
