@@ -1,4 +1,4 @@
-"""Chats with SmolLM2, in four bits.
+"""Chats with SmolLM2.
 
     pip install ".[bench]"
     python examples/chat.py
@@ -22,24 +22,31 @@ OPENING = "<|im_start|>system\nYou are a helpful assistant."
 TURN = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
-def build(folder):
+def build(folder, weights):
     """Downloads the model, and has onnxruntime-genai write it as ONNX, with its tokenizer."""
     print(f"Building {REPOSITORY} in {folder}, once.", file=sys.stderr)
     source = snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"])
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", weights, "-e", "cpu"]
     places = ["-i", source, "-o", folder, "-c", folder / "cache_dir"]
     subprocess.run([*builder, *places], check=True, stdout=sys.stderr)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "models" / "smollm2")
+    parser.add_argument("--folder", type=Path, help="where the model is, or is to be built")
+    parser.add_argument(
+        "--weights",
+        choices=["fp32", "int4"],
+        default="fp32",
+        help="int4 is faster, and answers worse",
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=256, help="the longest answer")
     parser.add_argument("--temperature", type=float, default=0.2)
     args = parser.parse_args()
+    args.folder = args.folder or Path(__file__).parent / "models" / f"smollm2_{args.weights}"
     if not (args.folder / "tokenizer.json").exists():
-        build(args.folder)
+        build(args.folder, args.weights)
     tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
     decoder = jn.Decoder(args.folder / "model.onnx", max_length=4096, device=args.device)
     stop = [tokenizer.token_to_id(name) for name in ("<|im_end|>", "<|endoftext|>")]
