@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import Attention
+from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.expr import Apply, Expr, Load, Reduce, Var, walk
+from jitnet.compiler.ir.expr import Apply, Expr, Fold, Load, Reduce, Var, walk
 from jitnet.compiler.ir.kernel import Launch, Steps
 from jitnet.compiler.symbolic.intervals import symbolic_bound
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, typical
@@ -48,7 +49,13 @@ def cost_of(launch: Launch, sizes: ShapeEnv) -> Cost:
     """
     kernel = launch.kernel
 
-    def trip_count(loops: Iterable[Expr]) -> int:  # of one launch, so without its host loops
+    around: dict[Expr, frozenset[Expr]] = {}  # the loops along which each state of a fold varies
+    for fold in reversed([x for x in inner_loops(kernel) if isinstance(x, Fold)]):
+        outer = fold.free.union(*(around.get(x, ()) for x in fold.free))
+        around |= dict.fromkeys(fold.states, outer | {fold.counter})
+
+    def trip_count(free: Iterable[Expr]) -> int:  # of one launch, so without its host loops
+        loops = {var for x in free for var in around.get(x, [x])}
         own = (var for var in loops if isinstance(var, Var) and var not in kernel.counters)
         bounds = (symbolic_bound(typical(var.extent), upper=True) for var in own)
         return math.prod(max(sizes[bound], 0) for bound in bounds if bound is not None)

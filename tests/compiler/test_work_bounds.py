@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from fuzzing import nests
+from fuzzing import local_forms, nests
 
 import jitnet as jn
 from bench.user_ops import first, held_out
@@ -51,6 +51,8 @@ def test_so_does_that_of_a_random_op(seed):
     form = pick.choice(nests.FORMS).draw(pick)
     if isinstance(form, nests.Pairwise) and form.domain in ("length", "rows"):
         form = form._replace(as_bounds=False)  # `explain` cannot count a range from data
+    if isinstance(form, local_forms.Carried):
+        form = form._replace(is_ragged=False)  # likewise
     arrays = nests.typed(form.operands(pick, np.random.default_rng(seed)))
     assert_gradient_is_cheap(jn.jit(lambda *x: form(*x)), arrays)
 
