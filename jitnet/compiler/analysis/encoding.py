@@ -38,18 +38,24 @@ class Leaf(NamedTuple):
 
 def period(expr: Expr, var: Var) -> int:
     """The length of the aligned runs of `var` over which `expr` is constant, or 0 for all."""
+    return _periods(expr)[expr].get(var, 0) if var in expr.free else 0
 
-    def run(part: Expr) -> int:
-        match part:
+
+def _periods(root: Expr) -> dict[Expr, dict[Expr, int]]:
+    """The `period` of each expression under `root`, along each of its variables."""
+    found: dict[Expr, dict[Expr, int]] = {}
+    for expr in walk([root], lambda x: x.args if x.free else ()):
+        runs = found[expr] = {expr: 1} if isinstance(expr, Var) else {}
+        for arg in expr.args if expr.free else ():
+            for var, run in found[arg].items():
+                runs[var] = math.gcd(run, runs.get(var, 0))
+        match expr:
             case Apply("index_div", (value, Const(value=length))):
-                is_aligned = polynomials.stride(value, var) is ONE
-                return length if is_aligned and index.is_multiple(sub(value, var), length) else 0
-        return int(part is var)
-
-    def parts(part: Expr) -> Sequence[Expr]:
-        return () if var not in part.free or run(part) else part.args
-
-    return math.gcd(*map(run, walk([expr], parts)))
+                for var in variables(value):
+                    is_dense = polynomials.stride(value, var) is ONE
+                    if is_dense and index.is_multiple(sub(value, var), length):
+                        runs[var] = length
+    return found
 
 
 def bits_for(value: Expr) -> int:
@@ -60,16 +66,16 @@ def bits_for(value: Expr) -> int:
 
 def leaves(root: Expr, loops: Sequence[Var]) -> set[Leaf]:
     """The cheapest leaves. They may skip repeats along `loops`, and pack bits along the last."""
-    best: dict[Expr, set[Leaf]] = {}
+    best, periods = dict[Expr, set[Leaf]](), _periods(root)
 
     def parts(expr: Expr) -> Sequence[Expr]:
         return [x for x in expr.args if x.reads]
 
     for expr in walk([root], parts):
-        runs = ((var, period(expr, var) if var in loops else 1) for var in variables(expr))
-        elements = math.prod(-(-estimate(var.extent) // max(run, 1)) for var, run in runs)
+        runs = ((var, periods[expr][var] if var in loops else 1) for var in variables(expr))
+        elements = math.prod(-(-estimate(var.extent) // run) for var, run in runs)
         bits = bits_for(expr) if is_integer(expr.dtype) else bit_width(expr.dtype)
-        whole = {Leaf(expr, elements, bits if period(expr, loops[-1]) == 1 else max(bits, 8))}
+        whole = {Leaf(expr, elements, bits if periods[expr].get(loops[-1]) == 1 else max(bits, 8))}
         inner = set[Leaf]().union(*(best[part] for part in parts(expr)))
         can_split = inner and (not isinstance(expr, Load) or expr.mask is TRUE)
         best[expr] = inner if can_split and _WORTH_DECODING * size(inner) < size(whole) else whole
