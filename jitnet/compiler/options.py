@@ -36,6 +36,8 @@ class Options:
 
     winograd_tiles: Sequence[int] = (2, 4)
     """The output tile sizes that Winograd convolution may use on the CPU."""
+    winograd_transposing: int = 2
+    """The extra cost of the transforms, in multiples of it, for each channels-first operand."""
     force_winograd: bool = False
     """Whether every 3 x 3 convolution takes the first of those, whatever it costs."""
     llc_bytes: int = 16 << 20

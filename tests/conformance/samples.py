@@ -158,7 +158,7 @@ SAMPLES = [
     ),
     sample(
         "ms:QAttention",
-        *(codes(1, 3, 4), codes(4, 12), floats(12), SCALE / 99, SCALE / 99, None, ZERO, ZERO),
+        *(codes(1, 3, 4), codes(4, 12), floats(12), *[np.array(SCALE / 99)] * 2, None, ZERO, ZERO),
         np.stack([PAST] * 2),
         results=2,
         num_heads=2,

@@ -160,6 +160,7 @@ WITHOUT_GRADIENTS = """
     multinomial nms ones rand randn right_shift searchsorted zeros
     devices explain finfo from_dlpack get_threads grad jit load memory no_grad op profile
     register_backend seed set_threads stats synchronize tensor value_and_grad
+    checkpoint functional_call hessian jacfwd jacobian jvp vjp vmap
     export frombuffer fromfile get_available_providers get_device load_checkpoint save_checkpoint
 """
 ON_CPU = "conv layer_norm matmul max_pool embedding softmax cumprod"

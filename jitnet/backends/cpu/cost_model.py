@@ -90,7 +90,12 @@ class CpuCostModel:
                 return WINDOW**2 * max(samples * math.prod(lengths), _STREAMING) * weights
             count = samples * math.prod(-(-length // tile) for length in lengths)
             uses = max(count, _STREAMING) if is_packed else count + _TRANSFORM_WEIGHT
-            passes = count * (channels + filters) * _TRANSFORM * (1 + 2 * transposes)
+            passes = (
+                count
+                * (channels + filters)
+                * _TRANSFORM
+                * (1 + OPTIONS.winograd_transposing * transposes)
+            )
             return (tile + WINDOW - 1) ** 2 * (uses * weights + passes)
 
         is_eligible = is_packed or _may_transform(conv, cost(None), is_inference)

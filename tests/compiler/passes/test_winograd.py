@@ -7,6 +7,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.compiler.options import OPTIONS
+
+
+@pytest.fixture(autouse=True)
+def as_if_channels_last():
+    """A single layer's operands are row-major, with which the direct sum is often faster."""
+    with OPTIONS.override(winograd_transposing=0):
+        yield
 
 
 def correlated(x, w, padding=0):

@@ -26,7 +26,6 @@ from jitnet.compiler.ir.expr import (
     Expr,
     Load,
     Reduce,
-    Source,
     Var,
     const,
     loads,
@@ -58,14 +57,14 @@ def split_phases(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         return None
     parts = _phases(kernel, periods)
     sums = [(part, loop) for part in parts for loop in inner_loops(part)]
-    if not (gemm := next(filter(None, map(match_contraction, parts)), None)):
+    if not any(map(match_contraction, parts)):
         return None
     work = sum(trip_count([*part.axes, *x.over]) for part, x in sums if isinstance(x, Reduce))
     saves = _MIN_SAVING * work <= trip_count([*kernel.axes, *over])
     is_even = all(index.is_multiple(axis.extent, n) for axis, n in periods.items())
     if is_even and (layouts.cost_model.is_simt or not saves):
         return None
-    if padded := _with_padding_copied(kernel, total, loads(gemm.a)[-1].source):
+    if padded := _with_padding_copied(kernel, total, periods):
         parts = _phases(padded[1], periods)
     # The first piece chooses the strides of the results, so it should be a GEMM.
     parts.sort(key=lambda part: match_contraction(part) is None)
@@ -120,11 +119,12 @@ def _without_masked_taps(kernel: Kernel) -> Kernel:
 
 
 def _with_padding_copied(
-    kernel: Kernel, total: Reduce, source: Source
+    kernel: Kernel, total: Reduce, periods: Mapping[Var, int]
 ) -> tuple[Piece, Kernel] | None:
     """Pads the input once for all phases, with its channels innermost."""
-    image, *others = (load for load in loads(total) if load.source is source)
-    if others or image.mask is TRUE or any(i.reads for i in image.index):
+    pixels = {index.floordiv(axis, const(period)) for axis, period in periods.items()}
+    image = next((x for x in loads(total) if not pixels.isdisjoint(subexpressions(x.index))), None)
+    if image is None or image.mask is TRUE or any(i.reads for i in image.index):
         return None
     if image.mask is not build.inside(image.index, source_of(image).shape):
         return None
