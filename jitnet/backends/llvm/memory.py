@@ -47,12 +47,25 @@ def _read(ptr: Vector, lanes: int, aligned: bool = False) -> Any:
 
 
 def _masked(name: str, ptr: Vector, mask: Vector, value: Any = None) -> Any:
-    builder, kind = ptr.builder, vector_type(_stored_as(ptr), mask.lanes)
-    name = f"llvm.masked.{name}.{mangled(kind)}.p0"
+    if value is None and ptr.on_gpu:  # LLVM 22 aborts on a whole vector whose mask is constant
+        lanes = ((ptr.lift(n, "i64"), mask.extract([n])) for n in range(mask.lanes))
+        return vectors.build_vector([_load_if(advance(ptr, n), holds) for n, holds in lanes]).value
+    return _masked_call(name, ptr, vector_type(_stored_as(ptr), mask.lanes), mask.value, value)
+
+
+def _load_if(ptr: Vector, holds: Vector) -> Vector:
+    """One element, or zero unless `holds`."""
+    builder, kind = ptr.builder, ir.VectorType(vectors.element_type(_stored_as(ptr)), 1)
+    mask = builder.bitcast(holds.value, ir.VectorType(holds.value.type, 1))
+    return ptr.like(builder.extract_element(_masked_call("load", ptr, kind, mask), I32(0)))
+
+
+def _masked_call(name: str, ptr: Vector, kind: Any, mask: Any, value: Any = None) -> Any:
+    builder, name = ptr.builder, f"llvm.masked.{name}.{mangled(kind)}.p0"
     if value is None:
-        access = call(builder, name, kind, ptr.value, mask.value, kind(None))
+        access = call(builder, name, kind, ptr.value, mask, kind(None))
     else:
-        access = call(builder, name, ir.VoidType(), value, ptr.value, mask.value)
+        access = call(builder, name, ir.VoidType(), value, ptr.value, mask)
     # Without an alignment, a GPU would move each element byte by byte.
     attributes = access.arg_attributes[int(value is not None)] = ir.values.ArgumentAttributes()
     attributes.align = _alignment(ptr, 1)

@@ -6,6 +6,7 @@
 
 A reduced axis is unrolled, so those states stay in registers. Reductions along different axes each
 get their own copy of the scan. It applies if nothing else reads the states, and it reassociates.
+A short scan whose readers name each step, as such a copy does, is unrolled inside them instead.
 """
 
 from __future__ import annotations
@@ -17,7 +18,18 @@ from typing import NamedTuple
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.recurrence import states_of
-from jitnet.compiler.ir.expr import TRUE, Carry, Expr, Load, Reduce, Var, const, loads, serials
+from jitnet.compiler.ir.expr import (
+    TRUE,
+    Carry,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    const,
+    loads,
+    serials,
+)
 from jitnet.compiler.ir.graph import Node, Shape, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.ir.primitives import identity
@@ -43,7 +55,8 @@ def fuse_scans(steps: Steps, outputs: Collection[Node], cost_model: CostModel) -
         is_simple = len(kernel.sequential) == 1 and not (kernel.ragged or loops.inner_loops(kernel))
         if is_simple and any(map(is_large, states := written_by([launch]))):
             is_private = loops.is_recurrent(kernel) and states.isdisjoint(outputs)
-            steps = (is_private and _fused(steps, launch, cost_model)) or steps
+            if is_private:
+                steps = _fused(steps, launch, cost_model) or _recomputed(steps, launch) or steps
     return steps
 
 
@@ -88,6 +101,21 @@ def _fused(steps: Steps, launch: Launch, cost_model: CostModel) -> list[Step] | 
     return list(_with_copies(steps, launch, scan, copies))
 
 
+def _recomputed(steps: Steps, launch: Launch) -> list[Step] | None:
+    """Unrolls a short scan inside the launches that read its states, if they name each step."""
+    scan, copies, found = _Scan(launch.kernel), 0, list[Step]()
+    for step in (x for x in steps if x is not launch):
+        if not scan.nodes.isdisjoint(nodes_of([step])):
+            if not (isinstance(step, Launch) and (rows := scan.rows_in(step.kernel))):
+                return None
+            copies += len(rows)
+            done = {load: value for row in rows for load, value in scan.values_of(row).items()}
+            roots = rewrite(step.kernel.roots, done=done)
+            step = replace(step, kernel=step.kernel.with_roots(roots))
+        found.append(step)
+    return found if copies <= _MAX_COPIES else None
+
+
 def _is_ready(term: Expr, between: Steps) -> bool:
     """Whether `term` can be computed ahead of the steps `between`."""
     is_straight = all(isinstance(step, Launch) for step in between)
@@ -125,6 +153,32 @@ class _Scan:
         others = rewrite(kernel.roots, done={x.reduction: x.term for x in readers})
         is_all = self.nodes.isdisjoint(x.source for x in loads(*others, *self._values.values()))
         return readers if is_all and not kernel.sequential else []
+
+    def rows_in(self, kernel: Kernel) -> list[list[Load]]:
+        """The loads of the states by their row, if the scan is short and each names its step."""
+        along, rows = self._position.index(self._along), dict[Shape, list[Load]]()
+        size = sum(x.reads for x in loops.subexpressions(x.update for x in self._states))
+        if kernel.sequential or size * size_of(self._along.extent) > _MAX_UNROLLED:
+            return []
+        for load in (x for x in loads(*kernel.roots) if x.source in self.nodes):
+            is_pointwise = load.free == {*kernel.axes} and load.mask is TRUE
+            if not (is_pointwise and isinstance(load.index[along], Const)):
+                return []
+            rows.setdefault((*load.index[:along], *load.index[along + 1 :]), []).append(load)
+        return [*rows.values()]
+
+    def values_of(self, row: Sequence[Load]) -> dict[Expr, Expr]:
+        """The formula of each of the loads of one row."""
+        along, found = self._position.index(self._along), dict[Expr, Expr]()
+        at = dict(zip(self._position, row[0].index, strict=True))
+        states = substitute((x.initial for x in self._states), at | {self._along: const(0)})
+        for step in map(const, range(1 + max(size_of(x.index[along]) for x in row))):
+            at |= zip((x.carry for x in self._states), states, strict=True)
+            at[self._along] = step
+            for load in (x for x in row if x.index[along] is step):
+                [found[load]] = substitute([self._values[load.source]], at)
+            states = substitute((x.update for x in self._states), at)
+        return found
 
     def _as_reader(self, loop: Expr) -> _Reader | None:
         found = [x for x in loads(loop) if x.source in self.nodes]

@@ -129,3 +129,11 @@ def test_a_masked_lane_that_divides_zero_by_zero_leaves_no_nan_in_the_code():
     gradient = jn.grad(lambda w, dy: (least(w) * dy).sum())
     kernels = jn.explain(gradient, np.ones(2), np.ones(5), arch="sm_90")
     assert not any("0d7FF8000000000000" in kernel.assembly for kernel in kernels)
+
+
+def test_an_aligned_vector_may_be_loaded_under_a_constant_mask():
+    source = """THREADS = 32
+def kernel(x0: "f64*", out0: "f64*", thread: "thread", block: "block"):
+    store_aligned(out0, 0, load_aligned(x0, 0, 2) + load_where(x0, 0, tail_mask(1, 2)), 2)
+"""
+    assert object_code(source, ARCHITECTURES["sm_90"]).startswith(b"\x7fELF")

@@ -73,3 +73,25 @@ def test_the_states_are_never_stored(arch):
     given = operands(4096, 64, 64)
     moved = sum(kernel.bytes for kernel in jn.explain(jn.op(over_keys), *given, arch=arch))
     assert moved < 4096 * 64 * 64 * 4 / 2  # storing and loading them takes four times this
+
+
+def series(x, c):
+    def process(i, j):
+        def step(k, state):
+            return c[k, j] + x[i, j] * state[0] - state[1], state[0]
+
+        return jl.fold(c.shape[0], (0.0, 0.0), step)[0]
+
+    return jl.compute(x.shape, process)
+
+
+def test_the_gradient_of_a_short_fold_recomputes_its_states_on_a_gpu():
+    gradient = jn.jit(jn.grad(lambda x, c: (jn.op(series)(x, c) ** 2).sum(), (0, 1)))
+    x, c = np.tanh(normal(24, 32)), normal(8, 32)
+    with OPTIONS.override(llc_bytes=1 << 10):
+        found = gradient(*(jn.tensor(a, device=gpu()) for a in (x, c)))
+        reasons = [kernel.reason for kernel in jn.explain(gradient, x, c, arch="sm_90")]
+    assert "it is a scan" not in reasons
+    expected = gradient(*(jn.tensor(a, "float64", "reference") for a in (x, c)))
+    for ours, exact in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours.numpy(), exact.numpy(), rtol=1e-4, atol=1e-3)

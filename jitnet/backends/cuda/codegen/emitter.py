@@ -9,7 +9,7 @@ from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
 from jitnet.backends.cuda.codegen import coalescing, fast_math
 from jitnet.backends.cuda.targets import VECTOR
-from jitnet.compiler.analysis.loops import stride_hint, trip_count
+from jitnet.compiler.analysis.loops import stride_hint
 from jitnet.compiler.ir.dtypes import BOOL, DType
 from jitnet.compiler.ir.expr import (
     FALSE,
@@ -26,7 +26,6 @@ from jitnet.compiler.ir.expr import (
     const,
     loads,
     serials,
-    variables,
 )
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import index, intervals, polynomials
@@ -199,14 +198,14 @@ class CudaEmitter(Emitter):
     def prefetch(self, roots: Sequence[Expr], step: Var) -> None:
         """Prefetches what a long loop's threads share, for which they would all wait at once."""
         function, lines = self.function, dict[tuple[Source, Expr, int], Load]()
-        iterations = self.threads * estimate(self.blocks, step.extent)
+        everywhere = frozenset[Expr]().union(*(load.free for load in loads(*roots)))
         for load in loads(*roots) if estimate(step.extent) >= _MIN_STEPS else ():
             [offset], size = load.index, load.dtype.itemsize
             is_plain = load.source not in self._targets and not any(x.reads for x in load.args)
             is_streamed = (
                 function.is_bound(load.free) and stride_hint(offset, step) * size >= _SECTOR
             )
-            if is_plain and is_streamed and 2 * trip_count(variables(load)) <= iterations:
+            if is_plain and is_streamed and load.free < everywhere:
                 distance = polynomials.terms(offset).get((), 0)
                 lines[load.source, sub(offset, distance), distance * size // _LINE] = load
         later: dict[Expr, Expr] = {step: index.minimum(add(step, _AHEAD), sub(step.extent, 1))}
