@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from jitnet.backends import host_allocator
-from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.errors import out_of_memory
+from jitnet.utils.memory import aligned_empty
 
 _ALLOCATOR = host_allocator.CachingAllocator()
 _HUGE = 1 << 30

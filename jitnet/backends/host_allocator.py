@@ -8,8 +8,8 @@ from collections import deque
 
 import numpy as np
 
-from jitnet.compiler.constants import ALIGNMENT, aligned_empty
 from jitnet.compiler.ir.dtypes import Array, DType
+from jitnet.utils.memory import ALIGNMENT, aligned_empty
 
 SMALLEST, LARGEST = 1 << 16, 1 << 22
 """The bytes worth caching. malloc reuses smaller blocks itself, and larger ones get huge pages."""

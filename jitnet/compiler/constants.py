@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import mmap
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from jitnet.compiler.interpreter import evaluate_into
-from jitnet.compiler.ir.dtypes import Array, DType
+from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import Apply, Expr, Source, Symbol, Var, const, loads, walk
 from jitnet.compiler.ir.graph import Constant
 from jitnet.compiler.symbolic import build, index
@@ -19,22 +15,10 @@ from jitnet.compiler.symbolic.polynomials import add
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
-from jitnet.errors import out_of_memory
 from jitnet.utils.identity import IdentityKey
-
-ALIGNMENT = 64
-"""Buffers start on a cache line."""
+from jitnet.utils.memory import aligned_empty, drop_pages
 
 _FOLDED: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
-
-
-def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
-    """An uninitialised array that starts on a cache line."""
-    try:
-        raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    except MemoryError as error:
-        raise out_of_memory(error) from None
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
 
 
 def is_constant(expr: Expr, axes: Sequence[Expr]) -> bool:
@@ -90,14 +74,3 @@ def _peel_clamped(axes: Sequence[Expr], body: Expr) -> Iterator[tuple[Any, list[
         [part] = substitute([body], {axes[position]: add(step, start)})
         new_axes = [*axes[:position], step, *axes[position + 1 :]]
         yield (*[slice(None)] * position, slice(start, stop)), new_axes, part
-
-
-def drop_pages(array: Array) -> None:
-    """Release a memory-mapped weight's pages once it is packed. They are read again on demand."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and array.nbytes > mmap.PAGESIZE:
-        start = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
-        spare = start % mmap.PAGESIZE
-        owner.madvise(mmap.MADV_DONTNEED, start - spare, array.nbytes + spare)

@@ -6,7 +6,6 @@ import os
 
 import onnx
 
-from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.graph.io import external_data
 from jitnet.graph.io.external_data import external_tensors
@@ -16,6 +15,7 @@ from jitnet.graph.io.tensors import as_stored, dense_array
 from jitnet.graph.io.writer import check_target, write_model
 from jitnet.graph.ir.graph import OnnxGraph
 from jitnet.graph.training.parameters import ParameterStore
+from jitnet.utils.memory import ALIGNMENT
 
 
 def save(path: str | os.PathLike[str], store: ParameterStore, part: OnnxGraph | None) -> None:

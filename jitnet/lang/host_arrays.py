@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import Array, as_dtype, complex_type, part_type
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.lang.tracing import depend_on
+from jitnet.utils.memory import aligned_empty
 
 _WORTH_ALIGNING = 1 << 14  # elements
 _UNTYPED = {np.dtype("float64"): np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Sequence
 
-from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import Launch, Step
+from jitnet.utils.memory import ALIGNMENT
 
 Lifetime = tuple[int, int]
 """The first and last time step that use a buffer. One dependency level is one time step."""

@@ -25,7 +25,7 @@ from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime import driver
 from jitnet.backends.cuda.runtime.driver import Handle
 from jitnet.backends.cuda.targets import Target
-from jitnet.compiler.constants import aligned_empty
+from jitnet.utils.memory import aligned_empty
 
 CAPACITY = 1 << 33
 _RUNNING = threading.RLock()

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jitnet as jn
-from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
 from jitnet.runtime import memory_planner
+from jitnet.utils.memory import ALIGNMENT
 
 BUFFERS = st.tuples(st.integers(0, 12), st.integers(0, 6), st.integers(0, 1000))
 

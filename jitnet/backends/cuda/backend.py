@@ -27,12 +27,12 @@ from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import schedule_name
-from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import DeviceError
 from jitnet.utils.identity import IdentityKey
+from jitnet.utils.memory import drop_pages
 
 
 class CudaBackend:

@@ -25,6 +25,7 @@ from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.symbolic.value_ranges import decide_comparisons
+from jitnet.utils.memory import drop_pages
 
 _MIN_GROWTH = 1.5
 _MAX_FORMULA = 256  # expressions
@@ -78,7 +79,7 @@ def _in_16_bits(scale: Expr) -> Expr:
         return scale
     array, (wide, narrow) = constants.array_of(scale.source), map(as_dtype, ("uint32", "uint16"))
     is_exact = array.size >= _MIN_SCALES and not np.any(array.view(wide).astype(narrow))
-    constants.drop_pages(array)
+    drop_pages(array)
     if not is_exact:
         return scale
     bits, half = build.apply("bitcast", scale, dtype=wide), const(16, wide)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +24,7 @@ from jitnet.compiler.ir.expr import (
     const,
     walk,
 )
+from jitnet.compiler.ir.integer_ops import ON_INTEGERS
 from jitnet.compiler.ir.primitives import calculate
 from jitnet.compiler.ir.printer import polynomial
 from jitnet.compiler.symbolic import build, intervals, polynomials
@@ -35,16 +35,6 @@ SIZE_HINT = 128
 
 LONG_SYMBOL = 4096
 """Its value in choices that cost little if the size turns out to be short, and gain much if not."""
-
-_ON_INTEGERS: dict[str, Callable[..., Any]] = {
-    "index_div": lambda value, divisor: divisor and value // divisor,
-    "index_mod": lambda value, divisor: divisor and value % divisor,
-    "nonnegative": lambda value: value >= 0,
-    "and": operator.and_,
-    "or": operator.or_,
-    "minimum": min,
-    "maximum": max,
-}
 
 
 class ShapeEnv(dict[Expr, Any]):
@@ -66,8 +56,8 @@ class ShapeEnv(dict[Expr, Any]):
                 value = self._hint if self.numbers is None else self.numbers[number]
             case Poly(terms):
                 value = sum(k * math.prod(map(self.__getitem__, m)) for m, k in terms)
-            case Apply(op, args, dtype) if op in _ON_INTEGERS and not is_float(dtype):
-                value = _ON_INTEGERS[op](*map(self.__getitem__, args))
+            case Apply(op, args, dtype) if op in ON_INTEGERS and not is_float(dtype):
+                value = ON_INTEGERS[op](*map(self.__getitem__, args))
             case Apply(op, args, dtype):
                 operands = [np.asarray(self[arg], arg.dtype) for arg in args]
                 value = calculate(op, operands, dtype).item()
@@ -97,13 +87,13 @@ def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], Shape
                     formula = f"numbers[{number}]"
                 case Poly(terms):
                     formula = polynomial(terms, names.__getitem__)
-                case Apply(op, args) if op in _ON_INTEGERS:
+                case Apply(op, args) if op in ON_INTEGERS:
                     formula = f"{op}_({', '.join(map(names.__getitem__, args))})"
                 case _:
                     continue
             names[size] = f"v{len(names)}"
             lines.append(f" {names[size]} = {formula}")
-    scope: dict[str, Any] = {f"{op}_": function for op, function in _ON_INTEGERS.items()}
+    scope: dict[str, Any] = {f"{op}_": function for op, function in ON_INTEGERS.items()}
     exec("\n".join([*lines, f" return [{', '.join(names.values())}]"]), scope)
 
     def sizes_at(numbers: Sequence[int]) -> ShapeEnv:

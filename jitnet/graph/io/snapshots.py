@@ -16,8 +16,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from jitnet.compiler.constants import ALIGNMENT, aligned_empty
 from jitnet.compiler.ir.dtypes import Array
+from jitnet.utils.memory import ALIGNMENT, aligned_empty
 
 _BYTE = np.dtype(np.uint8)
 _CHUNK = 1 << 18  # bytes copied at a time; they stay in the L2 cache

@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import FLOAT32, INT64, Array, DType, bit_width
 from jitnet.errors import ModelError, UnsupportedError, out_of_memory
 from jitnet.graph.io import snapshots
 from jitnet.graph.io.loader import Weights
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
 from jitnet.graph.ir.values import STRING, is_supported
+from jitnet.utils.memory import drop_pages
 
 _UNNAMED = ("", "?", "None", "-1")  # how exporters write a dynamic axis that has no name
 _MIN_MAPPED = 1 << 13  # sub-byte elements; fewer would free hardly a page

@@ -9,7 +9,6 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from jitnet.compiler.constants import drop_pages
 from jitnet.compiler.ir.dtypes import Array, is_float
 from jitnet.eager.variables import Variable
 from jitnet.graph.io.proto import ParsedModel, stored_tensors
@@ -24,6 +23,7 @@ from jitnet.graph.training.modes import MODE_DEPENDENT, for_evaluation
 from jitnet.graph.training.prng_keys import KeySource
 from jitnet.graph.training.untying import Untied
 from jitnet.utils.identity import IdentityKey
+from jitnet.utils.memory import drop_pages
 
 _VERSION = attrgetter("_version")
 

@@ -24,10 +24,10 @@ from jitnet.backends.protocol import (
     ScheduledKernel,
     Steps,
 )
-from jitnet.compiler.constants import ALIGNMENT
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
+from jitnet.utils.memory import ALIGNMENT
 
 _DATA_POINTER = object.__basicsize__
 """The offset of `data` in numpy's C struct. Reading it there is much faster than `.ctypes`."""

@@ -16,10 +16,10 @@ from jitnet.backends.cpu.runtime import denormals, threads
 from jitnet.backends.cpu.runtime import opcodes as bc
 from jitnet.backends.cpu.runtime.assembler import Bytecode, Program
 from jitnet.backends.protocol import ARENA
-from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
+from jitnet.utils.memory import aligned_empty
 
 _POLL = 0.05  # seconds between checks for cancellation
 _STATE = struct.Struct(f"{bc.ERROR + 1}q")

@@ -11,9 +11,9 @@ from contextvars import ContextVar
 
 from jitnet.backends.cores import cores
 from jitnet.backends.cpu.runtime import denormals, opcodes
-from jitnet.compiler.constants import aligned_empty
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.errors import ArgumentError
+from jitnet.utils.memory import aligned_empty
 
 _MAX_THREADS = 1024
 _POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()
