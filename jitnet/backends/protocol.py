@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from jitnet.compiler.ir.dtypes import Array, DType
-from jitnet.compiler.ir.expr import Expr
-from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.symbolic.shape_env import ShapeEnv
-from jitnet.compiler.target import CostModel
+
+if TYPE_CHECKING:
+    from jitnet.compiler.ir.expr import Expr
+    from jitnet.compiler.ir.kernel import Kernel
+    from jitnet.compiler.target import CostModel
 
 Storage: TypeAlias = Any
 """A row-major array on a device, with numpy's `shape`, `dtype`, `nbytes`, `reshape` and `copy`."""
@@ -49,6 +50,36 @@ Compiled: TypeAlias = Iterator[tuple[ScheduledKernel, bytes]]
 """Kernels with their object code, in order of completion."""
 
 
+class Sizes(list[Any]):
+    """The values of a plan's sizes in one call. Commands name a size by its position here."""
+
+    numbers: Sequence[int]
+    """The values of the symbols."""
+
+    def shape(self, positions: Iterable[int]) -> tuple[int, ...]:
+        """The values of several sizes."""
+        return tuple(map(self.__getitem__, positions))
+
+
+SizeOf: TypeAlias = Callable[["Expr"], int]
+"""Gives a size expression's position in `Sizes`."""
+
+
+class KernelSpec(NamedTuple):
+    """What launching a scheduled kernel takes, with positions in `Sizes` for its sizes."""
+
+    digest: str
+    scratch: tuple[int, ...]
+    scalar_args: tuple[int, ...]
+    geometry: Any
+    """The backend's own part, such as the grid. A saved plan brings it back as plain tuples."""
+
+    @classmethod
+    def of(cls, kernel: ScheduledKernel, size: SizeOf, geometry: Any) -> KernelSpec:
+        scratch, scalars = (tuple(map(size, x)) for x in (kernel.scratch, kernel.scalar_args))
+        return cls(kernel.digest, scratch, scalars, geometry)
+
+
 class Address(NamedTuple):
     """A byte offset from a slot. A slot is a register of the run, for a pointer or a counter."""
 
@@ -63,7 +94,7 @@ ARENA = 0
 class LaunchCommand(NamedTuple):
     """One kernel launch, with its operands resolved to addresses."""
 
-    scheduled: ScheduledKernel
+    kernel: KernelSpec
     code: Any
     """The result of `Backend.load`."""
     operands: tuple[Address | Storage, ...]
@@ -84,7 +115,8 @@ class LaunchCommand(NamedTuple):
 class LoopCommand(NamedTuple):
     """A host loop. After each iteration, the slots of each pair in `swaps` are exchanged."""
 
-    limit: Expr | Address
+    limit: int | Address
+    """The position of a size, or the address of an int64."""
     counter: int
     swaps: tuple[tuple[int, int], ...]
     condition: Address | None
@@ -136,6 +168,10 @@ class Backend(Protocol):
     """The hardware's name, as it appears in kernel keys."""
 
     @property
+    def plan_targets(self) -> Sequence[str]:
+        """The hardware whose saved plans it can run, its own first. If empty, it saves none."""
+
+    @property
     def cost_model(self) -> CostModel:
         """The target hooks for fusion and layout."""
 
@@ -170,11 +206,14 @@ class Backend(Protocol):
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         """Compiles `kernels` to object code."""
 
-    def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
+    def describe(self, kernel: ScheduledKernel, size: SizeOf) -> KernelSpec:
+        """What `load` and `prepare` need to know of `kernel`."""
+
+    def load(self, kernel: KernelSpec, code: bytes) -> Any:
         """Loads object code. It stays loaded for as long as the result is referenced."""
 
     def assembly(self, kernel: ScheduledKernel) -> str:
         """The kernel's assembly text."""
 
-    def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
+    def prepare(self, commands: CommandList) -> Callable[[Sizes], Runner]:
         """Returns a function from concrete sizes to a reusable, thread-safe runner."""

@@ -18,10 +18,13 @@ from jitnet.backends.protocol import (
     CommandList,
     CommitCommand,
     Compiled,
+    KernelSpec,
     LaunchCommand,
     LoopCommand,
     Runner,
     ScheduledKernel,
+    SizeOf,
+    Sizes,
     Steps,
 )
 from jitnet.compiler.interpreter import Interpreter
@@ -40,6 +43,7 @@ class ReferenceBackend(HostStorage):
     target = "reference"
     cost_model = CpuCostModel(ARCHITECTURES["avx2"], is_baseline=True)
     runtime_library: Sequence[ScheduledKernel] = ()
+    plan_targets: Sequence[str] = ()
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Wraps the kernel, with its printed IR as the source."""
@@ -51,21 +55,25 @@ class ReferenceBackend(HostStorage):
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         return iter(())
 
-    def load(self, kernel: ScheduledKernel, code: bytes) -> Any:
+    def describe(self, kernel: ScheduledKernel, size: SizeOf) -> KernelSpec:
+        """It interprets the IR, so it keeps the whole kernel."""
+        return KernelSpec.of(kernel, size, kernel)
+
+    def load(self, kernel: KernelSpec, code: bytes) -> Any:
         """Nothing is loaded."""
 
     def assembly(self, kernel: ScheduledKernel) -> str:
         raise DeviceError("the reference device interprets kernels, so it has no assembly")
 
-    def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
+    def prepare(self, commands: CommandList) -> Callable[[Sizes], Runner]:
         return lambda sizes: lambda *given: _Run(commands, sizes, *given).run(commands.steps)
 
 
 class _Run:
     def __init__(
-        self, commands: CommandList, sizes: ShapeEnv, args: Sequence[Array], timings: Array | None
+        self, commands: CommandList, sizes: Sizes, args: Sequence[Array], timings: Array | None
     ) -> None:
-        self._sizes, self._timings = sizes, timings
+        self._sizes, self._symbols, self._timings = sizes, ShapeEnv(sizes.numbers), timings
         arena = np.zeros(commands.arena, np.uint8)
         memory = [arena, *(x.reshape(-1).view(np.uint8) for x in args)]
         self._slots: dict[int, Any] = dict(enumerate(memory, ARENA))
@@ -115,13 +123,13 @@ class _Run:
         def read(buffer: Source) -> Array:
             return self._memory(call.operands[buffer.serial], buffer.dtype)
 
-        kernel, start = call.scheduled.kernel, time.perf_counter_ns()
+        kernel, start = call.kernel.geometry.kernel, time.perf_counter_ns()
         values = *(self._slots[slot] for slot in call.counters), *call.parameters
         bound = dict(zip(kernel.counters, map(np.asarray, values), strict=True))
         try:
-            _interpret(kernel, Interpreter(read, self._sizes, dict(bound.items())))
+            _interpret(kernel, Interpreter(read, self._symbols, dict(bound.items())))
         except BoundsError as error:
-            raise BoundsError(call.errors[call.scheduled.errors.index(str(error))]) from None
+            raise BoundsError(call.errors[call.kernel.geometry.errors.index(str(error))]) from None
         if self._timings is not None:
             self._timings[call.number] += time.perf_counter_ns() - start, 1
         self._ended.add(call.number)

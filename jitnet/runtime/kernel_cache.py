@@ -6,43 +6,62 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jitnet.backends.protocol import Backend, Compiled, ScheduledKernel
+from jitnet.backends.protocol import Backend, Compiled, KernelSpec, ScheduledKernel
 from jitnet.runtime import disk_cache
 from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import locks
 from jitnet.utils.lru import LRUCache
 
-_LOADED: LRUCache[tuple[Backend, str], Any] = LRUCache(2048)  # a plan also holds its own code
 _BAR = 24
 
 
-def fetch(backend: Backend, kernels: Sequence[ScheduledKernel]) -> list[Any]:
-    """Returns the loaded code of each kernel. Those not cached are compiled as one batch."""
+class Code:
+    """A kernel's object code. It is loaded when a plan first runs it."""
+
+    def __init__(self, object_code: bytes) -> None:
+        self.object_code = object_code
+        self._loaded: Any = None
+
+    def loaded(self, backend: Backend, kernel: KernelSpec) -> Any:
+        """The result of `backend.load`; None if there is no code."""
+        if self._loaded is None and self.object_code:
+            with locks.LOAD:
+                if self._loaded is None:
+                    self._loaded = backend.load(kernel, self.object_code)
+        return self._loaded
+
+
+_NO_CODE = Code(b"")
+_LOADED: LRUCache[tuple[Backend, str], Code] = LRUCache(2048)  # a plan also holds its own code
+
+
+def fetch(backend: Backend, kernels: Sequence[ScheduledKernel]) -> list[Code]:
+    """Returns the code of each kernel. Those not cached are compiled as one batch."""
     wanted = {kernel.digest: kernel for kernel in kernels if kernel.digest}
-    found = {digest: _cached(backend, kernel) for digest, kernel in wanted.items()}
-    missing = [wanted[digest] for digest, loaded in found.items() if loaded is None]
+    found = {digest: _cached(backend, digest) for digest in wanted}
+    missing = [wanted[digest] for digest, code in found.items() if code is None]
     COUNTERS.cache_hits += len({*wanted.values()} - {*missing, *backend.runtime_library})
     if missing:
         with locks.COMPILE:  # another thread may have compiled some of them meanwhile
-            found |= {kernel.digest: _cached(backend, kernel) for kernel in missing}
+            found |= {kernel.digest: _cached(backend, kernel.digest) for kernel in missing}
             missing = [kernel for kernel in missing if found[kernel.digest] is None]
             for kernel, code in _with_progress(backend.compile(missing), len(missing)):
                 COUNTERS.compiles += kernel not in backend.runtime_library
                 disk_cache.write(kernel.digest, code)
-                found[kernel.digest] = _load(backend, kernel, code)
-    return [found.get(kernel.digest) for kernel in kernels]
+                found[kernel.digest] = shared(backend, kernel.digest, code)
+    return [found.get(kernel.digest) or _NO_CODE for kernel in kernels]
 
 
-def _cached(backend: Backend, kernel: ScheduledKernel) -> Any:
-    loaded = _LOADED.lookup((backend, kernel.digest))
-    if loaded is None and (code := disk_cache.read(kernel.digest)) is not None:
-        return _load(backend, kernel, code)
-    return loaded
+def shared(backend: Backend, digest: str, object_code: bytes) -> Code:
+    """The one `Code` that all plans have for the kernel `digest`."""
+    return _LOADED.lookup((backend, digest)) or _LOADED.put((backend, digest), Code(object_code))
 
 
-def _load(backend: Backend, kernel: ScheduledKernel, code: bytes) -> Any:
-    with locks.LOAD:
-        return _LOADED.put((backend, kernel.digest), backend.load(kernel, code))
+def _cached(backend: Backend, digest: str) -> Code | None:
+    code = _LOADED.lookup((backend, digest))
+    if code is None and (object_code := disk_cache.read(digest)) is not None:
+        return shared(backend, digest, object_code)
+    return code
 
 
 def _with_progress(results: Compiled, total: int) -> Compiled:

@@ -1,54 +1,16 @@
-"""Buffer assignment: lifetimes of a plan's intermediate buffers, and their offsets in the arena."""
+"""Buffer assignment: places a plan's intermediate buffers in the arena, by their lifetimes."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from jitnet.compiler.ir.graph import Node, Temporary
-from jitnet.compiler.ir.kernel import Launch, Step
 from jitnet.utils.memory import ALIGNMENT
 
 Lifetime = tuple[int, int]
 """The first and last time step that use a buffer. One dependency level is one time step."""
 
 _MAX_DEGREE = 256  # a buffer that overlaps more others than this gets memory of its own
-
-
-def lifetimes(steps: Sequence[Step], same_level: Collection[Launch]) -> dict[Node, Lifetime]:
-    """The lifetime of each node of `steps`. A launch in `same_level` overlaps the previous one."""
-    spans: dict[Node, Lifetime] = {}
-    pairs: list[tuple[Node, Node]] = []
-
-    def touch(node: Node, first: int, last: int) -> None:
-        start, stop = spans.get(node, (first, last))
-        spans[node] = min(start, first), max(stop, last)
-
-    def visit(steps: Sequence[Step], now: int) -> tuple[int, set[Node]]:
-        touched: set[Node] = set()
-        for step in steps:
-            start = now = now - (step in same_level)
-            if isinstance(step, Launch):
-                used = list(step.operands)
-            else:
-                loop = step.loop
-                now, inner = visit(step.steps, now)
-                pairs.extend(zip(loop.carried, loop.yields, strict=True))
-                outer = (node for node in inner if node.scope is not loop.body)
-                used = [x for x in outer if not isinstance(x, Temporary) or spans[x][0] < start]
-                used += [*loop.carried, *loop.yields]
-                used += [node for node in (loop.count, loop.condition) if isinstance(node, Node)]
-            for node in used:
-                touch(node, start, now)
-            touched.update(used)
-            now += 1
-        return now, touched
-
-    visit(steps, 0)
-    for state, update in reversed(pairs):  # they are swapped, so both must outlast either
-        touch(update, *spans[state])
-        touch(state, *spans[update])
-    return spans
 
 
 def interference(spans: Sequence[Lifetime]) -> list[list[int] | None]:

@@ -134,6 +134,7 @@ def backend(capability):
     """A new backend on an emulated GPU."""
     emulated = CudaBackend.on(Driver(capability))
     emulated._toolchain = Toolchain("emulation.toolchain", emulated._machine)
+    emulated.plan_targets = [f"emulated {name}" for name in emulated.plan_targets]
     return emulated
 
 

@@ -6,7 +6,6 @@ nothing may touch at one of its ends. A card has no such pages, so there it has 
 
 import contextlib
 import ctypes
-import dataclasses
 import math
 import mmap
 import weakref
@@ -21,9 +20,7 @@ from jitnet.backends.cpu.runtime import execution
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.targets import VECTOR
-from jitnet.backends.protocol import CommitCommand, LoopCommand
-from jitnet.compiler.ir.graph import Loop
-from jitnet.runtime import plan as plans
+from jitnet.runtime.compiled_plan import BUFFER, LOOP, CompiledPlan
 from jitnet.runtime.devices import backend_of
 
 BYTE, PAGE = np.dtype("uint8"), mmap.PAGESIZE
@@ -100,32 +97,28 @@ class GuardedGpu(Guarded, CudaBackend):
         return DeviceArray(self.memory, shape, dtype, block.address + start, block)
 
 
-def placed_apart(plan, sizes, room=None, usual=plans.Plan.assign_buffers):
-    """`Plan.assign_buffers`, with only the buffers that steer a loop left in the arena."""
-    placement = usual(plan, sizes, room)
+def steering(steps):
+    """The buffers that hold a loop's count or condition."""
+    for tag, *fields in steps:
+        if tag == LOOP:
+            limit, _, _, condition, body = fields
+            yield from (x[1] for x in (limit, condition) if type(x) is tuple and x[0] == BUFFER)
+            yield from steering(body)
+
+
+def placed_apart(plan, sizes, room=None, usual=CompiledPlan.assign_buffers):
+    """`CompiledPlan.assign_buffers`, with only the buffers that steer a loop left in the arena."""
+    placement, data = usual(plan, sizes, room), plan.data
     if not isinstance(plan.backend, Guarded):
         return placement
-    script, steering = plan._command_list(placement.capacities), set(plan._slots)
-    for loop in (item for item in plan._slots if isinstance(item, Loop)):
-        steering |= {loop.count, loop.condition}
-    inner = (node for node in plan._inner if node not in steering)
-    apart = {id(node): plan.backend.empty(sizes.shape(node.shape), node.dtype) for node in inner}
-
-    def moved(step):
-        if isinstance(step, CommitCommand):
-            return step._replace(undo=tuple(map(moved, step.undo)))
-        if isinstance(step, LoopCommand):
-            return step._replace(body=tuple(map(moved, step.body)))
-        _, nodes = plan._operands[plan.launches[step.number]]
-        pairs = zip(nodes[step.scheduled], step.operands, strict=True)
-        operands = tuple(apart.get(id(n), old) for n, old in pairs)
-        alternative = step.small_version and moved(step.small_version)
-        return step._replace(operands=operands, small_version=alternative)
-
-    arena = script.arena if script.loop_slots or steering & {*plan._inner} else 0
-    steps = tuple(map(moved, script.steps))
-    runner_at = plan.backend.prepare(dataclasses.replace(script, steps=steps, arena=arena))
-    return placement._replace(runner_at=lambda sizes: Holding(runner_at(sizes), apart))
+    kept = {*steering(data.steps), *(buffer for _, buffer in data.loop_slots)}
+    buffers, arena = plan.place_buffers(placement.capacities)
+    for number, (kind, _, _) in enumerate(data.buffers):
+        if number not in kept:
+            length, itemsize, _, _ = data.kinds[kind]
+            buffers[number] = plan.backend.empty((sizes[length],), np.dtype(f"u{itemsize}"))
+    runner_at = plan.backend.prepare(plan.command_list(buffers, arena if kept else 0))
+    return placement._replace(runner_at=lambda sizes: Holding(runner_at(sizes), buffers))
 
 
 class Holding:
@@ -151,6 +144,6 @@ def guarded(device, at_end=True):
         jn.register_backend(name, kind(backend_of(device)))
     backend = backend_of(name)
     backend.at_end, backend.blocks = at_end, []
-    with mock.patch.object(plans.Plan, "assign_buffers", placed_apart):
+    with mock.patch.object(CompiledPlan, "assign_buffers", placed_apart):
         yield name
     backend.check_margins()

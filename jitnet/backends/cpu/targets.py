@@ -14,6 +14,14 @@ RUNNER = "# the plan runner"
 _ARM_CAPABILITIES = {"dotprod": (16, 20), "i8mm": (26, 13)}
 """Features that LLVM does not detect: an entry of Linux's auxiliary vector, and a bit of it."""
 
+_LEVEL_3 = "cx16 sahf popcnt crc32 sse3 ssse3 sse4.1 sse4.2 avx avx2 bmi bmi2 f16c fma lzcnt movbe"
+_IMPLIED = {
+    "x86-64-v3": _LEVEL_3,
+    "x86-64-v4": f"{_LEVEL_3} avx512f avx512bw avx512cd avx512dq avx512vl",
+    "generic": "neon",
+}
+"""The features that code for each of `ARCHITECTURES` may use."""
+
 
 class Target(NamedTuple):
     """A CPU as LLVM names it, and its vector registers' size and number."""
@@ -27,6 +35,12 @@ class Target(NamedTuple):
     def has(self, feature: str) -> bool:
         """Whether `feature`, as LLVM names it, is switched on."""
         return f"+{feature}" in self.features.split(",")
+
+    def runs(self, generic: Target) -> bool:
+        """Whether it can run code for `generic`, which is one of `ARCHITECTURES`."""
+        is_alike = self.triple.split("-")[0] == generic.triple.split("-")[0]
+        features = _IMPLIED[generic.cpu].split()
+        return is_alike and self.triple.endswith("linux-gnu") and all(map(self.has, features))
 
     @property
     def missing(self) -> frozenset[str]:

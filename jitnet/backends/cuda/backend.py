@@ -1,38 +1,37 @@
-"""The backend protocol for NVIDIA GPUs, and the choice of a schedule for each kernel."""
+"""The backend protocol for NVIDIA GPUs."""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda.codegen import atomic, counting_sort, depthwise, loop_nest, scatter, sort
-from jitnet.backends.cuda.codegen.attention import flash
-from jitnet.backends.cuda.codegen.attention.config import FlashConfig
-from jitnet.backends.cuda.codegen.emitter import CudaEmitter
-from jitnet.backends.cuda.codegen.gemm import select as gemm
-from jitnet.backends.cuda.cost_model import CudaCostModel
 from jitnet.backends.cuda.runtime import packages
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.runtime.driver import Driver
-from jitnet.backends.cuda.runtime.execution import CudaExecution, CudaKernel
+from jitnet.backends.cuda.runtime.execution import CudaExecution, Geometry
 from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.cuda.targets import ARCHITECTURES, Target
 from jitnet.backends.host import plain
-from jitnet.backends.protocol import CommandList, Runner, ScheduledKernel
-from jitnet.compiler.analysis.attention import BackToBackGemm
-from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.analysis.loops import schedule_name
+from jitnet.backends.protocol import CommandList, KernelSpec, Runner, ScheduledKernel, SizeOf, Sizes
 from jitnet.compiler.ir.dtypes import Array, DType
-from jitnet.compiler.ir.kernel import Kernel
-from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import DeviceError
 from jitnet.utils.identity import IdentityKey
+from jitnet.utils.lazy import LazyModule
 from jitnet.utils.memory import drop_pages
+
+if TYPE_CHECKING:
+    from jitnet.backends import compilation
+    from jitnet.backends.cuda import cost_model as costs
+    from jitnet.backends.cuda import scheduling
+    from jitnet.compiler.ir.kernel import Kernel
+else:
+    compilation = LazyModule("jitnet.backends.compilation")
+    costs = LazyModule("jitnet.backends.cuda.cost_model")
+    scheduling = LazyModule("jitnet.backends.cuda.scheduling")
 
 
 class CudaBackend:
@@ -42,11 +41,24 @@ class CudaBackend:
     memory: DeviceMemory
 
     def __init__(self, machine: Target) -> None:
-        self._machine, self.cost_model = machine, CudaCostModel(machine)
-        self.target = f"cuda:sm_{machine.capability}"
-        module = "jitnet.backends.cuda.llvm.toolchain"
-        self._toolchain = Toolchain(module, machine, packages.fingerprint())
+        self._machine, self.target = machine, f"cuda:sm_{machine.capability}"
         self._constants = weakref.WeakValueDictionary[IdentityKey, DeviceArray]()
+
+    @functools.cached_property
+    def cost_model(self) -> costs.CudaCostModel:
+        return costs.CudaCostModel(self._machine)
+
+    @functools.cached_property
+    def plan_targets(self) -> Sequence[str]:
+        """A card also runs the plans for a typical one, whose SM count only tunes them."""
+        own, typical = self._machine, Target.typical(self._machine.capability)
+        fits = own.runs_on is None and typical.shared_bytes <= own.shared_bytes
+        return list(map(repr, dict.fromkeys([own, typical] if fits else [own])))
+
+    @functools.cached_property
+    def _toolchain(self) -> compilation.Toolchain:
+        module = "jitnet.backends.cuda.llvm.toolchain"
+        return compilation.Toolchain(module, self._machine, packages.fingerprint())
 
     @classmethod
     def on(cls, driver: Driver, capability: int | None = None) -> CudaBackend:
@@ -98,28 +110,10 @@ class CudaBackend:
             self.memory.check()
 
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
-        """Picks a schedule for `kernel`, and emits its source."""
-        match kernel.pattern:
-            case Contraction():
-                kernel = gemm.configure(kernel, self._machine)
-            case BackToBackGemm() as pattern:
-                kernel = flash.configure(kernel, pattern, self._machine)
-        return self._package(kernel, *_emit(kernel, self._machine))
+        return scheduling.schedule(kernel, self._machine, self._toolchain)
 
-    def _package(self, kernel: Kernel, name: str, emitter: CudaEmitter) -> CudaKernel:
-        source, other = emitter.text(), emitter.small_version
-        return CudaKernel(
-            kernel,
-            name,
-            source,
-            self._toolchain.digest(source),
-            **emitter.function.needs(),
-            small_version=self._package(kernel, name, other) if other else None,
-            blocks=emitter.blocks,
-            threads=emitter.threads,
-            shared_bytes=emitter.shared_bytes,
-            max_blocks=emitter.max_blocks,
-        )
+    def describe(self, kernel: ScheduledKernel, size: SizeOf) -> KernelSpec:
+        return scheduling.describe(kernel, size)
 
     def compile(
         self, kernels: Sequence[ScheduledKernel]
@@ -127,31 +121,13 @@ class CudaBackend:
         """Yields the cubin of each kernel."""
         return self._toolchain.compile(kernels)
 
-    def load(self, scheduled: ScheduledKernel, code: bytes) -> Any:
-        assert isinstance(scheduled, CudaKernel)
+    def load(self, kernel: KernelSpec, code: bytes) -> Any:
         with self.memory.driver:
-            return self.memory.driver.load(code, scheduled.shared_bytes)
+            return self.memory.driver.load(code, Geometry._make(kernel.geometry).shared_bytes)
 
     def assembly(self, scheduled: ScheduledKernel) -> str:
         """Returns the kernel's PTX."""
         return self._toolchain.assembly(scheduled.source)
 
-    def prepare(self, commands: CommandList) -> Callable[[ShapeEnv], Runner]:
+    def prepare(self, commands: CommandList) -> Callable[[Sizes], Runner]:
         return functools.partial(CudaExecution, self.memory, self._machine.has_pdl, commands)
-
-
-def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
-    """Returns the name and the emitter of the first schedule that accepts `kernel`."""
-    match kernel.pattern, kernel.tiles:
-        case _, gemm.GemmTiles() as tiles:
-            return "contraction", gemm.schedule(kernel, tiles, target)
-        case BackToBackGemm() as pattern, FlashConfig() as config:
-            return "attention", flash.schedule(kernel, pattern, config, target)
-    if kernel.sorts:
-        return "ordered", counting_sort.schedule(kernel) or sort.schedule(kernel)
-    special = (
-        atomic.schedule(kernel, target)
-        or scatter.schedule(kernel, target)
-        or depthwise.schedule(kernel, target)
-    )
-    return schedule_name(kernel), special or loop_nest.schedule(kernel, target)

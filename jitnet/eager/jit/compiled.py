@@ -23,6 +23,7 @@ from jitnet.eager.jit.entries import CacheEntry, Numbers, Objects, Output
 from jitnet.eager.jit.programs import Handed
 from jitnet.eager.jit.specialization import Signature, TraceCache
 from jitnet.lang.values import Value
+from jitnet.runtime.compiled_plan import BoundPlan
 from jitnet.runtime.plan import Executable, Plans
 from jitnet.runtime.stats import COUNTERS
 from jitnet.utils import pytree
@@ -63,7 +64,7 @@ class Run(NamedTuple):
 class FastPath:
     """An executable that needs nothing but some of a call's arguments, and has no effects."""
 
-    executable: Executable
+    executable: BoundPlan
     structure: pytree.TreeDef
     """How the function's result holds the outputs."""
     check: Callable[[], Any] | None
@@ -79,7 +80,7 @@ class FastPath:
         if self.positions is not None:
             args = [args[position] for position in self.positions]
         executable, tensor = self.executable, TensorBase._concrete
-        write = executable.plan.backend.write
+        write = executable.backend.write
         return executable([x._data if type(x) is tensor else write(np.asarray(x)) for x in args])
 
 

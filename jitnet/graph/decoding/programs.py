@@ -46,7 +46,7 @@ class Program:
     plan: Plan
     conditions: tuple[Expr, ...]
     """What the sizes must satisfy."""
-    room: ShapeEnv | None
+    room: tuple[int, int] | None
     """For one token: the greatest sizes, so that its intermediate buffers never move."""
     _sizes_at: Callable[[Sequence[int]], ShapeEnv] = ShapeEnv
 
@@ -90,7 +90,7 @@ class Source:
             # What a failed step has written lies past the cached length, so it need not be undone.
             plan = Plan(replace(graph, is_atomic=False), backend_of(self.settings.device))
         most = self.capacity // self.block if self.is_padded(numbers[0]) else self.capacity - 1
-        room = ShapeEnv((1, most)) if numbers[0] == 1 else None
+        room = (1, most) if numbers[0] == 1 else None
         return Program(plan, tuple(trace.guards.conditions), room)
 
 

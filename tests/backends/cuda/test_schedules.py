@@ -202,7 +202,7 @@ def test_few_rows_take_small_tiles_without_a_compile():
             ) as spy,
         ):
             assert_array_equal(layer(jn.tensor(x, device=gpu())).numpy(), x @ weights)
-        threads[batch] = spy.call_args.args[1].scheduled.threads
+        threads[batch] = spy.call_args.args[1].kernel.geometry.threads
         assert batch in (2, 3) or moved.compiles == 0
     assert threads[1] < threads[70]
 

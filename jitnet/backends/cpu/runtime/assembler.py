@@ -6,12 +6,10 @@ import ctypes
 import itertools
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
-from jitnet.backends.cpu.codegen.tasks import Grid
+from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.runtime import opcodes as bc
 from jitnet.backends.cpu.runtime.threads import Pool
 from jitnet.backends.protocol import (
@@ -19,14 +17,13 @@ from jitnet.backends.protocol import (
     Address,
     CommandList,
     CommitCommand,
+    KernelSpec,
     LaunchCommand,
     LoopCommand,
-    ScheduledKernel,
+    Sizes,
     Steps,
 )
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.compiler.ir.expr import Expr
-from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.utils.memory import ALIGNMENT
 
 _DATA_POINTER = object.__basicsize__
@@ -41,19 +38,18 @@ if _address(_probe := np.empty(1)) != _probe.ctypes.data:
     raise ImportError("jitnet does not support the array layout of this Python or numpy")
 
 
-@dataclass(frozen=True, eq=False)
-class CpuKernel(ScheduledKernel):
-    """A scheduled kernel with its grid of tasks."""
+class _Tasks:
+    """A kernel's grid of tasks."""
 
-    grid: Grid
-    _last: dict[tuple[int, ...], tuple[Array, int]] = field(default_factory=dict)
+    def __init__(self, kernel: KernelSpec) -> None:
+        axes, work, is_uneven = kernel.geometry
+        self.scratch, self.scalar_args = kernel.scratch, kernel.scalar_args
+        self.grid = Grid(tuple(map(Axis._make, axes)), work, is_uneven)
+        sized = (x for axis in self.grid.axes for x in (axis.length, axis.footprint))
+        self._sizes = *self.scratch, *self.scalar_args, work, *(x for x in sized if x is not None)
+        self._last: dict[tuple[int, ...], tuple[Array, int]] = {}
 
-    @cached_property
-    def _sizes(self) -> tuple[Expr, ...]:
-        axes = (size for axis in self.grid.axes for size in (axis.length, axis.footprint) if size)
-        return *self.scratch, *self.scalar_args, self.grid.work, *axes
-
-    def relocate(self, sizes: ShapeEnv, threads: int) -> tuple[Array, int]:
+    def relocate(self, sizes: Sizes, threads: int) -> tuple[Array, int]:
         """Returns the values of this kernel's relocations, and its bytes of scratch per thread.
 
         The last result is cached, since most kernels do not depend on the size that changed.
@@ -83,7 +79,8 @@ class Bytecode:
         self.spare, self.arguments = bc.SLOTS + commands.slots, 0
         self.errors: dict[int, tuple[str, ...]] = {}
         self._words = [0] * bc.FIRST
-        self._relocations: defaultdict[CpuKernel | Expr, list[list[int]]] = defaultdict(list)
+        self._relocations: defaultdict[_Tasks | int, list[list[int]]] = defaultdict(list)
+        self._tasks: dict[KernelSpec, _Tasks] = {}
         for slot in range(bc.SLOTS + ARENA + 1, bc.SLOTS + ARENA + 1 + commands.operands):
             self._words += bc.FETCH, slot, slot, _DATA_POINTER
         for slot, offset in commands.loop_slots.items():
@@ -136,7 +133,7 @@ class Bytecode:
         for target in exits:
             words[target] = len(words)
 
-    def _exit_unless_below(self, slot: int, limit: Expr | Address) -> int:
+    def _exit_unless_below(self, slot: int, limit: int | Address) -> int:
         """Emits a conditional branch, and returns the index of its target, to patch later."""
         if isinstance(limit, Address):
             self._words += bc.FETCH, self.spare, bc.SLOTS + limit.slot, limit.offset
@@ -147,8 +144,9 @@ class Bytecode:
         return len(self._words) - 1
 
     def _call(self, call: LaunchCommand) -> None:
-        kernel, start = call.scheduled, len(self._words)
-        assert isinstance(kernel, CpuKernel)
+        start = len(self._words)
+        if (kernel := self._tasks.get(call.kernel)) is None:
+            kernel = self._tasks[call.kernel] = _Tasks(call.kernel)
         arguments = [
             (bc.SLOTS + x.slot, x.offset) if isinstance(x, Address) else (bc.ZERO, _address(x))
             for x in call.operands
@@ -157,7 +155,7 @@ class Bytecode:
         sized = len(kernel.scratch) + len(kernel.scalar_args)
         arguments += [(bc.ZERO, 0)] * sized + [(bc.SLOTS + slot, 0) for slot in call.counters]
         arguments += [(bc.ZERO, value) for value in call.parameters]
-        if kernel.errors:
+        if call.errors:
             arguments.append((bc.FRAME, 8 * bc.ERROR))
             self.errors[call.number] = call.errors
         self.arguments, axes = max(self.arguments, len(arguments)), len(kernel.grid.axes)
@@ -172,11 +170,11 @@ class Bytecode:
 class Program:
     """Bytecode relocated for concrete sizes and one thread pool."""
 
-    def __init__(self, bytecode: Bytecode, sizes: ShapeEnv, pool: Pool) -> None:
+    def __init__(self, bytecode: Bytecode, sizes: Sizes, pool: Pool) -> None:
         self.pool, self.table = pool, bytecode.words.copy()
         most_tasks = most_scratch = 0
         for owner, indices in bytecode.relocations.items():
-            if isinstance(owner, Expr):
+            if isinstance(owner, int):
                 self.table[indices] = sizes[owner]
             else:
                 self.table[indices], scratch = owner.relocate(sizes, pool.threads)

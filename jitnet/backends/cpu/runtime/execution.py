@@ -15,9 +15,8 @@ from jitnet.backends import cancellation
 from jitnet.backends.cpu.runtime import denormals, threads
 from jitnet.backends.cpu.runtime import opcodes as bc
 from jitnet.backends.cpu.runtime.assembler import Bytecode, Program
-from jitnet.backends.protocol import ARENA
+from jitnet.backends.protocol import ARENA, Sizes
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import BoundsError
 from jitnet.utils.memory import aligned_empty
 
@@ -70,7 +69,7 @@ def _watched(run: Callable[[int], int], space: _Workspace, joins: bool) -> int:
 class CpuRunner:
     """Runs one command list at concrete sizes. Each call has its own workspace."""
 
-    def __init__(self, bytecode: Bytecode, sizes: ShapeEnv) -> None:
+    def __init__(self, bytecode: Bytecode, sizes: Sizes) -> None:
         self._bytecode, self._sizes, commands = bytecode, sizes, bytecode.commands
         self._run, self._serve = _entries(commands.runtime_library[0])
         self._program = Program(bytecode, sizes, threads.pool())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,30 +22,29 @@ from jitnet.backends.protocol import (
     CommitCommand,
     LaunchCommand,
     LoopCommand,
-    ScheduledKernel,
+    Sizes,
     Steps,
 )
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.compiler.ir.expr import ONE, Expr
-from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.errors import OutOfMemoryError, ShapeError
 
 _RUNS_BEFORE_CAPTURE = 2
 _LONG_TAIL = 200  # launches
 _MAX_UNROLLED = 1 << 14  # launches of a loop, in one CUDA graph
+_ONCE = -1  # as a loop's limit, in place of the position of a size
 _MAX_BLOCKS = 2**31 - 1
 _ON_SIDE_STREAM = operator.attrgetter("on_side_stream")
 
 
-@dataclass(frozen=True, eq=False)
-class CudaKernel(ScheduledKernel):
-    """A scheduled kernel with its launch dimensions."""
+class Geometry(NamedTuple):
+    """A kernel's launch dimensions. `blocks` and `extents` are positions in `Sizes`."""
 
-    blocks: Expr
+    blocks: int
     threads: int
     shared_bytes: int
     max_blocks: int
-    """For a small version: the largest grid at which it is the faster one."""
+    extents: tuple[int, ...]
+    """The lengths of its loops. It is not launched if one is empty."""
 
 
 class _Segment:
@@ -107,15 +105,15 @@ class _Loop:
         self._command, self._body, self._runs = command, body, 0
 
     def next_run(
-        self, memory: DeviceMemory, sizes: ShapeEnv
+        self, memory: DeviceMemory, sizes: Sizes
     ) -> tuple[LoopCommand, list[_Segment | _Loop]]:
         loop, self._runs = self._command, self._runs + 1
         match self._body if self._runs == _RUNS_BEFORE_CAPTURE + 1 and not loop.condition else None:
-            case [_Segment(launches=body)] if isinstance(loop.limit, Expr):
+            case [_Segment(launches=body)] if isinstance(loop.limit, int):
                 if 1 < (count := int(sizes[loop.limit])) <= _MAX_UNROLLED // len(body):
                     launches = [x for n in range(count) for x in _iteration(loop, body, n)]
                     self._body = [_Segment(memory, launches, _RUNS_BEFORE_CAPTURE)]
-                    self._command = loop._replace(limit=ONE, swaps=loop.swaps * (count % 2))
+                    self._command = loop._replace(limit=_ONCE, swaps=loop.swaps * (count % 2))
         return self._command, self._body
 
 
@@ -133,7 +131,7 @@ class CudaExecution:
     """Runs a command list at concrete sizes. Loops that data ends run on the host."""
 
     def __init__(
-        self, memory: DeviceMemory, pdl: bool, commands: CommandList, sizes: ShapeEnv
+        self, memory: DeviceMemory, pdl: bool, commands: CommandList, sizes: Sizes
     ) -> None:
         self._memory, self._pdl, self._commands, self._sizes = memory, pdl, commands, sizes
         self._bytes, self._commit = commands.arena, None
@@ -175,7 +173,7 @@ class CudaExecution:
             if not step.same_level:  # a level's launches get disjoint scratch, after the arena
                 level, scratch = level + 1, self._commands.arena
             if self._has_work(call := self._select_version(step)):
-                lengths = map(_padded, self._sizes.shape(call.scheduled.scratch))
+                lengths = map(_padded, self._sizes.shape(call.kernel.scratch))
                 *starts, scratch = itertools.accumulate(lengths, initial=scratch)
                 self._bytes = max(self._bytes, scratch)
                 launches.append(self._launch(call, level, starts))
@@ -190,19 +188,18 @@ class CudaExecution:
     def _select_version(self, call: LaunchCommand) -> LaunchCommand:
         if (other := call.small_version) is None:
             return call
-        assert isinstance(other.scheduled, CudaKernel)
-        return other if self._sizes[other.scheduled.blocks] <= other.scheduled.max_blocks else call
+        small = Geometry._make(other.kernel.geometry)
+        return other if self._sizes[small.blocks] <= small.max_blocks else call
 
     def _has_work(self, call: LaunchCommand) -> bool:
-        extents = (axis.extent for axis in call.scheduled.kernel.axes)
-        return all(self._sizes[extent] > 0 for extent in extents if extent.is_size)
+        extents = Geometry._make(call.kernel.geometry).extents
+        return all(self._sizes[extent] > 0 for extent in extents)
 
     def _launch(self, call: LaunchCommand, level: int, scratch: list[int]) -> KernelLaunch:
-        kernel, sizes = call.scheduled, self._sizes
-        assert isinstance(kernel, CudaKernel)
+        kernel, sizes = Geometry._make(call.kernel.geometry), self._sizes
         arguments = [x if isinstance(x, Address) else (ZERO_SLOT, x.address) for x in call.operands]
         arguments += [(ARENA, start) for start in scratch]
-        scalars = sizes.shape(kernel.scalar_args)
+        scalars = sizes.shape(call.kernel.scalar_args)
         arguments += [(ZERO_SLOT, size) for size in scalars]
         arguments += [(slot, 0) for slot in call.counters]
         arguments += [(ZERO_SLOT, 2 * value) for value in call.parameters]
@@ -267,9 +264,9 @@ class CudaExecution:
                     break
         return launches
 
-    def _number(self, number: Expr | Address, slots: list[int]) -> int:
-        if isinstance(number, Expr):
-            return int(self._sizes[number])
+    def _number(self, number: int | Address, slots: list[int]) -> int:
+        if isinstance(number, int):
+            return 1 if number == _ONCE else int(self._sizes[number])
         word = np.empty((), np.int64)
         self._memory.download(word.ctypes.data, slots[number.slot] + number.offset, 8)
         return int(word)

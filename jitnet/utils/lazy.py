@@ -1,0 +1,24 @@
+"""Lazy imports, so that a process that runs saved plans never loads the compiler or onnx."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+
+class LazyModule:
+    """Stands for a module, which is imported when one of its attributes is first read.
+
+    Import the module itself under `TYPE_CHECKING`, and bind this to the same name otherwise.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.__name = name
+        self.__module: Any = None
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # tools probe every global for these
+            raise AttributeError(attribute)
+        if self.__module is None:
+            self.__module = importlib.import_module(self.__name)
+        return getattr(self.__module, attribute)
