@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from jitnet.compiler.ir.expr import Expr
+from jitnet.backends.protocol import Sizes
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.symbolic.shape_env import ShapeEnv
+
+Size: TypeAlias = Any
+"""An expression while a kernel is scheduled, and its position in `Sizes` once it runs."""
 
 _MIN_WORK = 1 << 14  # simple operations; a smaller task costs more to hand over than to do
 _TASKS_PER_THREAD, _UNEVEN_TASKS_PER_THREAD = 8, 64
@@ -19,10 +21,10 @@ _MIN_STEPS = 12  # in a cache block; with fewer, reloading the other operand dom
 class Axis(NamedTuple):
     """One axis of the task grid."""
 
-    length: Expr
+    length: Size
     step: int = 1
     """Block sizes are multiples of this."""
-    footprint: Expr | None = None
+    footprint: Size | None = None
     """The bytes per index that should stay in cache during a task, if any."""
     budget: int = 0
     """The most such bytes per task."""
@@ -33,16 +35,16 @@ class Grid:
     """The task grid's axes, slowest first, and the kernel's total work."""
 
     axes: tuple[Axis, ...]
-    work: Expr
+    work: Size
     """In simple operations."""
     is_uneven: bool = False
     """Whether the rows differ in their work. Tasks are then small, for idle threads to steal."""
 
-    def time_slices(self, sizes: ShapeEnv) -> int:
+    def time_slices(self, sizes: Sizes) -> int:
         """The number of batches that the tasks run in, so that a long kernel can be interrupted."""
         return min(max(int(sizes[self.work]) // OPTIONS.time_slice_work, 1), _MAX_SLICES)
 
-    def blocks(self, sizes: ShapeEnv, threads: int) -> list[tuple[int, int, int]]:
+    def blocks(self, sizes: Sizes, threads: int) -> list[tuple[int, int, int]]:
         """For each axis: its length, the block size, and the number of blocks."""
         per_thread = _UNEVEN_TASKS_PER_THREAD if self.is_uneven else _TASKS_PER_THREAD
         per_slice = per_thread * threads if threads > 1 else 1
@@ -61,7 +63,7 @@ class Grid:
         return blocks
 
     @staticmethod
-    def _for_cache(axis: Axis, sizes: ShapeEnv) -> int:
+    def _for_cache(axis: Axis, sizes: Sizes) -> int:
         if axis.footprint is None:
             return 1
         most = max(axis.budget // max(sizes[axis.footprint], 1), _MIN_STEPS * axis.step)
