@@ -1,11 +1,13 @@
 """The wait for a first result: cold beside torch.compile, and warm beside onnxruntime."""
 
 import compileall
+import statistics
 from pathlib import Path
 
+from bench import models
 from bench.support import harness, processes
 
-MODELS = ("minilm", "resnet50")
+COLD_MODELS = ("minilm", "resnet50")
 
 
 def time_cold(paths: dict[str, Path]) -> None:
@@ -28,9 +30,13 @@ def time_warm(paths: dict[str, Path], rounds: int) -> None:
         "A full cache: the whole process, from start to exit",
         *("model", "jitnet s", "onnxruntime s", "time over onnxruntime's"),
     )
+    shares = []
     for name, path in paths.items():
-        own, peer = processes.warm_medians(path, "process", rounds)
+        bound = models.bound_of(path, harness.inputs_of(path))
+        own, peer = processes.warm_medians(path, "process", rounds, bound)
+        shares.append(own / peer)
         table.row(name, own, peer, own / peer)
+    print(f"\nGeometric mean {statistics.geometric_mean(shares):.2f}, worst {max(shares):.2f}.")
 
 
 def main() -> None:
@@ -38,9 +44,9 @@ def main() -> None:
     parser.add_argument("--only", choices=["cold", "warm"], help="run one of the two parts")
     args = parser.parse_args()
     compileall.compile_dir(harness.ROOT / "jitnet", quiet=2)  # as pip has done for the peers
-    paths = harness.built(args.models, MODELS)
+    paths = harness.built(args.models, models.MODELS)
     if args.only != "warm":
-        time_cold(paths)
+        time_cold({name: paths[name] for name in COLD_MODELS})
     if args.only != "cold":
         time_warm(paths, args.rounds)
     print(f"\nEvery engine has {harness.thread_count(processes.THREADS)}.")

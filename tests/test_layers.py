@@ -12,7 +12,7 @@ ROOT = Path(jn.__file__).parent
 LAYERS = [
     ("__main__",),
     ("cli",),
-    ("",),  # the public face, which only gathers names
+    ("", "_api"),  # the public face, which only gathers names
     ("ort",),
     ("graph", "torch"),
     ("nn", "optim", "distributed", "sparse", "testing"),
@@ -56,7 +56,18 @@ FOLDERS = {
         "targets",
     ],
     "eager": ["ops", "jit", "guards", "base"],
-    "graph": ["decoding", "exporting", "model", "training", "execution", "io", "ops", "ir"],
+    "graph": [
+        "decoding",
+        "exporting",
+        "loading",
+        "model",
+        "training",
+        "execution",
+        "caching",
+        "io",
+        "ops",
+        "ir",
+    ],
 }
 """Within each package, its parts from the top down."""
 MOST_MODULES = 20

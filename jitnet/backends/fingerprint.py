@@ -1,4 +1,4 @@
-"""Hashes the code that turns a kernel's source into object code, for the kernel cache's keys.
+"""Hashes jitnet's own code, for the keys of cached kernels and plans.
 
 Modules are read through their loaders and none is imported, so this works from a zip archive or
 a bundle without sources, and a warm start never imports numba.
@@ -10,7 +10,9 @@ import functools
 import hashlib
 import importlib.util
 import marshal
+import os
 import pkgutil
+import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -33,6 +35,30 @@ def generator_digest() -> bytes:
     for spec in (version, dtypes.__spec__, *_modules(jitnet.backends.__spec__)):
         digest.update(spec.name.encode() + b"\0" + _contents(spec) + b"\0")
     return digest.digest()
+
+
+@functools.cache
+def package_digest() -> bytes:
+    """Changes with any module of jitnet, or the version of llvmlite. It needs no numba."""
+    digest, spec = hashlib.sha256(llvmlite.__version__.encode()), sys.modules["jitnet"].__spec__
+    assert spec is not None and spec.origin is not None
+    if spec.origin.endswith(".py") and os.path.isfile(spec.origin):
+        contents = _sources(os.path.dirname(spec.origin))
+    else:
+        contents = ((module.name, _contents(module)) for module in _modules(spec))
+    for name, content in contents:
+        digest.update(os.fsencode(name) + b"\0" + content + b"\0")
+    return digest.digest()
+
+
+def _sources(folder: str) -> Iterator[tuple[str, bytes]]:
+    """The Python files under `folder`. This is several times as quick as asking their loaders."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py") and entry.is_file():
+            with open(entry.path, "rb", buffering=0) as file:
+                yield entry.name, file.readall()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from ((f"{entry.name}/{name}", text) for name, text in _sources(entry.path))
 
 
 def _modules(spec: ModuleSpec) -> Iterator[ModuleSpec]:

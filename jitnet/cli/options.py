@@ -110,6 +110,16 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--kernel": {"type": int, "metavar": "N", "help": "print this kernel only"},
     "--arch": {"help": "write kernels for other hardware, such as avx512, neon or sm_90"},
     "--graphviz": {"type": Path, "metavar": "OUT.dot", "help": "write the fused graph"},
+    "--cache": {
+        "type": Path,
+        "metavar": "DIR",
+        "help": "the folder to fill, for use as JITNET_CACHE_DIR (default: the usual cache)",
+    },
+    "--max-length": {
+        "type": _positive(int),
+        "metavar": "N",
+        "help": "compile it for a jn.Decoder of this max_length",
+    },
     "action": {"nargs": "?", "choices": ("show", "clear"), "default": "show"},
 }
 
@@ -126,7 +136,11 @@ _COMMANDS = {
         "print each stage from a model's nodes to its assembly",
         f"{_RUNNING} --stage --kernel --arch --graphviz",
     ),
-    "cache": ("show or clear the kernels that are kept on disk", "action --json"),
+    "compile": (
+        "save a model's plans, so that later processes neither trace nor compile",
+        "model --cache --arch --inputs --shape --max-length --device --precision --json",
+    ),
+    "cache": ("show or clear the kernels and plans that are kept on disk", "action --json"),
     "demo": ("define an op, show its kernel, and run and train a network", "--device"),
 }
 

@@ -12,7 +12,8 @@ from onnx.backend import base
 from jitnet.errors import DeviceError, InputError, UnsupportedError
 from jitnet.graph.execution.validation import check_names
 from jitnet.graph.ir.graph import quoted_names
-from jitnet.graph.model import Model, load
+from jitnet.graph.loading import load
+from jitnet.graph.model import Model
 from jitnet.runtime.devices import backend_of
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]

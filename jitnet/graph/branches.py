@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.caching.runs import run_key
 from jitnet.graph.execution.complex_lowering import prepare_run
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.prepared import PreparedRun
@@ -49,6 +50,9 @@ class SpecializedRun:
         self._flags = tuple(dict.fromkeys(name for names in flags.values() for name in names))
         conditions = tuple(node.inputs[0] for node in flags)
         self._conditions = prepare_run(graph, self._flags, conditions, settings)
+        if plans := settings.plans:
+            key = run_key(fed, plans.outputs if fetched is None else fetched)
+            plans.record(("branches", key), ([*map(str, self._flags)], conditions), flushes=False)
         self._variants: dict[tuple[bool, ...], PreparedRun] = {}
         self._chosen: LRUCache[Hashable, PreparedRun] = LRUCache(_MOST_VALUES)
 
@@ -78,7 +82,9 @@ class SpecializedRun:
         taken = tuple(bool(x.item()) for x in conditions)
         if taken not in self._variants and len(self._variants) < _MOST_VARIANTS:
             decided = _decided(self._graph, self._ifs, taken)
-            self._variants.setdefault(taken, prepare_run(decided, *self._arguments))
+            fed, fetched, settings = self._arguments
+            variant = prepare_run(decided, fed, fetched, replace(settings, taken=taken))
+            self._variants.setdefault(taken, variant)
         return self._variants.get(taken, self._general)
 
 

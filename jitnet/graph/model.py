@@ -1,4 +1,4 @@
-"""`Model`, an ONNX graph that can be run, trained and saved, and `load`, which makes one."""
+"""`Model`, an ONNX graph that can be run, trained and saved, and `build`, which makes one."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from jitnet.errors import ArgumentError, InputError, ModelError
 from jitnet.graph import saving
 from jitnet.graph.analysis import execution_subgraph
 from jitnet.graph.branches import Run, specialized_run
+from jitnet.graph.caching.models import ModelCache
 from jitnet.graph.execution import binding
 from jitnet.graph.execution.binding import Shapes
 from jitnet.graph.execution.complex_lowering import complex_names
@@ -58,8 +59,14 @@ class Model(Module):
     """
 
     def __init__(
-        self, graph: OnnxGraph, settings: Settings, store: ParameterStore, pruned: bool = False
+        self,
+        graph: OnnxGraph,
+        settings: Settings,
+        store: ParameterStore,
+        pruned: bool = False,
+        cache: ModelCache | None = None,
     ) -> None:
+        self._cache = cache
         self._contents: LiftedGraph | None = LiftedGraph(graph, store)
         self._settings, self._pruned, self._training = settings, pruned, False
         self._runs: LRUCache[tuple[Any, ...], Run] = LRUCache(_MOST_RUNS)
@@ -157,7 +164,10 @@ class Model(Module):
             if training:
                 graph = for_training(graph, lifted.variables, self._settings.converters)
             graph = with_keys(graph, self._settings.converters) if keys else graph
-            prepared = runs.put(key, specialized_run(graph, tuple(fed), outputs, self._settings))
+            settings = self._settings
+            if self._cache and graph is self.graph and not is_lifted:
+                settings = replace(settings, plans=self._cache.plans(self.device))
+            prepared = runs.put(key, specialized_run(graph, tuple(fed), outputs, settings))
         return prepared, fed
 
     def run(
@@ -169,6 +179,12 @@ class Model(Module):
         """
         prepared, fed = self._prepared(inputs, outputs)
         return prepared.run(fed)
+
+    def _run(
+        self, inputs: Mapping[str, Any], outputs: Iterable[str] | None, as_tensors: bool = False
+    ) -> dict[str, Any]:
+        prepared, fed = self._prepared(inputs, outputs)
+        return prepared.run(fed, as_tensors)
 
     async def run_async(
         self, inputs: Mapping[str, Any], outputs: Iterable[str] | None = None
@@ -252,13 +268,19 @@ class Model(Module):
     def to(self, device: str) -> Self:
         """Moves the model to `device`, and returns it."""
         backend_of(device := canonical_device(device))
+        self._forget_plans()
         self._settings = replace(self._settings, device=device)
-        self._runs = LRUCache(_MOST_RUNS)
         return super().to(device)
+
+    def _forget_plans(self) -> None:
+        self._runs = LRUCache(_MOST_RUNS)
+        if self._cache:
+            self._cache.forget(self.device)
 
     def release(self) -> None:
         """Frees the weights and the plans. The model cannot be used afterwards."""
-        self._contents, self._runs = None, LRUCache(_MOST_RUNS)
+        self._forget_plans()
+        self._contents = self._cache = None
         vars(self).pop("_jitted", None)
         gc.collect()  # a plan's graph of nodes has cycles
         backend_of(self.device).trim()
@@ -274,30 +296,25 @@ class Model(Module):
         return f"<jitnet model on {self.device}: {' -> '.join(sides)}>"
 
 
-def load(
-    source: ModelSource | ParsedModel,
-    device: str = "cpu",
-    mode: str = "inference",
-    precision: int | str = 32,
-    *,
-    size_hint: SizeHint = None,
+def build(
+    source: ModelSource | ParsedModel | ModelCache,
+    device: str,
+    mode: str,
+    precision: int | str,
+    size_hint: SizeHint,
     optimize: bool = True,
-    keep_on_cpu: Iterable[str] = (),
+    pinned: frozenset[str] = frozenset(),
     ops: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Model:
-    """Loads an ONNX model from a path, from bytes or from a ModelProto.
-
-    `mode="train"` makes its weights Variables. `precision` and `size_hint` are as in `jit`.
-    `optimize=False` runs it node by node, unfused.
-    `keep_on_cpu` names nodes or constants that stay on the host. `ops` maps "domain::Name" to the
-    op for a custom node.
-    """
+    """Parses and checks a model, for `load`."""
     if mode not in ("inference", "train"):
         raise ArgumentError(f"mode must be 'inference' or 'train', not {mode!r}")
-    low_precision, device = as_precision(precision), canonical_device(device)
-    hint = as_size_hint(size_hint)
+    low_precision, hint = as_precision(precision), as_size_hint(size_hint)
     backend_of(device)  # refuses an unknown device before a large file is read
     converters = Converters(ops or {})
+    cache = None
+    if isinstance(source, ModelCache):
+        cache, source = source, source.parsed
     parsed = source if isinstance(source, ParsedModel) else ParsedModel(source)
     if trains := mode == "train":
         untie_named(parsed)
@@ -306,7 +323,6 @@ def load(
     if untied := untie(parsed, graph) if trains else []:
         graph = read_graph(parsed, converters)
     complex_names(graph)  # refuses a node that cannot take its complex input
-    pinned = frozenset([keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu)
     if pinned and (unknown := sorted(pinned - graph.labels)):
         raise InputError(
             f"keep_on_cpu names {unknown}, which are no nodes or constants of the model"
@@ -315,4 +331,7 @@ def load(
         USAGE.add(array.nbytes)
         weakref.finalize(array, USAGE.remove, array.nbytes).atexit = False
     settings = Settings(device, converters, optimize, pinned, low_precision, hint)
-    return Model(graph, settings, ParameterStore(parsed, graph, device, trains, untied))
+    store = ParameterStore(parsed, graph, device, trains, untied)
+    if cache:
+        cache.describe(graph)
+    return Model(graph, settings, store, cache=cache)

@@ -3,8 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from jitnet.graph import backend as backend
-from jitnet.graph.io.declarations import ModelMetadata
+from jitnet.graph.ir.interface import ModelMetadata
 from jitnet.ort import capi as capi
 from jitnet.ort import installation
 from jitnet.ort import transformers as transformers
@@ -38,10 +37,14 @@ from jitnet.ort.values import OrtValue
 __version__ = version = VERSION
 SessionIOBinding = IOBinding
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from jitnet.graph import backend as backend
+else:
 
     def __getattr__(name: str) -> Any:
         """Serves `from onnxruntime import quantization`, which Python would seek in this folder."""
+        if name == "backend":  # it imports onnx
+            return importlib.import_module("jitnet.graph.backend")
         is_tool = name in installation.TOOLS and installation.is_installed()
         if is_tool and importlib.util.find_spec(tool := f"onnxruntime.{name}"):
             return importlib.import_module(tool)

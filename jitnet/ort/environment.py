@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from jitnet.backends.cpu.runtime.threads import set_threads
-from jitnet.eager.ops.rng import seed
 from jitnet.ort.errors import misuse
+from jitnet.utils.lazy import LazyModule
+
+if TYPE_CHECKING:
+    from jitnet.eager.ops import rng
+else:
+    rng = LazyModule("jitnet.eager.ops.rng")
 
 VERSION = "1.32.0"
 """The release of onnxruntime whose interface this follows, for libraries' version checks."""
@@ -24,7 +30,7 @@ def get_build_info() -> str:
 
 def set_seed(value: int, /) -> None:
     """Seeds the random nodes, as `jn.seed` does."""
-    seed(value)
+    rng.seed(value)
 
 
 def set_global_thread_pool_sizes(

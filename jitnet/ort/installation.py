@@ -10,10 +10,15 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jitnet.graph import backend
 from jitnet.ort.environment import VERSION
+from jitnet.utils.lazy import LazyModule
+
+if TYPE_CHECKING:
+    from jitnet.graph import backend
+else:
+    backend = LazyModule("jitnet.graph.backend")
 
 _NAME, _OWN = "onnxruntime", "jitnet.ort"
 _FILES = {

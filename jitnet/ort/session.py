@@ -9,22 +9,24 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitnet.backends import cancellation
 from jitnet.backends.cpu.runtime import threads
 from jitnet.errors import JitnetError
-from jitnet.graph.io.declarations import ModelMetadata
-from jitnet.graph.io.proto import ModelSource
+from jitnet.graph.ir.interface import ModelMetadata
 from jitnet.ort import loading
 from jitnet.ort.binding import IOBinding
 from jitnet.ort.errors import Fail, translated
 from jitnet.ort.options import RunOptions, SessionOptions
 from jitnet.ort.profiling import Profiler
 from jitnet.ort.providers import Provider, ProviderOptions, choose, in_use
-from jitnet.ort.signature import NodeArg, Signature
+from jitnet.ort.signature import NodeArg
 from jitnet.ort.values import OrtValue, of_result
 from jitnet.runtime.devices import backend_of
+
+if TYPE_CHECKING:
+    from jitnet.graph.io.proto import ModelSource
 
 _SHRINK = "memory.enable_memory_arena_shrinkage"
 
@@ -53,11 +55,11 @@ class InferenceSession:
         self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         with span("model_loading_uri" if is_path else "model_loading_array"):
-            parsed = loading.parse(path_or_bytes, options)
+            parsed = loading.parse(path_or_bytes, options, device)
         with span("session_initialization"):
             self.model = loading.build(parsed, options, device)
             """The underlying `Model`."""
-            self._signature = Signature(parsed)
+            self._signature = loading.signature(parsed)
         self._profiler, self._profiling_start = profiler, profiler.start_ns if profiler else 0
         self._write_profile = weakref.finalize(self, profiler.write) if profiler else None
 
@@ -127,12 +129,11 @@ class InferenceSession:
         pool = threads.PRIVATE.set(self._pool)
         try:
             cancellation.check()
-            prepared, fed = self.model._prepared(feeds, names)
             if (profiler := self._profiler) is None:
-                results = prepared.run(fed, as_tensors)
+                results = self.model._run(feeds, names, as_tensors)
             else:
                 with profiler.run(self._op_types, self.get_providers()[0]):
-                    results = prepared.run(fed, as_tensors)
+                    results = self.model._run(feeds, names, as_tensors)
         except CancelledError:
             stopped = CancelledError("the run was stopped by the terminate flag of its options")
             raise translated(stopped, Fail) from None

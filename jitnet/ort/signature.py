@@ -4,20 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitnet.backends.cuda.runtime.arrays import is_on_gpu
-from jitnet.eager.interop.importing import from_dlpack
-from jitnet.eager.tensors import Tensor
 from jitnet.errors import DTypeError, InputError, JitnetError
-from jitnet.graph.execution import validation
-from jitnet.graph.io.declarations import Declaration, Shape, declarations, output_shapes
-from jitnet.graph.io.proto import ParsedModel
 from jitnet.graph.ir.graph import TensorInfo
+from jitnet.graph.ir.interface import Declaration, Declarations, Shape
 from jitnet.ort.errors import InvalidArgument, translated
 from jitnet.ort.values import OrtValue
+from jitnet.utils.lazy import LazyModule
+
+if TYPE_CHECKING:
+    from jitnet.backends.cuda.runtime import arrays
+    from jitnet.eager import tensors
+    from jitnet.eager.interop import importing
+    from jitnet.graph.execution import validation
+    from jitnet.graph.io import declarations
+else:
+    arrays = LazyModule("jitnet.backends.cuda.runtime.arrays")
+    importing = LazyModule("jitnet.eager.interop.importing")
+    tensors = LazyModule("jitnet.eager.tensors")
+    validation = LazyModule("jitnet.graph.execution.validation")
+    declarations = LazyModule("jitnet.graph.io.declarations")
 
 
 class NodeArg:
@@ -39,9 +48,9 @@ class NodeArg:
 class Signature:
     """The names, types and shapes that a model takes and gives."""
 
-    def __init__(self, parsed: ParsedModel) -> None:
-        self._proto = parsed.proto
-        self.declared = declared = declarations(parsed.proto)
+    def __init__(self, declared: Declarations, proto: Callable[[], Any]) -> None:
+        """`proto` gives the ModelProto."""
+        self.declared, self._proto = declared, proto
         self.inputs = {info.name: info for info in declared.feedable}
         self.outputs = [x.info.name for x in declared.outputs]
         self._fetchable = frozenset(self.outputs)
@@ -51,7 +60,7 @@ class Signature:
 
     @cached_property
     def _output_shapes(self) -> dict[str, Shape]:
-        return output_shapes(self._proto)
+        return declarations.output_shapes(self._proto())
 
     def output(self, declared: Declaration) -> NodeArg:
         """An output. Shapes are inferred when one is first read, which few programs do."""
@@ -106,8 +115,8 @@ def _converted(info: TensorInfo, value: Any) -> Any:
     """Lists and numbers take the declared type. An array must have it already."""
     if isinstance(value, OrtValue):
         value = value._feed()
-    elif not isinstance(value, Tensor) and is_on_gpu(value):
-        value = from_dlpack(value)
+    elif not isinstance(value, tensors.Tensor) and arrays.is_on_gpu(value):
+        value = importing.from_dlpack(value)
     if info.sequence and isinstance(value, list | tuple):
         return [_converted(TensorInfo(info.name, info.dtype), item) for item in value]
     dtype = getattr(value, "dtype", None)

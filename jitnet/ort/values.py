@@ -6,24 +6,34 @@ import ctypes
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.backends import dlpack, host
-from jitnet.backends.cuda.backend import CudaBackend
-from jitnet.backends.cuda.runtime.arrays import DeviceArray, descriptor_array
 from jitnet.backends.protocol import Storage
 from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, bit_width
-from jitnet.eager.interop.importing import from_dlpack
-from jitnet.eager.tensors import Tensor
 from jitnet.errors import DTypeError
-from jitnet.graph.io.declarations import element_name
-from jitnet.graph.io.tensors import code_of_dtype, dtype_of_code
 from jitnet.ort.errors import misuse, refusal, translated
 from jitnet.ort.providers import device_name
 from jitnet.runtime.devices import backend_of
+from jitnet.utils.lazy import LazyModule
+
+if TYPE_CHECKING:
+    from jitnet.backends.cuda import backend as cuda
+    from jitnet.backends.cuda.runtime import arrays
+    from jitnet.eager import tensors
+    from jitnet.eager.interop import importing
+    from jitnet.graph.io import declarations
+    from jitnet.graph.io import tensors as stored
+else:
+    cuda = LazyModule("jitnet.backends.cuda.backend")
+    arrays = LazyModule("jitnet.backends.cuda.runtime.arrays")
+    importing = LazyModule("jitnet.eager.interop.importing")
+    tensors = LazyModule("jitnet.eager.tensors")
+    declarations = LazyModule("jitnet.graph.io.declarations")
+    stored = LazyModule("jitnet.graph.io.tensors")
 
 ElementType: TypeAlias = DTypeLike | int
 """A numpy type, or a number of TensorProto.DataType."""
@@ -74,8 +84,8 @@ class OrtValue:
     def from_dlpack(cls, data: Any, /) -> OrtValue:
         """Shares the memory of a contiguous array of another library, or of a DLPack capsule."""
         capsule = dlpack.Capsule(data) if type(data).__name__ == "PyCapsule" else None
-        tensor = from_dlpack(capsule or data)
-        if not isinstance(tensor, Tensor) or not tensor._shared:
+        tensor = importing.from_dlpack(capsule or data)
+        if not isinstance(tensor, tensors.Tensor) or not tensor._shared:
             raise misuse("an OrtValue can share only a contiguous array of real numbers")
         if capsule and not capsule.has_flags and tensor.device == "cpu":
             return cls(_writable(tensor._data))  # numpy takes such memory to be read-only
@@ -135,11 +145,11 @@ class OrtValue:
     def element_type(self) -> int:
         """The element type's number in TensorProto.DataType."""
         is_filled = self.is_tensor_sequence() and self._data
-        return code_of_dtype((self._data[0] if is_filled else self._storage).dtype)
+        return stored.code_of_dtype((self._data[0] if is_filled else self._storage).dtype)
 
     def data_type(self) -> str:
         """Such as "tensor(float)"."""
-        name = f"tensor({element_name(self.element_type())})"
+        name = f"tensor({declarations.element_name(self.element_type())})"
         return name if self.is_tensor() else f"seq({name})"
 
     def tensor_size_in_bytes(self) -> int:
@@ -170,7 +180,9 @@ class OrtValue:
 
     def _feed(self) -> Any:
         """The value as a model takes it."""
-        return self._data if self._device == "cpu" else Tensor(self._data, self._device, True)
+        return (
+            self._data if self._device == "cpu" else tensors.Tensor(self._data, self._device, True)
+        )
 
     def _fetch(self) -> Any:
         """The value as `InferenceSession.run` gives it, in memory of its own."""
@@ -183,7 +195,7 @@ class OrtValue:
 
 def of_result(result: Any) -> OrtValue:
     """Takes over an output of a model that was asked for tensors."""
-    if type(result) is Tensor:
+    if type(result) is tensors.Tensor:
         return OrtValue(result._data, result.device)
     if isinstance(result, list):
         return OrtValue([x if type(x) is dict else np.array(x) for x in result])
@@ -199,8 +211,10 @@ def at_address(
         return OrtValue(backend.empty(sizes, dtype), device)
     if (address := operator.index(address)) <= 0 or address % dtype.itemsize:
         raise misuse(f"a buffer of {dtype} cannot be at the address {address:#x}")
-    if isinstance(backend, CudaBackend):  # the stream that its owner works on is unknown
-        storage = DeviceArray(backend.memory, sizes, dtype, address, object(), on_side_stream=True)
+    if isinstance(backend, cuda.CudaBackend):  # the stream that its owner works on is unknown
+        storage = arrays.DeviceArray(
+            backend.memory, sizes, dtype, address, object(), on_side_stream=True
+        )
         return OrtValue(storage, device)
     memory = (ctypes.c_byte * size).from_address(address)
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(sizes))
@@ -209,7 +223,7 @@ def at_address(
 def _writable(array: Array) -> Array:
     data = array.ctypes.data, False
     interface = {"shape": array.shape, "typestr": f"<u{array.itemsize}", "data": data}
-    return descriptor_array(interface, array).view(array.dtype)
+    return arrays.descriptor_array(interface, array).view(array.dtype)
 
 
 def _shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -219,7 +233,7 @@ def _shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _dtype(element_type: ElementType) -> DType:
-    dtype = dtype_of_code(element_type) if isinstance(element_type, int) else element_type
+    dtype = stored.dtype_of_code(element_type) if isinstance(element_type, int) else element_type
     if dtype is None:
         raise misuse(f"{element_type} is not an element type")
     try:

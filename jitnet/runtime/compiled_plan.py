@@ -63,6 +63,8 @@ class PlanData(NamedTuple):
     library: int
     """How many of the kernels, from the first, are the backend's runtime library."""
     steps: tuple[Any, ...]
+    can_fail: bool
+    used_inputs: tuple[int, ...]
 
     def needs(self, sizes: Sizes) -> list[int]:
         """The bytes of each kind of buffer. Raises ShapeError if any tensor is too large."""

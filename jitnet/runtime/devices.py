@@ -5,18 +5,25 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from jitnet.backends.cpu import targets as processors
 from jitnet.backends.cpu.backend import CpuBackend
 from jitnet.backends.cuda import targets as gpus
-from jitnet.backends.cuda.backend import CudaBackend
-from jitnet.backends.cuda.runtime import driver
 from jitnet.backends.protocol import Backend
-from jitnet.backends.reference import ReferenceBackend
 from jitnet.errors import DeviceError
+from jitnet.utils.lazy import LazyModule
 
-_BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}
+if TYPE_CHECKING:
+    from jitnet.backends import reference
+    from jitnet.backends.cuda import backend as cuda
+    from jitnet.backends.cuda.runtime import driver
+else:
+    reference = LazyModule("jitnet.backends.reference")
+    cuda = LazyModule("jitnet.backends.cuda.backend")
+    driver = LazyModule("jitnet.backends.cuda.runtime.driver")
+
+_BACKENDS: dict[str, Backend] = {"cpu": CpuBackend()}
 _REQUIRED = ["target", *(name for name in vars(Backend) if not name.startswith("_"))]
 Name = TypeVar("Name", str, str | None)
 _OPENING = threading.Lock()
@@ -34,7 +41,7 @@ def canonical_device(device: Name) -> Name | str:
 
 def devices() -> list[str]:
     """The names of the devices that can be used."""
-    names = dict.fromkeys(_BACKENDS)
+    names = dict.fromkeys(["cpu", "reference", *_BACKENDS])
     with contextlib.suppress(DeviceError):
         names |= dict.fromkeys(map(gpu_name, range(driver.count())))
     return list(names)
@@ -45,18 +52,20 @@ def backend_of(device: str) -> Backend:
     try:
         return _BACKENDS[device]
     except (KeyError, TypeError):
+        if isinstance(device, str) and device == "reference":
+            return _BACKENDS.setdefault(device, reference.ReferenceBackend())
         gpu = isinstance(device, str) and re.fullmatch(r"cuda(?::(0|[1-9]\d*))?", device)
     if not gpu or (ordinal := int(gpu[1] or 0)) >= driver.count():
         raise DeviceError(f"no device {device!r}; there are {', '.join(devices())}")
     with _OPENING:
         if (name := gpu_name(ordinal)) not in _BACKENDS:
-            _BACKENDS[name] = CudaBackend.on(driver.Driver(ordinal))
+            _BACKENDS[name] = cuda.CudaBackend.on(driver.Driver(ordinal))
         return _BACKENDS[name]
 
 
 def register_backend(name: str, backend: Backend) -> None:
     """Makes `backend` the device `name`. Provisional: the protocol may change between releases."""
-    if name in _BACKENDS:
+    if name in _BACKENDS or name == "reference":
         raise DeviceError(f"there is already a device named {name!r}")
     if lacking := [member for member in _REQUIRED if not hasattr(backend, member)]:
         raise DeviceError(f"the backend for {name!r} lacks {', '.join(lacking)}")
@@ -72,7 +81,7 @@ def synchronize() -> None:
 def backend_for_architecture(arch: str) -> Backend:
     """A backend that generates kernels for `arch`, whether or not this machine can run them."""
     if arch in gpus.ARCHITECTURES:
-        return CudaBackend(gpus.ARCHITECTURES[arch])
+        return cuda.CudaBackend(gpus.ARCHITECTURES[arch])
     if arch in processors.ARCHITECTURES:
         return CpuBackend(processors.ARCHITECTURES[arch])
     known = ", ".join([*processors.ARCHITECTURES, *gpus.ARCHITECTURES])

@@ -82,6 +82,7 @@ class Flattener:
         self._buffers = {node: number for number, node in enumerate(inner)}
         self._add_slots(steps)
         sizes, library, flat_steps = self._sizes, len(self.kernels), tuple(map(self._step, steps))
+        used = {node for launch in scheduled for node in launch.operands}
         kinds: dict[tuple[int, int], tuple[int, Node]] = {}
         buffers = [(kinds.setdefault(self._kind(x), (len(kinds), x))[0], *spans[x]) for x in inner]
         self.data = PlanData(
@@ -96,6 +97,8 @@ class Flattener:
             kernels=tuple(backend.describe(kernel, sizes.__getitem__) for kernel in self.kernels),
             library=library,
             steps=flat_steps,
+            can_fail=any(kernel.errors for kernel in scheduled.values()),
+            used_inputs=tuple(n for n, node in enumerate(graph.inputs) if node in used),
             sizes=sizes.program(),  # last, since the others add to it
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jitnet.utils import locks
 from jitnet.utils.lru import LRUCache
 
 _BAR = 24
+_PATIENCE = 2.0  # seconds
 
 
 class Code:
@@ -64,10 +66,26 @@ def _cached(backend: Backend, digest: str) -> Code | None:
     return code
 
 
+class _Streak:
+    """Times a series of batches with short pauses between, as a model of many plans compiles."""
+
+    start = end = -_PATIENCE
+
+    def is_long(self) -> bool:
+        if (now := time.monotonic()) - self.end > _PATIENCE / 2:
+            self.start = now
+        return now - self.start > _PATIENCE
+
+
+_STREAK = _Streak()
+
+
 def _with_progress(results: Compiled, total: int) -> Compiled:
-    """Yields `results`, with a progress bar if standard error is a terminal and there are many."""
-    if total < 4 or not (sys.stderr and sys.stderr.isatty()):
+    """Yields `results`, with a progress bar on a terminal if the wait is long."""
+    is_long = _STREAK.is_long() or total >= 4
+    if not (is_long and total and sys.stderr and sys.stderr.isatty()):
         yield from results
+        _STREAK.end = time.monotonic()
         return
 
     def draw(done: int) -> None:
@@ -80,4 +98,5 @@ def _with_progress(results: Compiled, total: int) -> Compiled:
             draw(done)
             yield result
     finally:
+        _STREAK.end = time.monotonic()
         print("\r\033[K", end="", file=sys.stderr, flush=True)

@@ -36,16 +36,28 @@ class Plan:
             if launch.kernel not in scheduled:
                 scheduled[launch.kernel] = backend.schedule(launch.kernel)
         self.kernels = [scheduled[launch.kernel] for launch in self.launches]
-        self.can_fail = any(kernel.errors for kernel in self.kernels)
         used = {node for launch in self.launches for node in launch.operands}
-        self.in_place = {
-            n: x for n, x in graph.donations.items() if graph.outputs[n][0] not in used
-        }
-        """The donations that it takes up: each such output is that input's storage."""
+        in_place = {n: x for n, x in graph.donations.items() if graph.outputs[n][0] not in used}
         scheduled_launches = dict(zip(self.launches, self.kernels, strict=True))
-        self._flat = Flattener(graph, self.steps, scheduled_launches, self.in_place, backend)
+        self._flat = Flattener(graph, self.steps, scheduled_launches, in_place, backend)
+        self.data = self._flat.data
         self._parts: PlanParts | None = None
         self._compiled: CompiledPlan | None = None
+
+    @cached_property
+    def in_place(self) -> dict[int, int]:
+        """The donations that it takes up: each such output is that input's storage."""
+        return dict(self.data.in_place)
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether a kernel has a bounds check."""
+        return self.data.can_fail
+
+    @property
+    def lowered(self) -> Plan:
+        """The plan that has the `launches`: this one, unless it comes from the plan cache."""
+        return self
 
     def key(self, number: int) -> str:
         """A launch's key in profiles and `explain`: ops, operand types, target and digest."""
@@ -78,20 +90,20 @@ class Plan:
                 for number, kernel in enumerate(self.kernels):
                     print(f"# {self.key(number)}\n{kernel.source}\n", file=sys.stderr)
             arrays = [_constant(launch, operand) for launch, operand in self._flat.constants]
-            self._parts = PlanParts(self._flat.data, codes, arrays)
+            self._parts = PlanParts(self.data, codes, arrays)
         return self._parts
 
     def compile(self, sizes: ShapeEnv | None = None) -> CompiledPlan:
         """The plan on its device. Nothing is compiled if a tensor is too large at `sizes`."""
         if self._compiled is None:
             if sizes is not None:
-                self._flat.data.needs(self._flat.data.sizes(sizes.numbers or ()))
+                self.data.needs(self.data.sizes(sizes.numbers or ()))
             self._compiled = CompiledPlan(self.parts(), self.backend)
         return self._compiled
 
     def largest_live_set(self, sizes: ShapeEnv) -> int:
         """The peak bytes of live intermediate buffers, which is a lower bound on the arena."""
-        return self._flat.data.largest_live_set(self._flat.data.sizes(sizes.numbers or ()))
+        return self.data.largest_live_set(self.data.sizes(sizes.numbers or ()))
 
     def assign_buffers(self, sizes: ShapeEnv) -> BufferAssignment:
         """The buffer assignment that a run at `sizes` takes."""
@@ -122,11 +134,17 @@ class Executable(BoundPlan):
     def _costs(self) -> list[Cost]:
         return [cost_of(launch, self.sizes) for launch in self.plan.launches]
 
+    @cached_property
+    def _lowered(self) -> Executable:
+        return Executable(self.plan.lowered, self.sizes)
+
     def run(self, operands: list[Storage]) -> None:
         """Runs the plan on its inputs, followed by the storage for its outputs."""
-        if profiling.OPEN:
+        if not profiling.OPEN:
+            launched = self._run(operands, None)
+        elif self.plan.lowered is not self.plan:
+            return self._lowered.run(operands)
+        else:
             with profiling.timed(self.plan.launches, self._costs, self.plan.record) as timings:
                 launched = self._run(operands, timings)
-        else:
-            launched = self._run(operands, None)
         COUNTERS.launches += launched

@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jitnet.compiler.ir.dtypes import Array
-from jitnet.compiler.ir.kernel import Launch
-from jitnet.runtime.roofline import Cost
+
+if TYPE_CHECKING:
+    from jitnet.compiler.ir.kernel import Launch
+    from jitnet.runtime.roofline import Cost
 
 _MAX_EVENTS = 1 << 17
 

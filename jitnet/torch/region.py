@@ -28,6 +28,7 @@ from jitnet.lang.tracing import tracing
 from jitnet.lang.values import node_of
 from jitnet.runtime.devices import backend_of
 from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.saved_plans import plan_for
 from jitnet.runtime.stats import COUNTERS
 from jitnet.torch import explain, layouts, lowering, sizes
 from jitnet.torch.dtypes import from_torch
@@ -175,7 +176,7 @@ class Region:
             captured = trace.captured_inputs()
             inputs = [*captured, *buffers, *[seed.buffer] * self._is_random]
             graph = replace(graph_of(inputs, stored, trace.guards), is_inference=self._is_inference)
-            plan = Plan(graph, backend_of(trace.device))
+            plan = plan_for(graph, backend_of(trace.device))
         conditions = list(trace.guards.conditions)
         frozen: Any = [(args[n], _version(args[n])) for n in self._frozen]
         return _Traced(signature, conditions, plan, list(captured.values()), results, frozen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
 
@@ -22,3 +23,8 @@ class LazyModule:
         if self.__module is None:
             self.__module = importlib.import_module(self.__name)
         return getattr(self.__module, attribute)
+
+
+def is_imported(name: str) -> bool:
+    """Whether the module `name` is in use, without importing it."""
+    return name in sys.modules

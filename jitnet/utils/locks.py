@@ -13,6 +13,8 @@ TRACE = threading.RLock()
 """Long: held while a function is traced and lowered, which may touch the user's objects."""
 COMPILE = threading.RLock()
 """Long: held while numba and LLVM run."""
+RECORD = threading.RLock()
+"""Short: held while the plan cache's index is changed and written."""
 LOAD = threading.RLock()
 """Short: held while object code is loaded."""
 BIND = threading.RLock()
@@ -22,7 +24,7 @@ INTERN = threading.RLock()
 
 # A child that was forked while another thread held one would wait for it forever. The handlers
 # that run before a fork are called in reverse order.
-for _lock in (INTERN, BIND, LOAD, COMPILE, TRACE, STATE):
+for _lock in (INTERN, BIND, LOAD, RECORD, COMPILE, TRACE, STATE):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )

@@ -163,6 +163,7 @@ def test_the_cache_is_shown_and_cleared(jitnet, report, monkeypatch):
     for name in ("a" * 32 + ".kernel", "b" * 32 + ".kernel", "add.kernel"):
         Path("kernels", name).write_text("12345")
     assert report("cache show") == {
+        "plans": 0,
         "folder": "kernels",
         "kernels": 2,
         "bytes": 10,

@@ -149,6 +149,7 @@ def test_the_folder_and_its_files_are_private(folder):
     assert [path.stat().st_mode & 0o077 for path in (folder, folder / "aa.kernel")] == [0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:jitnet ignores cached files")
 def test_a_file_that_another_user_could_have_written_is_not_taken(folder, monkeypatch):
     disk_cache.write("aa", b"code")
     assert disk_cache.read("aa") == b"code"

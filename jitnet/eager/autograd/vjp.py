@@ -17,7 +17,8 @@ from jitnet.eager.autograd.tape import recording
 from jitnet.eager.guards.observation import Observation, resolved
 from jitnet.eager.guards.observer import observing
 from jitnet.lang.tracing import Trace, tracing
-from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.plan import Executable
+from jitnet.runtime.saved_plans import plan_for
 from jitnet.utils.lru import LRUCache
 
 _MOST_PLANS = 32
@@ -53,9 +54,8 @@ class Backward:
         self._guards = trace.guards
         self._watches: list[tuple[Callable[[], Any], Any]] = list(trace.watches.values())
         self._pullbacks: dict[tuple[int, ...], Pullback] = {}
-        self.plan = Plan(graph_of(self._inputs, self._outputs, trace.guards), forward.backend)
-        read = {node for launch in self.plan.launches for node in launch.operands}
-        self.needed = {n for n, node in enumerate(self.plan.graph.inputs) if node in read}
+        self.plan = plan_for(graph_of(self._inputs, self._outputs, trace.guards), forward.backend)
+        self.needed = set(self.plan.data.used_inputs)
         """The inputs that it reads."""
 
     def captured(self) -> list[Any] | None:

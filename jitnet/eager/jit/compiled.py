@@ -58,6 +58,8 @@ class Run(NamedTuple):
     outputs: list[Storage]
     inputs: list[Storage] | None = None
     """If the plan overwrites inputs: those. It has not run yet, since it needs a `Claim`."""
+    stages: Sequence[Stage] = ()
+    """After graph breaks: all that the call has taken, this one included."""
 
 
 @dataclass(slots=True)
@@ -84,7 +86,7 @@ class FastPath:
         return executable([x._data if type(x) is tensor else write(np.asarray(x)) for x in args])
 
 
-class _Stage(NamedTuple):
+class Stage(NamedTuple):
     """A cache entry at the sizes and outside objects of one call."""
 
     cache: TraceCache
@@ -113,7 +115,7 @@ class CompiledFunction:
         The last plan is only compiled if `last` is "compile", and only lowered if it is "lower".
         """
         cache, numbers, roots = self._cache(call), call.numbers, call.roots
-        stages: list[_Stage] = []
+        stages: list[Stage] = []
         handed: dict[Handed, Storage] = {}
         while True:
             executable: Any
@@ -129,15 +131,21 @@ class CompiledFunction:
                 _hand_on(call, stages, entry.lowered.takes, handed)
             if entry.continuations is None:
                 if plans is not None:
-                    for stage in *stages, _Stage(cache, numbers, entry, found):
+                    for stage in *stages, Stage(cache, numbers, entry, found):
                         plans |= dict.fromkeys(stage.entry.plans, ShapeEnv(stage.numbers))
                 if entry.lowered.plan.in_place and last == "run":
                     return Run(entry, executable, found, [], _inputs(call, entry, found, handed))
                 outputs = executable(_inputs(call, entry, found, handed)) if last == "run" else []
-                return Run(entry, executable, found, outputs)
-            stages.append(_Stage(cache, numbers, entry, found))
+                if stages:
+                    stages.append(Stage(cache, numbers, entry, found))
+                return Run(entry, executable, found, outputs, None, stages)
+            stages.append(Stage(cache, numbers, entry, found))
             value = _run_stage(call, stages, len(stages) - 1, executable, handed)
             cache, numbers = cache.continuation(entry, numbers, value)
+
+    def only_stage(self, call: Call, run: Run) -> list[Stage]:
+        """The stages of a `run` that had no graph break."""
+        return [Stage(self._cache(call), call.numbers, run.entry, run.found)]
 
     def fast_path(self, call: Call, positions: Sequence[int] | None = None) -> FastPath | None:
         """The fast path for `call`, which has just run, if it is one plan with no effects."""
@@ -166,7 +174,7 @@ def _inputs(
 
 def _run_stage(
     call: Call,
-    stages: list[_Stage],
+    stages: list[Stage],
     number: int,
     executable: Executable,
     handed: dict[Handed, Storage],
@@ -179,7 +187,7 @@ def _run_stage(
 
 
 def _hand_on(
-    call: Call, stages: list[_Stage], wanted: list[Handed], handed: dict[Handed, Storage]
+    call: Call, stages: list[Stage], wanted: list[Handed], handed: dict[Handed, Storage]
 ) -> None:
     """Have the earlier plans output the values `wanted` from now on, and run them again for those.
 
@@ -188,5 +196,5 @@ def _hand_on(
     for number, (cache, numbers, entry, found) in enumerate(stages):
         if gives := [n for stage, n in wanted if stage == number and (stage, n) not in handed]:
             entry = cache.relower(entry, found, gives)
-            stages[number] = _Stage(cache, numbers, entry, found)
+            stages[number] = Stage(cache, numbers, entry, found)
             _run_stage(call, stages, number, cache.bind(entry, ShapeEnv(numbers), numbers), handed)

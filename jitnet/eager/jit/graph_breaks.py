@@ -37,6 +37,7 @@ from jitnet.eager.base import TensorBase
 from jitnet.lang.tracing import ACTIVE, HostCall, trace_error
 from jitnet.lang.values import Value, node_of
 from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.saved_plans import plan_for
 
 OnArrays = Callable[[list[Array]], Sequence[Array]]
 
@@ -124,10 +125,11 @@ def split_at_callbacks(
         results = (n for n in expensive_ancestors(rest) if isinstance(n, GetResult | ScanOutput))
         available = {*expensive_ancestors(sent), *(n for n in results if n.sources[0] in before)}
         handed = placeholders(available, rest)
-        plan = Plan(graph_of(inputs, [*sent, *handed], guards), backend)
+        plan = plan_for(graph_of(inputs, [*sent, *handed], guards), backend)
         callbacks.append(Callback(plan, call.function, len(sent)))
         inputs, rest = [*inputs, *call.received, *handed.values()], substituted(handed, rest)
-    return callbacks, Plan(replace(graph_of(inputs, rest, guards), donations=donations), backend)
+    graph = replace(graph_of(inputs, rest, guards), donations=donations)
+    return callbacks, plan_for(graph, backend)
 
 
 class WithCallbacks(Executable):

@@ -24,7 +24,7 @@ CONFLICT = object()
 
 def transact(run: Run, operands: list[Any], device: str, began: Timestamp) -> Any:
     """`finish` for a call that writes to Variables, and that read them at `began` or later."""
-    entry, executable, _, _, inputs = run
+    entry, executable, _, _, inputs, _ = run
     variables = [operands[x] if type(x) is int else x for x, _, _ in entry.writes]
     if inputs is None:
         with locks.STATE:
@@ -67,7 +67,7 @@ def finish(run: Run, operands: list[Any], device: str, variables: list[Any]) -> 
 
 def _results(run: Run, operands: list[Any], device: str) -> list[TensorBase]:
     """The tensors that the function returns, linked to the tape."""
-    entry, executable, guarded, outputs, _ = run
+    entry, executable, guarded, outputs, _, _ = run
     count = sum(type(leaf) is Output for leaf in entry.leaves)
     results = [TensorBase._concrete(output, device) for output in outputs[:count]]
     if pullback := entry.lowered.pullback:

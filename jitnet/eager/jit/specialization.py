@@ -73,6 +73,8 @@ class Signature(NamedTuple):
     on_retrace: Callable[[str], None] | None = None
     """Called with the name of the Python state that has caused a new trace."""
     size_hint: SizeHint = None
+    symbolic: Callable[[int, Numbers], frozenset[int]] | None = None
+    """Further positions to make symbolic, given the number of graph breaks so far."""
 
 
 @dataclass(eq=False)
@@ -149,6 +151,8 @@ class TraceCache:
         first = numbers if changed else self._first or numbers  # new state may bring new sizes
         dynamic = self._dynamic | {p for p, number in enumerate(numbers) if number != first[p]}
         dynamic |= linked if dynamic & linked else frozenset()
+        if self.signature.symbolic:
+            dynamic |= self.signature.symbolic(len(self.earlier), numbers)
         entry, found = self._trace(numbers, dynamic, body, roots)
         self._first, self._dynamic = first, dynamic  # only now, so that a failed call has no effect
         self._add(entry, lambda other: other.is_dead)

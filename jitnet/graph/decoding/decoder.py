@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jitnet.backends.host import HostStorage
 from jitnet.backends.protocol import Storage
 from jitnet.compiler.ir.dtypes import Array, DType, is_integer
-from jitnet.compiler.passes.mixed_precision import as_precision
-from jitnet.eager.ops.arrays import zeros
-from jitnet.eager.tensors import Tensor
 from jitnet.errors import ArgumentError, BoundsError, InputError, OutOfMemoryError
-from jitnet.graph.decoding.interface import interface_of
-from jitnet.graph.decoding.programs import Program, Source
-from jitnet.graph.decoding.sampling import chooser
-from jitnet.graph.io.proto import ModelSource
-from jitnet.graph.model import Model, load
-from jitnet.lang.tracing import ACTIVE, trace_error
+from jitnet.graph.decoding.saved import Programs
+from jitnet.graph.loading import DeferredModel, load
 from jitnet.runtime.devices import backend_of, canonical_device
-from jitnet.runtime.plan import Executable, Plans
-from jitnet.utils.lru import LRUCache
+from jitnet.utils.lazy import LazyModule, is_imported
 
-_BLOCK, _GPU_BLOCK = 128, 512  # tokens; each new block costs a GPU one more CUDA graph
+if TYPE_CHECKING:
+    from jitnet.eager import tensors
+    from jitnet.eager.ops import arrays
+    from jitnet.graph.decoding import programs, sampling
+    from jitnet.graph.io.proto import ModelSource
+    from jitnet.graph.model import Model
+    from jitnet.lang import tracing
+    from jitnet.runtime.plan import Plans
+else:
+    tensors = LazyModule("jitnet.eager.tensors")
+    arrays = LazyModule("jitnet.eager.ops.arrays")
+    programs = LazyModule("jitnet.graph.decoding.programs")
+    sampling = LazyModule("jitnet.graph.decoding.sampling")
+    tracing = LazyModule("jitnet.lang.tracing")
+
 _GPU_LOOKAHEAD = 8  # steps that are launched before their tokens are read
-_MOST_EXECUTABLES = 64
 
 
 class Decoder:
@@ -48,18 +53,10 @@ class Decoder:
         precision: int | str | None = None,
     ) -> None:
         self.max_length = _count("max_length", max_length, least=1)
-        if not isinstance(model, Model):
-            model = load(model, device or "cpu")
-        settings = replace(model._settings, device=canonical_device(device or model.device))
-        if precision is not None:
-            settings = replace(settings, precision=as_precision(precision))
-        self.device, self._backend = settings.device, backend_of(settings.device)
-        block = _GPU_BLOCK if self._backend.cost_model.is_simt else _BLOCK
-        weights = {name: model.constant(name) for name in model.graph.constants}
-        capacity = -(-self.max_length // block) * block
-        self._source = Source(interface_of(model.graph), weights, settings, capacity, block)
-        self._programs: dict[tuple[int, bool], list[Program]] = {}
-        self._executables: LRUCache[tuple[int, ...], Executable] = LRUCache(_MOST_EXECUTABLES)
+        whole: Any = model if hasattr(model, "_cache") else load(model, device or "cpu")
+        self.device = canonical_device(device or whole.device)
+        self._backend = backend_of(self.device)
+        self._programs = _programs_of(whole, self.max_length, self.device, precision)
         self.reset()
 
     def reset(self) -> None:
@@ -75,13 +72,13 @@ class Decoder:
         """The number of tokens in the text so far."""
         return self._cached + len(self._unseen)
 
-    def __call__(self, ids: Any) -> Tensor:
+    def __call__(self, ids: Any) -> tensors.Tensor:
         """Appends `ids` of shape (batch, n). Returns the logits that follow, as (batch, words)."""
         tokens = self._checked(ids)
         logits = self._append(tokens)
         self._batch, self._cached = len(tokens), self._cached + tokens.shape[1]
         self._unseen, self._turn = [], object()
-        return logits
+        return tensors.Tensor(logits, self.device)
 
     def generate(
         self,
@@ -97,7 +94,7 @@ class Decoder:
         At temperature 0 each is the likeliest. A token in `stop` ends it, and is left out.
         """
         count = _count("max_new_tokens", max_new_tokens, least=0)
-        choose = chooser(temperature, top_k, top_p, self.device)
+        choose = self._chooser(temperature, top_k, top_p)
         stops = list(stop) if isinstance(stop, Iterable) else [stop]
         ids = _integers(list(prompt) if isinstance(prompt, Iterator) else prompt)
         if ids.ndim != 1:
@@ -108,19 +105,25 @@ class Decoder:
             tokens, count, choose, {_count("stop", x, 0) for x in stops}, self._turn
         )
 
+    def _chooser(self, temperature: Any, top_k: Any, top_p: Any) -> Callable[[Storage], Storage]:
+        if type(temperature) in (int, float) and not temperature and top_k is top_p is None:
+            return self._programs.likeliest
+        choose = sampling.chooser(temperature, top_k, top_p, self.device)
+        return lambda logits: choose(tensors.Tensor(logits, self.device))._data
+
     def _generate(
         self,
         tokens: Array,
         count: int,
-        choose: Callable[[Tensor], Tensor],
+        choose: Callable[[Storage], Storage],
         stop: set[int],
         turn: object,
     ) -> Iterator[int]:
-        lookahead = _GPU_LOOKAHEAD if self._backend.cost_model.is_simt else 1
+        lookahead = _GPU_LOOKAHEAD if self._programs.traits.is_gpu else 1
         self._check_turn(turn)
         logits = self._append(tokens)
         self._batch, self._cached, self._unseen = 1, self._cached + tokens.shape[1], []
-        chosen = [choose(logits)._data]
+        chosen = [choose(logits)]
         for left in range(count, 0, -1):
             self._check_turn(turn)
             self._check_room(1)
@@ -128,7 +131,7 @@ class Decoder:
                 ids = self._backend.write(np.array([self._unseen], np.int64))
                 for start in range(self._cached, self._cached + min(lookahead, left)):
                     if start + 1 < self.max_length:
-                        chosen.append(ids := choose(self._step(ids, start))._data)
+                        chosen.append(ids := choose(self._step(ids, start)))
             token = self._backend.read(chosen.pop(0)).item()
             self._cached, self._unseen = self.length, [] if token in stop else [token]
             if token in stop:
@@ -148,24 +151,24 @@ class Decoder:
 
     def _checked(self, ids: Any) -> Array:
         """The tokens that must enter the cache for `ids` to be its last."""
-        if ACTIVE.get() is not None:
-            raise trace_error("a Decoder is compiled already, and cannot be called under @jn.jit")
+        if is_imported("jitnet.lang.tracing") and tracing.ACTIVE.get() is not None:
+            message = "a Decoder is compiled already, and cannot be called under @jn.jit"
+            raise tracing.trace_error(message)
         tokens = _integers(ids)
         if tokens.ndim != 2 or not (tokens.size or (self._unseen and len(tokens))):
             raise InputError(f"ids must have a shape (batch, n), neither 0, not {tokens.shape}")
-        batch = self._batch or self._source.interface.declared(0) or len(tokens)
+        batch = self._batch or self._programs.traits.batch or len(tokens)
         if len(tokens) != batch:
             advice = "; call reset() to change it" * bool(self._batch)
             raise InputError(f"the batch is {batch}, but these ids have {len(tokens)} rows{advice}")
         self._check_room(tokens.shape[1])
         return np.hstack([np.array([self._unseen], np.int64), tokens]) if self._unseen else tokens
 
-    def _append(self, tokens: Array) -> Tensor:
+    def _append(self, tokens: Array) -> Storage:
         """Runs the model on `tokens`. They count as cached only once the caller says so."""
-        (batch, count), interface = tokens.shape, self._source.interface
-        size = 1 if interface.declared(1) == 1 else count
-        executable = self._executable(batch, size, self._cached)
-        _, words = executable.sizes.shape(executable.plan.graph.outputs[0][1])
+        batch, count = tokens.shape
+        size = 1 if self._programs.traits.tokens == 1 else count
+        (_, words), _ = self._programs.plan(batch, size, self._cached).outputs[0]
         if (wrong := tokens[(tokens < 0) | (tokens >= words)]).size:
             raise BoundsError(f"the token id {wrong[0]} is not among the model's {words} words")
         if not self._cached:
@@ -175,19 +178,18 @@ class Decoder:
             logits = self._step(ids, self._cached + first)
         return logits
 
-    def _step(self, ids: Storage, start: int) -> Tensor:
-        executable = self._executable(ids.shape[0], ids.shape[1], start)
+    def _step(self, ids: Storage, start: int) -> Storage:
+        plan = self._programs.plan(ids.shape[0], ids.shape[1], start)
         if not self._buffers:
-            nodes = executable.plan.graph.inputs[2:]
-            self._buffers = [self._zeros(executable.sizes.shape(x.shape), x.dtype) for x in nodes]
+            self._buffers = [self._zeros(*form) for form in plan.inputs[2:]]
         position = self._backend.write(np.array(start, np.int64))
-        logits, *self._buffers = executable([ids, position, *self._buffers])
-        return Tensor(logits, self.device)
+        logits, *self._buffers = plan([ids, position, *self._buffers])
+        return logits
 
     def _zeros(self, shape: tuple[int, ...], dtype: DType) -> Storage:
         """Empty places must be finite. On the host they take no memory until they are used."""
         if not isinstance(self._backend, HostStorage):
-            return zeros(shape, dtype, self.device)._data
+            return arrays.zeros(shape, dtype, self.device)._data
         try:
             pages = mmap.mmap(
                 -1, max(math.prod(shape) * dtype.itemsize, 1), access=mmap.ACCESS_COPY
@@ -196,27 +198,30 @@ class Decoder:
             raise OutOfMemoryError(f"the host has no room for a cache of shape {shape}") from None
         return np.ndarray(shape, dtype, pages)
 
-    def _executable(self, batch: int, count: int, start: int) -> Executable:
-        source = self._source
-        is_padded = source.is_padded(count)
-        key = batch, count, start // source.block + 1 if is_padded else start
-        if (executable := self._executables.lookup(key)) is None:
-            programs = self._programs.setdefault((batch, count == 1), [])
-            if not (executable := next(filter(None, (x.bind(key[1:]) for x in programs)), None)):
-                programs.append(source.program(batch, key[1:]))
-                executable = programs[-1].bind(key[1:])
-            assert executable is not None
-            self._executables.put(key, executable)
-        return executable
-
     def _plans(self, ids: Any) -> Plans:
         """The plan that a call with `ids` would run, for `explain`."""
         batch, count = self._checked(ids).shape
-        executable = self._executable(batch, count, self._cached)
+        executable = self._programs.executable(batch, count, self._cached)
         return {executable.plan: executable.sizes}
 
     def __repr__(self) -> str:
         return f"<jitnet decoder on {self.device}: {self.length} of {self.max_length} tokens>"
+
+
+def _programs_of(model: Any, max_length: int, device: str, precision: Any) -> Programs:
+    """The programs for the weights that `model` has now."""
+    cache, options = model._cache, (max_length, repr(precision))
+    if type(model) is DeferredModel:
+        own: Any = DeferredModel(cache, model.device)  # the caller may change or release theirs
+        make = functools.partial(_source, own, max_length, device, precision)
+        return Programs(make, cache.plans(device), options, device)
+    source = _source(model, max_length, device, precision)
+    plans = cache.plans(device) if cache and not model._lifted.reads_variables() else None
+    return Programs(lambda: source, plans, options, device)
+
+
+def _source(model: Model, max_length: int, device: str, precision: Any) -> programs.Source:
+    return programs.Source.of(model, max_length, device, precision)
 
 
 def _count(name: str, value: Any, least: int) -> int:

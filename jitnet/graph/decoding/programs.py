@@ -6,23 +6,33 @@ GroupQueryAttention takes them whole. Any other graph gets a view of the filled 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jitnet.lang as jl
+from jitnet.backends.protocol import Backend
 from jitnet.compiler.ir.dtypes import INT64, Array
-from jitnet.compiler.ir.expr import Expr, Symbol, const
+from jitnet.compiler.ir.expr import Symbol, const
 from jitnet.compiler.ir.graph import Compute, Input, Node, Origin, ancestors
+from jitnet.compiler.passes.mixed_precision import as_precision
 from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.symbolic import build, index
-from jitnet.compiler.symbolic.shape_env import ShapeEnv, compile_shape_function
+from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.graph.decoding.concatenations import CacheReaders
-from jitnet.graph.decoding.interface import LAST_POSITIONS, TOTAL_LENGTH, Cache, Interface, refuse
+from jitnet.graph.decoding.interface import (
+    LAST_POSITIONS,
+    TOTAL_LENGTH,
+    Cache,
+    Interface,
+    interface_of,
+    refuse,
+)
 from jitnet.graph.decoding.last_token import narrowed
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.unrolling import UnrollingTracer
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
+from jitnet.graph.model import Model
 from jitnet.kernels.creation import full
 from jitnet.kernels.utils.axes import replaced
 from jitnet.lang import Value
@@ -31,8 +41,12 @@ from jitnet.lang.shapes import GraphBreak
 from jitnet.lang.tracing import current, name_scope, tracing
 from jitnet.lang.values import node_of
 from jitnet.runtime.devices import backend_of
+from jitnet.runtime.flattening import SizeCompiler
 from jitnet.runtime.plan import Executable, Plan
+from jitnet.runtime.sizes import SizeProgram
 from jitnet.runtime.stats import COUNTERS
+
+_BLOCK, _GPU_BLOCK = 128, 512  # tokens; each new block costs a GPU one more CUDA graph
 
 
 @dataclass(eq=False)
@@ -44,21 +58,16 @@ class Program:
     """
 
     plan: Plan
-    conditions: tuple[Expr, ...]
-    """What the sizes must satisfy."""
+    sizes: SizeProgram
+    conditions: tuple[int, ...]
+    """The positions among `sizes` of what must hold."""
     room: tuple[int, int] | None
     """For one token: the greatest sizes, so that its intermediate buffers never move."""
-    _sizes_at: Callable[[Sequence[int]], ShapeEnv] = ShapeEnv
 
     def bind(self, numbers: Sequence[int]) -> Executable | None:
         """The plan at these sizes, if it serves them."""
-        sizes = self._sizes_at(numbers)
-        if not all(sizes.shape(self.conditions)):
-            return None
-        executable = Executable(self.plan, sizes, self.room)
-        if self._sizes_at is ShapeEnv:
-            self._sizes_at = compile_shape_function(sizes)
-        return executable
+        serves = all(self.sizes(numbers).shape(self.conditions))
+        return Executable(self.plan, ShapeEnv(numbers), self.room) if serves else None
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,25 @@ class Source:
     capacity: int
     block: int
     """The tokens by which the part of the cache that a padded program reads grows."""
+    target: Backend
+    """The backend that the programs are saved for."""
+
+    @classmethod
+    def of(cls, model: Model, max_length: int, device: str, precision: Any) -> Source:
+        """That of `model` with its present weights. `precision` overrides its own."""
+        settings = replace(model._settings, device=device)
+        if precision is not None:
+            settings = replace(settings, precision=as_precision(precision))
+        target = (model._cache and model._cache.ahead) or backend_of(device)
+        block = _GPU_BLOCK if target.cost_model.is_simt else _BLOCK
+        weights = {name: model.constant(name) for name in model.graph.constants}
+        capacity = -(-max_length // block) * block
+        return cls(interface_of(model.graph), weights, settings, capacity, block, target)
+
+    def traits(self) -> tuple[Any, ...]:
+        """The fields of `saved.Traits`."""
+        declared = map(self.interface.declared, (0, 1))
+        return *declared, self.interface.may_pad, self.block, self.target.cost_model.is_simt
 
     def is_padded(self, count: int) -> bool:
         """Whether the program for `count` new tokens is the same for a whole block of starts."""
@@ -91,7 +119,8 @@ class Source:
             plan = Plan(replace(graph, is_atomic=False), backend_of(self.settings.device))
         most = self.capacity // self.block if self.is_padded(numbers[0]) else self.capacity - 1
         room = (1, most) if numbers[0] == 1 else None
-        return Program(plan, tuple(trace.guards.conditions), room)
+        conditions = (sizes := SizeCompiler()).shape(trace.guards.conditions)
+        return Program(plan, sizes.program(), conditions, room)
 
 
 class _Step:

@@ -162,6 +162,7 @@ class _ComplexRun(PreparedRun):
         outputs = (info.name for info in graph.outputs)
         self._fetched = tuple(dict.fromkeys(outputs if fetched is None else fetched))
         real = _lowered(graph, self._complex)
+        settings = replace(settings, plans=None)  # saved runs have no complex feeds or fetches
         super().__init__(real, self._with_imag(fed), self._with_imag(self._fetched), settings)
 
     def _with_imag(self, names: _Names) -> _Names:

@@ -20,6 +20,8 @@ from jitnet.eager.jit.compiled import FastPath
 from jitnet.eager.jit.specialization import SizeHint
 from jitnet.errors import out_of_memory
 from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.caching.runs import ModelPlans, SavedExecutor
+from jitnet.graph.caching.stages import Label, Layout
 from jitnet.graph.execution.interpreter import NodeInterpreter
 from jitnet.graph.execution.partition import Partition, Split
 from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
@@ -44,6 +46,10 @@ class Settings:
     on_cpu: frozenset[str] = frozenset()
     precision: Precision = None
     size_hint: SizeHint = None
+    plans: ModelPlans | None = None
+    """The plan cache, if the graph is the file's own."""
+    taken: tuple[bool, ...] = ()
+    """The ways of the large If nodes that have been decided in it."""
 
 
 @dataclass(eq=False)
@@ -71,7 +77,9 @@ class Executor:
         fetches: Sequence[str],
         settings: Settings,
         outer: Mapping[str, Array] | None = None,
+        saved: SavedExecutor | None = None,
     ) -> None:
+        self._saved = saved
         self.backend = backend_of(settings.device)
         self._graph, self._settings = graph, settings
         self._feeds, self._fetches = dict.fromkeys(feeds), tuple(fetches)
@@ -85,7 +93,25 @@ class Executor:
         reads = [*(node.reads for node in self._nodes), *([name] for name in fetches)]
         self._last_read = {name: position for position, read in enumerate(reads) for name in read}
         self._stages: dict[int, _Stage] = {}
+        self.labels = self._labels(is_nested=outer is not None) if saved else {}
         self._divide()
+        if saved and (known := [stage.layout for stage in saved.stages()]):
+            for layout in known:
+                self._make(layout.start, layout.stop, layout.is_interpreted)
+            if known[-1].stop < len(self._nodes):
+                self._make(known[-1].stop, len(self._nodes))
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def _labels(self, is_nested: bool) -> dict[str, Label]:
+        """Desugaring makes up names that differ between processes, so saved stages use places."""
+        labels: dict[str, Label] = {
+            name: (position, number)
+            for position, node in enumerate(self._nodes)
+            for number, name in enumerate(node.outputs)
+        }
+        return labels | {name: n if is_nested else name for n, name in enumerate(self._feeds)}
 
     def _add(self, node: OnnxNode) -> None:
         renames = node.op_type == "Identity" and not self._settings.converters.is_custom(node)
@@ -127,11 +153,17 @@ class Executor:
         outputs = tuple(sorted(wanted, key=last_read.__getitem__))
         last_uses = tuple(name for name in inputs if last_read[name] < stop)
         stage = _Stage(start, stop, self._device(nodes[0]), inputs, outputs, last_uses)
+        saved = None
+        if self._saved:
+            ends = (tuple(map(self.labels.__getitem__, x)) for x in (inputs, outputs, last_uses))
+            saved = self._saved.stage(Layout._make((start, stop, *ends, interpreted)))
+            if interpreted:
+                saved.record()
         if not interpreted:
             declared = [self._graph.info(name) for name in inputs]
             converters, backend = self._settings.converters, backend_of(stage.device)
             how = converters, backend, self._settings.precision, self._settings.size_hint
-            stage.partition = Partition(nodes, declared, outputs, self._constants, *how)
+            stage.partition = Partition(nodes, declared, outputs, self._constants, *how, saved)
         self._stages[start] = stage
 
     def _split(self, stage: _Stage, split: Split) -> None:
@@ -154,14 +186,17 @@ class Executor:
         return self._values(self._fetches, values, self.backend)
 
     def plans(self, inputs: Sequence[Any], compiled: bool = False) -> Plans:
-        """The plans that `run` would take. All stages but a last partition must run for that."""
+        """The plans that `run` would take; or none, if they are to be `compiled` instead.
+
+        All stages but a last partition must run for that.
+        """
         values, position = dict(zip(self._feeds, inputs, strict=True)), 0
         plans: Plans = {}
         while position < len(self._nodes):
             stage = self._stages[position]
             is_last = stage.partition is not None and stage.stop == len(self._nodes)
             last = ("compile" if compiled else "lower") if is_last else "run"
-            position = self._advance(stage, values, plans, last)
+            position = self._advance(stage, values, None if compiled else plans, last)
         return plans
 
     def fast_path(self, inputs: Sequence[Any]) -> FastPath | None:
@@ -212,10 +247,23 @@ class Executor:
                 feeds = [*(info.name for info in graph.inputs), *captured]
                 fetches = [info.name for info in graph.outputs]
                 settings = replace(self._settings, device=stage.device)
-                stage.bodies[graph] = Executor(graph, feeds, fetches, settings, self._constants)
+                saved = self._saved_body(stage.start, graph, captured)
+                body = Executor(graph, feeds, fetches, settings, self._constants, saved)
+                stage.bodies[graph] = body
             return stage.bodies[graph].run([*inputs, *(values[name] for name in captured)], plans)
 
         inputs = self._values(node.inputs, values, backend)
         interpreter = NodeInterpreter(node, backend, self._settings.converters, call)
         results = named_results(node, interpreter.run(inputs))
         return [results[name] for name in stage.outputs]
+
+    def _saved_body(
+        self, position: int, body: OnnxGraph, captured: Sequence[str]
+    ) -> SavedExecutor | None:
+        if self._saved is None:
+            return None
+        # The interpreter's own small graphs, such as the one that stacks, differ in their nodes.
+        bodies = self._nodes[position].subgraphs
+        which = bodies.index(body) if body in bodies else tuple(x.kind for x in body.nodes)
+        labels = tuple(map(self.labels.__getitem__, captured))
+        return self._saved.plans.executor((self._saved.key, position, which, labels))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jitnet.lang as jl
@@ -13,15 +14,19 @@ from jitnet.compiler.ir.dtypes import Array, is_integer
 from jitnet.compiler.ir.graph import Precision
 from jitnet.eager.jit.compiled import CompiledFunction, FastPath
 from jitnet.eager.jit.specialization import Signature, SizeHint
+from jitnet.graph.caching.runs import SavedStage
+from jitnet.graph.caching.stages import FlatValues
 from jitnet.graph.execution.interpreter import only_rearranges
+from jitnet.graph.execution.recording import Passed, variant_of
 from jitnet.graph.execution.tracer import Irregular, Tracer
 from jitnet.graph.ir.graph import OnnxNode, TensorInfo
-from jitnet.graph.ir.values import ShapeTensor, has_strings
+from jitnet.graph.ir.values import ShapeTensor, flatten, has_strings
 from jitnet.graph.ops.resolver import Converters
 from jitnet.kernels.movement import reshape
 from jitnet.lang.shapes import GraphBreak, static_value
 from jitnet.lang.tracing import current
 from jitnet.lang.values import node_of
+from jitnet.runtime import profiling
 from jitnet.runtime.plan import Plans
 
 _LONGEST_SHAPE = 16  # a longer vector of integers is data, even if it is known
@@ -32,13 +37,6 @@ class Split(BaseException):  # not an Exception, so that no handler on the way s
 
     def __init__(self, position: int, interpreted: bool) -> None:
         self.position, self.interpreted = position, interpreted
-
-
-@dataclass(frozen=True)
-class _Passed:
-    """An output that is the operand `number` itself."""
-
-    number: int
 
 
 @dataclass(eq=False)
@@ -53,28 +51,44 @@ class Partition:
     backend: Backend
     precision: Precision
     size_hint: SizeHint
+    saved: SavedStage | None = None
+    """If set, it takes over each plan once that has run, and the plan's IR is dropped."""
     _compiled: CompiledFunction = field(default_factory=CompiledFunction)
 
     def run(self, values: Sequence[Any], plans: Plans | None = None, last: str = "run") -> Any:
         """Compute the outputs from the inputs `values`. See `CompiledFunction.run` for the rest."""
         call = _PartitionCall(self, values)
-        entry, executable, _, outputs, _ = self._compiled.run(call, plans, last)
+        variants = None if plans is not None or profiling.OPEN else call.variants
+        if variants and (results := variants.run(call, last == "run")) is not None:
+            return results
+        run = (compiled := self._compiled).run(call, plans, last)
+        if variants and self.saved:
+            stages = run.stages or compiled.only_stage(call, run)
+            if variant := variant_of(stages, self.saved.plans):
+                variants.add(variant, [stage.numbers for stage in stages])
+                self.saved.record(call, variant)
+                self._compiled = CompiledFunction()
         if last != "run":
             return []
-        return _resolved(entry.result(executable.sizes, outputs), call.inputs)
+        return _resolved(run.entry.result(run.executable.sizes, run.outputs), call.inputs)
 
     def fast_path(self, values: Sequence[Any], positions: Sequence[int]) -> FastPath | None:
         """The fast path for `values`, if they and all outputs are plain tensors."""
         call = _PartitionCall(self, values)
         if len(call.inputs) != len(values):
             return None
+        flat_list: Any = list, None, (None,) * len(self.outputs)
+        if call.variants:
+            plan = call.variants.only_plan(call)
+            return FastPath(plan, flat_list, _unless_profiling, positions) if plan else None
         fast = self._compiled.fast_path(call, positions)
-        flat_list = list, None, (None,) * len(self.outputs)
         return fast if fast and fast.structure == flat_list else None
 
     def trace(self, given: Mapping[str, Any], operands: list[jl.Value]) -> list[Any]:
         """Trace the nodes on the inputs `given`, whose tensors are `operands`."""
         current().precision = self.precision
+        if self.saved and (target := self.saved.plans.ahead):
+            current().has_integer_dots = target.cost_model.has_integer_dots
         tracer = Tracer(self.converters, given, self.constants)
         for position, node in enumerate(self.nodes):
             read = [given.get(name, self.constants.get(name)) for name in node.reads]
@@ -92,34 +106,37 @@ class Partition:
                 if position == 0 and node.kind != "If":
                     raise  # there is nothing to split off, so the compiled function breaks here
                 raise Split(position, interpreted=node.kind == "If") from None
-        passed = {node_of(operand): _Passed(number) for number, operand in enumerate(operands)}
+        passed = {node_of(operand): Passed(number) for number, operand in enumerate(operands)}
         return [_as_output(tracer[name], passed) for name in self.outputs]
 
 
-class _PartitionCall:
+def _unless_profiling() -> tuple[()] | None:
+    return None if profiling.OPEN else ()
+
+
+class _PartitionCall(FlatValues):
     """The inputs of a partition, flattened for its `CompiledFunction`."""
 
     roots: Sequence[Any] = ()
 
     def __init__(self, partition: Partition, values: Sequence[Any]) -> None:
+        super().__init__(values)
         self._partition, self._values = partition, values
-        self.inputs: list[Storage] = []
-        self._sizes: list[int] = []
-        self.key: Any = tuple([_flatten(value, self.inputs, self._sizes) for value in values])
-        self.numbers = (*[length for x in self.inputs for length in x.shape], *self._sizes)
+        self.variants = partition.saved.variants(self) if partition.saved else None
 
     def signature(self) -> Signature:
         """All axes that the graph declares dynamic become symbolic together."""
         declared: list[bool] = []
         for info, value in zip(self._partition.inputs, self._values, strict=True):
             operands: list[Storage] = []
-            _flatten(value, operands, [])
+            flatten(value, operands, [])
             dynamic = {n for n, size in enumerate(info.shape or ()) if not isinstance(size, int)}
             declared += [axis in dynamic for x in operands for axis in range(len(x.shape))]
         types = [(x.dtype, len(x.shape)) for x in self.inputs]
         linked = frozenset(position for position, is_dynamic in enumerate(declared) if is_dynamic)
         backend, hint = self._partition.backend, self._partition.size_hint
-        return Signature(backend, types, len(self._sizes), linked, size_hint=hint)
+        symbolic = partial(self.variants.symbolic, linked=linked) if self.variants else None
+        return Signature(backend, types, len(self.sizes), linked, (), None, hint, symbolic)
 
     def trace(self, operands: list[jl.Value], sizes: list[int]) -> list[Any]:
         pending = iter(operands), iter(sizes)
@@ -127,21 +144,8 @@ class _PartitionCall:
         return self._partition.trace({x.name: _restore(key, *pending) for x, key in keys}, operands)
 
 
-def _flatten(value: Any, operands: list[Storage], sizes: list[int]) -> Hashable:
-    """Collect the operands and sizes in `value`, and return its cache key."""
-    if value is None:
-        return None
-    if type(value) is list:
-        return list, *[_flatten(item, operands, sizes) for item in value]
-    if type(value) is ShapeTensor:
-        sizes += value.numbers
-        return ShapeTensor, value.dtype, value.shape
-    operands.append(value)
-    return len(value.shape), value.dtype
-
-
 def _restore(key: Any, operands: Iterator[jl.Value], sizes: Iterator[int]) -> Any:
-    """The traced form of what `_flatten` made `key` of."""
+    """The traced form of what `flatten` made `key` of."""
     if key is None:
         return None
     if key[0] is list:
@@ -152,7 +156,7 @@ def _restore(key: Any, operands: Iterator[jl.Value], sizes: Iterator[int]) -> An
     return next(operands)
 
 
-def _as_output(value: Any, passed: Mapping[Any, _Passed]) -> Any:
+def _as_output(value: Any, passed: Mapping[Any, Passed]) -> Any:
     """The cheapest form of an output: no kernel copies an operand or materializes a shape."""
     if value is None:
         return None
@@ -167,4 +171,4 @@ def _as_output(value: Any, passed: Mapping[Any, _Passed]) -> Any:
 def _resolved(result: Any, operands: Sequence[Storage]) -> Any:
     if type(result) is list:
         return [_resolved(item, operands) for item in result]
-    return operands[result.number] if type(result) is _Passed else result
+    return operands[result.number] if type(result) is Passed else result

@@ -17,11 +17,12 @@ from jitnet.eager.jit.compiled import FastPath
 from jitnet.eager.tensors import Tensor
 from jitnet.errors import InputError
 from jitnet.graph.analysis import execution_subgraph
+from jitnet.graph.caching.runs import run_key
 from jitnet.graph.execution import validation
 from jitnet.graph.execution.executor import Executor, Settings
 from jitnet.graph.execution.unrolling import UnrollingTracer
 from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
-from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
+from jitnet.graph.ir.values import owned, to_device
 from jitnet.runtime.plan import Plans
 from jitnet.utils import pytree
 from jitnet.utils.lru import LRUCache
@@ -46,7 +47,11 @@ class PreparedRun:
             noun = "inputs" if len(missing) > 1 else "input"
             raise InputError(f"missing {noun} {', '.join(map(repr, missing))}")
         self._infos = [graph.info(name) for name in fed]
-        self._executor = Executor(graph, fed + subgraph.missing_inputs, subgraph.outputs, settings)
+        absent, fetches, plans = subgraph.missing_inputs, subgraph.outputs, settings.plans
+        saved = plans.executor(run_key(fed, fetches, settings.taken)) if plans else None
+        self._executor = executor = Executor(graph, fed + absent, fetches, settings, saved=saved)
+        if saved and executor.labels.keys() >= {*fetches}:  # else a constant is fetched
+            saved.describe(self._infos, absent, [*map(executor.labels.get, fetches)], len(executor))
         self._backend, self._device = self._executor.backend, settings.device
         self._as_tensor = functools.partial(Tensor, device=settings.device)
         self._fast_paths: LRUCache[Hashable, FastPath] = LRUCache(_MOST_FAST_PATHS)
@@ -76,20 +81,8 @@ class PreparedRun:
         if unconverted and (fast := self._executor.fast_path(arguments)):
             self._fast_paths.put(key, fast)
         taken = set(map(id, pytree.flatten(arguments)[0])) | set(map(id, inputs.values()))
-        return dict(zip(self._subgraph.outputs, self._owned(results, taken, finish), strict=True))
-
-    def _owned(self, value: Any, taken: set[int], finish: _Finish) -> Any:
-        """`value` for the caller, copied wherever it is an input, a constant or a repeat."""
-        if value is None or type(value) is MapSequence:
-            return to_host(value, self._backend)
-        if type(value) is list:
-            return [self._owned(item, taken, finish) for item in value]
-        if type(value) is ShapeTensor:
-            return finish(self._backend.write(to_host(value, self._backend)))
-        shared = id(value) in taken or (isinstance(value, np.ndarray) and not value.flags.writeable)
-        taken.add(id(value))
-        value = value.copy() if shared else value
-        return value if has_strings(value) else finish(value)
+        results = owned(results, taken, finish, self._backend)
+        return dict(zip(self._subgraph.outputs, results, strict=True))
 
     def plans(self, inputs: Mapping[str, Any], compiled: bool = False) -> Plans:
         """The plans that `run` would take."""

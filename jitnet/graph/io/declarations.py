@@ -1,55 +1,19 @@
-"""What a model's file says of itself: its inputs, outputs and metadata, as plain data."""
+"""Reads what a model's file says of itself: its inputs, outputs and metadata."""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal
 
 import onnx
 from onnx import checker, shape_inference
 
 from jitnet.graph.io.proto import nested_nodes, subgraphs
 from jitnet.graph.io.tensors import tensor_info
-from jitnet.graph.ir.graph import TensorInfo
+from jitnet.graph.ir.interface import Declaration, Declarations, ModelMetadata, Shape
 from jitnet.graph.ops.contrib.fused import MICROSOFT
 from jitnet.graph.ops.resolver import NEWEST_OPSETS
 
-Shape: TypeAlias = list[int | str | None]
-
 _FIRST_WITH_DEFAULTS = 4  # before this IR version, every initializer had to be listed as an input
-
-
-class Declaration(NamedTuple):
-    """An input or an output."""
-
-    info: TensorInfo
-    type: str | None
-    """In the notation of ONNX's schemas, such as "seq(tensor(float))"."""
-    shape: Shape
-    """With each axis's name as the file spells it."""
-
-
-class ModelMetadata(NamedTuple):
-    """The metadata fields of a model file."""
-
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
-class Declarations(NamedTuple):
-    """A model's interface."""
-
-    inputs: list[Declaration]
-    defaults: list[Declaration]
-    """The inputs that have an initializer."""
-    feedable: list[TensorInfo]
-    """Both kinds of input, in the file's order."""
-    outputs: list[Declaration]
-    metadata: ModelMetadata
 
 
 def declarations(model: onnx.ModelProto) -> Declarations:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,7 +16,6 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ModelError
 from jitnet.graph.io import file_formats
 from jitnet.graph.io.snapshots import ByteRange
-from jitnet.utils.atomic import is_blob
 
 SMALL = 1024
 """Tensors under this many bytes stay inline, so that shapes and axes need no data file."""
@@ -81,34 +81,14 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return (tensor for tensor in _all_tensors(model) if tensor.data_location == tensor.EXTERNAL)
 
 
-def candidates(model: Path, location: str) -> list[Path]:
-    """The paths that `location` may mean: beside `model`, or beside its symlink's target."""
-    folders = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
-    return [Path(os.path.normpath(Path(folder, location.replace("\0", "")))) for folder in folders]
-
-
-def locate(model: Path, location: str, name: str) -> Path:
-    """Resolves the data file of the tensor `name`, refusing one outside the model's folder."""
-    beside_link, beside_file = candidates(model, location)
-    follows = not os.path.lexists(beside_link) and os.path.lexists(beside_file)
-    named, home = beside_file if follows else beside_link, model.resolve().parent
-    folder, real = home if follows else model.parent.resolve(), Path(os.path.realpath(named))
-    # A Hugging Face cache links each file of a snapshot into one folder of blobs.
-    inside = real.is_relative_to(folder) or real.parent == home or is_blob(real, folder)
-    if os.path.isabs(location) or not named.is_relative_to(folder) or not inside:
-        raise ModelError(f"the external data of {name!r} leaves the model's folder: {location!r}")
-    if not os.path.isfile(real):
-        raise ModelError(
-            f"the external data of {name!r} is missing: there is no file {str(named)!r}"
-        )
-    return real
-
-
-def byte_range(path: Path, entries: Reference, name: str) -> ByteRange:
-    """The validated byte range of the tensor `name` in the data file at `path`."""
+def byte_range(
+    path: Path, entries: Reference, name: str, copy: BinaryIO | None = None
+) -> ByteRange:
+    """The validated byte range of the tensor `name` in the data file at `path`, or its `copy`."""
     try:
-        with path.open("rb") as file:
-            head, size = file.read(file_formats.HEAD), os.fstat(file.fileno()).st_size
+        with nullcontext(copy) if copy else path.open("rb") as file:
+            file.seek(0)
+            head, size = file.read(file_formats.HEAD), file.seek(0, os.SEEK_END)
         start = int(entries.offset or 0)
         stop = start + int(entries.length) if entries.length else size
     except (OSError, ValueError) as error:
@@ -120,7 +100,7 @@ def byte_range(path: Path, entries: Reference, name: str) -> ByteRange:
             f"the external data of {name!r} lies at bytes {start} to {stop}, "
             f"but {path.name!r} has {size}; is it truncated?"
         )
-    return ByteRange(path, start, min(stop - start, entries.needed))
+    return ByteRange(copy or path, start, min(stop - start, entries.needed))
 
 
 def is_needed(model: onnx.ModelProto | onnx.GraphProto, arrays: Iterable[Array]) -> bool:

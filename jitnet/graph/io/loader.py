@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -19,10 +20,12 @@ from google.protobuf.message import DecodeError
 
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import EmptyModelError, MissingModelError, ModelError, UnreadableModelError
-from jitnet.graph.io import external_data, file_formats, snapshots
+from jitnet.graph.io import external_data, file_formats, locations, snapshots
+from jitnet.graph.io.model_files import ModelFiles
 from jitnet.graph.io.snapshots import ByteRange, stamp
 
 _LARGE = 1 << 16  # bytes; anything smaller is left to protobuf
+_SLACK = 1 << 24  # bytes of a data file that may be padding
 _RAW_DATA_PATH = (7, 5, 9)  # field numbers: ModelProto.graph, GraphProto.initializer, raw_data
 _MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08]")  # the field ir_version, and then another
 _OPEN_ERRORS: dict[type[OSError], type[ModelError]] = {
@@ -67,13 +70,29 @@ class Weights:
         """Copies the external data of the model at `path`. Raises EOFError if a file changes."""
         names = {external_data.reference(x): x.name for x in external_data.external_tensors(model)}
         readers = {reference.location: name for reference, name in reversed(names.items())}
-        paths = {at: external_data.locate(path, at, name) for at, name in readers.items()}
+        paths = {at: locations.locate(path, at, name) for at, name in readers.items()}
         before = {file: stamp(file.stat()) for file in paths.values()}
         parts = [external_data.byte_range(paths[x.location], x, name) for x, name in names.items()]
         self._external = dict(zip(names, self._copies(parts), strict=True))
         self.data_files = list(before)
         if before != {file: stamp(file.stat()) for file in before}:
             raise EOFError
+
+    def read_copied(self, model: onnx.ModelProto, files: ModelFiles) -> None:
+        """Takes the external data from `files`. A file that is mostly unused is not copied."""
+        names = {external_data.reference(x): x.name for x in external_data.external_tensors(model)}
+        needed = Counter[str]()
+        for reference in names:
+            needed[reference.location] += reference.needed
+        copies = {at: files.copy_data(at, 2 * size + _SLACK) for at, size in needed.items()}
+        paths = {at: copy.path for at, copy in copies.items() if copy.path}
+        opened = {at: copy.open() for at, copy in copies.items()}
+        parts = [
+            external_data.byte_range(paths[x.location], x, name, opened[x.location])
+            for x, name in names.items()
+        ]
+        self._external = dict(zip(names, self._copies(parts), strict=True))
+        self.data_files = list(paths.values())
 
     def _copies(self, parts: list[ByteRange]) -> list[Array]:
         if not self._outline:
@@ -147,6 +166,17 @@ def read_file(
     return model, weights
 
 
+def read_copies(files: ModelFiles, edit: Edit | None) -> tuple[onnx.ModelProto, Weights]:
+    """Reads a model from the private copies of its files."""
+    weights, main = Weights(), files.main
+    model = _parse_marking(main.open(), main.size, str(main.path or "the buffer"), weights)
+    weights.read_marked()
+    if edit:
+        edit(model, weights)
+    weights.read_copied(model, files)
+    return model, weights
+
+
 def read_buffer(content: bytes) -> tuple[onnx.ModelProto, Weights]:
     weights = Weights()
     model = _parse_marking(io.BytesIO(content), len(content), "the buffer", weights)
@@ -168,8 +198,8 @@ def data_files(path: Path) -> set[Path]:
             model = _parse_marking(file, os.fstat(file.fileno()).st_size, str(path), Weights())
     except (FileNotFoundError, PermissionError, ModelError):
         return set()
-    locations = {external_data.reference(x).location for x in external_data.external_tensors(model)}
-    paths = (x for location in locations for x in external_data.candidates(path, location))
+    named = {external_data.reference(x).location for x in external_data.external_tensors(model)}
+    paths = (x for location in named for x in locations.candidates(path, location))
     return {Path(os.path.realpath(x)) for x in paths}
 
 

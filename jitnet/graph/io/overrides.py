@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
 
 from jitnet.backends.host import plain
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError, ModelError
-from jitnet.graph.io import external_data
-from jitnet.graph.io.loader import Weights
-from jitnet.graph.io.proto import nested_nodes, subgraphs
-from jitnet.graph.io.tensors import as_stored, code_of_dtype, dtype_of_code
+from jitnet.utils.lazy import LazyModule
+
+if TYPE_CHECKING:
+    import onnx
+
+    from jitnet.graph.io import external_data, proto
+    from jitnet.graph.io import tensors as stored
+    from jitnet.graph.io.loader import Weights
+else:
+    onnx = LazyModule("onnx")
+    external_data = LazyModule("jitnet.graph.io.external_data")
+    proto = LazyModule("jitnet.graph.io.proto")
+    stored = LazyModule("jitnet.graph.io.tensors")
 
 
 @dataclass
@@ -33,6 +42,12 @@ class Overrides:
     """The bytes of external data files, by location."""
     folder: str = ""
     """Where a model that is given as bytes has its external data."""
+
+    def only_sizes(self) -> Overrides | None:
+        """A copy, if it changes nothing but sizes."""
+        if self.initializers or self.external_initializers or self.files or self.folder:
+            return None
+        return Overrides(dict(self.sizes), dict(self.denoted_sizes))
 
     def apply(self, model: onnx.ModelProto, weights: Weights) -> None:
         for value in model.graph.input:
@@ -58,7 +73,11 @@ class Overrides:
             axis.dim_value = size
 
     def _replace_initializers(self, model: onnx.ModelProto, weights: Weights) -> None:
-        inner = (graph for node in nested_nodes(model.graph.node) for graph in subgraphs(node))
+        inner = (
+            graph
+            for node in proto.nested_nodes(model.graph.node)
+            for graph in proto.subgraphs(node)
+        )
         tensors = [tensor for graph in (model.graph, *inner) for tensor in graph.initializer]
         external = {x.name for x in tensors if x.data_location == x.EXTERNAL}
         if unknown := sorted(self.external_initializers.keys() - external):
@@ -67,13 +86,17 @@ class Overrides:
         for tensor in tensors:
             if (array := arrays.get(tensor.name)) is None:
                 continue
-            if (code_of_dtype(array.dtype), array.shape) != (tensor.data_type, tuple(tensor.dims)):
+            if (stored.code_of_dtype(array.dtype), array.shape) != (
+                tensor.data_type,
+                tuple(tensor.dims),
+            ):
+                dtype = stored.dtype_of_code(tensor.data_type)
                 raise ArgumentError(
-                    f"the initializer {tensor.name!r} is {dtype_of_code(tensor.data_type)} of "
+                    f"the initializer {tensor.name!r} is {dtype} of "
                     f"shape {tuple(tensor.dims)}, and cannot be replaced by {array.dtype} of "
                     f"shape {array.shape}"
                 )
-            weights.store(tensor, as_stored(plain(array)))
+            weights.store(tensor, stored.as_stored(plain(array)))
 
     def _read_from_memory(self, tensor: onnx.TensorProto, weights: Weights) -> None:
         entries = external_data.reference(tensor)

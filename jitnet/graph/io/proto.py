@@ -14,20 +14,22 @@ from google.protobuf.message import Error as ProtobufError
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError, ModelError
 from jitnet.graph.io import loader, ppljs
+from jitnet.graph.io.model_files import DATA_FILE, MODEL_FILE, ModelFiles
 from jitnet.graph.io.tensors import dense_array, grows_when_read, mapped_arrays
 from jitnet.graph.ir.subgraph import backward_slice
 from jitnet.utils.atomic import Sources
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
-MODEL_FILE = "the file that the model was loaded from"
-
 
 class ParsedModel:
     """A ModelProto with its weights. Each tensor maps to one array, however often it is read."""
 
     def __init__(
-        self, source: ModelSource, outline: bool = False, edit: loader.Edit | None = None
+        self,
+        source: ModelSource | ModelFiles,
+        outline: bool = False,
+        edit: loader.Edit | None = None,
     ) -> None:
         """With `outline`, only names, types and shapes are valid: large tensors may be zeros."""
         self.proto, self.weights, self.sources = _opened(source, outline, edit)
@@ -57,8 +59,10 @@ def is_layer_list(path: Path) -> bool:
 
 
 def _opened(
-    source: ModelSource, outline: bool, edit: loader.Edit | None
+    source: ModelSource | ModelFiles, outline: bool, edit: loader.Edit | None
 ) -> tuple[onnx.ModelProto, loader.Weights, Sources]:
+    if isinstance(source, ModelFiles):
+        return *loader.read_copies(source, edit), source.sources
     if not isinstance(source, str | os.PathLike):
         return *_edited(*_in_memory(source), edit), {}
     path = Path(os.fsdecode(source))
@@ -70,7 +74,7 @@ def _opened(
         roles = {blobs.resolve(): "the layer list's weights"} if blobs else {}
         return *_edited(*_in_memory(translated), edit), {real: "the model's layer list", **roles}
     model, weights = loader.read_file(path, outline, edit)
-    roles = dict.fromkeys(weights.data_files, "the model's external data")
+    roles = dict.fromkeys(weights.data_files, DATA_FILE)
     return model, weights, {real: MODEL_FILE, **roles}
 
 

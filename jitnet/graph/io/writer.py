@@ -22,7 +22,8 @@ from jitnet.compiler.ir.dtypes import Array
 from jitnet.errors import ArgumentError
 from jitnet.graph.io.external_data import bytes_of, reference, set_external
 from jitnet.graph.io.loader import data_files
-from jitnet.graph.io.proto import MODEL_FILE, is_layer_list
+from jitnet.graph.io.model_files import MODEL_FILE
+from jitnet.graph.io.proto import is_layer_list
 from jitnet.graph.io.snapshots import stamp
 from jitnet.utils.atomic import Sources, check_spares, destination, replacing
 

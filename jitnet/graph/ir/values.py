@@ -6,14 +6,14 @@ or a `MapSequence`. String tensors are numpy object arrays, and always stay on t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jitnet.backends.protocol import Backend
+from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import PART_TYPES, TYPE_NAMES, Array, DType
 
 STRING: DType = np.dtype(object)
@@ -81,3 +81,30 @@ def transfer(value: Any, source: Backend, target: Backend) -> Any:
     if type(value) is list:
         return [transfer(item, source, target) for item in value]
     return to_device(to_host(value, source), target)
+
+
+def flatten(value: Any, operands: list[Storage], sizes: list[int]) -> Hashable:
+    """Collect the operands and sizes in `value`, and return its cache key."""
+    if value is None:
+        return None
+    if type(value) is list:
+        return list, *[flatten(item, operands, sizes) for item in value]
+    if type(value) is ShapeTensor:
+        sizes += value.numbers
+        return ShapeTensor, value.dtype, value.shape
+    operands.append(value)
+    return len(value.shape), value.dtype
+
+
+def owned(value: Any, taken: set[int], finish: Callable[[Storage], Any], backend: Backend) -> Any:
+    """`value` for the caller, copied wherever it is an input, a constant or a repeat."""
+    if value is None or type(value) is MapSequence:
+        return to_host(value, backend)
+    if type(value) is list:
+        return [owned(item, taken, finish, backend) for item in value]
+    if type(value) is ShapeTensor:
+        return finish(backend.write(to_host(value, backend)))
+    shared = id(value) in taken or (isinstance(value, np.ndarray) and not value.flags.writeable)
+    taken.add(id(value))
+    value = value.copy() if shared else value
+    return value if has_strings(value) else finish(value)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from jitnet.graph.io.declarations import ModelMetadata
+from jitnet.graph.ir.interface import ModelMetadata
 from jitnet.ort.environment import (
     disable_telemetry_events,
     enable_telemetry_events,

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.errors import ArgumentError
-from jitnet.graph.io.declarations import TENSOR_TYPES
-from jitnet.graph.io.tensors import dtype_of_code
 from jitnet.ort.session import InferenceSession
 from jitnet.ort.signature import NodeArg
+from jitnet.utils.lazy import LazyModule
+
+if TYPE_CHECKING:
+    from jitnet.graph.io import declarations, tensors
+else:
+    declarations = LazyModule("jitnet.graph.io.declarations")
+    tensors = LazyModule("jitnet.graph.io.tensors")
 
 
 class TypeHelper:
@@ -28,13 +33,13 @@ class TypeHelper:
 
     @staticmethod
     def ort_type_to_onnx_type(ort_type: str) -> int:
-        if ort_type not in TENSOR_TYPES:
+        if ort_type not in declarations.TENSOR_TYPES:
             raise ArgumentError(f"{ort_type!r} is not the type of a tensor")
-        return TENSOR_TYPES[ort_type]
+        return declarations.TENSOR_TYPES[ort_type]
 
     @staticmethod
     def ort_type_to_numpy_type(ort_type: str) -> type:
-        return np.dtype(dtype_of_code(TypeHelper.ort_type_to_onnx_type(ort_type))).type
+        return np.dtype(tensors.dtype_of_code(TypeHelper.ort_type_to_onnx_type(ort_type))).type
 
     @staticmethod
     def ort_type_to_torch_type(ort_type: str) -> Any:
