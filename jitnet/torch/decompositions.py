@@ -31,10 +31,21 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = dict(_core_aten_decompositions_post_autograd())
     table |= get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
     table[aten.detach.default] = aten.alias.default  # the partitioner never recomputes a detach
+    for loss in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+        table[loss] = functools.partial(_nll_loss_in_float32, table[loss])
     table[aten.nll_loss_backward.default] = _nll_loss_backward
     table[aten._native_multi_head_attention.default] = _multi_head_attention
     table[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
     return {op: rule for op, rule in table.items() if op not in CONVERTERS and op not in _NEVER}
+
+
+def _nll_loss_in_float32(
+    decomposition: Callable[..., Any], x: Any, target: Any, weight: Any, *settings: int
+) -> tuple[Any, ...]:
+    """torch's decomposition rounds the sum before it divides, which overflows in float16."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    weight = None if weight is None else weight.to(wide)
+    return tuple(y.to(x.dtype) for y in decomposition(x.to(wide), target, weight, *settings))
 
 
 def _nll_loss_backward(
