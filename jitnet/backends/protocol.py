@@ -203,6 +203,9 @@ class Backend(Protocol):
     def schedule(self, kernel: Kernel) -> ScheduledKernel:
         """Chooses a schedule for `kernel`, and generates its source."""
 
+    def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
+        """A hint that `kernels` will soon be compiled, with many others."""
+
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         """Compiles `kernels` to object code."""
 

@@ -52,6 +52,9 @@ class ReferenceBackend(HostStorage):
         errors = tuple(part.message for part in walk(kernel.roots) if isinstance(part, Assert))
         return ScheduledKernel(kernel, "interpreted", describe(kernel), "", operands, errors)
 
+    def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
+        pass
+
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         return iter(())
 

@@ -54,6 +54,11 @@ def fetch(backend: Backend, kernels: Sequence[ScheduledKernel]) -> list[Code]:
     return [found.get(kernel.digest) or _NO_CODE for kernel in kernels]
 
 
+def warm_up(backend: Backend) -> None:
+    """Lets the compiler start while a large graph that has no saved plan is traced and lowered."""
+    backend.warm_up([x for x in backend.runtime_library if not _cached(backend, x.digest)])
+
+
 def shared(backend: Backend, digest: str, object_code: bytes) -> Code:
     """The one `Code` that all plans have for the kernel `digest`."""
     return _LOADED.lookup((backend, digest)) or _LOADED.put((backend, digest), Code(object_code))

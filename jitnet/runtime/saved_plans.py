@@ -7,7 +7,7 @@ from typing import Any
 from jitnet.backends.protocol import Backend
 from jitnet.compiler.ir.graph import Constant, ancestors
 from jitnet.compiler.ir.kernel import Graph
-from jitnet.runtime import disk_cache, plan_cache
+from jitnet.runtime import disk_cache, kernel_cache, plan_cache
 from jitnet.runtime.compiled_plan import PlanParts
 from jitnet.runtime.graph_digest import digest_of
 from jitnet.runtime.plan import Plan
@@ -24,6 +24,7 @@ def plan_for(graph: Graph, backend: Backend) -> Plan:
     name = plan_cache.read(key, "index")
     if name and (parts := plan_cache.PlanStore(backend).parts(name)):
         return _LoadedPlan(graph, backend, parts)
+    kernel_cache.warm_up(backend)
     return _SavingPlan(graph, backend, key)
 
 

@@ -4,11 +4,13 @@ import dataclasses
 import shutil
 import sys
 
+import numpy as np
+import onnx
 import pytest
-from devices import whole
+from devices import in_new_process, whole
 
 import jitnet as jn
-from jitnet.backends import compilation
+from jitnet.backends import compilation, compile_server
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cpu.targets import host
 from jitnet.backends.llvm import numba_frontend
@@ -31,6 +33,7 @@ def compiled_here(monkeypatch):
     """The sources that this process compiles itself, with two workers at hand."""
     monkeypatch.setattr(compilation, "cores", lambda: 2)
     monkeypatch.setattr(compilation, "_MAX_WORKERS", 2)
+    compile_server._stop_idle()
     sources, object_code = [], Toolchain.object_code
 
     def noted(self, source):
@@ -58,6 +61,44 @@ def test_the_work_of_workers_that_die_is_done_here(kernels, compiled_here, monke
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
     finished = [kernel.source for kernel, _ in TOOLCHAIN.compile(kernels)]
     assert sorted(finished) == sorted(compiled_here) == sorted(r.source for r in kernels)
+
+
+def test_a_server_takes_the_next_batch_and_then_ends(kernels, compiled_here, monkeypatch):
+    list(TOOLCHAIN.compile(kernels))
+    server = compile_server._IDLE[TOOLCHAIN]
+    monkeypatch.setattr(compile_server, "_IDLE_SECONDS", 0)
+    assert len(list(TOOLCHAIN.compile(kernels[:2]))) == 2
+    server._timer.join()
+    assert (compiled_here, server._process.returncode) == ([], 0)
+
+
+def test_a_batch_that_is_abandoned_does_not_answer_the_next(kernels, compiled_here):
+    next(abandoned := TOOLCHAIN.compile(kernels))
+    abandoned.close()
+    assert TOOLCHAIN not in compile_server._IDLE
+    for kernel, code in TOOLCHAIN.compile(kernels[:2]):
+        assert code == TOOLCHAIN.object_code(kernel.source)
+
+
+def test_a_large_model_starts_the_server_as_it_loads(tmp_path):
+    weights = onnx.numpy_helper.from_array(np.ones((256, 256), np.float32), "w")
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[1,256] x) => (float[1,256] y) '
+        "{ y = MatMul(x, w) }"
+    )
+    model.graph.initializer.append(weights)
+    onnx.save(model, path := str(tmp_path / "model.onnx"))
+    source = f"""
+        import sys, numpy as np, jitnet as jn
+        from jitnet.backends import compilation, compile_server
+
+        compilation.cores, compile_server._IDLE_SECONDS = lambda: 2, 600
+        y = jn.load({path!r}).run(dict(x=np.ones((1, 256), np.float32)))["y"]
+        print(y.min(), y.max(), "numba" in sys.modules)
+    """
+    assert (
+        in_new_process(source, JITNET_CACHE_DIR=tmp_path / "cache").strip() == "256.0 256.0 False"
+    )
 
 
 def test_lowered_integer_arithmetic_may_wrap():

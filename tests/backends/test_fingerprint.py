@@ -57,10 +57,7 @@ def test_a_zip_archive_without_sources_runs_ops_and_compiles_in_workers(tmp_path
         import jitnet as jn
         from jitnet.backends import compilation
 
-        def in_workers(self, kernels):
-            return compilation._in_workers(self, dict(enumerate(kernels)), 1)
-
-        compilation.Toolchain.compile = in_workers
+        compilation.cores, compilation._WORTH_A_SERVER = lambda: 2, 1
         print({archive!r} in jn.__file__, (jn.ones(3) * 2).tolist(), "numba" in sys.modules)
     """
     said = in_new_process(source, JITNET_CACHE_DIR=tmp_path / "cache")

@@ -47,6 +47,12 @@ def test_the_inference_path_of_a_transformer_layer_keeps_attention_whole(mask):
         assert "attention" in [kernel.schedule for kernel in jn.explain(ours, x, **masks)]
 
 
+def test_a_float16_loss_is_averaged_before_it_is_rounded():
+    scores, classes = randn(40_000, 8).half(), torch.randint(8, (40_000,), device=DEVICE)
+    expected = functional.cross_entropy(scores.float(), classes).half()
+    torch.testing.assert_close(compiled(functional.cross_entropy)(scores, classes), expected)
+
+
 def test_attention_has_the_strides_that_a_view_of_it_needs():
     def f(packed):
         q, k, v = packed.permute(2, 0, 3, 1, 4)

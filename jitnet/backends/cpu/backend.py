@@ -66,6 +66,9 @@ class CpuBackend(HostStorage):
     def describe(self, kernel: ScheduledKernel, size: SizeOf) -> KernelSpec:
         return scheduling.describe(kernel, size)
 
+    def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
+        self._toolchain.warm_up(kernels)
+
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         return self._toolchain.compile(kernels)
 

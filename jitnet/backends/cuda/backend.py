@@ -115,6 +115,9 @@ class CudaBackend:
     def describe(self, kernel: ScheduledKernel, size: SizeOf) -> KernelSpec:
         return scheduling.describe(kernel, size)
 
+    def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
+        self._toolchain.warm_up(kernels)
+
     def compile(
         self, kernels: Sequence[ScheduledKernel]
     ) -> Iterator[tuple[ScheduledKernel, bytes]]:

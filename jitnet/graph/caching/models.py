@@ -17,7 +17,7 @@ from jitnet.graph.caching.runs import ModelPlans, decode_info, encode_info
 from jitnet.graph.io.model_files import ModelFiles, NotCopied
 from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
 from jitnet.graph.ir.interface import Declaration, Declarations, ModelMetadata
-from jitnet.runtime import disk_cache, plan_cache
+from jitnet.runtime import disk_cache, kernel_cache, plan_cache
 from jitnet.runtime.devices import backend_of
 from jitnet.utils import locks
 from jitnet.utils.lazy import LazyModule
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 else:
     declarations = LazyModule("jitnet.graph.io.declarations")
     proto = LazyModule("jitnet.graph.io.proto")
+
+_LARGE_FILE = 1 << 16  # bytes; such a model has enough kernels to compile them in parallel
 
 
 class Manifest(NamedTuple):
@@ -44,7 +46,12 @@ class ModelCache:
     """One model's files, and its saved plans for each device. `of` makes one."""
 
     def __init__(
-        self, files: ModelFiles, precision: Any, size_hint: Any, overrides: Overrides | None
+        self,
+        files: ModelFiles,
+        backend: Backend,
+        precision: Any,
+        size_hint: Any,
+        overrides: Overrides | None,
     ) -> None:
         self.precision, self.size_hint, self._overrides = precision, size_hint, overrides
         self.starts_symbolic: Callable[[TensorInfo], bool] | None = None
@@ -58,6 +65,8 @@ class ModelCache:
         self._name = plan_cache.key_of(files.main.digest, [sorted(x.items()) for x in sizes])
         self.manifest = _decoded(plan_cache.read(self._name, "model"))
         if self.manifest is None:
+            if files.main.size >= _LARGE_FILE:
+                kernel_cache.warm_up(backend)
             self._parsed = self._parse(files)  # which finds the data files
         for location in self.manifest.data if self.manifest else ():
             files.copy_data(location)
@@ -86,7 +95,7 @@ class ModelCache:
             return None
         try:
             files = ModelFiles(source, disk_cache.most_bytes() // 2)
-            return cls(files, precision, size_hint, overrides)
+            return cls(files, backend_of(device), precision, size_hint, overrides)
         except NotCopied:
             return None
 

@@ -47,6 +47,19 @@ def test_each_exporters_form_gives_onnxruntimes_logits_for_a_batch(form):
     check_logits(decoder, decoders.expected_logits(model, IDS[:, :40]), [5, 1, 1, 7, 1, 25])
 
 
+def test_a_decoder_rounds_activations_where_the_file_allows_it_as_a_model_does():
+    model, op = decoders.decoder("genai", layers=1), decoders.Builder("float32")
+    op.constants += model.graph.initializer
+    codes = op.random.integers(0, 256, (decoders.WORDS, 1, 16), np.uint8)
+    sizes = {"K": decoders.WIDTH, "N": decoders.WORDS, "block_size": 32, "accuracy_level": 4}
+    operands = model.graph.node[-1].input[0], codes, np.ones(decoders.WORDS)
+    op("MatMulNBits", *operands, outputs=["logits"], domain="com.microsoft", **sizes)
+    model.graph.node[-1].CopyFrom(op.nodes[0])
+    model.graph.initializer.extend(op.constants[-2:])
+    expected = decoders.expected_logits(model, IDS[:1, :4])
+    check_logits(jn.Decoder(model, 16), expected, [3, 1], 1e-3)
+
+
 def test_a_merged_file_takes_its_branch_with_a_past():
     """optimum puts the graphs with and without a past into one If."""
     model, merged = decoders.decoder("optimum"), decoders.decoder("optimum")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import types
 from typing import Any
 
 from llvmlite import ir
 
 from jitnet.backends.cpu.llvm import int_dot, lookup, quantize, runner, softmax, transpose  # noqa: F401
+from jitnet.backends.cpu.llvm.ranges import with_counting_range
 from jitnet.backends.cpu.runtime import opcodes
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.llvm import numba_frontend, tiles
@@ -30,8 +30,9 @@ def _kernel_module(source: str, target: Target) -> Any:
 
     A parameter annotated "bound n" is word `n` of the task's bounds. Scratch follows the bounds.
     """
-    kernel = numba_frontend.evaluate(source)["kernel"]
-    annotations = numba_frontend.annotations_of(kernel)
+    scope = numba_frontend.evaluate(source)
+    annotations = numba_frontend.annotations_of(scope["kernel"])
+    kernel = with_counting_range(scope["kernel"], scope)
     kinds = list(map(numba_frontend.parameter_type, annotations))
     module, lowered = numba_frontend.lower(kernel, kinds, target.triple, target.missing)
     builder = _entry(module, "kernel", 2)
@@ -54,7 +55,7 @@ def _runner_modules(triple: str) -> list[Any]:
     """Lowers each function of the runner to a C function, which later ones call by name."""
     modules, scope = [], dict(vars(runner))
     for name in _RUNNER_FUNCTIONS:
-        function = types.FunctionType(getattr(runner, name).__code__, scope)
+        function = with_counting_range(getattr(runner, name), scope)
         arity = function.__code__.co_argcount
         module, lowered = numba_frontend.lower(function, [TileType("i64")] * arity, triple)
         builder = _entry(module, f"jitnet_{name}", arity)
