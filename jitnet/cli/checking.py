@@ -1,4 +1,4 @@
-"""`jitnet run --check`: compare a run with the reference device, and find the first mismatch."""
+"""`jitnet run --check`: compare a run with the oracle, and find the first mismatch."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ class Verdict(NamedTuple):
     def __str__(self) -> str:
         figures = f"error {self.error:.1e}, tolerance {self.tolerance:.1e}"
         if self.first is None:
-            return f"The outputs agree with the reference device ({figures})."
+            return f"The outputs agree with the reference ({figures})."
         fused = " It agrees when every tensor is stored, so the cause lies in a fused kernel."
         return (
-            f"The outputs differ from the reference device's ({figures}).\n"
+            f"The outputs differ from the reference ({figures}).\n"
             f"The first tensor that differs is {self.first['tensor']!r}, by "
             f"{self.first['error']:.1e}, from {self.first['node'] or 'no node'}."
             f"{fused * self.first['only_fused']}"
@@ -47,7 +47,7 @@ def check(
     model: Model, feeds: Mapping[str, Any], results: Mapping[str, Any], options: argparse.Namespace
 ) -> Verdict:
     """Check the `results` of the model's first run, which must have followed `seed(SEED)`."""
-    reference, tolerance = load(options.model, "reference"), _tolerance(model, options)
+    reference, tolerance = load(options.model, "oracle"), _tolerance(model, options)
     errors = _errors(results, _seeded(reference, feeds, list(results)))
     if (largest := max(errors.values(), default=0.0)) <= tolerance:
         return Verdict(True, tolerance, largest)

@@ -80,7 +80,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--output": {"type": Path, "metavar": "OUT.npz", "help": "where to save the outputs"},
     "--check": {
         "action": "store_true",
-        "help": "compare with the reference device, and name the first tensor that differs",
+        "help": "compare with an unoptimized run in numpy, and name the first tensor that differs",
     },
     "--tolerance": {
         "type": _positive(float),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from jitnet.backends.cpu import targets as processors
@@ -15,15 +16,20 @@ from jitnet.errors import DeviceError
 from jitnet.utils.lazy import LazyModule
 
 if TYPE_CHECKING:
-    from jitnet.backends import reference
+    from jitnet.backends import oracle, reference
     from jitnet.backends.cuda import backend as cuda
     from jitnet.backends.cuda.runtime import driver
 else:
     reference = LazyModule("jitnet.backends.reference")
+    oracle = LazyModule("jitnet.backends.oracle")
     cuda = LazyModule("jitnet.backends.cuda.backend")
     driver = LazyModule("jitnet.backends.cuda.runtime.driver")
 
 _BACKENDS: dict[str, Backend] = {"cpu": CpuBackend()}
+_INTERPRETERS: dict[str, Callable[[], Backend]] = {
+    "reference": lambda: reference.ReferenceBackend(),
+    "oracle": lambda: oracle.OracleBackend(),
+}
 _REQUIRED = ["target", *(name for name in vars(Backend) if not name.startswith("_"))]
 Name = TypeVar("Name", str, str | None)
 _OPENING = threading.Lock()
@@ -40,8 +46,8 @@ def canonical_device(device: Name) -> Name | str:
 
 
 def devices() -> list[str]:
-    """The names of the devices that can be used."""
-    names = dict.fromkeys(["cpu", "reference", *_BACKENDS])
+    """The names of the devices that can be used. The oracle is only for checks."""
+    names = dict.fromkeys(["cpu", "reference", *(name for name in _BACKENDS if name != "oracle")])
     with contextlib.suppress(DeviceError):
         names |= dict.fromkeys(map(gpu_name, range(driver.count())))
     return list(names)
@@ -52,8 +58,8 @@ def backend_of(device: str) -> Backend:
     try:
         return _BACKENDS[device]
     except (KeyError, TypeError):
-        if isinstance(device, str) and device == "reference":
-            return _BACKENDS.setdefault(device, reference.ReferenceBackend())
+        if isinstance(device, str) and device in _INTERPRETERS:
+            return _BACKENDS.setdefault(device, _INTERPRETERS[device]())
         gpu = isinstance(device, str) and re.fullmatch(r"cuda(?::(0|[1-9]\d*))?", device)
     if not gpu or (ordinal := int(gpu[1] or 0)) >= driver.count():
         raise DeviceError(f"no device {device!r}; there are {', '.join(devices())}")
@@ -65,7 +71,7 @@ def backend_of(device: str) -> Backend:
 
 def register_backend(name: str, backend: Backend) -> None:
     """Makes `backend` the device `name`. Provisional: the protocol may change between releases."""
-    if name in _BACKENDS or name == "reference":
+    if name in _BACKENDS or name in _INTERPRETERS:
         raise DeviceError(f"there is already a device named {name!r}")
     if lacking := [member for member in _REQUIRED if not hasattr(backend, member)]:
         raise DeviceError(f"the backend for {name!r} lacks {', '.join(lacking)}")

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from jitnet.backends.protocol import Backend, PackedConstant, ScheduledKernel, Storage
 from jitnet.compiler import constants
 from jitnet.compiler.ir.dtypes import Array, short_name
-from jitnet.compiler.ir.kernel import Graph, Kernel, Launch, launches
+from jitnet.compiler.ir.kernel import Graph, Kernel, Launch, Steps, launches
 from jitnet.compiler.ir.printer import show
 from jitnet.compiler.pipeline import lower
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
@@ -27,9 +27,9 @@ _MAX_NAMES = 6
 class Plan:
     """A graph's scheduled kernels and buffers. Nothing is compiled until it is first bound."""
 
-    def __init__(self, graph: Graph, backend: Backend) -> None:
+    def __init__(self, graph: Graph, backend: Backend, steps: Steps | None = None) -> None:
         self.graph, self.backend = graph, backend
-        self.steps = lower(graph, backend.cost_model)
+        self.steps = steps or lower(graph, backend.cost_model)
         scheduled: dict[Kernel, ScheduledKernel] = {}
         self.launches = list(launches(self.steps))
         for launch in self.launches:

@@ -8,7 +8,7 @@ miss takes the first plan whose layouts and shape guards fit.
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,6 @@ import torch
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Node
-from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.autograd.tape import recording
 from jitnet.eager.autograd.vjp import storage_of
@@ -28,7 +27,7 @@ from jitnet.lang.tracing import tracing
 from jitnet.lang.values import node_of
 from jitnet.runtime.devices import backend_of
 from jitnet.runtime.plan import Executable, Plan
-from jitnet.runtime.saved_plans import plan_for
+from jitnet.runtime.planning import plan_for
 from jitnet.runtime.stats import COUNTERS
 from jitnet.torch import explain, layouts, lowering, sizes
 from jitnet.torch.dtypes import from_torch
@@ -175,8 +174,8 @@ class Region:
                 )
             captured = trace.captured_inputs()
             inputs = [*captured, *buffers, *[seed.buffer] * self._is_random]
-            graph = replace(graph_of(inputs, stored, trace.guards), is_inference=self._is_inference)
-            plan = plan_for(graph, backend_of(trace.device))
+            backend = backend_of(trace.device)
+            plan = plan_for(inputs, stored, trace.guards, backend, is_inference=self._is_inference)
         conditions = list(trace.guards.conditions)
         frozen: Any = [(args[n], _version(args[n])) for n in self._frozen]
         return _Traced(signature, conditions, plan, list(captured.values()), results, frozen)

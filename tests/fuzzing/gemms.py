@@ -34,7 +34,7 @@ def check_recurrence(random, device, report):
 
 
 def check_filter(random, device, report):
-    """A 3 x 3 filter of whole numbers, and both of its gradients, equal those of `reference`."""
+    """A 3 x 3 filter of whole numbers, and both of its gradients, equal the oracle's."""
     pick, numbers = random.choice, np.random.default_rng(random.randrange(1000))
     groups, channels, filters = pick([1, 1, 2]), pick(SIZES[:9]), pick(SIZES[:9])
     settings = {"padding": (pick([0, 1, 1, 2]), pick([0, 1])), "groups": groups}
@@ -64,7 +64,7 @@ def check_filter(random, device, report):
         both = jn.jit(lambda x, w: [filtered(x, w), *jn.grad(loss)([x, w])])
         return lambda x: both(jn.tensor(x, device=device), jn.tensor(w, device=device))
 
-    actual, expected = on(device), on("reference")
+    actual, expected = on(device), on("oracle")
     for x in (numbers.integers(-2, 3, shape).astype("float32") for shape in shapes):
         for found, wanted in zip(actual(x), expected(x), strict=True):
             np.testing.assert_array_equal(found.numpy(), wanted.numpy(), strict=True)

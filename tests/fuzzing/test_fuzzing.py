@@ -20,6 +20,8 @@ QUICK = [
     ("graph", "cpu", range(20, 22)),
     ("tiles", "cpu", range(3)),
     ("nest", "reference", range(20)),
+    ("layers", "cpu", range(2)),
+    ("index", "oracle", range(10)),
     ("transform", "reference", range(4)),
     ("writes", "reference", range(6)),
     ("writes", "cpu", [1058]),  # an update that is split off a row's reduction

@@ -19,7 +19,18 @@ from jitnet.compiler.ir.dtypes import as_dtype
 from jitnet.compiler.options import OPTIONS
 from jitnet.testing import check_gradients
 
-from . import attention, gemms, graphs, guards, mutations, nests, quantized, transforms, writes
+from . import (
+    attention,
+    gemms,
+    graphs,
+    guards,
+    layers,
+    mutations,
+    nests,
+    quantized,
+    transforms,
+    writes,
+)
 
 TILE_SIZES = (1, 3, 24, 40, 72, 136, 256, 264)
 TILE_SIZES += tuple(n + k for n in (8, 32, 64, 128) for k in (-1, 0, 0, 1))
@@ -53,7 +64,7 @@ def check_tiled_program(random, device, report):
 
 
 def check_graph(random, device, report):
-    """Fused, unfused and `reference` runs of an ONNX graph equal onnxruntime's."""
+    """Fused, unfused and oracle runs of an ONNX graph equal onnxruntime's."""
     dtype, precision, largest, tolerance = random.choice(FORMATS)
     sizes = random.choice([programs.SIZES, programs.SIZES[:8], TILE_SIZES])
     results = graphs.GraphAuthor(random, sizes=sizes, largest=largest).graph(random.randint(2, 8))
@@ -63,7 +74,7 @@ def check_graph(random, device, report):
     ways = {
         "fused": jn.load(proto, device, precision=precision),
         "unfused": jn.load(proto, device, precision=precision, optimize=False),
-        "reference": jn.load(proto, "reference", precision=precision),
+        "oracle": jn.load(proto, "oracle"),
     }
     for way, model in ways.items():
         for call, feeds in enumerate(calls):
@@ -111,10 +122,10 @@ def wild(array):
 
 
 def check_graph_gradients(results, model, calls, tolerance):
-    """Gradients equal those of `reference` in float64, and those equal finite differences."""
+    """Gradients equal the oracle's in float64, and those equal finite differences."""
     proto, operands = graphs.model_of(results, np.dtype("float64"))
     floats = [name for name, term in operands.items() if term.dtype == graphs.FLOAT]
-    wide = jn.load(proto, "reference")
+    wide = jn.load(proto, "oracle")
     if not floats or not any(term.dtype == graphs.FLOAT for term in results):
         return
     for call, feeds in enumerate(calls[:2]):
@@ -128,7 +139,7 @@ def check_graph_gradients(results, model, calls, tolerance):
     if all(term.arrays[0].size < SMALL_ENOUGH_FOR_SLOPES for term in programs.ancestry(results)):
         numbers = np.random.default_rng(0)
         point = {name: abs(numbers.normal(size=calls[0][name].shape)) for name in floats}
-        tensors = {name: jn.tensor(x, device="reference") for name, x in (calls[0] | point).items()}
+        tensors = {name: jn.tensor(x, device="oracle") for name, x in (calls[0] | point).items()}
         check_gradients(wide, tensors, atol=1e-5)
 
 
@@ -156,6 +167,7 @@ KINDS = {
     "quantized": quantized.check_quantized,
     "recurrence": gemms.check_recurrence,
     "filter": gemms.check_filter,
+    "layers": layers.check_layers,
     "graph": check_graph,
     "attention": attention.check_attention,
     "nest": nests.check_nest,
@@ -171,7 +183,7 @@ KINDS = {
 }
 PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
 PROGRAMS += ["integers", "quantized", "recurrence", "filter", *["nest"] * 4, *["transform"] * 2]
-PROGRAMS += ["writes"] * 2
+PROGRAMS += ["writes", "layers"] * 2
 FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 
@@ -227,7 +239,7 @@ def circumstances(seed, device):
     with OPTIONS.override(**options), contextlib.ExitStack() as stack:
         stack.callback(jn.set_threads, threads)
         jn.set_threads(pick([1, 1, 3]))
-        if guard and device != "reference":
+        if guard and device not in ("reference", "oracle"):
             device = stack.enter_context(guards.guarded(device, at_end=guard == "end"))
         yield device
 

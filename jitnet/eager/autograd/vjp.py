@@ -11,14 +11,13 @@ from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.autodiff.reverse import dependents, gradients
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Input, Node
-from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.autograd.tape import recording
 from jitnet.eager.guards.observation import Observation, resolved
 from jitnet.eager.guards.observer import observing
 from jitnet.lang.tracing import Trace, tracing
 from jitnet.runtime.plan import Executable
-from jitnet.runtime.saved_plans import plan_for
+from jitnet.runtime.planning import plan_for
 from jitnet.utils.lru import LRUCache
 
 _MOST_PLANS = 32
@@ -54,7 +53,7 @@ class Backward:
         self._guards = trace.guards
         self._watches: list[tuple[Callable[[], Any], Any]] = list(trace.watches.values())
         self._pullbacks: dict[tuple[int, ...], Pullback] = {}
-        self.plan = plan_for(graph_of(self._inputs, self._outputs, trace.guards), forward.backend)
+        self.plan = plan_for(self._inputs, self._outputs, trace.guards, forward.backend)
         self.needed = set(self.plan.data.used_inputs)
         """The inputs that it reads."""
 

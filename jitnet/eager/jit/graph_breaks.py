@@ -9,7 +9,6 @@ later one recomputes the elementwise work in between. Only the last plan has eff
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jitnet.backends.protocol import Backend, Storage
@@ -29,7 +28,6 @@ from jitnet.compiler.ir.graph import (
     clone_node,
     source_of,
 )
-from jitnet.compiler.pipeline import graph_of
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, ShapeGuards
@@ -37,7 +35,7 @@ from jitnet.eager.base import TensorBase
 from jitnet.lang.tracing import ACTIVE, HostCall, trace_error
 from jitnet.lang.values import Value, node_of
 from jitnet.runtime.plan import Executable, Plan
-from jitnet.runtime.saved_plans import plan_for
+from jitnet.runtime.planning import plan_for
 
 OnArrays = Callable[[list[Array]], Sequence[Array]]
 
@@ -125,11 +123,10 @@ def split_at_callbacks(
         results = (n for n in expensive_ancestors(rest) if isinstance(n, GetResult | ScanOutput))
         available = {*expensive_ancestors(sent), *(n for n in results if n.sources[0] in before)}
         handed = placeholders(available, rest)
-        plan = plan_for(graph_of(inputs, [*sent, *handed], guards), backend)
+        plan = plan_for(inputs, [*sent, *handed], guards, backend)
         callbacks.append(Callback(plan, call.function, len(sent)))
         inputs, rest = [*inputs, *call.received, *handed.values()], substituted(handed, rest)
-    graph = replace(graph_of(inputs, rest, guards), donations=donations)
-    return callbacks, plan_for(graph, backend)
+    return callbacks, plan_for(inputs, rest, guards, backend, donations=donations)
 
 
 class WithCallbacks(Executable):

@@ -5,7 +5,7 @@ import pytest
 from devices import normal
 
 import jitnet as jn
-from jitnet.runtime import plan, saved_plans
+from jitnet.runtime import plan, planning
 
 X = normal(4, 8)
 
@@ -15,7 +15,7 @@ def lowered(tmp_path, monkeypatch):
     """The graphs that have been lowered, with an empty cache in which every graph is large."""
     graphs, usual = [], plan.lower
     monkeypatch.setenv("JITNET_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(saved_plans, "_LEAST_NODES", 1)
+    monkeypatch.setattr(planning, "_LEAST_NODES", 1)
     monkeypatch.setattr(plan, "lower", lambda *args: graphs.append(args[0]) or usual(*args))
     return graphs
 

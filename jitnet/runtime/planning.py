@@ -1,12 +1,17 @@
-"""Skips lowering for a large graph that another process has lowered, by the graph's digest."""
+"""Makes the plan of a trace. A large graph that any process has lowered is not lowered again."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from jitnet.backends.oracle import OracleBackend, as_one_launch
 from jitnet.backends.protocol import Backend
-from jitnet.compiler.ir.graph import Constant, ancestors
+from jitnet.compiler.ir.graph import Constant, Node, ancestors
 from jitnet.compiler.ir.kernel import Graph
+from jitnet.compiler.pipeline import graph_of
+from jitnet.compiler.symbolic.shape_env import ShapeGuards
 from jitnet.runtime import disk_cache, kernel_cache, plan_cache
 from jitnet.runtime.compiled_plan import PlanParts
 from jitnet.runtime.graph_digest import digest_of
@@ -17,8 +22,18 @@ _LEAST_NODES = 64  # a smaller graph is lowered about as fast as it is saved
 _MOST_CONSTANT_BYTES = 1 << 22  # larger ones are the user's data, and often differ between runs
 
 
-def plan_for(graph: Graph, backend: Backend) -> Plan:
-    """The plan of `graph`, from the plan cache if it is there."""
+def plan_for(
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    guards: ShapeGuards,
+    backend: Backend,
+    **fields: Any,
+) -> Plan:
+    """The plan from `inputs` to `outputs`. `fields` are those of its `Graph`."""
+    if isinstance(backend, OracleBackend):
+        graph, launch = as_one_launch(inputs, outputs)
+        return Plan(graph, backend, [launch])
+    graph = replace(graph_of(inputs, outputs, guards), **fields)
     if (key := _key(graph, backend)) is None:
         return Plan(graph, backend)
     name = plan_cache.read(key, "index")
