@@ -22,8 +22,8 @@ HEADER = f"""\
 # Operators
 
 The node types that `jn.load` takes, as of onnx {RELEASE}. This page is written by
-`python -m tests.conformance.operators`. [Conformance](conformance.md) says how they are tested,
-and what they do where the standard leaves a choice.
+`python -m tests.conformance.operators`. [Reliability](reliability.md#conformance) says how they are
+tested, and [Running models](models.md#notes-on-nodes) has notes on some of them.
 
 - **opsets** are the first at which the node is supported, and those that changed it. All between
   and after are supported too. An asterisk marks a node that runs by its body in the standard.
