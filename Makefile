@@ -24,7 +24,8 @@ conformance: .venv-test/ready
 	$(if $(OPTIONS),,.venv-test/bin/python -m tests.conformance.operators --check)
 
 torch: .venv-torchtest/ready
-	$(TORCH_TESTS) $(PARALLEL) tests/test_torch.py $(addprefix tests/torch_backend/,test_backend.py installed.py)
+	$(TORCH_TESTS) $(PARALLEL) tests/test_torch.py $(addprefix tests/torch_backend/,test_backend.py installed.py) \
+		tests/test_documentation.py::test_a_page_runs_with_torch
 
 torch-full: torch
 	$(TORCH_TESTS) $(PARALLEL) $(addprefix tests/torch_backend/,models.py distributed.py)
