@@ -46,6 +46,8 @@ class Options:
     """The K up to which both operands of a CPU tile stay in cache."""
     min_unstored_operand: int = 1 << 17
     """The elements from which a GEMM's B is computed as it is packed, and not stored first."""
+    min_rounded_result: int = 1 << 16
+    """The elements from which a value is stored after it is rounded to 16 bits, and not before."""
     min_encoded: int = 64
     """The elements from which a constant that decodes smaller ones is not folded."""
     min_encoded_operand: int = 1 << 14
@@ -65,6 +67,12 @@ class Options:
 
     min_chunked_scan: int = 512
     """The steps from which a GPU runs a scan, or a fold like an argmin, in parallel chunks."""
+    min_row_scan: int = 64
+    """The steps from which several threads share each row of an associative scan."""
+    max_row_scan: int = 1 << 13
+    """The steps up to which they do so without chunks, however few the rows."""
+    min_shared_transpose: int = 1 << 16
+    """The elements from which a GPU transposes through shared memory."""
     min_parallel_updates: int = 1 << 14
     """The terms from which a GPU shares out a scatter or a ragged reduction, in more kernels."""
     ragged_chunk: int = 128

@@ -31,8 +31,9 @@ from jitnet.compiler.passes.launch_cse import merge_duplicate_launches
 from jitnet.compiler.passes.launch_order import hoist_output_kernels
 from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
 from jitnet.compiler.passes.layout.driver import assign_layouts
+from jitnet.compiler.passes.layout.implicit_gemm import pack_channels
 from jitnet.compiler.passes.layout.integer_gemm import use_integer_gemm
-from jitnet.compiler.passes.layout.phases import split_phases
+from jitnet.compiler.passes.layout.phases import split_phases, stage_phases
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
 from jitnet.compiler.passes.parallel.balance import balance_ragged_reductions
@@ -82,11 +83,13 @@ FUSION_RULES = (
 """From the outputs backwards, the first of these that applies places each `Compute` node."""
 
 LAYOUT_REWRITES = (
+    stage_phases,
     split_phases,
     loop_order.split_divided_loops,
     summarize_masks,
     use_integer_gemm,
     winograd,
+    pack_channels,
     packing.pack_a,
     packing.pack_b,
     packing.pack_gathered,

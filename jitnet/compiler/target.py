@@ -85,6 +85,12 @@ class CostModel(Protocol):
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
         """The packed copy of `operand` that is worth making first, if any."""
 
+    def operand_vector(
+        self, kernel: Kernel, gemm: Contraction, operand: Operand
+    ) -> tuple[DType, int] | None:
+        """For a convolution's input: the type and the lanes of the vectors along K into which it
+        is worth packing first, if any."""
+
     def split_length(
         self, kernel: Kernel, reduction: Reduce, gemm: Contraction | None, stride: int
     ) -> int | None:

@@ -11,10 +11,12 @@ from jitnet.kernels import reductions
 from jitnet.kernels.movement import reshape
 from jitnet.kernels.reductions import amax, mean
 from jitnet.kernels.subgradients import absolute_power, clamp, root
-from jitnet.kernels.utils.axes import as_shape, ndrange
+from jitnet.kernels.utils.axes import as_shape, ndrange, replaced
 from jitnet.kernels.utils.precision import float_type, widened
 from jitnet.kernels.utils.windows import spatial_shape
 from jitnet.lang import Scalar, Value
+
+_LONG, _PARTS = 1 << 15, 16
 
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
@@ -25,11 +27,25 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     exactly zero deviation.
     """
     x, axes = widened(x), tuple(axes)
-    estimate = jl.stop_gradient(mean(x, axes, keepdims=True))
+    estimate = jl.stop_gradient(mean(_sample(x, axes), axes, keepdims=True))
     rest = x - estimate
     error = mean(rest, axes, keepdims=True)
     variance = clamp(mean(rest * rest, axes, keepdims=True) - error * error, 0)
     return rest - error, estimate + error, variance
+
+
+def _sample(x: Value, axes: Sequence[int]) -> Value:
+    """A sixteenth of a long reduction, which saves nearly a pass over it.
+
+    The mean of that part lies within four standard deviations of the whole's, whatever the data,
+    so the variance around it loses at most four bits.
+    """
+    length = reductions.count(x, axes)
+    is_long = isinstance(length, int) and length >= _LONG
+    if not (is_long and (cut := [k for k in axes if x.shape[k] >= _PARTS])):
+        return x
+    shape = replaced(x.shape, cut[0] % x.ndim, -(-x.shape[cut[0]] // _PARTS))
+    return jl.compute(shape, lambda *index: x[index])
 
 
 @jl.define

@@ -16,6 +16,8 @@ from jitnet.kernels.utils.axes import Axes, ndrange, normalize_axes, replaced
 from jitnet.kernels.utils.precision import element, float_type, widened
 from jitnet.lang import Scalar, Value
 
+_LONG_AXIS = 1 << 10
+
 
 def reduce(
     reduction: Callable[[Iterator[Scalar]], Scalar], x: Value, axis: Axes, keepdims: bool = False
@@ -98,16 +100,40 @@ def count_nonzero(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Val
     return sum(jl.cast(x, bool), axis, keepdims=keepdims)
 
 
+def _position(sign: int, x: Value, axis: Axes, keepdims: bool) -> Value:
+    """The index of the first maximum of `sign * x`, or of the first NaN.
+
+    `jl.argmax` reads its terms twice. A long axis of floats is read once, for the maximum of 64-bit
+    keys: an integer that is ordered as the element is, and then its index, counted from the end.
+    """
+    length, axes = count(x, axis), sorted(normalize_axes(axis, x.ndim))
+    is_long = isinstance(length, int) and _LONG_AXIS <= length < 2**32
+    if not (is_long and jl.is_float(x.dtype) and x.dtype.itemsize <= 4):
+        return reduce(jl.argmax if sign > 0 else jl.argmin, x, axis, keepdims)
+    wide = jl.stop_gradient(widened(x))
+
+    def key(*index: Scalar) -> Scalar:
+        size = jl.bitcast(abs(wide[index]), "int32")
+        rank = jl.where(wide[index] * sign < 0, -size, size)
+        flat = builtins.sum(index[k] * count(x, axes[n:]) for n, k in enumerate(axes, 1))
+        high = jl.cast(jl.where(jl.isnan(wide[index]), 2**31 - 1, rank), "int64") << 32
+        return high | length - 1 - flat
+
+    best = amax(jl.compute(x.shape, key), axis, keepdims=keepdims)
+    # The clamp changes nothing, but shows the compiler that the position is in range.
+    return jl.clip(length - 1 - (best & 2**32 - 1), 0, length - 1)
+
+
 @jl.define
 def argmax(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The index of the first maximum along `axis`; over several axes, its flat index."""
-    return reduce(jl.argmax, x, axis, keepdims)
+    return _position(1, x, axis, keepdims)
 
 
 @jl.define
 def argmin(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The index of the first minimum along `axis`; over several axes, its flat index."""
-    return reduce(jl.argmin, x, axis, keepdims)
+    return _position(-1, x, axis, keepdims)
 
 
 @jl.define

@@ -15,7 +15,7 @@ enum { THREADS = 1024, STACK = 1 << 18, BASE = 1024, COPIES = 256 };
 enum {
     WARP_BARRIER, INIT_MBAR, ARRIVE, EXPECT, AWAIT, REPLACE, PUBLISH, TMA, SM_ID, CLAIM, FREE,
     THREAD, BLOCK, BARRIER, SHUFFLE, BALLOT, READ, WRITE, FETCH_ADD, COPY, COMMIT, WAIT, LDMATRIX,
-    ROUND, EXP2, MMA, WGMMA, KEEP
+    ROUND, EXP2, LOG2, MMA, WGMMA, KEEP
 };
 
 typedef struct { uint32_t target, group, size; const char *source; } Copy;
@@ -252,6 +252,7 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
     case LDMATRIX: ldmatrix(number & ~1, number & 1, out); break;
     case ROUND: *out = to_tf32(*in); break;
     case EXP2: *out = 0, add(out, exp2f(element(*in, 0, 0))); break;
+    case LOG2: *out = 0, add(out, log2f(element(*in, 0, 0))); break;
     case MMA: mma(number, out); break;
     case WGMMA: wgmma(number, outputs, inputs - kept, in + kept, out); break;
     }

@@ -136,15 +136,15 @@ class MemoryEmitter(ExprEmitter):
         address, text = self._address(store.target, offset, TRUE, lanes), self.value(value)
         if store.combine is not None:
             text = combine_text(store.combine, f"load({address}{extent})", text, value.dtype)
+        verb = self._access("store", store.target, offset, lanes)
         if rows > 1:  # each row of the tile has its own mask
             parts = self.value(store.mask), f"at({address})", text
             mask, pointer, tile = (self._name(part) for part in parts)
             for row in range(rows):
                 with function.block(f"if extract_row({mask}, {row})"):
                     own = f"extract_row({pointer}, {row}), 0, extract_row({tile}, {row})"
-                    function.line(f"store({own}{extent})")
+                    function.line(f"{verb}({own}{extent})")
             return
-        verb = self._access("store", store.target, offset, lanes)
         function.line(f"{verb}({address}, {text}{extent})")
 
 

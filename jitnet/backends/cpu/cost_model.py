@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from jitnet.backends.cpu.codegen import int_dot
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
-from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.contraction import Contraction, scrambles_b
 from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3
 from jitnet.compiler.analysis.loops import stride_hint, trip_count
-from jitnet.compiler.ir.expr import TRUE, Const, Expr, Reduce, Var, loads
+from jitnet.compiler.ir.dtypes import DType
+from jitnet.compiler.ir.expr import TRUE, Const, Expr, Reduce, loads
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
@@ -118,7 +119,7 @@ class CpuCostModel:
             return Repacking(gemm.b.dtype) if swaps else None
         if int_dot.applies(gemm) and trip_count(gemm.n) >= _SHORT_RUN:
             return int_dot.repacking(gemm, operand, self.machine)
-        if _scrambles_b(gemm, inner) or (load is not gemm.a and trip_count(gemm.n) >= _REUSED):
+        if scrambles_b(gemm, inner) or (load is not gemm.a and trip_count(gemm.n) >= _REUSED):
             wanted = True
         elif load.mask is TRUE:
             groups = gemm.m, gemm.n, gemm.k
@@ -127,6 +128,12 @@ class CpuCostModel:
         else:
             wanted = inner in load.mask.free or distance != 1 or trip_count([inner]) < _SHORT_RUN
         return Repacking(gemm.a.dtype) if wanted else None
+
+    def operand_vector(
+        self, kernel: Kernel, gemm: Contraction, operand: Operand
+    ) -> tuple[DType, int] | None:
+        """Always None: a tile broadcasts A's elements one at a time."""
+        return None
 
     def split_length(
         self, kernel: Kernel, reduction: Reduce, gemm: Contraction | None, stride: int
@@ -139,13 +146,6 @@ class CpuCostModel:
             return None
         longest = _max_k(gemm) if gemm else _MAX_REDUCTION
         return longest if steps > 2 * longest else None
-
-
-def _scrambles_b(gemm: Contraction, inner: Var) -> bool:
-    """Whether a small A has its K axes in another order than a large B, as after a flatten."""
-    is_large = trip_count(gemm.n) >= _REUSED * trip_count(gemm.m) and not gemm.is_prepacked
-    rows = (load.index[-1] for load in loads(gemm.b) if load.free >= {*gemm.k, *gemm.n})
-    return is_large and any(i.free >= {*gemm.k} and stride_hint(i, inner) > 1 for i in rows)
 
 
 def _is_better_swapped(gemm: Contraction, offset: Expr) -> bool:

@@ -11,21 +11,25 @@ from jitnet.backends.cuda.codegen.gemm import persistent_config
 from jitnet.backends.cuda.codegen.gemm.config import Problem
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
-from jitnet.compiler.analysis.contraction import Contraction, match_depthwise
+from jitnet.compiler.analysis.contraction import Contraction, match_depthwise, scrambles_b
 from jitnet.compiler.analysis.convolution import Conv3x3
 from jitnet.compiler.analysis.loops import trip_count
+from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
-from jitnet.compiler.ir.graph import Precision
+from jitnet.compiler.ir.graph import Precision, source_of
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.symbolic import index, polynomials
+from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.symbolic.value_ranges import Range
 from jitnet.compiler.target import Operand, Repacking
 
 _LONG, _LARGE = 1 << 10, 1 << 17  # trip counts of one reduction and of all, to be worth a split
+_LONG_ROW = 1 << 15  # contiguous elements that one block reduces in the time of a launch
 _COLUMNS_PER_BLOCK = 64  # at one lane of a thread each
 _MIN_SPLIT, _MAX_SPLITS, _MAX_PARTIALS = 128, 2048, 1 << 18
 _MIN_DEPTHWISE_SPLIT, _DEPTHWISE_PARTIALS = 32, 1 << 20  # a thread computes many at once
+_ROW_SPLIT = 1 << 13  # contiguous elements that give each thread of a block a few vectors
 _DYNAMIC_SPLIT = 1 << 13  # the length of a split, where the trip count is symbolic
 _LAUNCH = 4000  # cycles that one more kernel costs
 _WORTH_A_COPY = 1 << 20  # elements that the mainloop would otherwise gather or convert
@@ -53,9 +57,10 @@ class CudaCostModel:
             return False
         steps = trip_count(reduction.over)
         [var, *others] = reduction.over
-        is_row = not others and any(var in x.index[-1].free for x in loads(reduction) if x.index)
-        enough = self._enough_rows * (1 if is_row else _COLUMNS_PER_BLOCK)
-        return steps >= _LONG and outputs < enough and outputs * steps >= _LARGE
+        if not others and any(var in x.index[-1].free for x in loads(reduction) if x.index):
+            return steps >= _LONG_ROW and outputs < self._enough_rows and outputs * steps >= _LARGE
+        is_few = outputs < self._enough_rows * _COLUMNS_PER_BLOCK
+        return steps >= _LONG and is_few and outputs * steps >= _LARGE
 
     def underutilizes(self, rows: int, length: int) -> bool:
         """True for a few long rows, since a row gets at most one block."""
@@ -84,23 +89,47 @@ class CudaCostModel:
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
         """Repacks a heavily reused operand, if that lets `cp.async` or TMA load it."""
         load, offset, inner, is_a, _ = operand
-        options = list(tilings.options(kernel, gemm, self.target))
-        if not options or (gemm.is_prepacked and not is_a) or not self.target.has_tensor_cores:
+        if not (dtype := self._mma_type(kernel, gemm)) or (gemm.is_prepacked and not is_a):
             return None
-        _, dtype = tilings.select_atom(kernel, gemm, self.target)
+        if is_a and load is build.unwidened(gemm.a) and scrambles_b(gemm, inner):
+            return Repacking(dtype)
         lanes, mn = VECTOR // dtype.itemsize, gemm.m if is_a else gemm.n
         aligned = [var for var in (inner, *reversed(mn)) if index.is_multiple(var.extent, lanes)]
         if inner in aligned and persistent_config.wants_k_major(kernel, gemm, self.target):
             aligned = [inner]
         present = [var for var in aligned if _is_vectorized(offset, var, lanes, load.mask)]
-        if not aligned or (present and load.dtype == dtype):
+        windows = (i.free for i in load.index if i.free & {*mn} and i.free & {*gemm.k})
+        sliding = frozenset[Expr]().union(*windows)
+        along = next(iter(present or [var for var in aligned if var not in sliding]), None)
+        if along is None or (present and load.dtype == dtype):
             return None
-        problem = Problem.of(kernel, gemm)
+        return Repacking(dtype, along) if self._repays_copy(kernel, gemm, operand) else None
+
+    def operand_vector(
+        self, kernel: Kernel, gemm: Contraction, operand: Operand
+    ) -> tuple[DType, int] | None:
+        """The vectors of `cp.async`, unless the operand is in such vectors already."""
+        load, offset, inner, *_ = operand
+        if not (dtype := self._mma_type(kernel, gemm)):
+            return None
+        lanes = VECTOR // dtype.itemsize
+        is_whole = index.is_multiple(inner.extent, lanes)
+        if is_whole and load.dtype == dtype and _is_vectorized(offset, inner, lanes, load.mask):
+            return None
+        return (dtype, lanes) if self._repays_copy(kernel, gemm, operand) else None
+
+    def _mma_type(self, kernel: Kernel, gemm: Contraction) -> DType | None:
+        """The operands' type in shared memory, if the GEMM is tiled and `cp.async` exists."""
+        is_tiled = self.target.has_tensor_cores and any(tilings.options(kernel, gemm, self.target))
+        return tilings.select_atom(kernel, gemm, self.target)[1] if is_tiled else None
+
+    def _repays_copy(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> bool:
+        load, problem = operand.load, Problem.of(kernel, gemm)
+        options = tilings.options(kernel, gemm, self.target)
         tiling = min(options, key=lambda option: problem.cycles(option, self.target))
-        read = problem.tiles(tiling) * problem.k * (tiling.m if is_a else tiling.n)
-        is_reused = load.mask is not TRUE or read >= 2 * trip_count(variables(load))
-        is_profitable = is_reused and read >= _WORTH_A_COPY
-        return Repacking(dtype, (present or aligned)[0]) if is_profitable else None
+        read = problem.tiles(tiling) * problem.k * (tiling.m if operand.is_a else tiling.n)
+        size = min(trip_count(variables(load)), estimate(*source_of(load).shape))
+        return read >= _WORTH_A_COPY and (load.mask is not TRUE or read >= 2 * size)
 
     def split_length(
         self, kernel: Kernel, reduction: Reduce, gemm: Contraction | None, stride: int
@@ -113,7 +142,9 @@ class CudaCostModel:
         if steps >= _MIN_SPLIT and match_depthwise(kernel):
             return _depthwise_split(steps, outputs)
         if self.needs_split_reduction(reduction, outputs):
-            return max(_MIN_SPLIT, steps // _MAX_SPLITS, steps * outputs // _MAX_PARTIALS)
+            is_row = 0 < stride <= reduction.dtype.itemsize
+            least = min(_ROW_SPLIT, steps * outputs // _MAX_SPLITS) if is_row else 0
+            return max(least, _MIN_SPLIT, steps // _MAX_SPLITS, steps * outputs // _MAX_PARTIALS)
         known = all(isinstance(var.extent, Const) for var in reduction.over)
         return _DYNAMIC_SPLIT if outputs < 4 and not known else None
 

@@ -5,7 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cuda.codegen import atomic, counting_sort, depthwise, loop_nest, scatter, sort
+from jitnet.backends.cuda.codegen import (
+    atomic,
+    counting_sort,
+    depthwise,
+    loop_nest,
+    row_scan,
+    scatter,
+    sort,
+    transpose,
+)
 from jitnet.backends.cuda.codegen.attention import flash
 from jitnet.backends.cuda.codegen.attention.config import FlashConfig
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
@@ -78,5 +87,7 @@ def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
         atomic.schedule(kernel, target)
         or scatter.schedule(kernel, target)
         or depthwise.schedule(kernel, target)
+        or row_scan.schedule(kernel, target)
+        or transpose.schedule(kernel)
     )
     return schedule_name(kernel), special or loop_nest.schedule(kernel, target)

@@ -198,6 +198,12 @@ def extract_lane(_: TileType, value: Argument, number: Argument) -> list[Vector]
     return [row.extract([number.literal]) for row in value.rows]
 
 
+@intrinsic(lambda value: value.type)
+def reverse_lanes(out: TileType, value: Argument) -> list[Vector]:
+    """`reverse_lanes(value)`: the lanes in the opposite order."""
+    return [row.extract(range(out.lanes)[::-1]) for row in value.rows]
+
+
 @intrinsic(lambda *values: common(values)._replace(lanes=len(values)))
 def join_lanes(out: TileType, *values: Argument) -> list[Vector]:
     """`join_lanes(a, b, ...)`: the vector of these scalars."""

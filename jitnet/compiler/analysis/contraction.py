@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jitnet.compiler.analysis import encoding
-from jitnet.compiler.analysis.loops import inner_loops, trip_count
+from jitnet.compiler.analysis.loops import inner_loops, stride_hint, trip_count
 from jitnet.compiler.constants import is_constant
 from jitnet.compiler.ir.dtypes import FLOAT32, INT32, bit_width
 from jitnet.compiler.ir.expr import (
@@ -27,6 +27,7 @@ from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build
 
 _SKINNY_N, _SKINNY_BATCH = 4, 8
+_LARGER = 64  # times the size of A, beside which a copy of A costs nothing
 _MAX_FACTORS = 9
 _TINY_K = 16  # as in the gradient of a strided depthwise convolution, whose N is the phases
 
@@ -180,6 +181,13 @@ def _in_blocks(gemm: Contraction, outer: Expr) -> Contraction | None:
     return replace(gemm, blocks=outer.over) if is_blocked and gemm.is_prepacked else None
 
 
+def scrambles_b(gemm: Contraction, inner: Var) -> bool:
+    """Whether a small A has its K axes in another order than a large B, as after a flatten."""
+    is_large = trip_count(gemm.n) >= _LARGER * trip_count(gemm.m) and not gemm.is_prepacked
+    rows = (load.index[-1] for load in loads(gemm.b) if load.free >= {*gemm.k, *gemm.n})
+    return is_large and any(i.free >= {*gemm.k} and stride_hint(i, inner) > 1 for i in rows)
+
+
 def gemm_of(kernel: Kernel) -> Contraction | None:
     """The GEMM that is recorded on `kernel`, if any."""
     return kernel.pattern if isinstance(kernel.pattern, Contraction) else None
@@ -192,8 +200,15 @@ def match_depthwise(kernel: Kernel) -> Contraction | None:
     """
     match inner_loops(kernel):
         case [Reduce("add", over, Apply("mul", (a, b))) as reduction] if not kernel.sequential:
-            indices = (i.free for load in loads(reduction) for i in load.index if not i.reads)
-            slides = any(free & {*over} and free & {*kernel.axes} for free in indices)
-            if slides and a.reads and b.reads and not as_contraction(reduction, kernel.axes):
+            indices = (
+                [i.free for x in loads(side) for i in x.index if not i.reads] for side in (a, b)
+            )
+            slide = [any(x & {*over} and x & {*kernel.axes} for x in own) for own in indices]
+            if (
+                sum(slide) == 1
+                and a.reads
+                and b.reads
+                and not as_contraction(reduction, kernel.axes)
+            ):
                 return Contraction(reduction, a, b, (), ())
     return None

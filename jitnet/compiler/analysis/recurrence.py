@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jitnet.compiler.analysis.loops import carried_states
+from jitnet.compiler.analysis.loops import carried_states, inner_loops
 from jitnet.compiler.ir.dtypes import BOOL, is_float, is_half
-from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, Load, const, serials, walk
+from jitnet.compiler.ir.expr import TRUE, Apply, Carry, Const, Expr, Load, const, serials, walk
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rewrite
@@ -76,6 +76,24 @@ def as_monoid(state: State, carries: Collection[Carry]) -> tuple[str, Expr] | No
             )
             return (op, term) if is_reduction and term.free.isdisjoint(carries) else None
     return None
+
+
+class Monoid(NamedTuple):
+    """A state whose update is `op(state, term)`."""
+
+    state: State
+    op: str
+    term: Expr
+
+
+def monoids_of(kernel: Kernel) -> list[Monoid]:
+    """The states of a plain scan, if all are monoids of at least 32 bits; or else none."""
+    is_plain = all(store.mask is TRUE for store in kernel.stores) and not inner_loops(kernel)
+    states = states_of(kernel) if is_plain and not kernel.ragged else []
+    carries = {state.carry for state in states}
+    found = [Monoid(x, *parts) for x in states if (parts := as_monoid(x, carries))]
+    is_all = len(found) == len(states) and all(x.dtype.itemsize >= 4 for x in carries)
+    return found if is_all else []
 
 
 def slopes_of(states: Sequence[State], carries: Collection[Carry]) -> list[Slopes] | None:

@@ -7,10 +7,12 @@
 A reduced axis is unrolled, so those states stay in registers. Reductions along different axes each
 get their own copy of the scan. It applies if nothing else reads the states, and it reassociates.
 A short scan whose readers name each step, as such a copy does, is unrolled inside them instead.
+On a GPU, a scan whose only reader is pointwise takes that as its epilogue.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -56,7 +58,8 @@ def fuse_scans(steps: Steps, outputs: Collection[Node], cost_model: CostModel) -
         if is_simple and any(map(is_large, states := written_by([launch]))):
             is_private = loops.is_recurrent(kernel) and states.isdisjoint(outputs)
             if is_private:
-                steps = _fused(steps, launch, cost_model) or _recomputed(steps, launch) or steps
+                fused = _fused(steps, launch, cost_model) or _recomputed(steps, launch)
+                steps = fused or (cost_model.is_simt and _with_epilogue(steps, launch)) or steps
     return steps
 
 
@@ -116,6 +119,17 @@ def _recomputed(steps: Steps, launch: Launch) -> list[Step] | None:
     return found if copies <= _MAX_COPIES else None
 
 
+def _with_epilogue(steps: Steps, launch: Launch) -> list[Step] | None:
+    """Moves the scan into its only reader, if that is cheap and pointwise, like a cast or flip."""
+    kernel, scan = launch.kernel, _Scan(launch.kernel)
+    match [x for x in steps if x is not launch and not scan.nodes.isdisjoint(nodes_of([x]))]:
+        case [Launch() as reader] if stores := scan.as_epilogue(reader.kernel):
+            origins = tuple(dict.fromkeys((*launch.origins, *reader.origins)))
+            fused = Launch(replace(kernel, stores=kernel.stores + stores), origins, reader.reason)
+            return [fused if x is reader else x for x in steps if x is not launch]
+    return None
+
+
 def _is_ready(term: Expr, between: Steps) -> bool:
     """Whether `term` can be computed ahead of the steps `between`."""
     is_straight = all(isinstance(step, Launch) for step in between)
@@ -145,6 +159,7 @@ class _Scan:
         carries: dict[Expr, Expr] = {x.before: x.carry for x in self._states}
         values = rewrite((store.value for store in kernel.stores), done=carries)
         self._values = dict(zip((store.target for store in kernel.stores), values, strict=True))
+        self._stored = {store.target: store.value for store in kernel.stores}
         self.nodes = self._values.keys()
 
     def readers_in(self, kernel: Kernel) -> list[_Reader]:
@@ -180,14 +195,26 @@ class _Scan:
             states = substitute((x.update for x in self._states), at)
         return found
 
-    def _as_reader(self, loop: Expr) -> _Reader | None:
-        found = [x for x in loads(loop) if x.source in self.nodes]
-        if not (isinstance(loop, Reduce) and found) or loops_in(loop.body):
+    def as_epilogue(self, kernel: Kernel) -> tuple[Store, ...]:
+        """The stores of a pointwise `kernel` in terms of the scan's axes and of its new states."""
+        is_cheap = not any(map(loops.is_costly, loops.subexpressions(kernel.roots)))
+        is_plain = all(x.mask is TRUE and not x.combine for x in kernel.stores)
+        if kernel.sequential or loops.inner_loops(kernel) or not (is_cheap and is_plain):
+            return ()
+        found = [x for x in loads(*kernel.roots) if x.source in self.nodes]
+        if not (mapped := self._mapped(found)) or Counter(mapped[0].values()) != Counter(
+            kernel.axes
+        ):
+            return ()
+        values = mapped[1] | {x: self._stored[x.source] for x in found}
+        return kernel.with_roots(rewrite(kernel.roots, done=values)).stores
+
+    def _mapped(self, found: Sequence[Load]) -> tuple[dict[Var, Var], dict[Expr, Expr]] | None:
+        """If `found` all load one element of the states, with a variable for each axis: that
+        variable by the axis, and the value of each variable."""
+        if not found or any((x.index, x.mask) != (found[0].index, TRUE) for x in found):
             return None
-        if any((x.index, x.mask) != (found[0].index, TRUE) for x in found):
-            return None
-        own: dict[Var, Var] = {}
-        values: dict[Expr, Expr] = {x: self._values[x.source] for x in found}
+        own, values = dict[Var, Var](), dict[Expr, Expr]()
         for axis, position in zip(self._position, found[0].index, strict=True):
             if isinstance(axis, Var):
                 step = as_step(position)
@@ -195,6 +222,17 @@ class _Scan:
                     return None
                 own[axis] = step.var
                 values[step.var] = sub(axis.extent, add(axis, 1)) if step.is_reversed else axis
+        return own, values
+
+    def _as_reader(self, loop: Expr) -> _Reader | None:
+        found = [x for x in loads(loop) if x.source in self.nodes]
+        if (
+            not isinstance(loop, Reduce)
+            or loops_in(loop.body)
+            or not (mapped := self._mapped(found))
+        ):
+            return None
+        own, values = mapped[0], mapped[1] | {x: self._values[x.source] for x in found}
         reduced = {axis: var for axis, var in own.items() if var in loop.over}
         if not reduced or len(loop.body.free) != len(own) or loop.body.free != {*own.values()}:
             return None

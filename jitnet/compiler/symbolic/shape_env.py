@@ -107,7 +107,15 @@ def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], Shape
 def estimate(*sizes: Expr, symbol: int = SIZE_HINT) -> int:
     """The product of `sizes` for cost models, where a symbol with no hint counts as `symbol`."""
     hints = ShapeEnv(None, symbol)
-    return math.prod(max(hints[size], 1) if size.is_size else SIZE_HINT for size in sizes)
+
+    def value(size: Expr) -> int:
+        if size.is_size:
+            return max(int(hints[size]), 1)
+        # A part of a split loop is cut short only at that loop's end.
+        is_part = isinstance(size, Apply) and size.op == "minimum" and not size.reads
+        return next((value(x) for x in size.args if is_part and x.is_size), SIZE_HINT)
+
+    return math.prod(map(value, sizes))
 
 
 def upper_bound(size: Expr) -> Expr:

@@ -21,7 +21,8 @@ def accesses(kernel: Kernel) -> list[Load]:
     return [access for access in found if access.source not in private]
 
 
-def _bytes(access: Load) -> int:
+def bytes_of(access: Load) -> int:
+    """The bytes that `access` moves in all."""
     return trip_count(variables(access)) * access.dtype.itemsize
 
 
@@ -31,12 +32,12 @@ def _along(found: Iterable[Load], var: Var) -> list[Load]:
 
 def traffic(found: Sequence[Load], var: Var | None) -> int:
     """The bytes that those accesses move which have unit stride along `var`."""
-    return 0 if var is None else sum(map(_bytes, _along(found, var)))
+    return 0 if var is None else sum(map(bytes_of, _along(found, var)))
 
 
 def is_gathered(found: Sequence[Load], var: Var) -> bool:
     """Whether most of the bytes that vary along `var` are not contiguous along it."""
-    return sum(_bytes(x) for x in found if var in x.free) > 2 * traffic(found, var)
+    return sum(bytes_of(x) for x in found if var in x.free) > 2 * traffic(found, var)
 
 
 def contiguous(found: Sequence[Load], loops: Sequence[Var]) -> Var | None:
@@ -51,9 +52,18 @@ def ending_in(last: Var | None, loops: Sequence[Var]) -> list[Var]:
 
 def width(found: Sequence[Load], var: Var, ragged: bool = False) -> int:
     """The vector width along `var`. It divides the extent, unless the tail may be `ragged`."""
-    heaviest = max(_along(found, var), key=_bytes, default=None)
+    heaviest = max(_along(found, var), key=bytes_of, default=None)
     lanes = 1 if heaviest is None else min(VECTOR // heaviest.dtype.itemsize, _WIDEST)
     while not (ragged or index.is_multiple(var.extent, lanes)):
+        lanes //= 2
+    return lanes
+
+
+def aligned_width(found: Sequence[Load], var: Var) -> int:
+    """The vector width along `var` at which all of `found` are aligned, and masked as a whole."""
+    starts = [polynomials.sub(access.index[0], var) for access in _along(found, var)]
+    lanes = 1 if any(var in access.mask.free for access in found) else width(found, var)
+    while not all(index.is_multiple(start, lanes) for start in starts):
         lanes //= 2
     return lanes
 
@@ -65,7 +75,7 @@ def store_width(kernel: Kernel, var: Var) -> int:
 
 def vector_bytes(found: Sequence[Load], var: Var | None) -> int:
     """The bytes that a thread moves at once along `var`, in the heaviest access."""
-    heaviest = max(_along(found, var), key=_bytes, default=None) if var else None
+    heaviest = max(_along(found, var), key=bytes_of, default=None) if var else None
     return width(found, var) * heaviest.dtype.itemsize if var and heaviest else 1
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
@@ -176,11 +177,15 @@ class CudaEmitter(Emitter):
     def _emit(self, expr: Expr) -> str:
         if call := self._activation(expr):
             return f"{call.op}_activation({self._emitted(call.args[0])})"
+        if self._fast_math and fast_math.has_fast_form(expr):
+            return f"fast_{super()._emit(expr)}"
         return super()._emit(expr)
 
     def _load(self, load: Load) -> str:
         """Emits scalar loads of adjacent elements as one vector, if they fill an aligned one."""
         function, [offset] = self.function, load.index
+        if forward := self._forward(offset, load.mask):
+            return f"reverse_lanes({super()._load(Load(load.source, (forward,), load.mask))})"
         is_scalar = not function.lanes(load.free) and function.rows(load.free) == 1
         distance = polynomials.terms(offset).get((), 0)
         for width in _WIDTHS if is_scalar and load.source not in self._targets else ():
@@ -194,6 +199,21 @@ class CudaEmitter(Emitter):
                 function.blocks[-1].values.update(texts.items())
                 return texts[load]
         return super()._load(load)
+
+    def store(self, store: Store) -> None:
+        if not store.combine and (forward := self._forward(store.index[0], store.mask)):
+            text = f"reverse_lanes({self.value(store.value)})"
+            value = self.tile("v", text, store.value.dtype, like=forward)
+            store = replace(store, index=(forward,), value=value)
+        super().store(store)
+
+    def _forward(self, offset: Expr, mask: Expr) -> Expr | None:
+        """For an aligned vector that runs backwards, the offset of the same elements in order."""
+        lanes = self.function.lanes(offset.free)
+        if not lanes or lanes.remaining or self.function.lanes(mask.free):
+            return None
+        forward = add(offset, mul(lanes.var, 2), 1 - lanes.width)
+        return forward if self.is_aligned(forward, lanes) else None
 
     def prefetch(self, roots: Sequence[Expr], step: Var) -> None:
         """Prefetches what a long loop's threads share, for which they would all wait at once."""

@@ -1,7 +1,7 @@
 """Matches the sigmoid, tanh and erf of activations, for fast math in kernels with 16-bit outputs.
 
 The patterns are `1 / (1 + exp(x))`, `1 + tanh(x)` and `1 + erf(x)`. In a GEMM's epilogue their
-exact forms take a third of the kernel's time.
+exact forms take a third of the kernel's time. `expm1` and `log1p` have faster forms too.
 """
 
 from __future__ import annotations
@@ -14,6 +14,11 @@ from jitnet.compiler.ir.kernel import Kernel
 def allows_fast_math(kernel: Kernel) -> bool:
     """Whether every store is rounded far more coarsely than the approximations' error."""
     return all(is_half(store.value.dtype) for store in kernel.stores)
+
+
+def has_fast_form(expr: Expr) -> bool:
+    """Whether `expr` is a call whose exact form is too slow to keep up with 16-bit memory."""
+    return isinstance(expr, Apply) and expr.op in ("expm1", "log1p") and expr.dtype == FLOAT32
 
 
 def match_activation(expr: Expr) -> Apply | None:

@@ -6,7 +6,6 @@ reduction, but independent reductions share a pass.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -28,7 +27,6 @@ from jitnet.compiler.ir.expr import (
     Var,
     const,
     loads,
-    serials,
     variables,
 )
 from jitnet.compiler.ir.kernel import Kernel
@@ -39,12 +37,11 @@ from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
-_TRANSPOSE_TILE = 16  # contiguous elements that adjacent threads store in a transpose
 
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     """Emits any kernel."""
-    kernel = _tile_transpose(unroll_short_axis(loops.merge_reductions(kernel)))
+    kernel = _near_loads(unroll_short_axis(loops.merge_reductions(kernel)))
     rows = loops.row_axes(kernel)
     group = choose_group(kernel, rows, target.sm_count)
     rest = [axis for axis in kernel.axes if axis not in rows]
@@ -61,20 +58,13 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     return emitter
 
 
-def _tile_transpose(kernel: Kernel) -> Kernel:
-    """Tiles a pointwise kernel that transposes, so that both its loads and stores coalesce."""
+def _near_loads(kernel: Kernel) -> Kernel:
+    """Puts the axis that a pointwise kernel loads along next to the one that it stores along."""
     if kernel.sequential or loops.inner_loops(kernel):
         return kernel
     stored = coalescing.contiguous(coalescing.accesses(kernel)[:1], kernel.axes)
     read = coalescing.contiguous(loads(*kernel.roots), kernel.axes)
-    if stored is None or read is None or read is stored or not isinstance(stored.extent, Const):
-        return kernel
-    length = stored.extent.value
-    tile = math.gcd(length, _TRANSPOSE_TILE)
-    if 1 < tile < length:
-        coarse, fine = (Var(next(serials), const(n)) for n in (length // tile, tile))
-        kernel, stored = loops.reindexed(kernel, {stored: add(mul(coarse, tile), fine)}), fine
-    axes = coalescing.ending_in(stored, coalescing.ending_in(read, kernel.axes))
+    axes = coalescing.ending_in(stored, coalescing.ending_in(stored and read, kernel.axes))
     return replace(kernel, axes=tuple(axes))
 
 

@@ -9,8 +9,8 @@ from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.coalescing import is_gathered
 from jitnet.backends.cuda.targets import WARP
-from jitnet.compiler.analysis.loops import inner_loops, trip_count
-from jitnet.compiler.ir.expr import Const, Fold, Reduce, Var, While
+from jitnet.compiler.analysis.loops import inner_loops, stride_hint, trip_count
+from jitnet.compiler.ir.expr import Const, Fold, Load, Reduce, Var, While
 from jitnet.compiler.ir.kernel import Kernel
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
@@ -61,10 +61,13 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
     """Returns the group for each of `rows` that makes the accesses coalesce."""
     found, shares = coalescing.accesses(kernel), _shareable(kernel, rows)
     across = coalescing.contiguous(found, [axis for axis in rows if can_vectorize(kernel, axis)])
-    runs = [var for loops in shares for var in loops if trip_count([var]) >= _SHORTEST_RUN]
-    along, length = coalescing.contiguous(found, runs), max(map(trip_count, shares), default=1)
     count, by_rows = trip_count(rows), coalescing.traffic(found, across)
-    if shares and (not rows or coalescing.traffic(found, along) > by_rows):
+    runs = [var for loops in shares for var in loops if _is_run(var, loops, count, sm_count)]
+    along, length = coalescing.contiguous(found, runs), max(map(trip_count, shares), default=1)
+    is_along = (
+        coalescing.traffic(found, along) > by_rows if along else _is_nearer(found, runs, rows)
+    )
+    if shares and (not rows or is_along):
         lanes = coalescing.width(found, along) if along else 1
         least = max(_threads_for(kernel, loops, lanes) for loops in shares)
         varies = not all(isinstance(var.extent, Const) for var in runs)
@@ -85,6 +88,26 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
     vector = coalescing.vector_bytes(found, across)
     group = _interleaved(-(-count // lanes), length, vector, sm_count)
     return group._replace(across=across, lanes=lanes)
+
+
+def _is_run(var: Var, loops: Sequence[Var], rows: int, sm_count: int) -> bool:
+    """Whether threads may spread along `var`. Many small windows are better off with one each."""
+    length = trip_count([var])
+    is_window = len(loops) > 1 and length < 2 * _SHORTEST_RUN and length % _SHORTEST_RUN
+    return length >= _SHORTEST_RUN and not (is_window and rows >= sm_count * _ENOUGH)
+
+
+def _is_nearer(found: Sequence[Load], runs: Sequence[Var], rows: Sequence[Var]) -> bool:
+    """Whether the largest access steps by little along one of `runs`, and far along all `rows`,
+    as under a short inner loop."""
+    if not runs:
+        return False
+    [offset], size = (largest := max(found, key=coalescing.bytes_of)).index, largest.dtype.itemsize
+    along, across = (
+        min((stride_hint(offset, x) * size for x in own if x in offset.free), default=0)
+        for own in (runs, rows)
+    )
+    return 0 < along <= 2 * _SECTOR and 8 * along <= across
 
 
 def _interleaved(rows: int, steps: int, vector: int, sm_count: int) -> ThreadGroup:

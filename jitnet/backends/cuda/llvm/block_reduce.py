@@ -1,9 +1,10 @@
-"""Intrinsics for barriers, and for reductions within a block by shuffles and shared memory."""
+"""Intrinsics by which a block's threads exchange values: reductions, scans and transposes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 from jitnet.backends.cuda.llvm import ptx
 from jitnet.backends.cuda.llvm.ptx import from_words, words
@@ -11,7 +12,7 @@ from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.tiles import Argument, TileType
-from jitnet.backends.llvm.vectors import Vector, bits
+from jitnet.backends.llvm.vectors import Vector, bits, build_vector
 
 
 @tiles.intrinsic(lambda: None)
@@ -53,5 +54,48 @@ def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
     return found
 
 
+def _prefix(
+    combine: Callable[[Vector, Vector], Vector], _: TileType, *args: Argument
+) -> list[Vector]:
+    """`prefix_add(terms, carry, size)` and the like: an exclusive scan from `carry`, over the lanes
+    of `size` adjacent threads, which are at least a warp."""
+    terms, prefix, size = args[0].scalar, args[1].scalar, args[2].literal
+    lanes = [terms.extract([n]) for n in range(terms.lanes)]
+    total, rank = functools.reduce(combine, lanes), ptx.special(terms.builder, "tid") & size - 1
+    for distance in (1 << n for n in range(WARP.bit_length() - 1)):
+        other = from_words([ptx.shuffle_xor(w, distance) for w in words(total)], total.dtype)
+        prefix = ((rank & distance) > 0).select(combine(prefix, other), prefix)
+        total = combine(total, other)
+    if far := [1 << n for n in range(WARP.bit_length() - 1, size.bit_length() - 1)]:
+        for warp, other in enumerate(_of_each_warp(total, far)[:-1], 1):
+            prefix = (rank >= warp * WARP).select(combine(prefix, other), prefix)
+    return [build_vector([*itertools.accumulate(lanes[:-1], combine, initial=prefix)])]
+
+
+def _slots(slots: Argument, like: TileType) -> Iterator[list[Vector]]:
+    """For each row, the address of each lane's word of shared memory."""
+    for row in slots.broadcast(like._replace(dtype="i64")):
+        start = ptx.shared_memory(slots.builder)
+        yield [start + cast(row.extract([n]), "u32") * 4 for n in range(like.lanes)]
+
+
+@tiles.intrinsic(lambda *_: None)
+def stage(_: None, slots: Argument, value: Argument) -> None:
+    """`stage(slots, value)`: writes each element, of up to 32 bits, to a word of shared memory."""
+    out = tiles.common([slots, value])._replace(dtype=value.type.dtype)
+    for addresses, row in zip(_slots(slots, out), value.broadcast(out), strict=True):
+        raw = cast(row.bitcast(f"u{bits(out.dtype)}"), "u32")
+        for lane, address in enumerate(addresses):
+            ptx.write(address, raw.extract([lane]))
+
+
+@tiles.intrinsic(lambda slots, like: slots.type._replace(dtype=like.type.dtype))
+def unstage(out: TileType, slots: Argument, _: Argument) -> list[Vector]:
+    """`unstage(slots, like)`: reads elements of the type of `like`, as `stage` wrote them."""
+    rows = (build_vector([ptx.read(x, "u32") for x in row]) for row in _slots(slots, out))
+    return [cast(row, f"u{bits(out.dtype)}").bitcast(out.dtype) for row in rows]
+
+
 for _name, _combine in tiles.COMBINERS.items():
+    tiles.add(f"prefix_{_name}", lambda x, *_: x.type, functools.partial(_prefix, _combine))
     tiles.add(f"group_{_name}", lambda x, *_: x.type, functools.partial(_group_reduce, _combine))

@@ -1,10 +1,10 @@
-"""Fast-math activations built on `ex2.approx`, each with an absolute error below 1e-6."""
+"""Fast math on the special function unit. An activation's absolute error is below 1e-6."""
 
 from __future__ import annotations
 
 import math
 
-from jitnet.backends.cuda.llvm.ptx import approx_exp2
+from jitnet.backends.cuda.llvm.ptx import approx_exp2, approx_log2
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import absolute
 from jitnet.backends.llvm.exponential import polynomial
@@ -34,5 +34,17 @@ def erf_activation(x: Vector) -> Vector:
     return (x < 0.0).select(tail, x.lift(2.0) - tail)
 
 
-for _function in exp_activation, tanh_activation, erf_activation:
+def fast_expm1(x: Vector) -> Vector:
+    """`expm1(x)`, with a relative error below 1e-5."""
+    series = polynomial(x, (1.0, 1 / 2, 1 / 6, 1 / 24)) * x
+    return (absolute(x) < 1 / 8).select(series, approx_exp2(x * _LOG2_E) - 1.0)
+
+
+def fast_log1p(x: Vector) -> Vector:
+    """`log1p(x)`, with a relative error below 1e-5."""
+    series = polynomial(x, (1.0, -1 / 2, 1 / 3, -1 / 4)) * x
+    return (absolute(x) < 1 / 16).select(series, approx_log2(x + 1.0) * (1 / _LOG2_E))
+
+
+for _function in exp_activation, tanh_activation, erf_activation, fast_expm1, fast_log1p:
     tiles.elementwise(_function.__name__, _function)

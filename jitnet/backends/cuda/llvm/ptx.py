@@ -34,10 +34,19 @@ def ptx(
     return [value] * len(results)
 
 
+def _approximate(name: str, x: Vector) -> Vector:
+    text, lanes = f"{name}.approx.ftz.f32 $0, $1;", (x.extract([n]) for n in range(x.lanes))
+    return build_vector([y.like(*ptx(x.builder, text, [y.value], [ir.FloatType()])) for y in lanes])
+
+
 def approx_exp2(x: Vector) -> Vector:
     """`ex2.approx`, which flushes subnormals."""
-    text, lanes = "ex2.approx.ftz.f32 $0, $1;", (x.extract([n]) for n in range(x.lanes))
-    return build_vector([y.like(*ptx(x.builder, text, [y.value], [ir.FloatType()])) for y in lanes])
+    return _approximate("ex2", x)
+
+
+def approx_log2(x: Vector) -> Vector:
+    """`lg2.approx`, which flushes subnormals."""
+    return _approximate("lg2", x)
 
 
 def special(builder: Any, name: str, axis: str = "x") -> Vector:

@@ -17,7 +17,7 @@ from jitnet.compiler.analysis.loops import (
 )
 from jitnet.compiler.analysis.quantized import as_quantized
 from jitnet.compiler.analysis.segments import segments
-from jitnet.compiler.ir.dtypes import BOOL, is_float, is_integer
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, is_float, is_half, is_integer
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -46,8 +46,10 @@ _MAX_RECOMPUTES = 6  # times that a cheap element may be computed
 _LONG_FORMULA = 32  # expressions
 _MAX_STORES = 8
 _LARGE = 1 << 20  # elements, beside which one more small kernel does not count
+_STREAMED = 1 << 23  # elements that do not stay in a GPU's cache
 _FEW_ROWS = 256  # of a GEMM; with more, storing an operand costs little beside its use
 _SHORT = 32  # iterations that one GPU thread may run serially
+_NARROWER = "it is narrower than what it reads"
 
 
 def _parts(node: Compute) -> list[Expr]:
@@ -78,19 +80,23 @@ def _has_loops(parts: Sequence[Expr]) -> bool:
 def reason_to_materialize(node: Compute, readers: Readers) -> str | None:
     """Why `node` cannot be inlined into each of its consumers, or None if it can."""
     parts = _parts(node)
-    if len(readers) > 1 and not _is_cheap_to_recompute(
-        node, parts, sum(map(len, readers.values()))
-    ):
-        return "several kernels read it"
+    if len(readers) > 1:
+        if not _is_cheap_to_recompute(node, readers):
+            return "several kernels read it"
+        if (wide := _rounded(node)) and not _is_cheap_to_recompute(wide, readers):
+            return _NARROWER
     reasons = (_reason_against(node, parts, group, reads) for group, reads in readers.items())
     return next(filter(None, reasons), None)
 
 
-def _is_cheap_to_recompute(node: Compute, parts: Sequence[Expr], times: int) -> bool:
+def _is_cheap_to_recompute(node: Compute, readers: Readers) -> bool:
     """Whether recomputing it loads no more than its materialized copy would."""
-    size = estimate(*node.shape)
+    size, parts, times = estimate(*node.shape), _parts(node), sum(map(len, readers.values()))
     large = [x for x in loads(node.body) if 2 * estimate(*source_of(x).shape) > size]
-    simple = not _has_loops(parts) and not _is_costly(node)
+    # A GPU computes one exponential faster than it moves a float to its memory and back.
+    is_streamed = next(iter(readers)).cost_model.is_simt and size >= _STREAMED and times == 2
+    is_short = len(parts) <= _LONG_FORMULA and sum(map(is_costly, parts)) == 1
+    simple = not _has_loops(parts) and ((is_streamed and is_short) or not _is_costly(node))
     return simple and len(large) <= 1 and times <= _MAX_RECOMPUTES
 
 
@@ -155,7 +161,12 @@ def _reason_against(
     if any(load.free & group.k for load in reads):
         return None if _is_computed_when_packed(node, group, reads) else "a contraction reads it"
     if group.k and _quantizes(node):
-        return "it is narrower than what it reads"
+        return _NARROWER
+    if wide := _rounded(node):
+        inlined = loads(*(inline(node, load.index, load.mask) for load in reads))
+        own = [load for load in inlined if load.source is wide]
+        if own and _reason_against(wide, _parts(wide), group, own):
+            return _NARROWER
     if len(group.seen) + len(parts) * len(reads) > _MAX_KERNEL_SIZE and len(group.seen) > 1:
         return "its consumer has reached the size limit"
     if any(is_unwieldy(i) for load in reads for i in load.args):
@@ -210,6 +221,15 @@ def _quantizes(node: Compute) -> bool:
     """Whether `node` rounds computed floats to bytes, so that it is the cheaper one to store."""
     is_byte = is_integer(node.dtype) and node.dtype.itemsize == 1
     return is_byte and any(isinstance(x, Compute) and is_float(x.dtype) for x in node.sources)
+
+
+def _rounded(node: Compute) -> Compute | None:
+    """The large value that `node` rounds to 16 bits, if any. If one of the two must be
+    stored, it should be `node`."""
+    if not is_half(node.dtype) or estimate(*node.shape) < OPTIONS.min_rounded_result:
+        return None
+    wide = (x for x in node.sources if isinstance(x, Compute) and x.dtype == FLOAT32)
+    return next((x for x in wide if x.shape == node.shape), None)
 
 
 def runs_on_integers(node: Node, group: Group, reads: Sequence[Load]) -> bool:

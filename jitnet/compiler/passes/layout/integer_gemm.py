@@ -127,7 +127,11 @@ class _IntegerGemm:
         whole = [var for var in k if var in position and index.is_multiple(var.extent, _WORD)]
         loops = [*self._kernel.axes, *self._blocks]
         along = whole[-1] if whole else None
-        if not (found := packed_copy(load.source, position, loops, k, along, element)):
+        if not (
+            found := packed_copy(
+                Load(load.source, tuple(position), load.mask), loops, k, along, element
+            )
+        ):
             return None
         self._pieces.append(found[0])
         return build.cast(found[1], INT32)

@@ -10,14 +10,24 @@ one, only pads with zeros.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of
 from jitnet.compiler.analysis.loops import bound_by, inner_loops, stride_hint, trip_count
 from jitnet.compiler.analysis.scatters import columns_of, is_scatter
-from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Source, Var, loads, variables
+from jitnet.compiler.ir.expr import (
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    loads,
+    variables,
+)
 from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.flatten import assign_strides
@@ -44,11 +54,9 @@ def pack_b(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
 
 
 def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] | None:
-    if not (
-        (gemm := gemm_of(kernel)) and (load := _plain_load(value := gemm.a if is_a else gemm.b))
-    ):
+    if not (gemm := gemm_of(kernel)) or gemm.blocks:
         return None
-    if gemm.blocks or load.mask not in (TRUE, build.inside(load.index, source_of(load).shape)):
+    if not (load := packable_load(value := gemm.a if is_a else gemm.b)):
         return None
     inner = layouts.memory_order(gemm.k, gemm.a)[-1]
     other = _plain_load(gemm.b if is_a else gemm.a)
@@ -57,7 +65,7 @@ def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] |
     if not (wanted := layouts.cost_model.repacking(kernel, gemm, operand)):
         return None
     loops = kernel.axes, gemm.k, wanted.along
-    found = packed_copy(load.source, load.index, *loops, lambda x, _: build.cast(x, wanted.dtype))
+    found = packed_copy(load, *loops, lambda x, _: build.cast(x, wanted.dtype))
     if not found:
         return None
     roots = rewrite(kernel.roots, done={value: build.cast(found[1], value.dtype)})
@@ -157,7 +165,11 @@ def _transposing(source: Node, last: int, layouts: Layouts) -> Piece:
     axes, copy = tuple(map(index.variable, source.shape)), Temporary(source.shape, source.dtype)
     element = build.load(source, axes)
     order = sorted(layouts.memory_order(variables(element), element), key=lambda x: x is axes[last])
-    copying = Kernel(tuple(order), (Store(copy, axes, element),))
+    return packing_piece(Kernel(tuple(order), (Store(copy, axes, element),)))
+
+
+def packing_piece(copying: Kernel) -> Piece:
+    """A copy that is laid out in the order of its loops."""
     return Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides)
 
 
@@ -194,6 +206,29 @@ def _plain_load(value: Expr) -> Load | None:
     return load if isinstance(load, Load) and not any(i.reads for i in load.index) else None
 
 
+def packable_load(value: Expr) -> Load | None:
+    """The load that `value` widens, if its indices read no data, and its mask only pads."""
+    load = _plain_load(value)
+    is_padded = load and load.mask in (TRUE, build.inside(load.index, source_of(load).shape))
+    return load if is_padded else None
+
+
+def bounding_box(
+    load: Load, loops: Collection[Expr], axes: Iterable[int]
+) -> dict[int, tuple[Expr, Expr]] | None:
+    """For each of `axes`, the first index that `loops` reach, and how many they span."""
+    box = {}
+    for n in axes:
+        low, high = (_bound(load.index[n], loops, upper) for upper in (False, True))
+        if low is None or high is None:
+            return None
+        size, whole = add(sub(high, low), 1), source_of(load).shape[n]
+        # The bounds of an index with divisions may be far wider than the axis.
+        is_loose = load.mask.free.isdisjoint(load.index[n].free) and not low.free | high.free
+        box[n] = (ZERO, whole) if is_loose and estimate(size) > estimate(whole) else (low, size)
+    return box
+
+
 def _bound(position: Expr, loops: Collection[Expr], upper: bool) -> Expr | None:
     """A bound on `position` over `loops`, which may depend on the counters of host loops."""
     terms = polynomials.terms(position).items()
@@ -203,24 +238,21 @@ def _bound(position: Expr, loops: Collection[Expr], upper: bool) -> Expr | None:
 
 
 def packed_copy(
-    source: Source,
-    position: Sequence[Expr],
+    load: Load,
     outer: Sequence[Var],
     k: Sequence[Var],
     along: Var | None,
     element: Callable[[Expr, Expr], Expr],
 ) -> tuple[Piece, Expr] | None:
-    """A kernel that copies all that the loops read at `position`, and the load of that copy.
+    """A kernel that copies all that the loops read by `load`, and the load of that copy.
 
     `element` gives each value from the source's, which is zero in the padding, and from the
     condition that it is not padding. The copy is contiguous `along` an axis, by default one of `k`.
     """
-    assert isinstance(source, Node)
-    ends = [[_bound(i, {*outer, *k}, upper) for i in position] for upper in (False, True)]
-    if None in ends[0] + ends[1]:
+    source, position = source_of(load), load.index
+    if not (box := bounding_box(load, {*outer, *k}, range(len(position)))):
         return None
-    lows, highs = ([end for end in side if end is not None] for side in ends)
-    shape = tuple(add(sub(high, low), 1) for low, high in zip(lows, highs, strict=True))
+    lows, shape = zip(*box.values(), strict=True)
     axes = tuple(map(index.variable, shape))
     inside = build.inside(at := tuple(map(add, axes, lows)), source.shape)
     value = element(build.load(source, at, inside), inside)
@@ -230,6 +262,5 @@ def packed_copy(
     ranks |= {axis: 3 for axis, i in zip(axes, position, strict=True) if along in i.free}
     order = sorted((a for a in axes if isinstance(a, Var)), key=lambda a: ranks.get(a, 0))
     copy = Temporary(shape, value.dtype)
-    copying = Kernel(tuple(order), (Store(copy, axes, value),))
-    piece = Piece(copying, "it packs an operand of the next kernel", resume_at=assign_strides)
+    piece = packing_piece(Kernel(tuple(order), (Store(copy, axes, value),)))
     return piece, Load(copy, tuple(map(sub, position, lows)), TRUE)

@@ -5,7 +5,8 @@
         y[2 * i + 1] = x[i] * w[1] for i < 3
 
 Each phase has its own number of outputs and of taps. If all have the same, loop splitting makes the
-phase a batch axis of one kernel instead.
+phase a batch axis of one kernel instead. A GPU prefers one GEMM with the phases as part of N
+(sub-pixel convolution), which multiplies by the missing taps too, but fills its tiles.
 """
 
 from __future__ import annotations
@@ -13,12 +14,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import match_contraction
 from jitnet.compiler.analysis.loops import inner_loops, reindexed, subexpressions, trip_count
+from jitnet.compiler.ir.dtypes import is_half
 from jitnet.compiler.ir.expr import (
     FALSE,
+    ONE,
     TRUE,
     ZERO,
     Apply,
@@ -29,22 +34,31 @@ from jitnet.compiler.ir.expr import (
     Var,
     const,
     loads,
+    walk,
 )
-from jitnet.compiler.ir.graph import source_of
-from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.ir.graph import Temporary, source_of
+from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.passes.layout.packing import packed_copy
+from jitnet.compiler.passes.layout.packing import packable_load, packed_copy
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
 from jitnet.compiler.symbolic import build, index, intervals
-from jitnet.compiler.symbolic.polynomials import add, mul, sub
+from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 _MAX_PHASES = 27
+_FULL_TILE = 128  # filters that fill a GPU's tiles without the phases
 _MIN_SAVING = 1.5  # the ratio of multiplications that repays a kernel for each phase
 
 
-def split_phases(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
-    """Splits a sum of products by phase, if the phases differ."""
+class _Phased(NamedTuple):
+    """A large sum of products that is a GEMM in each phase."""
+
+    total: Reduce
+    periods: dict[Var, int]
+    parts: list[Kernel]
+
+
+def _match(kernel: Kernel) -> _Phased | None:
     match inner_loops(kernel):
         case [Reduce("add", over, Apply("mul")) as total] if not kernel.sequential:
             is_large = trip_count([*kernel.axes, *over]) >= OPTIONS.min_phase_work
@@ -56,13 +70,47 @@ def split_phases(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     if not 1 < math.prod(periods.values()) <= _MAX_PHASES:
         return None
     parts = _phases(kernel, periods)
-    sums = [(part, loop) for part in parts for loop in inner_loops(part)]
-    if not any(map(match_contraction, parts)):
+    return _Phased(total, periods, parts) if any(map(match_contraction, parts)) else None
+
+
+def stage_phases(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """On a GPU, where the phases would interleave their stores element by element: has them write
+    a temporary of their own layout, which a pointwise kernel then transposes."""
+    fixed = [x for x in kernel.stores if x.target in layouts.strides]
+    if not (layouts.cost_model.is_simt and fixed and (found := _match(kernel))):
         return None
+    offsets = [layouts.offset(store.target, store.index) for store in fixed]
+    if not any(stride(offset, axis) is ONE for offset in offsets for axis in found.periods):
+        return None
+    value = _narrowed(kernel, found.total)
+    staged = Temporary(tuple(axis.extent for axis in kernel.axes), value.dtype)
+    rest = kernel.with_roots(rewrite(kernel.roots, done={value: Load(staged, kernel.axes, TRUE)}))
+    gemm = replace(kernel, stores=(Store(staged, kernel.axes, value),))
+    return [Piece(gemm, "its phases would scatter their stores"), Piece(rest)]
+
+
+def _narrowed(kernel: Kernel, total: Reduce) -> Expr:
+    """The first rounding of `total` to 16 bits if nothing else uses the sum, or else `total`."""
+    casts = (x for x in subexpressions(kernel.roots) if is_half(x.dtype) and total in walk([x]))
+    first = next(casts, total)
+    others = walk(kernel.roots, lambda part: () if part is first else part.args)
+    return total if total in others else first
+
+
+def split_phases(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """Splits a sum of products by phase, if the phases differ."""
+    if not (found := _match(kernel)):
+        return None
+    (total, periods, parts), is_simt = found, layouts.cost_model.is_simt
+    sums = [(part, loop) for part in parts for loop in inner_loops(part)]
     work = sum(trip_count([*part.axes, *x.over]) for part, x in sums if isinstance(x, Reduce))
-    saves = _MIN_SAVING * work <= trip_count([*kernel.axes, *over])
+    saves = _MIN_SAVING * work <= trip_count([*kernel.axes, *total.over])
     is_even = all(index.is_multiple(axis.extent, n) for axis, n in periods.items())
-    if is_even and (layouts.cost_model.is_simt or not saves):
+    filters = max(trip_count(gemm.n) for gemm in map(match_contraction, parts) if gemm)
+    wants_subpixel = is_simt and (filters < _FULL_TILE or not is_even)
+    if wants_subpixel and (merged := _as_subpixel(kernel, total, periods)):
+        return [Piece(matched(merged))]
+    if is_even and (is_simt or not saves):
         return None
     if padded := _with_padding_copied(kernel, total, periods):
         parts = _phases(padded[1], periods)
@@ -118,17 +166,51 @@ def _without_masked_taps(kernel: Kernel) -> Kernel:
     return kernel.with_roots(rewrite(kernel.roots, done={total: shorter}))
 
 
+def _image(total: Reduce, periods: Mapping[Var, int]) -> Load | None:
+    """The load of the input's pixels, if its mask only pads."""
+    pixels = {index.floordiv(axis, const(period)) for axis, period in periods.items()}
+    found = (x for x in loads(total) if not pixels.isdisjoint(subexpressions(x.index)))
+    return next(map(packable_load, found), None)
+
+
+def _as_subpixel(kernel: Kernel, total: Reduce, periods: Mapping[Var, int]) -> Kernel | None:
+    """Groups the outputs that read the same window of the input. The groups at the ends may be
+    partial, so the stores are masked."""
+    if (image := _image(total, periods)) is None:
+        return None
+    position, values, split = list(image.index), dict[Expr, Expr](), dict[Expr, list[Expr]]()
+    for axis, period in periods.items():
+        for shift in range(period):
+            pixel = index.variable(index.ceildiv(add(axis.extent, shift), period))
+            outputs = (add(mul(pixel, period), n - shift) for n in range(period))
+            first, *others = (substitute(position, {axis: output}) for output in outputs)
+            if all(other == first for other in others):
+                break
+        else:
+            return None
+        position, split[axis] = first, [pixel, phase := index.variable(const(period))]
+        values[axis] = add(mul(pixel, period), phase, -shift)
+    inside = build.inside(position, source_of(image).shape)
+    shared = values | {image: build.load(image.source, tuple(position), inside)}
+    done: dict[Expr, Expr] = {total: rewrite([total], done=shared)[0]}
+    done |= {x: index.maximum(index.minimum(values[x], sub(x.extent, 1)), ZERO) for x in periods}
+    is_output = build.inside([values[x] for x in periods], [x.extent for x in periods])
+    stores = (
+        Store(x.target, (*substitute(x.index, values),), value, build.all_of([mask, is_output]))
+        for x in kernel.stores
+        for value, mask in [rewrite([x.value, x.mask], done=done)]
+    )
+    axes = (x for axis in kernel.axes for x in split.get(axis, [axis]) if isinstance(x, Var))
+    merged = replace(kernel, axes=tuple(axes), stores=tuple(stores))
+    return merged if match_contraction(merged) else None
+
+
 def _with_padding_copied(
     kernel: Kernel, total: Reduce, periods: Mapping[Var, int]
 ) -> tuple[Piece, Kernel] | None:
     """Pads the input once for all phases, with its channels innermost."""
-    pixels = {index.floordiv(axis, const(period)) for axis, period in periods.items()}
-    image = next((x for x in loads(total) if not pixels.isdisjoint(subexpressions(x.index))), None)
-    if image is None or image.mask is TRUE or any(i.reads for i in image.index):
+    if (image := _image(total, periods)) is None or image.mask is TRUE:
         return None
-    if image.mask is not build.inside(image.index, source_of(image).shape):
-        return None
-    found = packed_copy(image.source, image.index, kernel.axes, total.over, None, lambda x, _: x)
-    if not found:
+    if not (found := packed_copy(image, kernel.axes, total.over, None, lambda x, _: x)):
         return None
     return found[0], kernel.with_roots(rewrite(kernel.roots, done={image: found[1]}))

@@ -9,14 +9,26 @@ It reassociates the reduction. The split depends only on shapes, so results stay
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of
-from jitnet.compiler.analysis.loops import inner_loops, stride_hint, trip_count
-from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, Var, const, loads
+from jitnet.compiler.analysis.loops import inner_loops, merges, stride_hint, trip_count
+from jitnet.compiler.ir.expr import (
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    const,
+    loads,
+    variables,
+)
 from jitnet.compiler.ir.graph import Temporary
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
@@ -37,8 +49,26 @@ def split_reduction(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
             over = layouts.memory_order(over, gemm.a if gemm else reduction.body)
             stride = _stride_bytes(reduction, over[-1], layouts)
             if length := layouts.cost_model.split_length(kernel, reduction, gemm, stride):
-                return _split(kernel, reduction, over, length)
+                collapsed = (over, reduction.body) if gemm else _collapsed(reduction, over, layouts)
+                return _split(kernel, reduction, *collapsed, length)
     return None
+
+
+def _collapsed(
+    reduction: Reduce, over: Sequence[Var], layouts: Layouts
+) -> tuple[Sequence[Var], Expr]:
+    """The loops and the term, with the innermost loops as one if they are contiguous in memory."""
+    done: dict[Expr, Expr] = {
+        x: Load(x.source, (layouts.offset(x.source, x.index),), x.mask) for x in loads(reduction)
+    }
+    joined = merges(rewrite([reduction.body], done=done), over)
+    run = list(itertools.takewhile(lambda var: joined.get(var) is ZERO, reversed(over[:-1])))
+    inner = over[-1 - len(run) :]
+    if not run or not all(isinstance(var.extent, Const) for var in inner):
+        return over, reduction.body
+    [flat] = variables(joined[over[-1]])
+    values = zip(inner, index.unravel(flat, [var.extent for var in inner]), strict=True)
+    return (*over[: -len(inner)], flat), substitute([reduction.body], dict(values))[0]
 
 
 def _stride_bytes(reduction: Reduce, var: Var, layouts: Layouts) -> int:
@@ -51,24 +81,25 @@ def _stride_bytes(reduction: Reduce, var: Var, layouts: Layouts) -> int:
 
 
 def _split(
-    kernel: Kernel, reduction: Reduce, over: Sequence[Var], length: int
+    kernel: Kernel, reduction: Reduce, over: Sequence[Var], body: Expr, length: int
 ) -> list[Piece] | None:
     """Parts of about `length` iterations of the loops `over`. A GEMM's are all equally long."""
     inner, outer = list(over), list[Expr]()
     while len(inner) > 1 and trip_count(inner[1:]) > length:
         outer.append(inner.pop(0))
-    body, cut = reduction.body, inner[0]
+    term, cut = body, inner[0]
     if step := _step(cut.extent, max(length // trip_count(inner[1:]), 1), bool(gemm_of(kernel))):
         outer.append(part := index.variable(index.ceildiv(cut.extent, step)))
         within = index.variable(index.minimum(const(step), sub(cut.extent, mul(part, step))))
-        [body] = substitute([body], {cut: add(mul(part, step), within)})
+        [term] = substitute([body], {cut: add(mul(part, step), within)})
         inner[:1] = [within] if isinstance(within, Var) else []
     if not (parts := [var for var in outer if isinstance(var, Var)]):
         return None
     if trip_count(axes := (*parts, *kernel.axes)) > _MAX_PARTIALS:
-        return _split(kernel, reduction, over, 2 * length) if length < trip_count(over) else None
+        is_part = length < trip_count(over)
+        return _split(kernel, reduction, over, body, 2 * length) if is_part else None
     partial = Temporary(tuple(axis.extent for axis in axes), reduction.dtype)
-    store = Store(partial, axes, build.reduce(reduction.op, inner, body))
+    store = Store(partial, axes, build.reduce(reduction.op, inner, term))
     combined = build.reduce(reduction.op, parts, Load(partial, axes, TRUE))
     return [
         Piece(

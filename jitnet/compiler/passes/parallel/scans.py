@@ -19,7 +19,14 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from jitnet.compiler.analysis.loops import row_axes, trip_count
-from jitnet.compiler.analysis.recurrence import Slopes, State, as_monoid, slopes_of, states_of
+from jitnet.compiler.analysis.recurrence import (
+    Slopes,
+    State,
+    as_monoid,
+    monoids_of,
+    slopes_of,
+    states_of,
+)
 from jitnet.compiler.ir.dtypes import FLOAT64
 from jitnet.compiler.ir.expr import Carry, Const, Expr, Fold, FoldResult, Var, const, serials
 from jitnet.compiler.ir.graph import Node, Temporary
@@ -36,7 +43,7 @@ from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
 from jitnet.compiler.target import CostModel
 
 _MAX_COUPLED = 3  # states that one depends on; composing two steps takes the cube of their number
-_MIN_CHUNKS = 8
+_MIN_CHUNKS, _FEW_CHUNKS = 8, 1024
 
 _Jacobian: TypeAlias = Mapping[Expr, Slopes]
 _Updates: TypeAlias = Mapping[Carry, tuple[Expr, Expr]]
@@ -56,6 +63,10 @@ def _chunked(cost_model: CostModel, launch: Launch) -> list[Step] | None:
     chunks = cost_model.threads // trip_count(row_axes(kernel))
     if length < OPTIONS.min_chunked_scan or chunks < _MIN_CHUNKS:
         return None
+    is_small = length <= OPTIONS.max_row_scan or chunks <= _FEW_CHUNKS
+    is_row = _is_static(kernel) and kernel.axes[-1:] == kernel.sequential
+    if is_small and is_row and monoids_of(kernel):
+        return None  # a block for each row will do
     states = states_of(without_asserts(kernel))
     carries = {state.carry for state in states}
     monoids = {state: found for state in states if (found := as_monoid(state, carries))}
