@@ -33,6 +33,7 @@ from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
 from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.layout.implicit_gemm import pack_channels
 from jitnet.compiler.passes.layout.integer_gemm import use_integer_gemm
+from jitnet.compiler.passes.layout.leaves import pack_leaves
 from jitnet.compiler.passes.layout.phases import split_phases, stage_phases
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
@@ -89,6 +90,7 @@ LAYOUT_REWRITES = (
     summarize_masks,
     use_integer_gemm,
     winograd,
+    pack_leaves,
     pack_channels,
     packing.pack_a,
     packing.pack_b,

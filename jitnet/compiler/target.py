@@ -73,6 +73,9 @@ class CostModel(Protocol):
     def is_skinny_gemm(self, kernel: Kernel, gemm: Contraction) -> bool:
         """Whether `gemm` is a batch of GEMMs so thin that plain loops beat tiles."""
 
+    def is_gemv(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """Whether `gemm` has so few rows that a schedule of its own streams its constant B."""
+
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether a GEMM of integers in these ranges can keep both operands as bytes."""
 

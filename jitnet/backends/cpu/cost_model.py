@@ -70,6 +70,10 @@ class CpuCostModel:
         """Always False: on the CPU the GEMM schedule beats plain loops even at N = 4."""
         return False
 
+    def is_gemv(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """Always False: the GEMM schedule serves any number of rows."""
+        return False
+
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether the target has an exact instruction for them."""
         return int_dot.byte_dot(a, b, self.machine) is not None

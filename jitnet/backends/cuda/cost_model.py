@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jitnet.backends.cuda.codegen import depthwise
 from jitnet.backends.cuda.codegen.attention import select as attention
 from jitnet.backends.cuda.codegen.gemm import config as tilings
-from jitnet.backends.cuda.codegen.gemm import persistent_config
+from jitnet.backends.cuda.codegen.gemm import gemv, persistent_config
 from jitnet.backends.cuda.codegen.gemm.config import Problem
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
@@ -78,6 +78,10 @@ class CudaCostModel:
         """True for many tiny GEMMs, as in a convolution with a few channels per group."""
         return Problem.of(kernel, gemm).is_skinny_gemm
 
+    def is_gemv(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """True for up to four rows, or eight if the weights are encoded."""
+        return gemv.suits(kernel, gemm)
+
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Always False: quantized operands are multiplied as floats."""
         return False
@@ -121,6 +125,7 @@ class CudaCostModel:
     def _mma_type(self, kernel: Kernel, gemm: Contraction) -> DType | None:
         """The operands' type in shared memory, if the GEMM is tiled and `cp.async` exists."""
         is_tiled = self.target.has_tensor_cores and any(tilings.options(kernel, gemm, self.target))
+        is_tiled &= not self.is_gemv(kernel, gemm)
         return tilings.select_atom(kernel, gemm, self.target)[1] if is_tiled else None
 
     def _repays_copy(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> bool:
@@ -136,6 +141,8 @@ class CudaCostModel:
     ) -> int | None:
         """Returns the length of each split (split-K, for a GEMM) that fills the SMs, or None."""
         steps, outputs = trip_count(reduction.over), trip_count(kernel.axes)
+        if gemm and self.is_gemv(kernel, gemm):
+            return None
         if gemm and (options := list(tilings.options(kernel, gemm, self.target))):
             splits = _split_k_factor(Problem.of(kernel, gemm), options, self.target)
             return steps // splits if splits > 1 else None

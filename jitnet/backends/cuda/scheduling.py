@@ -18,6 +18,7 @@ from jitnet.backends.cuda.codegen import (
 from jitnet.backends.cuda.codegen.attention import flash
 from jitnet.backends.cuda.codegen.attention.config import FlashConfig
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.gemm import gemv
 from jitnet.backends.cuda.codegen.gemm import select as gemm
 from jitnet.backends.cuda.runtime.execution import Geometry
 from jitnet.backends.cuda.targets import Target
@@ -43,6 +44,10 @@ class CudaKernel(ScheduledKernel):
 def schedule(kernel: Kernel, target: Target, toolchain: Toolchain) -> ScheduledKernel:
     """Picks a schedule for `kernel`, and emits its source."""
     match kernel.pattern:
+        case Contraction() as found if gemv.suits(kernel, found):
+            return _package(
+                toolchain, kernel, "contraction", gemv.GemvEmitter(kernel, found, target)
+            )
         case Contraction():
             kernel = gemm.configure(kernel, target)
         case BackToBackGemm() as pattern:

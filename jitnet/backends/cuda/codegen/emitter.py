@@ -182,23 +182,31 @@ class CudaEmitter(Emitter):
         return super()._emit(expr)
 
     def _load(self, load: Load) -> str:
-        """Emits scalar loads of adjacent elements as one vector, if they fill an aligned one."""
-        function, [offset] = self.function, load.index
-        if forward := self._forward(offset, load.mask):
+        if forward := self._forward(load.index[0], load.mask):
             return f"reverse_lanes({super()._load(Load(load.source, (forward,), load.mask))})"
-        is_scalar = not function.lanes(load.free) and function.rows(load.free) == 1
+        return self._joined(load) or super()._load(load)
+
+    def _joined(self, load: Load) -> str | None:
+        """Emits adjacent loads, of scalars or short vectors, as one if they fill an aligned one."""
+        function, (source, [offset], mask) = self.function, (load.source, load.index, load.mask)
+        lanes = function.lanes(load.free)
+        unit, first = (lanes.width, sub(offset, lanes.var)) if lanes else (1, offset)
+        is_uneven = function.lanes(first.free | mask.free) or (lanes and lanes.remaining)
+        if is_uneven or function.rows(load.free) > 1 or source in self._targets:
+            return None
         distance = polynomials.terms(offset).get((), 0)
-        for width in _WIDTHS if is_scalar and load.source not in self._targets else ():
-            start = sub(offset, distance % width)
-            pack = [Load(load.source, (add(start, n),), load.mask) for n in range(width)]
+        for width in (n for n in _WIDTHS if n > unit and distance % unit == 0):
+            back, starts = distance % width, range(0, width, unit)
+            pack = [Load(source, (add(offset, n - back),), mask) for n in starts]
             fits = width * load.dtype.itemsize <= VECTOR and load.dtype != BOOL
-            if fits and self._expected.issuperset(pack) and index.is_multiple(start, width):
-                whole = Load(load.source, (add(start, self.lane(width)),), load.mask)
-                name = function.assign("v", super()._load(whole))
-                texts = {x: f"extract_lane({name}, {n})" for n, x in enumerate(pack)}
-                function.blocks[-1].values.update(texts.items())
-                return texts[load]
-        return super()._load(load)
+            is_aligned = index.is_multiple(start := sub(first, back), width)
+            if fits and is_aligned and self._expected.issuperset(pack):
+                whole = super()._load(Load(source, (add(start, self.lane(width)),), mask))
+                name = function.assign("v", whole)
+                parts = [f"extract_lanes({name}, {n}, {unit})" for n in starts]
+                function.blocks[-1].values.update(zip(pack, parts, strict=True))
+                return parts[back // unit]
+        return None
 
     def store(self, store: Store) -> None:
         if not store.combine and (forward := self._forward(store.index[0], store.mask)):

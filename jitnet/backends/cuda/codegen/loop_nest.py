@@ -21,8 +21,11 @@ from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.ir.expr import (
     ONE,
     ZERO,
+    Assert,
     Const,
     Expr,
+    Fold,
+    Load,
     Reduce,
     Var,
     const,
@@ -34,8 +37,13 @@ from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
+from jitnet.compiler.symbolic.shape_env import estimate
 
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
+_BATCH, _MAX_BATCHED = (
+    8,
+    32,
+)  # steps that a thread of a small kernel takes at once; their expressions
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
 
 
@@ -45,7 +53,7 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     rows = loops.row_axes(kernel)
     group = choose_group(kernel, rows, target.sm_count)
     rest = [axis for axis in kernel.axes if axis not in rows]
-    emitter = _GroupEmitter(kernel, group, coalescing.ending_in(group.across, rows))
+    emitter = _GroupEmitter(kernel, group, coalescing.ending_in(group.across, rows), target)
     if scan.can_emit(kernel):
         scan.emit(emitter, kernel, emitter.rows)
     elif kernel.sequential:
@@ -73,13 +81,27 @@ def _is_short(reduction: Reduce) -> bool:
     return is_static and loops.trip_count(reduction.over) <= _SHORT
 
 
+def _is_batchable(reduction: Reduce) -> bool:
+    """Whether it is one loop of a known length, whose steps each cost a load or two."""
+    [var, *others], parts = reduction.over, loops.subexpressions([reduction.body])
+    own = [x for x in parts if var in x.free]
+    is_simple = not any(
+        isinstance(x, Reduce | Fold | Assert) or (isinstance(x, Load) and x.index[0].reads)
+        for x in own
+    )
+    is_sized = var.extent.is_size and 2 * _BATCH <= loops.trip_count([var]) <= _SHORT
+    return not others and is_simple and is_sized and len(own) <= _MAX_BATCHED
+
+
 class _GroupEmitter(CudaEmitter):
     """Emits one row. Every thread of the group runs all of the outermost block."""
 
-    def __init__(self, kernel: Kernel, group: ThreadGroup, rows: Sequence[Var]) -> None:
+    def __init__(
+        self, kernel: Kernel, group: ThreadGroup, rows: Sequence[Var], target: Target
+    ) -> None:
         count, together = coalescing.vectors(rows, group.lanes), group.threads // group.size
         super().__init__(kernel, group.threads, index.ceildiv(count, together))
-        self._group = group
+        self._group, self._is_small = group, estimate(self.blocks) <= target.sm_count
         self._tiles: dict[Expr, tuple[int, int]] = {}
         """The reductions over a register tile, each with that tile's rows and lanes."""
         self._reductions: list[Reduce] = []
@@ -189,13 +211,33 @@ class _GroupEmitter(CudaEmitter):
         is_simple = _is_short(reduction) and not loops_in(reduction.body)
         lanes = coalescing.width(found, along) if is_dense and is_free and is_simple else 1
         if lanes == 1:
-            return super()._reduce(reduction)
+            is_waiting = self._is_small and function.rows(reduction.free) == 1
+            return (
+                self._in_batches(reduction)
+                if is_waiting and _is_batchable(reduction)
+                else super()._reduce(reduction)
+            )
         part = function.assign("part", self._identity(reduction, lanes))
         with self.steps(coalescing.vectors(reduction.over, lanes)) as step:
             values = self.position("k", reduction.over, step, lanes)
             self.expect(body := substitute([reduction.body], values))
             self._step(Reduce(reduction.op, reduction.over, *body), part)
         return function.assign("acc", f"{reduction.op}_lanes({part})")
+
+    def _in_batches(self, reduction: Reduce) -> str:
+        """Emits a reduction several steps at a time, so that their loads are in flight together."""
+        [var], op, function = reduction.over, reduction.op, self.function
+        self.hoist([reduction.body])
+        lanes, row = function.lanes(reduction.free), self.row(_BATCH)
+        neutral = const(identity(op, reduction.dtype), reduction.dtype)
+        first = self._broadcast(self.value(neutral), _BATCH, lanes.width if lanes else 1)
+        part = function.assign("part", first)
+        with self.steps(index.ceildiv(var.extent, _BATCH)) as step:
+            number, last = add(mul(step, _BATCH), row), sub(var.extent, 1)
+            [term] = substitute([reduction.body], {var: index.minimum(number, last)})
+            self.expect([term := build.apply("where", index.at_least(last, number), term, neutral)])
+            self._step(Reduce(op, reduction.over, term), part)
+        return function.assign("acc", f"{op}_rows({part})")
 
     def _is_plain(self, reduction: Reduce) -> bool:
         """Whether a single thread computes `reduction`, in a loop that it shares with none."""

@@ -40,23 +40,13 @@ def intrinsics(config: PersistentConfig) -> dict[str, Any]:
         pipe.stage_subtile: lambda *args: TileType(staged, args[2].type.rows, args[4].literal),
     }
     typers |= dict.fromkeys((pipe.first_mma, pipe.mma, pipe.mma_tail), lambda *_: acc)
-    roles = pipe.init_barriers, dealloc_registers, pipe.alloc_registers, pdl_wait, pdl_trigger
+    roles = pipe.init_barriers, dealloc_registers, pipe.alloc_registers
     typers |= dict.fromkeys((*roles, pipe.tma_load, pipe.producer_tail), lambda *_: None)
     return {f.__name__: tiles.define(f.__name__, typer, f) for f, typer in typers.items()}
 
 
 def _word(arg: Argument) -> Vector:
     return cast(arg.scalar, "u32")
-
-
-def pdl_wait(_: None, waits: Argument) -> None:
-    """`pdl_wait(waits)`: if `waits`, waits for the earlier kernels to end."""
-    ptx.pdl_wait(waits.builder, (waits.scalar > 0).value)
-
-
-def pdl_trigger(_: None, context: Argument) -> None:
-    """`pdl_trigger()`: lets the next kernel start."""
-    ptx.pdl_trigger(context.builder)
 
 
 def dealloc_registers(_: None, context: Argument) -> None:

@@ -33,6 +33,12 @@ class GemmOperand(NamedTuple):
     packed: PackedConstant | None = None
     """The prepacked weights that `value` reads, if it is constant."""
 
+    def bind(self, emitter: CudaEmitter) -> None:
+        """Adds a kernel parameter for those weights."""
+        if self.packed and isinstance(self.value, Load):
+            name = emitter.function.pointer(self.packed, self.value.dtype, "weights")
+            emitter.pointers[self.value.source] = name
+
 
 class GemmOperands(NamedTuple):
     """A and B in the MMA's type, with the unit-stride loop of each nest innermost."""
@@ -59,7 +65,7 @@ class GemmOperands(NamedTuple):
 
         a, b = map(operand, (gemm.a, gemm.b), read, (gemm.m, gemm.n))
         batch = [axis for axis in kernel.axes if axis not in (*a.mn, *b.mn)]
-        b = _packed(b, [*kernel.counters, *batch]) if gemm.is_prepacked else b
+        b = prepacked(b, [*kernel.counters, *batch]) if gemm.is_prepacked else b
         along = coalescing.contiguous(stored, [*a.mn[-1:], b.mn[-1]])
         return cls(gemm.reduction, batch, a, b, along in a.mn)
 
@@ -81,10 +87,8 @@ class GemmOperands(NamedTuple):
 
     def bind_packed(self, emitter: CudaEmitter) -> None:
         """Adds a kernel parameter for each prepacked operand."""
-        for value, *_, packed in (self.a, self.b):
-            if packed and isinstance(value, Load):
-                name = emitter.function.pointer(packed, value.dtype, "weights")
-                emitter.pointers[value.source] = name
+        self.a.bind(emitter)
+        self.b.bind(emitter)
 
     def origin(
         self, emitter: CudaEmitter, tile: Expr, m: int, n: int
@@ -99,7 +103,7 @@ class GemmOperands(NamedTuple):
         return batch, mul(row, m), mul(emitter.named("tile_n", column, n_tiles), n)
 
 
-def _packed(operand: GemmOperand, batch: Sequence[Var]) -> GemmOperand:
+def prepacked(operand: GemmOperand, batch: Sequence[Var]) -> GemmOperand:
     """Prepacks a constant operand K-major, with K padded to whole vectors."""
     value, mn, k, *_ = operand
     lanes, length = VECTOR // value.dtype.itemsize, coalescing.vectors(k)

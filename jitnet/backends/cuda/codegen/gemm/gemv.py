@@ -1,0 +1,202 @@
+"""The GEMV schedule, for a few rows times constant weights, which is bound by reading those.
+
+A group of threads shares K, for several columns at once, so that each element of A that is loaded
+serves them all. No kernel writes the weights, so the first are loaded before the wait for the
+previous kernel.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.gemm.config import select_atom
+from jitnet.backends.cuda.codegen.gemm.operands import GemmOperand, prepacked
+from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
+from jitnet.backends.cuda.targets import VECTOR, WARP, Target
+from jitnet.compiler.analysis.contraction import Contraction, operands_of
+from jitnet.compiler.analysis.loops import trip_count
+from jitnet.compiler.ir.dtypes import FLOAT32, INT32, is_half
+from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Var, const, loads, serials
+from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import add, mul
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
+
+_MAX_ROWS, _MAX_ENCODED_ROWS = 4, 8  # with more, the FMAs take longer than the weights do
+_MIN_K, _MIN_N = 64, 64
+_MAX_K = 64  # times N; a longer sum needs split-K to fill the GPU
+_BLOCK, _LARGEST_GROUP = 128, 256
+_IN_FLIGHT = 8  # vectors of weights that a thread loads at once
+_MAX_SUMS = 16  # that a thread accumulates
+_ONE = const(1, FLOAT32)
+
+_Pairs: TypeAlias = list[list[Expr]]
+"""The elements of A and B in each step of a run."""
+
+
+def suits(kernel: Kernel, gemm: Contraction) -> bool:
+    """Whether `gemm` has so few rows that tiles would be mostly empty."""
+    if not (gemm.is_prepacked and gemm.reduction.dtype == FLOAT32) or gemm.blocks:
+        return False
+    is_static = all(isinstance(var.extent, Const) for var in gemm.m)
+    m, n, k = map(trip_count, (gemm.m, gemm.n, gemm.k))
+    is_few = is_static and m <= (_MAX_ENCODED_ROWS if gemm.is_encoded else _MAX_ROWS)
+    is_plain = not gemm.batch(kernel.axes) and k % 8 == 0
+    return is_few and is_plain and n >= _MIN_N and _MIN_K <= k <= _MAX_K * n
+
+
+class _Operands(NamedTuple):
+    """K is cut into the `runs` that the threads share. A run has a few steps of a vector each."""
+
+    pairs: _Pairs
+    runs: Var
+    lane: Var
+    weights: GemmOperand | None = None
+    """B, unless it is encoded."""
+
+
+class GemvEmitter(CudaEmitter):
+    """Emits a kernel that `suits`."""
+
+    def __init__(self, kernel: Kernel, gemm: Contraction, target: Target) -> None:
+        is_encoded = gemm.is_encoded and len(gemm.k) in (2, 3) and trip_count(gemm.k[-1:]) in (4, 8)
+        operands = _encoded(gemm) if is_encoded else _plain(kernel, gemm, target)
+        self._gemm, self._operands, self._runs = gemm, operands, trip_count([operands.runs])
+        rows, length = trip_count(gemm.m), trip_count(gemm.n)
+        columns = _power_of_two(min(_IN_FLIGHT // (1 if is_encoded else 2), _MAX_SUMS // rows))
+        at_once = _IN_FLIGHT // columns
+        self._group = size = min(max(_power_of_two(self._runs // at_once), WARP), _LARGEST_GROUP)
+        together = max(_BLOCK // size, 1)
+        super().__init__(kernel, size * together, const(-(-length // (columns * together))))
+        self.shared_bytes = self.threads * columns * FLOAT32.itemsize * (size > WARP)
+        if operands.weights:
+            operands.weights.bind(self)
+        slot, self._rank = index.unravel(self.thread, [const(together), const(size)])
+        first = mul(add(mul(self.block, together), slot), columns)
+        column = index.minimum(add(first, self.row(columns)), const(length - 1))
+        self._columns = self.position("j", gemm.n, column)
+        self._lane = self.lane(lanes := trip_count([operands.lane]))
+        zeros = f"tile(f32(0.0), {columns}, {lanes})"
+        self._accs = [self.function.assign("acc", zeros) for _ in range(rows)]
+        self._rows = [self.position("i", gemm.m, const(n)) for n in range(rows)]
+        self._mainloop(at_once, target)
+        self._epilogue(kernel, first, columns)
+
+    def _mainloop(self, at_once: int, target: Target) -> None:
+        count = -(-self._runs // self._group)
+        early = [self._run(const(n)) for n in range(min(at_once, count))]
+        weights = loads(*(b for _, pairs in early for _, b in pairs))
+        self.expect([*weights, *weights])  # two uses force each into a variable
+        for load in weights:
+            self.value(load)
+        if target.has_pdl:
+            self.own_parameters = "thread", "block", "waits"
+            self.function.lines("pdl_wait(waits)\npdl_trigger()")
+        for run in early:
+            self._add_run(*run)
+        if count > at_once:
+            with self.steps(const(count - at_once)) as step:
+                self._add_run(*self._run(add(step, at_once)))
+
+    def _run(self, step: Expr) -> tuple[Expr, _Pairs]:
+        """Whether the thread has a run in this step, and its operands. The last run repeats."""
+        pairs, runs, lane, _ = self._operands
+        number, last = add(mul(step, self._group), self._rank), const(self._runs - 1)
+        run = self.named("run", index.minimum(number, last), runs.extent)
+        values = {**self._columns, runs: run, lane: self._lane}
+        return index.at_least(last, number), [substitute(pair, values) for pair in pairs]
+
+    def _add_run(self, exists: Expr, pairs: _Pairs) -> None:
+        """Adds a run's products. A scale that several steps share is moved out of their sum."""
+        by_scale = defaultdict[Expr, _Pairs](list)
+        for a, b in pairs:
+            factors = operands_of("mul", b) if len(pairs) > 1 else [b]
+            own = [x for x in factors if self._lane in x.free] or factors
+            scale = build.combine("mul", [x for x in factors if x not in own] or [_ONE])
+            by_scale[scale].append([a, build.combine("mul", own)])
+        with self.only_if(exists):
+            for scale, terms in by_scale.items():
+                by_row = [[substitute(pair, row) for pair in terms] for row in self._rows]
+                self.expect([x for row in by_row for pair in row for x in pair])
+                for acc, row in zip(self._accs, by_row, strict=True):
+                    self._add_dot(acc, row, scale)
+
+    def _add_dot(self, acc: str, pairs: _Pairs, scale: Expr) -> None:
+        function, total = self.function, acc
+        if scale is not _ONE:
+            total = function.assign("part", " * ".join(map(self.operand, pairs[0])))
+        for a, b in pairs[scale is not _ONE :]:
+            function.line(f"{total} = fma({self.value(a)}, {self.value(b)}, {total})")
+        if scale is not _ONE:
+            function.line(f"{acc} = fma({total}, {self.value(scale)}, {acc})")
+
+    def _epilogue(self, kernel: Kernel, first: Expr, columns: int) -> None:
+        """Adds up the group's sums. Each of its first threads then stores a column."""
+        gemm, function, size = self._gemm, self.function, self._group
+        sums = [function.assign("sums", f"group_add(row_sums({x}), {size}, 1)") for x in self._accs]
+        count = index.minimum(const(columns), add(trip_count(gemm.n), mul(first, -1)))
+        self.exit_unless_below(self._rank, count)
+        values = self.position("j", gemm.n, add(first, self._rank))
+        for row, own in zip(self._rows, sums, strict=True):
+            total = self.tile("v", f"extract_lane({own}, {self.value(self._rank)})", FLOAT32, ZERO)
+            roots = rewrite(kernel.roots, done={gemm.reduction: total})
+            self.store_all(kernel.with_roots(roots).stores, values | row)
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << max(count, 1).bit_length() - 1
+
+
+def _plain(kernel: Kernel, gemm: Contraction, target: Target) -> _Operands:
+    """Prepacks B as for any other GEMM, so that a plan for many rows shares it."""
+    dtype = select_atom(kernel, gemm, target)[1]
+    weights = prepacked(GemmOperand(build.cast(gemm.b, dtype), gemm.n, gemm.k, False), [])
+    lanes = VECTOR // dtype.itemsize
+    runs, lane = (Var(next(serials), const(n)) for n in (trip_count(gemm.k) // lanes, lanes))
+    values = TileRange(gemm.k, ZERO, 0).at(mul(runs, lanes), lane, lanes)[0]
+    values[weights.k[0]] = add(mul(runs, lanes), lane)
+    pair = substitute([build.cast(gemm.a, dtype), weights.value], values)
+    return _Operands([[build.cast(x, FLOAT32) for x in pair]], runs, lane, weights)
+
+
+def _encoded(gemm: Contraction) -> _Operands:
+    """For the loops that `pack_leaves` has made. A weight is not rounded to 16 bits, since no
+    tensor core needs that here."""
+    runs, *fields, lane = gemm.k
+    match build.unwidened(b := gemm.b):
+        case Apply("cast", (wide,), dtype) if is_half(dtype) and wide.dtype == FLOAT32:
+            b = wide
+    steps: Sequence[dict[Expr, Expr]] = [
+        {field: const(n)} for field in fields for n in range(trip_count([field]))
+    ]
+    pairs = (substitute([gemm.a, b], step) for step in steps or [{}])
+    return _Operands([[a, *rewrite([b], _without_conversion)] for a, b in pairs], runs, lane)
+
+
+def _without_conversion(old: Expr, args: list[Expr]) -> Expr:
+    """Converts a bit field to a float by putting an exponent above it, at which its unit is one."""
+    match new := rebuild(old, args):
+        case Apply("cast", (Apply("add", (field, Const(value=low))),), dtype) if dtype == FLOAT32:
+            pass
+        case Apply("cast", (field,), dtype) if dtype == FLOAT32:
+            low = 0
+        case _:
+            return new
+    match field:
+        case Apply("and", (Apply("shr", (word, Const(value=shift))), Const(value=mask))):
+            pass
+        case Apply("and", (word, Const(value=mask))):
+            shift = 0
+        case _:
+            return new
+    if field.dtype != INT32 or not (0 < mask < 1 << 7 and 0 <= shift < 32 and abs(low) < 1 << 7):
+        return new
+    half, place = divmod(shift, 16)
+    word = build.apply("shr", word, const(16, INT32)) if half else word
+    bits = build.apply("and", word, const(mask << place, INT32))
+    biased = build.apply("or", bits, const(150 - place << 23, INT32))
+    offset = const(low - 2.0 ** (23 - place), FLOAT32)
+    return build.apply("add", build.apply("bitcast", biased, dtype=FLOAT32), offset)
