@@ -73,6 +73,8 @@ class Options:
     """The steps up to which they do so without chunks, however few the rows."""
     min_shared_transpose: int = 1 << 16
     """The elements from which a GPU transposes through shared memory."""
+    min_coarsened: int = 1 << 20
+    """The elements from which a GPU's thread takes several, even if they form no vector."""
     min_parallel_updates: int = 1 << 14
     """The terms from which a GPU shares out a scatter or a ragged reduction, in more kernels."""
     ragged_chunk: int = 128

@@ -18,7 +18,12 @@ PATTERNS = [
     *("mov.*smid", r"{.*atom", r"st\.relaxed"),
     *("tid", "ctaid", r"bar\.sync", "shfl", "{.*ballot"),
     *(r"ld\.shared.*\+(\d+)", r"st\.shared.*\+(\d+)", r"atom\.shared"),
-    *(r"cp\.async\.cg", r"cp\.async\.commit", r"cp\.async\.wait_group (\d+)", r"ldmatrix.*\+(\d+)"),
+    *(
+        r"cp\.async\.c[ag]",
+        r"cp\.async\.commit",
+        r"cp\.async\.wait_group (\d+)",
+        r"ldmatrix.*\+(\d+)",
+    ),
     *(r"cvt\.rna", "ex2", "lg2", r"mma\.sync", r"wgmma\.fence"),
     r"wgmma\.wait|fence|griddep|setmaxnreg|prefetch|cp\.async\.bulk\.commit",
 ]

@@ -58,7 +58,7 @@ class CudaCostModel:
         steps = trip_count(reduction.over)
         [var, *others] = reduction.over
         if not others and any(var in x.index[-1].free for x in loads(reduction) if x.index):
-            return steps >= _LONG_ROW and outputs < self._enough_rows and outputs * steps >= _LARGE
+            return steps >= _LONG_ROW and outputs < self._enough_rows
         is_few = outputs < self._enough_rows * _COLUMNS_PER_BLOCK
         return steps >= _LONG and is_few and outputs * steps >= _LARGE
 

@@ -186,21 +186,10 @@ def row_iota(out: TileType, start: Argument, _: Argument) -> list[Vector]:
 @intrinsic(lambda value, _: value.type._replace(rows=1))
 def extract_row(_: TileType, value: Argument, number: Argument) -> list[Vector]:
     """`extract_row(value, n)`: row `n`, which may be chosen at run time."""
-    return [_chosen(value.rows, number.scalar)]
-
-
-def _chosen(options: Sequence[Vector], number: Vector) -> Vector:
-    chosen, *others = options
-    for position, other in enumerate(others, 1):
-        chosen = number.compare("==", position).select(other, chosen)
-    return chosen
-
-
-@intrinsic(lambda value, _: value.type._replace(lanes=1))
-def extract_lane(_: TileType, value: Argument, number: Argument) -> list[Vector]:
-    """`extract_lane(value, n)`: lane `n`, which may be chosen at run time."""
-    lanes = ([row.extract([n]) for n in range(row.lanes)] for row in value.rows)
-    return [_chosen(own, number.scalar) for own in lanes]
+    chosen, *others = value.rows
+    for position, row in enumerate(others, 1):
+        chosen = number.scalar.compare("==", position).select(row, chosen)
+    return [chosen]
 
 
 @intrinsic(lambda value, _, lanes: value.type._replace(lanes=lanes.literal))
@@ -279,13 +268,6 @@ def _horizontal(combine: Callable[[Vector, Vector], Vector], _: TileType, value:
     while (half := row.lanes // 2) > 0:
         row = combine(row.extract(range(half)), row.extract(range(half, 2 * half)))
     return [row]
-
-
-@intrinsic(lambda value: TileType(value.type.dtype, 1, value.type.rows))
-def row_sums(_: TileType, value: Argument) -> list[Vector]:
-    """`row_sums(value)`: the vector of the sums of the rows."""
-    lanes = ([row.extract([n]) for n in range(row.lanes)] for row in value.rows)
-    return [build_vector([functools.reduce(Vector.__add__, own) for own in lanes])]
 
 
 def _vertical(combine: Callable[[Vector, Vector], Vector], _: TileType, value: Argument) -> Any:

@@ -6,6 +6,7 @@ reduction, but independent reductions share a pass.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -30,6 +31,7 @@ from jitnet.compiler.ir.expr import (
     Var,
     const,
     loads,
+    serials,
     variables,
 )
 from jitnet.compiler.ir.kernel import Kernel
@@ -37,23 +39,23 @@ from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
-from jitnet.compiler.symbolic.shape_env import estimate
 
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
 _BATCH, _MAX_BATCHED = (
     8,
     32,
-)  # steps that a thread of a small kernel takes at once; their expressions
+)  # steps that a thread takes at once, and the expressions of each
+_FEW_TERMS = 1 << 20
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
 
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     """Emits any kernel."""
     kernel = _near_loads(unroll_short_axis(loops.merge_reductions(kernel)))
-    rows = loops.row_axes(kernel)
+    rows = list(kernel.axes) if _is_latency_bound(kernel) else loops.row_axes(kernel)
     group = choose_group(kernel, rows, target.sm_count)
     rest = [axis for axis in kernel.axes if axis not in rows]
-    emitter = _GroupEmitter(kernel, group, coalescing.ending_in(group.across, rows), target)
+    emitter = _GroupEmitter(kernel, group, coalescing.ending_in(group.across, rows))
     if scan.can_emit(kernel):
         scan.emit(emitter, kernel, emitter.rows)
     elif kernel.sequential:
@@ -76,32 +78,44 @@ def _near_loads(kernel: Kernel) -> Kernel:
     return replace(kernel, axes=tuple(axes))
 
 
+def _is_latency_bound(kernel: Kernel) -> bool:
+    """Whether each element of a small kernel has a reduction of its own, beside those of its row.
+    Threads then share out all of them, and repeat the row's."""
+    inner, axes = loops.inner_loops(kernel), {*kernel.axes}
+    own = [x for x in inner if isinstance(x, Reduce) and x.free == axes]
+    is_plain = all(isinstance(x, Reduce) and x.free <= axes for x in inner)
+    if kernel.sequential or not (own and is_plain) or any(x.combine for x in kernel.stores):
+        return False
+    steps = [loops.trip_count(loops.bound_by(x)) for x in inner]
+    return max(steps) == min(steps) and loops.trip_count(axes) * steps[0] <= _FEW_TERMS
+
+
 def _is_short(reduction: Reduce) -> bool:
     is_static = all(isinstance(x.extent, Const) for x in reduction.over)
     return is_static and loops.trip_count(reduction.over) <= _SHORT
 
 
 def _is_batchable(reduction: Reduce) -> bool:
-    """Whether it is one loop of a known length, whose steps each cost a load or two."""
+    """Whether it is a long maximum or minimum of cheap terms, whose last step may repeat."""
     [var, *others], parts = reduction.over, loops.subexpressions([reduction.body])
     own = [x for x in parts if var in x.free]
     is_simple = not any(
         isinstance(x, Reduce | Fold | Assert) or (isinstance(x, Load) and x.index[0].reads)
         for x in own
     )
-    is_sized = var.extent.is_size and 2 * _BATCH <= loops.trip_count([var]) <= _SHORT
-    return not others and is_simple and is_sized and len(own) <= _MAX_BATCHED
+    is_long = var.extent.is_size and loops.trip_count([var]) >= _SHORT // 4
+    is_extreme = reduction.op in ("maximum", "minimum") and not others
+    return is_extreme and is_simple and is_long and len(own) <= _MAX_BATCHED
 
 
 class _GroupEmitter(CudaEmitter):
     """Emits one row. Every thread of the group runs all of the outermost block."""
 
-    def __init__(
-        self, kernel: Kernel, group: ThreadGroup, rows: Sequence[Var], target: Target
-    ) -> None:
-        count, together = coalescing.vectors(rows, group.lanes), group.threads // group.size
+    def __init__(self, kernel: Kernel, group: ThreadGroup, rows: Sequence[Var]) -> None:
+        count = mul(coalescing.vectors(rows, group.lanes * group.apart), group.apart)
+        together = group.threads // group.size
         super().__init__(kernel, group.threads, index.ceildiv(count, together))
-        self._group, self._is_small = group, estimate(self.blocks) <= target.sm_count
+        self._group = group
         self._tiles: dict[Expr, tuple[int, int]] = {}
         """The reductions over a register tile, each with that tile's rows and lanes."""
         self._reductions: list[Reduce] = []
@@ -118,8 +132,21 @@ class _GroupEmitter(CudaEmitter):
             self.exit_unless_below(number, count)
         else:  # spare groups must reach the barriers too, so they repeat the last row
             number = index.minimum(number, sub(count, 1))
-        self.rows = self.position("i", rows, number, group.lanes)
+        place = self._spaced if group.apart > 1 else functools.partial(self.position, "i")
+        self.rows = place(rows, number, group.lanes)
         """The values of the axes that pick the row."""
+
+    def _spaced(self, rows: Sequence[Var], number: Expr, lanes: int) -> dict[Expr, Expr]:
+        """`position`, for lanes that lie a warp apart."""
+        *outer, last = rows
+        apart = const(self._group.apart)
+        runs = Var(next(serials), index.ceildiv(last.extent, lanes * self._group.apart))
+        values = self.position("i", [*outer, runs], index.floordiv(number, apart))
+        first = add(mul(values.pop(runs), lanes, apart), index.mod(number, apart))
+        self.exit_unless_below(first, last.extent)
+        first = self.named("i", first, last.extent)
+        left = index.ceildiv(sub(last.extent, first), self._group.apart)
+        return values | {last: add(first, mul(self.lane(lanes, left), apart))}
 
     def emit_row(self, kernel: Kernel, rest: Sequence[Var]) -> None:
         """Emits the row's reductions, and then the stores along the axes `rest`."""
@@ -189,7 +216,8 @@ class _GroupEmitter(CudaEmitter):
         elif len(function.blocks) > 1:
             return self._nested(reduction)
         elif self._is_plain(reduction):
-            return super()._reduce(reduction)
+            is_batched = group.lanes == 1 and _is_batchable(reduction)
+            return self._in_batches(reduction) if is_batched else super()._reduce(reduction)
         elif all(var.extent.is_size for var in reduction.over[1:]):
             part = self._parts.get(reduction) or self._partial(reduction)
         elif reduction.over[0].extent.is_size:  # the threads share the loop around the ragged ones
@@ -211,12 +239,7 @@ class _GroupEmitter(CudaEmitter):
         is_simple = _is_short(reduction) and not loops_in(reduction.body)
         lanes = coalescing.width(found, along) if is_dense and is_free and is_simple else 1
         if lanes == 1:
-            is_waiting = self._is_small and function.rows(reduction.free) == 1
-            return (
-                self._in_batches(reduction)
-                if is_waiting and _is_batchable(reduction)
-                else super()._reduce(reduction)
-            )
+            return super()._reduce(reduction)
         part = function.assign("part", self._identity(reduction, lanes))
         with self.steps(coalescing.vectors(reduction.over, lanes)) as step:
             values = self.position("k", reduction.over, step, lanes)
@@ -228,15 +251,12 @@ class _GroupEmitter(CudaEmitter):
         """Emits a reduction several steps at a time, so that their loads are in flight together."""
         [var], op, function = reduction.over, reduction.op, self.function
         self.hoist([reduction.body])
-        lanes, row = function.lanes(reduction.free), self.row(_BATCH)
-        neutral = const(identity(op, reduction.dtype), reduction.dtype)
-        first = self._broadcast(self.value(neutral), _BATCH, lanes.width if lanes else 1)
-        part = function.assign("part", first)
+        row, neutral = self.row(_BATCH), const(identity(op, reduction.dtype), reduction.dtype)
+        part = function.assign("part", self._broadcast(self.value(neutral), _BATCH, 1))
         with self.steps(index.ceildiv(var.extent, _BATCH)) as step:
-            number, last = add(mul(step, _BATCH), row), sub(var.extent, 1)
-            [term] = substitute([reduction.body], {var: index.minimum(number, last)})
-            self.expect([term := build.apply("where", index.at_least(last, number), term, neutral)])
-            self._step(Reduce(op, reduction.over, term), part)
+            number = index.minimum(add(mul(step, _BATCH), row), sub(var.extent, 1))
+            self.expect(term := substitute([reduction.body], {var: number}))
+            self._step(Reduce(op, reduction.over, *term), part)
         return function.assign("acc", f"{op}_rows({part})")
 
     def _is_plain(self, reduction: Reduce) -> bool:

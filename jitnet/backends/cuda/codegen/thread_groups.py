@@ -12,6 +12,7 @@ from jitnet.backends.cuda.targets import WARP
 from jitnet.compiler.analysis.loops import inner_loops, stride_hint, trip_count
 from jitnet.compiler.ir.expr import Const, Fold, Load, Reduce, Var, While
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
 _ENOUGH = 1024  # threads per SM that hide the latency of memory
@@ -35,6 +36,8 @@ class ThreadGroup(NamedTuple):
     across: Var | None = None
     """The axis along which a thread takes `lanes` rows at once."""
     lanes: int = 1
+    apart: int = 1
+    """The distance between those rows. Where no vector is aligned, a warp's loads coalesce."""
 
     @property
     def runs_along(self) -> bool:
@@ -87,6 +90,12 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
         lanes = min(lanes, _power_of_two(_MAX_STATES // max(states, 1)))
     vector = coalescing.vector_bytes(found, across)
     group = _interleaved(-(-count // lanes), length, vector, sm_count)
+    is_plain = group.size == lanes == 1 and not (states or diverges or kernel.sequential)
+    if is_plain and across and length <= _SHORTEST_RUN and count >= OPTIONS.min_coarsened:
+        lanes = coalescing.width(found, across, ragged=True)
+        if isinstance(across.extent, Const) and across.extent.value >= 4 * lanes * WARP:
+            return group._replace(across=across, lanes=lanes, apart=WARP)
+        lanes = 1
     return group._replace(across=across, lanes=lanes)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from jitnet.backends.cuda.llvm import ptx
 from jitnet.backends.cuda.llvm.ptx import from_words, words
@@ -14,6 +15,8 @@ from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.tiles import Argument, TileType
 from jitnet.backends.llvm.vectors import Vector, bits, build_vector
 
+_Combine: TypeAlias = Callable[[Vector, Vector], Vector]
+
 
 @tiles.intrinsic(lambda: None)
 def barrier(_: None, context: Argument) -> None:
@@ -21,20 +24,40 @@ def barrier(_: None, context: Argument) -> None:
     ptx.barrier(context.builder)
 
 
-def _group_reduce(
-    combine: Callable[[Vector, Vector], Vector], out: TileType, *args: Argument
-) -> list[Vector]:
+def _group_reduce(combine: _Combine, out: TileType, *args: Argument) -> list[Vector]:
     """`group_add(value, size, spacing)` and the like: an all-reduce, with equal bits in all."""
     value, size, spacing = args
     x = value.scalar if bits(out.dtype) >= 32 else cast(value.scalar, "i32")
-    distances = [spacing.literal << n for n in range(size.literal.bit_length() - 1)]
-    for distance in distances:
-        if distance < WARP:
-            other = from_words([ptx.shuffle_xor(w, distance) for w in words(x)], x.dtype)
-            x = combine(x, other)
-    if far := [distance for distance in distances if distance >= WARP]:
-        x = functools.reduce(combine, _of_each_warp(x, far))
-    return [cast(x, out.dtype)]
+    distances = _powers(spacing.literal, spacing.literal * size.literal)
+    return [cast(_all_reduce(combine, x, distances), out.dtype)]
+
+
+def _powers(first: int, stop: int) -> list[int]:
+    return [1 << n for n in range(first.bit_length() - 1, stop.bit_length() - 1)]
+
+
+def _exchanged(x: Vector, distance: int) -> Vector:
+    return from_words([ptx.shuffle_xor(word, distance) for word in words(x)], x.dtype)
+
+
+def _all_reduce(combine: _Combine, x: Vector, distances: list[int]) -> Vector:
+    for distance in (n for n in distances if n < WARP):
+        x = combine(x, _exchanged(x, distance))
+    far = [distance for distance in distances if distance >= WARP]
+    return functools.reduce(combine, _of_each_warp(x, far)) if far else x
+
+
+@tiles.intrinsic(lambda value, _: TileType(value.type.dtype))
+def reduce_scatter(_: TileType, value: Argument, size: Argument) -> list[Vector]:
+    """`reduce_scatter(value, size)`: gives thread `n` the sum of row `n % rows`, over its lanes and
+    over `size` adjacent threads. Each exchange halves the rows that a thread keeps."""
+    lanes = ([row.extract([n]) for n in range(row.lanes)] for row in value.rows)
+    sums = [functools.reduce(Vector.__add__, own) for own in lanes]
+    thread = ptx.special(value.builder, "tid")
+    while half := len(sums) // 2:
+        is_upper, pairs = (thread & half) > 0, zip(sums[:half], sums[half:], strict=True)
+        sums = [is_upper.select(b, a) + _exchanged(is_upper.select(a, b), half) for a, b in pairs]
+    return [_all_reduce(Vector.__add__, sums[0], _powers(value.type.rows, size.literal))]
 
 
 def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
@@ -54,19 +77,17 @@ def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
     return found
 
 
-def _prefix(
-    combine: Callable[[Vector, Vector], Vector], _: TileType, *args: Argument
-) -> list[Vector]:
+def _prefix(combine: _Combine, _: TileType, *args: Argument) -> list[Vector]:
     """`prefix_add(terms, carry, size)` and the like: an exclusive scan from `carry`, over the lanes
     of `size` adjacent threads, which are at least a warp."""
     terms, prefix, size = args[0].scalar, args[1].scalar, args[2].literal
     lanes = [terms.extract([n]) for n in range(terms.lanes)]
     total, rank = functools.reduce(combine, lanes), ptx.special(terms.builder, "tid") & size - 1
-    for distance in (1 << n for n in range(WARP.bit_length() - 1)):
-        other = from_words([ptx.shuffle_xor(w, distance) for w in words(total)], total.dtype)
+    for distance in _powers(1, WARP):
+        other = _exchanged(total, distance)
         prefix = ((rank & distance) > 0).select(combine(prefix, other), prefix)
         total = combine(total, other)
-    if far := [1 << n for n in range(WARP.bit_length() - 1, size.bit_length() - 1)]:
+    if far := _powers(WARP, size):
         for warp, other in enumerate(_of_each_warp(total, far)[:-1], 1):
             prefix = (rank >= warp * WARP).select(combine(prefix, other), prefix)
     return [build_vector([*itertools.accumulate(lanes[:-1], combine, initial=prefix)])]

@@ -63,7 +63,7 @@ class _Pipeline:
         rows = address.type.rows
         pointers = pointer.rows * (rows // pointer.type.rows)
         for row in zip(address.rows, pointers, mask.broadcast(TileType("b8", rows)), strict=True):
-            ptx.cp_async(*row)
+            ptx.cp_async(*row, self.tiling.through_l1)
 
     def st_shared(self, _: None, address: Argument, value: Argument) -> None:
         """`st_shared(address, value)`: stores 16 bytes that the thread has computed."""

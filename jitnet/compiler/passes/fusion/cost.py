@@ -47,6 +47,7 @@ _LONG_FORMULA = 32  # expressions
 _MAX_STORES = 8
 _LARGE = 1 << 20  # elements, beside which one more small kernel does not count
 _STREAMED = 1 << 23  # elements that do not stay in a GPU's cache
+_HEAVY = 4  # transcendental functions that are faster in a kernel of their own
 _FEW_ROWS = 256  # of a GEMM; with more, storing an operand costs little beside its use
 _SHORT = 32  # iterations that one GPU thread may run serially
 _NARROWER = "it is narrower than what it reads"
@@ -182,7 +183,7 @@ def _reason_against(
     if sum(group.count(load.free) for load in reads) > _MAX_RECOMPUTES * size:
         return "its elements are read many times"
     outer = (load.free for load in reads if load not in inner)
-    work = sum(group.count(free if _is_hoisted(free, group) else axes) for free in outer)
+    work = sum(group.count(free if _is_hoisted(node, free, group) else axes) for free in outer)
     work = max([work, *(group.count(group.enclosing(load)) for load in inner)])
     if work > max(2 * size, 1 << 15) and _is_costly(node):
         return "it is costly, and its elements are read again"
@@ -247,11 +248,23 @@ def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:
     return divides or len(loads(node.body)) > 1
 
 
-def _is_hoisted(free: frozenset[Expr], group: Group) -> bool:
-    """Whether a value over `free` is hoisted out of the kernel's other loops."""
+def _statistics(node: Compute) -> list[Compute]:
+    """The reductions of the same size from which `node` is computed, pointwise."""
+    found, size = [node], estimate(*node.shape)
+    for own in found:
+        sources = () if isinstance(own.body, Reduce) else own.sources
+        new = (x for x in sources if isinstance(x, Compute) and estimate(*x.shape) == size)
+        found += [x for x in new if x not in found][: _LONG_FORMULA - len(found)]
+    return [x for x in found if isinstance(x.body, Reduce)]
+
+
+def _is_hoisted(node: Compute, free: frozenset[Expr], group: Group) -> bool:
+    """Whether `node`, read over `free`, is hoisted out of the kernel's other loops."""
     axes = group.kernel.axes
     if group.cost_model.is_simt:  # a row's threads compute its statistics together
-        return bool(free) and free == {*axes[: len(free)]}
+        is_row = bool(free) and free == {*axes[: len(free)]} and len(free) < len(axes)
+        splits = group.cost_model.needs_split_reduction
+        return is_row and not any(splits(x.body, estimate(*x.shape)) for x in _statistics(node))
     return len(free) <= 1 or not free >= {*axes[-1:]}
 
 
@@ -298,6 +311,9 @@ def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]
             return "a contraction fuses only with a pointwise epilogue"
         if not _is_gemm(inline(node, load.index), kernel.axes):
             return "its consumer mixes its M and N axes"
+        is_heavy = sum(map(is_costly, group.seen)) >= _HEAVY and estimate(*node.shape) >= _LARGE
+        if is_heavy and group.cost_model.is_simt:
+            return "its epilogue would keep the tensor cores waiting"
     elif group.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
         return "it is long enough for a split reduction"
     elif not enclosing >= axes:

@@ -27,7 +27,6 @@ from jitnet.compiler.ir.expr import (
     Var,
     const,
     loads,
-    variables,
 )
 from jitnet.compiler.ir.graph import Temporary
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -49,26 +48,31 @@ def split_reduction(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
             over = layouts.memory_order(over, gemm.a if gemm else reduction.body)
             stride = _stride_bytes(reduction, over[-1], layouts)
             if length := layouts.cost_model.split_length(kernel, reduction, gemm, stride):
-                collapsed = (over, reduction.body) if gemm else _collapsed(reduction, over, layouts)
-                return _split(kernel, reduction, *collapsed, length)
+                run = over[-1:] if gemm else _contiguous(reduction, over, layouts)
+                return _split(kernel, reduction, over, run, length)
     return None
 
 
-def _collapsed(
-    reduction: Reduce, over: Sequence[Var], layouts: Layouts
-) -> tuple[Sequence[Var], Expr]:
-    """The loops and the term, with the innermost loops as one if they are contiguous in memory."""
+def _contiguous(reduction: Reduce, over: Sequence[Var], layouts: Layouts) -> Sequence[Var]:
+    """The innermost of the loops `over` that every load runs through as one."""
     done: dict[Expr, Expr] = {
         x: Load(x.source, (layouts.offset(x.source, x.index),), x.mask) for x in loads(reduction)
     }
     joined = merges(rewrite([reduction.body], done=done), over)
     run = list(itertools.takewhile(lambda var: joined.get(var) is ZERO, reversed(over[:-1])))
     inner = over[-1 - len(run) :]
-    if not run or not all(isinstance(var.extent, Const) for var in inner):
-        return over, reduction.body
-    [flat] = variables(joined[over[-1]])
-    values = zip(inner, index.unravel(flat, [var.extent for var in inner]), strict=True)
-    return (*over[: -len(inner)], flat), substitute([reduction.body], dict(values))[0]
+    return inner if all(isinstance(var.extent, Const) for var in inner) else over[-1:]
+
+
+def _at(body: Expr, loops: Sequence[Var], position: Expr) -> Expr:
+    """`body` at a flat position in `loops`. Digits that are made this way add up to it again."""
+    values: dict[Expr, Expr] = {}
+    for var in reversed(loops[1:]):
+        position, values[var] = (
+            index.floordiv(position, var.extent),
+            index.mod(position, var.extent),
+        )
+    return substitute([body], values | {loops[0]: position})[0]
 
 
 def _stride_bytes(reduction: Reduce, var: Var, layouts: Layouts) -> int:
@@ -81,25 +85,29 @@ def _stride_bytes(reduction: Reduce, var: Var, layouts: Layouts) -> int:
 
 
 def _split(
-    kernel: Kernel, reduction: Reduce, over: Sequence[Var], body: Expr, length: int
+    kernel: Kernel, reduction: Reduce, over: Sequence[Var], run: Sequence[Var], length: int
 ) -> list[Piece] | None:
-    """Parts of about `length` iterations of the loops `over`. A GEMM's are all equally long."""
+    """Parts of about `length` iterations of the loops `over`. A GEMM's are all equally long.
+
+    The last of those loops, `run`, count as one.
+    """
     inner, outer = list(over), list[Expr]()
-    while len(inner) > 1 and trip_count(inner[1:]) > length:
+    while len(inner) > len(run) and trip_count(inner[1:]) > length:
         outer.append(inner.pop(0))
-    term, cut = body, inner[0]
-    if step := _step(cut.extent, max(length // trip_count(inner[1:]), 1), bool(gemm_of(kernel))):
-        outer.append(part := index.variable(index.ceildiv(cut.extent, step)))
-        within = index.variable(index.minimum(const(step), sub(cut.extent, mul(part, step))))
-        [term] = substitute([body], {cut: add(mul(part, step), within)})
-        inner[:1] = [within] if isinstance(within, Var) else []
+    body, cut = reduction.body, inner if len(inner) == len(run) else inner[:1]
+    extent, below = mul(*(var.extent for var in cut)), trip_count(inner[len(cut) :])
+    if step := _step(extent, max(length // below, 1), bool(gemm_of(kernel))):
+        outer.append(part := index.variable(index.ceildiv(extent, step)))
+        within = index.variable(index.minimum(const(step), sub(extent, mul(part, step))))
+        body = _at(body, cut, add(mul(part, step), within))
+        inner = [var for var in (within, *inner[len(cut) :]) if isinstance(var, Var)]
     if not (parts := [var for var in outer if isinstance(var, Var)]):
         return None
     if trip_count(axes := (*parts, *kernel.axes)) > _MAX_PARTIALS:
         is_part = length < trip_count(over)
-        return _split(kernel, reduction, over, body, 2 * length) if is_part else None
+        return _split(kernel, reduction, over, run, 2 * length) if is_part else None
     partial = Temporary(tuple(axis.extent for axis in axes), reduction.dtype)
-    store = Store(partial, axes, build.reduce(reduction.op, inner, term))
+    store = Store(partial, axes, build.reduce(reduction.op, inner, body))
     combined = build.reduce(reduction.op, parts, Load(partial, axes, TRUE))
     return [
         Piece(

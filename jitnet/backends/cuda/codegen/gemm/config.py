@@ -26,6 +26,7 @@ PADDING = 8
 SPARSEST = 64
 """A tile less than 1 / SPARSEST full is slower than plain loops."""
 
+_SHORT_K = 256
 _SKINNY_N, _SKINNY_K, _SKINNY_BATCH = 4, 128, 8
 _L2_BANDWIDTH = 60  # bytes per cycle and SM
 _LATENCY = 1700  # cycles from a global load to its use, while all SMs are loading
@@ -50,6 +51,8 @@ class TileConfig(NamedTuple):
     """Whether the epilogue stages the accumulators in the operands' 16-bit type."""
     whole_rows: bool = False
     """Whether the warps of `mma.sync` divide only M among them, as those of `wgmma` do."""
+    through_l1: bool = False
+    """Whether the operands are cached in L1. That pays for a convolution with a short K."""
 
     @property
     def itemsize(self) -> int:
@@ -219,7 +222,8 @@ def options(
         tiling = TileConfig(atom, short_name(dtype), *shape)
         useful = max(problem.steps(tiling) + 1, 2) if is_known else tiling.stages
         stages = min(tiling.stages, useful, target.shared_bytes // tiling.stage_bytes)
-        tiling = tiling._replace(stages=stages)
+        through_l1 = len(gemm.k) > 1 and problem.k < _SHORT_K
+        tiling = tiling._replace(stages=stages, through_l1=through_l1)
         whole_lines = all(n % tiling.k == 0 for n, t in zip(shape, transposed, strict=False) if t)
         if whole_lines and _fits(tiling, target, is_plain(gemm)):
             yield tiling

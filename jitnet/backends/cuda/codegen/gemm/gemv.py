@@ -32,6 +32,7 @@ _BLOCK, _LARGEST_GROUP = 128, 256
 _IN_FLIGHT = 8  # vectors of weights that a thread loads at once
 _MAX_SUMS = 16  # that a thread accumulates
 _ONE = const(1, FLOAT32)
+_MISSING = 2.0**22  # the unit of subnormals is 2**-149, and the greatest power of two 2**127
 
 _Pairs: TypeAlias = list[list[Expr]]
 """The elements of A and B in each step of a run."""
@@ -71,7 +72,7 @@ class GemvEmitter(CudaEmitter):
         self._group = size = min(max(_power_of_two(self._runs // at_once), WARP), _LARGEST_GROUP)
         together = max(_BLOCK // size, 1)
         super().__init__(kernel, size * together, const(-(-length // (columns * together))))
-        self.shared_bytes = self.threads * columns * FLOAT32.itemsize * (size > WARP)
+        self.shared_bytes = self.threads * FLOAT32.itemsize * (size > WARP)
         if operands.weights:
             operands.weights.bind(self)
         slot, self._rank = index.unravel(self.thread, [const(together), const(size)])
@@ -94,7 +95,7 @@ class GemvEmitter(CudaEmitter):
             self.value(load)
         if target.has_pdl:
             self.own_parameters = "thread", "block", "waits"
-            self.function.lines("pdl_wait(waits)\npdl_trigger()")
+            self.function.line("pdl_synchronize(waits)")
         for run in early:
             self._add_run(*run)
         if count > at_once:
@@ -113,7 +114,7 @@ class GemvEmitter(CudaEmitter):
         """Adds a run's products. A scale that several steps share is moved out of their sum."""
         by_scale = defaultdict[Expr, _Pairs](list)
         for a, b in pairs:
-            factors = operands_of("mul", b) if len(pairs) > 1 else [b]
+            factors = operands_of("mul", rewrite([b], _without_conversion)[0]) if pairs[1:] else [b]
             own = [x for x in factors if self._lane in x.free] or factors
             scale = build.combine("mul", [x for x in factors if x not in own] or [_ONE])
             by_scale[scale].append([a, build.combine("mul", own)])
@@ -136,12 +137,12 @@ class GemvEmitter(CudaEmitter):
     def _epilogue(self, kernel: Kernel, first: Expr, columns: int) -> None:
         """Adds up the group's sums. Each of its first threads then stores a column."""
         gemm, function, size = self._gemm, self.function, self._group
-        sums = [function.assign("sums", f"group_add(row_sums({x}), {size}, 1)") for x in self._accs]
+        sums = [function.assign("total", f"reduce_scatter({x}, {size})") for x in self._accs]
         count = index.minimum(const(columns), add(trip_count(gemm.n), mul(first, -1)))
         self.exit_unless_below(self._rank, count)
         values = self.position("j", gemm.n, add(first, self._rank))
         for row, own in zip(self._rows, sums, strict=True):
-            total = self.tile("v", f"extract_lane({own}, {self.value(self._rank)})", FLOAT32, ZERO)
+            total = self.tile(None, own, FLOAT32, ZERO)
             roots = rewrite(kernel.roots, done={gemm.reduction: total})
             self.store_all(kernel.with_roots(roots).stores, values | row)
 
@@ -172,12 +173,12 @@ def _encoded(gemm: Contraction) -> _Operands:
     steps: Sequence[dict[Expr, Expr]] = [
         {field: const(n)} for field in fields for n in range(trip_count([field]))
     ]
-    pairs = (substitute([gemm.a, b], step) for step in steps or [{}])
-    return _Operands([[a, *rewrite([b], _without_conversion)] for a, b in pairs], runs, lane)
+    return _Operands([substitute([gemm.a, b], step) for step in steps or [{}]], runs, lane)
 
 
 def _without_conversion(old: Expr, args: list[Expr]) -> Expr:
-    """Converts a bit field to a float by putting an exponent above it, at which its unit is one."""
+    """Converts a bit field to a float in two instructions: masked, it is a subnormal number, and an
+    FMA scales that exactly. The factor that is still missing joins the block's scale."""
     match new := rebuild(old, args):
         case Apply("cast", (Apply("add", (field, Const(value=low))),), dtype) if dtype == FLOAT32:
             pass
@@ -197,6 +198,6 @@ def _without_conversion(old: Expr, args: list[Expr]) -> Expr:
     half, place = divmod(shift, 16)
     word = build.apply("shr", word, const(16, INT32)) if half else word
     bits = build.apply("and", word, const(mask << place, INT32))
-    biased = build.apply("or", bits, const(150 - place << 23, INT32))
-    offset = const(low - 2.0 ** (23 - place), FLOAT32)
-    return build.apply("add", build.apply("bitcast", biased, dtype=FLOAT32), offset)
+    gain, offset = const(2.0 ** (127 - place), FLOAT32), const(low / _MISSING, FLOAT32)
+    small = build.apply("fma", build.apply("bitcast", bits, dtype=FLOAT32), gain, offset)
+    return build.apply("mul", small, const(_MISSING, FLOAT32))
