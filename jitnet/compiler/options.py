@@ -75,6 +75,12 @@ class Options:
     """The elements from which a GPU transposes through shared memory."""
     min_coarsened: int = 1 << 20
     """The elements from which a GPU's thread takes several, even if they form no vector."""
+    min_packed_reads: int = 1 << 20
+    """The elements that a GPU's GEMM would gather or convert, from which it packs them first."""
+    large_gemm_side: int = 512
+    """The M and N from which it also pads or transposes an operand that could be read in place."""
+    min_gemv_length: int = 64
+    """The N and K from which a few rows times constant weights get a schedule of their own."""
     min_parallel_updates: int = 1 << 14
     """The terms from which a GPU shares out a scatter or a ragged reduction, in more kernels."""
     ragged_chunk: int = 128

@@ -39,6 +39,8 @@ class Repacking(NamedTuple):
     dtype: DType
     along: Var | None = None
     """The axis that is to be contiguous. By default it is K."""
+    multiple: int = 1
+    """What the length of that axis is rounded up to."""
 
 
 class CostModel(Protocol):

@@ -83,15 +83,20 @@ def standardize_batch(
     batch, channels, *plane = x.shape
     wide = widened(x)
 
-    def average(term: Callable[[Scalar, Scalar], Scalar], samples: int = batch) -> Value:
+    def average(term: Callable[[Scalar, Scalar], Scalar], part: Sequence[int] = ()) -> Value:
+        sizes = part or (batch, *plane)
+
         def process(c: Scalar) -> Scalar:
-            total = jl.sum(term(c, wide[n, c, *at]) for n, *at in ndrange([samples, *plane]))
-            return total / (samples * math.prod(plane))
+            total = jl.sum(term(c, wide[n, c, *at]) for n, *at in ndrange(sizes))
+            return total / math.prod(sizes)
 
         return jl.compute(channels, process)
 
-    # Shifting by a pivot near the mean avoids cancellation. The first sample's mean will do.
-    pivot = jl.stop_gradient(average(lambda c, v: v, 1 if plane else batch))
+    # Shifting by a pivot near the mean avoids cancellation. The first sample's mean will do, or
+    # in a small batch that of its first rows.
+    parts = max(_PARTS // batch, 1) if isinstance(batch, int) and batch else 1
+    first = (1, (plane[0] + parts - 1) // parts, *plane[1:]) if plane else ()
+    pivot = jl.stop_gradient(average(lambda c, v: v, first))
     offset = average(lambda c, v: v - pivot[c])
     variance = clamp(average(lambda c, v: (v - pivot[c]) ** 2) - offset * offset, 0)
     gain = jl.rsqrt(variance + eps) * (1 if weight is None else weight)

@@ -86,3 +86,9 @@ def test_statistics_are_as_accurate_where_channels_lie_last():
     actual = jn.jit(lambda x: jn.instance_norm(x.transpose(0, 3, 1, 2)))(x).numpy()
     expected = standard(x.transpose(0, 3, 1, 2), (2, 3))
     assert np.linalg.norm(actual - expected) < 1.5e-7 * np.linalg.norm(expected)
+
+
+def test_a_long_row_is_accurate_though_the_part_that_gives_its_pivot_lies_apart():
+    x = normal(2, 32, 1024) * np.float32(0.01) + np.float32(1000)
+    x[:, :2] += 5
+    np.testing.assert_allclose(jn.layer_norm(x, (32, 1024)).numpy(), standard(x, (1, 2)), atol=2e-5)

@@ -110,3 +110,15 @@ def test_logcumsumexp(case):
     axis = case.axis(x)
     expected = np.logaddexp.accumulate(exact(x), axis)
     assert_close(case.run(reductions.logcumsumexp, x, axis), expected, x.dtype)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_a_long_axis_gives_the_first_extreme_or_nan_in_one_pass(name):
+    x = np.random.default_rng(0).integers(-4, 5, (5, 40, 50)).astype(np.float32)
+    x[1, 3, 7] = x[1, 20, 0] = np.nan
+    x[2], x[3], x[4, 9, 9] = 0, -np.inf, np.inf
+    x[2, 0, 0] = -0.0
+    op = jn.op(lambda x: getattr(reductions, name)(x, (1, 2)))
+    assert_equal(op(x).numpy(), getattr(x.reshape(5, -1), name)(1))
+    [kernel] = jn.explain(op, x)
+    assert kernel.formula.count(" for ") == 2

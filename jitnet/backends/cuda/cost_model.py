@@ -32,7 +32,6 @@ _MIN_DEPTHWISE_SPLIT, _DEPTHWISE_PARTIALS = 32, 1 << 20  # a thread computes man
 _ROW_SPLIT = 1 << 13  # contiguous elements that give each thread of a block a few vectors
 _DYNAMIC_SPLIT = 1 << 13  # the length of a split, where the trip count is symbolic
 _LAUNCH = 4000  # cycles that one more kernel costs
-_WORTH_A_COPY = 1 << 20  # elements that the mainloop would otherwise gather or convert
 
 
 @dataclass
@@ -102,6 +101,12 @@ class CudaCostModel:
         if inner in aligned and persistent_config.wants_k_major(kernel, gemm, self.target):
             aligned = [inner]
         present = [var for var in aligned if _is_vectorized(offset, var, lanes, load.mask)]
+        rows = (x for x in (mn, gemm.k) if len(x) == 1 and x[0] in load.index[-1:])
+        row = next((var for [var] in rows if polynomials.stride(offset, var) is ONE), None)
+        is_large = persistent_config.is_large(Problem.of(kernel, gemm))
+        if is_large and row and not (present or index.is_multiple(row.extent, lanes)):
+            is_ready = load.dtype == dtype and _is_vectorized(offset, row, lanes, load.mask)
+            return None if is_ready else Repacking(dtype, row, lanes)
         windows = (i.free for i in load.index if i.free & {*mn} and i.free & {*gemm.k})
         sliding = frozenset[Expr]().union(*windows)
         along = next(iter(present or [var for var in aligned if var not in sliding]), None)
@@ -134,7 +139,7 @@ class CudaCostModel:
         tiling = min(options, key=lambda option: problem.cycles(option, self.target))
         read = problem.tiles(tiling) * problem.k * (tiling.m if operand.is_a else tiling.n)
         size = min(trip_count(variables(load)), estimate(*source_of(load).shape))
-        return read >= _WORTH_A_COPY and (load.mask is not TRUE or read >= 2 * size)
+        return read >= OPTIONS.min_packed_reads and (load.mask is not TRUE or read >= 2 * size)
 
     def split_length(
         self, kernel: Kernel, reduction: Reduce, gemm: Contraction | None, stride: int

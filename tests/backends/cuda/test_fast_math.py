@@ -66,3 +66,17 @@ def test_a_function_that_is_needed_anyway_is_not_computed_twice():
     )
     assert "_activation(" not in source
     assert_allclose(actual, (1 + np.tanh(x)) * np.tanh(x), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["expm1", "log1p"])
+def test_a_fast_form_keeps_its_relative_error_and_its_special_values(name):
+    fast, exact, small = getattr(jn, name), getattr(np, name), np.geomspace(1e-30, 0.999, 4000)
+    x = np.float32([*small, *-small, *np.linspace(1, 80, 4000)])
+    truth = np.float32(exact(x.astype(float)))
+    parts, source = result_and_source(lambda x, y: ((fast(x) / y - 1) * 1e5).astype("f2"), x, truth)
+    assert f"fast_{name}(" in source and abs(parts).max() < 1
+    x = np.float32([-np.inf, -2, -1, -0.0, 0, np.inf, np.nan])
+    actual, _ = result_and_source(lambda x: fast(x).astype("float16"), x)
+    with np.errstate(all="ignore"):
+        assert_array_equal(actual, np.float16(exact(x)))
+    assert np.signbit(actual[3:5]).tolist() == [True, False]

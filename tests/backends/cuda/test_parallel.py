@@ -2,19 +2,20 @@
 
 import numpy as np
 import pytest
-from devices import gpu, normal, whole
+from devices import gpu, normal, runner, whole
 from fuzzing import nests
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitnet as jn
 import jitnet.lang as jl
 from jitnet.compiler.options import OPTIONS
+from jitnet.kernels import reductions
 
 
 @pytest.fixture(autouse=True)
 def small_thresholds():
     with OPTIONS.override(
-        min_chunked_scan=32, min_parallel_updates=64, sort_tile=256, ragged_chunk=3
+        min_chunked_scan=32, min_parallel_updates=64, sort_tile=256, ragged_chunk=3, max_row_scan=0
     ):
         yield
 
@@ -46,6 +47,26 @@ def second_order(a, x):
 def test_an_associative_scan_runs_in_chunks(shape, axis):
     x = whole(*shape)
     assert_array_equal(run(lambda x: x.cumsum(axis), x, reason="chunk"), x.cumsum(axis))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "reverse"),
+    [
+        ((5, 300), "float16", False),
+        ((3, 1024), "float32", True),
+        ((2, 3001), "int32", True),
+        ((130, 64), "float32", False),
+    ],
+)
+def test_a_group_of_threads_scans_a_row_and_runs_its_epilogue(shape, dtype, reverse):
+    def sums(x):
+        return reductions.cumsum(x, 1, reverse=reverse)
+
+    x, order = whole(*shape, dtype=dtype), np.s_[:, :: -1 if reverse else 1]
+    with OPTIONS.override(max_row_scan=4096, llc_bytes=0):
+        assert_array_equal(runner(sums, gpu())(x), x[order].cumsum(1)[order])
+        [kernel] = jn.explain(jn.op(sums), x, arch="sm_90")
+    assert "prefix_add(" in kernel.source
 
 
 @pytest.mark.parametrize("op", [linear, second_order])

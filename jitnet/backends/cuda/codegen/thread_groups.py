@@ -90,8 +90,8 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
         lanes = min(lanes, _power_of_two(_MAX_STATES // max(states, 1)))
     vector = coalescing.vector_bytes(found, across)
     group = _interleaved(-(-count // lanes), length, vector, sm_count)
-    is_plain = group.size == lanes == 1 and not (states or diverges or kernel.sequential)
-    if is_plain and across and length <= _SHORTEST_RUN and count >= OPTIONS.min_coarsened:
+    is_map = not (inner_loops(kernel) or kernel.sequential)
+    if is_map and across and group.size == lanes == 1 and count >= OPTIONS.min_coarsened:
         lanes = coalescing.width(found, across, ragged=True)
         if isinstance(across.extent, Const) and across.extent.value >= 4 * lanes * WARP:
             return group._replace(across=across, lanes=lanes, apart=WARP)

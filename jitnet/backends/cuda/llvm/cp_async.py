@@ -58,11 +58,13 @@ class _Pipeline:
         memory, [number] = ptx.shared_memory(line.builder), _as_u32(chunk)
         return [memory + swizzle(row, number * VECTOR) for row in _as_u32(line, out.rows)]
 
-    def cp_async(self, _: None, address: Argument, pointer: Argument, mask: Argument) -> None:
-        """`cp_async(address, pointer, mask)`: starts to copy 16 bytes, or to zero-fill them."""
-        rows = address.type.rows
+    def cp_async(self, _: None, address: Argument, pointer: Argument, taken: Argument) -> None:
+        """`cp_async(address, pointer, taken)`: starts to copy 16 bytes. `taken` is a mask, or a
+        count of elements. What it leaves out is filled with zeros."""
+        rows, unit = address.type.rows, VECTOR if taken.type.dtype == "b8" else self.tiling.itemsize
+        sizes = [cast(row, "u32") * unit for row in taken.broadcast(taken.type._replace(rows=rows))]
         pointers = pointer.rows * (rows // pointer.type.rows)
-        for row in zip(address.rows, pointers, mask.broadcast(TileType("b8", rows)), strict=True):
+        for row in zip(address.rows, pointers, sizes, strict=True):
             ptx.cp_async(*row, self.tiling.through_l1)
 
     def st_shared(self, _: None, address: Argument, value: Argument) -> None:

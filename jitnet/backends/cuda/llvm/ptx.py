@@ -148,9 +148,8 @@ def fetch_add(address: Vector, word: Vector) -> Vector:
     return word.like(*ptx(word.builder, text, [address.value, word.value], [I32]))
 
 
-def cp_async(address: Vector, pointer: Vector, mask: Vector, through_l1: bool) -> None:
-    """Starts to copy 16 bytes to shared memory. Where `mask` fails it zero-fills, with no read."""
-    size = mask.select(address.lift(VECTOR), 0)
+def cp_async(address: Vector, pointer: Vector, size: Vector, through_l1: bool) -> None:
+    """Starts to copy `size` bytes to shared memory, and fills them up to 16 with zeros."""
     source = address.builder.ptrtoint(pointer.value, I64)
     text = f"cp.async.{'ca' if through_l1 else 'cg'}.shared.global [$0], [$1], 16, $2;"
     ptx(address.builder, text, [address.value, source, size.value])

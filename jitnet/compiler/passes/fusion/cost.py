@@ -315,7 +315,9 @@ def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]
         if is_heavy and group.cost_model.is_simt:
             return "its epilogue would keep the tensor cores waiting"
     elif group.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
-        return "it is long enough for a split reduction"
+        # The kernel that adds up the parts can take a pointwise epilogue.
+        if group.around or kernel.sequential or not load.free >= axes:
+            return "it is long enough for a split reduction"
     elif not enclosing >= axes:
         rows = enclosing & axes
         if kernel.sequential or group.rows not in (None, rows):

@@ -42,7 +42,8 @@ def pack_leaves(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     a, b = substitute([gemm.a, build.unwidened(gemm.b)], dict(zip(gemm.k, digits, strict=True)))
     codes = (x.bits for x in encoding.leaves(b, [flat]) if encoding.period(x.value, flat) == 1)
     bits = min(codes, default=encoding.WORD_BITS)
-    fields = math.gcd(encoding.WORD_BITS // bits, length // _CODES) if bits < 8 else 1
+    fields = math.gcd(encoding.WORD_BITS // bits, length // _WORDS) if bits < 8 else 1
+    fields = min(fields, length // _CODES)  # so that there are several runs
     lanes = _WORDS if fields > 1 else _CODES
     k = [index.variable(const(n)) for n in (length // lanes // fields, fields, lanes)]
     a, b = substitute([a, b], {flat: index.ravel(k)})

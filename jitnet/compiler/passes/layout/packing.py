@@ -33,7 +33,7 @@ from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.flatten import assign_strides
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
-from jitnet.compiler.symbolic.polynomials import add, sub
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import Operand
@@ -65,7 +65,7 @@ def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] |
     if not (wanted := layouts.cost_model.repacking(kernel, gemm, operand)):
         return None
     loops = kernel.axes, gemm.k, wanted.along
-    found = packed_copy(load, *loops, lambda x, _: build.cast(x, wanted.dtype))
+    found = packed_copy(load, *loops, lambda x, _: build.cast(x, wanted.dtype), wanted.multiple)
     if not found:
         return None
     roots = rewrite(kernel.roots, done={value: build.cast(found[1], value.dtype)})
@@ -243,16 +243,22 @@ def packed_copy(
     k: Sequence[Var],
     along: Var | None,
     element: Callable[[Expr, Expr], Expr],
+    multiple: int = 1,
 ) -> tuple[Piece, Expr] | None:
     """A kernel that copies all that the loops read by `load`, and the load of that copy.
 
     `element` gives each value from the source's, which is zero in the padding, and from the
-    condition that it is not padding. The copy is contiguous `along` an axis, by default one of `k`.
+    condition that it is not padding. The copy is contiguous `along` an axis, by default one of `k`,
+    which is padded to a `multiple`.
     """
     source, position = source_of(load), load.index
     if not (box := bounding_box(load, {*outer, *k}, range(len(position)))):
         return None
-    lows, shape = zip(*box.values(), strict=True)
+    lows = [low for low, _ in box.values()]
+    shape = tuple(
+        mul(index.ceildiv(size, multiple), multiple) if along in i.free else size
+        for i, (_, size) in zip(position, box.values(), strict=True)
+    )
     axes = tuple(map(index.variable, shape))
     inside = build.inside(at := tuple(map(add, axes, lows)), source.shape)
     value = element(build.load(source, at, inside), inside)

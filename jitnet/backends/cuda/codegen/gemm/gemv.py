@@ -21,12 +21,12 @@ from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import FLOAT32, INT32, is_half
 from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
 _MAX_ROWS, _MAX_ENCODED_ROWS = 4, 8  # with more, the FMAs take longer than the weights do
-_MIN_K, _MIN_N = 64, 64
 _MAX_K = 64  # times N; a longer sum needs split-K to fill the GPU
 _BLOCK, _LARGEST_GROUP = 128, 256
 _IN_FLIGHT = 8  # vectors of weights that a thread loads at once
@@ -46,7 +46,7 @@ def suits(kernel: Kernel, gemm: Contraction) -> bool:
     m, n, k = map(trip_count, (gemm.m, gemm.n, gemm.k))
     is_few = is_static and m <= (_MAX_ENCODED_ROWS if gemm.is_encoded else _MAX_ROWS)
     is_plain = not gemm.batch(kernel.axes) and k % 8 == 0
-    return is_few and is_plain and n >= _MIN_N and _MIN_K <= k <= _MAX_K * n
+    return is_few and is_plain and min(n, k) >= OPTIONS.min_gemv_length and k <= _MAX_K * n
 
 
 class _Operands(NamedTuple):

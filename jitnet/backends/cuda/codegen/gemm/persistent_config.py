@@ -32,7 +32,6 @@ _L2_BANDWIDTH = 49  # bytes per cycle and SM
 _START, _PER_TILE = 2000, 460  # cycles for a launch, and for each tile
 _EPILOGUE = 0.85  # relative to the multistage kernel's
 _SLACK = 1 / 3  # of an idle SM's share, which the others gain in power and bandwidth
-_LONG_SIDE, _LARGE = 512, 1 << 30  # sides and FMAs from which a transpose pays
 
 
 class PersistentConfig(NamedTuple):
@@ -103,7 +102,11 @@ def options(problem: Problem, like: TileConfig, target: Target) -> Iterator[Pers
 
 def wants_k_major(kernel: Kernel, gemm: Contraction, target: Target) -> bool:
     """Whether a tf32 GEMM is large enough to repay transposing its operands for `wgmma`."""
-    problem = Problem.of(kernel, gemm)
     is_tf32 = select_atom(kernel, gemm, target) == ("mma.sync", FLOAT32)
-    is_large = min(problem.m, problem.n) >= _LONG_SIDE and math.prod(problem[:4]) >= _LARGE
-    return target.has_wgmma and is_tf32 and is_large and is_plain(gemm)
+    return target.has_wgmma and is_tf32 and is_large(Problem.of(kernel, gemm)) and is_plain(gemm)
+
+
+def is_large(problem: Problem) -> bool:
+    """Whether `problem` gains more from faster loads than a copy of an operand costs."""
+    side = OPTIONS.large_gemm_side
+    return min(problem.m, problem.n) >= side and math.prod(problem[:4]) >= (2 * side) ** 3

@@ -101,19 +101,33 @@ class TileEmitter(CudaEmitter):
         panel, line, addresses = self._line(-(-along.size // k), lines.size)
         down, is_line = lines.at(line)
         first = add(mul(panel, k), mul(self._chunk, lanes))
-        across, is_chunk = along.at(first, self._lane, lanes)
-        real = build.all_of([is_line, is_chunk])
-        value = substitute_where(operand, {**self.batch, **down, **across}, real)
-        self.expect([value])
         address = addresses if offset is ZERO else f"{addresses} + {self.operand(offset)}"
-        if self._has_cp_async and isinstance(value, Load) and self._is_whole_vector(value):
-            start = self.poly(terms(sub(value.index[0], self._lane)))
-            source = f"at({self.pointer(value.source)}, {start})"
-            self.function.line(f"cp_async({address}, {source}, {self.value(value.mask)})")
-        else:
-            self.function.line(f"st_shared({address}, {self.value(value)})")
+        values = {**self.batch, **down}
+        match along.loops:
+            case [var] if not index.is_multiple(var.extent, lanes):  # the last vector is partial
+                start = add(along.first, first)
+                load = substitute_where(operand, values | {var: add(start, self._lane)}, is_line)
+                if self._is_whole_vector(load):
+                    left = index.maximum(index.minimum(sub(var.extent, start), const(lanes)), ZERO)
+                    return self._copy(address, load, left)
+        across, is_chunk = along.at(first, self._lane, lanes)
+        value = substitute_where(operand, values | across, build.all_of([is_line, is_chunk]))
+        self.expect([value])
+        if self._is_whole_vector(value):
+            return self._copy(address, value, None)
+        return self.function.line(f"st_shared({address}, {self.value(value)})")
 
-    def _is_whole_vector(self, load: Load) -> bool:
+    def _copy(self, address: str, load: Expr, count: Expr | None) -> None:
+        """Emits `cp.async` for the first `count` lanes of `load`, or for all."""
+        assert isinstance(load, Load)
+        start = self.poly(terms(sub(load.index[0], self._lane)))
+        taken = load.mask if count is None else build.apply("where", load.mask, count, ZERO)
+        source = f"at({self.pointer(load.source)}, {start})"
+        self.function.line(f"cp_async({address}, {source}, {self.value(taken)})")
+
+    def _is_whole_vector(self, load: Expr) -> bool:
+        if not (self._has_cp_async and isinstance(load, Load)):
+            return False
         lanes = self.function.lanes(load.free)
         uniform = self.function.lanes(load.mask.free) is None
         return lanes is not None and uniform and self.is_aligned(load.index[0], lanes)

@@ -1,0 +1,109 @@
+"""Packed operands, sub-pixel convolutions and transposes on a GPU, against the oracle or numpy."""
+
+import numpy as np
+import pytest
+from devices import gpu, runner, whole
+from numpy.testing import assert_array_equal
+
+import jitnet as jn
+from jitnet.compiler.options import OPTIONS
+from jitnet.kernels import convolution, movement, reductions
+
+
+@pytest.fixture(autouse=True)
+def small_thresholds():
+    names = "min_phase_work", "min_shared_transpose", "min_packed_reads", "min_rounded_result"
+    with OPTIONS.override(**dict.fromkeys(names, 0), min_coarsened=0, large_gemm_side=8):
+        yield
+
+
+def float16(*shape):
+    return whole(*shape, dtype="float16")
+
+
+def checked(function, *arrays):
+    """The kernels of `function` on sm_90, whose result must be the oracle's."""
+    expected = runner(function, "oracle")(*arrays)
+    assert_array_equal(runner(function, gpu())(*arrays), expected)
+    return jn.explain(jn.op(function), *arrays, arch="sm_90")
+
+
+def gemms(kernels):
+    return [kernel for kernel in kernels if kernel.schedule == "contraction"]
+
+
+@pytest.mark.parametrize(
+    ("channels", "stride", "padding", "dilation", "groups"),
+    [(1, 1, 2, 1, 1), (3, 2, 1, 1, 1), (12, 1, 0, 2, 1), (48, 1, 1, 1, 2)],
+)
+def test_a_channels_first_input_is_loaded_in_whole_vectors(
+    channels, stride, padding, dilation, groups
+):
+    def layer(x, w):
+        return convolution.conv(x, w, None, stride, padding, dilation, groups)
+
+    x, w = float16(2, channels, 9, 13), float16(32, channels // groups, 3, 3)
+    x[1, 0, 4, 4] = np.inf  # which the padding of the vectors must not spread
+    [gemm] = gemms(checked(layer, x, w))
+    assert "cp_async(" in gemm.source and "st_shared(" not in gemm.source
+
+
+@pytest.mark.parametrize(("size", "padding", "extra"), [(3, 1, 0), (4, 1, 1), (5, 2, 1)])
+def test_a_transposed_convolution_is_one_gemm_for_all_phases(size, padding, extra):
+    def layer(x, w, bias):
+        return convolution.conv_transpose(x, w, bias, 2, padding, extra)
+
+    kernels = checked(layer, float16(2, 8, 7, 9), float16(8, 16, size, size), float16(16))
+    assert len(gemms(kernels)) == 1
+    assert "unstage(" in kernels[-1].source
+
+
+def test_dilated_phases_stay_apart():
+    def layer(x, w):
+        return convolution.conv_transpose(x, w, None, 3, 0, 0, 1, 2)
+
+    assert len(gemms(checked(layer, float16(2, 8, 40), float16(8, 16, 3)))) == 3
+
+
+def test_a_packed_copy_is_no_larger_than_a_shuffled_operand():
+    def layer(x, w):
+        shuffled = movement.reshape(movement.transpose(x, (0, 2, 1, 3)), (2, 48, 49))
+        return convolution.conv(shuffled * 1, w, groups=3)
+
+    arrays = float16(2, 3, 16, 49), float16(48, 16, 1)
+    assert max(x.bytes for x in checked(layer, *arrays)) < 4 * sum(x.nbytes for x in arrays)
+
+
+def test_rows_of_odd_length_are_padded_and_not_transposed():
+    [gemm] = gemms(checked(lambda a, b: a @ b, float16(37, 75), float16(75, 45)))
+    assert "st_shared(" not in gemm.source
+
+
+def test_a_convolution_before_a_pool_is_stored_in_16_bits():
+    def layers(x, w):
+        return reductions.amax(convolution.conv(x, w), 1)
+
+    kernels = checked(layers, float16(2, 8, 40), float16(40, 8, 3))
+    assert "f32[" not in kernels[-1].key
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "dtype"),
+    [
+        ((3, 70, 130), (0, 2, 1), "float16"),
+        ((2, 24, 9, 31), (0, 2, 3, 1), "float32"),
+        ((2, 9, 31, 24), (0, 3, 1, 2), "int8"),
+        ((128, 256), (1, 0), "float16"),
+    ],
+)
+def test_a_transpose_goes_through_shared_memory(shape, order, dtype):
+    x = whole(*shape, dtype=dtype)
+    [kernel] = checked(lambda x, y: movement.transpose(x, order) + y, x, x.transpose(order).copy())
+    assert "unstage(" in kernel.source
+
+
+def test_a_map_over_odd_rows_gives_each_thread_several_elements():
+    [kernel] = checked(
+        lambda x, b: movement.pad(x, [(0, 0), (2, 4)]) * b, float16(3, 1301), float16(3, 1)
+    )
+    assert "tail_mask(" in kernel.source
