@@ -3,11 +3,15 @@
 import gc
 import importlib
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent))
+
+# A shell's background job ignores Ctrl-C, so the tests that press it would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "JITNET_CACHE_DIR" not in os.environ:  # a test run neither reads nor fills the user's cache
     _CACHE = tempfile.TemporaryDirectory(prefix="jitnet-tests-")

@@ -29,6 +29,8 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     if not (scan.can_emit(kernel) and (monoids := monoids_of(kernel))):
         return None
     [along], found = kernel.sequential, coalescing.accesses(kernel)
+    if all(store.is_private for store in kernel.stores):  # only its bounds checks are left
+        return None
     steps = (polynomials.stride(store.index[0], along) for store in kernel.stores)
     if not all(step and step.is_size for step in steps):
         return None

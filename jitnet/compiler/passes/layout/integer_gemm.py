@@ -22,7 +22,7 @@ from jitnet.compiler.analysis.loops import reindexed, trip_count
 from jitnet.compiler.analysis.quantized import NO_ZERO_POINT, Affine, as_quantized
 from jitnet.compiler.ir.dtypes import INT8, INT16, INT32, UINT8, DType
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Load, Var, const, variables
-from jitnet.compiler.ir.graph import Constant, Temporary
+from jitnet.compiler.ir.graph import Constant, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.packing import packed_copy
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
@@ -127,11 +127,8 @@ class _IntegerGemm:
         whole = [var for var in k if var in position and index.is_multiple(var.extent, _WORD)]
         loops = [*self._kernel.axes, *self._blocks]
         along = whole[-1] if whole else None
-        if not (
-            found := packed_copy(
-                Load(load.source, tuple(position), load.mask), loops, k, along, element
-            )
-        ):
+        wider = Load(load.source, position, build.inside(position, source_of(load).shape))
+        if not (found := packed_copy(wider if padded else load, loops, k, along, element)):
             return None
         self._pieces.append(found[0])
         return build.cast(found[1], INT32)
