@@ -182,6 +182,7 @@ def decoder_seconds(decoder, context, rounds):
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--peak", type=float, default=4800, help="the card's GB/s (an H200's)")
+    parser.add_argument("--context", type=int, choices=CONTEXTS, help="only this one")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     weights, codes = make_weights()
@@ -196,7 +197,7 @@ def main() -> None:
         for form, own in ("Decoder, float16", None), ("Decoder, four bits", codes):
             write_onnx(path := Path(folder, f"{len(decoders)}.onnx"), weights, own)
             decoders[form] = jn.Decoder(path, max(CONTEXTS), DEVICE)
-        for context in CONTEXTS:
+        for context in [args.context] if args.context else CONTEXTS:
             step, last = jitnet_step(ours, context), (1, context - 1)
             logits = {"jit, float16": logits_after_text(jn, step)}
             calls = [partial(step, *operands(jn, *last))]

@@ -73,8 +73,8 @@ class Options:
     """The steps up to which they do so without chunks, however few the rows."""
     min_shared_transpose: int = 1 << 16
     """The elements from which a GPU transposes through shared memory."""
-    min_coarsened: int = 1 << 20
-    """The elements from which a GPU's thread takes several, even if they form no vector."""
+    min_streamed: int = 1 << 20
+    """The elements from which a GPU kernel's time goes to moving them, and not to its launch."""
     min_packed_reads: int = 1 << 20
     """The elements that a GPU's GEMM would gather or convert, from which it packs them first."""
     large_gemm_side: int = 512

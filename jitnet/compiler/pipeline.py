@@ -34,7 +34,8 @@ from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.layout.implicit_gemm import pack_channels
 from jitnet.compiler.passes.layout.integer_gemm import use_integer_gemm
 from jitnet.compiler.passes.layout.leaves import pack_leaves
-from jitnet.compiler.passes.layout.phases import split_phases, stage_phases
+from jitnet.compiler.passes.layout.phases import split_phases
+from jitnet.compiler.passes.layout.staging import stage_result
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
 from jitnet.compiler.passes.mixed_precision import apply_mixed_precision
 from jitnet.compiler.passes.parallel.balance import balance_ragged_reductions
@@ -84,7 +85,7 @@ FUSION_RULES = (
 """From the outputs backwards, the first of these that applies places each `Compute` node."""
 
 LAYOUT_REWRITES = (
-    stage_phases,
+    stage_result,
     split_phases,
     loop_order.split_divided_loops,
     summarize_masks,

@@ -223,7 +223,7 @@ def circumstances(seed, device):
             "min_row_scan": 2,
             "max_row_scan": pick([0, OPTIONS.max_row_scan]),
             "min_shared_transpose": 0,
-            "min_coarsened": 0,
+            "min_streamed": 0,
             "min_packed_reads": 0,
             "large_gemm_side": pick([2, OPTIONS.large_gemm_side]),
             "min_gemv_length": 2,

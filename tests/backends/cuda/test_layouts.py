@@ -7,13 +7,13 @@ from numpy.testing import assert_array_equal
 
 import jitnet as jn
 from jitnet.compiler.options import OPTIONS
-from jitnet.kernels import convolution, movement, reductions
+from jitnet.kernels import convolution, movement, pooling, reductions
 
 
 @pytest.fixture(autouse=True)
 def small_thresholds():
     names = "min_phase_work", "min_shared_transpose", "min_packed_reads", "min_rounded_result"
-    with OPTIONS.override(**dict.fromkeys(names, 0), min_coarsened=0, large_gemm_side=8):
+    with OPTIONS.override(**dict.fromkeys(names, 0), min_streamed=0, large_gemm_side=8):
         yield
 
 
@@ -77,6 +77,14 @@ def test_a_packed_copy_is_no_larger_than_a_shuffled_operand():
 def test_rows_of_odd_length_are_padded_and_not_transposed():
     [gemm] = gemms(checked(lambda a, b: a @ b, float16(37, 75), float16(75, 45)))
     assert "st_shared(" not in gemm.source
+
+
+def test_a_channels_last_pool_leaves_its_transpose_to_a_map():
+    def layers(x, w):
+        return pooling.max_pool(convolution.conv(x, w), 2)
+
+    kernels = checked(layers, float16(2, 8, 80), float16(24, 8, 3))
+    assert [kernel.schedule for kernel in kernels[-2:]] == ["row", "map"]
 
 
 def test_a_convolution_before_a_pool_is_stored_in_16_bits():

@@ -295,6 +295,6 @@ def test_a_strided_norm_takes_a_thread_group_of_several_warps():
     def norm(x):
         return jn.group_norm(x.transpose(0, 3, 1, 2), 8).transpose(0, 2, 3, 1)
 
-    x = normal(8, 32, 33, 32)
-    actual = run(norm, x, schedule="row", showing="group_add(part0, 64, 4)")
+    x = normal(8, 30, 33, 32)
+    actual = run(norm, x, schedule="row", showing="group_add(part0, 32, 8)")
     assert_allclose(actual, on_reference(norm, x), atol=1e-5)

@@ -91,7 +91,7 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
     vector = coalescing.vector_bytes(found, across)
     group = _interleaved(-(-count // lanes), length, vector, sm_count)
     is_map = not (inner_loops(kernel) or kernel.sequential)
-    if is_map and across and group.size == lanes == 1 and count >= OPTIONS.min_coarsened:
+    if is_map and across and group.size == lanes == 1 and count >= OPTIONS.min_streamed:
         lanes = coalescing.width(found, across, ragged=True)
         if isinstance(across.extent, Const) and across.extent.value >= 4 * lanes * WARP:
             return group._replace(across=across, lanes=lanes, apart=WARP)

@@ -324,4 +324,8 @@ def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]
             return "its consumer reduces along other axes"
         if group.cost_model.underutilizes(group.count(rows), group.count(axes - rows)):
             return "its rows are too few to share among threads"
+        is_row = any(x.index and x.index[-1].free & inner for x in loads(node.body))
+        is_across = kernel.axes[-1] in rows and group.count(axes) >= OPTIONS.min_streamed
+        if group.cost_model.is_simt and is_row and is_across:
+            return "its consumer would store across the rows that it reduces"
     return None

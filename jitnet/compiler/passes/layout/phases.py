@@ -20,10 +20,8 @@ from typing import NamedTuple
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import match_contraction
 from jitnet.compiler.analysis.loops import inner_loops, reindexed, subexpressions, trip_count
-from jitnet.compiler.ir.dtypes import is_half
 from jitnet.compiler.ir.expr import (
     FALSE,
-    ONE,
     TRUE,
     ZERO,
     Apply,
@@ -34,15 +32,14 @@ from jitnet.compiler.ir.expr import (
     Var,
     const,
     loads,
-    walk,
 )
-from jitnet.compiler.ir.graph import Temporary, source_of
+from jitnet.compiler.ir.graph import source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.layout.packing import packable_load, packed_copy
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
 from jitnet.compiler.symbolic import build, index, intervals
-from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 _MAX_PHASES = 27
@@ -50,7 +47,7 @@ _FULL_TILE = 128  # filters that fill a GPU's tiles without the phases
 _MIN_SAVING = 1.5  # the ratio of multiplications that repays a kernel for each phase
 
 
-class _Phased(NamedTuple):
+class Phased(NamedTuple):
     """A large sum of products that is a GEMM in each phase."""
 
     total: Reduce
@@ -58,7 +55,8 @@ class _Phased(NamedTuple):
     parts: list[Kernel]
 
 
-def _match(kernel: Kernel) -> _Phased | None:
+def match_phases(kernel: Kernel) -> Phased | None:
+    """Matches a transposed convolution with a stride."""
     match inner_loops(kernel):
         case [Reduce("add", over, Apply("mul")) as total] if not kernel.sequential:
             is_large = trip_count([*kernel.axes, *over]) >= OPTIONS.min_phase_work
@@ -70,36 +68,12 @@ def _match(kernel: Kernel) -> _Phased | None:
     if not 1 < math.prod(periods.values()) <= _MAX_PHASES:
         return None
     parts = _phases(kernel, periods)
-    return _Phased(total, periods, parts) if any(map(match_contraction, parts)) else None
-
-
-def stage_phases(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
-    """On a GPU, where the phases would interleave their stores element by element: has them write
-    a temporary of their own layout, which a pointwise kernel then transposes."""
-    fixed = [x for x in kernel.stores if x.target in layouts.strides]
-    if not (layouts.cost_model.is_simt and fixed and (found := _match(kernel))):
-        return None
-    offsets = [layouts.offset(store.target, store.index) for store in fixed]
-    if not any(stride(offset, axis) is ONE for offset in offsets for axis in found.periods):
-        return None
-    value = _narrowed(kernel, found.total)
-    staged = Temporary(tuple(axis.extent for axis in kernel.axes), value.dtype)
-    rest = kernel.with_roots(rewrite(kernel.roots, done={value: Load(staged, kernel.axes, TRUE)}))
-    gemm = replace(kernel, stores=(Store(staged, kernel.axes, value),))
-    return [Piece(gemm, "its phases would scatter their stores"), Piece(rest)]
-
-
-def _narrowed(kernel: Kernel, total: Reduce) -> Expr:
-    """The first rounding of `total` to 16 bits if nothing else uses the sum, or else `total`."""
-    casts = (x for x in subexpressions(kernel.roots) if is_half(x.dtype) and total in walk([x]))
-    first = next(casts, total)
-    others = walk(kernel.roots, lambda part: () if part is first else part.args)
-    return total if total in others else first
+    return Phased(total, periods, parts) if any(map(match_contraction, parts)) else None
 
 
 def split_phases(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """Splits a sum of products by phase, if the phases differ."""
-    if not (found := _match(kernel)):
+    if not (found := match_phases(kernel)):
         return None
     (total, periods, parts), is_simt = found, layouts.cost_model.is_simt
     sums = [(part, loop) for part in parts for loop in inner_loops(part)]
