@@ -187,6 +187,8 @@ def main() -> None:
     torch.set_grad_enabled(False)
     weights, codes = make_weights()
     theirs = {name: torch.from_numpy(x).to(DEVICE) for name, x in weights.items()}
+    for weight in theirs.values():  # or each replay of a CUDA graph would copy it first
+        torch._dynamo.mark_static_address(weight)
     ours = {name: jn.tensor(x, device=DEVICE) for name, x in weights.items()}
     expected = logits_after_text(torch, torch_step(theirs, len(TEXT), torch_fused, compiles=False))
     count = sum(weights[name].size for name in codes)

@@ -77,14 +77,15 @@ class Trial:
     def compile(self) -> dict[str, float]:
         """The seconds that each compiler takes for its first call."""
         inputs, before = self._inputs(), jn.stats().launches
-        with torch._dynamo.config.patch(allow_rnn=True):
-            seconds = {"jitnet": harness.seconds(partial(self._ours, *inputs))}
-            self._ours(*inputs)  # a model that changes its own state may be compiled again
+        seconds = {"jitnet": harness.seconds(partial(self._ours, *inputs))}
+        self._ours(*inputs)  # a model that changes its own state may be compiled again
         if jn.stats().launches == before:
             sys.exit("Dynamo gave the backend nothing to compile")
         if not self._options.check_only:
             self._peers["eager"] = copy.deepcopy(self._model)
-        if not (self._options.check_only or self._options.eager_only):
+        # By default Dynamo leaves a recurrent layer to eager PyTorch. Inductor would unroll it.
+        is_recurrent = any(isinstance(x, torch.nn.RNNBase) for x in self._model.modules())
+        if not (self._options.check_only or self._options.eager_only or is_recurrent):
             compiled = torch.compile(self._peers["eager"], dynamic=False)
             try:
                 seconds["Inductor"] = harness.seconds(partial(compiled, *inputs))
@@ -134,7 +135,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = torch._dynamo.config.allow_rnn = True
     problem = Problem(Path(options.folder, f"{name}.py"))
     if options.shrink:
         problem.shrink(options.shrink * 1e9)

@@ -20,7 +20,7 @@ from jitnet.backends.cuda.llvm import (
     block_reduce,  # noqa: F401
     cp_async,
     fast_math,  # noqa: F401
-    pdl,
+    pdl,  # noqa: F401
     ptx,
     softmax,
     tma_pipeline,
@@ -56,9 +56,10 @@ def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
     words, own = iter(builder.function.args), _own(builder, scope["THREADS"])
     args = [own[n] if n in _OWN else _argument(builder, n, next(words)) for n in kinds]
     # Programmatic dependent launch: nothing above reads what the previous kernel writes. A kernel
-    # that takes `waits` has more such setup, and does that itself.
+    # that takes `waits` has more such setup, and emits these two itself.
     if target.has_pdl and "waits" not in kinds:
-        pdl.synchronize(builder, own["waits"])
+        ptx.pdl_wait(builder, builder.trunc(own["waits"], ir.IntType(1)))
+        ptx.pdl_trigger(builder)
     numba_frontend.forward(builder, lowered, args)
     if target.has_pdl:  # even a kernel that did not wait ends after those before it
         ptx.pdl_wait(builder, builder.icmp_unsigned("==", own["block"], I64(0)))

@@ -19,9 +19,8 @@ from jitnet.backends.protocol import ARENA
 
 ZERO_SLOT = -1
 """The last slot of a run, which holds zero."""
-WAITS, TRIGGERS_FIRST = 1, 2
-"""The flags of a kernel's last argument: whether it must wait for the kernels before it, and
-whether the next one may start even earlier, since that waits too."""
+WAITS = True
+"""A kernel's last argument, if it must wait for the kernels before it."""
 
 _MAX_COPIES = 2**16 - 1
 
@@ -54,12 +53,10 @@ class CudaGraph:
         self._graph = memory.driver.capture(lambda: self._start(launches))
 
     def _start(self, launches: Sequence[KernelLaunch]) -> None:
-        for number, level in itertools.groupby(launches, lambda launch: launch.level):
-            groups = list(_merge_equal(level))
-            is_alone = len(groups) == 1 and number != launches[-1].level
-            for n, merged in enumerate(groups):
+        for _, level in itertools.groupby(launches, lambda launch: launch.level):
+            for n, merged in enumerate(_merge_equal(level)):
                 columns = zip(*(launch.arguments for launch in merged), strict=True)
-                words = [*map(self._word, columns), WAITS * (n == 0) | TRIGGERS_FIRST * is_alone]
+                words = [*map(self._word, columns), n == 0]
                 config = merged[0].config._replace(copies=len(merged))
                 self._memory.driver.launch(merged[0].code, config, words)
 

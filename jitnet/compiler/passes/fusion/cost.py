@@ -43,7 +43,7 @@ Readers = Mapping[Group, Sequence[Load]]
 
 _MAX_KERNEL_SIZE = 160  # expressions that read data; compile time grows with them
 _MAX_RECOMPUTES = 6  # times that a cheap element may be computed
-_LONG_FORMULA = 32  # expressions
+_LONG_FORMULA, _SHORT_EPILOGUE = 32, 8  # expressions
 _MAX_STORES = 8
 _LARGE = 1 << 20  # elements, beside which one more small kernel does not count
 _STREAMED = 1 << 23  # elements that do not stay in a GPU's cache
@@ -94,8 +94,10 @@ def _is_cheap_to_recompute(node: Compute, readers: Readers) -> bool:
     """Whether recomputing it loads no more than its materialized copy would."""
     size, parts, times = estimate(*node.shape), _parts(node), sum(map(len, readers.values()))
     large = [x for x in loads(node.body) if 2 * estimate(*source_of(x).shape) > size]
-    # A GPU computes one exponential faster than it moves a float to its memory and back.
-    is_streamed = next(iter(readers)).cost_model.is_simt and size >= _STREAMED and times == 2
+    # A GPU computes one exponential faster than it moves a float to its memory and back, as long as
+    # no tensor core waits for it.
+    is_summed = any(x.around and x.cost_model.is_simt for x in readers)
+    is_streamed = is_summed and not any(x.k for x in readers) and size >= _STREAMED and times == 2
     is_short = len(parts) <= _LONG_FORMULA and sum(map(is_costly, parts)) == 1
     simple = not _has_loops(parts) and ((is_streamed and is_short) or not _is_costly(node))
     return simple and len(large) <= 1 and times <= _MAX_RECOMPUTES
@@ -315,8 +317,9 @@ def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]
         if is_heavy and group.cost_model.is_simt:
             return "its epilogue would keep the tensor cores waiting"
     elif group.cost_model.needs_split_reduction(node.body, estimate(*node.shape)):
-        # The kernel that adds up the parts can take a pointwise epilogue.
-        if group.around or kernel.sequential or not load.free >= axes:
+        # The kernel that adds up the parts can take a short epilogue, like a mean's division.
+        is_short = len(group.seen) <= _SHORT_EPILOGUE and len(kernel.stores) == 1
+        if group.around or kernel.sequential or not (is_short and load.free >= axes):
             return "it is long enough for a split reduction"
     elif not enclosing >= axes:
         rows = enclosing & axes

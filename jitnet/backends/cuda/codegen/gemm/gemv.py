@@ -95,7 +95,7 @@ class GemvEmitter(CudaEmitter):
             self.value(load)
         if target.has_pdl:
             self.own_parameters = "thread", "block", "waits"
-            self.function.line("pdl_synchronize(waits)")
+            self.function.lines("pdl_wait(waits)\npdl_trigger()")
         for run in early:
             self._add_run(*run)
         if count > at_once:
