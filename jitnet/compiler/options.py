@@ -20,7 +20,7 @@ class Options:
     min_launches_to_hoist_checks: int = 200
     """The plan length from which a few more launches cost nothing."""
     min_donated_bytes: int = 1 << 14
-    """The size from which an elementwise update overwrites its donor, and allocates nothing."""
+    """The size from which an atomic step's elementwise update overwrites its donor."""
     level_bytes: int = 1 << 26
     """The bytes of intermediates that the launches which join a dependency level may write."""
     block_rows: int = 64

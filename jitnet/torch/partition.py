@@ -66,6 +66,8 @@ class Partitioner:
         self._roots: dict[Any, dict[Any, None]] = {}
         """For each free node: the nodes that it is derived from, and that are not free."""
         self._outer, self._copies = torch.fx.Graph(), dict[Any, Any]()
+        self._absorbed: set[Any] = set()
+        """The write-backs that regions do themselves."""
         self._assign_levels()
         self._store_sole_views()
 
@@ -157,8 +159,9 @@ class Partitioner:
         return self._copies[node]
 
     def _add_to_torch(self, nodes: list[Any]) -> None:
-        for are_writes, group in itertools.groupby(nodes, _is_write_back):
-            if are_writes:  # one call for all, since each batch norm has three
+        left = (node for node in nodes if node not in self._absorbed)
+        for are_writes, group in itertools.groupby(left, _is_write_back):
+            if are_writes:  # one call for all
                 pairs = [[*map(self._outside, node.args[:2])] for node in group]
                 targets, sources = map(list, zip(*pairs, strict=True))
                 self._outer.call_function(aten._foreach_copy_.default, (targets, sources))
@@ -189,9 +192,27 @@ class Partitioner:
             elif node not in inside:
                 inputs[node] = None
         ordered = [node for node in self._nodes if node in inside]
-        region = Region(
-            list(inputs), ordered, outputs, self._device, self._frozen, self._is_inference
-        )
+        writes = {x: copy for x in outputs if (copy := self._sole_write_back(x, inside, inputs))}
+        self._absorbed.update(writes.values())
+        updates = {x: copy.args[0] for x, copy in writes.items()}
+        settings = self._device, self._frozen, self._is_inference
+        region = Region(list(inputs), ordered, outputs, updates, *settings)
         results = self._outer.call_function(_as_function(region), tuple(map(self._outside, inputs)))
-        for position, node in enumerate(outputs):
+        for position, node in enumerate(x for x in outputs if x not in updates):
             self._copies[node] = self._outer.call_function(operator.getitem, (results, position))
+
+    def _sole_write_back(self, node: Any, inside: Collection[Any], inputs: Collection[Any]) -> Any:
+        """The copy of `node` into an input of its region, if nothing outside reads either."""
+        match self._readers_outside(node, inside):
+            case [copy] if _is_write_back(copy) and copy.args[1] is node:
+                target = copy.args[0]
+                is_own = target in inputs and target.op == "placeholder"
+                is_alone = is_own and self._readers_outside(target, inside) == [copy]
+                return copy if is_alone and not self._is_elsewhere(copy) else None
+        return None
+
+    def _readers_outside(self, node: Any, inside: Collection[Any]) -> list[Any]:
+        """The nodes that use `node` or a view of it, other than those `inside`."""
+        own = (x for x in node.users if x not in inside or x in self._roots)
+        groups = (self._readers_outside(x, inside) if x in self._roots else [x] for x in own)
+        return [reader for group in groups for reader in group]

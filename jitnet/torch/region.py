@@ -7,13 +7,14 @@ miss takes the first plan whose layouts and shape guards fit.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from jitnet.backends.cuda.targets import VECTOR
 from jitnet.compiler.ir.dtypes import INT64
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.graph import Node
@@ -73,20 +74,30 @@ class _Binding(NamedTuple):
 
     traced: _Traced
     launch: Launcher
-    tensors: list[tuple[tuple[int, ...], tuple[int, ...], Any]]
-    """The shape, strides and type of each result that is a tensor."""
+    outputs: list[tuple[tuple[int, ...], tuple[int, ...], Any] | int]
+    """For each tensor of the plan: its shape, strides and type, or the operand that holds it."""
+    in_place: list[int]
+    """Those operands."""
+    copies: list[tuple[int, int]]
+    """Each operand that could not be updated in place, and the tensor with its new value."""
+    returned: list[int]
+    """The tensors that are results."""
     numbers: list[tuple[int, int]]
     """The position and the value of each other result."""
 
 
 class Region:
-    """A function from the values of `inputs` to those of `outputs`, which are among `nodes`."""
+    """A function from the values of `inputs` to those of `outputs`, which are among `nodes`.
+
+    An output that `updates` maps to an input is written to that, and not returned.
+    """
 
     def __init__(
         self,
         inputs: list[Any],
         nodes: list[Any],
         outputs: list[Any],
+        updates: Mapping[Any, Any],
         device: Any,
         frozen: Collection[Any],
         is_inference: bool,
@@ -97,6 +108,8 @@ class Region:
         tensors = [n for n, x in enumerate(fakes) if isinstance(x, torch.Tensor)]
         self._frozen = [n for n in tensors if inputs[n] in frozen]
         self._operands = [n for n in tensors if inputs[n] not in frozen]
+        slots = {inputs[n]: k for k, n in enumerate(self._operands)}
+        self._updates = {node: slots[target] for node, target in updates.items()}
         self._moved = [k for k, n in enumerate(self._operands) if fakes[n].device != device]
         self._sources = _size_sources(fakes)
         self._is_random = any(map(lowering.draws_numbers, nodes))
@@ -112,11 +125,20 @@ class Region:
         key = (versions, *numbers, *map(_stride, operands))
         if (binding := self._bindings.lookup(key)) is None:
             binding = self._bindings.put(key, self._bind(args, operands, numbers, versions))
-        traced, launch, tensors, others = binding
+        traced, launch, outputs, in_place, copies, returned, others = binding
         if self._is_random:
             operands.append(torch.randint(_SEEDS, (), device=device))
-        results = [empty(*form, device) for form in tensors]
-        launch([storage_of(x, traced.plan.backend) for x in traced.captured], operands + results)
+        # A GPU's plan reads an unaligned operand from a copy, and so could not write to it.
+        unaligned = {k: operands[k] for k in in_place if operands[k].data_ptr() % VECTOR}
+        for k, operand in unaligned.items():
+            operands[k] = operand.clone()
+        tensors = [operands[x] if isinstance(x, int) else empty(*x, device) for x in outputs]
+        launch([storage_of(x, traced.plan.backend) for x in traced.captured], operands + tensors)
+        if copies or unaligned:
+            targets = [*unaligned.values(), *(operands[k] for k, _ in copies)]
+            sources = [*(operands[k] for k in unaligned), *(tensors[n] for _, n in copies)]
+            torch.ops.aten._foreach_copy_.default(targets, sources)
+        results = [tensors[n] for n in returned]
         for position, number in others:
             results.insert(position, number)
         for steps in explain.OPEN:
@@ -138,15 +160,26 @@ class Region:
                 self._traces = [x for x in self._traces if x.is_current()]
                 self._bindings.clear()
             self._traces = [*self._traces[1 - _MOST_PLANS :], traced]
-        tensors, others = [], []
-        for position, (node, result) in enumerate(zip(self._outputs, traced.results, strict=True)):
+        return self._bound(traced, env)
+
+    def _bound(self, traced: _Traced, env: ShapeEnv) -> _Binding:
+        outputs: list[Any] = []
+        copies, returned, numbers = list[tuple[int, int]](), list[int](), list[tuple[int, int]]()
+        for node, result in zip(self._outputs, traced.results, strict=True):
             if isinstance(result, Expr):
-                others.append((position, int(env[result])))
-                continue
-            shape = env.shape(result)
-            tensors.append((shape, layouts.stored_strides(node, shape), node.meta["val"].dtype))
+                numbers.append((len(returned) + len(numbers), int(env[result])))
+            elif len(outputs) in traced.plan.in_place:
+                outputs.append(self._updates[node])
+            else:
+                if node in self._updates:
+                    copies.append((self._updates[node], len(outputs)))
+                else:
+                    returned.append(len(outputs))
+                shape = env.shape(result)
+                outputs.append((shape, layouts.stored_strides(node, shape), node.meta["val"].dtype))
         launch = Launcher(Executable(traced.plan, env), self._device)
-        return _Binding(traced, launch, tensors, others)
+        in_place = [x for x in outputs if isinstance(x, int)]
+        return _Binding(traced, launch, outputs, in_place, copies, returned, numbers)
 
     def _layout(self, x: Any, numbers: list[int]) -> _Layout:
         """The layout of `x`. Where sizes are symbolic, its strides are added to `numbers`."""
@@ -165,20 +198,36 @@ class Region:
             values, buffers = self._arguments(args, forms, numbers)
             seed = layouts.dense_operand((), (), INT64)
             lowering.lower(self._nodes, values, seed.value)
-            stored, results = list[Node](), list[tuple[Expr, ...] | Expr]()
-            for node in self._outputs:
-                if isinstance(value := values[node], Value):
-                    stored.append(node_of(transpose(value, layouts.stored_order(node))))
-                results.append(
-                    node_of(value).shape if isinstance(value, Value) else as_index(value)
-                )
+            stored, donors = self._stored(values, forms)
+            results = [
+                node_of(value).shape if isinstance(value, Value) else as_index(value)
+                for value in map(values.__getitem__, self._outputs)
+            ]
             captured = trace.captured_inputs()
             inputs = [*captured, *buffers, *[seed.buffer] * self._is_random]
             backend = backend_of(trace.device)
-            plan = plan_for(inputs, stored, trace.guards, backend, is_inference=self._is_inference)
+            # As in eager PyTorch, a call that fails may have made some of its updates.
+            fields = {"is_inference": self._is_inference, "is_atomic": False}
+            donations = {n: len(captured) + k for n, k in donors.items()}
+            plan = plan_for(inputs, stored, trace.guards, backend, donations=donations, **fields)
         conditions = list(trace.guards.conditions)
         frozen: Any = [(args[n], _version(args[n])) for n in self._frozen]
         return _Traced(signature, conditions, plan, list(captured.values()), results, frozen)
+
+    def _stored(
+        self, values: Mapping[Any, Any], forms: Sequence[_Layout]
+    ) -> tuple[list[Node], dict[int, int]]:
+        """The plan's outputs, and for each that may overwrite an operand, that operand."""
+        stored, donors = list[Node](), dict[int, int]()
+        for node in (x for x in self._outputs if isinstance(values[x], Value)):
+            value, order = values[node], layouts.stored_order(node)
+            k = self._updates.get(node)
+            if k is not None and not isinstance(forms[k], _Strided) and forms[k] == order:
+                old = node_of(values[self._inputs[self._operands[k]]])
+                if (old.shape, old.dtype) == (node_of(value).shape, value.dtype):
+                    donors[len(stored)] = k
+            stored.append(node_of(transpose(value, order)))
+        return stored, donors
 
     def _arguments(
         self, args: Sequence[Any], forms: Sequence[_Layout], numbers: list[int]

@@ -278,3 +278,32 @@ def test_a_graph_on_two_devices():
         randn(4, device="cpu", grad=True),
         randn(4),
     )
+
+
+@on_either_device
+def test_a_write_to_a_cache_moves_only_what_it_writes(device):
+    def step(cache, count, row, at):
+        cache[at] = row
+        count += 1
+        return cache[:2].sum(0) * count
+
+    own = torch.zeros(4096, 64, device=device), torch.zeros(2, device=device)[1]  # unaligned
+    theirs, ours = [x.clone() for x in own], compiled(step)
+    for place in 0, 4095, 1:
+        rest = randn(1, 64, device=device), torch.tensor([place], device=device)
+        torch.testing.assert_close((ours(*own, *rest), own), (step(*theirs, *rest), theirs))
+    assert sum(kernel.bytes for kernel in jn.explain(ours, *own, *rest)) < 4096
+
+
+@pytest.mark.parametrize("view", [lambda x: x, torch.t, lambda x: x[::2, ::2]])
+def test_an_update_reads_the_old_value_throughout(view):
+    def step(x, y):
+        old = x * 2
+        x.copy_(x.flip(0) + y.t())
+        y.mul_(old).add_(x)
+        return old, y[1:]
+
+    own = [randn(6, 6), randn(6, 6)]
+    theirs = [x.clone() for x in own]
+    torch.testing.assert_close(compiled(step)(*map(view, own)), step(*map(view, theirs)))
+    torch.testing.assert_close(own, theirs)

@@ -42,7 +42,7 @@ def alias_buffers(steps: Steps, graph: Graph) -> Steps:
     outputs = [node for node, _ in graph.outputs]
     donors = {outputs[output]: graph.inputs[donor] for output, donor in graph.donations.items()}
     inputs = set(graph.inputs)
-    least = OPTIONS.min_donated_bytes
+    least = OPTIONS.min_donated_bytes if graph.is_atomic else 0
     large = {new: old for new, old in donors.items() if capacity(old) * old.dtype.itemsize >= least}
     steps = [x for step in steps for x in _apart_from_loops(step, large)] if large else steps
     region = _Region(steps, set(outputs), lambda node: not (node.constant or node in inputs))
