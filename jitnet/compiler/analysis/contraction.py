@@ -200,15 +200,10 @@ def match_depthwise(kernel: Kernel) -> Contraction | None:
     """
     match inner_loops(kernel):
         case [Reduce("add", over, Apply("mul", (a, b))) as reduction] if not kernel.sequential:
-            indices = (
-                [i.free for x in loads(side) for i in x.index if not i.reads] for side in (a, b)
-            )
-            slide = [any(x & {*over} and x & {*kernel.axes} for x in own) for own in indices]
-            if (
-                sum(slide) == 1
-                and a.reads
-                and b.reads
-                and not as_contraction(reduction, kernel.axes)
-            ):
+            indices = ((i for x in loads(side) for i in x.index if not i.reads) for side in (a, b))
+            axes = {*kernel.axes}
+            first, second = ({i for i in x if i.free & {*over} and i.free & axes} for x in indices)
+            slides = first != second  # and not a part of one axis, as a norm's group is
+            if slides and a.reads and b.reads and not as_contraction(reduction, kernel.axes):
                 return Contraction(reduction, a, b, (), ())
     return None
