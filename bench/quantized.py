@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jitnet as jn
 from bench.support import harness, processes
@@ -9,24 +10,34 @@ from bench.support import harness, processes
 ORIGINALS = ("resnet50", "mobilenet_v2", "minilm")
 
 
-def measure_errors(paths: dict[str, Path], originals: dict[str, Path]) -> dict[str, float]:
-    """Checks the outputs. Returns each file's own error: onnxruntime's distance from float32."""
+class Reference(NamedTuple):
+    """The outputs of a file run node by node, and their distance from the float32 model's.
+
+    Optimized onnxruntime is no reference: without VNNI, its sums of two products saturate.
+    """
+
+    outputs: harness.Arrays
+    error: float
+
+
+def measure_errors(paths: dict[str, Path], originals: dict[str, Path]) -> dict[str, Reference]:
     table = harness.Table(
-        "Relative errors of QDQ models",
-        *("model", "jitnet from onnxruntime", "jitnet from float32", "onnxruntime from float32"),
+        "Relative errors of QDQ models, from the file run node by node",
+        *("model", "jitnet", "onnxruntime", "the float32 model"),
     )
-    bounds = {}
+    references = {}
     for name, path in paths.items():
-        ours = jn.load(path).run(harness.inputs_of(path))
+        inputs = harness.inputs_of(path)
+        expected = harness.peer(path, 1, optimized=False)(inputs)
         theirs, exact = map(processes.expected_outputs, (path, originals[name]))
-        bounds[name] = harness.error_of(theirs, exact)
-        error = harness.checked_error(name, ours, theirs, bounds[name])
-        table.row(name, error, harness.error_of(ours, exact), bounds[name])
-    return bounds
+        references[name] = reference = Reference(expected, harness.error_of(expected, exact))
+        error = harness.checked_error(name, jn.load(path).run(inputs), *reference)
+        table.row(name, error, harness.error_of(theirs, expected), reference.error)
+    return references
 
 
 def measure_speeds(
-    paths: dict[str, Path], bounds: dict[str, float], threads: int, rounds: int
+    paths: dict[str, Path], references: dict[str, Reference], threads: int, rounds: int
 ) -> None:
     jn.set_threads(threads)
     table = harness.Table(
@@ -36,19 +47,19 @@ def measure_speeds(
     for name, path in paths.items():
         model, inputs = jn.load(path), harness.inputs_of(path)
         ours, theirs = partial(model.run, inputs), partial(harness.peer(path, threads), inputs)
-        harness.checked_error(name, ours(), theirs(), bounds[name])
+        harness.checked_error(name, ours(), *references[name])
         own, peer = harness.race(ours, theirs, rounds=rounds)
         model.release()
         table.row(name, 1e3 * own, 1e3 * peer, peer / own)
 
 
-def measure_memory(paths: dict[str, Path], bounds: dict[str, float], rounds: int) -> None:
+def measure_memory(paths: dict[str, Path], references: dict[str, Reference], rounds: int) -> None:
     table = harness.Table(
         "Peak resident memory of a warm process, above its imports",
         *("model", "jitnet MB", "onnxruntime MB", "share of onnxruntime's"),
     )
     for name, path in paths.items():
-        own, peer = processes.warm_medians(path, "above imports", rounds, bounds[name])
+        own, peer = processes.warm_medians(path, "above imports", rounds, *references[name])
         table.row(name, own, peer, own / peer)
 
 
@@ -59,12 +70,12 @@ def main() -> None:
     originals = harness.built(args.models, ORIGINALS)
     files = harness.built(args.models, [f"{name}_qdq" for name in ORIGINALS])
     paths = dict(zip(ORIGINALS, files.values(), strict=True))
-    bounds = measure_errors(paths, originals)
+    references = measure_errors(paths, originals)
     if args.only != "memory":
         for threads in harness.THREADS:
-            measure_speeds(paths, bounds, threads, args.rounds)
+            measure_speeds(paths, references, threads, args.rounds)
     if args.only != "speed":
-        measure_memory(paths, bounds, args.rounds)
+        measure_memory(paths, references, args.rounds)
     harness.print_hardware("onnxruntime")
 
 

@@ -33,7 +33,7 @@ def time_warm(paths: dict[str, Path], rounds: int) -> None:
     shares = []
     for name, path in paths.items():
         bound = models.bound_of(path, harness.inputs_of(path))
-        own, peer = processes.warm_medians(path, "process", rounds, bound)
+        own, peer = processes.warm_medians(path, "process", rounds, bound=bound)
         shares.append(own / peer)
         table.row(name, own, peer, own / peer)
     print(f"\nGeometric mean {statistics.geometric_mean(shares):.2f}, worst {max(shares):.2f}.")

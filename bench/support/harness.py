@@ -93,17 +93,21 @@ def graph_model(
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
-def session(model: Path | bytes, threads: int) -> onnxruntime.InferenceSession:
+def session(
+    model: Path | bytes, threads: int, optimized: bool = True
+) -> onnxruntime.InferenceSession:
     """onnxruntime at its best: all graph optimisations, and threads that spin."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = (
+        levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
+    )
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def peer(model: Path | bytes, threads: int) -> Run:
+def peer(model: Path | bytes, threads: int, optimized: bool = True) -> Run:
     """An onnxruntime session, in the form of `Model.run`."""
-    loaded = session(model, threads)
+    loaded = session(model, threads, optimized)
     names = [output.name for output in loaded.get_outputs()]
     return lambda inputs: dict(zip(names, loaded.run(names, inputs), strict=True))
 

@@ -38,12 +38,19 @@ def expected_outputs(path: Path) -> harness.Arrays:
 
 
 def warm_medians(
-    path: Path, figure: str, rounds: int, bound: float = harness.TOLERANCE
+    path: Path,
+    figure: str,
+    rounds: int,
+    expected: harness.Arrays | None = None,
+    bound: float = harness.TOLERANCE,
 ) -> tuple[float, float]:
-    """One figure of jitnet's and of onnxruntime's processes, once every cache is full."""
-    expected = expected_outputs(path)
+    """One figure of jitnet's and of onnxruntime's processes, once every cache is full.
+
+    jitnet's outputs are checked against `expected`, or else against onnxruntime's.
+    """
+    theirs = expected_outputs(path)
     _, *pairs = (
-        (once("jitnet", path, expected, bound), once("onnxruntime", path, expected, bound))
+        (once("jitnet", path, expected or theirs, bound), once("onnxruntime", path, theirs, bound))
         for _ in range(1 + rounds)
     )
     if any(ours["compiles"] for ours, _ in pairs):
