@@ -132,6 +132,16 @@ def test_a_costly_function_of_fewer_axes_is_computed_once():
     np.testing.assert_allclose(run(jn.jit(rotated), x), x * np.cos(x[0] * 3), atol=1e-5)
 
 
+def test_a_short_innermost_loop_does_not_stand_in_for_computing_it_once():
+    def rotated(x):
+        return jl.compute(x.shape, lambda h, t, d: x[h, t, d] * jl.cos(t * 0.01 * (d // 2)))
+
+    kernels = jn.explain(rotated, x := normal(32, 64, 64))
+    assert "cos" not in kernels[-1].source
+    angles = np.arange(64)[:, None] * 0.01 * (np.arange(64) // 2)
+    np.testing.assert_allclose(run(jn.jit(rotated), x), x * np.cos(angles), atol=1e-4)
+
+
 @jn.op
 def nearest(a, b):
     return jl.compute(a.shape, lambda i: jl.min((a[i] - b[j]) ** 2 for j in jl.range(len(b))))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.contraction import as_contraction
@@ -50,6 +51,7 @@ _STREAMED = 1 << 23  # elements that do not stay in a GPU's cache
 _HEAVY = 4  # transcendental functions that are faster in a kernel of their own
 _FEW_ROWS = 256  # of a GEMM; with more, storing an operand costs little beside its use
 _SHORT = 32  # iterations that one GPU thread may run serially
+_LONG_LOOP = 8  # iterations that repay a costly value computed ahead of them
 _NARROWER = "it is narrower than what it reads"
 
 
@@ -267,7 +269,10 @@ def _is_hoisted(node: Compute, free: frozenset[Expr], group: Group) -> bool:
         is_row = bool(free) and free == {*axes[: len(free)]} and len(free) < len(axes)
         splits = group.cost_model.needs_split_reduction
         return is_row and not any(splits(x.body, estimate(*x.shape)) for x in _statistics(node))
-    return len(free) <= 1 or not free >= {*axes[-1:]}
+    inner = {*takewhile(lambda axis: axis not in free, reversed(axes))}
+    # A short innermost loop saves too little if an outer one repeats the node.
+    is_amortized = group.count(inner) >= _LONG_LOOP or free | inner >= {*axes}
+    return len(free) <= 1 or (bool(inner) and is_amortized)
 
 
 def _is_gemm(expr: Expr, axes: Sequence[Expr]) -> bool:
