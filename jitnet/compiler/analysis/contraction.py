@@ -66,9 +66,10 @@ class Contraction(Pattern):
         size = trip_count(variables(b))
         if size < OPTIONS.min_encoded_operand or not self.is_prepacked:
             return False
-        return encoding.size(encoding.leaves(b, (*self.blocks, *self.k))) < size * bit_width(
-            b.dtype
-        )
+        leaves = encoding.leaves(b, k := (*self.blocks, *self.k))
+        # Leaves that many columns share, as in Winograd's filters, would be decoded for each.
+        has_codes = any(leaf.value.free >= b.free - {*k} for leaf in leaves)
+        return has_codes and encoding.size(leaves) < size * bit_width(b.dtype)
 
     def batch(self, axes: Sequence[Expr]) -> list[Var]:
         """Those of `axes` that are in neither M nor N."""

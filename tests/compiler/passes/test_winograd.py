@@ -59,6 +59,13 @@ def test_a_convolution_keeps_what_is_fused_after_it(height, width, padding):
     assert_close(layer(x, bias, skip), np.maximum(plain + bias[:, None, None] + skip, 0))
 
 
+def test_large_filters_are_transformed_once():
+    x, weight = normal(2, 256, 14, 14), jn.tensor(normal(256, 256, 3, 3))
+    kernels = jn.explain(lambda x: jn.conv(x, weight, padding=1), x)
+    assert any(kernel.schedule == "fallback" for kernel in kernels)
+    assert not any("decoded" in kernel.source for kernel in kernels)
+
+
 def test_a_users_filter_at_changing_sizes():
     w = jn.tensor(weights := normal(3, 3, 32, 32))
 
