@@ -13,6 +13,7 @@ from jitnet.compiler.analysis.loops import stride_hint, trip_count
 from jitnet.compiler.ir.expr import ONE, Const, Expr, Load, Var, loads
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import polynomials
 from jitnet.compiler.symbolic.build import unwidened
 from jitnet.compiler.symbolic.polynomials import product
@@ -106,7 +107,7 @@ def rows_for(height: Expr, vectors: int, target: Target) -> int:
 def accumulators_for(config: GemmConfig, target: Target) -> int:
     """The accumulators per output (1, 2 or 4) that keep 8 FMAs in flight, to hide their latency."""
     count = config.rows * config.width // target.lanes(config.gemm.reduction.dtype.itemsize)
-    return min(1 << max(_IN_FLIGHT // count, 1).bit_length() - 1, 4)
+    return min(floor_power_of_two(_IN_FLIGHT // count), 4)
 
 
 def _heights(height: Expr, vectors: int, target: Target) -> range:

@@ -41,10 +41,8 @@ from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
-_BATCH, _MAX_BATCHED = (
-    8,
-    32,
-)  # steps that a thread takes at once, and the expressions of each
+_BATCH = 8  # steps that a thread takes at once
+_MAX_BATCHED = 32  # expressions in each of those
 _FEW_TERMS = 1 << 20
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
 

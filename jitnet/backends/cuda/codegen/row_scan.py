@@ -15,6 +15,7 @@ from jitnet.compiler.analysis.recurrence import Monoid, monoids_of
 from jitnet.compiler.ir.expr import Expr, const
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
@@ -41,7 +42,7 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
         return None
     lanes = min(VECTOR // min(x.dtype.itemsize for x in found), _MAX_LANES)
     wanted = min(target.sm_count * _ENOUGH // rows, length // lanes, _LARGEST_GROUP)
-    return _emit(kernel, monoids, max(1 << max(wanted, 1).bit_length() - 1, WARP), lanes)
+    return _emit(kernel, monoids, max(floor_power_of_two(wanted), WARP), lanes)
 
 
 def _emit(kernel: Kernel, monoids: list[Monoid], size: int, lanes: int) -> CudaEmitter:

@@ -23,6 +23,7 @@ from jitnet.compiler.ir.expr import ZERO, Expr, Var, const, serials
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.hoist_checks import without_asserts
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
@@ -62,7 +63,7 @@ def schedule(kernel: Kernel, target: Target) -> CudaEmitter | None:
     wanted = min(threads // loops.trip_count(columns), updates // (2 * _AT_ONCE))
     if not wanted:  # the columns alone fill the GPU
         return None
-    owner = Var(next(serials), const(1 << max(wanted, 1).bit_length() - 1))
+    owner = Var(next(serials), const(floor_power_of_two(wanted)))
     by_rows = loops.trip_count(columns) >= WARP and _moves_rows(kernel, columns)
     return (_by_warps if by_rows else _by_threads)(kernel, owner, columns)
 

@@ -13,6 +13,7 @@ from jitnet.compiler.analysis.loops import inner_loops, stride_hint, trip_count
 from jitnet.compiler.ir.expr import Const, Fold, Load, Reduce, Var, While
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.powers import floor_power_of_two
 
 _BLOCK, _LARGEST_BLOCK = 256, 1024
 _ENOUGH = 1024  # threads per SM that hide the latency of memory
@@ -50,11 +51,6 @@ class ThreadGroup(NamedTuple):
         return self.threads // self.size if self.interleaved else 1
 
 
-def _power_of_two(count: int) -> int:
-    """Rounds `count` down to a power of two."""
-    return 1 << max(count, 1).bit_length() - 1
-
-
 def _block(threads: int, sm_count: int) -> int:
     """Smaller blocks spread a small kernel over more of the GPU."""
     return _BLOCK if threads >= sm_count * _BLOCK else _BLOCK // 2
@@ -87,7 +83,7 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
         lanes = 1
     else:
         lanes = coalescing.width(found, across, ragged=len(kernel.axes) == 1 and not shares)
-        lanes = min(lanes, _power_of_two(_MAX_STATES // max(states, 1)))
+        lanes = min(lanes, floor_power_of_two(_MAX_STATES // max(states, 1)))
     vector = coalescing.vector_bytes(found, across)
     group = _interleaved(-(-count // lanes), length, vector, sm_count)
     is_map = not (inner_loops(kernel) or kernel.sequential)
@@ -123,7 +119,7 @@ def _interleaved(rows: int, steps: int, vector: int, sm_count: int) -> ThreadGro
     """A group for rows that lie `vector` bytes apart. A block's rows fill at least a sector."""
     together = max(_SECTOR // vector, 1)
     most = max(WARP, min(steps // (2 * _STEPS), 2 * _BLOCK // together))
-    size = _power_of_two(min(sm_count * _ENOUGH // rows, steps // _STEPS, most))
+    size = floor_power_of_two(min(sm_count * _ENOUGH // rows, steps // _STEPS, most))
     if size == 2 and steps >= _LASTING:
         size = 4
     if size <= 2:
@@ -149,12 +145,12 @@ def _threads_for(kernel: Kernel, loops: Sequence[Var], lanes: int) -> int:
         threads = min(threads, _RAGGED)
     elif loops[0] in kernel.axes and any(x.free & {*loops} for x in inner_loops(kernel)):
         threads = max(threads, min(vectors, _BLOCK))
-    return _power_of_two(2 * threads - 1)
+    return floor_power_of_two(2 * threads - 1)
 
 
 def _contiguous_group(rows: int, steps: int, least: int, sm_count: int) -> ThreadGroup:
     """A group of at `least` that many adjacent threads, for rows of `steps` vectors."""
     filling = min(sm_count * _ENOUGH // rows, steps)
-    size = max(least, _power_of_two(filling), _power_of_two(min(steps, _SHORTEST_RUN)))
+    size = max(least, floor_power_of_two(filling), floor_power_of_two(min(steps, _SHORTEST_RUN)))
     size = min(size, _LARGEST_BLOCK)
     return ThreadGroup(size, max(size, _block(rows * size, sm_count)), interleaved=False)

@@ -33,6 +33,7 @@ from jitnet.compiler.passes.tiling.regions import (
     written_by,
 )
 from jitnet.compiler.passes.tiling.tiler import Tiler, reductions_over
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import index
 from jitnet.compiler.symbolic.polynomials import mul, product
 from jitnet.compiler.target import CostModel
@@ -180,7 +181,7 @@ def _option(region: Region, rows: Axis, node: Node) -> tuple[float, Axis, Expr] 
     if rows.shifts:  # each chunk copies its states, and a gradient keeps one of each
         least, again = max(least, _MIN_CHUNK, math.isqrt(length) // 4), again + 2 * total // length
     wanted = max(budget * length // total, again // 2 * length // bytes_of(node))
-    block = max(least, 1 << max(wanted, 1).bit_length() - 1)
+    block = max(least, floor_power_of_two(wanted))
     if block >= length:
         return None
     spilled = total * max(total * block / length - budget, 0) / max(OPTIONS.llc_bytes, 1)

@@ -22,6 +22,7 @@ from jitnet.compiler.ir.dtypes import FLOAT32, INT32, is_half
 from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
@@ -67,9 +68,11 @@ class GemvEmitter(CudaEmitter):
         operands = _encoded(gemm) if is_encoded else _plain(kernel, gemm, target)
         self._gemm, self._operands, self._runs = gemm, operands, trip_count([operands.runs])
         rows, length = trip_count(gemm.m), trip_count(gemm.n)
-        columns = _power_of_two(min(_IN_FLIGHT // (1 if is_encoded else 2), _MAX_SUMS // rows))
+        columns = floor_power_of_two(min(_IN_FLIGHT // (1 if is_encoded else 2), _MAX_SUMS // rows))
         at_once = _IN_FLIGHT // columns
-        self._group = size = min(max(_power_of_two(self._runs // at_once), WARP), _LARGEST_GROUP)
+        self._group = size = min(
+            max(floor_power_of_two(self._runs // at_once), WARP), _LARGEST_GROUP
+        )
         together = max(_BLOCK // size, 1)
         super().__init__(kernel, size * together, const(-(-length // (columns * together))))
         self.shared_bytes = self.threads * FLOAT32.itemsize * (size > WARP)
@@ -145,10 +148,6 @@ class GemvEmitter(CudaEmitter):
             total = self.tile(None, own, FLOAT32, ZERO)
             roots = rewrite(kernel.roots, done={gemm.reduction: total})
             self.store_all(kernel.with_roots(roots).stores, values | row)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << max(count, 1).bit_length() - 1
 
 
 def _plain(kernel: Kernel, gemm: Contraction, target: Target) -> _Operands:
