@@ -81,3 +81,28 @@ def test_a_root_or_a_reciprocal_keeps_the_special_values_of_pow(exponent):
         expected = np.power(x, np.full_like(x, exponent))
     np.testing.assert_array_equal(op(x).numpy(), expected)
     np.testing.assert_array_equal(np.signbit(op(x).numpy()[:2]), np.signbit(expected[:2]))
+
+
+@jn.op
+def bag_sums(table, ids):
+    return jl.compute(
+        (ids.shape[0], table.shape[1]),
+        lambda i, f: jl.sum(table[ids[i, k], f] for k in jl.range(ids.shape[1])),
+    )
+
+
+@jn.op
+def ragged_bag_sums(table, ids, starts):
+    return jl.compute(
+        (starts.shape[0] - 1, table.shape[1]),
+        lambda i, f: jl.sum(table[ids[e], f] for e in jl.range(starts[i], starts[i + 1])),
+    )
+
+
+@pytest.mark.parametrize("rows, is_prefetched", [(50_000, True), (500, False)])
+def test_rows_that_an_index_array_chooses_from_a_large_table_are_prefetched(rows, is_prefetched):
+    table, ids = normal(rows, 24), np.random.default_rng(0).integers(0, rows, (9, 5))
+    for op, operands in (bag_sums, [ids]), (ragged_bag_sums, [ids.ravel(), np.arange(0, 46, 5)]):
+        op = jn.op(op.__wrapped__)  # with no earlier sizes
+        assert ("prefetch(" in jn.explain(op, table, *operands)[0].source) == is_prefetched
+        np.testing.assert_allclose(op(table, *operands).numpy(), table[ids].sum(1), atol=1e-5)

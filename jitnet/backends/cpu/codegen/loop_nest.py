@@ -12,6 +12,7 @@ from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cpu.codegen import (
     column_reduce,
     depthwise,
+    prefetch,
     scan,
     sort,
     transpose,
@@ -26,6 +27,7 @@ from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.loops import is_costly
 from jitnet.compiler.constants import is_constant
 from jitnet.compiler.ir.expr import (
+    ONE,
     TRUE,
     Const,
     Expr,
@@ -34,6 +36,7 @@ from jitnet.compiler.ir.expr import (
     Var,
     While,
     const,
+    loads,
     variables,
     walk,
 )
@@ -81,6 +84,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
                 nest.enter_context(scan.carrying(emitter, axis, carried))
                 continue
             registers = 2 if axis in rows and len(rows) < len(order) else 4
+            registers = 8 if axis is across and _sums_chosen_rows(kernel, axis) else registers
             registers = 1 if len(carried) > _FEW_STATES else registers
             width = vectorize.width(kernel.roots, axis, target, registers) if axis is across else 1
             nest.enter_context(emitter.over(axis, "i", width, ranks.get(axis)))
@@ -135,6 +139,16 @@ class _RowEmitter(CpuEmitter):
         self._rows[expr] = Load(row, (var,), TRUE)
         return name
 
+    def _load(self, load: Load) -> str:
+        function, [offset] = self.function, load.index
+        lanes = function.lanes(load.free)
+        is_row = lanes and offset.reads and self.lane_stride(offset, lanes) is ONE
+        if lanes and is_row and (later := prefetch.later_offset(load, lanes.var)):
+            row = function.assign("ahead", f"at({self._address(load.source, later, TRUE, lanes)})")
+            for step in range(0, lanes.width, prefetch.LINE // load.dtype.itemsize):
+                function.line(f"prefetch({row}, {step}, 0)")
+        return super()._load(load)
+
 
 def _grid_axes(rows: Sequence[Var]) -> list[Var]:
     """The axes that are partitioned into tasks."""
@@ -160,6 +174,15 @@ def _vector_axis(kernel: Kernel, carried: Mapping[Expr, Store]) -> Var | None:
     axes = () if kernel.sorts else reversed(kernel.axes)
     candidates = [x for x in axes if can_vectorize(kernel, x) and not _is_crowded(kernel, x)]
     return vectorize.cheapest(roots, [*candidates, None], kernel.counters)
+
+
+def _sums_chosen_rows(kernel: Kernel, across: Var) -> bool:
+    """Whether its one accumulator takes rows from an index array, which each vector reads anew."""
+    match [loop for loop in loops.inner_loops(kernel) if across in loop.free]:
+        case [Reduce(_, over, body)]:
+            offsets = (load.index[0] for load in loads(body) if across in load.free)
+            return any(over[-1] in entry.free for entry in loads(*offsets))
+    return False
 
 
 def _is_crowded(kernel: Kernel, axis: Var) -> bool:
