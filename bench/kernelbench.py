@@ -2,6 +2,8 @@
 
 FOLDER holds `level1/`, `level2/` and `level3/`, from github.com/ScalingIntelligence/KernelBench.
 Each problem is compiled with no fallback, and checked on its own inputs and on signed ones.
+On a GPU a short call is also timed as a CUDA graph. *Speed* is that of jitnet's plain call
+beside the fastest of all those, and *if captured* lets jitnet's call be a CUDA graph too.
 """
 
 from __future__ import annotations
@@ -61,26 +63,36 @@ def chosen(options: argparse.Namespace) -> list[str]:
 
 
 def cells(outcome: Outcome) -> tuple[object, ...]:
-    """The row of a problem, which ends in its speed if it was timed."""
+    """The row of a problem, which ends in its two speeds if it was timed."""
     first, times = (outcome.times.get(side, {}) for side in SIDES)
     compiling = first.get("jitnet", ""), first.get("Inductor", "")
     if not times:
-        return *compiling, "", "", "failed" if outcome.failure else "correct"
-    peer = min(times.keys() - {"jitnet"}, key=times.__getitem__)
-    return *compiling, 1e3 * times["jitnet"], peer, times[peer] / times["jitnet"]
+        return *compiling, "", "", "failed" if outcome.failure else "correct", ""
+    peer = min((name for name in times if "jitnet" not in name), key=times.__getitem__)
+    own = times["jitnet"]
+    captured = min(own, times.get("jitnet, graph", own))
+    return *compiling, 1e3 * own, peer, times[peer] / own, times[peer] / captured
 
 
 def summarize(done: list[Outcome]) -> None:
     levels = defaultdict[str, list[Outcome]](list)
     for outcome in done:
         levels[outcome.name.partition("/")[0]].append(outcome)
-    columns = "problems", "correct", "geometric mean", "slowest", f"under {SLOW}"
+    columns = (
+        "problems",
+        "correct",
+        "geometric mean",
+        "slowest",
+        f"under {SLOW}",
+        "if captured",
+    )
     table = harness.Table("By level; the speeds leave out failures", "level", *columns)
     for level, own in levels.items():
-        speeds = [x for *_, x in map(cells, own) if isinstance(x, float)]
-        figures = ("", "", "")
-        if speeds:
-            figures = statistics.geometric_mean(speeds), min(speeds), sum(x < SLOW for x in speeds)
+        figures: tuple[object, ...] = ("",) * 4
+        if timed := [row[-2:] for row in map(cells, own) if isinstance(row[-1], float)]:
+            speeds, captured = zip(*timed, strict=True)
+            slow, mean = sum(x < SLOW for x in speeds), statistics.geometric_mean
+            figures = mean(speeds), min(speeds), slow, mean(captured)
         table.row(level, len(own), sum(not x.failure for x in own), *figures)
 
 
@@ -89,7 +101,7 @@ def main() -> None:
     timing.print_hardware() if options.device == "cuda" else harness.print_hardware("torch")
     command = "bench.support.problem_worker", json.dumps(vars(options), default=str)
     limits = Limits(options.compile_limit, options.run_limit)
-    columns = "first call, s", "Inductor's, s", "ms", "fastest peer", "speed"
+    columns = "first call, s", "Inductor's, s", "ms", "fastest peer", "speed", "if captured"
     title = f"KernelBench in {options.dtype} (speed: the peer's time over ours)"
     table = harness.Table(title, "problem", *columns)
     sides = dict.fromkeys(chosen(options), SIDES)

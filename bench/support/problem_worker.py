@@ -120,7 +120,7 @@ class Trial:
             return dict(
                 zip(calls, harness.race(*calls.values(), rounds=rounds, block=0.1), strict=True)
             )
-        for name in self._peers:
+        for name in [*calls]:
             if timing.seconds(calls[name], 3) < WORTH_A_GRAPH:
                 with contextlib.suppress(RuntimeError):  # it cannot be captured
                     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

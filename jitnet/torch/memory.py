@@ -13,6 +13,7 @@ import torch
 
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
+from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import Storage
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.runtime.devices import gpu_name
@@ -23,6 +24,7 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
     ("madvise", ctypes.CDLL(None))
 )
 _BORROWED = object()  # the owner of memory that its tensor keeps alive for the length of a call
+_IN_GRAPHS: list[object] = []  # torch's CUDA graphs use these kernels and constants, and own none
 
 
 def device_name(device: Any) -> str:
@@ -50,11 +52,18 @@ class Launcher:
         graph, sizes = executable.plan.graph, executable.sizes
         self.executable, self._device, self._backend = executable, device, executable.plan.backend
         nodes = [*graph.inputs, *(node for node, _ in graph.outputs)]
+        self._is_on_gpu = device.type == "cuda"
         self._forms = [(sizes.shape(node.shape), node.dtype) for node in nodes]
         self._last: list[tuple[int | None, Storage]] = [(None, None)] * len(nodes)
 
     def __call__(self, captured: list[Storage], tensors: Sequence[Any]) -> None:
         """`captured` are the first inputs, and `tensors` the others and then the outputs."""
+        if self._is_on_gpu and torch._C._cuda_getCurrentRawStream(self._device.index):
+            self._run_on_side_stream(captured, tensors)
+        else:
+            self._run(captured, tensors)
+
+    def _run(self, captured: list[Storage], tensors: Sequence[Any]) -> None:
         operands, last = captured, self._last
         for slot, tensor in enumerate(tensors, len(captured)):
             address, storage = last[slot]
@@ -63,10 +72,9 @@ class Launcher:
                 storage = self._storage(address, *self._forms[slot])
                 last[slot] = address, storage
             operands.append(storage)
-        if isinstance(self._backend, CudaBackend):
-            self._run_on_gpu(self._backend, operands)
-        else:
-            self.executable.run(operands)
+        if isinstance(self._backend, CudaBackend):  # torch reads results without asking for errors
+            self._backend.memory.raise_errors()
+        self.executable.run(operands)
 
     def _storage(self, address: int, shape: tuple[int, ...], dtype: DType) -> Storage:
         if isinstance(self._backend, CudaBackend):
@@ -76,14 +84,32 @@ class Launcher:
         memory: Any = (ctypes.c_char * size).from_address(address)
         return np.ndarray(shape, dtype, memory)
 
-    def _run_on_gpu(self, backend: CudaBackend, operands: list[Storage]) -> None:
+    def _run_on_side_stream(self, captured: list[Storage], tensors: Sequence[Any]) -> None:
         """jitnet's kernels are on the default stream, which any other waits for and vice versa."""
-        backend.memory._raise_errors()  # torch reads results without asking, so report them here
-        if not torch._C._cuda_getCurrentRawStream(self._device.index):
-            self.executable.run(operands)
-            return
         stream = torch.cuda.current_stream(self._device)
+        if torch.cuda.is_current_stream_capturing():
+            return self._record(stream, captured, tensors)
         default = torch.cuda.default_stream(self._device)
         default.wait_stream(stream)
-        self.executable.run(operands)
+        self._run(captured, tensors)
         stream.wait_stream(default)
+
+    def _record(self, stream: Any, captured: list[Storage], tensors: Sequence[Any]) -> None:
+        """Launches into torch's CUDA graph, with all temporary memory from that graph's pool."""
+        assert isinstance(self._backend, CudaBackend)
+        tensors = [_aligned(x) for x in tensors]
+
+        def pool(size: int) -> int:
+            return int(torch.empty(size, dtype=torch.uint8, device=self._device).data_ptr())
+
+        _IN_GRAPHS.append((self.executable, [*captured]))
+        with self._backend.memory.captured_by(stream.cuda_stream, pool):
+            self._run(captured, tensors)
+
+
+def _aligned(x: Any) -> Any:
+    """`x`, or an aligned copy of the memory from its first element to its last."""
+    if not x.data_ptr() % VECTOR:
+        return x
+    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((span,), (1,)).clone()

@@ -46,7 +46,7 @@ def _library():
 class Driver:
     """Replaces `jitnet.backends.cuda.runtime.driver.Driver`. Fresh memory is full of NaNs."""
 
-    ordinal = 0
+    ordinal, is_capturing = 0, False
 
     def __init__(self, capability):
         self.target, self.capacity, self.replays = Target.typical(capability), CAPACITY, 0

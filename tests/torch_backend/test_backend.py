@@ -1,6 +1,7 @@
 """`torch.compile` with jitnet's backend gives what eager PyTorch gives."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -307,3 +308,23 @@ def test_an_update_reads_the_old_value_throughout(view):
     theirs = [x.clone() for x in own]
     torch.testing.assert_close(compiled(step)(*map(view, own)), step(*map(view, theirs)))
     torch.testing.assert_close(own, theirs)
+
+
+@needs_cuda
+@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "unaligned"])
+def test_a_compiled_module_is_captured_in_a_cuda_graph(start):
+    layers = torch.nn.Linear(24, 40), torch.nn.BatchNorm1d(40), torch.nn.Linear(40, 8)
+    net = torch.nn.Sequential(*layers).cuda()
+    twin, ours = copy.deepcopy(net), compiled(net)
+    assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+    x = torch.randn(16 * 24 + 1, device="cuda")[start:][: 16 * 24].view(16, 24)
+    with torch.no_grad():
+        ours(x), twin(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = ours(x)
+        for _ in range(3):
+            x.normal_()
+            graph.replay()
+            assert_close(y, twin(x))
+        assert_close(ours(x), twin(x))
+    assert_close(net.state_dict(), twin.state_dict())

@@ -114,6 +114,8 @@ class Driver:
         self.target = _describe(api, device)
         self._has_context_events = _checked(api.cuDriverGetVersion()) >= _CONTEXT_EVENTS
         self._stream = api.CUstream(STREAM)
+        self.is_capturing = False
+        """Whether launches are being recorded in a CUDA graph, and not run."""
         self._dropped: list[tuple[Callable[[Any], Any], Any]] = []
         self._words = (ctypes.c_int64 * _MAX_ARGUMENTS)()
         start = ctypes.addressof(self._words)
@@ -202,17 +204,25 @@ class Driver:
     def _side_stream(self) -> Any:
         return _checked(self._api.cuStreamCreate(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
+    @contextlib.contextmanager
+    def capturing_on(self, stream: Any) -> Iterator[None]:
+        """Sends launches to `stream`, which is being captured."""
+        usual, self._stream, self.is_capturing = self._stream, stream, True
+        try:
+            yield
+        finally:
+            self._stream, self.is_capturing = usual, False
+
     def capture(self, work: Callable[[], object]) -> Handle:
         """Captures the launches and events of `work` as a CUDA graph, without running them."""
-        api, usual = self._api, self._stream
+        api = self._api
         mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _checked(api.cuStreamBeginCapture(self._side_stream, mode))
         with contextlib.ExitStack() as cleanup:
             try:
-                self._stream = self._side_stream
-                work()
+                with self.capturing_on(self._side_stream):
+                    work()
             finally:
-                self._stream = usual
                 status, graph = api.cuStreamEndCapture(self._side_stream)
                 if not status:
                     cleanup.callback(api.cuGraphDestroy, graph)

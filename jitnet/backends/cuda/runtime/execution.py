@@ -57,6 +57,9 @@ class _Segment:
         self._graph: CudaGraph | None = None
 
     def run(self, slots: list[int], timings: Array | None) -> int:
+        if self._driver.is_capturing:
+            self._start(self.launches, slots)
+            return len(self.launches)
         self._runs += 1
         if timings is not None:
             self._time(slots, timings)

@@ -6,15 +6,17 @@ lent to another library may still be in use on any stream, and first needs a fen
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import gc
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from jitnet.backends.cuda.runtime.driver import Driver
-from jitnet.errors import BoundsError, OutOfMemoryError
+from jitnet.errors import BoundsError, DeviceError, OutOfMemoryError
 
 _GRAIN = 512
 _STAGING = 1 << 24  # bytes
@@ -49,6 +51,7 @@ class DeviceMemory:
         self._returned: defaultdict[int, list[int]] = defaultdict(list)
         """Allocations that were lent and have been dropped, by size."""
         self._arena: Allocation | None = None
+        self._graph_pool: Callable[[int], int] | None = None
         with driver:
             self._staging, self._staged = driver.pinned(_STAGING), 0
             self._flags_at = driver.pinned(8 * _FLAGS)
@@ -101,13 +104,27 @@ class DeviceMemory:
 
     def arena(self, size: int) -> Allocation:
         """The memory for a run's intermediates. All plans share it, so it grows to the largest."""
+        if self._graph_pool is not None:
+            return Allocation(self._graph_pool(size), size, [])
         if self._arena is None or self._arena.size < size:
             if self._arena is not None:
                 self.release()
             self._arena = self.allocate(size)
         return self._arena
 
+    @contextlib.contextmanager
+    def captured_by(self, stream: int, pool: Callable[[int], int]) -> Iterator[None]:
+        """Records runs in another library's CUDA graph. `pool(size)` gives memory that it owns."""
+        with self.driver, self.driver.capturing_on(stream):
+            self._graph_pool = pool
+            try:
+                yield
+            finally:
+                self._graph_pool = None
+
     def _stage(self, size: int) -> int:
+        if self.driver.is_capturing:
+            raise DeviceError("a CUDA graph cannot capture a copy to or from the host")
         if self._staged + size > _STAGING:
             self.driver.synchronize()
             self._staged = 0
@@ -137,14 +154,15 @@ class DeviceMemory:
         """Waits for all work, and raises if a bounds check has failed since the last time."""
         self.driver.synchronize()
         self._staged = 0
-        self._raise_errors()
+        self.raise_errors()
 
     def check(self) -> None:
         """Like `synchronize`, but waits only for the driver's last `record_event`."""
         self.driver.wait_event()
-        self._raise_errors()
+        self.raise_errors()
 
-    def _raise_errors(self) -> None:
+    def raise_errors(self) -> None:
+        """Raises for the bounds checks that have failed by now, without waiting."""
         flags = self._flags[: len(self._checks)]
         if flags.any():
             raised = ((flags[n % _FLAGS], messages) for messages, n in self._checks.items())
