@@ -28,7 +28,7 @@ from jitnet.runtime.devices import backend_of
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 WIDER = {torch.float32: torch.float64, torch.float16: torch.float32, torch.bfloat16: torch.float32}
-WORTH_A_GRAPH = 5e-3  # seconds of a call, below which its launches may be what takes the time
+WORTH_A_GRAPH = 0.2  # seconds of a call, below which its launches may be what takes the time
 
 
 def cast(inputs: Sequence[Any], dtype: torch.dtype) -> list[Any]:
@@ -64,6 +64,11 @@ class Trial:
         self._dtype = getattr(torch, options.dtype)
         with torch.device(options.device):
             self._model = problem.model().to(self._dtype)
+        if self._dtype != torch.float32 and not self._runs_in_eager():
+            self.notes.append(f"eager PyTorch fails or overflows in {options.dtype}: it is float32")
+            self._dtype = torch.float32
+            with torch.device(options.device):
+                self._model = problem.model()
         settings = {"fallback": False, "freeze": options.freeze}
         self._ours = torch.compile(
             self._model, backend=jn.torch.backend, dynamic=False, options=settings
@@ -71,8 +76,20 @@ class Trial:
         self._peers: dict[str, Callable] = {}
 
     def _inputs(self) -> list[Any]:
+        torch.set_default_dtype(self._dtype)  # some inputs take gigabytes
         with torch.device(self._options.device):
-            return cast(self._problem.inputs(), self._dtype)
+            inputs = cast(self._problem.inputs(), self._dtype)
+        torch.set_default_dtype(torch.float32)
+        return inputs
+
+    def _runs_in_eager(self) -> bool:
+        try:
+            results = tree_leaves(copy.deepcopy(self._model)(*self._inputs()))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # it makes float32 tensors of its own
+            return False
+        return not any(x.isnan().any() for x in results)
 
     def compile(self) -> dict[str, float]:
         """The seconds that each compiler takes for its first call."""

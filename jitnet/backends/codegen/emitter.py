@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -129,12 +130,13 @@ class Emitter(MemoryEmitter):
             text = f"masked_update({text}, {acc}, {lanes.remaining})"
         self.function.line(f"{acc} = {text}")
 
-    def unroll_and_jam(self, reductions: Sequence[Reduce]) -> None:
-        """Emits reductions over the same loops as one nest, with the innermost loop unrolled."""
-        function, (*outer, last) = self.function, reductions[0].over
+    def unroll_and_jam(self, reductions: Sequence[Reduce], unrolled: Sequence[Var]) -> None:
+        """Emits reductions over the same loops as one nest, with some of those `unrolled`."""
+        function, outer = self.function, [x for x in reductions[0].over if x not in unrolled]
         accs = [function.assign("acc", self._identity(reduction, 1)) for reduction in reductions]
         bodies = [reduction.body for reduction in reductions]
-        terms = [substitute(bodies, {last: const(step)}) for step in range(estimate(last.extent))]
+        steps = itertools.product(*(map(const, range(estimate(x.extent))) for x in unrolled))
+        terms = [substitute(bodies, dict(zip(unrolled, step, strict=True))) for step in steps]
         self.expect([term for step in terms for term in step])
         with ExitStack() as nest:
             for var in outer:

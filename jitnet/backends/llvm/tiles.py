@@ -198,6 +198,21 @@ def extract_lanes(out: TileType, value: Argument, first: Argument, _: Argument) 
     return [row.extract(range(first.literal, first.literal + out.lanes)) for row in value.rows]
 
 
+def _picked_type(*args: Argument) -> TileType:
+    tiles = [arg for arg in args if arg.literal is None]
+    rows = max(tile.type.rows for tile in tiles)
+    return TileType(tiles[0].type.dtype, rows, len(args) - len(tiles))
+
+
+@intrinsic(_picked_type)
+def pick_lanes(out: TileType, *args: Argument) -> list[Vector]:
+    """`pick_lanes(*tiles, *places)`: the lanes at literal `places` in the tiles laid end to end."""
+    tiles = [x.broadcast(x.type._replace(rows=out.rows)) for x in args[: -out.lanes]]
+    rows = ([(x, n) for x in row for n in range(x.lanes)] for row in zip(*tiles, strict=True))
+    picked = ([row[place.literal] for place in args[-out.lanes :]] for row in rows)
+    return [build_vector([x.extract([n]) for x, n in row]) for row in picked]
+
+
 @intrinsic(lambda value: value.type)
 def reverse_lanes(out: TileType, value: Argument) -> list[Vector]:
     """`reverse_lanes(value)`: the lanes in the opposite order."""

@@ -31,7 +31,8 @@ def segments(node: Compute) -> list[Segment]:
     found: list[Segment] = []
     axis: Expr = ZERO
     start: Expr = ZERO
-    body = node.body
+    is_rounded = isinstance(node.body, Apply) and node.body.op == "cast"
+    body = node.body.args[0] if is_rounded else node.body  # 16-bit floats are selected as float32
     while isinstance(body, Apply) and body.op == "where" and (found or body.args[1].reads):
         condition = body.args[0]
         if not (isinstance(condition, Apply) and condition.op == "nonnegative"):
@@ -43,6 +44,6 @@ def segments(node: Compute) -> list[Segment]:
         lengths = sub(stop, start), sub(build.extent(along), stop)
         if not stop.is_size or not all(map(intervals.nonnegative, lengths)):
             break
-        found.append(Segment(along, start, stop, body.args[1]))
+        found.append(Segment(along, start, stop, build.cast(body.args[1], node.dtype)))
         axis, start, body = along, stop, body.args[2]
-    return [*found, Segment(axis, start, build.extent(axis), body)]
+    return [*found, Segment(axis, start, build.extent(axis), build.cast(body, node.dtype))]

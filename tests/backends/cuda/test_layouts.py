@@ -1,11 +1,14 @@
 """Packed operands, sub-pixel convolutions and transposes on a GPU, against the oracle or numpy."""
 
+import re
+
 import numpy as np
 import pytest
 from devices import gpu, runner, whole
 from numpy.testing import assert_array_equal
 
 import jitnet as jn
+import jitnet.lang as jl
 from jitnet.compiler.options import OPTIONS
 from jitnet.kernels import convolution, movement, pooling, reductions
 
@@ -115,3 +118,50 @@ def test_a_map_over_odd_rows_gives_each_thread_several_elements():
         lambda x, b: movement.pad(x, [(0, 0), (2, 4)]) * b, float16(3, 1301), float16(3, 1)
     )
     assert "tail_mask(" in kernel.source
+
+
+def has_only_aligned_loads(kernel):
+    return not re.search(r"load_where\(|gather\(|\bload\(.*, [248][,)]", kernel.source)
+
+
+SHIFTED = {
+    "shift": lambda x: movement.pad(x, [(0, 0), (3, 5)], "constant", 0),
+    "odd elements": lambda x: jl.compute((x.shape[0], 32), lambda i, j: x[i, 2 * j + 1]),
+    "reversed": lambda x: movement.flip(x, 1),
+    "repeated": lambda x: jl.compute((x.shape[0], 128), lambda i, j: x[i, j // 2]),
+    "concatenated": lambda x: movement.concatenate([x, x * 2], 1) + 1,
+    "window": lambda x: pooling.max_pool(movement.reshape(x, (1, 2, 3, 64)), 3, 1, 1),
+    "depthwise": lambda x: convolution.conv(
+        movement.reshape(x, (1, 2, 6, 32)),
+        movement.reshape(x[:2, :9], (2, 1, 3, 3)),
+        None,
+        1,
+        1,
+        1,
+        2,
+    ),
+    "strided window": lambda x: pooling.max_pool(movement.reshape(x, (1, 2, 3, 64)), 3, 2, 1),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTED)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_shifted_and_masked_vectors_are_picked_from_aligned_loads(name, dtype):
+    kernels = checked(SHIFTED[name], whole(6, 64, dtype=dtype))
+    assert all(map(has_only_aligned_loads, kernels))
+
+
+def test_a_transpose_of_several_operands_stages_their_combination():
+    def joined(*parts):
+        return movement.transpose(movement.concatenate(parts, 1) * 2)
+
+    [kernel] = checked(joined, float16(40, 16), float16(40, 24), float16(40, 8))
+    assert kernel.source.count("unstage(") == 1 and has_only_aligned_loads(kernel)
+
+
+def test_convolutions_in_float16_write_into_their_concatenation():
+    def branches(x, u, w):
+        return movement.concatenate([convolution.conv(x, y, None) for y in (u, w)], 1)
+
+    kernels = checked(branches, float16(2, 8, 16, 16), float16(16, 8, 1, 1), float16(32, 8, 1, 1))
+    assert [kernel.writes[0].role for kernel in gemms(kernels)] == ["output"] * 2

@@ -46,7 +46,7 @@ def emit(kernel: Kernel, order: Sequence[Var], target: Target) -> CpuEmitter | N
         width = vectorize.width(kernel.roots, across, target, _REGISTERS)
         rank = len(outer) + 1 if estimate(across.extent) > _LONG else None
         nest.enter_context(emitter.over(across, "j", width, rank))
-        emitter.unroll_and_jam(unrolled[0])
+        emitter.unroll_and_jam(unrolled[0], unrolled[0][0].over[-1:])
         for store in unrolled[1]:
             emitter.store(store)
     return emitter

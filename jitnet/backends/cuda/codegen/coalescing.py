@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.compiler.analysis.loops import trip_count
-from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var, loads, variables
+from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Const, Expr, Load, Var, loads, variables
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import index, polynomials
+from jitnet.compiler.symbolic.build import conjuncts
 
 _WIDEST = 8
 
@@ -62,7 +63,17 @@ def width(found: Sequence[Load], var: Var, ragged: bool = False) -> int:
 def aligned_width(found: Sequence[Load], var: Var) -> int:
     """The vector width along `var` at which all of `found` are aligned, and masked as a whole."""
     starts = [polynomials.sub(access.index[0], var) for access in _along(found, var)]
-    lanes = 1 if any(var in access.mask.free for access in found) else width(found, var)
+    lanes = width(found, var)
+    for condition in (x for access in found for x in conjuncts(access.mask) if var in x.free):
+        is_bound = isinstance(condition, Apply) and condition.op == "nonnegative"
+        gap = condition.args[0]
+        match polynomials.stride(gap, var) if is_bound else None:
+            case Const(1):
+                starts.append(polynomials.sub(gap, var))
+            case Const(-1):
+                starts.append(polynomials.add(gap, var, 1))
+            case _:
+                return 1
     while not all(index.is_multiple(start, lanes) for start in starts):
         lanes //= 2
     return lanes

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from jitnet.backends.codegen.depthwise import unroll_outputs, weighted_sum
 from jitnet.backends.codegen.vectorization import can_vectorize
-from jitnet.backends.cuda.codegen import coalescing
+from jitnet.backends.cuda.codegen import coalescing, realignment
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.targets import Target
 from jitnet.compiler.analysis.loops import trip_count
@@ -26,6 +26,7 @@ from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 _THREADS = 128
 _ENOUGH = 128  # threads to fill an SM; below that, each computes fewer outputs
 _MAX_OUTPUTS, _MAX_LANES, _MAX_UNROLL = 8, 4, 8
+_MAX_TAPS = 25  # of a window that is unrolled both ways
 _MAX_STRIDE = 4  # the largest stride or dilation of the window
 
 MAX_REDUCTION = 1024
@@ -108,6 +109,10 @@ def _emit(kernel: Kernel, axis: Var, count: int, lanes: int) -> CudaEmitter | No
     outputs = [values | {axis: add(first, n)} for n in range(count)]
     if (unrolled := unroll_outputs(emitter, kernel, outputs)) is None:
         return None
-    emitter.unroll_and_jam(unrolled[0])
-    emitter.store_all(unrolled[1], {})
+    (sums, stores), taps = unrolled, unrolled[0][0].over[-1:]
+    vector = emitter.function.lanes(sums[0].free)
+    if vector and (shifting := realignment.shifting_tap(sums[0], vector)) and shifting not in taps:
+        taps = (shifting, *taps) if trip_count([shifting, *taps]) <= _MAX_TAPS else taps
+    emitter.unroll_and_jam(sums, taps)
+    emitter.store_all(stores, {})
     return emitter

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Lanes
-from jitnet.backends.cuda.codegen import coalescing, fast_math
+from jitnet.backends.cuda.codegen import coalescing, fast_math, realignment
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.compiler.analysis.loops import stride_hint
 from jitnet.compiler.ir.dtypes import BOOL, DType
@@ -182,9 +182,29 @@ class CudaEmitter(Emitter):
         return super()._emit(expr)
 
     def _load(self, load: Load) -> str:
-        if forward := self._forward(load.index[0], load.mask):
-            return f"reverse_lanes({super()._load(Load(load.source, (forward,), load.mask))})"
-        return self._joined(load) or super()._load(load)
+        return self._joined(load) or self._realigned(load) or super()._load(load)
+
+    def _realigned(self, load: Load) -> str | None:
+        """Emits a vector that no single instruction loads, from aligned ones."""
+        function, lanes = self.function, self.function.lanes(load.free)
+        if not lanes or lanes.remaining or function.lanes(load.free - {lanes.var}):
+            return None
+        is_plain = self.is_aligned(load.index[0], lanes) and lanes.var not in load.mask.free
+        if is_plain or load.source in self._targets:
+            return None
+        if not (found := realignment.cover(load, lanes)):
+            return None
+        names, starts, length = list[str](), dict[realignment.Chunk, int](), 0
+        for chunk in dict.fromkeys(chunk for chunk, _ in found):
+            if not (name := function.find(key := (load.source, chunk))):
+                whole = Load(load.source, (add(chunk.start, self.lane(chunk.width)),), chunk.mask)
+                name = function.blocks[-1].values[key] = function.assign("v", super()._load(whole))
+            names.append(name)
+            starts[chunk], length = length, length + chunk.width
+        places = [starts[chunk] + place for chunk, place in found]
+        if len(names) == 1 and places == [*range(length)]:
+            return names[0]
+        return f"pick_lanes({', '.join([*names, *map(str, places)])})"
 
     def _joined(self, load: Load) -> str | None:
         """Emits adjacent loads, of scalars or short vectors, as one if they fill an aligned one."""

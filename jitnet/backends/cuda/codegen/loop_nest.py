@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from jitnet.backends.codegen.unroll import unroll_short_axis
 from jitnet.backends.codegen.vectorization import has_uniform_bounds
-from jitnet.backends.cuda.codegen import coalescing, scan
+from jitnet.backends.cuda.codegen import coalescing, realignment, scan
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.thread_groups import ThreadGroup, choose_group
 from jitnet.backends.cuda.targets import WARP, Target
@@ -214,6 +214,8 @@ class _GroupEmitter(CudaEmitter):
         elif len(function.blocks) > 1:
             return self._nested(reduction)
         elif self._is_plain(reduction):
+            if unrolled := self._sliding(reduction):
+                return unrolled
             is_batched = group.lanes == 1 and _is_batchable(reduction)
             return self._in_batches(reduction) if is_batched else super()._reduce(reduction)
         elif all(var.extent.is_size for var in reduction.over[1:]):
@@ -227,6 +229,15 @@ class _GroupEmitter(CudaEmitter):
             self.shared_bytes = group.threads * group.lanes * 8
         combined = f"group_{reduction.op}({part}, {group.size}, {group.spacing})"
         return function.assign("acc", combined if group.size > 1 else part)
+
+    def _sliding(self, reduction: Reduce) -> str | None:
+        """Emits a window with its taps along the lanes unrolled, so that they share their loads."""
+        lanes = self.function.lanes(reduction.free)
+        tap = lanes and _is_short(reduction) and realignment.shifting_tap(reduction, lanes)
+        if not tap:
+            return None
+        self.unroll_and_jam([reduction], [tap])
+        return self.function.find(reduction)
 
     def _nested(self, reduction: Reduce) -> str:
         """Emits a reduction that this thread runs alone, in vectors if all its loads allow it."""

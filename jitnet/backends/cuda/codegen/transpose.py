@@ -6,7 +6,7 @@ first, and then runs the kernel's formula with its threads along the second, so 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from jitnet.backends.codegen.vectorization import can_vectorize
 from jitnet.backends.cuda.codegen import coalescing
@@ -14,7 +14,7 @@ from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
 from jitnet.compiler.analysis.loops import inner_loops, is_recurrent, stride_hint, trip_count
 from jitnet.compiler.ir.dtypes import BOOL
-from jitnet.compiler.ir.expr import ONE, Expr, Load, Var, const, loads
+from jitnet.compiler.ir.expr import ONE, Expr, Load, Var, const, loads, walk
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import index
@@ -39,17 +39,32 @@ def schedule(kernel: Kernel) -> CudaEmitter | None:
     strided = [x for x in loads(*kernel.roots) if _is_strided(x, stored)]
     if (read := coalescing.contiguous(strided, kernel.axes)) is None:
         return None
-    staged = [x for x in strided if stride(x.index[0], read) is ONE and x.free >= {*kernel.axes}]
+    streamed = {x for x in strided if stride(x.index[0], read) is ONE and x.free >= {*kernel.axes}}
+    staged = [*streamed] if len(streamed) == 1 else _combined(kernel, streamed, stored)
     is_long = trip_count([stored]) > _SHORTEST and trip_count([read]) >= _FAR
     if not (is_long and 0 < len(staged) <= _MAX_TILES):
         return None
     return _TransposeEmitter(kernel, staged, read, stored)
 
 
+def _combined(kernel: Kernel, streamed: Set[Expr], stored: Var) -> list[Expr]:
+    """The largest values that read some of `streamed`, and nothing else along `stored`."""
+
+    def is_staged(part: Expr) -> bool:
+        own = {x for x in loads(part) if stored in x.free}
+        return bool(own) and own <= streamed and _fits(part)
+
+    found = walk(kernel.roots, lambda part: () if is_staged(part) else part.args)
+    return [*filter(is_staged, found)]
+
+
+def _fits(value: Expr) -> bool:
+    return value.dtype.itemsize <= _WORD and value.dtype != BOOL
+
+
 def _is_strided(load: Load, along: Var) -> bool:
-    fits = load.dtype.itemsize <= _WORD and load.dtype != BOOL
     is_direct = not any(part.reads for part in load.args)
-    return fits and is_direct and _FAR <= stride_hint(load.index[0], along) < float("inf")
+    return _fits(load) and is_direct and _FAR <= stride_hint(load.index[0], along) < float("inf")
 
 
 def _covering(var: Var) -> int:
@@ -58,7 +73,7 @@ def _covering(var: Var) -> int:
 
 
 class _TransposeEmitter(CudaEmitter):
-    def __init__(self, kernel: Kernel, staged: Sequence[Load], read: Var, stored: Var) -> None:
+    def __init__(self, kernel: Kernel, staged: Sequence[Expr], read: Var, stored: Var) -> None:
         columns = min(_ELEMENTS // min(_covering(read), _SIDE), _covering(stored))
         rows = _ELEMENTS // columns
         others = coalescing.ending_in(read, [axis for axis in kernel.axes if axis is not stored])
@@ -73,7 +88,8 @@ class _TransposeEmitter(CudaEmitter):
         self.shared_bytes = len(staged) * columns * pitch * _WORD
         starts = {load: n * columns * pitch for n, load in enumerate(staged)}
 
-        values, line, place = self._share(storing, reading, coalescing.aligned_width(staged, read))
+        lanes = coalescing.aligned_width(loads(*staged), read)
+        values, line, place = self._share(storing, reading, lanes)
         self.expect(tiles := substitute(staged, values))
         for start, tile in zip(starts.values(), [*map(self.value, tiles)], strict=True):
             self.function.line(f"stage({self.value(add(mul(line, pitch), place, start))}, {tile})")

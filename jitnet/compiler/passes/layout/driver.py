@@ -29,7 +29,7 @@ from jitnet.compiler.ir.dump import dump
 from jitnet.compiler.ir.expr import Var, const, loads, variables
 from jitnet.compiler.ir.graph import GetResult, Loop, Node, Scope, Temporary, source_of
 from jitnet.compiler.ir.kernel import Graph, HostLoop, Kernel, Launch, Step, Steps, Store, storage
-from jitnet.compiler.passes.layout.channels_first import keep_channels_first
+from jitnet.compiler.passes.layout.channels import place_channels
 from jitnet.compiler.passes.layout.flatten import assign_target_strides
 from jitnet.compiler.passes.layout.strides import Layouts, Piece, Rewrite
 from jitnet.compiler.passes.winograd.rewrite import WEIGHT_TRANSFORMS
@@ -66,7 +66,7 @@ class _Driver:
                 self._put_features_last(gemms)
             elif step.kernel.sequential:
                 self._follow_scan(step.kernel)
-        keep_channels_first([x.kernel for x in steps if isinstance(x, Launch)], self._layouts)
+        place_channels([x.kernel for x in steps if isinstance(x, Launch)], self._layouts)
         for step, following in itertools.zip_longest(steps, steps[1:]):
             if isinstance(step, HostLoop):
                 yield replace(step, steps=tuple(self.lower_steps(step.steps)))

@@ -1,29 +1,39 @@
-"""Keeps a convolution's result channels-first, if the norm after it could not vectorize channels.
+"""Lays out those results of convolutions that should not follow the first kernel to write them.
 
-That is so for small groups of channels, and where the norm writes a row-major output. The GEMM then
-transposes its tiles once, in registers, and the norm's passes are all contiguous.
+A result stays channels-first if the norm after it could not vectorize channels. That is so for
+small groups of channels, and where the norm writes a row-major output. The GEMM then transposes its
+tiles once, in registers, and the norm's passes are all contiguous.
+
+Otherwise a concatenation that a convolution writes a part of is channels-last, as that one prefers.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jitnet.compiler.analysis.attention import has_free_layout
 from jitnet.compiler.analysis.contraction import split_factors
 from jitnet.compiler.analysis.loops import inner_loops, row_axes, trip_count
 from jitnet.compiler.ir.expr import Reduce, Source, loads
-from jitnet.compiler.ir.graph import Node, source_of
+from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.passes.layout.strides import Layouts
+from jitnet.compiler.symbolic import index
 
 _FEW_CHANNELS = 8  # in a group, which then fill too few lanes
 
 
-def keep_channels_first(kernels: Sequence[Kernel], layouts: Layouts) -> None:
+def place_channels(kernels: Sequence[Kernel], layouts: Layouts) -> None:
     """Fixes the strides of such results among those of `kernels`."""
     channels = dict(pair for kernel in kernels for pair in _convolution_results(kernel))
     for kernel in kernels if channels else ():
         layouts.set_row_major([*_read_along_pixels(kernel, channels, layouts)])
+    writers = Counter(store.target for kernel in kernels for store in kernel.stores)
+    for node, axis in channels.items():
+        if writers[node] > 1 and isinstance(node, Compute):
+            order = sorted(range(len(node.shape)), key=lambda n: n == axis)
+            layouts.strides.setdefault(node, index.strides(node.shape, order))
 
 
 def _convolution_results(kernel: Kernel) -> Iterator[tuple[Source, int]]:
