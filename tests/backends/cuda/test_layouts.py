@@ -124,6 +124,10 @@ def has_only_aligned_loads(kernel):
     return not re.search(r"load_where\(|gather\(|\bload\(.*, [248][,)]", kernel.source)
 
 
+def depthwise(x, w):
+    return convolution.conv(x, movement.reshape(w, (2, 1, 3, 3)), None, 1, 1, 1, 2)
+
+
 SHIFTED = {
     "shift": lambda x: movement.pad(x, [(0, 0), (3, 5)], "constant", 0),
     "odd elements": lambda x: jl.compute((x.shape[0], 32), lambda i, j: x[i, 2 * j + 1]),
@@ -131,15 +135,7 @@ SHIFTED = {
     "repeated": lambda x: jl.compute((x.shape[0], 128), lambda i, j: x[i, j // 2]),
     "concatenated": lambda x: movement.concatenate([x, x * 2], 1) + 1,
     "window": lambda x: pooling.max_pool(movement.reshape(x, (1, 2, 3, 64)), 3, 1, 1),
-    "depthwise": lambda x: convolution.conv(
-        movement.reshape(x, (1, 2, 6, 32)),
-        movement.reshape(x[:2, :9], (2, 1, 3, 3)),
-        None,
-        1,
-        1,
-        1,
-        2,
-    ),
+    "depthwise": lambda x: depthwise(movement.reshape(x, (1, 2, 6, 32)), x[:2, :9]),
     "strided window": lambda x: pooling.max_pool(movement.reshape(x, (1, 2, 3, 64)), 3, 2, 1),
 }
 
