@@ -14,7 +14,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import compiler, cpu, typed_passes, untyped_passes
+from numba.core import compiler, cpu, interpreter, transforms, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager, register_pass
 from numba.core.lowering import Lower
@@ -82,6 +82,24 @@ def _without_attributes(registry: Any) -> Any:
     return view
 
 
+class _Interpreter(interpreter.Interpreter):  # type: ignore[misc]
+    def post_process(self, peepholes: Any, function: Any) -> Any:
+        """Kernels need numba's peepholes only where Python builds a list of many arguments."""
+        builds_lists = any(step.opname == "BUILD_LIST" for step in self.bytecode)
+        return super().post_process(peepholes, function) if builds_lists else function
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Translation(untyped_passes.TranslateByteCode):  # type: ignore[misc]
+    _name = "jitnet_translation"
+
+    def run_pass(self, state: Any) -> bool:
+        """Leaves out numba's liveness analysis, which serves its reference counting."""
+        state.func_ir = _Interpreter(state.func_id).interpret(state.bc)
+        state.func_ir.blocks = transforms.canonicalize_cfg(state.func_ir.blocks)
+        return True
+
+
 class _Lower(Lower):  # type: ignore[misc]
     def lower_binop(self, kind: Any, expr: Any, op: Any) -> Any:
         """Reuses the inferred signature. numba would type each operator a second time."""
@@ -106,14 +124,13 @@ def _contexts() -> tuple[Any, Any]:
 
 
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
-    """The five numba passes that kernels need."""
+    """The four numba passes that kernels need."""
 
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("kernel")
         for step in (
-            untyped_passes.TranslateByteCode,
+            _Translation,
             untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
             typed_passes.NopythonTypeInference,
             _Lowering,
         ):
