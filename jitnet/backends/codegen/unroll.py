@@ -12,6 +12,8 @@ from dataclasses import replace
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.expr import Const, Expr, Fold, Reduce, Var, const
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.symbolic import build
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
 
 def unroll_short_axis(kernel: Kernel) -> Kernel:
@@ -30,8 +32,23 @@ def unroll_short_axis(kernel: Kernel) -> Kernel:
     return kernel
 
 
+def unroll_short_sums(kernel: Kernel) -> Kernel:
+    """Likewise unrolls a short loop of a reduction, if that has other loops."""
+
+    def unrolled(old: Expr, args: list[Expr]) -> Expr:
+        match new := rebuild(old, args):
+            case Reduce(op, (*outer, Var(extent=Const() as count) as last), body) if outer:
+                if 0 < count.value <= loops.MAX_UNROLL and _is_ignored(last, [new]):
+                    terms = (substitute([body], {last: const(n)})[0] for n in range(count.value))
+                    return build.reduce(op, outer, build.combine(op, terms))
+        return new
+
+    roots = rewrite(kernel.roots, unrolled, enter=lambda expr: expr.reads)
+    return kernel if roots == kernel.roots else kernel.with_roots(roots)
+
+
 def _is_ignored(axis: Var, inner: Sequence[Expr]) -> bool:
-    if not (own := [x for x in inner if isinstance(x, Reduce) and axis in x.free]):
+    if not (own := [x for x in inner if isinstance(x, Reduce) and axis in x.body.free]):
         return False
     bound = {var for reduction in own for var in reduction.over}
     parts = [x for x in loops.subexpressions(own) if x.reads and x.free & bound]

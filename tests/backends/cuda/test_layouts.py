@@ -161,3 +161,18 @@ def test_convolutions_in_float16_write_into_their_concatenation():
 
     kernels = checked(branches, float16(2, 8, 16, 16), float16(16, 8, 1, 1), float16(32, 8, 1, 1))
     assert [kernel.writes[0].role for kernel in gemms(kernels)] == ["output"] * 2
+
+
+def test_a_short_inner_sum_is_unrolled_around_the_work_that_it_shares():
+    def pulls(p):
+        def process(i):
+            def term(j, c):
+                distance = jl.sum(jl.abs(p[j, a] - p[i, a]) for a in jl.range(3))
+                return jl.floor(jl.sqrt(distance + 0.5)) * p[j, c]
+
+            return jl.sum(term(j, c) for j in jl.range(64) for c in jl.range(3))
+
+        return jl.compute(64, process)
+
+    kernels = checked(pulls, whole(64, 3))
+    assert not any(re.search(r"urem32\(\w+, 3\)", kernel.source) for kernel in kernels)

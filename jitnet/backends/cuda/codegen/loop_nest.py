@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from jitnet.backends.codegen.unroll import unroll_short_axis
+from jitnet.backends.codegen.unroll import unroll_short_axis, unroll_short_sums
 from jitnet.backends.codegen.vectorization import has_uniform_bounds
 from jitnet.backends.cuda.codegen import coalescing, realignment, scan
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
@@ -49,7 +49,7 @@ _SHORT = 1024  # the longest reduction that is accurate without partial sums
 
 def schedule(kernel: Kernel, target: Target) -> CudaEmitter:
     """Emits any kernel."""
-    kernel = _near_loads(unroll_short_axis(loops.merge_reductions(kernel)))
+    kernel = _near_loads(unroll_short_axis(unroll_short_sums(loops.merge_reductions(kernel))))
     rows = list(kernel.axes) if _is_latency_bound(kernel) else loops.row_axes(kernel)
     group = choose_group(kernel, rows, target.sm_count)
     rest = [axis for axis in kernel.axes if axis not in rows]

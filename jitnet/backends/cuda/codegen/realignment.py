@@ -43,9 +43,10 @@ def cover(load: Load, lanes: Lanes) -> list[tuple[Chunk, int]] | None:
     for lane, distance in enumerate(distances):
         groups[distance // block, by_lane[lane][1]].append(lane)
     found: dict[int, tuple[Chunk, int]] = {}
+    is_strided = max(distances) - min(distances) >= lanes.width  # so other loads share its blocks
     for (_, mask), members in groups.items():
         low, high = (end(distances[lane] for lane in members) for end in (min, max))
-        width = 1 << (low ^ high).bit_length()
+        width = block if is_strided else 1 << (low ^ high).bit_length()
         chunk = Chunk(add(base, low - low % width), width, mask)
         found |= {lane: (chunk, distances[lane] % width) for lane in members}
     return [found[lane] for lane in range(lanes.width)] if len(groups) < lanes.width else None
