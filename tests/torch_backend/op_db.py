@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._dynamo.exc import BackendCompilerFailed, Unsupported
+from torch._dynamo.exc import BackendCompilerFailed, Unsupported, UserError
 from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils._pytree import tree_map_only
 from torch_programs import DEVICE, compiled, gradients, tensors_of
@@ -84,6 +84,8 @@ def test_values_and_gradients(info, dtype):
             actual = outcome(compiled(f, dynamic=DYNAMIC), arguments)
         except Unsupported:  # Dynamo cannot capture it
             break
+        except UserError:  # nor this sample, whose shape depends on data
+            continue
         except (BackendCompilerFailed, jn.UnsupportedError) as error:
             if not isinstance(getattr(error, "inner_exception", error), jn.UnsupportedError):
                 raise
