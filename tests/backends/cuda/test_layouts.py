@@ -47,7 +47,8 @@ def test_a_channels_first_input_is_loaded_in_whole_vectors(
 
     x, w = float16(2, channels, 9, 13), float16(32, channels // groups, 3, 3)
     x[1, 0, 4, 4] = np.inf  # which the padding of the vectors must not spread
-    [gemm] = gemms(checked(layer, x, w))
+    [gemm] = gemms(kernels := checked(layer, x, w))
+    assert channels != 3 or kernels[0].source.count("store_aligned(") == 2  # a pixel for a thread
     assert "cp_async(" in gemm.source and "st_shared(" not in gemm.source
 
 

@@ -22,6 +22,7 @@ from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.ir.expr import (
     ONE,
     ZERO,
+    Apply,
     Assert,
     Const,
     Expr,
@@ -33,6 +34,7 @@ from jitnet.compiler.ir.expr import (
     loads,
     serials,
     variables,
+    walk,
 )
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.ir.primitives import identity
@@ -43,6 +45,7 @@ from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
 _BATCH = 8  # steps that a thread takes at once
 _MAX_BATCHED = 32  # expressions in each of those
+_MAX_VECTORS = 6  # of one thread, in a pointwise kernel
 _FEW_TERMS = 1 << 20
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
 
@@ -73,7 +76,21 @@ def _near_loads(kernel: Kernel) -> Kernel:
     stored = coalescing.contiguous(coalescing.accesses(kernel)[:1], kernel.axes)
     read = coalescing.contiguous(loads(*kernel.roots), kernel.axes)
     axes = coalescing.ending_in(stored, coalescing.ending_in(stored and read, kernel.axes))
-    return replace(kernel, axes=tuple(axes))
+    kernel = replace(kernel, axes=tuple(axes))
+    return _unrolled_vectors(kernel, stored) if stored else kernel
+
+
+def _unrolled_vectors(kernel: Kernel, along: Var) -> Kernel:
+    """Gives one thread all vectors of a short axis that indices divide, so that those fold."""
+    lanes, length = coalescing.store_width(kernel, along), along.extent
+    if not (isinstance(length, Const) and 1 < lanes < length.value <= _MAX_VECTORS * lanes):
+        return kernel
+    parts = (x for x in walk(kernel.roots) if isinstance(x, Apply) and x.free == {along})
+    if len(kernel.stores) > 1 or not any(x.op in ("index_div", "index_mod") for x in parts):
+        return kernel
+    lane, starts = index.variable(const(lanes)), range(0, length.value, lanes)
+    copies = [loops.reindexed(kernel, {along: add(start, lane)}) for start in starts]
+    return replace(copies[0], stores=tuple(copy.stores[0] for copy in copies))
 
 
 def _is_latency_bound(kernel: Kernel) -> bool:
