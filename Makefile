@@ -1,14 +1,16 @@
 # Each target sets up a virtual environment of its own, with only the packages that it needs.
 
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.14
 MODELS ?= bench/models
 BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling sparse training \
 	transforms user_ops language quantized
 TORCH_TESTS = .venv-torchtest/bin/python -m pytest
 PARALLEL = --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test conformance torch torch-full torch-ops fuzz lint bench bench-gpu gradients published \
-	libraries bench-libraries aarch64 clean
+.PHONY: demo test test-oldest test-newest test-no-avx conformance torch torch-full torch-ops fuzz lint \
+	bench bench-gpu gradients published libraries bench-libraries aarch64 clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/jitnet demo
@@ -17,6 +19,15 @@ demo: .venv-demo/ready
 test: .venv-test/ready
 	.venv-test/bin/python -m compileall -q jitnet
 	.venv-test/bin/python -m pytest $(PARALLEL)
+
+# The suite on the oldest Python and packages that setup.cfg allows, and on the newest.
+test-oldest test-newest: test-%: .venv-%/ready
+	.venv-$*/bin/python -m compileall -q jitnet
+	.venv-$*/bin/python -m pytest $(PARALLEL) $(OPTIONS)
+
+# Some kernel tests on an emulated x86 without AVX, FMA or F16C. It needs qemu-user-static.
+test-no-avx: .venv-test/ready
+	qemu-x86_64-static -cpu Westmere .venv-test/bin/python -m pytest $(or $(OPTIONS),tests/backends/cpu)
 
 # For instance: make conformance OPTIONS="--device cuda -k pool"
 conformance: .venv-test/ready
@@ -78,11 +89,21 @@ bench-libraries: .venv-libraries/ready
 	.venv-libraries/bin/python -m bench.libraries.ocr --models "$(MODELS)"
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-torchtest .venv-lint .venv-bench .venv-libraries .venv-aarch64 \
-		build dist jitnet.egg-info
+	rm -rf .venv-* build dist jitnet.egg-info
 
 .venv-aarch64/ready: setup.cfg tests/aarch64/setup.sh tests/aarch64/python
 	tests/aarch64/setup.sh $(@D) $(PYTHON)
+	touch $@
+
+.venv-oldest/ready: setup.cfg pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/python -m uv pip install --quiet --resolution lowest-direct --editable ".[test]"
+	touch $@
+
+.venv-newest/ready: setup.cfg pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@
 
 .venv-%/ready: setup.cfg pyproject.toml

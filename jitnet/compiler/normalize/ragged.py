@@ -39,6 +39,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.graph import source_of
 from jitnet.compiler.normalize.builder import masked
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute, substitute_where
@@ -123,7 +124,7 @@ def _band(var: Var, body: Expr) -> Padding | None:
                 return None
         case _:
             return None
-    height = min(_MAX_BAND_ROWS, 1 << width.value.bit_length() - 1)
+    height = min(_MAX_BAND_ROWS, floor_power_of_two(width.value))
     block, within = index.variable(index.ceildiv(row.extent, height)), index.variable(const(height))
     first, new = polynomials.mul(block, height), index.variable(const(width.value + height - 1))
     values: dict[Expr, Expr] = {row: add(first, within)}

@@ -34,6 +34,7 @@ from jitnet.compiler.ir.expr import (
     serials,
 )
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
@@ -204,7 +205,7 @@ class _DecodeEmitter(CpuEmitter):
         roots = self._at(rewrite(kernel.roots, done=done), query)
         self.expect(roots)
         stores = kernel.with_roots(roots).stores
-        registers = min(4, 1 << ((self._target.registers - 4) // self._count).bit_length() - 1)
+        registers = min(4, floor_power_of_two((self._target.registers - 4) // self._count))
         with ExitStack() as nest:
             nest.enter_context(self.row_loop(query, "q", self._count))
             for store in (x for x in stores if x.index[0].free.isdisjoint(pv.n)):

@@ -31,6 +31,7 @@ from jitnet.compiler.ir.expr import (
 from jitnet.compiler.ir.graph import Temporary
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
@@ -123,7 +124,7 @@ def _step(extent: Expr, target: int, must_divide: bool) -> int | None:
     if isinstance(extent, Const) and extent.value <= target:
         return None
     if not must_divide:
-        return 1 << target.bit_length() - 1
+        return floor_power_of_two(target)
     steps = range(target + target // 4, target // 2, -1)
     divisors = (n for n in steps if index.is_multiple(extent, n))
     return max(divisors, key=lambda n: (n % 64 == 0, n % 8 == 0, -abs(n - target)), default=None)

@@ -21,6 +21,7 @@ from jitnet.compiler.passes.hoist_checks import without_asserts
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
 from jitnet.compiler.passes.parallel.primitives import count_below, prefix_sums
 from jitnet.compiler.passes.parallel.sorts import radix_sort
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite
@@ -52,7 +53,7 @@ class _Tiles:
         groups, number = grouping.groups, index.variable(grouping.height)
         most = _MAX_SUMMED_TILE if launch.kernel.sequential else _MAX_TILE
         wanted = estimate(grouping.height, symbol=LONG_SYMBOL) // groups.value // _TILES_PER_GROUP
-        size = 1 << min(max(wanted, _MIN_TILE), most).bit_length() - 1
+        size = floor_power_of_two(min(max(wanted, _MIN_TILE), most))
         order = radix_sort(launches, (), number, grouping.group_of(number, launch.kernel), groups)
         group = index.variable(add(groups, 1))
         starts = launches.stored((group,), order.first_slot(group))

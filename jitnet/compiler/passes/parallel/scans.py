@@ -36,6 +36,7 @@ from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.hoist_checks import without_asserts
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
 from jitnet.compiler.passes.parallel.primitives import scanned
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
@@ -79,7 +80,7 @@ def _chunked(cost_model: CostModel, launch: Launch) -> list[Step] | None:
     # An associative scan of the chunks is chunked again. An affine one stays serial.
     least = OPTIONS.min_chunked_scan // _MIN_CHUNKS
     size = max(math.isqrt(length), length // chunks, least) if affine else least
-    scan = _Chunks(launch, 1 << max(size, 2).bit_length() - 1)
+    scan = _Chunks(launch, floor_power_of_two(max(size, 2)))
     totals = {state: scan.monoid_totals(state, *found) for state, found in monoids.items()}
     steps = (
         list(chunk_scans(scan.launches.steps, cost_model))

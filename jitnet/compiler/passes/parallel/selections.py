@@ -19,6 +19,7 @@ from jitnet.compiler.ir.graph import Temporary
 from jitnet.compiler.ir.kernel import Launch, Step, Steps, Store
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
+from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
@@ -46,7 +47,7 @@ def _split(launch: Launch, threads: int) -> list[Step] | None:
     most = min(threads // trip_count(axes), chunks, _MAX_CHUNKS)
     if most < _MIN_CHUNKS or not length.is_size or not (term := _compared_term(fold)):
         return None
-    count = 1 << most.bit_length() - 1
+    count = floor_power_of_two(most)
     size, chunk = index.ceildiv(length, count), index.variable(const(count))
     step = index.variable(index.minimum(size, sub(length, mul(chunk, size))))
     inner = _with_winning_terms(fold, term)
