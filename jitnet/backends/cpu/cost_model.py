@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jitnet.backends.cpu.codegen import int_dot
+from jitnet.backends.cpu.codegen import dots
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, scrambles_b
@@ -76,7 +76,7 @@ class CpuCostModel:
 
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether the target has an exact instruction for them."""
-        return int_dot.byte_dot(a, b, self.machine) is not None
+        return dots.byte_dot(a, b, self.machine) is not None
 
     def winograd_tile(self, conv: Conv3x3, transposes: int, is_inference: bool) -> int | None:
         """The cheapest tile. Constant weights are costed at batch 1, so all batches share them."""
@@ -116,13 +116,13 @@ class CpuCostModel:
         """
         load, offset, inner, is_a, other = operand
         distance = stride_hint(offset, inner)
+        if dots.applies(gemm, self.machine) and trip_count(gemm.n) >= _SHORT_RUN:
+            return dots.repacking(gemm, operand, self.machine) if is_a else None
         if not is_a:
             is_far = distance >= _FAR and trip_count(gemm.k) >= _LONG_K and load is gemm.b
             is_reused = is_far and trip_count(gemm.m) >= 4 * _REUSED and len(gemm.n) == 1
             swaps = is_reused and other is not None and _is_better_swapped(gemm, other)
             return Repacking(gemm.b.dtype) if swaps else None
-        if int_dot.applies(gemm) and trip_count(gemm.n) >= _SHORT_RUN:
-            return int_dot.repacking(gemm, operand, self.machine)
         if scrambles_b(gemm, inner) or (load is not gemm.a and trip_count(gemm.n) >= _REUSED):
             wanted = True
         elif load.mask is TRUE:

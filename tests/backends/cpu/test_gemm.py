@@ -1,4 +1,4 @@
-"""GEMM variants: integer dot products, split accumulators, GEMV and depthwise convolution."""
+"""GEMM variants: dot-product instructions, split accumulators, GEMV and depthwise convolution."""
 
 import re
 from pathlib import Path
@@ -131,11 +131,51 @@ def test_arm_has_an_instruction_for_each_pair_of_signs(types, instruction, featu
     monkeypatch.setitem(
         ARCHITECTURES, "arm", ARCHITECTURES["neon"]._replace(features=f"+{feature}")
     )
-    a, b, matmul = extremes(types[0], 7, 64), extremes(types[1], 64, 37), jn.jit(int32_matmul)
+    a, b, matmul = extremes(types[0], 7, 60), extremes(types[1], 60, 37), jn.jit(int32_matmul)
     assert f"\t{instruction}\t" in jn.explain(matmul, a, b, arch="arm")[-1].assembly
     assert "dot2_i16" in jn.explain(matmul, a, b, arch="neon")[-1].source
     assert (f" {instruction}(" in sources(matmul, a, b)) == host().has(feature)
     np.testing.assert_array_equal(matmul(a, b), int32_matmul(a, b))
+
+
+@pytest.mark.parametrize(
+    ("types", "instruction"),
+    [(("i1", "i1"), "smmla"), (("u1", "u1"), "ummla"), (("u1", "i1"), "usmmla")],
+    ids=str,
+)
+def test_arm_multiplies_blocks_of_two_rows_and_two_columns(types, instruction, monkeypatch):
+    """Under `make aarch64` the instructions also run."""
+    arm = ARCHITECTURES["neon"]._replace(features="+dotprod,+i8mm")
+    monkeypatch.setitem(ARCHITECTURES, "arm", arm)
+    a, b, matmul = extremes(types[0], 16, 64), extremes(types[1], 64, 37), jn.jit(int32_matmul)
+    assert f"\t{instruction}\t" in jn.explain(matmul, a, b, arch="arm")[-1].assembly
+    assert (f" {instruction}(" in sources(matmul, a, b)) == host().has("i8mm")
+    np.testing.assert_array_equal(matmul(a, b), int32_matmul(a, b))
+
+
+BFLOAT16_GEMMS = {
+    "plain": (lambda a, b: a @ b, (13, 70), (70, 37)),
+    "transposed a": (lambda a, b: a.T @ b, (70, 13), (70, 37)),
+    "transposed b": (lambda a, b: a @ b.T, (13, 70), (37, 70)),
+    "odd offsets": (lambda a, b: a[:, 1:] @ b[:, 1:].T, (13, 71), (37, 71)),
+    "convolution": (lambda x, w: jn.conv(x, w, padding=1), (2, 18, 7, 5), (19, 18, 3, 3)),
+    "three channels": (lambda x, w: jn.conv(x, w, stride=4), (2, 3, 8, 12), (19, 3, 4, 4)),
+}
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("name", BFLOAT16_GEMMS)
+def test_bfloat16_multiplies_in_pairs_on_amds_cores(name, is_constant, monkeypatch):
+    zen = ARCHITECTURES["avx512"]._replace(cpu="znver4", features="+avx512bf16")
+    monkeypatch.setitem(ARCHITECTURES, "zen", zen)
+    gemm, *shapes = BFLOAT16_GEMMS[name]
+    a, b = (jn.tensor(whole(*shape), "bfloat16") for shape in shapes)
+    function, operands = (
+        (jn.jit(lambda a: gemm(a, b)), [a]) if is_constant else (jn.jit(gemm), [a, b])
+    )
+    assert any("vdpbf16ps" in x.source for x in jn.explain(function, *operands, arch="zen"))
+    exact = gemm(*(jn.tensor(x.numpy(), "float64", "reference") for x in (a, b))).numpy()
+    np.testing.assert_array_equal(function(*operands).numpy(), exact.astype(a.dtype))
 
 
 def test_arms_dot_products_are_found_where_linux_lists_them():

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from jitnet.backends.codegen.source import Infix
-from jitnet.backends.cpu.codegen import column_reduce, gemm_config, int_dot, vectorize
+from jitnet.backends.cpu.codegen import column_reduce, dots, gemm_config, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.gemm_config import GemmConfig
 from jitnet.backends.cpu.codegen.microkernel import MicroKernel
@@ -19,6 +19,7 @@ from jitnet.backends.cpu.codegen.panels import Panels
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis import loops
+from jitnet.compiler.ir.dtypes import short_name
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -59,7 +60,7 @@ def _k_loops(kernel: Kernel) -> Sequence[Var]:
 
 class _Gemm:
     def __init__(self, kernel: Kernel, config: GemmConfig, target: Target) -> None:
-        given, column, words = config.gemm, config.column, int_dot.as_words(config.gemm, target)
+        given, column, words = config.gemm, config.column, dots.as_words(config.gemm, target)
         self._config, self._gemm = config, words.gemm if words else given
         gemm = self._gemm
         self._outer = [axis for axis in kernel.axes if axis not in (*gemm.m, column)]
@@ -80,6 +81,8 @@ class _Gemm:
         self._kernel = self._over_panels(kernel, bool(words and words.is_swapped))
         if unrolls := bool(gemm.blocks) or (is_encoded and not self._is_staged):
             self._kernel = loops.split_divided(self._kernel, _k_loops)
+        paired = words and dots.in_word_pairs(self._kernel, words, config.rows, target)
+        self._kernel = paired or self._kernel
 
         self._emitter = emitter = MicroKernel(kernel, [*self._kernel.roots, self._b], target)
         has_taps = len(k := _k_loops(self._kernel)) > 1 and isinstance(k[-1].extent, Const)
@@ -87,9 +90,10 @@ class _Gemm:
         emitter.unroll = _UNROLL if unrolls or has_taps else 0
         emitter.accumulators = 1 if unrolls else gemm_config.accumulators_for(config, target)
         if words:
-            emitter.dot, pointer = words.dot.name, emitter.pointer(loads(given.a)[-1].source)
-            name = emitter.function.assign("words", f"as_i32_pointer({pointer})")
-            emitter.pointers[int_dot.WORDS] = name
+            emitter.dot = dots.MATRIX_FORMS[words.dot] if paired else words.dot
+            for view, source in words.views.items():
+                text = f"as_{short_name(view.dtype)}_pointer({emitter.pointer(source)})"
+                emitter.pointers[view] = emitter.function.assign("words", text)
 
     def _over_panels(self, kernel: Kernel, is_swapped: bool) -> Kernel:
         """`kernel` reading B from panels, and with one variable for all of M."""

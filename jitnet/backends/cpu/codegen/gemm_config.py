@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jitnet.backends.cpu.codegen import int_dot, vectorize
+from jitnet.backends.cpu.codegen import dots, vectorize
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import stride_hint, trip_count
@@ -22,7 +22,7 @@ from jitnet.compiler.symbolic.shape_env import estimate
 CHUNKS = 1024, 8192  # long, since a tile leaves no registers for partial sums
 
 _MAX_ROWS = 8  # each takes a general register for its pointer
-_BLOCK_VECTORS = 2  # of a tile that has both integer and float accumulators
+_NARROW_VECTORS = 2  # to leave registers for a block's float sums, or for smmla's operands
 _MIN_RUN = 256  # rows that repay packing B again
 _IN_FLIGHT = 8  # FMAs: two units, with a latency of four
 
@@ -69,7 +69,7 @@ def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[Gem
     register = target.lanes(given.reduction.dtype.itemsize)
     k = estimate(*(var.extent for var in (*given.blocks, *given.k)))
     is_computed = isinstance(unwidened(given.a), Load) and not isinstance(unwidened(given.b), Load)
-    can_swap = not (given.is_prepacked or int_dot.applies(given) or is_computed)
+    can_swap = not (given.is_prepacked or dots.applies(given, target) or is_computed)
     for gemm in (given, given.swapped()) if can_swap else (given,):
         height = product(axis.extent for axis in gemm.m)
         for column in gemm.n:
@@ -83,7 +83,8 @@ def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[Gem
             extra += _jumps(gemm)
             # The width depends only on N, so that all plans share the packed weights.
             vectors = vectors_for(column.extent, register, target)
-            vectors = min(vectors, _BLOCK_VECTORS) if gemm.blocks else vectors
+            if gemm.blocks or (target.has("i8mm") and dots.applies(gemm, target)):
+                vectors = min(vectors, _NARROW_VECTORS)
             for rows in _heights(height, vectors, target):
                 if gemm.blocks and rows > _tallest_for_blocks(vectors, target):
                     continue

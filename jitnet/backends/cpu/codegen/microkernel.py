@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from jitnet.backends.cpu.codegen import gemm_config
+from jitnet.backends.cpu.codegen import dots, gemm_config
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
+from jitnet.compiler.analysis.contraction import operands_of
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import INT32
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Reduce, Var, const, serials
@@ -26,7 +27,7 @@ class MicroKernel(CpuEmitter):
     has_blocks = False
     """Whether the integer sum is inside a loop over blocks."""
     dot: str | None = None
-    """The intrinsic for one step of an integer sum, if its operands are packed words."""
+    """The intrinsic for one step of the innermost sum, if its operands are packed words."""
     each_step = ""
     """An extra statement for the innermost loop."""
 
@@ -45,11 +46,19 @@ class MicroKernel(CpuEmitter):
         lanes = function.lanes(reduction.free)
         assert isinstance(reduction, Reduce) and lanes
         first = self._broadcast(self.value(start), function.rows(expr.free), lanes.width)
-        acc = function.assign("acc", first)
+        acc = function.assign("acc", self._swapped(reduction, first))
         self._accumulate({reduction: acc}, reduction.over, 1, {})
-        return acc
+        return self._swapped(reduction, acc)
+
+    def _swapped(self, reduction: Reduce, acc: str) -> str:
+        """Converts accumulators to or from the layout of a matrix instruction, if one is used."""
+        is_matrix = self.dot in dots.MATRIX_FORMS.values() and self._is_innermost(reduction)
+        return self.function.assign("v", f"swap_blocks({acc})") if is_matrix else acc
 
     def _reduce(self, reduction: Reduce, own: int = 1) -> str:
+        return self._swapped(reduction, self._in_split_accumulators(reduction, own))
+
+    def _in_split_accumulators(self, reduction: Reduce, own: int) -> str:
         function, count, (var, *inner) = self.function, self.accumulators, reduction.over
         is_short = isinstance(var.extent, Const) and var.extent.value < self.chunks[1]
         if count == 1 or inner or not (is_short and index.is_multiple(var.extent, count)):
@@ -79,9 +88,10 @@ class MicroKernel(CpuEmitter):
         self._step(Reduce(reduction.op, reduction.over, *term), acc)
 
     def _step(self, reduction: Reduce, acc: str) -> None:
-        if self.dot and reduction.dtype == INT32:
-            left, right = map(self.value, reduction.body.args)
-            self.function.line(f"{acc} = {self.dot}({left}, {right}, {acc})")
+        if self.dot and self._is_innermost(reduction):
+            terms = operands_of("add", reduction.body)
+            operands = ", ".join(self.value(word) for term in terms for word in term.args)
+            self.function.line(f"{acc} = {self.dot}({operands}, {acc})")
         else:
             super()._step(reduction, acc)
         if self._is_innermost(reduction):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jitnet.backends.cpu.codegen.dots import Words
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
-from jitnet.backends.cpu.codegen.int_dot import Words
 from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis import encoding, loops
 from jitnet.compiler.analysis.contraction import Contraction
@@ -22,7 +22,7 @@ from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.symbolic.value_ranges import value_range
 
 _PACKED = Buffer(0, INT32)  # stands for any target
-_FIRST_SERIAL = -3  # those before it are for the scratch panel and for A's words
+_FIRST_SERIAL = -4  # those before it are for the scratch panel and for the operands' words
 
 
 class _Packed(NamedTuple):
@@ -44,7 +44,7 @@ class Panels:
         """Prepacks B. Returns its value, and whether that is decoded from a more compact form."""
         b, k = (words.gemm.b, words.gemm.k) if words else (gemm.b, gemm.k)
         k = (*gemm.blocks, *k)
-        if words:
+        if words and b.dtype == INT32:
             low, high = value_range(gemm.b)
             bits = 1 << (high.bit_length() - 1).bit_length()
             if low >= 0 and bits < encoding.WORD_BITS // words.lanes:

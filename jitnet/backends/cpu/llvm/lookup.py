@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from jitnet.backends.cpu.llvm.int_dot import by_registers
+from jitnet.backends.cpu.llvm.dots import by_registers
 from jitnet.backends.llvm import arithmetic
 from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
 from jitnet.backends.llvm.vectors import Vector, call
