@@ -25,7 +25,9 @@ def later_offset(access: Load, across: Var) -> Expr | None:
     if not (serial and across.extent.is_size) or _table_bytes(access) < _CACHED:
         return None
     later: dict[Expr, Expr] = {x: y for x in loads(offset) if (y := _later_entry(x, serial[-1]))}
-    return rewrite([offset], done=later)[0] if later else None
+    [ahead] = rewrite([offset], done=later)
+    has_same_loops = ahead.free <= offset.free  # not so if an entry is also a ragged loop's bound
+    return ahead if ahead is not offset and has_same_loops else None
 
 
 def _table_bytes(access: Load) -> int:
