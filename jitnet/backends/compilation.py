@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,11 @@ class Toolchain:
         """Starts a compile server on `kernels`, if this process has yet to import numba."""
         if self.module not in sys.modules and (server := self._server(True, kernels)):
             server.release()
+
+    def submit(self, kernels: Iterable[ScheduledKernel]) -> None:
+        """Starts compiling `kernels`, if a server is waiting. Only then are they looked at."""
+        if server := CompileServer.idle(self):
+            server.submit([kernel.source for kernel in kernels])
 
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         """Compiles `kernels`, in parallel if there are enough of them or a server is waiting."""

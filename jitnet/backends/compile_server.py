@@ -1,7 +1,8 @@
 """A process that imports numba once, and forks the workers that compile kernels in parallel.
 
-It never imports the user's script. It may be started before the kernels are known, and it waits a
-few seconds for a further batch, so that its start overlaps with tracing or is shared.
+It never imports the user's script. It may be started before the kernels are known, and be sent
+each one before its code is needed, so that it works while the client traces, schedules and packs.
+It then waits a few seconds for a further batch.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from typing import Any, Protocol
 from jitnet.errors import JitnetError
 
 _IDLE_SECONDS = 3.0
+_SUBMITTED_SECONDS = 30.0  # for code that is not claimed yet, while the client packs its weights
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _BROKEN_PIPES = OSError, EOFError, pickle.UnpicklingError
 _IDLE: dict[Compiler, CompileServer] = {}
@@ -65,20 +67,26 @@ class CompileServer:
             server._timer.cancel()
         return server
 
-    def release(self) -> None:
+    def release(self, seconds: float | None = None) -> None:
         """Lets it wait for another batch, for a while."""
-        self._timer = threading.Timer(_IDLE_SECONDS, _stop_idle, [self._compiler])
+        self._timer = threading.Timer(seconds or _IDLE_SECONDS, _stop_idle, [self._compiler])
         self._timer.daemon = True
         if _IDLE.setdefault(self._compiler, self) is self:
             self._timer.start()
         else:
             self.stop()
 
+    def submit(self, sources: Sequence[str]) -> None:
+        """Starts on `sources`, whose code a later `compile` claims. Then it is released."""
+        self._has_workers = True
+        self._send((sources, False))
+        self.release(_SUBMITTED_SECONDS)
+
     def compile(self, sources: Sequence[str]) -> Iterator[tuple[int, bytes | None]]:
         """Yields each source's position and code, or None if it failed. Then it is released."""
         self._has_workers, left = True, len(sources)
         try:
-            self._send(sources)
+            self._send((sources, True))
             while left:
                 result, left = pickle.load(self._process.stdout), left - 1
                 yield result
@@ -124,13 +132,19 @@ def serve() -> None:
     for source in warm_up:
         _attempt(compiler, source)
     gc.freeze()  # so that the workers share its pages
-    with futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-        while requests.peek(1):  # type: ignore[union-attr]
-            sources = enumerate(pickle.load(requests))
-            tasks = {pool.submit(_attempt, compiler, source): n for n, source in sources}
-            for task in futures.as_completed(tasks):
-                pickle.dump((tasks[task], task.result()), replies)
-                replies.flush()
+    pool = futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+    submitted: dict[str, futures.Future[bytes | None]] = {}
+    while requests.peek(1):  # type: ignore[union-attr]
+        sources, is_claimed = pickle.load(requests)
+        started = [submitted.pop(x, None) or pool.submit(_attempt, compiler, x) for x in sources]
+        if not is_claimed:
+            submitted.update(zip(sources, started, strict=True))
+            continue
+        numbers = {task: number for number, task in enumerate(started)}
+        for task in futures.as_completed(numbers):
+            pickle.dump((numbers[task], task.result()), replies)
+            replies.flush()
+    pool.shutdown(cancel_futures=True)
     os._exit(0)  # the client is waiting
 
 

@@ -206,6 +206,9 @@ class Backend(Protocol):
     def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
         """A hint that `kernels` will soon be compiled, with many others."""
 
+    def submit(self, kernels: Iterable[ScheduledKernel]) -> None:
+        """A hint that it may start on `kernels`, if another process can do that."""
+
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         """Compiles `kernels` to object code."""
 

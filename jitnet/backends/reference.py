@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,9 @@ class ReferenceBackend(HostStorage):
         return ScheduledKernel(kernel, "interpreted", describe(kernel), "", operands, errors)
 
     def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
+        pass
+
+    def submit(self, kernels: Iterable[ScheduledKernel]) -> None:
         pass
 
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:

@@ -59,6 +59,11 @@ def warm_up(backend: Backend) -> None:
     backend.warm_up([x for x in backend.runtime_library if not _cached(backend, x.digest)])
 
 
+def submit(backend: Backend, kernel: ScheduledKernel) -> None:
+    """Lets a compiler that is waiting start on `kernel`, ahead of its `fetch`."""
+    backend.submit(x for x in [kernel] if not _cached(backend, x.digest))
+
+
 def shared(backend: Backend, digest: str, object_code: bytes) -> Code:
     """The one `Code` that all plans have for the kernel `digest`."""
     return _LOADED.lookup((backend, digest)) or _LOADED.put((backend, digest), Code(object_code))

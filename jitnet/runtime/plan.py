@@ -22,10 +22,11 @@ from jitnet.runtime.roofline import Cost, cost_of
 from jitnet.runtime.stats import COUNTERS
 
 _MAX_NAMES = 6
+_MANY_LAUNCHES = 8  # from which scheduling and packing take long enough to compile meanwhile
 
 
 class Plan:
-    """A graph's scheduled kernels and buffers. Nothing is compiled until it is first bound."""
+    """A graph's scheduled kernels and buffers. Its code is fetched when it is first bound."""
 
     def __init__(self, graph: Graph, backend: Backend, steps: Steps | None = None) -> None:
         self.graph, self.backend = graph, backend
@@ -34,7 +35,9 @@ class Plan:
         self.launches = list(launches(self.steps))
         for launch in self.launches:
             if launch.kernel not in scheduled:
-                scheduled[launch.kernel] = backend.schedule(launch.kernel)
+                kernel = scheduled[launch.kernel] = backend.schedule(launch.kernel)
+                if len(self.launches) >= _MANY_LAUNCHES:
+                    kernel_cache.submit(backend, kernel)
         self.kernels = [scheduled[launch.kernel] for launch in self.launches]
         used = {node for launch in self.launches for node in launch.operands}
         in_place = {n: x for n, x in graph.donations.items() if graph.outputs[n][0] not in used}
@@ -85,11 +88,11 @@ class Plan:
     def parts(self) -> PlanParts:
         """Compiles the kernels and packs their constants, once. The device need not be present."""
         if self._parts is None:
+            arrays = [_constant(launch, operand) for launch, operand in self._flat.constants]
             codes = kernel_cache.fetch(self.backend, list(self._flat.kernels))
             if os.environ.get("JITNET_DEBUG"):
                 for number, kernel in enumerate(self.kernels):
                     print(f"# {self.key(number)}\n{kernel.source}\n", file=sys.stderr)
-            arrays = [_constant(launch, operand) for launch, operand in self._flat.constants]
             self._parts = PlanParts(self.data, codes, arrays)
         return self._parts
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,9 @@ class CpuBackend(HostStorage):
 
     def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
         self._toolchain.warm_up(kernels)
+
+    def submit(self, kernels: Iterable[ScheduledKernel]) -> None:
+        self._toolchain.submit(kernels)
 
     def compile(self, kernels: Sequence[ScheduledKernel]) -> Compiled:
         return self._toolchain.compile(kernels)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -117,6 +117,9 @@ class CudaBackend:
 
     def warm_up(self, kernels: Sequence[ScheduledKernel]) -> None:
         self._toolchain.warm_up(kernels)
+
+    def submit(self, kernels: Iterable[ScheduledKernel]) -> None:
+        self._toolchain.submit(kernels)
 
     def compile(
         self, kernels: Sequence[ScheduledKernel]

@@ -55,6 +55,10 @@ class _Context(cpu.CPUContext):  # type: ignore[misc]
     def post_lowering(self, module: Any, library: Any) -> None:
         pass
 
+    # numba inspects an implementation at each call site, and parses a module for each size.
+    get_function = functools.lru_cache(1 << 12)(cpu.CPUContext.get_function)
+    get_abi_sizeof = functools.cache(cpu.CPUContext.get_abi_sizeof)
+
 
 class _Typing(BaseContext):  # type: ignore[misc]
     """Memoizes overload resolution. numba would retry every template at each call site."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from jitnet.backends.cancellation import INTERRUPTED
 from jitnet.backends.codegen.emitter import Emitter
-from jitnet.backends.codegen.source import Lanes
+from jitnet.backends.codegen.source import Infix, Lanes
 from jitnet.backends.codegen.vectorization import has_uniform_bounds
 from jitnet.backends.cpu.codegen import vectorize
 from jitnet.backends.cpu.codegen.quantize import Quantization, as_quantization
@@ -120,10 +120,14 @@ class CpuEmitter(Emitter):
         return None if "fma" in self._target.missing else as_quantization(expr)
 
     def _pending(self, expr: Expr) -> Iterable[Expr]:
-        is_whole = isinstance(expr, Apply) and expr.op == "cast" and self._quantization(expr)
-        return () if is_whole else super()._pending(expr)
+        is_quantized = isinstance(expr, Apply) and expr.op == "cast" and self._quantization(expr)
+        return () if is_quantized or _as_range_test(expr) else super()._pending(expr)
 
     def _operation(self, expr: Apply) -> str:
+        if test := _as_range_test(expr):
+            value, length, others = test
+            text = f"u64({self.value(value)}) < u64({self.value(length)})"
+            return Infix(text if others is TRUE else f"{self.operand(others)} & ({text})")
         if not (found := self._quantization(expr)):
             return super()._operation(expr)
         value, scale, zero, low, high = found
@@ -200,6 +204,15 @@ class CpuEmitter(Emitter):
             with self.function.within(self.function.depth([lanes.var])):
                 self._first_lanes[lanes.var, start] = self.bound(start, lanes.var.extent)
         return substitute([offset], {lanes.var: add(self._first_lanes[lanes.var, start], lane)})[0]
+
+
+def _as_range_test(condition: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """Matches `others and 0 <= value < length` for a loaded value: one unsigned comparison."""
+    match build.conjuncts(condition) if condition.reads and condition.dtype == BOOL else ():
+        case [*others, Apply("nonnegative", (value,)), Apply("nonnegative", (gap,))]:
+            if (length := add(value, gap, 1)).is_size and intervals.nonnegative(length):
+                return value, length, build.all_of(others)
+    return None
 
 
 def _is_worth_lanes(bodies: Sequence[Expr], var: Var, counters: Sequence[Var]) -> bool:
