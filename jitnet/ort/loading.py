@@ -53,9 +53,8 @@ def _optimizes(options: SessionOptions) -> bool:
 
 
 def _starts_symbolic(info: TensorInfo) -> bool:
-    """Images of any size and key-value caches seldom have the same shape twice."""
-    shape = info.shape or ()
-    return len(shape) >= 4 and not all(isinstance(size, int) for size in shape[1:])
+    """Texts, sounds, images of any size and key-value caches seldom have the same shape twice."""
+    return not all(isinstance(size, int) for size in (info.shape or ())[1:])
 
 
 def _proto(parsed: proto.ParsedModel | ModelCache) -> Any:

@@ -72,6 +72,16 @@ def test_a_server_takes_the_next_batch_and_then_ends(kernels, compiled_here, mon
     assert (compiled_here, server._process.returncode) == ([], 0)
 
 
+def test_kernels_that_were_submitted_early_are_claimed_by_a_later_batch(kernels, compiled_here):
+    others = [dataclasses.replace(x, source=x.source + "# again") for x in kernels]
+    list(TOOLCHAIN.compile(others))
+    for kernel in kernels[:5]:
+        TOOLCHAIN.submit([kernel])
+    found = {kernel.source: code for kernel, code in TOOLCHAIN.compile(kernels[3:])}
+    assert not compiled_here
+    assert found == {kernel.source: TOOLCHAIN.object_code(kernel.source) for kernel in kernels[3:]}
+
+
 def test_a_batch_that_is_abandoned_does_not_answer_the_next(kernels, compiled_here):
     next(abandoned := TOOLCHAIN.compile(kernels))
     abandoned.close()

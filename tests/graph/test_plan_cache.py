@@ -356,6 +356,18 @@ def test_a_session_on_images_of_any_size_compiles_once(tmp_path, folder):
     assert cost.traces == 1 and session.get_inputs()[0].shape == [1, 3, "height", "width"]
 
 
+def test_a_session_compiles_once_for_texts_of_any_length(tmp_path, folder):
+    nodes = [make_node("Gather", ["w", "ids"], ["y"])]
+    model = graph_model(nodes, {"ids": np.zeros((1, 3), np.int64)}, ["y"], {"w": W})
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    onnx.save(model, path := tmp_path / "text.onnx")
+    with counted() as cost:
+        for length in (4, 9, 6):
+            ids, session = np.arange(length)[None], jn.InferenceSession(path)
+            assert np.array_equal(session.run(None, {"ids": ids})[0], W[ids])
+    assert cost.traces == 1
+
+
 @pytest.mark.skipif(not host().runs(ARCHITECTURES["avx2"]), reason="needs AVX2")
 def test_plans_for_a_generic_processor_serve_this_one(path, folder):
     assert cli.main(["compile", str(path), "--arch", "avx2"]) == 0

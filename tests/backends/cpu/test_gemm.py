@@ -206,6 +206,18 @@ def test_a_two_row_gemm_is_right_whether_or_not_its_accumulators_divide_k(depth)
     np.testing.assert_array_equal(jn.op(user_ops.matmul.__wrapped__)(a, b), a @ b)
 
 
+@pytest.mark.parametrize("depth", [24, 300])
+def test_a_symbolic_batch_has_a_short_tile_that_rounds_as_the_tall_one(depth):
+    x, w = normal(15, depth), jn.tensor(normal(depth, 70))
+    layer = jn.jit(lambda x: jn.tanh(x @ w))
+    layer(x[:5])
+    every_row = layer(x).numpy()
+    assert "tile(f32(0.0), 2," in sources(layer, x)
+    np.testing.assert_allclose(every_row, np.tanh(np.float64(x) @ w.numpy()), atol=1e-4)
+    for rows in 1, 2, 3, 7, 8, 9, 10, 14:
+        np.testing.assert_array_equal(layer(x[:rows]), every_row[:rows])
+
+
 def depthwise(x, w, *, stride, pad):
     """Channels last."""
     (height, width, channels), taps = x.shape, w.shape[0]

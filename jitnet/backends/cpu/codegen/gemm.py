@@ -8,7 +8,7 @@ stay encoded in their panels. The K loop decodes them, or each task does if it h
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from jitnet.backends.codegen.source import Infix
 from jitnet.backends.cpu.codegen import column_reduce, dots, gemm_config, vectorize
@@ -26,6 +26,7 @@ from jitnet.compiler.ir.expr import (
     Const,
     Load,
     Reduce,
+    Symbol,
     Var,
     const,
     loads,
@@ -43,6 +44,7 @@ _A_BYTES_REPACKING = 8 << 20  # more, if each block of M packs B again
 _GROUP_BYTES, _MAX_PANELS = 1 << 20, 16  # that a task packs at once
 _SHORT_K = 128  # up to which writing the result bounds the speed, so that goes row by row
 _FEW_TILES = 2  # along M, up to which each decodes the weights for itself
+_SHORT_TILE = 2  # rows of a second tile for a symbolic M, since a batch size is often 1 or 2
 _UNROLL = 8  # steps that decode one word, or one block
 _STREAMED = 512 << 10  # bytes of weights beyond which they are assumed to miss the cache
 
@@ -120,13 +122,29 @@ class _Gemm:
             else:
                 columns = emitter.task_bounds("j", Axis(column.extent, width), rank + 1)
                 panels = self._packed_panels(nest.enter_context(self._packing(columns)))
-            tiles = panels, emitter.row_loop(self._row, "m", config.rows, bounds)
+            along_m: AbstractContextManager[object]
+            has_short_tile = isinstance(self._row.extent, Symbol) and config.rows > _SHORT_TILE
+            if has_short_tile:
+                along_m = emitter.function.block(f"for m in range(m_start, m_stop, {config.rows})")
+            else:
+                along_m = emitter.row_loop(self._row, "m", config.rows, bounds)
             is_short = estimate(self._k, symbol=LONG_SYMBOL) <= _SHORT_K and not self._is_streamed
-            for loop in reversed(tiles) if is_short else tiles:
+            for loop in (along_m, panels) if is_short else (panels, along_m):
                 nest.enter_context(loop)
-            for store in self._kernel.stores:
-                emitter.store(store)
+            if has_short_tile:
+                emitter.function.if_else(f"m_stop - m > {_SHORT_TILE}", self._store_either_tile)
+            else:
+                for store in self._kernel.stores:
+                    emitter.store(store)
         return emitter
+
+    def _store_either_tile(self, is_tall: bool) -> None:
+        emitter, count = self._emitter, self._config.rows if is_tall else _SHORT_TILE
+        rows = emitter.function.assign("rows", f"minimum(row_iota(m, {count}), m_stop - 1)")
+        row = emitter.bound(rows, self._row.extent, count)
+        emitter.expect(roots := substitute(self._kernel.roots, {self._row: row}))
+        for store in self._kernel.with_roots(roots).stores:
+            emitter.store(store)
 
     @contextmanager
     def _packing(self, bounds: tuple[str, str]) -> Iterator[str]:
