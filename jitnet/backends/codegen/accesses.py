@@ -109,17 +109,22 @@ class MemoryEmitter(ExprEmitter):
             if mask is not TRUE:
                 parts += [self.value(mask), str(int(high) + (lanes.width if lanes else 1))]
             base = f"at({', '.join(parts)})"
-            base = function.assign("p", base) if inner else base
+            base = self._shared("p", base) if inner else base
         return f"{base}, {self.poly(inner, first_lane)}"
 
     def _offset(self, terms: Terms, first_lane: Var | None) -> str:
         """In an unrolled kernel, offsets share a named base, which saves numba half its time."""
         if not self._is_unrolled or len(terms) < 2:
             return self.poly(terms, first_lane)
-        distance, function = terms.pop((), 0), self.function
-        if not (name := function.find(text := self.poly(terms, first_lane))):
-            name = function.blocks[-1].values[text] = function.assign("start", text)
+        distance = terms.pop((), 0)
+        name = self._shared("start", self.poly(terms, first_lane))
         return f"{name} {'+-'[distance < 0]} {abs(distance)}" if distance else name
+
+    def _shared(self, stem: str, text: str) -> str:
+        """The variable that holds `text`, which is assigned the first time."""
+        if not (name := self.function.find(text)):
+            name = self.function.blocks[-1].values[text] = self.function.assign(stem, text)
+        return name
 
     def store(self, store: Store) -> None:
         """Emits `store` in the innermost block. Its mask must be the same in all lanes."""

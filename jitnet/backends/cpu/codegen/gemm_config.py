@@ -23,6 +23,7 @@ CHUNKS = 1024, 8192  # long, since a tile leaves no registers for partial sums
 
 _MAX_ROWS = 8  # each takes a general register for its pointer
 _NARROW_VECTORS = 2  # to leave registers for a block's float sums, or for smmla's operands
+_SMMLA_COST = 0.75  # its vector instructions with their shuffles, over those of sdot
 _MIN_RUN = 256  # rows that repay packing B again
 _IN_FLIGHT = 8  # FMAs: two units, with a latency of four
 
@@ -70,6 +71,7 @@ def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[Gem
     k = estimate(*(var.extent for var in (*given.blocks, *given.k)))
     is_computed = isinstance(unwidened(given.a), Load) and not isinstance(unwidened(given.b), Load)
     can_swap = not (given.is_prepacked or dots.applies(given, target) or is_computed)
+    pairs_rows = target.has("i8mm") and dots.applies(given, target)
     for gemm in (given, given.swapped()) if can_swap else (given,):
         height = product(axis.extent for axis in gemm.m)
         for column in gemm.n:
@@ -83,13 +85,13 @@ def _options(kernel: Kernel, given: Contraction, target: Target) -> Iterator[Gem
             extra += _jumps(gemm)
             # The width depends only on N, so that all plans share the packed weights.
             vectors = vectors_for(column.extent, register, target)
-            if gemm.blocks or (target.has("i8mm") and dots.applies(gemm, target)):
-                vectors = min(vectors, _NARROW_VECTORS)
+            vectors = min(vectors, _NARROW_VECTORS) if gemm.blocks or pairs_rows else vectors
             for rows in _heights(height, vectors, target):
                 if gemm.blocks and rows > _tallest_for_blocks(vectors, target):
                     continue
                 spare = waste(height, rows) * waste(column.extent, vectors * register)
                 cost = (_rate(rows, vectors) + extra) * spare
+                cost *= _SMMLA_COST if pairs_rows and rows % 2 == 0 else 1
                 yield GemmConfig(gemm, column, rows, vectors * register, cost)
 
 
