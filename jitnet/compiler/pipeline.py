@@ -101,6 +101,7 @@ LAYOUT_REWRITES = (
     split_k.split_reduction,
     loop_order.order_loops,
     packing.pack_reused,
+    packing.pack_rows,
     flatten.assign_strides,
     flatten.clamp_atomics,
     flatten.flatten,

@@ -40,6 +40,7 @@ from jitnet.compiler.target import Operand
 
 _MIN_REUSE = 64  # uses of an element that repay its copy
 _MIN_GATHERS, _MIN_LANES = 2, 8  # the same for a gathered element; and the length of its vectors
+_MIN_TRANSPOSED = 1 << 14  # elements that repay another kernel
 _MAX_PAIRWISE = 256  # terms, beyond which a sum across lanes costs little
 
 
@@ -89,6 +90,29 @@ def pack_reused(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
         if is_strided and terms >= _MIN_REUSE * estimate(*source_of(load).shape):
             return _transposed(kernel, source_of(load), steps.index(1), layouts, [load])
     return None
+
+
+def pack_rows(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """For several passes over each row, as in a norm: transposes the operands that are strided
+    along the result's contiguous axis, since every pass would gather them."""
+    is_plain = not (kernel.pattern or kernel.is_flash or kernel.sequential)
+    if layouts.cost_model.is_simt or not is_plain or trip_count(kernel.axes) < _MIN_TRANSPOSED:
+        return None
+    along, pieces = kernel.axes[-1], list[Piece]()
+    reduced = [x for x in loads(*inner_loops(kernel)) if all(map(_is_whole_axis, x.index))]
+    written = {store.target for store in kernel.stores}
+    for load in loads(*kernel.roots):
+        reads = [x for x in reduced if x.source is load.source and x is not load]
+        is_whole = {*load.index} - {ZERO} == {*kernel.axes} and load.source not in written
+        is_strided = reads and is_whole and _stride(load, along, layouts) >= _MIN_LANES
+        if is_strided and _is_dense(load, axis := load.index.index(along)):
+            copying, rest = _transposed(kernel, source_of(load), axis, layouts, [load, *reads])
+            pieces, kernel = [*pieces, copying], rest.kernel
+    return [*pieces, Piece(kernel)] if pieces else None
+
+
+def _is_whole_axis(position: Expr) -> bool:
+    return isinstance(position, Var) or position is ZERO
 
 
 def pack_gathered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
