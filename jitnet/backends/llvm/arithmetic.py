@@ -8,7 +8,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from jitnet.backends.llvm import float16
-from jitnet.backends.llvm.vectors import FLOAT16_TYPES, Vector, bits, comparison, library
+from jitnet.backends.llvm.vectors import BFLOAT, FLOAT16_TYPES, Vector, bits, comparison, library
 
 
 def _extremum(symbol: str, name: str) -> Callable[[Vector, Vector], Vector]:
@@ -131,13 +131,8 @@ def clipped_to_i32(x: Vector) -> Vector:
     return x.compare("==", x).select(x.instruction("fptosi", "i32"), 0)
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
 def _float16_type(x: Vector, dtype: str = "f16") -> ir.Type:
-    element = ir.HalfType() if dtype == "f16" else _BFloat()
+    element = ir.HalfType() if dtype == "f16" else BFLOAT
     return element if x.lanes == 1 else ir.VectorType(element, x.lanes)
 
 

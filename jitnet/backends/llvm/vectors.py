@@ -12,7 +12,15 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+
+class _BFloatType(ir.Type):  # type: ignore[misc]
+    """LLVM's `bfloat`, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+I32, I64, BFLOAT = ir.IntType(32), ir.IntType(64), _BFloatType()
 FLOAT16_TYPES = ("f16", "bf16")
 
 Operand: TypeAlias = "Vector | float"

@@ -9,22 +9,12 @@ from itertools import product
 from llvmlite import ir
 
 from jitnet.backends.llvm.tiles import Argument, TileType, add, elementwise, intrinsic
-from jitnet.backends.llvm.vectors import Vector, bits, build_vector, call, vector_type
+from jitnet.backends.llvm.vectors import BFLOAT, Vector, bits, build_vector, call, vector_type
 
 _PMADD = {
     8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
     16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }
-
-
-class _BFloatType(ir.Type):  # type: ignore[misc]
-    """LLVM's `bfloat`, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT = _BFloatType()
 
 
 def _reinterpret(_: TileType, pointer: Argument) -> list[Vector]:
@@ -61,7 +51,7 @@ def _dot4(name: str, left: Vector, right: Vector, acc: Vector) -> Vector:
 
 
 def _vdpbf16ps(left: Vector, right: Vector, acc: Vector) -> Vector:
-    kind = ir.VectorType(_BFLOAT, 2 * acc.lanes)
+    kind = ir.VectorType(BFLOAT, 2 * acc.lanes)
     operands = (acc.builder.bitcast(x.value, kind) for x in (left, right))
     name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * acc.lanes}"
     return acc.like(call(acc.builder, name, acc.value.type, acc.value, *operands))
