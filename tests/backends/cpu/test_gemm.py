@@ -166,7 +166,7 @@ BFLOAT16_GEMMS = {
 @pytest.mark.parametrize("is_constant", [False, True])
 @pytest.mark.parametrize("name", BFLOAT16_GEMMS)
 def test_bfloat16_multiplies_in_pairs_on_amds_cores(name, is_constant, monkeypatch):
-    zen = ARCHITECTURES["avx512"]._replace(cpu="znver4", features="+avx512bf16")
+    zen = ARCHITECTURES["avx512"]._replace(features="+avx512bf16,+sse4a")
     monkeypatch.setitem(ARCHITECTURES, "zen", zen)
     gemm, *shapes = BFLOAT16_GEMMS[name]
     a, b = (jn.tensor(whole(*shape), "bfloat16") for shape in shapes)

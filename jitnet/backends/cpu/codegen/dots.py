@@ -82,8 +82,8 @@ def applies(gemm: Contraction, target: Target) -> bool:
         return a.dtype in (INT8, UINT8, INT16) and contains(_I16, value_range(gemm.b))
     if gemm.reduction.dtype != FLOAT32 or not a.dtype.name == b.dtype.name == "bfloat16":
         return False
-    # Intel's cores have the instruction too, but issue it at under half the rate of an FMA.
-    is_fast = target.has("avx512bf16") and target.cpu.startswith("znver")
+    # Only AMD has SSE4a. Intel's cores issue the instruction more slowly than two FMAs.
+    is_fast = target.has("avx512bf16") and target.has("sse4a")
     has_pairs = any(index.is_multiple(var.extent, 2) for var in gemm.k) and trip_count(gemm.k) > 2
     return is_fast and has_pairs and isinstance(a, Load) and not gemm.is_encoded
 
