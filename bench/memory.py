@@ -9,6 +9,7 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
 
 PEAK_MODELS = ("resnet50", "distilgpt2")
+LIGHT_MODEL = "bilstm_tagger"  # which gets fifty times the runs
 
 
 def measure_peaks(paths: dict[str, Path], rounds: int) -> None:
@@ -21,17 +22,17 @@ def measure_peaks(paths: dict[str, Path], rounds: int) -> None:
         table.row(name, own, peer, own / peer)
 
 
-def measure_drift(paths: dict[str, Path], runs: int) -> None:
+def measure_drift(paths: dict[str, Path], base: int) -> None:
     table = harness.Table(
-        f"Resident memory over {runs:,} runs with changing shapes",
-        *("model", "shapes", "compiles", "MB after a tenth", "after half", "at the end", "growth"),
+        "Resident memory over many runs with changing shapes",
+        *("model", "runs", "shapes", "compiles", "MB after a tenth", "after half", "at the end"),
     )
     for name in serving.RANGES:
+        runs = 50 * base if name == LIGHT_MODEL else base
         harness.in_process("bench.serving", paths[name], min(runs, 20))  # fills the kernel cache
         _, report = harness.in_process("bench.serving", paths[name], runs)
         first, half, last = (report["resident"][tenth - 1] for tenth in (1, 5, 10))
-        growth = f"{last / first - 1:+.1%}"
-        table.row(name, report["shapes"], report["compiles"], first, half, last, growth)
+        table.row(name, f"{runs:,}", report["shapes"], report["compiles"], first, half, last)
 
 
 def arena_of(model: jn.Model, inputs: harness.Arrays) -> tuple[int, int]:

@@ -17,6 +17,7 @@ RANGES = {
     "resnet50": ((1, 2),),
     "distilgpt2": ((1, 3), (2, 32)),
     "minilm": ((1, 4), (2, 96)),
+    "bilstm_tagger": ((1, 8), (2, 128)),
 }
 
 

@@ -29,7 +29,7 @@ from jitnet.compiler.passes.in_place.atomicity import protect_inputs
 from jitnet.compiler.passes.kernel_sharing import share_kernels
 from jitnet.compiler.passes.launch_cse import merge_duplicate_launches
 from jitnet.compiler.passes.launch_order import hoist_output_kernels
-from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k
+from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k, transposing
 from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.layout.implicit_gemm import pack_channels
 from jitnet.compiler.passes.layout.integer_gemm import use_integer_gemm
@@ -95,13 +95,13 @@ LAYOUT_REWRITES = (
     pack_channels,
     packing.pack_a,
     packing.pack_b,
-    packing.pack_gathered,
-    packing.pack_scattered,
-    packing.pack_pairwise,
+    transposing.pack_gathered,
+    transposing.pack_scattered,
+    transposing.pack_pairwise,
     split_k.split_reduction,
     loop_order.order_loops,
-    packing.pack_reused,
-    packing.pack_rows,
+    transposing.pack_reused,
+    transposing.pack_rows,
     flatten.assign_strides,
     flatten.clamp_atomics,
     flatten.flatten,
