@@ -62,6 +62,8 @@ class Options:
     """The stride in bytes from which the hardware prefetcher no longer follows."""
     min_transpose: int = 1 << 10
     """The elements from which an in-register transpose repays its longer code."""
+    min_reordered: int = 1 << 14
+    """The elements from which a norm or a scan repays more kernels, to read memory in order."""
     time_slice_work: int = 1 << 30
     """The simple operations between checks for signals: about a tenth of a second."""
 

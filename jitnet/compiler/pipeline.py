@@ -33,6 +33,7 @@ from jitnet.compiler.passes.layout import flatten, loop_order, packing, split_k,
 from jitnet.compiler.passes.layout.driver import assign_layouts
 from jitnet.compiler.passes.layout.implicit_gemm import pack_channels
 from jitnet.compiler.passes.layout.integer_gemm import use_integer_gemm
+from jitnet.compiler.passes.layout.interleaved import reduce_by_columns
 from jitnet.compiler.passes.layout.leaves import pack_leaves
 from jitnet.compiler.passes.layout.phases import split_phases
 from jitnet.compiler.passes.layout.staging import stage_result
@@ -98,10 +99,13 @@ LAYOUT_REWRITES = (
     transposing.pack_gathered,
     transposing.pack_scattered,
     transposing.pack_pairwise,
+    reduce_by_columns,
+    packing.pad_windows,
     split_k.split_reduction,
     loop_order.order_loops,
     transposing.pack_reused,
     transposing.pack_rows,
+    transposing.pack_scanned,
     flatten.assign_strides,
     flatten.clamp_atomics,
     flatten.flatten,

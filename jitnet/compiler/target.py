@@ -41,6 +41,8 @@ class Repacking(NamedTuple):
     """The axis that is to be contiguous. By default it is K."""
     multiple: int = 1
     """What the length of that axis is rounded up to."""
+    has_halo: bool = True
+    """Whether the copy includes the padding. Otherwise its reader keeps the mask."""
 
 
 class CostModel(Protocol):

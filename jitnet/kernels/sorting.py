@@ -10,7 +10,7 @@ from jitnet.kernels.movement import narrow, ravel
 from jitnet.kernels.utils.axes import replaced
 from jitnet.lang import Scalar, Value
 
-_BLOCK = 32  # top-k first ranks blocks of this many elements by their best
+_BLOCKS = 32, 8  # top-k first ranks blocks by their best; the root of length / k sorts least
 
 
 def _sorted(x: Value, axis: int | None, descending: bool) -> tuple[Value, Value]:
@@ -36,8 +36,8 @@ def topk(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value,
     length = x.shape[along]
     if not 0 <= k <= length:
         raise ArgumentError(f"k must lie between 0 and the {length} of axis {axis}, but it is {k}")
-    if 0 < 2 * _BLOCK * k <= length:
-        candidates = _candidates(x, k, along, largest)
+    if block := next((n for n in _BLOCKS if 0 < n * n // 4 * k <= length), None):
+        candidates = _candidates(x, k, along, largest, block)
         ranks = _first(_at(x, along, candidates), k, along, largest)
         positions = _at(candidates, along, ranks)
     else:
@@ -57,24 +57,24 @@ def _at(x: Value, axis: int, positions: Value) -> Value:
     )
 
 
-def _candidates(x: Value, k: int, axis: int, largest: bool) -> Value:
+def _candidates(x: Value, k: int, axis: int, largest: bool, size: int) -> Value:
     """Ascending indices that include the top `k`: the `k` best blocks, and the remainder."""
-    blocks, rest = x.shape[axis] // _BLOCK, x.shape[axis] % _BLOCK
+    blocks, rest = x.shape[axis] // size, x.shape[axis] % size
 
     def best(*index: Scalar) -> Scalar:
         def member(n: Scalar) -> Scalar:
-            return x[replaced(index, axis, index[axis] * _BLOCK + n)]
+            return x[replaced(index, axis, index[axis] * size + n)]
 
         if largest or not jl.is_float(x.dtype):
-            return (jl.max if largest else jl.min)(member(n) for n in jl.range(_BLOCK))
-        least = jl.min(jl.where(jl.isnan(v := member(n)), math.inf, v) for n in jl.range(_BLOCK))
-        return jl.where(jl.all(jl.isnan(member(n)) for n in jl.range(_BLOCK)), math.nan, least)
+            return (jl.max if largest else jl.min)(member(n) for n in jl.range(size))
+        least = jl.min(jl.where(jl.isnan(v := member(n)), math.inf, v) for n in jl.range(size))
+        return jl.where(jl.all(jl.isnan(member(n)) for n in jl.range(size)), math.nan, least)
 
     block_best = jl.compute(replaced(x.shape, axis, blocks), best)
     winners = sort(_first(block_best, k, axis, largest), axis)
 
     def position(*index: Scalar) -> Scalar:
-        block = jl.load(winners, replaced(index, axis, index[axis] // _BLOCK), other=blocks)
-        return block * _BLOCK + index[axis] % _BLOCK
+        block = jl.load(winners, replaced(index, axis, index[axis] // size), other=blocks)
+        return block * size + index[axis] % size
 
-    return jl.compute(replaced(x.shape, axis, k * _BLOCK + rest), position)
+    return jl.compute(replaced(x.shape, axis, k * size + rest), position)

@@ -84,6 +84,27 @@ def test_training_never_stores_the_expanded_value(name, sizes):
     assert largest_buffer(*with_cotangent(op, arrays)) <= 32 << 20
 
 
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (lambda x: jn.adaptive_avg_pool(x, 50), [(2, 4, 128, 128)]),
+        (
+            lambda x, w: jn.conv_transpose(x, w, stride=2, padding=1),
+            [(2, 32, 16, 16), (32, 32, 4, 4)],
+        ),
+        (
+            lambda x, w: jn.conv_transpose(x, w, stride=3, padding=2),
+            [(2, 32, 9, 9), (32, 32, 6, 6)],
+        ),
+    ],
+    ids=["uneven cells", "stride 2", "stride 3"],
+)
+def test_the_gradient_of_a_window_with_a_divided_start_costs_what_it_read(op, shapes):
+    arrays = [np.ones(shape, np.float32) for shape in shapes]
+    allowed = 4 * operations(op, *arrays) + PER_ELEMENT * arrays[0].size
+    assert operations(*with_cotangent(op, arrays)) <= allowed
+
+
 def test_nor_does_a_plan_for_symbolic_sizes():
     case = CASES["linear_ce"]
     op = jn.jit(lambda *x: case.op(*x))

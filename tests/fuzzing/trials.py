@@ -217,6 +217,7 @@ def circumstances(seed, device):
             "prefetch_stride": 8,
             "column_split": 16,
             "min_transpose": 0,
+            "min_reordered": 0,
             "min_column_bytes": 0,
             "max_gemm_k": 96,
             "min_chunked_scan": 16,

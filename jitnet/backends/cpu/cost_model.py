@@ -12,8 +12,8 @@ from jitnet.compiler.analysis.contraction import Contraction, scrambles_b
 from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3
 from jitnet.compiler.analysis.loops import stride_hint, trip_count
 from jitnet.compiler.ir.dtypes import DType
-from jitnet.compiler.ir.expr import TRUE, Const, Expr, Reduce, loads
-from jitnet.compiler.ir.graph import Precision
+from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, loads
+from jitnet.compiler.ir.graph import Precision, source_of
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.build import unwidened
@@ -131,7 +131,7 @@ class CpuCostModel:
             wanted &= not (load is gemm.a and _is_better_swapped(gemm, offset))
         else:
             wanted = inner in load.mask.free or distance != 1 or trip_count([inner]) < _SHORT_RUN
-        return Repacking(gemm.a.dtype) if wanted else None
+        return Repacking(gemm.a.dtype, has_halo=_needs_halo(gemm, load)) if wanted else None
 
     def operand_vector(
         self, kernel: Kernel, gemm: Contraction, operand: Operand
@@ -150,6 +150,13 @@ class CpuCostModel:
             return None
         longest = _max_k(gemm) if gemm else _MAX_REDUCTION
         return longest if steps > 2 * longest else None
+
+
+def _needs_halo(gemm: Contraction, load: Load) -> bool:
+    """False if a long run of channels pays for the padding test: a bare transpose is quicker."""
+    channels = [var for var in gemm.k if var in load.index[1:] and var not in load.mask.free]
+    is_whole = estimate(*source_of(load).shape) <= trip_count([*gemm.m, *gemm.k])
+    return load.mask is TRUE or not is_whole or trip_count(channels[-1:]) < _SHORT_RUN
 
 
 def _is_better_swapped(gemm: Contraction, offset: Expr) -> bool:

@@ -158,10 +158,15 @@ def load_where(out: TileType, pointer: Argument, offset: Argument, mask: Argumen
     """`load_where(p, offset, mask)`: a contiguous masked load. Inactive lanes are zero."""
     masks = mask.broadcast(out._replace(dtype="b8"))
     pairs = zip(_addresses(pointer, offset, out.rows), masks, strict=True)
-    return [_typed(ptr, _masked("load", ptr, row)) for ptr, row in pairs]
+    return [masked_load(ptr, row) for ptr, row in pairs]
 
 
-def _gather(out: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
+def masked_load(ptr: Vector, mask: Vector) -> Vector:
+    """The elements from `ptr` on where `mask` holds, and zeros."""
+    return _typed(ptr, _masked("load", ptr, mask))
+
+
+def gather(out: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
     """`gather(p, offsets, mask)`: a masked gather. Inactive lanes are zero."""
     base, rows = pointer.scalar, []
     masks = mask.broadcast(out._replace(dtype="b8"))
@@ -173,7 +178,7 @@ def _gather(out: TileType, pointer: Argument, offset: Argument, mask: Argument) 
     return rows
 
 
-add("gather", _masked_type, _gather)
+add("gather", _masked_type, gather)
 
 
 @intrinsic(lambda pointer, _, *lanes: TileType(pointer.type.dtype[:-1], 1, len(lanes)))
@@ -194,7 +199,7 @@ def load_or_gather(out: TileType, pointer: Argument, *args: Argument) -> list[Ve
         ptr.builder,
         is_contiguous.scalar.value,
         lambda: _typed(ptr, _read(ptr, out.lanes)).value,
-        lambda: _gather(out, pointer, offsets, mask)[0].value,
+        lambda: gather(out, pointer, offsets, mask)[0].value,
     )
     return [ptr.like(merged, out.dtype)]
 

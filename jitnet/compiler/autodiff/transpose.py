@@ -31,7 +31,7 @@ from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked, read, widened
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
-from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
+from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, ShapeEnv, estimate
 
 _System: TypeAlias = tuple[Sequence[Expr], Sequence[Expr], Sequence[Expr]]
@@ -129,6 +129,25 @@ def _divisions(positions: Sequence[Expr], loops: Sequence[Var]) -> list[Apply]:
     return [p for p in found if p.op in ("index_div", "index_mod") and not p.free.isdisjoint(loops)]
 
 
+def _unnested(roots: Sequence[Expr], loops: Sequence[Var]) -> Sequence[Expr]:
+    """Joins `i // n + (i % n + c) // n` into `(i + c) // n`, and its remainder likewise."""
+
+    def joined(old: Expr, args: list[Expr]) -> Expr:
+        match new := rebuild(old, args):
+            case Apply("index_div" | "index_mod" as op, (value, length)):
+                for atom in polynomials.atoms(value):
+                    is_phase = isinstance(atom, Apply) and atom.op == "index_mod"
+                    if is_phase and atom.args[1] is length and (shift := sub(value, atom)).is_size:
+                        whole = add(atom.args[0], shift)
+                        if op == "index_mod":
+                            return index.mod(whole, length)
+                        return sub(*(index.floordiv(x, length) for x in (whole, atom.args[0])))
+        return new
+
+    found = rewrite(roots, joined, enter=lambda x: not x.is_size and not isinstance(x, Var))
+    return found if len(_divisions(found, loops)) < len(_divisions(roots, loops)) else roots
+
+
 def _pivot_cost(steps: dict[Var, Expr], pivot: Var, is_product: bool) -> float:
     """The terms that are left to sum for each element. A product prefers the first variable, so a
     convolution stays one even if its image is about as small as its window. Any other sum prefers
@@ -143,7 +162,8 @@ class _Solver:
     """Changes the variables of a sum until each is either summed over or kept."""
 
     def __init__(self, loops: Sequence[Var], positions: Sequence[Expr], value: Expr) -> None:
-        self._summed, self._positions = list(loops), list(positions)
+        value, *self._positions = _unnested([value, *positions], loops)
+        self._summed = list(loops)
         self._broadcast = set(loops).difference(*(position.free for position in positions))
         self._kept: dict[Expr, Expr] = {}
         self._conditions: list[Expr] = []
@@ -204,9 +224,19 @@ class _Solver:
         count = index.floordiv(add(varying[0].extent, phase, divisor, -1), divisor)
         coarse, fine = index.variable(count), index.variable(divisor)
         before = len(_divisions(self._positions, self._summed))
-        self._replace(varying[0], sub(add(mul(coarse, divisor), fine), phase), [coarse, fine])
+        position = sub(add(mul(coarse, divisor), fine), phase)
+        if len(self._operands) > 1 and intervals.nonnegative(sub(varying[0].extent, divisor)):
+            self._take_phase(varying[0], position, coarse)
+        self._replace(varying[0], position, [coarse, fine])
         if len(_divisions(self._positions, self._summed)) >= before:
             raise _NotInvertible
+
+    def _take_phase(self, var: Var, position: Expr, coarse: Expr) -> None:
+        """An operand that reads only the phase of `var`, as a weight does, needs no mask."""
+        moved = substitute(self._operands, {var: position})
+        if any(coarse in operand.free for operand in moved):
+            pairs = zip(self._operands, moved, strict=True)
+            self._operands = [old if coarse in new.free else new for old, new in pairs]
 
     def _steps(self, number: int) -> tuple[dict[Var, Expr], Expr]:
         """The stride of each summed variable in one index, made positive, and the remainder."""

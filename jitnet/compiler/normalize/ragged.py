@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ from jitnet.compiler.ir.graph import source_of
 from jitnet.compiler.normalize.builder import masked
 from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
-from jitnet.compiler.symbolic.polynomials import add, sub
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -104,7 +105,7 @@ def without_clamps(condition: Expr) -> Expr:
                     Apply("minimum"),
                     (Const(value=1) as sign, rest),
                 ) if atom.free:
-                    gaps = (add(polynomials.mul(sign, side), rest) for side in atom.args)
+                    gaps = (add(mul(sign, side), rest) for side in atom.args)
                     return build.all_of(split(index.at_least(gap, 0)) for gap in gaps)
         return part
 
@@ -126,7 +127,7 @@ def _band(var: Var, body: Expr) -> Padding | None:
             return None
     height = min(_MAX_BAND_ROWS, floor_power_of_two(width.value))
     block, within = index.variable(index.ceildiv(row.extent, height)), index.variable(const(height))
-    first, new = polynomials.mul(block, height), index.variable(const(width.value + height - 1))
+    first, new = mul(block, height), index.variable(const(width.value + height - 1))
     values: dict[Expr, Expr] = {row: add(first, within)}
     start, extent = substitute([start, var.extent], values)
     values[var] = sub(add(substitute([origin], {row: first})[0], new), start)
@@ -245,8 +246,29 @@ def _upper_bound(length: Expr) -> Expr | None:
     ][:_MAX_CLAMPS]
     choices = itertools.product(*((atom, *atom.args) for atom in clamps))
     longer = (rewrite([length], done=dict(zip(clamps, x, strict=True)))[0] for x in choices)
-    bounds = filter(None, (intervals.symbolic_bound(x, upper=True) for x in longer))
+    bounds = filter(
+        None, (_cell_length(x) or intervals.symbolic_bound(x, upper=True) for x in longer)
+    )
     return min(bounds, key=lambda x: intervals.interval(x)[1], default=None)
+
+
+def _cell_length(length: Expr) -> Expr | None:
+    """A bound on a difference such as `(i + 1) * n // m - i * n // m`, in which `i` cancels."""
+    divisors: dict[Expr, int] = {
+        atom: atom.args[1].value
+        for atom in polynomials.atoms(length)
+        if isinstance(atom, Apply) and atom.op == "index_div" and isinstance(atom.args[1], Const)
+    }
+    if not divisors or length.reads:
+        return None
+    scale, terms = math.lcm(*divisors.values()), list[Expr]()
+    for monomial, k in polynomials.terms(length).items():
+        if len(monomial) == 1 and (divisor := divisors.get(monomial[0])):
+            rounding = (divisor - 1) * (k < 0)
+            terms.append(mul(sub(monomial[0].args[0], rounding), k * scale // divisor))
+        else:
+            terms.append(mul(*monomial, k * scale))
+    return index.floordiv(total, const(scale)) if (total := add(*terms)).is_size else None
 
 
 def speculated(expr: Expr, padded: Padding, guard: Callable[[Expr], Expr]) -> Expr:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from devices import normal
+from devices import normal, with_vectors_of
 
 import jitnet as jn
 import jitnet.lang as jl
@@ -23,6 +23,20 @@ def test_an_index_that_is_bent_at_the_border_loads_whole_vectors_elsewhere(name)
         np.testing.assert_array_equal(
             op(x).numpy(), x[:, BENT[name](np, np.arange(length), length)]
         )
+
+
+@pytest.mark.parametrize("arch", ["avx2", "avx512"])
+@pytest.mark.parametrize(
+    "column",
+    [lambda i: i * 3 // 7 - 2, lambda i: (99 - i) * 3 // 7, lambda i: i * i // 150 * (1 + i // 90)],
+    ids=["masked", "reversed", "steep at the end"],
+)
+def test_an_upsampled_row_is_a_permutation_of_one_register(column, arch):
+    op = jn.op(lambda x: jl.compute((7, 100), lambda r, i: jl.load(x, (r - 1, column(i)))))
+    x = normal(5, 41)
+    assert "gather_nearby(" in jn.explain(op, x, arch=arch)[0].source
+    expected = np.pad(x, [(1, 1), (2, 200)])[:, column(np.arange(100)) + 2]
+    np.testing.assert_array_equal(op(jn.tensor(x, device=with_vectors_of(arch))).numpy(), expected)
 
 
 def test_swapped_pairs_are_a_shuffle():

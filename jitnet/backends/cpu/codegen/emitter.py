@@ -19,8 +19,8 @@ from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, short_name
 from jitnet.compiler.ir.expr import ONE, TRUE, Apply, Expr, Load, Reduce, Source, Var
 from jitnet.compiler.ir.kernel import Buffer, Kernel
-from jitnet.compiler.symbolic import build, index, intervals
-from jitnet.compiler.symbolic.polynomials import add
+from jitnet.compiler.symbolic import build, index, intervals, polynomials
+from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import substitute
 from jitnet.compiler.symbolic.shape_env import estimate, upper_bound
 from jitnet.compiler.symbolic.value_ranges import value_range
@@ -167,7 +167,7 @@ class CpuEmitter(Emitter):
             return f"load_shuffled({pointer}, {start}, {', '.join(map(str, shuffle))})"
         pieces = vectorize.pieces(load.args, var)
         if pieces is None or not vectorize.is_mostly_contiguous(offset, var):
-            return super()._load(load)
+            return self._nearby(load, lanes) or super()._load(load)
         (first, last), *selectors = (
             [self._in_lane(x, lanes, lane) for lane in (0, width - 1)] for x in (offset, *pieces)
         )
@@ -180,14 +180,34 @@ class CpuEmitter(Emitter):
         scattered = f"{self.value(offset)}, {self._active(load.mask, lanes)}"
         return f"load_or_gather({pointer}, {self.value(first)}, {is_contiguous}, {scattered})"
 
+    def _nearby(self, load: Load, lanes: Lanes) -> str | None:
+        """A load that upsamples a row, as a permutation of the register that spans it."""
+        [offset], is_register = load.index, lanes.width == self._permuted_lanes()
+        if not (
+            is_register and load.dtype == FLOAT32 and vectorize.is_upsampling(offset, lanes.var)
+        ):
+            return None
+        terms = polynomials.terms(offset).items()
+        column = polynomials.from_terms(
+            {m: k for m, k in terms if any(lanes.var in x.free for x in m)}
+        )
+        own = build.all_of(x for x in build.conjuncts(load.mask) if self.function.lanes(x.free))
+        row = f"at({self.pointer(load.source)}, {self.value(sub(offset, column))})"
+        masks = (self._active(mask, lanes) for mask in (own, load.mask))
+        return f"gather_nearby({row}, {self.value(column)}, {', '.join(masks)})"
+
+    def _permuted_lanes(self) -> int:
+        """The float32s in a register, if the target can permute them by indices; else zero."""
+        lanes = self._target.lanes(4)
+        return lanes * self._target.has({8: "avx2", 16: "avx512bw"}.get(lanes, "none"))
+
     def _lookup(self, load: Load, lanes: Lanes) -> str | None:
         """A load from a table of up to 16 floats, as for a 4-bit codebook, by a permutation."""
-        function, [offset], register = self.function, load.index, self._target.lanes(4)
+        function, [offset], register = self.function, load.index, self._permuted_lanes()
         if not (offset.reads and load.mask is TRUE and load.dtype == FLOAT32):
             return None
         low, high = value_range(offset)
-        can_permute = self._target.has({8: "avx2", 16: "avx512bw"}.get(register, "none"))
-        if not (load.source.constant and can_permute and 0 <= low <= high < 16):
+        if not (load.source.constant and register and 0 <= low <= high < 16):
             return None
         if lanes.width % register:
             return None

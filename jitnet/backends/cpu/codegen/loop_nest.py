@@ -64,6 +64,8 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
     for special in (depthwise, transpose) if order[-1:] == [across] and not folded else ():
         if tiled := special.emit(kernel, order, target):
             return tiled, tiled.grid(_work(kernel))
+    if across and order[-1] is across and _upsamples(kernel, across):
+        order[-2:] = reversed(order[-2:])  # the columns' index arithmetic then serves many rows
     has_rows = not kernel.sequential and len(rows) < len(order)
     if has_rows and len(order) == len(rows) + 1:
         kernel = _along_one_variable(kernel, order[-1])
@@ -183,6 +185,13 @@ def _sums_chosen_rows(kernel: Kernel, across: Var) -> bool:
             offsets = (load.index[0] for load in loads(body) if across in load.free)
             return any(over[-1] in entry.free for entry in loads(*offsets))
     return False
+
+
+def _upsamples(kernel: Kernel, across: Var) -> bool:
+    """Whether it is a map that resamples rows to a finer grid, by indices that are not periodic."""
+    offsets = (load.index[0] for load in loads(*kernel.roots))
+    is_map = loops.schedule_name(kernel) == "map"
+    return is_map and any(vectorize.access_cost(x, across) == vectorize.PERMUTED for x in offsets)
 
 
 def _is_crowded(kernel: Kernel, axis: Var) -> bool:

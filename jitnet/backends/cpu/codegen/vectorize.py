@@ -30,6 +30,9 @@ from jitnet.compiler.symbolic.shape_env import ShapeEnv, estimate
 SQUARE = 4
 """The side of a block that is transposed in registers."""
 
+PERMUTED = 0.75
+"""The cost of an access that `is_upsampling`."""
+
 _LANES = 16
 
 
@@ -41,7 +44,9 @@ def access_cost(offset: Expr, var: Var) -> float:
     if step is not None:
         return 0.125 if step is ONE else 1.25
     is_periodic = index.is_multiple(var.extent, _LANES) and lane_shuffle(offset, var, _LANES)
-    return 0.25 if is_periodic else 0.5 if is_mostly_contiguous(offset, var) else 2.5
+    if is_periodic or is_mostly_contiguous(offset, var):
+        return 0.25 if is_periodic else 0.5
+    return PERMUTED if is_upsampling(offset, var) else 2.5
 
 
 @functools.lru_cache(maxsize=256)
@@ -75,6 +80,16 @@ def is_mostly_contiguous(offset: Expr, var: Var) -> bool:
         for lane in (0, _LANES - 1)
     )
     return bool(last - first == _LANES - 1)
+
+
+@functools.lru_cache(maxsize=256)
+def is_upsampling(offset: Expr, var: Var) -> bool:
+    """Whether `offset` moves by less than one element a step, halfway along `var`."""
+    if offset.reads or not isinstance(var.extent, Const) or var.extent.value < _LANES:
+        return False
+    start = (var.extent.value - _LANES) // 2
+    first, last = (substitute([offset], {var: const(start + n)})[0] for n in (0, _LANES - 1))
+    return isinstance(span := sub(last, first), Const) and abs(span.value) < _LANES
 
 
 def pieces(roots: Sequence[Expr], var: Var) -> list[Expr] | None:

@@ -1,4 +1,4 @@
-"""Operand packing: copies a GEMM's operand first, in the type and layout that the target wants.
+"""Operand packing: copies a contraction's operand first, in the type and layout that suit it.
 
     y[i, f] = add((x[c, i + r - 1] if inside) * w[f, c, r] for c, r)
     ->  t[c, j] = x[c, j - 1] if inside                        with c innermost
@@ -13,7 +13,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jitnet.compiler.analysis.attention import matched
-from jitnet.compiler.analysis.contraction import gemm_of
+from jitnet.compiler.analysis.contraction import gemm_of, match_depthwise
+from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Var
 from jitnet.compiler.ir.graph import Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -24,6 +25,8 @@ from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.target import Operand
+
+_MIN_TAPS = 16  # of a window, which then repay a padded copy
 
 
 def pack_a(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
@@ -48,11 +51,42 @@ def _pack_operand(kernel: Kernel, layouts: Layouts, is_a: bool) -> list[Piece] |
     if not (wanted := layouts.cost_model.repacking(kernel, gemm, operand)):
         return None
     loops = kernel.axes, gemm.k, wanted.along
-    found = packed_copy(load, *loops, lambda x, _: build.cast(x, wanted.dtype), wanted.multiple)
+    found = packed_copy(
+        load, *loops, lambda x, _: build.cast(x, wanted.dtype), wanted.multiple, wanted.has_halo
+    )
     if not found:
         return None
     roots = rewrite(kernel.roots, done={value: build.cast(found[1], value.dtype)})
     return [found[0], Piece(matched(kernel.with_roots(roots)))]
+
+
+def pad_windows(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """On the CPU, copies a depthwise convolution's image with its padding, if the window is large
+    and slides along the contiguous axis, where every tap would be a masked load."""
+    if layouts.cost_model.is_simt or not (conv := match_depthwise(kernel)):
+        return None
+    for value in conv.a, conv.b:
+        if not (load := packable_load(value)) or load.mask is TRUE:
+            continue
+        steps = layouts.distances(load.source, load.index)
+        slides = [var for var in load.mask.free if steps.get(var) == 1]
+        is_reused = trip_count([*kernel.axes, *conv.k]) >= _MIN_TAPS * estimate(
+            *source_of(load).shape
+        )
+        if (
+            slides
+            and is_reused
+            and (found := packed_copy(load, [*kernel.axes, *conv.k], (), None, _same))
+        ):
+            return [
+                found[0],
+                Piece(kernel.with_roots(rewrite(kernel.roots, done={load: found[1]}))),
+            ]
+    return None
+
+
+def _same(element: Expr, _: Expr) -> Expr:
+    return element
 
 
 def packing_piece(copying: Kernel) -> Piece:
@@ -103,16 +137,18 @@ def packed_copy(
     along: Var | None,
     element: Callable[[Expr, Expr], Expr],
     multiple: int = 1,
+    has_halo: bool = True,
 ) -> tuple[Piece, Expr] | None:
     """A kernel that copies all that the loops read by `load`, and the load of that copy.
 
     `element` gives each value from the source's, which is zero in the padding, and from the
     condition that it is not padding. The copy is contiguous `along` an axis, by default one of `k`,
-    which is padded to a `multiple`.
+    which is padded to a `multiple`. Without a halo it holds just the source, and stays masked.
     """
     source, position = source_of(load), load.index
     if not (box := bounding_box(load, {*outer, *k}, range(len(position)))):
         return None
+    box = box if has_halo else {n: (ZERO, length) for n, length in enumerate(source.shape)}
     lows = [low for low, _ in box.values()]
     shape = tuple(
         mul(index.ceildiv(size, multiple), multiple) if along in i.free else size
@@ -128,4 +164,4 @@ def packed_copy(
     order = sorted((a for a in axes if isinstance(a, Var)), key=lambda a: ranks.get(a, 0))
     copy = Temporary(shape, value.dtype)
     piece = packing_piece(Kernel(tuple(order), (Store(copy, axes, value),)))
-    return piece, Load(copy, tuple(map(sub, position, lows)), TRUE)
+    return piece, Load(copy, tuple(map(sub, position, lows)), TRUE if has_halo else load.mask)

@@ -1,4 +1,4 @@
-"""Transposes an operand of a kernel that is no GEMM, where its vector accesses would be strided.
+"""Transposes an operand or result of a kernel that is no GEMM, where its vectors would be strided.
 
     y[i, c] = x[c, ids[i]]    ->    t[n, c] = x[c, n]; y[i, c] = t[ids[i], c]
 
@@ -10,29 +10,41 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import bound_by, inner_loops, stride_hint, trip_count
+from jitnet.compiler.analysis.loops import (
+    bound_by,
+    inner_loops,
+    is_costly,
+    stride_hint,
+    subexpressions,
+    trip_count,
+)
+from jitnet.compiler.analysis.recurrence import carried_values
 from jitnet.compiler.analysis.scatters import columns_of, is_scatter
 from jitnet.compiler.ir.expr import (
+    ONE,
+    TRUE,
     ZERO,
     Const,
     Expr,
     Load,
     Reduce,
+    Source,
     Var,
     loads,
     variables,
 )
 from jitnet.compiler.ir.graph import Node, Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.layout.packing import packing_piece
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
 from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 
 _MIN_REUSE = 64  # uses of an element that repay its copy
 _MIN_GATHERS, _MIN_LANES = 2, 8  # the same for a gathered element; and the length of its vectors
-_MIN_TRANSPOSED = 1 << 14  # elements that repay another kernel
 _MAX_PAIRWISE = 256  # terms, beyond which a sum across lanes costs little
 
 
@@ -59,7 +71,11 @@ def pack_rows(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """For several passes over each row, as in a norm: transposes the operands that are strided
     along the result's contiguous axis, since every pass would gather them."""
     is_plain = not (kernel.pattern or kernel.is_flash or kernel.sequential)
-    if layouts.cost_model.is_simt or not is_plain or trip_count(kernel.axes) < _MIN_TRANSPOSED:
+    if (
+        layouts.cost_model.is_simt
+        or not is_plain
+        or trip_count(kernel.axes) < OPTIONS.min_reordered
+    ):
         return None
     along, pieces = kernel.axes[-1], list[Piece]()
     reduced = [x for x in loads(*inner_loops(kernel)) if all(map(_is_whole_axis, x.index))]
@@ -94,22 +110,26 @@ def pack_gathered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
             fixed = (store for store in kernel.stores if store.target in layouts.strides)
             is_strided = all(_stride(x, own[0].index[dense[-1]], layouts) <= 1 for x in fixed)
         if is_strided and reads >= _MIN_GATHERS * estimate(*source.shape):
-            return _transposed(kernel, source, dense[-1], layouts, own)
+            copying, rest = _transposed(kernel, source, dense[-1], layouts, own)
+            if layouts.cost_model.is_simt or kernel.sequential:
+                return [copying, rest]
+            return [copying, *_with_results_along(rest.kernel, own[0].index[dense[-1]], layouts)]
     return None
 
 
 def pack_scattered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
-    """Scatters into a copy of the target that is contiguous along the same axis as the updates."""
+    """Scatters into a copy of the target that is contiguous along an axis that no index moves."""
     if layouts.cost_model.is_simt or not is_scatter(kernel):
         return None
     [store] = kernel.stores
     target, updates = store.target, [x for x in loads(store.value) if x.free & {*kernel.sequential}]
     assert isinstance(target, Node)
+    is_irregular = any(i.reads for i in store.index)
     strided = (
         axis
         for axis, var in columns_of(kernel).items()
         if trip_count([var]) >= _MIN_LANES and _stride(store, var, layouts) > 1
-        if any(_stride(load, var, layouts) == 1 for load in updates)
+        if is_irregular or any(_stride(load, var, layouts) == 1 for load in updates)
     )
     is_reused = trip_count(kernel.axes) >= _MIN_GATHERS * estimate(*target.shape)
     if not is_reused or (axis := next(strided, None)) is None:
@@ -118,7 +138,22 @@ def pack_scattered(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     [copy] = copying.kernel.stores
     back = Store(target, copy.index, build.load(copy.target, copy.index))
     scatter = replace(kernel, stores=(replace(store, target=copy.target),))
-    return [copying, Piece(scatter), Piece(replace(copying.kernel, stores=(back,)))]
+    pieces = _with_operands_along(scatter, columns_of(kernel)[axis], updates, layouts)
+    return [copying, *pieces, Piece(replace(copying.kernel, stores=(back,)))]
+
+
+def pack_scanned(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """For a costly scan along the contiguous axis: gives each lane a row of its own."""
+    if layouts.cost_model.is_simt or kernel.sequential != kernel.axes[-1:] or len(kernel.axes) < 2:
+        return None
+    *outer, row, step = kernel.axes
+    is_long = trip_count([row]) >= _MIN_LANES and trip_count(kernel.axes) >= OPTIONS.min_reordered
+    is_plain = carried_values(kernel) and not inner_loops(kernel)
+    if not (is_long and is_plain and any(map(is_costly, subexpressions(kernel.roots)))):
+        return None
+    *copies, scan = _with_operands_along(kernel, row, loads(*kernel.roots), layouts)
+    kernel = replace(scan.kernel, axes=(*outer, step, row))
+    return [*copies, *_with_results_along(kernel, row, layouts)]
 
 
 def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
@@ -145,6 +180,56 @@ def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
             if is_short and is_strided and is_only_read and reuse >= _MIN_REUSE:
                 return _transposed(kernel, source_of(load), n, layouts, [load])
     return None
+
+
+def _with_operands_along(
+    kernel: Kernel, along: Var, reads: Sequence[Load], layouts: Layouts
+) -> list[Piece]:
+    """`kernel`, after the copies that make those of `reads` contiguous that are strided `along`."""
+    pieces, written = list[Piece](), {store.target for store in kernel.stores}
+    for load in (x for x in reads if along in x.index and x.source not in written):
+        axis, source = load.index.index(along), source_of(load)
+        is_read_whole = estimate(*source.shape) <= trip_count(variables(load))
+        if is_read_whole and _is_dense(load, axis) and _stride(load, along, layouts) > 1:
+            copying, rest = _transposed(kernel, source, axis, layouts, [load])
+            pieces, kernel = [*pieces, copying], rest.kernel
+    return [*pieces, Piece(kernel)]
+
+
+def _with_results_along(kernel: Kernel, along: Expr, layouts: Layouts) -> list[Piece]:
+    """`kernel` writing to copies where a fixed layout is strided `along`, and their transposes."""
+    fixed = (store for store in kernel.stores if store.target in layouts.strides)
+    strided = (x for x in fixed if _stride(x, along, layouts) > 1 and _fills_target(x, kernel))
+    copies: dict[Source, Temporary] = {
+        x.target: Temporary(x.target.shape, x.target.dtype)
+        for x in strided
+        if isinstance(x.target, Node)
+    }
+
+    def change(old: Expr, args: list[Expr]) -> Expr:
+        if isinstance(old, Load) and (copy := copies.get(source_of(old))):  # a scan's state
+            return Load(copy, tuple(args[:-1]), args[-1])
+        return rebuild(old, args)
+
+    kernel = kernel.with_roots(rewrite(kernel.roots, change, enter=lambda x: x.reads))
+    stores = tuple(replace(x, target=copies.get(x.target, x.target)) for x in kernel.stores)
+    reason = "its stores would scatter in the layout of its reader" if copies else None
+    pieces = [Piece(replace(kernel, stores=stores), reason)]
+    for target, copy in copies.items():
+        position = tuple(map(index.variable, copy.shape))
+        axes = tuple(var for var in position if isinstance(var, Var))
+        pieces.append(Piece(Kernel(axes, (Store(target, position, build.load(copy, position)),))))
+    return pieces
+
+
+def _fills_target(store: Store, kernel: Kernel) -> bool:
+    """Whether it sets each element of its target once, running forwards or backwards."""
+    assert isinstance(store.target, Node)
+    both_ways = {i: var for var in kernel.axes for i in (var, sub(var.extent, add(var, 1)))}
+    loops = [both_ways.get(i) for i in store.index if i is not ZERO]
+    extents = tuple(both_ways[i].extent if i in both_ways else ONE for i in store.index)
+    is_whole = len(loops) == len(kernel.axes) and {*loops} == {*kernel.axes}
+    return is_whole and extents == store.target.shape and store.mask is TRUE and not store.combine
 
 
 def _transposing(source: Node, last: int, layouts: Layouts) -> Piece:
