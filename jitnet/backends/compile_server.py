@@ -136,11 +136,9 @@ def serve() -> None:
     submitted: dict[str, futures.Future[bytes | None]] = {}
     while requests.peek(1):  # type: ignore[union-attr]
         sources, is_claimed = pickle.load(requests)
-        started = [submitted.pop(x, None) or pool.submit(_attempt, compiler, x) for x in sources]
-        if not is_claimed:
-            submitted.update(zip(sources, started, strict=True))
-            continue
-        numbers = {task: number for number, task in enumerate(started)}
+        for source in (x for x in sources if x not in submitted):
+            submitted[source] = pool.submit(_attempt, compiler, source)
+        numbers = {submitted.pop(x): n for n, x in enumerate(sources) if is_claimed}
         for task in futures.as_completed(numbers):
             pickle.dump((numbers[task], task.result()), replies)
             replies.flush()

@@ -96,6 +96,7 @@ LAYOUT_REWRITES = (
     pack_channels,
     packing.pack_a,
     packing.pack_b,
+    transposing.stage_crowded,
     transposing.pack_gathered,
     transposing.pack_scattered,
     transposing.pack_pairwise,

@@ -148,17 +148,32 @@ def _load(out: TileType, *args: Argument, aligned: bool) -> list[Vector]:
     return [_typed(ptr, row(ptr)) for ptr in _addresses(args[0], args[1], out.rows)]
 
 
-def _masked_type(pointer: Argument, offset: Argument, mask: Argument) -> TileType:
+def _masked_type(pointer: Argument, offset: Argument, mask: Argument, *_: Argument) -> TileType:
     rows = max(pointer.type.rows, offset.type.rows, mask.type.rows)
     return TileType(pointer.type.dtype[:-1], rows, max(offset.type.lanes, mask.type.lanes))
 
 
 @intrinsic(_masked_type)
-def load_where(out: TileType, pointer: Argument, offset: Argument, mask: Argument) -> list[Vector]:
-    """`load_where(p, offset, mask)`: a contiguous masked load. Inactive lanes are zero."""
+def load_where(out: TileType, pointer: Argument, offset: Argument, *args: Argument) -> list[Vector]:
+    """`load_where(p, offset, mask[, stride])`: a masked load, with a short literal stride or a unit
+    one. Inactive lanes are zero."""
+    mask, stride = args[0], args[1].literal if args[1:] else 1
     masks = mask.broadcast(out._replace(dtype="b8"))
     pairs = zip(_addresses(pointer, offset, out.rows), masks, strict=True)
-    return [masked_load(ptr, row) for ptr, row in pairs]
+    return [_strided_where(ptr, row, stride) for ptr, row in pairs]
+
+
+def _strided_where(ptr: Vector, mask: Vector, stride: int) -> Vector:
+    if stride == 0:
+        element = _typed(ptr, _read(_or_zeros(ptr, mask.like(mask.any()), 1), 1))
+        return mask.select(element.splat(mask.lanes), 0)
+    if stride == 1:
+        return masked_load(ptr, mask)
+    span = range(mask.lanes * stride)
+    spread = mask.concat(mask.lift(0)).extract(
+        [mask.lanes if n % stride else n // stride for n in span]
+    )
+    return masked_load(ptr, spread).extract(span[::stride])
 
 
 def masked_load(ptr: Vector, mask: Vector) -> Vector:

@@ -39,6 +39,27 @@ def test_an_upsampled_row_is_a_permutation_of_one_register(column, arch):
     np.testing.assert_array_equal(op(jn.tensor(x, device=with_vectors_of(arch))).numpy(), expected)
 
 
+@pytest.mark.parametrize("stride", [0, 2])
+def test_a_masked_load_with_a_short_stride_is_no_gather(stride):
+    @jn.op
+    def op(x):
+        return jl.compute(
+            (4, 45), lambda r, i: jl.where(i > r, jl.load(x, (r, i * stride - 1 + r)), 0)
+        )
+
+    x, (rows, columns) = normal(4, 88), np.indices((4, 45))
+    expected = np.pad(x, [(0, 0), (1, 5)])[rows, columns * stride + rows] * (columns > rows)
+    assert "gather(" not in jn.explain(op, x)[0].source
+    np.testing.assert_array_equal(op(x), expected)
+
+
+def test_a_softmax_stays_vectorized_though_one_operand_is_strided():
+    softmax, x, y = jn.jit(lambda x, y: jn.softmax(x + y[:, ::5])), normal(8, 49), normal(8, 245)
+    assert "in range(49)" not in jn.explain(softmax, x, y)[0].source
+    exps = np.exp(np.float64(x) + y[:, ::5])
+    np.testing.assert_allclose(softmax(x, y), exps / exps.sum(1, keepdims=True), 1e-5)
+
+
 def test_swapped_pairs_are_a_shuffle():
     op, x = jn.op(lambda x: jl.compute(x.shape, lambda r, i: x[r, i ^ 1])), normal(5, 64)
     assert "load_shuffled(" in jn.explain(op, x)[0].source

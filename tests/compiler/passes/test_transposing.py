@@ -57,7 +57,7 @@ def test_a_costly_scan_along_rows_gives_each_lane_a_row(reverse):
 
     x, order = normal(70, 300), slice(None, None, -1 if reverse else 1)
     states = itertools.accumulate(x.T[order], lambda h, a: np.tanh(h + a), initial=np.zeros(70))
-    assert len(jn.explain(recurrence, x)) == 3 and not strided_accesses(recurrence, x)
+    assert len(jn.explain(recurrence, x)) == 3 + reverse and not strided_accesses(recurrence, x)
     np.testing.assert_allclose(recurrence(x), np.array([*states])[1:][order].T, atol=1e-5)
 
 
@@ -82,6 +82,24 @@ def test_a_channels_last_group_norm_is_reduced_by_columns():
     reasons = [kernel.reason for kernel in jn.explain(jn.jit(normalized), x)]
     assert reasons.count("its rows are interleaved in memory") == 4
     np.testing.assert_allclose(jn.jit(normalized)(x), normalized(np.float64(x)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("side", "kernels"), [(16, 3), (17, 2)])
+def test_a_gemm_stages_its_result_if_its_columns_share_cache_sets(side, kernels):
+    convolve = jn.jit(lambda x, w: jn.relu(jn.conv(x, w, stride=2)))
+    x, w = normal(2, 64, 2 * side, 2 * side), normal(64, 64, 2, 2)
+    assert len(jn.explain(convolve, x, w)) == kernels
+    expected = np.einsum("ncirjs,fcrs->nfij", np.float64(x).reshape(2, 64, side, 2, side, 2), w)
+    np.testing.assert_allclose(convolve(x, w), np.maximum(expected, 0), atol=1e-4)
+
+
+def test_a_gathered_bias_is_stored_once_in_the_order_of_its_rows():
+    attend = jn.jit(lambda s, table, at: jn.softmax(s + table[at].transpose(2, 0, 1)))
+    scores, table = normal(128, 4, 49, 49), normal(169, 4)
+    at = np.random.default_rng(0).integers(0, 169, (49, 49))
+    assert len(jn.explain(attend, scores, table, at)) == 3
+    exps = np.exp(np.float64(scores) + table[at].transpose(2, 0, 1))
+    np.testing.assert_allclose(attend(scores, table, at), exps / exps.sum(-1, keepdims=True), 1e-5)
 
 
 @pytest.mark.parametrize(("taps", "groups"), [(7, 16), (3, 1)])

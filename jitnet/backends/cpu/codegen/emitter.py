@@ -17,7 +17,7 @@ from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.codegen.vectorize import SQUARE, can_transpose
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, short_name
-from jitnet.compiler.ir.expr import ONE, TRUE, Apply, Expr, Load, Reduce, Source, Var
+from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Expr, Load, Reduce, Source, Var, const
 from jitnet.compiler.ir.kernel import Buffer, Kernel
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, sub
@@ -158,6 +158,13 @@ class CpuEmitter(Emitter):
         if lanes and (text := self._lookup(load, lanes)):
             return text
         is_plain = not load.mask.reads and function.rows(load.free) == 1 and not offset.reads
+        if (
+            lanes
+            and is_plain
+            and function.lanes(load.mask.free)
+            and (text := self._masked(load, lanes))
+        ):
+            return text
         if lanes is None or not is_plain or self.lane_stride(offset, lanes) is not None:
             return super()._load(load)
         var, width, pointer = lanes.var, lanes.width, self.pointer(load.source)
@@ -179,6 +186,17 @@ class CpuEmitter(Emitter):
             is_contiguous += f" & ({lanes.remaining} >= {width})"
         scattered = f"{self.value(offset)}, {self._active(load.mask, lanes)}"
         return f"load_or_gather({pointer}, {self.value(first)}, {is_contiguous}, {scattered})"
+
+    def _masked(self, load: Load, lanes: Lanes) -> str | None:
+        """A load with a stride of zero or two and a mask for each lane, without a gather."""
+        step, pointer = self.lane_stride(load.index[0], lanes), self.pointer(load.source)
+        if step not in (ZERO, const(2)) or load.dtype.itemsize < 4:
+            return None
+        first, mask = (
+            self.value(self._in_lane(load.index[0], lanes, 0)),
+            self._active(load.mask, lanes),
+        )
+        return f"load_where({pointer}, {first}, {mask}, {self.value(step)})"
 
     def _nearby(self, load: Load, lanes: Lanes) -> str | None:
         """A load that upsamples a row, as a permutation of the register that spans it."""

@@ -136,7 +136,7 @@ def cheapest(
     An inner loop that does not depend on the chosen variable is assumed to be vectorized itself.
     """
     parts = subexpressions(roots)
-    inner = {v for part in parts for v in bound_by(part)}
+    inner = {v for part in parts for v in bound_by(part)} - {*options}  # passes share a variable
     costs = dict.fromkeys(options, 0.0)
     for part in (part for part in parts if part.reads):
         free = [var for var in variables(part) if var not in counters]
@@ -153,6 +153,8 @@ def cost(expr: Expr, var: Var | None) -> float:
     if var is None:
         return scalar
     lane = access_cost(expr.index[0], var) if isinstance(expr, Load) else scalar / 8
+    if isinstance(expr, Load) and polynomials.stride(expr.index[0], var) is const(2):
+        lane = min(lane, 0.5)  # two vectors and a shuffle
     return lane * 8 / min(estimate(var.extent), 8)
 
 

@@ -191,6 +191,9 @@ def _reason_against(
     work = max([work, *(group.count(group.enclosing(load)) for load in inner)])
     if work > max(2 * size, 1 << 15) and _is_costly(node):
         return "it is costly, and its elements are read again"
+    is_gather = any(i.reads for load in loads(node.body) for i in load.index)
+    if is_gather and not group.cost_model.is_simt and work >= max(_LONG_LOOP * size, _LARGE):
+        return "it is a gather, and its elements are read again"
     if (
         group.cost_model.is_simt
         and 1 < size <= work // 64
@@ -272,7 +275,8 @@ def _is_hoisted(node: Compute, free: frozenset[Expr], group: Group) -> bool:
     inner = {*takewhile(lambda axis: axis not in free, reversed(axes))}
     # A short innermost loop saves too little if an outer one repeats the node.
     is_amortized = group.count(inner) >= _LONG_LOOP or free | inner >= {*axes}
-    return len(free) <= 1 or (bool(inner) and is_amortized)
+    is_row = not inner and group.count(free) >= _SHORT and group.count(axes) >= _LARGE
+    return (len(free) <= 1 and not is_row) or (bool(inner) and is_amortized)
 
 
 def _is_gemm(expr: Expr, axes: Sequence[Expr]) -> bool:

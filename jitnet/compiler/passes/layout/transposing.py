@@ -1,4 +1,4 @@
-"""Transposes an operand or result of a kernel that is no GEMM, where its vectors would be strided.
+"""Transposes an operand or result of a kernel, where its vectors would otherwise be strided.
 
     y[i, c] = x[c, ids[i]]    ->    t[n, c] = x[c, n]; y[i, c] = t[ids[i], c]
 
@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jitnet.compiler.analysis.attention import matched
+from jitnet.compiler.analysis.contraction import gemm_of
 from jitnet.compiler.analysis.loops import (
     bound_by,
     inner_loops,
@@ -45,6 +47,7 @@ from jitnet.compiler.symbolic.shape_env import estimate
 
 _MIN_REUSE = 64  # uses of an element that repay its copy
 _MIN_GATHERS, _MIN_LANES = 2, 8  # the same for a gathered element; and the length of its vectors
+_CROWDED, _CROWD = 1 << 10, 32  # a stride in bytes that leaves four sets of L1; and too many lines
 _MAX_PAIRWISE = 256  # terms, beyond which a sum across lanes costs little
 
 
@@ -82,8 +85,12 @@ def pack_rows(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     written = {store.target for store in kernel.stores}
     for load in loads(*kernel.roots):
         reads = [x for x in reduced if x.source is load.source and x is not load]
-        is_whole = {*load.index} - {ZERO} == {*kernel.axes} and load.source not in written
-        is_strided = reads and is_whole and _stride(load, along, layouts) >= _MIN_LANES
+        if not (reads and along in load.index) or load.source in written:
+            continue
+        is_whole = {*load.index} - {ZERO} == {*kernel.axes}
+        is_shared = trip_count(kernel.axes) >= _MIN_REUSE * estimate(*source_of(load).shape)
+        stride = _stride(load, along, layouts)
+        is_strided = stride > 1 if is_shared else is_whole and stride >= _MIN_LANES
         if is_strided and _is_dense(load, axis := load.index.index(along)):
             copying, rest = _transposed(kernel, source_of(load), axis, layouts, [load, *reads])
             pieces, kernel = [*pieces, copying], rest.kernel
@@ -180,6 +187,23 @@ def pack_pairwise(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
             if is_short and is_strided and is_only_read and reuse >= _MIN_REUSE:
                 return _transposed(kernel, source_of(load), n, layouts, [load])
     return None
+
+
+def stage_crowded(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
+    """For a GEMM whose result is channels-first, with a stride at which the cache lines of a tile's
+    columns would evict each other: stores it channels-last first."""
+    if layouts.cost_model.is_simt or kernel.is_fallback or not (gemm := gemm_of(kernel)):
+        return None
+    column, fixed = gemm.n[-1], [x for x in kernel.stores if x.target in layouts.strides]
+    steps = (_stride(x, column, layouts) * x.target.dtype.itemsize for x in fixed)
+    is_large = trip_count([column]) >= _CROWD and trip_count(kernel.axes) >= OPTIONS.min_reordered
+    if not (is_large and gemm.m and any(step % _CROWDED == 0 for step in steps)):
+        return None
+    can_swap = any(_stride(load, gemm.m[-1], layouts) == 1 for load in loads(gemm.a))
+    if can_swap and not gemm.is_prepacked:  # the schedule then vectorizes M
+        return None
+    first, *copies = _with_results_along(kernel, column, layouts)
+    return [first._replace(kernel=matched(first.kernel)), *copies] if copies else None
 
 
 def _with_operands_along(
