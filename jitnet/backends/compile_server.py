@@ -136,9 +136,12 @@ def serve() -> None:
     submitted: dict[str, futures.Future[bytes | None]] = {}
     while requests.peek(1):  # type: ignore[union-attr]
         sources, is_claimed = pickle.load(requests)
-        for source in (x for x in sources if x not in submitted):
-            submitted[source] = pool.submit(_attempt, compiler, source)
-        numbers = {submitted.pop(x): n for n, x in enumerate(sources) if is_claimed}
+        numbers = {}
+        for number, source in enumerate(sources):
+            if source not in submitted:
+                submitted[source] = pool.submit(_attempt, compiler, source)
+            if is_claimed:
+                numbers[submitted.pop(source)] = number
         for task in futures.as_completed(numbers):
             pickle.dump((numbers[task], task.result()), replies)
             replies.flush()

@@ -195,6 +195,6 @@ def test_upsampling_leaves_its_channels_where_a_convolution_reads_them(arch):
         joined = jn.concatenate([enlarged, jn.conv(skip, inner, padding=1)], 1)
         return jn.conv(joined, outer, padding=1)
 
-    shapes = (2, 32, 16, 16), (2, 32, 32, 32), (32, 32, 3, 3), (32, 64, 3, 3)
+    shapes = (2, 32, 18, 18), (2, 32, 36, 36), (32, 32, 3, 3), (32, 64, 3, 3)
     kernels = jn.explain(jn.jit(decoder, 16), *(normal(*shape) for shape in shapes), arch=arch)
     assert [kernel.schedule for kernel in kernels[-2:]] == ["contraction"] * 2

@@ -84,7 +84,7 @@ def test_a_channels_last_group_norm_is_reduced_by_columns():
     np.testing.assert_allclose(jn.jit(normalized)(x), normalized(np.float64(x)), atol=1e-5)
 
 
-@pytest.mark.parametrize(("side", "kernels"), [(16, 3), (17, 2)])
+@pytest.mark.parametrize(("side", "kernels"), [(16, 2), (17, 1)])
 def test_a_gemm_stages_its_result_if_its_columns_share_cache_sets(side, kernels):
     convolve = jn.jit(lambda x, w: jn.relu(jn.conv(x, w, stride=2)))
     x, w = normal(2, 64, 2 * side, 2 * side), normal(64, 64, 2, 2)

@@ -143,12 +143,14 @@ def packed_copy(
 
     `element` gives each value from the source's, which is zero in the padding, and from the
     condition that it is not padding. The copy is contiguous `along` an axis, by default one of `k`,
-    which is padded to a `multiple`. Without a halo it holds just the source, and stays masked.
+    which is padded to a `multiple`. Without a halo it leaves the padding out, and stays masked.
     """
     source, position = source_of(load), load.index
     if not (box := bounding_box(load, {*outer, *k}, range(len(position)))):
         return None
-    box = box if has_halo else {n: (ZERO, length) for n, length in enumerate(source.shape)}
+    for n, (i, length) in enumerate(zip(position, source.shape, strict=True)):
+        if not (has_halo or build.inside([i], [length]) is TRUE):
+            box[n] = ZERO, length
     lows = [low for low, _ in box.values()]
     shape = tuple(
         mul(index.ceildiv(size, multiple), multiple) if along in i.free else size

@@ -40,8 +40,8 @@ from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.layout.packing import packing_piece
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
-from jitnet.compiler.symbolic import build, index
-from jitnet.compiler.symbolic.polynomials import add, sub
+from jitnet.compiler.symbolic import build, index, polynomials
+from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -73,7 +73,7 @@ def pack_reused(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
 def pack_rows(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """For several passes over each row, as in a norm: transposes the operands that are strided
     along the result's contiguous axis, since every pass would gather them."""
-    is_plain = not (kernel.pattern or kernel.is_flash or kernel.sequential)
+    is_plain = kernel.axes and not (kernel.pattern or kernel.is_flash or kernel.sequential)
     if (
         layouts.cost_model.is_simt
         or not is_plain
@@ -195,9 +195,10 @@ def stage_crowded(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     if layouts.cost_model.is_simt or kernel.is_fallback or not (gemm := gemm_of(kernel)):
         return None
     column, fixed = gemm.n[-1], [x for x in kernel.stores if x.target in layouts.strides]
-    steps = (_stride(x, column, layouts) * x.target.dtype.itemsize for x in fixed)
+    offsets = (mul(layouts.offset(x.target, x.index), x.target.dtype.itemsize) for x in fixed)
+    steps = (polynomials.stride(offset, column) for offset in offsets)
     is_large = trip_count([column]) >= _CROWD and trip_count(kernel.axes) >= OPTIONS.min_reordered
-    if not (is_large and gemm.m and any(step % _CROWDED == 0 for step in steps)):
+    if not (is_large and gemm.m and any(x and index.is_multiple(x, _CROWDED) for x in steps)):
         return None
     can_swap = any(_stride(load, gemm.m[-1], layouts) == 1 for load in loads(gemm.a))
     if can_swap and not gemm.is_prepacked:  # the schedule then vectorizes M
