@@ -87,6 +87,14 @@ def _decoded(code: CodeType, identity: int) -> dict[int, Instruction]:
     return decoded
 
 
+def _end_of_comprehension(instructions: dict[int, Instruction], target: int) -> int | None:
+    """The offset at which a loop that exits to `target` goes on, if it is a comprehension's."""
+    for offset in (target + 2, target + 4) if instructions[target].name == "END_FOR" else ():
+        if (name := instructions[offset].name) not in ("POP_TOP", "POP_ITER"):
+            return offset if name == "SWAP" else None
+    return None
+
+
 @dataclass
 class Frames:
     """What the shadow frames of one trace share."""
@@ -108,6 +116,8 @@ class ShadowFrame:
         self._mirror = Calls(frames.state)
         self._stack: list[Shadow] = []
         self._instructions = _decoded(frame.f_code, id(frame.f_code))
+        self._suspended: dict[int, list[Shadow]] = {}
+        """The stack below each inlined comprehension that is running, by where that ends."""
         self._last: Instruction | None = None
         self._has_keywords = self._has_muted = False
         self._imported: tuple[str, str | None] = "", None
@@ -139,9 +149,14 @@ class ShadowFrame:
             return  # an instruction may be reported again after its prefix
         self._finish_last()
         if event == "opcode" and instruction is not None:
+            if below := self._suspended.pop(self._frame.f_lasti, None):
+                self._forget()
+                self._stack = below
             self._last = instruction
             instruction.handler(self, instruction)
             return
+        while self._suspended:
+            self._stack += self._suspended.popitem()[1]
         self._forget()
         if event == "return":
             self._return(arg)
@@ -378,6 +393,14 @@ class ShadowFrame:
     @_handles("GET_ITER")
     def _iterate(self, instruction: Instruction) -> None:
         self._stack += [self._mirror.iterate(self._top())] * (1 + instruction.effect)
+
+    @_handles("FOR_ITER")
+    def _next(self, instruction: Instruction) -> None:
+        """From Python 3.12 on, a comprehension runs on top of the call that will take it."""
+        self._mirror.escape(self._pop(min(len(self._stack), 2)))  # its result, and the iterator
+        if self._stack and (end := _end_of_comprehension(self._instructions, instruction.value)):
+            self._suspended[end], self._stack = [*self._stack, Shadow()], []
+        self._forget()
 
     @_handles("UNPACK_SEQUENCE", "UNPACK_EX")
     def _unpack(self, instruction: Instruction) -> None:

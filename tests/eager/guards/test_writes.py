@@ -22,6 +22,16 @@ PROGRAMS = {
         "a, b = s.h; s.h = b, a + x; return a",
         1,
     ),
+    "comprehension appended": (
+        "log = []",
+        "log.append([x * n for n in (1, 2, 3) if n > 1]); return x",
+        1,
+    ),
+    "comprehension that changes the list": (
+        "log = [tensor(1, 2)]",
+        "log.append([log.pop() + x for _ in 'a'][0]); return log[0]",
+        6,
+    ),
     "sum from zero": ("s = Box(total=0)", "s.total += x.sum(); return s.total", 2),
     "built at first use": (
         "s = Box(t=None)",
