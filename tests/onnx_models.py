@@ -1,7 +1,9 @@
 """Small ONNX models for tests, and onnxruntime's answers to them."""
 
 import numpy as np
+import onnx
 import onnxruntime
+import pytest
 from devices import COMPILED
 from onnx import helper, numpy_helper
 
@@ -9,6 +11,8 @@ import jitnet as jn
 
 NEWEST_OPSET = 23
 """The newest opset at which onnxruntime serves as an oracle here."""
+
+needs_opset_29 = pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="onnx is older")
 
 
 def declared(name, array, dynamic=False):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_same, check_node, normal, run_node
+from onnx_models import assert_same, check_node, needs_opset_29, normal, run_node
 
 SETTINGS = {
     "Relu": {},
@@ -32,6 +32,7 @@ def test_prelu_broadcasts_from_the_last_axis():
     check_node("PRelu", normal(3, 3, 3), normal(3))
 
 
+@needs_opset_29
 def test_gates():
     gate, signal = normal(19), normal(19, seed=1)
     swish = run_node("Swish", gate, alpha=2.0, opset=24)

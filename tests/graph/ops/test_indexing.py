@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_same, check_node, normal, run_node
+from onnx_models import assert_same, check_node, needs_opset_29, normal, run_node
 
 import jitnet as jn
 
@@ -34,6 +34,7 @@ def test_repeated_indices_are_reduced(reduction):
     check_node("ScatterND", X, POINTS, normal(3, 4), reduction=reduction)
 
 
+@needs_opset_29
 def test_a_scattered_mean_counts_the_old_element_and_rounds_down():
     inputs = np.int8([100, -3, 5]), [0, 1, 0], np.int8([120, 0, 127])
     assert_same(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_same, check_node, normal, run_node
+from onnx_models import assert_same, check_node, needs_opset_29, normal, run_node
 from properties import for_all
 
 KINDS = ["Sum", "Prod", "Max", "Min", "Mean", "SumSquare", "L1", "L2", "LogSum", "LogSumExp"]
@@ -49,6 +49,7 @@ def test_cumulative_sum_along_a_fed_axis(exclusive, reverse):
     check_node("CumSum", x, np.int32(-1), exclusive=exclusive, reverse=reverse)
 
 
+@needs_opset_29
 def test_other_scans():
     x = normal(3, 5)
     assert_same(run_node("CumProd", x, 1, opset=26), x.cumprod(1))
