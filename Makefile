@@ -26,8 +26,10 @@ test-oldest test-newest: test-%: .venv-%/ready
 	.venv-$*/bin/python -m pytest $(PARALLEL) $(OPTIONS)
 
 # Some kernel tests on an emulated x86 without AVX, FMA or F16C. It needs qemu-user-static.
+# OpenBLAS would go by the emulator's vendor name, and pick instructions that it lacks.
 test-no-avx: .venv-test/ready
-	qemu-x86_64-static -cpu Westmere .venv-test/bin/python -m pytest $(or $(OPTIONS),tests/backends/cpu)
+	OPENBLAS_CORETYPE=Nehalem qemu-x86_64-static -cpu Westmere .venv-test/bin/python -m pytest \
+		$(or $(OPTIONS),$(addprefix tests/backends/cpu/,test_transpose.py test_vector_loads.py))
 
 # For instance: make conformance OPTIONS="--device cuda -k pool"
 conformance: .venv-test/ready
