@@ -27,18 +27,15 @@ def reduce_by_columns(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """Applies on the CPU, if every inner loop is such a reduction."""
     if layouts.cost_model.is_simt or kernel.pattern or kernel.is_flash or kernel.sequential:
         return None
-    if not (
-        (loops := inner_loops(kernel)) and all(_interleaving(x, kernel, layouts) for x in loops)
-    ):
+    loops = {loop: _interleaving(loop, kernel, layouts) for loop in inner_loops(kernel)}
+    if not (loops and all(loops.values())):
         return None
     pieces: list[Piece] = []
     done: dict[Expr, Expr] = {}
-    for loop in loops:
-        found, [reduction] = _interleaving(loop, kernel, layouts), rewrite([loop], done=done)
+    for loop, found in loops.items():
+        [reduction], rows = rewrite([loop], done=done), [x for x in kernel.axes if x in loop.free]
         assert found and isinstance(reduction, Reduce)
-        *stages, done[loop] = _in_stages(
-            reduction, [x for x in kernel.axes if x in loop.free], *found
-        )
+        *stages, done[loop] = _in_stages(reduction, rows, *found)
         reason = "its rows are interleaved in memory"
         pieces += (Piece(stage, reason, resume_at=split_reduction) for stage in stages)
     return [*pieces, Piece(kernel.with_roots(rewrite(kernel.roots, done=done)))]

@@ -65,28 +65,17 @@ def pad_windows(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     and slides along the contiguous axis, where every tap would be a masked load."""
     if layouts.cost_model.is_simt or not (conv := match_depthwise(kernel)):
         return None
+    loops = [*kernel.axes, *conv.k]
     for value in conv.a, conv.b:
         if not (load := packable_load(value)) or load.mask is TRUE:
             continue
         steps = layouts.distances(load.source, load.index)
-        slides = [var for var in load.mask.free if steps.get(var) == 1]
-        is_reused = trip_count([*kernel.axes, *conv.k]) >= _MIN_TAPS * estimate(
-            *source_of(load).shape
-        )
-        if (
-            slides
-            and is_reused
-            and (found := packed_copy(load, [*kernel.axes, *conv.k], (), None, _same))
-        ):
-            return [
-                found[0],
-                Piece(kernel.with_roots(rewrite(kernel.roots, done={load: found[1]}))),
-            ]
+        slides = any(steps.get(var) == 1 for var in load.mask.free)
+        is_reused = trip_count(loops) >= _MIN_TAPS * estimate(*source_of(load).shape)
+        if slides and is_reused and (found := packed_copy(load, loops, (), None, lambda x, _: x)):
+            copying, padded = found
+            return [copying, Piece(kernel.with_roots(rewrite(kernel.roots, done={load: padded})))]
     return None
-
-
-def _same(element: Expr, _: Expr) -> Expr:
-    return element
 
 
 def packing_piece(copying: Kernel) -> Piece:

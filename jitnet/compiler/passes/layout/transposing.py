@@ -7,7 +7,7 @@ Each rule names a kind of kernel that uses an element often enough to repay the 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis.attention import matched
@@ -230,13 +230,8 @@ def _with_results_along(kernel: Kernel, along: Expr, layouts: Layouts) -> list[P
         for x in strided
         if isinstance(x.target, Node)
     }
-
-    def change(old: Expr, args: list[Expr]) -> Expr:
-        if isinstance(old, Load) and (copy := copies.get(source_of(old))):  # a scan's state
-            return Load(copy, tuple(args[:-1]), args[-1])
-        return rebuild(old, args)
-
-    kernel = kernel.with_roots(rewrite(kernel.roots, change, enter=lambda x: x.reads))
+    states = {x: copies[x.source] for x in loads(*kernel.roots) if x.source in copies}  # of a scan
+    kernel = _reading(kernel, states)
     stores = tuple(replace(x, target=copies.get(x.target, x.target)) for x in kernel.stores)
     reason = "its stores would scatter in the layout of its reader" if copies else None
     pieces = [Piece(replace(kernel, stores=stores), reason)]
@@ -271,14 +266,18 @@ def _transposed(
     """`_transposing`, and then `kernel` with its `reads` of that copy."""
     copying = _transposing(source, last, layouts)
     copy = copying.kernel.stores[0].target
+    return [copying, Piece(_reading(kernel, dict.fromkeys(reads, copy)))]
+
+
+def _reading(kernel: Kernel, copies: Mapping[Load, Source]) -> Kernel:
+    """`kernel`, with each of these loads reading its copy."""
 
     def change(old: Expr, args: list[Expr]) -> Expr:
-        return Load(copy, tuple(args[:-1]), args[-1]) if old in reads else rebuild(old, args)
+        if isinstance(old, Load) and old in copies:
+            return Load(copies[old], tuple(args[:-1]), args[-1])
+        return rebuild(old, args)
 
-    return [
-        copying,
-        Piece(kernel.with_roots(rewrite(kernel.roots, change, enter=lambda x: x.reads))),
-    ]
+    return kernel.with_roots(rewrite(kernel.roots, change, enter=lambda x: x.reads))
 
 
 def _stride(access: Load | Store, var: Expr, layouts: Layouts) -> float:
