@@ -139,7 +139,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     flash_gemms = flash_backward(consumers, cost_model)
     steps = run(fuse, consumers, flash_gemms, cost_model, FUSION_RULES)
     steps = run(hoist_output_kernels, steps, set(outputs))
-    steps = run(apply_mixed_precision, steps, outputs)
+    steps = run(apply_mixed_precision, steps, outputs, cost_model)
     steps = run(split_keys, steps, cost_model)
     steps = run(group_gemms, steps, cost_model)
     steps = run(fuse_scans, steps, outputs, cost_model)

@@ -59,8 +59,8 @@ class CostModel(Protocol):
     """The independent elements that it takes to fill a SIMT device."""
     packs_b: bool
     """Whether a GEMM copies its B operand into panels, and so can compute it on the way."""
-    has_integer_dots: bool
-    """Whether a GEMM of quantized operands is faster on integers."""
+    has_block_dots: bool
+    """Whether a GEMM can sum each block of K in integers, and scale those sums as floats."""
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """Whether `reduction`, with so many outputs, will be split, and so must not be fused."""
@@ -79,6 +79,9 @@ class CostModel(Protocol):
 
     def is_gemv(self, kernel: Kernel, gemm: Contraction) -> bool:
         """Whether `gemm` has so few rows that a schedule of its own streams its constant B."""
+
+    def prefers_integers(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """Whether `gemm`, whose operands are quantized, is faster on integers."""
 
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether a GEMM of integers in these ranges can keep both operands as bytes."""

@@ -108,8 +108,8 @@ class Trace:
     """The nodes that a `backward()` has gone through and not retained."""
     device: str = "cpu"
     """What the tensors of a jitted function report as theirs."""
-    has_integer_dots: bool = False
-    """Whether its device runs a quantized GEMM faster than a float one."""
+    has_block_dots: bool = False
+    """Whether its device runs a GEMM that is quantized by blocks faster than a float one."""
     source_devices: set[str] = field(default_factory=set)
     """The devices of the Variables, tensors and models that it has read from outside."""
     precision: Precision = None

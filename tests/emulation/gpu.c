@@ -56,8 +56,16 @@ static char *shared(uint32_t address, uint32_t size) {
     return memory + address - BASE;
 }
 
-/* Element n of a word of float32 (kind 0), float16 (1) or bfloat16 (2). */
+enum { BYTES = 4, A_UNSIGNED = 1, B_UNSIGNED = 2 };
+
+static int per_word(int kind) { return kind & BYTES ? 4 : kind ? 2 : 1; }
+
+/* The kind of B's elements, as `element` takes it. */
+static int of_b(int kind) { return kind & BYTES ? BYTES | (kind & B_UNSIGNED) >> 1 : kind; }
+
+/* Element n of a word of float32 (kind 0), float16 (1), bfloat16 (2) or BYTES. */
 static float element(uint32_t word, int n, int kind) {
+    if (kind & BYTES) return kind & A_UNSIGNED ? (uint8_t)(word >> 8 * n) : (int8_t)(word >> 8 * n);
     union { uint32_t bits; float value; } x = {word};
     uint32_t half = word >> 16 * n & 0xFFFF;
     if (kind == 2) x.bits = half << 16;
@@ -71,9 +79,10 @@ static float element(uint32_t word, int n, int kind) {
 
 static uint32_t to_tf32(uint32_t bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0x1000) & ~0x1FFFu; }
 
-static void add(uint64_t *acc, float term) {
+static void add(uint64_t *acc, float term, int kind) {
     float total = element(*acc, 0, 0) + term;
-    memcpy(acc, &total, 4);
+    if (kind & BYTES) *acc = (uint32_t)(*acc + (int32_t)term);
+    else memcpy(acc, &total, 4);
 }
 
 static uint32_t offered(int lane, int n) { return threads[(self & ~31) + lane].offered[n]; }
@@ -94,28 +103,29 @@ static void mma(int kind, uint64_t *acc) {
     for (int n = 0; n < 4; n++) {
         int row = self % 32 / 4, column = self % 4 * 2 + n % 2;
         for (int k = 0; k < 8; k++)
-            for (int half = 0; half < (kind ? 2 : 1); half++)
-                add(acc + n, element(offered(4 * row + k % 4, 4 + n / 2 + k / 4 * 2), half, kind) *
-                              element(offered(4 * column + k % 4, 8 + k / 4), half, kind));
+            for (int part = 0; part < per_word(kind); part++)
+                add(acc + n, element(offered(4 * row + k % 4, 4 + n / 2 + k / 4 * 2), part, kind) *
+                             element(offered(4 * column + k % 4, 8 + k / 4), part, of_b(kind)), kind);
     }
 }
 
 static float described(uint64_t descriptor, int own, int k, int transposed, int kind) {
     uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
-    uint32_t stride = (descriptor >> 32 & 0x3FFF) << 4;
+    uint32_t stride = (descriptor >> 32 & 0x3FFF) << 4, size = 4 / per_word(kind), word;
     uint32_t address = transposed ? start + own / 64 * leading + own % 64 * 2 + k / 8 * stride + k % 8 * 128
-                              : start + own / 8 * stride + own % 8 * 128 + k * (kind ? 2 : 4);
-    char *place = shared(address ^ (address >> 7 & 7) << 4, kind ? 2 : 4);
-    return element(kind ? *(uint16_t *)place : *(uint32_t *)place & ~0x1FFFu, 0, kind);
+                              : start + own / 8 * stride + own % 8 * 128 + k * size;
+    char *place = shared(address ^ (address >> 7 & 7) << 4, size);
+    word = size == 1 ? *(uint8_t *)place : size == 2 ? *(uint16_t *)place : *(uint32_t *)place & ~0x1FFFu;
+    return element(word, 0, kind);
 }
 
-enum { A_TRANSPOSED = 1, B_TRANSPOSED = 2, IN_REGISTERS = 16, FRESH = 32 };
+enum { A_TRANSPOSED = 1, B_TRANSPOSED = 2, IN_REGISTERS = 32, FRESH = 64 };
 
 static void wgmma(int flags, int held, int count, const uint64_t *operands, uint64_t *acc) {
-    int row = self % 128 / 32 * 16 + self % 32 / 4, kind = flags >> 2 & 3, each = flags & IN_REGISTERS ? 5 : 2;
+    int row = self % 128 / 32 * 16 + self % 32 / 4, kind = flags >> 2 & 7, each = flags & IN_REGISTERS ? 5 : 2;
     if (flags & FRESH) memset(acc, 0, 8 * held);
     for (int at = 0; at < count; at += each)
-        for (int k = 0; k < (kind ? 16 : 8); k++) {
+        for (int k = 0; k < 8 * per_word(kind); k++) {
             float a[2];
             for (int n = 0; n < 2; n++)
                 a[n] = flags & IN_REGISTERS
@@ -123,8 +133,8 @@ static void wgmma(int flags, int held, int count, const uint64_t *operands, uint
                               : described(operands[at], row + 8 * n, k, flags & A_TRANSPOSED, kind);
             for (int n = 0; n < held; n += n % 2 ? 3 : 1) {
                 int column = n / 4 * 8 + self % 4 * 2 + n % 2;
-                float b = described(operands[at + each - 1], column, k, flags & B_TRANSPOSED, kind);
-                add(acc + n, a[0] * b), add(acc + n + 2, a[1] * b);
+                float b = described(operands[at + each - 1], column, k, flags & B_TRANSPOSED, of_b(kind));
+                add(acc + n, a[0] * b, kind), add(acc + n + 2, a[1] * b, kind);
             }
         }
 }
@@ -251,8 +261,8 @@ void emulate(int op, int number, int inputs, int outputs, const uint64_t *in, ui
         break;
     case LDMATRIX: ldmatrix(number & ~1, number & 1, out); break;
     case ROUND: *out = to_tf32(*in); break;
-    case EXP2: *out = 0, add(out, exp2f(element(*in, 0, 0))); break;
-    case LOG2: *out = 0, add(out, log2f(element(*in, 0, 0))); break;
+    case EXP2: *out = 0, add(out, exp2f(element(*in, 0, 0)), 0); break;
+    case LOG2: *out = 0, add(out, log2f(element(*in, 0, 0)), 0); break;
     case MMA: mma(number, out); break;
     case WGMMA: wgmma(number, outputs, inputs - kept, in + kept, out); break;
     }

@@ -36,10 +36,13 @@ FIELDS = [
 def decoded(text):
     [(op, found)] = [(n, m) for n, p in enumerate(PATTERNS) if (m := re.match(p, text))]
     kind = 2 if ".bf16" in text else ".f16" in text
-    if flags := re.search(r"(}?), \$\d+, (\d), 1, 1(?:, (\d))??(?:, (\d))?;", text):
+    if signs := re.search(r"\.([su])8\.([su])8", text):
+        kind = 4 + (signs[1] == "u") + 2 * (signs[2] == "u")
+    if "wgmma.fence" in text:
+        flags = re.search(r"(}?), \$\d+, (\d)(?:, 1, 1)?(?:, (\d))??(?:, (\d))?;", text)
         in_registers, adds, a, b = flags.groups("0")
         fresh = adds == "0"
-        return op, int(a) + 2 * int(b) + 4 * kind + 16 * bool(in_registers) + 32 * fresh
+        return op, int(a) + 2 * int(b) + 4 * kind + 32 * bool(in_registers) + 64 * fresh
     if field := re.search(r"replace\.tile\.(\w+)\S* \S+ (?:(\d), )?\$?(\d+);", text):
         return op, FIELDS.index(field[1]) + 8 * int(field[2] or 0) + 64 * int(field[3])
     return op, int(found[1]) + (".trans" in text) if found.groups() else int(kind)

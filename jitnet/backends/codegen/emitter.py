@@ -36,8 +36,6 @@ class Emitter(MemoryEmitter):
 
     chunks = _CHUNK, 2 * _CHUNK
     """For blocked summation of floats: a chunk's length, and the shortest loop that is chunked."""
-    multiply_add = "fma"
-    """The intrinsic for one step of a dot product."""
 
     def bound(self, text: str, extent: Expr, rows: int = 1) -> Expr:
         """A new IR variable in the innermost block, whose value is a name or an `Infix`."""

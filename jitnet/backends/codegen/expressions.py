@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from jitnet.backends.codegen.quantize import Quantization, as_quantization
 from jitnet.backends.codegen.source import FunctionBuilder, Infix, Lanes, parenthesized
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, INT64, is_half, is_integer, short_name
 from jitnet.compiler.ir.expr import ONE, Apply, Const, Expr, Poly, Var, const, walk
@@ -31,6 +32,9 @@ _MAX_INLINE = 56  # characters; a longer expression gets its own line, for reada
 
 class ExprEmitter:
     """Emits scalar operations. Subclasses add memory accesses and inner loops."""
+
+    multiply_add = "fma"
+    """The intrinsic for one step of a dot product. It is another if the target has no FMA."""
 
     def __init__(self) -> None:
         self.function = FunctionBuilder()
@@ -60,7 +64,11 @@ class ExprEmitter:
     def _pending(self, expr: Expr) -> Iterable[Expr]:
         """The operands to emit before `expr`. Other kinds of node emit their own."""
         plain = isinstance(expr, Apply) and expr.op != "nonnegative" and not _is_leaf(expr)
-        return expr.args if plain and self.function.find(expr) is None else ()
+        is_due = plain and self.function.find(expr) is None and not self._quantization(expr)
+        return expr.args if is_due else ()
+
+    def _quantization(self, expr: Expr) -> Quantization | None:
+        return as_quantization(expr) if self.multiply_add == "fma" else None
 
     def _emitted(self, expr: Expr) -> str:
         function = self.function
@@ -107,6 +115,11 @@ class ExprEmitter:
                 return self.poly(polynomials.terms(expr))
             case Apply("nonnegative", (gap,)):
                 return self._comparison(gap)
+            case Apply() if found := self._quantization(expr):
+                value, scale, zero, low, high = found
+                bits = hex(np.float32(scale).view(np.int32))
+                text = f"quantize({self.value(value)}, {bits}, {zero}, {low}, {high})"
+                return text if expr.dtype == INT32 else f"{short_name(expr.dtype)}({text})"
             case Apply():
                 return self._operation(expr)
         raise AssertionError(expr)

@@ -42,7 +42,7 @@ class CpuCostModel:
     is_baseline: bool = False
     """Whether it goes without Winograd, flash attention and tiling, as `reference` does."""
     is_simt = has_flash_backward = False
-    packs_b = has_integer_dots = True
+    packs_b = has_block_dots = True
     threads = 1
 
     def __post_init__(self) -> None:
@@ -73,6 +73,10 @@ class CpuCostModel:
     def is_gemv(self, kernel: Kernel, gemm: Contraction) -> bool:
         """Always False: the GEMM schedule serves any number of rows."""
         return False
+
+    def prefers_integers(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """Always True: every target can at least multiply pairs of int16."""
+        return True
 
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether the target has an exact instruction for them."""

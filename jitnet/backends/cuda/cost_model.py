@@ -40,7 +40,7 @@ class CudaCostModel:
 
     target: Target
     is_simt = has_flash_backward = True
-    has_runtime_sizes = packs_b = has_integer_dots = False
+    has_runtime_sizes = packs_b = has_block_dots = False
 
     def __post_init__(self) -> None:
         self.threads = OPTIONS.full_grid or self.target.sm_count * 1024
@@ -81,9 +81,13 @@ class CudaCostModel:
         """True for up to four rows, or eight if the weights are encoded."""
         return gemv.suits(kernel, gemm)
 
+    def prefers_integers(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """True if it runs on tensor cores. A GEMV decodes its weights to floats as it reads."""
+        return self._is_tiled(kernel, gemm)
+
     def has_byte_dot(self, a: Range, b: Range) -> bool:
-        """Always False: quantized operands are multiplied as floats."""
-        return False
+        """True for any two of int8 and uint8."""
+        return all(map(tilings.byte_type, (a, b)))
 
     def winograd_tile(self, conv: Conv3x3, transposes: int, is_inference: bool) -> int | None:
         """Always None: the transforms' memory traffic costs more than the FLOPs that they save."""
@@ -92,8 +96,9 @@ class CudaCostModel:
     def repacking(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> Repacking | None:
         """Repacks a heavily reused operand, if that lets `cp.async` or TMA load it."""
         load, offset, inner, is_a, _ = operand
-        if not (dtype := self._mma_type(kernel, gemm)) or (gemm.is_prepacked and not is_a):
+        if not self._is_tiled(kernel, gemm) or (gemm.is_prepacked and not is_a):
             return None
+        dtype = self._mma_type(kernel, gemm, is_a)
         if is_a and load is build.unwidened(gemm.a) and scrambles_b(gemm, inner):
             return Repacking(dtype)
         lanes, mn = VECTOR // dtype.itemsize, gemm.m if is_a else gemm.n
@@ -119,19 +124,24 @@ class CudaCostModel:
     ) -> tuple[DType, int] | None:
         """The vectors of `cp.async`, unless the operand is in such vectors already."""
         load, offset, inner, *_ = operand
-        if not (dtype := self._mma_type(kernel, gemm)):
+        if not self._is_tiled(kernel, gemm):
             return None
+        dtype = self._mma_type(kernel, gemm, operand.is_a)
         lanes = VECTOR // dtype.itemsize
         is_whole = index.is_multiple(inner.extent, lanes)
         if is_whole and load.dtype == dtype and _is_vectorized(offset, inner, lanes, load.mask):
             return None
         return (dtype, lanes) if self._repays_copy(kernel, gemm, operand) else None
 
-    def _mma_type(self, kernel: Kernel, gemm: Contraction) -> DType | None:
-        """The operands' type in shared memory, if the GEMM is tiled and `cp.async` exists."""
-        is_tiled = self.target.has_tensor_cores and any(tilings.options(kernel, gemm, self.target))
-        is_tiled &= not self.is_gemv(kernel, gemm)
-        return tilings.select_atom(kernel, gemm, self.target)[1] if is_tiled else None
+    def _is_tiled(self, kernel: Kernel, gemm: Contraction) -> bool:
+        """Whether `gemm` runs in tiles, on a target with tensor cores and `cp.async`."""
+        has_tiles = self.target.has_tensor_cores and any(tilings.options(kernel, gemm, self.target))
+        return has_tiles and not self.is_gemv(kernel, gemm)
+
+    def _mma_type(self, kernel: Kernel, gemm: Contraction, is_a: bool) -> DType:
+        """An operand's type in shared memory."""
+        dtype = tilings.select_atom(kernel, gemm, self.target)[1]
+        return tilings.operand_type(gemm.a if is_a else gemm.b, dtype)
 
     def _repays_copy(self, kernel: Kernel, gemm: Contraction, operand: Operand) -> bool:
         load, problem = operand.load, Problem.of(kernel, gemm)

@@ -21,7 +21,7 @@ from numba.core.lowering import Lower
 from numba.core.typing.context import BaseContext
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
 
-from jitnet.backends.llvm import memory  # noqa: F401 (registers intrinsics)
+from jitnet.backends.llvm import memory, quantize  # noqa: F401 (registers intrinsics)
 from jitnet.backends.llvm.tiles import INTRINSICS, TileType, numba_type
 
 

@@ -276,7 +276,7 @@ COMBINERS: dict[str, Callable[[Vector, Vector], Vector]] = {
 def _horizontal(combine: Callable[[Vector, Vector], Vector], _: TileType, value: Argument) -> Any:
     """`add_lanes(value)` and the like: reduces all rows and lanes to one scalar."""
     row = functools.reduce(combine, value.rows)
-    if combine is Vector.__add__ and row.lanes > 1 and not (row.is_float or row.on_gpu):
+    if combine is Vector.__add__ and row.lanes > 1 and not row.is_float:
         # LLVM 22 mistakes a tree sum of bytes for a `vpdpbusd` or `psadbw`, and drops lanes.
         name = f"llvm.vector.reduce.add.{mangled(row.value.type)}"
         return [row.like(call(row.builder, name, row.value.type.element, row.value))]

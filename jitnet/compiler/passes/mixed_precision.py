@@ -17,6 +17,7 @@ import numpy as np
 
 from jitnet.compiler.analysis.attention import has_free_layout, match_back_to_back
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction, match_depthwise
+from jitnet.compiler.analysis.quantized import as_integer_gemm
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, as_dtype, finfo
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, Reduce, Source, const, loads, walk
 from jitnet.compiler.ir.graph import Constant, Node, Precision, source_of
@@ -30,6 +31,7 @@ from jitnet.compiler.ir.kernel import (
 )
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
+from jitnet.compiler.target import CostModel
 from jitnet.errors import ArgumentError
 
 _SPELLINGS: dict[object, Precision] = {32: None, 16: "float16", "bf16": "bfloat16", "tf32": "tf32"}
@@ -47,9 +49,10 @@ def storage_type(precision: Precision) -> DType | None:
     return None if precision in (None, "tf32") else as_dtype(precision)
 
 
-def apply_mixed_precision(steps: Steps, outputs: Collection[Node]) -> Steps:
+def apply_mixed_precision(steps: Steps, outputs: Collection[Node], cost_model: CostModel) -> Steps:
     """Demotes buffers and rounds constant operands. Only GEMM kernels keep their `precision`."""
-    gemms = {x.kernel: _gemms_of(x.kernel) for x in launches(steps) if x.kernel.precision}
+    marked = (x.kernel for x in launches(steps) if x.kernel.precision)
+    gemms = {kernel: _gemms_of(kernel, cost_model) for kernel in marked}
     if not gemms:
         return steps
     demoted = _demoted_nodes(gemms, kept={*outputs, *_carried(steps)})
@@ -67,11 +70,13 @@ def apply_mixed_precision(steps: Steps, outputs: Collection[Node]) -> Steps:
     return map_kernels(changed, steps)
 
 
-def _gemms_of(kernel: Kernel) -> list[Contraction]:
+def _gemms_of(kernel: Kernel, cost_model: CostModel) -> list[Contraction]:
     """The kernel's float32 GEMMs or its depthwise convolution. The epilogue follows the last."""
     if match := match_back_to_back(kernel):
         return [*match.inner, match.pv]
-    gemm = match_contraction(kernel) or match_depthwise(kernel)
+    if (gemm := match_contraction(kernel)) and as_integer_gemm(kernel, gemm, cost_model):
+        return []
+    gemm = gemm or match_depthwise(kernel)
     return [gemm] if gemm and gemm.reduction.dtype == FLOAT32 else []
 
 

@@ -158,6 +158,10 @@ def _simplify(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
             return value
         case "cast", (Apply("cast", (value,), middle),) if _can_hold(middle, value.dtype):
             return cast(value, dtype)
+        case "cast", (Apply("cast") as wide,) if is_integer(dtype) and (
+            unwidened(wide).dtype == dtype
+        ):
+            return unwidened(wide)
         case "cast", (Apply("cast", (value,), middle),) if (
             dtype == INT32 and middle.itemsize < 4 and is_within(value, middle)
         ):

@@ -193,7 +193,7 @@ class TraceCache:
         sizes = self._symbols(numbers, dynamic)
         backend, operands, size_arguments, _, names, *_ = self.signature
         with tracing(numbers) as trace:
-            trace.has_integer_dots = self.signature.backend.cost_model.has_integer_dots
+            trace.has_block_dots = self.signature.backend.cost_model.has_block_dots
             pending = iter(sizes)
             inputs: list[Node] = [
                 Input(tuple(next(pending) for _ in range(rank)), dtype) for dtype, rank in operands

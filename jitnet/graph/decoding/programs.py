@@ -109,7 +109,7 @@ class Source:
         COUNTERS.traces += 1
         with tracing(numbers) as trace:
             trace.precision, trace.device = self.settings.precision, self.settings.device
-            trace.has_integer_dots = self.target.cost_model.has_integer_dots
+            trace.has_block_dots = self.target.cost_model.has_block_dots
             try:
                 inputs, outputs = _Step(self, batch, numbers[0]).traced()
             except GraphBreak:

@@ -88,7 +88,7 @@ class Partition:
         """Trace the nodes on the inputs `given`, whose tensors are `operands`."""
         current().precision = self.precision
         if self.saved and (target := self.saved.plans.ahead):
-            current().has_integer_dots = target.cost_model.has_integer_dots
+            current().has_block_dots = target.cost_model.has_block_dots
         tracer = Tracer(self.converters, given, self.constants)
         for position, node in enumerate(self.nodes):
             read = [given.get(name, self.constants.get(name)) for name in node.reads]

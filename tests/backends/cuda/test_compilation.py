@@ -18,6 +18,7 @@ pytest.importorskip("cuda.bindings")
 
 ROWS, IMAGE, HEADS = normal(64, 64), normal(2, 8, 12, 12), normal(1, 2, 16, 8)
 FLOAT16, INDICES = ROWS.astype("float16"), np.arange(64) % 7
+BYTES = ROWS.astype("int8")
 
 
 def compiled(function, *operands, arch="sm_90"):
@@ -37,13 +38,19 @@ def compiled(function, *operands, arch="sm_90"):
         ("sm_90", ROWS, 32, r"fma\.rn\.f32"),
         ("sm_80", FLOAT16, 32, r"mma\.sync.*f16"),
         ("sm_120", ROWS, 16, r"mma\.sync.*f16"),
+        ("sm_90", BYTES, 32, r"wgmma\.mma_async.*s32\.s8"),
+        ("sm_80", BYTES, 32, r"mma\.sync.*s32\.s8"),
         ("sm_75", FLOAT16, 32, r"fma\.rn\.f32"),
     ],
 )
 def test_a_users_matmul_gets_the_best_mma_atom_that_its_precision_allows(
     arch, operand, precision, instruction
 ):
-    [kernel] = compiled(jn.jit(lambda x: user_ops.matmul(x, x), precision), operand, arch=arch)
+    def square(x):
+        x = x.astype("int32") if operand is BYTES else x
+        return user_ops.matmul(x, x)
+
+    [kernel] = compiled(jn.jit(square, precision), operand, arch=arch)
     assert kernel.schedule == "contraction"
     assert re.search(instruction, kernel.assembly)
     assert ("mma" in kernel.assembly) == ("mma" in instruction)

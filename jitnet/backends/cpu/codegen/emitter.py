@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from jitnet.backends.cancellation import INTERRUPTED
 from jitnet.backends.codegen.emitter import Emitter
 from jitnet.backends.codegen.source import Infix, Lanes
 from jitnet.backends.codegen.vectorization import has_uniform_bounds
 from jitnet.backends.cpu.codegen import vectorize
-from jitnet.backends.cpu.codegen.quantize import Quantization, as_quantization
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.codegen.vectorize import SQUARE, can_transpose
 from jitnet.backends.cpu.targets import Target
-from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, INT32, short_name
+from jitnet.compiler.ir.dtypes import BOOL, FLOAT32
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Expr, Load, Reduce, Source, Var, const
 from jitnet.compiler.ir.kernel import Buffer, Kernel
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
@@ -116,24 +113,15 @@ class CpuEmitter(Emitter):
         errors.setdefault(INTERRUPTED, len(errors) + 1)
         return f"{condition} & is_clear(error)"
 
-    def _quantization(self, expr: Expr) -> Quantization | None:
-        return None if "fma" in self._target.missing else as_quantization(expr)
-
     def _pending(self, expr: Expr) -> Iterable[Expr]:
-        is_quantized = isinstance(expr, Apply) and expr.op == "cast" and self._quantization(expr)
-        return () if is_quantized or _as_range_test(expr) else super()._pending(expr)
+        return () if _as_range_test(expr) else super()._pending(expr)
 
     def _operation(self, expr: Apply) -> str:
         if test := _as_range_test(expr):
             value, length, others = test
             text = f"u64({self.value(value)}) < u64({self.value(length)})"
             return Infix(text if others is TRUE else f"{self.operand(others)} & ({text})")
-        if not (found := self._quantization(expr)):
-            return super()._operation(expr)
-        value, scale, zero, low, high = found
-        bits = hex(np.float32(scale).view(np.int32))
-        text = f"quantize({self.value(value)}, {bits}, {zero}, {low}, {high})"
-        return text if expr.dtype == INT32 else f"{short_name(expr.dtype)}({text})"
+        return super()._operation(expr)
 
     def _access(self, verb: str, buffer: Source, offset: Expr, lanes: Lanes | None) -> str:
         var, rows = self._consecutive, self.function.rows(offset.free)

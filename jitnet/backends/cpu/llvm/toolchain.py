@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.cpu.llvm import dots, lookup, quantize, runner, softmax, transpose  # noqa: F401
+from jitnet.backends.cpu.llvm import dots, lookup, runner, softmax, transpose  # noqa: F401
 from jitnet.backends.cpu.llvm.ranges import with_counting_range
 from jitnet.backends.cpu.runtime import opcodes
 from jitnet.backends.cpu.targets import RUNNER, Target

@@ -109,14 +109,14 @@ class Wgmma(AttentionAtom):
         a_parts = _batched(q, 4) or _batched(descriptors(self._q(gemm)), 1)
         pairs = list(zip(a_parts, descriptors(self._k(gemm, step)), strict=True))
         transposed = (False,) if q else (False, False)
-        scores = ptx.wgmma(self.config.qk[gemm][0], self.config.own_scores, pairs, transposed)
+        scores = ptx.wgmma([self.config.qk[gemm][0]] * 2, self.config.own_scores, pairs, transposed)
         return [step.like(x, "f32") for x in scores]
 
     def pv_mma(self, acc: list[Vector], p: Sequence[Vector], step: Vector) -> list[Vector]:
         v = ptx.descriptor(self._v(step).start, self.config.block_n * SMEM_LINE)
         a_parts = ([*map(step.like, a)] for [a] in self._p_fragments(p))
         pairs = [(a, v + n * SMEM_LINE) for n, a in enumerate(a_parts)]
-        new = ptx.wgmma(self.config.dtype, [x.value for x in acc], pairs, (True,))
+        new = ptx.wgmma([self.config.dtype] * 2, [x.value for x in acc], pairs, (True,))
         return list(map(acc[0].like, new))
 
 
@@ -145,7 +145,7 @@ class MmaSync(AttentionAtom):
                 found = b.moved(16 * n, 0).tf32_fragment(B, thread >> 2 & 7, (thread & 3) * 2, 1)
             else:
                 found = b.moved(16 * n, 0).fragment(B, thread, zero, zero)
-            results += multiply(b.dtype, part, a_parts, [found])
+            results += multiply([b.dtype] * 2, part, a_parts, [found])
         return results
 
 

@@ -17,7 +17,7 @@ _SIDE = 16  # FMA threads form a square
 
 
 def multiply(
-    dtype: str, acc: Sequence[Vector], a_parts: Sequence[Any], b_parts: Sequence[Any]
+    dtypes: Sequence[str], acc: Sequence[Vector], a_parts: Sequence[Any], b_parts: Sequence[Any]
 ) -> list[Vector]:
     """Returns `acc + A @ B` by `mma.sync`, given a K block's fragments of 16 rows and 16 columns.
 
@@ -26,7 +26,7 @@ def multiply(
     values, columns = [x.value for x in acc], [b[n : n + 2] for b in b_parts for n in (0, 2)]
     for (i, a), (j, b) in itertools.product(enumerate(a_parts), enumerate(columns)):
         at = 4 * (j * len(a_parts) + i)
-        values[at : at + 4] = ptx.mma_sync(acc[0].builder, dtype, values[at : at + 4], [*a, *b])
+        values[at : at + 4] = ptx.mma_sync(acc[0].builder, dtypes, values[at : at + 4], [*a, *b])
     return list(map(acc[0].like, values))
 
 
@@ -128,7 +128,7 @@ class MmaSync(MmaAtom):
 
     def mma(self, acc: list[Vector], step: Vector, *k_block: Vector) -> list[Vector]:
         a_parts, b_parts = (self._fragments(side, step, *k_block) for side in (A, B))
-        return multiply(self.tiling.dtype, acc, a_parts, b_parts)
+        return multiply(self.tiling.operand_types, acc, a_parts, b_parts)
 
 
 class Wgmma(MmaSync):
@@ -149,8 +149,8 @@ class Wgmma(MmaSync):
         strides = [(16 * SMEM_LINE if flag else 32) >> 4 for flag in tiling.transposed[:2]]
         pairs = [([a + n * strides[0]], b + n * strides[1]) for n in range(4)]
         old = [x.value for x in acc] or tiling.accumulators
-        new = ptx.wgmma(tiling.dtype, old, pairs, tiling.transposed[:2])
-        return [step.like(x, "f32") for x in new]
+        new = ptx.wgmma(tiling.operand_types, old, pairs, tiling.transposed[:2])
+        return [step.like(x, tiling.acc_type) for x in new]
 
 
 ATOMS: dict[str, tuple[type[MmaAtom], int]] = {

@@ -167,12 +167,21 @@ def to_tf32(builder: Any, word: Any) -> Any:
     return ptx(builder, "cvt.rna.tf32.f32 $0, $1;", [word], [I32])[0]
 
 
-def mma_sync(builder: Any, dtype: str, acc: Sequence[Any], fragments: Sequence[Any]) -> list[Any]:
+def _mma_types(dtypes: Sequence[str]) -> tuple[int, str, str]:
+    """For operands of `dtypes`: the K of an MMA, and PTX's types of its result and of them."""
+    names = ".".join({"f32": "tf32", "i8": "s8"}.get(dtype, dtype) for dtype in dtypes)
+    size = bits(dtypes[0])
+    return 256 // size, "s32" if size == 8 else "f32", names
+
+
+def mma_sync(
+    builder: Any, dtypes: Sequence[str], acc: Sequence[Any], fragments: Sequence[Any]
+) -> list[Any]:
     """A 16 x 8 MMA over 32 bytes of K. `fragments` are four registers of A, then two of B."""
-    k, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
+    k, result, names = _mma_types(dtypes)
     lists = ", ".join([operands(0, 4), operands(8, 4), operands(12, 2), operands(0, 4)])
-    text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{kind}.{kind}.f32 {lists};"
-    return ptx(builder, text, [*acc, *fragments], [ir.FloatType()] * 4, updates=True)
+    text = f"mma.sync.aligned.m16n8k{k}.row.col.{result}.{names}.{result} {lists};"
+    return ptx(builder, text, [*acc, *fragments], [x.type for x in acc], updates=True)
 
 
 def descriptor(address: Vector, panel_bytes: int) -> Vector:
@@ -182,7 +191,7 @@ def descriptor(address: Vector, panel_bytes: int) -> Vector:
 
 
 def wgmma(
-    dtype: str,
+    dtypes: Sequence[str],
     acc: Sequence[Any] | int,
     pairs: Sequence[tuple[Sequence[Vector], Vector]],
     transposed: Sequence[bool],
@@ -193,24 +202,25 @@ def wgmma(
     accumulators that start from zero.
     """
     count, args = (acc, []) if isinstance(acc, int) else (len(acc), list(acc))
-    k, kind = (8, "tf32") if dtype == "f32" else (16, dtype)
-    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{k}.f32.{kind}.{kind}"
-    flags = "".join(f", {flag:d}" for flag in transposed if kind != "tf32")  # tf32 is only K-major
+    k, result, names = _mma_types(dtypes)
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{k}.{result}.{names}"
+    flags = ", 1, 1" * (result == "f32")  # the signs of A and B
+    flags += "".join(f", {flag:d}" for flag in transposed if k == 16)  # the others are K-major
     lines = ["wgmma.fence.sync.aligned;"]
     for a, b in pairs:
         first, adds = count + len(args), int(len(args) > 0)
         source = operands(first, 4) if len(a) > 1 else f"${first}"
-        lines += [f"{name} {operands(0, count)}, {source}, ${first + len(a)}, {adds}, 1, 1{flags};"]
+        lines += [f"{name} {operands(0, count)}, {source}, ${first + len(a)}, {adds}{flags};"]
         args += [operand.value for operand in (*a, b)]
     text = "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
-    updates = not isinstance(acc, int)
-    return ptx(pairs[0][1].builder, text, args, [ir.FloatType()] * count, updates)
+    results = [I32 if result == "s32" else ir.FloatType()] * count
+    return ptx(pairs[0][1].builder, text, args, results, updates=not isinstance(acc, int))
 
 
 def wgmma_wait(builder: Any, in_flight: int, acc: Sequence[Any] = ()) -> list[Any]:
     """Waits until at most `in_flight` groups are pending. Only then can `acc` be read."""
     text = f"wgmma.wait_group.sync.aligned {in_flight};"
-    return ptx(builder, text, acc, [ir.FloatType()] * len(acc), updates=True)
+    return ptx(builder, text, acc, [x.type for x in acc], updates=True)
 
 
 def wait_acc(acc: Sequence[Vector]) -> list[Vector]:

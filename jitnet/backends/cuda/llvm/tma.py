@@ -13,7 +13,7 @@ from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.vectors import I32, I64, Vector, bits
 
-_TYPES = {"f16": 6, "bf16": 10, "f32": 11}  # TMA rounds a float32 to tf32
+_TYPES = {"i8": 0, "f16": 6, "bf16": 10, "f32": 11}  # TMA rounds a float32 to tf32
 _SWIZZLE_128B = 3
 _SLOTS = 2 * 144  # two tensor maps per block, for the most SMs that the chip can have
 

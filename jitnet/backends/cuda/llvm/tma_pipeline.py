@@ -33,8 +33,8 @@ _FULL, _EMPTY = 0, 1
 @functools.cache
 def intrinsics(config: PersistentConfig) -> dict[str, Any]:
     """The names that source with this `PERSISTENT_CONFIG` may use."""
-    pipe, acc = _TmaPipeline(config), TileType("f32", config.tiling.accumulators)
-    staged = config.tiling.staged_type
+    pipe, tiling = _TmaPipeline(config), config.tiling
+    acc, staged = TileType(tiling.acc_type, tiling.accumulators), tiling.staged_type
     typers: dict[Any, Callable[..., TileType | None]] = {
         pipe.make_tensor_map: lambda *_: TileType("u32"),
         pipe.stage_subtile: lambda *args: TileType(staged, args[2].type.rows, args[4].literal),

@@ -16,7 +16,7 @@ from jitnet.compiler.analysis.loops import (
     subexpressions,
     trip_count,
 )
-from jitnet.compiler.analysis.quantized import as_quantized
+from jitnet.compiler.analysis.quantized import as_integer_gemm
 from jitnet.compiler.analysis.segments import segments
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, is_float, is_half, is_integer
 from jitnet.compiler.ir.expr import (
@@ -242,12 +242,13 @@ def _rounded(node: Compute) -> Compute | None:
 
 def runs_on_integers(node: Node, group: Group, reads: Sequence[Load]) -> bool:
     """Whether `group` is a quantized GEMM, and `node` a step from the bytes of A to its values."""
-    if not (group.gemm and group.cost_model.has_integer_dots and node.scope is group.scope):
+    if not (group.gemm and node.scope is group.scope):
         return False
     if len(reads) > 1 or reads[0].free.isdisjoint(group.k):
         return False
     gemm = as_contraction(group.gemm, group.kernel.axes)
-    return bool(gemm and (found := as_quantized(gemm)) and node in found.a.through)
+    found = gemm and as_integer_gemm(group.kernel, gemm, group.cost_model)
+    return bool(found and node in found.a.through)
 
 
 def _is_more_than_a_load(node: Compute, parts: Sequence[Expr]) -> bool:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import Contraction, gemm_of
 from jitnet.compiler.analysis.loops import trip_count
-from jitnet.compiler.ir.dtypes import DType
+from jitnet.compiler.ir.dtypes import DType, is_integer
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Var, const, variables
 from jitnet.compiler.ir.graph import Temporary, source_of
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -61,8 +61,9 @@ def _vectorized(
     pieces, a, b = [found[0]], found[1], substitute_where(gemm.b, values, is_real)
     if not gemm.is_prepacked:
         axes = tuple(x for x in (*gemm.batch(kernel.axes), *gemm.n, *k) if x in b.free)
-        copy = Temporary(tuple(map(build.extent, axes)), dtype)
-        pieces.append(packing_piece(over(axes, Store(copy, axes, build.cast(b, dtype)))))
+        own = build.unwidened(gemm.b).dtype if is_integer(dtype) else dtype  # signs may differ
+        copy = Temporary(tuple(map(build.extent, axes)), own)
+        pieces.append(packing_piece(over(axes, Store(copy, axes, build.cast(b, own)))))
         b = Load(copy, axes, TRUE)
     term = build.apply("mul", *(build.cast(x, gemm.reduction.dtype) for x in (a, b)))
     roots = rewrite(kernel.roots, done={gemm.reduction: build.reduce("add", k, term)})

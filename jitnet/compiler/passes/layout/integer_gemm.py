@@ -19,7 +19,7 @@ from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import Contraction, gemm_of
 from jitnet.compiler.analysis.encoding import bits_for
 from jitnet.compiler.analysis.loops import reindexed, trip_count
-from jitnet.compiler.analysis.quantized import NO_ZERO_POINT, Affine, as_quantized
+from jitnet.compiler.analysis.quantized import NO_ZERO_POINT, Affine, as_integer_gemm
 from jitnet.compiler.ir.dtypes import INT8, INT16, INT32, UINT8, DType
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Load, Var, const, variables
 from jitnet.compiler.ir.graph import Constant, Temporary, source_of
@@ -38,7 +38,7 @@ _WORD = 4  # bytes that a dot-product instruction takes from each operand, for o
 def use_integer_gemm(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """Rewrites a quantized GEMM, if the target has integer dot products."""
     gemm = gemm_of(kernel)
-    if not (gemm and layouts.cost_model.has_integer_dots and (found := as_quantized(gemm))):
+    if not (gemm and (found := as_integer_gemm(kernel, gemm, layouts.cost_model))):
         return None
     splits: dict[Expr, Expr] = {
         var: add(mul(index.variable(index.ceildiv(var.extent, n)), n), index.variable(const(n)))
@@ -86,7 +86,11 @@ class _IntegerGemm:
             return None
         k = [padded.get(var, var) for var in self._k]
         is_real = build.inside([*padded.values()], [var.extent for var in padded])
-        term = build.apply("mul", words, substitute_where(b.code, dict(padded.items()), is_real))
+        weights = substitute_where(b.code, dict(padded.items()), is_real)
+        if self._layouts.cost_model.is_simt:  # an MMA takes its operands in their own types
+            narrow = INT8 if contains(range_of(INT8), value_range(weights)) else UINT8
+            weights = build.cast(build.cast(weights, narrow), INT32)
+        term = build.apply("mul", words, weights)
         [unpadded] = substitute([words], {new: old for old, new in padded.items()})
         total = build.reduce("add", k, term)
         for correction in self._row_correction(unpadded, a, b), self._column_correction(a, b):

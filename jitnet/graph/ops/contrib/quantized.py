@@ -347,7 +347,7 @@ def matmul_n_bits(
     weights = dequantize(_leading(q, (N, K)), for_each_weight(scales), zero)
     is_affine = groups is None and (zeros is None or zeros.dtype == "uint8")
     fills_blocks = x.shape[-1:] == (K,) and K % block_size == 0
-    if accuracy_level == _INT8 and is_affine and fills_blocks and current().has_integer_dots:
+    if accuracy_level == _INT8 and is_affine and fills_blocks and current().has_block_dots:
         return jl.cast(linear(round_by_blocks(x, block_size), weights, bias), x.dtype)
     return linear(x, jl.cast(weights, x.dtype), bias)
 

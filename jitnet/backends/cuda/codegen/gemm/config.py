@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jitnet.backends.cuda.targets import REGISTERS, Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import is_costly
-from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_half, short_name
+from jitnet.compiler.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType, is_half, short_name
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, loads, walk
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
@@ -17,6 +17,7 @@ from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
+from jitnet.compiler.symbolic.value_ranges import Range, contains, range_of, value_range
 
 SMEM_LINE = 128
 """The bytes in a line of swizzled shared memory, and so along K in one step of the mainloop."""
@@ -40,6 +41,7 @@ class TileConfig(NamedTuple):
     atom: str
     """The MMA atom: "fma" on CUDA cores, or "mma.sync" or "wgmma" on tensor cores."""
     dtype: str
+    """The type of the operands. For bytes it is "i8", and `unsigned` says how to read each."""
     m: int
     n: int
     threads: int
@@ -53,16 +55,23 @@ class TileConfig(NamedTuple):
     """Whether the warps of `mma.sync` divide only M among them, as those of `wgmma` do."""
     through_l1: bool = False
     """Whether the operands are cached in L1. That pays for a convolution with a short K."""
+    unsigned: tuple[bool, bool] = (False, False)
+    """Whether A, and B, is uint8."""
 
     @property
     def itemsize(self) -> int:
         """The bytes of an operand's element."""
-        return int(self.dtype[-2:]) // 8
+        return int(self.dtype.lstrip("bfiu")) // 8
+
+    @property
+    def operand_types(self) -> list[str]:
+        """The types of A and B."""
+        return ["u8" if flag else self.dtype for flag in self.unsigned]
 
     @property
     def acc_type(self) -> str:
         """The type of the accumulators."""
-        return "f32" if self.itemsize < 4 else self.dtype
+        return {1: "i32", 2: "f32"}.get(self.itemsize, self.dtype)
 
     @property
     def staged_type(self) -> str:
@@ -139,13 +148,26 @@ def mma_type(precision: Precision, *operands: Expr) -> DType | None:
     return storage_type(precision) or (dtype if is_half(dtype) and not others else None)
 
 
+def byte_type(values: Range) -> DType | None:
+    """int8 or else uint8, if it holds `values`."""
+    return next((x for x in (INT8, UINT8) if contains(range_of(x), values)), None)
+
+
+def operand_type(operand: Expr, dtype: DType) -> DType:
+    """The type of `operand` in an MMA of `dtype`. Bytes keep their own signedness."""
+    return (dtype == INT8 and byte_type(value_range(operand))) or dtype
+
+
 def select_atom(kernel: Kernel, gemm: Contraction, target: Target) -> tuple[str, DType]:
-    """Returns the MMA atom for `gemm`, and the type of its operands."""
-    dtype = gemm.reduction.dtype
-    if not target.has_tensor_cores or dtype != FLOAT32:
+    """Returns the MMA atom for `gemm`, and the type of its operands: int8 for any bytes."""
+    dtype, fastest = gemm.reduction.dtype, "wgmma" if target.has_wgmma else "mma.sync"
+    if not target.has_tensor_cores or dtype not in (FLOAT32, INT32):
         return "fma", dtype
+    if dtype == INT32:
+        is_bytes = all(byte_type(value_range(x)) for x in (gemm.a, gemm.b))
+        return (fastest, INT8) if is_bytes else ("fma", dtype)
     if low := mma_type(kernel.precision, gemm.a, gemm.b):
-        return "wgmma" if target.has_wgmma else "mma.sync", low
+        return fastest, low
     return "mma.sync" if kernel.precision == "tf32" else "fma", dtype
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.gemm.config import operand_type
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis.contraction import Contraction
-from jitnet.compiler.ir.dtypes import DType
+from jitnet.compiler.ir.dtypes import UINT8, DType
 from jitnet.compiler.ir.expr import TRUE, ZERO, Expr, Load, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Buffer, Kernel
 from jitnet.compiler.symbolic import build, index
@@ -59,15 +60,21 @@ class GemmOperands(NamedTuple):
         def operand(value: Expr, found: list[Load], mn: Sequence[Var]) -> GemmOperand:
             along = coalescing.contiguous(found, mn)
             transposed = coalescing.traffic(found, along) > coalescing.traffic(found, inner)
+            transposed &= dtype.itemsize > 1  # tensor cores read bytes only K-major
             last = along if transposed else coalescing.contiguous(stored, mn)
             mn, k = coalescing.ending_in(last, mn), coalescing.ending_in(inner, gemm.k)
-            return GemmOperand(build.cast(value, dtype), mn, k, transposed)
+            return GemmOperand(build.cast(value, operand_type(value, dtype)), mn, k, transposed)
 
         a, b = map(operand, (gemm.a, gemm.b), read, (gemm.m, gemm.n))
         batch = [axis for axis in kernel.axes if axis not in (*a.mn, *b.mn)]
         b = prepacked(b, [*kernel.counters, *batch]) if gemm.is_prepacked else b
         along = coalescing.contiguous(stored, [*a.mn[-1:], b.mn[-1]])
         return cls(gemm.reduction, batch, a, b, along in a.mn)
+
+    @property
+    def unsigned(self) -> tuple[bool, bool]:
+        """The value for `TileConfig.unsigned`."""
+        return self.a.value.dtype == UINT8, self.b.value.dtype == UINT8
 
     @property
     def transposes(self) -> tuple[bool, bool, bool]:

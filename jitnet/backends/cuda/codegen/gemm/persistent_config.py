@@ -101,8 +101,11 @@ def options(problem: Problem, like: TileConfig, target: Target) -> Iterator[Pers
 
 
 def wants_k_major(kernel: Kernel, gemm: Contraction, target: Target) -> bool:
-    """Whether a tf32 GEMM is large enough to repay transposing its operands for `wgmma`."""
-    is_tf32 = select_atom(kernel, gemm, target) == ("mma.sync", FLOAT32)
+    """True for bytes, and for tf32 that is large enough to repay a transpose for `wgmma`."""
+    atom, dtype = select_atom(kernel, gemm, target)
+    if dtype.itemsize == 1:
+        return True
+    is_tf32 = atom == "mma.sync" and dtype == FLOAT32
     return target.has_wgmma and is_tf32 and is_large(Problem.of(kernel, gemm)) and is_plain(gemm)
 
 

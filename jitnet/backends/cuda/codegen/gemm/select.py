@@ -75,7 +75,8 @@ def _costs(
     """The cycles of each configuration, with each symbolic dimension taken as `symbol`."""
 
     def fitted(tiling: TileConfig, operands: GemmOperands) -> TileConfig:
-        return for_epilogue(tiling._replace(transposed=operands.transposes), kernel, gemm.reduction)
+        tiling = tiling._replace(transposed=operands.transposes, unsigned=operands.unsigned)
+        return for_epilogue(tiling, kernel, gemm.reduction)
 
     problem, row_major = Problem.of(kernel, gemm, symbol), operands.row_major()
     options = list(config.options(kernel, gemm, target, operands.transposes))
