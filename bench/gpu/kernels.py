@@ -99,11 +99,25 @@ def gemms(rounds: int) -> None:
     table.row("geometric mean", "float16", "", "", *means)
 
 
+def integer_gemms(rounds: int) -> None:
+    """The same matmul on int8, with int32 results."""
+    table = harness.Table("A user's matmul of int8", "M x N x K", "TOP/s", "cuBLAS", "ratio")
+    for m, n, k in GEMMS[1:4]:
+        widened = jn.jit(lambda a, b: matmul(a.astype("int32"), b.T.astype("int32")))
+        a, b = (torch.randint(-128, 128, (x, k), device="cuda", dtype=torch.int8) for x in (m, n))
+        calls = partial(widened, *map(jn.from_dlpack, (a, b))), partial(torch._int_mm, a, b.T)
+        timing.checked_error(f"int8 matmul {m, n, k}", calls[0](), calls[1](), 0)
+        ours, theirs = timing.on_device(*calls, rounds=rounds, count=10)
+        work = 2e-12 * m * n * k
+        table.row(f"{m} x {n} x {k}", work / ours, work / theirs, theirs / ours)
+
+
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
     timing.print_hardware()
     streams(options.rounds)
     gemms(options.rounds)
+    integer_gemms(options.rounds)
 
 
 if __name__ == "__main__":

@@ -146,6 +146,7 @@ class Canonicalizer:
         self.nodes: dict[Node, Node] = {}
         self._equal, self._rules, self._uses = equal, rules, uses
         self._views: dict[Node, Compute] = {}
+        self._results: dict[Node, Node] = {}  # what the rules have made of each new node
         self._scopes: dict[Scope, Scope] = {}
         self._parts: dict[tuple[Node, int], Node] = {}
         self._alike: defaultdict[Hashable, list[Compute]] = defaultdict(list)
@@ -176,7 +177,8 @@ class Canonicalizer:
         self.nodes[old] = self._rewritten(node)
 
     def _rewritten(self, node: Node) -> Node:
-        return next(filter(None, (rule(self, node) for rule in self._rules)), node)
+        self._results[node] = next(filter(None, (rule(self, node) for rule in self._rules)), node)
+        return self._results[node]
 
     def _scope(self, scope: Scope) -> Scope:
         if scope not in self._scopes:
@@ -262,7 +264,7 @@ class Canonicalizer:
         twin = next((x for x in alike if _is_duplicate(node, x)), None)
         if twin is None and len(alike) < _MAX_ALIKE:
             alike.append(node)
-        return twin
+        return twin and self._results.get(twin, twin)
 
     def eliminate_broadcast(self, node: Node) -> Node | None:
         """Makes a node that repeats its elements a view of a smaller one."""

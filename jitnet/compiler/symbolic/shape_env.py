@@ -27,7 +27,7 @@ from jitnet.compiler.ir.expr import (
 from jitnet.compiler.ir.integer_ops import ON_INTEGERS
 from jitnet.compiler.ir.primitives import calculate
 from jitnet.compiler.ir.printer import polynomial
-from jitnet.compiler.symbolic import build, intervals, polynomials
+from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.rewriting import rewrite
 
 SIZE_HINT = 128
@@ -174,9 +174,10 @@ class ShapeGuards:
         return value
 
     def solution(self) -> Mapping[Expr, Expr]:
-        """A replacement for each symbol that the equalities determine."""
+        """A replacement for each symbol that the equalities determine, or that is a multiple."""
         known: dict[Expr, Expr] = {}
-        for equality in dict.fromkeys(self.equalities):
+        # Multiples come last, since a symbol that has been rounded cannot be solved for.
+        for equality in sorted(dict.fromkeys(self.equalities), key=_is_remainder):
             [zero] = rewrite([equality], done=dict(known))
             if solved := _solve(zero):
                 known = dict(zip(known, rewrite(known.values(), done=dict(solved)), strict=True))
@@ -184,8 +185,15 @@ class ShapeGuards:
         return known
 
 
+def _is_remainder(size: Expr) -> bool:
+    return isinstance(size, Apply) and size.op == "index_mod"
+
+
 def _solve(zero: Expr) -> dict[Expr, Expr]:
     """Solve `zero == 0` for the newest symbol whose solution is a size within its range."""
+    match zero:
+        case Apply("index_mod", (Symbol() as symbol, Const(value=factor))):
+            return {symbol: polynomials.mul(index.ceildiv(symbol, factor), factor)}
     symbols = [atom for atom in polynomials.atoms(zero) if isinstance(atom, Symbol)]
     for symbol in sorted(symbols, key=lambda symbol: -symbol.number):
         match polynomials.linear(zero, symbol):

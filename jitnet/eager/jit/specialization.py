@@ -7,6 +7,7 @@ the number of its symbol.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -14,9 +15,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import DType, is_integer
-from jitnet.compiler.ir.expr import Const, HintedSymbol, Symbol, const
-from jitnet.compiler.ir.graph import Input, Node
+from jitnet.compiler.ir.expr import FALSE, ZERO, Const, Expr, HintedSymbol, Symbol, const
+from jitnet.compiler.ir.graph import Input, Node, Shape
+from jitnet.compiler.options import OPTIONS
+from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.intervals import LARGEST_SIZE
+from jitnet.compiler.symbolic.polynomials import add, product
 from jitnet.compiler.symbolic.shape_env import ShapeEnv, compile_shape_function
 from jitnet.eager.guards.observation import Observation, RetraceWithIntegers
 from jitnet.eager.jit.entries import CacheEntry, Numbers, Objects, entry_of
@@ -41,6 +45,7 @@ SizeHint: TypeAlias = int | Literal["traced"] | None
 _MOST_ENTRIES = 32
 _MOST_SHAPES = 256
 _MOST_STATES = 128  # executables for one set of sizes, which differ in Python state
+_ALIGNMENT = 16  # elements; rows of a multiple are whole vectors in every type
 _FEW_SHAPES = 2  # beyond these, compiling the shape function pays
 
 
@@ -75,6 +80,26 @@ class Signature(NamedTuple):
     size_hint: SizeHint = None
     symbolic: Callable[[int, Numbers], frozenset[int]] | None = None
     """Further positions to make symbolic, given the number of graph breaks so far."""
+    compiles_once: bool = False
+    """Whether one symbolic trace must serve all sizes, even if large ones would gain by another."""
+
+    def shapes(self, sizes: Sequence[Expr]) -> list[Shape]:
+        """The operands' shapes, which are the first of `sizes`."""
+        pending = iter(sizes)
+        return [tuple(itertools.islice(pending, rank)) for _, rank in self.operands]
+
+    def large_and_aligned(self, sizes: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+        """The condition for a second symbolic trace, and the remainders that it makes zero.
+
+        A GPU loads rows of unknown alignment element by element, which slows a GEMM tenfold.
+        """
+        shapes = self.shapes(sizes)
+        rows = [shape[-1] for shape in shapes if shape[1:] and isinstance(shape[-1], Symbol)]
+        if self.compiles_once or not (rows and self.backend.cost_model.is_simt):
+            return FALSE, []
+        is_large = index.at_least(add(*map(product, shapes)), const(OPTIONS.min_streamed))
+        remainders = [index.mod(row, const(_ALIGNMENT)) for row in rows]
+        return build.all_of([is_large, *(build.equal(x, ZERO) for x in remainders)]), remainders
 
 
 @dataclass(eq=False)
@@ -175,14 +200,16 @@ class TraceCache:
         for pairs in list(self.executables.values()):
             pairs[:] = [pair for pair in pairs if not is_stale(pair[0])]
 
-    def _symbols(self, numbers: Numbers, dynamic: frozenset[int]) -> tuple[Const | Symbol, ...]:
+    def _symbols(
+        self, numbers: Numbers, dynamic: frozenset[int], hint: SizeHint
+    ) -> tuple[Const | Symbol, ...]:
         if self._needs_integers:
             return tuple(map(const, numbers))
         axes, sizes = sum(rank for _, rank in self.signature.operands), list(self.earlier_sizes)
         for position in range(len(sizes), len(numbers)):
             low = int(position < axes)  # an empty tensor always gets a plan of its own
             symbolic = position in dynamic and low <= numbers[position] < LARGEST_SIZE
-            symbol = _symbol(position, low, self.signature.size_hint, numbers[position])
+            symbol = _symbol(position, low, hint, numbers[position])
             sizes.append(symbol if symbolic else const(numbers[position]))
         return tuple(sizes)
 
@@ -190,14 +217,19 @@ class TraceCache:
         self, numbers: Numbers, dynamic: frozenset[int], body: Body, roots: Sequence[Any]
     ) -> tuple[CacheEntry, Objects]:
         COUNTERS.traces += 1
-        sizes = self._symbols(numbers, dynamic)
-        backend, operands, size_arguments, _, names, *_ = self.signature
+        signature = self.signature
+        backend, operands, size_arguments, _, names, *_ = signature
+        sizes = self._symbols(numbers, dynamic, signature.size_hint)
+        if ShapeEnv(numbers)[signature.large_and_aligned(sizes)[0]]:
+            sizes = self._symbols(numbers, dynamic, signature.size_hint or "traced")
         with tracing(numbers) as trace:
-            trace.has_block_dots = self.signature.backend.cost_model.has_block_dots
-            pending = iter(sizes)
-            inputs: list[Node] = [
-                Input(tuple(next(pending) for _ in range(rank)), dtype) for dtype, rank in operands
-            ]
+            trace.has_block_dots = backend.cost_model.has_block_dots
+            condition, remainders = signature.large_and_aligned(sizes)
+            if trace.guards.decide(condition):
+                trace.guards.equalities += remainders
+            typed = zip(signature.shapes(sizes), operands, strict=True)
+            inputs: list[Node] = [Input(shape, dtype) for shape, (dtype, _) in typed]
+            pending = iter(sizes[sum(rank for _, rank in operands) :])
             arguments = [from_expr(next(pending)) for _ in range(size_arguments)]
             trace.read_back = [
                 [from_expr(next(pending)) for _ in range(x)] if isinstance(x, int) else list(x)

@@ -136,7 +136,7 @@ class _PartitionCall(FlatValues):
         linked = frozenset(position for position, is_dynamic in enumerate(declared) if is_dynamic)
         backend, hint = self._partition.backend, self._partition.size_hint
         symbolic = partial(self.variants.symbolic, linked=linked) if self.variants else None
-        return Signature(backend, types, len(self.sizes), linked, (), None, hint, symbolic)
+        return Signature(backend, types, len(self.sizes), linked, (), None, hint, symbolic, True)
 
     def trace(self, operands: list[jl.Value], sizes: list[int]) -> list[Any]:
         pending = iter(operands), iter(sizes)

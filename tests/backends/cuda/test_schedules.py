@@ -64,6 +64,23 @@ def test_a_reduction_of_symbolic_length_is_split():
     assert len(jn.explain(total, x)) == 2
 
 
+def test_large_calls_with_aligned_symbolic_rows_share_one_more_trace():
+    matmul, traces = jn.jit(lambda a, b: a @ b), []
+    with OPTIONS.override(min_streamed=4000):
+        for k in 8, 24, 32, 64, 70, 96, 16:
+            a, b = whole(40, k), whole(k, 48)
+            x, y = jn.Variable(a, device=gpu()), jn.tensor(b, device=gpu())
+            with counted() as moved:
+                result = matmul(x, y)
+            result.sum().backward()
+            assert_array_equal(result.numpy(), a @ b)
+            assert_array_equal(x.grad.numpy(), np.ones((40, 48)) @ b.T)
+            traces.append(moved.traces)
+            if k in (64, 96):
+                assert "st_shared" not in jn.explain(matmul, x, y)[-1].source
+    assert traces == [1, 1, 0, 1, 0, 0, 0]
+
+
 @pytest.mark.parametrize("shape", [(3, 5), (2, 700), (5000,)])
 def test_a_sort_is_stable(shape):
     x = whole(*shape)

@@ -188,6 +188,17 @@ def test_a_mask_that_is_repeated_for_every_row_is_stored_once():
     assert "f32[2,64,64],f32[2,64]|" in kernels[1].key
 
 
+def test_a_repeated_mask_stays_small_for_every_layer_that_builds_it_again():
+    def layers(x, mask):
+        for _ in range(3):
+            bias = jn.log(jn.broadcast_to(mask[:, None], x.shape) + 2)
+            x = jn.softmax(x + bias, -1) @ x
+        return x
+
+    kernels = jn.explain(layers, normal(2, 64, 64), normal(2, 64))
+    assert [kernel.bytes for kernel in kernels if "log" in kernel.source] == [2 * 4 * 2 * 64]
+
+
 @pytest.mark.parametrize("arch", [None, "sm_90"])
 def test_upsampling_leaves_its_channels_where_a_convolution_reads_them(arch):
     def decoder(x, skip, inner, outer):
