@@ -10,12 +10,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from jitnet.compiler.analysis.loops import inner_loops, trip_count
+from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Source, loads
 from jitnet.compiler.ir.kernel import Buffer, HostLoop, Launch, Step, Steps
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
-_LARGE = 1 << 20  # elements, below which the second reader finds them in the cache
 _MAX_STORES = 4
 
 
@@ -27,7 +26,7 @@ def fuse_horizontally(steps: Steps) -> Steps:
         if isinstance(step, HostLoop):
             found.append(HostLoop(step.loop, tuple(fuse_horizontally(step.steps))))
             continue
-        readers, reads = readers if step.is_concurrent else {}, list(_large_reads(step))
+        readers, reads = readers if step.is_concurrent else {}, list(_streamed(step))
         for number in (readers[x] for x in reads if x in readers):
             first = found[number]
             if isinstance(first, Launch) and len(first.kernel.stores) < _MAX_STORES:
@@ -40,14 +39,14 @@ def fuse_horizontally(steps: Steps) -> Steps:
     return found
 
 
-def _large_reads(launch: Launch) -> Iterator[Hashable]:
-    """If `launch` stores a plain reduction: each large load, with the loops around it."""
+def _streamed(launch: Launch) -> Iterator[Hashable]:
+    """If `launch` stores a plain reduction: each load of every iteration, with those loops."""
     kernel, [store, *others] = launch.kernel, launch.kernel.stores
     if others or store.combine or kernel.sequential or kernel.counters or kernel.pattern:
         return
     if isinstance(reduction := store.value, Reduce) and inner_loops(kernel) == [reduction]:
         loops = *kernel.axes, *reduction.over
-        for load in loads(reduction) if trip_count(loops) >= _LARGE else ():
+        for load in loads(reduction):
             if load.free >= {*loops} and not any(part.reads for part in load.args):
                 yield kernel.axes, reduction.over, launch.operands[load.source.serial], load.args
 

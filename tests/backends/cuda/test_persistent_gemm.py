@@ -45,6 +45,13 @@ def test_each_shape_with_ragged_edges(always, shape):
     assert_array_equal(actual, np.maximum(a @ b + bias, 0))
 
 
+@pytest.mark.parametrize(("columns", "dtype"), [(165, "float16"), (70, "float32")])
+def test_rows_of_the_result_that_are_not_whole_vectors(always, columns, dtype):
+    a, b, bias = small(140, 136), small(columns, 136), whole(columns, dtype=dtype)
+    actual = run(lambda a, b, bias: a @ b.T + bias, a, b, bias)
+    assert_array_equal(actual, a @ b.T + bias)
+
+
 LAYOUTS = ["bik,bjk->bij", "bki,kj->bji", "ibk,bkj->bij", "kbi,jbk->jbi"]
 
 

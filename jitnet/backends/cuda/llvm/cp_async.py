@@ -128,9 +128,8 @@ class _Pipeline:
         [first], most = _as_u32(where[0]), VECTOR * 8 // bits(out.dtype)
 
         def vector(row: Vector) -> Vector:
-            if out.lanes * bits(out.dtype) < 32:  # a single 16-bit element
-                word = ptx.read(self._staged_address(row, first & -2), "u32")
-                return (word >> (first & 1) * 16).instruction("trunc", out.dtype)
+            if out.lanes == 1:
+                return ptx.read(self._staged_address(row, first), out.dtype)
             addresses = (self._staged_address(row, first + n) for n in range(0, out.lanes, most))
             parts = (ptx.read(address, out.dtype, min(most, out.lanes)) for address in addresses)
             return from_words([word for part in parts for word in words(part)], out.dtype)

@@ -128,6 +128,9 @@ def _suffix(count: int) -> str:
 def read(address: Vector, dtype: str, lanes: int = 1, offset: int = 0) -> Vector:
     """Loads consecutive elements from shared memory."""
     size, parts = lanes * bits(dtype) // 8, list[Any]()
+    if size == 2:  # half of a word
+        word = read(address & -4, "u32", 1, offset)
+        return (word >> (address & 2) * 8).instruction("trunc", dtype)
     count = min(size, VECTOR) // 4
     for start in range(offset, offset + size, VECTOR):
         text = f"ld.shared{_suffix(count)} {operands(0, count)}, [${count}+{start}];"

@@ -31,7 +31,7 @@ from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
-_MIN_STORE_WIDTH, _MAX_RANK = 4, 5
+_MAX_RANK = 5
 _MAX_EXTENT = 2**31  # of an axis of a tensor map
 _WIDE_STRIDE = 128  # bytes; at this stride, such an extent would exceed any GPU's memory
 
@@ -79,10 +79,10 @@ def _tensor_map(operand: GemmOperand, batch: Sequence[Var]) -> _TensorMap | None
 
 
 def is_supported(kernel: Kernel, operands: GemmOperands) -> bool:
-    """Whether TMA can load both operands, and the stores vectorize along N."""
+    """Whether TMA can load both operands, and the stores are contiguous along N."""
     _, batch, a, b, _ = operands
     has_maps = all(_tensor_map(operand, batch) for operand in (a, b))
-    return has_maps and coalescing.store_width(kernel, b.mn[-1]) >= _MIN_STORE_WIDTH
+    return has_maps and coalescing.contiguous(coalescing.accesses(kernel), b.mn[-1:]) is not None
 
 
 class _Tile(NamedTuple):
@@ -95,8 +95,9 @@ class _Tile(NamedTuple):
 
 
 class _Subtile(NamedTuple):
-    """A thread's share of an epilogue subtile: one vector in each of a few rows."""
+    """A thread's share of one pass over an epilogue subtile: one vector in each of a few rows."""
 
+    number: int
     in_bounds: Expr
     values: Mapping[Expr, Expr]
     """The values of the kernel's axes. Past an edge, the last row and the last vector repeat."""
@@ -178,15 +179,16 @@ class PersistentEmitter(CudaEmitter):
             with self.steps(sub(self._steps, 1)) as step:
                 function.line(f"acc = mma(acc, {self.value(add(first, step, 1))})")
         function.line(f"acc = mma_tail(acc, {self.value(add(first, self._steps, -1))})")
-        for number, subtile in enumerate(subtiles):
-            self._epilogue(number, subtile)
+        for subtile in subtiles:
+            self._epilogue(subtile)
 
     def _subtiles(self, tile: _Tile) -> Iterator[_Subtile]:
-        """Yields the subtiles of the warp's rows, in order along N."""
+        """Yields the subtiles of the warp's rows, along N. Scalar stores take two passes."""
         rows, columns, lanes = self._operands.a.mn, self._operands.b.mn, self._lanes
         length, width = coalescing.vectors(rows), coalescing.vectors(columns, lanes)
-        rows_per_pass, threads = WARP * lanes // EPI_N, self._tiling.threads
-        shape = [const(n) for n in (threads // WARP, rows_per_pass, EPI_N // lanes)]
+        span, threads = min(WARP * lanes, EPI_N), self._tiling.threads
+        rows_per_pass = WARP * lanes // span
+        shape = [const(n) for n in (threads // WARP, rows_per_pass, span // lanes)]
         warp, lane_row, lane_column = index.unravel(self.bound("thread", const(threads)), shape)
         top, row_offset = (
             add(tile.row, mul(warp, EPI_M)),
@@ -199,12 +201,15 @@ class PersistentEmitter(CudaEmitter):
             else sub(row, top)
         )
         row_values = {**tile.batch, **self.position("i", rows, row)}
-        for column in range(0, self._tiling.n, EPI_N):
+        for column in range(0, self._tiling.n, span):
             left = index.floordiv(add(tile.column, column), const(lanes))
             vector = index.minimum(add(left, lane_column), sub(width, 1))
             in_bounds = build.inside([top, left], [length, width])
             values = row_values | self.position("j", columns, vector, lanes)
-            yield _Subtile(in_bounds, values, local, mul(sub(vector, left), lanes))
+            number, start = divmod(column, EPI_N)
+            yield _Subtile(
+                number, in_bounds, values, local, add(mul(sub(vector, left), lanes), start)
+            )
 
     def _epilogue_loads(self, subtile: _Subtile) -> list[Expr]:
         """The epilogue's loads for `subtile`, except for those with data-dependent addresses."""
@@ -225,13 +230,13 @@ class PersistentEmitter(CudaEmitter):
                 self.expect([load, load])  # two uses force it into a variable
                 self.value(load)
 
-    def _epilogue(self, number: int, subtile: _Subtile) -> None:
+    def _epilogue(self, subtile: _Subtile) -> None:
         """Emits the pointwise epilogue and the stores for one subtile."""
         result = self._operands.result
         self._prefetch([subtile], math.inf)
         with self.only_if(subtile.in_bounds):
             row, column = subtile.local_row, subtile.local_column
-            where = f"{number}, {self.value(row)}, {self.value(column)}"
+            where = f"{subtile.number}, {self.value(row)}, {self.value(column)}"
             result = downcast(self._kernel, result) if self._tiling.downcasts else result
             shape_like = add(row, subtile.values[self._operands.b.mn[-1]])
             text = f"stage_subtile(acc, {where}, {self._lanes})"
