@@ -33,6 +33,21 @@ def test_a_certain_bounds_error_is_raised_while_tracing_with_its_line(process):
 
 
 @on_each_device
+def test_the_length_of_an_inner_range_is_checked_only_within_the_outer_one(device):
+    def two_hops(x, counts, lengths):
+        def process(i):
+            return jl.sum(x[j] for k in jl.range(counts[i]) for j in jl.range(lengths[k]))
+
+        return jl.compute(counts.shape, process)
+
+    run, x, lengths = runner(two_hops, device), whole(5), np.array([2, 0, 5])
+    expected = [sum(x[:n].sum() for n in lengths[:count]) for count in range(4)]
+    assert_equal(run(x, np.arange(4), lengths), np.float32(expected))
+    with pytest.raises(jn.BoundsError):
+        run(x, np.arange(1, 5), lengths)
+
+
+@on_each_device
 @pytest.mark.parametrize("bad", HUGE)
 def test_an_index_from_a_tensor_is_checked_and_does_not_wrap(device, bad):
     run, indices = runner(gather, device), np.arange(19) % 5

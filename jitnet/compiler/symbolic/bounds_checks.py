@@ -134,10 +134,10 @@ def _failures(expr: Expr, args: list[Expr], inner: list[list[Expr]]) -> list[Exp
             left, right = (x if op == "and" else build.apply("not", x) for x in args)
             right = build.apply("or", right, _either(inner[1]))
             return _union([only_if(right, inner[0]), only_if(left, inner[1])])
-        case Reduce():
-            failure = _either(inner[-1])
-            anywhere = build.reduce("maximum", _needed(args[:-1], failure), failure)
-            return _union([*inner[:-1], [anywhere]])
+        case Reduce():  # each later range, like the body, is evaluated within the earlier ones
+            later = ((args[:n], _either(cases)) for n, cases in enumerate(inner) if n)
+            anywhere = [build.reduce("maximum", _needed(loops, x), x) for loops, x in later]
+            return _union([inner[0], anywhere])
         case Fold(states=states):
             fold, failed = rebuild(expr, args), Carry(next(serials), BOOL)
             assert isinstance(fold, Fold)
