@@ -92,20 +92,29 @@ def standardize_batch(
 
         return jl.compute(channels, process)
 
+    def median_of_three(c: Scalar) -> Scalar:
+        a, b, d = (wide[batch * k // 4, c, *(n * k // 4 for n in plane)] for k in (1, 2, 3))
+        return jl.stop_gradient(jl.maximum(jl.minimum(a, b), jl.minimum(jl.maximum(a, b), d)))
+
     # Shifting by a pivot near the mean avoids cancellation. The first sample's mean will do, or
-    # in a small batch that of its first rows.
+    # in a small batch that of its first rows. 16-bit data leaves float32 so many spare bits that
+    # a typical element does, which takes no kernel of its own.
     parts = max(_PARTS // batch, 1) if isinstance(batch, int) and batch else 1
     first = (1, (plane[0] + parts - 1) // parts, *plane[1:]) if plane else ()
-    pivot = jl.stop_gradient(average(lambda c, v: v, first))
-    offset = average(lambda c, v: v - pivot[c])
-    variance = clamp(average(lambda c, v: (v - pivot[c]) ** 2) - offset * offset, 0)
+    is_narrow = x.dtype.itemsize == 2 and 0 not in x.shape
+    sample = jl.stop_gradient(average(lambda c, v: v, first))
+    pivot = median_of_three if is_narrow else sample.__getitem__
+    offset = average(lambda c, v: v - pivot(c))
+    variance = clamp(average(lambda c, v: (v - pivot(c)) ** 2) - offset * offset, 0)
+    center = jl.compute(channels, pivot) + offset
     gain = jl.rsqrt(variance + eps) * (1 if weight is None else weight)
-    shift = (0 if bias is None else bias) - offset * gain
+    origin, rest = (center, jl.zeros(channels)) if is_narrow else (sample, offset * gain)
+    shift = (0 if bias is None else bias) - rest
 
     def affine(n: Scalar, c: Scalar, *at: Scalar) -> Scalar:
-        return (wide[n, c, *at] - pivot[c]) * gain[c] + shift[c]
+        return (wide[n, c, *at] - origin[c]) * gain[c] + shift[c]
 
-    return jl.compute(x.shape, affine, float_type(x.dtype)), pivot + offset, variance
+    return jl.compute(x.shape, affine, float_type(x.dtype)), center, variance
 
 
 @jl.define

@@ -8,7 +8,8 @@ steps: its later outputs are zero and its state is frozen.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
@@ -20,6 +21,50 @@ from jitnet.lang import Scalar, Value
 
 Activation: TypeAlias = Callable[[Value], Value]
 State: TypeAlias = tuple[Value, ...]
+
+
+def rnn_cell(
+    from_x: Value, from_h: Value, h: Value, *, activations: Sequence[Activation] = (jl.tanh,)
+) -> State:
+    """The next state, given the affine maps of the input and of the state. So are the others."""
+    [act] = activations
+    return (act(from_x + from_h),)
+
+
+def gru_cell(
+    from_x: Value,
+    from_h: Value,
+    h: Value,
+    *,
+    activations: Sequence[Activation] = (jl.sigmoid, jl.tanh),
+    order: str = "rzn",
+) -> State:
+    """A GRU's cell, whose reset gate applies after the state's matmul."""
+    gate, act = activations
+    (r, z, n), (from_r, from_z, from_n) = (_gates(x, order, "rzn") for x in (from_x, from_h))
+    update = gate(z + from_z)
+    return ((1 - update) * act(n + gate(r + from_r) * from_n) + update * h,)
+
+
+def lstm_cell(
+    from_x: Value,
+    from_h: Value,
+    h: Value,
+    c: Value,
+    *,
+    activations: Sequence[Activation] = (jl.sigmoid, jl.tanh, jl.tanh),
+    order: str = "ifgo",
+    peepholes: Sequence[Value] = (),
+    coupled: bool = False,
+) -> State:
+    """An LSTM's cell. `peepholes` are those of the input, forget and output gates."""
+    gate, act_input, act_cell = activations
+    i, f, g, o = _gates(from_x + from_h, order, "ifgo")
+    if peepholes:
+        i, f = i + peepholes[0] * c, f + peepholes[1] * c
+    input_gate = gate(i)
+    c = (1 - input_gate if coupled else gate(f)) * c + input_gate * act_input(g)
+    return gate(o + peepholes[2] * c if peepholes else o) * act_cell(c), c
 
 
 @jl.define
@@ -36,12 +81,11 @@ def rnn(
     activations: Sequence[Activation] = (jl.tanh,),
 ) -> tuple[Value, Value]:
     """An Elman RNN: `h = activation(linear(x, weight_ih) + linear(h, weight_hh))`."""
-    [act] = activations
 
     def step(projected: Value, h: Value) -> State:
-        return (act(projected + linear(h, weight_hh, bias_hh)),)
+        return rnn_cell(projected, linear(h, weight_hh, bias_hh), h, activations=activations)
 
-    start = _first_state(x, weight_ih, weight_hh, [state], gates=1)
+    start = first_state(x, weight_ih, weight_hh, [state], gates=1)
     outputs, (h,) = _recur(linear(x, weight_ih, bias_ih), start, step, lengths, reverse)
     return outputs, h
 
@@ -66,18 +110,17 @@ def gru(
     The reset gate applies after the state's matmul if `reset_after`, and otherwise before it.
     """
     gate, act = activations
-    start = _first_state(x, weight_ih, weight_hh, [state], gates=3)
+    start = first_state(x, weight_ih, weight_hh, [state], gates=3)
     weights = _gates(weight_hh, order, "rzn", axis=0)
     biases = [None] * 3 if bias_hh is None else _gates(bias_hh, order, "rzn")
 
     def step(projected: Value, h: Value) -> State:
-        r, z, n = _gates(projected, order, "rzn")
         if reset_after:
-            from_r, from_z, from_n = _gates(linear(h, weight_hh, bias_hh), order, "rzn")
-            from_h = gate(r + from_r) * from_n
-        else:
-            from_r, from_z = (linear(h, weights[i], biases[i]) for i in (0, 1))
-            from_h = linear(gate(r + from_r) * h, weights[2], biases[2])
+            from_h = linear(h, weight_hh, bias_hh)
+            return gru_cell(projected, from_h, h, activations=activations, order=order)
+        r, z, n = _gates(projected, order, "rzn")
+        from_r, from_z = (linear(h, weights[i], biases[i]) for i in (0, 1))
+        from_h = linear(gate(r + from_r) * h, weights[2], biases[2])
         update = gate(z + from_z)
         return ((1 - update) * act(n + from_h) + update * h,)
 
@@ -106,18 +149,15 @@ def lstm(
     The weights stack the input, forget, cell and output gates in `order`, and `peepholes` the
     same without the cell gate. If `coupled`, the forget gate is one minus the input gate.
     """
-    gate, act_input, act_cell = activations
-    peeps = None if peepholes is None else _gates(peepholes, order.replace("g", ""), "ifo")
+    peeps = () if peepholes is None else _gates(peepholes, order.replace("g", ""), "ifo")
+    cell = partial(
+        lstm_cell, activations=activations, order=order, peepholes=peeps, coupled=coupled
+    )
 
     def step(projected: Value, h: Value, c: Value) -> State:
-        i, f, g, o = _gates(projected + linear(h, weight_hh, bias_hh), order, "ifgo")
-        if peeps:
-            i, f = i + peeps[0] * c, f + peeps[1] * c
-        input_gate = gate(i)
-        c = (1 - input_gate if coupled else gate(f)) * c + input_gate * act_input(g)
-        return gate(o + peeps[2] * c if peeps else o) * act_cell(c), c
+        return cell(projected, linear(h, weight_hh, bias_hh), h, c)
 
-    start = _first_state(x, weight_ih, weight_hh, (None, None) if state is None else state, gates=4)
+    start = first_state(x, weight_ih, weight_hh, (None, None) if state is None else state, gates=4)
     outputs, (h, c) = _recur(linear(x, weight_ih, bias_ih), start, step, lengths, reverse)
     return outputs, (h, c)
 
@@ -140,19 +180,28 @@ def linear_attention(
     """
 
     def body(t: Scalar, state: Value) -> tuple[Value, tuple[Value, Value]]:
-        k, update = expand_dims(_at(key, t), -1), _at(value, t)
+        k, update = expand_dims(at_step(key, t), -1), at_step(value, t)
         if decay is not None:
-            state = state * expand_dims(jl.exp(_at(decay, t)), -1)
+            state = state * expand_dims(jl.exp(at_step(decay, t)), -1)
         if rate is not None:
-            update = _at(rate, t) * (update - reductions.sum(state * k, -2))
+            update = at_step(rate, t) * (update - reductions.sum(state * k, -2))
         state = state + k * expand_dims(update, -2)
-        return state, (matmul(_at(query, t), state), state)
+        return state, (matmul(at_step(query, t), state), state)
 
     final, (outputs, states) = jl.unfold(key.shape[0], state, body)
     return outputs, states, final
 
 
-def _at(x: Value, t: Scalar) -> Value:
+def limits(x: Value, lengths: Value | None) -> Callable[[Scalar], Any]:
+    """Checks `lengths`, and returns the number of steps as a function of the sample."""
+    steps, batch, _ = x.shape
+    if lengths is not None and lengths.shape != (batch,):
+        raise ShapeError(f"a batch of {batch} needs as many lengths, not shape {lengths.shape}")
+    return lambda n: steps if lengths is None else lengths[n]
+
+
+def at_step(x: Value, t: Scalar | int) -> Value:
+    """`x[t]`."""
     return jl.compute(x.shape[1:], lambda *index: x[t, *index])
 
 
@@ -160,17 +209,15 @@ def _recur(
     projected: Value, start: State, step: Callable[..., State], lengths: Value | None, reverse: bool
 ) -> tuple[Value, State]:
     """Scan `step(projected[t], *state)` over time. The first item of each state is the output."""
-    steps, batch, _ = projected.shape
-    if lengths is not None and lengths.shape != (batch,):
-        raise ShapeError(f"a batch of {batch} needs as many lengths, not shape {lengths.shape}")
+    (steps, batch, _), limit = projected.shape, limits(projected, lengths)
 
     def body(k: Scalar, state: State) -> tuple[State, Value]:
         t = steps - 1 - k if reverse else k
-        after = step(_at(projected, t), *state)
+        after = step(at_step(projected, t), *state)
         after = tuple(jl.cast(new, old.dtype) for new, old in zip(after, state, strict=True))
         if lengths is None:
             return after, after[0]
-        running = jl.compute((batch, 1), lambda n, _: t < lengths[n])
+        running = jl.compute((batch, 1), lambda n, _: t < limit(n))
         kept = tuple(jl.where(running, new, old) for new, old in zip(after, state, strict=True))
         return kept, jl.where(running, after[0], 0)
 
@@ -178,7 +225,7 @@ def _recur(
     return flip(outputs, 0) if reverse else outputs, final
 
 
-def _first_state(
+def first_state(
     x: Value, weight_ih: Value, weight_hh: Value, state: Sequence[Value | None], gates: int
 ) -> State:
     """Check all shapes, and return the initial state, with zeros for the parts not given."""

@@ -145,12 +145,12 @@ class Module:
     @property
     def training(self) -> bool:
         """Whether dropout and batch norm are in training mode. False during an export."""
-        modes = _export_modes()
+        modes = export_modes()
         return self._training if modes is None else modes.get(IdentityKey(self), False)
 
     @training.setter
     def training(self, mode: bool) -> None:
-        if (modes := _export_modes()) is None:
+        if (modes := export_modes()) is None:
             vars(self)["_training"] = bool(mode)
         else:
             modes[IdentityKey(self)] = bool(mode)
@@ -244,7 +244,7 @@ class Module:
 
 
 @unobserved
-def _export_modes() -> dict[IdentityKey, bool] | None:
+def export_modes() -> dict[IdentityKey, bool] | None:
     trace = ACTIVE.get()
     return None if trace is None else trace.modes
 

@@ -8,22 +8,22 @@ from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike
 
-import jitnet.lang as jl
-from jitnet.eager.ops.arrays import concatenate, expand_dims, squeeze, stack, swapaxes
-from jitnet.eager.ops.convert import as_tensor_like, operation
+from jitnet.eager.jit.dispatch import builtin
+from jitnet.eager.ops.arrays import concatenate, expand_dims, squeeze, swapaxes
+from jitnet.eager.ops.convert import as_tensor_like
 from jitnet.eager.ops.sampling import probability
 from jitnet.errors import ArgumentError, ShapeError
-from jitnet.kernels import activations, recurrent
+from jitnet.kernels.recurrent_stacks import CELLS, recurrent_stack
 from jitnet.nn.functional import dropout
-from jitnet.nn.module import Module
+from jitnet.nn.module import Module, export_modes
 from jitnet.nn.parameters import uniform
+from jitnet.runtime.devices import backend_of
 
-_rnn, _gru, _lstm = operation(recurrent.rnn), operation(recurrent.gru), operation(recurrent.lstm)
-_NONLINEARITIES = {"tanh": jl.tanh, "relu": activations.relu}
+_stack = builtin(recurrent_stack)
 
 
 class _Recurrent(Module):
-    _gates: ClassVar[int]
+    _kind: str
     _state_parts: ClassVar[int] = 1
 
     def __init__(
@@ -46,7 +46,7 @@ class _Recurrent(Module):
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.bidirectional = batch_first, bidirectional
         self.bias, self.dropout = bias, probability(dropout)
-        rows, directions = self._gates * hidden_size, self._directions()
+        rows, directions = CELLS[self._kind].gates * hidden_size, self._directions()
         for layer, reverse in itertools.product(range(num_layers), directions):
             features = hidden_size * len(directions) if layer else input_size
             shapes = (rows, features), (rows, hidden_size), (rows,), (rows,)
@@ -60,13 +60,6 @@ class _Recurrent(Module):
     def _names(self, layer: int, reverse: bool) -> list[str]:
         kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if self.bias else 2]
         return [f"{kind}_l{layer}{'_reverse' * reverse}" for kind in kinds]
-
-    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Sequence[Any]:
-        """Run one direction of one layer.
-
-        Returns its outputs, then each part of its final state.
-        """
-        raise NotImplementedError
 
     def forward(self, x: Any, hx: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:
         """Return the last layer's outputs, and the final states of all layers and directions.
@@ -97,23 +90,27 @@ class _Recurrent(Module):
         return parts
 
     def _layers(self, x: Any, start: Sequence[Any], lengths: Any) -> tuple[Any, list[Any]]:
-        finals: list[Sequence[Any]] = []
-        for layer in range(self.num_layers):
-            x, outputs = dropout(x, self.dropout, self.training and layer > 0), []
-            for reverse in self._directions():
-                weights = (getattr(self, name) for name in self._names(layer, reverse))
-                state = [part if part is None else part[len(finals)] for part in start]
-                y, *final = self._run(x, *weights, state=state, lengths=lengths, reverse=reverse)
-                outputs.append(y)
-                finals.append(final)
-            x = concatenate(outputs, -1) if self.bidirectional else y
-        return x, [stack(parts) for parts in zip(*finals, strict=True)]
+        directions, finals = self._directions(), []
+        cells = itertools.product(range(self.num_layers), directions)
+        weights = [
+            [*(getattr(self, name) for name in self._names(*x)), None, None][:4] for x in cells
+        ]
+        together = len(directions) if self.dropout and self.training else len(weights)
+        # An export keeps each layer and direction apart, as one ONNX node.
+        is_gpu = backend_of(weights[0][0].device).cost_model.is_simt
+        batches_cells = is_gpu and export_modes() is None
+        lengths = lengths if lengths is None else as_tensor_like(lengths)
+        for first in range(0, len(weights), together):
+            x, own = dropout(x, self.dropout, first > 0), slice(first, first + together)
+            state = [part if part is None else part[own] for part in start]
+            settings = self._kind, self.bidirectional, batches_cells
+            x, final = _stack(x, weights[own], state, lengths, *settings)
+            finals.append(final)
+        return x, [concatenate(parts) for parts in zip(*finals, strict=True)]
 
 
 class RNN(_Recurrent):
     """An Elman RNN, with a "tanh" or "relu" nonlinearity."""
-
-    _gates = 1
 
     def __init__(
         self,
@@ -129,31 +126,24 @@ class RNN(_Recurrent):
         device: str = "cpu",
         dtype: DTypeLike = float,
     ) -> None:
-        if nonlinearity not in _NONLINEARITIES:
+        if nonlinearity not in ("tanh", "relu"):
             raise ArgumentError(f"nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+        self.nonlinearity = nonlinearity
         settings = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *settings, device=device, dtype=dtype)
-        self.nonlinearity = nonlinearity
 
-    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
-        activation = _NONLINEARITIES[self.nonlinearity]
-        return _rnn(*operands, state=state[0], activations=[activation], **settings)
+    @property
+    def _kind(self) -> str:  # type: ignore[override]
+        return f"rnn_{self.nonlinearity}"
 
 
 class GRU(_Recurrent):
     """A gated recurrent unit."""
 
-    _gates = 3
-
-    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
-        return _gru(*operands, state=state[0], **settings)
+    _kind = "gru"
 
 
 class LSTM(_Recurrent):
     """A long short-term memory, whose state is the pair (hidden, cell)."""
 
-    _gates, _state_parts = 4, 2
-
-    def _run(self, *operands: Any, state: Sequence[Any], **settings: Any) -> Any:
-        y, final = _lstm(*operands, state=state, **settings)
-        return y, *final
+    _kind, _state_parts = "lstm", 2

@@ -17,21 +17,16 @@ from torch._C import DispatchKey
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from jitnet.eager.jit.dispatch import op
-from jitnet.kernels import activations, movement, recurrent
+from jitnet.kernels import movement
 from jitnet.kernels.attention import scaled_dot_product_attention
-from jitnet.lang import Value, tanh
+from jitnet.kernels.recurrent_stacks import CELLS, recurrent_stack
+from jitnet.lang import Value
 from jitnet.torch import dtypes, layouts
 from jitnet.torch.wrapping import Wrapped
 
 aten = torch.ops.aten
 _KEYS = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
 _SEEDS = 1 << 62
-_CELLS: dict[str, Callable[..., Any]] = {
-    "lstm": recurrent.lstm,
-    "gru": recurrent.gru,
-    "rnn_tanh": functools.partial(recurrent.rnn, activations=(tanh,)),
-    "rnn_relu": functools.partial(recurrent.rnn, activations=(activations.relu,)),
-}
 
 
 @Wrapped
@@ -43,9 +38,9 @@ def sdpa(*operands: Any, order: Sequence[int]) -> Value:
 
 @Wrapped
 @op
-def rnn(x: Value, weights: Sequence[Any], state: Any, cell: str, reverse: bool) -> Any:
-    """One direction of one recurrent layer."""
-    return _CELLS[cell](x, *weights, state, reverse=reverse)
+def rnn(x: Value, weights: Sequence[Any], start: Sequence[Value], *settings: Any) -> Any:
+    """Recurrent layers with no dropout between them."""
+    return recurrent_stack(x, weights, start, None, *settings)
 
 
 def attention(
@@ -87,17 +82,20 @@ def _recurrent(cell: str, original: Callable[..., Any], *args: Any) -> Any:
     directions, count = 1 + bidirectional, 4 if has_biases else 2
     if len(parameters) != layers * directions * count:  # an LSTM with projections
         return original(*args)
-    x, finals = x.transpose(0, 1) if batch_first else x, []
-    for layer in range(layers):
-        x, outputs = torch.dropout(x, dropout, train) if layer and dropout else x, []
-        for n in range(layer * directions, (layer + 1) * directions):
-            weights = [*parameters[n * count : (n + 1) * count], None, None][:4]
-            state = [part[n] for part in start] if cell == "lstm" else start[n]
-            output, final = rnn.through_custom_op(x, weights, state, cell, bool(n % directions))
-            outputs.append(output)
-            finals.append(final if cell == "lstm" else [final])
-        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+    weights = [[*own, None, None][:4] for own in _chunks(parameters, count)]
+    parts, finals = start if cell == "lstm" else [start], []
+    together = directions if dropout and train else len(weights)
+    x = x.transpose(0, 1) if batch_first else x
+    for n, own in enumerate(_chunks(weights, together)):
+        x = torch.dropout(x, dropout, True) if n else x
+        state = [part[n * together : (n + 1) * together] for part in parts]
+        x, final = rnn.through_custom_op(x, own, state, cell, bidirectional, x.is_cuda)
+        finals.append(final)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
+
+
+def _chunks(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
+    return [items[first : first + length] for first in range(0, len(items), length)]
 
 
 @contextlib.contextmanager
@@ -121,7 +119,7 @@ def kept_whole() -> Iterator[None]:
     """Within this block, tracing records attention and recurrent layers as wrapped ops."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_overridden(aten.scaled_dot_product_attention.default, _attention))
-        for cell in _CELLS:
+        for cell in CELLS:
             rule = functools.partial(_recurrent, cell)
             stack.enter_context(_overridden(getattr(aten, cell).input, rule))
         yield

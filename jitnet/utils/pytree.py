@@ -39,6 +39,21 @@ def flatten_all(tree: Any) -> tuple[list[Any], TreeDef]:
     return leaves, _flatten(tree, leaves, True)
 
 
+def flatten_present(tree: Any) -> tuple[list[Any], TreeDef]:
+    """Like `flatten`, but None is an empty container, as it is in what JAX differentiates."""
+    leaves, treedef = flatten(tree)
+    return flatten(unflatten(treedef, (_Absent() if x is None else x for x in leaves)))
+
+
+class _Absent(CustomNode):
+    def _leaves(self) -> tuple[Callable[[list[Any]], Any], Sequence[Any]]:
+        return _none, ()
+
+
+def _none(_: list[Any]) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class _Constructor:
     """Rebuilds a node from its `_parts`."""

@@ -92,3 +92,10 @@ def test_a_long_row_is_accurate_though_the_part_that_gives_its_pivot_lies_apart(
     x = normal(2, 32, 1024) * np.float32(0.01) + np.float32(1000)
     x[:, :2] += 5
     np.testing.assert_allclose(jn.layer_norm(x, (32, 1024)).numpy(), standard(x, (1, 2)), atol=2e-5)
+
+
+def test_batch_statistics_of_float16_survive_an_offset_an_outlier_and_a_constant():
+    x = (normal(4, 3, 9, 9) / 2 + 100).astype("float16")
+    x[:, 0], x[1, 1, 2, 2] = 1000, 60_000
+    actual = jn.nn.BatchNorm2d(3, dtype="float16")(x).numpy()
+    np.testing.assert_allclose(actual, standard(x, (0, 2, 3)), rtol=1e-3, atol=1e-4)

@@ -3,10 +3,12 @@
 import numpy as np
 import onnxruntime
 import pytest
-from devices import normal
+from devices import counted, gpu, normal
 
 import jitnet as jn
 from jitnet import nn
+from jitnet.kernels import recurrent_stacks
+from jitnet.utils import pytree
 
 
 def sigmoid(x):
@@ -62,6 +64,46 @@ def test_stacked_layers_in_both_directions_stop_at_each_length(kind):
         outputs, states = one_sample(module, x[n, :length], start[:, :, n])
         assert_near(y[n], np.pad(outputs, [(0, 5 - length), (0, 0)]))
         assert_near(np.reshape(final, start.shape)[:, :, n], states)
+
+
+@pytest.mark.parametrize("lengths", [None, np.array([9, 2, 0])], ids=["whole", "packed"])
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("kind", recurrent_stacks.CELLS)
+def test_cells_that_share_a_loop_give_the_same_results_and_gradients(kind, bidirectional, lengths):
+    cells, rows = 3 + bidirectional, 4 * recurrent_stacks.CELLS[kind].gates
+    random, has_bias = np.random.default_rng(0), lengths is None
+
+    def drawn(*shape):
+        return jn.tensor(random.normal(size=shape) / 2, "float64", device="reference")
+
+    features = [3, 3, 8, 8] if bidirectional else [3, 4, 4]
+    biases = [[drawn(rows) if has_bias else None for _ in "ih"] for _ in features]
+    weights = [
+        [drawn(rows, n), drawn(rows, 4), *own] for n, own in zip(features, biases, strict=True)
+    ]
+    operands = drawn(5, 3, 3), weights, [drawn(cells, 3, 4) for _ in range(1 + (kind == "lstm"))]
+    stack = jn.op(recurrent_stacks.recurrent_stack)
+
+    def results(batches_cells):
+        def loss(operands):
+            y, final = stack(*operands, lengths, kind, bidirectional, batches_cells)
+            return sum(jn.sin(part).sum() for part in (y, *final)), (y, final)
+
+        return pytree.flatten(jn.jit(jn.value_and_grad(loss, has_aux=True))(operands))[0]
+
+    for actual, expected in zip(results(True), results(False), strict=True):
+        if expected is not None:
+            np.testing.assert_allclose(actual, expected, 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize(("bidirectional", "steps"), [(False, 20 + 2), (True, 3 * 20)])
+def test_on_a_gpu_each_step_advances_several_cells(bidirectional, steps):
+    module, x = nn.LSTM(3, 8, 3, bidirectional=bidirectional, device=gpu()), normal(20, 1, 3)
+    with jn.no_grad(), counted() as moved:
+        y, _ = module(jn.tensor(x, device=gpu()))
+    assert moved.launches <= 3 * steps + 40
+    start = np.zeros((2, 3 * (1 + bidirectional), 8))
+    assert_near(y[:, 0].numpy(), one_sample(module, x[:, 0], start)[0])
 
 
 @pytest.mark.parametrize("kind", CELLS)

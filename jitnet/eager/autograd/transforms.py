@@ -41,7 +41,7 @@ def value_and_grad(
         chosen = [args[n] for n in positions]
         if any(isinstance(x, Value) for x in pytree.flatten(chosen)[0]):
             raise trace_error("jn.grad takes tensors, so use it outside the op or under @jn.jit")
-        leaves, structure = pytree.flatten(marks.as_tensors(chosen, beside=(args, kwargs)))
+        leaves, structure = pytree.flatten_present(marks.as_tensors(chosen, beside=(args, kwargs)))
 
         def call(marked: Sequence[Any]) -> tuple[Any, Any]:
             given = marks.with_arguments(args, positions, pytree.unflatten(structure, marked))

@@ -22,7 +22,7 @@ class Derivative:
     """Traces `f(*primals)`. `inputs` and `outputs` are the nodes of their tensors, in order."""
 
     def __init__(self, f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
-        leaves, self.structure = pytree.flatten(tuple(primals))
+        leaves, self.structure = pytree.flatten_present(tuple(primals))
         marks.require_floats(leaves)
 
         def call(nodes: list[Node]) -> tuple[Any, Any]:

@@ -49,7 +49,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     else:
         primals = trees.with_tensors(primals)
         output, aux, pull = _in_trace(f, primals, bool(has_aux))
-    structure = pytree.flatten(primals)[1]
+    structure = pytree.flatten_present(primals)[1]
 
     @functools.wraps(pull, assigned=(), updated=())
     def f_vjp(cotangents: Any) -> tuple[Any, ...]:
@@ -81,7 +81,7 @@ def _call(f: Callable[..., Any], has_aux: bool, args: Any, _: Any) -> tuple[Any,
 
 
 def _eagerly(f: Callable[..., Any], primals: Any, has_aux: bool) -> tuple[Any, Any, _Pull]:
-    leaves, structure = pytree.flatten(primals)
+    leaves, structure = pytree.flatten_present(primals)
     marked = [marks.marked(x) for x in leaves]
     with recording(True):
         output, aux = transformed(_call, f, has_aux)(*pytree.unflatten(structure, marked))

@@ -25,6 +25,16 @@ def test_jvp_takes_pytrees_numbers_and_missing_tangents(wrap):
     assert (nothing, aux) == (None, "aux")
 
 
+@pytest.mark.parametrize(
+    "derivative", [jn.grad, jn.jacobian, lambda f: lambda x: jn.vjp(f, x)[1](1.0)[0]]
+)
+def test_none_among_the_arguments_stays_none(wrap, derivative):
+    w = drawn(3)
+    found = wrap(derivative(lambda layer: (layer["w"] ** 2).sum()))({"bias": None, "w": w})
+    assert found["bias"] is None
+    assert_close(found["w"], 2 * w)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_derivatives_have_the_type_of_their_tensors(dtype):
     x = placed([[1, 2], [3, -1]], dtype)

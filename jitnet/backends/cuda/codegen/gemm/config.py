@@ -236,7 +236,7 @@ def options(
     """
     atom, dtype = select_atom(kernel, gemm, target)
     problem = Problem.of(kernel, gemm)
-    is_tiny = problem.m * problem.n * SPARSEST < 32 * 32
+    is_tiny = math.prod(min(length, 32) for length in problem[1:4]) * SPARSEST < 32**3
     if gemm.reduction.dtype.itemsize < 4 or is_tiny or problem.is_skinny_gemm:
         return
     is_known = all(isinstance(var.extent, Const) for var in gemm.k)
