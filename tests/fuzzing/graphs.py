@@ -270,6 +270,7 @@ class GraphAuthor(programs.Author):
         weights = self.fresh([filters, [n // groups for n in channels], *kernel], 0.7)
         bias = [self.fresh(weights.sizes[:1], 0.8)][: pick(0, 1)]
         spread = {"group": groups, "dilations": [pick(1, 1, 1, 2)] * rank}
+        smooth = "linear" if x.dtype == FLOAT else "nearest"  # onnxruntime truncates integers
         scales = Tensor(given([1, 1, *[2] * rank], FLOAT).arrays, "constant", (), {"fixed": True})
         return self.one_of(
             *[("Conv", x, weights, *bias, moves | spread)] * 5,
@@ -277,7 +278,7 @@ class GraphAuthor(programs.Author):
             ("MaxPool", x, moves),
             ("AveragePool", x, moves | {"count_include_pad": pick(0, 1)}),
             ("GlobalAveragePool", x),
-            ("Resize", x, given([], FLOAT), scales, {"mode": pick("nearest", "linear")}),
+            ("Resize", x, given([], FLOAT), scales, {"mode": pick("nearest", smooth)}),
         )
 
     def ordered(self, x, axis):
