@@ -4,7 +4,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.14
 MODELS ?= bench/models
-BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling sparse training \
+BENCHMARKS = models batches primitives kernels shapes decoding startup overhead memory scaling growth sparse training \
 	transforms user_ops language quantized
 TORCH_TESTS = .venv-torchtest/bin/python -m pytest
 PARALLEL = --numprocesses=auto --maxprocesses=8 --dist=worksteal

@@ -36,7 +36,9 @@ class Cell(NamedTuple):
 CELLS = {
     "rnn_tanh": Cell(recurrent.rnn, recurrent.rnn_cell, 1),
     "rnn_relu": Cell(
-        *(partial(f, activations=(relu,)) for f in (recurrent.rnn, recurrent.rnn_cell)), gates=1
+        partial(recurrent.rnn, activations=[relu]),
+        partial(recurrent.rnn_cell, activations=[relu]),
+        1,
     ),
     "gru": Cell(recurrent.gru, recurrent.gru_cell, 3),
     "lstm": Cell(recurrent.lstm, recurrent.lstm_cell, 4),

@@ -14,7 +14,7 @@ from jitnet.compiler.ir.dtypes import Array, DType, complex_type
 from jitnet.errors import DTypeError
 from jitnet.lang import functions as real
 from jitnet.lang.operators import Operators
-from jitnet.lang.scalars import Traced
+from jitnet.lang.traced import Traced
 from jitnet.lang.values import Shape
 from jitnet.utils import pytree
 

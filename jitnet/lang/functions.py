@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitnet.compiler.ir.dtypes import is_float
-from jitnet.lang.scalars import Scalar, Traced, as_scalar, convert, operate, reinterpret
+from jitnet.lang.scalars import Scalar, as_scalar, convert, operate, reinterpret
+from jitnet.lang.traced import Traced
 from jitnet.lang.tracing import trace_error
 from jitnet.lang.values import Operand, Value, map_scalars
 from jitnet.utils.pytree import CustomNode

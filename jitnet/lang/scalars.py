@@ -8,13 +8,12 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
-import re
 import sys
 import typing
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,9 +35,10 @@ from jitnet.compiler.ir.dtypes import (
 from jitnet.compiler.ir.expr import Const, Expr, const
 from jitnet.compiler.ir.primitives import PRIMITIVES, Accepts
 from jitnet.compiler.symbolic import build, index
-from jitnet.errors import DTypeError, JitnetError, ShapeError, TraceError
+from jitnet.errors import DTypeError, JitnetError, ShapeError
 from jitnet.lang.operators import Operators
 from jitnet.lang.promotion import Type, demoted, operand_type, promote
+from jitnet.lang.traced import Traced
 from jitnet.lang.tracing import ACTIVE, current, is_library, trace_error, user_line
 from jitnet.utils import pytree
 
@@ -47,70 +47,11 @@ UINT32: DType = np.dtype("uint32")
 UINT64: DType = np.dtype("uint64")
 _WEAK_FLOAT = Type(FLOAT32, weak=True)
 _OVERFLOW = 2**62
-_OPERATOR_MODULES = (__name__, Operators.__module__, "abc")
+_OPERATOR_MODULES = (__name__, Traced.__module__, Operators.__module__, "abc")
 _IN_PYTHON = {"div": "truediv", "shl": "lshift", "shr": "rshift", "not": "invert"}
 """The operators whose special methods have other names."""
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _ON_BOOLEANS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
-
-
-class Traced(Operators):
-    """The base of traced objects. Asking for a concrete value raises an error with advice."""
-
-    __slots__ = ()
-
-    _to_complex: ClassVar[Callable[[Any], Any]]
-    """`Complex.of`. That class is built on this one, so it registers itself here."""
-
-    def _concretize(self, advice: str) -> Any:
-        raise trace_error(advice)
-
-    def __bool__(self) -> bool:
-        advice = (
-            "a traced value has no truth value: use jl.where instead of `if`, jl.minimum and "
-            "jl.maximum instead of min() and max(), and &, | and ~ instead of and, or and not"
-        )
-        try:
-            return bool(self._concretize(advice))
-        except TraceError:
-            if not re.search(r"\n\s*while\b", user_line()):
-                raise
-            raise trace_error(
-                "Python's `while` cannot test a traced value: use jl.while_loop(proceed, step, "
-                "init) for one element, or jl.loop with proceed= for whole tensors"
-            ) from None
-
-    def __float__(self) -> float:
-        try:
-            return float(self._concretize(""))
-        except TraceError:
-            names = re.findall(r"math\.(\w+)\(", user_line())
-            fix = " and ".join(f"jl.{name} instead of math.{name}" for name in names)
-            fix = fix or "jl.exp, jl.sqrt and their kin instead of math's, and jl.cast for float()"
-            raise trace_error(f"a traced value is not a Python float: use {fix}") from None
-
-    def __int__(self) -> int:
-        return int(
-            self._concretize("a traced value is not a Python integer: use jl.cast for int()")
-        )
-
-    def __index__(self) -> int:
-        advice = (
-            "a traced value is not a Python integer: use jl.range instead of range(), and pass "
-            "a list or array that it indexes as an operand, or through jl.constant"
-        )
-        return operator.index(self._concretize(advice))
-
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self._concretize("use jl.round instead of round() on a traced value"), digits)
-
-    def __trunc__(self) -> int:
-        return int(self._concretize("use jl.trunc instead of math.trunc on a traced value"))
-
-    def _foreign_ufunc(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        advice = f"numpy cannot compute with a traced value: use jl.{ufunc.__name__} or its kin"
-        plain = [x._concretize(advice) if isinstance(x, Traced) else x for x in operands]
-        return getattr(ufunc, method)(*plain, **options)
 
 
 class Scalar(Traced):

@@ -33,13 +33,13 @@ from jitnet.lang.promotion import Type, promote
 from jitnet.lang.scalars import (
     INDEX,
     Scalar,
-    Traced,
     as_index,
     as_scalar,
     from_expr,
     operate,
 )
 from jitnet.lang.slices import SliceRange
+from jitnet.lang.traced import Traced
 from jitnet.lang.tracing import ACTIVE, Trace, current, trace_error, user_line
 from jitnet.utils import pytree
 

@@ -1,6 +1,7 @@
 """Checkpoints: a resumed run is the same run, and a bad file or a failed save harms nothing."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +46,24 @@ def saved(tmp_path):
     run.train(1)
     jn.save_checkpoint(path, *run.parts)
     return path
+
+
+def test_a_checkpoint_of_format_1_resumes_as_it_did_in_the_release_that_saved_it():
+    """0.1.0 saved the file after three such steps, and then went on to these numbers."""
+    net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.25), nn.Linear(4, 1))
+    optimizer = jn.optim.AdamW(net.to("reference").parameters())
+    scheduler = jn.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    path = Path(__file__).with_name("checkpoint_1.safetensors")
+    jn.load_checkpoint(path, net, optimizer, scheduler)
+    x, losses = jn.tensor(np.sin(np.arange(24.0)).reshape(8, 3), "float32", "reference"), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := ((net(x) - 1) ** 2).mean()).backward()
+        optimizer.step()
+        scheduler.step()
+        losses.append(loss.item())
+    np.testing.assert_allclose(losses, [0.0903107, 0.0328361, 0.0336395], 1e-4)
+    np.testing.assert_allclose(net[1].running_var, [0.744474, 0.671253, 0.655173, 0.584889], 1e-5)
 
 
 def test_a_resumed_run_goes_on_bit_for_bit(tmp_path):

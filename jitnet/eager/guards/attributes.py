@@ -30,7 +30,7 @@ from jitnet.eager.guards.kinds import (
 )
 from jitnet.eager.guards.locations import Access, Location, Tracked, fetch
 from jitnet.eager.guards.state import OutsideState
-from jitnet.lang.scalars import Traced
+from jitnet.lang.traced import Traced
 
 UNKNOWN: Any = object()
 """A value that the observer has not worked out."""

@@ -18,7 +18,8 @@ from jitnet.eager.base import TensorBase
 from jitnet.eager.guards.kinds import is_constant
 from jitnet.eager.guards.locations import is_traced
 from jitnet.eager.guards.state import OutsideState
-from jitnet.lang.scalars import Symbolic, Traced
+from jitnet.lang.scalars import Symbolic
+from jitnet.lang.traced import Traced
 from jitnet.lang.tracing import ACTIVE, untraced
 from jitnet.utils import pytree
 

@@ -14,7 +14,7 @@ from jitnet.eager.guards.kinds import (
     CONTAINERS,
     MISSING,
 )
-from jitnet.lang.scalars import Traced
+from jitnet.lang.traced import Traced
 from jitnet.lang.values import Value
 
 

@@ -21,7 +21,8 @@ from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps
 from jitnet.compiler.normalize.builder import masked
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches
-from jitnet.compiler.passes.parallel.ragged import Numbering, spanned
+from jitnet.compiler.passes.parallel.primitives import Numbering
+from jitnet.compiler.passes.parallel.ragged import spanned
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where

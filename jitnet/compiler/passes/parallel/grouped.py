@@ -14,12 +14,12 @@ from jitnet.compiler.analysis.contraction import split_factors
 from jitnet.compiler.analysis.grouped import SORTING, Grouping, match_grouped
 from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.ir.dtypes import INT64
-from jitnet.compiler.ir.expr import ZERO, Expr, Reduce, const, variables
+from jitnet.compiler.ir.expr import ZERO, Expr, Reduce, Var, const, serials, variables
 from jitnet.compiler.ir.graph import Node, Temporary
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.passes.hoist_checks import without_asserts
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, expand_launches, over
-from jitnet.compiler.passes.parallel.primitives import count_below, prefix_sums
+from jitnet.compiler.passes.parallel.primitives import Numbering
 from jitnet.compiler.passes.parallel.sorts import radix_sort
 from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
@@ -61,20 +61,15 @@ class _Tiles:
         def slots(group: Expr) -> tuple[Expr, Expr]:
             return build.load(starts, (group,)), build.load(starts, (add(group, 1),))
 
-        start, stop = slots(group := index.variable(groups))
-        self._ends = prefix_sums(
-            launches, (group,), index.floordiv(add(sub(stop, start), size - 1), const(size))
-        )
-        tile = self._tile = index.variable(
-            add(index.floordiv(grouping.height, const(size)), groups)
-        )
+        start, stop = slots(group := Var(next(serials), groups))
+        self._tiles = Numbering(launches, [group], index.ceildiv(sub(stop, start), size))
+        most_tiles = add(index.floordiv(grouping.height, const(size)), groups)
+        tile = self._tile = index.variable(most_tiles)
         self._row = index.variable(const(size))
-        earlier = count_below(groups, self._end, add(tile, 1))
-        self._group = build.load(
-            launches.stored((tile,), index.minimum(earlier, sub(groups, 1))), (tile,)
-        )
+        owner, within = self._tiles.owner(launches, tile, tile)
+        self._group = owner[group]
         start, stop = slots(self._group)
-        slot = add(start, mul(sub(tile, self._start(self._group)), size), self._row)
+        slot = add(start, mul(within, size), self._row)
         is_used = index.at_least(stop, add(slot, 1))
         position = order.position(index.minimum(slot, sub(order.entries.shape[0], 1)))
         numbers = launches.stored(
@@ -82,13 +77,6 @@ class _Tiles:
         )
         self._number = build.load(numbers, (tile, self._row))
         self._exists = index.at_least(self._number, 0)
-
-    def _end(self, group: Expr) -> Expr:
-        return build.load(self._ends, (group,))
-
-    def _start(self, group: Expr) -> Expr:
-        """The first tile of `group`."""
-        return build.load(self._ends, (sub(group, 1),), index.at_least(group, 1))
 
     def _gathered(self, operand: Expr) -> Expr:
         """`operand` in each tile, from a copy with zeros for the padding if it reads the rows."""
@@ -139,9 +127,8 @@ class _Tiles:
         others.sort(key=lambda axis: [axis in i.free for i in store.index], reverse=True)
         partials = self._gemm((self._tile, *others), (self._row,), store.value)
         group = index.variable(grouping.groups)
-        tile = index.variable(sub(self._end(group), self._start(group)))
-        total = build.reduce(
-            "add", [tile], build.load(partials, (add(self._start(group), tile), *others))
-        )
+        first, end = (self._tiles.start(add(group, n)) for n in (0, 1))
+        tile = index.variable(sub(end, first))
+        total = build.reduce("add", [tile], build.load(partials, (add(first, tile), *others)))
         position = tuple(group if i is grouping.key else i for i in store.index)
         return over((group, *others), Store(store.target, position, total, combine="add"))

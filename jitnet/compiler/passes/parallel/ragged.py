@@ -20,7 +20,7 @@ from jitnet.compiler.ir.graph import Loop, Scope, source_of
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, Store
 from jitnet.compiler.passes.launch_builder import LaunchBuilder, over
 from jitnet.compiler.passes.parallel.fixed_point import suits_fixed_point
-from jitnet.compiler.passes.parallel.primitives import ROW_BITS, count_below, prefix_sums
+from jitnet.compiler.passes.parallel.primitives import ROW_BITS, Numbering
 from jitnet.compiler.passes.tiling.regions import nodes_of, written_by
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, product, sub
@@ -84,34 +84,6 @@ def _flattened(group: Sequence[Launch]) -> list[Step]:
         body.steps += flatten_ragged_scatters([flat])
     loop = Loop((), BOOL, scope, count, (), (), (), None)
     return [*outer.steps, HostLoop(loop, tuple(body.steps))]
-
-
-class Numbering:
-    """Numbers the items of all `rows` in turn. Each row has `count` of them."""
-
-    def __init__(self, launches: LaunchBuilder, rows: Sequence[Var], count: Expr) -> None:
-        self._rows, self._height = rows, product(row.extent for row in rows)
-        row = index.variable(self._height)
-        [count] = substitute([index.maximum(count, ZERO)], self._unraveled(row))
-        self._ends = prefix_sums(launches, (row,), count)
-        self.total = self.start(self._height)
-
-    def _unraveled(self, row: Expr) -> dict[Expr, Expr]:
-        position = index.unravel(row, [axis.extent for axis in self._rows])
-        return dict(zip(self._rows, position, strict=True))
-
-    def start(self, row: Expr) -> Expr:
-        """The number of the first item in the flat `row`."""
-        return build.load(self._ends, (sub(row, 1),), index.at_least(row, 1))
-
-    def owner(
-        self, launches: LaunchBuilder, slot: Expr, number: Expr
-    ) -> tuple[dict[Expr, Expr], Expr]:
-        """The row of the item `number`, which is looked up for each `slot`, and its place there."""
-        earlier = count_below(self._height, lambda x: build.load(self._ends, (x,)), add(number, 1))
-        rows = launches.stored((slot,), index.minimum(earlier, sub(self._height, 1)))
-        row = build.load(rows, (slot,))
-        return self._unraveled(row), sub(number, self.start(row))
 
 
 def spanned(load: Load, loops: Sequence[Var]) -> Expr:
