@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jitnet.lang as jl
 from jitnet.errors import ArgumentError, ShapeError
 from jitnet.kernels.creation import full
 from jitnet.kernels.movement import pad, reshape
 from jitnet.kernels.utils.axes import ndrange
+from jitnet.kernels.utils.precision import widened
 from jitnet.kernels.utils.windows import (
     Padding,
     PerAxis,
@@ -108,9 +110,27 @@ def conv_transpose(
             for tap, position in _sources(axes, out)
         )
         total = _where_reached(total, axes, out)
+        if jl.is_float(total.dtype) and any(axis.stride > 1 for axis in axes):
+            total = jl.straight_through(total, scattered(total.dtype)[n, f, *out])
         return total if bias is None else total + bias[f]
 
-    return jl.compute((x.shape[0], width * groups, *(axis.length for axis in axes)), process)
+    def update(n: Scalar, f: Scalar, *at: Scalar) -> tuple[Any, ...]:
+        group, member = divmod(f, width) if groups > 1 else (0, f)
+        position, tap, first = at[:rank], at[rank:], group * depth
+        out = [*map(_Axis.position, axes, position, tap)]
+        total = jl.sum(
+            x[n, first + c, *position] * weight[first + c, member, *tap] for c in jl.range(depth)
+        )
+        inside = jl.all((o >= 0) & (o < axis.length) for axis, o in zip(axes, out, strict=True))
+        return (n, f, *out), total, inside
+
+    def scattered(dtype: jl.DType) -> Value:
+        """The same sums in a form with no phases, whose VJPs are those of a plain convolution."""
+        zeros = widened(full(shape, 0, dtype))
+        return jl.scatter(zeros, (*shape[:2], *x.shape[2:], *kernel), update)
+
+    shape = (x.shape[0], width * groups, *(axis.length for axis in axes))
+    return jl.compute(shape, process)
 
 
 @jl.define

@@ -143,7 +143,9 @@ def _at(term: Scalar, var: Expr, value: Expr) -> Scalar:
 def _combined(op: str, terms: list[tuple[tuple[Expr, ...], Expr]], type: Type) -> Scalar:
     parts = [build.reduce(op, over, body) for over, body in terms]
     parts = parts or [const(identity(op, type.arithmetic), type.arithmetic)]
-    return Scalar(build.combine(op, parts), type)
+    # As `and` and `or`, conditions on indices can become masks.
+    joining = {"minimum": "and", "maximum": "or"}.get(op, op) if type.dtype == BOOL else op
+    return Scalar(build.combine(joining, parts), type)
 
 
 def _reduced(op: str, terms: list[_Term], common: Type) -> Scalar:

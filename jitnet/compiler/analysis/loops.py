@@ -241,3 +241,15 @@ def merge_reductions(kernel: Kernel) -> Kernel:
         return new
 
     return kernel.with_roots(rewrite(kernel.roots, merged, enter=lambda expr: expr.reads))
+
+
+def covers_once(position: Sequence[Expr], shape: Sequence[Expr], loops: Sequence[Var]) -> bool:
+    """Whether `loops` take `position` to each element of `shape` once, forwards or backwards."""
+    flat, step = index.offset(position, index.strides(shape)), add(1)
+    strides = [(polynomials.stride(flat, var), var) for var in loops]
+    by_stride = {mul(stride, sign): var for stride, var in strides if stride for sign in (1, -1)}
+    for _ in loops:
+        if step not in by_stride:
+            return False
+        step = mul(step, by_stride[step].extent)
+    return step is polynomials.product(shape)

@@ -55,3 +55,30 @@ def test_a_norm_over_small_groups_reads_a_convolution_contiguously():
 def test_a_padded_window_over_a_long_axis_is_one_kernel():
     pool = jn.jit(lambda x: jn.max_pool(x, 8, 1, 4, 3))
     assert len(jn.explain(pool, whole(8, 16, 2048))) == 1
+
+
+@pytest.mark.parametrize("arch", ["avx2", "sm_90"])
+def test_the_gradients_are_two_plain_convolutions(arch):
+    x, w, dy = whole(4, 64, 16, 16), whole(64, 3, 4, 4), whole(4, 3, 32, 32)
+
+    def gradients(x, w, dy):
+        return jn.vjp(lambda x, w: jn.conv_transpose(x, w, None, 2, 1), x, w)[1](dy)
+
+    kernels = jn.explain(jn.jit(gradients), x, w, dy, arch=arch)
+    gemms = [kernel.operations for kernel in kernels if kernel.schedule == "contraction"]
+    assert len(gemms) == 2
+    assert max(gemms) <= 1.05 * 2 * x.size * w[0].size
+    assert "ordered" not in [kernel.schedule for kernel in kernels]
+
+
+def test_derivatives_of_any_order_hold_for_groups_and_dilations():
+    x, w = (jn.tensor(whole(*shape), device="reference") for shape in [(2, 4, 5), (4, 3, 3)])
+
+    def layer(x, w):
+        return jn.conv_transpose(x, w, None, 3, 2, 1, groups=2, dilation=2)
+
+    y, tangent = jn.jvp(layer, (x, w), (x, w))
+    np.testing.assert_array_equal(tangent, 2 * y)  # it is bilinear
+    slope = jn.grad(lambda w: (layer(x, w) ** 2).sum() / 2)
+    np.testing.assert_array_equal(jn.jvp(slope, (w,), (w,))[1], slope(w))  # and that is linear
+    assert (slope(w) * w).sum().item() == (y * y).sum().item()

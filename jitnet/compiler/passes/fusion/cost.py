@@ -11,6 +11,7 @@ from jitnet.compiler.analysis.contraction import as_contraction
 from jitnet.compiler.analysis.grouped import as_grouped
 from jitnet.compiler.analysis.loops import (
     bound_by,
+    covers_once,
     is_costly,
     is_unwieldy,
     subexpressions,
@@ -20,7 +21,6 @@ from jitnet.compiler.analysis.quantized import as_integer_gemm
 from jitnet.compiler.analysis.segments import segments
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, is_float, is_half, is_integer
 from jitnet.compiler.ir.expr import (
-    ONE,
     TRUE,
     Apply,
     Expr,
@@ -36,7 +36,6 @@ from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.fusion import lower
 from jitnet.compiler.passes.fusion.group import Group
-from jitnet.compiler.symbolic import index, polynomials
 from jitnet.compiler.symbolic.rewriting import inline
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -147,15 +146,8 @@ def is_sibling(node: Compute, group: Group) -> bool:
 
 def _covers_once(load: Load, node: Compute, group: Group) -> bool:
     """Whether the kernel's axes take `load` to each element of `node` exactly once."""
-    if load.mask is not TRUE or not load.free <= set(group.kernel.axes):
-        return False
-    flat, step = index.offset(load.index, index.strides(node.shape)), polynomials.add(ONE)
-    by_stride = {polynomials.stride(flat, var): var for var in variables(load)}
-    for _ in load.free:
-        if step not in by_stride:
-            return False
-        step = polynomials.mul(step, by_stride[step].extent)
-    return step is polynomials.product(node.shape)
+    is_plain = load.mask is TRUE and load.free <= set(group.kernel.axes)
+    return is_plain and covers_once(load.index, node.shape, variables(load))
 
 
 def _reason_against(

@@ -14,6 +14,7 @@ from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of
 from jitnet.compiler.analysis.loops import (
     bound_by,
+    covers_once,
     inner_loops,
     is_costly,
     stride_hint,
@@ -23,7 +24,6 @@ from jitnet.compiler.analysis.loops import (
 from jitnet.compiler.analysis.recurrence import carried_values
 from jitnet.compiler.analysis.scatters import columns_of, is_scatter
 from jitnet.compiler.ir.expr import (
-    ONE,
     TRUE,
     ZERO,
     Const,
@@ -41,7 +41,7 @@ from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.layout.packing import packing_piece
 from jitnet.compiler.passes.layout.strides import Layouts, Piece
 from jitnet.compiler.symbolic import build, index, polynomials
-from jitnet.compiler.symbolic.polynomials import add, mul, sub
+from jitnet.compiler.symbolic.polynomials import mul
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 
@@ -243,13 +243,10 @@ def _with_results_along(kernel: Kernel, along: Expr, layouts: Layouts) -> list[P
 
 
 def _fills_target(store: Store, kernel: Kernel) -> bool:
-    """Whether it sets each element of its target once, running forwards or backwards."""
+    """Whether it sets each element of its target once."""
     assert isinstance(store.target, Node)
-    both_ways = {i: var for var in kernel.axes for i in (var, sub(var.extent, add(var, 1)))}
-    loops = [both_ways.get(i) for i in store.index if i is not ZERO]
-    extents = tuple(both_ways[i].extent if i in both_ways else ONE for i in store.index)
-    is_whole = len(loops) == len(kernel.axes) and {*loops} == {*kernel.axes}
-    return is_whole and extents == store.target.shape and store.mask is TRUE and not store.combine
+    is_plain = store.mask is TRUE and not (store.combine or any(i.reads for i in store.index))
+    return is_plain and covers_once(store.index, store.target.shape, kernel.axes)
 
 
 def _transposing(source: Node, last: int, layouts: Layouts) -> Piece:
