@@ -244,7 +244,7 @@ def _upper_bound(length: Expr) -> Expr | None:
         and (parts := polynomials.linear(length, atom))
         if (atom.op, parts[0]) in (("minimum", ONE), ("maximum", sub(0, 1)))
     ][:_MAX_CLAMPS]
-    choices = itertools.product(*((atom, *atom.args) for atom in clamps))
+    choices = itertools.product(*((atom, *map(build.as_index, atom.args)) for atom in clamps))
     longer = (rewrite([length], done=dict(zip(clamps, x, strict=True)))[0] for x in choices)
     bounds = filter(
         None, (_cell_length(x) or intervals.symbolic_bound(x, upper=True) for x in longer)

@@ -180,6 +180,19 @@ def test_ranges_that_data_sets():
         check_gradients(ragged, placed(normal(7)), np.array([0, 3, 3, 7], dtype))
 
 
+def test_a_range_is_bounded_by_a_stop_that_is_near_its_start():
+    @jn.op
+    def power(x, starts, stops):
+        def process(i):
+            stop = jl.minimum(stops[i], starts[i] + 4)
+            return jl.prod(x[i] for _ in jl.range(starts[i], stop))
+
+        return jl.compute(x.shape, process)
+
+    ends = np.array([0, 7, 3]), np.array([2, 99, 3])
+    assert jn.grad(lambda x: power(x, *ends).sum())(placed([3.0, 2.0, 5.0])).tolist() == [6, 32, 0]
+
+
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_a_range_without_a_bound_is_an_error(dtype):
     power = jn.op(lambda x, n: jl.compute((), lambda: jl.fold(n[()], 1.0, lambda _, s: s * x[()])))
