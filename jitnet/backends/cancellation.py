@@ -5,6 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` would convert each handler, slowly
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from typing import Any
 
@@ -63,6 +64,4 @@ def check() -> None:
         deferred.deliver()
     stop = STOP.get()
     if stop is not None and stop.is_set():
-        from concurrent.futures import CancelledError  # it imports logging, which is slow
-
         raise CancelledError

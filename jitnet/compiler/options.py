@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-@dataclass(slots=True, repr=False)
+@dataclass(slots=True)
 class Options:
     """The defaults are what users get."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,7 +17,5 @@ def thread_map(function: Callable[[T], R], items: Sequence[T], size: int, cores:
     """`function` of each item, on as many of `cores` as work on `size` bytes pays for."""
     if (threads := min(cores, size // _BYTES_PER_THREAD, len(items), _MOST_THREADS)) < 2:
         return list(map(function, items))
-    from concurrent.futures import ThreadPoolExecutor  # slow to import, for a small model
-
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))

@@ -40,7 +40,7 @@ print(settings['options']['install_requires'])
 "$python" -m pip install --quiet --upgrade --only-binary=:all: --python-version "$version" \
     --platform manylinux2014_aarch64 --platform manylinux_2_27_aarch64 \
     --platform manylinux_2_28_aarch64 --target "$home/root/usr/lib/python3/dist-packages" \
-    --requirement "$home/requirements.txt" hypothesis onnxruntime pytest
+    --requirement "$home/requirements.txt" hypothesis onnxruntime pillow pytest
 
 # qemu passes on the host's /proc/cpuinfo, from which LLVM would learn nothing.
 # processor NAME PART FEATURES: a root folder with the file that this processor would have.

@@ -1,6 +1,7 @@
 """Running tasks in processes, so that one which crashes or hangs costs no more than itself."""
 
 import collections
+import gc
 import multiprocessing
 import os
 import signal
@@ -93,6 +94,8 @@ def _serve(function, pipe, core):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and stops all
     if core is not None:
         os.sched_setaffinity(0, {core})
+    gc.freeze()
+    gc.set_threshold(100_000)  # collections would take a fifth of the time
     pipe.send("ready")
     while True:
         try:
