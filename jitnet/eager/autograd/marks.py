@@ -67,11 +67,11 @@ def as_tensors(tree: Any, beside: Any) -> Any:
     """`tree` with float tensors. Arrays and numbers go to the device of the tensors `beside`."""
     devices = (x.device for x in pytree.flatten(beside)[0] if isinstance(x, TensorBase))
     device = next(devices, "cpu")
-    leaves, structure = pytree.flatten_present(tree)
-    require_floats(
-        tensors := [x if isinstance(x, TensorBase) else tensor(x, None, device) for x in leaves]
+    tensors = pytree.map_leaves(
+        lambda x: x if x is None or isinstance(x, TensorBase) else tensor(x, None, device), tree
     )
-    return pytree.unflatten(structure, tensors)
+    require_floats(pytree.flatten_present(tensors)[0])
+    return tensors
 
 
 def require_floats(leaves: Sequence[Any]) -> None:
