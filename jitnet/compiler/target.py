@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.convolution import Conv3x3
+from jitnet.compiler.analysis.quantized import QuantizedGemm
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import Expr, Load, Reduce, Var
 from jitnet.compiler.ir.graph import Precision
@@ -60,7 +61,8 @@ class CostModel(Protocol):
     packs_b: bool
     """Whether a GEMM copies its B operand into panels, and so can compute it on the way."""
     has_block_dots: bool
-    """Whether a GEMM can sum each block of K in integers, and scale those sums as floats."""
+    """Whether a GEMM can sum each block of K in integers, and scale those sums as floats.
+    Only then does it pay to round activations by blocks."""
 
     def needs_split_reduction(self, reduction: Expr, outputs: int) -> bool:
         """Whether `reduction`, with so many outputs, will be split, and so must not be fused."""
@@ -80,8 +82,8 @@ class CostModel(Protocol):
     def is_gemv(self, kernel: Kernel, gemm: Contraction) -> bool:
         """Whether `gemm` has so few rows that a schedule of its own streams its constant B."""
 
-    def prefers_integers(self, kernel: Kernel, gemm: Contraction) -> bool:
-        """Whether `gemm`, whose operands are quantized, is faster on integers."""
+    def as_integer_gemm(self, kernel: Kernel, gemm: Contraction) -> QuantizedGemm | None:
+        """The operands of `gemm`, if they are quantized and it is faster on integers."""
 
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether a GEMM of integers in these ranges can keep both operands as bytes."""

@@ -11,6 +11,7 @@ from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, scrambles_b
 from jitnet.compiler.analysis.convolution import WINDOW, Conv3x3
 from jitnet.compiler.analysis.loops import stride_hint, trip_count
+from jitnet.compiler.analysis.quantized import QuantizedGemm, as_quantized
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, Reduce, loads
 from jitnet.compiler.ir.graph import Precision, source_of
@@ -74,9 +75,9 @@ class CpuCostModel:
         """Always False: the GEMM schedule serves any number of rows."""
         return False
 
-    def prefers_integers(self, kernel: Kernel, gemm: Contraction) -> bool:
-        """Always True: every target can at least multiply pairs of int16."""
-        return True
+    def as_integer_gemm(self, kernel: Kernel, gemm: Contraction) -> QuantizedGemm | None:
+        """Any quantized GEMM: every target can at least multiply pairs of int16."""
+        return as_quantized(gemm)
 
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """Whether the target has an exact instruction for them."""

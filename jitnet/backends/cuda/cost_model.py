@@ -14,6 +14,7 @@ from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, match_depthwise, scrambles_b
 from jitnet.compiler.analysis.convolution import Conv3x3
 from jitnet.compiler.analysis.loops import trip_count
+from jitnet.compiler.analysis.quantized import QuantizedGemm, as_quantized
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Reduce, Var, loads, variables
 from jitnet.compiler.ir.graph import Precision, source_of
@@ -81,9 +82,10 @@ class CudaCostModel:
         """True for up to four rows, or eight if the weights are encoded."""
         return gemv.suits(kernel, gemm)
 
-    def prefers_integers(self, kernel: Kernel, gemm: Contraction) -> bool:
-        """True if it runs on tensor cores. A GEMV decodes its weights to floats as it reads."""
-        return self._is_tiled(kernel, gemm)
+    def as_integer_gemm(self, kernel: Kernel, gemm: Contraction) -> QuantizedGemm | None:
+        """One without blocks that runs on tensor cores. A GEMV decodes its weights as it reads."""
+        found = as_quantized(gemm)
+        return found if found and not found.has_blocks and self._is_tiled(kernel, gemm) else None
 
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """True for any two of int8 and uint8."""

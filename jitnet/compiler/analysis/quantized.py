@@ -14,16 +14,13 @@ from dataclasses import dataclass, replace
 
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.encoding import bits_for, period
-from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import FLOAT32, INT8, INT32, UINT8, is_integer
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Var, const, loads
 from jitnet.compiler.ir.graph import Compute, Node, source_of
-from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
 from jitnet.compiler.symbolic.value_ranges import contains, may_wrap, value_range
-from jitnet.compiler.target import CostModel
 
 NO_ZERO_POINT: Expr = const(0, INT32)
 
@@ -51,19 +48,13 @@ class QuantizedGemm:
     b: Affine
     block: dict[Var, int]
 
-
-def as_integer_gemm(
-    kernel: Kernel, gemm: Contraction, cost_model: CostModel
-) -> QuantizedGemm | None:
-    """Matches `gemm`, if it is quantized and the target should run it on integers."""
-    if not (found := _as_quantized(gemm)):
-        return None
-    has_blocks = math.prod(found.block.values()) < trip_count(gemm.k)
-    is_supported = cost_model.has_block_dots or not has_blocks
-    return found if is_supported and cost_model.prefers_integers(kernel, gemm) else None
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a scale or a zero point changes along K."""
+        return any(length < estimate(var.extent) for var, length in self.block.items())
 
 
-def _as_quantized(gemm: Contraction) -> QuantizedGemm | None:
+def as_quantized(gemm: Contraction) -> QuantizedGemm | None:
     """Matches `gemm`, if the sum over a block is exact in int32."""
     if gemm.blocks or gemm.reduction.dtype not in (FLOAT32, INT32) or not gemm.is_prepacked:
         return None

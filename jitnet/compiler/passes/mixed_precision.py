@@ -17,7 +17,6 @@ import numpy as np
 
 from jitnet.compiler.analysis.attention import has_free_layout, match_back_to_back
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction, match_depthwise
-from jitnet.compiler.analysis.quantized import as_integer_gemm
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, as_dtype, finfo
 from jitnet.compiler.ir.expr import Apply, Const, Expr, Load, Reduce, Source, const, loads, walk
 from jitnet.compiler.ir.graph import Constant, Node, Precision, source_of
@@ -74,7 +73,7 @@ def _gemms_of(kernel: Kernel, cost_model: CostModel) -> list[Contraction]:
     """The kernel's float32 GEMMs or its depthwise convolution. The epilogue follows the last."""
     if match := match_back_to_back(kernel):
         return [*match.inner, match.pv]
-    if (gemm := match_contraction(kernel)) and as_integer_gemm(kernel, gemm, cost_model):
+    if (gemm := match_contraction(kernel)) and cost_model.as_integer_gemm(kernel, gemm):
         return []
     gemm = gemm or match_depthwise(kernel)
     return [gemm] if gemm and gemm.reduction.dtype == FLOAT32 else []

@@ -17,7 +17,6 @@ from jitnet.compiler.analysis.loops import (
     subexpressions,
     trip_count,
 )
-from jitnet.compiler.analysis.quantized import as_integer_gemm
 from jitnet.compiler.analysis.segments import segments
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, is_float, is_half, is_integer
 from jitnet.compiler.ir.expr import (
@@ -239,7 +238,7 @@ def runs_on_integers(node: Node, group: Group, reads: Sequence[Load]) -> bool:
     if len(reads) > 1 or reads[0].free.isdisjoint(group.k):
         return False
     gemm = as_contraction(group.gemm, group.kernel.axes)
-    found = gemm and as_integer_gemm(group.kernel, gemm, group.cost_model)
+    found = gemm and group.cost_model.as_integer_gemm(group.kernel, gemm)
     return bool(found and node in found.a.through)
 
 

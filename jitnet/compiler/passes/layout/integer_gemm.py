@@ -19,7 +19,7 @@ from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import Contraction, gemm_of
 from jitnet.compiler.analysis.encoding import bits_for
 from jitnet.compiler.analysis.loops import reindexed, trip_count
-from jitnet.compiler.analysis.quantized import NO_ZERO_POINT, Affine, as_integer_gemm
+from jitnet.compiler.analysis.quantized import NO_ZERO_POINT, Affine
 from jitnet.compiler.ir.dtypes import INT8, INT16, INT32, UINT8, DType
 from jitnet.compiler.ir.expr import ONE, TRUE, Const, Expr, Load, Var, const, variables
 from jitnet.compiler.ir.graph import Constant, Temporary, source_of
@@ -38,7 +38,7 @@ _WORD = 4  # bytes that a dot-product instruction takes from each operand, for o
 def use_integer_gemm(kernel: Kernel, layouts: Layouts) -> list[Piece] | None:
     """Rewrites a quantized GEMM, if the target has integer dot products."""
     gemm = gemm_of(kernel)
-    if not (gemm and (found := as_integer_gemm(kernel, gemm, layouts.cost_model))):
+    if not (gemm and (found := layouts.cost_model.as_integer_gemm(kernel, gemm))):
         return None
     splits: dict[Expr, Expr] = {
         var: add(mul(index.variable(index.ceildiv(var.extent, n)), n), index.variable(const(n)))
