@@ -92,12 +92,12 @@ class _Recurrent(Module):
     def _layers(self, x: Any, start: Sequence[Any], lengths: Any) -> tuple[Any, list[Any]]:
         directions, finals = self._directions(), []
         cells = itertools.product(range(self.num_layers), directions)
-        weights = [
+        weights: list[list[Any]] = [
             [*(getattr(self, name) for name in self._names(*x)), None, None][:4] for x in cells
         ]
         together = len(directions) if self.dropout and self.training else len(weights)
         # An export keeps each layer and direction apart, as one ONNX node.
-        is_gpu = backend_of(next(iter(self.parameters())).device).cost_model.is_simt
+        is_gpu = backend_of(weights[0][0].device).cost_model.is_simt
         batches_cells = is_gpu and export_modes() is None
         lengths = lengths if lengths is None else as_tensor_like(lengths)
         for first in range(0, len(weights), together):

@@ -1,6 +1,7 @@
 """RNN, GRU and LSTM modules against PyTorch's formulas, written out in numpy."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from devices import counted, gpu, normal
@@ -121,6 +122,16 @@ def test_dropout_acts_between_layers_and_only_in_training():
         module = nn.RNN(3, 8, layers, "relu", dropout=0.5, device="reference")
         assert (module(x)[0].tolist() != module(x)[0].tolist()) == varies
         assert module.eval()(x)[0].tolist() == module(x)[0].tolist()
+
+
+def test_a_stack_on_a_gpu_still_exports_a_node_for_each_cell(tmp_path):
+    module, x = nn.LSTM(3, 4, 2, bidirectional=True, device=gpu()), normal(5, 2, 3)
+    jn.export(module, tmp_path / "lstm.onnx", jn.tensor(x, device=gpu()))
+    assert [node.op_type for node in onnx.load(tmp_path / "lstm.onnx").graph.node].count(
+        "LSTM"
+    ) == 4
+    y = onnxruntime.InferenceSession(tmp_path / "lstm.onnx").run(None, {"x": x})[0]
+    assert_near(y[:, 0], one_sample(module, x[:, 0], np.zeros((2, 4, 4)))[0])
 
 
 def test_it_trains_under_jit_and_exports(tmp_path):
