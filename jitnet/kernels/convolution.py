@@ -111,7 +111,8 @@ def conv_transpose(
         )
         total = _where_reached(total, axes, out)
         if jl.is_float(total.dtype) and any(axis.stride > 1 for axis in axes):
-            total = jl.straight_through(total, scattered(total.dtype)[n, f, *out])
+            surrogate = jl.cast(scattered(total.dtype)[n, f, *out], total.dtype)
+            total = jl.straight_through(total, surrogate)
         return total if bias is None else total + bias[f]
 
     def update(n: Scalar, f: Scalar, *at: Scalar) -> tuple[Any, ...]:

@@ -510,9 +510,12 @@ def check_form(form, op, arrays, numbers, device, is_eager=False):
         gradients = jn.jit(gradient_of(op, arrays))(dy, *tensors)
     for n, gradient in enumerate(x.numpy().astype(float) for x in gradients):
         step = numbers.normal(size=gradient.shape)
-        up, down = (
-            form.expected(*wide[:n], wide[n] + h * step, *wide[n + 1 :]) for h in (1e-7, -1e-7)
-        )
-        slope = ((up - down) * dy.numpy()).sum() / 2e-7
         allowed = tolerance * (np.linalg.norm(gradient) + scale)
+        for h in 1e-7, 1e-9:  # the first may step over a kink, as where two sorted elements meet
+            up, down = (
+                form.expected(*wide[:n], wide[n] + x * step, *wide[n + 1 :]) for x in (h, -h)
+            )
+            slope = ((up - down) * dy.numpy()).sum() / (2 * h)
+            if abs((gradient * step).sum() - slope) <= allowed:
+                break
         np.testing.assert_allclose((gradient * step).sum(), slope, 0, allowed, err_msg=f"of {n}")

@@ -71,6 +71,14 @@ def test_the_gradients_are_two_plain_convolutions(arch):
     assert "ordered" not in [kernel.schedule for kernel in kernels]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32"])
+def test_the_result_has_the_type_of_the_operands(dtype):
+    x, w = whole(1, 2, 3, 3), whole(2, 3, 2, 2)
+    y = jn.conv_transpose(*(jn.tensor(a, dtype, "reference") for a in (x, w)), None, 2)
+    assert y.dtype == dtype
+    np.testing.assert_array_equal(y.astype("float32"), transposed(x, w, 2, 0))
+
+
 def test_derivatives_of_any_order_hold_for_groups_and_dilations():
     x, w = (jn.tensor(whole(*shape), device="reference") for shape in [(2, 4, 5), (4, 3, 3)])
 
