@@ -22,7 +22,7 @@ from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.shape_env import estimate
-from jitnet.compiler.symbolic.value_ranges import Range
+from jitnet.compiler.symbolic.value_ranges import Range, byte_type
 from jitnet.compiler.target import Operand, Repacking
 
 _LONG, _LARGE = 1 << 10, 1 << 17  # trip counts of one reduction and of all, to be worth a split
@@ -89,7 +89,7 @@ class CudaCostModel:
 
     def has_byte_dot(self, a: Range, b: Range) -> bool:
         """True for any two of int8 and uint8."""
-        return all(map(tilings.byte_type, (a, b)))
+        return all(map(byte_type, (a, b)))
 
     def winograd_tile(self, conv: Conv3x3, transposes: int, is_inference: bool) -> int | None:
         """Always None: the transforms' memory traffic costs more than the FLOPs that they save."""

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from jitnet.compiler.ir.dtypes import INT64, DType, is_float, is_integer, limits
+from jitnet.compiler.ir.dtypes import INT8, INT64, UINT8, DType, is_float, is_integer, limits
 from jitnet.compiler.ir.expr import FALSE, TRUE, Apply, Const, Expr, Load, Poly, walk
 from jitnet.compiler.symbolic import intervals
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
@@ -37,6 +37,11 @@ def range_of(dtype: DType) -> Range:
 def contains(outer: Range, inner: Range) -> bool:
     """Whether all of `inner` lies in `outer`."""
     return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def byte_type(values: Range) -> DType | None:
+    """int8 or else uint8, if it holds `values`."""
+    return next((x for x in (INT8, UINT8) if contains(range_of(x), values)), None)
 
 
 def value_range(root: Expr) -> Range:

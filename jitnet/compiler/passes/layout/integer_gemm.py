@@ -29,7 +29,7 @@ from jitnet.compiler.passes.layout.strides import Layouts, Piece
 from jitnet.compiler.symbolic import build, index, polynomials
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute, substitute_where
-from jitnet.compiler.symbolic.value_ranges import contains, range_of, value_range
+from jitnet.compiler.symbolic.value_ranges import byte_type, contains, range_of, value_range
 from jitnet.compiler.target import CostModel
 
 _WORD = 4  # bytes that a dot-product instruction takes from each operand, for one lane
@@ -88,7 +88,7 @@ class _IntegerGemm:
         is_real = build.inside([*padded.values()], [var.extent for var in padded])
         weights = substitute_where(b.code, dict(padded.items()), is_real)
         if self._layouts.cost_model.is_simt:  # an MMA takes its operands in their own types
-            narrow = INT8 if contains(range_of(INT8), value_range(weights)) else UINT8
+            narrow = byte_type(value_range(weights)) or UINT8
             weights = build.cast(build.cast(weights, narrow), INT32)
         term = build.apply("mul", words, weights)
         [unpadded] = substitute([words], {new: old for old, new in padded.items()})

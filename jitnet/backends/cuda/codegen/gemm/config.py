@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jitnet.backends.cuda.targets import REGISTERS, Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import is_costly
-from jitnet.compiler.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType, is_half, short_name
+from jitnet.compiler.ir.dtypes import FLOAT32, INT8, INT32, DType, is_half, short_name
 from jitnet.compiler.ir.expr import TRUE, Const, Expr, Load, loads, walk
 from jitnet.compiler.ir.graph import Precision
 from jitnet.compiler.ir.kernel import Kernel
@@ -17,7 +17,7 @@ from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.mixed_precision import storage_type
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.shape_env import SIZE_HINT, estimate
-from jitnet.compiler.symbolic.value_ranges import Range, contains, range_of, value_range
+from jitnet.compiler.symbolic.value_ranges import byte_type, value_range
 
 SMEM_LINE = 128
 """The bytes in a line of swizzled shared memory, and so along K in one step of the mainloop."""
@@ -146,11 +146,6 @@ def mma_type(precision: Precision, *operands: Expr) -> DType | None:
     """The 16-bit type that `precision` asks for, or else that all `operands` have, or None."""
     [dtype, *others] = {build.unwidened(operand).dtype for operand in operands}
     return storage_type(precision) or (dtype if is_half(dtype) and not others else None)
-
-
-def byte_type(values: Range) -> DType | None:
-    """int8 or else uint8, if it holds `values`."""
-    return next((x for x in (INT8, UINT8) if contains(range_of(x), values)), None)
 
 
 def operand_type(operand: Expr, dtype: DType) -> DType:
