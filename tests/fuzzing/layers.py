@@ -182,17 +182,7 @@ def check_layers(random, device, report):
         return lambda x: step(jn.tensor(x, device=device), held * trains)
 
     actual, expected = run_on(device), run_on("oracle")
-
-    def compare(shape):
-        x = numbers.normal(size=shape).astype("f")
+    for x in (numbers.normal(size=shape).astype("f") for shape in shapes):
         for found, wanted in zip(actual(x), map(np.asarray, expected(x)), strict=True):
             allowed = 1e-4 * np.abs(wanted).max(initial=1)
             np.testing.assert_allclose(found.numpy(), wanted, 0, allowed, strict=True)
-
-    for shape in shapes:
-        try:
-            compare(shape)
-        except AssertionError:
-            if not (trains and any("max_pool" in layer.name for layer in layers)):
-                raise
-            compare(shape)  # rounding may decide a near tie either way, but a fault recurs
