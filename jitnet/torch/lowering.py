@@ -15,7 +15,7 @@ from jitnet.errors import CompileError
 from jitnet.lang import Value
 from jitnet.lang.tracing import name_scope
 from jitnet.torch.dtypes import from_torch
-from jitnet.torch.ops import CONVERTERS, ON_SIZES
+from jitnet.torch.ops import ARITHMETIC, CONVERTERS, ON_SIZES
 
 _KEY_STEP = 0x2545F4914F6C  # separates the keys of a region's random ops
 
@@ -52,11 +52,22 @@ def _converted(node: Any, args: Any, kwargs: Any, key: Value | None) -> Any:
     with contextlib.nullcontext() if is_own else scope:
         result = CONVERTERS[node.target](node, args, kwargs, key)
         if isinstance(fake, torch.Tensor):
-            return _conformed(result, fake, node)
+            return _conformed(result, fake, node, _stays_wide(node))
         return [_conformed(*pair, node) for pair in zip(result, fake, strict=True)]
 
 
-def _conformed(result: Value | None, fake: Any, node: Any) -> Value | None:
+def _stays_wide(node: Any) -> bool:
+    """Whether `node` only hands its 16-bit result on to more arithmetic, and so need not round it.
+
+    A value with several users is rounded, so that they all see the same number.
+    """
+    if node.target not in ARITHMETIC or len(node.users) != 1:
+        return False
+    [user], fake = node.users, node.meta["val"]
+    return user.target in ARITHMETIC and jl.is_half(from_torch(fake.dtype))
+
+
+def _conformed(result: Value | None, fake: Any, node: Any, is_wide: bool = False) -> Value | None:
     """`result` in the type that torch expects. A wrong shape would corrupt memory."""
     if result is None or fake is None:
         return None
@@ -65,4 +76,4 @@ def _conformed(result: Value | None, fake: Any, node: Any) -> Value | None:
         return jl.zeros(tuple(fake.shape), dtype)
     if result.ndim != fake.ndim or any(type(size) is int and own != size for own, size in sizes):
         raise CompileError(f"{node.target} gave the shape {result.shape}, not {tuple(fake.shape)}")
-    return result if result.dtype == dtype else jl.cast(result, dtype)
+    return result if is_wide or result.dtype == dtype else jl.cast(result, dtype)

@@ -328,3 +328,20 @@ def test_a_compiled_module_is_captured_in_a_cuda_graph(start):
             assert_close(y, twin(x))
         assert_close(ours(x), twin(x))
     assert_close(net.state_dict(), twin.state_dict())
+
+
+def test_a_chain_of_16_bit_arithmetic_is_rounded_once():
+    def chain(x):
+        return 0.5 * torch.tanh(0.8 * (x + 0.04 * x**3))
+
+    x = randn(500).bfloat16()
+    torch.testing.assert_close(compiled(chain)(x), chain(x.double()).bfloat16(), rtol=0, atol=1e-4)
+
+
+def test_a_16_bit_value_with_two_readers_is_the_same_for_both():
+    def twice(x):
+        y = x * 1.37
+        return y, y - x
+
+    x = randn(500).bfloat16()
+    torch.testing.assert_close(compiled(twice)(x), twice(x), rtol=0, atol=0)

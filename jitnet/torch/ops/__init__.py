@@ -16,6 +16,7 @@ from jitnet.torch.ops import (  # noqa: F401 (importing a family registers it)
     wrapped,
 )
 from jitnet.torch.ops.arithmetic import ON_SIZES
+from jitnet.torch.ops.elementwise import ARITHMETIC
 from jitnet.torch.ops.registry import CONVERTERS
 
-__all__ = ["CONVERTERS", "ON_SIZES"]
+__all__ = ["ARITHMETIC", "CONVERTERS", "ON_SIZES"]

@@ -11,12 +11,18 @@ import torch
 import jitnet.lang as jl
 from jitnet.lang import DType, Scalar, Value
 from jitnet.torch.dtypes import from_torch, to_torch
-from jitnet.torch.ops.registry import convert_all, converts
+from jitnet.torch.ops.registry import convert_all, converts, op_named
 
 _SAME_NAME = """
     acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 hypot lgamma log log10
     log1p log2 maximum minimum rsqrt sigmoid sin sinh sqrt tan tanh
 """
+_ARITHMETIC = """
+    add.Tensor add.Scalar sub.Tensor sub.Scalar mul.Tensor mul.Scalar div.Tensor div.Scalar neg
+    reciprocal pow.Tensor_Scalar tanh_backward sigmoid_backward
+"""
+ARITHMETIC = frozenset(map(op_named, (_ARITHMETIC + _SAME_NAME).split()))
+"""The continuous ops that compute 16-bit floats in float32, whatever their operands' types."""
 
 
 def computed_in(dtype: DType, formula: Callable[..., Any], *operands: Any) -> Value:

@@ -60,7 +60,7 @@ class Converter:
 CONVERTERS: dict[Any, Converter] = {}
 
 
-def _op_named(name: str) -> Any:
+def op_named(name: str) -> Any:
     namespace, _, rest = name.rpartition("::")
     packet, _, overload = rest.partition(".")
     return functools.reduce(
@@ -72,7 +72,7 @@ def converts(names: str, when: Callable[..., Any] | None = None) -> Callable[[F]
     """Registers a converter for the ops `names`, as in "neg add.Tensor prims::iota"."""
 
     def register(function: F) -> F:
-        CONVERTERS.update(dict.fromkeys(map(_op_named, names.split()), Converter(function, when)))
+        CONVERTERS.update(dict.fromkeys(map(op_named, names.split()), Converter(function, when)))
         return function
 
     return register
