@@ -164,30 +164,41 @@ static void replace(Map *map, int field, int axis, uint64_t value) {
     else words[field][axis] = value;
 }
 
+static uint32_t lines(const Map *map) {
+    uint32_t count = 1;
+    for (uint32_t axis = 1; axis <= map->rank; axis++) {
+        require(map->box[axis] <= 256 && map->pace[axis] <= 8, "a box that is too large");
+        count *= map->box[axis] / map->pace[axis];
+    }
+    return count;
+}
+
 static void start_tma(int rank, const uint64_t *in) {
     TmaCopy *tma = tmas + flying++;
     *tma = (TmaCopy){in[2], in[0], (Map *)in[1]};
     require(flying < COPIES && in[0] % 1024 == 0 && in[1] % 128 == 0, "an unaligned TMA copy");
-    require((int)tma->map->rank == rank - 1 && tma->map->box[1] <= 256, "a map that does not fit its copy");
+    require((int)tma->map->rank == rank - 1, "a map that does not fit its copy");
     for (int axis = 0; axis < rank; axis++) tma->corner[axis] = in[3 + axis];
-    for (uint32_t line = 0; line < tma->map->box[1]; line++) memset(shared(in[0] + 128 * line, 128), 0xFF, 128);
+    for (uint32_t line = 0; line < lines(tma->map); line++) memset(shared(in[0] + 128 * line, 128), 0xFF, 128);
 }
 
 static void land(TmaCopy tma) {
     const Map *map = tma.map;
-    uint32_t size = 128 / map->box[0];
-    for (uint32_t byte = 0; byte < 128 * map->box[1]; byte += size) {
-        uint32_t address = tma.target + byte, word = 0;
+    uint32_t size = 128 / map->box[0], bytes = 128 * lines(map);
+    for (uint32_t byte = 0; byte < bytes; byte += size) {
+        uint32_t address = tma.target + byte, word = 0, number = byte / size;
         uint64_t inside = 1, offset = 0;
         for (uint32_t axis = 0; axis <= map->rank; axis++) {
-            uint32_t place = tma.corner[axis] + (axis == 0 ? byte % 128 / size : axis == 1 ? byte / 128 : 0);
+            uint32_t count = map->box[axis] / map->pace[axis];
+            uint32_t place = tma.corner[axis] + number % count * map->pace[axis];
+            number /= count;
             inside &= place < map->extent[axis], offset += place * (axis ? map->stride[axis - 1] : size);
         }
         if (inside) memcpy(&word, map->address + offset, size);
         if (size == 4) word = to_tf32(word);
         memcpy(shared(address ^ (address >> 7 & 7) << 4, size), &word, size);
     }
-    count_down(tma.mbar, 0, -128 * map->box[1]);
+    count_down(tma.mbar, 0, -bytes);
 }
 
 static void await(uint32_t mbar, int parity) {

@@ -126,6 +126,47 @@ def test_a_loop_takes_another_operand_in_each_iteration(always):
     assert_array_equal(actual, expected)
 
 
+CONVOLUTIONS = {
+    "padded": ((3, 72, 9, 13), (3, 3), {"padding": 1}),
+    "strided": ((2, 64, 15, 18), (3, 3), {"padding": 1, "stride": 2}),
+    "unpadded": ((2, 24, 12, 11), (3, 3), {}),
+    "unpadded and strided": ((2, 64, 12, 11), (3, 2), {"stride": (2, 3)}),
+    "dilated": ((1, 64, 20, 9), (2, 3), {"padding": (3, 0), "dilation": (3, 2)}),
+    "pointwise": ((3, 136, 9, 9), (1, 1), {"stride": 2}),
+    "grouped": ((2, 128, 70), (5,), {"padding": 2, "groups": 2}),
+    "volume": ((2, 40, 4, 6, 7), (3, 1, 3), {"padding": 1}),
+}
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+@pytest.mark.parametrize("is_constant", [False, True][: 1 + HAS_GPU])
+def test_a_convolution_loads_boxes_of_pixels(always, case, is_constant):
+    (batch, channels, *image), window, settings = CONVOLUTIONS[case]
+    x = small(batch, *image, channels)
+    w = small(80, *window, channels // settings.get("groups", 1))
+    constant = jn.tensor(w)
+
+    def layer(x, w):
+        x, w = (jn.moveaxis(each, -1, 1) for each in (x, constant if is_constant else w))
+        return jn.moveaxis(jn.conv(x, w, **settings), 1, -1)
+
+    assert_array_equal(run(layer, x, w), layer(jn.tensor(x), jn.tensor(w)).numpy())
+
+
+def test_a_convolution_with_weights_a_residual_and_any_batch(always):
+    w = jn.tensor(small(64, 64, 3, 3))
+
+    @jn.jit
+    def layer(x):
+        return jn.relu(jn.moveaxis(jn.conv(jn.moveaxis(x, -1, 1), w, padding=1), 1, -1) + x)
+
+    for batch in 2, 5, 3:
+        x = small(batch, 7, 10, 64)
+        actual = layer(tensor := jn.tensor(x, device=gpu()))
+        assert_array_equal(actual.numpy(), layer(jn.tensor(x)).numpy())
+    assert is_persistent(jn.explain(layer, tensor)) == [True]
+
+
 def test_tf32_is_rounded_to_nearest(always):
     x = normal(100, 72)
     actual = run(lambda x, y: x @ y.T, x, np.eye(72, dtype="float32"), precision="tf32")

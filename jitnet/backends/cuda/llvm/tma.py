@@ -99,10 +99,11 @@ def free_slot(slot: Vector) -> None:
     _statement("st.relaxed.gpu.global.b32 [$0], 0;", _pool(slot, "taken", 4))
 
 
-def build_map(staging: Vector, layout: TensorLayout, box: tuple[int, int]) -> None:
+def build_map(staging: Vector, layout: TensorLayout, box: Sequence[tuple[int, int]]) -> None:
     """Builds a tensor map in shared memory, by a whole warp.
 
-    A copy then takes a `box` of the first two axes, zero-filled out of bounds.
+    `box` has, for the first axes, how many elements a copy takes and their distance. What lies out
+    of bounds is zero.
     """
     builder, lane = staging.builder, _lane(staging.builder)
 
@@ -120,9 +121,10 @@ def build_map(staging: Vector, layout: TensorLayout, box: tuple[int, int]) -> No
         replace("elemtype", _TYPES[layout.dtype])
         replace("swizzle_mode", _SWIZZLE_128B)
         for axis, extent in enumerate(layout.extents):
+            count, pace = box[axis] if axis < len(box) else (1, 1)
             replace("global_dim", extent, axis)
-            replace("box_dim", box[axis] if axis < 2 else 1, axis)
-            replace("element_stride", 1, axis)
+            replace("box_dim", count * pace, axis)
+            replace("element_stride", pace, axis)
         for axis, stride in enumerate(layout.strides):
             replace("global_stride", stride, axis)
     ptx.warp_barrier(builder)

@@ -21,6 +21,7 @@ from jitnet.backends.cuda.codegen.gemm.persistent_config import (
 )
 from jitnet.backends.cuda.llvm import ptx, tma
 from jitnet.backends.cuda.llvm.mma import Wgmma
+from jitnet.backends.cuda.llvm.shared_tile import A
 from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
@@ -102,7 +103,8 @@ class _TmaPipeline:
         layout = tma.TensorLayout(tiling.dtype, address, list(map(_word, sizes[:rank])), strides)
         slot = tma.claim_slot(side.builder, side.literal)
         staging = self._map_staging(side.builder, side.literal)
-        tma.build_map(staging, layout, (tiling.k, self._panels(side.literal)[1]))
+        lines = (side.literal == A and self.config.box) or [(self._panels(side.literal)[1], 1)]
+        tma.build_map(staging, layout, [(tiling.k, 1), *lines])
         tma.publish_map(slot, staging)
         return [slot]
 

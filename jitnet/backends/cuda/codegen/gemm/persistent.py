@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.gemm import tensor_maps
+from jitnet.backends.cuda.codegen.gemm.config import TileConfig
 from jitnet.backends.cuda.codegen.gemm.operands import GemmOperand, GemmOperands
 from jitnet.backends.cuda.codegen.gemm.persistent_config import (
     EPI_M,
@@ -23,66 +25,21 @@ from jitnet.backends.cuda.codegen.gemm.persistent_config import (
     PersistentConfig,
 )
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import downcast
-from jitnet.backends.cuda.targets import VECTOR, WARP, Target
-from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Expr, Load, Source, Var, const, walk
+from jitnet.backends.cuda.codegen.gemm.tensor_maps import FIRST, STEP, TmaGemm
+from jitnet.backends.cuda.targets import WARP, Target
+from jitnet.compiler.ir.expr import ONE, Expr, Load, const, walk
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.symbolic import build, index, intervals, polynomials
+from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
-_MAX_RANK = 5
-_MAX_EXTENT = 2**31  # of an axis of a tensor map
-_WIDE_STRIDE = 128  # bytes; at this stride, such an extent would exceed any GPU's memory
 
-
-class _TensorMap(NamedTuple):
-    """An operand as TMA sees it, with the unit-stride axis first."""
-
-    source: Source
-    start: Expr
-    extents: list[Expr]
-    strides: list[Expr]
-    batch: list[Var]
-    """The axes after the matrix's two."""
-
-
-def _flat_stride(offset: Expr, loops: Sequence[Var]) -> Expr | None:
-    """The stride of `offset` along `loops` taken as one flat index, or None if not affine."""
-    step = polynomials.stride(offset, loops[-1]) if loops else None
-    if step is None or not step.is_size:
+def describe(kernel: Kernel, operands: GemmOperands, tiling: TileConfig) -> TmaGemm | None:
+    """The GEMM as it would run, if TMA can load both operands and the stores run along N."""
+    if coalescing.contiguous(coalescing.accesses(kernel), operands.b.mn[-1:]) is None:
         return None
-    strides = index.strides([var.extent for var in loops])
-    pairs = zip(loops, strides, strict=True)
-    return step if all(polynomials.stride(offset, v) is mul(n, step) for v, n in pairs) else None
-
-
-def _tensor_map(operand: GemmOperand, batch: Sequence[Var]) -> _TensorMap | None:
-    """Describes `operand` for TMA, if it is an unmasked affine load with 16-byte alignment."""
-    load, mn, k, transposed, _ = operand
-    if not isinstance(load, Load) or load.mask is not TRUE or load.index[0].reads:
-        return None
-    [offset], size = load.index, load.dtype.itemsize
-    batch = [axis for axis in batch if axis in offset.free]
-    nests = [*((mn, k) if transposed else (k, mn)), *([axis] for axis in batch)]
-    strides = [step for nest in nests if (step := _flat_stride(offset, nest))]
-    if not len(strides) == len(nests) <= _MAX_RANK or strides[0] is not ONE:
-        return None
-    [start] = substitute([offset], {var: ZERO for nest in nests for var in nest})
-    extents = [coalescing.vectors(nest) for nest in nests]
-    is_aligned = all(index.is_multiple(x, VECTOR // size) for x in (start, *strides[1:]))
-    for extent, stride in zip(extents, strides, strict=True):
-        (low, high), least = intervals.interval(extent), intervals.interval(stride)[0]
-        if min(low, least) < 1 or (high >= _MAX_EXTENT and least * size < _WIDE_STRIDE):
-            return None
-    return _TensorMap(load.source, start, extents, strides, batch) if is_aligned else None
-
-
-def is_supported(kernel: Kernel, operands: GemmOperands) -> bool:
-    """Whether TMA can load both operands, and the stores are contiguous along N."""
-    _, batch, a, b, _ = operands
-    has_maps = all(_tensor_map(operand, batch) for operand in (a, b))
-    return has_maps and coalescing.contiguous(coalescing.accesses(kernel), b.mn[-1:]) is not None
+    return tensor_maps.describe(kernel, operands, tiling.m, tiling.k)
 
 
 class _Tile(NamedTuple):
@@ -106,13 +63,17 @@ class _Subtile(NamedTuple):
 
 
 class PersistentEmitter(CudaEmitter):
-    """Emits a kernel that `is_supported`."""
+    """Emits a kernel for which `describe` gives a result."""
 
     own_parameters = "thread", "block", "waits"  # the last is the flag for `pdl_wait`
 
     def __init__(
         self, kernel: Kernel, operands: GemmOperands, config: PersistentConfig, target: Target
     ) -> None:
+        found = describe(kernel, operands, config.tiling)
+        assert found is not None
+        kernel, operands, self._maps, self._steps, box = found
+        config = config._replace(box=box)
         self._kernel, self._operands, self._config = kernel, operands, config
         self._tiling = tiling = config.tiling
         self._tiles = mul(*operands.grid(tiling.m, tiling.n))
@@ -122,7 +83,6 @@ class PersistentEmitter(CudaEmitter):
         self.settings |= {"OCCUPANCY": 1, "PERSISTENT_CONFIG": config}
         self.shared_bytes = config.shared_bytes
         operands.bind_packed(self)
-        self._steps = index.ceildiv(coalescing.vectors(operands.a.k), tiling.k)
         self._lanes = coalescing.store_width(kernel, operands.b.mn[-1])
         count = index.ceildiv(sub(self._tiles, self.block), grid)
         self._own_tiles = self.named("count", count, add(index.ceildiv(self._tiles, grid), 1))
@@ -153,18 +113,17 @@ class PersistentEmitter(CudaEmitter):
 
     def _produce(self, number: int, operand: GemmOperand) -> None:
         """Emits a producer warp. No kernel writes prepacked weights, so they need no wait."""
-        function, found = self.function, _tensor_map(operand, self._operands.batch)
-        assert found is not None
+        function, found = self.function, self._maps[number]
         base = f"at({self.pointer(found.source)}, {self.value(found.start)})"
-        sizes = ", ".join(map(self.value, (*found.extents, *found.strides[1:])))
+        extents, strides, corner, _ = zip(*found.axes, strict=True)
+        sizes = ", ".join(map(self.value, (*extents, *strides[1:])))
         function.line(f"slot = make_tensor_map({number}, {base}, {sizes})")
         if operand.packed is None:
             function.line("pdl_wait(waits)")
         with function.block(f"if urem32(thread, {WARP}) == 0"):
             with self._each_tile() as tile, self.steps(self._steps) as step:
-                k, mn = mul(step, self._tiling.k), (tile.row, tile.column)[number]
-                origin = [mn, k] if operand.transposed else [k, mn]
-                origin += [tile.batch[axis] for axis in found.batch]
+                place = {**tile.batch, FIRST: (tile.row, tile.column)[number], STEP: step}
+                origin = substitute(corner, place)
                 numbers = ", ".join(map(self.value, (add(tile.first_step, step), *origin)))
                 function.line(f"tma_load({number}, slot, {numbers})")
             last = sub(mul(self._own_tiles, self._steps), 1)

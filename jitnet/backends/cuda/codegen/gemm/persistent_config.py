@@ -23,7 +23,7 @@ _BOOKKEEPING = 512  # bytes for building the tensor maps, and for the mbarriers
 _WORKING_REGISTERS = 56  # of a consumer, for addresses and the current subtile
 _HEAVY_REGISTERS = 16  # extra, without which a costly epilogue spills
 
-SHAPES = [(128, 256), (128, 192), (128, 128), (192, 192), (192, 128)]
+SHAPES = [(128, 256), (128, 192), (128, 128), (192, 192), (192, 128), (256, 64)]
 """The candidate (m, n). Each consumer warpgroup takes 64 rows."""
 _MAX_STAGES = 8
 
@@ -39,6 +39,8 @@ class PersistentConfig(NamedTuple):
 
     tiling: TileConfig
     """Its `threads` are the consumers."""
+    box: tuple[tuple[int, int], ...] = ()
+    """For a convolution, the shape of A's tile in pixels: see `TmaGemm`."""
 
     @property
     def registers(self) -> int:

@@ -81,10 +81,15 @@ def _costs(
     problem, row_major = Problem.of(kernel, gemm, symbol), operands.row_major()
     options = list(config.options(kernel, gemm, target, operands.transposes))
     costs: dict[Config, float] = {fitted(x, operands): problem.cycles(x, target) for x in options}
-    if options and persistent.is_supported(kernel, row_major):
+    if options:
         oriented = gemm.swapped() if operands.transposed else gemm
         like = fitted(options[0], row_major)
         found = persistent_config.options(Problem.of(kernel, oriented), like, target)
         problem = Problem.of(kernel, oriented, symbol)
-        costs |= {x: 0 if OPTIONS.force_persistent else x.cycles(problem, target) for x in found}
+        for option in found:
+            if boxed := persistent.describe(kernel, row_major, option.tiling):
+                m = estimate(*(var.extent for var in boxed.operands.a.mn), symbol=symbol)
+                k = estimate(boxed.steps, symbol=symbol) * option.tiling.k
+                cycles = option.cycles(problem._replace(m=m, k=k), target)
+                costs[option] = 0 if OPTIONS.force_persistent else cycles
     return costs
