@@ -72,7 +72,11 @@ class Fma(MmaAtom):
         return [start + n for start in range(0, size, _SIDE * run) for n in range(run)]
 
     def origin(self) -> tuple[Vector, Vector]:
-        return (self.thread >> 4) * self._run(A), (self.thread & 15) * self._run(B)
+        """Threads lie in Z-order: a vector that neighbours share is read in half the cycles."""
+        thread = self.thread
+        row = (thread >> 1 & 1) + (thread >> 3 & 2) + (thread >> 4 & 12)
+        column = (thread & 1) + (thread >> 1 & 6) + (thread >> 2 & 8)
+        return row * self._run(A), column * self._run(B)
 
     def offsets(self) -> Iterator[tuple[int, int]]:
         return itertools.product(self._mn_offsets(A), self._mn_offsets(B))
