@@ -12,7 +12,13 @@ import numpy as np
 from jitnet.backends import cancellation
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.runtime.driver import Handle, LaunchConfig
-from jitnet.backends.cuda.runtime.graphs import WAITS, ZERO_SLOT, Argument, CudaGraph, KernelLaunch
+from jitnet.backends.cuda.runtime.graphs import (
+    ZERO_SLOT,
+    Argument,
+    CudaGraph,
+    KernelLaunch,
+    pdl_flags,
+)
 from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import (
@@ -72,9 +78,9 @@ class _Segment:
         return len(self.launches)
 
     def _start(self, launches: Sequence[KernelLaunch], slots: Sequence[int]) -> None:
-        for launch in launches:
+        for launch, flags in zip(launches, pdl_flags(launches), strict=True):
             words = [slots[slot] + offset for slot, offset in launch.arguments]
-            self._driver.launch(launch.code, launch.config, [*words, WAITS])
+            self._driver.launch(launch.code, launch.config, [*words, flags])
 
     def _replay(self, slots: list[int]) -> None:
         if self._graph is None or self._graph.arena != slots[ARENA]:
