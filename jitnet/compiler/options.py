@@ -77,6 +77,8 @@ class Options:
     """The elements from which a GPU transposes through shared memory."""
     min_streamed: int = 1 << 20
     """The elements from which a GPU kernel's time goes to moving them, and not to its launch."""
+    softmax_chunk: int = 1 << 13
+    """The elements in each chunk of a GPU's softmax, if its rows are at least sixteen chunks."""
     min_packed_reads: int = 1 << 20
     """The elements that a GPU's GEMM would gather or convert, from which it packs them first."""
     large_gemm_side: int = 512

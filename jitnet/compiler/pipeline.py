@@ -23,7 +23,6 @@ from jitnet.compiler.passes.canonicalize import Canonicalizer, canonicalize
 from jitnet.compiler.passes.dependency_levels import schedule_levels
 from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
 from jitnet.compiler.passes.hoist_checks import hoist_checks
-from jitnet.compiler.passes.horizontal_fusion import fuse_horizontally
 from jitnet.compiler.passes.in_place.aliasing import alias_buffers
 from jitnet.compiler.passes.in_place.atomicity import protect_inputs
 from jitnet.compiler.passes.kernel_sharing import share_kernels
@@ -35,6 +34,7 @@ from jitnet.compiler.passes.layout.implicit_gemm import pack_channels
 from jitnet.compiler.passes.layout.integer_gemm import use_integer_gemm
 from jitnet.compiler.passes.layout.interleaved import reduce_by_columns
 from jitnet.compiler.passes.layout.leaves import pack_leaves
+from jitnet.compiler.passes.layout.online_softmax import split_softmax
 from jitnet.compiler.passes.layout.phases import split_phases
 from jitnet.compiler.passes.layout.staging import stage_result
 from jitnet.compiler.passes.legalize_dtypes import legalize_dtypes
@@ -49,6 +49,8 @@ from jitnet.compiler.passes.parallel.selections import split_selections
 from jitnet.compiler.passes.parallel.sorts import split_sorts
 from jitnet.compiler.passes.private_states import mark_private_states
 from jitnet.compiler.passes.record import record_patterns
+from jitnet.compiler.passes.row_fusion import fuse_rows
+from jitnet.compiler.passes.row_padding import pad_rows
 from jitnet.compiler.passes.scan_fusion import fuse_scans
 from jitnet.compiler.passes.sibling_fusion import fuse_siblings
 from jitnet.compiler.passes.tiling.blocks import tile_rows
@@ -102,6 +104,7 @@ LAYOUT_REWRITES = (
     transposing.pack_pairwise,
     reduce_by_columns,
     packing.pad_windows,
+    split_softmax,
     split_k.split_reduction,
     loop_order.order_loops,
     transposing.pack_reused,
@@ -147,9 +150,10 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
         steps = run(tile_scores, steps, outputs)
         steps = run(pad_groups, steps)
     steps = run(tile_rows, steps, outputs, cost_model)
-    steps = run(fuse_siblings, steps, cost_model)
+    steps = run(fuse_siblings, steps)
     steps = run(tile_batch, steps, outputs, cost_model)
     if cost_model.is_simt:
+        steps = run(fuse_rows, steps, outputs, cost_model)
         steps = run(balance_ragged_reductions, steps)
         steps = run(split_selections, steps, cost_model)
         steps = run(flatten_ragged_scatters, steps)
@@ -158,12 +162,13 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
         steps = run(sort_scatters, steps)
         steps = run(split_sorts, steps)
         steps = run(chunk_scans, steps, cost_model)
+        steps = run(pad_rows, steps, outputs)
     steps = run(assign_layouts, steps, graph, cost_model, LAYOUT_REWRITES)
     steps = run(merge_duplicate_launches, steps)
     steps = run(mark_private_states, steps, outputs)
     if cost_model.is_simt:
         steps = run(hoist_checks, steps, set(graph.inputs))
-    steps = run(alias_buffers, steps, graph)
+    steps = run(alias_buffers, steps, graph, cost_model)
     if graph.donations and graph.is_atomic:
         steps = run(protect_inputs, steps, graph.inputs)
     steps = run(legalize_dtypes, steps)
@@ -172,5 +177,4 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(record_patterns, steps)
     if cost_model.is_simt:
         steps = run(schedule_levels, steps, set(outputs))
-        steps = run(fuse_horizontally, steps)
     return steps

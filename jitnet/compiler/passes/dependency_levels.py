@@ -13,11 +13,12 @@ from dataclasses import dataclass, field, replace
 
 from jitnet.compiler.ir.expr import Const
 from jitnet.compiler.ir.graph import Node
-from jitnet.compiler.ir.kernel import HostLoop, Launch, Step, Steps, launches
+from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps, launches
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.polynomials import product
 
 _OPEN_LEVELS = 4  # the last ones, which a launch may still join
+_TINY = 256  # bytes of intermediates that may live for the whole plan
 _SYMBOLIC_BYTES = 1 << 24  # what a buffer of a symbolic size counts as
 
 
@@ -44,15 +45,19 @@ def _levels(run: Iterable[Launch], outputs: Collection[Node]) -> list[list[Launc
     """Each launch joins the first level that it can. The limits keep the arena from growing."""
     levels: list[_Level] = []
     last_write, last_use = dict[Node, int](), dict[Node, int]()
+    twins: dict[Kernel, int] = {}
     for launch in run:
         written = {launch.operands[store.target.serial] for store in launch.kernel.stores}
         awaited = [(last_use if x in written else last_write).get(x, -1) for x in launch.operands]
         size = sum(_bytes(node) for node in written if node not in outputs)
-        allowed = range(max(max(awaited) + 1, len(levels) - _OPEN_LEVELS), len(levels))
+        allowed = [*range(max(max(awaited) + 1, len(levels) - _OPEN_LEVELS), len(levels))]
+        if size <= _TINY and (twin := twins.get(launch.kernel, -1)) > max(awaited):
+            allowed.insert(0, twin)  # however far back, since the two become one launch
         number = next((n for n in allowed if size <= levels[n].free_bytes), len(levels))
         if number == len(levels):
             levels.append(_Level(OPTIONS.level_bytes + size))
         levels[number].free_bytes -= size
+        twins[launch.kernel] = number
         levels[number].launches.append(launch)
         last_write |= dict.fromkeys(written, number)
         last_use |= {node: max(number, last_use.get(node, 0)) for node in launch.operands}

@@ -13,11 +13,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.contraction import match_contraction, match_depthwise
-from jitnet.compiler.analysis.loops import inner_loops, subexpressions, trip_count
+from jitnet.compiler.analysis.loops import inner_loops, subexpressions
 from jitnet.compiler.ir.expr import TRUE, Expr, Reduce, Source, loads
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Launch, Step, Steps
 from jitnet.compiler.symbolic.rewriting import substitute
-from jitnet.compiler.target import CostModel
 
 _MAX_STORES, _MAX_DISTANCE = 8, 24
 _MAX_KERNEL_SIZE = 640  # expressions, before those that the siblings share are merged
@@ -32,25 +31,25 @@ class _Summary(NamedTuple):
     """What it loads in every iteration of those, and along which axes."""
 
 
-def fuse_siblings(steps: Steps, cost_model: CostModel) -> Steps:
+def fuse_siblings(steps: Steps) -> Steps:
     """Moves each launch down into a later one that streams the same operand."""
     fused: list[Step] = []
     summaries: list[_Summary] = []
     for step in steps:
         if isinstance(step, HostLoop):
-            fused.append(replace(step, steps=tuple(fuse_siblings(step.steps, cost_model))))
+            fused.append(replace(step, steps=tuple(fuse_siblings(step.steps))))
             summaries = []
             continue
-        summary = _summary(step.kernel, cost_model)
+        summary = _summary(step.kernel)
         while (back := _sibling(summary, summaries)) and (merged := _merged(fused[-back], step)):
             del fused[-back], summaries[-back]
-            step, summary = merged, _summary(merged.kernel, cost_model)
+            step, summary = merged, _summary(merged.kernel)
         fused.append(step)
         summaries.append(summary)
     return fused
 
 
-def _summary(kernel: Kernel, cost_model: CostModel) -> _Summary:
+def _summary(kernel: Kernel) -> _Summary:
     read, writes = loads(*kernel.roots), {store.target for store in kernel.stores}
     summary = _Summary({load.source for load in read}, writes, None, set())
     loops, axes = inner_loops(kernel), {*kernel.axes}
@@ -62,8 +61,6 @@ def _summary(kernel: Kernel, cost_model: CostModel) -> _Summary:
     nests = {tuple(var.extent for var in x.over) for x in loops if isinstance(x, Reduce)}
     if len(nests) > 1 or match_contraction(kernel) or match_depthwise(kernel):
         return summary
-    if cost_model.is_simt and cost_model.needs_split_reduction(loops[0], trip_count(axes)):
-        return summary  # only a kernel of one reduction is split
     [nest] = nests
     widest = max((len(load.free) for load in read), default=0)
     streamed: set[Hashable] = {

@@ -28,7 +28,7 @@ def captured(function, *args):
     function(*args), function(*args)
     with mock.patch.object(driver, "launch", wraps=driver.launch) as launch:
         function(*args)
-    return [(call.args[1].copies, call.args[2][-1]) for call in launch.call_args_list]
+    return [(call.args[1].copies, call.args[2][-1] & 1) for call in launch.call_args_list]
 
 
 def test_independent_launches_overlap_and_equal_ones_merge():
@@ -120,3 +120,16 @@ def test_a_check_of_what_the_plan_computes_stays_in_its_kernel():
     function = jn.jit(lambda x, i: jn.take(x, i.cumsum(0)))
     with OPTIONS.override(min_launches_to_hoist_checks=1), pytest.raises(IndexError):
         function(on_gpu(whole(5)), on_gpu(np.array([3, 3]))).numpy()
+
+
+def test_the_counters_of_many_layers_advance_in_one_launch():
+    def layers(x, counters):
+        advanced = []
+        for counter in counters:
+            x = x.cumsum(0).cumsum(1)
+            advanced.append(counter + 1)
+        return x, advanced
+
+    counters = [on_gpu(np.array(n)) for n in range(9)]
+    launches = captured(jn.jit(layers), on_gpu(whole(2, 2)), counters)
+    assert sorted(copies for copies, _ in launches)[-2:] == [1, 9]

@@ -7,6 +7,7 @@ reduction, but independent reductions share a pass.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -21,6 +22,7 @@ from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.ir.expr import (
     ONE,
+    TRUE,
     ZERO,
     Apply,
     Assert,
@@ -143,9 +145,12 @@ class _GroupEmitter(CudaEmitter):
             slot, rank = index.unravel(self.thread, shape[::-1])
         self._rank = self.named("rank", rank, shape[0]) if group.size > 1 else ZERO
         number = add(mul(self.block, together), slot if together > 1 else ZERO)
+        self._is_leader: Expr = TRUE
+        """Whether this thread is the one that stores the row's own results."""
         if group.size == 1:
             self.exit_unless_below(number, count)
         else:  # spare groups must reach the barriers too, so they repeat the last row
+            self._is_leader = build.inside([self._rank, number], [ONE, count])
             number = index.minimum(number, sub(count, 1))
         place = self._spaced if group.apart > 1 else functools.partial(self.position, "i")
         self.rows = place(rows, number, group.lanes)
@@ -166,15 +171,20 @@ class _GroupEmitter(CudaEmitter):
     def emit_row(self, kernel: Kernel, rest: Sequence[Var]) -> None:
         """Emits the row's reductions, and then the stores along the axes `rest`."""
         kernel = kernel.with_roots(substitute(kernel.roots, self.rows))
+        is_per_row = [store.index[0].free.isdisjoint(rest) for store in kernel.stores]
         if held := self._in_registers(kernel, rest):
-            kernel, rest = held, ()
+            kernel = held
         else:
             self.expect(kernel.roots)
         self._reductions = [x for x in loops.inner_loops(kernel) if isinstance(x, Reduce)]
         self.hoist(kernel.roots)
-        once = [store for store in kernel.stores if store.index[0].free.isdisjoint(rest)]
-        self.store_all(once, {})
-        if others := [store for store in kernel.stores if store not in once]:
+        if once := [*itertools.compress(kernel.stores, is_per_row)]:
+            with self.only_if(self._is_leader):
+                self.store_all(once, {})
+        others = [store for store in kernel.stores if store not in once]
+        if held:
+            self.store_all(others, {})
+        elif others:
             along = coalescing.contiguous(coalescing.accesses(kernel), rest)
             lanes = self._lanes(kernel, along)
             with self._strided_loop(coalescing.ending_in(along, rest), lanes) as values:

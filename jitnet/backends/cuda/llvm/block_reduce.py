@@ -41,10 +41,10 @@ def _exchanged(x: Vector, distance: int) -> Vector:
 
 
 def _all_reduce(combine: _Combine, x: Vector, distances: list[int]) -> Vector:
-    for distance in (n for n in distances if n < WARP):
+    near, far = [n for n in distances if n < WARP], [n for n in distances if n >= WARP]
+    for distance in near:
         x = combine(x, _exchanged(x, distance))
-    far = [distance for distance in distances if distance >= WARP]
-    return functools.reduce(combine, _of_each_warp(x, far)) if far else x
+    return functools.reduce(combine, _of_each_warp(x, far, sum(near))) if far else x
 
 
 @tiles.intrinsic(lambda value, _: TileType(value.type.dtype))
@@ -60,19 +60,20 @@ def reduce_scatter(_: TileType, value: Argument, size: Argument) -> list[Vector]
     return [_all_reduce(Vector.__add__, sums[0], _powers(value.type.rows, size.literal))]
 
 
-def _of_each_warp(x: Vector, distances: list[int]) -> list[Vector]:
-    """Gathers `x` from the threads whose index differs only in the bits `distances`."""
+def _of_each_warp(x: Vector, distances: list[int], equal: int) -> list[Vector]:
+    """Gathers `x` from the threads whose index differs only in the bits `distances`.
+
+    It is equal among the threads that differ in the bits `equal`, so one of those writes it.
+    """
     builder, parts = x.builder, words(x)
-    thread, memory = ptx.special(builder, "tid"), ptx.shared_memory(builder)
-
-    def address(owner: Vector, part: int) -> Vector:
-        return memory + (owner * len(parts) + part) * 4
-
-    for part, word in enumerate(parts):
-        ptx.write(address(thread, part), word)
+    thread, memory, size = ptx.special(builder, "tid"), ptx.shared_memory(builder), 4 * len(parts)
+    with builder.if_then(((thread & equal) < 1).value):
+        for start in range(0, len(parts), 4):
+            ptx.write(memory + thread * size, build_vector(parts[start : start + 4]), 4 * start)
     ptx.barrier(builder)
-    first, steps = thread & ~sum(distances), range(0, sum(distances) + 1, distances[0])
-    found = [ptx.read(address(first + step, 0), x.dtype, x.lanes) for step in steps]
+    first = memory + (thread & ~(sum(distances) + equal)) * size
+    steps = range(0, sum(distances) + 1, distances[0])
+    found = [ptx.read(first, x.dtype, x.lanes, step * size) for step in steps]
     ptx.barrier(builder)
     return found
 
@@ -88,7 +89,7 @@ def _prefix(combine: _Combine, _: TileType, *args: Argument) -> list[Vector]:
         prefix = ((rank & distance) > 0).select(combine(prefix, other), prefix)
         total = combine(total, other)
     if far := _powers(WARP, size):
-        for warp, other in enumerate(_of_each_warp(total, far)[:-1], 1):
+        for warp, other in enumerate(_of_each_warp(total, far, WARP - 1)[:-1], 1):
             prefix = (rank >= warp * WARP).select(combine(prefix, other), prefix)
     return [build_vector([*itertools.accumulate(lanes[:-1], combine, initial=prefix)])]
 

@@ -8,6 +8,7 @@ Affine conditions on the indices need no table, since the kernel bounds those it
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from jitnet.compiler.analysis.attention import Attention, BackToBackGemm, matched
@@ -81,8 +82,12 @@ class _Blocks:
         self.numbers: dict[Expr, Expr] = {
             x: index.variable(index.ceildiv(x.extent, BLOCK)) for x in loops
         }
-        self.kernels: list[Kernel] = []
-        """Those that the summaries read."""
+        self._stores = defaultdict[tuple[Var, ...], list[Store]](list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Those that the summaries read. Reductions over the same blocks share one."""
+        return [over(axes, *stores) for axes, stores in self._stores.items()]
 
     def _reduced(self, op: str, term: Expr) -> Expr:
         """`term` over a block. A partial last block repeats its last index."""
@@ -94,7 +99,7 @@ class _Blocks:
         total = build.reduce(op, places.values(), *substitute([term], values))
         axes = tuple(variables(total))
         stored = Temporary(tuple(axis.extent for axis in axes), total.dtype)
-        self.kernels.append(over(axes, Store(stored, axes, total)))
+        self._stores[axes].append(Store(stored, axes, total))
         return build.load(stored, axes)
 
     def summary(self, condition: Expr, op: str) -> Expr:

@@ -18,7 +18,7 @@ from dataclasses import replace
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import Consumers, as_attention, has_softmax, inline_weights
 from jitnet.compiler.ir.dtypes import BOOL, INT64
-from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Expr, Load, Var, loads
+from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Expr, Load, Var, loads, variables
 from jitnet.compiler.ir.graph import (
     Compute,
     Cond,
@@ -212,10 +212,11 @@ class Fuser:
     def _grouped(self, kernel: Kernel, node: Compute) -> Kernel:
         splits: dict[Expr, Expr] = {}
         for position, size in self._groupings[node].items():
-            count, uneven = polynomials.divide(node.shape[position], size)
-            if uneven is ZERO and count is not ONE and node.axes[position] in kernel.axes:
-                coarse, fine = index.variable(count), index.variable(size)
-                splits[node.axes[position]] = add(mul(coarse, size), fine)
+            for axis in variables(at := kernel.stores[0].index[position]):  # or a segment's
+                count, uneven = polynomials.divide(axis.extent, size)
+                is_aligned = polynomials.divide(polynomials.sub(at, axis), size)[1] is ZERO
+                if is_aligned and uneven is ZERO and count is not ONE:
+                    splits[axis] = add(mul(index.variable(count), size), index.variable(size))
         return loops.reindexed(kernel, splits) if splits else kernel
 
     def _loop(self, loop: Loop) -> None:

@@ -33,27 +33,38 @@ from jitnet.compiler.passes.in_place.accesses import (
 from jitnet.compiler.passes.launch_builder import flat_launch, row_major
 from jitnet.compiler.symbolic.polynomials import product
 from jitnet.compiler.symbolic.rewriting import rewrite
+from jitnet.compiler.target import CostModel
 
 _STAGED = "a write in place is about to change what it reads"
 
 
-def alias_buffers(steps: Steps, graph: Graph) -> Steps:
+def alias_buffers(steps: Steps, graph: Graph, cost_model: CostModel) -> Steps:
     """Drops the copies among flat `steps` that writing in place makes needless."""
     outputs = [node for node, _ in graph.outputs]
     donors = {outputs[output]: graph.inputs[donor] for output, donor in graph.donations.items()}
     inputs = set(graph.inputs)
     least = OPTIONS.min_donated_bytes if graph.is_atomic else 0
     large = {new: old for new, old in donors.items() if capacity(old) * old.dtype.itemsize >= least}
-    steps = [x for step in steps for x in _apart_from_loops(step, large)] if large else steps
-    region = _Region(steps, set(outputs), lambda node: not (node.constant or node in inputs))
+    is_simt = cost_model.is_simt
+    steps = [x for step in steps for x in _apart_from_loops(step, large, is_simt)]
+    region = _Region(steps, set(outputs), lambda x: not (x.constant or x in inputs), is_simt)
     for output, donor in donors.items():
         region.donate(donor, output, needs_copy=output not in large)
     return region.finish()
 
 
-def _apart_from_loops(step: Step, donors: Mapping[Node, Node]) -> Steps:
-    """Splits an update off a kernel that also stores its gradient, since tiles may overlap."""
-    if not isinstance(step, Launch) or step.kernel.sequential or not inner_loops(step.kernel):
+def _stores_once(kernel: Kernel, is_simt: bool) -> bool:
+    """Whether each element has one owner. A CPU's tiles may overlap, as those of a GEMM do."""
+    loops = inner_loops(kernel)
+    is_statistics = len(loops) > 1 and all(x.free >= {*kernel.axes} for x in loops)
+    return not (kernel.sequential or kernel.is_flash) and (not loops or (is_simt and is_statistics))
+
+
+def _apart_from_loops(step: Step, donors: Mapping[Node, Node], is_simt: bool) -> Steps:
+    """Splits an update off a kernel that also stores its gradient, if tiles may overlap."""
+    if not (donors and isinstance(step, Launch)):
+        return [step]
+    if step.kernel.sequential or _stores_once(step.kernel, is_simt):
         return [step]
     kernel = step.kernel
     own = tuple(x for x in kernel.stores if step.operands[x.target.serial] in donors)
@@ -63,19 +74,19 @@ def _apart_from_loops(step: Step, donors: Mapping[Node, Node]) -> Steps:
     stored: dict[Expr, Expr] = {x.value: Load(x.target, x.index, TRUE) for x in others}
     update = _with_loads(replace(step, kernel=Kernel(kernel.axes, own)), stored)
     pairs = {(donors[new], new) for new in Access(update).writes}
-    if not pairs <= set(_updated(update)):
+    if not pairs <= set(_updated(update, is_simt)):
         return [step]
     axes = tuple(x for x in kernel.axes if any(x in store.index[0].free for store in others))
     return [flat_launch(step, replace(kernel, axes=axes, stores=others, pattern=None)), update]
 
 
-def _in_loop(step: HostLoop) -> HostLoop:
+def _in_loop(step: HostLoop, is_simt: bool) -> HostLoop:
     loop, own = step.loop, {*step.loop.carried, *controls(step)}
 
     def is_local(node: Node) -> bool:
         return node not in own and loop.body in enclosing(node.scope)
 
-    region = _Region(step.steps, set(loop.yields), is_local)
+    region = _Region(step.steps, set(loop.yields), is_local, is_simt)
     pairs = zip(loop.carried, loop.yields, strict=True)
     names = {new: old for old, new in pairs if region.donate(old, new, needs_copy=True)}
     step = replace(step, steps=tuple(region.finish()))
@@ -99,9 +110,9 @@ def _copied(step: Step) -> tuple[Node, Node] | None:
     return None
 
 
-def _updated(step: Step) -> Iterator[tuple[Node, Node]]:
+def _updated(step: Step, is_simt: bool) -> Iterator[tuple[Node, Node]]:
     """Each operand and result of an elementwise `step` that it accesses at the same offsets."""
-    if not isinstance(step, Launch) or step.kernel.sequential or inner_loops(step.kernel):
+    if not (isinstance(step, Launch) and _stores_once(step.kernel, is_simt)):
         return
     offsets: dict[Node, set[tuple[Expr, ...]]] = {}
     for load in loads(*step.kernel.roots):
@@ -117,8 +128,13 @@ def _updated(step: Step) -> Iterator[tuple[Node, Node]]:
 class _Region:
     """The steps of a plan, or of one loop's body. `results` must hold their values at its end."""
 
-    def __init__(self, steps: Steps, results: set[Node], is_local: Callable[[Node], bool]) -> None:
-        self._items = [Access(_in_loop(x) if isinstance(x, HostLoop) else x) for x in steps]
+    def __init__(
+        self, steps: Steps, results: set[Node], is_local: Callable[[Node], bool], is_simt: bool
+    ) -> None:
+        self._is_simt = is_simt
+        self._items = [
+            Access(_in_loop(x, is_simt) if isinstance(x, HostLoop) else x) for x in steps
+        ]
         loops = [item.step for item in self._items if isinstance(item.step, HostLoop)]
         fixed = {node for loop in loops for node in (*controls(loop), *swapped(loop))}
         self._results, self._kept, self._is_local = results, results | fixed, is_local
@@ -153,7 +169,11 @@ class _Region:
         if (position := self._first_writer(new)) is None:
             return None
         copied = _copied(step := self._items[position].step)
-        sources = [old for old, own in ([copied] if copied else _updated(step)) if own is new]
+        sources = [
+            old
+            for old, own in ([copied] if copied else _updated(step, self._is_simt))
+            if own is new
+        ]
         needs_copy &= not copied
         if donor in sources:
             return None if needs_copy else [donor]
@@ -170,7 +190,7 @@ class _Region:
             return False
         first = self._items[start]
         is_copy = _copied(first.step) == (old, new)
-        if not (is_copy or (old, new) in _updated(first.step)):
+        if not (is_copy or (old, new) in _updated(first.step, self._is_simt)):
             return False
         write = self._first_writer(new, start + 1) if is_copy else start
         if write is not None and not self._read_before(old, write, None if is_copy else first):
