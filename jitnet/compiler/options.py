@@ -85,7 +85,7 @@ class Options:
     """The M and N from which it also pads or transposes an operand that could be read in place."""
     min_gemv_length: int = 64
     """The N and K from which a few rows times constant weights get a schedule of their own."""
-    min_parallel_updates: int = 1 << 14
+    min_parallel_updates: int = 1 << 12
     """The terms from which a GPU shares out a scatter or a ragged reduction, in more kernels."""
     ragged_chunk: int = 128
     """The terms of a ragged row that a GPU reduces apart from the rest."""

@@ -104,7 +104,7 @@ class Driver:
             own = [word + 8 * (copy and copy * self._is_entry(word)) for word in words]
             table = (ctypes.c_int64 * len(words))(*own)
             start = functools.partial(self._library.launch, kernel.value["start"], table)
-            self._start(functools.partial(start, *shape[:3]), words[-1] & 1 and not copy)
+            self._start(functools.partial(start, *shape[:3]), words[-1] and not copy)
 
     def _is_entry(self, word):
         """Whether `word` points to an entry of a graph's argument table."""

@@ -86,19 +86,13 @@ def choose_group(kernel: Kernel, rows: Sequence[Var], sm_count: int) -> ThreadGr
         lanes = min(lanes, floor_power_of_two(_MAX_STATES // max(states, 1)))
     vector = coalescing.vector_bytes(found, across)
     group = _interleaved(-(-count // lanes), length, vector, sm_count)
-    windows = (isinstance(x, Reduce) and _is_window(x) for x in inner_loops(kernel))
-    is_map = all(windows) and not kernel.sequential
+    is_map = not (inner_loops(kernel) or kernel.sequential)
     if is_map and across and group.size == lanes == 1 and count >= OPTIONS.min_streamed:
         lanes = coalescing.width(found, across, ragged=True)
         if isinstance(across.extent, Const) and across.extent.value >= 4 * lanes * WARP:
             return group._replace(across=across, lanes=lanes, apart=WARP)
         lanes = 1
     return group._replace(across=across, lanes=lanes)
-
-
-def _is_window(reduction: Reduce) -> bool:
-    is_static = all(isinstance(var.extent, Const) for var in reduction.over)
-    return is_static and trip_count(reduction.over) <= 2 * _SHORTEST_RUN
 
 
 def _is_run(var: Var, loops: Sequence[Var], rows: int, sm_count: int) -> bool:

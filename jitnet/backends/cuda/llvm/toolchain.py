@@ -33,7 +33,6 @@ from jitnet.backends.llvm.vectors import I32, I64, if_else
 from jitnet.errors import CompileError, DeviceError
 
 _TRIPLE = "nvptx64-nvidia-cuda"
-_BIT = ir.IntType(1)
 _OWN = "thread", "block", "waits"
 # Assemblers that know only versions before 8.6 get the strides of a tensor map wrong.
 _PTX_VERSIONS = {"sm_88": "+ptx90", "sm_90a": "+ptx86"}
@@ -55,14 +54,11 @@ def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
     signature = ir.FunctionType(ir.VoidType(), [I64] * (sum(n not in _OWN for n in kinds) + 1))
     builder = ir.IRBuilder(ir.Function(module, signature, "kernel").append_basic_block())
     words, own = iter(builder.function.args), _own(builder, scope["THREADS"])
-    if target.has_pdl:
-        with builder.if_then(builder.trunc(builder.lshr(builder.function.args[-1], I64(1)), _BIT)):
-            ptx.pdl_trigger(builder)
     args = [own[n] if n in _OWN else _argument(builder, n, next(words)) for n in kinds]
     # Programmatic dependent launch: nothing above reads what the previous kernel writes. A kernel
     # that takes `waits` has more such setup, and emits these two itself.
     if target.has_pdl and "waits" not in kinds:
-        ptx.pdl_wait(builder, builder.trunc(own["waits"], _BIT))
+        ptx.pdl_wait(builder, builder.trunc(own["waits"], ir.IntType(1)))
         ptx.pdl_trigger(builder)
     numba_frontend.forward(builder, lowered, args)
     if target.has_pdl:  # even a kernel that did not wait ends after those before it
@@ -72,11 +68,11 @@ def kernel_module(source: str, target: Target) -> tuple[Any, dict[str, Any]]:
 
 
 def _own(builder: Any, threads: int) -> dict[str, Any]:
-    """The thread and block indices, and the last argument's flag to wait for earlier kernels."""
+    """The thread and block indices, and the last argument: whether to wait for earlier kernels."""
     thread = ptx.special(builder, "tid") & (1 << (threads - 1).bit_length()) - 1
     block = ptx.special(builder, "ctaid") & 2**31 - 1
     ids = (builder.zext(x.value, I64) for x in (thread, block))
-    return dict(zip(_OWN, (*ids, builder.and_(builder.function.args[-1], I64(1))), strict=True))
+    return dict(zip(_OWN, (*ids, builder.function.args[-1]), strict=True))
 
 
 def _argument(builder: Any, annotation: str, word: Any) -> Any:
@@ -89,7 +85,7 @@ def _argument(builder: Any, annotation: str, word: Any) -> Any:
         return word
     copy = builder.zext(ptx.special(builder, "ctaid", "y").value, I64)
     entry = builder.gep(builder.inttoptr(builder.sub(word, I64(1)), I64.as_pointer(1)), [copy])
-    is_even = builder.not_(builder.trunc(word, _BIT))
+    is_even = builder.not_(builder.trunc(word, ir.IntType(1)))
     value = if_else(builder, is_even, lambda: word, lambda: builder.load(entry))
     if annotation == "counter":
         return builder.lshr(value, I64(1))

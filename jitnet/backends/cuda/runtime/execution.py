@@ -12,13 +12,7 @@ import numpy as np
 from jitnet.backends import cancellation
 from jitnet.backends.cuda.runtime.arrays import DeviceArray
 from jitnet.backends.cuda.runtime.driver import Handle, LaunchConfig
-from jitnet.backends.cuda.runtime.graphs import (
-    ZERO_SLOT,
-    Argument,
-    CudaGraph,
-    KernelLaunch,
-    pdl_flags,
-)
+from jitnet.backends.cuda.runtime.graphs import ZERO_SLOT, Argument, CudaGraph, KernelLaunch
 from jitnet.backends.cuda.runtime.memory import DeviceMemory
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.protocol import (
@@ -78,9 +72,11 @@ class _Segment:
         return len(self.launches)
 
     def _start(self, launches: Sequence[KernelLaunch], slots: Sequence[int]) -> None:
-        for launch, flags in zip(launches, pdl_flags(launches), strict=True):
+        level = None
+        for launch in launches:
             words = [slots[slot] + offset for slot, offset in launch.arguments]
-            self._driver.launch(launch.code, launch.config, [*words, flags])
+            waits, level = launch.level != level, launch.level
+            self._driver.launch(launch.code, launch.config, [*words, waits])
 
     def _replay(self, slots: list[int]) -> None:
         if self._graph is None or self._graph.arena != slots[ARENA]:

@@ -19,9 +19,6 @@ from jitnet.backends.protocol import ARENA
 
 ZERO_SLOT = -1
 """The last slot of a run, which holds zero."""
-_WAITS, _TRIGGERS_EARLY = 1, 2
-"""The flags in a kernel's last argument: it must wait for the kernels before it, and it lets the
-next one start even before that. This is safe if the next one waits."""
 
 _MAX_COPIES = 2**16 - 1
 
@@ -54,12 +51,12 @@ class CudaGraph:
         self._graph = memory.driver.capture(lambda: self._start(launches))
 
     def _start(self, launches: Sequence[KernelLaunch]) -> None:
-        levels = itertools.groupby(launches, lambda launch: launch.level)
-        groups = [merged for _, level in levels for merged in _merge_equal(level)]
-        for merged, flags in zip(groups, pdl_flags([x[0] for x in groups]), strict=True):
-            columns = zip(*(launch.arguments for launch in merged), strict=True)
-            config = merged[0].config._replace(copies=len(merged))
-            self._memory.driver.launch(merged[0].code, config, [*map(self._word, columns), flags])
+        for _, level in itertools.groupby(launches, lambda launch: launch.level):
+            for n, merged in enumerate(_merge_equal(level)):
+                columns = zip(*(launch.arguments for launch in merged), strict=True)
+                words = [*map(self._word, columns), n == 0]
+                config = merged[0].config._replace(copies=len(merged))
+                self._memory.driver.launch(merged[0].code, config, words)
 
     def _word(self, column: tuple[Argument, ...]) -> int:
         """Encodes an argument of all copies: its value, or the address of its entries plus one."""
@@ -79,18 +76,6 @@ class CudaGraph:
             self._memory.upload(self._table.address, words.buffer_info()[0], 8 * len(words))
             self._uploaded = slots.copy()
         self._memory.driver.replay(self._graph)
-
-
-def pdl_flags(launches: Sequence[KernelLaunch]) -> Iterator[int]:
-    """The last argument of each of `launches`, which start in this order."""
-    levels = [None, *(launch.level for launch in launches), None]
-    for launch, before, after in zip(launches, levels, levels[2:], strict=False):
-        is_last = after != launch.level
-        yield _WAITS * (before != launch.level) + _TRIGGERS_EARLY * (is_last and _early(launch))
-
-
-def _early(launch: KernelLaunch) -> bool:
-    return True
 
 
 def _merge_equal(level: Iterable[KernelLaunch]) -> Iterator[list[KernelLaunch]]:
