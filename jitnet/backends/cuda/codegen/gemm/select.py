@@ -26,6 +26,7 @@ Config: TypeAlias = TileConfig | PersistentConfig
 
 _SMALL_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
 _MIN_SPEEDUP = 1.3  # that a second version for small sizes must give
+_GATHER_COST = 1.2  # of an implicit GEMM's addresses and masks, which TMA saves
 
 
 class GemmTiles(NamedTuple):
@@ -91,5 +92,6 @@ def _costs(
                 m = estimate(*(var.extent for var in boxed.operands.a.mn), symbol=symbol)
                 k = estimate(boxed.steps, symbol=symbol) * option.tiling.k
                 cycles = option.cycles(problem._replace(m=m, k=k), target)
+                cycles /= 1 if config.is_plain(gemm) else _GATHER_COST
                 costs[option] = 0 if OPTIONS.force_persistent else cycles
     return costs
