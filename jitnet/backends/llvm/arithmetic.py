@@ -8,7 +8,16 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from jitnet.backends.llvm import float16
-from jitnet.backends.llvm.vectors import BFLOAT, FLOAT16_TYPES, Vector, bits, comparison, library
+from jitnet.backends.llvm.vectors import (
+    BFLOAT,
+    FLOAT16_TYPES,
+    Vector,
+    bits,
+    build_vector,
+    comparison,
+    library,
+    vector_type,
+)
 
 
 def _extremum(symbol: str, name: str) -> Callable[[Vector, Vector], Vector]:
@@ -136,9 +145,18 @@ def _float16_type(x: Vector, dtype: str = "f16") -> ir.Type:
     return element if x.lanes == 1 else ir.VectorType(element, x.lanes)
 
 
+def _from_bfloat16(x: Vector) -> Vector:
+    if not x.on_gpu or x.lanes % 2:
+        return (x.instruction("zext", "u32") << 16).bitcast("f32")
+    # A GPU's register holds a pair, and one instruction widens either half.
+    pairs = x.like(x.builder.bitcast(x.value, vector_type("u32", x.lanes // 2)), "u32")
+    words = (pairs.extract([n]) for n in range(pairs.lanes))
+    return build_vector([y for word in words for y in (word << 16, word & -1 << 16)]).bitcast("f32")
+
+
 def _from_16_bits(x: Vector) -> Vector:
     if x.dtype == "bf16":
-        return (x.instruction("zext", "u32") << 16).bitcast("f32")
+        return _from_bfloat16(x)
     if x.lacks("f16c"):
         return float16.decoded(x)
     return x.like(x.builder.bitcast(x.value, _float16_type(x))).instruction("fpext", "f32")

@@ -68,7 +68,7 @@ def test_a_function_that_is_needed_anyway_is_not_computed_twice():
     assert_allclose(actual, (1 + np.tanh(x)) * np.tanh(x), rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["expm1", "log1p"])
+@pytest.mark.parametrize("name", ["expm1", "log1p", "tanh"])
 def test_a_fast_form_keeps_its_relative_error_and_its_special_values(name):
     fast, exact, small = getattr(jn, name), getattr(np, name), np.geomspace(1e-30, 0.999, 4000)
     x = np.float32([*small, *-small, *np.linspace(1, 80, 4000)])

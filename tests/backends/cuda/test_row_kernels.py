@@ -75,6 +75,14 @@ def test_a_long_softmax_reads_its_rows_once_for_both_statistics(name, length):
     assert any("by chunk" in reason for reason in reasons)
 
 
+@pytest.mark.parametrize("shape", [(3, 8193), (2, 20001), (270, 33001)])
+def test_a_long_row_that_aligns_no_vector_is_unrolled(shape):
+    def centered(x):
+        return x - reductions.amax(x, 1, keepdims=True), reductions.sum(x, 1)
+
+    assert any("add_rows(" in kernel.source for kernel in checked(centered, whole(*shape)))
+
+
 def test_an_operand_with_odd_rows_is_written_padded_and_never_copied():
     def gradients(logits, w, x):
         error = jl.cast(jl.exp(logits / 4), "float16")

@@ -1,7 +1,8 @@
 """Matches the sigmoid, tanh and erf of activations, for fast math in kernels with 16-bit outputs.
 
 The patterns are `1 / (1 + exp(x))`, `1 + tanh(x)` and `1 + erf(x)`. In a GEMM's epilogue their
-exact forms take a third of the kernel's time. `expm1` and `log1p` have faster forms too.
+exact forms take a third of the kernel's time. `expm1`, `log1p` and any other `tanh` have faster
+forms too.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
 from jitnet.compiler.ir.expr import Apply, Const, Expr
 from jitnet.compiler.ir.kernel import Kernel
+
+_FAST_FORMS = "expm1", "log1p", "tanh"
 
 
 def allows_fast_math(kernel: Kernel) -> bool:
@@ -18,7 +21,7 @@ def allows_fast_math(kernel: Kernel) -> bool:
 
 def has_fast_form(expr: Expr) -> bool:
     """Whether `expr` is a call whose exact form is too slow to keep up with 16-bit memory."""
-    return isinstance(expr, Apply) and expr.op in ("expm1", "log1p") and expr.dtype == FLOAT32
+    return isinstance(expr, Apply) and expr.op in _FAST_FORMS and expr.dtype == FLOAT32
 
 
 def match_activation(expr: Expr) -> Apply | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 from jitnet.backends.codegen.unroll import unroll_short_axis, unroll_short_sums
@@ -32,6 +32,7 @@ from jitnet.compiler.ir.expr import (
     Load,
     Reduce,
     Var,
+    While,
     const,
     loads,
     serials,
@@ -114,15 +115,20 @@ def _is_short(reduction: Reduce) -> bool:
 
 def _is_batchable(reduction: Reduce) -> bool:
     """Whether it is a long maximum or minimum of cheap terms, whose last step may repeat."""
-    [var, *others], parts = reduction.over, loops.subexpressions([reduction.body])
-    own = [x for x in parts if var in x.free]
+    is_extreme = reduction.op in ("maximum", "minimum")
+    return is_extreme and _is_streamed(reduction.over, [reduction.body], _SHORT // 4)
+
+
+def _is_streamed(nest: Sequence[Var], roots: Sequence[Expr], length: int) -> bool:
+    """Whether `nest` is one loop of at least `length` steps, in which `roots` are cheap."""
+    [var, *others] = nest
+    own = [x for x in loops.subexpressions(roots) if var in x.free]
     is_simple = not any(
-        isinstance(x, Reduce | Fold | Assert) or (isinstance(x, Load) and x.index[0].reads)
+        isinstance(x, Reduce | Fold | While | Assert) or (isinstance(x, Load) and x.index[0].reads)
         for x in own
     )
-    is_long = var.extent.is_size and loops.trip_count([var]) >= _SHORT // 4
-    is_extreme = reduction.op in ("maximum", "minimum") and not others
-    return is_extreme and is_simple and is_long and len(own) <= _MAX_BATCHED
+    is_long = not others and var.extent.is_size and loops.trip_count([var]) >= length
+    return is_simple and is_long and len(own) <= _MAX_BATCHED
 
 
 class _GroupEmitter(CudaEmitter):
@@ -187,7 +193,8 @@ class _GroupEmitter(CudaEmitter):
         elif others:
             along = coalescing.contiguous(coalescing.accesses(kernel), rest)
             lanes = self._lanes(kernel, along)
-            with self._strided_loop(coalescing.ending_in(along, rest), lanes) as values:
+            nest, roots = coalescing.ending_in(along, rest), Kernel((), tuple(others)).roots
+            for values, _ in self._strided_loops(nest, lanes, roots):
                 self.store_all(others, values)
 
     def _lanes(self, kernel: Kernel, along: Var | None) -> int:
@@ -226,12 +233,22 @@ class _GroupEmitter(CudaEmitter):
         self.expect(roots)
         return kernel.with_roots(roots)
 
-    @contextmanager
-    def _strided_loop(self, nest: Sequence[Var], lanes: int) -> Iterator[dict[Expr, Expr]]:
-        """Loops over this thread's share of `nest`, and yields the values of its variables."""
-        size, count = self._group.size, coalescing.vectors(nest, lanes)
-        with self.steps(index.ceildiv(sub(count, self._rank), size)) as step:
-            yield self.position("k", nest, add(mul(step, size), self._rank), lanes)
+    def _strided_loops(
+        self, nest: Sequence[Var], lanes: int, roots: Sequence[Expr]
+    ) -> Iterator[tuple[dict[Expr, Expr], int]]:
+        """Loops over this thread's share of `nest`. Yields its variables' values and their rows.
+
+        A long row that aligns no vector is unrolled, so that several loads are in flight. Its
+        remainder then gets a second loop.
+        """
+        size, count, first = self._group.size, coalescing.vectors(nest, lanes), self._rank
+        if lanes == 1 and not self._group.interleaved and _is_streamed(nest, roots, _BATCH * size):
+            with self.steps(batches := index.floordiv(count, const(_BATCH * size))) as step:
+                number = add(mul(step, _BATCH), self.row(_BATCH))
+                yield self.position("k", nest, add(mul(number, size), first)), _BATCH
+            first = add(mul(batches, _BATCH * size), first)
+        with self.steps(index.ceildiv(sub(count, first), size)) as step:
+            yield self.position("k", nest, add(mul(step, size), first), lanes), 1
 
     def _reduce(self, reduction: Reduce, own: int = 1) -> str:
         function, group = self.function, self._group
@@ -309,10 +326,13 @@ class _GroupEmitter(CudaEmitter):
         wide = along and self._group.runs_along and has_uniform_bounds(bodies, along)
         lanes = coalescing.width(found, along) if along and wide else 1
         parts = [self.function.assign("part", self._identity(x, lanes)) for x in reductions]
-        with self._strided_loop(coalescing.ending_in(along, over), lanes) as values:
-            self.expect(bodies := substitute(bodies, values))
-            for each, body, part in zip(reductions, bodies, parts, strict=True):
-                self._step(Reduce(each.op, over, body), part)
+        for values, rows in self._strided_loops(coalescing.ending_in(along, over), lanes, bodies):
+            self.expect(terms := substitute(bodies, values))
+            for each, term, part in zip(reductions, terms, parts, strict=True):
+                if rows > 1:
+                    text = f"{each.op}_rows({self._broadcast(self.value(term), rows, 1)})"
+                    term = self.tile("v", text, each.dtype, like=ZERO)
+                self._step(Reduce(each.op, over, term), part)
                 self._parts[each] = f"{each.op}_lanes({part})" if lanes > 1 else part
         return self._parts[reduction]
 

@@ -46,5 +46,13 @@ def fast_log1p(x: Vector) -> Vector:
     return (absolute(x) < 1 / 16).select(series, approx_log2(x + 1.0) * (1 / _LOG2_E))
 
 
-for _function in exp_activation, tanh_activation, erf_activation, fast_expm1, fast_log1p:
+def fast_tanh(x: Vector) -> Vector:
+    """`tanh(x)`, with a relative error below 1e-5."""
+    series = (x * x).fma(-1 / 3, 1.0) * x
+    far = approximate_reciprocal(approx_exp2(x * (2 * _LOG2_E)) + 1.0).fma(-2.0, 1.0)
+    return (absolute(x) < 1 / 16).select(series, far)
+
+
+_ACTIVATIONS = exp_activation, tanh_activation, erf_activation
+for _function in *_ACTIVATIONS, fast_expm1, fast_log1p, fast_tanh:
     tiles.elementwise(_function.__name__, _function)
