@@ -23,6 +23,7 @@ _LARGE = 1 << 22  # bytes
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
+_data_ptr = torch.Tensor.data_ptr
 _BORROWED = object()  # the owner of memory that its tensor keeps alive for the length of a call
 _IN_GRAPHS: list[object] = []  # torch's CUDA graphs use these kernels and constants, and own none
 
@@ -54,7 +55,7 @@ class Launcher:
         nodes = [*graph.inputs, *(node for node, _ in graph.outputs)]
         self._is_on_gpu = device.type == "cuda"
         self._forms = [(sizes.shape(node.shape), node.dtype) for node in nodes]
-        self._last: list[tuple[int | None, Storage]] = [(None, None)] * len(nodes)
+        self._last: tuple[list[int], list[Storage]] = [-1] * len(nodes), [None] * len(nodes)
 
     def __call__(self, captured: list[Storage], tensors: Sequence[Any]) -> None:
         """`captured` are the first inputs, and `tensors` the others and then the outputs."""
@@ -64,17 +65,16 @@ class Launcher:
             self._run(captured, tensors)
 
     def _run(self, captured: list[Storage], tensors: Sequence[Any]) -> None:
-        operands, last = captured, self._last
-        for slot, tensor in enumerate(tensors, len(captured)):
-            address, storage = last[slot]
-            if address != tensor.data_ptr():
-                address = tensor.data_ptr()
-                storage = self._storage(address, *self._forms[slot])
-                last[slot] = address, storage
-            operands.append(storage)
+        addresses, (known, storages) = [*map(_data_ptr, tensors)], self._last
+        if addresses != known:
+            slots = zip(addresses, known, storages, self._forms[len(captured) :], strict=False)
+            storages = [
+                x if new == old else self._storage(new, *form) for new, old, x, form in slots
+            ]
+            self._last = addresses, storages
         if isinstance(self._backend, CudaBackend):  # torch reads results without asking for errors
             self._backend.memory.raise_errors()
-        self.executable.run(operands)
+        self.executable.run(captured + storages)
 
     def _storage(self, address: int, shape: tuple[int, ...], dtype: DType) -> Storage:
         if isinstance(self._backend, CudaBackend):
