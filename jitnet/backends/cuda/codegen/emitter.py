@@ -177,9 +177,11 @@ class CudaEmitter(Emitter):
     def _emit(self, expr: Expr) -> str:
         if call := self._activation(expr):
             return f"{call.op}_activation({self._emitted(call.args[0])})"
-        if self._fast_math and fast_math.has_fast_form(expr):
-            return f"fast_{super()._emit(expr)}"
         return super()._emit(expr)
+
+    def _operation(self, expr: Apply) -> str:
+        text = super()._operation(expr)
+        return f"fast_{text}" if self._fast_math and fast_math.has_fast_form(expr) else text
 
     def _load(self, load: Load) -> str:
         return self._joined(load) or self._realigned(load) or super()._load(load)

@@ -19,9 +19,9 @@ def allows_fast_math(kernel: Kernel) -> bool:
     return all(is_half(store.value.dtype) for store in kernel.stores)
 
 
-def has_fast_form(expr: Expr) -> bool:
+def has_fast_form(expr: Apply) -> bool:
     """Whether `expr` is a call whose exact form is too slow to keep up with 16-bit memory."""
-    return isinstance(expr, Apply) and expr.op in _FAST_FORMS and expr.dtype == FLOAT32
+    return expr.op in _FAST_FORMS and expr.dtype == FLOAT32
 
 
 def match_activation(expr: Expr) -> Apply | None:

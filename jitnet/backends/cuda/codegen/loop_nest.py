@@ -17,7 +17,7 @@ from jitnet.backends.codegen.vectorization import has_uniform_bounds
 from jitnet.backends.cuda.codegen import coalescing, realignment, scan
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.thread_groups import ThreadGroup, choose_group
-from jitnet.backends.cuda.targets import WARP, Target
+from jitnet.backends.cuda.targets import VECTOR, WARP, Target
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.ir.expr import (
@@ -46,8 +46,8 @@ from jitnet.compiler.symbolic.polynomials import add, mul, stride, sub
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
 
 _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
-_BATCH = 8  # steps that a thread takes at once
-_MAX_BATCHED = 32  # expressions in each of those
+_UNROLL = 8  # steps that a thread takes at once
+_MAX_UNROLLED = 32  # expressions in each of those
 _MAX_VECTORS = 6  # of one thread, in a pointwise kernel
 _FEW_TERMS = 1 << 20
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
@@ -113,8 +113,8 @@ def _is_short(reduction: Reduce) -> bool:
     return is_static and loops.trip_count(reduction.over) <= _SHORT
 
 
-def _is_batchable(reduction: Reduce) -> bool:
-    """Whether it is a long maximum or minimum of cheap terms, whose last step may repeat."""
+def _is_long_extreme(reduction: Reduce) -> bool:
+    """Whether it is a long maximum or minimum of cheap terms."""
     is_extreme = reduction.op in ("maximum", "minimum")
     return is_extreme and _is_streamed(reduction.over, [reduction.body], _SHORT // 4)
 
@@ -127,8 +127,8 @@ def _is_streamed(nest: Sequence[Var], roots: Sequence[Expr], length: int) -> boo
         isinstance(x, Reduce | Fold | While | Assert) or (isinstance(x, Load) and x.index[0].reads)
         for x in own
     )
-    is_long = not others and var.extent.is_size and loops.trip_count([var]) >= length
-    return is_simple and is_long and len(own) <= _MAX_BATCHED
+    is_long = not (others or var.extent.reads) and loops.trip_count([var]) >= length
+    return is_simple and is_long and len(own) <= _MAX_UNROLLED
 
 
 class _GroupEmitter(CudaEmitter):
@@ -238,17 +238,23 @@ class _GroupEmitter(CudaEmitter):
     ) -> Iterator[tuple[dict[Expr, Expr], int]]:
         """Loops over this thread's share of `nest`. Yields its variables' values and their rows.
 
-        A long row that aligns no vector is unrolled, so that several loads are in flight. Its
-        remainder then gets a second loop.
+        A long share is unrolled, so that several loads are in flight, and its remainder gets a
+        second loop. Rows that are read in vectors have enough threads without that.
         """
-        size, count, first = self._group.size, coalescing.vectors(nest, lanes), self._rank
-        if lanes == 1 and not self._group.interleaved and _is_streamed(nest, roots, _BATCH * size):
-            with self.steps(batches := index.floordiv(count, const(_BATCH * size))) as step:
-                number = add(mul(step, _BATCH), self.row(_BATCH))
-                yield self.position("k", nest, add(mul(number, size), first)), _BATCH
-            first = add(mul(batches, _BATCH * size), first)
-        with self.steps(index.ceildiv(sub(count, first), size)) as step:
-            yield self.position("k", nest, add(mul(step, size), first), lanes), 1
+        group, count, done = self._group, coalescing.vectors(nest, lanes), ZERO
+        is_scarce = group.interleaved or lanes == 1
+        if is_scarce and _is_streamed(nest, roots, _UNROLL * group.size * lanes):
+            streams = (x for x in loads(*roots) if nest[0] in x.free)
+            width = lanes * group.lanes * sum(x.dtype.itemsize for x in streams)
+            rows = _UNROLL if width <= VECTOR else _UNROLL // 2
+            with self.steps(steps := index.floordiv(count, const(rows * group.size))) as step:
+                number = mul(add(mul(step, rows), self.row(rows)), group.size)
+                yield self.position("k", nest, add(number, self._rank), lanes), rows
+            done = mul(steps, rows, group.size)
+        if done is ZERO or done is not count:
+            first = add(done, self._rank)
+            with self.steps(index.ceildiv(sub(count, first), group.size)) as step:
+                yield self.position("k", nest, add(mul(step, group.size), first), lanes), 1
 
     def _reduce(self, reduction: Reduce, own: int = 1) -> str:
         function, group = self.function, self._group
@@ -258,10 +264,7 @@ class _GroupEmitter(CudaEmitter):
         elif len(function.blocks) > 1:
             return self._nested(reduction)
         elif self._is_plain(reduction):
-            if unrolled := self._sliding(reduction):
-                return unrolled
-            is_batched = group.lanes == 1 and _is_batchable(reduction)
-            return self._in_batches(reduction) if is_batched else super()._reduce(reduction)
+            return self._sliding(reduction) or super()._reduce(reduction)
         elif all(var.extent.is_size for var in reduction.over[1:]):
             part = self._parts.get(reduction) or self._partial(reduction)
         elif reduction.over[0].extent.is_size:  # the threads share the loop around the ragged ones
@@ -300,22 +303,11 @@ class _GroupEmitter(CudaEmitter):
             self._step(Reduce(reduction.op, reduction.over, *body), part)
         return function.assign("acc", f"{reduction.op}_lanes({part})")
 
-    def _in_batches(self, reduction: Reduce) -> str:
-        """Emits a reduction several steps at a time, so that their loads are in flight together."""
-        [var], op, function = reduction.over, reduction.op, self.function
-        self.hoist([reduction.body])
-        row, neutral = self.row(_BATCH), const(identity(op, reduction.dtype), reduction.dtype)
-        part = function.assign("part", self._broadcast(self.value(neutral), _BATCH, 1))
-        with self.steps(index.ceildiv(var.extent, _BATCH)) as step:
-            number = index.minimum(add(mul(step, _BATCH), row), sub(var.extent, 1))
-            self.expect(term := substitute([reduction.body], {var: number}))
-            self._step(Reduce(op, reduction.over, *term), part)
-        return function.assign("acc", f"{op}_rows({part})")
-
     def _is_plain(self, reduction: Reduce) -> bool:
-        """Whether a single thread computes `reduction`, in a loop that it shares with none."""
+        """Whether a single thread computes `reduction`, in a plain loop of its own."""
         is_fused = reduction in self._parts or (_is_short(reduction) and self._fusable(reduction))
-        return self._group.interleaved and self._group.size == 1 and not is_fused
+        is_alone = self._group.interleaved and self._group.size == 1
+        return is_alone and not (is_fused or _is_long_extreme(reduction))
 
     def _partial(self, reduction: Reduce) -> str:
         """Emits this thread's partial result, in one pass with the reductions that can share it."""
@@ -330,11 +322,16 @@ class _GroupEmitter(CudaEmitter):
             self.expect(terms := substitute(bodies, values))
             for each, term, part in zip(reductions, terms, parts, strict=True):
                 if rows > 1:
-                    text = f"{each.op}_rows({self._broadcast(self.value(term), rows, 1)})"
-                    term = self.tile("v", text, each.dtype, like=ZERO)
+                    term = self._over_rows(each.op, term, rows)
                 self._step(Reduce(each.op, over, term), part)
                 self._parts[each] = f"{each.op}_lanes({part})" if lanes > 1 else part
         return self._parts[reduction]
+
+    def _over_rows(self, op: str, term: Expr, rows: int) -> Expr:
+        """Reduces the `rows` unrolled steps of `term` to one."""
+        lanes = self.function.lanes(term.free)
+        tile = self._broadcast(self.value(term), rows, lanes.width if lanes else 1)
+        return self.tile("v", f"{op}_rows({tile})", term.dtype, like=lanes.var if lanes else ZERO)
 
     def _fusable(self, reduction: Reduce) -> list[Reduce]:
         """The pending reductions that have the same loops, and depend on no other pending one."""

@@ -100,9 +100,9 @@ class MainloopEmitter(TileEmitter):
     def _operation(self, expr: Apply) -> str:
         """`ex2.approx` is within 2 ulp, and a subnormal P would add nothing. Where P is rounded to
         16 bits, a fast tanh is exact enough too."""
-        text = super()._operation(expr)
         if expr.op == "tanh" and expr.dtype == FLOAT32 and self._config.dtype != "f32":
-            return Infix(f"tanh_activation{text.removeprefix('tanh')} - 1.0")
+            return Infix(f"tanh_activation({self._emitted(expr.args[0])}) - 1.0")
+        text = super()._operation(expr)
         return f"approx_{text}" if expr.op == "exp2" and expr.dtype == FLOAT32 else text
 
     def _mainloop(self, steps: Expr) -> None:
