@@ -29,6 +29,7 @@ _LONG, _LARGE = 1 << 10, 1 << 17  # trip counts of one reduction and of all, to 
 _LONG_ROW = 1 << 15  # contiguous elements that one block reduces in the time of a launch
 _COLUMNS_PER_BLOCK = 64  # at one lane of a thread each
 _MIN_SPLIT, _MAX_SPLITS, _MAX_PARTIALS = 128, 2048, 1 << 18
+_MIN_PART = 512  # terms of a plain reduction's split; several threads share them
 _MIN_DEPTHWISE_SPLIT, _DEPTHWISE_PARTIALS = 32, 1 << 20  # a thread computes many at once
 _ROW_SPLIT = 1 << 13  # contiguous elements that give each thread of a block a few vectors
 _DYNAMIC_SPLIT = 1 << 13  # the length of a split, where the trip count is symbolic
@@ -168,7 +169,7 @@ class CudaCostModel:
         if self.needs_split_reduction(reduction, outputs):
             is_row = 0 < stride <= reduction.dtype.itemsize
             least = min(_ROW_SPLIT, steps * outputs // _MAX_SPLITS) if is_row else 0
-            return max(least, _MIN_SPLIT, steps // _MAX_SPLITS, steps * outputs // _MAX_PARTIALS)
+            return max(least, _MIN_PART, steps // _MAX_SPLITS, steps * outputs // _MAX_PARTIALS)
         known = all(isinstance(var.extent, Const) for var in reduction.over)
         return _DYNAMIC_SPLIT if outputs < 4 and not known else None
 
