@@ -1,8 +1,8 @@
-"""Keeps attention and recurrent layers whole while AOTAutograd traces.
+"""Keeps attention, recurrent layers and interpolation whole while AOTAutograd traces.
 
 torch would expand them before any decomposition table is asked: into one of four kernels with a
-backward op each, or into a copy of the cell for each time step. Here each becomes a wrapped op,
-so its gradient is jitnet's own, which the flash attention and loop passes recognize.
+backward op each, a copy of the cell for each time step, or a gather for each corner. Here each
+becomes a wrapped op, so it has jitnet's own gradient, and is separable or matches flash attention.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from jitnet.eager.jit.dispatch import op
 from jitnet.kernels import movement
 from jitnet.kernels.attention import scaled_dot_product_attention
 from jitnet.kernels.recurrent_stacks import CELLS, recurrent_stack
+from jitnet.kernels.resampling import interpolate
 from jitnet.lang import Value
 from jitnet.torch import dtypes, layouts
 from jitnet.torch.wrapping import Wrapped
@@ -27,6 +28,7 @@ from jitnet.torch.wrapping import Wrapped
 aten = torch.ops.aten
 _KEYS = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
 _SEEDS = 1 << 62
+_UPSAMPLING = "linear1d", "bilinear2d", "trilinear3d", "bicubic2d"
 
 
 @Wrapped
@@ -41,6 +43,13 @@ def sdpa(*operands: Any, order: Sequence[int]) -> Value:
 def rnn(x: Value, weights: Sequence[Any], start: Sequence[Value], *settings: Any) -> Any:
     """Recurrent layers with no dropout between them."""
     return recurrent_stack(x, weights, start, None, *settings)
+
+
+@Wrapped
+@op
+def upsample(x: Value, *settings: Any, order: Sequence[int]) -> Value:
+    """`interpolate`, with the axes of its result in the order in which they are stored."""
+    return movement.transpose(interpolate(x, *settings), order)
 
 
 def attention(
@@ -58,14 +67,15 @@ def attention(
     order = tuple(order or range(max(x.ndim for x in (query, key, value))))
     seed = torch.randint(_SEEDS, (), device=query.device) if dropout_p else None
     operands = query, key, value, attn_mask, is_causal, scale, seed, dropout_p
-    stored = sdpa.through_custom_op(*operands, order=order)
+    return _unpermuted(sdpa.through_custom_op(*operands, order=order), order)
+
+
+def _unpermuted(stored: Any, order: Sequence[int]) -> Any:
     return stored.permute([order.index(axis) for axis in range(len(order))])
 
 
-def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _fake_result(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The program may view the result, so torch is asked for the strides that it would have."""
-    if args[0].dtype not in dtypes.SHARED or args[0].is_nested:
-        return original(*args, **kwargs)
 
     def stand_in(x: Any) -> Any:
         like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
@@ -73,8 +83,30 @@ def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     with disable_proxy_modes_tracing():
         stand_ins = (stand_in(x) if isinstance(x, torch.Tensor) else x for x in args)
-        order = layouts.order_of(original(*stand_ins, **kwargs))
+        return original(*stand_ins, **kwargs)
+
+
+def _attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if args[0].dtype not in dtypes.SHARED or args[0].is_nested:
+        return original(*args, **kwargs)
+    order = layouts.order_of(_fake_result(original, *args, **kwargs))
     return attention(*args, scale=kwargs.get("scale"), order=order)
+
+
+def _upsample(mode: str, original: Callable[..., Any], *args: Any) -> Any:
+    x, size, align_corners, scales = args
+    is_static = all(type(n) in (int, float) for n in (*x.shape[2:], *(size or scales)))
+    if not (is_static and x.is_floating_point() and x.dtype in dtypes.SHARED):
+        return original(*args)
+    like = _fake_result(original, *args)
+    if scales and mode != "bicubic" and (x.is_cpu or like.shape[2:] == x.shape[2:]):
+        axes = zip(scales, x.shape[2:], like.shape[2:], strict=True)
+        scales = [1.0 if old == new else scale for scale, old, new in axes]  # torch copies those
+    order = tuple(layouts.order_of(like))
+    stored = upsample.through_custom_op(x, size, scales, mode, align_corners, order=order)
+    result = _unpermuted(stored, order)
+    # torch rounds the size in floating point: 100 * 0.29 gives it 28 elements.
+    return result if result.shape[2:] == like.shape[2:] else original(*args)
 
 
 def _recurrent(cell: str, original: Callable[..., Any], *args: Any) -> Any:
@@ -116,10 +148,13 @@ def _overridden(target: Any, rule: Callable[..., Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def kept_whole() -> Iterator[None]:
-    """Within this block, tracing records attention and recurrent layers as wrapped ops."""
+    """Within this block, tracing records those ops as wrapped ones."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_overridden(aten.scaled_dot_product_attention.default, _attention))
         for cell in CELLS:
             rule = functools.partial(_recurrent, cell)
             stack.enter_context(_overridden(getattr(aten, cell).input, rule))
+        for name in _UPSAMPLING:
+            rule = functools.partial(_upsample, name[:-2])
+            stack.enter_context(_overridden(getattr(aten, f"upsample_{name}").vec, rule))
         yield

@@ -48,6 +48,27 @@ def test_the_inference_path_of_a_transformer_layer_keeps_attention_whole(mask):
         assert "attention" in [kernel.schedule for kernel in jn.explain(ours, x, **masks)]
 
 
+@pytest.mark.parametrize(
+    ("mode", "shape", "settings"),
+    [
+        ("linear", (2, 3, 7), {"scale_factor": 1.1}),
+        ("linear", (2, 3, 100), {"scale_factor": 0.29}),
+        ("bilinear", (2, 3, 7, 9), {"scale_factor": (2.3, 0.5)}),
+        ("bicubic", (2, 3, 7, 9), {"size": (4, 12), "align_corners": True}),
+        ("trilinear", (1, 2, 3, 4, 5), {"scale_factor": 2}),
+    ],
+)
+def test_interpolation_has_the_values_and_gradients_of_eager_mode(mode, shape, settings):
+    check(lambda x: functional.interpolate(x, mode=mode, **settings), randn(*shape, grad=True))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_interpolation_keeps_channels_last_and_is_separable_at_static_sizes(dynamic):
+    x = randn(2, 8, 6, 10).to(memory_format=torch.channels_last).requires_grad_()
+    ours = check(nn.Upsample(scale_factor=2, mode="bilinear"), x, dynamic=dynamic)
+    assert dynamic or all("upsample" in kernel.key for kernel in jn.explain(ours, x))
+
+
 def test_a_float16_loss_is_averaged_before_it_is_rounded():
     scores, classes = randn(40_000, 8).half(), torch.randint(8, (40_000,), device=DEVICE)
     expected = functional.cross_entropy(scores.float(), classes).half()
