@@ -1,5 +1,6 @@
 """Random stacks of the library's layers, whose results and gradients must equal the oracle's."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ CHANNELS = (1, 2, 3, 4, 8, 12, 16, 24, 32)
 LENGTHS = {1: (9, 16, 33, 70), 2: (5, 8, 11, 16), 3: (3, 4, 6)}
 MOST_ELEMENTS = 30_000
 EPS = 0.1  # so that a norm over few elements stays well conditioned
+NEIGHBOURS, ROUNDING = 12, 1e-6
 
 
 class Layer(NamedTuple):
@@ -155,6 +157,24 @@ def on(device, arrays):
     return [jn.tensor(x, device=device) for x in arrays]
 
 
+def assert_equal_nearby(results, oracle, x, numbers, neighbours):
+    """`results` must all be the oracle's at `x`, or at one point within rounding error of it.
+
+    A gradient jumps at a near tie of a maximum, which rounding may decide either way.
+    """
+    scales = (np.float32(1 + ROUNDING * numbers.normal(size=x.shape)) for _ in range(neighbours))
+    errors = []
+    for point in itertools.chain([x], (x * scale for scale in scales)):
+        try:
+            for found, wanted in zip(results, map(np.asarray, oracle(point)), strict=True):
+                allowed = 1e-4 * np.abs(wanted).max(initial=1)
+                np.testing.assert_allclose(np.asarray(found), wanted, 0, allowed, strict=True)
+            return
+        except AssertionError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def check_layers(random, device, report):
     """Inference with constant weights, or a gradient, at exact and then at symbolic sizes."""
     pick, numbers = random.choice, np.random.default_rng(random.randrange(2**32))
@@ -183,6 +203,4 @@ def check_layers(random, device, report):
 
     actual, expected = run_on(device), run_on("oracle")
     for x in (numbers.normal(size=shape).astype("f") for shape in shapes):
-        for found, wanted in zip(actual(x), map(np.asarray, expected(x)), strict=True):
-            allowed = 1e-4 * np.abs(wanted).max(initial=1)
-            np.testing.assert_allclose(found.numpy(), wanted, 0, allowed, strict=True)
+        assert_equal_nearby(actual(x), expected, x, numbers, NEIGHBOURS * trains)

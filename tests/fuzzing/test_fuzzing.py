@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from conformance import workers
 from devices import gpu, whole
-from fuzzing import guards, trials
+from fuzzing import guards, layers, trials
 
 import jitnet as jn
 from jitnet.backends.cpu.backend import CpuBackend
@@ -98,3 +99,14 @@ def test_a_guarded_gpu_finds_a_write_beside_a_buffer():
         x = jn.tensor(whole(3), device=stack.enter_context(guards.guarded(gpu())))._data
         with x.memory.driver:
             x.memory.driver.copy(x.address + 12, x.address, 4)
+
+
+def test_a_gradient_may_take_either_side_of_a_near_tie_and_of_nothing_else():
+    def check(gradient):
+        x, numbers = np.float32([1, 1 + 1e-7, 0.999]), np.random.default_rng(0)
+        layers.assert_equal_nearby([gradient], lambda x: [np.eye(3)[x.argmax()]], x, numbers, 12)
+
+    check(np.eye(3)[0])
+    check(np.eye(3)[1])
+    with pytest.raises(AssertionError):
+        check(np.eye(3)[2])
