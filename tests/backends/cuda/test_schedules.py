@@ -283,7 +283,8 @@ def test_sums_over_the_same_data_share_one_pass(shape):
     x, y = whole(*shape), whole(*shape)[::-1].copy()
     tensors = [jn.tensor(a, device=gpu()) for a in (x, y)]
     [reader] = (k for k in jn.explain(three, *tensors) if "input" in {b.role for b in k.reads})
-    assert reader.source.count("for ") == 1
+    loops = reader.source.split("for ")[1:]  # an unrolled loop has a second for its remainder
+    assert len(loops) in (1, 2) and all(f"part{n} = " in loop for loop in loops for n in range(3))
     for actual, expected in zip(jn.jit(three)(*tensors), three(x, y), strict=True):
         assert_array_equal(actual.numpy(), expected)
 

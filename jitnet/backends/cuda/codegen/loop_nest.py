@@ -239,11 +239,11 @@ class _GroupEmitter(CudaEmitter):
         """Loops over this thread's share of `nest`. Yields its variables' values and their rows.
 
         A long share is unrolled, so that several loads are in flight, and its remainder gets a
-        second loop. Rows that are read in vectors have enough threads without that.
+        second loop. Contiguous rows that are read in vectors have enough in flight without that.
         """
         group, count, done = self._group, coalescing.vectors(nest, lanes), ZERO
-        is_scarce = group.interleaved or lanes == 1
-        if is_scarce and _is_streamed(nest, roots, _UNROLL * group.size * lanes):
+        has_few_loads = group.interleaved or lanes == 1
+        if has_few_loads and _is_streamed(nest, roots, _UNROLL * group.size * lanes):
             streams = (x for x in loads(*roots) if nest[0] in x.free)
             width = lanes * group.lanes * sum(x.dtype.itemsize for x in streams)
             rows = _UNROLL if width <= VECTOR else _UNROLL // 2
