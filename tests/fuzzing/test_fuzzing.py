@@ -26,6 +26,7 @@ QUICK = [
     ("transform", "reference", range(4)),
     ("writes", "reference", range(6)),
     ("writes", "cpu", [1058]),  # an update that is split off a row's reduction
+    ("function-gradient", "cpu", [1020042]),  # a fused scan that loads a 0-d operand
     ("integers", "cpu", range(3)),
     ("quantized", "reference", range(40)),
     ("quantized", "cpu", range(8)),

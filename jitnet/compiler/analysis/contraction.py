@@ -185,7 +185,7 @@ def _in_blocks(gemm: Contraction, outer: Expr) -> Contraction | None:
 def scrambles_b(gemm: Contraction, inner: Var) -> bool:
     """Whether a small A has its K axes in another order than a large B, as after a flatten."""
     is_large = trip_count(gemm.n) >= _LARGER * trip_count(gemm.m) and not gemm.is_prepacked
-    rows = (load.index[-1] for load in loads(gemm.b) if load.free >= {*gemm.k, *gemm.n})
+    rows = (x.index[-1] for x in loads(gemm.b) if x.index and x.free >= {*gemm.k, *gemm.n})
     return is_large and any(i.free >= {*gemm.k} and stride_hint(i, inner) > 1 for i in rows)
 
 

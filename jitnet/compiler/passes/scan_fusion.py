@@ -261,7 +261,7 @@ class _Scan:
 
         def is_slow(load: Load) -> bool:
             is_streamed = {self._along, others[-1]} <= load.free
-            is_strided = is_streamed and copy.axis in load.index[-1].free
+            is_strided = is_streamed and any(copy.axis in x.free for x in load.index[-1:])
             return is_strided or load.free >= {*self._axes}
 
         has_slow_loads = any(map(is_slow, loads(*self._roots(copy))))
