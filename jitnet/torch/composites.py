@@ -67,11 +67,7 @@ def attention(
     order = tuple(order or range(max(x.ndim for x in (query, key, value))))
     seed = torch.randint(_SEEDS, (), device=query.device) if dropout_p else None
     operands = query, key, value, attn_mask, is_causal, scale, seed, dropout_p
-    return _unpermuted(sdpa.through_custom_op(*operands, order=order), order)
-
-
-def _unpermuted(stored: Any, order: Sequence[int]) -> Any:
-    return stored.permute([order.index(axis) for axis in range(len(order))])
+    return sdpa.through_custom_op(*operands, order=order).permute(layouts.inverse(order))
 
 
 def _fake_result(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +100,7 @@ def _upsample(mode: str, original: Callable[..., Any], *args: Any) -> Any:
         scales = [1.0 if old == new else scale for scale, old, new in axes]  # torch copies those
     order = tuple(layouts.order_of(like))
     stored = upsample.through_custom_op(x, size, scales, mode, align_corners, order=order)
-    result = _unpermuted(stored, order)
+    result = stored.permute(layouts.inverse(order))
     # torch rounds the size in floating point: 100 * 0.29 gives it 28 elements.
     return result if result.shape[2:] == like.shape[2:] else original(*args)
 

@@ -88,12 +88,17 @@ class Operand(NamedTuple):
     value: Value
 
 
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def dense_operand(shape: Sequence[int], order: Sequence[int], dtype: DType) -> Operand:
     """A dense tensor whose axes lie in `order`."""
     buffer = Input(tuple(as_index(shape[axis]) for axis in order), dtype)
     if list(order) == sorted(order):
         return Operand(buffer, Value(buffer))
-    return Operand(buffer, transpose(Value(buffer), [order.index(k) for k in range(len(order))]))
+    return Operand(buffer, transpose(Value(buffer), inverse(order)))
 
 
 def strided_operand(shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Operand:

@@ -13,10 +13,10 @@ from jitnet.backends.llvm.vectors import (
     FLOAT16_TYPES,
     Vector,
     bits,
-    build_vector,
     comparison,
+    from_words,
     library,
-    vector_type,
+    words,
 )
 
 
@@ -149,9 +149,7 @@ def _from_bfloat16(x: Vector) -> Vector:
     if not x.on_gpu or x.lanes % 2:
         return (x.instruction("zext", "u32") << 16).bitcast("f32")
     # A GPU's register holds a pair, and one instruction widens either half.
-    pairs = x.like(x.builder.bitcast(x.value, vector_type("u32", x.lanes // 2)), "u32")
-    words = (pairs.extract([n]) for n in range(pairs.lanes))
-    return build_vector([y for word in words for y in (word << 16, word & -1 << 16)]).bitcast("f32")
+    return from_words([y for pair in words(x) for y in (pair << 16, pair & -1 << 16)], "f32")
 
 
 def _from_16_bits(x: Vector) -> Vector:

@@ -217,6 +217,19 @@ def build_vector(scalars: Sequence[Vector]) -> Vector:
     return first.like(value)
 
 
+def words(x: Vector) -> list[Vector]:
+    """Splits `x` into 32-bit words."""
+    count = x.lanes * bits(x.dtype) // 32
+    packed = x.like(x.builder.bitcast(x.value, vector_type("u32", count)), "u32")
+    return [packed.extract([n]) for n in range(count)]
+
+
+def from_words(parts: Sequence[Vector], dtype: str) -> Vector:
+    """The inverse of `words`."""
+    packed, kind = build_vector(parts), vector_type(dtype, len(parts) * 32 // bits(dtype))
+    return packed.like(packed.builder.bitcast(packed.value, kind), dtype)
+
+
 def if_else(builder: Any, usual: Any, fast: Callable[[], Any], slow: Callable[[], Any]) -> Any:
     """Branches on the likely condition `usual`, and merges `fast()` and `slow()` with a phi."""
     results = []

@@ -10,6 +10,7 @@ import jitnet.lang as jl
 from jitnet.kernels import indexing, movement
 from jitnet.kernels.utils.axes import replaced
 from jitnet.lang import Scalar, Value
+from jitnet.torch import layouts
 from jitnet.torch.ops.registry import convert_all, converts
 
 _COMBINE = {
@@ -141,7 +142,7 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
         return (*i[:start], *at, *i[end:]), updates[i]
 
     result = jl.scatter(base, shape, step, "add" if accumulate else "set")
-    return movement.transpose(result, [order.index(axis) for axis in range(x.ndim)])
+    return movement.transpose(result, layouts.inverse(order))
 
 
 convert_all(

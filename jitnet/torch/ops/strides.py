@@ -45,5 +45,5 @@ def as_strided_scatter(
     flat = jl.scatter(
         movement.ravel(stored), shape, lambda *i: (_position(i, *where), part[i]), "set"
     )
-    back = [order.index(axis) for axis in range(x.ndim)]
+    back = layouts.inverse(order)
     return movement.transpose(movement.reshape(flat, stored.shape), back)

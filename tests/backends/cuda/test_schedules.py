@@ -275,8 +275,10 @@ def test_a_grouped_convolution_runs_on_tensor_cores_with_its_epilogue(stride):
     assert_array_equal(run(everything, x, w, precision=16), on_reference(everything, x, w))
 
 
-@pytest.mark.parametrize("shape", [(4100, 256), (70, 1 << 14), (256, 4100)], ids=str)
-def test_sums_over_the_same_data_share_one_pass(shape):
+@pytest.mark.parametrize(
+    ("shape", "count"), [((4100, 256), 2), ((70, 1 << 14), 1), ((256, 4100), 1)], ids=str
+)
+def test_sums_over_the_same_data_share_one_pass(shape, count):
     def three(x, y):
         return x.sum(0), (x * y).sum(0), (x * x).max(0)
 
@@ -284,7 +286,7 @@ def test_sums_over_the_same_data_share_one_pass(shape):
     tensors = [jn.tensor(a, device=gpu()) for a in (x, y)]
     [reader] = (k for k in jn.explain(three, *tensors) if "input" in {b.role for b in k.reads})
     loops = reader.source.split("for ")[1:]  # an unrolled loop has a second for its remainder
-    assert len(loops) in (1, 2) and all(f"part{n} = " in loop for loop in loops for n in range(3))
+    assert len(loops) == count and all(f"part{n} = " in loop for loop in loops for n in range(3))
     for actual, expected in zip(jn.jit(three)(*tensors), three(x, y), strict=True):
         assert_array_equal(actual.numpy(), expected)
 

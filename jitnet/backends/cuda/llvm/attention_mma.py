@@ -18,7 +18,7 @@ from jitnet.backends.cuda.llvm import ptx
 from jitnet.backends.cuda.llvm.mma import multiply
 from jitnet.backends.cuda.llvm.shared_tile import A, B, SharedTile
 from jitnet.backends.llvm.arithmetic import cast
-from jitnet.backends.llvm.vectors import I32, Vector
+from jitnet.backends.llvm.vectors import I32, Vector, words
 
 _QUAD = 4
 _FMA_UNROLL = 16  # elements of the head dimension; all of it would overflow the instruction cache
@@ -84,13 +84,13 @@ class AttentionAtom:
         builder, dtype = self.thread.builder, self.config.dtype
         if dtype == "f32":
             halves = (
-                [ptx.to_tf32(builder, ptx.words(pair)[n].value) for pair in pairs]
+                [ptx.to_tf32(builder, words(pair)[n].value) for pair in pairs]
                 for pairs in _batched(p, self.config.own_queries)
                 for n in (0, 1)
             )
         else:
             halves = (
-                [ptx.words(cast(pair, dtype))[0].value for pair in pairs]
+                [words(cast(pair, dtype))[0].value for pair in pairs]
                 for pairs in _batched(p, self.config.own_queries)
             )
         for low, high in _batched(list(halves), 2):
@@ -176,7 +176,7 @@ class Fma(AttentionAtom):
             """Adds the keys of one thread of the quad."""
             for group, pairs in enumerate(_batched(p, config.own_queries)):
                 for n in (0, 1):
-                    a = [ptx.shuffle_xor(ptx.words(x)[n], distance).bitcast("f32") for x in pairs]
+                    a = [ptx.shuffle_xor(words(x)[n], distance).bitcast("f32") for x in pairs]
                     parts = (values.moved(j, 8 * group + n) for j in range(0, config.v_dim, 8))
                     b = [x for part in parts for x in part.read(rank * 2, (rank ^ distance) * 2, 2)]
                     acc = _outer_product(acc, a, b)

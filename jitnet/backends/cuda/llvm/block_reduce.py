@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from jitnet.backends.cuda.llvm import ptx
-from jitnet.backends.cuda.llvm.ptx import from_words, words
 from jitnet.backends.cuda.targets import WARP
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.tiles import Argument, TileType
-from jitnet.backends.llvm.vectors import Vector, bits, build_vector
+from jitnet.backends.llvm.vectors import Vector, bits, build_vector, from_words, words
 
 _Combine: TypeAlias = Callable[[Vector, Vector], Vector]
 

@@ -11,14 +11,13 @@ from typing import Any
 from jitnet.backends.cuda.codegen.gemm.config import PADDING, TileConfig
 from jitnet.backends.cuda.llvm import ptx
 from jitnet.backends.cuda.llvm.mma import ATOMS, MmaAtom
-from jitnet.backends.cuda.llvm.ptx import from_words, words
 from jitnet.backends.cuda.llvm.shared_tile import swizzle
 from jitnet.backends.cuda.targets import VECTOR, Target
 from jitnet.backends.llvm import tiles
 from jitnet.backends.llvm.arithmetic import cast
 from jitnet.backends.llvm.memory import advance
 from jitnet.backends.llvm.tiles import Argument, TileType
-from jitnet.backends.llvm.vectors import I64, Vector, bits, build_vector
+from jitnet.backends.llvm.vectors import I64, Vector, bits, build_vector, from_words, words
 
 
 @functools.cache

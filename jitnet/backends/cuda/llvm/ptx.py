@@ -9,7 +9,16 @@ from llvmlite import ir
 
 from jitnet.backends.cuda.targets import VECTOR
 from jitnet.backends.llvm.arithmetic import cast
-from jitnet.backends.llvm.vectors import I32, I64, Operand, Vector, bits, build_vector, vector_type
+from jitnet.backends.llvm.vectors import (
+    I32,
+    I64,
+    Operand,
+    Vector,
+    bits,
+    build_vector,
+    from_words,
+    words,
+)
 
 _CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f"}
 
@@ -94,19 +103,6 @@ def pdl_wait(builder: Any, condition: Any) -> None:
 def pdl_trigger(builder: Any) -> None:
     """Lets the next kernel start, up to its `pdl_wait`."""
     ptx(builder, "griddepcontrol.launch_dependents;")
-
-
-def words(x: Vector) -> list[Vector]:
-    """Splits `x` into 32-bit words."""
-    count = x.lanes * bits(x.dtype) // 32
-    packed = x.like(x.builder.bitcast(x.value, vector_type("u32", count)), "u32")
-    return [packed.extract([n]) for n in range(count)]
-
-
-def from_words(parts: Sequence[Vector], dtype: str) -> Vector:
-    """The inverse of `words`."""
-    packed, kind = build_vector(parts), vector_type(dtype, len(parts) * 32 // bits(dtype))
-    return packed.like(packed.builder.bitcast(packed.value, kind), dtype)
 
 
 def shuffle_xor(word: Vector, distance: Operand) -> Vector:
