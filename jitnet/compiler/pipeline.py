@@ -17,6 +17,7 @@ from jitnet.compiler.ir.verify import StepVerifier, verify_graph
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.attention.backward import flash_backward
 from jitnet.compiler.passes.attention.block_mask import summarize_masks
+from jitnet.compiler.passes.attention.pointwise import pointwise_attention
 from jitnet.compiler.passes.attention.split_keys import split_keys
 from jitnet.compiler.passes.batch_tiling import tile_batch
 from jitnet.compiler.passes.canonicalize import Canonicalizer, canonicalize
@@ -140,6 +141,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
 
     consumers = consumers_of(outputs)
     flash_gemms = flash_backward(consumers, cost_model)
+    flash_gemms |= pointwise_attention(consumers, flash_gemms, cost_model)
     steps = run(fuse, consumers, flash_gemms, cost_model, FUSION_RULES)
     steps = run(hoist_output_kernels, steps, set(outputs))
     steps = run(apply_mixed_precision, steps, outputs, cost_model)
@@ -170,7 +172,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
         steps = run(hoist_checks, steps, set(graph.inputs))
     steps = run(alias_buffers, steps, graph, cost_model)
     if graph.donations and graph.is_atomic:
-        steps = run(protect_inputs, steps, graph.inputs)
+        steps = run(protect_inputs, steps, graph.inputs, outputs)
     steps = run(legalize_dtypes, steps)
     steps = run(share_kernels, steps)
     steps = run(bind_runtime_sizes, steps)

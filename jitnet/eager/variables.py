@@ -18,7 +18,7 @@ from jitnet.eager.autograd.backward import cast_to
 from jitnet.eager.autograd.tape import RECORDING, no_grad
 from jitnet.eager.base import Composite, TensorBase, stopped
 from jitnet.eager.indexing import write_subscript
-from jitnet.eager.jit.claims import Claim, settle, wait_for_storage
+from jitnet.eager.jit.claims import Claim, settle, wait_for_gradient, wait_for_storage
 from jitnet.eager.jit.commits import now
 from jitnet.eager.jit.updates import Update
 from jitnet.eager.jit.watching import after_each_call, watch
@@ -79,6 +79,8 @@ class Variable(Tensor):
                 outside.renewed = "a Variable that it makes"
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_grad":
+            return wait_for_gradient(self)
         return wait_for_storage(self) if name == "_data" else object.__getattribute__(self, name)
 
     @property
@@ -175,6 +177,8 @@ class Variable(Tensor):
         self._last_write = now()
         if field == "grad":
             self._grad = None if storage is None else Tensor(storage, self.device)
+            if self._claim is not None:
+                self._claim.gradients.pop(id(self), None)
         else:
             self._data, self._shared, self._hidden = storage, False, None
             self._version += 1

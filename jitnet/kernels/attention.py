@@ -6,7 +6,8 @@ import jitnet.lang as jl
 from jitnet.errors import DTypeError, ShapeError
 from jitnet.kernels import random, reductions
 from jitnet.kernels.contractions import matmul
-from jitnet.kernels.utils.precision import float_type
+from jitnet.kernels.movement import reshape, swapaxes
+from jitnet.kernels.utils.precision import float_type, widened
 from jitnet.lang import Operand, Scalar, Value
 
 
@@ -22,24 +23,92 @@ def scaled_dot_product_attention(
     dropout_p: Operand | None = None,
 ) -> Value:
     """`dropout(softmax(query @ key.T * scale + attn_mask)) @ value`; with no key, no dropout."""
+    return attention_forward(
+        query, key, value, attn_mask, is_causal, scale, dropout_key, dropout_p
+    )[0]
+
+
+def attention_forward(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    is_causal: bool,
+    scale: float | None,
+    dropout_key: Value | None,
+    dropout_p: Operand | None,
+) -> tuple[Value, Value, Value]:
+    """Attention, and each row's statistics: a weight is `exp(score - shift) * normalizer`."""
+    scores = _masked_scores(query, key, mask, is_causal, scale)
+    weights, shift, normalizer = _softmax(scores)
+    return attend(_dropped(weights, dropout_key, dropout_p), value), shift, normalizer
+
+
+def attention_backward(
+    result: Value,
+    shift: Value,
+    normalizer: Value,
+    cotangent: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    is_causal: bool,
+    scale: float | None,
+    dropout_key: Value | None,
+    dropout_p: Operand | None,
+) -> list[Value]:
+    """The VJP of attention for Q, K and V, given what `attention_forward` has returned."""
+    delta = reductions.sum(widened(cotangent) * widened(result), -1, keepdims=True)
+    exps = jl.exp(_masked_scores(query, key, mask, is_causal, scale) - shift)
+    kept = _dropped(jl.full(exps.shape, 1, exps.dtype), dropout_key, dropout_p)
+    weights = jl.cast(exps * (normalizer * kept), value.dtype)
+    d_weights = attention_scores(cotangent, value, 1.0) * kept
+    d_scores = jl.cast(exps * (normalizer * (d_weights - delta)), query.dtype)
+    factor = _multiplier(query, scale)
+    terms = (
+        (query, attention_scores(d_scores, swapaxes(key, -1, -2), factor)),
+        (key, attention_scores(swapaxes(d_scores, -1, -2), swapaxes(query, -1, -2), factor)),
+        (value, attention_scores(swapaxes(weights, -1, -2), swapaxes(cotangent, -1, -2), 1.0)),
+    )
+    return [_summed_like(x, term) for x, term in terms]
+
+
+def _summed_like(x: Value, term: Value) -> Value:
+    """`term`, summed over the axes along which `x` is broadcast, and the heads that share it."""
+    term = reductions.sum(term, tuple(range(term.ndim - x.ndim)))
+    groups = [
+        (own, size // own if own != size else 1)
+        for own, size in zip(x.shape, term.shape, strict=True)
+    ]
+    grouped = reshape(term, [size for pair in groups for size in pair])
+    return reductions.sum(grouped, tuple(range(1, grouped.ndim, 2)))
+
+
+def _masked_scores(
+    query: Value, key: Value, mask: Value | None, is_causal: bool, scale: float | None
+) -> Value:
     scores = attention_scores(query, key, scale)
-    if attn_mask is not None:
-        scores = masked(scores, attn_mask)
-    if is_causal:
-        scores = banded(scores, after=0)
-    weights = attention_weights(scores)
-    if dropout_key is not None and dropout_p is not None:
-        weights = random.dropout(weights, dropout_key, dropout_p)
-    return attend(weights, value)
+    if mask is not None:
+        scores = masked(scores, mask)
+    return banded(scores, after=0) if is_causal else scores
 
 
-def attention_scores(query: Value, key: Value, scale: float | None = None) -> Value:
+def _dropped(weights: Value, key: Value | None, p: Operand | None) -> Value:
+    return weights if key is None or p is None else random.dropout(weights, key, p)
+
+
+def _multiplier(query: Value, scale: Operand | None) -> Operand:
+    return jl.rsqrt(jl.maximum(query.shape[-1], 1)) if scale is None else scale
+
+
+def attention_scores(query: Value, key: Value, scale: Operand | None = None) -> Value:
     """`query @ key.T * scale`, in at least float32. `scale` defaults to `1 / sqrt(features)`."""
     if query.ndim < 2 or key.ndim < 2 or query.shape[-1] != key.shape[-1]:
         raise ShapeError(f"queries {query.shape} and keys {key.shape} need equal last axes")
     key = _repeat_heads(key, query)
     batch, features = jl.broadcast_shapes(query.shape[:-2], key.shape[:-2]), query.shape[-1]
-    multiplier = jl.rsqrt(jl.maximum(features, 1)) if scale is None else scale
+    multiplier = _multiplier(query, scale)
 
     def process(*index: Scalar) -> Scalar:
         *outer, i, j = index
@@ -69,10 +138,16 @@ def banded(
 
 def attention_weights(scores: Value) -> Value:
     """Softmax over the keys. A fully masked row gives zeros."""
+    return _softmax(scores)[0]
+
+
+def _softmax(scores: Value) -> tuple[Value, Value, Value]:
     row_max = jl.stop_gradient(reductions.amax(scores, -1, keepdims=True))
-    exps = jl.exp(scores - jl.where(row_max == -jl.inf, 0, row_max))
+    shift = jl.where(row_max == -jl.inf, 0, row_max)
+    exps = jl.exp(scores - shift)
     row_sum = reductions.sum(exps, -1, keepdims=True)
-    return exps * (1 / jl.where(row_sum == 0, 1, row_sum))
+    normalizer = 1 / jl.where(row_sum == 0, 1, row_sum)
+    return exps * normalizer, shift, normalizer
 
 
 def attend(weights: Value, value: Value) -> Value:

@@ -6,7 +6,7 @@ Nothing here refers to the IR, so a process that loads its plans needs no compil
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jitnet.backends.protocol import (
@@ -71,12 +71,27 @@ class PlanData(NamedTuple):
         _bytes(self.results, sizes)
         return _bytes(self.kinds, sizes)
 
+    def outputs_after_commit(self) -> set[int]:
+        """The new outputs that a run which fails has not written to, by their numbers."""
+        kinds = [step[0] for step in self.steps]
+        if COMMIT not in kinds:
+            return set()
+        first, touched = ARENA + 1 + len(self.inputs), {*_places(self.steps[: kinds.index(COMMIT)])}
+        late = {n for n in range(len(self.outputs)) if (SLOT, first + n) not in touched}
+        return late.difference(dict(self.in_place))
+
     def largest_live_set(self, sizes: Sizes) -> int:
         """The peak bytes of live intermediate buffers, which is a lower bound on the arena."""
         needs, changes = self.needs(sizes), []
         for kind, first, last in self.buffers:
             changes += [(first, needs[kind]), (last + 1, -needs[kind])]
         return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
+
+
+def _places(steps: Iterable[tuple[Any, ...]]) -> Iterator[Place]:
+    """The operands of all launches among `steps`."""
+    for step in steps:
+        yield from step[2] if step[0] == LAUNCH else _places(step[-1])
 
 
 def _bytes(extents: Iterable[Extent], sizes: Sizes) -> list[int]:
@@ -187,11 +202,14 @@ class BoundPlan:
     def _forms(self, forms: Iterable[Form]) -> list[tuple[tuple[int, ...], DType]]:
         return [(self._sizes.shape(shape), as_dtype(dtype)) for shape, dtype in forms]
 
-    def __call__(self, inputs: list[Storage]) -> list[Storage]:
-        """Runs the plan on `inputs`. Its outputs are new, but for those computed in place."""
-        if donors := self._donors:
+    def __call__(
+        self, inputs: list[Storage], recycled: Mapping[int, Storage] | None = None
+    ) -> list[Storage]:
+        """Runs the plan on `inputs`. Its outputs are new, unless `recycled` or made in place."""
+        if self._donors:
+            given = {**(recycled or {}), **{n: inputs[x] for n, x in self._donors.items()}}
             forms = enumerate(self.outputs)
-            outputs = [inputs[donors[n]] if n in donors else self._empty(*x) for n, x in forms]
+            outputs = [given[n] if n in given else self._empty(*x) for n, x in forms]
         else:
             outputs = [*itertools.starmap(self._empty, self.outputs)]
         self.run(inputs + outputs)

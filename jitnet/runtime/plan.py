@@ -52,6 +52,11 @@ class Plan:
         """The donations that it takes up: each such output is that input's storage."""
         return dict(self.data.in_place)
 
+    @cached_property
+    def outputs_after_commit(self) -> set[int]:
+        """The outputs that may take memory which must stay intact if the run fails."""
+        return self.data.outputs_after_commit()
+
     @property
     def can_fail(self) -> bool:
         """Whether a kernel has a bounds check."""

@@ -18,24 +18,16 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from jitnet.eager.jit.dispatch import op
 from jitnet.kernels import movement
-from jitnet.kernels.attention import scaled_dot_product_attention
 from jitnet.kernels.recurrent_stacks import CELLS, recurrent_stack
 from jitnet.kernels.resampling import interpolate
 from jitnet.lang import Value
 from jitnet.torch import dtypes, layouts
+from jitnet.torch.attention import attention
 from jitnet.torch.wrapping import Wrapped
 
 aten = torch.ops.aten
 _KEYS = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
-_SEEDS = 1 << 62
 _UPSAMPLING = "linear1d", "bilinear2d", "trilinear3d", "bicubic2d"
-
-
-@Wrapped
-@op
-def sdpa(*operands: Any, order: Sequence[int]) -> Value:
-    """Attention, with the axes of its result in the order in which they are stored."""
-    return movement.transpose(scaled_dot_product_attention(*operands), order)
 
 
 @Wrapped
@@ -50,24 +42,6 @@ def rnn(x: Value, weights: Sequence[Any], start: Sequence[Value], *settings: Any
 def upsample(x: Value, *settings: Any, order: Sequence[int]) -> Value:
     """`interpolate`, with the axes of its result in the order in which they are stored."""
     return movement.transpose(interpolate(x, *settings), order)
-
-
-def attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    order: Sequence[int] | None = None,
-) -> Any:
-    """`scaled_dot_product_attention` as one node, whose result has its axes in `order`."""
-    order = tuple(order or range(max(x.ndim for x in (query, key, value))))
-    seed = torch.randint(_SEEDS, (), device=query.device) if dropout_p else None
-    operands = query, key, value, attn_mask, is_causal, scale, seed, dropout_p
-    return sdpa.through_custom_op(*operands, order=order).permute(layouts.inverse(order))
 
 
 def _fake_result(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

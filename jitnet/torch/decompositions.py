@@ -11,7 +11,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch.nn import functional
 
-from jitnet.torch import composites
+from jitnet.torch.attention import attention
 from jitnet.torch.ops import CONVERTERS
 
 aten = torch.ops.aten
@@ -81,7 +81,7 @@ def _multi_head_attention(
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
     if mask is not None:
         mask = (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
-    attended = composites.attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    attended = attention(q, k, v, mask).transpose(1, 2).flatten(2)
     result = functional.linear(attended, out_weight, out_bias)
     if not need_weights:
         return result, query.new_empty(0)

@@ -20,12 +20,15 @@ class Form(NamedTuple):
     window: tuple[int, int] | None
     """How many keys a query sees before and after its own place."""
     residual: bool
+    has_softmax: bool
+    """Without one, the weights are a pointwise function of the scores."""
 
     def __call__(self, m, q, k, v, mask):
         """Attention in `m`, which is numpy or jitnet."""
         if self.heads_inside:
             q, k, v = (m.swapaxes(x, 1, 2) for x in (q, k, v))
-        if m is jn and not self.spelled_out and self.window in (None, (999, 0)):
+        is_built_in = self.has_softmax and self.window in (None, (999, 0))
+        if m is jn and is_built_in and not self.spelled_out:
             mask = mask if self.mask else None
             y = jn.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(self.window))
         else:
@@ -41,6 +44,8 @@ class Form(NamedTuple):
             scores = m.where(
                 (ahead >= -self.window[0]) & (ahead <= self.window[1]), scores, -np.inf
             )
+        if not self.has_softmax:
+            return (m.tanh(scores) + 1) / scores.shape[-1]
         if m is jn:
             weights = jn.softmax(scores, -1)
         else:
@@ -54,7 +59,9 @@ def check_attention(random, device, report):
     pick, numbers = random.choice, np.random.default_rng(random.randrange(1000))
     windows = [None, None, None, (999, 0), (999, 0), (pick([0, 5, 70]), pick([0, 3, 64]))]
     masks, flags = [None, None, "added", "boolean", "padding"], [True, False]
-    form = Form(pick(flags), pick(flags), pick(masks), pick(windows), pick(flags))
+    form = Form(
+        pick(flags), pick(flags), pick(masks), pick(windows), pick(flags), pick([*flags, True])
+    )
     (dtype, precision, tolerance), features, heads = pick(FORMATS), pick(WIDTHS), pick([1, 2, 3])
     columns, shared = pick([features, features, pick(WIDTHS)]), pick([heads, heads, 1])
     attend = jn.jit(lambda *operands: form(jn, *operands), precision)

@@ -75,7 +75,27 @@ def test_a_float16_loss_is_averaged_before_it_is_rounded():
     torch.testing.assert_close(compiled(functional.cross_entropy)(scores, classes), expected)
 
 
-def test_attention_has_the_strides_that_a_view_of_it_needs():
+@pytest.fixture(params=[False, True], ids=["operands", "statistics"])
+def saving(request, monkeypatch):
+    """What attention saves for its backward pass."""
+    monkeypatch.setattr("jitnet.torch.attention.saves_statistics", lambda *_: request.param)
+
+
+def test_attention_sums_the_gradients_of_what_it_broadcasts(saving):
+    q, k, v = randn(2, 3, 5, 8, grad=True), randn(3, 7, 8, grad=True), randn(1, 1, 7, 4, grad=True)
+    check(functional.scaled_dot_product_attention, q, k, v, randn(2, 1, 5, 7), dynamic=True)
+
+
+@needs_cuda
+def test_a_gpu_does_not_run_attention_again_for_its_gradient():
+    operands = [randn(2, 4, 200, 64).half().requires_grad_() for _ in range(3)]
+    f = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
+    ours = check(f, *operands, tolerance=1e-2)
+    kernels = jn.explain(lambda: ours(*operands).sum().backward())
+    assert [kernel.schedule for kernel in kernels].count("attention") == 4
+
+
+def test_attention_has_the_strides_that_a_view_of_it_needs(saving):
     def f(packed):
         q, k, v = packed.permute(2, 0, 3, 1, 4)
         y = functional.scaled_dot_product_attention(
@@ -86,7 +106,7 @@ def test_attention_has_the_strides_that_a_view_of_it_needs():
     check(f, randn(2, 9, 3, 4, 8, grad=True))
 
 
-def test_attention_drops_the_same_weights_in_both_passes():
+def test_attention_drops_the_same_weights_in_both_passes(saving):
     q, v = randn(1, 2, 16, 8), torch.eye(16, device=DEVICE).repeat(1, 2, 1, 1).requires_grad_()
     weights = compiled(functional.scaled_dot_product_attention)(q, q, v, dropout_p=0.5)
     assert 0.35 < (weights == 0).float().mean() < 0.65

@@ -16,7 +16,7 @@ from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.analysis.masks import LOWEST
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
 from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, Fold, Load, Reduce, Var, const, walk
-from jitnet.compiler.ir.graph import Compute, Node, ancestors, source_of
+from jitnet.compiler.ir.graph import Compute, Node, ancestors
 from jitnet.compiler.ir.kernel import Kernel, Pattern, Shrunk
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rebuild, rewrite, substitute
@@ -290,16 +290,6 @@ def has_softmax(last: Node) -> bool:
     bodies = [node.body for node in path_from_gemm(last)[1:]]
     has_sum = any(isinstance(body, Reduce) and body.op == "add" for body in bodies)
     return has_sum and any(isinstance(x, Apply) and x.op in ("exp", "exp2") for x in walk(bodies))
-
-
-def inline_weights(load: Load, readers: Consumers) -> Expr | None:
-    """`load`, with every node on the path from the latest GEMM inlined.
-
-    Returns None if any of those nodes has another consumer.
-    """
-    inside = path_from_gemm(source_of(load))
-    serves_others = any(reader not in inside for node in inside[:-1] for reader in readers[node])
-    return inline_nodes(load, inside) if inside and not serves_others else None
 
 
 def inline_nodes(expr: Expr, nodes: Collection[Compute]) -> Expr:

@@ -25,6 +25,7 @@ from jitnet.compiler.ir.kernel import (
     Kernel,
     Shrunk,
     Steps,
+    Store,
     launches,
     map_kernels,
 )
@@ -103,12 +104,16 @@ def _demoted_nodes(
             if isinstance(operand, Load):
                 demote(operand.source, low)
     for kernel, low in types.items():
-        for store in kernel.stores:
-            reduction = gemms[kernel][-1].reduction
+        reduction = gemms[kernel][-1].reduction
+        for store in (x for x in kernel.stores if not _is_statistic(x, kernel)):
             parts = walk([store.value], lambda part: () if part is reduction else part.args)  # noqa: B023
             if not any(_needs_float32(part, low, demoted) for part in parts):
                 demote(store.target, low)
     return demoted
+
+
+def _is_statistic(store: Store, kernel: Kernel) -> bool:
+    return kernel.is_flash and not all(any(x in i.free for i in store.index) for x in kernel.axes)
 
 
 def _needs_float32(part: Expr, low: DType, demoted: Collection[Source]) -> bool:

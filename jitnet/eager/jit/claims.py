@@ -7,6 +7,7 @@ Steps on different Variables still run side by side.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from jitnet.backends.protocol import Storage
+from jitnet.compiler.options import OPTIONS
 from jitnet.eager.interop.exporting import is_aliased
 from jitnet.runtime.devices import backend_of
 from jitnet.utils import locks
@@ -29,6 +31,8 @@ class Claim:
 
     def __init__(self, variables: list[Any]) -> None:
         self.lock, self._variables = threading.RLock(), variables
+        self.gradients: dict[int, Any] = {}
+        """The gradients that it has taken, by the identity of their Variables."""
         self.lock.acquire()
         _OPEN.add(self)
         for variable in variables:
@@ -47,9 +51,21 @@ class Claim:
                 return
         inputs[position] = _copy(inputs[position], variable.device)
 
+    def take_gradient(self, variable: Any) -> Storage | None:
+        """The storage of a gradient that is to be replaced, if nothing else can see it."""
+        if variable._grad is None or (variable._bytes or 0) < OPTIONS.min_donated_bytes:
+            return None
+        gradient = self.gradients[id(variable)] = variable._grad
+        del variable._grad
+        is_held = sys.getrefcount(gradient) > _OWN_REFERENCES or sys.getrefcount(gradient._data) > 2
+        is_shared = gradient._shared or is_aliased(gradient._data)
+        return None if is_held or is_shared else gradient._data
+
     def release(self) -> None:
-        """Gives each Variable that was not assigned to its old storage back."""
+        """Gives each Variable that was not assigned to its old storage and gradient back."""
         for variable in self._variables:
+            if id(variable) in self.gradients:
+                variable._grad = self.gradients.pop(id(variable))
             if variable._hidden is not None:
                 variable._data, variable._hidden = variable._hidden[0], None
             variable._claim = None
@@ -82,6 +98,17 @@ def wait_for_storage(variable: Any) -> Storage:
             continue
     with hidden[1].lock:
         return hidden[0]
+
+
+def wait_for_gradient(variable: Any) -> Any:
+    """The same for a Variable whose gradient a step has taken."""
+    while True:
+        claim = variable._claim
+        with claim.lock if claim else contextlib.nullcontext():
+            with contextlib.suppress(AttributeError):
+                return object.__getattribute__(variable, "_grad")
+            if claim and id(variable) in claim.gradients:  # a signal handler within the step
+                return claim.gradients[id(variable)]
 
 
 def _before_fork() -> None:

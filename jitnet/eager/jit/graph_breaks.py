@@ -136,8 +136,10 @@ class WithCallbacks(Executable):
         self._callbacks = [(callback, Executable(callback.plan, sizes)) for callback in callbacks]
         super().__init__(plan, sizes)
 
-    def __call__(self, inputs: list[Storage]) -> list[Storage]:
-        return super().__call__(self.last_inputs(inputs))
+    def __call__(
+        self, inputs: list[Storage], recycled: Mapping[int, Storage] | None = None
+    ) -> list[Storage]:
+        return super().__call__(self.last_inputs(inputs), recycled)
 
     def last_inputs(self, inputs: list[Storage]) -> list[Storage]:
         """Runs all that precedes its own plan, and returns the inputs of that."""

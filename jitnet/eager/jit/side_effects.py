@@ -39,15 +39,26 @@ def transact(run: Run, operands: list[Any], device: str, began: Timestamp) -> An
                 return CONFLICT
             claim = Claim(variables)
         try:
-            donors = executable.plan.in_place
-            for variable, (_, _, output) in zip(variables, entry.writes, strict=True):
-                if output and output.number in donors:
-                    claim.take(variable, inputs, donors[output.number])
-            run = run._replace(outputs=Executable.__call__(executable, inputs))
+            recycled = _take_memory(claim, run, variables, inputs, device)
+            run = run._replace(outputs=Executable.__call__(executable, inputs, recycled))
             commit(_writes(run, variables, device))
         finally:
             claim.release()
         return _result(run, _results(run, operands, device))
+
+
+def _take_memory(
+    claim: Claim, run: Run, variables: list[Any], inputs: list[Storage], device: str
+) -> dict[int, Storage]:
+    """Takes the donated inputs, and returns the old gradients that the new ones can overwrite."""
+    plan, recycled = run.executable.plan, {}
+    for variable, (_, field, output) in zip(variables, run.entry.writes, strict=True):
+        number = output.number if output and variable.device == device else None
+        if number in plan.in_place:
+            claim.take(variable, inputs, plan.in_place[number])
+        elif field == "grad" and number in plan.outputs_after_commit:
+            recycled[number] = claim.take_gradient(variable)
+    return {number: storage for number, storage in recycled.items() if storage is not None}
 
 
 def _is_stale(run: Run, variables: list[Any], began: Timestamp) -> bool:

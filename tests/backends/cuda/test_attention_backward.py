@@ -10,6 +10,7 @@ import jitnet.lang as jl
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
+from jitnet.kernels import attention as kernels
 
 attention = jn.scaled_dot_product_attention
 
@@ -54,13 +55,12 @@ def assert_close(actual, expected, bound):
 
 def flash_kernels(function, *operands):
     """How many kernels of `function` have the attention schedule."""
-    kernels = jn.explain(function, *operands, arch="sm_90")
-    return sum(kernel.schedule == "attention" for kernel in kernels)
+    return sum(x.schedule == "attention" for x in jn.explain(function, *operands, arch="sm_90"))
 
 
-def check(device, function, operands, precision=32, kernels=4):
+def check(device, function, operands, precision=32, count=4):
     jitted, tensors = jn.jit(function, precision), on(device, operands)
-    assert flash_kernels(jitted, *tensors) == kernels
+    assert flash_kernels(jitted, *tensors) == count
     expected = jn.jit(function)(*on("reference", operands))
     assert_close(jitted(*tensors), expected, 2e-3 if precision == 32 else 1e-2)
 
@@ -235,6 +235,59 @@ def test_a_learned_bias_gets_its_gradient_from_blocks_of_scores(generation, func
     with OPTIONS.override(score_block_bytes=1 << 25):
         [plan] = plans_of(jn.jit(gradients), *on(generation, operands))
     assert plan.assign_buffers(ShapeEnv(())).arena < 8 * 2048 * 4096 * 4 / 2
+
+
+def with_sigmoid(q, k, v):
+    return jn.tril(jn.sigmoid(q @ k.mT / 8)) @ v
+
+
+@pytest.mark.parametrize("sizes", [(128, 192, 64), (70, 133, 32, 24)], ids=str)
+def test_weights_without_a_softmax_are_not_stored_either(generation, sizes):
+    operands = heads(*sizes)
+    check(generation, lambda *x: [with_sigmoid(*x)], operands[:3], count=1)
+    check(generation, with_gradients(with_sigmoid), operands, count=3)
+
+
+def test_float32_weights_are_not_rounded_to_the_type_of_the_values(generation):
+    def f(q, k, v):
+        return [jn.exp((q @ k.mT).astype("float32")) @ v]
+
+    q, k, v, _ = heads(64, 64, 16)
+    check(generation, f, [np.sign(q), np.sign(k), v], count=0)
+
+
+def with_logsumexp(q, k, v):
+    scores = q.astype("float32") @ k.mT.astype("float32") / 8
+    shift = scores.max(-1, keepdims=True).detach()
+    exps = jn.exp(scores - shift)
+    total = exps.sum(-1, keepdims=True)
+    return (exps / total) @ v, shift + jn.log(total)
+
+
+@pytest.mark.parametrize("sizes", [(70, 133), (2, 1500)], ids=str)
+@pytest.mark.parametrize("dtype, precision", [("float16", 32), ("float32", "bf16")])
+def test_attention_stores_the_statistics_that_others_read(generation, sizes, dtype, precision):
+    check(generation, with_logsumexp, heads(*sizes, dtype=dtype)[:3], precision, count=1)
+
+
+@jn.op
+def from_statistics(q, k, v, d_out, mask, is_causal):
+    operands = q, k, v, mask, is_causal, None, None, None
+    saved = [jl.stop_gradient(x) for x in kernels.attention_forward(*operands)]
+    return kernels.attention_backward(*saved, d_out, *operands)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("hidden", [False, -np.inf, -6e4])
+def test_the_backward_pass_may_be_given_the_statistics(generation, is_causal, hidden):
+    seen = normal(70, 133) > 0
+    seen[3] = False
+    mask = seen if hidden is False else np.where(seen, 0, hidden).astype("f2")
+    operands = [*heads(70, 133, 32, counts=(4, 2)), mask]
+    tensors = on(generation, operands)
+    assert flash_kernels(from_statistics, *tensors, is_causal) == 4
+    gradients = with_gradients(lambda *x: attention(*x, is_causal=is_causal))
+    assert_close(from_statistics(*tensors, is_causal), gradients(*on("reference", operands)), 2e-3)
 
 
 def with_entropy(q, k, v):

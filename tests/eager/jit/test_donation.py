@@ -173,6 +173,52 @@ def test_a_check_that_depends_on_the_writes_undoes_them(device):
     np.testing.assert_array_equal(cache.numpy(), expected)
 
 
+def table_and_step(device):
+    table = jn.Variable(np.ones((WIDE, 2), "f4"), device=device)
+
+    @jn.jit
+    def step(rows):
+        table.grad = None
+        table[rows].sum().backward()
+        with jn.no_grad():
+            table.assign(table - table.grad)
+
+    return table, lambda *rows: step(jn.tensor(rows, device=device))
+
+
+@on_all
+def test_a_gradient_takes_the_memory_of_the_last_one_unless_the_step_fails(device):
+    table, step = table_and_step(named(device))
+    step(0, 1)
+    before = address(table.grad)
+    step(2, 2)
+    with pytest.raises(IndexError):
+        step(3, WIDE)
+    assert address(table.grad) == before
+    assert table.grad.numpy()[:4, 0].tolist() == [0, 0, 2, 0]
+    assert table.numpy()[:4, 0].tolist() == [0, 0, -1, 1]
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: x.reshape(-1, 2), np.from_dlpack])
+def test_a_gradient_that_was_taken_keeps_its_elements(hold):
+    table, step = table_and_step("cpu")
+    step(0, 1)
+    held = hold(table.grad)
+    step(2, 2)
+    assert np.asarray(held)[:3, 0].tolist() == [1, 1, 0]
+    assert table.grad.numpy()[:3, 0].tolist() == [0, 0, 2]
+
+
+def test_another_thread_never_sees_half_of_a_gradient():
+    table, step = table_and_step("cpu")
+    step(0, 1)
+    with ThreadPoolExecutor(1) as pool:
+        steps = pool.submit(lambda: [step(n, -n) for n in range(500)])
+        while not steps.done():
+            assert table.grad.numpy().sum() == 4
+    steps.result()
+
+
 def test_a_failed_allocation_writes_nothing(monkeypatch):
     x = variable(np.zeros(8, "f4"))
 

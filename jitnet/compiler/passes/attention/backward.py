@@ -46,7 +46,7 @@ from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import inline, rewrite, substitute
 from jitnet.compiler.target import CostModel
 
-_MAX_INSIDE = 64  # nodes between the GEMMs
+MAX_INSIDE = 64  # nodes between the GEMMs
 
 
 class FlashGemm(NamedTuple):
@@ -125,7 +125,7 @@ def _following(
     for reader in (reader for node in inside for reader in consumers[node]):
         if _is_other_sum(reader, row_max):
             continue
-        if not isinstance(reader, Compute) or len(inside) > _MAX_INSIDE:
+        if not isinstance(reader, Compute) or len(inside) > MAX_INSIDE:
             raise MatchFailure
         if is_gemm(reader):
             ends.add(reader)
@@ -158,7 +158,7 @@ def _before_maps(node: Node) -> Node:
     return node
 
 
-def _with_weights(gemm: Compute, flash: FlashGemm) -> tuple[Expr, list[Expr]]:
+def with_weights(gemm: Compute, flash: FlashGemm) -> tuple[Expr, list[Expr]]:
     """The reduction of `gemm` with its weights inlined, and the softmax's row index there."""
     [load] = (load for load in loads(gemm.body) if load.source is flash.weights)
     formula, *row = flash.at_index(load)
@@ -234,7 +234,7 @@ class _Rewriter:
 
     def _as_forward(self, gemm: Compute, flash: FlashGemm) -> _Forward | None:
         """Matches `gemm` as O = P @ V: it visits each row once, with the V that dP reads."""
-        row_max, (reduction, row) = self._softmax.row_max, _with_weights(gemm, flash)
+        row_max, (reduction, row) = self._softmax.row_max, with_weights(gemm, flash)
         attention = as_attention(reduction, variables_of(gemm))
         supports = self._cost_model.supports_flash_attention
         if not attention or not supports(attention, precision_of(gemm)):
@@ -281,7 +281,7 @@ class _Rewriter:
     def _backward_gemm(self, gemm: Compute) -> FlashGemm:
         formula = self._recomputed(weights := self._weights(gemm), gemm)
         flash = FlashGemm(weights, formula, tuple(self._added))
-        match = as_back_to_back(_with_weights(gemm, flash)[0], variables_of(gemm))
+        match = as_back_to_back(with_weights(gemm, flash)[0], variables_of(gemm))
         if not (match and self._cost_model.supports_flash_attention(match, precision_of(gemm))):
             raise MatchFailure
         return flash

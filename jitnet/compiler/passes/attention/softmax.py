@@ -96,12 +96,12 @@ class Softmax:
         score, shift = term.exp_score.args[0].args
         conditions, score = strip_masks(score)
         [qk] = loops_in(score)
-        exponent = _exponent(score, qk, shift, read)
+        power = exponent(score, qk, shift, read)
         if any(map(_is_nan_test, walk([term.factor]))):  # a factor of zero is to clear the row
-            exponent = masked(build.apply("lt", exponent, const(0, FLOAT32)), exponent)
+            power = masked(build.apply("lt", power, const(0, FLOAT32)), power)
         known = dict.fromkeys(conditions, TRUE) | {build.apply("not", x): FALSE for x in conditions}
         [factor] = rewrite([term.factor], done=known)
-        weight = build.apply("mul", build.apply("exp2", exponent), _by_rows(factor, read))
+        weight = build.apply("mul", build.apply("exp2", power), _by_rows(factor, read))
         for condition in conditions:
             weight = masked(condition, weight)
         return rewrite([weight], done={_DP: term.dp or _DP, qk: _rounded(qk, low)})[0]
@@ -182,7 +182,7 @@ def _tested_by_row(old: Expr, args: list[Expr]) -> Expr:
     return new
 
 
-def _exponent(score: Expr, qk: Expr, shift: Expr, read: Callable[[Expr], Expr]) -> Expr:
+def exponent(score: Expr, qk: Expr, shift: Expr, read: Callable[[Expr], Expr]) -> Expr:
     """`(score - shift) * log2(e)`. A huge bias must cancel before it is scaled."""
     log2_e, (plain, factor) = math.log2(math.e), split_scale(score, qk)
     if factor is None:

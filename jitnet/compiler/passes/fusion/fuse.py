@@ -16,7 +16,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.attention import Consumers, as_attention, has_softmax, inline_weights
+from jitnet.compiler.analysis.attention import (
+    Consumers,
+    as_attention,
+    has_softmax,
+    inline_nodes,
+    path_from_gemm,
+)
 from jitnet.compiler.ir.dtypes import BOOL, INT64
 from jitnet.compiler.ir.expr import ONE, TRUE, ZERO, Apply, Expr, Load, Var, loads, variables
 from jitnet.compiler.ir.graph import (
@@ -35,6 +41,7 @@ from jitnet.compiler.ir.graph import (
 )
 from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step, Steps, Store
 from jitnet.compiler.passes.attention.backward import FlashGemm, with_new_nodes
+from jitnet.compiler.passes.attention.statistics import statistic_store
 from jitnet.compiler.passes.canonicalize import copy
 from jitnet.compiler.passes.fusion import cost
 from jitnet.compiler.passes.fusion.group import Group, precision_of
@@ -46,6 +53,7 @@ from jitnet.compiler.target import CostModel
 
 _Rules = Sequence[Callable[["Fuser", Compute, cost.Readers, str | None], bool]]
 
+_SHARED = "something else reads its scores or weights"
 _FALLBACK = "it runs only if an operand is not finite, or a range overruns its axis"
 
 
@@ -104,6 +112,8 @@ class Fuser:
             x.branches[0] for x in self.nodes if isinstance(x, Cond) and x.is_fallback
         }
         self._near_misses: dict[Node, str] = {}
+        self._statistics: set[Node] = set()
+        """The nodes that attention's kernels store on the side."""
         self._parts: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
         self._backwards: defaultdict[Scope | None, list[Group | Loop]] = defaultdict(list)
 
@@ -119,6 +129,8 @@ class Fuser:
             assert isinstance(node, Compute)
             self._note(group, group.inline(node, *readers.pop(group)))
         match node:
+            case Compute() if node in self._statistics:
+                pass
             case Compute() if (flash := self._flash_gemms.get(node)) and flash.weights is node:
                 self.inline(replace(node, body=flash.formula), readers, None)
             case Compute() if readers or node in self._required:
@@ -167,16 +179,31 @@ class Fuser:
             return False
         group, [load, *again] = gemms[0]
         is_private = not (again or len(readers) > 1 or node in self._required)
-        if not (is_private and (weight := inline_weights(load, self._consumers))):
-            return self._missed(node, "something else reads its scores or weights")
+        if not (is_private and (path := path_from_gemm(node))):
+            return self._missed(node, _SHARED)
         assert group.gemm is not None
+        weight = inline_nodes(load, path)
         found = as_attention(rewrite([group.gemm], done={load: weight})[0], group.kernel.axes)
         if not found:
             return self._missed(node, "its weights are not just a softmax over the summed axis")
         if not self._cost_model.supports_flash_attention(found, precision_of(node)):
             return self._missed(node, "the device has no such kernel for its types and sizes")
-        self._note(group, group.inline_weights(node, load, weight))
+        shared = [x for x in path[:-1] if any(y not in path for y in self._consumers[x])]
+        later = (x for x in shared if self._is_read_after(x, path, group))
+        axes = group.kernel.axes
+        stores = [store for x in later if (store := statistic_store(x, load, path, found, axes))]
+        if len(stores) < len(shared):
+            return self._missed(node, _SHARED)
+        self._statistics.update(shared)
+        self._note(group, group.inline_weights(node, load, weight, stores))
         return True
+
+    def _is_read_after(self, node: Compute, path: Sequence[Compute], group: Group) -> bool:
+        """Whether `group` could store `node` in time for its consumers that are not on `path`."""
+        others = (x for x in self._consumers[node] if x and x not in path)
+        are_placed = all(x.serial > path[-1].serial for x in others)
+        is_first = all(reader.serial < group.serial for reader in self._readers[node])
+        return self._cost_model.has_flash_backward and are_placed and is_first
 
     def _missed(self, node: Compute, why: str) -> bool:
         if has_softmax(node):

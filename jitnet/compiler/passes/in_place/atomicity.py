@@ -5,6 +5,9 @@
 Nothing after the `Commit` can fail, and the runtime finishes a run that has passed it. To that end
 checks move ahead of the first write, or else a whole update moves behind the last check. A write
 that still comes before it first saves what it overwrites in an undo log.
+
+Large outputs come after the commit point too, if no check needs them first. So a step can write
+its gradients over the last step's.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from jitnet.compiler.ir.dtypes import BOOL, INT64
 from jitnet.compiler.ir.expr import TRUE, ZERO, Load, While, const
 from jitnet.compiler.ir.graph import Node, Scope, Temporary
 from jitnet.compiler.ir.kernel import Buffer, Commit, HostLoop, Kernel, Launch, Step, Steps, Store
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.hoist_checks import separate_checks, without_asserts
 from jitnet.compiler.passes.in_place.accesses import Access, capacity, split_dependents
 from jitnet.compiler.passes.launch_builder import flat_launch, over, row_major
@@ -27,18 +31,20 @@ _SAVES = "it saves what a write in place replaces, since a later check may fail"
 _UNDOES = "it runs only if the step fails, to undo a write in place"
 
 
-def protect_inputs(steps: Steps, inputs: Collection[Node]) -> Steps:
+def protect_inputs(steps: Steps, inputs: Collection[Node], outputs: Collection[Node]) -> Steps:
     """Adds the commit point to flat `steps`, if they write to any of `inputs`."""
     items = list(map(Access, steps))
     if not (donated := {node for item in items for node in item.writes}.intersection(inputs)):
         return steps
-    first = next(n for n, item in enumerate(items) if item.writes & donated)
+    large = (x for x in outputs if capacity(x) * x.dtype.itemsize >= OPTIONS.min_donated_bytes)
+    committed = donated.union(large)
+    first = next(n for n, item in enumerate(items) if item.writes & committed)
     before, after = items[:first], _checks_first(items[first:])
     stop = max((n + 1 for n, item in enumerate(after) if _may_fail(item.step)), default=0)
     exposed, safe = _delay_updates(after[:stop], donated)
     logged, undo = _logged(exposed, donated)
     rest = [item.step for item in (*safe, *after[stop:])]
-    write = next((n for n, x in enumerate(rest) if Access(x).writes & donated), len(rest))
+    write = next((n for n, x in enumerate(rest) if Access(x).writes & committed), len(rest))
     point = Commit((), BOOL, Scope(ZERO, exact=False, parent=None), ZERO, (), (), (), None)
     commit = HostLoop(point, tuple(reversed(undo)))
     return [*(item.step for item in before), *logged, *rest[:write], commit, *rest[write:]]
