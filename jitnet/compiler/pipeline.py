@@ -21,8 +21,10 @@ from jitnet.compiler.passes.attention.pointwise import pointwise_attention
 from jitnet.compiler.passes.attention.split_keys import split_keys
 from jitnet.compiler.passes.batch_tiling import tile_batch
 from jitnet.compiler.passes.canonicalize import Canonicalizer, canonicalize
+from jitnet.compiler.passes.concatenations import concatenate_in_place
 from jitnet.compiler.passes.dependency_levels import schedule_levels
 from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
+from jitnet.compiler.passes.gemv_fusion import fuse_gemvs
 from jitnet.compiler.passes.hoist_checks import hoist_checks
 from jitnet.compiler.passes.in_place.aliasing import alias_buffers
 from jitnet.compiler.passes.in_place.atomicity import protect_inputs
@@ -72,6 +74,7 @@ CANONICAL_RULES = (
     Canonicalizer.hoist_invariants,
     Canonicalizer.store_narrow,
     Canonicalizer.unmask_invariants,
+    Canonicalizer.extend_concatenation,
     Canonicalizer.inline_splat,
     Canonicalizer.share_result,
     Canonicalizer.allocate_loop_buffers,
@@ -143,6 +146,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     flash_gemms = flash_backward(consumers, cost_model)
     flash_gemms |= pointwise_attention(consumers, flash_gemms, cost_model)
     steps = run(fuse, consumers, flash_gemms, cost_model, FUSION_RULES)
+    steps = run(concatenate_in_place, steps, outputs)
     steps = run(hoist_output_kernels, steps, set(outputs))
     steps = run(apply_mixed_precision, steps, outputs, cost_model)
     steps = run(split_keys, steps, cost_model)
@@ -178,5 +182,6 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     steps = run(bind_runtime_sizes, steps)
     steps = run(record_patterns, steps)
     if cost_model.is_simt:
+        steps = run(fuse_gemvs, steps, {*graph.inputs, *outputs}, cost_model)
         steps = run(schedule_levels, steps, set(outputs))
     return steps

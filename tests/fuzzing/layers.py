@@ -111,6 +111,21 @@ def branches(pick, shape):
     )
 
 
+def dense_block(pick, shape):
+    """Each layer reads the concatenation of all earlier results."""
+    size, growth, is_nested = pick([1, 3]), pick([1, 4, 8]), pick([False, True])
+
+    def block(x, *weights):
+        features = [x := jn.tanh(x)]
+        for w in weights:
+            features.append(jn.conv(jn.tanh(x), w, padding=size // 2))
+            x = jn.concatenate([x, features[-1]] if is_nested else features, 1)
+        return x
+
+    shapes = [(growth, shape[1] + n * growth, *[size] * len(shape[2:])) for n in range(3)]
+    return Layer(f"dense block of {growth}, filters of {size}, {is_nested=}", block, shapes)
+
+
 def attention(pick, shape):
     is_causal = pick([False, True])
 
@@ -131,7 +146,7 @@ def activation(pick, shape):
 
 
 LAYERS = [convolution] * 5 + [normalization, activation, movement, pooling] * 2
-LAYERS += [reduction, branches, attention]
+LAYERS += [reduction, branches, dense_block, attention]
 
 
 def drawn(random, numbers, shapes):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jitnet.backends.compilation import Toolchain
 from jitnet.backends.cuda.codegen import (
@@ -24,7 +24,7 @@ from jitnet.backends.cuda.runtime.execution import Geometry
 from jitnet.backends.cuda.targets import Target
 from jitnet.backends.protocol import KernelSpec, ScheduledKernel, SizeOf
 from jitnet.compiler.analysis.attention import BackToBackGemm
-from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.contraction import Contraction, Gemvs
 from jitnet.compiler.analysis.loops import schedule_name
 from jitnet.compiler.ir.expr import Expr
 from jitnet.compiler.ir.kernel import Kernel
@@ -45,9 +45,7 @@ def schedule(kernel: Kernel, target: Target, toolchain: Toolchain) -> ScheduledK
     """Picks a schedule for `kernel`, and emits its source."""
     match kernel.pattern:
         case Contraction() as found if gemv.suits(kernel, found):
-            return _package(
-                toolchain, kernel, "contraction", gemv.GemvEmitter(kernel, found, target)
-            )
+            kernel = replace(kernel, pattern=Gemvs((found,)))
         case Contraction():
             kernel = gemm.configure(kernel, target)
         case BackToBackGemm() as pattern:
@@ -82,6 +80,8 @@ def describe(kernel: ScheduledKernel, size: SizeOf) -> KernelSpec:
 def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
     """Returns the name and the emitter of the first schedule that accepts `kernel`."""
     match kernel.pattern, kernel.tiles:
+        case Gemvs() as gemvs, _:
+            return "contraction", gemv.GemvEmitter(kernel, gemvs, target)
         case _, gemm.GemmTiles() as tiles:
             return "contraction", gemm.schedule(kernel, tiles, target)
         case BackToBackGemm() as pattern, FlashConfig() as config:

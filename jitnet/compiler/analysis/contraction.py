@@ -92,6 +92,14 @@ class Contraction(Pattern):
         return replace(self, a=self.b, b=self.a, m=self.n, n=self.m)
 
 
+@dataclass(frozen=True)
+class Gemvs(Pattern):
+    """GEMVs with the same A, N and K. A may contain the `statistics`, innermost first."""
+
+    gemms: tuple[Contraction, ...]
+    statistics: tuple[Reduce, ...] = ()
+
+
 def _is_static(var: Expr) -> bool:
     return isinstance(var, Var) and isinstance(var.extent, Const)
 

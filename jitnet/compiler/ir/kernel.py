@@ -46,7 +46,7 @@ class Store:
 
 
 class Pattern:
-    """A structure that `analysis` has matched: a `Contraction` or a `BackToBackGemm`."""
+    """A structure that `analysis` has matched: a `Contraction`, `Gemvs` or a `BackToBackGemm`."""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ from jitnet.compiler.ir.kernel import Graph
 from jitnet.compiler.normalize.builder import GraphBuilder, masked
 from jitnet.compiler.normalize.stages import in_stages
 from jitnet.compiler.passes import encoded_weights
+from jitnet.compiler.passes.concatenations import Prefixes
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.reindexing import (
     Reindexed,
@@ -150,6 +151,7 @@ class Canonicalizer:
         self._scopes: dict[Scope, Scope] = {}
         self._parts: dict[tuple[Node, int], Node] = {}
         self._alike: defaultdict[Hashable, list[Compute]] = defaultdict(list)
+        self._prefixes = Prefixes()
         self._outlined: dict[tuple[Expr, Scope | None], Expr] = {}
 
     def add(self, old: Node) -> None:
@@ -265,6 +267,10 @@ class Canonicalizer:
         if twin is None and len(alike) < _MAX_ALIKE:
             alike.append(node)
         return twin and self._results.get(twin, twin)
+
+    def extend_concatenation(self, node: Node) -> Node | None:
+        """Makes a concatenation that starts like an earlier one load that part from it."""
+        return self._prefixes.extended(node) if isinstance(node, Compute) else None
 
     def eliminate_broadcast(self, node: Node) -> Node | None:
         """Makes a node that repeats its elements a view of a smaller one."""

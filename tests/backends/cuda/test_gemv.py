@@ -50,3 +50,38 @@ def test_encoded_weights_stay_packed(rows, bits, dtype, kernels):
     assert len(found) == kernels
     others = x.nbytes + rows * n * x.itemsize if kernels == 1 else weights.size * x.itemsize
     assert found[0].bytes <= packed.nbytes + scales.nbytes + others
+
+
+@pytest.mark.parametrize("norm", [jn.rms_norm, jn.layer_norm])
+@pytest.mark.parametrize(
+    ("k", "dtype", "is_encoded"), [(2048, "f2", False), (328, "f4", False), (2112, "f2", True)]
+)
+def test_a_norm_and_a_gated_unit_are_one_kernel(norm, k, dtype, is_encoded):
+    x, gain = normal(1, k, dtype=dtype), normal(k, dtype=dtype)
+    codes = np.random.default_rng(0).integers(-8, 8, (2, k, 70), np.int8)
+
+    def linear(x, codes):
+        if is_encoded:
+            return x @ (jl.cast(jl.constant(codes), dtype) * 2**-8)
+        return x @ jl.constant((codes * 2.0**-8).astype(dtype))
+
+    def layer(x):
+        y = norm(x, (k,), jl.constant(gain), eps=0)
+        return jn.tanh(linear(y, codes[0])) * linear(y, codes[1])
+
+    y = x.astype("f8") - (norm is jn.layer_norm) * x.astype("f8").mean()
+    gate, up = y / np.sqrt((y * y).mean()) * gain @ codes / 256
+    bound = 5e-3 if dtype == "f2" else 1e-5
+    assert_allclose(runner(layer, gpu())(x), np.tanh(gate) * up, atol=bound)
+    assert len(jn.explain(jn.op(layer), x, arch="sm_90")) == 1
+
+
+def test_a_norm_that_is_a_result_too_is_stored():
+    x, w = normal(1, 256), normal(256, 128)
+
+    def layer(x):
+        return (y := jn.rms_norm(x, (256,), eps=0)), y @ jl.constant(w)
+
+    y = x / np.sqrt((x * x).mean())
+    for actual, expected in zip(runner(layer, gpu())(x), (y, y @ w), strict=True):
+        assert_allclose(actual, expected, atol=1e-4)

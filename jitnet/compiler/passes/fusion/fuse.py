@@ -43,6 +43,7 @@ from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step, Steps, Store
 from jitnet.compiler.passes.attention.backward import FlashGemm, with_new_nodes
 from jitnet.compiler.passes.attention.statistics import statistic_store
 from jitnet.compiler.passes.canonicalize import copy
+from jitnet.compiler.passes.concatenations import chained
 from jitnet.compiler.passes.fusion import cost
 from jitnet.compiler.passes.fusion.group import Group, precision_of
 from jitnet.compiler.passes.fusion.lower import lower_compute, lower_scan, lower_scatter, lower_sort
@@ -105,6 +106,8 @@ class Fuser:
         for node in cost.sharing_folds(consumers):
             self._required.setdefault(node, "it shares a loop with another result")
             self._own_kernel.add(node)
+        for node in chained(consumers):
+            self._required.setdefault(node, "it is in a chain of concatenations, in one buffer")
         self.nodes = with_new_nodes(list(consumers), self._flash_gemms)
         self._groupings, self._cost_model = _groupings(self.nodes), cost_model
         self._readers: defaultdict[Node, dict[Group, list[Load]]] = defaultdict(dict)
@@ -175,11 +178,13 @@ class Fuser:
     def flash_attention(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:
         """Computes `node` inside the GEMM that reads it, if together they are attention."""
         gemms = [(x, reads) for x, reads in readers.items() if x.gemm and x.scope is node.scope]
-        if not gemms:
+        if not (gemms and has_softmax(node)):
             return False
         group, [load, *again] = gemms[0]
+        path = path_from_gemm(node)
+        shared = [x for x in path[:-1] if any(y not in path for y in self._consumers[x])]
         is_private = not (again or len(readers) > 1 or node in self._required)
-        if not (is_private and (path := path_from_gemm(node))):
+        if not (is_private and all(self._is_read_after(x, path, group) for x in shared)):
             return self._missed(node, _SHARED)
         assert group.gemm is not None
         weight = inline_nodes(load, path)
@@ -188,10 +193,8 @@ class Fuser:
             return self._missed(node, "its weights are not just a softmax over the summed axis")
         if not self._cost_model.supports_flash_attention(found, precision_of(node)):
             return self._missed(node, "the device has no such kernel for its types and sizes")
-        shared = [x for x in path[:-1] if any(y not in path for y in self._consumers[x])]
-        later = (x for x in shared if self._is_read_after(x, path, group))
         axes = group.kernel.axes
-        stores = [store for x in later if (store := statistic_store(x, load, path, found, axes))]
+        stores = [store for x in shared if (store := statistic_store(x, load, path, found, axes))]
         if len(stores) < len(shared):
             return self._missed(node, _SHARED)
         self._statistics.update(shared)
@@ -199,15 +202,16 @@ class Fuser:
         return True
 
     def _is_read_after(self, node: Compute, path: Sequence[Compute], group: Group) -> bool:
-        """Whether `group` could store `node` in time for its consumers that are not on `path`."""
+        """Whether `node` may be a statistic, which `group` stores in time for those off `path`."""
+        if not self._cost_model.has_flash_backward or node.shape == path[-1].shape:
+            return False
         others = (x for x in self._consumers[node] if x and x not in path)
         are_placed = all(x.serial > path[-1].serial for x in others)
         is_first = all(reader.serial < group.serial for reader in self._readers[node])
-        return self._cost_model.has_flash_backward and are_placed and is_first
+        return are_placed and is_first
 
     def _missed(self, node: Compute, why: str) -> bool:
-        if has_softmax(node):
-            self._near_misses[node] = f"it is not fused as attention, since {why}"
+        self._near_misses[node] = f"it is not fused as attention, since {why}"
         return False
 
     def store_from_consumer(self, node: Compute, readers: cost.Readers, _: str | None) -> bool:

@@ -11,16 +11,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from jitnet.backends.codegen.accesses import combine_text
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm.config import select_atom
 from jitnet.backends.cuda.codegen.gemm.operands import GemmOperand, prepacked
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
 from jitnet.backends.cuda.targets import VECTOR, WARP, Target
-from jitnet.compiler.analysis.contraction import Contraction, operands_of
+from jitnet.compiler.analysis.contraction import Contraction, Gemvs, operands_of
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import FLOAT32, INT32, is_half
-from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Var, const, loads, serials
+from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Reduce, Var, const, loads, serials
 from jitnet.compiler.ir.kernel import Kernel
+from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
@@ -31,6 +33,7 @@ _MAX_ROWS, _MAX_ENCODED_ROWS = 4, 8  # with more, the FMAs take longer than the 
 _MAX_K = 64  # times N; a longer sum needs split-K to fill the GPU
 _BLOCK, _LARGEST_GROUP = 128, 256
 _IN_FLIGHT = 8  # vectors of weights that a thread loads at once
+_ROW_LANES = 8  # which divide K
 _MAX_SUMS = 16  # that a thread accumulates
 _ONE = const(1, FLOAT32)
 _MISSING = 2.0**22  # the unit of subnormals is 2**-149, and the greatest power of two 2**127
@@ -61,72 +64,102 @@ class _Operands(NamedTuple):
 
 
 class GemvEmitter(CudaEmitter):
-    """Emits a kernel that `suits`."""
+    """Emits one GEMV that `suits`, or several that share their A."""
 
-    def __init__(self, kernel: Kernel, gemm: Contraction, target: Target) -> None:
+    def __init__(self, kernel: Kernel, gemvs: Gemvs, target: Target) -> None:
+        gemm, count, self._gemvs = gemvs.gemms[0], len(gemvs.gemms), gemvs
         is_encoded = gemm.is_encoded and len(gemm.k) in (2, 3) and trip_count(gemm.k[-1:]) in (4, 8)
-        operands = _encoded(gemm) if is_encoded else _plain(kernel, gemm, target)
-        self._gemm, self._operands, self._runs = gemm, operands, trip_count([operands.runs])
+        self._operands = [
+            _encoded(x) if is_encoded else _plain(kernel, x, target, serial=-n)
+            for n, x in enumerate(gemvs.gemms, 1)
+        ]
+        self._runs = trip_count([self._operands[0].runs])
         rows, length = trip_count(gemm.m), trip_count(gemm.n)
-        columns = floor_power_of_two(min(_IN_FLIGHT // (1 if is_encoded else 2), _MAX_SUMS // rows))
-        at_once = _IN_FLIGHT // columns
+        sums = floor_power_of_two(min(_IN_FLIGHT // (1 if is_encoded else 2), _MAX_SUMS // rows))
+        columns, at_once = sums // count, _IN_FLIGHT // sums
         self._group = size = min(
             max(floor_power_of_two(self._runs // at_once), WARP), _LARGEST_GROUP
         )
         together = max(_BLOCK // size, 1)
         super().__init__(kernel, size * together, const(-(-length // (columns * together))))
         self.shared_bytes = self.threads * FLOAT32.itemsize * (size > WARP)
-        if operands.weights:
-            operands.weights.bind(self)
+        for weights in filter(None, (x.weights for x in self._operands)):
+            weights.bind(self)
         slot, self._rank = index.unravel(self.thread, [const(together), const(size)])
         first = mul(add(mul(self.block, together), slot), columns)
         column = index.minimum(add(first, self.row(columns)), const(length - 1))
         self._columns = self.position("j", gemm.n, column)
-        self._lane = self.lane(lanes := trip_count([operands.lane]))
+        self._lane = self.lane(lanes := trip_count([self._operands[0].lane]))
         zeros = f"tile(f32(0.0), {columns}, {lanes})"
-        self._accs = [self.function.assign("acc", zeros) for _ in range(rows)]
         self._rows = [self.position("i", gemm.m, const(n)) for n in range(rows)]
+        self._accs = [[self.function.assign("acc", zeros) for _ in self._rows] for _ in gemvs.gemms]
         self._mainloop(at_once, target)
         self._epilogue(kernel, first, columns)
 
     def _mainloop(self, at_once: int, target: Target) -> None:
         count = -(-self._runs // self._group)
         early = [self._run(const(n)) for n in range(min(at_once, count))]
-        weights = loads(*(b for _, pairs in early for _, b in pairs))
+        weights = loads(*(b for _, own in early for pairs in own for _, b in pairs))
         self.expect([*weights, *weights])  # two uses force each into a variable
         for load in weights:
             self.value(load)
         if target.has_pdl:
             self.own_parameters = "thread", "block", "waits"
             self.function.lines("pdl_wait(waits)\npdl_trigger()")
+        for statistic in self._gemvs.statistics:
+            self._reduce_row(statistic)
         for run in early:
             self._add_run(*run)
         if count > at_once:
             with self.steps(const(count - at_once)) as step:
                 self._add_run(*self._run(add(step, at_once)))
 
-    def _run(self, step: Expr) -> tuple[Expr, _Pairs]:
-        """Whether the thread has a run in this step, and its operands. The last run repeats."""
-        pairs, runs, lane, _ = self._operands
-        number, last = add(mul(step, self._group), self._rank), const(self._runs - 1)
-        run = self.named("run", index.minimum(number, last), runs.extent)
-        values = {**self._columns, runs: run, lane: self._lane}
-        return index.at_least(last, number), [substitute(pair, values) for pair in pairs]
+    def _reduce_row(self, statistic: Reduce) -> None:
+        """Emits a reduction over A's row, which the threads of a group share."""
+        function, [var], op = self.function, statistic.over, statistic.op
+        vectors, lane = trip_count([var]) // _ROW_LANES, self.lane(_ROW_LANES)
+        start = self.value(const(identity(op, FLOAT32), FLOAT32))
+        acc = function.assign("stat", f"tile({start}, 1, {_ROW_LANES})")
+        for step in range(0, vectors, self._group):
+            number, last = add(self._rank, step), const(vectors - 1)
+            at = add(mul(index.minimum(number, last), _ROW_LANES), lane)
+            self.expect(terms := substitute([statistic.body], {var: at}))
+            with self.only_if(index.at_least(last, number)):
+                function.line(f"{acc} = {combine_text(op, acc, self.value(*terms), FLOAT32)}")
+        total = function.assign("stat", f"group_{op}({op}_lanes({acc}), {self._group}, 1)")
+        function.blocks[-1].values[statistic] = total
 
-    def _add_run(self, exists: Expr, pairs: _Pairs) -> None:
-        """Adds a run's products. A scale that several steps share is moved out of their sum."""
+    def _run(self, step: Expr) -> tuple[Expr, list[_Pairs]]:
+        """Whether the thread has a run in this step, and its operands. The last run repeats."""
+        number, last = add(mul(step, self._group), self._rank), const(self._runs - 1)
+        run = self.named("run", index.minimum(number, last), const(self._runs))
+        found = [
+            [substitute(pair, {**self._columns, runs: run, lane: self._lane}) for pair in pairs]
+            for pairs, runs, lane, _ in self._operands
+        ]
+        return index.at_least(last, number), found
+
+    def _add_run(self, exists: Expr, operands: list[_Pairs]) -> None:
+        dots = [
+            (acc, [substitute(pair, row) for pair in terms], scale)
+            for accs, pairs in zip(self._accs, operands, strict=True)
+            for scale, terms in self._by_scale(pairs).items()
+            for acc, row in zip(accs, self._rows, strict=True)
+        ]
+        with self.only_if(exists):
+            self.expect([x for _, pairs, _ in dots for pair in pairs for x in pair])
+            for dot in dots:
+                self._add_dot(*dot)
+
+    def _by_scale(self, pairs: _Pairs) -> dict[Expr, _Pairs]:
+        """Moves a scale that several steps share out of their sum."""
         by_scale = defaultdict[Expr, _Pairs](list)
         for a, b in pairs:
             factors = operands_of("mul", rewrite([b], _without_conversion)[0]) if pairs[1:] else [b]
             own = [x for x in factors if self._lane in x.free] or factors
             scale = build.combine("mul", [x for x in factors if x not in own] or [_ONE])
             by_scale[scale].append([a, build.combine("mul", own)])
-        with self.only_if(exists):
-            for scale, terms in by_scale.items():
-                by_row = [[substitute(pair, row) for pair in terms] for row in self._rows]
-                self.expect([x for row in by_row for pair in row for x in pair])
-                for acc, row in zip(self._accs, by_row, strict=True):
-                    self._add_dot(acc, row, scale)
+        return by_scale
 
     def _add_dot(self, acc: str, pairs: _Pairs, scale: Expr) -> None:
         function, total = self.function, acc
@@ -139,21 +172,26 @@ class GemvEmitter(CudaEmitter):
 
     def _epilogue(self, kernel: Kernel, first: Expr, columns: int) -> None:
         """Adds up the group's sums. Each of its first threads then stores a column."""
-        gemm, function, size = self._gemm, self.function, self._group
-        sums = [function.assign("total", f"reduce_scatter({x}, {size})") for x in self._accs]
+        gemms, function, size = self._gemvs.gemms, self.function, self._group
+        gemm = gemms[0]
+        sums = [
+            [function.assign("total", f"reduce_scatter({x}, {size})") for x in accs]
+            for accs in zip(*self._accs, strict=True)
+        ]
         count = index.minimum(const(columns), add(trip_count(gemm.n), mul(first, -1)))
         self.exit_unless_below(self._rank, count)
         values = self.position("j", gemm.n, add(first, self._rank))
         for row, own in zip(self._rows, sums, strict=True):
-            total = self.tile(None, own, FLOAT32, ZERO)
-            roots = rewrite(kernel.roots, done={gemm.reduction: total})
+            totals = (self.tile(None, name, FLOAT32, ZERO) for name in own)
+            done = dict[Expr, Expr](zip((x.reduction for x in gemms), totals, strict=True))
+            roots = rewrite(kernel.roots, done=done)
             self.store_all(kernel.with_roots(roots).stores, values | row)
 
 
-def _plain(kernel: Kernel, gemm: Contraction, target: Target) -> _Operands:
+def _plain(kernel: Kernel, gemm: Contraction, target: Target, serial: int) -> _Operands:
     """Prepacks B as for any other GEMM, so that a plan for many rows shares it."""
     dtype = select_atom(kernel, gemm, target)[1]
-    weights = prepacked(GemmOperand(build.cast(gemm.b, dtype), gemm.n, gemm.k, False), [])
+    weights = prepacked(GemmOperand(build.cast(gemm.b, dtype), gemm.n, gemm.k, False), [], serial)
     lanes = VECTOR // dtype.itemsize
     runs, lane = (Var(next(serials), const(n)) for n in (trip_count(gemm.k) // lanes, lanes))
     values = TileRange(gemm.k, ZERO, 0).at(mul(runs, lanes), lane, lanes)[0]

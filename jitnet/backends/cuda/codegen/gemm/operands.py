@@ -110,8 +110,8 @@ class GemmOperands(NamedTuple):
         return batch, mul(row, m), mul(emitter.named("tile_n", column, n_tiles), n)
 
 
-def prepacked(operand: GemmOperand, batch: Sequence[Var]) -> GemmOperand:
-    """Prepacks a constant operand K-major, with K padded to whole vectors."""
+def prepacked(operand: GemmOperand, batch: Sequence[Var], serial: int = -1) -> GemmOperand:
+    """Prepacks a constant operand K-major, with K padded to whole vectors, as buffer `serial`."""
     value, mn, k, *_ = operand
     lanes, length = VECTOR // value.dtype.itemsize, coalescing.vectors(k)
     flat = Var(next(serials), mul(index.ceildiv(length, lanes), lanes))
@@ -123,4 +123,6 @@ def prepacked(operand: GemmOperand, batch: Sequence[Var]) -> GemmOperand:
         packed = PackedConstant((*outer, flat), padded)
     axes = [*outer, flat]
     offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
-    return GemmOperand(Load(Buffer(-1, value.dtype), (offset,), TRUE), mn, [flat], False, packed)
+    return GemmOperand(
+        Load(Buffer(serial, value.dtype), (offset,), TRUE), mn, [flat], False, packed
+    )

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from jitnet.backends.cuda.codegen import coalescing
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.gemm import tensor_maps
-from jitnet.backends.cuda.codegen.gemm.config import TileConfig
 from jitnet.backends.cuda.codegen.gemm.operands import GemmOperand, GemmOperands
 from jitnet.backends.cuda.codegen.gemm.persistent_config import (
     EPI_M,
@@ -35,11 +34,11 @@ from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 
-def describe(kernel: Kernel, operands: GemmOperands, tiling: TileConfig) -> TmaGemm | None:
+def describe(kernel: Kernel, operands: GemmOperands, m: int, k: int) -> TmaGemm | None:
     """The GEMM as it would run, if TMA can load both operands and the stores run along N."""
     if coalescing.contiguous(coalescing.accesses(kernel), operands.b.mn[-1:]) is None:
         return None
-    return tensor_maps.describe(kernel, operands, tiling.m, tiling.k)
+    return tensor_maps.describe(kernel, operands, m, k)
 
 
 class _Tile(NamedTuple):
@@ -70,7 +69,7 @@ class PersistentEmitter(CudaEmitter):
     def __init__(
         self, kernel: Kernel, operands: GemmOperands, config: PersistentConfig, target: Target
     ) -> None:
-        found = describe(kernel, operands, config.tiling)
+        found = describe(kernel, operands, config.tiling.m, config.tiling.k)
         assert found is not None
         kernel, operands, self._maps, self._steps, box = found
         config = config._replace(box=box)

@@ -87,8 +87,9 @@ def _costs(
         like = fitted(options[0], row_major)
         found = persistent_config.options(Problem.of(kernel, oriented), like, target)
         problem = Problem.of(kernel, oriented, symbol)
+        describe = functools.cache(functools.partial(persistent.describe, kernel, row_major))
         for option in found:
-            if boxed := persistent.describe(kernel, row_major, option.tiling):
+            if boxed := describe(option.tiling.m, option.tiling.k):
                 m = estimate(*(var.extent for var in boxed.operands.a.mn), symbol=symbol)
                 k = estimate(boxed.steps, symbol=symbol) * option.tiling.k
                 cycles = option.cycles(problem._replace(m=m, k=k), target)
