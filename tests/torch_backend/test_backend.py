@@ -7,7 +7,15 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_programs import DEVICE, assert_agree, check, compiled, needs_cuda, on_either_device
+from torch_programs import (
+    DEVICE,
+    assert_agree,
+    check,
+    compiled,
+    gradients,
+    needs_cuda,
+    on_either_device,
+)
 
 import jitnet as jn
 
@@ -91,8 +99,9 @@ def test_a_gpu_does_not_run_attention_again_for_its_gradient():
     operands = [randn(2, 4, 200, 64).half().requires_grad_() for _ in range(3)]
     f = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
     ours = check(f, *operands, tolerance=1e-2)
-    kernels = jn.explain(lambda: ours(*operands).sum().backward())
-    assert [kernel.schedule for kernel in kernels].count("attention") == 4
+    with jn.profile() as profile:
+        gradients(ours(*operands), operands)
+    assert [kernel.schedule for kernel in profile.kernels].count("attention") == 4
 
 
 def test_attention_has_the_strides_that_a_view_of_it_needs(saving):
