@@ -21,10 +21,13 @@ from jitnet.compiler.passes.attention.pointwise import pointwise_attention
 from jitnet.compiler.passes.attention.split_keys import split_keys
 from jitnet.compiler.passes.batch_tiling import tile_batch
 from jitnet.compiler.passes.canonicalize import Canonicalizer, canonicalize
-from jitnet.compiler.passes.concatenations import concatenate_in_place
 from jitnet.compiler.passes.dependency_levels import schedule_levels
+from jitnet.compiler.passes.fusion.concatenations import concatenate_in_place
 from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
-from jitnet.compiler.passes.gemv_fusion import fuse_gemvs
+from jitnet.compiler.passes.fusion.gemvs import fuse_gemvs
+from jitnet.compiler.passes.fusion.rows import fuse_rows
+from jitnet.compiler.passes.fusion.scans import fuse_scans
+from jitnet.compiler.passes.fusion.siblings import fuse_siblings
 from jitnet.compiler.passes.hoist_checks import hoist_checks
 from jitnet.compiler.passes.in_place.aliasing import alias_buffers
 from jitnet.compiler.passes.in_place.atomicity import protect_inputs
@@ -52,10 +55,7 @@ from jitnet.compiler.passes.parallel.selections import split_selections
 from jitnet.compiler.passes.parallel.sorts import split_sorts
 from jitnet.compiler.passes.private_states import mark_private_states
 from jitnet.compiler.passes.record import record_patterns
-from jitnet.compiler.passes.row_fusion import fuse_rows
 from jitnet.compiler.passes.row_padding import pad_rows
-from jitnet.compiler.passes.scan_fusion import fuse_scans
-from jitnet.compiler.passes.sibling_fusion import fuse_siblings
 from jitnet.compiler.passes.tiling.blocks import tile_rows
 from jitnet.compiler.passes.tiling.grouped import group_gemms
 from jitnet.compiler.passes.tiling.loops import bind_runtime_sizes

@@ -57,7 +57,7 @@ from jitnet.compiler.ir.kernel import Graph
 from jitnet.compiler.normalize.builder import GraphBuilder, masked
 from jitnet.compiler.normalize.stages import in_stages
 from jitnet.compiler.passes import encoded_weights
-from jitnet.compiler.passes.concatenations import Prefixes
+from jitnet.compiler.passes.fusion.concatenations import Prefixes
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.reindexing import (
     Reindexed,

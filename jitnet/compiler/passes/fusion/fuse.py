@@ -43,8 +43,8 @@ from jitnet.compiler.ir.kernel import HostLoop, Kernel, Step, Steps, Store
 from jitnet.compiler.passes.attention.backward import FlashGemm, with_new_nodes
 from jitnet.compiler.passes.attention.statistics import statistic_store
 from jitnet.compiler.passes.canonicalize import copy
-from jitnet.compiler.passes.concatenations import chained
 from jitnet.compiler.passes.fusion import cost
+from jitnet.compiler.passes.fusion.concatenations import chained
 from jitnet.compiler.passes.fusion.group import Group, precision_of
 from jitnet.compiler.passes.fusion.lower import lower_compute, lower_scan, lower_scatter, lower_sort
 from jitnet.compiler.symbolic import build, index, polynomials
