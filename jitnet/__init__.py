@@ -21,20 +21,21 @@ _HOMES = {
 if TYPE_CHECKING:
     from jitnet._api import *  # noqa: F403
 else:
+    from jitnet.utils.lazy import imported as _imported
 
     def __getattr__(name: str) -> Any:
         """Imports on demand, since the compiler, onnx and torch each take long to import."""
         if name == "__version__":
             return _installed_version()
         if home := next((home for home, names in _HOMES.items() if name in names.split()), None):
-            value = globals()[name] = getattr(importlib.import_module(f"jitnet.{home}"), name)
+            value = globals()[name] = getattr(_imported(f"jitnet.{home}"), name)
             return value
         if name.endswith("Error") and hasattr(errors := __getattr__("errors"), name):
             return getattr(errors, name)
         if name == "__all__" or (name.isidentifier() and not name.startswith("_")):
             if importlib.util.find_spec(f"jitnet.{name}"):
                 return importlib.import_module(f"jitnet.{name}")
-            api = vars(importlib.import_module("jitnet._api"))
+            api = vars(_imported("jitnet._api"))
             globals().update({x: api[x] for x in ("__all__", *api["__all__"]) if x in api})
             if name in globals():
                 return globals()[name]

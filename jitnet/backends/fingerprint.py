@@ -13,6 +13,7 @@ import marshal
 import os
 import pkgutil
 import sys
+import time
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -22,6 +23,8 @@ import llvmlite
 import jitnet.backends
 from jitnet.compiler.ir import dtypes
 from jitnet.errors import CompileError
+
+_SETTLED_NS = 3 * 10**9  # beyond the coarsest file system's clock
 
 
 @functools.cache
@@ -41,9 +44,9 @@ def generator_digest() -> bytes:
 def package_digest() -> bytes:
     """Changes with any module of jitnet, or the version of llvmlite. It needs no numba."""
     digest, spec = hashlib.sha256(llvmlite.__version__.encode()), sys.modules["jitnet"].__spec__
-    assert spec is not None and spec.origin is not None
-    if spec.origin.endswith(".py") and os.path.isfile(spec.origin):
-        contents = _sources(os.path.dirname(spec.origin))
+    assert spec is not None
+    if files := _source_files():
+        contents = ((name, _read(entry.path)) for name, entry in files)
     else:
         contents = ((module.name, _contents(module)) for module in _modules(spec))
     for name, content in contents:
@@ -51,14 +54,36 @@ def package_digest() -> bytes:
     return digest.digest()
 
 
-def _sources(folder: str) -> Iterator[tuple[str, bytes]]:
-    """The Python files under `folder`. This is several times as quick as asking their loaders."""
+def installation_stamp() -> bytes | None:
+    """Changes whenever `package_digest` does, and takes a quarter of its time.
+
+    It holds only for this copy of the files. It is None if there are none, or if one is so new that
+    another write could leave its change time the same.
+    """
+    statuses = ((name, entry.stat()) for name, entry in _source_files())
+    stamps = [(name, x.st_dev, x.st_ino, x.st_size, x.st_ctime_ns) for name, x in statuses]
+    is_settled = stamps and max(x[-1] for x in stamps) < time.time_ns() - _SETTLED_NS
+    return marshal.dumps((llvmlite.__version__, stamps), 2) if is_settled else None
+
+
+def _source_files() -> list[tuple[str, os.DirEntry[str]]]:
+    """jitnet's files, if it is installed as such. Reading them is quicker than asking loaders."""
+    origin = getattr(sys.modules["jitnet"], "__file__", None) or ""
+    is_plain = origin.endswith(".py") and os.path.isfile(origin)
+    return [*_files_under(os.path.dirname(origin), "")] if is_plain else []
+
+
+def _files_under(folder: str, prefix: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.endswith(".py") and entry.is_file():
-            with open(entry.path, "rb", buffering=0) as file:
-                yield entry.name, file.readall()
+            yield prefix + entry.name, entry
         elif entry.name != "__pycache__" and entry.is_dir():
-            yield from ((f"{entry.name}/{name}", text) for name, text in _sources(entry.path))
+            yield from _files_under(entry.path, f"{prefix}{entry.name}/")
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
 
 
 def _modules(spec: ModuleSpec) -> Iterator[ModuleSpec]:

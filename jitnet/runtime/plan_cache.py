@@ -7,6 +7,7 @@ named by a key, and lists the plans that were made under it. Any problem is a mi
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import marshal
 import mmap
@@ -21,7 +22,7 @@ import numpy as np
 
 from jitnet.backends import host
 from jitnet.backends.cores import cores
-from jitnet.backends.fingerprint import package_digest
+from jitnet.backends.fingerprint import installation_stamp, package_digest
 from jitnet.backends.protocol import Backend, KernelSpec
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.options import OPTIONS, Options
@@ -47,7 +48,19 @@ def is_enabled() -> bool:
 def key_of(*parts: Any) -> str:
     """A name that changes with `parts`, with jitnet's code, and with what that runs on."""
     versions = sys.implementation.cache_tag, np.__version__
-    return _digest(package_digest() + repr((versions, plain(parts))).encode())
+    return _digest(_code_digest() + repr((versions, plain(parts))).encode())
+
+
+@functools.cache
+def _code_digest() -> bytes:
+    """`package_digest`, which the cache remembers for as long as jitnet's files are untouched."""
+    if (stamp := installation_stamp()) is None:
+        return package_digest()
+    if (digest := disk_cache.read(name := _digest(stamp), "source")) is None:
+        digest = package_digest()
+        if installation_stamp() == stamp:
+            disk_cache.write(name, digest, "source")
+    return digest
 
 
 def _digest(content: bytes) -> str:

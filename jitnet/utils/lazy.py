@@ -6,6 +6,8 @@ import importlib
 import sys
 from typing import Any
 
+from jitnet.utils.collector import collector_paused
+
 
 class LazyModule:
     """Stands for a module, which is imported when one of its attributes is first read.
@@ -21,8 +23,14 @@ class LazyModule:
         if attribute.startswith("__"):  # tools probe every global for these
             raise AttributeError(attribute)
         if self.__module is None:
-            self.__module = importlib.import_module(self.__name)
+            self.__module = imported(self.__name)
         return getattr(self.__module, attribute)
+
+
+def imported(name: str) -> Any:
+    """Imports the module `name`, with all that it needs."""
+    with collector_paused():
+        return importlib.import_module(name)
 
 
 def is_imported(name: str) -> bool:
