@@ -34,6 +34,7 @@ QUICK = [
     ("filter", "cpu", range(43, 45)),  # the second runs Winograd between guard pages
     ("tiles", "sm_90", range(3, 5)),
     ("attention", "sm_90", range(1)),
+    ("token", "sm_90", range(2)),
     ("onnx-file", "reference", range(150)),
     ("layer-list", "reference", range(100)),
 ]

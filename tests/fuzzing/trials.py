@@ -28,6 +28,7 @@ from . import (
     mutations,
     nests,
     quantized,
+    tokens,
     transforms,
     writes,
 )
@@ -174,6 +175,7 @@ KINDS = {
     "function-gradient": slopes.check_function,
     "program-gradient": slopes.check_program,
     "transform": transforms.check_transform,
+    "token": tokens.check_token,
     "writes": writes.check_writes,
     "onnx-file": mutations.check_onnx_file,
     "onnx-case": functools.partial(
@@ -183,7 +185,7 @@ KINDS = {
 }
 PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
 PROGRAMS += ["integers", "quantized", "recurrence", "filter", *["nest"] * 4, *["transform"] * 2]
-PROGRAMS += ["writes", "layers"] * 2
+PROGRAMS += [*["writes", "layers"] * 2, "token"]
 FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 

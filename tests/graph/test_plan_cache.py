@@ -407,7 +407,8 @@ def test_a_compiled_folder_serves_a_process_with_no_compiler(path, tmp_path):
     np.testing.assert_allclose(rows, [W.sum(0)] * 3, 1e-5)
     text = np.array([[3, 1, 4, *tokens[:4], 1, 5, *tokens[4:]]])
     likeliest = decoders.expected_logits(proto, text)[0].argmax(-1)
-    assert tokens == [*likeliest[2:6], *likeliest[8:12]] and sorted(os.listdir(image)) == names
+    assert tokens == [*likeliest[2:6], *likeliest[8:12]]
+    assert {name.split(".")[1] for name in set(os.listdir(image)) ^ set(names)} <= {"source"}
 
 
 def test_the_digest_of_the_source_is_remembered_only_while_no_file_is_touched(

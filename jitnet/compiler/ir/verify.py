@@ -105,6 +105,8 @@ class StepVerifier:
             for store in kernel.stores:
                 if store.value.dtype != store.target.dtype or store.mask.dtype != BOOL:
                     yield f"a store to {store.target} has a value or mask of the wrong type"
+                if isinstance(x := store.target, Node) and not all(n.is_size for n in x.shape):
+                    yield f"the shape of {x} depends on data or on an index"
             known = self._kernels[kernel.stores] = _Accesses(
                 {load.source for load in read},
                 {store.target for store in kernel.stores},

@@ -1,4 +1,4 @@
-"""Grid sampling. Upsampling reaches the backend already decomposed into gathers."""
+"""Grid sampling. Upsampling reaches the backend as a wrapped op, or decomposed into gathers."""
 
 from __future__ import annotations
 

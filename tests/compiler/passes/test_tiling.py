@@ -31,6 +31,17 @@ def test_masked_blocks_are_skipped_both_ways(domain, length):
         check(form, arrays)
 
 
+def test_a_sum_over_the_rows_is_not_accumulated_for_a_ragged_scatter():
+    form = nests.Pairwise("dot", "length", True, "stages", (0, 1))
+    mapped = jn.vmap(jn.op(lambda *x: form(*x)), (None, 0, None, None))
+    gradients = jn.jit(jn.grad(lambda *x: jn.sin(mapped(*x)).sum(), (0, 1, 2)))
+    arrays = normal(2, 64, 1), normal(2, 2, 64, 1), normal(2, 64, 1), np.array([40, 64])
+    expected = gradients(*(jn.tensor(x, device="oracle") for x in arrays))
+    with OPTIONS.override(**SMALL, llc_bytes=0):
+        for found, exact in zip(gradients(*arrays), expected, strict=True):
+            np.testing.assert_allclose(found.numpy(), exact.numpy(), 1e-4, 1e-5)
+
+
 def test_a_skipped_block_is_never_read():
     form, (q, k, v) = (
         nests.Pairwise("dot", "documents", False, "quotient", (0, 0)),

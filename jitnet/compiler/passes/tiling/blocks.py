@@ -150,8 +150,9 @@ def _can_block(kernel: Kernel, loops: set[Var]) -> bool:
     binding = reductions_over(kernel, loops)
     is_bound = loops and loops <= {var for x in binding for var in x.over} and not kernel.is_flash
     inner = {part for x in binding for part in loops_in(x.body)}
+    dense = {*kernel.axes}.difference(kernel.ragged)  # which an accumulator can have as its axes
     return bool(is_bound) and all(
-        x.free <= {*kernel.axes} and x not in inner and len(loops & {*x.over}) == 1 for x in binding
+        x.free <= dense and x not in inner and len(loops & {*x.over}) == 1 for x in binding
     )
 
 
