@@ -71,12 +71,15 @@ class PlanData(NamedTuple):
         _bytes(self.results, sizes)
         return _bytes(self.kinds, sizes)
 
+    def commit_point(self) -> int | None:
+        """The position of the step from which a run cannot fail. It has one if it writes inputs."""
+        return next((n for n, step in enumerate(self.steps) if step[0] == COMMIT), None)
+
     def outputs_after_commit(self) -> set[int]:
         """The new outputs that a run which fails has not written to, by their numbers."""
-        kinds = [step[0] for step in self.steps]
-        if COMMIT not in kinds:
+        if (point := self.commit_point()) is None:
             return set()
-        first, touched = ARENA + 1 + len(self.inputs), {*_places(self.steps[: kinds.index(COMMIT)])}
+        first, touched = ARENA + 1 + len(self.inputs), {*_places(self.steps[:point])}
         late = {n for n in range(len(self.outputs)) if (SLOT, first + n) not in touched}
         return late.difference(dict(self.in_place))
 

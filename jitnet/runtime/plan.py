@@ -57,10 +57,10 @@ class Plan:
         """The outputs that may take memory which must stay intact if the run fails."""
         return self.data.outputs_after_commit()
 
-    @property
-    def can_fail(self) -> bool:
-        """Whether a kernel has a bounds check."""
-        return self.data.can_fail
+    @cached_property
+    def may_fail_later(self) -> bool:
+        """Whether a GPU may find an error after a run has returned, since no commit point waits."""
+        return self.data.can_fail and self.data.commit_point() is None
 
     @property
     def lowered(self) -> Plan:

@@ -41,6 +41,8 @@ def transact(run: Run, operands: list[Any], device: str, began: Timestamp) -> An
         try:
             recycled = _take_memory(claim, run, variables, inputs, device)
             run = run._replace(outputs=Executable.__call__(executable, inputs, recycled))
+            if executable.plan.may_fail_later:  # it has passed its donated inputs on unchanged
+                executable.plan.backend.check()
             commit(_writes(run, variables, device))
         finally:
             claim.release()
@@ -69,7 +71,7 @@ def _is_stale(run: Run, variables: list[Any], began: Timestamp) -> bool:
 def finish(run: Run, operands: list[Any], device: str, variables: list[Any]) -> Any:
     """Record a call that has run, commit its writes to `variables`, and return its result."""
     entry, plan = run.entry, run.executable.plan
-    if plan.can_fail and (entry.writes or entry.assignments or entry.actions):
+    if plan.may_fail_later and (entry.writes or entry.assignments or entry.actions):
         plan.backend.check()  # a step that raises must commit nothing
     results = _results(run, operands, device)
     commit(_writes(run, variables, device))

@@ -85,3 +85,15 @@ def test_a_norm_that_is_a_result_too_is_stored():
     y = x / np.sqrt((x * x).mean())
     for actual, expected in zip(runner(layer, gpu())(x), (y, y @ w), strict=True):
         assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_a_loop_may_take_its_weights_from_a_stack():
+    x, w = normal(1, 128), normal(3, 128, 128) / 11
+
+    def layers(x):
+        def step(n, state):
+            return state @ jl.compute((128, 128), lambda k, j: jl.constant(w)[n, k, j])
+
+        return jl.loop(3, x, step)
+
+    assert_allclose(runner(layers, gpu())(x), x.astype("f8") @ w[0] @ w[1] @ w[2], atol=1e-4)

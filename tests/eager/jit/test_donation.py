@@ -173,6 +173,20 @@ def test_a_check_that_depends_on_the_writes_undoes_them(device):
     np.testing.assert_array_equal(cache.numpy(), expected)
 
 
+@on_all
+def test_a_step_is_atomic_although_its_only_write_in_place_changes_nothing(device):
+    same, counts = (variable(np.zeros(8, "f4"), named(device)) for _ in "ab")
+
+    @jn.jit
+    def step(rows):
+        same[:0] = 1
+        counts.assign(counts + counts[rows] + 1)
+
+    with pytest.raises(IndexError):
+        step(jn.tensor([8], device=named(device)))
+    assert not counts.numpy().any()
+
+
 def table_and_step(device):
     table = jn.Variable(np.ones((WIDE, 2), "f4"), device=device)
 

@@ -191,7 +191,8 @@ class GemvEmitter(CudaEmitter):
 def _plain(kernel: Kernel, gemm: Contraction, target: Target, serial: int) -> _Operands:
     """Prepacks B as for any other GEMM, so that a plan for many rows shares it."""
     dtype = select_atom(kernel, gemm, target)[1]
-    weights = prepacked(GemmOperand(build.cast(gemm.b, dtype), gemm.n, gemm.k, False), [], serial)
+    b = GemmOperand(build.cast(gemm.b, dtype), gemm.n, gemm.k, False)
+    weights = prepacked(b, kernel.counters, serial)
     lanes = VECTOR // dtype.itemsize
     runs, lane = (Var(next(serials), const(n)) for n in (trip_count(gemm.k) // lanes, lanes))
     values = TileRange(gemm.k, ZERO, 0).at(mul(runs, lanes), lane, lanes)[0]
