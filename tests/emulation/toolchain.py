@@ -1,8 +1,10 @@
 """Compiles a GPU kernel for the host, with a call into gpu.c for each statement of PTX."""
 
+import functools
 import re
 from unittest import mock
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 
 from jitnet.backends.cpu.targets import host
@@ -66,6 +68,16 @@ def special(builder, name, axis="x"):
     return Vector(builder, ptx(builder, name, (), [I32])[0] if axis == "x" else I32(0), "u32")
 
 
+@functools.cache
+def machine():
+    """It does not optimize: that would take longer than the tests' kernels run."""
+    triple, cpu, features, *_ = host()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=0, reloc="pic", codemodel="default")
+
+
 def object_code(source, target):
     replacements = {
         "ptx": ptx,
@@ -81,8 +93,5 @@ def object_code(source, target):
     builder.call(kernel, [builder.load(slot) for slot in slots])
     builder.ret_void()
     kernel.linkage, module.triple = "internal", host().triple
-    machine = numba_frontend.machine_for(*host()[:3])
     text = str(module).replace("__nv_", "").replace("llvm.nvvm.rcp.approx.ftz.f", "reciprocal")
-    module = numba_frontend.parse(text, machine)
-    numba_frontend.optimise(module, machine, unroll=False)
-    return machine.emit_object(module)
+    return machine().emit_object(numba_frontend.parse(text, machine()))
