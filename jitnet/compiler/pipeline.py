@@ -176,7 +176,7 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
         steps = run(hoist_checks, steps, set(graph.inputs))
     steps = run(alias_buffers, steps, graph, cost_model)
     if graph.donations and graph.is_atomic:
-        steps = run(protect_inputs, steps, graph.inputs, outputs)
+        steps = run(protect_inputs, steps, graph.inputs, [outputs[n] for n in graph.recycled])
     steps = run(legalize_dtypes, steps)
     steps = run(share_kernels, steps)
     steps = run(bind_runtime_sizes, steps)

@@ -17,13 +17,11 @@ from jitnet.runtime.compiled_plan import PlanParts
 from jitnet.runtime.graph_digest import digest_of
 from jitnet.runtime.plan import Plan
 from jitnet.utils import locks
-from jitnet.utils.collector import collector_paused
 
 _LEAST_NODES = 64  # a smaller graph is lowered about as fast as it is saved
 _MOST_CONSTANT_BYTES = 1 << 22  # larger ones are the user's data, and often differ between runs
 
 
-@collector_paused()
 def plan_for(
     inputs: Sequence[Node],
     outputs: Sequence[Node],

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 from typing import Any
-
-from jitnet.utils.collector import collector_paused
 
 
 class LazyModule:
@@ -28,9 +27,14 @@ class LazyModule:
 
 
 def imported(name: str) -> Any:
-    """Imports the module `name`, with all that it needs."""
-    with collector_paused():
+    """Imports `name` with the garbage collector paused, since importing leaves it nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
         return importlib.import_module(name)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_imported(name: str) -> bool:

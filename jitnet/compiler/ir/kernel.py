@@ -151,6 +151,8 @@ class Graph:
     """Whether it is known that no gradient will be taken of it."""
     donations: Mapping[int, int] = field(default_factory=dict, compare=False)
     """By position: each output that may be computed in an input's memory, with that input."""
+    recycled: tuple[int, ...] = field(default=(), kw_only=True)
+    """By position: the outputs that may get memory which a run that fails must leave as it was."""
     is_atomic: bool = True
     """Whether a run that fails must leave the donated inputs as they were."""
 

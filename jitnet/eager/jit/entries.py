@@ -165,6 +165,7 @@ def entry_of(
         *(backend, operands, captured, outputs, trace.host_calls, trace.guards),
         *(differentiable, tracked, _available(trace, earlier)),
         donors=donors,
+        gradients=tuple(x.number for _, part, x in writes if x and part == "grad"),
         offered=[] if is_last else expensive_ancestors(outputs),
     )
     positions = (owner.position for owner in captured.values() if type(owner) is Found)

@@ -112,10 +112,10 @@ def split_at_callbacks(
     guards: ShapeGuards,
     inputs: Sequence[Node],
     outputs: Sequence[Node],
-    donations: Mapping[int, int],
     backend: Backend,
+    **fields: Any,
 ) -> tuple[list[Callback], Plan]:
-    """The plan that leads up to each host call, and the plan that computes `outputs`."""
+    """The plan that leads up to each host call, and one for `outputs` whose graph has `fields`."""
     callbacks, rest = [], [*(node for call in host_calls for node in call.sent), *outputs]
     for call in host_calls:
         sent, rest = rest[: len(call.sent)], rest[len(call.sent) :]
@@ -126,7 +126,7 @@ def split_at_callbacks(
         plan = plan_for(inputs, [*sent, *handed], guards, backend)
         callbacks.append(Callback(plan, call.function, len(sent)))
         inputs, rest = [*inputs, *call.received, *handed.values()], substituted(handed, rest)
-    return callbacks, plan_for(inputs, rest, guards, backend, donations=donations)
+    return callbacks, plan_for(inputs, rest, guards, backend, **fields)
 
 
 class WithCallbacks(Executable):

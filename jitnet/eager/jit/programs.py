@@ -56,6 +56,8 @@ class TracedProgram:
     """If it ends at a graph break: the values that it can hand on itself."""
     donors: dict[int, Node]
     """The outputs that may be computed in the memory of an input, each with that input."""
+    gradients: tuple[int, ...]
+    """The outputs that replace a Variable's gradient, and may take its memory."""
 
     def lower(self, folded: dict[int, Any], gives: Collection[int] = ()) -> Lowered:
         """Make plans in which the captured tensors `folded` are constants."""
@@ -78,8 +80,9 @@ class TracedProgram:
         inputs = [*inputs, *taken.values()]
         positions = {node: n for n, node in enumerate(inputs)}
         donations = {output: positions[node] for output, node in self.donors.items()}
+        fields = {"donations": donations, "recycled": self.gradients}
         return Lowered(
-            *split_at_callbacks(calls, self.guards, inputs, list(nodes), donations, self.backend),
+            *split_at_callbacks(calls, self.guards, inputs, list(nodes), self.backend, **fields),
             pullback,
             list(captured.values()),
             {position: weakref.ref(tensor) for position, tensor in folded.items()},

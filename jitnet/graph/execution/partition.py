@@ -28,7 +28,6 @@ from jitnet.lang.tracing import current
 from jitnet.lang.values import node_of
 from jitnet.runtime import profiling
 from jitnet.runtime.plan import Plans
-from jitnet.utils.collector import collector_paused
 
 _LONGEST_SHAPE = 16  # a longer vector of integers is data, even if it is known
 
@@ -85,7 +84,6 @@ class Partition:
         fast = self._compiled.fast_path(call, positions)
         return fast if fast and fast.structure == flat_list else None
 
-    @collector_paused()
     def trace(self, given: Mapping[str, Any], operands: list[jl.Value]) -> list[Any]:
         """Trace the nodes on the inputs `given`, whose tensors are `operands`."""
         current().precision = self.precision

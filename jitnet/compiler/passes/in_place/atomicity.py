@@ -6,8 +6,8 @@ Nothing after the `Commit` can fail, and the runtime finishes a run that has pas
 checks move ahead of the first write, or else a whole update moves behind the last check. A write
 that still comes before it first saves what it overwrites in an undo log.
 
-Large outputs come after the commit point too, if no check needs them first. So a step can write
-its gradients over the last step's.
+Large gradients come after the commit point too, if no check needs them first. So a step can write
+them over the last step's.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ _SAVES = "it saves what a write in place replaces, since a later check may fail"
 _UNDOES = "it runs only if the step fails, to undo a write in place"
 
 
-def protect_inputs(steps: Steps, inputs: Collection[Node], outputs: Collection[Node]) -> Steps:
+def protect_inputs(steps: Steps, inputs: Collection[Node], recycled: Collection[Node]) -> Steps:
     """Adds the commit point to flat `steps`, if they write to any of `inputs`."""
     items = list(map(Access, steps))
     if not (donated := {node for item in items for node in item.writes}.intersection(inputs)):
         return steps
-    large = (x for x in outputs if capacity(x) * x.dtype.itemsize >= OPTIONS.min_donated_bytes)
+    large = (x for x in recycled if capacity(x) * x.dtype.itemsize >= OPTIONS.min_donated_bytes)
     committed = donated.union(large)
     first = next(n for n, item in enumerate(items) if item.writes & committed)
     before, after = items[:first], _checks_first(items[first:])
