@@ -22,6 +22,7 @@ from jitnet.compiler.ir.expr import (
 )
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.normalize.builder import freshen
+from jitnet.compiler.normalize.folds import compared
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul, sub
 from jitnet.compiler.symbolic.rewriting import substitute
@@ -282,7 +283,7 @@ def _position(op: str, generator: Iterable[Any]) -> Scalar:
     last = sub(mul(*lengths, len(terms)), 1)
     candidates = []
     for number, (_, term) in enumerate(terms):
-        found = build.apply("or", build.apply("eq", term, best), build.apply("ne", term, term))
+        found = build.apply("or", compared("eq", term, best), build.apply("ne", term, term))
         candidates.append((over, build.apply("where", found, add(first, number), last)))
     # The clamp changes nothing, but shows the compiler that the position is in range.
     position = build.apply("minimum", _combined("minimum", candidates, Type(INT64))._expr, last)

@@ -34,6 +34,7 @@ from jitnet.compiler.ir.dtypes import (
 )
 from jitnet.compiler.ir.expr import Const, Expr, const
 from jitnet.compiler.ir.primitives import PRIMITIVES, Accepts
+from jitnet.compiler.normalize.folds import compared
 from jitnet.compiler.symbolic import build, index
 from jitnet.errors import DTypeError, JitnetError, ShapeError
 from jitnet.lang.operators import Operators
@@ -427,7 +428,7 @@ def _fitted(x: Scalar, target: Type) -> Expr:
 def _compare(op: str, scalars: list[Scalar], common: Type) -> Expr:
     dtypes = [x._expr.dtype for x in scalars]
     if UINT64 not in dtypes or any(map(is_float, dtypes)):
-        return build.apply(op, *_comparable(scalars, common))
+        return compared(op, *_comparable(scalars, common))
     result = build.apply(op, *(build.cast(x._expr, UINT64) for x in scalars))
     for signed in (x._expr for x in scalars if limits(x._expr.dtype)[0] < 0):  # no type holds both
         if_negative = build.apply(op, *(const(-(x._expr is signed)) for x in scalars))

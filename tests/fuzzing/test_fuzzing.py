@@ -27,6 +27,7 @@ QUICK = [
     ("writes", "reference", range(6)),
     ("writes", "cpu", [1058]),  # an update that is split off a row's reduction
     ("function-gradient", "cpu", [1020042]),  # a fused scan that loads a 0-d operand
+    ("program-gradient", "cpu", [1029975]),  # an argmax that computed its sums twice
     ("integers", "cpu", range(3)),
     ("quantized", "reference", range(40)),
     ("quantized", "cpu", range(8)),

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jitnet.compiler.analysis.attention import loops_in, strip_casts
 from jitnet.compiler.analysis.contraction import operands_of
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
@@ -22,6 +23,7 @@ from jitnet.compiler.ir.expr import (
     Fold,
     FoldResult,
     Reduce,
+    Var,
     While,
     const,
     serials,
@@ -125,6 +127,18 @@ def serialized(root: Expr) -> Expr:
         return as_fold(new) if isinstance(new, Reduce) and rounds else new
 
     return rewrite([root], change, enter=lambda expr: expr.reads)[0]
+
+
+def compared(op: str, left: Expr, right: Expr) -> Expr:
+    """A comparison in which a maximum or a minimum equals its winning term, computed again.
+
+    A sum over a rectangle becomes a stage that both sides read. Any other one is serialized.
+    """
+    extremes = (x for x in map(strip_casts, (left, right)) if isinstance(x, Reduce))
+    loops = (loop for x in extremes if x.op in ("maximum", "minimum") for loop in loops_in(x.body))
+    if any(not (isinstance(x, Var) and x.extent.is_size) for loop in loops for x in loop.free):
+        left, right = serialized(left), serialized(right)
+    return build.apply(op, left, right)
 
 
 def _rescaled_sum(fold: Fold, position: int, carried: Expr, term: Expr) -> Accumulation | None:

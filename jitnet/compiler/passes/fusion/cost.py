@@ -289,7 +289,8 @@ def _crosses(node: Compute, group: Group) -> bool:
 def _reason_against_reduction(node: Compute, group: Group, reads: Sequence[Load]) -> str | None:
     load, kernel = reads[0], group.kernel
     axes, enclosing = frozenset(kernel.axes), group.enclosing(load)
-    if len(reads) > 1 or load.mask is not TRUE or any(i.reads for i in load.index):
+    is_repeated = len(reads) > 1 or load.free & group.rebound  # each might round differently
+    if is_repeated or load.mask is not TRUE or any(i.reads for i in load.index):
         return "its elements are read in several places"
     if group.count(enclosing) > estimate(*node.shape):
         return "its elements are read again"

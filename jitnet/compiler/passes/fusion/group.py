@@ -47,6 +47,8 @@ class Group:
     """The expressions so far that read data."""
     around: dict[Expr, frozenset[Expr]] = field(default_factory=dict)
     """For the variable of each inner loop, the variables of the loops that enclose it."""
+    rebound: set[Expr] = field(default_factory=set)
+    """The variables that several of its loops bind. A load that reads one may run in each."""
     rows: frozenset[Expr] | None = None
     """The axes that a row reduction depends on."""
     gemm: Expr | None = None
@@ -108,6 +110,7 @@ class Group:
                 yield expr
             elif isinstance(expr, Reduce | Fold):
                 bound = expr.over if isinstance(expr, Reduce) else (expr.counter,)
+                self.rebound.update(var for var in bound if var in self.around or var in axes)
                 self.around.update(dict.fromkeys(bound, expr.free.union(enclosing, bound)))
                 self.needs_split |= self.cost_model.needs_split_reduction(
                     expr, self.count(expr.free)
