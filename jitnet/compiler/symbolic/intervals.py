@@ -136,7 +136,7 @@ def _atom_bound(atom: Expr, upper: bool, is_nonnegative: Callable[[Expr], bool])
     match atom:
         case Var(extent=size) | Apply("index_mod", (_, size)):
             return sub(size, 1) if upper else ZERO
-        case Apply("index_div", (value, divisor)) if not value.reads:
+        case Apply("index_div", (value, divisor)) if divisor.is_size and not value.reads:
             end = of(value)
             return end and _floordiv(end, divisor)
         case Apply("minimum" | "maximum" | "where" as op, (*_, left, right)):
