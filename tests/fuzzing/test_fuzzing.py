@@ -18,6 +18,7 @@ from jitnet.backends.cpu.backend import CpuBackend
 
 QUICK = [
     ("graph", "reference", range(20)),
+    ("graph", "reference", [1033730]),  # a Concat with an empty part of other sizes
     ("graph", "cpu", range(20, 22)),
     ("tiles", "cpu", range(3)),
     ("nest", "reference", range(20)),

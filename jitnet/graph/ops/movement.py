@@ -125,7 +125,14 @@ def slice_by_inputs(
 
 @converts("Concat")
 def concat(*parts: Value, axis: int) -> Value:
-    return movement.concatenate(parts, axis)
+    """As in onnxruntime, a part that adds nothing along `axis` may differ in its other sizes."""
+
+    def adds_nothing(x: Value) -> bool:
+        return -x.ndim <= axis < x.ndim and type(x.shape[axis]) is int and x.shape[axis] == 0
+
+    is_alike = len({(x.ndim, x.dtype) for x in parts}) == 1
+    kept = [x for x in parts if not (is_alike and adds_nothing(x))]
+    return movement.concatenate(kept or parts, axis)
 
 
 @converts("Split")
