@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -46,7 +47,7 @@ def package_digest() -> bytes:
     digest, spec = hashlib.sha256(llvmlite.__version__.encode()), sys.modules["jitnet"].__spec__
     assert spec is not None
     if files := _source_files():
-        contents = ((name, _read(entry.path)) for name, entry in files)
+        contents = ((name, Path(entry).read_bytes()) for name, entry in files)
     else:
         contents = ((module.name, _contents(module)) for module in _modules(spec))
     for name, content in contents:
@@ -79,11 +80,6 @@ def _files_under(folder: str, prefix: str) -> Iterator[tuple[str, os.DirEntry[st
             yield prefix + entry.name, entry
         elif entry.name != "__pycache__" and entry.is_dir():
             yield from _files_under(entry.path, f"{prefix}{entry.name}/")
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
 
 
 def _modules(spec: ModuleSpec) -> Iterator[ModuleSpec]:

@@ -17,9 +17,8 @@ from jitnet.kernels import attention as kernels
 from jitnet.kernels.movement import transpose
 from jitnet.lang import Value
 from jitnet.torch import layouts
+from jitnet.torch.memory import random_seed
 from jitnet.torch.wrapping import Wrapped
-
-_SEEDS = 1 << 62
 
 
 @Wrapped
@@ -85,7 +84,7 @@ def attention(
 ) -> Any:
     """`scaled_dot_product_attention`, whose result has its axes in `order`."""
     order = tuple(order or range(max(x.ndim for x in (query, key, value))))
-    seed = torch.randint(_SEEDS, (), device=query.device) if dropout_p else None
+    seed = random_seed(query.device) if dropout_p else None
     operands = query, key, value, attn_mask, is_causal, scale, seed, dropout_p
     if saves_statistics(query, key, value, attn_mask):
         stored = _SavingStatistics.apply(order, *operands)

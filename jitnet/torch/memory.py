@@ -33,6 +33,11 @@ def device_name(device: Any) -> str:
     return gpu_name(device.index or 0) if device.type == "cuda" else "cpu"
 
 
+def random_seed(device: Any) -> Any:
+    """A 0-d tensor from torch's generator, so that random ops follow `torch.manual_seed`."""
+    return torch.randint(1 << 62, (), device=device)
+
+
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: Any, device: Any) -> Any:
     """A new tensor. A large one on the CPU gets huge pages, which take far fewer faults."""
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)

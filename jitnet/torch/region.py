@@ -32,12 +32,11 @@ from jitnet.runtime.planning import plan_for
 from jitnet.runtime.stats import COUNTERS
 from jitnet.torch import explain, layouts, lowering, sizes
 from jitnet.torch.dtypes import from_torch
-from jitnet.torch.memory import Launcher, device_name, empty
+from jitnet.torch.memory import Launcher, device_name, empty, random_seed
 from jitnet.utils.lru import LRUCache
 
 _MOST_PLANS = 16
 _MOST_BINDINGS = 256
-_SEEDS = 1 << 62
 _stride = torch.Tensor.stride
 
 
@@ -127,7 +126,7 @@ class Region:
             binding = self._bindings.put(key, self._bind(args, operands, numbers, versions))
         traced, launch, outputs, in_place, copies, returned, others = binding
         if self._is_random:
-            operands.append(torch.randint(_SEEDS, (), device=device))
+            operands.append(random_seed(device))
         # A GPU's plan reads an unaligned operand from a copy, and so could not write to it.
         unaligned = {k: operands[k] for k in in_place if operands[k].data_ptr() % VECTOR}
         for k, operand in unaligned.items():

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitnet.compiler.analysis.attention import (
@@ -21,6 +21,7 @@ from jitnet.compiler.analysis.attention import (
     ROW_MAX,
     ROW_SUM,
     Attention,
+    BackToBackGemm,
     Consumers,
     Recomputed,
     Statistic,
@@ -158,7 +159,23 @@ def _before_maps(node: Node) -> Node:
     return node
 
 
-def with_weights(gemm: Compute, flash: FlashGemm) -> tuple[Expr, list[Expr]]:
+def weights_of(gemm: Compute, inside: Collection[Compute]) -> Compute:
+    """The one pointwise node among `inside` that `gemm` reads, or else raises `MatchFailure`."""
+    match [load for load in loads(gemm.body) if load.source in inside]:
+        case [Load(Compute(body=Apply()) as weights, _, mask)] if mask is TRUE:
+            return weights
+    raise MatchFailure
+
+
+def back_to_back(gemm: Compute, flash: FlashGemm, cost_model: CostModel) -> BackToBackGemm:
+    """`gemm` with its weights inlined. Raises `MatchFailure` unless that can be one kernel."""
+    match = as_back_to_back(_with_weights(gemm, flash)[0], variables_of(gemm))
+    if not (match and cost_model.supports_flash_attention(match, precision_of(gemm))):
+        raise MatchFailure
+    return match
+
+
+def _with_weights(gemm: Compute, flash: FlashGemm) -> tuple[Expr, list[Expr]]:
     """The reduction of `gemm` with its weights inlined, and the softmax's row index there."""
     [load] = (load for load in loads(gemm.body) if load.source is flash.weights)
     formula, *row = flash.at_index(load)
@@ -218,15 +235,9 @@ class _Rewriter:
         low = storage_type(precision_of(self._forward.gemm))
         return self._softmax.recomputed(weights.body, low, stored)
 
-    def _weights(self, gemm: Compute) -> Compute:
-        match [load for load in loads(gemm.body) if load.source in self._softmax.inside]:
-            case [Load(Compute(body=Apply()) as weights, _, mask)] if mask is TRUE:
-                return weights
-        raise MatchFailure
-
     def _forwards(self, gemms: Sequence[Compute]) -> Iterator[_Forward]:
         for gemm in gemms:
-            weights = self._weights(gemm)
+            weights = weights_of(gemm, self._softmax.inside)
             formula = self._softmax.inlined(weights.body)
             flash = FlashGemm(weights, formula, row=self._softmax.row_of(weights.body))
             if forward := self._as_forward(gemm, flash):
@@ -234,7 +245,7 @@ class _Rewriter:
 
     def _as_forward(self, gemm: Compute, flash: FlashGemm) -> _Forward | None:
         """Matches `gemm` as O = P @ V: it visits each row once, with the V that dP reads."""
-        row_max, (reduction, row) = self._softmax.row_max, with_weights(gemm, flash)
+        row_max, (reduction, row) = self._softmax.row_max, _with_weights(gemm, flash)
         attention = as_attention(reduction, variables_of(gemm))
         supports = self._cost_model.supports_flash_attention
         if not attention or not supports(attention, precision_of(gemm)):
@@ -279,11 +290,9 @@ class _Rewriter:
         return forward
 
     def _backward_gemm(self, gemm: Compute) -> FlashGemm:
-        formula = self._recomputed(weights := self._weights(gemm), gemm)
+        formula = self._recomputed(weights := weights_of(gemm, self._softmax.inside), gemm)
         flash = FlashGemm(weights, formula, tuple(self._added))
-        match = as_back_to_back(with_weights(gemm, flash)[0], variables_of(gemm))
-        if not (match and self._cost_model.supports_flash_attention(match, precision_of(gemm))):
-            raise MatchFailure
+        back_to_back(gemm, flash, self._cost_model)
         return flash
 
     def _statistic(self, formula: Expr, low: DType | None = None) -> Statistic:

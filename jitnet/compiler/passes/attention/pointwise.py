@@ -15,7 +15,6 @@ from jitnet.compiler.analysis.attention import (
     EXP_SCORE,
     Consumers,
     Statistic,
-    as_back_to_back,
     as_plain_gemm,
     inline_nodes,
     is_gemm,
@@ -24,13 +23,17 @@ from jitnet.compiler.analysis.attention import (
 )
 from jitnet.compiler.analysis.masks import strip_masks
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
-from jitnet.compiler.ir.expr import TRUE, Apply, Expr, Load, loads, walk
+from jitnet.compiler.ir.expr import Apply, Expr, Load, loads, walk
 from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.normalize.builder import masked
-from jitnet.compiler.passes.attention.backward import MAX_INSIDE, FlashGemm, with_weights
+from jitnet.compiler.passes.attention.backward import (
+    MAX_INSIDE,
+    FlashGemm,
+    back_to_back,
+    weights_of,
+)
 from jitnet.compiler.passes.attention.factoring import factor_of
 from jitnet.compiler.passes.attention.softmax import MatchFailure, exponent
-from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.compiler.symbolic.shape_env import estimate
@@ -108,17 +111,12 @@ def _row_major_copies(inside: list[Compute]) -> dict[Node, Statistic]:
 def _flash_gemm(
     gemm: Compute, inside: list[Compute], rows: dict[Node, Statistic], cost_model: CostModel
 ) -> FlashGemm:
-    match [load for load in loads(gemm.body) if load.source in inside]:
-        case [Load(Compute(body=Apply()) as weights, _, mask)] if mask is TRUE:
-            formula = _unrounded(inline_nodes(weights.body, inside))
-        case _:
-            raise MatchFailure
+    weights = weights_of(gemm, inside)
+    formula = _unrounded(inline_nodes(weights.body, inside))
     copied = {x: rows[source_of(x)] for x in loads(formula) if x.source in rows}
     [formula] = rewrite([formula], done={x: Load(y, x.index, x.mask) for x, y in copied.items()})
     flash = FlashGemm(weights, _with_masks_outermost(formula), tuple(copied.values()))
-    found = as_back_to_back(with_weights(gemm, flash)[0], variables_of(gemm))
-    if not (found and cost_model.supports_flash_attention(found, precision_of(gemm))):
-        raise MatchFailure
+    found = back_to_back(gemm, flash, cost_model)
     # The kernel rounds the weights to the values' type, which unbounded ones might not fit.
     if build.unwidened(found.pv.b).dtype != weights.dtype:
         raise MatchFailure
