@@ -48,19 +48,28 @@ def is_enabled() -> bool:
 def key_of(*parts: Any) -> str:
     """A name that changes with `parts`, with jitnet's code, and with what that runs on."""
     versions = sys.implementation.cache_tag, np.__version__
-    return _digest(_code_digest() + repr((versions, plain(parts))).encode())
+    return _digest(_source().digest + repr((versions, plain(parts))).encode())
+
+
+class _Source(NamedTuple):
+    """`package_digest`, which the cache remembers for as long as jitnet's files are untouched."""
+
+    digest: bytes
+    name: str | None = None
+    """Its entry, if that is missing. It is written with a plan, so a warm start writes nothing."""
+
+    def save(self) -> None:
+        if self.name:
+            disk_cache.write(self.name, self.digest, "source")
 
 
 @functools.cache
-def _code_digest() -> bytes:
-    """`package_digest`, which the cache remembers for as long as jitnet's files are untouched."""
+def _source() -> _Source:
     if (stamp := installation_stamp()) is None:
-        return package_digest()
-    if (digest := disk_cache.read(name := _digest(stamp), "source")) is None:
-        digest = package_digest()
-        if installation_stamp() == stamp:
-            disk_cache.write(name, digest, "source")
-    return digest
+        return _Source(package_digest())
+    if (digest := disk_cache.read(name := _digest(stamp), "source")) is not None:
+        return _Source(digest)
+    return _Source(package_digest(), name if installation_stamp() == stamp else None)
 
 
 def _digest(content: bytes) -> str:
@@ -166,6 +175,7 @@ class PlanStore:
         """Writes a plan, and returns its name; None if there is no room for it."""
         if (constants := self._save_constants(parts.constants)) is None:
             return None
+        _source().save()
         content = encoded((parts.data, [code.object_code for code in parts.codes], constants))
         return name if disk_cache.write(name := _digest(content), content, "plan") else None
 

@@ -99,7 +99,7 @@ def test_each_option_has_its_own_entry(path):
 
 def test_other_code_has_other_entries(path, monkeypatch):
     traces(path)
-    monkeypatch.setattr(plan_cache, "_code_digest", lambda: b"another version")
+    monkeypatch.setattr(plan_cache, "_source", lambda: plan_cache._Source(b"another version"))
     assert traces(path) == 1
 
 
@@ -407,8 +407,7 @@ def test_a_compiled_folder_serves_a_process_with_no_compiler(path, tmp_path):
     np.testing.assert_allclose(rows, [W.sum(0)] * 3, 1e-5)
     text = np.array([[3, 1, 4, *tokens[:4], 1, 5, *tokens[4:]]])
     likeliest = decoders.expected_logits(proto, text)[0].argmax(-1)
-    assert tokens == [*likeliest[2:6], *likeliest[8:12]]
-    assert {name.split(".")[1] for name in set(os.listdir(image)) ^ set(names)} <= {"source"}
+    assert tokens == [*likeliest[2:6], *likeliest[8:12]] and sorted(os.listdir(image)) == names
 
 
 def test_the_digest_of_the_source_is_remembered_only_while_no_file_is_touched(
@@ -420,7 +419,11 @@ def test_the_digest_of_the_source_is_remembered_only_while_no_file_is_touched(
     monkeypatch.setattr(
         plan_cache, "package_digest", lambda: reads.append(1) or source.read_bytes()
     )
-    in_a_new_process = plan_cache._code_digest.__wrapped__
+
+    def in_a_new_process():
+        (found := plan_cache._source.__wrapped__()).save()
+        return found.digest
+
     source.write_bytes(b"one")
     assert fingerprint.installation_stamp() is None
     monkeypatch.setattr(fingerprint, "_SETTLED_NS", 0)

@@ -72,8 +72,9 @@ def test_interpolation_has_the_values_and_gradients_of_eager_mode(mode, shape, s
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_interpolation_keeps_channels_last_and_is_separable_at_static_sizes(dynamic):
-    # With fewer channels on a GPU, torch traces other strides than its eager kernel gives.
-    x = randn(2, 16, 6, 10).to(memory_format=torch.channels_last).requires_grad_()
+    # With under 16 channels on a GPU, torch traces other strides than its eager kernel gives.
+    channels = 16 if DEVICE == "cuda" else 8
+    x = randn(2, channels, 6, 10).to(memory_format=torch.channels_last).requires_grad_()
     ours = check(nn.Upsample(scale_factor=2, mode="bilinear"), x, dynamic=dynamic)
     assert dynamic or all("upsample" in kernel.key for kernel in jn.explain(ours, x))
 
