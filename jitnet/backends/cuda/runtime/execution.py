@@ -155,7 +155,7 @@ class CudaExecution:
         waits = not all(isinstance(x, LaunchCommand) and not x.errors for x in before)
         if not waits:  # it all becomes one graph
             before, after = (), (*before, *after)
-        steps = list(self._prepared(before))
+        steps = list(self._prepared(before, later=len(after)))
         segments = ((n, step) for n, step in enumerate(steps) if isinstance(step, _Segment))
         positions = {launch.number: n for n, step in segments for launch in step.launches}
         undo = [
@@ -165,7 +165,8 @@ class CudaExecution:
         ]
         return steps, _Commit(waits, undo, list(self._prepared(after)))
 
-    def _prepared(self, steps: Steps) -> Iterator[_Segment | _Loop]:
+    def _prepared(self, steps: Steps, later: int = 0) -> Iterator[_Segment | _Loop]:
+        """`later` is the number of steps that follow these."""
         launches: list[KernelLaunch] = []
         level, scratch = 0, self._commands.arena
         for step in steps:
@@ -182,12 +183,12 @@ class CudaExecution:
                 *starts, scratch = itertools.accumulate(lengths, initial=scratch)
                 self._bytes = max(self._bytes, scratch)
                 launches.append(self._launch(call, level, starts))
-        yield from self._segments(launches)
+        yield from self._segments(launches, later)
 
-    def _segments(self, launches: list[KernelLaunch]) -> list[_Segment]:
+    def _segments(self, launches: list[KernelLaunch], later: int = 0) -> list[_Segment]:
         """Splits off a long tail after the last bounds check, which a training step waits for."""
         cut = max((n for n, launch in enumerate(launches, 1) if launch.can_fail), default=0)
-        cut *= len(launches) - cut >= _LONG_TAIL
+        cut *= len(launches) - cut + later >= _LONG_TAIL
         return [_Segment(self._memory, part) for part in (launches[:cut], launches[cut:]) if part]
 
     def _select_version(self, call: LaunchCommand) -> LaunchCommand:
