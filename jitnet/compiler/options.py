@@ -92,7 +92,7 @@ class Options:
     min_block_mask: int = 512
     """The keys from which a GPU first summarizes an irregular mask for each block of scores."""
     key_chunk: int = 128
-    """The keys of one task, in attention with few queries. A block of a GPU takes twice as many."""
+    """The keys of one task, in attention with few queries."""
     score_block_bytes: int = 1 << 27
     """The scores that a GPU recomputes at a time for the gradient of a bias."""
     sort_tile: int = 4096

@@ -25,6 +25,7 @@ from jitnet.compiler.passes.dependency_levels import schedule_levels
 from jitnet.compiler.passes.fusion.concatenations import concatenate_in_place
 from jitnet.compiler.passes.fusion.fuse import Fuser, fuse
 from jitnet.compiler.passes.fusion.gemvs import fuse_gemvs
+from jitnet.compiler.passes.fusion.horizontal import fuse_small_maps
 from jitnet.compiler.passes.fusion.rows import fuse_rows
 from jitnet.compiler.passes.fusion.scans import fuse_scans
 from jitnet.compiler.passes.fusion.siblings import fuse_siblings
@@ -184,4 +185,5 @@ def lower(graph: Graph, cost_model: CostModel) -> Steps:
     if cost_model.is_simt:
         steps = run(fuse_gemvs, steps, {*graph.inputs, *outputs}, cost_model)
         steps = run(schedule_levels, steps, set(outputs))
+        steps = run(fuse_small_maps, steps)
     return steps

@@ -82,6 +82,7 @@ def object_code(source, target):
     replacements = {
         "ptx": ptx,
         "special": special,
+        "and_or": lambda word, keep, put: word & keep | put,
         "shared_memory": lambda builder: Vector(builder, I32(1024), "u32"),
     }
     with mock.patch.multiple(instructions, **replacements):

@@ -37,6 +37,7 @@ QUICK = [
     ("tiles", "sm_90", range(3, 5)),
     ("attention", "sm_90", range(1)),
     ("token", "sm_90", range(2)),
+    ("bit-fields", "sm_90", range(3)),
     ("onnx-file", "reference", range(150)),
     ("layer-list", "reference", range(100)),
 ]

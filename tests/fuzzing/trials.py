@@ -176,6 +176,7 @@ KINDS = {
     "program-gradient": slopes.check_program,
     "transform": transforms.check_transform,
     "token": tokens.check_token,
+    "bit-fields": tokens.check_bit_fields,
     "writes": writes.check_writes,
     "onnx-file": mutations.check_onnx_file,
     "onnx-case": functools.partial(
@@ -185,7 +186,7 @@ KINDS = {
 }
 PROGRAMS = [*["index", "tiles", "graph"] * 3, "attention", "function-gradient", "program-gradient"]
 PROGRAMS += ["integers", "quantized", "recurrence", "filter", *["nest"] * 4, *["transform"] * 2]
-PROGRAMS += [*["writes", "layers"] * 2, "token"]
+PROGRAMS += [*["writes", "layers"] * 2, "token", "bit-fields"]
 FILES = [*["onnx-file", "onnx-case"] * 2, "layer-list"]
 
 

@@ -18,7 +18,7 @@ from jitnet.backends.cuda.codegen import (
 from jitnet.backends.cuda.codegen.attention import flash
 from jitnet.backends.cuda.codegen.attention.config import FlashConfig
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
-from jitnet.backends.cuda.codegen.gemm import gemv
+from jitnet.backends.cuda.codegen.gemm import gemv, mma_gemv
 from jitnet.backends.cuda.codegen.gemm import select as gemm
 from jitnet.backends.cuda.runtime.execution import Geometry
 from jitnet.backends.cuda.targets import Target
@@ -81,7 +81,8 @@ def _emit(kernel: Kernel, target: Target) -> tuple[str, CudaEmitter]:
     """Returns the name and the emitter of the first schedule that accepts `kernel`."""
     match kernel.pattern, kernel.tiles:
         case Gemvs() as gemvs, _:
-            return "contraction", gemv.GemvEmitter(kernel, gemvs, target)
+            on_tensor_cores = mma_gemv.schedule(kernel, gemvs, target)
+            return "contraction", on_tensor_cores or gemv.FmaGemvEmitter(kernel, gemvs, target)
         case _, gemm.GemmTiles() as tiles:
             return "contraction", gemm.schedule(kernel, tiles, target)
         case BackToBackGemm() as pattern, FlashConfig() as config:

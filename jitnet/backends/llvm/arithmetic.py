@@ -140,7 +140,8 @@ def clipped_to_i32(x: Vector) -> Vector:
     return x.compare("==", x).select(x.instruction("fptosi", "i32"), 0)
 
 
-def _float16_type(x: Vector, dtype: str = "f16") -> ir.Type:
+def float16_type(x: Vector, dtype: str = "f16") -> ir.Type:
+    """LLVM's type for as many 16-bit floats as `x` has lanes."""
     element = ir.HalfType() if dtype == "f16" else BFLOAT
     return element if x.lanes == 1 else ir.VectorType(element, x.lanes)
 
@@ -157,14 +158,14 @@ def _from_16_bits(x: Vector) -> Vector:
         return _from_bfloat16(x)
     if x.lacks("f16c"):
         return float16.decoded(x)
-    return x.like(x.builder.bitcast(x.value, _float16_type(x))).instruction("fpext", "f32")
+    return x.like(x.builder.bitcast(x.value, float16_type(x))).instruction("fpext", "f32")
 
 
 def _to_16_bits(x: Vector, dtype: str) -> Vector:
     if dtype == "f16" and x.lacks("f16c"):
         return float16.encoded(x)
     if dtype == "f16" or x.on_gpu:
-        return x.like(x.builder.fptrunc(x.value, _float16_type(x, dtype))).bitcast(dtype)
+        return x.like(x.builder.fptrunc(x.value, float16_type(x, dtype))).bitcast(dtype)
     raw = x.bitcast("u32")
     rounded = (raw + 0x7FFF + (raw >> 16 & 1)) >> 16  # to nearest, ties to even
     return x.compare("!=", x).select(0x7FC0, rounded).instruction("trunc", dtype)

@@ -58,7 +58,7 @@ def as_quantized(gemm: Contraction) -> QuantizedGemm | None:
     """Matches `gemm`, if the sum over a block is exact in int32."""
     if gemm.blocks or gemm.reduction.dtype not in (FLOAT32, INT32) or not gemm.is_prepacked:
         return None
-    if not (b := _affine(gemm.b, gemm.k)) or not (a := _affine(gemm.a, gemm.k)):
+    if not (b := as_affine(gemm.b, gemm.k)) or not (a := as_affine(gemm.a, gemm.k)):
         return None
     load = a.code
     if not (isinstance(load, Load) and load.dtype in (INT8, UINT8)) or b.mask is not TRUE:
@@ -90,24 +90,24 @@ def _is_blockwise(parameter: Expr, k: Sequence[Var]) -> bool:
     return math.prod(_block([parameter], k).values()) >= _MIN_BLOCK
 
 
-def _affine(value: Expr, k: Sequence[Var]) -> Affine | None:
+def as_affine(value: Expr, k: Sequence[Var]) -> Affine | None:
     """Looks through the nodes that dequantize, up to one that holds bytes."""
     is_exact = value.dtype == FLOAT32 or (is_integer(value.dtype) and not may_wrap(value))
     match value:
         case Load(Compute() as node) if value.dtype.itemsize > 1:
-            found = _affine(inline(node, value.index, value.mask), k)
+            found = as_affine(inline(node, value.index, value.mask), k)
             return found and replace(found, through=(node, *found.through))
         case Apply("where", (mask, kept, Const(value=0))) if not mask.reads:
-            if found := _affine(kept, k):
+            if found := as_affine(kept, k):
                 return _masked(found, mask)
         case Apply("cast", (small,)) if is_exact and is_integer(small.dtype):
-            return _affine(small, k)
+            return as_affine(small, k)
         case Apply("mul", (left, right)) if value.dtype == FLOAT32:
             for scaled, scale in (left, right), (right, left):
-                if _is_blockwise(scale, k) and (found := _affine(scaled, k)):
+                if _is_blockwise(scale, k) and (found := as_affine(scaled, k)):
                     return replace(found, scales=(*found.scales, scale))
         case Apply("sub", (left, right)) if _is_blockwise(right, k):
-            zero, found = _zero_point(right), _affine(left, k)
+            zero, found = _zero_point(right), as_affine(left, k)
             is_plain = found and found.mask is TRUE and not found.scales
             if found and is_plain and zero and (is_exact or value.dtype == INT32):
                 return replace(found, zero=build.apply("add", found.zero, zero))

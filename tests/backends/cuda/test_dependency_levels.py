@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.backends.cuda.runtime import execution
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.symbolic.shape_env import ShapeEnv
 from jitnet.eager.jit.explain import plans_of
@@ -133,3 +134,39 @@ def test_the_counters_of_many_layers_advance_in_one_launch():
     counters = [on_gpu(np.array(n)) for n in range(9)]
     launches = captured(jn.jit(layers), on_gpu(whole(2, 2)), counters)
     assert sorted(copies for copies, _ in launches)[-2:] == [1, 9]
+
+
+def test_the_small_maps_of_a_level_are_one_kernel():
+    def maps(x, y, i):
+        return x * 2, y.T + 1, jn.take(x, i, 1)
+
+    function, x, y, i = jn.jit(maps), whole(3, 50), whole(7, 2), np.array([49, 0, -1])
+    for actual, expected in zip(
+        function(*map(on_gpu, (x, y, i))), (x * 2, y.T + 1, x[:, i]), strict=True
+    ):
+        assert_array_equal(actual.numpy(), expected)
+    assert len(jn.explain(function, *map(on_gpu, (x, y, i)))) == 1
+    with pytest.raises(IndexError, match="take"):
+        function(*map(on_gpu, (x, y, i + 1)))[0].numpy()
+
+
+def test_the_host_waits_only_for_the_checks_of_a_step_that_commits_halfway(monkeypatch):
+    weights = jn.Variable(normal(64, 64), device=gpu())
+
+    @jn.jit
+    def step(i):
+        weights.grad = None
+        (jn.take(weights, i, 0).cumsum(0).cumsum(1) ** 2).sum().backward()
+        weights.assign(weights.detach() - weights.grad.cumsum(0).cumsum(1).cumsum(0))
+
+    driver = backend_of(gpu()).memory.driver
+    with OPTIONS.override(min_launches_to_hoist_checks=1):
+        [plan] = plans_of(step, i := on_gpu(np.arange(64)))
+        checks = sum(bool(kernel.errors) for kernel in plan.kernels)
+        assert plan.data.commit_point() > checks
+        monkeypatch.setattr(execution, "_LONG_TAIL", len(plan.kernels) - checks)
+        with mock.patch.multiple(driver, launch=mock.DEFAULT, record_event=mock.DEFAULT) as mocks:
+            mocks["record_event"].side_effect = lambda: counts.append(mocks["launch"].call_count)
+            counts = []
+            step(i)
+    assert counts == [checks]

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.compiler.ir.dtypes import as_dtype
 
 
 def checked(function, x, weights):
@@ -50,6 +51,45 @@ def test_encoded_weights_stay_packed(rows, bits, dtype, kernels):
     assert len(found) == kernels
     others = x.nbytes + rows * n * x.itemsize if kernels == 1 else weights.size * x.itemsize
     assert found[0].bytes <= packed.nbytes + scales.nbytes + others
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "bits", "dtype", "has_zeros"),
+    [
+        (1, 2048, 4, "float16", False),
+        (8, 576, 4, "bfloat16", True),
+        (3, 8192 + 2112, 4, "float16", True),
+        (1, 1152, 2, "bfloat16", False),
+        (5, 768, 1, "float16", True),
+    ],
+)
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_bit_fields_with_16_bit_scales_run_on_tensor_cores(
+    rows, k, bits, dtype, has_zeros, has_norm
+):
+    numbers, dtype, (n, block) = np.random.default_rng(0), as_dtype(dtype), (170, 128 // bits)
+    codes = numbers.integers(0, 1 << bits, (n, k), np.uint8)
+    zeros = numbers.integers(0, 1 << bits, (n, k // block), np.uint8) * has_zeros
+    packed = zeros[:, ::2] | zeros[:, 1::2] << 4
+    scales, x = normal(n, k // block).astype(dtype), normal(rows, k).astype(dtype)
+
+    def layer(x):
+        def weight(i, j):
+            code = jl.cast(jl.constant(codes)[j, i] & (1 << bits) - 1, "int32")
+            zero = jl.constant(packed)[j, i // (2 * block)] >> i // block % 2 * 4 & 15
+            return (code - zero if has_zeros else code) * jl.constant(scales)[j, i // block]
+
+        x = jn.rms_norm(x, (k,), eps=0) if has_norm else x
+        return jl.cast(x @ jl.compute((k, n), weight, dtype), "float32")
+
+    a = x.astype("f8")
+    a = (a / np.sqrt((a * a).mean(1, keepdims=True))).astype(dtype) if has_norm else a
+    w = (codes.astype(int) - zeros.repeat(block, 1)) * scales.astype("f8").repeat(block, 1)
+    expected = a.astype("f8") @ w.astype(dtype).astype("f8").T
+    bound = np.abs(expected).max() * (1e-3 if dtype == "float16" else 8e-3)
+    assert_allclose(runner(layer, gpu())(x), expected, atol=bound)
+    found = jn.explain(jn.op(layer), x, arch="sm_90")
+    assert "mma_fragments(" in found[-1].source and len(found) == 1 + (has_norm and rows > 1)
 
 
 @pytest.mark.parametrize("norm", [jn.rms_norm, jn.layer_norm])

@@ -49,7 +49,7 @@ _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
 _UNROLL = 8  # steps that a thread takes at once
 _MAX_UNROLLED = 32  # expressions in each of those
 _MAX_VECTORS = 6  # of one thread, in a pointwise kernel
-_FEW_TERMS = 1 << 20
+_FEW_ELEMENTS, _FEW_TERMS = 1 << 15, 1 << 20
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
 
 
@@ -105,7 +105,8 @@ def _is_latency_bound(kernel: Kernel) -> bool:
     if kernel.sequential or not (own and is_plain) or any(x.combine for x in kernel.stores):
         return False
     steps = [loops.trip_count(loops.bound_by(x)) for x in inner]
-    return max(steps) == min(steps) and loops.trip_count(axes) * steps[0] <= _FEW_TERMS
+    most = max(_FEW_ELEMENTS, _FEW_TERMS // steps[0])
+    return max(steps) == min(steps) and loops.trip_count(axes) <= most
 
 
 def _is_short(reduction: Reduce) -> bool:

@@ -58,6 +58,12 @@ def approx_log2(x: Vector) -> Vector:
     return _approximate("lg2", x)
 
 
+def and_or(word: Vector, keep: int, put: int) -> Vector:
+    """`word & keep | put` in one instruction. From two constants, ptxas would make two."""
+    args = [word.value, I32(keep), I32(put)]
+    return word.like(*ptx(word.builder, "lop3.b32 $0, $1, $2, $3, 0xEA;", args, [I32]))
+
+
 def special(builder: Any, name: str, axis: str = "x") -> Vector:
     """Reads a special register, such as `tid` or `ctaid`."""
     name = f"llvm.nvvm.read.ptx.sreg.{name}.{axis}"

@@ -20,6 +20,7 @@ from jitnet.backends.cuda.llvm import (
     block_reduce,  # noqa: F401
     cp_async,
     fast_math,  # noqa: F401
+    mma_gemv,  # noqa: F401
     pdl,  # noqa: F401
     ptx,
     softmax,

@@ -46,7 +46,7 @@ def split_keys(steps: Steps, cost_model: CostModel) -> Steps:
         match = match_back_to_back(kernel)
         if not (isinstance(match, Attention) and _is_worthwhile(kernel, match, cost_model.is_simt)):
             return None
-        partial, merge = _split(kernel, match, _chunk(cost_model.is_simt))
+        partial, merge = _split(kernel, match, OPTIONS.key_chunk)
         if not isinstance(match_back_to_back(partial), Attention):
             return None
         return [replace(launch, kernel=partial, reason=_REASON), replace(launch, kernel=merge)]
@@ -54,16 +54,12 @@ def split_keys(steps: Steps, cost_model: CostModel) -> Steps:
     return expand_launches(split, steps)
 
 
-def _chunk(is_simt: bool) -> int:
-    return OPTIONS.key_chunk * (2 if is_simt else 1)
-
-
 def _is_worthwhile(kernel: Kernel, match: Attention, is_simt: bool) -> bool:
     keys, queries = match.pv.k[0].extent, match.queries
     heads = trip_count(axis for axis in kernel.axes if axis not in (*queries, *match.pv.n))
     are_few = all(isinstance(x.extent, Const) for x in queries)
     are_few &= trip_count(queries) <= _MAX_QUERIES[is_simt] and heads < _ENOUGH_HEADS[is_simt]
-    is_short = isinstance(keys, Const) and keys.value <= 2 * _chunk(is_simt)
+    is_short = isinstance(keys, Const) and keys.value <= 2 * OPTIONS.key_chunk
     return are_few and not (is_short or match.has_dropout)
 
 

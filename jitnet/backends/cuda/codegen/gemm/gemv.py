@@ -1,7 +1,7 @@
 """The GEMV schedule, for a few rows times constant weights, which is bound by reading those.
 
 A group of threads shares K, for several columns at once, so that each element of A that is loaded
-serves them all. No kernel writes the weights, so the first are loaded before the wait for the
+serves them all. No kernel writes constants, so the first are loaded before the wait for the
 previous kernel.
 """
 
@@ -13,21 +13,34 @@ from typing import NamedTuple, TypeAlias
 
 from jitnet.backends.codegen.accesses import combine_text
 from jitnet.backends.cuda.codegen.emitter import CudaEmitter
+from jitnet.backends.cuda.codegen.gemm.bit_fields import unrounded, without_conversion
 from jitnet.backends.cuda.codegen.gemm.config import select_atom
 from jitnet.backends.cuda.codegen.gemm.operands import GemmOperand, prepacked
 from jitnet.backends.cuda.codegen.gemm.shared_tiles import TileRange
 from jitnet.backends.cuda.targets import VECTOR, WARP, Target
 from jitnet.compiler.analysis.contraction import Contraction, Gemvs, operands_of
 from jitnet.compiler.analysis.loops import trip_count
-from jitnet.compiler.ir.dtypes import FLOAT32, INT32, is_half
-from jitnet.compiler.ir.expr import ZERO, Apply, Const, Expr, Reduce, Var, const, loads, serials
+from jitnet.compiler.ir.dtypes import FLOAT32
+from jitnet.compiler.ir.expr import (
+    ZERO,
+    Const,
+    Expr,
+    Fold,
+    Load,
+    Reduce,
+    Var,
+    const,
+    loads,
+    serials,
+    walk,
+)
 from jitnet.compiler.ir.kernel import Kernel
 from jitnet.compiler.ir.primitives import identity
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.powers import floor_power_of_two
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.polynomials import add, mul
-from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 
 _MAX_ROWS, _MAX_ENCODED_ROWS = 4, 8  # with more, the FMAs take longer than the weights do
 _MAX_K = 64  # times N; a longer sum needs split-K to fill the GPU
@@ -36,7 +49,6 @@ _IN_FLIGHT = 8  # vectors of weights that a thread loads at once
 _ROW_LANES = 8  # which divide K
 _MAX_SUMS = 16  # that a thread accumulates
 _ONE = const(1, FLOAT32)
-_MISSING = 2.0**22  # the unit of subnormals is 2**-149, and the greatest power of two 2**127
 
 _Pairs: TypeAlias = list[list[Expr]]
 """The elements of A and B in each step of a run."""
@@ -64,10 +76,67 @@ class _Operands(NamedTuple):
 
 
 class GemvEmitter(CudaEmitter):
-    """Emits one GEMV that `suits`, or several that share their A."""
+    """What the GEMV schedules share. They take one GEMV that `suits`, or several with one A."""
+
+    _gemvs: Gemvs
+    _group: int
+    """The number of threads that share K."""
+    _rank: Expr
+    _kernel: Kernel
+    _results: list[dict[Expr, Expr]]
+    """Where the thread stores, if it does at all."""
+
+    def _prologue(self, operands: Sequence[Expr], target: Target) -> None:
+        """Loads the constants in `operands`, waits for earlier kernels, and reduces A's row.
+
+        The epilogue's loads come early too. Later they would queue behind the next GEMV's weights.
+        """
+        parts = walk(self._kernel.roots, lambda x: () if isinstance(x, Reduce | Fold) else x.args)
+        direct = [x for x in parts if isinstance(x, Load) and not any(y.reads for y in x.args)]
+        last = [load for values in self._results for load in substitute(direct, values)]
+        bound = (x for x in loads(*operands, *last) if self.function.is_bound(x.free))
+        self._load_now([x for x in bound if all(y.source.constant for y in loads(x))])
+        if target.has_pdl:
+            self.own_parameters = "thread", "block", "waits"
+            self.function.lines("pdl_wait(waits)\npdl_trigger()")
+        self._load_now(last)
+        for statistic in self._gemvs.statistics:
+            self._reduce_row(statistic)
+
+    def _load_now(self, found: Sequence[Expr]) -> None:
+        self.expect([*found, *found])  # two uses force each into a variable
+        for load in found:
+            self.value(load)
+
+    def _reduce_row(self, statistic: Reduce) -> None:
+        """Emits a reduction over A's row, which the threads of a group share."""
+        function, [var], op = self.function, statistic.over, statistic.op
+        vectors, lane = trip_count([var]) // _ROW_LANES, self.lane(_ROW_LANES)
+        start = self.value(const(identity(op, FLOAT32), FLOAT32))
+        acc = function.assign("stat", f"tile({start}, 1, {_ROW_LANES})")
+        for step in range(0, vectors, self._group):
+            number, last = add(self._rank, step), const(vectors - 1)
+            at = add(mul(index.minimum(number, last), _ROW_LANES), lane)
+            self.expect(terms := substitute([statistic.body], {var: at}))
+            with self.only_if(index.at_least(last, number)):
+                function.line(f"{acc} = {combine_text(op, acc, self.value(*terms), FLOAT32)}")
+        total = function.assign("stat", f"group_{op}({op}_lanes({acc}), {self._group}, 1)")
+        function.blocks[-1].values[statistic] = total
+
+    def _store(self, totals: Sequence[Sequence[str]]) -> None:
+        """Emits the epilogue, given the variable that holds each GEMV's sum for each result."""
+        kernel, sums = self._kernel, [gemm.reduction for gemm in self._gemvs.gemms]
+        for values, names in zip(self._results, totals, strict=True):
+            tiles = (self.tile(None, name, FLOAT32, ZERO) for name in names)
+            roots = rewrite(kernel.roots, done=dict[Expr, Expr](zip(sums, tiles, strict=True)))
+            self.store_all(kernel.with_roots(roots).stores, values)
+
+
+class FmaGemvEmitter(GemvEmitter):
+    """Multiplies in float32."""
 
     def __init__(self, kernel: Kernel, gemvs: Gemvs, target: Target) -> None:
-        gemm, count, self._gemvs = gemvs.gemms[0], len(gemvs.gemms), gemvs
+        gemm, count, self._gemvs, self._kernel = gemvs.gemms[0], len(gemvs.gemms), gemvs, kernel
         is_encoded = gemm.is_encoded and len(gemm.k) in (2, 3) and trip_count(gemm.k[-1:]) in (4, 8)
         self._operands = [
             _encoded(x) if is_encoded else _plain(kernel, x, target, serial=-n)
@@ -93,41 +162,20 @@ class GemvEmitter(CudaEmitter):
         zeros = f"tile(f32(0.0), {columns}, {lanes})"
         self._rows = [self.position("i", gemm.m, const(n)) for n in range(rows)]
         self._accs = [[self.function.assign("acc", zeros) for _ in self._rows] for _ in gemvs.gemms]
+        own = self.position("j", gemm.n, index.minimum(add(first, self._rank), const(length - 1)))
+        self._results = [own | row for row in self._rows]
         self._mainloop(at_once, target)
-        self._epilogue(kernel, first, columns)
+        self._epilogue(index.minimum(const(columns), add(length, mul(first, -1))))
 
     def _mainloop(self, at_once: int, target: Target) -> None:
         count = -(-self._runs // self._group)
         early = [self._run(const(n)) for n in range(min(at_once, count))]
-        weights = loads(*(b for _, own in early for pairs in own for _, b in pairs))
-        self.expect([*weights, *weights])  # two uses force each into a variable
-        for load in weights:
-            self.value(load)
-        if target.has_pdl:
-            self.own_parameters = "thread", "block", "waits"
-            self.function.lines("pdl_wait(waits)\npdl_trigger()")
-        for statistic in self._gemvs.statistics:
-            self._reduce_row(statistic)
+        self._prologue([x for _, own in early for pairs in own for y in pairs for x in y], target)
         for run in early:
             self._add_run(*run)
         if count > at_once:
             with self.steps(const(count - at_once)) as step:
                 self._add_run(*self._run(add(step, at_once)))
-
-    def _reduce_row(self, statistic: Reduce) -> None:
-        """Emits a reduction over A's row, which the threads of a group share."""
-        function, [var], op = self.function, statistic.over, statistic.op
-        vectors, lane = trip_count([var]) // _ROW_LANES, self.lane(_ROW_LANES)
-        start = self.value(const(identity(op, FLOAT32), FLOAT32))
-        acc = function.assign("stat", f"tile({start}, 1, {_ROW_LANES})")
-        for step in range(0, vectors, self._group):
-            number, last = add(self._rank, step), const(vectors - 1)
-            at = add(mul(index.minimum(number, last), _ROW_LANES), lane)
-            self.expect(terms := substitute([statistic.body], {var: at}))
-            with self.only_if(index.at_least(last, number)):
-                function.line(f"{acc} = {combine_text(op, acc, self.value(*terms), FLOAT32)}")
-        total = function.assign("stat", f"group_{op}({op}_lanes({acc}), {self._group}, 1)")
-        function.blocks[-1].values[statistic] = total
 
     def _run(self, step: Expr) -> tuple[Expr, list[_Pairs]]:
         """Whether the thread has a run in this step, and its operands. The last run repeats."""
@@ -155,7 +203,7 @@ class GemvEmitter(CudaEmitter):
         """Moves a scale that several steps share out of their sum."""
         by_scale = defaultdict[Expr, _Pairs](list)
         for a, b in pairs:
-            factors = operands_of("mul", rewrite([b], _without_conversion)[0]) if pairs[1:] else [b]
+            factors = operands_of("mul", rewrite([b], without_conversion)[0]) if pairs[1:] else [b]
             own = [x for x in factors if self._lane in x.free] or factors
             scale = build.combine("mul", [x for x in factors if x not in own] or [_ONE])
             by_scale[scale].append([a, build.combine("mul", own)])
@@ -170,22 +218,15 @@ class GemvEmitter(CudaEmitter):
         if scale is not _ONE:
             function.line(f"{acc} = fma({total}, {self.value(scale)}, {acc})")
 
-    def _epilogue(self, kernel: Kernel, first: Expr, columns: int) -> None:
+    def _epilogue(self, columns: Expr) -> None:
         """Adds up the group's sums. Each of its first threads then stores a column."""
-        gemms, function, size = self._gemvs.gemms, self.function, self._group
-        gemm = gemms[0]
+        function, size = self.function, self._group
         sums = [
             [function.assign("total", f"reduce_scatter({x}, {size})") for x in accs]
             for accs in zip(*self._accs, strict=True)
         ]
-        count = index.minimum(const(columns), add(trip_count(gemm.n), mul(first, -1)))
-        self.exit_unless_below(self._rank, count)
-        values = self.position("j", gemm.n, add(first, self._rank))
-        for row, own in zip(self._rows, sums, strict=True):
-            totals = (self.tile(None, name, FLOAT32, ZERO) for name in own)
-            done = dict[Expr, Expr](zip((x.reduction for x in gemms), totals, strict=True))
-            roots = rewrite(kernel.roots, done=done)
-            self.store_all(kernel.with_roots(roots).stores, values | row)
+        self.exit_unless_below(self._rank, columns)
+        self._store(sums)
 
 
 def _plain(kernel: Kernel, gemm: Contraction, target: Target, serial: int) -> _Operands:
@@ -205,37 +246,8 @@ def _encoded(gemm: Contraction) -> _Operands:
     """For the loops that `pack_leaves` has made. A weight is not rounded to 16 bits, since no
     tensor core needs that here."""
     runs, *fields, lane = gemm.k
-    match build.unwidened(b := gemm.b):
-        case Apply("cast", (wide,), dtype) if is_half(dtype) and wide.dtype == FLOAT32:
-            b = wide
+    b = unrounded(gemm.b)
     steps: Sequence[dict[Expr, Expr]] = [
         {field: const(n)} for field in fields for n in range(trip_count([field]))
     ]
     return _Operands([substitute([gemm.a, b], step) for step in steps or [{}]], runs, lane)
-
-
-def _without_conversion(old: Expr, args: list[Expr]) -> Expr:
-    """Converts a bit field to a float in two instructions: masked, it is a subnormal number, and an
-    FMA scales that exactly. The factor that is still missing joins the block's scale."""
-    match new := rebuild(old, args):
-        case Apply("cast", (Apply("add", (field, Const(value=low))),), dtype) if dtype == FLOAT32:
-            pass
-        case Apply("cast", (field,), dtype) if dtype == FLOAT32:
-            low = 0
-        case _:
-            return new
-    match field:
-        case Apply("and", (Apply("shr", (word, Const(value=shift))), Const(value=mask))):
-            pass
-        case Apply("and", (word, Const(value=mask))):
-            shift = 0
-        case _:
-            return new
-    if field.dtype != INT32 or not (0 < mask < 1 << 7 and 0 <= shift < 32 and abs(low) < 1 << 7):
-        return new
-    half, place = divmod(shift, 16)
-    word = build.apply("shr", word, const(16, INT32)) if half else word
-    bits = build.apply("and", word, const(mask << place, INT32))
-    gain, offset = const(2.0 ** (127 - place), FLOAT32), const(low / _MISSING, FLOAT32)
-    small = build.apply("fma", build.apply("bitcast", bits, dtype=FLOAT32), gain, offset)
-    return build.apply("mul", small, const(_MISSING, FLOAT32))

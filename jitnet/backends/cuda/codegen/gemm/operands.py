@@ -123,6 +123,5 @@ def prepacked(operand: GemmOperand, batch: Sequence[Var], serial: int = -1) -> G
         packed = PackedConstant((*outer, flat), padded)
     axes = [*outer, flat]
     offset = index.offset(axes, index.strides([axis.extent for axis in axes]))
-    return GemmOperand(
-        Load(Buffer(serial, value.dtype), (offset,), TRUE), mn, [flat], False, packed
-    )
+    load = Load(Buffer(serial, value.dtype, constant=True), (offset,), TRUE)
+    return GemmOperand(load, mn, [flat], False, packed)
