@@ -21,6 +21,8 @@ class Options:
     """The plan length from which a few more launches cost nothing."""
     min_donated_bytes: int = 1 << 14
     """The size from which an atomic step's elementwise update overwrites its donor."""
+    max_merged_map: int = 1 << 13
+    """The most elements of a pointwise kernel that a GPU merges with others of its level."""
     level_bytes: int = 1 << 26
     """The bytes of intermediates that the launches which join a dependency level may write."""
     block_rows: int = 64

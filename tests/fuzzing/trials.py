@@ -228,6 +228,7 @@ def circumstances(seed, device):
             "max_row_scan": pick([0, OPTIONS.max_row_scan]),
             "min_shared_transpose": 0,
             "min_streamed": 0,
+            "max_merged_map": 0,
             "softmax_chunk": 2,
             "min_packed_reads": 0,
             "large_gemm_side": pick([2, OPTIONS.large_gemm_side]),

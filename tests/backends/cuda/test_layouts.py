@@ -16,7 +16,9 @@ from jitnet.kernels import convolution, movement, pooling, reductions
 @pytest.fixture(autouse=True)
 def small_thresholds():
     names = "min_phase_work", "min_shared_transpose", "min_packed_reads", "min_rounded_result"
-    with OPTIONS.override(**dict.fromkeys(names, 0), min_streamed=0, large_gemm_side=8):
+    with OPTIONS.override(
+        **dict.fromkeys(names, 0), min_streamed=0, max_merged_map=0, large_gemm_side=8
+    ):
         yield
 
 

@@ -35,6 +35,7 @@ from jitnet.compiler.target import CostModel
 _REASON = "it is attention over one chunk of the keys"
 _ZERO, _ONE = const(0, FLOAT32), const(1, FLOAT32)
 _MAX_QUERIES = {False: 16, True: 32}  # that share their keys, on a CPU and on a GPU
+_MAX_UNSPLIT = {False: 2, True: 4}  # chunks
 _ENOUGH_HEADS = {False: 32, True: 256}  # in the whole batch
 
 
@@ -59,7 +60,7 @@ def _is_worthwhile(kernel: Kernel, match: Attention, is_simt: bool) -> bool:
     heads = trip_count(axis for axis in kernel.axes if axis not in (*queries, *match.pv.n))
     are_few = all(isinstance(x.extent, Const) for x in queries)
     are_few &= trip_count(queries) <= _MAX_QUERIES[is_simt] and heads < _ENOUGH_HEADS[is_simt]
-    is_short = isinstance(keys, Const) and keys.value <= 2 * OPTIONS.key_chunk
+    is_short = isinstance(keys, Const) and keys.value <= _MAX_UNSPLIT[is_simt] * OPTIONS.key_chunk
     return are_few and not (is_short or match.has_dropout)
 
 

@@ -18,13 +18,13 @@ from jitnet.compiler.analysis.loops import inner_loops, trip_count
 from jitnet.compiler.ir.expr import Const, Expr, Load, const
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.ir.kernel import Commit, HostLoop, Launch, Step, Steps, Store
+from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.in_place.accesses import Access
 from jitnet.compiler.passes.launch_builder import over
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.renaming import Renaming
 from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
-_MAX_ELEMENTS = 1 << 13
 _MAX_KERNELS = 4  # a thread does the work of all, one after another
 
 
@@ -57,7 +57,10 @@ def _is_small_map(launch: Launch) -> bool:
     """One that works in place is left out, since its last element is computed more than once."""
     kernel = launch.kernel
     is_static = all(isinstance(axis.extent, Const) for axis in kernel.axes)
-    if not (is_static and 0 < trip_count(kernel.axes) <= _MAX_ELEMENTS) or kernel.sequential:
+    if (
+        not (is_static and 0 < trip_count(kernel.axes) <= OPTIONS.max_merged_map)
+        or kernel.sequential
+    ):
         return False
     if kernel.counters or any(x.combine for x in kernel.stores) or inner_loops(kernel):
         return False
