@@ -57,12 +57,10 @@ def _is_small_map(launch: Launch) -> bool:
     """One that works in place is left out, since its last element is computed more than once."""
     kernel = launch.kernel
     is_static = all(isinstance(axis.extent, Const) for axis in kernel.axes)
-    if (
-        not (is_static and 0 < trip_count(kernel.axes) <= OPTIONS.max_merged_map)
-        or kernel.sequential
-    ):
+    if not (is_static and 0 < trip_count(kernel.axes) <= OPTIONS.max_merged_map):
         return False
-    if kernel.counters or any(x.combine for x in kernel.stores) or inner_loops(kernel):
+    is_ordered = kernel.sequential or any(store.combine for store in kernel.stores)
+    if is_ordered or kernel.counters or inner_loops(kernel):
         return False
     return not (kernel.runtime_sizes or (access := Access(launch)).reads & access.writes)
 
