@@ -14,15 +14,25 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import compiler, cpu, interpreter, transforms, typed_passes, untyped_passes
+from numba.core import (
+    compiler,
+    cpu,
+    errors,
+    interpreter,
+    transforms,
+    typed_passes,
+    typeinfer,
+    untyped_passes,
+    utils,
+)
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager, register_pass
-from numba.core.lowering import Lower
 from numba.core.typing.context import BaseContext
 from numba.cpython import builtins, iterators, numbers, rangeobj, tupleobj  # noqa: F401
 
 from jitnet.backends.llvm import memory, quantize  # noqa: F401 (registers intrinsics)
-from jitnet.backends.llvm.tiles import INTRINSICS, TileType, numba_type
+from jitnet.backends.llvm.numba_lowering import KernelLowering
+from jitnet.backends.llvm.tiles import INTRINSICS, Rows, TileType, numba_type
 
 
 class _Modules(list[Any]):
@@ -55,6 +65,17 @@ class _Context(cpu.CPUContext):  # type: ignore[misc]
     def post_lowering(self, module: Any, library: Any) -> None:
         pass
 
+    def make_tuple(self, builder: Any, kind: Any, values: Sequence[Any]) -> Any:
+        packed = [x.packed(builder) if isinstance(x, Rows) else x for x in values]
+        return super().make_tuple(builder, kind, packed)
+
+    # numba would take a loop's next value and its validity apart in stack memory.
+    def pair_first(self, builder: Any, pair: Any, kind: Any) -> Any:
+        return builder.extract_value(pair, 0)
+
+    def pair_second(self, builder: Any, pair: Any, kind: Any) -> Any:
+        return builder.extract_value(pair, 1)
+
     # numba inspects an implementation at each call site, and parses a module for each size.
     get_function = functools.lru_cache(1 << 12)(cpu.CPUContext.get_function)
     get_abi_sizeof = functools.cache(cpu.CPUContext.get_abi_sizeof)
@@ -66,6 +87,10 @@ class _Typing(BaseContext):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._signature = functools.lru_cache(1 << 12)(self._resolve)
+        self._function_type = functools.lru_cache(1 << 10)(super().resolve_value_type)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        return self._function_type(value) if callable(value) else super().resolve_value_type(value)
 
     def _resolve(self, function: Any, *args: Any) -> Any:
         return super().resolve_function_type(function, args, {})
@@ -104,21 +129,45 @@ class _Translation(untyped_passes.TranslateByteCode):  # type: ignore[misc]
         return True
 
 
-class _Lower(Lower):  # type: ignore[misc]
-    def lower_binop(self, kind: Any, expr: Any, op: Any) -> Any:
-        """Reuses the inferred signature. numba would type each operator a second time."""
-        context, signature = self.context, self.fndesc.calltypes[expr]
-        operands = [
-            context.cast(self.builder, self.loadvar(x.name), self.typeof(x.name), wanted)
-            for x, wanted in zip((expr.lhs, expr.rhs), signature.args, strict=True)
-        ]
-        result = context.get_function(op, signature)(self.builder, operands)
-        return context.cast(self.builder, result, signature.return_type, kind)
+class _Constraints(typeinfer.ConstraintNetwork):  # type: ignore[misc]
+    def propagate(self, inferer: Any) -> list[Exception]:
+        """Leaves out numba's contexts for warnings and messages, which take half of the time."""
+        failures: list[Exception] = []
+        for constraint in self.constraints:
+            try:
+                if isinstance(constraint, typeinfer.IntrinsicCallConstraint):
+                    function = constraint.func
+                    if function in utils.OPERATORS_TO_BUILTINS:
+                        function = inferer.context.resolve_value_type(function)
+                    constraint.resolve(inferer, inferer.typevars, function)
+                elif isinstance(constraint, typeinfer.CallConstraint):
+                    function = inferer.typevars[constraint.func].getone()
+                    constraint.resolve(inferer, inferer.typevars, function)
+                else:
+                    constraint(inferer)
+            except errors.TypingError as error:  # a later round may mend it
+                failures.append(error)
+        return failures
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Inference(typed_passes.NopythonTypeInference):  # type: ignore[misc]
+    _name = "jitnet_inference"
+
+    def run_pass(self, state: Any) -> bool:
+        inferer = typeinfer.TypeInferer(state.typingctx, state.func_ir, None)
+        inferer.constraints = _Constraints()
+        for position, name in enumerate(state.func_ir.arg_names):
+            inferer.seed_argument(name, position, state.args[position])
+        inferer.build_constraint()
+        inferer.propagate()
+        state.typemap, state.return_type, state.calltypes = inferer.unify()
+        return True
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
 class _Lowering(typed_passes.BaseNativeLowering):  # type: ignore[misc]
-    _name, lowering_class = "jitnet_lowering", _Lower
+    _name, lowering_class = "jitnet_lowering", KernelLowering
 
 
 @functools.cache
@@ -135,7 +184,7 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
         for step in (
             _Translation,
             untyped_passes.FixupArgs,
-            typed_passes.NopythonTypeInference,
+            _Inference,
             _Lowering,
         ):
             passes.add_pass(step)

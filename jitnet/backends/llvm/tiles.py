@@ -56,6 +56,24 @@ def numba_type(tile: TileType) -> Any:
     return {TileType("i64"): types.int64, TileType("b8"): types.boolean}.get(tile) or Tile(tile)
 
 
+class Rows(list[Any]):
+    """A tile during lowering: the LLVM value of each row."""
+
+    @classmethod
+    def of(cls, builder: Any, tile: Any) -> Rows:
+        """The rows of a tile, which may be an LLVM array."""
+        if isinstance(tile, cls):
+            return tile
+        return cls(builder.extract_value(tile, row) for row in range(tile.type.count))
+
+    def packed(self, builder: Any) -> Any:
+        """The tile as an LLVM array."""
+        array = ir.ArrayType(self[0].type, len(self))(ir.Undefined)
+        for position, row in enumerate(self):
+            array = builder.insert_value(array, row, position)
+        return array
+
+
 class Argument:
     """An intrinsic's argument: a type during inference, and also LLVM values during lowering."""
 
@@ -74,8 +92,7 @@ class Argument:
             return [Vector(builder, vector_type(dtype, 1)(self.literal), dtype)]
         if not self.is_tile:
             return [Vector(builder, self._value, dtype)]
-        values = (builder.extract_value(self._value, row) for row in range(self.type.rows))
-        return [Vector(builder, value, dtype) for value in values]
+        return [Vector(builder, value, dtype) for value in Rows.of(builder, self._value)]
 
     @property
     def scalar(self) -> Vector:
@@ -120,12 +137,8 @@ def define(key: Any, typer: Callable[..., TileType | None], emit: Callable[..., 
         rows = emit(out, *args or [Argument(types.none, builder)])  # it needs the builder
         if out is None:
             return context.get_dummy_value()
-        if not isinstance(signature.return_type, Tile):
-            return rows[0].value
-        packed = ir.ArrayType(_row_type(out), out.rows)(ir.Undefined)
-        for position, row in enumerate(rows):
-            packed = builder.insert_value(packed, row.value, position)
-        return packed
+        is_tile = isinstance(signature.return_type, Tile)
+        return Rows(row.value for row in rows) if is_tile else rows[0].value
 
     if not is_operator:
         name, key = key, lambda *args: None
