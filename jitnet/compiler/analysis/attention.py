@@ -15,7 +15,19 @@ from jitnet.compiler.analysis.contraction import Contraction, match_contraction
 from jitnet.compiler.analysis.loops import inner_loops
 from jitnet.compiler.analysis.masks import LOWEST
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
-from jitnet.compiler.ir.expr import Apply, Carry, Const, Expr, Fold, Load, Reduce, Var, const, walk
+from jitnet.compiler.ir.expr import (
+    Apply,
+    Carry,
+    Const,
+    Expr,
+    Fold,
+    Load,
+    Reduce,
+    Var,
+    const,
+    walk,
+    walk_data,
+)
 from jitnet.compiler.ir.graph import Compute, Node, ancestors
 from jitnet.compiler.ir.kernel import Kernel, Pattern, Shrunk
 from jitnet.compiler.symbolic import build
@@ -92,8 +104,7 @@ class Attention(BackToBackGemm):
 
 def loops_in(expr: Expr) -> list[Expr]:
     """The reductions and folds of `expr`, each after those inside it."""
-    parts = walk([expr], lambda part: part.args if part.reads else ())
-    return [part for part in parts if isinstance(part, Reduce | Fold)]
+    return [part for part in walk_data([expr]) if isinstance(part, Reduce | Fold)]
 
 
 def strip_casts(expr: Expr) -> Expr:

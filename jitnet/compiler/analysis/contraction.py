@@ -19,7 +19,7 @@ from jitnet.compiler.ir.expr import (
     Var,
     loads,
     variables,
-    walk,
+    walk_data,
 )
 from jitnet.compiler.ir.graph import Input
 from jitnet.compiler.ir.kernel import Kernel, Pattern
@@ -151,7 +151,7 @@ def operands_of(op: str, expr: Expr, most: int = _MAX_FACTORS) -> list[Expr]:
 def split_factors(body: Expr, axes: frozenset[Expr]) -> tuple[Expr, Expr] | None:
     """Groups the factors of `body` into two operands, by the axes that they read."""
     factors = operands_of("mul", body)
-    if len(factors) < 2 or any(isinstance(part, Reduce | Fold) for part in walk([body])):
+    if len(factors) < 2 or any(isinstance(part, Reduce | Fold) for part in walk_data([body])):
         return None
     for a, b in (body.args, body.args[::-1]) if len(factors) > 2 else ():
         if (

@@ -26,6 +26,7 @@ from jitnet.compiler.ir.expr import (
     serials,
     variables,
     walk,
+    walk_data,
 )
 from jitnet.compiler.ir.kernel import Kernel, Store
 from jitnet.compiler.ir.primitives import PRIMITIVES
@@ -77,13 +78,12 @@ def bound_by(expr: Expr) -> Sequence[Var]:
 
 def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
     """The kernel's reductions and folds, each after those inside it."""
-    parts = walk(kernel.roots, lambda expr: expr.args if expr.reads or expr.free else ())
-    return [part for part in parts if isinstance(part, Reduce | Fold)]
+    return [part for part in walk_data(kernel.roots) if isinstance(part, Reduce | Fold)]
 
 
 def asserts_in(kernel: Kernel) -> list[Assert]:
     """The kernel's bounds checks."""
-    return [part for part in walk(kernel.roots) if isinstance(part, Assert)]
+    return [part for part in walk_data(kernel.roots) if isinstance(part, Assert)]
 
 
 def row_axes(kernel: Kernel) -> list[Var]:

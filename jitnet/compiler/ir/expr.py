@@ -6,7 +6,9 @@ only hold data: construct them through `symbolic.build` and `symbolic.index`, wh
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ serials = itertools.count(1 << 20)
 what was traced before. Lower numbers are reserved for alpha-renamed kernels."""
 
 _INTERNED: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_READS = operator.attrgetter("reads")
 
 
 class _HashConsed(type):
@@ -274,7 +277,10 @@ class Assert(Expr):
 
 def const(value: float, dtype: DType = INT64) -> Const:
     """A constant that `dtype` can hold exactly."""
-    return Const(float(value).hex() if is_float(dtype) else int(value), dtype)
+    return _const(float(value).hex() if is_float(dtype) else int(value), dtype)
+
+
+_const = functools.lru_cache(1 << 12)(Const)  # keeps the common ones from being freed
 
 
 ZERO: Expr = const(0)
@@ -303,10 +309,14 @@ def walk(
                 yield expr
 
 
+def walk_data(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Like `walk`, over only what depends on data: all loads, inner loops and bounds checks."""
+    return walk(filter(_READS, roots), lambda expr: filter(_READS, expr.args))
+
+
 def loads(*roots: Expr) -> list[Load]:
     """The loads under `roots`."""
-    found = walk(roots, lambda expr: expr.args if expr.reads else ())
-    return [expr for expr in found if isinstance(expr, Load)]
+    return [expr for expr in walk_data(roots) if isinstance(expr, Load)]
 
 
 def variables(expr: Expr) -> list[Var]:

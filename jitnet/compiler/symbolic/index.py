@@ -149,7 +149,7 @@ def strides(shape: Sequence[Expr], order: Sequence[int] | None = None) -> tuple[
 
 def offset(index: Sequence[Expr], steps: Sequence[Expr]) -> Expr:
     """The flat offset of `index` under the strides `steps`."""
-    return recombine(add(*(mul(i, step) for i, step in zip(index, steps, strict=True))))
+    return recombine(polynomials.sum_of_products(zip(index, steps, strict=True)))
 
 
 def ravel(axes: Sequence[Expr]) -> Expr:

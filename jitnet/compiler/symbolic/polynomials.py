@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from jitnet.compiler.ir.dtypes import INT64
-from jitnet.compiler.ir.expr import ONE, ZERO, Const, Expr, Monomial, Poly
+from jitnet.compiler.ir.expr import ONE, ZERO, Const, Expr, Monomial, Poly, const
 
 Terms: TypeAlias = dict[Monomial, int]
 Integer: TypeAlias = Expr | int
@@ -35,10 +34,12 @@ def from_terms(parts: Terms) -> Expr:
     if len(kept) == 1:
         monomial, k = kept[0]
         if not monomial:
-            return Const(k, INT64)
+            return const(k)
         if k == 1 and len(monomial) == 1:
             return monomial[0]
-    return Poly(tuple(sorted(kept, key=lambda term: _rank(term[0]))))
+    else:
+        kept.sort(key=lambda term: _rank(term[0]))
+    return Poly(tuple(kept))
 
 
 def _rank(monomial: Monomial) -> tuple[Any, ...]:
@@ -72,11 +73,24 @@ def _multiply(left: Terms, right: Terms) -> Terms:
     return parts
 
 
-def product(values: Iterable[Integer]) -> Expr:
+def _product(values: Iterable[Integer]) -> Terms:
     parts: Terms = {(): 1}
     for value in values:
         if value is not ONE:
             parts = _multiply(parts, terms(value))
+    return parts
+
+
+def product(values: Iterable[Integer]) -> Expr:
+    return from_terms(_product(values))
+
+
+def sum_of_products(products: Iterable[Iterable[Integer]]) -> Expr:
+    """Quicker than `add` over `product`, since it builds no expression for each."""
+    parts: Terms = {}
+    for factors in products:
+        for monomial, k in _product(factors).items():
+            parts[monomial] = parts.get(monomial, 0) + k
     return from_terms(parts)
 
 

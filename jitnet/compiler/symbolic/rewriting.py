@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from jitnet.compiler.ir.dtypes import BOOL
 from jitnet.compiler.ir.expr import (
@@ -23,7 +23,6 @@ from jitnet.compiler.ir.expr import (
     const,
     serials,
     variables,
-    walk,
 )
 from jitnet.compiler.ir.graph import Compute
 from jitnet.compiler.symbolic import build, index, polynomials
@@ -38,8 +37,8 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             return ZERO if args[0] is ONE else Var(serial, args[0])
         case Poly(terms):
             new = dict(zip(expr.args, args, strict=True))
-            products = (polynomials.mul(k, *map(new.__getitem__, m)) for m, k in terms)
-            return index.recombine(polynomials.add(*products))
+            products = ((k, *map(new.__getitem__, monomial)) for monomial, k in terms)
+            return index.recombine(polynomials.sum_of_products(products))
         case Apply(op):
             return build.apply(op, *args, dtype=expr.dtype if "cast" in op else None)
         case Load(source):
@@ -74,15 +73,19 @@ def rewrite(
     """
     roots = list(roots)
     new = {} if done is None else done
-
-    def parts(expr: Expr) -> Iterable[Expr]:
-        if expr not in new and not enter(expr):
-            new[expr] = expr
-        return () if expr in new else expr.args
-
-    for expr in walk(roots, parts):
-        if expr not in new:
-            new[expr] = change(expr, [new[arg] for arg in expr.args])
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
+    while stack:  # as in `walk`, with the memo for what has been seen
+        expr, pending = stack[-1]
+        for part in pending:
+            if part not in new:
+                if enter(part):
+                    stack.append((part, iter(part.args)))
+                    break
+                new[part] = part
+        else:
+            stack.pop()
+            if expr is not None and expr not in new:
+                new[expr] = change(expr, [new[arg] for arg in expr.args])
     return [new[root] for root in roots]
 
 

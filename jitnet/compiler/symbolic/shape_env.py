@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -106,16 +107,20 @@ def compile_shape_function(example: ShapeEnv) -> Callable[[Sequence[int]], Shape
 
 def estimate(*sizes: Expr, symbol: int = SIZE_HINT) -> int:
     """The product of `sizes` for cost models, where a symbol with no hint counts as `symbol`."""
-    hints = ShapeEnv(None, symbol)
 
     def value(size: Expr) -> int:
         if size.is_size:
-            return max(int(hints[size]), 1)
+            return _hinted(size, symbol)
         # A part of a split loop is cut short only at that loop's end.
         is_part = isinstance(size, Apply) and size.op == "minimum" and not size.reads
         return next((value(x) for x in size.args if is_part and x.is_size), SIZE_HINT)
 
     return math.prod(map(value, sizes))
+
+
+@functools.lru_cache(1 << 12)
+def _hinted(size: Expr, symbol: int) -> int:
+    return max(int(ShapeEnv(None, symbol)[size]), 1)
 
 
 def upper_bound(size: Expr) -> Expr:

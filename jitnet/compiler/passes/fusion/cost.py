@@ -29,7 +29,7 @@ from jitnet.compiler.ir.expr import (
     Var,
     loads,
     variables,
-    walk,
+    walk_data,
 )
 from jitnet.compiler.ir.graph import Compute, Node, source_of
 from jitnet.compiler.options import OPTIONS
@@ -54,7 +54,7 @@ _NARROWER = "it is narrower than what it reads"
 
 
 def _parts(node: Compute) -> list[Expr]:
-    return [part for part in walk([node.body], lambda e: e.args if e.reads else ()) if part.reads]
+    return list(walk_data([node.body]))
 
 
 def _is_costly(node: Compute) -> bool:
