@@ -5,9 +5,12 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` would convert each handler, slowly
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from typing import Any
+
+from jitnet.utils.lazy import LazyModule
+
+futures = LazyModule("concurrent.futures")  # which imports `logging`
 
 STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
 """Once this event is set, the run in this context ends at its next `check`."""
@@ -64,4 +67,4 @@ def check() -> None:
         deferred.deliver()
     stop = STOP.get()
     if stop is not None and stop.is_set():
-        raise CancelledError
+        raise futures.CancelledError

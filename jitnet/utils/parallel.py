@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from jitnet.utils.lazy import LazyModule
+
+futures = LazyModule("concurrent.futures")  # which imports `logging`
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,5 +20,5 @@ def thread_map(function: Callable[[T], R], items: Sequence[T], size: int, cores:
     """`function` of each item, on as many of `cores` as work on `size` bytes pays for."""
     if (threads := min(cores, size // _BYTES_PER_THREAD, len(items), _MOST_THREADS)) < 2:
         return list(map(function, items))
-    with ThreadPoolExecutor(threads) as pool:
+    with futures.ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))

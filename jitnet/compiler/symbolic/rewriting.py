@@ -37,7 +37,7 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
             return ZERO if args[0] is ONE else Var(serial, args[0])
         case Poly(terms):
             new = dict(zip(expr.args, args, strict=True))
-            products = ((k, *map(new.__getitem__, monomial)) for monomial, k in terms)
+            products = ([const(k), *map(new.__getitem__, monomial)] for monomial, k in terms)
             return index.recombine(polynomials.sum_of_products(products))
         case Apply(op):
             return build.apply(op, *args, dtype=expr.dtype if "cast" in op else None)
