@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from jitnet.backends.llvm import arithmetic
 from jitnet.backends.llvm.tiles import Argument, TileType, intrinsic
 from jitnet.backends.llvm.vectors import Vector
 
@@ -23,9 +22,11 @@ def quantize(_: TileType, value: Argument, bits: Argument, *ends: Argument) -> l
     inverse, offset = float(np.float32(1) / scale), int(np.float32(_ROUNDER).view(np.int32))
 
     def row(x: Vector) -> Vector:
-        clipped = arithmetic.minimum(arithmetic.maximum(x, x.lift(least)), x.lift(most))
+        above = (x > least).select(x, least)  # which NaN is not
+        clipped = (above < most).select(above, most)
         guess = clipped * inverse
         quotient = guess.fma(-float(scale), clipped).fma(inverse, guess)
-        return x.compare("==", x).select((quotient + _ROUNDER).bitcast("i32") + (zero - offset), 0)
+        code = (quotient + _ROUNDER).bitcast("i32") + (zero - offset)
+        return x.compare("==", x).select(code, 0) if low else code  # NaN is cast to zero
 
     return [row(x) for x in value.rows]

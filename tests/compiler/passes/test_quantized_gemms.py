@@ -161,13 +161,24 @@ def test_a_sum_too_long_for_int32_stays_in_floats(device):
 
 
 @pytest.mark.parametrize("scale", [0.1, 3.0, 0.047791068, 1.9999999, 7.3e-9])
-def test_quantizing_rounds_as_a_division_does_beside_every_tie(scale):
+@pytest.mark.parametrize(("dtype", "low", "high"), [("int8", -128, 127), ("uint8", 0, 255)])
+def test_quantizing_rounds_as_a_division_does_beside_every_tie(scale, dtype, low, high):
     scale = np.float32(scale)
-    ties = (np.arange(-140, 140, dtype="float32") + 0.5) * scale
+    ties = (np.arange(-140, 260, dtype="float32") + 0.5) * scale
     near = (ties.view("int32")[:, None] + np.arange(-8, 9, dtype="int32")).view("float32")
     x = np.append(near, np.float32([np.inf, -np.inf, np.nan, 3e38, 1e-45, 0]))
     with np.errstate(over="ignore"):
-        expected = np.nan_to_num(np.clip(np.rint(x / scale) + 3, -128, 127))
-    np.testing.assert_array_equal(
-        jn.op(lambda x: quantize(x, float(scale), 3, "int8"))(x), expected
-    )
+        expected = np.nan_to_num(np.clip(np.rint(x / scale) + 3, low, high))
+    np.testing.assert_array_equal(jn.op(lambda x: quantize(x, float(scale), 3, dtype))(x), expected)
+
+
+def test_a_strided_window_reads_the_bytes_of_a_quantized_activation():
+    @jn.op
+    def layers(x):
+        return jn.max_pool(dequantize(quantize(jl.exp(x), 0.25, 3), 0.25, 3), 3, 2)
+
+    x = normal(1, 8, 33, 33)
+    rounded = np.rint(jn.exp(x).numpy() * 4).clip(-3, 252) / 4
+    windows = np.lib.stride_tricks.sliding_window_view(rounded, (3, 3), (2, 3))[:, :, ::2, ::2]
+    np.testing.assert_array_equal(layers(x), windows.max((4, 5)))
+    assert "|u8[1,8,33,33]|" in jn.explain(layers, x)[-1].key

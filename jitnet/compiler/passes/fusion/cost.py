@@ -41,6 +41,7 @@ from jitnet.compiler.symbolic.shape_env import estimate
 Readers = Mapping[Group, Sequence[Load]]
 
 _MAX_KERNEL_SIZE = 160  # expressions that read data; compile time grows with them
+_MAX_DEQUANTIZATIONS = 2.5  # of each element, as by a 3 x 3 window of stride 2
 _MAX_RECOMPUTES = 6  # times that a cheap element may be computed
 _LONG_FORMULA, _SHORT_EPILOGUE = 32, 8  # expressions
 _MAX_STORES = 8
@@ -173,7 +174,8 @@ def _reason_against(
         return "it is a concatenation of many segments"
     size, axes = estimate(*node.shape), group.kernel.axes
     inner = [load for load in reads if not load.free.isdisjoint(group.around)]
-    if any(group.count(load.free) > 1.2 * size for load in inner):
+    overlap = max((group.count(load.free) / size for load in inner), default=0)
+    if overlap > 1.2 and not (overlap <= _MAX_DEQUANTIZATIONS and _dequantizes(node)):
         return "overlapping windows read it"
     if sum(group.count(load.free) for load in reads) > _MAX_RECOMPUTES * size:
         return "its elements are read many times"
@@ -220,6 +222,17 @@ def _quantizes(node: Compute) -> bool:
     """Whether `node` rounds computed floats to bytes, so that it is the cheaper one to store."""
     is_byte = is_integer(node.dtype) and node.dtype.itemsize == 1
     return is_byte and any(isinstance(x, Compute) and is_float(x.dtype) for x in node.sources)
+
+
+def _dequantizes(node: Node, steps: int = 3) -> bool:
+    """Whether a few cheap `steps` widen bytes to `node`, so that those are the cheaper to store."""
+    if not (steps and isinstance(node, Compute) and node.dtype.itemsize > 1) or _is_costly(node):
+        return False
+    match [x for x in node.sources if x.shape == node.shape]:
+        case [source] if not _has_loops(_parts(node)):
+            is_byte = is_integer(source.dtype) and source.dtype.itemsize == 1
+            return is_byte or _dequantizes(source, steps - 1)
+    return False
 
 
 def _rounded(node: Compute) -> Compute | None:
