@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from jitnet.backends.protocol import Backend, Storage
 from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, is_float, is_integer
-from jitnet.compiler.ir.graph import Input, ancestors
+from jitnet.compiler.ir.graph import Input
 from jitnet.eager.autograd.tape import RECORDING, Edge, TapeNode
 from jitnet.eager.interop import exporting
 from jitnet.errors import ArgumentError, DTypeError, ShapeError
@@ -201,7 +201,7 @@ class TensorBase:
     def requires_grad(self) -> bool:
         """Whether gradients can flow back through it to a Variable."""
         if type(self._data) is Value:
-            return any(node in current().leaves for node in ancestors([node_of(self._data)]))
+            return current().needs_gradient([node_of(self._data)])
         return self._tracked
 
     def detach(self) -> Any:

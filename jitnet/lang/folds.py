@@ -25,7 +25,7 @@ from jitnet.compiler.ir.expr import (
     serials,
     walk,
 )
-from jitnet.compiler.ir.graph import ancestors, source_of
+from jitnet.compiler.ir.graph import source_of
 from jitnet.compiler.symbolic import bounds_checks, build, while_loops
 from jitnet.compiler.symbolic.rewriting import rewrite
 from jitnet.errors import ShapeError
@@ -170,9 +170,8 @@ def _scalars(leaves: Sequence[Any]) -> list[Scalar]:
 
 
 def _may_be_differentiated(folded: Fold) -> bool:
-    leaves, sources = current().leaves, map(source_of, loads(folded))
     has_floats = any(is_float(state.dtype) for state in folded.states)
-    return has_floats and bool(leaves) and not leaves.keys().isdisjoint(ancestors(sources))
+    return has_floats and current().needs_gradient(map(source_of, loads(folded)))
 
 
 def _with_known_lengths(folded: Fold) -> Fold:

@@ -6,7 +6,7 @@ import functools
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 from jitnet.compiler.batching import Batch, is_mapped
 from jitnet.compiler.ir.dtypes import DType
 from jitnet.compiler.ir.expr import TRUE, Expr, const
-from jitnet.compiler.ir.graph import Input, Node, Origin, Precision, Scope
+from jitnet.compiler.ir.graph import Input, Node, Origin, Precision, Scope, ancestors
 from jitnet.compiler.symbolic.shape_env import ShapeGuards
 from jitnet.compiler.symbolic.shape_eval import ShapeEvaluator
 from jitnet.errors import TraceError
@@ -127,6 +127,13 @@ class Trace:
     def is_mapped(self, node: Node) -> bool:
         """Whether `node` differs between the examples of an open `vmap`."""
         return bool(self.batches) and is_mapped(node)
+
+    def needs_gradient(self, nodes: Iterable[Node]) -> bool:
+        """Whether one of `nodes` depends on a leaf, also through an example of an open `vmap`."""
+        found = ancestors(nodes) if self.leaves else []
+        for batch in reversed(self.batches):
+            found += ancestors([batch.stacks[node] for node in found if node in batch.stacks])
+        return not self.leaves.keys().isdisjoint(found)
 
     def capture(self, owner: Any, shape: tuple[int, ...], dtype: DType) -> Node:
         """An input that stands for whatever the array or tensor `owner` holds at each call."""

@@ -7,13 +7,17 @@ Only those are given to a node with a jump or a kink, where a rounding could cha
 from dataclasses import dataclass
 
 import numpy as np
+import onnxruntime
 import programs
 from onnx import TensorProto, helper, numpy_helper
 from onnx_models import oracle
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
+from packaging.version import Version
 from program_steps import put
 
 REFUSALS = runtime.Fail, runtime.InvalidArgument, runtime.InvalidGraph, runtime.RuntimeException
+DIVIDE_BY_SIZE = {"Einsum", *["TopK"] * (Version(onnxruntime.__version__) < Version("1.32"))}
+"""On an empty tensor, these would end onnxruntime's process."""
 OPSET = 20
 LARGEST_ROUNDED = 32
 FLOAT, FLOATING = np.dtype("float32"), "the graph's float type"
@@ -120,8 +124,8 @@ class GraphAuthor(programs.Author):
         exact = all(x.exact for x in sources)
         if not exact and op_type not in MOVING + SMOOTH:
             return None
-        if op_type == "Einsum" and not all(array.size for x in sources for array in x.arrays):
-            return None  # onnxruntime would divide by zero, and end the process
+        if op_type in DIVIDE_BY_SIZE and not all(a.size for x in sources for a in x.arrays):
+            return None
         term = Tensor([np.empty(0, bool)], op_type, sources, attributes)
         model, fed = model_of([term], operands=list(dict.fromkeys(sources)))
         try:

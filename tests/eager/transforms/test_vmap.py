@@ -323,3 +323,17 @@ def test_a_shape_may_depend_on_data_that_is_shared(wrap):
 def test_mistakes(settings, args, error, message):
     with pytest.raises(error, match=message):
         jn.vmap(jn.add, **settings)(*args)
+
+
+def test_a_while_loop_has_a_gradient_if_only_mapped_operands_need_one():
+    @jn.op
+    def halved(x):
+        return jl.compute(x.shape, lambda i: jl.while_loop(lambda y: y > 1, lambda y: y / 2, x[i]))
+
+    def mapped(row):
+        assert row.requires_grad
+        return halved(row)
+
+    x = np.array([[[0.5, 3.0], [20.0, 7.0]]])
+    slopes = jn.grad(lambda x: jn.vmap(jn.vmap(mapped))(x).sum())(x)
+    np.testing.assert_array_equal(slopes, [[[1, 1 / 4], [1 / 32, 1 / 8]]])
