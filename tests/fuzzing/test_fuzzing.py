@@ -32,6 +32,7 @@ QUICK = [
     ("integers", "cpu", range(3)),
     ("quantized", "reference", range(40)),
     ("quantized", "cpu", range(8)),
+    ("quantized", "cpu", [1042789]),  # blocks of weights that are decoded into a panel
     ("recurrence", "cpu", range(2)),
     ("filter", "cpu", range(43, 45)),  # the second runs Winograd between guard pages
     ("tiles", "sm_90", range(3, 5)),

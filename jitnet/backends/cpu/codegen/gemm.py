@@ -66,11 +66,12 @@ class _Gemm:
         self._config, self._gemm = config, words.gemm if words else given
         gemm = self._gemm
         self._outer = [axis for axis in kernel.axes if axis not in (*gemm.m, column)]
-        self._k = product(var.extent for var in (*gemm.blocks, *gemm.k))
+        self._steps = (*gemm.blocks, *gemm.k)
+        self._k = product(var.extent for var in self._steps)
         self._pitch = add(self._k, 1)  # so panels start in different cache sets
         self._panel = Buffer(-1, gemm.b.dtype)
         # The panel's pointer is offset by minus its first column, so the column indexes it.
-        self._offset = add(mul(index.ravel(gemm.k), config.width), column)
+        self._offset = add(mul(index.ravel(self._steps), config.width), column)
         self._weights = Panels([*kernel.counters, *self._outer], column, config.width)
         self._b, is_encoded = gemm.b, False
         if given.is_prepacked:
@@ -207,7 +208,7 @@ class _Gemm:
         """Decodes the current panel into scratch memory, once for all tiles."""
         emitter, store = self._emitter, Store(self._panel, (self._offset,), self._b)
         emitter.panel(self._panel, "decoded", mul(self._k, self._config.width), first)
-        decoding = loops.split_divided(Kernel(self._gemm.k, (store,)), lambda x: x.axes)
+        decoding = loops.split_divided(Kernel(self._steps, (store,)), lambda x: x.axes)
         with ExitStack() as nest:
             for var in decoding.axes:
                 nest.enter_context(emitter.over(var, "k"))
