@@ -25,6 +25,7 @@ from jitnet.backends import fingerprint
 from jitnet.backends.cpu.targets import ARCHITECTURES, host
 from jitnet.graph import loading
 from jitnet.graph.execution.tracer import MOST_COND_NODES
+from jitnet.graph.io import model_files
 from jitnet.runtime import disk_cache, plan_cache
 
 X, W = normal(3, 16), np.arange(16 * 32, dtype=np.float32).reshape(16, 32) / 512
@@ -118,6 +119,18 @@ def test_a_weight_that_changes_in_place_with_its_time_kept_is_seen(tmp_path, fol
     file.unlink()
     assert traces(earlier, normal(4, 16)) == 1  # it is parsed only now, from its own copy
     with pytest.raises(jn.ModelError):
+        jn.load(path)
+
+
+def test_a_model_that_is_replaced_during_a_warm_load_is_an_error(tmp_path, folder, monkeypatch):
+    def meddle(*given, locate=model_files.locate):
+        path.write_bytes(b"")
+        return locate(*given)
+
+    path = dense(tmp_path / "dense.onnx", save_as_external_data=True, location="w.data")
+    assert [traces(path), traces(path)] == [1, 0]
+    monkeypatch.setattr(model_files, "locate", meddle)
+    with pytest.raises(jn.ModelError, match="changed while they were read"):
         jn.load(path)
 
 

@@ -52,13 +52,16 @@ def test_external_data_outlives_its_file(tmp_path, monkeypatch, change, temporar
 
 @pytest.mark.parametrize("name", ["w.bin", "model.onnx"])
 @pytest.mark.parametrize("size", [0, 1000])
-def test_a_change_during_the_load_is_an_error(tmp_path, monkeypatch, name, size):
+@pytest.mark.parametrize("cache_size", ["0", "1G"])
+def test_a_change_during_the_load_is_an_error(tmp_path, monkeypatch, name, size, cache_size):
     def meddle(ranges, copies=snapshots.copies):
         if ranges:
             (tmp_path / name).write_bytes(bytes(size))
         return copies(ranges)
 
     W.tofile(tmp_path / "w.bin")
+    monkeypatch.setenv("JITNET_CACHE_DIR", str(tmp_path / "cache"))  # a saved plan skips the parse
+    monkeypatch.setenv("JITNET_CACHE_SIZE", cache_size)
     monkeypatch.setattr(snapshots, "copies", meddle)
     with pytest.raises(jn.ModelError, match="changed while they were read"):
         jn.load(saved_with_external(tmp_path, "w.bin"))
