@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from jitnet.compiler.analysis.contraction import Contraction, match_contraction
-from jitnet.compiler.analysis.loops import inner_loops
+from jitnet.compiler.analysis.loops import inner_loops, loops_in
 from jitnet.compiler.analysis.masks import LOWEST
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
 from jitnet.compiler.ir.expr import (
@@ -20,13 +20,11 @@ from jitnet.compiler.ir.expr import (
     Carry,
     Const,
     Expr,
-    Fold,
     Load,
     Reduce,
     Var,
     const,
     walk,
-    walk_data,
 )
 from jitnet.compiler.ir.graph import Compute, Node, ancestors
 from jitnet.compiler.ir.kernel import Kernel, Pattern, Shrunk
@@ -100,11 +98,6 @@ class Attention(BackToBackGemm):
     def queries(self) -> tuple[Var, ...]:
         """The M axes of both GEMMs. Heads may share their values but not their keys."""
         return tuple(axis for axis in self.pv.m if axis in self.qk.m)
-
-
-def loops_in(expr: Expr) -> list[Expr]:
-    """The reductions and folds of `expr`, each after those inside it."""
-    return [part for part in walk_data([expr]) if isinstance(part, Reduce | Fold)]
 
 
 def strip_casts(expr: Expr) -> Expr:

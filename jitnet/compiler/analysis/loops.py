@@ -76,9 +76,14 @@ def bound_by(expr: Expr) -> Sequence[Var]:
     return (expr.counter,) if isinstance(expr, Fold) else ()
 
 
+def loops_in(*roots: Expr) -> list[Reduce | Fold]:
+    """The reductions and folds of `roots`, each after those inside it."""
+    return [part for part in walk_data(roots) if isinstance(part, Reduce | Fold)]
+
+
 def inner_loops(kernel: Kernel) -> list[Reduce | Fold]:
-    """The kernel's reductions and folds, each after those inside it."""
-    return [part for part in walk_data(kernel.roots) if isinstance(part, Reduce | Fold)]
+    """The loops inside the kernel's axes."""
+    return loops_in(*kernel.roots)
 
 
 def asserts_in(kernel: Kernel) -> list[Assert]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jitnet.compiler.analysis.attention import loops_in
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.analysis.segments import segments
 from jitnet.compiler.autodiff.prod import leave_one_out
 from jitnet.compiler.autodiff.scalar import Formula, expr_vjp, scaled

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.attention import loops_in
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.autodiff.checkpoint import results_of
 from jitnet.compiler.autodiff.reverse import gradients, may_be_active, results_as_nodes
 from jitnet.compiler.autodiff.tangents import Tangents

@@ -11,7 +11,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from jitnet.compiler.analysis.attention import loops_in, strip_casts
+from jitnet.compiler.analysis.attention import strip_casts
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Poly, const, loads
 from jitnet.compiler.ir.graph import Compute, Node, Scatter, Shape
 from jitnet.compiler.normalize.builder import GraphBuilder

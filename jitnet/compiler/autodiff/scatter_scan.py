@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from jitnet.compiler.analysis.attention import loops_in
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.autodiff.prod import leave_one_out_by_key
 from jitnet.compiler.autodiff.scalar import Formula, scaled
 from jitnet.compiler.autodiff.types import Differentiate

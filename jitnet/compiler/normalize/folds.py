@@ -12,8 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jitnet.compiler.analysis.attention import loops_in, strip_casts
+from jitnet.compiler.analysis.attention import strip_casts
 from jitnet.compiler.analysis.contraction import operands_of
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     Apply,

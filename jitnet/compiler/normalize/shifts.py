@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jitnet.compiler.analysis.attention import loops_in
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.ir.expr import Apply, Assert, Const, Expr, Reduce, walk
 from jitnet.compiler.symbolic import build
 from jitnet.compiler.symbolic.rewriting import rewrite

@@ -13,7 +13,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from jitnet.compiler.analysis.attention import loops_in, path_from_gemm
+from jitnet.compiler.analysis.attention import path_from_gemm
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     TRUE,

@@ -12,10 +12,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.contraction import Contraction, as_contraction, split_factors
 from jitnet.compiler.analysis.grouped import as_grouped
-from jitnet.compiler.analysis.loops import is_costly, is_short, trip_count, unrolled
+from jitnet.compiler.analysis.loops import is_costly, is_short, loops_in, trip_count, unrolled
 from jitnet.compiler.ir.dtypes import is_float
 from jitnet.compiler.ir.expr import (
     TRUE,

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from jitnet.compiler.analysis.attention import loops_in
-from jitnet.compiler.analysis.loops import trip_count
+from jitnet.compiler.analysis.loops import loops_in, trip_count
 from jitnet.compiler.ir.dtypes import INT32, INT64
 from jitnet.compiler.ir.expr import (
     Carry,

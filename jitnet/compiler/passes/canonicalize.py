@@ -15,8 +15,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from jitnet.compiler import constants
-from jitnet.compiler.analysis.attention import is_gemm, loops_in
-from jitnet.compiler.analysis.loops import is_costly, is_unwieldy
+from jitnet.compiler.analysis.attention import is_gemm
+from jitnet.compiler.analysis.loops import is_costly, is_unwieldy, loops_in
 from jitnet.compiler.ir.dtypes import BOOL, FLOAT32, is_float, is_integer
 from jitnet.compiler.ir.expr import (
     TRUE,

@@ -19,7 +19,6 @@ from jitnet.backends.cuda.codegen.emitter import CudaEmitter
 from jitnet.backends.cuda.codegen.thread_groups import ThreadGroup, choose_group
 from jitnet.backends.cuda.targets import VECTOR, WARP, Target
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.ir.expr import (
     ONE,
     TRUE,
@@ -49,7 +48,8 @@ _MAX_IN_REGISTERS = 32  # elements of a row in each thread's registers
 _UNROLL = 8  # steps that a thread takes at once
 _MAX_UNROLLED = 32  # expressions in each of those
 _MAX_VECTORS = 6  # of one thread, in a pointwise kernel
-_FEW_ELEMENTS, _FEW_TERMS = 1 << 15, 1 << 20
+_FEW_ELEMENTS = 1 << 15  # too few to fill the GPU with a thread for each
+_FEW_TERMS = 1 << 20  # of all reductions together, so that they take about as long as a launch
 _SHORT = 1024  # the longest reduction that is accurate without partial sums
 
 
@@ -293,7 +293,7 @@ class _GroupEmitter(CudaEmitter):
         found = [load for load in loads(reduction.body) if along in load.free]
         is_dense = all(stride(load.index[0], along) is ONE for load in found)
         is_free = not function.lanes(reduction.free) and function.rows(reduction.free) == 1
-        is_simple = _is_short(reduction) and not loops_in(reduction.body)
+        is_simple = _is_short(reduction) and not loops.loops_in(reduction.body)
         lanes = coalescing.width(found, along) if is_dense and is_free and is_simple else 1
         if lanes == 1:
             return super()._reduce(reduction)
@@ -342,5 +342,5 @@ class _GroupEmitter(CudaEmitter):
             for other in self._reductions
             if other is not reduction and other not in self._parts and not written(other)
             if other.free == reduction.free and [var.extent for var in other.over] == lengths
-            if all(map(written, loops_in(other.body)))
+            if all(map(written, loops.loops_in(other.body)))
         ]

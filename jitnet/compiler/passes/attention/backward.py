@@ -28,11 +28,11 @@ from jitnet.compiler.analysis.attention import (
     as_attention,
     as_back_to_back,
     is_gemm,
-    loops_in,
     path_from_gemm,
     variables_of,
 )
 from jitnet.compiler.analysis.contraction import operands_of
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.autodiff.scalar import Formula
 from jitnet.compiler.ir.dtypes import FLOAT32, DType, is_float, is_half
 from jitnet.compiler.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, loads

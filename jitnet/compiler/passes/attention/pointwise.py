@@ -18,9 +18,9 @@ from jitnet.compiler.analysis.attention import (
     as_plain_gemm,
     inline_nodes,
     is_gemm,
-    loops_in,
     variables_of,
 )
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.analysis.masks import strip_masks
 from jitnet.compiler.ir.dtypes import FLOAT32, is_half
 from jitnet.compiler.ir.expr import Apply, Expr, Load, loads, walk

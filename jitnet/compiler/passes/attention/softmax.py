@@ -16,11 +16,11 @@ from jitnet.compiler.analysis.attention import (
     ROW_SUM,
     as_plain_gemm,
     inline_nodes,
-    loops_in,
     split_scale,
     variables_of,
 )
 from jitnet.compiler.analysis.contraction import Contraction
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.analysis.masks import strip_masks
 from jitnet.compiler.autodiff.scalar import Formula, scaled_expanded
 from jitnet.compiler.ir.dtypes import FLOAT32, DType
@@ -113,7 +113,7 @@ class Softmax:
             raise MatchFailure
         [expr] = rewrite([expr], done={load: self._placeholders[source_of(load)] for load in sums})
         exps = [part for part in walk([expr]) if _is_exp_score(part)]
-        dps = [loop for loop in loops_in(expr) if exps and loop not in loops_in(exps[0])]
+        dps: list[Expr] = [x for x in loops_in(expr) if exps and x not in loops_in(exps[0])]
         if len(exps) != 1 or len(dps) > 1:
             raise MatchFailure
         dps = [_with_dropout(dp, expr) for dp in dps]

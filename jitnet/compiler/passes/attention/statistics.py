@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jitnet.compiler.analysis.attention import Attention, inline_nodes, loops_in
-from jitnet.compiler.analysis.loops import covers_once
+from jitnet.compiler.analysis.attention import Attention, inline_nodes
+from jitnet.compiler.analysis.loops import covers_once, loops_in
 from jitnet.compiler.ir.expr import TRUE, Load, Var, loads
 from jitnet.compiler.ir.graph import Compute
 from jitnet.compiler.ir.kernel import Store

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 
-from jitnet.compiler.analysis.attention import loops_in
 from jitnet.compiler.analysis.contraction import as_contraction
 from jitnet.compiler.analysis.grouped import as_grouped
 from jitnet.compiler.analysis.loops import (
@@ -14,6 +13,7 @@ from jitnet.compiler.analysis.loops import (
     covers_once,
     is_costly,
     is_unwieldy,
+    loops_in,
     subexpressions,
     trip_count,
 )

@@ -20,9 +20,9 @@ from jitnet.compiler.ir.expr import TRUE, Expr, Load, Reduce, Source, Var, loads
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.ir.kernel import Kernel, Launch, Steps
 from jitnet.compiler.passes.in_place.accesses import Access
-from jitnet.compiler.symbolic import index
+from jitnet.compiler.passes.launch_builder import Inlining, outlined
 from jitnet.compiler.symbolic.renaming import Renaming
-from jitnet.compiler.symbolic.rewriting import rebuild, rewrite, substitute
+from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 from jitnet.compiler.target import CostModel
 
 _MAX_WEIGHTS = 1 << 25  # with more, computing the norm in each group costs more than a launch
@@ -76,11 +76,7 @@ def _is_gemv(kernel: Kernel, cost_model: CostModel) -> bool:
 def _rewritten(gemm: Contraction, roots: Sequence[Expr]) -> Contraction:
     total, a, b, *n = roots
     assert isinstance(total, Reduce)
-    return replace(gemm, reduction=total, a=a, b=b, n=_variables(n))
-
-
-def _variables(exprs: Sequence[Expr]) -> tuple[Var, ...]:
-    return tuple(x for x in exprs if isinstance(x, Var))
+    return replace(gemm, reduction=total, a=a, b=b, n=tuple(x for x in n if isinstance(x, Var)))
 
 
 def _roots(gemm: Contraction) -> list[Expr]:
@@ -88,29 +84,17 @@ def _roots(gemm: Contraction) -> list[Expr]:
 
 
 def _opened(launch: Launch) -> _Open:
-    kernel, done = launch.kernel, dict[Expr, Expr]()
-
-    def change(old: Expr, args: list[Expr]) -> Expr:
-        if isinstance(old, Load):
-            return Load(launch.operands[old.source.serial], tuple(args[:-1]), args[-1])
-        return index.variable(old.extent) if isinstance(old, Var) else rebuild(old, args)
-
-    def fresh(roots: Sequence[Expr]) -> list[Expr]:
-        return rewrite(roots, change, enter=lambda x: not x.is_size, done=done)
-
-    gemms = tuple(_rewritten(x, fresh(_roots(x))) for x in [gemm_of(kernel)] if x)
-    stores = kernel.with_roots(fresh(kernel.roots)).stores
-    stores = tuple(replace(x, target=launch.operands[x.target.serial]) for x in stores)
-    return _Open(launch, replace(kernel, axes=_variables(fresh(kernel.axes)), stores=stores), gemms)
+    inlining, gemm = Inlining(launch), gemm_of(launch.kernel)
+    gemms = (_rewritten(gemm, inlining.exprs(_roots(gemm))),) if gemm else ()
+    return _Open(launch, inlining.kernel(), gemms)
 
 
 def _closed(found: _Open) -> Launch:
-    kernel = (names := Renaming()).kernel(found.kernel)
+    launch = outlined(found.launch, found.kernel, names := Renaming())
     gemms = tuple(_rewritten(x, names.exprs(_roots(x))) for x in found.gemms)
-    statistics = tuple(x for x in inner_loops(kernel) if isinstance(x, Reduce) and not x.free)
-    kernel = replace(kernel, pattern=Gemvs(gemms, statistics))
-    operands = tuple(x for x in names.buffers if isinstance(x, Node))
-    return replace(found.launch, kernel=kernel, operands=operands)
+    loops = inner_loops(launch.kernel)
+    statistics = tuple(x for x in loops if isinstance(x, Reduce) and not x.free)
+    return replace(launch, kernel=replace(launch.kernel, pattern=Gemvs(gemms, statistics)))
 
 
 def _inlined(producer: _Open, reader: _Open, done: dict[Expr, Expr]) -> _Open:

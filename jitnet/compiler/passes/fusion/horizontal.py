@@ -15,15 +15,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jitnet.compiler.analysis.loops import inner_loops, trip_count
-from jitnet.compiler.ir.expr import Const, Expr, Load, const
-from jitnet.compiler.ir.graph import Node
+from jitnet.compiler.ir.expr import Const, Expr, const
 from jitnet.compiler.ir.kernel import Commit, HostLoop, Launch, Step, Steps, Store
 from jitnet.compiler.options import OPTIONS
 from jitnet.compiler.passes.in_place.accesses import Access
-from jitnet.compiler.passes.launch_builder import over
+from jitnet.compiler.passes.launch_builder import Inlining, outlined, over
 from jitnet.compiler.symbolic import build, index
 from jitnet.compiler.symbolic.renaming import Renaming
-from jitnet.compiler.symbolic.rewriting import rebuild, rewrite
 
 _MAX_KERNELS = 4  # a thread does the work of all, one after another
 
@@ -70,24 +68,13 @@ def _merged(group: Sequence[Launch]) -> Launch:
         return group[0]
     number = index.variable(const(max(trip_count(x.kernel.axes) for x in group)))
     stores = (store for launch in group for store in _stores(launch, number))
-    kernel = (names := Renaming()).kernel(over([number], *stores))
-    operands = tuple(x for x in names.buffers if isinstance(x, Node))
     origins = tuple(dict.fromkeys(itertools.chain(*(x.origins for x in group))))
-    return replace(group[0], kernel=kernel, operands=operands, origins=origins)
+    return outlined(replace(group[0], origins=origins), over([number], *stores), Renaming())
 
 
 def _stores(launch: Launch, number: Expr) -> Iterator[Store]:
     """The stores of the iteration `number`, with nodes for their buffers."""
-    kernel, last = launch.kernel, const(trip_count(launch.kernel.axes) - 1)
-    position = index.unravel(index.minimum(number, last), [axis.extent for axis in kernel.axes])
-
-    def change(old: Expr, args: list[Expr]) -> Expr:
-        if isinstance(old, Load):
-            return Load(launch.operands[old.source.serial], tuple(args[:-1]), args[-1])
-        return rebuild(old, args)
-
-    done = dict[Expr, Expr](zip(kernel.axes, position, strict=True))
-    roots = rewrite(kernel.roots, change, enter=lambda x: not x.is_size, done=done)
-    for store in kernel.with_roots(roots).stores:
-        mask = build.all_of([store.mask, index.at_least(last, number)])
-        yield replace(store, target=launch.operands[store.target.serial], mask=mask)
+    axes, last = launch.kernel.axes, const(trip_count(launch.kernel.axes) - 1)
+    position = index.unravel(index.minimum(number, last), [axis.extent for axis in axes])
+    for store in Inlining(launch, dict(zip(axes, position, strict=True))).kernel().stores:
+        yield replace(store, mask=build.all_of([store.mask, index.at_least(last, number)]))

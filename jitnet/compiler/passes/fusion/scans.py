@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.analysis.attention import loops_in
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.analysis.recurrence import states_of
 from jitnet.compiler.ir.expr import (
     TRUE,

@@ -14,9 +14,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.attention import loops_in, matched
+from jitnet.compiler.analysis.attention import matched
 from jitnet.compiler.analysis.contraction import gemm_of
-from jitnet.compiler.analysis.loops import inner_loops, merges, stride_hint, trip_count
+from jitnet.compiler.analysis.loops import inner_loops, loops_in, merges, stride_hint, trip_count
 from jitnet.compiler.ir.expr import (
     TRUE,
     ZERO,

@@ -13,8 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jitnet.compiler.analysis.attention import loops_in
-from jitnet.compiler.analysis.loops import bound_by, inner_loops, trip_count
+from jitnet.compiler.analysis.loops import bound_by, inner_loops, loops_in, trip_count
 from jitnet.compiler.analysis.scatters import MANY_TERMS
 from jitnet.compiler.ir.expr import ONE, Expr, Reduce, Var, const, loads
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps

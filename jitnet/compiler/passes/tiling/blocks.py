@@ -15,8 +15,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias
 
-from jitnet.compiler.analysis.attention import loops_in, match_back_to_back
+from jitnet.compiler.analysis.attention import match_back_to_back
 from jitnet.compiler.analysis.contraction import match_contraction
+from jitnet.compiler.analysis.loops import loops_in
 from jitnet.compiler.ir.expr import ONE, Const, Expr, Var, const
 from jitnet.compiler.ir.graph import Node
 from jitnet.compiler.ir.kernel import Kernel, Launch, Step, Steps, launches

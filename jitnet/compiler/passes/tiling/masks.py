@@ -14,8 +14,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jitnet.compiler.analysis.attention import loops_in
-from jitnet.compiler.analysis.loops import inner_loops, is_costly, subexpressions
+from jitnet.compiler.analysis.loops import inner_loops, is_costly, loops_in, subexpressions
 from jitnet.compiler.analysis.masks import conjuncts
 from jitnet.compiler.ir.dtypes import INT64, is_float
 from jitnet.compiler.ir.expr import (
