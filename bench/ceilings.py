@@ -8,7 +8,7 @@ import torch
 
 from bench.support import harness
 from jitnet.backends.cpu.llvm import toolchain
-from jitnet.backends.cpu.runtime import linking
+from jitnet.backends.cpu.runtime import loader
 from jitnet.backends.cpu.targets import host
 
 _SUMS, _STEPS = 12, 20_000_000
@@ -25,8 +25,8 @@ def operations_a_second(threads: int) -> float:
     """In float32, in a loop that touches no memory. A multiply-add is two operations."""
     lanes = host().lanes(4)
     source = _LOOP.format(sums=_SUMS, lanes=lanes, steps=_STEPS)
-    library = linking.link(toolchain.object_code(source, host()), "kernel")
-    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library["kernel"])
+    library = loader.Library(toolchain.object_code(source, host()))
+    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library.functions["kernel"])
 
     def spin(_: int) -> None:
         sums = np.zeros(_SUMS * lanes, np.float32)

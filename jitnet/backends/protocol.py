@@ -164,8 +164,9 @@ Given a table of timings, it adds each launch's nanoseconds and run count to tha
 class Backend(Protocol):
     """A device. This protocol is provisional, and may change between releases."""
 
-    target: str
-    """The hardware's name, as it appears in kernel keys."""
+    @property
+    def target(self) -> str:
+        """The hardware's name, as it appears in kernel keys."""
 
     @property
     def plan_targets(self) -> Sequence[str]:

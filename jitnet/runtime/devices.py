@@ -13,6 +13,7 @@ from jitnet.backends.cpu.backend import CpuBackend
 from jitnet.backends.cuda import targets as gpus
 from jitnet.backends.protocol import Backend
 from jitnet.errors import DeviceError
+from jitnet.runtime import fingerprints
 from jitnet.utils.lazy import LazyModule
 
 if TYPE_CHECKING:
@@ -25,12 +26,12 @@ else:
     cuda = LazyModule("jitnet.backends.cuda.backend")
     driver = LazyModule("jitnet.backends.cuda.runtime.driver")
 
-_BACKENDS: dict[str, Backend] = {"cpu": CpuBackend()}
+_BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(fingerprints.processor)}
 _INTERPRETERS: dict[str, Callable[[], Backend]] = {
     "reference": lambda: reference.ReferenceBackend(),
     "oracle": lambda: oracle.OracleBackend(),
 }
-_REQUIRED = ["target", *(name for name in vars(Backend) if not name.startswith("_"))]
+_REQUIRED = [name for name in vars(Backend) if not name.startswith("_")]
 Name = TypeVar("Name", str, str | None)
 _OPENING = threading.Lock()
 

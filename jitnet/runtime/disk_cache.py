@@ -17,7 +17,7 @@ from jitnet.errors import ArgumentError
 
 _CHECKSUM = hashlib.sha256().digest_size
 _MOST_BYTES = 4 << 30
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(kernel|plan|weights|index|model|source|\w+\.partial)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(kernel|plan|weights|index|model|fingerprint|\w+\.partial)")
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
 _WARNED: set[Path] = set()
 

@@ -7,7 +7,6 @@ named by a key, and lists the plans that were made under it. Any problem is a mi
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import marshal
 import mmap
@@ -22,11 +21,10 @@ import numpy as np
 
 from jitnet.backends import host
 from jitnet.backends.cores import cores
-from jitnet.backends.fingerprint import installation_stamp, package_digest
 from jitnet.backends.protocol import Backend, KernelSpec
 from jitnet.compiler.ir.dtypes import Array
 from jitnet.compiler.options import OPTIONS, Options
-from jitnet.runtime import disk_cache, kernel_cache
+from jitnet.runtime import disk_cache, fingerprints, kernel_cache
 from jitnet.runtime.compiled_plan import CompiledPlan, PlanData, PlanParts
 from jitnet.runtime.sizes import SizeProgram
 from jitnet.runtime.stats import COUNTERS
@@ -48,28 +46,7 @@ def is_enabled() -> bool:
 def key_of(*parts: Any) -> str:
     """A name that changes with `parts`, with jitnet's code, and with what that runs on."""
     versions = sys.implementation.cache_tag, np.__version__
-    return _digest(_source().digest + repr((versions, plain(parts))).encode())
-
-
-class _Source(NamedTuple):
-    """`package_digest`, which the cache remembers for as long as jitnet's files are untouched."""
-
-    digest: bytes
-    name: str | None = None
-    """Its entry, if that is missing. It is written with a plan, so a warm start writes nothing."""
-
-    def save(self) -> None:
-        if self.name:
-            disk_cache.write(self.name, self.digest, "source")
-
-
-@functools.cache
-def _source() -> _Source:
-    if (stamp := installation_stamp()) is None:
-        return _Source(package_digest())
-    if (digest := disk_cache.read(name := _digest(stamp), "source")) is not None:
-        return _Source(digest)
-    return _Source(package_digest(), name if installation_stamp() == stamp else None)
+    return _digest(fingerprints.source() + repr((versions, plain(parts))).encode())
 
 
 def _digest(content: bytes) -> str:
@@ -175,7 +152,7 @@ class PlanStore:
         """Writes a plan, and returns its name; None if there is no room for it."""
         if (constants := self._save_constants(parts.constants)) is None:
             return None
-        _source().save()
+        fingerprints.save()
         content = encoded((parts.data, [code.object_code for code in parts.codes], constants))
         return name if disk_cache.write(name := _digest(content), content, "plan") else None
 

@@ -14,13 +14,12 @@ import threading
 import time
 from pathlib import Path
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import jitnet as jn
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cpu.runtime import linking
+from jitnet.backends.cpu.runtime import loader
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime import driver
 from jitnet.backends.cuda.runtime.driver import Handle
@@ -37,8 +36,7 @@ def _library():
         source, built = Path(__file__).with_name("gpu.c"), f"{folder}/gpu.so"
         flags = "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none"
         subprocess.run(["cc", *flags, source, "-o", built, "-lm"], check=True)
-        llvm.load_library_permanently(built)
-        library = ctypes.CDLL(built)
+        library = ctypes.CDLL(built, ctypes.RTLD_GLOBAL)
     library.launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 3
     return library
 
@@ -87,7 +85,7 @@ class Driver:
         ctypes.memmove(target, source, size)
 
     def load(self, code, shared_bytes):
-        return Handle(linking.link(code, "start"))
+        return Handle(loader.Library(code))
 
     def _start(self, action, waits=True):
         """A launch that does not wait runs first in its level, to expose a missed dependency."""
@@ -100,10 +98,11 @@ class Driver:
 
     def launch(self, kernel, shape, words):
         assert shape.blocks > 0
+        entry = kernel.value.functions["start"]
         for copy in range(shape.copies):
             own = [word + 8 * (copy and copy * self._is_entry(word)) for word in words]
             table = (ctypes.c_int64 * len(words))(*own)
-            start = functools.partial(self._library.launch, kernel.value["start"], table)
+            start = functools.partial(self._library.launch, entry, table)
             self._start(functools.partial(start, *shape[:3]), words[-1] and not copy)
 
     def _is_entry(self, word):

@@ -2,7 +2,6 @@
 
 import copy
 import errno
-import functools
 import itertools
 import json
 import os
@@ -21,12 +20,11 @@ from onnx_texts import parsed_with
 
 import jitnet as jn
 from jitnet import cli
-from jitnet.backends import fingerprint
 from jitnet.backends.cpu.targets import ARCHITECTURES, host
 from jitnet.graph import loading
 from jitnet.graph.execution.tracer import MOST_COND_NODES
 from jitnet.graph.io import model_files
-from jitnet.runtime import disk_cache, plan_cache
+from jitnet.runtime import disk_cache, fingerprints
 
 X, W = normal(3, 16), np.arange(16 * 32, dtype=np.float32).reshape(16, 32) / 512
 KINDS = ("model", "index", "plan", "weights")
@@ -100,7 +98,7 @@ def test_each_option_has_its_own_entry(path):
 
 def test_other_code_has_other_entries(path, monkeypatch):
     traces(path)
-    monkeypatch.setattr(plan_cache, "_source", lambda: plan_cache._Source(b"another version"))
+    monkeypatch.setattr(fingerprints, "source", lambda: b"another version")
     assert traces(path) == 1
 
 
@@ -421,28 +419,3 @@ def test_a_compiled_folder_serves_a_process_with_no_compiler(path, tmp_path):
     text = np.array([[3, 1, 4, *tokens[:4], 1, 5, *tokens[4:]]])
     likeliest = decoders.expected_logits(proto, text)[0].argmax(-1)
     assert tokens == [*likeliest[2:6], *likeliest[8:12]] and sorted(os.listdir(image)) == names
-
-
-def test_the_digest_of_the_source_is_remembered_only_while_no_file_is_touched(
-    tmp_path, monkeypatch
-):
-    source, reads = tmp_path / "module.py", []
-    files = functools.partial(fingerprint._files_under, str(tmp_path), "")
-    monkeypatch.setattr(fingerprint, "_source_files", lambda: [*files()])
-    monkeypatch.setattr(
-        plan_cache, "package_digest", lambda: reads.append(1) or source.read_bytes()
-    )
-
-    def in_a_new_process():
-        (found := plan_cache._source.__wrapped__()).save()
-        return found.digest
-
-    source.write_bytes(b"one")
-    assert fingerprint.installation_stamp() is None
-    monkeypatch.setattr(fingerprint, "_SETTLED_NS", 0)
-    assert (in_a_new_process(), in_a_new_process(), len(reads)) == (b"one", b"one", 1)
-    before = source.stat()
-    while source.stat().st_ctime_ns == before.st_ctime_ns:
-        source.write_bytes(b"two")
-    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert in_a_new_process() == b"two"

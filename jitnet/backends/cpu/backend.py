@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from jitnet.backends.cpu import targets
-from jitnet.backends.cpu.runtime import linking
+from jitnet.backends.cpu.runtime import loader
 from jitnet.backends.cpu.runtime.assembler import Bytecode
 from jitnet.backends.cpu.runtime.execution import CpuRunner
 from jitnet.backends.cpu.targets import Target
@@ -37,9 +37,17 @@ else:
 class CpuBackend(HostStorage):
     """A `Backend` that generates and runs kernels for a CPU, by default this machine's."""
 
-    def __init__(self, machine: Target | None = None) -> None:
-        self._machine = machine or targets.host()
-        self.target = f"cpu:{self._machine.cpu}"
+    def __init__(self, machine: Target | Callable[[], Target] = targets.host) -> None:
+        """A function is called when the machine is first needed."""
+        self._given = machine
+
+    @cached_property
+    def _machine(self) -> Target:
+        return self._given() if callable(self._given) else self._given
+
+    @cached_property
+    def target(self) -> str:
+        return f"cpu:{self._machine.cpu}"
 
     @cached_property
     def cost_model(self) -> costs.CpuCostModel:
@@ -76,8 +84,7 @@ class CpuBackend(HostStorage):
         return self._toolchain.compile(kernels)
 
     def load(self, kernel: KernelSpec, code: bytes) -> Any:
-        symbols = ("jitnet_run", "jitnet_serve") if kernel.geometry is None else ("kernel",)
-        return linking.link(code, *symbols)
+        return loader.Library(code)
 
     def assembly(self, kernel: ScheduledKernel) -> str:
         return self._toolchain.assembly(kernel.source)

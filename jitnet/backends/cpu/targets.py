@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import re
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
+import numpy as np
+
+from jitnet.utils.lazy import LazyModule
+
+llvm = LazyModule("llvmlite.binding")
 
 RUNNER = "# the plan runner"
 """A placeholder source that makes the toolchain compile the plan runner."""
 
 _ARM_CAPABILITIES = {"dotprod": (16, 20), "i8mm": (26, 13)}
 """Features that LLVM does not detect: an entry of Linux's auxiliary vector, and a bit of it."""
+
+_IDENTITY = (
+    rb"(?m)^(?:vendor_id|cpu family|model|stepping|flags|Features|CPU implementer|CPU part).*"
+)
+"""The lines of /proc/cpuinfo that LLVM's choice of a target can depend on."""
 
 _LEVEL_3 = "cx16 sahf popcnt crc32 sse3 ssse3 sse4.1 sse4.2 avx avx2 bmi bmi2 f16c fma lzcnt movbe"
 _IMPLIED = {
@@ -68,8 +79,25 @@ def host() -> Target:
         auxiliary = ctypes.CDLL(None).getauxval
         for name, (entry, bit) in _ARM_CAPABILITIES.items():
             features[name] = bool(auxiliary(ctypes.c_ulong(entry)) >> bit & 1)
+    if "darwin" in triple:  # the linker reads only ELF, and Apple's Arm ABI reserves a register
+        triple = f"{triple.split('-')[0]}-unknown-none-elf"
+        features.update({"reserve-x18": True} if triple.startswith("arm") else {})
     if features.get("avx512f"):
         vectors = 64, 32
     else:
         vectors = (32 if features.get("avx") else 16), (16 if triple.startswith("x86") else 32)
     return Target(triple, llvm.get_host_cpu_name(), features.flatten(), *vectors)
+
+
+def host_stamp() -> bytes | None:
+    """Changes whenever `host` does, and needs no LLVM. It is None without /proc.
+
+    An emulator may show the real processor's file, so it includes what numpy has detected.
+    """
+    try:
+        with open("/proc/cpuinfo", "rb") as file:
+            first = file.read(8192).partition(b"\n\n")[0]
+    except OSError:
+        return None
+    detected = np.show_config("dicts")["SIMD Extensions"]
+    return repr((os.uname().machine, re.findall(_IDENTITY, first), detected)).encode()

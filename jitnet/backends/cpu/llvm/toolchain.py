@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from jitnet.backends.cpu.llvm import dots, lookup, runner, softmax, transpose  # noqa: F401
+from jitnet.backends.cpu.llvm import dots, linker, lookup, runner, softmax, transpose  # noqa: F401
 from jitnet.backends.cpu.llvm.ranges import with_counting_range
 from jitnet.backends.cpu.runtime import opcodes
 from jitnet.backends.cpu.targets import RUNNER, Target
@@ -86,9 +86,9 @@ def _optimised(source: str, target: Target) -> tuple[Any, Any]:
 
 
 def object_code(source: str, target: Target) -> bytes:
-    """`source`, compiled for `target`."""
+    """`source`, compiled and linked for `target`."""
     module, machine = _optimised(source, target)
-    return bytes(machine.emit_object(module))
+    return linker.link(machine.emit_object(module)).encoded()
 
 
 def assembly(source: str, target: Target) -> str:

@@ -40,7 +40,7 @@ IDLE: list[_Workspace] = []
 def _entries(runner: Any) -> tuple[Any, Any]:
     word = ctypes.c_int64
     run, serve = ctypes.CFUNCTYPE(word, word), ctypes.CFUNCTYPE(word, word, word)
-    return run(runner["jitnet_run"]), serve(runner["jitnet_serve"])
+    return run(runner.functions["jitnet_run"]), serve(runner.functions["jitnet_serve"])
 
 
 def _watched(run: Callable[[int], int], space: _Workspace, joins: bool) -> int:
