@@ -74,6 +74,7 @@ CANONICAL_RULES = (
     Canonicalizer.eliminate_broadcast,
     Canonicalizer.hoist_invariants,
     Canonicalizer.store_narrow,
+    Canonicalizer.reduce_codes,
     Canonicalizer.unmask_invariants,
     Canonicalizer.extend_concatenation,
     Canonicalizer.inline_splat,

@@ -56,7 +56,7 @@ from jitnet.compiler.ir.graph import (
 from jitnet.compiler.ir.kernel import Graph
 from jitnet.compiler.normalize.builder import GraphBuilder, masked
 from jitnet.compiler.normalize.stages import in_stages
-from jitnet.compiler.passes import encoded_weights
+from jitnet.compiler.passes import encoded_weights, quantized_extrema
 from jitnet.compiler.passes.fusion.concatenations import Prefixes
 from jitnet.compiler.passes.fusion.group import precision_of
 from jitnet.compiler.passes.reindexing import (
@@ -301,6 +301,16 @@ class Canonicalizer:
             axes = [axis for axis in node.axes if isinstance(axis, Var)]
             narrow = self._stored(Reindexed(body, {x: x for x in axes}), node.origin, node.scope)
             return self._rewritten(replace(node, body=build.cast(narrow, node.dtype)))
+        return None
+
+    def reduce_codes(self, node: Node) -> Node | None:
+        """Pools quantized values before they are dequantized."""
+
+        def outline(value: Expr) -> Expr:
+            return self._outline(value, node, node.scope) if isinstance(value, Reduce) else value
+
+        if isinstance(node, Compute) and (body := quantized_extrema.on_codes(node.body, outline)):
+            return self._rewritten(replace(node, body=body))
         return None
 
     def unmask_invariants(self, node: Node) -> Node | None:

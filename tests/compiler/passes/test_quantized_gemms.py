@@ -10,6 +10,7 @@ from onnx_models import node_model
 
 import jitnet as jn
 import jitnet.lang as jl
+from jitnet.backends.codegen import quantize as codegen_quantize
 from jitnet.backends.cpu.targets import ARCHITECTURES
 from jitnet.compiler import constants
 from jitnet.kernels.gguf import FORMATS, decode_blocks
@@ -170,6 +171,45 @@ def test_quantizing_rounds_as_a_division_does_beside_every_tie(scale, dtype, low
     with np.errstate(over="ignore"):
         expected = np.nan_to_num(np.clip(np.rint(x / scale) + 3, low, high))
     np.testing.assert_array_equal(jn.op(lambda x: quantize(x, float(scale), 3, dtype))(x), expected)
+
+
+def test_a_scale_with_a_quotient_beside_a_rounding_boundary_is_divided_by():
+    def source(scale):
+        [kernel] = jn.explain(jn.op(lambda x: quantize(x, scale, 0, "uint8")), x, arch="avx2")
+        return kernel.source
+
+    scales = (np.float32(1.5).view("i4") + np.arange(20_000, dtype="i4")).view("f4").tolist()
+    hard = next(scale for scale in scales if not codegen_quantize._is_exact(scale, 0, 0, 255))
+    ties = (np.arange(255, dtype="f4") + 0.5) * np.float32(hard)
+    x = (ties.view("i4")[:, None] + np.arange(-2, 3, dtype="i4")).view("f4")
+    found = jn.op(lambda x: quantize(x, hard, 0, "uint8"))(x)
+    np.testing.assert_array_equal(found, np.rint(x / np.float32(hard)))
+    assert "quantize(" in source(1.5) and "quantize(" not in source(hard)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("scale", [0.25, -0.25])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("size", "padding"), [(2, 0), (3, 1), (1, 1)])
+def test_a_window_takes_its_extreme_on_bytes_if_that_keeps_the_order(
+    dtype, scale, sign, size, padding
+):
+    @jn.op
+    def pool(q):
+        x, extreme = dequantize(q, scale, 7), jl.max if sign > 0 else jl.min
+
+        def process(i, c):
+            taps = (i + k - padding for k in jl.range(size))
+            return extreme(jl.load(x, (at, c), other=-sign * np.inf) for at in taps)
+
+        return jl.compute((9 + 2 * padding - size + 1, 64), process)
+
+    q = np.random.default_rng(0).integers(0, 256, (9, 64)).astype(dtype)
+    padded = np.pad(sign * scale * (q - 7.0), ((padding,) * 2, (0, 0)), constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, size, 0)
+    np.testing.assert_array_equal(pool(q), sign * windows.max(-1))
+    if size > 1:
+        assert (f"tile({dtype[0]}8(" in jn.explain(pool, q)[-1].source) == (scale > 0)
 
 
 def test_a_strided_window_reads_the_bytes_of_a_quantized_activation():
