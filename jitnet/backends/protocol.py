@@ -138,8 +138,7 @@ class CommitCommand(NamedTuple):
 Steps: TypeAlias = tuple[LaunchCommand | LoopCommand | CommitCommand, ...]
 
 
-@dataclass(frozen=True)
-class CommandList:
+class CommandList(NamedTuple):
     """A plan after buffer assignment. It serves all sizes that fit into the assigned buffers."""
 
     steps: Steps

@@ -11,7 +11,8 @@ from jitnet.errors import UnsupportedError
 from jitnet.graph.execution.complex_lowering import complex_names
 from jitnet.graph.io.importer import read_graph
 from jitnet.graph.io.proto import ParsedModel
-from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ops.resolver import Converters
 
 _TENSORS = {"name": ("name", ""), "type": ("type", "")}

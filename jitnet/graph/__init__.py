@@ -8,7 +8,8 @@ _HOMES = {
     "topological_order",
     "decoding.decoder": "Decoder",
     "exporting": "export",
-    "ir.graph": "Node TensorInfo",
+    "ir.graph": "Node",
+    "ir.interface": "TensorInfo",
     "ir.subgraph": "Subgraph",
     "loading": "load",
     "model": "Model",
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from jitnet.graph.decoding.decoder import Decoder
     from jitnet.graph.exporting import export
     from jitnet.graph.ir.graph import OnnxNode as Node
-    from jitnet.graph.ir.graph import TensorInfo
+    from jitnet.graph.ir.interface import TensorInfo
     from jitnet.graph.ir.subgraph import Subgraph
     from jitnet.graph.loading import load
     from jitnet.graph.model import Model

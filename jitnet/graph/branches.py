@@ -20,7 +20,8 @@ from jitnet.graph.execution.complex_lowering import prepare_run
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.prepared import PreparedRun
 from jitnet.graph.execution.tracer import MOST_COND_NODES, nested_graphs
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.runtime.plan import Plans
 from jitnet.utils.lru import LRUCache
 

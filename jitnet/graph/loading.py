@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from jitnet.graph.caching.models import ModelCache
-from jitnet.graph.ir.graph import TensorInfo
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.runtime import profiling
 from jitnet.runtime.devices import canonical_device
 from jitnet.utils import locks

@@ -34,7 +34,8 @@ from jitnet.graph.execution.executor import Settings
 from jitnet.graph.io.importer import read_graph
 from jitnet.graph.io.proto import ModelSource, ParsedModel
 from jitnet.graph.ir import subgraph
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, quoted_names
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, quoted_names
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ops.resolver import Converters
 from jitnet.graph.training.modes import for_training
 from jitnet.graph.training.parameters import LiftedGraph, ParameterStore

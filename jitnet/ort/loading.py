@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitnet.errors import ArgumentError, JitnetError, ModelError, UnsupportedError
 from jitnet.graph.caching.models import ModelCache
-from jitnet.graph.ir.graph import TensorInfo
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.loading import load
 from jitnet.ort.errors import Fail, InvalidGraph, refusal, translated
 from jitnet.ort.options import GraphOptimizationLevel, SessionOptions

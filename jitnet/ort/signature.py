@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitnet.errors import DTypeError, InputError, JitnetError
-from jitnet.graph.ir.graph import TensorInfo
-from jitnet.graph.ir.interface import Declaration, Declarations, Shape
+from jitnet.graph.ir.interface import Declaration, Declarations, Shape, TensorInfo
 from jitnet.ort.errors import InvalidArgument, translated
 from jitnet.ort.values import OrtValue
 from jitnet.utils.lazy import LazyModule

@@ -15,8 +15,7 @@ from jitnet.backends.protocol import Backend
 from jitnet.errors import JitnetError
 from jitnet.graph.caching.runs import ModelPlans, decode_info, encode_info
 from jitnet.graph.io.model_files import ModelFiles, NotCopied
-from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
-from jitnet.graph.ir.interface import Declaration, Declarations, ModelMetadata
+from jitnet.graph.ir.interface import Declaration, Declarations, ModelMetadata, TensorInfo
 from jitnet.runtime import disk_cache, kernel_cache, plan_cache
 from jitnet.runtime.devices import backend_of
 from jitnet.utils import locks
@@ -25,6 +24,7 @@ from jitnet.utils.lazy import LazyModule
 if TYPE_CHECKING:
     from jitnet.graph.io import declarations, proto
     from jitnet.graph.io.overrides import Overrides
+    from jitnet.graph.ir.graph import OnnxGraph
 else:
     declarations = LazyModule("jitnet.graph.io.declarations")
     proto = LazyModule("jitnet.graph.io.proto")

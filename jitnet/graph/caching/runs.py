@@ -20,7 +20,7 @@ from jitnet.backends import cancellation
 from jitnet.backends.protocol import Backend
 from jitnet.compiler.ir.dtypes import TYPE_NAMES, Array, as_dtype
 from jitnet.graph.caching.stages import FlatValues, Label, Layout, Step, StepData, Variant, Variants
-from jitnet.graph.ir.graph import TensorInfo
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.values import owned
 from jitnet.runtime import plan_cache
 from jitnet.runtime.compiled_plan import BoundPlan, PlanParts

@@ -9,7 +9,8 @@ from typing import NamedTuple, NoReturn
 from jitnet.compiler.ir.dtypes import is_float, is_integer
 from jitnet.errors import UnsupportedError
 from jitnet.graph.analysis import execution_subgraph
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 
 LAST_POSITIONS, TOTAL_LENGTH = "jitnet::last_positions", "jitnet::total_length"
 """What each GroupQueryAttention node reads in place of the lengths that its graph computes."""

@@ -31,7 +31,8 @@ from jitnet.graph.decoding.interface import (
 from jitnet.graph.decoding.last_token import narrowed
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.unrolling import UnrollingTracer
-from jitnet.graph.ir.graph import OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.model import Model
 from jitnet.kernels.creation import full
 from jitnet.kernels.utils.axes import replaced

@@ -12,7 +12,8 @@ from jitnet.eager.tensors import Tensor, tensor
 from jitnet.errors import InputError
 from jitnet.graph.execution import validation
 from jitnet.graph.io.tensors import zeros
-from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.values import has_strings
 from jitnet.utils import pytree
 

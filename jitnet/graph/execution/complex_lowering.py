@@ -18,7 +18,8 @@ from jitnet.errors import UnsupportedError
 from jitnet.graph.execution import validation
 from jitnet.graph.execution.executor import Settings
 from jitnet.graph.execution.prepared import PreparedRun
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, with_subgraphs
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.schemas import schema_of
 from jitnet.graph.ops.resolver import is_control
 from jitnet.graph.ops.scan import as_loops

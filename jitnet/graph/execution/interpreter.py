@@ -15,7 +15,8 @@ from jitnet.compiler.ir.dtypes import INT64
 from jitnet.errors import ModelError, ShapeError
 from jitnet.graph.execution import strings
 from jitnet.graph.io.tensors import empty_stack
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, loop_header
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.values import MapSequence, ShapeTensor, has_strings, to_device, to_host
 from jitnet.graph.ops import sequences
 from jitnet.graph.ops.resolver import Converters, error_context

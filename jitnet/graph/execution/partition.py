@@ -19,7 +19,8 @@ from jitnet.graph.caching.stages import FlatValues
 from jitnet.graph.execution.interpreter import only_rearranges
 from jitnet.graph.execution.recording import Passed, variant_of
 from jitnet.graph.execution.tracer import Irregular, Tracer
-from jitnet.graph.ir.graph import OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.values import ShapeTensor, flatten, has_strings
 from jitnet.graph.ops.resolver import Converters
 from jitnet.kernels.movement import reshape

@@ -21,7 +21,8 @@ from jitnet.graph.caching.runs import run_key
 from jitnet.graph.execution import validation
 from jitnet.graph.execution.executor import Executor, Settings
 from jitnet.graph.execution.unrolling import UnrollingTracer
-from jitnet.graph.ir.graph import OnnxGraph, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.values import owned, to_device
 from jitnet.runtime.plan import Plans
 from jitnet.utils import pytree

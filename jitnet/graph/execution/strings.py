@@ -18,7 +18,8 @@ from onnx import TensorProto
 
 from jitnet.compiler.ir.dtypes import Array, DType, as_dtype, is_float, is_integer
 from jitnet.errors import DTypeError
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.schemas import schema_of
 from jitnet.graph.ir.values import STRING, has_strings, map_elements
 from jitnet.graph.ops.operands import ELEMENT_TYPES

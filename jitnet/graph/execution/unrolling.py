@@ -11,7 +11,8 @@ from jitnet.compiler.ir.graph import Node, ancestors
 from jitnet.graph.execution.interpreter import run_loop
 from jitnet.graph.execution.tracer import Irregular, Tracer, nested_graphs
 from jitnet.graph.io.tensors import empty_stack
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, loop_header
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, loop_header
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.kernels.movement import stack
 from jitnet.lang.tracing import current
 from jitnet.lang.values import node_of

@@ -23,7 +23,7 @@ from jitnet.compiler.ir.dtypes import (
 )
 from jitnet.compiler.ir.primitives import convert
 from jitnet.errors import DTypeError, InputError, JitnetError, ShapeError
-from jitnet.graph.ir.graph import TensorInfo
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.values import STRING, map_elements
 from jitnet.lang.complexes import as_complex
 

@@ -13,7 +13,8 @@ from onnx.shape_inference import InferenceError
 
 from jitnet.errors import ModelError
 from jitnet.graph.io.proto import subgraphs
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, sort_nodes
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.schemas import attribute_mismatches, schema_of
 from jitnet.graph.ir.subgraph import backward_slice
 from jitnet.graph.ops.optimizers import TRAINING

@@ -16,7 +16,8 @@ from jitnet.errors import ModelError, UndefinedTensorError
 from jitnet.graph.io.functions import FunctionBodies, with_gradient_bodies
 from jitnet.graph.io.proto import ModelSource, ParsedModel, nested_nodes
 from jitnet.graph.io.tensors import constant_array, sparse_array, tensor_info
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, sort_nodes
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, sort_nodes
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.schemas import check_attribute_types, without_omitted_outputs
 from jitnet.graph.ops.resolver import Converters, is_too_new
 

@@ -13,7 +13,8 @@ from jitnet.compiler.ir.dtypes import FLOAT32, INT64, Array, DType, bit_width
 from jitnet.errors import ModelError, UnsupportedError, out_of_memory
 from jitnet.graph.io import snapshots
 from jitnet.graph.io.loader import Weights
-from jitnet.graph.ir.graph import OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ir.values import STRING, is_supported
 from jitnet.utils.memory import drop_pages
 

@@ -10,21 +10,9 @@ from typing import Any
 
 from jitnet.compiler.ir.dtypes import Array, DType
 from jitnet.errors import InputError, ModelError
+from jitnet.graph.ir.interface import TensorInfo
 
 CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """A tensor's declared type and shape. Whatever the model leaves open is None."""
-
-    name: str
-    dtype: DType | None = None
-    shape: tuple[int | str | None, ...] | None = None
-    """A string names a dynamic axis."""
-    sequence: bool = False
-    """If set, the value is a list of such tensors."""
-    optional: bool = False
 
 
 @dataclass(frozen=True, eq=False)

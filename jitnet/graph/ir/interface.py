@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from jitnet.graph.ir.graph import TensorInfo
+from jitnet.compiler.ir.dtypes import DType
 
 Shape: TypeAlias = list[int | str | None]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor's declared type and shape. Whatever the model leaves open is None."""
+
+    name: str
+    dtype: DType | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    """A string names a dynamic axis."""
+    sequence: bool = False
+    """If set, the value is a list of such tensors."""
+    optional: bool = False
 
 
 class Declaration(NamedTuple):

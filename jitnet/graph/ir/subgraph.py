@@ -6,7 +6,8 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 
 N = TypeVar("N")
 

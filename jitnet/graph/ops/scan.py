@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jitnet.errors import ModelError
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode
+from jitnet.graph.ir.interface import TensorInfo
 
 _SERIALS = itertools.count()  # a node's own name need not be unique
 

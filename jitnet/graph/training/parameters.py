@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from jitnet.compiler.ir.dtypes import Array, is_float
 from jitnet.eager.variables import Variable
 from jitnet.graph.io.proto import ParsedModel, stored_tensors
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, with_subgraphs
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.training.infer_parameters import (
     Role,
     is_parameter,

@@ -18,7 +18,8 @@ import numpy as np
 from jitnet.compiler.ir.dtypes import INT64, Array
 from jitnet.eager.ops.rng import advanced, next_key
 from jitnet.eager.variables import Variable
-from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, TensorInfo, with_subgraphs
+from jitnet.graph.ir.graph import OnnxGraph, OnnxNode, with_subgraphs
+from jitnet.graph.ir.interface import TensorInfo
 from jitnet.graph.ops.random import RANDOM_OPS
 from jitnet.graph.ops.resolver import Converters
 from jitnet.graph.ops.scan import as_loops

@@ -102,7 +102,7 @@ def schedule(kernel: Kernel, target: Target) -> tuple[CpuEmitter, Grid]:
         isinstance(loop, While) or not all(var.extent.is_size for var in loops.bound_by(loop))
         for loop in loops.inner_loops(kernel)
     )
-    return emitter, replace(emitter.grid(_work(kernel)), is_uneven=is_uneven)
+    return emitter, emitter.grid(_work(kernel))._replace(is_uneven=is_uneven)
 
 
 def _fold_reductions(kernel: Kernel) -> tuple[Kernel, dict[Buffer, PackedConstant]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from jitnet.backends.protocol import Sizes
@@ -30,8 +29,7 @@ class Axis(NamedTuple):
     """The most such bytes per task."""
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """The task grid's axes, slowest first, and the kernel's total work."""
 
     axes: tuple[Axis, ...]
