@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
+from operator import itemgetter
 
 from jitnet.utils.memory import ALIGNMENT
 
 Lifetime = tuple[int, int]
 """The first and last time step that use a buffer. One dependency level is one time step."""
+Span = tuple[int, int]
+"""Where a buffer starts and ends, in bytes from one end of the arena."""
 
 _MAX_DEGREE = 256  # a buffer that overlaps more others than this gets memory of its own
+_SMALL_ARENA = 1 << 20  # bytes; a second packing could save too few to be worth its time
 
 
 def interference(spans: Sequence[Lifetime]) -> list[list[int] | None]:
@@ -42,7 +46,9 @@ def assign_offsets(
     piece, and filling from one end reuses more holes.
     """
     sizes = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
-    offsets, total = min((_pack(sizes, graph, ends) for ends in (1, 2)), key=lambda x: x[1])
+    offsets, total = _pack(sizes, graph, 1)
+    if total > _SMALL_ARENA:
+        offsets, total = min((offsets, total), _pack(sizes, graph, 2), key=itemgetter(1))
     for buffer in (b for b, others in enumerate(graph) if others is None):
         offsets[buffer], total = total, total + sizes[buffer]
     return offsets, total
@@ -50,23 +56,31 @@ def assign_offsets(
 
 def _pack(sizes: list[int], graph: Sequence[list[int] | None], ends: int) -> tuple[list[int], int]:
     """Places the buffers that may share memory, largest first, as near to an end as each fits."""
-    bottom, top, total = dict[int, int](), dict[int, int](), 0
-    for buffer in sorted(range(len(sizes)), key=lambda b: -sizes[b]):
+    bottom, top, total = dict[int, Span](), dict[int, Span](), 0
+    for buffer in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
         if (others := graph[buffer]) is None:
             continue
-        choices = []
-        for near, far in ((bottom, top), (top, bottom))[:ends]:
-            start = 0
-            for offset, size in sorted((near[b], sizes[b]) for b in others if b in near):
-                if start + sizes[buffer] <= offset:
-                    break
-                start = max(start, offset + size)
-            facing = max((far[b] + sizes[b] for b in others if b in far), default=0)
-            choices.append((max(total, start + sizes[buffer] + facing), start, near))
-        total, start, near = min(choices, key=lambda choice: choice[:2])
-        near[buffer] = start
-    bottom |= {buffer: total - start - sizes[buffer] for buffer, start in top.items()}
-    return [bottom.get(buffer, 0) for buffer in range(len(sizes))], total
+        size, choices = sizes[buffer], []
+        low, high = ([*filter(None, map(side.get, others))] for side in (bottom, top))
+        for side, near, far in ((bottom, low, high), (top, high, low))[:ends]:
+            start, facing = _first_fit(size, near), max((end for _, end in far), default=0)
+            choices.append((max(total, start + size + facing), start, side))
+        total, start, side = min(choices, key=itemgetter(0, 1))
+        side[buffer] = start, start + size
+    offsets = {x: start for x, (start, _) in bottom.items()}
+    offsets |= {x: total - end for x, (_, end) in top.items()}
+    return [offsets.get(buffer, 0) for buffer in range(len(sizes))], total
+
+
+def _first_fit(size: int, taken: list[Span]) -> int:
+    """The least offset at which `size` bytes overlap none of `taken`."""
+    free = 0
+    for start, end in sorted(taken):
+        if free + size <= start:
+            break
+        if end > free:
+            free = end
+    return free
 
 
 def suits(capacities: Sequence[int], needs: Sequence[int]) -> bool:

@@ -159,15 +159,8 @@ class Bytecode:
             arguments.append((bc.FRAME, 8 * bc.ERROR))
             self.errors[call.number] = call.errors
         self.arguments, axes = max(self.arguments, len(arguments)), len(kernel.grid.axes)
-        self._words += (
-            bc.CALL,
-            call.code.functions["kernel"],
-            call.number,
-            len(arguments),
-            axes,
-            0,
-            0,
-        )
+        entry = call.code.functions["kernel"]
+        self._words += bc.CALL, entry, call.number, len(arguments), axes, 0, 0
         self._words += [word for argument in arguments for word in argument]
         grid = range(len(self._words), len(self._words) + 3 * axes)
         self._words += [0] * len(grid)
