@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jitnet.backends.cpu.codegen import dots
+from jitnet.backends.cpu.codegen import dot_products, dots
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, scrambles_b
@@ -152,6 +152,9 @@ class CpuCostModel:
         if not gemm and _is_column_reduction(kernel, reduction, stride):
             return OPTIONS.column_split
         if gemm.is_prepacked if gemm else trip_count(kernel.axes) > _FEW_OUTPUTS:
+            return None
+        is_contiguous = 0 < stride <= reduction.dtype.itemsize
+        if gemm and is_contiguous and dot_products.suits(gemm, self.machine):
             return None
         longest = _max_k(gemm) if gemm else _MAX_REDUCTION
         return longest if steps > 2 * longest else None

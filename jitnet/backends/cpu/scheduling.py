@@ -5,7 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cpu.codegen import attention, attention_decode, gemm, gemm_config, loop_nest
+from jitnet.backends.cpu.codegen import (
+    attention,
+    attention_decode,
+    dot_products,
+    gemm,
+    gemm_config,
+    loop_nest,
+)
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import RUNNER, Target
@@ -57,8 +64,9 @@ def _choose_tiles(kernel: Kernel, machine: Target) -> object:
             few_queries = attention_decode.choose(kernel, pattern)
             return few_queries or attention.choose(kernel, pattern, machine)
         case Contraction() as pattern:
-            return gemm_config.choose(kernel, pattern, machine)
-    return None
+            few_rows = dot_products.choose(kernel, machine)
+            return few_rows or gemm_config.choose(kernel, pattern, machine)
+    return dot_products.choose(kernel, machine)
 
 
 def _emit(kernel: Kernel, machine: Target) -> tuple[str, tuple[CpuEmitter, Grid]]:
@@ -67,6 +75,9 @@ def _emit(kernel: Kernel, machine: Target) -> tuple[str, tuple[CpuEmitter, Grid]
             return "attention", attention.schedule(kernel, config, machine)
         case attention_decode.DecodeConfig() as config:
             return "attention", attention_decode.schedule(kernel, config, machine)
+        case dot_products.DotConfig() as config:
+            name = "contraction" if kernel.pattern else "row"
+            return name, dot_products.schedule(kernel, config, machine)
         case gemm_config.GemmConfig() as config:
             name = "fallback" if kernel.is_fallback else "contraction"
             return name, gemm.schedule(kernel, config, machine)

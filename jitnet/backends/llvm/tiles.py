@@ -264,12 +264,15 @@ def tail_mask(out: TileType, count: Argument, _: Argument) -> list[Vector]:
 @intrinsic(lambda new, old, count: old.type)
 def masked_update(out: TileType, new: Argument, old: Argument, count: Argument) -> list[Vector]:
     """`masked_update(new, old, count)`: `new` in the first `count` lanes, and else `old`."""
-    [fresh], stale, full = new.broadcast(out), old.scalar, (count.scalar >= out.lanes).value
 
-    def mixed() -> Any:
-        return first_lanes(count.scalar, out.lanes).select(fresh, stale).value
+    def row(fresh: Vector, stale: Vector) -> Vector:
+        def mixed() -> Any:
+            return first_lanes(count.scalar, out.lanes).select(fresh, stale).value
 
-    return [fresh.like(if_else(new.builder, full, lambda: fresh.value, mixed))]
+        full = (count.scalar >= out.lanes).value
+        return fresh.like(if_else(new.builder, full, lambda: fresh.value, mixed))
+
+    return [*map(row, new.broadcast(out), old.rows)]
 
 
 @intrinsic(lambda _: TileType("b8"))
@@ -303,7 +306,21 @@ def _vertical(combine: Callable[[Vector, Vector], Vector], _: TileType, value: A
     return [functools.reduce(combine, value.rows)]
 
 
+def _each_row(combine: Callable[[Vector, Vector], Vector], _: TileType, value: Argument) -> Any:
+    """`add_each(value)` and the like: reduces each row to one lane.
+
+    The rows are a power of two, and no more than the lanes.
+    """
+    rows = value.rows
+    while len(rows) > 1 or rows[0].lanes > value.type.rows:
+        pairs = [*map(Vector.concat, rows[::2], rows[1::2])] or rows
+        rows = [combine(*(x.extract(range(n, x.lanes, 2)) for n in (0, 1))) for x in pairs]
+    return rows
+
+
 for _name, _function in COMBINERS.items():
+    _emit = functools.partial(_each_row, _function)
+    add(f"{_name}_each", lambda x: TileType(x.type.dtype, 1, x.type.rows), _emit)
     add(f"{_name}_rows", lambda x: x.type._replace(rows=1), functools.partial(_vertical, _function))
     _emit = functools.partial(_horizontal, _function)
     add(f"{_name}_lanes", lambda x: TileType(x.type.dtype), _emit)

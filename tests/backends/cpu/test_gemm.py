@@ -262,3 +262,37 @@ def test_a_reduction_is_not_split_for_an_unbounded_number_of_rows():
         b, a = whole(512, 1024), whole(rows, 512)
         np.testing.assert_array_equal(distances(b, a), abs(b - a[..., None]).sum(1))
     assert len(jn.explain(distances, b, whole(2000, 512))) == 1
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize("special", [1, np.inf, np.nan])
+def test_tiles_skip_taps_in_the_padding_unless_a_weight_is_not_finite(is_constant, special):
+    x, w = normal(2, 32, 13, 12), normal(70, 32, 3, 3)
+    w[66, 5, 0, 2] = special
+    conv = jn.jit(lambda x, *given: jn.conv(x, *given or [jl.constant(w)], padding=7, dilation=7))
+    operands = [x] if is_constant else [x, w]
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), (7, 7), (7, 7)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (15, 15), (2, 3))[..., ::7, ::7]
+    expected = np.einsum("nchwij,fcij->nfhw", windows, w)
+    np.testing.assert_allclose(conv(*operands), expected, 1e-5, 1e-4)
+    assert "if maximum_lanes" in sources(conv, *operands)
+
+
+def test_a_little_padding_is_not_tested_for():
+    conv = jn.jit(lambda x, w: jn.conv(x, w, padding=2))
+    assert "maximum_lanes" not in sources(conv, normal(1, 32, 40, 40), normal(32, 32, 5, 5))
+
+
+def test_an_integer_convolution_skips_its_padding_too():
+    x, w = extremes("u1", 1, 64, 9, 16), extremes("i1", 32, 64, 3, 3)
+
+    @jn.jit
+    def conv(channels_last, w):
+        x = jn.transpose(channels_last, (0, 3, 1, 2))
+        return jn.conv(x.astype("int32"), w.astype("int32"), padding=6, dilation=6)
+
+    padded = np.pad(x.astype(int), [(0, 0), (0, 0), (6, 6), (6, 6)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (13, 13), (2, 3))[..., ::6, ::6]
+    x = x.transpose(0, 2, 3, 1).copy()
+    np.testing.assert_array_equal(conv(x, w), np.einsum("nchwij,fcij->nfhw", windows, w))
+    assert "if maximum_lanes" in sources(conv, x, w)

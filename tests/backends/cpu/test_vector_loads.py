@@ -141,3 +141,12 @@ def test_rows_that_an_index_array_chooses_from_a_large_table_are_prefetched(rows
         op = jn.op(op.__wrapped__)  # with no earlier sizes
         assert ("prefetch(" in jn.explain(op, table, *operands)[0].source) == is_prefetched
         np.testing.assert_allclose(op(table, *operands).numpy(), table[ids].sum(1), atol=1e-5)
+
+
+def test_a_strided_window_of_three_is_vectorized_across_its_outputs():
+    pool = jn.jit(lambda x: jn.avg_pool(x, 3, 2, 1))
+    x = normal(1, 2, 6, 6, 32)
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), (1, 1), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3, 3), (2, 3, 4))
+    np.testing.assert_allclose(pool(x), windows[:, :, ::2, ::2, ::2].mean((5, 6, 7)), 1e-5, 1e-6)
+    assert "tile(" in jn.explain(pool, x, arch="avx2")[0].source

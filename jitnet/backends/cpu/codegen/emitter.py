@@ -19,7 +19,7 @@ from jitnet.compiler.ir.kernel import Buffer, Kernel
 from jitnet.compiler.symbolic import build, index, intervals, polynomials
 from jitnet.compiler.symbolic.polynomials import add, sub
 from jitnet.compiler.symbolic.rewriting import substitute
-from jitnet.compiler.symbolic.shape_env import estimate, upper_bound
+from jitnet.compiler.symbolic.shape_env import upper_bound
 from jitnet.compiler.symbolic.value_ranges import value_range
 
 
@@ -242,6 +242,6 @@ def _as_range_test(condition: Expr) -> tuple[Expr, Expr, Expr] | None:
 
 
 def _is_worth_lanes(bodies: Sequence[Expr], var: Var, counters: Sequence[Var]) -> bool:
-    if (var.extent.is_size and estimate(var.extent) < 4) or not has_uniform_bounds(bodies, var):
+    if not (vectorize.fills_lanes(var) and has_uniform_bounds(bodies, var)):
         return False
     return vectorize.cheapest(bodies, [var, None], counters) is var

@@ -7,11 +7,12 @@ stay encoded in their panels. The K loop decodes them, or each task does if it h
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from jitnet.backends.codegen.source import Infix
-from jitnet.backends.cpu.codegen import column_reduce, dots, gemm_config, vectorize
+from jitnet.backends.cpu.codegen import column_reduce, dots, gemm_config, padding, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.gemm_config import GemmConfig
 from jitnet.backends.cpu.codegen.microkernel import MicroKernel
@@ -19,11 +20,13 @@ from jitnet.backends.cpu.codegen.panels import Panels
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis import loops
-from jitnet.compiler.ir.dtypes import short_name
+from jitnet.compiler.ir.dtypes import is_float, short_name
 from jitnet.compiler.ir.expr import (
+    FALSE,
     ONE,
     TRUE,
     Const,
+    Expr,
     Load,
     Reduce,
     Symbol,
@@ -78,6 +81,7 @@ class _Gemm:
             self._b, is_encoded = self._weights.operand(given, words)
         has_many_rows = loops.trip_count(gemm.m) > _FEW_TILES * config.rows
         self._is_staged = not given.is_prepacked or (is_encoded and has_many_rows and not words)
+        self._read_b = Load(self._panel, (self._offset,), TRUE) if self._is_staged else self._b
         size = loops.trip_count(variables(gemm.b)) * build.unwidened(self._b).dtype.itemsize
         self._is_streamed = given.is_prepacked and (size > _STREAMED or is_encoded)
         self._row = Var(next(serials), product(axis.extent for axis in gemm.m))
@@ -101,13 +105,15 @@ class _Gemm:
     def _over_panels(self, kernel: Kernel, is_swapped: bool) -> Kernel:
         """`kernel` reading B from panels, and with one variable for all of M."""
         given, gemm = self._config.gemm, self._gemm
-        b = Load(self._panel, (self._offset,), TRUE) if self._is_staged else self._b
-        term = build.apply("mul", *((b, gemm.a) if is_swapped else (gemm.a, b)))
+        operands = (self._read_b, gemm.a) if is_swapped else (gemm.a, self._read_b)
+        term = build.apply("mul", *operands)
         done = self._weights.block_constants(given, kernel) if given.blocks else {}
         roots = rewrite(kernel.roots, done=done | {given.reduction: Reduce("add", gemm.k, term)})
-        rows = index.unravel(self._row, [axis.extent for axis in gemm.m])
-        roots = substitute(roots, dict(zip(gemm.m, rows, strict=True)))
-        return loops.merge_reductions(kernel.with_roots(roots))
+        return loops.merge_reductions(kernel.with_roots(self._by_row(roots)))
+
+    def _by_row(self, roots: Sequence[Expr]) -> list[Expr]:
+        rows = index.unravel(self._row, [axis.extent for axis in self._gemm.m])
+        return substitute(roots, dict(zip(self._gemm.m, rows, strict=True)))
 
     def emit(self) -> CpuEmitter:
         emitter, config, itemsize = self._emitter, self._config, self._gemm.a.dtype.itemsize
@@ -132,12 +138,35 @@ class _Gemm:
             is_short = estimate(self._k, symbol=LONG_SYMBOL) <= _SHORT_K and not self._is_streamed
             for loop in (along_m, panels) if is_short else (panels, along_m):
                 nest.enter_context(loop)
+                if loop is panels and not (is_short or has_short_tile):
+                    self._skip_padding()
             if has_short_tile:
                 emitter.function.if_else(f"m_stop - m > {_SHORT_TILE}", self._store_either_tile)
             else:
                 for store in self._kernel.stores:
                     emitter.store(store)
         return emitter
+
+    def _skip_padding(self) -> None:
+        """Lets tiles skip the taps that are all padding, unless zero times this panel is NaN."""
+        taps = padding.skippable_taps(self._gemm, self._config.rows)
+        nested = itertools.pairwise(_k_loops(self._kernel))
+        if inside := {inner: taps[tap] for tap, inner in nested if tap in taps}:
+            is_needed = self._is_not_finite() if is_float(self._gemm.reduction.dtype) else FALSE
+            guards = (build.apply("or", x, is_needed) for x in self._by_row([*inside.values()]))
+            self._emitter.guards = dict(zip(inside, guards, strict=True))
+
+    def _is_not_finite(self) -> Expr:
+        """Emits the test whether the current panel holds an infinity or a NaN."""
+        emitter, function = self._emitter, self._emitter.function
+        zero = emitter.value(const(0, self._gemm.reduction.dtype))
+        total = function.assign("acc", f"tile({zero}, 1, {self._config.width})")
+        with ExitStack() as nest:
+            for var in self._gemm.k:
+                nest.enter_context(emitter.over(var, "k"))
+            function.line(f"{total} = muladd({emitter.value(self._read_b)}, {zero}, {total})")
+        flag = function.assign("is_not_finite", f"i64(any_lane({total} != {total}))")
+        return index.at_least(emitter.bound(flag, const(2)), 1)
 
     def _store_either_tile(self, is_tall: bool) -> None:
         emitter, count = self._emitter, self._config.rows if is_tall else _SHORT_TILE

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from types import MappingProxyType
 
 from jitnet.backends.cpu.codegen import dots, gemm_config
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
@@ -30,6 +32,8 @@ class MicroKernel(CpuEmitter):
     """The intrinsic for one step of the innermost sum, if its operands are packed words."""
     each_step = ""
     """An extra statement for the innermost loop."""
+    guards: Mapping[Var, Expr] = MappingProxyType({})
+    """For a K loop, a condition without which it adds nothing to a row."""
 
     def _pending(self, expr: Expr) -> Iterable[Expr]:
         return () if self._is_corrected_sum(expr) else super()._pending(expr)
@@ -71,6 +75,14 @@ class MicroKernel(CpuEmitter):
         return function.assign("acc", " + ".join(accs))
 
     def _accumulate(
+        self, accs: dict[Reduce, str], over: Sequence[Var], width: int, zeros: dict[Reduce, str]
+    ) -> None:
+        guard = self.guards.get(over[0])
+        header = guard and f"if maximum_lanes({self.value(guard)})"
+        with self.function.block(header) if header else nullcontext():
+            self._accumulate_or_unroll(accs, over, width, zeros)
+
+    def _accumulate_or_unroll(
         self, accs: dict[Reduce, str], over: Sequence[Var], width: int, zeros: dict[Reduce, str]
     ) -> None:
         [(reduction, acc)] = accs.items()

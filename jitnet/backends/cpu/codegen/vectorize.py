@@ -128,6 +128,11 @@ def can_transpose(accesses: Sequence[Load], across: Var, down: Var) -> bool:
     return bool(strided) and all(map(is_transposed, strided)) and fits
 
 
+def fills_lanes(var: Var) -> bool:
+    """Whether an inner loop is long enough to be vectorized."""
+    return not var.extent.is_size or estimate(var.extent) >= 4
+
+
 def cheapest(
     roots: Sequence[Expr], options: Sequence[Var | None], counters: Sequence[Var]
 ) -> Var | None:
@@ -136,7 +141,8 @@ def cheapest(
     An inner loop that does not depend on the chosen variable is assumed to be vectorized itself.
     """
     parts = subexpressions(roots)
-    inner = {v for part in parts for v in bound_by(part)} - {*options}  # passes share a variable
+    inner = {v for part in parts for v in bound_by(part) if fills_lanes(v)}
+    inner -= {*options}  # passes share a variable
     costs = dict.fromkeys(options, 0.0)
     for part in (part for part in parts if part.reads):
         free = [var for var in variables(part) if var not in counters]

@@ -27,6 +27,7 @@ from jitnet.compiler.ir.expr import (
     Var,
     const,
     loads,
+    variables,
 )
 from jitnet.compiler.ir.graph import Temporary
 from jitnet.compiler.ir.kernel import Kernel, Store
@@ -103,8 +104,10 @@ def _digits(loops: Sequence[Var], position: Expr) -> dict[Expr, Expr]:
 
 
 def _stride_bytes(reduction: Reduce, var: Var, layouts: Layouts) -> int:
-    """The stride along `var` of the load with most variables; zero if it is not affine."""
-    load = max(loads(reduction), key=lambda load: len(load.free), default=None)
+    """The stride along `var` of the load with most variables, and of those the largest one; zero if
+    it is not affine."""
+    sizes = {x: (len(x.free), trip_count(variables(x))) for x in loads(reduction)}
+    load = max(sizes, key=sizes.__getitem__, default=None)
     if load is None or load.source.constant:  # a constant is laid out to suit its reader
         return 0
     step = stride_hint(layouts.offset(load.source, load.index), var)
