@@ -31,7 +31,7 @@ from jitnet.compiler.normalize import folds, ragged
 from jitnet.compiler.normalize.builder import GraphBuilder, freshen, masked
 from jitnet.compiler.normalize.stager import NO_BOUND, Stager
 from jitnet.compiler.options import OPTIONS
-from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import add, product, sub
 from jitnet.compiler.symbolic.rewriting import substitute, substitute_where
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate
@@ -86,7 +86,7 @@ class _Bins:
     """The rows' places, and the body of the loop over the bins."""
 
     def __init__(self, rows: list[Var], var: Var, bound: Expr, outer: GraphBuilder) -> None:
-        self._rows, self._var, self._bound = rows, var, bound
+        self._rows, self._var = rows, var
         self._height = product(row.extent for row in rows)
         self._capacity = index.maximum(bound, self._height)
         self._places = self._dealt(bound, outer)
@@ -134,9 +134,10 @@ class _Bins:
         owner = build.load(self._owners, (slot,))
         row, is_used = index.maximum(owner, ZERO), index.at_least(owner, 0)
         step = self.graph.outline((slot,), masked(is_used, sub(slot, self._place(row).start)))
-        # The clamp changes nothing, but keeps the bounds on the inner ranges that depend on it.
-        clamped = build.apply("maximum", build.apply("minimum", step, self._bound), ZERO)
-        values = {**self._unraveled(row), self._var: clamped}
+        if most := intervals.symbolic_bound(self._var, upper=True):
+            # This changes nothing, but keeps the bounds on the inner ranges that depend on it.
+            step = build.apply("maximum", build.apply("minimum", step, most), ZERO)
+        values = {**self._unraveled(row), self._var: step}
         return step, [substitute_where(x, values, is_used) for x in roots]
 
     def reduced(self, loop: Reduce, others: list[Var]) -> Expr:

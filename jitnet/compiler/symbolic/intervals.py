@@ -47,12 +47,14 @@ def _interval(expr: Expr, depth: int) -> tuple[float, float]:
             if expr.reads and max(-low, high) >= 2**63:
                 return _UNBOUNDED  # data may overflow, and then it wraps
             return low, high
-        case Apply("index_div", (value, divisor)):
+        case Apply("floordiv" | "mod", (_, divisor), dtype) if dtype != INT64 or of(divisor)[0] < 1:
+            pass
+        case Apply("index_div" | "floordiv", (value, divisor)):
             (low, high), (least, most) = of(value), of(divisor)
             least = max(least, 1)
             ends = [x if math.isinf(x) else x // d for x in (low, high) for d in (least, most)]
             return min(ends), max(ends)
-        case Apply("index_mod", (_, divisor)):
+        case Apply("index_mod" | "mod", (_, divisor)):
             return 0, of(divisor)[1] - 1
         case Apply("minimum" | "maximum" as op, (left, right)):
             pick = min if op == "minimum" else max

@@ -37,11 +37,6 @@ def maximum_of_folds(x, start, stop, c):
     return jl.maximum(jl.max(horner(e) for e in jl.range(start, stop)), 0.0)
 
 
-def product_over_a_triangle(x, start, stop, c):
-    steps = jl.range(jl.minimum(stop - start, 3))
-    return jl.prod(jl.sin(x[0, c]) for k in steps for _ in jl.range(k))
-
-
 def op_of(element):
     @jn.op
     def op(x, starts, stops):
@@ -70,8 +65,13 @@ def test_the_gradient_is_right_however_the_rows_lie(element, device):
             check_gradients(op, x, np.array(starts), np.array(stops))
 
 
-def test_an_inner_range_stays_bounded_by_the_outer_step():
-    op, x = op_of(product_over_a_triangle), jn.tensor(normal(7, 2), "float64", "reference")
+@pytest.mark.parametrize("inner", [lambda k: k, lambda k: k % 3, lambda k: 3 - k, lambda k: k // 2])
+def test_an_inner_range_stays_bounded_by_the_outer_step(inner):
+    def element(x, start, stop, c):
+        steps = jl.range(jl.minimum(stop - start, 3))
+        return jl.prod(jl.sin(x[0, c]) for k in steps for _ in jl.range(inner(k)))
+
+    op, x = op_of(element), jn.tensor(normal(7, 2), "float64", "reference")
     with OPTIONS.override(max_padding=0):
         check_gradients(op, x, *map(np.array, RANGES["overlapping"]))
 
