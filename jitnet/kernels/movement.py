@@ -227,6 +227,12 @@ _BORDERS: dict[str, Callable[[Scalar, int, int], Scalar]] = {
     "reflect": lambda i, size, width: _mirrored(i, size, width, repeats=0),
     "symmetric": lambda i, size, width: _mirrored(i, size, width, repeats=1),
 }
+_COPIES: dict[str, Callable[[Scalar, int], tuple[Scalar, Scalar]]] = {
+    "wrap": lambda i, size: (i + size, i - size),
+    "reflect": lambda i, size: (-i, 2 * size - 2 - i),
+    "symmetric": lambda i, size: (-1 - i, 2 * size - 1 - i),
+}
+"""Where the padding before an axis and after it are read, if both are shorter than the axis."""
 
 
 def pad_widths(pad_width: Any, ndim: int) -> list[tuple[int, ...]]:
@@ -273,7 +279,19 @@ def _pad_axis(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
         folded = _BORDERS[mode](i - before - start, size, max(before, after))
         return start + jl.clip(folded, 0, size - 1)
 
-    return _reindexed(x, axis, x.shape[axis] + before + after, source)
+    def in_pieces(*index: Scalar) -> Scalar:
+        i = index[axis] - before
+        left, right = _COPIES[mode](i, size)
+        left, middle, right = (jl.load(x, replaced(index, axis, at)) for at in (left, i, right))
+        return jl.where(i < 0, left, jl.where(i < size, middle, right))
+
+    padded = _reindexed(x, axis, x.shape[axis] + before + after, source)
+    if mode not in _COPIES or not jl.is_float(x.dtype) or not min(before, after) >= 0:
+        return padded
+    if max(before, after) >= size:
+        return padded
+    # Each piece is affine, so the gradient is a gather, where that of `source` is a scatter.
+    return jl.straight_through(padded, jl.compute(padded.shape, in_pieces))
 
 
 @jl.define

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from devices import whole
 from hypothesis import strategies as st
 from properties import assert_equal, for_all
 
@@ -95,6 +96,19 @@ def test_pad(case, mode):
     widths = [(case.pick(2, 0, 1, 7), case.pick(1, 0, 6)) for _ in x.shape]
     value = {"constant_values": 1} if mode == "constant" else {}
     assert_equal(case.run(movement.pad, x, widths, mode, **value), np.pad(x, widths, mode, **value))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "wrap"])
+@pytest.mark.parametrize("widths", [((2, 1), (3, 18)), ((0, 2), (36, 0)), ((3, 1), (40, 2))])
+def test_the_gradient_of_padding_is_a_gather_if_it_is_shorter_than_the_axis(mode, widths):
+    sources = np.pad(np.arange(3 * 37).reshape(3, 37), widths, mode)
+    x, weights = np.zeros((3, 37), "f4"), whole(*sources.shape)
+    gradient = jn.jit(jn.grad(lambda x, weights: (jn.pad(x, widths, mode) * weights).sum()))
+    assert_equal(
+        gradient(x, weights), np.bincount(sources.flat, weights.flat).astype("f4").reshape(3, 37)
+    )
+    if widths[1][0] < 37:
+        assert not any("add=" in kernel.formula for kernel in jn.explain(gradient, x, weights))
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "wrap"])

@@ -169,6 +169,10 @@ def _strided_where(ptr: Vector, mask: Vector, stride: int) -> Vector:
         return mask.select(element.splat(mask.lanes), 0)
     if stride == 1:
         return masked_load(ptr, mask)
+    if stride == -1:
+        backwards = range(mask.lanes)[::-1]
+        first = advance(ptr, ptr.lift(1 - mask.lanes, "i64"))
+        return masked_load(first, mask.extract(backwards)).extract(backwards)
     span = range(mask.lanes * stride)
     spread = mask.concat(mask.lift(0)).extract(
         [mask.lanes if n % stride else n // stride for n in span]

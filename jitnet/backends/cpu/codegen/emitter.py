@@ -176,9 +176,9 @@ class CpuEmitter(Emitter):
         return f"load_or_gather({pointer}, {self.value(first)}, {is_contiguous}, {scattered})"
 
     def _masked(self, load: Load, lanes: Lanes) -> str | None:
-        """A load with a stride of zero or two and a mask for each lane, without a gather."""
+        """A load with a stride of 0, -1 or 2 and a mask for each lane, without a gather."""
         step, pointer = self.lane_stride(load.index[0], lanes), self.pointer(load.source)
-        if step not in (ZERO, const(2)) or load.dtype.itemsize < 4:
+        if step not in (ZERO, const(-1), const(2)) or load.dtype.itemsize < 4:
             return None
         first, mask = (
             self.value(self._in_lane(load.index[0], lanes, 0)),
