@@ -13,6 +13,8 @@ from jitnet.backends.llvm.tiles import Argument, TileType, add, first_lanes, int
 from jitnet.backends.llvm.vectors import I32, I64, Vector, bits, call, if_else, mangled, vector_type
 
 _MAX_SHUFFLED_STRIDE = 4
+_LINE, _PAGE = 64, 4096  # bytes
+_PAGES = 8  # that are prefetched in turn
 
 
 def _stored_as(pointer: Vector) -> str:
@@ -255,13 +257,34 @@ for _suffix in ("", "_aligned"):
     add(f"store{_suffix}", lambda *_: None, functools.partial(_store, aligned=bool(_suffix)))
 
 
+def _prefetch(ptr: Vector) -> None:
+    hints = I32(0), I32(2), I32(1)  # read; into L2; data cache
+    call(ptr.builder, "llvm.prefetch.p0", ir.VoidType(), ptr.value, *hints)
+
+
 @intrinsic(lambda pointer, *_: pointer.type)
 def prefetch(_: TileType, pointer: Argument, offset: Argument, step: Argument) -> list[Vector]:
     """`prefetch(p, offset, step)`: prefetches a cache line, and returns `p + step`."""
-    hints = I32(0), I32(2), I32(1)  # read; into L2; data cache
-    ptr = advance(pointer.scalar, offset.scalar)
-    call(pointer.builder, "llvm.prefetch.p0", ir.VoidType(), ptr.value, *hints)
+    _prefetch(advance(pointer.scalar, offset.scalar))
     return [advance(pointer.scalar, step.scalar)]
+
+
+@intrinsic(lambda pointer, *_: pointer.type)
+def prefetch_pages(_: TileType, pointer: Argument, step: Argument) -> list[Vector]:
+    """`prefetch_pages(p, step)`: prefetches as much as `step` elements, and returns `p + step`.
+
+    While `p` runs through a group of pages, this covers the next group, taking its pages in turn.
+    Each is a stream for the hardware prefetcher, and one stream reaches only part of the bandwidth.
+    """
+    ptr, size = pointer.scalar, step.literal * bits(_stored_as(pointer.scalar)) // 8
+    unit = min(max(1 << (size - 1).bit_length(), _LINE), _PAGE)
+    address = ptr.like(ptr.builder.ptrtoint(ptr.value, I64), "u64")
+    turn, group = address >> unit.bit_length() - 1, _PAGES * _PAGE
+    within = (address & group - 1) >> _PAGES.bit_length() - 1 & -unit
+    target = (address & -group) + group + (turn & _PAGES - 1) * _PAGE + within
+    for line in range(0, unit, _LINE):
+        _prefetch(ptr.like(ptr.builder.inttoptr((target + line).value, ptr.value.type)))
+    return [advance(ptr, step.scalar)]
 
 
 @intrinsic(lambda *_: None)

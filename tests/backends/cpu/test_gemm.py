@@ -296,3 +296,13 @@ def test_an_integer_convolution_skips_its_padding_too():
     x = x.transpose(0, 2, 3, 1).copy()
     np.testing.assert_array_equal(conv(x, w), np.einsum("nchwij,fcij->nfhw", windows, w))
     assert "if maximum_lanes" in sources(conv, x, w)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "is_prefetched"), [(1, 1024, False), (3, 1015, False), (1, 1021, True), (2, 9, True)]
+)
+def test_a_single_tile_reads_large_weights_in_several_streams(m, k, is_prefetched):
+    x, w = whole(m, k), whole(k, (1 << 18) // k + 5)
+    layer = jn.jit(lambda x: x @ jl.constant(w))
+    np.testing.assert_array_equal(layer(x), x @ w)
+    assert ("prefetch" in sources(layer, x)) == is_prefetched

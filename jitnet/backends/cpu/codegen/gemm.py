@@ -12,7 +12,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from jitnet.backends.codegen.source import Infix
-from jitnet.backends.cpu.codegen import column_reduce, dots, gemm_config, padding, vectorize
+from jitnet.backends.cpu.codegen import (
+    column_reduce,
+    dots,
+    gemm_config,
+    padding,
+    streaming,
+    vectorize,
+)
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
 from jitnet.backends.cpu.codegen.gemm_config import GemmConfig
 from jitnet.backends.cpu.codegen.microkernel import MicroKernel
@@ -37,7 +44,7 @@ from jitnet.compiler.ir.expr import (
     variables,
 )
 from jitnet.compiler.ir.kernel import Buffer, Kernel, Store
-from jitnet.compiler.symbolic import build, index
+from jitnet.compiler.symbolic import build, index, intervals
 from jitnet.compiler.symbolic.polynomials import add, mul, product
 from jitnet.compiler.symbolic.rewriting import rewrite, substitute
 from jitnet.compiler.symbolic.shape_env import LONG_SYMBOL, estimate, upper_bound
@@ -89,10 +96,16 @@ class _Gemm:
         if unrolls := bool(gemm.blocks) or (is_encoded and not self._is_staged):
             self._kernel = loops.split_divided(self._kernel, _k_loops)
         paired = words and dots.in_word_pairs(self._kernel, words, config.rows, target)
-        self._kernel = paired or self._kernel
+        self._kernel, self._streams = paired or self._kernel, 1
+        self._is_one_tile = intervals.interval(self._row.extent)[1] <= config.rows
+        if self._is_streamed and self._is_one_tile and not unrolls:
+            buffer, elements = self._weights.largest()
+            split = streaming.interleaved(self._kernel, elements * buffer.dtype.itemsize)
+            self._kernel, self._streams = split or (self._kernel, 1)
 
         self._emitter = emitter = MicroKernel(kernel, [*self._kernel.roots, self._b], target)
         has_taps = len(k := _k_loops(self._kernel)) > 1 and isinstance(k[-1].extent, Const)
+        emitter.chunks = emitter.chunks[0] // self._streams, emitter.chunks[1] // self._streams
         emitter.has_blocks = bool(gemm.blocks)
         emitter.unroll = _UNROLL if unrolls or has_taps else 0
         emitter.accumulators = 1 if unrolls else gemm_config.accumulators_for(config, target)
@@ -229,7 +242,7 @@ class _Gemm:
             self._weights.point(self._emitter)
             if self._is_staged:
                 self._decode_panel(first)
-            if self._is_streamed:
+            if self._is_streamed and self._streams == 1:
                 self._prefetch(first)
             yield
 
@@ -244,19 +257,10 @@ class _Gemm:
             emitter.store(*decoding.stores)
 
     def _prefetch(self, first: str) -> None:
-        """Spreads the prefetch of the next panel over the tiles that use this one.
-
-        A single tile is memory-bound, so it alternates between two streams, which is faster.
-        """
-        function, rows, (buffer, size) = (
-            self._emitter.function,
-            self._config.rows,
-            self._weights.largest(),
-        )
-        panel, width = self._emitter.pointers[buffer], max(size // estimate(self._k), 2)
-        with function.within(0):
-            function.line(f"tiles = udiv(m_stop - m_start + {rows - 1}, {rows})")
-            function.line(f"pace = where(tiles > 1, udiv({width - 1}, tiles) + 1, {width // 2})")
-            function.line(f"half = where(tiles > 1, 0, {size // 2})")
-        function.line(f"ahead, stream = at({panel}, {first} + {size}), 0")
-        self._emitter.each_step = "ahead, stream = prefetch(ahead, stream, pace), stream ^ half"
+        emitter, (buffer, size) = self._emitter, self._weights.largest()
+        panel, width = emitter.pointers[buffer], max(size // estimate(self._k), 1)
+        if self._is_one_tile:
+            streaming.prefetch_pages(emitter, f"at({panel}, {first})", width)
+        else:
+            start = f"at({panel}, {first} + {size})"
+            streaming.prefetch_next_panel(emitter, start, size, width, self._config.rows)
