@@ -14,12 +14,12 @@ import threading
 import time
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import jitnet as jn
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cpu.runtime import loader
 from jitnet.backends.cuda.backend import CudaBackend
 from jitnet.backends.cuda.runtime import driver
 from jitnet.backends.cuda.runtime.driver import Handle
@@ -27,7 +27,14 @@ from jitnet.backends.cuda.targets import Target
 from jitnet.utils.memory import aligned_empty
 
 CAPACITY = 1 << 33
-_RUNNING = threading.RLock()
+_RUNNING, _NAMES = threading.RLock(), itertools.count()
+
+
+@functools.cache
+def _linker():
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache
@@ -36,7 +43,8 @@ def _library():
         source, built = Path(__file__).with_name("gpu.c"), f"{folder}/gpu.so"
         flags = "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none"
         subprocess.run(["cc", *flags, source, "-o", built, "-lm"], check=True)
-        library = ctypes.CDLL(built, ctypes.RTLD_GLOBAL)
+        llvm.load_library_permanently(built)
+        library = ctypes.CDLL(built)
     library.launch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 3
     return library
 
@@ -85,7 +93,9 @@ class Driver:
         ctypes.memmove(target, source, size)
 
     def load(self, code, shared_bytes):
-        return Handle(loader.Library(code))
+        """By LLVM's linker, since tensor maps are writable data, which no CPU kernel has."""
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        return Handle(library.export_symbol("start").link(_linker(), f"kernel{next(_NAMES)}"))
 
     def _start(self, action, waits=True):
         """A launch that does not wait runs first in its level, to expose a missed dependency."""
@@ -98,11 +108,10 @@ class Driver:
 
     def launch(self, kernel, shape, words):
         assert shape.blocks > 0
-        entry = kernel.value.functions["start"]
         for copy in range(shape.copies):
             own = [word + 8 * (copy and copy * self._is_entry(word)) for word in words]
             table = (ctypes.c_int64 * len(words))(*own)
-            start = functools.partial(self._library.launch, entry, table)
+            start = functools.partial(self._library.launch, kernel.value["start"], table)
             self._start(functools.partial(start, *shape[:3]), words[-1] and not copy)
 
     def _is_entry(self, word):

@@ -7,7 +7,6 @@ from unittest import mock
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jitnet.backends.cpu.llvm import linker
 from jitnet.backends.cpu.targets import host
 from jitnet.backends.cuda.llvm import ptx as instructions
 from jitnet.backends.cuda.llvm import toolchain
@@ -96,4 +95,4 @@ def object_code(source, target):
     builder.ret_void()
     kernel.linkage, module.triple = "internal", host().triple
     text = str(module).replace("__nv_", "").replace("llvm.nvvm.rcp.approx.ftz.f", "reciprocal")
-    return linker.link(machine().emit_object(numba_frontend.parse(text, machine()))).encoded()
+    return machine().emit_object(numba_frontend.parse(text, machine()))

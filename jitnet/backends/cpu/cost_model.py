@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jitnet.backends.cpu.codegen import dot_products, dots
+from jitnet.backends.cpu.codegen.gemm import dot_products, dots
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.attention import BackToBackGemm
 from jitnet.compiler.analysis.contraction import Contraction, scrambles_b

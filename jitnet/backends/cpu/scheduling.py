@@ -5,15 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from jitnet.backends.compilation import Toolchain
-from jitnet.backends.cpu.codegen import (
-    attention,
-    attention_decode,
-    dot_products,
-    gemm,
-    gemm_config,
-    loop_nest,
-)
+from jitnet.backends.cpu.codegen import attention, attention_decode, loop_nest
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
+from jitnet.backends.cpu.codegen.gemm import blis, dot_products, tilings
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import RUNNER, Target
 from jitnet.backends.protocol import (
@@ -65,7 +59,7 @@ def _choose_tiles(kernel: Kernel, machine: Target) -> object:
             return few_queries or attention.choose(kernel, pattern, machine)
         case Contraction() as pattern:
             few_rows = dot_products.choose(kernel, machine)
-            return few_rows or gemm_config.choose(kernel, pattern, machine)
+            return few_rows or tilings.choose(kernel, pattern, machine)
     return dot_products.choose(kernel, machine)
 
 
@@ -78,7 +72,7 @@ def _emit(kernel: Kernel, machine: Target) -> tuple[str, tuple[CpuEmitter, Grid]
         case dot_products.DotConfig() as config:
             name = "contraction" if kernel.pattern else "row"
             return name, dot_products.schedule(kernel, config, machine)
-        case gemm_config.GemmConfig() as config:
+        case tilings.GemmConfig() as config:
             name = "fallback" if kernel.is_fallback else "contraction"
-            return name, gemm.schedule(kernel, config, machine)
+            return name, blis.schedule(kernel, config, machine)
     return schedule_name(kernel), loop_nest.schedule(kernel, machine)

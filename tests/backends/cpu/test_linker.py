@@ -84,6 +84,8 @@ def test_any_machine_links_for_either_architecture(triple):
 def test_what_cannot_be_linked_is_named():
     with pytest.raises(jn.CompileError, match="calls absent_function"):
         Library(linked(MODULE.replace("labs", "absent_function")).encoded())
+    with pytest.raises(jn.CompileError, match="global variables"):
+        linked(MODULE + "@counter = global i64 0")
     with pytest.raises(jn.CompileError, match="only for x86-64 and AArch64"):
         linked(MODULE, "powerpc64le-unknown-linux-gnu")
 

@@ -12,8 +12,9 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from jitnet.backends.codegen.vectorization import can_vectorize
-from jitnet.backends.cpu.codegen import gemm_config, vectorize
+from jitnet.backends.cpu.codegen import vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
+from jitnet.backends.cpu.codegen.gemm import tilings
 from jitnet.backends.cpu.codegen.tasks import Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.attention import EXP_SCORE, ROW_MAX, ROW_SUM, Attention
@@ -59,7 +60,7 @@ def choose(kernel: Kernel, attention: Attention, target: Target) -> AttentionCon
     options = [axis for axis in attention.queries if can_vectorize(kernel, axis)]
     if (query := max(options, key=lambda axis: estimate(axis.extent), default=None)) is None:
         return None
-    vectors = gemm_config.vectors_for(query.extent, target.lanes(4), target)
+    vectors = tilings.vectors_for(query.extent, target.lanes(4), target)
     return AttentionConfig(attention, query, vectors)
 
 
@@ -78,7 +79,7 @@ def _flat(axes: Sequence[Expr]) -> Expr:
 
 
 class _AttentionEmitter(CpuEmitter):
-    chunks = gemm_config.CHUNKS
+    chunks = tilings.CHUNKS
 
     def __init__(self, kernel: Kernel, config: AttentionConfig, target: Target) -> None:
         super().__init__(kernel, [], target)
@@ -144,7 +145,7 @@ class _AttentionEmitter(CpuEmitter):
         return count
 
     def _height(self, length: Expr) -> int:
-        return gemm_config.rows_for(length, self._vectors, self._target)
+        return tilings.rows_for(length, self._vectors, self._target)
 
     def _emit_qk(self, queries: Load, seen: Var) -> None:
         qk, line = self._attention.qk, self.function.line

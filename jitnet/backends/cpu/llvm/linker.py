@@ -16,7 +16,7 @@ from jitnet.errors import CompileError
 _HEADER = struct.Struct("<18xH20xQ12xH")  # the machine, and the sections' offset and number
 _SECTION, _SYMBOL = struct.Struct("<4xIQ8xQQIIQ8x"), struct.Struct("<IBxHQ8x")
 _RELOCATION, _WORD = struct.Struct("<QIIq"), struct.Struct("<I")
-_PROGBITS, _SYMTAB, _RELA = 1, 2, 4
+_PROGBITS, _SYMTAB, _RELA, _NOBITS = 1, 2, 4, 8
 _ALLOCATED, _GLOBAL = 2, 1
 
 Patch = Callable[[int, int, int], int]
@@ -101,6 +101,8 @@ class _Linker:
         self._elf, self._machine, self._memory = elf, _MACHINES[machine], bytearray()
         table = elf[start : start + count * _SECTION.size]
         self._sections = [*map(_Section._make, _SECTION.iter_unpack(table))]
+        if any(x.kind == _NOBITS for x in self._sections):
+            raise CompileError("a kernel cannot have global variables")
         self._starts = {
             number: self._append(self._content(x), x.alignment)
             for number, x in enumerate(self._sections)

@@ -8,7 +8,7 @@ pages in turn instead.
 
 from __future__ import annotations
 
-from jitnet.backends.cpu.codegen.microkernel import MicroKernel
+from jitnet.backends.cpu.codegen.gemm.microkernel import MicroKernel
 from jitnet.compiler.analysis import loops
 from jitnet.compiler.ir.expr import Const, Reduce, Var, const, serials
 from jitnet.compiler.ir.kernel import Kernel

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from types import MappingProxyType
 
-from jitnet.backends.cpu.codegen import dots, gemm_config
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
+from jitnet.backends.cpu.codegen.gemm import dots, tilings
 from jitnet.compiler.analysis.contraction import operands_of
 from jitnet.compiler.analysis.loops import trip_count
 from jitnet.compiler.ir.dtypes import INT32
@@ -21,7 +21,7 @@ from jitnet.compiler.symbolic.rewriting import substitute
 class MicroKernel(CpuEmitter):
     """An emitter whose reductions are those of one GEMM."""
 
-    chunks = gemm_config.CHUNKS
+    chunks = tilings.CHUNKS
     accumulators = 1
     """The number of split accumulators per output."""
     unroll = 0

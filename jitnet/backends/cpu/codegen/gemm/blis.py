@@ -12,18 +12,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from jitnet.backends.codegen.source import Infix
-from jitnet.backends.cpu.codegen import (
-    column_reduce,
-    dots,
-    gemm_config,
-    padding,
-    streaming,
-    vectorize,
-)
+from jitnet.backends.cpu.codegen import column_reduce, vectorize
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
-from jitnet.backends.cpu.codegen.gemm_config import GemmConfig
-from jitnet.backends.cpu.codegen.microkernel import MicroKernel
-from jitnet.backends.cpu.codegen.panels import Panels
+from jitnet.backends.cpu.codegen.gemm import dots, padding, streaming, tilings
+from jitnet.backends.cpu.codegen.gemm.microkernel import MicroKernel
+from jitnet.backends.cpu.codegen.gemm.panels import Panels
+from jitnet.backends.cpu.codegen.gemm.tilings import GemmConfig
 from jitnet.backends.cpu.codegen.tasks import Axis, Grid
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis import loops
@@ -102,18 +96,25 @@ class _Gemm:
             buffer, elements = self._weights.largest()
             split = streaming.interleaved(self._kernel, elements * buffer.dtype.itemsize)
             self._kernel, self._streams = split or (self._kernel, 1)
+        self._emitter = MicroKernel(kernel, [*self._kernel.roots, self._b], target)
+        self._set_k_loops(unrolls, target)
+        if words:
+            self._read_as_words(words, bool(paired))
 
-        self._emitter = emitter = MicroKernel(kernel, [*self._kernel.roots, self._b], target)
+    def _set_k_loops(self, unrolls: bool, target: Target) -> None:
+        emitter = self._emitter
         has_taps = len(k := _k_loops(self._kernel)) > 1 and isinstance(k[-1].extent, Const)
         emitter.chunks = emitter.chunks[0] // self._streams, emitter.chunks[1] // self._streams
-        emitter.has_blocks = bool(gemm.blocks)
+        emitter.has_blocks = bool(self._gemm.blocks)
         emitter.unroll = _UNROLL if unrolls or has_taps else 0
-        emitter.accumulators = 1 if unrolls else gemm_config.accumulators_for(config, target)
-        if words:
-            emitter.dot = dots.MATRIX_FORMS[words.dot] if paired else words.dot
-            for view, source in words.views.items():
-                text = f"as_{short_name(view.dtype)}_pointer({emitter.pointer(source)})"
-                emitter.pointers[view] = emitter.function.assign("words", text)
+        emitter.accumulators = 1 if unrolls else tilings.accumulators_for(self._config, target)
+
+    def _read_as_words(self, words: dots.Words, is_paired: bool) -> None:
+        emitter = self._emitter
+        emitter.dot = dots.MATRIX_FORMS[words.dot] if is_paired else words.dot
+        for view, source in words.views.items():
+            text = f"as_{short_name(view.dtype)}_pointer({emitter.pointer(source)})"
+            emitter.pointers[view] = emitter.function.assign("words", text)
 
     def _over_panels(self, kernel: Kernel, is_swapped: bool) -> Kernel:
         """`kernel` reading B from panels, and with one variable for all of M."""

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jitnet.backends.cpu.codegen import dots, vectorize
+from jitnet.backends.cpu.codegen import vectorize
+from jitnet.backends.cpu.codegen.gemm import dots
 from jitnet.backends.cpu.targets import Target
 from jitnet.compiler.analysis.contraction import Contraction
 from jitnet.compiler.analysis.loops import stride_hint, trip_count

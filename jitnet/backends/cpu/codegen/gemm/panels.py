@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitnet.backends.cpu.codegen.dots import Words
 from jitnet.backends.cpu.codegen.emitter import CpuEmitter
+from jitnet.backends.cpu.codegen.gemm.dots import Words
 from jitnet.backends.protocol import PackedConstant
 from jitnet.compiler.analysis import encoding, loops
 from jitnet.compiler.analysis.contraction import Contraction

@@ -1,0 +1,1 @@
+"""GEMM schedules: register tiles over packed panels, and dot products for a few rows."""
