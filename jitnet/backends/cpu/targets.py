@@ -99,5 +99,5 @@ def host_stamp() -> bytes | None:
             first = file.read(8192).partition(b"\n\n")[0]
     except OSError:
         return None
-    detected = np.show_config("dicts")["SIMD Extensions"]
+    detected = np.show_config("dicts").get("SIMD Extensions")
     return repr((os.uname().machine, re.findall(_IDENTITY, first), detected)).encode()

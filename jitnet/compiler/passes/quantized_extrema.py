@@ -1,6 +1,8 @@
-"""Takes a window's maximum or minimum before dequantization, which never changes the order.
+"""Takes a window's maximum or minimum before dequantization.
 
-maximum((q[i + k] - zero) * scale for k)    ->    (maximum(q[i + k] for k) - zero) * scale
+    maximum((q[i + k] - zero) * scale for k)    ->    (maximum(q[i + k] for k) - zero) * scale
+
+It is exact, since each step is a nondecreasing function that never gives NaN.
 """
 
 from __future__ import annotations

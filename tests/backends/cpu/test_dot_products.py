@@ -40,6 +40,17 @@ def test_a_long_k_takes_one_kernel_and_packs_nothing(m):
     assert "add_each" in source and "panel" not in source
 
 
+def test_a_layer_after_a_flattened_convolution_packs_nothing_either():
+    def head(x, filters, w):
+        return jn.linear(jn.relu(jn.conv(x, filters)).reshape(4, -1), w)
+
+    operands = normal(4, 16, 7, 7), normal(32, 16, 1, 1), normal(300, 32 * 7 * 7)
+    x, filters, w = (x.astype(float) for x in operands)
+    hidden = np.maximum(np.einsum("nchw,fc->nfhw", x, filters[..., 0, 0]), 0)
+    np.testing.assert_allclose(jn.jit(head)(*operands), hidden.reshape(4, -1) @ w.T, 1e-4, 1e-3)
+    assert "add_each" in sources(head, *operands)[-1]
+
+
 def test_many_rows_or_a_short_k_take_the_gemm_schedule():
     for m, k in (16, 4096), (8, 64):
         assert "panel" in sources(linear, normal(m, k), normal(512, k), normal(512))[0]

@@ -163,10 +163,13 @@ class _Gemm:
 
     def _skip_padding(self) -> None:
         """Lets tiles skip the taps that are all padding, unless zero times this panel is NaN."""
+        has_floats = is_float(self._gemm.reduction.dtype)
+        if has_floats and self._emitter.dot:  # the test would see one bfloat16 of each pair
+            return
         taps = padding.skippable_taps(self._gemm, self._config.rows)
         nested = itertools.pairwise(_k_loops(self._kernel))
         if inside := {inner: taps[tap] for tap, inner in nested if tap in taps}:
-            is_needed = self._is_not_finite() if is_float(self._gemm.reduction.dtype) else FALSE
+            is_needed = self._is_not_finite() if has_floats else FALSE
             guards = (build.apply("or", x, is_needed) for x in self._by_row([*inside.values()]))
             self._emitter.guards = dict(zip(inside, guards, strict=True))
 

@@ -36,7 +36,6 @@ _MIN_TILES = 32  # with fewer, threads would idle
 class DotConfig:
     """A tile takes `rows` values of `column`, and all values of the `unrolled` axes."""
 
-    reduction: Reduce
     column: Var
     rows: int
     unrolled: tuple[Var, ...]
@@ -52,7 +51,7 @@ def suits(gemm: Contraction, target: Target) -> bool:
 
 def choose(kernel: Kernel, target: Target) -> DotConfig | None:
     """The tile, if `kernel` is one such reduction and its epilogue."""
-    match loops.inner_loops(kernel):
+    match loops.inner_loops(loops.merge_reductions(kernel)):
         case [Reduce(over=(k,)) as reduction] if _is_plain(kernel, reduction):
             operands = [x for x in loads(reduction) if k in x.free]
         case _:
@@ -71,7 +70,7 @@ def choose(kernel: Kernel, target: Target) -> DotConfig | None:
     else:
         is_worthwhile = not unrolled and _is_memory_bound(kernel, reduction, matrix, rows)
     fills_tile = 1 < rows <= loops.trip_count([column])
-    return DotConfig(reduction, column, rows, unrolled) if is_worthwhile and fills_tile else None
+    return DotConfig(column, rows, unrolled) if is_worthwhile and fills_tile else None
 
 
 def _rows(unrolled: Sequence[Var], target: Target) -> int:
@@ -106,7 +105,7 @@ def _is_memory_bound(kernel: Kernel, reduction: Reduce, matrix: Load, rows: int)
 
 def schedule(kernel: Kernel, config: DotConfig, target: Target) -> tuple[CpuEmitter, Grid]:
     """Emits the kernel, and returns the emitter and the task grid."""
-    column, unrolled = config.column, config.unrolled
+    kernel, column, unrolled = loops.merge_reductions(kernel), config.column, config.unrolled
     steps = itertools.product(*(map(const, range(loops.trip_count([x]))) for x in unrolled))
     copies = [loops.reindexed(kernel, dict(zip(unrolled, step, strict=True))) for step in steps]
     emitter = _DotEmitter(kernel, [root for copy in copies for root in copy.roots], target)
@@ -115,10 +114,10 @@ def schedule(kernel: Kernel, config: DotConfig, target: Target) -> tuple[CpuEmit
         for rank, axis in enumerate(outer):
             nest.enter_context(emitter.over(axis, "i", rank=rank))
         nest.enter_context(emitter.over(column, "j", config.rows, len(outer)))
-        emitter.reduce_rows([x for copy in copies for x in loops.inner_loops(copy)], config)
+        emitter.reduce_rows(sums := [x for copy in copies for x in loops.inner_loops(copy)], config)
         for store in (store for copy in copies for store in copy.stores):
             emitter.store(store)
-    work = polynomials.product(x.extent for x in (*kernel.axes, *config.reduction.over))
+    work = polynomials.product(x.extent for x in (*kernel.axes, *loops.bound_by(sums[0])))
     return emitter, emitter.grid(index.floordiv(work, const(len(copies))))
 
 
@@ -132,9 +131,9 @@ class _DotEmitter(CpuEmitter):
         row = self.bound(function.assign("rows", rows), column.extent, config.rows)
         tiled = [x for x in substitute(reductions, {column: row}) if isinstance(x, Reduce)]
         self.expect(tiled)
-        lanes = self._target.lanes(config.reduction.dtype.itemsize)
+        lanes = self._target.lanes(tiled[0].dtype.itemsize)
         zeros = {x: self._identity(x, lanes) for x in tiled}
         accs = {x: function.assign("acc", zero) for x, zero in zeros.items()}
-        self._accumulate(accs, config.reduction.over, lanes, zeros)
+        self._accumulate(accs, tiled[0].over, lanes, zeros)
         for reduction, x in zip(reductions, tiled, strict=True):
             function.blocks[-1].values[reduction] = function.assign("v", f"{x.op}_each({accs[x]})")
